@@ -1,0 +1,1 @@
+//! Mapped safetensors checkpoints for dsc.

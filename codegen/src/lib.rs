@@ -1,0 +1,1 @@
+//! The kernel IR of dsc, and its back ends.

@@ -1,0 +1,1 @@
+//! The tensor IR of dsc, and its reference interpreter.

@@ -1,0 +1,1 @@
+//! Fusion, scheduling and memory planning for dsc.

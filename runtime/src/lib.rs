@@ -1,0 +1,1 @@
+//! Loads and executes dsc artifacts.

@@ -1,0 +1,1 @@
+//! Tokenizers, chat formats and sampling for dsc.
