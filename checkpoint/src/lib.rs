@@ -1,1 +1,153 @@
-//! Mapped safetensors checkpoints for dsc.
+//! Safetensors checkpoints, mapped read-only.
+//!
+//! Opening a checkpoint reads its index and its files' headers; the weights are paged in when they are first used.
+//! A checkpoint is untrusted, so all of it is checked on opening: every [`Tensor`] lies inside its file, shares no
+//! byte with another, and has the size that its shape and type call for.
+//!
+//! ```no_run
+//! let checkpoint = dsc_checkpoint::Checkpoint::open("SmolLM2-135M-Instruct".as_ref())?;
+//! let norm = checkpoint.require("model.norm.weight", &[576])?;
+//! println!("{} bytes of {}", norm.data.len(), norm.dtype);
+//! # Ok::<(), dsc_checkpoint::CheckpointError>(())
+//! ```
+
+mod dtype;
+mod error;
+mod folder;
+mod header;
+mod index;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+
+pub use crate::dtype::Dtype;
+pub use crate::error::CheckpointError;
+use crate::folder::Layout;
+pub use crate::folder::{INDEX_FILE, SINGLE_FILE};
+use crate::header::Entry;
+pub use crate::index::shard_names;
+
+/// The tensors of one model, in one file or in shards.
+pub struct Checkpoint {
+    dir: PathBuf,
+    /// The file that says which tensors exist: the index, or the only shard.
+    listing: PathBuf,
+    shards: Vec<Shard>,
+    /// Each tensor with its position in `shards`, sorted by name.
+    entries: Vec<(Entry, usize)>,
+}
+
+/// One tensor, borrowed from its [`Checkpoint`].
+#[derive(Clone, Copy)]
+pub struct Tensor<'a> {
+    /// The name in the checkpoint, such as `model.norm.weight`.
+    pub name: &'a str,
+    /// The type of the elements.
+    pub dtype: &'a Dtype,
+    /// The dimensions, outermost first.
+    pub shape: &'a [usize],
+    /// The elements, little-endian and row-major. The format promises no alignment.
+    pub data: &'a [u8],
+    /// The file that holds the tensor.
+    pub file: &'a Path,
+}
+
+struct Shard {
+    path: PathBuf,
+    bytes: Mmap,
+}
+
+impl Checkpoint {
+    /// Opens `model.safetensors` in `dir` or, failing that, the shards that `model.safetensors.index.json` names.
+    ///
+    /// Other files play no part. The files must not be rewritten in place while the checkpoint is open.
+    pub fn open(dir: &Path) -> Result<Checkpoint, CheckpointError> {
+        let layout = Layout::of(dir).ok_or_else(|| folder::explain_absence(dir))?;
+        let listing = dir.join(layout.file_name());
+        let mut checkpoint = Checkpoint { dir: dir.to_owned(), listing, shards: Vec::new(), entries: Vec::new() };
+        match layout {
+            Layout::Single => checkpoint.add_shard(checkpoint.listing.clone(), None)?,
+            Layout::Sharded => {
+                for (shard, names) in index::read(&checkpoint.listing)? {
+                    checkpoint.add_shard(dir.join(shard), Some(&names))?;
+                }
+            }
+        }
+        checkpoint.entries.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+        Ok(checkpoint)
+    }
+
+    /// Whether `dir` has an index or a `model.safetensors`, sound or not.
+    pub fn is_present(dir: &Path) -> bool {
+        Layout::of(dir).is_some()
+    }
+
+    /// The folder that was opened.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// The tensor called `name`, if there is one.
+    pub fn get(&self, name: &str) -> Option<Tensor<'_>> {
+        let position = self.entries.binary_search_by(|(entry, _)| entry.name.as_str().cmp(name)).ok()?;
+        Some(self.view(&self.entries[position]))
+    }
+
+    /// The tensor called `name`, which must exist and have this shape.
+    pub fn require(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, CheckpointError> {
+        let tensor = self
+            .get(name)
+            .ok_or_else(|| CheckpointError::MissingTensor { file: self.listing.clone(), name: name.to_owned() })?;
+        if tensor.shape != shape {
+            return Err(CheckpointError::WrongShape {
+                file: tensor.file.to_owned(),
+                name: name.to_owned(),
+                found: tensor.shape.to_vec(),
+                expected: shape.to_vec(),
+            });
+        }
+        Ok(tensor)
+    }
+
+    /// Every tensor, in name order.
+    pub fn tensors(&self) -> impl Iterator<Item = Tensor<'_>> {
+        self.entries.iter().map(|entry| self.view(entry))
+    }
+
+    /// Maps a file and takes the tensors that the index `listed` for it (sorted), or all of them without an index.
+    fn add_shard(&mut self, path: PathBuf, listed: Option<&[String]>) -> Result<(), CheckpointError> {
+        let bytes = folder::map(&path)?;
+        let mut entries = header::parse(&path, &bytes)?;
+        if let Some(listed) = listed {
+            let is_held = |name: &String| entries.binary_search_by(|entry| entry.name.cmp(name)).is_ok();
+            if let Some(name) = listed.iter().find(|name| !is_held(name)) {
+                return Err(CheckpointError::NotInShard { file: path, name: name.clone() });
+            }
+            entries.retain(|entry| listed.binary_search(&entry.name).is_ok());
+        }
+        let shard = self.shards.len();
+        self.entries.extend(entries.into_iter().map(|entry| (entry, shard)));
+        self.shards.push(Shard { path, bytes });
+        Ok(())
+    }
+
+    fn view<'a>(&'a self, (entry, shard): &'a (Entry, usize)) -> Tensor<'a> {
+        let Shard { path, bytes } = &self.shards[*shard];
+        let Entry { name, dtype, shape, span } = entry;
+        Tensor { name, dtype, shape, data: &bytes[span.clone()], file: path }
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} tensors in {}", self.entries.len(), self.dir.display())
+    }
+}
+
+impl fmt::Debug for Tensor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} {:?} in {}", self.name, self.dtype, self.shape, self.file.display())
+    }
+}

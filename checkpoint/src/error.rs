@@ -1,0 +1,92 @@
+//! What can be wrong with a checkpoint.
+
+use std::io;
+use std::path::PathBuf;
+
+use miette::Diagnostic;
+use thiserror::Error;
+
+use crate::folder::{INDEX_FILE, JSON_LIMIT, SINGLE_FILE};
+
+/// Why a checkpoint cannot be opened, or lacks what a model needs.
+#[derive(Debug, Error, Diagnostic)]
+#[non_exhaustive]
+pub enum CheckpointError {
+    #[error("cannot read {path}: {cause}")]
+    #[diagnostic(help("check the path and its permissions"))]
+    Unreadable { path: PathBuf, cause: io::Error },
+
+    #[error("{dir} has neither {SINGLE_FILE} nor {INDEX_FILE}")]
+    #[diagnostic(help("name the folder that holds the model's weights"))]
+    NoWeights { dir: PathBuf },
+
+    #[error("{dir} has {found}, but neither {SINGLE_FILE} nor {INDEX_FILE}")]
+    #[diagnostic(help("fetch the index that lists the shards or, if one file holds the model, name it {SINGLE_FILE}"))]
+    NoIndex { dir: PathBuf, found: String },
+
+    #[error("{file} is a {format} file, and only safetensors checkpoints can be read")]
+    #[diagnostic(help("download the model's safetensors release"))]
+    ForeignFormat { file: PathBuf, format: &'static str },
+
+    #[error("{file} is missing")]
+    #[diagnostic(help("the checkpoint is incomplete; fetch this file"))]
+    MissingFile { file: PathBuf },
+
+    #[error("{file} is a symbolic link to {target}, which is missing")]
+    #[diagnostic(help("fetch this file again; to copy a folder out of the hub's cache, use `cp -rL`"))]
+    BrokenLink { file: PathBuf, target: PathBuf },
+
+    #[error("{file} is empty")]
+    #[diagnostic(help("the download was cut off; fetch this file again"))]
+    Empty { file: PathBuf },
+
+    #[error("{file} is a Git LFS pointer, not the file that it stands for")]
+    #[diagnostic(help("install Git LFS and run `git lfs pull` in that folder"))]
+    LfsPointer { file: PathBuf },
+
+    #[error("{file} is {} shorter than its header says", size(*missing))]
+    #[diagnostic(help("the download was cut off; fetch this file again"))]
+    Truncated { file: PathBuf, missing: u64 },
+
+    #[error("{file} is {} longer than its header says", size(*extra))]
+    #[diagnostic(help("the file is damaged; fetch it again"))]
+    Overlong { file: PathBuf, extra: u64 },
+
+    #[error("{file} claims a header of {claimed} bytes, and the limit is {}", size(JSON_LIMIT))]
+    #[diagnostic(help("this is not a safetensors file, or it is damaged; fetch it again"))]
+    HeaderTooLarge { file: PathBuf, claimed: u64 },
+
+    #[error("the header of {file} is damaged: {problem}")]
+    #[diagnostic(help("fetch this file again"))]
+    DamagedHeader { file: PathBuf, problem: String },
+
+    #[error("{file} is damaged: {problem}")]
+    #[diagnostic(help("fetch this file again"))]
+    DamagedIndex { file: PathBuf, problem: String },
+
+    #[error("{file} puts `{name}` in `{shard}`, which is not a file inside its folder")]
+    #[diagnostic(help("an index may name shards only by relative paths without `..`"))]
+    OutsideFolder { file: PathBuf, name: String, shard: String },
+
+    #[error("{file} has no tensor `{name}`, though the index puts it there")]
+    #[diagnostic(help("the index and the shards may come from different revisions; fetch them again"))]
+    NotInShard { file: PathBuf, name: String },
+
+    #[error("{file} has no tensor `{name}`")]
+    #[diagnostic(help("check that the weights and the configuration belong to the same model"))]
+    MissingTensor { file: PathBuf, name: String },
+
+    #[error("`{name}` in {file} has shape {found:?}, but the model needs {expected:?}")]
+    #[diagnostic(help("check that the weights and the configuration belong to the same model"))]
+    WrongShape { file: PathBuf, name: String, found: Vec<usize>, expected: Vec<usize> },
+}
+
+/// A byte count in the largest unit that leaves two digits or more.
+fn size(bytes: u64) -> String {
+    let units = [(1_000_000_000, "GB"), (1_000_000, "MB"), (1_000, "kB")];
+    match units.into_iter().find(|(unit, _)| bytes >= 10 * unit) {
+        Some((unit, symbol)) => format!("{:.0} {symbol}", bytes as f64 / unit as f64),
+        None if bytes == 1 => "1 byte".to_owned(),
+        None => format!("{bytes} bytes"),
+    }
+}

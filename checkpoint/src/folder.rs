@@ -1,0 +1,89 @@
+//! Finding and mapping the files of a checkpoint folder, and naming what is there instead when they are absent.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+
+use crate::CheckpointError;
+
+/// The name of a checkpoint that is one file.
+pub const SINGLE_FILE: &str = "model.safetensors";
+
+/// The name of the file that lists a sharded checkpoint's tensors.
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+
+/// The most bytes in a header or an index. The safetensors format sets this limit for headers.
+pub(crate) const JSON_LIMIT: u64 = 100_000_000;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Layout {
+    Single,
+    Sharded,
+}
+
+impl Layout {
+    /// The single file wins over an index, as it does in transformers. A broken link counts as present, so that it
+    /// is reported as what it is.
+    pub(crate) fn of(dir: &Path) -> Option<Layout> {
+        [Layout::Single, Layout::Sharded].into_iter().find(|it| dir.join(it.file_name()).symlink_metadata().is_ok())
+    }
+
+    pub(crate) fn file_name(self) -> &'static str {
+        match self {
+            Layout::Single => SINGLE_FILE,
+            Layout::Sharded => INDEX_FILE,
+        }
+    }
+}
+
+/// Maps a file without reading it, refusing the stand-ins that a failed download or clone leaves.
+pub(crate) fn map(path: &Path) -> Result<Mmap, CheckpointError> {
+    let file = || path.to_owned();
+    let failed = |cause: io::Error| match (cause.kind(), path.read_link()) {
+        (io::ErrorKind::NotFound, Ok(target)) => CheckpointError::BrokenLink { file: file(), target },
+        (io::ErrorKind::NotFound, Err(_)) => CheckpointError::MissingFile { file: file() },
+        _ => CheckpointError::Unreadable { path: file(), cause },
+    };
+
+    // Checked before opening, which would block on a named pipe.
+    let metadata = path.metadata().map_err(failed)?;
+    if !metadata.is_file() {
+        return Err(failed(io::Error::other("it is not a regular file")));
+    }
+    if metadata.len() == 0 {
+        return Err(CheckpointError::Empty { file: file() });
+    }
+    let opened = File::open(path).map_err(failed)?;
+    // SAFETY: the mapping is read-only, and sound while no process rewrites the file in place. That cannot be
+    // enforced, so `Checkpoint::open` asks it of the user; the hub's cache only ever replaces files by renaming.
+    let bytes = unsafe { Mmap::map(&opened) }.map_err(failed)?;
+    if bytes.starts_with(b"version https://git-lfs") {
+        return Err(CheckpointError::LfsPointer { file: file() });
+    }
+    Ok(bytes)
+}
+
+/// The error for a folder that has no [`Layout`].
+pub(crate) fn explain_absence(dir: &Path) -> CheckpointError {
+    let listing = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<PathBuf> = match listing {
+        Ok(files) => files,
+        Err(cause) => return CheckpointError::Unreadable { path: dir.to_owned(), cause },
+    };
+    files.sort();
+    let with_extension = |extensions: &[&str]| {
+        files.iter().find(|file| file.extension().is_some_and(|found| extensions.iter().any(|it| found == *it)))
+    };
+
+    if let Some(name) = with_extension(&["safetensors"]).and_then(|file| file.file_name()) {
+        CheckpointError::NoIndex { dir: dir.to_owned(), found: name.display().to_string() }
+    } else if let Some(file) = with_extension(&["gguf"]) {
+        CheckpointError::ForeignFormat { file: file.clone(), format: "GGUF" }
+    } else if let Some(file) = with_extension(&["bin", "pt", "pth", "ckpt", "pkl"]) {
+        CheckpointError::ForeignFormat { file: file.clone(), format: "PyTorch pickle" }
+    } else {
+        CheckpointError::NoWeights { dir: dir.to_owned() }
+    }
+}
