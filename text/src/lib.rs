@@ -1,1 +1,27 @@
-//! Tokenizers, chat formats and sampling for dsc.
+//! Everything between text and token ids: tokenizers, chat templates, sampling and streamed replies.
+//!
+//! A request passes through in this order:
+//!
+//! 1. [`Tokenizer`] turns plain text or a [`Conversation`] into ids.
+//! 2. [`GenerationConfig`] gives the checkpoint's end tokens, and merges its sampling defaults with the user's.
+//! 3. [`Sampler`] picks each next id from a row of logits.
+//! 4. [`ReplyStream`] turns those ids back into text and watches for stop strings.
+//!
+//! This crate knows nothing of tensors or models.
+
+mod conversation;
+mod error;
+mod files;
+mod generation;
+mod reply;
+mod sampler;
+mod template;
+mod tokenizer;
+
+pub use conversation::Conversation;
+pub use error::Error;
+pub use files::{read_text, read_text_file};
+pub use generation::{GenerationConfig, SamplingOptions};
+pub use reply::{Piece, ReplyStream};
+pub use sampler::{Sampler, SamplingSettings};
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,179 @@
+//! A chat's messages and tools, checked once and kept in the form that templates expect.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::Error;
+use crate::files::{bad_field, parse_json, read_text_file};
+
+/// Templates drop messages of other roles without a word, so those are refused.
+const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+
+/// The messages so far, and the tools that the model may call.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Conversation {
+    /// Never empty. Each is an object with a known `role`, and a `content` that is a string or, beside tool
+    /// calls, null. Other fields are the template's business.
+    pub(crate) messages: Vec<Value>,
+    pub(crate) tools: Vec<Value>,
+}
+
+impl Conversation {
+    /// One user message, after a system message if there is one.
+    pub fn from_prompt(system: Option<&str>, user: &str) -> Self {
+        let mut conversation = Self { messages: vec![json!({"role": "user", "content": user})], tools: Vec::new() };
+        if let Some(system) = system {
+            conversation.set_system(system);
+        }
+        conversation
+    }
+
+    /// Reads a JSON array of messages, or an object with `messages` and optionally `tools`.
+    ///
+    /// A message's content is a string or a list of text parts, which are joined with nothing between them.
+    pub fn from_file(path: &Path) -> Result<Self, Error> {
+        Self::from_json(&parse_json(&read_text_file(path)?, path)?, path)
+    }
+
+    /// Makes `text` the opening system message, in place of any that opens the conversation now.
+    pub fn set_system(&mut self, text: &str) {
+        let replaced = usize::from(self.messages[0]["role"] == "system");
+        self.messages.splice(..replaced, [json!({"role": "system", "content": text})]);
+    }
+
+    pub(crate) fn ends_with_empty_question(&self) -> bool {
+        self.messages.last().is_some_and(|last| last["role"] == "user" && last["content"] == "")
+    }
+
+    fn from_json(root: &Value, path: &Path) -> Result<Self, Error> {
+        const SHAPE: &str = "an array of messages, or an object with only `messages` and `tools`";
+        let messages = match root {
+            Value::Array(_) => Some(root),
+            Value::Object(fields) => match fields.keys().find(|&key| key != "messages" && key != "tools") {
+                Some(key) => {
+                    let found = format!("an object with the key `{key}`");
+                    return Err(Error::Field {
+                        path: path.into(),
+                        field: "the top level".into(),
+                        found,
+                        expected: SHAPE,
+                    });
+                }
+                None => fields.get("messages"),
+            },
+            _ => return Err(bad_field(path, "the top level", Some(root), SHAPE)),
+        };
+        let messages = messages
+            .and_then(Value::as_array)
+            .filter(|messages| !messages.is_empty())
+            .ok_or_else(|| bad_field(path, "messages", messages, "an array of at least one message"))?
+            .iter()
+            .enumerate()
+            .map(|(index, message)| parse_message(message, &format!("messages[{index}]"), path))
+            .collect::<Result<_, _>>()?;
+        let tools = match &root["tools"] {
+            Value::Null => Vec::new(),
+            Value::Array(tools) if tools.iter().all(Value::is_object) => tools.clone(),
+            other => return Err(bad_field(path, "tools", Some(other), "an array of objects")),
+        };
+        Ok(Self { messages, tools })
+    }
+}
+
+fn parse_message(message: &Value, place: &str, path: &Path) -> Result<Value, Error> {
+    let Some(mut fields) = message.as_object().cloned() else {
+        return Err(bad_field(path, place, Some(message), "an object with `role` and `content`"));
+    };
+    let bad = |key: &str, expected| bad_field(path, &format!("{place}.{key}"), message.get(key), expected);
+    if !ROLES.iter().any(|&role| message["role"] == role) {
+        return Err(bad("role", "system, developer, user, assistant or tool"));
+    }
+    let calls_tools = match &message["tool_calls"] {
+        Value::Null => false,
+        Value::Array(calls) => !calls.is_empty(),
+        _ => return Err(bad("tool_calls", "an array")),
+    };
+    if !calls_tools {
+        // Client libraries write out an empty field, and R1's template takes its mere presence for a call.
+        fields.shift_remove("tool_calls");
+    }
+    let content = match &message["content"] {
+        Value::String(text) => text.as_str().into(),
+        Value::Array(parts) => join_text_parts(parts, place, path)?.into(),
+        Value::Null if calls_tools => Value::Null,
+        _ => return Err(bad("content", "a string or an array of text parts")),
+    };
+    fields.insert("content".into(), content);
+    Ok(fields.into())
+}
+
+fn join_text_parts(parts: &[Value], place: &str, path: &Path) -> Result<String, Error> {
+    const TEXT_PART: &str = r#"a text part: {"type": "text", "text": "..."}"#;
+    parts
+        .iter()
+        .enumerate()
+        .map(|(index, part)| {
+            let text = part["text"].as_str().filter(|_| part["type"] == "text");
+            text.ok_or_else(|| bad_field(path, &format!("{place}.content[{index}]"), Some(part), TEXT_PART))
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(root: Value) -> Result<Conversation, Error> {
+        Conversation::from_json(&root, Path::new("m.json"))
+    }
+
+    #[test]
+    fn every_form_gives_the_same_conversation() {
+        let plain = json!([{"role": "user", "content": "Hi there"}]);
+        let parts = json!([{"type": "text", "text": "Hi"}, {"type": "text", "text": " there"}]);
+        for root in [
+            plain.clone(),
+            json!({"messages": plain, "tools": null}),
+            json!({"messages": [{"role": "user", "content": parts, "tool_calls": null}], "tools": []}),
+        ] {
+            assert_eq!(parse(root).unwrap(), Conversation::from_prompt(None, "Hi there"));
+        }
+    }
+
+    #[test]
+    fn tools_and_calls_are_kept() {
+        let call = json!({"role": "assistant", "tool_calls": [{"id": "1"}], "content": null});
+        let conversation = parse(json!({"messages": [call], "tools": [{"type": "function"}]})).unwrap();
+        assert_eq!(conversation.messages, [call]);
+        assert_eq!(conversation.tools, [json!({"type": "function"})]);
+    }
+
+    #[test]
+    fn a_system_message_replaces_the_opening_one() {
+        let mut conversation = Conversation::from_prompt(Some("old"), "Hi");
+        conversation.set_system("new");
+        assert_eq!(conversation, Conversation::from_prompt(Some("new"), "Hi"));
+    }
+
+    #[test]
+    fn errors_name_the_field() {
+        let hi = json!({"role": "user", "content": "Hi"});
+        for (root, message) in [
+            (json!("Hi"), r#"the top level is "Hi""#),
+            (json!([]), "messages is []"),
+            (json!({"tools": []}), "messages is missing"),
+            (json!({"messages": [hi], "seed": 1}), "the top level is an object with the key `seed`"),
+            (json!({"messages": [hi], "tools": [1]}), "tools is [1]"),
+            (json!([hi, 3]), "messages[1] is 3"),
+            (json!([{"role": "human", "content": "Hi"}]), r#"messages[0].role is "human""#),
+            (json!([{"role": "user"}]), "messages[0].content is missing"),
+            (
+                json!([{"role": "user", "content": [{"type": "image"}]}]),
+                r#"messages[0].content[0] is {"type":"image"}"#,
+            ),
+        ] {
+            assert_eq!(parse(root).unwrap_err().to_string(), format!("m.json: {message}"));
+        }
+    }
+}

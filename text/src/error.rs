@@ -1,0 +1,75 @@
+//! The crate's one error type.
+
+use std::io;
+use std::path::PathBuf;
+
+use miette::Diagnostic;
+
+/// What can go wrong with a file, a prompt, a setting or a row of logits.
+#[derive(Debug, thiserror::Error, Diagnostic)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("cannot read {}: {cause}", path.display())]
+    #[diagnostic(help("check that the path names a file that you may read"))]
+    Read { path: PathBuf, cause: io::Error },
+
+    #[error("{} is larger than the limit of {limit_mib} MiB", path.display())]
+    #[diagnostic(help("check that this is the file that you meant"))]
+    TooLarge { path: PathBuf, limit_mib: u64 },
+
+    #[error("{} is not UTF-8 or UTF-16 text: {problem}", path.display())]
+    #[diagnostic(help("save the file as UTF-8"))]
+    Encoding { path: PathBuf, problem: String },
+
+    #[error("{} is a Git LFS pointer, not the file itself", path.display())]
+    #[diagnostic(help("run `git lfs pull` in its folder"))]
+    LfsPointer { path: PathBuf },
+
+    #[error("{} is not valid JSON: {cause}", path.display())]
+    #[diagnostic(help("correct the file at that place; JSON allows no comments and no trailing commas"))]
+    Json { path: PathBuf, cause: serde_json::Error },
+
+    #[error("{}: {field} is {found}", path.display())]
+    #[diagnostic(help("it must be {expected}"))]
+    Field { path: PathBuf, field: String, found: String, expected: &'static str },
+
+    #[error("{} has no tokenizer.json", dir.display())]
+    #[diagnostic(help("copy the model's tokenizer.json there, or give token ids with --prompt-ids"))]
+    NoTokenizer { dir: PathBuf },
+
+    #[error("{} is not a usable tokenizer: {problem}", path.display())]
+    #[diagnostic(help("the file may be damaged; fetch it again"))]
+    Tokenizer { path: PathBuf, problem: String },
+
+    #[error("the checkpoint in {} has no chat template", dir.display())]
+    #[diagnostic(help("give plain text with --prompt, or put a chat_template.jinja in that folder"))]
+    NoChatTemplate { dir: PathBuf },
+
+    #[error("the chat template in {} failed: {problem}", path.display())]
+    #[diagnostic(help("correct the template, or write the whole prompt yourself and pass --raw"))]
+    Template { path: PathBuf, problem: String },
+
+    #[error("the chat template in {} refuses this conversation: {reason}", path.display())]
+    #[diagnostic(help("change the messages to what the template asks for"))]
+    ConversationRefused { path: PathBuf, reason: String },
+
+    #[error("the prompt is empty")]
+    #[diagnostic(help("give the model some text to continue or answer"))]
+    EmptyPrompt,
+
+    #[error("a stop string is empty")]
+    #[diagnostic(help("it would end every reply at once; leave it out or give it some text"))]
+    EmptyStop,
+
+    #[error("{name} is {found}")]
+    #[diagnostic(help("it must be {expected}"))]
+    Setting { name: &'static str, found: f32, expected: &'static str },
+
+    #[error("the model gave the logit {value} for token {id}")]
+    #[diagnostic(help("the weights may be damaged, or a value overflowed; try --exact, then `dsc check`"))]
+    NonFiniteLogit { id: usize, value: f32 },
+
+    #[error("the sampler got {found} logits for a vocabulary of {vocab}")]
+    #[diagnostic(help("pass one logit for each token of a vocabulary that is not empty"))]
+    LogitCount { found: usize, vocab: usize },
+}

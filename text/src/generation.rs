@@ -1,0 +1,117 @@
+//! What a checkpoint says about generating: where a reply ends, and how to sample unless told otherwise.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::files::{ConfigFile, one_or_many};
+use crate::{Error, SamplingSettings, Tokenizer};
+
+/// Keys by which transformers would choose other tokens than we do, each with the value that turns it off.
+const UNSUPPORTED_KEYS: [(&str, f64); 8] = [
+    ("repetition_penalty", 1.0),
+    ("no_repeat_ngram_size", 0.0),
+    ("typical_p", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("num_beams", 1.0),
+    ("min_length", 0.0),
+    ("min_new_tokens", 0.0),
+];
+
+/// The sampling settings that the user chose. See [`SamplingSettings`] for their meanings.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SamplingOptions {
+    pub temperature: Option<f32>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+}
+
+/// A checkpoint's end tokens and sampling defaults. The default value has no end tokens and is greedy.
+#[derive(Debug, Default)]
+pub struct GenerationConfig {
+    end_tokens: Vec<u32>,
+    file: ConfigFile,
+}
+
+impl GenerationConfig {
+    /// Reads `config.json` and `generation_config.json` in `dir`, either of which may be absent.
+    ///
+    /// `tokenizer_config.json` spells its end token as text, so that one counts only when `tokenizer` is given.
+    pub fn open(dir: &Path, tokenizer: Option<&Tokenizer>) -> Result<Self, Error> {
+        let model = ConfigFile::open(dir, "config.json")?;
+        let file = ConfigFile::open(dir, "generation_config.json")?;
+        let mut end_tokens = tokenizer.map_or(Vec::new(), |tokenizer| tokenizer.end_tokens().to_vec());
+        for (config, key) in [(&model, "eos_token_id"), (&model, "text_config.eos_token_id"), (&file, "eos_token_id")] {
+            end_tokens.extend(config.read(key, "a token id or a list of them", token_ids)?.unwrap_or_default());
+        }
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        Ok(Self { end_tokens, file })
+    }
+
+    /// The ids that end a reply, in ascending order.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    /// The user's options, with the checkpoint's defaults for the rest.
+    ///
+    /// Decoding is greedy unless the checkpoint sets `do_sample` or the user sets any option. A filter that
+    /// neither names is off. A default is read only if it is needed, so an option can stand in for a bad one.
+    pub fn sampling(&self, options: &SamplingOptions) -> Result<SamplingSettings, Error> {
+        let samples = *options != SamplingOptions::default()
+            || self.file.read("do_sample", "true or false", Value::as_bool)? == Some(true);
+        if !samples {
+            return Ok(SamplingSettings::GREEDY);
+        }
+        let SamplingOptions { temperature, top_k, top_p, min_p } = *options;
+        let mut settings = SamplingSettings {
+            temperature: temperature.unwrap_or(1.0),
+            top_k: top_k.unwrap_or(0),
+            top_p: top_p.unwrap_or(1.0),
+            min_p: min_p.unwrap_or(0.0),
+        };
+        settings.validate()?;
+        if settings.is_greedy() {
+            return Ok(SamplingSettings::GREEDY);
+        }
+        for (key, option, setting) in [
+            ("temperature", temperature, &mut settings.temperature),
+            ("top_p", top_p, &mut settings.top_p),
+            ("min_p", min_p, &mut settings.min_p),
+        ] {
+            if option.is_none()
+                && let Some(default) = self.file.read(key, "a number", Value::as_f64)?
+            {
+                *setting = default as f32;
+            }
+        }
+        if top_k.is_none() {
+            // Files written for vLLM turn the filter off with -1.
+            let count = |value: &Value| if value == -1 { Some(0) } else { whole_number(value) };
+            settings.top_k = self.file.read("top_k", "a whole number, or 0 for no limit", count)?.unwrap_or(0) as usize;
+        }
+        match settings.validate() {
+            Err(Error::Setting { name, expected, .. }) => Err(self.file.bad(name, expected)),
+            other => other.map(|()| settings),
+        }
+    }
+
+    /// Keys of `generation_config.json` that are in force but have no effect here, for the caller to warn about.
+    pub fn unsupported_keys(&self) -> impl Iterator<Item = &'static str> {
+        let in_force = |&(key, off): &(&str, f64)| self.file.get(key).is_some_and(|value| value.as_f64() != Some(off));
+        UNSUPPORTED_KEYS.into_iter().filter(in_force).map(|(key, _)| key)
+    }
+}
+
+fn token_ids(value: &Value) -> Option<Vec<u32>> {
+    one_or_many(value).iter().map(whole_number).collect()
+}
+
+/// Takes `2.0` as well as `2`.
+fn whole_number(value: &Value) -> Option<u32> {
+    let number = value.as_f64()?;
+    (f64::from(number as u32) == number).then_some(number as u32)
+}

@@ -1,0 +1,141 @@
+//! A checkpoint's tokenizer. `tokenizer.json` is the authority; `tokenizer_class` is often wrong and is not read.
+
+mod load;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::files::{ConfigFile, one_or_many, read_optional};
+use crate::template::ChatTemplate;
+use crate::{Conversation, Error};
+
+const TOKENIZER_FILE: &str = "tokenizer.json";
+
+/// The special tokens that templates know by name.
+const NAMED_TOKENS: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
+/// Converts between text and token ids. It is `Send` and `Sync`, so it can load while the model does.
+pub struct Tokenizer {
+    dir: PathBuf,
+    inner: tokenizers::Tokenizer,
+    /// The token that plain text starts with, if the model expects one.
+    bos: Option<u32>,
+    end_tokens: Vec<u32>,
+    template: Option<ChatTemplate>,
+}
+
+impl Tokenizer {
+    /// Loads the tokenizer and chat template in `dir`. Without a `tokenizer.json`, gives [`Error::NoTokenizer`].
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        let path = dir.join(TOKENIZER_FILE);
+        let json = read_optional(&path)?.ok_or_else(|| Error::NoTokenizer { dir: dir.into() })?;
+        let inner = load::parse(&json).map_err(|cause| unusable(dir, cause))?;
+
+        let config = ConfigFile::open(dir, "tokenizer_config.json")?;
+        // Older checkpoints name their special tokens only here.
+        let token_map = ConfigFile::open(dir, "special_tokens_map.json")?;
+        let file_naming =
+            |key: &str| if token_map.get(key).is_none() || config.get(key).is_some() { &config } else { &token_map };
+        let ids_of = |key: &str| {
+            let ids =
+                |value| one_or_many(value).iter().map(|token| token_id(token, &inner)).collect::<Option<Vec<_>>>();
+            file_naming(key).read(key, "a token that tokenizer.json has", ids).map(Option::unwrap_or_default)
+        };
+
+        let mut bos = load::post_processor_bos(&inner);
+        if config.read("add_bos_token", "true or false", Value::as_bool)? == Some(true) && bos.is_none() {
+            let missing = || config.bad("bos_token", "a token, since add_bos_token is true");
+            bos = Some(*ids_of("bos_token")?.first().ok_or_else(missing)?);
+        }
+        let end_tokens = ids_of("eos_token")?;
+        let named_tokens = NAMED_TOKENS.into_iter().filter_map(|key| {
+            let token = one_or_many(file_naming(key).get(key)?).first()?;
+            Some((key, token_text(token).map(String::from).or_else(|| inner.id_to_token(token_id(token, &inner)?))?))
+        });
+        let template = ChatTemplate::open(dir, &config, named_tokens.collect())?;
+        Ok(Self { dir: dir.into(), inner, bos, end_tokens, template })
+    }
+
+    /// The ids of `text`, with nothing added. Special tokens that it spells out become their ids.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
+        let encoding = self.inner.encode_fast(text, false).map_err(|cause| unusable(&self.dir, cause))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// The prompt for plain completion: `text` after a BOS, if the model expects one and `text` does not spell it.
+    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>, Error> {
+        let mut ids = self.encode_prompt(text)?;
+        if let Some(bos) = self.bos.filter(|&bos| ids[0] != bos) {
+            ids.insert(0, bos);
+        }
+        Ok(ids)
+    }
+
+    /// Whether the checkpoint has a chat template.
+    pub fn has_chat_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    /// Whether `conversation` offers tools that the chat template never mentions, for the caller to warn about.
+    pub fn ignores_tools(&self, conversation: &Conversation) -> bool {
+        self.template.as_ref().is_some_and(|template| template.ignores_tools(conversation))
+    }
+
+    /// The text that asks the model for the next assistant message.
+    pub fn render_chat(&self, conversation: &Conversation) -> Result<String, Error> {
+        let template = self.template.as_ref().ok_or_else(|| Error::NoChatTemplate { dir: self.dir.clone() })?;
+        if conversation.ends_with_empty_question() {
+            return Err(Error::EmptyPrompt);
+        }
+        template.render(conversation)
+    }
+
+    /// The ids of [`render_chat`](Self::render_chat). Any BOS is the template's own.
+    pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>, Error> {
+        self.encode_prompt(&self.render_chat(conversation)?)
+    }
+
+    /// The untrimmed text of `ids`, leaving out special tokens and ids that the tokenizer lacks.
+    pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
+        self.inner.decode(ids, true).map_err(|cause| unusable(&self.dir, cause))
+    }
+
+    /// How the vocabulary spells `id`, unless [`decode`](Self::decode) leaves it out.
+    pub(crate) fn visible_spelling(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id).filter(|token| !self.inner.get_added_vocabulary().is_special_token(token))
+    }
+
+    pub(crate) fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    fn encode_prompt(&self, text: &str) -> Result<Vec<u32>, Error> {
+        Some(self.encode(text)?).filter(|ids| !ids.is_empty()).ok_or(Error::EmptyPrompt)
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("dir", &self.dir).finish_non_exhaustive()
+    }
+}
+
+fn unusable(dir: &Path, cause: tokenizers::Error) -> Error {
+    Error::Tokenizer { path: dir.join(TOKENIZER_FILE), problem: cause.to_string() }
+}
+
+/// A token is written as a string or as an object with `content`.
+fn token_text(token: &Value) -> Option<&str> {
+    token.get("content").unwrap_or(token).as_str()
+}
+
+/// Takes an id in place of the text too.
+fn token_id(token: &Value, tokenizer: &tokenizers::Tokenizer) -> Option<u32> {
+    match token_text(token) {
+        Some(text) => tokenizer.token_to_id(text),
+        None => token.as_u64()?.try_into().ok(),
+    }
+}

@@ -1,0 +1,286 @@
+//! The public API against checkpoint folders: the conformance cases, and edited copies of them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use dsc_text::{Conversation, Error, GenerationConfig, ReplyStream, SamplingOptions, SamplingSettings, Tokenizer};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// Tokens of the `llama` case.
+const BOS: u32 = 382;
+const EOS: u32 = 383;
+const HI: [u32; 2] = [39, 72];
+
+fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// A scratch checkpoint folder.
+struct Folder(TempDir);
+
+impl Folder {
+    fn empty() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn llama() -> Self {
+        ["tokenizer.json", "tokenizer_config.json"].iter().fold(Self::empty(), |folder, name| {
+            folder.with(name, fs::read(repository("tests/data/llama").join(name)).unwrap())
+        })
+    }
+
+    fn with(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
+        fs::write(self.0.path().join(name), contents).unwrap();
+        self
+    }
+
+    fn set(self, name: &str, key: &str, value: Value) -> Self {
+        let path = self.0.path().join(name);
+        let mut root = if path.exists() { read_json(&path) } else { json!({}) };
+        root[key] = value;
+        self.with(name, root.to_string())
+    }
+
+    fn configure(self, key: &str, value: Value) -> Self {
+        self.set("tokenizer_config.json", key, value)
+    }
+
+    fn tokenizer(&self) -> Tokenizer {
+        Tokenizer::open(self.0.path()).unwrap()
+    }
+
+    fn generation(&self) -> Result<GenerationConfig, Error> {
+        GenerationConfig::open(self.0.path(), Tokenizer::open(self.0.path()).ok().as_ref())
+    }
+}
+
+fn conversation(root: &Value) -> Conversation {
+    let folder = Folder::empty().with("messages.json", root.to_string());
+    Conversation::from_file(&folder.0.path().join("messages.json")).unwrap()
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: Result<T, Error>, expected: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(expected), "{message}");
+}
+
+#[test]
+fn conformance_chats_are_reproduced() {
+    for case in ["llama", "v2", "v2-lite"] {
+        let dir = repository("tests/data").join(case);
+        let chat = &read_json(&dir.join("case.json"))["chat"];
+        let tokenizer = std::thread::spawn(move || Tokenizer::open(&dir)).join().unwrap().unwrap();
+        let conversation = conversation(&chat["messages"]);
+        assert_eq!(tokenizer.render_chat(&conversation).unwrap(), chat["text"]);
+        assert_eq!(json!(tokenizer.encode_chat(&conversation).unwrap()), chat["ids"]);
+    }
+}
+
+#[test]
+fn plain_text_gets_exactly_one_bos() {
+    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
+    let adds_bos = json!({"type": "Sequence", "processors": [{
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "b", "type_id": 0}}, text],
+        "pair": [text],
+        "special_tokens": {"b": {"id": "b", "ids": [BOS], "tokens": ["b"]}},
+    }]});
+    for (add_bos_token, post_processor) in [(true, &Value::Null), (false, &adds_bos), (true, &adds_bos)] {
+        let folder = Folder::llama().configure("add_bos_token", json!(add_bos_token));
+        let tokenizer = folder.set("tokenizer.json", "post_processor", post_processor.clone()).tokenizer();
+        for text in ["Hi", "<｜begin▁of▁sentence｜>Hi"] {
+            assert_eq!(tokenizer.encode_raw(text).unwrap(), [BOS, HI[0], HI[1]]);
+        }
+        let chat = tokenizer.encode_chat(&Conversation::from_prompt(None, "Hi")).unwrap();
+        assert_eq!(chat, [BOS, 378, HI[0], HI[1], 379]);
+    }
+    assert_eq!(Folder::llama().configure("add_bos_token", json!(false)).tokenizer().encode_raw("Hi").unwrap(), HI);
+}
+
+#[test]
+fn stored_truncation_is_not_applied() {
+    let truncation = json!({"direction": "Right", "max_length": 1, "strategy": "LongestFirst", "stride": 0});
+    assert_eq!(Folder::llama().set("tokenizer.json", "truncation", truncation).tokenizer().encode("Hi").unwrap(), HI);
+}
+
+#[test]
+fn models_other_than_bpe_load() {
+    let model = json!({"type": "WordLevel", "vocab": {"?": 0, "Hi": 1}, "unk_token": "?"});
+    assert_eq!(Folder::empty().set("tokenizer.json", "model", model).tokenizer().encode_raw("Hi").unwrap(), [1]);
+}
+
+#[test]
+fn templates_are_found_in_every_place() {
+    let messages = json!([{"role": "developer", "content": "Hi"}]);
+    let plain = conversation(&messages);
+    let with_tools = conversation(&json!({"messages": messages, "tools": [{"name": "f"}]}));
+    assert!(Folder::llama().tokenizer().ignores_tools(&with_tools));
+
+    let list = json!([
+        {"name": "tool_use", "template": "{{ tools | tojson }}"},
+        {"name": "default", "template": "{{ messages[0].role }}\r\n{{ tools }}"},
+    ]);
+    let folder = Folder::llama().configure("chat_template", list);
+    assert_eq!(folder.tokenizer().render_chat(&plain).unwrap(), "system\nNone");
+    assert_eq!(folder.tokenizer().render_chat(&with_tools).unwrap(), r#"[{"name": "f"}]"#);
+    assert!(!folder.tokenizer().ignores_tools(&with_tools));
+
+    let folder = folder.with("chat_template.jinja", "\u{FEFF}{{ eos_token }}\r\n");
+    assert_eq!(folder.tokenizer().encode_chat(&plain).unwrap(), [EOS]);
+
+    let tokenizer = Folder::llama().configure("chat_template", Value::Null).tokenizer();
+    assert!(!tokenizer.has_chat_template());
+    assert_fails(tokenizer.encode_chat(&plain), "has no chat template");
+}
+
+#[test]
+fn bad_tokenizers_and_prompts_are_named() {
+    let impossible_merge = json!({"type": "BPE", "vocab": {"a": 0}, "merges": ["a a"]});
+    for (folder, expected) in [
+        (Folder::empty(), "has no tokenizer.json"),
+        (Folder::llama().with("tokenizer.json", "{\"model\": {"), "tokenizer.json is not a usable tokenizer"),
+        (Folder::llama().with("tokenizer.json", "version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
+        (Folder::llama().set("tokenizer.json", "model", impossible_merge), r#"the merge of "a" and "a""#),
+        (Folder::llama().with("tokenizer_config.json", "{,}"), "tokenizer_config.json is not valid JSON"),
+        (Folder::llama().configure("eos_token", json!("</s>")), r#"eos_token is "</s>""#),
+        (Folder::llama().configure("bos_token", Value::Null), "bos_token is missing"),
+        (Folder::llama().configure("chat_template", json!([])), "chat_template is []"),
+    ] {
+        assert_fails(Tokenizer::open(folder.0.path()), expected);
+    }
+    let tokenizer = Folder::llama().with("chat_template.jinja", "{% if %}").tokenizer();
+    assert_fails(tokenizer.encode_raw(""), "the prompt is empty");
+    assert_fails(tokenizer.encode_chat(&Conversation::from_prompt(Some("Be brief."), "")), "the prompt is empty");
+    assert_fails(tokenizer.encode_chat(&Conversation::from_prompt(None, "Hi")), "chat_template.jinja failed: syntax");
+}
+
+#[test]
+fn end_tokens_come_from_every_file() {
+    assert!(Folder::empty().generation().unwrap().end_tokens().is_empty());
+    let folder = Folder::llama()
+        .set("config.json", "eos_token_id", json!(7.0))
+        .set("config.json", "text_config", json!({"eos_token_id": 8}))
+        .set("generation_config.json", "eos_token_id", json!([9, 7]));
+    assert_eq!(folder.generation().unwrap().end_tokens(), [7, 8, 9, EOS]);
+    let folder = folder.configure("eos_token", Value::Null).set("special_tokens_map.json", "eos_token", json!("H"));
+    assert_eq!(folder.generation().unwrap().end_tokens(), [7, 8, 9, HI[0]]);
+    assert_fails(
+        folder.set("config.json", "eos_token_id", json!([-1])).generation(),
+        "config.json: eos_token_id is [-1]",
+    );
+}
+
+#[test]
+fn options_override_sampling_defaults() {
+    let config = |file: &Value| Folder::empty().with("generation_config.json", file.to_string()).generation().unwrap();
+    let none = SamplingOptions::default();
+    let greedy = SamplingOptions { temperature: Some(0.0), ..none };
+    let top_p = SamplingOptions { top_p: Some(0.5), ..none };
+    let settings = |temperature, top_k, top_p| SamplingSettings { temperature, top_k, top_p, min_p: 0.0 };
+    let sampled = json!({"do_sample": true, "temperature": 0.3, "top_p": 0.95, "top_k": -1});
+    let unsampled = json!({"temperature": 2, "top_k": 20});
+    let broken = json!({"do_sample": true, "top_p": 95, "repetition_penalty": 1.1, "num_beams": 1});
+    for (file, options, expected) in [
+        (&sampled, none, settings(0.3, 0, 0.95)),
+        (&sampled, top_p, settings(0.3, 0, 0.5)),
+        (&sampled, greedy, SamplingSettings::GREEDY),
+        (&unsampled, none, SamplingSettings::GREEDY),
+        (&unsampled, top_p, settings(2.0, 20, 0.5)),
+        (&broken, top_p, settings(1.0, 0, 0.5)),
+    ] {
+        assert_eq!(config(file).sampling(&options).unwrap(), expected);
+    }
+    assert_fails(config(&broken).sampling(&none), "generation_config.json: top_p is 95");
+    assert_fails(config(&sampled).sampling(&SamplingOptions { min_p: Some(2.0), ..greedy }), "min_p is 2");
+    assert_eq!(config(&broken).unsupported_keys().collect::<Vec<_>>(), ["repetition_penalty"]);
+}
+
+/// A tokenizer in the manner of Llama 2: `▁` for spaces, the first one stripped, and tokens for single bytes.
+fn sentencepiece() -> Tokenizer {
+    let tokens = ["▁", "▁a", "b", "<0x0A>", "<0xC3>", "<0xA9>", "<0xFF>"];
+    let vocab: serde_json::Map<_, _> = tokens.iter().zip(0..).map(|(&token, id)| (token.into(), json!(id))).collect();
+    let decoder = json!({"type": "Sequence", "decoders": [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]});
+    Folder::empty()
+        .set("tokenizer.json", "model", json!({"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true}))
+        .set("tokenizer.json", "decoder", decoder)
+        .tokenizer()
+}
+
+fn stream(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<String> {
+    let mut stream = ReplyStream::new(tokenizer, &[]).unwrap();
+    let mut pieces: Vec<_> = ids.iter().map(|&id| stream.push(id).unwrap().text).collect();
+    pieces.push(stream.finish().unwrap().text);
+    pieces
+}
+
+/// Random ids are full of broken characters, special tokens and, from `ids_below`, ids past the vocabulary.
+fn check_random_streams(tokenizer: &Tokenizer, ids_below: u32) {
+    let mut rng = ChaCha8Rng::seed_from_u64(0);
+    for _ in 0..1000 {
+        let ids: Vec<u32> = (0..rng.random_range(0..30)).map(|_| rng.random_range(0..ids_below)).collect();
+        assert_eq!(stream(tokenizer, &ids).concat(), tokenizer.decode(&ids).unwrap(), "{ids:?}");
+    }
+}
+
+#[test]
+fn pieces_concatenate_to_the_full_text() {
+    check_random_streams(&Folder::llama().tokenizer(), 400);
+    check_random_streams(&sentencepiece(), 9);
+}
+
+#[test]
+fn a_character_comes_whole_with_its_last_byte() {
+    let tokenizer = Folder::llama().tokenizer();
+    let mut ids = tokenizer.encode("🦀!").unwrap();
+    ids.splice(2..2, [EOS, 9999]);
+    assert_eq!(stream(&tokenizer, &ids), ["", "", "", "", "", "🦀", "!", ""]);
+}
+
+#[test]
+fn a_stop_string_ends_the_reply_at_its_last_token() {
+    let tokenizer = Folder::llama().tokenizer();
+    let mut stream = ReplyStream::new(&tokenizer, &["i🦀".into()]).unwrap();
+    let pieces: Vec<_> = tokenizer.encode("Hi🦀!").unwrap().iter().map(|&id| stream.push(id).unwrap()).collect();
+    assert_eq!(pieces.iter().position(|piece| piece.stopped), Some(5));
+    assert_eq!(pieces.into_iter().map(|piece| piece.text).collect::<String>() + &stream.finish().unwrap().text, "H");
+}
+
+#[test]
+fn real_tokenizers_and_templates_are_reproduced() {
+    let public = repository("../shared/public");
+    if !public.exists() {
+        return println!("skipped: {} is absent", public.display());
+    }
+    for (model, chat) in [
+        ("DeepSeek-V2-Lite", Some(&[100000, 5726, 25, 11598, 185, 185, 77398, 25][..])),
+        ("DeepSeek-V3", Some(&[0, 128803, 23166, 128804])),
+        ("DeepSeek-V4-Flash", None),
+    ] {
+        let dir = public.join(model);
+        let unpacked = Command::new("gzip").arg("-dc").arg(dir.join("tokenizer.json.gz")).output().unwrap();
+        let config = fs::read(dir.join("tokenizer_config.json")).unwrap();
+        let tokenizer =
+            Folder::empty().with("tokenizer.json", unpacked.stdout).with("tokenizer_config.json", config).tokenizer();
+        for case in read_json(&dir.join("tokenizer_tests.json")).as_array().unwrap() {
+            let ids = tokenizer.encode(case["text"].as_str().unwrap()).unwrap();
+            assert_eq!(json!(ids), case["ids"]);
+            assert_eq!(stream(&tokenizer, &ids).concat(), tokenizer.decode(&ids).unwrap());
+        }
+        assert_eq!(tokenizer.encode_chat(&Conversation::from_prompt(None, "Hi")).ok().as_deref(), chat);
+        check_random_streams(&tokenizer, 2000);
+    }
+}
