@@ -1,0 +1,232 @@
+//! Typed, checked reads of a configuration map, with a record of what was read.
+
+use std::ops::RangeInclusive;
+
+use serde_json::Value;
+
+use super::error::shown;
+use super::{ConfigError, Map, Overrides, known, layout};
+
+// Each limit is several times what any released model uses. Together they keep a model's size in bytes within 64 bits.
+pub(super) const LAYERS: Size = Size(1..=1024);
+pub(super) const VOCAB: Size = Size(1..=1 << 22);
+pub(super) const HIDDEN: Size = Size(1..=1 << 17);
+pub(super) const FFN_WIDTH: Size = Size(1..=1 << 19);
+pub(super) const HEADS: Size = Size(1..=1024);
+pub(super) const HEAD_DIM: Size = Size(1..=4096);
+pub(super) const EXPERTS: Size = Size(1..=4096);
+pub(super) const POSITIONS: Size = Size(1..=1 << 27);
+
+/// A kind of value that a key can hold.
+pub(super) trait Kind {
+    type Value: Copy + Into<Value>;
+
+    fn parse(&self, value: &Value) -> Option<Self::Value>;
+
+    /// Completes "must be ...".
+    fn expected(&self) -> String;
+}
+
+/// A whole number, which may be written as a float.
+pub(super) struct Size(pub(super) RangeInclusive<usize>);
+
+impl Size {
+    pub(super) fn or_zero(self) -> Self {
+        Self(0..=*self.0.end())
+    }
+}
+
+impl Kind for Size {
+    type Value = usize;
+
+    fn parse(&self, value: &Value) -> Option<usize> {
+        let size = value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0)? as usize;
+        self.0.contains(&size).then_some(size)
+    }
+
+    fn expected(&self) -> String {
+        format!("a whole number from {} to {}", self.0.start(), self.0.end())
+    }
+}
+
+/// A real number, which may be written as an integer.
+pub(super) struct Real(pub(super) RangeInclusive<f64>);
+
+impl Kind for Real {
+    type Value = f64;
+
+    fn parse(&self, value: &Value) -> Option<f64> {
+        value.as_f64().filter(|number| self.0.contains(number))
+    }
+
+    fn expected(&self) -> String {
+        format!("a number from {:?} to {:?}", self.0.start(), self.0.end())
+    }
+}
+
+pub(super) struct Flag;
+
+impl Kind for Flag {
+    type Value = bool;
+
+    fn parse(&self, value: &Value) -> Option<bool> {
+        value.as_bool()
+    }
+
+    fn expected(&self) -> String {
+        "true or false".to_owned()
+    }
+}
+
+/// Reads keys of a normalised map. `table.key` names a key in a table, and null counts as absent.
+pub(super) struct Keys<'a> {
+    map: &'a Map,
+    file: &'a str,
+    overrides: &'a Overrides,
+    record: Value,
+    defaulted: Vec<String>,
+}
+
+impl<'a> Keys<'a> {
+    pub(super) fn new(map: &'a Map, file: &'a str, overrides: &'a Overrides) -> Self {
+        Self { map, file, overrides, record: Map::new().into(), defaulted: Vec::new() }
+    }
+
+    /// The sorted record, and the keys whose absence was noted.
+    pub(super) fn finish(mut self) -> (Map, Vec<String>) {
+        self.record.sort_all_objects();
+        let Value::Object(record) = self.record else { unreachable!("the record is created as an object") };
+        (record, self.defaulted)
+    }
+
+    /// Reports all the absent keys among `keys` at once.
+    pub(super) fn require_all(&self, keys: &[&str]) -> Result<(), ConfigError> {
+        let absent: Vec<&str> = keys.iter().copied().filter(|key| self.peek(key).is_none()).collect();
+        if absent.is_empty() { Ok(()) } else { Err(self.missing(&absent)) }
+    }
+
+    pub(super) fn required<K: Kind>(&mut self, key: &str, kind: K) -> Result<K::Value, ConfigError> {
+        self.optional(key, kind)?.ok_or_else(|| self.missing(&[key]))
+    }
+
+    pub(super) fn optional<K: Kind>(&mut self, key: &str, kind: K) -> Result<Option<K::Value>, ConfigError> {
+        let Some(value) = self.peek(key) else { return Ok(None) };
+        let value = kind.parse(value).ok_or_else(|| self.invalid(key, kind.expected()))?;
+        self.record(key, value.into());
+        Ok(Some(value))
+    }
+
+    /// A key that checkpoints commonly leave out.
+    pub(super) fn or<K: Kind>(&mut self, key: &str, kind: K, default: K::Value) -> Result<K::Value, ConfigError> {
+        let value = self.optional(key, kind)?.unwrap_or(default);
+        self.record(key, value.into());
+        Ok(value)
+    }
+
+    /// A key that checkpoints commonly set, so that taking its default is a guess worth reporting.
+    pub(super) fn assume<K: Kind>(&mut self, key: &str, kind: K, default: K::Value) -> Result<K::Value, ConfigError> {
+        self.note_if_absent(key);
+        self.or(key, kind, default)
+    }
+
+    pub(super) fn note_if_absent(&mut self, key: &str) {
+        if self.peek(key).is_none() {
+            self.defaulted.push(key.to_owned());
+        }
+    }
+
+    /// The size of a part that null or zero leaves out, but that an absent key does not.
+    pub(super) fn removable(&mut self, key: &str, size: Size, default: usize) -> Result<Option<usize>, ConfigError> {
+        let null = self.map.get(key).is_some_and(Value::is_null);
+        let size = if null { 0 } else { self.assume(key, size.or_zero(), default)? };
+        let size = (size > 0).then_some(size);
+        self.record(key, size.into());
+        Ok(size)
+    }
+
+    /// One of several named alternatives. With no `default` name the key is required.
+    pub(super) fn choice<T: Copy>(
+        &mut self,
+        key: &str,
+        choices: &[(&str, T)],
+        default: Option<&str>,
+    ) -> Result<T, ConfigError> {
+        let name = match self.peek(key) {
+            Some(value) => value.as_str(),
+            None => Some(default.ok_or_else(|| self.missing(&[key]))?),
+        };
+        let Some(&(name, choice)) = choices.iter().find(|choice| Some(choice.0) == name) else {
+            let names: Vec<&str> = choices.iter().map(|choice| choice.0).collect();
+            return Err(self.unsupported(key, format!("these values of `{key}`: {}", names.join(", "))));
+        };
+        self.record(key, name.into());
+        Ok(choice)
+    }
+
+    /// Refuses a key that changes the maths, unless it is absent or has the one value that is implemented.
+    pub(super) fn only(&self, key: &str, implemented: impl Into<Value>) -> Result<(), ConfigError> {
+        let implemented = implemented.into();
+        match self.peek(key) {
+            Some(value) if !layout::same(value, &implemented) => Err(self.unsupported(
+                key,
+                match implemented {
+                    Value::Null => format!("this architecture only without `{key}`"),
+                    _ => format!("this architecture only with `{key}` = {implemented}"),
+                },
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Records a token id, or a list of them, for the tokenizer's side to judge. Only `2.0` is changed, to `2`.
+    pub(super) fn carry_ids(&mut self, key: &str) {
+        let whole = |id: &Value| VOCAB.or_zero().parse(id).map_or_else(|| id.clone(), Value::from);
+        match self.peek(key) {
+            Some(Value::Array(ids)) => self.record(key, ids.iter().map(whole).collect()),
+            Some(id) => self.record(key, whole(id)),
+            None => {}
+        }
+    }
+
+    /// A key's value, neither checked nor recorded.
+    pub(super) fn peek(&self, key: &str) -> Option<&'a Value> {
+        assert!(known::is_known(key), "`{key}` is read, so [architecture] has to accept it");
+        let value = match key.split_once('.') {
+            Some((table, key)) => self.map.get(table)?.get(key),
+            None => self.map.get(key),
+        };
+        value.filter(|value| !value.is_null())
+    }
+
+    /// Refuses `key` unless a condition that ties it to other keys holds.
+    pub(super) fn ensure(&self, holds: bool, key: &str, expected: impl Into<String>) -> Result<(), ConfigError> {
+        if holds { Ok(()) } else { Err(self.invalid(key, expected.into())) }
+    }
+
+    pub(super) fn unsupported(&self, key: &str, supported: String) -> ConfigError {
+        ConfigError::Unsupported { place: self.place(key), key: key.to_owned(), found: self.found(key), supported }
+    }
+
+    fn invalid(&self, key: &str, expected: String) -> ConfigError {
+        ConfigError::Invalid { place: self.place(key), key: key.to_owned(), found: self.found(key), expected }
+    }
+
+    fn missing(&self, keys: &[&str]) -> ConfigError {
+        ConfigError::MissingKeys { place: self.file.to_owned(), keys: keys.iter().map(|&key| key.to_owned()).collect() }
+    }
+
+    fn place(&self, key: &str) -> String {
+        self.overrides.place(key).unwrap_or_else(|| self.file.to_owned())
+    }
+
+    fn found(&self, key: &str) -> String {
+        match self.peek(key) {
+            Some(value) => shown(value),
+            None => format!("{} by default", key.split('.').fold(&self.record, |table, name| &table[name])),
+        }
+    }
+
+    fn record(&mut self, key: &str, value: Value) {
+        *key.split('.').fold(&mut self.record, |table, name| &mut table[name]) = value;
+    }
+}

@@ -1,0 +1,121 @@
+//! Brings the key styles of `config.json` into one, and lays overrides over it.
+//!
+//! In that one style `text_config` is merged into the top level, the element type is `dtype`, `rope_theta` is at the
+//! top level, and `rope_scaling` is absent, null for no scaling, or a table whose kind is under `rope_type`.
+
+use serde_json::Value;
+
+use super::error::shown;
+use super::{ConfigError, Map};
+
+/// Keys that the newer style keeps in `rope_parameters` although they apply without scaling too.
+const UNSCALED_ROPE_KEYS: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
+
+/// How a key of the one style may have been spelt in the file.
+pub(super) fn older_name(key: &str) -> Option<&'static str> {
+    match key {
+        "dtype" => Some("torch_dtype"),
+        "rope_type" => Some("type"),
+        _ => None,
+    }
+}
+
+pub(super) fn normalize(mut map: Map, file: &str) -> Result<Map, ConfigError> {
+    if let Some(dtype) = map.remove("torch_dtype") {
+        map.entry("dtype").or_insert(dtype);
+    }
+    unify_rope(&mut map, file)?;
+    if let Some(text) = take_table(&mut map, "text_config", file)? {
+        let mut text = normalize(text, file)?;
+        // The outer type decides how the tensors are named.
+        if map.contains_key("model_type") {
+            text.remove("model_type");
+        }
+        overlay(&mut map, &text);
+    }
+    Ok(map)
+}
+
+/// Replaces keys of `base`. A scaling table is changed key by key, unless `over` names another kind of scaling.
+pub(super) fn overlay(base: &mut Map, over: &Map) {
+    for (key, value) in over {
+        match (base.get_mut(key), value) {
+            (Some(Value::Object(old)), Value::Object(new))
+                if key == "rope_scaling"
+                    && new.get("rope_type").is_none_or(|new| old.get("rope_type") == Some(new)) =>
+            {
+                old.extend(new.clone());
+            }
+            _ => {
+                base.insert(key.clone(), value.clone());
+            }
+        }
+    }
+}
+
+fn unify_rope(map: &mut Map, file: &str) -> Result<(), ConfigError> {
+    let mut scaling = Map::new();
+    let mut unscaled = false;
+    for style in ["rope_scaling", "rope_parameters"] {
+        unscaled |= map.get(style).is_some_and(|value| value.is_null() || value == "default");
+        if map.get(style).is_some_and(|value| value == "default") {
+            map.remove(style);
+        }
+        let mut table = Map::new();
+        for (key, value) in take_table(map, style, file)?.unwrap_or_default() {
+            match key.as_str() {
+                key if UNSCALED_ROPE_KEYS.contains(&key) => unite(map, key, value, file)?,
+                "type" => unite(&mut table, "rope_type", value, file)?,
+                key => unite(&mut table, key, value, file)?,
+            }
+        }
+        if table.get("rope_type").is_some_and(|kind| kind == "default" || kind.is_null()) {
+            unscaled = true;
+            continue;
+        }
+        for (key, value) in table {
+            unite(&mut scaling, &key, value, file)?;
+        }
+    }
+    if !scaling.is_empty() {
+        map.insert("rope_scaling".to_owned(), scaling.into());
+    } else if unscaled {
+        map.insert("rope_scaling".to_owned(), Value::Null);
+    }
+    Ok(())
+}
+
+/// Sets a key that another spelling may have set already. Libraries disagree on which wins, so the two must agree.
+fn unite(map: &mut Map, key: &str, value: Value, file: &str) -> Result<(), ConfigError> {
+    match map.get(key).filter(|old| !old.is_null()) {
+        None => {
+            map.insert(key.to_owned(), value);
+            Ok(())
+        }
+        Some(old) if value.is_null() || same(old, &value) => Ok(()),
+        Some(old) => Err(ConfigError::Conflict {
+            place: file.to_owned(),
+            key: key.to_owned(),
+            first: shown(old),
+            second: shown(&value),
+        }),
+    }
+}
+
+/// Equality under which `40` is `40.0`.
+pub(super) fn same(a: &Value, b: &Value) -> bool {
+    a == b || (a.is_number() && a.as_f64() == b.as_f64())
+}
+
+fn take_table(map: &mut Map, key: &str, file: &str) -> Result<Option<Map>, ConfigError> {
+    match map.remove(key) {
+        None | Some(Value::Null) => Ok(None),
+        Some(Value::Object(table)) => Ok(Some(table)),
+        Some(other) => Err(ConfigError::Invalid {
+            place: file.to_owned(),
+            key: key.to_owned(),
+            found: shown(&other),
+            expected: "a table of keys".to_owned(),
+        }),
+    }
+}

@@ -1,0 +1,143 @@
+//! `config.json` and its overrides, validated once into an [`Architecture`].
+//!
+//! Each side is first brought into one key style (`layout`), so that an override meets the key it replaces however
+//! either is spelt. The merged map is then read through `keys`, which checks every value and records it. That record
+//! is the canonical form.
+
+mod architecture;
+mod deepseek_v2;
+mod error;
+mod keys;
+pub(crate) mod known;
+mod layout;
+mod llama;
+mod rope;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::Value;
+
+pub use architecture::{Architecture, Family, StoredType};
+pub use deepseek_v2::{DeepseekV2Config, ExpertGroups, MlaConfig, MoeConfig};
+pub use error::ConfigError;
+pub use llama::LlamaConfig;
+pub use rope::Rope;
+
+use crate::text_file;
+use keys::Keys;
+
+pub(crate) type Map = serde_json::Map<String, Value>;
+
+/// A model's resolved configuration.
+#[derive(Clone, Debug)]
+pub struct Config {
+    architecture: Architecture,
+    canonical: Map,
+    defaulted: Vec<String>,
+}
+
+impl Config {
+    /// Reads a `config.json` and lays `overrides` over it.
+    pub fn load(path: &Path, overrides: &Overrides) -> Result<Self, ConfigError> {
+        let file = path.display().to_string();
+        match text_file::read(path) {
+            Ok(text) => Self::parse(&text, &file, overrides),
+            Err(cause) => Err(ConfigError::Unreadable { file, cause }),
+        }
+    }
+
+    /// Like [`Self::load`], for text in memory that messages call `file`.
+    pub fn parse(text: &str, file: &str, overrides: &Overrides) -> Result<Self, ConfigError> {
+        let map = serde_json::from_str(text.trim_start_matches('\u{FEFF}'))
+            .map_err(|cause| ConfigError::Syntax { file: file.to_owned(), cause })?;
+        let mut map = layout::normalize(map, file)?;
+        layout::overlay(&mut map, &overrides.map);
+        Self::read(Keys::new(&map, file, overrides))
+    }
+
+    /// The configuration that `overrides` give with no checkpoint, or [`ConfigError::MissingKeys`].
+    ///
+    /// Where there is a checkpoint to ask, the result stands in for it only if [`Self::defaulted_keys`] is empty.
+    pub fn from_overrides(overrides: &Overrides) -> Result<Self, ConfigError> {
+        let mut map = overrides.map.clone();
+        // TOML has no null, so a config.json copied into it loses this key. That must not bring in the default rank.
+        map.entry("q_lora_rank").or_insert(Value::Null);
+        let file = format!("[architecture] of {}", overrides.file);
+        let mut keys = Keys::new(&map, &file, overrides);
+        Architecture::require_sizes(&mut keys)?;
+        Self::read(keys)
+    }
+
+    /// Rebuilds a configuration from [`Self::canonical`].
+    pub fn from_canonical(text: &str) -> Result<Self, ConfigError> {
+        Self::parse(text, "the stored model definition", &Overrides::default())
+    }
+
+    fn read(mut keys: Keys) -> Result<Self, ConfigError> {
+        let architecture = Architecture::read(&mut keys)?;
+        for key in known::TOKEN_IDS {
+            keys.carry_ids(key);
+        }
+        let (canonical, defaulted) = keys.finish();
+        Ok(Self { architecture, canonical, defaulted })
+    }
+
+    /// The validated sizes and constants.
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    /// One line of JSON with every key that has a meaning here, sorted, and with defaults written out.
+    ///
+    /// Key style, key order, the spelling of numbers and extra keys leave no trace in it.
+    pub fn canonical(&self) -> String {
+        Value::Object(self.canonical.clone()).to_string()
+    }
+
+    /// A value of the canonical form. Besides the architecture, that keeps `bos_token_id` and `eos_token_id`.
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.canonical.get(key)
+    }
+
+    /// Keys that were left out and took transformers' default, although checkpoints commonly differ in them.
+    pub fn defaulted_keys(&self) -> &[String] {
+        &self.defaulted
+    }
+
+    /// The first key in which the two models' maths differ, with its value here and in `other`.
+    pub fn first_difference<'a>(&'a self, other: &'a Self) -> Option<(&'a str, &'a Value, &'a Value)> {
+        let value = |config: &'a Self, key| config.get(key).unwrap_or(&Value::Null);
+        let keys = self.canonical.keys().chain(other.canonical.keys()).map(String::as_str);
+        keys.filter(|key| *key != "dtype" && !known::TOKEN_IDS.contains(key))
+            .map(|key| (key, value(self, key), value(other, key)))
+            .find(|(_, ours, theirs)| ours != theirs)
+    }
+}
+
+/// The `[architecture]` section of a `model.toml`. The default overrides nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    map: Map,
+    file: String,
+    /// By a key's own name, without its tables: a change of key style moves keys between those.
+    lines: BTreeMap<String, usize>,
+}
+
+impl Overrides {
+    pub(crate) fn new(map: Map, file: &str, lines: BTreeMap<String, usize>) -> Result<Self, ConfigError> {
+        Ok(Self { map: layout::normalize(map, file)?, file: file.to_owned(), lines })
+    }
+
+    /// Whether no key is overridden.
+    pub fn is_empty(&self) -> bool {
+        self.map.is_empty()
+    }
+
+    /// `file:line`, if `key` was set here.
+    fn place(&self, key: &str) -> Option<String> {
+        let name = key.rsplit('.').next()?;
+        let line = self.lines.get(name).or_else(|| self.lines.get(layout::older_name(name)?))?;
+        Some(format!("{}:{line}", self.file))
+    }
+}

@@ -1,0 +1,139 @@
+//! Rotary position frequencies: plain, linear, YaRN and llama3.
+
+use std::f64::consts::TAU;
+
+use serde_json::Value;
+
+use super::ConfigError;
+use super::keys::{Flag, Keys, POSITIONS, Real};
+
+const POSITIVE: Real = Real(1e-6..=1e6);
+const MSCALE: Real = Real(0.0..=100.0);
+
+/// At position `t`, pair `i` turns by `t * frequencies[i]` radians and is multiplied by `amplitude`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    /// One for each pair of rotated values.
+    pub frequencies: Vec<f64>,
+    pub amplitude: f64,
+}
+
+/// The part of the rotation that all families read alike. They differ in where YaRN's gain goes.
+pub(super) struct RopeKeys {
+    frequencies: Vec<f64>,
+    scaling: Option<Scaling>,
+    factor: f64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Scaling {
+    Linear,
+    Llama3,
+    Yarn,
+}
+
+impl RopeKeys {
+    /// Reads the frequencies for `width` rotated values.
+    pub(super) fn read(keys: &mut Keys, width: usize, max_positions: usize) -> Result<Self, ConfigError> {
+        keys.only("partial_rotary_factor", 1)?;
+        keys.only("rope_scaling.mrope_section", Value::Null)?;
+        keys.only("rope_scaling.attn_factor", 1)?;
+        let theta = keys.assume("rope_theta", Real(2.0..=1e15), 10000.0)?;
+        let plain: Vec<f64> = (0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)).collect();
+        if keys.peek("rope_scaling").is_none() {
+            return Ok(Self { frequencies: plain, scaling: None, factor: 1.0 });
+        }
+
+        let kinds = [("linear", Scaling::Linear), ("llama3", Scaling::Llama3), ("yarn", Scaling::Yarn)];
+        let scaling = keys.choice("rope_scaling.rope_type", &kinds, None)?;
+        let factor = keys.required("rope_scaling.factor", POSITIVE)?;
+        // Every scaling blends each frequency with that frequency slowed by `factor`; this is the slow one's share.
+        let shares = match scaling {
+            Scaling::Linear => vec![1.0; plain.len()],
+            Scaling::Llama3 => llama3_shares(keys, &plain, max_positions)?,
+            Scaling::Yarn => yarn_shares(keys, width, theta, max_positions)?,
+        };
+        let frequencies = plain.iter().zip(shares).map(|(plain, slow)| plain * (1.0 - slow + slow / factor)).collect();
+        Ok(Self { frequencies, scaling: Some(scaling), factor })
+    }
+
+    /// The rotation of a dense model, which carries all of YaRN's gain.
+    pub(super) fn for_dense(self, keys: &mut Keys) -> Result<Rope, ConfigError> {
+        only_pairing(keys, false)?;
+        if self.scaling != Some(Scaling::Yarn) {
+            return Ok(Rope { frequencies: self.frequencies, amplitude: 1.0 });
+        }
+        let mscale = keys.or("rope_scaling.mscale", MSCALE, 0.0)?;
+        let all_dim = keys.or("rope_scaling.mscale_all_dim", MSCALE, 0.0)?;
+        // transformers heeds these two only when both are set.
+        let derived =
+            if mscale > 0.0 && all_dim > 0.0 { self.gain(mscale) / self.gain(all_dim) } else { self.gain(1.0) };
+        let amplitude = keys.optional("rope_scaling.attention_factor", POSITIVE)?.unwrap_or(derived);
+        Ok(Rope { frequencies: self.frequencies, amplitude })
+    }
+
+    /// The rotation of latent attention, and the gain that goes on its whole scores.
+    pub(super) fn for_latent(self, keys: &mut Keys) -> Result<(Rope, f64), ConfigError> {
+        only_pairing(keys, true)?;
+        let all_dim = match self.scaling {
+            Some(_) => self.gain(keys.or("rope_scaling.mscale_all_dim", MSCALE, 0.0)?),
+            None => 1.0,
+        };
+        let amplitude = if self.scaling == Some(Scaling::Yarn) {
+            let derived = self.gain(keys.or("rope_scaling.mscale", MSCALE, 1.0)?) / all_dim;
+            keys.optional("rope_scaling.attention_factor", POSITIVE)?.unwrap_or(derived)
+        } else {
+            1.0
+        };
+        Ok((Rope { frequencies: self.frequencies, amplitude }, all_dim * all_dim))
+    }
+
+    fn gain(&self, mscale: f64) -> f64 {
+        1.0 + 0.1 * mscale * self.factor.max(1.0).ln()
+    }
+}
+
+/// Libraries have three names for the switch between interleaved and half-split pairs.
+fn only_pairing(keys: &Keys, interleaved: bool) -> Result<(), ConfigError> {
+    ["rope_interleave", "rope_interleaved", "rope_traditional"].iter().try_for_each(|key| keys.only(key, interleaved))
+}
+
+/// The context that the model was trained on before it was stretched.
+fn original_length(keys: &mut Keys, max_positions: usize) -> Result<f64, ConfigError> {
+    const KEY: &str = "rope_scaling.original_max_position_embeddings";
+    let outer = keys.optional("original_max_position_embeddings", POSITIONS)?;
+    let length = keys.assume(KEY, POSITIONS, outer.unwrap_or(max_positions))?;
+    keys.ensure(outer.is_none_or(|outer| outer == length), KEY, "equal to the top-level key of that name")?;
+    Ok(length as f64)
+}
+
+/// A ramp over the number of turns that a pair makes in the original context.
+fn llama3_shares(keys: &mut Keys, plain: &[f64], max_positions: usize) -> Result<Vec<f64>, ConfigError> {
+    let length = original_length(keys, max_positions)?;
+    let low = keys.required("rope_scaling.low_freq_factor", POSITIVE)?;
+    let high = keys.required("rope_scaling.high_freq_factor", POSITIVE)?;
+    keys.ensure(high > low, "rope_scaling.high_freq_factor", format!("more than `low_freq_factor` ({low})"))?;
+    Ok(plain.iter().map(|frequency| 1.0 - ramp(length * frequency / TAU, low, high)).collect())
+}
+
+/// A ramp over the pair's index, between the pairs that make `beta_fast` and `beta_slow` turns in the original context.
+fn yarn_shares(keys: &mut Keys, width: usize, theta: f64, max_positions: usize) -> Result<Vec<f64>, ConfigError> {
+    let length = original_length(keys, max_positions)?;
+    let fast = keys.or("rope_scaling.beta_fast", POSITIVE, 32.0)?;
+    let slow = keys.or("rope_scaling.beta_slow", POSITIVE, 1.0)?;
+    keys.ensure(fast >= slow, "rope_scaling.beta_fast", format!("at least `beta_slow` ({slow})"))?;
+
+    let pair_making = |turns: f64| width as f64 * (length / (TAU * turns)).ln() / (2.0 * theta.ln());
+    let (mut low, mut high) = (pair_making(fast), pair_making(slow));
+    if keys.or("rope_scaling.truncate", Flag, true)? {
+        (low, high) = (low.floor(), high.ceil());
+    }
+    // The reference clamps to the last value, not to the last pair.
+    let (low, high) = (low.max(0.0), high.min((width - 1) as f64));
+    let high = if high == low { high + 0.001 } else { high };
+    Ok((0..width / 2).map(|pair| ramp(pair as f64, low, high)).collect())
+}
+
+fn ramp(x: f64, from: f64, to: f64) -> f64 {
+    ((x - from) / (to - from)).clamp(0.0, 1.0)
+}

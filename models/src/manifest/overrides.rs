@@ -1,0 +1,56 @@
+//! Turns `[architecture]` into the JSON that `config.json` would hold.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Number, Value};
+use toml::de::DeValue;
+
+use super::ManifestError;
+use super::document::{Document, Entry};
+use crate::config::{Map, Overrides, known};
+
+pub(super) fn read(document: &Document) -> Result<Overrides, ManifestError> {
+    let mut lines = BTreeMap::new();
+    let map = checked_table(document.section("architecture"), "architecture", &known::top_level(), &mut lines)?;
+    Ok(Overrides::new(map, document.file, lines)?)
+}
+
+/// Converts a table whose keys must be `known`, and notes the line of each.
+fn checked_table(
+    entries: Vec<Entry>,
+    section: &str,
+    known: &[&str],
+    lines: &mut BTreeMap<String, usize>,
+) -> Result<Map, ManifestError> {
+    let mut map = Map::new();
+    for entry in entries {
+        let name = entry.name();
+        if !known.contains(&name) {
+            return Err(entry.unknown(Some(section), known));
+        }
+        lines.insert(name.to_owned(), entry.line());
+        let value = match (entry.entries(), known::inside(name)) {
+            (Some(inner), Some(known)) => checked_table(inner, &format!("{section}.{name}"), &known, lines)?.into(),
+            _ => json(entry.value.get_ref()).ok_or_else(|| entry.invalid("a value that config.json could hold"))?,
+        };
+        map.insert(name.to_owned(), value);
+    }
+    Ok(map)
+}
+
+/// `None` for dates, infinities and oversized integers. TOML has no null, so a word stands for it.
+fn json(value: &DeValue) -> Option<Value> {
+    Some(match value {
+        DeValue::String(text) if text == "none" || text == "null" => Value::Null,
+        DeValue::String(text) => text.as_ref().into(),
+        DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix()).ok()?.into(),
+        DeValue::Float(number) => Number::from_f64(number.as_str().parse().ok()?)?.into(),
+        DeValue::Boolean(flag) => (*flag).into(),
+        DeValue::Datetime(_) => return None,
+        DeValue::Array(items) => items.iter().map(|item| json(item.get_ref())).collect::<Option<Vec<_>>>()?.into(),
+        DeValue::Table(table) => {
+            let entries = table.iter().map(|(key, value)| Some((key.get_ref().to_string(), json(value.get_ref())?)));
+            entries.collect::<Option<Map>>()?.into()
+        }
+    })
+}

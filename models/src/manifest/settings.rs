@@ -1,0 +1,71 @@
+//! The choices that both a `model.toml` and command-line flags can make.
+
+use serde::{Deserialize, Serialize};
+
+use super::document::{Document, Entry};
+use super::{Activations, CacheFormat, Count, Device, ExpertPlacement, ManifestError, WeightFormat};
+
+/// `[target]`, `[numerics]`, `[limits]`, `[parallel]` and `[placement]`, each field named as its key.
+///
+/// `None` means not stated. Defaults depend on the command and the machine, so they are the caller's.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub struct Settings {
+    pub device: Option<Device>,
+    pub weights: Option<WeightFormat>,
+    pub activations: Option<Activations>,
+    pub cache: Option<CacheFormat>,
+    /// Whether results have the same bits whatever the batch, chunking, threads or cache hits.
+    pub invariant: Option<bool>,
+    /// Tokens in one sequence.
+    pub max_context: Option<Count>,
+    /// Sequences in flight.
+    pub max_batch: Option<Count>,
+    /// Prompt tokens in one step.
+    pub prefill_chunk: Option<Count>,
+    /// Tensor-parallel ranks.
+    pub tp: Option<Count>,
+    /// Data-parallel ranks.
+    pub dp: Option<Count>,
+    /// Expert-parallel ranks.
+    pub ep: Option<Count>,
+    pub experts: Option<ExpertPlacement>,
+}
+
+impl Settings {
+    /// These settings, with each one that `flags` states replaced.
+    #[must_use]
+    pub fn overridden_by(self, flags: Self) -> Self {
+        Self {
+            device: flags.device.or(self.device),
+            weights: flags.weights.or(self.weights),
+            activations: flags.activations.or(self.activations),
+            cache: flags.cache.or(self.cache),
+            invariant: flags.invariant.or(self.invariant),
+            max_context: flags.max_context.or(self.max_context),
+            max_batch: flags.max_batch.or(self.max_batch),
+            prefill_chunk: flags.prefill_chunk.or(self.prefill_chunk),
+            tp: flags.tp.or(self.tp),
+            dp: flags.dp.or(self.dp),
+            ep: flags.ep.or(self.ep),
+            experts: flags.experts.or(self.experts),
+        }
+    }
+
+    pub(super) fn read(document: &Document) -> Result<Self, ManifestError> {
+        let count = |section, key| document.get(section, key).map(Entry::count).transpose();
+        Ok(Self {
+            device: document.get("target", "device").map(Entry::word).transpose()?,
+            weights: document.get("numerics", "weights").map(Entry::word).transpose()?,
+            activations: document.get("numerics", "activations").map(Entry::word).transpose()?,
+            cache: document.get("numerics", "cache").map(Entry::word).transpose()?,
+            invariant: document.get("numerics", "invariant").map(Entry::flag).transpose()?,
+            max_context: count("limits", "max_context")?,
+            max_batch: count("limits", "max_batch")?,
+            prefill_chunk: count("limits", "prefill_chunk")?,
+            tp: count("parallel", "tp")?,
+            dp: count("parallel", "dp")?,
+            ep: count("parallel", "ep")?,
+            experts: document.get("placement", "experts").map(Entry::word).transpose()?,
+        })
+    }
+}

@@ -1,0 +1,103 @@
+//! Where a checkpoint comes from: a folder or the hub.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::document::Document;
+use super::{ManifestError, ValueError};
+
+const DEFAULT_REVISION: &str = "main";
+
+/// The place of a model's weights and tokenizer.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+pub enum Source {
+    /// A local path. It need not exist: a complete `[architecture]` compiles without it.
+    Folder(PathBuf),
+    /// A repository `owner/name`, at a branch, tag or commit.
+    Hub { id: String, revision: String },
+}
+
+impl Source {
+    /// Interprets a path (relative to `base`, or starting with `~`), a hub id or a huggingface.co address.
+    ///
+    /// `owner/name` is a path if it exists under `base`, and a hub id otherwise.
+    pub fn resolve(text: &str, base: Option<&Path>) -> Result<Self, ValueError> {
+        let expected = |what: &str| ValueError { expected: what.to_owned() };
+        let text = text.trim();
+        if text.is_empty() {
+            return Err(expected("a hub id or a folder"));
+        }
+        let address = text.split_once("://").map(|(_, address)| address);
+        let on_hub = ["huggingface.co/", "www.huggingface.co/", "hf.co/"]
+            .iter()
+            .find_map(|host| address.unwrap_or(text).strip_prefix(host));
+        if address.is_some() || on_hub.is_some() {
+            return on_hub.and_then(Self::from_page).ok_or_else(|| expected("a model's address on huggingface.co"));
+        }
+        if let Ok(rest) = Path::new(text).strip_prefix("~") {
+            let home =
+                std::env::home_dir().ok_or_else(|| expected("a path without `~`, as there is no home folder"))?;
+            return Ok(Self::Folder(home.join(rest)));
+        }
+        let path = base.unwrap_or(Path::new("")).join(text);
+        if is_hub_id(text) && !(base.is_some() && path.exists()) {
+            return Ok(Self::Hub { id: text.to_owned(), revision: DEFAULT_REVISION.to_owned() });
+        }
+        Ok(Self::Folder(path.components().collect()))
+    }
+
+    /// From the path of a model's page, of its file list or of one of its files.
+    fn from_page(path: &str) -> Option<Self> {
+        let parts: Vec<&str> = path.split(['?', '#']).next()?.split('/').filter(|part| !part.is_empty()).collect();
+        let (owner, name, revision) = match parts[..] {
+            [owner, name] => (owner, name, DEFAULT_REVISION),
+            [owner, name, "tree" | "blob" | "resolve", revision, ..] => (owner, name, revision),
+            _ => return None,
+        };
+        let id = format!("{owner}/{name}");
+        is_hub_id(&id).then(|| Self::Hub { id, revision: revision.replace("%2F", "/") })
+    }
+
+    pub(super) fn read(document: &Document, folder: Option<&Path>) -> Result<Option<Self>, ManifestError> {
+        let mut source = match document.get("model", "source") {
+            Some(entry) => Some(Self::resolve(entry.text()?, folder).map_err(|error| entry.invalid(error.expected))?),
+            None => None,
+        };
+        if let Some(entry) = document.get("model", "revision") {
+            match (&mut source, entry.text()?.trim()) {
+                (_, "") => return Err(entry.invalid("a branch, a tag or a commit")),
+                (Some(Self::Hub { revision, .. }), stated) if revision == DEFAULT_REVISION || revision == stated => {
+                    *revision = stated.to_owned();
+                }
+                (Some(Self::Hub { revision, .. }), _) => {
+                    return Err(entry.invalid(format!("\"{revision}\", which the address in `source` names")));
+                }
+                // Left behind when a hub id was changed to a folder; it asks for nothing.
+                (_, DEFAULT_REVISION) => {}
+                _ => return Err(entry.invalid("left out unless `source` is a hub id")),
+            }
+        }
+        Ok(source)
+    }
+}
+
+fn is_hub_id(text: &str) -> bool {
+    let is_name = |name: &str| {
+        !name.is_empty()
+            && !name.starts_with(['.', '-'])
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+    };
+    text.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Folder(path) => path.display().fmt(f),
+            Self::Hub { id, revision } if revision == DEFAULT_REVISION => f.pad(id),
+            Self::Hub { id, revision } => f.pad(&format!("{id} at {revision}")),
+        }
+    }
+}

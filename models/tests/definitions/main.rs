@@ -1,0 +1,87 @@
+//! Configurations, manifests and built-in definitions, through the crate's public interface.
+
+mod config;
+mod manifest;
+mod rope;
+
+use std::path::{Path, PathBuf};
+
+use dsc_models::config::{DeepseekV2Config, Family, LlamaConfig, Overrides};
+use dsc_models::{Config, ConfigError, Manifest, ManifestError, builtin};
+use miette::Diagnostic;
+use serde_json::Value;
+
+fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
+/// A conformance case's `config.json`, with the keys of `changes` replaced.
+fn case(name: &str, changes: Value) -> Value {
+    let text = std::fs::read_to_string(repository().join("tests/data").join(name).join("config.json")).unwrap();
+    let mut json: Value = serde_json::from_str(&text).unwrap();
+    json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    json
+}
+
+fn without(mut json: Value, keys: &[&str]) -> Value {
+    json.as_object_mut().unwrap().retain(|key, _| !keys.contains(&key.as_str()));
+    json
+}
+
+fn parse(json: &Value) -> Result<Config, ConfigError> {
+    Config::parse(&json.to_string(), "config.json", &Overrides::default())
+}
+
+fn load_manifest(bytes: impl AsRef<[u8]>) -> Result<Manifest, ManifestError> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.toml");
+    std::fs::write(&path, bytes).unwrap();
+    Manifest::load(&path)
+}
+
+fn overrides(lines: &str) -> Overrides {
+    load_manifest(format!("[architecture]\n{lines}")).unwrap().overrides
+}
+
+fn built_in(name: &str) -> Config {
+    Config::from_overrides(&builtin::find(name).unwrap().manifest().overrides).unwrap()
+}
+
+fn llama(config: &Config) -> &LlamaConfig {
+    let Family::Llama(llama) = &config.architecture().family else { panic!("not a Llama") };
+    llama
+}
+
+fn deepseek(config: &Config) -> &DeepseekV2Config {
+    let Family::DeepseekV2(deepseek) = &config.architecture().family else { panic!("not a DeepSeek-V2") };
+    deepseek
+}
+
+#[track_caller]
+fn assert_says(error: impl Diagnostic, expected: &str) {
+    let said = format!("{error} | {}", error.help().expect("every error has help"));
+    assert!(said.contains(expected), "expected: {expected}\n    said: {said}");
+}
+
+#[test]
+fn built_in_definitions_need_no_checkpoint() {
+    for definition in builtin::ALL {
+        assert_eq!(built_in(definition.name).defaulted_keys(), [""; 0], "{}", definition.name);
+        assert!(matches!(definition.source(), dsc_models::Source::Hub { .. }));
+    }
+    assert_eq!(built_in("deepseek-v2-lite").canonical(), built_in("deepseek-v2-lite-chat").canonical());
+    assert!(builtin::find("deepseek").is_none());
+}
+
+#[test]
+fn built_in_v2_lite_is_the_released_configuration() {
+    let path = repository().join("../shared/public/DeepSeek-V2-Lite/config.json");
+    if !path.exists() {
+        println!("{} is absent", path.display());
+        return;
+    }
+    assert_eq!(
+        Config::load(&path, &Overrides::default()).unwrap().canonical(),
+        built_in("deepseek-v2-lite").canonical()
+    );
+}

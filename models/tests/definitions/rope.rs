@@ -1,0 +1,56 @@
+//! Rotary frequencies against the check values of the released models.
+
+use dsc_models::config::Rope;
+use serde_json::json;
+
+use super::*;
+
+/// The check values have seven digits.
+#[track_caller]
+fn assert_close(found: f64, expected: f64) {
+    assert!((found / expected - 1.0).abs() < 5e-7, "found {found}, expected {expected}");
+}
+
+/// The rotation of an 8B Llama under this scaling.
+fn llama_rope(scaling: Value) -> Rope {
+    llama(&parse(&case("llama", json!({"head_dim": 128, "rope_scaling": scaling}))).unwrap()).rope.clone()
+}
+
+#[test]
+fn yarn_in_latent_attention_scales_the_scores() {
+    let config = built_in("deepseek-v2-lite");
+    let mla = &deepseek(&config).mla;
+    assert_eq!((mla.rope.frequencies.len(), mla.rope.amplitude), (32, 1.0));
+    for (pair, expected) in [(10, 5.623413e-2), (16, 5.5e-3), (20, 7.905694e-4), (31, 3.333804e-6)] {
+        assert_close(mla.rope.frequencies[pair], expected);
+    }
+    assert_close(mla.softmax_scale, 0.11472139);
+}
+
+#[test]
+fn yarn_in_a_dense_model_scales_the_rotation() {
+    assert_close(llama_rope(json!({"type": "yarn", "factor": 40})).amplitude, 1.3688879);
+    assert_close(llama_rope(json!({"type": "yarn", "factor": 40, "attention_factor": 1.5})).amplitude, 1.5);
+}
+
+#[test]
+fn linear_scaling_slows_every_pair() {
+    let (plain, linear) = (llama_rope(json!(null)), llama_rope(json!({"type": "linear", "factor": 4})));
+    assert_close(plain.frequencies[32], 500000f64.sqrt().recip());
+    assert_eq!(linear.frequencies, plain.frequencies.iter().map(|plain| plain / 4.0).collect::<Vec<_>>());
+    assert_eq!((plain.amplitude, linear.amplitude), (1.0, 1.0));
+}
+
+#[test]
+fn llama3_slows_only_the_long_waves() {
+    let plain = llama_rope(json!(null)).frequencies;
+    let rope = llama_rope(json!({
+        "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+        "original_max_position_embeddings": 8192,
+    }));
+    assert_eq!(rope.frequencies[..=28], plain[..=28]);
+    assert!((35..64).all(|pair| rope.frequencies[pair] == plain[pair] / 8.0));
+    assert_close(rope.frequencies[31], 8.567514e-4);
+    assert_close(rope.frequencies[32], 5.248462e-4);
+    assert_eq!(rope.amplitude, 1.0);
+}
