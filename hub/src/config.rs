@@ -1,0 +1,188 @@
+//! Settings, and the environment variables that they share with `huggingface_hub`.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, io};
+
+use crate::HubError;
+use crate::client::origin;
+
+/// Where a hub is, where its files are kept, and how to talk to it. Not `Debug`, since it holds the token.
+#[derive(Clone)]
+pub struct HubConfig {
+    /// The folder that holds the `models--OWNER--NAME` folders.
+    pub cache_dir: PathBuf,
+    /// The hub's address, such as `https://huggingface.co`.
+    pub endpoint: String,
+    /// The access token for gated and private repositories.
+    pub token: Option<String>,
+    /// Use only what is cached.
+    pub offline: bool,
+    /// Go through the proxy that `HTTPS_PROXY` and its like name.
+    pub use_proxy: bool,
+    /// Report progress on standard error.
+    pub show_progress: bool,
+    /// How long the server may stay silent before the connection counts as dropped.
+    pub read_timeout: Duration,
+    /// The pause before the first retry. Each further one doubles it.
+    pub retry_delay: Duration,
+}
+
+impl HubConfig {
+    /// Settings that owe nothing to the environment: online, with no token, proxy or progress reports.
+    pub fn new(cache_dir: impl Into<PathBuf>, endpoint: impl Into<String>) -> HubConfig {
+        HubConfig {
+            cache_dir: cache_dir.into(),
+            endpoint: endpoint.into(),
+            token: None,
+            offline: false,
+            use_proxy: false,
+            show_progress: false,
+            read_timeout: Duration::from_secs(60),
+            retry_delay: Duration::from_millis(250),
+        }
+    }
+
+    /// The user's settings, with progress reports. An empty variable counts as unset.
+    ///
+    /// | setting | first of |
+    /// |---|---|
+    /// | home | `HF_HOME`, `$XDG_CACHE_HOME/huggingface`, `~/.cache/huggingface` |
+    /// | cache | `HF_HUB_CACHE`, `HUGGINGFACE_HUB_CACHE`, `hub` in the home |
+    /// | endpoint | `HF_ENDPOINT`, `https://huggingface.co` |
+    /// | token | `HF_TOKEN`, the file `HF_TOKEN_PATH`, the file `token` in the home |
+    /// | offline | `HF_HUB_OFFLINE` |
+    /// | read timeout | `HF_HUB_DOWNLOAD_TIMEOUT`, in seconds |
+    /// | no progress reports | `HF_HUB_DISABLE_PROGRESS_BARS` |
+    pub fn from_env() -> Result<HubConfig, HubError> {
+        Environment { lookup: &|name| env::var_os(name), user_home: dirs::home_dir() }.config()
+    }
+}
+
+struct Environment<'a> {
+    lookup: &'a dyn Fn(&str) -> Option<OsString>,
+    user_home: Option<PathBuf>,
+}
+
+impl Environment<'_> {
+    fn config(&self) -> Result<HubConfig, HubError> {
+        let home = self.path("HF_HOME").or_else(|| {
+            let caches = self.path("XDG_CACHE_HOME").or_else(|| Some(self.user_home.as_ref()?.join(".cache")))?;
+            Some(caches.join("huggingface"))
+        });
+        let in_home = |name: &str| home.as_ref().map(|home| home.join(name));
+        let cache_dir = self.path("HF_HUB_CACHE").or_else(|| self.path("HUGGINGFACE_HUB_CACHE"));
+        let cache_dir = cache_dir.or_else(|| in_home("hub")).ok_or(HubError::NoHome)?;
+
+        let endpoint = self.text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        if origin(&endpoint).is_none() {
+            let expected = "an address that starts with https:// or http://";
+            return Err(HubError::BadVariable { name: "HF_ENDPOINT", value: endpoint, expected });
+        }
+
+        let defaults = HubConfig::new(cache_dir, endpoint);
+        Ok(HubConfig {
+            token: self.token(self.path("HF_TOKEN_PATH").or_else(|| in_home("token")))?,
+            offline: self.switch("HF_HUB_OFFLINE")?,
+            use_proxy: true,
+            show_progress: !self.switch("HF_HUB_DISABLE_PROGRESS_BARS")?,
+            read_timeout: self.seconds("HF_HUB_DOWNLOAD_TIMEOUT")?.unwrap_or(defaults.read_timeout),
+            ..defaults
+        })
+    }
+
+    fn text(&self, name: &str) -> Option<String> {
+        Some((self.lookup)(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    /// Expands a leading `~`, which no shell has seen when the variable comes from a unit file or a container.
+    fn path(&self, name: &str) -> Option<PathBuf> {
+        let path = PathBuf::from((self.lookup)(name).filter(|value| !value.is_empty())?);
+        match (path.strip_prefix("~"), &self.user_home) {
+            (Ok(rest), Some(home)) => Some(home.join(rest)),
+            _ => Some(path),
+        }
+    }
+
+    fn switch(&self, name: &'static str) -> Result<bool, HubError> {
+        let Some(value) = self.text(name) else { return Ok(false) };
+        match value.to_ascii_lowercase().as_str() {
+            "1" | "on" | "yes" | "true" => Ok(true),
+            "0" | "off" | "no" | "false" => Ok(false),
+            _ => Err(HubError::BadVariable { name, value, expected: "1 or 0" }),
+        }
+    }
+
+    fn seconds(&self, name: &'static str) -> Result<Option<Duration>, HubError> {
+        let Some(value) = self.text(name) else { return Ok(None) };
+        match value.parse::<u32>() {
+            Ok(seconds @ 1..) => Ok(Some(Duration::from_secs(seconds.into()))),
+            _ => Err(HubError::BadVariable { name, value, expected: "a positive whole number of seconds" }),
+        }
+    }
+
+    fn token(&self, file: Option<PathBuf>) -> Result<Option<String>, HubError> {
+        let (token, place) = match (self.text("HF_TOKEN"), file) {
+            (Some(token), _) => (token, "HF_TOKEN".to_owned()),
+            (None, Some(file)) => (read_token(&file)?, file.display().to_string()),
+            (None, None) => return Ok(None),
+        };
+        if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(HubError::MalformedToken { place });
+        }
+        Ok(Some(token).filter(|token| !token.is_empty()))
+    }
+}
+
+/// Empty if there is no such file, or if it is another user's, as it is in a home that several people share.
+fn read_token(file: &Path) -> Result<String, HubError> {
+    match fs::read(file) {
+        Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim().to_owned()),
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
+            Ok(String::new())
+        }
+        Err(error) => Err(HubError::disk(file)(error)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(home: &Path, variables: &[(&str, &str)]) -> Result<HubConfig, HubError> {
+        let lookup = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
+        Environment { lookup: &lookup, user_home: Some(home.to_owned()) }.config()
+    }
+
+    #[test]
+    fn the_narrowest_variable_places_the_cache() {
+        let home = tempfile::tempdir().unwrap();
+        let variables = [("HF_ENDPOINT", ""), ("XDG_CACHE_HOME", "~/x"), ("HF_HOME", "~/h"), ("HF_HUB_CACHE", "~/c")];
+        for (last, expected) in [".cache/huggingface/hub", "x/huggingface/hub", "h/hub", "c"].iter().enumerate() {
+            assert_eq!(config(home.path(), &variables[..=last]).unwrap().cache_dir, home.path().join(expected));
+        }
+    }
+
+    #[test]
+    fn the_token_variable_wins_over_the_file() {
+        let home = tempfile::tempdir().unwrap();
+        let token = |variable| config(home.path(), &[("HF_HOME", "~"), ("HF_TOKEN", variable)]).unwrap().token;
+        assert_eq!(token(""), None);
+        fs::write(home.path().join("token"), "\u{feff}from_file\r\n").unwrap();
+        assert_eq!(token("").unwrap(), "from_file");
+        assert_eq!(token("from_variable").unwrap(), "from_variable");
+    }
+
+    #[test]
+    fn values_are_read_or_refused_by_name() {
+        let home = tempfile::tempdir().unwrap();
+        let read = config(home.path(), &[("HF_HUB_OFFLINE", "True"), ("HF_HUB_DOWNLOAD_TIMEOUT", "7")]).unwrap();
+        assert_eq!((read.offline, read.read_timeout.as_secs()), (true, 7));
+        for name in ["HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_TOKEN"] {
+            let message = config(home.path(), &[(name, "two words")]).err().unwrap().to_string();
+            assert!(message.contains(name), "{message}");
+            assert_eq!(message.contains("two words"), name != "HF_TOKEN");
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The hub's protocol for one repository.
+//!
+//! Only `/OWNER/NAME/resolve/REVISION/FILE` is used, because every mirror has that route: `HEAD` describes a file,
+//! and `GET` sends it.
+
+use std::io::Read;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use ureq::http::Method;
+
+use crate::client::{Client, Response, header};
+use crate::names::{Commit, Etag};
+use crate::{HubError, RepoId};
+
+const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const ESCAPED_IN_FILE: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
+
+pub(crate) struct Remote {
+    pub(crate) client: Client,
+    pub(crate) repo: RepoId,
+}
+
+/// A file as the hub describes it.
+#[derive(Debug)]
+pub(crate) struct RemoteFile {
+    pub(crate) name: String,
+    pub(crate) commit: Commit,
+    pub(crate) etag: Etag,
+    pub(crate) size: u64,
+}
+
+impl Remote {
+    /// Describes a file, retrying after network failures.
+    pub(crate) fn describe(&self, revision: &str, name: &str) -> Result<RemoteFile, HubError> {
+        let mut retries = self.client.retries();
+        loop {
+            match self.describe_once(revision, name) {
+                Ok(file) => return Ok(file),
+                Err(error) => retries.absorb(error)?,
+            }
+        }
+    }
+
+    /// Asks for a file from `offset` on. Returns where the bytes really start, as a server may ignore the range.
+    pub(crate) fn open(&self, file: &RemoteFile, offset: u64) -> Result<(u64, impl Read + use<>), HubError> {
+        let url = self.url_of(file);
+        let response = self.client.send(Method::GET, &url, offset, |_| false)?;
+        let start = match response.status().as_u16() {
+            200 => 0,
+            206 if range_start(&response) == Some(offset) => offset,
+            206 | 416 if offset > 0 => return self.open(file, 0),
+            _ => return Err(self.refusal(&response, file.commit.as_str(), &file.name)),
+        };
+        if let Some(length) = number(&response, "content-length")
+            && response.status() == 200
+            && length != file.size
+        {
+            return Err(HubError::BadResponse { url, problem: format!("it has {length} bytes, not {}", file.size) });
+        }
+        Ok((start, response.into_body().into_reader()))
+    }
+
+    /// By commit, so that a push during the download cannot mix two revisions.
+    pub(crate) fn url_of(&self, file: &RemoteFile) -> String {
+        self.url(file.commit.as_str(), &file.name)
+    }
+
+    fn url(&self, revision: &str, name: &str) -> String {
+        let revision = utf8_percent_encode(revision, ESCAPED_IN_REVISION);
+        let name = utf8_percent_encode(name, ESCAPED_IN_FILE);
+        format!("{}/{}/resolve/{revision}/{name}", self.client.config.endpoint, self.repo)
+    }
+
+    fn describe_once(&self, revision: &str, name: &str) -> Result<RemoteFile, HubError> {
+        let url = self.url(revision, name);
+        // The `X-Linked` headers of a redirect speak of its target, and outrank what a storage host says there.
+        let (mut commit, mut etag, mut size) = (Commit::parse(revision), None, None);
+        let response = self.client.send(Method::HEAD, &url, 0, |response| {
+            commit = commit.take().or_else(|| Commit::parse(header(response, "x-repo-commit")?));
+            etag = etag.take().or_else(|| Etag::parse(header(response, "x-linked-etag")?));
+            size = size.or_else(|| number(response, "x-linked-size"));
+            commit.is_some() && etag.is_some() && size.is_some()
+        })?;
+        if response.status().is_client_error() {
+            return Err(self.refusal(&response, revision, name));
+        }
+
+        let lacks = |what: &str| HubError::BadResponse { url: url.clone(), problem: format!("it has no valid {what}") };
+        Ok(RemoteFile {
+            name: name.to_owned(),
+            commit: commit.ok_or_else(|| lacks("X-Repo-Commit"))?,
+            etag: etag.or_else(|| Etag::parse(header(&response, "etag")?)).ok_or_else(|| lacks("ETag"))?,
+            size: size.or_else(|| number(&response, "content-length")).ok_or_else(|| lacks("Content-Length"))?,
+        })
+    }
+
+    fn refusal(&self, response: &Response, revision: &str, name: &str) -> HubError {
+        let (repo, endpoint) = (self.repo.clone(), self.client.config.endpoint.clone());
+        let blames_token = header(response, "x-error-message").is_some_and(|it| it.starts_with("Invalid credentials"));
+        match (response.status().as_u16(), header(response, "x-error-code")) {
+            (_, Some("GatedRepo")) => HubError::Gated { endpoint, repo },
+            (_, Some("RevisionNotFound")) => HubError::NoSuchRevision { repo, revision: revision.to_owned() },
+            (_, Some("EntryNotFound")) => HubError::NoSuchFile { repo, file: name.to_owned() },
+            (401, _) if blames_token => HubError::RejectedToken { endpoint },
+            // The hub does not tell a stranger whether a repository is private or missing.
+            (401, _) | (_, Some("RepoNotFound")) => HubError::NoSuchRepo { repo },
+            (403, _) => HubError::Forbidden { endpoint, repo },
+            (404, _) => HubError::NoSuchRepoOrRevision { endpoint, repo, revision: revision.to_owned() },
+            _ => HubError::BadResponse { url: self.url(revision, name), problem: response.status().to_string() },
+        }
+    }
+}
+
+fn number(response: &Response, name: &str) -> Option<u64> {
+    header(response, name)?.parse().ok()
+}
+
+fn range_start(response: &Response) -> Option<u64> {
+    header(response, "content-range")?.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
+}

@@ -1,0 +1,133 @@
+//! Which files are fetched, how they are laid out, and when the network is spared.
+
+use std::path::Path;
+use std::{fs, thread};
+
+use crate::server::{COMMIT, Reply, Server, sha256};
+use crate::{INDEX, User, WEIGHTS, model, weights};
+
+fn listing(dir: &Path) -> Vec<String> {
+    let mut names: Vec<_> =
+        fs::read_dir(dir).unwrap().map(|it| it.unwrap().file_name().display().to_string()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn each_step_adds_only_its_own_files_in_the_standard_layout() {
+    let user = User::of(&Server::start(model));
+    let repo = user.repo("main");
+    assert_eq!(repo.cached_dir(), None);
+    assert_eq!(listing(&repo.fetch_config().unwrap()), ["config.json"]);
+    assert_eq!(listing(&repo.fetch_text_files().unwrap()), ["config.json", "tokenizer.json", "tokenizer_config.json"]);
+    let download = repo.missing_weights().unwrap();
+    assert_eq!((download.bytes(), user.blob().exists()), (1000, false));
+    assert_eq!(download.run().unwrap(), user.snapshot());
+
+    let etag = sha256(&weights());
+    assert_eq!(user.snapshot().join(WEIGHTS).read_link().unwrap(), Path::new("../../blobs").join(&etag));
+    assert_eq!(fs::read_to_string(user.path("refs/main")).unwrap(), COMMIT);
+    assert!(user.path(".no_exist").join(COMMIT).join("chat_template.jinja").is_file());
+    assert!(user.cache.path().join(format!(".locks/models--owner--name/{etag}.lock")).is_file());
+}
+
+#[test]
+fn a_second_run_makes_no_request() {
+    let server = Server::start(model);
+    let user = User::of(&server);
+    user.check_fetches();
+    server.take_requests();
+
+    user.check_fetches();
+    let by_commit = user.repo(COMMIT);
+    assert_eq!(by_commit.cached_dir(), Some(user.snapshot()));
+    let download = by_commit.missing_weights().unwrap();
+    assert_eq!((download.bytes(), download.total_bytes()), (0, 1000));
+    assert!(server.take_requests().is_empty());
+}
+
+#[test]
+fn exactly_the_shards_of_the_index_are_fetched() {
+    let index = br#"{"weight_map": {"a": "one", "b": "one", "c": "part 2/two"}}"#.to_vec();
+    let files = [("config.json", vec![]), (INDEX, index), ("one", vec![1; 30]), ("two", vec![2; 4]), ("x", vec![3])];
+    let server = Server::start(move |request| Reply::from_files(&files, request));
+    let user = User::of(&server);
+    assert_eq!(user.repo("main").missing_weights().unwrap().bytes(), 34);
+    let snapshot = user.fetch().unwrap();
+    assert_eq!(listing(&snapshot), ["config.json", INDEX, "one", "part 2"]);
+    assert_eq!(fs::read(snapshot.join("part 2/two")).unwrap(), [2; 4]);
+
+    server.take_requests();
+    assert_eq!(user.repo("main").missing_weights().unwrap().total_bytes(), 34);
+    assert!(server.take_requests().is_empty());
+}
+
+#[test]
+fn a_revision_is_resolved_once_and_its_commit_used_from_then_on() {
+    let server = Server::start(model);
+    let user = User::of(&server);
+    user.repo("refs/pr/1").fetch_text_files().unwrap();
+    let requests = server.take_requests();
+    assert_eq!(requests[0].path, "/owner/name/resolve/refs%2Fpr%2F1/config.json");
+    assert!(requests[1..].iter().all(|request| request.path.contains(COMMIT)));
+    assert_eq!(fs::read_to_string(user.path("refs/refs/pr/1")).unwrap(), COMMIT);
+}
+
+#[test]
+fn offline_uses_the_cache_or_names_what_it_lacks() {
+    let server = Server::start(model);
+    let mut user = User::of(&server);
+    for lacking in ["config.json", "generation_config.json", WEIGHTS] {
+        user.config.offline = true;
+        user.check_refused(&format!("{lacking} of owner/name at revision `main` is not in the cache"));
+        assert!(server.take_requests().is_empty());
+
+        user.config.offline = false;
+        match lacking {
+            "config.json" => user.repo("main").fetch_config().unwrap(),
+            WEIGHTS => user.fetch().unwrap(),
+            _ => user.repo("main").fetch_text_files().unwrap(),
+        };
+        server.take_requests();
+    }
+
+    // As `huggingface_hub.snapshot_download` leaves it.
+    fs::remove_dir_all(user.path(".no_exist")).unwrap();
+    user.config.offline = true;
+    user.check_fetches();
+    assert!(server.take_requests().is_empty());
+}
+
+#[test]
+fn only_a_lost_or_damaged_blob_is_fetched_again() {
+    let server = Server::start(model);
+    let user = User::of(&server);
+    let count_downloads = || {
+        user.check_fetches();
+        server.take_offsets(WEIGHTS).len()
+    };
+    assert_eq!(count_downloads(), 1);
+
+    fs::remove_dir_all(user.snapshot()).unwrap();
+    assert_eq!(count_downloads(), 0);
+
+    fs::remove_file(user.blob()).unwrap();
+    assert_eq!(count_downloads(), 1);
+
+    fs::remove_dir_all(user.snapshot()).unwrap();
+    fs::write(user.blob(), b"short").unwrap();
+    assert_eq!(count_downloads(), 1);
+}
+
+#[test]
+fn concurrent_fills_fetch_each_file_once() {
+    let server = Server::start(model);
+    let user = User::of(&server);
+    // File locks belong to an open file, so threads contend for them just as processes do.
+    thread::scope(|scope| {
+        for _ in 0..6 {
+            scope.spawn(|| user.check_fetches());
+        }
+    });
+    assert_eq!(server.take_offsets(WEIGHTS), [0]);
+}
