@@ -1,0 +1,133 @@
+//! Matrix products as inner products: vectors run along the depth, and lanes are summed at the end.
+//!
+//! Both operands are read where they lie, so this suits few rows, where reading the right operand is the whole cost.
+
+use super::matrix::{F32, Format, Matrix};
+use super::prefetch::{LINE, prefetch};
+use super::simd::{Scalar, Vector};
+
+/// Columns in a register tile, which is also how many streams memory serves at once.
+pub(super) const TILE_COLUMNS: usize = 4;
+
+/// `output[r, c] = Σ left[r, d] · right[c, d]`.
+#[derive(Clone, Copy)]
+pub(super) struct InnerProduct<L, R> {
+    pub left: Matrix<L>,
+    pub right: Matrix<R>,
+    pub output: Matrix<F32>,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+    /// Whether to add to the output instead of replacing it.
+    pub accumulate: bool,
+    /// Each element of this is prefetched when the same element of `right` is read.
+    pub ahead: Matrix<R>,
+}
+
+impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
+    /// The matrices must have the stated sizes.
+    pub(super) unsafe fn run<V: Vector>(self) {
+        let whole = self.depth - self.depth % (LINE / R::BYTES);
+        // SAFETY: the two parts divide the depth between them.
+        unsafe {
+            if whole > 0 {
+                Self { depth: whole, ..self }.tiles::<V>();
+            }
+            if whole < self.depth {
+                let (left, right) = (self.left.at(0, whole), self.right.at(0, whole));
+                let accumulate = self.accumulate || whole > 0;
+                Self { left, right, depth: self.depth - whole, accumulate, ..self }.tiles::<Scalar>();
+            }
+        }
+    }
+
+    /// The depth is a multiple of the lanes.
+    unsafe fn tiles<V: Vector>(self) {
+        let most_rows = if V::REGISTERS >= 32 { 6 } else { 3 };
+        let tile_rows = self.rows.div_ceil(self.rows.div_ceil(most_rows));
+        for column in (0..self.columns).step_by(TILE_COLUMNS) {
+            let mut row = 0;
+            while row < self.rows {
+                let rows = tile_rows.min(self.rows - row);
+                // SAFETY: the tile lies within the product.
+                unsafe {
+                    match rows {
+                        1 => self.tile::<V, 1>(row, column),
+                        2 => self.tile::<V, 2>(row, column),
+                        4 if V::REGISTERS >= 32 => self.tile::<V, 4>(row, column),
+                        5 if V::REGISTERS >= 32 => self.tile::<V, 5>(row, column),
+                        6 if V::REGISTERS >= 32 => self.tile::<V, 6>(row, column),
+                        _ => self.tile::<V, 3>(row, column),
+                    }
+                }
+                row += rows;
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn tile<V: Vector, const ROWS: usize>(&self, row: usize, column: usize) {
+        // SAFETY: the caller vouches for the rows, and columns past the last are read as the last and not written.
+        unsafe {
+            V::enable(
+                #[inline(always)]
+                move || {
+                    let columns = TILE_COLUMNS.min(self.columns - column);
+                    let (left, ahead) = (self.left.at(row, 0), self.ahead.at(column, 0));
+                    let right: [_; TILE_COLUMNS] =
+                        std::array::from_fn(|c| self.right.at(column + c.min(columns - 1), 0));
+                    let mut sums = [[V::splat(0.0); TILE_COLUMNS]; ROWS];
+                    let chunk = if V::LANES == 1 { 1 } else { LINE / R::BYTES };
+                    for start in (0..self.depth).step_by(chunk) {
+                        for c in 0..TILE_COLUMNS {
+                            prefetch(ahead.address(c, start));
+                        }
+                        for step in 0..chunk / V::LANES {
+                            let d = start + step * V::LANES;
+                            let mut inputs = [V::splat(0.0); ROWS];
+                            for (r, input) in inputs.iter_mut().enumerate() {
+                                *input = left.load(r, d);
+                            }
+                            for (c, right) in right.iter().enumerate() {
+                                let weight = right.load(0, d);
+                                for (sums, input) in sums.iter_mut().zip(inputs) {
+                                    sums[c] = R::mul_add(input, weight, sums[c]);
+                                }
+                            }
+                        }
+                    }
+                    let mut totals = [[0.0; TILE_COLUMNS]; ROWS];
+                    for (totals, sums) in totals.iter_mut().zip(sums) {
+                        *totals = V::sums(sums);
+                    }
+                    self.write(row, column, columns, totals);
+                },
+            );
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write<const ROWS: usize>(
+        &self,
+        row: usize,
+        column: usize,
+        columns: usize,
+        totals: [[f32; TILE_COLUMNS]; ROWS],
+    ) {
+        let output = self.output.at(row, column);
+        // SAFETY: the caller vouches for `ROWS` by `columns` outputs.
+        unsafe {
+            if columns == TILE_COLUMNS && !self.accumulate {
+                for (r, totals) in totals.into_iter().enumerate() {
+                    output.address(r, 0).cast::<[f32; TILE_COLUMNS]>().write_unaligned(totals);
+                }
+                return;
+            }
+            for (r, totals) in totals.into_iter().enumerate() {
+                for (c, total) in totals.into_iter().enumerate().take(columns) {
+                    output.set(r, c, if self.accumulate { output.get(r, c) + total } else { total });
+                }
+            }
+        }
+    }
+}

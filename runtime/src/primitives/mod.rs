@@ -1,0 +1,139 @@
+//! The hand-written operations that generated kernels call, for each instruction set.
+//!
+//! Each algorithm is written once, over [`simd::Vector`]. All multiplication happens in two register-tiled loops,
+//! [`inner`] and [`outer`], from which [`dot`] and [`attention`] are built. No primitive allocates or touches memory
+//! outside its arguments; only prefetch hints reach further.
+
+mod attention;
+mod dot;
+mod inner;
+mod math;
+mod matrix;
+mod outer;
+mod prefetch;
+mod routing;
+mod simd;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::abi::{Function, Primitive, PrimitiveFn, Storage};
+use matrix::{Bf16, F16, F32};
+use simd::Vector;
+
+/// An instruction set that the primitives are compiled for. Later ones are faster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Isa {
+    /// Any CPU.
+    Portable,
+    /// AVX2, FMA and F16C.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// AVX-512 with products of bf16 pairs.
+    Avx512Bf16,
+}
+
+impl Isa {
+    const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
+
+    /// The fastest that this CPU can run.
+    pub fn detect() -> Self {
+        Self::ALL.into_iter().rfind(|isa| isa.is_supported()).unwrap_or(Self::Portable)
+    }
+
+    /// All that this CPU can run, slowest first.
+    pub fn supported() -> Vec<Self> {
+        Self::ALL.into_iter().filter(|isa| isa.is_supported()).collect()
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn is_supported(self) -> bool {
+        use std::arch::is_x86_feature_detected as has;
+        match self {
+            Self::Portable => true,
+            Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            Self::Avx512 => {
+                Self::Avx2.is_supported() && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl")
+            }
+            Self::Avx512Bf16 => Self::Avx512.is_supported() && has!("avx512bf16"),
+        }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn is_supported(self) -> bool {
+        self == Self::Portable
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Avx512Bf16 => "avx512-bf16",
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for Isa {
+    type Err = UnknownIsa;
+
+    fn from_str(name: &str) -> Result<Self, UnknownIsa> {
+        Self::ALL.into_iter().find(|isa| isa.name() == name).ok_or_else(|| UnknownIsa(name.to_owned()))
+    }
+}
+
+/// A name that no [`Isa`] has.
+#[derive(Debug, thiserror::Error, miette::Diagnostic)]
+#[error("`{0}` is not a known instruction set")]
+#[diagnostic(help("use portable, avx2, avx512 or avx512-bf16"))]
+pub struct UnknownIsa(String);
+
+/// The implementation of `primitive` for `isa`.
+///
+/// # Panics
+/// If this CPU cannot run `isa`.
+pub fn resolve(primitive: Primitive, isa: Isa) -> PrimitiveFn {
+    assert!(isa.is_supported(), "this CPU cannot run {isa}");
+    match isa {
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512Bf16 if primitive == Primitive::DotBf16 => dot::dot_pairs::<simd::Avx512<true>>,
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512 | Isa::Avx512Bf16 => resolve_for::<simd::Avx512<false>>(primitive),
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2 => resolve_for::<simd::Avx2>(primitive),
+        _ => resolve_for::<simd::Portable<4>>(primitive),
+    }
+}
+
+fn resolve_for<V: Vector>(primitive: Primitive) -> PrimitiveFn {
+    match primitive {
+        Primitive::Dot(Storage::F32) => dot::dot::<V, F32, F32>,
+        Primitive::Dot(Storage::F16) => dot::dot::<V, F32, F16>,
+        Primitive::Dot(Storage::Bf16) => dot::dot::<V, F32, Bf16>,
+        Primitive::DotBf16 => dot::dot::<V, Bf16, Bf16>,
+        Primitive::DotTransposed(Storage::F32) => dot::dot_transposed::<V, F32>,
+        Primitive::DotTransposed(Storage::F16) => dot::dot_transposed::<V, F16>,
+        Primitive::DotTransposed(Storage::Bf16) => dot::dot_transposed::<V, Bf16>,
+        Primitive::AttendBegin => attention::begin::<V>,
+        Primitive::AttendTile(Storage::F32) => attention::tile::<V, F32>,
+        Primitive::AttendTile(Storage::F16) => attention::tile::<V, F16>,
+        Primitive::AttendTile(Storage::Bf16) => attention::tile::<V, Bf16>,
+        Primitive::AttendEnd => attention::end::<V>,
+        Primitive::Apply(Function::Exp) => math::apply_exp::<V>,
+        Primitive::Apply(Function::Log) => math::apply_log,
+        Primitive::Apply(Function::Sin) => math::apply_sin,
+        Primitive::Apply(Function::Cos) => math::apply_cos,
+        Primitive::Apply(Function::Tanh) => math::apply_tanh,
+        Primitive::TopK => routing::top_k,
+        Primitive::SortGroups => routing::sort_groups,
+    }
+}

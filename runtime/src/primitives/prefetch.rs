@@ -1,0 +1,58 @@
+//! Hints that bring the next operands from memory while the current ones are multiplied.
+
+use super::matrix::{Format, Matrix};
+
+/// Bytes in a cache line.
+pub(super) const LINE: usize = 64;
+
+/// Asks for the line at `address`, which need not be mapped.
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Walks over a block of a matrix a few lines at a time. A burst of hints would stall the loop that gives them.
+pub(super) struct Prefetcher {
+    row: *const u8,
+    offset: usize,
+    width: usize,
+    row_bytes: usize,
+    rows_left: usize,
+    lines_per_turn: usize,
+}
+
+impl Prefetcher {
+    /// Fetches nothing.
+    pub(super) const IDLE: Self =
+        Self { row: std::ptr::null(), offset: 0, width: 0, row_bytes: 0, rows_left: 0, lines_per_turn: 0 };
+
+    /// Spreads `rows` by `columns` elements over about `turns` calls of [`Self::turn`].
+    pub(super) fn new<F: Format>(block: Matrix<F>, rows: usize, columns: usize, turns: usize) -> Self {
+        let row = block.address(0, 0);
+        let width = columns * F::BYTES + row.addr() % LINE;
+        let lines_per_turn = (rows * width.div_ceil(LINE)).div_ceil(turns.max(1));
+        Self { row, offset: 0, width, row_bytes: block.row_bytes(), rows_left: rows, lines_per_turn }
+    }
+
+    #[inline(always)]
+    pub(super) fn turn(&mut self) {
+        for _ in 0..self.lines_per_turn {
+            if self.rows_left == 0 {
+                return;
+            }
+            prefetch(self.row.wrapping_add(self.offset));
+            self.offset += LINE;
+            if self.offset >= self.width {
+                self.row = self.row.wrapping_add(self.row_bytes);
+                self.offset = 0;
+                self.rows_left -= 1;
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Vectors of eight lanes, with AVX2, FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use super::{MAX_LANES, Vector};
+
+#[derive(Clone, Copy)]
+pub(in crate::primitives) struct Avx2(__m256);
+
+impl Vector for Avx2 {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+
+    #[inline(never)]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    unsafe fn enable(body: impl FnOnce()) {
+        body();
+    }
+
+    intrinsics! {
+        unsafe fn splat(value: f32) -> Self { Self(_mm256_set1_ps(value)) }
+        unsafe fn load(source: *const u8) -> Self { Self(_mm256_loadu_ps(source.cast())) }
+        unsafe fn load_f16(source: *const u8) -> Self { Self(_mm256_cvtph_ps(_mm_loadu_si128(source.cast()))) }
+        unsafe fn load_bf16(source: *const u8) -> Self {
+            let widened = _mm256_cvtepu16_epi32(_mm_loadu_si128(source.cast()));
+            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(widened)))
+        }
+        unsafe fn store(self, target: *mut u8) { _mm256_storeu_ps(target.cast(), self.0) }
+
+        fn add(self, other: Self) -> Self { Self(_mm256_add_ps(self.0, other.0)) }
+        fn sub(self, other: Self) -> Self { Self(_mm256_sub_ps(self.0, other.0)) }
+        fn mul(self, other: Self) -> Self { Self(_mm256_mul_ps(self.0, other.0)) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm256_max_ps(other.0, self.0)) }
+        fn min(self, other: Self) -> Self { Self(_mm256_min_ps(other.0, self.0)) }
+
+        fn if_less(self, limit: Self, below: Self, otherwise: Self) -> Self {
+            Self(_mm256_blendv_ps(otherwise.0, below.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, limit.0)))
+        }
+
+        fn scale(self, exponent: Self) -> Self {
+            // Two factors, because the whole power may not be a normal number.
+            let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent.0), _mm256_set1_epi32(2 * 127));
+            let half = _mm256_srai_epi32::<1>(biased);
+            let first = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(half));
+            let second = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_sub_epi32(biased, half)));
+            self.mul(Self(first)).mul(Self(second))
+        }
+
+        fn sums(vectors: [Self; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a.0, b.0), _mm256_unpackhi_ps(a.0, b.0));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c.0, d.0), _mm256_unpackhi_ps(c.0, d.0));
+            let halves = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+            let sums = _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves));
+            std::mem::transmute::<__m128, [f32; 4]>(sums)
+        }
+
+        fn transpose(square: &mut [Self; MAX_LANES]) {
+            // Each 4 x 4 block is transposed where it lies, and then the blocks change places.
+            for four in square[..8].as_chunks_mut::<4>().0 {
+                let [a, b, c, d] = *four;
+                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a.0, b.0), _mm256_unpackhi_ps(a.0, b.0));
+                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c.0, d.0), _mm256_unpackhi_ps(c.0, d.0));
+                four[0].0 = _mm256_shuffle_ps::<0x44>(ab_low, cd_low);
+                four[1].0 = _mm256_shuffle_ps::<0xee>(ab_low, cd_low);
+                four[2].0 = _mm256_shuffle_ps::<0x44>(ab_high, cd_high);
+                four[3].0 = _mm256_shuffle_ps::<0xee>(ab_high, cd_high);
+            }
+            for i in 0..4 {
+                let (a, b) = (square[i].0, square[i + 4].0);
+                square[i].0 = _mm256_permute2f128_ps::<0x20>(a, b);
+                square[i + 4].0 = _mm256_permute2f128_ps::<0x31>(a, b);
+            }
+        }
+
+        fn split_pairs(self) -> [Self; 2] {
+            let bits = _mm256_castps_si256(self.0);
+            let second = _mm256_and_si256(bits, _mm256_set1_epi32(!0xffff));
+            [Self(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(bits))), Self(_mm256_castsi256_ps(second))]
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Vectors as plain arrays, which the compiler maps to whatever the target has.
+
+use std::array;
+
+use super::{MAX_LANES, Vector};
+
+#[derive(Clone, Copy)]
+pub(in crate::primitives) struct Portable<const LANES: usize>([f32; LANES]);
+
+impl<const LANES: usize> Portable<LANES> {
+    #[inline(always)]
+    fn lanes(lane: impl FnMut(usize) -> f32) -> Self {
+        Self(array::from_fn(lane))
+    }
+}
+
+impl<const LANES: usize> Vector for Portable<LANES> {
+    const LANES: usize = LANES;
+    const REGISTERS: usize = 16;
+
+    #[inline(never)]
+    unsafe fn enable(body: impl FnOnce()) {
+        body();
+    }
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        Self([value; LANES])
+    }
+
+    #[inline(always)]
+    unsafe fn load(source: *const u8) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        Self(unsafe { source.cast::<[f32; LANES]>().read_unaligned() })
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(source: *const u8) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        let halves = unsafe { source.cast::<[half::f16; LANES]>().read_unaligned() };
+        Self::lanes(|i| halves[i].to_f32_const())
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(source: *const u8) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        let halves = unsafe { source.cast::<[u16; LANES]>().read_unaligned() };
+        Self::lanes(|i| f32::from_bits(u32::from(halves[i]) << 16))
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, target: *mut u8) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { target.cast::<[f32; LANES]>().write_unaligned(self.0) }
+    }
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        Self::lanes(|i| self.0[i] + other.0[i])
+    }
+
+    #[inline(always)]
+    fn sub(self, other: Self) -> Self {
+        Self::lanes(|i| self.0[i] - other.0[i])
+    }
+
+    #[inline(always)]
+    fn mul(self, other: Self) -> Self {
+        Self::lanes(|i| self.0[i] * other.0[i])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        // Without the instruction, fusing is a library call.
+        if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
+            Self::lanes(|i| self.0[i].mul_add(factor.0[i], addend.0[i]))
+        } else {
+            self.mul(factor).add(addend)
+        }
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        self.if_less(other, other, self)
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        other.if_less(self, other, self)
+    }
+
+    #[inline(always)]
+    fn if_less(self, limit: Self, below: Self, otherwise: Self) -> Self {
+        Self::lanes(|i| if self.0[i] < limit.0[i] { below.0[i] } else { otherwise.0[i] })
+    }
+
+    #[inline(always)]
+    fn scale(self, exponent: Self) -> Self {
+        let power = |exponent: i32| f32::from_bits(((exponent + 127) << 23).cast_unsigned());
+        Self::lanes(|i| {
+            // Two factors, because the whole power may not be a normal number.
+            let whole = exponent.0[i] as i32;
+            self.0[i] * power(whole >> 1) * power(whole - (whole >> 1))
+        })
+    }
+
+    #[inline(always)]
+    fn sums(vectors: [Self; 4]) -> [f32; 4] {
+        vectors.map(|vector| vector.0.iter().sum())
+    }
+
+    #[inline(always)]
+    fn transpose(square: &mut [Self; MAX_LANES]) {
+        let rows = *square;
+        for (column, vector) in square[..LANES].iter_mut().enumerate() {
+            *vector = Self::lanes(|row| rows[row].0[column]);
+        }
+    }
+
+    #[inline(always)]
+    fn split_pairs(self) -> [Self; 2] {
+        let low = Self::lanes(|i| f32::from_bits(self.0[i].to_bits() << 16));
+        let high = Self::lanes(|i| f32::from_bits(self.0[i].to_bits() & 0xffff_0000));
+        if cfg!(target_endian = "little") { [low, high] } else { [high, low] }
+    }
+}
