@@ -7,24 +7,31 @@
 use super::inner::{self, InnerProduct};
 use super::matrix::{F32, Format, Matrix};
 use super::outer::{self, OuterProduct, Start};
-use super::prefetch::Prefetcher;
+use super::prefetch::{self, LINE, Prefetcher};
 use super::simd::Vector;
 use crate::abi::{Dot, WORKSPACE_BYTES};
 
-/// The most rows that are computed as inner products.
-const FEW_ROWS: usize = 12;
+/// The most rows that are faster as inner products. Their register tiles suffer most when registers are few.
+const fn most_inner_rows<V: Vector>() -> usize {
+    if V::REGISTERS >= 32 { 60 } else { 16 }
+}
 
-/// The depth of a transposed panel, in lanes.
-const PANEL_DEPTH: usize = 256;
+/// The depth of a transposed panel, in lanes. A narrow panel fits the first-level cache. A wide one would not at any
+/// useful depth, so it streams from the second, and the deeper it is the less often its output is revisited.
+const fn most_panel_depth<V: Vector>() -> usize {
+    if V::REGISTERS >= 32 { MAX_PANEL_DEPTH } else { MAX_PANEL_DEPTH / 2 }
+}
+
+const MAX_PANEL_DEPTH: usize = 512;
 
 /// The most rows of 16-bit inputs that are widened at a time.
-const WIDENED_ROWS: usize = 256;
+const WIDENED_ROWS: usize = 180;
 
 /// Where widened inputs start in the workspace: after the panel.
 const WIDENED_OFFSET: usize = 128 << 10;
 
 /// Rows of widened inputs are a line longer than they need be, so that they fall into different cache sets.
-const WIDENED_STRIDE: usize = PANEL_DEPTH + 16;
+const WIDENED_STRIDE: usize = MAX_PANEL_DEPTH + LINE / 4;
 
 const _: () = assert!(WIDENED_OFFSET + 4 * WIDENED_ROWS * WIDENED_STRIDE <= WORKSPACE_BYTES);
 
@@ -47,7 +54,15 @@ pub(super) unsafe extern "C" fn dot_pairs<V: Vector>(arguments: *const u8) {
         let all = describe::<Bf16, Bf16>(&dot);
         let InnerProduct { left, right, output, rows, columns, depth, accumulate, ahead } = all;
         if depth > 1 {
-            let (left, right, ahead) = (left.cast::<Pair>(), right.cast::<Pair>(), ahead.cast());
+            let (mut left, right, ahead) = (left.cast::<Pair>(), right.cast::<Pair>(), ahead.cast());
+            // Rows that are a multiple of 4 KiB apart evict each other from the first-level cache, and these products
+            // are too quick to hide that. Inner products leave the workspace free for a copy with another stride.
+            let (collide, row_bytes) = (left.row_bytes() % 4096 == 0, (2 * depth + LINE).next_multiple_of(LINE));
+            if collide && (9..=most_inner_rows::<V>()).contains(&rows) && rows * row_bytes <= WORKSPACE_BYTES {
+                let copy = Matrix::new(dot.workspace, row_bytes / Pair::BYTES);
+                left.widen::<V>(copy, rows, depth / 2);
+                left = copy;
+            }
             let pairs = InnerProduct { left, right, output, rows, columns, depth: depth / 2, accumulate, ahead };
             multiply::<V, _, _>(pairs, dot.workspace);
         }
@@ -60,6 +75,7 @@ pub(super) unsafe extern "C" fn dot_pairs<V: Vector>(arguments: *const u8) {
 
 fn describe<I: Format, W: Format>(dot: &Dot) -> InnerProduct<I, W> {
     let weights = Matrix::new(dot.weights, dot.weight_stride);
+    let rows_ahead = prefetch::DISTANCE.div_ceil(dot.depth * W::BYTES).next_multiple_of(inner::TILE_COLUMNS);
     InnerProduct {
         left: Matrix::new(dot.input, dot.input_stride),
         right: weights,
@@ -68,13 +84,13 @@ fn describe<I: Format, W: Format>(dot: &Dot) -> InnerProduct<I, W> {
         columns: dot.columns,
         depth: dot.depth,
         accumulate: false,
-        ahead: weights.at(inner::TILE_COLUMNS, 0),
+        ahead: weights.at(rows_ahead, 0),
     }
 }
 
 unsafe fn multiply<V: Vector, I: Format, W: Format<Lane = I::Lane>>(product: InnerProduct<I, W>, workspace: *mut u8) {
     let InnerProduct { left, right, output, rows, columns, ahead, .. } = product;
-    let transposed = if rows > FEW_ROWS { columns - columns % V::LANES } else { 0 };
+    let transposed = if rows > most_inner_rows::<V>() { columns - columns % V::LANES } else { 0 };
     // SAFETY: the parts divide the product between them.
     unsafe {
         let block_rows = if I::BYTES == 4 { rows } else { WIDENED_ROWS };
@@ -92,9 +108,10 @@ unsafe fn multiply<V: Vector, I: Format, W: Format<Lane = I::Lane>>(product: Inn
 unsafe fn by_panels<V: Vector, I: Format, W: Format<Lane = I::Lane>>(product: InnerProduct<I, W>, workspace: *mut u8) {
     let InnerProduct { left: input, right: weights, output, rows, columns, depth, .. } = product;
     let panel_columns = outer::tile_columns::<V>();
+    const { assert!(4 * outer::tile_columns::<V>() * most_panel_depth::<V>() <= WIDENED_OFFSET) };
     let panel = Matrix::<I::Lane>::new(workspace, panel_columns);
     // Panels of equal depth take equal time, which is the time that the next one has to arrive.
-    let panel_depth = depth.div_ceil(depth.div_ceil(PANEL_DEPTH)).next_multiple_of(2 * V::LANES);
+    let panel_depth = depth.div_ceil(depth.div_ceil(most_panel_depth::<V>())).next_multiple_of(2 * V::LANES);
     for first in (0..depth).step_by(panel_depth) {
         let steps = panel_depth.min(depth - first);
         let mut left = input.at(0, first).cast();
@@ -115,7 +132,7 @@ unsafe fn by_panels<V: Vector, I: Format, W: Format<Lane = I::Lane>>(product: In
             let start = if first == 0 { Start::Zero } else { Start::Output };
             let output = output.at(0, column);
             let product = OuterProduct {
-                left: Matrix::cast(left),
+                left: left.cast(),
                 left_step: 1,
                 right: panel,
                 output,
@@ -136,12 +153,14 @@ unsafe fn by_panels<V: Vector, I: Format, W: Format<Lane = I::Lane>>(product: In
 
 /// [`Dot`] with weights stored as `[depth, columns]`.
 pub(super) unsafe extern "C" fn dot_transposed<V: Vector, W: Format<Lane = F32>>(arguments: *const u8) {
+    /// Rows of weights that are multiplied while as many more are prefetched.
+    const BLOCK_DEPTH: usize = 64;
+
     // SAFETY: the caller passes a `Dot`.
     let dot = unsafe { arguments.cast::<Dot>().read_unaligned() };
     let (input, weights) = (Matrix::new(dot.input, dot.input_stride), Matrix::<W>::new(dot.weights, dot.weight_stride));
-    // Whole rows of weights at a time, since memory serves those fastest.
-    let block_depth = if dot.rows > FEW_ROWS { 64 } else { 16 };
-    for first in (0..dot.depth).step_by(block_depth) {
+
+    for first in (0..dot.depth).step_by(BLOCK_DEPTH) {
         let product = OuterProduct {
             left: input.at(0, first),
             left_step: 1,
@@ -149,11 +168,11 @@ pub(super) unsafe extern "C" fn dot_transposed<V: Vector, W: Format<Lane = F32>>
             output: Matrix::new(dot.output, dot.output_stride),
             rows: dot.rows,
             columns: dot.columns,
-            depth: block_depth.min(dot.depth - first),
+            depth: BLOCK_DEPTH.min(dot.depth - first),
             start: if first == 0 { Start::Zero } else { Start::Output },
         };
         let next = weights.at(first + product.depth, 0);
         // SAFETY: the block lies within the memory that the caller describes.
-        unsafe { product.run::<V>(&mut Prefetcher::new(next, block_depth, dot.columns, product.turns::<V>())) };
+        unsafe { product.run::<V>(&mut Prefetcher::new(next, BLOCK_DEPTH, dot.columns, product.turns::<V>())) };
     }
 }

@@ -20,7 +20,7 @@ pub(super) struct InnerProduct<L, R> {
     pub depth: usize,
     /// Whether to add to the output instead of replacing it.
     pub accumulate: bool,
-    /// Each element of this is prefetched when the same element of `right` is read.
+    /// Each row of this is prefetched while the same row of `right` is read.
     pub ahead: Matrix<R>,
 }
 
@@ -43,7 +43,7 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
 
     /// The depth is a multiple of the lanes.
     unsafe fn tiles<V: Vector>(self) {
-        let most_rows = if V::REGISTERS >= 32 { 6 } else { 3 };
+        let most_rows = if V::REGISTERS >= 32 { 6 } else { 2 };
         let tile_rows = self.rows.div_ceil(self.rows.div_ceil(most_rows));
         for column in (0..self.columns).step_by(TILE_COLUMNS) {
             let mut row = 0;
@@ -53,11 +53,11 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
                 unsafe {
                     match rows {
                         1 => self.tile::<V, 1>(row, column),
-                        2 => self.tile::<V, 2>(row, column),
+                        3 if V::REGISTERS >= 32 => self.tile::<V, 3>(row, column),
                         4 if V::REGISTERS >= 32 => self.tile::<V, 4>(row, column),
                         5 if V::REGISTERS >= 32 => self.tile::<V, 5>(row, column),
                         6 if V::REGISTERS >= 32 => self.tile::<V, 6>(row, column),
-                        _ => self.tile::<V, 3>(row, column),
+                        _ => self.tile::<V, 2>(row, column),
                     }
                 }
                 row += rows;
@@ -73,20 +73,24 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
                 #[inline(always)]
                 move || {
                     let columns = TILE_COLUMNS.min(self.columns - column);
-                    let (left, ahead) = (self.left.at(row, 0), self.ahead.at(column, 0));
+                    let left = self.left.at(row, 0).separate_rows::<ROWS>();
+                    // Each tile of rows prefetches its share of the depth, so that memory is busy all the time.
+                    let mut ahead = self.ahead.at(column, row * self.depth / self.rows);
+                    let pace = (LINE * ROWS).div_ceil(self.rows);
                     let right: [_; TILE_COLUMNS] =
                         std::array::from_fn(|c| self.right.at(column + c.min(columns - 1), 0));
                     let mut sums = [[V::splat(0.0); TILE_COLUMNS]; ROWS];
                     let chunk = if V::LANES == 1 { 1 } else { LINE / R::BYTES };
                     for start in (0..self.depth).step_by(chunk) {
                         for c in 0..TILE_COLUMNS {
-                            prefetch(ahead.address(c, start));
+                            prefetch(ahead.address(c, 0));
                         }
+                        ahead = ahead.shifted(pace);
                         for step in 0..chunk / V::LANES {
                             let d = start + step * V::LANES;
                             let mut inputs = [V::splat(0.0); ROWS];
                             for (r, input) in inputs.iter_mut().enumerate() {
-                                *input = left.load(r, d);
+                                *input = left[r].load(0, d);
                             }
                             for (c, right) in right.iter().enumerate() {
                                 let weight = right.load(0, d);

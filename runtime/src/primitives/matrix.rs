@@ -75,6 +75,12 @@ impl<F: Format> Matrix<F> {
         Matrix { start: self.start, row_bytes: self.row_bytes, format: PhantomData }
     }
 
+    /// The same layout at another address.
+    #[inline(always)]
+    pub(super) fn shifted(self, bytes: usize) -> Self {
+        Self { start: self.start.wrapping_add(bytes), ..self }
+    }
+
     /// The part that starts at this element.
     #[inline(always)]
     pub(super) fn at(self, row: usize, column: usize) -> Self {
@@ -84,6 +90,14 @@ impl<F: Format> Matrix<F> {
     #[inline(always)]
     pub(super) fn address(self, row: usize, column: usize) -> *mut u8 {
         self.start.wrapping_add(row * self.row_bytes + column * F::BYTES)
+    }
+
+    /// The first rows, each with an address of its own. Seeing how they are related, the optimiser would compute one
+    /// from another in every step of a loop.
+    #[inline(always)]
+    pub(super) fn separate_rows<const ROWS: usize>(self) -> [Self; ROWS] {
+        let starts: [_; ROWS] = std::hint::black_box(std::array::from_fn(|row| self.address(row, 0)));
+        std::array::from_fn(|row| Self { start: starts[row], ..self })
     }
 
     #[inline(always)]

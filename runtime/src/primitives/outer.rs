@@ -43,7 +43,7 @@ pub(super) struct OuterProduct<R: Format> {
 impl<R: Format> OuterProduct<R> {
     /// About how many turns [`Self::run`] gives its prefetcher.
     pub(super) fn turns<V: Vector>(&self) -> usize {
-        self.rows.div_ceil(TILE_ROWS) * self.columns.div_ceil(tile_columns::<V>()) * (self.depth / TURN_STEPS)
+        self.rows.div_ceil(TILE_ROWS) * self.columns.div_ceil(tile_columns::<V>()) * self.depth.div_ceil(TURN_STEPS)
     }
 
     /// The matrices must have the stated sizes.
@@ -95,16 +95,16 @@ impl<R: Format> OuterProduct<R> {
             V::enable(
                 #[inline(always)]
                 move || {
-                    let (mut left, mut right) = (self.left.at(row, 0), self.right.at(0, column));
-                    let left_step = self.left_step;
+                    let (left, mut right) = (self.left.at(row, 0).cast().separate_rows(), self.right.at(0, column));
+                    let (mut d, left_step) = (0, self.left_step);
                     let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
                     let mut steps_left = self.depth;
                     while steps_left > 0 {
                         ahead.turn();
                         let steps = steps_left.min(TURN_STEPS);
                         for _ in 0..steps {
-                            add_outer_product(&mut sums, left, right);
-                            (left, right) = (left.at(0, left_step), right.at(1, 0));
+                            add_outer_product(&mut sums, &left, d, right);
+                            (d, right) = (d + left_step, right.at(1, 0));
                         }
                         steps_left -= steps;
                     }
@@ -141,11 +141,12 @@ impl<R: Format> OuterProduct<R> {
     }
 }
 
-/// Adds the product of the first column of `left` and the first row of `right`.
+/// Adds the product of column `d` of `left` and the first row of `right`.
 #[inline(always)]
 unsafe fn add_outer_product<V: Vector, R: Format, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
-    left: Matrix<R::Lane>,
+    left: &[Matrix<F32>; ROWS],
+    d: usize,
     right: Matrix<R>,
 ) {
     // SAFETY: the caller vouches for that column and that row. A lane of any format has the size of an f32.
@@ -154,8 +155,8 @@ unsafe fn add_outer_product<V: Vector, R: Format, const ROWS: usize, const VECTO
         for (v, vector) in vectors.iter_mut().enumerate() {
             *vector = right.load(0, v * V::LANES);
         }
-        for (r, sums) in sums.iter_mut().enumerate() {
-            let factor = V::splat(left.cast::<F32>().get(r, 0));
+        for (sums, left) in sums.iter_mut().zip(left) {
+            let factor = V::splat(left.get(0, d));
             for (sum, vector) in sums.iter_mut().zip(vectors) {
                 *sum = R::mul_add(factor, vector, *sum);
             }

@@ -5,6 +5,9 @@ use super::matrix::{Format, Matrix};
 /// Bytes in a cache line.
 pub(super) const LINE: usize = 64;
 
+/// Bytes to ask for ahead of a loop that memory limits. Less leaves bandwidth unused.
+pub(super) const DISTANCE: usize = 8 << 10;
+
 /// Asks for the line at `address`, which need not be mapped.
 #[inline(always)]
 pub(super) fn prefetch(address: *const u8) {
@@ -28,10 +31,6 @@ pub(super) struct Prefetcher {
 }
 
 impl Prefetcher {
-    /// Fetches nothing.
-    pub(super) const IDLE: Self =
-        Self { row: std::ptr::null(), offset: 0, width: 0, row_bytes: 0, rows_left: 0, lines_per_turn: 0 };
-
     /// Spreads `rows` by `columns` elements over about `turns` calls of [`Self::turn`].
     pub(super) fn new<F: Format>(block: Matrix<F>, rows: usize, columns: usize, turns: usize) -> Self {
         let row = block.address(0, 0);

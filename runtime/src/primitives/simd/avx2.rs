@@ -22,8 +22,13 @@ impl Vector for Avx2 {
         unsafe fn load(source: *const u8) -> Self { Self(_mm256_loadu_ps(source.cast())) }
         unsafe fn load_f16(source: *const u8) -> Self { Self(_mm256_cvtph_ps(_mm_loadu_si128(source.cast()))) }
         unsafe fn load_bf16(source: *const u8) -> Self {
-            let widened = _mm256_cvtepu16_epi32(_mm_loadu_si128(source.cast()));
-            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(widened)))
+            // One shuffle of bytes, where extending and then shifting would take two operations.
+            let places = _mm256_setr_m128i(
+                _mm_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7),
+                _mm_setr_epi8(-1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15),
+            );
+            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(source.cast()));
+            Self(_mm256_castsi256_ps(_mm256_shuffle_epi8(twice, places)))
         }
         unsafe fn store(self, target: *mut u8) { _mm256_storeu_ps(target.cast(), self.0) }
 

@@ -50,7 +50,7 @@ fn check(isa: Isa, rng: &mut ChaCha8Rng, [rows, columns, depth]: [usize; 3], poi
 #[test]
 fn every_count_of_rows() {
     for_each_isa(|isa, rng| {
-        for rows in 1..=40 {
+        for rows in 1..=70 {
             let shape = [rows, rng.random_range(1..140), rng.random_range(1..140)];
             check(isa, rng, shape, false);
         }
@@ -61,11 +61,13 @@ fn every_count_of_rows() {
 fn sizes_around_the_blocks() {
     let shapes = [
         [1, 1, 1],
-        [30, 17, 1],
-        [30, 33, 2],
+        [70, 17, 1],
+        [70, 33, 2],
         [1, 32, 576],
         [3, 5, 10944],
         [25, 64, 1408],
+        [13, 9, 2048],
+        [67, 81, 1091],
         [37, 81, 1027],
         [530, 18, 70],
     ];
@@ -74,5 +76,5 @@ fn sizes_around_the_blocks() {
 
 #[test]
 fn nan_reaches_its_row_and_column_only() {
-    for_each_isa(|isa, rng| [[3, 21, 67], [29, 70, 130]].into_iter().for_each(|shape| check(isa, rng, shape, true)));
+    for_each_isa(|isa, rng| [[3, 21, 67], [69, 70, 130]].into_iter().for_each(|shape| check(isa, rng, shape, true)));
 }

@@ -70,7 +70,8 @@ struct Table {
 
 impl Table {
     fn blank(rng: &mut ChaCha8Rng, storage: Storage, rows: usize, columns: usize) -> Self {
-        let stride = columns + rng.random_range(0..4);
+        // Strides of whole pages take paths of their own.
+        let stride = columns + if columns.is_multiple_of(1024) { 0 } else { rng.random_range(0..4) };
         let buffer = Buffer::new(((rows - 1) * stride + columns) * storage.bytes(), rng.random_range(0..64));
         Self { buffer, storage, columns, stride }
     }
