@@ -1,1 +1,5 @@
 //! Loads and executes dsc artifacts.
+
+pub mod abi;
+pub mod executable;
+pub mod primitives;

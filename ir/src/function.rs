@@ -1,0 +1,70 @@
+//! Functions: straight-line SSA in which every value has passed its shape rule.
+
+use std::ops::Index;
+
+use crate::{Op, ShapeError, Type, entity};
+
+entity!(
+    /// The result of an instruction.
+    Value,
+    "%"
+);
+
+/// One kind of block, or one fused kernel.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Function {
+    pub name: String,
+    insts: Vec<Inst>,
+    params: Vec<Value>,
+    pub results: Vec<Value>,
+}
+
+/// An operation with its operands, which all come before it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Inst {
+    pub op: Op,
+    pub operands: Vec<Value>,
+    pub ty: Type,
+}
+
+impl Function {
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    /// Appends an instruction. Parameters must come in the order of their indices, which [`Self::param`] sees to.
+    pub fn push(&mut self, op: Op, operands: &[Value]) -> Result<Value, ShapeError> {
+        let ty = op.infer(&self.types(operands))?;
+        let value = Value(self.insts.len());
+        if let Op::Param(..) = op {
+            self.params.push(value);
+        }
+        self.insts.push(Inst { op, operands: operands.to_vec(), ty });
+        Ok(value)
+    }
+
+    /// Appends the next parameter.
+    pub fn param(&mut self, ty: Type) -> Result<Value, ShapeError> {
+        self.push(Op::Param(self.params.len(), ty), &[])
+    }
+
+    pub fn params(&self) -> &[Value] {
+        &self.params
+    }
+
+    pub fn insts(&self) -> impl DoubleEndedIterator<Item = (Value, &Inst)> + ExactSizeIterator {
+        self.insts.iter().enumerate().map(|(index, inst)| (Value(index), inst))
+    }
+
+    pub fn types(&self, values: &[Value]) -> Vec<&Type> {
+        values.iter().map(|&value| &self[value].ty).collect()
+    }
+}
+
+impl Index<Value> for Function {
+    type Output = Inst;
+
+    fn index(&self, value: Value) -> &Inst {
+        &self.insts[value.0]
+    }
+}

@@ -1,0 +1,73 @@
+//! The meaning of [`Attend`]: form every key and value, then take a softmax.
+
+use super::Step;
+use super::ops::{Typed, cache, dot, space, width};
+use crate::{Attend, Split};
+
+/// What one head sees at one position.
+struct Entry {
+    key: Vec<f64>,
+    value: Vec<f64>,
+}
+
+pub(super) fn attend(options: &Attend, operands: &[Typed], step: &Step) -> Vec<f64> {
+    let (query_ty, queries) = operands[0];
+    let (heads, groups) = (query_ty.shape[0], operands[1].0.shape[0]);
+    let per_group = heads / groups;
+    let Split { parts, span } = options.split.unwrap_or(Split { parts: 1, span: 1 });
+
+    let mut result = Vec::new();
+    let mut row = 0;
+    for run in step.rows(space(query_ty)).chunk_by(|a, b| a.sequence == b.sequence) {
+        let length = run[run.len() - 1].position + 1;
+        let history = |head| entries(options, operands, run[0].sequence, length, head, head / per_group);
+        let histories: Vec<Vec<Entry>> = (0..heads).map(history).collect();
+        for token in run {
+            for group in 0..groups {
+                for part in 0..parts {
+                    for (head, history) in histories.iter().enumerate().skip(group * per_group).take(per_group) {
+                        let query = queries.run(query_ty, row * heads + head, width(query_ty));
+                        let positions = (0..=token.position).filter(|position| position / span % parts == part);
+                        let seen: Vec<&Entry> = positions.map(|position| &history[position]).collect();
+                        result.extend(weighted_mean(options, &query, &seen));
+                    }
+                }
+            }
+            row += 1;
+        }
+    }
+    result
+}
+
+fn entries(options: &Attend, operands: &[Typed], sequence: usize, len: usize, head: usize, group: usize) -> Vec<Entry> {
+    let stored = |operand: Typed, position| {
+        let width = width(operand.0);
+        cache(operand).get(sequence, position)[group * width..][..width].to_vec()
+    };
+    let up: Vec<_> = operands[3..].iter().map(|(ty, data)| data.run(ty, head, ty.shape[1] * ty.shape[2])).collect();
+    let entry = |position| {
+        let (key, value) = (stored(operands[1], position), stored(operands[2], position));
+        let [key_up, value_up] = &up[..] else { return Entry { key, value: value[..options.value_width].to_vec() } };
+        let latent = width(operands[3].0);
+        let project = |matrix: &[f64], row: &[f64]| -> Vec<f64> {
+            matrix.chunks(latent).map(|weights| dot(weights, &row[..latent])).collect()
+        };
+        Entry { key: [&project(key_up, &key)[..], &key[latent..]].concat(), value: project(value_up, &value) }
+    };
+    (0..len).map(entry).collect()
+}
+
+fn weighted_mean(options: &Attend, query: &[f64], seen: &[&Entry]) -> Vec<f64> {
+    let scores: Vec<f64> = seen.iter().map(|entry| dot(query, &entry.key) * f64::from(options.scale.get())).collect();
+    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
+    let mut mean = vec![0.0; options.value_width];
+    for (entry, score) in seen.iter().zip(&scores) {
+        let weight = (score - largest).exp() / total;
+        mean.iter_mut().zip(&entry.value).for_each(|(sum, value)| *sum += weight * value);
+    }
+    if options.split.is_some() {
+        mean.push(if seen.is_empty() { f32::MIN.into() } else { largest + total.ln() });
+    }
+    mean
+}

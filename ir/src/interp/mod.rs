@@ -1,0 +1,56 @@
+//! The reference interpreter: slow, plain, and the definition of every operation.
+//!
+//! Each operation is computed in f64, and its result is then rounded to the format of its type.
+
+mod attend;
+mod data;
+mod ops;
+
+pub use data::{Cached, Data, Segment, Sorted, Step};
+
+use crate::{Function, Operand, Program, Source};
+
+/// The results of `function` in one step.
+pub fn evaluate<'w>(function: &Function, arguments: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
+    let mut values: Vec<Data<'w>> = Vec::new();
+    for (_, inst) in function.insts() {
+        let operands: Vec<_> = inst.operands.iter().map(|&value| (&function[value].ty, &values[value.0])).collect();
+        values.push(ops::apply(inst, &operands, arguments, step));
+    }
+    function.results.iter().map(|result| values[result.0].clone()).collect()
+}
+
+/// Runs a whole program step after step, keeping its caches.
+#[derive(Debug)]
+pub struct Interpreter<'w> {
+    program: &'w Program,
+    globals: Vec<Data<'w>>,
+}
+
+impl<'w> Interpreter<'w> {
+    /// `weights` gives the bytes of each tensor that the program names.
+    pub fn new(program: &'w Program, weights: impl Fn(&str) -> &'w [u8]) -> Self {
+        let globals = program.globals.iter().map(|global| match &global.source {
+            Source::Weight(name) => Data::Stored(vec![weights(name)]),
+            Source::Stack(names) => Data::Stored(names.iter().map(|name| weights(name)).collect()),
+            Source::Constant(values) => Data::Dense(values.iter().map(|value| value.get().into()).collect()),
+            Source::Cache => Data::Cache(Cached::default()),
+        });
+        Self { program, globals: globals.collect() }
+    }
+
+    /// The output's rows, one after another.
+    pub fn step(&mut self, step: &Step) -> Vec<f64> {
+        let mut results: Vec<Vec<Data<'w>>> = Vec::new();
+        let fetch = |results: &[Vec<Data<'w>>], operand| match operand {
+            Operand::Global(id) => self.globals[id.0].clone(),
+            Operand::Result { call, index } => results[call][index].clone(),
+        };
+        for call in &self.program.calls {
+            let arguments: Vec<_> = call.operands.iter().map(|&operand| fetch(&results, operand)).collect();
+            results.push(evaluate(&self.program.blocks[call.block.0], &arguments, step));
+        }
+        let ty = self.program.type_of(self.program.output).expect("a verified program");
+        fetch(&results, self.program.output).numbers(ty).into_owned()
+    }
+}

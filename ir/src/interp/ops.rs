@@ -1,0 +1,213 @@
+//! The meaning of each operation.
+
+use std::rc::Rc;
+
+use super::{Cached, Data, Sorted, Step, attend::attend};
+use crate::{Class, Inst, Map, Op, Space, Type, View};
+
+/// An operand, with the type that says how to read it.
+pub(super) type Typed<'a, 'w> = (&'a Type, &'a Data<'w>);
+
+pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Data<'w>], step: &Step) -> Data<'w> {
+    let ty = &inst.ty;
+    let row = |operand: usize, row: usize| operands[operand].1.row(operands[operand].0, row);
+    let each_row = |compute: &dyn Fn(usize) -> Vec<f64>| -> Vec<f64> {
+        (0..ty.rows().map_or(1, |rows| step.count(rows))).flat_map(compute).collect()
+    };
+    let numbers = match &inst.op {
+        Op::Param(index, _) => return arguments[*index].clone(),
+        Op::Token(space) => step.rows(*space).iter().map(|row| row.token.into()).collect(),
+        Op::Position(space) => step.rows(*space).iter().map(|row| row.position as f64).collect(),
+        Op::Scalar(value) => vec![value.get().into()],
+        Op::Map(function) => each_row(&|r| {
+            let rows: Vec<_> = (0..operands.len()).map(|operand| row(operand, r)).collect();
+            (0..ty.elements()).map(|i| map(*function, |operand| rows[operand][i])).collect()
+        }),
+        Op::Reduce(reduction, axis) => each_row(&|r| {
+            let (x, shape) = (row(0, r), &operands[0].0.shape);
+            let along = |index: &[usize], i| x[offset(shape, &[&index[..*axis], &[i], &index[*axis..]].concat())];
+            tabulate(&ty.shape, |index| {
+                let combine = |sum, i| map(reduction.map(), |operand| [sum, along(index, i)][operand]);
+                (0..shape[*axis]).fold(reduction.identity().into(), combine)
+            })
+        }),
+        Op::View(view) => each_row(&|r| apply_view(view, &row(0, r), &operands[0].0.shape, &ty.shape)),
+        Op::Concat(axis) => each_row(&|r| {
+            let outer: usize = ty.shape[..*axis].iter().product();
+            let (a, b) = (row(0, r), row(1, r));
+            a.chunks(a.len() / outer).zip(b.chunks(b.len() / outer)).flat_map(|(a, b)| [a, b].concat()).collect()
+        }),
+        Op::TopK(k) => each_row(&|r| row(0, r).chunks(width(operands[0].0)).flat_map(|x| top_k(x, *k)).collect()),
+        Op::Take => each_row(&|r| {
+            let (x, indices) = (row(0, r), row(1, r));
+            let lists = x.chunks(width(operands[0].0)).zip(indices.chunks(width(ty)));
+            lists.flat_map(|(x, indices)| indices.iter().map(|&index| x[clamp(index, x.len())])).collect()
+        }),
+        Op::Gather => each_row(&|r| {
+            let (table_ty, table) = operands[0];
+            table.run(table_ty, clamp(row(1, r)[0], table_ty.shape[0]), ty.elements()).into_owned()
+        }),
+        Op::Contract => {
+            let heads = ty.elements() / width(ty);
+            contract(operands[0], operands[1], |vector| vector % heads)
+        }
+        Op::ContractChosen => {
+            let choices = operands[2].1.numbers(operands[2].0);
+            contract(operands[0], operands[1], |vector| clamp(choices[vector], operands[1].0.shape[0]))
+        }
+        Op::Sort(count) => return Data::Groups(Rc::new(sort(&operands[0].1.numbers(operands[0].0), *count))),
+        Op::Dispatch => {
+            let (x_ty, x) = operands[0];
+            each_row(&|r| x.run(x_ty, groups(operands[1]).slots[r], ty.elements()).into_owned())
+        }
+        Op::ContractGroups => {
+            let starts = &groups(operands[2]).starts;
+            contract(operands[0], operands[1], |vector| starts.partition_point(|&start| start <= vector) - 1)
+        }
+        Op::Collect => {
+            let mut by_slot: Vec<_> = groups(operands[1]).slots.iter().zip(0..).collect();
+            by_slot.sort();
+            by_slot.into_iter().flat_map(|(_, place)| row(0, place).into_owned()).collect()
+        }
+        Op::Restrict(_) | Op::Merge => copy_rows(ty, operands, step),
+        Op::Write => {
+            for (r, token) in step.rows(Space::Tokens).iter().enumerate() {
+                let rounded = row(1, r).iter().map(|&number| ty.format.round(number)).collect();
+                cache(operands[0]).set(token.sequence, token.position, rounded);
+            }
+            return operands[0].1.clone();
+        }
+        Op::Attend(options) => attend(options, operands, step),
+    };
+    Data::Dense(numbers.into_iter().map(|number| ty.format.round(number)).collect())
+}
+
+fn map(function: Map, operand: impl Fn(usize) -> f64) -> f64 {
+    let x = operand(0);
+    match function {
+        Map::Neg => -x,
+        Map::Abs => x.abs(),
+        Map::Sqrt => x.sqrt(),
+        Map::Exp => x.exp(),
+        Map::Log => x.ln(),
+        Map::Sin => x.sin(),
+        Map::Cos => x.cos(),
+        Map::Tanh => x.tanh(),
+        Map::Round(format) => format.round(x),
+        Map::Add => x + operand(1),
+        Map::Sub => x - operand(1),
+        Map::Mul => x * operand(1),
+        Map::Div => x / operand(1),
+        Map::Max | Map::Min if x.is_nan() || operand(1).is_nan() => f64::NAN,
+        Map::Max => x.max(operand(1)),
+        Map::Min => x.min(operand(1)),
+        Map::AtLeast => f64::from(x >= operand(1)),
+        Map::Where => operand(if x == 0.0 { 2 } else { 1 }),
+    }
+}
+
+fn apply_view(view: &View, x: &[f64], from: &[usize], to: &[usize]) -> Vec<f64> {
+    tabulate(to, |index| {
+        let mut source = index.to_vec();
+        match *view {
+            View::Reshape(_) => return x[offset(to, index)],
+            View::Slice { axis, start, .. } => source[axis] += start,
+            View::Broadcast { axis, .. } => drop(source.remove(axis)),
+            View::Transpose(a, b) => source.swap(a, b),
+        }
+        x[offset(from, &source)]
+    })
+}
+
+fn top_k(x: &[f64], k: usize) -> Vec<f64> {
+    let key = |index: usize| if x[index].is_nan() { f64::NEG_INFINITY } else { x[index] };
+    let mut order: Vec<usize> = (0..x.len()).collect();
+    order.sort_by(|&a, &b| key(b).partial_cmp(&key(a)).expect("keys are not NaN"));
+    order[..k].iter().map(|&index| index as f64).collect()
+}
+
+/// Multiplies each vector of `x` by the matrix of `w` that `matrix_of` gives for its number.
+fn contract((x_ty, x): Typed, (w_ty, w): Typed, matrix_of: impl Fn(usize) -> usize) -> Vec<f64> {
+    let (x, depth) = (x.numbers(x_ty), width(x_ty));
+    let columns = w_ty.shape[w_ty.shape.len() - 2];
+    let mut users = vec![Vec::new(); w_ty.elements() / (columns * depth)];
+    for vector in 0..x.len() / depth {
+        users[matrix_of(vector)].push(vector);
+    }
+    // Weights are the outer loop so that each is decoded once.
+    let mut result = vec![0.0; x.len() / depth * columns];
+    for (matrix, vectors) in users.iter().enumerate().filter(|(_, vectors)| !vectors.is_empty()) {
+        for column in 0..columns {
+            let weights = w.run(w_ty, matrix * columns + column, depth);
+            for &vector in vectors {
+                result[vector * columns + column] = dot(&x[vector * depth..][..depth], &weights);
+            }
+        }
+    }
+    result
+}
+
+pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
+    // Independent sums let the compiler vectorise, which makes checks at real sizes bearable.
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let sums = a.iter().zip(b).fold([0.0; 8], |sums, (a, b)| std::array::from_fn(|i| sums[i] + a[i] * b[i]));
+    sums.iter().sum::<f64>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f64>()
+}
+
+fn sort(choices: &[f64], count: usize) -> Sorted {
+    let group = |&slot: &usize| clamp(choices[slot], count);
+    let mut slots: Vec<usize> = (0..choices.len()).collect();
+    slots.sort_by_key(group);
+    let starts = (0..=count).map(|next| slots.partition_point(|slot| group(slot) < next)).collect();
+    Sorted { starts, slots }
+}
+
+/// Each row of the result, from whichever operand has a row for the same token.
+fn copy_rows(ty: &Type, operands: &[Typed], step: &Step) -> Vec<f64> {
+    let sources: Vec<_> = operands.iter().map(|&(ty, data)| (ty, data, step.rows(space(ty)))).collect();
+    let copy = |token| {
+        let mut found = sources.iter().filter_map(|(ty, data, rows)| {
+            rows.iter().position(|&row| row == token).map(|row| data.row(ty, row).into_owned())
+        });
+        found.next().expect("the operands' spaces cover the result's")
+    };
+    step.rows(space(ty)).into_iter().flat_map(copy).collect()
+}
+
+fn tabulate(shape: &[usize], element: impl Fn(&[usize]) -> f64) -> Vec<f64> {
+    let mut index = vec![0; shape.len()];
+    let at = |mut flat: usize| {
+        for (i, len) in index.iter_mut().zip(shape).rev() {
+            (flat, *i) = (flat / len, flat % len);
+        }
+        element(&index)
+    };
+    (0..shape.iter().product()).map(at).collect()
+}
+
+fn offset(shape: &[usize], index: &[usize]) -> usize {
+    shape.iter().zip(index).fold(0, |flat, (len, i)| flat * len + i)
+}
+
+fn clamp(index: f64, len: usize) -> usize {
+    if (0.0..len as f64).contains(&index) { index as usize } else { len - 1 }
+}
+
+pub(super) fn width(ty: &Type) -> usize {
+    ty.shape[ty.shape.len() - 1]
+}
+
+pub(super) fn space(ty: &Type) -> Space {
+    let Class::Rows(rows) = ty.class else { unreachable!("shape rules require rows here") };
+    rows.space
+}
+
+pub(super) fn cache<'a>((_, data): Typed<'a, '_>) -> &'a Cached {
+    let Data::Cache(cached) = data else { unreachable!("shape rules require a cache here") };
+    cached
+}
+
+fn groups<'a>((_, data): Typed<'a, '_>) -> &'a Sorted {
+    let Data::Groups(sorted) = data else { unreachable!("shape rules require groups here") };
+    sorted
+}

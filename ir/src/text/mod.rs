@@ -1,0 +1,63 @@
+//! The text form. Whatever is printed parses back to an equal value.
+//!
+//! ```text
+//! $0 = weight "norm.weight" : bf16 fixed[64]
+//!
+//! func norm {
+//!   %0 = param 0 : f32 tokens[64]
+//!   %1 = mul %0, %0 : f32 tokens[64]
+//!   %2 = reduce sum 0 %1 : f32 tokens[]
+//!   return %2
+//! }
+//!
+//! call 1 = @0 0.0, $0  ; norm
+//! output 1.0
+//! ```
+//!
+//! An operation's name is followed by its attributes, then its operands. The type after the colon may be left out, except
+//! for a parameter. `@N` is the Nth function, and `C.I` is result I of call C. A semicolon starts a comment.
+
+mod parse;
+mod print;
+
+pub use parse::ParseError;
+
+use crate::{Format, Map, Op, Reduction};
+
+const FORMATS: [(&str, Format); 4] =
+    [("f32", Format::F32), ("f16", Format::F16), ("bf16", Format::Bf16), ("i32", Format::I32)];
+
+const REDUCTIONS: [(&str, Reduction); 3] = [("sum", Reduction::Sum), ("max", Reduction::Max), ("min", Reduction::Min)];
+
+/// The operations that have no attributes.
+const PLAIN_OPS: [(&str, Op); 25] = [
+    ("neg", Op::Map(Map::Neg)),
+    ("abs", Op::Map(Map::Abs)),
+    ("sqrt", Op::Map(Map::Sqrt)),
+    ("exp", Op::Map(Map::Exp)),
+    ("log", Op::Map(Map::Log)),
+    ("sin", Op::Map(Map::Sin)),
+    ("cos", Op::Map(Map::Cos)),
+    ("tanh", Op::Map(Map::Tanh)),
+    ("add", Op::Map(Map::Add)),
+    ("sub", Op::Map(Map::Sub)),
+    ("mul", Op::Map(Map::Mul)),
+    ("div", Op::Map(Map::Div)),
+    ("max", Op::Map(Map::Max)),
+    ("min", Op::Map(Map::Min)),
+    ("at_least", Op::Map(Map::AtLeast)),
+    ("where", Op::Map(Map::Where)),
+    ("take", Op::Take),
+    ("gather", Op::Gather),
+    ("contract", Op::Contract),
+    ("contract_chosen", Op::ContractChosen),
+    ("dispatch", Op::Dispatch),
+    ("contract_groups", Op::ContractGroups),
+    ("collect", Op::Collect),
+    ("merge", Op::Merge),
+    ("write", Op::Write),
+];
+
+fn name_in<T: PartialEq>(table: &[(&'static str, T)], item: &T) -> &'static str {
+    table.iter().find(|(_, known)| known == item).expect("every variant has a name").0
+}

@@ -1,0 +1,145 @@
+//! Prints the text form.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{FORMATS, PLAIN_OPS, REDUCTIONS, name_in};
+use crate::{
+    Attend, Class, Format, Function, Inst, Map, Op, Operand, Program, Real, Reduction, Rows, Source, Space, Type, View,
+};
+
+fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+impl Display for Program {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let quoted = |name: &String| format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\""));
+        for (index, global) in self.globals.iter().enumerate() {
+            let source = match &global.source {
+                Source::Weight(name) => format!("weight {}", quoted(name)),
+                Source::Stack(names) => format!("stack [{}]", list(names.iter().map(quoted))),
+                Source::Constant(values) => format!("constant [{}]", list(values)),
+                Source::Cache => "cache".to_owned(),
+            };
+            writeln!(f, "${index} = {source} : {}", global.ty)?;
+        }
+        for block in &self.blocks {
+            write!(f, "\n{block}")?;
+        }
+        writeln!(f)?;
+        for (index, call) in self.calls.iter().enumerate() {
+            let name = self.blocks.get(call.block.0).map_or("", |block| &block.name);
+            writeln!(f, "call {index} = {} {}  ; {name}", call.block, list(&call.operands))?;
+        }
+        writeln!(f, "output {}", self.output)
+    }
+}
+
+impl Display for Operand {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Global(id) => id.fmt(f),
+            Self::Result { call, index } => write!(f, "{call}.{index}"),
+        }
+    }
+}
+
+impl Display for Function {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "func {} {{", self.name)?;
+        for (value, inst) in self.insts() {
+            writeln!(f, "  {value} = {inst}")?;
+        }
+        writeln!(f, "  return {}\n}}", list(&self.results))
+    }
+}
+
+impl Display for Inst {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let gap = if self.operands.is_empty() { "" } else { " " };
+        write!(f, "{}{gap}{} : {}", self.op, list(&self.operands), self.ty)
+    }
+}
+
+impl Display for Op {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Param(index, _) => write!(f, "param {index}"),
+            Self::Token(space) => write!(f, "token {space}"),
+            Self::Position(space) => write!(f, "position {space}"),
+            Self::Scalar(value) => write!(f, "scalar {value}"),
+            Self::Map(Map::Round(format)) => write!(f, "round {format}"),
+            Self::Reduce(reduction, axis) => write!(f, "reduce {reduction} {axis}"),
+            Self::View(View::Reshape(shape)) => write!(f, "reshape [{}]", list(shape)),
+            Self::View(View::Slice { axis, start, len }) => write!(f, "slice {axis} {start} {len}"),
+            Self::View(View::Broadcast { axis, len }) => write!(f, "broadcast {axis} {len}"),
+            Self::View(View::Transpose(a, b)) => write!(f, "transpose {a} {b}"),
+            Self::Concat(axis) => write!(f, "concat {axis}"),
+            Self::TopK(k) => write!(f, "top_k {k}"),
+            Self::Sort(count) => write!(f, "sort {count}"),
+            Self::Restrict(space) => write!(f, "restrict {space}"),
+            Self::Attend(Attend { scale, value_width, split }) => {
+                write!(f, "attend {scale} {value_width}")?;
+                split.map_or(Ok(()), |split| write!(f, " split {} {}", split.parts, split.span))
+            }
+            Self::Map(_) | Self::Take | Self::Gather | Self::Contract | Self::ContractChosen => self.plain(f),
+            Self::Dispatch | Self::ContractGroups | Self::Collect | Self::Merge | Self::Write => self.plain(f),
+        }
+    }
+}
+
+impl Op {
+    fn plain(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(name_in(&PLAIN_OPS, self))
+    }
+}
+
+impl Display for Type {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let class = match self.class {
+            Class::Fixed => "fixed".to_owned(),
+            Class::Rows(rows) => rows.to_string(),
+            Class::Stack => "stack".to_owned(),
+            Class::Cache => "cache".to_owned(),
+            Class::Groups(space) => format!("groups {space}"),
+        };
+        write!(f, "{} {class}[{}]", self.format, list(&self.shape))
+    }
+}
+
+impl Display for Rows {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.space.fmt(f)?;
+        self.choices.map_or(Ok(()), |choices| write!(f, "*{choices}"))
+    }
+}
+
+impl Display for Space {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tokens => f.write_str("tokens"),
+            Self::Wanted => f.write_str("wanted"),
+            Self::Long(count) => write!(f, "long({count})"),
+            Self::Short(count) => write!(f, "short({count})"),
+        }
+    }
+}
+
+impl Display for Format {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(name_in(&FORMATS, self))
+    }
+}
+
+impl Display for Reduction {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(name_in(&REDUCTIONS, self))
+    }
+}
+
+impl Display for Real {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        // `Debug` gives the shortest digits that read back exactly.
+        write!(f, "{:?}", self.get())
+    }
+}

@@ -1,0 +1,93 @@
+//! The invariants that shape rules alone do not give.
+//!
+//! - Parameters are numbered in order, and results exist.
+//! - A cache has one history: a version that is written to has no other use, so a write can happen in place.
+//! - A call's operands come before it and have its block's parameter types.
+//! - A global's source fits its type.
+//! - The output is a vector of f32 for each wanted row.
+
+use std::collections::BTreeMap;
+
+use crate::{Class, Format, Function, Global, Op, Operand, Program, Source, Space, Value};
+
+/// A broken invariant.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("invalid IR in {place}: {problem}")]
+pub struct VerifyError {
+    place: String,
+    problem: String,
+}
+
+fn ensure(holds: bool, place: &str, problem: impl FnOnce() -> String) -> Result<(), VerifyError> {
+    if holds { Ok(()) } else { Err(VerifyError { place: place.to_owned(), problem: problem() }) }
+}
+
+impl Function {
+    /// Checks the invariants of one function.
+    pub fn verify(&self) -> Result<(), VerifyError> {
+        for (index, &param) in self.params().iter().enumerate() {
+            let in_order = matches!(self[param].op, Op::Param(number, _) if number == index);
+            ensure(in_order, &self.name, || format!("{param} should be parameter {index}"))?;
+        }
+        for result in &self.results {
+            ensure(result.0 < self.insts().len(), &self.name, || format!("the result {result} is not defined"))?;
+        }
+        for version in self.overwritten() {
+            let uses = self.insts().flat_map(|(_, inst)| &inst.operands).chain(&self.results);
+            let alone = uses.filter(|&&used| used == version).count() == 1;
+            ensure(alone, &self.name, || format!("the cache version {version} is written to and also used"))?;
+        }
+        Ok(())
+    }
+
+    fn overwritten(&self) -> impl Iterator<Item = Value> {
+        self.insts().filter(|(_, inst)| inst.op == Op::Write).map(|(_, inst)| inst.operands[0])
+    }
+}
+
+impl Program {
+    /// Checks the invariants of the program and its blocks.
+    pub fn verify(&self) -> Result<(), VerifyError> {
+        self.blocks.iter().try_for_each(Function::verify)?;
+        for (index, global) in self.globals.iter().enumerate() {
+            ensure(source_fits(global), "the globals", || format!("${index} cannot be a {}", global.ty))?;
+        }
+
+        let mut uses: BTreeMap<Operand, usize> = BTreeMap::new();
+        for &operand in self.calls.iter().flat_map(|call| &call.operands) {
+            *uses.entry(operand).or_default() += 1;
+        }
+        for (index, call) in self.calls.iter().enumerate() {
+            let place = format!("call {index}");
+            ensure(call.block.0 < self.blocks.len(), &place, || format!("there is no block {}", call.block))?;
+            let block = &self.blocks[call.block.0];
+            let count = block.params().len();
+            ensure(call.operands.len() == count, &place, || format!("`{}` takes {count} operands", block.name))?;
+            for (&operand, &param) in call.operands.iter().zip(block.params()) {
+                let earlier = !matches!(operand, Operand::Result { call, .. } if call >= index);
+                let ty = &block[param].ty;
+                let fits = earlier && self.type_of(operand) == Some(ty);
+                ensure(fits, &place, || format!("{operand} is not an earlier {ty}"))?;
+                let alone = uses[&operand] == 1 || block.overwritten().all(|version| version != param);
+                ensure(alone, &place, || format!("the cache version {operand} is written to and also used"))?;
+            }
+        }
+
+        let is_logits = self.type_of(self.output).is_some_and(|ty| {
+            ty.rows() == Some(Space::Wanted.into()) && ty.format == Format::F32 && ty.shape.len() == 1
+        });
+        ensure(is_logits, "the output", || format!("{} is not a vector of f32 for each wanted row", self.output))
+    }
+}
+
+fn source_fits(Global { ty, source }: &Global) -> bool {
+    ty.format.is_real()
+        && match source {
+            Source::Weight(_) => ty.class == Class::Fixed,
+            Source::Stack(names) => ty.class == Class::Stack && ty.shape.first() == Some(&names.len()),
+            Source::Constant(values) => {
+                ty.class == Class::Fixed && ty.format == Format::F32 && ty.elements() == values.len()
+            }
+            Source::Cache => ty.class == Class::Cache,
+        }
+}

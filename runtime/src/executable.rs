@@ -1,0 +1,138 @@
+//! What a compiler hands to the runtime: code, launch lists, a memory plan and a weight table.
+
+use serde::{Deserialize, Serialize};
+
+use crate::abi::{Primitive, Storage};
+
+/// One compiled model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Executable {
+    /// The instruction set of the code, as `std::env::consts::ARCH` spells it.
+    pub architecture: String,
+    /// The CPU features that the code needs, as `is_x86_feature_detected!` spells them.
+    pub features: Vec<String>,
+    /// The table through which the code calls primitives.
+    pub imports: Vec<Primitive>,
+    pub kernels: Vec<Kernel>,
+    pub weights: Vec<Weight>,
+    /// Indices into `weights`.
+    pub stacks: Vec<Vec<usize>>,
+    pub constants: Vec<Vec<f32>>,
+    /// The bytes that each cache holds for one position.
+    pub caches: Vec<usize>,
+    /// In order of `max_rows`. The first is for one token, and the last takes the largest step.
+    pub plans: Vec<Plan>,
+    /// The size of the one arena that all plans use.
+    pub arena_bytes: usize,
+    /// Logits in one row of the output.
+    pub vocabulary: usize,
+    pub limits: Limits,
+}
+
+/// The sizes that memory is planned for. Each is at least one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    /// Positions in one sequence.
+    pub max_context: usize,
+    /// Sequences in flight.
+    pub max_batch: usize,
+    /// Tokens in one step, over all its sequences.
+    pub max_rows: usize,
+    /// Rows of logits from one step.
+    pub max_wanted: usize,
+}
+
+/// Position-independent code with the signature [`crate::abi::KernelFn`]. It must be loaded at a multiple of 64.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Kernel {
+    pub name: String,
+    pub code: Vec<u8>,
+    /// Per thread.
+    pub scratch_bytes: usize,
+}
+
+/// A tensor that the checkpoint must hold.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Weight {
+    pub name: String,
+    pub storage: Storage,
+    pub shape: Vec<usize>,
+}
+
+/// How to run a step of up to `max_rows` tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub max_rows: usize,
+    /// The calls of one launch are independent of each other. Threads meet between launches.
+    pub launches: Vec<Vec<Call>>,
+    /// Where in the arena the logits of the wanted rows are left, as f32.
+    pub output: usize,
+    /// The bytes of weights that a full step reads, if its choices among stacked matrices are spread evenly.
+    pub weight_traffic: u64,
+    /// Twice the multiply-adds with weights in a full step that wants one row for each sequence.
+    pub operations: u64,
+}
+
+/// A kernel, run for each tile of each block of rows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    pub kernel: usize,
+    pub arguments: Vec<Argument>,
+    /// If this has no rows, the kernel is not run.
+    pub space: Space,
+    pub blocks: Blocks,
+    /// No block may have more rows.
+    pub rows_per_block: usize,
+    pub tiles: usize,
+}
+
+/// How a call's rows are cut into blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Blocks {
+    /// Anywhere, in `fan_out` rows for each row of the space.
+    Rows { fan_out: usize },
+    /// So that no block holds rows of two sequences.
+    Sequences,
+    /// So that no block holds rows of two groups. The call's `argument` opens with `count + 1` starts, as u32.
+    Groups { argument: usize, count: usize },
+}
+
+/// Which of a step's tokens have a row. Rows keep the order of the tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Space {
+    Tokens,
+    /// Those whose logits are asked for.
+    Wanted,
+    /// Those of sequences that bring at least this many to the step.
+    Long(usize),
+    /// Those of sequences that bring fewer than this many.
+    Short(usize),
+}
+
+/// An address that a kernel is given. Indices refer to the lists of the [`Executable`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Argument {
+    /// This many bytes into the arena, which is aligned to 64.
+    Arena(usize),
+    Weight(usize),
+    /// A table with the address of each of the stack's weights.
+    Stack(usize),
+    Constant(usize),
+    /// The cache's pool. Page `p` starts `p · PAGE_POSITIONS` positions in. All caches share their page numbers.
+    Cache(usize),
+    /// Every sequence's page numbers in order of position, as u32.
+    Pages,
+    /// An i32 for each row of the space.
+    Table(Space, Field),
+}
+
+/// What a table says about each row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Field {
+    Token,
+    Position,
+    /// Where its sequence's page numbers start in [`Argument::Pages`].
+    FirstPage,
+    /// The same token's row in that space, or -1 if it has none.
+    RowIn(Space),
+}
