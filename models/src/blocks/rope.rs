@@ -1,0 +1,43 @@
+//! Rotary positions.
+
+use dsc_ir::{Block, Format, Map, Tensor};
+
+use crate::config::Rope;
+
+/// The cosine and sine of each pair's angle, at each row's position.
+#[derive(Clone, Copy, Debug)]
+pub struct Rotation<'b> {
+    pub cos: Tensor<'b>,
+    pub sin: Tensor<'b>,
+}
+
+impl<'b> Rotation<'b> {
+    pub fn new(block: &'b Block<'b>, rope: &Rope) -> Self {
+        // The angle is rounded to f32, as it was in training.
+        let frequencies = block.constant(rope.frequencies.iter().map(|&frequency| frequency as f32));
+        let angles = block.positions().map(Map::Round(Format::F32)) * frequencies;
+        let amplitude = rope.amplitude as f32;
+        Self { cos: angles.map(Map::Cos) * amplitude, sin: angles.map(Map::Sin) * amplitude }
+    }
+
+    /// Rotates elements `i` and `i + d/2` of the last axis together.
+    pub fn half_split(self, x: Tensor<'b>) -> Tensor<'b> {
+        let (axis, half) = (x.last_axis(), x.width() / 2);
+        let (u, v) = self.rotate(x.slice(axis, 0..half), x.slice(axis, half..2 * half));
+        u.concat(axis, v)
+    }
+
+    /// Rotates elements `2i` and `2i + 1` of the last axis together.
+    pub fn interleaved(self, x: Tensor<'b>) -> Tensor<'b> {
+        let (axis, shape) = (x.last_axis(), x.shape());
+        let halved = [&shape[..axis], &[x.width() / 2]].concat();
+        let pairs = x.reshape(&[&halved[..], &[2]].concat());
+        let element = |i| pairs.slice(axis + 1, i..i + 1).reshape(&halved);
+        let (u, v) = self.rotate(element(0), element(1));
+        u.spread(1).concat(axis + 1, v.spread(1)).reshape(&shape)
+    }
+
+    fn rotate(self, u: Tensor<'b>, v: Tensor<'b>) -> (Tensor<'b>, Tensor<'b>) {
+        (u * self.cos - v * self.sin, u * self.sin + v * self.cos)
+    }
+}
