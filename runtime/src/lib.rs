@@ -1,5 +1,41 @@
 //! Loads and executes dsc artifacts.
+//!
+//! An [`Artifact`] is a file that holds an [`Executable`](executable::Executable). A [`Session`] joins that with
+//! [`Weights`], sets aside all the memory and threads that it will need, and then runs steps over ragged batches of
+//! sequences. Nothing here knows a model, the IR or a code generator.
 
 pub mod abi;
+mod artifact;
+mod code;
+mod error;
 pub mod executable;
+#[cfg(test)]
+mod fixtures;
+mod footprint;
+mod host;
 pub mod primitives;
+mod region;
+mod session;
+mod threads;
+mod validate;
+mod weights;
+
+pub use crate::artifact::Artifact;
+pub use crate::error::{Error, Result};
+pub use crate::footprint::Footprint;
+pub use crate::host::{available_memory, cpu_name};
+pub use crate::session::{Memory, Options, Segment, SequenceId, Session};
+pub use crate::weights::Weights;
+
+#[cfg(test)]
+mod tests {
+    /// A program that only runs artifacts must not have to build the IR, egg, Cranelift or a model.
+    #[test]
+    fn the_runtime_depends_on_no_part_of_the_compiler() {
+        let manifest: toml::Table = include_str!("../Cargo.toml").parse().unwrap();
+        let mut found: Vec<_> = manifest["dependencies"].as_table().unwrap().keys().map(String::as_str).collect();
+        found.sort_unstable();
+        assert_eq!(found.join(" "), "blake3 dsc-checkpoint half libc memmap2 miette postcard serde tempfile thiserror");
+        assert!(!manifest.contains_key("target") && !manifest.contains_key("build-dependencies"));
+    }
+}

@@ -1,0 +1,161 @@
+//! The `.dsc` file.
+//!
+//! | bytes | holds |
+//! |---|---|
+//! | 8 | [`MAGIC`] |
+//! | 4 | [`FORMAT_VERSION`] |
+//! | a section | the definition, in UTF-8 |
+//! | a section | the [`Executable`], in postcard's encoding |
+//!
+//! A section is its length in 8 bytes, the BLAKE3 hash of its contents, then those contents. Numbers are little-endian.
+//! Everything up to the end of the definition keeps this layout in every version, so that any release can rebuild any
+//! artifact.
+
+#[cfg(test)]
+mod tests;
+
+use std::fs::{File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use crate::error::{Error, Result};
+use crate::executable::Executable;
+
+/// The high bit and the line ending expose a transfer in text mode.
+const MAGIC: &[u8] = b"\x89DSC\r\n\x1a\n";
+
+/// Goes up with every change to [`crate::abi`] or [`crate::executable`].
+pub(crate) const FORMAT_VERSION: u32 = 1;
+
+/// A compiled model and what it was compiled from. It holds machine code: trust it only as you would a program.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Artifact {
+    /// The resolved model definition, which the runtime stores and never interprets.
+    pub definition: String,
+    /// What the compiler made of it.
+    pub executable: Executable,
+}
+
+impl Artifact {
+    /// Reads and checks a file. Whether this machine can run its code is left to [`crate::Session::new`].
+    pub fn load(path: &Path) -> Result<Self> {
+        Reader::open(path)?.artifact()
+    }
+
+    /// Reads only the definition, which works on a file of any version, whatever has happened to the rest of it.
+    pub fn load_definition(path: &Path) -> Result<String> {
+        let mut reader = Reader::open(path)?;
+        reader.version()?;
+        reader.definition()
+    }
+
+    /// Writes the file under a temporary name and renames it, so that `path` never holds part of an artifact.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        replace(path, &self.to_bytes()).map_err(|cause| Error::Unwritable { path: path.to_owned(), cause })
+    }
+
+    /// The contents of the file. Equal artifacts give equal bytes.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let body = postcard::to_stdvec(&self.executable).expect("postcard encodes every type in an executable");
+        let mut bytes = [MAGIC, &FORMAT_VERSION.to_le_bytes()].concat();
+        for section in [self.definition.as_bytes(), &body] {
+            bytes.extend((section.len() as u64).to_le_bytes());
+            bytes.extend(blake3::hash(section).as_bytes());
+            bytes.extend(section);
+        }
+        bytes
+    }
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    // A rename would take the place of a device or a pipe.
+    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut file = tempfile::Builder::new()
+        .prefix(".dsc-")
+        .suffix(".partial")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(path.parent().unwrap_or(path))?;
+    file.write_all(bytes)?;
+    file.as_file().sync_data()?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// Takes a file apart from its start, so that a large file of some other kind is refused after a few bytes.
+struct Reader<'a, R> {
+    path: &'a Path,
+    source: R,
+}
+
+impl<'a> Reader<'a, File> {
+    fn open(path: &'a Path) -> Result<Self> {
+        let source = File::open(path).map_err(|cause| Error::Unreadable { path: path.to_owned(), cause })?;
+        Ok(Self { path, source })
+    }
+}
+
+impl<R: Read> Reader<'_, R> {
+    fn artifact(mut self) -> Result<Artifact> {
+        let found = self.version()?;
+        if found != FORMAT_VERSION {
+            return Err(Error::OtherVersion { path: self.path.to_owned(), found });
+        }
+        let definition = self.definition()?;
+        let body = self.section("compiled model")?;
+        if !self.at_most(1)?.is_empty() {
+            return Err(self.damaged("it has bytes past its end"));
+        }
+        let executable: Executable = postcard::from_bytes(&body)
+            .map_err(|cause| self.damaged(format!("its compiled model cannot be decoded ({cause})")))?;
+        executable.validate().map_err(|problem| self.damaged(problem))?;
+        Ok(Artifact { definition, executable })
+    }
+
+    fn version(&mut self) -> Result<u32> {
+        if !MAGIC.starts_with(&self.at_most(MAGIC.len() as u64)?) {
+            return Err(Error::NotAnArtifact { path: self.path.to_owned() });
+        }
+        self.array().map(u32::from_le_bytes)
+    }
+
+    fn definition(&mut self) -> Result<String> {
+        String::from_utf8(self.section("definition")?).map_err(|_| self.damaged("its definition is not UTF-8"))
+    }
+
+    fn section(&mut self, name: &str) -> Result<Vec<u8>> {
+        let length = u64::from_le_bytes(self.array()?);
+        let checksum: [u8; blake3::OUT_LEN] = self.array()?;
+        let contents = self.at_most(length)?;
+        if (contents.len() as u64) < length {
+            return Err(self.truncated());
+        }
+        if blake3::hash(&contents) != checksum {
+            return Err(self.damaged(format!("its {name} does not match its checksum")));
+        }
+        Ok(contents)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        self.at_most(N as u64)?.try_into().map_err(|_| self.truncated())
+    }
+
+    /// Allocates for what is there, not for `length`, which may be nonsense.
+    fn at_most(&mut self, length: u64) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        match self.source.by_ref().take(length).read_to_end(&mut bytes) {
+            Ok(_) => Ok(bytes),
+            Err(cause) => Err(Error::Unreadable { path: self.path.to_owned(), cause }),
+        }
+    }
+
+    fn truncated(&self) -> Error {
+        Error::Truncated { path: self.path.to_owned() }
+    }
+
+    fn damaged(&self, problem: impl Into<String>) -> Error {
+        Error::Damaged { path: self.path.to_owned(), problem: problem.into() }
+    }
+}

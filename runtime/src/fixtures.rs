@@ -1,0 +1,37 @@
+//! An executable for the tests to vary.
+
+use crate::abi::{Primitive, Storage};
+use crate::executable::{Argument, Blocks, Call, Executable, Kernel, Limits, Plan, Space, Weight};
+
+/// Two plans, each of one call to a kernel that does nothing.
+pub(crate) fn executable() -> Executable {
+    let code = if cfg!(target_arch = "x86_64") { vec![0xc3] } else { 0xd65f_03c0_u32.to_le_bytes().to_vec() };
+    let call = Call {
+        kernel: 0,
+        arguments: vec![Argument::Arena(0)],
+        space: Space::Tokens,
+        blocks: Blocks::Rows { fan_out: 1 },
+        rows_per_block: 4,
+        tiles: 2,
+    };
+    let plan =
+        |max_rows| Plan { max_rows, launches: vec![vec![call.clone()]], output: 64, weight_traffic: 0, operations: 0 };
+    Executable {
+        architecture: std::env::consts::ARCH.to_owned(),
+        features: Vec::new(),
+        imports: vec![Primitive::TopK],
+        kernels: vec![Kernel { name: "return".to_owned(), code, scratch_bytes: 100 }],
+        weights: vec![weight("matrix", Storage::Bf16, &[2, 3])],
+        stacks: vec![vec![0, 0]],
+        constants: vec![vec![0.5]],
+        caches: vec![4],
+        plans: vec![plan(1), plan(80)],
+        arena_bytes: 4096,
+        vocabulary: 50,
+        limits: Limits { max_context: 100, max_batch: 3, max_rows: 80, max_wanted: 4 },
+    }
+}
+
+pub(crate) fn weight(name: &str, storage: Storage, shape: &[usize]) -> Weight {
+    Weight { name: name.to_owned(), storage, shape: shape.to_vec() }
+}

@@ -1,0 +1,80 @@
+//! How much memory an executable needs. A session sizes its mappings by these same functions.
+//!
+//! Sizes saturate, so that an absurd model is refused for its size instead of overflowing.
+
+use crate::abi::{PAGE_POSITIONS, WORKSPACE_BYTES};
+use crate::executable::{Executable, Limits, Weight};
+use crate::session::table_bytes;
+use crate::threads::Padded;
+
+/// The memory that a [`crate::Session`] maps. Code and launch lists, which are small, are not counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Footprint {
+    /// Mapped from the checkpoint, so this may exceed the machine's memory.
+    pub weight_bytes: u64,
+    /// The page pools of all caches.
+    pub cache_bytes: u64,
+    /// The values that pass between kernels.
+    pub arena_bytes: u64,
+    /// Scratch, workspaces and the tables of a step.
+    pub thread_bytes: u64,
+}
+
+impl Footprint {
+    /// The sum of the four parts.
+    pub fn total(&self) -> u64 {
+        self.weight_bytes.saturating_add(self.working_bytes())
+    }
+
+    /// What no file backs.
+    pub(crate) fn working_bytes(&self) -> u64 {
+        self.cache_bytes.saturating_add(self.arena_bytes).saturating_add(self.thread_bytes)
+    }
+}
+
+impl Executable {
+    /// The memory of a session with these limits and this many threads.
+    pub fn footprint(&self, limits: Limits, threads: usize) -> Footprint {
+        Footprint {
+            weight_bytes: sum(self.weights.iter().map(Weight::stored_bytes)),
+            cache_bytes: sum(self.caches.iter().map(|&position_bytes| limits.pool_bytes(position_bytes))),
+            arena_bytes: self.arena_bytes as u64,
+            thread_bytes: sum([
+                self.bytes_per_thread().saturating_mul(threads),
+                table_bytes(self, limits),
+                limits.pages().saturating_mul(size_of::<u32>()),
+            ]),
+        }
+    }
+
+    /// A workspace and then the largest scratch, padded so that no two threads share a cache line.
+    pub(crate) fn bytes_per_thread(&self) -> usize {
+        let scratch = self.kernels.iter().map(|kernel| kernel.scratch_bytes).max().unwrap_or(0);
+        scratch.saturating_add(WORKSPACE_BYTES).checked_next_multiple_of(align_of::<Padded<u8>>()).unwrap_or(usize::MAX)
+    }
+}
+
+impl Limits {
+    pub(crate) fn pages_per_sequence(self) -> usize {
+        self.max_context.div_ceil(PAGE_POSITIONS)
+    }
+
+    pub(crate) fn pages(self) -> usize {
+        self.pages_per_sequence().saturating_mul(self.max_batch)
+    }
+
+    /// The size of the pool of a cache that holds `position_bytes` for each position.
+    pub(crate) fn pool_bytes(self, position_bytes: usize) -> usize {
+        self.pages().saturating_mul(PAGE_POSITIONS).saturating_mul(position_bytes)
+    }
+}
+
+impl Weight {
+    pub(crate) fn stored_bytes(&self) -> usize {
+        self.shape.iter().fold(self.storage.bytes(), |bytes, &size| bytes.saturating_mul(size))
+    }
+}
+
+fn sum(sizes: impl IntoIterator<Item = usize>) -> u64 {
+    sizes.into_iter().fold(0, |total, bytes| total.saturating_add(bytes as u64))
+}

@@ -1,0 +1,97 @@
+//! Memory whose address generated code holds.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::slice;
+
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::error::{Error, Result};
+
+/// An anonymous mapping: zeroed, page-aligned, never moved, and free of cost until it is touched.
+///
+/// Kernels may write through [`Region::address`] while nothing borrows the contents.
+pub(crate) struct Region<T> {
+    mapping: MmapRaw,
+    element: PhantomData<T>,
+}
+
+/// A type for which every pattern of bits is a value.
+pub(crate) trait Integer {}
+impl Integer for u8 {}
+impl Integer for u32 {}
+impl Integer for i32 {}
+
+/// The size of memory page to ask the system for.
+#[derive(Clone, Copy)]
+pub(crate) enum Paging {
+    /// For memory that fills slowly, where clearing a huge page at each first touch would delay the first token.
+    Small,
+    /// For memory that every step ranges over.
+    Huge,
+}
+
+impl<T: Integer> Region<T> {
+    pub(crate) fn new(len: usize, paging: Paging, purpose: &'static str) -> Result<Self> {
+        let mapping = MmapRaw::from(map(len.saturating_mul(size_of::<T>()), purpose)?);
+        advise(&mapping, paging);
+        Ok(Self { mapping, element: PhantomData })
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        Address(self.mapping.as_mut_ptr())
+    }
+}
+
+impl<T: Integer> Deref for Region<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the mapping is ours, aligned and initialised, and any bits are a `T`.
+        unsafe { slice::from_raw_parts(self.mapping.as_ptr().cast(), self.mapping.len() / size_of::<T>()) }
+    }
+}
+
+impl<T: Integer> DerefMut for Region<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and the borrow is exclusive.
+        unsafe { slice::from_raw_parts_mut(self.mapping.as_mut_ptr().cast(), self.mapping.len() / size_of::<T>()) }
+    }
+}
+
+pub(crate) fn map(bytes: usize, purpose: &'static str) -> Result<MmapMut> {
+    MmapMut::map_anon(bytes).map_err(|cause| Error::MappingRefused { purpose, bytes, cause })
+}
+
+#[cfg(target_os = "linux")]
+fn advise(mapping: &MmapRaw, paging: Paging) {
+    // A kernel without huge pages refuses the advice, which changes only speed.
+    let _ = mapping.advise(match paging {
+        Paging::Small => memmap2::Advice::NoHugePage,
+        Paging::Huge => memmap2::Advice::HugePage,
+    });
+}
+
+#[cfg(not(target_os = "linux"))]
+fn advise(_: &MmapRaw, _: Paging) {}
+
+/// A pointer for kernels, which any thread may hold.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Address(pub(crate) *mut u8);
+
+// SAFETY: an address gives no access by itself; whoever reads or writes through it answers for that.
+unsafe impl Send for Address {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Address {}
+
+impl Address {
+    /// The start of memory that kernels only read.
+    pub(crate) fn of<T>(slice: &[T]) -> Self {
+        Self(slice.as_ptr().cast_mut().cast())
+    }
+
+    pub(crate) fn plus(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+}

@@ -1,0 +1,122 @@
+//! Runs launches on a team of threads.
+//!
+//! A call's work items are its (block, tile) pairs, block-major. A thread that finds none left to claim goes straight
+//! on to the launch's next call; threads meet only between launches.
+
+use std::sync::Mutex;
+
+use super::blocks::{Block, Cutter};
+use super::program::{BoundCall, Program};
+use super::tables::Tables;
+use crate::abi::{WORKSPACE_BYTES, WorkItem};
+use crate::error::{Error, Result};
+use crate::executable::{Blocks, Executable};
+use crate::region::{Address, Paging, Region};
+use crate::threads::{Claimant, Padded, Team};
+
+pub(super) struct Executor {
+    team: Team,
+    /// Each is locked only by its own thread.
+    workers: Vec<Padded<Mutex<Worker>>>,
+    // The workers point into this.
+    _memory: Region<u8>,
+}
+
+/// What one thread keeps to itself.
+struct Worker {
+    claimant: Claimant,
+    cutter: Cutter,
+    workspace: Address,
+    scratch: Address,
+}
+
+impl Executor {
+    pub(super) fn new(executable: &Executable, max_batch: usize, threads: usize) -> Result<Self> {
+        let launches = || executable.plans.iter().flat_map(|plan| &plan.launches);
+        let max_calls = launches().map(Vec::len).max().unwrap_or(0);
+        let runs = launches().flatten().map(|call| match call.blocks {
+            Blocks::Rows { .. } => 1,
+            Blocks::Sequences => max_batch,
+            Blocks::Groups { count, .. } => count,
+        });
+        let max_runs = runs.max().unwrap_or(0);
+
+        let stride = executable.bytes_per_thread();
+        let memory = Region::new(stride * threads, Paging::Huge, "scratch")?;
+        let workers = Claimant::team(threads, max_calls).enumerate().map(|(thread, claimant)| {
+            let workspace = memory.address().plus(thread * stride);
+            let scratch = workspace.plus(WORKSPACE_BYTES);
+            Padded(Mutex::new(Worker { claimant, cutter: Cutter::new(max_runs), workspace, scratch }))
+        });
+        let team = Team::new(threads).map_err(|cause| Error::ThreadsRefused { threads, cause })?;
+        Ok(Self { team, workers: workers.collect(), _memory: memory })
+    }
+
+    /// Runs `launches` in order, and returns with all threads idle.
+    ///
+    /// # Safety
+    /// The launches must be the next ones of the plan of `program` that `tables` were filled for, with a batch that
+    /// fits it and has its pages. The program's operands must be alive, and its buffers not borrowed.
+    pub(super) unsafe fn run(&mut self, program: &Program, launches: &[Vec<BoundCall>], tables: &Tables) {
+        let has_rows = |call: &BoundCall| tables.rows(call.space) > 0;
+        self.team.run(&|member| {
+            let mut worker = self.workers[member.thread].0.lock().expect("a job that panics aborts");
+            for (number, launch) in launches.iter().filter(|launch| launch.iter().any(has_rows)).enumerate() {
+                if number > 0 {
+                    member.meet();
+                }
+                worker.claimant.begin_launch(launch.len());
+                for (index, call) in launch.iter().enumerate().filter(|(_, call)| has_rows(call)) {
+                    // SAFETY: the caller's promise, and all threads have finished the launches before this one.
+                    unsafe { worker.run_call(program, index, call, tables) };
+                }
+            }
+        });
+    }
+}
+
+impl Worker {
+    /// Takes part in the call that has this `index` in the current launch.
+    ///
+    /// # Safety
+    /// As for [`Executor::run`], and earlier launches must be complete.
+    unsafe fn run_call(&mut self, program: &Program, index: usize, call: &BoundCall, tables: &Tables) {
+        let blocks = match call.blocks {
+            Blocks::Rows { fan_out } => self.cutter.cut([0, tables.rows(call.space) * fan_out], call.rows_per_block),
+            Blocks::Sequences => self.cutter.cut(tables.bounds(call.space).iter().copied(), call.rows_per_block),
+            Blocks::Groups { argument, count } => {
+                let starts = call.arguments[argument].0.cast::<u32>();
+                // SAFETY: validation put the starts inside the arena, and an earlier launch wrote them.
+                let start = |group| unsafe { starts.add(group).read_unaligned() } as usize;
+                self.cutter.cut((0..count + 1).map(start), call.rows_per_block)
+            }
+        };
+        let mut item = WorkItem {
+            arguments: call.arguments.as_ptr().cast(),
+            primitives: program.primitives.as_ptr(),
+            scratch: self.scratch.0,
+            workspace: self.workspace.0,
+            first_row: 0,
+            rows: 0,
+            group: 0,
+            tile: 0,
+            run_prologue: 0,
+        };
+        // The items of the block whose prologue is in the scratch.
+        let mut staged = 0..0;
+        self.claimant.work(index, blocks * call.tiles, |number| {
+            let is_new_block = !staged.contains(&number);
+            if is_new_block {
+                let block = number / call.tiles;
+                staged = block * call.tiles..(block + 1) * call.tiles;
+                let Block { run, rows } = self.cutter.block(block);
+                (item.first_row, item.rows) = (rows.start, rows.len());
+                item.group = if matches!(call.blocks, Blocks::Groups { .. }) { run } else { 0 };
+            }
+            item.tile = number - staged.start;
+            item.run_prologue = usize::from(is_new_block);
+            // SAFETY: the item is as the kernel's contract describes, and no other thread has claimed it.
+            unsafe { (call.kernel)(&item) };
+        });
+    }
+}

@@ -1,0 +1,48 @@
+//! The choices that are left until a model is run.
+
+use crate::error::{Error, Result};
+use crate::executable::{Executable, Limits};
+use crate::host;
+use crate::primitives::Isa;
+use crate::threads::MAX_THREADS;
+
+/// How a [`crate::Session`] runs its executable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// From 1 to 1024. The thread that calls for a step is one of them.
+    pub threads: usize,
+    /// The instruction set of the primitives.
+    pub isa: Isa,
+    /// The executable's, or lower.
+    pub limits: Limits,
+}
+
+impl Options {
+    /// All cores, the best instruction set, and the limits that the executable was compiled for.
+    pub fn new(executable: &Executable) -> Self {
+        Self { threads: host::cores().min(MAX_THREADS), isa: Isa::detect(), limits: executable.limits }
+    }
+
+    /// Refuses what the executable or this machine does not allow.
+    pub(super) fn check(&self, executable: &Executable) -> Result<()> {
+        let Self { threads, isa, limits } = *self;
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::ThreadCount { threads });
+        }
+        if !Isa::supported().contains(&isa) {
+            return Err(Error::UnsupportedIsa { isa });
+        }
+        for ((name, requested), (_, compiled)) in limits.by_name().into_iter().zip(executable.limits.by_name()) {
+            if !(1..=compiled).contains(&requested) {
+                return Err(Error::LimitOutOfRange { name, requested, compiled });
+            }
+        }
+        let needed = executable.footprint(limits, threads);
+        match host::available_memory() {
+            Some(available) if available < needed.working_bytes() => {
+                Err(Error::SessionDoesNotFit { needed, available })
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! An executable's plans with every index turned into an address, so that a step looks nothing up.
+
+use super::buffers::Buffers;
+use super::ledger::Ledger;
+use super::tables::{Layout, Tables};
+use crate::abi::{KernelFn, PrimitiveFn};
+use crate::code::Code;
+use crate::error::Result;
+use crate::executable::{Argument, Blocks, Call, Executable, Plan};
+use crate::primitives::{self, Isa};
+use crate::region::Address;
+use crate::weights::Weights;
+
+/// It may be run for as long as everything in its [`Operands`] lives.
+pub(super) struct Program {
+    pub(super) plans: Vec<BoundPlan>,
+    pub(super) primitives: Vec<PrimitiveFn>,
+    // The calls point into these two.
+    _code: Code,
+    _stacks: Vec<Vec<Address>>,
+}
+
+pub(super) struct BoundPlan {
+    pub(super) layout: Layout,
+    pub(super) launches: Vec<Vec<BoundCall>>,
+}
+
+/// A [`Call`] that is ready to run.
+pub(super) struct BoundCall {
+    pub(super) kernel: KernelFn,
+    pub(super) arguments: Box<[Address]>,
+    /// As the plan's [`Layout`] numbers it.
+    pub(super) space: usize,
+    pub(super) blocks: Blocks,
+    pub(super) rows_per_block: usize,
+    pub(super) tiles: usize,
+}
+
+/// The owners of what arguments point to.
+pub(super) struct Operands<'a> {
+    pub(super) executable: &'a Executable,
+    pub(super) weights: &'a Weights,
+    pub(super) buffers: &'a Buffers,
+    pub(super) ledger: &'a Ledger,
+    pub(super) tables: &'a Tables,
+}
+
+impl Program {
+    pub(super) fn bind(operands: Operands<'_>, isa: Isa) -> Result<Self> {
+        let Operands { executable, weights, .. } = operands;
+        let stack = |stack: &Vec<usize>| stack.iter().map(|&weight| Address::of(weights.bytes(weight))).collect();
+        let binder = Binder {
+            operands,
+            code: Code::load(&executable.kernels)?,
+            stacks: executable.stacks.iter().map(stack).collect(),
+        };
+        Ok(Self {
+            plans: executable.plans.iter().map(|plan| binder.plan(plan)).collect(),
+            primitives: executable.imports.iter().map(|&primitive| primitives::resolve(primitive, isa)).collect(),
+            _code: binder.code,
+            _stacks: binder.stacks,
+        })
+    }
+}
+
+struct Binder<'a> {
+    operands: Operands<'a>,
+    code: Code,
+    stacks: Vec<Vec<Address>>,
+}
+
+impl Binder<'_> {
+    fn plan(&self, plan: &Plan) -> BoundPlan {
+        let layout = Layout::of(plan);
+        let launch = |calls: &Vec<Call>| calls.iter().map(|call| self.call(call, &layout)).collect();
+        BoundPlan { launches: plan.launches.iter().map(launch).collect(), layout }
+    }
+
+    fn call(&self, call: &Call, layout: &Layout) -> BoundCall {
+        BoundCall {
+            kernel: self.code.entry(call.kernel),
+            arguments: call.arguments.iter().map(|&argument| self.address(argument, layout)).collect(),
+            space: layout.space(call.space),
+            blocks: call.blocks,
+            rows_per_block: call.rows_per_block,
+            tiles: call.tiles,
+        }
+    }
+
+    fn address(&self, argument: Argument, layout: &Layout) -> Address {
+        let Operands { executable, weights, buffers, ledger, tables } = self.operands;
+        match argument {
+            Argument::Arena(offset) => buffers.arena.address().plus(offset),
+            Argument::Weight(weight) => Address::of(weights.bytes(weight)),
+            Argument::Stack(stack) => Address::of(&self.stacks[stack]),
+            Argument::Constant(constant) => Address::of(&executable.constants[constant]),
+            Argument::Cache(cache) => buffers.pools[cache].address(),
+            Argument::Pages => ledger.page_table(),
+            Argument::Table(space, field) => tables.address(layout, space, field),
+        }
+    }
+}

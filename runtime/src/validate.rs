@@ -1,0 +1,143 @@
+//! Checks that an executable's indices and sizes hold together, so that the rest of the runtime can rely on them.
+//!
+//! What the machine code does with its arguments cannot be checked.
+
+use crate::executable::{Argument, Blocks, Call, Executable, Limits, Plan};
+
+/// Tables hold rows, positions, pages and tokens as i32, and work items are counted in 32 bits.
+const MAX_COUNT: usize = i32::MAX as usize;
+
+/// No machine has this much, and sums of a few such sizes cannot overflow.
+const MAX_BYTES: usize = 1 << 48;
+
+/// What is wrong, as a clause.
+type Check = Result<(), String>;
+
+impl Executable {
+    pub(crate) fn validate(&self) -> Check {
+        for (name, limit) in self.limits.by_name() {
+            count(name, limit)?;
+        }
+        count("the number of cache pages", self.limits.pages())?;
+        count("the vocabulary", self.vocabulary)?;
+        at_most("the size of the arena", self.arena_bytes, MAX_BYTES)?;
+        self.caches.iter().try_for_each(|&bytes| count("the size of a cached position", bytes))?;
+        self.stacks.iter().flatten().try_for_each(|&weight| index("weight", weight, &self.weights))?;
+        for kernel in &self.kernels {
+            count("the size of a kernel", kernel.code.len())?;
+            at_most("the scratch size of a kernel", kernel.scratch_bytes, MAX_BYTES)?;
+        }
+        if !self.plans.is_sorted_by_key(|plan| plan.max_rows) {
+            return Err("the plans are out of order".into());
+        }
+        if self.plans.last().is_none_or(|plan| plan.max_rows < self.limits.max_rows) {
+            return Err(format!("no plan takes {} rows", self.limits.max_rows));
+        }
+        for (number, plan) in self.plans.iter().enumerate() {
+            self.validate_plan(plan).map_err(|problem| format!("in plan {number}, {problem}"))?;
+        }
+        Ok(())
+    }
+
+    fn validate_plan(&self, plan: &Plan) -> Check {
+        count("max_rows", plan.max_rows)?;
+        if !plan.output.is_multiple_of(align_of::<f32>()) {
+            return Err(format!("the logits lie unaligned, at {}", plan.output));
+        }
+        let logits = plan.max_rows.min(self.limits.max_wanted) * self.vocabulary;
+        at_most("the end of the logits", plan.output.saturating_add(logits * size_of::<f32>()), self.arena_bytes)?;
+        plan.launches.iter().flatten().try_for_each(|call| self.validate_call(call, plan.max_rows))
+    }
+
+    fn validate_call(&self, call: &Call, max_rows: usize) -> Check {
+        index("kernel", call.kernel, &self.kernels)?;
+        count("the number of rows in a block", call.rows_per_block)?;
+        count("the number of tiles", call.tiles)?;
+        call.arguments.iter().try_for_each(|&argument| self.validate_argument(argument))?;
+        match call.blocks {
+            Blocks::Rows { fan_out } => count("the number of rows in a call", fan_out.saturating_mul(max_rows)),
+            Blocks::Sequences => Ok(()),
+            Blocks::Groups { argument, count: groups } => {
+                count("the number of groups", groups)?;
+                let Some(Argument::Arena(offset)) = call.arguments.get(argument) else {
+                    return Err(format!(
+                        "argument {argument} should hold the starts of groups, and is not in the arena"
+                    ));
+                };
+                at_most("the end of the groups' starts", offset + (groups + 1) * size_of::<u32>(), self.arena_bytes)
+            }
+        }
+    }
+
+    fn validate_argument(&self, argument: Argument) -> Check {
+        match argument {
+            Argument::Arena(offset) => at_most("an offset in the arena", offset, self.arena_bytes),
+            Argument::Weight(weight) => index("weight", weight, &self.weights),
+            Argument::Stack(stack) => index("stack", stack, &self.stacks),
+            Argument::Constant(constant) => index("constant", constant, &self.constants),
+            Argument::Cache(cache) => index("cache", cache, &self.caches),
+            Argument::Pages | Argument::Table(..) => Ok(()),
+        }
+    }
+}
+
+impl Limits {
+    /// Each limit under the name that users know it by.
+    pub(crate) fn by_name(self) -> [(&'static str, usize); 4] {
+        [
+            ("--max-context", self.max_context),
+            ("--max-batch", self.max_batch),
+            ("--prefill-chunk", self.max_rows),
+            ("the limit on rows of logits", self.max_wanted),
+        ]
+    }
+}
+
+fn count(name: &str, value: usize) -> Check {
+    if value == 0 { Err(format!("{name} is 0")) } else { at_most(name, value, MAX_COUNT) }
+}
+
+fn at_most(name: &str, value: usize, limit: usize) -> Check {
+    if value <= limit { Ok(()) } else { Err(format!("{name} is {value}, which is over {limit}")) }
+}
+
+fn index<T>(name: &str, index: usize, list: &[T]) -> Check {
+    if index < list.len() { Ok(()) } else { Err(format!("{name} {index} is named, and there are {}", list.len())) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures;
+
+    #[test]
+    fn each_inconsistency_is_named() {
+        fn call(executable: &mut Executable) -> &mut Call {
+            &mut executable.plans[1].launches[0][0]
+        }
+        type Spoil = fn(&mut Executable);
+        let cases: [(Spoil, &str); 14] = [
+            (|e| e.limits.max_batch = 0, "--max-batch is 0"),
+            (|e| e.limits.max_batch = MAX_COUNT, "cache pages"),
+            (|e| e.limits.max_rows = 999, "no plan takes 999 rows"),
+            (|e| e.plans.reverse(), "out of order"),
+            (|e| e.plans[0].output = usize::MAX - 3, "in plan 0, the end of the logits"),
+            (|e| e.plans[0].output = 2, "unaligned"),
+            (|e| e.stacks[0][0] = 7, "weight 7"),
+            (|e| call(e).kernel = 9, "in plan 1, kernel 9"),
+            (|e| call(e).rows_per_block = 0, "rows in a block is 0"),
+            (|e| call(e).arguments.push(Argument::Cache(1)), "cache 1"),
+            (|e| call(e).arguments.push(Argument::Arena(1 << 30)), "offset in the arena"),
+            (|e| call(e).blocks = Blocks::Rows { fan_out: usize::MAX }, "rows in a call"),
+            (|e| call(e).blocks = Blocks::Groups { argument: 99, count: 4 }, "argument 99"),
+            (|e| call(e).blocks = Blocks::Groups { argument: 0, count: 1 << 20 }, "groups' starts"),
+        ];
+        assert_eq!(fixtures::executable().validate(), Ok(()));
+        for (spoil, expected) in cases {
+            let mut executable = fixtures::executable();
+            spoil(&mut executable);
+            let problem = executable.validate().unwrap_err();
+            assert!(problem.contains(expected), "{problem}");
+        }
+    }
+}
