@@ -1,7 +1,7 @@
 //! A model that is ready to run: its memory, its threads and its open sequences.
 //!
-//! All allocation and all resolving of addresses happen in [`Session::new`]. A step checks its [`batch`], reserves pages
-//! in the [`ledger`], fills the [`tables`], has the [`executor`] run one plan of the [`program`], and commits.
+//! All allocation and all resolving of addresses happen in [`Session::new`]. A step checks its [`batch`], reserves
+//! pages in the [`ledger`], fills the [`tables`], has the [`executor`] run one plan of the [`program`], and commits.
 
 mod batch;
 mod blocks;
@@ -140,7 +140,7 @@ impl Session {
     ) -> Result<()> {
         let batch = self.check(segments)?;
         let plans = &self.executable.plans;
-        let limit = plans.get(plan).ok_or_else(|| Error::UnknownPlan { plan, plans: plans.len() })?.max_rows;
+        let limit = plans.get(plan).ok_or(Error::UnknownPlan { plan, plans: plans.len() })?.max_rows;
         if batch.rows > limit {
             return Err(Error::TooManyRows { rows: batch.rows, limit });
         }
