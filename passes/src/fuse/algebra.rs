@@ -1,0 +1,159 @@
+//! Rules that give a value another form. Cost decides between the forms.
+
+use dsc_ir::{Attend, Map, Op, Reduction, Space, Split, View};
+use egg::Id;
+
+use super::graph::{Builder, Head, Rule, Term};
+
+pub(super) const RULES: [Rule; 6] = [ABSORB, BY_LENGTH, SPLIT, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
+
+/// `q·(U c) = (Uᵀq)·c` and `Σ p (V c) = V (Σ p c)`: projects each query once, not each cached position. Changes bits.
+pub(super) const ABSORB: Rule = Rule { name: "absorb-projections", head: is_attend, derive: absorb };
+
+/// Attends for long and for short sequences apart, so that each can take its own form in a mixed step. Keeps bits.
+pub(super) const BY_LENGTH: Rule = Rule { name: "attend-by-length", head: is_attend, derive: by_length };
+
+/// Attends to parts of the cache at once and combines them, for when there are too few queries to share out. Changes bits.
+pub(super) const SPLIT: Rule = Rule { name: "split-positions", head: is_attend, derive: split };
+
+/// Sorts rows by their chosen matrix, so that each matrix is read once. Changes bits only as the order of a sum does.
+pub(super) const SORT_CHOICES: Rule =
+    Rule { name: "sort-choices", head: |head| *head == Head::Value(Op::ContractChosen), derive: sort_choices };
+
+/// `f(collect x) = collect (f x)`: element-wise work can happen in sorted order. Keeps bits.
+pub(super) const MAP_SORTED: Rule =
+    Rule { name: "map-sorted", head: |head| matches!(head, Head::Value(Op::Map(_))), derive: map_sorted };
+
+/// `dispatch (collect x) = x`: saves a round trip between two sorted contractions. Keeps bits.
+pub(super) const STAY_SORTED: Rule =
+    Rule { name: "stay-sorted", head: |head| *head == Head::Value(Op::Dispatch), derive: stay_sorted };
+
+fn is_attend(head: &Head) -> bool {
+    matches!(head, Head::Value(Op::Attend(_)))
+}
+
+fn absorb(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let (Head::Value(Op::Attend(options)), &[queries, keys, values, key_up, value_up]) =
+        (&term.head, &term.children[..])
+    else {
+        return Vec::new();
+    };
+    let (width, projected, latent) = (graph.ty(queries).shape[1], graph.ty(key_up).shape[1], graph.ty(key_up).shape[2]);
+
+    let front = slice(graph, queries, 1, 0, projected);
+    let key_down = view(graph, key_up, View::Transpose(1, 2));
+    let mut absorbed = graph.value(Op::Contract, &[front, key_down]);
+    if projected < width {
+        let mut rest = slice(graph, queries, 1, projected, width - projected);
+        if graph.ty(rest).format != graph.ty(absorbed).format {
+            rest = map(graph, Map::Round(graph.ty(absorbed).format), &[rest]);
+        }
+        absorbed = graph.value(Op::Concat(1), &[absorbed, rest]);
+    }
+    let mixed = graph.value(Op::Attend(Attend { value_width: latent, ..*options }), &[absorbed, keys, values]);
+    vec![graph.value(Op::Contract, &[mixed, value_up])]
+}
+
+fn by_length(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let (Head::Value(op), &[queries, keys, _, key_up, value_up]) = (&term.head, &term.children[..]) else {
+        return Vec::new();
+    };
+    let (projected, latent, value) =
+        (graph.ty(key_up).shape[1], graph.ty(key_up).shape[2], graph.ty(value_up).shape[1]);
+    // Multiply-adds for one head and one cached position: to project it, and what each query then saves.
+    let to_project = latent * (projected + value);
+    let saved = (graph.ty(keys).shape[1] + latent).saturating_sub(graph.ty(queries).shape[1] + value);
+    if saved == 0 || graph.ty(queries).rows() != Some(Space::Tokens.into()) {
+        return Vec::new();
+    }
+    let break_even = to_project.div_ceil(saved);
+    let parts = [Space::Long(break_even), Space::Short(break_even)].map(|space| {
+        let queries = graph.value(Op::Restrict(space), &[queries]);
+        graph.value(op.clone(), &[&[queries], &term.children[1..]].concat())
+    });
+    vec![graph.value(Op::Merge, &parts)]
+}
+
+fn split(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let (Head::Value(Op::Attend(options @ Attend { split: None, .. })), &[queries, keys, _]) =
+        (&term.head, &term.children[..])
+    else {
+        return Vec::new();
+    };
+    let (heads, groups, width) = (graph.ty(queries).shape[0], graph.ty(keys).shape[0], options.value_width);
+    let (parts, per_group) = (graph.target.workers.div_ceil(groups), heads / groups);
+    if parts == 1 {
+        return Vec::new();
+    }
+    let split = Some(Split { parts, span: graph.target.page_positions });
+    let partial = graph.value(Op::Attend(Attend { split, ..*options }), &term.children);
+    let partial = view(graph, partial, View::Reshape(vec![groups, parts, per_group, width + 1]));
+    let means = slice(graph, partial, 3, 0, width);
+    let log_sums = slice(graph, partial, 3, width, 1);
+    let log_sums = view(graph, log_sums, View::Reshape(vec![groups, parts, per_group]));
+
+    // A part counts by its share of the softmax denominator.
+    let over_parts = |graph: &mut Builder, reduction, x| {
+        let reduced = graph.value(Op::Reduce(reduction, 1), &[x]);
+        view(graph, reduced, View::Broadcast { axis: 1, len: parts })
+    };
+    let largest = over_parts(graph, Reduction::Max, log_sums);
+    let shifted = map(graph, Map::Sub, &[log_sums, largest]);
+    let sums = map(graph, Map::Exp, &[shifted]);
+    let total = over_parts(graph, Reduction::Sum, sums);
+    let shares = map(graph, Map::Div, &[sums, total]);
+    let shares = view(graph, shares, View::Broadcast { axis: 3, len: width });
+    let weighted = map(graph, Map::Mul, &[means, shares]);
+    let combined = graph.value(Op::Reduce(Reduction::Sum, 1), &[weighted]);
+    vec![view(graph, combined, View::Reshape(vec![heads, width]))]
+}
+
+fn sort_choices(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let &[x, stack, indices] = &term.children[..] else { return Vec::new() };
+    if graph.ty(x).rows().is_some_and(|rows| rows.choices.is_some()) {
+        return Vec::new();
+    }
+    let groups = graph.value(Op::Sort(graph.ty(stack).shape[0]), &[indices]);
+    let sorted = graph.value(Op::Dispatch, &[x, groups]);
+    let products = graph.value(Op::ContractGroups, &[sorted, stack, groups]);
+    vec![graph.value(Op::Collect, &[products, groups])]
+}
+
+fn map_sorted(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let Head::Value(op) = &term.head else { return Vec::new() };
+    let Some((_, groups)) = term.children.iter().find_map(|&operand| collected(graph, operand)) else {
+        return Vec::new();
+    };
+    let sorted = |&operand: &Id| match collected(graph, operand) {
+        Some((inner, other)) => graph.same(other, groups).then_some(inner),
+        None => graph.forms(operand).into_iter().find_map(|(op, operands)| {
+            let same_for_all = matches!(op, Op::View(View::Broadcast { axis: 0, .. }));
+            (same_for_all && graph.ty(operand).rows().is_none()).then(|| operands[0])
+        }),
+    };
+    let Some(operands) = term.children.iter().map(sorted).collect::<Option<Vec<Id>>>() else { return Vec::new() };
+    let mapped = graph.value(op.clone(), &operands);
+    vec![graph.value(Op::Collect, &[mapped, groups])]
+}
+
+fn stay_sorted(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let round_trip = collected(graph, term.children[0]).filter(|&(_, groups)| graph.same(groups, term.children[1]));
+    round_trip.map(|(inner, _)| inner).into_iter().collect()
+}
+
+/// The sorted rows and the sort that `value` is collected from, if it has that form.
+fn collected(graph: &Builder, value: Id) -> Option<(Id, Id)> {
+    graph.forms(value).into_iter().find(|(op, _)| *op == Op::Collect).map(|(_, operands)| (operands[0], operands[1]))
+}
+
+fn map(graph: &mut Builder, function: Map, operands: &[Id]) -> Id {
+    graph.value(Op::Map(function), operands)
+}
+
+fn view(graph: &mut Builder, x: Id, view: View) -> Id {
+    graph.value(Op::View(view), &[x])
+}
+
+fn slice(graph: &mut Builder, x: Id, axis: usize, start: usize, len: usize) -> Id {
+    view(graph, x, View::Slice { axis, start, len })
+}

@@ -1,0 +1,125 @@
+//! Writes a partition's kernels out as functions.
+
+use std::collections::BTreeMap;
+
+use dsc_ir::{Function, Op, Value};
+
+use super::choices::{Choices, GoalId, Selection};
+use super::cost::{Partition, Priced};
+use super::graph::Step;
+use crate::kernel::is_anchor;
+use crate::{Blocks, Kernel, Place, Work};
+
+/// A block as kernels, in an order that they can run in.
+#[derive(Clone, Debug)]
+pub(crate) struct FusedBlock {
+    pub(crate) kernels: Vec<FusedKernel>,
+    pub(crate) results: Vec<Slot>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct FusedKernel {
+    pub(crate) kernel: Kernel,
+    pub(crate) inputs: Vec<Slot>,
+    pub(crate) work: Work,
+}
+
+/// A buffer within a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Slot {
+    Param(usize),
+    Result { kernel: usize, index: usize },
+}
+
+pub(super) fn assemble(name: &str, choices: &Choices, selection: &Selection, partition: &Partition) -> FusedBlock {
+    let slot = |buffer: GoalId| match choices.chosen(selection, buffer).step {
+        Step::Given(index, _) => Slot::Param(index),
+        _ => {
+            let mut filled = partition.kernels.iter().enumerate().filter_map(|(kernel, priced)| {
+                priced.buffers.iter().position(|&other| other == buffer).map(|index| Slot::Result { kernel, index })
+            });
+            filled.next().expect("the partition fills every buffer that it reads")
+        }
+    };
+    let kernel = |priced: &Priced| {
+        let mut writer = Writer::new(choices, selection);
+        let results = priced.buffers.iter().map(|&buffer| writer.value(choices.chosen(selection, buffer).needs[0]));
+        writer.body.results = results.collect();
+        let Writer { mut body, places, loads, .. } = writer;
+        body.name = kernel_name(name, &body);
+        let kernel = Kernel { blocks: blocks(&body), body, places, rows: priced.rows, schedule: priced.schedule };
+        FusedKernel { kernel, inputs: loads.into_iter().map(slot).collect(), work: priced.work }
+    };
+    FusedBlock {
+        kernels: partition.kernels.iter().map(kernel).collect(),
+        results: choices.roots.iter().copied().map(slot).collect(),
+    }
+}
+
+struct Writer<'a> {
+    choices: &'a Choices,
+    selection: &'a Selection,
+    body: Function,
+    places: Vec<Place>,
+    /// The buffer behind each parameter.
+    loads: Vec<GoalId>,
+    written: BTreeMap<GoalId, Value>,
+}
+
+impl<'a> Writer<'a> {
+    fn new(choices: &'a Choices, selection: &'a Selection) -> Self {
+        let (places, loads) = (Vec::new(), Vec::new());
+        Self { choices, selection, body: Function::default(), places, loads, written: BTreeMap::new() }
+    }
+
+    fn value(&mut self, goal: GoalId) -> Value {
+        if let Some(&value) = self.written.get(&goal) {
+            return value;
+        }
+        let choice = self.choices.chosen(self.selection, goal);
+        let (value, place) = match &choice.step {
+            Step::Load(_) | Step::Inline | Step::Narrow(_) => return self.value(choice.needs[0]),
+            Step::Given(..) | Step::Kernel => {
+                self.loads.push(goal);
+                (self.body.param(self.choices[goal].ty.clone()), Place::Memory)
+            }
+            Step::Compute(place, op) => {
+                let operands: Vec<Value> = choice.needs.iter().map(|&need| self.value(need)).collect();
+                (self.body.push(op.clone(), &operands), *place)
+            }
+        };
+        let value = value.expect("the e-graph checked the shapes");
+        self.places.push(place);
+        self.written.insert(goal, value);
+        value
+    }
+}
+
+fn blocks(body: &Function) -> Blocks {
+    let mut demands = body.insts().filter_map(|(_, inst)| match inst.op {
+        Op::Attend(_) => Some(Blocks::Sequences),
+        Op::ContractGroups => Some(Blocks::Groups(inst.operands[2])),
+        _ => None,
+    });
+    demands.next().unwrap_or(Blocks::Anywhere)
+}
+
+/// The block, the operations that tell most about the kernel, and the shape of its first result.
+fn kernel_name(block: &str, body: &Function) -> String {
+    let mnemonic = |op: &Op| op.to_string().split(' ').next().unwrap_or_default().to_owned();
+    let mut parts = vec![block.to_owned()];
+    for (_, inst) in body.insts() {
+        let telling = matches!(inst.op, Op::Reduce(..) | Op::TopK(_) | Op::Sort(_) | Op::Gather | Op::Write);
+        if (telling || is_anchor(&inst.op)) && !parts.contains(&mnemonic(&inst.op)) {
+            parts.push(mnemonic(&inst.op));
+        }
+    }
+    let result = &body[body.results[0]];
+    if parts.len() == 1 {
+        parts.push(mnemonic(&result.op));
+    }
+    if !result.ty.shape.is_empty() {
+        parts.push(result.ty.shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x"));
+    }
+    parts.join("_")
+}

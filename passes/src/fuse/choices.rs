@@ -1,0 +1,142 @@
+//! A saturated e-graph, cut down to the steps that can be carried out and laid out for fast search.
+
+use std::collections::BTreeMap;
+use std::ops::Index;
+
+use dsc_ir::{Op, Type, entity};
+use egg::Id;
+
+use super::graph::{Graph, Head, Step};
+use crate::Place;
+use crate::kernel::is_anchor;
+
+entity!(
+    /// A goal: a buffer, a body or a use.
+    GoalId,
+    "g"
+);
+
+/// The goals of a block, each with the ways to meet it.
+#[derive(Debug)]
+pub(super) struct Choices {
+    pub(super) goals: Vec<Alternatives>,
+    /// The buffers of the block's results.
+    pub(super) roots: Vec<GoalId>,
+}
+
+#[derive(Debug)]
+pub(super) struct Alternatives {
+    pub(super) ty: Type,
+    /// Empty if nothing can meet the goal. No remaining choice needs such a goal.
+    pub(super) choices: Vec<Choice>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Choice {
+    pub(super) step: Step,
+    pub(super) needs: Vec<GoalId>,
+}
+
+/// For each goal, the index of a choice. Only those that the roots lead to matter.
+pub(super) type Selection = Vec<usize>;
+
+impl Choices {
+    /// `None` if some root cannot be met.
+    pub(super) fn freeze(graph: &Graph, roots: &[Id]) -> Option<Self> {
+        let mut classes: Vec<Id> = Vec::new();
+        let mut numbers: BTreeMap<Id, GoalId> = BTreeMap::new();
+        let mut number = |class: Id, classes: &mut Vec<Id>| {
+            *numbers.entry(graph.egraph.find(class)).or_insert_with(|| {
+                classes.push(class);
+                GoalId(classes.len() - 1)
+            })
+        };
+        let roots = roots.iter().map(|&root| number(root, &mut classes)).collect();
+        let mut frozen = Self { goals: Vec::new(), roots };
+        while let Some(&class) = classes.get(frozen.goals.len()) {
+            let mut choices = Vec::new();
+            for term in graph.egraph[class].iter() {
+                if let Head::Step(step) = &term.head {
+                    let needs = term.children.iter().map(|&child| number(child, &mut classes)).collect();
+                    choices.push(Choice { step: step.clone(), needs });
+                }
+            }
+            frozen.goals.push(Alternatives { ty: graph.egraph[class].data.clone(), choices });
+        }
+
+        frozen.drop_impossible();
+        frozen.drop_pointless();
+        frozen.drop_impossible();
+        frozen.roots.iter().all(|&root| !frozen[root].choices.is_empty()).then_some(frozen)
+    }
+
+    pub(super) fn chosen(&self, selection: &Selection, goal: GoalId) -> &Choice {
+        &self[goal].choices[selection[goal.0]]
+    }
+
+    /// The goals that the roots lead to under `selection`.
+    pub(super) fn live(&self, selection: &Selection) -> Vec<bool> {
+        let (mut live, mut pending) = (vec![false; self.goals.len()], self.roots.clone());
+        while let Some(goal) = pending.pop() {
+            if !std::mem::replace(&mut live[goal.0], true) {
+                pending.extend(&self.chosen(selection, goal).needs);
+            }
+        }
+        live
+    }
+
+    fn drop_impossible(&mut self) {
+        let possible = self.least_fixed_point(|choice, possible| choice.needs.iter().all(|need| possible[need.0]));
+        self.retain(|choice| choice.needs.iter().all(|need| possible[need.0]));
+    }
+
+    /// Drops choices that another always matches: they would only slow the search.
+    fn drop_pointless(&mut self) {
+        let anchored = self.least_fixed_point(|choice, anchored| match &choice.step {
+            Step::Compute(_, op) if is_anchor(op) => true,
+            Step::Compute(..) | Step::Inline => choice.needs.iter().any(|need| anchored[need.0]),
+            _ => false,
+        });
+        let is_tiled =
+            |goal: &Alternatives| goal.choices.iter().any(|c| matches!(c.step, Step::Compute(Place::Tile(_), _)));
+        let tiled: Vec<bool> = self.goals.iter().map(is_tiled).collect();
+        self.retain(|choice| choice.step != Step::Kernel || !tiled[choice.needs[0].0] || anchored[choice.needs[0].0]);
+
+        // Storing a broadcast is never better than storing what it repeats.
+        let repeats = |goal: &Alternatives| {
+            goal.choices.iter().all(|c| matches!(c.step, Step::Compute(_, Op::View(dsc_ir::View::Broadcast { .. }))))
+        };
+        let repeating: Vec<bool> = self.goals.iter().map(repeats).collect();
+        for goal in &mut self.goals {
+            if goal.choices.iter().any(|choice| choice.step == Step::Inline && repeating[choice.needs[0].0]) {
+                goal.choices.retain(|choice| choice.step == Step::Inline);
+            }
+        }
+    }
+
+    /// The smallest set of goals that holds each goal with a choice that `qualifies`, given the set.
+    fn least_fixed_point(&self, qualifies: impl Fn(&Choice, &[bool]) -> bool) -> Vec<bool> {
+        let mut set = vec![false; self.goals.len()];
+        let mut grew = true;
+        while std::mem::take(&mut grew) {
+            for (index, goal) in self.goals.iter().enumerate().rev() {
+                if !set[index] && goal.choices.iter().any(|choice| qualifies(choice, &set)) {
+                    (set[index], grew) = (true, true);
+                }
+            }
+        }
+        set
+    }
+
+    fn retain(&mut self, keep: impl Fn(&Choice) -> bool) {
+        self.goals.iter_mut().for_each(|goal| goal.choices.retain(&keep));
+    }
+}
+
+impl Index<GoalId> for Choices {
+    type Output = Alternatives;
+
+    fn index(&self, goal: GoalId) -> &Alternatives {
+        &self.goals[goal.0]
+    }
+}

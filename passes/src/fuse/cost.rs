@@ -1,0 +1,303 @@
+//! The kernels that a selection implies, their schedules, and what they cost.
+//!
+//! A kernel takes `max(bytes / bandwidth, multiply-adds / peak)`, plus its element-wise work. Kernels that do not depend
+//! on each other share a launch, and a launch's row kernels over the same rows are one kernel with several results. A
+//! launch takes its fixed cost plus the time of its kernels, but no less than its longest work item.
+
+use dsc_ir::{Class, Op, Rows, Space, Type};
+
+use super::choices::{Choice, Choices, GoalId, Selection};
+use super::graph::Step;
+use super::survey::{Repeat, Survey, Surveyor, map_count, stored_bytes};
+use crate::kernel::is_anchor;
+use crate::target::Workload;
+use crate::{Place, Schedule, Target, Work};
+
+/// Up to this many rows, a contraction is bound by reading its weights.
+const FEW_ROWS: usize = 16;
+/// Rows in a work item of a row kernel: enough to hide the cost of handing it out.
+const ROW_KERNEL_ROWS: usize = 8;
+
+pub(super) struct CostModel<'a> {
+    pub(super) choices: &'a Choices,
+    target: &'a Target,
+    workload: &'a Workload,
+    share_launches: bool,
+    surveyor: Surveyor<'a>,
+}
+
+/// A block cut into kernels, in an order that they can run in.
+#[derive(Debug)]
+pub(super) struct Partition {
+    pub(super) kernels: Vec<Priced>,
+    pub(super) seconds: f64,
+}
+
+#[derive(Debug)]
+pub(super) struct Priced {
+    pub(super) buffers: Vec<GoalId>,
+    pub(super) rows: Rows,
+    pub(super) schedule: Schedule,
+    pub(super) work: Work,
+    /// How long one work item takes.
+    item_seconds: f64,
+}
+
+/// A kernel before it is priced.
+struct Found {
+    buffers: Vec<GoalId>,
+    launch: usize,
+    survey: Survey,
+}
+
+#[derive(Clone, Copy)]
+enum Visit {
+    Unseen,
+    Open,
+    /// The buffer is filled once this many launches have run.
+    ReadyAfter(usize),
+}
+
+/// What one anchor does in the typical step.
+struct AnchorWork {
+    blocks: f64,
+    bytes: f64,
+    multiply_adds: f64,
+    /// The part that is work on weights, with each weight read once.
+    on_weights: Work,
+}
+
+impl<'a> CostModel<'a> {
+    pub(super) fn new(choices: &'a Choices, target: &'a Target, workload: &'a Workload, share_launches: bool) -> Self {
+        Self { choices, target, workload, share_launches, surveyor: Surveyor::new(choices) }
+    }
+
+    /// Infinite for a selection that cannot run.
+    pub(super) fn seconds(&mut self, selection: &Selection) -> f64 {
+        self.partition(selection).map_or(f64::INFINITY, |partition| partition.seconds)
+    }
+
+    /// `None` if the selection has a cycle, or a kernel whose anchors want different blocks of rows.
+    pub(super) fn partition(&mut self, selection: &Selection) -> Option<Partition> {
+        let (mut visits, mut found) = (vec![Visit::Unseen; self.choices.goals.len()], Vec::new());
+        for &root in &self.choices.roots {
+            self.find_kernels(selection, root, &mut visits, &mut found)?;
+        }
+        found.sort_by_key(|kernel| kernel.launch);
+
+        let mut partition = Partition { kernels: Vec::with_capacity(found.len()), seconds: 0.0 };
+        for launch in found.chunk_by(|a, b| a.launch == b.launch) {
+            let (mut total, mut longest) = (0.0, 0.0f64);
+            for kernel in launch {
+                let priced = self.price(selection, kernel)?;
+                total += priced.work.seconds;
+                longest = longest.max(priced.item_seconds);
+                partition.kernels.push(priced);
+            }
+            partition.seconds += self.target.launch_seconds + total.max(longest);
+        }
+        Some(partition)
+    }
+
+    /// Adds the kernels that `buffer` needs to `found`, and returns after how many launches it is filled.
+    fn find_kernels(
+        &mut self,
+        selection: &Selection,
+        buffer: GoalId,
+        visits: &mut [Visit],
+        found: &mut Vec<Found>,
+    ) -> Option<usize> {
+        match visits[buffer.0] {
+            Visit::ReadyAfter(launches) => return Some(launches),
+            Visit::Open => return None,
+            Visit::Unseen if self.choices.chosen(selection, buffer).step != Step::Kernel => return Some(0),
+            Visit::Unseen => visits[buffer.0] = Visit::Open,
+        }
+        let survey = self.surveyor.survey(selection, &[buffer])?;
+        let mut launch = 0;
+        for &load in &survey.loads {
+            launch = launch.max(self.find_kernels(selection, load, visits, found)?);
+        }
+        if !self.share_launches {
+            launch = found.len();
+        }
+        visits[buffer.0] = Visit::ReadyAfter(launch + 1);
+
+        let rows = self.row_kernel_rows(selection, buffer);
+        let joins =
+            |other: &&mut Found| other.launch == launch && self.row_kernel_rows(selection, other.buffers[0]) == rows;
+        match rows.and_then(|_| found.iter_mut().find(joins)) {
+            Some(sibling) => {
+                sibling.buffers.push(buffer);
+                sibling.survey = self.surveyor.survey(selection, &sibling.buffers)?;
+            }
+            None => found.push(Found { buffers: vec![buffer], launch, survey }),
+        }
+        Some(launch + 1)
+    }
+
+    /// The rows of `buffer`, if a kernel fills it one row at a time.
+    fn row_kernel_rows(&self, selection: &Selection, buffer: GoalId) -> Option<Rows> {
+        let ty = &self.choices[buffer].ty;
+        let by_row = self.surveyor.place(selection, buffer) == Place::Row && !matches!(ty.class, Class::Groups(_));
+        by_row.then(|| rows_written(ty))
+    }
+
+    fn price(&self, selection: &Selection, Found { buffers, survey, .. }: &Found) -> Option<Priced> {
+        let ty = &self.choices[buffers[0]].ty;
+        let rows = rows_written(ty);
+        let anchors = || survey.anchors.iter().map(|&goal| (goal, self.choices.chosen(selection, goal)));
+        let mut sorts = anchors().filter(|(_, choice)| *op_of(choice) == Op::ContractGroups).map(|(_, c)| c.needs[2]);
+        if sorts.next().is_some_and(|first| sorts.any(|other| other != first)) {
+            return None;
+        }
+
+        let units = survey.units.max(1);
+        let capacity = self.workload.capacity(rows);
+        let unanchored = match ty.class {
+            Class::Groups(_) => capacity,
+            _ => (capacity / self.target.workers).clamp(1, ROW_KERNEL_ROWS),
+        };
+        let limits = anchors().map(|(goal, choice)| self.item_limits(goal, choice, rows, units));
+        let (rows_per_block, units_per_tile) =
+            limits.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1))).unwrap_or((unanchored, units));
+        let schedule = Schedule { rows_per_block, units, units_per_tile };
+
+        let count = self.workload.typical(rows) as f64;
+        let stored: f64 = buffers.iter().map(|&buffer| stored_bytes(&self.choices[buffer].ty)).sum();
+        let mut blocks = (count / rows_per_block as f64).ceil();
+        let (mut bytes, mut multiply_adds, mut work) = (count * (survey.bytes + stored), 0.0, Work::default());
+        for (goal, choice) in anchors() {
+            let anchor = self.anchor_work(goal, choice, rows_per_block);
+            blocks = blocks.max(anchor.blocks);
+            bytes += anchor.bytes;
+            multiply_adds += anchor.multiply_adds;
+            work.weight_bytes += anchor.on_weights.weight_bytes;
+            work.multiply_adds += anchor.on_weights.multiply_adds;
+        }
+
+        let (tiles, workers) = (schedule.tiles() as f64, self.target.workers as f64);
+        let maps = survey.maps[Repeat::Once as usize]
+            + survey.maps[Repeat::PerWorker as usize] * (workers / blocks).clamp(1.0, tiles)
+            + survey.maps[Repeat::PerTile as usize] * tiles;
+        work.seconds = self.roofline(bytes, multiply_adds) + count * maps / self.target.maps_per_second;
+        let item_seconds = work.seconds * workers / (blocks * tiles);
+        Some(Priced { buffers: buffers.clone(), rows, schedule, work, item_seconds })
+    }
+
+    /// The most rows and units that a work item with this anchor should have.
+    fn item_limits(&self, goal: GoalId, choice: &Choice, rows: Rows, units: usize) -> (usize, usize) {
+        let (ty, operand) = (&self.choices[goal].ty, |index: usize| &self.choices[choice.needs[index]].ty);
+        let capacity = self.workload.capacity(rows.space.into());
+        match choice.step {
+            Step::Compute(_, Op::Attend(options)) => {
+                let projected = choice.needs.len() > 3;
+                let sharing = if projected { 1 } else { operand(0).shape[0] / operand(1).shape[0] };
+                let row_bytes = 4 * sharing * (operand(0).shape[1] + options.value_width);
+                let fitting = (self.target.attention_bytes / row_bytes).max(1);
+                // Projecting a page pays only if many rows use it. Otherwise, short blocks skip more masked positions.
+                let most = if projected { fitting } else { fitting.min(self.target.page_positions) };
+                (capacity.min(1 << most.ilog2()), 1)
+            }
+            Step::Compute(Place::Tile(axis), _) if axis + 1 == ty.shape.len() => {
+                let columns = self.target.tile_columns[usize::from(capacity > FEW_ROWS)];
+                (capacity.min(self.target.block_rows), (columns * units / ty.shape[axis]).clamp(1, units))
+            }
+            _ => (capacity.min(self.target.block_rows), 1),
+        }
+    }
+
+    fn anchor_work(&self, goal: GoalId, choice: &Choice, rows_per_block: usize) -> AnchorWork {
+        let (ty, operand) = (&self.choices[goal].ty, |index: usize| &self.choices[choice.needs[index]].ty);
+        let rows = rows_written(ty);
+        let count = self.workload.typical(rows) as f64;
+        let blocks = (count / rows_per_block as f64).ceil();
+        if let Op::Attend(options) = op_of(choice) {
+            let operands: Vec<&Type> = (0..choice.needs.len()).map(operand).collect();
+            let one_cache = choice.needs[1] == choice.needs[2];
+            return self.attention_work(options.value_width, &operands, one_cache, rows.space, rows_per_block);
+        }
+
+        let weights = operand(1);
+        let multiply_adds = count * (ty.elements() * weights.shape[weights.shape.len() - 1]) as f64;
+        let (all, matrices) = (weights.bytes() as f64, weights.shape[0] as f64);
+        // The share of a stack that is chosen at least once, if each row chooses evenly.
+        let touched = |choices: usize| {
+            let missed = (1.0 - choices as f64 / matrices).max(0.0);
+            1.0 - missed.powi(self.workload.typical(rows.space.into()).min(i32::MAX as usize) as i32)
+        };
+        let (blocks, bytes, weight_bytes) = match op_of(choice) {
+            Op::ContractChosen => (blocks, count * ty.shape[0] as f64 * all / matrices, all * touched(ty.shape[0])),
+            Op::ContractGroups => {
+                let blocks = blocks.max(matrices * touched(rows.fan_out()));
+                (blocks, blocks * all / matrices, all * touched(rows.fan_out()))
+            }
+            _ => (blocks, blocks * all, all),
+        };
+        AnchorWork { blocks, bytes, multiply_adds, on_weights: Work { weight_bytes, multiply_adds, seconds: 0.0 } }
+    }
+
+    fn attention_work(
+        &self,
+        value_width: usize,
+        operands: &[&Type],
+        one_cache: bool,
+        space: Space,
+        rows_per_block: usize,
+    ) -> AnchorWork {
+        let (heads, key_width) = (operands[0].shape[0], operands[0].shape[1]);
+        let position_bytes = (operands[1].bytes() + if one_cache { 0 } else { operands[2].bytes() }) as f64;
+        let projection = operands[3..].iter().map(|up| up.elements() as f64).sum::<f64>();
+        let weight_bytes = operands[3..].iter().map(|up| up.bytes() as f64).sum();
+
+        let on_weights = Work { weight_bytes, ..Work::default() };
+        let mut work = AnchorWork { blocks: 0.0, bytes: weight_bytes, multiply_adds: 0.0, on_weights };
+        for (sequences, len) in self.workload.runs(space) {
+            let (rows, blocks) = ((sequences * len) as f64, (sequences * len.div_ceil(rows_per_block)) as f64);
+            let per_row = self.workload.depth as f64 + (len + 1) as f64 / 2.0;
+            let per_block = self.workload.depth as f64 + (len + len.min(rows_per_block)) as f64 / 2.0;
+            work.blocks += blocks;
+            work.bytes += blocks * per_block * position_bytes;
+            work.multiply_adds += rows * per_row * (heads * (key_width + value_width)) as f64;
+            work.multiply_adds += blocks * per_block * projection;
+            work.on_weights.multiply_adds += rows * projection;
+        }
+        work
+    }
+
+    fn roofline(&self, bytes: f64, multiply_adds: f64) -> f64 {
+        (bytes / self.target.bytes_per_second).max(multiply_adds / self.target.multiply_adds_per_second)
+    }
+
+    /// What a choice costs apart from what it needs. Sums of this count shared work twice: they only guide a first guess.
+    pub(super) fn local_seconds(&self, goal: GoalId, choice: &Choice) -> f64 {
+        let ty = &self.choices[goal].ty;
+        let count = self.workload.typical(rows_written(ty)) as f64;
+        match &choice.step {
+            Step::Kernel => self.target.launch_seconds + self.roofline(count * stored_bytes(ty), 0.0),
+            Step::Compute(_, op) if is_anchor(op) => {
+                let anchor = self.anchor_work(goal, choice, self.item_limits(goal, choice, rows_written(ty), 1).0);
+                self.roofline(anchor.bytes, anchor.multiply_adds)
+            }
+            Step::Compute(_, op) => {
+                count * map_count(op, choice.needs.first().map(|&x| &self.choices[x].ty), ty)
+                    / self.target.maps_per_second
+            }
+            Step::Given(..) | Step::Load(_) | Step::Inline | Step::Narrow(_) => 0.0,
+        }
+    }
+}
+
+fn op_of(choice: &Choice) -> &Op {
+    let Step::Compute(_, op) = &choice.step else { unreachable!("an anchor is a body") };
+    op
+}
+
+/// The rows that a kernel goes through to give a value of this type.
+fn rows_written(ty: &Type) -> Rows {
+    match ty.class {
+        Class::Rows(rows) => rows,
+        Class::Groups(space) => space.into(),
+        Class::Cache | Class::Fixed | Class::Stack => Space::Tokens.into(),
+    }
+}

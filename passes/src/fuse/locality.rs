@@ -1,0 +1,58 @@
+//! Which operations can be computed at which place. This is all that fusion knows about an operation.
+
+use dsc_ir::{Class, Op, Type, View};
+
+use crate::Place::{self, Memory, Operand, Row, Tile};
+
+/// Where `op` needs its operands in order to give `result` at `place`, if it can give it there at all.
+pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) -> Option<Vec<Place>> {
+    let all = |place| Some(vec![place; operands.len()]);
+    let is_tiled_on = |axis| place.axis() == Some(axis);
+    // The same kind of place, along the operand's axis that corresponds to the result's.
+    let along = |corresponding: &dyn Fn(usize) -> Option<usize>| match place {
+        Memory | Row => all(place),
+        Operand(axis) => all(Operand(corresponding(axis)?)),
+        Tile(axis) => all(Tile(corresponding(axis)?)),
+    };
+    match op {
+        Op::View(view) if place == Memory => {
+            // A sort reads its indices as one run, and only a weight's layout is known well enough to reshape it.
+            let keeps_addresses = result.format.is_real() && !matches!(view, View::Reshape(_));
+            (result.class == Class::Fixed || keeps_addresses).then(|| vec![Memory])
+        }
+        _ if place == Memory => None,
+        Op::Param(..) => None,
+        Op::Token(_) | Op::Position(_) | Op::Scalar(_) | Op::Map(_) => all(place),
+        Op::View(view) => along(&|axis| source_axis(view, &operands[0].shape, &result.shape, axis)),
+        Op::Reduce(_, reduced) => along(&|axis| Some(axis + usize::from(axis >= *reduced))),
+        Op::Concat(joined) => along(&|axis| (axis != *joined).then_some(axis)),
+        Op::TopK(_) | Op::Take => along(&|axis| (axis + 1 < result.shape.len()).then_some(axis)),
+        Op::Gather => Some(vec![Memory, Row]),
+        Op::Collect if is_tiled_on(0) => None,
+        Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge => all(Memory),
+        Op::Sort(_) => (place == Row).then(|| vec![Memory]),
+        Op::Write => Some(vec![Memory, place]),
+        Op::Contract if place == Tile(result.shape.len() - 1) => Some(vec![Row, Memory]),
+        Op::Contract => (place == Tile(0)).then(|| vec![Operand(0), Memory]),
+        Op::ContractChosen => (place == Tile(1)).then(|| vec![Row, Memory, Row]),
+        Op::ContractGroups => (place == Tile(0)).then(|| vec![Row, Memory, Memory]),
+        Op::Attend(options) => {
+            let queries = if options.split.is_some() { Row } else { Operand(0) };
+            (place == Tile(0)).then(|| std::iter::once(queries).chain(vec![Memory; operands.len() - 1]).collect())
+        }
+    }
+}
+
+/// The operand's axis such that a fraction of it holds exactly the same fraction of the view's `axis`.
+fn source_axis(view: &View, from: &[usize], to: &[usize], axis: usize) -> Option<usize> {
+    match *view {
+        View::Reshape(_) => {
+            let outer: usize = to[..axis].iter().product();
+            (0..from.len()).rfind(|&source| from[..source].iter().product::<usize>() == outer)
+        }
+        View::Slice { axis: sliced, .. } => (axis != sliced).then_some(axis),
+        View::Broadcast { axis: added, .. } => (axis != added).then(|| axis - usize::from(axis > added)),
+        View::Transpose(a, b) if axis == a || axis == b => Some(a + b - axis),
+        View::Transpose(..) => Some(axis),
+    }
+}

@@ -1,0 +1,114 @@
+//! Rules that decide where values live. None changes bits.
+//!
+//! Each value has one buffer, and one body and one use for each place, so the e-graph stays linear in the block's size
+//! while it holds every way to cut the block into kernels.
+
+use dsc_ir::{Class, Op};
+use egg::Id;
+
+use super::graph::{Builder, Goal, Graph, Head, Rule, Step, Term};
+use super::locality::operand_places;
+use crate::Place;
+
+/// These alone give a kernel for each operation.
+pub(super) const RULES: [Rule; 4] = [STORE, COMPUTE, LOAD, INLINE_FREE];
+
+/// A buffer is a parameter of the block, or is filled by a row kernel, or by a kernel tiled along any axis.
+const STORE: Rule = Rule { name: "store", head: |head| *head == Head::Goal(Goal::Buffer), derive: store };
+
+/// A body applies one of the value's forms to uses of the operands, wherever that operation needs them.
+const COMPUTE: Rule = Rule { name: "compute", head: |head| matches!(head, Head::Goal(Goal::Body(_))), derive: compute };
+
+/// A use can read the value's buffer.
+const LOAD: Rule = Rule { name: "load", head: is_use, derive: load };
+
+/// Views only change addresses, and values without rows have no buffer, so both are computed where they are used.
+const INLINE_FREE: Rule = Rule { name: "inline-free", head: is_use, derive: inline_free };
+
+/// A use can compute the value itself, which saves a trip through memory and perhaps a launch. This is all of fusion.
+pub(super) const FUSE: Rule = Rule { name: "fuse", head: is_use, derive: inline };
+
+/// Asks for `results` in memory, and returns those goals.
+pub(super) fn request(graph: &mut Graph, results: &[Id]) -> Vec<Id> {
+    // Asking for every value at once lets saturation end in a few rounds, not one for each link of the longest chain.
+    let values: Vec<Id> = graph.egraph.classes().map(|class| class.id).collect();
+    let mut builder = graph.builder();
+    for value in values {
+        builder.goal(Goal::Buffer, value);
+    }
+    results.iter().map(|&result| builder.goal(Goal::Buffer, result)).collect()
+}
+
+fn is_use(head: &Head) -> bool {
+    matches!(head, Head::Goal(Goal::Use(_)))
+}
+
+/// The place and the value that a body or a use is about.
+fn subject(term: &Term) -> (Place, Id) {
+    match term.head {
+        Head::Goal(Goal::Body(place) | Goal::Use(place)) => (place, term.children[0]),
+        _ => unreachable!("the rule matches only bodies and uses"),
+    }
+}
+
+fn store(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let value = term.children[0];
+    if let Some((Op::Param(index, ty), _)) = graph.forms(value).into_iter().find(|(op, _)| matches!(op, Op::Param(..)))
+    {
+        return vec![graph.step(Step::Given(index, ty), &[])];
+    }
+    let ty = graph.ty(value);
+    if ty.class == Class::Fixed {
+        return Vec::new();
+    }
+    let places = std::iter::once(Place::Row).chain((0..ty.shape.len()).map(Place::Tile));
+    let kernel = |place| {
+        let body = graph.goal(Goal::Body(place), value);
+        graph.step(Step::Kernel, &[body])
+    };
+    places.map(kernel).collect()
+}
+
+fn compute(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let (place, value) = subject(term);
+    let forms = graph.forms(value);
+    let body = |(op, operands): (Op, Vec<Id>)| {
+        let types: Vec<_> = operands.iter().map(|&operand| graph.ty(operand)).collect();
+        let places = operand_places(&op, &types, graph.ty(value), place)?;
+        let uses: Vec<Id> =
+            operands.iter().zip(places).map(|(&operand, at)| graph.goal(Goal::Use(at), operand)).collect();
+        Some(graph.step(Step::Compute(place, op), &uses))
+    };
+    forms.into_iter().filter_map(body).collect()
+}
+
+fn load(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let (place, value) = subject(term);
+    let buffer = graph.goal(Goal::Buffer, value);
+    vec![graph.step(Step::Load(place), &[buffer])]
+}
+
+fn inline_free(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let (place, value) = subject(term);
+    let is_free = |(op, _): &(Op, _)| matches!(op, Op::View(_) | Op::Token(_) | Op::Position(_));
+    let forms = graph.forms(value);
+    let is_computed_fixed = graph.ty(value).class == Class::Fixed && !matches!(forms[0].0, Op::Param(..));
+    if !is_computed_fixed && !forms.iter().all(is_free) {
+        return Vec::new();
+    }
+    let is_local = forms.iter().any(|(op, operands)| {
+        let types: Vec<_> = operands.iter().map(|&operand| graph.ty(operand)).collect();
+        operand_places(op, &types, graph.ty(value), place).is_some()
+    });
+    if is_local || place.axis().is_none() {
+        return inline(graph, term);
+    }
+    let row = graph.goal(Goal::Use(Place::Row), value);
+    vec![graph.step(Step::Narrow(place), &[row])]
+}
+
+fn inline(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let (place, value) = subject(term);
+    let body = graph.goal(Goal::Body(place), value);
+    vec![graph.step(Step::Inline, &[body])]
+}

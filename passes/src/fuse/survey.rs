@@ -1,0 +1,142 @@
+//! Walks the body that a selection gives a kernel, and notes what the cost model needs.
+
+use dsc_ir::{Class, Map, Op, Type};
+
+use super::choices::{Choices, GoalId, Selection};
+use super::graph::Step;
+use crate::Place;
+use crate::kernel::is_anchor;
+
+/// What a kernel's body holds. Counts are for one row.
+#[derive(Debug, Default)]
+pub(super) struct Survey {
+    /// The buffers that it reads.
+    pub(super) loads: Vec<GoalId>,
+    pub(super) anchors: Vec<GoalId>,
+    /// The greatest common divisor of its tiled axes, or zero if it has none.
+    pub(super) units: usize,
+    /// Element-wise operations, by [`Repeat`].
+    pub(super) maps: [f64; 3],
+    /// What it reads of activations and tables.
+    pub(super) bytes: f64,
+}
+
+/// How often a part of a body is computed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Repeat {
+    Once,
+    /// A prologue on whole rows: by each worker that takes tiles of the block.
+    PerWorker,
+    /// A whole row of which a tile uses a part.
+    PerTile,
+}
+
+/// Surveys kernels without clearing its marks between them.
+pub(super) struct Surveyor<'c> {
+    choices: &'c Choices,
+    /// For each goal and [`Repeat`]: `stamp` while it is being visited, and one more after.
+    marks: Vec<[u64; 3]>,
+    stamp: u64,
+}
+
+impl<'c> Surveyor<'c> {
+    pub(super) fn new(choices: &'c Choices) -> Self {
+        Self { choices, marks: vec![[0; 3]; choices.goals.len()], stamp: 0 }
+    }
+
+    /// The one kernel that fills all of `buffers`, unless a value in it needs itself.
+    pub(super) fn survey(&mut self, selection: &Selection, buffers: &[GoalId]) -> Option<Survey> {
+        self.stamp += 2;
+        let mut survey = Survey::default();
+        for &buffer in buffers {
+            self.visit(selection, self.choices.chosen(selection, buffer).needs[0], Repeat::Once, &mut survey)?;
+        }
+        Some(survey)
+    }
+
+    fn visit(&mut self, selection: &Selection, goal: GoalId, repeat: Repeat, survey: &mut Survey) -> Option<()> {
+        let mark = &mut self.marks[goal.0][repeat as usize];
+        if *mark >= self.stamp {
+            return (*mark > self.stamp).then_some(());
+        }
+        *mark = self.stamp;
+
+        let choices = self.choices;
+        let (choice, ty) = (choices.chosen(selection, goal), &choices[goal].ty);
+        let (place, row_repeat) = match &choice.step {
+            Step::Given(..) | Step::Kernel => unreachable!("a body reaches buffers only through loads"),
+            Step::Inline => (None, repeat),
+            Step::Narrow(place) => (Some(*place), Repeat::PerTile),
+            Step::Load(place) => {
+                if !survey.loads.contains(&choice.needs[0]) {
+                    survey.loads.push(choice.needs[0]);
+                    survey.bytes += if *place == Place::Memory { 0.0 } else { ty.bytes() as f64 };
+                }
+                (Some(*place), repeat)
+            }
+            Step::Compute(place, op) if is_anchor(op) => {
+                survey.anchors.push(goal);
+                if let (Op::Attend(options), [_, keys, _]) = (op, &choice.needs[..])
+                    && options.split.is_none()
+                {
+                    // Heads that share their keys stay in one tile.
+                    survey.units = gcd(survey.units, choices[*keys].ty.shape[0]);
+                }
+                (Some(*place), Repeat::PerWorker)
+            }
+            Step::Compute(place, op) => {
+                survey.maps[repeat as usize] += map_count(op, choice.needs.first().map(|&x| &choices[x].ty), ty);
+                if matches!(op, Op::Gather | Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge) {
+                    survey.bytes += ty.bytes() as f64;
+                }
+                (Some(*place), repeat)
+            }
+        };
+        if let Some(axis) = place.and_then(Place::axis) {
+            survey.units = gcd(survey.units, ty.shape[axis]);
+        }
+        if !matches!(choice.step, Step::Load(_)) {
+            for &need in &choice.needs {
+                let is_tiled = self.place(selection, need).axis().is_some();
+                self.visit(selection, need, if is_tiled { repeat } else { row_repeat }, survey)?;
+            }
+        }
+        self.marks[goal.0][repeat as usize] = self.stamp + 1;
+        Some(())
+    }
+
+    /// Where a body or a use is.
+    pub(super) fn place(&self, selection: &Selection, goal: GoalId) -> Place {
+        let choice = self.choices.chosen(selection, goal);
+        match choice.step {
+            Step::Compute(place, _) | Step::Load(place) | Step::Narrow(place) => place,
+            Step::Inline | Step::Kernel => self.place(selection, choice.needs[0]),
+            Step::Given(..) => Place::Memory,
+        }
+    }
+}
+
+/// Roughly how many element-wise operations one row of `op` takes.
+pub(super) fn map_count(op: &Op, first_operand: Option<&Type>, result: &Type) -> f64 {
+    let (read, written) = (first_operand.map_or(0, Type::elements), result.elements());
+    (match op {
+        Op::Map(Map::Exp) => 3 * written,
+        Op::Map(Map::Log | Map::Sin | Map::Cos | Map::Tanh) => 40 * written,
+        Op::Map(_) | Op::Concat(_) | Op::Take | Op::Collect | Op::Merge | Op::Write => written,
+        Op::Reduce(..) => read,
+        Op::TopK(k) => read * k,
+        Op::Sort(_) => 20 * read,
+        Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_) | Op::View(_) => 0,
+        Op::Gather | Op::Dispatch | Op::Restrict(_) => 0,
+        Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) => 0,
+    }) as f64
+}
+
+/// The bytes that a kernel writes for one row of a buffer.
+pub(super) fn stored_bytes(ty: &Type) -> f64 {
+    if let Class::Groups(_) = ty.class { 8.0 * ty.shape[0] as f64 } else { ty.bytes() as f64 }
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

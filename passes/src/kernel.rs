@@ -1,0 +1,90 @@
+//! Fused kernels: a piece of tensor IR, with where each value is computed and how the work is cut up.
+
+use dsc_ir::{Function, Op, Rows, Value, entity};
+
+entity!(
+    /// A fused kernel.
+    KernelId,
+    "k"
+);
+
+/// What one pass over the rows computes.
+///
+/// A **row kernel** computes all its results one row at a time. A **tiled kernel** has one result, and at least one
+/// anchor: a contraction or an attention. Its work items are tiles of blocks of rows. What leads up to an anchor is its
+/// prologue, and what follows is its epilogue.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kernel {
+    /// Its parameters are read from memory and its results are written there.
+    pub body: Function,
+    /// For each value of the body.
+    pub places: Vec<Place>,
+    pub rows: Rows,
+    pub blocks: Blocks,
+    pub schedule: Schedule,
+}
+
+/// Where in a kernel a value is at hand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Place {
+    /// All of it is addressable.
+    Memory,
+    /// One whole row at a time.
+    Row,
+    /// The current tile's part of this axis, before any anchor.
+    Operand(usize),
+    /// The current tile's part of this axis, from the anchors on.
+    Tile(usize),
+}
+
+impl Place {
+    /// The axis along which only a part is at hand.
+    pub fn axis(self) -> Option<usize> {
+        match self {
+            Self::Memory | Self::Row => None,
+            Self::Operand(axis) | Self::Tile(axis) => Some(axis),
+        }
+    }
+}
+
+/// Where the rows may be cut into blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blocks {
+    Anywhere,
+    /// No block holds rows of two sequences.
+    Sequences,
+    /// No block holds rows of two groups of this sort.
+    Groups(Value),
+}
+
+/// The size of a work item.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    pub rows_per_block: usize,
+    /// Every tiled axis is cut into this many equal units: a head where the kernel works on heads, else a column.
+    pub units: usize,
+    /// The last tile may have fewer.
+    pub units_per_tile: usize,
+}
+
+impl Schedule {
+    pub fn tiles(self) -> usize {
+        self.units.div_ceil(self.units_per_tile)
+    }
+}
+
+/// What the cost model expects of a kernel in its plan's typical step.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Work {
+    /// Each weight that is read counts once.
+    pub weight_bytes: f64,
+    /// With weights.
+    pub multiply_adds: f64,
+    /// If it had the device to itself and enough work items to fill it.
+    pub seconds: f64,
+}
+
+/// Whether `op` can be the anchor of a tiled kernel.
+pub(crate) fn is_anchor(op: &Op) -> bool {
+    matches!(op, Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_))
+}

@@ -1,0 +1,85 @@
+//! Kernels and plans as text.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::{Blocks, Kernel, KernelId, Location, Place, Plan, Planned};
+
+impl Planned {
+    /// For each plan, the kernels that it uses, in order of first use.
+    pub fn fused_text(&self) -> impl Display {
+        fmt::from_fn(|f| {
+            for plan in &self.plans {
+                writeln!(f, "; steps of up to {} tokens\n", plan.rows)?;
+                let mut shown: Vec<KernelId> = Vec::new();
+                for id in plan.launches.iter().flatten().map(|invocation| invocation.kernel) {
+                    if !shown.contains(&id) {
+                        shown.push(id);
+                        writeln!(f, "{id} = {}", self.kernels[id.0])?;
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// For each plan, its launches and its buffers.
+    pub fn plan_text(&self) -> impl Display {
+        fmt::from_fn(|f| self.plans.iter().try_for_each(|plan| self.write_plan(f, plan)))
+    }
+
+    fn write_plan(&self, f: &mut Formatter<'_>, plan: &Plan) -> fmt::Result {
+        let (rows, launches) = (plan.rows, plan.launches.len());
+        let (arena, peak) = (plan.arena_bytes(), plan.peak_live_bytes());
+        writeln!(f, "plan for up to {rows} tokens: {launches} launches, arena {arena} bytes, peak live {peak} bytes")?;
+        let list = |locations: &[Location]| locations.iter().map(Location::to_string).collect::<Vec<_>>().join(", ");
+        for (index, launch) in plan.launches.iter().enumerate() {
+            for invocation in launch {
+                let (id, name) = (invocation.kernel, &self.kernels[invocation.kernel.0].body.name);
+                let (inputs, outputs) = (list(&invocation.inputs), list(&invocation.outputs));
+                writeln!(f, "  launch {index}: {outputs} = {id} {name}({inputs})")?;
+            }
+        }
+        for (index, buffer) in plan.buffers.iter().enumerate() {
+            writeln!(f, "  b{index}: bytes {:?}, launches {:?}", buffer.bytes, buffer.live)?;
+        }
+        writeln!(f, "  output {}\n", plan.output)
+    }
+}
+
+impl Display for Kernel {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let schedule = self.schedule;
+        write!(f, "kernel {} over {}, blocks of {}", self.body.name, self.rows, schedule.rows_per_block)?;
+        match self.blocks {
+            Blocks::Anywhere => {}
+            Blocks::Sequences => write!(f, " within sequences")?,
+            Blocks::Groups(groups) => write!(f, " within the groups of {groups}")?,
+        }
+        writeln!(f, ", tiles of {} of {} units {{", schedule.units_per_tile, schedule.units)?;
+        for ((value, inst), place) in self.body.insts().zip(&self.places) {
+            writeln!(f, "  {:<10}{value} = {inst}", place.to_string())?;
+        }
+        let results: Vec<String> = self.body.results.iter().map(ToString::to_string).collect();
+        writeln!(f, "  store {}\n}}", results.join(", "))
+    }
+}
+
+impl Display for Place {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Memory => f.write_str("memory"),
+            Self::Row => f.write_str("row"),
+            Self::Operand(axis) => write!(f, "operand {axis}"),
+            Self::Tile(axis) => write!(f, "tile {axis}"),
+        }
+    }
+}
+
+impl Display for Location {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Global(id) => id.fmt(f),
+            Self::Buffer(id) => id.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What the passes assume about the machine and about the steps that it will run.
+
+use dsc_ir::{Rows, Space};
+
+/// A device, as the cost model sees it. Rates are for all workers together, in units per second.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    /// How many work items run at once.
+    pub workers: usize,
+    pub launch_seconds: f64,
+    pub bytes_per_second: f64,
+    /// In contractions and attention.
+    pub multiply_adds_per_second: f64,
+    /// In element-wise code.
+    pub maps_per_second: f64,
+    /// Positions in a page of a cache.
+    pub page_positions: usize,
+    /// The most rows that meet one tile of weights.
+    pub block_rows: usize,
+    /// The columns of a tile of weights, for few rows and for many.
+    pub tile_columns: [usize; 2],
+    /// The most bytes of queries and running sums that one attention work item should hold.
+    pub attention_bytes: usize,
+}
+
+/// The sizes that memory is planned for. Each is at least one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub max_context: usize,
+    pub max_batch: usize,
+    pub max_rows: usize,
+    pub max_wanted: usize,
+}
+
+/// The step that a plan is chosen for: one sequence brings a chunk, and each other one brings a token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Workload {
+    pub(crate) rows: usize,
+    pub(crate) wanted: usize,
+    pub(crate) sequences: usize,
+    /// Positions that each sequence has cached already.
+    pub(crate) depth: usize,
+}
+
+impl Workload {
+    /// Attention is planned for this depth. Much less and it is too cheap to matter; more changes no choice.
+    const TYPICAL_DEPTH: usize = 2048;
+
+    pub(crate) fn new(rows: usize, limits: Limits) -> Self {
+        Self {
+            rows,
+            wanted: limits.max_wanted.min(rows),
+            sequences: limits.max_batch.min(rows),
+            depth: limits.max_context.saturating_sub(rows).min(Self::TYPICAL_DEPTH),
+        }
+    }
+
+    /// The most rows that any step of this plan can have.
+    pub(crate) fn capacity(&self, rows: Rows) -> usize {
+        rows.fan_out()
+            * match rows.space {
+                Space::Tokens | Space::Long(_) => self.rows,
+                Space::Wanted => self.wanted,
+                Space::Short(limit) => self.rows.min(self.sequences * limit.saturating_sub(1)).max(1),
+            }
+    }
+
+    /// The sequences in `space` during the typical step, as pairs of how many there are and how many rows each has.
+    pub(crate) fn runs(&self, space: Space) -> impl Iterator<Item = (usize, usize)> {
+        let others = self.sequences - 1;
+        let chunk = if space == Space::Wanted { self.wanted.saturating_sub(others).max(1) } else { self.rows - others };
+        [(1, chunk), (others, 1)].into_iter().filter(move |&(count, len)| match space {
+            Space::Tokens | Space::Wanted => count > 0,
+            Space::Long(least) => count > 0 && len >= least,
+            Space::Short(limit) => count > 0 && len < limit,
+        })
+    }
+
+    /// The rows of the typical step. An empty space counts as one row, so that its kernels are still chosen well.
+    pub(crate) fn typical(&self, rows: Rows) -> usize {
+        self.runs(rows.space).map(|(count, len)| count * len).sum::<usize>().max(1) * rows.fan_out()
+    }
+}
