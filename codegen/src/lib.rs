@@ -1,1 +1,25 @@
-//! The kernel IR of dsc, and its back ends.
+//! From fused kernels to machine code.
+//!
+//! [`lower`] turns a fused kernel into the tile-level [`kernel`] IR, which knows no device. A back end translates that IR
+//! statement by statement, and [`link`] gathers the code and the plans into an executable. This crate knows no model.
+
+pub mod cpu;
+pub mod kernel;
+mod link;
+mod lower;
+
+pub use link::link;
+pub use lower::lower;
+
+/// Why a kernel has no code.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The IR is valid, but this back end cannot carry it out.
+    #[error("the kernel `{kernel}` is not supported: {reason}")]
+    Unsupported { kernel: String, reason: &'static str },
+    #[error("there is no CPU back end for this machine: {0}")]
+    Architecture(String),
+    /// A fault in dsc or in Cranelift.
+    #[error("Cranelift could not compile the kernel `{kernel}`: {reason}")]
+    Cranelift { kernel: String, reason: String },
+}

@@ -85,6 +85,6 @@ pub struct Work {
 }
 
 /// Whether `op` can be the anchor of a tiled kernel.
-pub(crate) fn is_anchor(op: &Op) -> bool {
+pub fn is_anchor(op: &Op) -> bool {
     matches!(op, Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_))
 }

@@ -13,7 +13,7 @@ mod schedule;
 mod target;
 
 pub use fuse::operand_places;
-pub use kernel::{Blocks, Kernel, KernelId, Place, Schedule, Work};
+pub use kernel::{Blocks, Kernel, KernelId, Place, Schedule, Work, is_anchor};
 pub use memory::{Buffer, BufferId, Overlap};
 pub use schedule::{Invocation, Location, Plan};
 pub use target::{Limits, Target};

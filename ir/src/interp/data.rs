@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use crate::{Class, Rows, Space, Type};
+use crate::{Class, Global, Rows, Source, Space, Type};
 
 /// The numbers of a value. Its [`Type`] says how to read them.
 #[derive(Clone, Debug)]
@@ -18,7 +18,17 @@ pub enum Data<'w> {
     Groups(Rc<Sorted>),
 }
 
-impl Data<'_> {
+impl<'w> Data<'w> {
+    /// A global before the first step. `weights` gives the bytes of each tensor that it names.
+    pub fn of_global(global: &Global, weights: impl Fn(&str) -> &'w [u8]) -> Self {
+        match &global.source {
+            Source::Weight(name) => Self::Stored(vec![weights(name)]),
+            Source::Stack(names) => Self::Stored(names.iter().map(|name| weights(name)).collect()),
+            Source::Constant(values) => Self::Dense(values.iter().map(|value| value.get().into()).collect()),
+            Source::Cache => Self::Cache(Cached::default()),
+        }
+    }
+
     /// All the numbers of a plain tensor.
     pub fn numbers(&self, ty: &Type) -> Cow<'_, [f64]> {
         match self {

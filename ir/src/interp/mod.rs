@@ -8,7 +8,7 @@ mod ops;
 
 pub use data::{Cached, Data, Segment, Sorted, Step};
 
-use crate::{Function, Operand, Program, Source};
+use crate::{Function, Operand, Program};
 
 /// The results of `function` in one step.
 pub fn evaluate<'w>(function: &Function, arguments: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
@@ -30,13 +30,7 @@ pub struct Interpreter<'w> {
 impl<'w> Interpreter<'w> {
     /// `weights` gives the bytes of each tensor that the program names.
     pub fn new(program: &'w Program, weights: impl Fn(&str) -> &'w [u8]) -> Self {
-        let globals = program.globals.iter().map(|global| match &global.source {
-            Source::Weight(name) => Data::Stored(vec![weights(name)]),
-            Source::Stack(names) => Data::Stored(names.iter().map(|name| weights(name)).collect()),
-            Source::Constant(values) => Data::Dense(values.iter().map(|value| value.get().into()).collect()),
-            Source::Cache => Data::Cache(Cached::default()),
-        });
-        Self { program, globals: globals.collect() }
+        Self { program, globals: program.globals.iter().map(|global| Data::of_global(global, &weights)).collect() }
     }
 
     /// The output's rows, one after another.

@@ -1,0 +1,156 @@
+//! Statements that are calls to the runtime's primitives.
+
+use std::mem::offset_of;
+
+use cranelift_codegen::ir::types::I64;
+use cranelift_codegen::ir::{InstBuilder, MemFlagsData, StackSlotData, StackSlotKind, Value};
+use dsc_ir::{Format, Real, intern};
+use dsc_runtime::abi::{self, Primitive, PrimitiveFn, WorkItem};
+
+use super::storage;
+use super::translate::Translator;
+use crate::kernel::{Address, Dot, Index, Stage, StageId, Strided};
+
+/// Calls a primitive with its argument struct. Leaving a field out does not compile.
+macro_rules! call {
+    ($translator:ident, $primitive:expr, $arguments:ident { $($field:ident: $value:expr),* $(,)? }) => {{
+        let _ = |abi::$arguments { $($field: _),* }: abi::$arguments| ();
+        let fields = [$((offset_of!(abi::$arguments, $field), $value)),*];
+        $translator.call($primitive, size_of::<abi::$arguments>(), &fields)
+    }};
+}
+
+impl Translator<'_> {
+    pub(super) fn dot(&mut self, Dot { input, weights, output, rows }: &Dot) {
+        let stored = storage(weights.address.format);
+        let (primitive, weight_stride) = match input.first.address.format {
+            Format::Bf16 => (Primitive::DotBf16, weights.strides[0]),
+            _ if weights.is_adjacent(1) => (Primitive::Dot(stored), weights.strides[0]),
+            _ => (Primitive::DotTransposed(stored), weights.strides[1]),
+        };
+        call!(
+            self,
+            primitive,
+            Dot {
+                input: self.pointer(&input.first.address),
+                input_stride: self.word(input.row_stride),
+                weights: self.pointer(&weights.address),
+                weight_stride: self.word(weight_stride),
+                output: self.pointer(&output.first.address),
+                output_stride: self.word(output.row_stride),
+                rows: self.index(rows),
+                columns: self.word(weights.shape[0]),
+                depth: self.word(weights.shape[1]),
+                workspace: self.item_field(offset_of!(WorkItem, workspace)),
+            }
+        );
+    }
+
+    pub(super) fn attend_begin(
+        &mut self,
+        state: StageId,
+        queries: &Strided,
+        rows: &Index,
+        position: &Index,
+        scale: Real,
+    ) {
+        call!(
+            self,
+            Primitive::AttendBegin,
+            AttendBegin {
+                state: self.stage(state),
+                queries: self.pointer(&queries.first.address),
+                row_stride: self.word(queries.row_stride),
+                head_stride: self.word(queries.first.strides[0]),
+                rows: self.index(rows),
+                heads: self.word(queries.first.shape[0]),
+                key_width: self.word(queries.first.shape[1]),
+                value_width: self.word(self.value_width(state)),
+                position: self.index(position),
+                scale_bits: self.word(scale.get().to_bits() as usize),
+            }
+        );
+    }
+
+    pub(super) fn attend_tile(
+        &mut self,
+        state: StageId,
+        keys: &Strided,
+        values: &Strided,
+        count: &Index,
+        position: &Index,
+    ) {
+        call!(
+            self,
+            Primitive::AttendTile(storage(keys.first.address.format)),
+            AttendTile {
+                state: self.stage(state),
+                keys: self.pointer(&keys.first.address),
+                key_stride: self.word(keys.row_stride),
+                values: self.pointer(&values.first.address),
+                value_stride: self.word(values.row_stride),
+                count: self.index(count),
+                position: self.index(position),
+                workspace: self.item_field(offset_of!(WorkItem, workspace)),
+            }
+        );
+    }
+
+    pub(super) fn attend_end(&mut self, state: StageId, output: &Strided) {
+        call!(
+            self,
+            Primitive::AttendEnd,
+            AttendEnd {
+                state: self.stage(state),
+                output: self.pointer(&output.first.address),
+                row_stride: self.word(output.row_stride),
+                head_stride: self.word(output.first.strides[0]),
+                with_log_sum: self.word(output.first.shape[1] - self.value_width(state)),
+            }
+        );
+    }
+
+    pub(super) fn top_k(&mut self, values: &Address, len: usize, k: usize, output: &Address) {
+        call!(
+            self,
+            Primitive::TopK,
+            TopK { values: self.pointer(values), len: self.word(len), k: self.word(k), output: self.pointer(output) }
+        );
+    }
+
+    pub(super) fn sort(&mut self, choices: &Address, slots: &Index, groups: usize, output: &Address) {
+        call!(
+            self,
+            Primitive::SortGroups,
+            SortGroups {
+                choices: self.pointer(choices),
+                slots: self.index(slots),
+                groups: self.word(groups),
+                output: self.pointer(output),
+            }
+        );
+    }
+
+    /// Applies `function` to `len` numbers where they lie.
+    pub(super) fn apply(&mut self, function: abi::Function, numbers: &Address, len: usize) {
+        let numbers = self.pointer(numbers);
+        call!(self, Primitive::Apply(function), Apply { input: numbers, output: numbers, len: self.word(len) });
+    }
+
+    fn value_width(&self, state: StageId) -> usize {
+        let Stage::Softmax { value_width, .. } = self.kernel.stages[state.0] else { unreachable!("not a softmax") };
+        value_width
+    }
+
+    fn call(&mut self, primitive: Primitive, bytes: usize, fields: &[(usize, Value)]) {
+        let slot = StackSlotData::new(StackSlotKind::ExplicitSlot, bytes as u32, align_of::<u64>().ilog2() as u8);
+        let slot = self.builder.create_sized_stack_slot(slot);
+        let arguments = self.builder.ins().stack_addr(I64, slot, 0);
+        for &(offset, value) in fields {
+            self.builder.ins().store(MemFlagsData::trusted(), value, arguments, offset as i32);
+        }
+        let (table, import) = (self.item_field(offset_of!(WorkItem, primitives)), intern(self.imports, primitive));
+        let callee = self.constant_word(table, import * size_of::<PrimitiveFn>());
+        self.builder.ins().call_indirect(self.signature, callee, &[arguments]);
+    }
+}

@@ -1,0 +1,98 @@
+//! The CPU back end.
+//!
+//! Cranelift compiles each kernel's loops and element-wise code. Its vectors stop at 128 bits, so the inner loops of dots,
+//! attention and transcendental functions are primitives of the runtime, called through a table. The code therefore has
+//! no relocations, needs only the baseline of its architecture, and still uses the widest vectors of the CPU that runs it.
+
+mod calls;
+mod numbers;
+mod tiles;
+mod translate;
+
+use cranelift_codegen::control::ControlPlane;
+use cranelift_codegen::isa::{self, OwnedTargetIsa};
+use cranelift_codegen::settings::{self, Configurable};
+use dsc_ir::Format;
+use dsc_passes::Target;
+use dsc_runtime::abi::{PAGE_POSITIONS, Primitive, Storage};
+use dsc_runtime::executable;
+
+use crate::Error;
+use crate::kernel::Kernel;
+
+/// The features beyond the architecture's baseline that the code may use, as Cranelift and as Rust name them.
+const FEATURES: &[(&str, &str)] = if cfg!(target_arch = "x86_64") {
+    &[("has_sse3", "sse3"), ("has_ssse3", "ssse3"), ("has_sse41", "sse4.1"), ("has_sse42", "sse4.2")]
+} else {
+    &[]
+};
+
+/// A desktop CPU. The figures are nominal and the same everywhere, so an artifact does not depend on where it was made.
+pub fn target() -> Target {
+    Target {
+        workers: 8,
+        launch_seconds: 2e-6,
+        bytes_per_second: 60e9,
+        multiply_adds_per_second: 400e9,
+        maps_per_second: 100e9,
+        page_positions: PAGE_POSITIONS,
+        block_rows: 256,
+        tile_columns: [32, 64],
+        attention_bytes: 640 << 10,
+    }
+}
+
+/// Compiles the kernels of one executable, which share a table of imports.
+pub struct Backend {
+    isa: OwnedTargetIsa,
+    imports: Vec<Primitive>,
+}
+
+impl Backend {
+    /// For the architecture that this program runs on.
+    pub fn new() -> Result<Self, Error> {
+        let failed = |reason: String| Error::Architecture(reason);
+        let mut flags = settings::builder();
+        flags.set("opt_level", "speed").map_err(|error| failed(error.to_string()))?;
+        let mut builder = isa::lookup(target_lexicon::HOST).map_err(|error| failed(error.to_string()))?;
+        FEATURES.iter().try_for_each(|(flag, _)| builder.enable(flag)).map_err(|error| failed(error.to_string()))?;
+        let isa = builder.finish(settings::Flags::new(flags)).map_err(|error| failed(error.to_string()))?;
+        Ok(Self { isa, imports: Vec::new() })
+    }
+
+    /// The kernel in Cranelift's IR, before optimisation.
+    pub fn clif(&mut self, kernel: &Kernel) -> String {
+        let (function, _) = translate::translate(kernel, &*self.isa, &mut self.imports);
+        format!("; {}\n{}", kernel.name, function.display())
+    }
+
+    pub(crate) fn compile(&mut self, kernel: &Kernel) -> Result<executable::Kernel, Error> {
+        let failed = |reason| Error::Cranelift { kernel: kernel.name.clone(), reason };
+        let (function, scratch_bytes) = translate::translate(kernel, &*self.isa, &mut self.imports);
+        let mut context = cranelift_codegen::Context::for_function(function);
+        let compiled = context.compile(&*self.isa, &mut ControlPlane::default());
+        let compiled = compiled.map_err(|error| failed(format!("{:?}", error.inner)))?;
+        if !compiled.buffer.relocs().is_empty() {
+            return Err(failed("the code needs a relocation".to_owned()));
+        }
+        Ok(executable::Kernel { name: kernel.name.clone(), code: compiled.code_buffer().to_vec(), scratch_bytes })
+    }
+
+    pub(crate) fn features() -> Vec<String> {
+        FEATURES.iter().map(|&(_, name)| name.to_owned()).collect()
+    }
+
+    pub(crate) fn into_imports(self) -> Vec<Primitive> {
+        self.imports
+    }
+}
+
+/// The runtime's name for a real format.
+pub(crate) fn storage(format: Format) -> Storage {
+    match format {
+        Format::F32 => Storage::F32,
+        Format::F16 => Storage::F16,
+        Format::Bf16 => Storage::Bf16,
+        Format::I32 => unreachable!("the verifier allows only real weights and caches"),
+    }
+}

@@ -1,0 +1,262 @@
+//! Tiles as loops.
+//!
+//! A tile that is used once is never stored: its expression is evaluated inside the loop of its user. Other tiles, and those
+//! that a reduction or a primitive makes, get scratch memory.
+
+use std::collections::BTreeMap;
+
+use cranelift_codegen::ir::types::F32X4;
+use cranelift_codegen::ir::{InstBuilder, Value};
+use dsc_ir::{Format, Map, Real, Reduction};
+use dsc_runtime::abi::Function;
+
+use super::numbers::{LANES, Lanes, Numbers};
+use super::translate::Translator;
+use crate::kernel::{Kernel, Memory, Stage, Statement, Tile, TileOp, Window};
+
+/// Vectors in one turn of an innermost loop: enough to hide the latency of a sum.
+const UNROLL: usize = 4;
+
+pub(super) struct Tiles {
+    uses: Vec<usize>,
+    defined: BTreeMap<Tile, Expression>,
+}
+
+/// How to get a tile's number at any index.
+#[derive(Clone)]
+enum Expression {
+    Load(Window),
+    Splat(Real),
+    Map(Map, Vec<Expression>),
+}
+
+/// Where one window's numbers lie along an innermost loop.
+#[derive(Clone, Copy)]
+struct Run {
+    start: Value,
+    format: Format,
+    stride: usize,
+}
+
+/// An axis of a loop nest: its length, and each window's stride along it.
+struct Axis {
+    len: usize,
+    strides: Vec<usize>,
+}
+
+impl Tiles {
+    pub(super) fn new(kernel: &Kernel) -> Self {
+        let mut uses = vec![0; kernel.tiles.len()];
+        let mut pending: Vec<&Statement> = kernel.prologue.iter().chain(&kernel.body).collect();
+        while let Some(statement) = pending.pop() {
+            match statement {
+                Statement::Loop { body, .. } => pending.extend(body),
+                Statement::IfLess { then, otherwise, .. } => pending.extend(then.iter().chain(otherwise)),
+                Statement::Define(_, TileOp::Map(_, operands)) => operands.iter().for_each(|tile| uses[tile.0] += 1),
+                Statement::Define(_, TileOp::Reduce(_, _, tile)) | Statement::Store(_, tile) => uses[tile.0] += 1,
+                _ => {}
+            }
+        }
+        Self { uses, defined: BTreeMap::new() }
+    }
+}
+
+impl Expression {
+    /// The windows that it loads, in the order that evaluation reads them.
+    fn windows(&self) -> Vec<&Window> {
+        match self {
+            Self::Load(window) => vec![window],
+            Self::Splat(_) => Vec::new(),
+            Self::Map(_, operands) => operands.iter().flat_map(Self::windows).collect(),
+        }
+    }
+}
+
+impl Translator<'_> {
+    pub(super) fn define(&mut self, tile: Tile, op: &TileOp) {
+        let shape = &self.kernel.tiles[tile.0].shape;
+        let expression = match op {
+            TileOp::Load(window) => Expression::Load(window.clone()),
+            TileOp::Splat(number) => Expression::Splat(*number),
+            TileOp::Map(function, operands) => {
+                let operands: Vec<Expression> = operands.iter().map(|tile| self.tiles.defined[tile].clone()).collect();
+                if let Some(primitive) = primitive_for(*function) {
+                    let window = self.keep(shape, &operands[0]);
+                    self.apply(primitive, &window.address, shape.iter().product());
+                    Expression::Load(window)
+                } else if self.tiles.uses[tile.0] > 1 {
+                    Expression::Load(self.keep(shape, &Expression::Map(*function, operands)))
+                } else {
+                    Expression::Map(*function, operands)
+                }
+            }
+            TileOp::Reduce(reduction, axis, operand) => {
+                let totals = self.keep(shape, &Expression::Splat(Real::new(reduction.identity())));
+                let mut repeated = totals.clone();
+                repeated.shape.insert(*axis, self.kernel.tiles[operand.0].shape[*axis]);
+                repeated.strides.insert(*axis, 0);
+                self.accumulate(&repeated, *reduction, &self.tiles.defined[operand].clone());
+                Expression::Load(totals)
+            }
+        };
+        self.tiles.defined.insert(tile, expression);
+    }
+
+    pub(super) fn store(&mut self, to: &Window, tile: Tile) {
+        let expression = match self.tiles.defined[&tile].clone() {
+            // The store rounds by itself.
+            Expression::Map(Map::Round(format), mut operands) if format == to.address.format => operands.remove(0),
+            expression => expression,
+        };
+        self.assign(to, &expression);
+    }
+
+    /// Evaluates `expression` into new scratch memory.
+    fn keep(&mut self, shape: &[usize], expression: &Expression) -> Window {
+        let stage = self.add_stage(Stage::Numbers { format: Format::F32, count: shape.iter().product() });
+        let window = Window::dense(Memory::Stage(stage), Format::F32, shape);
+        self.assign(&window, expression);
+        window
+    }
+
+    fn assign(&mut self, to: &Window, expression: &Expression) {
+        self.for_each_run(to, expression, &|this, len, runs| {
+            this.for_each_vector(len, runs, &mut |this, _, lanes| {
+                let value = this.evaluate(expression, &mut lanes[1..].iter());
+                Numbers(&mut this.builder).store(lanes[0], value);
+            });
+        });
+    }
+
+    /// Combines `expression` into `totals`, which repeats along the axis that is reduced.
+    fn accumulate(&mut self, totals: &Window, reduction: Reduction, expression: &Expression) {
+        let combine = |this: &mut Self, a, b| Numbers(&mut this.builder).map(reduction.map(), &[a, b]);
+        let combine_into = |this: &mut Self, total: Lanes, value| {
+            let before = Numbers(&mut this.builder).load(total);
+            let after = combine(this, before, value);
+            Numbers(&mut this.builder).store(total, after);
+        };
+        self.for_each_run(totals, expression, &|this, len, runs| {
+            if runs[0].stride != 0 {
+                return this.for_each_vector(len, runs, &mut |this, _, lanes| {
+                    let value = this.evaluate(expression, &mut lanes[1..].iter());
+                    combine_into(this, lanes[0], value);
+                });
+            }
+            // The run has one total, so it stays in registers: one for each unrolled vector, and one for single numbers.
+            let identity = Numbers(&mut this.builder).real(reduction.identity());
+            let partial = [(); UNROLL + 1].map(|()| this.builder.declare_var(F32X4));
+            partial.iter().for_each(|&variable| this.builder.def_var(variable, identity));
+            this.for_each_vector(len, &runs[1..], &mut |this, vector, lanes| {
+                let variable = partial[vector.unwrap_or(UNROLL)];
+                let (before, value) = (this.builder.use_var(variable), this.evaluate(expression, &mut lanes.iter()));
+                let after = combine(this, before, value);
+                this.builder.def_var(variable, after);
+            });
+            let [vectors @ .., singles] = partial.map(|variable| this.builder.use_var(variable));
+            let vector = vectors.into_iter().reduce(|a, b| combine(this, a, b)).expect("at least one vector");
+            let total = (0..LANES).fold(singles, |total, lane| {
+                let number = this.builder.ins().extractlane(vector, lane as u8);
+                let number = this.builder.ins().splat(F32X4, number);
+                combine(this, total, number)
+            });
+            combine_into(
+                this,
+                Lanes { pointer: runs[0].start, offset: 0, format: Format::F32, is_vector: false },
+                total,
+            );
+        });
+    }
+
+    fn evaluate(&mut self, expression: &Expression, lanes: &mut std::slice::Iter<Lanes>) -> Value {
+        match expression {
+            Expression::Load(_) => Numbers(&mut self.builder).load(*lanes.next().expect("one for each load")),
+            Expression::Splat(number) => Numbers(&mut self.builder).real(number.get()),
+            Expression::Map(function, operands) => {
+                let operands: Vec<Value> = operands.iter().map(|operand| self.evaluate(operand, lanes)).collect();
+                Numbers(&mut self.builder).map(*function, &operands)
+            }
+        }
+    }
+
+    /// Loops over all axes but the innermost. `body` gets that one's length, and a run for `to` and for each load.
+    fn for_each_run(&mut self, to: &Window, expression: &Expression, body: &dyn Fn(&mut Self, usize, &[Run])) {
+        let windows: Vec<&Window> = std::iter::once(to).chain(expression.windows()).collect();
+        let mut axes = merged_axes(&windows);
+        let inner = axes.pop().unwrap_or(Axis { len: 1, strides: vec![0; windows.len()] });
+        let run = |(window, &stride): (&&Window, _)| Run {
+            start: self.pointer(&window.address),
+            format: window.address.format,
+            stride,
+        };
+        let runs: Vec<Run> = windows.iter().zip(&inner.strides).map(run).collect();
+        self.nest(&axes, &runs, &|this, runs| body(this, inner.len, runs));
+    }
+
+    fn nest(&mut self, axes: &[Axis], runs: &[Run], body: &dyn Fn(&mut Self, &[Run])) {
+        let Some((axis, inner)) = axes.split_first() else { return body(self, runs) };
+        let (start, end) = (self.word(0), self.word(axis.len));
+        self.repeat(start, end, 1, |this, counter| {
+            let runs = this.advanced(runs, axis.strides.iter().copied(), counter);
+            this.nest(inner, &runs, body);
+        });
+    }
+
+    fn advanced(&mut self, runs: &[Run], strides: impl Iterator<Item = usize>, count: Value) -> Vec<Run> {
+        let advance = |(run, stride): (&Run, usize)| Run {
+            start: self.advance(run.start, count, stride * run.format.bytes()),
+            ..*run
+        };
+        runs.iter().zip(strides).map(advance).collect()
+    }
+
+    /// Covers `len` numbers of the runs. `body` is told which unrolled vector it is for, or `None` for a single number.
+    fn for_each_vector(&mut self, len: usize, runs: &[Run], body: &mut dyn FnMut(&mut Self, Option<usize>, &[Lanes])) {
+        let vectors = if runs.iter().all(|run| run.stride <= 1) { len / LANES } else { 0 };
+        let (unrolled, vectorised) = (vectors / UNROLL * UNROLL * LANES, vectors * LANES);
+        let pieces =
+            [(0..unrolled, UNROLL, LANES), (unrolled..vectorised, vectors % UNROLL, LANES), (vectorised..len, 1, 1)];
+        for (range, count, width) in pieces.into_iter().filter(|(range, ..)| !range.is_empty()) {
+            let (start, end) = (self.word(range.start), self.word(range.end));
+            let mut turn = |this: &mut Self, counter| {
+                let runs = this.advanced(runs, runs.iter().map(|run| run.stride), counter);
+                for vector in 0..count {
+                    let lanes = |run: &Run| Lanes {
+                        pointer: run.start,
+                        offset: (vector * width * run.stride * run.format.bytes()) as i32,
+                        format: run.format,
+                        is_vector: width > 1 && run.stride == 1,
+                    };
+                    body(this, (width > 1).then_some(vector), &runs.iter().map(lanes).collect::<Vec<_>>());
+                }
+            };
+            if range.len() == count * width { turn(self, start) } else { self.repeat(start, end, count * width, turn) }
+        }
+    }
+}
+
+/// The axes of windows of one shape, less those of length one, and joined wherever all windows allow.
+fn merged_axes(windows: &[&Window]) -> Vec<Axis> {
+    let mut axes: Vec<Axis> = Vec::new();
+    for (index, &len) in windows[0].shape.iter().enumerate().filter(|(_, len)| **len > 1) {
+        let strides: Vec<usize> = windows.iter().map(|window| window.strides[index]).collect();
+        match axes.last_mut() {
+            Some(outer) if outer.strides.iter().zip(&strides).all(|(outer, inner)| *outer == inner * len) => {
+                *outer = Axis { len: outer.len * len, strides };
+            }
+            _ => axes.push(Axis { len, strides }),
+        }
+    }
+    axes
+}
+
+fn primitive_for(function: Map) -> Option<Function> {
+    match function {
+        Map::Exp => Some(Function::Exp),
+        Map::Log => Some(Function::Log),
+        Map::Sin => Some(Function::Sin),
+        Map::Cos => Some(Function::Cos),
+        Map::Tanh => Some(Function::Tanh),
+        _ => None,
+    }
+}

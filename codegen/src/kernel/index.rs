@@ -1,0 +1,97 @@
+//! Signed 64-bit arithmetic for addresses and loop bounds.
+
+use std::ops::{Add, Div, Mul, Rem, Sub};
+
+use dsc_ir::entity;
+
+use super::Address;
+
+entity!(
+    /// A loop counter or a named index.
+    Var,
+    "i"
+);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Index {
+    Constant(usize),
+    Var(Var),
+    Item(Item),
+    /// The i32 at this address.
+    Read(Box<Address>),
+    Binary(Operator, Box<[Index; 2]>),
+}
+
+/// What a work item is told about itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Item {
+    FirstRow,
+    /// At least one.
+    Rows,
+    Group,
+    Tile,
+}
+
+/// Division, remainder and minimum take their operands as unsigned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operator {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Rem,
+    Min,
+}
+
+impl Index {
+    pub(crate) const ZERO: Self = Self::Constant(0);
+
+    pub(crate) fn min(self, other: impl Into<Self>) -> Self {
+        Self::binary(Operator::Min, self, other.into())
+    }
+
+    /// Builds an operation, unless its result is plain already.
+    fn binary(operator: Operator, left: Self, right: Self) -> Self {
+        use Index::Constant;
+        match (operator, left, right) {
+            (Operator::Add, Constant(a), Constant(b)) => Constant(a + b),
+            (Operator::Mul, Constant(a), Constant(b)) => Constant(a * b),
+            (Operator::Add, Constant(0), other) | (Operator::Add | Operator::Sub, other, Constant(0)) => other,
+            (Operator::Mul | Operator::Div, other, Constant(1)) => other,
+            (Operator::Mul, _, Constant(0)) | (Operator::Rem, _, Constant(1)) => Constant(0),
+            (operator, left, right) => Self::Binary(operator, Box::new([left, right])),
+        }
+    }
+}
+
+impl From<usize> for Index {
+    fn from(constant: usize) -> Self {
+        Self::Constant(constant)
+    }
+}
+
+impl From<Var> for Index {
+    fn from(var: Var) -> Self {
+        Self::Var(var)
+    }
+}
+
+impl From<Item> for Index {
+    fn from(item: Item) -> Self {
+        Self::Item(item)
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident),*) => {$(
+        impl<T: Into<Index>> $operator<T> for Index {
+            type Output = Self;
+
+            fn $method(self, other: T) -> Self {
+                Self::binary(Operator::$operator, self, other.into())
+            }
+        }
+    )*};
+}
+
+operators!(Add add, Sub sub, Mul mul, Div div, Rem rem);

@@ -1,0 +1,183 @@
+//! The kernel IR: SSA over tiles, inside counted loops.
+//!
+//! A kernel describes one work item: a tile of a block of rows. It reads and writes **windows** of memory, which are its
+//! parameters and its **stages**: memory that is private to the work item (a thread's scratch on a CPU, shared memory on
+//! a GPU). A **tile** is a small tensor of constant shape. Whether it lives in registers or in memory, and which lanes or
+//! threads hold it, is for the back end to say.
+//!
+//! Nothing is stored to a window between the load of a tile from it and that tile's last use, so a back end may delay loads.
+
+mod index;
+mod print;
+mod window;
+
+pub use index::{Index, Item, Operator, Var};
+pub use window::{Address, Memory, Window};
+
+use dsc_ir::{Format, Map, Real, Reduction, Space, entity};
+
+entity!(
+    /// A tensor of constant shape, defined once.
+    Tile,
+    "t"
+);
+entity!(
+    /// Memory that is private to a work item.
+    StageId,
+    "stage"
+);
+
+/// The code of a work item.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Kernel {
+    pub name: String,
+    pub params: Vec<Param>,
+    pub stages: Vec<Stage>,
+    pub tiles: Vec<TileType>,
+    /// Fills the stages that are the same for all tiles of a block. A worker that stays in one block runs it once.
+    pub prologue: Vec<Statement>,
+    pub body: Vec<Statement>,
+}
+
+/// What a parameter points to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Param {
+    /// This parameter of the fused kernel.
+    Input(usize),
+    /// This result of the fused kernel.
+    Output(usize),
+    /// The page numbers of all sequences.
+    Pages,
+    /// An integer for each row of a space.
+    Table(Space, Field),
+}
+
+/// What a table says about each row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    Token,
+    Position,
+    /// Where its sequence's page numbers start.
+    FirstPage,
+    /// The same token's row in another space, or -1.
+    RowIn(Space),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Numbers {
+        format: Format,
+        count: usize,
+    },
+    /// The state of an online softmax, laid out as the back end likes.
+    Softmax {
+        queries: usize,
+        key_width: usize,
+        value_width: usize,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TileType {
+    pub shape: Vec<usize>,
+    /// Otherwise it holds f32.
+    pub is_integer: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Statement {
+    Let(Var, Index),
+    /// `for var in (start..end).step_by(step)`.
+    Loop {
+        var: Var,
+        start: Index,
+        end: Index,
+        step: usize,
+        body: Vec<Statement>,
+    },
+    /// `if left < right`.
+    IfLess {
+        left: Index,
+        right: Index,
+        then: Vec<Statement>,
+        otherwise: Vec<Statement>,
+    },
+    Define(Tile, TileOp),
+    /// Rounds to the window's format.
+    Store(Window, Tile),
+    Dot(Dot),
+    /// Writes the indices of the `k` largest of `len` adjacent numbers.
+    TopK {
+        values: Address,
+        len: usize,
+        k: usize,
+        output: Address,
+    },
+    /// Sorts `slots` adjacent choices. Writes `groups + 1` starts, then the permutation interleaved with its inverse.
+    Sort {
+        choices: Address,
+        slots: Index,
+        groups: usize,
+        output: Address,
+    },
+    /// Starts a causal softmax for `rows` consecutive positions, each with `[heads, key_width]` queries.
+    AttendBegin {
+        state: StageId,
+        queries: Strided,
+        rows: Index,
+        position: Index,
+        scale: Real,
+    },
+    /// Adds `count` consecutive positions, at most a page.
+    AttendTile {
+        state: StageId,
+        keys: Strided,
+        values: Strided,
+        count: Index,
+        position: Index,
+    },
+    /// Writes `[heads, value_width]` for each row. A window that is one wider gets the logarithm of the denominator too.
+    AttendEnd {
+        state: StageId,
+        output: Strided,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TileOp {
+    /// Widens real numbers to f32.
+    Load(Window),
+    Splat(Real),
+    Map(Map, Vec<Tile>),
+    Reduce(Reduction, usize, Tile),
+}
+
+/// `output[row, c] = Σ input[row, d] · weights[c, d]`. One axis of the weights has adjacent numbers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dot {
+    /// `[depth]`, adjacent: in f32, or in bf16 if the weights are too and their depth is adjacent.
+    pub input: Strided,
+    /// `[columns, depth]`.
+    pub weights: Window,
+    /// `[columns]`, adjacent, in f32.
+    pub output: Strided,
+    pub rows: Index,
+}
+
+/// A window for each of a run-time number of rows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Strided {
+    pub first: Window,
+    /// In numbers.
+    pub row_stride: usize,
+}
+
+impl Strided {
+    pub(crate) fn row(&self, row: Index) -> Window {
+        self.first.shifted(row * self.row_stride)
+    }
+
+    pub(crate) fn map(&self, change: impl FnOnce(&Window) -> Window) -> Self {
+        Self { first: change(&self.first), row_stride: self.row_stride }
+    }
+}

@@ -1,0 +1,124 @@
+//! The kernel IR as text.
+
+use std::fmt::{self, Display, Formatter};
+
+use dsc_ir::Op;
+
+use super::{Address, Dot, Index, Item, Kernel, Memory, Operator, Stage, Statement, Strided, TileOp, Window};
+
+impl Display for Kernel {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "kernel {} {{", self.name)?;
+        for (index, param) in self.params.iter().enumerate() {
+            writeln!(f, "  param{index} = {param:?}")?;
+        }
+        for (index, stage) in self.stages.iter().enumerate() {
+            match stage {
+                Stage::Numbers { format, count } => writeln!(f, "  stage{index} = {count} x {format}")?,
+                Stage::Softmax { queries, key_width, value_width } => {
+                    writeln!(f, "  stage{index} = softmax of {queries} queries, widths {key_width} and {value_width}")?;
+                }
+            }
+        }
+        if !self.prologue.is_empty() {
+            nested(f, 1, format_args!("once per block"), &self.prologue)?;
+        }
+        self.body.iter().try_for_each(|statement| write_statement(f, 1, statement))?;
+        writeln!(f, "}}")
+    }
+}
+
+fn nested(f: &mut Formatter<'_>, depth: usize, header: fmt::Arguments, body: &[Statement]) -> fmt::Result {
+    let indent = "  ".repeat(depth);
+    writeln!(f, "{indent}{header} {{")?;
+    body.iter().try_for_each(|statement| write_statement(f, depth + 1, statement))?;
+    writeln!(f, "{indent}}}")
+}
+
+fn write_statement(f: &mut Formatter<'_>, depth: usize, statement: &Statement) -> fmt::Result {
+    let line = match statement {
+        Statement::Loop { var, start, end, step, body } => {
+            return nested(f, depth, format_args!("for {var} in {start}..{end} step {step}"), body);
+        }
+        Statement::IfLess { left, right, then, otherwise } => {
+            nested(f, depth, format_args!("if {left} < {right}"), then)?;
+            return nested(f, depth, format_args!("else"), otherwise);
+        }
+        Statement::Let(var, index) => format!("{var} = {index}"),
+        Statement::Define(tile, TileOp::Load(window)) => format!("{tile} = load {window}"),
+        Statement::Define(tile, TileOp::Splat(value)) => format!("{tile} = splat {value}"),
+        Statement::Define(tile, TileOp::Map(function, operands)) => {
+            let operands: Vec<String> = operands.iter().map(ToString::to_string).collect();
+            format!("{tile} = {} {}", Op::Map(*function), operands.join(", "))
+        }
+        Statement::Define(tile, TileOp::Reduce(reduction, axis, x)) => {
+            format!("{tile} = reduce {reduction} {axis} {x}")
+        }
+        Statement::Store(window, tile) => format!("store {window} = {tile}"),
+        Statement::Dot(Dot { input, weights, output, rows }) => {
+            format!("{output} = dot {rows} rows of {input}, {weights}")
+        }
+        Statement::TopK { values, len, k, output } => format!("{output} = top {k} of {len} at {values}"),
+        Statement::Sort { choices, slots, groups, output } => {
+            format!("{output} = sort {slots} at {choices} into {groups}")
+        }
+        Statement::AttendBegin { state, queries, rows, position, scale } => {
+            format!("{state} = attend from {rows} rows of {queries}, at {position}, scale {scale}")
+        }
+        Statement::AttendTile { state, keys, values, count, position } => {
+            format!("{state} += {count} positions from {position}: {keys}, {values}")
+        }
+        Statement::AttendEnd { state, output } => format!("{output} = finish {state}"),
+    };
+    writeln!(f, "{}{line}", "  ".repeat(depth))
+}
+
+impl Display for Strided {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{} every {}", self.first, self.row_stride)
+    }
+}
+
+impl Display for Window {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let axes: Vec<String> = self.shape.iter().zip(&self.strides).map(|(len, by)| format!("{len}:{by}")).collect();
+        write!(f, "{}<{} {}>", self.address, self.address.format, axes.join(" "))
+    }
+}
+
+impl Display for Address {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match &self.memory {
+            Memory::Param(index) => write!(f, "param{index}")?,
+            Memory::Stage(stage) => stage.fmt(f)?,
+            Memory::Stacked(index, entry) => write!(f, "param{index}[{entry}]")?,
+        }
+        write!(f, "[{}]", self.offset)
+    }
+}
+
+impl Display for Index {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Constant(constant) => constant.fmt(f),
+            Self::Var(var) => var.fmt(f),
+            Self::Item(Item::FirstRow) => f.write_str("first_row"),
+            Self::Item(Item::Rows) => f.write_str("rows"),
+            Self::Item(Item::Group) => f.write_str("group"),
+            Self::Item(Item::Tile) => f.write_str("tile"),
+            Self::Read(address) => address.fmt(f),
+            Self::Binary(operator, operands) => {
+                let [left, right] = &**operands;
+                let symbol = match operator {
+                    Operator::Min => return write!(f, "min({left}, {right})"),
+                    Operator::Add => '+',
+                    Operator::Sub => '-',
+                    Operator::Mul => '*',
+                    Operator::Div => '/',
+                    Operator::Rem => '%',
+                };
+                write!(f, "({left} {symbol} {right})")
+            }
+        }
+    }
+}

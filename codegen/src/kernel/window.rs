@@ -1,0 +1,129 @@
+//! Strided windows of memory. The tensor IR's views become arithmetic on these, so the kernel IR has none.
+
+use dsc_ir::{Format, View};
+
+use super::{Index, StageId};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Memory {
+    Param(usize),
+    Stage(StageId),
+    /// This entry of the table of addresses that a parameter points to.
+    Stacked(usize, Box<Index>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub memory: Memory,
+    pub format: Format,
+    /// In numbers.
+    pub offset: Index,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Window {
+    pub address: Address,
+    pub shape: Vec<usize>,
+    /// In numbers. Zero repeats.
+    pub strides: Vec<usize>,
+}
+
+impl Address {
+    /// The integer that lies here.
+    pub(crate) fn read(self) -> Index {
+        Index::Read(Box::new(self))
+    }
+}
+
+impl Window {
+    /// In row-major order from the start of `memory`.
+    pub fn dense(memory: Memory, format: Format, shape: &[usize]) -> Self {
+        let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect();
+        Self { address: Address { memory, format, offset: Index::ZERO }, shape: shape.to_vec(), strides }
+    }
+
+    /// Whether the numbers along `axis` follow each other in memory.
+    pub fn is_adjacent(&self, axis: usize) -> bool {
+        self.strides[axis] == 1 || self.shape[axis] == 1
+    }
+
+    pub(crate) fn shifted(&self, numbers: Index) -> Self {
+        let mut shifted = self.clone();
+        shifted.address.offset = self.address.offset.clone() + numbers;
+        shifted
+    }
+
+    pub(crate) fn slice(&self, axis: usize, start: impl Into<Index>, len: usize) -> Self {
+        let mut slice = self.shifted(start.into() * self.strides[axis]);
+        slice.shape[axis] = len;
+        slice
+    }
+
+    /// One entry of the first axis.
+    pub(crate) fn at(&self, index: impl Into<Index>) -> Self {
+        let mut entry = self.shifted(index.into() * self.strides[0]);
+        entry.shape.remove(0);
+        entry.strides.remove(0);
+        entry
+    }
+
+    /// `None` if the numbers would have to move.
+    pub(crate) fn view(&self, view: &View) -> Option<Self> {
+        let mut result = self.clone();
+        match *view {
+            View::Reshape(ref shape) => return self.reshape(shape),
+            View::Slice { axis, start, len } => return Some(self.slice(axis, start, len)),
+            View::Broadcast { axis, len } => {
+                result.shape.insert(axis, len);
+                result.strides.insert(axis, 0);
+            }
+            View::Transpose(a, b) => {
+                result.shape.swap(a, b);
+                result.strides.swap(a, b);
+            }
+        }
+        Some(result)
+    }
+
+    /// `None` if an axis of `shape` would span numbers that are not evenly spaced.
+    pub(crate) fn reshape(&self, shape: &[usize]) -> Option<Self> {
+        // Runs of evenly spaced numbers, as (length, stride), outermost first.
+        let mut runs: Vec<(usize, usize)> = Vec::new();
+        for (&len, &stride) in self.shape.iter().zip(&self.strides).filter(|(len, _)| **len > 1) {
+            match runs.last_mut() {
+                Some(outer) if outer.1 == len * stride => *outer = (outer.0 * len, stride),
+                _ => runs.push((len, stride)),
+            }
+        }
+        let mut strides = vec![1; shape.len()];
+        for (axis, &len) in shape.iter().enumerate().rev().filter(|(_, len)| **len > 1) {
+            let (available, stride) = runs.pop().filter(|(available, _)| available % len == 0)?;
+            strides[axis] = stride;
+            if available > len {
+                runs.push((available / len, stride * len));
+            }
+        }
+        Some(Self { address: self.address.clone(), shape: shape.to_vec(), strides })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reshape_is_a_window_only_where_spacing_allows() {
+        let whole = Window::dense(Memory::Param(0), Format::F32, &[4, 12]);
+        let strides = |window: &Window, shape: &[usize]| window.reshape(shape).map(|window| window.strides);
+        assert_eq!(strides(&whole, &[6, 8]), Some(vec![8, 1]));
+
+        let part = whole.slice(1, 4, 8);
+        assert_eq!(strides(&part, &[2, 2, 4, 2]), Some(vec![24, 12, 2, 1]));
+        assert_eq!(strides(&part, &[32]), None);
+        assert_eq!(strides(&part, &[8, 4]), None);
+
+        let repeated = whole.view(&View::Broadcast { axis: 0, len: 6 }).unwrap();
+        assert_eq!(strides(&repeated, &[2, 3, 48]), Some(vec![0, 0, 1]));
+        assert_eq!(strides(&repeated, &[24, 12]), None);
+    }
+}

@@ -1,0 +1,151 @@
+//! Lowers contractions, and stages the operands of all anchors.
+
+use dsc_ir::{Format, Op, Value, View};
+use dsc_passes::Place;
+
+use super::row::local_view;
+use super::{Lowered, Lowering};
+use crate::kernel::{Dot, Index, Item, Statement, Strided, Window};
+
+/// An operand of an anchor, with the place and the format that the anchor reads it in.
+type Wanted = (Value, Place, Format);
+
+impl Lowering<'_> {
+    /// Makes the anchors' operands at the places that `select` accepts addressable for all rows of the block.
+    pub(super) fn stage_operands(&mut self, select: impl Fn(Place) -> bool) -> Lowered<()> {
+        let mut to_fill = Vec::new();
+        for anchor in self.anchor_values() {
+            for wanted in self.row_operands(anchor)?.into_iter().filter(|&(_, place, _)| select(place)) {
+                self.stage(wanted, &mut to_fill)?;
+            }
+        }
+        if to_fill.is_empty() {
+            return Ok(());
+        }
+        self.for_each_row(|this, row| {
+            to_fill.iter().try_for_each(|&(value, place, ref stage): &(Value, Place, Strided)| {
+                let to = stage.row(row.index.clone());
+                this.store(row, value, place, &to)
+            })
+        })
+    }
+
+    /// Computes each anchor for the current tile.
+    pub(super) fn anchors(&mut self) -> Lowered<()> {
+        for anchor in self.anchor_values() {
+            let (inst, place) = (&self.function[anchor], self.place(anchor));
+            let staged: Vec<Strided> = self.row_operands(anchor)?.iter().map(|key| self.staged[key].clone()).collect();
+            let output = self.out.rows(self.fused.schedule.rows_per_block, Format::F32, &self.shape(anchor, place));
+            match inst.op {
+                Op::Attend(options) => self.attend(anchor, options, &staged[0], &output)?,
+                Op::ContractChosen => self.contract_chosen(inst.operands[1], &staged[0], &staged[1], &output)?,
+                Op::ContractGroups => {
+                    let weights = self.stacked(inst.operands[1], Item::Group.into())?;
+                    self.dot(&staged[0], &self.narrow(&weights, place), &output, Item::Rows.into())?;
+                }
+                _ => {
+                    let weights = self.memory(inst.operands[1])?.first;
+                    self.contract(&staged[0], &self.narrow(&weights, place), &output)?;
+                }
+            }
+            self.anchored.insert(anchor, output);
+        }
+        Ok(())
+    }
+
+    fn anchor_values(&self) -> Vec<Value> {
+        self.function.insts().filter(|(_, inst)| dsc_passes::is_anchor(&inst.op)).map(|(value, _)| value).collect()
+    }
+
+    fn row_operands(&mut self, anchor: Value) -> Lowered<Vec<Wanted>> {
+        let (inst, places) = (&self.function[anchor], self.operand_places(anchor));
+        let input = inst.operands[0];
+        let is_bf16 = |value: Value| self.fused.body[value].ty.format == Format::Bf16;
+        let mut format = Format::F32;
+        if !matches!(inst.op, Op::Attend(_)) && is_bf16(input) && is_bf16(inst.operands[1]) {
+            let weights = self.memory(inst.operands[1])?.first;
+            if weights.is_adjacent(weights.shape.len() - 1) {
+                format = Format::Bf16;
+            }
+        }
+        let mut wanted = vec![(input, places[0], format)];
+        if inst.op == Op::ContractChosen {
+            wanted.push((inst.operands[2], places[2], Format::I32));
+        }
+        Ok(wanted)
+    }
+
+    /// Finds or makes room for an operand. What still has to be computed is added to `to_fill`.
+    fn stage(&mut self, wanted: Wanted, to_fill: &mut Vec<(Value, Place, Strided)>) -> Lowered<Strided> {
+        if let Some(staged) = self.staged.get(&wanted) {
+            return Ok(staged.clone());
+        }
+        let (value, place, format) = wanted;
+        let (inst, shape) = (&self.function[value], self.shape(value, place));
+        let usable = |rows: &Strided| rows.first.address.format == format && rows.first.is_adjacent(shape.len() - 1);
+        let staged = match (self.in_place(value, place)?.filter(usable), &inst.op) {
+            (Some(rows), _) => rows,
+            // What is repeated is staged once.
+            (None, Op::View(view @ View::Broadcast { axis, .. })) if axis + 1 < shape.len() && place == Place::Row => {
+                let source = self.stage((inst.operands[0], place, format), to_fill)?;
+                source.map(|window| window.view(view).expect("a broadcast moves nothing"))
+            }
+            (None, _) => {
+                let stage = self.out.rows(self.fused.schedule.rows_per_block, format, &shape);
+                to_fill.push((value, place, stage.clone()));
+                stage
+            }
+        };
+        self.staged.insert(wanted, staged.clone());
+        Ok(staged)
+    }
+
+    /// The block's rows of `value`, if they lie in a parameter.
+    fn in_place(&mut self, value: Value, place: Place) -> Lowered<Option<Strided>> {
+        let (inst, own) = (&self.function[value], self.place(value));
+        let rows = match &inst.op {
+            _ if own == Place::Memory => {
+                let all = self.memory(value)?;
+                Some(Strided { first: all.row(Item::FirstRow.into()), ..all })
+            }
+            Op::View(view) => self.in_place(inst.operands[0], self.operand_places(value)[0])?.and_then(|source| {
+                Some(Strided { first: source.first.view(&local_view(view, &self.shape(value, own)))?, ..source })
+            }),
+            _ => None,
+        };
+        let is_whole = own.axis().is_none();
+        Ok(rows.map(|rows| if is_whole { rows.map(|window| self.narrow(window, place)) } else { rows }))
+    }
+
+    fn contract(&mut self, input: &Strided, weights: &Window, output: &Strided) -> Lowered<()> {
+        let [heads, _, _] = weights.shape[..] else { return self.dot(input, weights, output, Item::Rows.into()) };
+        self.for_each(heads, |this, head| {
+            let of_head = |window: &Window| window.at(head.clone());
+            this.dot(&input.map(of_head), &of_head(weights), &output.map(of_head), Item::Rows.into())
+        })
+    }
+
+    fn contract_chosen(&mut self, stack: Value, input: &Strided, indices: &Strided, output: &Strided) -> Lowered<()> {
+        let count = self.function[stack].ty.shape[0];
+        self.for_each(Item::Rows, |this, row| {
+            this.for_each(indices.first.shape[0], |this, choice| {
+                let entry = |rows: &Strided| Strided { first: rows.row(row.clone()).at(choice.clone()), ..*rows };
+                let weights = this.stacked(stack, entry(indices).first.address.read().min(count - 1))?;
+                this.dot(&entry(input), &this.narrow(&weights, Place::Tile(0)), &entry(output), 1.into())
+            })
+        })
+    }
+
+    pub(super) fn dot(&mut self, input: &Strided, weights: &Window, output: &Strided, rows: Index) -> Lowered<()> {
+        if !weights.is_adjacent(0) && !weights.is_adjacent(1) {
+            return Err("neither axis of a matrix is adjacent in memory");
+        }
+        self.out.push(Statement::Dot(Dot {
+            input: input.clone(),
+            weights: weights.clone(),
+            output: output.clone(),
+            rows,
+        }));
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! Lowers attention to an online softmax over the pages of one sequence.
+
+use dsc_ir::{Attend, Format, Value};
+use dsc_runtime::abi::PAGE_POSITIONS;
+
+use super::{Lowered, Lowering};
+use crate::kernel::{Field, Index, Item, Stage, Statement, Strided};
+
+/// One softmax: the queries that share their keys, and the pages that they see.
+struct Pass {
+    queries: Strided,
+    output: Strided,
+    /// Of the caches.
+    group: Index,
+    first_page: Index,
+    page_step: usize,
+    /// The head whose projections turn cached rows into keys and values.
+    projected: Option<Index>,
+}
+
+impl Lowering<'_> {
+    pub(super) fn attend(
+        &mut self,
+        anchor: Value,
+        options: Attend,
+        queries: &Strided,
+        output: &Strided,
+    ) -> Lowered<()> {
+        let operands = &self.function[anchor].operands;
+        let (heads, groups) = (self.function[operands[0]].ty.shape[0], self.function[operands[1]].ty.shape[0]);
+        let per_group = heads / groups;
+        let some = |rows: &Strided, nth: Index, len: usize| rows.map(|window| window.slice(0, nth * len, len));
+
+        let (parts, is_projected) = (options.split.map_or(1, |split| split.parts), operands.len() > 3);
+        if options.split.is_some_and(|split| split.span != PAGE_POSITIONS) {
+            return Err("attention is split at other than page boundaries");
+        }
+        let (first, count) = self.span(if is_projected { heads } else { groups * parts });
+        self.for_each(count, |this, local| {
+            let unit = this.out.bind(first + local.clone());
+            let sharing = if is_projected { 1 } else { per_group };
+            let mut pass = Pass {
+                queries: some(queries, local.clone(), sharing),
+                output: some(output, local.clone(), sharing),
+                group: unit.clone(),
+                first_page: Index::ZERO,
+                page_step: parts,
+                projected: None,
+            };
+            if is_projected {
+                (pass.group, pass.projected) = (unit.clone() / per_group, Some(unit));
+            } else if options.split.is_some() {
+                (pass.group, pass.first_page) = (unit.clone() / parts, unit % parts);
+                pass.queries = some(queries, pass.group.clone(), per_group);
+                pass.output = output.map(|window| window.at(local));
+            }
+            this.softmax(anchor, options, pass)
+        })
+    }
+
+    fn softmax(&mut self, anchor: Value, options: Attend, pass: Pass) -> Lowered<()> {
+        let (operands, space) = (&self.function[anchor].operands, self.fused.rows.space);
+        let (heads, key_width) = (pass.queries.first.shape[0], pass.queries.first.shape[1]);
+        let queries = self.fused.schedule.rows_per_block * heads;
+        let state = self.out.stage(Stage::Softmax { queries, key_width, value_width: options.value_width });
+
+        let position = self.table(space, Field::Position, Item::FirstRow.into()).read();
+        let position = self.out.bind(position);
+        let end = position.clone() + Item::Rows;
+        let (rows, scale) = (Item::Rows.into(), options.scale);
+        self.out.push(Statement::AttendBegin { state, queries: pass.queries, rows, position, scale });
+
+        let pages = (end.clone() + (PAGE_POSITIONS - 1)) / PAGE_POSITIONS;
+        self.for_range((pass.first_page, pages, pass.page_step), |this, nth| {
+            let page = this.page(space, Item::FirstRow.into(), nth.clone());
+            let position = nth * PAGE_POSITIONS;
+            let count = this.out.bind((end - position.clone()).min(PAGE_POSITIONS));
+            let mut cached =
+                |cache| this.cache_page(cache, page.clone()).map(|rows| rows.map(|all| all.at(pass.group.clone())));
+            let (mut keys, mut values) = (cached(operands[1])?, cached(operands[2])?);
+            if let Some(head) = pass.projected {
+                (keys, values) = this.project(&operands[3..], head, &keys, &values, &count)?;
+            }
+            this.out.push(Statement::AttendTile { state, keys, values, count, position });
+            Ok(())
+        })?;
+        self.out.push(Statement::AttendEnd { state, output: pass.output });
+        Ok(())
+    }
+
+    /// One head's keys and values for `count` positions of a page. They never exist for more than a page at once.
+    fn project(
+        &mut self,
+        up: &[Value],
+        head: Index,
+        key_rows: &Strided,
+        value_rows: &Strided,
+        count: &Index,
+    ) -> Lowered<(Strided, Strided)> {
+        let (key_up, value_up) = (self.memory(up[0])?.first.at(head.clone()), self.memory(up[1])?.first.at(head));
+        let (projected, latent) = (key_up.shape[0], key_up.shape[1]);
+        let shared = key_rows.first.shape[0] - latent;
+        let keys = self.out.rows(PAGE_POSITIONS, Format::F32, &[projected + shared]);
+        let values = self.out.rows(PAGE_POSITIONS, Format::F32, &[value_up.shape[0]]);
+        let part = |rows: &Strided, start, len| rows.map(|window| window.slice(0, start, len));
+
+        let key_latents = self.widened(&part(key_rows, 0, latent), count)?;
+        let value_latents = if value_rows == key_rows {
+            key_latents.clone()
+        } else {
+            self.widened(&part(value_rows, 0, latent), count)?
+        };
+        self.dot(&key_latents, &key_up, &part(&keys, 0, projected), count.clone())?;
+        self.dot(&value_latents, &value_up, &values, count.clone())?;
+        if shared > 0 {
+            self.copy_rows(&part(&keys, projected, shared), &part(key_rows, latent, shared), count)?;
+        }
+        Ok((keys, values))
+    }
+
+    fn widened(&mut self, rows: &Strided, count: &Index) -> Lowered<Strided> {
+        if rows.first.address.format == Format::F32 {
+            return Ok(rows.clone());
+        }
+        let wide = self.out.rows(PAGE_POSITIONS, Format::F32, &rows.first.shape);
+        self.copy_rows(&wide, rows, count)?;
+        Ok(wide)
+    }
+
+    fn copy_rows(&mut self, to: &Strided, from: &Strided, count: &Index) -> Lowered<()> {
+        self.for_each(count.clone(), |this, row| {
+            this.out.copy(&to.row(row.clone()), &from.row(row));
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! Appends statements, and numbers the things that they name.
+
+use dsc_ir::{Format, intern};
+
+use crate::kernel::{
+    Address, Index, Kernel, Memory, Param, Stage, StageId, Statement, Strided, Tile, TileOp, TileType, Var, Window,
+};
+
+const CACHE_LINE: usize = 64;
+/// Rows that lie a multiple of this apart compete for the same few lines of a cache.
+const ALIASING_STRIDE: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Emitter {
+    kernel: Kernel,
+    statements: Vec<Statement>,
+    vars: usize,
+}
+
+impl Emitter {
+    /// The parameters, stages and tiles.
+    pub(super) fn finish(self) -> Kernel {
+        self.kernel
+    }
+
+    pub(super) fn push(&mut self, statement: Statement) {
+        self.statements.push(statement);
+    }
+
+    /// Goes on in `statements`, and returns the list that was being appended to.
+    pub(super) fn swap(&mut self, statements: Vec<Statement>) -> Vec<Statement> {
+        std::mem::replace(&mut self.statements, statements)
+    }
+
+    pub(super) fn var(&mut self) -> Var {
+        self.vars += 1;
+        Var(self.vars - 1)
+    }
+
+    /// Computes `index` here and now.
+    pub(super) fn bind(&mut self, index: Index) -> Index {
+        let var = self.var();
+        self.push(Statement::Let(var, index));
+        var.into()
+    }
+
+    pub(super) fn param(&mut self, param: Param) -> Memory {
+        Memory::Param(intern(&mut self.kernel.params, param))
+    }
+
+    /// An integer in a parameter.
+    pub(super) fn address(&mut self, param: Param, offset: Index) -> Address {
+        Address { memory: self.param(param), format: Format::I32, offset }
+    }
+
+    pub(super) fn stage(&mut self, stage: Stage) -> StageId {
+        self.kernel.stages.push(stage);
+        StageId(self.kernel.stages.len() - 1)
+    }
+
+    /// A new stage for one tensor.
+    pub(super) fn window(&mut self, format: Format, shape: &[usize]) -> Window {
+        let stage = self.stage(Stage::Numbers { format, count: shape.iter().product() });
+        Window::dense(Memory::Stage(stage), format, shape)
+    }
+
+    /// A new stage for a tensor in each of `rows` rows.
+    pub(super) fn rows(&mut self, rows: usize, format: Format, shape: &[usize]) -> Strided {
+        let bytes = (shape.iter().product::<usize>() * format.bytes()).next_multiple_of(CACHE_LINE);
+        let row_stride = (bytes + if bytes.is_multiple_of(ALIASING_STRIDE) { CACHE_LINE } else { 0 }) / format.bytes();
+        let stage = self.stage(Stage::Numbers { format, count: rows * row_stride });
+        Strided { first: Window::dense(Memory::Stage(stage), format, shape), row_stride }
+    }
+
+    pub(super) fn define(&mut self, op: TileOp, shape: &[usize], is_integer: bool) -> Tile {
+        self.kernel.tiles.push(TileType { shape: shape.to_vec(), is_integer });
+        let tile = Tile(self.kernel.tiles.len() - 1);
+        self.push(Statement::Define(tile, op));
+        tile
+    }
+
+    pub(super) fn type_of(&self, tile: Tile) -> &TileType {
+        &self.kernel.tiles[tile.0]
+    }
+
+    pub(super) fn load(&mut self, window: &Window) -> Tile {
+        self.define(TileOp::Load(window.clone()), &window.shape, !window.address.format.is_real())
+    }
+
+    pub(super) fn copy(&mut self, to: &Window, from: &Window) {
+        let tile = self.load(from);
+        self.push(Statement::Store(to.clone(), tile));
+    }
+
+    /// Stores `tile` in a new stage.
+    pub(super) fn spill(&mut self, tile: Tile) -> Window {
+        let TileType { shape, is_integer } = self.type_of(tile).clone();
+        let window = self.window(if is_integer { Format::I32 } else { Format::F32 }, &shape);
+        self.push(Statement::Store(window.clone(), tile));
+        window
+    }
+}

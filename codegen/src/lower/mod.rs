@@ -1,0 +1,216 @@
+//! Lowers a fused kernel to the kernel IR.
+//!
+//! Every kernel has the same frame. The prologue stages the whole rows that anchors read. For a tile, each anchor then
+//! leaves its result in a stage, and a last loop over the rows computes the rest and stores it. A row kernel is that last
+//! loop alone.
+
+mod anchor;
+mod attend;
+mod emit;
+mod row;
+
+use std::collections::BTreeMap;
+
+use dsc_ir::{Class, Format, Function, Op, Space, Value};
+use dsc_passes::{Place, operand_places};
+use dsc_runtime::abi::PAGE_POSITIONS;
+
+use crate::Error;
+use crate::kernel::{Address, Field, Index, Item, Kernel, Memory, Param, Statement, Strided, Window};
+use emit::Emitter;
+use row::Row;
+
+/// On failure, what is not supported.
+type Lowered<T> = Result<T, &'static str>;
+
+/// The kernel IR of `fused`.
+pub fn lower(fused: &dsc_passes::Kernel) -> Result<Kernel, Error> {
+    let name = fused.body.name.clone();
+    let mut lowering = Lowering {
+        fused,
+        function: &fused.body,
+        out: Emitter::default(),
+        part: Part { first: Index::ZERO, count: fused.schedule.units },
+        staged: BTreeMap::new(),
+        anchored: BTreeMap::new(),
+    };
+    match lowering.sections() {
+        Ok((prologue, body)) => Ok(Kernel { name, prologue, body, ..lowering.out.finish() }),
+        Err(reason) => Err(Error::Unsupported { kernel: name, reason }),
+    }
+}
+
+struct Lowering<'k> {
+    fused: &'k dsc_passes::Kernel,
+    function: &'k Function,
+    out: Emitter,
+    part: Part,
+    /// The anchors' operands that are ready, for the block's rows.
+    staged: BTreeMap<(Value, Place, Format), Strided>,
+    /// The anchors' results, for the block's rows and the current tile.
+    anchored: BTreeMap<Value, Strided>,
+}
+
+/// The units of the current tile.
+struct Part {
+    first: Index,
+    count: usize,
+}
+
+impl Lowering<'_> {
+    fn sections(&mut self) -> Lowered<(Vec<Statement>, Vec<Statement>)> {
+        let prologue = self.nested(|this| this.stage_operands(|place| place == Place::Row))?;
+
+        // Tiles have constant shapes, so a short last tile gets code of its own.
+        let (units, per_tile) = (self.fused.schedule.units, self.fused.schedule.units_per_tile);
+        let whole_tiles = self.nested(|this| this.tile(per_tile))?;
+        if units % per_tile == 0 {
+            return Ok((prologue, whole_tiles));
+        }
+        let last_tile = self.nested(|this| this.tile(units % per_tile))?;
+        let (left, right) = (Item::Tile.into(), (units / per_tile).into());
+        Ok((prologue, vec![Statement::IfLess { left, right, then: whole_tiles, otherwise: last_tile }]))
+    }
+
+    fn tile(&mut self, count: usize) -> Lowered<()> {
+        self.part = Part { first: Index::from(Item::Tile) * self.fused.schedule.units_per_tile, count };
+        self.staged.retain(|&(_, place, _), _| place == Place::Row);
+        self.stage_operands(|place| place != Place::Row)?;
+        self.anchors()?;
+
+        let results = &self.function.results;
+        if let Op::Sort(groups) = self.function[results[0]].op {
+            return self.sort(results[0], groups);
+        }
+        self.for_each_row(|this, row| {
+            results.iter().enumerate().try_for_each(|(index, &result)| this.store_result(row, index, result))
+        })
+    }
+
+    fn sort(&mut self, result: Value, groups: usize) -> Lowered<()> {
+        let choices = self.memory(self.function[result].operands[0])?;
+        let slots = Index::from(Item::Rows) * choices.row_stride;
+        let output = self.out.address(Param::Output(0), Index::ZERO);
+        self.out.push(Statement::Sort { choices: choices.first.address, slots, groups, output });
+        Ok(())
+    }
+
+    fn store_result(&mut self, row: &mut Row, index: usize, result: Value) -> Lowered<()> {
+        let (inst, place) = (&self.function[result], self.place(result));
+        if inst.op == Op::Write {
+            let position = self.table(Space::Tokens, Field::Position, row.absolute());
+            let position = self.out.bind(position.read());
+            let page = self.page(Space::Tokens, row.absolute(), position.clone() / PAGE_POSITIONS);
+            let slot = self.cache_page(inst.operands[0], page)?.row(position % PAGE_POSITIONS);
+            return self.store(row, inst.operands[1], place, &self.narrow(&slot, place));
+        }
+        let output = Window::dense(self.out.param(Param::Output(index)), inst.ty.format, &inst.ty.shape);
+        let output = output.shifted(row.absolute() * inst.ty.elements());
+        self.store(row, result, place, &self.narrow(&output, place))
+    }
+
+    fn place(&self, value: Value) -> Place {
+        self.fused.places[value.0]
+    }
+
+    /// Where the operands of `value` are wanted.
+    fn operand_places(&self, value: Value) -> Vec<Place> {
+        let inst = &self.function[value];
+        operand_places(&inst.op, &self.function.types(&inst.operands), &inst.ty, self.place(value))
+            .expect("fusion placed the value where it can be computed")
+    }
+
+    /// Where the current tile starts on an axis of this length, and how much of it the tile has.
+    fn span(&self, len: usize) -> (Index, usize) {
+        let per_unit = len / self.fused.schedule.units;
+        (self.part.first.clone() * per_unit, self.part.count * per_unit)
+    }
+
+    /// The shape of what is at hand of `value` at `place`.
+    fn shape(&self, value: Value, place: Place) -> Vec<usize> {
+        let mut shape = self.function[value].ty.shape.clone();
+        if let Some(axis) = place.axis() {
+            shape[axis] = self.span(shape[axis]).1;
+        }
+        shape
+    }
+
+    /// The part of a whole window that is at hand at `place`.
+    fn narrow(&self, whole: &Window, place: Place) -> Window {
+        let Some(axis) = place.axis() else { return whole.clone() };
+        let (start, len) = self.span(whole.shape[axis]);
+        whole.slice(axis, start, len)
+    }
+
+    /// All rows of a parameter, or of a view of one.
+    fn memory(&mut self, value: Value) -> Lowered<Strided> {
+        let inst = &self.function[value];
+        match &inst.op {
+            Op::Param(index, ty) => Ok(Strided {
+                first: Window::dense(self.out.param(Param::Input(*index)), ty.format, &ty.shape),
+                row_stride: if ty.class == Class::Fixed { 0 } else { ty.elements() },
+            }),
+            Op::View(view) => {
+                let source = self.memory(inst.operands[0])?;
+                let first = source.first.view(view).ok_or("it reshapes a weight across uneven strides")?;
+                Ok(Strided { first, ..source })
+            }
+            _ => unreachable!("only parameters and their views are in memory"),
+        }
+    }
+
+    /// One matrix of a stack.
+    fn stacked(&mut self, stack: Value, entry: Index) -> Lowered<Window> {
+        let whole = self.memory(stack)?.first;
+        let Memory::Param(param) = whole.address.memory else { unreachable!("a stack is a parameter") };
+        Ok(Window::dense(Memory::Stacked(param, Box::new(entry)), whole.address.format, &whole.shape[1..]))
+    }
+
+    fn table(&mut self, space: Space, field: Field, row: Index) -> Address {
+        self.out.address(Param::Table(space, field), row)
+    }
+
+    /// The number of the `nth` page of the sequence that `row` belongs to.
+    fn page(&mut self, space: Space, row: Index, nth: Index) -> Index {
+        let first = self.table(space, Field::FirstPage, row).read();
+        let page = self.out.address(Param::Pages, first + nth).read();
+        self.out.bind(page)
+    }
+
+    /// `[groups, width]` for each position of a page. A group's positions are adjacent, as attention reads them.
+    fn cache_page(&mut self, cache: Value, page: Index) -> Lowered<Strided> {
+        let mut first = self.memory(cache)?.first;
+        let (groups, width) = (first.shape[0], first.shape[1]);
+        first.strides[0] = PAGE_POSITIONS * width;
+        Ok(Strided { first: first.shifted(page * (groups * PAGE_POSITIONS * width)), row_stride: width })
+    }
+
+    /// The statements that `body` emits.
+    fn nested(&mut self, body: impl FnOnce(&mut Self) -> Lowered<()>) -> Lowered<Vec<Statement>> {
+        let outer = self.out.swap(Vec::new());
+        body(self)?;
+        Ok(self.out.swap(outer))
+    }
+
+    fn for_range(
+        &mut self,
+        (start, end, step): (Index, Index, usize),
+        body: impl FnOnce(&mut Self, Index) -> Lowered<()>,
+    ) -> Lowered<()> {
+        if (&start, &end) == (&Index::ZERO, &Index::Constant(1)) {
+            return body(self, Index::ZERO);
+        }
+        let var = self.out.var();
+        let body = self.nested(|this| body(this, var.into()))?;
+        self.out.push(Statement::Loop { var, start, end, step, body });
+        Ok(())
+    }
+
+    fn for_each(&mut self, count: impl Into<Index>, body: impl FnOnce(&mut Self, Index) -> Lowered<()>) -> Lowered<()> {
+        self.for_range((Index::ZERO, count.into(), 1), body)
+    }
+
+    fn for_each_row(&mut self, body: impl FnOnce(&mut Self, &mut Row) -> Lowered<()>) -> Lowered<()> {
+        self.for_each(Item::Rows, |this, index| body(this, &mut Row::new(index)))
+    }
+}

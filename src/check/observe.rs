@@ -1,0 +1,102 @@
+//! Reads a kernel's operands and results out of a running step, in the interpreter's terms.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use dsc_ir::interp::{self, Cached, Data, Sorted, Step};
+use dsc_ir::{Class, GlobalId, Program, Source, Type};
+use dsc_passes::{Invocation, Kernel, Location, Plan};
+use dsc_runtime::abi::PAGE_POSITIONS;
+use dsc_runtime::executable::Executable;
+use dsc_runtime::{Memory, SequenceId, Weights};
+
+use super::compare;
+
+pub(super) struct Observer<'a> {
+    program: &'a Program,
+    plan: &'a Plan,
+    weights: HashMap<&'a str, &'a [u8]>,
+    step: &'a Step,
+    sequences: &'a [SequenceId],
+}
+
+impl<'a> Observer<'a> {
+    pub(super) fn new(
+        program: &'a Program,
+        plan: &'a Plan,
+        executable: &'a Executable,
+        weights: &'a Weights,
+        step: &'a Step,
+        sequences: &'a [SequenceId],
+    ) -> Self {
+        let named = executable.weights.iter().enumerate().map(|(index, weight)| (&*weight.name, weights.bytes(index)));
+        Self { program, plan, weights: named.collect(), step, sequences }
+    }
+
+    /// How far the results that `invocation` has just left in `memory` are from the interpreter's, unless those have a NaN.
+    pub(super) fn error(&self, kernel: &Kernel, invocation: &Invocation, memory: &Memory) -> Option<f64> {
+        let body = &kernel.body;
+        let read = |(ty, &location): (&Type, &Location)| self.read(ty, location, memory);
+        let arguments: Vec<Data> = body.types(body.params()).into_iter().zip(&invocation.inputs).map(read).collect();
+        let expected = interp::evaluate(body, &arguments, self.step);
+
+        let mut largest = 0.0;
+        for ((ty, &location), expected) in body.types(&body.results).into_iter().zip(&invocation.outputs).zip(expected) {
+            let (actual, expected) = (self.flatten(ty, &self.read(ty, location, memory)), self.flatten(ty, &expected));
+            largest = compare::error(&actual, &expected, ty.elements(), ty.format)?.max(largest);
+        }
+        Some(largest)
+    }
+
+    fn read(&self, ty: &Type, location: Location, memory: &Memory) -> Data<'a> {
+        let buffer = match location {
+            Location::Global(id) => return self.global(id, memory),
+            Location::Buffer(id) => &memory.arena()[self.plan.buffers[id.0].bytes.clone()],
+        };
+        match ty.class {
+            Class::Rows(rows) => Data::Dense(ty.format.decode(&buffer[..self.step.count(rows) * ty.bytes()]).into()),
+            Class::Groups(space) => {
+                let numbers: Vec<usize> = ty.format.decode(buffer).into_iter().map(|number| number as usize).collect();
+                let (starts, permutation) = numbers.split_at(ty.shape[1] + 1);
+                let slots = permutation.iter().step_by(2).take(self.step.count(space.into()) * ty.shape[0]);
+                Data::Groups(Rc::new(Sorted { starts: starts.to_vec(), slots: slots.copied().collect() }))
+            }
+            Class::Fixed | Class::Stack | Class::Cache => unreachable!("these are globals"),
+        }
+    }
+
+    fn global(&self, id: GlobalId, memory: &Memory) -> Data<'a> {
+        let global = &self.program.globals[id.0];
+        if global.source != Source::Cache {
+            return Data::of_global(global, |name| self.weights[name]);
+        }
+        let cache = self.program.globals[..id.0].iter().filter(|earlier| earlier.source == Source::Cache).count();
+        let (cached, ty) = (Cached::default(), &global.ty);
+        let row_bytes = ty.shape[1] * ty.format.bytes();
+        for (sequence, new) in self.new_positions() {
+            for position in 0..new.end {
+                let groups = memory.page(cache, self.sequences[sequence], position).chunks(PAGE_POSITIONS * row_bytes);
+                let rows = groups.map(|group| &group[position % PAGE_POSITIONS * row_bytes..][..row_bytes]);
+                cached.set(sequence, position, rows.flat_map(|row| ty.format.decode(row)).collect());
+            }
+        }
+        Data::Cache(cached)
+    }
+
+    /// The numbers of a result. For a cache, those of this step.
+    fn flatten(&self, ty: &Type, data: &Data) -> Vec<f64> {
+        match data {
+            Data::Dense(_) | Data::Stored(_) => data.numbers(ty).into_owned(),
+            Data::Groups(sorted) => sorted.starts.iter().chain(&sorted.slots).map(|&index| index as f64).collect(),
+            Data::Cache(cached) => self
+                .new_positions()
+                .flat_map(|(sequence, new)| new.flat_map(move |position| cached.get(sequence, position).to_vec()))
+                .collect(),
+        }
+    }
+
+    fn new_positions(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.step.segments.iter().map(|segment| (segment.sequence, segment.start..segment.start + segment.tokens.len()))
+    }
+}
