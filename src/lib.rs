@@ -1,1 +1,47 @@
 //! A compiler and runtime for DeepSeek models.
+//!
+//! ```no_run
+//! use dsc::{Conversation, Model, Options, Request};
+//!
+//! let mut engine = Model::open("smollm2-135m", Options::default())?.load()?;
+//! let prompt = engine.encode_chat(&Conversation::from_prompt(None, "What is the capital of France?"))?;
+//! for piece in engine.generate(&prompt, &Request::default())? {
+//!     print!("{}", piece?);
+//! }
+//! # Ok::<(), dsc::Error>(())
+//! ```
+//!
+//! A [`Model`] can be taken as far as a task needs, and each stage includes those before it:
+//!
+//! | method | gives | needs |
+//! |---|---|---|
+//! | [`Model::define`] | a [`Definition`]: all that the compiler is told | the configuration |
+//! | [`Model::compile`] | a [`Compiled`] model, from the cache if it is there | |
+//! | [`Model::start`] | an [`Instance`], which turns token ids into logits | the weights |
+//! | [`Model::load`] | an [`Engine`], which turns prompts into replies | the tokenizer |
+
+pub mod check;
+pub mod compile;
+
+mod cache;
+mod compiled;
+mod definition;
+mod engine;
+mod error;
+mod model;
+mod notice;
+mod options;
+mod reply;
+
+pub use dsc_models::Settings;
+pub use dsc_runtime::primitives::Isa;
+pub use dsc_text::{Conversation, SamplingOptions};
+
+pub use crate::compiled::Compiled;
+pub use crate::definition::Definition;
+pub use crate::engine::{Engine, LogitsSink, Request};
+pub use crate::error::{Error, Result};
+pub use crate::model::{Instance, Model};
+pub use crate::notice::Notice;
+pub use crate::options::{Options, Workload};
+pub use crate::reply::{FinishReason, Reply};

@@ -1,0 +1,100 @@
+//! `dsc compile`: writes an artifact, or prints one stage of the compiler.
+
+use std::path::{Path, PathBuf};
+
+use clap::ValueEnum;
+use dsc::compile::{Stage, emit};
+use dsc::{Model, Notice, Options};
+use dsc_runtime::executable::Executable;
+use serde_json::json;
+
+use super::Outcome;
+use super::flags::ModelFlags;
+use super::output::{counted, print, print_json};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The file to write [default: the model's name with .dsc, in the current folder]
+    #[arg(short, long, value_name = "FILE.dsc")]
+    output: Option<PathBuf>,
+    /// Print this stage instead of writing a file
+    #[arg(long, value_name = "STAGE", conflicts_with = "output")]
+    emit: Option<Emit>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Emit {
+    /// Tensor IR, as the model defines it
+    Ir,
+    /// The kernels that fusion chose
+    Fused,
+    /// Launches and memory
+    Plan,
+    /// Kernel IR
+    Kernel,
+    /// Cranelift IR
+    Clif,
+}
+
+impl From<Emit> for Stage {
+    fn from(emit: Emit) -> Self {
+        match emit {
+            Emit::Ir => Self::Ir,
+            Emit::Fused => Self::Fused,
+            Emit::Plan => Self::Plan,
+            Emit::Kernel => Self::Kernel,
+            Emit::Clif => Self::Clif,
+        }
+    }
+}
+
+pub(super) fn main(args: Args) -> Outcome {
+    let model = args.model.open(Options::default())?;
+    let definition = model.define()?;
+    if let Some(stage) = args.emit {
+        let text = emit(&definition.program(), definition.compile_options(), stage.into())?;
+        return if args.json { print_json(&json!({"text": text})) } else { print(text) };
+    }
+
+    let path = args.output.unwrap_or_else(|| default_output(&model));
+    let compiled = definition.compile(Notice::print)?;
+    compiled.save(&path)?;
+
+    let executable = compiled.executable();
+    if args.json {
+        return print_json(&json!({
+            "artifact": path.display().to_string(),
+            "target": "cpu",
+            "architecture": executable.architecture,
+            "features": executable.features,
+            "kernels": executable.kernels.len(),
+        }));
+    }
+    let kernels = counted(executable.kernels.len(), "kernel");
+    print(format_args!("wrote {}: {kernels} for {}\n", path.display(), target(executable)))
+}
+
+/// The machines that `executable` runs on.
+pub(super) fn target(executable: &Executable) -> String {
+    match &executable.features[..] {
+        [] => format!("cpu ({})", executable.architecture),
+        features => format!("cpu ({} with {})", executable.architecture, features.join(", ")),
+    }
+}
+
+/// A file gives its stem, except that a checkpoint's files give their folder's name. Any other model keeps its dots.
+fn default_output(model: &Model) -> PathBuf {
+    let given = Path::new(model.name());
+    let path = std::path::absolute(given).unwrap_or_else(|_| given.to_owned());
+    let name = match path.extension().filter(|_| path.is_file()) {
+        Some(extension) if extension == "json" || extension == "safetensors" => path.parent().and_then(Path::file_name),
+        Some(_) => path.file_stem(),
+        None => path.file_name(),
+    };
+    Path::new(name.unwrap_or("model".as_ref())).with_added_extension("dsc")
+}

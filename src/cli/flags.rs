@@ -1,0 +1,108 @@
+//! The arguments of every command that takes a model.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::value_parser;
+use dsc::{Isa, Model, Options, Settings};
+use dsc_models::manifest::{Activations, CacheFormat, Count, Device, ExpertPlacement, WeightFormat};
+
+use super::{Failure, Outcome};
+
+const MAX_THREADS: i64 = 1024;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub(super) struct ModelFlags {
+    /// A model.toml, a checkpoint folder, a hub id, a built-in model or a .dsc file
+    /// [default: ./model.toml if there is one, else smollm2-135m]
+    model: Option<PathBuf>,
+    /// Take weights and tokenizer from this folder, with no network
+    #[arg(long, value_name = "DIR")]
+    checkpoint: Option<PathBuf>,
+    /// Make up the weights, so that no checkpoint is needed
+    #[arg(long)]
+    random_weights: bool,
+    /// What to compile for: cpu
+    #[arg(long, value_name = "DEVICE")]
+    target: Option<Device>,
+    /// How to hold the weights: native
+    #[arg(long, value_name = "FORMAT")]
+    weights: Option<WeightFormat>,
+    /// The precision of activations: auto or f32 [default: auto]
+    #[arg(long, value_name = "FORMAT")]
+    activations: Option<Activations>,
+    /// The precision of the attention cache: auto or f32 [default: auto]
+    #[arg(long, value_name = "FORMAT")]
+    cache: Option<CacheFormat>,
+    /// Short for --activations f32 --cache f32
+    #[arg(long)]
+    exact: bool,
+    /// Tokens in one sequence [default: the model's own, up to 16384]
+    #[arg(long, value_name = "N")]
+    max_context: Option<Count>,
+    /// Sequences in flight [default: 1]
+    #[arg(long, value_name = "N")]
+    max_batch: Option<Count>,
+    /// Prompt tokens in one step [default: 512]
+    #[arg(long, value_name = "N")]
+    prefill_chunk: Option<Count>,
+    /// Turn the compiler's rewrites off
+    #[arg(long)]
+    no_fuse: bool,
+    /// Threads that run the model [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_THREADS))]
+    threads: Option<u16>,
+    /// The primitives to call: portable, avx2, avx512 or avx512-bf16 [default: the fastest that this CPU has]
+    #[arg(long)]
+    isa: Option<Isa>,
+
+    // Only their defaults are implemented. They are accepted so that they can override a model.toml, and so that any
+    // other value is refused by name.
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    invariant: Option<bool>,
+    #[arg(long, hide = true)]
+    tp: Option<Count>,
+    #[arg(long, hide = true)]
+    dp: Option<Count>,
+    #[arg(long, hide = true)]
+    ep: Option<Count>,
+    #[arg(long, hide = true)]
+    experts: Option<ExpertPlacement>,
+}
+
+impl ModelFlags {
+    /// Opens the model with these flags, and with what the command itself has set in `options`.
+    pub(super) fn open(self, options: Options) -> Outcome<Model> {
+        if self.exact && (self.activations == Some(Activations::Auto) || self.cache == Some(CacheFormat::Auto)) {
+            return Err(Failure::Usage("--exact cannot be used with `--activations auto` or `--cache auto`"));
+        }
+        let settings = Settings {
+            device: self.target,
+            weights: self.weights,
+            activations: self.exact.then_some(Activations::F32).or(self.activations),
+            cache: self.exact.then_some(CacheFormat::F32).or(self.cache),
+            invariant: self.invariant,
+            max_context: self.max_context,
+            max_batch: self.max_batch,
+            prefill_chunk: self.prefill_chunk,
+            tp: self.tp,
+            dp: self.dp,
+            ep: self.ep,
+            experts: self.experts,
+        };
+        let options = Options {
+            settings,
+            checkpoint: self.checkpoint,
+            random_weights: self.random_weights,
+            no_fuse: self.no_fuse,
+            threads: self.threads.and_then(|threads| NonZeroUsize::new(threads.into())),
+            isa: self.isa,
+            ..options
+        };
+        Ok(match self.model {
+            Some(name) => Model::open(name, options)?,
+            None => Model::open_default(options)?,
+        })
+    }
+}

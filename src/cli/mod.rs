@@ -1,0 +1,102 @@
+//! The command line: one module for each command, over the library's facade.
+//!
+//! Results go to standard output, and all else to standard error. The exit status is 0 on success, 1 for a failure
+//! with a message, and 2 for wrong usage.
+
+mod bench;
+mod check;
+mod compile;
+mod flags;
+mod interrupt;
+mod logits;
+mod machine;
+mod models;
+mod output;
+mod plan;
+mod prompt;
+mod run;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use miette::Diagnostic;
+
+use self::output::status;
+
+/// A compiler and runtime for DeepSeek models
+#[derive(Parser)]
+#[command(version, args_override_self = true, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "Examples:
+  dsc run --prompt \"What is the capital of France?\"
+  dsc plan deepseek-v2-lite
+  dsc compile model.toml -o model.dsc";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Compile a model to a .dsc file, without its weights
+    Compile(compile::Args),
+    /// Stream a reply to a prompt
+    Run(run::Args),
+    /// Show a model's memory and kernels, without its weights
+    Plan(plan::Args),
+    /// Measure speed, and its share of this machine's limits
+    Bench(bench::Args),
+    /// Run every kernel beside the interpreter, and name the first that differs
+    Check(check::Args),
+    /// List the built-in models
+    Models(models::Args),
+}
+
+/// Why a command ended early.
+enum Failure {
+    Error(Box<dyn Diagnostic>),
+    /// Flags that parse, but make no sense together.
+    Usage(&'static str),
+    /// Standard output could not be written.
+    Output(io::Error),
+}
+
+type Outcome<T = ()> = Result<T, Failure>;
+
+impl<E: Diagnostic + 'static> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::Error(Box::new(error))
+    }
+}
+
+pub(crate) fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Compile(args) => compile::main(args),
+        Command::Run(args) => run::main(args),
+        Command::Plan(args) => plan::main(args),
+        Command::Bench(args) => bench::main(args),
+        Command::Check(args) => check::main(args),
+        Command::Models(args) => models::main(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has all that it wanted, as in `dsc run | head`.
+        Err(Failure::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(Failure::Output(cause)) => {
+            status(format_args!("error: cannot write to standard output: {cause}"));
+            ExitCode::FAILURE
+        }
+        Err(Failure::Usage(problem)) => {
+            status(format_args!("error: {problem}"));
+            ExitCode::from(2)
+        }
+        Err(Failure::Error(error)) => {
+            status(format_args!("error: {error}"));
+            if let Some(help) = error.help() {
+                status(format_args!("  help: {help}"));
+            }
+            ExitCode::FAILURE
+        }
+    }
+}

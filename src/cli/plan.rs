@@ -1,0 +1,125 @@
+//! `dsc plan`: memory and kernels, from the configuration alone.
+
+use dsc::{Compiled, Model, Options};
+use dsc_runtime::executable::{Executable, Plan};
+use dsc_runtime::{Footprint, available_memory};
+use indicatif::DecimalBytes;
+use serde_json::{Value, json};
+
+use super::Outcome;
+use super::compile::target;
+use super::flags::ModelFlags;
+use super::output::{counted, print, print_json, row, table};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+pub(super) fn main(args: Args) -> Outcome {
+    let model = args.model.open(Options::default())?;
+    let compiled = model.compile()?;
+    let footprint = compiled.footprint(model.options().thread_count());
+    if args.json {
+        return print_json(&as_json(&compiled, &footprint));
+    }
+    let executable = compiled.executable();
+    print([summary(&model, &compiled), memory(&footprint), steps(executable), kernels(executable)].join("\n"))
+}
+
+fn as_json(compiled: &Compiled, footprint: &Footprint) -> Value {
+    let executable = compiled.executable();
+    let decode = &executable.plans[0];
+    let step = |plan: &Plan| {
+        json!({
+            "max_rows": plan.max_rows,
+            "launches": plan.launches.len(),
+            "kernel_calls": calls(plan).count(),
+            "weight_bytes_read": plan.weight_traffic,
+            "operations": plan.operations,
+        })
+    };
+    json!({
+        "weight_bytes": footprint.weight_bytes,
+        "cache_bytes": footprint.cache_bytes,
+        "arena_bytes": footprint.arena_bytes,
+        "thread_bytes": footprint.thread_bytes,
+        "total_bytes": footprint.total(),
+        "kernels": executable.kernels.len(),
+        "decode_launches": decode.launches.len(),
+        "decode_kernel_calls": calls(decode).count(),
+        "decode_bytes_per_token": decode.weight_traffic,
+        "max_context": compiled.limits().max_context,
+        "max_batch": compiled.limits().max_batch,
+        "prefill_chunk": compiled.prefill_chunk(),
+        "plans": executable.plans.iter().map(step).collect::<Vec<_>>(),
+    })
+}
+
+fn summary(model: &Model, compiled: &Compiled) -> String {
+    let definition = compiled.definition();
+    let (numerics, limits) = (definition.numerics(), compiled.limits());
+    let layers = counted(definition.config().architecture().layers, "layer");
+    let sequences = format!("{} of {}", counted(limits.max_batch, "sequence"), counted(limits.max_context, "token"));
+    let rows = [
+        row!["model", format!("{}, {layers}", model.name())],
+        row!["target", target(compiled.executable())],
+        row!["numerics", format!("{} activations, {} cache", numerics.activations, numerics.cache)],
+        row!["limits", format!("{sequences}, prefilled in chunks of {}", compiled.prefill_chunk())],
+    ];
+    table(&rows, 2)
+}
+
+fn memory(footprint: &Footprint) -> String {
+    let parts = [
+        ("weights", footprint.weight_bytes),
+        ("caches", footprint.cache_bytes),
+        ("arena", footprint.arena_bytes),
+        ("threads", footprint.thread_bytes),
+        ("total", footprint.total()),
+    ];
+    let verdict = available_memory().map(|available| {
+        let verdict = if footprint.total() <= available {
+            "It fits"
+        } else if footprint.total() - footprint.weight_bytes <= available {
+            "It will be slow, as its weights do not fit"
+        } else {
+            "It cannot run, as its caches and arena do not fit"
+        };
+        format!("{verdict} in the {} available here.\n", DecimalBytes(available))
+    });
+    table(&parts.map(|(part, bytes)| row![part, DecimalBytes(bytes)]), 1) + &verdict.unwrap_or_default()
+}
+
+fn steps(executable: &Executable) -> String {
+    let mut rows = vec![row!["step of up to", "launches", "kernel calls", "weights read", "GFLOP"]];
+    rows.extend(executable.plans.iter().map(|plan| {
+        let (traffic, work) = (DecimalBytes(plan.weight_traffic), format!("{:.2}", plan.operations as f64 / 1e9));
+        row![counted(plan.max_rows, "token"), plan.launches.len(), calls(plan).count(), traffic, work]
+    }));
+    table(&rows, 1)
+}
+
+fn kernels(executable: &Executable) -> String {
+    let mut heading = row![counted(executable.kernels.len(), "kernel"), "code"];
+    heading.extend(executable.plans.iter().map(|plan| format!("calls at {}", plan.max_rows)));
+    let mut rows = vec![heading];
+    for (index, kernel) in executable.kernels.iter().enumerate() {
+        let mut row = row![kernel.name, DecimalBytes(kernel.code.len() as u64)];
+        row.extend(executable.plans.iter().map(|plan| match calls(plan).filter(|&called| called == index).count() {
+            0 => "-".to_owned(),
+            count => count.to_string(),
+        }));
+        rows.push(row);
+    }
+    table(&rows, 1)
+}
+
+/// The kernel of each call in `plan`.
+fn calls(plan: &Plan) -> impl Iterator<Item = usize> {
+    plan.launches.iter().flatten().map(|call| call.kernel)
+}

@@ -1,0 +1,108 @@
+//! The ways of giving `dsc run` a prompt.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use clap::ArgGroup;
+use dsc::{Conversation, Engine, Error, Result};
+use dsc_text::{read_text, read_text_file};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Prompt")]
+#[command(group = ArgGroup::new("input").required(true).args(["prompt", "prompt_file", "messages", "prompt_ids"]))]
+pub(super) struct PromptFlags {
+    /// The user's message, or - to read it from standard input
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Read the user's message from this file, without its final line ending
+    #[arg(long, value_name = "FILE")]
+    prompt_file: Option<PathBuf>,
+    /// A conversation: an array of messages, or an object with `messages` and `tools`
+    #[arg(long, value_name = "FILE.json")]
+    messages: Option<PathBuf>,
+    /// Token ids such as 5,100,200, fed as they are: no template and no BOS
+    #[arg(long, value_name = "IDS", allow_hyphen_values = true, value_parser = parse_ids)]
+    prompt_ids: Option<Ids>,
+    /// The system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["raw", "prompt_ids"])]
+    system: Option<String>,
+    /// Continue the text, without applying the chat template
+    #[arg(long, conflicts_with = "messages")]
+    raw: bool,
+}
+
+/// Wider than a token id, so that a negative or huge one is reported as outside the vocabulary.
+#[derive(Clone)]
+pub(super) struct Ids(Vec<i128>);
+
+/// A prompt that has been read, but not yet encoded.
+pub(super) enum Prompt {
+    Ids(Ids),
+    Raw(String),
+    /// A user's message if the model has a chat template, and text to continue if not.
+    Text(String),
+    Chat(Conversation),
+}
+
+impl PromptFlags {
+    /// Comes before the model is loaded, so that a mistake here costs no download.
+    pub(super) fn read(self) -> Result<Prompt> {
+        if let Some(path) = self.messages {
+            let mut conversation = Conversation::from_file(&path)?;
+            if let Some(system) = self.system {
+                conversation.set_system(&system);
+            }
+            return Ok(Prompt::Chat(conversation));
+        }
+        if let Some(ids) = self.prompt_ids.filter(|ids| !ids.0.is_empty()) {
+            return Ok(Prompt::Ids(ids));
+        }
+        let text = match (self.prompt, self.prompt_file) {
+            (Some(text), _) if text == "-" => {
+                without_final_newline(read_text(io::stdin(), Path::new("standard input"))?)
+            }
+            (_, Some(path)) => without_final_newline(read_text_file(&path)?),
+            (text, None) => text.unwrap_or_default(),
+        };
+        if text.is_empty() {
+            return Err(dsc_text::Error::EmptyPrompt.into());
+        }
+        Ok(match self.system {
+            Some(system) => Prompt::Chat(Conversation::from_prompt(Some(&system), &text)),
+            None if self.raw => Prompt::Raw(text),
+            None => Prompt::Text(text),
+        })
+    }
+}
+
+impl Prompt {
+    pub(super) fn encode(&self, engine: &Engine) -> Result<Vec<u32>> {
+        match self {
+            Self::Ids(Ids(ids)) => {
+                let vocabulary = engine.compiled().executable().vocabulary;
+                ids.iter().map(|&id| id.try_into().map_err(|_| Error::OutsideVocabulary { id, vocabulary })).collect()
+            }
+            Self::Text(text) if engine.tokenizer()?.has_chat_template() => {
+                engine.encode_chat(&Conversation::from_prompt(None, text))
+            }
+            Self::Text(text) | Self::Raw(text) => engine.encode_raw(text),
+            Self::Chat(conversation) => engine.encode_chat(conversation),
+        }
+    }
+}
+
+/// Editors and `echo` add one, and it would change what the model writes.
+fn without_final_newline(mut text: String) -> String {
+    if text.ends_with('\n') {
+        text.pop();
+    }
+    text
+}
+
+/// Takes a list as JSON or Python prints it, too.
+fn parse_ids(text: &str) -> Result<Ids, String> {
+    let text = text.trim();
+    let list = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text).trim();
+    let parse = |id: &str| id.trim().parse().map_err(|_| format!("`{id}` is not a whole number"));
+    list.split_terminator(',').map(parse).collect::<Result<_, _>>().map(Ids)
+}

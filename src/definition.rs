@@ -1,0 +1,187 @@
+//! The resolved definition of a model, which an artifact carries as JSON.
+//!
+//! It has two parts. The [`Recipe`] is all that the compiler is told, so it alone keys the compile cache. The
+//! [`Provenance`] leads an artifact back to its checkpoint, and shows whether that has changed.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use dsc_checkpoint::{Checkpoint, Dtype};
+use dsc_ir::{Format, Program};
+use dsc_models::config::StoredType;
+use dsc_models::{Config, Numerics, Source};
+use dsc_runtime::abi::Storage;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::compile::{self, CompileOptions};
+use crate::options::Sizes;
+use crate::{Compiled, Error, Notice, Options, Result, cache};
+
+/// Raised whenever the JSON of a definition changes its meaning.
+const VERSION: u64 = 1;
+
+/// A model with every choice made: enough to build its program and compile it, on any machine.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Definition {
+    version: u64,
+    pub(crate) provenance: Provenance,
+    pub(crate) recipe: Recipe,
+}
+
+/// The checkpoint that a definition was made for.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Provenance {
+    /// A folder is absolute.
+    pub(crate) source: Option<Source>,
+    /// What its `config.json` has to say. Where the recipe differs from this, a `model.toml` overrode it. Absent if
+    /// the file is not valid without those overrides.
+    pub(crate) config: Option<Canonical>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Recipe {
+    config: Canonical,
+    activations: Storage,
+    cache: Storage,
+    pub(crate) limits: Sizes,
+    fuse: bool,
+    /// The tensors that are not stored as the configuration's `dtype`.
+    formats: BTreeMap<String, Storage>,
+}
+
+/// A configuration that is stored in its canonical form.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(into = "Value", try_from = "Value")]
+pub(crate) struct Canonical(pub(crate) Config);
+
+impl Definition {
+    pub(crate) fn new(config: Config, provenance: Provenance, options: &Options) -> Result<Self> {
+        let settings = &options.settings;
+        let numerics = compile::numerics(settings.activations.unwrap_or_default(), settings.cache.unwrap_or_default());
+        let recipe = Recipe {
+            activations: storage(numerics.activations),
+            cache: storage(numerics.cache),
+            limits: Sizes::choose(options, config.architecture().max_positions)?,
+            fuse: !options.no_fuse,
+            formats: BTreeMap::new(),
+            config: Canonical(config),
+        };
+        Ok(Self { version: VERSION, provenance, recipe })
+    }
+
+    /// The model's configuration, overrides included.
+    pub fn config(&self) -> &Config {
+        &self.recipe.config.0
+    }
+
+    /// The formats of activations and caches, with `auto` resolved.
+    pub fn numerics(&self) -> Numerics {
+        Numerics { activations: format(self.recipe.activations), cache: format(self.recipe.cache) }
+    }
+
+    /// The model as tensor IR.
+    pub fn program(&self) -> Program {
+        let format_of = |name: &str| self.recipe.formats.get(name).copied().map(format);
+        dsc_models::build(self.config().architecture(), self.numerics(), &format_of)
+    }
+
+    /// What the compiler needs besides the program.
+    pub fn compile_options(&self) -> CompileOptions {
+        CompileOptions { limits: self.recipe.limits.limits(), fuse: self.recipe.fuse }
+    }
+
+    /// Compiles the program, unless the compile cache has it.
+    pub fn compile(self, notify: fn(Notice)) -> Result<Compiled> {
+        let executable = cache::get_or_compile(&self, notify)?;
+        Ok(Compiled { sizes: self.recipe.limits, definition: self, executable: Arc::new(executable) })
+    }
+
+    /// Takes each tensor's format from the headers of `checkpoint`.
+    pub(crate) fn adopt_formats(&mut self, checkpoint: &Checkpoint) {
+        let usual = match self.config().architecture().stored {
+            StoredType::Bf16 => Storage::Bf16,
+            StoredType::F16 => Storage::F16,
+            StoredType::F32 => Storage::F32,
+        };
+        let unusual = checkpoint.tensors().filter_map(|tensor| {
+            let storage = match tensor.dtype {
+                Dtype::Bf16 => Storage::Bf16,
+                Dtype::F16 => Storage::F16,
+                Dtype::F32 => Storage::F32,
+                // Refused when the weights are bound, if the model uses it at all.
+                Dtype::Other(_) => return None,
+            };
+            (storage != usual).then(|| (tensor.name.to_owned(), storage))
+        });
+        self.recipe.formats = unusual.collect();
+    }
+
+    /// Refuses the options that ask for other code than `artifact` holds.
+    pub(crate) fn refuse_conflicts(&self, options: &Options, artifact: &str) -> Result<()> {
+        let conflict = |flag, compiled| Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
+        let (activations, cache) = (options.settings.activations, options.settings.cache);
+        let asked = compile::numerics(activations.unwrap_or_default(), cache.unwrap_or_default());
+        let compiled = self.numerics();
+        if let Some(stated) = activations.filter(|_| asked.activations != compiled.activations) {
+            return conflict(format!("--activations {stated}"), format!("{} activations", compiled.activations));
+        }
+        if let Some(stated) = cache.filter(|_| asked.cache != compiled.cache) {
+            return conflict(format!("--cache {stated}"), format!("an {} cache", compiled.cache));
+        }
+        if options.no_fuse && self.recipe.fuse {
+            return conflict("--no-fuse".to_owned(), "fusion".to_owned());
+        }
+        Ok(())
+    }
+
+    /// The JSON of this definition with nothing but its recipe.
+    pub(crate) fn recipe_json(&self) -> String {
+        Self { provenance: Provenance::default(), ..self.clone() }.to_json()
+    }
+
+    pub(crate) fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("a definition has only string keys and UTF-8 paths")
+    }
+
+    pub(crate) fn from_json(json: &str, artifact: &Path) -> Result<Self> {
+        let bad = |problem: String| Error::BadDefinition { artifact: artifact.to_owned(), problem };
+        let value: Value = serde_json::from_str(json).map_err(|cause| bad(cause.to_string()))?;
+        if value["version"] != VERSION {
+            return Err(bad(format!("its version is {}, and this release reads version {VERSION}", value["version"])));
+        }
+        serde_json::from_value(value).map_err(|cause| bad(cause.to_string()))
+    }
+}
+
+impl From<Canonical> for Value {
+    fn from(Canonical(config): Canonical) -> Self {
+        config.canonical().parse().expect("the canonical form is JSON")
+    }
+}
+
+impl TryFrom<Value> for Canonical {
+    type Error = dsc_models::ConfigError;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        Config::from_canonical(&value.to_string()).map(Self)
+    }
+}
+
+fn format(storage: Storage) -> Format {
+    match storage {
+        Storage::F32 => Format::F32,
+        Storage::F16 => Format::F16,
+        Storage::Bf16 => Format::Bf16,
+    }
+}
+
+fn storage(format: Format) -> Storage {
+    match format {
+        Format::F32 => Storage::F32,
+        Format::F16 => Storage::F16,
+        Format::Bf16 => Storage::Bf16,
+        Format::I32 => unreachable!("activations and caches hold real numbers"),
+    }
+}

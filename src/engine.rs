@@ -1,0 +1,153 @@
+//! A running model together with its tokenizer: prompts in, replies out.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+
+use dsc_text::{Conversation, GenerationConfig, ReplyStream, Sampler, SamplingOptions, Tokenizer};
+use serde_json::Value;
+
+use crate::reply::Sequence;
+use crate::{Compiled, Error, Instance, Notice, Reply, Result};
+
+/// A loaded model that writes one reply at a time.
+pub struct Engine {
+    name: String,
+    instance: Instance,
+    text: Text,
+    end_tokens: Vec<u32>,
+    notify: fn(Notice),
+}
+
+/// How to write a reply. The default samples as the checkpoint asks, until an end token or a full context.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// The most tokens to generate. Prompt and reply together never exceed the context.
+    pub max_tokens: Option<usize>,
+    pub sampling: SamplingOptions,
+    /// By default a new one for each reply, which [`Reply::seed`] tells.
+    pub seed: Option<u64>,
+    /// The reply ends before the first of these to appear.
+    pub stop: Vec<String>,
+    /// Goes on past end tokens.
+    pub ignore_eos: bool,
+}
+
+/// Receives whole rows of logits, in order of position.
+pub type LogitsSink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
+
+/// What a checkpoint's folder says about text. A model can do without any of it.
+#[derive(Default)]
+pub(crate) struct Text {
+    dir: PathBuf,
+    tokenizer: Option<Tokenizer>,
+    generation: GenerationConfig,
+}
+
+impl Text {
+    pub(crate) fn open(dir: &Path) -> Result<Self> {
+        let tokenizer = match Tokenizer::open(dir) {
+            Err(dsc_text::Error::NoTokenizer { .. }) => None,
+            other => Some(other?),
+        };
+        let generation = GenerationConfig::open(dir, tokenizer.as_ref())?;
+        Ok(Self { dir: dir.to_owned(), tokenizer, generation })
+    }
+
+    fn tokenizer(&self, model: &str) -> Result<&Tokenizer> {
+        self.tokenizer.as_ref().ok_or_else(|| match self.dir.is_dir() {
+            true => dsc_text::Error::NoTokenizer { dir: self.dir.clone() }.into(),
+            false => Error::NoTokenizer { model: model.to_owned() },
+        })
+    }
+}
+
+impl Engine {
+    pub(crate) fn new(name: String, instance: Instance, text: Text, notify: fn(Notice)) -> Self {
+        for key in text.generation.unsupported_keys() {
+            notify(Notice::IgnoredSamplingKey { file: text.dir.join("generation_config.json"), key });
+        }
+        // A model.toml can name end tokens that no file of the checkpoint has.
+        let configured = match instance.compiled.definition().config().get("eos_token_id") {
+            Some(Value::Array(ids)) => &ids[..],
+            id => id.map_or(&[][..], std::slice::from_ref),
+        };
+        let configured = configured.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok());
+        let end_tokens = configured.chain(text.generation.end_tokens().iter().copied()).collect();
+        Self { name, instance, text, end_tokens, notify }
+    }
+
+    /// The code that it runs, and its limits.
+    pub fn compiled(&self) -> &Compiled {
+        &self.instance.compiled
+    }
+
+    /// The tokenizer, or the reason why there is none. Without one, replies have token ids but no text.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.text.tokenizer(&self.name)
+    }
+
+    /// The prompt that asks for the next message of `conversation`.
+    pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>> {
+        let tokenizer = self.tokenizer()?;
+        if tokenizer.ignores_tools(conversation) {
+            (self.notify)(Notice::IgnoredTools);
+        }
+        Ok(tokenizer.encode_chat(conversation)?)
+    }
+
+    /// The prompt that asks for `text` to be continued.
+    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.tokenizer()?.encode_raw(text)?)
+    }
+
+    /// Reads `prompt`, and returns the reply for the caller to pull, one token at a time.
+    pub fn generate(&mut self, prompt: &[u32], request: &Request) -> Result<Reply<'_>> {
+        self.generate_observed(prompt, request, None)
+    }
+
+    /// Like [`Self::generate`], but also gives `sink` the logits at every position of the prompt.
+    ///
+    /// That is much faster for a model that was compiled with [`Options::all_logits`](crate::Options::all_logits).
+    pub fn generate_observed(
+        &mut self,
+        prompt: &[u32],
+        request: &Request,
+        sink: Option<LogitsSink<'_>>,
+    ) -> Result<Reply<'_>> {
+        let Instance { compiled, session } = &mut self.instance;
+        let (limits, vocabulary) = (compiled.limits(), compiled.executable().vocabulary);
+        validate(prompt, vocabulary, limits.max_context)?;
+
+        let settings = self.text.generation.sampling(&request.sampling)?;
+        // Short, so that it is easy to type again and exact in any reader of JSON.
+        let seed = request.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
+        let sampler = Sampler::new(settings, seed, vocabulary)?;
+        let stream = match self.text.tokenizer(&self.name) {
+            Err(_) if request.stop.is_empty() => None,
+            tokenizer => Some(ReplyStream::new(tokenizer?, &request.stop)?),
+        };
+
+        let mut sequence = Sequence::open(session, sampler)?;
+        let chunk = compiled.prefill_chunk();
+        let first = match sink {
+            Some(sink) => sequence.prefill_observed(prompt, chunk.min(limits.max_wanted), sink)?,
+            None => sequence.prefill(prompt, chunk)?,
+        };
+        let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(limits.max_context - prompt.len());
+        let end_tokens = if request.ignore_eos { &[][..] } else { &self.end_tokens };
+        Ok(Reply::new(sequence, first, max_tokens, end_tokens, stream, (!settings.is_greedy()).then_some(seed)))
+    }
+}
+
+fn validate(prompt: &[u32], vocabulary: usize, max_context: usize) -> Result<()> {
+    if prompt.is_empty() {
+        return Err(dsc_text::Error::EmptyPrompt.into());
+    }
+    if let Some(&id) = prompt.iter().find(|&&id| id as usize >= vocabulary) {
+        return Err(Error::OutsideVocabulary { id: id.into(), vocabulary });
+    }
+    if prompt.len() > max_context {
+        return Err(Error::PromptTooLong { tokens: prompt.len(), max_context });
+    }
+    Ok(())
+}

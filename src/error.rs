@@ -1,0 +1,106 @@
+//! Why a model could not be found, compiled, loaded or run.
+
+use std::io;
+use std::path::PathBuf;
+
+use dsc_checkpoint::CheckpointError;
+use dsc_hub::HubError;
+use dsc_models::{ConfigError, ManifestError};
+use indicatif::DecimalBytes;
+use miette::Diagnostic;
+
+use crate::compile::CompileError;
+
+/// A result whose error is [`Error`] unless another is named.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, with advice in [`Diagnostic::help`].
+#[derive(Debug, thiserror::Error, Diagnostic)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("`{name}` is not a file, a folder, a hub id or a built-in model")]
+    #[diagnostic(help("{advice}"))]
+    NoSuchModel { name: String, advice: String },
+
+    #[error("cannot use {} as a checkpoint folder: {cause}", dir.display())]
+    #[diagnostic(help("name the folder that holds the weights, with --checkpoint or as `source` in a model.toml"))]
+    NoSuchFolder { dir: PathBuf, cause: io::Error },
+
+    #[error("{model} does not say where its weights are")]
+    #[diagnostic(help("pass --checkpoint DIR, or --random-weights to run without them"))]
+    NoSource { model: String },
+
+    #[error("no tokenizer is at hand for {model}")]
+    #[diagnostic(help("pass --checkpoint with a folder that has a tokenizer.json, or use --prompt-ids and no --stop"))]
+    NoTokenizer { model: String },
+
+    #[error("{setting} = {found} is not implemented")]
+    #[diagnostic(help("use {implemented}; the flag {flag} overrides a model.toml"))]
+    NotImplemented { setting: &'static str, flag: &'static str, found: String, implemented: String },
+
+    #[error("{max_batch} sequences of {max_context} tokens are more than the limit of {limit} positions in all")]
+    #[diagnostic(help("lower --max-context or --max-batch"))]
+    TooManyPositions { max_batch: usize, max_context: usize, limit: usize },
+
+    #[error("this needs {flag} {needed}, but the limit is {limit}")]
+    #[diagnostic(help("ask for less, or raise the limit; a .dsc file has to be compiled again for that"))]
+    LimitTooLow { flag: &'static str, needed: usize, limit: usize },
+
+    #[error("{flag} conflicts with {artifact}, which was compiled with {compiled}")]
+    #[diagnostic(help("leave that flag out, or compile the model again with it; only limits can be lowered later"))]
+    Conflict { artifact: String, flag: String, compiled: String },
+
+    #[error("cannot read the model definition in {}: {problem}", artifact.display())]
+    #[diagnostic(help("compile the model again with this release of dsc"))]
+    BadDefinition { artifact: PathBuf, problem: String },
+
+    #[error("`{key}` is {found} in {}, but {model} needs {expected}", file.display())]
+    #[diagnostic(help("use the checkpoint that the model was made for, or compile the model from this one"))]
+    CheckpointDiffers { file: PathBuf, model: String, key: String, found: String, expected: String },
+
+    #[error("{model} needs {} of memory for {what}, but only {} is available", DecimalBytes(*needed), DecimalBytes(*available))]
+    #[diagnostic(help(
+        "lower --max-context, --max-batch or --prefill-chunk, or choose a smaller model; `dsc plan` shows the sizes"
+    ))]
+    DoesNotFit { model: String, what: &'static str, needed: u64, available: u64 },
+
+    #[error("the prompt has the token id {id}, but the vocabulary has {vocabulary} tokens")]
+    #[diagnostic(help("ids go from 0 to {}; check that they come from this model's tokenizer", vocabulary - 1))]
+    OutsideVocabulary { id: i128, vocabulary: usize },
+
+    #[error("the prompt has {tokens} tokens, but the context holds {max_context}")]
+    #[diagnostic(help("shorten the prompt, or raise --max-context"))]
+    PromptTooLong { tokens: usize, max_context: usize },
+
+    #[error("cannot write {}: {cause}", path.display())]
+    #[diagnostic(help("name a file in a folder that exists, has room, and that you may write to"))]
+    Write { path: PathBuf, cause: io::Error },
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Manifest(#[from] ManifestError),
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Config(#[from] ConfigError),
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Checkpoint(#[from] CheckpointError),
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Hub(#[from] HubError),
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Compile(#[from] CompileError),
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Runtime(#[from] dsc_runtime::Error),
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Text(#[from] dsc_text::Error),
+}

@@ -1,0 +1,66 @@
+//! Finds a model's configuration with as little use of the network as it can.
+
+use std::path::{Path, PathBuf};
+
+use dsc_checkpoint::{Checkpoint, CheckpointError};
+use dsc_models::Config;
+use dsc_models::config::Overrides;
+
+use super::files::{CONFIG_FILE, Files};
+use crate::definition::{Canonical, Provenance};
+use crate::{Error, Result};
+
+/// What a model that is not yet compiled says about its architecture.
+pub(super) struct Description {
+    /// The `config.json` of the model as it was named, if that is at hand. It need not be beside the weights.
+    pub(super) file: Option<PathBuf>,
+    pub(super) overrides: Overrides,
+}
+
+impl Description {
+    /// The configuration, for weights that are in `files`.
+    pub(super) fn resolve(&self, files: Option<&Files>) -> Result<Config> {
+        if let Some(file) = self.file.clone().or_else(|| files?.config_file()) {
+            return Ok(Config::load(&file, &self.overrides)?);
+        }
+        let alone = Config::from_overrides(&self.overrides);
+        let is_incomplete = match &alone {
+            Ok(config) => !config.defaulted_keys().is_empty(),
+            Err(error) => error.is_missing_keys(),
+        };
+        // Defaults are a last resort: the hub is asked first, but a folder has already been looked at.
+        let Some(files) = files.filter(|files| is_incomplete && (files.is_on_hub() || alone.is_err())) else {
+            return Ok(alone?);
+        };
+        let dir = files.fetch_config()?;
+        if !files.is_on_hub()
+            && let Err(error @ CheckpointError::ForeignFormat { .. }) = Checkpoint::open(&dir)
+        {
+            return Err(error.into());
+        }
+        Ok(Config::load(&dir.join(CONFIG_FILE), &self.overrides)?)
+    }
+
+    /// What an artifact with this `config` remembers of its checkpoint.
+    pub(super) fn provenance(&self, config: &Config, files: Option<&Files>) -> Provenance {
+        let expected = match files.and_then(Files::config_file).or_else(|| self.file.clone()) {
+            Some(file) => Config::load(&file, &Overrides::default()).ok(),
+            None => Some(config.clone()),
+        };
+        Provenance { source: files.and_then(Files::lasting_source), config: expected.map(Canonical) }
+    }
+}
+
+/// Refuses a `config.json` that, under `overrides`, describes other maths than `model` expects.
+pub(super) fn ensure_same(file: &Path, overrides: &Overrides, expected: &Config, model: &str) -> Result<()> {
+    match Config::load(file, overrides)?.first_difference(expected) {
+        None => Ok(()),
+        Some((key, found, expected)) => Err(Error::CheckpointDiffers {
+            file: file.to_owned(),
+            model: model.to_owned(),
+            key: key.to_owned(),
+            found: found.to_string(),
+            expected: expected.to_string(),
+        }),
+    }
+}

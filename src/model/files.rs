@@ -1,0 +1,106 @@
+//! The files of a checkpoint, whether they lie in a folder or have to be fetched from the hub.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use dsc_hub::{Hub, HubConfig, Repo, RepoId};
+use dsc_models::Source;
+
+use crate::{Error, Result};
+
+pub(super) const CONFIG_FILE: &str = "config.json";
+
+/// Only the methods named `fetch_*` use the network. Each returns the folder that the files are then in.
+pub(super) struct Files {
+    source: Source,
+    place: Place,
+}
+
+enum Place {
+    Folder(PathBuf),
+    Hub(Box<Repo>),
+}
+
+impl Files {
+    pub(super) fn new(source: Source) -> Result<Self> {
+        let place = match &source {
+            Source::Folder(dir) => Place::Folder(dir.clone()),
+            Source::Hub { id, revision } => {
+                let repo = RepoId::parse(id).ok_or_else(|| Error::NoSuchModel {
+                    name: id.clone(),
+                    advice: "check the spelling; the hub allows no name of this form".to_owned(),
+                })?;
+                Place::Hub(Box::new(Hub::new(HubConfig::from_env()?).repo(repo, revision)))
+            }
+        };
+        Ok(Self { source, place })
+    }
+
+    /// The files in a folder that has to exist.
+    pub(super) fn in_folder(dir: &Path) -> Result<Self> {
+        Self::new(Source::Folder(existing(dir)?))
+    }
+
+    pub(super) fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// The source as it can be found from any working directory, unless JSON cannot spell it.
+    pub(super) fn lasting_source(&self) -> Option<Source> {
+        let Place::Folder(dir) = &self.place else { return Some(self.source.clone()) };
+        let dir = dir.canonicalize().or_else(|_| std::path::absolute(dir)).ok()?;
+        dir.to_str().is_some().then_some(Source::Folder(dir))
+    }
+
+    pub(super) fn is_on_hub(&self) -> bool {
+        matches!(self.place, Place::Hub(_))
+    }
+
+    /// The folder with whatever is at hand, if there is one.
+    pub(super) fn dir(&self) -> Option<PathBuf> {
+        match &self.place {
+            Place::Folder(dir) => dir.is_dir().then(|| dir.clone()),
+            Place::Hub(repo) => repo.cached_dir(),
+        }
+    }
+
+    /// `config.json`, if it is at hand. A dangling link counts, so that it is reported.
+    pub(super) fn config_file(&self) -> Option<PathBuf> {
+        Some(self.dir()?.join(CONFIG_FILE)).filter(|file| file.symlink_metadata().is_ok())
+    }
+
+    pub(super) fn fetch_config(&self) -> Result<PathBuf> {
+        match &self.place {
+            Place::Folder(dir) => existing(dir),
+            Place::Hub(repo) => Ok(repo.fetch_config()?),
+        }
+    }
+
+    pub(super) fn fetch_text_files(&self) -> Result<PathBuf> {
+        match &self.place {
+            Place::Folder(dir) => existing(dir),
+            Place::Hub(repo) => Ok(repo.fetch_text_files()?),
+        }
+    }
+
+    /// If there is anything to download, `approve` is first given its size in bytes, and may refuse.
+    pub(super) fn fetch_weights(&self, approve: impl FnOnce(u64) -> Result<()>) -> Result<PathBuf> {
+        match &self.place {
+            Place::Folder(dir) => existing(dir),
+            Place::Hub(repo) => {
+                let download = repo.missing_weights()?;
+                if download.bytes() > 0 {
+                    approve(download.bytes())?;
+                }
+                Ok(download.run()?)
+            }
+        }
+    }
+}
+
+fn existing(dir: &Path) -> Result<PathBuf> {
+    match fs::read_dir(dir) {
+        Ok(_) => Ok(dir.to_owned()),
+        Err(cause) => Err(Error::NoSuchFolder { dir: dir.to_owned(), cause }),
+    }
+}

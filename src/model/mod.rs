@@ -1,0 +1,170 @@
+//! A model as its user names it, and the way from that name to a running instance.
+
+mod configure;
+mod files;
+mod locate;
+mod start;
+
+use std::path::{Path, PathBuf};
+
+use dsc_checkpoint::{Checkpoint, CheckpointError};
+use dsc_models::config::Overrides;
+use dsc_models::{Config, Manifest};
+
+use self::configure::{Description, ensure_same};
+use self::files::Files;
+use self::locate::{Found, MANIFEST_FILE};
+pub use self::start::Instance;
+use crate::definition::Canonical;
+use crate::{Compiled, Definition, Notice, Options, Result};
+
+const DEFAULT_MODEL: &str = "smollm2-135m";
+
+/// A model that has been found, with the options to compile and run it with.
+pub struct Model {
+    name: String,
+    origin: Origin,
+    /// Where the weights and the tokenizer are, if anything says.
+    files: Option<Files>,
+    /// With the settings of a `model.toml` filled in.
+    options: Options,
+}
+
+enum Origin {
+    Described(Description),
+    Artifact(Box<Compiled>),
+}
+
+impl Model {
+    /// Finds a `model.toml`, a checkpoint folder or one of its files, a `.dsc` file, a built-in definition, or a hub
+    /// id or address. Uses no network and compiles nothing.
+    pub fn open(name: impl AsRef<Path>, mut options: Options) -> Result<Self> {
+        let name = name.as_ref();
+        let supplied = options.checkpoint.as_deref().map(Files::in_folder).transpose()?;
+        let (origin, own) = match locate::locate(name)? {
+            Found::Manifest { manifest, config } => {
+                let Manifest { source, overrides, settings } = *manifest;
+                options.settings = settings.overridden_by(options.settings);
+                options.validate()?;
+                let own = source.map(Files::new).transpose()?;
+                let file = config.or_else(|| own.as_ref()?.config_file());
+                (Origin::Described(Description { file, overrides }), own)
+            }
+            Found::Artifact(path) => {
+                options.validate()?;
+                let compiled = Compiled::load(&path, &options)?;
+                let own = compiled.definition.provenance.source.clone().map(Files::new).transpose()?;
+                (Origin::Artifact(Box::new(compiled)), own)
+            }
+        };
+        Ok(Self { name: name.display().to_string(), origin, files: supplied.or(own), options })
+    }
+
+    /// Opens `./model.toml` if there is one, or else a small built-in model, and gives notice of which.
+    pub fn open_default(options: Options) -> Result<Self> {
+        let name = if Path::new(MANIFEST_FILE).symlink_metadata().is_ok() { MANIFEST_FILE } else { DEFAULT_MODEL };
+        (options.notify)(Notice::DefaultModel(name));
+        Self::open(name, options)
+    }
+
+    /// The name that it was opened by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The options that it was opened with, and the settings of its `model.toml` where those state none.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// Makes every choice that compiling needs. Fetches `config.json` if that is needed, but never weights.
+    ///
+    /// For a `.dsc` file, this is the definition that it holds, with any lowered limits.
+    pub fn define(&self) -> Result<Definition> {
+        let mut definition = self.define_without_weights()?;
+        if let (Origin::Described(_), Some(checkpoint)) = (&self.origin, self.checkpoint_at_hand()) {
+            definition.adopt_formats(&checkpoint);
+            if let Err(problem) = has_weights_of(&checkpoint, &definition) {
+                self.warn_of_weights(&problem);
+            }
+        }
+        Ok(definition)
+    }
+
+    /// The code in the `.dsc` file or in the compile cache, or else new code. Needs no weights.
+    pub fn compile(&self) -> Result<Compiled> {
+        self.compile_as(self.define()?)
+    }
+
+    fn compile_as(&self, definition: Definition) -> Result<Compiled> {
+        match &self.origin {
+            Origin::Described(_) => definition.compile(self.options.notify),
+            Origin::Artifact(compiled) => Ok((**compiled).clone()),
+        }
+    }
+
+    fn define_without_weights(&self) -> Result<Definition> {
+        match &self.origin {
+            Origin::Described(description) => {
+                let config = description.resolve(self.files.as_ref())?;
+                if let Some(file) = self.checkpoint_config().filter(|_| self.options.checkpoint.is_some()) {
+                    ensure_same(&file, &description.overrides, &config, &self.name)?;
+                }
+                self.warn_of_defaults(&config);
+                let provenance = description.provenance(&config, self.files.as_ref());
+                Definition::new(config, provenance, &self.options)
+            }
+            Origin::Artifact(compiled) => {
+                let mut definition = compiled.definition.clone();
+                if let (Some(file), Some(Canonical(expected))) =
+                    (self.checkpoint_config(), &definition.provenance.config)
+                {
+                    ensure_same(&file, &Overrides::default(), expected, &self.name)?;
+                }
+                definition.provenance.source = self.files.as_ref().and_then(Files::lasting_source);
+                definition.recipe.limits = compiled.sizes;
+                Ok(definition)
+            }
+        }
+    }
+
+    /// The `config.json` beside the weights that will be used, if there are such and it is at hand.
+    fn checkpoint_config(&self) -> Option<PathBuf> {
+        self.files.as_ref().filter(|_| !self.options.random_weights)?.config_file()
+    }
+
+    /// The weights, if they are here and whole. They are not needed yet, so trouble with them is only a warning.
+    fn checkpoint_at_hand(&self) -> Option<Checkpoint> {
+        let dir = self.files.as_ref()?.dir().filter(|dir| Checkpoint::is_present(dir))?;
+        Checkpoint::open(&dir).inspect_err(|problem| self.warn_of_weights(problem)).ok()
+    }
+
+    fn warn_of_weights(&self, problem: &CheckpointError) {
+        let will_be_fetched =
+            matches!(problem, CheckpointError::MissingFile { .. }) && self.files.as_ref().is_some_and(Files::is_on_hub);
+        if !will_be_fetched && !self.options.random_weights {
+            (self.options.notify)(Notice::UnusableWeights(problem.to_string()));
+        }
+    }
+
+    fn warn_of_defaults(&self, config: &Config) {
+        let with_value = |key: &String| config.get(key).map_or_else(|| key.clone(), |value| format!("{key} = {value}"));
+        let keys: Vec<String> = config.defaulted_keys().iter().map(with_value).collect();
+        if !keys.is_empty() {
+            (self.options.notify)(Notice::DefaultedKeys(keys));
+        }
+    }
+}
+
+/// Whether `checkpoint` has each tensor that `definition` reads, in the right shape.
+fn has_weights_of(checkpoint: &Checkpoint, definition: &Definition) -> Result<(), CheckpointError> {
+    for global in definition.program().globals {
+        let (names, shape) = match &global.source {
+            dsc_ir::Source::Weight(name) => (std::slice::from_ref(name), &global.ty.shape[..]),
+            dsc_ir::Source::Stack(names) => (&names[..], &global.ty.shape[1..]),
+            dsc_ir::Source::Constant(_) | dsc_ir::Source::Cache => continue,
+        };
+        names.iter().try_for_each(|name| checkpoint.require(name, shape).map(drop))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! Gives a model its weights and its memory, having made sure that it fits.
+
+use std::sync::Arc;
+use std::{panic, thread};
+
+use dsc_checkpoint::Checkpoint;
+use dsc_runtime::{Session, Weights, available_memory};
+
+use super::files::Files;
+use super::{Model, Origin, has_weights_of};
+use crate::engine::Text;
+use crate::{Compiled, Engine, Error, Isa, Notice, Result};
+
+/// Fixed, so that a run with random weights can be repeated.
+const RANDOM_WEIGHTS_SEED: u64 = 0;
+
+/// A model in memory, ready to turn token ids into logits.
+pub struct Instance {
+    pub compiled: Compiled,
+    pub session: Session,
+}
+
+impl Model {
+    /// Downloads what is missing, compiles the model and maps its weights, while another thread reads its tokenizer.
+    pub fn load(&self) -> Result<Engine> {
+        let dir = match self.options.random_weights {
+            true => self.files.as_ref().and_then(Files::dir),
+            false => Some(self.required_files()?.fetch_text_files()?),
+        };
+        thread::scope(|scope| {
+            let text = scope.spawn(|| dir.as_deref().map(Text::open).transpose());
+            let instance = self.start()?;
+            let text = text.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+            Ok(Engine::new(self.name.clone(), instance, text.unwrap_or_default(), self.options.notify))
+        })
+    }
+
+    /// Like [`Self::load`], but with no tokenizer.
+    pub fn start(&self) -> Result<Instance> {
+        let (compiled, weights) = if self.options.random_weights { self.with_random()? } else { self.with_mapped()? };
+        let options = dsc_runtime::Options {
+            threads: self.options.thread_count(),
+            isa: self.options.isa.unwrap_or_else(Isa::detect),
+            limits: compiled.limits(),
+        };
+        let session = Session::new(Arc::clone(&compiled.executable), Arc::new(weights), options)?;
+        Ok(Instance { compiled, session })
+    }
+
+    fn with_random(&self) -> Result<(Compiled, Weights)> {
+        let compiled = self.compile()?;
+        self.ensure_fit(&compiled)?;
+        let weights = Weights::random(&compiled.executable.weights, RANDOM_WEIGHTS_SEED)?;
+        Ok((compiled, weights))
+    }
+
+    fn with_mapped(&self) -> Result<(Compiled, Weights)> {
+        let files = self.required_files()?;
+        // The weights will be fetched in any case, so their own configuration need not be guessed at.
+        files.fetch_config()?;
+        let mut definition = self.define_without_weights()?;
+        let dir = files.fetch_weights(|bytes| {
+            let (needed, available) = self.ensure_fit(&self.compile_as(definition.clone())?)?;
+            (self.options.notify)(Notice::Download { source: files.source().to_string(), bytes, needed, available });
+            Ok(())
+        })?;
+
+        let checkpoint = Checkpoint::open(&dir)?;
+        if let Origin::Described(_) = self.origin {
+            definition.adopt_formats(&checkpoint);
+            has_weights_of(&checkpoint, &definition)?;
+        }
+        let compiled = self.compile_as(definition)?;
+        let weights = Weights::from_checkpoint(&compiled.executable.weights, checkpoint)?;
+        if let (needed, Some(available)) = self.ensure_fit(&compiled)?
+            && needed > available
+        {
+            (self.options.notify)(Notice::Paging { needed, available });
+        }
+        Ok((compiled, weights))
+    }
+
+    /// Refuses a model whose memory cannot be allocated. Mapped weights do not count, as the system can page them.
+    ///
+    /// Returns the bytes needed in all, and those available if the system says.
+    fn ensure_fit(&self, compiled: &Compiled) -> Result<(u64, Option<u64>)> {
+        let footprint = compiled.footprint(self.options.thread_count());
+        let (what, needed) = match self.options.random_weights {
+            true => ("random weights, caches and activations", footprint.total()),
+            false => ("caches and activations", footprint.total() - footprint.weight_bytes),
+        };
+        match available_memory() {
+            Some(available) if needed > available => {
+                Err(Error::DoesNotFit { model: self.name.clone(), what, needed, available })
+            }
+            available => Ok((footprint.total(), available)),
+        }
+    }
+
+    fn required_files(&self) -> Result<&Files> {
+        self.files.as_ref().ok_or_else(|| Error::NoSource { model: self.name.clone() })
+    }
+}

@@ -1,0 +1,86 @@
+//! What the user should hear of although nothing has failed.
+
+use std::fmt;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use indicatif::DecimalBytes;
+
+/// A note or a warning, passed to [`Options::notify`](crate::Options::notify). It displays as one line.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Notice {
+    /// No model was named, so this one is used.
+    DefaultModel(&'static str),
+    /// Weights are about to be fetched. The model takes `needed` bytes of memory, weights included.
+    Download { source: String, bytes: u64, needed: u64, available: Option<u64> },
+    /// The configuration leaves these keys out. Each is given with the value that it took.
+    DefaultedKeys(Vec<String>),
+    /// The weights at hand could not be run. Compiling does not need them.
+    UnusableWeights(String),
+    /// The context is longer than the one that the model was trained for.
+    LongContext { max_context: usize, trained: usize },
+    /// The mapped weights cannot all stay in memory.
+    Paging { needed: u64, available: u64 },
+    /// An entry of the compile cache could not be used.
+    DamagedCacheEntry(String),
+    /// The compiled model could not be kept for next time.
+    CacheNotWritten(String),
+    /// The conversation offers tools, but the chat template has no place for them.
+    IgnoredTools,
+    /// A key of this `generation_config.json` asks for something that is not implemented.
+    IgnoredSamplingKey { file: PathBuf, key: &'static str },
+}
+
+impl Notice {
+    /// Writes the notice to standard error, if that is open.
+    pub fn print(self) {
+        let kind = match self {
+            Self::DefaultModel(_) | Self::Download { .. } => "note",
+            _ => "warning",
+        };
+        let _ = writeln!(io::stderr(), "{kind}: {self}");
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::DefaultModel(name) => write!(f, "no model was named, so using {name}"),
+            Self::Download { ref source, bytes, needed, available } => {
+                write!(
+                    f,
+                    "downloading {} of {source}; it needs {} of memory",
+                    DecimalBytes(bytes),
+                    DecimalBytes(needed)
+                )?;
+                match available.map(DecimalBytes) {
+                    Some(free) if needed <= free.0 => write!(f, " and fits in the {free} available"),
+                    Some(free) => write!(f, " and does not fit in the {free} available, so it will be slow"),
+                    None => Ok(()),
+                }
+            }
+            Self::DefaultedKeys(ref keys) => {
+                write!(f, "the configuration leaves keys out, so taking the defaults {}", keys.join(", "))
+            }
+            Self::UnusableWeights(ref problem) => write!(f, "the model will not run with these weights: {problem}"),
+            Self::LongContext { max_context, trained } => {
+                write!(f, "max_context is {max_context}, but the model was trained for {trained} positions")
+            }
+            Self::Paging { needed, available } => write!(
+                f,
+                "the model needs {} of memory and {} is available, so it will be slow: weights will be reread from disk",
+                DecimalBytes(needed),
+                DecimalBytes(available)
+            ),
+            Self::DamagedCacheEntry(ref problem) => write!(f, "compiling again, as the cache is damaged: {problem}"),
+            Self::CacheNotWritten(ref problem) => {
+                write!(f, "the compiled model was not cached: {problem}; set DSC_CACHE_DIR to a writable folder")
+            }
+            Self::IgnoredTools => write!(f, "the chat template has no place for tools, so the model will not see them"),
+            Self::IgnoredSamplingKey { ref file, key } => {
+                write!(f, "`{key}` in {} is not implemented and has no effect", file.display())
+            }
+        }
+    }
+}

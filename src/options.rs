@@ -1,0 +1,173 @@
+//! What a user can choose about a model, and the sizes that those choices come to.
+
+use std::fmt::Display;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::thread;
+
+use dsc_models::Settings;
+use dsc_models::manifest::{Count, Device, ExpertPlacement, WeightFormat};
+use dsc_runtime::executable::Limits;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Isa, Notice, Result};
+
+const DEFAULT_MAX_CONTEXT: usize = 16384;
+const DEFAULT_PREFILL_CHUNK: usize = 512;
+
+/// Kernels hold positions and rows as i32.
+const MAX_POSITIONS: usize = 1 << 30;
+
+/// How to compile and run a model. The default leaves everything to the model's own definition.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Each one that is stated overrides its key in a `model.toml`.
+    pub settings: Settings,
+    /// A folder that supplies the weights and the tokenizer in place of the model's source.
+    pub checkpoint: Option<PathBuf>,
+    /// Makes up the weights, so that no checkpoint is needed.
+    pub random_weights: bool,
+    /// Turns the compiler's rewrites off.
+    pub no_fuse: bool,
+    /// Plans memory for the logits of a whole prefill chunk, not only of its last token.
+    pub all_logits: bool,
+    /// Work that the limits have to allow. Those that are not stated grow to suit it.
+    pub workload: Option<Workload>,
+    /// By default, one for each core.
+    pub threads: Option<NonZeroUsize>,
+    /// The primitives to call. By default, the fastest that this CPU can run.
+    pub isa: Option<Isa>,
+    /// Receives notes and warnings. By default they are printed on standard error.
+    pub notify: fn(Notice),
+}
+
+/// An amount of work.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    /// Sequences in flight.
+    pub sequences: usize,
+    /// Tokens in each.
+    pub tokens: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            settings: Settings::default(),
+            checkpoint: None,
+            random_weights: false,
+            no_fuse: false,
+            all_logits: false,
+            workload: None,
+            threads: None,
+            isa: None,
+            notify: Notice::print,
+        }
+    }
+}
+
+impl Options {
+    /// The number of threads that will run the model.
+    pub fn thread_count(&self) -> usize {
+        self.threads.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+    }
+
+    /// Refuses what this build or this CPU cannot do.
+    pub(crate) fn validate(&self) -> Result<()> {
+        let settings = self.settings.clone();
+        only("device", "--target", settings.device, Device::Cpu)?;
+        only("weights", "--weights", settings.weights, WeightFormat::Native)?;
+        only("invariant", "--invariant", settings.invariant, false)?;
+        only("tp", "--tp", settings.tp.map(Count::get), 1)?;
+        only("dp", "--dp", settings.dp.map(Count::get), 1)?;
+        only("ep", "--ep", settings.ep.map(Count::get), 1)?;
+        only("experts", "--experts", settings.experts, ExpertPlacement::Device)?;
+
+        match self.isa {
+            Some(isa) if !Isa::supported().contains(&isa) => Err(dsc_runtime::Error::UnsupportedIsa { isa }.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn only<T: Display + PartialEq>(
+    setting: &'static str,
+    flag: &'static str,
+    stated: Option<T>,
+    implemented: T,
+) -> Result<()> {
+    match stated {
+        Some(found) if found != implemented => {
+            Err(Error::NotImplemented { setting, flag, found: found.to_string(), implemented: implemented.to_string() })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The limits as users state them, from which the runtime's follow.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(crate) struct Sizes {
+    pub(crate) max_context: usize,
+    pub(crate) max_batch: usize,
+    pub(crate) prefill_chunk: usize,
+    pub(crate) all_logits: bool,
+}
+
+impl Sizes {
+    /// The sizes to compile for, given the context that the model was `trained` with.
+    pub(crate) fn choose(options: &Options, trained: usize) -> Result<Self> {
+        let usual_context = DEFAULT_MAX_CONTEXT.min(trained);
+        let (max_batch, max_context) = match options.workload {
+            None => (1, usual_context),
+            Some(Workload { sequences: 0 | 1, tokens }) => (1, usual_context.max(tokens)),
+            // The usual context for each of many sequences might not fit, and would go unused.
+            Some(Workload { sequences, tokens }) => (sequences, tokens.max(1)),
+        };
+        let defaults =
+            Self { max_context, max_batch, prefill_chunk: DEFAULT_PREFILL_CHUNK, all_logits: options.all_logits };
+        let sizes = defaults.overridden_by(options)?;
+        if let Some(stated) = options.settings.max_context.filter(|stated| stated.get() > trained) {
+            (options.notify)(Notice::LongContext { max_context: stated.get(), trained });
+        }
+        Ok(sizes)
+    }
+
+    /// The sizes with which to run `artifact`, which was compiled for these.
+    pub(crate) fn lowered_by(self, options: &Options, artifact: &str) -> Result<Self> {
+        for (flag, stated, compiled) in [
+            ("--max-context", options.settings.max_context, self.max_context),
+            ("--max-batch", options.settings.max_batch, self.max_batch),
+            ("--prefill-chunk", options.settings.prefill_chunk, self.prefill_chunk),
+        ] {
+            if let Some(stated) = stated.filter(|stated| stated.get() > compiled) {
+                let (flag, compiled) = (format!("{flag} {stated}"), format!("{flag} {compiled}"));
+                return Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
+            }
+        }
+        self.overridden_by(options)
+    }
+
+    pub(crate) fn limits(self) -> Limits {
+        let Self { max_context, max_batch, prefill_chunk, all_logits } = self;
+        let max_rows = prefill_chunk.max(max_batch).min(max_context * max_batch);
+        Limits { max_context, max_batch, max_rows, max_wanted: if all_logits { max_rows } else { max_batch } }
+    }
+
+    fn overridden_by(self, options: &Options) -> Result<Self> {
+        let max_context = options.settings.max_context.map_or(self.max_context, Count::get);
+        let max_batch = options.settings.max_batch.map_or(self.max_batch, Count::get);
+        let prefill_chunk = options.settings.prefill_chunk.map_or(self.prefill_chunk, Count::get);
+        if max_context.saturating_mul(max_batch) > MAX_POSITIONS {
+            return Err(Error::TooManyPositions { max_batch, max_context, limit: MAX_POSITIONS });
+        }
+        if let Some(Workload { sequences, tokens }) = options.workload {
+            for (flag, needed, limit) in [("--max-context", tokens, max_context), ("--max-batch", sequences, max_batch)]
+            {
+                if needed > limit {
+                    return Err(Error::LimitTooLow { flag, needed, limit });
+                }
+            }
+        }
+        Ok(Self { max_context, max_batch, prefill_chunk, ..self })
+    }
+}

@@ -1,0 +1,153 @@
+//! The loop that generates a reply.
+
+use dsc_runtime::{Segment, SequenceId, Session};
+use dsc_text::{ReplyStream, Sampler};
+use serde::Serialize;
+
+use crate::{LogitsSink, Result};
+
+/// A reply as it is written. Each item is the text that one more token has made final, which may be none.
+///
+/// The model runs only when the next item is asked for, so no step follows the last token. An error ends the reply.
+pub struct Reply<'a> {
+    sequence: Sequence<'a>,
+    /// The token that the prompt's last logits gave.
+    first: u32,
+    max_tokens: usize,
+    end_tokens: &'a [u32],
+    /// Absent without a tokenizer, and once the reply has ended.
+    stream: Option<ReplyStream<'a>>,
+    seed: Option<u64>,
+    token_ids: Vec<u32>,
+    state: State,
+}
+
+/// Why a reply ended.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FinishReason {
+    /// At an end token or a stop string.
+    Stop,
+    /// At the most tokens that were asked for, or with the context full.
+    Length,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Writing,
+    Finished(FinishReason),
+    Failed,
+}
+
+impl<'a> Reply<'a> {
+    pub(crate) fn new(
+        sequence: Sequence<'a>,
+        first: u32,
+        max_tokens: usize,
+        end_tokens: &'a [u32],
+        stream: Option<ReplyStream<'a>>,
+        seed: Option<u64>,
+    ) -> Self {
+        Self { sequence, first, max_tokens, end_tokens, stream, seed, token_ids: Vec::new(), state: State::Writing }
+    }
+
+    /// The tokens so far, without an end token that ended the reply.
+    pub fn token_ids(&self) -> &[u32] {
+        &self.token_ids
+    }
+
+    /// Why the reply ended, once it has.
+    pub fn finish_reason(&self) -> Option<FinishReason> {
+        match self.state {
+            State::Finished(reason) => Some(reason),
+            State::Writing | State::Failed => None,
+        }
+    }
+
+    /// The seed that gives this reply again, unless it is greedy and needs none.
+    pub fn seed(&self) -> Option<u64> {
+        self.seed
+    }
+
+    fn advance(&mut self) -> Result<String> {
+        if self.token_ids.len() == self.max_tokens {
+            return self.finish(FinishReason::Length);
+        }
+        let token = match self.token_ids.last() {
+            Some(&last) => self.sequence.extend(&[last])?,
+            None => self.first,
+        };
+        if self.end_tokens.contains(&token) {
+            return self.finish(FinishReason::Stop);
+        }
+        self.token_ids.push(token);
+        let Some(stream) = &mut self.stream else { return Ok(String::new()) };
+        let piece = stream.push(token)?;
+        if piece.stopped { Ok(piece.text + &self.finish(FinishReason::Stop)?) } else { Ok(piece.text) }
+    }
+
+    /// Returns the text that was held back, in which a stop string may yet be completed.
+    fn finish(&mut self, reason: FinishReason) -> Result<String> {
+        let rest = self.stream.take().map(ReplyStream::finish).transpose()?;
+        let stopped = rest.as_ref().is_some_and(|rest| rest.stopped);
+        self.state = State::Finished(if stopped { FinishReason::Stop } else { reason });
+        Ok(rest.map(|rest| rest.text).unwrap_or_default())
+    }
+}
+
+impl Iterator for Reply<'_> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        (self.state == State::Writing).then(|| self.advance().inspect_err(|_| self.state = State::Failed))
+    }
+}
+
+/// One sequence of a session, closed when this is dropped. Each way of adding tokens returns the one sampled next.
+pub(crate) struct Sequence<'a> {
+    session: &'a mut Session,
+    id: SequenceId,
+    sampler: Sampler,
+}
+
+impl<'a> Sequence<'a> {
+    pub(crate) fn open(session: &'a mut Session, sampler: Sampler) -> Result<Self> {
+        Ok(Self { id: session.open()?, session, sampler })
+    }
+
+    /// Adds a `prompt` that is not empty, in steps of `chunk` tokens.
+    pub(crate) fn prefill(&mut self, prompt: &[u32], chunk: usize) -> Result<u32> {
+        let (earlier, last) = split_last_chunk(prompt, chunk);
+        for tokens in earlier.chunks(chunk) {
+            self.session.step(&[Segment { sequence: self.id, tokens, wanted: 0 }])?;
+        }
+        self.extend(last)
+    }
+
+    /// Like [`Self::prefill`], but computes every position's logits and gives them to `sink`.
+    pub(crate) fn prefill_observed(&mut self, prompt: &[u32], chunk: usize, sink: LogitsSink<'_>) -> Result<u32> {
+        let vocabulary = self.session.executable().vocabulary;
+        let mut last_row = Vec::new();
+        for tokens in prompt.chunks(chunk) {
+            let logits = self.session.step(&[Segment { sequence: self.id, tokens, wanted: tokens.len() }])?;
+            sink(logits)?;
+            logits[logits.len() - vocabulary..].clone_into(&mut last_row);
+        }
+        Ok(self.sampler.sample(&last_row)?)
+    }
+
+    fn extend(&mut self, tokens: &[u32]) -> Result<u32> {
+        let logits = self.session.step(&[Segment { sequence: self.id, tokens, wanted: 1 }])?;
+        Ok(self.sampler.sample(logits)?)
+    }
+}
+
+impl Drop for Sequence<'_> {
+    fn drop(&mut self) {
+        self.session.close(self.id);
+    }
+}
+
+fn split_last_chunk(tokens: &[u32], chunk: usize) -> (&[u32], &[u32]) {
+    tokens.split_at((tokens.len() - 1) / chunk * chunk)
+}
