@@ -38,7 +38,7 @@ pub enum Error {
     #[diagnostic(help("use {implemented}; the flag {flag} overrides a model.toml"))]
     NotImplemented { setting: &'static str, flag: &'static str, found: String, implemented: String },
 
-    #[error("{max_batch} sequences of {max_context} tokens are more than the limit of {limit} positions in all")]
+    #[error("max_batch {max_batch} times max_context {max_context} is more than the limit of {limit} positions")]
     #[diagnostic(help("lower --max-context or --max-batch"))]
     TooManyPositions { max_batch: usize, max_context: usize, limit: usize },
 
@@ -54,11 +54,14 @@ pub enum Error {
     #[diagnostic(help("compile the model again with this release of dsc"))]
     BadDefinition { artifact: PathBuf, problem: String },
 
-    #[error("`{key}` is {found} in {}, but {model} needs {expected}", file.display())]
+    #[error("`{key}` is {found} in {}, but the model needs {expected}", file.display())]
     #[diagnostic(help("use the checkpoint that the model was made for, or compile the model from this one"))]
-    CheckpointDiffers { file: PathBuf, model: String, key: String, found: String, expected: String },
+    CheckpointDiffers { file: PathBuf, key: String, found: String, expected: String },
 
-    #[error("{model} needs {} of memory for {what}, but only {} is available", DecimalBytes(*needed), DecimalBytes(*available))]
+    #[error(
+        "{model} needs {} of memory for {what}, but only {} is available",
+        DecimalBytes(*needed), DecimalBytes(*available)
+    )]
     #[diagnostic(help(
         "lower --max-context, --max-batch or --prefill-chunk, or choose a smaller model; `dsc plan` shows the sizes"
     ))]

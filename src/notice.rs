@@ -69,7 +69,7 @@ impl fmt::Display for Notice {
             }
             Self::Paging { needed, available } => write!(
                 f,
-                "the model needs {} of memory and {} is available, so it will be slow: weights will be reread from disk",
+                "the model needs {} of memory and {} is available, so it will be slow, rereading weights from disk",
                 DecimalBytes(needed),
                 DecimalBytes(available)
             ),

@@ -1,6 +1,5 @@
 //! `dsc bench`: the speed of prefill and of decode, each against the limit of this machine that bounds it.
 
-use std::hint::black_box;
 use std::time::Instant;
 
 use dsc::{Compiled, Instance, Options, Result, Workload};
@@ -17,8 +16,6 @@ use super::flags::ModelFlags;
 use super::output::{counted, print, print_json, row, status, table};
 use super::{Failure, Outcome, machine};
 
-/// The smallest page of any system.
-const PAGE_BYTES: usize = 4096;
 const WARM_UP_STEPS: usize = 4;
 
 #[derive(clap::Args)]
@@ -53,7 +50,11 @@ pub(super) fn main(args: Args) -> Outcome {
     }
     let workload = Workload { sequences: batch, tokens: depth + prompt_tokens.max(gen_tokens) };
     let model = args.model.open(Options { workload: Some(workload), ..Options::default() })?;
-    let Instance { compiled, session } = model.start()?;
+    let instance = model.start()?;
+    status("warming up");
+    // Running the model would leave out the experts that no token happened to choose.
+    instance.touch_weights(|| false);
+    let Instance { compiled, session } = instance;
     let (threads, isa) = (session.options().threads, session.options().isa);
 
     let runner = Runner::new(session, compiled.prefill_chunk(), batch, depth)?;
@@ -66,7 +67,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let (bandwidth, peak) = (machine::read_bandwidth(isa, threads), machine::arithmetic_peak(dot, isa, threads));
     let prefill_plan = plan_for(&compiled, prompt_tokens.min(compiled.prefill_chunk()));
     let operations = prefill.map(|speed| speed * prefill_plan.operations as f64 / prefill_plan.max_rows as f64);
-    let traffic = decode.map(|speed| speed / batch as f64 * plan_for(&compiled, batch).weight_traffic as f64);
+    let traffic = decode.map(|speed| speed * bytes_per_token(&compiled, batch));
 
     if args.json {
         return print_json(&json!({
@@ -92,6 +93,13 @@ pub(super) fn main(args: Args) -> Outcome {
     ];
     let rows = table(&rows.into_iter().flatten().collect::<Vec<_>>(), 4);
     print(format_args!("{} on {}, {}, {isa}\n{rows}", model.name(), cpu_name(), counted(threads, "thread")))
+}
+
+/// The weights read for each token of a decode step. A plan counts the experts of its largest step, which a smaller
+/// batch may not reach.
+fn bytes_per_token(compiled: &Compiled, batch: usize) -> f64 {
+    let [shared, alone] = [batch, 1].map(|rows| plan_for(compiled, rows).weight_traffic as f64);
+    alone.min(shared / batch as f64)
 }
 
 /// The plan that runs a step of `rows` tokens.
@@ -122,8 +130,6 @@ impl Runner {
 
     /// Consumes the session, so that its threads are gone before the machine is measured.
     fn measure(mut self, prompt_tokens: usize, gen_tokens: usize, rounds: usize) -> Result<Speeds> {
-        status("warming up");
-        self.touch_weights();
         self.prefill(self.depth)?;
         self.timed(prompt_tokens.min(self.chunk), Self::prefill)?;
         self.timed(gen_tokens.min(WARM_UP_STEPS), Self::decode)?;
@@ -137,14 +143,6 @@ impl Runner {
             status(format_args!("round {round} of {rounds}: prefill {prefill}, decode {decode} tokens/s"));
         }
         Ok(Speeds { prefill: median(prefill), decode: median(decode) })
-    }
-
-    /// Running the model would leave out the experts that no token happened to choose.
-    fn touch_weights(&self) {
-        for index in 0..self.session.executable().weights.len() {
-            let bytes = self.session.weights().bytes(index);
-            black_box(bytes.iter().step_by(PAGE_BYTES).chain(bytes.last()).fold(0, |sum, byte| sum ^ byte));
-        }
     }
 
     fn timed(&mut self, tokens: usize, phase: fn(&mut Self, usize) -> Result<()>) -> Result<Option<f64>> {

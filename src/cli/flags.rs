@@ -16,6 +16,7 @@ const MAX_THREADS: i64 = 1024;
 pub(super) struct ModelFlags {
     /// A model.toml, a checkpoint folder, a hub id, a built-in model or a .dsc file
     /// [default: ./model.toml if there is one, else smollm2-135m]
+    #[arg(help_heading = None)]
     model: Option<PathBuf>,
     /// Take weights and tokenizer from this folder, with no network
     #[arg(long, value_name = "DIR")]

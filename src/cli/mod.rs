@@ -42,7 +42,7 @@ enum Command {
     /// Compile a model to a .dsc file, without its weights
     Compile(compile::Args),
     /// Stream a reply to a prompt
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Show a model's memory and kernels, without its weights
     Plan(plan::Args),
     /// Measure speed, and its share of this machine's limits
@@ -73,7 +73,7 @@ impl<E: Diagnostic + 'static> From<E> for Failure {
 pub(crate) fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Compile(args) => compile::main(args),
-        Command::Run(args) => run::main(args),
+        Command::Run(args) => run::main(*args),
         Command::Plan(args) => plan::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Check(args) => check::main(args),

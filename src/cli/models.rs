@@ -15,7 +15,10 @@ pub(super) struct Args {
 
 pub(super) fn main(args: Args) -> Outcome {
     if args.json {
-        let entry = |model: &Builtin| json!({"name": model.name, "source": model.source().to_string(), "description": model.description});
+        let entry = |model @ Builtin { name, description, .. }: &Builtin| {
+            let source = model.source().to_string();
+            json!({"name": name, "source": source, "description": description})
+        };
         return print_json(&json!({"models": builtin::ALL.iter().map(entry).collect::<Vec<_>>()}));
     }
     let rows: Vec<_> = builtin::ALL.iter().map(|model| row![model.name, model.source(), model.description]).collect();

@@ -97,7 +97,7 @@ pub(super) fn main(args: Args) -> Outcome {
     status(statistics(prompt_ids.len(), prefill, &reply, start.elapsed() - prefill));
     if reply.finish_reason() == Some(FinishReason::Length) && prompt_ids.len() + reply.token_ids().len() == max_context
     {
-        status(format_args!("note: the context is full at {max_context} tokens; --max-context sets its size"));
+        status(format_args!("note: the context is full; --max-context sets its size, which is {max_context}"));
     }
     Ok(())
 }

@@ -51,13 +51,12 @@ impl Description {
     }
 }
 
-/// Refuses a `config.json` that, under `overrides`, describes other maths than `model` expects.
-pub(super) fn ensure_same(file: &Path, overrides: &Overrides, expected: &Config, model: &str) -> Result<()> {
+/// Refuses a `config.json` that, under `overrides`, describes other maths than `expected`.
+pub(super) fn ensure_same(file: &Path, overrides: &Overrides, expected: &Config) -> Result<()> {
     match Config::load(file, overrides)?.first_difference(expected) {
         None => Ok(()),
         Some((key, found, expected)) => Err(Error::CheckpointDiffers {
             file: file.to_owned(),
-            model: model.to_owned(),
             key: key.to_owned(),
             found: found.to_string(),
             expected: expected.to_string(),

@@ -108,7 +108,7 @@ impl Model {
             Origin::Described(description) => {
                 let config = description.resolve(self.files.as_ref())?;
                 if let Some(file) = self.checkpoint_config().filter(|_| self.options.checkpoint.is_some()) {
-                    ensure_same(&file, &description.overrides, &config, &self.name)?;
+                    ensure_same(&file, &description.overrides, &config)?;
                 }
                 self.warn_of_defaults(&config);
                 let provenance = description.provenance(&config, self.files.as_ref());
@@ -119,7 +119,7 @@ impl Model {
                 if let (Some(file), Some(Canonical(expected))) =
                     (self.checkpoint_config(), &definition.provenance.config)
                 {
-                    ensure_same(&file, &Overrides::default(), expected, &self.name)?;
+                    ensure_same(&file, &Overrides::default(), expected)?;
                 }
                 definition.provenance.source = self.files.as_ref().and_then(Files::lasting_source);
                 definition.recipe.limits = compiled.sizes;

@@ -1,5 +1,6 @@
 //! Gives a model its weights and its memory, having made sure that it fits.
 
+use std::hint::black_box;
 use std::sync::Arc;
 use std::{panic, thread};
 
@@ -14,10 +15,27 @@ use crate::{Compiled, Engine, Error, Isa, Notice, Result};
 /// Fixed, so that a run with random weights can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
 
+/// The smallest page of any system.
+const PAGE_BYTES: usize = 4096;
+/// Little enough to read in a moment, even from a disk.
+const STRETCH_BYTES: usize = 1 << 20;
+
 /// A model in memory, ready to turn token ids into logits.
 pub struct Instance {
     pub compiled: Compiled,
     pub session: Session,
+}
+
+impl Instance {
+    /// Pages the weights in, as the first step would otherwise have to, until they all are or `is_enough`.
+    pub fn touch_weights(&self, is_enough: impl Fn() -> bool) {
+        let weights = self.session.weights();
+        let stretches =
+            (0..self.compiled.executable.weights.len()).flat_map(|index| weights.bytes(index).chunks(STRETCH_BYTES));
+        for stretch in stretches.take_while(|_| !is_enough()) {
+            black_box(stretch.iter().step_by(PAGE_BYTES).chain(stretch.last()).fold(0, |sum, byte| sum ^ byte));
+        }
+    }
 }
 
 impl Model {
@@ -30,6 +48,7 @@ impl Model {
         thread::scope(|scope| {
             let text = scope.spawn(|| dir.as_deref().map(Text::open).transpose());
             let instance = self.start()?;
+            instance.touch_weights(|| text.is_finished());
             let text = text.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
             Ok(Engine::new(self.name.clone(), instance, text.unwrap_or_default(), self.options.notify))
         })
