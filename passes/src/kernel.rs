@@ -29,8 +29,10 @@ pub struct Kernel {
 pub enum Place {
     /// All of it is addressable.
     Memory,
-    /// One whole row at a time.
+    /// One whole row at a time, in a row kernel.
     Row,
+    /// One whole row at a time, in a tiled kernel.
+    Whole,
     /// The current tile's part of this axis, before any anchor.
     Operand(usize),
     /// The current tile's part of this axis, from the anchors on.
@@ -41,7 +43,7 @@ impl Place {
     /// The axis along which only a part is at hand.
     pub fn axis(self) -> Option<usize> {
         match self {
-            Self::Memory | Self::Row => None,
+            Self::Memory | Self::Row | Self::Whole => None,
             Self::Operand(axis) | Self::Tile(axis) => Some(axis),
         }
     }

@@ -37,7 +37,7 @@ impl Buffer {
 
 impl Plan {
     pub fn arena_bytes(&self) -> usize {
-        self.buffers.iter().map(|buffer| buffer.bytes.end).max().unwrap_or(0)
+        extent(&self.buffers)
     }
 
     /// The most bytes that are live during any one launch: no arena can be smaller.
@@ -56,7 +56,7 @@ pub(crate) fn buffer_bytes(ty: &Type, rows: usize) -> usize {
     }
 }
 
-/// Places buffers of these sizes, largest first, each in the lowest gap that is free for its whole life.
+/// Places buffers of these sizes in as small an arena as it finds.
 pub(crate) fn place(sizes: &[usize], launches: &[Vec<Invocation>], output: BufferId) -> Vec<Buffer> {
     let mut lives: Vec<Option<RangeInclusive<usize>>> = vec![None; sizes.len()];
     let mut touch = |id: BufferId, launch| {
@@ -72,9 +72,26 @@ pub(crate) fn place(sizes: &[usize], launches: &[Vec<Invocation>], output: Buffe
     touch(output, launches.len());
 
     let unplaced = |live: Option<_>| Buffer { bytes: 0..0, live: live.expect("a kernel writes every buffer") };
-    let mut buffers: Vec<Buffer> = lives.into_iter().map(unplaced).collect();
-    let mut order: Vec<usize> = (0..sizes.len()).collect();
-    order.sort_by_key(|&index| Reverse(sizes[index]));
+    let buffers: Vec<Buffer> = lives.into_iter().map(unplaced).collect();
+
+    // No one order suits all lifetimes, and trying a few is cheap.
+    let span = |index: usize| buffers[index].live.end() - buffers[index].live.start() + 1;
+    let priorities: [&dyn Fn(usize) -> usize; 4] =
+        [&|index| sizes[index], &|index| sizes[index] * span(index), &span, &|index| *buffers[index].live.end()];
+    let placements = priorities.map(|priority| {
+        let mut order: Vec<usize> = (0..sizes.len()).collect();
+        order.sort_by_key(|&index| Reverse((priority(index), sizes[index])));
+        first_fit(buffers.clone(), sizes, order)
+    });
+    placements.into_iter().min_by_key(|placed| extent(placed)).expect("there are four")
+}
+
+fn extent(buffers: &[Buffer]) -> usize {
+    buffers.iter().map(|buffer| buffer.bytes.end).max().unwrap_or(0)
+}
+
+/// Puts each buffer in the lowest gap that is free for its whole life.
+fn first_fit(mut buffers: Vec<Buffer>, sizes: &[usize], order: Vec<usize>) -> Vec<Buffer> {
     for index in order {
         let neighbours = buffers.iter().filter(|other| other.meets_in_time(&buffers[index]));
         let mut taken: Vec<Range<usize>> = neighbours.map(|other| other.bytes.clone()).collect();

@@ -69,6 +69,7 @@ impl Display for Place {
         match self {
             Self::Memory => f.write_str("memory"),
             Self::Row => f.write_str("row"),
+            Self::Whole => f.write_str("whole"),
             Self::Operand(axis) => write!(f, "operand {axis}"),
             Self::Tile(axis) => write!(f, "tile {axis}"),
         }

@@ -76,8 +76,8 @@ impl Workload {
         })
     }
 
-    /// The rows of the typical step. An empty space counts as one row, so that its kernels are still chosen well.
+    /// The rows of the typical step.
     pub(crate) fn typical(&self, rows: Rows) -> usize {
-        self.runs(rows.space).map(|(count, len)| count * len).sum::<usize>().max(1) * rows.fan_out()
+        self.runs(rows.space).map(|(count, len)| count * len).sum::<usize>() * rows.fan_out()
     }
 }

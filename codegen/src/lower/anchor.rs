@@ -86,7 +86,9 @@ impl Lowering<'_> {
         let staged = match (self.in_place(value, place)?.filter(usable), &inst.op) {
             (Some(rows), _) => rows,
             // What is repeated is staged once.
-            (None, Op::View(view @ View::Broadcast { axis, .. })) if axis + 1 < shape.len() && place == Place::Row => {
+            (None, Op::View(view @ View::Broadcast { axis, .. }))
+                if axis + 1 < shape.len() && place == Place::Whole =>
+            {
                 let source = self.stage((inst.operands[0], place, format), to_fill)?;
                 source.map(|window| window.view(view).expect("a broadcast moves nothing"))
             }

@@ -59,7 +59,7 @@ struct Part {
 
 impl Lowering<'_> {
     fn sections(&mut self) -> Lowered<(Vec<Statement>, Vec<Statement>)> {
-        let prologue = self.nested(|this| this.stage_operands(|place| place == Place::Row))?;
+        let prologue = self.nested(|this| this.stage_operands(|place| place == Place::Whole))?;
 
         // Tiles have constant shapes, so a short last tile gets code of its own.
         let (units, per_tile) = (self.fused.schedule.units, self.fused.schedule.units_per_tile);
@@ -74,8 +74,8 @@ impl Lowering<'_> {
 
     fn tile(&mut self, count: usize) -> Lowered<()> {
         self.part = Part { first: Index::from(Item::Tile) * self.fused.schedule.units_per_tile, count };
-        self.staged.retain(|&(_, place, _), _| place == Place::Row);
-        self.stage_operands(|place| place != Place::Row)?;
+        self.staged.retain(|&(_, place, _), _| place == Place::Whole);
+        self.stage_operands(|place| place != Place::Whole)?;
         self.anchors()?;
 
         let results = &self.function.results;

@@ -142,7 +142,7 @@ impl Lowering<'_> {
             }
             Op::Gather => {
                 let table = self.memory(operands[0])?.first;
-                let index = self.window_of(row, operands[1], Place::Row)?.address.read();
+                let index = self.window_of(row, operands[1], places[1])?.address.read();
                 let entry = table.at(self.out.bind(index.min(table.shape[0] - 1)));
                 self.narrow(&entry, place)
             }

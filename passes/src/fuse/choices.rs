@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Index;
 
-use dsc_ir::{Op, Type, entity};
+use dsc_ir::{Type, entity};
 use egg::Id;
 
 use super::graph::{Graph, Head, Step};
@@ -65,7 +65,7 @@ impl Choices {
         }
 
         frozen.drop_impossible();
-        frozen.drop_pointless();
+        frozen.drop_unanchored();
         frozen.drop_impossible();
         frozen.roots.iter().all(|&root| !frozen[root].choices.is_empty()).then_some(frozen)
     }
@@ -90,8 +90,8 @@ impl Choices {
         self.retain(|choice| choice.needs.iter().all(|need| possible[need.0]));
     }
 
-    /// Drops choices that another always matches: they would only slow the search.
-    fn drop_pointless(&mut self) {
+    /// Drops tiled kernels that can have no anchor. A row kernel does the same, and they would only slow the search.
+    fn drop_unanchored(&mut self) {
         let anchored = self.least_fixed_point(|choice, anchored| match &choice.step {
             Step::Compute(_, op) if is_anchor(op) => true,
             Step::Compute(..) | Step::Inline => choice.needs.iter().any(|need| anchored[need.0]),
@@ -101,17 +101,6 @@ impl Choices {
             |goal: &Alternatives| goal.choices.iter().any(|c| matches!(c.step, Step::Compute(Place::Tile(_), _)));
         let tiled: Vec<bool> = self.goals.iter().map(is_tiled).collect();
         self.retain(|choice| choice.step != Step::Kernel || !tiled[choice.needs[0].0] || anchored[choice.needs[0].0]);
-
-        // Storing a broadcast is never better than storing what it repeats.
-        let repeats = |goal: &Alternatives| {
-            goal.choices.iter().all(|c| matches!(c.step, Step::Compute(_, Op::View(dsc_ir::View::Broadcast { .. }))))
-        };
-        let repeating: Vec<bool> = self.goals.iter().map(repeats).collect();
-        for goal in &mut self.goals {
-            if goal.choices.iter().any(|choice| choice.step == Step::Inline && repeating[choice.needs[0].0]) {
-                goal.choices.retain(|choice| choice.step == Step::Inline);
-            }
-        }
     }
 
     /// The smallest set of goals that holds each goal with a choice that `qualifies`, given the set.

@@ -77,7 +77,8 @@ impl<'a> CostModel<'a> {
         self.partition(selection).map_or(f64::INFINITY, |partition| partition.seconds)
     }
 
-    /// `None` if the selection has a cycle, or a kernel whose anchors want different blocks of rows.
+    /// `None` if the selection has a cycle, a kernel whose anchors want different blocks of rows, or one that the typical
+    /// step leaves idle.
     pub(super) fn partition(&mut self, selection: &Selection) -> Option<Partition> {
         let (mut visits, mut found) = (vec![Visit::Unseen; self.choices.goals.len()], Vec::new());
         for &root in &self.choices.roots {
@@ -148,7 +149,7 @@ impl<'a> CostModel<'a> {
         let rows = rows_written(ty);
         let anchors = || survey.anchors.iter().map(|&goal| (goal, self.choices.chosen(selection, goal)));
         let mut sorts = anchors().filter(|(_, choice)| *op_of(choice) == Op::ContractGroups).map(|(_, c)| c.needs[2]);
-        if sorts.next().is_some_and(|first| sorts.any(|other| other != first)) {
+        if sorts.next().is_some_and(|first| sorts.any(|other| other != first)) || self.workload.typical(rows) == 0 {
             return None;
         }
 
@@ -269,11 +270,12 @@ impl<'a> CostModel<'a> {
         (bytes / self.target.bytes_per_second).max(multiply_adds / self.target.multiply_adds_per_second)
     }
 
-    /// What a choice costs apart from what it needs. Sums of this count shared work twice: they only guide a first guess.
+    /// What a choice costs apart from what it needs. This knows nothing of kernels, and only guides a first guess.
     pub(super) fn local_seconds(&self, goal: GoalId, choice: &Choice) -> f64 {
         let ty = &self.choices[goal].ty;
         let count = self.workload.typical(rows_written(ty)) as f64;
         match &choice.step {
+            Step::Kernel if count == 0.0 => f64::INFINITY,
             Step::Kernel => self.target.launch_seconds + self.roofline(count * stored_bytes(ty), 0.0),
             Step::Compute(_, op) if is_anchor(op) => {
                 let anchor = self.anchor_work(goal, choice, self.item_limits(goal, choice, rows_written(ty), 1).0);

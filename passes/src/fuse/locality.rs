@@ -2,7 +2,7 @@
 
 use dsc_ir::{Class, Op, Type, View};
 
-use crate::Place::{self, Memory, Operand, Row, Tile};
+use crate::Place::{self, Memory, Operand, Row, Tile, Whole};
 
 /// Where `op` needs its operands in order to give `result` at `place`, if it can give it there at all.
 pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) -> Option<Vec<Place>> {
@@ -10,7 +10,7 @@ pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) 
     let is_tiled_on = |axis| place.axis() == Some(axis);
     // The same kind of place, along the operand's axis that corresponds to the result's.
     let along = |corresponding: &dyn Fn(usize) -> Option<usize>| match place {
-        Memory | Row => all(place),
+        Memory | Row | Whole => all(place),
         Operand(axis) => all(Operand(corresponding(axis)?)),
         Tile(axis) => all(Tile(corresponding(axis)?)),
     };
@@ -27,17 +27,17 @@ pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) 
         Op::Reduce(_, reduced) => along(&|axis| Some(axis + usize::from(axis >= *reduced))),
         Op::Concat(joined) => along(&|axis| (axis != *joined).then_some(axis)),
         Op::TopK(_) | Op::Take => along(&|axis| (axis + 1 < result.shape.len()).then_some(axis)),
-        Op::Gather => Some(vec![Memory, Row]),
+        Op::Gather => Some(vec![Memory, if place == Row { Row } else { Whole }]),
         Op::Collect if is_tiled_on(0) => None,
         Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge => all(Memory),
         Op::Sort(_) => (place == Row).then(|| vec![Memory]),
         Op::Write => Some(vec![Memory, place]),
-        Op::Contract if place == Tile(result.shape.len() - 1) => Some(vec![Row, Memory]),
+        Op::Contract if place == Tile(result.shape.len() - 1) => Some(vec![Whole, Memory]),
         Op::Contract => (place == Tile(0)).then(|| vec![Operand(0), Memory]),
-        Op::ContractChosen => (place == Tile(1)).then(|| vec![Row, Memory, Row]),
-        Op::ContractGroups => (place == Tile(0)).then(|| vec![Row, Memory, Memory]),
+        Op::ContractChosen => (place == Tile(1)).then(|| vec![Whole, Memory, Whole]),
+        Op::ContractGroups => (place == Tile(0)).then(|| vec![Whole, Memory, Memory]),
         Op::Attend(options) => {
-            let queries = if options.split.is_some() { Row } else { Operand(0) };
+            let queries = if options.split.is_some() { Whole } else { Operand(0) };
             (place == Tile(0)).then(|| std::iter::once(queries).chain(vec![Memory; operands.len() - 1]).collect())
         }
     }

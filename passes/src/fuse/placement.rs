@@ -51,6 +51,15 @@ fn subject(term: &Term) -> (Place, Id) {
     }
 }
 
+/// Whether `value` is never worth a buffer of its own.
+fn is_free(graph: &Builder, value: Id) -> bool {
+    graph.forms(value).iter().all(|(op, _)| match op {
+        Op::Param(..) => false,
+        Op::View(_) | Op::Token(_) | Op::Position(_) => true,
+        _ => graph.ty(value).class == Class::Fixed,
+    })
+}
+
 fn store(graph: &mut Builder, term: &Term) -> Vec<Id> {
     let value = term.children[0];
     if let Some((Op::Param(index, ty), _)) = graph.forms(value).into_iter().find(|(op, _)| matches!(op, Op::Param(..)))
@@ -84,26 +93,26 @@ fn compute(graph: &mut Builder, term: &Term) -> Vec<Id> {
 
 fn load(graph: &mut Builder, term: &Term) -> Vec<Id> {
     let (place, value) = subject(term);
+    if place != Place::Memory && is_free(graph, value) {
+        return Vec::new();
+    }
     let buffer = graph.goal(Goal::Buffer, value);
     vec![graph.step(Step::Load(place), &[buffer])]
 }
 
 fn inline_free(graph: &mut Builder, term: &Term) -> Vec<Id> {
     let (place, value) = subject(term);
-    let is_free = |(op, _): &(Op, _)| matches!(op, Op::View(_) | Op::Token(_) | Op::Position(_));
-    let forms = graph.forms(value);
-    let is_computed_fixed = graph.ty(value).class == Class::Fixed && !matches!(forms[0].0, Op::Param(..));
-    if !is_computed_fixed && !forms.iter().all(is_free) {
+    if !is_free(graph, value) {
         return Vec::new();
     }
-    let is_local = forms.iter().any(|(op, operands)| {
+    let is_local = graph.forms(value).iter().any(|(op, operands)| {
         let types: Vec<_> = operands.iter().map(|&operand| graph.ty(operand)).collect();
         operand_places(op, &types, graph.ty(value), place).is_some()
     });
     if is_local || place.axis().is_none() {
         return inline(graph, term);
     }
-    let row = graph.goal(Goal::Use(Place::Row), value);
+    let row = graph.goal(Goal::Use(Place::Whole), value);
     vec![graph.step(Step::Narrow(place), &[row])]
 }
 

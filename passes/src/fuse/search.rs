@@ -1,7 +1,10 @@
-//! Extraction on the DAG: a first guess from tree costs, then local search under the true cost.
+//! Extraction on the DAG: greedy first guesses, then local search under the true cost.
 //!
-//! The true cost of a choice depends on the other choices, so no bottom-up pass can find the best. The search takes a move
-//! whenever it lowers the cost, and stops when none does. It is deterministic, and tests hold it to brute force.
+//! The true cost of a choice depends on the other choices, so no bottom-up pass can find the best. The search takes a
+//! move whenever it lowers the cost, and then looks behind the moves that lose least. It is deterministic, and tests
+//! hold it to brute force on small graphs.
+
+use fixedbitset::FixedBitSet;
 
 use super::choices::{Choices, GoalId, Selection};
 use super::cost::CostModel;
@@ -10,57 +13,108 @@ use super::graph::Step;
 /// A gain below this fraction is rounding noise.
 const NOISE: f64 = 1e-9;
 
+/// No new detour starts once this many selections were priced for detours. A count, unlike a clock, is repeatable.
+const DETOUR_BUDGET: usize = 2000;
+
 /// Choices to make together.
 type Move = Vec<(GoalId, usize)>;
 
-pub(super) fn cheapest(model: &mut CostModel) -> Selection {
-    let choices = model.choices;
-    let moves = moves(choices);
-    let mut best = first_guess(model);
-    let mut seconds = model.seconds(&best);
-    let mut live = choices.live(&best);
-    let mut improved = true;
-    while std::mem::take(&mut improved) {
-        for step in &moves {
-            if !step.iter().any(|&(goal, choice)| live[goal.0] && best[goal.0] != choice) {
-                continue;
-            }
-            let mut trial = best.clone();
-            step.iter().for_each(|&(goal, choice)| trial[goal.0] = choice);
-            let trial_seconds = settle(model, &mut trial, &live, step);
-            if trial_seconds < seconds * (1.0 - NOISE) {
-                live = choices.live(&trial);
-                (best, seconds, improved) = (trial, trial_seconds, true);
-            }
-        }
-    }
-    best
+struct Candidate {
+    selection: Selection,
+    seconds: f64,
 }
 
-/// A move brings goals to life whose choices were made without regard to the rest. Gives each its best choice now.
-fn settle(model: &mut CostModel, trial: &mut Selection, was_live: &[bool], step: &Move) -> f64 {
-    let choices = model.choices;
-    let mut seconds = model.seconds(trial);
-    let mut settled = was_live.to_vec();
-    step.iter().for_each(|&(goal, _)| settled[goal.0] = true);
-    let mut live = choices.live(trial);
-    while let Some(goal) = (0..live.len()).find(|&g| live[g] && !settled[g] && choices.goals[g].choices.len() > 1) {
-        settled[goal] = true;
-        let first = trial[goal];
-        let mut kept = first;
-        for choice in (0..choices.goals[goal].choices.len()).filter(|&choice| choice != first) {
-            trial[goal] = choice;
-            let candidate = model.seconds(trial);
-            if candidate < seconds * (1.0 - NOISE) {
-                (kept, seconds) = (choice, candidate);
+impl Candidate {
+    fn beats(&self, other: &Self) -> bool {
+        self.seconds < other.seconds * (1.0 - NOISE)
+    }
+}
+
+pub(super) fn cheapest(model: &mut CostModel) -> Selection {
+    let mut search = Search { moves: &moves(model.choices), model, priced: 0 };
+    let [first, second] = [Sharing::Free, Sharing::PaidAgain].map(|sharing| {
+        let selection = first_guess(search.model, sharing);
+        let seconds = search.price(&selection);
+        search.descend(Candidate { selection, seconds }, &[])
+    });
+    let mut best = if second.beats(&first) { second } else { first };
+    search.priced = 0;
+    while let Some(better) = search.detour(&best) {
+        best = search.descend(better, &[]);
+    }
+    best.selection
+}
+
+struct Search<'s, 'm> {
+    model: &'s mut CostModel<'m>,
+    moves: &'s [Move],
+    priced: usize,
+}
+
+impl Search<'_, '_> {
+    fn price(&mut self, selection: &Selection) -> f64 {
+        self.priced += 1;
+        self.model.seconds(selection)
+    }
+
+    /// Takes moves that leave the `pinned` goals alone, until none lowers the cost.
+    fn descend(&mut self, mut best: Candidate, pinned: &[(GoalId, usize)]) -> Candidate {
+        let is_allowed = |step: &&Move| step.iter().all(|(goal, _)| pinned.iter().all(|(other, _)| goal != other));
+        let mut live = self.model.choices.live(&best.selection);
+        let mut improved = true;
+        while std::mem::take(&mut improved) {
+            for step in self.moves.iter().filter(is_allowed) {
+                if let Some(trial) = self.attempt(&best.selection, &live, step).filter(|trial| trial.beats(&best)) {
+                    live = self.model.choices.live(&trial.selection);
+                    (best, improved) = (trial, true);
+                }
             }
         }
-        trial[goal] = kept;
-        if kept != first {
-            live = choices.live(trial);
-        }
+        best
     }
-    seconds
+
+    /// Something better than `best` that lies behind a move that loses.
+    fn detour(&mut self, best: &Candidate) -> Option<Candidate> {
+        let (live, moves) = (self.model.choices.live(&best.selection), self.moves);
+        let attempts = moves.iter().filter_map(|step| Some((self.attempt(&best.selection, &live, step)?, step)));
+        let mut losses: Vec<_> = attempts.filter(|(trial, _)| best.beats(trial) && trial.seconds.is_finite()).collect();
+        losses.sort_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds));
+        let within_budget =
+            |(trial, step): (_, &Move)| (self.priced < DETOUR_BUDGET).then(|| self.descend(trial, step));
+        losses.into_iter().map_while(within_budget).find(|found| found.beats(best))
+    }
+
+    /// The selection after `step`, unless that changes nothing that is live.
+    ///
+    /// A move brings goals to life whose choices were made without regard to the rest. Each of those gets its best now.
+    fn attempt(&mut self, from: &Selection, was_live: &[bool], step: &Move) -> Option<Candidate> {
+        if !step.iter().any(|&(goal, choice)| was_live[goal.0] && from[goal.0] != choice) {
+            return None;
+        }
+        let choices = self.model.choices;
+        let (mut selection, mut settled) = (from.clone(), was_live.to_vec());
+        for &(goal, choice) in step {
+            (selection[goal.0], settled[goal.0]) = (choice, true);
+        }
+        let (mut seconds, mut live) = (self.price(&selection), choices.live(&selection));
+        while let Some(goal) = (0..live.len()).find(|&g| live[g] && !settled[g] && choices.goals[g].choices.len() > 1) {
+            settled[goal] = true;
+            let first = selection[goal];
+            let mut kept = first;
+            for choice in (0..choices.goals[goal].choices.len()).filter(|&choice| choice != first) {
+                selection[goal] = choice;
+                let other = self.price(&selection);
+                if other < seconds * (1.0 - NOISE) {
+                    (kept, seconds) = (choice, other);
+                }
+            }
+            selection[goal] = kept;
+            if kept != first {
+                live = choices.live(&selection);
+            }
+        }
+        Some(Candidate { selection, seconds })
+    }
 }
 
 /// Every single choice, and for each buffer with several uses: all of them load it, or none that need not.
@@ -82,18 +136,39 @@ fn moves(choices: &Choices) -> Vec<Move> {
     moves
 }
 
-/// The cheapest tree for each goal. It has no cycle, because a choice is taken only when it is strictly cheaper.
-fn first_guess(model: &CostModel) -> Selection {
+/// How a first guess prices a goal that is needed twice. The truth lies between: it depends on the kernels.
+#[derive(Clone, Copy)]
+enum Sharing {
+    Free,
+    PaidAgain,
+}
+
+/// For each goal, the choice that costs least together with all that it needs.
+fn first_guess(model: &CostModel, sharing: Sharing) -> Selection {
     let goals = &model.choices.goals;
-    let (mut selection, mut seconds) = (vec![0; goals.len()], vec![f64::INFINITY; goals.len()]);
+    let mut selection = vec![0; goals.len()];
+    // For each goal: its own cost, the goals that it leads to, and their total cost.
+    let mut own = vec![0.0; goals.len()];
+    let mut reached = vec![FixedBitSet::with_capacity(goals.len()); goals.len()];
+    let mut seconds = vec![f64::INFINITY; goals.len()];
     let mut changed = true;
     while std::mem::take(&mut changed) {
         for (index, goal) in goals.iter().enumerate().rev() {
             for (number, choice) in goal.choices.iter().enumerate() {
-                let needs: f64 = choice.needs.iter().map(|need| seconds[need.0]).sum();
-                let total = needs + model.local_seconds(GoalId(index), choice);
-                if total < seconds[index] {
-                    (selection[index], seconds[index], changed) = (number, total, true);
+                if choice.needs.iter().any(|need| seconds[need.0].is_infinite() || reached[need.0].contains(index)) {
+                    continue;
+                }
+                let mut all = FixedBitSet::with_capacity(goals.len());
+                choice.needs.iter().for_each(|need| all.union_with(&reached[need.0]));
+                let local = model.local_seconds(GoalId(index), choice);
+                let needed: f64 = match sharing {
+                    Sharing::Free => all.ones().map(|goal| own[goal]).sum(),
+                    Sharing::PaidAgain => choice.needs.iter().map(|need| seconds[need.0]).sum(),
+                };
+                if local + needed < seconds[index] * (1.0 - NOISE) {
+                    all.insert(index);
+                    (selection[index], own[index], reached[index]) = (number, local, all);
+                    (seconds[index], changed) = (local + needed, true);
                 }
             }
         }
