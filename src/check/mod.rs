@@ -150,7 +150,12 @@ impl Checker<'_> {
     }
 
     /// Gives each sequence a history, and draws the tokens of the step to check.
-    fn prepare(&mut self, session: &mut Session, sequences: &[SequenceId], lengths: &[usize]) -> Result<Step, CheckError> {
+    fn prepare(
+        &mut self,
+        session: &mut Session,
+        sequences: &[SequenceId],
+        lengths: &[usize],
+    ) -> Result<Step, CheckError> {
         let (limits, vocabulary) = (session.options().limits, session.executable().vocabulary as u32);
         let mut draw = |count| (0..count).map(|_| self.random.random_range(0..vocabulary)).collect::<Vec<u32>>();
         let mut wanted_left = limits.max_wanted.min(MOST_WANTED);

@@ -42,7 +42,8 @@ impl<'a> Observer<'a> {
         let expected = interp::evaluate(body, &arguments, self.step);
 
         let mut largest = 0.0;
-        for ((ty, &location), expected) in body.types(&body.results).into_iter().zip(&invocation.outputs).zip(expected) {
+        for ((ty, &location), expected) in body.types(&body.results).into_iter().zip(&invocation.outputs).zip(expected)
+        {
             let (actual, expected) = (self.flatten(ty, &self.read(ty, location, memory)), self.flatten(ty, &expected));
             largest = compare::error(&actual, &expected, ty.elements(), ty.format)?.max(largest);
         }

@@ -1,0 +1,108 @@
+//! Operations mean what they say, and invalid IR is refused with its cause.
+
+use dsc_ir::interp::{Data, Segment, Step, evaluate};
+use dsc_ir::{Function, Program};
+
+/// The result of `body` for one sequence of `rows` tokens, whose last is wanted.
+fn run(body: &str, rows: usize, arguments: &[&[f64]]) -> Vec<f64> {
+    let function: Function = format!("func test {{ {body} }}").parse().unwrap();
+    assert_eq!(function.to_string().parse::<Function>().unwrap(), function);
+    let step = Step { segments: vec![Segment { sequence: 0, start: 0, tokens: vec![0; rows], wanted: 1 }] };
+    let mut given = arguments.iter();
+    let argument = |&param| match function[param].ty.class {
+        dsc_ir::Class::Cache => Data::Cache(Default::default()),
+        _ => Data::Dense((*given.next().unwrap()).into()),
+    };
+    let arguments: Vec<Data> = function.params().iter().map(argument).collect();
+    evaluate(&function, &arguments, &step)[0].numbers(&function[function.results[0]].ty).into_owned()
+}
+
+#[test]
+fn views_and_reductions_follow_their_axes() {
+    let (x, numbers) = ("%0 = param 0 : f32 tokens[2, 3]", [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    let apply = |op: &str| run(&format!("{x} %1 = {op} return %1"), 1, &[&numbers]);
+    assert_eq!(apply("transpose 0 1 %0"), [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
+    assert_eq!(apply("slice 1 1 2 %0"), [2.0, 3.0, 5.0, 6.0]);
+    assert_eq!(apply("broadcast 1 2 %0"), [1.0, 2.0, 3.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 4.0, 5.0, 6.0]);
+    assert_eq!(apply("concat 1 %0, %0"), apply("broadcast 1 2 %0"));
+    assert_eq!(apply("reduce sum 0 %0"), [5.0, 7.0, 9.0]);
+    assert_eq!(apply("reduce min 1 %0"), [1.0, 4.0]);
+}
+
+#[test]
+fn top_k_gives_ties_to_the_lower_index_and_puts_nan_last() {
+    let body = "%0 = param 0 : f32 tokens[5]  %1 = top_k 4 %0  return %1";
+    assert_eq!(run(body, 1, &[&[f64::NAN, 2.0, 7.0, 2.0, -1.0]]), [2.0, 1.0, 3.0, 4.0]);
+}
+
+#[test]
+fn sorted_rows_are_stable_and_come_back_in_order() {
+    let sorted = "%0 = param 0 : f32 tokens[2]  %1 = param 1 : i32 tokens[2]  %2 = sort 3 %1  %3 = dispatch %0, %2";
+    let arguments: [&[f64]; 2] = [&[10.0, 11.0, 20.0, 21.0], &[2.0, 0.0, 0.0, 1.0]];
+    assert_eq!(run(&format!("{sorted} return %3"), 2, &arguments), [11.0, 20.0, 21.0, 10.0]);
+    assert_eq!(run(&format!("{sorted} %4 = collect %3, %2 return %4"), 2, &arguments), arguments[0]);
+}
+
+#[test]
+fn attention_is_causal_and_a_split_reports_its_denominators() {
+    let cached = "%0 = param 0 : f32 tokens[1, 1]  %1 = param 1 : f32 cache[1, 1]  %2 = write %1, %0";
+    let values: [&[f64]; 1] = [&[3.0, 5.0, 10.0]];
+    assert_eq!(run(&format!("{cached} %3 = attend 0.0 1 %0, %2, %2 return %3"), 3, &values), [3.0, 4.0, 6.0]);
+    let split = format!("{cached} %3 = restrict wanted %0  %4 = attend 0.0 1 split 3 2 %3, %2, %2 return %4");
+    assert_eq!(run(&split, 3, &values), [4.0, 2f32.ln().into(), 10.0, 0.0, 0.0, f32::MIN.into()]);
+}
+
+#[test]
+fn invalid_functions_are_refused() {
+    let start = "func test {\n %0 = param 0 : f32 tokens[1, 4]\n %1 = param 1 : f16 cache[1, 4]\n";
+    for (rest, cause) in [
+        ("%2 = frobnicate %0", "line 4: unknown operation `frobnicate`"),
+        ("%2 = neg %7", "line 4: %7 is undefined"),
+        ("%3 = neg %0", "line 4: expected `2`, found `3`"),
+        ("%2 = neg %0 : f16 tokens[1, 4]", "%2 is a f32 tokens[1, 4]"),
+        ("%2 = slice 1 2 3 %0", "out of range"),
+        ("%2 = reshape [3] %0", "the number of elements must stay"),
+        ("%2 = restrict wanted %0  %3 = add %0, %2", "the rows must agree"),
+        ("%2 = add %0, %1", "needs plain tensors"),
+        ("%2 = param 5 : f32 fixed[]  return %2 }", "%2 should be parameter 2"),
+        ("%2 = write %1, %0  %3 = attend 1.0 4 %0, %1, %1  return %3 }", "%1 is written to and also used"),
+    ] {
+        let error = format!("{start}{rest}").parse::<Function>().unwrap_err().to_string();
+        assert!(error.contains(cause), "{rest}: {error}");
+    }
+}
+
+const PROGRAM: &str = r#"$0 = weight "a \"table\"" : bf16 fixed[9, 4]
+$1 = constant [1.0, -inf] : f32 fixed[2]
+func look_up {
+  %0 = param 0 : bf16 fixed[9, 4]
+  %1 = token wanted
+  %2 = gather %0, %1
+  %3 = round f32 %2
+  return %3, %2
+}
+call 0 = @0 $0
+output 0.0"#;
+
+#[test]
+fn invalid_programs_are_refused() {
+    let program: Program = PROGRAM.parse().unwrap();
+    assert_eq!(program.to_string().parse::<Program>().unwrap(), program);
+    for (from, to, cause) in [
+        ("@0 $0", "@1 $0", "there is no block @1"),
+        ("@0 $0", "@0 $1", "$1 is not an earlier bf16 fixed[9, 4]"),
+        ("@0 $0", "@0", "`look_up` takes 1 operands"),
+        ("output 0.0", "output 0.1", "not a vector of f32"),
+        ("f32 fixed[2]", "f32 fixed[3]", "$1 cannot be a f32 fixed[3]"),
+    ] {
+        let error = PROGRAM.replace(from, to).parse::<Program>().unwrap_err().to_string();
+        assert!(error.contains(cause), "{to}: {error}");
+    }
+}
+
+#[test]
+fn cut_text_is_an_error() {
+    for end in 0..PROGRAM.len() {
+        assert!(PROGRAM[..end].parse::<Program>().is_err(), "{}", &PROGRAM[..end]);
+    }
+}

@@ -1,0 +1,72 @@
+//! `check` passes sound kernels and names faulty ones.
+
+use std::process::Command;
+use std::sync::Arc;
+
+use dsc::check::{CheckError, check};
+use dsc::compile::{CompileOptions, compile};
+use dsc_models::{Architecture, Numerics};
+use dsc_runtime::executable::Limits;
+use dsc_runtime::{Artifact, Weights};
+
+use crate::support::{DEFAULT, FAST, built_in, case_weights, data, program, session, tiny};
+
+#[test]
+fn the_fast_numerics_pass_at_real_widths() {
+    let architecture = Architecture { layers: 2, vocab: 1000, ..built_in("smollm2-135m") };
+    let program = program(&architecture, FAST);
+    let executable = compile(&program, DEFAULT).unwrap();
+    let names: Vec<String> = executable.kernels.iter().map(|kernel| kernel.name.clone()).collect();
+    let weights = Arc::new(Weights::random(&executable.weights, 0).unwrap());
+    let reports = check(&program, DEFAULT, &mut session(executable, weights), &mut |_| {}).unwrap();
+    for name in names {
+        assert!(reports.iter().any(|report| report.kernel == name), "{name} was not checked");
+    }
+}
+
+/// Whichever kernel is made to do nothing, that one is named.
+#[test]
+fn a_fault_in_any_kernel_is_named() {
+    const RETURN: &[u8] = if cfg!(target_arch = "x86_64") { &[0xc3] } else { &[0xc0, 0x03, 0x5f, 0xd6] };
+    let options = CompileOptions { limits: Limits { max_context: 64, max_rows: 1, ..DEFAULT.limits }, ..DEFAULT };
+    let program = program(&Architecture { layers: 2, ..tiny("v2-lite") }, Numerics::EXACT);
+    let sound = compile(&program, options).unwrap();
+    let weights = case_weights("v2-lite", &sound);
+    for index in 0..sound.kernels.len() {
+        let mut faulty = sound.clone();
+        faulty.kernels[index].code = RETURN.to_vec();
+        match check(&program, options, &mut session(faulty, weights.clone()), &mut |_| {}) {
+            Err(CheckError::Differs(report)) => assert_eq!(report.kernel, sound.kernels[index].name),
+            other => panic!("{}: {other:?}", sound.kernels[index].name),
+        }
+    }
+}
+
+#[test]
+fn the_command_names_a_kernel_with_a_wrong_constant() {
+    let scratch = tempfile::tempdir().unwrap();
+    let file = scratch.path().join("model.dsc");
+    let dsc = || {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_dsc"));
+        command.env("DSC_CACHE_DIR", scratch.path());
+        command
+    };
+    assert!(
+        dsc().args(["compile", "--exact"]).arg(data("llama")).arg("-o").arg(&file).output().unwrap().status.success()
+    );
+    assert!(dsc().arg("check").arg(&file).output().unwrap().status.success());
+
+    // One norm takes its mean over 97 numbers where there are 96.
+    let mut artifact = Artifact::load(&file).unwrap();
+    let [right, wrong] = [96f32, 97.0].map(|count| count.to_le_bytes().repeat(4));
+    let position = |code: &[u8]| code.windows(right.len()).position(|bytes| bytes == right);
+    let kernel = artifact.executable.kernels.iter_mut().rfind(|kernel| position(&kernel.code).is_some()).unwrap();
+    let (name, at) = (kernel.name.clone(), position(&kernel.code).unwrap());
+    kernel.code[at..][..wrong.len()].copy_from_slice(&wrong);
+    artifact.save(&file).unwrap();
+
+    let output = dsc().arg("check").arg(&file).output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    assert!(message.contains(&format!("error: the kernel `{name}` differs")), "{message}");
+}

@@ -1,0 +1,135 @@
+//! Logits and greedy tokens against those of an independent implementation.
+
+use std::fs;
+use std::process::Command;
+use std::sync::Arc;
+
+use dsc::compile::{CompileOptions, compile};
+use dsc_checkpoint::Checkpoint;
+use dsc_ir::Format;
+use dsc_ir::interp::{self, Interpreter, Step};
+use dsc_models::Numerics;
+use dsc_runtime::executable::Limits;
+use dsc_runtime::primitives::Isa;
+use dsc_runtime::{Options, Segment, Session};
+use serde_json::Value;
+
+use crate::support::{case_weights, data, largest_difference, program, session, tiny};
+
+const CASES: [&str; 3] = ["v2-lite", "v2", "llama"];
+
+#[derive(serde::Deserialize)]
+struct Case {
+    prompt_ids: Vec<u32>,
+    greedy_ids: Vec<u32>,
+    tolerance: f64,
+    #[serde(skip)]
+    logits: Vec<f64>,
+}
+
+impl Case {
+    fn load(name: &str) -> Self {
+        let case: Self = serde_json::from_slice(&fs::read(data(name).join("case.json")).unwrap()).unwrap();
+        let bytes = fs::read(data(name).join("expected.safetensors")).unwrap();
+        let expected = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+        Self { logits: Format::F32.decode(expected.tensor("logits").unwrap().data()), ..case }
+    }
+
+    #[track_caller]
+    fn assert_logits(&self, logits: &[f32], context: &str) {
+        let error = largest_difference(logits, self.logits.iter().copied());
+        assert!(error <= self.tolerance, "{context}: logits are off by {error}");
+    }
+}
+
+fn options(max_rows: usize, max_wanted: usize, fuse: bool) -> CompileOptions {
+    CompileOptions { limits: Limits { max_context: 1024, max_batch: 1, max_rows, max_wanted }, fuse }
+}
+
+#[test]
+fn the_interpreter_gives_the_expected_logits() {
+    for name in CASES {
+        let (case, program) = (Case::load(name), program(&tiny(name), Numerics::EXACT));
+        let checkpoint = Checkpoint::open(&data(name)).unwrap();
+        let mut interpreter = Interpreter::new(&program, |name| checkpoint.get(name).unwrap().data);
+        let mut logits = Vec::new();
+        for (chunk, tokens) in case.prompt_ids.chunks(50).enumerate() {
+            let segment =
+                interp::Segment { sequence: 0, start: 50 * chunk, tokens: tokens.to_vec(), wanted: tokens.len() };
+            logits.extend(interpreter.step(&Step { segments: vec![segment] }).into_iter().map(|logit| logit as f32));
+        }
+        case.assert_logits(&logits, name);
+    }
+}
+
+#[test]
+fn every_plan_and_instruction_set_gives_the_expected_logits() {
+    for (name, fuse) in CASES.into_iter().flat_map(|name| [(name, true), (name, false)]) {
+        let case = Case::load(name);
+        let executable = Arc::new(compile(&program(&tiny(name), Numerics::EXACT), options(128, 128, fuse)).unwrap());
+        let weights = case_weights(name, &executable);
+        for isa in Isa::supported() {
+            let options = Options { isa, threads: 2, ..Options::new(&executable) };
+            let mut session = Session::new(executable.clone(), weights.clone(), options).unwrap();
+            for chunk in [128, 31, 7, 1] {
+                let (sequence, mut logits) = (session.open().unwrap(), Vec::new());
+                for tokens in case.prompt_ids.chunks(chunk) {
+                    logits.extend(session.step(&[Segment { sequence, tokens, wanted: tokens.len() }]).unwrap());
+                }
+                session.close(sequence);
+                case.assert_logits(&logits, &format!("{name}, fuse {fuse}, {isa}, chunks of {chunk}"));
+            }
+        }
+    }
+}
+
+/// Only the last row is wanted here, so the prefill runs without its dead rows.
+#[test]
+fn greedy_decoding_gives_the_expected_tokens() {
+    for (name, fuse) in CASES.into_iter().flat_map(|name| [(name, true), (name, false)]) {
+        let case = Case::load(name);
+        let executable = compile(&program(&tiny(name), Numerics::EXACT), options(512, 1, fuse)).unwrap();
+        let weights = case_weights(name, &executable);
+        let mut session = session(executable, weights);
+        let sequence = session.open().unwrap();
+
+        let (first, rest) = case.prompt_ids.split_at(20);
+        assert!(session.step(&[Segment { sequence, tokens: first, wanted: 0 }]).unwrap().is_empty());
+        let mut logits = session.step(&[Segment { sequence, tokens: rest, wanted: 1 }]).unwrap().to_vec();
+        let last_row = case.logits[case.logits.len() - logits.len()..].iter().copied();
+        assert!(largest_difference(&logits, last_row) <= case.tolerance, "{name}, fuse {fuse}");
+
+        let mut tokens = Vec::new();
+        while tokens.len() < case.greedy_ids.len() {
+            let best = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32;
+            tokens.push(best);
+            logits = session.step(&[Segment { sequence, tokens: &[best], wanted: 1 }]).unwrap().to_vec();
+        }
+        assert_eq!(tokens, case.greedy_ids, "{name}, fuse {fuse}");
+    }
+}
+
+#[test]
+#[ignore = "downloads SmolLM2-135M-Instruct, 270 MB, unless the hub's cache has it; scripts/test runs it"]
+fn real_weights_give_the_expected_replies() {
+    let chats: Vec<Value> = serde_json::from_slice(&fs::read(data("smollm2.json")).unwrap()).unwrap();
+    let scratch = tempfile::tempdir().unwrap();
+    let messages = scratch.path().join("messages.json");
+    for (chat, flags) in chats.iter().flat_map(|chat| [(chat, &[][..]), (chat, &["--no-fuse"])]) {
+        fs::write(&messages, chat["messages"].to_string()).unwrap();
+        let output = Command::new(env!("CARGO_BIN_EXE_dsc"))
+            .args(["run", "HuggingFaceTB/SmolLM2-135M-Instruct", "--exact", "--temperature", "0", "--json"])
+            .args(["--max-tokens", &chat["greedy_ids"].as_array().unwrap().len().to_string()])
+            .arg("--messages")
+            .arg(&messages)
+            .args(flags)
+            .env("DSC_CACHE_DIR", scratch.path())
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let reply: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(reply["prompt_ids"], chat["prompt_ids"]);
+        assert_eq!(reply["token_ids"], chat["greedy_ids"]);
+        assert_eq!(reply["text"], chat["text"]);
+    }
+}

@@ -1,0 +1,10 @@
+//! The compiler and the runtime together, below the command line.
+
+mod check;
+mod conformance;
+mod formats;
+mod generate;
+mod memory;
+mod random_graphs;
+mod structure;
+mod support;

@@ -1,0 +1,148 @@
+//! What the rewrites make of real models, with no weights.
+
+use dsc::compile::{CompileOptions, compile, plan};
+use dsc_ir::{Format, Map, Op, Program, ProgramBuilder, Space, Tensor};
+use dsc_models::Architecture;
+use dsc_models::blocks::{Scope, mean, rms_norm, silu};
+use dsc_passes::{Kernel, Planned};
+use dsc_runtime::executable::Limits;
+
+use crate::support::{DEFAULT, FAST, built_in, program};
+
+fn v2_lite(layers: usize) -> Program {
+    program(&Architecture { layers, ..built_in("deepseek-v2-lite") }, FAST)
+}
+
+/// Launches and kernel calls of a decode step.
+fn decode_size(program: &Program, options: CompileOptions) -> (usize, usize) {
+    let options = CompileOptions { limits: Limits { max_rows: 1, ..options.limits }, ..options };
+    let launches = &plan(program, options).unwrap().plans[0].launches;
+    (launches.len(), launches.iter().flatten().count())
+}
+
+/// The kernels that a plan calls, in order.
+fn kernels(planned: &Planned, plan: usize) -> impl Iterator<Item = &Kernel> {
+    planned.plans[plan].launches.iter().flatten().map(|invocation| &planned.kernels[invocation.kernel.0])
+}
+
+fn has(kernel: &Kernel, wanted: &Op) -> bool {
+    kernel.body.insts().any(|(_, inst)| inst.op == *wanted)
+}
+
+/// For each attention of a plan, its rows and whether it projects cached positions.
+fn attention_forms(planned: &Planned, plan: usize) -> Vec<(Space, bool)> {
+    let form = |kernel: &Kernel| {
+        let (_, attend) = kernel.body.insts().find(|(_, inst)| matches!(inst.op, Op::Attend(_)))?;
+        Some((kernel.rows.space, attend.operands.len() == 5))
+    };
+    kernels(planned, plan).filter_map(form).collect()
+}
+
+#[test]
+fn a_moe_layer_decodes_in_few_launches() {
+    let per_layer = |fuse| {
+        let [shallow, deep] = [3, 4].map(|layers| decode_size(&v2_lite(layers), CompileOptions { fuse, ..DEFAULT }));
+        (deep.0 - shallow.0, deep.1 - shallow.1)
+    };
+    let ((launches, calls), (unfused, _)) = (per_layer(true), per_layer(false));
+    assert!(launches <= calls && calls <= 12, "{launches} launches of {calls} kernels");
+    assert!(unfused >= 3 * calls, "{unfused} launches unfused, {calls} kernels fused");
+}
+
+#[test]
+fn decode_and_prefill_take_different_forms() {
+    let planned = plan(&v2_lite(3), DEFAULT).unwrap();
+    let prefill = planned.plans.len() - 1;
+    assert_eq!(attention_forms(&planned, 0), [(Space::Tokens, false); 3]);
+    assert_eq!(
+        attention_forms(&planned, prefill),
+        [(Space::Tokens, true), (Space::Tokens, true), (Space::Wanted, false)]
+    );
+
+    let count = |plan, op| kernels(&planned, plan).filter(|kernel| has(kernel, &op)).count();
+    assert_eq!((count(0, Op::ContractChosen), count(0, Op::ContractGroups)), (4, 0));
+    assert_eq!((count(prefill, Op::ContractChosen), count(prefill, Op::ContractGroups)), (2, 2));
+}
+
+#[test]
+fn a_mixed_step_attends_in_both_forms() {
+    let options = CompileOptions { limits: Limits { max_batch: 8, max_wanted: 8, ..DEFAULT.limits }, ..DEFAULT };
+    let planned = plan(&v2_lite(2), options).unwrap();
+    let forms = attention_forms(&planned, planned.plans.len() - 1);
+    assert!(forms.contains(&(Space::Long(171), true)) && forms.contains(&(Space::Short(171), false)), "{forms:?}");
+}
+
+#[test]
+fn a_prefill_runs_its_last_feed_forward_on_wanted_rows_only() {
+    let planned = plan(&v2_lite(2), DEFAULT).unwrap();
+    let last = kernels(&planned, planned.plans.len() - 1).filter(|kernel| kernel.body.name.starts_with("moe"));
+    let spaces: Vec<Space> = last.map(|kernel| kernel.rows.space).collect();
+    assert!(!spaces.is_empty() && spaces.iter().all(|&space| space == Space::Wanted), "{spaces:?}");
+}
+
+#[test]
+fn depth_adds_no_kernels() {
+    let [shallow, deep] = [4, 27].map(|layers| compile(&v2_lite(layers), DEFAULT).unwrap());
+    assert_eq!(shallow.kernels, deep.kernels);
+}
+
+type Part = for<'f, 'b> fn(&Scope<'f, 'b>, Tensor<'b>) -> Tensor<'b>;
+
+/// Layers of SmolLM2's sizes, from these parts.
+fn transformer(layers: usize, norm: Part, activation: for<'b> fn(Tensor<'b>) -> Tensor<'b>) -> Program {
+    let mut builder = ProgramBuilder::default();
+    let format_of = |_: &str| Format::Bf16;
+    let [mut x] = builder.call("embed", |block| {
+        [block.weight("embedding", Format::Bf16, &[1000, 576]).gather(block.tokens()).map(Map::Round(Format::F32))]
+    });
+    for layer in 0..layers {
+        [x] = builder.call("layer", |block| {
+            let (scope, x) = (Scope::new(block, FAST, &format_of).at(&layer.to_string()), block.import(x));
+            let h = norm(&scope.at("first_norm"), x);
+            let heads = |name, count| scope.at(name).linear(h, count * 64).reshape(&[count, 64]);
+            let mixed = heads("q", 9).attend(scope.cached(heads("k", 3)), scope.cached(heads("v", 3)), 0.125);
+            [x + scope.at("o").linear(mixed.reshape(&[576]), 576)]
+        });
+        [x] = builder.call("gated", |block| {
+            let (scope, x) = (Scope::new(block, FAST, &format_of).at(&layer.to_string()), block.import(x));
+            let h = norm(&scope.at("second_norm"), x);
+            let gated = activation(scope.at("gate").linear(h, 1536)) * scope.at("up").linear(h, 1536);
+            [x + scope.at("down").linear(gated, 576)]
+        });
+    }
+    let [logits] = builder.call("head", |block| [block.import(x).restrict(Space::Wanted)]);
+    builder.finish(logits)
+}
+
+fn layer_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>) -> Tensor<'b> {
+    let centred = x - mean(x);
+    let normal = centred / (mean(centred * centred) + 1e-5).map(Map::Sqrt);
+    normal * scope.tensor("weight", &[x.width()]) + scope.tensor("bias", &[x.width()])
+}
+
+fn gelu(x: Tensor<'_>) -> Tensor<'_> {
+    x * 0.5 * (((x + x * x * x * 0.044715) * 0.797_884_6).map(Map::Tanh) + 1.0)
+}
+
+#[test]
+fn a_block_that_no_model_has_fuses_as_well_as_llama() {
+    let per_layer =
+        |build: &dyn Fn(usize) -> Program| decode_size(&build(3), DEFAULT).0 - decode_size(&build(2), DEFAULT).0;
+    let new = per_layer(&|layers| transformer(layers, layer_norm, gelu));
+    let twin = per_layer(&|layers| transformer(layers, |scope, x| rms_norm(scope, x, 1e-5), silu));
+    let llama = per_layer(&|layers| program(&Architecture { layers, ..built_in("smollm2-135m") }, FAST));
+    assert!(new <= twin && new <= llama, "{new} launches, against {twin} with Llama's parts and {llama} for Llama");
+}
+
+#[test]
+fn decode_kernels_stay_as_reviewed() {
+    let options = CompileOptions { limits: Limits { max_rows: 1, ..DEFAULT.limits }, ..DEFAULT };
+    insta::assert_snapshot!("v2_lite_decode", plan(&v2_lite(2), options).unwrap().fused_text());
+}
+
+#[test]
+fn real_models_parse_back() {
+    for program in [v2_lite(2), program(&built_in("smollm2-135m"), FAST)] {
+        assert_eq!(program.to_string().parse::<Program>().unwrap(), program);
+    }
+}

@@ -1,0 +1,51 @@
+//! What the tests share: models, sessions and comparisons.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use dsc::compile::CompileOptions;
+use dsc_checkpoint::Checkpoint;
+use dsc_ir::{Format, Program};
+use dsc_models::{Architecture, Config, Numerics, builtin};
+use dsc_runtime::executable::{Executable, Limits};
+use dsc_runtime::{Options, Session, Weights};
+
+/// The fast numerics, whatever CPU the tests run on.
+pub(crate) const FAST: Numerics = Numerics { activations: Format::Bf16, cache: Format::F16 };
+
+/// The command line's defaults.
+pub(crate) const DEFAULT: CompileOptions =
+    CompileOptions { limits: Limits { max_context: 16384, max_batch: 1, max_rows: 512, max_wanted: 1 }, fuse: true };
+
+pub(crate) fn data(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name)
+}
+
+pub(crate) fn tiny(case: &str) -> Architecture {
+    Config::load(&data(case).join("config.json"), &Default::default()).unwrap().architecture().clone()
+}
+
+pub(crate) fn built_in(name: &str) -> Architecture {
+    Config::from_overrides(&builtin::find(name).unwrap().manifest().overrides).unwrap().architecture().clone()
+}
+
+pub(crate) fn program(architecture: &Architecture, numerics: Numerics) -> Program {
+    dsc_models::build(architecture, numerics, &|_| None)
+}
+
+pub(crate) fn case_weights(case: &str, executable: &Executable) -> Arc<Weights> {
+    Arc::new(Weights::from_checkpoint(&executable.weights, Checkpoint::open(&data(case)).unwrap()).unwrap())
+}
+
+/// With more threads than one, and a number that divides little.
+pub(crate) fn session(executable: Executable, weights: Arc<Weights>) -> Session {
+    let options = Options { threads: 3, ..Options::new(&executable) };
+    Session::new(Arc::new(executable), weights, options).unwrap()
+}
+
+/// Infinite if either has a NaN.
+pub(crate) fn largest_difference(a: &[f32], b: impl ExactSizeIterator<Item = f64>) -> f64 {
+    assert_eq!(a.len(), b.len());
+    let differences = a.iter().zip(b).map(|(&a, b)| (f64::from(a) - b).abs());
+    differences.map(|difference| if difference.is_nan() { f64::INFINITY } else { difference }).fold(0.0, f64::max)
+}
