@@ -9,6 +9,9 @@ use super::simd::{Scalar, Vector};
 /// Columns in a register tile, which is also how many streams memory serves at once.
 pub(super) const TILE_COLUMNS: usize = 4;
 
+/// Independent sums within one cache line of a single row's product, which hide the latency of an addition.
+const CHAINS: usize = 4;
+
 /// `output[r, c] = Σ left[r, d] · right[c, d]`.
 #[derive(Clone, Copy)]
 pub(super) struct InnerProduct<L, R> {
@@ -52,6 +55,7 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
                 // SAFETY: the tile lies within the product.
                 unsafe {
                     match rows {
+                        1 if self.rows == 1 => self.stream::<V>(column),
                         1 => self.tile::<V, 1>(row, column),
                         3 if V::REGISTERS >= 32 => self.tile::<V, 3>(row, column),
                         4 if V::REGISTERS >= 32 => self.tile::<V, 4>(row, column),
@@ -62,6 +66,35 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
                 }
                 row += rows;
             }
+        }
+    }
+
+    /// A tile of a product with one row. It reads one column after another, and gives no hints: hardware follows a single
+    /// ascending stream better than four short ones, however those are prefetched.
+    #[inline(always)]
+    unsafe fn stream<V: Vector>(&self, column: usize) {
+        // SAFETY: the caller vouches for the row, and no column past the last is read or written.
+        unsafe {
+            V::enable(
+                #[inline(always)]
+                move || {
+                    let columns = TILE_COLUMNS.min(self.columns - column);
+                    let chunk = if V::LANES == 1 { 1 } else { LINE / R::BYTES };
+                    let mut sums = [V::splat(0.0); TILE_COLUMNS];
+                    for (c, sum) in sums.iter_mut().enumerate().take(columns) {
+                        let right = self.right.at(column + c, 0);
+                        let mut chains = [V::splat(0.0); CHAINS];
+                        for start in (0..self.depth).step_by(chunk) {
+                            for step in 0..chunk / V::LANES {
+                                let (d, chain) = (start + step * V::LANES, &mut chains[step % CHAINS]);
+                                *chain = R::mul_add(self.left.load(0, d), right.load(0, d), *chain);
+                            }
+                        }
+                        *sum = chains[0].add(chains[1]).add(chains[2].add(chains[3]));
+                    }
+                    self.write(0, column, columns, [V::sums(sums)]);
+                },
+            );
         }
     }
 
