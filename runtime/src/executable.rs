@@ -7,13 +7,9 @@ use crate::abi::{Primitive, Storage};
 /// One compiled model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Executable {
-    /// The instruction set of the code, as `std::env::consts::ARCH` spells it.
-    pub architecture: String,
-    /// The CPU features that the code needs, as `is_x86_feature_detected!` spells them.
-    pub features: Vec<String>,
-    /// The table through which the code calls primitives.
-    pub imports: Vec<Primitive>,
-    pub kernels: Vec<Kernel>,
+    pub code: Code,
+    /// The name of each distinct kernel.
+    pub kernels: Vec<String>,
     pub weights: Vec<Weight>,
     /// Indices into `weights`.
     pub stacks: Vec<Vec<usize>>,
@@ -27,6 +23,68 @@ pub struct Executable {
     /// Logits in one row of the output.
     pub vocabulary: usize,
     pub limits: Limits,
+}
+
+/// The kernels, for one kind of device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Code {
+    Cpu(CpuCode),
+    Cuda(CudaCode),
+}
+
+/// Machine code for a CPU.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CpuCode {
+    /// The instruction set, as `std::env::consts::ARCH` spells it.
+    pub architecture: String,
+    /// The CPU features that the code needs, as `is_x86_feature_detected!` spells them.
+    pub features: Vec<String>,
+    /// The table through which the code calls primitives.
+    pub imports: Vec<Primitive>,
+    /// For each of [`Executable::kernels`].
+    pub kernels: Vec<CpuKernel>,
+}
+
+/// Cubins, and how to launch them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CudaCode {
+    /// In ascending order.
+    pub chips: Vec<Chip>,
+    pub functions: Vec<CudaFunction>,
+    /// For each launch of each plan. One CUDA launch runs all the calls of a plan's launch.
+    pub launches: Vec<Vec<CudaLaunch>>,
+    /// The module with the functions that the runtime launches by name, such as the choice of a token.
+    pub support_module: usize,
+    /// The size of [`Argument::Scratch`].
+    pub scratch_bytes: usize,
+}
+
+/// The code for one compute capability.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chip {
+    /// 90 for sm_90.
+    pub sm: u16,
+    /// A cubin for each module. All chips have the same modules.
+    pub modules: Vec<Vec<u8>>,
+}
+
+/// An entry point. Grids and blocks have one dimension.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CudaFunction {
+    pub name: String,
+    pub module: usize,
+    pub threads: u32,
+    /// Dynamic shared memory, which may be over the 48 KB that need no opting in.
+    pub shared_bytes: u32,
+}
+
+/// A launch that is the same in every step: the function reads row counts from the device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CudaLaunch {
+    pub function: usize,
+    pub blocks: u32,
+    /// One 64-bit address each. Every weight, constant, pool and table starts at a multiple of 64.
+    pub arguments: Vec<Argument>,
 }
 
 /// The sizes that memory is planned for. Each is at least one.
@@ -44,8 +102,7 @@ pub struct Limits {
 
 /// Position-independent code with the signature [`crate::abi::KernelFn`]. It must be loaded at a multiple of 64.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Kernel {
-    pub name: String,
+pub struct CpuKernel {
     pub code: Vec<u8>,
     /// Per thread.
     pub scratch_bytes: usize,
@@ -112,8 +169,8 @@ pub enum Space {
 /// An address that a kernel is given. Indices refer to the lists of the [`Executable`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Argument {
-    /// This many bytes into the arena, which is aligned to 64.
-    Arena(usize),
+    /// A buffer in the arena, which is aligned to 64.
+    Arena { offset: usize, bytes: usize },
     Weight(usize),
     /// A table with the address of each of the stack's weights.
     Stack(usize),
@@ -124,6 +181,11 @@ pub enum Argument {
     Pages,
     /// An i32 for each row of the space.
     Table(Space, Field),
+    /// For CUDA, as i32: the rows of the space, the sequences that have any, and then the first row of each of those
+    /// and the end of the last.
+    Runs(Space),
+    /// For CUDA: memory that any launch may use until it ends.
+    Scratch,
 }
 
 /// What a table says about each row.
