@@ -2,34 +2,71 @@
 
 use dsc_ir::{Program, Source, Space};
 use dsc_passes::{Blocks, Invocation, Location, Planned};
-use dsc_runtime::executable::{self, Argument, Executable, Limits, Weight};
+use dsc_runtime::executable::{self, Argument, Code, Executable, Limits, Weight};
 
-use crate::cpu::{Backend, storage};
+use crate::cpu::{self, storage};
 use crate::kernel::{Field, Kernel, Param};
 use crate::{Error, lower};
 
-/// The executable for `planned`, whose launches and calls it keeps in the same order.
+/// The CPU's executable for `planned`, whose launches and calls it keeps in the same order.
 pub fn link(program: &Program, planned: &Planned, limits: Limits) -> Result<Executable, Error> {
-    let output = program.type_of(program.output).expect("a verified program");
-    let mut executable = Executable {
-        architecture: std::env::consts::ARCH.to_owned(),
-        features: Backend::features(),
-        imports: Vec::new(),
-        kernels: Vec::new(),
-        weights: Vec::new(),
-        stacks: Vec::new(),
-        constants: Vec::new(),
-        caches: Vec::new(),
-        plans: Vec::new(),
-        arena_bytes: planned.arena_bytes(),
-        vocabulary: output.elements(),
-        limits,
-    };
-    let globals = program.globals.iter().map(|global| declare(global, &mut executable)).collect();
-    let kernels = compile(planned, &mut executable)?;
-    let linker = Linker { planned, globals, kernels };
-    executable.plans = planned.plans.iter().map(|plan| linker.plan(plan)).collect();
-    Ok(executable)
+    let lowered = Lowered::new(planned)?;
+    Ok(lowered.link(program, limits, Code::Cpu(cpu::compile(&lowered.distinct)?)))
+}
+
+/// The kernels of a planned program. Those that differ only in their names and in which rows they are given are one.
+pub(crate) struct Lowered<'p> {
+    planned: &'p Planned,
+    /// Each has a name of its own, and the parameters of its first use.
+    pub(crate) distinct: Vec<Kernel>,
+    /// For each fused kernel.
+    uses: Vec<Use>,
+}
+
+/// A fused kernel's place among the distinct ones, and what to call it with.
+struct Use {
+    index: usize,
+    params: Vec<Param>,
+}
+
+impl<'p> Lowered<'p> {
+    pub(crate) fn new(planned: &'p Planned) -> Result<Self, Error> {
+        let (mut anonymous, mut distinct, mut uses) = (Vec::new(), Vec::<Kernel>::new(), Vec::new());
+        for fused in &planned.kernels {
+            let kernel = lower(fused)?;
+            let params = kernel.params.clone();
+            let unbound = vec![Param::Pages; params.len()];
+            let index =
+                dsc_ir::intern(&mut anonymous, Kernel { name: String::new(), params: unbound, ..kernel.clone() });
+            if index == distinct.len() {
+                let name = unique_name(&kernel.name, |name| distinct.iter().any(|other| other.name == name));
+                distinct.push(Kernel { name, ..kernel });
+            }
+            uses.push(Use { index, params });
+        }
+        Ok(Self { planned, distinct, uses })
+    }
+
+    /// The executable whose kernels are `code`.
+    pub(crate) fn link(&self, program: &Program, limits: Limits, code: Code) -> Executable {
+        let output = program.type_of(program.output).expect("a verified program");
+        let mut executable = Executable {
+            code,
+            kernels: self.distinct.iter().map(|kernel| kernel.name.clone()).collect(),
+            weights: Vec::new(),
+            stacks: Vec::new(),
+            constants: Vec::new(),
+            caches: Vec::new(),
+            plans: Vec::new(),
+            arena_bytes: self.planned.arena_bytes(),
+            vocabulary: output.elements(),
+            limits,
+        };
+        let globals = program.globals.iter().map(|global| declare(global, &mut executable)).collect();
+        let linker = Linker { planned: self.planned, globals, uses: &self.uses };
+        executable.plans = self.planned.plans.iter().map(|plan| linker.plan(plan)).collect();
+        executable
+    }
 }
 
 fn declare(global: &dsc_ir::Global, executable: &mut Executable) -> Argument {
@@ -54,41 +91,15 @@ fn declare(global: &dsc_ir::Global, executable: &mut Executable) -> Argument {
     }
 }
 
-/// A fused kernel's code, and what to call it with.
-struct Compiled {
-    index: usize,
-    params: Vec<Param>,
-}
-
-/// Compiles each kernel. Those that differ only in their names and in which rows they are given share their code.
-fn compile(planned: &Planned, executable: &mut Executable) -> Result<Vec<Compiled>, Error> {
-    let mut backend = Backend::new()?;
-    let (mut distinct, mut compiled): (Vec<Kernel>, _) = (Vec::new(), Vec::new());
-    for fused in &planned.kernels {
-        let mut kernel = lower(fused)?;
-        let (name, params) = (std::mem::take(&mut kernel.name), std::mem::take(&mut kernel.params));
-        let index = dsc_ir::intern(&mut distinct, kernel.clone());
-        if index == executable.kernels.len() {
-            kernel.name = unique_name(&name, &executable.kernels);
-            executable.kernels.push(backend.compile(&kernel)?);
-        }
-        compiled.push(Compiled { index, params });
-    }
-    executable.imports = backend.into_imports();
-    Ok(compiled)
-}
-
-fn unique_name(name: &str, taken: &[executable::Kernel]) -> String {
+pub(crate) fn unique_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let mut candidates = std::iter::once(name.to_owned()).chain((2..).map(|number| format!("{name}_v{number}")));
-    candidates
-        .find(|candidate| taken.iter().all(|kernel| kernel.name != *candidate))
-        .expect("there is no end of numbers")
+    candidates.find(|candidate| !is_taken(candidate)).expect("there is no end of numbers")
 }
 
 struct Linker<'p> {
     planned: &'p Planned,
     globals: Vec<Argument>,
-    kernels: Vec<Compiled>,
+    uses: &'p [Use],
 }
 
 impl Linker<'_> {
@@ -105,10 +116,13 @@ impl Linker<'_> {
     }
 
     fn call(&self, plan: &dsc_passes::Plan, invocation: &Invocation) -> executable::Call {
-        let (fused, compiled) = (&self.planned.kernels[invocation.kernel.0], &self.kernels[invocation.kernel.0]);
+        let (fused, used) = (&self.planned.kernels[invocation.kernel.0], &self.uses[invocation.kernel.0]);
         let locate = |location| match location {
             Location::Global(id) => self.globals[id.0],
-            Location::Buffer(id) => Argument::Arena(plan.buffers[id.0].bytes.start),
+            Location::Buffer(id) => {
+                let bytes = &plan.buffers[id.0].bytes;
+                Argument::Arena { offset: bytes.start, bytes: bytes.len() }
+            }
         };
         let argument = |param: &Param| match *param {
             Param::Input(index) => locate(invocation.inputs[index]),
@@ -116,7 +130,7 @@ impl Linker<'_> {
             Param::Pages => Argument::Pages,
             Param::Table(of, what) => Argument::Table(space(of), field(what)),
         };
-        let mut arguments: Vec<Argument> = compiled.params.iter().map(argument).collect();
+        let mut arguments: Vec<Argument> = used.params.iter().map(argument).collect();
         let blocks = match fused.blocks {
             Blocks::Anywhere => executable::Blocks::Rows { fan_out: fused.rows.fan_out() },
             Blocks::Sequences => executable::Blocks::Sequences,
@@ -127,7 +141,7 @@ impl Linker<'_> {
             }
         };
         executable::Call {
-            kernel: compiled.index,
+            kernel: used.index,
             arguments,
             space: space(fused.rows.space),
             blocks,

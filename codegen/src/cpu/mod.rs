@@ -15,7 +15,7 @@ use cranelift_codegen::settings::{self, Configurable};
 use dsc_ir::Format;
 use dsc_passes::Target;
 use dsc_runtime::abi::{PAGE_POSITIONS, Primitive, Storage};
-use dsc_runtime::executable;
+use dsc_runtime::executable::{CpuCode, CpuKernel};
 
 use crate::Error;
 use crate::kernel::Kernel;
@@ -42,6 +42,18 @@ pub fn target() -> Target {
     }
 }
 
+/// Machine code for the architecture that this program runs on.
+pub(crate) fn compile(kernels: &[Kernel]) -> Result<CpuCode, Error> {
+    let mut backend = Backend::new()?;
+    let kernels = kernels.iter().map(|kernel| backend.compile(kernel)).collect::<Result<_, _>>()?;
+    Ok(CpuCode {
+        architecture: std::env::consts::ARCH.to_owned(),
+        features: FEATURES.iter().map(|&(_, name)| name.to_owned()).collect(),
+        imports: backend.imports,
+        kernels,
+    })
+}
+
 /// Compiles the kernels of one executable, which share a table of imports.
 pub struct Backend {
     isa: OwnedTargetIsa,
@@ -66,7 +78,7 @@ impl Backend {
         format!("; {}\n{}", kernel.name, function.display())
     }
 
-    pub(crate) fn compile(&mut self, kernel: &Kernel) -> Result<executable::Kernel, Error> {
+    fn compile(&mut self, kernel: &Kernel) -> Result<CpuKernel, Error> {
         let failed = |reason| Error::Cranelift { kernel: kernel.name.clone(), reason };
         let (function, scratch_bytes) = translate::translate(kernel, &*self.isa, &mut self.imports);
         let mut context = cranelift_codegen::Context::for_function(function);
@@ -75,15 +87,7 @@ impl Backend {
         if !compiled.buffer.relocs().is_empty() {
             return Err(failed("the code needs a relocation".to_owned()));
         }
-        Ok(executable::Kernel { name: kernel.name.clone(), code: compiled.code_buffer().to_vec(), scratch_bytes })
-    }
-
-    pub(crate) fn features() -> Vec<String> {
-        FEATURES.iter().map(|&(_, name)| name.to_owned()).collect()
-    }
-
-    pub(crate) fn into_imports(self) -> Vec<Primitive> {
-        self.imports
+        Ok(CpuKernel { code: compiled.code_buffer().to_vec(), scratch_bytes })
     }
 }
 
