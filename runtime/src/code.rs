@@ -4,7 +4,7 @@ use memmap2::Mmap;
 
 use crate::abi::KernelFn;
 use crate::error::{Error, Result};
-use crate::executable::Kernel;
+use crate::executable::CpuKernel;
 use crate::region;
 
 const KERNEL_ALIGNMENT: usize = 64;
@@ -16,7 +16,7 @@ pub(crate) struct Code {
 }
 
 impl Code {
-    pub(crate) fn load(kernels: &[Kernel]) -> Result<Self> {
+    pub(crate) fn load(kernels: &[CpuKernel]) -> Result<Self> {
         let mut offsets = Vec::with_capacity(kernels.len());
         let mut bytes = 0;
         for kernel in kernels {

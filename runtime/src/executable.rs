@@ -170,7 +170,10 @@ pub enum Space {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Argument {
     /// A buffer in the arena, which is aligned to 64.
-    Arena { offset: usize, bytes: usize },
+    Arena {
+        offset: usize,
+        bytes: usize,
+    },
     Weight(usize),
     /// A table with the address of each of the stack's weights.
     Stack(usize),

@@ -1,14 +1,14 @@
 //! An executable for the tests to vary.
 
 use crate::abi::{Primitive, Storage};
-use crate::executable::{Argument, Blocks, Call, Executable, Kernel, Limits, Plan, Space, Weight};
+use crate::executable::{Argument, Blocks, Call, Code, CpuCode, CpuKernel, Executable, Limits, Plan, Space, Weight};
 
 /// Two plans, each of one call to a kernel that does nothing.
 pub(crate) fn executable() -> Executable {
     let code = if cfg!(target_arch = "x86_64") { vec![0xc3] } else { 0xd65f_03c0_u32.to_le_bytes().to_vec() };
     let call = Call {
         kernel: 0,
-        arguments: vec![Argument::Arena(0)],
+        arguments: vec![Argument::Arena { offset: 0, bytes: 64 }],
         space: Space::Tokens,
         blocks: Blocks::Rows { fan_out: 1 },
         rows_per_block: 4,
@@ -17,10 +17,13 @@ pub(crate) fn executable() -> Executable {
     let plan =
         |max_rows| Plan { max_rows, launches: vec![vec![call.clone()]], output: 64, weight_traffic: 0, operations: 0 };
     Executable {
-        architecture: std::env::consts::ARCH.to_owned(),
-        features: Vec::new(),
-        imports: vec![Primitive::TopK],
-        kernels: vec![Kernel { name: "return".to_owned(), code, scratch_bytes: 100 }],
+        code: Code::Cpu(CpuCode {
+            architecture: std::env::consts::ARCH.to_owned(),
+            features: Vec::new(),
+            imports: vec![Primitive::TopK],
+            kernels: vec![CpuKernel { code, scratch_bytes: 100 }],
+        }),
+        kernels: vec!["return".to_owned()],
         weights: vec![weight("matrix", Storage::Bf16, &[2, 3])],
         stacks: vec![vec![0, 0]],
         constants: vec![vec![0.5]],
@@ -30,6 +33,11 @@ pub(crate) fn executable() -> Executable {
         vocabulary: 50,
         limits: Limits { max_context: 100, max_batch: 3, max_rows: 80, max_wanted: 4 },
     }
+}
+
+pub(crate) fn cpu_code(executable: &mut Executable) -> &mut CpuCode {
+    let Code::Cpu(code) = &mut executable.code else { panic!("the fixture is for a CPU") };
+    code
 }
 
 pub(crate) fn weight(name: &str, storage: Storage, shape: &[usize]) -> Weight {

@@ -3,7 +3,7 @@
 //! Sizes saturate, so that an absurd model is refused for its size instead of overflowing.
 
 use crate::abi::{PAGE_POSITIONS, WORKSPACE_BYTES};
-use crate::executable::{Executable, Limits, Weight};
+use crate::executable::{Code, Executable, Limits, Weight};
 use crate::session::table_bytes;
 use crate::threads::Padded;
 
@@ -49,7 +49,8 @@ impl Executable {
 
     /// A workspace and then the largest scratch, padded so that no two threads share a cache line.
     pub(crate) fn bytes_per_thread(&self) -> usize {
-        let scratch = self.kernels.iter().map(|kernel| kernel.scratch_bytes).max().unwrap_or(0);
+        let Code::Cpu(code) = &self.code else { return 0 };
+        let scratch = code.kernels.iter().map(|kernel| kernel.scratch_bytes).max().unwrap_or(0);
         scratch.saturating_add(WORKSPACE_BYTES).checked_next_multiple_of(align_of::<Padded<u8>>()).unwrap_or(usize::MAX)
     }
 }

@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::executable::Executable;
+use crate::executable::CpuCode;
 
 /// The name that the CPU reports or, failing that, its architecture.
 pub fn cpu_name() -> String {
@@ -20,11 +20,11 @@ pub(crate) fn cores() -> usize {
 }
 
 /// Refuses code that this CPU cannot run.
-pub(crate) fn check_cpu(executable: &Executable) -> Result<()> {
-    if executable.architecture != std::env::consts::ARCH {
-        return Err(Error::WrongArchitecture { compiled: executable.architecture.clone() });
+pub(crate) fn check_cpu(code: &CpuCode) -> Result<()> {
+    if code.architecture != std::env::consts::ARCH {
+        return Err(Error::WrongArchitecture { compiled: code.architecture.clone() });
     }
-    let missing: Vec<&str> = executable.features.iter().map(String::as_str).filter(|name| !has_feature(name)).collect();
+    let missing: Vec<&str> = code.features.iter().map(String::as_str).filter(|name| !has_feature(name)).collect();
     if missing.is_empty() { Ok(()) } else { Err(Error::MissingFeatures { features: missing.join(", ") }) }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! What the machine code does with its arguments cannot be checked.
 
-use crate::executable::{Argument, Blocks, Call, Executable, Limits, Plan};
+use crate::executable::{Argument, Blocks, Call, Code, CpuCode, CudaCode, CudaLaunch, Executable, Limits, Plan};
 
 /// Tables hold rows, positions, pages and tokens as i32, and work items are counted in 32 bits.
 const MAX_COUNT: usize = i32::MAX as usize;
@@ -23,10 +23,6 @@ impl Executable {
         at_most("the size of the arena", self.arena_bytes, MAX_BYTES)?;
         self.caches.iter().try_for_each(|&bytes| count("the size of a cached position", bytes))?;
         self.stacks.iter().flatten().try_for_each(|&weight| index("weight", weight, &self.weights))?;
-        for kernel in &self.kernels {
-            count("the size of a kernel", kernel.code.len())?;
-            at_most("the scratch size of a kernel", kernel.scratch_bytes, MAX_BYTES)?;
-        }
         if !self.plans.is_sorted_by_key(|plan| plan.max_rows) {
             return Err("the plans are out of order".into());
         }
@@ -36,7 +32,58 @@ impl Executable {
         for (number, plan) in self.plans.iter().enumerate() {
             self.validate_plan(plan).map_err(|problem| format!("in plan {number}, {problem}"))?;
         }
+        match &self.code {
+            Code::Cpu(code) => self.validate_cpu(code),
+            Code::Cuda(code) => self.validate_cuda(code),
+        }
+    }
+
+    fn validate_cpu(&self, code: &CpuCode) -> Check {
+        equal("the number of compiled kernels", code.kernels.len(), self.kernels.len())?;
+        for kernel in &code.kernels {
+            count("the size of a kernel", kernel.code.len())?;
+            at_most("the scratch size of a kernel", kernel.scratch_bytes, MAX_BYTES)?;
+        }
+        let calls = self.plans.iter().flat_map(|plan| &plan.launches).flatten();
+        let for_cuda = |argument: &&Argument| matches!(argument, Argument::Runs(_) | Argument::Scratch);
+        match calls.flat_map(|call| &call.arguments).find(for_cuda) {
+            Some(argument) => Err(format!("a CPU kernel is given {argument:?}")),
+            None => Ok(()),
+        }
+    }
+
+    fn validate_cuda(&self, code: &CudaCode) -> Check {
+        let modules = &code.chips.first().ok_or("there is code for no chip")?.modules;
+        if !code.chips.is_sorted_by(|a, b| a.sm < b.sm) {
+            return Err("the chips are out of order".into());
+        }
+        for chip in &code.chips {
+            equal("the number of a chip's modules", chip.modules.len(), modules.len())?;
+            chip.modules.iter().try_for_each(|cubin| count("the size of a cubin", cubin.len()))?;
+        }
+        index("module", code.support_module, modules)?;
+        at_most("the size of the scratch", code.scratch_bytes, MAX_BYTES)?;
+        for function in &code.functions {
+            index("module", function.module, modules)?;
+            count("the number of threads in a block", function.threads as usize)?;
+            at_most("a function's shared memory", function.shared_bytes as usize, MAX_COUNT)?;
+            if function.name.contains('\0') {
+                return Err(format!("the function name {:?} holds a zero", function.name));
+            }
+        }
+        equal("the number of CUDA launch lists", code.launches.len(), self.plans.len())?;
+        for (number, (launches, plan)) in code.launches.iter().zip(&self.plans).enumerate() {
+            equal("the number of CUDA launches", launches.len(), plan.launches.len())
+                .and_then(|()| launches.iter().try_for_each(|launch| self.validate_launch(launch, code)))
+                .map_err(|problem| format!("in plan {number}, {problem}"))?;
+        }
         Ok(())
+    }
+
+    fn validate_launch(&self, launch: &CudaLaunch, code: &CudaCode) -> Check {
+        index("function", launch.function, &code.functions)?;
+        count("the number of blocks in a grid", launch.blocks as usize)?;
+        launch.arguments.iter().try_for_each(|&argument| self.validate_argument(argument))
     }
 
     fn validate_plan(&self, plan: &Plan) -> Check {
@@ -59,7 +106,7 @@ impl Executable {
             Blocks::Sequences => Ok(()),
             Blocks::Groups { argument, count: groups } => {
                 count("the number of groups", groups)?;
-                let Some(Argument::Arena(offset)) = call.arguments.get(argument) else {
+                let Some(Argument::Arena { offset, .. }) = call.arguments.get(argument) else {
                     return Err(format!(
                         "argument {argument} should hold the starts of groups, and is not in the arena"
                     ));
@@ -71,12 +118,14 @@ impl Executable {
 
     fn validate_argument(&self, argument: Argument) -> Check {
         match argument {
-            Argument::Arena(offset) => at_most("an offset in the arena", offset, self.arena_bytes),
+            Argument::Arena { offset, bytes } => {
+                at_most("the end of a buffer in the arena", offset.saturating_add(bytes), self.arena_bytes)
+            }
             Argument::Weight(weight) => index("weight", weight, &self.weights),
             Argument::Stack(stack) => index("stack", stack, &self.stacks),
             Argument::Constant(constant) => index("constant", constant, &self.constants),
             Argument::Cache(cache) => index("cache", cache, &self.caches),
-            Argument::Pages | Argument::Table(..) => Ok(()),
+            Argument::Pages | Argument::Table(..) | Argument::Runs(_) | Argument::Scratch => Ok(()),
         }
     }
 }
@@ -101,6 +150,10 @@ fn at_most(name: &str, value: usize, limit: usize) -> Check {
     if value <= limit { Ok(()) } else { Err(format!("{name} is {value}, which is over {limit}")) }
 }
 
+fn equal(name: &str, value: usize, expected: usize) -> Check {
+    if value == expected { Ok(()) } else { Err(format!("{name} is {value}, and should be {expected}")) }
+}
+
 fn index<T>(name: &str, index: usize, list: &[T]) -> Check {
     if index < list.len() { Ok(()) } else { Err(format!("{name} {index} is named, and there are {}", list.len())) }
 }
@@ -116,7 +169,7 @@ mod tests {
             &mut executable.plans[1].launches[0][0]
         }
         type Spoil = fn(&mut Executable);
-        let cases: [(Spoil, &str); 14] = [
+        let cases: [(Spoil, &str); 16] = [
             (|e| e.limits.max_batch = 0, "--max-batch is 0"),
             (|e| e.limits.max_batch = MAX_COUNT, "cache pages"),
             (|e| e.limits.max_rows = 999, "no plan takes 999 rows"),
@@ -127,7 +180,9 @@ mod tests {
             (|e| call(e).kernel = 9, "in plan 1, kernel 9"),
             (|e| call(e).rows_per_block = 0, "rows in a block is 0"),
             (|e| call(e).arguments.push(Argument::Cache(1)), "cache 1"),
-            (|e| call(e).arguments.push(Argument::Arena(1 << 30)), "offset in the arena"),
+            (|e| call(e).arguments.push(Argument::Arena { offset: 64, bytes: 4096 }), "a buffer in the arena"),
+            (|e| call(e).arguments.push(Argument::Scratch), "a CPU kernel is given Scratch"),
+            (|e| e.kernels.push("more".into()), "compiled kernels is 1, and should be 2"),
             (|e| call(e).blocks = Blocks::Rows { fan_out: usize::MAX }, "rows in a call"),
             (|e| call(e).blocks = Blocks::Groups { argument: 99, count: 4 }, "argument 99"),
             (|e| call(e).blocks = Blocks::Groups { argument: 0, count: 1 << 20 }, "groups' starts"),

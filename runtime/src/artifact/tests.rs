@@ -65,9 +65,9 @@ fn foreign_overlong_and_inconsistent_files_are_told_apart() {
     assert!(matches!(parse(b"[model]\nsource = 'x'\n"), Err(Error::NotAnArtifact { .. })));
     assert!(matches!(parse(&[artifact().to_bytes(), vec![0]].concat()), Err(Error::Damaged { .. })));
     let mut inconsistent = artifact();
-    inconsistent.executable.kernels.clear();
+    inconsistent.executable.plans[0].launches[0][0].kernel = 1;
     let message = parse(&inconsistent.to_bytes()).unwrap_err().to_string();
-    assert_eq!(message, "model.dsc is damaged: in plan 0, kernel 0 is named, and there are 0");
+    assert_eq!(message, "model.dsc is damaged: in plan 0, kernel 1 is named, and there are 1");
 }
 
 #[test]

@@ -30,7 +30,7 @@ use self::program::{Operands, Program};
 use self::tables::Tables;
 pub(crate) use self::tables::table_bytes;
 use crate::error::{Error, Result};
-use crate::executable::Executable;
+use crate::executable::{Code, Executable};
 use crate::host;
 use crate::weights::Weights;
 
@@ -53,7 +53,10 @@ impl Session {
     /// Steps will run the executable's machine code, so it must come from a source that is trusted.
     pub fn new(executable: Arc<Executable>, weights: Arc<Weights>, options: Options) -> Result<Self> {
         executable.validate().map_err(|problem| Error::Inconsistent { problem })?;
-        host::check_cpu(&executable)?;
+        let Code::Cpu(code) = &executable.code else {
+            return Err(Error::WrongArchitecture { compiled: "CUDA".to_owned() });
+        };
+        host::check_cpu(code)?;
         options.check(&executable)?;
         if weights.table() != executable.weights {
             return Err(Error::ForeignWeights);
@@ -68,7 +71,7 @@ impl Session {
             ledger: &ledger,
             tables: &tables,
         };
-        let program = Program::bind(operands, options.isa)?;
+        let program = Program::bind(code, operands, options.isa)?;
         let executor = Executor::new(&executable, options.limits.max_batch, options.threads)?;
         Ok(Self { executable, weights, options, buffers, ledger, tables, program, executor })
     }

@@ -15,17 +15,24 @@ pub struct Options {
     pub isa: Isa,
     /// The executable's, or lower.
     pub limits: Limits,
+    /// Whether a terminal is shown a bar while weights go to a GPU.
+    pub show_progress: bool,
 }
 
 impl Options {
     /// All cores, the best instruction set, and the limits that the executable was compiled for.
     pub fn new(executable: &Executable) -> Self {
-        Self { threads: host::cores().min(MAX_THREADS), isa: Isa::detect(), limits: executable.limits }
+        Self {
+            threads: host::cores().min(MAX_THREADS),
+            isa: Isa::detect(),
+            limits: executable.limits,
+            show_progress: false,
+        }
     }
 
     /// Refuses what the executable or this machine does not allow.
     pub(super) fn check(&self, executable: &Executable) -> Result<()> {
-        let Self { threads, isa, limits } = *self;
+        let Self { threads, isa, limits, .. } = *self;
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::ThreadCount { threads });
         }

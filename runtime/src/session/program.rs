@@ -6,7 +6,7 @@ use super::tables::{Layout, Tables};
 use crate::abi::{KernelFn, PrimitiveFn};
 use crate::code::Code;
 use crate::error::Result;
-use crate::executable::{Argument, Blocks, Call, Executable, Plan};
+use crate::executable::{Argument, Blocks, Call, CpuCode, Executable, Plan};
 use crate::primitives::{self, Isa};
 use crate::region::Address;
 use crate::weights::Weights;
@@ -46,17 +46,17 @@ pub(super) struct Operands<'a> {
 }
 
 impl Program {
-    pub(super) fn bind(operands: Operands<'_>, isa: Isa) -> Result<Self> {
+    pub(super) fn bind(code: &CpuCode, operands: Operands<'_>, isa: Isa) -> Result<Self> {
         let Operands { executable, weights, .. } = operands;
         let stack = |stack: &Vec<usize>| stack.iter().map(|&weight| Address::of(weights.bytes(weight))).collect();
         let binder = Binder {
             operands,
-            code: Code::load(&executable.kernels)?,
+            code: Code::load(&code.kernels)?,
             stacks: executable.stacks.iter().map(stack).collect(),
         };
         Ok(Self {
             plans: executable.plans.iter().map(|plan| binder.plan(plan)).collect(),
-            primitives: executable.imports.iter().map(|&primitive| primitives::resolve(primitive, isa)).collect(),
+            primitives: code.imports.iter().map(|&primitive| primitives::resolve(primitive, isa)).collect(),
             _code: binder.code,
             _stacks: binder.stacks,
         })
@@ -90,13 +90,14 @@ impl Binder<'_> {
     fn address(&self, argument: Argument, layout: &Layout) -> Address {
         let Operands { executable, weights, buffers, ledger, tables } = self.operands;
         match argument {
-            Argument::Arena(offset) => buffers.arena.address().plus(offset),
+            Argument::Arena { offset, .. } => buffers.arena.address().plus(offset),
             Argument::Weight(weight) => Address::of(weights.bytes(weight)),
             Argument::Stack(stack) => Address::of(&self.stacks[stack]),
             Argument::Constant(constant) => Address::of(&executable.constants[constant]),
             Argument::Cache(cache) => buffers.pools[cache].address(),
             Argument::Pages => ledger.page_table(),
             Argument::Table(space, field) => tables.address(layout, space, field),
+            Argument::Runs(_) | Argument::Scratch => unreachable!("validation keeps these from CPU code"),
         }
     }
 }

@@ -29,8 +29,8 @@ fn a_session_can_move_to_another_thread() {
 fn what_cannot_run_here_is_refused_by_name() {
     type Case = (fn(&mut Executable), fn(&mut Options), &'static str);
     let cases: [Case; 8] = [
-        (|e| e.architecture = "vax".into(), |_| {}, "compiled for vax"),
-        (|e| e.features = vec!["avx9000".into()], |_| {}, "a CPU with avx9000"),
+        (|e| fixtures::cpu_code(e).architecture = "vax".into(), |_| {}, "compiled for vax"),
+        (|e| fixtures::cpu_code(e).features = vec!["avx9000".into()], |_| {}, "a CPU with avx9000"),
         (|e| e.plans.clear(), |_| {}, "inconsistent"),
         (|e| e.weights[0].shape.push(2), |_| {}, "another compiled model"),
         (|e| e.arena_bytes = 200_000_000_000_000, |_| {}, "arena 200.0 TB"),
@@ -117,7 +117,7 @@ mod dispatch {
 
     use super::*;
     use crate::abi::{KernelFn, WorkItem};
-    use crate::executable::{Argument, Blocks, Call, Field, Kernel, Space};
+    use crate::executable::{Argument, Blocks, Call, CpuKernel, Field, Space};
 
     /// Call, first row, rows, group, the first row's token, and tile.
     static ITEMS: Mutex<Vec<[usize; 6]>> = Mutex::new(Vec::new());
@@ -144,19 +144,24 @@ mod dispatch {
     }
 
     /// `mov rax, target; jmp rax`
-    fn jump(target: KernelFn) -> Kernel {
+    fn jump(target: KernelFn) -> CpuKernel {
         let code = [&[0x48, 0xb8][..], &(target as usize).to_le_bytes(), &[0xff, 0xe0]].concat();
-        Kernel { name: "jump".to_owned(), code, scratch_bytes: 16 }
+        CpuKernel { code, scratch_bytes: 16 }
     }
 
     #[test]
     fn kernels_get_every_tile_of_every_block_once() {
         let call = |number, space, blocks| {
-            let arguments = vec![Argument::Arena(0), Argument::Constant(number), Argument::Table(space, Field::Token)];
+            let arguments = vec![
+                Argument::Arena { offset: 0, bytes: 16 },
+                Argument::Constant(number),
+                Argument::Table(space, Field::Token),
+            ];
             Call { kernel: 0, arguments, space, blocks, rows_per_block: 4, tiles: 5 }
         };
         let mut executable = fixtures::executable();
-        executable.kernels = vec![jump(record), jump(write_starts)];
+        executable.kernels = vec!["record".to_owned(), "write_starts".to_owned()];
+        fixtures::cpu_code(&mut executable).kernels = vec![jump(record), jump(write_starts)];
         executable.constants = (0..5).map(|number| vec![number as f32]).collect();
         executable.plans[1].launches = vec![
             vec![Call { kernel: 1, tiles: 1, ..call(0, Space::Wanted, Blocks::Rows { fan_out: 1 }) }],
