@@ -4,6 +4,7 @@
 //! statement by statement, and [`link`] gathers the code and the plans into an executable. This crate knows no model.
 
 pub mod cpu;
+pub mod cuda;
 pub mod kernel;
 mod link;
 mod lower;

@@ -28,6 +28,8 @@ pub struct Invocation {
     pub inputs: Vec<Location>,
     /// For each of its results. A cache is written in place.
     pub outputs: Vec<Location>,
+    /// The most rows that it can have in its plan.
+    pub rows: usize,
     pub work: Work,
 }
 
@@ -100,7 +102,8 @@ impl Unrolled<'_> {
                 kernel: KernelId(intern(self.kernels, fused.kernel.clone())),
                 inputs: inputs.iter().map(|input| input.location).collect(),
                 outputs: outputs.clone(),
-                work: fused.work,
+                rows: self.workload.capacity(fused.kernel.rows),
+ work: fused.work,
             });
             for producer in inputs.iter().filter_map(|input| input.by) {
                 self.graph.update_edge(producer, node, ());

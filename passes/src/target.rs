@@ -13,6 +13,12 @@ pub struct Target {
     pub multiply_adds_per_second: f64,
     /// In element-wise code.
     pub maps_per_second: f64,
+    /// Whether a worker that takes several tiles of one block computes the block's prologue only once.
+    pub keeps_prologue: bool,
+    /// The most rows in a work item of a row kernel.
+    pub row_kernel_rows: usize,
+    /// The most parts that attention is split into. Each costs the combination another pass over the result.
+    pub attention_parts: usize,
     /// Positions in a page of a cache.
     pub page_positions: usize,
     /// The most rows that meet one tile of weights.

@@ -12,7 +12,7 @@ use dsc_runtime::abi::Function;
 
 use super::numbers::{LANES, Lanes, Numbers};
 use super::translate::Translator;
-use crate::kernel::{Kernel, Memory, Stage, Statement, Tile, TileOp, Window};
+use crate::kernel::{Axis, merged_axes, Kernel, Memory, Stage, Statement, Tile, TileOp, Window};
 
 /// Vectors in one turn of an innermost loop: enough to hide the latency of a sum.
 const UNROLL: usize = 4;
@@ -38,19 +38,13 @@ struct Run {
     stride: usize,
 }
 
-/// An axis of a loop nest: its length, and each window's stride along it.
-struct Axis {
-    len: usize,
-    strides: Vec<usize>,
-}
-
 impl Tiles {
     pub(super) fn new(kernel: &Kernel) -> Self {
         let mut uses = vec![0; kernel.tiles.len()];
         let mut pending: Vec<&Statement> = kernel.prologue.iter().chain(&kernel.body).collect();
         while let Some(statement) = pending.pop() {
             match statement {
-                Statement::Loop { body, .. } => pending.extend(body),
+                Statement::Loop { body, .. } | Statement::Parallel { body, .. } => pending.extend(body),
                 Statement::IfLess { then, otherwise, .. } => pending.extend(then.iter().chain(otherwise)),
                 Statement::Define(_, TileOp::Map(_, operands)) => operands.iter().for_each(|tile| uses[tile.0] += 1),
                 Statement::Define(_, TileOp::Reduce(_, _, tile)) | Statement::Store(_, tile) => uses[tile.0] += 1,
@@ -233,21 +227,6 @@ impl Translator<'_> {
             if range.len() == count * width { turn(self, start) } else { self.repeat(start, end, count * width, turn) }
         }
     }
-}
-
-/// The axes of windows of one shape, less those of length one, and joined wherever all windows allow.
-fn merged_axes(windows: &[&Window]) -> Vec<Axis> {
-    let mut axes: Vec<Axis> = Vec::new();
-    for (index, &len) in windows[0].shape.iter().enumerate().filter(|(_, len)| **len > 1) {
-        let strides: Vec<usize> = windows.iter().map(|window| window.strides[index]).collect();
-        match axes.last_mut() {
-            Some(outer) if outer.strides.iter().zip(&strides).all(|(outer, inner)| *outer == inner * len) => {
-                *outer = Axis { len: outer.len * len, strides };
-            }
-            _ => axes.push(Axis { len, strides }),
-        }
-    }
-    axes
 }
 
 fn primitive_for(function: Map) -> Option<Function> {

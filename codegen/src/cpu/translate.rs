@@ -80,13 +80,8 @@ impl Translator<'_> {
                     let value = self.index(index);
                     self.vars.insert(*var, value);
                 }
-                Statement::Loop { var, start, end, step, body } => {
-                    let (start, end) = (self.index(start), self.index(end));
-                    self.repeat(start, end, *step, |this, counter| {
-                        this.vars.insert(*var, counter);
-                        this.statements(body);
-                    });
-                }
+                Statement::Loop { var, start, end, step, body } => self.counted(*var, start, end, *step, body),
+                Statement::Parallel { var, count, body, .. } => self.counted(*var, &Index::ZERO, count, 1, body),
                 Statement::IfLess { left, right, then, otherwise } => {
                     let (left, right) = (self.index(left), self.index(right));
                     let is_less = self.builder.ins().icmp(IntCC::SignedLessThan, left, right);
@@ -106,6 +101,14 @@ impl Translator<'_> {
                 Statement::AttendEnd { state, output } => self.attend_end(*state, output),
             }
         }
+    }
+
+    fn counted(&mut self, var: Var, start: &Index, end: &Index, step: usize, body: &[Statement]) {
+        let (start, end) = (self.index(start), self.index(end));
+        self.repeat(start, end, step, |this, counter| {
+            this.vars.insert(var, counter);
+            this.statements(body);
+        });
     }
 
     fn branch(&mut self, condition: Value, then: &[Statement], otherwise: &[Statement]) {

@@ -43,11 +43,45 @@ pub enum Operator {
     Min,
 }
 
+impl Operator {
+    /// `None` for the one that is written as a function.
+    pub(crate) fn symbol(self) -> Option<char> {
+        match self {
+            Self::Add => Some('+'),
+            Self::Sub => Some('-'),
+            Self::Mul => Some('*'),
+            Self::Div => Some('/'),
+            Self::Rem => Some('%'),
+            Self::Min => None,
+        }
+    }
+}
+
 impl Index {
     pub(crate) const ZERO: Self = Self::Constant(0);
 
     pub(crate) fn min(self, other: impl Into<Self>) -> Self {
         Self::binary(Operator::Min, self, other.into())
+    }
+
+    /// Whether the index is a multiple of `factor`, a power of two, whatever its variables hold.
+    pub(crate) fn is_multiple_of(&self, factor: usize) -> bool {
+        self.trailing_zeros() >= factor.trailing_zeros()
+    }
+
+    fn trailing_zeros(&self) -> u32 {
+        match self {
+            Self::Constant(constant) => constant.trailing_zeros(),
+            Self::Binary(operator, operands) => {
+                let [left, right] = operands.each_ref().map(Self::trailing_zeros);
+                match operator {
+                    Operator::Add | Operator::Sub | Operator::Min | Operator::Rem => left.min(right),
+                    Operator::Mul => left + right,
+                    Operator::Div => 0,
+                }
+            }
+            Self::Var(_) | Self::Item(_) | Self::Read(_) => 0,
+        }
     }
 
     /// Builds an operation, unless its result is plain already.

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use dsc_ir::Op;
 
-use super::{Address, Dot, Index, Item, Kernel, Memory, Operator, Stage, Statement, Strided, TileOp, Window};
+use super::{Address, Dot, Index, Item, Kernel, Memory, Stage, Statement, Strided, TileOp, Window};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -39,6 +39,9 @@ fn write_statement(f: &mut Formatter<'_>, depth: usize, statement: &Statement) -
     let line = match statement {
         Statement::Loop { var, start, end, step, body } => {
             return nested(f, depth, format_args!("for {var} in {start}..{end} step {step}"), body);
+        }
+        Statement::Parallel { var, count, body, .. } => {
+            return nested(f, depth, format_args!("for {var} in 0..{count} at once"), body);
         }
         Statement::IfLess { left, right, then, otherwise } => {
             nested(f, depth, format_args!("if {left} < {right}"), then)?;
@@ -109,15 +112,10 @@ impl Display for Index {
             Self::Read(address) => address.fmt(f),
             Self::Binary(operator, operands) => {
                 let [left, right] = &**operands;
-                let symbol = match operator {
-                    Operator::Min => return write!(f, "min({left}, {right})"),
-                    Operator::Add => '+',
-                    Operator::Sub => '-',
-                    Operator::Mul => '*',
-                    Operator::Div => '/',
-                    Operator::Rem => '%',
-                };
-                write!(f, "({left} {symbol} {right})")
+match operator.symbol() {
+Some(symbol) => write!(f, "({left} {symbol} {right})"),
+None => write!(f, "min({left}, {right})"),
+}
             }
         }
     }

@@ -107,6 +107,27 @@ impl Window {
     }
 }
 
+/// An axis of a loop nest: its length, and each window's stride along it.
+pub(crate) struct Axis {
+    pub(crate) len: usize,
+    pub(crate) strides: Vec<usize>,
+}
+
+/// The axes of windows of one shape, less those of length one, and joined wherever all windows allow.
+pub(crate) fn merged_axes(windows: &[&Window]) -> Vec<Axis> {
+    let mut axes: Vec<Axis> = Vec::new();
+    for (index, &len) in windows[0].shape.iter().enumerate().filter(|(_, len)| **len > 1) {
+        let strides: Vec<usize> = windows.iter().map(|window| window.strides[index]).collect();
+        match axes.last_mut() {
+            Some(outer) if outer.strides.iter().zip(&strides).all(|(outer, inner)| *outer == inner * len) => {
+                *outer = Axis { len: outer.len * len, strides };
+            }
+            _ => axes.push(Axis { len, strides }),
+        }
+    }
+    axes
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

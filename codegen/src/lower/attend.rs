@@ -128,7 +128,7 @@ impl Lowering<'_> {
     }
 
     fn copy_rows(&mut self, to: &Strided, from: &Strided, count: &Index) -> Lowered<()> {
-        self.for_each(count.clone(), |this, row| {
+        self.in_parallel(count.clone(), |this, row| {
             this.out.copy(&to.row(row.clone()), &from.row(row));
             Ok(())
         })

@@ -58,6 +58,10 @@ impl Emitter {
         StageId(self.kernel.stages.len() - 1)
     }
 
+    pub(super) fn stage_count(&self) -> usize {
+        self.kernel.stages.len()
+    }
+
     /// A new stage for one tensor.
     pub(super) fn window(&mut self, format: Format, shape: &[usize]) -> Window {
         let stage = self.stage(Stage::Numbers { format, count: shape.iter().product() });

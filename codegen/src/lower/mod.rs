@@ -16,7 +16,7 @@ use dsc_passes::{Place, operand_places};
 use dsc_runtime::abi::PAGE_POSITIONS;
 
 use crate::Error;
-use crate::kernel::{Address, Field, Index, Item, Kernel, Memory, Param, Statement, Strided, Window};
+use crate::kernel::{Address, Field, Index, Item, Kernel, Memory, Param, StageId, Statement, Strided, Window};
 use emit::Emitter;
 use row::Row;
 
@@ -211,6 +211,15 @@ impl Lowering<'_> {
     }
 
     fn for_each_row(&mut self, body: impl FnOnce(&mut Self, &mut Row) -> Lowered<()>) -> Lowered<()> {
-        self.for_each(Item::Rows, |this, index| body(this, &mut Row::new(index)))
+        self.in_parallel(Item::Rows.into(), |this, index| body(this, &mut Row::new(index)))
+    }
+
+    /// A loop whose turns are independent, and hold no anchor.
+    fn in_parallel(&mut self, count: Index, body: impl FnOnce(&mut Self, Index) -> Lowered<()>) -> Lowered<()> {
+        let (var, shared) = (self.out.var(), self.out.stage_count());
+        let body = self.nested(|this| body(this, var.into()))?;
+        let private = (shared..self.out.stage_count()).map(StageId).collect();
+        self.out.push(Statement::Parallel { var, count, private, body });
+        Ok(())
     }
 }

@@ -81,7 +81,7 @@ fn split(graph: &mut Builder, term: &Term) -> Vec<Id> {
         return Vec::new();
     };
     let (heads, groups, width) = (graph.ty(queries).shape[0], graph.ty(keys).shape[0], options.value_width);
-    let (parts, per_group) = (graph.target.workers.div_ceil(groups), heads / groups);
+    let (parts, per_group) = (graph.target.workers.div_ceil(groups).min(graph.target.attention_parts), heads / groups);
     if parts == 1 {
         return Vec::new();
     }

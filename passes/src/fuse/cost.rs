@@ -15,8 +15,6 @@ use crate::{Place, Schedule, Target, Work};
 
 /// Up to this many rows, a contraction is bound by reading its weights.
 const FEW_ROWS: usize = 16;
-/// Rows in a work item of a row kernel: enough to hide the cost of handing it out.
-const ROW_KERNEL_ROWS: usize = 8;
 
 pub(super) struct CostModel<'a> {
     pub(super) choices: &'a Choices,
@@ -157,7 +155,7 @@ impl<'a> CostModel<'a> {
         let capacity = self.workload.capacity(rows);
         let unanchored = match ty.class {
             Class::Groups(_) => capacity,
-            _ => (capacity / self.target.workers).clamp(1, ROW_KERNEL_ROWS),
+            _ => (capacity / self.target.workers).clamp(1, self.target.row_kernel_rows),
         };
         let limits = anchors().map(|(goal, choice)| self.item_limits(goal, choice, rows, units));
         let (rows_per_block, units_per_tile) =
@@ -178,8 +176,10 @@ impl<'a> CostModel<'a> {
         }
 
         let (tiles, workers) = (schedule.tiles() as f64, self.target.workers as f64);
+        let prologues = if self.target.keeps_prologue { (workers / blocks).clamp(1.0, tiles) } else { tiles };
+        bytes += count * survey.prologue_bytes * (prologues - 1.0);
         let maps = survey.maps[Repeat::Once as usize]
-            + survey.maps[Repeat::PerWorker as usize] * (workers / blocks).clamp(1.0, tiles)
+            + survey.maps[Repeat::PerWorker as usize] * prologues
             + survey.maps[Repeat::PerTile as usize] * tiles;
         work.seconds = self.roofline(bytes, multiply_adds) + count * maps / self.target.maps_per_second;
         let item_seconds = work.seconds * workers / (blocks * tiles);

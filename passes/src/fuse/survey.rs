@@ -19,6 +19,8 @@ pub(super) struct Survey {
     pub(super) maps: [f64; 3],
     /// What it reads of activations and tables.
     pub(super) bytes: f64,
+    /// The part of that which a prologue gathers from other rows, and so reads again each time that it runs.
+    pub(super) prologue_bytes: f64,
 }
 
 /// How often a part of a body is computed.
@@ -88,6 +90,7 @@ impl<'c> Surveyor<'c> {
                 survey.maps[repeat as usize] += map_count(op, choice.needs.first().map(|&x| &choices[x].ty), ty);
                 if matches!(op, Op::Gather | Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge) {
                     survey.bytes += ty.bytes() as f64;
+                    survey.prologue_bytes += if repeat == Repeat::PerWorker { ty.bytes() as f64 } else { 0.0 };
                 }
                 (Some(*place), repeat)
             }

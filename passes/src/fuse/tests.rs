@@ -16,7 +16,7 @@ fn target() -> Target {
         bytes_per_second: 50e9,
         multiply_adds_per_second: 200e9,
         maps_per_second: 40e9,
-        page_positions: 64,
+        keeps_prologue: true, row_kernel_rows: 8, attention_parts: 8, page_positions: 64,
         block_rows: 128,
         tile_columns: [32, 64],
         attention_bytes: 256 << 10,

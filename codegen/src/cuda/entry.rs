@@ -1,0 +1,94 @@
+//! Entry points. One runs all the kernels of a launch, each on a range of the grid's blocks.
+//!
+//! The grid is the same in every step, so that a step can be a graph. A block reads from the device how many rows there
+//! are, and goes through its kernel's work items in strides until they run out.
+
+use dsc_runtime::executable::Blocks;
+
+use super::THREADS;
+use super::translate::{Function, translate};
+use crate::kernel::Kernel;
+
+/// Enough blocks to fill any chip several times over.
+const MOST_BLOCKS: usize = 2048;
+/// Fewer where each needs scratch memory of its own.
+const MOST_BLOCKS_WITH_SCRATCH: usize = 256;
+
+/// One kernel of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Part<'a> {
+    pub name: &'a str,
+    pub kernel: &'a Kernel,
+    pub blocks: Blocks,
+    pub rows_per_block: usize,
+    pub tiles: usize,
+    /// The most blocks of rows that any step can have.
+    pub most_blocks: usize,
+}
+
+/// An entry point, and how to launch it.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// Needs only [`super::PRELUDE`] before it.
+    pub source: String,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    pub blocks: u32,
+    pub scratch_bytes: usize,
+}
+
+/// The entry `name`. For each part it takes the kernel's parameters, the runs of its rows, and its sort if it has one.
+/// Last comes the scratch memory.
+pub fn entry(name: &str, parts: &[Part]) -> Entry {
+    let (mut functions, mut params, mut branches) = (String::new(), Vec::new(), String::new());
+    let (mut blocks, mut shared_bytes, mut scratch_bytes) = (0, 0, 0);
+    for (index, part) in parts.iter().enumerate() {
+        let callee = format!("{name}_part{index}");
+        let function: Function = translate(&callee, part.kernel, part.rows_per_block);
+        functions += &format!("// {}\n{}\n", part.name, function.source);
+
+        let arguments: Vec<String> = (0..function.params.len()).map(|param| format!("k{index}_param{param}")).collect();
+        params.extend(function.params.iter().zip(&arguments).map(|(ty, argument)| format!("{ty} {argument}")));
+        params.push(format!("const int* __restrict__ k{index}_runs"));
+        if let Blocks::Groups { .. } = part.blocks {
+            params.push(format!("const int* __restrict__ k{index}_groups"));
+        }
+
+        let most = if function.scratch_bytes > 0 { MOST_BLOCKS_WITH_SCRATCH } else { MOST_BLOCKS };
+        let count = (part.most_blocks * part.tiles).min(most);
+        let (tiles, found) = (part.tiles, find_block(index, part));
+        let own_scratch = format!("scratch + {scratch_bytes} + (i64)first * {}", function.scratch_bytes);
+        branches += &format!(
+            "  if (const int first = blockIdx.x - {blocks}; first < {count}) {{\n    \
+                 Block block;\n    \
+                 for (int item = first; {found}; item += {count}) {{\n      \
+                   {callee}({}, shared, {own_scratch}, block, item % {tiles});\n    \
+                 }}\n    \
+                 return;\n  \
+               }}\n",
+            arguments.join(", ")
+        );
+        blocks += count;
+        shared_bytes = shared_bytes.max(function.shared_bytes);
+        scratch_bytes += count * function.scratch_bytes;
+    }
+    params.push("char* scratch".to_owned());
+    let source = format!(
+        "{functions}extern \"C\" __global__ void __launch_bounds__(THREADS, 1) {name}(\n    {}) {{\n  \
+           extern __shared__ __align__(16) char shared[];\n{branches}}}\n",
+        params.join(",\n    ")
+    );
+    Entry { source, threads: THREADS as u32, shared_bytes: shared_bytes as u32, blocks: blocks as u32, scratch_bytes }
+}
+
+/// The condition that finds the rows of `item`. Runs open with the number of rows and the number of sequences.
+fn find_block(index: usize, part: &Part) -> String {
+    let (runs, rest) = (format!("k{index}_runs"), format!("{}, item / {}, block", part.rows_per_block, part.tiles));
+    match part.blocks {
+        Blocks::Rows { fan_out: 1 } => format!("find_block({runs}[0], {rest})"),
+        Blocks::Rows { fan_out } => format!("find_block({runs}[0] * {fan_out}, {rest})"),
+        Blocks::Sequences => format!("find_block({runs} + 2, {runs}[1], {rest})"),
+        // With no rows, nothing was sorted.
+        Blocks::Groups { count, .. } => format!("{runs}[0] > 0 && find_block(k{index}_groups, {count}, {rest})"),
+    }
+}

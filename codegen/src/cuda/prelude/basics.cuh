@@ -1,0 +1,120 @@
+// Number formats, wide loads and reductions across threads.
+
+#define DEVICE __device__ __forceinline__
+
+typedef long long i64;
+
+constexpr int THREADS = 256;
+constexpr int WARP = 32;
+constexpr int WARPS = THREADS / WARP;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+struct f16 { unsigned short bits; };
+struct bf16 { unsigned short bits; };
+
+DEVICE int thread() { return threadIdx.x; }
+DEVICE int lane() { return threadIdx.x % WARP; }
+DEVICE int warp() { return threadIdx.x / WARP; }
+
+DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
+
+// The lower of the two as unsigned numbers, so a negative index counts as too large.
+DEVICE i64 at_most(i64 index, i64 limit) { return (unsigned long long)index < (unsigned long long)limit ? index : limit; }
+
+// Unlike fmaxf and fminf, these let a NaN through.
+DEVICE float maximum(float a, float b) { float r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+DEVICE float minimum(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+DEVICE float sum(float a, float b) { return a + b; }
+
+DEVICE int widen(int x) { return x; }
+DEVICE float widen(float x) { return x; }
+DEVICE float widen(bf16 x) { return __uint_as_float((unsigned)x.bits << 16); }
+DEVICE float widen(f16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x.bits)); return r; }
+
+DEVICE int to_int(int x) { return x; }
+DEVICE float to_float(float x) { return x; }
+DEVICE bf16 to_bf16(float x) { bf16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r.bits) : "f"(x)); return r; }
+DEVICE f16 to_f16(float x) { f16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r.bits) : "f"(x)); return r; }
+
+DEVICE void unpack(const float*, unsigned word, float* to) { to[0] = __uint_as_float(word); }
+DEVICE void unpack(const bf16*, unsigned word, float* to) {
+  to[0] = __uint_as_float(word << 16);
+  to[1] = __uint_as_float(word & 0xffff0000u);
+}
+DEVICE void unpack(const f16*, unsigned word, float* to) {
+  to[0] = widen(f16{(unsigned short)word});
+  to[1] = widen(f16{(unsigned short)(word >> 16)});
+}
+
+// Reads N adjacent numbers: one, or whole aligned pieces of 16 bytes.
+template <int N, typename T>
+DEVICE void load(const T* from, float (&to)[N]) {
+  if constexpr (N == 1) {
+    to[0] = widen(*from);
+  } else {
+    constexpr int PER_WORD = 4 / sizeof(T);
+#pragma unroll
+    for (int i = 0; i < N; i += 4 * PER_WORD) {
+      const uint4 words = *reinterpret_cast<const uint4*>(from + i);
+      unpack(from, words.x, to + i);
+      unpack(from, words.y, to + i + PER_WORD);
+      unpack(from, words.z, to + i + 2 * PER_WORD);
+      unpack(from, words.w, to + i + 3 * PER_WORD);
+    }
+  }
+}
+
+// Combines the lanes that differ only in the bits from LOW up to, but not including, HIGH. Each gets the result.
+template <float combine(float, float), int LOW = 1, int HIGH = WARP>
+DEVICE float across_lanes(float x) {
+#pragma unroll
+  for (int distance = HIGH / 2; distance >= LOW; distance /= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+  return x;
+}
+
+// Combines all threads of the block. Each gets the result. The block must meet before `partial` is used again.
+template <float combine(float, float)>
+DEVICE float across_block(float x, float* partial) {
+  x = across_lanes<combine>(x);
+  if (lane() == 0) partial[warp()] = x;
+  __syncthreads();
+  return across_lanes<combine, 1, WARPS>(partial[lane() % WARPS]);
+}
+
+// The rows of one work item.
+struct Block {
+  int first_row, rows, group;
+};
+
+// Block number `nth` of `count` rows, unless there are too few.
+DEVICE bool find_block(int count, int rows_per_block, int nth, Block& block) {
+  block = {nth * rows_per_block, min(rows_per_block, count - nth * rows_per_block), 0};
+  return block.rows > 0;
+}
+
+// The same, where no block may cross any of the `groups + 1` starts. Each warp looks at 32 groups at a time.
+DEVICE bool find_block(const int* starts, int groups, int rows_per_block, int nth, Block& block) {
+  for (int first_group = 0; first_group < groups; first_group += WARP) {
+    const int group = first_group + lane();
+    const int start = group < groups ? starts[group] : 0;
+    const int rows = group < groups ? starts[group + 1] - start : 0;
+    const int blocks = (rows + rows_per_block - 1) / rows_per_block;
+    int through = blocks;
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+      const int before = __shfl_up_sync(ALL_LANES, through, distance);
+      if (lane() >= distance) through += before;
+    }
+    const int owner = __popc(__ballot_sync(ALL_LANES, through <= nth));
+    if (owner < WARP) {
+      const int skipped = (nth - (through - blocks)) * rows_per_block;
+      block.first_row = __shfl_sync(ALL_LANES, start + skipped, owner);
+      block.rows = __shfl_sync(ALL_LANES, min(rows_per_block, rows - skipped), owner);
+      block.group = first_group + owner;
+      return true;
+    }
+    nth -= __shfl_sync(ALL_LANES, through, WARP - 1);
+  }
+  return false;
+}
+

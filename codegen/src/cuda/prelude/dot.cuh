@@ -1,0 +1,133 @@
+// output[r, c] = sum of input[r, d] * weights[c, d], by the whole block. V numbers are loaded at a time: the generator has
+// shown that addresses, strides and lengths allow that.
+
+// For few rows, and weights stored as [COLUMNS, DEPTH]. A warp streams a column, and uses it for ROWS rows.
+template <int ROWS, int COLUMNS, int DEPTH, int V, typename I, typename W>
+DEVICE void dot_streamed(const I* input, int input_stride, const W* weights, int weight_stride, float* output,
+                         int output_stride, int rows) {
+  for (int column = warp(); column < COLUMNS; column += WARPS) {
+    const W* stream = weights + (i64)column * weight_stride;
+    for (int first = 0; first < rows; first += ROWS) {
+      float sums[ROWS] = {};
+#pragma unroll(ROWS == 1 ? 4 : 1)
+      for (int d = lane() * V; d < DEPTH; d += WARP * V) {
+        float w[V];
+        load(stream + d, w);
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+          if (ROWS > 1 && first + r >= rows) break;
+          float x[V];
+          load(input + (first + r) * input_stride + d, x);
+#pragma unroll
+          for (int i = 0; i < V; ++i) sums[r] = fmaf(x[i], w[i], sums[r]);
+        }
+      }
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) {
+        const float total = across_lanes<sum>(sums[r]);
+        if (lane() == 0 && first + r < rows) output[(first + r) * output_stride + column] = total;
+      }
+    }
+  }
+}
+
+// For few rows, and weights stored as [DEPTH, COLUMNS]. Some lanes of a warp go across columns, and the others down.
+template <int COLUMNS, int DEPTH, int V, typename W>
+DEVICE void dot_streamed_transposed(const float* input, int input_stride, const W* weights, int weight_stride,
+                                    float* output, int output_stride, int rows) {
+  constexpr int ACROSS = V == 1 ? 16 : 2;
+  for (int first = warp() * ACROSS * V; first < COLUMNS; first += WARPS * ACROSS * V) {
+    const int column = first + lane() % ACROSS * V;
+    for (int row = 0; row < rows; ++row) {
+      float sums[V] = {};
+      if (column < COLUMNS) {
+#pragma unroll 4
+        for (int d = lane() / ACROSS; d < DEPTH; d += WARP / ACROSS) {
+          float w[V];
+          load(weights + (i64)d * weight_stride + column, w);
+          const float x = input[row * input_stride + d];
+#pragma unroll
+          for (int i = 0; i < V; ++i) sums[i] = fmaf(x, w[i], sums[i]);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < V; ++i) {
+        const float total = across_lanes<sum, ACROSS>(sums[i]);
+        if (lane() < ACROSS && column < COLUMNS) output[row * output_stride + column + i] = total;
+      }
+    }
+  }
+}
+
+// A panel is [PANEL_DEPTH, PANEL] in shared memory. The padding spreads its transposing stores over the banks.
+constexpr int PANEL = 64;
+constexpr int PANEL_DEPTH = 32;
+constexpr int PANEL_STRIDE = PANEL + 4;
+
+// Fills a panel from `count` rows that are `depth` long, with zeros beyond those.
+template <int V, typename T>
+DEVICE void fill_panel(float* panel, const T* from, int stride, int count, int depth) {
+  for (int e = thread(); e < PANEL * PANEL_DEPTH / V; e += THREADS) {
+    const int row = e / (PANEL_DEPTH / V), d = e % (PANEL_DEPTH / V) * V;
+    float x[V] = {};
+    if (row < count && d < depth) load(from + (i64)row * stride + d, x);
+#pragma unroll
+    for (int i = 0; i < V; ++i) panel[(d + i) * PANEL_STRIDE + row] = x[i];
+  }
+}
+
+// The same, from `depth` rows that are `count` long.
+template <int V, typename T>
+DEVICE void fill_panel_transposed(float* panel, const T* from, int stride, int count, int depth) {
+  for (int e = thread(); e < PANEL * PANEL_DEPTH / V; e += THREADS) {
+    const int d = e / (PANEL / V), column = e % (PANEL / V) * V;
+    float x[V] = {};
+    if (d < depth && column < count) load(from + (i64)d * stride + column, x);
+#pragma unroll
+    for (int i = 0; i < V; ++i) panel[d * PANEL_STRIDE + column + i] = x[i];
+  }
+}
+
+// For many rows. Both operands go through `panels`, and each thread keeps 4 x 4 sums.
+template <bool TRANSPOSED, int COLUMNS, int DEPTH, int V, typename I, typename W>
+DEVICE void dot_tiled(const I* input, int input_stride, const W* weights, int weight_stride, float* output,
+                      int output_stride, int rows, float* panels) {
+  float* const inputs = panels;
+  float* const columns = panels + PANEL_DEPTH * PANEL_STRIDE;
+  const int my_row = thread() / (PANEL / 4) * 4, my_column = thread() % (PANEL / 4) * 4;
+  for (int row = 0; row < rows; row += PANEL) {
+#pragma unroll 1
+    for (int column = 0; column < COLUMNS; column += PANEL) {
+      const bool is_needed = row + my_row < rows && column + my_column < COLUMNS;
+      float sums[4][4] = {};
+#pragma unroll 1
+      for (int d = 0; d < DEPTH; d += PANEL_DEPTH) {
+        fill_panel<TRANSPOSED ? 1 : V>(inputs, input + row * input_stride + d, input_stride, rows - row, DEPTH - d);
+        if constexpr (TRANSPOSED) {
+          const W* from = weights + (i64)d * weight_stride + column;
+          fill_panel_transposed<V>(columns, from, weight_stride, COLUMNS - column, DEPTH - d);
+        } else {
+          fill_panel<V>(columns, weights + (i64)column * weight_stride + d, weight_stride, COLUMNS - column, DEPTH - d);
+        }
+        __syncthreads();
+        if (is_needed) {
+#pragma unroll 4
+          for (int k = 0; k < PANEL_DEPTH; ++k) {
+            float x[4], w[4];
+            load(inputs + k * PANEL_STRIDE + my_row, x);
+            load(columns + k * PANEL_STRIDE + my_column, w);
+#pragma unroll
+            for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] = fmaf(x[i / 4], w[i % 4], sums[i / 4][i % 4]);
+          }
+        }
+        __syncthreads();
+      }
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int r = row + my_row + i / 4, c = column + my_column + i % 4;
+        if (r < rows && c < COLUMNS) output[r * output_stride + c] = sums[i / 4][i % 4];
+      }
+    }
+  }
+}
+

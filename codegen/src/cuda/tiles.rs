@@ -1,0 +1,203 @@
+//! Tiles as loops that a team's threads share.
+//!
+//! Only a reduction is ever stored. Any other tile is computed in registers, element by element, inside the loop of the
+//! store or the reduction that uses it.
+
+use std::collections::BTreeSet;
+
+use dsc_ir::{Format, Map, Real, Reduction};
+
+use super::translate::{Team, Translator, number_type};
+use super::{THREADS, WARP};
+use crate::kernel::{Axis, Memory, Tile, TileOp, Window, merged_axes};
+
+/// A shorter axis is reduced by one thread for each result.
+const LEAST_FOR_A_WARP: usize = 16;
+/// A single result of an axis this long is worth the meeting that a whole block needs.
+const LEAST_FOR_A_BLOCK: usize = 256;
+
+impl Translator<'_> {
+    pub(super) fn define(&mut self, tile: Tile, op: &TileOp) {
+        let op = match op {
+            TileOp::Reduce(reduction, axis, operand) => {
+                let shape = &self.kernel.tiles[tile.0].shape;
+                let totals = Window::dense(Memory::Stage(self.add_stage(shape.iter().product())), Format::F32, shape);
+                self.reduce(&totals, *reduction, *axis, *operand);
+                TileOp::Load(totals)
+            }
+            other => other.clone(),
+        };
+        self.tiles.insert(tile, op);
+    }
+
+    pub(super) fn store(&mut self, to: &Window, tile: Tile) {
+        let tiles = self.needed_for(tile);
+        let windows: Vec<Window> = std::iter::once(to.clone()).chain(self.loads(&tiles)).collect();
+        let axes = merged_axes(&windows.iter().collect::<Vec<_>>());
+        self.note_write(&to.address);
+        self.each_element(&axes, windows.len(), self.team.names(), |this, offsets| {
+            this.evaluate(&tiles, &offsets[1..]);
+            let element = this.element(&to.address, &offsets[0]);
+            this.line(format!("{element} = to_{}({tile});", number_type(to.address.format)));
+        });
+        self.meet();
+    }
+
+    fn reduce(&mut self, totals: &Window, reduction: Reduction, axis: usize, operand: Tile) {
+        let (len, results) = (self.kernel.tiles[operand.0].shape[axis], totals.shape.iter().product::<usize>());
+        let tiles = self.needed_for(operand);
+        let (mut windows, mut along) = (vec![totals.clone()], Vec::new());
+        for mut window in self.loads(&tiles) {
+            window.shape.remove(axis);
+            along.push(window.strides.remove(axis));
+            windows.push(window);
+        }
+        let axes = merged_axes(&windows.iter().collect::<Vec<_>>());
+
+        // Who shares out the results, who shares out the axis, and how those then combine.
+        let combine = function_name(reduction);
+        let by_warps = if self.team == Team::Block { ("warp()", "WARPS") } else { ("0", "1") };
+        let (outer, (member, members), gathered) = if self.team == Team::Block && results == 1 && len >= LEAST_FOR_A_BLOCK {
+            let partial = self.workspace(THREADS / WARP);
+            (("0", "1"), Team::Block.names(), Some(format!("across_block<{combine}>(total, {partial})")))
+        } else if len >= LEAST_FOR_A_WARP && results < THREADS / 2 {
+            (by_warps, Team::Warp.names(), Some(format!("across_lanes<{combine}>(total)")))
+        } else {
+            (self.team.names(), ("0", "1"), None)
+        };
+
+        self.each_element(&axes, windows.len(), outer, |this, offsets| {
+            this.line(format!("float total = {};", literal(Real::new(reduction.identity()))));
+            this.line("#pragma unroll 4");
+            this.block(format!("for (int r = {member}; r < {len}; r += {members})"), |this| {
+                let offset = |(outer, &stride): (&String, _)| sum([outer.clone(), term("r", stride)]);
+                this.evaluate(&tiles, &offsets[1..].iter().zip(&along).map(offset).collect::<Vec<_>>());
+                this.line(format!("total = {combine}(total, {operand});"));
+            });
+            let element = this.element(&totals.address, &offsets[0]);
+            match gathered {
+                Some(gathered) => {
+                    this.line(format!("total = {gathered};"));
+                    this.line(format!("if ({member} == 0) {element} = total;"));
+                }
+                None => this.line(format!("{element} = total;")),
+            }
+        });
+        self.meet();
+    }
+
+    /// Shares the elements of `axes` out. `body` gets the offset of the element in each window.
+    fn each_element(
+        &mut self,
+        axes: &[Axis],
+        windows: usize,
+        (member, members): (&str, &str),
+        body: impl FnOnce(&mut Self, &[String]),
+    ) {
+        let count: usize = axes.iter().map(|axis| axis.len).product();
+        self.line("#pragma unroll 1");
+        self.block(format!("for (int e = {member}; e < {count}; e += {members})"), |this| {
+            let mut counters = vec!["e".to_owned()];
+            if axes.len() > 1 {
+                counters = (0..axes.len()).map(|axis| format!("e{axis}")).collect();
+                let mut inner = count;
+                let mut counter = |(index, axis): (usize, &Axis)| {
+                    inner /= axis.len;
+                    let divided = if inner > 1 { format!("e / {inner}") } else { "e".to_owned() };
+                    if index == 0 { format!("e0 = {divided}") } else { format!("e{index} = {divided} % {}", axis.len) }
+                };
+                let counters: Vec<String> = axes.iter().enumerate().map(&mut counter).collect();
+                this.line(format!("const int {};", counters.join(", ")));
+            }
+            let offset = |window| sum(axes.iter().zip(&counters).map(|(axis, counter)| term(counter, axis.strides[window])));
+            body(this, &(0..windows).map(offset).collect::<Vec<_>>());
+        });
+    }
+
+    /// `tile` and all that it is computed from, in order of definition.
+    fn needed_for(&self, tile: Tile) -> BTreeSet<Tile> {
+        let (mut needed, mut pending) = (BTreeSet::new(), vec![tile]);
+        while let Some(tile) = pending.pop() {
+            if let (true, TileOp::Map(_, operands)) = (needed.insert(tile), &self.tiles[&tile]) {
+                pending.extend(operands);
+            }
+        }
+        needed
+    }
+
+    fn loads(&self, tiles: &BTreeSet<Tile>) -> Vec<Window> {
+        let window = |tile| if let TileOp::Load(window) = &self.tiles[tile] { Some(window.clone()) } else { None };
+        tiles.iter().filter_map(window).collect()
+    }
+
+    /// Declares one element of each of `tiles`, given its offset in each that is a load.
+    fn evaluate(&mut self, tiles: &BTreeSet<Tile>, offsets: &[String]) {
+        let mut offsets = offsets.iter();
+        for tile in tiles {
+            let value = match self.tiles[tile].clone() {
+                TileOp::Load(window) => {
+                    format!("widen({})", self.element(&window.address, offsets.next().expect("one for each load")))
+                }
+                TileOp::Splat(number) => literal(number),
+                TileOp::Map(function, operands) => map(function, &operands),
+                TileOp::Reduce(..) => unreachable!("a reduction is listed as a load"),
+            };
+            let ty = if self.kernel.tiles[tile.0].is_integer { "int" } else { "float" };
+            self.line(format!("const {ty} {tile} = {value};"));
+        }
+    }
+}
+
+fn map(function: Map, operands: &[Tile]) -> String {
+    let (x, y) = (operands[0], operands[operands.len().min(2) - 1]);
+    match function {
+        Map::Neg => format!("-{x}"),
+        Map::Abs => format!("fabsf({x})"),
+        Map::Sqrt => format!("sqrtf({x})"),
+        Map::Exp => format!("expf({x})"),
+        Map::Log => format!("logf({x})"),
+        Map::Sin => format!("sinf({x})"),
+        Map::Cos => format!("cosf({x})"),
+        Map::Tanh => format!("tanhf({x})"),
+        Map::Round(format) => format!("widen(to_{}({x}))", number_type(format)),
+        Map::Add => format!("{x} + {y}"),
+        Map::Sub => format!("{x} - {y}"),
+        // The compiler may not fuse this with a sum, as the IR rounds after each operation.
+        Map::Mul => format!("__fmul_rn({x}, {y})"),
+        Map::Div => format!("{x} / {y}"),
+        Map::Max => format!("maximum({x}, {y})"),
+        Map::Min => format!("minimum({x}, {y})"),
+        Map::AtLeast => format!("{x} >= {y} ? 1.0f : 0.0f"),
+        Map::Where => format!("{x} != 0.0f ? {y} : {}", operands[2]),
+    }
+}
+
+fn function_name(reduction: Reduction) -> &'static str {
+    match reduction {
+        Reduction::Sum => "sum",
+        Reduction::Max => "maximum",
+        Reduction::Min => "minimum",
+    }
+}
+
+pub(super) fn literal(number: Real) -> String {
+    match number.get() {
+        f32::INFINITY => "infinity()".to_owned(),
+        f32::NEG_INFINITY => "-infinity()".to_owned(),
+        nan if nan.is_nan() => format!("__uint_as_float({:#x}u)", nan.to_bits()),
+        _ => format!("{number}f"),
+    }
+}
+
+/// `counter · stride`, which is empty if it is zero.
+fn term(counter: &str, stride: usize) -> String {
+    match stride {
+        0 => String::new(),
+        1 => counter.to_owned(),
+        _ => format!("{counter} * {stride}"),
+    }
+}
+
+fn sum(terms: impl IntoIterator<Item = String>) -> String {
+    terms.into_iter().filter(|term| !term.is_empty()).collect::<Vec<_>>().join(" + ")
+}

@@ -1,0 +1,310 @@
+//! Translates a kernel's control flow and addresses to a device function, and finds room for its stages.
+
+use std::collections::BTreeMap;
+
+use dsc_ir::Format;
+use dsc_runtime::abi::PAGE_POSITIONS;
+
+use super::{THREADS, WARP};
+use crate::kernel::{Address, Index, Item, Kernel, Memory, Operator, Stage, StageId, Statement, Tile, TileOp, Var};
+
+/// What every supported chip can give one block.
+const SHARED_BYTES: usize = 96 << 10;
+/// That of the widest load.
+pub(super) const ALIGNMENT: usize = 16;
+/// With fewer rows than this in a block, warps that each took a row would leave most threads idle.
+const LEAST_ROWS_FOR_WARPS: usize = 4;
+
+/// A device function that does one work item.
+pub(super) struct Function {
+    pub(super) source: String,
+    /// The type of each of the kernel's parameters.
+    pub(super) params: Vec<String>,
+    pub(super) shared_bytes: usize,
+    /// For each thread block.
+    pub(super) scratch_bytes: usize,
+}
+
+pub(super) fn translate(name: &str, kernel: &Kernel, rows_per_block: usize) -> Function {
+    let mut translator = Translator {
+        kernel,
+        rows_per_block,
+        team: Team::Block,
+        tiles: BTreeMap::new(),
+        workspaces: Vec::new(),
+        params: vec![Pointee::default(); kernel.params.len()],
+        stages: kernel.stages.iter().map(|&stage| Room::for_stage(stage)).collect(),
+        body: String::new(),
+        depth: 1,
+    };
+    translator.statements(&kernel.prologue);
+    translator.statements(&kernel.body);
+
+    let params: Vec<String> = translator.params.iter().map(Pointee::pointer_type).collect();
+    let named: String = params.iter().enumerate().map(|(index, ty)| format!("\n    {ty} param{index},")).collect();
+    let (stages, shared_bytes, scratch_bytes) = declare(&translator.stages);
+    let source = format!(
+        "DEVICE void {name}({named}\n    char* shared, char* scratch, const Block block, const i64 tile) {{\n{stages}{}}}\n",
+        translator.body
+    );
+    Function { source, params, shared_bytes, scratch_bytes }
+}
+
+/// The threads that carry out a statement together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Team {
+    Block,
+    Warp,
+}
+
+impl Team {
+    /// The call that numbers a member, and the constant that counts them.
+    pub(super) fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Block => ("thread()", "THREADS"),
+            Self::Warp => ("lane()", "WARP"),
+        }
+    }
+}
+
+pub(super) struct Translator<'k> {
+    pub(super) kernel: &'k Kernel,
+    pub(super) rows_per_block: usize,
+    pub(super) team: Team,
+    /// A reduction is listed as the load of its result.
+    pub(super) tiles: BTreeMap<Tile, TileOp>,
+    /// Stages that primitives use during one call, by their size.
+    workspaces: Vec<(usize, StageId)>,
+    params: Vec<Pointee>,
+    stages: Vec<Room>,
+    body: String,
+    depth: usize,
+}
+
+/// What the code has shown of a parameter.
+#[derive(Clone, Copy, Default)]
+struct Pointee {
+    format: Option<Format>,
+    is_stack: bool,
+    is_written: bool,
+}
+
+impl Pointee {
+    fn pointer_type(&self) -> String {
+        let (constant, number) = (if self.is_written { "" } else { "const " }, self.format.map_or("void", number_type));
+        format!("{constant}{number}*{} __restrict__", if self.is_stack { " const*" } else { "" })
+    }
+}
+
+/// The memory of a stage.
+struct Room {
+    format: Format,
+    count: usize,
+    is_per_warp: bool,
+}
+
+impl Room {
+    fn for_stage(stage: Stage) -> Self {
+        let (format, count) = match stage {
+            Stage::Numbers { format, count } => (format, count),
+            // The layout of the prelude's `Softmax`.
+            Stage::Softmax { queries, key_width, value_width } => {
+                (Format::F32, queries * (key_width + value_width + PAGE_POSITIONS + 3))
+            }
+        };
+        Self { format, count, is_per_warp: false }
+    }
+
+    fn copy_bytes(&self) -> usize {
+        (self.count * self.format.bytes()).next_multiple_of(ALIGNMENT)
+    }
+
+    fn bytes(&self) -> usize {
+        self.copy_bytes() * if self.is_per_warp { THREADS / WARP } else { 1 }
+    }
+}
+
+/// The declarations of the stages, and the shared and scratch bytes that they take. The smallest get shared memory first.
+fn declare(stages: &[Room]) -> (String, usize, usize) {
+    let mut order: Vec<usize> = (0..stages.len()).collect();
+    order.sort_by_key(|&index| stages[index].bytes());
+    let (mut lines, mut shared, mut scratch) = (vec![String::new(); stages.len()], 0, 0);
+    for index in order {
+        let room = &stages[index];
+        let (memory, used) =
+            if shared + room.bytes() <= SHARED_BYTES { ("shared", &mut shared) } else { ("scratch", &mut scratch) };
+        let own = if room.is_per_warp { format!(" + warp() * {}", room.copy_bytes()) } else { String::new() };
+        let ty = number_type(room.format);
+        lines[index] = format!("  {ty}* const stage{index} = ({ty}*)({memory} + {used}{own});\n");
+        *used += room.bytes();
+    }
+    (lines.concat(), shared, scratch)
+}
+
+pub(super) fn number_type(format: Format) -> &'static str {
+    match format {
+        Format::F32 => "float",
+        Format::F16 => "f16",
+        Format::Bf16 => "bf16",
+        Format::I32 => "int",
+    }
+}
+
+impl Translator<'_> {
+    fn statements(&mut self, statements: &[Statement]) {
+        for statement in statements {
+            match statement {
+                Statement::Let(var, index) => {
+                    let index = self.index(index);
+                    self.line(format!("const i64 {var} = {index};"));
+                }
+                Statement::Loop { var, start, end, step, body } => {
+                    let start = self.index(start);
+                    self.counted(*var, &start, end, &step.to_string(), body);
+                }
+                Statement::Parallel { var, count, private, body } => self.parallel(*var, count, private, body),
+                Statement::IfLess { left, right, then, otherwise } => {
+                    let (left, right) = (self.index(left), self.index(right));
+                    self.block(format!("if ({left} < {right})"), |this| this.statements(then));
+                    self.block("else", |this| this.statements(otherwise));
+                }
+                Statement::Define(tile, op) => self.define(*tile, op),
+                Statement::Store(window, tile) => self.store(window, *tile),
+                Statement::Dot(dot) => self.dot(dot),
+                Statement::TopK { values, len, k, output } => self.top_k(values, *len, *k, output),
+                Statement::Sort { choices, slots, groups, output } => self.sort(choices, slots, *groups, output),
+                Statement::AttendBegin { state, queries, rows, position, scale } => {
+                    self.attend_begin(*state, queries, rows, position, *scale);
+                }
+                Statement::AttendTile { state, keys, values, count, position } => {
+                    self.attend_tile(*state, keys, values, count, position);
+                }
+                Statement::AttendEnd { state, output } => self.attend_end(*state, output),
+            }
+        }
+    }
+
+    fn counted(&mut self, var: Var, start: &str, end: &Index, step: &str, body: &[Statement]) {
+        let end = self.index(end);
+        // The bodies are long, and unrolling them would only cost registers.
+        self.line("#pragma unroll 1");
+        self.block(format!("for (i64 {var} = {start}; {var} < {end}; {var} += {step})"), |this| this.statements(body));
+    }
+
+    fn parallel(&mut self, var: Var, count: &Index, private: &[StageId], body: &[Statement]) {
+        if self.most_rows(count) < LEAST_ROWS_FOR_WARPS || self.team == Team::Warp {
+            return self.counted(var, "0", count, "1", body);
+        }
+        private.iter().for_each(|stage| self.stages[stage.0].is_per_warp = true);
+        self.team = Team::Warp;
+        self.counted(var, "warp()", count, "WARPS", body);
+        self.team = Team::Block;
+        self.meet();
+    }
+
+    /// The most that a count of rows can be: it is a constant, the block's rows, or the positions of a page.
+    pub(super) fn most_rows(&self, count: &Index) -> usize {
+        match count {
+            Index::Constant(rows) => *rows,
+            Index::Item(Item::Rows) => self.rows_per_block,
+            _ => PAGE_POSITIONS,
+        }
+    }
+
+    pub(super) fn index(&mut self, index: &Index) -> String {
+        match index {
+            Index::Constant(constant) => constant.to_string(),
+            Index::Var(var) => var.to_string(),
+            Index::Item(Item::FirstRow) => "(i64)block.first_row".to_owned(),
+            Index::Item(Item::Rows) => "(i64)block.rows".to_owned(),
+            Index::Item(Item::Group) => "(i64)block.group".to_owned(),
+            Index::Item(Item::Tile) => "tile".to_owned(),
+            Index::Read(address) => format!("(i64){}", self.element(address, "")),
+            Index::Binary(operator, operands) => {
+                let [left, right] = operands.each_ref().map(|operand| {
+                    let needs_brackets = matches!(operand, Index::Binary(inner, _) if !binds_first(*inner, *operator));
+                    let text = self.index(operand);
+                    if needs_brackets { format!("({text})") } else { text }
+                });
+                match operator.symbol() {
+                    Some(symbol) => format!("{left} {symbol} {right}"),
+                    None => format!("at_most({left}, {right})"),
+                }
+            }
+        }
+    }
+
+    fn base(&mut self, address: &Address) -> String {
+        match &address.memory {
+            Memory::Stage(stage) => stage.to_string(),
+            Memory::Param(param) => {
+                self.params[*param].format = Some(address.format);
+                format!("param{param}")
+            }
+            Memory::Stacked(param, entry) => {
+                self.params[*param] = Pointee { format: Some(address.format), is_stack: true, is_written: false };
+                format!("param{param}[{}]", self.index(entry))
+            }
+        }
+    }
+
+    pub(super) fn pointer(&mut self, address: &Address) -> String {
+        let base = self.base(address);
+        if address.offset == Index::ZERO { base } else { format!("{base} + ({})", self.index(&address.offset)) }
+    }
+
+    /// The number that lies `further` on from `address`. That is a sum, and may be empty.
+    pub(super) fn element(&mut self, address: &Address, further: &str) -> String {
+        let (base, offset) = (self.base(address), self.index(&address.offset));
+        match (&address.offset, further) {
+            (_, "") => format!("{base}[{offset}]"),
+            (&Index::Constant(0), _) => format!("{base}[{further}]"),
+            _ => format!("{base}[{offset} + {further}]"),
+        }
+    }
+
+    pub(super) fn note_write(&mut self, address: &Address) {
+        if let Memory::Param(param) = address.memory {
+            self.params[param].is_written = true;
+        }
+    }
+
+    /// A new stage of f32 for the current team.
+    pub(super) fn add_stage(&mut self, count: usize) -> StageId {
+        self.stages.push(Room { format: Format::F32, count, is_per_warp: self.team == Team::Warp });
+        StageId(self.stages.len() - 1)
+    }
+
+    /// A stage of f32 that the block may use until it next meets.
+    pub(super) fn workspace(&mut self, count: usize) -> StageId {
+        if let Some(&(_, stage)) = self.workspaces.iter().find(|(size, _)| *size == count) {
+            return stage;
+        }
+        let stage = self.add_stage(count);
+        self.workspaces.push((count, stage));
+        stage
+    }
+
+    /// Makes what the team has written visible to all of it, and its reads finished.
+    pub(super) fn meet(&mut self) {
+        self.line(if self.team == Team::Block { "__syncthreads();" } else { "__syncwarp();" });
+    }
+
+    pub(super) fn line(&mut self, text: impl AsRef<str>) {
+        self.body += &format!("{}{}\n", "  ".repeat(self.depth), text.as_ref());
+    }
+
+    pub(super) fn block(&mut self, header: impl AsRef<str>, body: impl FnOnce(&mut Self)) {
+        self.line(format!("{} {{", header.as_ref()).trim_start());
+        self.depth += 1;
+        body(self);
+        self.depth -= 1;
+        self.line("}");
+    }
+}
+
+/// Whether `inner` needs no brackets on either side of `outer`.
+fn binds_first(inner: Operator, outer: Operator) -> bool {
+    use Operator::{Add, Min, Mul, Sub};
+    matches!((inner, outer), (Min, _) | (_, Min | Add) | (Mul, Sub))
+}
