@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use crate::artifact::FORMAT_VERSION;
+use crate::cuda::CudaError;
 use crate::footprint::Footprint;
 use crate::primitives::Isa;
 use crate::threads::MAX_THREADS;
@@ -138,13 +139,25 @@ pub enum Error {
     #[error("the model gave {value} as the logit of token id {token}")]
     #[diagnostic(help("the weights may be damaged; if --exact gives the same, fetch them again"))]
     NonFiniteLogits { token: usize, value: f32 },
+
+    #[error("{name} is {found}")]
+    #[diagnostic(help("it must be {expected}"))]
+    BadChoice { name: &'static str, found: f32, expected: &'static str },
+
+    #[error("a model that was compiled for a CPU does not choose tokens")]
+    #[diagnostic(help("take a plain step, and sample from its logits"))]
+    CannotChoose,
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Cuda(#[from] CudaError),
 }
 
 const OTHER_CHECKPOINT: &str =
     "the checkpoint is not the one that the artifact was compiled for, or is damaged; compile again";
 
 /// A byte count in the largest unit that it reaches.
-fn size(bytes: u64) -> String {
+pub(crate) fn size(bytes: u64) -> String {
     let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
     match units.into_iter().find(|&(unit, _)| bytes as f64 >= unit) {
         Some((unit, symbol)) => format!("{:.1} {symbol}", bytes as f64 / unit),

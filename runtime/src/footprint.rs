@@ -3,20 +3,23 @@
 //! Sizes saturate, so that an absurd model is refused for its size instead of overflowing.
 
 use crate::abi::{PAGE_POSITIONS, WORKSPACE_BYTES};
+use crate::cuda::Placement;
 use crate::executable::{Code, Executable, Limits, Weight};
 use crate::session::table_bytes;
 use crate::threads::Padded;
 
-/// The memory that a [`crate::Session`] maps. Code and launch lists, which are small, are not counted.
+/// The memory that a [`crate::Session`] maps or, for CUDA, allocates on the device.
+///
+/// Code and launch lists, which are small, are not counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
-    /// Mapped from the checkpoint, so this may exceed the machine's memory.
+    /// A CPU maps these from the checkpoint, so they may exceed the machine's memory.
     pub weight_bytes: u64,
     /// The page pools of all caches.
     pub cache_bytes: u64,
     /// The values that pass between kernels.
     pub arena_bytes: u64,
-    /// Scratch, workspaces and the tables of a step.
+    /// Scratch, workspaces and the tables of a step. For CUDA, also constants and the padding between tensors.
     pub thread_bytes: u64,
 }
 
@@ -33,18 +36,20 @@ impl Footprint {
 }
 
 impl Executable {
-    /// The memory of a session with these limits and this many threads.
+    /// The memory of a session with these limits and this many threads, which CUDA does not use.
     pub fn footprint(&self, limits: Limits, threads: usize) -> Footprint {
-        Footprint {
-            weight_bytes: sum(self.weights.iter().map(Weight::stored_bytes)),
-            cache_bytes: sum(self.caches.iter().map(|&position_bytes| limits.pool_bytes(position_bytes))),
-            arena_bytes: self.arena_bytes as u64,
-            thread_bytes: sum([
+        let weight_bytes = sum(self.weights.iter().map(Weight::stored_bytes));
+        let cache_bytes = sum(self.caches.iter().map(|&position_bytes| limits.pool_bytes(position_bytes)));
+        let tensors = Footprint { weight_bytes, cache_bytes, arena_bytes: self.arena_bytes as u64, thread_bytes: 0 };
+        let thread_bytes = match &self.code {
+            Code::Cpu(_) => sum([
                 self.bytes_per_thread().saturating_mul(threads),
                 table_bytes(self, limits),
                 limits.pages().saturating_mul(size_of::<u32>()),
             ]),
-        }
+            Code::Cuda(code) => Placement::new(self, code, limits).bytes().saturating_sub(tensors.total()),
+        };
+        Footprint { thread_bytes, ..tensors }
     }
 
     /// A workspace and then the largest scratch, padded so that no two threads share a cache line.

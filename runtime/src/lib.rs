@@ -7,6 +7,7 @@
 pub mod abi;
 mod artifact;
 mod code;
+pub mod cuda;
 mod error;
 pub mod executable;
 #[cfg(test)]
@@ -24,7 +25,7 @@ pub use crate::artifact::Artifact;
 pub use crate::error::{Error, Result};
 pub use crate::footprint::Footprint;
 pub use crate::host::{available_memory, cpu_name};
-pub use crate::session::{Memory, Options, Segment, SequenceId, Session};
+pub use crate::session::{Choice, Memory, Options, Segment, SequenceId, Session};
 pub use crate::weights::Weights;
 
 #[cfg(test)]

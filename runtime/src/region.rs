@@ -17,10 +17,11 @@ pub(crate) struct Region<T> {
 }
 
 /// A type for which every pattern of bits is a value.
-pub(crate) trait Integer {}
-impl Integer for u8 {}
-impl Integer for u32 {}
-impl Integer for i32 {}
+pub(crate) trait Plain {}
+impl Plain for u8 {}
+impl Plain for u32 {}
+impl Plain for i32 {}
+impl Plain for f32 {}
 
 /// The size of memory page to ask the system for.
 #[derive(Clone, Copy)]
@@ -31,7 +32,7 @@ pub(crate) enum Paging {
     Huge,
 }
 
-impl<T: Integer> Region<T> {
+impl<T: Plain> Region<T> {
     pub(crate) fn new(len: usize, paging: Paging, purpose: &'static str) -> Result<Self> {
         let mapping = MmapRaw::from(map(len.saturating_mul(size_of::<T>()), purpose)?);
         advise(&mapping, paging);
@@ -43,7 +44,7 @@ impl<T: Integer> Region<T> {
     }
 }
 
-impl<T: Integer> Deref for Region<T> {
+impl<T: Plain> Deref for Region<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -52,7 +53,7 @@ impl<T: Integer> Deref for Region<T> {
     }
 }
 
-impl<T: Integer> DerefMut for Region<T> {
+impl<T: Plain> DerefMut for Region<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`, and the borrow is exclusive.
         unsafe { slice::from_raw_parts_mut(self.mapping.as_mut_ptr().cast(), self.mapping.len() / size_of::<T>()) }

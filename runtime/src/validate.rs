@@ -10,6 +10,9 @@ const MAX_COUNT: usize = i32::MAX as usize;
 /// No machine has this much, and sums of a few such sizes cannot overflow.
 const MAX_BYTES: usize = 1 << 48;
 
+/// The choice of a token sums this many probabilities in fixed point.
+const MAX_CUDA_VOCABULARY: usize = 1 << 23;
+
 /// What is wrong, as a clause.
 type Check = Result<(), String>;
 
@@ -59,8 +62,12 @@ impl Executable {
         }
         for chip in &code.chips {
             equal("the number of a chip's modules", chip.modules.len(), modules.len())?;
-            chip.modules.iter().try_for_each(|cubin| count("the size of a cubin", cubin.len()))?;
+            // The driver would read anything else as text, up to a zero that might not come.
+            if !chip.modules.iter().all(|cubin| cubin.starts_with(b"\x7fELF")) {
+                return Err(format!("a module for sm_{} is not a cubin", chip.sm));
+            }
         }
+        at_most("the vocabulary", self.vocabulary, MAX_CUDA_VOCABULARY)?;
         index("module", code.support_module, modules)?;
         at_most("the size of the scratch", code.scratch_bytes, MAX_BYTES)?;
         for function in &code.functions {
@@ -161,6 +168,7 @@ fn index<T>(name: &str, index: usize, list: &[T]) -> Check {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::executable::{Chip, CudaFunction};
     use crate::fixtures;
 
     #[test]
@@ -192,6 +200,42 @@ mod tests {
             let mut executable = fixtures::executable();
             spoil(&mut executable);
             let problem = executable.validate().unwrap_err();
+            assert!(problem.contains(expected), "{problem}");
+        }
+    }
+
+    #[test]
+    fn each_inconsistency_in_cuda_code_is_named() {
+        let launch = CudaLaunch { function: 0, blocks: 1, arguments: vec![Argument::Scratch] };
+        let sound = CudaCode {
+            chips: [80, 90].map(|sm| Chip { sm, modules: vec![b"\x7fELF".to_vec()] }).into(),
+            functions: vec![CudaFunction { name: "entry".into(), module: 0, threads: 32, shared_bytes: 0 }],
+            launches: vec![vec![launch]; 2],
+            support_module: 0,
+            scratch_bytes: 0,
+        };
+        type Spoil = fn(&mut CudaCode);
+        let cases: [(Spoil, &str); 13] = [
+            (|c| c.chips.clear(), "no chip"),
+            (|c| c.chips.reverse(), "out of order"),
+            (|c| c.chips[1].modules.clear(), "modules is 0, and should be 1"),
+            (|c| c.chips[1].modules[0].clear(), "sm_90 is not a cubin"),
+            (|c| c.support_module = 3, "module 3"),
+            (|c| c.functions[0].module = 2, "module 2"),
+            (|c| c.functions[0].threads = 0, "threads in a block is 0"),
+            (|c| c.functions[0].name.push('\0'), "holds a zero"),
+            (|c| c.launches.truncate(1), "launch lists is 1"),
+            (|c| c.launches[1].clear(), "in plan 1, the number of CUDA launches is 0"),
+            (|c| c.launches[0][0].function = 1, "in plan 0, function 1"),
+            (|c| c.launches[0][0].blocks = 0, "blocks in a grid is 0"),
+            (|c| c.launches[0][0].arguments.push(Argument::Stack(4)), "stack 4"),
+        ];
+        let validate = |code| Executable { code: Code::Cuda(code), ..fixtures::executable() }.validate();
+        assert_eq!(validate(sound.clone()), Ok(()));
+        for (spoil, expected) in cases {
+            let mut code = sound.clone();
+            spoil(&mut code);
+            let problem = validate(code).unwrap_err();
             assert!(problem.contains(expected), "{problem}");
         }
     }

@@ -6,10 +6,10 @@ use crate::error::{Error, Result};
 use crate::executable::{Executable, Limits};
 use crate::region::{Paging, Region};
 
-pub(super) struct Buffers {
-    pub(super) arena: Region<u8>,
+pub(crate) struct Buffers {
+    pub(crate) arena: Region<u8>,
     /// One for each cache.
-    pub(super) pools: Vec<Region<u8>>,
+    pub(crate) pools: Vec<Region<u8>>,
 }
 
 impl Buffers {
@@ -39,7 +39,7 @@ pub(super) fn check_finite(logits: &[f32], vocabulary: usize) -> Result<()> {
     Err(Error::NonFiniteLogits { token: first % vocabulary, value: logits[first] })
 }
 
-/// A session's memory between two launches.
+/// A session's memory between two launches. For CUDA it is a copy.
 pub struct Memory<'a> {
     pub(super) executable: &'a Executable,
     pub(super) buffers: &'a Buffers,

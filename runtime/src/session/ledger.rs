@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::abi::PAGE_POSITIONS;
 use crate::error::{Error, Result};
 use crate::executable::Limits;
-use crate::region::{Address, Paging, Region};
+use crate::region::{Paging, Region};
 
 /// An open sequence of one [`crate::Session`]. No two that a process opens are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,13 +17,23 @@ pub struct SequenceId {
     serial: u64,
 }
 
-pub(super) struct Ledger {
+/// When a sequence's page numbers are settled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Allotment {
+    /// As it grows.
+    OnDemand,
+    /// From the start: each slot has its own stretch of the pool, so a device's copy of the table never goes stale.
+    Fixed,
+}
+
+pub(crate) struct Ledger {
     slots: Vec<Option<Sequence>>,
     pages_per_sequence: usize,
     /// What kernels know as [`crate::executable::Argument::Pages`]: a stretch of page numbers for each slot.
     page_table: Region<u32>,
     /// The last is taken next, so that memory which has been touched is used again first.
     free_pages: Vec<u32>,
+    allotment: Allotment,
 }
 
 #[derive(Clone, Copy)]
@@ -35,12 +45,18 @@ struct Sequence {
 }
 
 impl Ledger {
-    pub(super) fn new(limits: Limits) -> Result<Self> {
+    pub(super) fn new(limits: Limits, allotment: Allotment) -> Result<Self> {
+        let mut page_table = Region::new(limits.pages(), Paging::Small, "the page table")?;
+        let mut free_pages: Vec<u32> = (0..limits.pages() as u32).rev().collect();
+        if allotment == Allotment::Fixed {
+            page_table.fill_with(|| free_pages.pop().expect("there is a page for each entry"));
+        }
         Ok(Self {
             slots: vec![None; limits.max_batch],
             pages_per_sequence: limits.pages_per_sequence(),
-            page_table: Region::new(limits.pages(), Paging::Small, "the page table")?,
-            free_pages: (0..limits.pages() as u32).rev().collect(),
+            page_table,
+            free_pages,
+            allotment,
         })
     }
 
@@ -95,17 +111,25 @@ impl Ledger {
         &self.page_table[self.first_page(id)..][..self.sequence(id).pages]
     }
 
-    pub(super) fn page_table(&self) -> Address {
-        self.page_table.address()
+    /// The pages of all open sequences.
+    pub(crate) fn held_pages(&self) -> impl Iterator<Item = u32> {
+        let stretches = self.slots.iter().zip(self.page_table.chunks(self.pages_per_sequence));
+        stretches.flat_map(|(slot, pages)| &pages[..slot.map_or(0, |sequence| sequence.pages)]).copied()
+    }
+
+    pub(crate) fn page_table(&self) -> &Region<u32> {
+        &self.page_table
     }
 
     fn resize(&mut self, id: SequenceId, length: usize, capacity: usize) {
         let (held, pages, first) = (self.sequence(id).pages, capacity.div_ceil(PAGE_POSITIONS), self.first_page(id));
         let table = &mut self.page_table[first..][..self.pages_per_sequence];
-        if pages > held {
-            table[held..pages].fill_with(|| self.free_pages.pop().expect("the pool has pages for every context"));
-        } else {
-            self.free_pages.extend(table[pages..held].iter().rev());
+        match self.allotment {
+            Allotment::OnDemand if pages > held => {
+                table[held..pages].fill_with(|| self.free_pages.pop().expect("the pool has pages for every context"));
+            }
+            Allotment::OnDemand => self.free_pages.extend(table[pages..held].iter().rev()),
+            Allotment::Fixed => {}
         }
         self.slots[id.slot] = Some(Sequence { serial: id.serial, length, pages });
     }
@@ -130,7 +154,8 @@ mod tests {
 
     #[test]
     fn closed_and_foreign_ids_are_detected() {
-        let (mut ledger, mut other) = (Ledger::new(LIMITS).unwrap(), Ledger::new(LIMITS).unwrap());
+        let (mut ledger, mut other) =
+            (Ledger::new(LIMITS, Allotment::OnDemand).unwrap(), Ledger::new(LIMITS, Allotment::OnDemand).unwrap());
         let ids = [(); 3].map(|()| ledger.open().unwrap());
         assert!(matches!(ledger.open(), Err(Error::TooManySequences { sequences: 4, limit: 3 })));
         ledger.close(ids[1]);
@@ -141,7 +166,7 @@ mod tests {
     #[test]
     fn pages_are_never_shared_lost_or_moved() {
         let mut random = ChaCha8Rng::seed_from_u64(2);
-        let mut ledger = Ledger::new(LIMITS).unwrap();
+        let mut ledger = Ledger::new(LIMITS, Allotment::OnDemand).unwrap();
         let mut sequences = [(); 3].map(|()| (ledger.open().unwrap(), 0));
         for _ in 0..2000 {
             let (id, length) = &mut sequences[random.random_range(0..3)];

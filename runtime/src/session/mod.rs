@@ -1,12 +1,15 @@
 //! A model that is ready to run: its memory, its threads and its open sequences.
 //!
 //! All allocation and all resolving of addresses happen in [`Session::new`]. A step checks its [`batch`], reserves
-//! pages in the [`ledger`], fills the [`tables`], has the [`executor`] run one plan of the [`program`], and commits.
+//! pages in the [`ledger`], fills the [`tables`], has the [`device`] run one plan, and commits.
 
 mod batch;
 mod blocks;
 mod buffers;
+mod choice;
+mod device;
 mod executor;
+mod layout;
 mod ledger;
 mod options;
 mod program;
@@ -15,20 +18,20 @@ mod tables;
 mod tests;
 
 use std::fmt;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use self::batch::Batch;
 pub use self::batch::Segment;
-use self::buffers::Buffers;
+pub(crate) use self::buffers::Buffers;
 pub use self::buffers::Memory;
-use self::executor::Executor;
-use self::ledger::Ledger;
+pub use self::choice::Choice;
+use self::device::Device;
+use self::ledger::Allotment;
+pub(crate) use self::ledger::Ledger;
 pub use self::ledger::SequenceId;
 pub use self::options::Options;
-use self::program::{Operands, Program};
-use self::tables::Tables;
-pub(crate) use self::tables::table_bytes;
+pub(crate) use self::tables::{Tables, table_bytes};
 use crate::error::{Error, Result};
 use crate::executable::{Code, Executable};
 use crate::host;
@@ -39,41 +42,31 @@ pub struct Session {
     executable: Arc<Executable>,
     weights: Arc<Weights>,
     options: Options,
-    buffers: Buffers,
     ledger: Ledger,
     tables: Tables,
     /// Points into the fields above, so none of them may be replaced.
-    program: Program,
-    executor: Executor,
+    device: Device,
 }
 
 impl Session {
-    /// Loads the code, maps the memory that [`Executable::footprint`] counts and starts the threads.
+    /// Loads the code, maps the memory that [`Executable::footprint`] counts and starts the threads. For CUDA code
+    /// it opens the first GPU instead, and uploads the weights.
     ///
     /// Steps will run the executable's machine code, so it must come from a source that is trusted.
     pub fn new(executable: Arc<Executable>, weights: Arc<Weights>, options: Options) -> Result<Self> {
         executable.validate().map_err(|problem| Error::Inconsistent { problem })?;
-        let Code::Cpu(code) = &executable.code else {
-            return Err(Error::WrongArchitecture { compiled: "CUDA".to_owned() });
-        };
-        host::check_cpu(code)?;
         options.check(&executable)?;
         if weights.table() != executable.weights {
             return Err(Error::ForeignWeights);
         }
-        let buffers = Buffers::new(&executable, options.limits)?;
-        let ledger = Ledger::new(options.limits)?;
-        let tables = Tables::new(&executable, options.limits)?;
-        let operands = Operands {
-            executable: &executable,
-            weights: &weights,
-            buffers: &buffers,
-            ledger: &ledger,
-            tables: &tables,
+        let allotment = match executable.code {
+            Code::Cpu(_) => Allotment::OnDemand,
+            Code::Cuda(_) => Allotment::Fixed,
         };
-        let program = Program::bind(code, operands, options.isa)?;
-        let executor = Executor::new(&executable, options.limits.max_batch, options.threads)?;
-        Ok(Self { executable, weights, options, buffers, ledger, tables, program, executor })
+        let ledger = Ledger::new(options.limits, allotment)?;
+        let tables = Tables::new(&executable, options.limits)?;
+        let device = Device::new(&executable, &weights, &options, &ledger, &tables)?;
+        Ok(Self { executable, weights, options, ledger, tables, device })
     }
 
     /// The executable that it runs.
@@ -89,6 +82,19 @@ impl Session {
     /// The options that it was made with.
     pub fn options(&self) -> &Options {
         &self.options
+    }
+
+    /// The name that the CPU or the GPU's driver reports.
+    pub fn device_name(&self) -> String {
+        match &self.device {
+            Device::Cpu(_) => host::cpu_name(),
+            Device::Cuda(gpu) => gpu.name().to_owned(),
+        }
+    }
+
+    /// Whether [`Self::step_choosing`] can be used.
+    pub fn chooses_tokens(&self) -> bool {
+        matches!(self.device, Device::Cuda(_))
     }
 
     /// Starts an empty sequence, unless `max_batch` are open already.
@@ -125,16 +131,40 @@ impl Session {
     /// It allocates nothing. After an error, every sequence is as it was.
     pub fn step(&mut self, segments: &[Segment<'_>]) -> Result<&[f32]> {
         let batch = self.check(segments)?;
-        let plan = self.executable.plans.partition_point(|plan| plan.max_rows < batch.rows);
-        self.begin(plan, &batch);
-        self.run(plan, 0..self.program.plans[plan].launches.len());
-        self.finish(plan, &batch)?;
+        let plan = self.plan_for(&batch);
+        self.attempt(plan, &batch, |session| {
+            // SAFETY: the step has just been begun.
+            unsafe { session.device.run(plan, None, &session.tables)? };
+            session.check_logits(plan, &batch).map(ControlFlow::Continue)
+        })?;
         Ok(self.logits(plan, &batch))
+    }
+
+    /// Like [`Self::step`], but returns a token for each wanted row, and leaves the logits on the device.
+    ///
+    /// It is one graph launch. While each step feeds back the tokens of the last, for the same sequences and with the
+    /// same `choice`, nothing is sent to the device and only the tokens come from it.
+    pub fn step_choosing(&mut self, segments: &[Segment<'_>], choice: &Choice) -> Result<&[u32]> {
+        let vocabulary = self.executable.vocabulary;
+        let (batch, choice) = (self.check(segments)?, choice.encode(vocabulary)?);
+        let plan = self.plan_for(&batch);
+        self.attempt(plan, &batch, |session| {
+            let Device::Cuda(gpu) = &mut session.device else { return Err(Error::CannotChoose) };
+            // SAFETY: the step has just been begun.
+            unsafe { gpu.run_choosing(plan, &session.tables, &choice, batch.wanted)? };
+            if let Some(token) = gpu.chosen()[..batch.wanted].iter().copied().find(|&id| id as usize >= vocabulary) {
+                session.check_logits(plan, &batch)?;
+                return Err(Error::Inconsistent { problem: format!("token id {token} was chosen from finite logits") });
+            }
+            Ok(ControlFlow::Continue(()))
+        })?;
+        let Device::Cuda(gpu) = &self.device else { unreachable!("only a GPU completes such a step") };
+        Ok(&gpu.chosen()[..batch.wanted])
     }
 
     /// Takes a step by the given plan, and calls `observe` with each launch's number once it has run.
     ///
-    /// All threads are idle meanwhile. A `Break` abandons the step, which leaves every sequence as it was.
+    /// The device is idle meanwhile. A `Break` abandons the step, which leaves every sequence as it was.
     pub fn step_observed(
         &mut self,
         plan: usize,
@@ -147,47 +177,70 @@ impl Session {
         if batch.rows > limit {
             return Err(Error::TooManyRows { rows: batch.rows, limit });
         }
-        self.begin(plan, &batch);
-        for launch in 0..self.program.plans[plan].launches.len() {
-            self.run(plan, launch..launch + 1);
-            let memory = Memory { executable: &self.executable, buffers: &self.buffers, ledger: &self.ledger };
-            if observe(launch, &memory).is_break() {
-                self.abandon(&batch);
-                return Ok(());
+        self.attempt(plan, &batch, |session| {
+            let Self { executable, options, ledger, tables, device, .. } = session;
+            let mut copy = None;
+            for launch in 0..executable.plans[plan].launches.len() {
+                // SAFETY: the step has been begun, and its launches run in order.
+                unsafe { device.run(plan, Some(launch), tables)? };
+                let buffers = match device {
+                    Device::Cpu(cpu) => &cpu.buffers,
+                    Device::Cuda(gpu) => {
+                        let copy = match &mut copy {
+                            Some(copy) => copy,
+                            none => none.insert(Buffers::new(executable, options.limits)?),
+                        };
+                        gpu.fetch_memory(executable, ledger, copy)?;
+                        copy
+                    }
+                };
+                if observe(launch, &Memory { executable, buffers, ledger }).is_break() {
+                    return Ok(ControlFlow::Break(()));
+                }
             }
-        }
-        self.finish(plan, &batch)
+            session.check_logits(plan, &batch).map(ControlFlow::Continue)
+        })
     }
 
     fn check<'a>(&self, segments: &'a [Segment<'a>]) -> Result<Batch<'a>> {
         Batch::new(segments, &self.ledger, self.options.limits, self.executable.vocabulary)
     }
 
-    fn begin(&mut self, plan: usize, batch: &Batch<'_>) {
+    fn plan_for(&self, batch: &Batch<'_>) -> usize {
+        self.executable.plans.partition_point(|plan| plan.max_rows < batch.rows)
+    }
+
+    /// Begins a step that fits `plan`: reserves its pages and fills the tables. Commits it if `run` says to continue.
+    fn attempt(
+        &mut self,
+        plan: usize,
+        batch: &Batch<'_>,
+        run: impl FnOnce(&mut Self) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
         batch.segments.iter().for_each(|segment| self.ledger.reserve(segment.sequence, segment.tokens.len()));
-        self.tables.fill(&self.program.plans[plan].layout, batch.segments, &self.ledger);
+        self.tables.fill(plan, batch.segments, &self.ledger);
+        let outcome = run(self);
+        let is_complete = matches!(outcome, Ok(ControlFlow::Continue(())));
+        for segment in batch.segments {
+            self.ledger.commit(segment.sequence, if is_complete { segment.tokens.len() } else { 0 });
+        }
+        outcome.map(drop)
     }
 
-    /// Runs the next launches of the step that was begun.
-    fn run(&mut self, plan: usize, launches: Range<usize>) {
-        // SAFETY: `begin` reserved pages and filled the tables for a checked batch that fits this plan. The session
-        // owns the program's operands, and is borrowed exclusively.
-        unsafe { self.executor.run(&self.program, &self.program.plans[plan].launches[launches], &self.tables) };
-    }
-
-    fn finish(&mut self, plan: usize, batch: &Batch<'_>) -> Result<()> {
+    /// Brings the logits of a step that has run to the host, and refuses any that are not finite.
+    fn check_logits(&mut self, plan: usize, batch: &Batch<'_>) -> Result<()> {
+        if let Device::Cuda(gpu) = &mut self.device {
+            gpu.fetch_logits(plan, batch.wanted * self.executable.vocabulary)?;
+        }
         buffers::check_finite(self.logits(plan, batch), self.executable.vocabulary)
-            .inspect_err(|_| self.abandon(batch))?;
-        batch.segments.iter().for_each(|segment| self.ledger.commit(segment.sequence, segment.tokens.len()));
-        Ok(())
-    }
-
-    fn abandon(&mut self, batch: &Batch<'_>) {
-        batch.segments.iter().for_each(|segment| self.ledger.commit(segment.sequence, 0));
     }
 
     fn logits(&self, plan: usize, batch: &Batch<'_>) -> &[f32] {
-        self.buffers.floats(self.executable.plans[plan].output, batch.wanted * self.executable.vocabulary)
+        let len = batch.wanted * self.executable.vocabulary;
+        match &self.device {
+            Device::Cpu(cpu) => cpu.buffers.floats(self.executable.plans[plan].output, len),
+            Device::Cuda(gpu) => &gpu.logits()[..len],
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The choices that are left until a model is run.
 
 use crate::error::{Error, Result};
-use crate::executable::{Executable, Limits};
+use crate::executable::{Code, Executable, Limits};
 use crate::host;
 use crate::primitives::Isa;
 use crate::threads::MAX_THREADS;
@@ -30,7 +30,7 @@ impl Options {
         }
     }
 
-    /// Refuses what the executable or this machine does not allow.
+    /// Refuses what the executable or this machine does not allow. A GPU is checked when it is opened.
     pub(super) fn check(&self, executable: &Executable) -> Result<()> {
         let Self { threads, isa, limits, .. } = *self;
         if !(1..=MAX_THREADS).contains(&threads) {
@@ -44,6 +44,8 @@ impl Options {
                 return Err(Error::LimitOutOfRange { name, requested, compiled });
             }
         }
+        let Code::Cpu(code) = &executable.code else { return Ok(()) };
+        host::check_cpu(code)?;
         let needed = executable.footprint(limits, threads);
         match host::available_memory() {
             Some(available) if available < needed.working_bytes() => {

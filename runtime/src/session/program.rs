@@ -2,34 +2,30 @@
 
 use super::buffers::Buffers;
 use super::ledger::Ledger;
-use super::tables::{Layout, Tables};
+use super::tables::Tables;
 use crate::abi::{KernelFn, PrimitiveFn};
 use crate::code::Code;
 use crate::error::Result;
-use crate::executable::{Argument, Blocks, Call, CpuCode, Executable, Plan};
+use crate::executable::{Argument, Blocks, Call, CpuCode, Executable};
 use crate::primitives::{self, Isa};
 use crate::region::Address;
 use crate::weights::Weights;
 
 /// It may be run for as long as everything in its [`Operands`] lives.
 pub(super) struct Program {
-    pub(super) plans: Vec<BoundPlan>,
+    /// The calls of each launch of each plan.
+    pub(super) plans: Vec<Vec<Vec<BoundCall>>>,
     pub(super) primitives: Vec<PrimitiveFn>,
     // The calls point into these two.
     _code: Code,
     _stacks: Vec<Vec<Address>>,
 }
 
-pub(super) struct BoundPlan {
-    pub(super) layout: Layout,
-    pub(super) launches: Vec<Vec<BoundCall>>,
-}
-
 /// A [`Call`] that is ready to run.
 pub(super) struct BoundCall {
     pub(super) kernel: KernelFn,
     pub(super) arguments: Box<[Address]>,
-    /// As the plan's [`Layout`] numbers it.
+    /// As the plan's layout numbers it.
     pub(super) space: usize,
     pub(super) blocks: Blocks,
     pub(super) rows_per_block: usize,
@@ -55,7 +51,7 @@ impl Program {
             stacks: executable.stacks.iter().map(stack).collect(),
         };
         Ok(Self {
-            plans: executable.plans.iter().map(|plan| binder.plan(plan)).collect(),
+            plans: (0..executable.plans.len()).map(|plan| binder.plan(plan)).collect(),
             primitives: code.imports.iter().map(|&primitive| primitives::resolve(primitive, isa)).collect(),
             _code: binder.code,
             _stacks: binder.stacks,
@@ -70,24 +66,23 @@ struct Binder<'a> {
 }
 
 impl Binder<'_> {
-    fn plan(&self, plan: &Plan) -> BoundPlan {
-        let layout = Layout::of(plan);
-        let launch = |calls: &Vec<Call>| calls.iter().map(|call| self.call(call, &layout)).collect();
-        BoundPlan { launches: plan.launches.iter().map(launch).collect(), layout }
+    fn plan(&self, plan: usize) -> Vec<Vec<BoundCall>> {
+        let launch = |calls: &Vec<Call>| calls.iter().map(|call| self.call(call, plan)).collect();
+        self.operands.executable.plans[plan].launches.iter().map(launch).collect()
     }
 
-    fn call(&self, call: &Call, layout: &Layout) -> BoundCall {
+    fn call(&self, call: &Call, plan: usize) -> BoundCall {
         BoundCall {
             kernel: self.code.entry(call.kernel),
-            arguments: call.arguments.iter().map(|&argument| self.address(argument, layout)).collect(),
-            space: layout.space(call.space),
+            arguments: call.arguments.iter().map(|&argument| self.address(argument, plan)).collect(),
+            space: self.operands.tables.layout(plan).space(call.space),
             blocks: call.blocks,
             rows_per_block: call.rows_per_block,
             tiles: call.tiles,
         }
     }
 
-    fn address(&self, argument: Argument, layout: &Layout) -> Address {
+    fn address(&self, argument: Argument, plan: usize) -> Address {
         let Operands { executable, weights, buffers, ledger, tables } = self.operands;
         match argument {
             Argument::Arena { offset, .. } => buffers.arena.address().plus(offset),
@@ -95,8 +90,8 @@ impl Binder<'_> {
             Argument::Stack(stack) => Address::of(&self.stacks[stack]),
             Argument::Constant(constant) => Address::of(&executable.constants[constant]),
             Argument::Cache(cache) => buffers.pools[cache].address(),
-            Argument::Pages => ledger.page_table(),
-            Argument::Table(space, field) => tables.address(layout, space, field),
+            Argument::Pages => ledger.page_table().address(),
+            Argument::Table(..) => tables.entries().address().plus(tables.offset(plan, argument)),
             Argument::Runs(_) | Argument::Scratch => unreachable!("validation keeps these from CPU code"),
         }
     }

@@ -1,77 +1,86 @@
 //! Describes a step's rows to its kernels.
 
 use super::batch::Segment;
+use super::layout::Layout;
 use super::ledger::Ledger;
 use crate::error::Result;
-use crate::executable::{Argument, Executable, Field, Limits, Plan, Space};
-use crate::region::{Address, Paging, Region};
+use crate::executable::{Argument, Executable, Field, Limits, Space};
+use crate::region::{Paging, Region};
+
+/// Every table starts at a multiple of this many entries.
+const ALIGNMENT: usize = 64 / size_of::<i32>();
 
 /// Room for the tables of any one plan. Plans take turns in it, so a table's address depends on the plan.
-pub(super) struct Tables {
-    /// `max_rows` entries for each table.
+pub(crate) struct Tables {
+    /// One for each plan.
+    layouts: Vec<Layout>,
+    /// `stride` entries for each table.
     entries: Region<i32>,
-    max_rows: usize,
+    stride: usize,
     /// For each space: the first row of each segment, and then the number of rows.
     bounds: Vec<Vec<usize>>,
 }
 
-/// The spaces and tables that one plan uses, in the order in which [`Tables`] holds them.
-#[derive(Default)]
-pub(super) struct Layout {
-    spaces: Vec<Space>,
-    tables: Vec<(Space, Field)>,
-}
-
-impl Layout {
-    pub(super) fn of(plan: &Plan) -> Self {
-        let mut layout = Self::default();
-        for call in plan.launches.iter().flatten() {
-            insert(&mut layout.spaces, call.space);
-            for argument in &call.arguments {
-                if let Argument::Table(space, field) = *argument {
-                    insert(&mut layout.tables, (space, field));
-                }
-            }
-        }
-        layout
-    }
-
-    /// The number by which [`Tables::bounds`] knows the space of one of the plan's calls.
-    pub(super) fn space(&self, space: Space) -> usize {
-        self.spaces.iter().position(|&known| known == space).expect("the layout has the space of every call")
-    }
-}
-
-fn insert<T: PartialEq>(set: &mut Vec<T>, item: T) {
-    if !set.contains(&item) {
-        set.push(item);
-    }
-}
-
 /// The size of the entries of [`Tables`].
 pub(crate) fn table_bytes(executable: &Executable, limits: Limits) -> usize {
-    let tables = executable.plans.iter().map(|plan| Layout::of(plan).tables.len()).max().unwrap_or(0);
-    limits.max_rows.saturating_mul(tables * size_of::<i32>())
+    let tables = Layout::all(executable).iter().map(|layout| layout.tables.len()).max().unwrap_or(0);
+    stride(limits).saturating_mul(tables * size_of::<i32>())
+}
+
+/// The longest table is that of the runs of a step in which each row has a sequence of its own.
+fn stride(limits: Limits) -> usize {
+    Tables::runs_len(limits.max_rows).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
 }
 
 impl Tables {
     pub(super) fn new(executable: &Executable, limits: Limits) -> Result<Self> {
-        let spaces = executable.plans.iter().map(|plan| Layout::of(plan).spaces.len()).max().unwrap_or(0);
+        let layouts = Layout::all(executable);
+        let spaces = layouts.iter().map(|layout| layout.spaces.len()).max().unwrap_or(0);
         Ok(Self {
+            layouts,
             entries: Region::new(table_bytes(executable, limits) / size_of::<i32>(), Paging::Small, "tables")?,
-            max_rows: limits.max_rows,
+            stride: stride(limits),
             bounds: (0..spaces).map(|_| Vec::with_capacity(limits.max_batch + 1)).collect(),
         })
     }
 
-    pub(super) fn address(&self, layout: &Layout, space: Space, field: Field) -> Address {
-        let table = layout.tables.iter().position(|&known| known == (space, field));
-        let table = table.expect("the layout has every table that is an argument");
-        self.entries.address().plus(table * self.max_rows * size_of::<i32>())
+    /// The entries of an [`Argument::Runs`] over this many sequences.
+    pub(crate) fn runs_len(sequences: usize) -> usize {
+        sequences.saturating_add(3)
+    }
+
+    pub(crate) fn layout(&self, plan: usize) -> &Layout {
+        &self.layouts[plan]
+    }
+
+    pub(crate) fn entries(&self) -> &Region<i32> {
+        &self.entries
+    }
+
+    pub(crate) fn stride(&self) -> usize {
+        self.stride
+    }
+
+    /// Where one of a plan's tables starts among the entries, in bytes.
+    pub(crate) fn offset(&self, plan: usize, table: Argument) -> usize {
+        let number = self.layouts[plan].tables.iter().position(|&known| known == table);
+        number.expect("the layout has every table that is an argument") * self.stride * size_of::<i32>()
+    }
+
+    /// Does to a copy of the entries what a device does to its own once it has chosen these tokens.
+    pub(crate) fn advance(&self, plan: usize, chosen: &[u32], copy: &mut [i32]) {
+        let (layout, mut tables) = (&self.layouts[plan], copy.chunks_mut(self.stride));
+        for table in tables.by_ref().take(layout.token_tables()) {
+            table.iter_mut().zip(chosen).for_each(|(entry, token)| *entry = token.cast_signed());
+        }
+        for table in tables.take(layout.position_tables()) {
+            table[..chosen.len()].iter_mut().for_each(|position| *position = position.wrapping_add(1));
+        }
     }
 
     /// Describes a step that `ledger` has not yet committed.
-    pub(super) fn fill(&mut self, layout: &Layout, segments: &[Segment<'_>], ledger: &Ledger) {
+    pub(super) fn fill(&mut self, plan: usize, segments: &[Segment<'_>], ledger: &Ledger) {
+        let layout = &self.layouts[plan];
         for (&space, bounds) in layout.spaces.iter().zip(&mut self.bounds) {
             bounds.clear();
             bounds.push(0);
@@ -80,8 +89,12 @@ impl Tables {
                 Some(*rows)
             }));
         }
-        for (&(space, field), table) in layout.tables.iter().zip(self.entries.chunks_mut(self.max_rows)) {
-            fill_table(table, space, field, segments, ledger);
+        for (&argument, table) in layout.tables.iter().zip(self.entries.chunks_mut(self.stride)) {
+            match argument {
+                Argument::Table(space, field) => fill_table(table, space, field, segments, ledger),
+                Argument::Runs(space) => fill_runs(table, space, segments),
+                _ => unreachable!("a layout lists only tables"),
+            }
         }
     }
 
@@ -93,6 +106,15 @@ impl Tables {
     pub(super) fn rows(&self, space: usize) -> usize {
         self.bounds[space].last().copied().unwrap_or(0)
     }
+}
+
+fn fill_runs(table: &mut [i32], space: Space, segments: &[Segment<'_>]) {
+    let (mut rows, mut runs) = (0, 0);
+    for len in segments.iter().map(|segment| segment.tokens_in(space).len()).filter(|&len| len > 0) {
+        table[2 + runs] = rows;
+        (rows, runs) = (rows + len as i32, runs + 1);
+    }
+    (table[0], table[1], table[2 + runs]) = (rows, runs as i32, rows);
 }
 
 fn fill_table(table: &mut [i32], space: Space, field: Field, segments: &[Segment<'_>], ledger: &Ledger) {
@@ -118,10 +140,12 @@ fn fill_table(table: &mut [i32], space: Space, field: Field, segments: &[Segment
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::session::ledger::Allotment;
 
     #[test]
     fn tables_describe_a_ragged_batch() {
-        let mut ledger = Ledger::new(Limits { max_context: 200, max_batch: 3, max_rows: 8, max_wanted: 8 }).unwrap();
+        let limits = Limits { max_context: 200, max_batch: 3, max_rows: 8, max_wanted: 8 };
+        let mut ledger = Ledger::new(limits, Allotment::OnDemand).unwrap();
         let [a, b, c] = [(); 3].map(|()| ledger.open().unwrap());
         ledger.commit(a, 70);
         let segments = [
@@ -145,6 +169,13 @@ mod tests {
             fill_table(&mut table, space, field, &segments, &ledger);
             assert_eq!(&table[..expected.len()], expected, "{space:?} {field:?}");
             assert!(table[expected.len()..].iter().all(|&entry| entry == i32::MIN));
+        }
+        let runs: [(Space, &[i32]); 3] =
+            [(Space::Tokens, &[6, 3, 0, 3, 4, 6]), (Space::Long(2), &[5, 2, 0, 3, 5]), (Space::Long(4), &[0, 0, 0])];
+        for (space, expected) in runs {
+            let mut table = vec![i32::MIN; expected.len()];
+            fill_runs(&mut table, space, &segments);
+            assert_eq!(table, expected, "{space:?}");
         }
     }
 }

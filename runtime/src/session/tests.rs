@@ -13,6 +13,11 @@ fn session() -> Session {
     start(fixtures::executable(), |_| {}).unwrap()
 }
 
+fn buffers(session: &mut Session) -> &mut Buffers {
+    let Device::Cpu(cpu) = &mut session.device else { panic!("the fixture is for a CPU") };
+    &mut cpu.buffers
+}
+
 fn segment(sequence: SequenceId, tokens: &[u32], wanted: usize) -> Segment<'_> {
     Segment { sequence, tokens, wanted }
 }
@@ -49,11 +54,11 @@ fn what_cannot_run_here_is_refused_by_name() {
 #[test]
 fn lower_limits_shrink_the_pools_as_the_footprint_says() {
     let limits = Limits { max_context: 65, max_batch: 2, max_rows: 3, max_wanted: 1 };
-    let session = start(fixtures::executable(), |options| options.limits = limits).unwrap();
+    let mut session = start(fixtures::executable(), |options| options.limits = limits).unwrap();
     let footprint = session.executable().footprint(limits, 1);
     assert_eq!((footprint.weight_bytes, footprint.cache_bytes), (12, 2 * 128 * 4));
-    assert_eq!(session.buffers.pools[0].len() as u64, footprint.cache_bytes);
-    assert_eq!(session.buffers.arena.len() as u64, footprint.arena_bytes);
+    assert_eq!(buffers(&mut session).pools[0].len() as u64, footprint.cache_bytes);
+    assert_eq!(buffers(&mut session).arena.len() as u64, footprint.arena_bytes);
 }
 
 #[test]
@@ -83,10 +88,18 @@ fn a_refused_step_changes_nothing() {
 }
 
 #[test]
+fn a_cpu_leaves_the_choice_of_tokens_to_its_caller() {
+    let mut session = session();
+    let sequence = session.open().unwrap();
+    assert!(matches!(session.step_choosing(&[segment(sequence, &[1], 1)], &Choice::GREEDY), Err(Error::CannotChoose)));
+    assert_eq!((session.chooses_tokens(), session.length(sequence)), (false, 0));
+}
+
+#[test]
 fn non_finite_logits_are_not_committed() {
     let mut session = session();
     let sequence = session.open().unwrap();
-    session.buffers.arena[64 + 4 * 57..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
+    buffers(&mut session).arena[64 + 4 * 57..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
     assert!(matches!(session.step(&[segment(sequence, &[1, 2], 2)]), Err(Error::NonFiniteLogits { token: 7, .. })));
     assert_eq!((session.length(sequence), session.ledger.pages(sequence).len()), (0, 0));
     assert_eq!(session.step(&[segment(sequence, &[1, 2], 1)]).unwrap(), [0.0; 50]);

@@ -1,0 +1,246 @@
+// What the runtime launches by name after a step's last kernel: the choice of tokens, and the advance of the tables.
+//
+// One block serves one row of logits. The filters apply in the order temperature, top-k, top-p, min-p. Nothing is
+// sorted: each filter finds the rank of its last token by narrowing a histogram. All sums are of integers, so the
+// result does not depend on the order in which threads arrive.
+
+namespace choice {
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+// The runtime launches this many. A histogram has a bucket for each, and the warps' results fill one warp.
+constexpr u32 THREADS = 1024;
+constexpr int BUCKET_BITS = 10;
+constexpr u32 LOADS_IN_FLIGHT = 8;
+
+// The mass of the best token, 2^40. The masses of 2^23 tokens fit in a sum.
+constexpr float UNIT_MASS = 1099511627776.0f;
+// Tokens less likely than the best by this factor, as a logarithm, have no mass.
+constexpr float NEGLIGIBLE_LOG_WEIGHT = -29.0f;
+
+// Stands for the token of a row that holds an infinity or a NaN.
+constexpr u32 NO_TOKEN = 0xffffffffu;
+
+struct Settings {
+    u64 seed;
+    float temperature;  // 0 is greedy.
+    u32 top_k;          // 0 keeps all.
+    float top_p;
+    float min_p;
+};
+
+struct Shared {
+    u64 warps[THREADS / 32];
+    u32 counts[THREADS];
+    // Masses are kept in halves, because only 32-bit additions to shared memory are native.
+    u32 low_masses[THREADS];
+    u32 high_masses[THREADS];
+    // The bucket in which a search goes on, and what it has yet to admit there: 0 if that is the whole bucket.
+    u32 bucket;
+    u64 remainder;
+};
+
+// Better tokens rank higher, and the lower id among equals. The two zeros are equal.
+__device__ __forceinline__ u64 rank_of(float value, u32 id) {
+    u32 bits = __float_as_uint(value);
+    u32 magnitude = bits & 0x7fffffffu;
+    u32 ordered = bits == magnitude ? 0x80000000u + magnitude : 0x80000000u - magnitude;
+    return (u64)ordered << 32 | ~id;
+}
+
+__device__ __forceinline__ u64 lowest_rank_of(float value) { return rank_of(value, 0xffffffffu); }
+
+__device__ __forceinline__ u32 id_of(u64 rank) { return ~(u32)rank; }
+
+__device__ __forceinline__ u64 larger(u64 a, u64 b) { return a > b ? a : b; }
+
+struct Row {
+    const float* logits;
+    u32 vocabulary;
+    float temperature;
+    float best;
+
+    // Calls `visit(logit, id)` for this thread's share of the row.
+    template <typename Visit>
+    __device__ __forceinline__ void each(Visit visit) const {
+#pragma unroll 1
+        for (u32 first = threadIdx.x; first < vocabulary; first += THREADS * LOADS_IN_FLIGHT) {
+            float loaded[LOADS_IN_FLIGHT];
+#pragma unroll
+            for (u32 i = 0; i < LOADS_IN_FLIGHT; i++) {
+                u32 id = first + i * THREADS;
+                loaded[i] = id < vocabulary ? logits[id] : 0.0f;
+            }
+#pragma unroll
+            for (u32 i = 0; i < LOADS_IN_FLIGHT; i++) {
+                u32 id = first + i * THREADS;
+                if (id < vocabulary) visit(loaded[i], id);
+            }
+        }
+    }
+
+    // A token's probability, relative to that of the best.
+    __device__ __forceinline__ float weight(float logit) const { return expf((logit - best) / temperature); }
+
+    __device__ __forceinline__ u64 mass(float logit) const { return __float2ull_rn(weight(logit) * UNIT_MASS); }
+
+    // A rank that every token reaches whose weight has at least this logarithm.
+    __device__ __forceinline__ u64 floor_at(float log_weight) const {
+        return lowest_rank_of(best + log_weight * temperature);
+    }
+};
+
+// Combines the values of all threads, and gives each the result.
+template <typename Combine>
+__device__ __forceinline__ u64 reduce(Shared& shared, u64 value, Combine combine) {
+    for (u32 lanes = 16; lanes > 0; lanes /= 2) value = combine(value, __shfl_xor_sync(~0u, value, lanes));
+    if (threadIdx.x % 32 == 0) shared.warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = shared.warps[threadIdx.x % 32];
+    __syncthreads();
+    for (u32 lanes = 16; lanes > 0; lanes /= 2) value = combine(value, __shfl_xor_sync(~0u, value, lanes));
+    return value;
+}
+
+__device__ __forceinline__ u64 largest(Shared& shared, u64 value) {
+    return reduce(shared, value, [](u64 a, u64 b) { return larger(a, b); });
+}
+
+__device__ __forceinline__ u64 sum_through_lane(u64 value) {
+    for (u32 lanes = 1; lanes < 32; lanes *= 2) {
+        u64 earlier = __shfl_up_sync(~0u, value, lanes);
+        if (threadIdx.x % 32 >= lanes) value += earlier;
+    }
+    return value;
+}
+
+// The sum of the values of the threads before this one.
+__device__ __forceinline__ u64 sum_before(Shared& shared, u64 value) {
+    u64 within_warp = sum_through_lane(value);
+    if (threadIdx.x % 32 == 31) shared.warps[threadIdx.x / 32] = within_warp;
+    __syncthreads();
+    u64 of_warp = shared.warps[threadIdx.x % 32];
+    __syncthreads();
+    return __shfl_sync(~0u, sum_through_lane(of_warp) - of_warp, threadIdx.x / 32) + within_warp - value;
+}
+
+__device__ __forceinline__ void add_mass(Shared& shared, u32 bucket, u64 mass) {
+    u32 low = (u32)mass;
+    u32 carry = atomicAdd(&shared.low_masses[bucket], low) + low < low;
+    u32 high = (u32)(mass >> 32) + carry;
+    if (high != 0) atomicAdd(&shared.high_masses[bucket], high);
+}
+
+// Among the tokens ranked from `low` to `high`, admits the fewest best whose number, or mass, reaches `wanted`.
+// Returns a rank that only those reach.
+template <bool BY_MASS>
+__device__ __forceinline__ u64 threshold(Shared& shared, const Row& row, u64 low, u64 high, u64 wanted) {
+    while (wanted != 0) {
+        int shift = max(0, 64 - BUCKET_BITS - __clzll(high - low));
+        shared.counts[threadIdx.x] = shared.low_masses[threadIdx.x] = shared.high_masses[threadIdx.x] = 0;
+        __syncthreads();
+        row.each([&](float logit, u32 id) {
+            u64 rank = rank_of(logit, id);
+            if (rank < low || rank > high) return;
+            u32 bucket = (u32)((high - rank) >> shift);
+            atomicAdd(&shared.counts[bucket], 1u);
+            if (BY_MASS) add_mass(shared, bucket, row.mass(logit));
+        });
+        __syncthreads();
+
+        u32 count = shared.counts[threadIdx.x];
+        u64 held = BY_MASS ? (u64)shared.high_masses[threadIdx.x] << 32 | shared.low_masses[threadIdx.x] : count;
+        u64 before = sum_before(shared, held);
+        // If all the tokens fall short, the last bucket in use ends the search.
+        u32 last = (u32)((high - low) >> shift);
+        if (before < wanted && (before + held >= wanted || threadIdx.x == last)) {
+            shared.bucket = threadIdx.x;
+            shared.remainder = count > 1 && before + held > wanted ? wanted - before : 0;
+        }
+        __syncthreads();
+
+        high -= (u64)shared.bucket << shift;
+        if (shared.bucket != last) low = high - ((1ull << shift) - 1);
+        wanted = shared.remainder;
+    }
+    return low;
+}
+
+// The threshold of the fewest best tokens that hold `top_p`, which is below 1, of the mass from `floor` up.
+__device__ __forceinline__ u64 nucleus(Shared& shared, const Row& row, u64 floor, u64 top, float top_p) {
+    u64 total = 0;
+    row.each([&](float logit, u32 id) {
+        if (rank_of(logit, id) >= floor) total += row.mass(logit);
+    });
+    total = reduce(shared, total, [](u64 a, u64 b) { return a + b; });
+    u64 share = __float2ull_rn(top_p * 18446744073709551616.0f);
+    u64 wanted = larger(__umul64hi(total, share) + (total * share != 0), 1);
+    // Tokens this light cannot add up to the mass that is to be dropped, so the histograms can do without them.
+    float too_light = 0.5f * (1.0f - top_p) / row.vocabulary;
+    return threshold<true>(shared, row, larger(floor, row.floor_at(logf(too_light))), top, wanted);
+}
+
+// SplitMix64's output for one value of its counter.
+__device__ __forceinline__ u64 hash(u64 seed, u32 counter) {
+    u64 bits = seed + (counter + 1ull) * 0x9e3779b97f4a7c15ull;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
+    return bits ^ bits >> 31;
+}
+
+// Each admitted token waits an exponential time whose rate is its weight. The first to arrive is a fair draw.
+__device__ __forceinline__ u32 draw(Shared& shared, const Row& row, u64 floor, float min_p, u64 stream) {
+    u64 first = 0;
+    row.each([&](float logit, u32 id) {
+        if (rank_of(logit, id) < floor) return;
+        float weight = row.weight(logit);
+        if (weight < min_p) return;
+        float uniform = ((u32)(hash(stream, id) >> 32) + 0.5f) * (1.0f / 4294967296.0f);
+        first = larger(first, rank_of(weight / -log1pf(-uniform), id));
+    });
+    return id_of(largest(shared, first));
+}
+
+__device__ __forceinline__ u32 choose(Shared& shared, const float* logits, u32 vocabulary, Settings settings,
+                                      u32 position) {
+    Row row = {logits, vocabulary, settings.temperature, 0.0f};
+    u64 top = 0;
+    row.each([&](float logit, u32 id) {
+        bool is_finite = (__float_as_uint(logit) & 0x7f800000u) != 0x7f800000u;
+        top = larger(top, is_finite ? rank_of(logit, id) : ~0ull);
+    });
+    top = largest(shared, top);
+    if (top == ~0ull) return NO_TOKEN;
+    if (settings.temperature == 0.0f) return id_of(top);
+
+    row.best = logits[id_of(top)];
+    u64 floor = row.floor_at(NEGLIGIBLE_LOG_WEIGHT);
+    floor = threshold<false>(shared, row, floor, top, settings.top_k);
+    if (settings.top_p < 1.0f) floor = nucleus(shared, row, floor, top, settings.top_p);
+    return draw(shared, row, floor, settings.min_p, hash(hash(settings.seed, 0), position));
+}
+
+// Chooses a token for each of the `*rows` wanted rows, and readies the tables for a step that feeds those tokens back.
+//
+// Tables are `stride` entries apart. The first `token_tables` hold tokens and the next `position_tables` positions,
+// of which the first is that of the wanted rows.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    dsc_choose(const float* __restrict__ logits, const u32* rows, const Settings* settings, u32* chosen, u32* tables,
+               u64 vocabulary, u64 stride, u64 token_tables, u64 position_tables) {
+    __shared__ Shared shared;
+    u32 row = blockIdx.x;
+    if (row >= *rows) return;
+    u32* tokens = tables + row;
+    u32* positions = tokens + token_tables * stride;
+    u32 position = *positions;
+    u32 token = choose(shared, logits + row * vocabulary, (u32)vocabulary, *settings, position);
+    if (threadIdx.x != 0) return;
+    chosen[row] = token;
+#pragma unroll 1
+    for (u32 table = 0; table < token_tables; table++) tokens[table * stride] = token;
+#pragma unroll 1
+    for (u32 table = 0; table < position_tables; table++) positions[table * stride] += 1;
+}
+
+}  // namespace choice

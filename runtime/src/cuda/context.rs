@@ -1,0 +1,177 @@
+//! A device that is open, the things that are made in it, and the stream that orders work on it.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUresult, CUstream_flags, CUstreamCaptureMode};
+
+use super::driver::{Device, Driver, call};
+use crate::error::Result;
+
+/// A hold on a device's primary context. A thread must [`bind`](Self::bind) it before any other call.
+pub(super) struct Context {
+    pub(super) driver: Driver,
+    device: sys::CUdevice,
+    raw: sys::CUcontext,
+}
+
+// SAFETY: the driver lets any thread use a context.
+unsafe impl Send for Context {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// It starts out bound to this thread.
+    pub(super) fn new(driver: Driver, device: &Device) -> Result<Arc<Self>> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the pointer is to a local, and the device is the driver's.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, device.handle))? };
+        let context = Arc::new(Self { driver, device: device.handle, raw });
+        context.bind()?;
+        Ok(context)
+    }
+
+    pub(super) fn bind(&self) -> Result<()> {
+        // SAFETY: the context is retained.
+        unsafe { call!(cuCtxSetCurrent(self.raw)) }
+    }
+
+    pub(super) fn free_and_total_bytes(&self) -> Result<(u64, u64)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total))? };
+        Ok((free as u64, total as u64))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this pairs with the retain in `new`, and everything that was made in the context is gone.
+        let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device)) };
+    }
+}
+
+/// A handle that is given back to the driver when it is dropped.
+pub(super) struct Owned<T: Copy> {
+    pub(super) raw: T,
+    release: unsafe fn(T) -> CUresult,
+    context: Arc<Context>,
+}
+
+// SAFETY: the driver's handles belong to a context, not to a thread.
+unsafe impl<T: Copy> Send for Owned<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T: Copy> Sync for Owned<T> {}
+
+impl<T: Copy> Owned<T> {
+    /// # Safety
+    /// `raw` must have been made in `context`, and be for `release` alone to end.
+    pub(super) unsafe fn new(context: &Arc<Context>, raw: T, release: unsafe fn(T) -> CUresult) -> Self {
+        Self { raw, release, context: Arc::clone(context) }
+    }
+}
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // After a fault every call fails, and the fault has been reported.
+        let _ = self.context.bind();
+        // SAFETY: promised to `new`.
+        let _ = unsafe { (self.release)(self.raw) };
+    }
+}
+
+/// A range of device memory or, with no bytes, a number for a kernel.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub(super) address: u64,
+    pub(super) bytes: u64,
+}
+
+impl Span {
+    pub(super) fn number(value: usize) -> Self {
+        Self { address: value as u64, bytes: 0 }
+    }
+
+    pub(super) fn part(self, offset: usize, bytes: usize) -> Self {
+        assert!((offset + bytes) as u64 <= self.bytes, "the part lies within the whole");
+        Self { address: self.address + offset as u64, bytes: bytes as u64 }
+    }
+}
+
+/// Work that has been recorded, and is launched as one.
+pub(super) struct Graph(Owned<sys::CUgraphExec>);
+
+/// Work runs in the order in which it is put here, and has finished once [`Stream::wait`] returns.
+pub(super) struct Stream(Owned<sys::CUstream>);
+
+impl Stream {
+    pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the pointer is to a local, which then holds a new stream.
+        unsafe {
+            call!(cuStreamCreate(&mut raw, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            Ok(Self(Owned::new(context, raw, sys::cuStreamDestroy_v2)))
+        }
+    }
+
+    pub(super) fn context(&self) -> &Arc<Context> {
+        &self.0.context
+    }
+
+    pub(super) fn raw(&self) -> sys::CUstream {
+        self.0.raw
+    }
+
+    pub(super) fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { call!(cuStreamSynchronize(self.raw())) }
+    }
+
+    /// Copies to the start of `target`.
+    ///
+    /// # Safety
+    /// Both must be alive, and `source` unchanged, until the copy has run.
+    pub(super) unsafe fn upload<T>(&self, source: &[T], target: Span) -> Result<()> {
+        let (address, bytes) = (target.part(0, size_of_val(source)).address, size_of_val(source));
+        // SAFETY: both ranges have that many bytes.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(address, source.as_ptr().cast::<c_void>(), bytes, self.raw())) }
+    }
+
+    /// Copies from the start of `source`.
+    ///
+    /// # Safety
+    /// Both must be alive, and `target` unused, until the copy has run. Any bits must be a `T`.
+    pub(super) unsafe fn download<T>(&self, source: Span, target: &mut [T]) -> Result<()> {
+        let (address, bytes) = (source.part(0, size_of_val(target)).address, size_of_val(target));
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: both ranges have that many bytes.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(target.as_mut_ptr().cast::<c_void>(), address, bytes, self.raw())) }
+    }
+
+    /// Records, and does not run, the work that `enqueue` puts on this stream.
+    pub(super) fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let (mut recorded, mut launchable) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the stream is alive, the pointers are to locals, and each handle is owned once it has been made.
+        unsafe {
+            call!(cuStreamBeginCapture_v2(self.raw(), CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
+            let enqueued = enqueue();
+            let ended = call!(cuStreamEndCapture(self.raw(), &mut recorded))
+                .map(|()| Owned::new(self.context(), recorded, sys::cuGraphDestroy));
+            let recorded = enqueued.and(ended)?;
+            call!(cuGraphInstantiateWithFlags(&mut launchable, recorded.raw, 0))?;
+            let graph = Graph(Owned::new(self.context(), launchable, sys::cuGraphExecDestroy));
+            call!(cuGraphUpload(launchable, self.raw()))?;
+            Ok(graph)
+        }
+    }
+
+    /// # Safety
+    /// It must be safe to enqueue again all that the graph recorded.
+    pub(super) unsafe fn replay(&self, graph: &Graph) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuGraphLaunch(graph.0.raw, self.raw())) }
+    }
+}

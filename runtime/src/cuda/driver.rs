@@ -1,0 +1,167 @@
+//! Loads the driver, and turns the results of its calls into errors.
+//!
+//! cudarc panics at a missing library or symbol, so both are looked for here before its first call.
+
+use std::error::Error as _;
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::{env, mem, ptr};
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use libloading::Library;
+
+use super::error::{self, CudaError};
+use crate::error::Result;
+
+/// Cubins need a driver of the major version of the NVRTC that made them.
+pub(super) const OLDEST_VERSION: u32 = 13000;
+
+macro_rules! symbols {
+    ($($name:ident)*) => {
+        /// The functions that [`Driver::load`] looks for. `call!` takes no other.
+        #[allow(non_upper_case_globals)]
+        pub(super) mod symbol {
+            $(pub(in crate::cuda) const $name: &str = stringify!($name);)*
+            pub(super) const ALL: &[&str] = &[$($name),*];
+        }
+    };
+}
+
+symbols! {
+    cuInit cuDriverGetVersion cuGetErrorString
+    cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute
+    cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent
+    cuStreamCreate cuStreamSynchronize cuStreamDestroy_v2
+    cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
+    cuModuleLoadData cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuLaunchKernel
+    cuStreamBeginCapture_v2 cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphDestroy
+    cuGraphUpload cuGraphLaunch cuGraphExecDestroy
+}
+
+/// Calls a function of a [`Driver`] that has been loaded.
+macro_rules! call {
+    ($name:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::driver::check($crate::cuda::driver::symbol::$name, cudarc::driver::sys::$name($($argument),*))
+    };
+}
+pub(super) use call;
+
+pub(super) fn check(call: &'static str, result: CUresult) -> Result<()> {
+    match result {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        CUresult::CUDA_ERROR_NO_DEVICE => Err(CudaError::NoDevice.into()),
+        _ => Err(CudaError::Call { call, cause: describe(result), remedy: error::remedy(result) }.into()),
+    }
+}
+
+fn describe(result: CUresult) -> String {
+    let mut text = ptr::null();
+    // SAFETY: the driver leaves null or a static C string.
+    unsafe {
+        let _ = sys::cuGetErrorString(result, &mut text);
+        if text.is_null() {
+            return format!("{result:?}");
+        }
+        format!("{} ({result:?})", CStr::from_ptr(text).to_string_lossy())
+    }
+}
+
+/// An initialised driver that is new enough and has a device. It stays loaded until the process ends.
+#[derive(Clone, Copy)]
+pub(super) struct Driver {
+    pub(super) version: u32,
+    pub(super) devices: c_int,
+    // A simulator exports these two, so that it can catch an access that strays from one tensor into the next.
+    declare_extents: Option<unsafe extern "C" fn(count: usize, bytes: *const u64)>,
+    declare_tensor: Option<unsafe extern "C" fn(address: u64, bytes: u64)>,
+}
+
+pub(super) struct Device {
+    pub(super) handle: sys::CUdevice,
+    pub(super) name: String,
+    pub(super) sm: u16,
+}
+
+impl Driver {
+    pub(super) fn load() -> Result<Self> {
+        let library = match env::var_os("DSC_CUDA_DRIVER").filter(|path| !path.is_empty()) {
+            Some(path) => named_library(&path)?,
+            None => library_of_cudarc().ok_or(CudaError::NoDriver)?,
+        };
+        let require = |symbol| address_of(library, symbol).map(drop).ok_or(CudaError::MissingSymbol { symbol });
+        // An old driver may lack other functions, and its age is the better thing to report.
+        [symbol::cuDriverGetVersion, symbol::cuGetErrorString].into_iter().try_for_each(require)?;
+        let (mut version, mut devices) = (0, 0);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDriverGetVersion(&mut version))? };
+        let version = version.unsigned_abs();
+        if version < OLDEST_VERSION {
+            return Err(CudaError::OldDriver { version }.into());
+        }
+        symbol::ALL.iter().copied().try_for_each(require)?;
+        // SAFETY: the pointer is to a local, and the extensions have these signatures wherever they exist.
+        unsafe {
+            call!(cuInit(0))?;
+            call!(cuDeviceGetCount(&mut devices))?;
+            let declare_extents = library.get("dscsimDeclareExtents").ok().map(|function| *function);
+            let declare_tensor = library.get("dscsimDeclareTensor").ok().map(|function| *function);
+            let driver = Self { version, devices, declare_extents, declare_tensor };
+            if devices > 0 { Ok(driver) } else { Err(CudaError::NoDevice.into()) }
+        }
+    }
+
+    pub(super) fn device(self, ordinal: c_int) -> Result<Device> {
+        use CUdevice_attribute::{
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
+        };
+        let (mut handle, mut major, mut minor, mut name) = (0, 0, 0, [0u8; 256]);
+        // SAFETY: the pointers are to locals, and the name's length is given.
+        unsafe {
+            call!(cuDeviceGet(&mut handle, ordinal))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, handle))?;
+            call!(cuDeviceGetAttribute(&mut major, MAJOR, handle))?;
+            call!(cuDeviceGetAttribute(&mut minor, MINOR, handle))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).map_or(&name[..], CStr::to_bytes);
+        Ok(Device { handle, name: String::from_utf8_lossy(name).into_owned(), sm: (major * 10 + minor) as u16 })
+    }
+
+    /// Says how many bytes each parameter of this thread's next launch may reach, or 0 if it is not an address.
+    pub(super) fn declare_extents(self, bytes: &[u64]) {
+        if let Some(declare) = self.declare_extents {
+            // SAFETY: it reads `count` numbers before it returns.
+            unsafe { declare(bytes.len(), bytes.as_ptr()) };
+        }
+    }
+
+    /// Marks a tensor whose address kernels may load from a table.
+    pub(super) fn declare_tensor(self, address: u64, bytes: u64) {
+        if let Some(declare) = self.declare_tensor {
+            // SAFETY: it only records the numbers.
+            unsafe { declare(address, bytes) };
+        }
+    }
+}
+
+/// cudarc takes no path, but the loader gives it a library that is already open under a name that it asks for.
+fn named_library(path: &OsStr) -> Result<&'static Library, CudaError> {
+    let refusal = |cause| CudaError::NamedDriver { path: path.display().to_string(), cause };
+    // SAFETY: the user vouches for the library, whose initialisers now run.
+    let named = unsafe { Library::new(path) }
+        .map_err(|error| refusal(error.source().map_or_else(|| error.to_string(), ToString::to_string)))?;
+    let entry = address_of(&named, symbol::cuInit).ok_or_else(|| refusal("it has no function cuInit".to_owned()))?;
+    mem::forget(named);
+    library_of_cudarc().filter(|library| address_of(library, symbol::cuInit) == Some(entry)).ok_or_else(|| {
+        refusal("it is not what the name libcuda.so leads to; put its folder first in LD_LIBRARY_PATH".to_owned())
+    })
+}
+
+fn library_of_cudarc() -> Option<&'static Library> {
+    // SAFETY: loading NVIDIA's driver has no preconditions.
+    unsafe { sys::is_culib_present().then(|| sys::culib()) }
+}
+
+fn address_of(library: &Library, symbol: &str) -> Option<*const c_void> {
+    // SAFETY: the address is only compared.
+    unsafe { library.get(symbol).ok().map(|address| *address) }
+}

@@ -1,0 +1,208 @@
+//! A session's part on a GPU.
+//!
+//! Each plan is recorded as a graph once: its launches never change, because kernels read row counts and positions from
+//! the tables. The graph that chooses tokens ends by writing them and the next positions into those tables. If the next
+//! step feeds the tokens back, the device already holds what the host would send, so only the chosen ids cross.
+
+use super::context::{Context, Graph, Span, Stream};
+use super::driver::Driver;
+use super::error::CudaError;
+use super::launches::{self, Binder, Launch, Modules};
+use super::memory::{Allocation, Pinned};
+use super::mirror::Mirror;
+use super::placement::Placement;
+use super::upload::Image;
+use crate::abi::PAGE_POSITIONS;
+use crate::error::Result;
+use crate::executable::{CudaCode, Executable, Limits};
+use crate::session::{Buffers, Choice, Ledger, Options, Tables};
+use crate::weights::Weights;
+
+/// Every method that puts work on the stream waits for it, so the device is idle between them.
+pub(crate) struct Gpu {
+    name: String,
+    plans: Vec<RecordedPlan>,
+    stream: Stream,
+    tables: Mirror,
+    choice: Mirror,
+    chosen: Pinned<u32>,
+    logits: Pinned<f32>,
+    arena: Span,
+    pools: Vec<Span>,
+    // The plans point into these two, and are dropped first.
+    _allocations: [Allocation; 2],
+    _modules: Modules,
+}
+
+struct RecordedPlan {
+    launches: Vec<Launch>,
+    logits: Span,
+    whole: Graph,
+    /// The launches, the choice, and the copy of its tokens to the host.
+    choosing: Graph,
+}
+
+impl Gpu {
+    /// The executable must be valid, and the ledger's page table must never change.
+    pub(crate) fn new(
+        executable: &Executable,
+        code: &CudaCode,
+        weights: &Weights,
+        options: &Options,
+        ledger: &Ledger,
+        tables: &Tables,
+    ) -> Result<Self> {
+        let limits = options.limits;
+        let driver = Driver::load()?;
+        let device = driver.device(0)?;
+        let chip = launches::best_chip(&code.chips, &device)?;
+        let context = Context::new(driver, &device)?;
+        let stream = Stream::new(&context)?;
+        let modules = Modules::load(&context, code, chip)?;
+        check_fit(executable, limits, &device.name, context.free_and_total_bytes()?.0)?;
+
+        let placement = Placement::new(executable, code, limits);
+        let allocations =
+            [Allocation::new(&context, placement.fixed.bytes)?, Allocation::new(&context, placement.working.bytes)?];
+        let [fixed, working] = allocations.each_ref().map(Allocation::span);
+        let binder = Binder { executable, limits, modules: &modules, tables, placement: &placement, fixed, working };
+        for weight in placement.fixed.weights.iter().map(|place| binder.fixed(place)) {
+            driver.declare_tensor(weight.address, weight.bytes);
+        }
+        let places = &placement.working;
+        let mut chosen = Pinned::new(&context, limits.max_wanted)?;
+        let record = |plan| RecordedPlan::new(&stream, &binder, code, plan, &mut chosen);
+        let gpu = Self {
+            name: device.name,
+            plans: (0..executable.plans.len()).map(record).collect::<Result<_>>()?,
+            stream,
+            tables: Mirror::new(&context, binder.working(&places.tables), tables.stride())?,
+            choice: Mirror::new(&context, binder.working(&places.choice), Choice::WORDS)?,
+            chosen,
+            logits: Pinned::new(&context, limits.max_wanted.min(limits.max_rows) * executable.vocabulary)?,
+            arena: binder.working(&places.arena),
+            pools: places.pools.iter().map(|pool| binder.working(pool)).collect(),
+            _allocations: allocations,
+            _modules: modules,
+        };
+        Image::new(executable, weights, ledger.page_table(), &placement.fixed, fixed)
+            .upload(&gpu.stream, options.show_progress)?;
+        Ok(gpu)
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Runs one of a plan's launches, or all of them.
+    ///
+    /// # Safety
+    /// `tables` must have been filled for this plan with a checked batch that fits it, and any launches before the one
+    /// that is named must have run since.
+    pub(crate) unsafe fn run(&mut self, plan: usize, launch: Option<usize>, tables: &Tables) -> Result<()> {
+        // SAFETY: the caller's promise, and `complete` waits.
+        self.complete(|gpu| unsafe {
+            gpu.tables.update(&gpu.stream, tables.entries())?;
+            match launch {
+                Some(launch) => gpu.plans[plan].launches[launch].enqueue(&gpu.stream),
+                None => gpu.stream.replay(&gpu.plans[plan].whole),
+            }
+        })
+    }
+
+    /// Runs a plan, and leaves a token for each of the `wanted` rows in [`Self::chosen`].
+    ///
+    /// # Safety
+    /// `tables` must have been filled for this plan with a checked batch that fits it.
+    pub(crate) unsafe fn run_choosing(
+        &mut self,
+        plan: usize,
+        tables: &Tables,
+        choice: &[i32; Choice::WORDS],
+        wanted: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise, and `complete` waits.
+        self.complete(|gpu| unsafe {
+            gpu.tables.update(&gpu.stream, tables.entries())?;
+            gpu.choice.update(&gpu.stream, choice)?;
+            gpu.stream.replay(&gpu.plans[plan].choosing)
+        })?;
+        tables.advance(plan, &self.chosen[..wanted], &mut self.tables.entries);
+        Ok(())
+    }
+
+    /// An id outside the vocabulary stands for a row with a logit that is not finite.
+    pub(crate) fn chosen(&self) -> &[u32] {
+        &self.chosen
+    }
+
+    /// Copies the first `len` of a plan's logits to [`Self::logits`].
+    pub(crate) fn fetch_logits(&mut self, plan: usize, len: usize) -> Result<()> {
+        // SAFETY: `complete` waits.
+        self.complete(|gpu| unsafe { gpu.stream.download(gpu.plans[plan].logits, &mut gpu.logits[..len]) })
+    }
+
+    pub(crate) fn logits(&self) -> &[f32] {
+        &self.logits
+    }
+
+    /// Copies the arena, and the pages that open sequences hold, to the same places in `copy`.
+    pub(crate) fn fetch_memory(&mut self, executable: &Executable, ledger: &Ledger, copy: &mut Buffers) -> Result<()> {
+        self.complete(|gpu| {
+            // SAFETY: `complete` waits.
+            let download = |source, target: &mut [u8]| unsafe { gpu.stream.download(source, target) };
+            download(gpu.arena, &mut copy.arena)?;
+            for ((pool, copy), position_bytes) in gpu.pools.iter().zip(&mut copy.pools).zip(&executable.caches) {
+                let page_bytes = PAGE_POSITIONS * position_bytes;
+                for start in ledger.held_pages().map(|page| page as usize * page_bytes) {
+                    download(pool.part(start, page_bytes), &mut copy[start..][..page_bytes])?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Waits for whatever `enqueue` puts on the stream, even if it then fails.
+    fn complete(&mut self, enqueue: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.stream.context().bind()?;
+        let outcome = enqueue(self).and(self.stream.wait());
+        if outcome.is_err() {
+            (self.tables.is_faithful, self.choice.is_faithful) = (false, false);
+        }
+        outcome
+    }
+}
+
+impl RecordedPlan {
+    fn new(stream: &Stream, binder: &Binder<'_>, code: &CudaCode, plan: usize, chosen: &mut [u32]) -> Result<Self> {
+        let launches: Vec<Launch> = code.launches[plan].iter().map(|launch| binder.launch(plan, launch)).collect();
+        // SAFETY: nothing runs during a capture.
+        let enqueue = |launch: &Launch| unsafe { launch.enqueue(stream) };
+        let whole = stream.capture(|| launches.iter().try_for_each(enqueue))?;
+        let choosing = stream.capture(|| {
+            launches.iter().chain([&binder.choice(plan)]).try_for_each(enqueue)?;
+            let source = binder.working(&binder.placement.working.chosen);
+            // SAFETY: nothing runs during a capture.
+            unsafe { stream.download(source, &mut chosen[..binder.most_wanted(plan)]) }
+        })?;
+        Ok(Self { launches, logits: binder.logits(plan), whole, choosing })
+    }
+}
+
+fn check_fit(executable: &Executable, limits: Limits, device: &str, free: u64) -> Result<(), CudaError> {
+    let needed = executable.footprint(limits, 1);
+    if needed.total() <= free {
+        return Ok(());
+    }
+    // The driver rounds allocations up and keeps graphs on the device, so the advice leaves it some room.
+    let room = free - (free / 64).min(64 << 20);
+    let fits =
+        |pages| executable.footprint(Limits { max_context: pages * PAGE_POSITIONS, ..limits }, 1).total() <= room;
+    let (mut fitting, mut too_many) = (0, limits.pages_per_sequence());
+    while too_many - fitting > 1 {
+        let middle = fitting.midpoint(too_many);
+        if fits(middle) { fitting = middle } else { too_many = middle }
+    }
+    let fitting_context = (fitting > 0).then_some(fitting * PAGE_POSITIONS);
+    Err(CudaError::DoesNotFit { needed, device: device.to_owned(), free, fitting_context })
+}

@@ -1,0 +1,207 @@
+//! Loads a chip's cubins, and turns every index in a launch into an address.
+
+use std::ffi::{CString, c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES};
+
+use super::context::{Context, Owned, Span, Stream};
+use super::driver::{Device, call};
+use super::error::{CudaError, OLDEST_CHIP};
+use super::placement::{Place, Placement};
+use crate::error::Result;
+use crate::executable::{Argument, Chip, CudaCode, CudaFunction, CudaLaunch, Executable, Limits, Space};
+use crate::session::Tables;
+
+/// The support module's function that chooses tokens, and the size of block that it is written for.
+const CHOOSE: (&str, u32) = ("dsc_choose", 1024);
+
+/// A cubin runs on chips of its own major version whose minor version is no lower.
+pub(super) fn best_chip<'a>(chips: &'a [Chip], device: &Device) -> Result<&'a Chip, CudaError> {
+    let (sm, name) = (device.sm, || device.name.clone());
+    chips.iter().rfind(|chip| chip.sm / 10 == sm / 10 && chip.sm <= sm).ok_or_else(|| {
+        if sm < OLDEST_CHIP {
+            return CudaError::OldChip { device: name(), sm };
+        }
+        let compiled: Vec<String> = chips.iter().map(|chip| format!("sm_{}", chip.sm)).collect();
+        CudaError::WrongChip { compiled: compiled.join(", "), device: name(), sm }
+    })
+}
+
+/// The code of an executable, on the device.
+pub(super) struct Modules {
+    functions: Vec<Function>,
+    choose: Function,
+    // The functions are in these.
+    _modules: Vec<Owned<sys::CUmodule>>,
+}
+
+#[derive(Clone, Copy)]
+struct Function {
+    raw: sys::CUfunction,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+// SAFETY: the driver's handles belong to a context, not to a thread.
+unsafe impl Send for Function {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Function {}
+
+impl Modules {
+    pub(super) fn load(context: &Arc<Context>, code: &CudaCode, chip: &Chip) -> Result<Self> {
+        let load = |cubin: &Vec<u8>| {
+            let mut raw = ptr::null_mut();
+            // SAFETY: an executable is trusted to hold whole cubins, and `raw` then holds a new module.
+            unsafe {
+                call!(cuModuleLoadData(&mut raw, cubin.as_ptr().cast()))?;
+                Ok(Owned::new(context, raw, sys::cuModuleUnload))
+            }
+        };
+        let modules: Vec<_> = chip.modules.iter().map(load).collect::<Result<_>>()?;
+        let find = |function: &CudaFunction| Function::find(&modules[function.module], function);
+        let (name, threads) = CHOOSE;
+        Ok(Self {
+            functions: code.functions.iter().map(find).collect::<Result<_>>()?,
+            choose: find(&CudaFunction { name: name.into(), module: code.support_module, threads, shared_bytes: 0 })?,
+            _modules: modules,
+        })
+    }
+}
+
+impl Function {
+    fn find(module: &Owned<sys::CUmodule>, function: &CudaFunction) -> Result<Self> {
+        let &CudaFunction { threads, shared_bytes, .. } = function;
+        let name = CString::new(function.name.as_str()).expect("validation found no zero in the name");
+        let mut raw = ptr::null_mut();
+        // SAFETY: the module is loaded, and the pointers are to locals.
+        unsafe {
+            call!(cuModuleGetFunction(&mut raw, module.raw, name.as_ptr()))?;
+            call!(cuFuncSetAttribute(raw, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as c_int))?;
+        }
+        Ok(Self { raw, threads, shared_bytes })
+    }
+}
+
+/// A launch that is ready to run for as long as its modules and memory live.
+pub(super) struct Launch {
+    function: Function,
+    blocks: u32,
+    arguments: Vec<Span>,
+}
+
+impl Launch {
+    /// # Safety
+    /// When it runs, its modules and memory must be alive, the tables must describe a checked batch that fits its plan,
+    /// and the plan's earlier launches must have run.
+    pub(super) unsafe fn enqueue(&self, stream: &Stream) -> Result<()> {
+        let (mut values, extents): (Vec<u64>, Vec<u64>) =
+            self.arguments.iter().map(|argument| (argument.address, argument.bytes)).unzip();
+        let mut parameters: Vec<*mut c_void> = values.iter_mut().map(|value| ptr::from_mut(value).cast()).collect();
+        let Function { raw, threads, shared_bytes } = self.function;
+        let (blocks, parameters, extra) = (self.blocks, parameters.as_mut_ptr(), ptr::null_mut());
+        stream.context().driver.declare_extents(&extents);
+        // SAFETY: the function takes these 64-bit parameters, which the driver copies before it returns.
+        unsafe {
+            call!(cuLaunchKernel(raw, blocks, 1, 1, threads, 1, 1, shared_bytes, stream.raw(), parameters, extra))
+        }
+    }
+}
+
+/// The owners of what launches point to.
+pub(super) struct Binder<'a> {
+    pub(super) executable: &'a Executable,
+    pub(super) limits: Limits,
+    pub(super) modules: &'a Modules,
+    pub(super) tables: &'a Tables,
+    pub(super) placement: &'a Placement,
+    pub(super) fixed: Span,
+    pub(super) working: Span,
+}
+
+impl Binder<'_> {
+    pub(super) fn launch(&self, plan: usize, launch: &CudaLaunch) -> Launch {
+        Launch {
+            function: self.modules.functions[launch.function],
+            blocks: launch.blocks,
+            arguments: launch.arguments.iter().map(|&argument| self.argument(plan, argument)).collect(),
+        }
+    }
+
+    /// The launch that chooses tokens from a plan's logits, and advances its tables.
+    pub(super) fn choice(&self, plan: usize) -> Launch {
+        let (places, layout) = (&self.placement.working, self.tables.layout(plan));
+        let arguments = vec![
+            self.logits(plan),
+            self.argument(plan, Argument::Runs(Space::Wanted)),
+            self.working(&places.choice),
+            self.working(&places.chosen),
+            self.working(&places.tables),
+            Span::number(self.executable.vocabulary),
+            Span::number(self.tables.stride()),
+            Span::number(layout.token_tables()),
+            Span::number(layout.position_tables()),
+        ];
+        Launch { function: self.modules.choose, blocks: self.most_wanted(plan) as u32, arguments }
+    }
+
+    pub(super) fn logits(&self, plan: usize) -> Span {
+        let bytes = self.most_wanted(plan) * self.executable.vocabulary * size_of::<f32>();
+        self.argument(plan, Argument::Arena { offset: self.executable.plans[plan].output, bytes })
+    }
+
+    pub(super) fn most_wanted(&self, plan: usize) -> usize {
+        self.most_rows(plan).min(self.limits.max_wanted)
+    }
+
+    pub(super) fn working(&self, place: &Place) -> Span {
+        self.working.part(place.start, place.len())
+    }
+
+    pub(super) fn fixed(&self, place: &Place) -> Span {
+        self.fixed.part(place.start, place.len())
+    }
+
+    fn most_rows(&self, plan: usize) -> usize {
+        self.executable.plans[plan].max_rows.min(self.limits.max_rows)
+    }
+
+    fn argument(&self, plan: usize, argument: Argument) -> Span {
+        let Placement { fixed, working } = self.placement;
+        let table = |entries: usize| {
+            self.working(&working.tables).part(self.tables.offset(plan, argument), entries * size_of::<i32>())
+        };
+        match argument {
+            Argument::Arena { offset, bytes } => self.working(&working.arena).part(offset, bytes),
+            Argument::Weight(weight) => self.fixed(&fixed.weights[weight]),
+            Argument::Stack(stack) => self.fixed(&fixed.stacks[stack]),
+            Argument::Constant(constant) => self.fixed(&fixed.constants[constant]),
+            Argument::Cache(cache) => self.working(&working.pools[cache]),
+            Argument::Pages => self.fixed(&fixed.pages),
+            Argument::Table(Space::Wanted, _) => table(self.most_wanted(plan)),
+            Argument::Table(..) => table(self.most_rows(plan)),
+            Argument::Runs(_) => table(Tables::runs_len(self.most_rows(plan).min(self.limits.max_batch))),
+            Argument::Scratch => self.working(&working.scratch),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use miette::Diagnostic;
+
+    use super::*;
+
+    #[test]
+    fn the_nearest_chip_of_the_same_family_is_chosen() {
+        let chips = [80, 86, 100, 121].map(|sm| Chip { sm, modules: Vec::new() });
+        let choose = |sm| best_chip(&chips, &Device { handle: 0, name: "the GPU".into(), sm }).map(|chip| chip.sm);
+        assert_eq!([80, 86, 89, 103].map(|sm| choose(sm).unwrap()), [80, 86, 86, 100]);
+        assert!(matches!(choose(75), Err(CudaError::OldChip { .. })));
+        assert!(matches!(choose(120), Err(CudaError::WrongChip { .. })));
+        let error = choose(90).unwrap_err();
+        assert_eq!(error.to_string(), "the model was compiled for sm_80, sm_86, sm_100, sm_121, and the GPU is sm_90");
+        assert_eq!(error.help().unwrap().to_string(), "compile again with --target cuda:sm_90");
+    }
+}

@@ -1,0 +1,70 @@
+//! Memory from the driver, on the device and on the host.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use cudarc::driver::sys;
+
+use super::context::{Context, Owned, Span};
+use super::driver::call;
+use crate::error::Result;
+use crate::region::Plain;
+
+/// Device memory, which starts out undefined.
+pub(super) struct Allocation {
+    address: Owned<sys::CUdeviceptr>,
+    bytes: usize,
+}
+
+impl Allocation {
+    pub(super) fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a local, which then holds a new allocation.
+        unsafe {
+            call!(cuMemAlloc_v2(&mut address, bytes))?;
+            Ok(Self { address: Owned::new(context, address, sys::cuMemFree_v2), bytes })
+        }
+    }
+
+    pub(super) fn span(&self) -> Span {
+        Span { address: self.address.raw, bytes: self.bytes as u64 }
+    }
+}
+
+/// Zeroed host memory that never moves, so that the device can copy it while the host does something else.
+pub(super) struct Pinned<T> {
+    start: Owned<*mut c_void>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Plain> Pinned<T> {
+    pub(super) fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
+        let (mut start, bytes) = (ptr::null_mut(), len * size_of::<T>());
+        // SAFETY: the pointer is to a local, which then holds a new allocation of `bytes`.
+        unsafe {
+            call!(cuMemHostAlloc(&mut start, bytes, 0))?;
+            start.cast::<u8>().write_bytes(0, bytes);
+            Ok(Self { start: Owned::new(context, start, sys::cuMemFreeHost), len, element: PhantomData })
+        }
+    }
+}
+
+impl<T: Plain> Deref for Pinned<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the memory is ours, aligned and initialised, and any bits are a `T`.
+        unsafe { slice::from_raw_parts(self.start.raw.cast(), self.len) }
+    }
+}
+
+impl<T: Plain> DerefMut for Pinned<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and the borrow is exclusive.
+        unsafe { slice::from_raw_parts_mut(self.start.raw.cast(), self.len) }
+    }
+}

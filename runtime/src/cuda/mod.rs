@@ -1,0 +1,59 @@
+//! Runs executables on an NVIDIA GPU, through the driver alone.
+//!
+//! The driver is loaded on first use: the library that `DSC_CUDA_DRIVER` names, or else the system's. A session runs on
+//! the first device that it lists.
+
+mod context;
+mod driver;
+mod error;
+mod gpu;
+mod launches;
+mod memory;
+mod mirror;
+mod placement;
+mod upload;
+
+use self::context::Context;
+use self::driver::Driver;
+pub use self::error::CudaError;
+pub(crate) use self::gpu::Gpu;
+pub(crate) use self::placement::Placement;
+use crate::error::Result;
+
+/// What the driver says of itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DriverInfo {
+    /// The newest CUDA that it supports: 13000 for 13.0.
+    pub version: u32,
+    /// At least one.
+    pub devices: Vec<DeviceInfo>,
+}
+
+/// What the driver says of one GPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceInfo {
+    pub name: String,
+    /// 90 for sm_90.
+    pub sm: u16,
+    pub total_bytes: u64,
+    /// What a session could have now.
+    pub free_bytes: u64,
+}
+
+/// Describes the driver and its devices, or says why CUDA cannot be used.
+///
+/// This opens each device to ask about its memory, which takes a moment. [`chip`] does not.
+pub fn probe() -> Result<DriverInfo> {
+    let driver = Driver::load()?;
+    let describe = |ordinal| {
+        let device = driver.device(ordinal)?;
+        let (free_bytes, total_bytes) = Context::new(driver, &device)?.free_and_total_bytes()?;
+        Ok(DeviceInfo { name: device.name, sm: device.sm, total_bytes, free_bytes })
+    };
+    Ok(DriverInfo { version: driver.version, devices: (0..driver.devices).map(describe).collect::<Result<_>>()? })
+}
+
+/// The compute capability of the device that a session would run on: 90 for sm_90.
+pub fn chip() -> Result<u16> {
+    Ok(Driver::load()?.device(0)?.sm)
+}

@@ -1,0 +1,73 @@
+//! Where everything lies in a session's two device allocations: one that is uploaded once, and one that steps write.
+//!
+//! Sizes saturate, so that an absurd model is refused for its size instead of overflowing.
+
+use std::ops::Range;
+
+use crate::executable::{CudaCode, Executable, Limits};
+use crate::session::{Choice, table_bytes};
+
+/// What the driver gives an allocation of its own, and enough for any load.
+const ALIGNMENT: usize = 256;
+
+/// A range of bytes within an allocation.
+pub(super) type Place = Range<usize>;
+
+pub(crate) struct Placement {
+    pub(super) fixed: Fixed,
+    pub(super) working: Working,
+}
+
+/// In order of address.
+pub(super) struct Fixed {
+    pub(super) weights: Vec<Place>,
+    pub(super) constants: Vec<Place>,
+    pub(super) stacks: Vec<Place>,
+    pub(super) pages: Place,
+    pub(super) bytes: usize,
+}
+
+pub(super) struct Working {
+    pub(super) arena: Place,
+    pub(super) scratch: Place,
+    pub(super) pools: Vec<Place>,
+    pub(super) tables: Place,
+    pub(super) choice: Place,
+    pub(super) chosen: Place,
+    pub(super) bytes: usize,
+}
+
+impl Placement {
+    pub(crate) fn new(executable: &Executable, code: &CudaCode, limits: Limits) -> Self {
+        let mut end = 0;
+        let fixed = Fixed {
+            weights: executable.weights.iter().map(|weight| take(&mut end, weight.stored_bytes())).collect(),
+            constants: executable.constants.iter().map(|numbers| take(&mut end, size_of_val(&numbers[..]))).collect(),
+            stacks: executable.stacks.iter().map(|stack| take(&mut end, stack.len() * size_of::<u64>())).collect(),
+            pages: take(&mut end, limits.pages().saturating_mul(size_of::<u32>())),
+            bytes: end,
+        };
+        let mut end = 0;
+        let working = Working {
+            arena: take(&mut end, executable.arena_bytes),
+            scratch: take(&mut end, code.scratch_bytes),
+            pools: executable.caches.iter().map(|&bytes| take(&mut end, limits.pool_bytes(bytes))).collect(),
+            tables: take(&mut end, table_bytes(executable, limits)),
+            choice: take(&mut end, Choice::WORDS * size_of::<i32>()),
+            chosen: take(&mut end, limits.max_wanted.saturating_mul(size_of::<u32>())),
+            bytes: end,
+        };
+        Self { fixed, working }
+    }
+
+    /// The size of both allocations.
+    pub(crate) fn bytes(&self) -> u64 {
+        (self.fixed.bytes as u64).saturating_add(self.working.bytes as u64)
+    }
+}
+
+fn take(end: &mut usize, bytes: usize) -> Place {
+    let start = end.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
+    *end = start.saturating_add(bytes);
+    start..*end
+}

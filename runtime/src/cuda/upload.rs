@@ -1,0 +1,109 @@
+//! Sends the device what no step changes: weights, constants, the stacks' address tables and the page table.
+
+use std::borrow::Cow;
+use std::thread;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::context::{Span, Stream};
+use super::memory::Pinned;
+use super::placement::{Fixed, Place};
+use crate::error::Result;
+use crate::executable::Executable;
+use crate::weights::Weights;
+
+const BAR: &str = "uploading weights {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}";
+
+/// The size of each of the two staging buffers.
+const STAGE_BYTES: usize = 32 << 20;
+
+/// One thread cannot page a checkpoint in as fast as the bus takes it, so each fills this much of a stage.
+const SHARE_BYTES: usize = 4 << 20;
+
+/// The contents of the fixed allocation, as pieces in order of address.
+pub(super) struct Image<'a> {
+    pieces: Vec<(&'a Place, Cow<'a, [u8]>)>,
+    target: Span,
+}
+
+impl<'a> Image<'a> {
+    pub(super) fn new(
+        executable: &Executable,
+        weights: &'a Weights,
+        page_table: &[u32],
+        places: &'a Fixed,
+        target: Span,
+    ) -> Self {
+        let address = |&weight: &usize| (target.address + places.weights[weight].start as u64).to_le_bytes();
+        let contents = (0..executable.weights.len())
+            .map(|weight| Cow::Borrowed(weights.bytes(weight)))
+            .chain(executable.constants.iter().map(|numbers| numbers.iter().flat_map(|x| x.to_le_bytes()).collect()))
+            .chain(executable.stacks.iter().map(|stack| stack.iter().flat_map(address).collect()))
+            .chain([page_table.iter().flat_map(|page| page.to_le_bytes()).collect()]);
+        let places = places.weights.iter().chain(&places.constants).chain(&places.stacks).chain([&places.pages]);
+        Self { pieces: places.zip(contents).collect(), target }
+    }
+
+    /// Fills one pinned buffer while the device reads the other.
+    pub(super) fn upload(&self, stream: &Stream, show_progress: bool) -> Result<()> {
+        let total = self.target.bytes as usize;
+        let stage = || Pinned::<u8>::new(stream.context(), STAGE_BYTES.min(total));
+        let mut stages = [stage()?, stage()?];
+        let bar = progress_bar(self.target.bytes, show_progress);
+        for (number, start) in (0..total).step_by(STAGE_BYTES).enumerate() {
+            let stage = &mut stages[number % 2][..STAGE_BYTES.min(total - start)];
+            self.fill_in_parallel(stage, start);
+            stream.wait()?;
+            // SAFETY: the stage is next touched, or freed, after another wait.
+            unsafe { stream.upload(stage, self.target.part(start, stage.len()))? };
+            bar.inc(stage.len() as u64);
+        }
+        stream.wait()
+    }
+
+    fn fill_in_parallel(&self, stage: &mut [u8], start: usize) {
+        let all_started = thread::scope(|scope| {
+            let mut shares = stage.chunks_mut(SHARE_BYTES).zip((start..).step_by(SHARE_BYTES));
+            shares.all(|(share, start)| {
+                thread::Builder::new().spawn_scoped(scope, move || self.fill(share, start)).is_ok()
+            })
+        });
+        if !all_started {
+            self.fill(stage, start);
+        }
+    }
+
+    /// Copies the image from byte `start` on. The padding between pieces is left as it is.
+    fn fill(&self, window: &mut [u8], start: usize) {
+        let end = start + window.len();
+        let first = self.pieces.partition_point(|(place, _)| place.end <= start);
+        for (place, bytes) in self.pieces[first..].iter().take_while(|(place, _)| place.start < end) {
+            let (from, to) = (place.start.max(start), place.end.min(end));
+            window[from - start..to - start].copy_from_slice(&bytes[from - place.start..to - place.start]);
+        }
+    }
+}
+
+/// It draws only on a terminal.
+fn progress_bar(total: u64, is_shown: bool) -> ProgressBar {
+    let bar = if is_shown { ProgressBar::new(total) } else { ProgressBar::hidden() };
+    let style = ProgressStyle::with_template(BAR).expect("the template is valid");
+    bar.with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn windows_of_any_size_add_up_to_the_image() {
+        let places = [0..3, 4..4, 4..9, 11..12];
+        let contents: [&[u8]; 4] = [&[1, 2, 3], &[], &[4, 5, 6, 7, 8], &[9]];
+        let image = Image { pieces: places.iter().zip(contents.map(Cow::from)).collect(), target: Span::number(0) };
+        for size in 1..=12 {
+            let mut bytes = [0; 12];
+            bytes.chunks_mut(size).enumerate().for_each(|(number, window)| image.fill(window, number * size));
+            assert_eq!(bytes, [1, 2, 3, 0, 4, 5, 6, 7, 8, 0, 0, 9]);
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The part of a session that depends on where its code runs.
+
+use super::buffers::Buffers;
+use super::executor::Executor;
+use super::ledger::Ledger;
+use super::options::Options;
+use super::program::{Operands, Program};
+use super::tables::Tables;
+use crate::cuda::Gpu;
+use crate::error::Result;
+use crate::executable::{Code, Executable};
+use crate::weights::Weights;
+
+pub(super) enum Device {
+    Cpu(Box<Cpu>),
+    Cuda(Box<Gpu>),
+}
+
+pub(super) struct Cpu {
+    pub(super) buffers: Buffers,
+    program: Program,
+    executor: Executor,
+}
+
+impl Device {
+    /// It may be run for as long as these arguments live.
+    pub(super) fn new(
+        executable: &Executable,
+        weights: &Weights,
+        options: &Options,
+        ledger: &Ledger,
+        tables: &Tables,
+    ) -> Result<Self> {
+        Ok(match &executable.code {
+            Code::Cpu(code) => {
+                let buffers = Buffers::new(executable, options.limits)?;
+                let operands = Operands { executable, weights, buffers: &buffers, ledger, tables };
+                let program = Program::bind(code, operands, options.isa)?;
+                let executor = Executor::new(executable, options.limits.max_batch, options.threads)?;
+                Self::Cpu(Box::new(Cpu { buffers, program, executor }))
+            }
+            Code::Cuda(code) => Self::Cuda(Box::new(Gpu::new(executable, code, weights, options, ledger, tables)?)),
+        })
+    }
+
+    /// Runs one of a plan's launches, or all of them, and returns with the device idle.
+    ///
+    /// # Safety
+    /// `tables` must have been filled for this plan with a checked batch that fits it and has its pages, and any
+    /// launches before the one that is named must have run since. What `new` was given must be alive.
+    pub(super) unsafe fn run(&mut self, plan: usize, launch: Option<usize>, tables: &Tables) -> Result<()> {
+        match self {
+            Self::Cpu(cpu) => {
+                let all = &cpu.program.plans[plan][..];
+                let launches = launch.map_or(all, |launch| &all[launch..=launch]);
+                // SAFETY: the caller's promise, and the buffers are borrowed exclusively.
+                unsafe { cpu.executor.run(&cpu.program, launches, tables) };
+                Ok(())
+            }
+            // SAFETY: the caller's promise.
+            Self::Cuda(gpu) => unsafe { gpu.run(plan, launch, tables) },
+        }
+    }
+}
