@@ -11,11 +11,11 @@ use dsc_runtime::executable::Executable;
 use dsc_runtime::{Artifact, cpu_name};
 
 use crate::compile::compile;
-use crate::{Definition, Isa, Notice, Result};
+use crate::{Definition, Isa, Notice, Result, Target};
 
 pub(crate) fn get_or_compile(definition: &Definition, notify: fn(Notice)) -> Result<Executable> {
     let recipe = definition.recipe_json();
-    let entry = entry_path(&recipe);
+    let entry = entry_path(&recipe, definition.target());
     if let Some(path) = entry.as_ref().ok().filter(|path| path.exists()) {
         match read(path, &recipe) {
             Ok(executable) => return Ok(executable),
@@ -30,7 +30,7 @@ pub(crate) fn get_or_compile(definition: &Definition, notify: fn(Notice)) -> Res
     Ok(artifact.executable)
 }
 
-fn entry_path(recipe: &str) -> Result<PathBuf, String> {
+fn entry_path(recipe: &str, target: Target) -> Result<PathBuf, String> {
     let root = match env::var_os("DSC_CACHE_DIR").filter(|dir| !dir.is_empty()) {
         Some(dir) => PathBuf::from(dir),
         None => dirs::cache_dir().ok_or("there is no home folder")?.join("dsc"),
@@ -40,8 +40,8 @@ fn entry_path(recipe: &str) -> Result<PathBuf, String> {
         .and_then(fs::metadata)
         .map_err(|cause| format!("cannot identify the running program: {cause}"))?;
     let build = (env!("CARGO_PKG_VERSION"), program.size(), program.mtime(), program.mtime_nsec());
-    // The code is for this CPU, and machines may share a home folder.
-    let machine = (cpu_name(), Isa::detect());
+    // Machines may share a home folder. The recipe names a GPU's chip, but not the CPU.
+    let machine = (target == Target::Cpu).then(|| (cpu_name(), Isa::detect()));
     let key = blake3::hash(format!("{build:?}\n{machine:?}\n{recipe}").as_bytes());
     Ok(root.join("artifacts").join(format!("{}.dsc", &key.to_hex()[..32])))
 }

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use dsc_codegen::cpu;
+use dsc_codegen::cuda::{self, NoNvrtc, Nvrtc};
 use dsc_ir::{Format, Program};
 use dsc_models::Numerics;
 use dsc_models::manifest::{Activations, CacheFormat};
@@ -10,9 +11,12 @@ use dsc_passes::Planned;
 use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::primitives::Isa;
 
+use crate::Target;
+
 /// What decides the executable, beside the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CompileOptions {
+    pub target: Target,
     pub limits: Limits,
     /// Off, every operation is a launch of its own.
     pub fuse: bool,
@@ -31,23 +35,49 @@ pub enum Stage {
     Kernel,
     /// Cranelift's IR.
     Clif,
+    /// The CUDA C++ that NVRTC is given.
+    Cuda,
+    /// What NVRTC makes of it, for each chip.
+    Ptx,
 }
 
 /// A program that cannot be compiled.
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
-#[diagnostic(help("no model that dsc accepts should cause this; please report it with the model's configuration"))]
 pub enum CompileError {
     #[error(transparent)]
+    #[diagnostic(help("{PLEASE_REPORT}"))]
     Passes(#[from] dsc_passes::Error),
     #[error(transparent)]
-    Codegen(#[from] dsc_codegen::Error),
+    #[diagnostic(help("{PLEASE_REPORT}"))]
+    Codegen(dsc_codegen::Error),
+    #[error(transparent)]
+    #[diagnostic(help(
+        "install it with `pip install nvidia-cuda-nvrtc==13.0.88`, or set DSC_NVRTC to libnvrtc.so.13 or its folder; \
+         a .dsc file that was compiled elsewhere runs without it"
+    ))]
+    NoNvrtc(#[from] NoNvrtc),
+    #[error("compiling for {target} has no such stage")]
+    #[diagnostic(help("compile with --target {needed}"))]
+    OtherTarget { target: Target, needed: &'static str },
 }
 
-/// What `auto` means on this CPU. Rounding activations to bf16 pays only where an instruction multiplies pairs of them.
-pub fn numerics(activations: Activations, cache: CacheFormat) -> Numerics {
+const PLEASE_REPORT: &str =
+    "no model that dsc accepts should cause this; please report it with the model's configuration";
+
+impl From<dsc_codegen::Error> for CompileError {
+    fn from(error: dsc_codegen::Error) -> Self {
+        match error {
+            dsc_codegen::Error::NoNvrtc(problem) => Self::NoNvrtc(problem),
+            other => Self::Codegen(other),
+        }
+    }
+}
+
+/// What `auto` means. Rounding activations to bf16 pays only where kernels multiply pairs of them in one instruction.
+pub fn numerics(target: Target, activations: Activations, cache: CacheFormat) -> Numerics {
     Numerics {
         activations: match activations {
-            Activations::Auto if Isa::detect() == Isa::Avx512Bf16 => Format::Bf16,
+            Activations::Auto if target == Target::Cpu && Isa::detect() == Isa::Avx512Bf16 => Format::Bf16,
             Activations::Auto | Activations::F32 => Format::F32,
         },
         cache: match cache {
@@ -57,9 +87,25 @@ pub fn numerics(activations: Activations, cache: CacheFormat) -> Numerics {
     }
 }
 
-/// Compiles `program` for the CPU. The same input always gives the same executable.
+/// Compiles `program`. The same input always gives the same executable.
 pub fn compile(program: &Program, options: CompileOptions) -> Result<Executable, CompileError> {
-    Ok(dsc_codegen::link(program, &plan(program, options)?, options.limits)?)
+    let planned = plan(program, options)?;
+    match options.target {
+        Target::Cpu => outline(program, &planned, options),
+        Target::Cuda(chips) => Ok(cuda::link(program, &planned, options.limits, &chips.numbers())?),
+    }
+}
+
+/// The executable without its cubins, which alone need NVRTC and take long to make.
+pub(crate) fn outline(
+    program: &Program,
+    planned: &Planned,
+    options: CompileOptions,
+) -> Result<Executable, CompileError> {
+    Ok(match options.target {
+        Target::Cpu => dsc_codegen::link(program, planned, options.limits)?,
+        Target::Cuda(_) => cuda::generate(program, planned, options.limits)?.executable,
+    })
 }
 
 /// The text of one stage.
@@ -71,15 +117,20 @@ pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<
         }
         Ok(all)
     };
-    match stage {
-        Stage::Ir => Ok(program.to_string()),
-        Stage::Fused => Ok(plan(program, options)?.fused_text().to_string()),
-        Stage::Plan => Ok(plan(program, options)?.plan_text().to_string()),
-        Stage::Kernel => each_kernel(&mut |kernel| kernel.to_string()),
-        Stage::Clif => {
+    let generate = || Ok::<_, CompileError>(cuda::generate(program, &plan(program, options)?, options.limits)?);
+    match (stage, options.target) {
+        (Stage::Ir, _) => Ok(program.to_string()),
+        (Stage::Fused, _) => Ok(plan(program, options)?.fused_text().to_string()),
+        (Stage::Plan, _) => Ok(plan(program, options)?.plan_text().to_string()),
+        (Stage::Kernel, _) => each_kernel(&mut |kernel| kernel.to_string()),
+        (Stage::Clif, Target::Cpu) => {
             let mut backend = cpu::Backend::new()?;
             each_kernel(&mut |kernel| backend.clif(&kernel))
         }
+        (Stage::Cuda, Target::Cuda(_)) => Ok(generate()?.text()),
+        (Stage::Ptx, Target::Cuda(chips)) => Ok(Nvrtc::find()?.ptx(&generate()?.units, &chips.numbers())?),
+        (Stage::Clif, target) => Err(CompileError::OtherTarget { target, needed: "cpu" }),
+        (Stage::Cuda | Stage::Ptx, target) => Err(CompileError::OtherTarget { target, needed: "cuda" }),
     }
 }
 
@@ -87,5 +138,9 @@ pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<
 pub fn plan(program: &Program, options: CompileOptions) -> Result<Planned, CompileError> {
     let Limits { max_context, max_batch, max_rows, max_wanted } = options.limits;
     let limits = dsc_passes::Limits { max_context, max_batch, max_rows, max_wanted };
-    Ok(dsc_passes::plan(program, &cpu::target(), limits, options.fuse)?)
+    let costs = match options.target {
+        Target::Cpu => cpu::target(),
+        Target::Cuda(_) => cuda::target(),
+    };
+    Ok(dsc_passes::plan(program, &costs, limits, options.fuse)?)
 }

@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::compile::{self, CompileOptions};
 use crate::options::Sizes;
-use crate::{Compiled, Error, Notice, Options, Result, cache};
+use crate::{Compiled, Error, Notice, Options, Result, Target, cache};
 
 /// Raised whenever the JSON of a definition changes its meaning.
 const VERSION: u64 = 1;
@@ -43,6 +43,7 @@ pub(crate) struct Provenance {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Recipe {
     config: Canonical,
+    target: Target,
     activations: Storage,
     cache: Storage,
     pub(crate) limits: Sizes,
@@ -57,10 +58,12 @@ pub(crate) struct Recipe {
 pub(crate) struct Canonical(pub(crate) Config);
 
 impl Definition {
-    pub(crate) fn new(config: Config, provenance: Provenance, options: &Options) -> Result<Self> {
+    pub(crate) fn new(config: Config, provenance: Provenance, target: Target, options: &Options) -> Result<Self> {
         let settings = &options.settings;
-        let numerics = compile::numerics(settings.activations.unwrap_or_default(), settings.cache.unwrap_or_default());
+        let numerics =
+            compile::numerics(target, settings.activations.unwrap_or_default(), settings.cache.unwrap_or_default());
         let recipe = Recipe {
+            target,
             activations: storage(numerics.activations),
             cache: storage(numerics.cache),
             limits: Sizes::choose(options, config.architecture().max_positions)?,
@@ -76,6 +79,11 @@ impl Definition {
         &self.recipe.config.0
     }
 
+    /// What the code is for.
+    pub fn target(&self) -> Target {
+        self.recipe.target
+    }
+
     /// The formats of activations and caches, with `auto` resolved.
     pub fn numerics(&self) -> Numerics {
         Numerics { activations: format(self.recipe.activations), cache: format(self.recipe.cache) }
@@ -89,12 +97,19 @@ impl Definition {
 
     /// What the compiler needs besides the program.
     pub fn compile_options(&self) -> CompileOptions {
-        CompileOptions { limits: self.recipe.limits.limits(), fuse: self.recipe.fuse }
+        CompileOptions { target: self.target(), limits: self.recipe.limits.limits(), fuse: self.recipe.fuse }
     }
 
     /// Compiles the program, unless the compile cache has it.
     pub fn compile(self, notify: fn(Notice)) -> Result<Compiled> {
         let executable = cache::get_or_compile(&self, notify)?;
+        Ok(Compiled { sizes: self.recipe.limits, definition: self, executable: Arc::new(executable) })
+    }
+
+    /// Compiles all but the cubins. That is quick, so the cache is not used.
+    pub(crate) fn outline(self) -> Result<Compiled> {
+        let (program, options) = (self.program(), self.compile_options());
+        let executable = compile::outline(&program, &compile::plan(&program, options)?, options)?;
         Ok(Compiled { sizes: self.recipe.limits, definition: self, executable: Arc::new(executable) })
     }
 
@@ -121,8 +136,11 @@ impl Definition {
     /// Refuses the options that ask for other code than `artifact` holds.
     pub(crate) fn refuse_conflicts(&self, options: &Options, artifact: &str) -> Result<()> {
         let conflict = |flag, compiled| Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
+        if let Some(stated) = options.settings.device.as_ref().filter(|stated| !self.target().satisfies(stated)) {
+            return conflict(format!("--target {stated}"), format!("--target {}", self.target()));
+        }
         let (activations, cache) = (options.settings.activations, options.settings.cache);
-        let asked = compile::numerics(activations.unwrap_or_default(), cache.unwrap_or_default());
+        let asked = compile::numerics(self.target(), activations.unwrap_or_default(), cache.unwrap_or_default());
         let compiled = self.numerics();
         if let Some(stated) = activations.filter(|_| asked.activations != compiled.activations) {
             return conflict(format!("--activations {stated}"), format!("{} activations", compiled.activations));

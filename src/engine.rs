@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
-use dsc_text::{Conversation, GenerationConfig, ReplyStream, Sampler, SamplingOptions, Tokenizer};
+use dsc_text::{Conversation, GenerationConfig, ReplyStream, SamplingOptions, Tokenizer};
 use serde_json::Value;
 
 use crate::reply::Sequence;
@@ -81,6 +81,11 @@ impl Engine {
         &self.instance.compiled
     }
 
+    /// The name that the GPU's driver or the CPU reports.
+    pub fn device_name(&self) -> String {
+        self.instance.session.device_name()
+    }
+
     /// The tokenizer, or the reason why there is none. Without one, replies have token ids but no text.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.text.tokenizer(&self.name)
@@ -121,13 +126,12 @@ impl Engine {
         let settings = self.text.generation.sampling(&request.sampling)?;
         // Short, so that it is easy to type again and exact in any reader of JSON.
         let seed = request.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
-        let sampler = Sampler::new(settings, seed, vocabulary)?;
         let stream = match self.text.tokenizer(&self.name) {
             Err(_) if request.stop.is_empty() => None,
             tokenizer => Some(ReplyStream::new(tokenizer?, &request.stop)?),
         };
 
-        let mut sequence = Sequence::open(session, sampler)?;
+        let mut sequence = Sequence::open(session, settings, seed)?;
         let chunk = compiled.prefill_chunk();
         let first = match sink {
             Some(sink) => sequence.prefill_observed(prompt, chunk.min(limits.max_wanted), sink)?,

@@ -10,6 +10,7 @@ use indicatif::DecimalBytes;
 use miette::Diagnostic;
 
 use crate::compile::CompileError;
+use crate::target::supported_chips;
 
 /// A result whose error is [`Error`] unless another is named.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -37,6 +38,14 @@ pub enum Error {
     #[error("{setting} = {found} is not implemented")]
     #[diagnostic(help("use {implemented}; the flag {flag} overrides a model.toml"))]
     NotImplemented { setting: &'static str, flag: &'static str, found: String, implemented: String },
+
+    #[error("dsc has no code for sm_{sm}")]
+    #[diagnostic(help("choose among {}; code also runs on later chips of its own generation", supported_chips()))]
+    UnknownChip { sm: u16 },
+
+    #[error("the GPU is sm_{sm}, for which dsc has no code")]
+    #[diagnostic(help("use --target cpu, or a GPU of the generation of one of {}", supported_chips()))]
+    UnsupportedGpu { sm: u16 },
 
     #[error("max_batch {max_batch} times max_context {max_context} is more than the limit of {limit} positions")]
     #[diagnostic(help("lower --max-context or --max-batch"))]

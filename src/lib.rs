@@ -32,6 +32,7 @@ mod model;
 mod notice;
 mod options;
 mod reply;
+mod target;
 
 pub use dsc_models::Settings;
 pub use dsc_runtime::primitives::Isa;
@@ -45,3 +46,4 @@ pub use crate::model::{Instance, Model};
 pub use crate::notice::Notice;
 pub use crate::options::{Options, Workload};
 pub use crate::reply::{FinishReason, Reply};
+pub use crate::target::{Chips, Target, is_simulator};

@@ -12,6 +12,8 @@ use indicatif::DecimalBytes;
 pub enum Notice {
     /// No model was named, so this one is used.
     DefaultModel(&'static str),
+    /// No target was named, and the GPU has this problem.
+    UnusableGpu(String),
     /// Weights are about to be fetched. The model takes `needed` bytes of memory, weights included.
     Download { source: String, bytes: u64, needed: u64, available: Option<u64> },
     /// The configuration leaves these keys out. Each is given with the value that it took.
@@ -47,6 +49,7 @@ impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
             Self::DefaultModel(name) => write!(f, "no model was named, so using {name}"),
+            Self::UnusableGpu(ref problem) => write!(f, "using the CPU, not the GPU: {problem}; see `dsc doctor`"),
             Self::Download { ref source, bytes, needed, available } => {
                 write!(
                     f,
@@ -56,7 +59,7 @@ impl fmt::Display for Notice {
                 )?;
                 match available.map(DecimalBytes) {
                     Some(free) if needed <= free.0 => write!(f, " and fits in the {free} available"),
-                    Some(free) => write!(f, " and does not fit in the {free} available, so it will be slow"),
+                    Some(free) => write!(f, " and does not fit in the {free} available"),
                     None => Ok(()),
                 }
             }

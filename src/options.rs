@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::thread;
 
 use dsc_models::Settings;
-use dsc_models::manifest::{Count, Device, ExpertPlacement, WeightFormat};
+use dsc_models::manifest::{Count, ExpertPlacement, WeightFormat};
 use dsc_runtime::executable::Limits;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +37,8 @@ pub struct Options {
     pub threads: Option<NonZeroUsize>,
     /// The primitives to call. By default, the fastest that this CPU can run.
     pub isa: Option<Isa>,
+    /// Shows a bar while weights go to a GPU, if standard error is a terminal.
+    pub show_progress: bool,
     /// Receives notes and warnings. By default they are printed on standard error.
     pub notify: fn(Notice),
 }
@@ -61,6 +63,7 @@ impl Default for Options {
             workload: None,
             threads: None,
             isa: None,
+            show_progress: false,
             notify: Notice::print,
         }
     }
@@ -75,7 +78,6 @@ impl Options {
     /// Refuses what this build or this CPU cannot do.
     pub(crate) fn validate(&self) -> Result<()> {
         let settings = self.settings.clone();
-        only("device", "--target", settings.device, Device::Cpu)?;
         only("weights", "--weights", settings.weights, WeightFormat::Native)?;
         only("invariant", "--invariant", settings.invariant, false)?;
         only("tp", "--tp", settings.tp.map(Count::get), 1)?;

@@ -1,7 +1,7 @@
 //! The loop that generates a reply.
 
-use dsc_runtime::{Segment, SequenceId, Session};
-use dsc_text::{ReplyStream, Sampler};
+use dsc_runtime::{Choice, Segment, SequenceId, Session};
+use dsc_text::{ReplyStream, Sampler, SamplingSettings};
 use serde::Serialize;
 
 use crate::{LogitsSink, Result};
@@ -108,11 +108,15 @@ pub(crate) struct Sequence<'a> {
     session: &'a mut Session,
     id: SequenceId,
     sampler: Sampler,
+    /// The same settings, for a device that chooses tokens itself.
+    choice: Choice,
 }
 
 impl<'a> Sequence<'a> {
-    pub(crate) fn open(session: &'a mut Session, sampler: Sampler) -> Result<Self> {
-        Ok(Self { id: session.open()?, session, sampler })
+    pub(crate) fn open(session: &'a mut Session, settings: SamplingSettings, seed: u64) -> Result<Self> {
+        let sampler = Sampler::new(settings, seed, session.executable().vocabulary)?;
+        let SamplingSettings { temperature, top_k, top_p, min_p } = settings;
+        Ok(Self { id: session.open()?, session, sampler, choice: Choice { temperature, top_k, top_p, min_p, seed } })
     }
 
     /// Adds a `prompt` that is not empty, in steps of `chunk` tokens.
@@ -133,12 +137,20 @@ impl<'a> Sequence<'a> {
             sink(logits)?;
             logits[logits.len() - vocabulary..].clone_into(&mut last_row);
         }
+        if self.session.chooses_tokens() {
+            // The device draws other numbers than the sampler, and a seed has to give the same reply unobserved.
+            self.session.truncate(self.id, prompt.len() - 1);
+            return self.extend(&prompt[prompt.len() - 1..]);
+        }
         Ok(self.sampler.sample(&last_row)?)
     }
 
     fn extend(&mut self, tokens: &[u32]) -> Result<u32> {
-        let logits = self.session.step(&[Segment { sequence: self.id, tokens, wanted: 1 }])?;
-        Ok(self.sampler.sample(logits)?)
+        let segments = [Segment { sequence: self.id, tokens, wanted: 1 }];
+        match self.session.chooses_tokens() {
+            true => Ok(self.session.step_choosing(&segments, &self.choice)?[0]),
+            false => Ok(self.sampler.sample(self.session.step(&segments)?)?),
+        }
     }
 }
 

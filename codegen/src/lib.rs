@@ -23,4 +23,11 @@ pub enum Error {
     /// A fault in dsc or in Cranelift.
     #[error("Cranelift could not compile the kernel `{kernel}`: {reason}")]
     Cranelift { kernel: String, reason: String },
+    #[error(transparent)]
+    NoNvrtc(#[from] cuda::NoNvrtc),
+    #[error("there is no CUDA back end for sm_{0}")]
+    UnknownChip(u16),
+    /// A fault in dsc, such as a kernel that spills registers.
+    #[error("NVRTC could not compile the kernels for sm_{sm}: {log}")]
+    Nvrtc { sm: u16, log: String },
 }

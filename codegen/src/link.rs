@@ -11,7 +11,7 @@ use crate::{Error, lower};
 /// The CPU's executable for `planned`, whose launches and calls it keeps in the same order.
 pub fn link(program: &Program, planned: &Planned, limits: Limits) -> Result<Executable, Error> {
     let lowered = Lowered::new(planned)?;
-    Ok(lowered.link(program, limits, Code::Cpu(cpu::compile(&lowered.distinct)?)))
+    lowered.link(program, limits, |_| cpu::compile(&lowered.distinct).map(Code::Cpu))
 }
 
 /// The kernels of a planned program. Those that differ only in their names and in which rows they are given are one.
@@ -47,51 +47,65 @@ impl<'p> Lowered<'p> {
         Ok(Self { planned, distinct, uses })
     }
 
-    /// The executable whose kernels are `code`.
-    pub(crate) fn link(&self, program: &Program, limits: Limits, code: Code) -> Executable {
-        let output = program.type_of(program.output).expect("a verified program");
-        let mut executable = Executable {
-            code,
-            kernels: self.distinct.iter().map(|kernel| kernel.name.clone()).collect(),
-            weights: Vec::new(),
-            stacks: Vec::new(),
-            constants: Vec::new(),
-            caches: Vec::new(),
-            plans: Vec::new(),
-            arena_bytes: self.planned.arena_bytes(),
-            vocabulary: output.elements(),
-            limits,
-        };
-        let globals = program.globals.iter().map(|global| declare(global, &mut executable)).collect();
+    /// The executable with the code that `compile` makes for its plans.
+    pub(crate) fn link(
+        &self,
+        program: &Program,
+        limits: Limits,
+        compile: impl FnOnce(&[executable::Plan]) -> Result<Code, Error>,
+    ) -> Result<Executable, Error> {
+        let mut lists = Lists::default();
+        let globals = program.globals.iter().map(|global| declare(global, &mut lists)).collect();
         let linker = Linker { planned: self.planned, globals, uses: &self.uses };
-        executable.plans = self.planned.plans.iter().map(|plan| linker.plan(plan)).collect();
-        executable
+        let plans: Vec<_> = self.planned.plans.iter().map(|plan| linker.plan(plan)).collect();
+        let Lists { weights, stacks, constants, caches } = lists;
+        Ok(Executable {
+            code: compile(&plans)?,
+            kernels: self.distinct.iter().map(|kernel| kernel.name.clone()).collect(),
+            weights,
+            stacks,
+            constants,
+            caches,
+            plans,
+            arena_bytes: self.planned.arena_bytes(),
+            vocabulary: program.type_of(program.output).expect("a verified program").elements(),
+            limits,
+        })
     }
 }
 
-fn declare(global: &dsc_ir::Global, executable: &mut Executable) -> Argument {
+/// The globals of an executable.
+#[derive(Default)]
+struct Lists {
+    weights: Vec<Weight>,
+    stacks: Vec<Vec<usize>>,
+    constants: Vec<Vec<f32>>,
+    caches: Vec<usize>,
+}
+
+fn declare(global: &dsc_ir::Global, lists: &mut Lists) -> Argument {
     fn push<T>(list: &mut Vec<T>, item: T) -> usize {
         list.push(item);
         list.len() - 1
     }
     let mut weight = |name: &String, shape: &[usize]| {
         let weight = Weight { name: name.clone(), storage: storage(global.ty.format), shape: shape.to_vec() };
-        push(&mut executable.weights, weight)
+        push(&mut lists.weights, weight)
     };
     match &global.source {
         Source::Weight(name) => Argument::Weight(weight(name, &global.ty.shape)),
         Source::Stack(names) => {
             let stack = names.iter().map(|name| weight(name, &global.ty.shape[1..])).collect();
-            Argument::Stack(push(&mut executable.stacks, stack))
+            Argument::Stack(push(&mut lists.stacks, stack))
         }
         Source::Constant(values) => {
-            Argument::Constant(push(&mut executable.constants, values.iter().map(|value| value.get()).collect()))
+            Argument::Constant(push(&mut lists.constants, values.iter().map(|value| value.get()).collect()))
         }
-        Source::Cache => Argument::Cache(push(&mut executable.caches, global.ty.bytes())),
+        Source::Cache => Argument::Cache(push(&mut lists.caches, global.ty.bytes())),
     }
 }
 
-pub(crate) fn unique_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
+fn unique_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let mut candidates = std::iter::once(name.to_owned()).chain((2..).map(|number| format!("{name}_v{number}")));
     candidates.find(|candidate| !is_taken(candidate)).expect("there is no end of numbers")
 }

@@ -69,7 +69,7 @@ pub fn check(
     progress: &mut dyn FnMut(&KernelReport),
 ) -> Result<Vec<KernelReport>, CheckError> {
     let planned = compile::plan(program, options)?;
-    if !same_launches(&dsc_codegen::link(program, &planned, options.limits).map_err(CompileError::from)?, session) {
+    if !same_launches(&compile::outline(program, &planned, options)?, session) {
         return Err(CheckError::OtherPlan);
     }
     let mut checker = Checker { program, planned: &planned, random: ChaCha8Rng::seed_from_u64(0), reports: Vec::new() };
@@ -130,7 +130,7 @@ impl Checker<'_> {
                     continue;
                 }
                 seen.push(invocation.kernel);
-                let name = executable.kernels[call.kernel].name.clone();
+                let name = executable.kernels[call.kernel].clone();
                 let Some(error) = observer.error(kernel, invocation, memory) else {
                     failure = Some(CheckError::NotFinite(name));
                     return ControlFlow::Break(());

@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use dsc::{Compiled, Instance, Options, Result, Workload};
+use dsc::{Compiled, Instance, Options, Result, Target, Workload, is_simulator};
 use dsc_ir::Format;
 use dsc_models::manifest::Count;
 use dsc_runtime::abi::{Primitive, Storage};
 use dsc_runtime::executable::Plan;
-use dsc_runtime::{Segment, SequenceId, Session, cpu_name};
+use dsc_runtime::{Choice, Segment, SequenceId, Session};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
@@ -17,6 +17,10 @@ use super::output::{counted, print, print_json, row, status, table};
 use super::{Failure, Outcome, machine};
 
 const WARM_UP_STEPS: usize = 4;
+
+const GREEDY: Choice = Choice { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 };
+
+const NO_SPEED: &str = "no speed is given: the device is a simulator, whose times say nothing about a GPU";
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -55,16 +59,21 @@ pub(super) fn main(args: Args) -> Outcome {
     // Running the model would leave out the experts that no token happened to choose.
     instance.touch_weights(|| false);
     let Instance { compiled, session } = instance;
-    let (threads, isa) = (session.options().threads, session.options().isa);
+    let (threads, isa, device) = (session.options().threads, session.options().isa, session.device_name());
+    let (is_cpu, is_simulated) = (compiled.definition().target() == Target::Cpu, is_simulator(&device));
 
     let runner = Runner::new(session, compiled.prefill_chunk(), batch, depth)?;
-    let Speeds { prefill, decode } = runner.measure(prompt_tokens, gen_tokens, args.repeat.get())?;
+    let Speeds { prefill, decode } = match is_simulated {
+        true => runner.rehearse(prompt_tokens, gen_tokens)?,
+        false => runner.measure(prompt_tokens, gen_tokens, args.repeat.get())?,
+    };
 
     let dot = match compiled.definition().numerics().activations {
         Format::Bf16 => Primitive::DotBf16,
         _ => Primitive::Dot(Storage::Bf16),
     };
-    let (bandwidth, peak) = (machine::read_bandwidth(isa, threads), machine::arithmetic_peak(dot, isa, threads));
+    let bandwidth = is_cpu.then(|| machine::read_bandwidth(isa, threads));
+    let peak = is_cpu.then(|| machine::arithmetic_peak(dot, isa, threads));
     let prefill_plan = plan_for(&compiled, prompt_tokens.min(compiled.prefill_chunk()));
     let operations = prefill.map(|speed| speed * prefill_plan.operations as f64 / prefill_plan.max_rows as f64);
     let traffic = decode.map(|speed| speed * bytes_per_token(&compiled, batch));
@@ -74,17 +83,24 @@ pub(super) fn main(args: Args) -> Outcome {
             "prefill_tokens_per_s": prefill,
             "decode_tokens_per_s": decode,
             "threads": threads,
-            "device": cpu_name(),
-            "isa": isa.to_string(),
-            "prefill_share_of_peak": operations.map(|used| used / peak),
-            "decode_share_of_bandwidth": traffic.map(|used| used / bandwidth),
+            "device": device,
+            "isa": is_cpu.then(|| isa.to_string()),
+            "prefill_operations_per_s": operations,
+            "decode_bytes_per_s": traffic,
+            "prefill_share_of_peak": operations.zip(peak).map(|(used, peak)| used / peak),
+            "decode_share_of_bandwidth": traffic.zip(bandwidth).map(|(used, bandwidth)| used / bandwidth),
             "peak_operations_per_s": peak,
             "read_bytes_per_s": bandwidth,
+            "note": is_simulated.then_some(NO_SPEED),
         }));
     }
-    let line = |phase: &str, speed: Option<f64>, used: Option<f64>, limit: f64, unit, what| {
+    if is_simulated {
+        return print(format_args!("{} ran on {device}\n{NO_SPEED}\n", model.name()));
+    }
+    let line = |phase: &str, speed: Option<f64>, used: Option<f64>, limit: Option<f64>, unit, what| {
         let (speed, used) = speed.zip(used)?;
-        let share = format!("{:.0}% of the measured {what}, {:.1} {unit}", 100.0 * used / limit, limit / 1e9);
+        let share = |limit| format!("{:.0}% of the measured {what}, {:.1} {unit}", 100.0 * used / limit, limit / 1e9);
+        let share = limit.map(share).unwrap_or_default();
         Some(row![phase, format!("{speed:.1} tokens/s"), format!("{:.1} {unit}", used / 1e9), share])
     };
     let rows = [
@@ -92,7 +108,8 @@ pub(super) fn main(args: Args) -> Outcome {
         line("decode", decode, traffic, bandwidth, "GB/s", "read bandwidth"),
     ];
     let rows = table(&rows.into_iter().flatten().collect::<Vec<_>>(), 4);
-    print(format_args!("{} on {}, {}, {isa}\n{rows}", model.name(), cpu_name(), counted(threads, "thread")))
+    let details = if is_cpu { format!(", {}, {isa}", counted(threads, "thread")) } else { String::new() };
+    print(format_args!("{} on {device}{details}\n{rows}", model.name()))
 }
 
 /// The weights read for each token of a decode step. A plan counts the experts of its largest step, which a smaller
@@ -145,6 +162,14 @@ impl Runner {
         Ok(Speeds { prefill: median(prefill), decode: median(decode) })
     }
 
+    /// Runs each phase once, to show that it can be run.
+    fn rehearse(mut self, prompt_tokens: usize, gen_tokens: usize) -> Result<Speeds> {
+        self.prefill(self.depth)?;
+        self.timed(prompt_tokens, Self::prefill)?;
+        self.timed(gen_tokens, Self::decode)?;
+        Ok(Speeds { prefill: None, decode: None })
+    }
+
     fn timed(&mut self, tokens: usize, phase: fn(&mut Self, usize) -> Result<()>) -> Result<Option<f64>> {
         let start = Instant::now();
         phase(self, tokens)?;
@@ -162,7 +187,7 @@ impl Runner {
             let mut chunks = prompt.chunks(self.chunk).peekable();
             while let Some(tokens) = chunks.next() {
                 let wanted = usize::from(chunks.peek().is_none());
-                self.session.step(&[Segment { sequence: self.sequences[index], tokens, wanted }])?;
+                self.step(&[Segment { sequence: self.sequences[index], tokens, wanted }])?;
             }
         }
         Ok(())
@@ -174,9 +199,17 @@ impl Runner {
             let tokens = self.random_tokens(self.sequences.len());
             let segment = |(&sequence, tokens)| Segment { sequence, tokens, wanted: 1 };
             let segments: Vec<_> = self.sequences.iter().zip(tokens.chunks(1)).map(segment).collect();
-            self.session.step(&segments)?;
+            self.step(&segments)?;
         }
         Ok(())
+    }
+
+    /// Takes a step as a reply does: logits stay on a device that can choose among them.
+    fn step(&mut self, segments: &[Segment]) -> Result<()> {
+        match self.session.chooses_tokens() && segments.iter().any(|segment| segment.wanted > 0) {
+            true => Ok(self.session.step_choosing(segments, &GREEDY).map(drop)?),
+            false => Ok(self.session.step(segments).map(drop)?),
+        }
     }
 
     fn random_tokens(&mut self, count: usize) -> Vec<u32> {

@@ -1,8 +1,7 @@
 //! `dsc check`: every kernel beside the interpreter.
 
 use dsc::check::{KernelReport, check};
-use dsc::{Instance, Options};
-use dsc_runtime::cpu_name;
+use dsc::{Instance, Options, Target};
 use serde_json::json;
 
 use super::Outcome;
@@ -23,8 +22,8 @@ pub(super) fn main(args: Args) -> Outcome {
     let definition = compiled.definition();
     let reports = check(&definition.program(), definition.compile_options(), &mut session, &mut show_progress)?;
     if args.json {
-        let isa = session.options().isa.to_string();
-        return print_json(&json!({"passed": true, "kernels": reports, "isa": isa, "device": cpu_name()}));
+        let isa = (definition.target() == Target::Cpu).then(|| session.options().isa.to_string());
+        return print_json(&json!({"passed": true, "kernels": reports, "isa": isa, "device": session.device_name()}));
     }
     print(format_args!("passed: {} of kernels with the interpreter\n", counted(reports.len(), "comparison")))
 }

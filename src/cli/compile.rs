@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 use dsc::compile::{Stage, emit};
-use dsc::{Model, Notice, Options};
-use dsc_runtime::executable::Executable;
+use dsc::{Compiled, Model, Notice, Options};
+use dsc_runtime::executable::Code;
 use serde_json::json;
 
 use super::Outcome;
@@ -20,6 +20,9 @@ pub(super) struct Args {
     /// Print this stage instead of writing a file
     #[arg(long, value_name = "STAGE", conflicts_with = "output")]
     emit: Option<Emit>,
+    /// Plan memory for the logits of a whole chunk, which makes `run --logits-out` fast
+    #[arg(long)]
+    all_logits: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -39,6 +42,10 @@ enum Emit {
     Kernel,
     /// Cranelift IR
     Clif,
+    /// CUDA C++
+    Cuda,
+    /// PTX, for each chip
+    Ptx,
 }
 
 impl From<Emit> for Stage {
@@ -49,12 +56,14 @@ impl From<Emit> for Stage {
             Emit::Plan => Self::Plan,
             Emit::Kernel => Self::Kernel,
             Emit::Clif => Self::Clif,
+            Emit::Cuda => Self::Cuda,
+            Emit::Ptx => Self::Ptx,
         }
     }
 }
 
 pub(super) fn main(args: Args) -> Outcome {
-    let model = args.model.open(Options::default())?;
+    let model = args.model.open(Options { all_logits: args.all_logits, ..Options::default() })?;
     let definition = model.define()?;
     if let Some(stage) = args.emit {
         let text = emit(&definition.program(), definition.compile_options(), stage.into())?;
@@ -67,23 +76,27 @@ pub(super) fn main(args: Args) -> Outcome {
 
     let executable = compiled.executable();
     if args.json {
-        return print_json(&json!({
+        let mut report = json!({
             "artifact": path.display().to_string(),
-            "target": "cpu",
-            "architecture": executable.architecture,
-            "features": executable.features,
+            "target": compiled.definition().target(),
             "kernels": executable.kernels.len(),
-        }));
+        });
+        if let Code::Cpu(code) = &executable.code {
+            report["architecture"] = json!(code.architecture);
+            report["features"] = json!(code.features);
+        }
+        return print_json(&report);
     }
     let kernels = counted(executable.kernels.len(), "kernel");
-    print(format_args!("wrote {}: {kernels} for {}\n", path.display(), target(executable)))
+    print(format_args!("wrote {}: {kernels} for {}\n", path.display(), target(&compiled)))
 }
 
-/// The machines that `executable` runs on.
-pub(super) fn target(executable: &Executable) -> String {
-    match &executable.features[..] {
-        [] => format!("cpu ({})", executable.architecture),
-        features => format!("cpu ({} with {})", executable.architecture, features.join(", ")),
+/// The machines that `compiled` runs on.
+pub(super) fn target(compiled: &Compiled) -> String {
+    match &compiled.executable().code {
+        Code::Cpu(code) if code.features.is_empty() => format!("cpu ({})", code.architecture),
+        Code::Cpu(code) => format!("cpu ({} with {})", code.architecture, code.features.join(", ")),
+        Code::Cuda(_) => compiled.definition().target().to_string(),
     }
 }
 

@@ -24,7 +24,7 @@ pub(super) struct ModelFlags {
     /// Make up the weights, so that no checkpoint is needed
     #[arg(long)]
     random_weights: bool,
-    /// What to compile for: cpu
+    /// What to compile for: cpu, cuda, or chips as in cuda:sm_80,sm_90 [default: cuda if it is usable, else cpu]
     #[arg(long, value_name = "DEVICE")]
     target: Option<Device>,
     /// How to hold the weights: native
@@ -51,10 +51,10 @@ pub(super) struct ModelFlags {
     /// Turn the compiler's rewrites off
     #[arg(long)]
     no_fuse: bool,
-    /// Threads that run the model [default: one for each core]
+    /// Threads that run the model on the CPU [default: one for each core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_THREADS))]
     threads: Option<u16>,
-    /// The primitives to call: portable, avx2, avx512 or avx512-bf16 [default: the fastest that this CPU has]
+    /// The CPU's primitives: portable, avx2, avx512 or avx512-bf16 [default: the fastest that this CPU has]
     #[arg(long)]
     isa: Option<Isa>,
 
@@ -99,6 +99,7 @@ impl ModelFlags {
             no_fuse: self.no_fuse,
             threads: self.threads.and_then(|threads| NonZeroUsize::new(threads.into())),
             isa: self.isa,
+            show_progress: true,
             ..options
         };
         Ok(match self.model {

@@ -6,6 +6,7 @@
 mod bench;
 mod check;
 mod compile;
+mod doctor;
 mod flags;
 mod interrupt;
 mod logits;
@@ -51,6 +52,8 @@ enum Command {
     Check(check::Args),
     /// List the built-in models
     Models(models::Args),
+    /// Show what this machine offers and lacks
+    Doctor(doctor::Args),
 }
 
 /// Why a command ended early.
@@ -78,6 +81,7 @@ pub(crate) fn main() -> ExitCode {
         Command::Bench(args) => bench::main(args),
         Command::Check(args) => check::main(args),
         Command::Models(args) => models::main(args),
+        Command::Doctor(args) => doctor::main(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,7 +1,8 @@
 //! `dsc plan`: memory and kernels, from the configuration alone.
 
-use dsc::{Compiled, Model, Options};
-use dsc_runtime::executable::{Executable, Plan};
+use dsc::{Compiled, Model, Options, Target};
+use dsc_runtime::cuda::probe;
+use dsc_runtime::executable::{Code, Executable, Plan};
 use dsc_runtime::{Footprint, available_memory};
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
@@ -22,13 +23,15 @@ pub(super) struct Args {
 
 pub(super) fn main(args: Args) -> Outcome {
     let model = args.model.open(Options::default())?;
-    let compiled = model.compile()?;
+    let compiled = model.outline()?;
     let footprint = compiled.footprint(model.options().thread_count());
     if args.json {
         return print_json(&as_json(&compiled, &footprint));
     }
     let executable = compiled.executable();
-    print([summary(&model, &compiled), memory(&footprint), steps(executable), kernels(executable)].join("\n"))
+    print(
+        [summary(&model, &compiled), memory(&compiled, &footprint), steps(executable), kernels(executable)].join("\n"),
+    )
 }
 
 fn as_json(compiled: &Compiled, footprint: &Footprint) -> Value {
@@ -44,6 +47,7 @@ fn as_json(compiled: &Compiled, footprint: &Footprint) -> Value {
         })
     };
     json!({
+        "target": compiled.definition().target(),
         "weight_bytes": footprint.weight_bytes,
         "cache_bytes": footprint.cache_bytes,
         "arena_bytes": footprint.arena_bytes,
@@ -67,22 +71,30 @@ fn summary(model: &Model, compiled: &Compiled) -> String {
     let sequences = format!("{} of {}", counted(limits.max_batch, "sequence"), counted(limits.max_context, "token"));
     let rows = [
         row!["model", format!("{}, {layers}", model.name())],
-        row!["target", target(compiled.executable())],
+        row!["target", target(compiled)],
         row!["numerics", format!("{} activations, {} cache", numerics.activations, numerics.cache)],
         row!["limits", format!("{sequences}, prefilled in chunks of {}", compiled.prefill_chunk())],
     ];
     table(&rows, 2)
 }
 
-fn memory(footprint: &Footprint) -> String {
+fn memory(compiled: &Compiled, footprint: &Footprint) -> String {
+    let (rest, verdict) = match compiled.definition().target() {
+        Target::Cpu => ("threads", fit_in_memory(footprint)),
+        Target::Cuda(_) => ("tables", fit_on_gpu(footprint)),
+    };
     let parts = [
         ("weights", footprint.weight_bytes),
         ("caches", footprint.cache_bytes),
         ("arena", footprint.arena_bytes),
-        ("threads", footprint.thread_bytes),
+        (rest, footprint.thread_bytes),
         ("total", footprint.total()),
     ];
-    let verdict = available_memory().map(|available| {
+    table(&parts.map(|(part, bytes)| row![part, DecimalBytes(bytes)]), 1) + &verdict.unwrap_or_default()
+}
+
+fn fit_in_memory(footprint: &Footprint) -> Option<String> {
+    available_memory().map(|available| {
         let verdict = if footprint.total() <= available {
             "It fits"
         } else if footprint.total() - footprint.weight_bytes <= available {
@@ -91,8 +103,13 @@ fn memory(footprint: &Footprint) -> String {
             "It cannot run, as its caches and arena do not fit"
         };
         format!("{verdict} in the {} available here.\n", DecimalBytes(available))
-    });
-    table(&parts.map(|(part, bytes)| row![part, DecimalBytes(bytes)]), 1) + &verdict.unwrap_or_default()
+    })
+}
+
+fn fit_on_gpu(footprint: &Footprint) -> Option<String> {
+    let gpu = probe().ok()?.devices.into_iter().next()?;
+    let verdict = if footprint.total() <= gpu.free_bytes { "It fits" } else { "It does not fit" };
+    Some(format!("{verdict} in the {} that are free on {}.\n", DecimalBytes(gpu.free_bytes), gpu.name))
 }
 
 fn steps(executable: &Executable) -> String {
@@ -105,11 +122,15 @@ fn steps(executable: &Executable) -> String {
 }
 
 fn kernels(executable: &Executable) -> String {
-    let mut heading = row![counted(executable.kernels.len(), "kernel"), "code"];
+    // On a GPU, kernels that share a launch share their code too.
+    let code = if let Code::Cpu(code) = &executable.code { Some(&code.kernels) } else { None };
+    let mut heading = row![counted(executable.kernels.len(), "kernel")];
+    heading.extend(code.map(|_| "code".to_owned()));
     heading.extend(executable.plans.iter().map(|plan| format!("calls at {}", plan.max_rows)));
     let mut rows = vec![heading];
-    for (index, kernel) in executable.kernels.iter().enumerate() {
-        let mut row = row![kernel.name, DecimalBytes(kernel.code.len() as u64)];
+    for (index, name) in executable.kernels.iter().enumerate() {
+        let mut row = row![name];
+        row.extend(code.map(|kernels| DecimalBytes(kernels[index].code.len() as u64).to_string()));
         row.extend(executable.plans.iter().map(|plan| match calls(plan).filter(|&called| called == index).count() {
             0 => "-".to_owned(),
             count => count.to_string(),

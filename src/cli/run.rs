@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use dsc::{Engine, FinishReason, Options, Reply, Request, SamplingOptions};
-use dsc_runtime::cpu_name;
+use dsc::{Engine, FinishReason, Options, Reply, Request, SamplingOptions, is_simulator};
 use serde_json::json;
 
 use super::Outcome;
@@ -73,6 +72,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let request = Request::from(args.reply);
     let has_text = engine.tokenizer().is_ok();
     let max_context = engine.compiled().limits().max_context;
+    let device = engine.device_name();
 
     let start = Instant::now();
     let mut reply = match &args.logits_out {
@@ -88,13 +88,14 @@ pub(super) fn main(args: Args) -> Outcome {
             "text": text,
             "finish_reason": reply.finish_reason(),
             "seed": reply.seed(),
-            "device": cpu_name(),
+            "device": device,
         }))?;
     } else {
         stream(&mut reply, has_text)?;
     }
 
-    status(statistics(prompt_ids.len(), prefill, &reply, start.elapsed() - prefill));
+    let times = (!is_simulator(&device)).then(|| [prefill, start.elapsed() - prefill]);
+    status(statistics(prompt_ids.len(), &reply, times));
     if reply.finish_reason() == Some(FinishReason::Length) && prompt_ids.len() + reply.token_ids().len() == max_context
     {
         status(format_args!("note: the context is full; --max-context sets its size, which is {max_context}"));
@@ -132,8 +133,12 @@ fn stream(reply: &mut Reply, has_text: bool) -> Outcome {
     if ends_a_line { Ok(()) } else { print("\n") }
 }
 
-fn statistics(prompt_tokens: usize, prefill: Duration, reply: &Reply, decode: Duration) -> String {
-    let rate = |tokens: usize, time: Duration| format!(" at {:.1}/s", tokens as f64 / time.as_secs_f64());
+/// `times` are those of prefill and decode, if they mean anything.
+fn statistics(prompt_tokens: usize, reply: &Reply, times: Option<[Duration; 2]>) -> String {
+    let (prefill, decode) = times.map(<(_, _)>::from).unzip();
+    let rate = |tokens: usize, time: Option<Duration>| {
+        time.map(|time| format!(" at {:.1}/s", tokens as f64 / time.as_secs_f64())).unwrap_or_default()
+    };
     let tokens = reply.token_ids().len();
     let mut line = format!("prompt: {}{}", counted(prompt_tokens, "token"), rate(prompt_tokens, prefill));
     line += &format!("; reply: {}", counted(tokens, "token"));

@@ -16,7 +16,7 @@ use self::files::Files;
 use self::locate::{Found, MANIFEST_FILE};
 pub use self::start::Instance;
 use crate::definition::Canonical;
-use crate::{Compiled, Definition, Notice, Options, Result};
+use crate::{Compiled, Definition, Notice, Options, Result, Target};
 
 const DEFAULT_MODEL: &str = "smollm2-135m";
 
@@ -24,6 +24,7 @@ const DEFAULT_MODEL: &str = "smollm2-135m";
 pub struct Model {
     name: String,
     origin: Origin,
+    target: Target,
     /// Where the weights and the tokenizer are, if anything says.
     files: Option<Files>,
     /// With the settings of a `model.toml` filled in.
@@ -57,7 +58,11 @@ impl Model {
                 (Origin::Artifact(Box::new(compiled)), own)
             }
         };
-        Ok(Self { name: name.display().to_string(), origin, files: supplied.or(own), options })
+        let target = match &origin {
+            Origin::Described(_) => Target::choose(options.settings.device.as_ref(), options.notify)?,
+            Origin::Artifact(compiled) => compiled.definition.target(),
+        };
+        Ok(Self { name: name.display().to_string(), origin, target, files: supplied.or(own), options })
     }
 
     /// Opens `./model.toml` if there is one, or else a small built-in model, and gives notice of which.
@@ -96,6 +101,18 @@ impl Model {
         self.compile_as(self.define()?)
     }
 
+    /// Like [`Self::compile`], but new CUDA code is left out, so it needs no NVRTC. It is for reading plans and sizes.
+    pub fn outline(&self) -> Result<Compiled> {
+        self.outline_as(self.define()?)
+    }
+
+    fn outline_as(&self, definition: Definition) -> Result<Compiled> {
+        match (&self.origin, self.target) {
+            (Origin::Described(_), Target::Cuda(_)) => definition.outline(),
+            _ => self.compile_as(definition),
+        }
+    }
+
     fn compile_as(&self, definition: Definition) -> Result<Compiled> {
         match &self.origin {
             Origin::Described(_) => definition.compile(self.options.notify),
@@ -112,7 +129,7 @@ impl Model {
                 }
                 self.warn_of_defaults(&config);
                 let provenance = description.provenance(&config, self.files.as_ref());
-                Definition::new(config, provenance, &self.options)
+                Definition::new(config, provenance, self.target, &self.options)
             }
             Origin::Artifact(compiled) => {
                 let mut definition = compiled.definition.clone();

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::{panic, thread};
 
 use dsc_checkpoint::Checkpoint;
+use dsc_runtime::cuda::{CudaError, probe};
+use dsc_runtime::executable::Limits;
 use dsc_runtime::{Session, Weights, available_memory};
 
 use super::files::Files;
 use super::{Model, Origin, has_weights_of};
 use crate::engine::Text;
-use crate::{Compiled, Engine, Error, Isa, Notice, Result};
+use crate::target::local_chip;
+use crate::{Compiled, Engine, Error, Isa, Notice, Result, Target};
 
 /// Fixed, so that a run with random weights can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
@@ -27,8 +30,11 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// Pages the weights in, as the first step would otherwise have to, until they all are or `is_enough`.
+    /// Pages the weights in, as a CPU's first step would otherwise have to, until they all are or `is_enough`.
     pub fn touch_weights(&self, is_enough: impl Fn() -> bool) {
+        if self.compiled.definition.target() != Target::Cpu {
+            return;
+        }
         let weights = self.session.weights();
         let stretches =
             (0..self.compiled.executable.weights.len()).flat_map(|index| weights.bytes(index).chunks(STRETCH_BYTES));
@@ -41,6 +47,7 @@ impl Instance {
 impl Model {
     /// Downloads what is missing, compiles the model and maps its weights, while another thread reads its tokenizer.
     pub fn load(&self) -> Result<Engine> {
+        self.ensure_device()?;
         let dir = match self.options.random_weights {
             true => self.files.as_ref().and_then(Files::dir),
             false => Some(self.required_files()?.fetch_text_files()?),
@@ -56,14 +63,24 @@ impl Model {
 
     /// Like [`Self::load`], but with no tokenizer.
     pub fn start(&self) -> Result<Instance> {
+        self.ensure_device()?;
         let (compiled, weights) = if self.options.random_weights { self.with_random()? } else { self.with_mapped()? };
         let options = dsc_runtime::Options {
             threads: self.options.thread_count(),
             isa: self.options.isa.unwrap_or_else(Isa::detect),
             limits: compiled.limits(),
+            show_progress: self.options.show_progress,
         };
         let session = Session::new(Arc::clone(&compiled.executable), Arc::new(weights), options)?;
         Ok(Instance { compiled, session })
+    }
+
+    /// Finds out that there is no GPU before anything is fetched or compiled for one.
+    fn ensure_device(&self) -> Result<()> {
+        match self.target {
+            Target::Cpu => Ok(()),
+            Target::Cuda(_) => local_chip().map(drop),
+        }
     }
 
     fn with_random(&self) -> Result<(Compiled, Weights)> {
@@ -91,7 +108,8 @@ impl Model {
         }
         let compiled = self.compile_as(definition)?;
         let weights = Weights::from_checkpoint(&compiled.executable.weights, checkpoint)?;
-        if let (needed, Some(available)) = self.ensure_fit(&compiled)?
+        if self.target == Target::Cpu
+            && let (needed, Some(available)) = self.ensure_fit(&compiled)?
             && needed > available
         {
             (self.options.notify)(Notice::Paging { needed, available });
@@ -103,6 +121,9 @@ impl Model {
     ///
     /// Returns the bytes needed in all, and those available if the system says.
     fn ensure_fit(&self, compiled: &Compiled) -> Result<(u64, Option<u64>)> {
+        if self.target != Target::Cpu {
+            return ensure_weights_fit_on_gpu(compiled);
+        }
         let footprint = compiled.footprint(self.options.thread_count());
         let (what, needed) = match self.options.random_weights {
             true => ("random weights, caches and activations", footprint.total()),
@@ -119,4 +140,15 @@ impl Model {
     fn required_files(&self) -> Result<&Files> {
         self.files.as_ref().ok_or_else(|| Error::NoSource { model: self.name.clone() })
     }
+}
+
+/// Refuses a model that no context would make fit, before its weights are fetched or made up. The session sees to the rest.
+fn ensure_weights_fit_on_gpu(compiled: &Compiled) -> Result<(u64, Option<u64>)> {
+    let (needed, gpu) = (compiled.footprint(1), probe()?.devices.swap_remove(0));
+    let least = compiled.executable.footprint(Limits { max_context: 1, ..compiled.limits() }, 1);
+    if least.total() > gpu.free_bytes {
+        let refusal = CudaError::DoesNotFit { needed, device: gpu.name, free: gpu.free_bytes, fitting_context: None };
+        return Err(dsc_runtime::Error::from(refusal).into());
+    }
+    Ok((needed.total(), Some(gpu.free_bytes)))
 }

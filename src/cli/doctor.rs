@@ -1,0 +1,102 @@
+//! `dsc doctor`: what this machine offers, what it lacks, and how to get that.
+
+use dsc::compile::CompileError;
+use dsc::{Isa, Notice, Options, Target};
+use dsc_codegen::cuda::{Nvrtc, chip_for};
+use dsc_runtime::cuda::{DeviceInfo, probe};
+use dsc_runtime::{available_memory, cpu_name};
+use indicatif::DecimalBytes;
+use miette::Diagnostic;
+use serde_json::{Value, json};
+
+use super::Outcome;
+use super::output::{counted, print, print_json, row, table};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+/// One part of the report, for people and for scripts.
+struct Finding {
+    key: &'static str,
+    rows: Vec<Vec<String>>,
+    json: Value,
+}
+
+/// Whatever is missing, the report itself succeeds.
+pub(super) fn main(args: Args) -> Outcome {
+    let findings = [cpu(), memory(), driver(), nvrtc(), default_target()?];
+    if args.json {
+        return print_json(&findings.into_iter().map(|finding| (finding.key, finding.json)).collect());
+    }
+    print(table(&findings.into_iter().flat_map(|finding| finding.rows).collect::<Vec<_>>(), 2))
+}
+
+fn cpu() -> Finding {
+    let (name, threads) = (cpu_name(), Options::default().thread_count());
+    let supported: Vec<String> = Isa::supported().iter().map(ToString::to_string).collect();
+    Finding {
+        key: "cpu",
+        rows: vec![
+            row!["cpu", format!("{name}, {}", counted(threads, "thread"))],
+            row!["features", format!("{}; {} is used", supported.join(", "), Isa::detect())],
+        ],
+        json: json!({"name": name, "threads": threads, "isa": Isa::detect().to_string(), "supported": supported}),
+    }
+}
+
+fn memory() -> Finding {
+    let available = available_memory();
+    let text = available.map_or("unknown".to_owned(), |bytes| format!("{} available", DecimalBytes(bytes)));
+    Finding { key: "memory", rows: vec![row!["memory", text]], json: json!({"available_bytes": available}) }
+}
+
+fn driver() -> Finding {
+    let driver = match probe() {
+        Ok(driver) => driver,
+        Err(problem) => return missing("driver", &problem),
+    };
+    let version = format!("{}.{}", driver.version / 1000, driver.version % 1000 / 10);
+    let (mut rows, mut devices) = (vec![row!["driver", format!("CUDA {version}")]], Vec::new());
+    for (index, &DeviceInfo { ref name, sm, total_bytes, free_bytes }) in driver.devices.iter().enumerate() {
+        let is_supported = chip_for(sm).is_some();
+        let memory = format!("{} free of {}", DecimalBytes(free_bytes), DecimalBytes(total_bytes));
+        let verdict = if is_supported { "" } else { "; dsc has no code for this chip" };
+        rows.push(row![format!("gpu {index}"), format!("{name}, sm_{sm}, {memory}{verdict}")]);
+        devices.push(json!({
+            "name": name,
+            "sm": sm,
+            "total_bytes": total_bytes,
+            "free_bytes": free_bytes,
+            "supported": is_supported,
+        }));
+    }
+    Finding { key: "driver", rows, json: json!({"version": version, "devices": devices}) }
+}
+
+fn nvrtc() -> Finding {
+    match Nvrtc::find() {
+        Ok(nvrtc) => {
+            let (version, path) = (nvrtc.version(), nvrtc.path().display().to_string());
+            let rows = vec![row!["nvrtc", format!("{version}, {path}")]];
+            Finding { key: "nvrtc", rows, json: json!({"version": version, "path": path}) }
+        }
+        Err(problem) => missing("nvrtc", &CompileError::NoNvrtc(problem)),
+    }
+}
+
+fn default_target() -> Outcome<Finding> {
+    // The findings before this one say why a GPU is unusable.
+    let target = Target::choose(None, |_: Notice| {})?.to_string();
+    Ok(Finding { key: "default_target", rows: vec![row!["default target", target]], json: json!(target) })
+}
+
+fn missing(key: &'static str, problem: &dyn Diagnostic) -> Finding {
+    let help = problem.help().map(|help| help.to_string());
+    let advice = help.iter().map(|help| row!["", format!("help: {help}")]);
+    let rows = [row![key, problem]].into_iter().chain(advice).collect();
+    Finding { key, rows, json: json!({"problem": problem.to_string(), "help": help}) }
+}
