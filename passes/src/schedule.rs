@@ -103,7 +103,7 @@ impl Unrolled<'_> {
                 inputs: inputs.iter().map(|input| input.location).collect(),
                 outputs: outputs.clone(),
                 rows: self.workload.capacity(fused.kernel.rows),
- work: fused.work,
+                work: fused.work,
             });
             for producer in inputs.iter().filter_map(|input| input.by) {
                 self.graph.update_edge(producer, node, ());

@@ -5,7 +5,14 @@ use egg::Id;
 
 use super::graph::{Builder, Head, Rule, Term};
 
-pub(super) const RULES: [Rule; 6] = [ABSORB, BY_LENGTH, SPLIT, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
+pub(super) const RULES: [Rule; 7] = [SLICE_JOINED, ABSORB, BY_LENGTH, SPLIT, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
+
+/// A slice that lies within one side of a join needs only that side. Keeps bits.
+pub(super) const SLICE_JOINED: Rule = Rule {
+    name: "slice-joined",
+    head: |head| matches!(head, Head::Value(Op::View(View::Slice { .. }))),
+    derive: slice_joined,
+};
 
 /// `q·(U c) = (Uᵀq)·c` and `Σ p (V c) = V (Σ p c)`: projects each query once, not each cached position. Changes bits.
 pub(super) const ABSORB: Rule = Rule { name: "absorb-projections", head: is_attend, derive: absorb };
@@ -30,6 +37,22 @@ pub(super) const STAY_SORTED: Rule =
 
 fn is_attend(head: &Head) -> bool {
     matches!(head, Head::Value(Op::Attend(_)))
+}
+
+fn slice_joined(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let (&Head::Value(Op::View(View::Slice { axis, start, len })), &[joined]) = (&term.head, &term.children[..]) else {
+        return Vec::new();
+    };
+    let mut equal = Vec::new();
+    for (_, sides) in graph.forms(joined).into_iter().filter(|(op, _)| *op == Op::Concat(axis)) {
+        let seam = graph.ty(sides[0]).shape[axis];
+        let (side, start) = if start < seam { (sides[0], start) } else { (sides[1], start - seam) };
+        let available = graph.ty(side).shape[axis];
+        if start + len <= available && graph.ty(side).class == graph.ty(joined).class {
+            equal.push(if len == available { side } else { slice(graph, side, axis, start, len) });
+        }
+    }
+    equal
 }
 
 fn absorb(graph: &mut Builder, term: &Term) -> Vec<Id> {

@@ -16,7 +16,10 @@ fn target() -> Target {
         bytes_per_second: 50e9,
         multiply_adds_per_second: 200e9,
         maps_per_second: 40e9,
-        keeps_prologue: true, row_kernel_rows: 8, attention_parts: 8, page_positions: 64,
+        keeps_prologue: true,
+        row_kernel_rows: 8,
+        attention_parts: 8,
+        page_positions: 64,
         block_rows: 128,
         tile_columns: [32, 64],
         attention_bytes: 256 << 10,
@@ -55,6 +58,16 @@ fn projected_attention(latent: usize) -> String {
 const CHOSEN: &str = "%0 = param 0 : f32 tokens[2, 8]  %1 = param 1 : bf16 stack[5, 8, 8]
     %2 = param 2 : i32 tokens[2]  %3 = param 3 : i32 tokens[2]
     %4 = contract_chosen %0, %1, %2  %5 = contract_chosen %0, %1, %3";
+
+#[test]
+fn a_slice_skips_a_join_only_within_one_side() {
+    let sliced = |range| {
+        format!("%0 = param 0 : f32 tokens[4]  %1 = neg %0  %2 = concat 0 %0, %1  %3 = slice 0 {range} %2  return %3")
+    };
+    assert_eq!(forms(&[algebra::SLICE_JOINED], &sliced("4 4")), ["neg", "slice"]);
+    assert_eq!(forms(&[algebra::SLICE_JOINED], &sliced("0 3")), ["slice", "slice"]);
+    assert_eq!(forms(&[algebra::SLICE_JOINED], &sliced("3 2")), ["slice"]);
+}
 
 #[test]
 fn only_projections_are_absorbed() {
