@@ -1,40 +1,77 @@
 //! How far a kernel may be from the interpreter, and how far it is.
 
+use std::fmt;
+
 use dsc_ir::{Format, Function, Map, Op};
 
 /// Sums in f32, in any order, of up to some ten thousand terms of mixed sign stay a tenth of this from the exact one.
 const SUMMING: f64 = 1e-4;
 
-/// A kernel that rounds may put a number on the other side of a tie than the interpreter does, which moves that number by
-/// one unit in the last place of the format. Nothing else may differ by more than summing explains.
-pub(super) fn tolerance(kernel: &Function) -> f64 {
-    let last_place = |format| match format {
-        Format::Bf16 => 2f64.powi(-7),
-        Format::F16 => 2f64.powi(-10),
-        Format::F32 | Format::I32 => 0.0,
-    };
-    let roundings = kernel.insts().filter(|(_, inst)| matches!(inst.op, Op::Map(Map::Round(_)) | Op::Write));
-    SUMMING + roundings.map(|(_, inst)| last_place(inst.ty.format)).fold(0.0, f64::max)
+/// Differences from the interpreter, each relative to the largest number of its row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+pub struct Deviation {
+    pub largest: f64,
+    pub mean: f64,
 }
 
-/// The largest difference, relative to the largest number in its row. Indices must be equal. `None` if `expected` has a NaN.
-pub(super) fn error(actual: &[f64], expected: &[f64], row_len: usize, format: Format) -> Option<f64> {
-    if expected.iter().any(|number| number.is_nan()) {
-        return None;
+impl Deviation {
+    /// What `kernel` is allowed.
+    ///
+    /// A kernel that rounds may put a number on the other side of a tie than the interpreter does, which moves that number
+    /// by one unit in the last place of the format. That is rare, whereas a fault moves most numbers, so the mean is held
+    /// to a small part of that unit. Nothing else may differ by more than summing explains.
+    pub(super) fn allowed(kernel: &Function) -> Self {
+        let last_place = |format| match format {
+            Format::Bf16 => 2f64.powi(-7),
+            Format::F16 => 2f64.powi(-10),
+            Format::F32 | Format::I32 => 0.0,
+        };
+        let roundings = kernel.insts().filter(|(_, inst)| matches!(inst.op, Op::Map(Map::Round(_)) | Op::Write));
+        let unit = roundings.map(|(_, inst)| last_place(inst.ty.format)).fold(0.0, f64::max);
+        Self { largest: SUMMING + unit, mean: SUMMING + unit / 32.0 }
     }
-    let row_error = |(actual, expected): (&[f64], &[f64])| {
-        // Masks are infinite, and an empty part of a softmax is the most negative f32: neither says how large a row is.
-        let sizes = expected.iter().map(|number| number.abs()).filter(|&size| size < f32::MAX.into());
-        let scale = if format.is_real() { sizes.fold(f32::MIN_POSITIVE.into(), f64::max) } else { 0.0 };
-        let differences = actual.iter().zip(expected).filter(|(a, e)| a != e).map(|(a, e)| (a - e).abs() / scale);
-        differences.map(|error| if error.is_nan() { f64::INFINITY } else { error }).fold(0.0, f64::max)
-    };
-    Some(actual.chunks(row_len).zip(expected.chunks(row_len)).map(row_error).fold(0.0, f64::max))
+
+    /// Indices must be equal. `None` if `expected` has a NaN.
+    pub(super) fn between(actual: &[f64], expected: &[f64], row_len: usize, format: Format) -> Option<Self> {
+        if expected.iter().any(|number| number.is_nan()) {
+            return None;
+        }
+        let mut deviation = Self::default();
+        for (actual_row, row) in actual.chunks(row_len).zip(expected.chunks(row_len)) {
+            // Masks are infinite, and an empty part of a softmax is the lowest f32: neither says how large a row is.
+            let sizes = row.iter().map(|number| number.abs()).filter(|&size| size < f32::MAX.into());
+            let scale = if format.is_real() { sizes.fold(f32::MIN_POSITIVE.into(), f64::max) } else { 0.0 };
+            for (a, e) in actual_row.iter().zip(row).filter(|(a, e)| a != e) {
+                let error = Some((a - e).abs() / scale).filter(|error| !error.is_nan()).unwrap_or(f64::INFINITY);
+                deviation.largest = deviation.largest.max(error);
+                deviation.mean += error / expected.len() as f64;
+            }
+        }
+        Some(deviation)
+    }
+
+    pub(super) fn max(self, other: Self) -> Self {
+        Self { largest: self.largest.max(other.largest), mean: self.mean.max(other.mean) }
+    }
+
+    pub(super) fn exceeds(self, limit: Self) -> bool {
+        self.largest > limit.largest || self.mean > limit.mean
+    }
+}
+
+impl fmt::Display for Deviation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{:.1e} (mean {:.1e})", self.largest, self.mean))
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn error(actual: &[f64], expected: &[f64], row_len: usize, format: Format) -> Option<f64> {
+        Deviation::between(actual, expected, row_len, format).map(|deviation| deviation.largest)
+    }
 
     #[test]
     fn each_row_is_its_own_scale() {

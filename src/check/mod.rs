@@ -7,21 +7,21 @@ mod observe;
 
 use std::ops::ControlFlow;
 
-use dsc_ir::Program;
 use dsc_ir::interp::{self, Step};
-use dsc_passes::{KernelId, Planned};
+use dsc_ir::{Attend, Inst, Op, Program, Space};
+use dsc_passes::{Kernel, KernelId, Planned};
+use dsc_runtime::abi::PAGE_POSITIONS;
 use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::{Segment, SequenceId, Session};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::compile::{self, CompileError, CompileOptions};
+pub use compare::Deviation;
 use observe::Observer;
 
-/// Cached before the checked step, so that attention crosses a page and starts in the middle of one.
-const HISTORY: usize = 70;
-/// The most tokens in a checked step: more than any block of rows, and few enough for the interpreter.
-const MOST_ROWS: usize = 272;
+/// Tokens in a checked run: more than a block of rows, and few enough for the interpreter.
+const ENOUGH_ROWS: usize = 272;
 /// The most rows of logits in a checked step, as the head is a model's largest matrix.
 const MOST_WANTED: usize = 16;
 
@@ -31,16 +31,15 @@ pub struct KernelReport {
     pub kernel: String,
     /// The size of step that the kernel's plan is for.
     pub plan_rows: usize,
-    /// The largest difference from the interpreter, relative to the largest number of the same row.
-    pub error: f64,
-    pub tolerance: f64,
+    pub error: Deviation,
+    pub tolerance: Deviation,
 }
 
 /// A kernel that is wrong, or a check that could not be made.
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
 pub enum CheckError {
     #[error(
-        "the kernel `{}` differs from the interpreter by {:.1e}, where {:.1e} is allowed (plan for {} tokens)",
+        "the kernel `{}` differs from the interpreter by {}, where {} is allowed (plan for {} tokens)",
         .0.kernel, .0.error, .0.tolerance, .0.plan_rows
     )]
     #[diagnostic(help("`dsc compile --emit fused` shows what it should compute; please report this"))]
@@ -48,6 +47,9 @@ pub enum CheckError {
     #[error("the kernel `{0}` gives numbers that are not finite, and so does the interpreter")]
     #[diagnostic(help("a weight that it reads is damaged, or the numbers overflow; try `--exact`"))]
     NotFinite(String),
+    #[error("the kernel `{0}` was not compared, as no step within these limits runs it")]
+    #[diagnostic(help("check without lowering the limits that the model was compiled for"))]
+    NotReached(String),
     #[error("the artifact's launches are not those that this build of dsc plans for its model")]
     #[diagnostic(help("compile the model again, then check it"))]
     OtherPlan,
@@ -73,15 +75,26 @@ pub fn check(
         return Err(CheckError::OtherPlan);
     }
     let mut checker = Checker { program, planned: &planned, random: ChaCha8Rng::seed_from_u64(0), reports: Vec::new() };
+    let mut not_finite = None;
     for plan in 0..planned.plans.len() {
         let limits = session.options().limits;
-        let lengths = segment_lengths(planned.plans[plan].rows, limits);
+        let lengths = segment_lengths(&planned, plan, limits);
         let sequences = lengths.iter().map(|_| session.open()).collect::<Result<Vec<_>, _>>()?;
         let outcome = checker.plan(session, plan, &sequences, &lengths, progress);
         sequences.into_iter().for_each(|sequence| session.close(sequence));
-        outcome?;
+        match outcome {
+            // A faulty kernel of a later plan may have spoilt the history, and naming that says more.
+            Err(error @ CheckError::NotFinite(_)) => not_finite = not_finite.or(Some(error)),
+            other => other?,
+        }
     }
-    Ok(checker.reports)
+    not_finite.map_or(Ok(()), Err)?;
+    let reports = checker.reports;
+    let mut names = session.executable().kernels.iter().map(|kernel| &kernel.name);
+    match names.find(|&name| reports.iter().all(|report| report.kernel != *name)) {
+        Some(name) => Err(CheckError::NotReached(name.clone())),
+        None => Ok(reports),
+    }
 }
 
 fn same_launches(expected: &Executable, session: &Session) -> bool {
@@ -90,10 +103,25 @@ fn same_launches(expected: &Executable, session: &Session) -> bool {
 }
 
 /// One long run of tokens, and a single token from each other sequence that there is room for.
-fn segment_lengths(plan_rows: usize, limits: Limits) -> Vec<usize> {
-    let rows = plan_rows.min(limits.max_rows).min(MOST_ROWS);
+fn segment_lengths(planned: &Planned, plan: usize, limits: Limits) -> Vec<usize> {
+    let rows = planned.plans[plan].rows.min(limits.max_rows);
     let others = limits.max_batch.min(rows).min(3) - 1;
-    [vec![(rows - others).min(limits.max_context)], vec![1; others]].concat()
+    let least = |kernel: &Kernel| if let Space::Long(least) = kernel.rows.space { least } else { 0 };
+    let enough = kernels(planned, plan).map(least).fold(ENOUGH_ROWS, usize::max);
+    [vec![(rows - others).min(enough).min(limits.max_context)], vec![1; others]].concat()
+}
+
+/// How many positions to cache before a step. In decode, one part of a split attention has to get a second page.
+fn history(planned: &Planned, plan: usize) -> usize {
+    let whole_turn = |(_, inst): (_, &Inst)| match inst.op {
+        Op::Attend(Attend { split: Some(split), .. }) if plan == 0 => split.parts * split.span,
+        _ => 0,
+    };
+    kernels(planned, plan).flat_map(|kernel| kernel.body.insts()).map(whole_turn).fold(PAGE_POSITIONS, usize::max) + 6
+}
+
+fn kernels(planned: &Planned, plan: usize) -> impl Iterator<Item = &Kernel> {
+    planned.plans[plan].launches.iter().flatten().map(|invocation| &planned.kernels[invocation.kernel.0])
 }
 
 struct Checker<'a> {
@@ -112,7 +140,7 @@ impl Checker<'_> {
         lengths: &[usize],
         progress: &mut dyn FnMut(&KernelReport),
     ) -> Result<(), CheckError> {
-        let step = self.prepare(session, sequences, lengths)?;
+        let step = self.prepare(session, sequences, lengths, history(self.planned, index))?;
         let segment = |(segment, &sequence): (_, &SequenceId)| {
             let interp::Segment { tokens, wanted, .. }: &interp::Segment = segment;
             Segment { sequence, tokens, wanted: *wanted }
@@ -135,9 +163,9 @@ impl Checker<'_> {
                     failure = Some(CheckError::NotFinite(name));
                     return ControlFlow::Break(());
                 };
-                let tolerance = compare::tolerance(&kernel.body);
+                let tolerance = Deviation::allowed(&kernel.body);
                 let report = KernelReport { kernel: name, plan_rows: plan.rows, error, tolerance };
-                if error > tolerance {
+                if error.exceeds(tolerance) {
                     failure = Some(CheckError::Differs(report));
                     return ControlFlow::Break(());
                 }
@@ -155,13 +183,14 @@ impl Checker<'_> {
         session: &mut Session,
         sequences: &[SequenceId],
         lengths: &[usize],
+        history: usize,
     ) -> Result<Step, CheckError> {
         let (limits, vocabulary) = (session.options().limits, session.executable().vocabulary as u32);
         let mut draw = |count| (0..count).map(|_| self.random.random_range(0..vocabulary)).collect::<Vec<u32>>();
         let mut wanted_left = limits.max_wanted.min(MOST_WANTED);
         let mut step = Step::default();
         for (number, (&sequence, &len)) in sequences.iter().zip(lengths).enumerate() {
-            let start = HISTORY.min(limits.max_context - len);
+            let start = history.min(limits.max_context - len);
             for tokens in draw(start).chunks(limits.max_rows) {
                 session.step(&[Segment { sequence, tokens, wanted: 0 }])?;
             }

@@ -11,7 +11,7 @@ use dsc_runtime::abi::PAGE_POSITIONS;
 use dsc_runtime::executable::Executable;
 use dsc_runtime::{Memory, SequenceId, Weights};
 
-use super::compare;
+use super::Deviation;
 
 pub(super) struct Observer<'a> {
     program: &'a Program,
@@ -35,17 +35,17 @@ impl<'a> Observer<'a> {
     }
 
     /// How far the results that `invocation` has just left in `memory` are from the interpreter's, unless those have a NaN.
-    pub(super) fn error(&self, kernel: &Kernel, invocation: &Invocation, memory: &Memory) -> Option<f64> {
+    pub(super) fn error(&self, kernel: &Kernel, invocation: &Invocation, memory: &Memory) -> Option<Deviation> {
         let body = &kernel.body;
         let read = |(ty, &location): (&Type, &Location)| self.read(ty, location, memory);
         let arguments: Vec<Data> = body.types(body.params()).into_iter().zip(&invocation.inputs).map(read).collect();
         let expected = interp::evaluate(body, &arguments, self.step);
 
-        let mut largest = 0.0;
+        let mut largest = Deviation::default();
         for ((ty, &location), expected) in body.types(&body.results).into_iter().zip(&invocation.outputs).zip(expected)
         {
             let (actual, expected) = (self.flatten(ty, &self.read(ty, location, memory)), self.flatten(ty, &expected));
-            largest = compare::error(&actual, &expected, ty.elements(), ty.format)?.max(largest);
+            largest = Deviation::between(&actual, &expected, ty.elements(), ty.format)?.max(largest);
         }
         Some(largest)
     }

@@ -93,7 +93,12 @@ fn check_reports_on_kernels() {
     let report = Sandbox::with(&["llama"]).dsc("check llama --max-context 256 --json").json();
     let kernels = report["kernels"].as_array().unwrap();
     assert!(!kernels.is_empty());
-    assert!(kernels.iter().all(|kernel| kernel["error"].as_f64().unwrap() <= kernel["tolerance"].as_f64().unwrap()));
+    assert!(
+        kernels
+            .iter()
+            .all(|kernel| kernel["error"]["largest"].as_f64().unwrap()
+                <= kernel["tolerance"]["largest"].as_f64().unwrap())
+    );
 }
 
 #[test]

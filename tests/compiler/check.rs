@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use dsc::check::{CheckError, check};
 use dsc::compile::{CompileOptions, compile};
-use dsc_models::{Architecture, Numerics};
+use dsc_models::Architecture;
+use dsc_models::config::Family;
 use dsc_runtime::executable::Limits;
-use dsc_runtime::{Artifact, Weights};
+use dsc_runtime::{Artifact, Options, Session, Weights};
 
 use crate::support::{DEFAULT, FAST, built_in, case_weights, data, program, session, tiny};
 
@@ -24,12 +25,12 @@ fn the_fast_numerics_pass_at_real_widths() {
     }
 }
 
-/// Whichever kernel is made to do nothing, that one is named.
+/// Whichever kernel is made to give nothing, that one is named.
 #[test]
 fn a_fault_in_any_kernel_is_named() {
     const RETURN: &[u8] = if cfg!(target_arch = "x86_64") { &[0xc3] } else { &[0xc0, 0x03, 0x5f, 0xd6] };
-    let options = CompileOptions { limits: Limits { max_context: 64, max_rows: 1, ..DEFAULT.limits }, ..DEFAULT };
-    let program = program(&Architecture { layers: 2, ..tiny("v2-lite") }, Numerics::EXACT);
+    let options = CompileOptions { limits: Limits { max_context: 64, max_rows: 16, ..DEFAULT.limits }, ..DEFAULT };
+    let program = program(&Architecture { layers: 2, ..tiny("v2-lite") }, FAST);
     let sound = compile(&program, options).unwrap();
     let weights = case_weights("v2-lite", &sound);
     for index in 0..sound.kernels.len() {
@@ -51,9 +52,7 @@ fn the_command_names_a_kernel_with_a_wrong_constant() {
         command.env("DSC_CACHE_DIR", scratch.path());
         command
     };
-    assert!(
-        dsc().args(["compile", "--exact"]).arg(data("llama")).arg("-o").arg(&file).output().unwrap().status.success()
-    );
+    assert!(dsc().arg("compile").arg(data("llama")).arg("-o").arg(&file).output().unwrap().status.success());
     assert!(dsc().arg("check").arg(&file).output().unwrap().status.success());
 
     // One norm takes its mean over 97 numbers where there are 96.
@@ -69,4 +68,24 @@ fn the_command_names_a_kernel_with_a_wrong_constant() {
     let message = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(1), "{message}");
     assert!(message.contains(&format!("error: the kernel `{name}` differs")), "{message}");
+}
+
+#[test]
+fn a_kernel_that_the_limits_keep_from_running_is_no_pass() {
+    // Real attention, whose mixed steps have kernels for the short sequences, in an otherwise small model.
+    let mut architecture = Architecture { layers: 2, hidden: 32, vocab: 50, ..built_in("deepseek-v2-lite") };
+    let Family::DeepseekV2(config) = &mut architecture.family else { unreachable!() };
+    (config.moe, config.dense_width, config.mla.heads) = (None, 32, 2);
+    let limits = Limits { max_batch: 8, max_wanted: 8, max_context: 4096, max_rows: 512 };
+    let (program, options) = (program(&architecture, FAST), CompileOptions { limits, fuse: true });
+    let executable = Arc::new(compile(&program, options).unwrap());
+    let weights = Arc::new(Weights::random(&executable.weights, 0).unwrap());
+    let check_within = |limits| {
+        let mut session =
+            Session::new(executable.clone(), weights.clone(), Options { limits, ..Options::new(&executable) }).unwrap();
+        check(&program, options, &mut session, &mut |_| {}).map(|reports| reports.len())
+    };
+    assert!(check_within(limits).is_ok());
+    let outcome = check_within(Limits { max_rows: 100, ..limits });
+    assert!(matches!(outcome, Err(CheckError::NotReached(_))), "{outcome:?}");
 }

@@ -27,7 +27,7 @@ const FEATURES: &[(&str, &str)] = if cfg!(target_arch = "x86_64") {
     &[]
 };
 
-/// A desktop CPU. The figures are nominal and the same everywhere, so an artifact does not depend on where it was made.
+/// A desktop CPU. The figures are nominal and the same everywhere, so that plans do not depend on where they are made.
 pub fn target() -> Target {
     Target {
         workers: 8,

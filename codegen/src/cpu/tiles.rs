@@ -121,7 +121,7 @@ impl Translator<'_> {
 
     fn assign(&mut self, to: &Window, expression: &Expression) {
         self.for_each_run(to, expression, &|this, len, runs| {
-            this.for_each_vector(len, runs, &mut |this, _, lanes| {
+            this.for_each_vector(len, runs, |this, _, lanes| {
                 let value = this.evaluate(expression, &mut lanes[1..].iter());
                 Numbers(&mut this.builder).store(lanes[0], value);
             });
@@ -138,7 +138,7 @@ impl Translator<'_> {
         };
         self.for_each_run(totals, expression, &|this, len, runs| {
             if runs[0].stride != 0 {
-                return this.for_each_vector(len, runs, &mut |this, _, lanes| {
+                return this.for_each_vector(len, runs, |this, _, lanes| {
                     let value = this.evaluate(expression, &mut lanes[1..].iter());
                     combine_into(this, lanes[0], value);
                 });
@@ -147,7 +147,7 @@ impl Translator<'_> {
             let identity = Numbers(&mut this.builder).real(reduction.identity());
             let partial = [(); UNROLL + 1].map(|()| this.builder.declare_var(F32X4));
             partial.iter().for_each(|&variable| this.builder.def_var(variable, identity));
-            this.for_each_vector(len, &runs[1..], &mut |this, vector, lanes| {
+            this.for_each_vector(len, &runs[1..], |this, vector, lanes| {
                 let variable = partial[vector.unwrap_or(UNROLL)];
                 let (before, value) = (this.builder.use_var(variable), this.evaluate(expression, &mut lanes.iter()));
                 let after = combine(this, before, value);
@@ -211,7 +211,7 @@ impl Translator<'_> {
     }
 
     /// Covers `len` numbers of the runs. `body` is told which unrolled vector it is for, or `None` for a single number.
-    fn for_each_vector(&mut self, len: usize, runs: &[Run], body: &mut dyn FnMut(&mut Self, Option<usize>, &[Lanes])) {
+    fn for_each_vector(&mut self, len: usize, runs: &[Run], mut body: impl FnMut(&mut Self, Option<usize>, &[Lanes])) {
         let vectors = if runs.iter().all(|run| run.stride <= 1) { len / LANES } else { 0 };
         let (unrolled, vectorised) = (vectors / UNROLL * UNROLL * LANES, vectors * LANES);
         let pieces =
