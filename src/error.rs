@@ -79,6 +79,14 @@ pub enum Error {
     #[diagnostic(help("name a file in a folder that exists, has room, and that you may write to"))]
     Write { path: PathBuf, cause: io::Error },
 
+    #[error("{} exists and is not {kind}", path.display())]
+    #[diagnostic(help("name another file, or remove this one first"))]
+    WouldReplace { path: PathBuf, kind: &'static str },
+
+    #[error("the experts in {} are not stored alike: {one}, but {other}", file.display())]
+    #[diagnostic(help("save the checkpoint again with one type for the same projection of all of a layer's experts"))]
+    MixedExperts { file: PathBuf, one: String, other: String },
+
     #[error(transparent)]
     #[diagnostic(transparent)]
     Manifest(#[from] ManifestError),

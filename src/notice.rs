@@ -18,6 +18,8 @@ pub enum Notice {
     DefaultedKeys(Vec<String>),
     /// The weights at hand could not be run. Compiling does not need them.
     UnusableWeights(String),
+    /// The layers of the checkpoint have these tensors, which its configuration gives no use.
+    UnreadTensors(Vec<String>),
     /// The context is longer than the one that the model was trained for.
     LongContext { max_context: usize, trained: usize },
     /// The mapped weights cannot all stay in memory.
@@ -64,6 +66,12 @@ impl fmt::Display for Notice {
                 write!(f, "the configuration leaves keys out, so taking the defaults {}", keys.join(", "))
             }
             Self::UnusableWeights(ref problem) => write!(f, "the model will not run with these weights: {problem}"),
+            Self::UnreadTensors(ref names) => write!(
+                f,
+                "the configuration has no use for {} of the checkpoint's tensors, such as `{}`; is it the right one?",
+                names.len(),
+                names.first().map_or("", String::as_str)
+            ),
             Self::LongContext { max_context, trained } => {
                 write!(f, "max_context is {max_context}, but the model was trained for {trained} positions")
             }

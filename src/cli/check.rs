@@ -30,5 +30,5 @@ pub(super) fn main(args: Args) -> Outcome {
 }
 
 fn show_progress(KernelReport { kernel, plan_rows, error, tolerance }: &KernelReport) {
-    status(format_args!("{plan_rows:>5} rows  error {error:<8.1e} tolerance {tolerance:<8.1e} {kernel}"));
+    status(format_args!("{plan_rows:>5} rows  error {error:<22} tolerance {tolerance:<22} {kernel}"));
 }

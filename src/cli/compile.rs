@@ -62,6 +62,7 @@ pub(super) fn main(args: Args) -> Outcome {
     }
 
     let path = args.output.unwrap_or_else(|| default_output(&model));
+    super::replace::only_an_artifact(&path)?;
     let compiled = definition.compile(Notice::print)?;
     compiled.save(&path)?;
 

@@ -19,6 +19,7 @@ pub(super) struct LogitsFile {
 
 impl LogitsFile {
     pub(super) fn create(path: &Path, rows: usize, vocabulary: usize) -> Result<Self> {
+        super::replace::only_logits(path)?;
         let create = || {
             // The rename would replace a device such as `/dev/null`, and not write to it.
             if path.metadata().is_ok_and(|existing| !existing.is_file()) {

@@ -14,6 +14,7 @@ mod models;
 mod output;
 mod plan;
 mod prompt;
+mod replace;
 mod run;
 
 use std::io;

@@ -4,6 +4,7 @@ mod configure;
 mod files;
 mod locate;
 mod start;
+mod tensors;
 
 use std::path::{Path, PathBuf};
 
@@ -84,8 +85,11 @@ impl Model {
         let mut definition = self.define_without_weights()?;
         if let (Origin::Described(_), Some(checkpoint)) = (&self.origin, self.checkpoint_at_hand()) {
             definition.adopt_formats(&checkpoint);
-            if let Err(problem) = has_weights_of(&checkpoint, &definition) {
-                self.warn_of_weights(&problem);
+            match self.compare_tensors(&checkpoint, &definition) {
+                Err(problem) if !self.options.random_weights => {
+                    (self.options.notify)(Notice::UnusableWeights(problem.to_string()));
+                }
+                _ => {}
             }
         }
         Ok(definition)
@@ -139,6 +143,15 @@ impl Model {
         Checkpoint::open(&dir).inspect_err(|problem| self.warn_of_weights(problem)).ok()
     }
 
+    /// Fails if a tensor is missing or misshapen. Warns of unread ones, unless `[architecture]` may have cut them off.
+    fn compare_tensors(&self, checkpoint: &Checkpoint, definition: &Definition) -> Result<()> {
+        let unread = tensors::unread_tensors(checkpoint, definition)?;
+        if !unread.is_empty() && matches!(&self.origin, Origin::Described(model) if model.overrides.is_empty()) {
+            (self.options.notify)(Notice::UnreadTensors(unread));
+        }
+        Ok(())
+    }
+
     fn warn_of_weights(&self, problem: &CheckpointError) {
         let will_be_fetched =
             matches!(problem, CheckpointError::MissingFile { .. }) && self.files.as_ref().is_some_and(Files::is_on_hub);
@@ -154,17 +167,4 @@ impl Model {
             (self.options.notify)(Notice::DefaultedKeys(keys));
         }
     }
-}
-
-/// Whether `checkpoint` has each tensor that `definition` reads, in the right shape.
-fn has_weights_of(checkpoint: &Checkpoint, definition: &Definition) -> Result<(), CheckpointError> {
-    for global in definition.program().globals {
-        let (names, shape) = match &global.source {
-            dsc_ir::Source::Weight(name) => (std::slice::from_ref(name), &global.ty.shape[..]),
-            dsc_ir::Source::Stack(names) => (&names[..], &global.ty.shape[1..]),
-            dsc_ir::Source::Constant(_) | dsc_ir::Source::Cache => continue,
-        };
-        names.iter().try_for_each(|name| checkpoint.require(name, shape).map(drop))?;
-    }
-    Ok(())
 }

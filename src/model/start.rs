@@ -8,7 +8,7 @@ use dsc_checkpoint::Checkpoint;
 use dsc_runtime::{Session, Weights, available_memory};
 
 use super::files::Files;
-use super::{Model, Origin, has_weights_of};
+use super::{Model, Origin};
 use crate::engine::Text;
 use crate::{Compiled, Engine, Error, Isa, Notice, Result};
 
@@ -87,7 +87,7 @@ impl Model {
         let checkpoint = Checkpoint::open(&dir)?;
         if let Origin::Described(_) = self.origin {
             definition.adopt_formats(&checkpoint);
-            has_weights_of(&checkpoint, &definition)?;
+            self.compare_tensors(&checkpoint, &definition)?;
         }
         let compiled = self.compile_as(definition)?;
         let weights = Weights::from_checkpoint(&compiled.executable.weights, checkpoint)?;

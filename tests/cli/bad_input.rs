@@ -119,3 +119,31 @@ fn logits_that_cannot_be_written() {
     sandbox.dsc(&format!("run llama {SHORT} --logits-out nowhere/logits")).failed(&["nowhere/logits"]);
     sandbox.dsc(&format!("run llama {SHORT} --logits-out llama")).failed(&["not a regular file"]);
 }
+
+#[test]
+fn an_output_that_would_destroy_another_kind_of_file() {
+    let sandbox = Sandbox::with(&["llama"]);
+    let before = sandbox.read(WEIGHTS);
+    sandbox.dsc(&format!("compile llama -o {WEIGHTS}")).failed(&[WEIGHTS, "not an artifact"]);
+    sandbox.dsc(&format!("run llama {SHORT} --logits-out {WEIGHTS}")).failed(&[WEIGHTS, "not a file of logits"]);
+    assert_eq!(sandbox.read(WEIGHTS), before);
+    for _ in 0..2 {
+        sandbox.dsc("compile llama -o model.bin").succeeded();
+        sandbox.dsc(&format!("run llama {SHORT} --logits-out logits.safetensors")).succeeded();
+    }
+}
+
+#[test]
+fn experts_that_are_not_stored_alike() {
+    let sandbox = Sandbox::with(&["v2-lite"]);
+    let name = "model.layers.2.mlp.experts.5.up_proj.weight";
+    sandbox.edit_tensor(SHARD, name, Tensor::widened);
+    sandbox.dsc(&format!("run v2-lite {SHORT}")).failed(&[SHARD, name, "F32", "experts.0.up_proj.weight` is BF16"]);
+}
+
+#[test]
+fn a_configuration_with_too_few_layers_is_warned_of() {
+    let sandbox = Sandbox::with(&["llama"]);
+    sandbox.edit_json("llama/config.json", |config| config["num_hidden_layers"] = 2.into());
+    sandbox.dsc(&format!("run llama {SHORT}")).succeeded().said(&["no use for 9 of", "model.layers.2."]);
+}
