@@ -15,6 +15,7 @@ mod models;
 mod output;
 mod plan;
 mod prompt;
+mod replace;
 mod run;
 
 use std::io;
