@@ -1,1 +1,36 @@
-//! A stand-in CUDA driver.
+//! A stand-in CUDA driver for tests, which executes the PTX that a cubin compiled with `-lineinfo` carries.
+//!
+//! [`api`] is the C interface, `driver` the state behind it. A module goes from `cubin` through `ptx` (syntax) and
+//! `decode` (meaning) to a `program`, which `machine` runs, a warp at a time, on `memory`.
+//!
+//! It refuses or reports, on standard error and with the driver's error code:
+//! - a cubin for another chip, and any instruction or modifier that it does not know, when the module is loaded;
+//! - accesses that are misaligned, or outside their tensor, allocation or shared variable;
+//! - shared-memory races, and barriers that not every thread reaches;
+//! - launches beyond the chip's or the function's limits, and calls that are illegal during capture.
+//!
+//! New global, shared and local memory reads as all ones, a NaN in every float type. Work on a stream runs only when
+//! something waits for it, so a host that does not wait sees stale data.
+//!
+//! It does not model speed, races in global memory or between streams, the last bits of approximate instructions, or
+//! the assembler's fusing of a plain `mul` and `add`. Blocks run one by one, so one that waits for another hangs.
+//!
+//! | variable | meaning | default |
+//! |---|---|---|
+//! | `DSC_CUDASIM` | the devices | `1xsm_80` |
+//! | `DSC_CUDASIM_MEMORY` | bytes on each device, backed only when touched | 80 GB |
+//! | `DSC_CUDASIM_DRIVER` | the driver's version | `13000` |
+//! | `DSC_CUDASIM_FAIL_AT` | which kernel execution fails, from 1 | none |
+
+pub mod api;
+mod config;
+mod cubin;
+mod decode;
+mod driver;
+mod error;
+mod machine;
+mod memory;
+mod program;
+mod ptx;
+
+pub use error::Status;

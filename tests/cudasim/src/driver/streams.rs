@@ -1,0 +1,182 @@
+//! Streams, events, and the rules of capture. A call that breaks a rule also invalidates the capture.
+
+use std::thread::{self, ThreadId};
+
+use super::{Context, Handle, Work};
+use crate::error::{Error, Result, Status};
+
+/// Handles up to this name the default streams.
+const LAST_DEFAULT_STREAM: Handle = 2;
+
+pub(crate) struct Stream {
+    /// Whether it synchronises with the legacy default stream.
+    blocking: bool,
+    capture: Option<Capture>,
+}
+
+struct Capture {
+    mode: CaptureMode,
+    thread: ThreadId,
+    nodes: Vec<Work>,
+    invalidated: bool,
+}
+
+/// Which threads may not make unsafe calls, such as allocating, while a capture lasts.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum CaptureMode {
+    Global,
+    ThreadLocal,
+    Relaxed,
+}
+
+pub(crate) enum Event {
+    /// It happens once this much work has run.
+    After(u64),
+    /// It was recorded while this stream was being captured.
+    Captured(Handle),
+}
+
+impl Context {
+    pub(crate) fn create_stream(&mut self, blocking: bool) -> Handle {
+        self.streams.add(Stream { blocking, capture: None })
+    }
+
+    pub(crate) fn create_event(&mut self) -> Handle {
+        self.events.add(Event::After(0))
+    }
+
+    pub(crate) fn submit(&mut self, stream: Handle, work: Work) -> Result<()> {
+        match self.capture(stream)? {
+            Some(capture) if capture.invalidated => return Err(invalidated()),
+            Some(capture) => capture.nodes.push(work),
+            None => {
+                work.count(false);
+                self.pending.push_back(work);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn begin_capture(&mut self, stream: Handle, mode: CaptureMode) -> Result<()> {
+        if stream <= LAST_DEFAULT_STREAM {
+            return Err(Status::CaptureUnsupported.because("the default stream cannot be captured"));
+        }
+        let capture = &mut self.streams.get(stream)?.capture;
+        if capture.is_some() {
+            return Err(Status::IllegalState.because("the stream is already being captured"));
+        }
+        *capture = Some(Capture { mode, thread: thread::current().id(), nodes: Vec::new(), invalidated: false });
+        Ok(())
+    }
+
+    pub(crate) fn end_capture(&mut self, stream: Handle) -> Result<Handle> {
+        match self.streams.get(stream)?.capture.take() {
+            None => Err(Status::IllegalState.because("the stream is not being captured")),
+            Some(capture) if capture.mode != CaptureMode::Relaxed && capture.thread != thread::current().id() => {
+                Err(Status::CaptureWrongThread.because("a capture must end on the thread that began it"))
+            }
+            Some(capture) if capture.invalidated => Err(invalidated()),
+            Some(capture) => Ok(self.graphs.add(capture.nodes.into())),
+        }
+    }
+
+    /// As a `CUstreamCaptureStatus`: none, active or invalidated.
+    pub(crate) fn capture_status(&mut self, stream: Handle) -> Result<u32> {
+        Ok(self.capture(stream)?.map_or(0, |capture| 1 + u32::from(capture.invalidated)))
+    }
+
+    pub(crate) fn launch_graph(&mut self, graph: Handle, stream: Handle) -> Result<()> {
+        self.forbid_in_captured_stream(stream, "launching a graph")?;
+        let nodes = self.executable_graphs.get(graph)?.clone();
+        self.submit(stream, Work::Graph(nodes))
+    }
+
+    pub(crate) fn synchronize(&mut self) -> Result<()> {
+        self.forbid(|_, _| true, Status::CaptureUnsupported, "synchronising the context")?;
+        self.finish_all()
+    }
+
+    pub(crate) fn synchronize_stream(&mut self, stream: Handle) -> Result<()> {
+        self.forbid_in_captured_stream(stream, "synchronising the stream")?;
+        self.forbid_during_capture("synchronising a stream")?;
+        self.finish_all()
+    }
+
+    pub(crate) fn record_event(&mut self, event: Handle, stream: Handle) -> Result<()> {
+        let captured = self.capture(stream)?.is_some();
+        *self.events.get(event)? = if captured { Event::Captured(stream) } else { Event::After(self.submitted()) };
+        Ok(())
+    }
+
+    pub(crate) fn synchronize_event(&mut self, event: Handle) -> Result<()> {
+        match *self.events.get(event)? {
+            Event::After(count) => self.forbid_during_capture("waiting for an event").and_then(|()| self.finish(count)),
+            Event::Captured(stream) => {
+                if let Ok(Some(capture)) = self.capture(stream) {
+                    capture.invalidated = true;
+                }
+                Err(Status::CapturedEvent.because("the host cannot wait for an event that was recorded during capture"))
+            }
+        }
+    }
+
+    /// Work runs in the order of its submission, so a legal wait has nothing to do.
+    pub(crate) fn wait_for_event(&mut self, stream: Handle, event: Handle) -> Result<()> {
+        match *self.events.get(event)? {
+            Event::Captured(recorder) if recorder == stream => Ok(()),
+            Event::Captured(_) => Err(Status::NotSupported.because("the simulator does not capture across streams")),
+            Event::After(0) => Ok(()),
+            Event::After(_) => self.forbid_in(stream, Status::CaptureIsolation, "waiting for uncaptured work"),
+        }
+    }
+
+    /// The capture of a stream that is about to be used.
+    fn capture(&mut self, stream: Handle) -> Result<Option<&mut Capture>> {
+        if stream <= LAST_DEFAULT_STREAM {
+            return self
+                .forbid(|blocking, _| blocking, Status::CaptureImplicit, "using the default stream")
+                .map(|()| None);
+        }
+        Ok(self.streams.get(stream)?.capture.as_mut())
+    }
+
+    pub(super) fn forbid_in_captured_stream(&mut self, stream: Handle, doing: &str) -> Result<()> {
+        self.forbid_in(stream, Status::CaptureUnsupported, doing)
+    }
+
+    fn forbid_in(&mut self, stream: Handle, status: Status, doing: &str) -> Result<()> {
+        self.capture(stream)?.map_or(Ok(()), |capture| capture.refuse(status, doing))
+    }
+
+    /// Refuses a call that is unsafe while any capture that covers this thread lasts.
+    pub(super) fn forbid_during_capture(&mut self, doing: &str) -> Result<()> {
+        let covers = |_, capture: &Capture| match capture.mode {
+            CaptureMode::Global => true,
+            CaptureMode::ThreadLocal => capture.thread == thread::current().id(),
+            CaptureMode::Relaxed => false,
+        };
+        self.forbid(covers, Status::CaptureUnsupported, doing)
+    }
+
+    /// `conflicts` is given whether a capture's stream is blocking, and the capture.
+    fn forbid(&mut self, conflicts: impl Fn(bool, &Capture) -> bool, status: Status, doing: &str) -> Result<()> {
+        let mut result = Ok(());
+        for Stream { blocking, capture } in self.streams.objects.values_mut() {
+            if let Some(capture) = capture.as_mut().filter(|capture| conflicts(*blocking, capture)) {
+                result = capture.refuse(status, doing);
+            }
+        }
+        result
+    }
+}
+
+impl Capture {
+    fn refuse(&mut self, status: Status, doing: &str) -> Result<()> {
+        self.invalidated = true;
+        Err(status.because(format!("{doing} is illegal during capture")))
+    }
+}
+
+fn invalidated() -> Error {
+    Status::CaptureInvalidated.because("an earlier illegal call invalidated the capture")
+}

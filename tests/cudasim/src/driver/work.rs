@@ -1,0 +1,131 @@
+//! What a stream or a graph does, and the doing of it. Work runs as late as it may: when something waits for it.
+
+use std::sync::Arc;
+
+use super::{Context, Counter, Handle};
+use crate::error::{Result, Status};
+use crate::machine::Launch;
+use crate::memory::{Extent, Memory};
+
+pub(crate) enum Work {
+    /// The function, which must stay loaded, and its launch.
+    Kernel(Handle, Launch),
+    /// Between allocations, on the device or pinned.
+    Copy {
+        to: u64,
+        from: u64,
+        bytes: usize,
+    },
+    Fill {
+        to: u64,
+        pattern: [u8; 4],
+        bytes: usize,
+    },
+    Graph(Arc<[Work]>),
+}
+
+/// One end of a copy.
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    Device(u64),
+    Host(*const u8),
+}
+
+impl Work {
+    pub(super) fn count(&self, in_graph: bool) {
+        match self {
+            Self::Kernel(..) if !in_graph => drop(Counter::KernelLaunches.add(1)),
+            Self::Kernel(..) | Self::Fill { .. } => {}
+            Self::Copy { to, from, bytes } => count_copy(*to, *from, *bytes),
+            Self::Graph(nodes) => {
+                Counter::GraphLaunches.add(1);
+                nodes.iter().for_each(|node| node.count(true));
+            }
+        }
+    }
+}
+
+fn count_copy(to: u64, from: u64, bytes: usize) {
+    match (Memory::is_device_address(to), Memory::is_device_address(from)) {
+        (true, false) => drop(Counter::BytesToDevice.add(bytes)),
+        (false, true) => drop(Counter::BytesFromDevice.add(bytes)),
+        _ => {}
+    }
+}
+
+impl Context {
+    /// Copies on a stream. With pageable memory the copy is over when this returns, as with a real driver.
+    ///
+    /// # Safety
+    /// A host place has that many bytes.
+    pub(crate) unsafe fn copy(&mut self, to: Place, from: Place, bytes: usize, stream: Handle) -> Result<()> {
+        let locate = |place| match place {
+            Place::Host(host) if self.memory.allocation_at(host as u64).is_none() => {
+                Ok((Extent::pageable(host, bytes), true))
+            }
+            Place::Host(host) => self.memory.exactly(host as u64, bytes).map(|extent| (extent, false)),
+            Place::Device(address) => self.memory.exactly(address, bytes).map(|extent| (extent, false)),
+        };
+        let ((to, to_pageable), (from, from_pageable)) = (locate(to)?, locate(from)?);
+        if !to_pageable && !from_pageable {
+            return self.submit(stream, Work::Copy { to: to.start, from: from.start, bytes });
+        }
+        self.forbid_in_captured_stream(stream, "copying pageable memory")?;
+        self.finish_all()?;
+        count_copy(to.start, from.start, bytes);
+        // SAFETY: the caller's promise, and running work frees nothing.
+        unsafe { to.copy_from(from) };
+        Ok(())
+    }
+
+    /// How much work has ever been submitted.
+    pub(super) fn submitted(&self) -> u64 {
+        self.finished + self.pending.len() as u64
+    }
+
+    pub(crate) fn finish_all(&mut self) -> Result<()> {
+        self.finish(self.submitted())
+    }
+
+    /// Runs work until `count` pieces have ever been run.
+    pub(super) fn finish(&mut self, count: u64) -> Result<()> {
+        while self.finished < count
+            && let Some(work) = self.pending.pop_front()
+        {
+            self.finished += 1;
+            self.run(&work).inspect_err(|fault| self.fault = Some(fault.clone()))?;
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, work: &Work) -> Result<()> {
+        match *work {
+            Work::Kernel(function, ref launch) => {
+                let fail = |cause| Err(Status::LaunchFailed.because(format!("{}: {cause}", launch.program.name)));
+                if self.config.fail_at == Some(Counter::KernelExecutions.add(1)) {
+                    return fail("DSC_CUDASIM_FAIL_AT made this execution fail");
+                }
+                if self.functions.get(function).is_err() {
+                    return fail("its module has been unloaded");
+                }
+                launch.run(&self.memory)?;
+            }
+            Work::Copy { to, from, bytes } => {
+                // SAFETY: both were just found in live allocations.
+                unsafe { self.memory.exactly(to, bytes)?.copy_from(self.memory.exactly(from, bytes)?) };
+            }
+            Work::Fill { bytes: 0, .. } => {}
+            Work::Fill { to, pattern, bytes } => {
+                let extent = self.memory.exactly(to, bytes)?;
+                // SAFETY: it was just found in a live allocation.
+                let stored = unsafe { std::slice::from_raw_parts_mut(extent.host, bytes) };
+                let pattern = pattern.map(|byte| byte ^ extent.flip);
+                let (words, tail) = stored.as_chunks_mut();
+                words.fill(pattern);
+                tail.copy_from_slice(&pattern[..tail.len()]);
+            }
+            Work::Graph(ref nodes) => nodes.iter().try_for_each(|node| self.run(node))?,
+        }
+        Ok(())
+    }
+}

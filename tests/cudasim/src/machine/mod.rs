@@ -1,0 +1,134 @@
+//! Executes a launch: block after block, and within a block each warp in turn from one barrier to the next.
+
+mod access;
+pub(crate) mod lanes;
+mod races;
+mod tags;
+mod warp;
+
+use std::sync::Arc;
+
+use self::access::Spaces;
+use self::lanes::{LANES, Registers, each};
+use self::tags::Tags;
+use self::warp::Warp;
+use crate::error::{Error, Result, Status};
+use crate::memory::Memory;
+use crate::program::{Action, Input, Program, Slot};
+
+pub(crate) struct Launch {
+    pub program: Arc<Program>,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub dynamic_shared_bytes: usize,
+    pub params: Vec<Vec<u8>>,
+    /// How many bytes each parameter may reach, or 0 if that is not known.
+    pub extents: Vec<u64>,
+}
+
+/// What went wrong in one lane of the instruction at which its warp stopped.
+struct Fault(Box<(Error, usize)>);
+
+impl Fault {
+    fn new(status: Status, lane: usize, cause: String) -> Self {
+        Self(Box::new((status.because(cause), lane)))
+    }
+}
+
+impl Launch {
+    pub(crate) fn run(&self, memory: &Memory) -> Result<()> {
+        let threads = self.block.iter().product::<u32>() as usize;
+        let mut tags = Tags::new(memory);
+        let params = self.tagged_params(&mut tags);
+        // Registers are set up once. Between blocks only the block's index changes, and the rest are simply stale.
+        let mut warps: Vec<_> =
+            (0..threads.div_ceil(LANES)).map(|warp| Warp::new(warp, self.registers(warp, &params))).collect();
+        let mut spaces = Spaces::new(&self.program, tags, self.dynamic_shared_bytes, warps.len());
+        let block_slots: Vec<_> = (self.inputs())
+            .filter_map(|(slot, input)| if let Input::Block(axis) = input { Some((slot, axis)) } else { None })
+            .collect();
+        for block in 0..self.grid.iter().map(|&size| u64::from(size)).product() {
+            let block = coordinates(block, self.grid);
+            spaces.start_block();
+            for (index, warp) in warps.iter_mut().enumerate() {
+                warp.start(!0 >> LANES.saturating_sub(threads - index * LANES));
+                block_slots.iter().for_each(|&(slot, axis)| warp.registers.set(slot, !0, [block[axis]; LANES]));
+            }
+            self.run_block(&mut warps, &mut spaces).map_err(|(warp, fault)| {
+                let (Error { status, cause }, lane) = *fault.0;
+                let (name, thread) = (&self.program.name, warp * LANES + lane);
+                let line = self.program.quote(self.program.code[warps[warp].stopped_at].line);
+                status.because(format!("{name}, block {block:?}, thread {thread}, {line}: {cause}"))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// A fault comes with the index of its warp.
+    fn run_block(&self, warps: &mut [Warp], spaces: &mut Spaces) -> std::result::Result<(), (usize, Fault)> {
+        let code = &self.program.code;
+        loop {
+            let mut barrier = None;
+            for (index, warp) in warps.iter_mut().enumerate() {
+                warp.run(code, spaces).map_err(|fault| (index, fault))?;
+                if warp.live != 0
+                    && let Some(other) = barrier.replace(warp.stopped_at).filter(|&other| other != warp.stopped_at)
+                {
+                    let cause =
+                        format!("divergent barrier: another warp waits at {}", self.program.quote(code[other].line));
+                    return Err((index, Fault::new(Status::LaunchFailed, warp.live.trailing_zeros() as usize, cause)));
+                }
+            }
+            let Some(barrier) = barrier.map(|pc| &code[pc]) else { return Ok(()) };
+            spaces.races.block_barrier();
+            if let Action::Barrier(Some(tally)) = barrier.action {
+                let ayes =
+                    warps.iter().map(|warp| (warp.live & warp.registers.mask(barrier.slots[1])).count_ones()).sum();
+                let result = tally.of(ayes, warps.iter().map(|warp| warp.live.count_ones()).sum());
+                warps.iter_mut().for_each(|warp| warp.registers.set(barrier.slots[0], warp.live, [result; LANES]));
+            }
+        }
+    }
+
+    fn tagged_params(&self, tags: &mut Tags) -> Vec<Vec<u8>> {
+        let mut params = self.params.clone();
+        for (index, (param, &bytes)) in params.iter_mut().zip(&self.extents).enumerate() {
+            if bytes != 0 {
+                *param = tags.tag_param(index, leading_bits(param), bytes).to_le_bytes().into();
+            }
+        }
+        params
+    }
+
+    fn inputs(&self) -> impl Iterator<Item = (Slot, Input)> {
+        (0..).zip(self.program.inputs.iter().copied())
+    }
+
+    fn registers(&self, warp: usize, params: &[Vec<u8>]) -> Registers {
+        let mut registers = Registers::new(self.program.slots);
+        for (slot, input) in self.inputs() {
+            let values: [u64; LANES] = match input {
+                Input::Constant(bits) => [bits; LANES],
+                Input::Param { index, offset } => [leading_bits(&params[index][offset..]); LANES],
+                Input::Thread(axis) => each(|lane| coordinates((warp * LANES + lane) as u64, self.block)[axis].into()),
+                Input::BlockSize(axis) => [self.block[axis].into(); LANES],
+                Input::Block(_) => continue,
+                Input::GridSize(axis) => [self.grid[axis].into(); LANES],
+                Input::Lane => each(|lane| lane as u64),
+                Input::LowerLanes => each(|lane| (1 << lane) - 1),
+                Input::DynamicSharedBytes => [self.dynamic_shared_bytes as u64; LANES],
+            };
+            registers.set(slot, !0, values);
+        }
+        registers
+    }
+}
+
+fn coordinates(index: u64, size: [u32; 3]) -> [u32; 3] {
+    let [x, y, _] = size.map(u64::from);
+    [index % x, index / x % y, index / x / y].map(|coordinate| coordinate as u32)
+}
+
+fn leading_bits(bytes: &[u8]) -> u64 {
+    bytes.iter().take(8).rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte))
+}

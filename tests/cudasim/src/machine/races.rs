@@ -1,0 +1,229 @@
+//! Finds races in shared memory, whatever the order in which warps ran.
+//!
+//! A clock ticks at every barrier. Each cell of memory remembers who last wrote, read and atomically updated it, and
+//! when. Two accesses race if one changes the cell and no barrier that both threads took part in lies between them.
+//! Shuffles and votes order nothing, as in the PTX memory model.
+//!
+//! Most reads are of data that nobody writes before the next block barrier. Those wait in a log, to be entered in the
+//! cells only if a write to their range does come.
+
+use std::ops::Range;
+
+use super::lanes::{LANES, Mask, lanes_of};
+
+const SEVERAL_WARPS: u32 = u32::MAX;
+const LOG_LIMIT: usize = 1 << 14;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Read,
+    Write,
+    Atomic,
+}
+
+/// One instruction's accesses.
+#[derive(Clone, Copy)]
+pub(super) struct Touch {
+    pub warp: u32,
+    pub lanes: Mask,
+    pub line: u32,
+    pub offsets: [u32; LANES],
+    pub bytes: u32,
+}
+
+pub(super) struct Race {
+    pub lane: usize,
+    pub earlier: Kind,
+    pub earlier_line: u32,
+    pub same_warp: bool,
+}
+
+/// The latest accesses of one kind to a cell.
+#[derive(Clone, Copy, Default)]
+struct Mark {
+    time: u32,
+    warp: u32,
+    lanes: Mask,
+    line: u32,
+}
+
+/// Accesses before these times are ordered before whatever comes next.
+#[derive(Clone, Default)]
+struct WarpClock {
+    all: u32,
+    /// For barriers of part of the warp: `pairs[a][b]` orders lane `b`'s accesses before lane `a`'s.
+    pairs: [[u32; LANES]; LANES],
+}
+
+pub(super) struct Races {
+    /// The logarithm of a cell's bytes.
+    granule: u32,
+    /// A mark for each [`Kind`].
+    cells: Vec<[Mark; 3]>,
+    now: u32,
+    block_barrier: u32,
+    warps: Vec<WarpClock>,
+    /// Covers all that was changed since the block barrier.
+    changed: Span,
+    log: Vec<(Touch, u32)>,
+    logged: Span,
+}
+
+impl Races {
+    /// No write may be narrower than `granule`, a power of two.
+    pub(super) fn new(bytes: usize, granule: usize, warps: usize) -> Self {
+        Self {
+            granule: granule.ilog2(),
+            cells: vec![Default::default(); bytes.div_ceil(granule)],
+            now: 1,
+            block_barrier: 1,
+            warps: vec![WarpClock::default(); warps],
+            changed: Span::EMPTY,
+            log: Vec::new(),
+            logged: Span::EMPTY,
+        }
+    }
+
+    pub(super) fn block_barrier(&mut self) {
+        self.now += 1;
+        self.block_barrier = self.now;
+        self.log.clear();
+        (self.changed, self.logged) = (Span::EMPTY, Span::EMPTY);
+    }
+
+    pub(super) fn warp_barrier(&mut self, warp: usize, members: Mask) {
+        self.now += 1;
+        let clock = &mut self.warps[warp];
+        if members == !0 {
+            clock.all = self.now;
+            return;
+        }
+        let mut known = [0; LANES];
+        for member in lanes_of(members) {
+            known = std::array::from_fn(|lane| known[lane].max(clock.pairs[member][lane]));
+            known[member] = self.now;
+        }
+        lanes_of(members).for_each(|member| clock.pairs[member] = known);
+    }
+
+    /// Checks and records accesses. `agree` tells whether two lanes write the same value, which is harmless.
+    #[inline(always)]
+    pub(super) fn touch(
+        &mut self,
+        kind: Kind,
+        touch: &Touch,
+        agree: impl Fn(usize, usize) -> bool,
+    ) -> Result<(), Race> {
+        let span = Span::of(touch);
+        if kind != Kind::Read {
+            self.changed.cover(span);
+            if span.overlaps(self.logged) {
+                self.enter_log();
+            }
+        } else if !span.overlaps(self.changed) {
+            self.logged.cover(span);
+            self.log.push((*touch, self.now));
+            if self.log.len() == LOG_LIMIT {
+                self.enter_log();
+            }
+            return Ok(());
+        }
+        self.check(kind, touch, &agree)
+    }
+
+    fn check(&mut self, kind: Kind, touch: &Touch, agree: &dyn Fn(usize, usize) -> bool) -> Result<(), Race> {
+        for lane in lanes_of(touch.lanes) {
+            for cell in self.cells_of(touch, lane) {
+                for earlier in [Kind::Write, Kind::Read, Kind::Atomic] {
+                    let mark = self.cells[cell][earlier as usize];
+                    if mark.time < self.block_barrier || (earlier == kind && kind != Kind::Write) {
+                        continue;
+                    }
+                    let same_warp = mark.warp == touch.warp;
+                    if !same_warp
+                        || !self.follows(mark, earlier, lane) && !(earlier == kind && repeats(mark, touch, lane, agree))
+                    {
+                        return Err(Race { lane, earlier, earlier_line: mark.line, same_warp });
+                    }
+                }
+                self.mark(cell, kind, touch, lane, self.now);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a lane is ordered after accesses of its own warp. Lanes that share a write mark wrote the same value, so
+    /// following one of them is enough.
+    fn follows(&self, mark: Mark, kind: Kind, lane: usize) -> bool {
+        let clock = &self.warps[mark.warp as usize];
+        let ordered = |other: usize| other == lane || mark.time < clock.pairs[lane][other];
+        mark.time < clock.all
+            || if kind == Kind::Write { lanes_of(mark.lanes).any(ordered) } else { lanes_of(mark.lanes).all(ordered) }
+    }
+
+    fn cells_of(&self, touch: &Touch, lane: usize) -> Range<usize> {
+        let offset = touch.offsets[lane];
+        (offset >> self.granule) as usize..((offset + touch.bytes - 1) >> self.granule) as usize + 1
+    }
+
+    #[inline(always)]
+    fn mark(&mut self, cell: usize, kind: Kind, touch: &Touch, lane: usize, time: u32) {
+        let warp_barrier = self.warps[touch.warp as usize].all;
+        let mark = &mut self.cells[cell][kind as usize];
+        let fresh = Mark { time, warp: touch.warp, lanes: 1 << lane, line: touch.line };
+        if mark.time < self.block_barrier || kind == Kind::Write && (mark.time, mark.line) != (time, touch.line) {
+            *mark = fresh;
+        } else if mark.warp != touch.warp {
+            mark.warp = SEVERAL_WARPS;
+        } else if mark.time < warp_barrier {
+            *mark = fresh;
+        } else if time >= warp_barrier {
+            *mark = Mark { time: time.max(mark.time), lanes: mark.lanes | fresh.lanes, ..fresh };
+        }
+    }
+
+    fn enter_log(&mut self) {
+        let mut log = std::mem::take(&mut self.log);
+        for (touch, time) in log.drain(..) {
+            for lane in lanes_of(touch.lanes) {
+                self.cells_of(&touch, lane).for_each(|cell| self.mark(cell, Kind::Read, &touch, lane, time));
+            }
+        }
+        (self.log, self.logged) = (log, Span::EMPTY);
+    }
+}
+
+/// Whether a write only repeats what another lane wrote there in this same instruction.
+fn repeats(mark: Mark, touch: &Touch, lane: usize, agree: &dyn Fn(usize, usize) -> bool) -> bool {
+    let same_place = |other: usize| touch.offsets[other] == touch.offsets[lane];
+    mark.line == touch.line && lanes_of(mark.lanes & touch.lanes).any(|other| same_place(other) && agree(lane, other))
+}
+
+#[derive(Clone, Copy)]
+struct Span {
+    start: u32,
+    end: u32,
+}
+
+impl Span {
+    const EMPTY: Self = Self { start: u32::MAX, end: 0 };
+
+    /// Lanes that are masked off have the offset of one that is not.
+    #[inline(always)]
+    fn of(touch: &Touch) -> Self {
+        let mut span = Self::EMPTY;
+        for offset in touch.offsets {
+            span.cover(Self { start: offset, end: offset + touch.bytes });
+        }
+        span
+    }
+
+    #[inline(always)]
+    fn cover(&mut self, other: Self) {
+        *self = Self { start: self.start.min(other.start), end: self.end.max(other.end) };
+    }
+
+    fn overlaps(self, other: Self) -> bool {
+        self.start < other.end && other.start < self.end
+    }
+}

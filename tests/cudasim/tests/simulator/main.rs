@@ -1,0 +1,7 @@
+//! Tests the simulator through the driver's interface, on cubins that NVRTC compiles.
+
+mod bench;
+mod driver;
+mod faults;
+mod instructions;
+mod nvrtc;
