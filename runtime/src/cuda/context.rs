@@ -37,11 +37,11 @@ impl Context {
         unsafe { call!(cuCtxSetCurrent(self.raw)) }
     }
 
-    pub(super) fn free_and_total_bytes(&self) -> Result<(u64, u64)> {
+    pub(super) fn free_bytes(&self) -> Result<u64> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to locals.
         unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total))? };
-        Ok((free as u64, total as u64))
+        Ok(free as u64)
     }
 }
 

@@ -28,7 +28,7 @@ macro_rules! symbols {
 
 symbols! {
     cuInit cuDriverGetVersion cuGetErrorString
-    cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute
+    cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent
     cuStreamCreate cuStreamSynchronize cuStreamDestroy_v2
     cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
@@ -79,6 +79,7 @@ pub(super) struct Device {
     pub(super) handle: sys::CUdevice,
     pub(super) name: String,
     pub(super) sm: u16,
+    pub(super) total_bytes: u64,
 }
 
 impl Driver {
@@ -114,16 +115,22 @@ impl Driver {
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
         };
-        let (mut handle, mut major, mut minor, mut name) = (0, 0, 0, [0u8; 256]);
+        let (mut handle, mut major, mut minor, mut total, mut name) = (0, 0, 0, 0, [0u8; 256]);
         // SAFETY: the pointers are to locals, and the name's length is given.
         unsafe {
             call!(cuDeviceGet(&mut handle, ordinal))?;
             call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, handle))?;
             call!(cuDeviceGetAttribute(&mut major, MAJOR, handle))?;
             call!(cuDeviceGetAttribute(&mut minor, MINOR, handle))?;
+            call!(cuDeviceTotalMem_v2(&mut total, handle))?;
         }
         let name = CStr::from_bytes_until_nul(&name).map_or(&name[..], CStr::to_bytes);
-        Ok(Device { handle, name: String::from_utf8_lossy(name).into_owned(), sm: (major * 10 + minor) as u16 })
+        Ok(Device {
+            handle,
+            name: String::from_utf8_lossy(name).into_owned(),
+            sm: (major * 10 + minor) as u16,
+            total_bytes: total as u64,
+        })
     }
 
     /// Says how many bytes each parameter of this thread's next launch may reach, or 0 if it is not an address.

@@ -59,7 +59,7 @@ impl Gpu {
         let context = Context::new(driver, &device)?;
         let stream = Stream::new(&context)?;
         let modules = Modules::load(&context, code, chip)?;
-        check_fit(executable, limits, &device.name, context.free_and_total_bytes()?.0)?;
+        check_fit(executable, limits, &device.name, context.free_bytes()?)?;
 
         let placement = Placement::new(executable, code, limits);
         let allocations =

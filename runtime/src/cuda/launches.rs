@@ -196,7 +196,9 @@ mod tests {
     #[test]
     fn the_nearest_chip_of_the_same_family_is_chosen() {
         let chips = [80, 86, 100, 121].map(|sm| Chip { sm, modules: Vec::new() });
-        let choose = |sm| best_chip(&chips, &Device { handle: 0, name: "the GPU".into(), sm }).map(|chip| chip.sm);
+        let choose = |sm| {
+            best_chip(&chips, &Device { handle: 0, name: "the GPU".into(), sm, total_bytes: 0 }).map(|chip| chip.sm)
+        };
         assert_eq!([80, 86, 89, 103].map(|sm| choose(sm).unwrap()), [80, 86, 86, 100]);
         assert!(matches!(choose(75), Err(CudaError::OldChip { .. })));
         assert!(matches!(choose(120), Err(CudaError::WrongChip { .. })));

@@ -36,7 +36,7 @@ pub struct DeviceInfo {
     /// 90 for sm_90.
     pub sm: u16,
     pub total_bytes: u64,
-    /// What a session could have now.
+    /// What a session could have now: 0 if the device cannot be opened.
     pub free_bytes: u64,
 }
 
@@ -47,8 +47,10 @@ pub fn probe() -> Result<DriverInfo> {
     let driver = Driver::load()?;
     let describe = |ordinal| {
         let device = driver.device(ordinal)?;
-        let (free_bytes, total_bytes) = Context::new(driver, &device)?.free_and_total_bytes()?;
-        Ok(DeviceInfo { name: device.name, sm: device.sm, total_bytes, free_bytes })
+        let free_bytes = Context::new(driver, &device).and_then(|context| context.free_bytes());
+        // Another program's hold on a device that no session would use is no reason to fail.
+        let free_bytes = if ordinal == 0 { free_bytes? } else { free_bytes.unwrap_or(0) };
+        Ok(DeviceInfo { name: device.name, sm: device.sm, total_bytes: device.total_bytes, free_bytes })
     };
     Ok(DriverInfo { version: driver.version, devices: (0..driver.devices).map(describe).collect::<Result<_>>()? })
 }

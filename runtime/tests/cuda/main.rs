@@ -1,0 +1,5 @@
+//! Sessions on the simulated GPU.
+
+mod bench;
+mod choice;
+mod steps;
