@@ -4,6 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use dsc::Target;
 use dsc::compile::{CompileOptions, compile, numerics};
 use dsc_models::Config;
 use dsc_models::manifest::{Activations, CacheFormat};
@@ -36,10 +37,14 @@ fn steps_allocate_nothing() {
     for case in ["v2-lite", "llama"] {
         let file = format!("{}/tests/data/{case}/config.json", env!("CARGO_MANIFEST_DIR"));
         let config = Config::load(file.as_ref(), &Default::default()).unwrap();
-        let program =
-            dsc_models::build(config.architecture(), numerics(Activations::Auto, CacheFormat::Auto), &|_| None);
+        let program = dsc_models::build(
+            config.architecture(),
+            numerics(Target::Cpu, Activations::Auto, CacheFormat::Auto),
+            &|_| None,
+        );
         let limits = Limits { max_context: 512, max_batch: 2, max_rows: 200, max_wanted: 2 };
-        let executable = Arc::new(compile(&program, CompileOptions { limits, fuse: true }).unwrap());
+        let executable =
+            Arc::new(compile(&program, CompileOptions { target: Target::Cpu, limits, fuse: true }).unwrap());
         let weights = Arc::new(Weights::random(&executable.weights, 0).unwrap());
         let options = Options { threads: 2, ..Options::new(&executable) };
         let mut session = Session::new(executable, weights, options).unwrap();

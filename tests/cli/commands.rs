@@ -99,14 +99,12 @@ fn check_reports_on_kernels() {
 #[test]
 fn settings_that_are_not_implemented_are_refused() {
     let sandbox = Sandbox::with(&["llama"]);
-    for flags in
-        ["--target cuda", "--weights q8", "--weights q4", "--invariant", "--tp 2", "--dp 2", "--ep 2", "--experts host"]
-    {
+    for flags in ["--weights q8", "--weights q4", "--invariant", "--tp 2", "--dp 2", "--ep 2", "--experts host"] {
         sandbox.dsc(&format!("plan llama {flags}")).failed(&["not implemented", flags.split(' ').next().unwrap()]);
     }
-    sandbox.write("model.toml", "[model]\nsource = 'llama'\n[target]\ndevice = 'cuda'\n");
-    sandbox.dsc("plan").failed(&["device = cuda"]);
-    sandbox.dsc("plan --target cpu --weights native --tp 1 --experts device").succeeded();
+    sandbox.write("model.toml", "[model]\nsource = 'llama'\n[numerics]\nweights = 'q8'\n");
+    sandbox.dsc("plan").failed(&["weights = q8"]);
+    sandbox.dsc("plan --weights native --tp 1 --experts device").succeeded();
 }
 
 #[test]

@@ -100,6 +100,8 @@ impl Sandbox {
         command.args(line.split_whitespace()).current_dir(self.path("")).env_clear();
         command.env("HOME", self.path("")).env("DSC_CACHE_DIR", self.path("cache"));
         command.env("HF_HOME", self.path("hub")).env("HF_HUB_OFFLINE", "1");
+        // A GPU would become the default target.
+        command.env("CUDA_VISIBLE_DEVICES", "");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

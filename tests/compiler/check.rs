@@ -6,17 +6,22 @@ use std::sync::Arc;
 use dsc::check::{CheckError, check};
 use dsc::compile::{CompileOptions, compile};
 use dsc_models::{Architecture, Numerics};
-use dsc_runtime::executable::Limits;
+use dsc_runtime::executable::{Code, CpuKernel, Executable, Limits};
 use dsc_runtime::{Artifact, Weights};
 
 use crate::support::{DEFAULT, FAST, built_in, case_weights, data, program, session, tiny};
+
+fn cpu_kernels(executable: &mut Executable) -> &mut [CpuKernel] {
+    let Code::Cpu(code) = &mut executable.code else { panic!("it is not for the CPU") };
+    &mut code.kernels
+}
 
 #[test]
 fn the_fast_numerics_pass_at_real_widths() {
     let architecture = Architecture { layers: 2, vocab: 1000, ..built_in("smollm2-135m") };
     let program = program(&architecture, FAST);
     let executable = compile(&program, DEFAULT).unwrap();
-    let names: Vec<String> = executable.kernels.iter().map(|kernel| kernel.name.clone()).collect();
+    let names = executable.kernels.clone();
     let weights = Arc::new(Weights::random(&executable.weights, 0).unwrap());
     let reports = check(&program, DEFAULT, &mut session(executable, weights), &mut |_| {}).unwrap();
     for name in names {
@@ -34,10 +39,10 @@ fn a_fault_in_any_kernel_is_named() {
     let weights = case_weights("v2-lite", &sound);
     for index in 0..sound.kernels.len() {
         let mut faulty = sound.clone();
-        faulty.kernels[index].code = RETURN.to_vec();
+        cpu_kernels(&mut faulty)[index].code = RETURN.to_vec();
         match check(&program, options, &mut session(faulty, weights.clone()), &mut |_| {}) {
-            Err(CheckError::Differs(report)) => assert_eq!(report.kernel, sound.kernels[index].name),
-            other => panic!("{}: {other:?}", sound.kernels[index].name),
+            Err(CheckError::Differs(report)) => assert_eq!(report.kernel, sound.kernels[index]),
+            other => panic!("{}: {other:?}", sound.kernels[index]),
         }
     }
 }
@@ -52,7 +57,15 @@ fn the_command_names_a_kernel_with_a_wrong_constant() {
         command
     };
     assert!(
-        dsc().args(["compile", "--exact"]).arg(data("llama")).arg("-o").arg(&file).output().unwrap().status.success()
+        dsc()
+            .args(["compile", "--exact", "--target", "cpu"])
+            .arg(data("llama"))
+            .arg("-o")
+            .arg(&file)
+            .output()
+            .unwrap()
+            .status
+            .success()
     );
     assert!(dsc().arg("check").arg(&file).output().unwrap().status.success());
 
@@ -60,9 +73,11 @@ fn the_command_names_a_kernel_with_a_wrong_constant() {
     let mut artifact = Artifact::load(&file).unwrap();
     let [right, wrong] = [96f32, 97.0].map(|count| count.to_le_bytes().repeat(4));
     let position = |code: &[u8]| code.windows(right.len()).position(|bytes| bytes == right);
-    let kernel = artifact.executable.kernels.iter_mut().rfind(|kernel| position(&kernel.code).is_some()).unwrap();
-    let (name, at) = (kernel.name.clone(), position(&kernel.code).unwrap());
-    kernel.code[at..][..wrong.len()].copy_from_slice(&wrong);
+    let kernels = cpu_kernels(&mut artifact.executable);
+    let index = kernels.iter().rposition(|kernel| position(&kernel.code).is_some()).unwrap();
+    let at = position(&kernels[index].code).unwrap();
+    kernels[index].code[at..][..wrong.len()].copy_from_slice(&wrong);
+    let name = &artifact.executable.kernels[index];
     artifact.save(&file).unwrap();
 
     let output = dsc().arg("check").arg(&file).output().unwrap();

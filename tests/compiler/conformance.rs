@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::sync::Arc;
 
+use dsc::Target;
 use dsc::compile::{CompileOptions, compile};
 use dsc_checkpoint::Checkpoint;
 use dsc_ir::Format;
@@ -43,7 +44,11 @@ impl Case {
 }
 
 fn options(max_rows: usize, max_wanted: usize, fuse: bool) -> CompileOptions {
-    CompileOptions { limits: Limits { max_context: 1024, max_batch: 1, max_rows, max_wanted }, fuse }
+    CompileOptions {
+        target: Target::Cpu,
+        limits: Limits { max_context: 1024, max_batch: 1, max_rows, max_wanted },
+        fuse,
+    }
 }
 
 #[test]
@@ -122,6 +127,7 @@ fn real_weights_give_the_expected_replies() {
             .args(["--max-tokens", &chat["greedy_ids"].as_array().unwrap().len().to_string()])
             .arg("--messages")
             .arg(&messages)
+            .args(["--target", "cpu"])
             .args(flags)
             .env("DSC_CACHE_DIR", scratch.path())
             .output()

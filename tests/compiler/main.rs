@@ -5,6 +5,7 @@ mod conformance;
 mod formats;
 mod generate;
 mod memory;
+mod ragged;
 mod random_graphs;
 mod structure;
 mod support;

@@ -1,5 +1,6 @@
 //! The arena, and sequences that share a step.
 
+use dsc::Target;
 use dsc::compile::{CompileOptions, compile, plan};
 use dsc_models::Numerics;
 use dsc_passes::Plan;
@@ -31,8 +32,11 @@ fn sequences_in_a_ragged_batch_give_what_each_gives_alone() {
     let limits = Limits { max_context: 256, max_batch: 4, max_rows: 256, max_wanted: 4 };
     for name in ["v2-lite", "llama"] {
         let architecture = tiny(name);
-        let executable =
-            compile(&program(&architecture, Numerics::EXACT), CompileOptions { limits, fuse: true }).unwrap();
+        let executable = compile(
+            &program(&architecture, Numerics::EXACT),
+            CompileOptions { target: Target::Cpu, limits, fuse: true },
+        )
+        .unwrap();
         let weights = case_weights(name, &executable);
         let mut session = session(executable, weights);
         let mut random = ChaCha8Rng::seed_from_u64(1);

@@ -1,33 +1,20 @@
 //! Fused equals unfused equals interpreted, on seeded random programs and machines.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use dsc::compile::{CompileOptions, compile};
 use dsc_ir::Program;
-use dsc_ir::interp::{self, Interpreter, Step};
 use dsc_passes::Target;
-use dsc_runtime::executable::{Executable, Limits};
-use dsc_runtime::{Segment, Weights};
+use dsc_runtime::Weights;
+use dsc_runtime::executable::Limits;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::generate::{VOCABULARY, random_program};
+use crate::generate::random_program;
+use crate::ragged::{LIMITS, TOLERANCE, interpret, random_steps, run, seeds};
 use crate::support::{largest_difference, session};
-
-const LIMITS: Limits = Limits { max_context: 256, max_batch: 3, max_rows: 100, max_wanted: 5 };
-
-/// For each step, each sequence's new tokens and wanted rows. They reach every plan, and end on and across pages.
-const STEPS: [&[(usize, usize)]; 5] =
-    [&[(64, 2), (3, 0), (20, 3)], &[(1, 1)], &[(2, 2), (9, 1), (1, 1)], &[(1, 1), (90, 1), (1, 0)], &[(5, 0)]];
-
-/// Results are near one in size, and pass through a few dozen f32 operations.
-const TOLERANCE: f64 = 2e-4;
-
-fn seeds(default: u64) -> std::ops::Range<u64> {
-    0..std::env::var("DSC_TEST_SEEDS").map_or(default, |count| count.parse().unwrap())
-}
 
 /// Small programs look alike to a real machine. Odd ones make the search choose odd kernels.
 fn random_target(random: &mut ChaCha8Rng) -> Target {
@@ -41,37 +28,6 @@ fn random_target(random: &mut ChaCha8Rng) -> Target {
         attention_bytes: *[4 << 10, 1 << 20].choose(random).unwrap(),
         ..dsc_codegen::cpu::target()
     }
-}
-
-fn random_steps(random: &mut ChaCha8Rng) -> Vec<Step> {
-    let mut lengths = [0; LIMITS.max_batch];
-    let mut segment = |(sequence, &(count, wanted)): (usize, &(usize, usize))| {
-        let tokens = (0..count).map(|_| random.random_range(0..VOCABULARY as u32)).collect();
-        lengths[sequence] += count;
-        interp::Segment { sequence, start: lengths[sequence] - count, tokens, wanted }
-    };
-    STEPS.iter().map(|step| Step { segments: step.iter().enumerate().map(&mut segment).collect() }).collect()
-}
-
-fn interpret(program: &Program, executable: &Executable, weights: &Weights, steps: &[Step]) -> Vec<f64> {
-    let indices: HashMap<&str, usize> = executable.weights.iter().map(|weight| &*weight.name).zip(0..).collect();
-    let mut interpreter = Interpreter::new(program, |name| weights.bytes(indices[name]));
-    steps.iter().flat_map(|step| interpreter.step(step)).collect()
-}
-
-fn run(executable: Executable, weights: Arc<Weights>, steps: &[Step]) -> Vec<f32> {
-    let mut session = session(executable, weights);
-    let sequences = [(); LIMITS.max_batch].map(|()| session.open().unwrap());
-    let mut logits = Vec::new();
-    for step in steps {
-        let segments = step.segments.iter().map(|segment| Segment {
-            sequence: sequences[segment.sequence],
-            tokens: &segment.tokens,
-            wanted: segment.wanted,
-        });
-        logits.extend(session.step(&segments.collect::<Vec<_>>()).unwrap());
-    }
-    logits
 }
 
 #[test]
@@ -103,7 +59,10 @@ fn fused_unfused_and_interpreted_agree() {
 #[test]
 fn kernels_that_round_agree_with_the_interpreter_one_by_one() {
     for seed in seeds(30) {
-        let (program, options) = (random_program(seed, true), CompileOptions { limits: LIMITS, fuse: seed % 4 != 0 });
+        let (program, options) = (
+            random_program(seed, true),
+            CompileOptions { target: dsc::Target::Cpu, limits: LIMITS, fuse: seed % 4 != 0 },
+        );
         let executable = compile(&program, options).unwrap();
         let weights = Arc::new(Weights::random(&executable.weights, seed).unwrap());
         let checked = dsc::check::check(&program, options, &mut session(executable, weights), &mut |_| {});

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use dsc::Target;
 use dsc::compile::CompileOptions;
 use dsc_checkpoint::Checkpoint;
 use dsc_ir::{Format, Program};
@@ -14,8 +15,11 @@ use dsc_runtime::{Options, Session, Weights};
 pub(crate) const FAST: Numerics = Numerics { activations: Format::Bf16, cache: Format::F16 };
 
 /// The command line's defaults.
-pub(crate) const DEFAULT: CompileOptions =
-    CompileOptions { limits: Limits { max_context: 16384, max_batch: 1, max_rows: 512, max_wanted: 1 }, fuse: true };
+pub(crate) const DEFAULT: CompileOptions = CompileOptions {
+    target: Target::Cpu,
+    limits: Limits { max_context: 16384, max_batch: 1, max_rows: 512, max_wanted: 1 },
+    fuse: true,
+};
 
 pub(crate) fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name)

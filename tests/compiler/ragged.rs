@@ -1,0 +1,58 @@
+//! Ragged steps for random programs, as the interpreter and a session take them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use dsc_ir::Program;
+use dsc_ir::interp::{self, Interpreter, Step};
+use dsc_runtime::executable::{Executable, Limits};
+use dsc_runtime::{Segment, Weights};
+use rand::Rng;
+use rand_chacha::ChaCha8Rng;
+
+use crate::generate::VOCABULARY;
+use crate::support::session;
+
+pub(crate) const LIMITS: Limits = Limits { max_context: 256, max_batch: 3, max_rows: 100, max_wanted: 5 };
+
+/// For each step, each sequence's new tokens and wanted rows. They reach every plan, and end on and across pages.
+const STEPS: [&[(usize, usize)]; 5] =
+    [&[(64, 2), (3, 0), (20, 3)], &[(1, 1)], &[(2, 2), (9, 1), (1, 1)], &[(1, 1), (90, 1), (1, 0)], &[(5, 0)]];
+
+/// Results are near one in size, and pass through a few dozen f32 operations.
+pub(crate) const TOLERANCE: f64 = 2e-4;
+
+pub(crate) fn seeds(default: u64) -> std::ops::Range<u64> {
+    0..std::env::var("DSC_TEST_SEEDS").map_or(default, |count| count.parse().unwrap())
+}
+
+pub(crate) fn random_steps(random: &mut ChaCha8Rng) -> Vec<Step> {
+    let mut lengths = [0; LIMITS.max_batch];
+    let mut segment = |(sequence, &(count, wanted)): (usize, &(usize, usize))| {
+        let tokens = (0..count).map(|_| random.random_range(0..VOCABULARY as u32)).collect();
+        lengths[sequence] += count;
+        interp::Segment { sequence, start: lengths[sequence] - count, tokens, wanted }
+    };
+    STEPS.iter().map(|step| Step { segments: step.iter().enumerate().map(&mut segment).collect() }).collect()
+}
+
+pub(crate) fn interpret(program: &Program, executable: &Executable, weights: &Weights, steps: &[Step]) -> Vec<f64> {
+    let indices: HashMap<&str, usize> = executable.weights.iter().map(|weight| &*weight.name).zip(0..).collect();
+    let mut interpreter = Interpreter::new(program, |name| weights.bytes(indices[name]));
+    steps.iter().flat_map(|step| interpreter.step(step)).collect()
+}
+
+pub(crate) fn run(executable: Executable, weights: Arc<Weights>, steps: &[Step]) -> Vec<f32> {
+    let mut session = session(executable, weights);
+    let sequences = [(); LIMITS.max_batch].map(|()| session.open().unwrap());
+    let mut logits = Vec::new();
+    for step in steps {
+        let segments = step.segments.iter().map(|segment| Segment {
+            sequence: sequences[segment.sequence],
+            tokens: &segment.tokens,
+            wanted: segment.wanted,
+        });
+        logits.extend(session.step(&segments.collect::<Vec<_>>()).unwrap());
+    }
+    logits
+}
