@@ -1,0 +1,74 @@
+//! Whatever is missing or breaks, the message names the cause and the remedy, and the CPU never stands in.
+
+use std::process::Command;
+
+use crate::commands::{NO_DRIVER, NO_NVRTC, SMALL};
+use crate::sandbox::{SHORT, Sandbox};
+
+#[test]
+fn a_machine_that_cannot_run_cuda_is_refused() {
+    let sandbox = Sandbox::with(&["llama"]);
+    sandbox.write("text.so", "not a library");
+    let line = format!("run {SMALL} --target cuda {SHORT}");
+    sandbox.dsc(&line).failed(&["--target cpu"]);
+    for (variable, words) in [
+        (NO_DRIVER, ["nowhere.so", "DSC_CUDA_DRIVER"]),
+        (("DSC_CUDA_DRIVER", "./text.so"), ["text.so", "DSC_CUDA_DRIVER"]),
+        (("DSC_CUDASIM_DRIVER", "12040"), ["12.4", "580"]),
+        (("DSC_CUDASIM", "1xsm_75"), ["sm_75", "--target cpu"]),
+        (NO_NVRTC, ["nowhere", "pip install"]),
+        (("DSC_NVRTC", "llama"), ["llama", "pip install"]),
+        (("DSC_NVRTC", "text.so"), ["cannot load", "text.so"]),
+    ] {
+        sandbox.simulate(&line, &[variable]).failed(&words);
+    }
+    sandbox.simulate("compile llama --target cuda:sm_95", &[]).failed(&["sm_95", "sm_90"]);
+}
+
+#[test]
+fn an_old_or_partial_nvrtc_is_refused() {
+    let sandbox = Sandbox::with(&["llama"]);
+    for (major, cause) in [(11, "is NVRTC 11.2"), (13, "nvrtcCreateProgram")] {
+        sandbox.write("old.c", format!("int nvrtcVersion(int *a, int *b) {{ *a = {major}; *b = 2; return 0; }}"));
+        let arguments = ["-shared", "-fPIC", "old.c", "-o", "libnvrtc.so"];
+        assert!(Command::new("cc").args(arguments).current_dir(sandbox.path("")).status().unwrap().success());
+        sandbox.simulate("compile llama --target cuda", &[("DSC_NVRTC", ".")]).failed(&[cause, "pip install"]);
+    }
+}
+
+#[test]
+fn an_artifact_is_refused_where_it_cannot_run() {
+    let sandbox = Sandbox::with(&["llama"]);
+    sandbox.simulate(&format!("compile {SMALL} --target cuda:sm_90"), &[]).succeeded();
+    let run = |flags: &str, variables: &[_]| sandbox.simulate(&format!("run llama.dsc {SHORT} {flags}"), variables);
+    run("--target cuda", &[]).succeeded();
+    run("", &[("DSC_CUDASIM", "1xsm_80")]).failed(&["sm_90", "sm_80", "compile"]);
+    run("", &[NO_DRIVER]).failed(&["nowhere.so"]);
+    run("--target cpu", &[]).failed(&["conflicts", "cuda:sm_90"]);
+    run("--target cuda:sm_80", &[]).failed(&["conflicts", "cuda:sm_90"]);
+    run("", &[("DSC_CUDASIM_FAIL_AT", "100")]).failed(&["CUDA"]);
+
+    sandbox.dsc(&format!("compile {SMALL} --target cpu")).succeeded();
+    run("--target cuda", &[]).failed(&["conflicts", "--target cpu"]);
+}
+
+#[test]
+fn too_little_device_memory_is_told_with_a_context_that_fits() {
+    let sandbox = Sandbox::with(&["llama"]);
+    sandbox.simulate("compile llama --target cuda --max-context 131072 --prefill-chunk 1", &[]).succeeded();
+    let run = |flags: &str| {
+        sandbox.simulate(&format!("run llama.dsc {SHORT} {flags}"), &[("DSC_CUDASIM_MEMORY", "20000000")])
+    };
+    let refusal = run("");
+    let advice = refusal.stderr.split_once("help: ").and_then(|(_, help)| help.split_once(" would fit")).unwrap().0;
+    run(advice).succeeded();
+    refusal.failed(&["weights", "caches", "arena", "20.0 MB"]);
+}
+
+/// Making up 31 GB of weights, or fetching them, would fail with another message.
+#[test]
+fn too_little_device_memory_is_told_before_there_are_any_weights() {
+    let line = format!("run deepseek-v2-lite --target cuda --random-weights --prefill-chunk 1 {SHORT}");
+    let small = ("DSC_CUDASIM_MEMORY", "24000000000");
+    Sandbox::with(&[]).simulate(&line, &[small]).failed(&["31.4", "24.0", "weights", "caches", "arena"]);
+}

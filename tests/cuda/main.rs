@@ -1,0 +1,20 @@
+//! The CUDA back end, with real cubins and the real host code, on the simulator.
+
+mod bad_input;
+mod commands;
+mod conformance;
+mod decode;
+mod gpu_check;
+mod random_graphs;
+mod simulator;
+
+#[path = "../compiler/generate.rs"]
+mod generate;
+#[path = "../compiler/ragged.rs"]
+mod ragged;
+#[path = "../cli/sandbox.rs"]
+#[expect(dead_code, reason = "the tests of the command line use the rest")]
+mod sandbox;
+#[path = "../compiler/support.rs"]
+#[expect(dead_code, reason = "the tests of the compiler use the rest")]
+mod support;

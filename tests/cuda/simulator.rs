@@ -1,0 +1,55 @@
+//! Processes that have NVRTC, and the simulator for a driver.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use dsc::{Chips, Target};
+
+use crate::sandbox::{Done, Sandbox};
+
+/// Set in a process that [`isolated`] started.
+const ISOLATED: &str = "DSC_TEST_ISOLATED";
+
+/// The simulator's default chip.
+pub(crate) fn sm_90() -> Target {
+    Target::Cuda(Chips::new(&[90]).unwrap())
+}
+
+pub(crate) fn driver() -> PathBuf {
+    let library = Path::new(env!("CARGO_BIN_EXE_dsc")).with_file_name("libdsc_cudasim.so");
+    assert!(library.exists(), "{} is missing; scripts/test builds it", library.display());
+    library
+}
+
+fn nvrtc() -> PathBuf {
+    let installed = || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/nvrtc/nvidia/cu13/lib");
+    let path = env::var_os("DSC_NVRTC").map_or_else(installed, PathBuf::from);
+    assert!(path.exists(), "{} is missing; scripts/test installs NVRTC", path.display());
+    path
+}
+
+/// Gives `command` NVRTC and one simulated sm_90.
+pub(crate) fn equip(command: &mut Command) -> &mut Command {
+    command.env("DSC_NVRTC", nvrtc()).env("DSC_CUDA_DRIVER", driver()).env("DSC_CUDASIM", "1xsm_90")
+}
+
+impl Sandbox {
+    /// Like [`Sandbox::dsc`], on an equipped machine, and with any further `variables`.
+    pub(crate) fn simulate(&self, line: &str, variables: &[(&str, &str)]) -> Done {
+        Done::of(equip(&mut self.command(line)).envs(variables.iter().copied()))
+    }
+}
+
+/// Runs `body` in an equipped process, where the test of this `name` is the only one.
+///
+/// A process loads its driver once, as its environment says, and the simulator counts for the whole process.
+pub(crate) fn isolated(name: &str, body: impl FnOnce()) {
+    if env::var_os(ISOLATED).is_some() {
+        return body();
+    }
+    let mut command = Command::new(env::current_exe().unwrap());
+    let output = equip(&mut command).args(["--exact", name]).env(ISOLATED, "1").output().unwrap();
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success() && stdout.contains(" 1 passed"), "{stdout}\n{stderr}");
+}
