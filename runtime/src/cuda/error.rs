@@ -18,7 +18,9 @@ pub enum CudaError {
     #[diagnostic(help("name a CUDA driver library, or unset DSC_CUDA_DRIVER to use the system's"))]
     NamedDriver { path: String, cause: String },
 
-    #[error("the CUDA driver is too old: it supports CUDA {}, and dsc needs {}", dotted(*version), dotted(OLDEST_VERSION))]
+    #[error(
+        "the CUDA driver is too old: it supports CUDA {}, and dsc needs {}", dotted(*version), dotted(OLDEST_VERSION)
+    )]
     #[diagnostic(help("{INSTALL_DRIVER}, or use --target cpu"))]
     OldDriver { version: u32 },
 
@@ -39,8 +41,8 @@ pub enum CudaError {
     WrongChip { compiled: String, device: String, sm: u16 },
 
     #[error(
-        "the model needs {} of device memory (weights {}, caches {}, arena {}, scratch and tables {}), and {device} has \
-         {} free",
+        "the model needs {} of device memory (weights {}, caches {}, arena {}, scratch and tables {}), and {device} \
+         has {} free",
         size(needed.total()), size(needed.weight_bytes), size(needed.cache_bytes), size(needed.arena_bytes),
         size(needed.thread_bytes), size(*free)
     )]
@@ -64,9 +66,11 @@ fn dotted(version: u32) -> String {
 fn how_to_fit(context: Option<usize>) -> String {
     match context {
         Some(context) => format!("--max-context {context} would fit"),
-        None => "no --max-context would fit; free the GPU's memory, choose a larger GPU with CUDA_VISIBLE_DEVICES, \
-                 or use --target cpu"
-            .to_owned(),
+        None => {
+            "no --max-context would fit; compile with a lower --max-batch or --prefill-chunk, choose a GPU with more \
+                 free memory through CUDA_VISIBLE_DEVICES, or use --target cpu"
+                .to_owned()
+        }
     }
 }
 
