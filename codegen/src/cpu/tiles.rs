@@ -12,7 +12,7 @@ use dsc_runtime::abi::Function;
 
 use super::numbers::{LANES, Lanes, Numbers};
 use super::translate::Translator;
-use crate::kernel::{Axis, merged_axes, Kernel, Memory, Stage, Statement, Tile, TileOp, Window};
+use crate::kernel::{Axis, Kernel, Memory, Stage, Statement, Tile, TileOp, Window, merged_axes};
 
 /// Vectors in one turn of an innermost loop: enough to hide the latency of a sum.
 const UNROLL: usize = 4;

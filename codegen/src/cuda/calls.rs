@@ -56,16 +56,25 @@ impl Translator<'_> {
         self.call(call);
     }
 
-    pub(super) fn attend_tile(&mut self, state: StageId, keys: &Strided, values: &Strided, count: &Index, position: &Index) {
+    pub(super) fn attend_tile(
+        &mut self,
+        state: StageId,
+        keys: &Strided,
+        values: &Strided,
+        count: &Index,
+        position: &Index,
+    ) {
         let width = |rows: &Strided, len| load_width(&rows.first.address, rows.row_stride, len);
         let widths = format!("{}, {}", width(keys, keys.first.shape[0]), width(values, self.value_width(state)));
-        let (keys, values, count, position) = (self.rows(keys), self.rows(values), self.index(count), self.index(position));
+        let (keys, values, count, position) =
+            (self.rows(keys), self.rows(values), self.index(count), self.index(position));
         self.call(format!("softmax{}.add<{widths}>({keys}, {values}, {count}, {position});", state.0));
     }
 
     pub(super) fn attend_end(&mut self, state: StageId, output: &Strided) {
         let with_log_sum = output.first.shape[1] > self.value_width(state);
-        let call = format!("softmax{}.finish<{with_log_sum}>({}, {});", state.0, self.rows(output), output.first.strides[0]);
+        let call =
+            format!("softmax{}.finish<{with_log_sum}>({}, {});", state.0, self.rows(output), output.first.strides[0]);
         self.call(call);
     }
 
@@ -77,7 +86,12 @@ impl Translator<'_> {
 
     pub(super) fn sort(&mut self, choices: &Address, slots: &Index, groups: usize, output: &Address) {
         self.note_write(output);
-        let call = format!("sort_groups<{groups}>({}, {}, {});", self.pointer(choices), self.index(slots), self.pointer(output));
+        let call = format!(
+            "sort_groups<{groups}>({}, {}, {});",
+            self.pointer(choices),
+            self.index(slots),
+            self.pointer(output)
+        );
         self.call(call);
     }
 
@@ -100,5 +114,9 @@ impl Translator<'_> {
 /// How many numbers to load at a time from rows of `len` that lie `stride` apart: 16 bytes' worth if all are aligned so.
 fn load_width(address: &Address, stride: usize, len: usize) -> usize {
     let width = ALIGNMENT / address.format.bytes();
-    if address.offset.is_multiple_of(width) && stride.is_multiple_of(width) && len.is_multiple_of(width) { width } else { 1 }
+    if address.offset.is_multiple_of(width) && stride.is_multiple_of(width) && len.is_multiple_of(width) {
+        width
+    } else {
+        1
+    }
 }

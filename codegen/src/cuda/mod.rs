@@ -19,8 +19,12 @@ use dsc_passes::Target;
 use dsc_runtime::abi::PAGE_POSITIONS;
 
 /// The primitives that entries call. It goes before them in a translation unit.
-pub const PRELUDE: &str =
-    concat!(include_str!("prelude/basics.cuh"), include_str!("prelude/dot.cuh"), include_str!("prelude/attend.cuh"), include_str!("prelude/route.cuh"));
+pub const PRELUDE: &str = concat!(
+    include_str!("prelude/basics.cuh"),
+    include_str!("prelude/dot.cuh"),
+    include_str!("prelude/attend.cuh"),
+    include_str!("prelude/route.cuh")
+);
 
 /// These two stand in `prelude/basics.cuh` as well.
 const THREADS: usize = 256;

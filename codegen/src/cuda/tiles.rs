@@ -38,7 +38,7 @@ impl Translator<'_> {
         self.each_element(&axes, windows.len(), self.team.names(), |this, offsets| {
             this.evaluate(&tiles, &offsets[1..]);
             let element = this.element(&to.address, &offsets[0]);
-            this.line(format!("{element} = to_{}({tile});", number_type(to.address.format)));
+            this.line(format!("{element} = {};", rounded(to.address.format, &this.name(tile))));
         });
         self.meet();
     }
@@ -57,14 +57,15 @@ impl Translator<'_> {
         // Who shares out the results, who shares out the axis, and how those then combine.
         let combine = function_name(reduction);
         let by_warps = if self.team == Team::Block { ("warp()", "WARPS") } else { ("0", "1") };
-        let (outer, (member, members), gathered) = if self.team == Team::Block && results == 1 && len >= LEAST_FOR_A_BLOCK {
-            let partial = self.workspace(THREADS / WARP);
-            (("0", "1"), Team::Block.names(), Some(format!("across_block<{combine}>(total, {partial})")))
-        } else if len >= LEAST_FOR_A_WARP && results < THREADS / 2 {
-            (by_warps, Team::Warp.names(), Some(format!("across_lanes<{combine}>(total)")))
-        } else {
-            (self.team.names(), ("0", "1"), None)
-        };
+        let (outer, (member, members), gathered) =
+            if self.team == Team::Block && results == 1 && len >= LEAST_FOR_A_BLOCK {
+                let partial = self.workspace(THREADS / WARP);
+                (("0", "1"), Team::Block.names(), Some(format!("across_block<{combine}>(total, {partial})")))
+            } else if len >= LEAST_FOR_A_WARP && results < THREADS / 2 {
+                (by_warps, Team::Warp.names(), Some(format!("across_lanes<{combine}>(total)")))
+            } else {
+                (self.team.names(), ("0", "1"), None)
+            };
 
         self.each_element(&axes, windows.len(), outer, |this, offsets| {
             this.line(format!("float total = {};", literal(Real::new(reduction.identity()))));
@@ -72,7 +73,7 @@ impl Translator<'_> {
             this.block(format!("for (int r = {member}; r < {len}; r += {members})"), |this| {
                 let offset = |(outer, &stride): (&String, _)| sum([outer.clone(), term("r", stride)]);
                 this.evaluate(&tiles, &offsets[1..].iter().zip(&along).map(offset).collect::<Vec<_>>());
-                this.line(format!("total = {combine}(total, {operand});"));
+                this.line(format!("total = {combine}(total, {});", this.name(operand)));
             });
             let element = this.element(&totals.address, &offsets[0]);
             match gathered {
@@ -109,7 +110,8 @@ impl Translator<'_> {
                 let counters: Vec<String> = axes.iter().enumerate().map(&mut counter).collect();
                 this.line(format!("const int {};", counters.join(", ")));
             }
-            let offset = |window| sum(axes.iter().zip(&counters).map(|(axis, counter)| term(counter, axis.strides[window])));
+            let offset =
+                |window| sum(axes.iter().zip(&counters).map(|(axis, counter)| term(counter, axis.strides[window])));
             body(this, &(0..windows).map(offset).collect::<Vec<_>>());
         });
     }
@@ -130,16 +132,28 @@ impl Translator<'_> {
         tiles.iter().filter_map(window).collect()
     }
 
+    /// How an element of `tile` is written once it is evaluated.
+    fn name(&self, tile: Tile) -> String {
+        match self.tiles[&tile] {
+            TileOp::Splat(number) if number.get().is_sign_negative() => format!("({})", literal(number)),
+            TileOp::Splat(number) => literal(number),
+            _ => tile.to_string(),
+        }
+    }
+
     /// Declares one element of each of `tiles`, given its offset in each that is a load.
     fn evaluate(&mut self, tiles: &BTreeSet<Tile>, offsets: &[String]) {
         let mut offsets = offsets.iter();
         for tile in tiles {
             let value = match self.tiles[tile].clone() {
-                TileOp::Load(window) => {
-                    format!("widen({})", self.element(&window.address, offsets.next().expect("one for each load")))
+                TileOp::Load(window) => widened(
+                    window.address.format,
+                    self.element(&window.address, offsets.next().expect("one for each load")),
+                ),
+                TileOp::Splat(_) => continue,
+                TileOp::Map(function, operands) => {
+                    map(function, &operands.iter().map(|&tile| self.name(tile)).collect::<Vec<_>>())
                 }
-                TileOp::Splat(number) => literal(number),
-                TileOp::Map(function, operands) => map(function, &operands),
                 TileOp::Reduce(..) => unreachable!("a reduction is listed as a load"),
             };
             let ty = if self.kernel.tiles[tile.0].is_integer { "int" } else { "float" };
@@ -148,8 +162,8 @@ impl Translator<'_> {
     }
 }
 
-fn map(function: Map, operands: &[Tile]) -> String {
-    let (x, y) = (operands[0], operands[operands.len().min(2) - 1]);
+fn map(function: Map, operands: &[String]) -> String {
+    let (x, y) = (&operands[0], &operands[operands.len().min(2) - 1]);
     match function {
         Map::Neg => format!("-{x}"),
         Map::Abs => format!("fabsf({x})"),
@@ -159,7 +173,7 @@ fn map(function: Map, operands: &[Tile]) -> String {
         Map::Sin => format!("sinf({x})"),
         Map::Cos => format!("cosf({x})"),
         Map::Tanh => format!("tanhf({x})"),
-        Map::Round(format) => format!("widen(to_{}({x}))", number_type(format)),
+        Map::Round(format) => widened(format, rounded(format, x)),
         Map::Add => format!("{x} + {y}"),
         Map::Sub => format!("{x} - {y}"),
         // The compiler may not fuse this with a sum, as the IR rounds after each operation.
@@ -170,6 +184,15 @@ fn map(function: Map, operands: &[Tile]) -> String {
         Map::AtLeast => format!("{x} >= {y} ? 1.0f : 0.0f"),
         Map::Where => format!("{x} != 0.0f ? {y} : {}", operands[2]),
     }
+}
+
+/// `value` as it is stored in `format`. C++ converts the wide formats by itself.
+fn rounded(format: Format, value: &str) -> String {
+    if format.bytes() == 2 { format!("to_{}({value})", number_type(format)) } else { value.to_owned() }
+}
+
+fn widened(format: Format, stored: String) -> String {
+    if format.bytes() == 2 { format!("widen({stored})") } else { stored }
 }
 
 fn function_name(reduction: Reduction) -> &'static str {

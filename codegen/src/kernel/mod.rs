@@ -12,8 +12,8 @@ mod print;
 mod window;
 
 pub use index::{Index, Item, Operator, Var};
-pub(crate) use window::{Axis, merged_axes};
 pub use window::{Address, Memory, Window};
+pub(crate) use window::{Axis, merged_axes};
 
 use dsc_ir::{Format, Map, Real, Reduction, Space, entity};
 
@@ -97,7 +97,12 @@ pub enum Statement {
         body: Vec<Statement>,
     },
     /// `for var in 0..count`, whose turns may run at once. Each turn needs its own copy of the `private` stages.
-    Parallel { var: Var, count: Index, private: Vec<StageId>, body: Vec<Statement> },
+    Parallel {
+        var: Var,
+        count: Index,
+        private: Vec<StageId>,
+        body: Vec<Statement>,
+    },
     /// `if left < right`.
     IfLess {
         left: Index,

@@ -112,10 +112,10 @@ impl Display for Index {
             Self::Read(address) => address.fmt(f),
             Self::Binary(operator, operands) => {
                 let [left, right] = &**operands;
-match operator.symbol() {
-Some(symbol) => write!(f, "({left} {symbol} {right})"),
-None => write!(f, "min({left}, {right})"),
-}
+                match operator.symbol() {
+                    Some(symbol) => write!(f, "({left} {symbol} {right})"),
+                    None => write!(f, "min({left}, {right})"),
+                }
             }
         }
     }

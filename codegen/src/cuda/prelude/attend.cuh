@@ -1,5 +1,5 @@
-// A causal online softmax, by the whole block, for rows at consecutive positions. A row has HEADS queries that share their
-// keys, and there is room for QUERIES in all. The block must meet after each method.
+// A causal online softmax, by the whole block, for rows at consecutive positions. A row has HEADS queries that share
+// their keys, and there is room for QUERIES in all. The block must meet after each method.
 template <int QUERIES, int HEADS, int KEY_WIDTH, int VALUE_WIDTH>
 struct Softmax {
   static constexpr int PAGE = 2 * WARP;
@@ -34,7 +34,8 @@ struct Softmax {
 
   // Adds `keys_here` positions from `first_key` on.
   template <int KEY_V, int VALUE_V, typename T>
-  DEVICE void add(const T* keys, int key_stride, const T* values, int value_stride, int keys_here, int first_key) const {
+  DEVICE void add(const T* keys, int key_stride, const T* values, int value_stride, int keys_here,
+                  int first_key) const {
     score<KEY_V>(keys, key_stride, keys_here);
     __syncthreads();
     weigh(keys_here, first_key);
@@ -86,7 +87,9 @@ struct Softmax {
 #pragma unroll
         for (int s = 0; s < SHARING; ++s) {
           const float product = across_lanes<sum, 1, TEAM>(sums[s]);
-          if (lane() % TEAM == 0 && key < keys_here && query + s < count) scores()[(query + s) * PAGE + key] = product * scale;
+          if (lane() % TEAM == 0 && key < keys_here && query + s < count) {
+            scores()[(query + s) * PAGE + key] = product * scale;
+          }
         }
       }
     }

@@ -19,20 +19,19 @@ DEVICE int warp() { return threadIdx.x / WARP; }
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 
 // The lower of the two as unsigned numbers, so a negative index counts as too large.
-DEVICE i64 at_most(i64 index, i64 limit) { return (unsigned long long)index < (unsigned long long)limit ? index : limit; }
+DEVICE i64 at_most(i64 index, i64 limit) {
+  return (unsigned long long)index < (unsigned long long)limit ? index : limit;
+}
 
 // Unlike fmaxf and fminf, these let a NaN through.
 DEVICE float maximum(float a, float b) { float r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 DEVICE float minimum(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 DEVICE float sum(float a, float b) { return a + b; }
 
-DEVICE int widen(int x) { return x; }
 DEVICE float widen(float x) { return x; }
 DEVICE float widen(bf16 x) { return __uint_as_float((unsigned)x.bits << 16); }
 DEVICE float widen(f16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x.bits)); return r; }
 
-DEVICE int to_int(int x) { return x; }
-DEVICE float to_float(float x) { return x; }
 DEVICE bf16 to_bf16(float x) { bf16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r.bits) : "f"(x)); return r; }
 DEVICE f16 to_f16(float x) { f16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r.bits) : "f"(x)); return r; }
 

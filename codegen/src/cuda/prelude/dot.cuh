@@ -1,5 +1,5 @@
-// output[r, c] = sum of input[r, d] * weights[c, d], by the whole block. V numbers are loaded at a time: the generator has
-// shown that addresses, strides and lengths allow that.
+// output[r, c] = sum of input[r, d] * weights[c, d], by the whole block. V numbers are loaded at a time: the generator
+// has shown that addresses, strides and lengths allow that.
 
 // For few rows, and weights stored as [COLUMNS, DEPTH]. A warp streams a column, and uses it for ROWS rows.
 template <int ROWS, int COLUMNS, int DEPTH, int V, typename I, typename W>

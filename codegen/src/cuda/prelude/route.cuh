@@ -1,7 +1,10 @@
-// The indices of the K largest of LEN values, best first, by one warp. Ties go to the lower index, and NaN counts as -inf.
+// The indices of the K largest of LEN values, best first, by one warp. Ties go to the lower index, and NaN counts as
+// -inf.
 template <int LEN, int K>
 DEVICE void top_k(const float* values, int* output) {
-  const auto precedes = [](float a, int a_index, float b, int b_index) { return a > b || (a == b && a_index < b_index); };
+  const auto precedes = [](float a, int a_index, float b, int b_index) {
+    return a > b || (a == b && a_index < b_index);
+  };
   float last = infinity();
   int last_index = -1;
 #pragma unroll 1
@@ -30,15 +33,19 @@ DEVICE void top_k(const float* values, int* output) {
   }
 }
 
-// Sorts choices by group, stably, by the whole block. Writes GROUPS + 1 starts, then the permutation interleaved with its
-// inverse. A warp does a group: the choices of lower groups give its start, so no warp waits for another.
+// Sorts choices by group, stably, by the whole block. Writes GROUPS + 1 starts, then the permutation interleaved with
+// its inverse. A warp does a group: the choices of lower groups give its start, so no warp waits for another.
 template <int GROUPS>
 DEVICE void sort_groups(const int* choices, int slots, int* output) {
   int* const permutation = output + GROUPS + 1;
-  const auto group_of = [&](int slot) { return slot < slots ? (int)min((unsigned)choices[slot], GROUPS - 1u) : GROUPS; };
+  const auto group_of = [&](int slot) {
+    return slot < slots ? (int)min((unsigned)choices[slot], GROUPS - 1u) : GROUPS;
+  };
   for (int group = warp(); group <= GROUPS; group += WARPS) {
     int next = 0;
-    for (int first = 0; first < slots; first += WARP) next += __popc(__ballot_sync(ALL_LANES, group_of(first + lane()) < group));
+    for (int first = 0; first < slots; first += WARP) {
+      next += __popc(__ballot_sync(ALL_LANES, group_of(first + lane()) < group));
+    }
     if (lane() == 0) output[group] = next;
     if (group == GROUPS) break;
     for (int first = 0; first < slots; first += WARP) {
