@@ -1,0 +1,47 @@
+//! Where toolkits, conda and pip put NVRTC.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+/// The newest NVRTC in `folder`, or in the `lib` of a toolkit or package that it is the root of.
+pub(super) fn library_in(folder: &Path) -> Option<PathBuf> {
+    let major = |file: &Path| {
+        let rest = file.file_name()?.to_str()?.strip_prefix("libnvrtc.so")?;
+        Some(rest.split('.').nth(1).and_then(|major| major.parse().ok()).unwrap_or(0u32))
+    };
+    ["", "lib64", "lib", "nvidia/cu13/lib"].into_iter().find_map(|below| {
+        let files = entries(&folder.join(below)).into_iter().filter(|file| file.is_file());
+        files.filter_map(|file| Some((major(&file)?, file))).max().map(|(_, file)| file)
+    })
+}
+
+/// Active environments come before what is installed for all.
+pub(super) fn usual_folders() -> Vec<PathBuf> {
+    let variable = |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let starting_with = |folder: &Path, prefix: &str| {
+        let matches = |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix));
+        entries(folder).into_iter().rev().filter(matches).collect::<Vec<_>>()
+    };
+    let packages = |prefix: &Path| {
+        let pythons = starting_with(&prefix.join("lib"), "python3");
+        pythons.into_iter().flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)))
+    };
+    let mut folders: Vec<PathBuf> = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).collect();
+    for prefix in ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable) {
+        folders.extend(packages(&prefix).chain([prefix.clone()]));
+    }
+    folders.extend(["/usr/local", "/opt"].into_iter().flat_map(|folder| starting_with(folder.as_ref(), "cuda")));
+    // pip installs for the user, or below the prefix of whichever Python is on the path.
+    let programs: Vec<PathBuf> = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect();
+    let prefixes = programs.iter().filter(|bin| bin.is_absolute()).filter_map(|bin| Some(bin.parent()?.to_owned()));
+    let prefixes = variable("HOME").map(|home| home.join(".local")).into_iter().chain(prefixes);
+    folders.extend(prefixes.flat_map(|prefix| packages(&prefix).collect::<Vec<_>>()));
+    folders
+}
+
+/// Sorted. A folder that cannot be read has none.
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<PathBuf> = fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path()).collect();
+    paths.sort();
+    paths
+}
