@@ -85,7 +85,7 @@ fn a_kernel_that_the_limits_keep_from_running_is_no_pass() {
     let Family::DeepseekV2(config) = &mut architecture.family else { unreachable!() };
     (config.moe, config.dense_width, config.mla.heads) = (None, 32, 2);
     let limits = Limits { max_batch: 8, max_wanted: 8, max_context: 4096, max_rows: 512 };
-    let (program, options) = (program(&architecture, FAST), CompileOptions { limits, fuse: true });
+    let (program, options) = (program(&architecture, FAST), CompileOptions { limits, ..DEFAULT });
     let executable = Arc::new(compile(&program, options).unwrap());
     let weights = Arc::new(Weights::random(&executable.weights, 0).unwrap());
     let check_within = |limits| {
