@@ -76,6 +76,18 @@ impl<'a> Spaces<'a> {
             let target = self.locate(at.warp, rest, &addresses, access)?;
             rest &= !target.lanes;
             self.watch(at, Kind::Read, &target, access, |_, _| false)?;
+            // The commonest load by far, and faster as one read for each lane.
+            if (ty.bytes(), access.elements) == (4, 4) {
+                let vectors = target.gather::<[u32; 4]>(0);
+                let mut words = [[0; LANES]; 4];
+                for (lane, vector) in vectors.into_iter().enumerate() {
+                    (0..4).for_each(|word| words[word][lane] = vector[word] ^ target.flip);
+                }
+                for word in 0..4 {
+                    registers.set(slots[word], target.lanes, words[word]);
+                }
+                continue;
+            }
             for (element, &slot) in slots[..access.elements].iter().enumerate() {
                 let offset = element * ty.bytes();
                 match ty.bytes() {
@@ -264,18 +276,21 @@ pub(super) struct Site<'a> {
 impl Target {
     /// Reads a `T` at `offset` within each lane's access. The bits above a narrow `T` mean nothing.
     #[inline(always)]
-    fn read<T: Into<u32>>(&self, offset: usize) -> [u32; LANES] {
+    fn read<T: Copy + Default + Into<u32>>(&self, offset: usize) -> [u32; LANES] {
+        let values = self.gather::<T>(offset);
+        each(|lane| values[lane].into() ^ self.flip)
+    }
+
+    #[inline(always)]
+    fn gather<T: Copy + Default>(&self, offset: usize) -> [T; LANES] {
         // SAFETY: `locate` checked every offset, for the whole access, against memory that outlives the launch.
-        each(|lane| {
-            unsafe { self.host.add(self.offsets[lane] as usize + offset).cast::<T>().read_unaligned() }.into()
-                ^ self.flip
-        })
+        each(|lane| unsafe { self.host.add(self.offsets[lane] as usize + offset).cast::<T>().read_unaligned() })
     }
 
     #[inline(always)]
     fn write(&self, words: &Words, bytes: usize) {
         for lane in lanes_of(self.lanes) {
-            // SAFETY: as in `read`.
+            // SAFETY: as in `gather`.
             unsafe {
                 let place = self.host.add(self.offsets[lane] as usize);
                 match bytes {

@@ -7,12 +7,31 @@ pub(crate) const LANES: usize = 32;
 /// One bit for each lane.
 pub(crate) type Mask = u32;
 
-/// An instruction that only reads and writes registers, in the lanes of a mask.
-pub(crate) type Compute = Box<dyn Fn(&mut Registers, &Slots, Mask) + Send + Sync>;
+/// An instruction from registers to one register.
+pub(crate) struct Compute {
+    all_lanes: Box<AllLanes>,
+    wide: bool,
+}
 
-#[derive(Clone, Copy)]
+/// Gives the halves of every lane's result. Leaving the mask to the caller keeps these many loops small and simple.
+type AllLanes = dyn Fn(&Registers, &Slots, &mut Row, &mut Row) + Send + Sync;
+
+impl Compute {
+    /// `scratch` is room for the result.
+    #[inline(always)]
+    pub(crate) fn run(&self, registers: &mut Registers, slots: &Slots, mask: Mask, scratch: &mut [Row; 2]) {
+        let [low, high] = scratch;
+        (self.all_lanes)(registers, slots, low, high);
+        registers.low[slots[0] as usize].set(mask, &low.0);
+        if self.wide {
+            registers.high[slots[0] as usize].set(mask, &high.0);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
 #[repr(align(64))]
-struct Row([u32; LANES]);
+pub(crate) struct Row([u32; LANES]);
 
 /// The halves of 64-bit values lie apart, so that narrower values never bring the high ones into the cache.
 pub(crate) struct Registers {
@@ -39,15 +58,9 @@ impl Registers {
 
     #[inline(always)]
     pub(crate) fn set<T: Value>(&mut self, slot: Slot, mask: Mask, values: [T; LANES]) {
-        let (low, high) = (each(|lane| values[lane].bits() as u32), each(|lane| (values[lane].bits() >> 32) as u32));
-        self.set_halves::<T>(slot, mask, &low, &high);
-    }
-
-    #[inline(always)]
-    fn set_halves<T: Value>(&mut self, slot: Slot, mask: Mask, low: &[u32; LANES], high: &[u32; LANES]) {
-        self.low[slot as usize].set(mask, low);
+        self.low[slot as usize].set(mask, &each(|lane| values[lane].bits() as u32));
         if T::WIDE {
-            self.high[slot as usize].set(mask, high);
+            self.high[slot as usize].set(mask, &each(|lane| (values[lane].bits() >> 32) as u32));
         }
     }
 
@@ -80,7 +93,7 @@ impl Row {
         if mask == !0 { self.0 = *values } else { self.blend(mask, values) }
     }
 
-    /// Out of line, because a copy in each of several hundred instructions is slow to compile.
+    /// Out of line, because under AVX2 this becomes masked stores, which are slow on AMD processors.
     #[inline(never)]
     fn blend(&mut self, mask: Mask, values: &[u32; LANES]) {
         for ((kept, value), bit) in self.0.iter_mut().zip(values).zip(BITS) {
@@ -182,50 +195,36 @@ pub(crate) fn ternary<A: Value, B: Value, C: Value, R: Value>(
 pub(crate) fn quaternary<A: Value, B: Value, C: Value, D: Value, R: Value>(
     f: impl Fn(A, B, C, D) -> R + Send + Sync + 'static,
 ) -> Compute {
+    Compute {
+        wide: R::WIDE,
+        all_lanes: vectorised(
+            #[inline(always)]
+            move |registers, slots, low, high| {
+                let (a, b) = (registers.view::<A>(slots[1]), registers.view::<B>(slots[2]));
+                let (c, d) = (registers.view::<C>(slots[3]), registers.view::<D>(slots[4]));
+                for lane in 0..LANES {
+                    let bits = f(a.at(lane), b.at(lane), c.at(lane), d.at(lane)).bits();
+                    low.0[lane] = bits as u32;
+                    if R::WIDE {
+                        high.0[lane] = (bits >> 32) as u32;
+                    }
+                }
+            },
+        ),
+    }
+}
+
+fn vectorised(run: impl Fn(&Registers, &Slots, &mut Row, &mut Row) + Send + Sync + 'static) -> Box<AllLanes> {
     #[cfg(target_arch = "x86_64")]
     if has_avx2() {
         #[target_feature(enable = "avx2,fma")]
-        fn with_avx2(run: impl Fn(&mut Registers, &Slots, Mask) + Send + Sync + 'static) -> Compute {
-            Box::new(move |registers, slots, mask| run(registers, slots, mask))
+        fn with_avx2(run: impl Fn(&Registers, &Slots, &mut Row, &mut Row) + Send + Sync + 'static) -> Box<AllLanes> {
+            Box::new(move |registers, slots, low, high| run(registers, slots, low, high))
         }
         // SAFETY: the processor has the features.
-        return unsafe {
-            with_avx2(
-                #[inline(always)]
-                move |registers, slots, mask| apply(&f, registers, slots, mask),
-            )
-        };
+        return unsafe { with_avx2(run) };
     }
-    lane_by_lane(Box::new(move |[a, b, c, d]| {
-        f(A::from_bits(a), B::from_bits(b), C::from_bits(c), D::from_bits(d)).bits()
-    }))
-}
-
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-fn apply<A: Value, B: Value, C: Value, D: Value, R: Value>(
-    f: &impl Fn(A, B, C, D) -> R,
-    registers: &mut Registers,
-    slots: &Slots,
-    mask: Mask,
-) {
-    let (a, b) = (registers.view::<A>(slots[1]), registers.view::<B>(slots[2]));
-    let (c, d) = (registers.view::<C>(slots[3]), registers.view::<D>(slots[4]));
-    let (mut low, mut high) = ([0; LANES], [0; LANES]);
-    for lane in 0..LANES {
-        let bits = f(a.at(lane), b.at(lane), c.at(lane), d.at(lane)).bits();
-        (low[lane], high[lane]) = (bits as u32, (bits >> 32) as u32);
-    }
-    registers.set_halves::<R>(slots[0], mask, &low, &high);
-}
-
-/// The slow way, for any processor. One loop serves all instructions.
-#[inline(never)]
-fn lane_by_lane(f: Box<dyn Fn([u64; 4]) -> u64 + Send + Sync>) -> Compute {
-    Box::new(move |registers, slots, mask| {
-        let [a, b, c, d] = [1, 2, 3, 4].map(|source| registers.get(slots[source]));
-        registers.set(slots[0], mask, each(|lane| f([a[lane], b[lane], c[lane], d[lane]])));
-    })
+    Box::new(run)
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -140,9 +140,14 @@ impl Races {
                         continue;
                     }
                     let same_warp = mark.warp == touch.warp;
-                    if !same_warp
-                        || !self.follows(mark, earlier, lane) && !(earlier == kind && repeats(mark, touch, lane, agree))
-                    {
+                    let harmless = same_warp
+                        && match (earlier, kind) {
+                            // Lanes that share a write mark wrote the same value, so a reader need follow only one.
+                            (Kind::Write, Kind::Read) => self.ordered(mark, lane) != 0,
+                            (Kind::Write, Kind::Write) if repeats(mark, touch, lane, agree) => true,
+                            _ => self.ordered(mark, lane) == mark.lanes,
+                        };
+                    if !harmless {
                         return Err(Race { lane, earlier, earlier_line: mark.line, same_warp });
                     }
                 }
@@ -152,13 +157,14 @@ impl Races {
         Ok(())
     }
 
-    /// Whether a lane is ordered after accesses of its own warp. Lanes that share a write mark wrote the same value, so
-    /// following one of them is enough.
-    fn follows(&self, mark: Mark, kind: Kind, lane: usize) -> bool {
+    /// The lanes of a mark whose accesses are ordered before those of `lane`, of the same warp.
+    fn ordered(&self, mark: Mark, lane: usize) -> Mask {
         let clock = &self.warps[mark.warp as usize];
-        let ordered = |other: usize| other == lane || mark.time < clock.pairs[lane][other];
-        mark.time < clock.all
-            || if kind == Kind::Write { lanes_of(mark.lanes).any(ordered) } else { lanes_of(mark.lanes).all(ordered) }
+        if mark.time < clock.all {
+            return mark.lanes;
+        }
+        let ordered = lanes_of(mark.lanes).filter(|&other| other == lane || mark.time < clock.pairs[lane][other]);
+        ordered.fold(0, |lanes, other| lanes | 1 << other)
     }
 
     fn cells_of(&self, touch: &Touch, lane: usize) -> Range<usize> {

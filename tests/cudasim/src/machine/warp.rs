@@ -53,6 +53,7 @@ impl Warp {
 
     #[inline(always)]
     fn run_groups(&mut self, code: &[Instruction], spaces: &mut Spaces) -> Result<(), Fault> {
+        let mut scratch = Default::default();
         'groups: while let Some((mut pc, active, meeting)) = self.next_group()? {
             while pc != meeting {
                 let instruction = &code[pc];
@@ -67,7 +68,7 @@ impl Warp {
                 pc += 1;
                 match &instruction.action {
                     _ if lanes == 0 => {}
-                    Action::Compute(compute) => compute(registers, slots, lanes),
+                    Action::Compute(compute) => compute.run(registers, slots, lanes, &mut scratch),
                     Action::Load(access) => spaces.load(site, access, registers)?,
                     Action::Store(access) => spaces.store(site, access, registers)?,
                     Action::Atomic(access, update) => spaces.atomic(site, access, *update, registers)?,
