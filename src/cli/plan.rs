@@ -1,7 +1,7 @@
 //! `dsc plan`: memory and kernels, from the configuration alone.
 
 use dsc::{Compiled, Model, Options, Target};
-use dsc_runtime::cuda::probe;
+use dsc_runtime::cuda::first_device;
 use dsc_runtime::executable::{Code, Executable, Plan};
 use dsc_runtime::{Footprint, available_memory};
 use indicatif::DecimalBytes;
@@ -107,7 +107,7 @@ fn fit_in_memory(footprint: &Footprint) -> Option<String> {
 }
 
 fn fit_on_gpu(footprint: &Footprint) -> Option<String> {
-    let gpu = probe().ok()?.devices.into_iter().next()?;
+    let gpu = first_device().ok()?;
     let verdict = if footprint.total() <= gpu.free_bytes { "It fits" } else { "It does not fit" };
     Some(format!("{verdict} in the {} that are free on {}.\n", DecimalBytes(gpu.free_bytes), gpu.name))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{panic, thread};
 
 use dsc_checkpoint::Checkpoint;
-use dsc_runtime::cuda::{CudaError, probe};
+use dsc_runtime::cuda::{CudaError, first_device};
 use dsc_runtime::executable::Limits;
 use dsc_runtime::{Session, Weights, available_memory};
 
@@ -144,7 +144,7 @@ impl Model {
 
 /// Refuses a model that no context would make fit, before its weights are fetched or made up. The session sees to the rest.
 fn ensure_weights_fit_on_gpu(compiled: &Compiled) -> Result<(u64, Option<u64>)> {
-    let (needed, gpu) = (compiled.footprint(1), probe()?.devices.swap_remove(0));
+    let (needed, gpu) = (compiled.footprint(1), first_device()?);
     let least = compiled.executable.footprint(Limits { max_context: 1, ..compiled.limits() }, 1);
     if least.total() > gpu.free_bytes {
         let refusal = CudaError::DoesNotFit { needed, device: gpu.name, free: gpu.free_bytes, fitting_context: None };

@@ -1,28 +1,76 @@
 //! Fused equals unfused equals interpreted, on seeded random programs.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use dsc::compile::{CompileOptions, compile};
+use dsc_ir::Program;
+use dsc_passes::Target;
 use dsc_runtime::Weights;
+use dsc_runtime::executable::{Executable, Limits};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 use crate::generate::random_program;
 use crate::ragged::{LIMITS, TOLERANCE, interpret, random_steps, run, seeds};
 use crate::simulator::{isolated, sm_90};
-use crate::support::largest_difference;
+use crate::support::{largest_difference, session};
+
+fn assert_agrees(program: &Program, executable: Executable, seed: u64) {
+    let steps = random_steps(&mut ChaCha8Rng::seed_from_u64(seed));
+    let weights = Arc::new(Weights::random(&executable.weights, seed).unwrap());
+    let expected = interpret(program, &executable, &weights, &steps);
+    let error = largest_difference(&run(executable, weights, &steps), expected.into_iter());
+    assert!(error <= TOLERANCE, "seed {seed}: off by {error} in\n{program}");
+}
 
 #[test]
 fn fused_unfused_and_interpreted_agree() {
     isolated("random_graphs::fused_unfused_and_interpreted_agree", || {
-        for (seed, fuse) in seeds(3).flat_map(|seed| [(seed, true), (seed, false)]) {
-            let (program, steps) = (random_program(seed, false), random_steps(&mut ChaCha8Rng::seed_from_u64(seed)));
-            let executable = compile(&program, CompileOptions { target: sm_90(), limits: LIMITS, fuse })
-                .unwrap_or_else(|error| panic!("seed {seed}, fuse {fuse}: {error}"));
+        for (seed, fuse) in seeds(2).flat_map(|seed| [(seed, true), (seed, false)]) {
+            let program = random_program(seed, false);
+            let executable = compile(&program, CompileOptions { target: sm_90(), limits: LIMITS, fuse }).unwrap();
+            assert_agrees(&program, executable, seed);
+        }
+    });
+}
+
+/// NVRTC is too slow for many seeds, so this runs only those whose kernels have something that none before had.
+#[test]
+fn every_derived_form_agrees() {
+    isolated("random_graphs::every_derived_form_agrees", || {
+        let Limits { max_context, max_batch, max_rows, max_wanted } = LIMITS;
+        let limits = dsc_passes::Limits { max_context, max_batch, max_rows, max_wanted };
+        // With launches this cheap, even small programs take the forms of large ones.
+        let target =
+            Target { launch_seconds: 1e-10, workers: 4, bytes_per_second: 1e12, ..dsc_codegen::cuda::target() };
+        let mut missing = BTreeSet::from(["merge", "split", "contract_groups", "transpose", "top_k", "operand"]);
+        for seed in 0..200 {
+            let program = random_program(seed, false);
+            let planned = dsc_passes::plan(&program, &target, limits, true).unwrap();
+            let text = planned.fused_text().to_string();
+            if missing.extract_if(.., |form| text.split_whitespace().any(|word| word == *form)).count() > 0 {
+                assert_agrees(&program, dsc_codegen::cuda::link(&program, &planned, LIMITS, &[90]).unwrap(), seed);
+            }
+            if missing.is_empty() {
+                return;
+            }
+        }
+        panic!("no seed reaches {missing:?}");
+    });
+}
+
+#[test]
+fn kernels_that_round_agree_with_the_interpreter_one_by_one() {
+    isolated("random_graphs::kernels_that_round_agree_with_the_interpreter_one_by_one", || {
+        let rounds = |(_, program): &(u64, Program)| program.to_string().contains("round bf16");
+        let programs = (0..).map(|seed| (seed, random_program(seed, true))).filter(rounds);
+        for (seed, program) in programs.take(seeds(1).count()) {
+            let options = CompileOptions { target: sm_90(), limits: LIMITS, fuse: true };
+            let executable = compile(&program, options).unwrap();
             let weights = Arc::new(Weights::random(&executable.weights, seed).unwrap());
-            let expected = interpret(&program, &executable, &weights, &steps);
-            let error = largest_difference(&run(executable, weights, &steps), expected.into_iter());
-            assert!(error <= TOLERANCE, "seed {seed}, fuse {fuse}: off by {error} in\n{program}");
+            let checked = dsc::check::check(&program, options, &mut session(executable, weights), &mut |_| {});
+            assert!(checked.as_ref().is_ok_and(|reports| !reports.is_empty()), "seed {seed}: {checked:?}");
         }
     });
 }

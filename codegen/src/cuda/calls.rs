@@ -4,12 +4,15 @@ use dsc_ir::Real;
 
 use super::tiles::literal;
 use super::translate::{ALIGNMENT, Team, Translator};
+use super::{THREADS, WARP};
 use crate::kernel::{Address, Dot, Index, Stage, StageId, Strided};
 
 /// Up to this many rows, reading the weights is all that a dot costs, and panels in shared memory would be mostly empty.
 const MOST_STREAMED_ROWS: usize = 16;
 /// Rows that use a streamed weight while it is in a register.
 const ROWS_IN_REGISTERS: usize = 4;
+/// The sums of `dot_streamed_transposed`: 16 columns from each warp.
+const PARTIAL_NUMBERS: usize = 16 * THREADS / WARP;
 /// The two panels of `dot_tiled`.
 const PANEL_NUMBERS: usize = 2 * 32 * 68;
 
@@ -23,6 +26,7 @@ impl Translator<'_> {
             width = 1;
         }
 
+        self.note_write(&output.first.address);
         let arguments = format!(
             "{}, {}, {weight_stride}, {}, {}",
             self.rows(input),
@@ -34,7 +38,7 @@ impl Translator<'_> {
         let call = if most_rows > MOST_STREAMED_ROWS {
             format!("dot_tiled<{is_transposed}, {sizes}>({arguments}, {});", self.workspace(PANEL_NUMBERS))
         } else if is_transposed {
-            format!("dot_streamed_transposed<{sizes}>({arguments});")
+            format!("dot_streamed_transposed<{sizes}>({arguments}, {});", self.workspace(PARTIAL_NUMBERS))
         } else {
             format!("dot_streamed<{}, {sizes}>({arguments});", most_rows.min(ROWS_IN_REGISTERS))
         };
@@ -72,6 +76,7 @@ impl Translator<'_> {
     }
 
     pub(super) fn attend_end(&mut self, state: StageId, output: &Strided) {
+        self.note_write(&output.first.address);
         let with_log_sum = output.first.shape[1] > self.value_width(state);
         let call =
             format!("softmax{}.finish<{with_log_sum}>({}, {});", state.0, self.rows(output), output.first.strides[0]);
@@ -79,6 +84,7 @@ impl Translator<'_> {
     }
 
     pub(super) fn top_k(&mut self, values: &Address, len: usize, k: usize, output: &Address) {
+        self.note_write(output);
         let guard = if self.team == Team::Block { "if (warp() == 0) " } else { "" };
         let call = format!("{guard}top_k<{len}, {k}>({}, {});", self.pointer(values), self.pointer(output));
         self.call(call);

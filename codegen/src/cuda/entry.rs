@@ -56,12 +56,14 @@ pub fn entry(name: &str, parts: &[Part]) -> Entry {
 
         let most = if function.scratch_bytes > 0 { MOST_BLOCKS_WITH_SCRATCH } else { MOST_BLOCKS };
         let count = (part.most_blocks * part.tiles).min(most);
+        // The last part takes the rest of the grid, so that plans which differ only in that can share the entry.
+        let stride = if index + 1 == parts.len() { format!("(int)gridDim.x - {blocks}") } else { count.to_string() };
         let (tiles, found) = (part.tiles, find_block(index, part));
         let own_scratch = format!("scratch + {scratch_bytes} + (i64)first * {}", function.scratch_bytes);
         branches += &format!(
-            "  if (const int first = blockIdx.x - {blocks}; first < {count}) {{\n    \
+            "  if (const int first = blockIdx.x - {blocks}; first < {stride}) {{\n    \
                  Block block;\n    \
-                 for (int item = first; {found}; item += {count}) {{\n      \
+                 for (int item = first; {found}; item += {stride}) {{\n      \
                    {callee}({}, shared, {own_scratch}, block, item % {tiles});\n    \
                  }}\n    \
                  return;\n  \

@@ -92,7 +92,9 @@ struct Pointee {
 impl Pointee {
     fn pointer_type(&self) -> String {
         let (constant, number) = (if self.is_written { "" } else { "const " }, self.format.map_or("void", number_type));
-        format!("{constant}{number}*{} __restrict__", if self.is_stack { " const*" } else { "" })
+        // To the compiler, `__restrict__` also rules out other threads, which may well touch what is written.
+        let exclusive = if self.is_written { "" } else { " __restrict__" };
+        format!("{constant}{number}*{}{exclusive}", if self.is_stack { " const*" } else { "" })
     }
 }
 
@@ -101,6 +103,8 @@ struct Room {
     format: Format,
     count: usize,
     is_per_warp: bool,
+    /// Whether a primitive goes over it again and again.
+    is_hot: bool,
 }
 
 impl Room {
@@ -112,7 +116,7 @@ impl Room {
                 (Format::F32, queries * (key_width + value_width + PAGE_POSITIONS + 3))
             }
         };
-        Self { format, count, is_per_warp: false }
+        Self { format, count, is_per_warp: false, is_hot: matches!(stage, Stage::Softmax { .. }) }
     }
 
     fn copy_bytes(&self) -> usize {
@@ -124,10 +128,10 @@ impl Room {
     }
 }
 
-/// The declarations of the stages, and the shared and scratch bytes that they take. The smallest get shared memory first.
+/// The declarations of the stages, and the shared and scratch bytes that they take. Hot ones get shared memory first, and then small ones.
 fn declare(stages: &[Room]) -> (String, usize, usize) {
     let mut order: Vec<usize> = (0..stages.len()).collect();
-    order.sort_by_key(|&index| stages[index].bytes());
+    order.sort_by_key(|&index| (!stages[index].is_hot, stages[index].bytes()));
     let (mut lines, mut shared, mut scratch) = (vec![String::new(); stages.len()], 0, 0);
     for index in order {
         let room = &stages[index];
@@ -271,7 +275,7 @@ impl Translator<'_> {
 
     /// A new stage of f32 for the current team.
     pub(super) fn add_stage(&mut self, count: usize) -> StageId {
-        self.stages.push(Room { format: Format::F32, count, is_per_warp: self.team == Team::Warp });
+        self.stages.push(Room { format: Format::F32, count, is_per_warp: self.team == Team::Warp, is_hot: true });
         StageId(self.stages.len() - 1)
     }
 

@@ -26,7 +26,7 @@ use crate::executable::Executable;
 const MAGIC: &[u8] = b"\x89DSC\r\n\x1a\n";
 
 /// Goes up with every change to [`crate::abi`] or [`crate::executable`].
-pub(crate) const FORMAT_VERSION: u32 = 2;
+pub(crate) const FORMAT_VERSION: u32 = 1;
 
 /// A compiled model and what it was compiled from. It holds machine code: trust it only as you would a program.
 #[derive(Clone, Debug, PartialEq)]

@@ -191,11 +191,11 @@ impl RecordedPlan {
 
 fn check_fit(executable: &Executable, limits: Limits, device: &str, free: u64) -> Result<(), CudaError> {
     let needed = executable.footprint(limits, 1);
-    if needed.total() <= free {
+    // The driver rounds allocations up and keeps graphs on the device, so it is left some room.
+    let room = free - (free / 64).min(64 << 20);
+    if needed.total() <= room {
         return Ok(());
     }
-    // The driver rounds allocations up and keeps graphs on the device, so the advice leaves it some room.
-    let room = free - (free / 64).min(64 << 20);
     let fits =
         |pages| executable.footprint(Limits { max_context: pages * PAGE_POSITIONS, ..limits }, 1).total() <= room;
     let (mut fitting, mut too_many) = (0, limits.pages_per_sequence());

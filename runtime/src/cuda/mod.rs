@@ -45,14 +45,21 @@ pub struct DeviceInfo {
 /// This opens each device to ask about its memory, which takes a moment. [`chip`] does not.
 pub fn probe() -> Result<DriverInfo> {
     let driver = Driver::load()?;
-    let describe = |ordinal| {
-        let device = driver.device(ordinal)?;
-        let free_bytes = Context::new(driver, &device).and_then(|context| context.free_bytes());
-        // Another program's hold on a device that no session would use is no reason to fail.
-        let free_bytes = if ordinal == 0 { free_bytes? } else { free_bytes.unwrap_or(0) };
-        Ok(DeviceInfo { name: device.name, sm: device.sm, total_bytes: device.total_bytes, free_bytes })
-    };
-    Ok(DriverInfo { version: driver.version, devices: (0..driver.devices).map(describe).collect::<Result<_>>()? })
+    let devices = (0..driver.devices).map(|ordinal| describe(driver, ordinal)).collect::<Result<_>>()?;
+    Ok(DriverInfo { version: driver.version, devices })
+}
+
+/// Describes the device that a session would run on, and leaves the others alone.
+pub fn first_device() -> Result<DeviceInfo> {
+    describe(Driver::load()?, 0)
+}
+
+fn describe(driver: Driver, ordinal: std::ffi::c_int) -> Result<DeviceInfo> {
+    let device = driver.device(ordinal)?;
+    let free_bytes = Context::new(driver, &device).and_then(|context| context.free_bytes());
+    // Another program's hold on a device that no session would use is no reason to fail.
+    let free_bytes = if ordinal == 0 { free_bytes? } else { free_bytes.unwrap_or(0) };
+    Ok(DeviceInfo { name: device.name, sm: device.sm, total_bytes: device.total_bytes, free_bytes })
 }
 
 /// The compute capability of the device that a session would run on: 90 for sm_90.

@@ -31,18 +31,21 @@ DEVICE void dot_streamed(const I* input, int input_stride, const W* weights, int
   }
 }
 
-// For few rows, and weights stored as [DEPTH, COLUMNS]. Some lanes of a warp go across columns, and the others down.
+// For few rows, and weights stored as [DEPTH, COLUMNS]. A warp takes a strip of 16 columns, with some lanes across it
+// and the others down. Where there are fewer strips than warps, several share one's depth and meet in `partial`.
 template <int COLUMNS, int DEPTH, int V, typename W>
 DEVICE void dot_streamed_transposed(const float* input, int input_stride, const W* weights, int weight_stride,
-                                    float* output, int output_stride, int rows) {
-  constexpr int ACROSS = V == 1 ? 16 : 2;
-  for (int first = warp() * ACROSS * V; first < COLUMNS; first += WARPS * ACROSS * V) {
-    const int column = first + lane() % ACROSS * V;
-    for (int row = 0; row < rows; ++row) {
+                                    float* output, int output_stride, int rows, float* partial) {
+  constexpr int STRIP = 16, ACROSS = STRIP / V, DOWN = WARP / ACROSS;
+  constexpr int STRIPS = COLUMNS <= STRIP ? 1 : COLUMNS <= 2 * STRIP ? 2 : COLUMNS <= 4 * STRIP ? 4 : WARPS;
+  for (int row = 0; row < rows; ++row) {
+#pragma unroll 1
+    for (int first = 0; first < COLUMNS; first += STRIPS * STRIP) {
+      const int within = lane() % ACROSS * V, column = first + warp() % STRIPS * STRIP + within;
       float sums[V] = {};
       if (column < COLUMNS) {
 #pragma unroll 4
-        for (int d = lane() / ACROSS; d < DEPTH; d += WARP / ACROSS) {
+        for (int d = warp() / STRIPS * DOWN + lane() / ACROSS; d < DEPTH; d += WARPS / STRIPS * DOWN) {
           float w[V];
           load(weights + (i64)d * weight_stride + column, w);
           const float x = input[row * input_stride + d];
@@ -53,8 +56,15 @@ DEVICE void dot_streamed_transposed(const float* input, int input_stride, const 
 #pragma unroll
       for (int i = 0; i < V; ++i) {
         const float total = across_lanes<sum, ACROSS>(sums[i]);
-        if (lane() < ACROSS && column < COLUMNS) output[row * output_stride + column + i] = total;
+        if (lane() < ACROSS) partial[warp() * STRIP + within + i] = total;
       }
+      __syncthreads();
+      if (thread() < STRIPS * STRIP && first + thread() < COLUMNS) {
+        float total = 0.0f;
+        for (int e = thread(); e < WARPS * STRIP; e += STRIPS * STRIP) total += partial[e];
+        output[row * output_stride + first + thread()] = total;
+      }
+      __syncthreads();
     }
   }
 }
