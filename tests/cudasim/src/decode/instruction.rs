@@ -227,6 +227,7 @@ fn compute(opcode: &mut Opcode, wide: bool, sources: usize) -> Option<Compute> {
         }
         ("cvt", &[to, from]) if wide == (to.bytes() == 8) => float::convert(opcode, to, from)?,
         ("min" | "max", _) if sources != 2 => return None,
+        ("dp2a" | "dp4a", &[a, b]) => integer::dot(opcode, a, b)?,
         (_, [Type::F32]) => float::single(opcode)?,
         (_, [Type::F64]) => float::double(opcode)?,
         (_, &[ty]) => integer::decode(opcode, ty)?,

@@ -96,6 +96,10 @@ fn bitwise(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
     Some(match (name, ty) {
         ("prmt", Type::U32) => ternary(permute),
         ("lop3", Type::U32) => quaternary(look_up),
+        ("szext", Type::U32 | Type::S32) => {
+            let clamp = opcode.take_any(&["wrap", "clamp"])? == "clamp";
+            binary(move |a: u32, bits: u32| field(a, 0, if clamp { bits.min(32) } else { bits & 31 }, ty))
+        }
         ("shf", Type::U32) => {
             let left = opcode.take_any(&["l", "r"])? == "l";
             let clamp = opcode.take_any(&["wrap", "clamp"])? == "clamp";
@@ -109,6 +113,27 @@ fn bitwise(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
         (_, Type::U64) => bitwise!(u64),
         _ => return None,
     })
+}
+
+/// Adds to a third operand the products of one's bytes or halves with another's bytes.
+pub(super) fn dot(opcode: &mut Opcode, a_type: Type, b_type: Type) -> Option<Compute> {
+    let (terms, first_byte) = match (opcode.name, opcode.take_first()) {
+        ("dp4a", None) => (4, 0),
+        ("dp2a", Some("lo")) => (2, 0),
+        ("dp2a", Some("hi")) => (2, 2),
+        _ => return None,
+    };
+    let bits = 32 / terms;
+    Some(ternary(move |a, b, c: u32| {
+        let product = |at| field(a, at * bits, bits, a_type).wrapping_mul(field(b, (first_byte + at) * 8, 8, b_type));
+        (0..terms).map(product).fold(c, u32::wrapping_add)
+    }))
+}
+
+/// Some bits of a word, extended as `ty` is.
+fn field(word: u32, start: u32, bits: u32, ty: Type) -> u32 {
+    let top = word.unbounded_shl(32 - start - bits);
+    if ty.is_signed() { (top as i32).unbounded_shr(32 - bits) as u32 } else { top.unbounded_shr(32 - bits) }
 }
 
 #[inline(always)]

@@ -112,6 +112,14 @@ fn integer_instructions_are_exact() {
         ("min(x, y) + abs((int)x)", &|x, y, _| x.min(y) + i64::from((x as i32).abs())),
         ("__popcll(x) + 100 * __clz(y)", &|x, y, _| (x.count_ones() + 100 * (y as u32).leading_zeros()).into()),
         ("__byte_perm(x, y, 0x4123)", &|x, y, _| ((x as u32).swap_bytes() & 0xff_ffff | (y as u32) << 24).into()),
+        (
+            r#"int r; asm("dp2a.hi.s32.u32 %0, %1, %2, 5;" : "=r"(r) : "r"((int)x), "r"((int)y)); return r;"#,
+            &|x, y, _| 5 + i64::from(x as i16) * (y >> 16 & 255) + i64::from((x >> 16) as i16) * (y >> 24 & 255),
+        ),
+        (r#"int r; asm("dp4a.u32.s32 %0, %1, %2, 5;" : "=r"(r) : "r"((int)x), "r"((int)y)); return r;"#, &|x, y, _| {
+            (0..4).map(|at| (x >> (8 * at) & 255) * i64::from((y >> (8 * at)) as i8)).sum::<i64>() + 5
+        }),
+        (r#"int r; asm("szext.wrap.s32 %0, %1, 11;" : "=r"(r) : "r"((int)x)); return r;"#, &|x, _, _| x << 53 >> 53),
         ("__funnelshift_l(x, x, t)", &|x, _, t| (x as u32).rotate_left(t as u32).into()),
         ("((const short*)in)[4 * t + 1]", &|x, _, _| ((x >> 16) as i16).into()),
         ("((const int*)in)[2 * t + 1]", &|x, _, _| x >> 32),
