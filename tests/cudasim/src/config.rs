@@ -39,7 +39,7 @@ pub(crate) struct Config {
 
 impl Config {
     pub(crate) fn from_environment() -> Result<Self> {
-        let text = std::env::var("DSC_CUDASIM").unwrap_or_else(|_| "1xsm_80".into());
+        let text = std::env::var("DSC_CUDASIM").unwrap_or_else(|_| "1xsm_90".into());
         let (devices, chip) = devices(&text).ok_or_else(|| {
             let known = CHIPS.map(|chip| chip.sm);
             Status::InvalidValue

@@ -17,7 +17,7 @@
 //!
 //! | variable | meaning | default |
 //! |---|---|---|
-//! | `DSC_CUDASIM` | the devices | `1xsm_80` |
+//! | `DSC_CUDASIM` | the devices | `1xsm_90` |
 //! | `DSC_CUDASIM_MEMORY` | bytes on each device, backed only when touched | 80 GB |
 //! | `DSC_CUDASIM_DRIVER` | the driver's version | `13000` |
 //! | `DSC_CUDASIM_FAIL_AT` | which kernel execution fails, from 1 | none |

@@ -31,9 +31,9 @@ fn a_cubin_that_cannot_run_is_refused_at_load() {
     let load = |body: &str, options: &[&str]| {
         gpu.load(&compile(&format!("__global__ void k(unsigned* p) {{ {body} }}"), options)).unwrap_err()
     };
-    fails(load("", &["-lineinfo", "-arch=sm_90"]), NoBinaryForGpu, &["for sm_90", "is sm_80"]);
-    fails(load("", &["-arch=sm_80"]), InvalidImage, &["-lineinfo"]);
-    let options = ["-lineinfo", "-arch=sm_80"];
+    fails(load("", &["-lineinfo", "-arch=sm_80"]), NoBinaryForGpu, &["for sm_80", "is sm_90"]);
+    fails(load("", &["-arch=sm_90"]), InvalidImage, &["-lineinfo"]);
+    let options = ["-lineinfo", "-arch=sm_90"];
     fails(load("if (*p == 7) *p = __sad(p[1], p[2], 1);", &options), InvalidPtx, &["unknown instruction", "sad.s32"]);
     let modifier = r#"asm("add.sat.s32 %0, %0, %0;" : "+r"(*p));"#;
     fails(load(modifier, &options), InvalidPtx, &["unknown instruction", "add.sat.s32"]);
@@ -58,9 +58,9 @@ fn shared_memory_beyond_48_kb_needs_an_opt_in_within_the_chips_limit() {
     let launch = |shared| gpu.launch(function, [1, 1], 32, shared, &[gpu.allocate(128), (0, 0)]);
     ok(launch(47 << 10));
     fails(launch((47 << 10) + 1), InvalidValue, &["opt in"]);
-    fails(cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED, (162 << 10) + 1), InvalidValue, &["sm_80"]);
-    ok(cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED, 162 << 10));
-    ok(launch(162 << 10));
+    fails(cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED, (226 << 10) + 1), InvalidValue, &["sm_90"]);
+    ok(cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED, 226 << 10));
+    ok(launch(226 << 10));
 }
 
 #[test]
@@ -146,18 +146,16 @@ fn an_illegal_call_invalidates_a_capture() {
 }
 
 #[test]
-fn later_chips_run_their_own_ptx() {
+fn other_chips_run_their_own_ptx() {
+    rerun("instructions::", "DSC_CUDASIM", "1xsm_80");
     rerun("instructions::", "DSC_CUDASIM", "1xsm_120");
 }
 
 #[test]
 fn a_failure_can_be_injected() {
-    rerun("the_second_execution_fails", "DSC_CUDASIM_FAIL_AT", "2");
-}
-
-#[test]
-#[ignore = "a_failure_can_be_injected runs it, in the environment that it needs"]
-fn the_second_execution_fails() {
+    if std::env::var_os("DSC_CUDASIM_FAIL_AT").is_none() {
+        return rerun("a_failure_can_be_injected", "DSC_CUDASIM_FAIL_AT", "2");
+    }
     let gpu = Gpu::new();
     let function = gpu.function("extern \"C\" __global__ void k() {}");
     ok(gpu.run(function, 1, &[]));
