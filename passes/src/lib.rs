@@ -1,8 +1,8 @@
 //! From a program to kernels, launch lists and a memory plan.
 //!
 //! [`plan`] runs the passes for several sizes of step: dead rows go, each kind of block is fused in an e-graph, the
-//! kernels are scheduled into launches, and each buffer gets its place in one arena. This crate knows no model, and of a
-//! device only what a [`Target`] says.
+//! kernels are scheduled into launches, and each buffer gets its place in one arena. This crate knows no model, and of
+//! a device only what a [`Target`] says.
 
 mod dead_rows;
 mod fuse;

@@ -17,9 +17,9 @@ pub struct Deviation {
 impl Deviation {
     /// What `kernel` is allowed.
     ///
-    /// A kernel that rounds may put a number on the other side of a tie than the interpreter does, which moves that number
-    /// by one unit in the last place of the format. That is rare, whereas a fault moves most numbers, so the mean is held
-    /// to a small part of that unit. Nothing else may differ by more than summing explains.
+    /// A kernel that rounds may put a number on the other side of a tie than the interpreter does, which moves that
+    /// number by one unit in the last place of the format. That is rare, whereas a fault moves most numbers, so the
+    /// mean is held to a small part of that unit. Nothing else may differ by more than summing explains.
     pub(super) fn allowed(kernel: &Function) -> Self {
         let last_place = |format| match format {
             Format::Bf16 => 2f64.powi(-7),

@@ -34,7 +34,8 @@ impl<'a> Observer<'a> {
         Self { program, plan, weights: named.collect(), step, sequences }
     }
 
-    /// How far the results that `invocation` has just left in `memory` are from the interpreter's, unless those have a NaN.
+    /// How far the results that `invocation` has just left in `memory` are from the interpreter's, unless those have a
+    /// NaN.
     pub(super) fn error(&self, kernel: &Kernel, invocation: &Invocation, memory: &Memory) -> Option<Deviation> {
         let body = &kernel.body;
         let read = |(ty, &location): (&Type, &Location)| self.read(ty, location, memory);

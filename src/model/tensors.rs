@@ -7,7 +7,8 @@ use dsc_ir::Source;
 
 use crate::{Definition, Error, Result};
 
-/// Checks that `checkpoint` has each tensor that `definition` reads, and returns the names of the layers' other tensors.
+/// Checks that `checkpoint` has each tensor that `definition` reads, and returns the names of the layers' other
+/// tensors.
 pub(super) fn unread_tensors(checkpoint: &Checkpoint, definition: &Definition) -> Result<Vec<String>> {
     let (program, mut read) = (definition.program(), HashSet::new());
     for global in &program.globals {

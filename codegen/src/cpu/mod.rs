@@ -1,8 +1,9 @@
 //! The CPU back end.
 //!
-//! Cranelift compiles each kernel's loops and element-wise code. Its vectors stop at 128 bits, so the inner loops of dots,
-//! attention and transcendental functions are primitives of the runtime, called through a table. The code therefore has
-//! no relocations, needs only the baseline of its architecture, and still uses the widest vectors of the CPU that runs it.
+//! Cranelift compiles each kernel's loops and element-wise code. Its vectors stop at 128 bits, so the inner loops of
+//! dots, attention and transcendental functions are primitives of the runtime, called through a table. The code
+//! therefore has no relocations, needs only the baseline of its architecture, and still uses the widest vectors of the
+//! CPU that runs it.
 
 mod calls;
 mod numbers;

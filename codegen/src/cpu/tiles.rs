@@ -1,7 +1,7 @@
 //! Tiles as loops.
 //!
-//! A tile that is used once is never stored: its expression is evaluated inside the loop of its user. Other tiles, and those
-//! that a reduction or a primitive makes, get scratch memory.
+//! A tile that is used once is never stored: its expression is evaluated inside the loop of its user. Other tiles, and
+//! those that a reduction or a primitive makes, get scratch memory.
 
 use std::collections::BTreeMap;
 
@@ -137,7 +137,8 @@ impl Translator<'_> {
                     combine_into(this, lanes[0], value);
                 });
             }
-            // The run has one total, so it stays in registers: one for each unrolled vector, and one for single numbers.
+            // The run has one total, so it stays in registers: one for each unrolled vector, and one for single
+            // numbers.
             let identity = Numbers(&mut this.builder).real(reduction.identity());
             let partial = [(); UNROLL + 1].map(|()| this.builder.declare_var(F32X4));
             partial.iter().for_each(|&variable| this.builder.def_var(variable, identity));

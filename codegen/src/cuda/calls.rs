@@ -7,7 +7,8 @@ use super::translate::{ALIGNMENT, Team, Translator};
 use super::{THREADS, WARP};
 use crate::kernel::{Address, Dot, Index, Stage, StageId, Strided};
 
-/// Up to this many rows, reading the weights is all that a dot costs, and panels in shared memory would be mostly empty.
+/// Up to this many rows, reading the weights is all that a dot costs, and panels in shared memory would be mostly
+/// empty.
 const MOST_STREAMED_ROWS: usize = 16;
 /// Rows that use a streamed weight while it is in a register.
 const ROWS_IN_REGISTERS: usize = 4;
@@ -117,7 +118,8 @@ impl Translator<'_> {
     }
 }
 
-/// How many numbers to load at a time from rows of `len` that lie `stride` apart: 16 bytes' worth if all are aligned so.
+/// How many numbers to load at a time from rows of `len` that lie `stride` apart: 16 bytes' worth if all are aligned
+/// so.
 fn load_width(address: &Address, stride: usize, len: usize) -> usize {
     let width = ALIGNMENT / address.format.bytes();
     if address.offset.is_multiple_of(width) && stride.is_multiple_of(width) && len.is_multiple_of(width) {

@@ -1,8 +1,9 @@
 //! The CUDA back end: the kernel IR as header-free CUDA C++, compiled by NVRTC.
 //!
 //! A thread block does one work item after another. Its threads share out the elements of each tile and meet after each
-//! statement that writes. In a loop over many rows, each warp takes rows of its own instead. Stages lie in shared memory,
-//! and those that do not fit there lie in a scratch buffer. Dots, attention, top-k and sorts are templates of the prelude.
+//! statement that writes. In a loop over many rows, each warp takes rows of its own instead. Stages lie in shared
+//! memory, and those that do not fit there lie in a scratch buffer. Dots, attention, top-k and sorts are templates of
+//! the prelude.
 
 mod calls;
 mod entry;

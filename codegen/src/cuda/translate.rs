@@ -128,7 +128,8 @@ impl Room {
     }
 }
 
-/// The declarations of the stages, and the shared and scratch bytes that they take. Hot ones get shared memory first, and then small ones.
+/// The declarations of the stages, and the shared and scratch bytes that they take. Hot ones get shared memory first,
+/// and then small ones.
 fn declare(stages: &[Room]) -> (String, usize, usize) {
     let mut order: Vec<usize> = (0..stages.len()).collect();
     order.sort_by_key(|&index| (!stages[index].is_hot, stages[index].bytes()));

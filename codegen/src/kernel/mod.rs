@@ -1,11 +1,12 @@
 //! The kernel IR: SSA over tiles, inside counted loops.
 //!
-//! A kernel describes one work item: a tile of a block of rows. It reads and writes **windows** of memory, which are its
-//! parameters and its **stages**: memory that is private to the work item (a thread's scratch on a CPU, shared memory on
-//! a GPU). A **tile** is a small tensor of constant shape. Whether it lives in registers or in memory, and which lanes or
-//! threads hold it, is for the back end to say.
+//! A kernel describes one work item: a tile of a block of rows. It reads and writes **windows** of memory, which are
+//! its parameters and its **stages**: memory that is private to the work item (a thread's scratch on a CPU, shared
+//! memory on a GPU). A **tile** is a small tensor of constant shape. Whether it lives in registers or in memory, and
+//! which lanes or threads hold it, is for the back end to say.
 //!
-//! Nothing is stored to a window between the load of a tile from it and that tile's last use, so a back end may delay loads.
+//! Nothing is stored to a window between the load of a tile from it and that tile's last use, so a back end may delay
+//! loads.
 
 mod index;
 mod print;
@@ -144,7 +145,8 @@ pub enum Statement {
         count: Index,
         position: Index,
     },
-    /// Writes `[heads, value_width]` for each row. A window that is one wider gets the logarithm of the denominator too.
+    /// Writes `[heads, value_width]` for each row. A window that is one wider gets the logarithm of the denominator
+    /// too.
     AttendEnd {
         state: StageId,
         output: Strided,

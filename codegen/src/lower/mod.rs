@@ -1,8 +1,8 @@
 //! Lowers a fused kernel to the kernel IR.
 //!
 //! Every kernel has the same frame. The prologue stages the whole rows that anchors read. For a tile, each anchor then
-//! leaves its result in a stage, and a last loop over the rows computes the rest and stores it. A row kernel is that last
-//! loop alone.
+//! leaves its result in a stage, and a last loop over the rows computes the rest and stores it. A row kernel is that
+//! last loop alone.
 
 mod anchor;
 mod attend;

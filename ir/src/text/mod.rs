@@ -14,8 +14,8 @@
 //! output 1.0
 //! ```
 //!
-//! An operation's name is followed by its attributes, then its operands. The type after the colon may be left out, except
-//! for a parameter. `@N` is the Nth function, and `C.I` is result I of call C. A semicolon starts a comment.
+//! An operation's name is followed by its attributes, then its operands. The type after the colon may be left out,
+//! except for a parameter. `@N` is the Nth function, and `C.I` is result I of call C. A semicolon starts a comment.
 
 mod parse;
 mod print;

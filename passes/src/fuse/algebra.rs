@@ -20,7 +20,8 @@ pub(super) const ABSORB: Rule = Rule { name: "absorb-projections", head: is_atte
 /// Attends for long and for short sequences apart, so that each can take its own form in a mixed step. Keeps bits.
 pub(super) const BY_LENGTH: Rule = Rule { name: "attend-by-length", head: is_attend, derive: by_length };
 
-/// Attends to parts of the cache at once and combines them, for when there are too few queries to share out. Changes bits.
+/// Attends to parts of the cache at once and combines them, for when there are too few queries to share out. Changes
+/// bits.
 pub(super) const SPLIT: Rule = Rule { name: "split-positions", head: is_attend, derive: split };
 
 /// Sorts rows by their chosen matrix, so that each matrix is read once. Changes bits only as the order of a sum does.

@@ -1,8 +1,8 @@
 //! The kernels that a selection implies, their schedules, and what they cost.
 //!
-//! A kernel takes `max(bytes / bandwidth, multiply-adds / peak)`, plus its element-wise work. Kernels that do not depend
-//! on each other share a launch, and a launch's row kernels over the same rows are one kernel with several results. A
-//! launch takes its fixed cost plus the time of its kernels, but no less than its longest work item.
+//! A kernel takes `max(bytes / bandwidth, multiply-adds / peak)`, plus its element-wise work. Kernels that do not
+//! depend on each other share a launch, and a launch's row kernels over the same rows are one kernel with several
+//! results. A launch takes its fixed cost plus the time of its kernels, but no less than its longest work item.
 
 use dsc_ir::{Class, Op, Rows, Space, Type};
 
@@ -75,8 +75,8 @@ impl<'a> CostModel<'a> {
         self.partition(selection).map_or(f64::INFINITY, |partition| partition.seconds)
     }
 
-    /// `None` if the selection has a cycle, a kernel whose anchors want different blocks of rows, or one that the typical
-    /// step leaves idle.
+    /// `None` if the selection has a cycle, a kernel whose anchors want different blocks of rows, or one that the
+    /// typical step leaves idle.
     pub(super) fn partition(&mut self, selection: &Selection) -> Option<Partition> {
         let (mut visits, mut found) = (vec![Visit::Unseen; self.choices.goals.len()], Vec::new());
         for &root in &self.choices.roots {

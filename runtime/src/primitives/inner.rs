@@ -69,8 +69,8 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
         }
     }
 
-    /// A tile of a product with one row. It reads one column after another, and gives no hints: hardware follows a single
-    /// ascending stream better than four short ones, however those are prefetched.
+    /// A tile of a product with one row. It reads one column after another, and gives no hints: hardware follows a
+    /// single ascending stream better than four short ones, however those are prefetched.
     #[inline(always)]
     unsafe fn stream<V: Vector>(&self, column: usize) {
         // SAFETY: the caller vouches for the row, and no column past the last is read or written.
