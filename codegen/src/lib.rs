@@ -6,10 +6,12 @@
 
 pub mod cpu;
 pub mod cuda;
+mod globals;
 pub mod kernel;
 mod link;
 mod lower;
 
+pub use globals::weight_table;
 pub use link::link;
 pub use lower::lower;
 

@@ -1,16 +1,16 @@
 //! Gathers compiled kernels and planned launches into what the runtime executes.
 
-use dsc_ir::{Program, Source, Space};
+use dsc_ir::{Program, Space};
 use dsc_passes::{Blocks, Invocation, Location, Planned};
-use dsc_runtime::executable::{self, Argument, Code, Executable, Limits, Weight};
+use dsc_runtime::executable::{self, Argument, Code, Executable, Limits};
 
-use crate::cpu::{self, storage};
+use crate::globals::{Declared, Globals};
 use crate::kernel::{Field, Kernel, Param};
-use crate::{Error, lower};
+use crate::{Error, cpu, lower};
 
 /// The CPU's executable for `planned`, whose launches and calls it keeps in the same order.
 pub fn link(program: &Program, planned: &Planned, limits: Limits) -> Result<Executable, Error> {
-    let lowered = Lowered::new(planned)?;
+    let lowered = Lowered::new(planned, limits)?;
     lowered.link(program, limits, |_| cpu::compile(&lowered.distinct).map(Code::Cpu))
 }
 
@@ -30,10 +30,10 @@ struct Use {
 }
 
 impl<'p> Lowered<'p> {
-    pub(crate) fn new(planned: &'p Planned) -> Result<Self, Error> {
+    pub(crate) fn new(planned: &'p Planned, limits: Limits) -> Result<Self, Error> {
         let (mut anonymous, mut distinct, mut uses) = (Vec::new(), Vec::<Kernel>::new(), Vec::new());
         for fused in &planned.kernels {
-            let kernel = lower(fused)?;
+            let kernel = lower(fused, limits.max_rows)?;
             let params = kernel.params.clone();
             let unbound = vec![Param::Pages; params.len()];
             let index =
@@ -54,11 +54,9 @@ impl<'p> Lowered<'p> {
         limits: Limits,
         compile: impl FnOnce(&[executable::Plan]) -> Result<Code, Error>,
     ) -> Result<Executable, Error> {
-        let mut lists = Lists::default();
-        let globals = program.globals.iter().map(|global| declare(global, &mut lists)).collect();
-        let linker = Linker { planned: self.planned, globals, uses: &self.uses };
+        let Globals { weights, stacks, constants, caches, arguments } = Globals::of(program, limits.max_rows);
+        let linker = Linker { planned: self.planned, globals: arguments, uses: &self.uses };
         let plans: Vec<_> = self.planned.plans.iter().map(|plan| linker.plan(plan)).collect();
-        let Lists { weights, stacks, constants, caches } = lists;
         Ok(Executable {
             code: compile(&plans)?,
             kernels: self.distinct.iter().map(|kernel| kernel.name.clone()).collect(),
@@ -74,37 +72,6 @@ impl<'p> Lowered<'p> {
     }
 }
 
-/// The globals of an executable.
-#[derive(Default)]
-struct Lists {
-    weights: Vec<Weight>,
-    stacks: Vec<Vec<usize>>,
-    constants: Vec<Vec<f32>>,
-    caches: Vec<usize>,
-}
-
-fn declare(global: &dsc_ir::Global, lists: &mut Lists) -> Argument {
-    fn push<T>(list: &mut Vec<T>, item: T) -> usize {
-        list.push(item);
-        list.len() - 1
-    }
-    let mut weight = |name: &String, shape: &[usize]| {
-        let weight = Weight { name: name.clone(), storage: storage(global.ty.format), shape: shape.to_vec() };
-        push(&mut lists.weights, weight)
-    };
-    match &global.source {
-        Source::Weight(name) => Argument::Weight(weight(name, &global.ty.shape)),
-        Source::Stack(names) => {
-            let stack = names.iter().map(|name| weight(name, &global.ty.shape[1..])).collect();
-            Argument::Stack(push(&mut lists.stacks, stack))
-        }
-        Source::Constant(values) => {
-            Argument::Constant(push(&mut lists.constants, values.iter().map(|value| value.get()).collect()))
-        }
-        Source::Cache => Argument::Cache(push(&mut lists.caches, global.ty.bytes())),
-    }
-}
-
 fn unique_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let mut candidates = std::iter::once(name.to_owned()).chain((2..).map(|number| format!("{name}_v{number}")));
     candidates.find(|candidate| !is_taken(candidate)).expect("there is no end of numbers")
@@ -112,7 +79,7 @@ fn unique_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
 
 struct Linker<'p> {
     planned: &'p Planned,
-    globals: Vec<Argument>,
+    globals: Vec<Declared>,
     uses: &'p [Use],
 }
 
@@ -132,7 +99,7 @@ impl Linker<'_> {
     fn call(&self, plan: &dsc_passes::Plan, invocation: &Invocation) -> executable::Call {
         let (fused, used) = (&self.planned.kernels[invocation.kernel.0], &self.uses[invocation.kernel.0]);
         let locate = |location| match location {
-            Location::Global(id) => self.globals[id.0],
+            Location::Global(id) => self.globals[id.0].numbers,
             Location::Buffer(id) => {
                 let bytes = &plan.buffers[id.0].bytes;
                 Argument::Arena { offset: bytes.start, bytes: bytes.len() }
@@ -140,6 +107,10 @@ impl Linker<'_> {
         };
         let argument = |param: &Param| match *param {
             Param::Input(index) => locate(invocation.inputs[index]),
+            Param::Scales(index) => match invocation.inputs[index] {
+                Location::Global(id) => self.globals[id.0].scales.expect("a packed weight has scales"),
+                Location::Buffer(_) => unreachable!("no buffer is packed"),
+            },
             Param::Output(index) => locate(invocation.outputs[index]),
             Param::Pages => Argument::Pages,
             Param::Table(of, what) => Argument::Table(space(of), field(what)),
@@ -171,6 +142,7 @@ fn space(space: Space) -> executable::Space {
         Space::Wanted => executable::Space::Wanted,
         Space::Long(least) => executable::Space::Long(least),
         Space::Short(limit) => executable::Space::Short(limit),
+        Space::Reach(reach) => executable::Space::Reach(reach),
     }
 }
 
@@ -179,6 +151,7 @@ fn field(field: Field) -> executable::Field {
         Field::Token => executable::Field::Token,
         Field::Position => executable::Field::Position,
         Field::FirstPage => executable::Field::FirstPage,
+        Field::Slot => executable::Field::Slot,
         Field::RowIn(other) => executable::Field::RowIn(space(other)),
     }
 }

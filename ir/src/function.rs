@@ -11,7 +11,7 @@ entity!(
 );
 
 /// One kind of block, or one fused kernel.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Function {
     pub name: String,
     insts: Vec<Inst>,
@@ -20,7 +20,7 @@ pub struct Function {
 }
 
 /// An operation with its operands, which all come before it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Inst {
     pub op: Op,
     pub operands: Vec<Value>,

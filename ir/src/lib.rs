@@ -21,22 +21,26 @@
 //! ```
 
 mod builder;
+mod format;
 mod function;
 pub mod interp;
 mod op;
 mod program;
+mod scaled;
 mod shape;
 mod text;
 mod types;
 mod verify;
 
 pub use builder::{Block, ProgramBuilder, Tensor};
+pub use format::Format;
 pub use function::{Function, Inst, Value};
-pub use op::{Attend, Map, Op, Real, Reduction, Split, View};
-pub use program::{BlockId, Call, Global, GlobalId, Operand, Program, Source};
+pub use op::{Attend, Map, Op, Pool, Real, Reduction, Repeat, Select, Set, Sets, Split, View};
+pub use program::{BlockId, Call, Global, GlobalId, Named, Operand, Program, Source};
+pub use scaled::{Code, Scale, Scaled};
 pub use shape::ShapeError;
 pub use text::ParseError;
-pub use types::{Class, Format, Rows, Space, Type};
+pub use types::{Cache, Class, Keep, Rows, Space, Type};
 pub use verify::VerifyError;
 
 /// Declares a typed index into a list.

@@ -1,8 +1,10 @@
-//! The operations, with their operands and meaning. Shape rules are in `shape.rs`, exact definitions in `interp/`.
+//! The operations, with their operands and meaning. Shape rules are in `shape/`, exact definitions in `interp/`.
 //!
 //! Shapes below leave out the row axis. No operation mixes rows, except those that say so.
 
-use crate::{Format, Space, Type};
+use std::sync::Arc;
+
+use crate::{Cache, Class, Format, Function, Rows, Scaled, Space, Type};
 
 /// An operation. Each gives one value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,6 +19,10 @@ pub enum Op {
     Scalar(Real),
     /// An element-wise function of operands that have the same shape. Fixed operands serve every row.
     Map(Map),
+    /// `(x)`: the numbers that `x` reads as once it is packed along its last axis.
+    Quantize(Scaled),
+    /// `(x)`: applies a function again and again. See [`Repeat`].
+    Repeat(Repeat),
     /// `(x)`: combines along this axis, which goes away.
     Reduce(Reduction, usize),
     /// `(x)`: the same numbers, indexed another way.
@@ -27,7 +33,7 @@ pub enum Op {
     TopK(usize),
     /// `(x: [..., n], indices: [..., k]) -> [..., k]`. Here and below, an index out of range means the last entry.
     Take,
-    /// `(table: fixed [n, ...], index: []) -> [...]`.
+    /// `(table: fixed [n, ...], indices: [i...]) -> [i..., ...]`.
     Gather,
     /// `(x: [k], w: fixed [n, k]) -> [n]`, or with one more leading axis on all three: a matrix for each head.
     Contract,
@@ -41,14 +47,106 @@ pub enum Op {
     ContractGroups,
     /// `(x: [...], groups) -> [choices, ...]`: undoes [`Op::Dispatch`].
     Collect,
-    /// `(x)`: of all tokens' rows, those in this space.
+    /// `(x)`: those of its rows that are in this space, which the space of `x` contains.
     Restrict(Space),
     /// `(long, short)`: all tokens' rows, from the [`Space::Long`] and [`Space::Short`] that divide them.
     Merge,
     /// `(cache, x: [groups, width]) -> cache`: the next version, with each row rounded and stored at its position.
     Write,
+    /// `(ring: [1, width]) -> [window, width]`: the entries that each row sees, oldest first. Zeros precede position 0.
+    Recall(Space),
     /// Causal softmax attention: see [`Attend`].
     Attend(Attend),
+    /// Softmax attention to entries that each row has to itself: see [`Sets`].
+    AttendSets(Sets),
+    /// Picks the entries of a cache that score best: see [`Select`].
+    Select(Select),
+}
+
+impl Op {
+    /// The same operation, with each row space that it names changed.
+    pub fn with_spaces(&self, mut change: impl FnMut(Space) -> Space) -> Self {
+        let mut op = self.clone();
+        match &mut op {
+            Self::Token(space) | Self::Position(space) | Self::Restrict(space) | Self::Recall(space) => {
+                *space = change(*space);
+            }
+            Self::Param(_, ty) => match &mut ty.class {
+                Class::Rows(Rows { space, .. }) | Class::Groups(space) | Class::Cache(Cache { written: space, .. }) => {
+                    *space = change(*space);
+                }
+                Class::Fixed | Class::Stack => {}
+            },
+            _ => {}
+        }
+        op
+    }
+}
+
+/// A loop that fusion does not look into.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Repeat {
+    pub times: usize,
+    /// From one fixed f32 tensor to another of the same shape, by maps, reductions and views.
+    pub body: Arc<Function>,
+}
+
+/// `(queries: [heads, d], sink: fixed [heads]?, set...) -> [heads, value_width]`.
+///
+/// One softmax covers all sets, and all heads share them. A key is a whole entry, and a value is the start of one. The
+/// sink is one more score, unscaled, whose value is zero.
+///
+/// A set is a cache of `[1, d]`, and stands for the `n` entries that the row sees. If integers `[k]` follow it, it
+/// stands for those that the first `min(k, n)` of them name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Sets {
+    /// Multiplies each score.
+    pub scale: Real,
+    pub value_width: usize,
+}
+
+/// Where one set is among the operands of [`Op::AttendSets`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Set {
+    pub cache: usize,
+    pub selection: Option<usize>,
+}
+
+impl Sets {
+    /// Where the sink is among `operands`.
+    pub fn sink(operands: &[&Type]) -> Option<usize> {
+        operands.get(1).is_some_and(|ty| ty.class == Class::Fixed).then_some(1)
+    }
+
+    /// Where the sets are among `operands`.
+    pub fn among(operands: &[&Type]) -> Vec<Set> {
+        let selection = |index: usize| operands.get(index).and_then(|ty| ty.rows()).map(|_| index);
+        let caches = (0..operands.len()).filter(|&index| operands[index].keep().is_some());
+        caches.map(|cache| Set { cache, selection: selection(cache + 1) }).collect()
+    }
+}
+
+/// `(queries: [heads, d], weights: [heads], keys: cache [1, d], pool: [older]?) -> [k]`.
+///
+/// An entry scores `Σ weights[h] · max(0, queries[h] · key)`. Of those that a row sees, the result names the best `k`
+/// in ascending order, and is filled up with zeros. Ties go to the lower index, and NaN counts as -∞.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Select {
+    pub k: usize,
+    /// If set, only a pool's entries are scored. Its older blocks are the last operand, unless it has room for none.
+    pub within: Option<Pool>,
+    /// If set, the older blocks of a pool follow the `k` entries, listed in the same way. A block scores as its best
+    /// entry does.
+    pub picks: Option<Pool>,
+}
+
+/// Blocks of consecutive entries: the newest that a row sees, and some of the older ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Pool {
+    /// The most older blocks.
+    pub older: usize,
+    /// Entries in a block.
+    pub size: usize,
 }
 
 /// `(queries: [heads, d], keys: cache, values: cache) -> [heads, value_width]`.
@@ -78,6 +176,8 @@ pub struct Split {
 }
 
 /// An element-wise function. NaN goes through all but the comparison.
+///
+/// Of integers, `Add`, `Sub` and `Mul` give an i64 that wraps around.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Map {
     Neg,
@@ -88,7 +188,7 @@ pub enum Map {
     Sin,
     Cos,
     Tanh,
-    /// The nearest number of this real format, which is also how the result is stored. Accepts integers.
+    /// The nearest number of this real format, which is also how the result is stored. Accepts i32.
     Round(Format),
     Add,
     Sub,
@@ -100,6 +200,10 @@ pub enum Map {
     AtLeast,
     /// The second where the first is not zero, else the third.
     Where,
+    /// Of integers.
+    Xor,
+    /// Of an integer that is not negative and one that is positive.
+    Rem,
 }
 
 impl Map {
@@ -108,6 +212,7 @@ impl Map {
             Self::Neg | Self::Abs | Self::Sqrt | Self::Round(_) => 1,
             Self::Exp | Self::Log | Self::Sin | Self::Cos | Self::Tanh => 1,
             Self::Add | Self::Sub | Self::Mul | Self::Div | Self::Max | Self::Min | Self::AtLeast => 2,
+            Self::Xor | Self::Rem => 2,
             Self::Where => 3,
         }
     }

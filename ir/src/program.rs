@@ -22,6 +22,8 @@ pub struct Program {
     pub calls: Vec<Call>,
     /// The logits.
     pub output: Operand,
+    /// The residual state after each layer, for those who look into a step.
+    pub layers: Vec<Operand>,
 }
 
 /// Something that outlives a step.
@@ -34,13 +36,40 @@ pub struct Global {
 /// Where a global's numbers come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
-    /// The checkpoint's tensor of this name.
-    Weight(String),
-    /// The checkpoint's tensor for each matrix of a stack.
-    Stack(Vec<String>),
+    Weight(Named),
+    /// A weight for each matrix of a stack.
+    Stack(Vec<Named>),
+    /// The tensor of this name, which whoever loads the model works out, as no checkpoint holds it.
+    Supplied(String),
     Constant(Vec<Real>),
+    Integers(Vec<i64>),
     /// Earlier steps.
     Cache,
+}
+
+/// The tensors of a checkpoint that hold one weight.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Named {
+    pub name: String,
+    /// For a packed weight.
+    pub scales: Option<String>,
+}
+
+impl<T: Into<String>> From<T> for Named {
+    fn from(name: T) -> Self {
+        Self { name: name.into(), scales: None }
+    }
+}
+
+impl Global {
+    /// The weights that it reads from a checkpoint, and the shape of each.
+    pub fn weights(&self) -> (&[Named], &[usize]) {
+        match &self.source {
+            Source::Weight(named) => (std::slice::from_ref(named), &self.ty.shape),
+            Source::Stack(named) => (named, &self.ty.shape[1..]),
+            Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Cache => (&[], &[]),
+        }
+    }
 }
 
 /// A use of a block.

@@ -1,6 +1,9 @@
-//! What a value is: how its numbers are stored, its constant shape, and what its leading axis ranges over.
+//! What a value is: its format, its constant shape, and what its leading axis ranges over.
 
-use half::{bf16, f16};
+use std::iter::StepBy;
+use std::ops::RangeInclusive;
+
+use crate::Format;
 
 /// The type of a value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,10 +23,50 @@ pub enum Class {
     Rows(Rows),
     /// `[count, out, in]`: matrices that lie apart in memory, reached through a table of addresses.
     Stack,
-    /// One version of a cache, which holds `[groups, width]` for each position of each sequence.
-    Cache,
+    /// One version of a cache, whose entries are `[groups, width]`.
+    Cache(Cache),
     /// `[choices, groups]`: each row's choices of a group, sorted by group.
     Groups(Space),
+}
+
+/// Which of a sequence's positions a cache holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Cache {
+    pub keep: Keep,
+    /// The rows that were written to give this version.
+    pub written: Space,
+}
+
+/// The entries of a cache that a row can see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Keep {
+    /// One for each run of this many positions, which the run's last row writes and is the first to see.
+    Every(usize),
+    /// A ring: those of this many positions, up to the row's own.
+    Last(usize),
+}
+
+impl Keep {
+    pub const ALL: Self = Self::Every(1);
+
+    /// The positions whose entries a row at `position` sees, oldest first.
+    pub fn seen_from(self, position: usize) -> StepBy<RangeInclusive<usize>> {
+        match self {
+            Self::Every(run) => (run - 1..=position).step_by(run),
+            Self::Last(window) => (position.saturating_sub(window - 1)..=position).step_by(1),
+        }
+    }
+
+    /// Whether a row at `position` writes an entry.
+    pub fn stores(self, position: usize) -> bool {
+        !matches!(self, Self::Every(run) if !(position + 1).is_multiple_of(run))
+    }
+}
+
+impl From<Keep> for Class {
+    fn from(keep: Keep) -> Self {
+        Self::Cache(Cache { keep, written: Space::Tokens })
+    }
 }
 
 /// A row space: a run-time count, with a sequence and a position for each row. Any may be empty.
@@ -39,6 +82,19 @@ pub enum Space {
     Long(usize),
     /// The tokens of sequences that bring fewer than this many.
     Short(usize),
+    /// The tokens that lie at most this far before one whose logits are wanted, or may be in a later step.
+    Reach(usize),
+}
+
+impl Space {
+    /// Whether every token of `other` is one of this space, in any step.
+    pub fn contains(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Tokens, _) | (Self::Reach(_), Self::Wanted) => true,
+            (Self::Reach(far), Self::Reach(near)) => near <= far,
+            _ => self == other,
+        }
+    }
 }
 
 /// The leading axis of an activation.
@@ -62,53 +118,6 @@ impl From<Space> for Rows {
     }
 }
 
-/// How numbers are stored. Arithmetic is in f32 whatever the storage.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Format {
-    F32,
-    F16,
-    Bf16,
-    /// Indices and positions.
-    I32,
-}
-
-impl Format {
-    /// Bytes in one number.
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::F32 | Self::I32 => 4,
-            Self::F16 | Self::Bf16 => 2,
-        }
-    }
-
-    pub fn is_real(self) -> bool {
-        self != Self::I32
-    }
-
-    /// The nearest number that this format holds, by way of f32 and with ties to even.
-    pub fn round(self, value: f64) -> f64 {
-        match self {
-            Self::F32 => f64::from(value as f32),
-            Self::F16 => f16::from_f32(value as f32).to_f64(),
-            Self::Bf16 => bf16::from_f32(value as f32).to_f64(),
-            Self::I32 => f64::from(value as i32),
-        }
-    }
-
-    /// The numbers in little-endian `bytes`.
-    pub fn decode(self, bytes: &[u8]) -> Vec<f64> {
-        fn each<const N: usize>(bytes: &[u8], read: impl Fn([u8; N]) -> f64) -> Vec<f64> {
-            bytes.as_chunks().0.iter().map(|&number| read(number)).collect()
-        }
-        match self {
-            Self::F32 => each(bytes, |number| f32::from_le_bytes(number).into()),
-            Self::F16 => each(bytes, |number| f16::from_le_bytes(number).into()),
-            Self::Bf16 => each(bytes, |number| bf16::from_le_bytes(number).to_f32().into()),
-            Self::I32 => each(bytes, |number| i32::from_le_bytes(number).into()),
-        }
-    }
-}
-
 impl Type {
     pub fn new(class: Class, format: Format, shape: &[usize]) -> Self {
         Self { class, format, shape: shape.to_vec() }
@@ -126,13 +135,26 @@ impl Type {
         }
     }
 
+    pub fn keep(&self) -> Option<Keep> {
+        match self.class {
+            Class::Cache(cache) => Some(cache.keep),
+            _ => None,
+        }
+    }
+
     /// Numbers in the constant axes.
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
 
-    /// Bytes in the constant axes: one row, one cached position, or a whole weight.
+    /// Bytes in the constant axes: one row, one entry of a cache, or a whole weight with its scales.
     pub fn bytes(&self) -> usize {
-        self.elements() * self.format.bytes()
+        let (Format::Scaled(scaled), &[.., rows, len]) = (self.format, &self.shape[..]) else {
+            return self.elements() * self.format.bytes();
+        };
+        match self.class {
+            Class::Cache(_) => rows * scaled.row_bytes(len),
+            _ => self.elements() / (rows * len) * (rows * scaled.code_bytes(len) + scaled.scale_bytes(rows, len)),
+        }
     }
 }

@@ -8,7 +8,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Class, Format, Function, Global, Op, Operand, Program, Source, Space, Value};
+use crate::{Class, Format, Function, Global, Named, Op, Operand, Program, Source, Space, Value};
 
 /// A broken invariant.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -73,6 +73,10 @@ impl Program {
             }
         }
 
+        for &layer in &self.layers {
+            let is_state = self.type_of(layer).is_some_and(|ty| ty.rows().is_some() && ty.format == Format::F32);
+            ensure(is_state, "the layers", || format!("{layer} is not an activation in f32"))?;
+        }
         let is_logits = self.type_of(self.output).is_some_and(|ty| {
             ty.rows() == Some(Space::Wanted.into()) && ty.format == Format::F32 && ty.shape.len() == 1
         });
@@ -81,13 +85,19 @@ impl Program {
 }
 
 fn source_fits(Global { ty, source }: &Global) -> bool {
-    ty.format.is_real()
-        && match source {
-            Source::Weight(_) => ty.class == Class::Fixed,
-            Source::Stack(names) => ty.class == Class::Stack && ty.shape.first() == Some(&names.len()),
-            Source::Constant(values) => {
-                ty.class == Class::Fixed && ty.format == Format::F32 && ty.elements() == values.len()
-            }
-            Source::Cache => ty.class == Class::Cache,
+    let is_constant = |format, len| ty.class == Class::Fixed && ty.format == format && ty.elements() == len;
+    let is_stored = |named: &Named, rank| match ty.format {
+        Format::Scaled(_) => named.scales.is_some() && rank == 2,
+        plain => named.scales.is_none() && plain.is_real(),
+    };
+    match source {
+        Source::Weight(named) => ty.class == Class::Fixed && is_stored(named, ty.shape.len()),
+        Source::Stack(all) => {
+            ty.class == Class::Stack && ty.shape[0] == all.len() && all.iter().all(|named| is_stored(named, 2))
         }
+        Source::Supplied(_) => ty.class == Class::Fixed && (ty.format.is_real() || ty.format == Format::I32),
+        Source::Constant(values) => is_constant(Format::F32, values.len()),
+        Source::Integers(values) => is_constant(Format::I64, values.len()),
+        Source::Cache => ty.keep().is_some_and(|keep| ty.class == keep.into()),
+    }
 }

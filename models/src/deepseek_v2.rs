@@ -2,7 +2,7 @@
 
 use dsc_ir::{Program, Reduction, Tensor};
 
-use crate::blocks::{Rotation, Routing, Scope, best_groups, rms_norm, routed_experts, softmax, swiglu};
+use crate::blocks::{Rotation, Routing, Scope, Swiglu, best_groups, rms_norm, routed_experts, softmax};
 use crate::config::{DeepseekV2Config, MlaConfig, MoeConfig};
 use crate::stack::Stack;
 
@@ -15,7 +15,7 @@ pub(crate) fn build(mut stack: Stack, config: &DeepseekV2Config) -> Program {
         x = stack.attention(x, layer, angles, |scope, h, rotation| latent_attention(scope, &config.mla, h, rotation));
         x = match config.moe_at(layer) {
             Some(moe) => stack.feed_forward(x, layer, "moe", |scope, h| mixture(scope, moe, h)),
-            None => stack.feed_forward(x, layer, "dense", |scope, h| swiglu(scope, h, config.dense_width, false)),
+            None => stack.feed_forward(x, layer, "dense", |scope, h| Swiglu::new(config.dense_width).dense(scope, h, false)),
         };
     }
     stack.head(x)
@@ -56,9 +56,9 @@ fn latent_attention<'b>(
 
 fn mixture<'b>(scope: &Scope<'_, 'b>, config: &MoeConfig, h: Tensor<'b>) -> Tensor<'b> {
     let routing = route(&scope.at("gate"), config, h);
-    let routed = routed_experts(&scope.at("experts"), h, routing, config.experts, config.width);
+    let routed = routed_experts(&scope.at("experts"), h, routing, config.experts, Swiglu::new(config.width));
     match config.shared_width {
-        Some(width) => routed + swiglu(&scope.at("shared_experts"), h, width, false),
+        Some(width) => routed + Swiglu::new(width).dense(&scope.at("shared_experts"), h, false),
         None => routed,
     }
 }

@@ -1,73 +1,93 @@
-//! Computes a value for the wanted rows alone when nothing needs its other rows.
+//! Computes each value for those rows alone that something needs.
 //!
-//! A prefill wants the logits of its last token only. Whatever follows the last cache write is then dead for all other
-//! tokens: the head, the last feed-forward, and the last attention with its queries.
+//! A prefill wants the logits of its last token only. Going back from there, a value is live for some reach before the
+//! wanted positions. Reading a ring adds its window to that reach, and writing a lasting cache makes every row live. So
+//! whatever follows the last such write runs for few tokens: the head, the last feed-forward and the last queries of
+//! any model, and most of each layer that has only a window of its own.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
-use dsc_ir::{BlockId, Call, Function, Inst, Op, Operand, Program, Space, Type, Value, intern};
+use dsc_ir::{BlockId, Call, Function, Inst, Keep, Op, Operand, Program, Space, Type, Value, intern};
 
-/// The same program, with each value that is live in the wanted rows only moved to that space.
-pub(crate) fn prune(program: &Program) -> Program {
-    let mut whole_operands = BTreeSet::new();
-    let mut whole_values = vec![Vec::new(); program.calls.len()];
+/// How many positions before a wanted one are live.
+type Reach = usize;
+
+const EVERY_ROW: Reach = usize::MAX;
+
+/// The same program, with each value moved to the space of its live rows. No sequence is longer than `max_context`.
+pub(crate) fn prune(program: &Program, max_context: usize) -> Program {
+    let mut of_operands: BTreeMap<Operand, Reach> = BTreeMap::new();
+    let mut of_values = vec![Vec::new(); program.calls.len()];
     for (call, Call { block, operands }) in program.calls.iter().enumerate().rev() {
         let block = &program.blocks[block.0];
-        let whole = needed_whole(block, |index| whole_operands.contains(&Operand::Result { call, index }));
-        whole_operands.extend(operands.iter().zip(block.params()).filter(|(_, p)| whole[p.0]).map(|(&o, _)| o));
-        whole_values[call] = whole;
+        let reaches = reaches(block, |index| of_operands.get(&Operand::Result { call, index }).copied().unwrap_or(0));
+        for (&operand, param) in operands.iter().zip(block.params()) {
+            raise(of_operands.entry(operand).or_default(), reaches[param.0]);
+        }
+        of_values[call] = reaches;
     }
 
+    let space = |&reach: &Reach| match reach {
+        0 => Space::Wanted,
+        _ if reach < max_context => Space::Reach(reach),
+        _ => Space::Tokens,
+    };
     let mut pruned = Program { blocks: Vec::new(), calls: Vec::new(), ..program.clone() };
-    for (call, whole) in program.calls.iter().zip(&whole_values) {
+    for (call, reaches) in program.calls.iter().zip(&of_values) {
         let params = call.operands.iter().map(|&operand| pruned.type_of(operand).expect("a verified program").clone());
-        let block = narrow(&program.blocks[call.block.0], whole, &params.collect::<Vec<_>>());
+        let spaces: Vec<Space> = reaches.iter().map(space).collect();
+        let block = narrow(&program.blocks[call.block.0], &spaces, &params.collect::<Vec<_>>());
         let block = BlockId(intern(&mut pruned.blocks, block));
         pruned.calls.push(Call { block, operands: call.operands.clone() });
     }
     pruned
 }
 
-/// For each value, whether it has to stay as it is.
-fn needed_whole(block: &Function, result_is_whole: impl Fn(usize) -> bool) -> Vec<bool> {
-    let mut whole: Vec<bool> = block.insts().map(|(_, inst)| !can_narrow(inst)).collect();
+fn raise(reach: &mut Reach, needed: Reach) {
+    *reach = needed.max(*reach);
+}
+
+/// The reach of each value.
+fn reaches(block: &Function, of_result: impl Fn(usize) -> Reach) -> Vec<Reach> {
+    let mut reaches: Vec<Reach> = block.insts().map(|(_, inst)| if can_narrow(inst) { 0 } else { EVERY_ROW }).collect();
     for (index, result) in block.results.iter().enumerate() {
-        whole[result.0] |= result_is_whole(index);
+        raise(&mut reaches[result.0], of_result(index));
     }
-    for (value, inst) in block.insts().rev() {
-        if whole[value.0] && inst.op != Op::Restrict(Space::Wanted) {
-            inst.operands.iter().for_each(|operand| whole[operand.0] = true);
+    for (value, inst) in block.insts().rev().filter(|(_, inst)| inst.op != Op::Restrict(Space::Wanted)) {
+        for &operand in &inst.operands {
+            let further = match block[operand].ty.keep() {
+                Some(Keep::Last(window)) if inst.op != Op::Write => window - 1,
+                _ => 0,
+            };
+            let needed = reaches[value.0].saturating_add(further);
+            raise(&mut reaches[operand.0], needed);
         }
     }
-    whole
+    reaches
 }
 
-/// Whether each row of the result depends on the same row of the operands alone.
+/// Whether the result's rows can be computed apart, and no later step needs them all.
 fn can_narrow(inst: &Inst) -> bool {
-    has_token_rows(&inst.ty) && !matches!(inst.op, Op::Collect | Op::Merge | Op::Restrict(_))
+    let has_token_rows = inst.ty.rows() == Some(Space::Tokens.into());
+    (has_token_rows && !matches!(inst.op, Op::Collect | Op::Merge | Op::Restrict(_)))
+        || matches!(inst.ty.keep(), Some(Keep::Last(_)))
 }
 
-fn has_token_rows(ty: &Type) -> bool {
-    ty.rows() == Some(Space::Tokens.into())
-}
-
-fn narrow(block: &Function, whole: &[bool], params: &[Type]) -> Function {
+fn narrow(block: &Function, spaces: &[Space], params: &[Type]) -> Function {
     let mut narrowed = Function::new(&block.name);
     let mut new: Vec<Value> = Vec::new();
-    for (value, inst) in block.insts() {
+    for ((_, inst), &space) in block.insts().zip(spaces) {
         let mut operands: Vec<Value> = inst.operands.iter().map(|operand| new[operand.0]).collect();
         let op = match inst.op {
             Op::Param(index, _) => Op::Param(index, params[index].clone()),
             Op::Restrict(Space::Wanted) => {
-                new.push(wanted_rows(&mut narrowed, operands[0]));
+                new.push(restricted(&mut narrowed, operands[0], Space::Wanted));
                 continue;
             }
-            _ if whole[value.0] => inst.op.clone(),
-            Op::Token(_) => Op::Token(Space::Wanted),
-            Op::Position(_) => Op::Position(Space::Wanted),
+            _ if space == Space::Tokens => inst.op.clone(),
             _ => {
-                operands.iter_mut().for_each(|operand| *operand = wanted_rows(&mut narrowed, *operand));
-                inst.op.clone()
+                operands.iter_mut().for_each(|operand| *operand = restricted(&mut narrowed, *operand, space));
+                inst.op.with_spaces(|_| space)
             }
         };
         new.push(narrowed.push(op, &operands).expect("all operands moved to the same space"));
@@ -76,9 +96,9 @@ fn narrow(block: &Function, whole: &[bool], params: &[Type]) -> Function {
     narrowed
 }
 
-fn wanted_rows(function: &mut Function, value: Value) -> Value {
-    if !has_token_rows(&function[value].ty) {
+fn restricted(function: &mut Function, value: Value, space: Space) -> Value {
+    if function[value].ty.rows().is_none_or(|rows| rows.space == space) {
         return value;
     }
-    function.push(Op::Restrict(Space::Wanted), &[value]).expect("the value has a row for each token")
+    function.push(Op::Restrict(space), &[value]).expect("a value reaches as far as any of its users")
 }

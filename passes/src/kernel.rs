@@ -11,7 +11,7 @@ entity!(
 /// What one pass over the rows computes.
 ///
 /// A **row kernel** computes all its results one row at a time. A **tiled kernel** has one result, and at least one
-/// anchor: a contraction or an attention. Its work items are tiles of blocks of rows. What leads up to an anchor is its
+/// anchor: a contraction, an attention or a selection. Its work items are tiles of blocks of rows. What leads up to an anchor is its
 /// prologue, and what follows is its epilogue.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kernel {
@@ -88,5 +88,5 @@ pub struct Work {
 
 /// Whether `op` can be the anchor of a tiled kernel.
 pub fn is_anchor(op: &Op) -> bool {
-    matches!(op, Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_))
+    matches!(op, Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_))
 }

@@ -46,16 +46,32 @@ pub enum Error {
     Overlap(#[from] Overlap),
 }
 
-/// Plans `program`. Without `fuse`, every operation but a view is a launch of its own.
-pub fn plan(program: &Program, target: &Target, limits: Limits, fuse: bool) -> Result<Planned, Error> {
+/// The passes that can be turned off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Passes {
+    /// Off, every operation but a view is a launch of its own.
+    pub fuse: bool,
+    /// Off, rows are computed even if nothing needs them.
+    pub skip: bool,
+}
+
+impl Default for Passes {
+    fn default() -> Self {
+        Self { fuse: true, skip: true }
+    }
+}
+
+/// Plans `program`.
+pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes) -> Result<Planned, Error> {
+    let Passes { fuse, skip } = passes;
     program.verify()?;
-    let pruned = dead_rows::prune(program);
+    let pruned = dead_rows::prune(program, limits.max_context);
     let mut fuser = Fuser::new(target, fuse);
     let (mut kernels, mut plans) = (Vec::new(), Vec::new());
     for rows in PLAN_ROWS.into_iter().filter(|&rows| rows < limits.max_rows).chain([limits.max_rows]) {
         let workload = Workload::new(rows, limits);
         // Where every row may be wanted, picking rows out early only costs launches.
-        let program = if workload.wanted < rows { &pruned } else { program };
+        let program = if skip && workload.wanted < rows { &pruned } else { program };
         let blocks = program.blocks.iter().map(|block| fuser.fuse(block, &workload)).collect::<Result<Vec<_>, _>>()?;
         let plan = schedule::schedule(program, &blocks, &workload, fuse, &mut kernels);
         memory::verify(&plan.buffers)?;

@@ -1,6 +1,6 @@
 //! Unrolls a program's calls into kernels, and groups those into launches.
 
-use dsc_ir::{Class, GlobalId, Op, Operand, Program, intern};
+use dsc_ir::{GlobalId, Op, Operand, Program, intern};
 use petgraph::Direction;
 use petgraph::algo::toposort;
 use petgraph::graph::{DiGraph, NodeIndex};
@@ -18,6 +18,8 @@ pub struct Plan {
     pub launches: Vec<Vec<Invocation>>,
     pub buffers: Vec<Buffer>,
     pub output: BufferId,
+    /// For each of [`Program::layers`]. A buffer holds its value from the first launch of its life to the last.
+    pub layers: Vec<BufferId>,
 }
 
 /// A kernel with its operands.
@@ -74,9 +76,11 @@ pub(crate) fn schedule(
         let operands: Vec<Produced> = call.operands.iter().map(|&operand| find(&results, operand)).collect();
         results.push(unrolled.call(&blocks[call.block.0], &operands));
     }
-    let Location::Buffer(output) = find(&results, program.output).location else {
-        unreachable!("the output has rows, and no global does")
+    let buffer = |&operand: &Operand| match find(&results, operand).location {
+        Location::Buffer(id) => id,
+        Location::Global(_) => unreachable!("it has rows, and no global does"),
     };
+    let (output, layers) = (buffer(&program.output), program.layers.iter().map(buffer).collect());
 
     let Unrolled { graph, sizes, .. } = unrolled;
     let launches = if share_launches {
@@ -85,7 +89,7 @@ pub(crate) fn schedule(
         graph.node_weights().map(|invocation| vec![invocation.clone()]).collect()
     };
     let buffers = memory::place(&sizes, &launches, output);
-    Plan { rows: workload.rows, launches, buffers, output }
+    Plan { rows: workload.rows, launches, buffers, output, layers }
 }
 
 impl Unrolled<'_> {
@@ -117,7 +121,7 @@ impl Unrolled<'_> {
         let body = &kernel.body;
         let location = |&result| {
             let inst: &dsc_ir::Inst = &body[result];
-            if inst.ty.class == Class::Cache {
+            if inst.ty.keep().is_some() {
                 let Op::Param(index, _) = body[inst.operands[0]].op else { unreachable!("a cache is always loaded") };
                 return inputs[index].location;
             }

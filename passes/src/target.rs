@@ -65,21 +65,27 @@ impl Workload {
     pub(crate) fn capacity(&self, rows: Rows) -> usize {
         rows.fan_out()
             * match rows.space {
-                Space::Tokens | Space::Long(_) => self.rows,
+                Space::Tokens | Space::Long(_) | Space::Reach(_) => self.rows,
                 Space::Wanted => self.wanted,
                 Space::Short(limit) => self.rows.min(self.sequences * limit.saturating_sub(1)).max(1),
             }
     }
 
     /// The sequences in `space` during the typical step, as pairs of how many there are and how many rows each has.
+    /// Every token counts as within reach, as those of a prompt's last chunks are.
     pub(crate) fn runs(&self, space: Space) -> impl Iterator<Item = (usize, usize)> {
         let others = self.sequences - 1;
         let chunk = if space == Space::Wanted { self.wanted.saturating_sub(others).max(1) } else { self.rows - others };
         [(1, chunk), (others, 1)].into_iter().filter(move |&(count, len)| match space {
-            Space::Tokens | Space::Wanted => count > 0,
+            Space::Tokens | Space::Wanted | Space::Reach(_) => count > 0,
             Space::Long(least) => count > 0 && len >= least,
             Space::Short(limit) => count > 0 && len < limit,
         })
+    }
+
+    /// The share of the typical step's tokens that lie within `reach` of its wanted ones.
+    pub(crate) fn share_within(&self, reach: usize) -> f64 {
+        ((self.wanted + reach) as f64 / self.rows as f64).min(1.0)
     }
 
     /// The rows of the typical step.

@@ -4,12 +4,12 @@ use std::mem::offset_of;
 
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{InstBuilder, MemFlagsData, StackSlotData, StackSlotKind, Value};
-use dsc_ir::{Format, Real, intern};
+use dsc_ir::{Code, Format, Real, Scale, Scaled, intern};
 use dsc_runtime::abi::{self, Primitive, PrimitiveFn, WorkItem};
 
 use super::storage;
 use super::translate::Translator;
-use crate::kernel::{Address, Dot, Index, Stage, StageId, Strided};
+use crate::kernel::{Address, Dot, DotScaled, Index, Packed, Stage, StageId, Strided};
 
 /// Calls a primitive with its argument struct. Leaving a field out does not compile.
 macro_rules! call {
@@ -44,6 +44,73 @@ impl Translator<'_> {
                 workspace: self.item_field(offset_of!(WorkItem, workspace)),
             }
         );
+    }
+
+    pub(super) fn dot_scaled(&mut self, dot: &DotScaled) {
+        let DotScaled { input, matrix, first_row, first_column, is_transposed, output, rows } = dot;
+        let primitive = match input.first.address.format {
+            _ if *is_transposed => Primitive::DotScaledTransposed,
+            Format::Bf16 => Primitive::DotScaledBf16,
+            _ => Primitive::DotScaled,
+        };
+        call!(
+            self,
+            primitive(scaled(matrix.format)),
+            DotScaled {
+                input: self.pointer(&input.first.address),
+                input_stride: self.word(input.row_stride),
+                codes: self.pointer(&matrix.codes),
+                scales: self.pointer(&matrix.scales),
+                row_len: self.word(matrix.len),
+                block_rows: self.word(matrix.format.rows),
+                block_columns: self.word(matrix.format.columns),
+                first_row: self.index(first_row),
+                first_column: self.index(first_column),
+                output: self.pointer(&output.first.address),
+                output_stride: self.word(output.row_stride),
+                rows: self.index(rows),
+                columns: self.word(output.first.shape[0]),
+                depth: self.word(input.first.shape[0]),
+                workspace: self.item_field(offset_of!(WorkItem, workspace)),
+            }
+        );
+    }
+
+    /// Packs or unpacks, as `direction` says.
+    pub(super) fn convert(&mut self, direction: fn(abi::Scaled) -> Primitive, numbers: &Address, packed: &Packed) {
+        call!(
+            self,
+            direction(scaled(packed.format)),
+            Packed {
+                numbers: self.pointer(numbers),
+                codes: self.pointer(&packed.codes),
+                scales: self.pointer(&packed.scales),
+                len: self.word(packed.len),
+                block: self.word(packed.format.columns),
+            }
+        );
+    }
+
+    pub(super) fn best_begin(&mut self, state: StageId) {
+        let Stage::Best { k } = self.kernel.stages[state.0] else { unreachable!("not a search") };
+        call!(self, Primitive::BestBegin, BestBegin { state: self.stage(state), k: self.word(k) });
+    }
+
+    pub(super) fn best_offer(&mut self, state: StageId, scores: &Address, count: &Index, first: &Index) {
+        call!(
+            self,
+            Primitive::BestOffer,
+            BestOffer {
+                state: self.stage(state),
+                scores: self.pointer(scores),
+                count: self.index(count),
+                first: self.index(first),
+            }
+        );
+    }
+
+    pub(super) fn best_end(&mut self, state: StageId, output: &Address) {
+        call!(self, Primitive::BestEnd, BestEnd { state: self.stage(state), output: self.pointer(output) });
     }
 
     pub(super) fn attend_begin(
@@ -152,5 +219,19 @@ impl Translator<'_> {
         let (table, import) = (self.item_field(offset_of!(WorkItem, primitives)), intern(self.imports, primitive));
         let callee = self.constant_word(table, import * size_of::<PrimitiveFn>());
         self.builder.ins().call_indirect(self.signature, callee, &[arguments]);
+    }
+}
+
+fn scaled(format: Scaled) -> abi::Scaled {
+    abi::Scaled {
+        code: match format.code {
+            Code::E4M3 => abi::Code::E4M3,
+            Code::E2M1 => abi::Code::E2M1,
+        },
+        scale: match format.scale {
+            Scale::E8M0 => abi::Scale::E8M0,
+            Scale::E4M3 => abi::Scale::E4M3,
+            Scale::F32 => abi::Scale::F32,
+        },
     }
 }

@@ -96,11 +96,11 @@ impl Backend {
 }
 
 /// The runtime's name for a real format.
-pub(crate) fn storage(format: Format) -> Storage {
+fn storage(format: Format) -> Storage {
     match format {
         Format::F32 => Storage::F32,
         Format::F16 => Storage::F16,
         Format::Bf16 => Storage::Bf16,
-        Format::I32 => unreachable!("the verifier allows only real weights and caches"),
+        Format::I32 | Format::I64 | Format::Scaled(_) => unreachable!("plain dots and attention read real numbers"),
     }
 }

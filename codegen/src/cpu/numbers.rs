@@ -1,7 +1,8 @@
 //! Arithmetic and number formats on 128-bit vectors. A single number is a vector with that number in every lane.
+//! Only an i64 is a scalar.
 
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
-use cranelift_codegen::ir::types::{F32, F32X4, I16X8, I32, I32X4, I64X2};
+use cranelift_codegen::ir::types::{F32, F32X4, I16X8, I32, I32X4, I64, I64X2};
 use cranelift_codegen::ir::{Endianness, InstBuilder, MemFlagsData, Type, Value};
 use cranelift_frontend::FunctionBuilder;
 use dsc_ir::{Format, Map};
@@ -34,6 +35,8 @@ impl Numbers<'_, '_> {
     pub(super) fn load(&mut self, Lanes { pointer, offset, format, is_vector }: Lanes) -> Value {
         let ins = self.0.ins();
         let loaded = match (format, is_vector) {
+            (Format::I64, _) => return ins.load(I64, unaligned(), pointer, offset),
+            (Format::Scaled(_), _) => unreachable!("primitives read packed numbers"),
             (Format::F32, true) => ins.load(F32X4, unaligned(), pointer, offset),
             (Format::F32, false) => ins.load(F32, unaligned(), pointer, offset),
             (Format::I32, true) => ins.load(I32X4, unaligned(), pointer, offset),
@@ -49,7 +52,7 @@ impl Numbers<'_, '_> {
     pub(super) fn store(&mut self, Lanes { pointer, offset, format, is_vector }: Lanes, value: Value) {
         let encoded = self.encode(format, value);
         let stored = match (format.bytes(), is_vector) {
-            (4, true) => encoded,
+            (8, _) | (4, true) => encoded,
             (4, false) => self.0.ins().extractlane(encoded, 0),
             _ => {
                 let halves = self.0.ins().unarrow(encoded, encoded);
@@ -62,6 +65,9 @@ impl Numbers<'_, '_> {
 
     pub(super) fn map(&mut self, function: Map, operands: &[Value]) -> Value {
         let x = operands[0];
+        if self.0.func.dfg.value_type(x) != F32X4 && operands.len() == 2 {
+            return self.integer_map(function, [x, operands[1]]);
+        }
         match function {
             Map::Neg => self.0.ins().fneg(x),
             Map::Abs => self.0.ins().fabs(x),
@@ -85,7 +91,30 @@ impl Numbers<'_, '_> {
                 self.select_real(FloatCC::NotEqual, [x, zero], operands[1], operands[2])
             }
             Map::Exp | Map::Log | Map::Sin | Map::Cos | Map::Tanh => unreachable!("these are primitives"),
+            Map::Xor | Map::Rem => unreachable!("these take integers"),
         }
+    }
+
+    fn integer_map(&mut self, function: Map, operands: [Value; 2]) -> Value {
+        let [x, y] = operands.map(|operand| self.encode(Format::I64, operand));
+        match function {
+            Map::Add => self.0.ins().iadd(x, y),
+            Map::Sub => self.0.ins().isub(x, y),
+            Map::Mul => self.0.ins().imul(x, y),
+            Map::Xor => self.0.ins().bxor(x, y),
+            Map::Rem => self.0.ins().urem(x, y),
+            _ => unreachable!("these take real numbers"),
+        }
+    }
+
+    /// The whole number in the first lane of `value`.
+    fn first_integer(&mut self, value: Value) -> Value {
+        let ty = self.0.func.dfg.value_type(value);
+        if ty == I64 {
+            return value;
+        }
+        let first = self.0.ins().extractlane(value, 0);
+        if ty == F32X4 { self.0.ins().fcvt_to_sint_sat(I64, first) } else { self.0.ins().sextend(I64, first) }
     }
 
     pub(super) fn real(&mut self, number: f32) -> Value {
@@ -95,7 +124,7 @@ impl Numbers<'_, '_> {
     /// The value of the bits that `format` stores, which are in the low half of each lane if they are 16.
     fn decode(&mut self, format: Format, stored: Value) -> Value {
         match format {
-            Format::F32 | Format::I32 => stored,
+            Format::F32 | Format::I32 | Format::I64 | Format::Scaled(_) => stored,
             Format::Bf16 => {
                 let bits = self.shift_left(stored, 16);
                 self.cast(F32X4, bits)
@@ -111,6 +140,8 @@ impl Numbers<'_, '_> {
         }
         match format {
             Format::F32 | Format::I32 => value,
+            Format::I64 => self.first_integer(value),
+            Format::Scaled(_) => unreachable!("primitives write packed numbers"),
             Format::Bf16 => {
                 let bits = self.cast(I32X4, value);
                 let rounded = self.add_rounding(bits, 16);

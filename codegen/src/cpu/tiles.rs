@@ -12,7 +12,7 @@ use dsc_runtime::abi::Function;
 
 use super::numbers::{LANES, Lanes, Numbers};
 use super::translate::Translator;
-use crate::kernel::{Axis, Kernel, Memory, Stage, Statement, Tile, TileOp, Window, merged_axes};
+use crate::kernel::{Axis, Kernel, Memory, Stage, Statement, Tile, TileOp, TileType, Window, merged_axes};
 
 /// Vectors in one turn of an innermost loop: enough to hide the latency of a sum.
 const UNROLL: usize = 4;
@@ -68,24 +68,24 @@ impl Expression {
 
 impl Translator<'_> {
     pub(super) fn define(&mut self, tile: Tile, op: &TileOp) {
-        let shape = &self.kernel.tiles[tile.0].shape;
+        let ty = &self.kernel.tiles[tile.0];
         let expression = match op {
             TileOp::Load(window) => Expression::Load(window.clone()),
             TileOp::Splat(number) => Expression::Splat(*number),
             TileOp::Map(function, operands) => {
                 let operands: Vec<Expression> = operands.iter().map(|tile| self.tiles.defined[tile].clone()).collect();
                 if let Some(primitive) = primitive_for(*function) {
-                    let window = self.keep(shape, &operands[0]);
-                    self.apply(primitive, &window.address, shape.iter().product());
+                    let window = self.keep(ty, &operands[0]);
+                    self.apply(primitive, &window.address, ty.shape.iter().product());
                     Expression::Load(window)
                 } else if self.tiles.uses[tile.0] > 1 {
-                    Expression::Load(self.keep(shape, &Expression::Map(*function, operands)))
+                    Expression::Load(self.keep(ty, &Expression::Map(*function, operands)))
                 } else {
                     Expression::Map(*function, operands)
                 }
             }
             TileOp::Reduce(reduction, axis, operand) => {
-                let totals = self.keep(shape, &Expression::Splat(Real::new(reduction.identity())));
+                let totals = self.keep(ty, &Expression::Splat(Real::new(reduction.identity())));
                 let mut repeated = totals.clone();
                 repeated.shape.insert(*axis, self.kernel.tiles[operand.0].shape[*axis]);
                 repeated.strides.insert(*axis, 0);
@@ -106,9 +106,9 @@ impl Translator<'_> {
     }
 
     /// Evaluates `expression` into new scratch memory.
-    fn keep(&mut self, shape: &[usize], expression: &Expression) -> Window {
-        let stage = self.add_stage(Stage::Numbers { format: Format::F32, count: shape.iter().product() });
-        let window = Window::dense(Memory::Stage(stage), Format::F32, shape);
+    fn keep(&mut self, TileType { shape, format }: &TileType, expression: &Expression) -> Window {
+        let stage = self.add_stage(Stage::Numbers { format: *format, count: shape.iter().product() });
+        let window = Window::dense(Memory::Stage(stage), *format, shape);
         self.assign(&window, expression);
         window
     }
@@ -207,7 +207,7 @@ impl Translator<'_> {
 
     /// Covers `len` numbers of the runs. `body` is told which unrolled vector it is for, or `None` for a single number.
     fn for_each_vector(&mut self, len: usize, runs: &[Run], mut body: impl FnMut(&mut Self, Option<usize>, &[Lanes])) {
-        let vectors = if runs.iter().all(|run| run.stride <= 1) { len / LANES } else { 0 };
+        let vectors = if runs.iter().all(|run| run.stride <= 1 && run.format != Format::I64) { len / LANES } else { 0 };
         let (unrolled, vectorised) = (vectors / UNROLL * UNROLL * LANES, vectors * LANES);
         let pieces =
             [(0..unrolled, UNROLL, LANES), (unrolled..vectorised, vectors % UNROLL, LANES), (vectorised..len, 1, 1)];

@@ -8,7 +8,8 @@ use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{AbiParam, Function, InstBuilder, MemFlagsData, SigRef, Signature, UserFuncName, Value};
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
-use dsc_runtime::abi::{Primitive, WorkItem, attend_state_bytes};
+use dsc_ir::Format;
+use dsc_runtime::abi::{Primitive, WorkItem, attend_state_bytes, best_state_bytes};
 
 use super::tiles::Tiles;
 use crate::kernel::{Address, Index, Item, Kernel, Memory, Operator, Stage, StageId, Statement, Var};
@@ -90,6 +91,12 @@ impl Translator<'_> {
                 Statement::Define(tile, op) => self.define(*tile, op),
                 Statement::Store(window, tile) => self.store(window, *tile),
                 Statement::Dot(dot) => self.dot(dot),
+                Statement::DotScaled(dot) => self.dot_scaled(dot),
+                Statement::Pack { numbers, to } => self.convert(Primitive::Pack, numbers, to),
+                Statement::Unpack { from, numbers } => self.convert(Primitive::Unpack, numbers, from),
+                Statement::BestBegin { state } => self.best_begin(*state),
+                Statement::BestOffer { state, scores, count, first } => self.best_offer(*state, scores, count, first),
+                Statement::BestEnd { state, output } => self.best_end(*state, output),
                 Statement::TopK { values, len, k, output } => self.top_k(values, *len, *k, output),
                 Statement::Sort { choices, slots, groups, output } => self.sort(choices, slots, *groups, output),
                 Statement::AttendBegin { state, queries, rows, position, scale } => {
@@ -149,7 +156,8 @@ impl Translator<'_> {
             Index::Item(Item::Tile) => self.item_field(offset_of!(WorkItem, tile)),
             Index::Read(address) => {
                 let pointer = self.pointer(address);
-                self.builder.ins().sload32(MemFlagsData::trusted(), pointer, 0)
+                let (ins, flags) = (self.builder.ins(), MemFlagsData::new().with_notrap());
+                if address.format == Format::I64 { ins.load(I64, flags, pointer, 0) } else { ins.sload32(flags, pointer, 0) }
             }
             Index::Binary(operator, operands) => {
                 let (left, right) = (self.index(&operands[0]), self.index(&operands[1]));
@@ -191,6 +199,7 @@ impl Translator<'_> {
         let bytes = match stage {
             Stage::Numbers { format, count } => count * format.bytes(),
             Stage::Softmax { queries, key_width, value_width } => attend_state_bytes(queries, key_width, value_width),
+            Stage::Best { k } => best_state_bytes(k),
         };
         self.stages.push(self.scratch_bytes);
         self.scratch_bytes += bytes.next_multiple_of(SCRATCH_ALIGNMENT);

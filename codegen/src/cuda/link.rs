@@ -37,7 +37,7 @@ pub fn link(program: &Program, planned: &Planned, limits: Limits, chips: &[u16])
 
 /// All of [`link`] that needs no NVRTC.
 pub fn generate(program: &Program, planned: &Planned, limits: Limits) -> Result<Generated, Error> {
-    let lowered = Lowered::new(planned)?;
+    let lowered = Lowered::new(planned, limits)?;
     let mut entries = Entries { kernels: &lowered.distinct, limits, shapes: Vec::new(), distinct: Vec::new() };
     let (mut functions, mut units) = (Vec::new(), Vec::new());
     let executable = lowered.link(program, limits, |plans| {

@@ -152,11 +152,12 @@ impl Translator<'_> {
                 ),
                 TileOp::Splat(_) => continue,
                 TileOp::Map(function, operands) => {
-                    map(function, &operands.iter().map(|&tile| self.name(tile)).collect::<Vec<_>>())
+                    let operands: Vec<String> = operands.iter().map(|&tile| self.name(tile)).collect();
+                    if self.kernel.tiles[tile.0].format.is_integer() { integer_map(function, &operands) } else { map(function, &operands) }
                 }
                 TileOp::Reduce(..) => unreachable!("a reduction is listed as a load"),
             };
-            let ty = if self.kernel.tiles[tile.0].is_integer { "int" } else { "float" };
+            let ty = number_type(self.kernel.tiles[tile.0].format);
             self.line(format!("const {ty} {tile} = {value};"));
         }
     }
@@ -183,7 +184,21 @@ fn map(function: Map, operands: &[String]) -> String {
         Map::Min => format!("minimum({x}, {y})"),
         Map::AtLeast => format!("{x} >= {y} ? 1.0f : 0.0f"),
         Map::Where => format!("{x} != 0.0f ? {y} : {}", operands[2]),
+        Map::Xor | Map::Rem => unreachable!("these take integers"),
     }
+}
+
+/// Unsigned, so that it may wrap around.
+fn integer_map(function: Map, operands: &[String]) -> String {
+    let symbol = match function {
+        Map::Add => '+',
+        Map::Sub => '-',
+        Map::Mul => '*',
+        Map::Xor => '^',
+        Map::Rem => '%',
+        _ => unreachable!("these take real numbers"),
+    };
+    format!("(i64)((unsigned long long){} {symbol} (unsigned long long){})", operands[0], operands[1])
 }
 
 /// `value` as it is stored in `format`. C++ converts the wide formats by itself.

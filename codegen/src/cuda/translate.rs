@@ -115,6 +115,7 @@ impl Room {
             Stage::Softmax { queries, key_width, value_width } => {
                 (Format::F32, queries * (key_width + value_width + PAGE_POSITIONS + 3))
             }
+            Stage::Best { .. } => todo!(),
         };
         Self { format, count, is_per_warp: false, is_hot: matches!(stage, Stage::Softmax { .. }) }
     }
@@ -152,6 +153,8 @@ pub(super) fn number_type(format: Format) -> &'static str {
         Format::F16 => "f16",
         Format::Bf16 => "bf16",
         Format::I32 => "int",
+        Format::I64 => "i64",
+        Format::Scaled(_) => "unsigned char",
     }
 }
 
@@ -176,6 +179,8 @@ impl Translator<'_> {
                 Statement::Define(tile, op) => self.define(*tile, op),
                 Statement::Store(window, tile) => self.store(window, *tile),
                 Statement::Dot(dot) => self.dot(dot),
+                Statement::DotScaled(_) | Statement::Pack { .. } | Statement::Unpack { .. } => todo!(),
+                Statement::BestBegin { .. } | Statement::BestOffer { .. } | Statement::BestEnd { .. } => todo!(),
                 Statement::TopK { values, len, k, output } => self.top_k(values, *len, *k, output),
                 Statement::Sort { choices, slots, groups, output } => self.sort(choices, slots, *groups, output),
                 Statement::AttendBegin { state, queries, rows, position, scale } => {

@@ -17,7 +17,7 @@ pub enum Index {
     Constant(usize),
     Var(Var),
     Item(Item),
-    /// The i32 at this address.
+    /// The integer at this address.
     Read(Box<Address>),
     Binary(Operator, Box<[Index; 2]>),
 }
@@ -69,6 +69,16 @@ impl Index {
         self.trailing_zeros() >= factor.trailing_zeros()
     }
 
+    /// The quotient, if the index is plainly a multiple of `divisor`.
+    pub(crate) fn divided_exactly(&self, divisor: usize) -> Option<Self> {
+        match self {
+            Self::Constant(constant) if constant.is_multiple_of(divisor) => Some((constant / divisor).into()),
+            Self::Binary(Operator::Add, terms) => Some(terms[0].divided_exactly(divisor)? + terms[1].divided_exactly(divisor)?),
+            Self::Binary(Operator::Mul, factors) => Some(factors[0].clone() * factors[1].divided_exactly(divisor)?),
+            _ => None,
+        }
+    }
+
     fn trailing_zeros(&self) -> u32 {
         match self {
             Self::Constant(constant) => constant.trailing_zeros(),
@@ -92,7 +102,7 @@ impl Index {
             (Operator::Mul, Constant(a), Constant(b)) => Constant(a * b),
             (Operator::Add, Constant(0), other) | (Operator::Add | Operator::Sub, other, Constant(0)) => other,
             (Operator::Mul | Operator::Div, other, Constant(1)) => other,
-            (Operator::Mul, _, Constant(0)) | (Operator::Rem, _, Constant(1)) => Constant(0),
+            (Operator::Mul, _, Constant(0)) | (Operator::Rem, _, Constant(1)) | (Operator::Div, Constant(0), _) => Constant(0),
             (operator, left, right) => Self::Binary(operator, Box::new([left, right])),
         }
     }

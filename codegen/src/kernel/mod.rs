@@ -9,10 +9,12 @@
 //! loads.
 
 mod index;
+mod packed;
 mod print;
 mod window;
 
 pub use index::{Index, Item, Operator, Var};
+pub use packed::{DotScaled, Packed};
 pub use window::{Address, Memory, Window};
 pub(crate) use window::{Axis, merged_axes};
 
@@ -46,6 +48,8 @@ pub struct Kernel {
 pub enum Param {
     /// This parameter of the fused kernel.
     Input(usize),
+    /// The scales of that parameter, which is a packed weight.
+    Scales(usize),
     /// This result of the fused kernel.
     Output(usize),
     /// The page numbers of all sequences.
@@ -61,6 +65,8 @@ pub enum Field {
     Position,
     /// Where its sequence's page numbers start.
     FirstPage,
+    /// Which of a ring's stretches is its sequence's.
+    Slot,
     /// The same token's row in another space, or -1.
     RowIn(Space),
 }
@@ -77,13 +83,17 @@ pub enum Stage {
         key_width: usize,
         value_width: usize,
     },
+    /// The best `k` entries so far, laid out as the back end likes.
+    Best {
+        k: usize,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TileType {
     pub shape: Vec<usize>,
-    /// Otherwise it holds f32.
-    pub is_integer: bool,
+    /// F32, or an integer format.
+    pub format: Format,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -115,6 +125,17 @@ pub enum Statement {
     /// Rounds to the window's format.
     Store(Window, Tile),
     Dot(Dot),
+    DotScaled(DotScaled),
+    /// Rounds adjacent f32 to codes and scales, as [`dsc_ir::Scaled::round`] does.
+    Pack {
+        numbers: Address,
+        to: Packed,
+    },
+    /// Writes adjacent f32.
+    Unpack {
+        from: Packed,
+        numbers: Address,
+    },
     /// Writes the indices of the `k` largest of `len` adjacent numbers.
     TopK {
         values: Address,
@@ -151,12 +172,30 @@ pub enum Statement {
         state: StageId,
         output: Strided,
     },
+    /// Starts a search for the best entries.
+    BestBegin {
+        state: StageId,
+    },
+    /// Offers the `count` entries from `first` on, which may be none, with their adjacent scores. Entries come in
+    /// ascending order. Ties go to the earlier one, and NaN counts as -∞.
+    BestOffer {
+        state: StageId,
+        scores: Address,
+        count: Index,
+        first: Index,
+    },
+    /// Writes the best entries in ascending order, and then zeros.
+    BestEnd {
+        state: StageId,
+        output: Address,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum TileOp {
     /// Widens real numbers to f32.
     Load(Window),
+    /// Stored as an integer, it is a whole number.
     Splat(Real),
     Map(Map, Vec<Tile>),
     Reduce(Reduction, usize, Tile),

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use dsc_ir::Op;
 
-use super::{Address, Dot, Index, Item, Kernel, Memory, Stage, Statement, Strided, TileOp, Window};
+use super::{Address, Dot, DotScaled, Index, Item, Kernel, Memory, Packed, Stage, Statement, Strided, TileOp, Window};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -18,6 +18,7 @@ impl Display for Kernel {
                 Stage::Softmax { queries, key_width, value_width } => {
                     writeln!(f, "  stage{index} = softmax of {queries} queries, widths {key_width} and {value_width}")?;
                 }
+                Stage::Best { k } => writeln!(f, "  stage{index} = best {k}")?,
             }
         }
         if !self.prologue.is_empty() {
@@ -61,6 +62,15 @@ fn write_statement(f: &mut Formatter<'_>, depth: usize, statement: &Statement) -
         Statement::Dot(Dot { input, weights, output, rows }) => {
             format!("{output} = dot {rows} rows of {input}, {weights}")
         }
+        Statement::DotScaled(DotScaled { input, matrix, first_row, first_column, is_transposed, output, rows }) => {
+            let turned = if *is_transposed { ", transposed" } else { "" };
+            format!("{output} = dot {rows} rows of {input}, {matrix} from [{first_row}, {first_column}]{turned}")
+        }
+        Statement::Pack { numbers, to } => format!("{to} = pack {numbers}"),
+        Statement::Unpack { from, numbers } => format!("{numbers} = unpack {from}"),
+        Statement::BestBegin { state } => format!("{state} = none"),
+        Statement::BestOffer { state, scores, count, first } => format!("{state} += {count} from {first}: {scores}"),
+        Statement::BestEnd { state, output } => format!("{output} = best of {state}"),
         Statement::TopK { values, len, k, output } => format!("{output} = top {k} of {len} at {values}"),
         Statement::Sort { choices, slots, groups, output } => {
             format!("{output} = sort {slots} at {choices} into {groups}")
@@ -74,6 +84,12 @@ fn write_statement(f: &mut Formatter<'_>, depth: usize, statement: &Statement) -
         Statement::AttendEnd { state, output } => format!("{output} = finish {state}"),
     };
     writeln!(f, "{}{line}", "  ".repeat(depth))
+}
+
+impl Display for Packed {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{} * {}<{} {}>", self.codes, self.scales, self.format, self.len)
+    }
 }
 
 impl Display for Strided {

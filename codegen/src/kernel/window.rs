@@ -16,7 +16,7 @@ pub enum Memory {
 pub struct Address {
     pub memory: Memory,
     pub format: Format,
-    /// In numbers.
+    /// In numbers, or in bytes if those are packed.
     pub offset: Index,
 }
 

@@ -5,7 +5,7 @@ use dsc_passes::Place;
 
 use super::row::local_view;
 use super::{Lowered, Lowering};
-use crate::kernel::{Dot, Index, Item, Statement, Strided, Window};
+use crate::kernel::{Dot, DotScaled, Index, Item, Packed, Statement, Strided, Window};
 
 /// An operand of an anchor, with the place and the format that the anchor reads it in.
 type Wanted = (Value, Place, Format);
@@ -35,9 +35,11 @@ impl Lowering<'_> {
         for anchor in self.anchor_values() {
             let (inst, place) = (&self.function[anchor], self.place(anchor));
             let staged: Vec<Strided> = self.row_operands(anchor)?.iter().map(|key| self.staged[key].clone()).collect();
-            let output = self.out.rows(self.fused.schedule.rows_per_block, Format::F32, &self.shape(anchor, place));
+            let output = self.out.rows(self.fused.schedule.rows_per_block, inst.ty.format, &self.shape(anchor, place));
             match inst.op {
                 Op::Attend(options) => self.attend(anchor, options, &staged[0], &output)?,
+                Op::AttendSets(options) => self.attend_sets(anchor, options, &staged, &output)?,
+                Op::Select(options) => self.select(anchor, options, &staged, &output)?,
                 Op::ContractChosen => self.contract_chosen(inst.operands[1], &staged[0], &staged[1], &output)?,
                 Op::ContractGroups => {
                     let weights = self.stacked(inst.operands[1], Item::Group.into())?;
@@ -59,18 +61,17 @@ impl Lowering<'_> {
 
     fn row_operands(&mut self, anchor: Value) -> Lowered<Vec<Wanted>> {
         let (inst, places) = (&self.function[anchor], self.operand_places(anchor));
-        let input = inst.operands[0];
-        let is_bf16 = |value: Value| self.fused.body[value].ty.format == Format::Bf16;
-        let mut format = Format::F32;
-        if !matches!(inst.op, Op::Attend(_)) && is_bf16(input) && is_bf16(inst.operands[1]) {
+        let format_of = |value: Value| self.function[value].ty.format;
+        let with_rows = inst.operands.iter().zip(places).filter(|&(_, place)| place != Place::Memory);
+        let mut wanted: Vec<Wanted> = with_rows.map(|(&value, place)| (value, place, format_of(value).widened())).collect();
+
+        let is_product = matches!(inst.op, Op::Contract | Op::ContractChosen | Op::ContractGroups);
+        let takes_bf16 = |format: Format| format == Format::Bf16 || format.is_packed();
+        if is_product && format_of(inst.operands[0]) == Format::Bf16 && takes_bf16(format_of(inst.operands[1])) {
             let weights = self.memory(inst.operands[1])?.first;
-            if weights.is_adjacent(weights.shape.len() - 1) {
-                format = Format::Bf16;
+            if weights.strides[weights.shape.len() - 1] == 1 {
+                wanted[0].2 = Format::Bf16;
             }
-        }
-        let mut wanted = vec![(input, places[0], format)];
-        if inst.op == Op::ContractChosen {
-            wanted.push((inst.operands[2], places[2], Format::I32));
         }
         Ok(wanted)
     }
@@ -142,12 +143,24 @@ impl Lowering<'_> {
         if !weights.is_adjacent(0) && !weights.is_adjacent(1) {
             return Err("neither axis of a matrix is adjacent in memory");
         }
-        self.out.push(Statement::Dot(Dot {
-            input: input.clone(),
-            weights: weights.clone(),
-            output: output.clone(),
-            rows,
-        }));
+        let (input, output) = (input.clone(), output.clone());
+        let Format::Scaled(format) = weights.address.format else {
+            self.out.push(Statement::Dot(Dot { input, weights: weights.clone(), output, rows }));
+            return Ok(());
+        };
+        // Views have moved the window by numbers, which tell where in the matrix it starts.
+        let ((memories, row_len), start) = (self.with_scales(weights), &weights.address.offset);
+        let steps_by = |axis: usize, stride| weights.strides[axis] == stride || weights.shape[axis] == 1;
+        let is_transposed = !(steps_by(0, row_len) && steps_by(1, 1));
+        if (is_transposed && !(steps_by(0, 1) && steps_by(1, row_len))) || weights.shape[usize::from(!is_transposed)] > row_len {
+            return Err("it reshapes the rows of a packed matrix");
+        }
+        let (first_row, first_column) = match start.divided_exactly(row_len) {
+            Some(row) => (row, Index::ZERO),
+            None => (start.clone() / row_len, start.clone() % row_len),
+        };
+        let matrix = Packed::in_matrix(format, memories, Index::ZERO, row_len);
+        self.out.push(Statement::DotScaled(DotScaled { input, matrix, first_row, first_column, is_transposed, output, rows }));
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use dsc_ir::{Attend, Format, Value};
 use dsc_runtime::abi::PAGE_POSITIONS;
 
 use super::{Lowered, Lowering};
-use crate::kernel::{Field, Index, Item, Stage, Statement, Strided};
+use crate::kernel::{Index, Item, Stage, Statement, Strided};
 
 /// One softmax: the queries that share their keys, and the pages that they see.
 struct Pass {
@@ -59,24 +59,23 @@ impl Lowering<'_> {
     }
 
     fn softmax(&mut self, anchor: Value, options: Attend, pass: Pass) -> Lowered<()> {
-        let (operands, space) = (&self.function[anchor].operands, self.fused.rows.space);
+        let operands = &self.function[anchor].operands;
         let (heads, key_width) = (pass.queries.first.shape[0], pass.queries.first.shape[1]);
         let queries = self.fused.schedule.rows_per_block * heads;
         let state = self.out.stage(Stage::Softmax { queries, key_width, value_width: options.value_width });
 
-        let position = self.table(space, Field::Position, Item::FirstRow.into()).read();
-        let position = self.out.bind(position);
+        let position = self.position(Item::FirstRow.into());
         let end = position.clone() + Item::Rows;
         let (rows, scale) = (Item::Rows.into(), options.scale);
         self.out.push(Statement::AttendBegin { state, queries: pass.queries, rows, position, scale });
 
         let pages = (end.clone() + (PAGE_POSITIONS - 1)) / PAGE_POSITIONS;
         self.for_range((pass.first_page, pages, pass.page_step), |this, nth| {
-            let page = this.page(space, Item::FirstRow.into(), nth.clone());
+            let page = this.page(Item::FirstRow.into(), nth.clone());
             let position = nth * PAGE_POSITIONS;
             let count = this.out.bind((end - position.clone()).min(PAGE_POSITIONS));
             let mut cached =
-                |cache| this.cache_page(cache, page.clone()).map(|rows| rows.map(|all| all.at(pass.group.clone())));
+                |cache| this.entries(cache, page.clone()).map(|rows| rows.map(|all| all.at(pass.group.clone())));
             let (mut keys, mut values) = (cached(operands[1])?, cached(operands[2])?);
             if let Some(head) = pass.projected {
                 (keys, values) = this.project(&operands[3..], head, &keys, &values, &count)?;

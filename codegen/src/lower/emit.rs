@@ -1,6 +1,6 @@
 //! Appends statements, and numbers the things that they name.
 
-use dsc_ir::{Format, intern};
+use dsc_ir::{Format, Map, Real, Reduction, intern};
 
 use crate::kernel::{
     Address, Index, Kernel, Memory, Param, Stage, StageId, Statement, Strided, Tile, TileOp, TileType, Var, Window,
@@ -48,6 +48,12 @@ impl Emitter {
         Memory::Param(intern(&mut self.kernel.params, param))
     }
 
+    /// Which parameter of the fused kernel this one stands for.
+    pub(super) fn input_of(&self, param: usize) -> usize {
+        let Param::Input(index) = self.kernel.params[param] else { unreachable!("only inputs are asked about") };
+        index
+    }
+
     /// An integer in a parameter.
     pub(super) fn address(&mut self, param: Param, offset: Index) -> Address {
         Address { memory: self.param(param), format: Format::I32, offset }
@@ -76,8 +82,8 @@ impl Emitter {
         Strided { first: Window::dense(Memory::Stage(stage), format, shape), row_stride }
     }
 
-    pub(super) fn define(&mut self, op: TileOp, shape: &[usize], is_integer: bool) -> Tile {
-        self.kernel.tiles.push(TileType { shape: shape.to_vec(), is_integer });
+    pub(super) fn define(&mut self, op: TileOp, shape: &[usize], format: Format) -> Tile {
+        self.kernel.tiles.push(TileType { shape: shape.to_vec(), format: format.widened() });
         let tile = Tile(self.kernel.tiles.len() - 1);
         self.push(Statement::Define(tile, op));
         tile
@@ -88,7 +94,23 @@ impl Emitter {
     }
 
     pub(super) fn load(&mut self, window: &Window) -> Tile {
-        self.define(TileOp::Load(window.clone()), &window.shape, !window.address.format.is_real())
+        self.define(TileOp::Load(window.clone()), &window.shape, window.address.format)
+    }
+
+    /// An element-wise function of real tiles.
+    pub(super) fn map(&mut self, function: Map, operands: &[Tile]) -> Tile {
+        let shape = self.type_of(operands[0]).shape.clone();
+        self.define(TileOp::Map(function, operands.to_vec()), &shape, Format::F32)
+    }
+
+    pub(super) fn splat(&mut self, number: f32, shape: &[usize]) -> Tile {
+        self.define(TileOp::Splat(Real::new(number)), shape, Format::F32)
+    }
+
+    /// Combines all numbers of a list, and stores the result.
+    pub(super) fn reduce_to(&mut self, to: Window, reduction: Reduction, list: Tile) {
+        let total = self.define(TileOp::Reduce(reduction, 0, list), &[], Format::F32);
+        self.push(Statement::Store(to, total));
     }
 
     pub(super) fn copy(&mut self, to: &Window, from: &Window) {
@@ -98,8 +120,8 @@ impl Emitter {
 
     /// Stores `tile` in a new stage.
     pub(super) fn spill(&mut self, tile: Tile) -> Window {
-        let TileType { shape, is_integer } = self.type_of(tile).clone();
-        let window = self.window(if is_integer { Format::I32 } else { Format::F32 }, &shape);
+        let TileType { shape, format } = self.type_of(tile).clone();
+        let window = self.window(format, &shape);
         self.push(Statement::Store(window.clone(), tile));
         window
     }

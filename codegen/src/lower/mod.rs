@@ -6,29 +6,35 @@
 
 mod anchor;
 mod attend;
+mod cache;
 mod emit;
+mod lookup;
 mod row;
+mod select;
+mod sets;
 
 use std::collections::BTreeMap;
 
 use dsc_ir::{Class, Format, Function, Op, Space, Value};
 use dsc_passes::{Place, operand_places};
-use dsc_runtime::abi::PAGE_POSITIONS;
 
 use crate::Error;
 use crate::kernel::{Address, Field, Index, Item, Kernel, Memory, Param, StageId, Statement, Strided, Window};
+pub(crate) use cache::pool;
 use emit::Emitter;
 use row::Row;
 
 /// On failure, what is not supported.
 type Lowered<T> = Result<T, &'static str>;
 
-/// The kernel IR of `fused`.
-pub fn lower(fused: &dsc_passes::Kernel) -> Result<Kernel, Error> {
+/// The kernel IR of `fused`, for an executable whose largest step has `max_rows` tokens.
+pub fn lower(fused: &dsc_passes::Kernel, max_rows: usize) -> Result<Kernel, Error> {
     let name = fused.body.name.clone();
     let mut lowering = Lowering {
         fused,
         function: &fused.body,
+        places: fused.places.clone(),
+        max_rows,
         out: Emitter::default(),
         part: Part { first: Index::ZERO, count: fused.schedule.units },
         staged: BTreeMap::new(),
@@ -42,7 +48,10 @@ pub fn lower(fused: &dsc_passes::Kernel) -> Result<Kernel, Error> {
 
 struct Lowering<'k> {
     fused: &'k dsc_passes::Kernel,
+    /// The kernel's body, or that of the loop in it that is being lowered.
     function: &'k Function,
+    places: Vec<Place>,
+    max_rows: usize,
     out: Emitter,
     part: Part,
     /// The anchors' operands that are ready, for the block's rows.
@@ -98,11 +107,7 @@ impl Lowering<'_> {
     fn store_result(&mut self, row: &mut Row, index: usize, result: Value) -> Lowered<()> {
         let (inst, place) = (&self.function[result], self.place(result));
         if inst.op == Op::Write {
-            let position = self.table(Space::Tokens, Field::Position, row.absolute());
-            let position = self.out.bind(position.read());
-            let page = self.page(Space::Tokens, row.absolute(), position.clone() / PAGE_POSITIONS);
-            let slot = self.cache_page(inst.operands[0], page)?.row(position % PAGE_POSITIONS);
-            return self.store(row, inst.operands[1], place, &self.narrow(&slot, place));
+            return self.write(row, result);
         }
         let output = Window::dense(self.out.param(Param::Output(index)), inst.ty.format, &inst.ty.shape);
         let output = output.shifted(row.absolute() * inst.ty.elements());
@@ -110,7 +115,7 @@ impl Lowering<'_> {
     }
 
     fn place(&self, value: Value) -> Place {
-        self.fused.places[value.0]
+        self.places[value.0]
     }
 
     /// Where the operands of `value` are wanted.
@@ -166,23 +171,22 @@ impl Lowering<'_> {
         Ok(Window::dense(Memory::Stacked(param, Box::new(entry)), whole.address.format, &whole.shape[1..]))
     }
 
+    /// The codes and the scales of the packed matrix that `window` lies in, and the length of its rows.
+    fn with_scales(&mut self, window: &Window) -> ([Memory; 2], usize) {
+        let (Memory::Param(param) | Memory::Stacked(param, _)) = window.address.memory else {
+            unreachable!("a packed matrix is a parameter")
+        };
+        let input = self.out.input_of(param);
+        let scales = match (self.out.param(Param::Scales(input)), &window.address.memory) {
+            (Memory::Param(stack), Memory::Stacked(_, entry)) => Memory::Stacked(stack, entry.clone()),
+            (scales, _) => scales,
+        };
+        let shape = &self.function[self.function.params()[input]].ty.shape;
+        ([window.address.memory.clone(), scales], shape[shape.len() - 1])
+    }
+
     fn table(&mut self, space: Space, field: Field, row: Index) -> Address {
         self.out.address(Param::Table(space, field), row)
-    }
-
-    /// The number of the `nth` page of the sequence that `row` belongs to.
-    fn page(&mut self, space: Space, row: Index, nth: Index) -> Index {
-        let first = self.table(space, Field::FirstPage, row).read();
-        let page = self.out.address(Param::Pages, first + nth).read();
-        self.out.bind(page)
-    }
-
-    /// `[groups, width]` for each position of a page. A group's positions are adjacent, as attention reads them.
-    fn cache_page(&mut self, cache: Value, page: Index) -> Lowered<Strided> {
-        let mut first = self.memory(cache)?.first;
-        let (groups, width) = (first.shape[0], first.shape[1]);
-        first.strides[0] = PAGE_POSITIONS * width;
-        Ok(Strided { first: first.shifted(page * (groups * PAGE_POSITIONS * width)), row_stride: width })
     }
 
     /// The statements that `body` emits.

@@ -1,14 +1,16 @@
 //! Lowers the operations that work on one row.
 
 use std::collections::BTreeMap;
+use std::mem::replace;
 
-use dsc_ir::{Format, Op, Real, Space, Value, View};
+use dsc_ir::{Format, Op, Real, Repeat, Scaled, Space, Value, View};
 use dsc_passes::Place;
 
 use super::{Lowered, Lowering};
-use crate::kernel::{Field, Index, Item, Statement, Strided, Tile, TileOp, Window};
+use crate::kernel::{Field, Index, Item, Packed, Statement, Tile, TileOp, Window};
 
 /// One turn of a loop over the block's rows.
+#[derive(Clone)]
 pub(super) struct Row {
     /// Counted from the block's first row.
     pub(super) index: Index,
@@ -33,7 +35,7 @@ impl Row {
     }
 }
 
-impl Lowering<'_> {
+impl<'k> Lowering<'k> {
     /// Writes what is at hand of `value` at `place` to `to`. Joins and reshapes go straight there.
     pub(super) fn store(&mut self, row: &mut Row, value: Value, place: Place, to: &Window) -> Lowered<()> {
         let inst = &self.function[value];
@@ -66,7 +68,7 @@ impl Lowering<'_> {
         Ok(match self.get(row, value, place)? {
             Held::Tile(tile) => tile,
             Held::Window(window) => self.out.load(&window),
-            Held::Splat(number) => self.out.define(TileOp::Splat(number), &self.shape(value, place), false),
+            Held::Splat(number) => self.out.splat(number.get(), &self.shape(value, place)),
         })
     }
 
@@ -111,11 +113,11 @@ impl Lowering<'_> {
             Op::Map(function) => {
                 let tiles =
                     operands.iter().map(|&operand| self.tile_of(row, operand, place)).collect::<Lowered<_>>()?;
-                return Ok(Held::Tile(self.out.define(TileOp::Map(*function, tiles), &shape, false)));
+                return Ok(Held::Tile(self.out.define(TileOp::Map(*function, tiles), &shape, inst.ty.format)));
             }
             Op::Reduce(reduction, axis) => {
                 let tile = self.tile_of(row, operands[0], places[0])?;
-                return Ok(Held::Tile(self.out.define(TileOp::Reduce(*reduction, *axis, tile), &shape, false)));
+                return Ok(Held::Tile(self.out.define(TileOp::Reduce(*reduction, *axis, tile), &shape, Format::F32)));
             }
             Op::View(view) => {
                 if let splat @ Held::Splat(_) = self.get(row, operands[0], places[0])? {
@@ -125,7 +127,7 @@ impl Lowering<'_> {
                 source.view(&view).unwrap_or_else(|| self.dense_copy(&source).view(&view).expect("it is dense"))
             }
             Op::Concat(_) => {
-                let joined = self.out.window(wide(inst.ty.format), &shape);
+                let joined = self.out.window(inst.ty.format.widened(), &shape);
                 self.store(row, value, place, &joined)?;
                 joined
             }
@@ -141,13 +143,21 @@ impl Lowering<'_> {
                 self.take(values, indices)?
             }
             Op::Gather => {
-                let table = self.memory(operands[0])?.first;
-                let index = self.window_of(row, operands[1], places[1])?.address.read();
-                let entry = table.at(self.out.bind(index.min(table.shape[0] - 1)));
-                self.narrow(&entry, place)
+                let indices = self.window_of(row, operands[1], places[1])?;
+                self.gather(value, indices)?
             }
+            Op::Quantize(format) => {
+                let tile = self.tile_of(row, operands[0], places[0])?;
+                self.quantize(tile, *format)?
+            }
+            Op::Repeat(repeat) => {
+                let tile = self.tile_of(row, operands[0], places[0])?;
+                self.repeat(tile, repeat)?
+            }
+            Op::Recall(_) => self.recall(row, value, &shape)?,
             Op::Restrict(space) => {
-                let source = self.table(*space, Field::RowIn(Space::Tokens), row.absolute()).read();
+                let from = self.function[operands[0]].ty.rows().expect("it restricts rows").space;
+                let source = self.table(*space, Field::RowIn(from), row.absolute()).read();
                 let whole = self.memory(operands[0])?.row(self.out.bind(source));
                 self.narrow(&whole, place)
             }
@@ -158,7 +168,7 @@ impl Lowering<'_> {
                 self.narrow(&source.row(slot.clone() / choices).at(slot % choices), place)
             }
             Op::Collect => self.collect(row, value, &shape)?,
-            Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) => {
+            Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => {
                 self.anchored[&value].row(row.index.clone())
             }
             Op::Param(..) | Op::Sort(_) | Op::Write => unreachable!("these are only ever in memory"),
@@ -170,95 +180,42 @@ impl Lowering<'_> {
         Window { address: self.table(space, field, row.absolute()), shape: Vec::new(), strides: Vec::new() }
     }
 
-    fn dense_copy(&mut self, window: &Window) -> Window {
+    pub(super) fn dense_copy(&mut self, window: &Window) -> Window {
         let tile = self.out.load(window);
         self.out.spill(tile)
     }
 
-    fn top_k(&mut self, mut values: Window, k: usize, shape: &[usize]) -> Lowered<Window> {
-        if values.address.format != Format::F32 || !values.is_adjacent(shape.len() - 1) {
-            values = self.dense_copy(&values);
-        }
-        let indices = self.out.window(Format::I32, shape);
-        self.for_each_list(&[values, indices.clone()], &|this, [values, indices]| {
-            let len = values.shape[0];
-            this.out.push(Statement::TopK { values: values.address.clone(), len, k, output: indices.address.clone() });
+    fn quantize(&mut self, tile: Tile, format: Scaled) -> Lowered<Window> {
+        let numbers = self.out.spill(tile);
+        let len = numbers.shape[numbers.shape.len() - 1];
+        let bytes = self.out.window(Format::Scaled(format), &[format.row_bytes(len)]);
+        self.for_each_list(std::array::from_ref(&numbers), &|this, [list]| {
+            let packed = Packed::whole(format, bytes.address.clone(), len);
+            this.out.push(Statement::Pack { numbers: list.address.clone(), to: packed.clone() });
+            this.out.push(Statement::Unpack { from: packed, numbers: list.address.clone() });
             Ok(())
         })?;
-        Ok(indices)
+        Ok(numbers)
     }
 
-    fn take(&mut self, values: Window, indices: Window) -> Lowered<Window> {
-        let taken = self.out.window(wide(values.address.format), &indices.shape);
-        self.for_each_list(&[values, indices, taken.clone()], &|this, [values, indices, taken]| {
-            this.for_each(indices.shape[0], |this, i| {
-                let index = indices.at(i.clone()).address.read().min(values.shape[0] - 1);
-                this.out.copy(&taken.at(i), &values.at(index));
-                Ok(())
-            })
-        })?;
-        Ok(taken)
-    }
-
-    /// Loops over all axes but the last, on which the windows agree.
-    fn for_each_list<const N: usize>(
-        &mut self,
-        windows: &[Window; N],
-        body: &dyn Fn(&mut Self, &[Window; N]) -> Lowered<()>,
-    ) -> Lowered<()> {
-        match windows[0].shape[..] {
-            [len, _, ..] => {
-                self.for_each(len, |this, i| this.for_each_list(&windows.each_ref().map(|w| w.at(i.clone())), body))
-            }
-            _ => body(self, windows),
-        }
-    }
-
-    fn merge(&mut self, row: &Row, value: Value, shape: &[usize]) -> Lowered<Window> {
-        let (merged, place) = (self.out.window(Format::F32, shape), self.place(value));
-        let operands = &self.function[value].operands;
-        let mut from = |operand: Value| {
-            let space = self.function[operand].ty.rows().expect("merged values have rows").space;
-            let source = self.table(Space::Tokens, Field::RowIn(space), row.absolute()).read();
-            let copy = self.nested(|this| {
-                let whole = this.memory(operand)?.row(source.clone());
-                this.out.copy(&merged, &this.narrow(&whole, place));
-                Ok(())
-            });
-            copy.map(|copy| (source, copy))
-        };
-        let ((long_row, from_long), (_, from_short)) = (from(operands[0])?, from(operands[1])?);
-        self.out.push(Statement::IfLess { left: long_row, right: Index::ZERO, then: from_short, otherwise: from_long });
-        Ok(merged)
-    }
-
-    fn collect(&mut self, row: &Row, value: Value, shape: &[usize]) -> Lowered<Window> {
-        let inst = &self.function[value];
-        let collected = self.out.window(wide(inst.ty.format), shape);
-        let sorted: Strided = self.memory(inst.operands[0])?;
-        let place = self.place(value).axis().map_or(Place::Row, |axis| Place::Tile(axis - 1));
-        self.for_each(shape[0], |this, choice| {
-            let source = this.permutation(inst.operands[1], row.absolute() * shape[0] + choice.clone(), 1)?;
-            this.out.copy(&collected.at(choice), &this.narrow(&sorted.row(source), place));
+    fn repeat(&mut self, start: Tile, Repeat { times, body }: &'k Repeat) -> Lowered<Window> {
+        let state = self.out.spill(start);
+        let outer = (replace(&mut self.function, body), replace(&mut self.places, vec![Place::Row; body.insts().len()]));
+        self.for_each(*times, |this, _| {
+            let mut turn = Row::new(Index::ZERO);
+            turn.held.insert(body.params()[0], Held::Window(state.clone()));
+            // The state is read until the last number of the next is known.
+            let next = this.tile_of(&mut turn, body.results[0], Place::Row)?;
+            let next = this.out.spill(next);
+            this.out.copy(&state, &next);
             Ok(())
         })?;
-        Ok(collected)
-    }
-
-    /// Entry `index` of a sort's permutation (`column` 0) or of its inverse (1).
-    fn permutation(&mut self, groups: Value, index: Index, column: usize) -> Lowered<Index> {
-        let sort = self.memory(groups)?.first;
-        let entry = sort.shifted(index * 2 + (sort.shape[1] + 1 + column)).address.read();
-        Ok(self.out.bind(entry))
+        (self.function, self.places) = outer;
+        Ok(state)
     }
 }
 
 /// `view`, for a tile's part whose result has `shape`.
 pub(super) fn local_view(view: &View, shape: &[usize]) -> View {
     if let View::Reshape(_) = view { View::Reshape(shape.to_vec()) } else { view.clone() }
-}
-
-/// The format that numbers of `format` are computed in.
-fn wide(format: Format) -> Format {
-    if format.is_real() { Format::F32 } else { Format::I32 }
 }

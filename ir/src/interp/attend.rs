@@ -26,7 +26,7 @@ pub(super) fn attend(options: &Attend, operands: &[Typed], step: &Step) -> Vec<f
             for group in 0..groups {
                 for part in 0..parts {
                     for (head, history) in histories.iter().enumerate().skip(group * per_group).take(per_group) {
-                        let query = queries.run(query_ty, row * heads + head, width(query_ty));
+                        let query = queries.run(row * heads + head, width(query_ty));
                         let positions = (0..=token.position).filter(|position| position / span % parts == part);
                         let seen: Vec<&Entry> = positions.map(|position| &history[position]).collect();
                         result.extend(weighted_mean(options, &query, &seen));
@@ -44,7 +44,7 @@ fn entries(options: &Attend, operands: &[Typed], sequence: usize, len: usize, he
         let width = width(operand.0);
         cache(operand).get(sequence, position)[group * width..][..width].to_vec()
     };
-    let up: Vec<_> = operands[3..].iter().map(|(ty, data)| data.run(ty, head, ty.shape[1] * ty.shape[2])).collect();
+    let up: Vec<_> = operands[3..].iter().map(|(ty, data)| data.run(head, ty.shape[1] * ty.shape[2])).collect();
     let entry = |position| {
         let (key, value) = (stored(operands[1], position), stored(operands[2], position));
         let [key_up, value_up] = &up[..] else { return Entry { key, value: value[..options.value_width].to_vec() } };

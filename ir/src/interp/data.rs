@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use crate::{Class, Global, Rows, Source, Space, Type};
+use crate::{Class, Format, Global, Rows, Source, Space, Type};
 
 /// The numbers of a value. Its [`Type`] says how to read them.
 #[derive(Clone, Debug)]
@@ -13,39 +13,76 @@ pub enum Data<'w> {
     /// Row after row, each in row-major order.
     Dense(Rc<[f64]>),
     /// A weight as it lies in a checkpoint, or each matrix of a stack. Decoded only as it is read.
-    Stored(Vec<&'w [u8]>),
+    Stored(Vec<Stored<'w>>),
     Cache(Cached),
     Groups(Rc<Sorted>),
+}
+
+/// One tensor of a checkpoint.
+#[derive(Clone, Copy, Debug)]
+pub struct Stored<'w> {
+    format: Format,
+    elements: usize,
+    row_len: usize,
+    bytes: &'w [u8],
+    scales: &'w [u8],
+}
+
+impl Stored<'_> {
+    fn decode(&self, start: usize, len: usize) -> Vec<f64> {
+        let Format::Scaled(scaled) = self.format else {
+            return self.format.decode(&self.bytes[start * self.format.bytes()..][..len * self.format.bytes()]);
+        };
+        let row = |row: usize| {
+            let scales = &self.scales[row / scaled.rows * scaled.scale_bytes(1, self.row_len)..];
+            scaled.decode(&self.bytes[row * scaled.code_bytes(self.row_len)..], scales, self.row_len)
+        };
+        if len == self.row_len && start.is_multiple_of(len) {
+            return row(start / len);
+        }
+        let rows = start / self.row_len..(start + len).div_ceil(self.row_len);
+        rows.flat_map(row).skip(start % self.row_len).take(len).collect()
+    }
 }
 
 impl<'w> Data<'w> {
     /// A global before the first step. `weights` gives the bytes of each tensor that it names.
     pub fn of_global(global: &Global, weights: impl Fn(&str) -> &'w [u8]) -> Self {
+        let stored = |name: &str, scales: Option<&str>, shape: &[usize]| Stored {
+            format: global.ty.format,
+            elements: shape.iter().product(),
+            row_len: shape.last().copied().unwrap_or(1),
+            bytes: weights(name),
+            scales: scales.map_or(&[], &weights),
+        };
         match &global.source {
-            Source::Weight(name) => Self::Stored(vec![weights(name)]),
-            Source::Stack(names) => Self::Stored(names.iter().map(|name| weights(name)).collect()),
+            Source::Weight(_) | Source::Stack(_) => {
+                let (all, shape) = global.weights();
+                Self::Stored(all.iter().map(|named| stored(&named.name, named.scales.as_deref(), shape)).collect())
+            }
+            Source::Supplied(name) => Self::Stored(vec![stored(name, None, &global.ty.shape)]),
             Source::Constant(values) => Self::Dense(values.iter().map(|value| value.get().into()).collect()),
+            Source::Integers(values) => Self::Dense(values.iter().map(|value| f64::from_bits(value.cast_unsigned())).collect()),
             Source::Cache => Self::Cache(Cached::default()),
         }
     }
 
     /// All the numbers of a plain tensor.
-    pub fn numbers(&self, ty: &Type) -> Cow<'_, [f64]> {
+    pub fn numbers(&self) -> Cow<'_, [f64]> {
         match self {
             Self::Dense(numbers) => Cow::Borrowed(numbers),
-            Self::Stored(parts) => parts.iter().flat_map(|bytes| ty.format.decode(bytes)).collect(),
+            Self::Stored(parts) => parts.iter().flat_map(|part| part.decode(0, part.elements)).collect(),
             Self::Cache(_) | Self::Groups(_) => unreachable!("shape rules allow only plain tensors here"),
         }
     }
 
     /// The `index`th run of `len` numbers.
-    pub(super) fn run(&self, ty: &Type, index: usize, len: usize) -> Cow<'_, [f64]> {
+    pub(super) fn run(&self, index: usize, len: usize) -> Cow<'_, [f64]> {
         match self {
             Self::Dense(numbers) => Cow::Borrowed(&numbers[index * len..][..len]),
             Self::Stored(parts) => {
-                let bytes = len * ty.format.bytes();
-                let per_part = parts[0].len() / bytes;
-                ty.format.decode(&parts[index / per_part][index % per_part * bytes..][..bytes]).into()
+                let per_part = parts[0].elements / len;
+                parts[index / per_part].decode(index % per_part * len, len).into()
             }
             Self::Cache(_) | Self::Groups(_) => unreachable!("shape rules allow only plain tensors here"),
         }
@@ -53,7 +90,7 @@ impl<'w> Data<'w> {
 
     /// The numbers of one row. A fixed value is the same for every row.
     pub(super) fn row(&self, ty: &Type, row: usize) -> Cow<'_, [f64]> {
-        self.run(ty, if ty.class == Class::Fixed { 0 } else { row }, ty.elements())
+        self.run(if ty.class == Class::Fixed { 0 } else { row }, ty.elements())
     }
 }
 
@@ -122,6 +159,8 @@ impl Step {
         for Segment { sequence, start, tokens, wanted } in &self.segments {
             let skipped = match space {
                 Space::Wanted => tokens.len() - wanted,
+                // The interpreter is never told that a later step wants less than everything.
+                Space::Reach(reach) => (tokens.len() - wanted).saturating_sub(reach),
                 Space::Long(least) if tokens.len() < least => tokens.len(),
                 Space::Short(limit) if tokens.len() >= limit => tokens.len(),
                 Space::Tokens | Space::Long(_) | Space::Short(_) => 0,

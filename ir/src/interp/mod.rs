@@ -5,8 +5,9 @@
 mod attend;
 mod data;
 mod ops;
+mod sparse;
 
-pub use data::{Cached, Data, Segment, Sorted, Step};
+pub use data::{Cached, Data, Segment, Sorted, Step, Stored};
 
 use crate::{Function, Operand, Program};
 
@@ -44,7 +45,6 @@ impl<'w> Interpreter<'w> {
             let arguments: Vec<_> = call.operands.iter().map(|&operand| fetch(&results, operand)).collect();
             results.push(evaluate(&self.program.blocks[call.block.0], &arguments, step));
         }
-        let ty = self.program.type_of(self.program.output).expect("a verified program");
-        fetch(&results, self.program.output).numbers(ty).into_owned()
+        fetch(&results, self.program.output).numbers().into_owned()
     }
 }

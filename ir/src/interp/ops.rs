@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use super::{Cached, Data, Sorted, Step, attend::attend};
-use crate::{Class, Inst, Map, Op, Space, Type, View};
+use super::{Cached, Data, Sorted, Step, attend::attend, evaluate, sparse};
+use crate::{Class, Format, Inst, Keep, Map, Op, Space, Type, View};
 
 /// An operand, with the type that says how to read it.
 pub(super) type Typed<'a, 'w> = (&'a Type, &'a Data<'w>);
@@ -21,7 +21,16 @@ pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Da
         Op::Scalar(value) => vec![value.get().into()],
         Op::Map(function) => each_row(&|r| {
             let rows: Vec<_> = (0..operands.len()).map(|operand| row(operand, r)).collect();
-            (0..ty.elements()).map(|i| map(*function, |operand| rows[operand][i])).collect()
+            let element = |i: usize| match ty.format {
+                Format::I64 => integer_map(*function, [0, 1].map(|operand| integer(operands[operand].0, rows[operand][i]))),
+                _ => map(*function, |operand| rows[operand][i]),
+            };
+            (0..ty.elements()).map(element).collect()
+        }),
+        Op::Quantize(scaled) => each_row(&|r| row(0, r).chunks(width(ty)).flat_map(|x| scaled.round(x)).collect()),
+        Op::Repeat(repeat) => each_row(&|r| {
+            let turn = |state, _| evaluate(&repeat.body, &[state], step).remove(0);
+            (0..repeat.times).fold(Data::Dense(row(0, r).into()), turn).numbers().into_owned()
         }),
         Op::Reduce(reduction, axis) => each_row(&|r| {
             let (x, shape) = (row(0, r), &operands[0].0.shape);
@@ -31,6 +40,7 @@ pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Da
                 (0..shape[*axis]).fold(reduction.identity().into(), combine)
             })
         }),
+        Op::View(View::Reshape(_)) => return operands[0].1.clone(),
         Op::View(view) => each_row(&|r| apply_view(view, &row(0, r), &operands[0].0.shape, &ty.shape)),
         Op::Concat(axis) => each_row(&|r| {
             let outer: usize = ty.shape[..*axis].iter().product();
@@ -45,21 +55,20 @@ pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Da
         }),
         Op::Gather => each_row(&|r| {
             let (table_ty, table) = operands[0];
-            table.run(table_ty, clamp(row(1, r)[0], table_ty.shape[0]), ty.elements()).into_owned()
+            let (entries, len) = (table_ty.shape[0], table_ty.elements() / table_ty.shape[0]);
+            let entry = |&index: &f64| table.run(clamp(integer(operands[1].0, index) as f64, entries), len).into_owned();
+            row(1, r).iter().flat_map(entry).collect()
         }),
         Op::Contract => {
             let heads = ty.elements() / width(ty);
             contract(operands[0], operands[1], |vector| vector % heads)
         }
         Op::ContractChosen => {
-            let choices = operands[2].1.numbers(operands[2].0);
+            let choices = operands[2].1.numbers();
             contract(operands[0], operands[1], |vector| clamp(choices[vector], operands[1].0.shape[0]))
         }
-        Op::Sort(count) => return Data::Groups(Rc::new(sort(&operands[0].1.numbers(operands[0].0), *count))),
-        Op::Dispatch => {
-            let (x_ty, x) = operands[0];
-            each_row(&|r| x.run(x_ty, groups(operands[1]).slots[r], ty.elements()).into_owned())
-        }
+        Op::Sort(count) => return Data::Groups(Rc::new(sort(&operands[0].1.numbers(), *count))),
+        Op::Dispatch => each_row(&|r| operands[0].1.run(groups(operands[1]).slots[r], ty.elements()).into_owned()),
         Op::ContractGroups => {
             let starts = &groups(operands[2]).starts;
             contract(operands[0], operands[1], |vector| starts.partition_point(|&start| start <= vector) - 1)
@@ -71,13 +80,20 @@ pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Da
         }
         Op::Restrict(_) | Op::Merge => copy_rows(ty, operands, step),
         Op::Write => {
-            for (r, token) in step.rows(Space::Tokens).iter().enumerate() {
-                let rounded = row(1, r).iter().map(|&number| ty.format.round(number)).collect();
-                cache(operands[0]).set(token.sequence, token.position, rounded);
+            let rows = step.rows(space(operands[1].0));
+            for (r, token) in rows.iter().enumerate().filter(|(_, token)| keep(ty).stores(token.position)) {
+                let rounded = match ty.format {
+                    Format::Scaled(scaled) => scaled.round(&row(1, r)),
+                    plain => row(1, r).iter().map(|&number| plain.round(number)).collect(),
+                };
+                cache(operands[0]).set(token.sequence, token.position, rounded.into());
             }
             return operands[0].1.clone();
         }
+        Op::Recall(space) => step.rows(*space).iter().flat_map(|token| sparse::recall(operands[0], token, ty)).collect(),
         Op::Attend(options) => attend(options, operands, step),
+        Op::AttendSets(options) => sparse::attend(options, operands, step),
+        Op::Select(options) => sparse::select(options, operands, step),
     };
     Data::Dense(numbers.into_iter().map(|number| ty.format.round(number)).collect())
 }
@@ -103,7 +119,24 @@ fn map(function: Map, operand: impl Fn(usize) -> f64) -> f64 {
         Map::Min => x.min(operand(1)),
         Map::AtLeast => f64::from(x >= operand(1)),
         Map::Where => operand(if x == 0.0 { 2 } else { 1 }),
+        Map::Xor | Map::Rem => unreachable!("shape rules require integers here"),
     }
+}
+
+fn integer_map(function: Map, [x, y]: [i64; 2]) -> f64 {
+    let result = match function {
+        Map::Add => x.wrapping_add(y),
+        Map::Sub => x.wrapping_sub(y),
+        Map::Mul => x.wrapping_mul(y),
+        Map::Xor => x ^ y,
+        Map::Rem => x % y,
+        _ => unreachable!("shape rules require real numbers here"),
+    };
+    f64::from_bits(result.cast_unsigned())
+}
+
+fn integer(ty: &Type, number: f64) -> i64 {
+    if ty.format == Format::I64 { number.to_bits().cast_signed() } else { number as i64 }
 }
 
 fn apply_view(view: &View, x: &[f64], from: &[usize], to: &[usize]) -> Vec<f64> {
@@ -119,7 +152,7 @@ fn apply_view(view: &View, x: &[f64], from: &[usize], to: &[usize]) -> Vec<f64> 
     })
 }
 
-fn top_k(x: &[f64], k: usize) -> Vec<f64> {
+pub(super) fn top_k(x: &[f64], k: usize) -> Vec<f64> {
     let key = |index: usize| if x[index].is_nan() { f64::NEG_INFINITY } else { x[index] };
     let mut order: Vec<usize> = (0..x.len()).collect();
     order.sort_by(|&a, &b| key(b).partial_cmp(&key(a)).expect("keys are not NaN"));
@@ -128,7 +161,7 @@ fn top_k(x: &[f64], k: usize) -> Vec<f64> {
 
 /// Multiplies each vector of `x` by the matrix of `w` that `matrix_of` gives for its number.
 fn contract((x_ty, x): Typed, (w_ty, w): Typed, matrix_of: impl Fn(usize) -> usize) -> Vec<f64> {
-    let (x, depth) = (x.numbers(x_ty), width(x_ty));
+    let (x, depth) = (x.numbers(), width(x_ty));
     let columns = w_ty.shape[w_ty.shape.len() - 2];
     let mut users = vec![Vec::new(); w_ty.elements() / (columns * depth)];
     for vector in 0..x.len() / depth {
@@ -138,7 +171,7 @@ fn contract((x_ty, x): Typed, (w_ty, w): Typed, matrix_of: impl Fn(usize) -> usi
     let mut result = vec![0.0; x.len() / depth * columns];
     for (matrix, vectors) in users.iter().enumerate().filter(|(_, vectors)| !vectors.is_empty()) {
         for column in 0..columns {
-            let weights = w.run(w_ty, matrix * columns + column, depth);
+            let weights = w.run(matrix * columns + column, depth);
             for &vector in vectors {
                 result[vector * columns + column] = dot(&x[vector * depth..][..depth], &weights);
             }
@@ -189,7 +222,7 @@ fn offset(shape: &[usize], index: &[usize]) -> usize {
     shape.iter().zip(index).fold(0, |flat, (len, i)| flat * len + i)
 }
 
-fn clamp(index: f64, len: usize) -> usize {
+pub(super) fn clamp(index: f64, len: usize) -> usize {
     if (0.0..len as f64).contains(&index) { index as usize } else { len - 1 }
 }
 
@@ -200,6 +233,10 @@ pub(super) fn width(ty: &Type) -> usize {
 pub(super) fn space(ty: &Type) -> Space {
     let Class::Rows(rows) = ty.class else { unreachable!("shape rules require rows here") };
     rows.space
+}
+
+pub(super) fn keep(ty: &Type) -> Keep {
+    ty.keep().expect("shape rules require a cache here")
 }
 
 pub(super) fn cache<'a>((_, data): Typed<'a, '_>) -> &'a Cached {

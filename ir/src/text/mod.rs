@@ -16,21 +16,28 @@
 //!
 //! An operation's name is followed by its attributes, then its operands. The type after the colon may be left out,
 //! except for a parameter. `@N` is the Nth function, and `C.I` is result I of call C. A semicolon starts a comment.
+//!
+//! A packed format names its codes, its scales and its block: `e2m1_e8m0_1x32`.
 
 mod parse;
 mod print;
+mod tokens;
 
-pub use parse::ParseError;
+pub use tokens::ParseError;
 
-use crate::{Format, Map, Op, Reduction};
+use crate::{Code, Format, Map, Op, Reduction, Scale};
 
-const FORMATS: [(&str, Format); 4] =
-    [("f32", Format::F32), ("f16", Format::F16), ("bf16", Format::Bf16), ("i32", Format::I32)];
+const FORMATS: [(&str, Format); 5] =
+    [("f32", Format::F32), ("f16", Format::F16), ("bf16", Format::Bf16), ("i32", Format::I32), ("i64", Format::I64)];
+
+const CODES: [(&str, Code); 2] = [("e4m3", Code::E4M3), ("e2m1", Code::E2M1)];
+
+const SCALES: [(&str, Scale); 3] = [("e8m0", Scale::E8M0), ("e4m3", Scale::E4M3), ("f32", Scale::F32)];
 
 const REDUCTIONS: [(&str, Reduction); 3] = [("sum", Reduction::Sum), ("max", Reduction::Max), ("min", Reduction::Min)];
 
 /// The operations that have no attributes.
-const PLAIN_OPS: [(&str, Op); 25] = [
+const PLAIN_OPS: [(&str, Op); 27] = [
     ("neg", Op::Map(Map::Neg)),
     ("abs", Op::Map(Map::Abs)),
     ("sqrt", Op::Map(Map::Sqrt)),
@@ -47,6 +54,8 @@ const PLAIN_OPS: [(&str, Op); 25] = [
     ("min", Op::Map(Map::Min)),
     ("at_least", Op::Map(Map::AtLeast)),
     ("where", Op::Map(Map::Where)),
+    ("xor", Op::Map(Map::Xor)),
+    ("rem", Op::Map(Map::Rem)),
     ("take", Op::Take),
     ("gather", Op::Gather),
     ("contract", Op::Contract),

@@ -2,27 +2,18 @@
 
 use std::str::FromStr;
 
-use super::{FORMATS, PLAIN_OPS, REDUCTIONS};
+use super::tokens::{ParseError, Parsed, Parser, lookup};
+use super::{CODES, FORMATS, PLAIN_OPS, REDUCTIONS, SCALES};
 use crate::{
-    Attend, BlockId, Call, Class, Function, Global, GlobalId, Map, Op, Operand, Program, Real, Rows, Source, Space,
-    Split, Type, Value, View,
+    Attend, BlockId, Cache, Call, Class, Format, Function, Global, GlobalId, Keep, Map, Named, Op, Operand, Pool, Program,
+    Repeat, Rows, Scaled, Select, Sets, Source, Space, Split, Type, Value, View,
 };
-
-/// Text that is not valid IR.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("line {line}: {problem}")]
-pub struct ParseError {
-    line: usize,
-    problem: String,
-}
-
-type Parsed<T> = Result<T, ParseError>;
 
 impl FromStr for Program {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Parsed<Self> {
-        Parser { text, rest: text }.whole(Parser::program)
+        Parser::whole(text, Parser::program)
     }
 }
 
@@ -30,21 +21,11 @@ impl FromStr for Function {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Parsed<Self> {
-        Parser { text, rest: text }.whole(Parser::function)
+        Parser::whole(text, Parser::function)
     }
 }
 
-struct Parser<'a> {
-    text: &'a str,
-    rest: &'a str,
-}
-
-impl<'a> Parser<'a> {
-    fn whole<T>(mut self, item: fn(&mut Self) -> Parsed<T>) -> Parsed<T> {
-        let item = item(&mut self)?;
-        if self.peek().is_empty() { Ok(item) } else { Err(self.expected("the end")) }
-    }
-
+impl Parser<'_> {
     fn program(&mut self) -> Parsed<Program> {
         let (mut globals, mut blocks, mut calls) = (Vec::new(), Vec::new(), Vec::new());
         while self.eat("$") {
@@ -62,16 +43,22 @@ impl<'a> Parser<'a> {
             calls.push(Call { block, operands: if none { Vec::new() } else { self.separated(Self::operand)? } });
         }
         self.expect("output")?;
-        let program = Program { globals, blocks, calls, output: self.operand()? };
+        let output = self.operand()?;
+        let layers = if self.eat("layers") { self.separated(Self::operand)? } else { Vec::new() };
+        let program = Program { globals, blocks, calls, output, layers };
         program.verify().map_err(|error| self.error(error))?;
         Ok(program)
     }
 
     fn global(&mut self) -> Parsed<Global> {
         let source = if self.eat("weight") {
-            Source::Weight(self.string()?)
+            Source::Weight(self.weight()?)
         } else if self.eat("stack") {
-            Source::Stack(self.bracketed(Self::string)?)
+            Source::Stack(self.bracketed(Self::weight)?)
+        } else if self.eat("supplied") {
+            Source::Supplied(self.string()?)
+        } else if self.eat("integers") {
+            Source::Integers(self.bracketed(|parser| parser.token("an integer", |token| token.parse().ok()))?)
         } else if self.eat("constant") {
             Source::Constant(self.bracketed(Self::real)?)
         } else {
@@ -81,6 +68,10 @@ impl<'a> Parser<'a> {
         self.expect(":")?;
         let ty = Op::Param(0, self.ty()?).infer(&[]).map_err(|error| self.error(error))?;
         Ok(Global { source, ty })
+    }
+
+    fn weight(&mut self) -> Parsed<Named> {
+        Ok(Named { name: self.string()?, scales: if self.eat("*") { Some(self.string()?) } else { None } })
     }
 
     fn operand(&mut self) -> Parsed<Operand> {
@@ -151,8 +142,26 @@ impl<'a> Parser<'a> {
                     None
                 },
             }),
+            "quantize" => Op::Quantize(self.token("a packed format", scaled)?),
+            "repeat" => Op::Repeat(self.repeat()?),
+            "recall" => Op::Recall(self.space()?),
+            "attend_sets" => Op::AttendSets(Sets { scale: self.real()?, value_width: self.number()? }),
+            "select" => Op::Select(Select { k: self.number()?, within: self.pool("within")?, picks: self.pool("picks")? }),
             _ => lookup(&PLAIN_OPS, name).ok_or_else(|| self.error(format!("unknown operation `{name}`")))?,
         })
+    }
+
+    fn repeat(&mut self) -> Parsed<Repeat> {
+        if std::mem::replace(&mut self.is_in_loop, true) {
+            return Err(self.error("loops do not nest"));
+        }
+        let repeat = Repeat { times: self.number()?, body: self.function()?.into() };
+        self.is_in_loop = false;
+        Ok(repeat)
+    }
+
+    fn pool(&mut self, word: &str) -> Parsed<Option<Pool>> {
+        Ok(if self.eat(word) { Some(Pool { older: self.number()?, size: self.number()? }) } else { None })
     }
 
     fn values(&mut self, function: &Function) -> Parsed<Vec<Value>> {
@@ -168,13 +177,13 @@ impl<'a> Parser<'a> {
     }
 
     fn ty(&mut self) -> Parsed<Type> {
-        let format = self.named("a format", &FORMATS)?;
+        let format = self.token("a format", |token| lookup(&FORMATS, token).or(scaled(token).map(Format::Scaled)))?;
         let class = if self.eat("fixed") {
             Class::Fixed
         } else if self.eat("stack") {
             Class::Stack
         } else if self.eat("cache") {
-            Class::Cache
+            Class::Cache(self.cache()?)
         } else if self.eat("groups") {
             Class::Groups(self.space()?)
         } else {
@@ -183,118 +192,40 @@ impl<'a> Parser<'a> {
         Ok(Type { class, format, shape: self.bracketed(Self::number)? })
     }
 
+    fn cache(&mut self) -> Parsed<Cache> {
+        let keep = if self.eat("every") {
+            Keep::Every(self.count()?)
+        } else if self.eat("last") {
+            Keep::Last(self.count()?)
+        } else {
+            Keep::ALL
+        };
+        Ok(Cache { keep, written: if self.eat("of") { self.space()? } else { Space::Tokens } })
+    }
+
     fn space(&mut self) -> Parsed<Space> {
         let sized: fn(usize) -> Space = match self.next() {
             "tokens" => return Ok(Space::Tokens),
             "wanted" => return Ok(Space::Wanted),
             "long" => Space::Long,
             "short" => Space::Short,
+            "reach" => Space::Reach,
             other => return Err(self.error(format!("unknown row space `{other}`"))),
         };
+        self.count().map(sized)
+    }
+
+    fn count(&mut self) -> Parsed<usize> {
         self.expect("(")?;
-        let space = sized(self.number()?);
+        let count = self.number()?;
         self.expect(")")?;
-        Ok(space)
-    }
-
-    /// `N =`, where definitions are numbered in order.
-    fn label(&mut self, index: usize) -> Parsed<()> {
-        self.expect(&index.to_string())?;
-        self.expect("=")
-    }
-
-    fn bracketed<T>(&mut self, item: fn(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
-        self.expect("[")?;
-        let items = if self.peek() == "]" { Vec::new() } else { self.separated(item)? };
-        self.expect("]")?;
-        Ok(items)
-    }
-
-    fn separated<T>(&mut self, item: impl Fn(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
-        let mut items = vec![item(self)?];
-        while self.eat(",") {
-            items.push(item(self)?);
-        }
-        Ok(items)
-    }
-
-    fn string(&mut self) -> Parsed<String> {
-        self.expect("\"")?;
-        let (mut string, mut characters) = (String::new(), self.rest.chars());
-        loop {
-            match characters.next() {
-                Some('"') => break,
-                Some('\\') => string.extend(characters.next()),
-                Some(character) => string.push(character),
-                None => return Err(self.error("the string does not end")),
-            }
-        }
-        self.rest = characters.as_str();
-        Ok(string)
-    }
-
-    fn number(&mut self) -> Parsed<usize> {
-        // Sizes stay far enough below the word size that shape rules can add them.
-        self.token("a number", |token| token.parse().ok().filter(|&number| number < 1 << 48))
-    }
-
-    fn real(&mut self) -> Parsed<Real> {
-        self.token("a real number", |token| token.parse().ok().map(Real::new))
-    }
-
-    fn named<T: Clone>(&mut self, what: &str, table: &[(&str, T)]) -> Parsed<T> {
-        self.token(what, |token| lookup(table, token))
-    }
-
-    fn token<T>(&mut self, what: &str, read: impl FnOnce(&str) -> Option<T>) -> Parsed<T> {
-        let item = read(self.peek()).ok_or_else(|| self.expected(what))?;
-        self.next();
-        Ok(item)
-    }
-
-    fn expect(&mut self, token: &str) -> Parsed<()> {
-        if self.eat(token) { Ok(()) } else { Err(self.expected(&format!("`{token}`"))) }
-    }
-
-    fn eat(&mut self, token: &str) -> bool {
-        let found = self.peek() == token;
-        if found {
-            self.next();
-        }
-        found
-    }
-
-    fn peek(&self) -> &'a str {
-        split_token(self.rest).0
-    }
-
-    fn next(&mut self) -> &'a str {
-        let token;
-        (token, self.rest) = split_token(self.rest);
-        token
-    }
-
-    fn expected(&self, what: &str) -> ParseError {
-        let (found, rest) = split_token(self.rest);
-        Self { rest, ..*self }.error(format!("expected {what}, found `{found}`"))
-    }
-
-    fn error(&self, problem: impl ToString) -> ParseError {
-        let read = &self.text[..self.text.len() - self.rest.len()];
-        ParseError { line: 1 + read.matches('\n').count(), problem: problem.to_string() }
+        Ok(count)
     }
 }
 
-fn lookup<T: Clone>(table: &[(&str, T)], name: &str) -> Option<T> {
-    table.iter().find(|(known, _)| *known == name).map(|(_, item)| item.clone())
-}
-
-/// The next word or punctuation mark, which is empty at the end, and what follows it.
-fn split_token(mut text: &str) -> (&str, &str) {
-    text = text.trim_start();
-    while text.starts_with(';') {
-        text = text.split_once('\n').map_or("", |(_, rest)| rest).trim_start();
-    }
-    let word = text.find(|c: char| !c.is_alphanumeric() && !"_.-".contains(c)).unwrap_or(text.len());
-    text.split_at(if word > 0 { word } else { text.chars().next().map_or(0, char::len_utf8) })
+fn scaled(token: &str) -> Option<Scaled> {
+    let &[code, scale, block] = &token.split('_').collect::<Vec<_>>()[..] else { return None };
+    let (rows, columns) = block.split_once('x')?;
+    let (code, scale) = (lookup(&CODES, code)?, lookup(&SCALES, scale)?);
+    Some(Scaled { code, scale, rows: rows.parse().ok()?, columns: columns.parse().ok()? })
 }

@@ -2,10 +2,15 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{FORMATS, PLAIN_OPS, REDUCTIONS, name_in};
+use super::{CODES, FORMATS, PLAIN_OPS, REDUCTIONS, SCALES, name_in};
 use crate::{
-    Attend, Class, Format, Function, Inst, Map, Op, Operand, Program, Real, Reduction, Rows, Source, Space, Type, View,
+    Attend, Cache, Class, Format, Function, Inst, Keep, Map, Named, Op, Operand, Pool, Program, Real, Reduction, Repeat,
+    Rows, Scaled, Select, Sets, Source, Space, Type, View,
 };
+
+fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\""))
+}
 
 fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
@@ -13,11 +18,12 @@ fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
 
 impl Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let quoted = |name: &String| format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\""));
         for (index, global) in self.globals.iter().enumerate() {
             let source = match &global.source {
-                Source::Weight(name) => format!("weight {}", quoted(name)),
-                Source::Stack(names) => format!("stack [{}]", list(names.iter().map(quoted))),
+                Source::Weight(named) => format!("weight {named}"),
+                Source::Stack(names) => format!("stack [{}]", list(names)),
+                Source::Supplied(name) => format!("supplied {}", quoted(name)),
+                Source::Integers(values) => format!("integers [{}]", list(values)),
                 Source::Constant(values) => format!("constant [{}]", list(values)),
                 Source::Cache => "cache".to_owned(),
             };
@@ -31,7 +37,15 @@ impl Display for Program {
             let name = self.blocks.get(call.block.0).map_or("", |block| &block.name);
             writeln!(f, "call {index} = {} {}  ; {name}", call.block, list(&call.operands))?;
         }
-        writeln!(f, "output {}", self.output)
+        writeln!(f, "output {}", self.output)?;
+        if self.layers.is_empty() { Ok(()) } else { writeln!(f, "layers {}", list(&self.layers)) }
+    }
+}
+
+impl Display for Named {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(&quoted(&self.name))?;
+        self.scales.as_ref().map_or(Ok(()), |scales| write!(f, " * {}", quoted(scales)))
     }
 }
 
@@ -82,6 +96,18 @@ impl Display for Op {
                 write!(f, "attend {scale} {value_width}")?;
                 split.map_or(Ok(()), |split| write!(f, " split {} {}", split.parts, split.span))
             }
+            Self::Quantize(scaled) => write!(f, "quantize {scaled}"),
+            Self::Repeat(Repeat { times, body }) => {
+                write!(f, "repeat {times} {}", body.to_string().trim_end().replace('\n', "\n    "))
+            }
+            Self::Recall(space) => write!(f, "recall {space}"),
+            Self::AttendSets(Sets { scale, value_width }) => write!(f, "attend_sets {scale} {value_width}"),
+            Self::Select(Select { k, within, picks }) => {
+                write!(f, "select {k}")?;
+                [("within", within), ("picks", picks)].into_iter().try_for_each(|(word, pool)| {
+                    pool.map_or(Ok(()), |Pool { older, size }| write!(f, " {word} {older} {size}"))
+                })
+            }
             Self::Map(_) | Self::Take | Self::Gather | Self::Contract | Self::ContractChosen => self.plain(f),
             Self::Dispatch | Self::ContractGroups | Self::Collect | Self::Merge | Self::Write => self.plain(f),
         }
@@ -100,10 +126,21 @@ impl Display for Type {
             Class::Fixed => "fixed".to_owned(),
             Class::Rows(rows) => rows.to_string(),
             Class::Stack => "stack".to_owned(),
-            Class::Cache => "cache".to_owned(),
+            Class::Cache(cache) => cache.to_string(),
             Class::Groups(space) => format!("groups {space}"),
         };
         write!(f, "{} {class}[{}]", self.format, list(&self.shape))
+    }
+}
+
+impl Display for Cache {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self.keep {
+            Keep::ALL => f.write_str("cache")?,
+            Keep::Every(run) => write!(f, "cache every({run})")?,
+            Keep::Last(window) => write!(f, "cache last({window})")?,
+        }
+        if self.written == Space::Tokens { Ok(()) } else { write!(f, " of {}", self.written) }
     }
 }
 
@@ -121,13 +158,23 @@ impl Display for Space {
             Self::Wanted => f.write_str("wanted"),
             Self::Long(count) => write!(f, "long({count})"),
             Self::Short(count) => write!(f, "short({count})"),
+            Self::Reach(count) => write!(f, "reach({count})"),
         }
     }
 }
 
 impl Display for Format {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.write_str(name_in(&FORMATS, self))
+        match self {
+            Self::Scaled(scaled) => scaled.fmt(f),
+            plain => f.write_str(name_in(&FORMATS, plain)),
+        }
+    }
+}
+
+impl Display for Scaled {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}_{}_{}x{}", name_in(&CODES, &self.code), name_in(&SCALES, &self.scale), self.rows, self.columns)
     }
 }
 

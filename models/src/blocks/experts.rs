@@ -2,7 +2,7 @@
 
 use dsc_ir::{Map, Reduction, Tensor};
 
-use super::{Scope, silu};
+use super::{Scope, Swiglu};
 use crate::config::ExpertGroups;
 
 /// The experts that a token goes to, and how much each counts. Both are `[chosen]`.
@@ -12,13 +12,13 @@ pub struct Routing<'b> {
     pub weights: Tensor<'b>,
 }
 
-/// `Σ weight · down(silu(gate x) ⊙ up x)` over the chosen ones among the `count` experts of `scope`.
+/// `Σ weight · expert(x)` over the chosen ones among the `count` experts of `scope`.
 pub fn routed_experts<'b>(
     scope: &Scope<'_, 'b>,
     x: Tensor<'b>,
     routing: Routing<'b>,
     count: usize,
-    width: usize,
+    expert: Swiglu,
 ) -> Tensor<'b> {
     let project = |name: &str, x: Tensor<'b>, out| {
         let stack = scope.stack(count, name, [out, x.width()]);
@@ -26,7 +26,7 @@ pub fn routed_experts<'b>(
         let each = if x.last_axis() == 0 { x.broadcast(0, routing.experts.width()) } else { x };
         each.contract_chosen(stack, routing.experts) // [chosen, out]
     };
-    let y = project("down_proj", silu(project("gate_proj", x, width)) * project("up_proj", x, width), x.width());
+    let y = expert.apply(x, project);
     (y * routing.weights.spread(x.width())).reduce(Reduction::Sum, 0)
 }
 

@@ -1,5 +1,6 @@
 //! The parts that generations share, each in the form of its paper. The compiler knows none of them.
 
+pub mod engram;
 mod experts;
 mod rope;
 mod scope;
@@ -12,9 +13,18 @@ use dsc_ir::{Map, Reduction, Tensor};
 
 /// `weight ⊙ x / sqrt(mean(x²) + eps)` along the last axis, with the weight of `scope`.
 pub fn rms_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, eps: f64) -> Tensor<'b> {
+    rms(x, eps) * scope.tensor("weight", &[x.width()])
+}
+
+/// `x / sqrt(mean(x²) + eps)` along the last axis.
+pub fn rms(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
+    x * inverse_rms(x, eps).spread(x.width())
+}
+
+/// `1 / sqrt(mean(x²) + eps)` along the last axis.
+pub fn inverse_rms(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
     let root = (mean(x * x) + eps as f32).map(Map::Sqrt);
-    let inverse = scope.block().scalar(1.0) / root;
-    x * inverse.spread(x.width()) * scope.tensor("weight", &[x.width()])
+    x.block().scalar(1.0) / root
 }
 
 /// The mean along the last axis.
@@ -33,8 +43,50 @@ pub fn silu(x: Tensor<'_>) -> Tensor<'_> {
     x / ((-x).map(Map::Exp) + 1.0)
 }
 
+/// `1 / (1 + e^-x)`.
+pub fn sigmoid(x: Tensor<'_>) -> Tensor<'_> {
+    x.block().scalar(1.0) / ((-x).map(Map::Exp) + 1.0)
+}
+
+/// `ln(1 + e^x)`, which neither overflows nor loses a small result.
+pub fn softplus(x: Tensor<'_>) -> Tensor<'_> {
+    let small = (-x.map(Map::Abs)).map(Map::Exp);
+    let sum = small + 1.0;
+    // `ln(sum) / (sum - 1)` changes slowly, so it hardly shows how the sum was rounded.
+    let kept = sum - 1.0;
+    let logarithm = x.block().map(Map::Where, &[kept, sum.map(Map::Log) / kept * small, small]);
+    x.zip(Map::Max, x.block().scalar(0.0)) + logarithm
+}
+
 /// `down(silu(gate x) ⊙ up x)`.
-pub fn swiglu<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, width: usize, bias: bool) -> Tensor<'b> {
-    let project = |name: &str, x, out| scope.at(name).affine(x, out, bias);
-    project("down_proj", silu(project("gate_proj", x, width)) * project("up_proj", x, width), x.width())
+#[derive(Clone, Copy, Debug)]
+pub struct Swiglu {
+    /// Of the gate, the up and the down projection.
+    pub names: [&'static str; 3],
+    pub width: usize,
+    /// Bounds the gate from above, and the up projection from both sides.
+    pub limit: Option<f32>,
+}
+
+impl Swiglu {
+    /// With the names that transformers uses, and no limit.
+    pub fn new(width: usize) -> Self {
+        Self { names: ["gate_proj", "up_proj", "down_proj"], width, limit: None }
+    }
+
+    /// With the weights of `scope`.
+    pub fn dense<'b>(self, scope: &Scope<'_, 'b>, x: Tensor<'b>, bias: bool) -> Tensor<'b> {
+        self.apply(x, |name, x, out| scope.at(name).affine(x, out, bias))
+    }
+
+    fn apply<'b>(self, x: Tensor<'b>, project: impl Fn(&str, Tensor<'b>, usize) -> Tensor<'b>) -> Tensor<'b> {
+        let bounded = |y: Tensor<'b>, side: Map, sign: f32| match self.limit {
+            Some(limit) => y.zip(side, y.block().scalar(sign * limit)),
+            None => y,
+        };
+        let [gate, up, down] = self.names;
+        let gate = silu(bounded(project(gate, x, self.width), Map::Min, 1.0));
+        let up = bounded(bounded(project(up, x, self.width), Map::Min, 1.0), Map::Max, -1.0);
+        project(down, gate * up, x.width())
+    }
 }

@@ -13,9 +13,14 @@ pub struct Rotation<'b> {
 
 impl<'b> Rotation<'b> {
     pub fn new(block: &'b Block<'b>, rope: &Rope) -> Self {
+        Self::at(block.positions().map(Map::Round(Format::F32)), rope)
+    }
+
+    /// For a real `position` that need not be the row's own.
+    pub fn at(position: Tensor<'b>, rope: &Rope) -> Self {
         // The angle is rounded to f32, as it was in training.
-        let frequencies = block.constant(rope.frequencies.iter().map(|&frequency| frequency as f32));
-        let angles = block.positions().map(Map::Round(Format::F32)) * frequencies;
+        let frequencies = position.block().constant(rope.frequencies.iter().map(|&frequency| frequency as f32));
+        let angles = position * frequencies;
         let amplitude = rope.amplitude as f32;
         Self { cos: angles.map(Map::Cos) * amplitude, sin: angles.map(Map::Sin) * amplitude }
     }
@@ -35,6 +40,17 @@ impl<'b> Rotation<'b> {
         let element = |i| pairs.slice(axis + 1, i..i + 1).reshape(&halved);
         let (u, v) = self.rotate(element(0), element(1));
         u.spread(1).concat(axis + 1, v.spread(1)).reshape(&shape)
+    }
+
+    /// Like [`Self::interleaved`], for as much of the end of the last axis as there are angles for.
+    pub fn tail(self, x: Tensor<'b>) -> Tensor<'b> {
+        let (axis, kept) = (x.last_axis(), x.width() - 2 * self.cos.width());
+        let rotated = self.interleaved(x.slice(axis, kept..x.width()));
+        if kept == 0 { rotated } else { x.slice(axis, 0..kept).concat(axis, rotated) }
+    }
+
+    pub fn inverse(self) -> Self {
+        Self { cos: self.cos, sin: -self.sin }
     }
 
     fn rotate(self, u: Tensor<'b>, v: Tensor<'b>) -> (Tensor<'b>, Tensor<'b>) {

@@ -1,13 +1,13 @@
 //! Names weights the way a checkpoint does, and applies them with the chosen numerics.
 
-use dsc_ir::{Block, Format, Map, Tensor};
+use dsc_ir::{Block, Format, Keep, Map, Named, Scaled, Tensor};
 
 /// Where a model is rounded below f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Numerics {
-    /// Inputs are rounded to this format before they meet weights that are stored in it.
+    /// Inputs are rounded to this format before they meet weights that are stored in it, or packed.
     pub activations: Format,
-    /// How caches are stored.
+    /// How caches are stored. Unless that is f32, a model with packed caches of its own keeps to those.
     pub cache: Format,
 }
 
@@ -22,13 +22,20 @@ pub struct Scope<'f, 'b> {
     block: &'b Block<'b>,
     prefix: String,
     numerics: Numerics,
-    format_of: &'f dyn Fn(&str) -> Format,
+    /// The format of the tensors that `format_of` does not know.
+    expected: Format,
+    format_of: &'f dyn Fn(&str) -> Option<Format>,
 }
 
 impl<'f, 'b> Scope<'f, 'b> {
     /// The whole checkpoint.
-    pub fn new(block: &'b Block<'b>, numerics: Numerics, format_of: &'f dyn Fn(&str) -> Format) -> Self {
-        Self { block, prefix: String::new(), numerics, format_of }
+    pub fn new(block: &'b Block<'b>, numerics: Numerics, expected: Format, format_of: &'f dyn Fn(&str) -> Option<Format>) -> Self {
+        Self { block, prefix: String::new(), numerics, expected, format_of }
+    }
+
+    /// The same tensors, which are in `format` unless the checkpoint shows otherwise.
+    pub fn expecting(&self, format: impl Into<Option<Format>>) -> Self {
+        Self { expected: format.into().unwrap_or(self.expected), ..self.clone() }
     }
 
     /// The tensors under `name`.
@@ -42,7 +49,8 @@ impl<'f, 'b> Scope<'f, 'b> {
 
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Tensor<'b> {
         let name = format!("{}{name}", self.prefix);
-        self.block.weight(&name, (self.format_of)(&name), shape)
+        let format = (self.format_of)(&name).unwrap_or(self.expected);
+        self.block.weight(named(name, format), format, shape)
     }
 
     /// `weight · x`.
@@ -60,18 +68,38 @@ impl<'f, 'b> Scope<'f, 'b> {
     /// The `[out, in]` weights `0.name` to `count-1.name`, which must be stored alike.
     pub fn stack(&self, count: usize, name: &str, shape: [usize; 2]) -> Tensor<'b> {
         let names: Vec<String> = (0..count).map(|index| format!("{}{index}.{name}.weight", self.prefix)).collect();
-        let format = (self.format_of)(&names[0]);
-        self.block.stack(names, format, shape)
+        let format = (self.format_of)(&names[0]).unwrap_or(self.expected);
+        self.block.stack(names.into_iter().map(|name| named(name, format)).collect(), format, shape)
     }
 
     /// `x`, rounded as the numerics ask for a product with `weight`.
     pub fn input_for(&self, weight: Tensor<'b>, x: Tensor<'b>) -> Tensor<'b> {
-        let format = self.numerics.activations;
-        if format != Format::F32 && format == weight.ty().format { x.map(Map::Round(format)) } else { x }
+        let (format, stored) = (self.numerics.activations, weight.ty().format);
+        if format != Format::F32 && (stored == format || stored.is_packed()) { x.map(Map::Round(format)) } else { x }
     }
 
     /// A new cache, with this step's `rows` written to it.
     pub fn cached(&self, rows: Tensor<'b>) -> Tensor<'b> {
         self.block.cache(self.numerics.cache, rows.shape()[0], rows.width()).write(rows)
     }
+
+    /// A new cache whose own format is `packed`, with this step's `[width]` rows written to it.
+    pub fn cached_as(&self, keep: Keep, packed: Scaled, rows: Tensor<'b>) -> Tensor<'b> {
+        let format = if self.packs_caches() { Format::Scaled(packed) } else { Format::F32 };
+        self.block.cache_keeping(keep, format, rows.width()).write(rows.broadcast(0, 1))
+    }
+
+    /// `x`, rounded as it would be in such a cache.
+    pub fn as_if_cached(&self, packed: Scaled, x: Tensor<'b>) -> Tensor<'b> {
+        if self.packs_caches() { x.quantize(packed) } else { x }
+    }
+
+    fn packs_caches(&self) -> bool {
+        self.numerics.cache != Format::F32
+    }
+}
+
+/// The scales of `X.weight` are `X.scale`.
+fn named(name: String, format: Format) -> Named {
+    Named { scales: format.is_packed().then(|| format!("{}scale", name.trim_end_matches("weight"))), name }
 }

@@ -6,6 +6,7 @@
 
 use dsc_ir::{Class, Op, Rows, Space, Type};
 
+use super::anchors::op_of;
 use super::choices::{Choice, Choices, GoalId, Selection};
 use super::graph::Step;
 use super::survey::{Repeat, Survey, Surveyor, map_count, stored_bytes};
@@ -13,13 +14,10 @@ use crate::kernel::is_anchor;
 use crate::target::Workload;
 use crate::{Place, Schedule, Target, Work};
 
-/// Up to this many rows, a contraction is bound by reading its weights.
-const FEW_ROWS: usize = 16;
-
 pub(super) struct CostModel<'a> {
     pub(super) choices: &'a Choices,
-    target: &'a Target,
-    workload: &'a Workload,
+    pub(super) target: &'a Target,
+    pub(super) workload: &'a Workload,
     share_launches: bool,
     surveyor: Surveyor<'a>,
 }
@@ -54,15 +52,6 @@ enum Visit {
     Open,
     /// The buffer is filled once this many launches have run.
     ReadyAfter(usize),
-}
-
-/// What one anchor does in the typical step.
-struct AnchorWork {
-    blocks: f64,
-    bytes: f64,
-    multiply_adds: f64,
-    /// The part that is work on weights, with each weight read once.
-    on_weights: Work,
 }
 
 impl<'a> CostModel<'a> {
@@ -155,7 +144,7 @@ impl<'a> CostModel<'a> {
         let capacity = self.workload.capacity(rows);
         let unanchored = match ty.class {
             Class::Groups(_) => capacity,
-            _ => (capacity / self.target.workers).clamp(1, self.target.row_kernel_rows),
+            _ => self.rows_apart(capacity),
         };
         let limits = anchors().map(|(goal, choice)| self.item_limits(goal, choice, rows, units));
         let (rows_per_block, units_per_tile) =
@@ -186,84 +175,9 @@ impl<'a> CostModel<'a> {
         Some(Priced { buffers: buffers.clone(), rows, schedule, work, item_seconds })
     }
 
-    /// The most rows and units that a work item with this anchor should have.
-    fn item_limits(&self, goal: GoalId, choice: &Choice, rows: Rows, units: usize) -> (usize, usize) {
-        let (ty, operand) = (&self.choices[goal].ty, |index: usize| &self.choices[choice.needs[index]].ty);
-        let capacity = self.workload.capacity(rows.space.into());
-        match choice.step {
-            Step::Compute(_, Op::Attend(options)) => {
-                let projected = choice.needs.len() > 3;
-                let sharing = if projected { 1 } else { operand(0).shape[0] / operand(1).shape[0] };
-                let row_bytes = 4 * sharing * (operand(0).shape[1] + options.value_width);
-                let fitting = (self.target.attention_bytes / row_bytes).max(1);
-                // Projecting a page pays only if many rows use it. Otherwise, short blocks skip more masked positions.
-                let most = if projected { fitting } else { fitting.min(self.target.page_positions) };
-                (capacity.min(1 << most.ilog2()), 1)
-            }
-            Step::Compute(Place::Tile(axis), _) if axis + 1 == ty.shape.len() => {
-                let columns = self.target.tile_columns[usize::from(capacity > FEW_ROWS)];
-                (capacity.min(self.target.block_rows), (columns * units / ty.shape[axis]).clamp(1, units))
-            }
-            _ => (capacity.min(self.target.block_rows), 1),
-        }
-    }
-
-    fn anchor_work(&self, goal: GoalId, choice: &Choice, rows_per_block: usize) -> AnchorWork {
-        let (ty, operand) = (&self.choices[goal].ty, |index: usize| &self.choices[choice.needs[index]].ty);
-        let rows = rows_written(ty);
-        let count = self.workload.typical(rows) as f64;
-        let blocks = (count / rows_per_block as f64).ceil();
-        if let Op::Attend(options) = op_of(choice) {
-            let operands: Vec<&Type> = (0..choice.needs.len()).map(operand).collect();
-            let one_cache = choice.needs[1] == choice.needs[2];
-            return self.attention_work(options.value_width, &operands, one_cache, rows.space, rows_per_block);
-        }
-
-        let weights = operand(1);
-        let multiply_adds = count * (ty.elements() * weights.shape[weights.shape.len() - 1]) as f64;
-        let (all, matrices) = (weights.bytes() as f64, weights.shape[0] as f64);
-        // The share of a stack that is chosen at least once, if each row chooses evenly.
-        let touched = |choices: usize| {
-            let missed = (1.0 - choices as f64 / matrices).max(0.0);
-            1.0 - missed.powi(self.workload.typical(rows.space.into()).min(i32::MAX as usize) as i32)
-        };
-        let (blocks, bytes, weight_bytes) = match op_of(choice) {
-            Op::ContractChosen => (blocks, count * ty.shape[0] as f64 * all / matrices, all * touched(ty.shape[0])),
-            Op::ContractGroups => {
-                let blocks = blocks.max(matrices * touched(rows.fan_out()));
-                (blocks, blocks * all / matrices, all * touched(rows.fan_out()))
-            }
-            _ => (blocks, blocks * all, all),
-        };
-        AnchorWork { blocks, bytes, multiply_adds, on_weights: Work { weight_bytes, multiply_adds, seconds: 0.0 } }
-    }
-
-    fn attention_work(
-        &self,
-        value_width: usize,
-        operands: &[&Type],
-        one_cache: bool,
-        space: Space,
-        rows_per_block: usize,
-    ) -> AnchorWork {
-        let (heads, key_width) = (operands[0].shape[0], operands[0].shape[1]);
-        let position_bytes = (operands[1].bytes() + if one_cache { 0 } else { operands[2].bytes() }) as f64;
-        let projection = operands[3..].iter().map(|up| up.elements() as f64).sum::<f64>();
-        let weight_bytes = operands[3..].iter().map(|up| up.bytes() as f64).sum();
-
-        let on_weights = Work { weight_bytes, ..Work::default() };
-        let mut work = AnchorWork { blocks: 0.0, bytes: weight_bytes, multiply_adds: 0.0, on_weights };
-        for (sequences, len) in self.workload.runs(space) {
-            let (rows, blocks) = ((sequences * len) as f64, (sequences * len.div_ceil(rows_per_block)) as f64);
-            let per_row = self.workload.depth as f64 + (len + 1) as f64 / 2.0;
-            let per_block = self.workload.depth as f64 + (len + len.min(rows_per_block)) as f64 / 2.0;
-            work.blocks += blocks;
-            work.bytes += blocks * per_block * position_bytes;
-            work.multiply_adds += rows * per_row * (heads * (key_width + value_width)) as f64;
-            work.multiply_adds += blocks * per_block * projection;
-            work.on_weights.multiply_adds += rows * projection;
-        }
-        work
+    /// The rows of a work item, where rows have no work in common.
+    pub(super) fn rows_apart(&self, capacity: usize) -> usize {
+        (capacity / self.target.workers).clamp(1, self.target.row_kernel_rows)
     }
 
     fn roofline(&self, bytes: f64, multiply_adds: f64) -> f64 {
@@ -290,16 +204,12 @@ impl<'a> CostModel<'a> {
     }
 }
 
-fn op_of(choice: &Choice) -> &Op {
-    let Step::Compute(_, op) = &choice.step else { unreachable!("an anchor is a body") };
-    op
-}
-
 /// The rows that a kernel goes through to give a value of this type.
-fn rows_written(ty: &Type) -> Rows {
+pub(super) fn rows_written(ty: &Type) -> Rows {
     match ty.class {
         Class::Rows(rows) => rows,
         Class::Groups(space) => space.into(),
-        Class::Cache | Class::Fixed | Class::Stack => Space::Tokens.into(),
+        Class::Cache(cache) => cache.written.into(),
+        Class::Fixed | Class::Stack => Space::Tokens.into(),
     }
 }

@@ -26,11 +26,14 @@ pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) 
         Op::View(view) => along(&|axis| source_axis(view, &operands[0].shape, &result.shape, axis)),
         Op::Reduce(_, reduced) => along(&|axis| Some(axis + usize::from(axis >= *reduced))),
         Op::Concat(joined) => along(&|axis| (axis != *joined).then_some(axis)),
-        Op::TopK(_) | Op::Take => along(&|axis| (axis + 1 < result.shape.len()).then_some(axis)),
+        Op::TopK(_) | Op::Take | Op::Quantize(_) => along(&|axis| (axis + 1 < result.shape.len()).then_some(axis)),
+        Op::Repeat(_) => along(&|_| None),
+        Op::Gather if place.axis().is_some() && (operands[0].format.is_packed() || !operands[1].shape.is_empty()) => None,
         Op::Gather => Some(vec![Memory, if place == Row { Row } else { Whole }]),
-        Op::Collect if is_tiled_on(0) => None,
-        Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge => all(Memory),
+        Op::Collect | Op::Recall(_) if is_tiled_on(0) => None,
+        Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge | Op::Recall(_) => all(Memory),
         Op::Sort(_) => (place == Row).then(|| vec![Memory]),
+        Op::Write if result.format.is_packed() && place != Row => None,
         Op::Write => Some(vec![Memory, place]),
         Op::Contract if place == Tile(result.shape.len() - 1) => Some(vec![Whole, Memory]),
         Op::Contract => (place == Tile(0)).then(|| vec![Operand(0), Memory]),
@@ -39,6 +42,11 @@ pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) 
         Op::Attend(options) => {
             let queries = if options.split.is_some() { Whole } else { Operand(0) };
             (place == Tile(0)).then(|| std::iter::once(queries).chain(vec![Memory; operands.len() - 1]).collect())
+        }
+        Op::AttendSets(_) | Op::Select(_) => {
+            let queries = if let Op::Select(_) = op { Whole } else { Operand(0) };
+            let others = operands[1..].iter().map(|ty| if ty.rows().is_some() { Whole } else { Memory });
+            (place == Tile(0)).then(|| std::iter::once(queries).chain(others).collect())
         }
     }
 }

@@ -7,12 +7,14 @@
 //! 4. [`assemble`] writes the chosen kernels out.
 
 mod algebra;
+mod anchors;
 mod assemble;
 mod choices;
 mod cost;
 mod graph;
 mod locality;
 mod placement;
+mod reach;
 mod search;
 mod survey;
 #[cfg(test)]
@@ -21,6 +23,8 @@ mod tests;
 pub(crate) use assemble::{FusedBlock, Slot};
 pub use locality::operand_places;
 
+use std::collections::btree_map::{BTreeMap, Entry};
+
 use dsc_ir::Function;
 
 use crate::target::Workload;
@@ -28,28 +32,45 @@ use crate::{Error, Target};
 use choices::Choices;
 use cost::CostModel;
 use graph::Graph;
+use reach::Reaches;
 
-/// Fuses blocks, saturating each one once however many plans use it.
+/// Fuses blocks, saturating each kind once however many plans use it.
 pub(crate) struct Fuser<'t> {
     target: &'t Target,
     enabled: bool,
-    saturated: Vec<(Function, Choices)>,
+    kinds: BTreeMap<Function, Kind>,
+}
+
+struct Kind {
+    choices: Choices,
+    /// The kernels for the last workload.
+    fused: Option<(Workload, FusedBlock)>,
 }
 
 impl<'t> Fuser<'t> {
     pub(crate) fn new(target: &'t Target, enabled: bool) -> Self {
-        Self { target, enabled, saturated: Vec::new() }
+        Self { target, enabled, kinds: BTreeMap::new() }
     }
 
     pub(crate) fn fuse(&mut self, block: &Function, workload: &Workload) -> Result<FusedBlock, Error> {
-        if !self.saturated.iter().any(|(known, _)| known == block) {
-            self.saturated.push((block.clone(), saturate(block, self.target, self.enabled)?));
-        }
-        let (_, choices) = self.saturated.iter().find(|(known, _)| known == block).expect("just added");
-        let mut model = CostModel::new(choices, self.target, workload, self.enabled);
-        let selection = search::cheapest(&mut model);
-        let partition = model.partition(&selection).ok_or_else(|| Error::NoKernel(block.name.clone()))?;
-        Ok(assemble::assemble(&block.name, choices, &selection, &partition))
+        let (abstracted, reaches) = Reaches::abstracted(block);
+        let Kind { choices, fused } = match self.kinds.entry(abstracted) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let choices = saturate(new.key(), self.target, self.enabled)?;
+                new.insert(Kind { choices, fused: None })
+            }
+        };
+        let (_, kernels) = match fused.take().filter(|(known, _)| known == workload) {
+            Some(known) => fused.insert(known),
+            None => {
+                let mut model = CostModel::new(choices, self.target, workload, self.enabled);
+                let selection = search::cheapest(&mut model);
+                let partition = model.partition(&selection).ok_or_else(|| Error::NoKernel(block.name.clone()))?;
+                fused.insert((*workload, assemble::assemble(&block.name, choices, &selection, &partition)))
+            }
+        };
+        Ok(reaches.restore(kernels.clone(), workload))
     }
 }
 

@@ -84,11 +84,14 @@ impl<'c> Surveyor<'c> {
                     // Heads that share their keys stay in one tile.
                     survey.units = gcd(survey.units, choices[*keys].ty.shape[0]);
                 }
+                if let Op::Select(_) = op {
+                    survey.units = 1;
+                }
                 (Some(*place), Repeat::PerWorker)
             }
             Step::Compute(place, op) => {
                 survey.maps[repeat as usize] += map_count(op, choice.needs.first().map(|&x| &choices[x].ty), ty);
-                if matches!(op, Op::Gather | Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge) {
+                if matches!(op, Op::Gather | Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge | Op::Recall(_)) {
                     survey.bytes += ty.bytes() as f64;
                     survey.prologue_bytes += if repeat == Repeat::PerWorker { ty.bytes() as f64 } else { 0.0 };
                 }
@@ -126,12 +129,15 @@ pub(super) fn map_count(op: &Op, first_operand: Option<&Type>, result: &Type) ->
         Op::Map(Map::Exp) => 3 * written,
         Op::Map(Map::Log | Map::Sin | Map::Cos | Map::Tanh) => 40 * written,
         Op::Map(_) | Op::Concat(_) | Op::Take | Op::Collect | Op::Merge | Op::Write => written,
+        Op::Quantize(_) => 8 * written,
+        Op::Repeat(repeat) => repeat.times * repeat.body.insts().len() * written,
+        Op::Recall(_) => written,
         Op::Reduce(..) => read,
         Op::TopK(k) => read * k,
         Op::Sort(_) => 20 * read,
         Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_) | Op::View(_) => 0,
         Op::Gather | Op::Dispatch | Op::Restrict(_) => 0,
-        Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) => 0,
+        Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => 0,
     }) as f64
 }
 

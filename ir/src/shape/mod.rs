@@ -1,6 +1,8 @@
 //! The shape rule of each operation.
 
-use crate::{Attend, Class, Format, Map, Op, Rows, Space, Type, View};
+mod caches;
+
+use crate::{Class, Code, Format, Function, Map, Op, Rows, Scaled, Space, Type, View};
 
 /// An operation was given operands that it does not accept.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,6 +33,15 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
         (Op::Token(space) | Op::Position(space), []) => Ok(Type::over(*space, Format::I32, &[])),
         (Op::Scalar(_), []) => Ok(Type::new(Class::Fixed, Format::F32, &[])),
         (Op::Map(function), _) if operands.len() == function.arity() => map(*function, operands),
+        (Op::Quantize(scaled), [x]) => {
+            require(x.format.is_real() && scaled.rows == 1, "packs real numbers row by row")?;
+            packable(*scaled, &x.shape)?;
+            Ok(Type::over(rows(x)?, Format::F32, &x.shape))
+        }
+        (Op::Repeat(repeat), [x]) => {
+            require(x.format == Format::F32 && is_step(&repeat.body, &x.shape), "the body must lead from x to its like")?;
+            Ok(Type::over(rows(x)?, Format::F32, &x.shape))
+        }
         (Op::Reduce(_, axis), [x]) => {
             require(x.format.is_real() && *axis < x.shape.len(), "needs real numbers that have this axis")?;
             let shape = [&x.shape[..*axis], &x.shape[axis + 1..]].concat();
@@ -43,7 +54,7 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             let agree = a.shape.len() == b.shape.len()
                 && a.shape.iter().zip(&b.shape).enumerate().all(|(i, (a, b))| i == *axis || a == b);
             require(agree && *axis < a.shape.len(), "the other axes must agree")?;
-            require(a.format == b.format, "the formats must agree")?;
+            require(a.format == b.format && !a.format.is_packed(), "the formats must agree, and not be packed")?;
             let mut shape = a.shape.clone();
             shape[*axis] += b.shape[*axis];
             Ok(Type { class: shared_class(operands)?, format: a.format, shape })
@@ -56,13 +67,14 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
         (Op::Take, [x, indices]) => {
             let outer = |ty: &Type| ty.shape.split_last().map(|(_, outer)| outer.to_vec());
             require(outer(x).is_some() && outer(x) == outer(indices), "all axes but the last must agree")?;
-            require(indices.format == Format::I32, "indices are integers")?;
+            require(indices.format == Format::I32 && !x.format.is_packed(), "takes plain numbers by integers")?;
             Ok(Type::new(shared_class(operands)?, x.format, &indices.shape))
         }
         (Op::Gather, [table, index]) => {
             require(table.class == Class::Fixed && !table.shape.is_empty(), "the table is fixed and has an axis")?;
-            require(index.format == Format::I32 && index.shape.is_empty(), "the index is one integer")?;
-            Ok(Type::over(rows(index)?, table.format, &table.shape[1..]))
+            require(index.format.is_integer(), "indices are integers")?;
+            let format = if table.format.is_packed() { Format::F32 } else { table.format };
+            Ok(Type::over(rows(index)?, format, &[&index.shape, &table.shape[1..]].concat()))
         }
         (Op::Contract, [x, w]) => {
             require(w.class == Class::Fixed, "the weights are fixed")?;
@@ -101,7 +113,7 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             Ok(Type::over(sorted.space, x.format, &[&[sorted.fan_out()], &x.shape[..]].concat()))
         }
         (Op::Restrict(to), [x]) => {
-            require(space(x)? == Space::Tokens, "the input has a row for each token")?;
+            require(space(x)?.contains(*to), "the input has a row for each of these tokens")?;
             Ok(Type::over(*to, x.format, &x.shape))
         }
         (Op::Merge, [long, short]) => {
@@ -111,12 +123,13 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             require(long.format == Format::F32 && short.format == Format::F32, "needs f32")?;
             Ok(Type::over(Space::Tokens, Format::F32, &long.shape))
         }
-        (Op::Write, [cache, x]) => {
-            require(cache.class == Class::Cache && x.shape == cache.shape, "needs a cache and rows of its shape")?;
-            require(space(x)? == Space::Tokens && x.format.is_real(), "every token writes real numbers")?;
-            Ok((*cache).clone())
+        (Op::Write, [cache, x]) => caches::write(cache, x),
+        (Op::Recall(space), [ring]) => caches::recall(*space, ring),
+        (Op::Attend(options), [queries, keys, values, up @ ..]) => caches::attend(options, queries, keys, values, up),
+        (Op::AttendSets(options), [_, ..]) => caches::attend_sets(options, operands),
+        (Op::Select(options), [queries, weights, keys, pool @ ..]) => {
+            caches::select(options, [queries, weights, keys], pool)
         }
-        (Op::Attend(options), [queries, keys, values, up @ ..]) => attend(options, queries, keys, values, up),
         _ => Err("wrong number of operands"),
     }
 }
@@ -124,10 +137,14 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
 fn well_formed(ty: Type) -> Checked<Type> {
     let elements = ty.shape.iter().try_fold(1usize, |product, &len| product.checked_mul(len));
     require(elements.is_some_and(|count| (1..1 << 48).contains(&count)), "a size is zero or absurd")?;
+    if let Format::Scaled(scaled) = ty.format {
+        require(ty.rows().is_none() && ty.shape.len() > 1, "only matrices and caches are packed")?;
+        packable(scaled, &ty.shape)?;
+    }
     match ty.class {
         Class::Fixed | Class::Rows(_) => {}
         Class::Stack => require(ty.shape.len() == 3, "a stack has three axes")?,
-        Class::Cache => require(ty.shape.len() == 2 && ty.format.is_real(), "a cache holds real [groups, width]")?,
+        Class::Cache(cache) => caches::well_formed(&ty, cache.keep)?,
         Class::Groups(_) => require(ty.shape.len() == 2, "groups are [choices, groups]")?,
     }
     Ok(ty)
@@ -135,14 +152,33 @@ fn well_formed(ty: Type) -> Checked<Type> {
 
 fn map(function: Map, operands: &[&Type]) -> Checked<Type> {
     require(operands.iter().all(|ty| ty.shape == operands[0].shape), "the shapes must agree")?;
-    let format = if let Map::Round(format) = function {
-        require(format.is_real(), "rounds to a real format")?;
-        format
-    } else {
-        require(operands.iter().all(|ty| ty.format.is_real()), "needs real numbers")?;
-        Format::F32
+    let all = |is_kind: fn(Format) -> bool| operands.iter().all(|ty| is_kind(ty.format));
+    let format = match function {
+        Map::Round(format) => {
+            let can_round = format.is_real() && all(|from| from.is_real() || from == Format::I32);
+            can_round.then_some(format).ok_or("rounds a real number or an i32 to a real format")?
+        }
+        Map::Add | Map::Sub | Map::Mul | Map::Xor | Map::Rem if all(Format::is_integer) => Format::I64,
+        Map::Xor | Map::Rem => return Err("needs integers"),
+        _ => all(Format::is_real).then_some(Format::F32).ok_or("needs real numbers")?,
     };
     Ok(Type::new(shared_class(operands)?, format, &operands[0].shape))
+}
+
+fn packable(scaled: Scaled, shape: &[usize]) -> Checked<()> {
+    require(scaled.rows > 0 && scaled.columns > 0 && scaled.columns.is_multiple_of(2), "a block has an even width")?;
+    let fills_bytes = shape.last().is_some_and(|len| scaled.code == Code::E4M3 || len.is_multiple_of(2));
+    require(fills_bytes, "a packed row fills whole bytes")
+}
+
+/// Whether `body` can be repeated on a tensor of this shape.
+fn is_step(body: &Function, shape: &[usize]) -> bool {
+    let state = Type::new(Class::Fixed, Format::F32, shape);
+    let is_local = |op: &Op| matches!(op, Op::Param(..) | Op::Scalar(_) | Op::Map(_) | Op::Reduce(..) | Op::View(_));
+    body.verify().is_ok()
+        && body.types(body.params()) == [&state]
+        && body.types(&body.results) == [&state]
+        && body.insts().all(|(_, inst)| is_local(&inst.op))
 }
 
 fn view_shape(view: &View, shape: &[usize]) -> Checked<Vec<usize>> {
@@ -170,36 +206,8 @@ fn view_shape(view: &View, shape: &[usize]) -> Checked<Vec<usize>> {
 }
 
 fn product(x: &Type, w: &Type, shape: &[usize]) -> Checked<Type> {
-    require(x.format.is_real() && w.format.is_real(), "needs real numbers")?;
+    require(x.format.is_real() && !w.format.is_integer(), "needs real numbers")?;
     Ok(Type::over(rows(x)?, Format::F32, shape))
-}
-
-fn attend(options: &Attend, queries: &Type, keys: &Type, values: &Type, up: &[&Type]) -> Checked<Type> {
-    require(keys.class == Class::Cache && values.class == Class::Cache, "keys and values are caches")?;
-    require(keys.shape[0] == values.shape[0] && keys.format == values.format, "the caches must agree")?;
-    let (groups, key_row, value_row) = (keys.shape[0], keys.shape[1], values.shape[1]);
-    let &[heads, width] = &queries.shape[..] else { return Err("queries are [heads, width]") };
-    require(queries.format.is_real() && heads % groups == 0, "each group has as many heads of real queries")?;
-    match up {
-        [] => require(width == key_row && options.value_width <= value_row, "the widths must fit the caches")?,
-        [key_up, value_up] => {
-            require(up.iter().all(|ty| ty.class == Class::Fixed && ty.format.is_real()), "projections are fixed")?;
-            let &[key_heads, n, latent] = &key_up.shape[..] else { return Err("key_up is [heads, n, r]") };
-            require(latent <= key_row.min(value_row), "the latent must fit the caches")?;
-            require(key_heads == heads && width == n + key_row - latent, "key_up must fit the queries")?;
-            require(value_up.shape == [heads, options.value_width, latent], "value_up is [heads, value_width, r]")?;
-            require(options.split.is_none(), "projected attention cannot be split")?;
-        }
-        _ => return Err("wrong number of operands"),
-    }
-    let shape = match options.split {
-        None => vec![heads, options.value_width],
-        Some(split) => {
-            require(split.span > 0, "a split needs a span")?;
-            vec![groups.saturating_mul(split.parts), heads / groups, options.value_width + 1]
-        }
-    };
-    Ok(Type::over(space(queries)?, Format::F32, &shape))
 }
 
 /// The rows that all operands with rows have, or `Fixed` if none has any.
@@ -208,7 +216,7 @@ fn shared_class(operands: &[&Type]) -> Checked<Class> {
         Class::Fixed => Ok(shared),
         Class::Rows(_) if shared == Class::Fixed || shared == ty.class => Ok(ty.class),
         Class::Rows(_) => Err("the rows must agree"),
-        Class::Stack | Class::Cache | Class::Groups(_) => Err("needs plain tensors"),
+        Class::Stack | Class::Cache(_) | Class::Groups(_) => Err("needs plain tensors"),
     })
 }
 

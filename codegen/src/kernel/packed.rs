@@ -1,0 +1,45 @@
+//! Operands in packed formats. Their addresses count bytes.
+
+use dsc_ir::{Format, Scaled};
+
+use super::{Address, Index, Memory, Strided};
+
+/// A row of packed numbers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Packed {
+    pub format: Scaled,
+    pub codes: Address,
+    pub scales: Address,
+    pub len: usize,
+}
+
+impl Packed {
+    /// A row whose scales follow its codes, as in a cache.
+    pub(crate) fn whole(format: Scaled, start: Address, len: usize) -> Self {
+        let scales = Address { offset: start.offset.clone() + format.code_bytes(len), ..start.clone() };
+        Self { format, codes: start, scales, len }
+    }
+
+    /// A row of a matrix whose rows have `len` numbers.
+    pub(crate) fn in_matrix(format: Scaled, [codes, scales]: [Memory; 2], row: Index, len: usize) -> Self {
+        let address = |memory, offset| Address { memory, format: Format::Scaled(format), offset };
+        let scales = address(scales, row.clone() / format.rows * format.scale_bytes(1, len));
+        Self { format, codes: address(codes, row * format.code_bytes(len)), scales, len }
+    }
+}
+
+/// `output[row, c] = Σ input[row, d] · matrix[first_row + c, first_column + d]`, or with `c` and `d` swapped in the
+/// matrix if it is transposed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DotScaled {
+    /// `[depth]`, adjacent: in f32, or in bf16 unless the matrix is transposed.
+    pub input: Strided,
+    /// Its very first row.
+    pub matrix: Packed,
+    pub first_row: Index,
+    pub first_column: Index,
+    pub is_transposed: bool,
+    /// `[columns]`, adjacent, in f32.
+    pub output: Strided,
+    pub rows: Index,
+}

@@ -1,0 +1,143 @@
+//! Where a cache's entries lie, and how they are written and read.
+//!
+//! A lasting entry lies in the page of the position that wrote it. Within a page, each group's entries are adjacent, as
+//! attention reads them.
+
+use dsc_ir::{Format, Keep, Type, Value};
+use dsc_passes::Place;
+use dsc_runtime::abi::PAGE_POSITIONS;
+use dsc_runtime::executable::Cache;
+
+use super::row::Row;
+use super::{Lowered, Lowering};
+use crate::kernel::{Field, Index, Packed, Param, Statement, Strided, Window};
+
+/// The memory of a cache of this type.
+pub(crate) fn pool(ty: &Type, max_rows: usize) -> Cache {
+    match keep(ty) {
+        Keep::Every(run) => Cache::Paged { page_bytes: PAGE_POSITIONS.div_ceil(run) * ty.bytes() },
+        // A step writes all its rows before the first of them reads its window.
+        Keep::Last(window) => Cache::Ring { entry_bytes: ty.bytes(), positions: window - 1 + max_rows, window },
+    }
+}
+
+fn keep(ty: &Type) -> Keep {
+    ty.keep().expect("shape rules require a cache here")
+}
+
+/// The entries of a cache that one row sees.
+pub(super) struct Seen {
+    cache: Value,
+    row: Index,
+    position: Index,
+    pub(super) count: Index,
+}
+
+impl Lowering<'_> {
+    /// Stores `row` in the cache, unless its position has no entry.
+    pub(super) fn write(&mut self, row: &mut Row, write: Value) -> Lowered<()> {
+        let (inst, place) = (&self.function[write], self.place(write));
+        let position = self.position(row.absolute());
+        let store = |this: &mut Self, row: &mut Row| {
+            let entry = this.entry(inst.operands[0], row.absolute(), position.clone())?;
+            let Format::Scaled(format) = inst.ty.format else {
+                return this.store(row, inst.operands[1], place, &this.narrow(&entry, place));
+            };
+            let numbers = this.out.window(Format::F32, &inst.ty.shape);
+            this.store(row, inst.operands[1], Place::Row, &numbers)?;
+            let to = Packed::whole(format, entry.address, inst.ty.shape[1]);
+            this.out.push(Statement::Pack { numbers: numbers.address, to });
+            Ok(())
+        };
+        let Keep::Every(run @ 2..) = keep(&inst.ty) else { return store(self, row) };
+        // What is computed in the branch is not at hand after it.
+        let then = self.nested(|this| store(this, &mut row.clone()))?;
+        self.out.push(Statement::IfLess { left: (run - 2).into(), right: position % run, then, otherwise: Vec::new() });
+        Ok(())
+    }
+
+    pub(super) fn recall(&mut self, row: &Row, value: Value, shape: &[usize]) -> Lowered<Window> {
+        let (inst, place) = (&self.function[value], self.place(value));
+        let (recalled, position) = (self.out.window(inst.ty.format, shape), self.position(row.absolute()));
+        self.for_each(shape[0], |this, nth| {
+            let (to, left, right) = (recalled.slice(0, nth.clone(), 1), position + nth, Index::from(shape[0] - 1));
+            let then = this.nested(|this| {
+                let zeros = this.out.splat(0.0, &to.shape);
+                this.out.push(Statement::Store(to.clone(), zeros));
+                Ok(())
+            })?;
+            let otherwise = this.nested(|this| {
+                let entry = this.entry(inst.operands[0], row.absolute(), left.clone() - right.clone())?;
+                this.out.copy(&to, &this.narrow(&entry, place));
+                Ok(())
+            })?;
+            this.out.push(Statement::IfLess { left, right, then, otherwise });
+            Ok(())
+        })?;
+        Ok(recalled)
+    }
+
+    pub(super) fn seen(&mut self, cache: Value, row: Index) -> Seen {
+        let position = self.position(row.clone());
+        let count = self.out.bind(match keep(&self.function[cache].ty) {
+            Keep::Every(run) => (position.clone() + 1) / run,
+            Keep::Last(window) => (position.clone() + 1).min(window),
+        });
+        Seen { cache, row, position, count }
+    }
+
+    /// Fills `count` rows of `to` with f32. `nth` says which of the entries, oldest first, goes in each.
+    pub(super) fn fetch(&mut self, seen: &Seen, to: &Strided, count: Index, nth: impl FnOnce(Index) -> Index) -> Lowered<()> {
+        let ty = &self.function[seen.cache].ty;
+        self.in_parallel(count, |this, index| {
+            let position = this.out.bind(match keep(ty) {
+                Keep::Every(run) => nth(index.clone()) * run + (run - 1),
+                Keep::Last(_) => nth(index.clone()) + seen.position.clone() + 1 - seen.count.clone(),
+            });
+            let (entry, to) = (this.entry(seen.cache, seen.row.clone(), position)?.at(0), to.row(index));
+            match ty.format {
+                Format::Scaled(format) => {
+                    let from = Packed::whole(format, entry.address, ty.shape[1]);
+                    this.out.push(Statement::Unpack { from, numbers: to.address });
+                }
+                _ => this.out.copy(&to, &entry),
+            }
+            Ok(())
+        })
+    }
+
+    pub(super) fn position(&mut self, row: Index) -> Index {
+        let position = self.table(self.fused.rows.space, Field::Position, row).read();
+        self.out.bind(position)
+    }
+
+    /// The number of the `nth` page of the sequence that `row` belongs to.
+    pub(super) fn page(&mut self, row: Index, nth: Index) -> Index {
+        let first = self.table(self.fused.rows.space, Field::FirstPage, row).read();
+        let page = self.out.address(Param::Pages, first + nth).read();
+        self.out.bind(page)
+    }
+
+    /// `[groups, width]` for each entry of a page or of a ring's stretch. Of a packed entry, only the address counts.
+    pub(super) fn entries(&mut self, cache: Value, page_or_slot: Index) -> Lowered<Strided> {
+        let (ty, mut first) = (&self.function[cache].ty, self.memory(cache)?.first);
+        let len = match pool(ty, self.max_rows) {
+            Cache::Paged { page_bytes } => page_bytes,
+            Cache::Ring { entry_bytes, positions, .. } => entry_bytes * positions,
+        } / ty.format.bytes();
+        first.strides[0] = len / ty.shape[0];
+        Ok(Strided { first: first.shifted(page_or_slot * len), row_stride: ty.bytes() / ty.format.bytes() / ty.shape[0] })
+    }
+
+    /// The entry that the sequence of `row` writes at `position`.
+    fn entry(&mut self, cache: Value, row: Index, position: Index) -> Lowered<Window> {
+        let ty = &self.function[cache].ty;
+        let (stretch, nth) = match (keep(ty), pool(ty, self.max_rows)) {
+            (Keep::Every(run), _) => (self.page(row, position.clone() / PAGE_POSITIONS), position % PAGE_POSITIONS / run),
+            (_, Cache::Ring { positions, .. }) => (self.table(self.fused.rows.space, Field::Slot, row).read(), position % positions),
+            (Keep::Last(_), Cache::Paged { .. }) => unreachable!("a window is kept in a ring"),
+        };
+        let (stretch, nth) = (self.out.bind(stretch), self.out.bind(nth));
+        Ok(self.entries(cache, stretch)?.row(nth))
+    }
+}

@@ -1,0 +1,116 @@
+//! Lowers a selection. Each row streams its entries through a stage, and keeps only the best so far.
+
+use dsc_ir::{Format, Map, Pool, Reduction, Select, Value};
+use dsc_runtime::abi::PAGE_POSITIONS;
+
+use super::cache::Seen;
+use super::{Lowered, Lowering};
+use crate::kernel::{Index, Item, Stage, StageId, Statement, Strided, Window};
+
+/// One row's search.
+struct Search {
+    seen: Seen,
+    queries: Window,
+    weights: Window,
+    /// Entries in a turn: whole blocks, if there are blocks.
+    at_once: usize,
+    keys: Strided,
+    products: Strided,
+    scores: Window,
+    best: StageId,
+}
+
+impl Search {
+    /// The blocks before the newest.
+    fn older_blocks(&self, size: usize) -> Index {
+        (self.seen.count.clone() - self.seen.count.clone().min(1)) / size
+    }
+}
+
+impl Lowering<'_> {
+    /// `staged` has the queries, their weights, and the pool's older blocks if there are any.
+    pub(super) fn select(&mut self, anchor: Value, options: Select, staged: &[Strided], output: &Strided) -> Lowered<()> {
+        let Select { k, within, picks } = options;
+        let size = within.or(picks).map_or(1, |pool| pool.size);
+        let at_once = (PAGE_POSITIONS / size).max(1) * size;
+        self.for_each(Item::Rows, |this, row| {
+            let (queries, output) = (staged[0].row(row.clone()), output.row(row.clone()));
+            let search = Search {
+                seen: this.seen(this.function[anchor].operands[2], Index::from(Item::FirstRow) + row.clone()),
+                weights: staged[1].row(row.clone()),
+                at_once,
+                keys: this.out.rows(at_once, Format::F32, &queries.shape[1..]),
+                products: this.out.rows(at_once, Format::F32, &queries.shape[..1]),
+                scores: this.out.window(Format::F32, &[at_once]),
+                best: this.begin_best(k),
+                queries,
+            };
+            let blocks = picks.map(|pool| this.begin_best(pool.older));
+            if let (Some(pool), Some(listed)) = (within, staged.get(2)) {
+                this.offer_listed(&search, pool, &listed.row(row))?;
+            }
+            let rest = if within.is_some() { search.older_blocks(size) * size } else { Index::ZERO };
+            this.for_range((rest, search.seen.count.clone(), at_once), |this, first| {
+                let count = this.out.bind((search.seen.count.clone() - first.clone()).min(at_once));
+                this.score(&search, count.clone(), |index| first.clone() + index)?;
+                let scores = search.scores.address.clone();
+                this.out.push(Statement::BestOffer { state: search.best, scores, count, first: first.clone() });
+                blocks.map_or(Ok(()), |state| this.offer_blocks(&search, state, size, first / size))
+            })?;
+            this.out.push(Statement::BestEnd { state: search.best, output: output.address.clone() });
+            if let Some(state) = blocks {
+                this.out.push(Statement::BestEnd { state, output: output.at(k).address });
+            }
+            Ok(())
+        })
+    }
+
+    fn begin_best(&mut self, k: usize) -> StageId {
+        let state = self.out.stage(Stage::Best { k });
+        self.out.push(Statement::BestBegin { state });
+        state
+    }
+
+    /// Scores `count` entries, which `nth` names.
+    fn score(&mut self, search: &Search, count: Index, nth: impl FnOnce(Index) -> Index) -> Lowered<()> {
+        self.fetch(&search.seen, &search.keys, count.clone(), nth)?;
+        self.dot(&search.keys, &search.queries, &search.products, count.clone())?;
+        self.in_parallel(count, |this, index| {
+            let out = &mut this.out;
+            let (products, zeros) = (out.load(&search.products.row(index.clone())), out.splat(0.0, &search.weights.shape));
+            let (positive, weights) = (out.map(Map::Max, &[products, zeros]), out.load(&search.weights));
+            let terms = out.map(Map::Mul, &[positive, weights]);
+            out.reduce_to(search.scores.at(index), Reduction::Sum, terms);
+            Ok(())
+        })
+    }
+
+    /// Offers the entries of the older blocks that are `listed`.
+    fn offer_listed(&mut self, search: &Search, Pool { older, size }: Pool, listed: &Window) -> Lowered<()> {
+        let (existing, per_turn) = (self.out.bind(search.older_blocks(size)), search.at_once / size);
+        let total = self.out.bind(existing.clone().min(older));
+        self.for_range((Index::ZERO, total.clone(), per_turn), |this, first| {
+            let blocks = this.out.bind((total - first.clone()).min(per_turn));
+            let start = |block: Index| listed.at(first.clone() + block).address.read().min(existing.clone() - 1) * size;
+            this.score(search, blocks.clone() * size, |index| start(index.clone() / size) + index % size)?;
+            this.for_each(blocks, |this, block| {
+                let (scores, first) = (search.scores.at(block.clone() * size).address, start(block));
+                this.out.push(Statement::BestOffer { state: search.best, scores, count: size.into(), first });
+                Ok(())
+            })
+        })
+    }
+
+    /// Offers the older ones among the blocks that have just been scored.
+    fn offer_blocks(&mut self, search: &Search, state: StageId, size: usize, first: Index) -> Lowered<()> {
+        let maxima = self.out.window(Format::F32, &[search.at_once / size]);
+        let count = self.out.bind((search.older_blocks(size) - first.clone()).min(maxima.shape[0]));
+        self.in_parallel(count.clone(), |this, block| {
+            let scores = this.out.load(&search.scores.slice(0, block.clone() * size, size));
+            this.out.reduce_to(maxima.at(block), Reduction::Max, scores);
+            Ok(())
+        })?;
+        self.out.push(Statement::BestOffer { state, scores: maxima.address, count, first });
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! Builds programs from code that reads like the maths.
+//!
+//! A model's configuration is validated before it gets here, so operands that break a shape rule are a bug in the
+//! caller, and panic at the caller's line.
+
+mod tensor;
+
+use std::cell::RefCell;
+
+pub use tensor::Tensor;
+
+use crate::{
+    BlockId, Call, Class, Format, Function, Global, GlobalId, Keep, Map, Named, Op, Operand, Program, Real, Source,
+    Space, Type, Value, intern,
+};
+
+/// Collects a program call by call.
+#[derive(Debug)]
+pub struct ProgramBuilder {
+    program: Program,
+}
+
+impl Default for ProgramBuilder {
+    fn default() -> Self {
+        let output = Operand::Result { call: 0, index: 0 };
+        let (globals, blocks, calls, layers) = Default::default();
+        Self { program: Program { globals, blocks, calls, output, layers } }
+    }
+}
+
+impl ProgramBuilder {
+    /// Adds a call of the block that `body` describes. Calls that differ only in their operands share one block.
+    pub fn call<const N: usize>(
+        &mut self,
+        name: &str,
+        body: impl for<'b> FnOnce(&'b Block<'b>) -> [Tensor<'b>; N],
+    ) -> [Operand; N] {
+        let draft = RefCell::new(Draft::new(name));
+        let results = body(&Block { program: &self.program, draft: &draft }).map(|tensor| tensor.value);
+        let Draft { mut function, operands, globals } = draft.into_inner();
+        function.results = results.to_vec();
+        self.program.globals.extend(globals);
+        let block = BlockId(intern(&mut self.program.blocks, function));
+        let call = self.program.calls.len();
+        self.program.calls.push(Call { block, operands });
+        std::array::from_fn(|index| Operand::Result { call, index })
+    }
+
+    /// Notes that `state` is what the next layer leaves.
+    pub fn end_layer(&mut self, state: Operand) {
+        self.program.layers.push(state);
+    }
+
+    pub fn finish(self, output: Operand) -> Program {
+        Program { output, ..self.program }
+    }
+}
+
+#[derive(Debug)]
+struct Draft {
+    function: Function,
+    operands: Vec<Operand>,
+    /// Those that this call is the first to name.
+    globals: Vec<Global>,
+}
+
+impl Draft {
+    fn new(name: &str) -> Self {
+        Self { function: Function::new(name), operands: Vec::new(), globals: Vec::new() }
+    }
+}
+
+/// A block that is being described.
+#[derive(Debug)]
+pub struct Block<'b> {
+    program: &'b Program,
+    draft: &'b RefCell<Draft>,
+}
+
+impl<'b> Block<'b> {
+    /// The result of an earlier call.
+    pub fn import(&'b self, operand: Operand) -> Tensor<'b> {
+        self.param(operand, self.program.type_of(operand).expect("an operand of this program").clone())
+    }
+
+    /// The checkpoint's tensor `name`. Naming one twice gives the same global.
+    pub fn weight(&'b self, name: impl Into<Named>, format: Format, shape: &[usize]) -> Tensor<'b> {
+        let global = Global { ty: Type::new(Class::Fixed, format, shape), source: Source::Weight(name.into()) };
+        let known = self.program.globals.iter().chain(&self.draft.borrow().globals).position(|known| *known == global);
+        match known {
+            Some(index) => self.param(Operand::Global(GlobalId(index)), global.ty),
+            None => self.global(global.ty, global.source),
+        }
+    }
+
+    /// The checkpoint's `[out, in]` matrices with these names, as one stack.
+    pub fn stack(&'b self, names: Vec<impl Into<Named>>, format: Format, [out, depth]: [usize; 2]) -> Tensor<'b> {
+        let ty = Type::new(Class::Stack, format, &[names.len(), out, depth]);
+        self.global(ty, Source::Stack(names.into_iter().map(Into::into).collect()))
+    }
+
+    /// A tensor that is given beside the checkpoint.
+    pub fn supplied(&'b self, name: &str, format: Format, shape: &[usize]) -> Tensor<'b> {
+        self.global(Type::new(Class::Fixed, format, shape), Source::Supplied(name.to_owned()))
+    }
+
+    pub fn integers(&'b self, values: &[i64]) -> Tensor<'b> {
+        self.global(Type::new(Class::Fixed, Format::I64, &[values.len()]), Source::Integers(values.to_vec()))
+    }
+
+    pub fn constant(&'b self, values: impl IntoIterator<Item = f32>) -> Tensor<'b> {
+        let values: Vec<Real> = values.into_iter().map(Real::new).collect();
+        self.global(Type::new(Class::Fixed, Format::F32, &[values.len()]), Source::Constant(values))
+    }
+
+    /// A new cache of every position, as it stands before this step.
+    pub fn cache(&'b self, format: Format, groups: usize, width: usize) -> Tensor<'b> {
+        self.global(Type::new(Keep::ALL.into(), format, &[groups, width]), Source::Cache)
+    }
+
+    /// A new cache of one group that keeps some positions only.
+    pub fn cache_keeping(&'b self, keep: Keep, format: Format, width: usize) -> Tensor<'b> {
+        self.global(Type::new(keep.into(), format, &[1, width]), Source::Cache)
+    }
+
+    pub fn tokens(&'b self) -> Tensor<'b> {
+        self.apply(Op::Token(Space::Tokens), &[])
+    }
+
+    pub fn positions(&'b self) -> Tensor<'b> {
+        self.apply(Op::Position(Space::Tokens), &[])
+    }
+
+    pub fn scalar(&'b self, value: f32) -> Tensor<'b> {
+        self.apply(Op::Scalar(Real::new(value)), &[])
+    }
+
+    /// Any operation.
+    #[track_caller]
+    pub fn apply(&'b self, op: Op, operands: &[Tensor<'b>]) -> Tensor<'b> {
+        let operands: Vec<Value> = operands.iter().map(|tensor| tensor.value).collect();
+        match self.draft.borrow_mut().function.push(op, &operands) {
+            Ok(value) => Tensor { block: self, value },
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// An element-wise function. Operands of lower rank are repeated along the leading axes that they lack.
+    #[track_caller]
+    pub fn map(&'b self, function: Map, operands: &[Tensor<'b>]) -> Tensor<'b> {
+        let shape = operands.iter().map(|tensor| tensor.shape()).max_by_key(Vec::len).unwrap_or_default();
+        let widen = |tensor: &Tensor<'b>| {
+            let missing = &shape[..shape.len() - tensor.shape().len()];
+            missing.iter().rev().fold(*tensor, |tensor, &len| tensor.broadcast(0, len))
+        };
+        self.apply(Op::Map(function), &operands.iter().map(widen).collect::<Vec<_>>())
+    }
+
+    fn global(&'b self, ty: Type, source: Source) -> Tensor<'b> {
+        let id = GlobalId(self.program.globals.len() + self.draft.borrow().globals.len());
+        self.draft.borrow_mut().globals.push(Global { ty: ty.clone(), source });
+        self.param(Operand::Global(id), ty)
+    }
+
+    fn param(&'b self, operand: Operand, ty: Type) -> Tensor<'b> {
+        let index = self.draft.borrow().operands.len();
+        self.draft.borrow_mut().operands.push(operand);
+        self.apply(Op::Param(index, ty), &[])
+    }
+}

@@ -1,0 +1,194 @@
+//! The values of a block that is being described, and their operators.
+
+use std::cell::RefCell;
+use std::ops::{self, Range};
+
+use super::{Block, Draft};
+use crate::{Attend, Class, Format, Map, Op, Real, Reduction, Repeat, Scaled, Sets, Space, Type, Value, View};
+
+/// A value of a block that is being described. Methods are named after the [`Op`] that they add.
+#[derive(Clone, Copy, Debug)]
+pub struct Tensor<'b> {
+    pub(super) block: &'b Block<'b>,
+    pub(super) value: Value,
+}
+
+impl<'b> Tensor<'b> {
+    pub fn block(self) -> &'b Block<'b> {
+        self.block
+    }
+
+    pub fn ty(self) -> Type {
+        self.block.draft.borrow().function[self.value].ty.clone()
+    }
+
+    pub fn shape(self) -> Vec<usize> {
+        self.ty().shape
+    }
+
+    pub fn last_axis(self) -> usize {
+        self.shape().len() - 1
+    }
+
+    /// The length of the last axis.
+    pub fn width(self) -> usize {
+        self.shape()[self.last_axis()]
+    }
+
+    #[track_caller]
+    pub fn map(self, function: Map) -> Self {
+        self.block.map(function, &[self])
+    }
+
+    /// An element-wise function of this and `other`.
+    #[track_caller]
+    pub fn zip(self, function: Map, other: Self) -> Self {
+        self.block.map(function, &[self, other])
+    }
+
+    #[track_caller]
+    pub fn quantize(self, scaled: Scaled) -> Self {
+        self.block.apply(Op::Quantize(scaled), &[self])
+    }
+
+    /// Applies `step`, which may use nothing but its argument and scalars, so many `times`.
+    #[track_caller]
+    pub fn repeat(self, times: usize, step: impl for<'s> FnOnce(Tensor<'s>) -> Tensor<'s>) -> Self {
+        let draft = RefCell::new(Draft::new("step"));
+        let inner = Block { program: self.block.program, draft: &draft };
+        let result = step(inner.apply(Op::Param(0, Type::new(Class::Fixed, Format::F32, &self.shape())), &[])).value;
+        let mut body = draft.into_inner().function;
+        body.results = vec![result];
+        self.block.apply(Op::Repeat(Repeat { times, body: body.into() }), &[self])
+    }
+
+    #[track_caller]
+    pub fn reduce(self, reduction: Reduction, axis: usize) -> Self {
+        self.block.apply(Op::Reduce(reduction, axis), &[self])
+    }
+
+    #[track_caller]
+    pub fn view(self, view: View) -> Self {
+        self.block.apply(Op::View(view), &[self])
+    }
+
+    #[track_caller]
+    pub fn reshape(self, shape: &[usize]) -> Self {
+        self.view(View::Reshape(shape.to_vec()))
+    }
+
+    #[track_caller]
+    pub fn slice(self, axis: usize, range: Range<usize>) -> Self {
+        self.view(View::Slice { axis, start: range.start, len: range.len() })
+    }
+
+    #[track_caller]
+    pub fn broadcast(self, axis: usize, len: usize) -> Self {
+        self.view(View::Broadcast { axis, len })
+    }
+
+    /// Repeats each number along a new last axis.
+    #[track_caller]
+    pub fn spread(self, len: usize) -> Self {
+        self.broadcast(self.shape().len(), len)
+    }
+
+    #[track_caller]
+    pub fn concat(self, axis: usize, other: Self) -> Self {
+        self.block.apply(Op::Concat(axis), &[self, other])
+    }
+
+    #[track_caller]
+    pub fn top_k(self, k: usize) -> Self {
+        self.block.apply(Op::TopK(k), &[self])
+    }
+
+    #[track_caller]
+    pub fn take(self, indices: Self) -> Self {
+        self.block.apply(Op::Take, &[self, indices])
+    }
+
+    #[track_caller]
+    pub fn gather(self, index: Self) -> Self {
+        self.block.apply(Op::Gather, &[self, index])
+    }
+
+    #[track_caller]
+    pub fn contract(self, weights: Self) -> Self {
+        self.block.apply(Op::Contract, &[self, weights])
+    }
+
+    #[track_caller]
+    pub fn contract_chosen(self, stack: Self, indices: Self) -> Self {
+        self.block.apply(Op::ContractChosen, &[self, stack, indices])
+    }
+
+    #[track_caller]
+    pub fn restrict(self, space: Space) -> Self {
+        self.block.apply(Op::Restrict(space), &[self])
+    }
+
+    #[track_caller]
+    pub fn write(self, rows: Self) -> Self {
+        self.block.apply(Op::Write, &[self, rows])
+    }
+
+    #[track_caller]
+    pub fn recall(self) -> Self {
+        self.block.apply(Op::Recall(Space::Tokens), &[self])
+    }
+
+    /// Attends from these queries to whole entries. `sets` are the other operands of [`Sets`].
+    #[track_caller]
+    pub fn attend_sets(self, sets: &[Self], scale: f32) -> Self {
+        let options = Sets { scale: Real::new(scale), value_width: self.width() };
+        self.block.apply(Op::AttendSets(options), &[&[self], sets].concat())
+    }
+
+    /// Attends from these queries to whole cached keys and values.
+    #[track_caller]
+    pub fn attend(self, keys: Self, values: Self, scale: f32) -> Self {
+        let options = Attend { scale: Real::new(scale), value_width: values.width(), split: None };
+        self.block.apply(Op::Attend(options), &[self, keys, values])
+    }
+
+    /// Attends from these queries to keys and values that are projected from a cached latent.
+    #[track_caller]
+    pub fn attend_projected(self, cache: Self, key_up: Self, value_up: Self, scale: f32) -> Self {
+        let options = Attend { scale: Real::new(scale), value_width: value_up.shape()[1], split: None };
+        self.block.apply(Op::Attend(options), &[self, cache, cache, key_up, value_up])
+    }
+}
+
+macro_rules! arithmetic {
+    ($($operator:ident $method:ident),*) => {$(
+        impl ops::$operator for Tensor<'_> {
+            type Output = Self;
+
+            #[track_caller]
+            fn $method(self, other: Self) -> Self {
+                self.block.map(Map::$operator, &[self, other])
+            }
+        }
+
+        impl ops::$operator<f32> for Tensor<'_> {
+            type Output = Self;
+
+            #[track_caller]
+            fn $method(self, other: f32) -> Self {
+                self.block.map(Map::$operator, &[self, self.block.scalar(other)])
+            }
+        }
+    )*};
+}
+
+arithmetic!(Add add, Sub sub, Mul mul, Div div);
+
+impl ops::Neg for Tensor<'_> {
+    type Output = Self;
+
+    #[track_caller]
+    fn neg(self) -> Self {
+        self.map(Map::Neg)
+    }
+}

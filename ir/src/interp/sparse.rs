@@ -1,0 +1,96 @@
+//! The meaning of the operations that read some entries of a cache: [`Sets`], [`Select`] and recalling a ring.
+
+use std::rc::Rc;
+
+use super::Step;
+use super::data::Row;
+use super::ops::{Typed, cache, clamp, dot, keep, space, top_k, width};
+use crate::{Pool, Select, Sets, Type};
+
+/// The entries that `token` sees, oldest first.
+fn seen(operand: Typed, token: &Row) -> Vec<Rc<[f64]>> {
+    keep(operand.0).seen_from(token.position).map(|position| cache(operand).get(token.sequence, position)).collect()
+}
+
+pub(super) fn recall(ring: Typed, token: &Row, result: &Type) -> Vec<f64> {
+    let entries = seen(ring, token).concat();
+    [vec![0.0; result.elements() - entries.len()], entries].concat()
+}
+
+pub(super) fn attend(options: &Sets, operands: &[Typed], step: &Step) -> Vec<f64> {
+    let types: Vec<&Type> = operands.iter().map(|&(ty, _)| ty).collect();
+    let sink = Sets::sink(&types).map(|sink| operands[sink].1.numbers());
+    let mut result = Vec::new();
+    for (row, token) in step.rows(space(types[0])).iter().enumerate() {
+        let mut entries = Vec::new();
+        for set in Sets::among(&types) {
+            let all = seen(operands[set.cache], token);
+            match set.selection.map(|selection| operands[selection].1.row(types[selection], row)) {
+                Some(named) => entries.extend(named.iter().take(all.len()).map(|&i| all[clamp(i, all.len())].clone())),
+                None => entries.extend(all),
+            }
+        }
+        for (head, query) in operands[0].1.row(types[0], row).chunks(width(types[0])).enumerate() {
+            let scores = entries.iter().map(|key| dot(query, key) * f64::from(options.scale.get()));
+            let scores: Vec<f64> = scores.chain(sink.as_ref().map(|sink| sink[head])).collect();
+            let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+            let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
+            let mut mean = vec![0.0; options.value_width];
+            for (entry, score) in entries.iter().zip(&scores) {
+                let weight = (score - largest).exp() / total;
+                mean.iter_mut().zip(entry.iter()).for_each(|(sum, value)| *sum += weight * value);
+            }
+            result.extend(mean);
+        }
+    }
+    result
+}
+
+pub(super) fn select(options: &Select, operands: &[Typed], step: &Step) -> Vec<f64> {
+    let numbers = |operand: usize, row| operands[operand].1.row(operands[operand].0, row);
+    let mut result = Vec::new();
+    for (row, token) in step.rows(space(operands[0].0)).iter().enumerate() {
+        let (queries, weights, keys) = (numbers(0, row), numbers(1, row), seen(operands[2], token));
+        let allowed = match options.within {
+            Some(pool) if pool.older > 0 => pooled(pool, &numbers(3, row), keys.len()),
+            Some(pool) => pooled(pool, &[], keys.len()),
+            None => (0..keys.len()).collect(),
+        };
+        let score = |&entry: &usize| {
+            let products = queries.chunks(width(operands[0].0)).map(|query| dot(query, &keys[entry]));
+            let terms = products.zip(weights.iter()).map(|(product, weight)| weight * larger(product, 0.0));
+            terms.sum::<f64>()
+        };
+        let scores: Vec<f64> = allowed.iter().map(score).collect();
+        result.extend(best(&scores, options.k, |index| allowed[index]));
+        if let Some(Pool { older, size }) = options.picks {
+            let blocks = scores.chunks(size).take(older_blocks(keys.len(), size));
+            let scores: Vec<f64> = blocks.map(|block| block.iter().copied().fold(f64::NEG_INFINITY, larger)).collect();
+            result.extend(best(&scores, older, |index| index));
+        }
+    }
+    result
+}
+
+/// The blocks before the newest, among `entries`.
+fn older_blocks(entries: usize, size: usize) -> usize {
+    entries.saturating_sub(1) / size
+}
+
+/// The entries of a pool that lists these older blocks, for a row that sees so many.
+fn pooled(Pool { size, .. }: Pool, listed: &[f64], entries: usize) -> Vec<usize> {
+    let older = older_blocks(entries, size);
+    let blocks = listed.iter().take(older).map(|&block| clamp(block, older)).chain([older]);
+    blocks.flat_map(|block| block * size..entries.min((block + 1) * size)).collect()
+}
+
+/// The names of the `k` best scores in order of index, and then zeros.
+fn best(scores: &[f64], k: usize, name: impl Fn(usize) -> usize) -> Vec<f64> {
+    let mut best = top_k(scores, k.min(scores.len()));
+    best.sort_by(f64::total_cmp);
+    best.iter().map(|&index| name(index as usize) as f64).chain(std::iter::repeat(0.0)).take(k).collect()
+}
+
+fn larger(a: f64, b: f64) -> f64 {
+    if a.is_nan() || a > b { a } else { b }
+}
