@@ -27,5 +27,6 @@ pub fn build(architecture: &Architecture, numerics: Numerics, format_of: &dyn Fn
     match &architecture.family {
         Family::Llama(config) => llama::build(stack, config),
         Family::DeepseekV2(config) => deepseek_v2::build(stack, config),
+        Family::DeepseekV41(_) => todo!(),
     }
 }

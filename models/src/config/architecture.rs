@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::keys::{Flag, HIDDEN, Keys, LAYERS, POSITIONS, Real, VOCAB};
-use super::{ConfigError, DeepseekV2Config, LlamaConfig};
+use super::{ConfigError, DeepseekV2Config, DeepseekV41Config, LlamaConfig};
 
 /// A model's sizes and constants: positive, within limits and consistent with each other.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +33,7 @@ pub enum StoredType {
 pub enum Family {
     Llama(LlamaConfig),
     DeepseekV2(DeepseekV2Config),
+    DeepseekV41(DeepseekV41Config),
 }
 
 #[derive(Clone, Copy)]

@@ -6,11 +6,13 @@
 
 mod architecture;
 mod deepseek_v2;
+mod deepseek_v41;
 mod error;
 mod keys;
 pub(crate) mod known;
 mod layout;
 mod llama;
+mod quantization;
 mod rope;
 
 use std::collections::BTreeMap;
@@ -20,8 +22,13 @@ use serde_json::Value;
 
 pub use architecture::{Architecture, Family, StoredType};
 pub use deepseek_v2::{DeepseekV2Config, ExpertGroups, MlaConfig, MoeConfig};
+pub use deepseek_v41::{
+    Candidates, ClampedMoeConfig, DeepseekV41Config, EngramConfig, EngramTable, HyperConfig, LayerMode,
+    SparseAttentionConfig,
+};
 pub use error::ConfigError;
 pub use llama::LlamaConfig;
+pub use quantization::{Quantization, ScaleType};
 pub use rope::Rope;
 
 use crate::text_file;
