@@ -15,6 +15,11 @@ pub const ALL: &[Builtin] = &[
         text: include_str!("../builtin/deepseek-v2-lite-chat.toml"),
     },
     Builtin {
+        name: "deepseek-v4.1-flash",
+        description: "DeepSeek-V4.1-Flash, text only: FP8 and FP4 weights, 13 GB read per token, 510 GB",
+        text: include_str!("../builtin/deepseek-v4.1-flash.toml"),
+    },
+    Builtin {
         name: "smollm2-135m",
         description: "SmolLM2, a small Llama tuned for chat: 135M weights, 269 MB",
         text: include_str!("../builtin/smollm2-135m.toml"),

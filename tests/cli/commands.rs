@@ -6,7 +6,8 @@ use crate::sandbox::Sandbox;
 fn models_lists_the_built_in_definitions() {
     let sandbox = Sandbox::with(&[]);
     let (text, json) = (sandbox.dsc("models").succeeded().stdout, sandbox.dsc("models --json").json());
-    for (index, name) in ["deepseek-v2-lite", "deepseek-v2-lite-chat", "smollm2-135m"].into_iter().enumerate() {
+    let names = ["deepseek-v2-lite", "deepseek-v2-lite-chat", "deepseek-v4.1-flash", "smollm2-135m"];
+    for (index, name) in names.into_iter().enumerate() {
         assert!(text.lines().nth(index).unwrap().starts_with(name), "{text}");
         assert_eq!(json["models"][index]["name"], name);
     }

@@ -36,52 +36,59 @@ pub enum Family {
     DeepseekV41(DeepseekV41Config),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum ModelType {
     Llama,
     DeepseekV2,
+    DeepseekV41,
 }
 
-const MODEL_TYPES: [(&str, ModelType); 2] = [("deepseek_v2", ModelType::DeepseekV2), ("llama", ModelType::Llama)];
+const MODEL_TYPES: [(&str, ModelType); 3] =
+    [("deepseek_v2", ModelType::DeepseekV2), ("deepseek_v41", ModelType::DeepseekV41), ("llama", ModelType::Llama)];
 const STORED_TYPES: [(&str, StoredType); 3] =
     [("bfloat16", StoredType::Bf16), ("float16", StoredType::F16), ("float32", StoredType::F32)];
 
 impl Architecture {
-    /// transformers' default sizes describe one model of 7B weights. A `config.json` may lean on them, since that
-    /// library can leave them out when it saves; a definition written by hand may not.
+    /// A family's default sizes describe one large model. A `config.json` may lean on them, since transformers
+    /// can leave them out when it saves; a definition written by hand may not.
     pub(super) fn require_sizes(keys: &mut Keys) -> Result<(), ConfigError> {
-        keys.choice("model_type", &MODEL_TYPES, None)?;
-        keys.require_all(&[
-            "vocab_size",
-            "hidden_size",
-            "num_hidden_layers",
-            "num_attention_heads",
-            "intermediate_size",
-        ])
+        let width = match keys.choice("model_type", &MODEL_TYPES, None)? {
+            ModelType::Llama | ModelType::DeepseekV2 => "intermediate_size",
+            ModelType::DeepseekV41 => "moe_intermediate_size",
+        };
+        keys.require_all(&["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", width])
     }
 
     pub(super) fn read(keys: &mut Keys) -> Result<Self, ConfigError> {
         let model_type = keys.choice("model_type", &MODEL_TYPES, None)?;
-        let default_vocab = match model_type {
-            ModelType::Llama => 32000,
-            ModelType::DeepseekV2 => 102400,
+        let (vocab, hidden, layers, max_positions, norm_eps) = match model_type {
+            ModelType::Llama => (32000, 4096, 32, 2048, 1e-6),
+            ModelType::DeepseekV2 => (102400, 4096, 32, 2048, 1e-6),
+            ModelType::DeepseekV41 => (129280, 5120, 40, 1 << 20, 1e-20),
         };
-        let hidden = keys.assume("hidden_size", HIDDEN, 4096)?;
-        let layers = keys.assume("num_hidden_layers", LAYERS, 32)?;
-        let max_positions = keys.assume("max_position_embeddings", POSITIONS, 2048)?;
-        refuse_quantization(keys)?;
-        refuse_other_maths(keys, max_positions)?;
+        let hidden = keys.assume("hidden_size", HIDDEN, hidden)?;
+        let layers = keys.assume("num_hidden_layers", LAYERS, layers)?;
+        let max_positions = keys.assume("max_position_embeddings", POSITIONS, max_positions)?;
+        if model_type != ModelType::DeepseekV41 {
+            refuse_quantization(keys)?;
+            refuse_window(keys, max_positions)?;
+        }
+        refuse_other_maths(keys)?;
+        let vocab = keys.assume("vocab_size", VOCAB, vocab)?;
         Ok(Self {
-            vocab: keys.assume("vocab_size", VOCAB, default_vocab)?,
+            vocab,
             hidden,
             layers,
-            norm_eps: keys.assume("rms_norm_eps", Real(1e-30..=1.0), 1e-6)?,
+            norm_eps: keys.assume("rms_norm_eps", Real(1e-30..=1.0), norm_eps)?,
             tied_head: keys.assume("tie_word_embeddings", Flag, false)?,
             max_positions,
             stored: keys.choice("dtype", &STORED_TYPES, Some("bfloat16"))?,
             family: match model_type {
                 ModelType::Llama => Family::Llama(LlamaConfig::read(keys, hidden, max_positions)?),
                 ModelType::DeepseekV2 => Family::DeepseekV2(DeepseekV2Config::read(keys, layers, max_positions)?),
+                ModelType::DeepseekV41 => {
+                    Family::DeepseekV41(DeepseekV41Config::read(keys, vocab, hidden, layers, max_positions)?)
+                }
             },
         })
     }
@@ -99,14 +106,16 @@ fn refuse_quantization(keys: &Keys) -> Result<(), ConfigError> {
 }
 
 /// Keys that would change the result of any family if they were ignored.
-fn refuse_other_maths(keys: &Keys, max_positions: usize) -> Result<(), ConfigError> {
+fn refuse_other_maths(keys: &Keys) -> Result<(), ConfigError> {
     if keys.peek("hidden_act").is_none_or(|name| name != "swish") {
         keys.only("hidden_act", "silu")?;
     }
     keys.only("is_causal", true)?;
     keys.only("attn_logit_softcapping", Value::Null)?;
-    keys.only("final_logit_softcapping", Value::Null)?;
+    keys.only("final_logit_softcapping", Value::Null)
+}
 
+fn refuse_window(keys: &Keys, max_positions: usize) -> Result<(), ConfigError> {
     let window_is_off = keys.peek("use_sliding_window").is_some_and(|used| used == false);
     let window_holds_all =
         keys.peek("sliding_window").and_then(Value::as_f64).is_some_and(|window| window >= max_positions as f64);

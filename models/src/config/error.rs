@@ -29,6 +29,10 @@ pub enum ConfigError {
     #[diagnostic(help("dsc implements {supported}"))]
     Unsupported { place: String, key: String, found: String, supported: String },
 
+    #[error("{place}: impossible layer schedule: layer {layer} {fault}")]
+    #[diagnostic(help("{rule}"))]
+    Schedule { place: String, layer: usize, fault: String, rule: &'static str },
+
     #[error("{place}: `{key}` is given twice, as {first} and as {second}")]
     #[diagnostic(help("the key has an older and a newer place or spelling; keep one of them"))]
     Conflict { place: String, key: String, first: String, second: String },

@@ -19,7 +19,7 @@ pub(super) const POSITIONS: Size = Size(1..=1 << 27);
 
 /// A kind of value that a key can hold.
 pub(super) trait Kind {
-    type Value: Copy + Into<Value>;
+    type Value: Clone + Into<Value>;
 
     fn parse(&self, value: &Value) -> Option<Self::Value>;
 
@@ -31,7 +31,7 @@ pub(super) trait Kind {
 pub(super) struct Size(pub(super) RangeInclusive<usize>);
 
 impl Size {
-    pub(super) fn or_zero(self) -> Self {
+    pub(super) const fn or_zero(self) -> Self {
         Self(0..=*self.0.end())
     }
 }
@@ -46,6 +46,21 @@ impl Kind for Size {
 
     fn expected(&self) -> String {
         format!("a whole number from {} to {}", self.0.start(), self.0.end())
+    }
+}
+
+/// A list of whole numbers.
+pub(super) struct List(pub(super) Size);
+
+impl Kind for List {
+    type Value = Vec<usize>;
+
+    fn parse(&self, value: &Value) -> Option<Vec<usize>> {
+        value.as_array()?.iter().map(|item| self.0.parse(item)).collect()
+    }
+
+    fn expected(&self) -> String {
+        format!("a list in which each item is {}", self.0.expected())
     }
 }
 
@@ -112,14 +127,14 @@ impl<'a> Keys<'a> {
     pub(super) fn optional<K: Kind>(&mut self, key: &str, kind: K) -> Result<Option<K::Value>, ConfigError> {
         let Some(value) = self.peek(key) else { return Ok(None) };
         let value = kind.parse(value).ok_or_else(|| self.invalid(key, kind.expected()))?;
-        self.record(key, value.into());
+        self.record(key, value.clone());
         Ok(Some(value))
     }
 
     /// A key that checkpoints commonly leave out.
     pub(super) fn or<K: Kind>(&mut self, key: &str, kind: K, default: K::Value) -> Result<K::Value, ConfigError> {
         let value = self.optional(key, kind)?.unwrap_or(default);
-        self.record(key, value.into());
+        self.record(key, value.clone());
         Ok(value)
     }
 
@@ -135,12 +150,23 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// Like [`Self::assume`], for a top-level key whose null has a meaning of its own.
+    pub(super) fn nullable<K: Kind>(
+        &mut self,
+        key: &str,
+        kind: K,
+        null: K::Value,
+        default: K::Value,
+    ) -> Result<K::Value, ConfigError> {
+        let is_null = self.map.get(key).is_some_and(Value::is_null);
+        if is_null { self.or(key, kind, null) } else { self.assume(key, kind, default) }
+    }
+
     /// The size of a part that null or zero leaves out, but that an absent key does not.
     pub(super) fn removable(&mut self, key: &str, size: Size, default: usize) -> Result<Option<usize>, ConfigError> {
-        let null = self.map.get(key).is_some_and(Value::is_null);
-        let size = if null { 0 } else { self.assume(key, size.or_zero(), default)? };
+        let size = self.nullable(key, size.or_zero(), 0, default)?;
         let size = (size > 0).then_some(size);
-        self.record(key, size.into());
+        self.record(key, size);
         Ok(size)
     }
 
@@ -159,7 +185,7 @@ impl<'a> Keys<'a> {
             let names: Vec<&str> = choices.iter().map(|choice| choice.0).collect();
             return Err(self.unsupported(key, format!("these values of `{key}`: {}", names.join(", "))));
         };
-        self.record(key, name.into());
+        self.record(key, name);
         Ok(choice)
     }
 
@@ -182,7 +208,7 @@ impl<'a> Keys<'a> {
     pub(super) fn carry_ids(&mut self, key: &str) {
         let whole = |id: &Value| VOCAB.or_zero().parse(id).map_or_else(|| id.clone(), Value::from);
         match self.peek(key) {
-            Some(Value::Array(ids)) => self.record(key, ids.iter().map(whole).collect()),
+            Some(Value::Array(ids)) => self.record(key, ids.iter().map(whole).collect::<Value>()),
             Some(id) => self.record(key, whole(id)),
             None => {}
         }
@@ -207,7 +233,7 @@ impl<'a> Keys<'a> {
         ConfigError::Unsupported { place: self.place(key), key: key.to_owned(), found: self.found(key), supported }
     }
 
-    fn invalid(&self, key: &str, expected: String) -> ConfigError {
+    pub(super) fn invalid(&self, key: &str, expected: String) -> ConfigError {
         ConfigError::Invalid { place: self.place(key), key: key.to_owned(), found: self.found(key), expected }
     }
 
@@ -216,17 +242,26 @@ impl<'a> Keys<'a> {
     }
 
     fn place(&self, key: &str) -> String {
-        self.overrides.place(key).unwrap_or_else(|| self.file.to_owned())
+        self.place_of_any(&[key])
+    }
+
+    /// Where to look when `keys` disagree: at the first that is overridden, or else at the file.
+    pub(super) fn place_of_any(&self, keys: &[&str]) -> String {
+        keys.iter().find_map(|key| self.overrides.place(key)).unwrap_or_else(|| self.file.to_owned())
     }
 
     fn found(&self, key: &str) -> String {
         match self.peek(key) {
             Some(value) => shown(value),
-            None => format!("{} by default", key.split('.').fold(&self.record, |table, name| &table[name])),
+            None => match key.split('.').fold(&self.record, |table, name| &table[name]) {
+                Value::Null => "null".to_owned(),
+                default => format!("{default} by default"),
+            },
         }
     }
 
-    fn record(&mut self, key: &str, value: Value) {
-        *key.split('.').fold(&mut self.record, |table, name| &mut table[name]) = value;
+    /// Sets the canonical value of `key`.
+    pub(super) fn record(&mut self, key: &str, value: impl Into<Value>) {
+        *key.split('.').fold(&mut self.record, |table, name| &mut table[name]) = value.into();
     }
 }

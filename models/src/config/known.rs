@@ -14,20 +14,30 @@ const READ: &str = "
     rope_theta rope_scaling rope_parameters original_max_position_embeddings partial_rotary_factor
     rope_interleave rope_interleaved rope_traditional
     sliding_window use_sliding_window is_causal attn_logit_softcapping final_logit_softcapping
-    quantization_config compression_config quantization";
+    quantization_config compression_config quantization
+    hc_mult hc_sinkhorn_iters hc_eps o_groups o_lora_rank swiglu_limit
+    compress_ratios compress_rope_theta kv_source_layer_ids index_source_layer_ids
+    index_n_heads index_head_dim index_topk candidate_source_layer_id candidate_topk_blocks candidate_block_size
+    engram_layer_ids engram_num_embeddings engram_max_ngram_size engram_vocab_size engram_n_heads engram_head_dim
+    engram_pad_token_id engram_compressed_vocab_size";
 
-/// Keys that real files carry and that have no effect on inference.
+/// Keys that real files carry and that have no effect on inference from text.
 const INERT: &str = "
     _name_or_path _attn_implementation _attn_implementation_autoset _flash_attn_2_enabled architectures auto_map
     transformers_version transformers.js_config unsloth_version unsloth_fixed is_llama_config use_cache
     attention_dropout initializer_range pretraining_tp aux_loss_alpha seq_aux ep_size output_router_logits
-    pad_token_id qk_head_dim num_nextn_predict_layers max_window_layers max_sequence_length";
+    pad_token_id qk_head_dim num_nextn_predict_layers max_window_layers max_sequence_length
+    vision_config image_token_id dspark_block_size dspark_noise_token_id dspark_target_layer_ids dspark_markov_rank
+    dspark_n_routed_experts dspark_num_experts_per_tok";
 
 /// Keys of `rope_scaling` and `rope_parameters`.
 const ROPE: &str = "
     rope_type type rope_theta partial_rotary_factor factor original_max_position_embeddings
     beta_fast beta_slow mscale mscale_all_dim attention_factor attn_factor truncate
     low_freq_factor high_freq_factor mrope_section";
+
+/// Keys of `quantization_config`.
+const QUANTIZATION: &str = "quant_method fmt activation_scheme weight_block_size scale_fmt expert_dtype";
 
 /// The keys at the top of a configuration.
 pub(crate) fn top_level() -> Vec<&'static str> {
@@ -39,6 +49,7 @@ pub(crate) fn inside(name: &str) -> Option<Vec<&'static str>> {
     match name {
         "text_config" => Some(top_level()),
         "rope_scaling" | "rope_parameters" => Some(ROPE.split_whitespace().collect()),
+        "quantization_config" => Some(QUANTIZATION.split_whitespace().collect()),
         _ => None,
     }
 }

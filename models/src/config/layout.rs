@@ -24,6 +24,10 @@ pub(super) fn normalize(mut map: Map, file: &str) -> Result<Map, ConfigError> {
     if let Some(dtype) = map.remove("torch_dtype") {
         map.entry("dtype").or_insert(dtype);
     }
+    // A `text_config` that was copied out of its file brings its own name for the type.
+    if let Some(name) = map.get_mut("model_type").filter(|name| *name == "deepseek_v41_text") {
+        *name = "deepseek_v41".into();
+    }
     unify_rope(&mut map, file)?;
     if let Some(text) = take_table(&mut map, "text_config", file)? {
         let mut text = normalize(text, file)?;
@@ -31,18 +35,19 @@ pub(super) fn normalize(mut map: Map, file: &str) -> Result<Map, ConfigError> {
         if map.contains_key("model_type") {
             text.remove("model_type");
         }
+        // A key that is unset inside does not undo the outer one.
+        text.retain(|key, value| !value.is_null() || !map.contains_key(key));
         overlay(&mut map, &text);
     }
     Ok(map)
 }
 
-/// Replaces keys of `base`. A scaling table is changed key by key, unless `over` names another kind of scaling.
+/// Replaces keys of `base`. A table of some kind is changed key by key, unless `over` names another kind.
 pub(super) fn overlay(base: &mut Map, over: &Map) {
     for (key, value) in over {
         match (base.get_mut(key), value) {
             (Some(Value::Object(old)), Value::Object(new))
-                if key == "rope_scaling"
-                    && new.get("rope_type").is_none_or(|new| old.get("rope_type") == Some(new)) =>
+                if kind_key(key).is_some_and(|kind| new.get(kind).is_none_or(|new| old.get(kind) == Some(new))) =>
             {
                 old.extend(new.clone());
             }
@@ -50,6 +55,15 @@ pub(super) fn overlay(base: &mut Map, over: &Map) {
                 base.insert(key.clone(), value.clone());
             }
         }
+    }
+}
+
+/// The key that decides what the other keys of `table` mean.
+fn kind_key(table: &str) -> Option<&'static str> {
+    match table {
+        "rope_scaling" => Some("rope_type"),
+        "quantization_config" => Some("quant_method"),
+        _ => None,
     }
 }
 

@@ -107,7 +107,7 @@ impl Config {
         self.canonical.get(key)
     }
 
-    /// Keys that were left out and took transformers' default, although checkpoints commonly differ in them.
+    /// Keys that were left out and took their family's default, although checkpoints commonly differ in them.
     pub fn defaulted_keys(&self) -> &[String] {
         &self.defaulted
     }

@@ -8,6 +8,7 @@ use super::ConfigError;
 use super::keys::{Flag, Keys, POSITIONS, Real};
 
 const POSITIVE: Real = Real(1e-6..=1e6);
+const THETA: Real = Real(2.0..=1e15);
 const MSCALE: Real = Real(0.0..=100.0);
 
 /// At position `t`, pair `i` turns by `t * frequencies[i]` radians and is multiplied by `amplitude`.
@@ -35,10 +36,8 @@ enum Scaling {
 impl RopeKeys {
     /// Reads the frequencies for `width` rotated values.
     pub(super) fn read(keys: &mut Keys, width: usize, max_positions: usize) -> Result<Self, ConfigError> {
-        keys.only("partial_rotary_factor", 1)?;
-        keys.only("rope_scaling.mrope_section", Value::Null)?;
-        keys.only("rope_scaling.attn_factor", 1)?;
-        let theta = keys.assume("rope_theta", Real(2.0..=1e15), 10000.0)?;
+        refuse_variants(keys)?;
+        let theta = keys.assume("rope_theta", THETA, 10000.0)?;
         let plain: Vec<f64> = (0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)).collect();
         if keys.peek("rope_scaling").is_none() {
             return Ok(Self { frequencies: plain, scaling: None, factor: 1.0 });
@@ -93,6 +92,47 @@ impl RopeKeys {
     }
 }
 
+/// The rotations of sparse attention: a plain one for layers that have only a window, and one with its own base and
+/// with YaRN for the others. Neither has a gain.
+///
+/// Each step is rounded to f32 as in DeepSeek's code, because a million positions magnify a frequency's last bit.
+pub(super) fn window_and_compressed(
+    keys: &mut Keys,
+    width: usize,
+    max_positions: usize,
+) -> Result<[Rope; 2], ConfigError> {
+    refuse_variants(keys)?;
+    only_pairing(keys, true)?;
+    let plain = |theta: f64| -> Vec<f32> {
+        // Platforms disagree on the last bit of an f32 power, so an f64 one is rounded.
+        let power = |exponent: f32| f64::from(theta as f32).powf(exponent.into()) as f32;
+        (0..width / 2).map(|pair| 1.0 / power((2 * pair) as f32 / width as f32)).collect()
+    };
+    let window = plain(keys.assume("rope_theta", THETA, 10000.0)?);
+    let theta = keys.assume("compress_rope_theta", THETA, 160000.0)?;
+    let mut compressed = plain(theta);
+    if keys.peek("rope_scaling").is_some() {
+        keys.choice("rope_scaling.rope_type", &[("yarn", ())], None)?;
+        keys.only("rope_scaling.attention_factor", 1)?;
+        keys.only("rope_scaling.mscale", Value::Null)?;
+        keys.only("rope_scaling.mscale_all_dim", Value::Null)?;
+        let factor = keys.required("rope_scaling.factor", POSITIVE)? as f32;
+        let (low, high) = yarn_range(keys, width, theta, max_positions)?;
+        for (pair, frequency) in compressed.iter_mut().enumerate() {
+            let fast = 1.0 - ((pair as f32 - low as f32) / (high - low).max(0.001) as f32).clamp(0.0, 1.0);
+            *frequency = *frequency / factor * (1.0 - fast) + *frequency * fast;
+        }
+    }
+    Ok([window, compressed]
+        .map(|table| Rope { frequencies: table.into_iter().map(f64::from).collect(), amplitude: 1.0 }))
+}
+
+fn refuse_variants(keys: &Keys) -> Result<(), ConfigError> {
+    keys.only("partial_rotary_factor", 1)?;
+    keys.only("rope_scaling.mrope_section", Value::Null)?;
+    keys.only("rope_scaling.attn_factor", 1)
+}
+
 /// Libraries have three names for the switch between interleaved and half-split pairs.
 fn only_pairing(keys: &Keys, interleaved: bool) -> Result<(), ConfigError> {
     ["rope_interleave", "rope_interleaved", "rope_traditional"].iter().try_for_each(|key| keys.only(key, interleaved))
@@ -116,8 +156,15 @@ fn llama3_shares(keys: &mut Keys, plain: &[f64], max_positions: usize) -> Result
     Ok(plain.iter().map(|frequency| 1.0 - ramp(length * frequency / TAU, low, high)).collect())
 }
 
-/// A ramp over the pair's index, between the pairs that make `beta_fast` and `beta_slow` turns in the original context.
+/// A ramp over the pair's index.
 fn yarn_shares(keys: &mut Keys, width: usize, theta: f64, max_positions: usize) -> Result<Vec<f64>, ConfigError> {
+    let (low, high) = yarn_range(keys, width, theta, max_positions)?;
+    let high = if high == low { high + 0.001 } else { high };
+    Ok((0..width / 2).map(|pair| ramp(pair as f64, low, high)).collect())
+}
+
+/// The pairs that make `beta_fast` and `beta_slow` turns in the original context.
+fn yarn_range(keys: &mut Keys, width: usize, theta: f64, max_positions: usize) -> Result<(f64, f64), ConfigError> {
     let length = original_length(keys, max_positions)?;
     let fast = keys.or("rope_scaling.beta_fast", POSITIVE, 32.0)?;
     let slow = keys.or("rope_scaling.beta_slow", POSITIVE, 1.0)?;
@@ -129,9 +176,7 @@ fn yarn_shares(keys: &mut Keys, width: usize, theta: f64, max_positions: usize) 
         (low, high) = (low.floor(), high.ceil());
     }
     // The reference clamps to the last value, not to the last pair.
-    let (low, high) = (low.max(0.0), high.min((width - 1) as f64));
-    let high = if high == low { high + 0.001 } else { high };
-    Ok((0..width / 2).map(|pair| ramp(pair as f64, low, high)).collect())
+    Ok((low.max(0.0), high.min((width - 1) as f64)))
 }
 
 fn ramp(x: f64, from: f64, to: f64) -> f64 {

@@ -143,10 +143,11 @@ impl<'a> Entry<'a> {
 
 /// Every known key, with its section.
 fn homes() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let rope = known::inside("rope_scaling").unwrap_or_default();
+    let inside = |table, section| known::inside(table).into_iter().flatten().map(move |key| (key, section));
     (SECTIONS.into_iter().flat_map(|(section, keys)| keys.iter().map(move |&key| (key, section))))
         .chain(known::top_level().into_iter().map(|key| (key, "architecture")))
-        .chain(rope.into_iter().map(|key| (key, "architecture.rope_scaling")))
+        .chain(inside("rope_scaling", "architecture.rope_scaling"))
+        .chain(inside("quantization_config", "architecture.quantization_config"))
 }
 
 fn home_of(name: &str) -> Option<&'static str> {

@@ -181,13 +181,16 @@ fn refusals_name_the_key_and_the_value() {
 #[test]
 fn any_one_changed_value_gives_an_error_or_a_model_that_survives_its_canonical_form() {
     let values = json!([null, 0, 1, -1, 2, 3, 0.5, 4096, 1e300, u64::MAX, true, "", "default", [], {}, {"type": 1}]);
-    for name in ["llama", "v2-lite", "v2"] {
+    let lists = json!([[0], [5, 1], [2, 4, 1024], [1, 1, 1, 1, 1, 1, 1, 1], [-1], [null]]);
+    for name in ["llama", "v2-lite", "v2", "v41-text", "v41-engram"] {
         let plain = case(name, json!({}));
-        let keys = |table: &Value, prefix: &str| -> Vec<String> {
-            table.as_object().into_iter().flatten().map(|(key, _)| format!("{prefix}/{key}")).collect()
+        let keys = |table: &str| -> Vec<String> {
+            let entries = plain.pointer(table).and_then(Value::as_object).into_iter().flatten();
+            entries.map(|(key, _)| format!("{table}/{key}")).collect()
         };
-        for pointer in [keys(&plain, ""), keys(&plain["rope_scaling"], "/rope_scaling")].concat() {
-            for value in values.as_array().unwrap() {
+        let tables = ["", "/rope_scaling", "/quantization_config", "/text_config", "/text_config/rope_scaling"];
+        for pointer in tables.map(keys).concat() {
+            for value in [&values, &lists].into_iter().flat_map(|list| list.as_array().unwrap()) {
                 let mut json = plain.clone();
                 *json.pointer_mut(&pointer).unwrap() = value.clone();
                 let Ok(config) = parse(&json) else { continue };

@@ -1,12 +1,15 @@
 //! Configurations, manifests and built-in definitions, through the crate's public interface.
 
 mod config;
+mod deepseek_v41;
+mod engram;
 mod manifest;
 mod rope;
+mod schedule;
 
 use std::path::{Path, PathBuf};
 
-use dsc_models::config::{DeepseekV2Config, Family, LlamaConfig, Overrides};
+use dsc_models::config::{DeepseekV2Config, DeepseekV41Config, Family, LlamaConfig, Overrides};
 use dsc_models::{Config, ConfigError, Manifest, ManifestError, builtin};
 use miette::Diagnostic;
 use serde_json::Value;
@@ -15,10 +18,23 @@ fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
 }
 
+fn read_json(path: &Path) -> Value {
+    serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
+}
+
+/// A file of a released model, if it lies beside the repository.
+fn public(name: &str) -> Option<Value> {
+    let path = repository().join("../shared/public").join(name);
+    if !path.exists() {
+        println!("skipped: {} is absent", path.display());
+        return None;
+    }
+    Some(read_json(&path))
+}
+
 /// A conformance case's `config.json`, with the keys of `changes` replaced.
 fn case(name: &str, changes: Value) -> Value {
-    let text = std::fs::read_to_string(repository().join("tests/data").join(name).join("config.json")).unwrap();
-    let mut json: Value = serde_json::from_str(&text).unwrap();
+    let mut json = read_json(&repository().join("tests/data").join(name).join("config.json"));
     json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     json
 }
@@ -43,6 +59,12 @@ fn overrides(lines: &str) -> Overrides {
     load_manifest(format!("[architecture]\n{lines}")).unwrap().overrides
 }
 
+/// A conformance case under these lines of `[architecture]`.
+fn overridden(name: &str, lines: &str) -> Result<Config, ConfigError> {
+    let path = repository().join("tests/data").join(name).join("config.json");
+    Config::load(&path, &if lines.is_empty() { Overrides::default() } else { overrides(lines) })
+}
+
 fn built_in(name: &str) -> Config {
     Config::from_overrides(&builtin::find(name).unwrap().manifest().overrides).unwrap()
 }
@@ -55,6 +77,11 @@ fn llama(config: &Config) -> &LlamaConfig {
 fn deepseek(config: &Config) -> &DeepseekV2Config {
     let Family::DeepseekV2(deepseek) = &config.architecture().family else { panic!("not a DeepSeek-V2") };
     deepseek
+}
+
+fn v41(config: &Config) -> &DeepseekV41Config {
+    let Family::DeepseekV41(v41) = &config.architecture().family else { panic!("not a DeepSeek-V4.1") };
+    v41
 }
 
 #[track_caller]
@@ -75,13 +102,6 @@ fn built_in_definitions_need_no_checkpoint() {
 
 #[test]
 fn built_in_v2_lite_is_the_released_configuration() {
-    let path = repository().join("../shared/public/DeepSeek-V2-Lite/config.json");
-    if !path.exists() {
-        println!("{} is absent", path.display());
-        return;
-    }
-    assert_eq!(
-        Config::load(&path, &Overrides::default()).unwrap().canonical(),
-        built_in("deepseek-v2-lite").canonical()
-    );
+    let Some(json) = public("DeepSeek-V2-Lite/config.json") else { return };
+    assert_eq!(parse(&json).unwrap().canonical(), built_in("deepseek-v2-lite").canonical());
 }

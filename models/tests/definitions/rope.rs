@@ -54,3 +54,22 @@ fn llama3_slows_only_the_long_waves() {
     assert_close(rope.frequencies[32], 5.248462e-4);
     assert_eq!(rope.amplitude, 1.0);
 }
+
+#[test]
+fn sparse_attention_has_yarn_only_in_compressed_layers_and_no_gain() {
+    let config = built_in("deepseek-v4.1-flash");
+    let attention = &v41(&config).attention;
+    let (window, compressed) = (&attention.window_rope, &attention.compressed_rope);
+    for pair in 0..32 {
+        let slow = ((pair as f64 - 15.0) / 10.0).clamp(0.0, 1.0);
+        let plain = |theta: f64| theta.powf(-(pair as f64) / 32.0);
+        assert_close(window.frequencies[pair], plain(10000.0));
+        assert_close(compressed.frequencies[pair], plain(160000.0) * (1.0 - slow + slow / 16.0));
+    }
+    for rope in [window, compressed] {
+        assert_eq!((rope.frequencies.len(), rope.amplitude), (32, 1.0));
+        assert!(rope.frequencies.iter().all(|&frequency| f64::from(frequency as f32) == frequency));
+    }
+    let unscaled = overridden("v41-text", "rope_scaling = 'none'\ncompress_rope_theta = 100").unwrap();
+    assert_eq!(v41(&unscaled).attention.compressed_rope, v41(&unscaled).attention.window_rope);
+}
