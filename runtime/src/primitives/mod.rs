@@ -135,5 +135,6 @@ fn resolve_for<V: Vector>(primitive: Primitive) -> PrimitiveFn {
         Primitive::Apply(Function::Tanh) => math::apply_tanh,
         Primitive::TopK => routing::top_k,
         Primitive::SortGroups => routing::sort_groups,
+        _ => unimplemented!("{primitive:?}"),
     }
 }

@@ -4,7 +4,13 @@
 //! count elements, not bytes. No pointer is assumed to be aligned, not even to its element: weights are used where they
 //! lie in a checkpoint. Any change here needs a new artifact format version.
 
+mod best;
+mod scaled;
+
 use serde::{Deserialize, Serialize};
+
+pub use self::best::{BestBegin, BestEnd, BestOffer, best_state_bytes};
+pub use self::scaled::{Code, DotScaled, Packed, Scale, Scaled};
 
 /// Positions in one page of a cache.
 pub const PAGE_POSITIONS: usize = 64;
@@ -79,6 +85,22 @@ pub enum Primitive {
     TopK,
     /// [`SortGroups`].
     SortGroups,
+    /// [`DotScaled`] of f32 inputs with weights stored as `[columns, depth]`.
+    DotScaled(Scaled),
+    /// [`DotScaled`] of bf16 inputs with weights stored as `[columns, depth]`.
+    DotScaledBf16(Scaled),
+    /// [`DotScaled`] of f32 inputs with weights stored as `[depth, columns]`.
+    DotScaledTransposed(Scaled),
+    /// Writes the codes and scales of a [`Packed`].
+    Pack(Scaled),
+    /// Writes the numbers of a [`Packed`].
+    Unpack(Scaled),
+    /// [`BestBegin`].
+    BestBegin,
+    /// [`BestOffer`].
+    BestOffer,
+    /// [`BestEnd`].
+    BestEnd,
 }
 
 /// The functions that are too long to emit in line.
