@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::abi::{Primitive, Storage};
+use crate::abi::Primitive;
 
 /// One compiled model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -13,9 +13,9 @@ pub struct Executable {
     pub weights: Vec<Weight>,
     /// Indices into `weights`.
     pub stacks: Vec<Vec<usize>>,
-    pub constants: Vec<Vec<f32>>,
-    /// The bytes that each cache holds for one position.
-    pub caches: Vec<usize>,
+    /// Raw words. A 64-bit integer is two, low word first.
+    pub constants: Vec<Vec<u32>>,
+    pub caches: Vec<Cache>,
     /// In order of `max_rows`. The first is for one token, and the last takes the largest step.
     pub plans: Vec<Plan>,
     /// The size of the one arena that all plans use.
@@ -108,12 +108,53 @@ pub struct CpuKernel {
     pub scratch_bytes: usize,
 }
 
-/// A tensor that the checkpoint must hold.
+/// What a sequence keeps from one step for the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cache {
+    /// Holds `page_bytes` for every [`crate::abi::PAGE_POSITIONS`] positions. All paged caches share page numbers.
+    Paged { page_bytes: usize },
+    /// Holds the latest `positions` entries of each of `max_batch` slots: position `p` of the sequence in slot `s` is
+    /// entry `s · positions + p % positions`.
+    ///
+    /// A step reads back at most `window - 1` positions before its first token, so `positions` is at least
+    /// `window - 1 + max_rows`. Kernels read only entries that their sequence wrote, so slots are never cleared.
+    Ring { entry_bytes: usize, positions: usize, window: usize },
+}
+
+/// A tensor that kernels read.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Weight {
     pub name: String,
-    pub storage: Storage,
+    pub element: Element,
+    /// In elements, however many of them share a byte.
     pub shape: Vec<usize>,
+    pub role: Role,
+}
+
+/// How the elements of a weight are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Element {
+    F32,
+    F16,
+    Bf16,
+    E4M3,
+    /// Two in a byte along the last axis, low bits first. Checkpoints declare these bytes as `I8` or `U8`.
+    E2M1,
+    /// A power of two.
+    E8M0,
+    I32,
+}
+
+/// Where a weight comes from and how it is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    Plain,
+    /// Read by rows that tokens choose, so most of it may never be read.
+    Table,
+    /// The scales of the weight with this index. Their blocks follow from the two shapes.
+    Scales(usize),
+    /// Not in the checkpoint: whoever binds the weights gives its bytes.
+    Supplied,
 }
 
 /// How to run a step of up to `max_rows` tokens.
@@ -164,6 +205,10 @@ pub enum Space {
     Long(usize),
     /// Those of sequences that bring fewer than this many.
     Short(usize),
+    /// Those at most this many positions before their segment's horizon, or after it. The horizon is the segment's
+    /// first wanted position. If it wants none, it is the position after its last token or the one that its sequence
+    /// has announced, whichever is later.
+    Reach(usize),
 }
 
 /// An address that a kernel is given. Indices refer to the lists of the [`Executable`].
@@ -178,7 +223,7 @@ pub enum Argument {
     /// A table with the address of each of the stack's weights.
     Stack(usize),
     Constant(usize),
-    /// The cache's pool. Page `p` starts `p · PAGE_POSITIONS` positions in. All caches share their page numbers.
+    /// The cache's pool: its pages in order of number, or its rings in order of slot.
     Cache(usize),
     /// Every sequence's page numbers in order of position, as u32.
     Pages,
@@ -198,6 +243,8 @@ pub enum Field {
     Position,
     /// Where its sequence's page numbers start in [`Argument::Pages`].
     FirstPage,
+    /// The slot of its sequence, which says where in a ring's pool its entries are.
+    Slot,
     /// The same token's row in that space, or -1 if it has none.
     RowIn(Space),
 }
