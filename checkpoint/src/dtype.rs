@@ -14,6 +14,16 @@ pub enum Dtype {
     F16,
     /// IEEE single precision.
     F32,
+    /// One byte: a sign, four bits of exponent and three of mantissa.
+    F8E4M3,
+    /// One byte of exponent, which stands for a power of two.
+    F8E8M0,
+    /// Signed bytes, which may hold pairs of four-bit codes.
+    I8,
+    /// Unsigned bytes, which may hold pairs of four-bit codes.
+    U8,
+    /// Signed 32-bit integers.
+    I32,
     /// Any other type, by its name in the header. A file opens even if the name is unknown, since the model may
     /// never use that tensor.
     Other(String),
@@ -25,6 +35,11 @@ impl Dtype {
             "BF16" => Dtype::Bf16,
             "F16" => Dtype::F16,
             "F32" => Dtype::F32,
+            "F8_E4M3" => Dtype::F8E4M3,
+            "F8_E8M0" => Dtype::F8E8M0,
+            "I8" => Dtype::I8,
+            "U8" => Dtype::U8,
+            "I32" => Dtype::I32,
             _ => Dtype::Other(name),
         }
     }
@@ -40,6 +55,11 @@ impl Dtype {
             Dtype::Bf16 => "BF16",
             Dtype::F16 => "F16",
             Dtype::F32 => "F32",
+            Dtype::F8E4M3 => "F8_E4M3",
+            Dtype::F8E8M0 => "F8_E8M0",
+            Dtype::I8 => "I8",
+            Dtype::U8 => "U8",
+            Dtype::I32 => "I32",
             Dtype::Other(name) => name,
         }
     }

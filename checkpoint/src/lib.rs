@@ -20,7 +20,7 @@ mod index;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
+use memmap2::{Advice, Mmap};
 
 pub use crate::dtype::Dtype;
 pub use crate::error::CheckpointError;
@@ -53,6 +53,10 @@ pub struct Tensor<'a> {
     /// The file that holds the tensor.
     pub file: &'a Path,
 }
+
+/// A tensor that one [`Checkpoint`] has been found to hold. It means nothing to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TensorId(usize);
 
 struct Shard {
     path: PathBuf,
@@ -91,8 +95,24 @@ impl Checkpoint {
 
     /// The tensor called `name`, if there is one.
     pub fn get(&self, name: &str) -> Option<Tensor<'_>> {
-        let position = self.entries.binary_search_by(|(entry, _)| entry.name.as_str().cmp(name)).ok()?;
-        Some(self.view(&self.entries[position]))
+        self.find(name).map(|id| self.tensor(id))
+    }
+
+    /// Looks a name up, for a caller that will come back to the tensor.
+    pub fn find(&self, name: &str) -> Option<TensorId> {
+        self.entries.binary_search_by(|(entry, _)| entry.name.as_str().cmp(name)).ok().map(TensorId)
+    }
+
+    /// The tensor that [`Self::find`] found.
+    pub fn tensor(&self, id: TensorId) -> Tensor<'_> {
+        self.view(&self.entries[id.0])
+    }
+
+    /// Tells the system that a tensor is read in small scattered pieces, so that it reads no pages ahead of them.
+    pub fn advise_random_access(&self, id: TensorId) {
+        let (Entry { span, .. }, shard) = &self.entries[id.0];
+        // A refusal changes only speed.
+        let _ = self.shards[*shard].bytes.advise_range(Advice::Random, span.start, span.len());
     }
 
     /// The tensor called `name`, which must exist and have this shape.

@@ -75,6 +75,24 @@ fn a_single_file_gives_its_tensors_in_name_order() {
 }
 
 #[test]
+fn packed_and_integer_types_are_known() {
+    let known = [
+        ("F8_E4M3", Dtype::F8E4M3, 4),
+        ("F8_E8M0", Dtype::F8E8M0, 4),
+        ("I8", Dtype::I8, 4),
+        ("U8", Dtype::U8, 4),
+        ("I32", Dtype::I32, 1),
+    ];
+    for (name, dtype, len) in known {
+        let header = json!({"w": {"dtype": name, "shape": [len], "data_offsets": [0, 4]}});
+        let dir = folder(&[(SINGLE_FILE, &file(&header.to_string(), 4))]);
+        let checkpoint = Checkpoint::open(dir.path()).unwrap();
+        assert_eq!(checkpoint.tensor(checkpoint.find("w").unwrap()).dtype, &dtype);
+        assert_eq!(dtype.to_string(), name);
+    }
+}
+
+#[test]
 fn the_index_alone_decides_where_a_tensor_comes_from() {
     let index = ["\u{feff}".as_bytes(), &index(json!({"a": "two", "b": "./one", "c": "one"})), b"\r\n"].concat();
     let dir = folder(&[(INDEX_FILE, &index), ("one", &file_of(&["a", "b", "c", "d"])), ("two", &file_of(&["a"]))]);

@@ -64,6 +64,18 @@ pub enum Error {
     #[diagnostic(help("{OTHER_CHECKPOINT}"))]
     WrongWeight { file: PathBuf, name: String, found: String, expected: String },
 
+    #[error("`{name}` in {file} holds the scales of `{owner}`, so it should be {expected}, but it is {found}")]
+    #[diagnostic(help("the checkpoint is quantised in another way than its configuration says, or is damaged"))]
+    WrongScales { file: PathBuf, name: String, owner: String, found: String, expected: String },
+
+    #[error("the compiled model needs `{name}`, which is not part of a checkpoint and was not supplied")]
+    #[diagnostic(help("pass its bytes along with the checkpoint"))]
+    NotSupplied { name: String },
+
+    #[error("{found} bytes were supplied for `{name}`, but the compiled model needs {expected}")]
+    #[diagnostic(help("check that the tokenizer and the configuration belong to this model"))]
+    WrongSupply { name: String, found: usize, expected: usize },
+
     #[error("the weights were loaded for another compiled model")]
     #[diagnostic(help("load them from this model's own weight table"))]
     ForeignWeights,
@@ -132,6 +144,21 @@ pub enum Error {
     #[diagnostic(help("ask for at most one row for each token, or split the step"))]
     TooManyWanted { wanted: usize, limit: usize },
 
+    #[error(
+        "a step wants logits at position {position}, but rows that they need were skipped on the promise that none \
+         before {announced} would be wanted"
+    )]
+    #[diagnostic(help("announce no position past the first whose logits will be wanted"))]
+    BrokenPromise { position: usize, announced: usize },
+
+    #[error("cannot cut a sequence back to {length} tokens: a ring cache has overwritten the window before that")]
+    #[diagnostic(help("{START_AGAIN}"))]
+    WindowOverwritten { length: usize },
+
+    #[error("cannot cut a sequence back to {length} tokens: rows that the next token would need were skipped")]
+    #[diagnostic(help("{START_AGAIN}"))]
+    RowsSkipped { length: usize },
+
     #[error("there is no plan {plan}: the model has {plans}")]
     #[diagnostic(help("plans are numbered from 0"))]
     UnknownPlan { plan: usize, plans: usize },
@@ -152,6 +179,8 @@ pub enum Error {
     #[diagnostic(transparent)]
     Cuda(#[from] CudaError),
 }
+
+const START_AGAIN: &str = "cut it back to 0, and run the tokens again";
 
 const OTHER_CHECKPOINT: &str =
     "the checkpoint is not the one that the artifact was compiled for, or is damaged; compile again";

@@ -196,7 +196,7 @@ pub enum Blocks {
 }
 
 /// Which of a step's tokens have a row. Rows keep the order of the tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Space {
     Tokens,
     /// Those whose logits are asked for.
@@ -212,7 +212,7 @@ pub enum Space {
 }
 
 /// An address that a kernel is given. Indices refer to the lists of the [`Executable`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Argument {
     /// A buffer in the arena, which is aligned to 64.
     Arena {
@@ -237,7 +237,7 @@ pub enum Argument {
 }
 
 /// What a table says about each row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Field {
     Token,
     Position,

@@ -1,7 +1,9 @@
 //! An executable for the tests to vary.
 
-use crate::abi::{Primitive, Storage};
-use crate::executable::{Argument, Blocks, Call, Code, CpuCode, CpuKernel, Executable, Limits, Plan, Space, Weight};
+use crate::abi::Primitive;
+use crate::executable::{
+    Argument, Blocks, Cache, Call, Code, CpuCode, CpuKernel, Element, Executable, Limits, Plan, Role, Space, Weight,
+};
 
 /// Two plans, each of one call to a kernel that does nothing.
 pub(crate) fn executable() -> Executable {
@@ -24,10 +26,10 @@ pub(crate) fn executable() -> Executable {
             kernels: vec![CpuKernel { code, scratch_bytes: 100 }],
         }),
         kernels: vec!["return".to_owned()],
-        weights: vec![weight("matrix", Storage::Bf16, &[2, 3])],
+        weights: vec![weight("matrix", Element::Bf16, &[2, 3])],
         stacks: vec![vec![0, 0]],
-        constants: vec![vec![0.5]],
-        caches: vec![4],
+        constants: vec![vec![5]],
+        caches: vec![Cache::Paged { page_bytes: 256 }],
         plans: vec![plan(1), plan(80)],
         arena_bytes: 4096,
         vocabulary: 50,
@@ -40,6 +42,10 @@ pub(crate) fn cpu_code(executable: &mut Executable) -> &mut CpuCode {
     code
 }
 
-pub(crate) fn weight(name: &str, storage: Storage, shape: &[usize]) -> Weight {
-    Weight { name: name.to_owned(), storage, shape: shape.to_vec() }
+pub(crate) fn weight(name: &str, element: Element, shape: &[usize]) -> Weight {
+    Weight { name: name.to_owned(), element, shape: shape.to_vec(), role: Role::Plain }
+}
+
+pub(crate) fn with_role(role: Role, name: &str, element: Element, shape: &[usize]) -> Weight {
+    Weight { role, ..weight(name, element, shape) }
 }

@@ -4,7 +4,7 @@
 
 use crate::abi::{PAGE_POSITIONS, WORKSPACE_BYTES};
 use crate::cuda::Placement;
-use crate::executable::{Code, Executable, Limits, Weight};
+use crate::executable::{Cache, Code, Element, Executable, Limits, Weight};
 use crate::session::table_bytes;
 use crate::threads::Padded;
 
@@ -15,7 +15,7 @@ use crate::threads::Padded;
 pub struct Footprint {
     /// A CPU maps these from the checkpoint, so they may exceed the machine's memory.
     pub weight_bytes: u64,
-    /// The page pools of all caches.
+    /// The pools of all caches, paged or rings.
     pub cache_bytes: u64,
     /// The values that pass between kernels.
     pub arena_bytes: u64,
@@ -39,7 +39,7 @@ impl Executable {
     /// The memory of a session with these limits and this many threads, which CUDA does not use.
     pub fn footprint(&self, limits: Limits, threads: usize) -> Footprint {
         let weight_bytes = sum(self.weights.iter().map(Weight::stored_bytes));
-        let cache_bytes = sum(self.caches.iter().map(|&position_bytes| limits.pool_bytes(position_bytes)));
+        let cache_bytes = sum(self.caches.iter().map(|&cache| limits.pool_bytes(cache)));
         let tensors = Footprint { weight_bytes, cache_bytes, arena_bytes: self.arena_bytes as u64, thread_bytes: 0 };
         let thread_bytes = match &self.code {
             Code::Cpu(_) => sum([
@@ -69,15 +69,33 @@ impl Limits {
         self.pages_per_sequence().saturating_mul(self.max_batch)
     }
 
-    /// The size of the pool of a cache that holds `position_bytes` for each position.
-    pub(crate) fn pool_bytes(self, position_bytes: usize) -> usize {
-        self.pages().saturating_mul(PAGE_POSITIONS).saturating_mul(position_bytes)
+    pub(crate) fn pool_bytes(self, cache: Cache) -> usize {
+        match cache {
+            Cache::Paged { page_bytes } => self.pages().saturating_mul(page_bytes),
+            Cache::Ring { entry_bytes, positions, .. } => {
+                self.max_batch.saturating_mul(positions).saturating_mul(entry_bytes)
+            }
+        }
     }
 }
 
 impl Weight {
-    pub(crate) fn stored_bytes(&self) -> usize {
-        self.shape.iter().fold(self.storage.bytes(), |bytes, &size| bytes.saturating_mul(size))
+    /// The size of the tensor, in a checkpoint as in memory.
+    pub fn stored_bytes(&self) -> usize {
+        let bits = self.shape.iter().fold(self.element.bits() as u128, |bits, &size| bits.saturating_mul(size as u128));
+        usize::try_from(bits.div_ceil(8)).unwrap_or(usize::MAX)
+    }
+}
+
+impl Element {
+    /// The width of one element.
+    pub const fn bits(self) -> usize {
+        match self {
+            Self::F32 | Self::I32 => 32,
+            Self::F16 | Self::Bf16 => 16,
+            Self::E4M3 | Self::E8M0 => 8,
+            Self::E2M1 => 4,
+        }
     }
 }
 

@@ -2,7 +2,9 @@
 //!
 //! What the machine code does with its arguments cannot be checked.
 
-use crate::executable::{Argument, Blocks, Call, Code, CpuCode, CudaCode, CudaLaunch, Executable, Limits, Plan};
+use crate::executable::{
+    Argument, Blocks, Cache, Call, Code, CpuCode, CudaCode, CudaLaunch, Element, Executable, Limits, Plan, Role, Weight,
+};
 
 /// Tables hold rows, positions, pages and tokens as i32, and work items are counted in 32 bits.
 const MAX_COUNT: usize = i32::MAX as usize;
@@ -24,7 +26,8 @@ impl Executable {
         count("the number of cache pages", self.limits.pages())?;
         count("the vocabulary", self.vocabulary)?;
         at_most("the size of the arena", self.arena_bytes, MAX_BYTES)?;
-        self.caches.iter().try_for_each(|&bytes| count("the size of a cached position", bytes))?;
+        self.caches.iter().try_for_each(|&cache| self.validate_cache(cache))?;
+        validate_weights(&self.weights)?;
         self.stacks.iter().flatten().try_for_each(|&weight| index("weight", weight, &self.weights))?;
         if !self.plans.is_sorted_by_key(|plan| plan.max_rows) {
             return Err("the plans are out of order".into());
@@ -38,6 +41,24 @@ impl Executable {
         match &self.code {
             Code::Cpu(code) => self.validate_cpu(code),
             Code::Cuda(code) => self.validate_cuda(code),
+        }
+    }
+
+    fn validate_cache(&self, cache: Cache) -> Check {
+        match cache {
+            Cache::Paged { page_bytes } => count("the size of a page", page_bytes),
+            Cache::Ring { entry_bytes, positions, window } => {
+                count("the size of a ring's entry", entry_bytes)?;
+                count("a ring's window", window)?;
+                count("the number of entries in a ring's pool", positions.saturating_mul(self.limits.max_batch))?;
+                let (rows, needed) = (self.limits.max_rows, window - 1 + self.limits.max_rows);
+                if positions < needed {
+                    return Err(format!(
+                        "a ring has {positions} positions, and a window of {window} with steps of {rows} needs {needed}"
+                    ));
+                }
+                Ok(())
+            }
         }
     }
 
@@ -137,6 +158,21 @@ impl Executable {
     }
 }
 
+pub(crate) fn validate_weights(table: &[Weight]) -> Check {
+    for Weight { name, element, shape, role } in table {
+        if *element == Element::E2M1 && shape.last().is_none_or(|columns| !columns.is_multiple_of(2)) {
+            return Err(format!("the rows of `{name}`, which is E2M1 {shape:?}, do not fill whole bytes"));
+        }
+        if let Role::Scales(owner) = *role {
+            index("weight", owner, table)?;
+            if matches!(table[owner].role, Role::Scales(_)) {
+                return Err(format!("`{name}` holds the scales of `{}`, which holds scales itself", table[owner].name));
+            }
+        }
+    }
+    Ok(())
+}
+
 impl Limits {
     /// Each limit under the name that users know it by.
     pub(crate) fn by_name(self) -> [(&'static str, usize); 4] {
@@ -177,7 +213,15 @@ mod tests {
             &mut executable.plans[1].launches[0][0]
         }
         type Spoil = fn(&mut Executable);
-        let cases: [(Spoil, &str); 16] = [
+        let cases: [(Spoil, &str); 24] = [
+            (|e| e.caches[0] = Cache::Paged { page_bytes: 0 }, "the size of a page is 0"),
+            (|e| e.caches[0] = Cache::Ring { entry_bytes: 0, positions: 87, window: 8 }, "entry is 0"),
+            (|e| e.caches[0] = Cache::Ring { entry_bytes: 4, positions: 87, window: 0 }, "window is 0"),
+            (|e| e.caches[0] = Cache::Ring { entry_bytes: 4, positions: 86, window: 8 }, "steps of 80 needs 87"),
+            (|e| e.caches[0] = Cache::Ring { entry_bytes: 4, positions: 1 << 30, window: 8 }, "a ring's pool"),
+            (|e| e.weights[0].element = Element::E2M1, "do not fill whole bytes"),
+            (|e| e.weights[0].role = Role::Scales(1), "weight 1"),
+            (|e| e.weights[0].role = Role::Scales(0), "holds scales itself"),
             (|e| e.limits.max_batch = 0, "--max-batch is 0"),
             (|e| e.limits.max_batch = MAX_COUNT, "cache pages"),
             (|e| e.limits.max_rows = 999, "no plan takes 999 rows"),

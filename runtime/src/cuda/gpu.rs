@@ -4,6 +4,8 @@
 //! the tables. The graph that chooses tokens ends by writing them and the next positions into those tables. If the next
 //! step feeds the tokens back, the device already holds what the host would send, so only the chosen ids cross.
 
+use std::iter;
+
 use super::context::{Context, Graph, Span, Stream};
 use super::driver::Driver;
 use super::error::CudaError;
@@ -14,7 +16,7 @@ use super::placement::Placement;
 use super::upload::Image;
 use crate::abi::PAGE_POSITIONS;
 use crate::error::Result;
-use crate::executable::{CudaCode, Executable, Limits};
+use crate::executable::{Cache, CudaCode, Executable, Limits};
 use crate::session::{Buffers, Choice, Ledger, Options, Tables};
 use crate::weights::Weights;
 
@@ -76,8 +78,8 @@ impl Gpu {
             name: device.name,
             plans: (0..executable.plans.len()).map(record).collect::<Result<_>>()?,
             stream,
-            tables: Mirror::new(&context, binder.working(&places.tables), tables.stride())?,
-            choice: Mirror::new(&context, binder.working(&places.choice), Choice::WORDS)?,
+            tables: Mirror::new(&context, binder.working(&places.tables))?,
+            choice: Mirror::new(&context, binder.working(&places.choice))?,
             chosen,
             logits: Pinned::new(&context, limits.max_wanted.min(limits.max_rows) * executable.vocabulary)?,
             arena: binder.working(&places.arena),
@@ -102,7 +104,7 @@ impl Gpu {
     pub(crate) unsafe fn run(&mut self, plan: usize, launch: Option<usize>, tables: &Tables) -> Result<()> {
         // SAFETY: the caller's promise, and `complete` waits.
         self.complete(|gpu| unsafe {
-            gpu.tables.update(&gpu.stream, tables.entries())?;
+            gpu.tables.update(&gpu.stream, tables.entries(), tables.in_use(plan))?;
             match launch {
                 Some(launch) => gpu.plans[plan].launches[launch].enqueue(&gpu.stream),
                 None => gpu.stream.replay(&gpu.plans[plan].whole),
@@ -123,8 +125,8 @@ impl Gpu {
     ) -> Result<()> {
         // SAFETY: the caller's promise, and `complete` waits.
         self.complete(|gpu| unsafe {
-            gpu.tables.update(&gpu.stream, tables.entries())?;
-            gpu.choice.update(&gpu.stream, choice)?;
+            gpu.tables.update(&gpu.stream, tables.entries(), tables.in_use(plan))?;
+            gpu.choice.update(&gpu.stream, choice, iter::once(0..Choice::WORDS))?;
             gpu.stream.replay(&gpu.plans[plan].choosing)
         })?;
         tables.advance(plan, &self.chosen[..wanted], &mut self.tables.entries);
@@ -146,16 +148,23 @@ impl Gpu {
         &self.logits
     }
 
-    /// Copies the arena, and the pages that open sequences hold, to the same places in `copy`.
+    /// Copies the arena, and the pages and rings that open sequences hold, to the same places in `copy`.
     pub(crate) fn fetch_memory(&mut self, executable: &Executable, ledger: &Ledger, copy: &mut Buffers) -> Result<()> {
         self.complete(|gpu| {
             // SAFETY: `complete` waits.
             let download = |source, target: &mut [u8]| unsafe { gpu.stream.download(source, target) };
             download(gpu.arena, &mut copy.arena)?;
-            for ((pool, copy), position_bytes) in gpu.pools.iter().zip(&mut copy.pools).zip(&executable.caches) {
-                let page_bytes = PAGE_POSITIONS * position_bytes;
-                for start in ledger.held_pages().map(|page| page as usize * page_bytes) {
-                    download(pool.part(start, page_bytes), &mut copy[start..][..page_bytes])?;
+            for ((pool, copy), &cache) in gpu.pools.iter().zip(&mut copy.pools).zip(&executable.caches) {
+                let mut fetch = |number: usize, bytes: usize| {
+                    download(pool.part(number * bytes, bytes), &mut copy[number * bytes..][..bytes])
+                };
+                match cache {
+                    Cache::Paged { page_bytes } => {
+                        ledger.held_pages().try_for_each(|page| fetch(page as usize, page_bytes))?
+                    }
+                    Cache::Ring { entry_bytes, positions, .. } => {
+                        ledger.held_slots().try_for_each(|slot| fetch(slot, positions * entry_bytes))?;
+                    }
                 }
             }
             Ok(())

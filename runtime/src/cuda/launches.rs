@@ -139,7 +139,7 @@ impl Binder<'_> {
             self.working(&places.chosen),
             self.working(&places.tables),
             Span::number(self.executable.vocabulary),
-            Span::number(self.tables.stride()),
+            Span::number(layout.stride),
             Span::number(layout.token_tables()),
             Span::number(layout.position_tables()),
         ];
@@ -170,7 +170,7 @@ impl Binder<'_> {
     fn argument(&self, plan: usize, argument: Argument) -> Span {
         let Placement { fixed, working } = self.placement;
         let table = |entries: usize| {
-            self.working(&working.tables).part(self.tables.offset(plan, argument), entries * size_of::<i32>())
+            self.working(&working.tables).part(self.tables.layout(plan).offset(argument), entries * size_of::<i32>())
         };
         match argument {
             Argument::Arena { offset, bytes } => self.working(&working.arena).part(offset, bytes),

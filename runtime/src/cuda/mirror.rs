@@ -1,10 +1,14 @@
 //! Keeps small tables on the device up to date by sending only what has changed.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::context::{Context, Span, Stream};
 use super::memory::Pinned;
 use crate::error::Result;
+
+/// Sending this many entries that have not changed costs less than another call to the driver.
+const BRIDGED_ENTRIES: usize = 1024;
 
 /// The host's copy of tables that lie on the device.
 pub(super) struct Mirror {
@@ -13,36 +17,51 @@ pub(super) struct Mirror {
     /// Whether the device is known to hold the same.
     pub(super) is_faithful: bool,
     device: Span,
-    table_len: usize,
 }
 
 impl Mirror {
-    pub(super) fn new(context: &Arc<Context>, device: Span, table_len: usize) -> Result<Self> {
+    pub(super) fn new(context: &Arc<Context>, device: Span) -> Result<Self> {
         let entries = Pinned::new(context, device.bytes as usize / size_of::<i32>())?;
-        Ok(Self { entries, is_faithful: false, device, table_len })
+        Ok(Self { entries, is_faithful: false, device })
     }
 
-    /// Sends each table's entries from the first that differs to the last.
+    /// Makes the device's entries equal to `wanted` in the stretches that are `in_use`, which come in order.
     ///
     /// # Safety
     /// The device's tables must be alive, and the mirror left alone, until the stream has been waited for.
-    pub(super) unsafe fn update(&mut self, stream: &Stream, wanted: &[i32]) -> Result<()> {
+    pub(super) unsafe fn update(
+        &mut self,
+        stream: &Stream,
+        wanted: &[i32],
+        in_use: impl Iterator<Item = Range<usize>>,
+    ) -> Result<()> {
         let was_faithful = std::mem::replace(&mut self.is_faithful, false);
-        let tables = self.entries.chunks_mut(self.table_len).zip(wanted.chunks(self.table_len));
-        for (number, (held, wanted)) in tables.enumerate() {
-            if was_faithful && held == wanted {
+        let mut unsent = (!was_faithful).then_some(0..self.entries.len());
+        for entry in in_use.flatten() {
+            if self.entries[entry] == wanted[entry] {
                 continue;
             }
-            let mut stale = (0..held.len()).filter(|&entry| !was_faithful || held[entry] != wanted[entry]);
-            let first = stale.next().expect("the tables differ");
-            let changed = first..=stale.next_back().unwrap_or(first);
-            held.copy_from_slice(wanted);
-            let offset = (number * self.table_len + first) * size_of::<i32>();
-            let source = &held[changed];
+            self.entries[entry] = wanted[entry];
+            if let Some(near) = unsent.as_mut().filter(|unsent| entry <= unsent.end + BRIDGED_ENTRIES) {
+                near.end = near.end.max(entry + 1);
+            } else if let Some(far) = unsent.replace(entry..entry + 1) {
+                // SAFETY: the caller's promise, and only later entries are still to change.
+                unsafe { self.send(stream, far)? };
+            }
+        }
+        if let Some(last) = unsent {
             // SAFETY: the caller's promise.
-            unsafe { stream.upload(source, self.device.part(offset, size_of_val(source)))? };
+            unsafe { self.send(stream, last)? };
         }
         self.is_faithful = true;
         Ok(())
+    }
+
+    /// # Safety
+    /// The device's tables must be alive, and these entries left alone, until the stream has been waited for.
+    unsafe fn send(&self, stream: &Stream, entries: Range<usize>) -> Result<()> {
+        let (offset, source) = (entries.start * size_of::<i32>(), &self.entries[entries]);
+        // SAFETY: the caller's promise.
+        unsafe { stream.upload(source, self.device.part(offset, size_of_val(source))) }
     }
 }

@@ -51,7 +51,7 @@ impl Placement {
         let working = Working {
             arena: take(&mut end, executable.arena_bytes),
             scratch: take(&mut end, code.scratch_bytes),
-            pools: executable.caches.iter().map(|&bytes| take(&mut end, limits.pool_bytes(bytes))).collect(),
+            pools: executable.caches.iter().map(|&cache| take(&mut end, limits.pool_bytes(cache))).collect(),
             tables: take(&mut end, table_bytes(executable, limits)),
             choice: take(&mut end, Choice::WORDS * size_of::<i32>()),
             chosen: take(&mut end, limits.max_wanted.saturating_mul(size_of::<u32>())),

@@ -1,10 +1,8 @@
 //! What a step is given, and whether it can be run.
 
-use std::ops::Range;
-
 use super::ledger::{Ledger, SequenceId};
 use crate::error::{Error, Result};
-use crate::executable::{Limits, Space};
+use crate::executable::Limits;
 
 /// One sequence's part in a step.
 #[derive(Clone, Copy, Debug)]
@@ -18,18 +16,6 @@ pub struct Segment<'a> {
 }
 
 impl Segment<'_> {
-    /// Which of its tokens have a row in `space`.
-    pub(super) fn tokens_in(&self, space: Space) -> Range<usize> {
-        let len = self.tokens.len();
-        match space {
-            Space::Tokens => 0..len,
-            Space::Wanted => len - self.wanted..len,
-            Space::Long(threshold) if len >= threshold => 0..len,
-            Space::Short(threshold) if len < threshold => 0..len,
-            Space::Long(_) | Space::Short(_) => 0..0,
-        }
-    }
-
     fn check(&self, ledger: &Ledger, max_context: usize, vocabulary: usize) -> Result<()> {
         if !ledger.is_open(self.sequence) {
             return Err(Error::StaleSequence);
@@ -47,7 +33,8 @@ impl Segment<'_> {
         if self.wanted > added {
             return Err(Error::TooManyWanted { wanted: self.wanted, limit: added });
         }
-        Ok(())
+        let history = ledger.history(self.sequence);
+        history.check_horizon(history.horizon(length + added, self.wanted))
     }
 }
 

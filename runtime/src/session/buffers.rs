@@ -3,7 +3,7 @@
 use super::ledger::{Ledger, SequenceId};
 use crate::abi::PAGE_POSITIONS;
 use crate::error::{Error, Result};
-use crate::executable::{Executable, Limits};
+use crate::executable::{Cache, Executable, Limits};
 use crate::region::{Paging, Region};
 
 pub(crate) struct Buffers {
@@ -14,7 +14,7 @@ pub(crate) struct Buffers {
 
 impl Buffers {
     pub(super) fn new(executable: &Executable, limits: Limits) -> Result<Self> {
-        let pool = |&position_bytes| Region::new(limits.pool_bytes(position_bytes), Paging::Small, "a cache");
+        let pool = |&cache| Region::new(limits.pool_bytes(cache), Paging::Small, "a cache");
         Ok(Self {
             arena: Region::new(executable.arena_bytes, Paging::Huge, "the arena")?,
             pools: executable.caches.iter().map(pool).collect::<Result<_>>()?,
@@ -52,13 +52,20 @@ impl<'a> Memory<'a> {
         &self.buffers.arena
     }
 
-    /// The whole page of `cache` that holds a position, which may be one that this step adds.
+    /// Where `cache` keeps a position, which may be one that this step adds: the whole page of a paged cache, or the
+    /// one entry of a ring, which a later position may have taken over.
     ///
     /// # Panics
     /// If there is no such cache, the sequence is not open, or it has no page there.
-    pub fn page(&self, cache: usize, sequence: SequenceId, position: usize) -> &'a [u8] {
-        let page = self.ledger.pages(sequence)[position / PAGE_POSITIONS] as usize;
-        let page_bytes = PAGE_POSITIONS * self.executable.caches[cache];
-        &self.buffers.pools[cache][page * page_bytes..][..page_bytes]
+    pub fn cached(&self, cache: usize, sequence: SequenceId, position: usize) -> &'a [u8] {
+        let (number, bytes) = match self.executable.caches[cache] {
+            Cache::Paged { page_bytes } => {
+                (self.ledger.pages(sequence)[position / PAGE_POSITIONS] as usize, page_bytes)
+            }
+            Cache::Ring { entry_bytes, positions, .. } => {
+                (self.ledger.slot(sequence) * positions + position % positions, entry_bytes)
+            }
+        };
+        &self.buffers.pools[cache][number * bytes..][..bytes]
     }
 }

@@ -33,6 +33,8 @@ impl Device {
     ) -> Result<Self> {
         Ok(match &executable.code {
             Code::Cpu(code) => {
+                // A GPU is sent its tables whole, and gains from reading ahead.
+                weights.advise_random_access_to_tables();
                 let buffers = Buffers::new(executable, options.limits)?;
                 let operands = Operands { executable, weights, buffers: &buffers, ledger, tables };
                 let program = Program::bind(code, operands, options.isa)?;

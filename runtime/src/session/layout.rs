@@ -1,15 +1,28 @@
 //! Which spaces and tables a plan uses.
 
-use crate::executable::{Argument, Code, Executable, Field, Space};
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+
+use super::tables::Tables;
+use crate::executable::{Argument, Code, Executable, Field, Limits, Plan, Space};
+
+/// Every table starts at a multiple of this many entries.
+const ALIGNMENT: usize = 64 / size_of::<i32>();
 
 /// The spaces and tables of one plan, in the order in which [`super::Tables`] holds them.
 ///
 /// The tables that differ between one decode step and the next come first: those of tokens, then those of positions.
-#[derive(Default)]
 pub(crate) struct Layout {
     pub(super) spaces: Vec<Space>,
     /// Each is an [`Argument::Table`] or an [`Argument::Runs`].
     pub(super) tables: Vec<Argument>,
+    /// The entries from one table to the next. A small plan's tables lie close together, so they are cheap to send.
+    pub(crate) stride: usize,
+    /// That of the [`Space::Reach`] which is the first to skip rows that a later token may need. No token needs earlier
+    /// rows of a reach of 0.
+    pub(super) shortest_reach: Option<usize>,
+    space_numbers: HashMap<Space, usize>,
+    table_numbers: HashMap<Argument, usize>,
 }
 
 /// What the choice of tokens on a device reads. It takes the first table of positions for that of the wanted rows.
@@ -17,30 +30,58 @@ const CHOICE_TABLES: [Argument; 2] = [Argument::Table(Space::Wanted, Field::Posi
 
 impl Layout {
     /// One for each plan.
-    pub(super) fn all(executable: &Executable) -> Vec<Self> {
-        let plans = executable.plans.iter().map(|plan| plan.launches.iter().flatten());
-        match &executable.code {
-            Code::Cpu(_) => plans
-                .map(|calls| Self::new(calls.clone().map(|call| call.space), calls.flat_map(|call| &call.arguments)))
-                .collect(),
-            Code::Cuda(code) => (code.launches.iter())
-                .map(|plan| Self::new([], CHOICE_TABLES.iter().chain(plan.iter().flat_map(|launch| &launch.arguments))))
-                .collect(),
-        }
+    pub(super) fn all(executable: &Executable, limits: Limits) -> Vec<Self> {
+        let layout = |(number, plan): (usize, &Plan)| {
+            let (calls, rows) = (plan.launches.iter().flatten(), plan.max_rows.min(limits.max_rows));
+            match &executable.code {
+                Code::Cpu(_) => {
+                    Self::new(calls.clone().map(|call| call.space), calls.flat_map(|call| &call.arguments), rows)
+                }
+                Code::Cuda(code) => {
+                    let arguments =
+                        code.launches.get(number).into_iter().flatten().flat_map(|launch| &launch.arguments);
+                    Self::new([], CHOICE_TABLES.iter().chain(arguments), rows)
+                }
+            }
+        };
+        executable.plans.iter().enumerate().map(layout).collect()
     }
 
-    fn new<'a>(spaces: impl IntoIterator<Item = Space>, arguments: impl Iterator<Item = &'a Argument>) -> Self {
-        let mut layout = Self::default();
-        spaces.into_iter().for_each(|space| insert(&mut layout.spaces, space));
-        let tables = arguments.filter(|argument| matches!(argument, Argument::Table(..) | Argument::Runs(_)));
-        tables.for_each(|&table| insert(&mut layout.tables, table));
-        layout.tables.sort_by_key(Decoding::of);
-        layout
+    fn new<'a>(
+        spaces: impl IntoIterator<Item = Space>,
+        arguments: impl Iterator<Item = &'a Argument>,
+        max_rows: usize,
+    ) -> Self {
+        let spaces = distinct(spaces);
+        let mut tables = distinct(arguments.copied().filter(|&argument| space_of(argument).is_some()));
+        tables.sort_by_key(Decoding::of);
+        let all_spaces = spaces.iter().copied().chain(tables.iter().copied().filter_map(space_of));
+        let reaches =
+            all_spaces.filter_map(|space| if let Space::Reach(reach @ 1..) = space { Some(reach) } else { None });
+        Self {
+            // The longest table is that of the runs of a step in which each row has a sequence of its own.
+            stride: Tables::runs_len(max_rows).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX),
+            shortest_reach: reaches.min(),
+            space_numbers: spaces.iter().copied().zip(0..).collect(),
+            table_numbers: tables.iter().copied().zip(0..).collect(),
+            spaces,
+            tables,
+        }
     }
 
     /// The number by which [`super::Tables::bounds`] knows the space of one of the plan's calls.
     pub(super) fn space(&self, space: Space) -> usize {
-        self.spaces.iter().position(|&known| known == space).expect("the layout has the space of every call")
+        self.space_numbers[&space]
+    }
+
+    /// Where one of the plan's tables starts among the entries, in bytes.
+    pub(crate) fn offset(&self, table: Argument) -> usize {
+        self.table_numbers[&table] * self.stride * size_of::<i32>()
+    }
+
+    /// The entries that all its tables take.
+    pub(super) fn entries(&self) -> usize {
+        self.stride.saturating_mul(self.tables.len())
     }
 
     pub(crate) fn token_tables(&self) -> usize {
@@ -72,8 +113,16 @@ impl Decoding {
     }
 }
 
-fn insert<T: PartialEq>(set: &mut Vec<T>, item: T) {
-    if !set.contains(&item) {
-        set.push(item);
+/// The space that an argument describes, if it is a table.
+fn space_of(argument: Argument) -> Option<Space> {
+    match argument {
+        Argument::Table(space, _) | Argument::Runs(space) => Some(space),
+        _ => None,
     }
+}
+
+/// In order of first appearance.
+fn distinct<T: Copy + Eq + Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut seen = HashSet::new();
+    items.into_iter().filter(|&item| seen.insert(item)).collect()
 }

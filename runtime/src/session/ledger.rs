@@ -5,10 +5,13 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::history::History;
 use crate::abi::PAGE_POSITIONS;
 use crate::error::{Error, Result};
 use crate::executable::Limits;
 use crate::region::{Paging, Region};
+
+const NOT_OPEN: &str = "the sequence is closed, or belongs to another session";
 
 /// An open sequence of one [`crate::Session`]. No two that a process opens are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,6 +31,8 @@ pub(super) enum Allotment {
 
 pub(crate) struct Ledger {
     slots: Vec<Option<Sequence>>,
+    /// One for each slot.
+    histories: Vec<History>,
     pages_per_sequence: usize,
     /// What kernels know as [`crate::executable::Argument::Pages`]: a stretch of page numbers for each slot.
     page_table: Region<u32>,
@@ -53,6 +58,7 @@ impl Ledger {
         }
         Ok(Self {
             slots: vec![None; limits.max_batch],
+            histories: (0..limits.max_batch).map(|_| History::new()).collect(),
             pages_per_sequence: limits.pages_per_sequence(),
             page_table,
             free_pages,
@@ -84,14 +90,31 @@ impl Ledger {
         self.sequence(id).length
     }
 
+    pub(super) fn slot(&self, id: SequenceId) -> usize {
+        assert!(self.is_open(id), "{NOT_OPEN}");
+        id.slot
+    }
+
+    pub(super) fn history(&self, id: SequenceId) -> &History {
+        &self.histories[self.slot(id)]
+    }
+
+    pub(super) fn history_mut(&mut self, id: SequenceId) -> &mut History {
+        let slot = self.slot(id);
+        &mut self.histories[slot]
+    }
+
+    /// Whether the sequence can go on from there is for its [`History`] to say beforehand.
     pub(super) fn truncate(&mut self, id: SequenceId, length: usize) {
         let length = length.min(self.length(id));
+        self.history_mut(id).cut_back(length);
         self.resize(id, length, length);
     }
 
     /// Takes pages for `added` more positions, which must fit in the context.
     pub(super) fn reserve(&mut self, id: SequenceId, added: usize) {
         let length = self.length(id);
+        self.history_mut(id).record_writes(length + added);
         self.resize(id, length, length + added);
     }
 
@@ -117,6 +140,11 @@ impl Ledger {
         stretches.flat_map(|(slot, pages)| &pages[..slot.map_or(0, |sequence| sequence.pages)]).copied()
     }
 
+    /// The slots of all open sequences.
+    pub(crate) fn held_slots(&self) -> impl Iterator<Item = usize> {
+        (0..self.slots.len()).filter(|&slot| self.slots[slot].is_some())
+    }
+
     pub(crate) fn page_table(&self) -> &Region<u32> {
         &self.page_table
     }
@@ -139,7 +167,7 @@ impl Ledger {
     }
 
     fn sequence(&self, id: SequenceId) -> Sequence {
-        self.find(id).expect("the sequence is closed, or belongs to another session")
+        self.find(id).expect(NOT_OPEN)
     }
 }
 

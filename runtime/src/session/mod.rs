@@ -9,6 +9,8 @@ mod buffers;
 mod choice;
 mod device;
 mod executor;
+mod extent;
+mod history;
 mod layout;
 mod ledger;
 mod options;
@@ -33,7 +35,7 @@ pub use self::ledger::SequenceId;
 pub use self::options::Options;
 pub(crate) use self::tables::{Tables, table_bytes};
 use crate::error::{Error, Result};
-use crate::executable::{Code, Executable};
+use crate::executable::{Code, Executable, Space};
 use crate::host;
 use crate::weights::Weights;
 
@@ -118,12 +120,29 @@ impl Session {
         self.ledger.length(sequence)
     }
 
-    /// Forgets all but the first `length` tokens of a sequence. A shorter one is left as it is.
+    /// Promises that no logits before `position` will be wanted, so that steps can skip rows that only those need.
+    ///
+    /// The promise stands, even after a weaker one, until the sequence is truncated. A step that breaks it is refused
+    /// if rows have been skipped for it.
     ///
     /// # Panics
     /// If the sequence is not open in this session.
-    pub fn truncate(&mut self, sequence: SequenceId, length: usize) {
+    pub fn announce(&mut self, sequence: SequenceId, position: usize) {
+        self.ledger.history_mut(sequence).announce(position);
+    }
+
+    /// Forgets all but the first `length` tokens of a sequence, and withdraws what was announced for it.
+    ///
+    /// It is refused, and nothing changes, if a token could not follow those that are left: if a ring has overwritten
+    /// its window, or rows that it needs were skipped. Cutting back to 0 always works.
+    ///
+    /// # Panics
+    /// If the sequence is not open in this session.
+    pub fn truncate(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
+        let length = length.min(self.length(sequence));
+        self.ledger.history(sequence).check_cut(length, &self.executable.caches)?;
         self.ledger.truncate(sequence, length);
+        Ok(())
     }
 
     /// Appends each segment's tokens to its sequence, and returns the wanted rows of logits in segment order.
@@ -221,7 +240,11 @@ impl Session {
         self.tables.fill(plan, batch.segments, &self.ledger);
         let outcome = run(self);
         let is_complete = matches!(outcome, Ok(ControlFlow::Continue(())));
-        for segment in batch.segments {
+        let shortest_reach = self.tables.layout(plan).shortest_reach.filter(|_| is_complete);
+        for (segment, extent) in batch.segments.iter().zip(self.tables.extents()) {
+            if shortest_reach.is_some_and(|reach| extent.tokens_in(Space::Reach(reach)).start > 0) {
+                self.ledger.history_mut(segment.sequence).record_skip(extent.start, extent.horizon);
+            }
             self.ledger.commit(segment.sequence, if is_complete { segment.tokens.len() } else { 0 });
         }
         outcome.map(drop)

@@ -91,7 +91,7 @@ impl Binder<'_> {
             Argument::Constant(constant) => Address::of(&executable.constants[constant]),
             Argument::Cache(cache) => buffers.pools[cache].address(),
             Argument::Pages => ledger.page_table().address(),
-            Argument::Table(..) => tables.entries().address().plus(tables.offset(plan, argument)),
+            Argument::Table(..) => tables.entries().address().plus(tables.layout(plan).offset(argument)),
             Argument::Runs(_) | Argument::Scratch => unreachable!("validation keeps these from CPU code"),
         }
     }

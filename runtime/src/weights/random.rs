@@ -1,61 +1,165 @@
 //! Made-up weights, for running a model without its checkpoint.
 //!
-//! Each piece of a tensor has a generator of its own, so the values do not depend on which thread fills it.
+//! Every tensor is a window on a pool of draws, which it has to itself unless tensors share. Each piece of a pool has a
+//! generator of its own, so the values do not depend on which thread fills it.
 
 use std::ops::Range;
 use std::sync::Mutex;
 use std::thread;
 
-use half::{bf16, f16};
-use memmap2::MmapMut;
+use memmap2::{Mmap, MmapMut};
 
-use crate::abi::Storage;
+use super::distribution::Distribution;
+use super::{owner, repeat};
 use crate::error::{Error, Result};
-use crate::executable::Weight;
+use crate::executable::{Role, Weight};
 use crate::{host, region};
 
-const TENSOR_ALIGNMENT: usize = 64;
+const PURPOSE: &str = "random weights";
+
+const POOL_ALIGNMENT: usize = 64;
 
 /// The elements that a thread fills at a time.
 const PIECE_ELEMENTS: usize = 1 << 20;
 
-/// All tensors of a table, in one mapping.
+/// Tensors up to this size never share.
+const SMALL_BYTES: usize = 64 << 10;
+
+/// From one window on a pool to the next: as little alignment as a real checkpoint gives.
+const WINDOW_STEP: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sharing {
+    Never,
+    LargeTensors,
+}
+
+/// All tensors of a table.
 pub(super) struct RandomWeights {
-    mapping: MmapMut,
-    spans: Vec<Range<usize>>,
+    /// Holds all pools that do not repeat.
+    common: MmapMut,
+    /// For each pool.
+    homes: Vec<Home>,
+    /// For each tensor: its pool, and its bytes within that.
+    windows: Vec<(usize, Range<usize>)>,
+}
+
+enum Home {
+    Common { start: usize },
+    Repeating(Mmap),
+}
+
+struct Pool<'a> {
+    /// Its name seeds the pool.
+    first: &'a Weight,
+    kind: Kind,
+    bytes: usize,
+    windows: usize,
+}
+
+/// What tensors must have in common to share.
+#[derive(Clone, Copy, PartialEq)]
+struct Kind {
+    distribution: Distribution,
+    /// Only tables may: repeated rows of another matrix would make its outputs tie.
+    may_repeat: bool,
 }
 
 impl RandomWeights {
-    pub(super) fn new(table: &[Weight], seed: u64) -> Result<Self> {
-        let needed = table.iter().map(padded_bytes).fold(0, usize::saturating_add);
+    /// The table must be valid.
+    pub(super) fn new(table: &[Weight], seed: u64, sharing: Sharing) -> Result<Self> {
+        let (pools, windows) = lay_out(table, sharing);
+        let needed = pools.iter().map(Pool::memory_bytes).fold(0, usize::saturating_add);
         if let Some(available) = host::available_memory().filter(|&available| available < needed as u64) {
             return Err(Error::WeightsDoNotFit { needed: needed as u64, available });
         }
-        let mut mapping = region::map(needed, "random weights")?;
-        let (mut spans, mut pieces) = (Vec::new(), Vec::new());
-        let mut rest = &mut mapping[..];
-        for weight in table {
-            let start = needed - rest.len();
-            spans.push(start..start + weight.stored_bytes());
-            let padded = rest.split_off_mut(..padded_bytes(weight)).expect("the mapping has room for every tensor");
-            let chunks = padded[..weight.stored_bytes()].chunks_mut(PIECE_ELEMENTS * weight.storage.bytes());
-            pieces.extend(chunks.enumerate().map(|(number, bytes)| Piece { weight, number, bytes }));
+        let unrepeated = pools.iter().filter(|pool| pool.period().is_none());
+        let common_bytes = unrepeated.map(Pool::memory_bytes).fold(0, usize::saturating_add);
+        let mut common = region::map(common_bytes, PURPOSE)?;
+        let (mut homes, mut pieces, mut rest) = (Vec::new(), Vec::new(), &mut common[..]);
+        for pool in &pools {
+            if let Some(period) = pool.period() {
+                let mapping = repeat::map(pool.bytes, period, |bytes| fill_in_parallel(pool.pieces(bytes), seed));
+                let refused = |cause| Error::MappingRefused { purpose: PURPOSE, bytes: pool.bytes, cause };
+                homes.push(Home::Repeating(mapping.map_err(refused)?));
+            } else {
+                homes.push(Home::Common { start: common_bytes - rest.len() });
+                let padded = rest.split_off_mut(..pool.memory_bytes()).expect("the mapping has room for every pool");
+                pieces.extend(pool.pieces(&mut padded[..pool.bytes]));
+            }
         }
-        fill_in_parallel(pieces, seed);
-        Ok(Self { mapping, spans })
+        fill_in_parallel(pieces.into_iter(), seed);
+        Ok(Self { common, homes, windows })
     }
 
     pub(super) fn bytes(&self, index: usize) -> &[u8] {
-        &self.mapping[self.spans[index].clone()]
+        let (pool, window) = self.windows[index].clone();
+        match &self.homes[pool] {
+            Home::Common { start } => &self.common[*start..][window],
+            Home::Repeating(mapping) => &mapping[window],
+        }
     }
 }
 
-fn padded_bytes(weight: &Weight) -> usize {
-    weight.stored_bytes().checked_next_multiple_of(TENSOR_ALIGNMENT).unwrap_or(usize::MAX)
+/// The pools, and each tensor's window on one.
+fn lay_out(table: &[Weight], sharing: Sharing) -> (Vec<Pool<'_>>, Vec<(usize, Range<usize>)>) {
+    let (mut pools, mut windows) = (Vec::<Pool<'_>>::new(), Vec::new());
+    // There is one for each kind, and a model has few kinds.
+    let mut shared_pools = Vec::<usize>::new();
+    for weight in table {
+        let shares = sharing == Sharing::LargeTensors && weight.stored_bytes() > SMALL_BYTES;
+        let may_repeat = shares && owner(weight, table).role == Role::Table;
+        let kind = Kind { distribution: Distribution::of(weight, table), may_repeat };
+        let existing = shared_pools.iter().copied().find(|&pool| shares && pools[pool].kind == kind);
+        let number = existing.unwrap_or_else(|| {
+            shared_pools.extend(shares.then_some(pools.len()));
+            pools.push(Pool { first: weight, kind, bytes: 0, windows: 0 });
+            pools.len() - 1
+        });
+        windows.push((number, pools[number].add_window(weight.stored_bytes())));
+    }
+    (pools, windows)
 }
 
-fn fill_in_parallel(pieces: Vec<Piece<'_>>, seed: u64) {
-    let queue = Mutex::new(pieces.into_iter());
+impl Pool<'_> {
+    fn add_window(&mut self, bytes: usize) -> Range<usize> {
+        let start = self.windows * WINDOW_STEP;
+        let end = start.saturating_add(bytes);
+        (self.windows, self.bytes) = (self.windows + 1, self.bytes.max(end));
+        start..end
+    }
+
+    fn period(&self) -> Option<usize> {
+        repeat::period(self.bytes).filter(|_| self.kind.may_repeat)
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.period().unwrap_or(self.bytes).checked_next_multiple_of(POOL_ALIGNMENT).unwrap_or(usize::MAX)
+    }
+
+    fn pieces<'a>(&'a self, memory: &'a mut [u8]) -> impl Iterator<Item = Piece<'a>> {
+        let chunks = memory.chunks_mut(PIECE_ELEMENTS * self.first.element.bits() / 8);
+        chunks.enumerate().map(|(number, bytes)| Piece { pool: self, number, bytes })
+    }
+}
+
+struct Piece<'a> {
+    pool: &'a Pool<'a>,
+    /// Its place among the pieces of its pool.
+    number: usize,
+    bytes: &'a mut [u8],
+}
+
+impl Piece<'_> {
+    fn fill(self, seed: u64) {
+        let mut key = blake3::Hasher::new();
+        key.update(&seed.to_le_bytes()).update(&(self.number as u64).to_le_bytes());
+        self.pool.kind.distribution.fill(self.bytes, key.update(self.pool.first.name.as_bytes()));
+    }
+}
+
+fn fill_in_parallel<'a>(pieces: impl Iterator<Item = Piece<'a>> + Send, seed: u64) {
+    let queue = Mutex::new(pieces);
     let next = || queue.lock().expect("taking a piece does not panic").next();
     let work = || std::iter::from_fn(next).for_each(|piece| piece.fill(seed));
     thread::scope(|scope| {
@@ -65,42 +169,4 @@ fn fill_in_parallel(pieces: Vec<Piece<'_>>, seed: u64) {
         }
         work();
     });
-}
-
-struct Piece<'a> {
-    weight: &'a Weight,
-    /// Its place among the pieces of its tensor.
-    number: usize,
-    bytes: &'a mut [u8],
-}
-
-impl Piece<'_> {
-    fn fill(self, seed: u64) {
-        match self.weight.storage {
-            Storage::F32 => self.fill_with(seed, f32::to_le_bytes),
-            Storage::F16 => self.fill_with(seed, |value| f16::from_f32(value).to_le_bytes()),
-            Storage::Bf16 => self.fill_with(seed, |value| bf16::from_f32(value).to_le_bytes()),
-        }
-    }
-
-    fn fill_with<const BYTES: usize>(self, seed: u64, encode: impl Fn(f32) -> [u8; BYTES]) {
-        let (centre, radius) = match self.weight.shape[..] {
-            // A uniform distribution's variance is a third of its radius squared.
-            [_, .., columns] => (0.0, (3.0 / columns as f32).sqrt()),
-            _ => (1.0, 0.1),
-        };
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(&seed.to_le_bytes()).update(&(self.number as u64).to_le_bytes());
-        let mut stream = hasher.update(self.weight.name.as_bytes()).finalize_xof();
-
-        // Sixteen bits for each element, in batches that let BLAKE3 use its widest vectors.
-        let mut noise = [[0; 2]; 2048];
-        for elements in self.bytes.as_chunks_mut().0.chunks_mut(noise.len()) {
-            stream.fill(noise.as_flattened_mut());
-            for (element, bits) in elements.iter_mut().zip(noise) {
-                let unit = (f32::from(i16::from_le_bytes(bits)) + 0.5) / 32768.0;
-                *element = encode(centre + radius * unit);
-            }
-        }
-    }
 }

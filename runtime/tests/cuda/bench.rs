@@ -7,9 +7,10 @@ use std::{env, fs};
 
 use cudarc::nvrtc::{result, sys};
 use dsc_checkpoint::Checkpoint;
-use dsc_runtime::abi::Storage;
+use dsc_runtime::abi::PAGE_POSITIONS;
 use dsc_runtime::executable::{
-    Argument, Chip, Code, CudaCode, CudaFunction, CudaLaunch, Executable, Field, Limits, Plan, Space, Weight,
+    Argument, Cache, Chip, Code, CudaCode, CudaFunction, CudaLaunch, Element, Executable, Field, Limits, Plan, Role,
+    Space, Weight,
 };
 use dsc_runtime::{Options, Result, Session, Weights};
 use libloading::Library;
@@ -107,14 +108,19 @@ pub(crate) fn executable() -> Executable {
         ]
     };
     let function = |name: &str| CudaFunction { name: name.into(), module: 0, threads: 64, shared_bytes: 0 };
-    let weight = |name: &str, shape: &[usize]| Weight { name: name.into(), storage: Storage::F32, shape: shape.into() };
+    let weight = |name: &str, shape: &[usize]| Weight {
+        name: name.into(),
+        element: Element::F32,
+        shape: shape.into(),
+        role: Role::Plain,
+    };
     let plan =
         |max_rows| Plan { max_rows, launches: vec![Vec::new(); 2], output: 64, weight_traffic: 0, operations: 0 };
     let sizes = [1, LIMITS.max_rows];
     Executable {
         code: Code::Cuda(CudaCode {
             chips: vec![Chip { sm: 90, modules: MODULES.to_vec() }],
-            functions: ["remember", "look_up"].map(function).into(),
+            functions: ["remember", "look_up", "keep_in_ring"].map(function).into(),
             launches: sizes.map(launches).into(),
             support_module: 1,
             scratch_bytes: 0,
@@ -122,8 +128,8 @@ pub(crate) fn executable() -> Executable {
         kernels: Vec::new(),
         weights: vec![weight("padding", &[1]), weight("rows", &[ROWS, VOCABULARY])],
         stacks: vec![vec![0, 1]],
-        constants: vec![vec![1.0]],
-        caches: vec![size_of::<f32>()],
+        constants: vec![vec![1f32.to_bits()]],
+        caches: vec![Cache::Paged { page_bytes: PAGE_POSITIONS * size_of::<f32>() }],
         plans: sizes.map(plan).into(),
         arena_bytes: 64 + logit_bytes(LIMITS.max_rows),
         vocabulary: VOCABULARY,
@@ -142,7 +148,7 @@ pub(crate) fn start(_: &Simulator, executable: Executable, rows: &[Vec<f32>]) ->
     let dir = tempfile::tempdir().unwrap();
     let file = [&(header.len() as u64).to_le_bytes()[..], header.as_bytes(), &data].concat();
     fs::write(dir.path().join("model.safetensors"), file).unwrap();
-    let weights = Weights::from_checkpoint(&executable.weights, Checkpoint::open(dir.path()).unwrap())?;
+    let weights = Weights::from_checkpoint(&executable.weights, Checkpoint::open(dir.path()).unwrap(), Vec::new())?;
     let options = Options::new(&executable);
     Session::new(Arc::new(executable), Arc::new(weights), options)
 }

@@ -26,3 +26,14 @@ extern "C" __global__ void look_up(float* logits, const float* const* stack, con
         logits[row * VOCABULARY + id] = is_sound ? source[id] * *scale : __int_as_float(0x7fc00000);
     }
 }
+
+// Stores each row's token, position and row among all tokens as its entry of a ring.
+extern "C" __global__ void keep_in_ring(int* ring, const int* ring_positions, const int* slots, const int* positions,
+                                        const int* tokens, const int* token_rows, const int* runs) {
+    for (int row = threadIdx.x; row < runs[0]; row += blockDim.x) {
+        int* entry = ring + 3 * (slots[row] * *ring_positions + positions[row] % *ring_positions);
+        entry[0] = tokens[row];
+        entry[1] = positions[row];
+        entry[2] = token_rows[row];
+    }
+}

@@ -2,4 +2,5 @@
 
 mod bench;
 mod choice;
+mod rings;
 mod steps;

@@ -1,20 +1,21 @@
 //! What steps do on a device, what they cost, and what is refused.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use dsc_runtime::cuda::{self, CudaError};
-use dsc_runtime::executable::{Code, Limits};
-use dsc_runtime::{Choice, Error, Memory, Segment, SequenceId, Session};
+use dsc_runtime::executable::{Cache, Code, Element, Limits, Role, Weight};
+use dsc_runtime::{Choice, Error, Memory, Options, Segment, SequenceId, Session, Weights};
 use miette::Diagnostic;
 
 use crate::bench::{self, LIMITS, ROWS, Simulator, VOCABULARY};
 
 /// The best token after `token` is `successor(token)`.
-fn successor(token: u32) -> u32 {
+pub(crate) fn successor(token: u32) -> u32 {
     (token % ROWS as u32) * 301 + 3
 }
 
-fn rows() -> Vec<Vec<f32>> {
+pub(crate) fn rows() -> Vec<Vec<f32>> {
     let logit = |token, id| if id == successor(token) { 50.0 } else { (id % 7) as f32 };
     (0..ROWS as u32).map(|token| (0..VOCABULARY as u32).map(|id| logit(token, id)).collect()).collect()
 }
@@ -23,7 +24,7 @@ fn session(simulator: &Simulator) -> Session {
     bench::start(simulator, bench::executable(), &rows()).unwrap()
 }
 
-fn segment(sequence: SequenceId, tokens: &[u32], wanted: usize) -> Segment<'_> {
+pub(crate) fn segment(sequence: SequenceId, tokens: &[u32], wanted: usize) -> Segment<'_> {
     Segment { sequence, tokens, wanted }
 }
 
@@ -68,7 +69,7 @@ fn kinds_of_step_can_take_turns_on_any_thread() {
             }
             assert!(session.step_choosing(&[segment(a, &[1, 1], 0)], &Choice::GREEDY).unwrap().is_empty());
             assert_eq!(session.step_choosing(&[segment(b, &[7], 1)], &Choice::GREEDY).unwrap(), [successor(7)]);
-            session.truncate(b, session.length(b) - 2);
+            session.truncate(b, session.length(b) - 2).unwrap();
             assert_eq!(session.step(&[segment(b, &[0], 1)]).unwrap(), rows[0]);
         }
         [a, b].map(|sequence| session.length(sequence))
@@ -86,7 +87,7 @@ fn an_observer_sees_copies_of_the_arena_and_the_pages() {
     let mut seen = Vec::new();
     let mut observe = |launch, memory: &Memory<'_>| {
         let best = number(&memory.arena()[64..], successor(2) as usize);
-        seen.push((launch, number(memory.page(0, sequence, 65), 1), best == 50.0));
+        seen.push((launch, number(memory.cached(0, sequence, 65), 1), best == 50.0));
         ControlFlow::Continue(())
     };
     session.step_observed(1, &[segment(sequence, &[0, 1, 2], 1)], &mut observe).unwrap();
@@ -110,7 +111,7 @@ fn a_session_takes_the_memory_of_its_footprint_and_gives_it_back() {
 fn too_little_memory_is_said_before_any_upload_with_a_context_that_fits() {
     let simulator = Simulator::lock();
     let mut executable = bench::executable();
-    (executable.caches[0], executable.limits.max_context) = (1 << 20, 1 << 20);
+    (executable.caches[0], executable.limits.max_context) = (Cache::Paged { page_bytes: 64 << 20 }, 1 << 20);
     let mut refusal = None;
     assert_eq!(simulator.count(|| refusal = bench::start(&simulator, executable.clone(), &rows()).err()), [0; 6]);
     let refusal = refusal.unwrap();
@@ -121,6 +122,23 @@ fn too_little_memory_is_said_before_any_upload_with_a_context_that_fits() {
     assert_eq!(refusal.help().unwrap().to_string(), format!("--max-context {context} would fit"));
     let total = |max_context| executable.footprint(Limits { max_context, ..LIMITS }, 1).total();
     assert!(total(context) <= free && total(context + 128) > free);
+}
+
+#[test]
+fn a_table_counts_towards_device_memory() {
+    let simulator = Simulator::lock();
+    let mut executable = bench::executable();
+    executable.weights.push(Weight {
+        name: "table".into(),
+        element: Element::E4M3,
+        shape: vec![800_000_000, 256],
+        role: Role::Table,
+    });
+    let weights = Arc::new(Weights::random_shared(&executable.weights, 0, Vec::new()).unwrap());
+    let (options, mut refusal) = (Options::new(&executable), None);
+    assert_eq!(simulator.count(|| refusal = Session::new(Arc::new(executable), weights, options).err()), [0; 6]);
+    let message = refusal.unwrap().to_string();
+    assert!(message.contains("of device memory (weights 204.8 GB"), "{message}");
 }
 
 #[test]

@@ -1,3 +1,5 @@
+mod rings;
+
 use super::*;
 use crate::executable::Limits;
 use crate::fixtures;
@@ -5,7 +7,7 @@ use crate::fixtures;
 fn start(executable: Executable, adjust: impl FnOnce(&mut Options)) -> Result<Session> {
     let mut options = Options::new(&executable);
     adjust(&mut options);
-    let weights = Weights::random(&fixtures::executable().weights, 1)?;
+    let weights = Weights::random(&fixtures::executable().weights, 1, Vec::new())?;
     Session::new(Arc::new(executable), Arc::new(weights), options)
 }
 
@@ -113,7 +115,7 @@ fn an_observer_sees_reserved_pages_and_may_abandon_the_step() {
     for (verdict, length) in [(ControlFlow::Break(()), 0), (ControlFlow::Continue(()), 65)] {
         let mut seen = Vec::new();
         let mut observe = |launch, memory: &Memory<'_>| {
-            seen.push((launch, memory.arena().len(), memory.page(0, sequence, 64).len()));
+            seen.push((launch, memory.arena().len(), memory.cached(0, sequence, 64).len()));
             verdict
         };
         assert!(matches!(session.step_observed(0, &segments, &mut observe), Err(Error::TooManyRows { .. })));
@@ -140,7 +142,7 @@ mod dispatch {
         // SAFETY: the runtime keeps to the contract, and the test passes the arguments above.
         unsafe {
             let &WorkItem { arguments, scratch, first_row, rows, group, tile, run_prologue, .. } = &*item;
-            let call = *(*arguments.add(1)).cast::<f32>() as usize;
+            let call = *(*arguments.add(1)).cast::<u32>() as usize;
             let token = *(*arguments.add(2)).cast::<i32>().add(first_row) as usize;
             let stage = scratch.cast::<[usize; 2]>();
             if run_prologue != 0 {
@@ -175,7 +177,7 @@ mod dispatch {
         let mut executable = fixtures::executable();
         executable.kernels = vec!["record".to_owned(), "write_starts".to_owned()];
         fixtures::cpu_code(&mut executable).kernels = vec![jump(record), jump(write_starts)];
-        executable.constants = (0..5).map(|number| vec![number as f32]).collect();
+        executable.constants = (0..5).map(|number| vec![number]).collect();
         executable.plans[1].launches = vec![
             vec![Call { kernel: 1, tiles: 1, ..call(0, Space::Wanted, Blocks::Rows { fan_out: 1 }) }],
             vec![call(4, Space::Long(9), Blocks::Rows { fan_out: 1 })],
