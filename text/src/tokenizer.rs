@@ -1,5 +1,6 @@
 //! A checkpoint's tokenizer. `tokenizer.json` is the authority; `tokenizer_class` is often wrong and is not read.
 
+mod fold;
 mod load;
 
 use std::fmt;
@@ -101,6 +102,12 @@ impl Tokenizer {
     /// The untrimmed text of `ids`, leaving out special tokens and ids that the tokenizer lacks.
     pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
         self.inner.decode(ids, true).map_err(|cause| unusable(&self.dir, cause))
+    }
+
+    /// For each token id, an id that it shares with the tokens that differ from it only in case, accents, width or
+    /// surrounding space. These count up from 0 with no gaps, so there is one more of them than the largest.
+    pub fn folded_ids(&self) -> Vec<u32> {
+        fold::folded_ids(&self.inner)
     }
 
     /// How the vocabulary spells `id`, unless [`decode`](Self::decode) leaves it out.

@@ -1,77 +1,16 @@
 //! The public API against checkpoint folders: the conformance cases, and edited copies of them.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
-
-use dsc_text::{Conversation, Error, GenerationConfig, ReplyStream, SamplingOptions, SamplingSettings, Tokenizer};
+use dsc_text::{Conversation, ReplyStream, SamplingOptions, SamplingSettings, Tokenizer};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
-use tempfile::TempDir;
+
+use crate::folder::{Folder, assert_fails, conversation, public, read_json, repository};
 
 /// Tokens of the `llama` case.
 const BOS: u32 = 382;
 const EOS: u32 = 383;
 const HI: [u32; 2] = [39, 72];
-
-fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
-}
-
-fn read_json(path: &Path) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
-}
-
-/// A scratch checkpoint folder.
-struct Folder(TempDir);
-
-impl Folder {
-    fn empty() -> Self {
-        Self(TempDir::new().unwrap())
-    }
-
-    fn llama() -> Self {
-        ["tokenizer.json", "tokenizer_config.json"].iter().fold(Self::empty(), |folder, name| {
-            folder.with(name, fs::read(repository("tests/data/llama").join(name)).unwrap())
-        })
-    }
-
-    fn with(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
-        fs::write(self.0.path().join(name), contents).unwrap();
-        self
-    }
-
-    fn set(self, name: &str, key: &str, value: Value) -> Self {
-        let path = self.0.path().join(name);
-        let mut root = if path.exists() { read_json(&path) } else { json!({}) };
-        root[key] = value;
-        self.with(name, root.to_string())
-    }
-
-    fn configure(self, key: &str, value: Value) -> Self {
-        self.set("tokenizer_config.json", key, value)
-    }
-
-    fn tokenizer(&self) -> Tokenizer {
-        Tokenizer::open(self.0.path()).unwrap()
-    }
-
-    fn generation(&self) -> Result<GenerationConfig, Error> {
-        GenerationConfig::open(self.0.path(), Tokenizer::open(self.0.path()).ok().as_ref())
-    }
-}
-
-fn conversation(root: &Value) -> Conversation {
-    let folder = Folder::empty().with("messages.json", root.to_string());
-    Conversation::from_file(&folder.0.path().join("messages.json")).unwrap()
-}
-
-#[track_caller]
-fn assert_fails<T: std::fmt::Debug>(result: Result<T, Error>, expected: &str) {
-    let message = result.unwrap_err().to_string();
-    assert!(message.contains(expected), "{message}");
-}
 
 #[test]
 fn conformance_chats_are_reproduced() {
@@ -155,7 +94,7 @@ fn bad_tokenizers_and_prompts_are_named() {
         (Folder::llama().configure("bos_token", Value::Null), "bos_token is missing"),
         (Folder::llama().configure("chat_template", json!([])), "chat_template is []"),
     ] {
-        assert_fails(Tokenizer::open(folder.0.path()), expected);
+        assert_fails(Tokenizer::open(folder.path()), expected);
     }
     let tokenizer = Folder::llama().with("chat_template.jinja", "{% if %}").tokenizer();
     assert_fails(tokenizer.encode_raw(""), "the prompt is empty");
@@ -261,20 +200,13 @@ fn a_stop_string_ends_the_reply_at_its_last_token() {
 
 #[test]
 fn real_tokenizers_and_templates_are_reproduced() {
-    let public = repository("../shared/public");
-    if !public.exists() {
-        return println!("skipped: {} is absent", public.display());
-    }
     for (model, chat) in [
         ("DeepSeek-V2-Lite", Some(&[100000, 5726, 25, 11598, 185, 185, 77398, 25][..])),
         ("DeepSeek-V3", Some(&[0, 128803, 23166, 128804])),
         ("DeepSeek-V4-Flash", None),
     ] {
-        let dir = public.join(model);
-        let unpacked = Command::new("gzip").arg("-dc").arg(dir.join("tokenizer.json.gz")).output().unwrap();
-        let config = fs::read(dir.join("tokenizer_config.json")).unwrap();
-        let tokenizer =
-            Folder::empty().with("tokenizer.json", unpacked.stdout).with("tokenizer_config.json", config).tokenizer();
+        let Some(dir) = public(model) else { continue };
+        let tokenizer = Folder::published(model).unwrap().tokenizer();
         for case in read_json(&dir.join("tokenizer_tests.json")).as_array().unwrap() {
             let ids = tokenizer.encode(case["text"].as_str().unwrap()).unwrap();
             assert_eq!(json!(ids), case["ids"]);

@@ -1,0 +1,91 @@
+//! Scratch checkpoints, and the data that they are made from.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use dsc_text::{Conversation, Error, GenerationConfig, Tokenizer};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub(crate) fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// A path within other people's data, which is kept beside the repository. Says so if it is absent.
+pub(crate) fn public(path: &str) -> Option<PathBuf> {
+    let path = repository("../shared/public").join(path);
+    if !path.exists() {
+        println!("skipped: {} is absent", path.display());
+    }
+    path.exists().then_some(path)
+}
+
+pub(crate) fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// A scratch checkpoint folder.
+pub(crate) struct Folder(TempDir);
+
+impl Folder {
+    pub(crate) fn empty() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub(crate) fn llama() -> Self {
+        Self::empty().with_copies("llama", &["tokenizer.json", "tokenizer_config.json"])
+    }
+
+    /// The tokenizer of a published model, unless that is absent.
+    pub(crate) fn published(model: &str) -> Option<Self> {
+        let dir = public(model)?;
+        let unpacked = Command::new("gzip").arg("-dc").arg(dir.join("tokenizer.json.gz")).output().unwrap();
+        let config = fs::read(dir.join("tokenizer_config.json")).unwrap();
+        Some(Self::empty().with("tokenizer.json", unpacked.stdout).with("tokenizer_config.json", config))
+    }
+
+    pub(crate) fn with_copies(self, case: &str, names: &[&str]) -> Self {
+        let dir = repository("tests/data").join(case);
+        names.iter().fold(self, |folder, name| folder.with(name, fs::read(dir.join(name)).unwrap()))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub(crate) fn with(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
+        fs::write(self.0.path().join(name), contents).unwrap();
+        self
+    }
+
+    pub(crate) fn set(self, name: &str, key: &str, value: Value) -> Self {
+        let path = self.0.path().join(name);
+        let mut root = if path.exists() { read_json(&path) } else { json!({}) };
+        root[key] = value;
+        self.with(name, root.to_string())
+    }
+
+    pub(crate) fn configure(self, key: &str, value: Value) -> Self {
+        self.set("tokenizer_config.json", key, value)
+    }
+
+    pub(crate) fn tokenizer(&self) -> Tokenizer {
+        Tokenizer::open(self.0.path()).unwrap()
+    }
+
+    pub(crate) fn generation(&self) -> Result<GenerationConfig, Error> {
+        GenerationConfig::open(self.0.path(), Tokenizer::open(self.0.path()).ok().as_ref())
+    }
+}
+
+pub(crate) fn conversation(root: &Value) -> Conversation {
+    let folder = Folder::empty().with("messages.json", root.to_string());
+    Conversation::from_file(&folder.0.path().join("messages.json")).unwrap()
+}
+
+#[track_caller]
+pub(crate) fn assert_fails<T: std::fmt::Debug>(result: Result<T, Error>, expected: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(expected), "{message}");
+}

@@ -1,0 +1,5 @@
+//! The crate's public API.
+
+mod checkpoints;
+mod folded;
+mod folder;
