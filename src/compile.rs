@@ -7,6 +7,7 @@ use dsc_codegen::cuda::{self, NoNvrtc, Nvrtc};
 use dsc_ir::{Format, Program};
 use dsc_models::Numerics;
 use dsc_models::manifest::{Activations, CacheFormat};
+pub use dsc_passes::Passes;
 use dsc_passes::Planned;
 use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::primitives::Isa;
@@ -18,8 +19,7 @@ use crate::Target;
 pub struct CompileOptions {
     pub target: Target,
     pub limits: Limits,
-    /// Off, every operation is a launch of its own.
-    pub fuse: bool,
+    pub passes: Passes,
 }
 
 /// A stage that can be printed.
@@ -113,7 +113,7 @@ pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<
     let each_kernel = |text: &mut dyn FnMut(dsc_codegen::kernel::Kernel) -> String| {
         let mut all = String::new();
         for (id, fused) in plan(program, options)?.kernels.iter().enumerate() {
-            writeln!(all, "; k{id}\n{}", text(dsc_codegen::lower(fused)?)).expect("a string takes any text");
+            writeln!(all, "; k{id}\n{}", text(dsc_codegen::lower(fused, options.limits.max_rows)?)).expect("a string takes any text");
         }
         Ok(all)
     };
@@ -142,5 +142,5 @@ pub fn plan(program: &Program, options: CompileOptions) -> Result<Planned, Compi
         Target::Cpu => cpu::target(),
         Target::Cuda(_) => cuda::target(),
     };
-    Ok(dsc_passes::plan(program, &costs, limits, options.fuse)?)
+    Ok(dsc_passes::plan(program, &costs, limits, options.passes)?)
 }

@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use dsc_checkpoint::{Checkpoint, Dtype};
 use dsc_ir::{Format, Program};
-use dsc_models::config::StoredType;
+use dsc_models::config::Family;
 use dsc_models::{Config, Numerics, Source};
 use dsc_runtime::abi::Storage;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::compile::{self, CompileOptions};
+use crate::compile::{self, CompileOptions, Passes};
 use crate::options::Sizes;
 use crate::{Compiled, Error, Notice, Options, Result, Target, cache};
 
@@ -48,7 +48,8 @@ pub(crate) struct Recipe {
     cache: Storage,
     pub(crate) limits: Sizes,
     fuse: bool,
-    /// The tensors that are not stored as the configuration's `dtype`.
+    skip: bool,
+    /// The tensors that are not stored as the configuration suggests.
     formats: BTreeMap<String, Storage>,
 }
 
@@ -68,6 +69,7 @@ impl Definition {
             cache: storage(numerics.cache),
             limits: Sizes::choose(options, config.architecture().max_positions)?,
             fuse: !options.no_fuse,
+            skip: !options.no_skip,
             formats: BTreeMap::new(),
             config: Canonical(config),
         };
@@ -89,6 +91,14 @@ impl Definition {
         Numerics { activations: format(self.recipe.activations), cache: format(self.recipe.cache) }
     }
 
+    /// How its caches hold real numbers, in words.
+    pub fn cache_formats(&self) -> String {
+        match (&self.config().architecture().family, self.numerics().cache) {
+            (Family::DeepseekV41(_), format) if format != Format::F32 => "fp8 and fp4".to_owned(),
+            (_, format) => format.to_string(),
+        }
+    }
+
     /// The model as tensor IR.
     pub fn program(&self) -> Program {
         let format_of = |name: &str| self.recipe.formats.get(name).copied().map(format);
@@ -97,7 +107,8 @@ impl Definition {
 
     /// What the compiler needs besides the program.
     pub fn compile_options(&self) -> CompileOptions {
-        CompileOptions { target: self.target(), limits: self.recipe.limits.limits(), fuse: self.recipe.fuse }
+        let passes = Passes { fuse: self.recipe.fuse, skip: self.recipe.skip };
+        CompileOptions { target: self.target(), limits: self.recipe.limits.limits(), passes }
     }
 
     /// Compiles the program, unless the compile cache has it.
@@ -115,22 +126,23 @@ impl Definition {
 
     /// Takes each tensor's format from the headers of `checkpoint`.
     pub(crate) fn adopt_formats(&mut self, checkpoint: &Checkpoint) {
-        let usual = match self.config().architecture().stored {
-            StoredType::Bf16 => Storage::Bf16,
-            StoredType::F16 => Storage::F16,
-            StoredType::F32 => Storage::F32,
-        };
-        let unusual = checkpoint.tensors().filter_map(|tensor| {
-            let storage = match tensor.dtype {
+        self.recipe.formats.clear();
+        let mut formats = BTreeMap::new();
+        for global in &self.program().globals {
+            // A stack's matrices are stored alike, or are refused.
+            let Some(tensor) = global.weights().0.first().and_then(|named| checkpoint.get(&named.name)) else { continue };
+            let found = match tensor.dtype {
                 Dtype::Bf16 => Storage::Bf16,
                 Dtype::F16 => Storage::F16,
                 Dtype::F32 => Storage::F32,
-                // Refused when the weights are bound, if the model uses it at all.
-                Dtype::Other(_) => return None,
+                // It is packed as the configuration says, or is refused when the weights are bound.
+                _ => continue,
             };
-            (storage != usual).then(|| (tensor.name.to_owned(), storage))
-        });
-        self.recipe.formats = unusual.collect();
+            if format(found) != global.ty.format {
+                formats.insert(tensor.name.to_owned(), found);
+            }
+        }
+        self.recipe.formats = formats;
     }
 
     /// Refuses the options that ask for other code than `artifact` holds.
@@ -146,10 +158,13 @@ impl Definition {
             return conflict(format!("--activations {stated}"), format!("{} activations", compiled.activations));
         }
         if let Some(stated) = cache.filter(|_| asked.cache != compiled.cache) {
-            return conflict(format!("--cache {stated}"), format!("an {} cache", compiled.cache));
+            return conflict(format!("--cache {stated}"), format!("an {} cache", self.cache_formats()));
         }
         if options.no_fuse && self.recipe.fuse {
             return conflict("--no-fuse".to_owned(), "fusion".to_owned());
+        }
+        if options.no_skip && self.recipe.skip {
+            return conflict("--no-skip".to_owned(), "skipping".to_owned());
         }
         Ok(())
     }
@@ -200,6 +215,6 @@ fn storage(format: Format) -> Storage {
         Format::F32 => Storage::F32,
         Format::F16 => Storage::F16,
         Format::Bf16 => Storage::Bf16,
-        Format::I32 => unreachable!("activations and caches hold real numbers"),
+        Format::I32 | Format::I64 | Format::Scaled(_) => unreachable!("activations and caches hold real numbers"),
     }
 }

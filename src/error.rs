@@ -35,6 +35,17 @@ pub enum Error {
     #[diagnostic(help("pass --checkpoint with a folder that has a tokenizer.json, or use --prompt-ids and no --stop"))]
     NoTokenizer { model: String },
 
+    #[error("{} has no tokenizer.json, from which Engram's hashes are derived", dir.display())]
+    #[diagnostic(help("put the model's own tokenizer.json there; it is needed even with --prompt-ids"))]
+    EngramNeedsTokenizer { dir: PathBuf },
+
+    #[error(
+        "the tokenizer in {} folds to {found} distinct tokens, but `engram_compressed_vocab_size` is {expected}",
+        dir.display()
+    )]
+    #[diagnostic(help("use the tokenizer.json that the model was released with; any other makes Engram read wrong rows"))]
+    EngramVocabulary { dir: PathBuf, found: usize, expected: usize },
+
     #[error("{setting} = {found} is not implemented")]
     #[diagnostic(help("use {implemented}; the flag {flag} overrides a model.toml"))]
     NotImplemented { setting: &'static str, flag: &'static str, found: String, implemented: String },

@@ -27,8 +27,12 @@ pub struct Options {
     pub checkpoint: Option<PathBuf>,
     /// Makes up the weights, so that no checkpoint is needed.
     pub random_weights: bool,
+    /// Lets random weights overlap in memory, so that a model of any size fits. Timings then mean nothing.
+    pub overlap_random_weights: bool,
     /// Turns the compiler's rewrites off.
     pub no_fuse: bool,
+    /// Computes every row of a prompt in every layer, even those that nothing needs.
+    pub no_skip: bool,
     /// Plans memory for the logits of a whole prefill chunk, not only of its last token.
     pub all_logits: bool,
     /// Work that the limits have to allow. Those that are not stated grow to suit it.
@@ -58,7 +62,9 @@ impl Default for Options {
             settings: Settings::default(),
             checkpoint: None,
             random_weights: false,
+            overlap_random_weights: false,
             no_fuse: false,
+            no_skip: false,
             all_logits: false,
             workload: None,
             threads: None,

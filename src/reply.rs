@@ -122,6 +122,7 @@ impl<'a> Sequence<'a> {
     /// Adds a `prompt` that is not empty, in steps of `chunk` tokens.
     pub(crate) fn prefill(&mut self, prompt: &[u32], chunk: usize) -> Result<u32> {
         let (earlier, last) = split_last_chunk(prompt, chunk);
+        self.session.announce(self.id, self.session.length(self.id) + prompt.len() - 1);
         for tokens in earlier.chunks(chunk) {
             self.session.step(&[Segment { sequence: self.id, tokens, wanted: 0 }])?;
         }
@@ -139,7 +140,7 @@ impl<'a> Sequence<'a> {
         }
         if self.session.chooses_tokens() {
             // The device draws other numbers than the sampler, and a seed has to give the same reply unobserved.
-            self.session.truncate(self.id, prompt.len() - 1);
+            self.session.truncate(self.id, prompt.len() - 1)?;
             return self.extend(&prompt[prompt.len() - 1..]);
         }
         Ok(self.sampler.sample(&last_row)?)

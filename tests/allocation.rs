@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, compile, numerics};
+use dsc::compile::{Passes, CompileOptions, compile, numerics};
 use dsc_models::Config;
 use dsc_models::manifest::{Activations, CacheFormat};
 use dsc_runtime::executable::Limits;
@@ -44,8 +44,8 @@ fn steps_allocate_nothing() {
         );
         let limits = Limits { max_context: 512, max_batch: 2, max_rows: 200, max_wanted: 2 };
         let executable =
-            Arc::new(compile(&program, CompileOptions { target: Target::Cpu, limits, fuse: true }).unwrap());
-        let weights = Arc::new(Weights::random(&executable.weights, 0).unwrap());
+            Arc::new(compile(&program, CompileOptions { target: Target::Cpu, limits, passes: Passes::ALL }).unwrap());
+        let weights = Arc::new(Weights::random(&executable.weights, 0, Vec::new()).unwrap());
         let options = Options { threads: 2, ..Options::new(&executable) };
         let mut session = Session::new(executable, weights, options).unwrap();
         let [first, second] = [(); 2].map(|()| session.open().unwrap());

@@ -10,11 +10,11 @@ fn run(body: &str, rows: usize, arguments: &[&[f64]]) -> Vec<f64> {
     let step = Step { segments: vec![Segment { sequence: 0, start: 0, tokens: vec![0; rows], wanted: 1 }] };
     let mut given = arguments.iter();
     let argument = |&param| match function[param].ty.class {
-        dsc_ir::Class::Cache => Data::Cache(Default::default()),
+        dsc_ir::Class::Cache(_) => Data::Cache(Default::default()),
         _ => Data::Dense((*given.next().unwrap()).into()),
     };
     let arguments: Vec<Data> = function.params().iter().map(argument).collect();
-    evaluate(&function, &arguments, &step)[0].numbers(&function[function.results[0]].ty).into_owned()
+    evaluate(&function, &arguments, &step)[0].numbers().into_owned()
 }
 
 #[test]

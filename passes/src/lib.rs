@@ -55,9 +55,12 @@ pub struct Passes {
     pub skip: bool,
 }
 
-impl Default for Passes {
-    fn default() -> Self {
-        Self { fuse: true, skip: true }
+impl Passes {
+    pub const ALL: Self = Self::fusing(true);
+
+    /// All others, and fusion if asked for.
+    pub const fn fusing(fuse: bool) -> Self {
+        Self { fuse, skip: true }
     }
 }
 

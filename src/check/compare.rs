@@ -24,10 +24,15 @@ impl Deviation {
         let last_place = |format| match format {
             Format::Bf16 => 2f64.powi(-7),
             Format::F16 => 2f64.powi(-10),
-            Format::F32 | Format::I32 => 0.0,
+            Format::Scaled(scaled) => 2f64.powi(-scaled.code.mantissa_bits()),
+            Format::F32 | Format::I32 | Format::I64 => 0.0,
         };
-        let roundings = kernel.insts().filter(|(_, inst)| matches!(inst.op, Op::Map(Map::Round(_)) | Op::Write));
-        let unit = roundings.map(|(_, inst)| last_place(inst.ty.format)).fold(0.0, f64::max);
+        let roundings = kernel.insts().filter_map(|(_, inst)| match inst.op {
+            Op::Map(Map::Round(_)) | Op::Write => Some(inst.ty.format),
+            Op::Quantize(scaled) => Some(Format::Scaled(scaled)),
+            _ => None,
+        });
+        let unit = roundings.map(last_place).fold(0.0, f64::max);
         Self { largest: SUMMING + unit, mean: SUMMING + unit / 32.0 }
     }
 
@@ -40,7 +45,7 @@ impl Deviation {
         for (actual_row, row) in actual.chunks(row_len).zip(expected.chunks(row_len)) {
             // Masks are infinite, and an empty part of a softmax is the lowest f32: neither says how large a row is.
             let sizes = row.iter().map(|number| number.abs()).filter(|&size| size < f32::MAX.into());
-            let scale = if format.is_real() { sizes.fold(f32::MIN_POSITIVE.into(), f64::max) } else { 0.0 };
+            let scale = if !format.is_integer() { sizes.fold(f32::MIN_POSITIVE.into(), f64::max) } else { 0.0 };
             for (a, e) in actual_row.iter().zip(row).filter(|(a, e)| a != e) {
                 let error = Some((a - e).abs() / scale).filter(|error| !error.is_nan()).unwrap_or(f64::INFINITY);
                 deviation.largest = deviation.largest.max(error);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use dsc_ir::interp::{self, Cached, Data, Sorted, Step};
-use dsc_ir::{Class, GlobalId, Program, Source, Type};
+use dsc_ir::{Class, Format, GlobalId, Keep, Program, Source, Type};
 use dsc_passes::{Invocation, Kernel, Location, Plan};
 use dsc_runtime::abi::PAGE_POSITIONS;
 use dsc_runtime::executable::Executable;
@@ -64,7 +64,7 @@ impl<'a> Observer<'a> {
                 let slots = permutation.iter().step_by(2).take(self.step.count(space.into()) * ty.shape[0]);
                 Data::Groups(Rc::new(Sorted { starts: starts.to_vec(), slots: slots.copied().collect() }))
             }
-            Class::Fixed | Class::Stack | Class::Cache => unreachable!("these are globals"),
+            Class::Fixed | Class::Stack | Class::Cache(_) => unreachable!("these are globals"),
         }
     }
 
@@ -75,12 +75,14 @@ impl<'a> Observer<'a> {
         }
         let cache = self.program.globals[..id.0].iter().filter(|earlier| earlier.source == Source::Cache).count();
         let (cached, ty) = (Cached::default(), &global.ty);
-        let row_bytes = ty.shape[1] * ty.format.bytes();
+        let (keep, row_bytes) = (ty.keep().expect("it is a cache"), ty.bytes() / ty.shape[0]);
         for (sequence, new) in self.new_positions() {
-            for position in 0..new.end {
-                let groups = memory.page(cache, self.sequences[sequence], position).chunks(PAGE_POSITIONS * row_bytes);
-                let rows = groups.map(|group| &group[position % PAGE_POSITIONS * row_bytes..][..row_bytes]);
-                cached.set(sequence, position, rows.flat_map(|row| ty.format.decode(row)).collect());
+            let oldest = if let Keep::Last(window) = keep { new.start.saturating_sub(window - 1) } else { 0 };
+            for position in (oldest..new.end).filter(|&position| keep.stores(position)) {
+                let bytes = memory.cached(cache, self.sequences[sequence], position);
+                let nth = if let Keep::Every(run) = keep { position % PAGE_POSITIONS / run } else { 0 };
+                let rows = bytes.chunks(bytes.len() / ty.shape[0]).map(|group| &group[nth * row_bytes..]);
+                cached.set(sequence, position, rows.flat_map(|row| ty.format.decode_row(row, ty.shape[1])).collect());
             }
         }
         Data::Cache(cached)
@@ -88,14 +90,19 @@ impl<'a> Observer<'a> {
 
     /// The numbers of a result. For a cache, those of this step.
     fn flatten(&self, ty: &Type, data: &Data) -> Vec<f64> {
-        match data {
-            Data::Dense(_) | Data::Stored(_) => data.numbers(ty).into_owned(),
+        let numbers: Vec<f64> = match data {
+            Data::Dense(_) | Data::Stored(_) => data.numbers().into_owned(),
             Data::Groups(sorted) => sorted.starts.iter().chain(&sorted.slots).map(|&index| index as f64).collect(),
-            Data::Cache(cached) => self
-                .new_positions()
-                .flat_map(|(sequence, new)| new.flat_map(move |position| cached.get(sequence, position).to_vec()))
-                .collect(),
-        }
+            Data::Cache(cached) => {
+                let stores = |position| ty.keep().is_some_and(|keep| keep.stores(position));
+                let written = |(sequence, new): (usize, Range<usize>)| {
+                    new.filter(move |&position| stores(position)).flat_map(move |position| cached.get(sequence, position).to_vec())
+                };
+                self.new_positions().flat_map(written).collect()
+            }
+        };
+        let halves = |number: &f64| [number.to_bits() >> 32, number.to_bits() & 0xffff_ffff].map(|half| half as f64);
+        if ty.format == Format::I64 { numbers.iter().flat_map(halves).collect() } else { numbers }
     }
 
     fn new_positions(&self) -> impl Iterator<Item = (usize, Range<usize>)> {

@@ -174,20 +174,28 @@ impl Runner {
         let start = Instant::now();
         phase(self, tokens)?;
         let seconds = start.elapsed().as_secs_f64();
-        for &sequence in &self.sequences {
-            self.session.truncate(sequence, self.depth);
-        }
+        self.rewind()?;
         Ok((tokens > 0).then(|| (tokens * self.sequences.len()) as f64 / seconds))
+    }
+
+    fn rewind(&mut self) -> Result<()> {
+        if self.sequences.iter().all(|&sequence| self.session.truncate(sequence, self.depth).is_ok()) {
+            return Ok(());
+        }
+        // Sliding windows have moved on, so the depth is filled anew.
+        self.sequences.iter().try_for_each(|&sequence| self.session.truncate(sequence, 0))?;
+        self.prefill(self.depth)
     }
 
     /// Gives each sequence in turn a prompt of `count` tokens.
     fn prefill(&mut self, count: usize) -> Result<()> {
         for index in 0..self.sequences.len() {
-            let prompt = self.random_tokens(count);
+            let (sequence, prompt) = (self.sequences[index], self.random_tokens(count));
+            self.session.announce(sequence, (self.session.length(sequence) + count).saturating_sub(1));
             let mut chunks = prompt.chunks(self.chunk).peekable();
             while let Some(tokens) = chunks.next() {
                 let wanted = usize::from(chunks.peek().is_none());
-                self.step(&[Segment { sequence: self.sequences[index], tokens, wanted }])?;
+                self.step(&[Segment { sequence, tokens, wanted }])?;
             }
         }
         Ok(())

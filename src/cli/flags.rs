@@ -51,6 +51,9 @@ pub(super) struct ModelFlags {
     /// Turn the compiler's rewrites off
     #[arg(long)]
     no_fuse: bool,
+    /// Compute every row of a prompt in every layer, even those that nothing needs
+    #[arg(long)]
+    no_skip: bool,
     /// Threads that run the model on the CPU [default: one for each core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_THREADS))]
     threads: Option<u16>,
@@ -97,6 +100,7 @@ impl ModelFlags {
             checkpoint: self.checkpoint,
             random_weights: self.random_weights,
             no_fuse: self.no_fuse,
+            no_skip: self.no_skip,
             threads: self.threads.and_then(|threads| NonZeroUsize::new(threads.into())),
             isa: self.isa,
             show_progress: true,

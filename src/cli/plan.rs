@@ -72,7 +72,7 @@ fn summary(model: &Model, compiled: &Compiled) -> String {
     let rows = [
         row!["model", format!("{}, {layers}", model.name())],
         row!["target", target(compiled)],
-        row!["numerics", format!("{} activations, {} cache", numerics.activations, numerics.cache)],
+        row!["numerics", format!("{} activations, {} cache", numerics.activations, definition.cache_formats())],
         row!["limits", format!("{sequences}, prefilled in chunks of {}", compiled.prefill_chunk())],
     ];
     table(&rows, 2)

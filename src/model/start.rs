@@ -6,11 +6,11 @@ use std::{panic, thread};
 
 use dsc_checkpoint::Checkpoint;
 use dsc_runtime::cuda::{CudaError, first_device};
-use dsc_runtime::executable::Limits;
+use dsc_runtime::executable::{Limits, Role};
 use dsc_runtime::{Session, Weights, available_memory};
 
 use super::files::Files;
-use super::{Model, Origin};
+use super::{Model, Origin, tensors};
 use crate::engine::Text;
 use crate::target::local_chip;
 use crate::{Compiled, Engine, Error, Isa, Notice, Result, Target};
@@ -36,8 +36,13 @@ impl Instance {
             return;
         }
         let weights = self.session.weights();
-        let stretches =
-            (0..self.compiled.executable.weights.len()).flat_map(|index| weights.bytes(index).chunks(STRETCH_BYTES));
+        let table = &self.compiled.executable.weights;
+        // A step reads a few rows of a table, and some are far larger than any memory.
+        let is_table = |index: usize| match table[index].role {
+            Role::Scales(scaled) => table[scaled].role == Role::Table,
+            role => role == Role::Table,
+        };
+        let stretches = (0..table.len()).filter(|&index| !is_table(index)).flat_map(|index| weights.bytes(index).chunks(STRETCH_BYTES));
         for stretch in stretches.take_while(|_| !is_enough()) {
             black_box(stretch.iter().step_by(PAGE_BYTES).chain(stretch.last()).fold(0, |sum, byte| sum ^ byte));
         }
@@ -86,7 +91,8 @@ impl Model {
     fn with_random(&self) -> Result<(Compiled, Weights)> {
         let compiled = self.compile()?;
         self.ensure_fit(&compiled)?;
-        let weights = Weights::random(&compiled.executable.weights, RANDOM_WEIGHTS_SEED)?;
+        let make_up = if self.options.overlap_random_weights { Weights::random_shared } else { Weights::random };
+        let weights = make_up(&compiled.executable.weights, RANDOM_WEIGHTS_SEED, Vec::new())?;
         Ok((compiled, weights))
     }
 
@@ -106,8 +112,9 @@ impl Model {
             definition.adopt_formats(&checkpoint);
             self.compare_tensors(&checkpoint, &definition)?;
         }
+        let supplied = tensors::from_tokenizer(definition.config().architecture(), &dir)?;
         let compiled = self.compile_as(definition)?;
-        let weights = Weights::from_checkpoint(&compiled.executable.weights, checkpoint)?;
+        let weights = Weights::from_checkpoint(&compiled.executable.weights, checkpoint, supplied)?;
         if self.target == Target::Cpu
             && let (needed, Some(available)) = self.ensure_fit(&compiled)?
             && needed > available
@@ -125,7 +132,7 @@ impl Model {
             return ensure_weights_fit_on_gpu(compiled);
         }
         let footprint = compiled.footprint(self.options.thread_count());
-        let (what, needed) = match self.options.random_weights {
+        let (what, needed) = match self.options.random_weights && !self.options.overlap_random_weights {
             true => ("random weights, caches and activations", footprint.total()),
             false => ("caches and activations", footprint.total() - footprint.weight_bytes),
         };

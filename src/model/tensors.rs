@@ -1,33 +1,59 @@
-//! Compares the tensors that a checkpoint has with those that a definition reads.
+//! Compares the tensors that a checkpoint has with those that a definition reads, and works out those that it lacks.
 
 use std::collections::HashSet;
+use std::path::Path;
 
 use dsc_checkpoint::Checkpoint;
-use dsc_ir::Source;
+use dsc_ir::Program;
+use dsc_models::blocks::engram::FOLDED_IDS;
+use dsc_models::config::{Architecture, Family};
+use dsc_runtime::Weights;
+use dsc_text::Tokenizer;
 
 use crate::{Definition, Error, Result};
 
 /// Checks that `checkpoint` has each tensor that `definition` reads, and returns the names of the layers' other
 /// tensors.
 pub(super) fn unread_tensors(checkpoint: &Checkpoint, definition: &Definition) -> Result<Vec<String>> {
-    let (program, mut read) = (definition.program(), HashSet::new());
+    let program = definition.program();
+    refuse_mixed_stacks(checkpoint, &program)?;
+    let table = dsc_codegen::weight_table(&program);
+    Weights::check(&table, checkpoint)?;
+
+    let read: HashSet<&str> = table.iter().map(|weight| weight.name.as_str()).collect();
+    let in_layer = |name: &str| name.starts_with("layers.") || name.contains(".layers.");
+    // Old exports saved the rotary frequencies, which the configuration gives. Only images route by `bias_vl`.
+    let is_spare = |name: &str| name.ends_with(".inv_freq") || name.ends_with(".bias_vl");
+    let is_unread = |name: &&str| in_layer(name) && !is_spare(name) && !read.contains(name);
+    Ok(checkpoint.tensors().map(|tensor| tensor.name).filter(is_unread).map(str::to_owned).collect())
+}
+
+fn refuse_mixed_stacks(checkpoint: &Checkpoint, program: &Program) -> Result<()> {
     for global in &program.globals {
-        let (names, shape) = match &global.source {
-            Source::Weight(name) => (std::slice::from_ref(name), &global.ty.shape[..]),
-            Source::Stack(names) => (&names[..], &global.ty.shape[1..]),
-            Source::Constant(_) | Source::Cache => continue,
-        };
-        let first = checkpoint.require(&names[0], shape)?;
-        for name in names {
-            let tensor = checkpoint.require(name, shape)?;
-            if tensor.dtype != first.dtype {
-                let [one, other] = [first, tensor].map(|tensor| format!("`{}` is {}", tensor.name, tensor.dtype));
-                return Err(Error::MixedExperts { file: tensor.file.to_owned(), one, other });
-            }
-            read.insert(name.as_str());
+        let mut tensors = global.weights().0.iter().filter_map(|named| checkpoint.get(&named.name));
+        if let Some(first) = tensors.next()
+            && let Some(odd) = tensors.find(|tensor| tensor.dtype != first.dtype)
+        {
+            let [one, other] = [first, odd].map(|tensor| format!("`{}` is {}", tensor.name, tensor.dtype));
+            return Err(Error::MixedExperts { file: odd.file.to_owned(), one, other });
         }
     }
-    // Old exports saved the rotary frequencies, which the configuration gives.
-    let is_unread = |name: &&str| name.contains(".layers.") && !name.ends_with(".inv_freq") && !read.contains(name);
-    Ok(checkpoint.tensors().map(|tensor| tensor.name).filter(is_unread).map(str::to_owned).collect())
+    Ok(())
+}
+
+/// The tensors that a model derives from the tokenizer in `dir`.
+pub(super) fn from_tokenizer(architecture: &Architecture, dir: &Path) -> Result<Vec<(String, Vec<u8>)>> {
+    let Family::DeepseekV41(config) = &architecture.family else { return Ok(Vec::new()) };
+    let Some(engram) = &config.engram else { return Ok(Vec::new()) };
+    let mut ids = match Tokenizer::open(dir) {
+        Err(dsc_text::Error::NoTokenizer { dir }) => return Err(Error::EngramNeedsTokenizer { dir }),
+        tokenizer => tokenizer?.folded_ids(),
+    };
+    let found = ids.iter().max().map_or(0, |&largest| largest as usize + 1);
+    if found != engram.folded_vocab {
+        return Err(Error::EngramVocabulary { dir: dir.to_owned(), found, expected: engram.folded_vocab });
+    }
+    // An embedding may have spare rows, which no text gives.
+    ids.resize(architecture.vocab, 0);
+    Ok(vec![(FOLDED_IDS.to_owned(), ids.into_iter().flat_map(u32::to_le_bytes).collect())])
 }

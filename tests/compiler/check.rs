@@ -23,7 +23,7 @@ fn the_fast_numerics_pass_at_real_widths() {
     let program = program(&architecture, FAST);
     let executable = compile(&program, DEFAULT).unwrap();
     let names = executable.kernels.clone();
-    let weights = Arc::new(Weights::random(&executable.weights, 0).unwrap());
+    let weights = Arc::new(Weights::random(&executable.weights, 0, Vec::new()).unwrap());
     let reports = check(&program, DEFAULT, &mut session(executable, weights), &mut |_| {}).unwrap();
     for name in names {
         assert!(reports.iter().any(|report| report.kernel == name), "{name} was not checked");
@@ -87,7 +87,7 @@ fn a_kernel_that_the_limits_keep_from_running_is_no_pass() {
     let limits = Limits { max_batch: 8, max_wanted: 8, max_context: 4096, max_rows: 512 };
     let (program, options) = (program(&architecture, FAST), CompileOptions { limits, ..DEFAULT });
     let executable = Arc::new(compile(&program, options).unwrap());
-    let weights = Arc::new(Weights::random(&executable.weights, 0).unwrap());
+    let weights = Arc::new(Weights::random(&executable.weights, 0, Vec::new()).unwrap());
     let check_within = |limits| {
         let mut session =
             Session::new(executable.clone(), weights.clone(), Options { limits, ..Options::new(&executable) }).unwrap();

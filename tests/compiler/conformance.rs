@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, compile};
+use dsc::compile::{Passes, CompileOptions, compile};
 use dsc_checkpoint::Checkpoint;
 use dsc_ir::Format;
 use dsc_ir::interp::{self, Interpreter, Step};
@@ -47,7 +47,7 @@ fn options(max_rows: usize, max_wanted: usize, fuse: bool) -> CompileOptions {
     CompileOptions {
         target: Target::Cpu,
         limits: Limits { max_context: 1024, max_batch: 1, max_rows, max_wanted },
-        fuse,
+        passes: Passes::fusing(fuse),
     }
 }
 

@@ -43,7 +43,7 @@ fn rounding_to_16_bits_is_exact() {
             [block.map(Map::Where, &[block.map(Map::AtLeast, &[x, x]), clamped, block.scalar(NOT_A_NUMBER)])]
         });
         let executable = compile(&builder.finish(logits), DEFAULT).unwrap();
-        let mut session = session(executable, Arc::new(Weights::random(&[], 0).unwrap()));
+        let mut session = session(executable, Arc::new(Weights::random(&[], 0, Vec::new()).unwrap()));
         let sequence = session.open().unwrap();
         let outputs = session.step(&[Segment { sequence, tokens: &[0], wanted: 1 }]).unwrap();
 

@@ -1,7 +1,7 @@
 //! The arena, and sequences that share a step.
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, compile, plan};
+use dsc::compile::{Passes, CompileOptions, compile, plan};
 use dsc_models::Numerics;
 use dsc_passes::Plan;
 use dsc_runtime::Segment;
@@ -15,7 +15,7 @@ use crate::support::{DEFAULT, FAST, built_in, case_weights, largest_difference, 
 fn the_arena_is_close_to_the_peak_of_live_bytes() {
     let batch = CompileOptions { limits: Limits { max_batch: 8, max_wanted: 8, ..DEFAULT.limits }, ..DEFAULT };
     for architecture in [built_in("deepseek-v2-lite"), built_in("smollm2-135m"), tiny("v2")] {
-        for options in [DEFAULT, batch, CompileOptions { fuse: false, ..DEFAULT }] {
+        for options in [DEFAULT, batch, CompileOptions { passes: Passes::fusing(false), ..DEFAULT }] {
             let planned = plan(&program(&architecture, FAST), options).unwrap();
             let peak = planned.plans.iter().map(Plan::peak_live_bytes).max().unwrap();
             let ratio = planned.arena_bytes() as f64 / peak as f64;
@@ -34,7 +34,7 @@ fn sequences_in_a_ragged_batch_give_what_each_gives_alone() {
         let architecture = tiny(name);
         let executable = compile(
             &program(&architecture, Numerics::EXACT),
-            CompileOptions { target: Target::Cpu, limits, fuse: true },
+            CompileOptions { target: Target::Cpu, limits, passes: Passes::ALL },
         )
         .unwrap();
         let weights = case_weights(name, &executable);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use dsc::compile::{CompileOptions, compile};
+use dsc::compile::{Passes, CompileOptions, compile};
 use dsc_ir::Program;
 use dsc_passes::Target;
 use dsc_runtime::Weights;
@@ -40,11 +40,11 @@ fn fused_unfused_and_interpreted_agree() {
         let (target, steps) = (random_target(&mut random), random_steps(&mut random));
         let executables = [true, false].map(|fuse| {
             let planned =
-                dsc_passes::plan(&program, &target, limits, fuse).unwrap_or_else(|error| panic!("{seed}: {error}"));
+                dsc_passes::plan(&program, &target, limits, Passes::fusing(fuse)).unwrap_or_else(|error| panic!("{seed}: {error}"));
             words.extend(planned.fused_text().to_string().split_whitespace().map(str::to_owned));
             dsc_codegen::link(&program, &planned, LIMITS).unwrap()
         });
-        let weights = Arc::new(Weights::random(&executables[0].weights, seed).unwrap());
+        let weights = Arc::new(Weights::random(&executables[0].weights, seed, Vec::new()).unwrap());
         let expected = interpret(&program, &executables[0], &weights, &steps);
         for (executable, kind) in executables.into_iter().zip(["fused", "unfused"]) {
             let error = largest_difference(&run(executable, weights.clone(), &steps), expected.iter().copied());
@@ -61,10 +61,10 @@ fn kernels_that_round_agree_with_the_interpreter_one_by_one() {
     for seed in seeds(30) {
         let (program, options) = (
             random_program(seed, true),
-            CompileOptions { target: dsc::Target::Cpu, limits: LIMITS, fuse: seed % 4 != 0 },
+            CompileOptions { target: dsc::Target::Cpu, limits: LIMITS, passes: Passes::fusing(seed % 4 != 0) },
         );
         let executable = compile(&program, options).unwrap();
-        let weights = Arc::new(Weights::random(&executable.weights, seed).unwrap());
+        let weights = Arc::new(Weights::random(&executable.weights, seed, Vec::new()).unwrap());
         let checked = dsc::check::check(&program, options, &mut session(executable, weights), &mut |_| {});
         assert!(checked.as_ref().is_ok_and(|reports| !reports.is_empty()), "seed {seed}: {checked:?} in\n{program}");
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::compile::CompileOptions;
+use dsc::compile::{Passes, CompileOptions};
 use dsc_checkpoint::Checkpoint;
 use dsc_ir::{Format, Program};
 use dsc_models::{Architecture, Config, Numerics, builtin};
@@ -18,7 +18,7 @@ pub(crate) const FAST: Numerics = Numerics { activations: Format::Bf16, cache: F
 pub(crate) const DEFAULT: CompileOptions = CompileOptions {
     target: Target::Cpu,
     limits: Limits { max_context: 16384, max_batch: 1, max_rows: 512, max_wanted: 1 },
-    fuse: true,
+    passes: Passes::ALL,
 };
 
 pub(crate) fn data(name: &str) -> PathBuf {
@@ -38,7 +38,7 @@ pub(crate) fn program(architecture: &Architecture, numerics: Numerics) -> Progra
 }
 
 pub(crate) fn case_weights(case: &str, executable: &Executable) -> Arc<Weights> {
-    Arc::new(Weights::from_checkpoint(&executable.weights, Checkpoint::open(&data(case)).unwrap()).unwrap())
+    Arc::new(Weights::from_checkpoint(&executable.weights, Checkpoint::open(&data(case)).unwrap(), Vec::new()).unwrap())
 }
 
 /// With more threads than one, and a number that divides little.

@@ -1,6 +1,6 @@
 //! What a decode step costs the host.
 
-use dsc::compile::{CompileOptions, compile};
+use dsc::compile::{Passes, CompileOptions, compile};
 use dsc_models::Numerics;
 use dsc_runtime::abi::PAGE_POSITIONS;
 use dsc_runtime::executable::Limits;
@@ -39,7 +39,7 @@ impl Counters {
 fn a_decode_step_is_one_graph_launch_that_moves_only_token_ids() {
     isolated("decode::a_decode_step_is_one_graph_launch_that_moves_only_token_ids", || {
         let limits = Limits { max_context: 2 * PAGE_POSITIONS, max_batch: 1, max_rows: 16, max_wanted: 1 };
-        let options = CompileOptions { target: sm_90(), limits, fuse: true };
+        let options = CompileOptions { target: sm_90(), limits, passes: Passes::ALL };
         let executable = compile(&program(&tiny("v2-lite"), Numerics::EXACT), options).unwrap();
         let weights = case_weights("v2-lite", &executable);
         let mut session = session(executable, weights);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use dsc::compile::{CompileOptions, compile};
+use dsc::compile::{Passes, CompileOptions, compile};
 use dsc_ir::Program;
 use dsc_passes::Target;
 use dsc_runtime::Weights;
@@ -18,7 +18,7 @@ use crate::support::{largest_difference, session};
 
 fn assert_agrees(program: &Program, executable: Executable, seed: u64) {
     let steps = random_steps(&mut ChaCha8Rng::seed_from_u64(seed));
-    let weights = Arc::new(Weights::random(&executable.weights, seed).unwrap());
+    let weights = Arc::new(Weights::random(&executable.weights, seed, Vec::new()).unwrap());
     let expected = interpret(program, &executable, &weights, &steps);
     let error = largest_difference(&run(executable, weights, &steps), expected.into_iter());
     assert!(error <= TOLERANCE, "seed {seed}: off by {error} in\n{program}");
@@ -29,7 +29,7 @@ fn fused_unfused_and_interpreted_agree() {
     isolated("random_graphs::fused_unfused_and_interpreted_agree", || {
         for (seed, fuse) in seeds(2).flat_map(|seed| [(seed, true), (seed, false)]) {
             let program = random_program(seed, false);
-            let executable = compile(&program, CompileOptions { target: sm_90(), limits: LIMITS, fuse }).unwrap();
+            let executable = compile(&program, CompileOptions { target: sm_90(), limits: LIMITS, passes: Passes::fusing(fuse) }).unwrap();
             assert_agrees(&program, executable, seed);
         }
     });
@@ -66,9 +66,9 @@ fn kernels_that_round_agree_with_the_interpreter_one_by_one() {
         let rounds = |(_, program): &(u64, Program)| program.to_string().contains("round bf16");
         let programs = (0..).map(|seed| (seed, random_program(seed, true))).filter(rounds);
         for (seed, program) in programs.take(seeds(1).count()) {
-            let options = CompileOptions { target: sm_90(), limits: LIMITS, fuse: true };
+            let options = CompileOptions { target: sm_90(), limits: LIMITS, passes: Passes::ALL };
             let executable = compile(&program, options).unwrap();
-            let weights = Arc::new(Weights::random(&executable.weights, seed).unwrap());
+            let weights = Arc::new(Weights::random(&executable.weights, seed, Vec::new()).unwrap());
             let checked = dsc::check::check(&program, options, &mut session(executable, weights), &mut |_| {});
             assert!(checked.as_ref().is_ok_and(|reports| !reports.is_empty()), "seed {seed}: {checked:?}");
         }
