@@ -6,9 +6,15 @@
 use std::time::{Duration, Instant};
 
 use dsc_runtime::abi::{
-    AttendBegin, AttendEnd, AttendTile, Dot, PAGE_POSITIONS, Primitive, PrimitiveFn, Storage, WORKSPACE_BYTES,
+    AttendBegin, AttendEnd, AttendTile, BestBegin, BestEnd, BestOffer, Code, Dot, DotScaled, PAGE_POSITIONS, Packed,
+    Primitive, PrimitiveFn, Scale, Scaled, Storage, WORKSPACE_BYTES,
 };
 use dsc_runtime::primitives::{Isa, resolve};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+const FP8: Scaled = Scaled { code: Code::E4M3, scale: Scale::E8M0 };
+const FP4: Scaled = Scaled { code: Code::E2M1, scale: Scale::E8M0 };
 
 const POOL_BYTES: usize = 512 << 20;
 const BUFFER_BYTES: usize = 16 << 20;
@@ -27,9 +33,16 @@ fn numbers(bytes: usize) -> *mut u8 {
     vec![line; bytes / 64].leak().as_mut_ptr().cast()
 }
 
+/// Memory that holds a modest number in every kind of scale.
+fn scales(bytes: usize) -> *mut u8 {
+    vec![0x3c; bytes].leak().as_mut_ptr()
+}
+
 struct Bench {
     words: Vec<String>,
     pool: *mut u8,
+    /// Any scale for the codes at some place in the pool lies at a sixteenth of that place here.
+    scales: *mut u8,
     used: usize,
     input: *mut u8,
     output: *mut u8,
@@ -83,6 +96,75 @@ impl Bench {
             };
             // SAFETY: the buffers are larger than any shape here.
             unsafe { call(function, arguments) };
+        });
+    }
+
+    /// The rate counts the scales too.
+    fn dot_scaled(&mut self, isa: Isa, primitive: Primitive, [rows, columns, depth]: [usize; 3]) {
+        let (input, format) = match primitive {
+            Primitive::DotScaled(format) => ("f32", format),
+            Primitive::DotScaledBf16(format) => ("bf16", format),
+            _ => unreachable!("{primitive:?} is not measured here"),
+        };
+        let name =
+            format!("{isa}: DotScaled({input}, {:?}) rows={rows}, columns={columns}, depth={depth},", format.code);
+        let function = resolve(primitive, isa);
+        let block_rows = if format.code == Code::E4M3 { 32 } else { 1 };
+        let code_bytes = format.code.bytes(columns * depth);
+        self.report(&name, code_bytes + columns * depth / 32 / block_rows, 2 * rows * columns * depth, |bench| {
+            let codes = bench.take(code_bytes);
+            let arguments = DotScaled {
+                input: bench.input,
+                input_stride: depth,
+                codes: codes.wrapping_add(8),
+                scales: bench.scales.wrapping_add((codes.addr() - bench.pool.addr()) / 16),
+                row_len: depth,
+                block_rows,
+                block_columns: 32,
+                first_row: 0,
+                first_column: 0,
+                output: bench.output.cast(),
+                output_stride: columns,
+                rows,
+                columns,
+                depth,
+                workspace: bench.workspace,
+            };
+            // SAFETY: the buffers are larger than any shape here.
+            unsafe { call(function, arguments) };
+        });
+    }
+
+    /// One call for each row of a page, all in cache. The rate counts the f32 numbers.
+    fn packing(&mut self, isa: Isa, format: Scaled, block: usize, len: usize) {
+        for (name, primitive) in [("Pack", Primitive::Pack(format)), ("Unpack", Primitive::Unpack(format))] {
+            let name = format!("{isa}: {name}({:?}, {:?}) block={block}, len={len},", format.code, format.scale);
+            let function = resolve(primitive, isa);
+            self.report(&name, PAGE_POSITIONS * 4 * len, 0, |bench| {
+                let numbers = if matches!(primitive, Primitive::Pack(_)) { bench.input } else { bench.output }.cast();
+                for row in 0..PAGE_POSITIONS {
+                    let codes = bench.state.wrapping_add(2 * row * len);
+                    // SAFETY: the buffers are larger than any shape here.
+                    unsafe { call(function, Packed { numbers, codes, scales: codes.add(len), len, block }) };
+                }
+            });
+        }
+    }
+
+    /// The rate counts the scores.
+    fn best(&mut self, isa: Isa, k: usize, len: usize) {
+        let [begin, offer, end] =
+            [Primitive::BestBegin, Primitive::BestOffer, Primitive::BestEnd].map(|primitive| resolve(primitive, isa));
+        let mut rng = ChaCha8Rng::seed_from_u64(7);
+        let scores: Vec<f32> = (0..len).map(|_| rng.random()).collect();
+        // SAFETY: the buffers are larger than any shape here.
+        self.report(&format!("Best k={k}, len={len},"), 4 * len, 0, |&mut Bench { state, output, .. }| unsafe {
+            call(begin, BestBegin { state, k });
+            for (page, scores) in scores.chunks(PAGE_POSITIONS).enumerate() {
+                let (count, first) = (scores.len(), page * PAGE_POSITIONS);
+                call(offer, BestOffer { state, scores: scores.as_ptr(), count, first });
+            }
+            call(end, BestEnd { state, output: output.cast() });
         });
     }
 
@@ -151,6 +233,7 @@ fn main() {
     let mut bench = Bench {
         words: std::env::args().skip(1).filter(|word| !word.starts_with("--")).collect(),
         pool: numbers(POOL_BYTES),
+        scales: scales(POOL_BYTES / 16),
         used: 0,
         input: numbers(BUFFER_BYTES),
         output: numbers(BUFFER_BYTES),
@@ -164,6 +247,16 @@ fn main() {
                 bench.dot(isa, dot, rows, if rows == 1 { 32 } else { 64 }, depth);
             }
         }
+        for primitive in
+            [Primitive::DotScaledBf16, Primitive::DotScaled].into_iter().flat_map(|dot| [dot(FP8), dot(FP4)])
+        {
+            for [columns, depth] in [[16, 1280], [64, 1280], [64, 2304], [16, 5120], [64, 5120], [64, 8192]] {
+                bench.dot_scaled(isa, primitive, [1, columns, depth]);
+            }
+            for rows in [2, 4, 8, 16, 32, 48, 64, 128, 256] {
+                bench.dot_scaled(isa, primitive, [rows, 64, 5120]);
+            }
+        }
         if isa == Isa::Avx512Bf16 {
             // Its other primitives are those of plain AVX-512.
             continue;
@@ -171,11 +264,17 @@ fn main() {
         for rows in [1, 4, 16, 128] {
             bench.dot(isa, Primitive::DotTransposed(Storage::Bf16), rows, 512, 128);
         }
+        bench.packing(isa, FP8, 32, 512);
+        bench.packing(isa, FP4, 32, 128);
+        bench.packing(isa, Scaled { code: Code::E2M1, scale: Scale::E4M3 }, 16, 512);
         for storage in [Storage::F16, Storage::F32] {
             for shape in [[1, 3, 64, 64, 1024], [64, 3, 64, 64, 512], [1, 16, 576, 512, 1024], [512, 1, 192, 128, 512]]
             {
                 bench.attention(isa, storage, shape);
             }
         }
+    }
+    for [k, len] in [[512, 4096], [512, 131072], [2048, 131072]] {
+        bench.best(Isa::detect(), k, len);
     }
 }

@@ -51,7 +51,8 @@ impl Scale {
 /// `output[r, c] = Σ input[r, d] · w[first_row + c, first_column + d]`, summed in f32. Every size is at least one.
 ///
 /// Transposed, the weight is `w[first_row + d, first_column + c]`. The scale of `w[o, i]` is
-/// `scales[o / block_rows * ceil(row_len / block_columns) + i / block_columns]`.
+/// `scales[o / block_rows * ceil(row_len / block_columns) + i / block_columns]`. The E8M0 scale 2^-127, which as an f32
+/// is subnormal and so is slow to multiply, counts as zero.
 #[repr(C)]
 #[derive(Debug)]
 pub struct DotScaled {

@@ -1,12 +1,12 @@
 //! Products of activations with weights that are used where they lie.
 //!
-//! Few rows read the weights once, as inner products. Many rows repay transposing them, a panel at a time, into the
-//! workspace, while the next panel is prefetched. Callers walk a matrix in order, so both ways prefetch past the last
-//! column.
+//! Few rows read the weights once, as inner products. Many rows repay transposing them into panels. Callers walk a
+//! matrix in order, so both ways prefetch past the last column.
 
 use super::inner::{self, InnerProduct};
 use super::matrix::{F32, Format, Matrix};
-use super::outer::{self, OuterProduct, Start};
+use super::outer::{OuterProduct, Start};
+use super::panels::PanelProduct;
 use super::prefetch::{self, LINE, Prefetcher};
 use super::simd::Vector;
 use crate::abi::{Dot, WORKSPACE_BYTES};
@@ -15,25 +15,6 @@ use crate::abi::{Dot, WORKSPACE_BYTES};
 const fn most_inner_rows<V: Vector>() -> usize {
     if V::REGISTERS >= 32 { 60 } else { 16 }
 }
-
-/// The depth of a transposed panel, in lanes. A narrow panel fits the first-level cache. A wide one would not at any
-/// useful depth, so it streams from the second, and the deeper it is the less often its output is revisited.
-const fn most_panel_depth<V: Vector>() -> usize {
-    if V::REGISTERS >= 32 { MAX_PANEL_DEPTH } else { MAX_PANEL_DEPTH / 2 }
-}
-
-const MAX_PANEL_DEPTH: usize = 512;
-
-/// The most rows of 16-bit inputs that are widened at a time.
-const WIDENED_ROWS: usize = 180;
-
-/// Where widened inputs start in the workspace: after the panel.
-const WIDENED_OFFSET: usize = 128 << 10;
-
-/// Rows of widened inputs are a line longer than they need be, so that they fall into different cache sets.
-const WIDENED_STRIDE: usize = MAX_PANEL_DEPTH + LINE / 4;
-
-const _: () = assert!(WIDENED_OFFSET + 4 * WIDENED_ROWS * WIDENED_STRIDE <= WORKSPACE_BYTES);
 
 /// [`Dot`] with weights stored as `[columns, depth]`.
 pub(super) unsafe extern "C" fn dot<V: Vector, I: Format, W: Format<Lane = I::Lane>>(arguments: *const u8) {
@@ -89,65 +70,15 @@ fn describe<I: Format, W: Format>(dot: &Dot) -> InnerProduct<I, W> {
 }
 
 unsafe fn multiply<V: Vector, I: Format, W: Format<Lane = I::Lane>>(product: InnerProduct<I, W>, workspace: *mut u8) {
-    let InnerProduct { left, right, output, rows, columns, ahead, .. } = product;
+    let InnerProduct { left, right, output, rows, columns, depth, ahead, .. } = product;
     let transposed = if rows > most_inner_rows::<V>() { columns - columns % V::LANES } else { 0 };
     // SAFETY: the parts divide the product between them.
     unsafe {
-        let block_rows = if I::BYTES == 4 { rows } else { WIDENED_ROWS };
         if transposed > 0 {
-            for row in (0..rows).step_by(block_rows) {
-                let (left, output, rows) = (left.at(row, 0), output.at(row, 0), block_rows.min(rows - row));
-                by_panels::<V, I, W>(InnerProduct { left, output, rows, columns: transposed, ..product }, workspace);
-            }
+            PanelProduct { input: left, output, rows, columns: transposed, depth, workspace }.run::<V>(&right);
         }
         let (right, ahead, output) = (right.at(transposed, 0), ahead.at(transposed, 0), output.at(0, transposed));
         InnerProduct { right, ahead, output, columns: columns - transposed, ..product }.run::<V>();
-    }
-}
-
-unsafe fn by_panels<V: Vector, I: Format, W: Format<Lane = I::Lane>>(product: InnerProduct<I, W>, workspace: *mut u8) {
-    let InnerProduct { left: input, right: weights, output, rows, columns, depth, .. } = product;
-    let panel_columns = outer::tile_columns::<V>();
-    const { assert!(4 * outer::tile_columns::<V>() * most_panel_depth::<V>() <= WIDENED_OFFSET) };
-    let panel = Matrix::<I::Lane>::new(workspace, panel_columns);
-    // Panels of equal depth take equal time, which is the time that the next one has to arrive.
-    let panel_depth = depth.div_ceil(depth.div_ceil(most_panel_depth::<V>())).next_multiple_of(2 * V::LANES);
-    for first in (0..depth).step_by(panel_depth) {
-        let steps = panel_depth.min(depth - first);
-        let mut left = input.at(0, first).cast();
-        if I::BYTES < 4 {
-            left = Matrix::new(workspace.wrapping_add(WIDENED_OFFSET), WIDENED_STRIDE);
-            // SAFETY: the workspace has room for this many rows of a panel's depth.
-            unsafe { input.at(0, first).widen::<V>(left, rows, steps) };
-        }
-        for column in (0..columns).step_by(panel_columns) {
-            let width = panel_columns.min(columns - column);
-            let next = if column + width < columns {
-                weights.at(column + width, first)
-            } else if first + steps < depth {
-                weights.at(0, first + steps)
-            } else {
-                weights.at(columns, 0)
-            };
-            let start = if first == 0 { Start::Zero } else { Start::Output };
-            let output = output.at(0, column);
-            let product = OuterProduct {
-                left: left.cast(),
-                left_step: 1,
-                right: panel,
-                output,
-                rows,
-                columns: width,
-                depth: steps,
-                start,
-            };
-            let mut ahead = Prefetcher::new(next, panel_columns, panel_depth, product.turns::<V>());
-            // SAFETY: the panel lies within the weights, and its transpose fits the workspace.
-            unsafe {
-                weights.at(column, first).transpose::<V>(panel, width, steps, &mut ahead);
-                product.run::<V>(&mut ahead);
-            }
-        }
     }
 }
 

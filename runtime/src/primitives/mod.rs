@@ -1,17 +1,21 @@
 //! The hand-written operations that generated kernels call, for each instruction set.
 //!
-//! Each algorithm is written once, over [`simd::Vector`]. All multiplication happens in two register-tiled loops,
-//! [`inner`] and [`outer`], from which [`dot`] and [`attention`] are built. No primitive allocates or touches memory
-//! outside its arguments; only prefetch hints reach further.
+//! Each algorithm is written once, over [`simd::Vector`]. [`dot`] and [`attention`] are built from two
+//! register-tiled loops, [`inner`] and [`outer`]; [`scaled`] adds loops that decode their weights as they go. No
+//! primitive allocates or touches memory outside its arguments; only prefetch hints reach further.
 
 mod attention;
+mod best;
 mod dot;
 mod inner;
 mod math;
 mod matrix;
+mod minifloat;
 mod outer;
+mod panels;
 mod prefetch;
 mod routing;
+mod scaled;
 mod simd;
 #[cfg(test)]
 mod tests;
@@ -21,7 +25,8 @@ use std::str::FromStr;
 
 use crate::abi::{Function, Primitive, PrimitiveFn, Storage};
 use matrix::{Bf16, F16, F32};
-use simd::Vector;
+use scaled::Operation;
+use simd::CodeVector;
 
 /// An instruction set that the primitives are compiled for. Later ones are faster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -105,7 +110,7 @@ pub fn resolve(primitive: Primitive, isa: Isa) -> PrimitiveFn {
     assert!(isa.is_supported(), "this CPU cannot run {isa}");
     match isa {
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512Bf16 if primitive == Primitive::DotBf16 => dot::dot_pairs::<simd::Avx512<true>>,
+        Isa::Avx512Bf16 if let Some(function) = resolve_with_pairs(primitive) => function,
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512 | Isa::Avx512Bf16 => resolve_for::<simd::Avx512<false>>(primitive),
         #[cfg(target_arch = "x86_64")]
@@ -114,7 +119,20 @@ pub fn resolve(primitive: Primitive, isa: Isa) -> PrimitiveFn {
     }
 }
 
-fn resolve_for<V: Vector>(primitive: Primitive) -> PrimitiveFn {
+/// The primitives that are faster with [`Isa::Avx512Bf16`] than with plain AVX-512.
+#[cfg(target_arch = "x86_64")]
+fn resolve_with_pairs(primitive: Primitive) -> Option<PrimitiveFn> {
+    // Of the CPUs that multiply pairs, only the very first lacks these permutations of bytes.
+    let has_vbmi = std::arch::is_x86_feature_detected!("avx512vbmi");
+    match primitive {
+        Primitive::DotBf16 => Some(dot::dot_pairs::<simd::Avx512<true>>),
+        Primitive::DotScaled(format) if has_vbmi => scaled::vbmi::resolve_f32(format),
+        Primitive::DotScaledBf16(format) if has_vbmi => Some(scaled::vbmi::resolve_bf16(format)),
+        _ => None,
+    }
+}
+
+fn resolve_for<V: CodeVector>(primitive: Primitive) -> PrimitiveFn {
     match primitive {
         Primitive::Dot(Storage::F32) => dot::dot::<V, F32, F32>,
         Primitive::Dot(Storage::F16) => dot::dot::<V, F32, F16>,
@@ -135,6 +153,13 @@ fn resolve_for<V: Vector>(primitive: Primitive) -> PrimitiveFn {
         Primitive::Apply(Function::Tanh) => math::apply_tanh,
         Primitive::TopK => routing::top_k,
         Primitive::SortGroups => routing::sort_groups,
-        _ => unimplemented!("{primitive:?}"),
+        Primitive::DotScaled(format) => scaled::resolve::<V>(Operation::Dot, format),
+        Primitive::DotScaledBf16(format) => scaled::resolve::<V>(Operation::DotBf16, format),
+        Primitive::DotScaledTransposed(format) => scaled::resolve::<V>(Operation::DotTransposed, format),
+        Primitive::Pack(format) => scaled::resolve::<V>(Operation::Pack, format),
+        Primitive::Unpack(format) => scaled::resolve::<V>(Operation::Unpack, format),
+        Primitive::BestBegin => best::begin,
+        Primitive::BestOffer => best::offer,
+        Primitive::BestEnd => best::end,
     }
 }

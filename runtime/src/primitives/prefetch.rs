@@ -20,6 +20,18 @@ pub(super) fn prefetch(address: *const u8) {
     let _ = address;
 }
 
+/// Like [`prefetch`], but into the first-level cache.
+#[inline(always)]
+pub(super) fn prefetch_near(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// Walks over a block of a matrix a few lines at a time. A burst of hints would stall the loop that gives them.
 pub(super) struct Prefetcher {
     row: *const u8,
@@ -33,10 +45,14 @@ pub(super) struct Prefetcher {
 impl Prefetcher {
     /// Spreads `rows` by `columns` elements over about `turns` calls of [`Self::turn`].
     pub(super) fn new<F: Format>(block: Matrix<F>, rows: usize, columns: usize, turns: usize) -> Self {
-        let row = block.address(0, 0);
-        let width = columns * F::BYTES + row.addr() % LINE;
+        Self::over_bytes(block.address(0, 0), block.row_bytes(), rows, columns * F::BYTES, turns)
+    }
+
+    /// The same for the first `bytes` of rows that are `row_bytes` apart.
+    pub(super) fn over_bytes(row: *const u8, row_bytes: usize, rows: usize, bytes: usize, turns: usize) -> Self {
+        let width = bytes + row.addr() % LINE;
         let lines_per_turn = (rows * width.div_ceil(LINE)).div_ceil(turns.max(1));
-        Self { row, offset: 0, width, row_bytes: block.row_bytes(), rows_left: rows, lines_per_turn }
+        Self { row, offset: 0, width, row_bytes, rows_left: rows, lines_per_turn }
     }
 
     #[inline(always)]

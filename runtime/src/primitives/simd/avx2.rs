@@ -2,7 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::{MAX_LANES, Vector};
+use super::{CodeVector, MAX_LANES, Vector};
+use crate::primitives::minifloat::E2M1_VALUES;
 
 #[derive(Clone, Copy)]
 pub(in crate::primitives) struct Avx2(__m256);
@@ -84,5 +85,77 @@ impl Vector for Avx2 {
             let second = _mm256_and_si256(bits, _mm256_set1_epi32(!0xffff));
             [Self(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(bits))), Self(_mm256_castsi256_ps(second))]
         }
+    }
+}
+
+impl CodeVector for Avx2 {
+    const E4M3_FACTOR: f32 = 256.0;
+
+    intrinsics! {
+        unsafe fn load_e4m3(source: *const u8) -> Self {
+            let halves = e4m3_to_f16(_mm256_cvtepi8_epi16(_mm_loadl_epi64(source.cast())));
+            Self(_mm256_cvtph_ps(_mm256_castsi256_si128(halves))).mul(Self::splat(Self::E4M3_FACTOR))
+        }
+
+        unsafe fn load_e2m1(source: *const u8) -> Self {
+            let word = _mm256_set1_epi32(source.cast::<i32>().read_unaligned());
+            let codes = _mm256_srlv_epi32(word, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            Self(_mm256_castsi256_ps(codes)).pick_e2m1(0)
+        }
+
+        unsafe fn load_exponents(source: *const u8) -> Self {
+            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(source.cast())))))
+        }
+
+        unsafe fn load_chosen(source: *const u8, indices: Self) -> Self {
+            Self(_mm256_permutevar8x32_ps(_mm256_loadu_ps(source.cast()), _mm256_castps_si256(indices.0)))
+        }
+
+        fn split_e4m3(self) -> [Self; 4] {
+            let order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+            let quarters = _mm256_shuffle_epi8(_mm256_castps_si256(self.0), _mm256_broadcastsi128_si256(order));
+            let words = _mm256_permute4x64_epi64::<0xd8>(quarters);
+            let even = e4m3_to_f16(_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(words)));
+            let odd = e4m3_to_f16(_mm256_srai_epi16::<8>(words));
+            [
+                Self(_mm256_cvtph_ps(_mm256_castsi256_si128(even))),
+                Self(_mm256_cvtph_ps(_mm256_castsi256_si128(odd))),
+                Self(_mm256_cvtph_ps(_mm256_extracti128_si256::<1>(even))),
+                Self(_mm256_cvtph_ps(_mm256_extracti128_si256::<1>(odd))),
+            ]
+        }
+
+        fn pick_e2m1(self, place: usize) -> Self {
+            // The table has room for magnitudes only. Adding the sign at its place adds the other three bits too, so
+            // the table holds them already, and they cancel.
+            let indices = _mm256_slli_epi32::<28>(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+            let table = _mm256_xor_si256(_mm256_loadu_si256(E2M1_VALUES.as_ptr().cast()), indices);
+            let codes = _mm256_srlv_epi32(_mm256_castps_si256(self.0), _mm256_set1_epi32(4 * place as i32));
+            let magnitudes = _mm256_permutevar8x32_epi32(table, codes);
+            Self(_mm256_castsi256_ps(_mm256_xor_si256(magnitudes, _mm256_slli_epi32::<28>(codes))))
+        }
+
+        fn unzip(self, next: Self) -> [Self; 2] {
+            let even = _mm256_castps_pd(_mm256_shuffle_ps::<0x88>(self.0, next.0));
+            let odd = _mm256_castps_pd(_mm256_shuffle_ps::<0xdd>(self.0, next.0));
+            [
+                Self(_mm256_castpd_ps(_mm256_permute4x64_pd::<0xd8>(even))),
+                Self(_mm256_castpd_ps(_mm256_permute4x64_pd::<0xd8>(odd))),
+            ]
+        }
+    }
+}
+
+/// Turns sign-extended E4M3 codes into f16 numbers that are 256 times smaller, subnormals included.
+///
+/// The shift leaves a copy of the sign in the top bit of the exponent, which should be set only for NaN. Adding one to
+/// the code flips that bit only for NaN, so the difference of the two is the bit that is wanted.
+#[inline(always)]
+pub(super) unsafe fn e4m3_to_f16(codes: __m256i) -> __m256i {
+    // SAFETY: the caller vouches for the CPU.
+    unsafe {
+        let shifted = _mm256_slli_epi16::<7>(codes);
+        let carried = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
+        _mm256_xor_si256(shifted, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)))
     }
 }

@@ -3,11 +3,12 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{MAX_LANES, Vector};
+use super::{CodeVector, MAX_LANES, Vector};
+use crate::primitives::minifloat::E2M1_VALUES;
 
 /// `BF16` says whether the CPU also multiplies bf16 pairs.
 #[derive(Clone, Copy)]
-pub(in crate::primitives) struct Avx512<const BF16: bool>(__m512);
+pub(in crate::primitives) struct Avx512<const BF16: bool>(pub(super) __m512);
 
 #[inline(never)]
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
@@ -92,5 +93,64 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
             let (left, right) = (transmute::<__m512, __m512bh>(self.0), transmute::<__m512, __m512bh>(factor.0));
             Self(_mm512_dpbf16_ps(addend.0, left, right))
         }
+    }
+}
+
+impl<const BF16: bool> CodeVector for Avx512<BF16> {
+    const E4M3_FACTOR: f32 = 256.0;
+
+    intrinsics! {
+        unsafe fn load_e4m3(source: *const u8) -> Self {
+            let halves = super::avx2::e4m3_to_f16(_mm256_cvtepi8_epi16(_mm_loadu_si128(source.cast())));
+            Self(_mm512_cvtph_ps(halves)).mul(Self::splat(Self::E4M3_FACTOR))
+        }
+
+        unsafe fn load_e2m1(source: *const u8) -> Self {
+            let [first, second] = source.cast::<[i32; 2]>().read_unaligned();
+            let words = _mm512_mask_set1_epi32(_mm512_set1_epi32(first), 0xff00, second);
+            let places = _mm512_broadcast_i32x8(_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            Self(_mm512_castsi512_ps(_mm512_srlv_epi32(words, places))).pick_e2m1(0)
+        }
+
+        unsafe fn load_exponents(source: *const u8) -> Self {
+            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_cvtepu8_epi32(_mm_loadu_si128(source.cast())))))
+        }
+
+        unsafe fn load_chosen(source: *const u8, indices: Self) -> Self {
+            let numbers = _mm512_zextps256_ps512(_mm256_loadu_ps(source.cast()));
+            Self(_mm512_permutexvar_ps(_mm512_castps_si512(indices.0), numbers))
+        }
+
+        fn split_e4m3(self) -> [Self; 4] {
+            let order: [u16; 32] = std::array::from_fn(|word| (word % 16 * 2 + word / 16) as u16);
+            let words = _mm512_permutexvar_epi16(_mm512_loadu_epi16(order.as_ptr().cast()), _mm512_castps_si512(self.0));
+            let (even, odd) = (high_e4m3_to_f16(_mm512_slli_epi16::<8>(words)), high_e4m3_to_f16(words));
+            [
+                Self(_mm512_cvtph_ps(_mm512_castsi512_si256(even))),
+                Self(_mm512_cvtph_ps(_mm512_castsi512_si256(odd))),
+                Self(_mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(even))),
+                Self(_mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(odd))),
+            ]
+        }
+
+        fn pick_e2m1(self, place: usize) -> Self {
+            let codes = _mm512_srlv_epi32(_mm512_castps_si512(self.0), _mm512_set1_epi32(4 * place as i32));
+            Self(_mm512_permutexvar_ps(codes, _mm512_loadu_ps(E2M1_VALUES.as_ptr())))
+        }
+
+        fn unzip(self, next: Self) -> [Self; 2] {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            [Self(_mm512_permutex2var_ps(self.0, even, next.0)), Self(_mm512_permutex2var_ps(self.0, odd, next.0))]
+        }
+    }
+}
+
+intrinsics! {
+    unsafe fn high_e4m3_to_f16(words: __m512i) -> __m512i {
+        // As `avx2::e4m3_to_f16`, for the high byte of each word.
+        let shifted = _mm512_and_si512(_mm512_srai_epi16::<1>(words), _mm512_set1_epi16(!0x7f));
+        let carried = _mm512_add_epi16(shifted, _mm512_set1_epi16(0x80));
+        _mm512_xor_si512(shifted, _mm512_and_si512(carried, _mm512_set1_epi16(0x4000)))
     }
 }

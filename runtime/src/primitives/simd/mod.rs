@@ -16,11 +16,19 @@ macro_rules! intrinsics {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod decoder;
 mod portable;
+#[cfg(target_arch = "x86_64")]
+mod vbmi;
 
+pub(super) use decoder::{Decoder, E2M1Lanes, E4M3Lanes, MAX_PARTS};
 pub(super) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
-pub(super) use {avx2::Avx2, avx512::Avx512};
+pub(super) use {
+    avx2::Avx2,
+    avx512::Avx512,
+    vbmi::{E2M1Pairs, E4M3Pairs, E4M3Singles},
+};
 
 /// One lane. The elements that do not fill a vector go through the same code as this type.
 pub(super) type Scalar = Portable<1>;
@@ -76,4 +84,26 @@ pub(super) trait Vector: Copy {
         let ([a, b], [c, d]) = (self.split_pairs(), factor.split_pairs());
         b.mul_add(d, a.mul_add(c, addend))
     }
+}
+
+/// A [`Vector`] that reads 8-bit and 4-bit floats.
+pub(super) trait CodeVector: Vector {
+    /// What [`Self::split_e4m3`] leaves its results to be multiplied by.
+    const E4M3_FACTOR: f32;
+
+    /// Reads one byte for each lane.
+    unsafe fn load_e4m3(source: *const u8) -> Self;
+    /// Reads one nibble for each lane.
+    unsafe fn load_e2m1(source: *const u8) -> Self;
+    /// Reads one byte for each lane, into its exponent bits.
+    unsafe fn load_exponents(source: *const u8) -> Self;
+    /// Gives each lane the one of the eight numbers at `source` that the bits of its lane of `indices` count to.
+    unsafe fn load_chosen(source: *const u8, indices: Self) -> Self;
+
+    /// Reads each lane as four E4M3 codes, and widens the first ones, the second ones, and so on.
+    fn split_e4m3(self) -> [Self; 4];
+    /// Reads each lane as eight E2M1 codes, and widens the one at `place`.
+    fn pick_e2m1(self, place: usize) -> Self;
+    /// The even and the odd lanes of the two vectors in a row.
+    fn unzip(self, next: Self) -> [Self; 2];
 }

@@ -2,7 +2,8 @@
 
 use std::array;
 
-use super::{MAX_LANES, Vector};
+use super::{CodeVector, MAX_LANES, Vector};
+use crate::primitives::minifloat::{E2M1_VALUES, E4M3_VALUES};
 
 #[derive(Clone, Copy)]
 pub(in crate::primitives) struct Portable<const LANES: usize>([f32; LANES]);
@@ -122,5 +123,52 @@ impl<const LANES: usize> Vector for Portable<LANES> {
         let low = Self::lanes(|i| f32::from_bits(self.0[i].to_bits() << 16));
         let high = Self::lanes(|i| f32::from_bits(self.0[i].to_bits() & 0xffff_0000));
         if cfg!(target_endian = "little") { [low, high] } else { [high, low] }
+    }
+}
+
+impl CodeVector for Portable<4> {
+    const E4M3_FACTOR: f32 = 1.0;
+
+    #[inline(always)]
+    unsafe fn load_e4m3(source: *const u8) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        let codes = unsafe { source.cast::<[u8; 4]>().read() };
+        Self::lanes(|i| E4M3_VALUES[usize::from(codes[i])])
+    }
+
+    #[inline(always)]
+    unsafe fn load_e2m1(source: *const u8) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        let codes = u16::from_le_bytes(unsafe { source.cast::<[u8; 2]>().read() });
+        Self::lanes(|i| E2M1_VALUES[usize::from(codes >> (4 * i) & 0xf)])
+    }
+
+    #[inline(always)]
+    unsafe fn load_exponents(source: *const u8) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        let bytes = unsafe { source.cast::<[u8; 4]>().read() };
+        Self::lanes(|i| f32::from_bits(u32::from(bytes[i]) << 23))
+    }
+
+    #[inline(always)]
+    unsafe fn load_chosen(source: *const u8, indices: Self) -> Self {
+        // SAFETY: the caller vouches for eight numbers.
+        Self::lanes(|i| unsafe { source.cast::<f32>().add(indices.0[i].to_bits() as usize % 8).read_unaligned() })
+    }
+
+    #[inline(always)]
+    fn split_e4m3(self) -> [Self; 4] {
+        array::from_fn(|place| Self::lanes(|i| E4M3_VALUES[usize::from(self.0[i].to_ne_bytes()[place])]))
+    }
+
+    #[inline(always)]
+    fn pick_e2m1(self, place: usize) -> Self {
+        Self::lanes(|i| E2M1_VALUES[(u32::from_le(self.0[i].to_bits()) >> (4 * place) & 0xf) as usize])
+    }
+
+    #[inline(always)]
+    fn unzip(self, next: Self) -> [Self; 2] {
+        let ([a, b, c, d], [e, f, g, h]) = (self.0, next.0);
+        [Self([a, c, e, g]), Self([b, d, f, h])]
     }
 }

@@ -7,10 +7,6 @@ fn buffer_of(words: impl ExactSizeIterator<Item = u32>) -> Buffer {
     buffer
 }
 
-fn words(buffer: &mut Buffer) -> Vec<u32> {
-    buffer.contents().as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect()
-}
-
 /// Checks each result to within `ulps` units in the last place.
 fn check_apply(isa: Isa, function: Function, reference: fn(f64) -> f64, inputs: &[f32], ulps: f64) {
     let len = inputs.len();

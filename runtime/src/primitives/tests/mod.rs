@@ -1,10 +1,13 @@
 //! Every primitive, on every instruction set that this CPU has, against plain f64 arithmetic.
 
 mod attention;
+mod best;
 mod dot;
 mod elements;
+mod scaled;
 
 use half::{bf16, f16};
+use memmap2::MmapMut;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -60,10 +63,39 @@ impl Drop for Buffer {
     }
 }
 
+fn words(buffer: &mut Buffer) -> Vec<u32> {
+    buffer.contents().as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect()
+}
+
+/// A copy of some bytes that ends where readable memory does. It catches even a read whose result is not used.
+struct Fenced {
+    map: MmapMut,
+    start: usize,
+}
+
+impl Fenced {
+    /// A multiple of every size of page.
+    const FENCE: usize = 64 << 10;
+
+    fn new(bytes: &[u8]) -> Self {
+        let end = bytes.len().next_multiple_of(Self::FENCE);
+        let (mut map, start) = (MmapMut::map_anon(end + Self::FENCE).unwrap(), end - bytes.len());
+        map[start..end].copy_from_slice(bytes);
+        // SAFETY: the fence is whole pages of the map, which nothing should touch again.
+        assert_eq!(unsafe { libc::mprotect(map.as_mut_ptr().add(end).cast(), Self::FENCE, libc::PROT_NONE) }, 0);
+        Self { map, start }
+    }
+
+    fn pointer<T>(&mut self) -> *mut T {
+        self.map.as_mut_ptr().wrapping_add(self.start).cast()
+    }
+}
+
 /// A matrix at a random alignment, with random gaps between its rows.
 struct Table {
     buffer: Buffer,
     storage: Storage,
+    rows: usize,
     columns: usize,
     stride: usize,
 }
@@ -73,7 +105,7 @@ impl Table {
         // Strides of whole pages take paths of their own.
         let stride = columns + if columns.is_multiple_of(1024) { 0 } else { rng.random_range(0..4) };
         let buffer = Buffer::new(((rows - 1) * stride + columns) * storage.bytes(), rng.random_range(0..64));
-        Self { buffer, storage, columns, stride }
+        Self { buffer, storage, rows, columns, stride }
     }
 
     /// The table, and the numbers that it holds after rounding.
