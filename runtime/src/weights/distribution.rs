@@ -1,6 +1,6 @@
 //! What the elements of a made-up tensor are drawn from.
 //!
-//! Elements are independent of each other, so any stretch of draws that starts at a whole element is as good as another.
+//! Elements are independent, so any stretch of draws that starts at a whole element is as good as another.
 
 use half::{bf16, f16};
 
