@@ -113,7 +113,8 @@ pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<
     let each_kernel = |text: &mut dyn FnMut(dsc_codegen::kernel::Kernel) -> String| {
         let mut all = String::new();
         for (id, fused) in plan(program, options)?.kernels.iter().enumerate() {
-            writeln!(all, "; k{id}\n{}", text(dsc_codegen::lower(fused, options.limits.max_rows)?)).expect("a string takes any text");
+            writeln!(all, "; k{id}\n{}", text(dsc_codegen::lower(fused, options.limits.max_rows)?))
+                .expect("a string takes any text");
         }
         Ok(all)
     };

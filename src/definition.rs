@@ -130,7 +130,9 @@ impl Definition {
         let mut formats = BTreeMap::new();
         for global in &self.program().globals {
             // A stack's matrices are stored alike, or are refused.
-            let Some(tensor) = global.weights().0.first().and_then(|named| checkpoint.get(&named.name)) else { continue };
+            let Some(tensor) = global.weights().0.first().and_then(|named| checkpoint.get(&named.name)) else {
+                continue;
+            };
             let found = match tensor.dtype {
                 Dtype::Bf16 => Storage::Bf16,
                 Dtype::F16 => Storage::F16,

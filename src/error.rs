@@ -43,7 +43,9 @@ pub enum Error {
         "the tokenizer in {} folds to {found} distinct tokens, but `engram_compressed_vocab_size` is {expected}",
         dir.display()
     )]
-    #[diagnostic(help("use the tokenizer.json that the model was released with; any other makes Engram read wrong rows"))]
+    #[diagnostic(help(
+        "use the tokenizer.json that the model was released with; any other makes Engram read wrong rows"
+    ))]
     EngramVocabulary { dir: PathBuf, found: usize, expected: usize },
 
     #[error("{setting} = {found} is not implemented")]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dsc::Target;
-use dsc::compile::{Passes, CompileOptions, compile, numerics};
+use dsc::compile::{CompileOptions, Passes, compile, numerics};
 use dsc_models::Config;
 use dsc_models::manifest::{Activations, CacheFormat};
 use dsc_runtime::executable::Limits;

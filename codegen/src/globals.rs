@@ -44,13 +44,21 @@ impl Globals {
                 return Declared { numbers: Argument::Weight(numbers), scales: scales.map(Argument::Weight) };
             }
             Source::Stack(all) => {
-                let (numbers, scales): (_, Vec<_>) = all.iter().map(|named| self.weight(named, ty.format, shape, role)).unzip();
+                let (numbers, scales): (_, Vec<_>) =
+                    all.iter().map(|named| self.weight(named, ty.format, shape, role)).unzip();
                 let mut stack = |weights| Argument::Stack(push(&mut self.stacks, weights));
-                return Declared { numbers: stack(numbers), scales: scales.into_iter().collect::<Option<_>>().map(stack) };
+                return Declared {
+                    numbers: stack(numbers),
+                    scales: scales.into_iter().collect::<Option<_>>().map(stack),
+                };
             }
-            Source::Supplied(name) => Argument::Weight(self.weight(&name.into(), ty.format, &ty.shape, Role::Supplied).0),
+            Source::Supplied(name) => {
+                Argument::Weight(self.weight(&name.into(), ty.format, &ty.shape, Role::Supplied).0)
+            }
             Source::Constant(values) => self.constant(values.iter().map(|value| value.get().to_bits())),
-            Source::Integers(values) => self.constant(values.iter().flat_map(|&value| [value as u32, (value >> 32) as u32])),
+            Source::Integers(values) => {
+                self.constant(values.iter().flat_map(|&value| [value as u32, (value >> 32) as u32]))
+            }
             Source::Cache => Argument::Cache(push(&mut self.caches, pool(ty, max_rows))),
         };
         Declared { numbers, scales: None }

@@ -173,12 +173,14 @@ mod tests {
 
     #[test]
     fn codes_have_the_values_of_their_definitions() {
-        assert_eq!([0, 1, 2, 3, 4, 5, 6, 7, 15].map(|bits| Code::E2M1.decode(bits)), [
-            0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -6.0
-        ]);
-        assert_eq!([0x01, 0x08, 0x38, 0x7e, 0xb9].map(|bits| Code::E4M3.decode(bits)), [
-            1.0 / 512.0, 1.0 / 64.0, 1.0, 448.0, -1.125
-        ]);
+        assert_eq!(
+            [0, 1, 2, 3, 4, 5, 6, 7, 15].map(|bits| Code::E2M1.decode(bits)),
+            [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -6.0]
+        );
+        assert_eq!(
+            [0x01, 0x08, 0x38, 0x7e, 0xb9].map(|bits| Code::E4M3.decode(bits)),
+            [1.0 / 512.0, 1.0 / 64.0, 1.0, 448.0, -1.125]
+        );
         assert!(Code::E4M3.decode(0xff).is_nan());
         let fp4 = Scaled::by_row(Code::E2M1, Scale::E8M0, 2);
         assert_eq!(fp4.decode(&[0x71, 0x2a], &[120, 128], 4), [0.5 / 128.0, 6.0 / 128.0, -2.0, 2.0]);

@@ -15,7 +15,9 @@ pub(crate) fn build(mut stack: Stack, config: &DeepseekV2Config) -> Program {
         x = stack.attention(x, layer, angles, |scope, h, rotation| latent_attention(scope, &config.mla, h, rotation));
         x = match config.moe_at(layer) {
             Some(moe) => stack.feed_forward(x, layer, "moe", |scope, h| mixture(scope, moe, h)),
-            None => stack.feed_forward(x, layer, "dense", |scope, h| Swiglu::new(config.dense_width).dense(scope, h, false)),
+            None => {
+                stack.feed_forward(x, layer, "dense", |scope, h| Swiglu::new(config.dense_width).dense(scope, h, false))
+            }
         };
     }
     stack.head(x)

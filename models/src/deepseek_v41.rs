@@ -32,10 +32,12 @@ pub(crate) fn build(draft: Draft, config: &DeepseekV41Config) -> Program {
             let width = (config.streams.streams + 1) * streams.draft.architecture.hidden;
             let [found] = streams.draft.call("lookup", |scope| {
                 let (scope, rows) = (scope.at(&name), engram::rows(scope.block().import(history), engram, table));
-                let found = scope.expecting(packing.tables).tensor("embed.weight", &[table.rows, engram.head_dim]).gather(rows);
+                let found =
+                    scope.expecting(packing.tables).tensor("embed.weight", &[table.rows, engram.head_dim]).gather(rows);
                 [scope.expecting(packing.dense).at("wkv").linear(found.reshape(&[found.ty().elements()]), width)]
             });
-            streams.transform("engram", |scope, x| engram::gated(&scope.at(&name), x, scope.block().import(found), eps));
+            streams
+                .transform("engram", |scope, x| engram::gated(&scope.at(&name), x, scope.block().import(found), eps));
         }
         streams.sublayer(layer, Sublayer::Attention, |draft, h| attention.layer(draft, layer, mode, h));
         streams.sublayer(layer, Sublayer::FeedForward, |draft, h| {
@@ -61,7 +63,11 @@ impl Packing {
         let [rows, columns] = quantization.block;
         let dense = Some(Format::Scaled(Scaled { code: Code::E4M3, scale, rows, columns }));
         let by_row = |code| Some(Format::Scaled(Scaled::by_row(code, Scale::E8M0, 32)));
-        Self { dense, experts: if quantization.fp4_experts { by_row(Code::E2M1) } else { dense }, tables: by_row(Code::E4M3) }
+        Self {
+            dense,
+            experts: if quantization.fp4_experts { by_row(Code::E2M1) } else { dense },
+            tables: by_row(Code::E4M3),
+        }
     }
 }
 
@@ -102,7 +108,12 @@ impl<'c> Attention<'c> {
         }
         if let LayerMode::Full { picks_candidates, .. } | LayerMode::Reindex { picks_candidates } = mode {
             let pool = self.config.candidates.filter(|_| picks_candidates);
-            self.index(draft, &name, [h, latent], pool.map(|pool| Pool { older: pool.blocks - 1, size: pool.block_size }));
+            self.index(
+                draft,
+                &name,
+                [h, latent],
+                pool.map(|pool| Pool { older: pool.blocks - 1, size: pool.block_size }),
+            );
         }
         draft.call("attention", |scope| [self.attend(&scope.at(&name), mode, [h, latent])])[0]
     }
@@ -122,7 +133,8 @@ impl<'c> Attention<'c> {
         if let (true, Some([entries, _]), Some(selection)) = (is_compressed, self.compressed, self.selection) {
             sets.extend([block.import(entries), block.import(selection)]);
         }
-        let mixed = rotation.tail(queries.reshape(&[heads, head_dim])).attend_sets(&sets, (head_dim as f64).powf(-0.5) as f32);
+        let mixed =
+            rotation.tail(queries.reshape(&[heads, head_dim])).attend_sets(&sets, (head_dim as f64).powf(-0.5) as f32);
 
         // The rotated tails of the entries were part of the values.
         let groups = rotation.inverse().tail(mixed).reshape(&[out_groups, heads * head_dim / out_groups]);
@@ -151,7 +163,8 @@ impl<'c> Attention<'c> {
 
         let first = block.positions().map(Map::Round(Format::F32)) - (ratio - 1) as f32;
         let rotation = Rotation::at(first, &self.config.compressed_rope);
-        [(ENTRIES, entry), (INDEX_ROWS, key)].map(|(format, x)| scope.cached_as(Keep::Every(ratio), format, rotation.tail(x)))
+        [(ENTRIES, entry), (INDEX_ROWS, key)]
+            .map(|(format, x)| scope.cached_as(Keep::Every(ratio), format, rotation.tail(x)))
     }
 
     /// Makes a new selection, and picks the candidates for later ones if given their `pool`.
@@ -193,7 +206,8 @@ impl<'c> Attention<'c> {
 }
 
 fn mixture<'b>(scope: &Scope<'_, 'b>, config: &ClampedMoeConfig, packing: Packing, h: Tensor<'b>) -> Tensor<'b> {
-    let expert = Swiglu { names: ["w1", "w3", "w2"], width: config.width, limit: config.limit.map(|limit| limit as f32) };
+    let expert =
+        Swiglu { names: ["w1", "w3", "w2"], width: config.width, limit: config.limit.map(|limit| limit as f32) };
     let routing = route(&scope.at("gate"), config, h);
     let routed = routed_experts(&scope.at("experts").expecting(packing.experts), h, routing, config.experts, expert);
     routed + expert.dense(&scope.at("shared_experts").expecting(packing.dense), h, false)

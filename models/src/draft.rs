@@ -24,7 +24,11 @@ impl Angles {
 }
 
 impl<'a> Draft<'a> {
-    pub(crate) fn new(architecture: &'a Architecture, numerics: Numerics, format_of: &'a dyn Fn(&str) -> Option<Format>) -> Self {
+    pub(crate) fn new(
+        architecture: &'a Architecture,
+        numerics: Numerics,
+        format_of: &'a dyn Fn(&str) -> Option<Format>,
+    ) -> Self {
         Self { architecture, numerics, format_of, builder: ProgramBuilder::default() }
     }
 

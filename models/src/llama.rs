@@ -10,7 +10,8 @@ pub(crate) fn build(mut stack: Stack, config: &LlamaConfig) -> Program {
     let (mut x, angles) = stack.embed(&config.rope);
     for layer in stack.layers() {
         x = stack.attention(x, layer, angles, |scope, h, rotation| attention(scope, config, h, rotation));
-        x = stack.feed_forward(x, layer, "dense", |scope, h| Swiglu::new(config.ffn_width).dense(scope, h, config.mlp_bias));
+        x = stack
+            .feed_forward(x, layer, "dense", |scope, h| Swiglu::new(config.ffn_width).dense(scope, h, config.mlp_bias));
     }
     stack.head(x)
 }

@@ -57,11 +57,16 @@ impl<'a> Streams<'a> {
             mixes(self.config, scope.block().import(self.x), eps, parameter)
         });
         let y = body(&mut self.draft, h);
-        (self.pre, self.pending) = (Some(next), Some(Update { y, post, mix, ends_layer: kind == Sublayer::FeedForward }));
+        (self.pre, self.pending) =
+            (Some(next), Some(Update { y, post, mix, ends_layer: kind == Sublayer::FeedForward }));
     }
 
     /// Replaces the streams by what `body` makes of them, as a block called `name`.
-    pub(crate) fn transform(&mut self, name: &str, body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>) {
+    pub(crate) fn transform(
+        &mut self,
+        name: &str,
+        body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
+    ) {
         self.x = self.settle(name, body);
     }
 
@@ -112,7 +117,12 @@ impl Update {
 }
 
 /// The next sublayer's `pre`, and this one's `post` and `mix`.
-fn mixes<'b>(config: &HyperConfig, x: Tensor<'b>, eps: f64, parameter: impl Fn(&str, &[usize]) -> Tensor<'b>) -> [Tensor<'b>; 3] {
+fn mixes<'b>(
+    config: &HyperConfig,
+    x: Tensor<'b>,
+    eps: f64,
+    parameter: impl Fn(&str, &[usize]) -> Tensor<'b>,
+) -> [Tensor<'b>; 3] {
     let (n, x) = (config.streams, x.reshape(&[x.ty().elements()]));
     let count = n * (2 + n);
     let m = x.contract(parameter("fn", &[count, x.width()])) * inverse_rms(x, eps);

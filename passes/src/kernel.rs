@@ -88,5 +88,8 @@ pub struct Work {
 
 /// Whether `op` can be the anchor of a tiled kernel.
 pub fn is_anchor(op: &Op) -> bool {
-    matches!(op, Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_))
+    matches!(
+        op,
+        Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_)
+    )
 }

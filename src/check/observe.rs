@@ -96,7 +96,8 @@ impl<'a> Observer<'a> {
             Data::Cache(cached) => {
                 let stores = |position| ty.keep().is_some_and(|keep| keep.stores(position));
                 let written = |(sequence, new): (usize, Range<usize>)| {
-                    new.filter(move |&position| stores(position)).flat_map(move |position| cached.get(sequence, position).to_vec())
+                    new.filter(move |&position| stores(position))
+                        .flat_map(move |position| cached.get(sequence, position).to_vec())
                 };
                 self.new_positions().flat_map(written).collect()
             }

@@ -18,7 +18,8 @@ pub(super) struct Args {
 }
 
 pub(super) fn main(args: Args) -> Outcome {
-    let Instance { compiled, mut session } = args.model.open(Options { overlap_random_weights: true, ..Options::default() })?.start()?;
+    let Instance { compiled, mut session } =
+        args.model.open(Options { overlap_random_weights: true, ..Options::default() })?.start()?;
     let definition = compiled.definition();
     let reports = check(&definition.program(), definition.compile_options(), &mut session, &mut show_progress)?;
     if args.json {

@@ -42,7 +42,9 @@ impl Instance {
             Role::Scales(scaled) => table[scaled].role == Role::Table,
             role => role == Role::Table,
         };
-        let stretches = (0..table.len()).filter(|&index| !is_table(index)).flat_map(|index| weights.bytes(index).chunks(STRETCH_BYTES));
+        let stretches = (0..table.len())
+            .filter(|&index| !is_table(index))
+            .flat_map(|index| weights.bytes(index).chunks(STRETCH_BYTES));
         for stretch in stretches.take_while(|_| !is_enough()) {
             black_box(stretch.iter().step_by(PAGE_BYTES).chain(stretch.last()).fold(0, |sum, byte| sum ^ byte));
         }

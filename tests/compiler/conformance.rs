@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::compile::{Passes, CompileOptions, compile};
+use dsc::compile::{CompileOptions, Passes, compile};
 use dsc_checkpoint::Checkpoint;
 use dsc_ir::Format;
 use dsc_ir::interp::{self, Interpreter, Step};

@@ -1,7 +1,7 @@
 //! The arena, and sequences that share a step.
 
 use dsc::Target;
-use dsc::compile::{Passes, CompileOptions, compile, plan};
+use dsc::compile::{CompileOptions, Passes, compile, plan};
 use dsc_models::Numerics;
 use dsc_passes::Plan;
 use dsc_runtime::Segment;

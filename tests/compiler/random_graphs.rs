@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use dsc::compile::{Passes, CompileOptions, compile};
+use dsc::compile::{CompileOptions, Passes, compile};
 use dsc_ir::Program;
 use dsc_passes::Target;
 use dsc_runtime::Weights;
@@ -39,8 +39,8 @@ fn fused_unfused_and_interpreted_agree() {
         let (program, mut random) = (random_program(seed, false), ChaCha8Rng::seed_from_u64(seed));
         let (target, steps) = (random_target(&mut random), random_steps(&mut random));
         let executables = [true, false].map(|fuse| {
-            let planned =
-                dsc_passes::plan(&program, &target, limits, Passes::fusing(fuse)).unwrap_or_else(|error| panic!("{seed}: {error}"));
+            let planned = dsc_passes::plan(&program, &target, limits, Passes::fusing(fuse))
+                .unwrap_or_else(|error| panic!("{seed}: {error}"));
             words.extend(planned.fused_text().to_string().split_whitespace().map(str::to_owned));
             dsc_codegen::link(&program, &planned, LIMITS).unwrap()
         });

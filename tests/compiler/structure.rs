@@ -1,6 +1,6 @@
 //! What the rewrites make of real models, with no weights.
 
-use dsc::compile::{Passes, CompileOptions, compile, plan};
+use dsc::compile::{CompileOptions, Passes, compile, plan};
 use dsc_ir::{Format, Map, Op, Program, ProgramBuilder, Space, Tensor};
 use dsc_models::Architecture;
 use dsc_models::blocks::{Scope, mean, rms_norm, silu};
@@ -41,7 +41,8 @@ fn attention_forms(planned: &Planned, plan: usize) -> Vec<(Space, bool)> {
 #[test]
 fn a_moe_layer_decodes_in_few_launches() {
     let per_layer = |fuse| {
-        let [shallow, deep] = [3, 4].map(|layers| decode_size(&v2_lite(layers), CompileOptions { passes: Passes::fusing(fuse), ..DEFAULT }));
+        let [shallow, deep] = [3, 4]
+            .map(|layers| decode_size(&v2_lite(layers), CompileOptions { passes: Passes::fusing(fuse), ..DEFAULT }));
         (deep.0 - shallow.0, deep.1 - shallow.1)
     };
     let ((launches, calls), (unfused, _)) = (per_layer(true), per_layer(false));

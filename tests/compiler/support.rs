@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::compile::{Passes, CompileOptions};
+use dsc::compile::{CompileOptions, Passes};
 use dsc_checkpoint::Checkpoint;
 use dsc_ir::{Format, Program};
 use dsc_models::{Architecture, Config, Numerics, builtin};

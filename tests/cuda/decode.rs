@@ -1,6 +1,6 @@
 //! What a decode step costs the host.
 
-use dsc::compile::{Passes, CompileOptions, compile};
+use dsc::compile::{CompileOptions, Passes, compile};
 use dsc_models::Numerics;
 use dsc_runtime::abi::PAGE_POSITIONS;
 use dsc_runtime::executable::Limits;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use dsc::compile::{Passes, CompileOptions, compile};
+use dsc::compile::{CompileOptions, Passes, compile};
 use dsc_ir::Program;
 use dsc_passes::Target;
 use dsc_runtime::Weights;
@@ -29,7 +29,9 @@ fn fused_unfused_and_interpreted_agree() {
     isolated("random_graphs::fused_unfused_and_interpreted_agree", || {
         for (seed, fuse) in seeds(2).flat_map(|seed| [(seed, true), (seed, false)]) {
             let program = random_program(seed, false);
-            let executable = compile(&program, CompileOptions { target: sm_90(), limits: LIMITS, passes: Passes::fusing(fuse) }).unwrap();
+            let executable =
+                compile(&program, CompileOptions { target: sm_90(), limits: LIMITS, passes: Passes::fusing(fuse) })
+                    .unwrap();
             assert_agrees(&program, executable, seed);
         }
     });

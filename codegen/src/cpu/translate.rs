@@ -157,7 +157,11 @@ impl Translator<'_> {
             Index::Read(address) => {
                 let pointer = self.pointer(address);
                 let (ins, flags) = (self.builder.ins(), MemFlagsData::new().with_notrap());
-                if address.format == Format::I64 { ins.load(I64, flags, pointer, 0) } else { ins.sload32(flags, pointer, 0) }
+                if address.format == Format::I64 {
+                    ins.load(I64, flags, pointer, 0)
+                } else {
+                    ins.sload32(flags, pointer, 0)
+                }
             }
             Index::Binary(operator, operands) => {
                 let (left, right) = (self.index(&operands[0]), self.index(&operands[1]));

@@ -153,7 +153,11 @@ impl Translator<'_> {
                 TileOp::Splat(_) => continue,
                 TileOp::Map(function, operands) => {
                     let operands: Vec<String> = operands.iter().map(|&tile| self.name(tile)).collect();
-                    if self.kernel.tiles[tile.0].format.is_integer() { integer_map(function, &operands) } else { map(function, &operands) }
+                    if self.kernel.tiles[tile.0].format.is_integer() {
+                        integer_map(function, &operands)
+                    } else {
+                        map(function, &operands)
+                    }
                 }
                 TileOp::Reduce(..) => unreachable!("a reduction is listed as a load"),
             };

@@ -73,7 +73,9 @@ impl Index {
     pub(crate) fn divided_exactly(&self, divisor: usize) -> Option<Self> {
         match self {
             Self::Constant(constant) if constant.is_multiple_of(divisor) => Some((constant / divisor).into()),
-            Self::Binary(Operator::Add, terms) => Some(terms[0].divided_exactly(divisor)? + terms[1].divided_exactly(divisor)?),
+            Self::Binary(Operator::Add, terms) => {
+                Some(terms[0].divided_exactly(divisor)? + terms[1].divided_exactly(divisor)?)
+            }
             Self::Binary(Operator::Mul, factors) => Some(factors[0].clone() * factors[1].divided_exactly(divisor)?),
             _ => None,
         }
@@ -102,7 +104,9 @@ impl Index {
             (Operator::Mul, Constant(a), Constant(b)) => Constant(a * b),
             (Operator::Add, Constant(0), other) | (Operator::Add | Operator::Sub, other, Constant(0)) => other,
             (Operator::Mul | Operator::Div, other, Constant(1)) => other,
-            (Operator::Mul, _, Constant(0)) | (Operator::Rem, _, Constant(1)) | (Operator::Div, Constant(0), _) => Constant(0),
+            (Operator::Mul, _, Constant(0)) | (Operator::Rem, _, Constant(1)) | (Operator::Div, Constant(0), _) => {
+                Constant(0)
+            }
             (operator, left, right) => Self::Binary(operator, Box::new([left, right])),
         }
     }

@@ -63,7 +63,8 @@ impl Lowering<'_> {
         let (inst, places) = (&self.function[anchor], self.operand_places(anchor));
         let format_of = |value: Value| self.function[value].ty.format;
         let with_rows = inst.operands.iter().zip(places).filter(|&(_, place)| place != Place::Memory);
-        let mut wanted: Vec<Wanted> = with_rows.map(|(&value, place)| (value, place, format_of(value).widened())).collect();
+        let mut wanted: Vec<Wanted> =
+            with_rows.map(|(&value, place)| (value, place, format_of(value).widened())).collect();
 
         let is_product = matches!(inst.op, Op::Contract | Op::ContractChosen | Op::ContractGroups);
         let takes_bf16 = |format: Format| format == Format::Bf16 || format.is_packed();
@@ -152,7 +153,9 @@ impl Lowering<'_> {
         let ((memories, row_len), start) = (self.with_scales(weights), &weights.address.offset);
         let steps_by = |axis: usize, stride| weights.strides[axis] == stride || weights.shape[axis] == 1;
         let is_transposed = !(steps_by(0, row_len) && steps_by(1, 1));
-        if (is_transposed && !(steps_by(0, 1) && steps_by(1, row_len))) || weights.shape[usize::from(!is_transposed)] > row_len {
+        if (is_transposed && !(steps_by(0, 1) && steps_by(1, row_len)))
+            || weights.shape[usize::from(!is_transposed)] > row_len
+        {
             return Err("it reshapes the rows of a packed matrix");
         }
         let (first_row, first_column) = match start.divided_exactly(row_len) {
@@ -160,7 +163,15 @@ impl Lowering<'_> {
             None => (start.clone() / row_len, start.clone() % row_len),
         };
         let matrix = Packed::in_matrix(format, memories, Index::ZERO, row_len);
-        self.out.push(Statement::DotScaled(DotScaled { input, matrix, first_row, first_column, is_transposed, output, rows }));
+        self.out.push(Statement::DotScaled(DotScaled {
+            input,
+            matrix,
+            first_row,
+            first_column,
+            is_transposed,
+            output,
+            rows,
+        }));
         Ok(())
     }
 }

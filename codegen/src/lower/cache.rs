@@ -87,7 +87,13 @@ impl Lowering<'_> {
     }
 
     /// Fills `count` rows of `to` with f32. `nth` says which of the entries, oldest first, goes in each.
-    pub(super) fn fetch(&mut self, seen: &Seen, to: &Strided, count: Index, nth: impl FnOnce(Index) -> Index) -> Lowered<()> {
+    pub(super) fn fetch(
+        &mut self,
+        seen: &Seen,
+        to: &Strided,
+        count: Index,
+        nth: impl FnOnce(Index) -> Index,
+    ) -> Lowered<()> {
         let ty = &self.function[seen.cache].ty;
         self.in_parallel(count, |this, index| {
             let position = this.out.bind(match keep(ty) {
@@ -126,15 +132,22 @@ impl Lowering<'_> {
             Cache::Ring { entry_bytes, positions, .. } => entry_bytes * positions,
         } / ty.format.bytes();
         first.strides[0] = len / ty.shape[0];
-        Ok(Strided { first: first.shifted(page_or_slot * len), row_stride: ty.bytes() / ty.format.bytes() / ty.shape[0] })
+        Ok(Strided {
+            first: first.shifted(page_or_slot * len),
+            row_stride: ty.bytes() / ty.format.bytes() / ty.shape[0],
+        })
     }
 
     /// The entry that the sequence of `row` writes at `position`.
     fn entry(&mut self, cache: Value, row: Index, position: Index) -> Lowered<Window> {
         let ty = &self.function[cache].ty;
         let (stretch, nth) = match (keep(ty), pool(ty, self.max_rows)) {
-            (Keep::Every(run), _) => (self.page(row, position.clone() / PAGE_POSITIONS), position % PAGE_POSITIONS / run),
-            (_, Cache::Ring { positions, .. }) => (self.table(self.fused.rows.space, Field::Slot, row).read(), position % positions),
+            (Keep::Every(run), _) => {
+                (self.page(row, position.clone() / PAGE_POSITIONS), position % PAGE_POSITIONS / run)
+            }
+            (_, Cache::Ring { positions, .. }) => {
+                (self.table(self.fused.rows.space, Field::Slot, row).read(), position % positions)
+            }
             (Keep::Last(_), Cache::Paged { .. }) => unreachable!("a window is kept in a ring"),
         };
         let (stretch, nth) = (self.out.bind(stretch), self.out.bind(nth));

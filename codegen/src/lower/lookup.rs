@@ -20,13 +20,18 @@ impl Lowering<'_> {
             return Err("it gathers from a view of a packed table");
         }
         let count = indices.shape.iter().product();
-        indices = indices.reshape(&[count]).unwrap_or_else(|| self.dense_copy(&indices).reshape(&[count]).expect("it is dense"));
+        indices = indices
+            .reshape(&[count])
+            .unwrap_or_else(|| self.dense_copy(&indices).reshape(&[count]).expect("it is dense"));
         let gathered = self.out.window(inst.ty.format.widened(), &[&[count], &table.shape[1..]].concat());
         self.for_each(count, |this, nth| {
             let (index, to) = (this.out.bind(indices.at(nth.clone()).address.read().min(last)), gathered.at(nth));
             if let Format::Scaled(format) = table.address.format {
                 let (memories, len) = this.with_scales(&table);
-                this.out.push(Statement::Unpack { from: Packed::in_matrix(format, memories, index, len), numbers: to.address });
+                this.out.push(Statement::Unpack {
+                    from: Packed::in_matrix(format, memories, index, len),
+                    numbers: to.address,
+                });
             } else {
                 this.out.copy(&to, &table.at(index));
             }
@@ -112,4 +117,3 @@ impl Lowering<'_> {
         Ok(self.out.bind(entry))
     }
 }
-

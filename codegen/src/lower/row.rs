@@ -168,9 +168,12 @@ impl<'k> Lowering<'k> {
                 self.narrow(&source.row(slot.clone() / choices).at(slot % choices), place)
             }
             Op::Collect => self.collect(row, value, &shape)?,
-            Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => {
-                self.anchored[&value].row(row.index.clone())
-            }
+            Op::Contract
+            | Op::ContractChosen
+            | Op::ContractGroups
+            | Op::Attend(_)
+            | Op::AttendSets(_)
+            | Op::Select(_) => self.anchored[&value].row(row.index.clone()),
             Op::Param(..) | Op::Sort(_) | Op::Write => unreachable!("these are only ever in memory"),
         };
         Ok(Held::Window(window))
@@ -200,7 +203,8 @@ impl<'k> Lowering<'k> {
 
     fn repeat(&mut self, start: Tile, Repeat { times, body }: &'k Repeat) -> Lowered<Window> {
         let state = self.out.spill(start);
-        let outer = (replace(&mut self.function, body), replace(&mut self.places, vec![Place::Row; body.insts().len()]));
+        let outer =
+            (replace(&mut self.function, body), replace(&mut self.places, vec![Place::Row; body.insts().len()]));
         self.for_each(*times, |this, _| {
             let mut turn = Row::new(Index::ZERO);
             turn.held.insert(body.params()[0], Held::Window(state.clone()));

@@ -29,7 +29,13 @@ impl Search {
 
 impl Lowering<'_> {
     /// `staged` has the queries, their weights, and the pool's older blocks if there are any.
-    pub(super) fn select(&mut self, anchor: Value, options: Select, staged: &[Strided], output: &Strided) -> Lowered<()> {
+    pub(super) fn select(
+        &mut self,
+        anchor: Value,
+        options: Select,
+        staged: &[Strided],
+        output: &Strided,
+    ) -> Lowered<()> {
         let Select { k, within, picks } = options;
         let size = within.or(picks).map_or(1, |pool| pool.size);
         let at_once = (PAGE_POSITIONS / size).max(1) * size;
@@ -77,7 +83,8 @@ impl Lowering<'_> {
         self.dot(&search.keys, &search.queries, &search.products, count.clone())?;
         self.in_parallel(count, |this, index| {
             let out = &mut this.out;
-            let (products, zeros) = (out.load(&search.products.row(index.clone())), out.splat(0.0, &search.weights.shape));
+            let (products, zeros) =
+                (out.load(&search.products.row(index.clone())), out.splat(0.0, &search.weights.shape));
             let (positive, weights) = (out.map(Map::Max, &[products, zeros]), out.load(&search.weights));
             let terms = out.map(Map::Mul, &[positive, weights]);
             out.reduce_to(search.scores.at(index), Reduction::Sum, terms);

@@ -13,7 +13,13 @@ const LEAST_STAGED_ENTRIES: usize = 16;
 
 impl Lowering<'_> {
     /// `staged` has the queries, and then each selection.
-    pub(super) fn attend_sets(&mut self, anchor: Value, options: Sets, staged: &[Strided], output: &Strided) -> Lowered<()> {
+    pub(super) fn attend_sets(
+        &mut self,
+        anchor: Value,
+        options: Sets,
+        staged: &[Strided],
+        output: &Strided,
+    ) -> Lowered<()> {
         let operands = &self.function[anchor].operands;
         let (types, Sets { scale, value_width }) = (self.function.types(operands), options);
         let (heads, key_width) = (staged[0].first.shape[0], staged[0].first.shape[1]);
@@ -65,7 +71,8 @@ impl Lowering<'_> {
         let odds = out.map(Map::Exp, &[excess]);
         let whole = out.map(Map::Add, &[odds, one]);
         let share = out.map(Map::Div, &[one, whole]);
-        let shares = out.spill(share).view(&View::Broadcast { axis: 1, len: width }).expect("a broadcast moves nothing");
+        let shares =
+            out.spill(share).view(&View::Broadcast { axis: 1, len: width }).expect("a broadcast moves nothing");
         let (means, shares) = (out.load(&partial.slice(1, 0, width)), out.load(&shares));
         let drained = out.map(Map::Mul, &[means, shares]);
         out.push(Statement::Store(output, drained));

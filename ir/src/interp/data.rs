@@ -62,7 +62,9 @@ impl<'w> Data<'w> {
             }
             Source::Supplied(name) => Self::Stored(vec![stored(name, None, &global.ty.shape)]),
             Source::Constant(values) => Self::Dense(values.iter().map(|value| value.get().into()).collect()),
-            Source::Integers(values) => Self::Dense(values.iter().map(|value| f64::from_bits(value.cast_unsigned())).collect()),
+            Source::Integers(values) => {
+                Self::Dense(values.iter().map(|value| f64::from_bits(value.cast_unsigned())).collect())
+            }
             Source::Cache => Self::Cache(Cached::default()),
         }
     }

@@ -22,7 +22,9 @@ pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Da
         Op::Map(function) => each_row(&|r| {
             let rows: Vec<_> = (0..operands.len()).map(|operand| row(operand, r)).collect();
             let element = |i: usize| match ty.format {
-                Format::I64 => integer_map(*function, [0, 1].map(|operand| integer(operands[operand].0, rows[operand][i]))),
+                Format::I64 => {
+                    integer_map(*function, [0, 1].map(|operand| integer(operands[operand].0, rows[operand][i])))
+                }
                 _ => map(*function, |operand| rows[operand][i]),
             };
             (0..ty.elements()).map(element).collect()
@@ -56,7 +58,8 @@ pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Da
         Op::Gather => each_row(&|r| {
             let (table_ty, table) = operands[0];
             let (entries, len) = (table_ty.shape[0], table_ty.elements() / table_ty.shape[0]);
-            let entry = |&index: &f64| table.run(clamp(integer(operands[1].0, index) as f64, entries), len).into_owned();
+            let entry =
+                |&index: &f64| table.run(clamp(integer(operands[1].0, index) as f64, entries), len).into_owned();
             row(1, r).iter().flat_map(entry).collect()
         }),
         Op::Contract => {
@@ -90,7 +93,9 @@ pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Da
             }
             return operands[0].1.clone();
         }
-        Op::Recall(space) => step.rows(*space).iter().flat_map(|token| sparse::recall(operands[0], token, ty)).collect(),
+        Op::Recall(space) => {
+            step.rows(*space).iter().flat_map(|token| sparse::recall(operands[0], token, ty)).collect()
+        }
         Op::Attend(options) => attend(options, operands, step),
         Op::AttendSets(options) => sparse::attend(options, operands, step),
         Op::Select(options) => sparse::select(options, operands, step),

@@ -83,7 +83,8 @@ pub(super) fn select(options: &Select, [queries, weights, cache]: [&Type; 3], po
         (older, [blocks]) => require(indices(blocks, queries)? == older, "needs the pool's older blocks")?,
         _ => return Err("wrong number of operands"),
     }
-    let is_ample = options.within.is_none_or(|pool| pool.size > 0 && pool.older.saturating_mul(pool.size) >= options.k.max(1) - 1);
+    let is_ample =
+        options.within.is_none_or(|pool| pool.size > 0 && pool.older.saturating_mul(pool.size) >= options.k.max(1) - 1);
     require(options.k > 0 && is_ample, "a full pool must hold k entries")?;
     let can_pick = options.picks.is_none_or(|pool| pool.older > 0 && pool.size > 0 && options.within.is_none());
     require(can_pick, "picks at least one older block, from all entries")?;

@@ -39,7 +39,10 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             Ok(Type::over(rows(x)?, Format::F32, &x.shape))
         }
         (Op::Repeat(repeat), [x]) => {
-            require(x.format == Format::F32 && is_step(&repeat.body, &x.shape), "the body must lead from x to its like")?;
+            require(
+                x.format == Format::F32 && is_step(&repeat.body, &x.shape),
+                "the body must lead from x to its like",
+            )?;
             Ok(Type::over(rows(x)?, Format::F32, &x.shape))
         }
         (Op::Reduce(_, axis), [x]) => {

@@ -5,8 +5,8 @@ use std::str::FromStr;
 use super::tokens::{ParseError, Parsed, Parser, lookup};
 use super::{CODES, FORMATS, PLAIN_OPS, REDUCTIONS, SCALES};
 use crate::{
-    Attend, BlockId, Cache, Call, Class, Format, Function, Global, GlobalId, Keep, Map, Named, Op, Operand, Pool, Program,
-    Repeat, Rows, Scaled, Select, Sets, Source, Space, Split, Type, Value, View,
+    Attend, BlockId, Cache, Call, Class, Format, Function, Global, GlobalId, Keep, Map, Named, Op, Operand, Pool,
+    Program, Repeat, Rows, Scaled, Select, Sets, Source, Space, Split, Type, Value, View,
 };
 
 impl FromStr for Program {
@@ -146,7 +146,9 @@ impl Parser<'_> {
             "repeat" => Op::Repeat(self.repeat()?),
             "recall" => Op::Recall(self.space()?),
             "attend_sets" => Op::AttendSets(Sets { scale: self.real()?, value_width: self.number()? }),
-            "select" => Op::Select(Select { k: self.number()?, within: self.pool("within")?, picks: self.pool("picks")? }),
+            "select" => {
+                Op::Select(Select { k: self.number()?, within: self.pool("within")?, picks: self.pool("picks")? })
+            }
             _ => lookup(&PLAIN_OPS, name).ok_or_else(|| self.error(format!("unknown operation `{name}`")))?,
         })
     }

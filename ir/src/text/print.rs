@@ -4,8 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{CODES, FORMATS, PLAIN_OPS, REDUCTIONS, SCALES, name_in};
 use crate::{
-    Attend, Cache, Class, Format, Function, Inst, Keep, Map, Named, Op, Operand, Pool, Program, Real, Reduction, Repeat,
-    Rows, Scaled, Select, Sets, Source, Space, Type, View,
+    Attend, Cache, Class, Format, Function, Inst, Keep, Map, Named, Op, Operand, Pool, Program, Real, Reduction,
+    Repeat, Rows, Scaled, Select, Sets, Source, Space, Type, View,
 };
 
 fn quoted(name: &str) -> String {

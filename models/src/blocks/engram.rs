@@ -36,7 +36,8 @@ pub fn rows<'b>(history: Tensor<'b>, config: &EngramConfig, table: &EngramTable)
 pub fn gated<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, found: Tensor<'b>, eps: f64) -> Tensor<'b> {
     let (block, shape, keys_end) = (scope.block(), x.shape(), x.ty().elements());
     let (keys, value) = (found.slice(0, 0..keys_end).reshape(&shape), found.slice(0, keys_end..found.width()));
-    let products = (rms(x, eps) * scope.tensor("q_weight", &shape)) * (rms(keys, eps) * scope.tensor("k_weight", &shape));
+    let products =
+        (rms(x, eps) * scope.tensor("q_weight", &shape)) * (rms(keys, eps) * scope.tensor("k_weight", &shape));
     let agreement = products.reduce(Reduction::Sum, 1) / (x.width() as f32).sqrt();
     let root = agreement.map(Map::Abs).zip(Map::Max, block.scalar(1e-6)).map(Map::Sqrt);
     let signed = block.map(Map::Where, &[agreement.zip(Map::AtLeast, block.scalar(0.0)), root, -root]);

@@ -29,7 +29,12 @@ pub struct Scope<'f, 'b> {
 
 impl<'f, 'b> Scope<'f, 'b> {
     /// The whole checkpoint.
-    pub fn new(block: &'b Block<'b>, numerics: Numerics, expected: Format, format_of: &'f dyn Fn(&str) -> Option<Format>) -> Self {
+    pub fn new(
+        block: &'b Block<'b>,
+        numerics: Numerics,
+        expected: Format,
+        format_of: &'f dyn Fn(&str) -> Option<Format>,
+    ) -> Self {
         Self { block, prefix: String::new(), numerics, expected, format_of }
     }
 

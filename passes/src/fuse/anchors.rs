@@ -136,4 +136,3 @@ pub(super) fn op_of(choice: &Choice) -> &Op {
     let Step::Compute(_, op) = &choice.step else { unreachable!("an anchor is a body") };
     op
 }
-

@@ -109,7 +109,8 @@ fn kernel_name(block: &str, body: &Function) -> String {
     let mnemonic = |op: &Op| op.to_string().split(' ').next().unwrap_or_default().to_owned();
     let mut parts = vec![block.to_owned()];
     for (_, inst) in body.insts() {
-        let telling = matches!(inst.op, Op::Reduce(..) | Op::TopK(_) | Op::Sort(_) | Op::Gather | Op::Write | Op::Repeat(_));
+        let telling =
+            matches!(inst.op, Op::Reduce(..) | Op::TopK(_) | Op::Sort(_) | Op::Gather | Op::Write | Op::Repeat(_));
         if (telling || is_anchor(&inst.op)) && !parts.contains(&mnemonic(&inst.op)) {
             parts.push(mnemonic(&inst.op));
         }

@@ -28,7 +28,9 @@ pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) 
         Op::Concat(joined) => along(&|axis| (axis != *joined).then_some(axis)),
         Op::TopK(_) | Op::Take | Op::Quantize(_) => along(&|axis| (axis + 1 < result.shape.len()).then_some(axis)),
         Op::Repeat(_) => along(&|_| None),
-        Op::Gather if place.axis().is_some() && (operands[0].format.is_packed() || !operands[1].shape.is_empty()) => None,
+        Op::Gather if place.axis().is_some() && (operands[0].format.is_packed() || !operands[1].shape.is_empty()) => {
+            None
+        }
         Op::Gather => Some(vec![Memory, if place == Row { Row } else { Whole }]),
         Op::Collect | Op::Recall(_) if is_tiled_on(0) => None,
         Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge | Op::Recall(_) => all(Memory),

@@ -40,7 +40,8 @@ impl Reaches {
 fn with_reaches(function: &Function, mut change: impl FnMut(usize) -> usize) -> Function {
     let mut changed = Function::new(&function.name);
     for (_, inst) in function.insts() {
-        let op: Op = inst.op.with_spaces(|space| if let Space::Reach(n) = space { Space::Reach(change(n)) } else { space });
+        let op: Op =
+            inst.op.with_spaces(|space| if let Space::Reach(n) = space { Space::Reach(change(n)) } else { space });
         changed.push(op, &inst.operands).expect("the spaces still contain each other");
     }
     changed.results.clone_from(&function.results);
