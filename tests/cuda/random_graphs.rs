@@ -49,7 +49,7 @@ fn every_derived_form_agrees() {
         let mut missing = BTreeSet::from(["merge", "split", "contract_groups", "transpose", "top_k", "operand"]);
         for seed in 0..200 {
             let program = random_program(seed, false);
-            let planned = dsc_passes::plan(&program, &target, limits, true).unwrap();
+            let planned = dsc_passes::plan(&program, &target, limits, Passes::ALL).unwrap();
             let text = planned.fused_text().to_string();
             if missing.extract_if(.., |form| text.split_whitespace().any(|word| word == *form)).count() > 0 {
                 assert_agrees(&program, dsc_codegen::cuda::link(&program, &planned, LIMITS, &[90]).unwrap(), seed);
