@@ -4,23 +4,17 @@
 //! their lanes, and scaled as sums. A result has the same bits however many rows and columns are computed beside it.
 
 use std::marker::PhantomData;
-use std::ptr;
 
 use super::Product;
-use super::weights::{Scales, Weights};
-use crate::abi::{Scale, WORKSPACE_BYTES};
+use super::columns::{Column, Columns, GROUP};
+use super::weights::Weights;
+use crate::abi::WORKSPACE_BYTES;
 use crate::primitives::matrix::{F32, Format, Matrix};
 use crate::primitives::prefetch::{self, LINE, prefetch, prefetch_near};
 use crate::primitives::simd::{CodeVector, Decoder, MAX_LANES, MAX_PARTS};
 
-/// Columns whose sums are finished together.
-const GROUP: usize = 4;
-
-/// The most rows of one pass over the weights.
+/// The most rows whose sums the workspace has room for.
 const MAX_ROWS: usize = 32;
-
-/// Bytes of scales to ask for ahead. There are far fewer of them than of codes.
-const SCALE_DISTANCE: usize = 1 << 10;
 
 /// The workspace holds a vector of sums for each row and each column of a group, then a row of f32 scales for each of
 /// those columns, and then the input.
@@ -30,17 +24,13 @@ const INPUT_OFFSET: usize = 48 << 10;
 /// Whether [`multiply`] can compute `product`, and is the faster way.
 pub(super) fn suits<D: Decoder, I>(product: &Product<I>) -> bool {
     let Product { weights, rows, depth, .. } = *product;
-    rows <= MAX_ROWS
+    const { assert!(D::MOST_ROWS <= MAX_ROWS) };
+    rows <= D::MOST_ROWS
         && depth.is_multiple_of(D::CHUNK_CODES)
         && weights.block_columns.is_power_of_two()
         && weights.first_column.is_multiple_of(weights.block_columns)
-        && SCALES_OFFSET + 4 * GROUP * scale_stride(depth.div_ceil(weights.block_columns)) <= INPUT_OFFSET
+        && SCALES_OFFSET + Columns::room_bytes(&weights, depth) <= INPUT_OFFSET
         && rows_that_fit::<D>(depth) > 0
-}
-
-/// Leaves room for [`CodeVector::load_chosen`] to start at the last scale.
-fn scale_stride(scales: usize) -> usize {
-    (scales + 7).next_multiple_of(MAX_LANES)
 }
 
 fn rows_that_fit<D: Decoder>(depth: usize) -> usize {
@@ -85,14 +75,6 @@ struct Pass<D> {
     decoder: PhantomData<D>,
 }
 
-/// The weights of one column of the product.
-#[derive(Clone, Copy)]
-struct Column {
-    codes: *const u8,
-    /// As f32, in the workspace.
-    scales: *const u8,
-}
-
 /// One chunk of one column, in registers.
 #[derive(Clone, Copy)]
 struct Chunk<V> {
@@ -106,6 +88,9 @@ impl<V: CodeVector, D: Decoder<Vector = V>> Pass<D> {
 
     /// Columns whose chunks fit half the registers.
     const TILE_COLUMNS: usize = if V::REGISTERS / 2 / D::PARTS < GROUP { V::REGISTERS / 2 / D::PARTS } else { GROUP };
+
+    /// Whether there is room for a second chunk of each, which halves the trips of the sums through memory.
+    const TILE_PAIRS_CHUNKS: bool = 2 * GROUP * D::PARTS <= V::REGISTERS / 2;
 
     /// Copies the input to the workspace as `[chunks, rows, parts]`, which is the order that it is read in.
     unsafe fn arrange<I: Format>(&self, input: Matrix<I>) {
@@ -139,10 +124,10 @@ impl<V: CodeVector, D: Decoder<Vector = V>> Pass<D> {
             D::enable(
                 #[inline(always)]
                 move || {
-                    let (choices, mut widened) = (self.scale_choices(), [ptr::null(); GROUP]);
+                    let (choices, mut columns) = (self.scale_choices(), self.columns());
                     for first in (0..self.columns).step_by(GROUP) {
                         let mut sums = [V::splat(0.0); GROUP];
-                        let group = self.group(first, &mut widened);
+                        let group = columns.next_group::<V>();
                         for (sum, column) in sums.iter_mut().zip(group).take(self.columns - first) {
                             let mut input = self.workspace.add(INPUT_OFFSET);
                             for chunk in 0..self.chunks {
@@ -158,7 +143,7 @@ impl<V: CodeVector, D: Decoder<Vector = V>> Pass<D> {
         }
     }
 
-    /// Several rows. A few columns' chunks stay in registers while every row passes by, with its sums in memory.
+    /// Several rows, with their sums in memory.
     unsafe fn tiles(&self) {
         let sums = Matrix::<F32>::new(self.workspace, GROUP * V::LANES);
         // SAFETY: the caller vouches for the matrices. Columns past the last are read as the last and not written.
@@ -166,46 +151,62 @@ impl<V: CodeVector, D: Decoder<Vector = V>> Pass<D> {
             D::enable(
                 #[inline(always)]
                 move || {
-                    let (choices, mut widened, zero) = (self.scale_choices(), [ptr::null(); GROUP], V::splat(0.0));
-                    let (rows, row_bytes) = (self.rows, self.weights.row_bytes);
-                    self.workspace.write_bytes(0, rows * sums.row_bytes());
+                    let (choices, mut columns) = (self.scale_choices(), self.columns());
+                    self.workspace.write_bytes(0, self.rows * sums.row_bytes());
                     for first in (0..self.columns).step_by(GROUP) {
-                        let group = self.group(first, &mut widened);
-                        for (tile, columns) in group.chunks_exact(Self::TILE_COLUMNS).enumerate() {
-                            let sums = sums.at(0, tile * Self::TILE_COLUMNS * V::LANES);
-                            let mut input = self.workspace.add(INPUT_OFFSET);
-                            let mut ahead =
-                                columns[0].codes.wrapping_add(Self::TILE_COLUMNS * row_bytes + prefetch::DISTANCE);
-                            for index in 0..self.chunks {
-                                let mut chunks = [Chunk { parts: [zero; MAX_PARTS], scales: zero }; GROUP];
-                                for (chunk, &column) in chunks.iter_mut().zip(columns) {
-                                    prefetch(ahead);
-                                    ahead = ahead.wrapping_add(D::CHUNK_BYTES);
-                                    *chunk = self.load(column, index, choices);
-                                }
-                                for row in 0..rows {
-                                    let mut totals = [zero; GROUP];
-                                    for c in 0..Self::TILE_COLUMNS {
-                                        totals[c] = Self::add_products(&chunks[c], input, sums.load(row, c * V::LANES));
-                                    }
-                                    for (c, total) in totals[..Self::TILE_COLUMNS].iter().enumerate() {
-                                        total.store(sums.address(row, c * V::LANES));
-                                    }
-                                    input = input.add(Self::INPUT_BYTES);
-                                }
+                        for (index, columns) in columns.next_group::<V>().chunks_exact(Self::TILE_COLUMNS).enumerate() {
+                            let sums = sums.at(0, index * Self::TILE_COLUMNS * V::LANES);
+                            let paired = if Self::TILE_PAIRS_CHUNKS { self.chunks & !1 } else { 0 };
+                            for chunk in (0..paired).step_by(2) {
+                                self.tile::<2>(columns, chunk, choices, sums);
+                            }
+                            for chunk in paired..self.chunks {
+                                self.tile::<1>(columns, chunk, choices, sums);
                             }
                         }
-                        for row in 0..rows {
-                            let mut totals = [zero; GROUP];
+                        for row in 0..self.rows {
+                            let mut totals = [V::splat(0.0); GROUP];
                             for (c, total) in totals.iter_mut().enumerate() {
                                 *total = sums.load(row, c * V::LANES);
-                                zero.store(sums.address(row, c * V::LANES));
+                                V::splat(0.0).store(sums.address(row, c * V::LANES));
                             }
                             self.write(row, first, totals);
                         }
                     }
                 },
             );
+        }
+    }
+
+    /// Holds `CHUNKS` of each column in registers while every row passes by.
+    #[inline(always)]
+    unsafe fn tile<const CHUNKS: usize>(&self, columns: &[Column], first: usize, choices: V, sums: Matrix<F32>) {
+        // The hints run straight through memory, at the pace that the tiles consume it.
+        let ahead = Self::TILE_COLUMNS * (self.weights.row_bytes + first * D::CHUNK_BYTES) + prefetch::DISTANCE;
+        // SAFETY: the caller vouches for the chunks and the sums, and each row's input is in the workspace.
+        unsafe {
+            let zero = V::splat(0.0);
+            let mut tile = [[Chunk { parts: [zero; MAX_PARTS], scales: zero }; CHUNKS]; GROUP];
+            for (c, chunks) in tile[..Self::TILE_COLUMNS].iter_mut().enumerate() {
+                for (index, chunk) in chunks.iter_mut().enumerate() {
+                    prefetch(columns[0].codes.wrapping_add(ahead + (c * CHUNKS + index) * D::CHUNK_BYTES));
+                    *chunk = self.load(columns[c], first + index, choices);
+                }
+            }
+            let (rows, input) = (self.rows, self.workspace.add(INPUT_OFFSET));
+            for row in 0..rows {
+                let mut totals = [zero; GROUP];
+                for (c, total) in totals[..Self::TILE_COLUMNS].iter_mut().enumerate() {
+                    *total = sums.load(row, c * V::LANES);
+                    for (index, chunk) in tile[c].iter().enumerate() {
+                        let input = input.add(((first + index) * rows + row) * Self::INPUT_BYTES);
+                        *total = Self::add_products(chunk, input, *total);
+                    }
+                }
+                for (c, total) in totals[..Self::TILE_COLUMNS].iter().enumerate() {
+                    total.store(sums.address(row, c * V::LANES));
+                }
+            }
         }
     }
 
@@ -218,30 +219,10 @@ impl<V: CodeVector, D: Decoder<Vector = V>> Pass<D> {
         unsafe { V::load(choices.as_ptr().cast()) }
     }
 
-    /// The columns from `first`, with the last repeated if they run out. `widened` tells which scales each place in
-    /// the workspace holds, since neighbouring columns often share theirs.
     #[inline(always)]
-    unsafe fn group(&self, first: usize, widened: &mut [*const u8; GROUP]) -> [Column; GROUP] {
-        let weights = &self.weights;
-        let skipped = weights.first_column >> self.block_shift;
-        let count = ((self.chunks * D::CHUNK_CODES - 1) >> self.block_shift) + 1;
-        let targets = Matrix::<F32>::new(self.workspace.wrapping_add(SCALES_OFFSET), scale_stride(count));
-        let mut group = [Column { codes: ptr::null(), scales: ptr::null() }; GROUP];
-        let mut place = 0;
-        for (c, column) in group.iter_mut().enumerate() {
-            let row = (first + c).min(self.columns - 1);
-            let mut scales = weights.scales(row);
-            scales.start = scales.start.wrapping_add(skipped * weights.scale.bytes());
-            place += usize::from(c > 0 && widened[place] != scales.start);
-            if widened[place] != scales.start {
-                widened[place] = scales.start;
-                // SAFETY: these are the scales of a column of the product, and the workspace has room for them.
-                unsafe { widen::<V>(scales, weights.scale, count, targets.at(place, 0)) };
-            }
-            let codes = weights.codes(row).wrapping_add(D::CODE.bytes(weights.first_column));
-            *column = Column { codes, scales: targets.address(place, 0) };
-        }
-        group
+    fn columns(&self) -> Columns {
+        let room = self.workspace.wrapping_add(SCALES_OFFSET);
+        Columns::new(self.weights, self.columns, self.chunks * D::CHUNK_CODES, room)
     }
 
     #[inline(always)]
@@ -272,32 +253,6 @@ impl<V: CodeVector, D: Decoder<Vector = V>> Pass<D> {
         for (c, total) in V::sums(sums).into_iter().enumerate().take(self.columns - first) {
             // SAFETY: the caller vouches for the row, and the column is one of the product's.
             unsafe { self.output.set(row, first + c, total * D::FACTOR) };
-        }
-    }
-}
-
-/// Copies `count` scales to `target`, as f32.
-#[inline(always)]
-unsafe fn widen<V: CodeVector>(scales: Scales, kind: Scale, count: usize, target: Matrix<F32>) {
-    // SAFETY: the caller vouches for both, and the last vector ends where they do.
-    unsafe {
-        if count < V::LANES {
-            return (0..count).for_each(|index| target.set(0, index, scales.get(index)));
-        }
-        for index in (0..count).step_by(V::LANES) {
-            let index = index.min(count - V::LANES);
-            let source = scales.start.add(index * kind.bytes());
-            prefetch_near(source.wrapping_add(SCALE_DISTANCE));
-            let vector = match kind {
-                Scale::E8M0 => {
-                    // The byte for NaN gives infinity, which this turns into NaN.
-                    let powers = V::load_exponents(source);
-                    powers.mul_add(V::splat(0.0), powers)
-                }
-                Scale::E4M3 => V::load_e4m3(source),
-                Scale::F32 => V::load(source),
-            };
-            vector.store(target.address(0, index));
         }
     }
 }

@@ -5,6 +5,7 @@
 //!
 //! Only the entry points are compiled for each kind of scale; the loops take it as a value.
 
+mod columns;
 mod decode;
 mod fused;
 mod pack;

@@ -36,7 +36,7 @@ impl<C: CodeKind, T: Format> Staged<C, T> {
 impl<V: CodeVector, C: CodeKind, T: Target<V>> Source<V, <T::Stage as Format>::Lane> for Staged<C, T> {
     fn prefetcher(&self, panel: Panel, turns: usize) -> Prefetcher {
         let [first, depth] = [panel.first, panel.depth].map(|lanes| lanes * Self::CODES_PER_LANE);
-        prefetcher::<C>(&self.weights, [panel.column, first], [panel.columns, depth], turns)
+        prefetcher(&self.weights, [panel.column, first], [panel.columns, depth], turns)
     }
 
     unsafe fn fill(&self, panel: Panel, target: Matrix<<T::Stage as Format>::Lane>, ahead: &mut Prefetcher) {
@@ -58,9 +58,9 @@ impl<V: CodeVector, C: CodeKind, T: Target<V>> Source<V, <T::Stage as Format>::L
     }
 }
 
-fn prefetcher<C: CodeKind>(weights: &Weights, start: [usize; 2], size: [usize; 2], turns: usize) -> Prefetcher {
-    let codes = weights.codes(start[0]).wrapping_add(C::CODE.bytes(weights.first_column + start[1]));
-    Prefetcher::over_bytes(codes, weights.row_bytes, size[0], C::CODE.bytes(size[1]), turns)
+fn prefetcher(weights: &Weights, [row, column]: [usize; 2], [rows, columns]: [usize; 2], turns: usize) -> Prefetcher {
+    let bytes = weights.format.code.bytes(columns);
+    Prefetcher::over_bytes(weights.address(row, column), weights.row_bytes, rows, bytes, turns)
 }
 
 /// With weights stored as `[columns, depth]`. The matrices must have the stated sizes.
@@ -93,7 +93,7 @@ pub(super) unsafe fn multiply_transposed<V: CodeVector, C: CodeKind>(product: &P
                 depth,
                 start: if first == 0 { Start::Zero } else { Start::Output },
             };
-            let mut ahead = prefetcher::<C>(weights, [first + depth, column], [depth, columns], block.turns::<V>());
+            let mut ahead = prefetcher(weights, [first + depth, column], [depth, columns], block.turns::<V>());
             // SAFETY: the block lies within the weights, and fits the workspace.
             unsafe {
                 decode::<V, C, F32>(weights, first..first + depth, column..column + columns, block.right);

@@ -16,8 +16,8 @@ pub(super) struct Weights {
     codes: *const u8,
     pub row_bytes: usize,
     scales: *const u8,
-    pub scale: Scale,
-    scale_row_bytes: usize,
+    pub format: Scaled,
+    pub scale_row_bytes: usize,
     pub block_rows: usize,
     pub block_columns: usize,
     pub first_row: usize,
@@ -30,7 +30,7 @@ impl Weights {
             codes: dot.codes,
             row_bytes: format.code.bytes(dot.row_len),
             scales: dot.scales,
-            scale: format.scale,
+            format,
             scale_row_bytes: dot.row_len.div_ceil(dot.block_columns) * format.scale.bytes(),
             block_rows: dot.block_rows,
             block_columns: dot.block_columns,
@@ -45,11 +45,17 @@ impl Weights {
         self.codes.wrapping_add((self.first_row + row) * self.row_bytes)
     }
 
+    /// The byte that holds the code this far from the first.
+    #[inline(always)]
+    pub(super) fn address(&self, row: usize, column: usize) -> *const u8 {
+        self.codes(row).wrapping_add(self.format.code.bytes(self.first_column + column))
+    }
+
     /// The row of scales for the stored row that is `row` past the first.
     #[inline(always)]
     pub(super) fn scales(&self, row: usize) -> Scales {
         let start = self.scales.wrapping_add((self.first_row + row) / self.block_rows * self.scale_row_bytes);
-        Scales::new(start, self.scale, &NORMAL_E8M0_VALUES)
+        Scales::new(start, self.format.scale, &NORMAL_E8M0_VALUES)
     }
 }
 
@@ -70,6 +76,11 @@ impl Scales {
             Scale::F32 => None,
         };
         Self { start, table }
+    }
+
+    #[inline(always)]
+    pub(super) fn shifted(self, bytes: usize) -> Self {
+        Self { start: self.start.wrapping_add(bytes), ..self }
     }
 
     #[inline(always)]

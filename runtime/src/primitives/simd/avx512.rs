@@ -123,7 +123,8 @@ impl<const BF16: bool> CodeVector for Avx512<BF16> {
 
         fn split_e4m3(self) -> [Self; 4] {
             let order: [u16; 32] = std::array::from_fn(|word| (word % 16 * 2 + word / 16) as u16);
-            let words = _mm512_permutexvar_epi16(_mm512_loadu_epi16(order.as_ptr().cast()), _mm512_castps_si512(self.0));
+            let order = _mm512_loadu_epi16(order.as_ptr().cast());
+            let words = _mm512_permutexvar_epi16(order, _mm512_castps_si512(self.0));
             let (even, odd) = (high_e4m3_to_f16(_mm512_slli_epi16::<8>(words)), high_e4m3_to_f16(words));
             [
                 Self(_mm512_cvtph_ps(_mm512_castsi512_si256(even))),
@@ -147,8 +148,8 @@ impl<const BF16: bool> CodeVector for Avx512<BF16> {
 }
 
 intrinsics! {
+    // As `avx2::e4m3_to_f16`, for the high byte of each word.
     unsafe fn high_e4m3_to_f16(words: __m512i) -> __m512i {
-        // As `avx2::e4m3_to_f16`, for the high byte of each word.
         let shifted = _mm512_and_si512(_mm512_srai_epi16::<1>(words), _mm512_set1_epi16(!0x7f));
         let carried = _mm512_add_epi16(shifted, _mm512_set1_epi16(0x80));
         _mm512_xor_si512(shifted, _mm512_and_si512(carried, _mm512_set1_epi16(0x4000)))

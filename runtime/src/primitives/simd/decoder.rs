@@ -23,6 +23,8 @@ pub(in crate::primitives) trait Decoder {
     const PARTS: usize;
     /// What the decoded numbers are left to be multiplied by.
     const FACTOR: f32 = 1.0;
+    /// The most rows for which decoding in registers is faster than decoding panels to memory.
+    const MOST_ROWS: usize = 16;
     const CHUNK_BYTES: usize = 4 * Self::Vector::LANES;
     const CHUNK_CODES: usize = 2 * Self::CHUNK_BYTES / Self::CODE.bytes(2);
 

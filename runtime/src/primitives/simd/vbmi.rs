@@ -101,6 +101,7 @@ impl Decoder for E2M1Pairs {
     type Lane = Pair;
     const CODE: Code = Code::E2M1;
     const PARTS: usize = 4;
+    const MOST_ROWS: usize = 32;
 
     intrinsics! {
         unsafe fn enable(body: impl FnOnce()) { with_vbmi(body) }
