@@ -128,7 +128,7 @@ impl Engine {
         let seed = request.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
         let stream = match self.text.tokenizer(&self.name) {
             Err(_) if request.stop.is_empty() => None,
-            tokenizer => Some(ReplyStream::new(tokenizer?, &request.stop)?),
+            tokenizer => Some(ReplyStream::new(tokenizer?, prompt, &request.stop)?),
         };
 
         let mut sequence = Sequence::open(session, settings, seed)?;

@@ -36,7 +36,7 @@ mod target;
 
 pub use dsc_models::Settings;
 pub use dsc_runtime::primitives::Isa;
-pub use dsc_text::{Conversation, SamplingOptions};
+pub use dsc_text::{Conversation, Delta, Effort, Message, SamplingOptions, Thinking, ToolCall};
 
 pub use crate::compiled::Compiled;
 pub use crate::definition::Definition;

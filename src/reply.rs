@@ -1,12 +1,13 @@
 //! The loop that generates a reply.
 
 use dsc_runtime::{Choice, Segment, SequenceId, Session};
-use dsc_text::{ReplyStream, Sampler, SamplingSettings};
+use dsc_text::{Delta, Message, Piece, ReplyStream, Sampler, SamplingSettings};
 use serde::Serialize;
 
 use crate::{LogitsSink, Result};
 
 /// A reply as it is written. Each item is the text that one more token has made final, which may be none.
+/// That text has the markup of reasoning and tool calls in it, which [`Self::deltas`] and [`Self::message`] resolve.
 ///
 /// The model runs only when the next item is asked for, so no step follows the last token. An error ends the reply.
 pub struct Reply<'a> {
@@ -19,6 +20,8 @@ pub struct Reply<'a> {
     stream: Option<ReplyStream<'a>>,
     seed: Option<u64>,
     token_ids: Vec<u32>,
+    deltas: Vec<Delta>,
+    message: Message,
     state: State,
 }
 
@@ -48,12 +51,33 @@ impl<'a> Reply<'a> {
         stream: Option<ReplyStream<'a>>,
         seed: Option<u64>,
     ) -> Self {
-        Self { sequence, first, max_tokens, end_tokens, stream, seed, token_ids: Vec::new(), state: State::Writing }
+        Self {
+            sequence,
+            first,
+            max_tokens,
+            end_tokens,
+            stream,
+            seed,
+            token_ids: Vec::new(),
+            deltas: Vec::new(),
+            message: Message::default(),
+            state: State::Writing,
+        }
     }
 
     /// The tokens so far, without an end token that ended the reply.
     pub fn token_ids(&self) -> &[u32] {
         &self.token_ids
+    }
+
+    /// The reasoning, content and tool calls so far.
+    pub fn message(&self) -> &Message {
+        &self.message
+    }
+
+    /// What the latest item added to [`Self::message`].
+    pub fn deltas(&self) -> &[Delta] {
+        &self.deltas
     }
 
     /// Why the reply ended, once it has.
@@ -70,6 +94,7 @@ impl<'a> Reply<'a> {
     }
 
     fn advance(&mut self) -> Result<String> {
+        self.deltas.clear();
         if self.token_ids.len() == self.max_tokens {
             return self.finish(FinishReason::Length);
         }
@@ -83,7 +108,9 @@ impl<'a> Reply<'a> {
         self.token_ids.push(token);
         let Some(stream) = &mut self.stream else { return Ok(String::new()) };
         let piece = stream.push(token)?;
-        if piece.stopped { Ok(piece.text + &self.finish(FinishReason::Stop)?) } else { Ok(piece.text) }
+        let stopped = piece.stopped;
+        let text = self.record(piece);
+        if stopped { Ok(text + &self.finish(FinishReason::Stop)?) } else { Ok(text) }
     }
 
     /// Returns the text that was held back, in which a stop string may yet be completed.
@@ -91,7 +118,14 @@ impl<'a> Reply<'a> {
         let rest = self.stream.take().map(ReplyStream::finish).transpose()?;
         let stopped = rest.as_ref().is_some_and(|rest| rest.stopped);
         self.state = State::Finished(if stopped { FinishReason::Stop } else { reason });
-        Ok(rest.map(|rest| rest.text).unwrap_or_default())
+        Ok(rest.map(|rest| self.record(rest)).unwrap_or_default())
+    }
+
+    /// Keeps the deltas of `piece`, and returns its text.
+    fn record(&mut self, piece: Piece) -> String {
+        self.message.extend(&piece.deltas);
+        self.deltas.extend(piece.deltas);
+        piece.text
     }
 }
 

@@ -18,9 +18,14 @@ pub(super) fn print_json(object: &Value) -> Outcome {
     print(format_args!("{object}\n"))
 }
 
-/// Writes a line to standard error. There is nowhere to report a failure of that.
+/// Writes a line to standard error.
 pub(super) fn status(line: impl Display) {
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+    aside(&format!("{line}\n"));
+}
+
+/// Writes to standard error. There is nowhere to report a failure of that.
+pub(super) fn aside(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
 }
 
 /// A count and its noun, which takes an `s` unless there is one.

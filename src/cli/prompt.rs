@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use clap::ArgGroup;
-use dsc::{Conversation, Engine, Error, Result};
+use dsc::{Conversation, Effort, Engine, Error, Result, Thinking};
 use dsc_text::{read_text, read_text_file};
 
 #[derive(clap::Args)]
@@ -29,6 +29,15 @@ pub(super) struct PromptFlags {
     /// Continue the text, without applying the chat template
     #[arg(long, conflicts_with = "messages")]
     raw: bool,
+    /// Reason before answering; the reasoning goes to standard error [default: as the model's makers chose]
+    #[arg(long, conflicts_with_all = ["raw", "prompt_ids"])]
+    thinking: bool,
+    /// Answer at once
+    #[arg(long, conflicts_with_all = ["raw", "prompt_ids", "thinking", "reasoning_effort"])]
+    no_thinking: bool,
+    /// How thoroughly to reason: low, high, max, or 1 to 100; implies --thinking
+    #[arg(long, value_name = "EFFORT", allow_negative_numbers = true, conflicts_with_all = ["raw", "prompt_ids"])]
+    reasoning_effort: Option<Effort>,
 }
 
 /// Wider than a token id, so that a negative or huge one is reported as outside the vocabulary.
@@ -39,7 +48,7 @@ pub(super) struct Ids(Vec<i128>);
 pub(super) enum Prompt {
     Ids(Ids),
     Raw(String),
-    /// A user's message if the model has a chat template, and text to continue if not.
+    /// A user's message if the model has a chat format, and text to continue if not.
     Text(String),
     Chat(Conversation),
 }
@@ -47,12 +56,17 @@ pub(super) enum Prompt {
 impl PromptFlags {
     /// Comes before the model is loaded, so that a mistake here costs no download.
     pub(super) fn read(self) -> Result<Prompt> {
+        let thinking = self.thinking();
+        let chat = |mut conversation: Conversation| {
+            conversation.set_thinking(thinking);
+            Prompt::Chat(conversation)
+        };
         if let Some(path) = self.messages {
             let mut conversation = Conversation::from_file(&path)?;
             if let Some(system) = self.system {
                 conversation.set_system(&system);
             }
-            return Ok(Prompt::Chat(conversation));
+            return Ok(chat(conversation));
         }
         if let Some(ids) = self.prompt_ids.filter(|ids| !ids.0.is_empty()) {
             return Ok(Prompt::Ids(ids));
@@ -68,10 +82,19 @@ impl PromptFlags {
             return Err(dsc_text::Error::EmptyPrompt.into());
         }
         Ok(match self.system {
-            Some(system) => Prompt::Chat(Conversation::from_prompt(Some(&system), &text)),
             None if self.raw => Prompt::Raw(text),
-            None => Prompt::Text(text),
+            None if thinking == Thinking::Usual => Prompt::Text(text),
+            system => chat(Conversation::from_prompt(system.as_deref(), &text)),
         })
+    }
+
+    fn thinking(&self) -> Thinking {
+        match self.reasoning_effort {
+            Some(effort) => Thinking::With(effort),
+            None if self.thinking => Thinking::On,
+            None if self.no_thinking => Thinking::Off,
+            None => Thinking::Usual,
+        }
     }
 }
 
@@ -82,7 +105,7 @@ impl Prompt {
                 let vocabulary = engine.compiled().executable().vocabulary;
                 ids.iter().map(|&id| id.try_into().map_err(|_| Error::OutsideVocabulary { id, vocabulary })).collect()
             }
-            Self::Text(text) if engine.tokenizer()?.has_chat_template() => {
+            Self::Text(text) if engine.tokenizer()?.has_chat_format() => {
                 engine.encode_chat(&Conversation::from_prompt(None, text))
             }
             Self::Text(text) | Self::Raw(text) => engine.encode_raw(text),

@@ -1,15 +1,16 @@
 //! `dsc run`: streams a reply to one prompt.
 
+use std::mem;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use dsc::{Engine, FinishReason, Options, Reply, Request, SamplingOptions, is_simulator};
-use serde_json::json;
+use dsc::{Delta, Engine, FinishReason, Message, Options, Reply, Request, SamplingOptions, ToolCall, is_simulator};
+use serde_json::{Value, json};
 
 use super::Outcome;
 use super::flags::ModelFlags;
 use super::logits::LogitsFile;
-use super::output::{counted, print, print_json, status};
+use super::output::{aside, counted, print, print_json, status};
 use super::prompt::PromptFlags;
 
 #[derive(clap::Args)]
@@ -82,22 +83,33 @@ pub(super) fn main(args: Args) -> Outcome {
     let prefill = start.elapsed();
     if args.json {
         let text = reply.by_ref().collect::<dsc::Result<String>>()?;
+        let message = reply.message();
         print_json(&json!({
             "prompt_ids": prompt_ids,
             "token_ids": reply.token_ids(),
             "text": text,
+            "reasoning": message.reasoning,
+            "content": message.content,
+            "tool_calls": message.tool_calls.iter().map(tool_call_json).collect::<Value>(),
             "finish_reason": reply.finish_reason(),
             "seed": reply.seed(),
             "device": device,
         }))?;
+    } else if has_text {
+        stream_message(&mut reply)?;
     } else {
-        stream(&mut reply, has_text)?;
+        stream_ids(&mut reply)?;
     }
 
     let times = (!is_simulator(&device)).then(|| [prefill, start.elapsed() - prefill]);
     status(statistics(prompt_ids.len(), &reply, times));
-    if reply.finish_reason() == Some(FinishReason::Length) && prompt_ids.len() + reply.token_ids().len() == max_context
-    {
+    let is_cut_off = reply.finish_reason() == Some(FinishReason::Length);
+    let Message { reasoning, content, tool_calls } = reply.message();
+    if !reasoning.is_empty() && content.is_empty() && tool_calls.is_empty() {
+        let advice = if is_cut_off { "; allow it more tokens, or less thinking" } else { "" };
+        status(format_args!("note: the reply ended before the model had answered{advice}"));
+    }
+    if is_cut_off && prompt_ids.len() + reply.token_ids().len() == max_context {
         status(format_args!("note: the context is full; --max-context sets its size, which is {max_context}"));
     }
     Ok(())
@@ -115,22 +127,57 @@ fn generate_with_logits<'a>(
     Ok(reply)
 }
 
-/// Prints the reply as it comes: as text or, with no tokenizer, as ids in the form that `--prompt-ids` takes.
-fn stream(reply: &mut Reply, has_text: bool) -> Outcome {
-    let mut ends_a_line = false;
-    let mut printed_ids = 0;
+/// Prints the reply as it comes: reasoning to standard error, and content to standard output. Tool calls follow the
+/// content, as a line of JSON each.
+fn stream_message(reply: &mut Reply) -> Outcome {
+    // Whether each stream is within a line.
+    let (mut in_reasoning, mut in_content) = (false, false);
     while let Some(piece) = reply.next() {
-        let mut piece = piece.inspect_err(|_| status(""))?;
-        if !has_text && let Some(id) = reply.token_ids().get(printed_ids) {
-            piece = format!("{}{id}", if printed_ids == 0 { "" } else { "," });
-            printed_ids += 1;
-        }
-        if !piece.is_empty() {
-            ends_a_line = piece.ends_with('\n');
-            print(piece)?;
+        piece.inspect_err(|_| status(""))?;
+        for delta in reply.deltas() {
+            match delta {
+                Delta::Reasoning(text) => {
+                    in_reasoning = !text.ends_with('\n');
+                    aside(text);
+                }
+                Delta::Content(text) => {
+                    // On a terminal, an empty line sets the two apart.
+                    if mem::take(&mut in_reasoning) {
+                        aside("\n\n");
+                    }
+                    in_content = !text.ends_with('\n');
+                    print(text)?;
+                }
+                Delta::ToolCall(_) | Delta::Arguments(_) => {}
+            }
         }
     }
-    if ends_a_line { Ok(()) } else { print("\n") }
+    if in_reasoning {
+        aside("\n");
+    }
+    let Message { content, tool_calls, .. } = reply.message();
+    if in_content || content.is_empty() && tool_calls.is_empty() {
+        print("\n")?;
+    }
+    tool_calls.iter().try_for_each(|call| print_json(&tool_call_json(call)))
+}
+
+/// Prints the reply as it comes, in the form that `--prompt-ids` takes.
+fn stream_ids(reply: &mut Reply) -> Outcome {
+    let mut printed = 0;
+    while let Some(piece) = reply.next() {
+        piece.inspect_err(|_| status(""))?;
+        if let Some(id) = reply.token_ids().get(printed) {
+            print(format_args!("{}{id}", if printed == 0 { "" } else { "," }))?;
+            printed += 1;
+        }
+    }
+    print("\n")
+}
+
+/// In the form that `--messages` takes.
+fn tool_call_json(ToolCall { name, arguments }: &ToolCall) -> Value {
+    json!({"type": "function", "function": {"name": name, "arguments": arguments}})
 }
 
 /// `times` are those of prefill and decode, if they mean anything.

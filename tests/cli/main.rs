@@ -9,3 +9,4 @@ mod library;
 mod names;
 mod run;
 mod sandbox;
+mod thinking;

@@ -4,25 +4,31 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::Error;
-use crate::files::{bad_field, parse_json, read_text_file};
+use crate::files::{bad_field, one_or_many, parse_json, read_text_file};
+use crate::{Error, Thinking};
 
 /// Templates drop messages of other roles without a word, so those are refused.
-const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "latest_reminder"];
 
-/// The messages so far, and the tools that the model may call.
+/// What the common chat APIs call a part that is an image, as its `type` or as its key.
+const IMAGE_PARTS: [&str; 3] = ["image", "image_url", "input_image"];
+
+/// The messages so far, the tools that the model may call, and whether it should think.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conversation {
     /// Never empty. Each is an object with a known `role`, and a `content` that is a string or, beside tool
-    /// calls, null. Other fields are the template's business.
+    /// calls, null. Other fields are the chat format's business.
     pub(crate) messages: Vec<Value>,
     pub(crate) tools: Vec<Value>,
+    pub(crate) thinking: Thinking,
+    /// How many messages were put before the user's own, which errors must not count.
+    pub(crate) prepended: usize,
 }
 
 impl Conversation {
     /// One user message, after a system message if there is one.
     pub fn from_prompt(system: Option<&str>, user: &str) -> Self {
-        let mut conversation = Self { messages: vec![json!({"role": "user", "content": user})], tools: Vec::new() };
+        let mut conversation = Self::new(vec![json!({"role": "user", "content": user})], Vec::new());
         if let Some(system) = system {
             conversation.set_system(system);
         }
@@ -31,7 +37,8 @@ impl Conversation {
 
     /// Reads a JSON array of messages, or an object with `messages` and optionally `tools`.
     ///
-    /// A message's content is a string or a list of text parts, which are joined with nothing between them.
+    /// A message's content is a string or a list of text parts, which are joined with nothing between them. An
+    /// image gives [`Error::Image`].
     pub fn from_file(path: &Path) -> Result<Self, Error> {
         Self::from_json(&parse_json(&read_text_file(path)?, path)?, path)
     }
@@ -40,10 +47,20 @@ impl Conversation {
     pub fn set_system(&mut self, text: &str) {
         let replaced = usize::from(self.messages[0]["role"] == "system");
         self.messages.splice(..replaced, [json!({"role": "system", "content": text})]);
+        self.prepended += 1 - replaced;
+    }
+
+    /// Says whether the next answer is to be reasoned first. Rendering fails if the model cannot be told so.
+    pub fn set_thinking(&mut self, thinking: Thinking) {
+        self.thinking = thinking;
     }
 
     pub(crate) fn ends_with_empty_question(&self) -> bool {
         self.messages.last().is_some_and(|last| last["role"] == "user" && last["content"] == "")
+    }
+
+    fn new(messages: Vec<Value>, tools: Vec<Value>) -> Self {
+        Self { messages, tools, thinking: Thinking::default(), prepended: 0 }
     }
 
     fn from_json(root: &Value, path: &Path) -> Result<Self, Error> {
@@ -77,7 +94,7 @@ impl Conversation {
             Value::Array(tools) if tools.iter().all(Value::is_object) => tools.clone(),
             other => return Err(bad_field(path, "tools", Some(other), "an array of objects")),
         };
-        Ok(Self { messages, tools })
+        Ok(Self::new(messages, tools))
     }
 }
 
@@ -87,7 +104,10 @@ fn parse_message(message: &Value, place: &str, path: &Path) -> Result<Value, Err
     };
     let bad = |key: &str, expected| bad_field(path, &format!("{place}.{key}"), message.get(key), expected);
     if !ROLES.iter().any(|&role| message["role"] == role) {
-        return Err(bad("role", "system, developer, user, assistant or tool"));
+        return Err(bad("role", "system, developer, user, assistant, tool or latest_reminder"));
+    }
+    if let Some(image) = find_image(message) {
+        return Err(Error::Image { path: path.into(), field: format!("{place}.{image}") });
     }
     let calls_tools = match &message["tool_calls"] {
         Value::Null => false,
@@ -106,6 +126,21 @@ fn parse_message(message: &Value, place: &str, path: &Path) -> Result<Value, Err
     };
     fields.insert("content".into(), content);
     Ok(fields.into())
+}
+
+/// Where in `message`, or in a part that has parts of its own, the first image is.
+fn find_image(message: &Value) -> Option<String> {
+    if one_or_many(&message["images"]).iter().any(|image| !image.is_null()) {
+        return Some("images[0]".into());
+    }
+    let is_image = |part: &Value| IMAGE_PARTS.iter().any(|&name| part["type"] == name || !part[name].is_null());
+    ["content", "content_blocks"].into_iter().find_map(|key| match &message[key] {
+        Value::Array(parts) => parts.iter().enumerate().find_map(|(index, part)| match is_image(part) {
+            true => Some(format!("{key}[{index}]")),
+            false => find_image(part).map(|within| format!("{key}[{index}].{within}")),
+        }),
+        only => is_image(only).then(|| key.into()),
+    })
 }
 
 fn join_text_parts(parts: &[Value], place: &str, path: &Path) -> Result<String, Error> {
@@ -157,6 +192,26 @@ mod tests {
     }
 
     #[test]
+    fn an_image_is_refused_in_every_form() {
+        let text = json!({"type": "text", "text": "What is this?"});
+        for (mut message, place) in [
+            (json!({"content": [text, {"type": "image_url", "image_url": {"url": "cat.png"}}]}), "content[1]"),
+            (json!({"content": [{"type": "input_image"}]}), "content[0]"),
+            (json!({"content": [{"image": "cat.png"}]}), "content[0]"),
+            (json!({"content": [{"type": "text", "text": "", "image_url": "cat.png"}]}), "content[0]"),
+            (json!({"content": {"type": "image"}}), "content"),
+            (json!({"content": [{"type": "tool_result", "content": [{"type": "image"}]}]}), "content[0].content[0]"),
+            (json!({"content": "Look", "content_blocks": [{"type": "image"}]}), "content_blocks[0]"),
+            (json!({"content": "Look", "images": ["cat.png"]}), "images[0]"),
+        ] {
+            message["role"] = "user".into();
+            let error = parse(json!([message])).unwrap_err();
+            assert_eq!(error.to_string(), format!("m.json: messages[0].{place} is an image"));
+        }
+        assert!(parse(json!([{"role": "user", "content": [text], "images": []}])).is_ok());
+    }
+
+    #[test]
     fn errors_name_the_field() {
         let hi = json!({"role": "user", "content": "Hi"});
         for (root, message) in [
@@ -169,8 +224,8 @@ mod tests {
             (json!([{"role": "human", "content": "Hi"}]), r#"messages[0].role is "human""#),
             (json!([{"role": "user"}]), "messages[0].content is missing"),
             (
-                json!([{"role": "user", "content": [{"type": "image"}]}]),
-                r#"messages[0].content[0] is {"type":"image"}"#,
+                json!([{"role": "user", "content": [{"type": "audio"}]}]),
+                r#"messages[0].content[0] is {"type":"audio"}"#,
             ),
         ] {
             assert_eq!(parse(root).unwrap_err().to_string(), format!("m.json: {message}"));

@@ -53,6 +53,26 @@ pub enum Error {
     #[diagnostic(help("change the messages to what the template asks for"))]
     ConversationRefused { path: PathBuf, reason: String },
 
+    #[error("the conversation's {field} is {found}")]
+    #[diagnostic(help("it must be {expected}"))]
+    ConversationField { field: String, found: String, expected: &'static str },
+
+    #[error("{}: {field} is an image", path.display())]
+    #[diagnostic(help("dsc reads only text; take the image out of the message"))]
+    Image { path: PathBuf, field: String },
+
+    #[error("the chat template in {} has no way to turn thinking {}", path.display(), if *on { "on" } else { "off" })]
+    #[diagnostic(help("leave out {}", if *on { "--thinking" } else { "--no-thinking" }))]
+    NoThinkingSwitch { path: PathBuf, on: bool },
+
+    #[error("the chat template in {} has no reasoning effort to set", path.display())]
+    #[diagnostic(help("leave out --reasoning-effort"))]
+    NoEffort { path: PathBuf },
+
+    #[error("this model has no reasoning effort of {score}")]
+    #[diagnostic(help("it takes only low, high or max"))]
+    NumericEffort { score: u8 },
+
     #[error("the prompt is empty")]
     #[diagnostic(help("give the model some text to continue or answer"))]
     EmptyPrompt,

@@ -87,12 +87,17 @@ pub(crate) fn one_or_many(value: &Value) -> &[Value] {
 
 /// The error for a JSON value that is missing or is not what `field` takes.
 pub(crate) fn bad_field(path: &Path, field: &str, found: Option<&Value>, expected: &'static str) -> Error {
+    Error::Field { path: path.into(), field: field.into(), found: excerpt(found), expected }
+}
+
+/// Enough of a JSON value for the user to know it again.
+pub(crate) fn excerpt(value: Option<&Value>) -> String {
     const MAX_SHOWN_CHARS: usize = 60;
-    let mut found = found.map_or("missing".into(), Value::to_string);
-    if let Some((cut, _)) = found.char_indices().nth(MAX_SHOWN_CHARS) {
-        found.replace_range(cut.., "...");
+    let mut shown = value.map_or("missing".into(), Value::to_string);
+    if let Some((cut, _)) = shown.char_indices().nth(MAX_SHOWN_CHARS) {
+        shown.replace_range(cut.., "...");
     }
-    Error::Field { path: path.into(), field: field.into(), found, expected }
+    shown
 }
 
 /// One of a checkpoint's small JSON files. An absent file has no keys, and a null counts as an absent key.

@@ -1,44 +1,62 @@
 //! Turns generated ids into text as they arrive.
 
 mod detokenizer;
+mod message;
+mod parser;
+mod splitter;
 mod stops;
 
 use self::detokenizer::Detokenizer;
-use self::stops::StopFilter;
+pub use self::message::{Delta, Message, ToolCall};
+use self::splitter::Splitter;
+use self::stops::{Passed, StopFilter};
 use crate::{Error, Tokenizer};
 
-/// The text of one reply, piece by piece.
+/// One reply, piece by piece.
 ///
-/// The pieces concatenate to [`Tokenizer::decode`] of all the ids, cut before the first stop string to be
-/// completed. Text is held back while it may yet turn out to be part of a character or of a stop string.
+/// The pieces' texts concatenate to [`Tokenizer::decode`] of all the ids, cut before the first stop string to be
+/// completed. Text is held back while it may yet turn out to be part of a character or of a stop string. The pieces'
+/// deltas add up to the [`Message`] that this text holds, and are whole only after [`finish`](Self::finish).
 #[derive(Debug)]
 pub struct ReplyStream<'a> {
     detokenizer: Detokenizer<'a>,
     stops: StopFilter,
+    splitter: Splitter,
 }
 
-/// Text that has become final.
+/// What has become final.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece {
-    /// May be empty.
+    /// With any markup. May be empty.
     pub text: String,
+    /// These lag behind `text` while it may yet turn out to be markup.
+    pub deltas: Vec<Delta>,
     /// A stop string has ended the reply, and no more text will come.
     pub stopped: bool,
 }
 
 impl<'a> ReplyStream<'a> {
-    /// Starts a reply that ends before any of `stops`, none of which may be empty.
-    pub fn new(tokenizer: &'a Tokenizer, stops: &[String]) -> Result<Self, Error> {
-        Ok(Self { detokenizer: Detokenizer::new(tokenizer), stops: StopFilter::new(stops)? })
+    /// Starts a reply to `prompt` that ends before any of `stops`, none of which may be empty.
+    pub fn new(tokenizer: &'a Tokenizer, prompt: &[u32], stops: &[String]) -> Result<Self, Error> {
+        let (stops, splitter) = (StopFilter::new(stops)?, Splitter::new(tokenizer, prompt)?);
+        Ok(Self { detokenizer: Detokenizer::new(tokenizer), stops, splitter })
     }
 
     /// Adds a token. Special tokens, and ids that the tokenizer lacks, have no text.
     pub fn push(&mut self, id: u32) -> Result<Piece, Error> {
-        Ok(self.stops.push(&self.detokenizer.push(id)?))
+        let decoded = self.detokenizer.push(id)?;
+        self.splitter.push_token(id, &decoded);
+        let Passed { text, stopped } = self.stops.push(&decoded);
+        Ok(Piece { deltas: self.splitter.release(text.len()), text, stopped })
     }
 
     /// Gives out what was held back. An unfinished character becomes U+FFFD.
-    pub fn finish(self) -> Result<Piece, Error> {
-        Ok(self.stops.finish(&self.detokenizer.finish()?))
+    pub fn finish(mut self) -> Result<Piece, Error> {
+        let decoded = self.detokenizer.finish()?;
+        self.splitter.push_text(&decoded);
+        let Passed { text, stopped } = self.stops.finish(&decoded);
+        let mut deltas = self.splitter.release(text.len());
+        deltas.extend(self.splitter.finish());
+        Ok(Piece { text, deltas, stopped })
     }
 }

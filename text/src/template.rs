@@ -8,11 +8,12 @@ mod python;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use minijinja::context;
 use serde_json::Value;
 
 use self::dialect::Failure;
 use crate::files::{ConfigFile, read_optional, unify_line_endings};
-use crate::{Conversation, Error};
+use crate::{Conversation, Error, Thinking};
 
 pub(crate) struct ChatTemplate {
     default: Source,
@@ -52,21 +53,42 @@ impl ChatTemplate {
         !conversation.tools.is_empty() && !self.source_for(conversation).text.contains("tools")
     }
 
+    /// Fails if the template would pay no heed to what the conversation says about thinking.
     pub(crate) fn render(&self, conversation: &Conversation) -> Result<String, Error> {
         let Source { path, text } = self.source_for(conversation);
+        let on = match conversation.thinking {
+            Thinking::Usual => return self.render_with(conversation, context! {}),
+            Thinking::With(_) if !text.contains("reasoning_effort") => {
+                return Err(Error::NoEffort { path: path.clone() });
+            }
+            Thinking::With(effort) => {
+                let reasoning_effort = effort.name().map_or(effort.score().into(), minijinja::Value::from);
+                return self.render_with(conversation, context! { reasoning_effort, ..thinking_switch(true) });
+            }
+            Thinking::On => true,
+            Thinking::Off => false,
+        };
+        let prompt = self.render_with(conversation, thinking_switch(on))?;
+        let has_switch = !self.render_with(conversation, thinking_switch(!on)).is_ok_and(|other| other == prompt);
+        let is_so_anyway = if on { prompt.trim_end().ends_with("<think>") } else { !text.contains("think>") };
+        if has_switch || is_so_anyway { Ok(prompt) } else { Err(Error::NoThinkingSwitch { path: path.clone(), on }) }
+    }
+
+    fn render_with(&self, conversation: &Conversation, options: minijinja::Value) -> Result<String, Error> {
+        let Source { path, text } = self.source_for(conversation);
         let mut messages = conversation.messages.clone();
-        // `developer` is a newer name for `system`, and a template that predates it would drop the message.
-        if !text.contains("developer") {
-            for message in messages.iter_mut().filter(|message| message["role"] == "developer") {
+        // These are newer kinds of system message, and a template that predates them would drop the message.
+        for role in ["developer", "latest_reminder"].into_iter().filter(|role| !text.contains(role)) {
+            for message in messages.iter_mut().filter(|message| message["role"] == role) {
                 message["role"] = "system".into();
             }
         }
-        let variables = minijinja::context! {
+        let variables = context! {
             messages,
             tools => Some(&conversation.tools).filter(|tools| !tools.is_empty()),
             documents => (),
             add_generation_prompt => true,
-            ..minijinja::Value::from_serialize(&self.named_tokens)
+            ..context! { ..options, ..minijinja::Value::from_serialize(&self.named_tokens) }
         };
         dialect::render(text, variables).map_err(|failure| match failure {
             Failure::Raised(reason) => Error::ConversationRefused { path: path.clone(), reason },
@@ -77,6 +99,11 @@ impl ChatTemplate {
     fn source_for(&self, conversation: &Conversation) -> &Source {
         self.tool_use.as_ref().filter(|_| !conversation.tools.is_empty()).unwrap_or(&self.default)
     }
+}
+
+/// DeepSeek's templates know it by the first name, and Qwen's by the second.
+fn thinking_switch(on: bool) -> minijinja::Value {
+    context! { thinking => on, enable_thinking => on }
 }
 
 impl Source {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::files::{ConfigFile, one_or_many, read_optional};
+use crate::recipe::Recipe;
 use crate::template::ChatTemplate;
 use crate::{Conversation, Error};
 
@@ -25,11 +26,16 @@ pub struct Tokenizer {
     /// The token that plain text starts with, if the model expects one.
     bos: Option<u32>,
     end_tokens: Vec<u32>,
-    template: Option<ChatTemplate>,
+    chat: Option<ChatFormat>,
+}
+
+enum ChatFormat {
+    Template(ChatTemplate),
+    Recipe(Box<Recipe>),
 }
 
 impl Tokenizer {
-    /// Loads the tokenizer and chat template in `dir`. Without a `tokenizer.json`, gives [`Error::NoTokenizer`].
+    /// Loads the tokenizer and chat format in `dir`. Without a `tokenizer.json`, gives [`Error::NoTokenizer`].
     pub fn open(dir: &Path) -> Result<Self, Error> {
         let path = dir.join(TOKENIZER_FILE);
         let json = read_optional(&path)?.ok_or_else(|| Error::NoTokenizer { dir: dir.into() })?;
@@ -56,8 +62,11 @@ impl Tokenizer {
             let token = one_or_many(file_naming(key).get(key)?).first()?;
             Some((key, token_text(token).map(String::from).or_else(|| inner.id_to_token(token_id(token, &inner)?))?))
         });
-        let template = ChatTemplate::open(dir, &config, named_tokens.collect())?;
-        Ok(Self { dir: dir.into(), inner, bos, end_tokens, template })
+        let chat = match Recipe::of(&ConfigFile::open(dir, "config.json")?) {
+            Some(recipe) => Some(ChatFormat::Recipe(Box::new(recipe))),
+            None => ChatTemplate::open(dir, &config, named_tokens.collect())?.map(ChatFormat::Template),
+        };
+        Ok(Self { dir: dir.into(), inner, bos, end_tokens, chat })
     }
 
     /// The ids of `text`, with nothing added. Special tokens that it spells out become their ids.
@@ -75,28 +84,34 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    /// Whether the checkpoint has a chat template.
-    pub fn has_chat_template(&self) -> bool {
-        self.template.is_some()
+    /// Whether the checkpoint has a chat template, or is of a model whose chat format is built in.
+    pub fn has_chat_format(&self) -> bool {
+        self.chat.is_some()
     }
 
     /// Whether `conversation` offers tools that the chat template never mentions, for the caller to warn about.
     pub fn ignores_tools(&self, conversation: &Conversation) -> bool {
-        self.template.as_ref().is_some_and(|template| template.ignores_tools(conversation))
+        matches!(&self.chat, Some(ChatFormat::Template(template)) if template.ignores_tools(conversation))
     }
 
     /// The text that asks the model for the next assistant message.
     pub fn render_chat(&self, conversation: &Conversation) -> Result<String, Error> {
-        let template = self.template.as_ref().ok_or_else(|| Error::NoChatTemplate { dir: self.dir.clone() })?;
-        if conversation.ends_with_empty_question() {
-            return Err(Error::EmptyPrompt);
+        match self.format_for(conversation)? {
+            ChatFormat::Template(template) => template.render(conversation),
+            ChatFormat::Recipe(recipe) => Ok(recipe.render(conversation)?.to_string()),
         }
-        template.render(conversation)
     }
 
-    /// The ids of [`render_chat`](Self::render_chat). Any BOS is the template's own.
+    /// The ids of [`render_chat`](Self::render_chat). Any BOS is the format's own.
+    ///
+    /// A control token that a message spells out stays text in a built-in format, but not in a template.
     pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>, Error> {
-        self.encode_prompt(&self.render_chat(conversation)?)
+        match self.format_for(conversation)? {
+            ChatFormat::Template(template) => self.encode_prompt(&template.render(conversation)?),
+            ChatFormat::Recipe(recipe) => recipe
+                .encode(&recipe.render(conversation)?, &self.inner)
+                .map_err(|cause| unusable(&self.dir, cause.into())),
+        }
     }
 
     /// The untrimmed text of `ids`, leaving out special tokens and ids that the tokenizer lacks.
@@ -117,6 +132,19 @@ impl Tokenizer {
 
     pub(crate) fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
+    }
+
+    pub(crate) fn added_token_id(&self, spelling: &str) -> Option<u32> {
+        self.inner.get_added_vocabulary().get_vocab().get(spelling).copied()
+    }
+
+    pub(crate) fn uses_recipe(&self) -> bool {
+        matches!(self.chat, Some(ChatFormat::Recipe(_)))
+    }
+
+    fn format_for(&self, conversation: &Conversation) -> Result<&ChatFormat, Error> {
+        let format = self.chat.as_ref().ok_or_else(|| Error::NoChatTemplate { dir: self.dir.clone() })?;
+        if conversation.ends_with_empty_question() { Err(Error::EmptyPrompt) } else { Ok(format) }
     }
 
     fn encode_prompt(&self, text: &str) -> Result<Vec<u32>, Error> {

@@ -1,6 +1,5 @@
 //! Cuts streamed text before a stop string. The result does not depend on how the text was split into pieces.
 
-use super::Piece;
 use crate::Error;
 
 #[derive(Debug)]
@@ -11,6 +10,12 @@ pub(super) struct StopFilter {
     stopped: bool,
 }
 
+/// Text that is no part of a stop string, and whether one has been seen.
+pub(super) struct Passed {
+    pub(super) text: String,
+    pub(super) stopped: bool,
+}
+
 impl StopFilter {
     pub(super) fn new(stops: &[String]) -> Result<Self, Error> {
         if stops.iter().any(String::is_empty) {
@@ -19,9 +24,9 @@ impl StopFilter {
         Ok(Self { stops: stops.to_vec(), held: String::new(), stopped: false })
     }
 
-    pub(super) fn push(&mut self, new_text: &str) -> Piece {
+    pub(super) fn push(&mut self, new_text: &str) -> Passed {
         if self.stopped {
-            return Piece { text: String::new(), stopped: true };
+            return Passed { text: String::new(), stopped: true };
         }
         let mut text = std::mem::take(&mut self.held) + new_text;
         // Going by where stops end gives the one that would have been seen first, had the text come letter by letter.
@@ -32,13 +37,13 @@ impl StopFilter {
         } else if let Some((start, _)) = text.char_indices().find(|&(start, _)| self.begins_a_stop(&text[start..])) {
             self.held = text.split_off(start);
         }
-        Piece { text, stopped: self.stopped }
+        Passed { text, stopped: self.stopped }
     }
 
-    pub(super) fn finish(mut self, last_text: &str) -> Piece {
-        let mut piece = self.push(last_text);
-        piece.text += &self.held;
-        piece
+    pub(super) fn finish(mut self, last_text: &str) -> Passed {
+        let mut passed = self.push(last_text);
+        passed.text += &self.held;
+        passed
     }
 
     fn begins_a_stop(&self, text: &str) -> bool {

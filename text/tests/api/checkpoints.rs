@@ -77,7 +77,7 @@ fn templates_are_found_in_every_place() {
     assert_eq!(folder.tokenizer().encode_chat(&plain).unwrap(), [EOS]);
 
     let tokenizer = Folder::llama().configure("chat_template", Value::Null).tokenizer();
-    assert!(!tokenizer.has_chat_template());
+    assert!(!tokenizer.has_chat_format());
     assert_fails(tokenizer.encode_chat(&plain), "has no chat template");
 }
 
@@ -160,7 +160,7 @@ fn sentencepiece() -> Tokenizer {
 }
 
 fn stream(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<String> {
-    let mut stream = ReplyStream::new(tokenizer, &[]).unwrap();
+    let mut stream = ReplyStream::new(tokenizer, &[], &[]).unwrap();
     let mut pieces: Vec<_> = ids.iter().map(|&id| stream.push(id).unwrap().text).collect();
     pieces.push(stream.finish().unwrap().text);
     pieces
@@ -192,7 +192,7 @@ fn a_character_comes_whole_with_its_last_byte() {
 #[test]
 fn a_stop_string_ends_the_reply_at_its_last_token() {
     let tokenizer = Folder::llama().tokenizer();
-    let mut stream = ReplyStream::new(&tokenizer, &["i🦀".into()]).unwrap();
+    let mut stream = ReplyStream::new(&tokenizer, &[], &["i🦀".into()]).unwrap();
     let pieces: Vec<_> = tokenizer.encode("Hi🦀!").unwrap().iter().map(|&id| stream.push(id).unwrap()).collect();
     assert_eq!(pieces.iter().position(|piece| piece.stopped), Some(5));
     assert_eq!(pieces.into_iter().map(|piece| piece.text).collect::<String>() + &stream.finish().unwrap().text, "H");

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use dsc_text::{Conversation, Error, GenerationConfig, Tokenizer};
+use dsc_text::{Conversation, Error, GenerationConfig, Thinking, Tokenizer};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -35,6 +35,14 @@ impl Folder {
 
     pub(crate) fn llama() -> Self {
         Self::empty().with_copies("llama", &["tokenizer.json", "tokenizer_config.json"])
+    }
+
+    pub(crate) fn v41() -> Self {
+        Self::empty().with_copies("v41-text", &["config.json", "tokenizer.json", "tokenizer_config.json"])
+    }
+
+    pub(crate) fn v4() -> Self {
+        Self::v41().set("config.json", "model_type", json!("deepseek_v4"))
     }
 
     /// The tokenizer of a published model, unless that is absent.
@@ -82,6 +90,16 @@ impl Folder {
 pub(crate) fn conversation(root: &Value) -> Conversation {
     let folder = Folder::empty().with("messages.json", root.to_string());
     Conversation::from_file(&folder.0.path().join("messages.json")).unwrap()
+}
+
+pub(crate) fn conversation_with(root: &Value, thinking: Thinking) -> Conversation {
+    let mut conversation = conversation(root);
+    conversation.set_thinking(thinking);
+    conversation
+}
+
+pub(crate) fn effort(text: &str) -> Thinking {
+    Thinking::With(text.parse().unwrap())
 }
 
 #[track_caller]

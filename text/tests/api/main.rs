@@ -3,3 +3,6 @@
 mod checkpoints;
 mod folded;
 mod folder;
+mod prompts;
+mod replies;
+mod thinking;

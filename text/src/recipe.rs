@@ -1,0 +1,125 @@
+//! The chat formats of DeepSeek-V4 and V4.1, whose checkpoints have no template. DeepSeek's `deepseek-recipe` writes
+//! them, and keeps control tokens apart from text, so that no message can forge a turn.
+//!
+//! That library serves an API, and so offers less than the reference encoder that comes with the model. What it lacks
+//! is made up for by small edits of its output.
+
+mod messages;
+mod parts;
+
+use std::sync::OnceLock;
+
+use deepseek_recipe_core::conversation::{Conversation as Request, ReasoningEffort};
+use deepseek_recipe_core::messages::InputMessage;
+use deepseek_recipe_core::prompt::Prompt;
+use deepseek_recipe_encoding::dsv4::DeepseekV4Encoding;
+use deepseek_recipe_encoding::dsv41::DeepseekV41Encoding;
+use deepseek_recipe_encoding::{PromptEncoding, PromptTokenizer, TokenizerEncoder};
+use serde_json::Value;
+
+use self::parts::Parts;
+use crate::files::ConfigFile;
+use crate::{Conversation, Effort, Error, Thinking};
+
+pub(crate) struct Recipe {
+    version: Version,
+    /// A copy of the tokenizer that reads no control token in text. Only chats pay for it.
+    encoder: OnceLock<PromptTokenizer>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Version {
+    V4,
+    V41,
+}
+
+impl Recipe {
+    /// The format of the model that `config` describes, if it is one of these.
+    pub(crate) fn of(config: &ConfigFile) -> Option<Self> {
+        let version = match config.get("model_type").and_then(Value::as_str)? {
+            "deepseek_v4" => Version::V4,
+            "deepseek_v41" | "deepseek_v41_text" => Version::V41,
+            _ => return None,
+        };
+        Some(Self { version, encoder: OnceLock::new() })
+    }
+
+    pub(crate) fn render(&self, conversation: &Conversation) -> Result<Prompt, Error> {
+        let effort = match conversation.thinking {
+            Thinking::Off => None,
+            Thinking::Usual | Thinking::On => Some(Effort::HIGH),
+            Thinking::With(effort) => Some(effort),
+        };
+        let mut request = Request {
+            messages: messages::messages(conversation, effort.is_some())?,
+            tools: messages::tools(conversation)?,
+            thinking_mode: effort.is_some(),
+            reasoning_effort: effort.map(|effort| self.level(effort)).transpose()?,
+            ..Request::default()
+        };
+        let ending = Ending::of(&request.messages);
+        // With no tools, the library writes the reasoning of a last answer only if that is to be continued.
+        if let (Ending::Answered, Some(InputMessage::Assistant { prefix, .. })) = (ending, request.messages.last_mut())
+        {
+            *prefix = true;
+        }
+
+        let mut parts = Parts::from(match self.version {
+            Version::V4 => DeepseekV4Encoding::new().render_conversation(&request),
+            Version::V41 => DeepseekV41Encoding::new().render_conversation(&request),
+        });
+        if let Some(effort) = effort.filter(|effort| effort.name().is_none()) {
+            parts.replace_in_first_text(&Effort::HIGH.score().to_string(), &effort.score().to_string());
+        }
+        match ending {
+            Ending::Open => {}
+            Ending::Answered => parts.close_answer(),
+            Ending::Unasked => parts.drop_header(),
+        }
+        parts.put_headers_before_reminders();
+        Ok(parts.into())
+    }
+
+    /// The ids of `prompt`, or else what is wrong with `tokenizer`.
+    pub(crate) fn encode(&self, prompt: &Prompt, tokenizer: &tokenizers::Tokenizer) -> Result<Vec<u32>, String> {
+        self.encoder
+            .get_or_init(|| PromptTokenizer::new(tokenizer))
+            .encode_ids(prompt.as_str(), prompt.special_ranges())
+    }
+
+    /// V4.1 states its effort as a number, so any other can be written over that of `High`.
+    fn level(&self, effort: Effort) -> Result<ReasoningEffort, Error> {
+        match (effort, self.version) {
+            (Effort::LOW, _) => Ok(ReasoningEffort::Low),
+            (Effort::MAX, _) => Ok(ReasoningEffort::Max),
+            (Effort::HIGH, _) | (_, Version::V41) => Ok(ReasoningEffort::High),
+            (_, Version::V4) => Err(Error::NumericEffort { score: effort.score() }),
+        }
+    }
+}
+
+/// How a conversation ends. The library would open a new answer in every case but that of a prefix.
+#[derive(Clone, Copy)]
+enum Ending {
+    /// With a message that awaits an answer, or an answer that is to be continued.
+    Open,
+    /// With a whole answer that calls no tools.
+    Answered,
+    /// With nothing to answer: tool calls, the opening system message, or a reminder that follows no question.
+    Unasked,
+}
+
+impl Ending {
+    fn of(messages: &[InputMessage]) -> Self {
+        match messages.last() {
+            Some(InputMessage::Assistant { prefix: true, .. }) => return Self::Open,
+            Some(InputMessage::Assistant { tool_calls: None, .. }) => return Self::Answered,
+            _ => {}
+        }
+        match messages.iter().enumerate().rfind(|(_, message)| !matches!(message, InputMessage::LatestReminder { .. }))
+        {
+            None | Some((0, InputMessage::System { .. }) | (_, InputMessage::Assistant { .. })) => Self::Unasked,
+            Some(_) => Self::Open,
+        }
+    }
+}

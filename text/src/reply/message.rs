@@ -1,0 +1,47 @@
+//! What a reply says, without its markup.
+
+/// A reply's reasoning, its answer, and the tools that it calls.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+pub struct Message {
+    pub reasoning: String,
+    pub content: String,
+    pub tool_calls: Vec<ToolCall>,
+}
+
+/// A model's request to run a tool.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct ToolCall {
+    pub name: String,
+    /// Meant to be a JSON object, but not checked: the model may err, or be cut off.
+    pub arguments: String,
+}
+
+/// An addition to a [`Message`].
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Delta {
+    Reasoning(String),
+    Content(String),
+    /// A call of the tool with this name begins.
+    ToolCall(String),
+    /// More of the arguments of the latest call.
+    Arguments(String),
+}
+
+impl<'a> Extend<&'a Delta> for Message {
+    fn extend<I: IntoIterator<Item = &'a Delta>>(&mut self, deltas: I) {
+        for delta in deltas {
+            match delta {
+                Delta::Reasoning(text) => self.reasoning += text,
+                Delta::Content(text) => self.content += text,
+                Delta::ToolCall(name) => {
+                    self.tool_calls.push(ToolCall { name: name.clone(), arguments: String::new() })
+                }
+                Delta::Arguments(text) => {
+                    if let Some(call) = self.tool_calls.last_mut() {
+                        call.arguments += text;
+                    }
+                }
+            }
+        }
+    }
+}
