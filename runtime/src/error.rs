@@ -66,7 +66,7 @@ pub enum Error {
 
     #[error("`{name}` in {file} holds the scales of `{owner}`, so it should be {expected}, but it is {found}")]
     #[diagnostic(help("the checkpoint is quantised in another way than its configuration says, or is damaged"))]
-    WrongScales { file: PathBuf, name: String, owner: String, found: String, expected: String },
+    WrongScales { file: PathBuf, name: String, owner: Box<str>, found: String, expected: String },
 
     #[error("the compiled model needs `{name}`, which is not part of a checkpoint and was not supplied")]
     #[diagnostic(help("pass its bytes along with the checkpoint"))]
