@@ -64,6 +64,13 @@ fn invalid_functions_are_refused() {
         ("%2 = reshape [3] %0", "the number of elements must stay"),
         ("%2 = restrict wanted %0  %3 = add %0, %2", "the rows must agree"),
         ("%2 = add %0, %1", "needs plain tensors"),
+        ("%2 = xor %0, %0", "needs integers"),
+        ("%2 = recall tokens %1", "needs a ring"),
+        ("%2 = restrict reach(3) %0  %3 = restrict reach(4) %2", "has a row for each of these tokens"),
+        ("%2 = restrict reach(3) %0  %3 = write %1, %2", "every token writes"),
+        ("%2 = param 2 : e2m1_e8m0_1x32 fixed[4, 7]", "fills whole bytes"),
+        ("%2 = param 2 : e4m3_e8m0_1x32 fixed[4, 8]  %3 = neg %2", "needs real numbers"),
+        ("%2 = reduce sum 1 %0  %3 = select 2 within 0 4 %0, %2, %1", "a full pool must hold k entries"),
         ("%2 = param 5 : f32 fixed[]  return %2 }", "%2 should be parameter 2"),
         ("%2 = write %1, %0  %3 = attend 1.0 4 %0, %1, %1  return %3 }", "%1 is written to and also used"),
     ] {
@@ -105,4 +112,42 @@ fn cut_text_is_an_error() {
     for end in 0..PROGRAM.len() {
         assert!(PROGRAM[..end].parse::<Program>().is_err(), "{}", &PROGRAM[..end]);
     }
+}
+
+#[test]
+fn a_ring_recalls_its_window_and_a_run_keeps_its_last_row() {
+    let values: [&[f64]; 1] = [&[3.0, 5.0, 10.0, 1.0]];
+    let cached =
+        |kind| format!("%0 = param 0 : f32 tokens[1, 1]  %1 = param 1 : f32 cache {kind}[1, 1]  %2 = write %1, %0");
+    let recalled = run(&format!("{} %3 = recall tokens %2 return %3", cached("last(2)")), 4, &values);
+    assert_eq!(recalled, [0.0, 3.0, 3.0, 5.0, 5.0, 10.0, 10.0, 1.0]);
+    let mean = |kind| run(&format!("{} %3 = attend_sets 0.0 1 %0, %2 return %3", cached(kind)), 4, &values);
+    assert_eq!(mean("last(2)"), [3.0, 4.0, 7.5, 5.5]);
+    assert_eq!(mean("every(2)"), [0.0, 5.0, 5.0, 3.0]);
+}
+
+#[test]
+fn a_selection_ascends_and_a_pool_always_has_its_newest_block() {
+    let body = |select| {
+        format!(
+            "%0 = param 0 : f32 tokens[1, 1]  %1 = param 1 : f32 cache[1, 1]  %2 = write %1, %0
+             %3 = param 2 : f32 wanted[1, 1]  %4 = reshape [1] %3  %5 = select 2 picks 1 2 %3, %4, %2  {select}"
+        )
+    };
+    let arguments: [&[f64]; 2] = [&[4.0, 4.0, 1.0, 9.0, 4.0, 0.0, 2.0], &[1.0]];
+    assert_eq!(run(&body("return %5"), 7, &arguments), [0.0, 3.0, 1.0]);
+    let within = body("%6 = slice 0 2 1 %5  %7 = select 2 within 1 2 %3, %4, %2, %6  return %7");
+    assert_eq!(run(&within, 7, &arguments), [3.0, 6.0]);
+}
+
+#[test]
+fn a_loop_repeats_its_body_and_does_not_nest() {
+    let looped = |body: &str| {
+        format!(
+            "%0 = param 0 : f32 tokens[1]  %1 = repeat 3 func step {{ %0 = param 0 : f32 fixed[1] {body} }} %0  return %1"
+        )
+    };
+    assert_eq!(run(&looped("%1 = mul %0, %0  return %1"), 1, &[&[2.0]]), [256.0]);
+    let nested = format!("func test {{ {} }}", looped("%1 = repeat 2 func inner {"));
+    assert!(nested.parse::<Function>().unwrap_err().to_string().contains("loops do not nest"));
 }

@@ -4,6 +4,7 @@ mod artifacts;
 mod bad_input;
 mod cache;
 mod commands;
+mod full_size;
 mod hub;
 mod library;
 mod names;

@@ -15,13 +15,13 @@ use dsc_runtime::primitives::Isa;
 use dsc_runtime::{Options, Segment, Session};
 use serde_json::Value;
 
-use crate::support::{case_weights, data, largest_difference, program, session, tiny};
+use crate::support::{case_weights, data, folded_ids, largest_difference, program, session, tiny};
 
-const CASES: [&str; 3] = ["v2-lite", "v2", "llama"];
+const CASES: [&str; 5] = ["v2-lite", "v2", "llama", "v41-text", "v41-engram"];
 
 #[derive(serde::Deserialize)]
-struct Case {
-    prompt_ids: Vec<u32>,
+pub(crate) struct Case {
+    pub(crate) prompt_ids: Vec<u32>,
     greedy_ids: Vec<u32>,
     tolerance: f64,
     #[serde(skip)]
@@ -30,16 +30,35 @@ struct Case {
 
 impl Case {
     fn load(name: &str) -> Self {
+        Self::with_logits(name, "logits")
+    }
+
+    pub(crate) fn with_logits(name: &str, kind: &str) -> Self {
         let case: Self = serde_json::from_slice(&fs::read(data(name).join("case.json")).unwrap()).unwrap();
         let bytes = fs::read(data(name).join("expected.safetensors")).unwrap();
         let expected = safetensors::SafeTensors::deserialize(&bytes).unwrap();
-        Self { logits: Format::F32.decode(expected.tensor("logits").unwrap().data()), ..case }
+        Self { logits: Format::F32.decode(expected.tensor(kind).unwrap().data()), ..case }
+    }
+
+    /// Goes on to `len` tokens, with the interpreter's logits for those beyond the prompt.
+    pub(crate) fn lengthen(&mut self, name: &str, len: usize) {
+        self.prompt_ids = self.prompt_ids.iter().copied().cycle().take(len).collect();
+        let logits = interpreted(name, &self.prompt_ids);
+        self.logits.extend(&logits[self.logits.len()..]);
+    }
+
+    /// Compares whole rows of logits, from that of position `first` on.
+    #[track_caller]
+    pub(crate) fn assert_rows(&self, first: usize, logits: &[f32], context: &str) {
+        let expected = &self.logits[first * self.logits.len() / self.prompt_ids.len()..][..logits.len()];
+        let error = largest_difference(logits, expected.iter().copied());
+        assert!(!logits.is_empty() && error <= self.tolerance, "{context}: logits from {first} on are off by {error}");
     }
 
     #[track_caller]
     fn assert_logits(&self, logits: &[f32], context: &str) {
-        let error = largest_difference(logits, self.logits.iter().copied());
-        assert!(error <= self.tolerance, "{context}: logits are off by {error}");
+        assert_eq!(logits.len(), self.logits.len());
+        self.assert_rows(0, logits, context);
     }
 }
 
@@ -51,18 +70,22 @@ fn options(max_rows: usize, max_wanted: usize, fuse: bool) -> CompileOptions {
     }
 }
 
+fn interpreted(name: &str, tokens: &[u32]) -> Vec<f64> {
+    let (program, checkpoint) = (program(&tiny(name), Numerics::EXACT), Checkpoint::open(&data(name)).unwrap());
+    let folded = folded_ids(name);
+    let mut interpreter = Interpreter::new(&program, |name| checkpoint.get(name).map_or(&folded, |found| found.data));
+    let step = |(chunk, tokens): (usize, &[u32])| {
+        let segment = interp::Segment { sequence: 0, start: 50 * chunk, tokens: tokens.to_vec(), wanted: tokens.len() };
+        interpreter.step(&Step { segments: vec![segment] })
+    };
+    tokens.chunks(50).enumerate().flat_map(step).collect()
+}
+
 #[test]
 fn the_interpreter_gives_the_expected_logits() {
     for name in CASES {
-        let (case, program) = (Case::load(name), program(&tiny(name), Numerics::EXACT));
-        let checkpoint = Checkpoint::open(&data(name)).unwrap();
-        let mut interpreter = Interpreter::new(&program, |name| checkpoint.get(name).unwrap().data);
-        let mut logits = Vec::new();
-        for (chunk, tokens) in case.prompt_ids.chunks(50).enumerate() {
-            let segment =
-                interp::Segment { sequence: 0, start: 50 * chunk, tokens: tokens.to_vec(), wanted: tokens.len() };
-            logits.extend(interpreter.step(&Step { segments: vec![segment] }).into_iter().map(|logit| logit as f32));
-        }
+        let case = Case::load(name);
+        let logits: Vec<f32> = interpreted(name, &case.prompt_ids).into_iter().map(|logit| logit as f32).collect();
         case.assert_logits(&logits, name);
     }
 }

@@ -7,5 +7,8 @@ mod generate;
 mod memory;
 mod ragged;
 mod random_graphs;
+mod schedules;
+mod state;
+mod streams;
 mod structure;
 mod support;

@@ -35,7 +35,7 @@ fn fused_unfused_and_interpreted_agree() {
     let Limits { max_context, max_batch, max_rows, max_wanted } = LIMITS;
     let limits = dsc_passes::Limits { max_context, max_batch, max_rows, max_wanted };
     let mut words = BTreeSet::new();
-    for seed in seeds(60) {
+    for seed in seeds(80) {
         let (program, mut random) = (random_program(seed, false), ChaCha8Rng::seed_from_u64(seed));
         let (target, steps) = (random_target(&mut random), random_steps(&mut random));
         let executables = [true, false].map(|fuse| {
@@ -51,7 +51,8 @@ fn fused_unfused_and_interpreted_agree() {
             assert!(error <= TOLERANCE, "seed {seed}, {kind}: off by {error} in\n{program}");
         }
     }
-    for derived in ["merge", "split", "sort", "dispatch", "collect", "contract_groups", "operand"] {
+    let derived = ["merge", "split", "sort", "dispatch", "collect", "contract_groups", "operand", "reach(1)"];
+    for derived in derived.into_iter().chain(["attend_sets", "within", "recall", "repeat", "xor"]) {
         assert!(words.contains(derived), "no kernel had `{derived}`, so the seeds do not test it");
     }
 }

@@ -7,21 +7,21 @@ use dsc_models::blocks::{Scope, mean, rms_norm, silu};
 use dsc_passes::{Kernel, Planned};
 use dsc_runtime::executable::Limits;
 
-use crate::support::{DEFAULT, FAST, built_in, program};
+use crate::support::{DEFAULT, FAST, built_in, program, tiny};
 
 fn v2_lite(layers: usize) -> Program {
     program(&Architecture { layers, ..built_in("deepseek-v2-lite") }, FAST)
 }
 
 /// Launches and kernel calls of a decode step.
-fn decode_size(program: &Program, options: CompileOptions) -> (usize, usize) {
+pub(crate) fn decode_size(program: &Program, options: CompileOptions) -> (usize, usize) {
     let options = CompileOptions { limits: Limits { max_rows: 1, ..options.limits }, ..options };
     let launches = &plan(program, options).unwrap().plans[0].launches;
     (launches.len(), launches.iter().flatten().count())
 }
 
 /// The kernels that a plan calls, in order.
-fn kernels(planned: &Planned, plan: usize) -> impl Iterator<Item = &Kernel> {
+pub(crate) fn kernels(planned: &Planned, plan: usize) -> impl Iterator<Item = &Kernel> {
     planned.plans[plan].launches.iter().flatten().map(|invocation| &planned.kernels[invocation.kernel.0])
 }
 
@@ -92,20 +92,22 @@ type Part = for<'f, 'b> fn(&Scope<'f, 'b>, Tensor<'b>) -> Tensor<'b>;
 /// Layers of SmolLM2's sizes, from these parts.
 fn transformer(layers: usize, norm: Part, activation: for<'b> fn(Tensor<'b>) -> Tensor<'b>) -> Program {
     let mut builder = ProgramBuilder::default();
-    let format_of = |_: &str| Format::Bf16;
+    let format_of = |_: &str| None;
     let [mut x] = builder.call("embed", |block| {
         [block.weight("embedding", Format::Bf16, &[1000, 576]).gather(block.tokens()).map(Map::Round(Format::F32))]
     });
     for layer in 0..layers {
         [x] = builder.call("layer", |block| {
-            let (scope, x) = (Scope::new(block, FAST, &format_of).at(&layer.to_string()), block.import(x));
+            let (scope, x) =
+                (Scope::new(block, FAST, Format::Bf16, &format_of).at(&layer.to_string()), block.import(x));
             let h = norm(&scope.at("first_norm"), x);
             let heads = |name, count| scope.at(name).linear(h, count * 64).reshape(&[count, 64]);
             let mixed = heads("q", 9).attend(scope.cached(heads("k", 3)), scope.cached(heads("v", 3)), 0.125);
             [x + scope.at("o").linear(mixed.reshape(&[576]), 576)]
         });
         [x] = builder.call("gated", |block| {
-            let (scope, x) = (Scope::new(block, FAST, &format_of).at(&layer.to_string()), block.import(x));
+            let (scope, x) =
+                (Scope::new(block, FAST, Format::Bf16, &format_of).at(&layer.to_string()), block.import(x));
             let h = norm(&scope.at("second_norm"), x);
             let gated = activation(scope.at("gate").linear(h, 1536)) * scope.at("up").linear(h, 1536);
             [x + scope.at("down").linear(gated, 576)]
@@ -143,7 +145,7 @@ fn decode_kernels_stay_as_reviewed() {
 
 #[test]
 fn real_models_parse_back() {
-    for program in [v2_lite(2), program(&built_in("smollm2-135m"), FAST)] {
+    for program in [v2_lite(2), program(&built_in("smollm2-135m"), FAST), program(&tiny("v41-engram"), FAST)] {
         assert_eq!(program.to_string().parse::<Program>().unwrap(), program);
     }
 }

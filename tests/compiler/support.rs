@@ -7,9 +7,11 @@ use dsc::Target;
 use dsc::compile::{CompileOptions, Passes};
 use dsc_checkpoint::Checkpoint;
 use dsc_ir::{Format, Program};
+use dsc_models::blocks::engram::FOLDED_IDS;
 use dsc_models::{Architecture, Config, Numerics, builtin};
 use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::{Options, Session, Weights};
+use dsc_text::Tokenizer;
 
 /// The fast numerics, whatever CPU the tests run on.
 pub(crate) const FAST: Numerics = Numerics { activations: Format::Bf16, cache: Format::F16 };
@@ -38,7 +40,13 @@ pub(crate) fn program(architecture: &Architecture, numerics: Numerics) -> Progra
 }
 
 pub(crate) fn case_weights(case: &str, executable: &Executable) -> Arc<Weights> {
-    Arc::new(Weights::from_checkpoint(&executable.weights, Checkpoint::open(&data(case)).unwrap(), Vec::new()).unwrap())
+    let supplied = vec![(FOLDED_IDS.to_owned(), folded_ids(case))];
+    Arc::new(Weights::from_checkpoint(&executable.weights, Checkpoint::open(&data(case)).unwrap(), supplied).unwrap())
+}
+
+/// The bytes of the tensor that Engram takes from the tokenizer.
+pub(crate) fn folded_ids(case: &str) -> Vec<u8> {
+    Tokenizer::open(&data(case)).unwrap().folded_ids().into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
 /// With more threads than one, and a number that divides little.

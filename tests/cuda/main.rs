@@ -8,7 +8,7 @@ mod gpu_check;
 mod random_graphs;
 mod simulator;
 
-#[path = "../compiler/generate.rs"]
+#[path = "../compiler/generate/mod.rs"]
 mod generate;
 #[path = "../compiler/ragged.rs"]
 mod ragged;

@@ -70,7 +70,7 @@ impl Lowering<'_> {
         let takes_bf16 = |format: Format| format == Format::Bf16 || format.is_packed();
         if is_product && format_of(inst.operands[0]) == Format::Bf16 && takes_bf16(format_of(inst.operands[1])) {
             let weights = self.memory(inst.operands[1])?.first;
-            if weights.strides[weights.shape.len() - 1] == 1 {
+            if self.reads_along_rows(&weights) {
                 wanted[0].2 = Format::Bf16;
             }
         }
@@ -140,6 +140,14 @@ impl Lowering<'_> {
         })
     }
 
+    /// Whether a sum over the last axis of `weights` stays within a stored row.
+    fn reads_along_rows(&mut self, weights: &Window) -> bool {
+        match weights.address.format {
+            Format::Scaled(_) => steps_by(weights, [self.with_scales(weights).1, 1]),
+            _ => weights.is_adjacent(weights.shape.len() - 1),
+        }
+    }
+
     pub(super) fn dot(&mut self, input: &Strided, weights: &Window, output: &Strided, rows: Index) -> Lowered<()> {
         if !weights.is_adjacent(0) && !weights.is_adjacent(1) {
             return Err("neither axis of a matrix is adjacent in memory");
@@ -151,11 +159,8 @@ impl Lowering<'_> {
         };
         // Views have moved the window by numbers, which tell where in the matrix it starts.
         let ((memories, row_len), start) = (self.with_scales(weights), &weights.address.offset);
-        let steps_by = |axis: usize, stride| weights.strides[axis] == stride || weights.shape[axis] == 1;
-        let is_transposed = !(steps_by(0, row_len) && steps_by(1, 1));
-        if (is_transposed && !(steps_by(0, 1) && steps_by(1, row_len)))
-            || weights.shape[usize::from(!is_transposed)] > row_len
-        {
+        let is_transposed = !self.reads_along_rows(weights);
+        if is_transposed && !steps_by(weights, [1, row_len]) || weights.shape[usize::from(!is_transposed)] > row_len {
             return Err("it reshapes the rows of a packed matrix");
         }
         let (first_row, first_column) = match start.divided_exactly(row_len) {
@@ -174,4 +179,11 @@ impl Lowering<'_> {
         }));
         Ok(())
     }
+}
+
+/// Whether the last two axes of `window` have these strides, as far as they move at all.
+fn steps_by(window: &Window, strides: [usize; 2]) -> bool {
+    (window.shape.len() - 2..)
+        .zip(strides)
+        .all(|(axis, stride)| window.strides[axis] == stride || window.shape[axis] == 1)
 }

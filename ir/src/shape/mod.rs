@@ -29,7 +29,12 @@ impl Op {
 
 fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
     match (op, operands) {
-        (Op::Param(_, ty), []) => Ok(ty.clone()),
+        (Op::Param(_, ty), []) => {
+            if let Format::Scaled(scaled) = ty.format {
+                packable(scaled, &ty.shape)?;
+            }
+            Ok(ty.clone())
+        }
         (Op::Token(space) | Op::Position(space), []) => Ok(Type::over(*space, Format::I32, &[])),
         (Op::Scalar(_), []) => Ok(Type::new(Class::Fixed, Format::F32, &[])),
         (Op::Map(function), _) if operands.len() == function.arity() => map(*function, operands),
@@ -140,10 +145,8 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
 fn well_formed(ty: Type) -> Checked<Type> {
     let elements = ty.shape.iter().try_fold(1usize, |product, &len| product.checked_mul(len));
     require(elements.is_some_and(|count| (1..1 << 48).contains(&count)), "a size is zero or absurd")?;
-    if let Format::Scaled(scaled) = ty.format {
-        require(ty.rows().is_none() && ty.shape.len() > 1, "only matrices and caches are packed")?;
-        packable(scaled, &ty.shape)?;
-    }
+    let is_matrix = ty.rows().is_none() && ty.shape.len() > 1;
+    require(is_matrix || !ty.format.is_packed(), "only matrices and caches are packed")?;
     match ty.class {
         Class::Fixed | Class::Rows(_) => {}
         Class::Stack => require(ty.shape.len() == 3, "a stack has three axes")?,

@@ -20,7 +20,7 @@ pub(super) enum Distribution {
     /// Codes leave it to their scales to bring them to size.
     E4M3Codes,
     E2M1Codes,
-    /// E8M0 codes: `lowest`, plus one at even odds, plus one more with a chance of `chance` in 2^15.
+    /// One-byte scales: `lowest`, plus one at even odds, plus one more with a chance of `chance` in 2^15.
     Exponents {
         lowest: u8,
         chance: u16,
@@ -52,7 +52,7 @@ impl Distribution {
             Element::F32 => uniform(Storage::F32),
             Element::F16 => uniform(Storage::F16),
             Element::Bf16 => uniform(Storage::Bf16),
-            Element::E4M3 => Self::E4M3Codes,
+            Element::E4M3 => scale_square.map_or(Self::E4M3Codes, Self::e4m3_scales),
             Element::E2M1 => Self::E2M1Codes,
             Element::E8M0 => Self::exponents(scale_square.unwrap_or(1.0)),
             Element::I32 => Self::Bits,
@@ -66,13 +66,18 @@ impl Distribution {
         Self::Exponents { lowest: (exponent + 127.0) as u8, chance: (chance * 32768.0) as u16 }
     }
 
+    /// The two codes on either side of the root, or the smallest two above zero.
+    fn e4m3_scales(mean_square: f64) -> Self {
+        let lowest = (1..0x7e).rfind(|&code| e4m3_magnitude(code).powi(2) <= mean_square).unwrap_or(1);
+        Self::Exponents { lowest, chance: 0 }
+    }
+
     fn mean_square(self) -> f64 {
         match self {
             Self::Uniform { centre, radius, .. } => f64::from(centre * centre + radius * radius / 3.0),
             Self::E4M3Codes => {
-                let magnitude = |code: u8| f64::from(8 + (code & 7)) * f64::from(1u16 << (code >> 3)) / 1024.0;
                 let codes = (0..128).map(e4m3_code).filter(|&code| code != 0);
-                codes.map(|code| magnitude(code).powi(2)).sum::<f64>() / 128.0
+                codes.map(|code| e4m3_magnitude(code).powi(2)).sum::<f64>() / 128.0
             }
             Self::E2M1Codes => E2M1.iter().map(|magnitude| magnitude * magnitude).sum::<f64>() / 8.0,
             Self::Exponents { lowest, chance } => {
@@ -107,6 +112,11 @@ impl Distribution {
 /// The mean square that a weight should have once it is scaled.
 fn wanted_square(weight: &Weight) -> f64 {
     if let [_, .., columns] = weight.shape[..] { 1.0 / columns.max(1) as f64 } else { 1.0 }
+}
+
+fn e4m3_magnitude(code: u8) -> f64 {
+    let significand = if code < 8 { code } else { 8 + (code & 7) };
+    f64::from(significand) * f64::from(1u16 << (code >> 3).max(1)) / 1024.0
 }
 
 /// Keeps to the upper eight exponents, as a quantiser mostly does, and turns NaN into zero.

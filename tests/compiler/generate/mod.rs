@@ -1,5 +1,7 @@
 //! Seeded random programs, over all the operations that a model can write, at awkward sizes.
 
+mod sparse;
+
 use dsc_ir::{Block, Format, Map, Program, ProgramBuilder, Reduction, Space, Tensor, View};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -7,7 +9,7 @@ use rand_chacha::ChaCha8Rng;
 
 pub(crate) const VOCABULARY: usize = 101;
 
-/// With `rounding`, it also rounds to 16 bits, which makes its end result too sensitive to compare.
+/// With `rounding`, it also rounds to 16 bits or fewer, which makes its end result too sensitive to compare.
 pub(crate) fn random_program(seed: u64, rounding: bool) -> Program {
     let mut generator = Generator { random: ChaCha8Rng::seed_from_u64(seed), weights: 0, rounding };
     let mut builder = ProgramBuilder::default();
@@ -63,7 +65,7 @@ impl Generator {
     }
 
     fn weight<'b>(&mut self, block: &'b Block<'b>, shape: &[usize]) -> Tensor<'b> {
-        block.weight(&self.name(), self.format(), shape)
+        block.weight(self.name(), self.format(), shape)
     }
 
     /// A new value, mostly from the latest. Each has an axis, and numbers near one in size.
@@ -72,7 +74,7 @@ impl Generator {
         let other = self.any(values);
         let (block, shape) = (x.block(), x.shape());
         let axis = self.index(shape.len());
-        match self.index(12) {
+        match self.index(18) {
             0 => self.unary(x),
             1 | 2 => self.binary(x, other),
             3 => {
@@ -97,6 +99,10 @@ impl Generator {
                 x.take(scores.top_k(self.size(x.width().min(4))))
             }
             9 => self.experts(x, values[0]),
+            10 | 11 => self.sparse_attention(x, other),
+            12 => self.recalled(x),
+            13 => self.hashed(x),
+            14 => self.repeated(x),
             _ => self.attention(x, other),
         }
     }
@@ -105,6 +111,7 @@ impl Generator {
         match self.any(&[Map::Neg, Map::Sqrt, Map::Log, Map::Exp, Map::Cos, Map::Round(Format::F32)]) {
             function @ (Map::Sqrt | Map::Log) => (x.map(Map::Abs) + 1.0).map(function),
             Map::Exp => x.map(Map::Tanh).map(Map::Exp),
+            Map::Neg if self.rounding => x.quantize(self.packed_rows(x.width())),
             Map::Round(_) if self.rounding => x.map(Map::Round(self.format())),
             function => x.map(function),
         }
@@ -140,14 +147,22 @@ impl Generator {
 
     fn project<'b>(&mut self, x: Tensor<'b>, shape: &[usize]) -> Tensor<'b> {
         let (depth, columns) = (x.ty().elements(), shape.iter().product());
-        let weights = self.weight(x.block(), &[columns, depth]);
+        let weights = self.matrix(x.block(), columns, depth);
         self.maybe_round(x.reshape(&[depth])).contract(weights).reshape(shape)
     }
 
     fn per_head<'b>(&mut self, x: Tensor<'b>) -> Tensor<'b> {
         let (heads, columns) = (x.shape()[0], self.size(9));
         let depth = x.ty().elements() / heads;
-        let weights = match self.index(2) {
+        let weights = match self.index(4) {
+            2 => self
+                .matrix(x.block(), heads * (columns + 2), depth)
+                .reshape(&[heads, columns + 2, depth])
+                .slice(1, 1..columns + 1),
+            3 => self
+                .matrix(x.block(), heads * depth, columns)
+                .reshape(&[heads, depth, columns])
+                .view(View::Transpose(1, 2)),
             0 => self.weight(x.block(), &[heads, columns + 2, depth]).slice(1, 1..columns + 1),
             _ => self.weight(x.block(), &[heads, depth, columns]).view(View::Transpose(1, 2)),
         };
@@ -159,7 +174,8 @@ impl Generator {
         let scores = self.project(routed_by, &[count]);
         let chosen = scores.top_k(self.size(count.min(3)));
         let mut apply = |x: Tensor<'b>, out| {
-            let stack = x.block().stack((0..count).map(|_| self.name()).collect(), self.format(), [out, x.width()]);
+            let format = self.matrix_format(x.width());
+            let stack = x.block().stack((0..count).map(|_| self.named(format)).collect(), format, [out, x.width()]);
             self.maybe_round(x).contract_chosen(stack, chosen)
         };
         let each = x.reshape(&[depth]).broadcast(0, chosen.width());

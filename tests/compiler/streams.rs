@@ -1,0 +1,76 @@
+//! What the passes make of DeepSeek-V4.1-Flash, with no weights.
+
+use dsc::compile::{CompileOptions, compile, plan};
+use dsc_ir::{Op, Program, Space};
+use dsc_models::config::Family;
+use dsc_passes::Kernel;
+use dsc_runtime::executable::Limits;
+
+use crate::structure::{decode_size, kernels};
+use crate::support::{DEFAULT, FAST, built_in, program};
+
+const DECODE: CompileOptions = CompileOptions { limits: Limits { max_rows: 1, ..DEFAULT.limits }, ..DEFAULT };
+
+/// The model's first layers. The fourth is the first that reuses a selection.
+fn flash(layers: usize) -> Program {
+    let mut architecture = built_in("deepseek-v4.1-flash");
+    let Family::DeepseekV41(config) = &mut architecture.family else { panic!("another family") };
+    config.layers.truncate(layers);
+    program(&architecture, FAST)
+}
+
+#[test]
+fn a_reuse_layer_decodes_in_few_launches() {
+    let [shallow, deep] = [3, 4].map(|layers| decode_size(&flash(layers), DEFAULT).0);
+    assert!((1..=12).contains(&(deep - shallow)), "{} launches", deep - shallow);
+}
+
+#[test]
+fn update_collapse_and_norm_are_one_kernel_and_sinkhorn_is_in_one() {
+    let planned = plan(&flash(40), DEFAULT).unwrap();
+    for plan in 0..planned.plans.len() {
+        let count = |is_it: &dyn Fn(&Kernel) -> bool| kernels(&planned, plan).filter(|kernel| is_it(kernel)).count();
+        assert_eq!(count(&|kernel| kernel.body.name.starts_with("hc_norm")), 2 * 40 + 1);
+        let sinkhorn = |kernel: &Kernel| kernel.body.insts().any(|(_, inst)| matches!(inst.op, Op::Repeat(_)));
+        assert_eq!(count(&sinkhorn), 2 * 40);
+    }
+}
+
+/// Layer `l` of the upper half is needed for the last `1 + 127 (39 - l)` positions, and its window for 127 more.
+#[test]
+fn a_prefill_is_cut_layer_by_layer() {
+    let planned = plan(&flash(40), DEFAULT).unwrap();
+    let spaces = |is_it: fn(&Op, &dsc_ir::Type) -> bool| -> Vec<Space> {
+        let has = |kernel: &&Kernel| kernel.body.insts().any(|(_, inst)| is_it(&inst.op, &inst.ty));
+        kernels(&planned, planned.plans.len() - 1).filter(has).map(|kernel| kernel.rows.space).collect()
+    };
+    let expected = |further: usize| {
+        let space = move |layer: usize| match 127 * (39 - layer + further) {
+            _ if layer < 20 => Space::Tokens,
+            0 => Space::Wanted,
+            reach => Space::Reach(reach),
+        };
+        (0..40).map(space).collect::<Vec<_>>()
+    };
+    assert_eq!(spaces(|op, _| matches!(op, Op::AttendSets(_))), expected(0));
+    assert_eq!(spaces(|op, ty| *op == Op::Write && ty.keep() == Some(dsc_ir::Keep::Last(128))), expected(1));
+}
+
+#[test]
+fn a_context_of_a_million_takes_little_memory() {
+    let limits = Limits { max_context: 1 << 20, ..DEFAULT.limits };
+    let executable = compile(&flash(40), CompileOptions { limits, ..DEFAULT }).unwrap();
+    let footprint = executable.footprint(limits, 2);
+    assert!((890..=1000).contains(&(footprint.cache_bytes >> 20)), "{} bytes of cache", footprint.cache_bytes);
+    assert!(footprint.arena_bytes < 2_000_000_000, "{} bytes of arena", footprint.arena_bytes);
+    let traffic = executable.plans[0].weight_traffic as f64;
+    assert!((traffic / 13.04e9 - 1.0).abs() < 0.01, "{traffic} bytes for each token");
+
+    let short = compile(&flash(40), DEFAULT).unwrap();
+    assert_eq!(short.arena_bytes, executable.arena_bytes, "a buffer grows with the context");
+}
+
+#[test]
+fn decode_kernels_stay_as_reviewed() {
+    insta::assert_snapshot!("v41_decode", plan(&flash(25), DECODE).unwrap().fused_text());
+}
