@@ -143,7 +143,10 @@ impl Lowering<'_> {
     /// Whether a sum over the last axis of `weights` stays within a stored row.
     fn reads_along_rows(&mut self, weights: &Window) -> bool {
         match weights.address.format {
-            Format::Scaled(_) => steps_by(weights, [self.with_scales(weights).1, 1]),
+            Format::Scaled(_) => {
+                let (_, row_len) = self.with_scales(weights);
+                steps_by(weights, [row_len, 1]) && weights.shape[weights.shape.len() - 1] <= row_len
+            }
             _ => weights.is_adjacent(weights.shape.len() - 1),
         }
     }
@@ -160,7 +163,7 @@ impl Lowering<'_> {
         // Views have moved the window by numbers, which tell where in the matrix it starts.
         let ((memories, row_len), start) = (self.with_scales(weights), &weights.address.offset);
         let is_transposed = !self.reads_along_rows(weights);
-        if is_transposed && !steps_by(weights, [1, row_len]) || weights.shape[usize::from(!is_transposed)] > row_len {
+        if is_transposed && !(steps_by(weights, [1, row_len]) && weights.shape[0] <= row_len) {
             return Err("it reshapes the rows of a packed matrix");
         }
         let (first_row, first_column) = match start.divided_exactly(row_len) {
