@@ -59,6 +59,9 @@ pub enum CompileError {
     #[error("compiling for {target} has no such stage")]
     #[diagnostic(help("compile with --target {needed}"))]
     OtherTarget { target: Target, needed: &'static str },
+    #[error("the artifact's launches are not those that this build of dsc plans for its model")]
+    #[diagnostic(help("compile the model again with this build"))]
+    OtherPlan,
 }
 
 const PLEASE_REPORT: &str =
@@ -106,6 +109,18 @@ pub(crate) fn outline(
         Target::Cpu => dsc_codegen::link(program, planned, options.limits)?,
         Target::Cuda(_) => cuda::generate(program, planned, options.limits)?.executable,
     })
+}
+
+/// The plans that `executable` was made from, which say what its buffers hold.
+pub(crate) fn plan_behind(
+    executable: &Executable,
+    program: &Program,
+    options: CompileOptions,
+) -> Result<Planned, CompileError> {
+    let planned = plan(program, options)?;
+    let Executable { plans, weights, caches, .. } = &outline(program, &planned, options)?;
+    let is_same = (plans, weights, caches) == (&executable.plans, &executable.weights, &executable.caches);
+    if is_same { Ok(planned) } else { Err(CompileError::OtherPlan) }
 }
 
 /// The text of one stage.

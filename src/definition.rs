@@ -105,6 +105,12 @@ impl Definition {
         dsc_models::build(self.config().architecture(), self.numerics(), &format_of)
     }
 
+    /// The shape of one token's residual state after each layer.
+    pub fn layer_shapes(&self) -> Vec<Vec<usize>> {
+        let program = self.program();
+        program.layers.iter().map(|&state| program.type_of(state).expect("a built program").shape.clone()).collect()
+    }
+
     /// What the compiler needs besides the program.
     pub fn compile_options(&self) -> CompileOptions {
         let passes = Passes { fuse: self.recipe.fuse, skip: self.recipe.skip };

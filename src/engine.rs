@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use dsc_text::{Conversation, GenerationConfig, ReplyStream, SamplingOptions, Tokenizer};
 use serde_json::Value;
 
+use crate::layers::LayerReader;
 use crate::reply::Sequence;
 use crate::{Compiled, Error, Instance, Notice, Reply, Result};
 
@@ -35,6 +36,16 @@ pub struct Request {
 /// Receives whole rows of logits, in order of position.
 pub type LogitsSink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
 
+/// Receives the number of a layer and whole rows of the residual state after it. Each layer's come in order of position.
+pub type LayerSink<'a> = &'a mut dyn FnMut(usize, &[f32]) -> Result<()>;
+
+/// Who is told what a model computes at every position of a prompt.
+#[derive(Default)]
+pub struct Sinks<'a> {
+    pub logits: Option<LogitsSink<'a>>,
+    pub layers: Option<LayerSink<'a>>,
+}
+
 /// What a checkpoint's folder says about text. A model can do without any of it.
 #[derive(Default)]
 pub(crate) struct Text {
@@ -53,7 +64,7 @@ impl Text {
         Ok(Self { dir: dir.to_owned(), tokenizer, generation })
     }
 
-    fn tokenizer(&self, model: &str) -> Result<&Tokenizer> {
+    pub(crate) fn tokenizer(&self, model: &str) -> Result<&Tokenizer> {
         self.tokenizer.as_ref().ok_or_else(|| match self.dir.is_dir() {
             true => dsc_text::Error::NoTokenizer { dir: self.dir.clone() }.into(),
             false => Error::NoTokenizer { model: model.to_owned() },
@@ -107,18 +118,13 @@ impl Engine {
 
     /// Reads `prompt`, and returns the reply for the caller to pull, one token at a time.
     pub fn generate(&mut self, prompt: &[u32], request: &Request) -> Result<Reply<'_>> {
-        self.generate_observed(prompt, request, None)
+        self.generate_observed(prompt, request, Sinks::default())
     }
 
-    /// Like [`Self::generate`], but also gives `sink` the logits at every position of the prompt.
+    /// Like [`Self::generate`], but also feeds `sinks`, for which no row of the prompt is skipped.
     ///
     /// That is much faster for a model that was compiled with [`Options::all_logits`](crate::Options::all_logits).
-    pub fn generate_observed(
-        &mut self,
-        prompt: &[u32],
-        request: &Request,
-        sink: Option<LogitsSink<'_>>,
-    ) -> Result<Reply<'_>> {
+    pub fn generate_observed(&mut self, prompt: &[u32], request: &Request, sinks: Sinks<'_>) -> Result<Reply<'_>> {
         let Instance { compiled, session } = &mut self.instance;
         let (limits, vocabulary) = (compiled.limits(), compiled.executable().vocabulary);
         validate(prompt, vocabulary, limits.max_context)?;
@@ -131,11 +137,12 @@ impl Engine {
             tokenizer => Some(ReplyStream::new(tokenizer?, prompt, &request.stop)?),
         };
 
+        let mut layers = sinks.layers.map(|sink| LayerReader::new(compiled, sink)).transpose()?;
         let mut sequence = Sequence::open(session, settings, seed)?;
         let chunk = compiled.prefill_chunk();
-        let first = match sink {
-            Some(sink) => sequence.prefill_observed(prompt, chunk.min(limits.max_wanted), sink)?,
-            None => sequence.prefill(prompt, chunk)?,
+        let first = match (sinks.logits, layers.as_mut()) {
+            (None, None) => sequence.prefill(prompt, chunk)?,
+            (logits, layers) => sequence.prefill_observed(prompt, chunk.min(limits.max_wanted), logits, layers)?,
         };
         let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(limits.max_context - prompt.len());
         let end_tokens = if request.ignore_eos { &[][..] } else { &self.end_tokens };

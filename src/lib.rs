@@ -28,6 +28,7 @@ mod compiled;
 mod definition;
 mod engine;
 mod error;
+mod layers;
 mod model;
 mod notice;
 mod options;
@@ -40,7 +41,7 @@ pub use dsc_text::{Conversation, Delta, Effort, Message, SamplingOptions, Thinki
 
 pub use crate::compiled::Compiled;
 pub use crate::definition::Definition;
-pub use crate::engine::{Engine, LogitsSink, Request};
+pub use crate::engine::{Engine, LayerSink, LogitsSink, Request, Sinks};
 pub use crate::error::{Error, Result};
 pub use crate::model::{Instance, Model};
 pub use crate::notice::Notice;

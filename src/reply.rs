@@ -4,6 +4,7 @@ use dsc_runtime::{Choice, Segment, SequenceId, Session};
 use dsc_text::{Delta, Message, Piece, ReplyStream, Sampler, SamplingSettings};
 use serde::Serialize;
 
+use crate::layers::LayerReader;
 use crate::{LogitsSink, Result};
 
 /// A reply as it is written. Each item is the text that one more token has made final, which may be none.
@@ -163,13 +164,22 @@ impl<'a> Sequence<'a> {
         self.extend(last)
     }
 
-    /// Like [`Self::prefill`], but computes every position's logits and gives them to `sink`.
-    pub(crate) fn prefill_observed(&mut self, prompt: &[u32], chunk: usize, sink: LogitsSink<'_>) -> Result<u32> {
+    /// Like [`Self::prefill`], but computes every row of every layer, and every position's logits for `sink`.
+    pub(crate) fn prefill_observed(
+        &mut self,
+        prompt: &[u32],
+        chunk: usize,
+        mut sink: Option<LogitsSink<'_>>,
+        mut layers: Option<&mut LayerReader<'_>>,
+    ) -> Result<u32> {
         let vocabulary = self.session.executable().vocabulary;
         let mut last_row = Vec::new();
         for tokens in prompt.chunks(chunk) {
-            let logits = self.session.step(&[Segment { sequence: self.id, tokens, wanted: tokens.len() }])?;
-            sink(logits)?;
+            let logits = match &mut layers {
+                Some(layers) => layers.step(self.session, self.id, tokens)?,
+                None => self.session.step(&[Segment { sequence: self.id, tokens, wanted: tokens.len() }])?,
+            };
+            sink.as_mut().map_or(Ok(()), |sink| sink(logits))?;
             logits[logits.len() - vocabulary..].clone_into(&mut last_row);
         }
         if self.session.chooses_tokens() {

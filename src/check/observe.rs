@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use dsc_ir::interp::{self, Cached, Data, Sorted, Step};
-use dsc_ir::{Class, Format, GlobalId, Keep, Program, Source, Type};
+use dsc_ir::interp::{Cached, Data, Sorted, Step};
+use dsc_ir::{Class, GlobalId, Keep, Program, Source, Type};
 use dsc_passes::{Invocation, Kernel, Location, Plan};
 use dsc_runtime::abi::PAGE_POSITIONS;
 use dsc_runtime::executable::Executable;
 use dsc_runtime::{Memory, SequenceId, Weights};
 
-use super::Deviation;
+use super::KernelReport;
+use super::judge::{Verdict, judge};
 
 pub(super) struct Observer<'a> {
     program: &'a Program,
@@ -34,24 +35,37 @@ impl<'a> Observer<'a> {
         Self { program, plan, weights: named.collect(), step, sequences }
     }
 
-    /// How far the results that `invocation` has just left in `memory` are from the interpreter's, unless those have a
-    /// NaN.
-    pub(super) fn error(&self, kernel: &Kernel, invocation: &Invocation, memory: &Memory) -> Option<Deviation> {
-        let body = &kernel.body;
-        let read = |(ty, &location): (&Type, &Location)| self.read(ty, location, memory);
-        let arguments: Vec<Data> = body.types(body.params()).into_iter().zip(&invocation.inputs).map(read).collect();
-        let expected = interp::evaluate(body, &arguments, self.step);
-
-        let mut largest = Deviation::default();
-        for ((ty, &location), expected) in body.types(&body.results).into_iter().zip(&invocation.outputs).zip(expected)
-        {
-            let (actual, expected) = (self.flatten(ty, &self.read(ty, location, memory)), self.flatten(ty, &expected));
-            largest = Deviation::between(&actual, &expected, ty.elements(), ty.format)?.max(largest);
+    /// Judges the results that `invocation` has just left in `memory`.
+    pub(super) fn judge(
+        &self,
+        name: &str,
+        kernel: &Kernel,
+        invocation: &Invocation,
+        memory: &Memory,
+    ) -> Verdict<KernelReport> {
+        if self.step.count(kernel.rows) == 0 {
+            return Verdict::NoResults;
         }
-        Some(largest)
+        let body = &kernel.body;
+        let read = |values, locations: &[Location]| -> Vec<Data> {
+            body.types(values)
+                .into_iter()
+                .zip(locations)
+                .map(|(ty, &location)| self.read(ty, location, memory))
+                .collect()
+        };
+        let (arguments, actual) = (read(body.params(), &invocation.inputs), read(&body.results, &invocation.outputs));
+        let (plan_rows, depth) = (self.plan.rows, self.step.segments[0].start);
+        judge(body, &arguments, &actual, self.step).map(|[error, tolerance]| KernelReport {
+            kernel: name.to_owned(),
+            plan_rows,
+            depth,
+            error,
+            tolerance,
+        })
     }
 
-    fn read(&self, ty: &Type, location: Location, memory: &Memory) -> Data<'a> {
+    pub(super) fn read(&self, ty: &Type, location: Location, memory: &Memory) -> Data<'a> {
         let buffer = match location {
             Location::Global(id) => return self.global(id, memory),
             Location::Buffer(id) => &memory.arena()[self.plan.buffers[id.0].bytes.clone()],
@@ -86,24 +100,6 @@ impl<'a> Observer<'a> {
             }
         }
         Data::Cache(cached)
-    }
-
-    /// The numbers of a result. For a cache, those of this step.
-    fn flatten(&self, ty: &Type, data: &Data) -> Vec<f64> {
-        let numbers: Vec<f64> = match data {
-            Data::Dense(_) | Data::Stored(_) => data.numbers().into_owned(),
-            Data::Groups(sorted) => sorted.starts.iter().chain(&sorted.slots).map(|&index| index as f64).collect(),
-            Data::Cache(cached) => {
-                let stores = |position| ty.keep().is_some_and(|keep| keep.stores(position));
-                let written = |(sequence, new): (usize, Range<usize>)| {
-                    new.filter(move |&position| stores(position))
-                        .flat_map(move |position| cached.get(sequence, position).to_vec())
-                };
-                self.new_positions().flat_map(written).collect()
-            }
-        };
-        let halves = |number: &f64| [number.to_bits() >> 32, number.to_bits() & 0xffff_ffff].map(|half| half as f64);
-        if ty.format == Format::I64 { numbers.iter().flat_map(halves).collect() } else { numbers }
     }
 
     fn new_positions(&self) -> impl Iterator<Item = (usize, Range<usize>)> {

@@ -1,15 +1,30 @@
-//! `dsc check`: every kernel beside the interpreter.
+//! `dsc check`: every kernel beside the interpreter, or how the error grows from layer to layer.
 
-use dsc::check::{KernelReport, check};
-use dsc::{Instance, Options, Target};
-use serde_json::json;
+use std::ops::Range;
+
+use dsc::check::{self, CheckError, Conclusion, KernelReport, LayerReport, Stage, Trial};
+use dsc::{Instance, Options, Target, Workload};
+use dsc_models::manifest::Count;
+use serde_json::{Value, json};
 
 use super::Outcome;
 use super::flags::ModelFlags;
-use super::output::{counted, print, print_json, status};
+use super::output::{counted, print, print_json, row, status, table};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
+    /// Cached tokens that the checked steps start from [default: enough to wrap every window and cross a page]
+    #[arg(long, value_name = "N", conflicts_with = "accumulated")]
+    depth: Option<u32>,
+    /// Show how the error grows from layer to layer against an f64 interpreter, and whether a kernel is to blame
+    #[arg(long)]
+    accumulated: bool,
+    /// With --accumulated: the layers from A up to but not including B; either may be left out [default: all]
+    #[arg(long, value_name = "A..B", requires = "accumulated", allow_hyphen_values = true, value_parser = parse_layers)]
+    layers: Option<Layers>,
+    /// With --accumulated: the length of the random prompt
+    #[arg(long, value_name = "N", requires = "accumulated", default_value = "128")]
+    tokens: Count,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -17,18 +32,97 @@ pub(super) struct Args {
     model: ModelFlags,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Layers {
+    start: Option<usize>,
+    end: Option<usize>,
+}
+
 pub(super) fn main(args: Args) -> Outcome {
-    let Instance { compiled, mut session } =
-        args.model.open(Options { overlap_random_weights: true, ..Options::default() })?.start()?;
-    let definition = compiled.definition();
-    let reports = check(&definition.program(), definition.compile_options(), &mut session, &mut show_progress)?;
+    if args.accumulated { accumulated(args) } else { each_kernel(args) }
+}
+
+fn each_kernel(args: Args) -> Outcome {
+    let depth = args.depth.map(|depth| depth as usize);
+    let mut instance = args.model.open(options(depth.map(check::context_for)))?.start()?;
+    let definition = instance.compiled.definition();
+    let (program, options) = (definition.program(), definition.compile_options());
+    let reports = check::check_at(depth, &program, options, &mut instance.session, &mut show_kernel)?;
     if args.json {
-        let isa = (definition.target() == Target::Cpu).then(|| session.options().isa.to_string());
-        return print_json(&json!({"passed": true, "kernels": reports, "isa": isa, "device": session.device_name()}));
+        return print_report(&instance, json!({"passed": true, "kernels": reports}));
     }
     print(format_args!("passed: {} of kernels with the interpreter\n", counted(reports.len(), "comparison")))
 }
 
-fn show_progress(KernelReport { kernel, plan_rows, error, tolerance }: &KernelReport) {
+fn accumulated(args: Args) -> Outcome {
+    let (tokens, Layers { start, end }) = (args.tokens.get(), args.layers.unwrap_or_default());
+    let model = args.model.open(Options { all_logits: true, ..options(Some(tokens)) })?;
+    let count = model.layer_count()?;
+    let layers = start.unwrap_or(0)..end.unwrap_or(count);
+    check::ensure_layers(&layers, count)?;
+
+    let mut instance = model.start()?;
+    let trial = Trial { layers, tokens, chunk: instance.compiled.prefill_chunk() };
+    let definition = instance.compiled.definition();
+    let (program, options) = (definition.program(), definition.compile_options());
+    let growth = check::accumulated(&trial, &program, options, &mut instance.session, &mut show_stage)?;
+    let wrong = if let Conclusion::WrongKernel { kernel, .. } = &growth.conclusion { Some(kernel) } else { None };
+    if args.json {
+        let report = json!({
+            "passed": wrong.is_none(),
+            "tokens": tokens,
+            "prefill_chunk": growth.chunk,
+            "layers": growth.layers,
+            "conclusion": growth.conclusion,
+            "explanation": growth.explanation(),
+        });
+        print_report(&instance, report)?;
+    } else {
+        let heading = row!["error in", "kernels", "median token", "worst token", "its position"];
+        let rows: Vec<_> = [heading].into_iter().chain(growth.layers.iter().map(layer_row)).collect();
+        print(format_args!(
+            "{} in steps of {}, against f64 with no rounding\n",
+            counted(tokens, "token"),
+            growth.chunk
+        ))?;
+        print(format_args!("{}conclusion: {}\n", table(&rows, 2), growth.explanation()))?;
+    }
+    wrong.map_or(Ok(()), |kernel| Err(CheckError::Differs(kernel.clone()).into()))
+}
+
+/// For a check of one sequence of so many tokens, if that is known.
+fn options(tokens: Option<usize>) -> Options {
+    let workload = tokens.map(|tokens| Workload { sequences: 1, tokens });
+    Options { overlap_random_weights: true, workload, ..Options::default() }
+}
+
+fn print_report(Instance { compiled, session }: &Instance, mut report: Value) -> Outcome {
+    report["isa"] = (compiled.definition().target() == Target::Cpu).then(|| session.options().isa.to_string()).into();
+    report["device"] = session.device_name().into();
+    print_json(&report)
+}
+
+fn layer_row(LayerReport { layer, median_error, largest_error, worst_token, kernels }: &LayerReport) -> Vec<String> {
+    let wrong: Vec<&str> = kernels.iter().filter(|report| report.is_wrong()).map(|report| &*report.kernel).collect();
+    let verdict =
+        if wrong.is_empty() { format!("{} right", kernels.len()) } else { format!("wrong: {}", wrong.join(", ")) };
+    row![layer, verdict, format!("{median_error:.1e}"), format!("{largest_error:.1e}"), worst_token]
+}
+
+fn show_kernel(KernelReport { kernel, plan_rows, error, tolerance, .. }: &KernelReport) {
     status(format_args!("{plan_rows:>5} rows  error {error:<22} tolerance {tolerance:<22} {kernel}"));
+}
+
+fn show_stage(stage: Stage, tokens: Range<usize>) {
+    status(format_args!("compared {stage} for tokens {tokens:?}"));
+}
+
+fn parse_layers(text: &str) -> Result<Layers, String> {
+    let (start, end) = text.split_once("..").ok_or("write A..B, as in 4..8, or 4..5 for layer 4 alone")?;
+    let bound = |text: &str| {
+        (!text.is_empty())
+            .then(|| text.parse().map_err(|_| format!("`{text}` is not the number of a layer")))
+            .transpose()
+    };
+    Ok(Layers { start: bound(start)?, end: bound(end)? })
 }

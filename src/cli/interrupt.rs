@@ -1,16 +1,17 @@
-//! Removes a large temporary file on Ctrl-C, which otherwise ends the process at once and in silence, as it should.
+//! Removes large temporary files on Ctrl-C, which otherwise ends the process at once and in silence, as it should.
 
 use std::ffi::{CString, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
-static DOOMED: OnceLock<CString> = OnceLock::new();
+/// One for each file that a command can write at once.
+static DOOMED: [OnceLock<CString>; 2] = [const { OnceLock::new() }; 2];
 
-/// Has `path` removed if a signal ends the process. Only the first call has an effect.
+/// Has `path` removed if a signal ends the process. Only the first two calls have an effect.
 pub(super) fn remove_on_interrupt(path: &Path) {
     let Ok(path) = CString::new(path.as_os_str().as_bytes()) else { return };
-    if DOOMED.set(path).is_err() {
+    if !DOOMED.iter().any(|slot| slot.set(path.clone()).is_ok()) {
         return;
     }
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
@@ -25,9 +26,9 @@ pub(super) fn remove_on_interrupt(path: &Path) {
 }
 
 extern "C" fn remove_and_die(signal: c_int) {
-    // SAFETY: these three functions are async-signal-safe, `get` never blocks, and the path ends in a NUL.
+    // SAFETY: these three functions are async-signal-safe, `get` never blocks, and each path ends in a NUL.
     unsafe {
-        if let Some(path) = DOOMED.get() {
+        for path in DOOMED.iter().filter_map(OnceLock::get) {
             libc::unlink(path.as_ptr());
         }
         // Dying of the signal, and not by `exit`, tells the shell to stop the script that ran this.

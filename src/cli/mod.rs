@@ -9,7 +9,6 @@ mod compile;
 mod doctor;
 mod flags;
 mod interrupt;
-mod logits;
 mod machine;
 mod models;
 mod output;
@@ -17,6 +16,7 @@ mod plan;
 mod prompt;
 mod replace;
 mod run;
+mod tensors;
 
 use std::io;
 use std::process::ExitCode;

@@ -1,11 +1,13 @@
 //! Keeps a slip in an output's name from destroying something else, such as the model's own files.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use dsc::{Error, Result};
 use dsc_runtime::Artifact;
+use serde::de::IgnoredAny;
 
 /// Refuses to write an artifact over a file that is not one.
 pub(super) fn only_an_artifact(path: &Path) -> Result<()> {
@@ -13,13 +15,22 @@ pub(super) fn only_an_artifact(path: &Path) -> Result<()> {
     only(path, "an artifact", is_artifact)
 }
 
-/// Refuses to write logits over a file that holds anything else.
-pub(super) fn only_logits(path: &Path) -> Result<()> {
-    const LISTING: &[u8] = br#"{"logits":"#;
-    let mut start = [0; size_of::<u64>() + LISTING.len()];
-    let is_logits =
-        || File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start.ends_with(LISTING);
-    only(path, "a file of logits", is_logits)
+/// Refuses to write over anything but a safetensors file all of whose tensors have names of this `kind`.
+pub(super) fn only_tensors(path: &Path, kind: &'static str, is_of_kind: fn(&str) -> bool) -> Result<()> {
+    only(path, kind, || tensor_names(path).is_some_and(|names| names.iter().all(|name| is_of_kind(name))))
+}
+
+/// Whether renaming a file to one path would replace a file that was renamed to the other.
+pub(super) fn is_same_place(one: &Path, other: &Path) -> bool {
+    let folder = |path: &Path| std::path::absolute(path).ok()?.parent()?.canonicalize().ok();
+    one.file_name() == other.file_name() && folder(one).is_some_and(|found| Some(found) == folder(other))
+}
+
+fn tensor_names(path: &Path) -> Option<Vec<String>> {
+    let (mut file, mut length) = (File::open(path).ok()?, [0; size_of::<u64>()]);
+    file.read_exact(&mut length).ok()?;
+    let listing = BufReader::new(file.take(u64::from_le_bytes(length)));
+    Some(serde_json::from_reader::<_, BTreeMap<String, IgnoredAny>>(listing).ok()?.into_keys().collect())
 }
 
 fn only(path: &Path, kind: &'static str, is_of_kind: impl FnOnce() -> bool) -> Result<()> {

@@ -1,32 +1,43 @@
 //! `dsc run`: streams a reply to one prompt.
 
 use std::mem;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use dsc::{Delta, Engine, FinishReason, Message, Options, Reply, Request, SamplingOptions, ToolCall, is_simulator};
+use dsc::{
+    Delta, Engine, FinishReason, Message, Options, Reply, Request, SamplingOptions, Sinks, ToolCall, is_simulator,
+};
 use serde_json::{Value, json};
 
-use super::Outcome;
 use super::flags::ModelFlags;
-use super::logits::LogitsFile;
 use super::output::{aside, counted, print, print_json, status};
-use super::prompt::PromptFlags;
+use super::prompt::{Prompt, PromptFlags};
+use super::tensors::TensorFile;
+use super::{Failure, Outcome, replace};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// Print one JSON object when the reply is whole
     #[arg(long)]
     json: bool,
-    /// Write the logits at every position of the prompt to this safetensors file
-    #[arg(long, value_name = "FILE")]
-    logits_out: Option<PathBuf>,
+    #[command(flatten)]
+    outputs: OutputFlags,
     #[command(flatten)]
     prompt: PromptFlags,
     #[command(flatten)]
     reply: ReplyFlags,
     #[command(flatten)]
     model: ModelFlags,
+}
+
+#[derive(clap::Args)]
+struct OutputFlags {
+    /// Write the logits at every position of the prompt to this safetensors file
+    #[arg(long, value_name = "FILE")]
+    logits_out: Option<PathBuf>,
+    /// Write the residual state after each layer, at every position of the prompt, to this safetensors file
+    #[arg(long, value_name = "FILE")]
+    layers_out: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -66,9 +77,17 @@ impl From<ReplyFlags> for Request {
 }
 
 pub(super) fn main(args: Args) -> Outcome {
-    let model = args.model.open(Options { all_logits: args.logits_out.is_some(), ..Options::default() })?;
+    let OutputFlags { logits_out, layers_out } = &args.outputs;
+    if logits_out.as_ref().zip(layers_out.as_ref()).is_some_and(|(one, other)| replace::is_same_place(one, other)) {
+        return Err(Failure::Usage("--logits-out and --layers-out name the same file"));
+    }
+    let all_logits = logits_out.is_some() || layers_out.is_some();
+    let model = args.model.open(Options { all_logits, ..Options::default() })?;
     let prompt = args.prompt.read()?;
-    let mut engine = model.load()?;
+    let mut engine = match &prompt {
+        Prompt::Chat(conversation) => model.load_for(conversation)?,
+        Prompt::Ids(_) | Prompt::Raw(_) | Prompt::Text(_) => model.load()?,
+    };
     let prompt_ids = prompt.encode(&engine)?;
     let request = Request::from(args.reply);
     let has_text = engine.tokenizer().is_ok();
@@ -76,10 +95,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let device = engine.device_name();
 
     let start = Instant::now();
-    let mut reply = match &args.logits_out {
-        Some(path) => generate_with_logits(&mut engine, &prompt_ids, &request, path)?,
-        None => engine.generate(&prompt_ids, &request)?,
-    };
+    let mut reply = generate(&mut engine, &prompt_ids, &request, &args.outputs)?;
     let prefill = start.elapsed();
     if args.json {
         let text = reply.by_ref().collect::<dsc::Result<String>>()?;
@@ -115,15 +131,27 @@ pub(super) fn main(args: Args) -> Outcome {
     Ok(())
 }
 
-fn generate_with_logits<'a>(
+/// Reads the prompt, and writes the files that `outputs` name.
+fn generate<'a>(
     engine: &'a mut Engine,
     prompt: &[u32],
     request: &Request,
-    path: &Path,
+    outputs: &OutputFlags,
 ) -> dsc::Result<Reply<'a>> {
-    let mut file = LogitsFile::create(path, prompt.len(), engine.compiled().executable().vocabulary)?;
-    let reply = engine.generate_observed(prompt, request, Some(&mut |rows| file.append(rows)))?;
-    file.finish()?;
+    let (compiled, rows) = (engine.compiled(), prompt.len());
+    let logits =
+        outputs.logits_out.as_ref().map(|path| TensorFile::logits(path, rows, compiled.executable().vocabulary));
+    let mut logits = logits.transpose()?;
+    let layers =
+        outputs.layers_out.as_ref().map(|path| TensorFile::layers(path, rows, compiled.definition().layer_shapes()));
+    let mut layers = layers.transpose()?;
+
+    let mut add_logits = logits.as_mut().map(|file| |rows: &[f32]| file.append(0, rows));
+    let mut add_layer = layers.as_mut().map(|file| |layer, rows: &[f32]| file.append(layer, rows));
+    let sinks =
+        Sinks { logits: add_logits.as_mut().map(|add| add as _), layers: add_layer.as_mut().map(|add| add as _) };
+    let reply = engine.generate_observed(prompt, request, sinks)?;
+    logits.into_iter().chain(layers).try_for_each(TensorFile::finish)?;
     Ok(reply)
 }
 

@@ -83,6 +83,14 @@ impl Model {
         &self.options
     }
 
+    /// How many layers it has. Needs only the configuration.
+    pub fn layer_count(&self) -> Result<usize> {
+        Ok(match &self.origin {
+            Origin::Described(description) => description.resolve(self.files.as_ref())?.architecture().layers,
+            Origin::Artifact(compiled) => compiled.definition.config().architecture().layers,
+        })
+    }
+
     /// Makes every choice that compiling needs. Fetches `config.json` if that is needed, but never weights.
     ///
     /// For a `.dsc` file, this is the definition that it holds, with any lowered limits.

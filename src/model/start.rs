@@ -1,6 +1,7 @@
 //! Gives a model its weights and its memory, having made sure that it fits.
 
 use std::hint::black_box;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::{panic, thread};
 
@@ -13,7 +14,7 @@ use super::files::Files;
 use super::{Model, Origin, tensors};
 use crate::engine::Text;
 use crate::target::local_chip;
-use crate::{Compiled, Engine, Error, Isa, Notice, Result, Target};
+use crate::{Compiled, Conversation, Engine, Error, Isa, Notice, Result, Target};
 
 /// Fixed, so that a run with random weights can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
@@ -54,17 +55,29 @@ impl Instance {
 impl Model {
     /// Downloads what is missing, compiles the model and maps its weights, while another thread reads its tokenizer.
     pub fn load(&self) -> Result<Engine> {
-        self.ensure_device()?;
-        let dir = match self.options.random_weights {
-            true => self.files.as_ref().and_then(Files::dir),
-            false => Some(self.required_files()?.fetch_text_files()?),
-        };
+        let dir = self.text_dir()?;
         thread::scope(|scope| {
             let text = scope.spawn(|| dir.as_deref().map(Text::open).transpose());
             let instance = self.start()?;
             instance.touch_weights(|| text.is_finished());
             let text = text.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
             Ok(Engine::new(self.name.clone(), instance, text.unwrap_or_default(), self.options.notify))
+        })
+    }
+
+    /// Like [`Self::load`], but reads the tokenizer first, and goes no further if it cannot write `conversation`.
+    pub fn load_for(&self, conversation: &Conversation) -> Result<Engine> {
+        let text = self.text_dir()?.as_deref().map(Text::open).transpose()?.unwrap_or_default();
+        text.tokenizer(&self.name)?.encode_chat(conversation)?;
+        Ok(Engine::new(self.name.clone(), self.start()?, text, self.options.notify))
+    }
+
+    /// The folder with the tokenizer, which is fetched unless the weights are random.
+    fn text_dir(&self) -> Result<Option<PathBuf>> {
+        self.ensure_device()?;
+        Ok(match self.options.random_weights {
+            true => self.files.as_ref().and_then(Files::dir),
+            false => Some(self.required_files()?.fetch_text_files()?),
         })
     }
 

@@ -2,9 +2,12 @@
 
 mod artifacts;
 mod bad_input;
+mod bad_v41;
 mod cache;
+mod check;
 mod commands;
 mod hub;
+mod layers;
 mod library;
 mod names;
 mod run;

@@ -1,12 +1,14 @@
 //! `check` passes sound kernels and names faulty ones.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 use std::sync::Arc;
 
-use dsc::check::{CheckError, check};
-use dsc::compile::{CompileOptions, compile};
-use dsc_models::Architecture;
+use dsc::check::{CheckError, Conclusion, Stage, Trial, accumulated, check};
+use dsc::compile::{CompileOptions, Passes, compile, plan};
+use dsc_ir::{Format, Function, Inst, Op, Program, Real, Select, Type};
 use dsc_models::config::Family;
+use dsc_models::{Architecture, Numerics};
 use dsc_runtime::executable::{Code, CpuKernel, Executable, Limits};
 use dsc_runtime::{Artifact, Options, Session, Weights};
 
@@ -96,4 +98,125 @@ fn a_kernel_that_the_limits_keep_from_running_is_no_pass() {
     assert!(check_within(limits).is_ok());
     let outcome = check_within(Limits { max_rows: 100, ..limits });
     assert!(matches!(outcome, Err(CheckError::NotReached(_))), "{outcome:?}");
+}
+
+/// Small enough to check many times, with every kind of kernel that DeepSeek-V4.1 has.
+const SMALL: CompileOptions = CompileOptions { limits: Limits { max_rows: 16, ..DEFAULT.limits }, ..DEFAULT };
+
+fn random_session(executable: Executable) -> Session {
+    let weights = Arc::new(Weights::random(&executable.weights, 0, Vec::new()).unwrap());
+    session(executable, weights)
+}
+
+#[test]
+fn each_compiled_kernel_of_a_sparse_model_is_compared_once_in_a_step() {
+    let batch = Limits { max_batch: 3, max_wanted: 3, ..SMALL.limits };
+    for (case, numerics, options) in [
+        ("v41-engram", FAST, DEFAULT),
+        ("v41-text", Numerics::EXACT, CompileOptions { limits: batch, ..SMALL }),
+        ("v41-text", FAST, CompileOptions { passes: Passes::fusing(false), ..SMALL }),
+    ] {
+        let program = program(&tiny(case), numerics);
+        let mut session = random_session(compile(&program, options).unwrap());
+        let reports = check(&program, options, &mut session, &mut |_| {}).unwrap();
+        let executable = session.executable();
+        for plan in &executable.plans {
+            let calls = plan.launches.iter().flatten();
+            let distinct: BTreeSet<_> =
+                calls.map(|call| (&executable.kernels[call.kernel], call.rows_per_block, call.tiles)).collect();
+            // Past a page, and past the end of the window's ring.
+            let deep = reports.iter().filter(|report| {
+                report.plan_rows == plan.max_rows && report.depth > 64.max(options.limits.max_rows + 11)
+            });
+            let mut compared: Vec<_> = deep.map(|report| &report.kernel).collect();
+            compared.sort();
+            assert_eq!(compared, distinct.iter().map(|&(name, ..)| name).collect::<Vec<_>>(), "{case}");
+        }
+    }
+}
+
+/// What `program` compiles to, but with the code of kernels in which `spoil` has changed each instruction. Also gives
+/// the names of those that it has changed.
+fn spoilt(program: &Program, options: CompileOptions, spoil: impl Fn(&mut Inst)) -> (Executable, Vec<String>) {
+    let mut planned = plan(program, options).unwrap();
+    for kernel in &mut planned.kernels {
+        let mut body = Function::new(&kernel.body.name);
+        for (_, inst) in kernel.body.insts() {
+            let mut inst = inst.clone();
+            spoil(&mut inst);
+            body.push(inst.op, &inst.operands).unwrap();
+        }
+        body.results = std::mem::take(&mut kernel.body.results);
+        kernel.body = body;
+    }
+    let (mut sound, mut faulty) =
+        (compile(program, options).unwrap(), dsc_codegen::link(program, &planned, options.limits).unwrap());
+    assert_eq!(sound.kernels, faulty.kernels);
+    let names = sound.kernels.clone();
+    let all = names.into_iter().zip(cpu_kernels(&mut sound)).zip(cpu_kernels(&mut faulty));
+    let changed = all.filter(|((_, sound), faulty)| sound.code != faulty.code).map(|((name, _), _)| name).collect();
+    (faulty, changed)
+}
+
+/// Adds a wrong factor to the scores of those attentions that have a selection, which the first two layers do not.
+fn misscale(inst: &mut Inst) {
+    if let (Op::AttendSets(sets), 5) = (&mut inst.op, inst.operands.len()) {
+        sets.scale = Real::new(sets.scale.get() * 1.05);
+    }
+}
+
+#[test]
+fn planted_faults_are_named() {
+    let drop_the_sink = |inst: &mut Inst| {
+        if let Op::AttendSets(_) = inst.op {
+            inst.operands.remove(1);
+        }
+    };
+    let take_other_scales = |inst: &mut Inst| {
+        if let Op::Param(_, Type { format: Format::Scaled(scaled), .. }) = &mut inst.op
+            && scaled.rows > 1
+        {
+            scaled.rows *= 2;
+        }
+    };
+    let pack_in_other_blocks = |inst: &mut Inst| {
+        if let Op::Quantize(scaled) = &mut inst.op {
+            scaled.columns /= 2;
+        }
+    };
+    let halve_the_blocks = |inst: &mut Inst| {
+        if let Op::Select(Select { picks: Some(pool), .. }) = &mut inst.op {
+            pool.size /= 2;
+        }
+    };
+    let program = program(&tiny("v41-engram"), FAST);
+    let faults: [fn(&mut Inst); 5] =
+        [drop_the_sink, take_other_scales, pack_in_other_blocks, halve_the_blocks, misscale];
+    for (number, fault) in faults.into_iter().enumerate() {
+        let (executable, changed) = spoilt(&program, SMALL, fault);
+        match check(&program, SMALL, &mut random_session(executable), &mut |_| {}) {
+            Err(CheckError::Differs(report)) => assert!(changed.contains(&report.kernel), "{number}: {report:?}"),
+            other => panic!("{number}: {:?}", other.map(|reports| reports.len())),
+        }
+    }
+}
+
+#[test]
+fn a_wrong_kernel_is_told_from_accumulated_rounding() {
+    let options = CompileOptions { limits: Limits { max_wanted: 16, ..SMALL.limits }, ..SMALL };
+    for numerics in [FAST, Numerics::EXACT] {
+        let program = program(&tiny("v41-engram"), numerics);
+        let (executable, changed) = spoilt(&program, options, misscale);
+        let mut session = random_session(executable);
+        let mut conclude = |layers| {
+            accumulated(&Trial { layers, tokens: 20, chunk: 16 }, &program, options, &mut session, &mut |_, _| {})
+                .unwrap()
+                .conclusion
+        };
+        for (layers, first) in [(0..6, 2), (4..5, 4)] {
+            let Conclusion::WrongKernel { layer, kernel } = conclude(layers) else { panic!("no kernel is named") };
+            assert!(layer == Stage::Layer(first) && changed.contains(&kernel.kernel), "{layer}: {kernel:?}");
+        }
+        assert_eq!(conclude(0..2), if numerics == FAST { Conclusion::Rounding } else { Conclusion::None });
+    }
 }

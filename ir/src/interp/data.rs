@@ -144,10 +144,10 @@ pub struct Segment {
 
 /// One row of a row space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Row {
-    pub(super) sequence: usize,
-    pub(super) position: usize,
-    pub(super) token: u32,
+pub struct Row {
+    pub sequence: usize,
+    pub position: usize,
+    pub token: u32,
 }
 
 impl Step {
@@ -156,7 +156,8 @@ impl Step {
         self.rows(rows.space).len() * rows.fan_out()
     }
 
-    pub(super) fn rows(&self, space: Space) -> Vec<Row> {
+    /// The rows of `space`, in order.
+    pub fn rows(&self, space: Space) -> Vec<Row> {
         let mut rows = Vec::new();
         for Segment { sequence, start, tokens, wanted } in &self.segments {
             let skipped = match space {

@@ -1,24 +1,78 @@
 //! The reference interpreter: slow, plain, and the definition of every operation.
 //!
-//! Each operation is computed in f64, and its result is then rounded to the format of its type.
+//! Each operation is computed in f64, and its result is then rounded as a [`Precision`] says.
 
 mod attend;
 mod data;
 mod ops;
 mod sparse;
 
-pub use data::{Cached, Data, Segment, Sorted, Step, Stored};
+pub use data::{Cached, Data, Row, Segment, Sorted, Step, Stored};
+pub use sparse::Ranking;
 
-use crate::{Function, Operand, Program};
+use crate::{Function, Op, Operand, Program, Value};
+
+/// What becomes of a result that has been computed in f64.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// It is rounded to the format of its type. This is what an operation means.
+    Typed,
+    /// It is kept, even by caches and by the operations whose purpose is to round.
+    F64,
+}
 
 /// The results of `function` in one step.
 pub fn evaluate<'w>(function: &Function, arguments: &[Data<'w>], step: &Step) -> Vec<Data<'w>> {
-    let mut values: Vec<Data<'w>> = Vec::new();
-    for (_, inst) in function.insts() {
-        let operands: Vec<_> = inst.operands.iter().map(|&value| (&function[value].ty, &values[value.0])).collect();
-        values.push(ops::apply(inst, &operands, arguments, step));
+    Evaluation::new(function, step, Precision::Typed).finish(arguments)
+}
+
+/// A function in one step, with the values that have been computed so far.
+#[derive(Debug)]
+pub struct Evaluation<'a, 'w> {
+    function: &'a Function,
+    step: &'a Step,
+    precision: Precision,
+    values: Vec<Data<'w>>,
+}
+
+impl<'a, 'w> Evaluation<'a, 'w> {
+    pub fn new(function: &'a Function, step: &'a Step, precision: Precision) -> Self {
+        Self { function, step, precision, values: Vec::new() }
     }
-    function.results.iter().map(|result| values[result.0].clone()).collect()
+
+    /// Computes the next value, if there is one.
+    pub fn advance(&mut self, arguments: &[Data<'w>]) -> Option<Value> {
+        let (value, inst) = self.function.insts().nth(self.values.len())?;
+        self.values.push(ops::apply(inst, &self.operands(value), arguments, self.step, self.precision));
+        Some(value)
+    }
+
+    /// Computes all that is left, and returns the function's results.
+    pub fn finish(mut self, arguments: &[Data<'w>]) -> Vec<Data<'w>> {
+        while self.advance(arguments).is_some() {}
+        self.function.results.iter().map(|&result| self.get(result).clone()).collect()
+    }
+
+    /// A value that has been computed.
+    pub fn get(&self, value: Value) -> &Data<'w> {
+        &self.values[value.0]
+    }
+
+    /// Has later operations read `data` in place of a value that has been computed.
+    pub fn replace(&mut self, value: Value, data: Data<'w>) {
+        self.values[value.0] = data;
+    }
+
+    /// If `value` is a selection, what one of its rows chose from: a ranking for each list that it gives.
+    pub fn rankings(&self, value: Value, row: usize) -> Option<Vec<Ranking>> {
+        let Op::Select(options) = &self.function[value].op else { return None };
+        let token = self.step.rows(ops::space(&self.function[value].ty))[row];
+        Some(sparse::rankings(options, &self.operands(value), row, &token))
+    }
+
+    fn operands(&self, value: Value) -> Vec<ops::Typed<'_, 'w>> {
+        self.function[value].operands.iter().map(|&operand| (&self.function[operand].ty, self.get(operand))).collect()
+    }
 }
 
 /// Runs a whole program step after step, keeping its caches.

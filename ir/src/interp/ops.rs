@@ -2,17 +2,34 @@
 
 use std::rc::Rc;
 
-use super::{Cached, Data, Sorted, Step, attend::attend, evaluate, sparse};
-use crate::{Class, Format, Inst, Keep, Map, Op, Space, Type, View};
+use super::{Cached, Data, Evaluation, Precision, Sorted, Step, attend::attend, sparse};
+use crate::{Class, Format, Inst, Keep, Map, Op, Reduction, Space, Type, View};
+
+/// Few enough that their weights stay in a core's cache while every vector passes by.
+const COLUMNS_AT_ONCE: usize = 8;
 
 /// An operand, with the type that says how to read it.
 pub(super) type Typed<'a, 'w> = (&'a Type, &'a Data<'w>);
 
-pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Data<'w>], step: &Step) -> Data<'w> {
+pub(super) fn apply<'w>(
+    inst: &Inst,
+    operands: &[Typed<'_, 'w>],
+    arguments: &[Data<'w>],
+    step: &Step,
+    precision: Precision,
+) -> Data<'w> {
     let ty = &inst.ty;
     let row = |operand: usize, row: usize| operands[operand].1.row(operands[operand].0, row);
     let each_row = |compute: &dyn Fn(usize) -> Vec<f64>| -> Vec<f64> {
-        (0..ty.rows().map_or(1, |rows| step.count(rows))).flat_map(compute).collect()
+        (0..ty.rows().map_or(1, |rows| step.count(rows))).map(compute).collect::<Vec<_>>().concat()
+    };
+    let rounded = |format, mut numbers: Vec<f64>| {
+        match (precision, format) {
+            (Precision::Typed, Format::Scaled(scaled)) => return scaled.round(&numbers),
+            (Precision::Typed, _) => numbers.iter_mut().for_each(|number| *number = format.round(*number)),
+            (Precision::F64, _) => {}
+        }
+        numbers
     };
     let numbers = match &inst.op {
         Op::Param(index, _) => return arguments[*index].clone(),
@@ -29,19 +46,14 @@ pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Da
             };
             (0..ty.elements()).map(element).collect()
         }),
-        Op::Quantize(scaled) => each_row(&|r| row(0, r).chunks(width(ty)).flat_map(|x| scaled.round(x)).collect()),
+        Op::Quantize(scaled) => each_row(&|r| {
+            row(0, r).chunks(width(ty)).flat_map(|x| rounded(Format::Scaled(*scaled), x.to_vec())).collect()
+        }),
         Op::Repeat(repeat) => each_row(&|r| {
-            let turn = |state, _| evaluate(&repeat.body, &[state], step).remove(0);
+            let turn = |state, _| Evaluation::new(&repeat.body, step, precision).finish(&[state]).remove(0);
             (0..repeat.times).fold(Data::Dense(row(0, r).into()), turn).numbers().into_owned()
         }),
-        Op::Reduce(reduction, axis) => each_row(&|r| {
-            let (x, shape) = (row(0, r), &operands[0].0.shape);
-            let along = |index: &[usize], i| x[offset(shape, &[&index[..*axis], &[i], &index[*axis..]].concat())];
-            tabulate(&ty.shape, |index| {
-                let combine = |sum, i| map(reduction.map(), |operand| [sum, along(index, i)][operand]);
-                (0..shape[*axis]).fold(reduction.identity().into(), combine)
-            })
-        }),
+        Op::Reduce(reduction, axis) => each_row(&|r| reduce(*reduction, &row(0, r), &operands[0].0.shape[*axis..])),
         Op::View(View::Reshape(_)) => return operands[0].1.clone(),
         Op::View(view) => each_row(&|r| apply_view(view, &row(0, r), &operands[0].0.shape, &ty.shape)),
         Op::Concat(axis) => each_row(&|r| {
@@ -85,11 +97,11 @@ pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Da
         Op::Write => {
             let rows = step.rows(space(operands[1].0));
             for (r, token) in rows.iter().enumerate().filter(|(_, token)| keep(ty).stores(token.position)) {
-                let rounded = match ty.format {
-                    Format::Scaled(scaled) => scaled.round(&row(1, r)),
-                    plain => row(1, r).iter().map(|&number| plain.round(number)).collect(),
-                };
-                cache(operands[0]).set(token.sequence, token.position, rounded.into());
+                cache(operands[0]).set(
+                    token.sequence,
+                    token.position,
+                    rounded(ty.format, row(1, r).into_owned()).into(),
+                );
             }
             return operands[0].1.clone();
         }
@@ -100,7 +112,8 @@ pub(super) fn apply<'w>(inst: &Inst, operands: &[Typed<'_, 'w>], arguments: &[Da
         Op::AttendSets(options) => sparse::attend(options, operands, step),
         Op::Select(options) => sparse::select(options, operands, step),
     };
-    Data::Dense(numbers.into_iter().map(|number| ty.format.round(number)).collect())
+    // A view of a packed weight has a packed type, but its numbers are packed already.
+    Data::Dense(if ty.format.is_packed() { numbers } else { rounded(ty.format, numbers) }.into())
 }
 
 fn map(function: Map, operand: impl Fn(usize) -> f64) -> f64 {
@@ -114,7 +127,8 @@ fn map(function: Map, operand: impl Fn(usize) -> f64) -> f64 {
         Map::Sin => x.sin(),
         Map::Cos => x.cos(),
         Map::Tanh => x.tanh(),
-        Map::Round(format) => format.round(x),
+        // Its format is that of the result's type.
+        Map::Round(_) => x,
         Map::Add => x + operand(1),
         Map::Sub => x - operand(1),
         Map::Mul => x * operand(1),
@@ -144,17 +158,40 @@ fn integer(ty: &Type, number: f64) -> i64 {
     if ty.format == Format::I64 { number.to_bits().cast_signed() } else { number as i64 }
 }
 
-fn apply_view(view: &View, x: &[f64], from: &[usize], to: &[usize]) -> Vec<f64> {
-    tabulate(to, |index| {
-        let mut source = index.to_vec();
-        match *view {
-            View::Reshape(_) => return x[offset(to, index)],
-            View::Slice { axis, start, .. } => source[axis] += start,
-            View::Broadcast { axis, .. } => drop(source.remove(axis)),
-            View::Transpose(a, b) => source.swap(a, b),
+/// `shape` starts with the axis that goes away.
+fn reduce(reduction: Reduction, x: &[f64], shape: &[usize]) -> Vec<f64> {
+    let inner: usize = shape[1..].iter().product();
+    let mut result = vec![f64::from(reduction.identity()); x.len() / shape[0]];
+    for (sums, x) in result.chunks_mut(inner).zip(x.chunks(shape[0] * inner)) {
+        for terms in x.chunks(inner) {
+            for (sum, &term) in sums.iter_mut().zip(terms) {
+                *sum = map(reduction.map(), |operand| [*sum, term][operand]);
+            }
         }
-        x[offset(from, &source)]
-    })
+    }
+    result
+}
+
+fn apply_view(view: &View, x: &[f64], from: &[usize], to: &[usize]) -> Vec<f64> {
+    let mut strides: Vec<usize> = (0..from.len()).map(|axis| from[axis + 1..].iter().product()).collect();
+    let mut first = 0;
+    match *view {
+        View::Reshape(_) => return x.to_vec(),
+        View::Slice { axis, start, .. } => first = start * strides[axis],
+        View::Broadcast { axis, .. } => strides.insert(axis, 0),
+        View::Transpose(a, b) => strides.swap(a, b),
+    }
+    let mut result = Vec::with_capacity(to.iter().product());
+    copy_strided(&x[first..], to, &strides, &mut result);
+    result
+}
+
+fn copy_strided(x: &[f64], shape: &[usize], strides: &[usize], result: &mut Vec<f64>) {
+    match shape {
+        [] => result.push(x[0]),
+        [len] => result.extend((0..*len).map(|i| x[i * strides[0]])),
+        [len, rest @ ..] => (0..*len).for_each(|i| copy_strided(&x[i * strides[0]..], rest, &strides[1..], result)),
+    }
 }
 
 pub(super) fn top_k(x: &[f64], k: usize) -> Vec<f64> {
@@ -175,10 +212,13 @@ fn contract((x_ty, x): Typed, (w_ty, w): Typed, matrix_of: impl Fn(usize) -> usi
     // Weights are the outer loop so that each is decoded once.
     let mut result = vec![0.0; x.len() / depth * columns];
     for (matrix, vectors) in users.iter().enumerate().filter(|(_, vectors)| !vectors.is_empty()) {
-        for column in 0..columns {
-            let weights = w.run(matrix * columns + column, depth);
+        for first in (0..columns).step_by(COLUMNS_AT_ONCE) {
+            let few = first..columns.min(first + COLUMNS_AT_ONCE);
+            let weights: Vec<_> = few.map(|column| w.run(matrix * columns + column, depth)).collect();
             for &vector in vectors {
-                result[vector * columns + column] = dot(&x[vector * depth..][..depth], &weights);
+                for (product, weights) in result[vector * columns + first..].iter_mut().zip(&weights) {
+                    *product = dot(&x[vector * depth..][..depth], weights);
+                }
             }
         }
     }
@@ -210,21 +250,6 @@ fn copy_rows(ty: &Type, operands: &[Typed], step: &Step) -> Vec<f64> {
         found.next().expect("the operands' spaces cover the result's")
     };
     step.rows(space(ty)).into_iter().flat_map(copy).collect()
-}
-
-fn tabulate(shape: &[usize], element: impl Fn(&[usize]) -> f64) -> Vec<f64> {
-    let mut index = vec![0; shape.len()];
-    let at = |mut flat: usize| {
-        for (i, len) in index.iter_mut().zip(shape).rev() {
-            (flat, *i) = (flat / len, flat % len);
-        }
-        element(&index)
-    };
-    (0..shape.iter().product()).map(at).collect()
-}
-
-fn offset(shape: &[usize], index: &[usize]) -> usize {
-    shape.iter().zip(index).fold(0, |flat, (len, i)| flat * len + i)
 }
 
 pub(super) fn clamp(index: f64, len: usize) -> usize {

@@ -46,30 +46,53 @@ pub(super) fn attend(options: &Sets, operands: &[Typed], step: &Step) -> Vec<f64
     result
 }
 
-pub(super) fn select(options: &Select, operands: &[Typed], step: &Step) -> Vec<f64> {
-    let numbers = |operand: usize, row| operands[operand].1.row(operands[operand].0, row);
-    let mut result = Vec::new();
-    for (row, token) in step.rows(space(operands[0].0)).iter().enumerate() {
-        let (queries, weights, keys) = (numbers(0, row), numbers(1, row), seen(operands[2], token));
-        let allowed = match options.within {
-            Some(pool) if pool.older > 0 => pooled(pool, &numbers(3, row), keys.len()),
-            Some(pool) => pooled(pool, &[], keys.len()),
-            None => (0..keys.len()).collect(),
-        };
-        let score = |&entry: &usize| {
-            let products = queries.chunks(width(operands[0].0)).map(|query| dot(query, &keys[entry]));
-            let terms = products.zip(weights.iter()).map(|(product, weight)| weight * larger(product, 0.0));
-            terms.sum::<f64>()
-        };
-        let scores: Vec<f64> = allowed.iter().map(score).collect();
-        result.extend(best(&scores, options.k, |index| allowed[index]));
-        if let Some(Pool { older, size }) = options.picks {
-            let blocks = scores.chunks(size).take(older_blocks(keys.len(), size));
-            let scores: Vec<f64> = blocks.map(|block| block.iter().copied().fold(f64::NEG_INFINITY, larger)).collect();
-            result.extend(best(&scores, older, |index| index));
-        }
+/// What one list of a selection is chosen from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ranking {
+    /// The length of the list.
+    pub k: usize,
+    /// The entries or blocks that may be chosen.
+    pub names: Vec<usize>,
+    /// For each of those.
+    pub scores: Vec<f64>,
+}
+
+impl Ranking {
+    /// The names of the `k` best scores in their own order, and then zeros.
+    fn best(&self) -> Vec<f64> {
+        let mut best = top_k(&self.scores, self.k.min(self.scores.len()));
+        best.sort_by(f64::total_cmp);
+        let names = best.iter().map(|&index| self.names[index as usize] as f64);
+        names.chain(std::iter::repeat(0.0)).take(self.k).collect()
     }
-    result
+}
+
+pub(super) fn select(options: &Select, operands: &[Typed], step: &Step) -> Vec<f64> {
+    let tokens = step.rows(space(operands[0].0));
+    let lists = tokens.iter().enumerate().flat_map(|(row, token)| rankings(options, operands, row, token));
+    lists.flat_map(|ranking| ranking.best()).collect()
+}
+
+/// That of a row's entries, and then that of its older blocks if it picks any.
+pub(super) fn rankings(options: &Select, operands: &[Typed], row: usize, token: &Row) -> Vec<Ranking> {
+    let numbers = |operand: usize| operands[operand].1.row(operands[operand].0, row);
+    let (queries, weights, keys) = (numbers(0), numbers(1), seen(operands[2], token));
+    let names = match options.within {
+        Some(pool) if pool.older > 0 => pooled(pool, &numbers(3), keys.len()),
+        Some(pool) => pooled(pool, &[], keys.len()),
+        None => (0..keys.len()).collect(),
+    };
+    let score = |&entry: &usize| {
+        let products = queries.chunks(width(operands[0].0)).map(|query| dot(query, &keys[entry]));
+        products.zip(weights.iter()).map(|(product, weight)| weight * larger(product, 0.0)).sum::<f64>()
+    };
+    let scores: Vec<f64> = names.iter().map(score).collect();
+    let blocks = options.picks.map(|Pool { older, size }| {
+        let blocks = scores.chunks(size).take(older_blocks(keys.len(), size));
+        let scores: Vec<f64> = blocks.map(|block| block.iter().copied().fold(f64::NEG_INFINITY, larger)).collect();
+        Ranking { k: older, names: (0..scores.len()).collect(), scores }
+    });
+    std::iter::once(Ranking { k: options.k, names, scores }).chain(blocks).collect()
 }
 
 /// The blocks before the newest, among `entries`.
@@ -82,13 +105,6 @@ fn pooled(Pool { size, .. }: Pool, listed: &[f64], entries: usize) -> Vec<usize>
     let older = older_blocks(entries, size);
     let blocks = listed.iter().take(older).map(|&block| clamp(block, older)).chain([older]);
     blocks.flat_map(|block| block * size..entries.min((block + 1) * size)).collect()
-}
-
-/// The names of the `k` best scores in order of index, and then zeros.
-fn best(scores: &[f64], k: usize, name: impl Fn(usize) -> usize) -> Vec<f64> {
-    let mut best = top_k(scores, k.min(scores.len()));
-    best.sort_by(f64::total_cmp);
-    best.iter().map(|&index| name(index as usize) as f64).chain(std::iter::repeat(0.0)).take(k).collect()
 }
 
 fn larger(a: f64, b: f64) -> f64 {

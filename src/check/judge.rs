@@ -1,0 +1,132 @@
+//! Decides how far a kernel's results are from anything that a correct kernel could give.
+
+use std::iter::zip;
+
+use dsc_ir::interp::{Data, Evaluation, Precision, Step};
+use dsc_ir::{Class, Format, Function, Type, Value};
+
+use super::compare::{self, Deviation};
+use super::nearest;
+use super::ties::Ties;
+
+/// Each more near-tie in one row doubles the evaluations, and so many hardly ever meet.
+const MOST_TIES: usize = 6;
+
+/// What came of a comparison.
+#[derive(Debug, PartialEq)]
+pub(super) enum Verdict<T> {
+    Compared(T),
+    /// The interpreter's results have a NaN.
+    NotFinite,
+    /// The kernel has no row in this step, or none that a cache stores.
+    NoResults,
+}
+
+impl<T> Verdict<T> {
+    pub(super) fn map<U>(self, change: impl FnOnce(T) -> U) -> Verdict<U> {
+        match self {
+            Self::Compared(found) => Verdict::Compared(change(found)),
+            Self::NotFinite => Verdict::NotFinite,
+            Self::NoResults => Verdict::NoResults,
+        }
+    }
+}
+
+/// The error and the tolerance of the result that does worst, of those that `kernel` made of `arguments`.
+pub(super) fn judge(kernel: &Function, arguments: &[Data], actual: &[Data], step: &Step) -> Verdict<[Deviation; 2]> {
+    let attempt = |turned| {
+        let (mut evaluation, mut ties) = (Evaluation::new(kernel, step, Precision::Typed), Ties::new(turned));
+        while let Some(value) = evaluation.advance(arguments) {
+            ties.settle(kernel, &mut evaluation, value);
+        }
+        let outcome = |(&result, actual)| Outcome::new(kernel, result, actual, &evaluation, step);
+        Some((zip(&kernel.results, actual).map(outcome).collect::<Option<Vec<_>>>()?, ties))
+    };
+    let Some((mut outcomes, ties)) = attempt(0) else { return Verdict::NotFinite };
+
+    // Rows do not mix, so each may have its near-ties go its own way.
+    for turned in 1..1 << MOST_TIES {
+        let is_untried = |row| turned < 1 << ties.in_row(row).min(MOST_TIES);
+        if !outcomes.iter().flat_map(Outcome::suspects).any(is_untried) {
+            break;
+        }
+        if let Some((others, _)) = attempt(turned) {
+            zip(&mut outcomes, others).for_each(|(outcome, other)| outcome.keep_better(other));
+        }
+    }
+    let compared = outcomes.iter().filter(|outcome| !outcome.rows.is_empty());
+    let pairs = compared.map(|outcome| [outcome.error(), outcome.tolerance]);
+    pairs
+        .max_by(|[a, of_a], [b, of_b]| a.share_of(*of_a).total_cmp(&b.share_of(*of_b)))
+        .map_or(Verdict::NoResults, Verdict::Compared)
+}
+
+/// How one result did.
+struct Outcome {
+    /// The number and the error of each row that holds something.
+    rows: Vec<(usize, Deviation)>,
+    tolerance: Deviation,
+}
+
+impl Outcome {
+    /// `None` if the interpreter has a NaN.
+    fn new(kernel: &Function, result: Value, actual: &Data, expected: &Evaluation, step: &Step) -> Option<Self> {
+        let (ty, source) = (&kernel[result].ty, compare::source(kernel, result));
+        let row = |((row, actual), (_, numbers)): ((usize, Vec<f64>), (usize, Vec<f64>))| {
+            let plain = Deviation::between(&actual, &numbers, ty.format)?;
+            if actual == numbers {
+                return Some((row, plain));
+            }
+            let error = if let Some((scaled, operand)) = compare::packing(&kernel[source]) {
+                let unpacked = &expected.get(operand).numbers()[row * ty.elements()..][..ty.elements()];
+                nearest::packed(scaled, &actual, unpacked, *kernel[source].ty.shape.last().expect("it has blocks"))
+            } else {
+                expected.rankings(source, row).map_or(plain, |rankings| nearest::selected(&actual, &rankings))
+            };
+            Some((row, error))
+        };
+        let rows = zip(rows_of(ty, actual, step), rows_of(ty, expected.get(result), step)).map(row);
+        Some(Self { rows: rows.collect::<Option<_>>()?, tolerance: Deviation::allowed(kernel, result) })
+    }
+
+    fn error(&self) -> Deviation {
+        let errors = || self.rows.iter().map(|(_, error)| error);
+        Deviation {
+            largest: errors().map(|error| error.largest).fold(0.0, f64::max),
+            mean: errors().map(|error| error.mean / self.rows.len() as f64).sum(),
+        }
+    }
+
+    /// The rows that may be why it fails, if it does.
+    fn suspects(&self) -> impl Iterator<Item = usize> {
+        let fails = self.error().exceeds(self.tolerance);
+        self.rows.iter().filter(move |(_, error)| fails && error.exceeds(self.tolerance)).map(|&(row, _)| row)
+    }
+
+    fn keep_better(&mut self, other: Self) {
+        for ((_, error), (_, other)) in zip(&mut self.rows, other.rows) {
+            if other.share_of(self.tolerance) < error.share_of(self.tolerance) {
+                *error = other;
+            }
+        }
+    }
+}
+
+/// The numbered rows of a result. Those of a cache are the entries that this step stores, and a sort is one row.
+fn rows_of(ty: &Type, data: &Data, step: &Step) -> Vec<(usize, Vec<f64>)> {
+    // An i64 is carried in the bits of an f64, which may be those of a NaN.
+    let halves = |number: &f64| [number.to_bits() >> 32, number.to_bits() & 0xffff_ffff].map(|half| half as f64);
+    let comparable =
+        |row: &[f64]| if ty.format == Format::I64 { row.iter().flat_map(halves).collect() } else { row.to_vec() };
+    match (data, ty.class) {
+        (Data::Groups(sorted), _) => {
+            vec![(0, sorted.starts.iter().chain(&sorted.slots).map(|&index| index as f64).collect())]
+        }
+        (Data::Cache(cached), Class::Cache(cache)) => {
+            let stored =
+                step.rows(cache.written).into_iter().enumerate().filter(|(_, token)| cache.keep.stores(token.position));
+            stored.map(|(row, token)| (row, comparable(&cached.get(token.sequence, token.position)))).collect()
+        }
+        _ => data.numbers().chunks(ty.elements()).map(comparable).enumerate().collect(),
+    }
+}

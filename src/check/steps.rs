@@ -1,0 +1,174 @@
+//! The steps that are checked, and the history before them.
+
+use dsc_ir::interp::{self, Step};
+use dsc_ir::{Attend, Inst, Keep, Op, Program, Space};
+use dsc_passes::{Kernel, Planned};
+use dsc_runtime::abi::PAGE_POSITIONS;
+use dsc_runtime::executable::{Cache, Limits};
+use dsc_runtime::{Error, Segment, SequenceId, Session};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+/// Tokens in a checked run: more than a block of rows, and few enough for the interpreter.
+const ENOUGH_ROWS: usize = 272;
+/// The most rows of logits in a checked step, as the head is a model's largest matrix.
+const MOST_WANTED: usize = 16;
+/// How far past the end of a page or a ring a history goes, so that a row reads from both sides of it.
+const OVERHANG: usize = 6;
+/// Tokens in a step at the opening of a sequence: fewer than any window or selection is likely to hold.
+const OPENING_ROWS: usize = 3;
+
+/// The context that a check after `depth` cached tokens needs.
+pub fn context_for(depth: usize) -> usize {
+    depth + ENOUGH_ROWS
+}
+
+/// A step in which a plan is checked.
+pub(super) struct Shape {
+    pub(super) plan: usize,
+    /// The tokens that each sequence has cached.
+    start: usize,
+    /// One long run of tokens, and a single token from each other sequence that there is room for.
+    lengths: Vec<usize>,
+    /// It is only for the kernels that act otherwise while windows and selections are not full. Every visible entry
+    /// counts then, whereas a deep selection seldom shows that one is missing.
+    is_opening: bool,
+}
+
+impl Shape {
+    /// In order of their starts, so that one history serves them all.
+    pub(super) fn of_each_plan(
+        program: &Program,
+        planned: &Planned,
+        session: &Session,
+        depth: Option<usize>,
+    ) -> Vec<Self> {
+        let limits = session.options().limits;
+        let shape = |plan| {
+            let mut lengths = segment_lengths(planned, plan, limits);
+            let usual =
+                || usual_depth(planned, plan, &session.executable().caches).min(limits.max_context - lengths[0]);
+            let start = storing_position(program, depth.unwrap_or_else(usual), limits.max_context);
+            lengths[0] = lengths[0].min(limits.max_context - start);
+            Self { plan, start, lengths, is_opening: false }
+        };
+        let opening = |plan: usize| {
+            let start = storing_position(program, 0, limits.max_context);
+            let len = OPENING_ROWS.min(planned.plans[plan].rows).min(limits.max_rows).min(limits.max_context - start);
+            Self { plan, start, lengths: vec![len], is_opening: true }
+        };
+        let plans = 0..planned.plans.len();
+        let openings = plans.clone().filter(|&plan| depth.is_none() && kernels(planned, plan).any(reads_sets));
+        let mut shapes: Vec<Self> = openings.map(opening).chain(plans.map(shape)).collect();
+        shapes.sort_by_key(|shape| shape.start);
+        shapes
+    }
+
+    pub(super) fn is_for(&self, kernel: &Kernel) -> bool {
+        !self.is_opening || reads_sets(kernel)
+    }
+}
+
+fn reads_sets(kernel: &Kernel) -> bool {
+    kernel.body.insts().any(|(_, inst)| matches!(inst.op, Op::Select(_) | Op::AttendSets(_) | Op::Recall(_)))
+}
+
+fn segment_lengths(planned: &Planned, plan: usize, limits: Limits) -> Vec<usize> {
+    let rows = planned.plans[plan].rows.min(limits.max_rows);
+    let others = limits.max_batch.min(rows).min(3) - 1;
+    let least = |kernel: &Kernel| if let Space::Long(least) = kernel.rows.space { least } else { 0 };
+    let enough = kernels(planned, plan).map(least).fold(ENOUGH_ROWS, usize::max);
+    [vec![(rows - others).min(enough).min(limits.max_context)], vec![1; others]].concat()
+}
+
+/// Crosses a page and wraps every ring. In decode, one part of a split attention gets a second page too.
+fn usual_depth(planned: &Planned, plan: usize, caches: &[Cache]) -> usize {
+    let whole_turn = |(_, inst): (_, &Inst)| match inst.op {
+        Op::Attend(Attend { split: Some(split), .. }) if plan == 0 => split.parts * split.span,
+        _ => 0,
+    };
+    let whole_ring = |cache: &Cache| if let Cache::Ring { positions, .. } = *cache { positions } else { 0 };
+    let turns = kernels(planned, plan).flat_map(|kernel| kernel.body.insts()).map(whole_turn);
+    turns.chain(caches.iter().map(whole_ring)).fold(PAGE_POSITIONS, usize::max) + OVERHANG
+}
+
+/// The first position from `depth` on at which every cache stores an entry, or else the last before it. A step of one
+/// token would otherwise leave some kernels with nothing to show.
+fn storing_position(program: &Program, depth: usize, max_context: usize) -> usize {
+    let keeps: Vec<Keep> = program.globals.iter().filter_map(|global| global.ty.keep()).collect();
+    let depth = depth.min(max_context - 1);
+    let mut near = (depth..max_context).chain((0..depth).rev());
+    near.find(|&position| keeps.iter().all(|keep| keep.stores(position))).unwrap_or(depth)
+}
+
+fn kernels(planned: &Planned, plan: usize) -> impl Iterator<Item = &Kernel> {
+    planned.plans[plan].launches.iter().flatten().map(|invocation| &planned.kernels[invocation.kernel.0])
+}
+
+/// `step`, as the runtime takes it.
+pub(super) fn segments<'a>(step: &'a Step, sequences: &[SequenceId]) -> Vec<Segment<'a>> {
+    let segment = |interp::Segment { sequence, tokens, wanted, .. }: &'a _| Segment {
+        sequence: sequences[*sequence],
+        tokens,
+        wanted: *wanted,
+    };
+    step.segments.iter().map(segment).collect()
+}
+
+/// Feeds random tokens to sequences, which are closed when it is dropped.
+pub(super) struct Feeder<'a> {
+    pub(super) session: &'a mut Session,
+    pub(super) sequences: Vec<SequenceId>,
+    /// How much of each sequence is history, and not a step that has been checked.
+    histories: Vec<usize>,
+    random: ChaCha8Rng,
+}
+
+impl<'a> Feeder<'a> {
+    pub(super) fn new(session: &'a mut Session) -> Self {
+        Self { session, sequences: Vec::new(), histories: Vec::new(), random: ChaCha8Rng::seed_from_u64(0) }
+    }
+
+    pub(super) fn open(&mut self) -> Result<(), Error> {
+        self.sequences.push(self.session.open()?);
+        self.histories.push(0);
+        Ok(())
+    }
+
+    pub(super) fn draw(&mut self, count: usize) -> Vec<u32> {
+        let vocabulary = self.session.executable().vocabulary as u32;
+        (0..count).map(|_| self.random.random_range(0..vocabulary)).collect()
+    }
+
+    /// Takes back the last step, lengthens the histories, and draws the tokens of the next.
+    pub(super) fn prepare(&mut self, &Shape { start, ref lengths, .. }: &Shape) -> Result<Step, Error> {
+        let mut wanted_left = self.session.options().limits.max_wanted.min(MOST_WANTED);
+        let mut step = Step::default();
+        for (sequence, &len) in lengths.iter().enumerate() {
+            self.fill(sequence, start)?;
+            let wanted = len.min(wanted_left.saturating_sub(lengths.len() - 1 - sequence).max(1)).min(wanted_left);
+            wanted_left -= wanted;
+            step.segments.push(interp::Segment { sequence, start, tokens: self.draw(len), wanted });
+        }
+        Ok(step)
+    }
+
+    fn fill(&mut self, number: usize, length: usize) -> Result<(), Error> {
+        if number == self.sequences.len() {
+            self.open()?;
+        }
+        let (sequence, kept) = (self.sequences[number], std::mem::replace(&mut self.histories[number], length));
+        self.session.truncate(sequence, kept)?;
+        self.session.announce(sequence, length);
+        for tokens in self.draw(length - kept).chunks(self.session.options().limits.max_rows) {
+            self.session.step(&[Segment { sequence, tokens, wanted: 0 }])?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Feeder<'_> {
+    fn drop(&mut self) {
+        self.sequences.iter().for_each(|&sequence| self.session.close(sequence));
+    }
+}

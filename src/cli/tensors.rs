@@ -1,0 +1,92 @@
+//! The files of `--logits-out` and `--layers-out`. They can be larger than memory, so rows are written as they come.
+
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use dsc::{Error, Result};
+use serde_json::{Map, Value, json};
+use tempfile::NamedTempFile;
+
+use super::{interrupt, replace};
+
+const LOGITS: &str = "logits";
+const LAYER: &str = "layer.";
+
+const NUMBERS_AT_ONCE: usize = 1 << 16;
+
+/// A safetensors file of F32 tensors with a row for each token. It has a temporary name until it is finished.
+pub(super) struct TensorFile {
+    path: PathBuf,
+    file: NamedTempFile,
+    /// Where each tensor's next row goes.
+    ends: Vec<u64>,
+}
+
+impl TensorFile {
+    pub(super) fn logits(path: &Path, rows: usize, vocabulary: usize) -> Result<Self> {
+        replace::only_tensors(path, "a file of logits", |name| name == LOGITS)?;
+        Self::create(path, rows, [(LOGITS.to_owned(), vec![vocabulary])]).map_err(failure(path))
+    }
+
+    pub(super) fn layers(path: &Path, rows: usize, shapes: Vec<Vec<usize>>) -> Result<Self> {
+        replace::only_tensors(path, "a file of layers", |name| name.starts_with(LAYER))?;
+        let tensors = shapes.into_iter().enumerate().map(|(layer, shape)| (format!("{LAYER}{layer}"), shape));
+        Self::create(path, rows, tensors).map_err(failure(path))
+    }
+
+    /// `tensors` are names, each with the shape of one row.
+    fn create(path: &Path, rows: usize, tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> io::Result<Self> {
+        // The rename would replace a device such as `/dev/null`, and not write to it.
+        if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let file = tempfile::Builder::new()
+            .suffix(".partial")
+            // A temporary file is private by default. The umask narrows this as for any other.
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
+        interrupt::remove_on_interrupt(file.path());
+
+        let (mut listing, mut starts, mut end) = (Map::new(), Vec::new(), 0);
+        for (name, row) in tensors {
+            let (shape, start) = ([vec![rows], row].concat(), end);
+            end += shape.iter().product::<usize>() * size_of::<f32>();
+            listing.insert(name, json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]}));
+            starts.push(start);
+        }
+        let header = header(&listing.into());
+        file.as_file().write_all_at(&header, 0)?;
+        Ok(Self {
+            path: path.to_owned(),
+            file,
+            ends: starts.iter().map(|start| (header.len() + start) as u64).collect(),
+        })
+    }
+
+    /// Adds whole rows to the tensor with this number.
+    pub(super) fn append(&mut self, tensor: usize, numbers: &[f32]) -> Result<()> {
+        for numbers in numbers.chunks(NUMBERS_AT_ONCE) {
+            let bytes: Vec<u8> = numbers.iter().flat_map(|number| number.to_le_bytes()).collect();
+            self.file.as_file().write_all_at(&bytes, self.ends[tensor]).map_err(failure(&self.path))?;
+            self.ends[tensor] += bytes.len() as u64;
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(self) -> Result<()> {
+        self.file.persist(&self.path).map(drop).map_err(|refusal| failure(&self.path)(refusal.error))
+    }
+}
+
+fn header(listing: &Value) -> Vec<u8> {
+    let mut listing = listing.to_string().into_bytes();
+    // Readers that map the file want the data aligned.
+    listing.resize(listing.len().next_multiple_of(8), b' ');
+    [&(listing.len() as u64).to_le_bytes()[..], &listing].concat()
+}
+
+fn failure(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    |cause| Error::Write { path: path.to_owned(), cause }
+}
