@@ -6,6 +6,7 @@ mod bad_v41;
 mod cache;
 mod check;
 mod commands;
+mod full_size;
 mod hub;
 mod layers;
 mod library;
