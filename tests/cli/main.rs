@@ -2,10 +2,13 @@
 
 mod artifacts;
 mod bad_input;
+mod bad_v41;
 mod cache;
+mod check;
 mod commands;
 mod full_size;
 mod hub;
+mod layers;
 mod library;
 mod names;
 mod run;
