@@ -5,6 +5,7 @@ mod commands;
 mod conformance;
 mod decode;
 mod gpu_check;
+mod primitives;
 mod random_graphs;
 mod simulator;
 

@@ -45,11 +45,17 @@ impl Sandbox {
 ///
 /// A process loads its driver once, as its environment says, and the simulator counts for the whole process.
 pub(crate) fn isolated(name: &str, body: impl FnOnce()) {
+    isolated_on("1xsm_90", name, body);
+}
+
+/// The same, with other simulated `devices`.
+pub(crate) fn isolated_on(devices: &str, name: &str, body: impl FnOnce()) {
     if env::var_os(ISOLATED).is_some() {
         return body();
     }
     let mut command = Command::new(env::current_exe().unwrap());
-    let output = equip(&mut command).args(["--exact", name]).env(ISOLATED, "1").output().unwrap();
+    equip(&mut command).args(["--exact", name]).env(ISOLATED, "1").env("DSC_CUDASIM", devices);
+    let output = command.output().unwrap();
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(output.status.success() && stdout.contains(" 1 passed"), "{stdout}\n{stderr}");
 }

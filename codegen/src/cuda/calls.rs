@@ -5,47 +5,17 @@ use dsc_ir::Real;
 use super::tiles::literal;
 use super::translate::{ALIGNMENT, Team, Translator};
 use super::{THREADS, WARP};
-use crate::kernel::{Address, Dot, Index, Stage, StageId, Strided};
+use crate::kernel::{Address, Index, Stage, StageId, Strided};
 
-/// Up to this many rows, reading the weights is all that a dot costs, and panels in shared memory would be mostly
-/// empty.
-const MOST_STREAMED_ROWS: usize = 16;
-/// Rows that use a streamed weight while it is in a register.
-const ROWS_IN_REGISTERS: usize = 4;
-/// The sums of `dot_streamed_transposed`: 16 columns from each warp.
-const PARTIAL_NUMBERS: usize = 16 * THREADS / WARP;
-/// The two panels of `dot_tiled`.
-const PANEL_NUMBERS: usize = 2 * 32 * 68;
+/// The counts and sums of the prelude's `Best`.
+const SELECTION_NUMBERS: usize = THREADS + THREADS / WARP + 2;
+
+/// How many candidates a search for the best `k` holds before it drops some. Dropping costs time in proportion to this.
+pub(super) fn candidates(k: usize) -> usize {
+    k + k / 2 + THREADS
+}
 
 impl Translator<'_> {
-    pub(super) fn dot(&mut self, Dot { input, weights, output, rows }: &Dot) {
-        let (columns, depth, most_rows) = (weights.shape[0], weights.shape[1], self.most_rows(rows));
-        let is_transposed = !weights.is_adjacent(1);
-        let weight_stride = weights.strides[usize::from(is_transposed)];
-        let mut width = load_width(&weights.address, weight_stride, if is_transposed { columns } else { depth });
-        if !is_transposed && load_width(&input.first.address, input.row_stride, depth) == 1 {
-            width = 1;
-        }
-
-        self.note_write(&output.first.address);
-        let arguments = format!(
-            "{}, {}, {weight_stride}, {}, {}",
-            self.rows(input),
-            self.pointer(&weights.address),
-            self.rows(output),
-            self.index(rows)
-        );
-        let sizes = format!("{columns}, {depth}, {width}");
-        let call = if most_rows > MOST_STREAMED_ROWS {
-            format!("dot_tiled<{is_transposed}, {sizes}>({arguments}, {});", self.workspace(PANEL_NUMBERS))
-        } else if is_transposed {
-            format!("dot_streamed_transposed<{sizes}>({arguments}, {});", self.workspace(PARTIAL_NUMBERS))
-        } else {
-            format!("dot_streamed<{}, {sizes}>({arguments});", most_rows.min(ROWS_IN_REGISTERS))
-        };
-        self.call(call);
-    }
-
     pub(super) fn attend_begin(&mut self, state: StageId, from: &Strided, rows: &Index, position: &Index, scale: Real) {
         let Stage::Softmax { queries, key_width, value_width } = self.kernel.stages[state.0] else {
             unreachable!("attention keeps its state in a softmax")
@@ -84,6 +54,23 @@ impl Translator<'_> {
         self.call(call);
     }
 
+    pub(super) fn best_begin(&mut self, state: StageId) {
+        let Stage::Best { k } = self.kernel.stages[state.0] else { unreachable!("not a search") };
+        let counts = self.workspace(SELECTION_NUMBERS);
+        self.line(format!("Best<{k}, {}> best{}{{(unsigned*){state}, (int*){counts}}};", candidates(k), state.0));
+    }
+
+    pub(super) fn best_offer(&mut self, state: StageId, scores: &Address, count: &Index, first: &Index) {
+        let (scores, count, first) = (self.pointer(scores), self.index(count), self.index(first));
+        self.call(format!("best{}.offer({scores}, {count}, {first});", state.0));
+    }
+
+    pub(super) fn best_end(&mut self, state: StageId, output: &Address) {
+        self.note_write(output);
+        let call = format!("best{}.finish({});", state.0, self.pointer(output));
+        self.call(call);
+    }
+
     pub(super) fn top_k(&mut self, values: &Address, len: usize, k: usize, output: &Address) {
         self.note_write(output);
         let guard = if self.team == Team::Block { "if (warp() == 0) " } else { "" };
@@ -108,11 +95,11 @@ impl Translator<'_> {
     }
 
     /// A pointer and a stride.
-    fn rows(&mut self, rows: &Strided) -> String {
+    pub(super) fn rows(&mut self, rows: &Strided) -> String {
         format!("{}, {}", self.pointer(&rows.first.address), rows.row_stride)
     }
 
-    fn call(&mut self, call: String) {
+    pub(super) fn call(&mut self, call: String) {
         self.line(call);
         self.meet();
     }
@@ -120,7 +107,7 @@ impl Translator<'_> {
 
 /// How many numbers to load at a time from rows of `len` that lie `stride` apart: 16 bytes' worth if all are aligned
 /// so.
-fn load_width(address: &Address, stride: usize, len: usize) -> usize {
+pub(super) fn load_width(address: &Address, stride: usize, len: usize) -> usize {
     let width = ALIGNMENT / address.format.bytes();
     if address.offset.is_multiple_of(width) && stride.is_multiple_of(width) && len.is_multiple_of(width) {
         width

@@ -2,13 +2,15 @@
 //!
 //! A thread block does one work item after another. Its threads share out the elements of each tile and meet after each
 //! statement that writes. In a loop over many rows, each warp takes rows of its own instead. Stages lie in shared
-//! memory, and those that do not fit there lie in a scratch buffer. Dots, attention, top-k and sorts are templates of
-//! the prelude.
+//! memory, and those that do not fit there lie in a scratch buffer. Dots, packing, attention, top-k and sorts are
+//! templates of the prelude.
 
 mod calls;
+mod dots;
 mod entry;
 mod link;
 mod nvrtc;
+mod packed;
 mod tiles;
 mod translate;
 
@@ -22,8 +24,10 @@ use dsc_runtime::abi::PAGE_POSITIONS;
 /// The primitives that entries call. It goes before them in a translation unit.
 pub const PRELUDE: &str = concat!(
     include_str!("prelude/basics.cuh"),
+    include_str!("prelude/packed.cuh"),
     include_str!("prelude/dot.cuh"),
     include_str!("prelude/attend.cuh"),
+    include_str!("prelude/best.cuh"),
     include_str!("prelude/route.cuh")
 );
 

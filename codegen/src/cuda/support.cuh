@@ -235,12 +235,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     u32* positions = tokens + token_tables * stride;
     u32 position = *positions;
     u32 token = choose(shared, logits + row * vocabulary, (u32)vocabulary, *settings, position);
-    if (threadIdx.x != 0) return;
-    chosen[row] = token;
+    // The threads have met since they read the position.
+    if (threadIdx.x == 0) chosen[row] = token;
 #pragma unroll 1
-    for (u32 table = 0; table < token_tables; table++) tokens[table * stride] = token;
+    for (u32 table = threadIdx.x; table < token_tables; table += THREADS) tokens[table * stride] = token;
 #pragma unroll 1
-    for (u32 table = 0; table < position_tables; table++) positions[table * stride] += 1;
+    for (u32 table = threadIdx.x; table < position_tables; table += THREADS) positions[table * stride] += 1;
 }
 
 }  // namespace choice

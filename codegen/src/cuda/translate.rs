@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use dsc_ir::Format;
 use dsc_runtime::abi::PAGE_POSITIONS;
 
+use super::calls::candidates;
 use super::{THREADS, WARP};
 use crate::kernel::{Address, Index, Item, Kernel, Memory, Operator, Stage, StageId, Statement, Tile, TileOp, Var};
 
@@ -115,7 +116,8 @@ impl Room {
             Stage::Softmax { queries, key_width, value_width } => {
                 (Format::F32, queries * (key_width + value_width + PAGE_POSITIONS + 3))
             }
-            Stage::Best { .. } => todo!(),
+            // A rank and an id for each.
+            Stage::Best { k } => (Format::I32, 2 * candidates(k)),
         };
         Self { format, count, is_per_warp: false, is_hot: matches!(stage, Stage::Softmax { .. }) }
     }
@@ -179,8 +181,12 @@ impl Translator<'_> {
                 Statement::Define(tile, op) => self.define(*tile, op),
                 Statement::Store(window, tile) => self.store(window, *tile),
                 Statement::Dot(dot) => self.dot(dot),
-                Statement::DotScaled(_) | Statement::Pack { .. } | Statement::Unpack { .. } => todo!(),
-                Statement::BestBegin { .. } | Statement::BestOffer { .. } | Statement::BestEnd { .. } => todo!(),
+                Statement::DotScaled(dot) => self.dot_scaled(dot),
+                Statement::Pack { numbers, to } => self.pack(numbers, to),
+                Statement::Unpack { from, numbers } => self.unpack(from, numbers),
+                Statement::BestBegin { state } => self.best_begin(*state),
+                Statement::BestOffer { state, scores, count, first } => self.best_offer(*state, scores, count, first),
+                Statement::BestEnd { state, output } => self.best_end(*state, output),
                 Statement::TopK { values, len, k, output } => self.top_k(values, *len, *k, output),
                 Statement::Sort { choices, slots, groups, output } => self.sort(choices, slots, *groups, output),
                 Statement::AttendBegin { state, queries, rows, position, scale } => {
@@ -212,7 +218,8 @@ impl Translator<'_> {
         self.meet();
     }
 
-    /// The most that a count of rows can be: it is a constant, the block's rows, or the positions of a page.
+    /// The most that a count of rows is expected to be: a constant, the block's rows, or about a page of entries. Code
+    /// that is chosen by it has to work for any count.
     pub(super) fn most_rows(&self, count: &Index) -> usize {
         match count {
             Index::Constant(rows) => *rows,

@@ -29,7 +29,9 @@ fn mismatch(tensor: Tensor<'_>, weight: &Weight, table: &[Weight]) -> Error {
         expected += &format!(" (four-bit {:?}, two to a byte)", weight.shape);
     }
     match weight.role {
-        Role::Scales(owner) => Error::WrongScales { file, name, owner: table[owner].name.as_str().into(), found, expected },
+        Role::Scales(owner) => {
+            Error::WrongScales { file, name, owner: table[owner].name.as_str().into(), found, expected }
+        }
         Role::Plain | Role::Table | Role::Supplied => Error::WrongWeight { file, name, found, expected },
     }
 }

@@ -80,6 +80,16 @@ DEVICE float across_block(float x, float* partial) {
   return across_lanes<combine, 1, WARPS>(partial[lane() % WARPS]);
 }
 
+// The sum of `x` over this lane and those before it.
+DEVICE int sum_through_lane(int x) {
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const int before = __shfl_up_sync(ALL_LANES, x, distance);
+    if (lane() >= distance) x += before;
+  }
+  return x;
+}
+
 // The rows of one work item.
 struct Block {
   int first_row, rows, group;
@@ -98,12 +108,7 @@ DEVICE bool find_block(const int* starts, int groups, int rows_per_block, int nt
     const int start = group < groups ? starts[group] : 0;
     const int rows = group < groups ? starts[group + 1] - start : 0;
     const int blocks = (rows + rows_per_block - 1) / rows_per_block;
-    int through = blocks;
-#pragma unroll
-    for (int distance = 1; distance < WARP; distance *= 2) {
-      const int before = __shfl_up_sync(ALL_LANES, through, distance);
-      if (lane() >= distance) through += before;
-    }
+    const int through = sum_through_lane(blocks);
     const int owner = __popc(__ballot_sync(ALL_LANES, through <= nth));
     if (owner < WARP) {
       const int skipped = (nth - (through - blocks)) * rows_per_block;

@@ -1,18 +1,31 @@
 // output[r, c] = sum of input[r, d] * weights[c, d], by the whole block. V numbers are loaded at a time: the generator
-// has shown that addresses, strides and lengths allow that.
+// has shown that addresses, strides and lengths allow that. Weights are read through a `Plain` or a `Packed`.
+
+template <typename T>
+struct Plain {
+  const T* numbers;
+  int stride;
+
+  template <int V>
+  DEVICE void read(int row, int column, float (&to)[V]) const {
+    load(numbers + (i64)row * stride + column, to);
+  }
+};
+
+template <typename T>
+DEVICE Plain<T> plain(const T* numbers, int stride) { return {numbers, stride}; }
 
 // For few rows, and weights stored as [COLUMNS, DEPTH]. A warp streams a column, and uses it for ROWS rows.
 template <int ROWS, int COLUMNS, int DEPTH, int V, typename I, typename W>
-DEVICE void dot_streamed(const I* input, int input_stride, const W* weights, int weight_stride, float* output,
-                         int output_stride, int rows) {
+DEVICE void dot_streamed(const I* input, int input_stride, const W weights, float* output, int output_stride,
+                         int rows) {
   for (int column = warp(); column < COLUMNS; column += WARPS) {
-    const W* stream = weights + (i64)column * weight_stride;
     for (int first = 0; first < rows; first += ROWS) {
       float sums[ROWS] = {};
-#pragma unroll(ROWS == 1 ? 4 : 1)
+#pragma unroll(ROWS > 1 ? 1 : V > 8 ? 2 : 4)
       for (int d = lane() * V; d < DEPTH; d += WARP * V) {
         float w[V];
-        load(stream + d, w);
+        weights.read(column, d, w);
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
           if (ROWS > 1 && first + r >= rows) break;
@@ -34,8 +47,8 @@ DEVICE void dot_streamed(const I* input, int input_stride, const W* weights, int
 // For few rows, and weights stored as [DEPTH, COLUMNS]. A warp takes a strip of 16 columns, with some lanes across it
 // and the others down. Where there are fewer strips than warps, several share one's depth and meet in `partial`.
 template <int COLUMNS, int DEPTH, int V, typename W>
-DEVICE void dot_streamed_transposed(const float* input, int input_stride, const W* weights, int weight_stride,
-                                    float* output, int output_stride, int rows, float* partial) {
+DEVICE void dot_streamed_transposed(const float* input, int input_stride, const W weights, float* output,
+                                    int output_stride, int rows, float* partial) {
   constexpr int STRIP = 16, ACROSS = STRIP / V, DOWN = WARP / ACROSS;
   constexpr int STRIPS = COLUMNS <= STRIP ? 1 : COLUMNS <= 2 * STRIP ? 2 : COLUMNS <= 4 * STRIP ? 4 : WARPS;
   for (int row = 0; row < rows; ++row) {
@@ -47,7 +60,7 @@ DEVICE void dot_streamed_transposed(const float* input, int input_stride, const 
 #pragma unroll 4
         for (int d = warp() / STRIPS * DOWN + lane() / ACROSS; d < DEPTH; d += WARPS / STRIPS * DOWN) {
           float w[V];
-          load(weights + (i64)d * weight_stride + column, w);
+          weights.read(d, column, w);
           const float x = input[row * input_stride + d];
 #pragma unroll
           for (int i = 0; i < V; ++i) sums[i] = fmaf(x, w[i], sums[i]);
@@ -74,25 +87,25 @@ constexpr int PANEL = 64;
 constexpr int PANEL_DEPTH = 32;
 constexpr int PANEL_STRIDE = PANEL + 4;
 
-// Fills a panel from `count` rows that are `depth` long, with zeros beyond those.
-template <int V, typename T>
-DEVICE void fill_panel(float* panel, const T* from, int stride, int count, int depth) {
+// Fills a panel from a matrix of `count` rows that are DEPTH long, with zeros beyond those.
+template <int V, int DEPTH, typename M>
+DEVICE void fill_panel(float* panel, const M from, int count, int first, int first_d) {
   for (int e = thread(); e < PANEL * PANEL_DEPTH / V; e += THREADS) {
     const int row = e / (PANEL_DEPTH / V), d = e % (PANEL_DEPTH / V) * V;
     float x[V] = {};
-    if (row < count && d < depth) load(from + (i64)row * stride + d, x);
+    if (first + row < count && first_d + d < DEPTH) from.read(first + row, first_d + d, x);
 #pragma unroll
     for (int i = 0; i < V; ++i) panel[(d + i) * PANEL_STRIDE + row] = x[i];
   }
 }
 
-// The same, from `depth` rows that are `count` long.
-template <int V, typename T>
-DEVICE void fill_panel_transposed(float* panel, const T* from, int stride, int count, int depth) {
+// The same, from DEPTH rows that are `count` long.
+template <int V, int DEPTH, typename M>
+DEVICE void fill_panel_transposed(float* panel, const M from, int count, int first, int first_d) {
   for (int e = thread(); e < PANEL * PANEL_DEPTH / V; e += THREADS) {
     const int d = e / (PANEL / V), column = e % (PANEL / V) * V;
     float x[V] = {};
-    if (d < depth && column < count) load(from + (i64)d * stride + column, x);
+    if (first_d + d < DEPTH && first + column < count) from.read(first_d + d, first + column, x);
 #pragma unroll
     for (int i = 0; i < V; ++i) panel[d * PANEL_STRIDE + column + i] = x[i];
   }
@@ -100,8 +113,8 @@ DEVICE void fill_panel_transposed(float* panel, const T* from, int stride, int c
 
 // For many rows. Both operands go through `panels`, and each thread keeps 4 x 4 sums.
 template <bool TRANSPOSED, int COLUMNS, int DEPTH, int V, typename I, typename W>
-DEVICE void dot_tiled(const I* input, int input_stride, const W* weights, int weight_stride, float* output,
-                      int output_stride, int rows, float* panels) {
+DEVICE void dot_tiled(const I* input, int input_stride, const W weights, float* output, int output_stride, int rows,
+                      float* panels) {
   float* const inputs = panels;
   float* const columns = panels + PANEL_DEPTH * PANEL_STRIDE;
   const int my_row = thread() / (PANEL / 4) * 4, my_column = thread() % (PANEL / 4) * 4;
@@ -112,12 +125,11 @@ DEVICE void dot_tiled(const I* input, int input_stride, const W* weights, int we
       float sums[4][4] = {};
 #pragma unroll 1
       for (int d = 0; d < DEPTH; d += PANEL_DEPTH) {
-        fill_panel<TRANSPOSED ? 1 : V>(inputs, input + row * input_stride + d, input_stride, rows - row, DEPTH - d);
+        fill_panel<TRANSPOSED ? 1 : V, DEPTH>(inputs, plain(input, input_stride), rows, row, d);
         if constexpr (TRANSPOSED) {
-          const W* from = weights + (i64)d * weight_stride + column;
-          fill_panel_transposed<V>(columns, from, weight_stride, COLUMNS - column, DEPTH - d);
+          fill_panel_transposed<V, DEPTH>(columns, weights, COLUMNS, column, d);
         } else {
-          fill_panel<V>(columns, weights + (i64)column * weight_stride + d, weight_stride, COLUMNS - column, DEPTH - d);
+          fill_panel<V, DEPTH>(columns, weights, COLUMNS, column, d);
         }
         __syncthreads();
         if (is_needed) {

@@ -105,6 +105,10 @@ pub(super) fn convert(opcode: &mut Opcode, to: Type, from: Type) -> Option<Compu
         (Type::F16, Type::F32, Some("rn")) => unary(to_f16),
         (Type::Bf16x2, Type::F32, Some("rn")) => binary(move |a, b| pair(to_bf16(a), to_bf16(b))),
         (Type::F16x2, Type::F32, Some("rn")) => binary(move |a, b| pair(to_f16(a), to_f16(b))),
+        (Type::F16x2, Type::E4m3x2, Some("rn")) => {
+            let halves: [u16; 256] = std::array::from_fn(|code| to_f16(from_e4m3(code as u8)));
+            unary(move |a: u16| pair(halves[usize::from(a >> 8)], halves[usize::from(a & 0xff)]))
+        }
         (Type::F64, Type::F32, None) => unary(|a: f32| f64::from(a)),
         (Type::F32, Type::F64, Some("rn")) => unary(|a: f64| a as f32),
         (Type::F32, Type::F32, None) => Edges::take(opcode).lift(|a, _, _| a),
@@ -129,6 +133,15 @@ pub(super) fn convert(opcode: &mut Opcode, to: Type, from: Type) -> Option<Compu
         (_, _, None) if to.is_integer() => with_integer!(from, T => unary(move |a: T| to.extend(a.bits()) as u32)),
         _ => return None,
     })
+}
+
+fn from_e4m3(code: u8) -> f32 {
+    let size = match (i32::from(code >> 3 & 15), f32::from(code & 7)) {
+        (15, 7.0) => NAN,
+        (0, mantissa) => mantissa / 512.0,
+        (exponent, mantissa) => (1.0 + mantissa / 8.0) * 2f32.powi(exponent - 7),
+    };
+    if code < 0x80 { size } else { -size }
 }
 
 fn to_whole(rounding: &str) -> Option<fn(f64) -> f64> {

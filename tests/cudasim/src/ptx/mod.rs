@@ -95,6 +95,7 @@ pub(crate) enum Type {
     S16,
     S32,
     S64,
+    E4m3x2,
     F16,
     F16x2,
     Bf16,
@@ -115,6 +116,7 @@ impl Type {
             "s16" => Self::S16,
             "s32" => Self::S32,
             "s64" => Self::S64,
+            "e4m3x2" => Self::E4m3x2,
             "f16" => Self::F16,
             "f16x2" => Self::F16x2,
             "bf16" => Self::Bf16,
@@ -128,7 +130,7 @@ impl Type {
     pub(crate) fn bytes(self) -> usize {
         match self {
             Self::Pred | Self::U8 | Self::S8 => 1,
-            Self::U16 | Self::S16 | Self::F16 | Self::Bf16 => 2,
+            Self::U16 | Self::S16 | Self::E4m3x2 | Self::F16 | Self::Bf16 => 2,
             Self::U32 | Self::S32 | Self::F16x2 | Self::Bf16x2 | Self::F32 => 4,
             Self::U64 | Self::S64 | Self::F64 => 8,
         }

@@ -132,6 +132,21 @@ fn integer_instructions_are_exact() {
 }
 
 #[test]
+fn every_fp8_code_converts_in_its_own_half() {
+    // Below the one NaN, the codes count through the subnormals and then in eighths of each power of two.
+    let normals = (-6..=8).flat_map(|exponent| (8..16).map(move |eighths| eighths as f32 * 2f32.powi(exponent - 3)));
+    let sizes: Vec<f32> = (0..8).map(|steps| steps as f32 / 512.0).chain(normals).take(127).collect();
+    assert_eq!(sizes[126], 448.0);
+    let half = |code: u32| match sizes.get(code as usize & 0x7f) {
+        Some(&size) => u32::from(f16::from_f32(size).to_bits()) | (code & 0x80) << 8,
+        None => 0x7fff,
+    };
+    let convert = r#"unsigned r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"((short)(y << 8 | x))); return r;"#;
+    let codes: Vec<u32> = (0..256).collect();
+    check("unsigned", &codes, |a, b| a == b, &[(convert, &|x, y, _| half(y) << 16 | half(x))]);
+}
+
+#[test]
 fn lanes_diverge_meet_and_exchange() {
     let inputs: Vec<i32> = (0..96).map(|t| t * 37 % 101 + 1).collect();
     let warp = |t: usize| inputs[t & !31..][..32].iter().copied();

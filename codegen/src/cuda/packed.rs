@@ -1,0 +1,67 @@
+//! Packed numbers, as the prelude's templates read and write them.
+
+use dsc_ir::{Code, Scale, Scaled};
+
+use super::WARP;
+use super::translate::Translator;
+use crate::kernel::{Address, Index, Packed};
+
+/// What a thread unpacks at a time: one wide store.
+const UNPACKED_AT_ONCE: usize = 4;
+
+impl Translator<'_> {
+    pub(super) fn pack(&mut self, numbers: &Address, to: &Packed) {
+        self.note_write(&to.codes);
+        self.note_write(&to.scales);
+        let (members, block) = (self.team.names().1, to.format.columns);
+        let lanes = (block / 2).next_power_of_two().min(WARP);
+        let arguments = [numbers, &to.codes, &to.scales].map(|address| self.pointer(address)).join(", ");
+        self.call(format!("pack_row<{members}, {lanes}, {}, {}, {block}>({arguments});", types(to.format), to.len));
+    }
+
+    pub(super) fn unpack(&mut self, from: &Packed, numbers: &Address) {
+        self.note_write(numbers);
+        let is_wide = numbers.offset.is_multiple_of(UNPACKED_AT_ONCE) && from.can_read(UNPACKED_AT_ONCE);
+        let width = if is_wide { UNPACKED_AT_ONCE } else { 1 };
+        let (row, numbers) = (self.packed(from, &Index::ZERO, &Index::ZERO), self.pointer(numbers));
+        self.call(format!("unpack_row<{}, {}, {width}>({row}, {numbers});", self.team.names().1, from.len));
+    }
+
+    /// The prelude's `Packed`, for the matrix that starts with the row `first`.
+    pub(super) fn packed(&mut self, first: &Packed, row: &Index, column: &Index) -> String {
+        let Packed { format, codes, scales, len } = first;
+        format!(
+            "Packed<{}, {len}, {}, {}, {}>{{{}, {}, (unsigned)({}), (unsigned)({})}}",
+            types(*format),
+            format.rows,
+            format.columns,
+            scales.offset.is_multiple_of(format.scale.bytes()),
+            self.pointer(codes),
+            self.pointer(scales),
+            self.index(row),
+            self.index(column)
+        )
+    }
+}
+
+impl Packed {
+    /// Whether this row, and those after it, divide into aligned runs of `width` codes that have one scale each.
+    pub(super) fn can_read(&self, width: usize) -> bool {
+        self.len.is_multiple_of(width)
+            && self.format.columns.is_multiple_of(width)
+            && self.codes.offset.is_multiple_of(self.format.code_bytes(width))
+    }
+}
+
+fn types(format: Scaled) -> String {
+    let code = match format.code {
+        Code::E4M3 => "E4M3",
+        Code::E2M1 => "E2M1",
+    };
+    let scale = match format.scale {
+        Scale::E8M0 => "E8M0",
+        Scale::E4M3 => "E4M3",
+        Scale::F32 => "F32",
+    };
+    format!("{code}, {scale}")
+}

@@ -1,0 +1,186 @@
+// Numbers that are stored as short codes, with a scale for each block of them.
+
+// A float with no infinity. LEAST is the exponent of its smallest normal number.
+template <int CODE_BITS, int MANTISSA_BITS, int LEAST, int LARGEST_NUMBER>
+struct Minifloat {
+  static constexpr int BITS = CODE_BITS;
+  static constexpr float LARGEST = LARGEST_NUMBER;
+
+  // The nearest code, with ties to even.
+  static DEVICE unsigned encode(float x) {
+    const float size = fminf(fabsf(x), LARGEST);
+    const int exponent = max((int)(__float_as_uint(size) >> 23) - 127, LEAST);
+    const int steps = __float2int_rn(size * __uint_as_float((127 + MANTISSA_BITS - exponent) << 23));
+    return (__float_as_uint(x) >> 31 << (BITS - 1)) + ((exponent - LEAST) << MANTISSA_BITS) + steps;
+  }
+
+  // The codes in a word, lowest first. Two at a time move into the fields of f16, which leaves only the bias wrong.
+  static DEVICE void decode(unsigned word, float* to) {
+    constexpr int PER_HALF = 16 / BITS;
+    constexpr unsigned BOTH = 0x00010001u, SIGNS = BOTH << (BITS - 1);
+#pragma unroll
+    for (int i = 0; i < PER_HALF; ++i) {
+      const unsigned pair = word >> (i * BITS);
+      unsigned sizes = pair & (SIGNS - BOTH);
+      // Of eight bits, all ones is NaN. Its carry fills the exponent.
+      if constexpr (BITS == 8) sizes |= (sizes + BOTH) & SIGNS;
+      float tiny[2];
+      unpack((const f16*)nullptr, sizes << (10 - MANTISSA_BITS) | (pair & SIGNS) << (16 - BITS), tiny);
+      to[i] = tiny[0] * (1 << (14 + LEAST));
+      to[i + PER_HALF] = tiny[1] * (1 << (14 + LEAST));
+    }
+  }
+};
+
+// No chip converts these without giving up the later chips of its generation.
+struct E2M1 : Minifloat<4, 1, 0, 6> {};
+
+// Serves as a code and as a scale. A scale gives the bits that stand for an exact quotient, and the value of those.
+struct E4M3 : Minifloat<8, 3, -6, 448> {
+  static constexpr int BYTES = 1;
+
+#if __CUDA_ARCH__ >= 890
+  static DEVICE void decode(unsigned word, float* to) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      unsigned pair;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(word >> 16 * half)));
+      unpack((const f16*)nullptr, pair, to + 2 * half);
+    }
+  }
+#endif
+
+  static DEVICE unsigned scale_for(float exact) { return exact < infinity() ? max(encode(exact), 1u) : 0x7fu; }
+  static DEVICE float value(unsigned bits) {
+    float all[4];
+    decode(bits, all);
+    return all[0];
+  }
+};
+
+struct E8M0 {
+  static constexpr int BYTES = 1;
+
+  static DEVICE unsigned scale_for(float exact) {
+    return exact < infinity() ? (__float_as_uint(exact) + 0x7fffffu) >> 23 : 0xffu;
+  }
+  // The first bit of the mantissa makes 2^-127 of a zero, and NaN of an infinity.
+  static DEVICE float value(unsigned bits) { return __uint_as_float(bits << 23 | (bits - 1 >= 254) << 22); }
+};
+
+struct F32 {
+  static constexpr int BYTES = 4;
+
+  static DEVICE unsigned scale_for(float exact) { return exact < infinity() ? __float_as_uint(exact) : 0x7fffffffu; }
+  static DEVICE float value(unsigned bits) { return __uint_as_float(bits); }
+};
+
+// Reads aligned bytes into the low end of `words`.
+template <int BYTES>
+DEVICE void load_words(const unsigned char* from, unsigned* words) {
+  if constexpr (BYTES == 16) {
+    const uint4 all = *reinterpret_cast<const uint4*>(from);
+    words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
+  } else if constexpr (BYTES == 8) {
+    const uint2 all = *reinterpret_cast<const uint2*>(from);
+    words[0] = all.x, words[1] = all.y;
+  } else if constexpr (BYTES == 4) {
+    words[0] = *reinterpret_cast<const unsigned*>(from);
+  } else if constexpr (BYTES == 2) {
+    words[0] = *reinterpret_cast<const unsigned short*>(from);
+  } else {
+    words[0] = *from;
+  }
+}
+
+// A matrix with rows of LEN codes, from some row and column on. Scales that follow codes need not be ALIGNED.
+template <typename Code, typename Scale, int LEN, int BLOCK_ROWS, int BLOCK_COLUMNS, bool ALIGNED>
+struct Packed {
+  const unsigned char* codes;
+  const unsigned char* scales;
+  unsigned first_row, first_column;
+
+  // The V numbers have one scale, and their codes are aligned to their size.
+  template <int V>
+  DEVICE void read(unsigned row, unsigned column, float (&to)[V]) const {
+    constexpr int PER_BYTE = 8 / Code::BITS, BYTES = (V + PER_BYTE - 1) / PER_BYTE, WORDS = (BYTES + 3) / 4;
+    row += first_row;
+    column += first_column;
+    unsigned words[WORDS];
+    load_words<BYTES>(codes + (i64)row * ((LEN + PER_BYTE - 1) / PER_BYTE) + column / PER_BYTE, words);
+    if constexpr (V < PER_BYTE) words[0] >>= column % PER_BYTE * Code::BITS;
+    float numbers[WORDS * 4 * PER_BYTE];
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) Code::decode(words[i], numbers + i * 4 * PER_BYTE);
+    const float factor = scale(row / BLOCK_ROWS, column / BLOCK_COLUMNS);
+#pragma unroll
+    for (int i = 0; i < V; ++i) to[i] = __fmul_rn(numbers[i], factor);
+  }
+
+  DEVICE float scale(unsigned down, unsigned across) const {
+    const unsigned char* from = scales + ((i64)down * ((LEN - 1) / BLOCK_COLUMNS + 1) + across) * Scale::BYTES;
+    unsigned bits = 0;
+    if constexpr (ALIGNED) {
+      load_words<Scale::BYTES>(from, &bits);
+    } else {
+#pragma unroll
+      for (int i = 0; i < Scale::BYTES; ++i) bits |= (unsigned)from[i] << 8 * i;
+    }
+    return Scale::value(bits);
+  }
+};
+
+// Writes a row as f32, by a team of MEMBERS threads that take V numbers at a time.
+template <int MEMBERS, int LEN, int V, typename Row>
+DEVICE void unpack_row(const Row row, float* numbers) {
+#pragma unroll 1
+  for (int first = threadIdx.x % MEMBERS * V; first < LEN; first += MEMBERS * V) {
+    float x[V];
+    row.read(0, first, x);
+    if constexpr (V == 4) {
+      *reinterpret_cast<float4*>(numbers + first) = make_float4(x[0], x[1], x[2], x[3]);
+    } else {
+      numbers[first] = x[0];
+    }
+  }
+}
+
+// The least size that a block counts as, which keeps the scale of zeros above zero.
+template <typename Code, typename Scale> constexpr float LEAST_SIZE = 1e-4f;
+template <typename Scale> constexpr float LEAST_SIZE<E2M1, Scale> = 6 * 0x1p-126f;
+template <> constexpr float LEAST_SIZE<E2M1, E4M3> = 6 * 0x1p-9f;
+
+// Rounds a row to codes and scales, by a team of MEMBERS threads. LANES of them share a block, and take its numbers in
+// pairs, so that no two write one byte.
+template <int MEMBERS, int LANES, typename Code, typename Scale, int LEN, int BLOCK>
+DEVICE void pack_row(const float* numbers, unsigned char* codes, unsigned char* scales) {
+  const int member = threadIdx.x % MEMBERS;
+#pragma unroll 1
+  for (int first_block = 0; first_block * BLOCK < LEN; first_block += MEMBERS / LANES) {
+    const int block = first_block + member / LANES;
+    const int first = block * BLOCK + member % LANES * 2, end = min(LEN, (block + 1) * BLOCK);
+    const auto second = [&](int i) { return LEN % 2 == 0 || i + 1 < LEN ? numbers[i + 1] : 0.0f; };
+
+    float size = LEAST_SIZE<Code, Scale>;
+#pragma unroll 1
+    for (int i = first; i < end; i += 2 * LANES) size = maximum(size, maximum(fabsf(numbers[i]), fabsf(second(i))));
+    const unsigned bits = Scale::scale_for(__fdiv_rn(across_lanes<maximum, 1, LANES>(size), Code::LARGEST));
+    if (member % LANES == 0 && first < end) {
+#pragma unroll
+      for (int i = 0; i < Scale::BYTES; ++i) scales[block * Scale::BYTES + i] = bits >> 8 * i;
+    }
+
+    const float scale = Scale::value(bits);
+#pragma unroll 1
+    for (int i = first; i < end; i += 2 * LANES) {
+      const unsigned low = Code::encode(__fdiv_rn(numbers[i], scale)), high = Code::encode(__fdiv_rn(second(i), scale));
+      if constexpr (Code::BITS == 4) {
+        codes[i / 2] = high << 4 | low;
+      } else {
+        codes[i] = low;
+        if (LEN % 2 == 0 || i + 1 < LEN) codes[i + 1] = high;
+      }
+    }
+  }
+}
+
