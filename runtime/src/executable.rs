@@ -25,6 +25,13 @@ pub struct Executable {
     pub limits: Limits,
 }
 
+impl Executable {
+    /// Whether the two make the same calls on the same memory, whatever their code.
+    pub fn has_launches_of(&self, other: &Self) -> bool {
+        (&self.plans, &self.weights, &self.caches) == (&other.plans, &other.weights, &other.caches)
+    }
+}
+
 /// The kernels, for one kind of device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Code {
@@ -82,7 +89,8 @@ pub struct CudaFunction {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CudaLaunch {
     pub function: usize,
-    pub blocks: u32,
+    /// For each call, how many blocks of the grid are its own. They come in that order.
+    pub blocks: Vec<u32>,
     /// One 64-bit address each. Every weight, constant, pool and table starts at a multiple of 64.
     pub arguments: Vec<Argument>,
 }

@@ -110,7 +110,7 @@ impl Executable {
 
     fn validate_launch(&self, launch: &CudaLaunch, code: &CudaCode) -> Check {
         index("function", launch.function, &code.functions)?;
-        count("the number of blocks in a grid", launch.blocks as usize)?;
+        count("the number of blocks in a grid", launch.blocks.iter().map(|&blocks| blocks as usize).sum())?;
         launch.arguments.iter().try_for_each(|&argument| self.validate_argument(argument))
     }
 
@@ -250,7 +250,7 @@ mod tests {
 
     #[test]
     fn each_inconsistency_in_cuda_code_is_named() {
-        let launch = CudaLaunch { function: 0, blocks: 1, arguments: vec![Argument::Scratch] };
+        let launch = CudaLaunch { function: 0, blocks: vec![1], arguments: vec![Argument::Scratch] };
         let sound = CudaCode {
             chips: [80, 90].map(|sm| Chip { sm, modules: vec![b"\x7fELF".to_vec()] }).into(),
             functions: vec![CudaFunction { name: "entry".into(), module: 0, threads: 32, shared_bytes: 0 }],
@@ -271,7 +271,7 @@ mod tests {
             (|c| c.launches.truncate(1), "launch lists is 1"),
             (|c| c.launches[1].clear(), "in plan 1, the number of CUDA launches is 0"),
             (|c| c.launches[0][0].function = 1, "in plan 0, function 1"),
-            (|c| c.launches[0][0].blocks = 0, "blocks in a grid is 0"),
+            (|c| c.launches[0][0].blocks = vec![0], "blocks in a grid is 0"),
             (|c| c.launches[0][0].arguments.push(Argument::Stack(4)), "stack 4"),
         ];
         let validate = |code| Executable { code: Code::Cuda(code), ..fixtures::executable() }.validate();

@@ -81,7 +81,7 @@ fn summary(model: &Model, compiled: &Compiled) -> String {
 fn memory(compiled: &Compiled, footprint: &Footprint) -> String {
     let (rest, verdict) = match compiled.definition().target() {
         Target::Cpu => ("threads", fit_in_memory(footprint)),
-        Target::Cuda(_) => ("tables", fit_on_gpu(footprint)),
+        Target::Cuda(_) => ("scratch", fit_on_gpu(footprint)),
     };
     let parts = [
         ("weights", footprint.weight_bytes),

@@ -4,35 +4,51 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use dsc::compile::{CompileOptions, Passes, compile};
+use dsc::{Chips, Target};
 use dsc_ir::Format;
+use dsc_models::Numerics;
+use dsc_runtime::Segment;
+use dsc_runtime::executable::{Call, Limits, Space};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
 use crate::sandbox::{Done, Sandbox, data};
-use crate::simulator::equip;
-use crate::support::largest_difference;
+use crate::simulator::{equip, isolated_on};
+use crate::support::{case_weights, largest_difference, program, session, tiny};
 
 fn read_json(file: &Path) -> Value {
     serde_json::from_slice(&fs::read(file).unwrap()).unwrap()
 }
 
-fn logits(file: &[u8]) -> Vec<f64> {
-    Format::F32.decode(SafeTensors::deserialize(file).unwrap().tensor("logits").unwrap().data())
+fn tensor(file: &[u8], name: &str) -> Vec<f64> {
+    Format::F32.decode(SafeTensors::deserialize(file).unwrap().tensor(name).unwrap().data())
 }
 
+fn logits(file: &[u8]) -> Vec<f64> {
+    tensor(file, "logits")
+}
+
+/// A chip, the chunks of the prompt, and the most tokens of the reply.
+type Run = (&'static str, usize, usize);
+
 /// Between them, the chunks and the reply reach each plan on each chip.
-fn conforms(name: &str) {
+const TWO_CHIPS: &[Run] = &[("sm_90", 128, usize::MAX), ("sm_80", 67, 8)];
+
+fn conforms(name: &str, runs: &[Run]) {
     let (sandbox, case) = (Sandbox::with(&[name]), read_json(&data(name).join("case.json")));
     let expected = logits(&sandbox.read(&format!("{name}/expected.safetensors")));
     let prompt = case["prompt_ids"].to_string().replace(['[', ']'], "");
     let greedy = case["greedy_ids"].as_array().unwrap();
     let limits = "--max-context 256 --prefill-chunk 128 --all-logits";
-    sandbox.simulate(&format!("compile {name} --exact --target cuda:sm_80,sm_90 {limits}"), &[]).succeeded();
+    let chips = runs.iter().map(|run| run.0).collect::<Vec<_>>().join(",");
+    sandbox.simulate(&format!("compile {name} --exact --target cuda:{chips} {limits}"), &[]).succeeded();
 
-    for (devices, chunk, tokens) in [("1xsm_90", 128, greedy.len()), ("1xsm_80", 67, 8)] {
+    for &(chip, chunk, tokens) in runs {
+        let (devices, tokens) = (format!("1x{chip}"), tokens.min(greedy.len()));
         let reply = format!("--temperature 0 --ignore-eos --max-tokens {tokens} --json --logits-out out.safetensors");
         let line = format!("run {name}.dsc --prompt-ids {prompt} --prefill-chunk {chunk} {reply}");
-        let reply = sandbox.simulate(&line, &[("DSC_CUDASIM", devices)]).json();
+        let reply = sandbox.simulate(&line, &[("DSC_CUDASIM", &devices)]).json();
         let actual: Vec<f32> = logits(&sandbox.read("out.safetensors")).into_iter().map(|logit| logit as f32).collect();
         let error = largest_difference(&actual, expected.iter().copied());
         assert!(error <= case["tolerance"].as_f64().unwrap(), "{devices}: logits are off by {error}");
@@ -42,17 +58,53 @@ fn conforms(name: &str) {
 
 #[test]
 fn v2_lite_conforms() {
-    conforms("v2-lite");
+    conforms("v2-lite", TWO_CHIPS);
 }
 
 #[test]
 fn v2_conforms() {
-    conforms("v2");
+    conforms("v2", TWO_CHIPS);
 }
 
 #[test]
 fn llama_conforms() {
-    conforms("llama");
+    conforms("llama", TWO_CHIPS);
+}
+
+/// It takes long to compile, so the other chip is left to the next test.
+#[test]
+fn v41_conforms() {
+    conforms("v41-engram", &[("sm_90", 100, 16)]);
+}
+
+#[test]
+fn v41_conforms_with_packed_caches_after_a_skipped_prefill() {
+    isolated_on("1xsm_80", "conformance::v41_conforms_with_packed_caches_after_a_skipped_prefill", || {
+        const NAME: &str = "v41-text";
+        let limits = Limits { max_context: 256, max_batch: 1, max_rows: 16, max_wanted: 2 };
+        let options = CompileOptions { target: Target::Cuda(Chips::new(&[80]).unwrap()), limits, passes: Passes::ALL };
+        let executable = compile(&program(&tiny(NAME), Numerics { cache: Format::F16, ..Numerics::EXACT }), options);
+        let (executable, case) = (executable.unwrap(), read_json(&data(NAME).join("case.json")));
+        let prompt: Vec<u32> = serde_json::from_value(case["prompt_ids"].clone()).unwrap();
+        let (unwanted, wanted) = prompt.split_at(prompt.len() - 7);
+        let skips = |call: &Call| matches!(call.space, Space::Reach(reach @ 1..) if reach < unwanted.len());
+        assert!(executable.plans[1].launches.iter().flatten().any(skips));
+
+        let weights = case_weights(NAME, &executable);
+        let mut session = session(executable, weights);
+        let sequence = session.open().unwrap();
+        session.announce(sequence, unwanted.len());
+        for tokens in unwanted.chunks(limits.max_rows) {
+            session.step(&[Segment { sequence, tokens, wanted: 0 }]).unwrap();
+        }
+        let mut actual = Vec::new();
+        for tokens in wanted.chunks(limits.max_wanted) {
+            actual.extend(session.step(&[Segment { sequence, tokens, wanted: tokens.len() }]).unwrap());
+        }
+        let expected = tensor(&fs::read(data(NAME).join("expected.safetensors")).unwrap(), "logits_cache_rounded");
+        let error = largest_difference(&actual, expected[expected.len() - actual.len()..].iter().copied());
+        assert!(error <= case["tolerance_cache_rounded"].as_f64().unwrap(), "logits are off by {error}");
+    });
 }
 
 #[test]

@@ -13,6 +13,8 @@ use crate::kernel::Kernel;
 const MOST_BLOCKS: usize = 2048;
 /// Fewer where each needs scratch memory of its own.
 const MOST_BLOCKS_WITH_SCRATCH: usize = 256;
+/// The parts of a launch that need scratch memory share this much, and have as many blocks as that allows.
+const SCRATCH_BYTES: usize = 256 << 20;
 
 /// One kernel of a launch.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +35,8 @@ pub struct Entry {
     pub source: String,
     pub threads: u32,
     pub shared_bytes: u32,
-    pub blocks: u32,
+    /// For each part.
+    pub blocks: Vec<u32>,
     pub scratch_bytes: usize,
 }
 
@@ -41,10 +44,13 @@ pub struct Entry {
 /// Last comes the scratch memory.
 pub fn entry(name: &str, parts: &[Part]) -> Entry {
     let (mut functions, mut params, mut branches) = (String::new(), Vec::new(), String::new());
-    let (mut blocks, mut shared_bytes, mut scratch_bytes) = (0, 0, 0);
-    for (index, part) in parts.iter().enumerate() {
-        let callee = format!("{name}_part{index}");
-        let function: Function = translate(&callee, part.kernel, part.rows_per_block);
+    let (mut counts, mut shared_bytes, mut scratch_bytes) = (Vec::new(), 0, 0);
+    let callee = |index: usize| format!("{name}_part{index}");
+    let translated = |(index, part): (usize, &Part)| translate(&callee(index), part.kernel, part.rows_per_block);
+    let translated: Vec<Function> = parts.iter().enumerate().map(translated).collect();
+    let scratch_users = translated.iter().filter(|function| function.scratch_bytes > 0).count();
+    for (index, (part, function)) in parts.iter().zip(translated).enumerate() {
+        let (callee, blocks) = (callee(index), counts.iter().sum::<u32>());
         functions += &format!("// {}\n{}\n", part.name, function.source);
 
         let arguments: Vec<String> = (0..function.params.len()).map(|param| format!("k{index}_param{param}")).collect();
@@ -54,7 +60,10 @@ pub fn entry(name: &str, parts: &[Part]) -> Entry {
             params.push(format!("const int* __restrict__ k{index}_groups"));
         }
 
-        let most = if function.scratch_bytes > 0 { MOST_BLOCKS_WITH_SCRATCH } else { MOST_BLOCKS };
+        let most = match function.scratch_bytes {
+            0 => MOST_BLOCKS,
+            bytes => (SCRATCH_BYTES / scratch_users / bytes).clamp(1, MOST_BLOCKS_WITH_SCRATCH),
+        };
         let count = (part.most_blocks * part.tiles).min(most);
         // The last part takes the rest of the grid, so that plans which differ only in that can share the entry.
         let stride = if index + 1 == parts.len() { format!("(int)gridDim.x - {blocks}") } else { count.to_string() };
@@ -70,7 +79,7 @@ pub fn entry(name: &str, parts: &[Part]) -> Entry {
                }}\n",
             arguments.join(", ")
         );
-        blocks += count;
+        counts.push(count as u32);
         shared_bytes = shared_bytes.max(function.shared_bytes);
         scratch_bytes += count * function.scratch_bytes;
     }
@@ -80,7 +89,7 @@ pub fn entry(name: &str, parts: &[Part]) -> Entry {
            extern __shared__ __align__(16) char shared[];\n{branches}}}\n",
         params.join(",\n    ")
     );
-    Entry { source, threads: THREADS as u32, shared_bytes: shared_bytes as u32, blocks: blocks as u32, scratch_bytes }
+    Entry { source, threads: THREADS as u32, shared_bytes: shared_bytes as u32, blocks: counts, scratch_bytes }
 }
 
 /// The condition that finds the rows of `item`. Runs open with the number of rows and the number of sequences.

@@ -88,10 +88,10 @@ struct Shape {
 }
 
 /// How to launch calls of some shapes.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Grid {
     function: usize,
-    blocks: u32,
+    blocks: Vec<u32>,
     scratch_bytes: usize,
 }
 
@@ -112,7 +112,7 @@ impl Entries<'_> {
             most_blocks: most_blocks(call.blocks, call.rows_per_block, invocation.rows, self.limits.max_batch),
         };
         let shapes: Vec<Shape> = calls.iter().zip(invocations).map(shape).collect();
-        let known = self.shapes.iter().find(|(known, _)| *known == shapes).map(|&(_, grid)| grid);
+        let known = self.shapes.iter().find(|(known, _)| *known == shapes).map(|(_, grid)| grid.clone());
         let Grid { function, blocks, .. } = known.unwrap_or_else(|| self.add(shapes));
         let arguments = calls.iter().flat_map(|call| self.arguments(call)).chain([Argument::Scratch]).collect();
         CudaLaunch { function, blocks, arguments }
@@ -134,7 +134,7 @@ impl Entries<'_> {
             self.distinct.len() - 1
         });
         let grid = Grid { function, blocks, scratch_bytes };
-        self.shapes.push((shapes, grid));
+        self.shapes.push((shapes, grid.clone()));
         grid
     }
 

@@ -4,6 +4,7 @@
 
 use std::error::Error as _;
 use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ops::Range;
 use std::{env, mem, ptr};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
@@ -73,6 +74,7 @@ pub(super) struct Driver {
     // A simulator exports these two, so that it can catch an access that strays from one tensor into the next.
     declare_extents: Option<unsafe extern "C" fn(count: usize, bytes: *const u64)>,
     declare_tensor: Option<unsafe extern "C" fn(address: u64, bytes: u64)>,
+    sample_blocks: Option<extern "C" fn(first: u32, end: u32)>,
 }
 
 pub(super) struct Device {
@@ -105,7 +107,8 @@ impl Driver {
             call!(cuDeviceGetCount(&mut devices))?;
             let declare_extents = library.get("dscsimDeclareExtents").ok().map(|function| *function);
             let declare_tensor = library.get("dscsimDeclareTensor").ok().map(|function| *function);
-            let driver = Self { version, devices, declare_extents, declare_tensor };
+            let sample_blocks = library.get("dscsimSampleBlocks").ok().map(|function| *function);
+            let driver = Self { version, devices, declare_extents, declare_tensor, sample_blocks };
             if devices > 0 { Ok(driver) } else { Err(CudaError::NoDevice.into()) }
         }
     }
@@ -139,6 +142,15 @@ impl Driver {
             // SAFETY: it reads `count` numbers before it returns.
             unsafe { declare(bytes.len(), bytes.as_ptr()) };
         }
+    }
+
+    pub(super) fn can_sample(self) -> bool {
+        self.sample_blocks.is_some()
+    }
+
+    /// Has this thread's next launch run only a few of these blocks.
+    pub(super) fn sample_blocks(self, blocks: Range<u32>) {
+        self.sample_blocks.expect("the driver can sample")(blocks.start, blocks.end);
     }
 
     /// Marks a tensor whose address kernels may load from a table.

@@ -49,6 +49,10 @@ pub enum CudaError {
     #[diagnostic(help("{}", how_to_fit(*fitting_context)))]
     DoesNotFit { needed: Footprint, device: String, free: u64, fitting_context: Option<usize> },
 
+    #[error("only CUDA code on the simulator can be run for a sample of its blocks")]
+    #[diagnostic(help("use --target cuda and name the simulator in DSC_CUDA_DRIVER, or check whole kernels"))]
+    CannotSample,
+
     #[error("the CUDA call {call} failed: {cause}")]
     #[diagnostic(help("{remedy}"))]
     Call { call: &'static str, cause: String, remedy: &'static str },

@@ -68,6 +68,10 @@ impl Modules {
             _modules: modules,
         })
     }
+
+    pub(super) fn launch(&self, launch: &CudaLaunch, arguments: Vec<Span>) -> Launch {
+        Launch { function: self.functions[launch.function], blocks: launch.blocks.iter().sum(), arguments }
+    }
 }
 
 impl Function {
@@ -122,11 +126,7 @@ pub(super) struct Binder<'a> {
 
 impl Binder<'_> {
     pub(super) fn launch(&self, plan: usize, launch: &CudaLaunch) -> Launch {
-        Launch {
-            function: self.modules.functions[launch.function],
-            blocks: launch.blocks,
-            arguments: launch.arguments.iter().map(|&argument| self.argument(plan, argument)).collect(),
-        }
+        self.modules.launch(launch, launch.arguments.iter().map(|&argument| self.argument(plan, argument)).collect())
     }
 
     /// The launch that chooses tokens from a plan's logits, and advances its tables.

@@ -11,6 +11,7 @@ mod launches;
 mod memory;
 mod mirror;
 mod placement;
+mod sampler;
 mod upload;
 
 use self::context::Context;
@@ -18,6 +19,7 @@ use self::driver::Driver;
 pub use self::error::CudaError;
 pub(crate) use self::gpu::Gpu;
 pub(crate) use self::placement::Placement;
+pub use self::sampler::{Sampled, Sampler, Site};
 use crate::error::Result;
 
 /// What the driver says of itself.

@@ -3,7 +3,7 @@
 use super::ledger::{Ledger, SequenceId};
 use crate::abi::PAGE_POSITIONS;
 use crate::error::{Error, Result};
-use crate::executable::{Cache, Executable, Limits};
+use crate::executable::{Argument, Cache, Executable, Limits};
 use crate::region::{Paging, Region};
 
 pub(crate) struct Buffers {
@@ -13,12 +13,29 @@ pub(crate) struct Buffers {
 }
 
 impl Buffers {
-    pub(super) fn new(executable: &Executable, limits: Limits) -> Result<Self> {
+    pub(crate) fn new(executable: &Executable, limits: Limits) -> Result<Self> {
         let pool = |&cache| Region::new(limits.pool_bytes(cache), Paging::Small, "a cache");
         Ok(Self {
             arena: Region::new(executable.arena_bytes, Paging::Huge, "the arena")?,
             pools: executable.caches.iter().map(pool).collect::<Result<_>>()?,
         })
+    }
+
+    /// The bytes of a buffer or of a cache.
+    pub(crate) fn of(&self, argument: Argument) -> &[u8] {
+        match argument {
+            Argument::Arena { offset, bytes } => &self.arena[offset..][..bytes],
+            Argument::Cache(cache) => &self.pools[cache],
+            _ => panic!("kernels do not write {argument:?}"),
+        }
+    }
+
+    pub(crate) fn of_mut(&mut self, argument: Argument) -> &mut [u8] {
+        match argument {
+            Argument::Arena { offset, bytes } => &mut self.arena[offset..][..bytes],
+            Argument::Cache(cache) => &mut self.pools[cache],
+            _ => panic!("kernels do not write {argument:?}"),
+        }
     }
 
     /// `len` numbers from an aligned `offset` in the arena.
@@ -41,9 +58,9 @@ pub(super) fn check_finite(logits: &[f32], vocabulary: usize) -> Result<()> {
 
 /// A session's memory between two launches. For CUDA it is a copy.
 pub struct Memory<'a> {
-    pub(super) executable: &'a Executable,
-    pub(super) buffers: &'a Buffers,
-    pub(super) ledger: &'a Ledger,
+    pub(crate) executable: &'a Executable,
+    pub(crate) buffers: &'a Buffers,
+    pub(crate) ledger: &'a Ledger,
 }
 
 impl<'a> Memory<'a> {

@@ -27,7 +27,7 @@ pub(crate) fn table_bytes(executable: &Executable, limits: Limits) -> usize {
 }
 
 impl Tables {
-    pub(super) fn new(executable: &Executable, limits: Limits) -> Result<Self> {
+    pub(crate) fn new(executable: &Executable, limits: Limits) -> Result<Self> {
         let layouts = Layout::all(executable, limits);
         let spaces = layouts.iter().map(|layout| layout.spaces.len()).max().unwrap_or(0);
         Ok(Self {
@@ -74,7 +74,7 @@ impl Tables {
     }
 
     /// Describes a step that `ledger` has not yet committed.
-    pub(super) fn fill(&mut self, plan: usize, segments: &[Segment<'_>], ledger: &Ledger) {
+    pub(crate) fn fill(&mut self, plan: usize, segments: &[Segment<'_>], ledger: &Ledger) {
         self.extents.clear();
         self.extents.extend(segments.iter().map(|segment| Extent::new(segment, ledger)));
         let (layout, extents) = (&self.layouts[plan], &self.extents[..]);

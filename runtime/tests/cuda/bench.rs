@@ -103,8 +103,8 @@ pub(crate) fn executable() -> Executable {
         let logits = Argument::Arena { offset: 64, bytes: logit_bytes(rows) };
         let own = vec![logits, Argument::Stack(0), Argument::Constant(0), Argument::Table(Space::Wanted, Field::Token)];
         vec![
-            CudaLaunch { function: 0, blocks: 1, arguments: cached(Space::Tokens) },
-            CudaLaunch { function: 1, blocks: rows as u32, arguments: [own, cached(Space::Wanted)].concat() },
+            CudaLaunch { function: 0, blocks: vec![1], arguments: cached(Space::Tokens) },
+            CudaLaunch { function: 1, blocks: vec![rows as u32], arguments: [own, cached(Space::Wanted)].concat() },
         ]
     };
     let function = |name: &str| CudaFunction { name: name.into(), module: 0, threads: 64, shared_bytes: 0 };

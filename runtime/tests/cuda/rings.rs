@@ -24,7 +24,7 @@ fn session(simulator: &Simulator, rings: usize) -> Session {
         let arguments =
             [&[Argument::Cache(ring), Argument::Constant(1)], &tables[..], &[Argument::Runs(space)]].concat();
         for (launches, plan) in code.launches.iter_mut().zip(&mut executable.plans) {
-            launches.push(CudaLaunch { function: 2, blocks: 1, arguments: arguments.clone() });
+            launches.push(CudaLaunch { function: 2, blocks: vec![1], arguments: arguments.clone() });
             plan.launches.push(Vec::new());
         }
     }

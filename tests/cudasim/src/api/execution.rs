@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 
 use super::{Handle, Out, in_context};
 use crate::cubin;
@@ -14,6 +15,7 @@ const NON_BLOCKING: u32 = 1;
 
 thread_local! {
     static NEXT_EXTENTS: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
+    static NEXT_SAMPLE: RefCell<Option<Range<u64>>> = const { RefCell::new(None) };
 }
 
 #[unsafe(no_mangle)]
@@ -49,6 +51,12 @@ pub unsafe extern "C" fn dscsimDeclareExtents(count: usize, bytes: *const u64) {
     NEXT_EXTENTS.set((0..count).map(|index| unsafe { *bytes.add(index) }).collect());
 }
 
+/// Has this thread's next launch run only three of these blocks that write: the first, the last and a middle one.
+#[unsafe(no_mangle)]
+pub extern "C" fn dscsimSampleBlocks(first: u32, end: u32) {
+    NEXT_SAMPLE.set(Some(first.into()..end.into()));
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuLaunchKernel(
     function: Handle,
@@ -63,7 +71,7 @@ pub unsafe extern "C" fn cuLaunchKernel(
     params: *const *const u8,
     extra: *const *const u8,
 ) -> Status {
-    let extents = NEXT_EXTENTS.take();
+    let (extents, sample) = (NEXT_EXTENTS.take(), NEXT_SAMPLE.take());
     in_context(|context| {
         let loaded = context.functions.get(function)?;
         let sizes = &loaded.program.param_bytes;
@@ -79,6 +87,7 @@ pub unsafe extern "C" fn cuLaunchKernel(
             dynamic_shared_bytes: shared_bytes as usize,
             params: sizes.iter().enumerate().map(param).collect(),
             extents,
+            sample,
         };
         loaded.check(&launch)?;
         context.submit(stream, Work::Kernel(function, launch))

@@ -24,6 +24,8 @@ pub(super) struct Spaces<'a> {
     /// The dynamic part of `shared`, and then each variable.
     shared_parts: Vec<Range<usize>>,
     shared_is_dirty: bool,
+    /// Whether the block has stored anything in global memory.
+    pub has_stored: bool,
     /// A frame for each thread.
     local: Vec<u8>,
 }
@@ -55,6 +57,7 @@ impl<'a> Spaces<'a> {
             shared: vec![0; dynamic.end],
             shared_parts: [dynamic].into_iter().chain(program.shared_variables.iter().cloned()).collect(),
             shared_is_dirty: false,
+            has_stored: false,
             local: vec![0; program.local_bytes * warps * LANES],
         }
     }
@@ -62,6 +65,7 @@ impl<'a> Spaces<'a> {
     pub(super) fn start_block(&mut self) {
         self.races.block_barrier();
         self.local.fill(0);
+        self.has_stored = false;
         if std::mem::take(&mut self.shared_is_dirty) {
             self.shared.fill(0);
         }
@@ -135,6 +139,7 @@ impl<'a> Spaces<'a> {
                 }
             }
             self.watch(at, Kind::Write, &target, access, |a, b| words.iter().all(|word| word[a] == word[b]))?;
+            self.has_stored |= target.space == Space::Global;
             target.write(&words, access.bytes());
         }
         Ok(())

@@ -6,6 +6,7 @@ mod races;
 mod tags;
 mod warp;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use self::access::Spaces;
@@ -24,6 +25,8 @@ pub(crate) struct Launch {
     pub params: Vec<Vec<u8>>,
     /// How many bytes each parameter may reach, or 0 if that is not known.
     pub extents: Vec<u64>,
+    /// If set, only a sample of these blocks is run.
+    pub sample: Option<Range<u64>>,
 }
 
 /// What went wrong in one lane of the instruction at which its warp stopped.
@@ -47,7 +50,7 @@ impl Launch {
         let block_slots: Vec<_> = (self.inputs())
             .filter_map(|(slot, input)| if let Input::Block(axis) = input { Some((slot, axis)) } else { None })
             .collect();
-        for block in 0..self.grid.iter().map(|&size| u64::from(size)).product() {
+        let mut run = |block: u64| {
             let block = coordinates(block, self.grid);
             spaces.start_block();
             for (index, warp) in warps.iter_mut().enumerate() {
@@ -60,8 +63,13 @@ impl Launch {
                 let line = self.program.quote(self.program.code[warps[warp].stopped_at].line);
                 status.because(format!("{name}, block {block:?}, thread {thread}, {line}: {cause}"))
             })?;
+            Ok(spaces.has_stored)
+        };
+        let blocks = self.grid.iter().map(|&size| u64::from(size)).product();
+        match &self.sample {
+            Some(among) => run_sample(among.start..among.end.min(blocks), run),
+            None => (0..blocks).try_for_each(|block| run(block).map(drop)),
         }
-        Ok(())
     }
 
     /// A fault comes with the index of its warp.
@@ -122,6 +130,16 @@ impl Launch {
         }
         registers
     }
+}
+
+/// Runs blocks from either end, and then from between those, each time until `run` says that one has stored something.
+fn run_sample(mut blocks: Range<u64>, mut run: impl FnMut(u64) -> Result<bool>) -> Result<()> {
+    let mut until_one_stores = |order: &mut dyn Iterator<Item = u64>| {
+        order.map(&mut run).find(|stored| !matches!(stored, Ok(false))).transpose().map(drop)
+    };
+    until_one_stores(&mut blocks)?;
+    until_one_stores(&mut blocks.by_ref().rev())?;
+    until_one_stores(&mut (blocks.start.midpoint(blocks.end)..blocks.end))
 }
 
 fn coordinates(index: u64, size: [u32; 3]) -> [u32; 3] {

@@ -1,6 +1,7 @@
 //! Kernels against the same computation on the host. NVIDIA's maths library is the independent witness here: it gives
 //! right answers only if the instructions that it is made of mean what the hardware's do.
 
+use dsc_cudasim::api::dscsimSampleBlocks;
 use half::{bf16, f16};
 
 use crate::bench::{Gpu, ok};
@@ -192,4 +193,18 @@ fn a_grid_with_a_struct_parameter_covers_its_array() {
     ok(gpu.launch(gpu.function(source), [3, 2], 40, 0, &[out, (9 << 32 | 0xfffe, 0)]));
     let expected: Vec<_> = (0..6 * 35).map(|index| [index / 35 % 3, index / 105, -2, 9]).collect();
     assert_eq!(gpu.download::<[i32; 4]>(out), expected);
+}
+
+#[test]
+fn a_sample_is_three_blocks_that_have_work_and_holds_for_one_launch() {
+    let gpu = Gpu::new();
+    let function = gpu.kernel("char", "if (blockIdx.x != 2 && blockIdx.x < 12) out[blockIdx.x] = 1;");
+    let out = gpu.allocate(16);
+    let written = || {
+        ok(gpu.launch(function, [16, 1], 1, 0, &[out, out]));
+        (0..).zip(gpu.download::<u8>(out)).filter(|&(_, byte)| byte == 1).map(|(block, _)| block).collect::<Vec<u8>>()
+    };
+    dscsimSampleBlocks(2, 15);
+    assert_eq!(written(), [3, 7, 11]);
+    assert_eq!(written().len(), 11);
 }
