@@ -96,7 +96,7 @@ fn packed_weights_of_any_layout_multiply_as_the_interpreter_says() {
             ([5, 16], [24, 80], false, Format::Bf16),
             ([1, 48], [7, 57], false, Format::F32),
             ([128, 32], [70, 48], true, Format::F32),
-            ([3, 16], [33, 22], true, Format::F32),
+            ([3, 16], [34, 22], true, Format::F32),
             ([32, 48], [40, 72], false, Format::F32),
             ([1, 32], [9, 50], false, Format::Bf16),
         ];
