@@ -9,7 +9,7 @@ mod primitives;
 mod random_graphs;
 mod simulator;
 
-#[path = "../compiler/generate.rs"]
+#[path = "../compiler/generate/mod.rs"]
 mod generate;
 #[path = "../compiler/ragged.rs"]
 mod ragged;
