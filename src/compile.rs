@@ -118,8 +118,7 @@ pub(crate) fn plan_behind(
     options: CompileOptions,
 ) -> Result<Planned, CompileError> {
     let planned = plan(program, options)?;
-    let Executable { plans, weights, caches, .. } = &outline(program, &planned, options)?;
-    let is_same = (plans, weights, caches) == (&executable.plans, &executable.weights, &executable.caches);
+    let is_same = outline(program, &planned, options)?.has_launches_of(executable);
     if is_same { Ok(planned) } else { Err(CompileError::OtherPlan) }
 }
 

@@ -7,6 +7,7 @@ use dsc_ir::{Class, Format, Function, Type, Value};
 
 use super::compare::{self, Deviation};
 use super::nearest;
+use super::sample::Written;
 use super::ties::Ties;
 
 /// Each more near-tie in one row doubles the evaluations, and so many hardly ever meet.
@@ -34,13 +35,26 @@ impl<T> Verdict<T> {
 
 /// The error and the tolerance of the result that does worst, of those that `kernel` made of `arguments`.
 pub(super) fn judge(kernel: &Function, arguments: &[Data], actual: &[Data], step: &Step) -> Verdict<[Deviation; 2]> {
+    judge_part(kernel, arguments, actual, None, step)
+}
+
+/// The same for just the numbers of each result that were `written`, if that is given.
+pub(super) fn judge_part(
+    kernel: &Function,
+    arguments: &[Data],
+    actual: &[Data],
+    written: Option<&[Written]>,
+    step: &Step,
+) -> Verdict<[Deviation; 2]> {
     let attempt = |turned| {
         let (mut evaluation, mut ties) = (Evaluation::new(kernel, step, Precision::Typed), Ties::new(turned));
         while let Some(value) = evaluation.advance(arguments) {
             ties.settle(kernel, &mut evaluation, value);
         }
-        let outcome = |(&result, actual)| Outcome::new(kernel, result, actual, &evaluation, step);
-        Some((zip(&kernel.results, actual).map(outcome).collect::<Option<Vec<_>>>()?, ties))
+        let outcome = |(nth, (&result, actual))| {
+            Outcome::new(kernel, result, actual, written.map(|written: &[Written]| &written[nth]), &evaluation, step)
+        };
+        Some((zip(&kernel.results, actual).enumerate().map(outcome).collect::<Option<Vec<_>>>()?, ties))
     };
     let Some((mut outcomes, ties)) = attempt(0) else { return Verdict::NotFinite };
 
@@ -70,23 +84,36 @@ struct Outcome {
 
 impl Outcome {
     /// `None` if the interpreter has a NaN.
-    fn new(kernel: &Function, result: Value, actual: &Data, expected: &Evaluation, step: &Step) -> Option<Self> {
+    fn new(
+        kernel: &Function,
+        result: Value,
+        actual: &Data,
+        written: Option<&Written>,
+        expected: &Evaluation,
+        step: &Step,
+    ) -> Option<Self> {
         let (ty, source) = (&kernel[result].ty, compare::source(kernel, result));
-        let row = |((row, actual), (_, numbers)): ((usize, Vec<f64>), (usize, Vec<f64>))| {
+        let error = |row: usize, actual: Vec<f64>, numbers: Vec<f64>| {
             let plain = Deviation::between(&actual, &numbers, ty.format)?;
             if actual == numbers {
-                return Some((row, plain));
+                return Some(plain);
             }
-            let error = if let Some((scaled, operand)) = compare::packing(&kernel[source]) {
+            Some(if let Some((scaled, operand)) = compare::packing(&kernel[source]) {
                 let unpacked = &expected.get(operand).numbers()[row * ty.elements()..][..ty.elements()];
                 nearest::packed(scaled, &actual, unpacked, *kernel[source].ty.shape.last().expect("it has blocks"))
             } else {
                 expected.rankings(source, row).map_or(plain, |rankings| nearest::selected(&actual, &rankings))
-            };
-            Some((row, error))
+            })
         };
-        let rows = zip(rows_of(ty, actual, step), rows_of(ty, expected.get(result), step)).map(row);
-        Some(Self { rows: rows.collect::<Option<_>>()?, tolerance: Deviation::allowed(kernel, result) })
+        let (mut rows, pairs) = (Vec::new(), zip(rows_of(ty, actual, step), rows_of(ty, expected.get(result), step)));
+        for (nth, ((row, mut actual), (_, numbers))) in pairs.enumerate() {
+            let share = written.map_or(1.0, |written| written.complete(nth, &mut actual, &numbers));
+            if share > 0.0 {
+                let error = error(row, actual, numbers)?;
+                rows.push((row, Deviation { mean: error.mean / share, ..error }));
+            }
+        }
+        Some(Self { rows, tolerance: Deviation::allowed(kernel, result) })
     }
 
     fn error(&self) -> Deviation {
@@ -113,7 +140,7 @@ impl Outcome {
 }
 
 /// The numbered rows of a result. Those of a cache are the entries that this step stores, and a sort is one row.
-fn rows_of(ty: &Type, data: &Data, step: &Step) -> Vec<(usize, Vec<f64>)> {
+pub(super) fn rows_of(ty: &Type, data: &Data, step: &Step) -> Vec<(usize, Vec<f64>)> {
     // An i64 is carried in the bits of an f64, which may be those of a NaN.
     let halves = |number: &f64| [number.to_bits() >> 32, number.to_bits() & 0xffff_ffff].map(|half| half as f64);
     let comparable =

@@ -9,6 +9,7 @@ mod growth;
 mod judge;
 mod nearest;
 mod observe;
+mod sample;
 mod steps;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ use std::ops::{ControlFlow, Range};
 use dsc_ir::Program;
 use dsc_ir::interp::Step;
 use dsc_passes::Planned;
+use dsc_runtime::cuda::Sampler;
 use dsc_runtime::{SequenceId, Session};
 
 pub use self::accumulated::{Trial, accumulated, ensure_layers};
@@ -26,6 +28,7 @@ pub use self::compare::Deviation;
 pub use self::growth::{Conclusion, Growth, LayerReport, Stage};
 use self::judge::Verdict;
 use self::observe::Observer;
+pub use self::sample::{Coverage, stand_in};
 pub use self::steps::context_for;
 use self::steps::{Feeder, Shape};
 use crate::compile::{self, CompileError, CompileOptions};
@@ -40,6 +43,9 @@ pub struct KernelReport {
     pub depth: usize,
     pub error: Deviation,
     pub tolerance: Deviation,
+    /// If only a sample of its blocks ran.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sample: Option<Coverage>,
 }
 
 impl KernelReport {
@@ -63,6 +69,9 @@ pub enum CheckError {
     #[error("the kernel `{0}` was not compared, as no step within these limits runs it")]
     #[diagnostic(help("check without lowering the limits that the model was compiled for"))]
     NotReached(String),
+    #[error("the sampled blocks of the kernel `{0}` wrote none of one of its results")]
+    #[diagnostic(help("`dsc compile --emit cuda` shows what they do; please report this"))]
+    NothingWritten(String),
     #[error("{}..{} is not a range of this model's {count} layers", layers.start, layers.end)]
     #[diagnostic(help("A..B is the layers from A up to but not including B, so 0..{count} is all of them"))]
     NoSuchLayers { layers: Range<usize>, count: usize },
@@ -94,9 +103,22 @@ pub fn check_at(
     session: &mut Session,
     progress: &mut dyn FnMut(&KernelReport),
 ) -> Result<Vec<KernelReport>, CheckError> {
+    check_with(None, depth, program, options, session, progress)
+}
+
+/// Like [`check_at`], but judges a sample of each kernel of `sampler` if that is given. `session` then runs the
+/// [`stand_in`] for its code.
+pub fn check_with(
+    sampler: Option<&mut Sampler>,
+    depth: Option<usize>,
+    program: &Program,
+    options: CompileOptions,
+    session: &mut Session,
+    progress: &mut dyn FnMut(&KernelReport),
+) -> Result<Vec<KernelReport>, CheckError> {
     let planned = compile::plan_behind(session.executable(), program, options)?;
     let shapes = Shape::of_each_plan(program, &planned, session, depth);
-    let mut checker = Checker { program, planned: &planned, progress, reports: Vec::new() };
+    let mut checker = Checker { program, planned: &planned, sampler, progress, reports: Vec::new() };
     let (mut feeder, mut not_finite, mut bad_logits) = (Feeder::new(session), None, None);
     for shape in shapes {
         let step = feeder.prepare(&shape)?;
@@ -119,6 +141,7 @@ pub fn check_at(
 struct Checker<'a> {
     program: &'a Program,
     planned: &'a Planned,
+    sampler: Option<&'a mut Sampler>,
     progress: &'a mut dyn FnMut(&KernelReport),
     reports: Vec<KernelReport>,
 }
@@ -136,7 +159,8 @@ impl Checker<'_> {
         let observer = Observer::new(self.program, plan, &executable, &weights, step, sequences);
         let (mut seen, mut failure) = (Vec::new(), None);
         session.step_observed(index, &steps::segments(step, sequences), &mut |launch, memory| {
-            for (invocation, call) in plan.launches[launch].iter().zip(&executable.plans[index].launches[launch]) {
+            let calls = plan.launches[launch].iter().zip(&executable.plans[index].launches[launch]);
+            for (number, (invocation, call)) in calls.enumerate() {
                 // Fused kernels that differ only in their row spaces are the same code, cut up in the same way.
                 let kernel = &self.planned.kernels[invocation.kernel.0];
                 let compiled = (call.kernel, kernel.schedule);
@@ -144,11 +168,16 @@ impl Checker<'_> {
                     continue;
                 }
                 let name = &executable.kernels[call.kernel];
-                failure = Some(match observer.judge(name, kernel, invocation, memory) {
-                    Verdict::NoResults => continue,
-                    Verdict::NotFinite => CheckError::NotFinite(name.clone()),
-                    Verdict::Compared(report) if report.is_wrong() => CheckError::Differs(report),
-                    Verdict::Compared(report) => {
+                let verdict = match &mut self.sampler {
+                    Some(sampler) => observer.judge_sample(name, kernel, [index, launch, number], memory, sampler),
+                    None => Ok(observer.judge(name, kernel, invocation, memory)),
+                };
+                failure = Some(match verdict {
+                    Err(error) => error,
+                    Ok(Verdict::NoResults) => continue,
+                    Ok(Verdict::NotFinite) => CheckError::NotFinite(name.clone()),
+                    Ok(Verdict::Compared(report)) if report.is_wrong() => CheckError::Differs(report),
+                    Ok(Verdict::Compared(report)) => {
                         seen.push(compiled);
                         (self.progress)(&report);
                         self.reports.push(report);

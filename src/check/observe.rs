@@ -1,6 +1,7 @@
 //! Reads a kernel's operands and results out of a running step, in the interpreter's terms.
 
 use std::collections::HashMap;
+use std::iter::zip;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -8,11 +9,13 @@ use dsc_ir::interp::{Cached, Data, Sorted, Step};
 use dsc_ir::{Class, GlobalId, Keep, Program, Source, Type};
 use dsc_passes::{Invocation, Kernel, Location, Plan};
 use dsc_runtime::abi::PAGE_POSITIONS;
-use dsc_runtime::executable::Executable;
+use dsc_runtime::cuda::{Sampler, Site};
+use dsc_runtime::executable::{Argument, Executable};
 use dsc_runtime::{Memory, SequenceId, Weights};
 
-use super::KernelReport;
-use super::judge::{Verdict, judge};
+use super::judge::{Verdict, judge, judge_part};
+use super::sample::{Coverage, Written};
+use super::{CheckError, Deviation, KernelReport, steps};
 
 pub(super) struct Observer<'a> {
     program: &'a Program,
@@ -47,22 +50,67 @@ impl<'a> Observer<'a> {
             return Verdict::NoResults;
         }
         let body = &kernel.body;
-        let read = |values, locations: &[Location]| -> Vec<Data> {
-            body.types(values)
-                .into_iter()
-                .zip(locations)
-                .map(|(ty, &location)| self.read(ty, location, memory))
-                .collect()
-        };
-        let (arguments, actual) = (read(body.params(), &invocation.inputs), read(&body.results, &invocation.outputs));
+        let arguments = self.read_all(body.types(body.params()), &invocation.inputs, memory);
+        let actual = self.read_all(body.types(&body.results), &invocation.outputs, memory);
+        judge(body, &arguments, &actual, self.step).map(|found| self.report(name, found, None))
+    }
+
+    /// Has `sampler` repeat the call at `place`, its plan, launch and number, and judges what that writes.
+    pub(super) fn judge_sample(
+        &self,
+        name: &str,
+        kernel: &Kernel,
+        [plan, launch, call]: [usize; 3],
+        memory: &Memory,
+        sampler: &mut Sampler,
+    ) -> Result<Verdict<KernelReport>, CheckError> {
+        if self.step.count(kernel.rows) == 0 {
+            return Ok(Verdict::NoResults);
+        }
+        let (body, invocation) = (&kernel.body, &self.plan.launches[launch][call]);
+        let results: Vec<Argument> = invocation.outputs.iter().map(|&location| self.argument(location)).collect();
+        let segments = &steps::segments(self.step, self.sequences);
+        let sampled = sampler.repeat(Site { segments, plan, launch, call, results: &results }, memory)?;
+
+        let types = body.types(&body.results);
+        let [before, after] =
+            [sampled.before, sampled.after].map(|memory| self.read_all(types.clone(), &invocation.outputs, &memory));
+        let between = |(ty, (before, after))| Written::between(ty, before, after, self.step);
+        let written: Vec<Written> = zip(types, zip(&before, &after)).map(between).collect();
+        let mut total = Coverage { compared: 0, numbers: 0 };
+        for Coverage { compared, numbers } in written.iter().map(Written::coverage) {
+            if compared == 0 && numbers > 0 {
+                return Err(CheckError::NothingWritten(name.to_owned()));
+            }
+            total = Coverage { compared: total.compared + compared, numbers: total.numbers + numbers };
+        }
+        let arguments = self.read_all(body.types(body.params()), &invocation.inputs, memory);
+        let verdict = judge_part(body, &arguments, &after, Some(&written), self.step);
+        Ok(verdict.map(|found| self.report(name, found, Some(total))))
+    }
+
+    fn report(&self, name: &str, [error, tolerance]: [Deviation; 2], sample: Option<Coverage>) -> KernelReport {
         let (plan_rows, depth) = (self.plan.rows, self.step.segments[0].start);
-        judge(body, &arguments, &actual, self.step).map(|[error, tolerance]| KernelReport {
-            kernel: name.to_owned(),
-            plan_rows,
-            depth,
-            error,
-            tolerance,
-        })
+        KernelReport { kernel: name.to_owned(), plan_rows, depth, error, tolerance, sample }
+    }
+
+    /// What the runtime calls the place of a result.
+    fn argument(&self, result: Location) -> Argument {
+        match result {
+            Location::Global(id) => Argument::Cache(self.cache_number(id)),
+            Location::Buffer(id) => {
+                let bytes = &self.plan.buffers[id.0].bytes;
+                Argument::Arena { offset: bytes.start, bytes: bytes.len() }
+            }
+        }
+    }
+
+    fn cache_number(&self, id: GlobalId) -> usize {
+        self.program.globals[..id.0].iter().filter(|earlier| earlier.source == Source::Cache).count()
+    }
+
+    fn read_all(&self, types: Vec<&Type>, locations: &[Location], memory: &Memory) -> Vec<Data<'a>> {
+        zip(types, locations).map(|(ty, &location)| self.read(ty, location, memory)).collect()
     }
 
     pub(super) fn read(&self, ty: &Type, location: Location, memory: &Memory) -> Data<'a> {
@@ -87,7 +135,7 @@ impl<'a> Observer<'a> {
         if global.source != Source::Cache {
             return Data::of_global(global, |name| self.weights[name]);
         }
-        let cache = self.program.globals[..id.0].iter().filter(|earlier| earlier.source == Source::Cache).count();
+        let cache = self.cache_number(id);
         let (cached, ty) = (Cached::default(), &global.ty);
         let (keep, row_bytes) = (ty.keep().expect("it is a cache"), ty.bytes() / ty.shape[0]);
         for (sequence, new) in self.new_positions() {

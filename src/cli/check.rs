@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dsc::check::{self, CheckError, Conclusion, KernelReport, LayerReport, Stage, Trial};
+use dsc::check::{self, CheckError, Conclusion, Coverage, KernelReport, LayerReport, Stage, Trial};
 use dsc::{Instance, Options, Target, Workload};
 use dsc_models::manifest::Count;
 use serde_json::{Value, json};
@@ -16,6 +16,9 @@ pub(super) struct Args {
     /// Cached tokens that the checked steps start from [default: enough to wrap every window and cross a page]
     #[arg(long, value_name = "N", conflicts_with = "accumulated")]
     depth: Option<u32>,
+    /// On the CUDA simulator: run only three thread blocks of each kernel, on inputs that the CPU computes
+    #[arg(long, conflicts_with = "accumulated")]
+    sample: bool,
     /// Show how the error grows from layer to layer against an f64 interpreter, and whether a kernel is to blame
     #[arg(long)]
     accumulated: bool,
@@ -44,14 +47,21 @@ pub(super) fn main(args: Args) -> Outcome {
 
 fn each_kernel(args: Args) -> Outcome {
     let depth = args.depth.map(|depth| depth as usize);
-    let mut instance = args.model.open(options(depth.map(check::context_for)))?.start()?;
+    let model = args.model.open(options(depth.map(check::context_for)))?;
+    let (mut instance, mut sampler) = match args.sample {
+        true => model.start_sampled().map(|(instance, sampler)| (instance, Some(sampler)))?,
+        false => (model.start()?, None),
+    };
     let definition = instance.compiled.definition();
     let (program, options) = (definition.program(), definition.compile_options());
-    let reports = check::check_at(depth, &program, options, &mut instance.session, &mut show_kernel)?;
+    let reports =
+        check::check_with(sampler.as_mut(), depth, &program, options, &mut instance.session, &mut show_kernel)?;
     if args.json {
-        return print_report(&instance, json!({"passed": true, "kernels": reports}));
+        let device = sampler.map(|sampler| sampler.device_name().to_owned());
+        return print_report(&instance, json!({"passed": true, "kernels": reports, "device": device}));
     }
-    print(format_args!("passed: {} of kernels with the interpreter\n", counted(reports.len(), "comparison")))
+    let what = if args.sample { "sampled blocks of kernels" } else { "kernels" };
+    print(format_args!("passed: {} of {what} with the interpreter\n", counted(reports.len(), "comparison")))
 }
 
 fn accumulated(args: Args) -> Outcome {
@@ -98,7 +108,9 @@ fn options(tokens: Option<usize>) -> Options {
 
 fn print_report(Instance { compiled, session }: &Instance, mut report: Value) -> Outcome {
     report["isa"] = (compiled.definition().target() == Target::Cpu).then(|| session.options().isa.to_string()).into();
-    report["device"] = session.device_name().into();
+    if report["device"].is_null() {
+        report["device"] = session.device_name().into();
+    }
     print_json(&report)
 }
 
@@ -109,8 +121,10 @@ fn layer_row(LayerReport { layer, median_error, largest_error, worst_token, kern
     row![layer, verdict, format!("{median_error:.1e}"), format!("{largest_error:.1e}"), worst_token]
 }
 
-fn show_kernel(KernelReport { kernel, plan_rows, error, tolerance, .. }: &KernelReport) {
-    status(format_args!("{plan_rows:>5} rows  error {error:<22} tolerance {tolerance:<22} {kernel}"));
+fn show_kernel(KernelReport { kernel, plan_rows, error, tolerance, sample, .. }: &KernelReport) {
+    let part = sample.map(|Coverage { compared, numbers }| format!(" ({compared} of {numbers} numbers)"));
+    let part = part.unwrap_or_default();
+    status(format_args!("{plan_rows:>5} rows  error {error:<22} tolerance {tolerance:<22} {kernel}{part}"));
 }
 
 fn show_stage(stage: Stage, tokens: Range<usize>) {

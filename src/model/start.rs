@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::{panic, thread};
 
 use dsc_checkpoint::Checkpoint;
-use dsc_runtime::cuda::{CudaError, first_device};
-use dsc_runtime::executable::{Limits, Role};
+use dsc_runtime::cuda::{CudaError, Sampler, first_device};
+use dsc_runtime::executable::{Executable, Limits, Role};
 use dsc_runtime::{Session, Weights, available_memory};
 
 use super::files::Files;
 use super::{Model, Origin, tensors};
 use crate::engine::Text;
 use crate::target::local_chip;
-use crate::{Compiled, Conversation, Engine, Error, Isa, Notice, Result, Target};
+use crate::{Compiled, Conversation, Engine, Error, Isa, Notice, Result, Target, check, is_simulator};
 
 /// Fixed, so that a run with random weights can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
@@ -83,16 +83,37 @@ impl Model {
 
     /// Like [`Self::load`], but with no tokenizer.
     pub fn start(&self) -> Result<Instance> {
+        let (compiled, weights) = self.with_weights()?;
+        let session = self.session(&compiled, Arc::clone(&compiled.executable), weights)?;
+        Ok(Instance { compiled, session })
+    }
+
+    /// For a sampled check: the model's CUDA code on the simulator, and an instance in which the CPU stands in for it.
+    pub fn start_sampled(&self) -> Result<(Instance, Sampler)> {
+        if self.target == Target::Cpu || !is_simulator(&first_device()?.name) {
+            return Err(dsc_runtime::Error::from(CudaError::CannotSample).into());
+        }
+        let (compiled, weights) = self.with_weights()?;
+        let (executable, definition) = (&compiled.executable, &compiled.definition);
+        let stand_in = check::stand_in(executable, &definition.program(), definition.compile_options())?;
+        let session = self.session(&compiled, Arc::new(stand_in), weights)?;
+        let sampler = Sampler::new(Arc::clone(executable), &session)?;
+        Ok((Instance { compiled, session }, sampler))
+    }
+
+    fn with_weights(&self) -> Result<(Compiled, Weights)> {
         self.ensure_device()?;
-        let (compiled, weights) = if self.options.random_weights { self.with_random()? } else { self.with_mapped()? };
+        if self.options.random_weights { self.with_random() } else { self.with_mapped() }
+    }
+
+    fn session(&self, compiled: &Compiled, executable: Arc<Executable>, weights: Weights) -> Result<Session> {
         let options = dsc_runtime::Options {
             threads: self.options.thread_count(),
             isa: self.options.isa.unwrap_or_else(Isa::detect),
             limits: compiled.limits(),
             show_progress: self.options.show_progress,
         };
-        let session = Session::new(Arc::clone(&compiled.executable), Arc::new(weights), options)?;
-        Ok(Instance { compiled, session })
+        Ok(Session::new(executable, Arc::new(weights), options)?)
     }
 
     /// Finds out that there is no GPU before anything is fetched or compiled for one.

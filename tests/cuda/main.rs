@@ -7,6 +7,7 @@ mod decode;
 mod gpu_check;
 mod primitives;
 mod random_graphs;
+mod sample;
 mod simulator;
 
 #[path = "../compiler/generate/mod.rs"]
