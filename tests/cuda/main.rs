@@ -5,7 +5,9 @@ mod commands;
 mod conformance;
 mod decode;
 mod gpu_check;
+mod primitives;
 mod random_graphs;
+mod sample;
 mod simulator;
 
 #[path = "../compiler/generate/mod.rs"]

@@ -1,6 +1,7 @@
 //! Kernels against the same computation on the host. NVIDIA's maths library is the independent witness here: it gives
 //! right answers only if the instructions that it is made of mean what the hardware's do.
 
+use dsc_cudasim::api::dscsimSampleBlocks;
 use half::{bf16, f16};
 
 use crate::bench::{Gpu, ok};
@@ -132,6 +133,21 @@ fn integer_instructions_are_exact() {
 }
 
 #[test]
+fn every_fp8_code_converts_in_its_own_half() {
+    // Below the one NaN, the codes count through the subnormals and then in eighths of each power of two.
+    let normals = (-6..=8).flat_map(|exponent| (8..16).map(move |eighths| eighths as f32 * 2f32.powi(exponent - 3)));
+    let sizes: Vec<f32> = (0..8).map(|steps| steps as f32 / 512.0).chain(normals).take(127).collect();
+    assert_eq!(sizes[126], 448.0);
+    let half = |code: u32| match sizes.get(code as usize & 0x7f) {
+        Some(&size) => u32::from(f16::from_f32(size).to_bits()) | (code & 0x80) << 8,
+        None => 0x7fff,
+    };
+    let convert = r#"unsigned r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"((short)(y << 8 | x))); return r;"#;
+    let codes: Vec<u32> = (0..256).collect();
+    check("unsigned", &codes, |a, b| a == b, &[(convert, &|x, y, _| half(y) << 16 | half(x))]);
+}
+
+#[test]
 fn lanes_diverge_meet_and_exchange() {
     let inputs: Vec<i32> = (0..96).map(|t| t * 37 % 101 + 1).collect();
     let warp = |t: usize| inputs[t & !31..][..32].iter().copied();
@@ -177,4 +193,18 @@ fn a_grid_with_a_struct_parameter_covers_its_array() {
     ok(gpu.launch(gpu.function(source), [3, 2], 40, 0, &[out, (9 << 32 | 0xfffe, 0)]));
     let expected: Vec<_> = (0..6 * 35).map(|index| [index / 35 % 3, index / 105, -2, 9]).collect();
     assert_eq!(gpu.download::<[i32; 4]>(out), expected);
+}
+
+#[test]
+fn a_sample_is_three_blocks_that_have_work_and_holds_for_one_launch() {
+    let gpu = Gpu::new();
+    let function = gpu.kernel("char", "if (blockIdx.x != 2 && blockIdx.x < 12) out[blockIdx.x] = 1;");
+    let out = gpu.allocate(16);
+    let written = || {
+        ok(gpu.launch(function, [16, 1], 1, 0, &[out, out]));
+        (0..).zip(gpu.download::<u8>(out)).filter(|&(_, byte)| byte == 1).map(|(block, _)| block).collect::<Vec<u8>>()
+    };
+    dscsimSampleBlocks(2, 15);
+    assert_eq!(written(), [3, 7, 11]);
+    assert_eq!(written().len(), 11);
 }
