@@ -10,7 +10,7 @@ use std::sync::Arc;
 use dsc_checkpoint::{Checkpoint, Dtype};
 use dsc_ir::{Format, Program};
 use dsc_models::config::Family;
-use dsc_models::{Config, Numerics, Source};
+use dsc_models::{Config, Found, Numerics, Source};
 use dsc_runtime::abi::Storage;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -50,7 +50,7 @@ pub(crate) struct Recipe {
     fuse: bool,
     skip: bool,
     /// The tensors that are not stored as the configuration suggests.
-    formats: BTreeMap<String, Storage>,
+    formats: BTreeMap<String, Found>,
 }
 
 /// A configuration that is stored in its canonical form.
@@ -101,8 +101,7 @@ impl Definition {
 
     /// The model as tensor IR.
     pub fn program(&self) -> Program {
-        let format_of = |name: &str| self.recipe.formats.get(name).copied().map(format);
-        dsc_models::build(self.config().architecture(), self.numerics(), &format_of)
+        dsc_models::build(self.config().architecture(), self.numerics(), &|name| self.recipe.formats.get(name).copied())
     }
 
     /// The shape of one token's residual state after each layer.
@@ -139,14 +138,18 @@ impl Definition {
             let Some(tensor) = global.weights().0.first().and_then(|named| checkpoint.get(&named.name)) else {
                 continue;
             };
-            let found = match tensor.dtype {
-                Dtype::Bf16 => Storage::Bf16,
-                Dtype::F16 => Storage::F16,
-                Dtype::F32 => Storage::F32,
-                // It is packed as the configuration says, or is refused when the weights are bound.
+            let scales = global.weights().0[0].scales.as_ref().and_then(|name| checkpoint.get(name));
+            let found = match (tensor.dtype, scales.map(|scales| scales.dtype)) {
+                (Dtype::Bf16, _) => Found::Bf16,
+                (Dtype::F16, _) => Found::F16,
+                (Dtype::F32, _) => Found::F32,
+                (Dtype::I32, _) => Found::I32,
+                (_, Some(Dtype::F32)) => Found::F32Scales,
+                (_, Some(Dtype::F8E8M0)) => Found::E8m0Scales,
+                // It is as the configuration says, or is refused when the weights are bound.
                 _ => continue,
             };
-            if format(found) != global.ty.format {
+            if found.in_place_of(global.ty.format) != global.ty.format {
                 formats.insert(tensor.name.to_owned(), found);
             }
         }

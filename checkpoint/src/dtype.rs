@@ -24,6 +24,8 @@ pub enum Dtype {
     U8,
     /// Signed 32-bit integers.
     I32,
+    /// Signed 64-bit integers.
+    I64,
     /// Any other type, by its name in the header. A file opens even if the name is unknown, since the model may
     /// never use that tensor.
     Other(String),
@@ -40,6 +42,7 @@ impl Dtype {
             "I8" => Dtype::I8,
             "U8" => Dtype::U8,
             "I32" => Dtype::I32,
+            "I64" => Dtype::I64,
             _ => Dtype::Other(name),
         }
     }
@@ -60,6 +63,7 @@ impl Dtype {
             Dtype::I8 => "I8",
             Dtype::U8 => "U8",
             Dtype::I32 => "I32",
+            Dtype::I64 => "I64",
             Dtype::Other(name) => name,
         }
     }

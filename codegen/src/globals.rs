@@ -105,9 +105,9 @@ fn element(format: Format) -> Element {
         Format::F16 => Element::F16,
         Format::Bf16 => Element::Bf16,
         Format::I32 => Element::I32,
+        Format::I64 => Element::I64,
         Format::Scaled(scaled) if scaled.code == Code::E4M3 => Element::E4M3,
         Format::Scaled(_) => Element::E2M1,
-        Format::I64 => unreachable!("the verifier allows no such weight"),
     }
 }
 

@@ -188,7 +188,8 @@ pub enum Map {
     Sin,
     Cos,
     Tanh,
-    /// The nearest number of this real format, which is also how the result is stored. Accepts i32.
+    /// The nearest number of this format, which is also how the result is stored. Accepts i32.
+    /// To i32, it keeps the low half of an integer.
     Round(Format),
     Add,
     Sub,

@@ -88,14 +88,14 @@ fn source_fits(Global { ty, source }: &Global) -> bool {
     let is_constant = |format, len| ty.class == Class::Fixed && ty.format == format && ty.elements() == len;
     let is_stored = |named: &Named, rank| match ty.format {
         Format::Scaled(_) => named.scales.is_some() && rank == 2,
-        plain => named.scales.is_none() && plain.is_real(),
+        plain => named.scales.is_none() && (plain.is_real() || ty.class == Class::Fixed),
     };
     match source {
         Source::Weight(named) => ty.class == Class::Fixed && is_stored(named, ty.shape.len()),
         Source::Stack(all) => {
             ty.class == Class::Stack && ty.shape[0] == all.len() && all.iter().all(|named| is_stored(named, 2))
         }
-        Source::Supplied(_) => ty.class == Class::Fixed && (ty.format.is_real() || ty.format == Format::I32),
+        Source::Supplied(_) => ty.class == Class::Fixed && !ty.format.is_packed(),
         Source::Constant(values) => is_constant(Format::F32, values.len()),
         Source::Integers(values) => is_constant(Format::I64, values.len()),
         Source::Cache => ty.keep().is_some_and(|keep| ty.class == keep.into()),

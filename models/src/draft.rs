@@ -2,13 +2,13 @@
 
 use dsc_ir::{Format, Operand, Program, ProgramBuilder, Tensor};
 
-use crate::blocks::{Numerics, Rotation, Scope};
-use crate::config::{Architecture, StoredType};
+use crate::blocks::{Found, Numerics, Rotation, Scope, Stored};
+use crate::config::{Architecture, Family, Rope, StoredType};
 
 pub(crate) struct Draft<'a> {
     pub(crate) architecture: &'a Architecture,
     numerics: Numerics,
-    format_of: &'a dyn Fn(&str) -> Option<Format>,
+    stored: Stored<'a>,
     builder: ProgramBuilder,
 }
 
@@ -27,9 +27,19 @@ impl<'a> Draft<'a> {
     pub(crate) fn new(
         architecture: &'a Architecture,
         numerics: Numerics,
-        format_of: &'a dyn Fn(&str) -> Option<Format>,
+        found: &'a dyn Fn(&str) -> Option<Found>,
     ) -> Self {
-        Self { architecture, numerics, format_of, builder: ProgramBuilder::default() }
+        let plain = match architecture.stored {
+            StoredType::Bf16 => Format::Bf16,
+            StoredType::F16 => Format::F16,
+            StoredType::F32 => Format::F32,
+        };
+        let scales = match architecture.family {
+            Family::Llama(_) | Family::Latent(_) => "weight_scale_inv",
+            Family::DeepseekV4(_) | Family::DeepseekV41(_) => "scale",
+        };
+        let stored = Stored { plain, quantization: architecture.quantization, scales, found };
+        Self { architecture, numerics, stored, builder: ProgramBuilder::default() }
     }
 
     /// Adds a call of the block that `body` describes, given the whole checkpoint.
@@ -38,12 +48,14 @@ impl<'a> Draft<'a> {
         name: &str,
         body: impl for<'b> FnOnce(&Scope<'_, 'b>) -> [Tensor<'b>; N],
     ) -> [Operand; N] {
-        let configured = match self.architecture.stored {
-            StoredType::Bf16 => Format::Bf16,
-            StoredType::F16 => Format::F16,
-            StoredType::F32 => Format::F32,
-        };
-        self.builder.call(name, |block| body(&Scope::new(block, self.numerics, configured, self.format_of)))
+        self.builder.call(name, |block| body(&Scope::new(block, self.numerics, self.stored)))
+    }
+
+    pub(crate) fn angles(&mut self, rope: &Rope) -> Angles {
+        Angles(self.call("angles", |scope| {
+            let Rotation { cos, sin } = Rotation::new(scope.block(), rope);
+            [cos, sin]
+        }))
     }
 
     pub(crate) fn end_layer(&mut self, state: Operand) {

@@ -16,8 +16,16 @@ pub(crate) struct Streams<'a> {
     /// `[streams, hidden]`, before the `pending` update.
     x: Operand,
     pending: Option<Update>,
-    /// How much of each stream the next sublayer reads. The very first reads the first stream alone.
-    pre: Option<Operand>,
+    reading: Reading,
+}
+
+/// Where a sublayer gets `pre`: how much of each stream it reads.
+#[derive(Clone, Copy)]
+pub(crate) enum Reading {
+    /// From its own mixes, which it then has to wait for.
+    Own,
+    /// From those of the sublayer before it. The very first reads the first stream alone.
+    Lagged(Option<Operand>),
 }
 
 #[derive(Clone, Copy)]
@@ -38,27 +46,38 @@ pub(crate) enum Sublayer {
 }
 
 impl<'a> Streams<'a> {
-    pub(crate) fn embed(mut draft: Draft<'a>, config: &'a HyperConfig) -> Self {
+    pub(crate) fn embed(mut draft: Draft<'a>, config: &'a HyperConfig, reading: Reading) -> Self {
         let Architecture { vocab, hidden, .. } = *draft.architecture;
         let [x] = draft.call("embed", |scope| {
             let embedding = scope.tensor("embed.weight", &[vocab, hidden]).gather(scope.block().tokens());
             [embedding.map(Map::Round(Format::F32)).broadcast(0, config.streams)]
         });
-        Self { draft, config, x, pending: None, pre: None }
+        Self { draft, config, x, pending: None, reading }
     }
 
     /// Adds a sublayer. `body` is given its normed input, and returns its output.
     pub(crate) fn sublayer(&mut self, layer: usize, kind: Sublayer, body: impl FnOnce(&mut Draft, Operand) -> Operand) {
-        let (name, eps) = (if kind == Sublayer::Attention { "attn" } else { "ffn" }, self.draft.architecture.norm_eps);
-        let h = self.collapse(&format!("layers.{layer}.{name}_norm"));
-        let [next, post, mix] = self.draft.call("mixes", |scope| {
-            let scope = scope.at(&format!("layers.{layer}")).expecting(Format::F32);
-            let parameter = |part: &str, shape: &[usize]| scope.tensor(&format!("hc_{name}_{part}"), shape);
-            mixes(self.config, scope.block().import(self.x), eps, parameter)
-        });
+        let (name, config) = (if kind == Sublayer::Attention { "attn" } else { "ffn" }, self.config);
+        let (norm, hc) = (format!("layers.{layer}.{name}_norm"), format!("layers.{layer}.hc_{name}"));
+        let eps = self.draft.architecture.norm_eps;
+        let [h, post, mix] = match self.reading {
+            Reading::Own => {
+                let [_, h, post, mix] = self.settle("hc_norm", |scope, x| {
+                    let [pre, post, mix] = mixes(scope, &hc, config, x, eps);
+                    [x, collapse(&scope.at(&norm), x, Some(pre), eps), post, mix]
+                });
+                [h, post, mix]
+            }
+            Reading::Lagged(pre) => {
+                let h = self.collapse_by(&norm, pre);
+                let [next, post, mix] =
+                    self.draft.call("mixes", |scope| mixes(scope, &hc, config, scope.block().import(self.x), eps));
+                self.reading = Reading::Lagged(Some(next));
+                [h, post, mix]
+            }
+        };
         let y = body(&mut self.draft, h);
-        (self.pre, self.pending) =
-            (Some(next), Some(Update { y, post, mix, ends_layer: kind == Sublayer::FeedForward }));
+        self.pending = Some(Update { y, post, mix, ends_layer: kind == Sublayer::FeedForward });
     }
 
     /// Replaces the streams by what `body` makes of them, as a block called `name`.
@@ -67,43 +86,48 @@ impl<'a> Streams<'a> {
         name: &str,
         body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
     ) {
-        self.x = self.settle(name, body);
+        [_, self.x] = self.settle(name, |scope, x| [x, body(scope, x)]);
     }
 
     pub(crate) fn head(mut self) -> Program {
-        let (h, Architecture { vocab, tied_head, .. }) = (self.collapse("norm"), self.draft.architecture);
+        let (&Architecture { vocab, tied_head, norm_eps: eps, .. }, config) = (self.draft.architecture, self.config);
+        let h = match self.reading {
+            Reading::Lagged(pre) => self.collapse_by("norm", pre),
+            Reading::Own => self.settle("hc_head", |scope, x| {
+                let [logits] = logits(scope, "hc_head", [config.streams], x, eps);
+                [x, collapse(&scope.at("norm"), x, Some(sigmoid(logits) + config.eps as f32), eps)]
+            })[1],
+        };
         let [logits] = self.draft.call("head", |scope| {
             let h = scope.block().import(h).restrict(Space::Wanted);
-            [scope.at(if *tied_head { "embed" } else { "head" }).linear(h, *vocab)]
+            [scope.at(if tied_head { "embed" } else { "head" }).linear(h, vocab)]
         });
         self.draft.finish(logits)
     }
 
-    /// `norm(Σ pre[i] · x[i])`.
-    fn collapse(&mut self, norm: &str) -> Operand {
-        let (pre, eps) = (self.pre, self.draft.architecture.norm_eps);
+    fn collapse_by(&mut self, norm: &str, pre: Option<Operand>) -> Operand {
+        let eps = self.draft.architecture.norm_eps;
         self.settle("hc_norm", |scope, x| {
-            let collapsed = match pre {
-                Some(pre) => (x * scope.block().import(pre).spread(x.width())).reduce(Reduction::Sum, 0),
-                None => x.slice(0, 0..1).reshape(&[x.width()]),
-            };
-            rms_norm(&scope.at(norm), collapsed, eps)
-        })
+            [x, collapse(&scope.at(norm), x, pre.map(|pre| scope.block().import(pre)), eps)]
+        })[1]
     }
 
-    /// Carries out the pending update, and returns what `body` makes of the streams in the same block.
-    fn settle(&mut self, name: &str, body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>) -> Operand {
+    /// Carries out the pending update, in one block with `body`. That returns the streams, and then what else it likes.
+    fn settle<const N: usize>(
+        &mut self,
+        name: &str,
+        body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> [Tensor<'b>; N],
+    ) -> [Operand; N] {
         let pending = self.pending.take();
-        let [x, result] = self.draft.call(name, |scope| {
+        let results = self.draft.call(name, |scope| {
             let x = scope.block().import(self.x);
-            let x = pending.map_or(x, |update| update.apply(x));
-            [x, body(scope, x)]
+            body(scope, pending.map_or(x, |update| update.apply(x)))
         });
-        self.x = x;
+        self.x = results[0];
         if pending.is_some_and(|update| update.ends_layer) {
-            self.draft.end_layer(x);
+            self.draft.end_layer(self.x);
         }
-        result
+        results
     }
 }
 
@@ -116,23 +140,40 @@ impl Update {
     }
 }
 
-/// The next sublayer's `pre`, and this one's `post` and `mix`.
-fn mixes<'b>(
-    config: &HyperConfig,
+/// `norm(Σ pre[i] · x[i])`.
+fn collapse<'b>(norm: &Scope<'_, 'b>, x: Tensor<'b>, pre: Option<Tensor<'b>>, eps: f64) -> Tensor<'b> {
+    let collapsed = match pre {
+        Some(pre) => (x * pre.spread(x.width())).reduce(Reduction::Sum, 0),
+        None => x.slice(0, 0..1).reshape(&[x.width()]),
+    };
+    rms_norm(norm, collapsed, eps)
+}
+
+/// `pre`, `post` and `mix`, by the parameters whose names start with `name`.
+fn mixes<'b>(scope: &Scope<'_, 'b>, name: &str, config: &HyperConfig, x: Tensor<'b>, eps: f64) -> [Tensor<'b>; 3] {
+    let n = config.streams;
+    let [pre, post, mix] = logits(scope, name, [n, n, n * n], x, eps);
+    let mix = sinkhorn(mix.reshape(&[n, n]), config.sinkhorn_iterations, config.eps as f32);
+    [sigmoid(pre) + config.eps as f32, sigmoid(post) * 2.0, mix]
+}
+
+/// `scale · (fn · rms(x)) + base` over all streams at once, in parts of these lengths. Each part has its own scale.
+fn logits<'b, const N: usize>(
+    scope: &Scope<'_, 'b>,
+    name: &str,
+    lens: [usize; N],
     x: Tensor<'b>,
     eps: f64,
-    parameter: impl Fn(&str, &[usize]) -> Tensor<'b>,
-) -> [Tensor<'b>; 3] {
-    let (n, x) = (config.streams, x.reshape(&[x.ty().elements()]));
-    let count = n * (2 + n);
+) -> [Tensor<'b>; N] {
+    let parameter = |part: &str, shape: &[usize]| scope.tensor_in(Format::F32, &format!("{name}_{part}"), shape);
+    let (count, x) = (lens.iter().sum(), x.reshape(&[x.ty().elements()]));
     let m = x.contract(parameter("fn", &[count, x.width()])) * inverse_rms(x, eps);
-    let (scale, base) = (parameter("scale", &[3]), parameter("base", &[count]));
-    let part = |nth: usize, len: usize| {
-        let range = nth * n..nth * n + len;
+    let (scale, base) = (parameter("scale", &[N]), parameter("base", &[count]));
+    std::array::from_fn(|nth| {
+        let start: usize = lens[..nth].iter().sum();
+        let range = start..start + lens[nth];
         m.slice(0, range.clone()) * scale.slice(0, nth..nth + 1).reshape(&[]) + base.slice(0, range)
-    };
-    let mix = sinkhorn(part(2, n * n).reshape(&[n, n]), config.sinkhorn_iterations, config.eps as f32);
-    [sigmoid(part(0, n)) + config.eps as f32, sigmoid(part(1, n)) * 2.0, mix]
+    })
 }
 
 /// Makes rows and columns sum to about one, the columns last.
@@ -140,5 +181,5 @@ fn sinkhorn(logits: Tensor<'_>, iterations: usize, eps: f32) -> Tensor<'_> {
     fn normalized(b: Tensor<'_>, axis: usize, eps: f32) -> Tensor<'_> {
         b / (b.reduce(Reduction::Sum, axis) + eps).broadcast(axis, b.width())
     }
-    normalized(softmax(logits) + eps, 0, eps).repeat(iterations - 1, |b| normalized(normalized(b, 1, eps), 0, eps))
+    normalized(softmax(logits, 1) + eps, 0, eps).repeat(iterations - 1, |b| normalized(normalized(b, 1, eps), 0, eps))
 }

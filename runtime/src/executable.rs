@@ -151,6 +151,7 @@ pub enum Element {
     /// A power of two.
     E8M0,
     I32,
+    I64,
 }
 
 /// Where a weight comes from and how it is read.

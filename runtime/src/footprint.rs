@@ -91,6 +91,7 @@ impl Element {
     /// The width of one element.
     pub const fn bits(self) -> usize {
         match self {
+            Self::I64 => 64,
             Self::F32 | Self::I32 => 32,
             Self::F16 | Self::Bf16 => 16,
             Self::E4M3 | Self::E8M0 => 8,

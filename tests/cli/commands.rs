@@ -6,7 +6,20 @@ use crate::sandbox::Sandbox;
 fn models_lists_the_built_in_definitions() {
     let sandbox = Sandbox::with(&[]);
     let (text, json) = (sandbox.dsc("models").succeeded().stdout, sandbox.dsc("models --json").json());
-    let names = ["deepseek-v2-lite", "deepseek-v2-lite-chat", "deepseek-v4.1-flash", "smollm2-135m"];
+    let names = [
+        "deepseek-r1",
+        "deepseek-r1-distill-llama-8b",
+        "deepseek-r1-distill-qwen-1.5b",
+        "deepseek-v2",
+        "deepseek-v2-lite",
+        "deepseek-v2-lite-chat",
+        "deepseek-v3",
+        "deepseek-v3.2",
+        "deepseek-v4-flash",
+        "deepseek-v4.1-flash",
+        "qwen3-8b",
+        "smollm2-135m",
+    ];
     for (index, name) in names.into_iter().enumerate() {
         assert!(text.lines().nth(index).unwrap().starts_with(name), "{text}");
         assert_eq!(json["models"][index]["name"], name);

@@ -84,7 +84,7 @@ fn the_command_names_a_kernel_with_a_wrong_constant() {
 fn a_kernel_that_the_limits_keep_from_running_is_no_pass() {
     // Real attention, whose mixed steps have kernels for the short sequences, in an otherwise small model.
     let mut architecture = Architecture { layers: 2, hidden: 32, vocab: 50, ..built_in("deepseek-v2-lite") };
-    let Family::DeepseekV2(config) = &mut architecture.family else { unreachable!() };
+    let Family::Latent(config) = &mut architecture.family else { unreachable!() };
     (config.moe, config.dense_width, config.mla.heads) = (None, 32, 2);
     let limits = Limits { max_batch: 8, max_wanted: 8, max_context: 4096, max_rows: 512 };
     let (program, options) = (program(&architecture, FAST), CompileOptions { limits, ..DEFAULT });

@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::support::{case_weights, data, folded_ids, largest_difference, program, session, tiny};
 
-const CASES: [&str; 5] = ["v2-lite", "v2", "llama", "v41-text", "v41-engram"];
+const CASES: [&str; 10] = ["v2-lite", "v2", "v3-fp8", "v32", "v4", "llama", "qwen2", "qwen3", "v41-text", "v41-engram"];
 
 #[derive(serde::Deserialize)]
 pub(crate) struct Case {

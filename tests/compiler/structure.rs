@@ -3,7 +3,7 @@
 use dsc::compile::{CompileOptions, Passes, compile, plan};
 use dsc_ir::{Format, Map, Op, Program, ProgramBuilder, Space, Tensor};
 use dsc_models::Architecture;
-use dsc_models::blocks::{Scope, mean, rms_norm, silu};
+use dsc_models::blocks::{Scope, Stored, mean, rms_norm, silu};
 use dsc_passes::{Kernel, Planned};
 use dsc_runtime::executable::Limits;
 
@@ -92,14 +92,13 @@ type Part = for<'f, 'b> fn(&Scope<'f, 'b>, Tensor<'b>) -> Tensor<'b>;
 /// Layers of SmolLM2's sizes, from these parts.
 fn transformer(layers: usize, norm: Part, activation: for<'b> fn(Tensor<'b>) -> Tensor<'b>) -> Program {
     let mut builder = ProgramBuilder::default();
-    let format_of = |_: &str| None;
     let [mut x] = builder.call("embed", |block| {
         [block.weight("embedding", Format::Bf16, &[1000, 576]).gather(block.tokens()).map(Map::Round(Format::F32))]
     });
     for layer in 0..layers {
         [x] = builder.call("layer", |block| {
             let (scope, x) =
-                (Scope::new(block, FAST, Format::Bf16, &format_of).at(&layer.to_string()), block.import(x));
+                (Scope::new(block, FAST, Stored::all(Format::Bf16)).at(&layer.to_string()), block.import(x));
             let h = norm(&scope.at("first_norm"), x);
             let heads = |name, count| scope.at(name).linear(h, count * 64).reshape(&[count, 64]);
             let mixed = heads("q", 9).attend(scope.cached(heads("k", 3)), scope.cached(heads("v", 3)), 0.125);
@@ -107,7 +106,7 @@ fn transformer(layers: usize, norm: Part, activation: for<'b> fn(Tensor<'b>) -> 
         });
         [x] = builder.call("gated", |block| {
             let (scope, x) =
-                (Scope::new(block, FAST, Format::Bf16, &format_of).at(&layer.to_string()), block.import(x));
+                (Scope::new(block, FAST, Stored::all(Format::Bf16)).at(&layer.to_string()), block.import(x));
             let h = norm(&scope.at("second_norm"), x);
             let gated = activation(scope.at("gate").linear(h, 1536)) * scope.at("up").linear(h, 1536);
             [x + scope.at("down").linear(gated, 576)]

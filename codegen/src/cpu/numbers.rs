@@ -139,6 +139,10 @@ impl Numbers<'_, '_> {
             value = self.0.ins().fcvt_from_sint(F32X4, value);
         }
         match format {
+            Format::I32 if self.0.func.dfg.value_type(value) == I64 => {
+                let low = self.0.ins().ireduce(I32, value);
+                self.0.ins().splat(I32X4, low)
+            }
             Format::F32 | Format::I32 => value,
             Format::I64 => self.first_integer(value),
             Format::Scaled(_) => unreachable!("primitives write packed numbers"),

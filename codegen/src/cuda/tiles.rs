@@ -195,6 +195,7 @@ fn map(function: Map, operands: &[String]) -> String {
 /// Unsigned, so that it may wrap around.
 fn integer_map(function: Map, operands: &[String]) -> String {
     let symbol = match function {
+        Map::Round(_) => return format!("(int){}", operands[0]),
         Map::Add => '+',
         Map::Sub => '-',
         Map::Mul => '*',

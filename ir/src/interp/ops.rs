@@ -42,6 +42,7 @@ pub(super) fn apply<'w>(
                 Format::I64 => {
                     integer_map(*function, [0, 1].map(|operand| integer(operands[operand].0, rows[operand][i])))
                 }
+                Format::I32 => f64::from(integer(operands[0].0, rows[0][i]) as i32),
                 _ => map(*function, |operand| rows[operand][i]),
             };
             (0..ty.elements()).map(element).collect()

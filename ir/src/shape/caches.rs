@@ -39,7 +39,7 @@ pub(super) fn attend(options: &Attend, queries: &Type, keys: &Type, values: &Typ
     match up {
         [] => require(width == key_row && options.value_width <= value_row, "the widths must fit the caches")?,
         [key_up, value_up] => {
-            require(up.iter().all(|ty| ty.class == Class::Fixed && ty.format.is_real()), "projections are fixed")?;
+            require(up.iter().all(|ty| ty.class == Class::Fixed && !ty.format.is_integer()), "projections are fixed")?;
             let &[key_heads, n, latent] = &key_up.shape[..] else { return Err("key_up is [heads, n, r]") };
             require(latent <= key_row.min(value_row), "the latent must fit the caches")?;
             require(key_heads == heads && width == n + key_row - latent, "key_up must fit the queries")?;

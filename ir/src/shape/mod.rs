@@ -160,6 +160,7 @@ fn map(function: Map, operands: &[&Type]) -> Checked<Type> {
     require(operands.iter().all(|ty| ty.shape == operands[0].shape), "the shapes must agree")?;
     let all = |is_kind: fn(Format) -> bool| operands.iter().all(|ty| is_kind(ty.format));
     let format = match function {
+        Map::Round(Format::I32) if all(Format::is_integer) => Format::I32,
         Map::Round(format) => {
             let can_round = format.is_real() && all(|from| from.is_real() || from == Format::I32);
             can_round.then_some(format).ok_or("rounds a real number or an i32 to a real format")?

@@ -4,10 +4,14 @@ pub mod engram;
 mod experts;
 mod rope;
 mod scope;
+mod stored;
+mod window;
 
-pub use experts::{Routing, best_groups, routed_experts};
+pub use experts::{Routing, best_groups, biased_choice, clamped_mixture, routed_experts};
 pub use rope::Rotation;
 pub use scope::{Numerics, Scope};
+pub use stored::{Found, Stored};
+pub use window::{WindowAttention, pooled, recent};
 
 use dsc_ir::{Map, Reduction, Tensor};
 
@@ -32,10 +36,15 @@ pub fn mean(x: Tensor<'_>) -> Tensor<'_> {
     x.reduce(Reduction::Sum, x.last_axis()) / x.width() as f32
 }
 
-/// The softmax along the last axis.
-pub fn softmax(x: Tensor<'_>) -> Tensor<'_> {
-    let exponentials = (x - x.reduce(Reduction::Max, x.last_axis()).spread(x.width())).map(Map::Exp);
-    exponentials / exponentials.reduce(Reduction::Sum, x.last_axis()).spread(x.width())
+/// `weight ⊙ (x - mean(x)) / sqrt(var(x) + eps) + bias`, for a vector.
+pub fn layer_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, eps: f64) -> Tensor<'b> {
+    rms_norm(scope, x - mean(x), eps) + scope.tensor("bias", &[x.width()])
+}
+
+pub fn softmax(x: Tensor<'_>, axis: usize) -> Tensor<'_> {
+    let len = x.shape()[axis];
+    let exponentials = (x - x.reduce(Reduction::Max, axis).broadcast(axis, len)).map(Map::Exp);
+    exponentials / exponentials.reduce(Reduction::Sum, axis).broadcast(axis, len)
 }
 
 /// `x / (1 + e^-x)`.
@@ -76,7 +85,7 @@ impl Swiglu {
 
     /// With the weights of `scope`.
     pub fn dense<'b>(self, scope: &Scope<'_, 'b>, x: Tensor<'b>, bias: bool) -> Tensor<'b> {
-        self.apply(x, |name, x, out| scope.at(name).affine(x, out, bias))
+        self.apply(x, |name, x, out| scope.packed(name).affine(x, out, bias))
     }
 
     fn apply<'b>(self, x: Tensor<'b>, project: impl Fn(&str, Tensor<'b>, usize) -> Tensor<'b>) -> Tensor<'b> {

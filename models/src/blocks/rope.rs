@@ -16,8 +16,12 @@ impl<'b> Rotation<'b> {
         Self::at(block.positions().map(Map::Round(Format::F32)), rope)
     }
 
-    /// For a real `position` that need not be the row's own.
-    pub fn at(position: Tensor<'b>, rope: &Rope) -> Self {
+    /// For the first position of the group of `ratio` that each row would end.
+    pub fn of_group(block: &'b Block<'b>, rope: &Rope, ratio: usize) -> Self {
+        Self::at(block.positions().map(Map::Round(Format::F32)) - (ratio - 1) as f32, rope)
+    }
+
+    fn at(position: Tensor<'b>, rope: &Rope) -> Self {
         // The angle is rounded to f32, as it was in training.
         let frequencies = position.block().constant(rope.frequencies.iter().map(|&frequency| frequency as f32));
         let angles = position * frequencies;
@@ -47,6 +51,13 @@ impl<'b> Rotation<'b> {
         let (axis, kept) = (x.last_axis(), x.width() - 2 * self.cos.width());
         let rotated = self.interleaved(x.slice(axis, kept..x.width()));
         if kept == 0 { rotated } else { x.slice(axis, 0..kept).concat(axis, rotated) }
+    }
+
+    /// Like [`Self::half_split`], for as much of the start of the last axis as there are angles for.
+    pub fn head(self, x: Tensor<'b>) -> Tensor<'b> {
+        let (axis, turned) = (x.last_axis(), 2 * self.cos.width());
+        let rotated = self.half_split(x.slice(axis, 0..turned));
+        if turned == x.width() { rotated } else { rotated.concat(axis, x.slice(axis, turned..x.width())) }
     }
 
     pub fn inverse(self) -> Self {

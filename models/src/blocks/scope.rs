@@ -1,6 +1,9 @@
 //! Names weights the way a checkpoint does, and applies them with the chosen numerics.
 
-use dsc_ir::{Block, Format, Keep, Map, Named, Scaled, Tensor};
+use dsc_ir::{Block, Format, Keep, Map, Scaled, Tensor};
+
+use super::Stored;
+use crate::config::Quantization;
 
 /// Where a model is rounded below f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,25 +25,15 @@ pub struct Scope<'f, 'b> {
     block: &'b Block<'b>,
     prefix: String,
     numerics: Numerics,
-    /// The format of the tensors that `format_of` does not know.
-    expected: Format,
-    format_of: &'f dyn Fn(&str) -> Option<Format>,
+    stored: Stored<'f>,
+    /// Of its matrices.
+    packing: Option<Scaled>,
 }
 
 impl<'f, 'b> Scope<'f, 'b> {
     /// The whole checkpoint.
-    pub fn new(
-        block: &'b Block<'b>,
-        numerics: Numerics,
-        expected: Format,
-        format_of: &'f dyn Fn(&str) -> Option<Format>,
-    ) -> Self {
-        Self { block, prefix: String::new(), numerics, expected, format_of }
-    }
-
-    /// The same tensors, which are in `format` unless the checkpoint shows otherwise.
-    pub fn expecting(&self, format: impl Into<Option<Format>>) -> Self {
-        Self { expected: format.into().unwrap_or(self.expected), ..self.clone() }
+    pub fn new(block: &'b Block<'b>, numerics: Numerics, stored: Stored<'f>) -> Self {
+        Self { block, prefix: String::new(), numerics, stored, packing: None }
     }
 
     /// The tensors under `name`.
@@ -48,19 +41,40 @@ impl<'f, 'b> Scope<'f, 'b> {
         Self { prefix: format!("{}{name}.", self.prefix), ..*self }
     }
 
+    /// The tensors under `name`, whose matrices a quantised checkpoint packs in its usual way.
+    pub fn packed(&self, name: &str) -> Self {
+        self.packed_as(name, Quantization::dense)
+    }
+
+    /// Likewise, for matrices that have a way of their own.
+    pub fn packed_as(&self, name: &str, packing: impl FnOnce(Quantization) -> Scaled) -> Self {
+        Self { packing: self.stored.quantization.map(packing), ..self.at(name) }
+    }
+
     pub fn block(&self) -> &'b Block<'b> {
         self.block
     }
 
+    /// A tensor that is never packed.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Tensor<'b> {
+        self.tensor_in(self.stored.plain, name, shape)
+    }
+
+    /// A tensor that is in `format` unless the checkpoint shows otherwise.
+    pub fn tensor_in(&self, format: Format, name: &str, shape: &[usize]) -> Tensor<'b> {
         let name = format!("{}{name}", self.prefix);
-        let format = (self.format_of)(&name).unwrap_or(self.expected);
-        self.block.weight(named(name, format), format, shape)
+        let format = self.stored.format(&name, format);
+        self.block.weight(self.stored.named(name, format), format, shape)
+    }
+
+    /// Its `[out, in]` weight.
+    pub fn matrix(&self, shape: [usize; 2]) -> Tensor<'b> {
+        self.tensor_in(self.matrix_format(), "weight", &shape)
     }
 
     /// `weight · x`.
     pub fn linear(&self, x: Tensor<'b>, out: usize) -> Tensor<'b> {
-        let weight = self.tensor("weight", &[out, x.width()]);
+        let weight = self.matrix([out, x.width()]);
         self.input_for(weight, x).contract(weight)
     }
 
@@ -73,8 +87,8 @@ impl<'f, 'b> Scope<'f, 'b> {
     /// The `[out, in]` weights `0.name` to `count-1.name`, which must be stored alike.
     pub fn stack(&self, count: usize, name: &str, shape: [usize; 2]) -> Tensor<'b> {
         let names: Vec<String> = (0..count).map(|index| format!("{}{index}.{name}.weight", self.prefix)).collect();
-        let format = (self.format_of)(&names[0]).unwrap_or(self.expected);
-        self.block.stack(names.into_iter().map(|name| named(name, format)).collect(), format, shape)
+        let format = self.stored.format(&names[0], self.matrix_format());
+        self.block.stack(names.into_iter().map(|name| self.stored.named(name, format)).collect(), format, shape)
     }
 
     /// `x`, rounded as the numerics ask for a product with `weight`.
@@ -88,13 +102,13 @@ impl<'f, 'b> Scope<'f, 'b> {
         self.block.cache(self.numerics.cache, rows.shape()[0], rows.width()).write(rows)
     }
 
-    /// A new cache whose own format is `packed`, with this step's `[width]` rows written to it.
-    pub fn cached_as(&self, keep: Keep, packed: Scaled, rows: Tensor<'b>) -> Tensor<'b> {
-        let format = if self.packs_caches() { Format::Scaled(packed) } else { Format::F32 };
+    /// A new cache, with this step's `[width]` rows written to it. It is `packed` if the model has such a format.
+    pub fn cached_as(&self, keep: Keep, packed: Option<Scaled>, rows: Tensor<'b>) -> Tensor<'b> {
+        let format = packed.filter(|_| self.packs_caches()).map_or(self.numerics.cache, Format::Scaled);
         self.block.cache_keeping(keep, format, rows.width()).write(rows.broadcast(0, 1))
     }
 
-    /// `x`, rounded as it would be in such a cache.
+    /// `x`, rounded as it would be in a `packed` cache.
     pub fn as_if_cached(&self, packed: Scaled, x: Tensor<'b>) -> Tensor<'b> {
         if self.packs_caches() { x.quantize(packed) } else { x }
     }
@@ -102,9 +116,8 @@ impl<'f, 'b> Scope<'f, 'b> {
     fn packs_caches(&self) -> bool {
         self.numerics.cache != Format::F32
     }
-}
 
-/// The scales of `X.weight` are `X.scale`.
-fn named(name: String, format: Format) -> Named {
-    Named { scales: format.is_packed().then(|| format!("{}scale", name.trim_end_matches("weight"))), name }
+    fn matrix_format(&self) -> Format {
+        self.packing.map_or(self.stored.plain, Format::Scaled)
+    }
 }

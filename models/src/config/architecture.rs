@@ -3,7 +3,9 @@
 use serde_json::Value;
 
 use super::keys::{Flag, HIDDEN, Keys, LAYERS, POSITIONS, Real, VOCAB};
-use super::{ConfigError, DeepseekV2Config, DeepseekV41Config, LlamaConfig};
+use super::latent::Generation;
+use super::llama::Dense;
+use super::{ConfigError, DeepseekV4Config, DeepseekV41Config, LatentConfig, LlamaConfig, Quantization};
 
 /// A model's sizes and constants: positive, within limits and consistent with each other.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,6 +19,8 @@ pub struct Architecture {
     pub tied_head: bool,
     pub max_positions: usize,
     pub stored: StoredType,
+    /// `None` if all weights are plain.
+    pub quantization: Option<Quantization>,
     pub family: Family,
 }
 
@@ -31,20 +35,32 @@ pub enum StoredType {
 /// The kind of layer, by `model_type`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Family {
+    /// Llama, Qwen2 and Qwen3.
     Llama(LlamaConfig),
-    DeepseekV2(DeepseekV2Config),
+    /// DeepSeek-V2, V3 and V3.2.
+    Latent(LatentConfig),
+    DeepseekV4(DeepseekV4Config),
     DeepseekV41(DeepseekV41Config),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum ModelType {
-    Llama,
-    DeepseekV2,
+    Dense(Dense),
+    Latent(Generation),
+    DeepseekV4,
     DeepseekV41,
 }
 
-const MODEL_TYPES: [(&str, ModelType); 3] =
-    [("deepseek_v2", ModelType::DeepseekV2), ("deepseek_v41", ModelType::DeepseekV41), ("llama", ModelType::Llama)];
+const MODEL_TYPES: [(&str, ModelType); 8] = [
+    ("deepseek_v2", ModelType::Latent(Generation::V2)),
+    ("deepseek_v3", ModelType::Latent(Generation::V3)),
+    ("deepseek_v32", ModelType::Latent(Generation::V32)),
+    ("deepseek_v4", ModelType::DeepseekV4),
+    ("deepseek_v41", ModelType::DeepseekV41),
+    ("llama", ModelType::Dense(Dense::Llama)),
+    ("qwen2", ModelType::Dense(Dense::Qwen2)),
+    ("qwen3", ModelType::Dense(Dense::Qwen3)),
+];
 const STORED_TYPES: [(&str, StoredType); 3] =
     [("bfloat16", StoredType::Bf16), ("float16", StoredType::F16), ("float32", StoredType::F32)];
 
@@ -53,8 +69,8 @@ impl Architecture {
     /// can leave them out when it saves; a definition written by hand may not.
     pub(super) fn require_sizes(keys: &mut Keys) -> Result<(), ConfigError> {
         let width = match keys.choice("model_type", &MODEL_TYPES, None)? {
-            ModelType::Llama | ModelType::DeepseekV2 => "intermediate_size",
-            ModelType::DeepseekV41 => "moe_intermediate_size",
+            ModelType::Dense(_) | ModelType::Latent(_) => "intermediate_size",
+            ModelType::DeepseekV4 | ModelType::DeepseekV41 => "moe_intermediate_size",
         };
         keys.require_all(&["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", width])
     }
@@ -62,16 +78,21 @@ impl Architecture {
     pub(super) fn read(keys: &mut Keys) -> Result<Self, ConfigError> {
         let model_type = keys.choice("model_type", &MODEL_TYPES, None)?;
         let (vocab, hidden, layers, max_positions, norm_eps) = match model_type {
-            ModelType::Llama => (32000, 4096, 32, 2048, 1e-6),
-            ModelType::DeepseekV2 => (102400, 4096, 32, 2048, 1e-6),
+            ModelType::Dense(Dense::Llama) => (32000, 4096, 32, 2048, 1e-6),
+            ModelType::Dense(Dense::Qwen2 | Dense::Qwen3) => (151936, 4096, 32, 32768, 1e-6),
+            ModelType::Latent(Generation::V2) => (102400, 4096, 32, 2048, 1e-6),
+            ModelType::Latent(Generation::V3) => (129280, 7168, 61, 4096, 1e-6),
+            ModelType::Latent(Generation::V32) => (129280, 7168, 61, 163840, 1e-6),
+            ModelType::DeepseekV4 => (129280, 4096, 43, 1 << 20, 1e-6),
             ModelType::DeepseekV41 => (129280, 5120, 40, 1 << 20, 1e-20),
         };
         let hidden = keys.assume("hidden_size", HIDDEN, hidden)?;
         let layers = keys.assume("num_hidden_layers", LAYERS, layers)?;
         let max_positions = keys.assume("max_position_embeddings", POSITIONS, max_positions)?;
-        if model_type != ModelType::DeepseekV41 {
-            refuse_quantization(keys)?;
-            refuse_window(keys, max_positions)?;
+        let has_streams = matches!(model_type, ModelType::DeepseekV4 | ModelType::DeepseekV41);
+        let quantization = Quantization::read(keys, has_streams)?;
+        if !has_streams {
+            refuse_window(keys, model_type, layers, max_positions)?;
         }
         refuse_other_maths(keys)?;
         let vocab = keys.assume("vocab_size", VOCAB, vocab)?;
@@ -83,25 +104,25 @@ impl Architecture {
             tied_head: keys.assume("tie_word_embeddings", Flag, false)?,
             max_positions,
             stored: keys.choice("dtype", &STORED_TYPES, Some("bfloat16"))?,
+            quantization,
             family: match model_type {
-                ModelType::Llama => Family::Llama(LlamaConfig::read(keys, hidden, max_positions)?),
-                ModelType::DeepseekV2 => Family::DeepseekV2(DeepseekV2Config::read(keys, layers, max_positions)?),
-                ModelType::DeepseekV41 => {
-                    Family::DeepseekV41(DeepseekV41Config::read(keys, vocab, hidden, layers, max_positions)?)
+                ModelType::Dense(kind) => Family::Llama(LlamaConfig::read(keys, kind, hidden, max_positions)?),
+                ModelType::Latent(generation) => {
+                    Family::Latent(LatentConfig::read(keys, generation, layers, max_positions)?)
                 }
+                ModelType::DeepseekV4 => {
+                    Family::DeepseekV4(DeepseekV4Config::read(keys, hidden, layers, max_positions, quantization)?)
+                }
+                ModelType::DeepseekV41 => Family::DeepseekV41(DeepseekV41Config::read(
+                    keys,
+                    vocab,
+                    hidden,
+                    layers,
+                    max_positions,
+                    quantization,
+                )?),
             },
         })
-    }
-}
-
-fn refuse_quantization(keys: &Keys) -> Result<(), ConfigError> {
-    // The method comes first, so that the message names it.
-    let markers = ["quantization_config.quant_method", "quantization_config", "compression_config", "quantization"];
-    match markers.into_iter().find(|key| keys.peek(key).is_some()) {
-        Some(key) => {
-            Err(keys.unsupported(key, "BF16, F16 and F32 checkpoints; use the model's unquantised release".to_owned()))
-        }
-        None => Ok(()),
     }
 }
 
@@ -115,9 +136,19 @@ fn refuse_other_maths(keys: &Keys) -> Result<(), ConfigError> {
     keys.only("final_logit_softcapping", Value::Null)
 }
 
-fn refuse_window(keys: &Keys, max_positions: usize) -> Result<(), ConfigError> {
-    let window_is_off = keys.peek("use_sliding_window").is_some_and(|used| used == false);
-    let window_holds_all =
-        keys.peek("sliding_window").and_then(Value::as_f64).is_some_and(|window| window >= max_positions as f64);
-    if window_is_off || window_holds_all { Ok(()) } else { keys.only("sliding_window", Value::Null) }
+/// For the families in which every layer sees the whole context.
+fn refuse_window(keys: &Keys, model_type: ModelType, layers: usize, max_positions: usize) -> Result<(), ConfigError> {
+    let is_qwen = matches!(model_type, ModelType::Dense(Dense::Qwen2 | Dense::Qwen3));
+    let at_least =
+        |key, least: usize| keys.peek(key).and_then(Value::as_f64).is_some_and(|number| number >= least as f64);
+    if let Some(types) = keys.peek("layer_types") {
+        let all_full = types.as_array().is_some_and(|types| types.iter().all(|kind| kind == "full_attention"));
+        keys.ensure(all_full, "layer_types", "a list of \"full_attention\"")?;
+    }
+    // Qwen's window is off unless it is switched on, and even then only in layers from `max_window_layers` on.
+    let is_on = keys.peek("use_sliding_window").map_or(!is_qwen, |used| used != false);
+    if !is_on || at_least("sliding_window", max_positions) || (is_qwen && at_least("max_window_layers", layers)) {
+        return Ok(());
+    }
+    if is_qwen { keys.only("use_sliding_window", false) } else { keys.only("sliding_window", Value::Null) }
 }

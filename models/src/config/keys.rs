@@ -15,6 +15,8 @@ pub(super) const FFN_WIDTH: Size = Size(1..=1 << 19);
 pub(super) const HEADS: Size = Size(1..=1024);
 pub(super) const HEAD_DIM: Size = Size(1..=4096);
 pub(super) const EXPERTS: Size = Size(1..=4096);
+/// A run of positions, of entries or of blocks.
+pub(super) const SPAN: Size = Size(1..=1 << 20);
 pub(super) const POSITIONS: Size = Size(1..=1 << 27);
 
 /// A kind of value that a key can hold.

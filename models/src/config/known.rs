@@ -14,7 +14,8 @@ const READ: &str = "
     rope_theta rope_scaling rope_parameters original_max_position_embeddings partial_rotary_factor
     rope_interleave rope_interleaved rope_traditional
     sliding_window use_sliding_window is_causal attn_logit_softcapping final_logit_softcapping
-    quantization_config compression_config quantization
+    max_window_layers layer_types use_mrope dual_chunk_attention_config indexer_rope_interleave
+    quantization_config compression_config quantization expert_dtype num_hash_layers
     hc_mult hc_sinkhorn_iters hc_eps o_groups o_lora_rank swiglu_limit
     compress_ratios compress_rope_theta kv_source_layer_ids index_source_layer_ids
     index_n_heads index_head_dim index_topk candidate_source_layer_id candidate_topk_blocks candidate_block_size
@@ -26,7 +27,7 @@ const INERT: &str = "
     _name_or_path _attn_implementation _attn_implementation_autoset _flash_attn_2_enabled architectures auto_map
     transformers_version transformers.js_config unsloth_version unsloth_fixed is_llama_config use_cache
     attention_dropout initializer_range pretraining_tp aux_loss_alpha seq_aux ep_size output_router_logits
-    pad_token_id qk_head_dim num_nextn_predict_layers max_window_layers max_sequence_length
+    pad_token_id qk_head_dim num_nextn_predict_layers max_sequence_length
     vision_config image_token_id dspark_block_size dspark_noise_token_id dspark_target_layer_ids dspark_markov_rank
     dspark_n_routed_experts dspark_num_experts_per_tok";
 

@@ -5,15 +5,18 @@
 //! is the canonical form.
 
 mod architecture;
-mod deepseek_v2;
+mod deepseek_v4;
 mod deepseek_v41;
 mod error;
 mod keys;
 pub(crate) mod known;
+mod latent;
 mod layout;
 mod llama;
 mod quantization;
 mod rope;
+mod sparse_attention;
+mod streams;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -21,15 +24,15 @@ use std::path::Path;
 use serde_json::Value;
 
 pub use architecture::{Architecture, Family, StoredType};
-pub use deepseek_v2::{DeepseekV2Config, ExpertGroups, MlaConfig, MoeConfig};
-pub use deepseek_v41::{
-    Candidates, ClampedMoeConfig, DeepseekV41Config, EngramConfig, EngramTable, HyperConfig, LayerMode,
-    SparseAttentionConfig,
-};
+pub use deepseek_v4::{Compressor, DeepseekV4Config};
+pub use deepseek_v41::{Candidates, DeepseekV41Config, EngramConfig, EngramTable, LayerMode};
 pub use error::ConfigError;
+pub use latent::{ExpertGroups, IndexerConfig, LatentConfig, MlaConfig, MoeConfig, Scoring};
 pub use llama::LlamaConfig;
-pub use quantization::{Quantization, ScaleType};
+pub use quantization::Quantization;
 pub use rope::Rope;
+pub use sparse_attention::SparseAttentionConfig;
+pub use streams::{ClampedMoeConfig, HyperConfig};
 
 use crate::text_file;
 use keys::Keys;

@@ -1,5 +1,6 @@
 //! `quantization_config`: how a checkpoint packs its matrices.
 
+use dsc_ir::{Code, Scale, Scaled};
 use serde_json::Value;
 
 use super::ConfigError;
@@ -13,20 +14,25 @@ const ROW_GROUP: usize = 32;
 pub struct Quantization {
     /// The rows and columns that share a scale. The columns are a multiple of 16.
     pub block: [usize; 2],
-    pub scales: ScaleType,
+    pub scales: Scale,
     /// Whether routed experts are packed as FP4 instead. Their rows then have even lengths.
     pub fp4_experts: bool,
 }
 
-/// How the checkpoint stores a scale.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum ScaleType {
-    E8M0,
-    F32,
-}
-
 impl Quantization {
-    pub(super) fn read(keys: &mut Keys) -> Result<Option<Self>, ConfigError> {
+    /// The format of a table, whose rows are read one by one.
+    pub const TABLE: Scaled = Scaled::by_row(Code::E4M3, Scale::E8M0, ROW_GROUP);
+
+    pub fn dense(self) -> Scaled {
+        Scaled { code: Code::E4M3, scale: self.scales, rows: self.block[0], columns: self.block[1] }
+    }
+
+    pub fn experts(self) -> Scaled {
+        if self.fp4_experts { Scaled::by_row(Code::E2M1, Scale::E8M0, ROW_GROUP) } else { self.dense() }
+    }
+
+    /// Only DeepSeek's own layout, since V4, has FP4 experts and scales in one byte.
+    pub(super) fn read(keys: &mut Keys, is_own_layout: bool) -> Result<Option<Self>, ConfigError> {
         const BLOCK: &str = "quantization_config.weight_block_size";
         keys.only("compression_config", Value::Null)?;
         keys.only("quantization", Value::Null)?;
@@ -40,13 +46,34 @@ impl Quantization {
             [rows, columns] if columns.is_multiple_of(16) => [rows, columns],
             _ => return Err(keys.invalid(BLOCK, "[rows, columns], with the columns a multiple of 16".to_owned())),
         };
-        let scale_types = [("ue8m0", ScaleType::E8M0), ("float", ScaleType::F32)];
-        let expert_types = [("fp4", true), ("fp8", false)];
-        Ok(Some(Self {
-            block,
-            scales: keys.choice("quantization_config.scale_fmt", &scale_types, Some("float"))?,
-            fp4_experts: keys.choice("quantization_config.expert_dtype", &expert_types, Some("fp8"))?,
-        }))
+        let scales = keys.choice(
+            "quantization_config.scale_fmt",
+            &[("ue8m0", Scale::E8M0), ("float", Scale::F32)],
+            Some("float"),
+        )?;
+        // V4 states the experts' type at the top level.
+        let outer = keys.peek("expert_dtype").map_or(Some("fp8"), Value::as_str);
+        let expert_types = &[("fp8", false), ("fp4", true)][..=usize::from(is_own_layout)];
+        if !expert_types.iter().any(|&(name, _)| Some(name) == outer) {
+            keys.choice("expert_dtype", expert_types, None)?;
+        }
+        let fp4_experts = keys.choice("quantization_config.expert_dtype", expert_types, outer)?;
+        let agree = keys.peek("expert_dtype").is_none() || fp4_experts == (outer == Some("fp4"));
+        keys.ensure(agree, "expert_dtype", "equal to `quantization_config.expert_dtype`")?;
+        Ok(Some(Self { block, scales: if is_own_layout { scales } else { Scale::F32 }, fp4_experts }))
+    }
+
+    pub(super) fn ensure_experts_fit(
+        this: Option<Self>,
+        keys: &Keys,
+        hidden: usize,
+        width: usize,
+    ) -> Result<(), ConfigError> {
+        if this.is_some_and(|quantization| quantization.fp4_experts) {
+            ensure_whole_groups(keys, "hidden_size", hidden, "FP4 experts")?;
+            ensure_whole_groups(keys, "moe_intermediate_size", width, "FP4 experts")?;
+        }
+        Ok(())
     }
 }
 

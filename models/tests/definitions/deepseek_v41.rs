@@ -1,6 +1,7 @@
 //! DeepSeek-V4.1: its keys, its sizes and its quantisation.
 
-use dsc_models::config::{Candidates, ClampedMoeConfig, HyperConfig, LayerMode, Quantization, ScaleType};
+use dsc_ir::Scale;
+use dsc_models::config::{Candidates, ClampedMoeConfig, HyperConfig, LayerMode, Quantization};
 use serde_json::json;
 
 use super::*;
@@ -19,7 +20,7 @@ fn a_conformance_case_is_read() {
     assert_eq!((attention.index_heads, attention.index_dim, attention.selected), (12, 32, 6));
     assert_eq!(attention.candidates, Some(Candidates { blocks: 4, block_size: 4 }));
     assert_eq!(family.engram, None);
-    assert_eq!(family.quantization, Some(Quantization { block: [32, 32], scales: ScaleType::E8M0, fp4_experts: true }));
+    assert_eq!(family.quantization, Some(Quantization { block: [32, 32], scales: Scale::E8M0, fp4_experts: true }));
     assert!(config.defaulted_keys().is_empty());
 }
 
@@ -98,11 +99,11 @@ fn quantization_is_changed_key_by_key_or_removed() {
     assert_eq!(quantization("quantization_config = 'none'\nhidden_size = 50\nengram_head_dim = 7"), None);
     assert_eq!(
         quantization("quantization_config.expert_dtype = 'fp8'\nhidden_size = 50\nhead_dim = 34"),
-        Some(Quantization { block: [32, 32], scales: ScaleType::E8M0, fp4_experts: false })
+        Some(Quantization { block: [32, 32], scales: Scale::E8M0, fp4_experts: false })
     );
     assert_eq!(
         quantization("quantization_config = { weight_block_size = [1, 128], scale_fmt = 'none' }"),
-        Some(Quantization { block: [1, 128], scales: ScaleType::F32, fp4_experts: true })
+        Some(Quantization { block: [1, 128], scales: Scale::F32, fp4_experts: true })
     );
     let fp8 = case("v41-text", json!({}))["quantization_config"].clone();
     assert_says(parse(&case("v2", json!({"quantization_config": fp8}))).unwrap_err(), "is \"fp8\", which is not");

@@ -9,7 +9,7 @@ mod schedule;
 
 use std::path::{Path, PathBuf};
 
-use dsc_models::config::{DeepseekV2Config, DeepseekV41Config, Family, LlamaConfig, Overrides};
+use dsc_models::config::{DeepseekV41Config, Family, LatentConfig, LlamaConfig, Overrides};
 use dsc_models::{Config, ConfigError, Manifest, ManifestError, builtin};
 use miette::Diagnostic;
 use serde_json::Value;
@@ -74,8 +74,8 @@ fn llama(config: &Config) -> &LlamaConfig {
     llama
 }
 
-fn deepseek(config: &Config) -> &DeepseekV2Config {
-    let Family::DeepseekV2(deepseek) = &config.architecture().family else { panic!("not a DeepSeek-V2") };
+fn deepseek(config: &Config) -> &LatentConfig {
+    let Family::Latent(deepseek) = &config.architecture().family else { panic!("not a DeepSeek-V2") };
     deepseek
 }
 

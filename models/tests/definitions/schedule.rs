@@ -43,7 +43,7 @@ fn unusual_schedules_are_accepted() {
     ] {
         let config = config.unwrap();
         assert_eq!(v41(&config).layers, expected);
-        assert_eq!(v41(&config).attention.candidates.is_some(), has_candidates);
+        assert_eq!(v41(&config).candidates.is_some(), has_candidates);
     }
 }
 
@@ -55,7 +55,7 @@ fn fewer_layers_are_the_start_of_the_full_model() {
         let overrides = overrides(&format!("num_hidden_layers = {layers}"));
         let config = Config::parse(&whole.canonical(), "config.json", &overrides).unwrap();
         assert_eq!(v41(&config).layers, v41(&whole).layers[..layers]);
-        assert_eq!(v41(&config).attention.candidates.is_some(), layers > 20);
+        assert_eq!(v41(&config).candidates.is_some(), layers > 20);
         assert_eq!(tables(&config), tables(&whole)[..usize::from(layers > 1) + usize::from(layers > 14)]);
         assert_eq!(Config::from_canonical(&config.canonical()).unwrap().architecture(), config.architecture());
     }

@@ -27,6 +27,8 @@ pub(super) enum Distribution {
     },
     /// 0 or 1 as i32, which index almost anything.
     Bits,
+    /// The same as i64.
+    WideBits,
 }
 
 impl Distribution {
@@ -56,6 +58,7 @@ impl Distribution {
             Element::E2M1 => Self::E2M1Codes,
             Element::E8M0 => Self::exponents(scale_square.unwrap_or(1.0)),
             Element::I32 => Self::Bits,
+            Element::I64 => Self::WideBits,
         }
     }
 
@@ -83,7 +86,7 @@ impl Distribution {
             Self::Exponents { lowest, chance } => {
                 4f64.powi(i32::from(lowest) - 127) * 2.5 * (1.0 + 3.0 * f64::from(chance) / 32768.0)
             }
-            Self::Bits => 0.5,
+            Self::Bits | Self::WideBits => 0.5,
         }
     }
 
@@ -105,6 +108,7 @@ impl Distribution {
                 fill_elements(bytes, noise, |bits| [lowest + (bits & 1) as u8 + u8::from(bits >> 1 < chance)]);
             }
             Self::Bits => fill_elements(bytes, noise, |bits| i32::from(bits & 1).to_le_bytes()),
+            Self::WideBits => fill_elements(bytes, noise, |bits| i64::from(bits & 1).to_le_bytes()),
         }
     }
 }

@@ -45,6 +45,7 @@ fn dtype(element: Element) -> Dtype {
         Element::E2M1 => Dtype::I8,
         Element::E8M0 => Dtype::F8E8M0,
         Element::I32 => Dtype::I32,
+        Element::I64 => Dtype::I64,
     }
 }
 

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::{LAYER_ID, SPAN};
+use super::LAYER_ID;
 use crate::config::ConfigError;
-use crate::config::keys::{Keys, Kind, List};
+use crate::config::keys::{Keys, Kind, List, SPAN};
 
 const RATIOS: &str = "compress_ratios";
 const KV_SOURCES: &str = "kv_source_layer_ids";

@@ -24,6 +24,7 @@ fn values(bytes: &[u8], element: Element) -> Vec<f64> {
         Element::F32 => bytes.as_chunks().0.iter().map(|&bits| f32::from_le_bytes(bits).into()).collect(),
         Element::F16 => bytes.as_chunks().0.iter().map(|&bits| f16::from_le_bytes(bits).into()).collect(),
         Element::Bf16 => bytes.as_chunks().0.iter().map(|&bits| bf16::from_le_bytes(bits).into()).collect(),
+        Element::I64 => bytes.as_chunks().0.iter().map(|&bits| i64::from_le_bytes(bits) as f64).collect(),
         Element::I32 => bytes.as_chunks().0.iter().map(|&bits| i32::from_le_bytes(bits).into()).collect(),
         Element::E4M3 => bytes.iter().map(e4m3).collect(),
         Element::E2M1 => bytes.iter().flat_map(|pair| [pair & 15, pair >> 4].map(e2m1)).collect(),

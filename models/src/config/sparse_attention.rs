@@ -1,8 +1,7 @@
-//! The sizes and rotations that all layers' attention shares.
+//! The sizes and rotations that all layers' attention shares, in DeepSeek-V4 and V4.1.
 
-use super::{Candidates, SPAN};
-use crate::config::keys::{HEAD_DIM, HEADS, HIDDEN, Keys};
-use crate::config::{ConfigError, Rope, rope};
+use super::keys::{HEAD_DIM, HEADS, HIDDEN, Keys, SPAN};
+use super::{ConfigError, Rope, rope};
 
 /// Attention over a window and over the compressed entries that an indexer selects.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,7 +18,7 @@ pub struct SparseAttentionConfig {
     pub out_rank: usize,
     /// Positions, the query's own included.
     pub window: usize,
-    /// For [`super::LayerMode::Window`]. Like `compressed_rope`, it has amplitude 1 and frequencies exact in f32.
+    /// For layers with no compressed entries. Like `compressed_rope`, it has amplitude 1 and frequencies exact in f32.
     pub window_rope: Rope,
     /// For every other layer, its window included.
     pub compressed_rope: Rope,
@@ -28,16 +27,11 @@ pub struct SparseAttentionConfig {
     pub index_dim: usize,
     /// Entries that a query attends to.
     pub selected: usize,
-    /// Present if, and only if, a layer picks them.
-    pub candidates: Option<Candidates>,
 }
 
 impl SparseAttentionConfig {
-    pub(super) fn read(
-        keys: &mut Keys,
-        candidate_source: Option<usize>,
-        max_positions: usize,
-    ) -> Result<Self, ConfigError> {
+    /// An absent query rank or number of index heads takes its `usual` value.
+    pub(super) fn read(keys: &mut Keys, usual: [usize; 2], max_positions: usize) -> Result<Self, ConfigError> {
         keys.only("num_key_value_heads", 1)?;
         keys.only("attention_bias", false)?;
         keys.only("use_sliding_window", true)?;
@@ -57,16 +51,15 @@ impl SparseAttentionConfig {
             heads,
             head_dim,
             rope_dim,
-            q_rank: keys.assume("q_lora_rank", HIDDEN, 1280)?,
+            q_rank: keys.assume("q_lora_rank", HIDDEN, usual[0])?,
             out_groups,
             out_rank: keys.assume("o_lora_rank", HIDDEN, 1024)?,
             window: keys.assume("sliding_window", SPAN, 128)?,
             window_rope,
             compressed_rope,
-            index_heads: keys.assume("index_n_heads", HEADS, 32)?,
+            index_heads: keys.assume("index_n_heads", HEADS, usual[1])?,
             index_dim: cached_width(keys, "index_head_dim", 128, rope_dim)?,
             selected,
-            candidates: candidate_source.map(|layer| Candidates::read(keys, layer, selected)).transpose()?,
         })
     }
 }
