@@ -1,7 +1,9 @@
 //! The judge passes what a last bit explains, and nothing else. Results come from the interpreter, and are then spoilt.
 
 use dsc_ir::interp::{Cached, Data, Segment, Step, evaluate};
-use dsc_ir::{Class, Code, Format, Function, Keep, Map, Op, Pool, Scale, Scaled, Select, Space, Type, Value};
+use dsc_ir::{
+    Class, Code, Format, Function, Keep, Map, Op, Pool, Real, Scale, Scaled, Select, Sets, Space, Type, Value,
+};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -188,5 +190,25 @@ fn a_rounding_loosens_only_the_results_that_it_leads_to() {
         actual[result] = dense(&numbers);
         let verdict = judge(&kernel, &arguments, &actual, &step).map(|[error, tolerance]| !error.exceeds(tolerance));
         assert_eq!(verdict, Verdict::Compared(is_allowed));
+    }
+}
+
+#[test]
+fn a_dropped_sink_shows_through_a_rounded_result() {
+    let attention = |has_sink: bool| {
+        kernel(|kernel| {
+            let queries = loaded(kernel, &[2, 8]);
+            let sink = kernel.param(Type::new(Class::Fixed, Format::F32, &[2])).unwrap();
+            let window = kernel.param(Type::new(Keep::Last(128).into(), Format::F32, &[1, 8])).unwrap();
+            let operands = if has_sink { vec![queries, sink, window] } else { vec![queries, window] };
+            let mixed =
+                kernel.push(Op::AttendSets(Sets { scale: Real::new(0.35), value_width: 8 }), &operands).unwrap();
+            kernel.push(Op::Map(Map::Round(Format::Bf16)), &[mixed]).unwrap()
+        })
+    };
+    let (arguments, step) = ([dense(&random(16)), dense(&[-2.0; 2]), cache(random(16).chunks(8))], step(1, 1));
+    for has_sink in [true, false] {
+        let actual = evaluate(&attention(has_sink), &arguments, &step).remove(0);
+        assert_eq!(passes(&attention(true), &arguments, &actual.numbers(), &step), has_sink);
     }
 }

@@ -139,6 +139,7 @@ fn each_compiled_kernel_of_a_sparse_model_is_compared_once_in_a_step() {
 /// the names of those that it has changed.
 fn spoilt(program: &Program, options: CompileOptions, spoil: impl Fn(&mut Inst)) -> (Executable, Vec<String>) {
     let mut planned = plan(program, options).unwrap();
+    let mut sound = dsc_codegen::link(program, &planned, options.limits).unwrap();
     for kernel in &mut planned.kernels {
         let mut body = Function::new(&kernel.body.name);
         for (_, inst) in kernel.body.insts() {
@@ -149,8 +150,7 @@ fn spoilt(program: &Program, options: CompileOptions, spoil: impl Fn(&mut Inst))
         body.results = std::mem::take(&mut kernel.body.results);
         kernel.body = body;
     }
-    let (mut sound, mut faulty) =
-        (compile(program, options).unwrap(), dsc_codegen::link(program, &planned, options.limits).unwrap());
+    let mut faulty = dsc_codegen::link(program, &planned, options.limits).unwrap();
     assert_eq!(sound.kernels, faulty.kernels);
     let names = sound.kernels.clone();
     let all = names.into_iter().zip(cpu_kernels(&mut sound)).zip(cpu_kernels(&mut faulty));
@@ -167,11 +167,6 @@ fn misscale(inst: &mut Inst) {
 
 #[test]
 fn planted_faults_are_named() {
-    let drop_the_sink = |inst: &mut Inst| {
-        if let Op::AttendSets(_) = inst.op {
-            inst.operands.remove(1);
-        }
-    };
     let take_other_scales = |inst: &mut Inst| {
         if let Op::Param(_, Type { format: Format::Scaled(scaled), .. }) = &mut inst.op
             && scaled.rows > 1
@@ -190,11 +185,12 @@ fn planted_faults_are_named() {
         }
     };
     let program = program(&tiny("v41-engram"), FAST);
-    let faults: [fn(&mut Inst); 5] =
-        [drop_the_sink, take_other_scales, pack_in_other_blocks, halve_the_blocks, misscale];
+    // A step of one token has the least to show.
+    let options = CompileOptions { limits: Limits { max_rows: 1, ..DEFAULT.limits }, ..DEFAULT };
+    let faults: [fn(&mut Inst); 4] = [take_other_scales, pack_in_other_blocks, halve_the_blocks, misscale];
     for (number, fault) in faults.into_iter().enumerate() {
-        let (executable, changed) = spoilt(&program, SMALL, fault);
-        match check(&program, SMALL, &mut random_session(executable), &mut |_| {}) {
+        let (executable, changed) = spoilt(&program, options, fault);
+        match check(&program, options, &mut random_session(executable), &mut |_| {}) {
             Err(CheckError::Differs(report)) => assert!(changed.contains(&report.kernel), "{number}: {report:?}"),
             other => panic!("{number}: {:?}", other.map(|reports| reports.len())),
         }
