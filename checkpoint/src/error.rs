@@ -28,6 +28,14 @@ pub enum CheckpointError {
     #[diagnostic(help("download the model's safetensors release"))]
     ForeignFormat { file: PathBuf, format: &'static str },
 
+    #[error("{file} belongs to an AWQ or GPTQ checkpoint, whose packed weights cannot be read")]
+    #[diagnostic(help("download the release that it was made from"))]
+    ForeignPacking { file: PathBuf },
+
+    #[error("{file} is not part of the checkpoint in its folder, which is given by {listing}")]
+    #[diagnostic(help("name the folder; or, to use this file, put it in a folder of its own as {SINGLE_FILE}"))]
+    StrayFile { file: PathBuf, listing: &'static str },
+
     #[error("{file} is missing")]
     #[diagnostic(help("the checkpoint is incomplete; fetch this file"))]
     MissingFile { file: PathBuf },

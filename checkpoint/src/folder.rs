@@ -17,6 +17,9 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 /// The most bytes in a header or an index. The safetensors format sets this limit for headers.
 pub(crate) const JSON_LIMIT: u64 = 100_000_000;
 
+/// Where older GPTQ and AWQ releases say what they are, as their `config.json` does not.
+const PACKING_FILES: [&str; 2] = ["quantize_config.json", "quant_config.json"];
+
 #[derive(Clone, Copy)]
 pub(crate) enum Layout {
     Single,
@@ -77,7 +80,9 @@ pub(crate) fn explain_absence(dir: &Path) -> CheckpointError {
         files.iter().find(|file| file.extension().is_some_and(|found| extensions.iter().any(|it| found == *it)))
     };
 
-    if let Some(name) = with_extension(&["safetensors"]).and_then(|file| file.file_name()) {
+    if let Some(file) = files.iter().find(|file| PACKING_FILES.iter().any(|name| file.ends_with(name))) {
+        CheckpointError::ForeignPacking { file: file.clone() }
+    } else if let Some(name) = with_extension(&["safetensors"]).and_then(|file| file.file_name()) {
         CheckpointError::NoIndex { dir: dir.to_owned(), found: name.display().to_string() }
     } else if let Some(file) = with_extension(&["gguf"]) {
         CheckpointError::ForeignFormat { file: file.clone(), format: "GGUF" }

@@ -88,6 +88,20 @@ impl Checkpoint {
         Layout::of(dir).is_some()
     }
 
+    /// Refuses a safetensors file in `dir` that the checkpoint there would not read. Other faults are left to
+    /// [`Self::open`].
+    pub fn ensure_shard(dir: &Path, file: &Path) -> Result<(), CheckpointError> {
+        let Some(layout) = Layout::of(dir) else { return Ok(()) };
+        let shards = match layout {
+            Layout::Single => Some(vec![SINGLE_FILE.to_owned()]),
+            Layout::Sharded => shard_names(&dir.join(INDEX_FILE)).ok(),
+        };
+        match shards.is_none_or(|shards| shards.iter().any(|shard| file.ends_with(shard))) {
+            true => Ok(()),
+            false => Err(CheckpointError::StrayFile { file: file.to_owned(), listing: layout.file_name() }),
+        }
+    }
+
     /// The folder that was opened.
     pub fn dir(&self) -> &Path {
         &self.dir
@@ -146,6 +160,9 @@ impl Checkpoint {
                 return Err(CheckpointError::NotInShard { file: path, name: name.clone() });
             }
             entries.retain(|entry| listed.binary_search(&entry.name).is_ok());
+        }
+        if entries.iter().any(|entry| entry.name.ends_with(".qweight")) {
+            return Err(CheckpointError::ForeignPacking { file: path });
         }
         let shard = self.shards.len();
         self.entries.extend(entries.into_iter().map(|entry| (entry, shard)));

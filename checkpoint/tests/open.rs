@@ -199,6 +199,60 @@ fn folders_without_a_checkpoint_say_what_they_hold() {
 }
 
 #[test]
+fn mutated_indexes_give_tensors_from_inside_the_folder_or_an_error() {
+    let mut rng = ChaCha8Rng::seed_from_u64(2);
+    let dir = folder(&[("one", &file_of(&["a", "b"])), ("two", &file_of(&["c"]))]);
+    // The way out of the folder and back in leads to a sound shard.
+    let detour = format!("../{}/", dir.path().file_name().unwrap().display());
+    let absolute = format!("{}/", dir.path().display());
+    let pieces =
+        [&detour, &absolute, "./", "/", "\\\\", "\\u0000", "\"", ",", "{", "[", "null", "1e999", "a", "one", " "];
+    let sound = index(json!({"a": "one", "b": "one", "c": "two"}));
+    let mut opened = 0;
+    for _ in 0..2000 {
+        let mut bytes = sound.clone();
+        for _ in 0..rng.random_range(1..3) {
+            let at = rng.random_range(0..bytes.len());
+            let end = bytes.len().min(at + [0, 0, 1, 3][rng.random_range(0..4)]);
+            bytes.splice(at..end, pieces[rng.random_range(0..pieces.len())].bytes());
+        }
+        fs::write(dir.path().join(INDEX_FILE), bytes).unwrap();
+        let Ok(checkpoint) = Checkpoint::open(dir.path()) else { continue };
+        opened += 1;
+        for tensor in checkpoint.tensors() {
+            assert_eq!(tensor.file, dir.path().join(if tensor.name == "c" { "two" } else { "one" }));
+        }
+    }
+    assert!((1..2000).contains(&opened));
+}
+
+#[test]
+fn headers_with_extreme_values_give_sound_tensors_or_an_error() {
+    let mut rng = ChaCha8Rng::seed_from_u64(3);
+    let dir = folder(&[]);
+    let numbers = json!([0, 0, 1, 2, 4, 8, -1, 0.5, 1u64 << 32, 1u64 << 63, u64::MAX, null]);
+    let mut opened = 0;
+    for _ in 0..2000 {
+        let mut header = json!({
+            "a": {"dtype": "BF16", "shape": [2, 2], "data_offsets": [0, 8]},
+            "b": {"dtype": "BF16", "shape": [4, 0], "data_offsets": [8, 8]},
+        });
+        for _ in 0..rng.random_range(1..4) {
+            let field =
+                &mut header[["a", "b"][rng.random_range(0..2)]][["shape", "data_offsets"][rng.random_range(0..2)]];
+            field[rng.random_range(0..2)] = numbers[rng.random_range(0..12)].clone();
+        }
+        fs::write(dir.path().join(SINGLE_FILE), file(&header.to_string(), 8)).unwrap();
+        let Ok(checkpoint) = Checkpoint::open(dir.path()) else { continue };
+        opened += 1;
+        for tensor in checkpoint.tensors() {
+            assert_eq!(tensor.data.len() as u128, 2 * tensor.shape.iter().map(|&size| size as u128).product::<u128>());
+        }
+    }
+    assert!((1..2000).contains(&opened));
+}
+
+#[test]
 fn mutated_files_give_sound_tensors_or_an_error() {
     let mut rng = ChaCha8Rng::seed_from_u64(1);
     let dir = folder(&[]);

@@ -12,6 +12,10 @@ const MAX_MIB: u64 = 16;
 /// Bytes that do not decode become U+FFFD, so that a comment in a legacy code page does no harm. A caller that takes
 /// free text from the file has to look for that character.
 pub(crate) fn read(path: &Path) -> io::Result<String> {
+    // Opening a named pipe would wait for ever.
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
     let mut bytes = Vec::new();
     File::open(path)?.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_MIB << 20 {

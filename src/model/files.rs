@@ -1,6 +1,7 @@
 //! The files of a checkpoint, whether they lie in a folder or have to be fetched from the hub.
 
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use dsc_hub::{Hub, HubConfig, Repo, RepoId};
@@ -9,6 +10,9 @@ use dsc_models::Source;
 use crate::{Error, Result};
 
 pub(super) const CONFIG_FILE: &str = "config.json";
+
+/// A SHA-256 in hexadecimal.
+const MAX_COMMIT_BYTES: u64 = 64;
 
 /// Only the methods named `fetch_*` use the network. Each returns the folder that the files are then in.
 pub(super) struct Files {
@@ -24,7 +28,7 @@ enum Place {
 impl Files {
     pub(super) fn new(source: Source) -> Result<Self> {
         let place = match &source {
-            Source::Folder(dir) => Place::Folder(dir.clone()),
+            Source::Folder(dir) => Place::Folder(main_snapshot(dir).unwrap_or_else(|| dir.clone())),
             Source::Hub { id, revision } => {
                 let repo = RepoId::parse(id).ok_or_else(|| Error::NoSuchModel {
                     name: id.clone(),
@@ -96,6 +100,15 @@ impl Files {
             }
         }
     }
+}
+
+/// Where the files are, if `dir` is a model's own folder in the hub's cache, `models--OWNER--NAME`.
+fn main_snapshot(dir: &Path) -> Option<PathBuf> {
+    let reference = Some(dir.join("refs/main")).filter(|file| file.is_file() && !dir.join(CONFIG_FILE).exists())?;
+    let mut commit = String::new();
+    fs::File::open(reference).ok()?.take(MAX_COMMIT_BYTES).read_to_string(&mut commit).ok()?;
+    let commit = Some(commit.trim()).filter(|commit| commit.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+    Some(dir.join("snapshots").join(commit)).filter(|snapshot| snapshot.is_dir())
 }
 
 fn existing(dir: &Path) -> Result<PathBuf> {

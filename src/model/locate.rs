@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use dsc_checkpoint::{CheckpointError, INDEX_FILE};
+use dsc_checkpoint::{Checkpoint, CheckpointError, INDEX_FILE};
 use dsc_models::{Manifest, Source, builtin};
 
 use super::files::CONFIG_FILE;
@@ -64,7 +64,11 @@ fn on_disk(path: &Path) -> Result<Found> {
         "json" if !path.ends_with(INDEX_FILE) => {
             Ok(Found::Manifest { manifest: Box::new(checkpoint_in(folder_of(path))), config: Some(path.to_owned()) })
         }
-        "json" | "safetensors" => Ok(checkpoint_in(folder_of(path)).into()),
+        "json" => Ok(checkpoint_in(folder_of(path)).into()),
+        "safetensors" => {
+            Checkpoint::ensure_shard(folder_of(path), path)?;
+            Ok(checkpoint_in(folder_of(path)).into())
+        }
         "gguf" => foreign("GGUF"),
         "bin" | "ckpt" | "pkl" | "pt" | "pth" => foreign("PyTorch pickle"),
         _ => Ok(Found::Artifact(path.to_owned())),

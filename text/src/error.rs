@@ -69,6 +69,14 @@ pub enum Error {
     #[diagnostic(help("leave out --reasoning-effort"))]
     NoEffort { path: PathBuf },
 
+    #[error("this model has no reasoning effort to set")]
+    #[diagnostic(help("pass --thinking in place of --reasoning-effort"))]
+    NoEffortLevels,
+
+    #[error("the conversation uses tools, which the built-in chat format of this model does not support")]
+    #[diagnostic(help("take out the tools, calls and results, or put a chat_template.jinja beside the weights"))]
+    NoToolFormat,
+
     #[error("this model has no reasoning effort of {score}")]
     #[diagnostic(help("it takes only low, high or max"))]
     NumericEffort { score: u8 },

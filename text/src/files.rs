@@ -69,6 +69,10 @@ pub(crate) fn read_optional(path: &Path) -> Result<Option<String>, Error> {
     if path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound) {
         return Ok(None);
     }
+    // Opening a named pipe would wait for ever.
+    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        return Err(Error::Read { path: path.into(), cause: std::io::Error::other("it is not a regular file") });
+    }
     let text = read_text_file(path)?;
     if text.starts_with("version https://git-lfs") {
         return Err(Error::LfsPointer { path: path.into() });

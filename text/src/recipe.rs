@@ -1,11 +1,12 @@
-//! The chat formats of DeepSeek-V4 and V4.1, whose checkpoints have no template. DeepSeek's `deepseek-recipe` writes
-//! them, and keeps control tokens apart from text, so that no message can forge a turn.
+//! The chat formats of DeepSeek-V3.2, V4 and V4.1, whose checkpoints have no template. DeepSeek's `deepseek-recipe`
+//! writes the last two. All keep control tokens apart from text, so that no message can forge a turn.
 //!
 //! That library serves an API, and so offers less than the reference encoder that comes with the model. What it lacks
 //! is made up for by small edits of its output.
 
 mod messages;
 mod parts;
+mod v32;
 
 use std::sync::OnceLock;
 
@@ -29,6 +30,7 @@ pub(crate) struct Recipe {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Version {
+    V32,
     V4,
     V41,
 }
@@ -37,6 +39,7 @@ impl Recipe {
     /// The format of the model that `config` describes, if it is one of these.
     pub(crate) fn of(config: &ConfigFile) -> Option<Self> {
         let version = match config.get("model_type").and_then(Value::as_str)? {
+            "deepseek_v32" => Version::V32,
             "deepseek_v4" => Version::V4,
             "deepseek_v41" | "deepseek_v41_text" => Version::V41,
             _ => return None,
@@ -44,7 +47,24 @@ impl Recipe {
         Some(Self { version, encoder: OnceLock::new() })
     }
 
+    /// Whether a template that the checkpoint carries is used instead. V4.1's format is known to the letter.
+    pub(crate) fn yields_to_template(&self) -> bool {
+        self.version != Version::V41
+    }
+
+    pub(crate) fn has_tools(&self) -> bool {
+        self.version != Version::V32
+    }
+
     pub(crate) fn render(&self, conversation: &Conversation) -> Result<Prompt, Error> {
+        match self.version {
+            Version::V32 => v32::render(conversation),
+            Version::V4 => self.render_by(&DeepseekV4Encoding::new(), conversation),
+            Version::V41 => self.render_by(&DeepseekV41Encoding::new(), conversation),
+        }
+    }
+
+    fn render_by(&self, encoding: &impl PromptEncoding, conversation: &Conversation) -> Result<Prompt, Error> {
         let effort = match conversation.thinking {
             Thinking::Off => None,
             Thinking::Usual | Thinking::On => Some(Effort::HIGH),
@@ -64,10 +84,7 @@ impl Recipe {
             *prefix = true;
         }
 
-        let mut parts = Parts::from(match self.version {
-            Version::V4 => DeepseekV4Encoding::new().render_conversation(&request),
-            Version::V41 => DeepseekV41Encoding::new().render_conversation(&request),
-        });
+        let mut parts = Parts::from(encoding.render_conversation(&request));
         if let Some(effort) = effort.filter(|effort| effort.name().is_none()) {
             parts.replace_in_first_text(&Effort::HIGH.score().to_string(), &effort.score().to_string());
         }
@@ -93,7 +110,7 @@ impl Recipe {
             (Effort::LOW, _) => Ok(ReasoningEffort::Low),
             (Effort::MAX, _) => Ok(ReasoningEffort::Max),
             (Effort::HIGH, _) | (_, Version::V41) => Ok(ReasoningEffort::High),
-            (_, Version::V4) => Err(Error::NumericEffort { score: effort.score() }),
+            _ => Err(Error::NumericEffort { score: effort.score() }),
         }
     }
 }

@@ -2,7 +2,9 @@
 //!
 //! A template is compiled only when it is rendered, so a broken one does not stand in the way of plain completion.
 
+mod confine;
 mod dialect;
+mod methods;
 mod python;
 
 use std::collections::BTreeMap;
@@ -70,8 +72,13 @@ impl ChatTemplate {
         };
         let prompt = self.render_with(conversation, thinking_switch(on))?;
         let has_switch = !self.render_with(conversation, thinking_switch(!on)).is_ok_and(|other| other == prompt);
-        let is_so_anyway = if on { prompt.trim_end().ends_with("<think>") } else { !text.contains("think>") };
-        if has_switch || is_so_anyway { Ok(prompt) } else { Err(Error::NoThinkingSwitch { path: path.clone(), on }) }
+        // R1 opens its own reasoning, and its template shows that only by cutting the reasoning from earlier replies.
+        let always_thinks = text.contains("think>") && !prompt.trim_end().ends_with("</think>");
+        if has_switch || on == always_thinks {
+            Ok(prompt)
+        } else {
+            Err(Error::NoThinkingSwitch { path: path.clone(), on })
+        }
     }
 
     fn render_with(&self, conversation: &Conversation, options: minijinja::Value) -> Result<String, Error> {

@@ -62,10 +62,12 @@ impl Tokenizer {
             let token = one_or_many(file_naming(key).get(key)?).first()?;
             Some((key, token_text(token).map(String::from).or_else(|| inner.id_to_token(token_id(token, &inner)?))?))
         });
-        let chat = match Recipe::of(&ConfigFile::open(dir, "config.json")?) {
-            Some(recipe) => Some(ChatFormat::Recipe(Box::new(recipe))),
-            None => ChatTemplate::open(dir, &config, named_tokens.collect())?.map(ChatFormat::Template),
+        let recipe = Recipe::of(&ConfigFile::open(dir, "config.json")?);
+        let template = match recipe.as_ref().is_none_or(Recipe::yields_to_template) {
+            true => ChatTemplate::open(dir, &config, named_tokens.collect())?,
+            false => None,
         };
+        let chat = template.map(ChatFormat::Template).or(recipe.map(|recipe| ChatFormat::Recipe(Box::new(recipe))));
         Ok(Self { dir: dir.into(), inner, bos, end_tokens, chat })
     }
 
@@ -140,6 +142,10 @@ impl Tokenizer {
 
     pub(crate) fn uses_recipe(&self) -> bool {
         matches!(self.chat, Some(ChatFormat::Recipe(_)))
+    }
+
+    pub(crate) fn reads_tool_calls(&self) -> bool {
+        matches!(&self.chat, Some(ChatFormat::Recipe(recipe)) if recipe.has_tools())
     }
 
     fn format_for(&self, conversation: &Conversation) -> Result<&ChatFormat, Error> {

@@ -3,6 +3,8 @@
 //! In that one style `text_config` is merged into the top level, the element type is `dtype`, `rope_theta` is at the
 //! top level, and `rope_scaling` is absent, null for no scaling, or a table whose kind is under `rope_type`.
 
+mod per_layer;
+
 use serde_json::Value;
 
 use super::error::shown;
@@ -28,7 +30,9 @@ pub(super) fn normalize(mut map: Map, file: &str) -> Result<Map, ConfigError> {
     if let Some(name) = map.get_mut("model_type").filter(|name| *name == "deepseek_v41_text") {
         *name = "deepseek_v41".into();
     }
+    per_layer::translate(&mut map, file)?;
     unify_rope(&mut map, file)?;
+    per_layer::rotated_width(&mut map, file)?;
     if let Some(text) = take_table(&mut map, "text_config", file)? {
         let mut text = normalize(text, file)?;
         // The outer type decides how the tensors are named.
@@ -79,6 +83,10 @@ fn unify_rope(map: &mut Map, file: &str) -> Result<(), ConfigError> {
         for (key, value) in take_table(map, style, file)?.unwrap_or_default() {
             match key.as_str() {
                 key if UNSCALED_ROPE_KEYS.contains(&key) => unite(map, key, value, file)?,
+                key if value.is_object() => {
+                    let expected = "left out: this architecture has one rotation for all its types of layer";
+                    return Err(invalid(&format!("{style}.{key}"), &value, expected, file));
+                }
                 "type" => unite(&mut table, "rope_type", value, file)?,
                 key => unite(&mut table, key, value, file)?,
             }
@@ -125,11 +133,10 @@ fn take_table(map: &mut Map, key: &str, file: &str) -> Result<Option<Map>, Confi
     match map.remove(key) {
         None | Some(Value::Null) => Ok(None),
         Some(Value::Object(table)) => Ok(Some(table)),
-        Some(other) => Err(ConfigError::Invalid {
-            place: file.to_owned(),
-            key: key.to_owned(),
-            found: shown(&other),
-            expected: "a table of keys".to_owned(),
-        }),
+        Some(other) => Err(invalid(key, &other, "a table of keys", file)),
     }
+}
+
+fn invalid(key: &str, found: &Value, expected: &str, file: &str) -> ConfigError {
+    ConfigError::Invalid { place: file.into(), key: key.into(), found: shown(found), expected: expected.into() }
 }

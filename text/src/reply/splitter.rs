@@ -44,7 +44,10 @@ impl Splitter {
 
         let marked = |(index, &id)| Some((index, splitter.marker(id).filter(|&marker| marker != Marker::Dsml)?));
         if let Some((index, marker)) = prompt.iter().enumerate().rev().find_map(marked) {
-            let is_fresh = tokenizer.decode(&prompt[index + 1..])?.trim().is_empty();
+            // A special token has no text, but it ends the turn in which the marker stands.
+            let rest = &prompt[index + 1..];
+            let is_fresh = rest.iter().all(|&id| tokenizer.visible_spelling(id).is_some())
+                && tokenizer.decode(rest)?.trim().is_empty();
             let stage = match (marker, is_fresh) {
                 (Marker::Think, true) => Some(ReasoningStart),
                 (Marker::Think, false) => Some(ReasoningContinuation),
@@ -53,7 +56,7 @@ impl Splitter {
             };
             // A template cannot keep a message from spelling a marker, so there only one at the very end counts.
             if is_fresh || tokenizer.uses_recipe() {
-                splitter.state = State::Parsing(Parser::new(stage, tokenizer.uses_recipe()));
+                splitter.state = State::Parsing(Parser::new(stage, tokenizer.reads_tool_calls()));
             }
         }
         Ok(splitter)

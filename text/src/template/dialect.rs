@@ -3,17 +3,22 @@
 use std::error::Error as _;
 use std::fmt::Write as _;
 use std::io;
+use std::time::Duration;
 
+use chrono::{DateTime, FixedOffset, Local};
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
+use serde::{Deserialize, Serialize};
 
-use super::python;
+use super::confine::{self, Limits};
+use super::{methods, python};
 
 /// DeepSeek's templates take about a hundred steps per message.
 const MAX_STEPS: u64 = 10_000_000;
 const MAX_OUTPUT_MIB: usize = 64;
+const LIMITS: Limits = Limits { time: Duration::from_secs(5), memory_mib: 512 };
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub(super) enum Failure {
     /// The template called `raise_exception` with this message.
     Raised(String),
@@ -22,9 +27,14 @@ pub(super) enum Failure {
 
 pub(super) fn render(source: &str, variables: Value) -> Result<String, Failure> {
     let source = replace_generation_tags(source);
-    let mut output = LimitedOutput(Vec::new());
-    environment().template_from_named_str("template", &source)?.render_captured_to(variables, &mut output)?;
-    String::from_utf8(output.0).map_err(|error| Failure::Broken(error.to_string()))
+    let environment = environment();
+    // Compiling is confined too, since it works out constant expressions.
+    let work = || {
+        let mut output = LimitedOutput(Vec::new());
+        environment.template_from_named_str("template", &source)?.render_captured_to(variables, &mut output)?;
+        String::from_utf8(output.0).map_err(|error| Failure::Broken(error.to_string()))
+    };
+    confine::run(LIMITS, work).map_err(|stopped| Failure::Broken(stopped.to_string()))?
 }
 
 fn environment<'source>() -> Environment<'source> {
@@ -32,12 +42,14 @@ fn environment<'source>() -> Environment<'source> {
     env.set_trim_blocks(true);
     env.set_lstrip_blocks(true);
     env.set_fuel(Some(MAX_STEPS));
-    env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    env.set_unknown_method_callback(methods::call);
     env.set_formatter(|output, _, value| Ok(output.write_str(&python::str(value)?)?));
     env.add_filter("string", python::str);
     env.add_filter("tojson", python::tojson);
     env.add_function("raise_exception", raise_exception);
-    env.add_function("strftime_now", strftime_now);
+    // Finding the time zone takes a lock, which confined work may not.
+    let now = Local::now().fixed_offset();
+    env.add_function("strftime_now", move |format: &str| strftime(now, format));
     // Jinja and minijinja disagree here about none, strings and maps.
     env.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     env.add_test("sequence", |value: &Value| {
@@ -68,9 +80,9 @@ fn raise_exception(message: String) -> Result<Value, Error> {
     Err(Error::from(ErrorKind::InvalidOperation).with_source(Raised(message)))
 }
 
-fn strftime_now(format: &str) -> Result<String, Error> {
+fn strftime(time: DateTime<FixedOffset>, format: &str) -> Result<String, Error> {
     let mut text = String::new();
-    write!(text, "{}", chrono::Local::now().format(format))
+    write!(text, "{}", time.format(format))
         .map_err(|_| Error::new(ErrorKind::InvalidOperation, format!("{format:?} is not a time format")))?;
     Ok(text)
 }
@@ -119,6 +131,13 @@ mod tests {
             ("  {% if true %}\n  a\n  {% endif %}\nb\n", "  a\nb"),
             ("a {%- generation %}\nb\n  {% endgeneration -%} c{{ 'generation' }}", "ab\ncgeneration"),
             ("{{ 'a</think> b '.split('</think>')[-1].strip().startswith('b') }}", "True"),
+            ("{% set s = '你好</think>é' %}{{ s[s.find('<'):s.rindex('é')] }} {{ s.rfind('?') }}", "</think> -1"),
+            ("{{ 'a.b.c'.rsplit('.', 1) }} {{ 'a.b.c'.rsplit('.')[0] }} {{ 'aé'.count('') }}", "['a.b', 'c'] a 3"),
+            (
+                "{{ 'a.b.c'.partition('.')[2] }} {{ 'a.b.c'.rpartition('.')[0] }} {{ 'a'.rpartition('.')[2] }}",
+                "b.c a.b a",
+            ),
+            ("{{ 'aab'.removeprefix('a').removesuffix('b').removesuffix('b') }}", "a"),
             ("{% for i in range(5) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
             ("{{ none is iterable }} {{ 'a' is sequence }} {{ missing }}|{{ none }}", "False True |None"),
             ("{{ tool }}", r#"{'z': "<é'\n🦀>", 'a': [1, 2.0, None, True], 'e': {}}"#),
@@ -158,6 +177,12 @@ mod tests {
             ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion limit"),
             ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "did not finish"),
             ("{% for i in range(99999) %}{{ 'x' * 99999 }}{% endfor %}", "more than 64 MiB"),
+            ("{{ 'a'.index('b') }}", "substring not found"),
+            ("{{ range(10**12) | length }}", "too many elements"),
+            ("{{ ([0] * 10**12) | list | length }}", "more than 512 MiB"),
+            ("{% set n = namespace(s='x') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "512 MiB"),
+            ("{{ ('x' * 99999).replace('x', 'y' * 99999) | length }}", "more than 512 MiB"),
+            ("{{ 'a\nb' | indent(10**12) }}", "more than 512 MiB"),
         ] {
             let result = run(source);
             assert!(matches!(&result, Err(Failure::Broken(problem)) if problem.contains(expected)), "{result:?}");

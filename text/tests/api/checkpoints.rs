@@ -5,7 +5,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, assert_fails, conversation, public, read_json, repository};
+use crate::folder::{Folder, assert_fails, conversation, read_json, repository};
 
 /// Tokens of the `llama` case.
 const BOS: u32 = 382;
@@ -14,7 +14,7 @@ const HI: [u32; 2] = [39, 72];
 
 #[test]
 fn conformance_chats_are_reproduced() {
-    for case in ["llama", "v2", "v2-lite"] {
+    for case in ["llama", "qwen2", "qwen3", "v2", "v2-lite", "v3-fp8", "v32", "v4"] {
         let dir = repository("tests/data").join(case);
         let chat = &read_json(&dir.join("case.json"))["chat"];
         let tokenizer = std::thread::spawn(move || Tokenizer::open(&dir)).join().unwrap().unwrap();
@@ -43,6 +43,16 @@ fn plain_text_gets_exactly_one_bos() {
         assert_eq!(chat, [BOS, 378, HI[0], HI[1], 379]);
     }
     assert_eq!(Folder::llama().configure("add_bos_token", json!(false)).tokenizer().encode_raw("Hi").unwrap(), HI);
+}
+
+#[test]
+fn the_tokenizer_class_plays_no_part() {
+    let expected = Folder::llama().tokenizer().encode(" two  spaces").unwrap();
+    for class in ["LlamaTokenizerFast", "LlamaTokenizer", "TokenizersBackend", "NoSuchTokenizer"] {
+        let tokenizer = Folder::llama().configure("tokenizer_class", json!(class)).tokenizer();
+        assert_eq!(tokenizer.encode(" two  spaces").unwrap(), expected);
+        assert_eq!(tokenizer.decode(&expected).unwrap(), " two  spaces");
+    }
 }
 
 #[test]
@@ -159,7 +169,7 @@ fn sentencepiece() -> Tokenizer {
         .tokenizer()
 }
 
-fn stream(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<String> {
+pub(crate) fn stream(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<String> {
     let mut stream = ReplyStream::new(tokenizer, &[], &[]).unwrap();
     let mut pieces: Vec<_> = ids.iter().map(|&id| stream.push(id).unwrap().text).collect();
     pieces.push(stream.finish().unwrap().text);
@@ -167,7 +177,7 @@ fn stream(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<String> {
 }
 
 /// Random ids are full of broken characters, special tokens and, from `ids_below`, ids past the vocabulary.
-fn check_random_streams(tokenizer: &Tokenizer, ids_below: u32) {
+pub(crate) fn check_random_streams(tokenizer: &Tokenizer, ids_below: u32) {
     let mut rng = ChaCha8Rng::seed_from_u64(0);
     for _ in 0..1000 {
         let ids: Vec<u32> = (0..rng.random_range(0..30)).map(|_| rng.random_range(0..ids_below)).collect();
@@ -196,23 +206,4 @@ fn a_stop_string_ends_the_reply_at_its_last_token() {
     let pieces: Vec<_> = tokenizer.encode("Hi🦀!").unwrap().iter().map(|&id| stream.push(id).unwrap()).collect();
     assert_eq!(pieces.iter().position(|piece| piece.stopped), Some(5));
     assert_eq!(pieces.into_iter().map(|piece| piece.text).collect::<String>() + &stream.finish().unwrap().text, "H");
-}
-
-#[test]
-fn real_tokenizers_and_templates_are_reproduced() {
-    for (model, chat) in [
-        ("DeepSeek-V2-Lite", Some(&[100000, 5726, 25, 11598, 185, 185, 77398, 25][..])),
-        ("DeepSeek-V3", Some(&[0, 128803, 23166, 128804])),
-        ("DeepSeek-V4-Flash", None),
-    ] {
-        let Some(dir) = public(model) else { continue };
-        let tokenizer = Folder::published(model).unwrap().tokenizer();
-        for case in read_json(&dir.join("tokenizer_tests.json")).as_array().unwrap() {
-            let ids = tokenizer.encode(case["text"].as_str().unwrap()).unwrap();
-            assert_eq!(json!(ids), case["ids"]);
-            assert_eq!(stream(&tokenizer, &ids).concat(), tokenizer.decode(&ids).unwrap());
-        }
-        assert_eq!(tokenizer.encode_chat(&Conversation::from_prompt(None, "Hi")).ok().as_deref(), chat);
-        check_random_streams(&tokenizer, 2000);
-    }
 }

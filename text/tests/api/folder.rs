@@ -45,6 +45,10 @@ impl Folder {
         Self::v41().set("config.json", "model_type", json!("deepseek_v4"))
     }
 
+    pub(crate) fn v32() -> Self {
+        Self::v41().set("config.json", "model_type", json!("deepseek_v32"))
+    }
+
     /// The tokenizer of a published model, unless that is absent.
     pub(crate) fn published(model: &str) -> Option<Self> {
         let dir = public(model)?;

@@ -4,5 +4,6 @@ mod checkpoints;
 mod folded;
 mod folder;
 mod prompts;
+mod published;
 mod replies;
 mod thinking;

@@ -1,4 +1,4 @@
-//! The built-in chat formats of DeepSeek-V4.1 and V4.
+//! The built-in chat formats of DeepSeek-V4.1, V4 and V3.2.
 
 use std::fs;
 
@@ -6,6 +6,7 @@ use dsc_text::{Conversation, Thinking, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::folder::{Folder, assert_fails, conversation, conversation_with, effort, public, read_json};
+use crate::replies::split;
 
 /// The prompt with short names for its control tokens. No message here spells one, so the ids are those of its text.
 #[track_caller]
@@ -154,6 +155,48 @@ fn v4_has_no_system_token_and_three_efforts() {
     assert_fails(tokenizer.render_chat(&conversation_with(&chat, effort("64"))), "no reasoning effort of 64");
 }
 
+#[test]
+fn v32_marks_each_answer_and_thinks_only_when_told() {
+    let tokenizer = Folder::v32().tokenizer();
+    let question = say("user", "Q");
+    let chat = json!([say("system", "S"), question, answer("R", "A"), say("developer", "D"), question]);
+    let turns = "<|BOS|>S\n\nD<|User|>Q<|Assistant|></think>A<|EOS|><|User|>Q<|Assistant|>";
+    for (thinking, marker) in [(Thinking::Usual, "</think>"), (Thinking::Off, "</think>"), (Thinking::On, "<think>")] {
+        assert_eq!(render(&tokenizer, &chat, thinking), format!("{turns}{marker}"));
+    }
+    let prefix = |content| json!({"role": "assistant", "reasoning": "R", "content": content, "prefix": true});
+    for (last, thinking, expected) in [
+        (answer("R", "A"), Thinking::On, "<think>R</think>A<|EOS|>"),
+        (answer("R", "A"), Thinking::Off, "</think>A<|EOS|>"),
+        (prefix("A"), Thinking::Off, "</think>A"),
+        (prefix(""), Thinking::On, "<think>R"),
+    ] {
+        let prompt = render(&tokenizer, &json!([question, last]), thinking);
+        assert_eq!(prompt, format!("<|BOS|><|User|>Q<|Assistant|>{expected}"));
+    }
+    assert_eq!(split(&tokenizer, "Q<｜Assistant｜><think>", "So</think>Yes"), ["So", "Yes"]);
+    assert_eq!(split(&tokenizer, "Q<｜Assistant｜></think>", "Yes"), ["", "Yes"]);
+}
+
+#[test]
+fn v32_refuses_tools_and_efforts() {
+    let tokenizer = Folder::v32().tokenizer();
+    let hi = say("user", "Hi");
+    let calling = json!({"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]});
+    for root in [json!({"messages": [hi], "tools": [tool()]}), json!([hi, calling]), json!([hi, say("tool", "3")])] {
+        assert_fails(tokenizer.render_chat(&conversation(&root)), "uses tools");
+    }
+    assert_fails(tokenizer.render_chat(&conversation_with(&json!([hi]), effort("low"))), "no reasoning effort");
+}
+
+#[test]
+fn v32_and_v4_use_a_template_that_the_checkpoint_carries() {
+    for folder in [Folder::v32(), Folder::v4()] {
+        let tokenizer = folder.with("chat_template.jinja", "{{ messages[0].content }}!").tokenizer();
+        assert_eq!(render(&tokenizer, &json!([say("user", "Hi")]), Thinking::Usual), "Hi!");
+    }
+}
+
 fn published_thinking(on: bool, level: &Value) -> Thinking {
     match level {
         _ if !on => Thinking::Off,
@@ -204,7 +247,13 @@ fn the_published_v4_prompts_are_reproduced() {
     let config = fs::read(dir.join("config.json")).unwrap();
     let tokenizer = Folder::published("DeepSeek-V4-Flash").unwrap().with("config.json", config).tokenizer();
     for example in [1, 2] {
-        let prompt = render(&tokenizer, &read_json(&dir.join(format!("chat/input_{example}.json"))), effort("low"));
-        assert_eq!(prompt, shorten(&fs::read_to_string(dir.join(format!("chat/output_{example}.txt"))).unwrap()));
+        let mut input = read_json(&dir.join(format!("chat/input_{example}.json")));
+        let output = shorten(&fs::read_to_string(dir.join(format!("chat/output_{example}.txt"))).unwrap());
+        assert_eq!(render(&tokenizer, &input, effort("low")), output);
+
+        let messages = if input.is_array() { &mut input } else { &mut input["messages"] };
+        assert_eq!(messages.as_array_mut().unwrap().pop().unwrap()["role"], "assistant");
+        let header = "<|Assistant|><think>";
+        assert_eq!(render(&tokenizer, &input, effort("low")), output[..output.rfind(header).unwrap() + header.len()]);
     }
 }

@@ -17,7 +17,7 @@ fn read_ids(tokenizer: &Tokenizer, prompt: &[u32], reply: &[u32], stops: &[Strin
 }
 
 /// The reasoning and the content.
-fn split(tokenizer: &Tokenizer, prompt: &str, reply: &str) -> [String; 2] {
+pub(crate) fn split(tokenizer: &Tokenizer, prompt: &str, reply: &str) -> [String; 2] {
     let [prompt, reply] = [prompt, reply].map(|text| tokenizer.encode(text).unwrap());
     let (text, message) = read_ids(tokenizer, &prompt, &reply, &[]);
     assert_eq!(text, tokenizer.decode(&reply).unwrap());
@@ -45,6 +45,10 @@ fn with_a_template_only_a_final_marker_counts() {
     let tokenizer = Folder::v41().set("config.json", "model_type", json!("deepseek_v3")).tokenizer();
     assert_eq!(split(&tokenizer, "Q<think>\n", "So</think>Yes"), ["So", "Yes"]);
     assert_eq!(split(&tokenizer, "What is <think>?<｜Assistant｜>", "A tag"), ["", "A tag"]);
+    assert_eq!(split(&tokenizer, "Explain <think><｜end▁of▁sentence｜>", "A tag"), ["", "A tag"]);
+    // Qwen3 opens its own reasoning, unless its template has closed that already.
+    assert_eq!(split(&tokenizer, "assistant\n", "<think>\nSo\n</think>\n\nYes"), ["So", "Yes"]);
+    assert_eq!(split(&tokenizer, "assistant\n<think>\n\n</think>\n\n", "Yes"), ["", "Yes"]);
 }
 
 #[test]
