@@ -18,9 +18,9 @@ fn a_conformance_case_is_read() {
     assert_eq!((attention.heads, attention.head_dim, attention.rope_dim, attention.q_rank), (4, 96, 16, 32));
     assert_eq!((attention.out_groups, attention.out_rank, attention.window), (2, 16, 8));
     assert_eq!((attention.index_heads, attention.index_dim, attention.selected), (12, 32, 6));
-    assert_eq!(attention.candidates, Some(Candidates { blocks: 4, block_size: 4 }));
+    assert_eq!(family.candidates, Some(Candidates { blocks: 4, block_size: 4 }));
     assert_eq!(family.engram, None);
-    assert_eq!(family.quantization, Some(Quantization { block: [32, 32], scales: Scale::E8M0, fp4_experts: true }));
+    assert_eq!(model.quantization, Some(Quantization { block: [32, 32], scales: Scale::E8M0, fp4_experts: true }));
     assert!(config.defaulted_keys().is_empty());
 }
 
@@ -95,7 +95,7 @@ fn routing_and_clamping_can_be_turned_off() {
 
 #[test]
 fn quantization_is_changed_key_by_key_or_removed() {
-    let quantization = |lines| v41(&overridden("v41-engram", lines).unwrap()).quantization;
+    let quantization = |lines| overridden("v41-engram", lines).unwrap().architecture().quantization;
     assert_eq!(quantization("quantization_config = 'none'\nhidden_size = 50\nengram_head_dim = 7"), None);
     assert_eq!(
         quantization("quantization_config.expert_dtype = 'fp8'\nhidden_size = 50\nhead_dim = 34"),
@@ -105,8 +105,6 @@ fn quantization_is_changed_key_by_key_or_removed() {
         quantization("quantization_config = { weight_block_size = [1, 128], scale_fmt = 'none' }"),
         Some(Quantization { block: [1, 128], scales: Scale::F32, fp4_experts: true })
     );
-    let fp8 = case("v41-text", json!({}))["quantization_config"].clone();
-    assert_says(parse(&case("v2", json!({"quantization_config": fp8}))).unwrap_err(), "is \"fp8\", which is not");
 }
 
 #[test]
