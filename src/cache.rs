@@ -30,11 +30,15 @@ pub(crate) fn get_or_compile(definition: &Definition, notify: fn(Notice)) -> Res
     Ok(artifact.executable)
 }
 
+/// The folder of everything that dsc keeps.
+pub(crate) fn root() -> Result<PathBuf, String> {
+    match env::var_os("DSC_CACHE_DIR").filter(|dir| !dir.is_empty()) {
+        Some(dir) => Ok(PathBuf::from(dir)),
+        None => Ok(dirs::cache_dir().ok_or("there is no home folder")?.join("dsc")),
+    }
+}
+
 fn entry_path(recipe: &str, target: Target) -> Result<PathBuf, String> {
-    let root = match env::var_os("DSC_CACHE_DIR").filter(|dir| !dir.is_empty()) {
-        Some(dir) => PathBuf::from(dir),
-        None => dirs::cache_dir().ok_or("there is no home folder")?.join("dsc"),
-    };
     // The version alone would not tell two builds of a checkout apart, and hashing the program takes too long.
     let program = env::current_exe()
         .and_then(fs::metadata)
@@ -43,7 +47,7 @@ fn entry_path(recipe: &str, target: Target) -> Result<PathBuf, String> {
     // Machines may share a home folder. The recipe names a GPU's chip, but not the CPU.
     let machine = (target == Target::Cpu).then(|| (cpu_name(), Isa::detect()));
     let key = blake3::hash(format!("{build:?}\n{machine:?}\n{recipe}").as_bytes());
-    Ok(root.join("artifacts").join(format!("{}.dsc", &key.to_hex()[..32])))
+    Ok(root()?.join("artifacts").join(format!("{}.dsc", &key.to_hex()[..32])))
 }
 
 fn read(path: &Path, recipe: &str) -> Result<Executable, String> {

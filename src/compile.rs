@@ -1,14 +1,16 @@
 //! The compiler's stages in order, from a program to an executable or to the text of one stage.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::sync::Arc;
 
 use dsc_codegen::cpu;
 use dsc_codegen::cuda::{self, NoNvrtc, Nvrtc};
-use dsc_ir::{Format, Program};
-use dsc_models::Numerics;
-use dsc_models::manifest::{Activations, CacheFormat};
+use dsc_ir::{Format, Program, Scaled};
+use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
+use dsc_models::{Numerics, Settings};
 pub use dsc_passes::Passes;
-use dsc_passes::Planned;
+use dsc_passes::{Form, Planned};
 use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::primitives::Isa;
 
@@ -16,10 +18,10 @@ use crate::Target;
 
 /// What decides the executable, beside the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CompileOptions {
+pub struct CompileOptions<'t> {
     pub target: Target,
     pub limits: Limits,
-    pub passes: Passes,
+    pub passes: Passes<'t>,
 }
 
 /// A stage that can be printed.
@@ -77,13 +79,20 @@ impl From<dsc_codegen::Error> for CompileError {
 }
 
 /// What `auto` means. Rounding activations to bf16 pays only where kernels multiply pairs of them in one instruction.
-pub fn numerics(target: Target, activations: Activations, cache: CacheFormat) -> Numerics {
+pub fn numerics(target: Target, settings: &Settings) -> Numerics {
+    let activations = settings.activations.unwrap_or_default();
     Numerics {
+        weights: match settings.weights.unwrap_or_default() {
+            WeightFormat::Native => None,
+            WeightFormat::Q8 => Some(Scaled::Q8),
+            WeightFormat::Q4 => Some(Scaled::Q4),
+        },
+        byte_inputs: activations == Activations::Auto && target == Target::Cpu,
         activations: match activations {
             Activations::Auto if target == Target::Cpu && Isa::detect() == Isa::Avx512Bf16 => Format::Bf16,
             Activations::Auto | Activations::F32 => Format::F32,
         },
-        cache: match cache {
+        cache: match settings.cache.unwrap_or_default() {
             CacheFormat::Auto => Format::F16,
             CacheFormat::F32 => Format::F32,
         },
@@ -92,10 +101,18 @@ pub fn numerics(target: Target, activations: Activations, cache: CacheFormat) ->
 
 /// Compiles `program`. The same input always gives the same executable.
 pub fn compile(program: &Program, options: CompileOptions) -> Result<Executable, CompileError> {
-    let planned = plan(program, options)?;
+    generate(program, &plan(program, options)?, options)
+}
+
+/// The second half of [`compile`].
+pub(crate) fn generate(
+    program: &Program,
+    planned: &Planned,
+    options: CompileOptions,
+) -> Result<Executable, CompileError> {
     match options.target {
-        Target::Cpu => outline(program, &planned, options),
-        Target::Cuda(chips) => Ok(cuda::link(program, &planned, options.limits, &chips.numbers())?),
+        Target::Cpu => outline(program, planned, options),
+        Target::Cuda(chips) => Ok(cuda::link(program, planned, options.limits, &chips.numbers())?),
     }
 }
 
@@ -151,11 +168,25 @@ pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<
 
 /// The kernels, launches and buffers that [`compile`] makes code for.
 pub fn plan(program: &Program, options: CompileOptions) -> Result<Planned, CompileError> {
+    let (costs, limits) = setting(options);
+    Ok(dsc_passes::plan(program, &costs, limits, options.passes)?)
+}
+
+/// See [`dsc_passes::close_forms`].
+pub(crate) fn close_forms(
+    program: &Program,
+    options: CompileOptions,
+    rows: usize,
+) -> Result<BTreeMap<Arc<str>, Vec<Form>>, CompileError> {
+    let (costs, limits) = setting(options);
+    Ok(dsc_passes::close_forms(program, &costs, limits, options.passes, rows)?)
+}
+
+fn setting(options: CompileOptions) -> (dsc_passes::Target, dsc_passes::Limits) {
     let Limits { max_context, max_batch, max_rows, max_wanted } = options.limits;
-    let limits = dsc_passes::Limits { max_context, max_batch, max_rows, max_wanted };
     let costs = match options.target {
         Target::Cpu => cpu::target(),
         Target::Cuda(_) => cuda::target(),
     };
-    Ok(dsc_passes::plan(program, &costs, limits, options.passes)?)
+    (costs, dsc_passes::Limits { max_context, max_batch, max_rows, max_wanted })
 }

@@ -19,20 +19,23 @@ pub struct Compiled {
 }
 
 impl Compiled {
-    /// Reads a `.dsc` file, to be run with `options`.
-    pub(crate) fn load(path: &Path, options: &Options) -> Result<Self> {
-        let Artifact { definition, executable } = Artifact::load(path)?;
+    /// Reads a `.dsc` file, to be run with `options`. Also says where its bundled tensors start, if it has any.
+    pub(crate) fn load(path: &Path, options: &Options) -> Result<(Self, Option<u64>)> {
+        let (Artifact { definition, executable }, bundle) = Artifact::load_bundle(path)?;
         let definition = Definition::from_json(&definition, path)?;
         let name = path.display().to_string();
         definition.refuse_conflicts(options, &name)?;
         let sizes = definition.recipe.limits.lowered_by(options, &name)?;
-        Ok(Self { definition, executable: Arc::new(executable), sizes })
+        Ok((Self { definition, executable: Arc::new(executable), sizes }, bundle))
     }
 
     /// Writes a `.dsc` file, which appears only once it is whole.
     pub fn save(&self, path: &Path) -> Result<()> {
-        let artifact = Artifact { definition: self.definition.to_json(), executable: (*self.executable).clone() };
-        Ok(artifact.save(path)?)
+        Ok(self.artifact().save(path)?)
+    }
+
+    pub(crate) fn artifact(&self) -> Artifact {
+        Artifact { definition: self.definition.to_json(), executable: (*self.executable).clone() }
     }
 
     /// What it was compiled from.

@@ -8,15 +8,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 use dsc_checkpoint::{Checkpoint, Dtype};
-use dsc_ir::{Format, Program};
+use dsc_ir::{Format, Function, Op, Program, Scaled};
 use dsc_models::config::Family;
-use dsc_models::{Config, Found, Numerics, Source};
-use dsc_runtime::abi::Storage;
+use dsc_models::manifest::WeightFormat;
+use dsc_models::{Config, Found, Numerics, Settings, Source};
+use dsc_passes::Tuning;
+use dsc_runtime::abi::{Quantized, Storage};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::compile::{self, CompileOptions, Passes};
 use crate::options::Sizes;
+use crate::tune::{Store, device_name};
 use crate::{Compiled, Error, Notice, Options, Result, Target, cache};
 
 /// Raised whenever the JSON of a definition changes its meaning.
@@ -45,10 +48,14 @@ pub(crate) struct Recipe {
     config: Canonical,
     target: Target,
     activations: Storage,
+    byte_inputs: bool,
     cache: Storage,
+    weights: Option<Quantized>,
     pub(crate) limits: Sizes,
     fuse: bool,
     skip: bool,
+    invariant: bool,
+    tuning: Tuning,
     /// The tensors that are not stored as the configuration suggests.
     formats: BTreeMap<String, Found>,
 }
@@ -60,16 +67,18 @@ pub(crate) struct Canonical(pub(crate) Config);
 
 impl Definition {
     pub(crate) fn new(config: Config, provenance: Provenance, target: Target, options: &Options) -> Result<Self> {
-        let settings = &options.settings;
-        let numerics =
-            compile::numerics(target, settings.activations.unwrap_or_default(), settings.cache.unwrap_or_default());
+        let numerics = compile::numerics(target, &options.settings);
         let recipe = Recipe {
             target,
             activations: storage(numerics.activations),
+            byte_inputs: numerics.byte_inputs,
             cache: storage(numerics.cache),
+            weights: numerics.weights.map(|format| if format == Scaled::Q8 { Quantized::Q8 } else { Quantized::Q4 }),
             limits: Sizes::choose(options, config.architecture().max_positions)?,
             fuse: !options.no_fuse,
             skip: !options.no_skip,
+            invariant: options.settings.invariant.unwrap_or(false),
+            tuning: options.tuning.read(&device_name(target, options), options.notify).winners,
             formats: BTreeMap::new(),
             config: Canonical(config),
         };
@@ -88,7 +97,25 @@ impl Definition {
 
     /// The formats of activations and caches, with `auto` resolved.
     pub fn numerics(&self) -> Numerics {
-        Numerics { activations: format(self.recipe.activations), cache: format(self.recipe.cache) }
+        let Recipe { activations, byte_inputs, cache, weights, .. } = self.recipe;
+        let weights = weights.map(|codes| if codes == Quantized::Q8 { Scaled::Q8 } else { Scaled::Q4 });
+        Numerics { activations: format(activations), cache: format(cache), weights, byte_inputs }
+    }
+
+    /// How its weights are held, as `--weights` spells it.
+    pub fn weight_format(&self) -> WeightFormat {
+        match self.recipe.weights {
+            None => WeightFormat::Native,
+            Some(Quantized::Q8) => WeightFormat::Q8,
+            Some(Quantized::Q4) => WeightFormat::Q4,
+        }
+    }
+
+    /// What the inputs of its projections are rounded to, in words.
+    pub fn activation_formats(&self) -> String {
+        let rounds_to_bytes = |block: &Function| block.insts().any(|(_, inst)| inst.op == Op::Quantize(Scaled::BYTES));
+        let bytes = if self.program().blocks.iter().any(rounds_to_bytes) { "int8 and " } else { "" };
+        format!("{bytes}{}", self.numerics().activations)
     }
 
     /// How its caches hold real numbers, in words.
@@ -101,7 +128,23 @@ impl Definition {
 
     /// The model as tensor IR.
     pub fn program(&self) -> Program {
-        dsc_models::build(self.config().architecture(), self.numerics(), &|name| self.recipe.formats.get(name).copied())
+        self.program_with(self.numerics())
+    }
+
+    /// The model with its weights as the checkpoint stores them.
+    pub(crate) fn native_program(&self) -> Program {
+        self.program_with(Numerics { weights: None, ..self.numerics() })
+    }
+
+    fn program_with(&self, numerics: Numerics) -> Program {
+        dsc_models::build(self.config().architecture(), numerics, &|name| self.recipe.formats.get(name).copied())
+    }
+
+    /// The same model on native weights, with no rounding.
+    pub(crate) fn exact(mut self) -> Self {
+        self.recipe =
+            Recipe { activations: Storage::F32, byte_inputs: false, cache: Storage::F32, weights: None, ..self.recipe };
+        self
     }
 
     /// The shape of one token's residual state after each layer.
@@ -111,8 +154,9 @@ impl Definition {
     }
 
     /// What the compiler needs besides the program.
-    pub fn compile_options(&self) -> CompileOptions {
-        let passes = Passes { fuse: self.recipe.fuse, skip: self.recipe.skip };
+    pub fn compile_options(&self) -> CompileOptions<'_> {
+        let Recipe { fuse, skip, invariant, ref tuning, .. } = self.recipe;
+        let passes = Passes { fuse, skip, invariant, tuning };
         CompileOptions { target: self.target(), limits: self.recipe.limits.limits(), passes }
     }
 
@@ -133,7 +177,7 @@ impl Definition {
     pub(crate) fn adopt_formats(&mut self, checkpoint: &Checkpoint) {
         self.recipe.formats.clear();
         let mut formats = BTreeMap::new();
-        for global in &self.program().globals {
+        for global in &self.native_program().globals {
             // A stack's matrices are stored alike, or are refused.
             let Some(tensor) = global.weights().0.first().and_then(|named| checkpoint.get(&named.name)) else {
                 continue;
@@ -162,11 +206,20 @@ impl Definition {
         if let Some(stated) = options.settings.device.as_ref().filter(|stated| !self.target().satisfies(stated)) {
             return conflict(format!("--target {stated}"), format!("--target {}", self.target()));
         }
-        let (activations, cache) = (options.settings.activations, options.settings.cache);
-        let asked = compile::numerics(self.target(), activations.unwrap_or_default(), cache.unwrap_or_default());
-        let compiled = self.numerics();
-        if let Some(stated) = activations.filter(|_| asked.activations != compiled.activations) {
-            return conflict(format!("--activations {stated}"), format!("{} activations", compiled.activations));
+        let Settings { weights, activations, cache, invariant, .. } = options.settings;
+        let (asked, compiled) = (compile::numerics(self.target(), &options.settings), self.numerics());
+        if let Some(stated) = weights.filter(|&stated| stated != self.weight_format()) {
+            return conflict(format!("--weights {stated}"), format!("--weights {}", self.weight_format()));
+        }
+        let inputs = Numerics { activations: asked.activations, byte_inputs: asked.byte_inputs, ..compiled };
+        if let Some(stated) = activations.filter(|_| self.program_with(inputs) != self.program()) {
+            return conflict(format!("--activations {stated}"), format!("{} activations", self.activation_formats()));
+        }
+        if let Some(stated) = invariant.filter(|&stated| stated != self.recipe.invariant) {
+            return conflict(format!("--invariant={stated}"), format!("--invariant={}", !stated));
+        }
+        if let Store::File(path) = &options.tuning {
+            return conflict(format!("--tuning {}", path.display()), "its own schedules".to_owned());
         }
         if let Some(stated) = cache.filter(|_| asked.cache != compiled.cache) {
             return conflict(format!("--cache {stated}"), format!("an {} cache", self.cache_formats()));

@@ -9,6 +9,7 @@ use dsc_models::{ConfigError, ManifestError};
 use indicatif::DecimalBytes;
 use miette::Diagnostic;
 
+use crate::check::CheckError;
 use crate::compile::CompileError;
 use crate::target::supported_chips;
 
@@ -108,6 +109,34 @@ pub enum Error {
     #[error("the experts in {} are not stored alike: {one}, but {other}", file.display())]
     #[diagnostic(help("save the checkpoint again with one type for the same projection of all of a layer's experts"))]
     MixedExperts { file: PathBuf, one: String, other: String },
+
+    #[error("cannot keep quantised weights in {}: {cause}", dir.display())]
+    #[diagnostic(help("set DSC_CACHE_DIR to a folder that has room, and that you may write to"))]
+    CannotQuantize { dir: PathBuf, cause: io::Error },
+
+    #[error("the weights need {} in {}, which has {} free", DecimalBytes(*needed), dir.display(), DecimalBytes(*free))]
+    #[diagnostic(help("make room there; DSC_CACHE_DIR says where quantised weights are kept"))]
+    DiskFull { dir: PathBuf, needed: u64, free: u64 },
+
+    #[error("`{name}` in {} is not finite at {place:?}", file.display())]
+    #[diagnostic(help("the checkpoint is damaged; fetch or save it again"))]
+    WeightNotFinite { file: PathBuf, name: String, place: [usize; 2] },
+
+    #[error("the text has no token to predict")]
+    #[diagnostic(help("give a text, and a window, of at least two tokens"))]
+    NothingToPredict,
+
+    #[error("{artifact} has only its own weights, so nothing can be compared with them")]
+    #[diagnostic(help("pass --checkpoint with the folder that it was compiled from"))]
+    NoNativeWeights { artifact: String },
+
+    #[error("neither decode nor a whole chunk of prefill runs a kernel called `{name}`")]
+    #[diagnostic(help("`dsc bench --profile` with the same flags lists the kernels"))]
+    NoSuchKernel { name: String },
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Check(#[from] CheckError),
 
     #[error(transparent)]
     #[diagnostic(transparent)]

@@ -22,6 +22,9 @@
 
 pub mod check;
 pub mod compile;
+pub mod measure;
+pub mod perplexity;
+pub mod tune;
 
 mod cache;
 mod compiled;
@@ -32,6 +35,7 @@ mod layers;
 mod model;
 mod notice;
 mod options;
+mod quantize;
 mod reply;
 mod target;
 

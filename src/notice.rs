@@ -30,6 +30,14 @@ pub enum Notice {
     DamagedCacheEntry(String),
     /// The compiled model could not be kept for next time.
     CacheNotWritten(String),
+    /// Weights are about to be quantised, to a file of this size.
+    Quantizing { bytes: u64, path: PathBuf },
+    /// The cached file of quantised weights has this problem.
+    DamagedWeights(String),
+    /// A store of tuning results is not used, and may have been renamed.
+    UnusableTuning { path: PathBuf, problem: String, moved_to: Option<PathBuf> },
+    /// The candidates of a trial are dropped, as a kernel has this problem.
+    WrongCandidate(String),
     /// The conversation offers tools, but the chat template has no place for them.
     IgnoredTools,
     /// A key of this `generation_config.json` asks for something that is not implemented.
@@ -40,7 +48,7 @@ impl Notice {
     /// Writes the notice to standard error, if that is open.
     pub fn print(self) {
         let kind = match self {
-            Self::DefaultModel(_) | Self::Download { .. } => "note",
+            Self::DefaultModel(_) | Self::Download { .. } | Self::Quantizing { .. } => "note",
             _ => "warning",
         };
         let _ = writeln!(io::stderr(), "{kind}: {self}");
@@ -88,6 +96,15 @@ impl fmt::Display for Notice {
             Self::CacheNotWritten(ref problem) => {
                 write!(f, "the compiled model was not cached: {problem}; set DSC_CACHE_DIR to a writable folder")
             }
+            Self::Quantizing { bytes, ref path } => {
+                write!(f, "quantising once, to {} in {}", DecimalBytes(bytes), path.display())
+            }
+            Self::DamagedWeights(ref problem) => write!(f, "quantising again, as the cache is damaged: {problem}"),
+            Self::UnusableTuning { ref path, ref problem, ref moved_to } => {
+                write!(f, "setting aside the tuning store {}, as {problem}", path.display())?;
+                moved_to.as_ref().map_or(Ok(()), |aside| write!(f, "; it is now {}", aside.display()))
+            }
+            Self::WrongCandidate(ref problem) => write!(f, "dropping a trial, as {problem}; please report this"),
             Self::IgnoredTools => write!(f, "the chat template has no place for tools, so the model will not see them"),
             Self::IgnoredSamplingKey { ref file, key } => {
                 write!(f, "`{key}` in {} is not implemented and has no effect", file.display())

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use std::thread;
 
 use dsc_models::Settings;
-use dsc_models::manifest::{Count, ExpertPlacement, WeightFormat};
+use dsc_models::manifest::{Count, ExpertPlacement};
 use dsc_runtime::executable::Limits;
 use serde::{Deserialize, Serialize};
 
+use crate::tune::Store;
 use crate::{Error, Isa, Notice, Result};
 
 const DEFAULT_MAX_CONTEXT: usize = 16384;
@@ -33,6 +34,8 @@ pub struct Options {
     pub no_fuse: bool,
     /// Computes every row of a prompt in every layer, even those that nothing needs.
     pub no_skip: bool,
+    /// Where measured choices of schedules are looked for.
+    pub tuning: Store,
     /// Plans memory for the logits of a whole prefill chunk, not only of its last token.
     pub all_logits: bool,
     /// Work that the limits have to allow. Those that are not stated grow to suit it.
@@ -41,7 +44,7 @@ pub struct Options {
     pub threads: Option<NonZeroUsize>,
     /// The primitives to call. By default, the fastest that this CPU can run.
     pub isa: Option<Isa>,
-    /// Shows a bar while weights go to a GPU, if standard error is a terminal.
+    /// Shows a bar while weights are quantised or go to a GPU, if standard error is a terminal.
     pub show_progress: bool,
     /// Receives notes and warnings. By default they are printed on standard error.
     pub notify: fn(Notice),
@@ -65,6 +68,7 @@ impl Default for Options {
             overlap_random_weights: false,
             no_fuse: false,
             no_skip: false,
+            tuning: Store::Usual,
             all_logits: false,
             workload: None,
             threads: None,
@@ -84,8 +88,6 @@ impl Options {
     /// Refuses what this build or this CPU cannot do.
     pub(crate) fn validate(&self) -> Result<()> {
         let settings = self.settings.clone();
-        only("weights", "--weights", settings.weights, WeightFormat::Native)?;
-        only("invariant", "--invariant", settings.invariant, false)?;
         only("tp", "--tp", settings.tp.map(Count::get), 1)?;
         only("dp", "--dp", settings.dp.map(Count::get), 1)?;
         only("ep", "--ep", settings.ep.map(Count::get), 1)?;

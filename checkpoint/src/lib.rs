@@ -16,9 +16,11 @@ mod error;
 mod folder;
 mod header;
 mod index;
+mod write;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use memmap2::{Advice, Mmap};
 
@@ -28,6 +30,7 @@ use crate::folder::Layout;
 pub use crate::folder::{INDEX_FILE, SINGLE_FILE};
 use crate::header::Entry;
 pub use crate::index::shard_names;
+pub use crate::write::Listing;
 
 /// The tensors of one model, in one file or in shards.
 pub struct Checkpoint {
@@ -72,15 +75,46 @@ impl Checkpoint {
         let listing = dir.join(layout.file_name());
         let mut checkpoint = Checkpoint { dir: dir.to_owned(), listing, shards: Vec::new(), entries: Vec::new() };
         match layout {
-            Layout::Single => checkpoint.add_shard(checkpoint.listing.clone(), None)?,
+            Layout::Single => checkpoint.add_shard(checkpoint.listing.clone(), 0, None)?,
             Layout::Sharded => {
                 for (shard, names) in index::read(&checkpoint.listing)? {
-                    checkpoint.add_shard(dir.join(shard), Some(&names))?;
+                    checkpoint.add_shard(dir.join(shard), 0, Some(&names))?;
                 }
             }
         }
         checkpoint.entries.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
         Ok(checkpoint)
+    }
+
+    /// Opens the safetensors file that makes up `file` from the byte `start` on.
+    pub fn open_part(file: &Path, start: u64) -> Result<Checkpoint, CheckpointError> {
+        let mut checkpoint =
+            Checkpoint { dir: file.to_owned(), listing: file.to_owned(), shards: Vec::new(), entries: Vec::new() };
+        checkpoint.add_shard(file.to_owned(), start.try_into().unwrap_or(usize::MAX), None)?;
+        Ok(checkpoint)
+    }
+
+    /// Adds the tensors of `other`, whose names must be new.
+    pub fn extend(&mut self, other: Checkpoint) {
+        self.entries.extend(other.entries.into_iter().map(|(entry, shard)| (entry, self.shards.len() + shard)));
+        self.shards.extend(other.shards);
+        self.entries.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+    }
+
+    /// Feeds `sink` what tells these files from others, and from themselves once they are changed, without reading them
+    /// whole: their sizes, their times and samples of their bytes. Moving them changes nothing.
+    pub fn identify(&self, sink: &mut dyn FnMut(&[u8])) {
+        const SAMPLES: usize = 8;
+        const SAMPLE_BYTES: usize = 1024;
+        for Shard { path, bytes } in &self.shards {
+            let modified = path.metadata().and_then(|file| file.modified()).ok();
+            let modified = modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+            sink(&modified.as_nanos().to_le_bytes());
+            sink(&bytes.len().to_le_bytes());
+            bytes
+                .chunks(bytes.len().div_ceil(SAMPLES))
+                .for_each(|part| sink(&part[part.len().saturating_sub(SAMPLE_BYTES)..]));
+        }
     }
 
     /// Whether `dir` has an index or a `model.safetensors`, sound or not.
@@ -151,9 +185,10 @@ impl Checkpoint {
     }
 
     /// Maps a file and takes the tensors that the index `listed` for it (sorted), or all of them without an index.
-    fn add_shard(&mut self, path: PathBuf, listed: Option<&[String]>) -> Result<(), CheckpointError> {
+    fn add_shard(&mut self, path: PathBuf, start: usize, listed: Option<&[String]>) -> Result<(), CheckpointError> {
         let bytes = folder::map(&path)?;
-        let mut entries = header::parse(&path, &bytes)?;
+        let mut entries = header::parse(&path, bytes.get(start..).unwrap_or_default())?;
+        entries.iter_mut().for_each(|entry| entry.span = start + entry.span.start..start + entry.span.end);
         if let Some(listed) = listed {
             let is_held = |name: &String| entries.binary_search_by(|entry| entry.name.cmp(name)).is_ok();
             if let Some(name) = listed.iter().find(|name| !is_held(name)) {

@@ -70,12 +70,17 @@ impl Globals {
 
     /// Adds a weight, and its scales if it has any.
     fn weight(&mut self, named: &Named, format: Format, shape: &[usize], role: Role) -> (usize, Option<usize>) {
+        let shape = match (format, shape) {
+            (Format::Scaled(scaled), &[rows, len]) => &scaled.padded([rows, len]),
+            _ => shape,
+        };
         let weight = Weight { name: named.name.clone(), element: element(format), shape: shape.to_vec(), role };
         let numbers = push(&mut self.weights, weight);
         let (Format::Scaled(scaled), Some(name)) = (format, named.scales.clone()) else { return (numbers, None) };
         let element = match scaled.scale {
             Scale::E8M0 => Element::E8M0,
             Scale::E4M3 => Element::E4M3,
+            Scale::Bf16 => Element::Bf16,
             Scale::F32 => Element::F32,
         };
         let shape = scaled.scale_shape(shape[0], shape[1]).to_vec();
@@ -106,8 +111,12 @@ fn element(format: Format) -> Element {
         Format::Bf16 => Element::Bf16,
         Format::I32 => Element::I32,
         Format::I64 => Element::I64,
-        Format::Scaled(scaled) if scaled.code == Code::E4M3 => Element::E4M3,
-        Format::Scaled(_) => Element::E2M1,
+        Format::Scaled(scaled) => match scaled.code {
+            Code::E4M3 => Element::E4M3,
+            Code::E2M1 => Element::E2M1,
+            Code::I8 => Element::Q8,
+            Code::L4 => Element::Q4,
+        },
     }
 }
 

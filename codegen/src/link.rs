@@ -11,7 +11,7 @@ use crate::{Error, cpu, lower};
 /// The CPU's executable for `planned`, whose launches and calls it keeps in the same order.
 pub fn link(program: &Program, planned: &Planned, limits: Limits) -> Result<Executable, Error> {
     let lowered = Lowered::new(planned, limits)?;
-    lowered.link(program, limits, |_| cpu::compile(&lowered.distinct).map(Code::Cpu))
+    lowered.link(program, limits, |_| cpu::compile(&lowered.distinct, planned.invariant).map(Code::Cpu))
 }
 
 /// The kernels of a planned program. Those that differ only in their names and in which rows they are given are one.
@@ -132,6 +132,7 @@ impl Linker<'_> {
             blocks,
             rows_per_block: fused.schedule.rows_per_block,
             tiles: fused.schedule.tiles(),
+            threads: fused.schedule.threads,
         }
     }
 }

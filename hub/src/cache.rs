@@ -127,9 +127,9 @@ fn create_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)
 }
 
-/// `None` if the file system does not say, as some network ones do not.
+/// The room that is left for files in `dir`. `None` if the file system does not say, as some network ones do not.
 #[allow(clippy::useless_conversion, reason = "the fields' widths differ between platforms")]
-fn free_bytes(dir: &Path) -> Option<u64> {
+pub fn free_bytes(dir: &Path) -> Option<u64> {
     let dir = CString::new(dir.as_os_str().as_bytes()).ok()?;
     let mut stats = MaybeUninit::uninit();
     // SAFETY: `dir` ends in a NUL, `stats` has room for the result, and it is read only once the call has filled it.

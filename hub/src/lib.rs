@@ -28,12 +28,14 @@ mod progress;
 mod remote;
 mod repo;
 
+pub use crate::cache::free_bytes;
 use crate::client::Client;
 pub use crate::config::HubConfig;
 pub use crate::download::Download;
 pub use crate::error::HubError;
 pub use crate::names::RepoId;
 pub use crate::repo::Repo;
+pub use crate::repo::TEXT_FILES;
 
 /// A hub and its local cache.
 #[derive(Clone)]

@@ -16,7 +16,7 @@ const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 
 /// The tokenizer is fetched last, so a snapshot that has it is not one of our own interrupted downloads.
-const TEXT_FILES: [&str; 5] =
+pub const TEXT_FILES: [&str; 5] =
     ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", TOKENIZER];
 
 /// How many files are asked about at once. A large model has over a hundred shards.

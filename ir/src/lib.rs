@@ -26,6 +26,7 @@ mod function;
 pub mod interp;
 mod op;
 mod program;
+pub mod quantized;
 mod scaled;
 mod shape;
 mod text;

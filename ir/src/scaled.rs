@@ -1,5 +1,9 @@
 //! Packed numbers: a short code for each, and a scale that a block of them shares.
 
+use half::bf16;
+
+use crate::quantized::LEVELS;
+
 /// A number is its code times its block's scale. The last block along either axis may be partial.
 ///
 /// A weight keeps its codes and its scales in two tensors. A row of a cache is its codes and then its scales.
@@ -13,12 +17,16 @@ pub struct Scaled {
     pub columns: usize,
 }
 
-/// A float with so many bits of exponent and of mantissa, and no infinity.
+/// A short number: a float with so many bits of exponent and of mantissa and no infinity, or an integer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Code {
     E4M3,
     /// Two to a byte, the first in its low half.
     E2M1,
+    /// From -127 to 127.
+    I8,
+    /// One of the [`LEVELS`]. Two to a byte, the first in its low half.
+    L4,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -26,6 +34,7 @@ pub enum Scale {
     /// A power of two.
     E8M0,
     E4M3,
+    Bf16,
     F32,
 }
 
@@ -34,26 +43,40 @@ impl Code {
         match self {
             Self::E4M3 => 448.0,
             Self::E2M1 => 6.0,
+            Self::I8 => 127.0,
+            Self::L4 => 16.0,
         }
     }
 
+    pub fn bits(self) -> usize {
+        match self {
+            Self::E4M3 | Self::I8 => 8,
+            Self::E2M1 | Self::L4 => 4,
+        }
+    }
+
+    /// The step between the largest codes is about two to the minus this, of their size.
     pub fn mantissa_bits(self) -> i32 {
         match self {
             Self::E4M3 => 3,
             Self::E2M1 => 1,
+            Self::I8 => 7,
+            Self::L4 => 2,
         }
     }
 
-    /// The exponent of the smallest normal number.
+    /// The exponent of a float's smallest normal number.
     fn least_exponent(self) -> i32 {
-        match self {
-            Self::E4M3 => -6,
-            Self::E2M1 => 0,
-        }
+        if self == Self::E4M3 { -6 } else { 0 }
     }
 
     fn decode(self, bits: u8) -> f64 {
-        let sign = if self == Self::E4M3 { 0x80 } else { 0x08 };
+        let sign = match self {
+            Self::E4M3 => 0x80,
+            Self::E2M1 => 0x08,
+            Self::I8 => return bits.cast_signed().into(),
+            Self::L4 => return LEVELS[usize::from(bits & 0xf)].into(),
+        };
         let (magnitude, one) = (i32::from(bits & (sign - 1)), 1 << self.mantissa_bits());
         let (exponent, mantissa) = (magnitude / one, magnitude % one);
         let significand = if exponent == 0 { mantissa } else { one + mantissa };
@@ -68,14 +91,22 @@ impl Code {
     /// The nearest code, with ties to even.
     fn round(self, value: f32) -> f32 {
         let value = value.clamp(-self.largest(), self.largest());
-        let step = two_to(exponent(value).max(self.least_exponent()) - self.mantissa_bits()) as f32;
+        let step = match self {
+            Self::E4M3 | Self::E2M1 => two_to(exponent(value).max(self.least_exponent()) - self.mantissa_bits()) as f32,
+            Self::I8 => 1.0,
+            Self::L4 => unreachable!("only weights have levels, and no operation writes weights"),
+        };
         (value / step).round_ties_even() * step
     }
 }
 
 impl Scale {
     pub fn bytes(self) -> usize {
-        if self == Self::F32 { 4 } else { 1 }
+        match self {
+            Self::E8M0 | Self::E4M3 => 1,
+            Self::Bf16 => 2,
+            Self::F32 => 4,
+        }
     }
 
     fn decode(self, bytes: &[u8]) -> f64 {
@@ -83,6 +114,7 @@ impl Scale {
             (Self::E8M0, [255]) => f64::NAN,
             (Self::E8M0, _) => two_to(i32::from(bytes[0]) - 127),
             (Self::E4M3, _) => Code::E4M3.decode(bytes[0]),
+            (Self::Bf16, _) => bf16::from_le_bytes(bytes.try_into().expect("one scale")).into(),
             (Self::F32, _) => f32::from_le_bytes(bytes.try_into().expect("one scale")).into(),
         }
     }
@@ -96,7 +128,7 @@ impl Scaled {
 
     /// The bytes that the codes of `len` numbers take.
     pub fn code_bytes(self, len: usize) -> usize {
-        if self.code == Code::E2M1 { len.div_ceil(2) } else { len }
+        (self.padded([1, len])[1] * self.code.bits()).div_ceil(8)
     }
 
     /// The shape of the scales of a matrix.
@@ -116,11 +148,11 @@ impl Scaled {
 
     /// A row of `len` numbers, whose codes and scales start these slices.
     pub fn decode(self, codes: &[u8], scales: &[u8], len: usize) -> Vec<f64> {
-        static BYTES: std::sync::LazyLock<[[f64; 256]; 2]> = std::sync::LazyLock::new(|| {
-            [Code::E4M3, Code::E2M1].map(|code| std::array::from_fn(|bits| code.decode(bits as u8)))
+        static BYTES: std::sync::LazyLock<[[f64; 256]; 4]> = std::sync::LazyLock::new(|| {
+            [Code::E4M3, Code::E2M1, Code::I8, Code::L4].map(|code| std::array::from_fn(|bits| code.decode(bits as u8)))
         });
         let values = &BYTES[self.code as usize];
-        let bits = |i: usize| if self.code == Code::E2M1 { codes[i / 2] >> (i % 2 * 4) } else { codes[i] };
+        let bits = |i: usize| if self.code.bits() == 4 { codes[i / 2] >> (i % 2 * 4) } else { codes[i] };
         let mut row: Vec<f64> = (0..len).map(|i| values[usize::from(bits(i))]).collect();
         for (block, scale) in row.chunks_mut(self.columns).zip(scales.chunks(self.scale.bytes())) {
             let scale = self.scale.decode(scale);
@@ -148,12 +180,14 @@ impl Scaled {
         let floor = match (self.code, self.scale) {
             (Code::E4M3, _) => 1e-4,
             (Code::E2M1, Scale::E4M3) => 6.0 * two_to(-9) as f32,
-            (Code::E2M1, Scale::E8M0 | Scale::F32) => 6.0 * f32::MIN_POSITIVE,
+            (Code::E2M1, _) => 6.0 * f32::MIN_POSITIVE,
+            (Code::I8 | Code::L4, _) => two_to(-64) as f32,
         };
         let exact = block.iter().fold(floor, |largest: f32, number| largest.max(number.abs())) / self.code.largest();
         match self.scale {
             Scale::E8M0 => f32::from_bits(exact.to_bits().next_multiple_of(1 << 23)),
             Scale::E4M3 => Code::E4M3.round(exact).max(two_to(-9) as f32),
+            Scale::Bf16 => bf16::from_f32(exact).into(),
             Scale::F32 => exact,
         }
     }

@@ -78,7 +78,7 @@ fn select<'b>(
 ) -> Tensor<'b> {
     let IndexerConfig { heads, head_dim, selected } = config;
     let queries = scope.packed("wq_b").linear(lowered, heads * head_dim).reshape(&[heads, head_dim]);
-    let weights = scope.at("weights_proj").linear(h, heads) / ((heads * head_dim) as f32).sqrt();
+    let weights = scope.at("weights_proj").precise().linear(h, heads) / ((heads * head_dim) as f32).sqrt();
     let key = layer_norm(&scope.at("k_norm"), scope.packed("wk").linear(h, head_dim), LATENT_EPS);
     let keys = scope.cached_as(Keep::ALL, None, rotation.head(key));
     scope

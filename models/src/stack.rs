@@ -5,7 +5,7 @@
 
 use dsc_ir::{Format, Map, Operand, Program, Space, Tensor};
 
-use crate::blocks::{Rotation, Scope, rms_norm};
+use crate::blocks::{Rotation, Scope, embedding, rms_norm};
 use crate::config::{Architecture, Rope};
 use crate::draft::{Angles, Draft};
 
@@ -23,9 +23,9 @@ impl Stack<'_> {
     }
 
     pub(crate) fn embed(&mut self, rope: &Rope) -> (Stream, Angles) {
-        let Architecture { vocab, hidden, .. } = *self.0.architecture;
+        let Architecture { vocab, hidden, tied_head, .. } = *self.0.architecture;
         let [x, cos, sin] = self.0.call("embed", |scope| {
-            let table = scope.at(EMBEDDING).tensor("weight", &[vocab, hidden]);
+            let table = embedding(scope, EMBEDDING, tied_head).table([vocab, hidden]);
             let Rotation { cos, sin } = Rotation::new(scope.block(), rope);
             [table.gather(scope.block().tokens()).map(Map::Round(Format::F32)), cos, sin]
         });
@@ -62,7 +62,7 @@ impl Stack<'_> {
         let Architecture { vocab, norm_eps, tied_head, .. } = *self.0.architecture;
         let [logits] = self.0.call("head", |scope| {
             let h = rms_norm(&scope.at("model.norm"), scope.block().import(x).restrict(Space::Wanted), norm_eps);
-            [scope.at(if tied_head { EMBEDDING } else { "lm_head" }).linear(h, vocab)]
+            [embedding(scope, if tied_head { EMBEDDING } else { "lm_head" }, tied_head).linear(h, vocab)]
         });
         self.0.finish(logits)
     }

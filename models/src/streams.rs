@@ -5,7 +5,7 @@
 
 use dsc_ir::{Format, Map, Operand, Program, Reduction, Space, Tensor};
 
-use crate::blocks::{Scope, inverse_rms, rms_norm, sigmoid, softmax};
+use crate::blocks::{Scope, embedding, inverse_rms, rms_norm, sigmoid, softmax};
 use crate::config::{Architecture, HyperConfig};
 use crate::draft::Draft;
 
@@ -47,10 +47,10 @@ pub(crate) enum Sublayer {
 
 impl<'a> Streams<'a> {
     pub(crate) fn embed(mut draft: Draft<'a>, config: &'a HyperConfig, reading: Reading) -> Self {
-        let Architecture { vocab, hidden, .. } = *draft.architecture;
+        let Architecture { vocab, hidden, tied_head, .. } = *draft.architecture;
         let [x] = draft.call("embed", |scope| {
-            let embedding = scope.tensor("embed.weight", &[vocab, hidden]).gather(scope.block().tokens());
-            [embedding.map(Map::Round(Format::F32)).broadcast(0, config.streams)]
+            let found = embedding(scope, "embed", tied_head).table([vocab, hidden]).gather(scope.block().tokens());
+            [found.map(Map::Round(Format::F32)).broadcast(0, config.streams)]
         });
         Self { draft, config, x, pending: None, reading }
     }
@@ -100,7 +100,7 @@ impl<'a> Streams<'a> {
         };
         let [logits] = self.draft.call("head", |scope| {
             let h = scope.block().import(h).restrict(Space::Wanted);
-            [scope.at(if tied_head { "embed" } else { "head" }).linear(h, vocab)]
+            [embedding(scope, if tied_head { "embed" } else { "head" }, tied_head).linear(h, vocab)]
         });
         self.draft.finish(logits)
     }

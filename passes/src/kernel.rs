@@ -1,6 +1,9 @@
 //! Fused kernels: a piece of tensor IR, with where each value is computed and how the work is cut up.
 
+use std::num::NonZeroUsize;
+
 use dsc_ir::{Function, Op, Rows, Value, entity};
+use serde::{Deserialize, Serialize};
 
 entity!(
     /// A fused kernel.
@@ -59,14 +62,18 @@ pub enum Blocks {
     Groups(Value),
 }
 
-/// The size of a work item.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How a kernel's work is cut up and shared out. It is what tuning sweeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Schedule {
     pub rows_per_block: usize,
     /// Every tiled axis is cut into this many equal units: a head where the kernel works on heads, else a column.
     pub units: usize,
     /// The last tile may have fewer.
     pub units_per_tile: usize,
+    /// How many bytes ahead a product asks for its weights.
+    pub prefetch: usize,
+    /// The most threads of a CPU that take part, if not all.
+    pub threads: Option<NonZeroUsize>,
 }
 
 impl Schedule {

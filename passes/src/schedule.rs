@@ -8,7 +8,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use crate::fuse::{FusedBlock, Slot};
 use crate::memory::{self, Buffer, BufferId};
 use crate::target::Workload;
-use crate::{Kernel, KernelId, Work};
+use crate::{Kernel, KernelId, Keys, Work};
 
 /// How to run a step of up to `rows` tokens.
 #[derive(Clone, Debug)]
@@ -33,6 +33,7 @@ pub struct Invocation {
     /// The most rows that it can have in its plan.
     pub rows: usize,
     pub work: Work,
+    pub keys: Keys,
 }
 
 /// Where a value lies.
@@ -108,6 +109,7 @@ impl Unrolled<'_> {
                 outputs: outputs.clone(),
                 rows: self.workload.capacity(fused.kernel.rows),
                 work: fused.work,
+                keys: fused.keys.clone(),
             });
             for producer in inputs.iter().filter_map(|input| input.by) {
                 self.graph.update_edge(producer, node, ());

@@ -27,6 +27,8 @@ pub struct Target {
     pub tile_columns: [usize; 2],
     /// The most bytes of queries and running sums that one attention work item should hold.
     pub attention_bytes: usize,
+    /// How many bytes ahead a product asks for its weights.
+    pub prefetch: usize,
 }
 
 /// The sizes that memory is planned for. Each is at least one.

@@ -6,8 +6,9 @@
 use std::time::{Duration, Instant};
 
 use dsc_runtime::abi::{
-    AttendBegin, AttendEnd, AttendTile, BestBegin, BestEnd, BestOffer, Code, Dot, DotScaled, PAGE_POSITIONS, Packed,
-    Primitive, PrimitiveFn, Scale, Scaled, Storage, WORKSPACE_BYTES,
+    AttendBegin, AttendEnd, AttendTile, BLOCK, BestBegin, BestEnd, BestOffer, Code, Dot, DotBlocks, DotScaled,
+    INPUT_BLOCK_BYTES, Integers, PAGE_POSITIONS, Packed, Primitive, PrimitiveFn, Quantized, Scale, Scaled, Storage,
+    WORKSPACE_BYTES,
 };
 use dsc_runtime::primitives::{Isa, resolve};
 use rand::{Rng, SeedableRng};
@@ -15,6 +16,8 @@ use rand_chacha::ChaCha8Rng;
 
 const FP8: Scaled = Scaled { code: Code::E4M3, scale: Scale::E8M0 };
 const FP4: Scaled = Scaled { code: Code::E2M1, scale: Scale::E8M0 };
+
+const PREFETCH: usize = 2 << 10;
 
 const POOL_BYTES: usize = 512 << 20;
 const BUFFER_BYTES: usize = 16 << 20;
@@ -41,7 +44,7 @@ fn scales(bytes: usize) -> *mut u8 {
 struct Bench {
     words: Vec<String>,
     pool: *mut u8,
-    /// Any scale for the codes at some place in the pool lies at a sixteenth of that place here.
+    /// Any scale for the codes at some place in the pool lies at the same fraction of the way here, or at a smaller one.
     scales: *mut u8,
     used: usize,
     input: *mut u8,
@@ -92,6 +95,36 @@ impl Bench {
                 rows,
                 columns,
                 depth,
+                prefetch: PREFETCH,
+                workspace: bench.workspace,
+            };
+            // SAFETY: the buffers are larger than any shape here.
+            unsafe { call(function, arguments) };
+        });
+    }
+
+    fn dot_bytes(&mut self, isa: Isa, weights: Integers, [rows, columns, depth]: [usize; 3]) {
+        let name = format!("{isa}: DotBytes({weights:?}) rows={rows}, columns={columns}, depth={depth},");
+        let (function, blocks) = (resolve(Primitive::DotBytes(weights), isa), depth / BLOCK);
+        let [code_bytes, scale_bytes] = match weights {
+            Integers::Quantized(codes) => [codes.block_bytes(), 2],
+            Integers::Fp4 => [BLOCK / 2, 1],
+        }
+        .map(|bytes| bytes * blocks * columns);
+        self.report(&name, code_bytes + scale_bytes, 2 * rows * columns * depth, |bench| {
+            let codes = bench.take(code_bytes);
+            let arguments = DotBlocks {
+                input: bench.input,
+                input_stride: blocks * INPUT_BLOCK_BYTES + 64,
+                codes,
+                scales: bench.scales.wrapping_add((codes.addr() - bench.pool.addr()) / (code_bytes / scale_bytes)),
+                first_row: 0,
+                output: bench.output.cast(),
+                output_stride: columns,
+                rows,
+                columns,
+                depth,
+                prefetch: PREFETCH,
                 workspace: bench.workspace,
             };
             // SAFETY: the buffers are larger than any shape here.
@@ -233,7 +266,7 @@ fn main() {
     let mut bench = Bench {
         words: std::env::args().skip(1).filter(|word| !word.starts_with("--")).collect(),
         pool: numbers(POOL_BYTES),
-        scales: scales(POOL_BYTES / 16),
+        scales: scales(POOL_BYTES / 8),
         used: 0,
         input: numbers(BUFFER_BYTES),
         output: numbers(BUFFER_BYTES),
@@ -245,6 +278,11 @@ fn main() {
         for rows in [1, 2, 4, 8, 12, 16, 25, 48, 128, 256] {
             for depth in [576, 1408, 2048, 10944] {
                 bench.dot(isa, dot, rows, if rows == 1 { 32 } else { 64 }, depth);
+            }
+        }
+        for weights in [Integers::Quantized(Quantized::Q4), Integers::Quantized(Quantized::Q8), Integers::Fp4] {
+            for rows in [1, 8, 48, 256] {
+                [576, 2048].into_iter().for_each(|depth| bench.dot_bytes(isa, weights, [rows, 64, depth]));
             }
         }
         for primitive in

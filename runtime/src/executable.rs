@@ -1,5 +1,7 @@
 //! What a compiler hands to the runtime: code, launch lists, a memory plan and a weight table.
 
+use std::num::NonZeroUsize;
+
 use serde::{Deserialize, Serialize};
 
 use crate::abi::Primitive;
@@ -48,6 +50,8 @@ pub struct CpuCode {
     pub features: Vec<String>,
     /// The table through which the code calls primitives.
     pub imports: Vec<Primitive>,
+    /// Whether those have to be [invariant](crate::primitives::resolve_invariant).
+    pub invariant: bool,
     /// For each of [`Executable::kernels`].
     pub kernels: Vec<CpuKernel>,
 }
@@ -152,6 +156,9 @@ pub enum Element {
     E8M0,
     I32,
     I64,
+    /// The codes of a matrix that is [`crate::abi::Quantized`]. Its shape includes the padding.
+    Q8,
+    Q4,
 }
 
 /// Where a weight comes from and how it is read.
@@ -191,6 +198,8 @@ pub struct Call {
     /// No block may have more rows.
     pub rows_per_block: usize,
     pub tiles: usize,
+    /// The most threads of a CPU that take part, if not all.
+    pub threads: Option<NonZeroUsize>,
 }
 
 /// How a call's rows are cut into blocks.

@@ -15,6 +15,7 @@ pub(crate) fn executable() -> Executable {
         blocks: Blocks::Rows { fan_out: 1 },
         rows_per_block: 4,
         tiles: 2,
+        threads: None,
     };
     let plan =
         |max_rows| Plan { max_rows, launches: vec![vec![call.clone()]], output: 64, weight_traffic: 0, operations: 0 };
@@ -23,6 +24,7 @@ pub(crate) fn executable() -> Executable {
             architecture: std::env::consts::ARCH.to_owned(),
             features: Vec::new(),
             imports: vec![Primitive::TopK],
+            invariant: false,
             kernels: vec![CpuKernel { code, scratch_bytes: 100 }],
         }),
         kernels: vec!["return".to_owned()],

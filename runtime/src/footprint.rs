@@ -94,8 +94,8 @@ impl Element {
             Self::I64 => 64,
             Self::F32 | Self::I32 => 32,
             Self::F16 | Self::Bf16 => 16,
-            Self::E4M3 | Self::E8M0 => 8,
-            Self::E2M1 => 4,
+            Self::E4M3 | Self::E8M0 | Self::Q8 => 8,
+            Self::E2M1 | Self::Q4 => 4,
         }
     }
 }

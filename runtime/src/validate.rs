@@ -2,6 +2,7 @@
 //!
 //! What the machine code does with its arguments cannot be checked.
 
+use crate::abi::{BLOCK, GROUP_ROWS};
 use crate::executable::{
     Argument, Blocks, Cache, Call, Code, CpuCode, CudaCode, CudaLaunch, Element, Executable, Limits, Plan, Role, Weight,
 };
@@ -162,6 +163,11 @@ pub(crate) fn validate_weights(table: &[Weight]) -> Check {
     for Weight { name, element, shape, role } in table {
         if *element == Element::E2M1 && shape.last().is_none_or(|columns| !columns.is_multiple_of(2)) {
             return Err(format!("the rows of `{name}`, which is E2M1 {shape:?}, do not fill whole bytes"));
+        }
+        let is_padded =
+            matches!(shape[..], [rows, len] if rows.is_multiple_of(GROUP_ROWS) && len.is_multiple_of(BLOCK));
+        if matches!(element, Element::Q8 | Element::Q4) && !is_padded {
+            return Err(format!("`{name}`, which is {element:?} {shape:?}, is not whole groups and blocks"));
         }
         if let Role::Scales(owner) = *role {
             index("weight", owner, table)?;

@@ -19,7 +19,7 @@ use std::ops::{ControlFlow, Range};
 
 use dsc_ir::Program;
 use dsc_ir::interp::Step;
-use dsc_passes::Planned;
+use dsc_passes::{Invocation, Planned};
 use dsc_runtime::cuda::Sampler;
 use dsc_runtime::{SequenceId, Session};
 
@@ -118,7 +118,8 @@ pub fn check_with(
 ) -> Result<Vec<KernelReport>, CheckError> {
     let planned = compile::plan_behind(session.executable(), program, options)?;
     let shapes = Shape::of_each_plan(program, &planned, session, depth);
-    let mut checker = Checker { program, planned: &planned, sampler, progress, reports: Vec::new() };
+    let mut checker =
+        Checker { program, planned: &planned, sampler, progress, is_asked_for: &|_| true, reports: Vec::new() };
     let (mut feeder, mut not_finite, mut bad_logits) = (Feeder::new(session), None, None);
     for shape in shapes {
         let step = feeder.prepare(&shape)?;
@@ -138,11 +139,31 @@ pub fn check_with(
     }
 }
 
+/// Like [`check`], for just the calls of one plan that are asked for.
+pub(crate) fn check_some(
+    program: &Program,
+    options: CompileOptions,
+    session: &mut Session,
+    plan: usize,
+    is_asked_for: &dyn Fn(&Invocation) -> bool,
+) -> Result<(), CheckError> {
+    let planned = &compile::plan_behind(session.executable(), program, options)?;
+    let shapes = Shape::of_each_plan(program, planned, session, None);
+    let mut checker =
+        Checker { program, planned, sampler: None, progress: &mut |_| {}, is_asked_for, reports: Vec::new() };
+    let mut feeder = Feeder::new(session);
+    shapes.iter().filter(|shape| shape.plan == plan).try_for_each(|shape| {
+        let step = feeder.prepare(shape)?;
+        checker.step(feeder.session, shape, &step, &feeder.sequences)
+    })
+}
+
 struct Checker<'a> {
     program: &'a Program,
     planned: &'a Planned,
     sampler: Option<&'a mut Sampler>,
     progress: &'a mut dyn FnMut(&KernelReport),
+    is_asked_for: &'a dyn Fn(&Invocation) -> bool,
     reports: Vec<KernelReport>,
 }
 
@@ -164,7 +185,7 @@ impl Checker<'_> {
                 // Fused kernels that differ only in their row spaces are the same code, cut up in the same way.
                 let kernel = &self.planned.kernels[invocation.kernel.0];
                 let compiled = (call.kernel, kernel.schedule);
-                if seen.contains(&compiled) || !shape.is_for(kernel) {
+                if seen.contains(&compiled) || !shape.is_for(kernel) || !(self.is_asked_for)(invocation) {
                     continue;
                 }
                 let name = &executable.kernels[call.kernel];

@@ -29,6 +29,8 @@ impl Ties {
         let inst = &kernel[value];
         let decides = match inst.op {
             Op::TopK(_) | Op::Map(Map::AtLeast) => inst.ty.rows().is_some(),
+            // Its steps are fine enough to be allowed for, and it has too many near-ties to try.
+            Op::Quantize(Scaled::BYTES) => false,
             Op::Quantize(_) => kernel.results.iter().all(|&result| compare::source(kernel, result) != value),
             _ => false,
         };

@@ -20,6 +20,9 @@ pub(super) struct Args {
     /// Print this stage instead of writing a file
     #[arg(long, value_name = "STAGE", conflicts_with = "output")]
     emit: Option<Emit>,
+    /// Put the weights and the tokenizer in the file too, so that it needs no checkpoint
+    #[arg(long, conflicts_with_all = ["emit", "random_weights"])]
+    bundle: bool,
     /// Plan memory for the logits of a whole chunk, which makes `run --logits-out` fast
     #[arg(long)]
     all_logits: bool,
@@ -64,16 +67,15 @@ impl From<Emit> for Stage {
 
 pub(super) fn main(args: Args) -> Outcome {
     let model = args.model.open(Options { all_logits: args.all_logits, ..Options::default() })?;
-    let definition = model.define()?;
     if let Some(stage) = args.emit {
+        let definition = model.define()?;
         let text = emit(&definition.program(), definition.compile_options(), stage.into())?;
         return if args.json { print_json(&json!({"text": text})) } else { print(text) };
     }
 
     let path = args.output.unwrap_or_else(|| default_output(&model));
     super::replace::only_an_artifact(&path)?;
-    let compiled = definition.compile(Notice::print)?;
-    compiled.save(&path)?;
+    let compiled = if args.bundle { model.save_bundle(&path)? } else { save(&model, &path)? };
 
     let executable = compiled.executable();
     if args.json {
@@ -90,6 +92,12 @@ pub(super) fn main(args: Args) -> Outcome {
     }
     let kernels = counted(executable.kernels.len(), "kernel");
     print(format_args!("wrote {}: {kernels} for {}\n", path.display(), target(&compiled)))
+}
+
+fn save(model: &Model, path: &Path) -> dsc::Result<Compiled> {
+    let compiled = model.define()?.compile(Notice::print)?;
+    model.quantize(compiled.definition())?;
+    compiled.save(path).map(|()| compiled)
 }
 
 /// The machines that `compiled` runs on.

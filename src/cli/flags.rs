@@ -1,9 +1,10 @@
 //! The arguments of every command that takes a model.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::value_parser;
+use dsc::tune::Store;
 use dsc::{Isa, Model, Options, Settings};
 use dsc_models::manifest::{Activations, CacheFormat, Count, Device, ExpertPlacement, WeightFormat};
 
@@ -27,7 +28,7 @@ pub(super) struct ModelFlags {
     /// What to compile for: cpu, cuda, or chips as in cuda:sm_80,sm_90 [default: cuda if it is usable, else cpu]
     #[arg(long, value_name = "DEVICE")]
     target: Option<Device>,
-    /// How to hold the weights: native
+    /// How to hold the weights: native, q8 or q4 [default: native]
     #[arg(long, value_name = "FORMAT")]
     weights: Option<WeightFormat>,
     /// The precision of activations: auto or f32 [default: auto]
@@ -39,6 +40,12 @@ pub(super) struct ModelFlags {
     /// Short for --activations f32 --cache f32
     #[arg(long)]
     exact: bool,
+    /// Give the same bits whatever the batch, the chunking and the threads
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    invariant: Option<bool>,
+    /// A store of tuning results, or none [default: the one in the cache]
+    #[arg(long, value_name = "FILE")]
+    tuning: Option<PathBuf>,
     /// Tokens in one sequence [default: the model's own, up to 16384]
     #[arg(long, value_name = "N")]
     max_context: Option<Count>,
@@ -57,14 +64,12 @@ pub(super) struct ModelFlags {
     /// Threads that run the model on the CPU [default: one for each core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_THREADS))]
     threads: Option<u16>,
-    /// The CPU's primitives: portable, avx2, avx512 or avx512-bf16 [default: the fastest that this CPU has]
+    /// The CPU's primitives: portable, neon, avx2, avx512 or avx512-bf16 [default: the fastest that this CPU has]
     #[arg(long)]
     isa: Option<Isa>,
 
     // Only their defaults are implemented. They are accepted so that they can override a model.toml, and so that any
     // other value is refused by name.
-    #[arg(long, hide = true, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    invariant: Option<bool>,
     #[arg(long, hide = true)]
     tp: Option<Count>,
     #[arg(long, hide = true)]
@@ -103,6 +108,9 @@ impl ModelFlags {
             no_skip: self.no_skip,
             threads: self.threads.and_then(|threads| NonZeroUsize::new(threads.into())),
             isa: self.isa,
+            tuning: self
+                .tuning
+                .map_or(Store::Usual, |path| if path == Path::new("none") { Store::None } else { Store::File(path) }),
             show_progress: true,
             ..options
         };

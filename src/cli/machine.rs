@@ -8,8 +8,10 @@ use std::thread;
 use std::time::Instant;
 
 use dsc::Isa;
-use dsc_runtime::abi::{Dot, Primitive, PrimitiveFn, Storage, WORKSPACE_BYTES};
+use dsc::measure::KernelProfile;
+use dsc_runtime::abi::{BLOCK, Dot, DotBlocks, INPUT_BLOCK_BYTES, Primitive, PrimitiveFn, Storage, WORKSPACE_BYTES};
 use dsc_runtime::available_memory;
+use dsc_runtime::executable::{Code, Executable};
 use dsc_runtime::primitives::resolve;
 
 const DEPTH: usize = 1024;
@@ -26,25 +28,60 @@ const PEAK_ROWS: usize = 192;
 const PEAK_CALLS: usize = 32;
 const PEAK_SAMPLES: usize = 12;
 
+/// The most that the CPU can do in a second.
+pub(super) struct Limits {
+    pub(super) bandwidth: f64,
+    float_peak: f64,
+    /// If the model has products in integers: that of the quickest kind among them.
+    integer_peak: Option<f64>,
+}
+
+impl Limits {
+    /// `None` unless the code is for the CPU.
+    pub(super) fn measure(executable: &Executable, isa: Isa, threads: usize) -> Option<Self> {
+        let Code::Cpu(code) = &executable.code else { return None };
+        let has_pairs = code.imports.iter().any(|dot| matches!(dot, Primitive::DotBf16 | Primitive::DotScaledBf16(_)));
+        let peak = |&dot: &Primitive| arithmetic_peak(dot, isa, threads);
+        Some(Self {
+            bandwidth: read_bandwidth(isa, threads),
+            float_peak: peak(&if has_pairs { Primitive::DotBf16 } else { Primitive::Dot(Storage::Bf16) }),
+            integer_peak: code
+                .imports
+                .iter()
+                .filter(|dot| matches!(dot, Primitive::DotBytes(_)))
+                .map(peak)
+                .reduce(f64::max),
+        })
+    }
+
+    /// Operations of the kind that does most of the model's work.
+    pub(super) fn peak(&self) -> f64 {
+        self.integer_peak.unwrap_or(self.float_peak)
+    }
+
+    /// How long a kernel would take at whichever limit bounds it.
+    pub(super) fn least_seconds(&self, kernel: &KernelProfile) -> f64 {
+        let floats = kernel.operations - kernel.integer_operations;
+        (kernel.bytes / self.bandwidth).max(floats / self.float_peak + kernel.integer_operations / self.peak())
+    }
+}
+
 /// Bytes per second that `threads` can read from memory.
-pub(super) fn read_bandwidth(isa: Isa, threads: usize) -> f64 {
+fn read_bandwidth(isa: Isa, threads: usize) -> f64 {
     let spare = available_memory().map_or(usize::MAX, |bytes| bytes as usize / 2);
     let pool_bytes = POOL_BYTES.max(threads * MIN_POOL_BYTES_PER_THREAD).min(spare);
     let matrices = (pool_bytes / threads / MATRIX_BYTES).max(1);
-    let dot = resolve(Primitive::Dot(Storage::Bf16), isa);
     let seconds = best_time(threads, BANDWIDTH_SAMPLES, || {
-        let mut operands = Operands::new(dot, 1, matrices);
+        let mut operands = Operands::new(Primitive::Dot(Storage::Bf16), isa, 1, matrices);
         move || (0..matrices).for_each(|matrix| operands.multiply(matrix))
     });
     (threads * matrices * MATRIX_BYTES) as f64 / seconds
 }
 
-/// Floating-point operations per second that `threads` can do with `dot`, which has to take 16-bit weights.
-pub(super) fn arithmetic_peak(dot: Primitive, isa: Isa, threads: usize) -> f64 {
-    assert!(matches!(dot, Primitive::DotBf16 | Primitive::Dot(Storage::Bf16)), "the operands would not suit {dot:?}");
-    let dot = resolve(dot, isa);
+/// Operations per second that `threads` can do with `dot`.
+fn arithmetic_peak(dot: Primitive, isa: Isa, threads: usize) -> f64 {
     let seconds = best_time(threads, PEAK_SAMPLES, || {
-        let mut operands = Operands::new(dot, PEAK_ROWS, 1);
+        let mut operands = Operands::new(dot, isa, PEAK_ROWS, 1);
         move || (0..PEAK_CALLS).for_each(|_| operands.multiply(0))
     });
     (threads * PEAK_CALLS * 2 * PEAK_ROWS * COLUMNS * DEPTH) as f64 / seconds
@@ -75,9 +112,10 @@ fn best_time<Work: FnMut()>(threads: usize, samples: usize, prepare: impl Fn() -
     (0..samples).filter_map(seconds).fold(f64::INFINITY, f64::min)
 }
 
-/// One thread's memory for products of `rows` inputs with any of its bf16 matrices.
+/// One thread's memory for products of `rows` inputs with any of its matrices.
 struct Operands {
     dot: PrimitiveFn,
+    is_integer: bool,
     rows: usize,
     input: Vec<Line>,
     weights: Vec<Line>,
@@ -90,11 +128,17 @@ struct Operands {
 struct Line(#[expect(dead_code, reason = "the primitive reads it")] [u8; 64]);
 
 impl Operands {
-    fn new(dot: PrimitiveFn, rows: usize, matrices: usize) -> Self {
+    fn new(dot: Primitive, isa: Isa, rows: usize, matrices: usize) -> Self {
+        let is_integer = matches!(dot, Primitive::DotBytes(_));
+        assert!(
+            is_integer || matches!(dot, Primitive::DotBf16 | Primitive::Dot(Storage::Bf16)),
+            "{dot:?} has other operands"
+        );
         // This byte makes a small, normal number both as bf16 and as f32. Writing it also makes each page real.
         let filled = |bytes: usize| vec![Line([0x3C; 64]); bytes / size_of::<Line>()];
         Self {
-            dot,
+            dot: resolve(dot, isa),
+            is_integer,
             rows,
             input: filled(rows * DEPTH * size_of::<f32>()),
             weights: filled(matrices * MATRIX_BYTES),
@@ -115,10 +159,27 @@ impl Operands {
             rows: self.rows,
             columns: COLUMNS,
             depth: DEPTH,
+            prefetch: dsc_codegen::cpu::target().prefetch,
             workspace: self.workspace.as_mut_ptr().cast(),
         };
-        // SAFETY: `dot` takes a `Dot` with 16-bit weights and inputs of at most 32 bits, and `new` sized each buffer
+        let Dot { input, weights, output, output_stride, rows, columns, depth, prefetch, workspace, .. } = arguments;
+        let (input_stride, codes, scales) = (DEPTH / BLOCK * INPUT_BLOCK_BYTES + size_of::<Line>(), weights, weights);
+        let blocks = DotBlocks {
+            input,
+            input_stride,
+            codes,
+            scales,
+            first_row: 0,
+            output,
+            output_stride,
+            rows,
+            columns,
+            depth,
+            prefetch,
+            workspace,
+        };
+        // SAFETY: `dot` takes these arguments, with weights of at most 16 bits and inputs of at most 32, and `new` sized each buffer
         // for these dimensions. The workspace is aligned to 64.
-        unsafe { (self.dot)((&raw const arguments).cast()) }
+        unsafe { (self.dot)(if self.is_integer { (&raw const blocks).cast() } else { (&raw const arguments).cast() }) }
     }
 }

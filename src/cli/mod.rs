@@ -12,11 +12,13 @@ mod interrupt;
 mod machine;
 mod models;
 mod output;
+mod perplexity;
 mod plan;
 mod prompt;
 mod replace;
 mod run;
 mod tensors;
+mod tune;
 
 use std::io;
 use std::process::ExitCode;
@@ -41,7 +43,7 @@ const EXAMPLES: &str = "Examples:
 
 #[derive(Subcommand)]
 enum Command {
-    /// Compile a model to a .dsc file, without its weights
+    /// Compile a model to a .dsc file
     Compile(compile::Args),
     /// Stream a reply to a prompt
     Run(Box<run::Args>),
@@ -49,6 +51,10 @@ enum Command {
     Plan(plan::Args),
     /// Measure speed, and its share of this machine's limits
     Bench(bench::Args),
+    /// Measure how well a model predicts a text, and what its numerics cost
+    Perplexity(perplexity::Args),
+    /// Time other schedules of a model's kernels, and keep those that win
+    Tune(tune::Args),
     /// Run every kernel beside the interpreter, and name the first that differs
     Check(check::Args),
     /// List the built-in models
@@ -80,6 +86,8 @@ pub(crate) fn main() -> ExitCode {
         Command::Run(args) => run::main(*args),
         Command::Plan(args) => plan::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Perplexity(args) => perplexity::main(args),
+        Command::Tune(args) => tune::main(args),
         Command::Check(args) => check::main(args),
         Command::Models(args) => models::main(args),
         Command::Doctor(args) => doctor::main(args),

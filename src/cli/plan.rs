@@ -66,13 +66,18 @@ fn as_json(compiled: &Compiled, footprint: &Footprint) -> Value {
 
 fn summary(model: &Model, compiled: &Compiled) -> String {
     let definition = compiled.definition();
-    let (numerics, limits) = (definition.numerics(), compiled.limits());
+    let (limits, weights, activations) =
+        (compiled.limits(), definition.weight_format(), definition.activation_formats());
+    let invariant = if definition.compile_options().passes.invariant { ", invariant" } else { "" };
     let layers = counted(definition.config().architecture().layers, "layer");
     let sequences = format!("{} of {}", counted(limits.max_batch, "sequence"), counted(limits.max_context, "token"));
     let rows = [
         row!["model", format!("{}, {layers}", model.name())],
         row!["target", target(compiled)],
-        row!["numerics", format!("{} activations, {} cache", numerics.activations, definition.cache_formats())],
+        row![
+            "numerics",
+            format!("{weights} weights, {activations} activations, {} cache{invariant}", definition.cache_formats())
+        ],
         row!["limits", format!("{sequences}, prefilled in chunks of {}", compiled.prefill_chunk())],
     ];
     table(&rows, 2)

@@ -20,6 +20,14 @@ pub(super) fn only_tensors(path: &Path, kind: &'static str, is_of_kind: fn(&str)
     only(path, kind, || tensor_names(path).is_some_and(|names| names.iter().all(|name| is_of_kind(name))))
 }
 
+/// Refuses to write over anything but a text that starts with `heading`.
+pub(super) fn only_text_that_starts(path: &Path, kind: &'static str, heading: &str) -> Result<()> {
+    let mut start = vec![0; heading.len()];
+    only(path, kind, || {
+        File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == heading.as_bytes()
+    })
+}
+
 /// Whether renaming a file to one path would replace a file that was renamed to the other.
 pub(super) fn is_same_place(one: &Path, other: &Path) -> bool {
     let folder = |path: &Path| std::path::absolute(path).ok()?.parent()?.canonicalize().ok();

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use dsc::{Error, Result};
-use serde_json::{Map, Value, json};
+use dsc_checkpoint::{Dtype, Listing};
 use tempfile::NamedTempFile;
 
 use super::{interrupt, replace};
@@ -49,20 +49,12 @@ impl TensorFile {
             .tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
         interrupt::remove_on_interrupt(file.path());
 
-        let (mut listing, mut starts, mut end) = (Map::new(), Vec::new(), 0);
-        for (name, row) in tensors {
-            let (shape, start) = ([vec![rows], row].concat(), end);
-            end += shape.iter().product::<usize>() * size_of::<f32>();
-            listing.insert(name, json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]}));
-            starts.push(start);
-        }
-        let header = header(&listing.into());
+        let mut listing = Listing::default();
+        let add = |(name, row): (String, Vec<usize>)| listing.add(&name, &Dtype::F32, &[vec![rows], row].concat());
+        let starts: Vec<u64> = tensors.into_iter().map(add).collect();
+        let header = listing.header();
         file.as_file().write_all_at(&header, 0)?;
-        Ok(Self {
-            path: path.to_owned(),
-            file,
-            ends: starts.iter().map(|start| (header.len() + start) as u64).collect(),
-        })
+        Ok(Self { path: path.to_owned(), file, ends: starts.iter().map(|start| header.len() as u64 + start).collect() })
     }
 
     /// Adds whole rows to the tensor with this number.
@@ -78,13 +70,6 @@ impl TensorFile {
     pub(super) fn finish(self) -> Result<()> {
         self.file.persist(&self.path).map(drop).map_err(|refusal| failure(&self.path)(refusal.error))
     }
-}
-
-fn header(listing: &Value) -> Vec<u8> {
-    let mut listing = listing.to_string().into_bytes();
-    // Readers that map the file want the data aligned.
-    listing.resize(listing.len().next_multiple_of(8), b' ');
-    [&(listing.len() as u64).to_le_bytes()[..], &listing].concat()
 }
 
 fn failure(path: &Path) -> impl FnOnce(io::Error) -> Error {

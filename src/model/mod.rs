@@ -1,5 +1,6 @@
 //! A model as its user names it, and the way from that name to a running instance.
 
+mod bundle;
 mod configure;
 mod files;
 mod locate;
@@ -10,14 +11,16 @@ use std::path::{Path, PathBuf};
 
 use dsc_checkpoint::{Checkpoint, CheckpointError};
 use dsc_models::config::Overrides;
+use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
 use dsc_models::{Config, Manifest};
 
+use self::bundle::Bundle;
 use self::configure::{Description, ensure_same};
 use self::files::Files;
 use self::locate::{Found, MANIFEST_FILE};
 pub use self::start::Instance;
 use crate::definition::Canonical;
-use crate::{Compiled, Definition, Notice, Options, Result, Target};
+use crate::{Compiled, Definition, Error, Notice, Options, Result, Target, quantize};
 
 const DEFAULT_MODEL: &str = "smollm2-135m";
 
@@ -28,6 +31,8 @@ pub struct Model {
     target: Target,
     /// Where the weights and the tokenizer are, if anything says.
     files: Option<Files>,
+    /// Takes the place of files.
+    bundle: Option<Bundle>,
     /// With the settings of a `model.toml` filled in.
     options: Options,
 }
@@ -43,6 +48,7 @@ impl Model {
     pub fn open(name: impl AsRef<Path>, mut options: Options) -> Result<Self> {
         let name = name.as_ref();
         let supplied = options.checkpoint.as_deref().map(Files::in_folder).transpose()?;
+        let mut bundle = None;
         let (origin, own) = match locate::locate(name)? {
             Found::Manifest { manifest, config } => {
                 let Manifest { source, overrides, settings } = *manifest;
@@ -54,8 +60,10 @@ impl Model {
             }
             Found::Artifact(path) => {
                 options.validate()?;
-                let compiled = Compiled::load(&path, &options)?;
-                let own = compiled.definition.provenance.source.clone().map(Files::new).transpose()?;
+                let (compiled, start) = Compiled::load(&path, &options)?;
+                bundle = start.filter(|_| supplied.is_none()).map(|start| Bundle { path, start });
+                let source = compiled.definition.provenance.source.clone().filter(|_| bundle.is_none());
+                let own = source.map(Files::new).transpose()?;
                 (Origin::Artifact(Box::new(compiled)), own)
             }
         };
@@ -63,7 +71,7 @@ impl Model {
             Origin::Described(_) => Target::choose(options.settings.device.as_ref(), options.notify)?,
             Origin::Artifact(compiled) => compiled.definition.target(),
         };
-        Ok(Self { name: name.display().to_string(), origin, target, files: supplied.or(own), options })
+        Ok(Self { name: name.display().to_string(), origin, target, files: supplied.or(own), bundle, options })
     }
 
     /// Opens `./model.toml` if there is one, or else a small built-in model, and gives notice of which.
@@ -71,6 +79,21 @@ impl Model {
         let name = if Path::new(MANIFEST_FILE).symlink_metadata().is_ok() { MANIFEST_FILE } else { DEFAULT_MODEL };
         (options.notify)(Notice::DefaultModel(name));
         Self::open(name, options)
+    }
+
+    /// The same model on its native weights, with no rounding.
+    pub fn into_exact(mut self) -> Result<Self> {
+        let settings = &mut self.options.settings;
+        (settings.weights, settings.activations, settings.cache) =
+            (Some(WeightFormat::Native), Some(Activations::F32), Some(CacheFormat::F32));
+        if let Origin::Artifact(compiled) = &mut self.origin {
+            if self.bundle.is_some() && compiled.definition.numerics().weights.is_some() {
+                return Err(Error::NoNativeWeights { artifact: self.name });
+            }
+            let exact = compiled.definition.clone().exact().compile(self.options.notify)?;
+            **compiled = Compiled { sizes: compiled.sizes, ..exact };
+        }
+        Ok(self)
     }
 
     /// The name that it was opened by.
@@ -106,6 +129,18 @@ impl Model {
             }
         }
         Ok(definition)
+    }
+
+    /// Quantises the weights, if `definition` asks for that and they are at hand. A first run would otherwise do it.
+    pub fn quantize(&self, definition: &Definition) -> Result<()> {
+        let dir = self.files.as_ref().filter(|_| !self.options.random_weights).and_then(Files::dir);
+        // `define` has warned of weights that cannot be used.
+        match dir.filter(|_| definition.numerics().weights.is_some()).and_then(|dir| Checkpoint::open(&dir).ok()) {
+            Some(checkpoint) if tensors::unread_tensors(&checkpoint, definition).is_ok() => {
+                quantize::get_or_make(&checkpoint, definition, &self.options).map(drop)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The code in the `.dsc` file or in the compile cache, or else new code. Needs no weights.

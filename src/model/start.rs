@@ -1,7 +1,7 @@
 //! Gives a model its weights and its memory, having made sure that it fits.
 
 use std::hint::black_box;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 use std::{panic, thread};
 
@@ -10,11 +10,12 @@ use dsc_runtime::cuda::{CudaError, Sampler, first_device};
 use dsc_runtime::executable::{Executable, Limits, Role};
 use dsc_runtime::{Session, Weights, available_memory};
 
+use super::bundle::{self, Folder};
 use super::files::Files;
 use super::{Model, Origin, tensors};
 use crate::engine::Text;
 use crate::target::local_chip;
-use crate::{Compiled, Conversation, Engine, Error, Isa, Notice, Result, Target, check, is_simulator};
+use crate::{Compiled, Conversation, Engine, Error, Isa, Notice, Result, Target, check, is_simulator, quantize};
 
 /// Fixed, so that a run with random weights can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
@@ -73,12 +74,27 @@ impl Model {
     }
 
     /// The folder with the tokenizer, which is fetched unless the weights are random.
-    fn text_dir(&self) -> Result<Option<PathBuf>> {
+    fn text_dir(&self) -> Result<Option<Folder>> {
         self.ensure_device()?;
-        Ok(match self.options.random_weights {
-            true => self.files.as_ref().and_then(Files::dir),
-            false => Some(self.required_files()?.fetch_text_files()?),
-        })
+        match self.options.random_weights && self.bundle.is_none() {
+            true => Ok(self.files.as_ref().and_then(Files::dir).map(Folder::Lasting)),
+            false => self.fetch_text_files().map(Some),
+        }
+    }
+
+    fn fetch_text_files(&self) -> Result<Folder> {
+        match &self.bundle {
+            Some(bundle) => bundle.unpack_text(),
+            None => self.required_files()?.fetch_text_files().map(Folder::Lasting),
+        }
+    }
+
+    /// Writes a `.dsc` file that holds the weights and the tokenizer too, fetching them if need be.
+    pub fn save_bundle(&self, path: &Path) -> Result<Compiled> {
+        let dir = self.fetch_text_files()?;
+        let (compiled, weights) = self.with_mapped(|_| Ok(None))?;
+        bundle::save(path, &compiled, &weights, &dir)?;
+        Ok(compiled)
     }
 
     /// Like [`Self::load`], but with no tokenizer.
@@ -103,7 +119,17 @@ impl Model {
 
     fn with_weights(&self) -> Result<(Compiled, Weights)> {
         self.ensure_device()?;
-        if self.options.random_weights { self.with_random() } else { self.with_mapped() }
+        if self.options.random_weights {
+            return self.with_random();
+        }
+        let (compiled, weights) = self.with_mapped(|compiled| self.ensure_fit(compiled).map(Some))?;
+        if self.target == Target::Cpu
+            && let (needed, Some(available)) = self.ensure_fit(&compiled)?
+            && needed > available
+        {
+            (self.options.notify)(Notice::Paging { needed, available });
+        }
+        Ok((compiled, weights))
     }
 
     fn session(&self, compiled: &Compiled, executable: Arc<Executable>, weights: Weights) -> Result<Session> {
@@ -132,31 +158,40 @@ impl Model {
         Ok((compiled, weights))
     }
 
-    fn with_mapped(&self) -> Result<(Compiled, Weights)> {
+    /// `needs` is asked before a download, and answers as [`Self::ensure_fit`] does if the model is to run here.
+    fn with_mapped(
+        &self,
+        needs: impl Fn(&Compiled) -> Result<Option<(u64, Option<u64>)>>,
+    ) -> Result<(Compiled, Weights)> {
+        if let Some(bundle) = &self.bundle {
+            let compiled = self.compile()?;
+            let supplied =
+                tensors::from_tokenizer(compiled.definition.config().architecture(), &bundle.unpack_text()?)?;
+            let weights = Weights::from_checkpoint(&compiled.executable.weights, bundle.open()?, supplied)?;
+            return Ok((compiled, weights));
+        }
         let files = self.required_files()?;
         // The weights will be fetched in any case, so their own configuration need not be guessed at.
         files.fetch_config()?;
         let mut definition = self.define_without_weights()?;
         let dir = files.fetch_weights(|bytes| {
-            let (needed, available) = self.ensure_fit(&self.compile_as(definition.clone())?)?;
+            let compiled = self.compile_as(definition.clone())?;
+            let (needed, available) = needs(&compiled)?.unwrap_or((compiled.footprint(1).total(), None));
             (self.options.notify)(Notice::Download { source: files.source().to_string(), bytes, needed, available });
             Ok(())
         })?;
 
-        let checkpoint = Checkpoint::open(&dir)?;
+        let mut checkpoint = Checkpoint::open(&dir)?;
         if let Origin::Described(_) = self.origin {
             definition.adopt_formats(&checkpoint);
             self.compare_tensors(&checkpoint, &definition)?;
         }
         let supplied = tensors::from_tokenizer(definition.config().architecture(), &dir)?;
         let compiled = self.compile_as(definition)?;
-        let weights = Weights::from_checkpoint(&compiled.executable.weights, checkpoint, supplied)?;
-        if self.target == Target::Cpu
-            && let (needed, Some(available)) = self.ensure_fit(&compiled)?
-            && needed > available
-        {
-            (self.options.notify)(Notice::Paging { needed, available });
+        if let Some(quantized) = quantize::get_or_make(&checkpoint, &compiled.definition, &self.options)? {
+            checkpoint.extend(quantized);
         }
+        let weights = Weights::from_checkpoint(&compiled.executable.weights, checkpoint, supplied)?;
         Ok((compiled, weights))
     }
 

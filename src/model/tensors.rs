@@ -15,7 +15,7 @@ use crate::{Definition, Error, Result};
 /// Checks that `checkpoint` has each tensor that `definition` reads, and returns the names of the layers' other
 /// tensors.
 pub(super) fn unread_tensors(checkpoint: &Checkpoint, definition: &Definition) -> Result<Vec<String>> {
-    let program = definition.program();
+    let program = definition.native_program();
     refuse_mixed_stacks(checkpoint, &program)?;
     let table = dsc_codegen::weight_table(&program);
     Weights::check(&table, checkpoint)?;

@@ -62,7 +62,7 @@ impl Case {
     }
 }
 
-fn options(max_rows: usize, max_wanted: usize, fuse: bool) -> CompileOptions {
+fn options(max_rows: usize, max_wanted: usize, fuse: bool) -> CompileOptions<'static> {
     CompileOptions {
         target: Target::Cpu,
         limits: Limits { max_context: 1024, max_batch: 1, max_rows, max_wanted },

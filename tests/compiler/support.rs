@@ -14,7 +14,7 @@ use dsc_runtime::{Options, Session, Weights};
 use dsc_text::Tokenizer;
 
 /// The fast numerics, whatever CPU the tests run on.
-pub(crate) const FAST: Numerics = Numerics { activations: Format::Bf16, cache: Format::F16 };
+pub(crate) const FAST: Numerics = Numerics { activations: Format::Bf16, cache: Format::F16, ..Numerics::EXACT };
 
 /// The command line's defaults.
 pub(crate) const DEFAULT: CompileOptions = CompileOptions {

@@ -41,6 +41,7 @@ impl Translator<'_> {
                 rows: self.index(rows),
                 columns: self.word(weights.shape[0]),
                 depth: self.word(weights.shape[1]),
+                prefetch: self.word(self.kernel.prefetch),
                 workspace: self.item_field(offset_of!(WorkItem, workspace)),
             }
         );
@@ -48,6 +49,9 @@ impl Translator<'_> {
 
     pub(super) fn dot_scaled(&mut self, dot: &DotScaled) {
         let DotScaled { input, matrix, first_row, first_column, is_transposed, output, rows } = dot;
+        if matrix.format.is_quantized() || input.first.address.format.is_packed() {
+            return self.dot_blocks(dot);
+        }
         let primitive = match input.first.address.format {
             _ if *is_transposed => Primitive::DotScaledTransposed,
             Format::Bf16 => Primitive::DotScaledBf16,
@@ -72,6 +76,55 @@ impl Translator<'_> {
                 columns: self.word(output.first.shape[0]),
                 depth: self.word(input.first.shape[0]),
                 workspace: self.item_field(offset_of!(WorkItem, workspace)),
+            }
+        );
+    }
+
+    fn dot_blocks(&mut self, DotScaled { input, matrix, first_row, output, rows, .. }: &DotScaled) {
+        let primitive = match input.first.address.format {
+            Format::Scaled(weights) => Primitive::DotBytes(integers(weights)),
+            Format::Bf16 => Primitive::DotQuantizedBf16(quantized(matrix.format)),
+            _ => Primitive::DotQuantized(quantized(matrix.format)),
+        };
+        call!(
+            self,
+            primitive,
+            DotBlocks {
+                input: self.pointer(&input.first.address),
+                input_stride: self.word(input.row_stride),
+                codes: self.pointer(&matrix.codes),
+                scales: self.pointer(&matrix.scales),
+                first_row: self.index(first_row),
+                output: self.pointer(&output.first.address),
+                output_stride: self.word(output.row_stride),
+                rows: self.index(rows),
+                columns: self.word(output.first.shape[0]),
+                depth: self.word(matrix.len),
+                prefetch: self.word(self.kernel.prefetch),
+                workspace: self.item_field(offset_of!(WorkItem, workspace)),
+            }
+        );
+    }
+
+    pub(super) fn round_to_bytes(&mut self, numbers: &Address, len: usize, to: &Address) {
+        let Format::Scaled(weights) = to.format else { unreachable!("bytes have the format of their weights") };
+        call!(
+            self,
+            Primitive::RoundToBytes(integers(weights)),
+            RoundToBytes { numbers: self.pointer(numbers), len: self.word(len), output: self.pointer(to) }
+        );
+    }
+
+    pub(super) fn unpack_row(&mut self, matrix: &Packed, row: &Index, numbers: &Address) {
+        call!(
+            self,
+            Primitive::UnpackRow(quantized(matrix.format)),
+            UnpackRow {
+                codes: self.pointer(&matrix.codes),
+                scales: self.pointer(&matrix.scales),
+                row: self.index(row),
+                len: self.word(matrix.len),
+                numbers: self.pointer(numbers),
             }
         );
     }
@@ -222,16 +275,26 @@ impl Translator<'_> {
     }
 }
 
+fn quantized(format: Scaled) -> abi::Quantized {
+    if format == Scaled::Q8 { abi::Quantized::Q8 } else { abi::Quantized::Q4 }
+}
+
+fn integers(format: Scaled) -> abi::Integers {
+    if format.is_quantized() { abi::Integers::Quantized(quantized(format)) } else { abi::Integers::Fp4 }
+}
+
 fn scaled(format: Scaled) -> abi::Scaled {
     abi::Scaled {
         code: match format.code {
             Code::E4M3 => abi::Code::E4M3,
             Code::E2M1 => abi::Code::E2M1,
+            Code::I8 | Code::L4 => unreachable!("integers have primitives of their own"),
         },
         scale: match format.scale {
             Scale::E8M0 => abi::Scale::E8M0,
             Scale::E4M3 => abi::Scale::E4M3,
             Scale::F32 => abi::Scale::F32,
+            Scale::Bf16 => unreachable!("only integers have such scales"),
         },
     }
 }

@@ -43,17 +43,19 @@ pub fn target() -> Target {
         block_rows: 256,
         tile_columns: [32, 64],
         attention_bytes: 640 << 10,
+        prefetch: 2 << 10,
     }
 }
 
 /// Machine code for the architecture that this program runs on.
-pub(crate) fn compile(kernels: &[Kernel]) -> Result<CpuCode, Error> {
+pub(crate) fn compile(kernels: &[Kernel], invariant: bool) -> Result<CpuCode, Error> {
     let mut backend = Backend::new()?;
     let kernels = kernels.iter().map(|kernel| backend.compile(kernel)).collect::<Result<_, _>>()?;
     Ok(CpuCode {
         architecture: std::env::consts::ARCH.to_owned(),
         features: FEATURES.iter().map(|&(_, name)| name.to_owned()).collect(),
         imports: backend.imports,
+        invariant,
         kernels,
     })
 }

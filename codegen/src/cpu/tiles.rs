@@ -89,7 +89,13 @@ impl Translator<'_> {
                 let mut repeated = totals.clone();
                 repeated.shape.insert(*axis, self.kernel.tiles[operand.0].shape[*axis]);
                 repeated.strides.insert(*axis, 0);
-                self.accumulate(&repeated, *reduction, &self.tiles.defined[operand].clone());
+                // The order of a sum follows from the shape alone: across lanes for the last axis, else one by one.
+                let (mut terms, shape) = (self.tiles.defined[operand].clone(), &self.kernel.tiles[operand.0]);
+                let is_last = *axis + 1 == shape.shape.len();
+                if is_last && terms.windows().iter().any(|window| window.strides[*axis] > 1) {
+                    terms = Expression::Load(self.keep(shape, &terms));
+                }
+                self.accumulate(&repeated, *reduction, &terms, is_last);
                 Expression::Load(totals)
             }
         };
@@ -115,7 +121,7 @@ impl Translator<'_> {
 
     fn assign(&mut self, to: &Window, expression: &Expression) {
         self.for_each_run(to, expression, &|this, len, runs| {
-            this.for_each_vector(len, runs, |this, _, lanes| {
+            this.for_each_vector(len, runs, true, |this, _, lanes| {
                 let value = this.evaluate(expression, &mut lanes[1..].iter());
                 Numbers(&mut this.builder).store(lanes[0], value);
             });
@@ -123,7 +129,7 @@ impl Translator<'_> {
     }
 
     /// Combines `expression` into `totals`, which repeats along the axis that is reduced.
-    fn accumulate(&mut self, totals: &Window, reduction: Reduction, expression: &Expression) {
+    fn accumulate(&mut self, totals: &Window, reduction: Reduction, expression: &Expression, across_lanes: bool) {
         let combine = |this: &mut Self, a, b| Numbers(&mut this.builder).map(reduction.map(), &[a, b]);
         let combine_into = |this: &mut Self, total: Lanes, value| {
             let before = Numbers(&mut this.builder).load(total);
@@ -131,8 +137,8 @@ impl Translator<'_> {
             Numbers(&mut this.builder).store(total, after);
         };
         self.for_each_run(totals, expression, &|this, len, runs| {
-            if runs[0].stride != 0 {
-                return this.for_each_vector(len, runs, |this, _, lanes| {
+            if runs[0].stride != 0 || !across_lanes {
+                return this.for_each_vector(len, runs, runs[0].stride != 0, |this, _, lanes| {
                     let value = this.evaluate(expression, &mut lanes[1..].iter());
                     combine_into(this, lanes[0], value);
                 });
@@ -142,7 +148,7 @@ impl Translator<'_> {
             let identity = Numbers(&mut this.builder).real(reduction.identity());
             let partial = [(); UNROLL + 1].map(|()| this.builder.declare_var(F32X4));
             partial.iter().for_each(|&variable| this.builder.def_var(variable, identity));
-            this.for_each_vector(len, &runs[1..], |this, vector, lanes| {
+            this.for_each_vector(len, &runs[1..], true, |this, vector, lanes| {
                 let variable = partial[vector.unwrap_or(UNROLL)];
                 let (before, value) = (this.builder.use_var(variable), this.evaluate(expression, &mut lanes.iter()));
                 let after = combine(this, before, value);
@@ -206,8 +212,15 @@ impl Translator<'_> {
     }
 
     /// Covers `len` numbers of the runs. `body` is told which unrolled vector it is for, or `None` for a single number.
-    fn for_each_vector(&mut self, len: usize, runs: &[Run], mut body: impl FnMut(&mut Self, Option<usize>, &[Lanes])) {
-        let vectors = if runs.iter().all(|run| run.stride <= 1 && run.format != Format::I64) { len / LANES } else { 0 };
+    fn for_each_vector(
+        &mut self,
+        len: usize,
+        runs: &[Run],
+        may_widen: bool,
+        mut body: impl FnMut(&mut Self, Option<usize>, &[Lanes]),
+    ) {
+        let is_wide = may_widen && runs.iter().all(|run| run.stride <= 1 && run.format != Format::I64);
+        let vectors = if is_wide { len / LANES } else { 0 };
         let (unrolled, vectorised) = (vectors / UNROLL * UNROLL * LANES, vectors * LANES);
         let pieces =
             [(0..unrolled, UNROLL, LANES), (unrolled..vectorised, vectors % UNROLL, LANES), (vectorised..len, 1, 1)];

@@ -94,6 +94,8 @@ impl Translator<'_> {
                 Statement::DotScaled(dot) => self.dot_scaled(dot),
                 Statement::Pack { numbers, to } => self.convert(Primitive::Pack, numbers, to),
                 Statement::Unpack { from, numbers } => self.convert(Primitive::Unpack, numbers, from),
+                Statement::RoundToBytes { numbers, len, to } => self.round_to_bytes(numbers, *len, to),
+                Statement::UnpackRow { matrix, row, numbers } => self.unpack_row(matrix, row, numbers),
                 Statement::BestBegin { state } => self.best_begin(*state),
                 Statement::BestOffer { state, scores, count, first } => self.best_offer(*state, scores, count, first),
                 Statement::BestEnd { state, output } => self.best_end(*state, output),

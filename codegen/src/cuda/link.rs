@@ -1,6 +1,6 @@
 //! Gives each launch of each plan an entry point, and gathers those into the modules of an executable.
 
-use dsc_ir::Program;
+use dsc_ir::{Op, Program, Scaled};
 use dsc_passes::{Invocation, Planned};
 use dsc_runtime::executable::{Argument, Blocks, Call, Code, CudaCode, CudaFunction, CudaLaunch, Executable, Limits};
 
@@ -37,6 +37,11 @@ pub fn link(program: &Program, planned: &Planned, limits: Limits, chips: &[u16])
 
 /// All of [`link`] that needs no NVRTC.
 pub fn generate(program: &Program, planned: &Planned, limits: Limits) -> Result<Generated, Error> {
+    let rounds_to_bytes =
+        |body: &&dsc_ir::Function| body.insts().any(|(_, inst)| inst.op == Op::Quantize(Scaled::BYTES));
+    if let Some(body) = planned.kernels.iter().map(|kernel| &kernel.body).find(rounds_to_bytes) {
+        return Err(Error::Unsupported { kernel: body.name.clone(), reason: "only the CPU multiplies bytes" });
+    }
     let lowered = Lowered::new(planned, limits)?;
     let mut entries = Entries { kernels: &lowered.distinct, limits, shapes: Vec::new(), distinct: Vec::new() };
     let (mut functions, mut units) = (Vec::new(), Vec::new());

@@ -50,5 +50,6 @@ pub fn target() -> Target {
         block_rows: 64,
         tile_columns: [16, 64],
         attention_bytes: 40 << 10,
+        prefetch: 0,
     }
 }

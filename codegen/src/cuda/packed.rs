@@ -19,17 +19,18 @@ impl Translator<'_> {
         self.call(format!("pack_row<{members}, {lanes}, {}, {}, {block}>({arguments});", types(to.format), to.len));
     }
 
-    pub(super) fn unpack(&mut self, from: &Packed, numbers: &Address) {
+    pub(super) fn unpack(&mut self, from: &Packed, row: &Index, numbers: &Address) {
         self.note_write(numbers);
         let is_wide = numbers.offset.is_multiple_of(UNPACKED_AT_ONCE) && from.can_read(UNPACKED_AT_ONCE);
         let width = if is_wide { UNPACKED_AT_ONCE } else { 1 };
-        let (row, numbers) = (self.packed(from, &Index::ZERO, &Index::ZERO), self.pointer(numbers));
+        let (row, numbers) = (self.packed(from, row, &Index::ZERO), self.pointer(numbers));
         self.call(format!("unpack_row<{}, {}, {width}>({row}, {numbers});", self.team.names().1, from.len));
     }
 
     /// The prelude's `Packed`, for the matrix that starts with the row `first`.
     pub(super) fn packed(&mut self, first: &Packed, row: &Index, column: &Index) -> String {
         let Packed { format, codes, scales, len } = first;
+        let [_, len] = format.padded([1, *len]);
         format!(
             "Packed<{}, {len}, {}, {}, {}>{{{}, {}, (unsigned)({}), (unsigned)({})}}",
             types(*format),
@@ -57,10 +58,13 @@ fn types(format: Scaled) -> String {
     let code = match format.code {
         Code::E4M3 => "E4M3",
         Code::E2M1 => "E2M1",
+        Code::I8 => "I8",
+        Code::L4 => "L4",
     };
     let scale = match format.scale {
         Scale::E8M0 => "E8M0",
         Scale::E4M3 => "E4M3",
+        Scale::Bf16 => "BF16",
         Scale::F32 => "F32",
     };
     format!("{code}, {scale}")

@@ -41,6 +41,8 @@ pub struct Kernel {
     /// Fills the stages that are the same for all tiles of a block. A worker that stays in one block runs it once.
     pub prologue: Vec<Statement>,
     pub body: Vec<Statement>,
+    /// How many bytes ahead its dots ask for their weights.
+    pub prefetch: usize,
 }
 
 /// What a parameter points to.
@@ -130,6 +132,19 @@ pub enum Statement {
     Pack {
         numbers: Address,
         to: Packed,
+    },
+    /// Rounds `len` adjacent f32 as [`dsc_ir::Scaled::BYTES`] does, for a product with weights of the format that `to`
+    /// has. The back end lays them out as it likes, in [`dsc_runtime::abi::INPUT_BLOCK_BYTES`] for each block.
+    RoundToBytes {
+        numbers: Address,
+        len: usize,
+        to: Address,
+    },
+    /// Writes one row of the quantised matrix that starts with `matrix`, as adjacent f32.
+    UnpackRow {
+        matrix: Packed,
+        row: Index,
+        numbers: Address,
     },
     /// Writes adjacent f32.
     Unpack {

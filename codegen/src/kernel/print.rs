@@ -68,6 +68,8 @@ fn write_statement(f: &mut Formatter<'_>, depth: usize, statement: &Statement) -
         }
         Statement::Pack { numbers, to } => format!("{to} = pack {numbers}"),
         Statement::Unpack { from, numbers } => format!("{numbers} = unpack {from}"),
+        Statement::RoundToBytes { numbers, len, to } => format!("{to} = bytes of {len} at {numbers}"),
+        Statement::UnpackRow { matrix, row, numbers } => format!("{numbers} = unpack row {row} of {matrix}"),
         Statement::BestBegin { state } => format!("{state} = none"),
         Statement::BestOffer { state, scores, count, first } => format!("{state} += {count} from {first}: {scores}"),
         Statement::BestEnd { state, output } => format!("{output} = best of {state}"),

@@ -1,13 +1,15 @@
 //! Lowers contractions, and stages the operands of all anchors.
 
-use dsc_ir::{Format, Op, Value, View};
+use dsc_ir::{Format, Inst, Op, Scaled, Value, View};
 use dsc_passes::Place;
+use dsc_runtime::abi::{BLOCK, INPUT_BLOCK_BYTES};
 
 use super::row::local_view;
 use super::{Lowered, Lowering};
 use crate::kernel::{Dot, DotScaled, Index, Item, Packed, Statement, Strided, Window};
 
-/// An operand of an anchor, with the place and the format that the anchor reads it in.
+/// An operand of an anchor, with the place and the format that the anchor reads it in. A packed format stands for bytes
+/// that meet such weights.
 type Wanted = (Value, Place, Format);
 
 impl Lowering<'_> {
@@ -25,7 +27,8 @@ impl Lowering<'_> {
         self.for_each_row(|this, row| {
             to_fill.iter().try_for_each(|&(value, place, ref stage): &(Value, Place, Strided)| {
                 let to = stage.row(row.index.clone());
-                this.store(row, value, place, &to)
+                let store = if to.address.format.is_packed() { Self::store_bytes } else { Self::store };
+                store(this, row, value, place, &to)
             })
         })
     }
@@ -67,6 +70,14 @@ impl Lowering<'_> {
             with_rows.map(|(&value, place)| (value, place, format_of(value).widened())).collect();
 
         let is_product = matches!(inst.op, Op::Contract | Op::ContractChosen | Op::ContractGroups);
+        if is_product
+            && self.function[inst.operands[0]].op == Op::Quantize(Scaled::BYTES)
+            && let weights @ Inst { op: Op::Param(..), .. } = &self.function[inst.operands[1]]
+            && let (Format::Scaled(scaled), &[.., rows, len]) = (weights.ty.format, &weights.ty.shape[..])
+            && scaled.takes_bytes([rows, len])
+        {
+            wanted[0].2 = weights.ty.format;
+        }
         let takes_bf16 = |format: Format| format == Format::Bf16 || format.is_packed();
         if is_product && format_of(inst.operands[0]) == Format::Bf16 && takes_bf16(format_of(inst.operands[1])) {
             let weights = self.memory(inst.operands[1])?.first;
@@ -83,7 +94,10 @@ impl Lowering<'_> {
             return Ok(staged.clone());
         }
         let (value, place, format) = wanted;
-        let (inst, shape) = (&self.function[value], self.shape(value, place));
+        let (inst, mut shape) = (&self.function[value], self.shape(value, place));
+        if let (Format::Scaled(_), Some(len)) = (format, shape.last_mut()) {
+            *len = len.div_ceil(BLOCK) * INPUT_BLOCK_BYTES;
+        }
         let usable = |rows: &Strided| rows.first.address.format == format && rows.first.is_adjacent(shape.len() - 1);
         let staged = match (self.in_place(value, place)?.filter(usable), &inst.op) {
             (Some(rows), _) => rows,
@@ -170,6 +184,9 @@ impl Lowering<'_> {
             Some(row) => (row, Index::ZERO),
             None => (start.clone() / row_len, start.clone() % row_len),
         };
+        if format.is_quantized() && (is_transposed || weights.shape[1] != row_len) {
+            return Err("it reads parts of the rows of a quantised matrix");
+        }
         let matrix = Packed::in_matrix(format, memories, Index::ZERO, row_len);
         self.out.push(Statement::DotScaled(DotScaled {
             input,

@@ -28,9 +28,10 @@ impl Lowering<'_> {
             let (index, to) = (this.out.bind(indices.at(nth.clone()).address.read().min(last)), gathered.at(nth));
             if let Format::Scaled(format) = table.address.format {
                 let (memories, len) = this.with_scales(&table);
-                this.out.push(Statement::Unpack {
-                    from: Packed::in_matrix(format, memories, index, len),
-                    numbers: to.address,
+                let (row_at, numbers) = (|row| Packed::in_matrix(format, memories, row, len), to.address);
+                this.out.push(match format.is_quantized() {
+                    true => Statement::UnpackRow { matrix: row_at(Index::ZERO), row: index, numbers },
+                    false => Statement::Unpack { from: row_at(index), numbers },
                 });
             } else {
                 this.out.copy(&to, &table.at(index));

@@ -41,7 +41,9 @@ pub fn lower(fused: &dsc_passes::Kernel, max_rows: usize) -> Result<Kernel, Erro
         anchored: BTreeMap::new(),
     };
     match lowering.sections() {
-        Ok((prologue, body)) => Ok(Kernel { name, prologue, body, ..lowering.out.finish() }),
+        Ok((prologue, body)) => {
+            Ok(Kernel { name, prologue, body, prefetch: fused.schedule.prefetch, ..lowering.out.finish() })
+        }
         Err(reason) => Err(Error::Unsupported { kernel: name, reason }),
     }
 }

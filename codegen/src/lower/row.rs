@@ -64,6 +64,19 @@ impl<'k> Lowering<'k> {
         Ok(())
     }
 
+    /// Like [`Self::store`], for a rounding to bytes that a product reads.
+    pub(super) fn store_bytes(&mut self, row: &mut Row, value: Value, place: Place, to: &Window) -> Lowered<()> {
+        let mut numbers = self.window_of(row, self.function[value].operands[0], place)?;
+        if numbers.address.format != Format::F32 || !numbers.is_adjacent(numbers.shape.len() - 1) {
+            numbers = self.dense_copy(&numbers);
+        }
+        self.for_each_list(&[numbers, to.clone()], &|this, [numbers, to]| {
+            let (len, numbers, to) = (numbers.shape[0], numbers.address.clone(), to.address.clone());
+            this.out.push(Statement::RoundToBytes { numbers, len, to });
+            Ok(())
+        })
+    }
+
     fn tile_of(&mut self, row: &mut Row, value: Value, place: Place) -> Lowered<Tile> {
         Ok(match self.get(row, value, place)? {
             Held::Tile(tile) => tile,
@@ -146,6 +159,7 @@ impl<'k> Lowering<'k> {
                 let indices = self.window_of(row, operands[1], places[1])?;
                 self.gather(value, indices)?
             }
+            Op::Quantize(Scaled::BYTES) => return Err("it rounds to bytes other than for a product in integers"),
             Op::Quantize(format) => {
                 let tile = self.tile_of(row, operands[0], places[0])?;
                 self.quantize(tile, *format)?

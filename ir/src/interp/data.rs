@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use crate::quantized::{WORD_BYTES, untangled};
 use crate::{Class, Format, Global, Rows, Source, Space, Type};
 
 /// The numbers of a value. Its [`Type`] says how to read them.
@@ -28,14 +29,32 @@ pub struct Stored<'w> {
     scales: &'w [u8],
 }
 
-impl Stored<'_> {
+impl<'w> Stored<'w> {
+    /// `scales` is empty unless the format is packed.
+    pub fn new(format: Format, shape: &[usize], bytes: &'w [u8], scales: &'w [u8]) -> Self {
+        Self { format, elements: shape.iter().product(), row_len: shape.last().copied().unwrap_or(1), bytes, scales }
+    }
+
+    /// The numbers of one row.
+    pub fn row(&self, row: usize) -> Vec<f64> {
+        self.decode(row * self.row_len, self.row_len)
+    }
+
     fn decode(&self, start: usize, len: usize) -> Vec<f64> {
         let Format::Scaled(scaled) = self.format else {
             return self.format.decode(&self.bytes[start * self.format.bytes()..][..len * self.format.bytes()]);
         };
         let row = |row: usize| {
-            let scales = &self.scales[row / scaled.rows * scaled.scale_bytes(1, self.row_len)..];
-            scaled.decode(&self.bytes[row * scaled.code_bytes(self.row_len)..], scales, self.row_len)
+            let (code_bytes, scale_bytes) = (scaled.code_bytes(self.row_len), scaled.scale_bytes(1, self.row_len));
+            if scaled.is_quantized() {
+                let scales = untangled(self.scales, row, scale_bytes, scaled.scale.bytes());
+                return scaled.decode(&untangled(self.bytes, row, code_bytes, WORD_BYTES), &scales, self.row_len);
+            }
+            scaled.decode(
+                &self.bytes[row * code_bytes..],
+                &self.scales[row / scaled.rows * scale_bytes..],
+                self.row_len,
+            )
         };
         if len == self.row_len && start.is_multiple_of(len) {
             return row(start / len);
@@ -48,12 +67,8 @@ impl Stored<'_> {
 impl<'w> Data<'w> {
     /// A global before the first step. `weights` gives the bytes of each tensor that it names.
     pub fn of_global(global: &Global, weights: impl Fn(&str) -> &'w [u8]) -> Self {
-        let stored = |name: &str, scales: Option<&str>, shape: &[usize]| Stored {
-            format: global.ty.format,
-            elements: shape.iter().product(),
-            row_len: shape.last().copied().unwrap_or(1),
-            bytes: weights(name),
-            scales: scales.map_or(&[], &weights),
+        let stored = |name: &str, scales: Option<&str>, shape: &[usize]| {
+            Stored::new(global.ty.format, shape, weights(name), scales.map_or(&[], &weights))
         };
         match &global.source {
             Source::Weight(_) | Source::Stack(_) => {

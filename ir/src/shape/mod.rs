@@ -2,7 +2,7 @@
 
 mod caches;
 
-use crate::{Class, Code, Format, Function, Map, Op, Rows, Scaled, Space, Type, View};
+use crate::{Class, Code, Format, Function, Map, Op, Rows, Scale, Scaled, Space, Type, View};
 
 /// An operation was given operands that it does not accept.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,7 +31,10 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
     match (op, operands) {
         (Op::Param(_, ty), []) => {
             if let Format::Scaled(scaled) = ty.format {
-                packable(scaled, &ty.shape)?;
+                let is_weight = matches!(ty.class, Class::Fixed | Class::Stack);
+                if !(is_weight && scaled.is_quantized()) {
+                    packable(scaled, &ty.shape)?;
+                }
             }
             Ok(ty.clone())
         }
@@ -40,7 +43,9 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
         (Op::Map(function), _) if operands.len() == function.arity() => map(*function, operands),
         (Op::Quantize(scaled), [x]) => {
             require(x.format.is_real() && scaled.rows == 1, "packs real numbers row by row")?;
-            packable(*scaled, &x.shape)?;
+            if *scaled != Scaled::BYTES || x.shape.is_empty() {
+                packable(*scaled, &x.shape)?;
+            }
             Ok(Type::over(rows(x)?, Format::F32, &x.shape))
         }
         (Op::Repeat(repeat), [x]) => {
@@ -173,6 +178,8 @@ fn map(function: Map, operands: &[&Type]) -> Checked<Type> {
 }
 
 fn packable(scaled: Scaled, shape: &[usize]) -> Checked<()> {
+    let is_float = matches!(scaled.code, Code::E4M3 | Code::E2M1) && scaled.scale != Scale::Bf16;
+    require(is_float, "integer codes and bf16 scales are for quantised weights and their inputs")?;
     require(scaled.rows > 0 && scaled.columns > 0 && scaled.columns.is_multiple_of(2), "a block has an even width")?;
     let fills_bytes = shape.last().is_some_and(|len| scaled.code == Code::E4M3 || len.is_multiple_of(2));
     require(fills_bytes, "a packed row fills whole bytes")

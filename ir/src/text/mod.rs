@@ -30,9 +30,10 @@ use crate::{Code, Format, Map, Op, Reduction, Scale};
 const FORMATS: [(&str, Format); 5] =
     [("f32", Format::F32), ("f16", Format::F16), ("bf16", Format::Bf16), ("i32", Format::I32), ("i64", Format::I64)];
 
-const CODES: [(&str, Code); 2] = [("e4m3", Code::E4M3), ("e2m1", Code::E2M1)];
+const CODES: [(&str, Code); 4] = [("e4m3", Code::E4M3), ("e2m1", Code::E2M1), ("i8", Code::I8), ("l4", Code::L4)];
 
-const SCALES: [(&str, Scale); 3] = [("e8m0", Scale::E8M0), ("e4m3", Scale::E4M3), ("f32", Scale::F32)];
+const SCALES: [(&str, Scale); 4] =
+    [("e8m0", Scale::E8M0), ("e4m3", Scale::E4M3), ("bf16", Scale::Bf16), ("f32", Scale::F32)];
 
 const REDUCTIONS: [(&str, Reduction); 3] = [("sum", Reduction::Sum), ("max", Reduction::Max), ("min", Reduction::Min)];
 

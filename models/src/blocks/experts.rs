@@ -31,10 +31,7 @@ pub fn routed_experts<'b>(
 ) -> Tensor<'b> {
     let scope = scope.packed_as("experts", Quantization::experts);
     let project = |name: &str, x: Tensor<'b>, out| {
-        let stack = scope.stack(count, name, [out, x.width()]);
-        let x = scope.input_for(stack, x);
-        let each = if x.last_axis() == 0 { x.broadcast(0, routing.experts.width()) } else { x };
-        each.contract_chosen(stack, routing.experts) // [chosen, out]
+        scope.chosen(x, scope.stack(count, name, [out, x.width()]), routing.experts) // [chosen, out]
     };
     let y = expert.apply(x, project);
     (y * routing.weights.spread(x.width())).reduce(Reduction::Sum, 0)

@@ -10,10 +10,15 @@ mod window;
 pub use experts::{Routing, best_groups, biased_choice, clamped_mixture, routed_experts};
 pub use rope::Rotation;
 pub use scope::{Numerics, Scope};
-pub use stored::{Found, Stored};
+pub use stored::{Found, Stored, original_name};
 pub use window::{WindowAttention, pooled, recent};
 
 use dsc_ir::{Map, Reduction, Tensor};
+
+/// The scope of an embedding or a head. Only small models tie the two, and those suffer most from rounding them.
+pub fn embedding<'f, 'b>(scope: &Scope<'f, 'b>, name: &str, is_tied: bool) -> Scope<'f, 'b> {
+    if is_tied { scope.at(name).precise() } else { scope.at(name) }
+}
 
 /// `weight ⊙ x / sqrt(mean(x²) + eps)` along the last axis, with the weight of `scope`.
 pub fn rms_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, eps: f64) -> Tensor<'b> {

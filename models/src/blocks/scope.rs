@@ -12,11 +12,15 @@ pub struct Numerics {
     pub activations: Format,
     /// How caches are stored. Unless that is f32, a model with packed caches of its own keeps to those.
     pub cache: Format,
+    /// What the matrices of projections and embeddings are quantised to.
+    pub weights: Option<Scaled>,
+    /// Whether inputs are rounded to bytes before they meet weights that take those.
+    pub byte_inputs: bool,
 }
 
 impl Numerics {
     /// No rounding below f32.
-    pub const EXACT: Self = Self { activations: Format::F32, cache: Format::F32 };
+    pub const EXACT: Self = Self { activations: Format::F32, cache: Format::F32, weights: None, byte_inputs: false };
 }
 
 /// The tensors of a checkpoint whose names start alike, as seen from one block.
@@ -51,6 +55,11 @@ impl<'f, 'b> Scope<'f, 'b> {
         Self { packing: self.stored.quantization.map(packing), ..self.at(name) }
     }
 
+    /// The same tensors, which keep eight bits where others are quantised to fewer.
+    pub fn precise(self) -> Self {
+        Self { numerics: Numerics { weights: self.numerics.weights.and(Some(Scaled::Q8)), ..self.numerics }, ..self }
+    }
+
     pub fn block(&self) -> &'b Block<'b> {
         self.block
     }
@@ -67,15 +76,32 @@ impl<'f, 'b> Scope<'f, 'b> {
         self.block.weight(self.stored.named(name, format), format, shape)
     }
 
-    /// Its `[out, in]` weight.
+    /// Its `[out, in]` weight, as it is stored.
     pub fn matrix(&self, shape: [usize; 2]) -> Tensor<'b> {
         self.tensor_in(self.matrix_format(), "weight", &shape)
     }
 
+    /// Its `[out, in]` weight, quantised if the numerics ask for that.
+    pub fn table(&self, shape: [usize; 2]) -> Tensor<'b> {
+        let name = format!("{}weight", self.prefix);
+        let format = self.quantized(self.stored.format(&name, self.matrix_format()));
+        self.block.weight(self.stored.named(name, format), format, &shape)
+    }
+
     /// `weight · x`.
     pub fn linear(&self, x: Tensor<'b>, out: usize) -> Tensor<'b> {
-        let weight = self.matrix([out, x.width()]);
-        self.input_for(weight, x).contract(weight)
+        let weight = self.table([out, x.width()]);
+        if self.takes_bytes(weight) { x.quantize(Scaled::BYTES) } else { self.input_for(weight, x) }.contract(weight)
+    }
+
+    /// For each of `choices`, the product of `x`, or of its own row of `x`, with the chosen matrix of `stack`.
+    pub fn chosen(&self, x: Tensor<'b>, stack: Tensor<'b>, choices: Tensor<'b>) -> Tensor<'b> {
+        let each = |x: Tensor<'b>| if x.last_axis() == 0 { x.broadcast(0, choices.width()) } else { x };
+        let input = match self.takes_bytes(stack) {
+            true => each(x).quantize(Scaled::BYTES),
+            false => each(self.input_for(stack, x)),
+        };
+        input.contract_chosen(stack, choices)
     }
 
     /// `weight · x`, plus the bias if there is one.
@@ -87,11 +113,11 @@ impl<'f, 'b> Scope<'f, 'b> {
     /// The `[out, in]` weights `0.name` to `count-1.name`, which must be stored alike.
     pub fn stack(&self, count: usize, name: &str, shape: [usize; 2]) -> Tensor<'b> {
         let names: Vec<String> = (0..count).map(|index| format!("{}{index}.{name}.weight", self.prefix)).collect();
-        let format = self.stored.format(&names[0], self.matrix_format());
+        let format = self.quantized(self.stored.format(&names[0], self.matrix_format()));
         self.block.stack(names.into_iter().map(|name| self.stored.named(name, format)).collect(), format, shape)
     }
 
-    /// `x`, rounded as the numerics ask for a product with `weight`.
+    /// `x`, rounded as the numerics ask for a product in floats with `weight`.
     pub fn input_for(&self, weight: Tensor<'b>, x: Tensor<'b>) -> Tensor<'b> {
         let (format, stored) = (self.numerics.activations, weight.ty().format);
         if format != Format::F32 && (stored == format || stored.is_packed()) { x.map(Map::Round(format)) } else { x }
@@ -111,6 +137,19 @@ impl<'f, 'b> Scope<'f, 'b> {
     /// `x`, rounded as it would be in a `packed` cache.
     pub fn as_if_cached(&self, packed: Scaled, x: Tensor<'b>) -> Tensor<'b> {
         if self.packs_caches() { x.quantize(packed) } else { x }
+    }
+
+    fn takes_bytes(&self, weight: Tensor<'b>) -> bool {
+        let (Format::Scaled(scaled), &[.., rows, len]) = (weight.ty().format, &weight.shape()[..]) else {
+            return false;
+        };
+        self.numerics.byte_inputs && scaled.takes_bytes([rows, len])
+    }
+
+    /// Weights of four bits would only lose by being rounded again.
+    fn quantized(&self, stored: Format) -> Format {
+        let is_small = matches!(stored, Format::Scaled(scaled) if scaled.code.bits() == 4);
+        self.numerics.weights.filter(|_| !is_small).map_or(stored, Format::Scaled)
     }
 
     fn packs_caches(&self) -> bool {

@@ -33,6 +33,11 @@ impl Found {
     }
 }
 
+/// The tensor of the checkpoint that the `quantized` weight is made from.
+pub fn original_name(quantized: &Named) -> &str {
+    quantized.name.rsplit_once('.').map_or(&quantized.name, |(original, _)| original)
+}
+
 /// What is known of a checkpoint.
 #[derive(Clone, Copy)]
 pub struct Stored<'f> {
@@ -56,6 +61,12 @@ impl Stored<'_> {
     }
 
     pub(super) fn named(&self, name: String, format: Format) -> Named {
+        if let Format::Scaled(scaled) = format
+            && scaled.is_quantized()
+        {
+            let name = format!("{name}.q{}", scaled.code.bits());
+            return Named { scales: Some(format!("{name}_scales")), name };
+        }
         Named { scales: format.is_packed().then(|| name.trim_end_matches("weight").to_owned() + self.scales), name }
     }
 }

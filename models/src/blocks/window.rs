@@ -24,7 +24,8 @@ impl<'b> WindowAttention<'_, 'b> {
     /// The indexer's rotated queries, and how much each counts.
     pub fn index_queries(&self, h: Tensor<'b>, latent: Tensor<'b>) -> [Tensor<'b>; 2] {
         let (heads, width) = (self.config.index_heads, self.config.index_dim);
-        let weights = self.scope.at("indexer.weights_proj").linear(h, heads) / ((heads * width) as f32).sqrt();
+        let weights =
+            self.scope.at("indexer.weights_proj").precise().linear(h, heads) / ((heads * width) as f32).sqrt();
         [self.rotation.tail(self.queries("indexer.wq_b", latent, [heads, width])), weights]
     }
 

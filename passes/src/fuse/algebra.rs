@@ -1,11 +1,15 @@
 //! Rules that give a value another form. Cost decides between the forms.
 
-use dsc_ir::{Attend, Map, Op, Reduction, Space, Split, View};
+use dsc_ir::{Attend, Map, Op, Reduction, Scaled, Space, Split, View};
 use egg::Id;
 
 use super::graph::{Builder, Head, Rule, Term};
 
 pub(super) const RULES: [Rule; 7] = [SLICE_JOINED, ABSORB, BY_LENGTH, SPLIT, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
+
+/// With these, and attention always absorbed, all forms of a value have the same bits, provided that a product's sum
+/// does not depend on its count of rows.
+pub(super) const INVARIANT_RULES: [Rule; 5] = [SLICE_JOINED, ABSORB, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
 
 /// A slice that lies within one side of a join needs only that side. Keeps bits.
 pub(super) const SLICE_JOINED: Rule = Rule {
@@ -138,7 +142,12 @@ fn sort_choices(graph: &mut Builder, term: &Term) -> Vec<Id> {
         return Vec::new();
     }
     let groups = graph.value(Op::Sort(graph.ty(stack).shape[0]), &[indices]);
-    let sorted = graph.value(Op::Dispatch, &[x, groups]);
+    // A rounding to bytes stays next to its product.
+    let rounding = graph.forms(x).into_iter().find(|(op, _)| *op == Op::Quantize(Scaled::BYTES));
+    let mut sorted = graph.value(Op::Dispatch, &[rounding.as_ref().map_or(x, |(_, operands)| operands[0]), groups]);
+    if let Some((op, _)) = rounding {
+        sorted = graph.value(op, &[sorted]);
+    }
     let products = graph.value(Op::ContractGroups, &[sorted, stack, groups]);
     vec![graph.value(Op::Collect, &[products, groups])]
 }

@@ -1,6 +1,7 @@
 //! Writes a partition's kernels out as functions.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use dsc_ir::{Function, Op, Value};
 
@@ -8,7 +9,8 @@ use super::choices::{Choices, GoalId, Selection};
 use super::cost::{Partition, Priced};
 use super::graph::Step;
 use crate::kernel::is_anchor;
-use crate::{Blocks, Kernel, Place, Work};
+use crate::tuning::{fingerprint, key};
+use crate::{Blocks, Kernel, Keys, Place, Work};
 
 /// A block as kernels, in an order that they can run in.
 #[derive(Clone, Debug)]
@@ -22,6 +24,13 @@ pub(crate) struct FusedKernel {
     pub(crate) kernel: Kernel,
     pub(crate) inputs: Vec<Slot>,
     pub(crate) work: Work,
+    pub(crate) keys: Keys,
+}
+
+impl FusedBlock {
+    pub(super) fn fingerprint(&self) -> String {
+        fingerprint(self.kernels.iter().map(|fused| &*fused.keys.kernel).collect::<String>())
+    }
 }
 
 /// A buffer within a block.
@@ -31,7 +40,15 @@ pub(crate) enum Slot {
     Result { kernel: usize, index: usize },
 }
 
-pub(super) fn assemble(name: &str, choices: &Choices, selection: &Selection, partition: &Partition) -> FusedBlock {
+/// `block_key` and `rows` are for the kernels' [`Keys`].
+pub(super) fn assemble(
+    name: &str,
+    block_key: &Arc<str>,
+    rows: usize,
+    choices: &Choices,
+    selection: &Selection,
+    partition: &Partition,
+) -> FusedBlock {
     let slot = |buffer: GoalId| match choices.chosen(selection, buffer).step {
         Step::Given(index, _) => Slot::Param(index),
         _ => {
@@ -48,7 +65,8 @@ pub(super) fn assemble(name: &str, choices: &Choices, selection: &Selection, par
         let Writer { mut body, places, loads, .. } = writer;
         body.name = kernel_name(name, &body);
         let kernel = Kernel { blocks: blocks(&body), body, places, rows: priced.rows, schedule: priced.schedule };
-        FusedKernel { kernel, inputs: loads.into_iter().map(slot).collect(), work: priced.work }
+        let keys = Keys { block: block_key.clone(), kernel: key(&kernel.body.name, rows, &kernel.fingerprint()) };
+        FusedKernel { kernel, keys, inputs: loads.into_iter().map(slot).collect(), work: priced.work }
     };
     FusedBlock {
         kernels: partition.kernels.iter().map(kernel).collect(),

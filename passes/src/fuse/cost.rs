@@ -149,7 +149,8 @@ impl<'a> CostModel<'a> {
         let limits = anchors().map(|(goal, choice)| self.item_limits(goal, choice, rows, units));
         let (rows_per_block, units_per_tile) =
             limits.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1))).unwrap_or((unanchored, units));
-        let schedule = Schedule { rows_per_block, units, units_per_tile };
+        let schedule =
+            Schedule { rows_per_block, units, units_per_tile, prefetch: self.target.prefetch, threads: None };
 
         let count = self.workload.typical(rows) as f64;
         let stored: f64 = buffers.iter().map(|&buffer| stored_bytes(&self.choices[buffer].ty)).sum();

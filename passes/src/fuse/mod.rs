@@ -24,64 +24,124 @@ pub(crate) use assemble::{FusedBlock, Slot};
 pub use locality::operand_places;
 
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::Arc;
 
-use dsc_ir::Function;
+use dsc_ir::{Function, Op};
 
 use crate::target::Workload;
-use crate::{Error, Target};
-use choices::Choices;
+use crate::tuning::{fingerprint, key};
+use crate::{Error, Form, Passes, Target};
+use choices::{Choices, Selection};
 use cost::CostModel;
 use graph::Graph;
 use reach::Reaches;
 
+/// The counts of parts that tuning tries to split attention into.
+const TRIED_PARTS: [usize; 4] = [1, 2, 4, 16];
+
 /// Fuses blocks, saturating each kind once however many plans use it.
 pub(crate) struct Fuser<'t> {
     target: &'t Target,
-    enabled: bool,
-    kinds: BTreeMap<Function, Kind>,
-}
-
-struct Kind {
-    choices: Choices,
-    /// The kernels for the last workload.
-    fused: Option<(Workload, FusedBlock)>,
+    passes: Passes<'t>,
+    /// By the block and by [`Form::parts`].
+    kinds: BTreeMap<(Function, Option<usize>), Choices>,
+    /// The kernels so far, by the block's key.
+    fused: BTreeMap<Arc<str>, FusedBlock>,
 }
 
 impl<'t> Fuser<'t> {
-    pub(crate) fn new(target: &'t Target, enabled: bool) -> Self {
-        Self { target, enabled, kinds: BTreeMap::new() }
+    pub(crate) fn new(target: &'t Target, passes: Passes<'t>) -> Self {
+        Self { target, passes, kinds: BTreeMap::new(), fused: BTreeMap::new() }
     }
 
+    /// Each workload must have its own count of rows.
     pub(crate) fn fuse(&mut self, block: &Function, workload: &Workload) -> Result<FusedBlock, Error> {
-        let (abstracted, reaches) = Reaches::abstracted(block);
-        let Kind { choices, fused } = match self.kinds.entry(abstracted) {
+        let (block, reaches) = Reaches::abstracted(block);
+        let (key, tuning) = (block_key(&block, workload), self.passes.tuning);
+        if !self.fused.contains_key(&key) {
+            let mut measured = None;
+            if let Some(form) = tuning.forms.get(&*key) {
+                let ways = self.ways(&block, workload, form.parts, true)?;
+                measured = ways.into_iter().find(|way| way.fingerprint() == form.kernels);
+            }
+            let mut fused = match measured {
+                Some(way) => way,
+                None => self.ways(&block, workload, None, false)?.remove(0),
+            };
+            for fused in &mut fused.kernels {
+                if let Some(&schedule) = tuning.schedules.get(&*fused.keys.kernel) {
+                    fused.kernel.schedule = fused.kernel.fit(schedule, workload.capacity(fused.kernel.rows));
+                }
+            }
+            self.fused.insert(key.clone(), fused);
+        }
+        Ok(reaches.restore(self.fused[&key].clone(), workload))
+    }
+
+    pub(crate) fn add_close_forms(
+        &mut self,
+        block: &Function,
+        workload: &Workload,
+        forms: &mut BTreeMap<Arc<str>, Vec<Form>>,
+    ) -> Result<(), Error> {
+        let (block, _) = Reaches::abstracted(block);
+        let Entry::Vacant(entry) = forms.entry(block_key(&block, workload)) else { return Ok(()) };
+        let attends = block.insts().any(|(_, inst)| matches!(inst.op, Op::Attend(_)));
+        let splits = TRIED_PARTS.map(Some).into_iter().filter(|_| attends);
+        let mut found: Vec<Form> = Vec::new();
+        for parts in std::iter::once(None).chain(splits) {
+            for kernels in self.ways(&block, workload, parts, parts.is_none())?.iter().map(FusedBlock::fingerprint) {
+                if found.iter().all(|known| known.kernels != kernels) {
+                    found.push(Form { parts, kernels });
+                }
+            }
+        }
+        entry.insert(found.split_off(1));
+        Ok(())
+    }
+
+    /// The cheapest way to cut `block` into kernels, and then those that come close if they are asked for.
+    fn ways(
+        &mut self,
+        block: &Function,
+        workload: &Workload,
+        parts: Option<usize>,
+        with_close: bool,
+    ) -> Result<Vec<FusedBlock>, Error> {
+        let choices = match self.kinds.entry((block.clone(), parts)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let choices = saturate(new.key(), self.target, self.enabled)?;
-                new.insert(Kind { choices, fused: None })
+                let target = self.target.clone();
+                // With no end of workers, only the limit on parts counts.
+                let splitting =
+                    |parts: usize| Target { workers: usize::MAX, attention_parts: parts.clamp(1, 256), ..target };
+                new.insert(saturate(block, &parts.map_or(self.target.clone(), splitting), self.passes)?)
             }
         };
-        let (_, kernels) = match fused.take().filter(|(known, _)| known == workload) {
-            Some(known) => fused.insert(known),
-            None => {
-                let mut model = CostModel::new(choices, self.target, workload, self.enabled);
-                let selection = search::cheapest(&mut model);
-                let partition = model.partition(&selection).ok_or_else(|| Error::NoKernel(block.name.clone()))?;
-                fused.insert((*workload, assemble::assemble(&block.name, choices, &selection, &partition)))
-            }
+        let mut model = CostModel::new(choices, self.target, workload, self.passes.fuse);
+        let cheapest = search::cheapest(&mut model);
+        let close = if with_close { search::close_to(&mut model, &cheapest) } else { Vec::new() };
+        let key = block_key(block, workload);
+        let way = |selection: &Selection| {
+            let partition = model.partition(selection).ok_or_else(|| Error::NoKernel(block.name.clone()))?;
+            Ok(assemble::assemble(&block.name, &key, workload.rows, choices, selection, &partition))
         };
-        Ok(reaches.restore(kernels.clone(), workload))
+        std::iter::once(&cheapest).chain(&close).map(way).collect()
     }
 }
 
-fn saturate(block: &Function, target: &Target, enabled: bool) -> Result<Choices, Error> {
+fn block_key(block: &Function, workload: &Workload) -> Arc<str> {
+    key(&block.name, workload.rows, &fingerprint(block))
+}
+
+fn saturate(block: &Function, target: &Target, passes: Passes) -> Result<Choices, Error> {
     let unsaturated = || Error::Unsaturated(block.name.clone());
     let (mut graph, results) = Graph::of(block, target);
-    if enabled {
-        graph = graph.saturate(&algebra::RULES).ok_or_else(unsaturated)?;
+    if passes.fuse {
+        let rules: &[_] = if passes.invariant { &algebra::INVARIANT_RULES } else { &algebra::RULES };
+        graph = graph.saturate(rules).ok_or_else(unsaturated)?;
     }
     let roots = placement::request(&mut graph, &results);
-    let fusing: &[_] = if enabled { &[placement::FUSE] } else { &[] };
-    let graph = graph.saturate(&[&placement::RULES[..], fusing].concat()).ok_or_else(unsaturated)?;
+    let graph = graph.saturate(&placement::rules(passes)).ok_or_else(unsaturated)?;
     Choices::freeze(&graph, &roots).ok_or_else(|| Error::NoKernel(block.name.clone()))
 }

@@ -3,30 +3,44 @@
 //! Each value has one buffer, and one body and one use for each place, so the e-graph stays linear in the block's size
 //! while it holds every way to cut the block into kernels.
 
-use dsc_ir::{Class, Op};
+use dsc_ir::{Class, Op, Scaled};
 use egg::Id;
 
 use super::graph::{Builder, Goal, Graph, Head, Rule, Step, Term};
 use super::locality::operand_places;
-use crate::Place;
+use crate::{Passes, Place};
 
-/// These alone give a kernel for each operation.
-pub(super) const RULES: [Rule; 4] = [STORE, COMPUTE, LOAD, INLINE_FREE];
+/// Without fusion, they give a kernel for each operation.
+pub(super) fn rules(passes: Passes) -> Vec<Rule> {
+    let compute = if passes.fuse && passes.invariant { COMPUTE_ABSORBED } else { COMPUTE };
+    [STORE, compute, LOAD, INLINE_FREE].into_iter().chain(passes.fuse.then_some(FUSE)).collect()
+}
 
 /// A buffer is a parameter of the block, or is filled by a row kernel, or by a kernel tiled along any axis.
 const STORE: Rule = Rule { name: "store", head: |head| *head == Head::Goal(Goal::Buffer), derive: store };
 
 /// A body applies one of the value's forms to uses of the operands, wherever that operation needs them.
-const COMPUTE: Rule = Rule { name: "compute", head: |head| matches!(head, Head::Goal(Goal::Body(_))), derive: compute };
+const COMPUTE: Rule = Rule {
+    name: "compute",
+    head: |head| matches!(head, Head::Goal(Goal::Body(_))),
+    derive: |graph, term| compute(graph, term, |_, _| true),
+};
+
+/// The same, but attention has its projections absorbed, as that is the one form that suits every size of step.
+const COMPUTE_ABSORBED: Rule = Rule {
+    derive: |graph, term| compute(graph, term, |op, operands| !matches!((op, operands.len()), (Op::Attend(_), 5))),
+    ..COMPUTE
+};
 
 /// A use can read the value's buffer.
 const LOAD: Rule = Rule { name: "load", head: is_use, derive: load };
 
 /// Views only change addresses, and values without rows have no buffer, so both are computed where they are used.
+/// So is a rounding to bytes, which is how a product reads its input.
 const INLINE_FREE: Rule = Rule { name: "inline-free", head: is_use, derive: inline_free };
 
 /// A use can compute the value itself, which saves a trip through memory and perhaps a launch. This is all of fusion.
-pub(super) const FUSE: Rule = Rule { name: "fuse", head: is_use, derive: inline };
+const FUSE: Rule = Rule { name: "fuse", head: is_use, derive: inline };
 
 /// Asks for `results` in memory, and returns those goals.
 pub(super) fn request(graph: &mut Graph, results: &[Id]) -> Vec<Id> {
@@ -55,7 +69,7 @@ fn subject(term: &Term) -> (Place, Id) {
 fn is_free(graph: &Builder, value: Id) -> bool {
     graph.forms(value).iter().all(|(op, _)| match op {
         Op::Param(..) => false,
-        Op::View(_) | Op::Token(_) | Op::Position(_) => true,
+        Op::View(_) | Op::Token(_) | Op::Position(_) | Op::Quantize(Scaled::BYTES) => true,
         _ => graph.ty(value).class == Class::Fixed,
     })
 }
@@ -78,7 +92,7 @@ fn store(graph: &mut Builder, term: &Term) -> Vec<Id> {
     places.map(kernel).collect()
 }
 
-fn compute(graph: &mut Builder, term: &Term) -> Vec<Id> {
+fn compute(graph: &mut Builder, term: &Term, allows: fn(&Op, &[Id]) -> bool) -> Vec<Id> {
     let (place, value) = subject(term);
     let forms = graph.forms(value);
     let body = |(op, operands): (Op, Vec<Id>)| {
@@ -88,7 +102,7 @@ fn compute(graph: &mut Builder, term: &Term) -> Vec<Id> {
             operands.iter().zip(places).map(|(&operand, at)| graph.goal(Goal::Use(at), operand)).collect();
         Some(graph.step(Step::Compute(place, op), &uses))
     };
-    forms.into_iter().filter_map(body).collect()
+    forms.into_iter().filter(|(op, operands)| allows(op, operands)).filter_map(body).collect()
 }
 
 fn load(graph: &mut Builder, term: &Term) -> Vec<Id> {

@@ -45,6 +45,21 @@ pub(super) fn cheapest(model: &mut CostModel) -> Selection {
     best.selection
 }
 
+/// The few selections, one move from `best`, that cost least beside it. Only one is listed for each cost.
+pub(super) fn close_to(model: &mut CostModel, best: &Selection) -> Vec<Selection> {
+    const MOST: usize = 4;
+    /// The cost model is seldom so wrong that a dearer one wins.
+    const DEAREST: f64 = 1.25;
+
+    let (moves, live, seconds) = (moves(model.choices), model.choices.live(best), model.seconds(best));
+    let mut search = Search { moves: &moves, model, priced: 0 };
+    let mut close: Vec<Candidate> = moves.iter().filter_map(|step| search.attempt(best, &live, step)).collect();
+    close.retain(|other| other.seconds > seconds * (1.0 + NOISE) && other.seconds < seconds * DEAREST);
+    close.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    close.dedup_by(|later, earlier| !earlier.beats(later));
+    close.into_iter().take(MOST).map(|candidate| candidate.selection).collect()
+}
+
 struct Search<'s, 'm> {
     model: &'s mut CostModel<'m>,
     moves: &'s [Move],

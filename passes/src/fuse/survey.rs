@@ -1,6 +1,6 @@
 //! Walks the body that a selection gives a kernel, and notes what the cost model needs.
 
-use dsc_ir::{Class, Map, Op, Type};
+use dsc_ir::{Class, Map, Op, Scaled, Type};
 
 use super::choices::{Choices, GoalId, Selection};
 use super::graph::Step;
@@ -129,6 +129,7 @@ pub(super) fn map_count(op: &Op, first_operand: Option<&Type>, result: &Type) ->
         Op::Map(Map::Exp) => 3 * written,
         Op::Map(Map::Log | Map::Sin | Map::Cos | Map::Tanh) => 40 * written,
         Op::Map(_) | Op::Concat(_) | Op::Take | Op::Collect | Op::Merge | Op::Write => written,
+        Op::Quantize(Scaled::BYTES) => 2 * written,
         Op::Quantize(_) => 8 * written,
         Op::Repeat(repeat) => repeat.times * repeat.body.insts().len() * written,
         Op::Recall(_) => written,

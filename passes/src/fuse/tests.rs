@@ -23,6 +23,7 @@ fn target() -> Target {
         block_rows: 128,
         tile_columns: [32, 64],
         attention_bytes: 256 << 10,
+        prefetch: 0,
     }
 }
 
@@ -116,7 +117,7 @@ fn workload(rows: usize) -> Workload {
 
 fn kernel_count(body: &str, enabled: bool) -> Result<usize, Error> {
     let block = format!("func test {{ {body} }}").parse().unwrap();
-    Ok(Fuser::new(&target(), enabled).fuse(&block, &workload(1))?.kernels.len())
+    Ok(Fuser::new(&target(), Passes::fusing(enabled)).fuse(&block, &workload(1))?.kernels.len())
 }
 
 #[test]
@@ -181,7 +182,7 @@ fn the_search_matches_brute_force_on_small_graphs() {
     let target = target();
     for seed in 0..200 {
         let block = small_graph(&mut ChaCha8Rng::seed_from_u64(seed));
-        let choices = saturate(&block, &target, true).unwrap();
+        let choices = saturate(&block, &target, Passes::ALL).unwrap();
         for workload in [1, 16, 512].map(workload) {
             let mut model = CostModel::new(&choices, &target, &workload, true);
             let selection = search::cheapest(&mut model);

@@ -5,11 +5,15 @@
 //! lie in a checkpoint. Any change here needs a new artifact format version.
 
 mod best;
+mod integer;
 mod scaled;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::best::{BestBegin, BestEnd, BestOffer, best_state_bytes};
+pub use self::integer::{
+    BLOCK, DotBlocks, GROUP_ROWS, INPUT_BLOCK_BYTES, Integers, LEVELS, Quantized, RoundToBytes, UnpackRow, WORD_BYTES,
+};
 pub use self::scaled::{Code, DotScaled, Packed, Scale, Scaled};
 
 /// Positions in one page of a cache.
@@ -101,6 +105,16 @@ pub enum Primitive {
     BestOffer,
     /// [`BestEnd`].
     BestEnd,
+    /// [`RoundToBytes`], for a product with these weights.
+    RoundToBytes(Integers),
+    /// [`DotBlocks`] of inputs that were rounded for these weights.
+    DotBytes(Integers),
+    /// [`DotBlocks`] of f32 inputs.
+    DotQuantized(Quantized),
+    /// [`DotBlocks`] of bf16 inputs.
+    DotQuantizedBf16(Quantized),
+    /// [`UnpackRow`].
+    UnpackRow(Quantized),
 }
 
 /// The functions that are too long to emit in line.
@@ -127,6 +141,8 @@ pub struct Dot {
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
+    /// How many bytes ahead to ask for weights.
+    pub prefetch: usize,
     pub workspace: *mut u8,
 }
 

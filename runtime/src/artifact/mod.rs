@@ -6,6 +6,7 @@
 //! | 4 | [`FORMAT_VERSION`] |
 //! | a section | the definition, in UTF-8 |
 //! | a section | the [`Executable`], in postcard's encoding |
+//! | in a bundle | [`BUNDLE`], zeros up to a multiple of [`BUNDLE_ALIGNMENT`], and a safetensors file |
 //!
 //! A section is its length in 8 bytes, the BLAKE3 hash of its contents, then those contents. Numbers are little-endian.
 //! Everything up to the end of the definition keeps this layout in every version, so that any release can rebuild any
@@ -15,7 +16,7 @@
 mod tests;
 
 use std::fs::{File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -24,6 +25,11 @@ use crate::executable::Executable;
 
 /// The high bit and the line ending expose a transfer in text mode.
 const MAGIC: &[u8] = b"\x89DSC\r\n\x1a\n";
+
+const BUNDLE: &[u8] = b"bundled:";
+
+/// A cache line, on which kernels like their weights to start.
+const BUNDLE_ALIGNMENT: u64 = 64;
 
 /// Goes up with every change to [`crate::abi`] or [`crate::executable`].
 pub(crate) const FORMAT_VERSION: u32 = 1;
@@ -43,6 +49,15 @@ impl Artifact {
         Reader::open(path)?.artifact()
     }
 
+    /// Like [`Self::load`], but also says where in the file its bundled tensors start, if it has any.
+    pub fn load_bundle(path: &Path) -> Result<(Self, Option<u64>)> {
+        let mut reader = Reader::open(path)?;
+        let (artifact, is_bundle) = reader.head()?;
+        let end =
+            reader.source.stream_position().map_err(|cause| Error::Unreadable { path: path.to_owned(), cause })?;
+        Ok((artifact, is_bundle.then(|| end.next_multiple_of(BUNDLE_ALIGNMENT))))
+    }
+
     /// Reads only the definition, which works on a file of any version, whatever has happened to the rest of it.
     pub fn load_definition(path: &Path) -> Result<String> {
         let mut reader = Reader::open(path)?;
@@ -52,7 +67,14 @@ impl Artifact {
 
     /// Writes the file under a temporary name and renames it, so that `path` never holds part of an artifact.
     pub fn save(&self, path: &Path) -> Result<()> {
-        replace(path, &self.to_bytes()).map_err(|cause| Error::Unwritable { path: path.to_owned(), cause })
+        replace(path, |file| file.write_all(&self.to_bytes()))
+    }
+
+    /// Like [`Self::save`], with the safetensors file that `tensors` writes.
+    pub fn save_bundle(&self, path: &Path, tensors: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
+        let mut head = [&self.to_bytes(), BUNDLE].concat();
+        head.resize(head.len().next_multiple_of(BUNDLE_ALIGNMENT as usize), 0);
+        replace(path, |file| file.write_all(&head).and_then(|()| tensors(file)))
     }
 
     /// The contents of the file. Equal artifacts give equal bytes.
@@ -68,7 +90,11 @@ impl Artifact {
     }
 }
 
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
+    try_replace(path, write).map_err(|cause| Error::Unwritable { path: path.to_owned(), cause })
+}
+
+fn try_replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
     // A rename would take the place of a device or a pipe.
     if path.metadata().is_ok_and(|existing| !existing.is_file()) {
         return Err(io::Error::other("it is not a regular file"));
@@ -78,7 +104,7 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
         .suffix(".partial")
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(path.parent().unwrap_or(path))?;
-    file.write_all(bytes)?;
+    write(file.as_file_mut())?;
     file.as_file().sync_data()?;
     file.persist(path)?;
     Ok(())
@@ -99,19 +125,25 @@ impl<'a> Reader<'a, File> {
 
 impl<R: Read> Reader<'_, R> {
     fn artifact(mut self) -> Result<Artifact> {
+        Ok(self.head()?.0)
+    }
+
+    /// The artifact, and whether tensors follow it.
+    fn head(&mut self) -> Result<(Artifact, bool)> {
         let found = self.version()?;
         if found != FORMAT_VERSION {
             return Err(Error::OtherVersion { path: self.path.to_owned(), found });
         }
         let definition = self.definition()?;
         let body = self.section("compiled model")?;
-        if !self.at_most(1)?.is_empty() {
+        let next = self.at_most(BUNDLE.len() as u64)?;
+        if !next.is_empty() && next != BUNDLE {
             return Err(self.damaged("it has bytes past its end"));
         }
         let executable: Executable = postcard::from_bytes(&body)
             .map_err(|cause| self.damaged(format!("its compiled model cannot be decoded ({cause})")))?;
         executable.validate().map_err(|problem| self.damaged(problem))?;
-        Ok(Artifact { definition, executable })
+        Ok((Artifact { definition, executable }, next == BUNDLE))
     }
 
     fn version(&mut self) -> Result<u32> {

@@ -8,8 +8,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::context::{Span, Stream};
 use super::memory::Pinned;
 use super::placement::{Fixed, Place};
+use crate::abi::{GROUP_ROWS, WORD_BYTES};
 use crate::error::Result;
-use crate::executable::Executable;
+use crate::executable::{Element, Executable, Role};
 use crate::weights::Weights;
 
 const BAR: &str = "uploading weights {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}";
@@ -22,8 +23,52 @@ const SHARE_BYTES: usize = 4 << 20;
 
 /// The contents of the fixed allocation, as pieces in order of address.
 pub(super) struct Image<'a> {
-    pieces: Vec<(&'a Place, Cow<'a, [u8]>)>,
+    pieces: Vec<(&'a Place, Piece<'a>)>,
     target: Span,
+}
+
+enum Piece<'a> {
+    Plain(Cow<'a, [u8]>),
+    /// Part of a quantised matrix, whose rows take turns every `unit` bytes. On the device they follow each other.
+    Interleaved {
+        bytes: &'a [u8],
+        row_bytes: usize,
+        unit: usize,
+    },
+}
+
+impl<'a> Piece<'a> {
+    fn of_weight(weights: &'a Weights, index: usize) -> Self {
+        let (table, bytes) = (weights.table(), weights.bytes(index));
+        let (owner, unit) = match table[index].role {
+            Role::Scales(owner) => (owner, table[index].element.bits() / 8),
+            _ => (index, WORD_BYTES),
+        };
+        match table[owner].element {
+            Element::Q8 | Element::Q4 => {
+                Self::Interleaved { bytes, row_bytes: bytes.len() / table[owner].shape[0], unit }
+            }
+            _ => Self::Plain(bytes.into()),
+        }
+    }
+
+    /// Copies its bytes from `start` on.
+    fn copy(&self, mut start: usize, mut target: &mut [u8]) {
+        match *self {
+            Self::Plain(ref bytes) => target.copy_from_slice(&bytes[start..][..target.len()]),
+            Self::Interleaved { bytes, row_bytes, unit } => {
+                while let Some(part) =
+                    target.split_off_mut(..target.len().min(unit - start % unit)).filter(|part| !part.is_empty())
+                {
+                    let (row, within) = (start / row_bytes, start % row_bytes);
+                    let group = (row - row % GROUP_ROWS) * row_bytes;
+                    let from = group + (within / unit * GROUP_ROWS + row % GROUP_ROWS) * unit + within % unit;
+                    part.copy_from_slice(&bytes[from..][..part.len()]);
+                    start += part.len();
+                }
+            }
+        }
+    }
 }
 
 impl<'a> Image<'a> {
@@ -35,11 +80,12 @@ impl<'a> Image<'a> {
         target: Span,
     ) -> Self {
         let address = |&weight: &usize| (target.address + places.weights[weight].start as u64).to_le_bytes();
-        let contents = (0..executable.weights.len())
-            .map(|weight| Cow::Borrowed(weights.bytes(weight)))
-            .chain(executable.constants.iter().map(|numbers| numbers.iter().flat_map(|x| x.to_le_bytes()).collect()))
-            .chain(executable.stacks.iter().map(|stack| stack.iter().flat_map(address).collect()))
-            .chain([page_table.iter().flat_map(|page| page.to_le_bytes()).collect()]);
+        let tables =
+            (executable.constants.iter().map(|numbers| numbers.iter().flat_map(|x| x.to_le_bytes()).collect()))
+                .chain(executable.stacks.iter().map(|stack| stack.iter().flat_map(address).collect()))
+                .chain([page_table.iter().flat_map(|page| page.to_le_bytes()).collect()]);
+        let contents =
+            (0..executable.weights.len()).map(|index| Piece::of_weight(weights, index)).chain(tables.map(Piece::Plain));
         let places = places.weights.iter().chain(&places.constants).chain(&places.stacks).chain([&places.pages]);
         Self { pieces: places.zip(contents).collect(), target }
     }
@@ -77,9 +123,9 @@ impl<'a> Image<'a> {
     fn fill(&self, window: &mut [u8], start: usize) {
         let end = start + window.len();
         let first = self.pieces.partition_point(|(place, _)| place.end <= start);
-        for (place, bytes) in self.pieces[first..].iter().take_while(|(place, _)| place.start < end) {
+        for (place, piece) in self.pieces[first..].iter().take_while(|(place, _)| place.start < end) {
             let (from, to) = (place.start.max(start), place.end.min(end));
-            window[from - start..to - start].copy_from_slice(&bytes[from - place.start..to - place.start]);
+            piece.copy(from - place.start, &mut window[from - start..to - start]);
         }
     }
 }
@@ -99,7 +145,10 @@ mod tests {
     fn windows_of_any_size_add_up_to_the_image() {
         let places = [0..3, 4..4, 4..9, 11..12];
         let contents: [&[u8]; 4] = [&[1, 2, 3], &[], &[4, 5, 6, 7, 8], &[9]];
-        let image = Image { pieces: places.iter().zip(contents.map(Cow::from)).collect(), target: Span::number(0) };
+        let image = Image {
+            pieces: places.iter().zip(contents.map(|bytes| Piece::Plain(bytes.into()))).collect(),
+            target: Span::number(0),
+        };
         for size in 1..=12 {
             let mut bytes = [0; 12];
             bytes.chunks_mut(size).enumerate().for_each(|(number, window)| image.fill(window, number * size));

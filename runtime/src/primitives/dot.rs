@@ -7,9 +7,9 @@ use super::inner::{self, InnerProduct};
 use super::matrix::{F32, Format, Matrix};
 use super::outer::{OuterProduct, Start};
 use super::panels::PanelProduct;
-use super::prefetch::{self, LINE, Prefetcher};
+use super::prefetch::Prefetcher;
 use super::simd::Vector;
-use crate::abi::{Dot, WORKSPACE_BYTES};
+use crate::abi::Dot;
 
 /// The most rows that are faster as inner products. Their register tiles suffer most when registers are few.
 const fn most_inner_rows<V: Vector>() -> usize {
@@ -17,11 +17,14 @@ const fn most_inner_rows<V: Vector>() -> usize {
 }
 
 /// [`Dot`] with weights stored as `[columns, depth]`.
-pub(super) unsafe extern "C" fn dot<V: Vector, I: Format, W: Format<Lane = I::Lane>>(arguments: *const u8) {
+pub(super) unsafe extern "C" fn dot<V: Vector, I: Format, W: Format<Lane = I::Lane>, const INVARIANT: bool>(
+    arguments: *const u8,
+) {
     // SAFETY: the caller passes a `Dot` that describes its memory.
     unsafe {
         let dot = arguments.cast::<Dot>().read_unaligned();
-        multiply::<V, I, W>(describe(&dot), dot.workspace);
+        let product = describe::<I, W>(&dot);
+        if INVARIANT { product.run_invariant::<V>() } else { multiply::<V, I, W>(product, dot.workspace) }
     }
 }
 
@@ -29,6 +32,8 @@ pub(super) unsafe extern "C" fn dot<V: Vector, I: Format, W: Format<Lane = I::La
 #[cfg(target_arch = "x86_64")]
 pub(super) unsafe extern "C" fn dot_pairs<V: Vector>(arguments: *const u8) {
     use super::matrix::{Bf16, Pair};
+    use super::prefetch::LINE;
+    use crate::abi::WORKSPACE_BYTES;
     // SAFETY: the caller passes a `Dot` that describes its memory. The pairs and the odd element make up its depth.
     unsafe {
         let dot = arguments.cast::<Dot>().read_unaligned();
@@ -56,7 +61,7 @@ pub(super) unsafe extern "C" fn dot_pairs<V: Vector>(arguments: *const u8) {
 
 fn describe<I: Format, W: Format>(dot: &Dot) -> InnerProduct<I, W> {
     let weights = Matrix::new(dot.weights, dot.weight_stride);
-    let rows_ahead = prefetch::DISTANCE.div_ceil(dot.depth * W::BYTES).next_multiple_of(inner::TILE_COLUMNS);
+    let rows_ahead = dot.prefetch.div_ceil(dot.depth * W::BYTES).next_multiple_of(inner::TILE_COLUMNS);
     InnerProduct {
         left: Matrix::new(dot.input, dot.input_stride),
         right: weights,

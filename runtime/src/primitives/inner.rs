@@ -30,23 +30,58 @@ pub(super) struct InnerProduct<L, R> {
 impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
     /// The matrices must have the stated sizes.
     pub(super) unsafe fn run<V: Vector>(self) {
+        // SAFETY: the caller vouches for the matrices.
+        unsafe { self.run_as::<V>(self.rows == 1) }
+    }
+
+    /// Like [`Self::run`], but the order of each sum depends on the depth alone.
+    pub(super) unsafe fn run_invariant<V: Vector>(self) {
+        /// So that a tile's columns stay in the first-level cache, and a block's rows in the second.
+        const PART_DEPTH: usize = 2048;
+        const BLOCK_ELEMENTS: usize = 48 << 10;
+
+        let part = self.depth.div_ceil(self.depth.div_ceil(PART_DEPTH)).next_multiple_of(LINE);
+        let block_rows = self.rows.div_ceil((self.rows * part).div_ceil(BLOCK_ELEMENTS));
+        // Where memory is the limit, it is read in order.
+        let block_columns = if self.rows <= 4 && part < self.depth { TILE_COLUMNS } else { self.columns };
+        for column in (0..self.columns).step_by(block_columns) {
+            for first in (0..self.depth).step_by(part) {
+                for row in (0..self.rows).step_by(block_rows) {
+                    let block = Self {
+                        left: self.left.at(row, first),
+                        right: self.right.at(column, first),
+                        ahead: self.ahead.at(column, first),
+                        output: self.output.at(row, column),
+                        rows: block_rows.min(self.rows - row),
+                        columns: block_columns.min(self.columns - column),
+                        depth: part.min(self.depth - first),
+                        accumulate: self.accumulate || first > 0,
+                    };
+                    // SAFETY: the blocks divide the product between them.
+                    unsafe { block.run_as::<V>(false) };
+                }
+            }
+        }
+    }
+
+    unsafe fn run_as<V: Vector>(self, streams: bool) {
         let whole = self.depth - self.depth % (LINE / R::BYTES);
         // SAFETY: the two parts divide the depth between them.
         unsafe {
             if whole > 0 {
-                Self { depth: whole, ..self }.tiles::<V>();
+                Self { depth: whole, ..self }.tiles::<V>(streams);
             }
             if whole < self.depth {
                 let (left, right) = (self.left.at(0, whole), self.right.at(0, whole));
                 let accumulate = self.accumulate || whole > 0;
-                Self { left, right, depth: self.depth - whole, accumulate, ..self }.tiles::<Scalar>();
+                Self { left, right, depth: self.depth - whole, accumulate, ..self }.tiles::<Scalar>(streams);
             }
         }
     }
 
     /// The depth is a multiple of the lanes.
-    unsafe fn tiles<V: Vector>(self) {
-        let most_rows = if V::REGISTERS >= 32 { 6 } else { 2 };
+    unsafe fn tiles<V: Vector>(self, streams: bool) {
+        let most_rows = if V::REGISTERS >= 32 { 6 } else { 3 };
         let tile_rows = self.rows.div_ceil(self.rows.div_ceil(most_rows));
         for column in (0..self.columns).step_by(TILE_COLUMNS) {
             let mut row = 0;
@@ -55,9 +90,9 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
                 // SAFETY: the tile lies within the product.
                 unsafe {
                     match rows {
-                        1 if self.rows == 1 => self.stream::<V>(column),
+                        1 if streams => self.stream::<V>(column),
                         1 => self.tile::<V, 1>(row, column),
-                        3 if V::REGISTERS >= 32 => self.tile::<V, 3>(row, column),
+                        3 => self.tile::<V, 3>(row, column),
                         4 if V::REGISTERS >= 32 => self.tile::<V, 4>(row, column),
                         5 if V::REGISTERS >= 32 => self.tile::<V, 5>(row, column),
                         6 if V::REGISTERS >= 32 => self.tile::<V, 6>(row, column),

@@ -1,13 +1,15 @@
 //! The hand-written operations that generated kernels call, for each instruction set.
 //!
 //! Each algorithm is written once, over [`simd::Vector`]. [`dot`] and [`attention`] are built from two
-//! register-tiled loops, [`inner`] and [`outer`]; [`scaled`] adds loops that decode their weights as they go. No
+//! register-tiled loops, [`inner`] and [`outer`]; [`scaled`] adds loops that decode their weights as they go, and
+//! [`integer`] one that multiplies bytes. No
 //! primitive allocates or touches memory outside its arguments; only prefetch hints reach further.
 
 mod attention;
 mod best;
 mod dot;
 mod inner;
+mod integer;
 mod math;
 mod matrix;
 mod minifloat;
@@ -26,13 +28,15 @@ use std::str::FromStr;
 use crate::abi::{Function, Primitive, PrimitiveFn, Storage};
 use matrix::{Bf16, F16, F32};
 use scaled::Operation;
-use simd::CodeVector;
+use simd::{ByteVector, CodeVector};
 
 /// An instruction set that the primitives are compiled for. Later ones are faster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Isa {
     /// Any CPU.
     Portable,
+    /// Arm's NEON with products of bytes, from Armv8.2 on.
+    Neon,
     /// AVX2, FMA and F16C.
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
@@ -42,7 +46,7 @@ pub enum Isa {
 }
 
 impl Isa {
-    const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
+    const ALL: [Self; 5] = [Self::Portable, Self::Neon, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
 
     /// The fastest that this CPU can run.
     pub fn detect() -> Self {
@@ -59,6 +63,7 @@ impl Isa {
         use std::arch::is_x86_feature_detected as has;
         match self {
             Self::Portable => true,
+            Self::Neon => false,
             Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
             Self::Avx512 => {
                 Self::Avx2.is_supported() && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl")
@@ -69,12 +74,17 @@ impl Isa {
 
     #[cfg(not(target_arch = "x86_64"))]
     fn is_supported(self) -> bool {
+        #[cfg(target_arch = "aarch64")]
+        if self == Self::Neon {
+            return std::arch::is_aarch64_feature_detected!("dotprod");
+        }
         self == Self::Portable
     }
 
     fn name(self) -> &'static str {
         match self {
             Self::Portable => "portable",
+            Self::Neon => "neon",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512-bf16",
@@ -99,23 +109,35 @@ impl FromStr for Isa {
 /// A name that no [`Isa`] has.
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
 #[error("`{0}` is not a known instruction set")]
-#[diagnostic(help("use portable, avx2, avx512 or avx512-bf16"))]
+#[diagnostic(help("use portable, neon, avx2, avx512 or avx512-bf16"))]
 pub struct UnknownIsa(String);
 
-/// The implementation of `primitive` for `isa`.
+/// The fastest implementation of `primitive` for `isa`.
 ///
 /// # Panics
 /// If this CPU cannot run `isa`.
 pub fn resolve(primitive: Primitive, isa: Isa) -> PrimitiveFn {
+    resolve_as::<false>(primitive, isa)
+}
+
+/// Like [`resolve`], but a result has the same bits however many rows, columns or queries are computed beside it.
+pub fn resolve_invariant(primitive: Primitive, isa: Isa) -> PrimitiveFn {
+    resolve_as::<true>(primitive, isa)
+}
+
+fn resolve_as<const INVARIANT: bool>(primitive: Primitive, isa: Isa) -> PrimitiveFn {
     assert!(isa.is_supported(), "this CPU cannot run {isa}");
     match isa {
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512Bf16 if let Some(function) = resolve_with_pairs(primitive) => function,
+        Isa::Avx512Bf16 if !INVARIANT && let Some(function) = resolve_with_pairs(primitive) => function,
+        // Quantised matrices are interleaved for eight lanes.
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512 | Isa::Avx512Bf16 => resolve_for::<simd::Avx512<false>>(primitive),
+        Isa::Avx512 | Isa::Avx512Bf16 => resolve_for::<simd::Avx512<false>, simd::Avx2, INVARIANT>(primitive),
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2 => resolve_for::<simd::Avx2>(primitive),
-        _ => resolve_for::<simd::Portable<4>>(primitive),
+        Isa::Avx2 => resolve_for::<simd::Avx2, simd::Avx2, INVARIANT>(primitive),
+        #[cfg(target_arch = "aarch64")]
+        Isa::Neon => resolve_for::<simd::Neon, simd::Neon, INVARIANT>(primitive),
+        _ => resolve_for::<simd::Portable<4>, simd::Portable<4>, INVARIANT>(primitive),
     }
 }
 
@@ -132,16 +154,17 @@ fn resolve_with_pairs(primitive: Primitive) -> Option<PrimitiveFn> {
     }
 }
 
-fn resolve_for<V: CodeVector>(primitive: Primitive) -> PrimitiveFn {
+fn resolve_for<V: CodeVector, B: ByteVector, const INVARIANT: bool>(primitive: Primitive) -> PrimitiveFn {
+    let scaled = scaled::resolve::<V, INVARIANT>;
     match primitive {
-        Primitive::Dot(Storage::F32) => dot::dot::<V, F32, F32>,
-        Primitive::Dot(Storage::F16) => dot::dot::<V, F32, F16>,
-        Primitive::Dot(Storage::Bf16) => dot::dot::<V, F32, Bf16>,
-        Primitive::DotBf16 => dot::dot::<V, Bf16, Bf16>,
+        Primitive::Dot(Storage::F32) => dot::dot::<V, F32, F32, INVARIANT>,
+        Primitive::Dot(Storage::F16) => dot::dot::<V, F32, F16, INVARIANT>,
+        Primitive::Dot(Storage::Bf16) => dot::dot::<V, F32, Bf16, INVARIANT>,
+        Primitive::DotBf16 => dot::dot::<V, Bf16, Bf16, INVARIANT>,
         Primitive::DotTransposed(Storage::F32) => dot::dot_transposed::<V, F32>,
         Primitive::DotTransposed(Storage::F16) => dot::dot_transposed::<V, F16>,
         Primitive::DotTransposed(Storage::Bf16) => dot::dot_transposed::<V, Bf16>,
-        Primitive::AttendBegin => attention::begin::<V>,
+        Primitive::AttendBegin => attention::begin::<V, INVARIANT>,
         Primitive::AttendTile(Storage::F32) => attention::tile::<V, F32>,
         Primitive::AttendTile(Storage::F16) => attention::tile::<V, F16>,
         Primitive::AttendTile(Storage::Bf16) => attention::tile::<V, Bf16>,
@@ -153,13 +176,18 @@ fn resolve_for<V: CodeVector>(primitive: Primitive) -> PrimitiveFn {
         Primitive::Apply(Function::Tanh) => math::apply_tanh,
         Primitive::TopK => routing::top_k,
         Primitive::SortGroups => routing::sort_groups,
-        Primitive::DotScaled(format) => scaled::resolve::<V>(Operation::Dot, format),
-        Primitive::DotScaledBf16(format) => scaled::resolve::<V>(Operation::DotBf16, format),
-        Primitive::DotScaledTransposed(format) => scaled::resolve::<V>(Operation::DotTransposed, format),
-        Primitive::Pack(format) => scaled::resolve::<V>(Operation::Pack, format),
-        Primitive::Unpack(format) => scaled::resolve::<V>(Operation::Unpack, format),
+        Primitive::DotScaled(format) => scaled(Operation::Dot, format),
+        Primitive::DotScaledBf16(format) => scaled(Operation::DotBf16, format),
+        Primitive::DotScaledTransposed(format) => scaled(Operation::DotTransposed, format),
+        Primitive::Pack(format) => scaled(Operation::Pack, format),
+        Primitive::Unpack(format) => scaled(Operation::Unpack, format),
         Primitive::BestBegin => best::begin,
         Primitive::BestOffer => best::offer,
         Primitive::BestEnd => best::end,
+        Primitive::RoundToBytes(weights) => integer::round_to_bytes::<B>(weights),
+        Primitive::DotBytes(weights) => integer::dot_bytes::<B>(weights),
+        Primitive::DotQuantized(codes) => integer::dot_floats::<B, F32>(codes),
+        Primitive::DotQuantizedBf16(codes) => integer::dot_floats::<B, Bf16>(codes),
+        Primitive::UnpackRow(codes) => integer::unpack_row(codes),
     }
 }

@@ -4,7 +4,7 @@
 
 use super::matrix::{F32, Format, Matrix};
 use super::prefetch::Prefetcher;
-use super::simd::{Scalar, Vector};
+use super::simd::Vector;
 
 /// Rows in a register tile.
 pub(super) const TILE_ROWS: usize = 6;
@@ -56,7 +56,7 @@ impl<R: Format> OuterProduct<R> {
                     4.. if V::REGISTERS >= 32 => self.strip::<V, 4>(column, ahead),
                     2.. => self.strip::<V, 2>(column, ahead),
                     1 => self.strip::<V, 1>(column, ahead),
-                    0 => self.strip::<Scalar, 1>(column, ahead),
+                    0 => self.strip::<V::Single, 1>(column, ahead),
                 }
             };
         }

@@ -7,7 +7,7 @@ use super::options::Options;
 use super::program::{Operands, Program};
 use super::tables::Tables;
 use crate::cuda::Gpu;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::executable::{Code, Executable};
 use crate::weights::Weights;
 
@@ -45,6 +45,14 @@ impl Device {
         })
     }
 
+    /// See [`super::Session::lap`].
+    pub(super) fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
+        match self {
+            Self::Cpu(cpu) => Ok(cpu.executor.lap(&cpu.program)),
+            Self::Cuda(_) => Err(Error::CannotTime),
+        }
+    }
+
     /// Runs one of a plan's launches, or all of them, and returns with the device idle.
     ///
     /// # Safety
@@ -56,7 +64,7 @@ impl Device {
                 let all = &cpu.program.plans[plan][..];
                 let launches = launch.map_or(all, |launch| &all[launch..=launch]);
                 // SAFETY: the caller's promise, and the buffers are borrowed exclusively.
-                unsafe { cpu.executor.run(&cpu.program, launches, tables) };
+                unsafe { cpu.executor.run(&cpu.program, plan, launches, tables) };
                 Ok(())
             }
             // SAFETY: the caller's promise.

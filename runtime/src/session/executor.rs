@@ -4,6 +4,7 @@
 //! on to the launch's next call; threads meet only between launches.
 
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use super::blocks::{Block, Cutter};
 use super::program::{BoundCall, Program};
@@ -28,6 +29,8 @@ struct Worker {
     cutter: Cutter,
     workspace: Address,
     scratch: Address,
+    /// While calls are timed: for each of each plan, the time spent in it, and the time spent waiting after it.
+    times: Vec<Vec<[Duration; 2]>>,
 }
 
 impl Executor {
@@ -46,32 +49,68 @@ impl Executor {
         let workers = Claimant::team(threads, max_calls).enumerate().map(|(thread, claimant)| {
             let workspace = memory.address().plus(thread * stride);
             let scratch = workspace.plus(WORKSPACE_BYTES);
-            Padded(Mutex::new(Worker { claimant, cutter: Cutter::new(max_runs), workspace, scratch }))
+            Padded(Mutex::new(Worker {
+                claimant,
+                cutter: Cutter::new(max_runs),
+                workspace,
+                scratch,
+                times: Vec::new(),
+            }))
         });
         let team = Team::new(threads).map_err(|cause| Error::ThreadsRefused { threads, cause })?;
         Ok(Self { team, workers: workers.collect(), _memory: memory })
     }
 
-    /// Runs `launches` in order, and returns with all threads idle.
+    /// Runs `launches` of `plan` in order, and returns with all threads idle.
     ///
     /// # Safety
     /// The launches must be the next ones of the plan of `program` that `tables` were filled for, with a batch that
     /// fits it and has its pages. The program's operands must be alive, and its buffers not borrowed.
-    pub(super) unsafe fn run(&mut self, program: &Program, launches: &[Vec<BoundCall>], tables: &Tables) {
+    pub(super) unsafe fn run(&mut self, program: &Program, plan: usize, launches: &[Vec<BoundCall>], tables: &Tables) {
         let has_rows = |call: &BoundCall| tables.rows(call.space) > 0;
         self.team.run(&|member| {
             let mut worker = self.workers[member.thread].0.lock().expect("a job that panics aborts");
-            for (number, launch) in launches.iter().filter(|launch| launch.iter().any(has_rows)).enumerate() {
-                if number > 0 {
-                    member.meet();
-                }
+            let mut clock = (!worker.times.is_empty()).then(Instant::now);
+            let mut lap = |worker: &mut Worker, call: &BoundCall, column: usize| {
+                let Some(last) = &mut clock else { return };
+                let start = std::mem::replace(last, Instant::now());
+                worker.times[plan][call.number][column] += *last - start;
+            };
+            for launch in launches.iter().filter(|launch| launch.iter().any(has_rows)) {
                 worker.claimant.begin_launch(launch.len());
                 for (index, call) in launch.iter().enumerate().filter(|(_, call)| has_rows(call)) {
                     // SAFETY: the caller's promise, and all threads have finished the launches before this one.
                     unsafe { worker.run_call(program, index, call, tables) };
+                    lap(&mut worker, call, 0);
                 }
+                member.meet();
+                lap(&mut worker, &launch[0], 1);
             }
         });
+    }
+
+    /// Times all calls from now on, and returns their seconds since it was last called: for each call of each plan, the
+    /// mean over the threads. A launch's calls share the wait at its end in proportion to their work.
+    pub(super) fn lap(&mut self, program: &Program) -> Vec<Vec<f64>> {
+        let zeros = |plan: &Vec<Vec<BoundCall>>| vec![[Duration::ZERO; 2]; plan.iter().flatten().count()];
+        let take = |worker: &mut Padded<Mutex<Worker>>| {
+            let worker = worker.0.get_mut().expect("a job that panics aborts");
+            std::mem::replace(&mut worker.times, program.plans.iter().map(zeros).collect())
+        };
+        let threads: Vec<_> = self.workers.iter_mut().map(take).collect();
+        let seconds = |(plan, launches): (usize, &Vec<Vec<BoundCall>>)| {
+            let mean = |call: &BoundCall, column: usize| {
+                let times = threads.iter().filter_map(|times| Some(times.get(plan)?[call.number][column]));
+                times.sum::<Duration>().as_secs_f64() / threads.len() as f64
+            };
+            let of_launch = |launch: &Vec<BoundCall>| {
+                let [work, wait] = [0, 1].map(|column| launch.iter().map(|call| mean(call, column)).sum::<f64>());
+                let stretch = if work > 0.0 { 1.0 + wait / work } else { 1.0 };
+                launch.iter().map(|call| mean(call, 0) * stretch).collect::<Vec<_>>()
+            };
+            launches.iter().flat_map(of_launch).collect()
+        };
+        program.plans.iter().enumerate().map(seconds).collect()
     }
 }
 
@@ -104,7 +143,7 @@ impl Worker {
         };
         // The items of the block whose prologue is in the scratch.
         let mut staged = 0..0;
-        self.claimant.work(index, blocks * call.tiles, |number| {
+        self.claimant.work(index, blocks * call.tiles, call.threads, |number| {
             let is_new_block = !staged.contains(&number);
             if is_new_block {
                 let block = number / call.tiles;

@@ -99,6 +99,11 @@ impl Session {
         matches!(self.device, Device::Cuda(_))
     }
 
+    /// Times every call from now on, and returns the seconds that each call of each plan took since the last lap.
+    pub fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
+        self.device.lap()
+    }
+
     /// Starts an empty sequence, unless `max_batch` are open already.
     pub fn open(&mut self) -> Result<SequenceId> {
         self.ledger.open()

@@ -30,6 +30,9 @@ pub(super) struct BoundCall {
     pub(super) blocks: Blocks,
     pub(super) rows_per_block: usize,
     pub(super) tiles: usize,
+    pub(super) threads: usize,
+    /// Its place among all calls of its plan.
+    pub(super) number: usize,
 }
 
 /// The owners of what arguments point to.
@@ -50,9 +53,10 @@ impl Program {
             code: Code::load(&code.kernels)?,
             stacks: executable.stacks.iter().map(stack).collect(),
         };
+        let resolve = if code.invariant { primitives::resolve_invariant } else { primitives::resolve };
         Ok(Self {
             plans: (0..executable.plans.len()).map(|plan| binder.plan(plan)).collect(),
-            primitives: code.imports.iter().map(|&primitive| primitives::resolve(primitive, isa)).collect(),
+            primitives: code.imports.iter().map(|&primitive| resolve(primitive, isa)).collect(),
             _code: binder.code,
             _stacks: binder.stacks,
         })
@@ -67,11 +71,13 @@ struct Binder<'a> {
 
 impl Binder<'_> {
     fn plan(&self, plan: usize) -> Vec<Vec<BoundCall>> {
-        let launch = |calls: &Vec<Call>| calls.iter().map(|call| self.call(call, plan)).collect();
+        let mut numbers = 0..;
+        let launch =
+            |calls: &Vec<Call>| calls.iter().zip(&mut numbers).map(|(call, n)| self.call(call, plan, n)).collect();
         self.operands.executable.plans[plan].launches.iter().map(launch).collect()
     }
 
-    fn call(&self, call: &Call, plan: usize) -> BoundCall {
+    fn call(&self, call: &Call, plan: usize, number: usize) -> BoundCall {
         BoundCall {
             kernel: self.code.entry(call.kernel),
             arguments: call.arguments.iter().map(|&argument| self.address(argument, plan)).collect(),
@@ -79,6 +85,8 @@ impl Binder<'_> {
             blocks: call.blocks,
             rows_per_block: call.rows_per_block,
             tiles: call.tiles,
+            threads: call.threads.map_or(usize::MAX, usize::from),
+            number,
         }
     }
 

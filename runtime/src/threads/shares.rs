@@ -43,14 +43,21 @@ impl Claimant {
     }
 
     /// Runs items of the launch's `call` until none of `0..items` is left to claim. Others may still be running theirs.
-    pub(crate) fn work(&self, call: usize, items: usize, mut run: impl FnMut(usize)) {
+    ///
+    /// Only the first `threads` take part.
+    pub(crate) fn work(&self, call: usize, items: usize, threads: usize, mut run: impl FnMut(usize)) {
+        let threads = threads.min(self.threads);
+        if self.thread >= threads {
+            return;
+        }
+        let share = |owner: usize| (owner * items).div_ceil(threads)..((owner + 1) * items).div_ceil(threads);
         assert!(items <= i32::MAX as usize, "claims on {items} items would overflow");
-        let (own, claims) = (self.share(self.thread, items), self.claims(call, self.thread));
+        let (own, claims) = (share(self.thread), self.claims(call, self.thread));
         while let Some((before, _)) = successful(claims.fetch_add(FRONT, Ordering::Relaxed), &own) {
             run(own.start + before);
         }
-        for victim in (self.thread + 1..self.threads).chain(0..self.thread) {
-            let (share, claims) = (self.share(victim, items), self.claims(call, victim));
+        for victim in (self.thread + 1..threads).chain(0..self.thread) {
+            let (share, claims) = (share(victim), self.claims(call, victim));
             // Looking first keeps idle threads from fighting over the line of a share that is used up.
             if share.is_empty() || successful(claims.load(Ordering::Relaxed), &share).is_none() {
                 continue;
@@ -59,10 +66,6 @@ impl Claimant {
                 run(share.end - 1 - after);
             }
         }
-    }
-
-    fn share(&self, owner: usize, items: usize) -> Range<usize> {
-        (owner * items).div_ceil(self.threads)..((owner + 1) * items).div_ceil(self.threads)
     }
 
     fn claims(&self, call: usize, owner: usize) -> &AtomicU64 {
@@ -91,7 +94,7 @@ mod tests {
         let mut claimant = Claimant::team(3, 1).nth(1).unwrap();
         let mut order = Vec::new();
         claimant.begin_launch(1);
-        claimant.work(0, 9, |item| order.push(item));
+        claimant.work(0, 9, 3, |item| order.push(item));
         assert_eq!(order, [3, 4, 5, 8, 7, 6, 2, 1, 0]);
     }
 
@@ -110,7 +113,9 @@ mod tests {
                 for launch in &launches {
                     claimant.begin_launch(launch.len());
                     for (call, runs) in launch.iter().enumerate() {
-                        claimant.work(call, runs.len(), |item| _ = runs[item].fetch_add(1, Ordering::Relaxed));
+                        claimant.work(call, runs.len(), 1 + 2 * call, |item| {
+                            _ = runs[item].fetch_add(1, Ordering::Relaxed)
+                        });
                     }
                     member.meet();
                 }

@@ -4,7 +4,7 @@
 
 use half::{bf16, f16};
 
-use crate::abi::Storage;
+use crate::abi::{LEVELS, Storage};
 use crate::executable::{Element, Role, Weight};
 
 /// The magnitudes of the E2M1 codes.
@@ -20,6 +20,8 @@ pub(super) enum Distribution {
     /// Codes leave it to their scales to bring them to size.
     E4M3Codes,
     E2M1Codes,
+    Q8Codes,
+    Q4Codes,
     /// One-byte scales: `lowest`, plus one at even odds, plus one more with a chance of `chance` in 2^15.
     Exponents {
         lowest: u8,
@@ -56,6 +58,8 @@ impl Distribution {
             Element::Bf16 => uniform(Storage::Bf16),
             Element::E4M3 => scale_square.map_or(Self::E4M3Codes, Self::e4m3_scales),
             Element::E2M1 => Self::E2M1Codes,
+            Element::Q8 => Self::Q8Codes,
+            Element::Q4 => Self::Q4Codes,
             Element::E8M0 => Self::exponents(scale_square.unwrap_or(1.0)),
             Element::I32 => Self::Bits,
             Element::I64 => Self::WideBits,
@@ -83,6 +87,8 @@ impl Distribution {
                 codes.map(|code| e4m3_magnitude(code).powi(2)).sum::<f64>() / 128.0
             }
             Self::E2M1Codes => E2M1.iter().map(|magnitude| magnitude * magnitude).sum::<f64>() / 8.0,
+            Self::Q8Codes => 127.0 * 128.0 / 3.0,
+            Self::Q4Codes => LEVELS.iter().map(|&level| f64::from(level).powi(2)).sum::<f64>() / 16.0,
             Self::Exponents { lowest, chance } => {
                 4f64.powi(i32::from(lowest) - 127) * 2.5 * (1.0 + 3.0 * f64::from(chance) / 32768.0)
             }
@@ -104,6 +110,8 @@ impl Distribution {
             }
             Self::E4M3Codes => fill_codes(bytes, noise, e4m3_code),
             Self::E2M1Codes => fill_codes(bytes, noise, |pair| pair),
+            Self::Q8Codes => fill_codes(bytes, noise, |code| if code == 0x80 { 0 } else { code }),
+            Self::Q4Codes => fill_codes(bytes, noise, |pair| pair),
             Self::Exponents { lowest, chance } => {
                 fill_elements(bytes, noise, |bits| [lowest + (bits & 1) as u8 + u8::from(bits >> 1 < chance)]);
             }

@@ -36,13 +36,21 @@ fn mismatch(tensor: Tensor<'_>, weight: &Weight, table: &[Weight]) -> Error {
     }
 }
 
+impl Weight {
+    /// The type and the shape that a checkpoint declares for it.
+    pub fn declaration(&self) -> (Dtype, Vec<usize>) {
+        (dtype(self.element), stored_shape(self))
+    }
+}
+
 fn dtype(element: Element) -> Dtype {
     match element {
         Element::F32 => Dtype::F32,
         Element::F16 => Dtype::F16,
         Element::Bf16 => Dtype::Bf16,
         Element::E4M3 => Dtype::F8E4M3,
-        Element::E2M1 => Dtype::I8,
+        Element::E2M1 | Element::Q8 => Dtype::I8,
+        Element::Q4 => Dtype::U8,
         Element::E8M0 => Dtype::F8E8M0,
         Element::I32 => Dtype::I32,
         Element::I64 => Dtype::I64,
@@ -51,7 +59,7 @@ fn dtype(element: Element) -> Dtype {
 
 fn stored_shape(weight: &Weight) -> Vec<usize> {
     let mut shape = weight.shape.clone();
-    if let (Element::E2M1, Some(columns)) = (weight.element, shape.last_mut()) {
+    if let (Element::E2M1 | Element::Q4, Some(columns)) = (weight.element, shape.last_mut()) {
         *columns /= 2;
     }
     shape

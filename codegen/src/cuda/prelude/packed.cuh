@@ -75,6 +75,36 @@ struct F32 {
   static DEVICE float value(unsigned bits) { return __uint_as_float(bits); }
 };
 
+// The codes and scales of quantised weights. Their rows are untangled on the way to the device.
+struct I8 {
+  static constexpr int BITS = 8;
+
+  static DEVICE void decode(unsigned word, float* to) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) to[i] = (int)(word << (24 - 8 * i)) >> 24;
+  }
+};
+
+struct L4 {
+  static constexpr int BITS = 4;
+
+  // Three bits of each code choose a byte in both halves of the table, and the fourth chooses between those.
+  static DEVICE void decode(unsigned word, float* to) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned codes = word >> 16 * half, places = codes & 0x7777u;
+      const unsigned low = __byte_perm(0xf8f6f3f0u, 0xfffefcfau, places), high = __byte_perm(0x05030100u, 0x100c0907u, places);
+      I8::decode(__byte_perm(low, high, 0x3210u | (codes & 0x8888u) >> 1), to + 4 * half);
+    }
+  }
+};
+
+struct BF16 {
+  static constexpr int BYTES = 2;
+
+  static DEVICE float value(unsigned bits) { return __uint_as_float(bits << 16); }
+};
+
 // Reads aligned bytes into the low end of `words`.
 template <int BYTES>
 DEVICE void load_words(const unsigned char* from, unsigned* words) {

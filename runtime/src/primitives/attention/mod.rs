@@ -3,6 +3,7 @@
 //! For each query the state keeps the largest score so far, and the sums of weights and of weighted values relative to
 //! it. A tile is two products around a softmax. Many queries are stored transposed, in panels, so that they run across
 //! the lanes of both the scores and the softmax. Few would leave lanes empty, so there the positions run across them.
+//! In panels, a query's result does not depend on the other queries.
 
 mod softmax;
 mod tile;
@@ -43,7 +44,7 @@ struct State {
     expected_keys: Option<usize>,
 }
 
-pub(super) unsafe extern "C" fn begin<V: Vector>(arguments: *const u8) {
+pub(super) unsafe extern "C" fn begin<V: Vector, const INVARIANT: bool>(arguments: *const u8) {
     // SAFETY: the caller passes an `AttendBegin`.
     let begin = unsafe { arguments.cast::<AttendBegin>().read_unaligned() };
     let AttendBegin { rows, heads, key_width, value_width, position, .. } = begin;
@@ -56,7 +57,7 @@ pub(super) unsafe extern "C" fn begin<V: Vector>(arguments: *const u8) {
         key_width,
         value_width,
         position,
-        in_panels: count > V::LANES * 3 / 4,
+        in_panels: INVARIANT || count > V::LANES * 3 / 4,
         last_keys: None,
         expected_keys: None,
         largest: array(0, 0),

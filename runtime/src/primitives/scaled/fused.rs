@@ -21,12 +21,10 @@ const MAX_ROWS: usize = 32;
 const SCALES_OFFSET: usize = MAX_ROWS * GROUP * LINE;
 const INPUT_OFFSET: usize = 48 << 10;
 
-/// Whether [`multiply`] can compute `product`, and is the faster way.
-pub(super) fn suits<D: Decoder, I>(product: &Product<I>) -> bool {
-    let Product { weights, rows, depth, .. } = *product;
-    const { assert!(D::MOST_ROWS <= MAX_ROWS) };
-    rows <= D::MOST_ROWS
-        && depth.is_multiple_of(D::CHUNK_CODES)
+/// Whether [`multiply`] can compute `product`. Its rows and columns play no part in that.
+pub(super) fn can_multiply<D: Decoder, I>(product: &Product<I>) -> bool {
+    let Product { weights, depth, .. } = *product;
+    depth.is_multiple_of(D::CHUNK_CODES)
         && weights.block_columns.is_power_of_two()
         && weights.first_column.is_multiple_of(weights.block_columns)
         && SCALES_OFFSET + Columns::room_bytes(&weights, depth) <= INPUT_OFFSET
@@ -37,11 +35,11 @@ fn rows_that_fit<D: Decoder>(depth: usize) -> usize {
     (WORKSPACE_BYTES - INPUT_OFFSET) / (depth / D::CHUNK_CODES * D::PARTS * D::CHUNK_BYTES)
 }
 
-/// The product must be one that this [`suits`], and its matrices must have the stated sizes.
+/// The product must be one that this [`can_multiply`], and its matrices must have the stated sizes.
 #[inline(never)]
 pub(super) unsafe fn multiply<D: Decoder, I: Format<Lane = D::Lane>>(product: &Product<I>) {
     let Product { input, weights, output, rows, columns, depth, workspace } = *product;
-    let pass_rows = rows.div_ceil(rows.div_ceil(rows_that_fit::<D>(depth)));
+    let pass_rows = rows.div_ceil(rows.div_ceil(rows_that_fit::<D>(depth).min(MAX_ROWS)));
     for row in (0..rows).step_by(pass_rows) {
         let pass = Pass::<D> {
             weights,

@@ -67,21 +67,21 @@ impl ScaleKind for F32 {
     const SCALE: Scale = Scale::F32;
 }
 
-pub(super) fn resolve<V: CodeVector>(operation: Operation, format: Scaled) -> PrimitiveFn {
+pub(super) fn resolve<V: CodeVector, const INVARIANT: bool>(operation: Operation, format: Scaled) -> PrimitiveFn {
     match (format.code, format.scale) {
-        (Code::E4M3, Scale::E8M0) => resolve_for::<V, E4M3, E8M0>(operation),
-        (Code::E4M3, Scale::E4M3) => resolve_for::<V, E4M3, E4M3>(operation),
-        (Code::E4M3, Scale::F32) => resolve_for::<V, E4M3, F32>(operation),
-        (Code::E2M1, Scale::E8M0) => resolve_for::<V, E2M1, E8M0>(operation),
-        (Code::E2M1, Scale::E4M3) => resolve_for::<V, E2M1, E4M3>(operation),
-        (Code::E2M1, Scale::F32) => resolve_for::<V, E2M1, F32>(operation),
+        (Code::E4M3, Scale::E8M0) => resolve_for::<V, E4M3, E8M0, INVARIANT>(operation),
+        (Code::E4M3, Scale::E4M3) => resolve_for::<V, E4M3, E4M3, INVARIANT>(operation),
+        (Code::E4M3, Scale::F32) => resolve_for::<V, E4M3, F32, INVARIANT>(operation),
+        (Code::E2M1, Scale::E8M0) => resolve_for::<V, E2M1, E8M0, INVARIANT>(operation),
+        (Code::E2M1, Scale::E4M3) => resolve_for::<V, E2M1, E4M3, INVARIANT>(operation),
+        (Code::E2M1, Scale::F32) => resolve_for::<V, E2M1, F32, INVARIANT>(operation),
     }
 }
 
-fn resolve_for<V: CodeVector, C: CodeKind, S: ScaleKind>(operation: Operation) -> PrimitiveFn {
+fn resolve_for<V: CodeVector, C: CodeKind, S: ScaleKind, const INVARIANT: bool>(operation: Operation) -> PrimitiveFn {
     match operation {
-        Operation::Dot => dot::<V, C, S, F32, C::Decoder<V>>,
-        Operation::DotBf16 => dot::<V, C, S, Bf16, C::Decoder<V>>,
+        Operation::Dot => dot::<V, C, S, F32, C::Decoder<V>, INVARIANT>,
+        Operation::DotBf16 => dot::<V, C, S, Bf16, C::Decoder<V>, INVARIANT>,
         Operation::DotTransposed => dot_transposed::<V, C, S>,
         Operation::Pack => pack::pack::<V, C, S>,
         Operation::Unpack => decode::unpack::<V, C, S>,
@@ -118,7 +118,7 @@ impl<I: Format> Product<I> {
 }
 
 /// [`DotScaled`] in f32 lanes, with weights stored as `[columns, depth]`.
-unsafe extern "C" fn dot<V, C, S, I, D>(arguments: *const u8)
+unsafe extern "C" fn dot<V, C, S, I, D, const INVARIANT: bool>(arguments: *const u8)
 where
     V: CodeVector,
     C: CodeKind,
@@ -129,7 +129,7 @@ where
     // SAFETY: the caller passes a `DotScaled` that describes its memory.
     unsafe {
         let product = Product::<I>::read(arguments, Scaled { code: C::CODE, scale: S::SCALE });
-        if fused::suits::<D, I>(&product) {
+        if fused::can_multiply::<D, I>(&product) && (INVARIANT || product.rows <= D::MOST_ROWS) {
             fused::multiply::<D, I>(&product);
         } else {
             staged::multiply::<V, C, I>(&product);

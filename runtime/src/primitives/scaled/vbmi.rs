@@ -11,9 +11,9 @@ use crate::primitives::simd::{Avx512, Decoder, E2M1Pairs, E4M3Pairs, E4M3Singles
 /// For f32 inputs, if plain AVX-512 would be slower.
 pub(in crate::primitives) fn resolve_f32(format: Scaled) -> Option<PrimitiveFn> {
     match (format.code, format.scale) {
-        (Code::E4M3, Scale::E8M0) => Some(dot::<Avx512<false>, E4M3, E8M0, F32, E4M3Singles>),
-        (Code::E4M3, Scale::E4M3) => Some(dot::<Avx512<false>, E4M3, E4M3, F32, E4M3Singles>),
-        (Code::E4M3, Scale::F32) => Some(dot::<Avx512<false>, E4M3, F32, F32, E4M3Singles>),
+        (Code::E4M3, Scale::E8M0) => Some(dot::<Avx512<false>, E4M3, E8M0, F32, E4M3Singles, false>),
+        (Code::E4M3, Scale::E4M3) => Some(dot::<Avx512<false>, E4M3, E4M3, F32, E4M3Singles, false>),
+        (Code::E4M3, Scale::F32) => Some(dot::<Avx512<false>, E4M3, F32, F32, E4M3Singles, false>),
         (Code::E2M1, _) => None,
     }
 }
@@ -38,7 +38,7 @@ unsafe extern "C" fn dot_pairs<C: CodeKind, S: ScaleKind, D: Decoder<Lane = Pair
         let pairs = Product { input: input.cast::<Pair>(), weights, output, rows, columns, depth, workspace };
         // A scale of one byte has at most four significant bits, as a code has, so their product is exact in bf16.
         let is_exact = S::SCALE != Scale::F32;
-        if fused::suits::<D, Pair>(&pairs) {
+        if rows <= D::MOST_ROWS && fused::can_multiply::<D, Pair>(&pairs) {
             fused::multiply::<D, Pair>(&pairs);
         } else if is_exact && depth.is_multiple_of(2) {
             PanelProduct { input: pairs.input, output, rows, columns, depth: depth / 2, workspace }

@@ -2,7 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::{CodeVector, MAX_LANES, Vector};
+use super::bytes::scale_for;
+use super::{ByteVector, CodeVector, INPUT_SCALE, INPUT_START, MAX_LANES, Portable, Vector};
 use crate::primitives::minifloat::E2M1_VALUES;
 
 #[derive(Clone, Copy)]
@@ -11,6 +12,7 @@ pub(in crate::primitives) struct Avx2(__m256);
 impl Vector for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
+    type Single = Portable<1, true>;
 
     #[inline(never)]
     #[target_feature(enable = "avx2,fma,f16c")]
@@ -142,6 +144,91 @@ impl CodeVector for Avx2 {
                 Self(_mm256_castpd_ps(_mm256_permute4x64_pd::<0xd8>(even))),
                 Self(_mm256_castpd_ps(_mm256_permute4x64_pd::<0xd8>(odd))),
             ]
+        }
+    }
+}
+
+/// The quick product of bytes has one unsigned factor, so levels are held this much higher.
+const BIAS: i8 = 16;
+
+impl Avx2 {
+    intrinsics! {
+        fn bits(self) -> __m256i { _mm256_castps_si256(self.0) }
+        unsafe fn of_bits(bits: __m256i) -> Self { Self(_mm256_castsi256_ps(bits)) }
+    }
+}
+
+/// Sums of levels are two i16 in each lane. They start from minus what the bias will add, and may wrap on the way.
+impl ByteVector for Avx2 {
+    intrinsics! {
+        unsafe fn load_interleaving(first: *const u8, row_bytes: usize) -> [Self; 4] {
+            let mut rows = [_mm256_setzero_ps(); 4];
+            for (row, both) in rows.iter_mut().enumerate() {
+                *both = _mm256_loadu2_m128(first.add((row + 4) * row_bytes).cast(), first.add(row * row_bytes).cast());
+            }
+            let [a, b, c, d] = rows;
+            let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            [
+                Self(_mm256_shuffle_ps::<0x44>(ab_low, cd_low)),
+                Self(_mm256_shuffle_ps::<0xee>(ab_low, cd_low)),
+                Self(_mm256_shuffle_ps::<0x44>(ab_high, cd_high)),
+                Self(_mm256_shuffle_ps::<0xee>(ab_high, cd_high)),
+            ]
+        }
+
+        unsafe fn level_table(levels: [i8; 16]) -> Self {
+            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(levels.as_ptr().cast()));
+            Self::of_bits(_mm256_add_epi8(twice, _mm256_set1_epi8(BIAS)))
+        }
+
+        fn look_up(self, table: Self) -> [Self; 2] {
+            let mask = _mm256_set1_epi8(0xf);
+            let low = _mm256_and_si256(self.bits(), mask);
+            let high = _mm256_and_si256(_mm256_srli_epi16::<4>(self.bits()), mask);
+            [Self::of_bits(_mm256_shuffle_epi8(table.bits(), low)), Self::of_bits(_mm256_shuffle_epi8(table.bits(), high))]
+        }
+
+        fn add_levels(self, levels: Self, inputs: Self) -> Self {
+            Self::of_bits(_mm256_add_epi16(self.bits(), _mm256_maddubs_epi16(levels.bits(), inputs.bits())))
+        }
+
+        fn total_of_levels(self) -> Self { Self(_mm256_cvtepi32_ps(_mm256_madd_epi16(self.bits(), _mm256_set1_epi16(1)))) }
+
+        fn add_bytes(self, weights: Self, inputs: Self) -> Self {
+            // No bias would fit, so the inputs take the weights' signs instead.
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights.bits()), _mm256_sign_epi8(inputs.bits(), weights.bits()));
+            Self::of_bits(_mm256_add_epi32(self.bits(), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+        }
+
+        fn total_of_bytes(self) -> Self { Self(_mm256_cvtepi32_ps(self.bits())) }
+
+        unsafe fn round_block(numbers: *const f32, for_nibbles: bool, target: *mut u8) {
+            let (mut parts, mut largest) = ([_mm256_setzero_si256(); 4], _mm256_setzero_si256());
+            for (index, part) in parts.iter_mut().enumerate() {
+                *part = _mm256_loadu_si256(numbers.add(8 * index).cast());
+                largest = _mm256_max_epu32(largest, _mm256_and_si256(*part, _mm256_set1_epi32(i32::MAX)));
+            }
+            let largest = _mm_max_epu32(_mm256_castsi256_si128(largest), _mm256_extracti128_si256::<1>(largest));
+            let largest = _mm_max_epu32(largest, _mm_shuffle_epi32::<0x4e>(largest));
+            let scale = scale_for(_mm_cvtsi128_si32(_mm_max_epu32(largest, _mm_shuffle_epi32::<0xb1>(largest))).cast_unsigned());
+            for part in &mut parts {
+                *part = _mm256_cvtps_epi32(_mm256_div_ps(_mm256_castsi256_ps(*part), _mm256_set1_ps(scale)));
+            }
+            let packed = _mm256_packs_epi16(_mm256_packs_epi32(parts[0], parts[1]), _mm256_packs_epi32(parts[2], parts[3]));
+            let mut bytes = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+            let mut start = _mm_setzero_si128();
+            if for_nibbles {
+                let order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+                bytes = _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
+                let added = _mm256_maddubs_epi16(_mm256_set1_epi8(BIAS), bytes);
+                let added = _mm_add_epi16(_mm256_castsi256_si128(added), _mm256_extracti128_si256::<1>(added));
+                let added = _mm_add_epi16(added, _mm_shuffle_epi32::<0x4e>(added));
+                start = _mm_sub_epi16(start, _mm_add_epi16(added, _mm_shuffle_epi32::<0xb1>(added)));
+            }
+            _mm256_storeu_si256(target.cast(), bytes);
+            target.add(INPUT_SCALE).cast::<f32>().write_unaligned(scale);
+            target.add(INPUT_START).cast::<i32>().write_unaligned(_mm_cvtsi128_si32(start));
         }
     }
 }

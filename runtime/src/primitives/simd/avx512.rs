@@ -25,6 +25,7 @@ fn with_bf16(body: impl FnOnce()) {
 impl<const BF16: bool> Vector for Avx512<BF16> {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
+    type Single = super::Portable<1, true>;
 
     intrinsics! {
         unsafe fn enable(body: impl FnOnce()) { if BF16 { with_bf16(body) } else { without_bf16(body) } }

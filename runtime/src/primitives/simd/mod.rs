@@ -1,7 +1,7 @@
 //! The vector operations that the primitives are written in. A new instruction set is one more [`Vector`].
 
 /// Defines always-inlined methods whose bodies may use the instructions of the type that they belong to.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($($($keyword:ident)+ ($($parameter:tt)*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -16,12 +16,18 @@ macro_rules! intrinsics {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod bytes;
 mod decoder;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod vbmi;
 
+pub(super) use bytes::{BLOCK_WORDS, ByteVector, INPUT_SCALE, INPUT_START};
 pub(super) use decoder::{Decoder, E2M1Lanes, E4M3Lanes, MAX_PARTS};
+#[cfg(target_arch = "aarch64")]
+pub(super) use neon::Neon;
 pub(super) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(super) use {
@@ -45,6 +51,8 @@ pub(super) trait Vector: Copy {
     const LANES: usize;
     /// How many the CPU has, which decides the shapes of register tiles.
     const REGISTERS: usize;
+    /// One lane that rounds as each of these does.
+    type Single: Vector;
 
     /// Runs `body` in a function of its own, compiled with this instruction set. Vector code is fast only when it is
     /// inlined into such a function, so `body` and all that it calls are marked `#[inline(always)]`.

@@ -2,22 +2,24 @@
 
 use std::array;
 
-use super::{CodeVector, MAX_LANES, Vector};
+use super::{ByteVector, CodeVector, MAX_LANES, Vector};
 use crate::primitives::minifloat::{E2M1_VALUES, E4M3_VALUES};
 
+/// With `FUSES`, a multiply-add is rounded once, whatever that costs.
 #[derive(Clone, Copy)]
-pub(in crate::primitives) struct Portable<const LANES: usize>([f32; LANES]);
+pub(in crate::primitives) struct Portable<const LANES: usize, const FUSES: bool = false>([f32; LANES]);
 
-impl<const LANES: usize> Portable<LANES> {
+impl<const LANES: usize, const FUSES: bool> Portable<LANES, FUSES> {
     #[inline(always)]
     fn lanes(lane: impl FnMut(usize) -> f32) -> Self {
         Self(array::from_fn(lane))
     }
 }
 
-impl<const LANES: usize> Vector for Portable<LANES> {
+impl<const LANES: usize, const FUSES: bool> Vector for Portable<LANES, FUSES> {
     const LANES: usize = LANES;
     const REGISTERS: usize = 16;
+    type Single = Portable<1, FUSES>;
 
     #[inline(never)]
     unsafe fn enable(body: impl FnOnce()) {
@@ -73,7 +75,7 @@ impl<const LANES: usize> Vector for Portable<LANES> {
     #[inline(always)]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
         // Without the instruction, fusing is a library call.
-        if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
+        if FUSES || cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
             Self::lanes(|i| self.0[i].mul_add(factor.0[i], addend.0[i]))
         } else {
             self.mul(factor).add(addend)
@@ -170,5 +172,55 @@ impl CodeVector for Portable<4> {
     fn unzip(self, next: Self) -> [Self; 2] {
         let ([a, b, c, d], [e, f, g, h]) = (self.0, next.0);
         [Self([a, c, e, g]), Self([b, d, f, h])]
+    }
+}
+
+impl Portable<4> {
+    #[inline(always)]
+    fn bytes(self, lane: usize) -> [u8; 4] {
+        self.0[lane].to_ne_bytes()
+    }
+}
+
+/// Integer sums are held as f32, in which those of a block are exact.
+impl ByteVector for Portable<4> {
+    #[inline(always)]
+    unsafe fn load_interleaving(first: *const u8, row_bytes: usize) -> [Self; 4] {
+        // SAFETY: the caller vouches for four words of each row.
+        array::from_fn(|word| {
+            Self::lanes(|row| unsafe { first.add(row * row_bytes).cast::<f32>().add(word).read_unaligned() })
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn level_table(levels: [i8; 16]) -> Self {
+        Self::lanes(|i| f32::from_ne_bytes(array::from_fn(|byte| levels[4 * i + byte].cast_unsigned())))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: Self) -> [Self; 2] {
+        let level = |code: u8| table.bytes(usize::from(code >> 2 & 3))[usize::from(code & 3)];
+        [0, 4].map(|shift| Self::lanes(|i| f32::from_ne_bytes(self.bytes(i).map(|pair| level(pair >> shift)))))
+    }
+
+    #[inline(always)]
+    fn add_levels(self, levels: Self, inputs: Self) -> Self {
+        self.add_bytes(levels, inputs)
+    }
+
+    #[inline(always)]
+    fn total_of_levels(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn add_bytes(self, weights: Self, inputs: Self) -> Self {
+        let product = |(a, b): (u8, u8)| i32::from(a.cast_signed()) * i32::from(b.cast_signed());
+        Self::lanes(|i| self.0[i] + weights.bytes(i).into_iter().zip(inputs.bytes(i)).map(product).sum::<i32>() as f32)
+    }
+
+    #[inline(always)]
+    fn total_of_bytes(self) -> Self {
+        self
     }
 }

@@ -29,6 +29,7 @@ fn check(isa: Isa, rng: &mut ChaCha8Rng, [rows, columns, depth]: [usize; 3], poi
             rows,
             columns,
             depth,
+            prefetch: 4096,
             workspace: workspace.pointer(),
         };
         // SAFETY: the tables have these sizes.

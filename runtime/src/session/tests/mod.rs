@@ -172,7 +172,7 @@ mod dispatch {
                 Argument::Constant(number),
                 Argument::Table(space, Field::Token),
             ];
-            Call { kernel: 0, arguments, space, blocks, rows_per_block: 4, tiles: 5 }
+            Call { kernel: 0, arguments, space, blocks, rows_per_block: 4, tiles: 5, threads: None }
         };
         let mut executable = fixtures::executable();
         executable.kernels = vec!["record".to_owned(), "write_starts".to_owned()];

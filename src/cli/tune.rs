@@ -1,0 +1,118 @@
+//! `dsc tune`: times other schedules and forms of a model's kernels, and stores those that win.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use dsc::tune::{Entry, Gain, Sweep, Verdict, tune};
+use dsc::{Error, Options};
+use dsc_models::manifest::Count;
+use serde_json::json;
+
+use super::flags::ModelFlags;
+use super::output::{counted, print, print_json, row, status, table};
+use super::{Outcome, replace};
+
+const HEADING: &str = "phase,key,candidate,seconds_before,seconds,verdict\n";
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// How long to go on for; another run takes up where this one stops
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    budget: u32,
+    /// Tune only this kernel, as `dsc plan` names it, and the blocks that it is in
+    #[arg(long, value_name = "NAME")]
+    kernel: Option<String>,
+    /// Cached tokens that each timed step starts from [default: 256, if the context has room]
+    #[arg(long, value_name = "N")]
+    depth: Option<u32>,
+    /// Sequences that decode together
+    #[arg(long, value_name = "N", default_value = "1")]
+    batch: Count,
+    /// Write each candidate and its times to this file
+    #[arg(long, value_name = "FILE.csv")]
+    sweep_out: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+pub(super) fn main(args: Args) -> Outcome {
+    let (budget, start) = (Duration::from_secs(args.budget.into()), Instant::now());
+    let sweep =
+        Sweep { budget, kernel: args.kernel, depth: args.depth.map(|depth| depth as usize), batch: args.batch.get() };
+    let model = args.model.open(Options { workload: Some(sweep.workload()), ..Options::default() })?;
+    let mut csv = args.sweep_out.as_deref().map(Csv::create).transpose()?;
+
+    let mut candidates = 0;
+    let gains = tune(&model, &sweep, &mut |entries| {
+        let Some(first) = entries.first() else { return Ok(()) };
+        let (elapsed, winners) =
+            (start.elapsed().as_secs(), entries.iter().filter(|entry| entry.verdict == Verdict::Faster));
+        status(format_args!(
+            "{elapsed:4} s of {}: {}, {}",
+            args.budget,
+            first.phase,
+            counted(entries.len(), "candidate")
+        ));
+        for Entry { key, candidate, seconds: [before, after], .. } in winners {
+            status(format_args!("      {key}: {candidate} takes {:.0}% less", 100.0 * (1.0 - after / before)));
+        }
+        candidates += entries.len();
+        csv.as_mut().map_or(Ok(()), |csv| csv.write(&entries.iter().map(line).collect::<String>()))
+    })?;
+
+    let store = model.options().tuning.path().map(|path| path.display().to_string());
+    if args.json {
+        return print_json(&json!({"phases": gains, "candidates": candidates, "store": store}));
+    }
+    let mut rows = vec![row!["tokens/s", "untuned", "tuned", "change", "choices"]];
+    rows.extend(gains.iter().map(
+        |&Gain { phase, untuned_tokens_per_s: before, tuned_tokens_per_s: after, choices, .. }| {
+            row![
+                phase,
+                format!("{before:.1}"),
+                format!("{after:.1}"),
+                format!("{:+.1}%", 100.0 * (after / before - 1.0)),
+                choices
+            ]
+        },
+    ));
+    let stored = store.map_or("nothing is stored".to_owned(), |store| format!("the results are in {store}"));
+    let left = if gains.iter().all(|gain| gain.is_complete) { "none is left" } else { "run it again to go on" };
+    print(format_args!("{}{} timed; {left}; {stored}\n", table(&rows, 1), counted(candidates, "candidate")))
+}
+
+/// Neither keys nor candidates have commas or quotes.
+fn line(Entry { phase, key, candidate, seconds, verdict }: &Entry) -> String {
+    let [before, after] = seconds.map(|seconds| if seconds.is_nan() { String::new() } else { format!("{seconds:.9}") });
+    let verdict = match verdict {
+        Verdict::Faster => "faster",
+        Verdict::Slower => "slower",
+        Verdict::WithinNoise => "within noise",
+        Verdict::Wrong => "wrong",
+    };
+    format!("{phase},{key},{candidate},{before},{after},{verdict}\n")
+}
+
+/// It grows with each trial, so an interrupted sweep leaves what it had.
+struct Csv<'a> {
+    path: &'a Path,
+    file: File,
+}
+
+impl<'a> Csv<'a> {
+    fn create(path: &'a Path) -> dsc::Result<Self> {
+        replace::only_text_that_starts(path, "a sweep", HEADING)?;
+        let mut csv =
+            Self { path, file: File::create(path).map_err(|cause| Error::Write { path: path.to_owned(), cause })? };
+        csv.write(HEADING).map(|()| csv)
+    }
+
+    fn write(&mut self, text: &str) -> dsc::Result<()> {
+        self.file.write_all(text.as_bytes()).map_err(|cause| Error::Write { path: self.path.to_owned(), cause })
+    }
+}

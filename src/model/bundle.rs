@@ -1,0 +1,89 @@
+//! Artifacts that carry their weights and their tokenizer, so that they need no checkpoint.
+//!
+//! Those follow the code as one safetensors file, in which each text file is a tensor of bytes.
+
+use std::io::{self, Write};
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use dsc_checkpoint::{Checkpoint, Dtype, Listing};
+use dsc_runtime::Weights;
+use dsc_runtime::executable::Role;
+use tempfile::TempDir;
+
+use super::files::CONFIG_FILE;
+use crate::quantize::ensure_room;
+use crate::{Compiled, Error, Result};
+
+const CACHE_LINE: usize = 64;
+
+/// The tensors at the end of an artifact.
+pub(super) struct Bundle {
+    pub(super) path: PathBuf,
+    pub(super) start: u64,
+}
+
+/// A folder with a model's text files.
+pub(super) enum Folder {
+    Lasting(PathBuf),
+    Temporary(TempDir),
+}
+
+impl Deref for Folder {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        match self {
+            Self::Lasting(dir) => dir,
+            Self::Temporary(dir) => dir.path(),
+        }
+    }
+}
+
+impl Bundle {
+    pub(super) fn open(&self) -> Result<Checkpoint> {
+        Ok(Checkpoint::open_part(&self.path, self.start)?)
+    }
+
+    pub(super) fn unpack_text(&self) -> Result<Folder> {
+        let (tensors, failed) = (self.open()?, |cause| Error::Write { path: env::temp_dir(), cause });
+        let dir = tempfile::tempdir().map_err(failed)?;
+        for file in text_files().filter_map(|name| tensors.get(name)) {
+            fs::write(dir.path().join(file.name), file.data).map_err(failed)?;
+        }
+        Ok(Folder::Temporary(dir))
+    }
+}
+
+/// Writes `compiled` to `path`, with `weights` and the text files in `dir`.
+pub(super) fn save(path: &Path, compiled: &Compiled, weights: &Weights, dir: &Path) -> Result<()> {
+    let mut texts = Vec::new();
+    for name in text_files() {
+        match fs::read(dir.join(name)) {
+            Ok(bytes) => texts.push((name, bytes)),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+            Err(cause) => return Err(dsc_runtime::Error::Unreadable { path: dir.join(name), cause }.into()),
+        }
+    }
+    let table = compiled.executable.weights.iter().enumerate().filter(|(_, weight)| weight.role != Role::Supplied);
+    let mut tensors: Vec<_> =
+        table.map(|(index, weight)| (&*weight.name, weight.declaration(), weights.bytes(index))).collect();
+    tensors.extend(texts.iter().map(|(name, bytes)| (*name, (Dtype::U8, vec![bytes.len()]), &bytes[..])));
+    // The format allows no gaps, so those that would put the rest out of line come last.
+    tensors.sort_by_key(|(_, _, bytes)| CACHE_LINE >> bytes.len().trailing_zeros().min(CACHE_LINE.ilog2()));
+
+    let mut listing = Listing::default();
+    for (name, (dtype, shape), _) in &tensors {
+        listing.add(name, dtype, shape);
+    }
+    ensure_room(path.parent().filter(|dir| dir.is_dir()).unwrap_or(Path::new(".")), listing.data_bytes())?;
+    Ok(compiled.artifact().save_bundle(path, |file| {
+        file.write_all(&listing.header())?;
+        tensors.iter().try_for_each(|(_, _, bytes)| file.write_all(bytes))
+    })?)
+}
+
+fn text_files() -> impl Iterator<Item = &'static str> {
+    dsc_hub::TEXT_FILES.into_iter().chain([CONFIG_FILE])
+}

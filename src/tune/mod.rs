@@ -1,0 +1,360 @@
+//! Finds faster forms of blocks and faster schedules of kernels, by timing them.
+//!
+//! Kernels are timed where they run: within whole steps of the model, so that they meet the caches as they will in use.
+//! One *trial* gives every block, or every kernel, its next untried candidate, and races that build against the best so
+//! far. Each call is timed alone, so each candidate wins or loses for itself. What a trial finds is stored at once.
+
+mod candidates;
+mod race;
+mod store;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dsc_ir::Program;
+use dsc_passes::{Form, Invocation, Tuning};
+use dsc_runtime::{Session, Weights};
+
+pub use self::candidates::Candidate;
+use self::race::{Build, DECODE_STEPS, Lap, Pairs, ROUNDS};
+pub use self::store::Store;
+pub(crate) use self::store::{Results, device_name};
+use crate::check::{self, CheckError};
+use crate::compile::{self, CompileOptions, Passes};
+use crate::measure::{Phase, Runner, plan_for};
+use crate::{Compiled, Error, Instance, Model, Notice, Result, Workload};
+
+/// Nothing that takes a smaller share of a step is tuned, unless it is asked for by name.
+const LEAST_SHARE: f64 = 0.005;
+
+const USUAL_DEPTH: usize = 256;
+
+/// Logits that differ by no more than this, of their largest, come from the same sums in another order.
+const SAME_LOGITS: f32 = 1e-4;
+
+/// What to tune, and for how long.
+#[derive(Clone, Debug)]
+pub struct Sweep {
+    /// No trial starts that would end later, once the last comparison is counted in.
+    pub budget: Duration,
+    /// Only the compiled kernel of this name, and the blocks that it is in.
+    pub kernel: Option<String>,
+    /// Cached tokens that each timed step starts from. By default a few hundred, if the context has room.
+    pub depth: Option<usize>,
+    /// Sequences that decode together.
+    pub batch: usize,
+}
+
+/// How one candidate did.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub phase: Phase,
+    /// Of its block or kernel.
+    pub key: Arc<str>,
+    pub candidate: Candidate,
+    /// The median time of all its calls in a round: that of the choice in use, and its own. NaN if it was not timed.
+    pub seconds: [f64; 2],
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It is faster beyond the noise, and is kept.
+    Faster,
+    Slower,
+    WithinNoise,
+    /// It, or another of its trial, differs from the interpreter.
+    Wrong,
+}
+
+/// What a sweep came to in one phase.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct Gain {
+    pub phase: Phase,
+    pub untuned_tokens_per_s: f64,
+    pub tuned_tokens_per_s: f64,
+    /// The stored choices that the phase uses.
+    pub choices: usize,
+    /// Whether no candidate is left.
+    pub is_complete: bool,
+}
+
+impl Sweep {
+    /// What a model has to have room for.
+    pub fn workload(&self) -> Workload {
+        let tokens = self.depth.unwrap_or(0) + DECODE_STEPS;
+        // A batch gets no more context than is asked for, and should have a whole prompt's.
+        Workload { sequences: self.batch, tokens: if self.batch > 1 { tokens + 4 * USUAL_DEPTH } else { tokens } }
+    }
+}
+
+/// Tunes `model`, going on from its stored results. `progress` is given each trial's entries, once they are stored.
+pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> Result<()>) -> Result<Vec<Gain>> {
+    let (start, options) = (Instant::now(), model.options());
+    let instance = model.start()?;
+    instance.touch_weights(|| false);
+    let Instance { compiled, session } = instance;
+    let (weights, running) = (session.weights().clone(), *session.options());
+    drop(session);
+
+    let device = device_name(compiled.definition().target(), options);
+    let program = compiled.definition().program();
+    let results = options.tuning.read(&device, |_| {});
+    let context = compiled.limits().max_context;
+    let depth =
+        sweep.depth.unwrap_or(USUAL_DEPTH.min(context.saturating_sub(compiled.prefill_chunk().max(DECODE_STEPS))));
+    let chunk = compiled.prefill_chunk().min(context - depth);
+    let mut tuner = Tuner { model, sweep, depth, chunk, compiled, program, weights, running, device, results };
+    // Nothing is timed for a store that cannot be written.
+    tuner.store(&[])?;
+
+    let mut best = tuner.build(&tuner.results.winners)?;
+    let mut courses = tuner.courses(&mut best)?;
+    let last_races: Duration = courses.iter().map(|course| course.trial).sum();
+    while let Some(course) = courses
+        .iter_mut()
+        .filter(|course| !course.is_complete && start.elapsed() + course.trial + last_races < sweep.budget)
+        .min_by_key(|course| course.spent)
+    {
+        let began = Instant::now();
+        let entries = tuner.trial(course, &mut best)?;
+        course.is_complete = entries.is_empty();
+        tuner.store(&entries)?;
+        progress(&entries)?;
+        if entries.iter().any(|entry| entry.verdict == Verdict::Faster) {
+            best = tuner.build(&tuner.results.winners)?;
+            course.usual = best.lap(course.phase, course.plan, course.tokens)?;
+        }
+        (course.trial, course.spent) = (began.elapsed(), course.spent + began.elapsed());
+    }
+    let mut untuned = tuner.build(Tuning::NONE)?;
+    courses.iter().map(|course| tuner.conclude(course, &mut untuned, &mut best)).collect()
+}
+
+struct Tuner<'a> {
+    model: &'a Model,
+    sweep: &'a Sweep,
+    depth: usize,
+    /// The tokens of a timed prompt.
+    chunk: usize,
+    compiled: Compiled,
+    program: Program,
+    weights: Arc<Weights>,
+    running: dsc_runtime::Options,
+    device: String,
+    results: Results,
+}
+
+/// The tuning of one phase.
+struct Course {
+    phase: Phase,
+    plan: usize,
+    /// For each sequence, in one round.
+    tokens: usize,
+    forms: BTreeMap<Arc<str>, Vec<Form>>,
+    /// A round of the best build.
+    usual: Lap,
+    /// How long the last trial took, or the first is expected to.
+    trial: Duration,
+    spent: Duration,
+    is_complete: bool,
+}
+
+impl Course {
+    /// Runs the two in turn, each going first in every other round.
+    fn race(&self, mut builds: [&mut Build; 2]) -> Result<Vec<[Lap; 2]>> {
+        let round = |round: usize| {
+            let mut laps = [Lap::default(), Lap::default()];
+            for side in [round % 2, 1 - round % 2] {
+                laps[side] = builds[side].lap(self.phase, self.plan, self.tokens)?;
+            }
+            Ok(laps)
+        };
+        (0..ROUNDS).map(round).collect()
+    }
+}
+
+impl Tuner<'_> {
+    fn options<'t>(&'t self, tuning: &'t Tuning) -> CompileOptions<'t> {
+        let options = self.compiled.definition().compile_options();
+        CompileOptions { passes: Passes { tuning, ..options.passes }, ..options }
+    }
+
+    fn session(&self, build: &Arc<dsc_runtime::executable::Executable>) -> Result<Session> {
+        Ok(Session::new(build.clone(), self.weights.clone(), self.running)?)
+    }
+
+    fn build(&self, tuning: &Tuning) -> Result<Build> {
+        let planned = compile::plan(&self.program, self.options(tuning))?;
+        let executable = Arc::new(compile::generate(&self.program, &planned, self.options(tuning))?);
+        let runner = Runner::new(self.session(&executable)?, self.chunk, self.sweep.batch, self.depth)?;
+        Ok(Build { planned, executable, runner })
+    }
+
+    /// One for each phase that has something to tune.
+    fn courses(&self, best: &mut Build) -> Result<Vec<Course>> {
+        let (chunk, mut courses) = (self.chunk, Vec::<Course>::new());
+        for (phase, rows, tokens) in [(Phase::Decode, self.sweep.batch, DECODE_STEPS), (Phase::Prefill, chunk, chunk)] {
+            let plan = plan_for(&best.executable, rows);
+            if courses.iter().any(|course| course.plan == plan)
+                || !best.calls(plan).any(|(name, _)| self.is_asked_for(name))
+            {
+                continue;
+            }
+            let began = Instant::now();
+            let usual = best.lap(phase, plan, tokens)?;
+            let trial = began.elapsed() * 2 * (ROUNDS as u32 + 1);
+            let forms = compile::close_forms(&self.program, self.options(Tuning::NONE), best.planned.plans[plan].rows)?;
+            courses.push(Course {
+                phase,
+                plan,
+                tokens,
+                forms,
+                usual,
+                trial,
+                spent: Duration::ZERO,
+                is_complete: false,
+            });
+        }
+        match &self.sweep.kernel {
+            Some(name) if courses.is_empty() => Err(Error::NoSuchKernel { name: name.clone() }),
+            _ => Ok(courses),
+        }
+    }
+
+    fn is_asked_for(&self, kernel: &str) -> bool {
+        self.sweep.kernel.as_ref().is_none_or(|name| name == kernel)
+    }
+
+    /// How a candidate is remembered. Another depth or batch may favour another.
+    fn label(&self, candidate: &Candidate) -> String {
+        format!("{candidate} at depth {} batch {}", self.depth, self.sweep.batch)
+    }
+
+    /// The next candidate of each block or, once those are used up, of each kernel. A form decides which kernels there are.
+    fn candidates(&self, course: &Course, best: &Build) -> BTreeMap<Arc<str>, Candidate> {
+        let seconds = |key: &Arc<str>| course.usual.seconds[key];
+        let total = course.usual.seconds.values().sum::<f64>() / 2.0;
+        let first_untried = |key: &Arc<str>, all: Vec<Candidate>| {
+            let is_untried = |candidate: &Candidate| {
+                self.results.tried.get(&**key).is_none_or(|tried| !tried.contains(&self.label(candidate)))
+            };
+            let matters = self.sweep.kernel.is_some() || seconds(key) > LEAST_SHARE * total;
+            Some((key.clone(), all.into_iter().filter(|_| matters).find(is_untried)?))
+        };
+        let calls = || best.calls(course.plan).filter(|(name, _)| self.is_asked_for(name)).map(|(_, call)| call);
+        let forms = |call: &Invocation| course.forms[&call.keys.block].iter().cloned().map(Candidate::Form).collect();
+        let of_blocks: BTreeMap<_, _> =
+            calls().filter_map(|call| first_untried(&call.keys.block, forms(call))).collect();
+        if !of_blocks.is_empty() {
+            return of_blocks;
+        }
+        let schedules = |call: &Invocation| {
+            let count = calls().filter(|other| other.keys.kernel == call.keys.kernel).count();
+            let each = seconds(&call.keys.kernel)
+                / (count * if course.phase == Phase::Decode { course.tokens } else { 1 }) as f64;
+            let all =
+                candidates::neighbours(&best.planned.kernels[call.kernel.0], call.rows, self.running.threads, each);
+            all.into_iter().map(Candidate::Schedule).collect()
+        };
+        calls().filter_map(|call| first_untried(&call.keys.kernel, schedules(call))).collect()
+    }
+
+    /// Has no entries if no candidate is left.
+    fn trial(&self, course: &Course, best: &mut Build) -> Result<Vec<Entry>> {
+        let (candidates, mut tuning) = (self.candidates(course, best), self.results.winners.clone());
+        if candidates.is_empty() {
+            return Ok(Vec::new());
+        }
+        candidates.iter().for_each(|(key, candidate)| candidate.enter(&mut tuning, key));
+        let mut challenger = self.build(&tuning)?;
+        let is_right = self.is_right(course, best, &mut challenger, &tuning, &candidates)?;
+        let laps = if is_right { course.race([best, &mut challenger])? } else { Vec::new() };
+        let entry = |(key, candidate): (Arc<str>, Candidate)| {
+            let pairs = Pairs(laps.iter().map(|laps| laps.each_ref().map(|lap| lap.seconds[&key])).collect());
+            let verdict = match [0, 1].map(|side| pairs.is_won_by(side)) {
+                _ if !is_right => Verdict::Wrong,
+                [_, true] => Verdict::Faster,
+                [true, _] => Verdict::Slower,
+                _ => Verdict::WithinNoise,
+            };
+            Entry { phase: course.phase, key, candidate, seconds: pairs.medians(), verdict }
+        };
+        Ok(candidates.into_iter().map(entry).collect())
+    }
+
+    /// Whether the challenger gives the best build's logits or, as one flipped rounding can change those, whether its
+    /// changed kernels each agree with the interpreter.
+    fn is_right(
+        &self,
+        course: &Course,
+        best: &mut Build,
+        challenger: &mut Build,
+        tuning: &Tuning,
+        candidates: &BTreeMap<Arc<str>, Candidate>,
+    ) -> Result<bool> {
+        let expected = best.runner.logits(course.phase)?;
+        let bound = SAME_LOGITS * expected.iter().fold(0.0, |largest, logit| logit.abs().max(largest));
+        let is_same =
+            |found: Vec<f32>| found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= bound);
+        if challenger.runner.logits(course.phase).is_ok_and(is_same) {
+            return Ok(true);
+        }
+        let known: BTreeSet<_> = best.calls(course.plan).map(|(_, call)| call.keys.kernel.clone()).collect();
+        let is_changed =
+            |call: &Invocation| candidates.contains_key(&call.keys.kernel) || !known.contains(&call.keys.kernel);
+        let mut session = self.session(&challenger.executable)?;
+        match check::check_some(&self.program, self.options(tuning), &mut session, course.plan, &is_changed) {
+            Ok(()) => Ok(true),
+            Err(
+                problem @ (CheckError::Differs(_) | CheckError::Runtime(dsc_runtime::Error::NonFiniteLogits { .. })),
+            ) => {
+                (self.model.options().notify)(Notice::WrongCandidate(problem.to_string()));
+                Ok(false)
+            }
+            Err(other) => Err(other.into()),
+        }
+    }
+
+    fn store(&mut self, entries: &[Entry]) -> Result<()> {
+        let labels: Vec<String> = entries.iter().map(|entry| self.label(&entry.candidate)).collect();
+        self.change_results(|results| {
+            for (entry, label) in entries.iter().zip(&labels) {
+                results.tried.entry(entry.key.to_string()).or_default().insert(label.clone());
+                if entry.verdict == Verdict::Faster {
+                    entry.candidate.enter(&mut results.winners, &entry.key);
+                }
+            }
+        })
+    }
+
+    fn change_results(&mut self, change: impl Fn(&mut Results)) -> Result<()> {
+        change(&mut self.results);
+        self.model.options().tuning.update(&self.device, self.model.options().notify, change)
+    }
+
+    /// Races whole steps, and drops the phase's choices if together they lose.
+    fn conclude(&mut self, course: &Course, untuned: &mut Build, best: &mut Build) -> Result<Gain> {
+        let laps = course.race([untuned, best])?;
+        let pairs = Pairs(laps.iter().map(|laps| laps.each_ref().map(|lap| lap.seconds_per_token)).collect());
+        let [untuned_tokens_per_s, mut tuned_tokens_per_s] = pairs.medians().map(f64::recip);
+        let is_used = |key: &String| laps[0].iter().any(|lap| lap.seconds.contains_key(key.as_str()));
+        if pairs.is_won_by(0) {
+            self.change_results(|results| {
+                results.winners.forms.retain(|key, _| !is_used(key));
+                results.winners.schedules.retain(|key, _| !is_used(key));
+            })?;
+            tuned_tokens_per_s = untuned_tokens_per_s;
+        }
+        let Tuning { forms, schedules } = &self.results.winners;
+        let choices = forms.keys().chain(schedules.keys()).filter(|key| is_used(key)).count();
+        Ok(Gain {
+            phase: course.phase,
+            untuned_tokens_per_s,
+            tuned_tokens_per_s,
+            choices,
+            is_complete: course.is_complete,
+        })
+    }
+}

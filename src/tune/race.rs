@@ -1,0 +1,97 @@
+//! Times two builds of one model in turn, so that whatever drifts on the machine meets both alike.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use dsc_passes::{Invocation, Planned};
+use dsc_runtime::executable::Executable;
+
+use crate::Result;
+use crate::measure::{Phase, Runner, calls, median};
+
+/// Rounds of one race.
+pub(super) const ROUNDS: usize = 6;
+
+/// Steps of decode in one round.
+pub(super) const DECODE_STEPS: usize = 16;
+
+/// A smaller gain is not worth a choice of its own.
+const LEAST_GAIN: f64 = 0.01;
+
+/// Chance alone puts the mean of six rounds this many standard errors low in about one race of seventy.
+const STANDARD_ERRORS: f64 = 3.0;
+
+/// A compiled model, ready to run.
+pub(super) struct Build {
+    pub(super) planned: Planned,
+    pub(super) executable: Arc<Executable>,
+    pub(super) runner: Runner,
+}
+
+/// One timed run.
+#[derive(Default)]
+pub(super) struct Lap {
+    pub(super) seconds_per_token: f64,
+    /// By the keys of blocks and of kernels.
+    pub(super) seconds: BTreeMap<Arc<str>, f64>,
+}
+
+impl Build {
+    pub(super) fn calls(&self, plan: usize) -> impl Iterator<Item = (&str, &Invocation)> {
+        calls(&self.executable, &self.planned, plan).map(|(kernel, call)| (&*self.executable.kernels[kernel], call))
+    }
+
+    pub(super) fn lap(&mut self, phase: Phase, plan: usize, tokens: usize) -> Result<Lap> {
+        let timing = self.runner.time_calls(phase, tokens)?;
+        let mut lap = Lap { seconds_per_token: timing.tokens_per_s.recip(), ..Lap::default() };
+        for ((_, call), seconds) in self.calls(plan).zip(&timing.calls[plan]) {
+            for key in [&call.keys.block, &call.keys.kernel] {
+                *lap.seconds.entry(key.clone()).or_default() += seconds;
+            }
+        }
+        Ok(lap)
+    }
+}
+
+/// The same thing's times in each round: those of the holder, and those of the challenger.
+pub(super) struct Pairs(pub(super) Vec<[f64; 2]>);
+
+impl Pairs {
+    pub(super) fn medians(&self) -> [f64; 2] {
+        [0, 1].map(|side| median(self.0.iter().map(|pair| pair[side]).collect()).unwrap_or(f64::NAN))
+    }
+
+    /// Whether `side` is faster beyond the noise.
+    pub(super) fn is_won_by(&self, side: usize) -> bool {
+        let logs: Vec<f64> = self.0.iter().map(|pair| (pair[side] / pair[1 - side]).ln()).collect();
+        let count = logs.len() as f64;
+        let mean = logs.iter().sum::<f64>() / count;
+        let variance = logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / (count - 1.0);
+        mean < -LEAST_GAIN && mean + STANDARD_ERRORS * (variance / count).sqrt() < 0.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_steady_and_real_gain_wins() {
+        let winners = |ratios: [f64; ROUNDS]| {
+            // The machine drifts by far more than any gain.
+            let pairs = Pairs(
+                ratios
+                    .iter()
+                    .zip(1..)
+                    .map(|(ratio, drift)| [1.0, *ratio].map(|time| time * f64::from(drift)))
+                    .collect(),
+            );
+            [0, 1].map(|side| pairs.is_won_by(side))
+        };
+        assert_eq!(winners([0.95, 0.96, 0.94, 0.97, 0.95, 0.96]), [false, true]);
+        assert_eq!(winners([1.05, 1.06, 1.04, 1.07, 1.05, 1.06]), [true, false]);
+        assert_eq!(winners([0.7, 1.1, 0.8, 1.2, 0.75, 0.9]), [false, false]);
+        assert_eq!(winners([0.995; ROUNDS]), [false, false]);
+        assert_eq!(winners([f64::NAN; ROUNDS]), [false, false]);
+    }
+}
