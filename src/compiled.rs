@@ -7,7 +7,7 @@ use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::{Artifact, Footprint};
 
 use crate::options::Sizes;
-use crate::{Definition, Options, Result};
+use crate::{Definition, Error, Options, Result};
 
 /// Machine code and its memory plan, with the definition that they were compiled from.
 #[derive(Clone, Debug)]
@@ -23,9 +23,14 @@ impl Compiled {
     pub(crate) fn load(path: &Path, options: &Options) -> Result<Self> {
         let Artifact { definition, executable } = Artifact::load(path)?;
         let definition = Definition::from_json(&definition, path)?;
+        let stated = definition.recipe.limits;
+        if stated.prefill_chunk == 0 || stated.limits() != executable.limits {
+            let problem = "its limits are not those of its code".to_owned();
+            return Err(Error::BadDefinition { artifact: path.to_owned(), problem });
+        }
         let name = path.display().to_string();
         definition.refuse_conflicts(options, &name)?;
-        let sizes = definition.recipe.limits.lowered_by(options, &name)?;
+        let sizes = stated.lowered_by(options, &name)?;
         Ok(Self { definition, executable: Arc::new(executable), sizes })
     }
 

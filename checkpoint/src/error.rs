@@ -83,10 +83,6 @@ pub enum CheckpointError {
     #[error("{file} has no tensor `{name}`")]
     #[diagnostic(help("check that the weights and the configuration belong to the same model"))]
     MissingTensor { file: PathBuf, name: String },
-
-    #[error("`{name}` in {file} has shape {found:?}, but the model needs {expected:?}")]
-    #[diagnostic(help("check that the weights and the configuration belong to the same model"))]
-    WrongShape { file: PathBuf, name: String, found: Vec<usize>, expected: Vec<usize> },
 }
 
 /// A byte count in the largest unit that leaves two digits or more.

@@ -6,7 +6,7 @@
 //!
 //! ```no_run
 //! let checkpoint = dsc_checkpoint::Checkpoint::open("SmolLM2-135M-Instruct".as_ref())?;
-//! let norm = checkpoint.require("model.norm.weight", &[576])?;
+//! let norm = checkpoint.require("model.norm.weight")?;
 //! println!("{} bytes of {}", norm.data.len(), norm.dtype);
 //! # Ok::<(), dsc_checkpoint::CheckpointError>(())
 //! ```
@@ -129,20 +129,10 @@ impl Checkpoint {
         let _ = self.shards[*shard].bytes.advise_range(Advice::Random, span.start, span.len());
     }
 
-    /// The tensor called `name`, which must exist and have this shape.
-    pub fn require(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, CheckpointError> {
-        let tensor = self
-            .get(name)
-            .ok_or_else(|| CheckpointError::MissingTensor { file: self.listing.clone(), name: name.to_owned() })?;
-        if tensor.shape != shape {
-            return Err(CheckpointError::WrongShape {
-                file: tensor.file.to_owned(),
-                name: name.to_owned(),
-                found: tensor.shape.to_vec(),
-                expected: shape.to_vec(),
-            });
-        }
-        Ok(tensor)
+    /// The tensor called `name`, which must exist.
+    pub fn require(&self, name: &str) -> Result<Tensor<'_>, CheckpointError> {
+        self.get(name)
+            .ok_or_else(|| CheckpointError::MissingTensor { file: self.listing.clone(), name: name.to_owned() })
     }
 
     /// Every tensor, in name order.

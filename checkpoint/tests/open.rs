@@ -66,12 +66,12 @@ fn a_single_file_gives_its_tensors_in_name_order() {
         "scales F8_E8M0 [8, 9, 10]",
     ];
     assert_eq!(listed, expected);
-    assert_eq!(checkpoint.require("matrix", &[2, 1]).unwrap().dtype, &Dtype::F16);
+    assert_eq!(checkpoint.require("matrix").unwrap().dtype, &Dtype::F16);
     assert!(checkpoint.get("__metadata__").is_none());
 
-    let refusal = |name, shape| checkpoint.require(name, shape).unwrap_err().to_string();
-    assert!(refusal("absent", &[1]).ends_with("model.safetensors has no tensor `absent`"));
-    assert!(refusal("matrix", &[1, 2]).ends_with("model.safetensors has shape [2, 1], but the model needs [1, 2]"));
+    assert!(
+        checkpoint.require("absent").unwrap_err().to_string().ends_with("model.safetensors has no tensor `absent`")
+    );
 }
 
 #[test]

@@ -183,7 +183,7 @@ pub enum Error {
 const START_AGAIN: &str = "cut it back to 0, and run the tokens again";
 
 const OTHER_CHECKPOINT: &str =
-    "the checkpoint is not the one that the artifact was compiled for, or is damaged; compile again";
+    "check that the weights and the configuration belong together; if a .dsc file is for other weights, compile again";
 
 /// A byte count in the largest unit that it reaches.
 pub(crate) fn size(bytes: u64) -> String {

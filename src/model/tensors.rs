@@ -8,6 +8,7 @@ use dsc_ir::Program;
 use dsc_models::blocks::engram::FOLDED_IDS;
 use dsc_models::config::{Architecture, Family};
 use dsc_runtime::Weights;
+use dsc_runtime::executable::Role;
 use dsc_text::Tokenizer;
 
 use crate::{Definition, Error, Result};
@@ -18,13 +19,19 @@ pub(super) fn unread_tensors(checkpoint: &Checkpoint, definition: &Definition) -
     let program = definition.program();
     refuse_mixed_stacks(checkpoint, &program)?;
     let table = dsc_codegen::weight_table(&program);
+    for weight in table.iter().filter(|weight| weight.role != Role::Supplied) {
+        checkpoint.require(&weight.name)?;
+    }
     Weights::check(&table, checkpoint)?;
 
     let read: HashSet<&str> = table.iter().map(|weight| weight.name.as_str()).collect();
     let in_layer = |name: &str| name.starts_with("layers.") || name.contains(".layers.");
     // Old exports saved the rotary frequencies, which the configuration gives. Only images route by `bias_vl`.
     let is_spare = |name: &str| name.ends_with(".inv_freq") || name.ends_with(".bias_vl");
-    let is_unread = |name: &&str| in_layer(name) && !is_spare(name) && !read.contains(name);
+    // V3 and V3.2 number their draft layers after the model's own. Only those join an embedding to the state.
+    let drafts: Vec<&str> = checkpoint.tensors().filter_map(|it| it.name.strip_suffix("eh_proj.weight")).collect();
+    let is_draft = |name: &str| drafts.iter().any(|layer| name.starts_with(layer));
+    let is_unread = |name: &&str| in_layer(name) && !is_spare(name) && !is_draft(name) && !read.contains(name);
     Ok(checkpoint.tensors().map(|tensor| tensor.name).filter(is_unread).map(str::to_owned).collect())
 }
 

@@ -147,3 +147,13 @@ fn a_configuration_with_too_few_layers_is_warned_of() {
     sandbox.edit_json("llama/config.json", |config| config["num_hidden_layers"] = 2.into());
     sandbox.dsc(&format!("run llama {SHORT}")).succeeded().said(&["no use for 9 of", "model.layers.2."]);
 }
+
+#[test]
+fn a_draft_layer_is_not_warned_of() {
+    let sandbox = Sandbox::with(&["v3-fp8", "v32", "v4"]);
+    for case in ["v3-fp8", "v32", "v4"] {
+        assert_eq!(sandbox.dsc(&format!("compile {case} --emit ir")).succeeded().stderr, "", "{case}");
+    }
+    sandbox.edit_json("v32/config.json", |config| config["num_hidden_layers"] = 2.into());
+    sandbox.dsc("compile v32 --emit ir").succeeded().said(&["no use for", "model.layers.2."]);
+}

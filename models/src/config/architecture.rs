@@ -141,10 +141,6 @@ fn refuse_window(keys: &Keys, model_type: ModelType, layers: usize, max_position
     let is_qwen = matches!(model_type, ModelType::Dense(Dense::Qwen2 | Dense::Qwen3));
     let at_least =
         |key, least: usize| keys.peek(key).and_then(Value::as_f64).is_some_and(|number| number >= least as f64);
-    if let Some(types) = keys.peek("layer_types") {
-        let all_full = types.as_array().is_some_and(|types| types.iter().all(|kind| kind == "full_attention"));
-        keys.ensure(all_full, "layer_types", "a list of \"full_attention\"")?;
-    }
     // Qwen's window is off unless it is switched on, and even then only in layers from `max_window_layers` on.
     let is_on = keys.peek("use_sliding_window").map_or(!is_qwen, |used| used != false);
     if !is_on || at_least("sliding_window", max_positions) || (is_qwen && at_least("max_window_layers", layers)) {

@@ -7,11 +7,12 @@ use serde_json::Value;
 use super::error::shown;
 use super::{ConfigError, Map, Overrides, known, layout};
 
-// Each limit is several times what any released model uses. Together they keep a model's size in bytes within 64 bits.
-pub(super) const LAYERS: Size = Size(1..=1024);
+// Each limit is several times what any released model uses. Together they keep a model's size in bytes within 64 bits,
+// and each tensor below the 2^48 elements that the IR allows.
+pub(super) const LAYERS: Size = Size(1..=256);
 pub(super) const VOCAB: Size = Size(1..=1 << 22);
 pub(super) const HIDDEN: Size = Size(1..=1 << 17);
-pub(super) const FFN_WIDTH: Size = Size(1..=1 << 19);
+pub(super) const FFN_WIDTH: Size = Size(1..=1 << 18);
 pub(super) const HEADS: Size = Size(1..=1024);
 pub(super) const HEAD_DIM: Size = Size(1..=4096);
 pub(super) const EXPERTS: Size = Size(1..=4096);

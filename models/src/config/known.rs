@@ -14,7 +14,8 @@ const READ: &str = "
     rope_theta rope_scaling rope_parameters original_max_position_embeddings partial_rotary_factor
     rope_interleave rope_interleaved rope_traditional
     sliding_window use_sliding_window is_causal attn_logit_softcapping final_logit_softcapping
-    max_window_layers layer_types use_mrope dual_chunk_attention_config indexer_rope_interleave
+    layer_types mlp_layer_types compress_rates compress_rate_csa compress_rate_hca
+    max_window_layers use_mrope dual_chunk_attention_config indexer_rope_interleave
     quantization_config compression_config quantization expert_dtype num_hash_layers
     hc_mult hc_sinkhorn_iters hc_eps o_groups o_lora_rank swiglu_limit
     compress_ratios compress_rope_theta kv_source_layer_ids index_source_layer_ids
@@ -27,7 +28,7 @@ const INERT: &str = "
     _name_or_path _attn_implementation _attn_implementation_autoset _flash_attn_2_enabled architectures auto_map
     transformers_version transformers.js_config unsloth_version unsloth_fixed is_llama_config use_cache
     attention_dropout initializer_range pretraining_tp aux_loss_alpha seq_aux ep_size output_router_logits
-    pad_token_id qk_head_dim num_nextn_predict_layers max_sequence_length
+    router_aux_loss_coef router_jitter_noise pad_token_id qk_head_dim num_nextn_predict_layers max_sequence_length
     vision_config image_token_id dspark_block_size dspark_noise_token_id dspark_target_layer_ids dspark_markov_rank
     dspark_n_routed_experts dspark_num_experts_per_tok";
 
@@ -49,7 +50,9 @@ pub(crate) fn top_level() -> Vec<&'static str> {
 pub(crate) fn inside(name: &str) -> Option<Vec<&'static str>> {
     match name {
         "text_config" => Some(top_level()),
-        "rope_scaling" | "rope_parameters" => Some(ROPE.split_whitespace().collect()),
+        "rope_scaling" | "main" | "compress" => Some(ROPE.split_whitespace().collect()),
+        // DeepSeek-V4 has a table for each of its two rotations.
+        "rope_parameters" => Some(ROPE.split_whitespace().chain(["main", "compress"]).collect()),
         "quantization_config" => Some(QUANTIZATION.split_whitespace().collect()),
         _ => None,
     }

@@ -7,6 +7,7 @@ mod per_layer;
 
 use serde_json::Value;
 
+pub(super) use self::per_layer::refuse_untranslated;
 use super::error::shown;
 use super::{ConfigError, Map};
 

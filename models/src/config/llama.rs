@@ -36,7 +36,9 @@ pub(super) enum Dense {
 impl LlamaConfig {
     pub(super) fn read(keys: &mut Keys, kind: Dense, hidden: usize, max_positions: usize) -> Result<Self, ConfigError> {
         let heads = keys.assume("num_attention_heads", HEADS, 32)?;
-        let kv_heads = keys.assume("num_key_value_heads", HEADS, heads)?;
+        // Qwen's default is a constant, which transformers cannot use unless it divides the heads.
+        let usual = if kind != Dense::Llama && heads.is_multiple_of(32) { 32 } else { heads };
+        let kv_heads = keys.nullable("num_key_value_heads", HEADS, heads, usual)?;
         let divisor = format!("a divisor of `num_attention_heads` ({heads})");
         keys.ensure(heads.is_multiple_of(kv_heads), "num_key_value_heads", divisor)?;
 

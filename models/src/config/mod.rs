@@ -7,6 +7,7 @@
 mod architecture;
 mod deepseek_v4;
 mod deepseek_v41;
+mod effort;
 mod error;
 mod keys;
 pub(crate) mod known;
@@ -86,6 +87,8 @@ impl Config {
 
     fn read(mut keys: Keys) -> Result<Self, ConfigError> {
         let architecture = Architecture::read(&mut keys)?;
+        layout::refuse_untranslated(&keys)?;
+        effort::ensure_bounded(&keys, &architecture.family, architecture.layers)?;
         for key in known::TOKEN_IDS {
             keys.carry_ids(key);
         }

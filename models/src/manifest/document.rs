@@ -155,10 +155,13 @@ fn home_of(name: &str) -> Option<&'static str> {
 }
 
 fn nearest<'k>(name: &str, known: impl Iterator<Item = &'k str>) -> &'k str {
+    const CLOSE_CALL: f64 = 1.3;
     // No known name is this long, and the distance takes time in proportion to the length.
     let name: String = name.to_lowercase().chars().take(64).collect();
-    let likeness = |key: &str| strsim::normalized_damerau_levenshtein(&name, key);
-    known.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
+    let distances: Vec<_> = known.map(|key| (key, 1.0 - strsim::normalized_damerau_levenshtein(&name, key))).collect();
+    let least = distances.iter().map(|&(_, distance)| distance).fold(1.0, f64::min);
+    // Common keys are listed first and win a close call, so `num_layers` does not lead to `num_hash_layers`.
+    distances.into_iter().find(|&(_, distance)| distance <= CLOSE_CALL * least).map_or("", |(key, _)| key)
 }
 
 fn line_of(text: &str, span: Range<usize>) -> usize {

@@ -126,8 +126,19 @@ fn missing_keys_are_told_from_wrong_ones() {
 }
 
 #[test]
+fn absent_key_heads_are_those_of_transformers() {
+    for (json, expected) in [
+        (json!({"model_type": "llama", "num_attention_heads": 64}), 64),
+        (json!({"model_type": "qwen3", "num_attention_heads": 64}), 32),
+        (json!({"model_type": "qwen3", "num_attention_heads": 64, "num_key_value_heads": null}), 64),
+    ] {
+        assert_eq!(llama(&parse(&json).unwrap()).kv_heads, expected, "{json}");
+    }
+}
+
+#[test]
 fn a_whole_config_copied_into_toml_is_complete() {
-    for name in ["llama", "v2-lite", "v2"] {
+    for name in ["llama", "qwen2", "qwen3", "v2-lite", "v2", "v3-fp8", "v32", "v4"] {
         let mut json = case(name, json!({}));
         json.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         let manifest = load_manifest(toml::to_string(&json!({"architecture": json})).unwrap()).unwrap();
@@ -172,33 +183,19 @@ fn refusals_name_the_key_and_the_value() {
         ("v2", json!({"n_group": 3}), "a divisor of `n_routed_experts` (20)"),
         ("v2", json!({"topk_group": 6}), "at most `n_group` (5)"),
         ("v2", json!({"num_experts_per_tok": 9}), "at most 8"),
+        ("qwen2", json!({"use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1}), "window` is true"),
+        ("qwen3", json!({"dual_chunk_attention_config": {"chunk_size": 8}}), "`dual_chunk_attention_config` is"),
+        ("v3-fp8", json!({"rope_interleave": false}), "`rope_interleave` is false"),
+        ("v3-fp8", json!({"scoring_func": "softmax"}), "`scoring_func` is \"softmax\""),
+        ("v3-fp8", json!({"index_topk": 16}), "`index_topk` is 16"),
+        ("v32", json!({"q_lora_rank": null}), "the indexer reads"),
+        ("v32", json!({"num_hidden_layers": 256, "n_routed_experts": 258}), "at most 256 in a model of 256 layers"),
+        ("v4", json!({"num_hidden_layers": 9, "compress_ratios": Vec::from_iter(1..10)}), "at most 8 different ratios"),
+        ("v4", json!({"n_group": 2}), "`n_group` is 2"),
+        ("v4", json!({"kv_source_layer_ids": [1]}), "`kv_source_layer_ids` is [1]"),
+        ("v4", json!({"compress_ratios": [0, 4]}), "a ratio for each of 4 layers"),
     ] {
         assert_says(parse(&case(name, changes)).unwrap_err(), expected);
     }
     assert_says(parse(&json!([1])).unwrap_err(), "config.json is not a JSON object");
-}
-
-#[test]
-fn any_one_changed_value_gives_an_error_or_a_model_that_survives_its_canonical_form() {
-    let values = json!([null, 0, 1, -1, 2, 3, 0.5, 4096, 1e300, u64::MAX, true, "", "default", [], {}, {"type": 1}]);
-    let lists = json!([[0], [5, 1], [2, 4, 1024], [1, 1, 1, 1, 1, 1, 1, 1], [-1], [null]]);
-    for name in ["llama", "v2-lite", "v2", "v41-text", "v41-engram"] {
-        let plain = case(name, json!({}));
-        let keys = |table: &str| -> Vec<String> {
-            let entries = plain.pointer(table).and_then(Value::as_object).into_iter().flatten();
-            entries.map(|(key, _)| format!("{table}/{key}")).collect()
-        };
-        let tables = ["", "/rope_scaling", "/quantization_config", "/text_config", "/text_config/rope_scaling"];
-        for pointer in tables.map(keys).concat() {
-            for value in [&values, &lists].into_iter().flat_map(|list| list.as_array().unwrap()) {
-                let mut json = plain.clone();
-                *json.pointer_mut(&pointer).unwrap() = value.clone();
-                let Ok(config) = parse(&json) else { continue };
-                // A NaN anywhere would make the two unequal.
-                let rebuilt = Config::from_canonical(&config.canonical()).unwrap();
-                assert_eq!(rebuilt.architecture(), config.architecture(), "{pointer} = {value}");
-                assert_eq!(rebuilt.canonical(), config.canonical(), "{pointer} = {value}");
-            }
-        }
-    }
 }

@@ -146,7 +146,7 @@ fn slips_in_keys_get_a_suggestion() {
         ("compress_ratio = [0]", "the nearest known key is `compress_ratios`"),
         ("engram_layers = []", "the nearest known key is `engram_layer_ids`"),
         ("quantization_config.expert_type = 'fp8'", "the nearest known key is `expert_dtype`"),
-        ("expert_dtype = 'fp8'", "belongs under [architecture.quantization_config]"),
+        ("scale_fmt = 'ue8m0'", "belongs under [architecture.quantization_config]"),
     ] {
         assert_says(load_manifest(format!("[architecture]\n{line}")).unwrap_err(), expected);
     }

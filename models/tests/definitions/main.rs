@@ -4,6 +4,8 @@ mod config;
 mod deepseek_v41;
 mod engram;
 mod manifest;
+mod mutations;
+mod per_layer;
 mod rope;
 mod schedule;
 
@@ -101,7 +103,24 @@ fn built_in_definitions_need_no_checkpoint() {
 }
 
 #[test]
-fn built_in_v2_lite_is_the_released_configuration() {
-    let Some(json) = public("DeepSeek-V2-Lite/config.json") else { return };
-    assert_eq!(parse(&json).unwrap().canonical(), built_in("deepseek-v2-lite").canonical());
+fn built_in_definitions_are_the_released_configurations() {
+    for (name, release) in [
+        ("deepseek-r1", "DeepSeek-R1"),
+        ("deepseek-r1-distill-qwen-1.5b", "DeepSeek-R1-Distill-Qwen-1.5B"),
+        ("deepseek-r1-distill-llama-8b", "DeepSeek-R1-Distill-Llama-8B"),
+        ("deepseek-v2", "DeepSeek-V2"),
+        ("deepseek-v2-lite", "DeepSeek-V2-Lite"),
+        ("deepseek-v3", "DeepSeek-V3"),
+        ("deepseek-v3.2", "DeepSeek-V3.2"),
+        ("deepseek-v4-flash", "DeepSeek-V4-Flash"),
+        ("qwen3-8b", "Qwen3-8B"),
+    ] {
+        assert!(builtin::find(name).unwrap().source().to_string().contains(release), "{name}");
+        let Some(mut json) = public(&format!("{release}/config.json")) else { continue };
+        if name == "deepseek-r1-distill-llama-8b" {
+            // This copy was saved again in f32.
+            json["torch_dtype"] = "bfloat16".into();
+        }
+        assert_eq!(built_in(name).canonical(), parse(&json).unwrap().canonical(), "{name}");
+    }
 }

@@ -1,10 +1,13 @@
 //! Turns what transformers 5 writes for each layer, or each type of layer, back into the keys of the releases.
 //!
-//! A key is removed once it is translated. One that is left has no meaning here, and is refused later.
+//! A key is removed once it is translated, so one that is left would be ignored unless it were refused.
 
 use serde_json::Value;
 
 use super::{ConfigError, Map, invalid, same, take_table, unite};
+use crate::config::keys::Keys;
+
+const KEYS: [&str; 5] = ["layer_types", "mlp_layer_types", "compress_rates", "compress_rate_csa", "compress_rate_hca"];
 
 const WINDOW: &str = "sliding_attention";
 const SPARSE: &str = "compressed_sparse_attention";
@@ -42,6 +45,13 @@ pub(super) fn translate(map: &mut Map, file: &str) -> Result<(), ConfigError> {
         "llama" | "qwen2" | "qwen3" => uniform_layers(map, &["full_attention"], file),
         _ => Ok(()),
     }
+}
+
+pub(in crate::config) fn refuse_untranslated(keys: &Keys) -> Result<(), ConfigError> {
+    let supported = |key| format!("`{key}` only beside a `model_type` that has it, in the same file");
+    KEYS.into_iter()
+        .find(|key| keys.peek(key).is_some())
+        .map_or(Ok(()), |key| Err(keys.unsupported(key, supported(key))))
 }
 
 /// V4's `partial_rotary_factor` is `qk_rope_head_dim` as a share of the head. Comes after those styles are unified.
