@@ -111,7 +111,7 @@ mod tests {
 
     #[test]
     fn each_way_to_fail_is_told_apart() {
-        let endless = || std::iter::repeat(0).fold(0, |sum, item| black_box(sum + item));
+        let endless = || while black_box(true) {};
         let hurried = Limits { time: Duration::from_millis(50), ..LIMITS };
         assert!(matches!(run(hurried, endless), Err(Stopped::Time(_))));
         assert!(matches!(run(LIMITS, || black_box(vec![0u8; 1 << 30]).len()), Err(Stopped::Memory(64))));
