@@ -112,6 +112,14 @@ pub enum Error {
     #[diagnostic(help("stay in that range, or compile again with a higher limit"))]
     LimitOutOfRange { name: &'static str, requested: usize, compiled: usize },
 
+    #[error("a cache of {pages} pages is out of range: one context takes {least}")]
+    #[diagnostic(help("raise --cache-tokens, or lower --max-context"))]
+    PoolSize { pages: usize, least: usize },
+
+    #[error("a step needs {needed} more cache pages, and {free} are free")]
+    #[diagnostic(help("close a sequence, or raise --cache-tokens"))]
+    OutOfPages { needed: usize, free: usize },
+
     #[error("{sequences} sequences are too many: the limit is {limit}")]
     #[diagnostic(help("close a sequence, or raise --max-batch"))]
     TooManySequences { sequences: usize, limit: usize },
@@ -158,6 +166,10 @@ pub enum Error {
     #[error("cannot cut a sequence back to {length} tokens: rows that the next token would need were skipped")]
     #[diagnostic(help("{START_AGAIN}"))]
     RowsSkipped { length: usize },
+
+    #[error("cannot cut a sequence back to {length} tokens: that is within a page of the prefix cache")]
+    #[diagnostic(help("{START_AGAIN}"))]
+    SharedPage { length: usize },
 
     #[error("there is no plan {plan}: the model has {plans}")]
     #[diagnostic(help("plans are numbered from 0"))]

@@ -23,6 +23,15 @@ pub struct Footprint {
     pub thread_bytes: u64,
 }
 
+/// The room in a session's caches, beside a slot in each ring for each sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pools {
+    /// Of [`PAGE_POSITIONS`] positions each, and enough for one whole context.
+    pub pages: usize,
+    /// How many positions the prefix cache can keep the rings' windows for.
+    pub snapshots: usize,
+}
+
 impl Footprint {
     /// The sum of the four parts.
     pub fn total(&self) -> u64 {
@@ -38,8 +47,13 @@ impl Footprint {
 impl Executable {
     /// The memory of a session with these limits and this many threads, which CUDA does not use.
     pub fn footprint(&self, limits: Limits, threads: usize) -> Footprint {
+        self.footprint_with(limits, limits.pools(), threads)
+    }
+
+    /// Like [`Self::footprint`], for a session whose sequences share these pools.
+    pub fn footprint_with(&self, limits: Limits, pools: Pools, threads: usize) -> Footprint {
         let weight_bytes = sum(self.weights.iter().map(Weight::stored_bytes));
-        let cache_bytes = sum(self.caches.iter().map(|&cache| limits.pool_bytes(cache)));
+        let cache_bytes = sum(self.caches.iter().map(|&cache| limits.pool_bytes(pools, cache)));
         let tensors = Footprint { weight_bytes, cache_bytes, arena_bytes: self.arena_bytes as u64, thread_bytes: 0 };
         let thread_bytes = match &self.code {
             Code::Cpu(_) => sum([
@@ -47,7 +61,7 @@ impl Executable {
                 table_bytes(self, limits),
                 limits.pages().saturating_mul(size_of::<u32>()),
             ]),
-            Code::Cuda(code) => Placement::new(self, code, limits).bytes().saturating_sub(tensors.total()),
+            Code::Cuda(code) => Placement::new(self, code, limits, pools).bytes().saturating_sub(tensors.total()),
         };
         Footprint { thread_bytes, ..tensors }
     }
@@ -69,11 +83,17 @@ impl Limits {
         self.pages_per_sequence().saturating_mul(self.max_batch)
     }
 
-    pub(crate) fn pool_bytes(self, cache: Cache) -> usize {
+    /// Pages for every sequence to fill its context, and no snapshots.
+    pub(crate) fn pools(self) -> Pools {
+        Pools { pages: self.pages(), snapshots: 0 }
+    }
+
+    pub(crate) fn pool_bytes(self, pools: Pools, cache: Cache) -> usize {
         match cache {
-            Cache::Paged { page_bytes } => self.pages().saturating_mul(page_bytes),
-            Cache::Ring { entry_bytes, positions, .. } => {
-                self.max_batch.saturating_mul(positions).saturating_mul(entry_bytes)
+            Cache::Paged { page_bytes } => pools.pages.saturating_mul(page_bytes),
+            Cache::Ring { entry_bytes, positions, window } => {
+                let saved = pools.snapshots.saturating_mul(window.saturating_sub(1));
+                self.max_batch.saturating_mul(positions).saturating_add(saved).saturating_mul(entry_bytes)
             }
         }
     }

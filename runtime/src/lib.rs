@@ -2,7 +2,7 @@
 //!
 //! An [`Artifact`] is a file that holds an [`Executable`](executable::Executable). A [`Session`] joins that with
 //! [`Weights`], sets aside all the memory and threads that it will need, and then runs steps over ragged batches of
-//! sequences. Nothing here knows a model, the IR or a code generator.
+//! sequences. A [`Scheduler`] shares one among many requests. Nothing here knows a model, the IR or a code generator.
 
 pub mod abi;
 mod artifact;
@@ -16,6 +16,7 @@ mod footprint;
 mod host;
 pub mod primitives;
 mod region;
+mod scheduler;
 mod session;
 mod threads;
 mod validate;
@@ -23,8 +24,9 @@ mod weights;
 
 pub use crate::artifact::Artifact;
 pub use crate::error::{Error, Result};
-pub use crate::footprint::Footprint;
+pub use crate::footprint::{Footprint, Pools};
 pub use crate::host::{available_memory, cpu_name};
+pub use crate::scheduler::{Client, Load, Scheduler};
 pub use crate::session::{Choice, Memory, Options, Segment, SequenceId, Session};
 pub use crate::weights::Weights;
 

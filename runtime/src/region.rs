@@ -44,6 +44,15 @@ impl<T: Plain> Region<T> {
     }
 }
 
+impl Region<u8> {
+    /// Writes to every page of memory, and changes nothing.
+    pub(crate) fn touch(&mut self) {
+        const SMALLEST_PAGE_BYTES: usize = 4096;
+        advise(&self.mapping, Paging::Huge);
+        self.iter_mut().step_by(SMALLEST_PAGE_BYTES).for_each(|byte| *byte = std::hint::black_box(*byte));
+    }
+}
+
 impl<T: Plain> Deref for Region<T> {
     type Target = [T];
 
@@ -61,7 +70,11 @@ impl<T: Plain> DerefMut for Region<T> {
 }
 
 pub(crate) fn map(bytes: usize, purpose: &'static str) -> Result<MmapMut> {
-    MmapMut::map_anon(bytes).map_err(|cause| Error::MappingRefused { purpose, bytes, cause })
+    let mapping = MmapMut::map_anon(bytes).map_err(|cause| Error::MappingRefused { purpose, bytes, cause })?;
+    // A child has no use for it, and after each fork every page that a step writes would fault.
+    #[cfg(target_os = "linux")]
+    let _ = mapping.advise(memmap2::Advice::DontFork);
+    Ok(mapping)
 }
 
 #[cfg(target_os = "linux")]

@@ -151,6 +151,16 @@ impl Stream {
         unsafe { call!(cuMemcpyDtoHAsync_v2(target.as_mut_ptr().cast::<c_void>(), address, bytes, self.raw())) }
     }
 
+    /// Copies between two ranges of one size that do not overlap.
+    ///
+    /// # Safety
+    /// Both must be alive until the copy has run.
+    pub(super) unsafe fn copy(&self, source: Span, target: Span) -> Result<()> {
+        assert_eq!(source.bytes, target.bytes);
+        // SAFETY: both ranges have that many bytes.
+        unsafe { call!(cuMemcpyDtoDAsync_v2(target.address, source.address, source.bytes as usize, self.raw())) }
+    }
+
     /// Records, and does not run, the work that `enqueue` puts on this stream.
     pub(super) fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let (mut recorded, mut launchable) = (ptr::null_mut(), ptr::null_mut());

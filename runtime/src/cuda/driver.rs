@@ -33,6 +33,7 @@ symbols! {
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent
     cuStreamCreate cuStreamSynchronize cuStreamDestroy_v2
     cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
+    cuMemcpyDtoDAsync_v2
     cuModuleLoadData cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuLaunchKernel
     cuStreamBeginCapture_v2 cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphDestroy
     cuGraphUpload cuGraphLaunch cuGraphExecDestroy

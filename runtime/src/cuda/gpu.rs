@@ -5,6 +5,7 @@
 //! step feeds the tokens back, the device already holds what the host would send, so only the chosen ids cross.
 
 use std::iter;
+use std::ops::Range;
 
 use super::context::{Context, Graph, Span, Stream};
 use super::driver::Driver;
@@ -17,7 +18,7 @@ use super::upload::Image;
 use crate::abi::PAGE_POSITIONS;
 use crate::error::Result;
 use crate::executable::{Cache, CudaCode, Executable, Limits};
-use crate::session::{Buffers, Choice, Ledger, Options, Tables};
+use crate::session::{Buffers, Choice, Ledger, Move, Options, Tables};
 use crate::weights::Weights;
 
 /// Every method that puts work on the stream waits for it, so the device is idle between them.
@@ -31,6 +32,7 @@ pub(crate) struct Gpu {
     logits: Pinned<f32>,
     arena: Span,
     pools: Vec<Span>,
+    page_table: Span,
     // The plans point into these two, and are dropped first.
     _allocations: [Allocation; 2],
     _modules: Modules,
@@ -45,7 +47,7 @@ struct RecordedPlan {
 }
 
 impl Gpu {
-    /// The executable must be valid, and the ledger's page table must never change.
+    /// The executable must be valid. Any change to the ledger's page table must go through [`Self::send_pages`].
     pub(crate) fn new(
         executable: &Executable,
         code: &CudaCode,
@@ -61,9 +63,9 @@ impl Gpu {
         let context = Context::new(driver, &device)?;
         let stream = Stream::new(&context)?;
         let modules = Modules::load(&context, code, chip)?;
-        check_fit(executable, limits, &device.name, context.free_bytes()?)?;
+        check_fit(executable, options, &device.name, context.free_bytes()?)?;
 
-        let placement = Placement::new(executable, code, limits);
+        let placement = Placement::new(executable, code, limits, options.pools());
         let allocations =
             [Allocation::new(&context, placement.fixed.bytes)?, Allocation::new(&context, placement.working.bytes)?];
         let [fixed, working] = allocations.each_ref().map(Allocation::span);
@@ -84,6 +86,7 @@ impl Gpu {
             logits: Pinned::new(&context, limits.max_wanted.min(limits.max_rows) * executable.vocabulary)?,
             arena: binder.working(&places.arena),
             pools: places.pools.iter().map(|pool| binder.working(pool)).collect(),
+            page_table: binder.fixed(&placement.fixed.pages),
             _allocations: allocations,
             _modules: modules,
         };
@@ -148,6 +151,27 @@ impl Gpu {
         &self.logits
     }
 
+    /// Brings these stretches of the device's page table up to date.
+    pub(crate) fn send_pages(&mut self, table: &[u32], mut stale: impl Iterator<Item = Range<usize>>) -> Result<()> {
+        self.complete(|gpu| {
+            stale.try_for_each(|entries| {
+                let (offset, source) = (entries.start * size_of::<u32>(), &table[entries]);
+                // SAFETY: `complete` waits.
+                unsafe { gpu.stream.upload(source, gpu.page_table.part(offset, size_of_val(source))) }
+            })
+        })
+    }
+
+    pub(crate) fn copy(&mut self, mut moves: impl Iterator<Item = Move>) -> Result<()> {
+        self.complete(|gpu| {
+            moves.try_for_each(|Move { cache, from, to }| {
+                let [source, target] = [from.start, to].map(|offset| gpu.pools[cache].part(offset, from.len()));
+                // SAFETY: `complete` waits.
+                unsafe { gpu.stream.copy(source, target) }
+            })
+        })
+    }
+
     /// Copies the arena, and the pages and rings that open sequences hold, to the same places in `copy`.
     pub(crate) fn fetch_memory(&mut self, executable: &Executable, ledger: &Ledger, copy: &mut Buffers) -> Result<()> {
         self.complete(|gpu| {
@@ -198,8 +222,9 @@ impl RecordedPlan {
     }
 }
 
-fn check_fit(executable: &Executable, limits: Limits, device: &str, free: u64) -> Result<(), CudaError> {
-    let needed = executable.footprint(limits, 1);
+fn check_fit(executable: &Executable, options: &Options, device: &str, free: u64) -> Result<(), CudaError> {
+    let limits = options.limits;
+    let needed = executable.footprint_with(limits, options.pools(), 1);
     // The driver rounds allocations up and keeps graphs on the device, so it is left some room.
     let room = free - (free / 64).min(64 << 20);
     if needed.total() <= room {
@@ -212,6 +237,6 @@ fn check_fit(executable: &Executable, limits: Limits, device: &str, free: u64) -
         let middle = fitting.midpoint(too_many);
         if fits(middle) { fitting = middle } else { too_many = middle }
     }
-    let fitting_context = (fitting > 0).then_some(fitting * PAGE_POSITIONS);
+    let fitting_context = (fitting > 0 && options.shared.is_none()).then_some(fitting * PAGE_POSITIONS);
     Err(CudaError::DoesNotFit { needed, device: device.to_owned(), free, fitting_context })
 }

@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use crate::executable::{CudaCode, Executable, Limits};
+use crate::footprint::Pools;
 use crate::session::{Choice, table_bytes};
 
 /// What the driver gives an allocation of its own, and enough for any load.
@@ -38,7 +39,7 @@ pub(super) struct Working {
 }
 
 impl Placement {
-    pub(crate) fn new(executable: &Executable, code: &CudaCode, limits: Limits) -> Self {
+    pub(crate) fn new(executable: &Executable, code: &CudaCode, limits: Limits, pools: Pools) -> Self {
         let mut end = 0;
         let fixed = Fixed {
             weights: executable.weights.iter().map(|weight| take(&mut end, weight.stored_bytes())).collect(),
@@ -51,7 +52,7 @@ impl Placement {
         let working = Working {
             arena: take(&mut end, executable.arena_bytes),
             scratch: take(&mut end, code.scratch_bytes),
-            pools: executable.caches.iter().map(|&cache| take(&mut end, limits.pool_bytes(cache))).collect(),
+            pools: executable.caches.iter().map(|&cache| take(&mut end, limits.pool_bytes(pools, cache))).collect(),
             tables: take(&mut end, table_bytes(executable, limits)),
             choice: take(&mut end, Choice::WORDS * size_of::<i32>()),
             chosen: take(&mut end, limits.max_wanted.saturating_mul(size_of::<u32>())),

@@ -67,6 +67,7 @@ impl<'a> Batch<'a> {
         if wanted > limits.max_wanted {
             return Err(Error::TooManyWanted { wanted, limit: limits.max_wanted });
         }
+        ledger.check_pages(segments)?;
         Ok(Self { segments, rows, wanted })
     }
 }

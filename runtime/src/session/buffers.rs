@@ -1,9 +1,10 @@
 //! The memory that kernels write, and views of it for when they are not running.
 
 use super::ledger::{Ledger, SequenceId};
+use super::options::Options;
 use crate::abi::PAGE_POSITIONS;
 use crate::error::{Error, Result};
-use crate::executable::{Argument, Cache, Executable, Limits};
+use crate::executable::{Argument, Cache, Executable};
 use crate::region::{Paging, Region};
 
 pub(crate) struct Buffers {
@@ -13,8 +14,8 @@ pub(crate) struct Buffers {
 }
 
 impl Buffers {
-    pub(crate) fn new(executable: &Executable, limits: Limits) -> Result<Self> {
-        let pool = |&cache| Region::new(limits.pool_bytes(cache), Paging::Small, "a cache");
+    pub(crate) fn new(executable: &Executable, options: &Options) -> Result<Self> {
+        let pool = |&cache| Region::new(options.limits.pool_bytes(options.pools(), cache), Paging::Small, "a cache");
         Ok(Self {
             arena: Region::new(executable.arena_bytes, Paging::Huge, "the arena")?,
             pools: executable.caches.iter().map(pool).collect::<Result<_>>()?,

@@ -5,6 +5,7 @@ use super::executor::Executor;
 use super::ledger::Ledger;
 use super::options::Options;
 use super::program::{Operands, Program};
+use super::snapshots::Move;
 use super::tables::Tables;
 use crate::cuda::Gpu;
 use crate::error::Result;
@@ -35,7 +36,7 @@ impl Device {
             Code::Cpu(code) => {
                 // A GPU is sent its tables whole, and gains from reading ahead.
                 weights.advise_random_access_to_tables();
-                let buffers = Buffers::new(executable, options.limits)?;
+                let buffers = Buffers::new(executable, options)?;
                 let operands = Operands { executable, weights, buffers: &buffers, ledger, tables };
                 let program = Program::bind(code, operands, options.isa)?;
                 let executor = Executor::new(executable, options.limits.max_batch, options.threads)?;
@@ -43,6 +44,27 @@ impl Device {
             }
             Code::Cuda(code) => Self::Cuda(Box::new(Gpu::new(executable, code, weights, options, ledger, tables)?)),
         })
+    }
+
+    pub(super) fn copy(&mut self, moves: impl Iterator<Item = Move>) -> Result<()> {
+        match self {
+            Self::Cpu(cpu) => {
+                moves.for_each(|Move { cache, from, to }| cpu.buffers.pools[cache].copy_within(from, to));
+                Ok(())
+            }
+            Self::Cuda(gpu) => gpu.copy(moves),
+        }
+    }
+
+    /// Gives a GPU the page numbers that `ledger` has settled since the last time.
+    pub(super) fn send_pages(&mut self, ledger: &mut Ledger) -> Result<()> {
+        if let Self::Cuda(gpu) = self
+            && ledger.unsent_pages().next().is_some()
+        {
+            gpu.send_pages(ledger.page_table(), ledger.unsent_pages())?;
+            ledger.record_sent();
+        }
+        Ok(())
     }
 
     /// Runs one of a plan's launches, or all of them, and returns with the device idle.

@@ -1,11 +1,14 @@
 //! Which sequences are open, how long each is, and which cache pages it holds.
 //!
 //! A step reserves pages, writes past the committed lengths, and then either commits or releases, so it happens whole
-//! or not at all. The pool has enough pages for every sequence to fill its context.
+//! or not at all. Sequences share only full pages, which no step writes.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::batch::Segment;
 use super::history::History;
+use super::pages::{Name, Pages};
 use crate::abi::PAGE_POSITIONS;
 use crate::error::{Error, Result};
 use crate::executable::Limits;
@@ -23,8 +26,8 @@ pub struct SequenceId {
 /// When a sequence's page numbers are settled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Allotment {
-    /// As it grows.
-    OnDemand,
+    /// As it grows, from a pool of this size.
+    OnDemand { pages: usize },
     /// From the start: each slot has its own stretch of the pool, so a device's copy of the table never goes stale.
     Fixed,
 }
@@ -36,32 +39,40 @@ pub(crate) struct Ledger {
     pages_per_sequence: usize,
     /// What kernels know as [`crate::executable::Argument::Pages`]: a stretch of page numbers for each slot.
     page_table: Region<u32>,
-    /// The last is taken next, so that memory which has been touched is used again first.
-    free_pages: Vec<u32>,
+    pool: Pages,
     allotment: Allotment,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Sequence {
     serial: u64,
     length: usize,
     /// During a step, this may be more than `length` needs.
     pages: usize,
+    /// How many of its page numbers a device's copy of the table has.
+    sent: usize,
+    /// How many of its pages have been offered to the prefix cache, and the name of the last.
+    published: (usize, Name),
+    /// That of its latest snapshot, if its next is to replace that.
+    passing: Option<Name>,
 }
 
 impl Ledger {
     pub(super) fn new(limits: Limits, allotment: Allotment) -> Result<Self> {
         let mut page_table = Region::new(limits.pages(), Paging::Small, "the page table")?;
-        let mut free_pages: Vec<u32> = (0..limits.pages() as u32).rev().collect();
-        if allotment == Allotment::Fixed {
-            page_table.fill_with(|| free_pages.pop().expect("there is a page for each entry"));
-        }
+        let pool = match allotment {
+            Allotment::OnDemand { pages } => Pages::new(pages),
+            Allotment::Fixed => {
+                page_table.iter_mut().zip(0..).for_each(|(entry, page)| *entry = page);
+                Pages::new(limits.pages())
+            }
+        };
         Ok(Self {
             slots: vec![None; limits.max_batch],
             histories: (0..limits.max_batch).map(|_| History::new()).collect(),
             pages_per_sequence: limits.pages_per_sequence(),
             page_table,
-            free_pages,
+            pool,
             allotment,
         })
     }
@@ -72,7 +83,7 @@ impl Ledger {
             return Err(Error::TooManySequences { sequences: self.slots.len() + 1, limit: self.slots.len() });
         };
         let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
-        self.slots[slot] = Some(Sequence { serial, length: 0, pages: 0 });
+        self.slots[slot] = Some(Sequence { serial, ..Sequence::default() });
         Ok(SequenceId { slot, serial })
     }
 
@@ -104,14 +115,65 @@ impl Ledger {
         &mut self.histories[slot]
     }
 
-    /// Whether the sequence can go on from there is for its [`History`] to say beforehand.
+    /// Refuses a length after which the next token would be written to a page that others may hold.
+    pub(super) fn check_cut(&self, id: SequenceId, length: usize) -> Result<()> {
+        match length % PAGE_POSITIONS != 0 && self.pool.has_name(self.pages(id)[length / PAGE_POSITIONS]) {
+            true => Err(Error::SharedPage { length }),
+            false => Ok(()),
+        }
+    }
+
+    /// Whether the sequence can go on from there is for [`Self::check_cut`] and its [`History`] to say beforehand.
     pub(super) fn truncate(&mut self, id: SequenceId, length: usize) {
         let length = length.min(self.length(id));
         self.history_mut(id).cut_back(length);
         self.resize(id, length, length);
+        self.sequence_mut(id).published = Default::default();
     }
 
-    /// Takes pages for `added` more positions, which must fit in the context.
+    /// Gives an empty sequence the pages that the pool has under the names of `tokens`.
+    pub(super) fn adopt(&mut self, id: SequenceId, tokens: &[u32]) {
+        let (first, pages) = (self.first_page(id), tokens.len() / PAGE_POSITIONS);
+        let mut name = Name::default();
+        for (entry, tokens) in self.page_table[first..][..pages].iter_mut().zip(tokens.chunks(PAGE_POSITIONS)) {
+            name = name.then(tokens);
+            *entry = self.pool.find(name).expect("the tokens have been looked up");
+            self.pool.share(*entry);
+        }
+        let sequence = self.sequence_mut(id);
+        (sequence.length, sequence.pages, sequence.published) = (tokens.len(), pages, (pages, name));
+    }
+
+    /// Names the sequence's full pages after `tokens`, and returns the name of the last.
+    pub(super) fn publish(&mut self, id: SequenceId, tokens: &[u32]) -> Name {
+        let Sequence { length, published: (published, mut name), .. } = self.sequence(id);
+        for nth in published..length / PAGE_POSITIONS {
+            name = name.then(&tokens[nth * PAGE_POSITIONS..][..PAGE_POSITIONS]);
+            self.pool.name(self.pages(id)[nth], name);
+        }
+        self.sequence_mut(id).published = (length / PAGE_POSITIONS, name);
+        name
+    }
+
+    pub(super) fn replace_passing(&mut self, id: SequenceId, snapshot: Option<Name>) -> Option<Name> {
+        std::mem::replace(&mut self.sequence_mut(id).passing, snapshot)
+    }
+
+    pub(super) fn pool(&self) -> &Pages {
+        &self.pool
+    }
+
+    /// Refuses segments of open sequences that need more pages than are free.
+    pub(super) fn check_pages(&self, segments: &[Segment<'_>]) -> Result<()> {
+        let missing = |segment: &Segment<'_>| {
+            let Sequence { length, pages, .. } = self.sequence(segment.sequence);
+            (length + segment.tokens.len()).div_ceil(PAGE_POSITIONS) - pages
+        };
+        let (needed, free) = (segments.iter().map(missing).sum(), self.pool.free());
+        if needed > free { Err(Error::OutOfPages { needed, free }) } else { Ok(()) }
+    }
+
+    /// Takes pages for `added` more positions, which must fit in the context and the pool.
     pub(super) fn reserve(&mut self, id: SequenceId, added: usize) {
         let length = self.length(id);
         self.history_mut(id).record_writes(length + added);
@@ -149,21 +211,36 @@ impl Ledger {
         &self.page_table
     }
 
+    /// The stretches of the page table that have changed since [`Self::record_sent`].
+    pub(super) fn unsent_pages(&self) -> impl Iterator<Item = Range<usize>> {
+        let firsts = (0..).step_by(self.pages_per_sequence).take_while(|_| self.allotment != Allotment::Fixed);
+        let unsent = |(first, slot): (usize, &Option<Sequence>)| slot.map(|held| first + held.sent..first + held.pages);
+        firsts.zip(&self.slots).filter_map(unsent).filter(|entries| !entries.is_empty())
+    }
+
+    pub(super) fn record_sent(&mut self) {
+        self.slots.iter_mut().flatten().for_each(|sequence| sequence.sent = sequence.pages);
+    }
+
     fn resize(&mut self, id: SequenceId, length: usize, capacity: usize) {
         let (held, pages, first) = (self.sequence(id).pages, capacity.div_ceil(PAGE_POSITIONS), self.first_page(id));
         let table = &mut self.page_table[first..][..self.pages_per_sequence];
         match self.allotment {
-            Allotment::OnDemand if pages > held => {
-                table[held..pages].fill_with(|| self.free_pages.pop().expect("the pool has pages for every context"));
-            }
-            Allotment::OnDemand => self.free_pages.extend(table[pages..held].iter().rev()),
+            Allotment::OnDemand { .. } if pages > held => table[held..pages].fill_with(|| self.pool.take()),
+            // The last goes first, so that the cache forgets the end of a prefix before its start.
+            Allotment::OnDemand { .. } => table[pages..held].iter().rev().for_each(|&page| self.pool.release(page)),
             Allotment::Fixed => {}
         }
-        self.slots[id.slot] = Some(Sequence { serial: id.serial, length, pages });
+        let sequence = self.sequence_mut(id);
+        (sequence.length, sequence.pages, sequence.sent) = (length, pages, sequence.sent.min(pages));
     }
 
     fn find(&self, id: SequenceId) -> Option<Sequence> {
         self.slots.get(id.slot)?.filter(|sequence| sequence.serial == id.serial)
+    }
+
+    fn sequence_mut(&mut self, id: SequenceId) -> &mut Sequence {
+        self.slots[id.slot].as_mut().filter(|sequence| sequence.serial == id.serial).expect(NOT_OPEN)
     }
 
     fn sequence(&self, id: SequenceId) -> Sequence {
@@ -179,11 +256,11 @@ mod tests {
     use super::*;
 
     const LIMITS: Limits = Limits { max_context: 200, max_batch: 3, max_rows: 1, max_wanted: 1 };
+    const POOL: Allotment = Allotment::OnDemand { pages: 12 };
 
     #[test]
     fn closed_and_foreign_ids_are_detected() {
-        let (mut ledger, mut other) =
-            (Ledger::new(LIMITS, Allotment::OnDemand).unwrap(), Ledger::new(LIMITS, Allotment::OnDemand).unwrap());
+        let (mut ledger, mut other) = (Ledger::new(LIMITS, POOL).unwrap(), Ledger::new(LIMITS, POOL).unwrap());
         let ids = [(); 3].map(|()| ledger.open().unwrap());
         assert!(matches!(ledger.open(), Err(Error::TooManySequences { sequences: 4, limit: 3 })));
         ledger.close(ids[1]);
@@ -194,7 +271,7 @@ mod tests {
     #[test]
     fn pages_are_never_shared_lost_or_moved() {
         let mut random = ChaCha8Rng::seed_from_u64(2);
-        let mut ledger = Ledger::new(LIMITS, Allotment::OnDemand).unwrap();
+        let mut ledger = Ledger::new(LIMITS, POOL).unwrap();
         let mut sequences = [(); 3].map(|()| (ledger.open().unwrap(), 0));
         for _ in 0..2000 {
             let (id, length) = &mut sequences[random.random_range(0..3)];
@@ -220,7 +297,9 @@ mod tests {
             }
             assert_eq!((ledger.length(*id), ledger.pages(*id).len()), (*length, length.div_ceil(PAGE_POSITIONS)));
             assert!(ledger.pages(*id).iter().zip(&before).all(|(now, before)| now == before));
-            let mut all = ledger.free_pages.clone();
+            let free: Vec<u32> = (0..ledger.pool.free()).map(|_| ledger.pool.take()).collect();
+            free.iter().rev().for_each(|&page| ledger.pool.release(page));
+            let mut all = free;
             all.extend(sequences.iter().flat_map(|&(id, _)| ledger.pages(id)));
             all.sort_unstable();
             assert_eq!(all, Vec::from_iter(0..12));

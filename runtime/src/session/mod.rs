@@ -14,7 +14,10 @@ mod history;
 mod layout;
 mod ledger;
 mod options;
+mod pages;
+mod prefixes;
 mod program;
+mod snapshots;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -33,10 +36,14 @@ use self::ledger::Allotment;
 pub(crate) use self::ledger::Ledger;
 pub use self::ledger::SequenceId;
 pub use self::options::Options;
+pub(crate) use self::prefixes::Snapshot;
+pub(crate) use self::snapshots::Move;
+use self::snapshots::Snapshots;
 pub(crate) use self::tables::{Tables, table_bytes};
 use crate::error::{Error, Result};
 use crate::executable::{Code, Executable, Space};
 use crate::host;
+use crate::region::Region;
 use crate::weights::Weights;
 
 /// Runs steps of one executable.
@@ -45,6 +52,7 @@ pub struct Session {
     weights: Arc<Weights>,
     options: Options,
     ledger: Ledger,
+    snapshots: Snapshots,
     tables: Tables,
     /// Points into the fields above, so none of them may be replaced.
     device: Device,
@@ -61,14 +69,15 @@ impl Session {
         if weights.table() != executable.weights {
             return Err(Error::ForeignWeights);
         }
-        let allotment = match executable.code {
-            Code::Cpu(_) => Allotment::OnDemand,
-            Code::Cuda(_) => Allotment::Fixed,
+        let allotment = match (&executable.code, options.shared) {
+            (Code::Cuda(_), None) => Allotment::Fixed,
+            _ => Allotment::OnDemand { pages: options.pools().pages },
         };
         let ledger = Ledger::new(options.limits, allotment)?;
         let tables = Tables::new(&executable, options.limits)?;
         let device = Device::new(&executable, &weights, &options, &ledger, &tables)?;
-        Ok(Self { executable, weights, options, ledger, tables, device })
+        let snapshots = Snapshots::new(options.pools().snapshots);
+        Ok(Self { executable, weights, options, ledger, snapshots, tables, device })
     }
 
     /// The executable that it runs.
@@ -97,6 +106,13 @@ impl Session {
     /// Whether [`Self::step_choosing`] can be used.
     pub fn chooses_tokens(&self) -> bool {
         matches!(self.device, Device::Cuda(_))
+    }
+
+    /// Has the system back all of a CPU's caches now, so that resident memory does not grow as they fill.
+    pub fn touch_caches(&mut self) {
+        if let Device::Cpu(cpu) = &mut self.device {
+            cpu.buffers.pools.iter_mut().for_each(Region::touch);
+        }
     }
 
     /// Starts an empty sequence, unless `max_batch` are open already.
@@ -141,6 +157,7 @@ impl Session {
     pub fn truncate(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
         let length = length.min(self.length(sequence));
         self.ledger.history(sequence).check_cut(length, &self.executable.caches)?;
+        self.ledger.check_cut(sequence, length)?;
         self.ledger.truncate(sequence, length);
         Ok(())
     }
@@ -207,7 +224,7 @@ impl Session {
                     Device::Cuda(gpu) => {
                         let copy = match &mut copy {
                             Some(copy) => copy,
-                            none => none.insert(Buffers::new(executable, options.limits)?),
+                            none => none.insert(Buffers::new(executable, options)?),
                         };
                         gpu.fetch_memory(executable, ledger, copy)?;
                         copy
@@ -238,7 +255,7 @@ impl Session {
     ) -> Result<()> {
         batch.segments.iter().for_each(|segment| self.ledger.reserve(segment.sequence, segment.tokens.len()));
         self.tables.fill(plan, batch.segments, &self.ledger);
-        let outcome = run(self);
+        let outcome = self.device.send_pages(&mut self.ledger).and_then(|()| run(self));
         let is_complete = matches!(outcome, Ok(ControlFlow::Continue(())));
         let shortest_reach = self.tables.layout(plan).shortest_reach.filter(|_| is_complete);
         for (segment, extent) in batch.segments.iter().zip(self.tables.extents()) {

@@ -2,6 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::executable::{Code, Executable, Limits};
+use crate::footprint::Pools;
 use crate::host;
 use crate::primitives::Isa;
 use crate::threads::MAX_THREADS;
@@ -15,6 +16,9 @@ pub struct Options {
     pub isa: Isa,
     /// The executable's, or lower.
     pub limits: Limits,
+    /// Pools that sequences draw on as they grow, and in which prefixes outlive them. Without, each has room for a
+    /// whole context.
+    pub shared: Option<Pools>,
     /// Whether a terminal is shown a bar while weights go to a GPU.
     pub show_progress: bool,
 }
@@ -26,8 +30,13 @@ impl Options {
             threads: host::cores().min(MAX_THREADS),
             isa: Isa::detect(),
             limits: executable.limits,
+            shared: None,
             show_progress: false,
         }
+    }
+
+    pub(crate) fn pools(&self) -> Pools {
+        self.shared.unwrap_or(self.limits.pools())
     }
 
     /// Refuses what the executable or this machine does not allow. A GPU is checked when it is opened.
@@ -44,9 +53,13 @@ impl Options {
                 return Err(Error::LimitOutOfRange { name, requested, compiled });
             }
         }
+        let (pages, least) = (self.pools().pages, limits.pages_per_sequence());
+        if !(least..=i32::MAX as usize).contains(&pages) {
+            return Err(Error::PoolSize { pages, least });
+        }
         let Code::Cpu(code) = &executable.code else { return Ok(()) };
         host::check_cpu(code)?;
-        let needed = executable.footprint(limits, threads);
+        let needed = executable.footprint_with(limits, self.pools(), threads);
         match host::available_memory() {
             Some(available) if available < needed.working_bytes() => {
                 Err(Error::SessionDoesNotFit { needed, available })

@@ -142,7 +142,7 @@ mod tests {
     #[test]
     fn tables_describe_a_ragged_batch() {
         let limits = Limits { max_context: 200, max_batch: 3, max_rows: 8, max_wanted: 8 };
-        let mut ledger = Ledger::new(limits, Allotment::OnDemand).unwrap();
+        let mut ledger = Ledger::new(limits, Allotment::OnDemand { pages: 12 }).unwrap();
         let [a, b, c] = [(); 3].map(|()| ledger.open().unwrap());
         ledger.commit(a, 70);
         let segments = [

@@ -1,0 +1,218 @@
+//! Continuous batching: each step gives every running reply a token, and its other rows to prompts.
+//!
+//! Requests start in order of arrival, once there is a slot and their prompt has pages. When replies then outgrow the
+//! pool, the youngest goes back to the queue, leaving its pages in the prefix cache. The pool holds a whole context, so
+//! the oldest always goes on.
+
+mod request;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::mem;
+
+use self::request::{Request, Running};
+use crate::abi::PAGE_POSITIONS;
+use crate::error::Error;
+use crate::session::{Segment, Session};
+
+/// While replies are running, a step is cut to this part of a chunk, so that they keep flowing.
+const CHUNK_DIVISOR: usize = 4;
+/// Smaller steps would be too slow at reading a prompt.
+const LEAST_SHARED_ROWS: usize = 32;
+
+/// Whoever a reply is for. It is dropped when the reply ends, for whatever reason.
+pub trait Client {
+    /// Work has begun, and the prefix cache had this many of the prompt's tokens.
+    fn start(&mut self, cached_tokens: usize);
+
+    /// Takes the logits of the next token, and gives that token unless the reply is to end with it.
+    fn choose(&mut self, logits: &[f32]) -> Option<u32>;
+
+    /// The reply cannot go on.
+    fn fail(&mut self, error: Error);
+
+    /// Whether the reply is no longer wanted.
+    fn is_gone(&self) -> bool;
+}
+
+/// Runs many requests on one session.
+pub struct Scheduler<C> {
+    session: Session,
+    /// Both are in order of arrival.
+    waiting: VecDeque<Request<C>>,
+    running: Vec<Running<C>>,
+    arrivals: u64,
+    steps: u64,
+    preemptions: u64,
+}
+
+/// What a scheduler is doing, and has done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Load {
+    pub waiting: usize,
+    pub running: usize,
+    pub pages: usize,
+    /// The pages that no request holds.
+    pub free_pages: usize,
+    /// The free pages that hold a prefix.
+    pub cached_pages: usize,
+    pub steps: u64,
+    /// How often a request has gone back to the queue for want of pages.
+    pub preemptions: u64,
+}
+
+/// A running request's part in a step: its index, and how many rows it gets.
+type Turn = (usize, usize);
+
+impl<C: Client> Scheduler<C> {
+    /// The session must have no open sequence. There is a prefix cache if it has [`crate::Options::shared`] pools.
+    pub fn new(session: Session) -> Self {
+        Self { session, waiting: VecDeque::new(), running: Vec::new(), arrivals: 0, steps: 0, preemptions: 0 }
+    }
+
+    /// Queues a request for a reply to `prompt`.
+    pub fn submit(&mut self, prompt: Vec<u32>, mut client: C) {
+        match (prompt.len(), self.session.options().limits.max_context) {
+            (0, _) => client.fail(Error::NoTokens),
+            (added, limit) if added > limit => client.fail(Error::ContextFull { length: 0, added, limit }),
+            _ => {
+                self.arrivals += 1;
+                self.waiting.push_back(Request { client, tokens: prompt, arrival: self.arrivals, has_started: false });
+            }
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    pub fn load(&self) -> Load {
+        Load {
+            waiting: self.waiting.len(),
+            running: self.running.len(),
+            pages: self.session.options().pools().pages,
+            free_pages: self.session.free_pages(),
+            cached_pages: self.session.cached_pages(),
+            steps: self.steps,
+            preemptions: self.preemptions,
+        }
+    }
+
+    /// Drops the requests whose clients have gone, starts those that fit, and takes one step.
+    pub fn advance(&mut self) {
+        self.waiting.retain(|request| !request.client.is_gone());
+        self.running.iter_mut().for_each(|running| running.has_ended = running.request.client.is_gone());
+        self.retire();
+        self.admit();
+        let mut turns = self.share_rows();
+        // One request alone can lack pages only by outgrowing the context, which its step will report.
+        while self.running.len() > 1 && !self.session.has_pages_for(&segments(&self.running, &turns)) {
+            self.preempt();
+            turns = self.share_rows();
+        }
+        if !turns.is_empty() {
+            self.step(&turns);
+        }
+        self.retire();
+    }
+
+    fn retire(&mut self) {
+        for ended in self.running.extract_if(.., |running| running.has_ended) {
+            self.session.close(ended.sequence);
+        }
+    }
+
+    fn admit(&mut self) {
+        let mut index = 0;
+        while self.running.len() < self.session.options().limits.max_batch
+            && let Some(Request { tokens, .. }) = self.waiting.get(index)
+        {
+            let hit = self.session.look_up(tokens);
+            // Waiting for another request to compute a common prefix is quicker than computing it again.
+            let has_cache = self.session.options().shared.is_some();
+            if has_cache && self.running.iter().any(|running| running.leads(tokens, hit.reused)) {
+                index += 1;
+                continue;
+            }
+            let promised: usize = self.running.iter().map(Running::missing_pages).sum();
+            if promised + tokens.len().div_ceil(PAGE_POSITIONS) - hit.held_pages > self.session.free_pages() {
+                // Were a smaller one let past, this one might never find room.
+                break;
+            }
+            let request = self.waiting.remove(index).expect("it was just looked at");
+            if let Some(started) = Running::start(request, &mut self.session) {
+                let place = self.running.partition_point(|other| other.request.arrival < started.request.arrival);
+                self.running.insert(place, started);
+            }
+        }
+    }
+
+    fn preempt(&mut self) {
+        let Running { request, sequence, .. } = self.running.pop().expect("several are running");
+        self.session.close(sequence);
+        self.waiting.insert(self.waiting.partition_point(|other| other.arrival < request.arrival), request);
+        self.preemptions += 1;
+    }
+
+    /// The oldest prompt gets half of the spare rows, so that it ends. The shortest get the rest, so that they do not
+    /// wait for a huge one.
+    fn share_rows(&self) -> Vec<Turn> {
+        let mut turns: Vec<Turn> = Vec::new();
+        let mut prompts = Vec::new();
+        for (index, running) in self.running.iter().enumerate() {
+            if running.unread() == 1 { turns.push((index, 1)) } else { prompts.push((index, 0)) }
+        }
+        let most = self.session.options().limits.max_rows;
+        let rows = match turns.len() {
+            0 => most,
+            replies => (most / CHUNK_DIVISOR).max(LEAST_SHARED_ROWS).max(2 * replies).min(most),
+        };
+        turns.truncate(rows);
+        let mut spare = rows - turns.len();
+        if let Some((oldest, rows)) = prompts.first_mut() {
+            *rows = self.running[*oldest].next_stretch().min(spare.div_ceil(2));
+            spare -= *rows;
+        }
+        prompts.sort_by_key(|&(index, _)| self.running[index].unread());
+        for (index, rows) in &mut prompts {
+            let more = spare.min(self.running[*index].next_stretch() - *rows);
+            (*rows, spare) = (*rows + more, spare - more);
+        }
+        turns.extend(prompts.into_iter().filter(|&(_, rows)| rows > 0));
+        // Each turn may want a row of logits.
+        turns.truncate(self.session.options().limits.max_wanted);
+        turns
+    }
+
+    fn step(&mut self, turns: &[Turn]) {
+        self.steps += 1;
+        let vocabulary = self.session.executable().vocabulary;
+        turns.iter().for_each(|&(index, _)| self.running[index].announce(&mut self.session));
+        let mut logits = match (self.session.step(&segments(&self.running, turns)), turns) {
+            (Ok(logits), _) => logits.chunks(vocabulary),
+            (Err(error), &[(index, _)]) => return self.running[index].fail(error),
+            // A failed step changes nothing, so each can try alone, and only those at fault fail again.
+            (Err(_), _) => return turns.chunks(1).for_each(|turn| self.step(turn)),
+        };
+        for &(index, rows) in turns {
+            let running = &mut self.running[index];
+            running.length += rows;
+            if running.unread() == 0 {
+                running.choose(logits.next().expect("its segment wanted a row"));
+            }
+        }
+        for &(index, _) in turns {
+            let running = &mut self.running[index];
+            if let Err(error) = running.remember(&mut self.session)
+                && !mem::replace(&mut running.has_ended, true)
+            {
+                running.fail(error);
+            }
+        }
+    }
+}
+
+fn segments<'a, C: Client>(running: &'a [Running<C>], turns: &[Turn]) -> Vec<Segment<'a>> {
+    turns.iter().map(|&(index, rows)| running[index].segment(rows)).collect()
+}

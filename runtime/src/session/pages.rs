@@ -1,0 +1,150 @@
+//! The pool of cache pages: who holds each, and which prefix of tokens it was filled for.
+//!
+//! A page that has a [`Name`] is never written again, so any number of sequences may hold it. When none does, it is
+//! idle: it can still be found, until it is the longest idle and a page is needed.
+
+use std::collections::HashMap;
+
+/// Stands for all the tokens of a sequence up to the end of one of its pages. The default is that of no tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Name(u128);
+
+impl Name {
+    /// The name of the next page, which has these tokens. The hash is cryptographic, as tokens come from strangers.
+    pub(super) fn then(self, tokens: &[u32]) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&self.0.to_le_bytes());
+        for token in tokens {
+            hasher.update(&token.to_le_bytes());
+        }
+        let half = *hasher.finalize().as_bytes().first_chunk().expect("a hash has 32 bytes");
+        Self(u128::from_le_bytes(half).max(1))
+    }
+}
+
+/// Only naming a page allocates.
+pub(super) struct Pages {
+    holders: Vec<u32>,
+    /// The bits of each page's name, or 0. Untouched zeros take no memory.
+    names: Vec<u128>,
+    named: HashMap<Name, u32>,
+    /// The last is taken next, so that memory which has been touched is used again first.
+    blank: Vec<u32>,
+    /// The idle pages' older and newer neighbours, in a circle that a last entry closes.
+    neighbours: Vec<[u32; 2]>,
+    idle: usize,
+}
+
+const OLDER: usize = 0;
+const NEWER: usize = 1;
+
+impl Pages {
+    pub(super) fn new(count: usize) -> Self {
+        let mut neighbours = vec![[0; 2]; count + 1];
+        neighbours[count] = [count as u32; 2];
+        let blank = (0..count as u32).rev().collect();
+        Self { holders: vec![0; count], names: vec![0; count], named: HashMap::new(), blank, neighbours, idle: 0 }
+    }
+
+    /// Those that no sequence holds.
+    pub(super) fn free(&self) -> usize {
+        self.blank.len() + self.idle
+    }
+
+    pub(super) fn idle(&self) -> usize {
+        self.idle
+    }
+
+    /// A page to write, of which one must be free.
+    pub(super) fn take(&mut self) -> u32 {
+        let page = self.blank.pop().unwrap_or_else(|| {
+            assert!(self.idle > 0, "a step is checked against the free pages");
+            let oldest = self.neighbours[self.holders.len()][NEWER];
+            self.wake(oldest);
+            self.named.remove(&Name(std::mem::take(&mut self.names[oldest as usize])));
+            oldest
+        });
+        self.holders[page as usize] = 1;
+        page
+    }
+
+    pub(super) fn find(&self, name: Name) -> Option<u32> {
+        self.named.get(&name).copied()
+    }
+
+    /// Adds a holder to a page that has a name.
+    pub(super) fn share(&mut self, page: u32) {
+        if !self.is_held(page) {
+            self.wake(page);
+        }
+        self.holders[page as usize] += 1;
+    }
+
+    pub(super) fn release(&mut self, page: u32) {
+        self.holders[page as usize] -= 1;
+        match (self.is_held(page), self.has_name(page)) {
+            (true, _) => {}
+            (false, false) => self.blank.push(page),
+            (false, true) => {
+                let end = self.holders.len() as u32;
+                let newest = self.neighbours[end as usize][OLDER];
+                self.link(newest, page);
+                self.link(page, end);
+                self.idle += 1;
+            }
+        }
+    }
+
+    /// Names a page that is held and full, unless it has a name or another page has this one.
+    pub(super) fn name(&mut self, page: u32, name: Name) {
+        if !self.has_name(page) && *self.named.entry(name).or_insert(page) == page {
+            self.names[page as usize] = name.0;
+        }
+    }
+
+    pub(super) fn has_name(&self, page: u32) -> bool {
+        self.names[page as usize] != 0
+    }
+
+    pub(super) fn is_held(&self, page: u32) -> bool {
+        self.holders[page as usize] > 0
+    }
+
+    fn wake(&mut self, page: u32) {
+        let [older, newer] = self.neighbours[page as usize];
+        self.link(older, newer);
+        self.idle -= 1;
+    }
+
+    fn link(&mut self, older: u32, newer: u32) {
+        self.neighbours[older as usize][NEWER] = newer;
+        self.neighbours[newer as usize][OLDER] = older;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_depends_on_every_earlier_token() {
+        let name = |first, second| Name::default().then(&[first]).then(&[second]);
+        assert_eq!(name(1, 2), name(1, 2));
+        assert!(name(1, 2) != name(3, 2) && name(1, 2) != name(1, 3) && name(1, 2) != name(2, 1));
+    }
+
+    #[test]
+    fn blank_pages_are_taken_first_and_then_the_longest_idle() {
+        let mut pages = Pages::new(4);
+        let names = [1, 2, 3].map(|token| Name::default().then(&[token]));
+        let [a, b, c, blank] = [(); 4].map(|()| pages.take());
+        [a, b, c].into_iter().zip(names).for_each(|(page, name)| pages.name(page, name));
+        pages.name(blank, names[0]);
+        [a, b, blank, c].into_iter().for_each(|page| pages.release(page));
+        pages.share(a);
+        pages.release(a);
+        assert_eq!((pages.free(), pages.idle()), (4, 3));
+        assert_eq!([(); 3].map(|()| pages.take()), [blank, b, c]);
+        assert_eq!(names.map(|name| pages.find(name)), [Some(a), None, None]);
+    }
+}

@@ -1,0 +1,108 @@
+//! The prefix cache: a new sequence starts from what an earlier one computed for the same tokens.
+//!
+//! It works in whole pages, which sequences share. A model with rings also needs a snapshot of them at the end of the
+//! last page, so it can go on only from where one was taken.
+
+use super::pages::Name;
+use super::{Segment, SequenceId, Session, snapshots};
+use crate::abi::PAGE_POSITIONS;
+use crate::error::Result;
+use crate::executable::Cache;
+
+/// What the cache has of a prompt. Its last token never counts, as only a step gives logits.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Hit {
+    /// The tokens that need not be computed again.
+    pub(crate) reused: usize,
+    /// The tokens that have pages. Where this is more, a snapshot is all that is missing.
+    pub(crate) known: usize,
+    /// The pages of the reused tokens that open sequences hold already.
+    pub(crate) held_pages: usize,
+    name: Name,
+}
+
+/// For how long a snapshot is wanted.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Snapshot {
+    Lasting,
+    /// Only until its sequence takes another, so that a long reply does not crowd out all prompts.
+    Passing,
+}
+
+impl Session {
+    pub(crate) fn has_rings(&self) -> bool {
+        self.executable.caches.iter().any(|cache| matches!(cache, Cache::Ring { window: 2.., .. }))
+    }
+
+    pub(crate) fn look_up(&self, prompt: &[u32]) -> Hit {
+        let (pool, needs_snapshot) = (self.ledger.pool(), self.has_rings());
+        let (mut hit, mut name, mut held_pages) = (Hit::default(), Name::default(), 0);
+        for tokens in prompt[..prompt.len().saturating_sub(1)].chunks_exact(PAGE_POSITIONS) {
+            name = name.then(tokens);
+            let Some(page) = pool.find(name) else { break };
+            hit.known += PAGE_POSITIONS;
+            held_pages += usize::from(pool.is_held(page));
+            if !needs_snapshot || self.snapshots.find(name).is_some() {
+                hit = Hit { reused: hit.known, held_pages, name, ..hit };
+            }
+        }
+        hit
+    }
+
+    /// Starts a sequence that holds as much of `prompt` as the cache has.
+    pub(crate) fn resume(&mut self, prompt: &[u32]) -> Result<(SequenceId, Hit)> {
+        let (hit, sequence) = (self.look_up(prompt), self.open()?);
+        self.ledger.adopt(sequence, &prompt[..hit.reused]);
+        if let Some(place) = self.snapshots.find(hit.name) {
+            self.snapshots.record_use(place, hit.name);
+            // The rings hold nothing from before this window.
+            self.ledger.history_mut(sequence).record_skip(0, hit.reused);
+            let (slots, slot) = (self.options.limits.max_batch, self.ledger.slot(sequence));
+            let moves = snapshots::moves(&self.executable.caches, slots, slot, place, hit.reused);
+            self.device.copy(moves.map(snapshots::Move::reversed)).inspect_err(|_| self.close(sequence))?;
+        }
+        Ok((sequence, hit))
+    }
+
+    /// Offers the full pages of a sequence to later ones. `tokens` must start with those that it holds.
+    ///
+    /// A `snapshot` is taken only at the end of a page, and only if no rows were skipped that the next token needs.
+    pub(crate) fn remember(&mut self, sequence: SequenceId, tokens: &[u32], snapshot: Option<Snapshot>) -> Result<()> {
+        if self.options.shared.is_none() {
+            return Ok(());
+        }
+        let (name, length) = (self.ledger.publish(sequence, tokens), self.length(sequence));
+        let can_go_on = || self.ledger.history(sequence).check_cut(length, &self.executable.caches).is_ok();
+        if snapshot.is_none() || length == 0 || length % PAGE_POSITIONS != 0 || !self.has_rings() || !can_go_on() {
+            return Ok(());
+        }
+        if let Some(place) = self.snapshots.find(name) {
+            self.snapshots.record_use(place, name);
+            return Ok(());
+        }
+        let passing = (snapshot == Some(Snapshot::Passing)).then_some(name);
+        if let Some(outdated) = self.ledger.replace_passing(sequence, passing) {
+            self.snapshots.forget(outdated);
+        }
+        let Some(place) = self.snapshots.vacate() else { return Ok(()) };
+        let (slots, slot) = (self.options.limits.max_batch, self.ledger.slot(sequence));
+        self.device.copy(snapshots::moves(&self.executable.caches, slots, slot, place, length))?;
+        self.snapshots.record_use(place, name);
+        Ok(())
+    }
+
+    /// The pages that no sequence holds.
+    pub(crate) fn free_pages(&self) -> usize {
+        self.ledger.pool().free()
+    }
+
+    /// The free pages that hold a prefix.
+    pub(crate) fn cached_pages(&self) -> usize {
+        self.ledger.pool().idle()
+    }
+
+    /// Whether there are pages for a step of these segments.
+    pub(crate) fn has_pages_for(&self, segments: &[Segment<'_>]) -> bool {
+        self.ledger.check_pages(segments).is_ok()
+    }
+}
