@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use dsc_runtime::executable::{Executable, Limits};
-use dsc_runtime::{Artifact, Footprint};
+use dsc_runtime::{Artifact, Footprint, Pools};
 
 use crate::options::Sizes;
 use crate::{Definition, Options, Result};
@@ -16,6 +16,8 @@ pub struct Compiled {
     pub(crate) executable: Arc<Executable>,
     /// The definition's, or lower.
     pub(crate) sizes: Sizes,
+    /// The room in its caches, if its sequences share them.
+    pub(crate) pools: Option<Pools>,
 }
 
 impl Compiled {
@@ -26,7 +28,7 @@ impl Compiled {
         let name = path.display().to_string();
         definition.refuse_conflicts(options, &name)?;
         let sizes = definition.recipe.limits.lowered_by(options, &name)?;
-        Ok(Self { definition, executable: Arc::new(executable), sizes })
+        Ok(Self { definition, executable: Arc::new(executable), sizes, pools: None })
     }
 
     /// Writes a `.dsc` file, which appears only once it is whole.
@@ -57,6 +59,9 @@ impl Compiled {
 
     /// The memory that it takes when run on this many threads.
     pub fn footprint(&self, threads: usize) -> Footprint {
-        self.executable.footprint(self.limits(), threads)
+        match self.pools {
+            Some(pools) => self.executable.footprint_with(self.limits(), pools, threads),
+            None => self.executable.footprint(self.limits(), threads),
+        }
     }
 }

@@ -119,14 +119,14 @@ impl Definition {
     /// Compiles the program, unless the compile cache has it.
     pub fn compile(self, notify: fn(Notice)) -> Result<Compiled> {
         let executable = cache::get_or_compile(&self, notify)?;
-        Ok(Compiled { sizes: self.recipe.limits, definition: self, executable: Arc::new(executable) })
+        Ok(Compiled { sizes: self.recipe.limits, definition: self, executable: Arc::new(executable), pools: None })
     }
 
     /// Compiles all but the cubins. That is quick, so the cache is not used.
     pub(crate) fn outline(self) -> Result<Compiled> {
         let (program, options) = (self.program(), self.compile_options());
         let executable = compile::outline(&program, &compile::plan(&program, options)?, options)?;
-        Ok(Compiled { sizes: self.recipe.limits, definition: self, executable: Arc::new(executable) })
+        Ok(Compiled { sizes: self.recipe.limits, definition: self, executable: Arc::new(executable), pools: None })
     }
 
     /// Takes each tensor's format from the headers of `checkpoint`.

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
-use dsc_text::{Conversation, GenerationConfig, ReplyStream, SamplingOptions, Tokenizer};
+use dsc_text::{Conversation, GenerationConfig, Language, ReplyStream, SamplingOptions, Tokenizer};
 use serde_json::Value;
 
 use crate::layers::LayerReader;
@@ -16,7 +16,6 @@ pub struct Engine {
     instance: Instance,
     text: Text,
     end_tokens: Vec<u32>,
-    notify: fn(Notice),
 }
 
 /// How to write a reply. The default samples as the checkpoint asks, until an end token or a full context.
@@ -31,6 +30,8 @@ pub struct Request {
     pub stop: Vec<String>,
     /// Goes on past end tokens.
     pub ignore_eos: bool,
+    /// The prompt offers tools. Calls that no control token marks are read only then.
+    pub offers_tools: bool,
 }
 
 /// Receives whole rows of logits, in order of position.
@@ -84,7 +85,16 @@ impl Engine {
         };
         let configured = configured.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok());
         let end_tokens = configured.chain(text.generation.end_tokens().iter().copied()).collect();
-        Self { name, instance, text, end_tokens, notify }
+        Self { name, instance, text, end_tokens }
+    }
+
+    /// What a scheduler needs to run many replies at once, and what their writers need. There must be a tokenizer.
+    pub fn into_parts(self) -> Result<(Instance, Language)> {
+        self.tokenizer()?;
+        let Self { instance, text: Text { tokenizer, generation, .. }, end_tokens, .. } = self;
+        let (tokenizer, vocabulary) =
+            (tokenizer.expect("it was just found"), instance.compiled.executable().vocabulary);
+        Ok((instance, Language::new(tokenizer, generation, vocabulary, end_tokens)))
     }
 
     /// The code that it runs, and its limits.
@@ -104,11 +114,7 @@ impl Engine {
 
     /// The prompt that asks for the next message of `conversation`.
     pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>> {
-        let tokenizer = self.tokenizer()?;
-        if tokenizer.ignores_tools(conversation) {
-            (self.notify)(Notice::IgnoredTools);
-        }
-        Ok(tokenizer.encode_chat(conversation)?)
+        Ok(self.tokenizer()?.encode_chat(conversation)?)
     }
 
     /// The prompt that asks for `text` to be continued.
@@ -134,6 +140,9 @@ impl Engine {
         let seed = request.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
         let stream = match self.text.tokenizer(&self.name) {
             Err(_) if request.stop.is_empty() => None,
+            tokenizer if request.offers_tools => {
+                Some(ReplyStream::reading_calls(tokenizer?, prompt, &request.stop, true)?)
+            }
             tokenizer => Some(ReplyStream::new(tokenizer?, prompt, &request.stop)?),
         };
 

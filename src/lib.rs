@@ -45,6 +45,6 @@ pub use crate::engine::{Engine, LayerSink, LogitsSink, Request, Sinks};
 pub use crate::error::{Error, Result};
 pub use crate::model::{Instance, Model};
 pub use crate::notice::Notice;
-pub use crate::options::{Options, Workload};
+pub use crate::options::{Options, Sharing, Workload};
 pub use crate::reply::{FinishReason, Reply};
 pub use crate::target::{Chips, Target, is_simulator};

@@ -30,8 +30,6 @@ pub enum Notice {
     DamagedCacheEntry(String),
     /// The compiled model could not be kept for next time.
     CacheNotWritten(String),
-    /// The conversation offers tools, but the chat template has no place for them.
-    IgnoredTools,
     /// A key of this `generation_config.json` asks for something that is not implemented.
     IgnoredSamplingKey { file: PathBuf, key: &'static str },
 }
@@ -88,7 +86,6 @@ impl fmt::Display for Notice {
             Self::CacheNotWritten(ref problem) => {
                 write!(f, "the compiled model was not cached: {problem}; set DSC_CACHE_DIR to a writable folder")
             }
-            Self::IgnoredTools => write!(f, "the chat template has no place for tools, so the model will not see them"),
             Self::IgnoredSamplingKey { ref file, key } => {
                 write!(f, "`{key}` in {} is not implemented and has no effect", file.display())
             }

@@ -14,6 +14,7 @@ use crate::{Error, Isa, Notice, Result};
 
 const DEFAULT_MAX_CONTEXT: usize = 16384;
 const DEFAULT_PREFILL_CHUNK: usize = 512;
+const SERVER_BATCH: usize = 8;
 
 /// Kernels hold positions and rows as i32.
 const MAX_POSITIONS: usize = 1 << 30;
@@ -37,6 +38,8 @@ pub struct Options {
     pub all_logits: bool,
     /// Work that the limits have to allow. Those that are not stated grow to suit it.
     pub workload: Option<Workload>,
+    /// Who shares the cache, which then keeps prefixes.
+    pub sharing: Option<Sharing>,
     /// By default, one for each core.
     pub threads: Option<NonZeroUsize>,
     /// The primitives to call. By default, the fastest that this CPU can run.
@@ -45,6 +48,18 @@ pub struct Options {
     pub show_progress: bool,
     /// Receives notes and warnings. By default they are printed on standard error.
     pub notify: fn(Notice),
+}
+
+/// The users of a cache that outlives its sequences.
+#[derive(Clone, Copy, Debug)]
+pub enum Sharing {
+    /// The turns of one conversation.
+    Turns,
+    /// A server's requests. Limits that are not stated become a batch of 8 and the longest context that fits.
+    Requests {
+        /// By default, it follows from the free memory.
+        cache_tokens: Option<NonZeroUsize>,
+    },
 }
 
 /// An amount of work.
@@ -67,6 +82,7 @@ impl Default for Options {
             no_skip: false,
             all_logits: false,
             workload: None,
+            sharing: None,
             threads: None,
             isa: None,
             show_progress: false,
@@ -126,6 +142,10 @@ impl Sizes {
     pub(crate) fn choose(options: &Options, trained: usize) -> Result<Self> {
         let usual_context = DEFAULT_MAX_CONTEXT.min(trained);
         let (max_batch, max_context) = match options.workload {
+            None if matches!(options.sharing, Some(Sharing::Requests { .. })) => {
+                let max_batch = options.settings.max_batch.map_or(SERVER_BATCH, Count::get);
+                (max_batch, trained.min(MAX_POSITIONS / max_batch).max(1))
+            }
             None => (1, usual_context),
             Some(Workload { sequences: 0 | 1, tokens }) => (1, usual_context.max(tokens)),
             // The usual context for each of many sequences might not fit, and would go unused.

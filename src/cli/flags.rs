@@ -39,10 +39,10 @@ pub(super) struct ModelFlags {
     /// Short for --activations f32 --cache f32
     #[arg(long)]
     exact: bool,
-    /// Tokens in one sequence [default: the model's own, up to 16384]
+    /// Tokens in one sequence [default: the model's own, up to 16384; serve: the most that fits]
     #[arg(long, value_name = "N")]
     max_context: Option<Count>,
-    /// Sequences in flight [default: 1]
+    /// Sequences in flight [default: 1; serve: 8]
     #[arg(long, value_name = "N")]
     max_batch: Option<Count>,
     /// Prompt tokens in one step [default: 512]

@@ -1,9 +1,11 @@
 //! Removes large temporary files on Ctrl-C, which otherwise ends the process at once and in silence, as it should.
+//! Or notes it, where it is to stop only one reply.
 
 use std::ffi::{CString, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// One for each file that a command can write at once.
 static DOOMED: [OnceLock<CString>; 2] = [const { OnceLock::new() }; 2];
@@ -22,6 +24,39 @@ pub(super) fn remove_on_interrupt(path: &Path) {
                 libc::signal(signal, libc::SIG_IGN);
             }
         }
+    }
+}
+
+static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// While this lives, the first Ctrl-C is only noted. A second ends the process, in case a step is long.
+pub(super) struct Interruption {
+    earlier_handler: libc::sighandler_t,
+}
+
+impl Interruption {
+    pub(super) fn catch() -> Self {
+        IS_INTERRUPTED.store(false, Ordering::Relaxed);
+        // SAFETY: the handler has the signature that `signal` expects, and is safe to run at any moment.
+        let earlier_handler = unsafe { libc::signal(libc::SIGINT, note as extern "C" fn(c_int) as libc::sighandler_t) };
+        Self { earlier_handler }
+    }
+
+    pub(super) fn has_come(&self) -> bool {
+        IS_INTERRUPTED.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Interruption {
+    fn drop(&mut self) {
+        // SAFETY: this puts back what `signal` returned.
+        unsafe { libc::signal(libc::SIGINT, self.earlier_handler) };
+    }
+}
+
+extern "C" fn note(signal: c_int) {
+    if IS_INTERRUPTED.swap(true, Ordering::Relaxed) {
+        remove_and_die(signal);
     }
 }
 

@@ -4,6 +4,7 @@
 //! with a message, and 2 for wrong usage.
 
 mod bench;
+mod chat;
 mod check;
 mod compile;
 mod doctor;
@@ -16,6 +17,7 @@ mod plan;
 mod prompt;
 mod replace;
 mod run;
+mod serve;
 mod tensors;
 
 use std::io;
@@ -45,6 +47,10 @@ enum Command {
     Compile(compile::Args),
     /// Stream a reply to a prompt
     Run(Box<run::Args>),
+    /// Talk to a model in the terminal
+    Chat(Box<chat::Args>),
+    /// Serve a model over HTTP, in the APIs of OpenAI and Anthropic
+    Serve(Box<serve::Args>),
     /// Show a model's memory and kernels, without its weights
     Plan(plan::Args),
     /// Measure speed, and its share of this machine's limits
@@ -78,6 +84,8 @@ pub(crate) fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Compile(args) => compile::main(args),
         Command::Run(args) => run::main(*args),
+        Command::Chat(args) => chat::main(*args),
+        Command::Serve(args) => serve::main(*args),
         Command::Plan(args) => plan::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Check(args) => check::main(args),

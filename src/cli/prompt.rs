@@ -7,6 +7,8 @@ use clap::ArgGroup;
 use dsc::{Conversation, Effort, Engine, Error, Result, Thinking};
 use dsc_text::{read_text, read_text_file};
 
+const THINKING_FLAGS: [&str; 3] = ["thinking", "no_thinking", "reasoning_effort"];
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Prompt")]
 #[command(group = ArgGroup::new("input").required(true).args(["prompt", "prompt_file", "messages", "prompt_ids"]))]
@@ -21,22 +23,28 @@ pub(super) struct PromptFlags {
     #[arg(long, value_name = "FILE.json")]
     messages: Option<PathBuf>,
     /// Token ids such as 5,100,200, fed as they are: no template and no BOS
-    #[arg(long, value_name = "IDS", allow_hyphen_values = true, value_parser = parse_ids)]
+    #[arg(long, value_name = "IDS", allow_hyphen_values = true, value_parser = parse_ids, conflicts_with_all = THINKING_FLAGS)]
     prompt_ids: Option<Ids>,
     /// The system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["raw", "prompt_ids"])]
     system: Option<String>,
     /// Continue the text, without applying the chat template
-    #[arg(long, conflicts_with = "messages")]
+    #[arg(long, conflicts_with = "messages", conflicts_with_all = THINKING_FLAGS)]
     raw: bool,
+    #[command(flatten)]
+    thinking: ThinkingFlags,
+}
+
+#[derive(clap::Args)]
+pub(super) struct ThinkingFlags {
     /// Reason before answering; the reasoning goes to standard error [default: as the model's makers chose]
-    #[arg(long, conflicts_with_all = ["raw", "prompt_ids"])]
+    #[arg(long)]
     thinking: bool,
     /// Answer at once
-    #[arg(long, conflicts_with_all = ["raw", "prompt_ids", "thinking", "reasoning_effort"])]
+    #[arg(long, conflicts_with_all = ["thinking", "reasoning_effort"])]
     no_thinking: bool,
     /// How thoroughly to reason: low, high, max, or 1 to 100; implies --thinking
-    #[arg(long, value_name = "EFFORT", allow_negative_numbers = true, conflicts_with_all = ["raw", "prompt_ids"])]
+    #[arg(long, value_name = "EFFORT", allow_negative_numbers = true)]
     reasoning_effort: Option<Effort>,
 }
 
@@ -56,7 +64,7 @@ pub(super) enum Prompt {
 impl PromptFlags {
     /// Comes before the model is loaded, so that a mistake here costs no download.
     pub(super) fn read(self) -> Result<Prompt> {
-        let thinking = self.thinking();
+        let thinking = self.thinking.thinking();
         let chat = |mut conversation: Conversation| {
             conversation.set_thinking(thinking);
             Prompt::Chat(conversation)
@@ -87,8 +95,10 @@ impl PromptFlags {
             system => chat(Conversation::from_prompt(system.as_deref(), &text)),
         })
     }
+}
 
-    fn thinking(&self) -> Thinking {
+impl ThinkingFlags {
+    pub(super) fn thinking(&self) -> Thinking {
         match self.reasoning_effort {
             Some(effort) => Thinking::With(effort),
             None if self.thinking => Thinking::On,

@@ -42,7 +42,7 @@ struct OutputFlags {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reply (sampling defaults come from generation_config.json)")]
-struct ReplyFlags {
+pub(super) struct ReplyFlags {
     /// The most tokens to generate [default: the rest of the context]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -72,7 +72,8 @@ struct ReplyFlags {
 impl From<ReplyFlags> for Request {
     fn from(flags: ReplyFlags) -> Self {
         let ReplyFlags { max_tokens, temperature, top_p, top_k, min_p, seed, stop, ignore_eos } = flags;
-        Self { max_tokens, sampling: SamplingOptions { temperature, top_k, top_p, min_p }, seed, stop, ignore_eos }
+        let sampling = SamplingOptions { temperature, top_k, top_p, min_p };
+        Self { max_tokens, sampling, seed, stop, ignore_eos, offers_tools: false }
     }
 }
 
@@ -89,7 +90,8 @@ pub(super) fn main(args: Args) -> Outcome {
         Prompt::Ids(_) | Prompt::Raw(_) | Prompt::Text(_) => model.load()?,
     };
     let prompt_ids = prompt.encode(&engine)?;
-    let request = Request::from(args.reply);
+    let offers_tools = matches!(&prompt, Prompt::Chat(conversation) if conversation.offers_tools());
+    let request = Request { offers_tools, ..args.reply.into() };
     let has_text = engine.tokenizer().is_ok();
     let max_context = engine.compiled().limits().max_context;
     let device = engine.device_name();

@@ -3,6 +3,7 @@
 mod configure;
 mod files;
 mod locate;
+mod pools;
 mod start;
 mod tensors;
 
@@ -126,10 +127,11 @@ impl Model {
     }
 
     fn compile_as(&self, definition: Definition) -> Result<Compiled> {
-        match &self.origin {
-            Origin::Described(_) => definition.compile(self.options.notify),
-            Origin::Artifact(compiled) => Ok((**compiled).clone()),
-        }
+        let compiled = match &self.origin {
+            Origin::Described(_) => definition.compile(self.options.notify)?,
+            Origin::Artifact(compiled) => (**compiled).clone(),
+        };
+        pools::share(compiled, &self.options)
     }
 
     fn define_without_weights(&self) -> Result<Definition> {

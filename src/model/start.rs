@@ -111,6 +111,7 @@ impl Model {
             threads: self.options.thread_count(),
             isa: self.options.isa.unwrap_or_else(Isa::detect),
             limits: compiled.limits(),
+            shared: compiled.pools,
             show_progress: self.options.show_progress,
         };
         Ok(Session::new(executable, Arc::new(weights), options)?)

@@ -43,6 +43,12 @@ impl Conversation {
         Self::from_json(&parse_json(&read_text_file(path)?, path)?, path)
     }
 
+    /// Like [`Self::from_file`], for the messages and tools of a request to a server.
+    pub fn from_request(messages: Vec<Value>, tools: Vec<Value>) -> Result<Self, Error> {
+        let root = Value::from_iter([("messages", messages), ("tools", tools)]);
+        Self::from_json(&root, Path::new("the request"))
+    }
+
     /// Makes `text` the opening system message, in place of any that opens the conversation now.
     pub fn set_system(&mut self, text: &str) {
         let replaced = usize::from(self.messages[0]["role"] == "system");
@@ -53,6 +59,16 @@ impl Conversation {
     /// Says whether the next answer is to be reasoned first. Rendering fails if the model cannot be told so.
     pub fn set_thinking(&mut self, thinking: Thinking) {
         self.thinking = thinking;
+    }
+
+    /// Whether the model has tools to call.
+    pub fn offers_tools(&self) -> bool {
+        !self.tools.is_empty()
+    }
+
+    pub(crate) fn uses_tools(&self) -> bool {
+        let is_about_tools = |message: &Value| message["role"] == "tool" || message.get("tool_calls").is_some();
+        self.offers_tools() || self.messages.iter().any(is_about_tools)
     }
 
     pub(crate) fn ends_with_empty_question(&self) -> bool {

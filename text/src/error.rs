@@ -73,9 +73,21 @@ pub enum Error {
     #[diagnostic(help("pass --thinking in place of --reasoning-effort"))]
     NoEffortLevels,
 
-    #[error("the conversation uses tools, which the built-in chat format of this model does not support")]
-    #[diagnostic(help("take out the tools, calls and results, or put a chat_template.jinja beside the weights"))]
-    NoToolFormat,
+    #[error("this model has no way to turn thinking {}", if *on { "on" } else { "off" })]
+    #[diagnostic(help("leave out {}", if *on { "--thinking" } else { "--no-thinking" }))]
+    FixedThinking { on: bool },
+
+    #[error("the chat template in {} does not write the message that is to be continued", path.display())]
+    #[diagnostic(help("end the conversation with a user's message"))]
+    CannotContinue { path: PathBuf },
+
+    #[error("the conversation has every character of Unicode's private plane 15")]
+    #[diagnostic(help("take two of them out"))]
+    PrivateLetters,
+
+    #[error("the schema cannot be enforced: {problem}")]
+    #[diagnostic(help("correct or simplify it"))]
+    Grammar { problem: String },
 
     #[error("this model has no reasoning effort of {score}")]
     #[diagnostic(help("it takes only low, high or max"))]

@@ -7,6 +7,8 @@
 //! 3. [`Sampler`] picks each next id from a row of logits.
 //! 4. [`ReplyStream`] turns those ids back into text, watches for stop strings, and sets reasoning and tool calls apart.
 //!
+//! A [`Writer`] does the last two for a server, with penalties, log-probabilities and grammars.
+//!
 //! This crate knows nothing of tensors.
 
 mod conversation;
@@ -19,6 +21,8 @@ mod sampler;
 mod template;
 mod thinking;
 mod tokenizer;
+mod tools;
+mod writer;
 
 pub use conversation::Conversation;
 pub use error::Error;
@@ -28,3 +32,6 @@ pub use reply::{Delta, Message, Piece, ReplyStream, ToolCall};
 pub use sampler::{Sampler, SamplingSettings};
 pub use thinking::{Effort, ParseEffortError, Thinking};
 pub use tokenizer::Tokenizer;
+pub use writer::{
+    Constraint, Ending, Form, Grammar, Language, Penalties, Progress, Scored, TokenScore, ToolRule, Wishes, Writer,
+};

@@ -4,28 +4,26 @@
 //! That library serves an API, and so offers less than the reference encoder that comes with the model. What it lacks
 //! is made up for by small edits of its output.
 
-mod messages;
+pub(crate) mod messages;
 mod parts;
+pub(crate) mod v3;
 mod v32;
-
-use std::sync::OnceLock;
 
 use deepseek_recipe_core::conversation::{Conversation as Request, ReasoningEffort};
 use deepseek_recipe_core::messages::InputMessage;
 use deepseek_recipe_core::prompt::Prompt;
+use deepseek_recipe_encoding::PromptEncoding;
 use deepseek_recipe_encoding::dsv4::DeepseekV4Encoding;
 use deepseek_recipe_encoding::dsv41::DeepseekV41Encoding;
-use deepseek_recipe_encoding::{PromptEncoding, PromptTokenizer, TokenizerEncoder};
 use serde_json::Value;
 
 use self::parts::Parts;
 use crate::files::ConfigFile;
+use crate::tools::{DsmlNames, ToolFormat};
 use crate::{Conversation, Effort, Error, Thinking};
 
 pub(crate) struct Recipe {
     version: Version,
-    /// A copy of the tokenizer that reads no control token in text. Only chats pay for it.
-    encoder: OnceLock<PromptTokenizer>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +42,7 @@ impl Recipe {
             "deepseek_v41" | "deepseek_v41_text" => Version::V41,
             _ => return None,
         };
-        Some(Self { version, encoder: OnceLock::new() })
+        Some(Self { version })
     }
 
     /// Whether a template that the checkpoint carries is used instead. V4.1's format is known to the letter.
@@ -52,8 +50,13 @@ impl Recipe {
         self.version != Version::V41
     }
 
-    pub(crate) fn has_tools(&self) -> bool {
-        self.version != Version::V32
+    pub(crate) fn tool_format(&self) -> ToolFormat {
+        let [calls, invoke, parameter] = match self.version {
+            Version::V32 => ["function_calls", "invoke", "parameter"],
+            Version::V4 => ["tool_calls", "invoke", "parameter"],
+            Version::V41 => [" calls", " invoke", " parameter"],
+        };
+        ToolFormat::Dsml(DsmlNames { calls, invoke, parameter })
     }
 
     pub(crate) fn render(&self, conversation: &Conversation) -> Result<Prompt, Error> {
@@ -95,13 +98,6 @@ impl Recipe {
         }
         parts.put_headers_before_reminders();
         Ok(parts.into())
-    }
-
-    /// The ids of `prompt`, or else what is wrong with `tokenizer`.
-    pub(crate) fn encode(&self, prompt: &Prompt, tokenizer: &tokenizers::Tokenizer) -> Result<Vec<u32>, String> {
-        self.encoder
-            .get_or_init(|| PromptTokenizer::new(tokenizer))
-            .encode_ids(prompt.as_str(), prompt.special_ranges())
     }
 
     /// V4.1 states its effort as a number, so any other can be written over that of `High`.

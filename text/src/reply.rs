@@ -1,5 +1,6 @@
 //! Turns generated ids into text as they arrive.
 
+mod calls;
 mod detokenizer;
 mod message;
 mod parser;
@@ -8,8 +9,12 @@ mod stops;
 
 use self::detokenizer::Detokenizer;
 pub use self::message::{Delta, Message, ToolCall};
+pub(crate) use self::parser::Marker;
 use self::splitter::Splitter;
-use self::stops::{Passed, StopFilter};
+pub(crate) use self::splitter::Stage;
+use self::stops::Passed;
+pub(crate) use self::stops::StopFilter;
+use crate::tools::ToolFormat;
 use crate::{Error, Tokenizer};
 
 /// One reply, piece by piece.
@@ -37,9 +42,27 @@ pub struct Piece {
 
 impl<'a> ReplyStream<'a> {
     /// Starts a reply to `prompt` that ends before any of `stops`, none of which may be empty.
+    ///
+    /// It reads tool calls if the model marks them with control tokens, which cannot be mistaken.
     pub fn new(tokenizer: &'a Tokenizer, prompt: &[u32], stops: &[String]) -> Result<Self, Error> {
-        let (stops, splitter) = (StopFilter::new(stops)?, Splitter::new(tokenizer, prompt)?);
+        Self::reading_calls(tokenizer, prompt, stops, tokenizer.tool_format() != Some(ToolFormat::Tagged))
+    }
+
+    /// Like [`Self::new`], for a caller who knows whether the prompt offers tools.
+    pub fn reading_calls(
+        tokenizer: &'a Tokenizer,
+        prompt: &[u32],
+        stops: &[String],
+        reads_calls: bool,
+    ) -> Result<Self, Error> {
+        let format = tokenizer.tool_format().filter(|_| reads_calls);
+        let (stops, splitter) = (StopFilter::new(stops)?, Splitter::new(tokenizer, prompt, format)?);
         Ok(Self { detokenizer: Detokenizer::new(tokenizer), stops, splitter })
+    }
+
+    /// Where the next token falls, if no stop string holds text back.
+    pub(crate) fn stage(&self) -> Stage {
+        self.splitter.stage()
     }
 
     /// Adds a token. Special tokens, and ids that the tokenizer lacks, have no text.

@@ -51,12 +51,36 @@ impl ChatTemplate {
         Ok((!default.text.trim().is_empty()).then_some(Self { default, tool_use, named_tokens }))
     }
 
-    pub(crate) fn ignores_tools(&self, conversation: &Conversation) -> bool {
-        !conversation.tools.is_empty() && !self.source_for(conversation).text.contains("tools")
+    /// Whether it has a place for the tools that a conversation offers.
+    pub(crate) fn lists_tools(&self) -> bool {
+        self.mentions("tools")
+    }
+
+    /// Whether the template for conversations with tools has this text.
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.tool_use.as_ref().unwrap_or(&self.default).text.contains(text)
+    }
+
+    /// Like [`Self::render`], but stops within a last answer that is to be continued. Templates have no switch for
+    /// that, so the place is marked with `end`, which the conversation must not have.
+    pub(crate) fn render_continuing(&self, mut conversation: Conversation, end: char) -> Result<String, Error> {
+        let is_prefix =
+            |last: &mut Value| last["role"] == "assistant" && (last["prefix"] == true || last["wo_eos"] == true);
+        let Some(mut last) = conversation.messages.pop_if(is_prefix) else { return self.render(&conversation) };
+        let content = last["content"].as_str().unwrap_or_default();
+        if content.is_empty() && !conversation.messages.is_empty() {
+            return self.render(&conversation);
+        }
+        last["content"] = format!("{content}{end}").into();
+        conversation.messages.push(last);
+        let mut prompt = self.render(&conversation)?;
+        let path = &self.source_for(&conversation).path;
+        prompt.truncate(prompt.rfind(end).ok_or_else(|| Error::CannotContinue { path: path.clone() })?);
+        Ok(prompt)
     }
 
     /// Fails if the template would pay no heed to what the conversation says about thinking.
-    pub(crate) fn render(&self, conversation: &Conversation) -> Result<String, Error> {
+    fn render(&self, conversation: &Conversation) -> Result<String, Error> {
         let Source { path, text } = self.source_for(conversation);
         let on = match conversation.thinking {
             Thinking::Usual => return self.render_with(conversation, context! {}),

@@ -1,17 +1,21 @@
 //! A checkpoint's tokenizer. `tokenizer.json` is the authority; `tokenizer_class` is often wrong and is not read.
 
+mod chat;
 mod fold;
+mod guard;
 mod load;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
+use tokenizers::DecoderWrapper;
 
+use self::guard::Guard;
+use crate::Error;
 use crate::files::{ConfigFile, one_or_many, read_optional};
 use crate::recipe::Recipe;
 use crate::template::ChatTemplate;
-use crate::{Conversation, Error};
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
 
@@ -27,11 +31,12 @@ pub struct Tokenizer {
     bos: Option<u32>,
     end_tokens: Vec<u32>,
     chat: Option<ChatFormat>,
+    guard: Guard,
 }
 
 enum ChatFormat {
     Template(ChatTemplate),
-    Recipe(Box<Recipe>),
+    Recipe(Recipe),
 }
 
 impl Tokenizer {
@@ -67,8 +72,8 @@ impl Tokenizer {
             true => ChatTemplate::open(dir, &config, named_tokens.collect())?,
             false => None,
         };
-        let chat = template.map(ChatFormat::Template).or(recipe.map(|recipe| ChatFormat::Recipe(Box::new(recipe))));
-        Ok(Self { dir: dir.into(), inner, bos, end_tokens, chat })
+        let chat = template.map(ChatFormat::Template).or(recipe.map(ChatFormat::Recipe));
+        Ok(Self { dir: dir.into(), guard: Guard::new(&inner), inner, bos, end_tokens, chat })
     }
 
     /// The ids of `text`, with nothing added. Special tokens that it spells out become their ids.
@@ -86,39 +91,30 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    /// Whether the checkpoint has a chat template, or is of a model whose chat format is built in.
-    pub fn has_chat_format(&self) -> bool {
-        self.chat.is_some()
-    }
-
-    /// Whether `conversation` offers tools that the chat template never mentions, for the caller to warn about.
-    pub fn ignores_tools(&self, conversation: &Conversation) -> bool {
-        matches!(&self.chat, Some(ChatFormat::Template(template)) if template.ignores_tools(conversation))
-    }
-
-    /// The text that asks the model for the next assistant message.
-    pub fn render_chat(&self, conversation: &Conversation) -> Result<String, Error> {
-        match self.format_for(conversation)? {
-            ChatFormat::Template(template) => template.render(conversation),
-            ChatFormat::Recipe(recipe) => Ok(recipe.render(conversation)?.to_string()),
-        }
-    }
-
-    /// The ids of [`render_chat`](Self::render_chat). Any BOS is the format's own.
-    ///
-    /// A control token that a message spells out stays text in a built-in format, but not in a template.
-    pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>, Error> {
-        match self.format_for(conversation)? {
-            ChatFormat::Template(template) => self.encode_prompt(&template.render(conversation)?),
-            ChatFormat::Recipe(recipe) => recipe
-                .encode(&recipe.render(conversation)?, &self.inner)
-                .map_err(|cause| unusable(&self.dir, cause.into())),
-        }
-    }
-
     /// The untrimmed text of `ids`, leaving out special tokens and ids that the tokenizer lacks.
     pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
         self.inner.decode(ids, true).map_err(|cause| unusable(&self.dir, cause))
+    }
+
+    /// What one token stands for, which may be part of a character. An id that the tokenizer lacks has no bytes.
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        let spelling = self.inner.id_to_token(id).unwrap_or_default();
+        if self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id) {
+            return spelling.into_bytes();
+        }
+        let is_byte_level = |decoder: &DecoderWrapper| matches!(decoder, DecoderWrapper::ByteLevel(_));
+        let bytes = match self.inner.get_decoder() {
+            Some(DecoderWrapper::Sequence(all)) if all.get_decoders().iter().any(is_byte_level) => {
+                fold::spelled_bytes(&spelling)
+            }
+            Some(only) if is_byte_level(only) => fold::spelled_bytes(&spelling),
+            // SentencePiece spells a byte as `<0x41>`, and a space as `▁`.
+            _ => spelling
+                .strip_prefix("<0x")
+                .and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok())
+                .map(|byte| vec![byte]),
+        };
+        bytes.unwrap_or_else(|| spelling.replace('▁', " ").into_bytes())
     }
 
     /// For each token id, an id that it shares with the tokens that differ from it only in case, accents, width or
@@ -132,25 +128,17 @@ impl Tokenizer {
         self.inner.id_to_token(id).filter(|token| !self.inner.get_added_vocabulary().is_special_token(token))
     }
 
+    /// Whether `id` gives structure, and is no text.
+    pub(crate) fn is_control(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(guard::is_control)
+    }
+
     pub(crate) fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
     }
 
     pub(crate) fn added_token_id(&self, spelling: &str) -> Option<u32> {
         self.inner.get_added_vocabulary().get_vocab().get(spelling).copied()
-    }
-
-    pub(crate) fn uses_recipe(&self) -> bool {
-        matches!(self.chat, Some(ChatFormat::Recipe(_)))
-    }
-
-    pub(crate) fn reads_tool_calls(&self) -> bool {
-        matches!(&self.chat, Some(ChatFormat::Recipe(recipe)) if recipe.has_tools())
-    }
-
-    fn format_for(&self, conversation: &Conversation) -> Result<&ChatFormat, Error> {
-        let format = self.chat.as_ref().ok_or_else(|| Error::NoChatTemplate { dir: self.dir.clone() })?;
-        if conversation.ends_with_empty_question() { Err(Error::EmptyPrompt) } else { Ok(format) }
     }
 
     fn encode_prompt(&self, text: &str) -> Result<Vec<u32>, Error> {

@@ -18,7 +18,7 @@ const UNSUPPORTED_KEYS: [(&str, &str); 4] = [
     ("content_blocks", "left out; give the text as `content`"),
 ];
 
-pub(super) fn messages(conversation: &Conversation, thinking: bool) -> Result<Vec<InputMessage>, Error> {
+pub(crate) fn messages(conversation: &Conversation, thinking: bool) -> Result<Vec<InputMessage>, Error> {
     let count = conversation.messages.len();
     let read = |(index, value)| {
         // A system message that was put in front has no place in the user's file, and nothing can be wrong with it.
@@ -28,7 +28,7 @@ pub(super) fn messages(conversation: &Conversation, thinking: bool) -> Result<Ve
     conversation.messages.iter().enumerate().map(read).collect()
 }
 
-pub(super) fn tools(conversation: &Conversation) -> Result<Vec<ToolDefinition>, Error> {
+pub(crate) fn tools(conversation: &Conversation) -> Result<Vec<ToolDefinition>, Error> {
     let read = |(index, value)| tool(&Field { value: Some(value), place: format!("tools[{index}]") });
     conversation.tools.iter().enumerate().map(read).collect()
 }

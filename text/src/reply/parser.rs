@@ -19,7 +19,7 @@ use super::Delta;
 
 /// A token that gives a reply its structure. The same letters, written with other tokens, are mere text.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Marker {
+pub(crate) enum Marker {
     Think,
     EndThink,
     Dsml,
@@ -28,7 +28,7 @@ pub(super) enum Marker {
 impl Marker {
     pub(super) const ALL: [Self; 3] = [Self::Think, Self::EndThink, Self::Dsml];
 
-    pub(super) fn spelling(self) -> &'static str {
+    pub(crate) fn spelling(self) -> &'static str {
         match self {
             Self::Think => SpecialToken::ThinkingStart.default_str(),
             Self::EndThink => SpecialToken::ThinkingEnd.default_str(),

@@ -7,17 +7,33 @@ use std::collections::VecDeque;
 use deepseek_recipe::stream::ThinkingInitialStage::{ContentContinuation, ReasoningContinuation, ReasoningStart};
 
 use super::Delta;
+use super::calls::{Calls, Section, Tagged};
 use super::parser::{Marker, Parser};
+use crate::recipe::v3::CALL_TOKENS;
+use crate::tools::ToolFormat;
 use crate::{Error, Tokenizer};
 
 #[derive(Debug)]
 pub(super) struct Splitter {
     /// The ids of the markers that the vocabulary has.
     markers: Vec<(u32, Marker)>,
+    /// The ids of V3's tokens for tool calls, if those are read.
+    call_tokens: Vec<(u32, &'static str)>,
+    calls: Option<Calls>,
+    is_reasoning: bool,
     queue: VecDeque<Span>,
     /// How many bytes of the queue's text the stop filter has let through.
     released: usize,
     state: State,
+}
+
+/// What a reply's next token will be part of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stage {
+    /// The answer, unless it is `<think>`.
+    Undecided,
+    Reasoning,
+    Answer,
 }
 
 /// Decoded text. A marker has none if the tokenizer calls it special.
@@ -25,6 +41,13 @@ pub(super) struct Splitter {
 struct Span {
     text: String,
     marker: Option<Marker>,
+    call_token: Option<&'static str>,
+}
+
+impl Span {
+    fn plain(text: &str) -> Self {
+        Self { text: text.into(), marker: None, call_token: None }
+    }
 }
 
 #[derive(Debug)]
@@ -37,10 +60,25 @@ enum State {
 }
 
 impl Splitter {
-    pub(super) fn new(tokenizer: &Tokenizer, prompt: &[u32]) -> Result<Self, Error> {
+    pub(super) fn new(tokenizer: &Tokenizer, prompt: &[u32], format: Option<ToolFormat>) -> Result<Self, Error> {
         let with_id = |marker: Marker| Some((tokenizer.added_token_id(marker.spelling())?, marker));
         let markers = Marker::ALL.into_iter().filter_map(with_id).collect();
-        let mut splitter = Self { markers, queue: VecDeque::new(), released: 0, state: State::Undecided };
+        let (calls, call_tokens) = match format {
+            Some(ToolFormat::Sections) => (Some(Calls::Sections(Section::Content)), &CALL_TOKENS[..]),
+            Some(ToolFormat::Tagged) => (Some(Calls::Tagged(Tagged::default())), &[][..]),
+            Some(ToolFormat::Dsml(_)) | None => (None, &[][..]),
+        };
+        let call_tokens =
+            call_tokens.iter().filter_map(|&token| Some((tokenizer.added_token_id(token)?, token))).collect();
+        let mut splitter = Self {
+            markers,
+            call_tokens,
+            calls,
+            is_reasoning: false,
+            queue: VecDeque::new(),
+            released: 0,
+            state: State::Undecided,
+        };
 
         let marked = |(index, &id)| Some((index, splitter.marker(id).filter(|&marker| marker != Marker::Dsml)?));
         if let Some((index, marker)) = prompt.iter().enumerate().rev().find_map(marked) {
@@ -54,25 +92,36 @@ impl Splitter {
                 (_, true) => None,
                 (_, false) => Some(ContentContinuation),
             };
-            // A template cannot keep a message from spelling a marker, so there only one at the very end counts.
+            // An earlier answer or a raw prompt can leave a marker open, so with a template only one at the very end counts.
             if is_fresh || tokenizer.uses_recipe() {
-                splitter.state = State::Parsing(Parser::new(stage, tokenizer.reads_tool_calls()));
+                splitter.state = State::Parsing(Parser::new(stage, matches!(format, Some(ToolFormat::Dsml(_)))));
+                splitter.is_reasoning = marker == Marker::Think;
             }
         }
         Ok(splitter)
     }
 
+    pub(super) fn stage(&self) -> Stage {
+        match self.state {
+            State::Undecided => Stage::Undecided,
+            _ if self.is_reasoning => Stage::Reasoning,
+            _ => Stage::Answer,
+        }
+    }
+
     /// Queues the `text` that decoding `id` gave, which may begin with the end of an earlier token.
     pub(super) fn push_token(&mut self, id: u32, text: &str) {
-        let Some(marker) = self.marker(id) else { return self.push_text(text) };
-        let earlier = text.strip_suffix(marker.spelling()).unwrap_or(text);
+        let marker = self.marker(id);
+        let call_token = self.call_tokens.iter().find(|&&(known, _)| known == id).map(|&(_, spelling)| spelling);
+        let Some(spelling) = marker.map(Marker::spelling).or(call_token) else { return self.push_text(text) };
+        let earlier = text.strip_suffix(spelling).unwrap_or(text);
         self.push_text(earlier);
-        self.queue.push_back(Span { text: text[earlier.len()..].into(), marker: Some(marker) });
+        self.queue.push_back(Span { text: text[earlier.len()..].into(), marker, call_token });
     }
 
     pub(super) fn push_text(&mut self, text: &str) {
         if !text.is_empty() {
-            self.queue.push_back(Span { text: text.into(), marker: None });
+            self.queue.push_back(Span::plain(text));
         }
     }
 
@@ -92,21 +141,56 @@ impl Splitter {
     /// Reads what is left of a span that a stop string cut short, and gives out what the parser held back.
     pub(super) fn finish(mut self) -> Vec<Delta> {
         let mut deltas = match self.queue.pop_front() {
-            Some(cut) => self.read(Span { text: cut.text[..self.released].into(), marker: None }),
+            Some(cut) => self.read(Span::plain(&cut.text[..self.released])),
             None => Vec::new(),
         };
-        if let State::Parsing(parser) = self.state {
-            deltas.extend(parser.finish());
+        if let State::Parsing(parser) = std::mem::replace(&mut self.state, State::Verbatim) {
+            deltas.extend(self.take_calls(parser.finish()));
+        }
+        if let Some(calls) = self.calls {
+            calls.finish(&mut deltas);
         }
         deltas
     }
 
     fn read(&mut self, span: Span) -> Vec<Delta> {
+        let mut deltas = Vec::new();
+        match (span.call_token.filter(|_| !self.is_reasoning), &mut self.calls) {
+            // In the content the parser holds nothing back, so this overtakes no text.
+            (Some(spelling), Some(calls)) => {
+                calls.push_token(spelling, &mut deltas);
+                if matches!(self.state, State::Undecided) {
+                    self.state = State::Verbatim;
+                }
+            }
+            _ => {
+                let parts = self.read_parts(span);
+                deltas = self.take_calls(parts);
+            }
+        }
+        deltas
+    }
+
+    fn take_calls(&mut self, parts: Vec<Delta>) -> Vec<Delta> {
+        let Some(calls) = &mut self.calls else { return parts };
+        let mut deltas = Vec::new();
+        for part in parts {
+            match part {
+                Delta::Content(text) => calls.push_text(&text, &mut deltas),
+                other => deltas.push(other),
+            }
+        }
+        deltas
+    }
+
+    fn read_parts(&mut self, span: Span) -> Vec<Delta> {
+        self.is_reasoning &= span.marker != Some(Marker::EndThink);
         match (&mut self.state, span.marker) {
             (State::Parsing(parser), Some(marker)) => parser.push_marker(marker),
             (State::Parsing(parser), None) => parser.push_text(&span.text),
             (State::Undecided, Some(Marker::Think)) => {
                 self.state = State::Parsing(Parser::new(Some(ReasoningStart), false));
+                self.is_reasoning = true;
                 Vec::new()
             }
             _ if span.text.is_empty() => Vec::new(),

@@ -3,41 +3,55 @@
 use crate::Error;
 
 #[derive(Debug)]
-pub(super) struct StopFilter {
+pub(crate) struct StopFilter {
     stops: Vec<String>,
     /// The longest end of the text so far that begins a stop string.
     held: String,
-    stopped: bool,
+    /// Which of them has ended the text.
+    matched: Option<usize>,
 }
 
 /// Text that is no part of a stop string, and whether one has been seen.
-pub(super) struct Passed {
-    pub(super) text: String,
+pub(crate) struct Passed {
+    pub(crate) text: String,
     pub(super) stopped: bool,
 }
 
 impl StopFilter {
-    pub(super) fn new(stops: &[String]) -> Result<Self, Error> {
+    pub(crate) fn new(stops: &[String]) -> Result<Self, Error> {
         if stops.iter().any(String::is_empty) {
             return Err(Error::EmptyStop);
         }
-        Ok(Self { stops: stops.to_vec(), held: String::new(), stopped: false })
+        Ok(Self { stops: stops.to_vec(), held: String::new(), matched: None })
     }
 
-    pub(super) fn push(&mut self, new_text: &str) -> Passed {
-        if self.stopped {
+    pub(crate) fn push(&mut self, new_text: &str) -> Passed {
+        if self.matched.is_some() {
             return Passed { text: String::new(), stopped: true };
         }
         let mut text = std::mem::take(&mut self.held) + new_text;
         // Going by where stops end gives the one that would have been seen first, had the text come letter by letter.
-        let matches = self.stops.iter().filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start)));
-        if let Some((_, start)) = matches.min() {
+        let matches = self
+            .stops
+            .iter()
+            .zip(0..)
+            .filter_map(|(stop, nth)| text.find(stop).map(|start| (start + stop.len(), start, nth)));
+        if let Some((_, start, nth)) = matches.min() {
             text.truncate(start);
-            self.stopped = true;
+            self.matched = Some(nth);
         } else if let Some((start, _)) = text.char_indices().find(|&(start, _)| self.begins_a_stop(&text[start..])) {
             self.held = text.split_off(start);
         }
-        Passed { text, stopped: self.stopped }
+        Passed { text, stopped: self.matched.is_some() }
+    }
+
+    pub(crate) fn matched(&self) -> Option<&str> {
+        self.matched.map(|nth| self.stops[nth].as_str())
+    }
+
+    /// Gives out what was held back.
+    pub(crate) fn release(&mut self) -> String {
+        std::mem::take(&mut self.held)
     }
 
     pub(super) fn finish(mut self, last_text: &str) -> Passed {

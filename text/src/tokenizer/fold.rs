@@ -29,10 +29,14 @@ pub(super) fn folded_ids(tokenizer: &Tokenizer) -> Vec<u32> {
 }
 
 fn byte_level_key(spelling: &str) -> String {
-    match spelling.chars().map(spelled_byte).collect::<Option<Vec<u8>>>() {
+    match spelled_bytes(spelling) {
         Some(bytes) => key(&String::from_utf8_lossy(&bytes), spelling),
         None => key(spelling, spelling),
     }
+}
+
+pub(super) fn spelled_bytes(spelling: &str) -> Option<Vec<u8>> {
+    spelling.chars().map(spelled_byte).collect()
 }
 
 /// Byte-level BPE spells a visible Latin-1 byte as itself, and the others in order from U+0100.

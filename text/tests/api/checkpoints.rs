@@ -72,7 +72,7 @@ fn templates_are_found_in_every_place() {
     let messages = json!([{"role": "developer", "content": "Hi"}]);
     let plain = conversation(&messages);
     let with_tools = conversation(&json!({"messages": messages, "tools": [{"name": "f"}]}));
-    assert!(Folder::llama().tokenizer().ignores_tools(&with_tools));
+    assert!(Folder::llama().tokenizer().reads_tool_calls());
 
     let list = json!([
         {"name": "tool_use", "template": "{{ tools | tojson }}"},
@@ -81,7 +81,7 @@ fn templates_are_found_in_every_place() {
     let folder = Folder::llama().configure("chat_template", list);
     assert_eq!(folder.tokenizer().render_chat(&plain).unwrap(), "system\nNone");
     assert_eq!(folder.tokenizer().render_chat(&with_tools).unwrap(), r#"[{"name": "f"}]"#);
-    assert!(!folder.tokenizer().ignores_tools(&with_tools));
+    assert!(!folder.tokenizer().reads_tool_calls());
 
     let folder = folder.with("chat_template.jinja", "\u{FEFF}{{ eos_token }}\r\n");
     assert_eq!(folder.tokenizer().encode_chat(&plain).unwrap(), [EOS]);

@@ -7,3 +7,5 @@ mod prompts;
 mod published;
 mod replies;
 mod thinking;
+mod tools;
+mod writer;

@@ -179,13 +179,9 @@ fn v32_marks_each_answer_and_thinks_only_when_told() {
 }
 
 #[test]
-fn v32_refuses_tools_and_efforts() {
+fn v32_refuses_efforts() {
     let tokenizer = Folder::v32().tokenizer();
     let hi = say("user", "Hi");
-    let calling = json!({"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]});
-    for root in [json!({"messages": [hi], "tools": [tool()]}), json!([hi, calling]), json!([hi, say("tool", "3")])] {
-        assert_fails(tokenizer.render_chat(&conversation(&root)), "uses tools");
-    }
     assert_fails(tokenizer.render_chat(&conversation_with(&json!([hi]), effort("low"))), "no reasoning effort");
 }
 

@@ -1,0 +1,113 @@
+//! Reads a request for a chat completion.
+
+use dsc_text::Thinking;
+use serde_json::{Value, json};
+
+use super::ChatReply;
+use crate::ask::{self, Ask, Chat, Input, MAX_TOP_LOGPROBS, Tool, earlier_call, text_parts, tool_name};
+use crate::error::Result;
+use crate::field::Field;
+use crate::openai::{Envelope, tool_choice};
+use crate::respond::Protocol;
+
+pub(crate) fn read(root: &Field) -> Result<(Ask, Box<dyn Protocol>)> {
+    for (key, default) in [
+        ("functions", Value::Null),
+        ("function_call", json!("none")),
+        ("modalities", json!(["text"])),
+        ("audio", Value::Null),
+        ("echo", json!(false)),
+    ] {
+        root.get(key).refuse_unless(&default)?;
+    }
+    // Even an empty one turns searching on.
+    if let search @ Field { value: Some(_), .. } = root.get("web_search_options") {
+        return Err(search.unsupported("leave it out"));
+    }
+    let max_tokens = root.either("max_completion_tokens", "max_tokens");
+    let mut ask = Ask::read(root, Input::Chat(chat(root)?), &max_tokens, &root.get("stop"))?;
+    let format = root.get("response_format");
+    ask.schema = ask::schema(&format, &format.get("json_schema").get("schema"))?;
+    let top = root.get("top_logprobs");
+    ask.logprobs = match (root.get("logprobs").flag()?, top.count(0..=MAX_TOP_LOGPROBS)?) {
+        (Some(true), top) => Some(top.unwrap_or(0)),
+        (_, None | Some(0)) => None,
+        (_, Some(_)) => return Err(top.bad("left out unless logprobs is true")),
+    };
+    let envelope = Envelope::read(root, "chatcmpl-", ["chat.completion", "chat.completion.chunk"])?;
+    let reply = ChatReply { envelope, has_logprobs: ask.logprobs.is_some() };
+    Ok((ask, Box::new(reply)))
+}
+
+fn chat(root: &Field) -> Result<Chat> {
+    let (messages, choice) = (root.get("messages"), root.get("tool_choice"));
+    let mut chat = Chat::new(messages.items()?.map(message).collect::<Result<_>>()?, &messages)?;
+    // Clients of vLLM state these two, and what they say follows here from the last message.
+    root.get("continue_final_message").refuse_unless(&json!(chat.continues))?;
+    root.get("add_generation_prompt").refuse_unless(&json!(!chat.continues))?;
+    chat.tools = root.get("tools").items()?.map(tool).collect::<Result<_>>()?;
+    chat.tool_choice = tool_choice(&choice, &choice.get("function").get("name"))?;
+    chat.parallel_calls = root.get("parallel_tool_calls").flag()? != Some(false);
+    chat.thinking = thinking(root)?;
+    Ok(chat)
+}
+
+fn message(message: Field) -> Result<Value> {
+    let (role, content) = (message.clone().object()?.get("role"), message.get("content"));
+    if !matches!(role.as_str(), Some("system" | "developer" | "user" | "assistant" | "tool" | "latest_reminder")) {
+        return Err(role.bad("system, developer, user, assistant or tool"));
+    }
+    let is_answer = role.as_str() == Some("assistant");
+    if !is_answer && !content.is_given() {
+        return Err(content.bad("a string or an array of parts"));
+    }
+    ["function_call", "audio", "images"]
+        .into_iter()
+        .try_for_each(|key| message.get(key).refuse_unless(&Value::Null))?;
+    let mut read = json!({"role": role.value, "content": text_parts(&content, &["text"])?.concat()});
+    let reasoning = message.either("reasoning_content", "reasoning");
+    for (key, field) in
+        [("name", message.get("name")), ("tool_call_id", message.get("tool_call_id")), ("reasoning_content", reasoning)]
+    {
+        if let Some(text) = field.text()? {
+            read[key] = text.into();
+        }
+    }
+    let calls: Vec<Value> = message.get("tool_calls").items()?.map(call).collect::<Result<_>>()?;
+    if is_answer && !calls.is_empty() {
+        read["tool_calls"] = calls.into();
+    }
+    Ok(read)
+}
+
+fn call(call: Field) -> Result<Value> {
+    let function = call.get("function");
+    let arguments = function.get("arguments");
+    let json = arguments.as_str().map(String::from).or(arguments.value.map(Value::to_string));
+    let json = json.filter(|json| !json.is_empty());
+    earlier_call(&call.get("id"), tool_name(&function.get("name"))?, json.as_deref().unwrap_or("{}"))
+}
+
+fn tool(tool: Field) -> Result<Tool> {
+    match tool.get("type").text()? {
+        None | Some("function") => Tool::read(&tool.get("function"), "parameters"),
+        Some(_) => Err(tool.get("type").unsupported("offer only functions")),
+    }
+}
+
+/// Clients of vLLM pass the switch to the template.
+fn thinking(root: &Field) -> Result<Thinking> {
+    let options = root.get("chat_template_kwargs").object()?;
+    let mut keys = options.value.and_then(Value::as_object).into_iter().flat_map(|options| options.keys());
+    if let Some(other) = keys.find(|&key| key != "thinking" && key != "enable_thinking" && options.get(key).is_given())
+    {
+        return Err(options.get(other).unsupported("only `thinking` and `enable_thinking` reach a template"));
+    }
+    let stated = ask::thinking(&root.get("thinking"), &root.get("reasoning_effort"))?;
+    let switch = options.either("thinking", "enable_thinking").flag()?.or(root.get("enable_thinking").flag()?);
+    Ok(match switch {
+        Some(false) => Thinking::Off,
+        Some(true) if stated == Thinking::Usual => Thinking::On,
+        _ => stated,
+    })
+}

@@ -1,0 +1,105 @@
+//! A request that cannot be answered, in each protocol's own form.
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use miette::Diagnostic;
+use serde_json::{Value, json};
+
+pub(crate) type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+#[derive(Debug)]
+pub(crate) struct Refusal {
+    pub(crate) status: StatusCode,
+    pub(crate) message: String,
+    /// The field at fault.
+    param: Option<String>,
+    /// OpenAI's name for the cause, where clients act on one.
+    code: Option<&'static str>,
+}
+
+/// Whose form of error a client expects.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Vendor {
+    OpenAi,
+    Anthropic,
+}
+
+impl Refusal {
+    pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), param: None, code: None }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub(crate) fn internal(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub(crate) fn about(self, param: &str) -> Self {
+        Self { param: Some(param.into()), ..self }
+    }
+
+    pub(crate) fn coded(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub(crate) fn json(&self, vendor: Vendor) -> Value {
+        let kind = match (self.status.as_u16(), vendor) {
+            (401, _) => "authentication_error",
+            (404, Vendor::Anthropic) => "not_found_error",
+            (413, Vendor::Anthropic) => "request_too_large",
+            (429, _) => "rate_limit_error",
+            (500.., Vendor::Anthropic) => "api_error",
+            (500.., Vendor::OpenAi) => "server_error",
+            _ => "invalid_request_error",
+        };
+        let Self { message, param, code, .. } = self;
+        match vendor {
+            Vendor::OpenAi => json!({"error": {"message": message, "type": kind, "param": param, "code": code}}),
+            Vendor::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
+        }
+    }
+
+    pub(crate) fn respond(&self, vendor: Vendor) -> Response {
+        let mut response = (self.status, json_response(&self.json(vendor))).into_response();
+        match self.status {
+            StatusCode::TOO_MANY_REQUESTS => response.headers_mut().insert(header::RETRY_AFTER, 1.into()),
+            StatusCode::UNAUTHORIZED => {
+                response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
+            }
+            _ => None,
+        };
+        response
+    }
+}
+
+/// Advice about flags and files is for the terminal, and a server's paths are its own business.
+impl From<dsc_text::Error> for Refusal {
+    fn from(error: dsc_text::Error) -> Self {
+        use dsc_text::Error::*;
+        match &error {
+            Field { field, found, expected, .. } | ConversationField { field, found, expected } => {
+                Self::invalid(format!("{field} is {found}; it must be {expected}")).about(field)
+            }
+            Image { field, .. } => Self::invalid(format!("{field} is an image; dsc reads only text")).about(field),
+            NoChatTemplate { .. } => Self::invalid("this model has no chat template; use /v1/completions"),
+            Template { problem, .. } => Self::invalid(format!("the chat template fails on these messages: {problem}")),
+            ConversationRefused { reason, .. } => {
+                Self::invalid(format!("the chat template refuses these messages: {reason}"))
+            }
+            CannotContinue { .. } => Self::invalid("the chat template cannot continue a final assistant message"),
+            Tokenizer { problem, .. } => Self::invalid(format!("the tokenizer cannot encode this prompt: {problem}")),
+            NonFiniteLogit { .. } | LogitCount { .. } => Self::internal(error.to_string()),
+            Grammar { .. } | EmptyPrompt | PrivateLetters => {
+                Self::invalid(format!("{error}; {}", error.help().map(|help| help.to_string()).unwrap_or_default()))
+            }
+            _ => Self::invalid(error.to_string()),
+        }
+    }
+}
+
+pub(crate) fn json_response(body: &Value) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
+}

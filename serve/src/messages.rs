@@ -1,0 +1,105 @@
+//! Anthropic's `/v1/messages`.
+
+mod request;
+
+use dsc_text::Ending;
+use serde_json::{Map, Value, json};
+
+pub(crate) use self::request::read;
+use crate::error::{Refusal, Vendor};
+use crate::respond::{Frames, Protocol};
+use crate::transcript::{Change, Choice, Kind, Part, Transcript, Usage};
+
+struct MessageReply;
+
+impl Protocol for MessageReply {
+    fn vendor(&self) -> Vendor {
+        Vendor::Anthropic
+    }
+
+    fn whole(&self, transcript: &Transcript) -> Value {
+        let choice = &transcript.choices[0];
+        let (stop_reason, stop_sequence) = stop(choice).unzip();
+        json!({
+            "id": format!("msg_{}", transcript.id),
+            "type": "message",
+            "role": "assistant",
+            "model": transcript.model,
+            "content": choice.parts.iter().map(|part| block(part, &transcript.id)).collect::<Value>(),
+            "stop_reason": stop_reason,
+            "stop_sequence": stop_sequence,
+            "usage": usage(choice.usage),
+        })
+    }
+
+    fn stream(&mut self, transcript: &Transcript, _: usize, change: Change, frames: &mut Frames) {
+        let choice = &transcript.choices[0];
+        let index = choice.parts.len().saturating_sub(1);
+        let delta = |delta: Value| json!({"type": "content_block_delta", "index": index, "delta": delta});
+        match change {
+            Change::Started => frames.typed(&json!({"type": "message_start", "message": self.whole(transcript)})),
+            Change::Opened => {
+                let block = block(choice.open_part().1, "");
+                frames.typed(&json!({"type": "content_block_start", "index": index, "content_block": block}));
+            }
+            Change::Added(text, _) => frames.typed(&delta(match choice.open_part().1.kind {
+                Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
+                Kind::Content => json!({"type": "text_delta", "text": text}),
+                Kind::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
+            })),
+            Change::Closed => {
+                if choice.open_part().1.kind == Kind::Reasoning {
+                    frames.typed(&delta(json!({"type": "signature_delta", "signature": transcript.id})));
+                }
+                frames.typed(&json!({"type": "content_block_stop", "index": index}));
+            }
+            Change::Ended(_) => {
+                let (stop_reason, stop_sequence) = stop(choice).unzip();
+                let delta = json!({"stop_reason": stop_reason, "stop_sequence": stop_sequence});
+                frames.typed(&json!({"type": "message_delta", "delta": delta, "usage": usage(choice.usage)}));
+                frames.typed(&json!({"type": "message_stop"}));
+            }
+        }
+    }
+
+    fn fail(&mut self, _: &Transcript, refusal: &Refusal, frames: &mut Frames) {
+        frames.typed(&refusal.json(Vendor::Anthropic));
+    }
+
+    fn keep_alive(&self, frames: &mut Frames) {
+        frames.typed(&json!({"type": "ping"}));
+    }
+}
+
+/// Clients expect thinking to have a signature, and send it back. It proves nothing here.
+fn block(Part { kind, text }: &Part, signature: &str) -> Value {
+    match kind {
+        Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": signature}),
+        Kind::Content => json!({"type": "text", "text": text}),
+        Kind::Call { id, name } => {
+            // The API has no place for arguments that are cut off, or are no JSON.
+            let input: Map<String, Value> = serde_json::from_str(text).unwrap_or_default();
+            json!({"type": "tool_use", "id": id, "name": name, "input": input})
+        }
+    }
+}
+
+/// The reason and the stop string, once the reply has ended.
+fn stop(choice: &Choice) -> Option<(&'static str, Option<&str>)> {
+    Some(match choice.ending.as_ref()? {
+        Ending::Length => ("max_tokens", None),
+        Ending::Stop(text) => ("stop_sequence", Some(text)),
+        Ending::Complete if choice.calls() > 0 => ("tool_use", None),
+        Ending::Complete => ("end_turn", None),
+    })
+}
+
+/// Here the input tokens are those that were not cached.
+fn usage(Usage { prompt, cached, completion, .. }: Usage) -> Value {
+    json!({
+        "input_tokens": prompt - cached,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": cached,
+        "output_tokens": completion,
+    })
+}

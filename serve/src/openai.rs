@@ -1,0 +1,105 @@
+//! What OpenAI's three APIs have in common.
+
+use dsc_text::{Ending, Scored, TokenScore, Tokenizer};
+use serde_json::{Value, json};
+
+use crate::ask::{ToolChoice, tool_name};
+use crate::error::Result;
+use crate::field::Field;
+use crate::respond::Frames;
+use crate::transcript::{Choice, Transcript, Usage};
+
+/// The object around the choices of chat completions and of completions.
+pub(crate) struct Envelope {
+    id_prefix: &'static str,
+    /// The `object` of a whole response, and of a chunk.
+    objects: [&'static str; 2],
+    streams_usage: bool,
+}
+
+impl Envelope {
+    pub(crate) fn read(root: &Field, id_prefix: &'static str, objects: [&'static str; 2]) -> Result<Self> {
+        let streams_usage = root.get("stream_options").object()?.get("include_usage").flag()? == Some(true);
+        Ok(Self { id_prefix, objects, streams_usage })
+    }
+
+    pub(crate) fn whole(&self, transcript: &Transcript, choice: impl Fn(usize, &Choice) -> Value) -> Value {
+        let choices = transcript.choices.iter().enumerate().map(|(index, each)| choice(index, each)).collect();
+        let mut whole = self.around(transcript, self.objects[0], choices);
+        whole["usage"] = usage(transcript.usage());
+        whole
+    }
+
+    pub(crate) fn chunk(&self, transcript: &Transcript, choice: Value, frames: &mut Frames) {
+        let mut chunk = self.around(transcript, self.objects[1], vec![choice]);
+        if self.streams_usage {
+            chunk["usage"] = Value::Null;
+        }
+        frames.data(chunk);
+    }
+
+    /// Writes the end of the stream, if all choices have ended.
+    pub(crate) fn close(&self, transcript: &Transcript, frames: &mut Frames) {
+        if !transcript.is_whole() {
+            return;
+        }
+        if self.streams_usage {
+            let mut chunk = self.around(transcript, self.objects[1], Vec::new());
+            chunk["usage"] = usage(transcript.usage());
+            frames.data(chunk);
+        }
+        frames.data("[DONE]");
+    }
+
+    fn around(&self, Transcript { id, created, model, .. }: &Transcript, object: &str, choices: Vec<Value>) -> Value {
+        let id = format!("{}{id}", self.id_prefix);
+        json!({"id": id, "object": object, "created": created, "model": model, "choices": choices})
+    }
+}
+
+/// The last two keys are those of DeepSeek's own API.
+fn usage(Usage { prompt, cached, completion, reasoning }: Usage) -> Value {
+    json!({
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
+        "prompt_cache_hit_tokens": cached,
+        "prompt_cache_miss_tokens": prompt - cached,
+    })
+}
+
+pub(crate) fn finish_reason(choice: &Choice) -> Option<&'static str> {
+    Some(match choice.ending.as_ref()? {
+        Ending::Length => "length",
+        _ if choice.calls() > 0 => "tool_calls",
+        Ending::Complete | Ending::Stop(_) => "stop",
+    })
+}
+
+/// The entries for those of `scored` that are reasoning, or for those that are not.
+pub(crate) fn logprobs(tokenizer: &Tokenizer, scored: &[Scored], of_reasoning: bool) -> Vec<Value> {
+    let entry = |&TokenScore { id, logprob }: &TokenScore| {
+        let bytes = tokenizer.bytes(id);
+        json!({"token": String::from_utf8_lossy(&bytes), "logprob": logprob, "bytes": bytes})
+    };
+    let with_top = |Scored { chosen, top, .. }: &Scored| {
+        let mut chosen = entry(chosen);
+        chosen["top_logprobs"] = top.iter().map(entry).collect();
+        chosen
+    };
+    scored.iter().filter(|scored| scored.is_reasoning == of_reasoning).map(with_top).collect()
+}
+
+/// `name` is where the choice would name a tool.
+pub(crate) fn tool_choice(choice: &Field, name: &Field) -> Result<ToolChoice> {
+    match (choice.as_str(), choice.get("type").as_str()) {
+        _ if !choice.is_given() => Ok(ToolChoice::Auto),
+        (Some("auto"), _) => Ok(ToolChoice::Auto),
+        (Some("none"), _) => Ok(ToolChoice::None),
+        (Some("required"), _) => Ok(ToolChoice::Required),
+        (_, Some("function" | "custom")) => Ok(ToolChoice::Named(tool_name(name)?.into())),
+        _ => Err(choice.bad("auto, none, required, or an object that names a function")),
+    }
+}

@@ -1,0 +1,241 @@
+//! From an [`Ask`] to prompts and their writers. This can be slow, so it has a thread of its own.
+
+use axum::http::StatusCode;
+use dsc_text::{
+    Constraint, Conversation, Effort, Form, Grammar, Language, SamplingOptions, SamplingSettings, Thinking, Tokenizer,
+    Wishes, Writer,
+};
+use serde_json::{Value, json};
+
+use crate::ask::{Ask, Chat, Input, Prompt, Schema, Tool, ToolChoice};
+use crate::error::{Refusal, Result};
+use crate::server::Model;
+
+/// A longer prompt is first encoded in part, to see whether it can fit at all.
+const LONG_TEXT_BYTES: usize = 1 << 19;
+/// Cutting a text changes only its last few tokens.
+const CUT_TOKENS: usize = 64;
+
+/// A model, and what has been found out about it.
+pub(crate) struct Served {
+    pub(crate) model: Model,
+    /// What an absent field stands for.
+    sampling: SamplingSettings,
+    /// The wishes about thinking that its chat format can heed.
+    can_stop_thinking: bool,
+    can_think: bool,
+    has_efforts: bool,
+    has_scores: bool,
+}
+
+/// One choice of a request.
+pub(crate) struct Work {
+    pub(crate) prompt: Vec<u32>,
+    pub(crate) writer: Writer<'static>,
+}
+
+impl Served {
+    pub(crate) fn new(model: Model) -> Result<Self, dsc_text::Error> {
+        let own = model.language.sampling(&SamplingOptions::default())?;
+        let heeds = |thinking| {
+            let mut probe = Conversation::from_prompt(None, "Hi");
+            probe.set_thinking(thinking);
+            model.language.tokenizer().render_chat(&probe).is_ok()
+        };
+        Ok(Self {
+            // The APIs sample by default, and a request that states their default must get the same.
+            sampling: if own.is_greedy() { SamplingSettings { temperature: 1.0, ..own } } else { own },
+            can_stop_thinking: heeds(Thinking::Off),
+            can_think: heeds(Thinking::On),
+            has_efforts: heeds(Thinking::With(Effort::HIGH)),
+            has_scores: "1".parse().is_ok_and(|score| heeds(Thinking::With(score))),
+            model,
+        })
+    }
+
+    pub(crate) fn language(&self) -> &'static Language {
+        self.model.language
+    }
+
+    fn tokenizer(&self) -> &'static Tokenizer {
+        self.language().tokenizer()
+    }
+
+    pub(crate) fn check_name(&self, name: Option<&str>) -> Result<()> {
+        let own = &self.model.name;
+        match name {
+            Some(name) if self.model.requires_name && name != own => {
+                let message = format!("there is no model `{name}`; this server has `{own}`");
+                Err(Refusal::new(StatusCode::NOT_FOUND, message).about("model").coded("model_not_found"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The choices, prompt by prompt.
+    pub(crate) fn prepare(&self, ask: &Ask) -> Result<Vec<Work>> {
+        self.check_ids(ask.penalties.bias.iter().map(|&(id, _)| id), "logit_bias")?;
+        let (prompts, form, constraint) = match &ask.input {
+            Input::Chat(chat) => {
+                let (form, constraint) = self.calling(chat)?;
+                (vec![self.encode_chat(chat)?], form, constraint)
+            }
+            Input::Prompts(prompts) => {
+                let prompts = prompts.iter().map(|prompt| self.encode_raw(prompt)).collect::<Result<_>>()?;
+                (prompts, Form::Text, Constraint::default())
+            }
+        };
+        let (SamplingOptions { temperature, top_k, top_p, min_p }, usual) = (ask.sampling, self.sampling);
+        let wishes = Wishes {
+            sampling: SamplingSettings {
+                temperature: temperature.unwrap_or(usual.temperature),
+                top_k: top_k.unwrap_or(usual.top_k),
+                top_p: top_p.unwrap_or(usual.top_p),
+                min_p: min_p.unwrap_or(usual.min_p),
+            },
+            seed: ask.seed.unwrap_or_else(rand::random),
+            penalties: ask.penalties.clone(),
+            max_tokens: ask.max_tokens.unwrap_or(usize::MAX),
+            stop: ask.stop.clone(),
+            ignore_eos: ask.ignore_eos,
+            logprobs: ask.logprobs,
+            form,
+            grammar: self.grammar(ask, constraint)?,
+        };
+        let mut work = Vec::new();
+        for prompt in prompts {
+            let room = self.room_after(prompt.len(), "")?;
+            for choice in 0..ask.choices as u64 {
+                let (seed, max_tokens) = (wishes.seed.wrapping_add(choice), wishes.max_tokens.min(room));
+                let writer = Writer::new(self.language(), &prompt, Wishes { seed, max_tokens, ..wishes.clone() })?;
+                work.push(Work { prompt: prompt.clone(), writer });
+            }
+        }
+        Ok(work)
+    }
+
+    /// The length of a prompt, even one that does not fit.
+    pub(crate) fn count_tokens(&self, chat: &Chat) -> Result<usize> {
+        Ok(self.tokenizer().encode_chat(&self.conversation(chat)?)?.len())
+    }
+
+    fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+        let conversation = self.conversation(chat)?;
+        if chat.messages.iter().map(|message| message.to_string().len()).sum::<usize>() > LONG_TEXT_BYTES {
+            self.check_start(&self.tokenizer().render_chat(&conversation)?)?;
+        }
+        let ids = self.tokenizer().encode_chat(&conversation)?;
+        self.check_ids(ids.iter().copied(), "messages").map(|()| ids)
+    }
+
+    fn encode_raw(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        let ids = match prompt {
+            Prompt::Ids(ids) => ids.clone(),
+            Prompt::Text(text) => self.check_start(text).and_then(|()| Ok(self.tokenizer().encode_raw(text)?))?,
+        };
+        self.check_ids(ids.iter().copied(), "prompt").map(|()| ids)
+    }
+
+    /// Encoding takes a hundred times a text's size in memory, so a text is refused as soon as its start is too long.
+    fn check_start(&self, text: &str) -> Result<()> {
+        let ends = std::iter::successors(Some(LONG_TEXT_BYTES), |end| end.checked_mul(4));
+        for end in ends.take_while(|&end| 2 * end < text.len()) {
+            let tokens = self.tokenizer().encode(&text[..text.floor_char_boundary(end)])?.len();
+            self.room_after(tokens.saturating_sub(CUT_TOKENS), "at least ")?;
+        }
+        Ok(())
+    }
+
+    /// Coding agents shorten their history when they see this wording, or this code.
+    fn room_after(&self, tokens: usize, bound: &str) -> Result<usize> {
+        let context = self.model.max_context;
+        context.checked_sub(tokens).filter(|&room| room > 0).ok_or_else(|| {
+            let most = context - 1;
+            let message = format!(
+                "prompt is too long: {bound}{tokens} tokens > {most} maximum; this model's maximum context length is \
+                 {context} tokens, of which the reply needs one"
+            );
+            Refusal::invalid(message).coded("context_length_exceeded")
+        })
+    }
+
+    fn check_ids(&self, mut ids: impl Iterator<Item = u32>, field: &str) -> Result<()> {
+        let vocabulary = self.language().vocabulary();
+        ids.find(|&id| id as usize >= vocabulary).map_or(Ok(()), |id| {
+            let message = format!("{field} has the token id {id}, but the vocabulary has {vocabulary} tokens");
+            Err(Refusal::invalid(message).about(field))
+        })
+    }
+
+    fn conversation(&self, chat: &Chat) -> Result<Conversation> {
+        let mut messages = chat.messages.clone();
+        if let Some(last) = messages.last_mut().filter(|_| chat.continues) {
+            last["prefix"] = true.into();
+        }
+        let offered = chat.tools.iter().filter(|_| chat.tool_choice != ToolChoice::None);
+        let mut conversation = Conversation::from_request(messages, offered.map(tool_json).collect())?;
+        // Agents send these to every model, so they are wishes, and come down to what this one can do.
+        conversation.set_thinking(match chat.thinking {
+            Thinking::With(_) if self.has_scores => chat.thinking,
+            Thinking::With(Effort::LOW | Effort::HIGH | Effort::MAX) if self.has_efforts => chat.thinking,
+            Thinking::With(_) | Thinking::On if self.can_think => Thinking::On,
+            Thinking::Off if self.can_stop_thinking => Thinking::Off,
+            _ => Thinking::Usual,
+        });
+        Ok(conversation)
+    }
+
+    /// How many calls to read, and what they are held to.
+    fn calling(&self, chat: &Chat) -> Result<(Form, Constraint)> {
+        let is_allowed = |tool: &&Tool| match &chat.tool_choice {
+            ToolChoice::None => false,
+            ToolChoice::Auto | ToolChoice::Required => true,
+            ToolChoice::Named(name) => tool.rule.name == *name,
+        };
+        let tools: Vec<_> = chat.tools.iter().filter(is_allowed).map(|tool| tool.rule.clone()).collect();
+        let must_call = matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        if must_call && tools.is_empty() {
+            return Err(Refusal::invalid("tool_choice asks for a tool that is not in tools").about("tool_choice"));
+        }
+        if !tools.is_empty() && self.tokenizer().has_chat_format() && !self.tokenizer().reads_tool_calls() {
+            let message = "tools is not supported for this model: its template asks for calls in an unknown form";
+            return Err(Refusal::invalid(message).about("tools").coded("unsupported_parameter"));
+        }
+        let single_call = !chat.parallel_calls || matches!(chat.tool_choice, ToolChoice::Named(_));
+        let max_calls = if tools.is_empty() {
+            0
+        } else if single_call {
+            1
+        } else {
+            usize::MAX
+        };
+        Ok((Form::Message { max_calls }, Constraint { schema: None, tools, must_call, single_call }))
+    }
+
+    fn grammar(&self, ask: &Ask, mut constraint: Constraint) -> Result<Option<Grammar>> {
+        let field = match &ask.schema {
+            _ if constraint.must_call => "tool_choice",
+            Some(Schema { place, .. }) => place,
+            None if constraint.tools.iter().any(|tool| tool.strict) => "tools",
+            None => return Ok(None),
+        };
+        if field != "tools" && matches!(&ask.input, Input::Chat(chat) if chat.continues) {
+            let message = format!("{field} cannot be enforced on a final assistant message that is continued");
+            return Err(Refusal::invalid(message).about(field).coded("unsupported_parameter"));
+        }
+        constraint.schema = ask.schema.as_ref().map(|schema| schema.json.clone());
+        Grammar::new(self.language(), &constraint).map(Some).map_err(|error| {
+            let field = if constraint.must_call { "tools" } else { field };
+            Refusal::invalid(format!("{field}: {}", Refusal::from(error).message)).about(field)
+        })
+    }
+}
+
+fn tool_json(Tool { rule, description }: &Tool) -> Value {
+    let mut function = json!({"name": rule.name});
+    if let Some(description) = description {
+        function["description"] = description.as_str().into();
+    }
+    function["parameters"] = rule.parameters.clone();
+    json!({"type": "function", "function": function})
+}

@@ -1,0 +1,203 @@
+//! OpenAI's `/v1/responses`, with nothing stored between requests.
+
+mod request;
+
+use std::collections::HashMap;
+
+use dsc_text::Ending;
+use serde_json::{Map, Value, json};
+
+pub(crate) use self::request::read;
+use crate::error::Refusal;
+use crate::openai::logprobs;
+use crate::respond::{Frames, Protocol};
+use crate::transcript::{Change, Kind, Part, Transcript, Usage};
+
+struct ResponseReply {
+    echo: Map<String, Value>,
+    /// By the name that the model knows.
+    origins: HashMap<String, Origin>,
+    events: u64,
+}
+
+/// A tool as the client offered it. A model sees only functions.
+struct Origin {
+    namespace: Option<String>,
+    name: String,
+    /// It takes plain text, which the model gives as the argument `input`.
+    is_custom: bool,
+}
+
+impl ResponseReply {
+    fn item(&self, transcript: &Transcript, index: usize, is_open: bool) -> Value {
+        let choice = &transcript.choices[0];
+        let Part { kind, text } = &choice.parts[index];
+        let is_cut_off = index + 1 == choice.parts.len() && choice.ending == Some(Ending::Length);
+        let status = if is_open {
+            "in_progress"
+        } else if is_cut_off {
+            "incomplete"
+        } else {
+            "completed"
+        };
+        let content = if is_open { json!([]) } else { json!([part(transcript, index)]) };
+        let id = item_id(transcript, index);
+        let (call_id, name) = match kind {
+            Kind::Reasoning => {
+                return json!({"id": id, "type": "reasoning", "status": status, "summary": [], "content": content});
+            }
+            Kind::Content => {
+                return json!({"id": id, "type": "message", "status": status, "role": "assistant", "content": content});
+            }
+            Kind::Call { id, name } => (id, name),
+        };
+        let origin = self.origins.get(name);
+        let name = origin.map_or(name, |origin| &origin.name);
+        let mut item = json!({"id": id, "type": "function_call", "status": status, "call_id": call_id, "name": name});
+        if let Some(namespace) = origin.and_then(|origin| origin.namespace.as_deref()) {
+            item["namespace"] = namespace.into();
+        }
+        if self.is_custom(kind) {
+            let arguments: Value = serde_json::from_str(text).unwrap_or_default();
+            (item["type"], item["input"]) =
+                ("custom_tool_call".into(), arguments["input"].as_str().unwrap_or(text).into());
+        } else {
+            item["arguments"] = text.as_str().into();
+        }
+        item
+    }
+
+    fn is_custom(&self, kind: &Kind) -> bool {
+        matches!(kind, Kind::Call { name, .. } if self.origins.get(name).is_some_and(|origin| origin.is_custom))
+    }
+
+    /// Sends an event of this `kind`, with the keys of all of `objects`.
+    fn send<const N: usize>(&mut self, kind: &str, objects: [&Value; N], frames: &mut Frames) {
+        let mut event = json!({"type": format!("response.{kind}"), "sequence_number": self.events});
+        for (key, value) in objects.into_iter().filter_map(Value::as_object).flatten() {
+            event[key] = value.clone();
+        }
+        self.events += 1;
+        frames.typed(&event);
+    }
+
+    fn stream_part(&mut self, transcript: &Transcript, change: Change, frames: &mut Frames) {
+        let (index, Part { kind, text }) = transcript.choices[0].open_part();
+        let mut place = json!({"output_index": index, "item_id": item_id(transcript, index)});
+        let (stem, key) = match kind {
+            Kind::Reasoning => ("reasoning_text", "text"),
+            Kind::Content => ("output_text", "text"),
+            Kind::Call { .. } if self.is_custom(kind) => ("custom_tool_call_input", "input"),
+            Kind::Call { .. } => ("function_call_arguments", "arguments"),
+        };
+        let is_text = key == "text";
+        if is_text {
+            place["content_index"] = 0.into();
+        }
+        match change {
+            Change::Opened => {
+                let item = self.item(transcript, index, true);
+                self.send("output_item.added", [&json!({"output_index": index, "item": item})], frames);
+                if is_text {
+                    self.send("content_part.added", [&place, &json!({"part": part(transcript, index)})], frames);
+                }
+            }
+            // Its text has to be taken out of JSON, so it goes out at the end.
+            Change::Added(..) if self.is_custom(kind) => {}
+            Change::Added(delta, scored) => {
+                if *kind == Kind::Content {
+                    place["logprobs"] = logprobs(transcript.tokenizer, scored, false).into();
+                }
+                self.send(&format!("{stem}.delta"), [&place, &json!({"delta": delta})], frames);
+            }
+            _ => {
+                let item = self.item(transcript, index, false);
+                let done = match kind {
+                    Kind::Reasoning => json!({"text": text}),
+                    Kind::Content => json!({"text": text, "logprobs": item["content"][0]["logprobs"]}),
+                    Kind::Call { .. } => json!({key: item[key], "name": item["name"]}),
+                };
+                if self.is_custom(kind) {
+                    self.send(&format!("{stem}.delta"), [&place, &json!({"delta": item[key]})], frames);
+                }
+                self.send(&format!("{stem}.done"), [&place, &done], frames);
+                if is_text {
+                    self.send("content_part.done", [&place, &json!({"part": item["content"][0]})], frames);
+                }
+                self.send("output_item.done", [&json!({"output_index": index, "item": item})], frames);
+            }
+        }
+    }
+}
+
+impl Protocol for ResponseReply {
+    fn whole(&self, transcript: &Transcript) -> Value {
+        let choice = &transcript.choices[0];
+        let Usage { prompt, cached, completion, reasoning } = choice.usage;
+        let usage = json!({
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": cached},
+            "output_tokens": completion,
+            "output_tokens_details": {"reasoning_tokens": reasoning},
+            "total_tokens": prompt + completion,
+        });
+        let (status, incomplete) = match choice.ending {
+            None => ("in_progress", None),
+            Some(Ending::Length) => ("incomplete", Some(json!({"reason": "max_output_tokens"}))),
+            Some(_) => ("completed", None),
+        };
+        let mut response = json!({
+            "id": format!("resp_{}", transcript.id),
+            "object": "response",
+            "created_at": transcript.created,
+            "model": transcript.model,
+            "status": status,
+            "error": null,
+            "incomplete_details": incomplete,
+            "output": (0..choice.parts.len()).map(|index| self.item(transcript, index, false)).collect::<Value>(),
+            "store": false,
+            "usage": choice.ending.is_some().then_some(usage),
+        });
+        self.echo.iter().for_each(|(key, value)| response[key] = value.clone());
+        response
+    }
+
+    fn stream(&mut self, transcript: &Transcript, _: usize, change: Change, frames: &mut Frames) {
+        let kinds: &[&str] = match change {
+            Change::Started => &["created", "in_progress"],
+            Change::Ended(_) if transcript.choices[0].ending == Some(Ending::Length) => &["incomplete"],
+            Change::Ended(_) => &["completed"],
+            Change::Opened | Change::Added(..) | Change::Closed => return self.stream_part(transcript, change, frames),
+        };
+        let response = json!({"response": self.whole(transcript)});
+        kinds.iter().for_each(|kind| self.send(kind, [&response], frames));
+    }
+
+    fn fail(&mut self, transcript: &Transcript, refusal: &Refusal, frames: &mut Frames) {
+        let mut response = self.whole(transcript);
+        let code = if refusal.status.is_server_error() { "server_error" } else { "invalid_prompt" };
+        (response["status"], response["error"]) = ("failed".into(), json!({"code": code, "message": refusal.message}));
+        self.send("failed", [&json!({"response": response})], frames);
+    }
+}
+
+fn item_id(transcript: &Transcript, index: usize) -> String {
+    let prefix = match transcript.choices[0].parts[index].kind {
+        Kind::Reasoning => "rs",
+        Kind::Content => "msg",
+        Kind::Call { .. } => "fc",
+    };
+    format!("{prefix}_{}{index}", transcript.id)
+}
+
+/// The one content part of reasoning or of a message. A reply's log-probabilities go with its first message.
+fn part(transcript: &Transcript, index: usize) -> Value {
+    let choice = &transcript.choices[0];
+    let Part { kind, text } = &choice.parts[index];
+    if *kind != Kind::Content {
+        return json!({"type": "reasoning_text", "text": text});
+    }
+    let is_first = !text.is_empty() && choice.parts[..index].iter().all(|part| part.kind != Kind::Content);
+    let logprobs = logprobs(transcript.tokenizer, if is_first { &choice.scored } else { &[] }, false);
+    json!({"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs})
+}

@@ -1,0 +1,232 @@
+//! The paths that are served, and the way from a request's bytes to its jobs.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{Path, Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use serde_json::{Value, json};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_stream::StreamExt;
+
+use crate::ask::{Ask, Input};
+use crate::error::{Refusal, Result, Vendor, json_response};
+use crate::field::Field;
+use crate::job::Job;
+use crate::metrics::Metrics;
+use crate::prepare::Served;
+use crate::respond::{Protocol, Responder};
+use crate::server::Settings;
+use crate::transcript::Transcript;
+use crate::{chat, completions, messages, responses};
+
+/// For how long a request's body may pause.
+const BODY_PATIENCE: Duration = Duration::from_secs(60);
+/// Larger bodies are prepared one at a time, so that they take neither all cores nor all memory.
+const LARGE_BODY_BYTES: usize = 1 << 18;
+
+pub(crate) struct App {
+    pub(crate) served: Arc<Served>,
+    pub(crate) settings: Settings,
+    pub(crate) started: u64,
+    pub(crate) jobs: mpsc::Sender<Job>,
+    pub(crate) metrics: Arc<Metrics>,
+    /// One for each reply that is being prepared, is waiting or is running.
+    pub(crate) places: Arc<Semaphore>,
+    pub(crate) large_body: Arc<Semaphore>,
+}
+
+type Reader = fn(&Field) -> Result<(Ask, Box<dyn Protocol>)>;
+
+pub(crate) fn router(app: Arc<App>) -> Router {
+    let api = |read: Reader| {
+        post(move |State(app): State<Arc<App>>, request: Request| async move {
+            let vendor = vendor(&request);
+            app.generate(request.into_body(), read).await.unwrap_or_else(|refusal| refusal.respond(vendor))
+        })
+    };
+    Router::new()
+        .route("/v1/chat/completions", api(chat::read))
+        .route("/v1/completions", api(completions::read))
+        .route("/v1/responses", api(responses::read))
+        .route("/v1/messages", api(messages::read))
+        .route("/v1/messages/count_tokens", post(count_tokens))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
+        .route("/health", get(async || json_response(&json!({"status": "ok"}))))
+        .route("/metrics", get(metrics))
+        .fallback(async |request: Request| unserved(StatusCode::NOT_FOUND, request))
+        .method_not_allowed_fallback(async |request: Request| unserved(StatusCode::METHOD_NOT_ALLOWED, request))
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), guard))
+        .with_state(app)
+}
+
+fn vendor(request: &Request) -> Vendor {
+    let is_anthropic =
+        request.uri().path().contains("/messages") || request.headers().contains_key("anthropic-version");
+    if is_anthropic { Vendor::Anthropic } else { Vendor::OpenAi }
+}
+
+/// Checks the key, and counts the response.
+async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let response = match &app.settings.api_key {
+        Some(key) if request.uri().path() != "/health" && !has_key(request.headers(), key) => {
+            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
+            Refusal::new(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key").respond(vendor(&request))
+        }
+        _ => next.run(request).await,
+    };
+    app.metrics.count_status(response.status().as_u16());
+    response
+}
+
+fn has_key(headers: &HeaderMap, key: &str) -> bool {
+    let bearer =
+        headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("bearer ".len()));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, token)| token);
+    let offered = bearer.into_iter().chain(headers.get("x-api-key").map(|value| value.as_bytes()));
+    // Hashes compare in constant time.
+    offered.map(blake3::hash).any(|hash| hash == blake3::hash(key.as_bytes()))
+}
+
+fn unserved(status: StatusCode, request: Request) -> Response {
+    let message = format!(
+        "{} {} is not served; POST to /v1/chat/completions, /v1/completions, /v1/responses or /v1/messages",
+        request.method(),
+        request.uri().path()
+    );
+    Refusal::new(status, message).respond(vendor(&request))
+}
+
+async fn metrics(State(app): State<Arc<App>>) -> Response {
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], app.metrics.to_string()).into_response()
+}
+
+/// With the keys of both vendors.
+async fn models(State(app): State<Arc<App>>) -> Response {
+    let name = &app.served.model.name;
+    let models = [app.describe(name)];
+    json_response(&json!({"object": "list", "data": models, "has_more": false, "first_id": name, "last_id": name}))
+}
+
+async fn model(State(app): State<Arc<App>>, Path(name): Path<String>, request: Request) -> Response {
+    match app.served.check_name(Some(&name)) {
+        Ok(()) => json_response(&app.describe(&name)),
+        Err(refusal) => refusal.respond(vendor(&request)),
+    }
+}
+
+async fn count_tokens(State(app): State<Arc<App>>, body: Body) -> Response {
+    let count = |served: &Served, root: &Field, _place| {
+        let (Ask { input: Input::Chat(chat), model, .. }, _) = messages::read(root)? else {
+            unreachable!("messages are a chat");
+        };
+        served.check_name(model.as_deref())?;
+        served.count_tokens(&chat)
+    };
+    match app.prepare(body, count).await {
+        Ok(tokens) => json_response(&json!({"input_tokens": tokens})),
+        Err(refusal) => refusal.respond(Vendor::Anthropic),
+    }
+}
+
+impl App {
+    fn describe(&self, name: &str) -> Value {
+        let created_at = chrono::DateTime::from_timestamp(self.started.cast_signed(), 0).map(|time| time.to_rfc3339());
+        json!({
+            "id": name,
+            "object": "model",
+            "created": self.started,
+            "owned_by": "dsc",
+            "max_model_len": self.served.model.max_context,
+            "type": "model",
+            "display_name": name,
+            "created_at": created_at,
+        })
+    }
+
+    async fn generate(&self, body: Body, read: Reader) -> Result<Response> {
+        let (arrival, capacity) = (Instant::now(), self.settings.capacity());
+        let prepare = move |served: &Served, root: &Field, mut places: OwnedSemaphorePermit| {
+            let (ask, protocol) = read(root)?;
+            served.check_name(ask.model.as_deref())?;
+            let prompts = if let Input::Prompts(prompts) = &ask.input { prompts.len() } else { 1 };
+            let replies = ask.choices.saturating_mul(prompts);
+            if replies > capacity {
+                let message = format!("n and prompt ask for {replies} replies; this server takes {capacity} at a time");
+                return Err(Refusal::invalid(message).about("n"));
+            }
+            places.merge(take_places(places.semaphore(), replies - 1)?);
+            Ok((served.prepare(&ask)?, ask, protocol, places))
+        };
+        let (work, ask, protocol, mut places) = self.prepare(body, prepare).await?;
+
+        let prompts: Vec<usize> = work.iter().map(|work| work.prompt.len()).collect();
+        let (sender, events) = tokio::sync::mpsc::unbounded_channel();
+        for (choice, work) in work.into_iter().enumerate() {
+            let place = places.split(1).expect("each choice has a place");
+            // If nobody takes jobs any more, the channel of their events closes, and the response says so.
+            let _ = self.jobs.send(Job::new(work, choice, sender.clone(), place, Arc::clone(&self.metrics), arrival));
+        }
+        drop(sender);
+        let model = ask.model.unwrap_or_else(|| self.served.model.name.clone());
+        let transcript = Transcript::new(model, self.served.language().tokenizer(), &prompts, ask.choices);
+        let responder = Responder { protocol, transcript, events, keep_alive: self.settings.keep_alive };
+        if ask.stream { Ok(responder.streamed()) } else { responder.whole().await }
+    }
+
+    /// Has another thread parse the body and do `work`, with a place in the queue that it keeps if the client leaves.
+    async fn prepare<T: Send + 'static>(
+        &self,
+        body: Body,
+        work: impl FnOnce(&Served, &Field, OwnedSemaphorePermit) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let bytes = self.read(body).await?;
+        let place = take_places(&self.places, 1)?;
+        let turn = match bytes.len() > LARGE_BODY_BYTES {
+            true => Arc::clone(&self.large_body).acquire_owned().await.ok(),
+            false => None,
+        };
+        let served = Arc::clone(&self.served);
+        let prepared = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            // Tools on Windows put a byte-order mark before UTF-8.
+            let json = serde_json::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&bytes));
+            let json = json.map_err(|cause| Refusal::invalid(format!("the body is not valid JSON: {cause}")))?;
+            work(&served, &Field::root(&json)?, place)
+        });
+        prepared.await.unwrap_or_else(|_| Err(Refusal::internal("preparing the request failed; this is a bug in dsc")))
+    }
+
+    /// Reads on for a while past the limit: a client that is cut off as it sends would not see the reason.
+    async fn read(&self, body: Body) -> Result<Vec<u8>> {
+        let limit = self.settings.max_body_bytes;
+        let (mut pieces, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
+        let timed_out = |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the rest of the body did not arrive");
+        while length / 8 <= limit
+            && let Some(piece) = tokio::time::timeout(BODY_PATIENCE, pieces.next()).await.map_err(timed_out)?
+        {
+            let piece = piece.map_err(|cause| Refusal::invalid(format!("the body could not be read: {cause}")))?;
+            length += piece.len();
+            if length <= limit {
+                bytes.extend_from_slice(&piece);
+            }
+        }
+        if length > limit {
+            let message = format!("the body is larger than the limit of {limit} bytes, which --max-body sets");
+            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+        Ok(bytes)
+    }
+}
+
+fn take_places(places: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit> {
+    let taken = u32::try_from(count).ok().and_then(|count| Arc::clone(places).try_acquire_many_owned(count).ok());
+    let full = || Refusal::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly");
+    taken.ok_or_else(|| full().coded("rate_limit_exceeded"))
+}

@@ -1,0 +1,186 @@
+//! The thread that speaks HTTP: how it starts, and how it stops.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use dsc_text::Language;
+use miette::Diagnostic;
+use socket2::SockRef;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::job::Job;
+use crate::metrics::{Load, Metrics};
+use crate::prepare::Served;
+use crate::routes::{App, router};
+use crate::transcript::now;
+
+/// A client that takes none of its response for this long is cut off, and its buffers are freed.
+const READER_PATIENCE: Duration = Duration::from_secs(120);
+/// How long clients get to read their responses, once the server is stopping and all replies have been written.
+const LAST_WORDS: Duration = Duration::from_secs(5);
+/// Compiling a schema recurses.
+const STACK_BYTES: usize = 16 << 20;
+
+/// Why a server could not start.
+#[derive(Debug, thiserror::Error, Diagnostic)]
+pub enum Error {
+    #[error("cannot listen on {host}, port {port}: {cause}")]
+    #[diagnostic(help("choose a free port with --port, and an address of this machine with --host"))]
+    Listen { host: String, port: u16, cause: io::Error },
+
+    #[error("cannot start the server: {0}")]
+    #[diagnostic(help("check the limits on threads and open files"))]
+    Start(#[from] io::Error),
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Text(#[from] dsc_text::Error),
+}
+
+/// What a server has to know of the model that it serves.
+pub struct Model {
+    pub name: String,
+    /// Otherwise a request may name any model.
+    pub requires_name: bool,
+    pub language: &'static Language,
+    pub max_context: usize,
+}
+
+pub struct Settings {
+    pub api_key: Option<String>,
+    /// How many replies run at once.
+    pub max_batch: usize,
+    /// How many more may wait.
+    pub max_queue: usize,
+    pub max_body_bytes: usize,
+    /// The longest silence in a stream.
+    pub keep_alive: Duration,
+}
+
+impl Settings {
+    pub(crate) fn capacity(&self) -> usize {
+        self.max_batch.saturating_add(self.max_queue).min(Semaphore::MAX_PERMITS)
+    }
+}
+
+/// A port that has been claimed. Clients that connect wait until a [`Server`] starts on it.
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+}
+
+impl Listener {
+    /// Port 0 stands for any that is free.
+    pub fn bind(host: &str, port: u16) -> Result<Self, Error> {
+        let bound = TcpListener::bind((host.trim_matches(['[', ']']), port)).and_then(|socket| {
+            socket.set_nonblocking(true)?;
+            Ok(Self { address: socket.local_addr()?, socket })
+        });
+        bound.map_err(|cause| Error::Listen { host: host.into(), port, cause })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+/// A running server, as whoever runs the model sees it.
+///
+/// On SIGTERM or SIGINT it takes no more connections, and stops when its requests have been answered. A second signal
+/// stops it at once.
+pub struct Server {
+    jobs: mpsc::Receiver<Job>,
+    metrics: Arc<Metrics>,
+}
+
+impl Server {
+    /// `on_signal` is called when it begins to stop.
+    pub fn start(listener: Listener, model: Model, settings: Settings, on_signal: fn()) -> Result<Self, Error> {
+        let ((sender, jobs), metrics) = (mpsc::channel(), Arc::<Metrics>::default());
+        let app = App {
+            served: Arc::new(Served::new(model)?),
+            started: now(),
+            jobs: sender,
+            metrics: Arc::clone(&metrics),
+            places: Arc::new(Semaphore::new(settings.capacity())),
+            large_body: Arc::new(Semaphore::new(1)),
+            settings,
+        };
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_all().thread_stack_size(STACK_BYTES).build()?;
+        let (socket, signals) = {
+            let _entered = runtime.enter();
+            let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+            (tokio::net::TcpListener::from_std(listener.socket)?, signals)
+        };
+        thread::Builder::new().name("dsc-http".into()).stack_size(STACK_BYTES).spawn(move || {
+            runtime.block_on(serve(socket, Arc::new(app), signals, on_signal));
+            runtime.shutdown_background();
+        })?;
+        Ok(Self { jobs, metrics })
+    }
+
+    /// Waits for a job, unless the server has stopped.
+    pub fn wait(&self) -> Option<Job> {
+        self.jobs.recv().ok()
+    }
+
+    /// The jobs that have arrived.
+    pub fn arrivals(&self) -> impl Iterator<Item = Job> {
+        self.jobs.try_iter()
+    }
+
+    /// Gives `/metrics` its figures.
+    pub fn report(&self, load: Load) {
+        self.metrics.set_load(load);
+    }
+}
+
+struct Signals([Signal; 2]);
+
+impl Signals {
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+async fn serve(socket: tokio::net::TcpListener, app: Arc<App>, mut signals: Signals, on_signal: fn()) {
+    // A connection works without these, only less well.
+    let socket = socket.tap_io(|connection| {
+        let _ = connection.set_nodelay(true);
+        let _ = SockRef::from(&*connection).set_tcp_user_timeout(Some(READER_PATIENCE));
+    });
+    let (stop, stopping) = oneshot::channel::<()>();
+    let (places, capacity) = (Arc::clone(&app.places), app.settings.capacity());
+    let serving = axum::serve(socket, router(app)).with_graceful_shutdown(async { drop(stopping.await) });
+    // Without this, a client that does not read would keep the server from stopping.
+    let all_written = async {
+        let mut quiet = Duration::ZERO;
+        while quiet < LAST_WORDS {
+            tokio::time::sleep(LAST_WORDS / 10).await;
+            quiet = if places.available_permits() == capacity { quiet + LAST_WORDS / 10 } else { Duration::ZERO };
+        }
+    };
+    let stopped = async {
+        signals.next().await;
+        on_signal();
+        drop(stop);
+        tokio::select! {
+            () = all_written => {}
+            () = signals.next() => {}
+        }
+    };
+    tokio::select! {
+        _ = serving => {}
+        () = stopped => {}
+    }
+}

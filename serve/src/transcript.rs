@@ -1,0 +1,172 @@
+//! A response so far, in no protocol's form.
+
+use std::time::SystemTime;
+
+use dsc_text::{Delta, Ending, Progress, Scored, Tokenizer};
+
+use crate::error::{Refusal, Result};
+use crate::job::Event;
+
+pub(crate) struct Transcript {
+    /// Random, and with no prefix.
+    pub(crate) id: String,
+    pub(crate) created: u64,
+    pub(crate) model: String,
+    pub(crate) tokenizer: &'static Tokenizer,
+    pub(crate) choices: Vec<Choice>,
+    /// How many neighbouring choices have the same prompt, which counts once.
+    pub(crate) choices_per_prompt: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Choice {
+    pub(crate) parts: Vec<Part>,
+    pub(crate) scored: Vec<Scored>,
+    pub(crate) ending: Option<Ending>,
+    pub(crate) usage: Usage,
+    /// How many of `scored` have gone out with a [`Change`].
+    reported: usize,
+}
+
+/// A stretch of one kind.
+pub(crate) struct Part {
+    pub(crate) kind: Kind,
+    /// For a call, its arguments.
+    pub(crate) text: String,
+}
+
+#[derive(PartialEq)]
+pub(crate) enum Kind {
+    Reasoning,
+    Content,
+    Call { id: String, name: String },
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub(crate) prompt: usize,
+    pub(crate) cached: usize,
+    pub(crate) completion: usize,
+    pub(crate) reasoning: usize,
+}
+
+/// What has just happened to a choice. The part in question is its last.
+#[derive(Clone, Copy)]
+pub(crate) enum Change<'a> {
+    Started,
+    Opened,
+    /// With the scores of the tokens since the last change that had any.
+    Added(&'a str, &'a [Scored]),
+    Closed,
+    Ended(&'a [Scored]),
+}
+
+impl Transcript {
+    pub(crate) fn new(
+        model: String,
+        tokenizer: &'static Tokenizer,
+        prompts: &[usize],
+        choices_per_prompt: usize,
+    ) -> Self {
+        let choice = |&prompt| Choice { usage: Usage { prompt, ..Usage::default() }, ..Choice::default() };
+        let choices = prompts.iter().map(choice).collect();
+        Self { id: random_id(), created: now(), model, tokenizer, choices, choices_per_prompt }
+    }
+
+    pub(crate) fn is_whole(&self) -> bool {
+        self.choices.iter().all(|choice| choice.ending.is_some())
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        let sum = |step, count: fn(&Usage) -> usize| self.choices.iter().step_by(step).map(|it| count(&it.usage)).sum();
+        Usage {
+            prompt: sum(self.choices_per_prompt, |usage| usage.prompt),
+            cached: sum(self.choices_per_prompt, |usage| usage.cached),
+            completion: sum(1, |usage| usage.completion),
+            reasoning: sum(1, |usage| usage.reasoning),
+        }
+    }
+
+    /// Takes in what a job has sent, or `None` if all have gone, and calls `observe` after each change.
+    pub(crate) fn record(
+        &mut self,
+        event: Option<(usize, Event)>,
+        mut observe: impl FnMut(&Self, usize, Change),
+    ) -> Result<()> {
+        let (index, event) = event.ok_or_else(|| Refusal::internal("the model is no longer running"))?;
+        let usage = &mut self.choices[index].usage;
+        let Progress { deltas, scored, ending } = match event {
+            Event::Failed(refusal) => return Err(refusal),
+            Event::Started { cached_tokens } => {
+                usage.cached = cached_tokens;
+                observe(self, index, Change::Started);
+                return Ok(());
+            }
+            Event::Progress { progress, tokens, reasoning_tokens } => {
+                (usage.completion, usage.reasoning) = (tokens, reasoning_tokens);
+                progress
+            }
+        };
+        self.choices[index].scored.extend(scored);
+        for delta in deltas {
+            let (kind, text) = match delta {
+                Delta::Reasoning(text) => (Some(Kind::Reasoning), text),
+                Delta::Content(text) => (Some(Kind::Content), text),
+                Delta::ToolCall(name) => {
+                    (Some(Kind::Call { id: format!("call_{}", random_id()), name }), String::new())
+                }
+                Delta::Arguments(text) => (None, text),
+            };
+            let open = self.choices[index].parts.last().map(|part| &part.kind);
+            if let Some(kind) = kind.filter(|kind| Some(kind) != open) {
+                if open.is_some() {
+                    observe(self, index, Change::Closed);
+                }
+                self.choices[index].parts.push(Part { kind, text: String::new() });
+                observe(self, index, Change::Opened);
+            }
+            if let Some(part) = self.choices[index].parts.last_mut().filter(|_| !text.is_empty()) {
+                part.text += &text;
+                let first = self.choices[index].take_unreported();
+                observe(self, index, Change::Added(&text, &self.choices[index].scored[first..]));
+            }
+        }
+        if ending.is_some() {
+            self.choices[index].ending = ending;
+            if !self.choices[index].parts.is_empty() {
+                observe(self, index, Change::Closed);
+            }
+            let first = self.choices[index].take_unreported();
+            observe(self, index, Change::Ended(&self.choices[index].scored[first..]));
+        }
+        Ok(())
+    }
+}
+
+impl Choice {
+    /// The last part and its number, for a change that is about one.
+    pub(crate) fn open_part(&self) -> (usize, &Part) {
+        self.parts.iter().enumerate().next_back().expect("a part has been opened")
+    }
+
+    /// All the text of this kind.
+    pub(crate) fn text(&self, kind: &Kind) -> String {
+        self.parts.iter().filter(|part| part.kind == *kind).map(|part| part.text.as_str()).collect()
+    }
+
+    pub(crate) fn calls(&self) -> usize {
+        self.parts.iter().filter(|part| matches!(part.kind, Kind::Call { .. })).count()
+    }
+
+    fn take_unreported(&mut self) -> usize {
+        std::mem::replace(&mut self.reported, self.scored.len())
+    }
+}
+
+fn random_id() -> String {
+    format!("{:024x}", rand::random::<u128>() >> 32)
+}
+
+pub(crate) fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}

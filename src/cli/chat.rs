@@ -1,0 +1,257 @@
+//! `dsc chat`: a conversation in the terminal.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Sender};
+use std::time::Instant;
+use std::{env, fs};
+
+use dsc::{Conversation, Delta, Error, Message, Options, Request, Sharing};
+use dsc_runtime::{Client, Scheduler};
+use dsc_text::{Ending, Form, Language, Penalties, Progress, Wishes, Writer};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+use serde_json::{Value, json};
+
+use super::flags::ModelFlags;
+use super::interrupt::Interruption;
+use super::output::{aside, counted, print, status};
+use super::prompt::ThinkingFlags;
+use super::run::ReplyFlags;
+use super::{Failure, Outcome};
+
+const HELP: &str = "/clear starts a new conversation, and /exit or Ctrl-D leaves. Ctrl-C stops a reply. \
+                    A line that ends with \\ goes on in the next.";
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Neither read nor write the file of earlier input
+    #[arg(long)]
+    no_history: bool,
+    #[command(flatten)]
+    thinking: ThinkingFlags,
+    #[command(flatten)]
+    reply: ReplyFlags,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+#[derive(Debug, thiserror::Error, miette::Diagnostic)]
+#[error("cannot read the input: {0}")]
+#[diagnostic(help("type in a terminal, or pipe in UTF-8 text with one message on each line"))]
+struct InputError(#[from] ReadlineError);
+
+pub(super) fn main(args: Args) -> Outcome {
+    let model = args.model.open(Options { sharing: Some(Sharing::Turns), ..Options::default() })?;
+    let opening: Vec<Value> = args.system.iter().map(|text| json!({"role": "system", "content": text})).collect();
+    let conversation = |messages: &[Value]| {
+        let mut conversation = Conversation::from_request(messages.to_vec(), Vec::new())?;
+        conversation.set_thinking(args.thinking.thinking());
+        dsc::Result::Ok(conversation)
+    };
+    let probe = conversation(&[&opening[..], &[json!({"role": "user", "content": "Hi"})]].concat())?;
+    let (instance, language) = model.load_for(&probe)?.into_parts()?;
+    let (max_context, request) = (instance.compiled.limits().max_context, Request::from(args.reply));
+    let mut scheduler = Scheduler::new(instance.session);
+    // Flags that cannot work are refused before anything is typed.
+    Writer::new(&language, &[], wishes(&language, &request, 1)?)?;
+
+    let mut input = Input::open(!args.no_history)?;
+    let mut messages = opening.clone();
+    while let Some(line) = input.read()? {
+        match line.trim() {
+            "" => continue,
+            "/exit" | "/quit" => break,
+            "/help" => status(HELP),
+            "/clear" => messages.clone_from(&opening),
+            _ => {
+                messages.push(json!({"role": "user", "content": line}));
+                let prompt = language.tokenizer().encode_chat(&conversation(&messages)?)?;
+                if prompt.len() >= max_context {
+                    let tokens = prompt.len();
+                    status(format_args!("error: {}", Error::PromptTooLong { tokens, max_context }));
+                    status("  help: send a shorter message, or start again with /clear");
+                    messages.pop();
+                    continue;
+                }
+                let writer = Writer::new(&language, &prompt, wishes(&language, &request, max_context - prompt.len())?)?;
+                match reply(&mut scheduler, prompt, writer)? {
+                    // A question that got no answer is forgotten, so that turns still alternate.
+                    Message { content, .. } if content.is_empty() => drop(messages.pop()),
+                    Message { content, .. } => messages.push(json!({"role": "assistant", "content": content})),
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn wishes(language: &Language, request: &Request, room: usize) -> Outcome<Wishes> {
+    if request.max_tokens == Some(0) {
+        return Err(Failure::Usage("--max-tokens must be at least 1"));
+    }
+    Ok(Wishes {
+        sampling: language.sampling(&request.sampling)?,
+        seed: request.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
+        penalties: Penalties::default(),
+        max_tokens: request.max_tokens.map_or(room, |most| most.min(room)),
+        stop: request.stop.clone(),
+        ignore_eos: request.ignore_eos,
+        logprobs: None,
+        form: Form::Message { max_calls: 0 },
+        grammar: None,
+    })
+}
+
+/// Prints a reply as it comes, until it ends or Ctrl-C is pressed.
+fn reply<'a>(scheduler: &mut Scheduler<Turn<'a>>, prompt: Vec<u32>, writer: Writer<'a>) -> Outcome<Message> {
+    let (sender, events) = mpsc::channel();
+    let (prompt_tokens, mut cached) = (prompt.len(), 0);
+    scheduler.submit(prompt, Turn { writer, events: sender, interruption: Interruption::catch() });
+    let (mut message, mut ending, mut tokens, mut first_token) = (Message::default(), None, 0, None);
+    while !scheduler.is_idle() {
+        scheduler.advance();
+        for event in events.try_iter() {
+            match event.inspect_err(|_| status(""))? {
+                Event::Started(count) => cached = count,
+                Event::Progress(progress, count) => {
+                    first_token.get_or_insert_with(Instant::now);
+                    for delta in &progress.deltas {
+                        show(delta, &message)?;
+                        message.extend([delta]);
+                    }
+                    (ending, tokens) = (progress.ending, count);
+                }
+            }
+        }
+    }
+    if message.content.is_empty() && !message.reasoning.is_empty() {
+        aside("\n");
+    }
+    print("\n")?;
+    let rate = first_token.filter(|_| tokens > 1).map(|start| (tokens - 1) as f64 / start.elapsed().as_secs_f64());
+    let rate = rate.map(|rate| format!(" at {rate:.1}/s")).unwrap_or_default();
+    let remark = match ending {
+        None => "; stopped",
+        Some(Ending::Length) => "; cut off by --max-tokens or a full context",
+        Some(_) => "",
+    };
+    let (prompt, reply) = (counted(prompt_tokens, "token"), counted(tokens, "token"));
+    dimmed(&format!("prompt: {prompt}, {cached} cached; reply: {reply}{rate}{remark}\n"));
+    Ok(message)
+}
+
+fn show(delta: &Delta, so_far: &Message) -> Outcome {
+    match delta {
+        Delta::Reasoning(text) => dimmed(text),
+        Delta::Content(text) => {
+            if so_far.content.is_empty() && !so_far.reasoning.is_empty() {
+                aside("\n\n");
+            }
+            print(text)?;
+        }
+        Delta::ToolCall(_) | Delta::Arguments(_) => {}
+    }
+    Ok(())
+}
+
+fn dimmed(text: &str) {
+    let is_plain = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) || !io::stderr().is_terminal();
+    if is_plain { aside(text) } else { aside(&format!("\x1b[2m{text}\x1b[0m")) }
+}
+
+enum Event {
+    /// With the tokens that the cache had.
+    Started(usize),
+    /// With the tokens so far.
+    Progress(Progress, usize),
+}
+
+struct Turn<'a> {
+    writer: Writer<'a>,
+    events: Sender<dsc::Result<Event>>,
+    interruption: Interruption,
+}
+
+impl Turn<'_> {
+    fn send(&self, event: dsc::Result<Event>) {
+        self.events.send(event).expect("a turn is advanced only while its reply is shown");
+    }
+}
+
+impl Client for Turn<'_> {
+    fn start(&mut self, cached_tokens: usize) {
+        self.send(Ok(Event::Started(cached_tokens)));
+    }
+
+    fn choose(&mut self, logits: &[f32]) -> Option<u32> {
+        let (token, progress) = self.writer.advance(logits).map_err(|error| self.send(Err(error.into()))).ok()?;
+        let goes_on = progress.ending.is_none();
+        self.send(Ok(Event::Progress(progress, self.writer.tokens())));
+        goes_on.then_some(token)
+    }
+
+    fn fail(&mut self, error: dsc_runtime::Error) {
+        self.send(Err(error.into()));
+    }
+
+    fn is_gone(&self) -> bool {
+        self.interruption.has_come()
+    }
+}
+
+/// The user's messages, with editing and history if they come from a terminal.
+struct Input {
+    editor: DefaultEditor,
+    is_typed: bool,
+    history: Option<PathBuf>,
+}
+
+impl Input {
+    fn open(keeps_history: bool) -> Result<Self, InputError> {
+        let (mut editor, is_typed) = (DefaultEditor::new()?, io::stdin().is_terminal());
+        let folder = dirs::state_dir().or_else(dirs::data_local_dir).filter(|_| keeps_history && is_typed);
+        let history = folder.map(|folder| folder.join("dsc/history"));
+        if let Some(path) = history.as_ref().filter(|path| path.exists())
+            && let Err(cause) = editor.load_history(path)
+        {
+            status(format_args!("warning: cannot read {}: {cause}", path.display()));
+        }
+        if is_typed {
+            status(HELP);
+        }
+        Ok(Self { editor, is_typed, history })
+    }
+
+    /// The next message, which is empty after Ctrl-C, or nothing at the end of the input.
+    fn read(&mut self) -> Result<Option<String>, InputError> {
+        let mut message = String::new();
+        loop {
+            let prompt = if message.is_empty() { "> " } else { ". " };
+            let line = match self.editor.readline(if self.is_typed { prompt } else { "" }) {
+                Err(ReadlineError::Interrupted) => return Ok(Some(String::new())),
+                Err(ReadlineError::Eof) => return Ok(Some(message).filter(|message| !message.is_empty())),
+                line => line?,
+            };
+            let Some(start) = line.strip_suffix('\\') else {
+                message += &line;
+                break;
+            };
+            message = message + start + "\n";
+        }
+        if self.editor.add_history_entry(&message)?
+            && let Some(path) = self.history.take()
+        {
+            let made = path.parent().map_or(Ok(()), fs::create_dir_all);
+            match made.map_err(ReadlineError::from).and_then(|()| self.editor.append_history(&path)) {
+                Ok(()) => self.history = Some(path),
+                Err(cause) => status(format_args!("warning: cannot write {}: {cause}", path.display())),
+            }
+        }
+        Ok(Some(message))
+    }
+}

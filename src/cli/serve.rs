@@ -1,0 +1,150 @@
+//! `dsc serve`: joins the HTTP server to the scheduler, which runs on this thread.
+
+use std::env;
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::time::Duration;
+
+use clap::builder::NonEmptyStringValueParser;
+use dsc::{Instance, Options, Sharing};
+use dsc_runtime::abi::PAGE_POSITIONS;
+use dsc_runtime::{Client, Load, Scheduler};
+use dsc_serve::{Job, Listener, Model, Server, Settings};
+
+use super::flags::ModelFlags;
+use super::output::{counted, status};
+use super::{Failure, Outcome};
+
+/// Unlike a flag, it is not shown to other users of the machine.
+const KEY_VARIABLE: &str = "DSC_API_KEY";
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; 0 takes any that is free
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// Refuse requests without this key [default: $DSC_API_KEY, else none is needed]
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+    /// Serve the model under this name, and refuse any other [default: any name is accepted]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    served_name: Option<String>,
+    /// How many requests may wait beside those that run; more get status 429
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    max_queue: usize,
+    /// The largest body of a request
+    #[arg(long, value_name = "BYTES", default_value = "16777216")]
+    max_body: NonZeroUsize,
+    /// Tokens in the cache that all requests share [default: chosen from the free memory]
+    #[arg(long, value_name = "N")]
+    cache_tokens: Option<NonZeroUsize>,
+    /// The longest silence in a stream
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = parse_interval)]
+    keep_alive: Duration,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+pub(super) fn main(args: Args) -> Outcome {
+    let api_key = match args.api_key.map(Into::into).or_else(|| env::var_os(KEY_VARIABLE)) {
+        None => None,
+        Some(key) => {
+            let key = key.into_string().ok().filter(|key| !key.is_empty() && key.bytes().all(|b| b.is_ascii_graphic()));
+            Some(key.ok_or(Failure::Usage("the API key must be printable ASCII, with no spaces, and not empty"))?)
+        }
+    };
+    let sharing = Some(Sharing::Requests { cache_tokens: args.cache_tokens });
+    let model = args.model.open(Options { sharing, ..Options::default() })?;
+    // A port that is taken is found out before a download.
+    let listener = Listener::bind(&args.host, args.port)?;
+    let address = listener.address();
+    if api_key.is_none() && !address.ip().to_canonical().is_loopback() {
+        status(format_args!("warning: anyone who can reach {address} can use the model; set --api-key"));
+    }
+
+    let (instance, language) = model.load()?.into_parts()?;
+    instance.touch_weights(|| false);
+    let Instance { compiled, mut session } = instance;
+    session.touch_caches();
+    let (limits, device) = (compiled.limits(), session.device_name());
+    let mut scheduler = Scheduler::new(session);
+
+    let name = args.served_name.clone().unwrap_or_else(|| public_name(model.name()));
+    let served = Model {
+        name: name.clone(),
+        requires_name: args.served_name.is_some(),
+        // Requests borrow it on other threads until the process ends.
+        language: Box::leak(Box::new(language)),
+        max_context: limits.max_context,
+    };
+    let settings = Settings {
+        api_key,
+        max_batch: limits.max_batch,
+        max_queue: args.max_queue,
+        max_body_bytes: args.max_body.get(),
+        keep_alive: args.keep_alive,
+    };
+    let on_signal = || status("stopping once the requests in hand are answered; signal again to stop at once");
+    let server = Server::start(listener, served, settings, on_signal)?;
+    report(&server, scheduler.load());
+    status(format_args!(
+        "{name} on {device}: {} at a time, a context of {} tokens, a cache of {}\nlistening on http://{address}",
+        counted(limits.max_batch, "request"),
+        limits.max_context,
+        scheduler.load().pages * PAGE_POSITIONS,
+    ));
+
+    while let Some(first) = server.wait() {
+        submit(&mut scheduler, first);
+        while !scheduler.is_idle() {
+            server.arrivals().for_each(|job| submit(&mut scheduler, job));
+            scheduler.advance();
+            report(&server, scheduler.load());
+        }
+    }
+    Ok(())
+}
+
+/// Clients need not learn where the files are.
+fn public_name(name: &str) -> String {
+    let local = Path::new(name).canonicalize().ok();
+    local.and_then(|path| Some(path.file_name()?.to_str()?.to_owned())).unwrap_or_else(|| name.to_owned())
+}
+
+fn submit(scheduler: &mut Scheduler<Remote>, job: Job) {
+    scheduler.submit(job.prompt().to_vec(), Remote(job));
+}
+
+fn report(server: &Server, load: Load) {
+    let Load { waiting, running, pages, free_pages, cached_pages, steps, preemptions } = load;
+    server.report(dsc_serve::Load { waiting, running, pages, free_pages, cached_pages, steps, preemptions });
+}
+
+struct Remote(Job);
+
+impl Client for Remote {
+    fn start(&mut self, cached_tokens: usize) {
+        self.0.start(cached_tokens);
+    }
+
+    fn choose(&mut self, logits: &[f32]) -> Option<u32> {
+        self.0.choose(logits)
+    }
+
+    fn fail(&mut self, error: dsc_runtime::Error) {
+        status(format_args!("warning: a request failed: {error}"));
+        self.0.fail(error);
+    }
+
+    fn is_gone(&self) -> bool {
+        self.0.is_gone()
+    }
+}
+
+fn parse_interval(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("it must be a number from 0.001 to 3600")
+}

@@ -1,0 +1,50 @@
+//! How large a cache to give sequences that share it.
+
+use dsc_runtime::abi::PAGE_POSITIONS;
+use dsc_runtime::cuda::first_device;
+use dsc_runtime::executable::Limits;
+use dsc_runtime::{Pools, available_memory};
+
+use crate::{Compiled, Options, Result, Sharing, Target};
+
+/// A prompt leaves up to four, and a reply one.
+const SNAPSHOTS_PER_SEQUENCE: usize = 8;
+/// A CPU's memory has other users, so beyond one whole context it gets only this much for each sequence.
+const CPU_TOKENS_PER_SEQUENCE: usize = 4096;
+
+/// Gives `compiled` its pools, and lowers a context that was not stated to what they hold.
+pub(super) fn share(mut compiled: Compiled, options: &Options) -> Result<Compiled> {
+    let Some(sharing) = options.sharing else { return Ok(compiled) };
+    let limits @ Limits { max_context, max_batch, .. } = compiled.limits();
+    let (context_pages, snapshots) = (max_context.div_ceil(PAGE_POSITIONS), SNAPSHOTS_PER_SEQUENCE * max_batch);
+    let is_context_stated = options.settings.max_context.is_some();
+    let pages = match sharing {
+        Sharing::Turns => context_pages,
+        Sharing::Requests { cache_tokens: Some(tokens) } => tokens.get().div_ceil(PAGE_POSITIONS),
+        Sharing::Requests { cache_tokens: None } => {
+            let threads = options.thread_count();
+            let footprint = |pages| compiled.executable.footprint_with(limits, Pools { pages, snapshots }, threads);
+            let empty = footprint(0);
+            let (wanted, room) = match compiled.definition.target() {
+                Target::Cpu => {
+                    // Weights that do not fit are paged, and every byte of cache then slows them.
+                    let room = |free: u64| (free.saturating_sub(empty.total()) / 2).max(free / 8);
+                    let usual = max_batch * max_context.min(CPU_TOKENS_PER_SEQUENCE).div_ceil(PAGE_POSITIONS);
+                    (context_pages.max(usual), available_memory().map_or(u64::MAX, room))
+                }
+                // The rest is for the driver's own graphs and modules.
+                Target::Cuda(_) => {
+                    (max_batch * context_pages, first_device()?.free_bytes.saturating_sub(empty.total()) / 10 * 9)
+                }
+            };
+            let fitting = room.checked_div(footprint(1).cache_bytes - empty.cache_bytes).unwrap_or(u64::MAX);
+            // What does not fit even so is refused when the model starts.
+            (fitting.min(wanted as u64) as usize).max(if is_context_stated { context_pages } else { 1 })
+        }
+    };
+    if !is_context_stated {
+        compiled.sizes.max_context = max_context.min(pages.saturating_mul(PAGE_POSITIONS));
+    }
+    compiled.pools = Some(Pools { pages, snapshots });
+    Ok(compiled)
+}

@@ -1,0 +1,80 @@
+//! Clients that wait, leave or do not read, and a server that is told to stop.
+
+use std::io::BufRead;
+
+use serde_json::{Value, json};
+
+use crate::server::{CHAT, MESSAGES, Server, TEXT, completion, ids, joined, question, signal, with};
+
+/// It takes far longer than any test, so it holds its slot until its client leaves.
+fn endless(stream: bool) -> Value {
+    with(&completion(&ids(0, 9), 1 << 20), json!({"stream": stream, "logprobs": 20}))
+}
+
+const ROOMY: &str = "llama --max-context 131072";
+
+#[test]
+fn a_full_queue_says_so_and_those_in_it_are_kept_alive() {
+    let server = Server::start(&format!("{ROOMY} --max-batch 1 --max-queue 3 --keep-alive 0.001"));
+    let mut running = server.begin(TEXT, &endless(true));
+    running.next_event();
+    let streaming = with(&question("Hi"), json!({"stream": true}));
+    let mut pinged = server.begin(MESSAGES, &streaming);
+    assert!(pinged.next_event().ends_with("event: ping\ndata: {\"type\":\"ping\"}\n\n"));
+    let [commented, padded] = [&streaming, &question("Hi")].map(|request| server.begin(CHAT, request).accepted());
+
+    let refused = server.post(CHAT, &question("Hi"));
+    refused.refused(429, &["queue is full"]);
+    assert!(refused.head.contains("retry-after: 1"));
+
+    drop(running);
+    assert!(pinged.rest().contains("message_stop"));
+    let [commented, padded] = [commented.finish(), padded.finish()];
+    assert!(commented.body.starts_with(": keep-alive\n\n") && commented.body.ends_with("data: [DONE]\n\n"));
+    assert!(padded.body.starts_with('\n') && padded.json()["usage"]["completion_tokens"] == 12);
+}
+
+#[test]
+fn a_client_that_leaves_frees_its_pages_and_its_place() {
+    let server = Server::start(&format!("{ROOMY} --max-batch 2"));
+    let calls = [true, false, true, false].map(|stream| server.begin(TEXT, &endless(stream)));
+    server.await_metric("requests_waiting", 2.0);
+    server.await_metric("requests_running", 2.0);
+    drop(calls);
+    server.await_all_pages_free();
+    server.await_metric(r#"replies_total{outcome="abandoned"}"#, 4.0);
+}
+
+#[test]
+fn a_client_that_does_not_read_holds_up_neither_others_nor_the_end() {
+    let mut server = Server::start("v2-lite --max-queue 200");
+    // Some 30 MB, which no socket holds.
+    let chatty = json!({"stream": true, "logprobs": true, "top_logprobs": 20, "n": 200, "max_tokens": 100});
+    let _deaf = server.begin(CHAT, &with(&question("Hi"), chatty)).accepted();
+    server.post(CHAT, &question("Hi")).json();
+    server.await_metric(r#"replies_total{outcome="finished"}"#, 201.0);
+    signal(&server.process, libc::SIGTERM);
+    assert!(server.process.wait().unwrap().success());
+}
+
+#[test]
+fn sigterm_lets_requests_finish_and_a_second_does_not() {
+    let mut server = Server::start(&format!("{ROOMY} --max-batch 1"));
+    let mut first = server.begin(TEXT, &endless(true));
+    first.next_event();
+    let queued = server.begin(TEXT, &with(&completion(&ids(1, 9), 200), json!({"stream": true}))).accepted();
+    signal(&server.process, libc::SIGTERM);
+    let mut remark = String::new();
+    server.stderr.read_line(&mut remark).unwrap();
+    assert!(remark.contains("stopping"), "{remark}");
+    drop(first);
+    assert_eq!(joined(&queued.finish().events(), "/choices/0/finish_reason"), "length");
+    assert!(server.process.wait().unwrap().success());
+
+    let mut server = Server::start(ROOMY);
+    let cut_off = server.begin(TEXT, &endless(true)).accepted();
+    signal(&server.process, libc::SIGINT);
+    server.stderr.read_line(&mut remark).unwrap();
+    signal(&server.process, libc::SIGINT);
+    assert!(server.process.wait().unwrap().success() && !cut_off.rest().contains("[DONE]"));
+}

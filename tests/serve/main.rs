@@ -1,0 +1,16 @@
+//! `dsc serve` and `dsc chat`, through the binary, on the miniature checkpoints. Servers listen only on loopback.
+
+mod batching;
+mod chat;
+mod lifetime;
+mod protocols;
+mod refusals;
+mod server;
+mod soak;
+
+#[path = "../cli/sandbox.rs"]
+#[expect(dead_code, reason = "the tests of the command line use the rest")]
+mod sandbox;
+#[path = "../cuda/simulator.rs"]
+#[expect(dead_code, reason = "the tests of CUDA use the rest")]
+mod simulator;

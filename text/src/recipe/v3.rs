@@ -1,0 +1,94 @@
+//! Conversations with tools, for DeepSeek-V3 and R1.
+//!
+//! Their templates show how calls and results are written, but list no tools, and lose control tokens after the first
+//! call. This is the form of that first call, throughout.
+
+use deepseek_recipe_core::messages::{InputMessage, ToolCall};
+use deepseek_recipe_core::prompt::Prompt;
+use deepseek_recipe_core::special_tokens::SpecialToken::{Assistant, Bos, Eos, ThinkingEnd, ThinkingStart, User};
+
+use super::messages;
+use super::v32::{instructions, push};
+use crate::tools::listing;
+use crate::{Conversation, Error, Thinking};
+
+pub(crate) const CALLS_BEGIN: &str = "<｜tool▁calls▁begin｜>";
+pub(crate) const CALL_BEGIN: &str = "<｜tool▁call▁begin｜>";
+pub(crate) const SEPARATOR: &str = "<｜tool▁sep｜>";
+pub(crate) const CALL_END: &str = "<｜tool▁call▁end｜>";
+pub(crate) const CALLS_END: &str = "<｜tool▁calls▁end｜>";
+pub(crate) const CALL_TOKENS: [&str; 5] = [CALLS_BEGIN, CALL_BEGIN, SEPARATOR, CALL_END, CALLS_END];
+pub(crate) const FENCE: &str = "```json";
+
+/// `thinks` says whether the model's template opens each answer with `<think>`.
+pub(crate) fn render(conversation: &Conversation, thinks: bool) -> Result<Prompt, Error> {
+    match conversation.thinking {
+        Thinking::With(_) => return Err(Error::NoEffortLevels),
+        Thinking::On if !thinks => return Err(Error::FixedThinking { on: true }),
+        Thinking::Off if thinks => return Err(Error::FixedThinking { on: false }),
+        _ => {}
+    }
+    let (messages, tools) = (messages::messages(conversation, false)?, messages::tools(conversation)?);
+    let mut prompt = Prompt::new();
+    let system = instructions(&messages);
+    push(&mut prompt, &[Bos], &system);
+    if !tools.is_empty() {
+        let gap = if system.is_empty() { "" } else { "\n\n" };
+        prompt.push_plain(format!("{gap}## Tools\n\nYou can call these functions:\n{}", listing(&tools)));
+        prompt.push_plain("\nTo call them, write:\n");
+        let example = ToolCall { id: String::new(), name: "NAME".into(), arguments: r#"{"KEY": "VALUE"}"#.into() };
+        push_calls(&mut prompt, &[example]);
+    }
+
+    let mut in_results = false;
+    let turns = messages.iter().filter(|message| super::v32::instruction(message).is_none());
+    for message in turns {
+        let is_result = matches!(message, InputMessage::Tool { .. });
+        let follows_results = std::mem::replace(&mut in_results, is_result);
+        match (follows_results, is_result) {
+            (false, true) => prompt.push_special("<｜tool▁outputs▁begin｜>"),
+            (true, true) => prompt.push_plain("\n"),
+            (true, false) => prompt.push_special("<｜tool▁outputs▁end｜>"),
+            (false, false) => {}
+        }
+        match message {
+            InputMessage::User { content, .. } => push(&mut prompt, &[User], content.as_str()),
+            InputMessage::Tool { content, .. } => {
+                prompt.push_special("<｜tool▁output▁begin｜>");
+                prompt.push_plain(content.as_str());
+                prompt.push_special("<｜tool▁output▁end｜>");
+            }
+            InputMessage::Assistant { content, tool_calls, prefix, .. } => {
+                let answer = content.rsplit(ThinkingEnd.default_str()).next().unwrap_or_default();
+                push(&mut prompt, if follows_results { &[] } else { &[Assistant] }, answer);
+                if let Some(calls) = tool_calls {
+                    push_calls(&mut prompt, calls);
+                }
+                if *prefix {
+                    return Ok(prompt);
+                }
+                push(&mut prompt, &[Eos], "");
+            }
+            _ => {}
+        }
+    }
+    match in_results {
+        true => prompt.push_special("<｜tool▁outputs▁end｜>"),
+        false if thinks => push(&mut prompt, &[Assistant, ThinkingStart], "\n"),
+        false => push(&mut prompt, &[Assistant], ""),
+    }
+    Ok(prompt)
+}
+
+fn push_calls(prompt: &mut Prompt, calls: &[ToolCall]) {
+    prompt.push_special(CALLS_BEGIN);
+    for (index, ToolCall { name, arguments, .. }) in calls.iter().enumerate() {
+        prompt.push_plain(if index > 0 { "\n" } else { "" });
+        prompt.push_special(CALL_BEGIN);
+        prompt.push_plain("function");
+        prompt.push_special(SEPARATOR);
+        prompt.push_plain(format!("{name}\n{FENCE}\n{arguments}\n```"));
+        prompt.push_special(CALL_END);
+    }
+    prompt.push_special(CALLS_END);
+}

@@ -1,0 +1,104 @@
+//! Turns a conversation into a prompt, by the checkpoint's template or by a format that is built in.
+
+use deepseek_recipe_core::prompt::Prompt;
+
+use super::{ChatFormat, Tokenizer, guard, unusable};
+use crate::recipe::v3;
+use crate::template::ChatTemplate;
+use crate::tools::{ToolFormat, tagged};
+use crate::{Conversation, Error};
+
+/// A prompt in which control tokens can still be told from text that spells them.
+enum Rendered {
+    Marked(Prompt),
+    /// Every spelling that is mere text has the wedge in it.
+    Broken {
+        text: String,
+        wedge: char,
+    },
+}
+
+impl Tokenizer {
+    /// Whether the checkpoint has a chat template, or is of a model whose chat format is built in.
+    pub fn has_chat_format(&self) -> bool {
+        self.chat.is_some()
+    }
+
+    /// Whether tool calls can be read from a reply. They cannot if the template asks for a form that is not known.
+    pub fn reads_tool_calls(&self) -> bool {
+        self.tool_format().is_some()
+    }
+
+    /// The text that asks the model for the next assistant message.
+    pub fn render_chat(&self, conversation: &Conversation) -> Result<String, Error> {
+        Ok(match self.render(conversation)? {
+            Rendered::Marked(prompt) => prompt.to_string(),
+            Rendered::Broken { text, wedge } => text.replace(wedge, ""),
+        })
+    }
+
+    /// The ids of [`render_chat`](Self::render_chat). Any BOS is the format's own.
+    ///
+    /// A control token that a message spells out stays text.
+    pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>, Error> {
+        let ids = match self.render(conversation)? {
+            Rendered::Marked(prompt) => self.encode_marked(&prompt),
+            Rendered::Broken { text, wedge } if text.contains(wedge) => guard::encode_broken(&self.inner, &text, wedge),
+            Rendered::Broken { text, .. } => return self.encode_prompt(&text),
+        };
+        ids.map_err(|cause| unusable(&self.dir, cause))
+    }
+
+    pub(crate) fn uses_recipe(&self) -> bool {
+        matches!(self.chat, Some(ChatFormat::Recipe(_)))
+    }
+
+    pub(crate) fn tool_format(&self) -> Option<ToolFormat> {
+        match self.chat.as_ref()? {
+            ChatFormat::Recipe(recipe) => Some(recipe.tool_format()),
+            ChatFormat::Template(template) if self.writes_sections(template) => Some(ToolFormat::Sections),
+            ChatFormat::Template(template) if template.lists_tools() && !template.mentions(tagged::OPEN) => None,
+            ChatFormat::Template(_) => Some(ToolFormat::Tagged),
+        }
+    }
+
+    /// Models distilled from R1 have its template, but not its tokens.
+    fn writes_sections(&self, template: &ChatTemplate) -> bool {
+        template.mentions(v3::FENCE)
+            && v3::CALL_TOKENS.iter().all(|token| template.mentions(token) && self.added_token_id(token).is_some())
+    }
+
+    fn render(&self, conversation: &Conversation) -> Result<Rendered, Error> {
+        let format = self.chat.as_ref().ok_or_else(|| Error::NoChatTemplate { dir: self.dir.clone() })?;
+        if conversation.ends_with_empty_question() {
+            return Err(Error::EmptyPrompt);
+        }
+        let template = match format {
+            ChatFormat::Recipe(recipe) => return recipe.render(conversation).map(Rendered::Marked),
+            ChatFormat::Template(template) => template,
+        };
+        let needs_tools = conversation.uses_tools() && !template.lists_tools();
+        if needs_tools && self.writes_sections(template) {
+            return v3::render(conversation, template.mentions("<｜Assistant｜><think>")).map(Rendered::Marked);
+        }
+        let [wedge, end] = guard::unused_letters(conversation).ok_or(Error::PrivateLetters)?;
+        let mut conversation = conversation.clone();
+        self.guard.break_spellings(&mut conversation, wedge);
+        if needs_tools {
+            conversation = tagged::in_plain_messages(conversation)?;
+        }
+        Ok(Rendered::Broken { text: template.render_continuing(conversation, end)?, wedge })
+    }
+
+    fn encode_marked(&self, prompt: &Prompt) -> tokenizers::Result<Vec<u32>> {
+        let (text, mut ids, mut done) = (prompt.as_str(), Vec::new(), 0);
+        for range in prompt.special_ranges() {
+            let token = &text[range.clone()];
+            ids.extend(guard::encode_plain(&self.inner, &text[done..range.start])?);
+            ids.push(self.added_token_id(token).ok_or_else(|| format!("it lacks the control token {token}"))?);
+            done = range.end;
+        }
+        ids.extend(guard::encode_plain(&self.inner, &text[done..])?);
+        Ok(ids)
+    }
+}

@@ -1,0 +1,118 @@
+//! Holds an answer to a JSON schema, or its tool calls to theirs, through llguidance.
+
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::Value;
+
+use super::{Language, lark};
+use crate::Error;
+use crate::reply::{Marker, Stage};
+
+/// The sampler takes no infinity, and gives this no weight.
+const FORBIDDEN: f32 = f32::MIN;
+
+/// What an answer has to be.
+#[derive(Clone, Debug, Default)]
+pub struct Constraint {
+    /// The schema of the content. Without one, it is any text.
+    pub schema: Option<Value>,
+    /// The tools that may be called.
+    pub tools: Vec<ToolRule>,
+    /// There is at least one call, and no content.
+    pub must_call: bool,
+    pub single_call: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct ToolRule {
+    pub name: String,
+    /// The schema of its arguments.
+    pub parameters: Value,
+    /// Otherwise, what cannot be enforced of the schema is let go.
+    pub strict: bool,
+}
+
+/// A compiled [`Constraint`], and how far an answer has come in it.
+pub struct Grammar(Matcher);
+
+impl Clone for Grammar {
+    /// A shallow clone would share its lexer, and so the lexer's limits, with the original.
+    fn clone(&self) -> Self {
+        Self(self.0.deep_clone())
+    }
+}
+
+impl Grammar {
+    /// Fails if a schema is invalid, cannot be met, is too large, or has a keyword that cannot be enforced.
+    pub fn new(language: &Language, constraint: &Constraint) -> Result<Self, Error> {
+        let parsers =
+            language.parsers.get_or_init(|| parsers(language)).as_ref().map_err(|problem| failure(problem))?;
+        let compile = |constraint: &Constraint| {
+            let lark = lark::write(language.tokenizer(), constraint);
+            let mut matcher = Matcher::new(parsers.create_parser(TopLevelGrammar::from_lark(lark)));
+            matcher.compute_mask().map(|_| Self(matcher)).map_err(failure)
+        };
+        compile(constraint).or_else(|error| {
+            if constraint.tools.iter().all(|tool| tool.strict) {
+                return Err(error);
+            }
+            let mut loose = constraint.clone();
+            loose.tools.iter_mut().filter(|tool| !tool.strict).for_each(|tool| tool.parameters = Value::Null);
+            compile(&loose)
+        })
+    }
+
+    /// Rules out the tokens that may not come next.
+    pub(super) fn mask(&mut self, logits: &mut [f32], stage: Stage, language: &Language) -> Result<(), Error> {
+        let id_of = |marker: Marker| language.tokenizer().added_token_id(marker.spelling());
+        if stage == Stage::Reasoning {
+            // These would end the reasoning with no answer, or with an unchecked one.
+            for id in language.end_tokens().iter().copied().chain(id_of(Marker::Dsml)) {
+                logits.get_mut(id as usize).into_iter().for_each(|logit| *logit = FORBIDDEN);
+            }
+            return Ok(());
+        }
+        let mut allowed = self.0.compute_mask_or_eos().map_err(failure)?;
+        let may_end = allowed.is_allowed(language.vocabulary() as u32);
+        language.end_tokens().iter().for_each(|&id| allowed.set(id as usize, may_end));
+        if let Some(think) =
+            id_of(Marker::Think).filter(|&id| stage == Stage::Undecided && (id as usize) < logits.len())
+        {
+            allowed.allow_token(think);
+        }
+        (0..).zip(logits).filter(|&(id, _)| !allowed.is_allowed(id)).for_each(|(_, logit)| *logit = FORBIDDEN);
+        Ok(())
+    }
+
+    /// Takes a token of the answer, and says whether nothing can follow it.
+    pub(super) fn accept(&mut self, token: u32) -> Result<bool, Error> {
+        self.0.consume_token(token).map_err(failure)?;
+        Ok(self.0.is_stopped())
+    }
+}
+
+/// Models have any number of end tokens, so one more token stands for them all.
+fn parsers(language: &Language) -> Result<ParserFactory, String> {
+    let (tokenizer, end) = (language.tokenizer(), language.vocabulary() as u32);
+    let word = |id: u32| match id == end || tokenizer.is_control(id) || language.end_tokens().contains(&id) {
+        true => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat(),
+        // That byte is in no UTF-8, and here it would start a control token.
+        false => Some(tokenizer.bytes(id)).filter(|bytes| !bytes.contains(&0xFF)).unwrap_or_default(),
+    };
+    let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &(0..=end).map(word).collect::<Vec<_>>());
+    let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+    let mut parsers = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
+    parsers.quiet().limits_mut().verbose_errors = false;
+    Ok(parsers)
+}
+
+/// The library's messages go on to quote the grammar, which is ours and not the user's.
+fn failure(problem: impl ToString) -> Error {
+    let problem = problem.to_string();
+    let first_line = problem.lines().next().unwrap_or_default();
+    let unplaced = first_line.strip_prefix("at ").and_then(|placed| placed.split_once("): "));
+    Error::Grammar { problem: unplaced.map_or(first_line, |(_, rest)| rest).to_owned() }
+}

@@ -1,0 +1,140 @@
+//! Writes a [`Constraint`] in llguidance's dialect of Lark, with calls in the model's own form.
+
+use serde_json::{Value, json};
+
+use super::{Constraint, ToolRule};
+use crate::Tokenizer;
+use crate::recipe::v3::{CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, FENCE, SEPARATOR};
+use crate::reply::Marker;
+use crate::tools::tagged::{CLOSE, OPEN};
+use crate::tools::{DsmlNames, ToolFormat};
+
+pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> String {
+    let Constraint { schema, tools, must_call, single_call } = constraint;
+    // Models that reason leave an empty line before the answer.
+    let gap = if tokenizer.added_token_id(Marker::EndThink.spelling()).is_some() { r"/\n{1,2}/? " } else { "" };
+    let content = schema.as_ref().map_or("/(?s:.+)/?".into(), |schema| format!("{gap}{}", json_rule(schema, true)));
+    let Some(format) = tokenizer.tool_format().filter(|_| !tools.is_empty()) else {
+        return format!("start: {content}\n");
+    };
+
+    let symbol = |text: &str| tokenizer.added_token_id(text).map_or_else(|| quoted(text), |id| format!("<[{id}]>"));
+    let any_tool = |rule: &dyn Fn(&ToolRule) -> String| tools.iter().map(rule).collect::<Vec<_>>().join("\n  | ");
+    let more = |rule: &str| if *single_call { String::new() } else { format!("({rule})*") };
+    let before = if *must_call || schema.is_some() { r"\n{1,2}" } else { "(?s:.+)" };
+    let calls = match format {
+        ToolFormat::Sections => {
+            let [calls_begin, begin, separator, end, calls_end] =
+                [CALLS_BEGIN, CALL_BEGIN, SEPARATOR, CALL_END, CALLS_END].map(symbol);
+            format!(
+                "calls: /{before}/? {calls_begin} call {} {calls_end}\n\
+                 call: {begin} \"function\" {separator} tool \"\\n```\" {end}\n\
+                 tool: {}",
+                more(r#""\n"? call"#),
+                any_tool(&|tool| format!("{} {}", quoted(&format!("{}\n{FENCE}\n", tool.name)), arguments(tool))),
+            )
+        }
+        ToolFormat::Tagged => {
+            let [open, close] = [OPEN, CLOSE].map(symbol);
+            let head = match tokenizer.added_token_id(OPEN) {
+                Some(_) => format!("head: /{before}/? {open}"),
+                // Any text would go on past the tag.
+                None => format!("head[lazy]: /{before}/? {open}"),
+            };
+            let start = |tool: &ToolRule| quoted(&format!("\n{{\"name\": {}, \"arguments\": ", quoted(&tool.name)));
+            format!(
+                "calls: head call {}\n{head}\ncall: tool \"}}\\n\" {close}\ntool: {}",
+                more(&format!(r#""\n" {open} call"#)),
+                any_tool(&|tool| format!("{} {}", start(tool), arguments(tool))),
+            )
+        }
+        ToolFormat::Dsml(names) => {
+            let dsml = Dsml { token: symbol(Marker::Dsml.spelling()), names };
+            format!(
+                "calls: /({before})?</ {} call {} \"</\" {}\ncall: \"<\" tool \"</\" {}\ntool: {}",
+                dsml.tag(names.calls, ">\n"),
+                more("call"),
+                dsml.tag(names.calls, ">"),
+                dsml.tag(names.invoke, ">\n"),
+                any_tool(&|tool| dsml.invocation(tool)),
+            )
+        }
+    };
+    let start = if *must_call { "calls".into() } else { format!("calls | {content}") };
+    format!("start: {start}\n{calls}\n")
+}
+
+struct Dsml {
+    token: String,
+    names: DsmlNames,
+}
+
+impl Dsml {
+    /// A tag, from after its `<` or `</`.
+    fn tag(&self, name: &str, rest: &str) -> String {
+        format!("{} {}", self.token, quoted(&format!("{name}{rest}")))
+    }
+
+    /// Parameters come in the order of the schema.
+    fn invocation(&self, tool: &ToolRule) -> String {
+        const ANY_TEXT: &str = r"/(?s:.*)<\//";
+        let end = self.tag(self.names.parameter, ">\n");
+        let head = self.tag(self.names.invoke, &format!(" name=\"{}\">\n", tool.name));
+        let Some(properties) = tool.parameters["properties"].as_object() else {
+            let start = self.tag(self.names.parameter, " name=\"");
+            let any_json = json_rule(&json!({}), true);
+            let value = format!(r#"("\" string=\"true\">" {ANY_TEXT} | "\" string=\"false\">" {any_json} "</")"#);
+            return format!(r#"{head} ("<" {start} /[A-Za-z0-9_.-]+/ {value} {end})*"#);
+        };
+        let parameter = |(key, schema): (&String, &Value)| {
+            let is_text = schema["type"] == "string";
+            let is_free = || schema.as_object().into_iter().flatten().all(|(key, _)| FREE_TEXT_KEYS.contains(&&**key));
+            let choices = schema["enum"].as_array().filter(|choices| choices.iter().all(Value::is_string));
+            let (is_bare, value) = match choices {
+                Some(choices) if !choices.is_empty() => {
+                    let choice = |text: &Value| quoted(&format!("{}</", text.as_str().unwrap_or_default()));
+                    (true, format!("({})", choices.iter().map(choice).collect::<Vec<_>>().join(" | ")))
+                }
+                _ if is_text && (is_free() || !tool.strict) => (true, ANY_TEXT.into()),
+                // A string can be given as JSON too, where its pattern and length can be held.
+                _ => (false, format!("{} \"</\"", json_rule(&with_definitions(schema, &tool.parameters), tool.strict))),
+            };
+            let start = self.tag(self.names.parameter, &format!(" name=\"{key}\" string=\"{is_bare}\">"));
+            let is_required = tool.parameters["required"].as_array().is_some_and(|keys| keys.contains(&json!(key)));
+            format!(" (\"<\" {start} {value} {end}){}", if is_required { "" } else { "?" })
+        };
+        head + &properties.iter().map(parameter).collect::<String>()
+    }
+}
+
+/// The keywords that rule out no string.
+const FREE_TEXT_KEYS: [&str; 5] = ["type", "description", "title", "default", "examples"];
+
+/// A part of `root` that can stand alone.
+fn with_definitions(part: &Value, root: &Value) -> Value {
+    let mut part = part.clone();
+    if let Some(fields) = part.as_object_mut() {
+        fields
+            .extend(["$defs", "definitions"].into_iter().filter_map(|key| Some((key.into(), root.get(key)?.clone()))));
+    }
+    part
+}
+
+fn arguments(tool: &ToolRule) -> String {
+    let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
+    schema.entry("type").or_insert("object".into());
+    json_rule(&schema.into(), tool.strict)
+}
+
+/// JSON on one line, as a model that may write any white space can get lost in it.
+fn json_rule(schema: &Value, strict: bool) -> String {
+    let mut schema = schema.as_object().cloned().unwrap_or_default();
+    let options =
+        json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?", "lenient": !strict});
+    schema.insert("x-guidance".into(), options);
+    format!("%json {}", Value::from(schema))
+}
+
+fn quoted(text: &str) -> String {
+    Value::from(text).to_string()
+}
