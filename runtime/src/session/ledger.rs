@@ -117,7 +117,7 @@ impl Ledger {
 
     /// Refuses a length after which the next token would be written to a page that others may hold.
     pub(super) fn check_cut(&self, id: SequenceId, length: usize) -> Result<()> {
-        match length % PAGE_POSITIONS != 0 && self.pool.has_name(self.pages(id)[length / PAGE_POSITIONS]) {
+        match !length.is_multiple_of(PAGE_POSITIONS) && self.pool.has_name(self.pages(id)[length / PAGE_POSITIONS]) {
             true => Err(Error::SharedPage { length }),
             false => Ok(()),
         }

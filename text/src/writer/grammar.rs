@@ -49,7 +49,7 @@ impl Grammar {
     /// Fails if a schema is invalid, cannot be met, is too large, or has a keyword that cannot be enforced.
     pub fn new(language: &Language, constraint: &Constraint) -> Result<Self, Error> {
         let parsers =
-            language.parsers.get_or_init(|| parsers(language)).as_ref().map_err(|problem| failure(problem))?;
+            language.parsers.get_or_init(|| parsers(language)).as_ref().map_err(failure)?;
         let compile = |constraint: &Constraint| {
             let lark = lark::write(language.tokenizer(), constraint);
             let mut matcher = Matcher::new(parsers.create_parser(TopLevelGrammar::from_lark(lark)));
