@@ -51,7 +51,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let conversation = |messages: &[Value]| {
         let mut conversation = Conversation::from_request(messages.to_vec(), Vec::new())?;
         conversation.set_thinking(args.thinking.thinking());
-        dsc::Result::Ok(conversation)
+        Ok::<_, Error>(conversation)
     };
     let probe = conversation(&[&opening[..], &[json!({"role": "user", "content": "Hi"})]].concat())?;
     let (instance, language) = model.load_for(&probe)?.into_parts()?;

@@ -111,7 +111,7 @@ fn replies_that_outgrow_the_pool_all_end_and_are_unchanged() {
 fn a_gpu_serves_what_a_cpu_does() {
     for model in ["v2-lite", "v41-engram"] {
         let line = format!("{model} --exact --max-context 128 --max-batch 2 --prefill-chunk 16 --target");
-        let gpu = Server::start_with(&format!("{line} cuda"), |_, command| drop(equip(command)));
+        let gpu = Server::start_with(&format!("{line} cuda"), |_, command| _ = equip(command));
         let cpu = Server::start(&format!("{line} cpu"));
         assert!(gpu.greeting.to_lowercase().contains("simulat"), "{}", gpu.greeting);
         // The second round's long prompt takes the other slot, and its page from the cache.

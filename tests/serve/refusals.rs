@@ -134,7 +134,7 @@ fn too_much_is_refused_with_the_numbers() {
 #[test]
 fn a_key_and_a_name_are_required_if_they_are_set() {
     let server =
-        Server::start_with("v2-lite --served-name org/tiny", |_, command| drop(command.env("DSC_API_KEY", "s3")));
+        Server::start_with("v2-lite --served-name org/tiny", |_, command| _ = command.env("DSC_API_KEY", "s3"));
     let post = |headers: &str, model: &str| {
         let body = with(&question("Hi"), json!({"model": model})).to_string();
         server.send(&format!("POST {CHAT}"), headers, body.as_bytes()).finish()

@@ -73,7 +73,12 @@ impl Session {
         }
         let (name, length) = (self.ledger.publish(sequence, tokens), self.length(sequence));
         let can_go_on = || self.ledger.history(sequence).check_cut(length, &self.executable.caches).is_ok();
-        if snapshot.is_none() || length == 0 || !length.is_multiple_of(PAGE_POSITIONS) || !self.has_rings() || !can_go_on() {
+        if snapshot.is_none()
+            || length == 0
+            || !length.is_multiple_of(PAGE_POSITIONS)
+            || !self.has_rings()
+            || !can_go_on()
+        {
             return Ok(());
         }
         if let Some(place) = self.snapshots.find(name) {

@@ -48,8 +48,7 @@ impl Clone for Grammar {
 impl Grammar {
     /// Fails if a schema is invalid, cannot be met, is too large, or has a keyword that cannot be enforced.
     pub fn new(language: &Language, constraint: &Constraint) -> Result<Self, Error> {
-        let parsers =
-            language.parsers.get_or_init(|| parsers(language)).as_ref().map_err(failure)?;
+        let parsers = language.parsers.get_or_init(|| parsers(language)).as_ref().map_err(failure)?;
         let compile = |constraint: &Constraint| {
             let lark = lark::write(language.tokenizer(), constraint);
             let mut matcher = Matcher::new(parsers.create_parser(TopLevelGrammar::from_lark(lark)));
