@@ -23,6 +23,8 @@ use crate::transcript::now;
 const READER_PATIENCE: Duration = Duration::from_secs(120);
 /// How long clients get to read their responses, once the server is stopping and all replies have been written.
 const LAST_WORDS: Duration = Duration::from_secs(5);
+/// Enough that a few slow requests leave some for the rest. Each keeps memory of its own.
+const PREPARING_THREADS: usize = 8;
 /// Compiling a schema recurses.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -112,7 +114,7 @@ impl Server {
             settings,
         };
         let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_all().thread_stack_size(STACK_BYTES).build()?;
+            tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(PREPARING_THREADS).thread_stack_size(STACK_BYTES).build()?;
         let (socket, signals) = {
             let _entered = runtime.enter();
             let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);

@@ -33,6 +33,7 @@ fn turns_build_on_each_other_and_on_the_cache() {
 #[test]
 fn reasoning_stays_off_standard_output_and_a_long_message_ends_nothing() {
     let sandbox = Sandbox::with(&["llama"]);
+    sandbox.write("llama/chat_template.jinja", "{{ messages[-1].content }}<think>");
     let input = format!("{}\nHi\n", "1,".repeat(50));
     let done = Done::fed(&mut sandbox.command(&format!("chat llama --max-context 64 {GREEDY}")), input.as_bytes());
     let alone = sandbox.dsc(&format!("run llama {GREEDY} --prompt Hi --json")).json();

@@ -102,7 +102,7 @@ fn each_format_writes_calls_and_results() {
         turns(&Folder::llama().tokenizer(), &chat, Thinking::Usual),
         "<|User|>Q<|Assistant|>So\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"x\", \"b\": [1]}}\n</tool_call>\n\
          <tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call><|EOS|><|User|><tool_response>\n3\n\
-         </tool_response>\n<tool_response>\n4\n</tool_response><|Assistant|><think>\n"
+         </tool_response>\n<tool_response>\n4\n</tool_response><|Assistant|>"
     );
 }
 
@@ -135,10 +135,10 @@ fn assert_reads_back(name: &str, tokenizer: &Tokenizer) {
     for _ in 0..20 {
         assert_eq!(read(tokenizer, prompt, &cut_anywhere(tokenizer, reply, &mut random)), expected, "{name}");
     }
-    // A reply that is cut off has the calls that it has got to.
+    // A reply that is cut off has the calls that it has got to, and perhaps half a letter or the start of a tag.
     for end in 0..reply.len() {
         for (found, whole) in read(tokenizer, prompt, &reply[..end]).tool_calls.iter().zip(&expected.tool_calls) {
-            assert!(whole.arguments.starts_with(found.arguments.trim_end_matches('\u{FFFD}')), "{name}: {found:?}");
+            assert!(whole.arguments.starts_with(found.arguments.trim_end_matches(['\u{FFFD}', '<', '/'])), "{name}: {found:?}");
         }
     }
 }
@@ -190,6 +190,6 @@ fn a_template_continues_a_last_answer() {
     let prefix = |content| json!([say("user", "Q"), {"role": "assistant", "content": content, "prefix": true}]);
     let render = |folder: Folder, content| folder.tokenizer().render_chat(&conversation(&prefix(content)));
     assert!(render(Folder::llama(), "It is ").unwrap().ends_with("Q<｜Assistant｜>It is "));
-    assert!(render(Folder::llama(), "").unwrap().ends_with("Q<｜Assistant｜><think>\n"));
+    assert!(render(Folder::llama(), "").unwrap().ends_with("Q<｜Assistant｜>"));
     assert_fails(render(Folder::llama().with("chat_template.jinja", "fixed"), "It"), "to be continued");
 }

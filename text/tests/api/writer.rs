@@ -64,9 +64,9 @@ fn a_stop_string_counts_only_in_the_answer() {
 #[test]
 fn a_reply_ends_at_its_length_or_before_a_call_too_many() {
     let language = language(&Folder::llama());
-    let short = Wishes { max_tokens: 2, stop: vec!["2x".into()], ..wishes(CHAT, None) };
-    let (message, ending) = write(&language, "Q", short, "1234", 0);
-    assert_eq!((&*message.content, ending), ("12", Ending::Length));
+    let short = Wishes { max_tokens: 2, stop: vec!["@x".into()], ..wishes(CHAT, None) };
+    let (message, ending) = write(&language, "Q", short, "~@#$", 0);
+    assert_eq!((&*message.content, ending), ("~@", Ending::Length));
     let calls = "<tool_call>{\"name\": \"f\"}</tool_call>".repeat(3) + "<｜end▁of▁sentence｜>";
     for max_calls in 0..5 {
         let (message, ending) = write(&language, "Q", wishes(Form::Message { max_calls }, None), &calls, 0);
