@@ -14,9 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from local_server import DSC, serving
 
-ROUNDS = 5
+# A machine drifts by more than the server costs, so that takes many short pairs.
+PAIRS = 21
+ROUNDS = 3
 CLIENTS = 8
-GEN_TOKENS = 128
+GEN_TOKENS = 64
 PREFIX_TOKENS = 2000
 QUESTION_TOKENS = 16
 
@@ -38,23 +40,27 @@ def stream(url: str, prompt: list[int], tokens: int) -> tuple[float, float]:
     return times[0], times[-1]
 
 
-def measure(url: str, model: list[str]) -> dict[str, float]:
+def against_bench(url: str, model: list[str]) -> dict[str, float]:
     command = [str(DSC), "bench", *model, "--prompt-tokens", "0", "--gen-tokens", str(GEN_TOKENS), "--repeat", "1"]
-    bench = json.loads(subprocess.check_output([*command, "--json"]))["decode_tokens_per_s"]
-    first, last = stream(url, random_ids(1), GEN_TOKENS)
-    one = (GEN_TOKENS - 1) / (last - first)
+    bench = json.loads(subprocess.check_output([*command, "--json"], stderr=subprocess.DEVNULL))["decode_tokens_per_s"]
+    one = one_client(url)
+    return {"dsc bench, tokens/s": bench, "one client, tokens/s": one, "  as a share of dsc bench": one / bench}
 
-    start = time.perf_counter()
+
+def one_client(url: str) -> float:
+    first, last = stream(url, random_ids(1), GEN_TOKENS)
+    return (GEN_TOKENS - 1) / (last - first)
+
+
+def under_load(url: str) -> dict[str, float]:
+    one, start = one_client(url), time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as clients:
-        list(clients.map(lambda _: stream(url, random_ids(1), GEN_TOKENS), range(CLIENTS)))
+        list(clients.map(one_client, [url] * CLIENTS))
     together = CLIENTS * GEN_TOKENS / (time.perf_counter() - start)
 
     prefix = random_ids(PREFIX_TOKENS)
     cold, warm = (stream(url, prefix + random_ids(QUESTION_TOKENS), 1)[0] for _ in range(2))
     return {
-        "dsc bench, tokens/s": bench,
-        "one client, tokens/s": one,
-        "  as a share of dsc bench": one / bench,
         f"{CLIENTS} clients, tokens/s": together,
         "  as a multiple of one": together / one,
         "first token, new prefix, s": cold,
@@ -65,12 +71,13 @@ def measure(url: str, model: list[str]) -> dict[str, float]:
 
 def main(model: list[str]) -> None:
     with serving(*model) as url:
-        stream(url, random_ids(QUESTION_TOKENS), GEN_TOKENS)
-        rounds = [measure(url, model) for _ in range(ROUNDS)]
+        one_client(url)
+        tables = [[against_bench(url, model) for _ in range(PAIRS)], [under_load(url) for _ in range(ROUNDS)]]
     print(f"{'':32} {'median':>8} {'least':>8} {'most':>8}")
-    for name in rounds[0]:
-        figures = [figure[name] for figure in rounds]
-        print(f"{name:32} {statistics.median(figures):8.3f} {min(figures):8.3f} {max(figures):8.3f}")
+    for rounds in tables:
+        for name in rounds[0]:
+            figures = [figure[name] for figure in rounds]
+            print(f"{name:32} {statistics.median(figures):8.3f} {min(figures):8.3f} {max(figures):8.3f}")
 
 
 if __name__ == "__main__":

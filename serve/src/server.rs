@@ -113,8 +113,11 @@ impl Server {
             large_body: Arc::new(Semaphore::new(1)),
             settings,
         };
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(PREPARING_THREADS).thread_stack_size(STACK_BYTES).build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(PREPARING_THREADS)
+            .thread_stack_size(STACK_BYTES)
+            .build()?;
         let (socket, signals) = {
             let _entered = runtime.enter();
             let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);

@@ -1,6 +1,7 @@
 //! `dsc serve`: joins the HTTP server to the scheduler, which runs on this thread.
 
 use std::env;
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::Duration;
@@ -61,9 +62,7 @@ pub(super) fn main(args: Args) -> Outcome {
     // A port that is taken is found out before a download.
     let listener = Listener::bind(&args.host, args.port)?;
     let address = listener.address();
-    if api_key.is_none() && !address.ip().to_canonical().is_loopback() {
-        status(format_args!("warning: anyone who can reach {address} can use the model; set --api-key"));
-    }
+    exposure(address, api_key.is_some()).into_iter().for_each(status);
 
     let (instance, language) = model.load()?.into_parts()?;
     instance.touch_weights(|| false);
@@ -108,6 +107,11 @@ pub(super) fn main(args: Args) -> Outcome {
     Ok(())
 }
 
+fn exposure(address: SocketAddr, has_key: bool) -> Option<String> {
+    let is_open = !has_key && !address.ip().to_canonical().is_loopback();
+    is_open.then(|| format!("warning: anyone who can reach {address} can use the model; set --api-key"))
+}
+
 /// Clients need not learn where the files are.
 fn public_name(name: &str) -> String {
     let local = Path::new(name).canonicalize().ok();
@@ -147,4 +151,16 @@ impl Client for Remote {
 fn parse_interval(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.001..=3600.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("it must be a number from 0.001 to 3600")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_address_beyond_loopback_with_no_key_is_warned_of() {
+        let warns = |address: &str, has_key| exposure(address.parse().unwrap(), has_key).is_some();
+        assert!(warns("0.0.0.0:1", false) && warns("[::]:1", false) && !warns("0.0.0.0:1", true));
+        assert!(!warns("127.0.0.2:1", false) && !warns("[::1]:1", false) && !warns("[::ffff:127.0.0.1]:1", false));
+    }
 }

@@ -138,7 +138,10 @@ fn assert_reads_back(name: &str, tokenizer: &Tokenizer) {
     // A reply that is cut off has the calls that it has got to, and perhaps half a letter or the start of a tag.
     for end in 0..reply.len() {
         for (found, whole) in read(tokenizer, prompt, &reply[..end]).tool_calls.iter().zip(&expected.tool_calls) {
-            assert!(whole.arguments.starts_with(found.arguments.trim_end_matches(['\u{FFFD}', '<', '/'])), "{name}: {found:?}");
+            assert!(
+                whole.arguments.starts_with(found.arguments.trim_end_matches(['\u{FFFD}', '<', '/'])),
+                "{name}: {found:?}"
+            );
         }
     }
 }
