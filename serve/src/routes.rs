@@ -194,11 +194,11 @@ impl App {
         };
         let served = Arc::clone(&self.served);
         let prepared = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            // Tools on Windows put a byte-order mark before UTF-8.
-            let json = serde_json::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&bytes));
-            let json = json.map_err(|cause| Refusal::invalid(format!("the body is not valid JSON: {cause}")))?;
-            work(&served, &Field::root(&json)?, place)
+            let done = parse(bytes).and_then(|json| work(&served, &Field::root(&json)?, place));
+            if turn.is_some() {
+                release_free_memory();
+            }
+            done
         });
         prepared.await.unwrap_or_else(|_| Err(Refusal::internal("preparing the request failed; this is a bug in dsc")))
     }
@@ -222,6 +222,21 @@ impl App {
             return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         Ok(bytes)
+    }
+}
+
+fn parse(body: Vec<u8>) -> Result<Value> {
+    // Tools on Windows put a byte-order mark before UTF-8.
+    let json = serde_json::from_slice(body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&body));
+    json.map_err(|cause| Refusal::invalid(format!("the body is not valid JSON: {cause}")))
+}
+
+/// glibc would keep the gigabyte that one large prompt can take to encode.
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches only memory that has been freed.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
 

@@ -25,8 +25,8 @@ const READER_PATIENCE: Duration = Duration::from_secs(120);
 const LAST_WORDS: Duration = Duration::from_secs(5);
 /// Enough that a few slow requests leave some for the rest. Each keeps memory of its own.
 const PREPARING_THREADS: usize = 8;
-/// Compiling a schema recurses.
-const STACK_BYTES: usize = 16 << 20;
+/// Compiling a schema recurses. One that passes on this stack is then safe on the main thread's, which is larger.
+const STACK_BYTES: usize = 4 << 20;
 
 /// Why a server could not start.
 #[derive(Debug, thiserror::Error, Diagnostic)]
@@ -123,7 +123,7 @@ impl Server {
             let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
             (tokio::net::TcpListener::from_std(listener.socket)?, signals)
         };
-        thread::Builder::new().name("dsc-http".into()).stack_size(STACK_BYTES).spawn(move || {
+        thread::Builder::new().name("dsc-http".into()).spawn(move || {
             runtime.block_on(serve(socket, Arc::new(app), signals, on_signal));
             runtime.shutdown_background();
         })?;

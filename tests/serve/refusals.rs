@@ -11,7 +11,11 @@ fn bad_values_are_refused_by_name() {
     let base = with(&question("Hi"), json!({"prompt": "Hi", "input": "Hi"}));
     let say = |content: Value| json!([{"role": "user", "content": content}]);
     let format = |schema: Value| json!({"type": "json_schema", "json_schema": {"name": "s", "schema": schema}});
+    // Following these references overflows any stack.
+    let link = |number: usize| (number.to_string(), json!({"$ref": format!("#/$defs/{}", number + 1)}));
+    let chain = json!({"$ref": "#/$defs/0", "$defs": (0..50_000).map(link).collect::<Value>()});
     for (path, key, value, words) in [
+        (CHAT, "response_format", format(chain), "response_format: the schema"),
         (CHAT, "messages", Value::Null, "messages is missing"),
         (CHAT, "messages", json!([{"role": "human", "content": "Hi"}]), "messages[0].role"),
         (CHAT, "messages", say(json!(7)), "messages[0].content is 7"),

@@ -11,6 +11,7 @@
 //!
 //! This crate knows nothing of tensors.
 
+mod confine;
 mod conversation;
 mod error;
 mod files;

@@ -2,7 +2,6 @@
 //!
 //! A template is compiled only when it is rendered, so a broken one does not stand in the way of plain completion.
 
-mod confine;
 mod dialect;
 mod methods;
 mod python;

@@ -10,8 +10,8 @@ use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde::{Deserialize, Serialize};
 
-use super::confine::{self, Limits};
 use super::{methods, python};
+use crate::confine::{self, Limits};
 
 /// DeepSeek's templates take about a hundred steps per message.
 const MAX_STEPS: u64 = 10_000_000;

@@ -1,6 +1,7 @@
 //! Holds an answer to a JSON schema, or its tool calls to theirs, through llguidance.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -9,10 +10,13 @@ use serde_json::Value;
 
 use super::{Language, lark};
 use crate::Error;
+use crate::confine::{self, Limits};
 use crate::reply::{Marker, Stage};
 
 /// The sampler takes no infinity, and gives this no weight.
 const FORBIDDEN: f32 = f32::MIN;
+
+const LIMITS: Limits = Limits { time: Duration::from_secs(5), memory_mib: 512 };
 
 /// What an answer has to be.
 #[derive(Clone, Debug, Default)]
@@ -51,8 +55,12 @@ impl Grammar {
         let parsers = language.parsers.get_or_init(|| parsers(language)).as_ref().map_err(failure)?;
         let compile = |constraint: &Constraint| {
             let lark = lark::write(language.tokenizer(), constraint);
-            let mut matcher = Matcher::new(parsers.create_parser(TopLevelGrammar::from_lark(lark)));
-            matcher.compute_mask().map(|_| Self(matcher)).map_err(failure)
+            let build = || {
+                let mut matcher = Matcher::new(parsers.create_parser(TopLevelGrammar::from_lark(lark.clone())));
+                matcher.compute_mask().map(|_| Self(matcher)).map_err(|error| error.to_string())
+            };
+            // A matcher cannot leave the process that made it, so that one only shows that making it is safe.
+            confine::run(LIMITS, || build().map(drop)).map_err(failure)?.and_then(|()| build()).map_err(failure)
         };
         compile(constraint).or_else(|error| {
             if constraint.tools.iter().all(|tool| tool.strict) {
@@ -108,10 +116,11 @@ fn parsers(language: &Language) -> Result<ParserFactory, String> {
     Ok(parsers)
 }
 
-/// The library's messages go on to quote the grammar, which is ours and not the user's.
+/// The library's messages go on to quote the grammar or to name its options, which are ours and not the user's.
 fn failure(problem: impl ToString) -> Error {
     let problem = problem.to_string();
-    let first_line = problem.lines().next().unwrap_or_default();
+    let first_line =
+        problem.lines().flat_map(|line| line.split(". Enable")).next().unwrap_or_default().trim_end_matches(':');
     let unplaced = first_line.strip_prefix("at ").and_then(|placed| placed.split_once("): "));
     Error::Grammar { problem: unplaced.map_or(first_line, |(_, rest)| rest).to_owned() }
 }

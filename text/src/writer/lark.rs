@@ -129,8 +129,13 @@ fn arguments(tool: &ToolRule) -> String {
 /// JSON on one line, as a model that may write any white space can get lost in it.
 fn json_rule(schema: &Value, strict: bool) -> String {
     let mut schema = schema.as_object().cloned().unwrap_or_default();
-    let options =
-        json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?", "lenient": !strict});
+    let options = json!({
+        "whitespace_flexible": false,
+        "item_separator": ", ?",
+        "key_separator": ": ?",
+        "lenient": !strict,
+        "coerce_one_of": !strict,
+    });
     schema.insert("x-guidance".into(), options);
     format!("%json {}", Value::from(schema))
 }

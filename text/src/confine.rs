@@ -1,7 +1,7 @@
 //! Runs untrusted work in a forked process, under limits on its time and memory.
 //!
 //! Counting a template's steps is not enough: one step can double a string or walk a list of any length, and a failed
-//! allocation or an overflowed stack ends the whole process that it happens in.
+//! allocation or an overflowed stack ends the whole process that it happens in. Compiling a schema is as risky.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -13,20 +13,20 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 #[derive(Clone, Copy)]
-pub(super) struct Limits {
-    pub(super) time: Duration,
+pub(crate) struct Limits {
+    pub(crate) time: Duration,
     /// Beyond what the process has already.
-    pub(super) memory_mib: u64,
+    pub(crate) memory_mib: u64,
 }
 
 /// Why there is no result.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Stopped {
+pub(crate) enum Stopped {
     #[error("it did not finish within {0:?}")]
     Time(Duration),
     #[error("it needs more than {0} MiB of memory, or nests values too deeply")]
     Memory(u64),
-    #[error("it asks for something that the template engine cannot do")]
+    #[error("it asks for something that its engine cannot do")]
     Panic,
     #[error("no process could be started for it: {0}")]
     System(#[from] io::Error),
@@ -36,7 +36,7 @@ pub(super) enum Stopped {
 static FORKING: Mutex<()> = Mutex::new(());
 
 /// The result of `work`, which may allocate but must take no other lock: the child has none of the other threads.
-pub(super) fn run<T: Serialize + DeserializeOwned>(limits: Limits, work: impl FnOnce() -> T) -> Result<T, Stopped> {
+pub(crate) fn run<T: Serialize + DeserializeOwned>(limits: Limits, work: impl FnOnce() -> T) -> Result<T, Stopped> {
     let address_space = mapped_bytes()? + (limits.memory_mib << 20);
     let forking = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
     let (mut ours, theirs) = UnixStream::pair()?;
