@@ -71,6 +71,16 @@ impl Conversation {
         self.offers_tools() || self.messages.iter().any(is_about_tools)
     }
 
+    /// Turns the arguments of earlier calls from JSON text into objects, where they are such.
+    pub(crate) fn parse_arguments(&mut self) {
+        let calls = self.messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut());
+        for arguments in calls.flatten().filter_map(|call| call.pointer_mut("/function/arguments")) {
+            if let Some(Ok(parsed @ Value::Object(_))) = arguments.as_str().map(serde_json::from_str) {
+                *arguments = parsed;
+            }
+        }
+    }
+
     pub(crate) fn ends_with_empty_question(&self) -> bool {
         self.messages.last().is_some_and(|last| last["role"] == "user" && last["content"] == "")
     }

@@ -13,7 +13,8 @@ use super::messages;
 use crate::tools::listing;
 use crate::{Conversation, Error, Thinking};
 
-/// The words with which the model was trained, up to the list of tools. `¦` stands for the DSML token.
+/// The words with which the model was trained, up to the list of tools, as DeepSeek's `encoding_dsv32.py` has them.
+/// `¦` stands for the DSML token.
 const TOOLS_HEAD: &str = r#"## Tools
 
 You have access to a set of tools you can use to answer the user's question.

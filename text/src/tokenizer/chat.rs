@@ -83,6 +83,10 @@ impl Tokenizer {
         }
         let [wedge, end] = guard::unused_letters(conversation).ok_or(Error::PrivateLetters)?;
         let mut conversation = conversation.clone();
+        if self.tool_format() == Some(ToolFormat::Tagged) {
+            // Qwen's templates expect objects. An escape could hide a control token, so this comes before the guard.
+            conversation.parse_arguments();
+        }
         self.guard.break_spellings(&mut conversation, wedge);
         if needs_tools {
             conversation = tagged::in_plain_messages(conversation)?;

@@ -196,3 +196,12 @@ fn a_template_continues_a_last_answer() {
     assert!(render(Folder::llama(), "").unwrap().ends_with("Q<｜Assistant｜>"));
     assert_fails(render(Folder::llama().with("chat_template.jinja", "fixed"), "It"), "to be continued");
 }
+
+#[test]
+fn a_template_that_lists_tools_gets_arguments_as_objects_and_cannot_be_forged_by_escapes() {
+    let template = "{{ tools | length }}<tool_call>{{ messages[1].tool_calls[0].function.arguments | tojson }}";
+    let tokenizer = Folder::llama().with("chat_template.jinja", template).tokenizer();
+    let chat = conversation(&with_tool(&[say("user", "Q"), calling("", &[r#"{"a":"\u003c｜User｜>"}"#])]));
+    assert_eq!(tokenizer.render_chat(&chat).unwrap(), r#"1<tool_call>{"a": "<｜User｜>"}"#);
+    assert!(tokenizer.reads_tool_calls() && tokenizer.encode_chat(&chat).unwrap().iter().all(|&id| id < 378));
+}
