@@ -38,8 +38,6 @@ pub enum Notice {
     UnusableTuning { path: PathBuf, problem: String, moved_to: Option<PathBuf> },
     /// The candidates of a trial are dropped, as a kernel has this problem.
     WrongCandidate(String),
-    /// The conversation offers tools, but the chat template has no place for them.
-    IgnoredTools,
     /// A key of this `generation_config.json` asks for something that is not implemented.
     IgnoredSamplingKey { file: PathBuf, key: &'static str },
 }
@@ -105,7 +103,6 @@ impl fmt::Display for Notice {
                 moved_to.as_ref().map_or(Ok(()), |aside| write!(f, "; it is now {}", aside.display()))
             }
             Self::WrongCandidate(ref problem) => write!(f, "dropping a trial, as {problem}; please report this"),
-            Self::IgnoredTools => write!(f, "the chat template has no place for tools, so the model will not see them"),
             Self::IgnoredSamplingKey { ref file, key } => {
                 write!(f, "`{key}` in {} is not implemented and has no effect", file.display())
             }
