@@ -7,10 +7,12 @@
 //! - a cubin for another chip, and any instruction or modifier that it does not know, when the module is loaded;
 //! - accesses that are misaligned, or outside their tensor, allocation or shared variable;
 //! - shared-memory races, and barriers that not every thread reaches;
+//! - a `wgmma` that lacks one of its fences;
 //! - launches beyond the chip's or the function's limits, and calls that are illegal during capture.
 //!
 //! New global, shared and local memory reads as all ones, a NaN in every float type. Work on a stream runs only when
-//! something waits for it, so a host that does not wait sees stale data.
+//! something waits for it, so a host that does not wait sees stale data. So too within a kernel: `cp.async` and `wgmma`
+//! leave poison until the wait that covers them.
 //!
 //! It does not model speed, races in global memory or between streams, the last bits of approximate instructions, or
 //! the assembler's fusing of a plain `mul` and `add`. Blocks run one by one, so one that waits for another hangs.

@@ -61,6 +61,8 @@ pub(crate) enum Input {
 pub(crate) struct Instruction {
     pub action: Action,
     pub slots: Slots,
+    /// In place of `slots`, for an instruction on matrices.
+    pub many_slots: Vec<Slot>,
     /// How many of the slots are results.
     pub results: u8,
     /// A predicate, and the value that it must have.
@@ -70,12 +72,17 @@ pub(crate) struct Instruction {
 
 pub(crate) enum Action {
     Compute(Compute),
+    /// The same, but counted.
+    MultiplyAdd(Compute),
     /// Slots: the elements, the address.
     Load(Access),
     /// Slots: the address, the elements.
     Store(Access),
     /// Slots: the old value, the address, two operands. The function takes the old value and the operands.
     Atomic(Access, fn(u64, u64, u64) -> u64),
+    /// Slots: both addresses, and how many of the bytes are read.
+    CopyAsync { to: Access, from: Access },
+    Together(Together),
     Branch(usize),
     Exit,
     Trap,
@@ -83,6 +90,29 @@ pub(crate) enum Action {
     Barrier(Option<Tally>),
     /// The slot at this index holds the mask of the lanes that take part.
     Collective(Collective, usize),
+}
+
+/// An instruction for which a lane waits for all others of its warp.
+#[derive(Clone, Copy)]
+pub(crate) enum Together {
+    /// Slots: four results, the address of a row.
+    LoadMatrices { rows: Access, is_transposed: bool },
+    /// Slots: four results, four of the left matrix, two of the right, four to add.
+    Multiply(Type),
+    /// Slots: 32 sums, four of the left matrix, the right one's descriptor, whether the sums are added to.
+    MultiplyAsync,
+    RegisterFence,
+    ProxyFence,
+    Commit(Queue),
+    /// Until no more than so many groups are left.
+    Wait(Queue, u64),
+}
+
+/// Asynchronous work, which is waited for in groups.
+#[derive(Clone, Copy)]
+pub(crate) enum Queue {
+    Copies,
+    Products,
 }
 
 #[derive(Clone, Copy)]

@@ -2,20 +2,20 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char};
-use std::ops::Range;
 
 use super::{Handle, Out, in_context};
 use crate::cubin;
 use crate::driver::{CaptureMode, Work};
 use crate::error::{Error, Status};
-use crate::machine::Launch;
+pub use crate::machine::counts::{Reads, Totals};
+use crate::machine::{Launch, Sample};
 
 const MAX_DYNAMIC_SHARED_ATTRIBUTE: u32 = 8;
 const NON_BLOCKING: u32 = 1;
 
 thread_local! {
     static NEXT_EXTENTS: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
-    static NEXT_SAMPLE: RefCell<Option<Range<u64>>> = const { RefCell::new(None) };
+    static NEXT_SAMPLE: RefCell<Option<Sample>> = const { RefCell::new(None) };
 }
 
 #[unsafe(no_mangle)]
@@ -51,10 +51,25 @@ pub unsafe extern "C" fn dscsimDeclareExtents(count: usize, bytes: *const u64) {
     NEXT_EXTENTS.set((0..count).map(|index| unsafe { *bytes.add(index) }).collect());
 }
 
-/// Has this thread's next launch run only three of these blocks that write: the first, the last and a middle one.
+/// Has this thread's next launch run only these blocks, and count what they do. Unless the sample `is_whole`, it is
+/// three of them that write: the first, the last and a middle one.
 #[unsafe(no_mangle)]
-pub extern "C" fn dscsimSampleBlocks(first: u32, end: u32) {
-    NEXT_SAMPLE.set(Some(first.into()..end.into()));
+pub extern "C" fn dscsimSampleBlocks(first: u32, end: u32, is_whole: bool) {
+    NEXT_SAMPLE.set(Some(Sample { among: first.into()..end.into(), is_whole }));
+}
+
+/// Gives the counts of the last kernel that ran, which must have been sampled. `reads` gets those through each of its
+/// `params` that has a declared extent, and then those of all other memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dscsimLaunchCounts(totals: Out<Totals>, params: usize, reads: *mut Reads) -> Status {
+    in_context(|context| {
+        let counts = context.counts.as_ref().ok_or_else(|| Status::InvalidValue.because("no launch was counted"))?;
+        for (index, param) in (0..params).map(Some).chain([None]).enumerate() {
+            // SAFETY: the caller gives room for one more than the parameters.
+            unsafe { reads.add(index).write(counts.reads.get(&param).copied().unwrap_or_default()) };
+        }
+        totals.set(counts.totals)
+    })
 }
 
 #[unsafe(no_mangle)]

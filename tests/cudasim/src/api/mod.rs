@@ -1,4 +1,4 @@
-//! The entry points of the CUDA driver API that the simulator has, and its own four, which begin with `dscsim`.
+//! The entry points of the CUDA driver API that the simulator has, and its own, which begin with `dscsim`.
 //!
 //! # Safety
 //! Each function asks of its pointers what the driver API's reference does.

@@ -80,6 +80,29 @@ pub(super) fn double(opcode: &mut Opcode) -> Option<Compute> {
     })
 }
 
+/// By way of f32, so a sum of numbers that differ greatly in size is rounded twice.
+pub(super) fn bf16_pairs(opcode: &mut Opcode) -> Option<Compute> {
+    fn lift(f: impl Fn(f32, f32, f32) -> f32 + Send + Sync + 'static) -> Compute {
+        let narrow = |a: f32| match a.to_bits() {
+            _ if a.is_nan() => HALF_NAN.into(),
+            bits => (bits + 0x7fff + (bits >> 16 & 1)) >> 16,
+        };
+        ternary(
+            #[inline(always)]
+            move |a: u32, b: u32, c: u32| {
+                let half = |widen: fn(u32) -> f32| narrow(f(widen(a), widen(b), widen(c)));
+                half(|bits| f32::from_bits(bits << 16)) | half(|bits| f32::from_bits(bits & !0xffff)) << 16
+            },
+        )
+    }
+    opcode.take("rn");
+    match opcode.name {
+        "fma" => Some(lift(f32::mul_add)),
+        "sub" => Some(lift(|a, b, _| a - b)),
+        _ => None,
+    }
+}
+
 pub(super) fn convert(opcode: &mut Opcode, to: Type, from: Type) -> Option<Compute> {
     macro_rules! with_integer {
         ($ty:expr, $t:ident => $body:expr) => {

@@ -4,7 +4,7 @@ use super::opcode::Opcode;
 use super::{Decoder, float, integer};
 use crate::machine::lanes::{Compute, binary, quaternary, ternary, unary};
 use crate::program::{
-    Access, Action, Collective, Input, Instruction, LOCAL_WINDOW, SHARED_WINDOW, Shuffle, Slot, Slots, Tally,
+    Access, Action, Collective, Input, Instruction, LOCAL_WINDOW, SHARED_WINDOW, Shuffle, Slot, Slots, Tally, Together,
 };
 use crate::ptx::{self, Operand, Space, Type};
 
@@ -49,6 +49,12 @@ impl<'a> Decoder<'a> {
             }
             ("ret" | "exit", []) => self.emit(Action::Exit, 0, &[]),
             ("trap", []) => self.emit(Action::Trap, 0, &[]),
+            ("fence", []) if opcode.take("proxy") => {
+                (opcode.take("async") && opcode.take("shared::cta")).then_some(())?;
+                self.emit(Action::Together(Together::ProxyFence), 0, &[])
+            }
+            ("cp", _) => self.copy_async(&mut opcode, operands),
+            ("ldmatrix" | "mma" | "wgmma", _) => self.tensor(&mut opcode, operands),
             ("membar" | "fence", []) => {
                 while opcode.take_any(HINTS).is_some() {}
                 Some(())
@@ -64,7 +70,8 @@ impl<'a> Decoder<'a> {
             _ => {
                 let slots = self.slots(operands)?;
                 let compute = compute(&mut opcode, self.names.is_wide(*slots.first()?), slots.len() - 1)?;
-                self.emit(Action::Compute(compute), 1, &slots)
+                let is_counted = opcode.name == "fma" && opcode.types == [Type::F32];
+                self.emit(if is_counted { Action::MultiplyAdd(compute) } else { Action::Compute(compute) }, 1, &slots)
             }
         }?;
         let guard = match instruction.guard {
@@ -77,14 +84,15 @@ impl<'a> Decoder<'a> {
         opcode.is_understood().then_some(())
     }
 
-    fn emit(&mut self, action: Action, results: usize, used: &[Slot]) -> Option<()> {
+    pub(super) fn emit(&mut self, action: Action, results: usize, used: &[Slot]) -> Option<()> {
         let mut slots = Slots::default();
         slots.get_mut(..used.len())?.copy_from_slice(used);
-        self.program.code.push(Instruction { action, slots, results: results as u8, guard: None, line: 0 });
+        let (many_slots, results) = (Vec::new(), results as u8);
+        self.program.code.push(Instruction { action, slots, many_slots, results, guard: None, line: 0 });
         Some(())
     }
 
-    fn slots<'o>(&mut self, operands: impl IntoIterator<Item = &'o Operand<'a>>) -> Option<Vec<Slot>>
+    pub(super) fn slots<'o>(&mut self, operands: impl IntoIterator<Item = &'o Operand<'a>>) -> Option<Vec<Slot>>
     where
         'a: 'o,
     {
@@ -229,6 +237,7 @@ fn compute(opcode: &mut Opcode, wide: bool, sources: usize) -> Option<Compute> {
         ("min" | "max", _) if sources != 2 => return None,
         ("dp2a" | "dp4a", &[a, b]) => integer::dot(opcode, a, b)?,
         (_, [Type::F32]) => float::single(opcode)?,
+        (_, [Type::Bf16x2]) => float::bf16_pairs(opcode)?,
         (_, [Type::F64]) => float::double(opcode)?,
         (_, &[ty]) => integer::decode(opcode, ty)?,
         _ => return None,

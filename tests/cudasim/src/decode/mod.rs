@@ -6,6 +6,7 @@ mod integer;
 mod names;
 mod opcode;
 mod slots;
+mod tensor;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -82,6 +83,7 @@ impl<'a> Decoder<'a> {
         program.code.push(Instruction {
             action: Action::Exit,
             slots: Slots::default(),
+            many_slots: Vec::new(),
             results: 0,
             guard: None,
             line: 1,

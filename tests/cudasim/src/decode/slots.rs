@@ -45,7 +45,7 @@ pub(super) fn compact(code: &mut [Instruction], contents: &[Content]) -> (Vec<In
         busy.push((Reverse(last), renamed[old]));
     }
     for instruction in code {
-        for slot in instruction.slots.iter_mut().chain(instruction.guard.as_mut().map(|(slot, _)| slot)) {
+        for slot in instruction.slots.iter_mut().chain(&mut instruction.many_slots).chain(instruction.guard.as_mut().map(|(slot, _)| slot)) {
             *slot = renamed[*slot as usize];
         }
     }
@@ -56,7 +56,8 @@ fn lives(code: &[Instruction], count: usize) -> Vec<Option<Life>> {
     let mut lives = vec![None; count];
     let (mut targets, mut loops) = (Vec::new(), Vec::new());
     for (at, instruction) in code.iter().enumerate() {
-        let (results, sources) = instruction.slots.split_at(instruction.results.into());
+        let slots = if instruction.many_slots.is_empty() { &instruction.slots[..] } else { &instruction.many_slots };
+        let (results, sources) = slots.split_at(instruction.results.into());
         let reads = sources.iter().copied().chain(instruction.guard.map(|(slot, _)| slot)).map(|slot| (slot, false));
         for (slot, starts_with_write) in reads.chain(results.iter().map(|&slot| (slot, instruction.guard.is_none()))) {
             lives[slot as usize].get_or_insert(Life { first: at, last: at, starts_with_write }).last = at;

@@ -15,6 +15,7 @@ use self::streams::{Event, Stream};
 pub(crate) use self::work::{Place, Work};
 use crate::config::Config;
 use crate::error::{Error, Result, Status};
+use crate::machine::counts::Counts;
 use crate::memory::Memory;
 
 /// An opaque pointer of the C interface.
@@ -27,6 +28,8 @@ pub(crate) struct Context {
     pub memory: Memory,
     /// The fault after which every call fails.
     pub fault: Option<Error>,
+    /// Those of the last kernel that ran, if it was sampled.
+    pub counts: Option<Counts>,
     modules: Table<Module>,
     pub functions: Table<Function>,
     pub streams: Table<Stream>,
@@ -45,6 +48,7 @@ impl Context {
             references: 0,
             memory: Memory::new(config.memory_bytes),
             fault: None,
+            counts: None,
             modules: Table::new("module"),
             functions: Table::new("function"),
             streams: Table::new("stream"),

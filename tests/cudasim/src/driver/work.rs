@@ -108,7 +108,7 @@ impl Context {
                 if self.functions.get(function).is_err() {
                     return fail("its module has been unloaded");
                 }
-                launch.run(&self.memory)?;
+                self.counts = launch.run(&self.memory)?;
             }
             Work::Copy { to, from, bytes } => {
                 // SAFETY: both were just found in live allocations.

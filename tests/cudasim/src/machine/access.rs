@@ -4,21 +4,26 @@
 use std::ops::Range;
 
 use super::Fault;
+use super::counts::Counts;
 use super::lanes::{LANES, Mask, Registers, each, lanes_of, mask_where};
 use super::races::{Kind, Race, Races, Touch};
 use super::tags::Tags;
+use super::together::UnderWay;
 use crate::error::Status;
 use crate::memory::{Extent, Memory};
 use crate::program::{Access, Action, Instruction, LOCAL_WINDOW, Program, SHARED_STRIDE, SHARED_WINDOW, Slot};
 use crate::ptx::Space;
 
 /// The data of an access: for each of its 4-byte words, the word of each lane.
-type Words = [[u32; LANES]; 8];
+pub(super) type Words = [[u32; LANES]; 8];
 
 /// All the memory that a block can reach. Shared and local memory are stored flipped, like global memory.
 pub(super) struct Spaces<'a> {
     program: &'a Program,
     pub races: Races,
+    /// For each warp.
+    pub under_way: Vec<UnderWay<'a>>,
+    pub counts: Option<Counts>,
     tags: Tags<'a>,
     shared: Vec<u8>,
     /// The dynamic part of `shared`, and then each variable.
@@ -26,14 +31,17 @@ pub(super) struct Spaces<'a> {
     shared_is_dirty: bool,
     /// Whether the block has stored anything in global memory.
     pub has_stored: bool,
+    /// Whether any block has updated global memory atomically.
+    pub has_signalled: bool,
     /// A frame for each thread.
     local: Vec<u8>,
 }
 
 /// Lanes whose accesses have been checked, and where their data is.
-struct Target {
-    lanes: Mask,
+pub(super) struct Target {
+    pub lanes: Mask,
     space: Space,
+    start: u64,
     host: *mut u8,
     flip: u32,
     /// Every lane has a valid one, so that reading needs no mask.
@@ -45,7 +53,7 @@ impl<'a> Spaces<'a> {
         let start = program.shared_variables.last().map_or(0, |last| last.end.next_multiple_of(16));
         let dynamic = start..start + dynamic_bytes;
         let writes = program.code.iter().filter_map(|instruction| match instruction.action {
-            Action::Store(access) | Action::Atomic(access, _) => Some(access),
+            Action::Store(access) | Action::Atomic(access, _) | Action::CopyAsync { to: access, .. } => Some(access),
             _ => None,
         });
         let shared_writes = writes.filter(|access| matches!(access.space, Space::Shared | Space::Generic));
@@ -53,11 +61,14 @@ impl<'a> Spaces<'a> {
         Self {
             program,
             races: Races::new(dynamic.end, granule, warps),
+            under_way: (0..warps).map(|_| UnderWay::default()).collect(),
+            counts: None,
             tags,
             shared: vec![0; dynamic.end],
             shared_parts: [dynamic].into_iter().chain(program.shared_variables.iter().cloned()).collect(),
             shared_is_dirty: false,
             has_stored: false,
+            has_signalled: false,
             local: vec![0; program.local_bytes * warps * LANES],
         }
     }
@@ -65,6 +76,7 @@ impl<'a> Spaces<'a> {
     pub(super) fn start_block(&mut self) {
         self.races.block_barrier();
         self.local.fill(0);
+        self.under_way.fill_with(UnderWay::default);
         self.has_stored = false;
         if std::mem::take(&mut self.shared_is_dirty) {
             self.shared.fill(0);
@@ -80,16 +92,9 @@ impl<'a> Spaces<'a> {
             let target = self.locate(at.warp, rest, &addresses, access)?;
             rest &= !target.lanes;
             self.watch(at, Kind::Read, &target, access, |_, _| false)?;
-            // The commonest load by far, and faster as one read for each lane.
+            self.count(at, Kind::Read, &target, access);
             if (ty.bytes(), access.elements) == (4, 4) {
-                let vectors = target.gather::<[u32; 4]>(0);
-                let mut words = [[0; LANES]; 4];
-                for (lane, vector) in vectors.into_iter().enumerate() {
-                    (0..4).for_each(|word| words[word][lane] = vector[word] ^ target.flip);
-                }
-                for word in 0..4 {
-                    registers.set(slots[word], target.lanes, words[word]);
-                }
+                slots.iter().zip(target.read_wide()).for_each(|(&slot, word)| registers.set(slot, target.lanes, word));
                 continue;
             }
             for (element, &slot) in slots[..access.elements].iter().enumerate() {
@@ -139,6 +144,12 @@ impl<'a> Spaces<'a> {
                 }
             }
             self.watch(at, Kind::Write, &target, access, |a, b| words.iter().all(|word| word[a] == word[b]))?;
+            self.count(at, Kind::Write, &target, access);
+            if target.space == Space::Shared {
+                let (first, last) = target.offsets.iter().fold((u32::MAX, 0), |(a, b), &at| (a.min(at as u32), b.max(at as u32)));
+                let unfenced = self.under_way[at.warp].unfenced.get_or_insert(first..last);
+                *unfenced = unfenced.start.min(first)..unfenced.end.max(last + access.bytes() as u32);
+            }
             self.has_stored |= target.space == Space::Global;
             target.write(&words, access.bytes());
         }
@@ -159,6 +170,7 @@ impl<'a> Spaces<'a> {
         for lane in lanes_of(at.lanes) {
             let target = self.locate(at.warp, 1 << lane, &addresses, access)?;
             self.watch(at, Kind::Atomic, &target, access, |_, _| false)?;
+            self.has_signalled |= target.space == Space::Global;
             let word = |offset| u64::from(target.read::<u32>(offset)[lane]);
             olds[lane] = access.ty.extend(word(0) | if access.bytes() == 8 { word(4) << 32 } else { 0 });
             let new = update(olds[lane], operands[0][lane], operands[1][lane]);
@@ -171,7 +183,7 @@ impl<'a> Spaces<'a> {
 
     /// Checks the first of `lanes`, and as many others as lie in the same extent.
     #[inline(always)]
-    fn locate(&mut self, warp: usize, lanes: Mask, addresses: &[u64; LANES], access: &Access) -> Result<Target, Fault> {
+    pub(super) fn locate(&mut self, warp: usize, lanes: Mask, addresses: &[u64; LANES], access: &Access) -> Result<Target, Fault> {
         let (first, bytes) = (lanes.trailing_zeros() as usize, access.bytes() as u64);
         let (space, extent) = self.extent(warp, addresses[first], access.space);
         let limit = (extent.bytes + 1).saturating_sub(bytes);
@@ -186,7 +198,8 @@ impl<'a> Spaces<'a> {
         if space == Space::Local {
             offsets = each(|lane| offsets[lane] + lane as u64 * extent.bytes);
         }
-        Ok(Target { lanes: valid, space, host: extent.host, flip: u32::from_ne_bytes([extent.flip; 4]), offsets })
+        let flip = u32::from_ne_bytes([extent.flip; 4]);
+        Ok(Target { lanes: valid, space, start: extent.start, host: extent.host, flip, offsets })
     }
 
     /// What an address may reach. For local memory that is the frame of the warp's first lane.
@@ -233,7 +246,7 @@ impl<'a> Spaces<'a> {
 
     /// Shows an access to the race detector, if it is to shared memory.
     #[inline(always)]
-    fn watch(
+    pub(super) fn watch(
         &mut self,
         at: Site,
         kind: Kind,
@@ -254,6 +267,20 @@ impl<'a> Spaces<'a> {
             bytes: access.bytes() as u32,
         };
         self.races.touch(kind, &touch, agree).map_err(|race| self.report(&race, touch.offsets[race.lane]))
+    }
+
+    #[inline(always)]
+    pub(super) fn count(&mut self, at: Site, kind: Kind, target: &Target, access: &Access) {
+        let (Some(counts), bytes) = (&mut self.counts, access.bytes() as u64) else { return };
+        match (target.space, kind) {
+            (Space::Shared, _) => counts.touch_shared(at.instruction.line, target.lanes, &target.offsets, bytes),
+            (Space::Global, Kind::Read) => {
+                let (start, param) = self.tags.origin(target.start);
+                counts.read_global(param, target.lanes, target.offsets.map(|offset| start + offset), bytes);
+            }
+            (Space::Global, _) => counts.totals.written_bytes += u64::from(target.lanes.count_ones()) * bytes,
+            _ => {}
+        }
     }
 
     #[cold]
@@ -281,9 +308,19 @@ pub(super) struct Site<'a> {
 impl Target {
     /// Reads a `T` at `offset` within each lane's access. The bits above a narrow `T` mean nothing.
     #[inline(always)]
-    fn read<T: Copy + Default + Into<u32>>(&self, offset: usize) -> [u32; LANES] {
+    pub(super) fn read<T: Copy + Default + Into<u32>>(&self, offset: usize) -> [u32; LANES] {
         let values = self.gather::<T>(offset);
         each(|lane| values[lane].into() ^ self.flip)
+    }
+
+    /// Four words from each lane, which is faster as one read.
+    #[inline(always)]
+    pub(super) fn read_wide(&self) -> [[u32; LANES]; 4] {
+        let mut words = [[0; LANES]; 4];
+        for (lane, vector) in self.gather::<[u32; 4]>(0).into_iter().enumerate() {
+            (0..4).for_each(|word| words[word][lane] = vector[word] ^ self.flip);
+        }
+        words
     }
 
     #[inline(always)]
@@ -293,7 +330,7 @@ impl Target {
     }
 
     #[inline(always)]
-    fn write(&self, words: &Words, bytes: usize) {
+    pub(super) fn write(&self, words: &Words, bytes: usize) {
         for lane in lanes_of(self.lanes) {
             // SAFETY: as in `gather`.
             unsafe {
@@ -311,7 +348,7 @@ impl Target {
 
 /// The generic address in each lane.
 #[inline(always)]
-fn addresses(registers: &Registers, base: Slot, access: &Access) -> [u64; LANES] {
+pub(super) fn addresses(registers: &Registers, base: Slot, access: &Access) -> [u64; LANES] {
     let window = match access.space {
         Space::Shared => SHARED_WINDOW,
         Space::Local => LOCAL_WINDOW,

@@ -1,15 +1,19 @@
 //! Executes a launch: block after block, and within a block each warp in turn from one barrier to the next.
 
 mod access;
+pub(crate) mod counts;
 pub(crate) mod lanes;
 mod races;
 mod tags;
+mod tensor;
+mod together;
 mod warp;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use self::access::Spaces;
+use self::counts::Counts;
 use self::lanes::{LANES, Registers, each};
 use self::tags::Tags;
 use self::warp::Warp;
@@ -25,8 +29,15 @@ pub(crate) struct Launch {
     pub params: Vec<Vec<u8>>,
     /// How many bytes each parameter may reach, or 0 if that is not known.
     pub extents: Vec<u64>,
-    /// If set, only a sample of these blocks is run.
-    pub sample: Option<Range<u64>>,
+    /// If set, only these blocks run.
+    pub sample: Option<Sample>,
+}
+
+/// Some of a launch's blocks, whose work is counted.
+pub(crate) struct Sample {
+    pub among: Range<u64>,
+    /// Otherwise only three of them run.
+    pub is_whole: bool,
 }
 
 /// What went wrong in one lane of the instruction at which its warp stopped.
@@ -39,7 +50,7 @@ impl Fault {
 }
 
 impl Launch {
-    pub(crate) fn run(&self, memory: &Memory) -> Result<()> {
+    pub(crate) fn run(&self, memory: &Memory) -> Result<Option<Counts>> {
         let threads = self.block.iter().product::<u32>() as usize;
         let mut tags = Tags::new(memory);
         let params = self.tagged_params(&mut tags);
@@ -47,6 +58,7 @@ impl Launch {
         let mut warps: Vec<_> =
             (0..threads.div_ceil(LANES)).map(|warp| Warp::new(warp, self.registers(warp, &params))).collect();
         let mut spaces = Spaces::new(&self.program, tags, self.dynamic_shared_bytes, warps.len());
+        spaces.counts = self.sample.as_ref().map(|_| Counts::new(&self.program.code));
         let block_slots: Vec<_> = (self.inputs())
             .filter_map(|(slot, input)| if let Input::Block(axis) = input { Some((slot, axis)) } else { None })
             .collect();
@@ -63,17 +75,20 @@ impl Launch {
                 let line = self.program.quote(self.program.code[warps[warp].stopped_at].line);
                 status.because(format!("{name}, block {block:?}, thread {thread}, {line}: {cause}"))
             })?;
-            Ok(spaces.has_stored)
+            spaces.counts.iter_mut().for_each(|counts| counts.totals.working_blocks += u64::from(spaces.has_stored));
+            // Blocks that signal to each other make up their results together, so all of them have to run.
+            Ok(spaces.has_stored && !spaces.has_signalled && !self.sample.as_ref().is_some_and(|it| it.is_whole))
         };
         let blocks = self.grid.iter().map(|&size| u64::from(size)).product();
         match &self.sample {
-            Some(among) => run_sample(among.start..among.end.min(blocks), run),
+            Some(Sample { among, .. }) => run_sample(among.start..among.end.min(blocks), run),
             None => (0..blocks).try_for_each(|block| run(block).map(drop)),
-        }
+        }?;
+        Ok(spaces.counts)
     }
 
     /// A fault comes with the index of its warp.
-    fn run_block(&self, warps: &mut [Warp], spaces: &mut Spaces) -> std::result::Result<(), (usize, Fault)> {
+    fn run_block<'a>(&'a self, warps: &mut [Warp], spaces: &mut Spaces<'a>) -> std::result::Result<(), (usize, Fault)> {
         let code = &self.program.code;
         loop {
             let mut barrier = None;

@@ -12,6 +12,8 @@ use std::ops::Range;
 use super::lanes::{LANES, Mask, lanes_of};
 
 const SEVERAL_WARPS: u32 = u32::MAX;
+/// The bytes of a chunk, which has a single cell until a narrower access splits it.
+const CHUNK: u32 = 16;
 const LOG_LIMIT: usize = 1 << 14;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,10 +58,12 @@ struct WarpClock {
 }
 
 pub(super) struct Races {
-    /// The logarithm of a cell's bytes.
+    /// The logarithm of a cell's bytes in a chunk that is split.
     granule: u32,
-    /// A mark for each [`Kind`].
+    /// A mark for each [`Kind`]: first for whole chunks, and then for their parts.
     cells: Vec<[Mark; 3]>,
+    /// For each chunk, the block barrier after which it was last split. The next one joins it again.
+    split_after: Vec<u32>,
     now: u32,
     block_barrier: u32,
     warps: Vec<WarpClock>,
@@ -72,9 +76,11 @@ pub(super) struct Races {
 impl Races {
     /// No write may be narrower than `granule`, a power of two.
     pub(super) fn new(bytes: usize, granule: usize, warps: usize) -> Self {
+        let chunks = bytes.div_ceil(CHUNK as usize);
         Self {
             granule: granule.ilog2(),
-            cells: vec![Default::default(); bytes.div_ceil(granule)],
+            cells: vec![Default::default(); chunks * (1 + CHUNK as usize / granule)],
+            split_after: vec![0; chunks],
             now: 1,
             block_barrier: 1,
             warps: vec![WarpClock::default(); warps],
@@ -167,9 +173,20 @@ impl Races {
         ordered.fold(0, |lanes, other| lanes | 1 << other)
     }
 
-    fn cells_of(&self, touch: &Touch, lane: usize) -> Range<usize> {
-        let offset = touch.offsets[lane];
-        (offset >> self.granule) as usize..((offset + touch.bytes - 1) >> self.granule) as usize + 1
+    #[inline(always)]
+    fn cells_of(&mut self, touch: &Touch, lane: usize) -> Range<usize> {
+        let (offset, chunks) = (touch.offsets[lane], self.split_after.len());
+        let chunk = (offset / CHUNK) as usize;
+        let part = |offset: u32| chunks + (offset >> self.granule) as usize;
+        if self.split_after[chunk] != self.block_barrier {
+            if touch.bytes == CHUNK {
+                return chunk..chunk + 1;
+            }
+            let (marks, start) = (self.cells[chunk], offset / CHUNK * CHUNK);
+            self.cells[part(start)..part(start + CHUNK)].fill(marks);
+            self.split_after[chunk] = self.block_barrier;
+        }
+        part(offset)..part(offset + touch.bytes - 1) + 1
     }
 
     #[inline(always)]

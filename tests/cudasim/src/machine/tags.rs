@@ -62,6 +62,11 @@ impl<'a> Tags<'a> {
         self.lookup(address).map(|(extent, _)| extent).or_else(|| self.memory.allocation_at(address))
     }
 
+    /// The address without its tag, and the parameter that it came from.
+    pub(super) fn origin(&self, address: u64) -> (u64, Option<usize>) {
+        self.lookup(address).map_or((address, None), |(_, param)| (address & ADDRESS, param))
+    }
+
     pub(super) fn describe(&self, address: u64) -> String {
         match self.lookup(address) {
             Some((_, Some(param))) => format!("parameter {param}"),

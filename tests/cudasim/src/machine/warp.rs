@@ -38,11 +38,11 @@ impl Warp {
         self.queue(0, lanes);
     }
 
-    pub(super) fn run(&mut self, code: &[Instruction], spaces: &mut Spaces) -> Result<(), Fault> {
+    pub(super) fn run<'a>(&mut self, code: &'a [Instruction], spaces: &mut Spaces<'a>) -> Result<(), Fault> {
         #[cfg(target_arch = "x86_64")]
         if super::lanes::has_avx2() {
             #[target_feature(enable = "avx2,fma")]
-            fn run(warp: &mut Warp, code: &[Instruction], spaces: &mut Spaces) -> Result<(), Fault> {
+            fn run<'a>(warp: &mut Warp, code: &'a [Instruction], spaces: &mut Spaces<'a>) -> Result<(), Fault> {
                 warp.run_groups(code, spaces)
             }
             // SAFETY: the processor has the features.
@@ -52,7 +52,7 @@ impl Warp {
     }
 
     #[inline(always)]
-    fn run_groups(&mut self, code: &[Instruction], spaces: &mut Spaces) -> Result<(), Fault> {
+    fn run_groups<'a>(&mut self, code: &'a [Instruction], spaces: &mut Spaces<'a>) -> Result<(), Fault> {
         let mut scratch = Default::default();
         'groups: while let Some((mut pc, active, meeting)) = self.next_group()? {
             while pc != meeting {
@@ -69,6 +69,14 @@ impl Warp {
                 match &instruction.action {
                     _ if lanes == 0 => {}
                     Action::Compute(compute) => compute.run(registers, slots, lanes, &mut scratch),
+                    Action::MultiplyAdd(compute) => {
+                        compute.run(registers, slots, lanes, &mut scratch);
+                        if let Some(counts) = &mut spaces.counts {
+                            counts.totals.scalar_multiply_adds += u64::from(lanes.count_ones());
+                        }
+                    }
+                    Action::CopyAsync { to, from } => spaces.copy_async(site, [to, from], registers)?,
+                    Action::Together(action) if lanes == self.live => spaces.together(site, *action, registers)?,
                     Action::Load(access) => spaces.load(site, access, registers)?,
                     Action::Store(access) => spaces.store(site, access, registers)?,
                     Action::Atomic(access, update) => spaces.atomic(site, access, *update, registers)?,
@@ -89,7 +97,7 @@ impl Warp {
                         self.queue(pc, lanes);
                         return Ok(());
                     }
-                    Action::Barrier(_) => {
+                    Action::Barrier(_) | Action::Together(_) => {
                         self.park(pc - 1, lanes, active);
                         continue 'groups;
                     }

@@ -38,7 +38,7 @@ fn entry<'a>(tokens: &mut Tokens<'a>) -> Result<Entry<'a>> {
     loop {
         match tokens.take()? {
             "{" => return Ok(Entry { name, params, max_threads, body: body(tokens)? }),
-            ".maxntid" => {
+            ".maxntid" | ".reqntid" => {
                 let mut threads = tokens.number()?;
                 while tokens.eat(",") {
                     threads *= tokens.number()?;

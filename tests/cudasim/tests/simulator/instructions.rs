@@ -204,7 +204,7 @@ fn a_sample_is_three_blocks_that_have_work_and_holds_for_one_launch() {
         ok(gpu.launch(function, [16, 1], 1, 0, &[out, out]));
         (0..).zip(gpu.download::<u8>(out)).filter(|&(_, byte)| byte == 1).map(|(block, _)| block).collect::<Vec<u8>>()
     };
-    dscsimSampleBlocks(2, 15);
+    dscsimSampleBlocks(2, 15, false);
     assert_eq!(written(), [3, 7, 11]);
     assert_eq!(written().len(), 11);
 }

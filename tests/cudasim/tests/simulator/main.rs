@@ -5,3 +5,4 @@ mod driver;
 mod faults;
 mod instructions;
 mod nvrtc;
+mod tensor;
