@@ -80,7 +80,7 @@ impl From<dsc_codegen::Error> for CompileError {
 pub fn numerics(target: Target, activations: Activations, cache: CacheFormat) -> Numerics {
     Numerics {
         activations: match activations {
-            Activations::Auto if target == Target::Cpu && Isa::detect() == Isa::Avx512Bf16 => Format::Bf16,
+            Activations::Auto if target != Target::Cpu || Isa::detect() == Isa::Avx512Bf16 => Format::Bf16,
             Activations::Auto | Activations::F32 => Format::F32,
         },
         cache: match cache {

@@ -22,6 +22,7 @@
 
 pub mod check;
 pub mod compile;
+pub mod count;
 
 mod cache;
 mod compiled;

@@ -82,6 +82,10 @@ pub struct Work {
     pub weight_bytes: f64,
     /// With weights.
     pub multiply_adds: f64,
+    /// Each entry that a sequence's rows see counts once.
+    pub cache_bytes: f64,
+    /// With entries of caches.
+    pub cache_multiply_adds: f64,
     /// If it had the device to itself and enough work items to fill it.
     pub seconds: f64,
 }

@@ -14,6 +14,8 @@ use crate::{Kernel, KernelId, Work};
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub rows: usize,
+    /// The cached positions that its [`Work`] is reckoned for.
+    pub depth: usize,
     /// The invocations of one launch do not depend on each other.
     pub launches: Vec<Vec<Invocation>>,
     pub buffers: Vec<Buffer>,
@@ -89,7 +91,7 @@ pub(crate) fn schedule(
         graph.node_weights().map(|invocation| vec![invocation.clone()]).collect()
     };
     let buffers = memory::place(&sizes, &launches, output);
-    Plan { rows: workload.rows, launches, buffers, output, layers }
+    Plan { rows: workload.rows, depth: workload.depth, launches, buffers, output, layers }
 }
 
 impl Unrolled<'_> {

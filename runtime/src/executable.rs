@@ -64,6 +64,22 @@ pub struct CudaCode {
     pub support_module: usize,
     /// The size of [`Argument::Scratch`].
     pub scratch_bytes: usize,
+    /// For each kernel of each plan, at its first call. Nothing that runs depends on them.
+    pub estimates: Vec<CudaEstimate>,
+}
+
+/// What the compiler expects of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CudaEstimate {
+    pub plan: usize,
+    pub kernel: usize,
+    pub blocks: u32,
+    /// These two are the launch's, and so the most that any of its calls needs.
+    pub registers: u32,
+    pub shared_bytes: u32,
+    /// The least that a typical step reads of weights and caches, and its work on them.
+    pub bytes: u64,
+    pub multiply_adds: u64,
 }
 
 /// The code for one compute capability.

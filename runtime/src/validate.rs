@@ -252,6 +252,7 @@ mod tests {
     fn each_inconsistency_in_cuda_code_is_named() {
         let launch = CudaLaunch { function: 0, blocks: vec![1], arguments: vec![Argument::Scratch] };
         let sound = CudaCode {
+            estimates: Vec::new(),
             chips: [80, 90].map(|sm| Chip { sm, modules: vec![b"\x7fELF".to_vec()] }).into(),
             functions: vec![CudaFunction { name: "entry".into(), module: 0, threads: 32, shared_bytes: 0 }],
             launches: vec![vec![launch]; 2],

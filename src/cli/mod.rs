@@ -6,6 +6,7 @@
 mod bench;
 mod check;
 mod compile;
+mod count;
 mod doctor;
 mod flags;
 mod interrupt;
@@ -51,6 +52,8 @@ enum Command {
     Bench(bench::Args),
     /// Run every kernel beside the interpreter, and name the first that differs
     Check(check::Args),
+    /// On the CUDA simulator: count the bytes, bank conflicts and multiply-adds of each kernel
+    Count(count::Args),
     /// List the built-in models
     Models(models::Args),
     /// Show what this machine offers and lacks
@@ -81,6 +84,7 @@ pub(crate) fn main() -> ExitCode {
         Command::Plan(args) => plan::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Check(args) => check::main(args),
+        Command::Count(args) => count::main(args),
         Command::Models(args) => models::main(args),
         Command::Doctor(args) => doctor::main(args),
     };

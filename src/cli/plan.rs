@@ -1,8 +1,9 @@
 //! `dsc plan`: memory and kernels, from the configuration alone.
 
 use dsc::{Compiled, Model, Options, Target};
+use dsc_codegen::cuda;
 use dsc_runtime::cuda::first_device;
-use dsc_runtime::executable::{Code, Executable, Plan};
+use dsc_runtime::executable::{Code, CudaEstimate, Executable, Plan};
 use dsc_runtime::{Footprint, available_memory};
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
@@ -29,9 +30,8 @@ pub(super) fn main(args: Args) -> Outcome {
         return print_json(&as_json(&compiled, &footprint));
     }
     let executable = compiled.executable();
-    print(
-        [summary(&model, &compiled), memory(&compiled, &footprint), steps(executable), kernels(executable)].join("\n"),
-    )
+    let parts = [summary(&model, &compiled), memory(&compiled, &footprint), steps(executable), kernels(executable)];
+    print(parts.into_iter().chain(estimates(&compiled)).collect::<Vec<_>>().join("\n"))
 }
 
 fn as_json(compiled: &Compiled, footprint: &Footprint) -> Value {
@@ -138,6 +138,43 @@ fn kernels(executable: &Executable) -> String {
         rows.push(row);
     }
     table(&rows, 1)
+}
+
+/// For decode and for a whole chunk, on the target's oldest chip.
+fn estimates(compiled: &Compiled) -> Option<String> {
+    let executable = compiled.executable();
+    let (Target::Cuda(chips), Code::Cuda(code)) = (compiled.definition().target(), &executable.code) else {
+        return None;
+    };
+    let (chip, nominal) = (chips.numbers()[0], cuda::target());
+    let line =
+        |&CudaEstimate { plan, kernel, blocks, registers, shared_bytes, bytes, multiply_adds }: &CudaEstimate| {
+            let (reading, computing) =
+                (bytes as f64 / nominal.bytes_per_second, multiply_adds as f64 / nominal.multiply_adds_per_second);
+            let bound = match 1e6 * reading.max(computing) {
+                0.0 => "-".to_owned(),
+                time => format!("{time:.1} us {}", if reading >= computing { "reading" } else { "computing" }),
+            };
+            let (tokens, resident) =
+                (executable.plans.get(plan)?.max_rows, cuda::resident_blocks(chip, registers, shared_bytes));
+            Some(row![
+                executable.kernels.get(kernel)?,
+                tokens,
+                blocks,
+                registers,
+                DecimalBytes(shared_bytes.into()),
+                resident,
+                bound
+            ])
+        };
+    let shown = code.estimates.iter().filter(|estimate| [0, executable.plans.len() - 1].contains(&estimate.plan));
+    let heading = row!["estimates, not measured", "tokens", "blocks", "registers", "shared", "occupancy", "roofline"];
+    Some(format!(
+        "{}Occupancy is blocks on a multiprocessor of sm_{chip}. The roofline is for {} TB/s and {} TFLOP/s.\n",
+        table(&[heading].into_iter().chain(shown.filter_map(line)).collect::<Vec<_>>(), 1),
+        nominal.bytes_per_second / 1e12,
+        2.0 * nominal.multiply_adds_per_second / 1e12
+    ))
 }
 
 /// The kernel of each call in `plan`.

@@ -14,7 +14,7 @@ use super::files::Files;
 use super::{Model, Origin, tensors};
 use crate::engine::Text;
 use crate::target::local_chip;
-use crate::{Compiled, Conversation, Engine, Error, Isa, Notice, Result, Target, check, is_simulator};
+use crate::{Compiled, Conversation, Engine, Error, Isa, Notice, Result, Target, check, count, is_simulator};
 
 /// Fixed, so that a run with random weights can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
@@ -99,6 +99,15 @@ impl Model {
         let session = self.session(&compiled, Arc::new(stand_in), weights)?;
         let sampler = Sampler::new(Arc::clone(executable), &session)?;
         Ok((Instance { compiled, session }, sampler))
+    }
+
+    /// Compiles the model for CUDA, and has the simulator count what its kernels do. It needs no weights.
+    pub fn count(&self) -> Result<count::Report> {
+        if self.target == Target::Cpu || !is_simulator(&first_device()?.name) {
+            return Err(dsc_runtime::Error::from(CudaError::CannotCount).into());
+        }
+        let Compiled { definition, executable, .. } = self.compile()?;
+        count::count(&definition.program(), definition.compile_options(), &executable)
     }
 
     fn with_weights(&self) -> Result<(Compiled, Weights)> {

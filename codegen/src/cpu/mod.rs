@@ -37,6 +37,7 @@ pub fn target() -> Target {
         multiply_adds_per_second: 400e9,
         maps_per_second: 100e9,
         keeps_prologue: true,
+        spreads: false,
         row_kernel_rows: 8,
         attention_parts: 8,
         page_positions: PAGE_POSITIONS,

@@ -45,6 +45,7 @@ impl Tiles {
         while let Some(statement) = pending.pop() {
             match statement {
                 Statement::Loop { body, .. } | Statement::Parallel { body, .. } => pending.extend(body),
+                Statement::Composite(composite) => pending.extend(&composite.parts),
                 Statement::IfLess { then, otherwise, .. } => pending.extend(then.iter().chain(otherwise)),
                 Statement::Define(_, TileOp::Map(_, operands)) => operands.iter().for_each(|tile| uses[tile.0] += 1),
                 Statement::Define(_, TileOp::Reduce(_, _, tile)) | Statement::Store(_, tile) => uses[tile.0] += 1,

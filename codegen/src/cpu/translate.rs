@@ -88,6 +88,7 @@ impl Translator<'_> {
                     let is_less = self.builder.ins().icmp(IntCC::SignedLessThan, left, right);
                     self.branch(is_less, then, otherwise);
                 }
+                Statement::Composite(composite) => self.statements(&composite.parts),
                 Statement::Define(tile, op) => self.define(*tile, op),
                 Statement::Store(window, tile) => self.store(window, *tile),
                 Statement::Dot(dot) => self.dot(dot),

@@ -1,14 +1,15 @@
 //! Statements that are calls to the prelude's templates.
 
-use dsc_ir::Real;
+use dsc_ir::{Format, Real};
 
+use super::stages::Need;
 use super::tiles::literal;
 use super::translate::{ALIGNMENT, Team, Translator};
-use super::{THREADS, WARP};
+use super::{THREADS, WARPS};
 use crate::kernel::{Address, Index, Stage, StageId, Strided};
 
 /// The counts and sums of the prelude's `Best`.
-const SELECTION_NUMBERS: usize = THREADS + THREADS / WARP + 2;
+const SELECTION_NUMBERS: usize = THREADS + WARPS + 2;
 
 /// How many candidates a search for the best `k` holds before it drops some. Dropping costs time in proportion to this.
 pub(super) fn candidates(k: usize) -> usize {
@@ -20,6 +21,7 @@ impl Translator<'_> {
         let Stage::Softmax { queries, key_width, value_width } = self.kernel.stages[state.0] else {
             unreachable!("attention keeps its state in a softmax")
         };
+        self.note_use(state);
         let (heads, rows, position) = (from.first.shape[0], self.index(rows), self.index(position));
         self.line(format!(
             "const Softmax<{queries}, {heads}, {key_width}, {value_width}> softmax{}{{{state}, \
@@ -39,7 +41,9 @@ impl Translator<'_> {
         count: &Index,
         position: &Index,
     ) {
-        let width = |rows: &Strided, len| load_width(&rows.first.address, rows.row_stride, len);
+        let width = |Strided { first, row_stride }: &Strided, len| {
+            if is_wide(&first.address, *row_stride, len) { ALIGNMENT / first.address.format.bytes() } else { 1 }
+        };
         let widths = format!("{}, {}", width(keys, keys.first.shape[0]), width(values, self.value_width(state)));
         let (keys, values, count, position) =
             (self.rows(keys), self.rows(values), self.index(count), self.index(position));
@@ -56,8 +60,14 @@ impl Translator<'_> {
 
     pub(super) fn best_begin(&mut self, state: StageId) {
         let Stage::Best { k } = self.kernel.stages[state.0] else { unreachable!("not a search") };
-        let counts = self.workspace(SELECTION_NUMBERS);
-        self.line(format!("Best<{k}, {}> best{}{{(unsigned*){state}, (int*){counts}}};", candidates(k), state.0));
+        let best = self.best(k);
+        self.line(format!("auto best{} = {best};", state.0));
+    }
+
+    /// A new search for the best `k`.
+    pub(super) fn best(&mut self, k: usize) -> String {
+        let state = self.add_storage(Format::I32, 2 * candidates(k), Need::Plain);
+        format!("Best<{k}, {}>{{(unsigned*){state}, (int*){}}}", candidates(k), self.workspace(SELECTION_NUMBERS))
     }
 
     pub(super) fn best_offer(&mut self, state: StageId, scores: &Address, count: &Index, first: &Index) {
@@ -80,8 +90,9 @@ impl Translator<'_> {
 
     pub(super) fn sort(&mut self, choices: &Address, slots: &Index, groups: usize, output: &Address) {
         self.note_write(output);
+        let counts = self.workspace(WARPS * (groups + 1));
         let call = format!(
-            "sort_groups<{groups}>({}, {}, {});",
+            "sort_groups<{groups}>({}, {}, {}, (int*){counts});",
             self.pointer(choices),
             self.index(slots),
             self.pointer(output)
@@ -105,13 +116,8 @@ impl Translator<'_> {
     }
 }
 
-/// How many numbers to load at a time from rows of `len` that lie `stride` apart: 16 bytes' worth if all are aligned
-/// so.
-pub(super) fn load_width(address: &Address, stride: usize, len: usize) -> usize {
+/// Whether rows of `len` that lie `stride` apart are whole, aligned pieces of 16 bytes.
+pub(super) fn is_wide(address: &Address, stride: usize, len: usize) -> bool {
     let width = ALIGNMENT / address.format.bytes();
-    if address.offset.is_multiple_of(width) && stride.is_multiple_of(width) && len.is_multiple_of(width) {
-        width
-    } else {
-        1
-    }
+    address.offset.is_multiple_of(width) && stride.is_multiple_of(width) && len.is_multiple_of(width)
 }

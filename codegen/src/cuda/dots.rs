@@ -1,70 +1,152 @@
-//! Chooses a template for each dot, and how many weights it reads at a time.
+//! Chooses how each dot goes through shared memory and tensor cores. The sizes here are those of the prelude's `Planes`,
+//! `Codes` and `Dot`, which checks that it is given room enough.
 
-use super::calls::load_width;
-use super::translate::Translator;
-use super::{THREADS, WARP};
-use crate::kernel::{Dot, DotScaled, Index, Strided};
+use dsc_ir::{Format, Scaled};
 
-/// Up to this many rows, reading the weights is all that a dot costs, and panels in shared memory would be mostly
-/// empty.
-const MOST_STREAMED_ROWS: usize = 16;
-/// Rows that use a streamed weight while it is in a register.
-const ROWS_IN_REGISTERS: usize = 4;
-/// The sums of `dot_streamed_transposed`: 16 columns from each warp.
-const PARTIAL_NUMBERS: usize = 16 * THREADS / WARP;
-/// The two panels of `dot_tiled`.
-const PANEL_NUMBERS: usize = 2 * 32 * 68;
-/// The most codes that a thread reads at a time. Only a stream is long enough to give all threads the larger share.
-const STREAMED_CODES: usize = 16;
-const CODES: usize = 8;
+use super::calls::is_wide;
+use super::packed::bf16_holds;
+use super::translate::{Translator, number_type};
+use super::{ROOM_BYTES, WARPS};
+use crate::kernel::{Address, Dot, DotScaled, Index, Strided};
 
-/// The weights of a dot.
-struct Matrix {
-    /// An expression for the prelude's `Plain` or `Packed`.
-    reader: String,
-    is_transposed: bool,
-    /// How many can be read at a time.
-    width: usize,
+/// The depth that a warp takes at a time.
+const SPAN: usize = 64;
+/// The most rows and columns whose sums a block holds.
+const MOST_LINES: usize = 128;
+/// Fewer where an operand has several terms, each of which takes room and instructions.
+const MOST_ROWS_OF_TERMS: usize = 32;
+const MOST_COLUMNS_OF_TERMS: usize = 64;
+/// The rows and the columns of one `wgmma`.
+const GROUP_LINES: usize = 64;
+
+/// How one side of a dot is brought to shared memory.
+struct Operand {
+    /// The prelude's `Plain` or `Packed`.
+    ty: String,
+    fields: String,
+    form: Form,
+}
+
+enum Form {
+    /// `copied` is a constant of C++, as it is not yet known where a stage will lie.
+    Planes {
+        terms: usize,
+        is_wide: bool,
+        copied: String,
+        is_transposed: bool,
+    },
+    Codes(Scaled),
+}
+
+impl Form {
+    fn terms(&self) -> usize {
+        if let Self::Planes { terms, .. } = *self { terms } else { 1 }
+    }
+
+    fn bytes(&self, lines: usize, step: usize) -> usize {
+        match *self {
+            Self::Planes { terms, is_transposed: true, .. } => 2 * terms * step * lines.next_multiple_of(64),
+            Self::Planes { terms, .. } => 2 * terms * step * lines,
+            Self::Codes(format) => {
+                let scale_words = (format.scale_bytes(1, step) + 6) / 4;
+                (lines * (format.code_bytes(step) + 16 + 4 * (scale_words | 1))).next_multiple_of(128)
+            }
+        }
+    }
+}
+
+impl Operand {
+    fn text(&self, lines: usize, depth: usize, step: usize) -> String {
+        let start = format!("{}, {lines}, {depth}, {step}", self.ty);
+        match &self.form {
+            Form::Planes { terms, is_wide, copied, is_transposed } => {
+                format!("Planes<{start}, {terms}, {is_wide}, {copied}, {is_transposed}>")
+            }
+            Form::Codes(format) => format!("Codes<{start}, {}>", bf16_holds(*format)),
+        }
+    }
+}
+
+/// How many numbers of bf16 it takes to add up to one of `format`.
+pub(super) fn terms(format: Format) -> usize {
+    match format {
+        Format::Bf16 => 1,
+        Format::F16 => 2,
+        Format::Scaled(scaled) if bf16_holds(scaled) => 1,
+        _ => 3,
+    }
 }
 
 impl Translator<'_> {
     pub(super) fn dot(&mut self, Dot { input, weights, output, rows }: &Dot) {
         let is_transposed = !weights.is_adjacent(1);
         let (stride, len) = (weights.strides[usize::from(is_transposed)], weights.shape[usize::from(!is_transposed)]);
-        let reader = format!("plain({}, {stride})", self.pointer(&weights.address));
-        let matrix = Matrix { reader, is_transposed, width: load_width(&weights.address, stride, len) };
-        self.multiply(input, matrix, output, rows);
+        let weights = self.plain(&weights.address, stride, len, is_transposed);
+        self.multiply(input, weights, output, rows);
     }
 
     pub(super) fn dot_scaled(&mut self, dot: &DotScaled) {
         let &DotScaled { ref input, ref matrix, ref first_row, ref first_column, is_transposed, ref output, ref rows } =
             dot;
-        let len = if is_transposed { output } else { input }.first.shape[0];
-        let most = if is_transposed || self.most_rows(rows) > MOST_STREAMED_ROWS { CODES } else { STREAMED_CODES };
-        let fits =
-            |&width: &usize| matrix.can_read(width) && first_column.is_multiple_of(width) && len.is_multiple_of(width);
-        let width = [most, CODES].into_iter().find(fits).unwrap_or(1);
-        let reader = self.packed(matrix, first_row, first_column);
-        self.multiply(input, Matrix { reader, is_transposed, width }, output, rows);
+        let (format, len) = (matrix.format, if is_transposed { output } else { input }.first.shape[0]);
+        let has_whole_pieces = [len, matrix.len].iter().all(|len| len.is_multiple_of(16 * 2 / format.code_bytes(2)));
+        let has_whole_blocks = *first_column == Index::ZERO && format.columns >= 32 && format.columns.is_power_of_two();
+        let form = if has_whole_pieces && has_whole_blocks && !is_transposed {
+            Form::Codes(format)
+        } else {
+            let is_wide = matrix.can_read(8) && first_column.is_multiple_of(8) && len.is_multiple_of(8);
+            Form::Planes { terms: terms(Format::Scaled(format)), is_wide, copied: false.to_string(), is_transposed }
+        };
+        let (ty, fields) = self.packed(matrix, first_row, first_column);
+        self.multiply(input, Operand { ty, fields, form }, output, rows);
     }
 
-    fn multiply(&mut self, input: &Strided, matrix: Matrix, output: &Strided, rows: &Index) {
-        let Matrix { reader, is_transposed, mut width } = matrix;
-        let (columns, depth, most_rows) = (output.first.shape[0], input.first.shape[0], self.most_rows(rows));
-        if !is_transposed && load_width(&input.first.address, input.row_stride, depth) == 1 {
-            width = 1;
+    fn plain(&mut self, address: &Address, stride: usize, len: usize, is_transposed: bool) -> Operand {
+        let is_wide = is_wide(address, stride, len) && len.is_multiple_of(8);
+        let copied = if is_wide && address.format == Format::Bf16 { self.is_global(address) } else { "false".into() };
+        Operand {
+            ty: format!("Plain<{}>", number_type(address.format)),
+            fields: format!("{}, {stride}", self.pointer(address)),
+            form: Form::Planes { terms: terms(address.format), is_wide, copied, is_transposed },
         }
+    }
+
+    fn multiply(&mut self, input: &Strided, weights: Operand, output: &Strided, rows: &Index) {
+        let (columns, depth, style) = (output.first.shape[0], input.first.shape[0], self.style);
+        let inputs = self.plain(&input.first.address, input.row_stride, depth, false);
+        let has_terms = inputs.form.terms() * weights.form.terms() > 1;
+        let lines = self.most_rows(rows).min(if has_terms { MOST_ROWS_OF_TERMS } else { MOST_LINES });
+        let tile = columns.min(if weights.form.terms() > 1 { MOST_COLUMNS_OF_TERMS } else { MOST_LINES });
+        let strips = tile.div_ceil(16).next_power_of_two();
+        // No one has said that a wgmma rounds as an mma does.
+        let by_groups =
+            !has_terms && lines.is_multiple_of(GROUP_LINES) && 16 * strips >= GROUP_LINES && !style.is_invariant;
+
+        let stage_bytes = |step| {
+            let bytes = inputs.form.bytes(lines, step) + weights.form.bytes(tile, step);
+            bytes.next_multiple_of(if by_groups { 1024 } else { 128 })
+        };
+        let partial_bytes = |split: usize| if split > 1 { 4 * split * lines * (tile + 4) } else { 0 };
+        let mut step = SPAN;
+        while step < depth && stage_bytes(2 * step) <= style.stage_bytes {
+            step *= 2;
+        }
+        let mut split = if style.is_invariant { 1 } else { (WARPS / strips).min(step / SPAN) };
+        while partial_bytes(split) > ROOM_BYTES / 2 {
+            split /= 2;
+        }
+        let steps = depth.div_ceil(step);
+        let stages = if steps == 1 { 1 } else { style.stages.min(ROOM_BYTES / stage_bytes(step)) };
+        let room = (stages.min(steps) * stage_bytes(step)).max(partial_bytes(split));
+        self.reserve_room(room);
+        self.hold(lines / 2 + 16 * weights.form.terms() + if has_terms { 32 } else { 0 });
 
         self.note_write(&output.first.address);
-        let arguments = format!("{}, {reader}, {}, {}", self.rows(input), self.rows(output), self.index(rows));
-        let sizes = format!("{columns}, {depth}, {width}");
-        let call = if most_rows > MOST_STREAMED_ROWS {
-            format!("dot_tiled<{is_transposed}, {sizes}>({arguments}, {});", self.workspace(PANEL_NUMBERS))
-        } else if is_transposed {
-            format!("dot_streamed_transposed<{sizes}>({arguments}, {});", self.workspace(PARTIAL_NUMBERS))
-        } else {
-            format!("dot_streamed<{}, {sizes}>({arguments});", most_rows.min(ROWS_IN_REGISTERS))
-        };
-        self.call(call);
+        let (output, rows) = (self.rows(output), self.index(rows));
+        self.line(format!("Dot<{columns}, {depth}, {step}, {stages}, {split}, {by_groups},"));
+        self.line(format!("    {},", inputs.text(lines, depth, step)));
+        self.line(format!("    {}>{{", weights.text(tile, depth, step)));
+        self.line(format!("    {{{}}},", inputs.fields));
+        self.call(format!("    {{{}}}}}.into<{room}>({output}, {rows}, shared);", weights.fields));
     }
 }

@@ -2,9 +2,11 @@
 
 use dsc_ir::Program;
 use dsc_passes::{Invocation, Planned};
-use dsc_runtime::executable::{Argument, Blocks, Call, Code, CudaCode, CudaFunction, CudaLaunch, Executable, Limits};
+use dsc_runtime::executable::{
+    Argument, Blocks, Call, Code, CudaCode, CudaEstimate, CudaFunction, CudaLaunch, Executable, Limits, Plan,
+};
 
-use super::{Entry, Nvrtc, PRELUDE, Part, entry};
+use super::{Entry, Nvrtc, PRELUDE, Part, Style, entry};
 use crate::Error;
 use crate::kernel::Kernel;
 use crate::link::Lowered;
@@ -38,10 +40,11 @@ pub fn link(program: &Program, planned: &Planned, limits: Limits, chips: &[u16])
 /// All of [`link`] that needs no NVRTC.
 pub fn generate(program: &Program, planned: &Planned, limits: Limits) -> Result<Generated, Error> {
     let lowered = Lowered::new(planned, limits)?;
-    let mut entries = Entries { kernels: &lowered.distinct, limits, shapes: Vec::new(), distinct: Vec::new() };
+    let style = Style::default();
+    let mut entries = Entries { kernels: &lowered.distinct, limits, style, shapes: Vec::new(), distinct: Vec::new() };
     let (mut functions, mut units) = (Vec::new(), Vec::new());
     let executable = lowered.link(program, limits, |plans| {
-        let launches = (plans.iter().zip(&planned.plans))
+        let launches: Vec<Vec<CudaLaunch>> = (plans.iter().zip(&planned.plans))
             .map(|(plan, fused)| plan.launches.iter().zip(&fused.launches))
             .map(|launches| launches.map(|(calls, invocations)| entries.launch(calls, invocations)).collect())
             .collect();
@@ -54,7 +57,8 @@ pub fn generate(program: &Program, planned: &Planned, limits: Limits) -> Result<
             functions.push(CudaFunction { name: name.clone(), module, threads, shared_bytes });
         }
         let scratch_bytes = entries.shapes.iter().map(|(_, grid)| grid.scratch_bytes).max().unwrap_or(0);
-        Ok(Code::Cuda(CudaCode { chips: Vec::new(), functions, launches, support_module: units.len(), scratch_bytes }))
+        let (estimates, support_module) = (entries.estimates(plans, planned, &launches), units.len());
+        Ok(Code::Cuda(CudaCode { chips: Vec::new(), functions, launches, support_module, scratch_bytes, estimates }))
     })?;
     units.push(SUPPORT.to_owned());
     let entries = entries.distinct.into_iter().map(|function| function.entry.source).collect();
@@ -72,6 +76,7 @@ impl Generated {
 struct Entries<'a> {
     kernels: &'a [Kernel],
     limits: Limits,
+    style: Style,
     /// Most launches are like one of an earlier layer, and need no code to be generated.
     shapes: Vec<(Vec<Shape>, Grid)>,
     distinct: Vec<Function>,
@@ -124,18 +129,44 @@ impl Entries<'_> {
             Part { name: &kernel.name, kernel, blocks, rows_per_block, tiles, most_blocks }
         };
         let parts: Vec<Part> = shapes.iter().map(part).collect();
-        let Entry { source, threads, shared_bytes, blocks, scratch_bytes } = entry("anonymous", &parts);
+        let Entry { source, threads, shared_bytes, blocks, scratch_bytes, .. } = entry("anonymous", &parts, self.style);
         let is_same = |Function { entry, anonymous, .. }: &Function| {
             (anonymous, entry.threads, entry.shared_bytes) == (&source, threads, shared_bytes)
         };
         let function = self.distinct.iter().position(is_same).unwrap_or_else(|| {
             let name = entry_name(self.distinct.len(), &parts);
-            self.distinct.push(Function { entry: entry(&name, &parts), name, anonymous: source });
+            self.distinct.push(Function { entry: entry(&name, &parts, self.style), name, anonymous: source });
             self.distinct.len() - 1
         });
         let grid = Grid { function, blocks, scratch_bytes };
         self.shapes.push((shapes, grid.clone()));
         grid
+    }
+
+    fn estimates(&self, plans: &[Plan], planned: &Planned, launches: &[Vec<CudaLaunch>]) -> Vec<CudaEstimate> {
+        let mut estimates: Vec<CudaEstimate> = Vec::new();
+        for (plan, launches) in launches.iter().enumerate() {
+            for (number, launch) in launches.iter().enumerate() {
+                let Entry { registers, shared_bytes, .. } = self.distinct[launch.function].entry;
+                for (nth, &Call { kernel, .. }) in plans[plan].launches[number].iter().enumerate() {
+                    let (work, blocks) = (planned.plans[plan].launches[number][nth].work, launch.blocks[nth]);
+                    let bytes = (work.weight_bytes + work.cache_bytes) as u64;
+                    let multiply_adds = (work.multiply_adds + work.cache_multiply_adds) as u64;
+                    if !estimates.iter().any(|known| (known.plan, known.kernel) == (plan, kernel)) {
+                        estimates.push(CudaEstimate {
+                            plan,
+                            kernel,
+                            blocks,
+                            registers,
+                            shared_bytes,
+                            bytes,
+                            multiply_adds,
+                        });
+                    }
+                }
+            }
+        }
+        estimates
     }
 
     fn arguments(&self, call: &Call) -> impl Iterator<Item = Argument> {

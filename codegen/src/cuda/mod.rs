@@ -11,6 +11,8 @@ mod entry;
 mod link;
 mod nvrtc;
 mod packed;
+mod stages;
+mod streams;
 mod tiles;
 mod translate;
 
@@ -25,30 +27,67 @@ use dsc_runtime::abi::PAGE_POSITIONS;
 pub const PRELUDE: &str = concat!(
     include_str!("prelude/basics.cuh"),
     include_str!("prelude/packed.cuh"),
+    include_str!("prelude/tensor.cuh"),
+    include_str!("prelude/operands.cuh"),
     include_str!("prelude/dot.cuh"),
+    include_str!("prelude/flash.cuh"),
     include_str!("prelude/attend.cuh"),
     include_str!("prelude/best.cuh"),
+    include_str!("prelude/search.cuh"),
     include_str!("prelude/route.cuh")
 );
 
-/// These two stand in `prelude/basics.cuh` as well.
+/// These three stand in `prelude/basics.cuh` as well.
 const THREADS: usize = 256;
 const WARP: usize = 32;
+const WARPS: usize = THREADS / WARP;
 
-/// A data-centre GPU without its tensor cores. The figures are nominal, and the same for every chip.
+/// What every supported chip can give one block.
+const SHARED_BYTES: usize = 99 << 10;
+/// The most of that which a template may use, so that some is left for small stages.
+const ROOM_BYTES: usize = 96 << 10;
+
+/// The choices that are left once kernels have their schedules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Style {
+    /// The order of each sum depends only on the shapes of weights and on positions, whatever the rows of a step.
+    pub is_invariant: bool,
+    /// The most steps of a dot that are in shared memory or on their way there.
+    pub stages: usize,
+    /// The bytes that such a step may grow to.
+    pub stage_bytes: usize,
+}
+
+impl Default for Style {
+    fn default() -> Self {
+        Self { is_invariant: false, stages: 3, stage_bytes: 24 << 10 }
+    }
+}
+
+/// How many blocks one multiprocessor of `chip` holds at once.
+pub fn resident_blocks(chip: u16, registers: u32, shared_bytes: u32) -> u32 {
+    let (threads, shared) =
+        if matches!(chip, 86 | 89 | 120) { (1536, 100) } else { (2048, if chip == 80 { 164 } else { 228 }) };
+    let by_registers = (64 << 10) / (registers.max(1).next_multiple_of(8) * THREADS as u32);
+    // The driver keeps a kilobyte for each block.
+    (threads / THREADS as u32).min(by_registers).min(shared / (shared_bytes.div_ceil(1024) + 1))
+}
+
+/// A data-centre GPU. The figures are nominal, and the same for every chip.
 pub fn target() -> Target {
     Target {
         workers: 128,
         launch_seconds: 2e-6,
         bytes_per_second: 2e12,
-        multiply_adds_per_second: 10e12,
+        multiply_adds_per_second: 200e12,
         maps_per_second: 4e12,
         keeps_prologue: false,
+        spreads: true,
         row_kernel_rows: 1,
         attention_parts: 32,
         page_positions: PAGE_POSITIONS,
-        block_rows: 64,
-        tile_columns: [16, 64],
-        attention_bytes: 40 << 10,
+        block_rows: 128,
+        tile_columns: [64, 128],
+        attention_bytes: 4 * 16 * WARPS * streams::WARP_WIDTH,
     }
 }

@@ -23,25 +23,32 @@ impl Translator<'_> {
         self.note_write(numbers);
         let is_wide = numbers.offset.is_multiple_of(UNPACKED_AT_ONCE) && from.can_read(UNPACKED_AT_ONCE);
         let width = if is_wide { UNPACKED_AT_ONCE } else { 1 };
-        let (row, numbers) = (self.packed(from, &Index::ZERO, &Index::ZERO), self.pointer(numbers));
-        self.call(format!("unpack_row<{}, {}, {width}>({row}, {numbers});", self.team.names().1, from.len));
+        let ((ty, fields), numbers) = (self.packed(from, &Index::ZERO, &Index::ZERO), self.pointer(numbers));
+        self.call(format!("unpack_row<{}, {}, {width}>({ty}{{{fields}}}, {numbers});", self.team.names().1, from.len));
     }
 
-    /// The prelude's `Packed`, for the matrix that starts with the row `first`.
-    pub(super) fn packed(&mut self, first: &Packed, row: &Index, column: &Index) -> String {
+    /// The type and the fields of the prelude's `Packed`, for the matrix that starts with the row `first`.
+    pub(super) fn packed(&mut self, first: &Packed, row: &Index, column: &Index) -> (String, String) {
         let Packed { format, codes, scales, len } = first;
-        format!(
-            "Packed<{}, {len}, {}, {}, {}>{{{}, {}, (unsigned)({}), (unsigned)({})}}",
-            types(*format),
-            format.rows,
-            format.columns,
-            scales.offset.is_multiple_of(format.scale.bytes()),
-            self.pointer(codes),
-            self.pointer(scales),
-            self.index(row),
-            self.index(column)
-        )
+        let ty = reader(*format, *len, scales.offset.is_multiple_of(format.scale.bytes()));
+        let (codes, scales, row, column) =
+            (self.pointer(codes), self.pointer(scales), self.index(row), self.index(column));
+        (ty, format!("{codes}, {scales}, (unsigned)({row}), (unsigned)({column})"))
     }
+}
+
+/// The reader of an entry of a cache that starts on a word.
+pub(super) fn entry_type(format: Scaled, len: usize) -> String {
+    reader(format, len, format.code_bytes(len).is_multiple_of(format.scale.bytes()))
+}
+
+fn reader(format: Scaled, len: usize, has_aligned_scales: bool) -> String {
+    format!("Packed<{}, {len}, {}, {}, {has_aligned_scales}>", types(format), format.rows, format.columns)
+}
+
+/// Whether each product of a code and a scale has no more significant bits than bf16.
+pub(super) fn bf16_holds(format: Scaled) -> bool {
+    matches!((format.code, format.scale), (Code::E4M3 | Code::E2M1, Scale::E8M0 | Scale::E4M3))
 }
 
 impl Packed {

@@ -8,13 +8,18 @@ use std::collections::BTreeSet;
 use dsc_ir::{Format, Map, Real, Reduction};
 
 use super::translate::{Team, Translator, number_type};
-use super::{THREADS, WARP};
-use crate::kernel::{Axis, Memory, Tile, TileOp, Window, merged_axes};
+use super::{THREADS, WARP, WARPS};
+use crate::kernel::{Address, Axis, Memory, Tile, TileOp, Window, merged_axes};
 
 /// A shorter axis is reduced by one thread for each result.
 const LEAST_FOR_A_WARP: usize = 16;
 /// A single result of an axis this long is worth the meeting that a whole block needs.
 const LEAST_FOR_A_BLOCK: usize = 256;
+
+/// Elements that a thread loads before it stores any, so that their waits overlap.
+const AT_ONCE: usize = 4;
+/// A loop that a thread goes round fewer times in a work item is not worth the longer code.
+const LEAST_TURNS_AT_ONCE: usize = 16;
 
 impl Translator<'_> {
     pub(super) fn define(&mut self, tile: Tile, op: &TileOp) {
@@ -35,11 +40,11 @@ impl Translator<'_> {
         let windows: Vec<Window> = std::iter::once(to.clone()).chain(self.loads(&tiles)).collect();
         let axes = merged_axes(&windows.iter().collect::<Vec<_>>());
         self.note_write(&to.address);
-        self.each_element(&axes, windows.len(), self.team.names(), |this, offsets| {
+        let compute = |this: &mut Self, offsets: &[String]| {
             this.evaluate(&tiles, &offsets[1..]);
-            let element = this.element(&to.address, &offsets[0]);
-            this.line(format!("{element} = {};", rounded(to.address.format, &this.name(tile))));
-        });
+            rounded(to.address.format, &this.name(tile))
+        };
+        self.fill(&to.address, &axes, windows.len(), compute);
         self.meet();
     }
 
@@ -56,25 +61,28 @@ impl Translator<'_> {
 
         // Who shares out the results, who shares out the axis, and how those then combine.
         let combine = function_name(reduction);
+        let is_free = !self.style.is_invariant;
+        if len <= AT_ONCE && results >= THREADS / 2 {
+            let compute = |this: &mut Self, offsets: &[String]| {
+                this.add_up(reduction, operand, len, ("0", "1"), &offsets[1..], &along);
+                "total".to_owned()
+            };
+            self.fill(&totals.address, &axes, windows.len(), compute);
+            return self.meet();
+        }
         let by_warps = if self.team == Team::Block { ("warp()", "WARPS") } else { ("0", "1") };
         let (outer, (member, members), gathered) =
-            if self.team == Team::Block && results == 1 && len >= LEAST_FOR_A_BLOCK {
-                let partial = self.workspace(THREADS / WARP);
+            if is_free && self.team == Team::Block && results == 1 && len >= LEAST_FOR_A_BLOCK {
+                let partial = self.workspace(WARPS);
                 (("0", "1"), Team::Block.names(), Some(format!("across_block<{combine}>(total, {partial})")))
-            } else if len >= LEAST_FOR_A_WARP && results < THREADS / 2 {
+            } else if len >= LEAST_FOR_A_WARP && (results < THREADS / 2 || !is_free) {
                 (by_warps, Team::Warp.names(), Some(format!("across_lanes<{combine}>(total)")))
             } else {
                 (self.team.names(), ("0", "1"), None)
             };
 
         self.each_element(&axes, windows.len(), outer, |this, offsets| {
-            this.line(format!("float total = {};", literal(Real::new(reduction.identity()))));
-            this.line("#pragma unroll 4");
-            this.block(format!("for (int r = {member}; r < {len}; r += {members})"), |this| {
-                let offset = |(outer, &stride): (&String, _)| sum([outer.clone(), term("r", stride)]);
-                this.evaluate(&tiles, &offsets[1..].iter().zip(&along).map(offset).collect::<Vec<_>>());
-                this.line(format!("total = {combine}(total, {});", this.name(operand)));
-            });
+            this.add_up(reduction, operand, len, (member, members), &offsets[1..], &along);
             let element = this.element(&totals.address, &offsets[0]);
             match gathered {
                 Some(gathered) => {
@@ -85,6 +93,76 @@ impl Translator<'_> {
             }
         });
         self.meet();
+    }
+
+    /// Declares `total`, from this member's share of the axis. Each load has an offset, and a stride `along` the axis.
+    fn add_up(
+        &mut self,
+        reduction: Reduction,
+        operand: Tile,
+        len: usize,
+        team: (&str, &str),
+        offsets: &[String],
+        along: &[usize],
+    ) {
+        self.line(format!("float total = {};", literal(Real::new(reduction.identity()))));
+        self.line(if len >= LEAST_FOR_A_BLOCK || (team.1 == "1" && len <= 32) {
+            "#pragma unroll 4"
+        } else {
+            "#pragma unroll 1"
+        });
+        self.block(format!("for (int r = {}; r < {len}; r += {})", team.0, team.1), |this| {
+            let offset = |(outer, &stride): (&String, _)| sum([outer.clone(), term("r", stride)]);
+            this.evaluate(&this.needed_for(operand), &offsets.iter().zip(along).map(offset).collect::<Vec<_>>());
+            this.line(format!("total = {}(total, {});", function_name(reduction), this.name(operand)));
+        });
+    }
+
+    /// Has the team store what `compute` gives for each element. The first of the `windows` is at `to`.
+    fn fill(
+        &mut self,
+        to: &Address,
+        axes: &[Axis],
+        windows: usize,
+        compute: impl FnOnce(&mut Self, &[String]) -> String,
+    ) {
+        let (count, (member, members)) = (axes.iter().map(|axis| axis.len).product::<usize>(), self.team.names());
+        let (size, rows) = if self.team == Team::Block { (THREADS, 1) } else { (WARP, self.rows_per_block / WARPS) };
+        if count < AT_ONCE * size || count / size * rows < LEAST_TURNS_AT_ONCE {
+            return self.each_element(axes, windows, (member, members), |this, offsets| {
+                let (value, element) = (compute(this, offsets), this.element(to, &offsets[0]));
+                this.line(format!("{element} = {value};"));
+            });
+        }
+        let each = |this: &mut Self, body: Box<dyn FnOnce(&mut Self, &[String]) + '_>| {
+            this.line("#pragma unroll");
+            this.block(format!("for (int u = 0; u < {AT_ONCE}; ++u)"), |this| {
+                this.line(format!("const int e = first + u * {members};"));
+                if !count.is_multiple_of(AT_ONCE * size) {
+                    this.line(format!("if (e >= {count}) continue;"));
+                }
+                let offsets = this.offsets(axes, windows);
+                body(this, &offsets);
+            });
+        };
+        self.line("#pragma unroll 1");
+        self.block(format!("for (int first = {member}; first < {count}; first += {AT_ONCE} * {members})"), |this| {
+            this.line(format!("{} values[{AT_ONCE}];", number_type(to.format)));
+            each(
+                this,
+                Box::new(|this, offsets| {
+                    let value = compute(this, offsets);
+                    this.line(format!("values[u] = {value};"));
+                }),
+            );
+            each(
+                this,
+                Box::new(|this, offsets| {
+                    let element = this.element(to, &offsets[0]);
+                    this.line(format!("{element} = values[u];"));
+                }),
+            );
+        });
     }
 
     /// Shares the elements of `axes` out. `body` gets the offset of the element in each window.
@@ -98,22 +176,28 @@ impl Translator<'_> {
         let count: usize = axes.iter().map(|axis| axis.len).product();
         self.line("#pragma unroll 1");
         self.block(format!("for (int e = {member}; e < {count}; e += {members})"), |this| {
-            let mut counters = vec!["e".to_owned()];
-            if axes.len() > 1 {
-                counters = (0..axes.len()).map(|axis| format!("e{axis}")).collect();
-                let mut inner = count;
-                let mut counter = |(index, axis): (usize, &Axis)| {
-                    inner /= axis.len;
-                    let divided = if inner > 1 { format!("e / {inner}") } else { "e".to_owned() };
-                    if index == 0 { format!("e0 = {divided}") } else { format!("e{index} = {divided} % {}", axis.len) }
-                };
-                let counters: Vec<String> = axes.iter().enumerate().map(&mut counter).collect();
-                this.line(format!("const int {};", counters.join(", ")));
-            }
-            let offset =
-                |window| sum(axes.iter().zip(&counters).map(|(axis, counter)| term(counter, axis.strides[window])));
-            body(this, &(0..windows).map(offset).collect::<Vec<_>>());
+            let offsets = this.offsets(axes, windows);
+            body(this, &offsets);
         });
+    }
+
+    /// The offset of the element `e` in each window.
+    fn offsets(&mut self, axes: &[Axis], windows: usize) -> Vec<String> {
+        let mut counters = vec!["e".to_owned()];
+        if axes.len() > 1 {
+            counters = (0..axes.len()).map(|axis| format!("e{axis}")).collect();
+            let mut inner: usize = axes.iter().map(|axis| axis.len).product();
+            let mut counter = |(index, axis): (usize, &Axis)| {
+                inner /= axis.len;
+                let divided = if inner > 1 { format!("e / {inner}u") } else { "e".to_owned() };
+                if index == 0 { format!("e0 = {divided}") } else { format!("e{index} = {divided} % {}u", axis.len) }
+            };
+            let counters: Vec<String> = axes.iter().enumerate().map(&mut counter).collect();
+            self.line(format!("const int {};", counters.join(", ")));
+        }
+        let offset =
+            |window| sum(axes.iter().zip(&counters).map(|(axis, counter)| term(counter, axis.strides[window])));
+        (0..windows).map(offset).collect()
     }
 
     /// `tile` and all that it is computed from, in order of definition.

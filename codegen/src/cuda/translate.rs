@@ -1,20 +1,22 @@
-//! Translates a kernel's control flow and addresses to a device function, and finds room for its stages.
+//! Translates a kernel's control flow and addresses to a device function.
 
 use std::collections::BTreeMap;
 
 use dsc_ir::Format;
 use dsc_runtime::abi::PAGE_POSITIONS;
 
-use super::calls::candidates;
-use super::{THREADS, WARP};
-use crate::kernel::{Address, Index, Item, Kernel, Memory, Operator, Stage, StageId, Statement, Tile, TileOp, Var};
+use super::Style;
+use super::stages::{Layout, Need, Storage, lay_out};
+use crate::kernel::{Address, Index, Item, Kernel, Memory, Operator, StageId, Statement, Tile, TileOp, Var};
 
-/// What every supported chip can give one block.
-const SHARED_BYTES: usize = 96 << 10;
 /// That of the widest load.
 pub(super) const ALIGNMENT: usize = 16;
 /// With fewer rows than this in a block, warps that each took a row would leave most threads idle.
 const LEAST_ROWS_FOR_WARPS: usize = 4;
+
+/// About what addresses, counters and element-wise code take.
+const PLAIN_REGISTERS: usize = 56;
+const MOST_REGISTERS: usize = 255;
 
 /// A device function that does one work item.
 pub(super) struct Function {
@@ -24,17 +26,32 @@ pub(super) struct Function {
     pub(super) shared_bytes: usize,
     /// For each thread block.
     pub(super) scratch_bytes: usize,
+    /// An estimate.
+    pub(super) registers: usize,
+    /// The blocks that share each work item. If there are several, the function also takes their `Crew`.
+    pub(super) members: usize,
 }
 
-pub(super) fn translate(name: &str, kernel: &Kernel, rows_per_block: usize) -> Function {
+pub(super) fn translate(
+    name: &str,
+    kernel: &Kernel,
+    rows_per_block: usize,
+    most_members: usize,
+    style: Style,
+) -> Function {
     let mut translator = Translator {
         kernel,
         rows_per_block,
+        style,
+        most_members,
+        members: 1,
+        room_bytes: 0,
+        registers: PLAIN_REGISTERS,
         team: Team::Block,
         tiles: BTreeMap::new(),
         workspaces: Vec::new(),
         params: vec![Pointee::default(); kernel.params.len()],
-        stages: kernel.stages.iter().map(|&stage| Room::for_stage(stage)).collect(),
+        stages: kernel.stages.iter().map(|&stage| Storage::for_stage(stage)).collect(),
         body: String::new(),
         depth: 1,
     };
@@ -43,12 +60,15 @@ pub(super) fn translate(name: &str, kernel: &Kernel, rows_per_block: usize) -> F
 
     let params: Vec<String> = translator.params.iter().map(Pointee::pointer_type).collect();
     let named: String = params.iter().enumerate().map(|(index, ty)| format!("\n    {ty} param{index},")).collect();
-    let (stages, shared_bytes, scratch_bytes) = declare(&translator.stages);
+    let Layout { declarations, shared_bytes, scratch_bytes } = lay_out(&translator.stages, translator.room_bytes);
+    let members = translator.members;
+    let crew = if members > 1 { format!(", const Crew<{members}> crew") } else { String::new() };
     let source = format!(
-        "DEVICE void {name}({named}\n    char* shared, char* scratch, const Block block, const i64 tile) {{\n{stages}{}}}\n",
+        "DEVICE void {name}({named}\n    char* shared, char* scratch, const Block block, const i64 tile{crew}) {{\n\
+         {declarations}{}}}\n",
         translator.body
     );
-    Function { source, params, shared_bytes, scratch_bytes }
+    Function { source, params, shared_bytes, scratch_bytes, registers: translator.registers, members }
 }
 
 /// The threads that carry out a statement together.
@@ -71,13 +91,19 @@ impl Team {
 pub(super) struct Translator<'k> {
     pub(super) kernel: &'k Kernel,
     pub(super) rows_per_block: usize,
+    pub(super) style: Style,
+    /// How many blocks could share a work item, and how many do.
+    pub(super) most_members: usize,
+    members: usize,
+    room_bytes: usize,
+    registers: usize,
     pub(super) team: Team,
     /// A reduction is listed as the load of its result.
     pub(super) tiles: BTreeMap<Tile, TileOp>,
     /// Stages that primitives use during one call, by their size.
     workspaces: Vec<(usize, StageId)>,
     params: Vec<Pointee>,
-    stages: Vec<Room>,
+    stages: Vec<Storage>,
     body: String,
     depth: usize,
 }
@@ -99,56 +125,6 @@ impl Pointee {
     }
 }
 
-/// The memory of a stage.
-struct Room {
-    format: Format,
-    count: usize,
-    is_per_warp: bool,
-    /// Whether a primitive goes over it again and again.
-    is_hot: bool,
-}
-
-impl Room {
-    fn for_stage(stage: Stage) -> Self {
-        let (format, count) = match stage {
-            Stage::Numbers { format, count } => (format, count),
-            // The layout of the prelude's `Softmax`.
-            Stage::Softmax { queries, key_width, value_width } => {
-                (Format::F32, queries * (key_width + value_width + PAGE_POSITIONS + 3))
-            }
-            // A rank and an id for each.
-            Stage::Best { k } => (Format::I32, 2 * candidates(k)),
-        };
-        Self { format, count, is_per_warp: false, is_hot: matches!(stage, Stage::Softmax { .. }) }
-    }
-
-    fn copy_bytes(&self) -> usize {
-        (self.count * self.format.bytes()).next_multiple_of(ALIGNMENT)
-    }
-
-    fn bytes(&self) -> usize {
-        self.copy_bytes() * if self.is_per_warp { THREADS / WARP } else { 1 }
-    }
-}
-
-/// The declarations of the stages, and the shared and scratch bytes that they take. Hot ones get shared memory first,
-/// and then small ones.
-fn declare(stages: &[Room]) -> (String, usize, usize) {
-    let mut order: Vec<usize> = (0..stages.len()).collect();
-    order.sort_by_key(|&index| (!stages[index].is_hot, stages[index].bytes()));
-    let (mut lines, mut shared, mut scratch) = (vec![String::new(); stages.len()], 0, 0);
-    for index in order {
-        let room = &stages[index];
-        let (memory, used) =
-            if shared + room.bytes() <= SHARED_BYTES { ("shared", &mut shared) } else { ("scratch", &mut scratch) };
-        let own = if room.is_per_warp { format!(" + warp() * {}", room.copy_bytes()) } else { String::new() };
-        let ty = number_type(room.format);
-        lines[index] = format!("  {ty}* const stage{index} = ({ty}*)({memory} + {used}{own});\n");
-        *used += room.bytes();
-    }
-    (lines.concat(), shared, scratch)
-}
-
 pub(super) fn number_type(format: Format) -> &'static str {
     match format {
         Format::F32 => "float",
@@ -161,7 +137,7 @@ pub(super) fn number_type(format: Format) -> &'static str {
 }
 
 impl Translator<'_> {
-    fn statements(&mut self, statements: &[Statement]) {
+    pub(super) fn statements(&mut self, statements: &[Statement]) {
         for statement in statements {
             match statement {
                 Statement::Let(var, index) => {
@@ -178,6 +154,7 @@ impl Translator<'_> {
                     self.block(format!("if ({left} < {right})"), |this| this.statements(then));
                     self.block("else", |this| this.statements(otherwise));
                 }
+                Statement::Composite(composite) => self.composite(composite),
                 Statement::Define(tile, op) => self.define(*tile, op),
                 Statement::Store(window, tile) => self.store(window, *tile),
                 Statement::Dot(dot) => self.dot(dot),
@@ -253,7 +230,10 @@ impl Translator<'_> {
 
     fn base(&mut self, address: &Address) -> String {
         match &address.memory {
-            Memory::Stage(stage) => stage.to_string(),
+            Memory::Stage(stage) => {
+                self.note_use(*stage);
+                stage.to_string()
+            }
             Memory::Param(param) => {
                 self.params[*param].format = Some(address.format);
                 format!("param{param}")
@@ -286,10 +266,43 @@ impl Translator<'_> {
         }
     }
 
+    pub(super) fn note_use(&mut self, stage: StageId) {
+        self.stages[stage.0].is_used = true;
+    }
+
+    /// A constant of C++ that says whether these numbers of bf16 lie in global memory.
+    pub(super) fn is_global(&self, address: &Address) -> String {
+        if let Memory::Stage(stage) = address.memory { format!("{stage}_is_global") } else { "true".to_owned() }
+    }
+
+    /// Lets the next call use the start of shared memory.
+    pub(super) fn reserve_room(&mut self, bytes: usize) {
+        self.room_bytes = self.room_bytes.max(bytes.next_multiple_of(ALIGNMENT));
+    }
+
+    /// Notes that a template keeps so many numbers in each thread.
+    pub(super) fn hold(&mut self, numbers: usize) {
+        self.registers = self.registers.max(PLAIN_REGISTERS + numbers).min(MOST_REGISTERS);
+    }
+
+    /// The prelude's `Crew` of so many `members`, and where each leaves so many words for the last, as `ty`.
+    pub(super) fn crew(&mut self, members: usize, ty: &str, words: usize) -> String {
+        if members == 1 {
+            return "Crew<1>{}, nullptr".to_owned();
+        }
+        self.members = members;
+        format!("crew, ({ty}*){}", self.add_storage(Format::F32, words, Need::Global))
+    }
+
+    /// A new stage for the current team.
+    pub(super) fn add_storage(&mut self, format: Format, count: usize, need: Need) -> StageId {
+        self.stages.push(Storage { format, count, is_per_warp: self.team == Team::Warp, need, is_used: true });
+        StageId(self.stages.len() - 1)
+    }
+
     /// A new stage of f32 for the current team.
     pub(super) fn add_stage(&mut self, count: usize) -> StageId {
-        self.stages.push(Room { format: Format::F32, count, is_per_warp: self.team == Team::Warp, is_hot: true });
-        StageId(self.stages.len() - 1)
+        self.add_storage(Format::F32, count, Need::Hot)
     }
 
     /// A stage of f32 that the block may use until it next meets.
@@ -313,10 +326,14 @@ impl Translator<'_> {
 
     pub(super) fn block(&mut self, header: impl AsRef<str>, body: impl FnOnce(&mut Self)) {
         self.line(format!("{} {{", header.as_ref()).trim_start());
-        self.depth += 1;
-        body(self);
-        self.depth -= 1;
+        self.indented(1, body);
         self.line("}");
+    }
+
+    pub(super) fn indented(&mut self, levels: usize, body: impl FnOnce(&mut Self)) {
+        self.depth += levels;
+        body(self);
+        self.depth -= levels;
     }
 }
 

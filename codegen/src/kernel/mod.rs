@@ -8,11 +8,13 @@
 //! Nothing is stored to a window between the load of a tile from it and that tile's last use, so a back end may delay
 //! loads.
 
+mod composite;
 mod index;
 mod packed;
 mod print;
 mod window;
 
+pub use composite::{Attention, Composite, Entries, EntrySet, Search, Whole};
 pub use index::{Index, Item, Operator, Var};
 pub use packed::{DotScaled, Packed};
 pub use window::{Address, Memory, Window};
@@ -121,6 +123,7 @@ pub enum Statement {
         then: Vec<Statement>,
         otherwise: Vec<Statement>,
     },
+    Composite(Composite),
     Define(Tile, TileOp),
     /// Rounds to the window's format.
     Store(Window, Tile),

@@ -48,6 +48,9 @@ fn write_statement(f: &mut Formatter<'_>, depth: usize, statement: &Statement) -
             nested(f, depth, format_args!("if {left} < {right}"), then)?;
             return nested(f, depth, format_args!("else"), otherwise);
         }
+        Statement::Composite(composite) => {
+            return composite.parts.iter().try_for_each(|part| write_statement(f, depth, part));
+        }
         Statement::Let(var, index) => format!("{var} = {index}"),
         Statement::Define(tile, TileOp::Load(window)) => format!("{tile} = load {window}"),
         Statement::Define(tile, TileOp::Splat(value)) => format!("{tile} = splat {value}"),

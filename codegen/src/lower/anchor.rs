@@ -55,7 +55,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn anchor_values(&self) -> Vec<Value> {
+    pub(super) fn anchor_values(&self) -> Vec<Value> {
         self.function.insts().filter(|(_, inst)| dsc_passes::is_anchor(&inst.op)).map(|(value, _)| value).collect()
     }
 

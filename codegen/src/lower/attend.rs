@@ -4,9 +4,10 @@ use dsc_ir::{Attend, Format, Value};
 use dsc_runtime::abi::PAGE_POSITIONS;
 
 use super::{Lowered, Lowering};
-use crate::kernel::{Index, Item, Stage, Statement, Strided};
+use crate::kernel::{Attention, EntrySet, Index, Item, Stage, Statement, Strided, Whole};
 
 /// One softmax: the queries that share their keys, and the pages that they see.
+#[derive(Clone)]
 struct Pass {
     queries: Strided,
     output: Strided,
@@ -54,8 +55,40 @@ impl Lowering<'_> {
                 pass.queries = some(queries, pass.group.clone(), per_group);
                 pass.output = output.map(|window| window.at(local));
             }
-            this.softmax(anchor, options, pass)
+            let tile_by_tile = |this: &mut Self| this.softmax(anchor, options, pass.clone());
+            if is_projected {
+                return tile_by_tile(this);
+            }
+            this.composite(count, tile_by_tile, |this| this.whole_softmax(anchor, options, &pass))
         })
+    }
+
+    fn whole_softmax(&mut self, anchor: Value, options: Attend, pass: &Pass) -> Lowered<Whole> {
+        let (operands, position) = (&self.function[anchor].operands, self.position(Item::FirstRow.into()));
+        let (end, round) = (position.clone() + Item::Rows, pass.page_step * PAGE_POSITIONS);
+        let (rest, skipped) = (end.clone() % round, pass.first_page.clone() * PAGE_POSITIONS);
+        let count = end / round * PAGE_POSITIONS + (rest.clone() - rest.min(skipped)).min(PAGE_POSITIONS);
+
+        let page_of = |nth: Index| nth / PAGE_POSITIONS * pass.page_step + pass.first_page.clone();
+        let mut cached = |cache| {
+            self.numbered(|this, nth| {
+                let page = this.page(Item::FirstRow.into(), page_of(nth.clone()));
+                Ok(this.entries(cache, page)?.row(nth % PAGE_POSITIONS).at(pass.group.clone()))
+            })
+        };
+        let (keys, values) =
+            (cached(operands[1])?, (operands[1] != operands[2]).then(|| cached(operands[2])).transpose()?);
+        let position_of_key = page_of(keys.nth.into()) * PAGE_POSITIONS + Index::from(keys.nth) % PAGE_POSITIONS;
+        Ok(Whole::Attention(Box::new(Attention {
+            queries: pass.queries.clone(),
+            rows: Item::Rows.into(),
+            position,
+            scale: options.scale,
+            sets: vec![EntrySet { count: self.out.bind(count), keys, values, position: position_of_key }],
+            sink: None,
+            value_width: options.value_width,
+            output: pass.output.clone(),
+        })))
     }
 
     fn softmax(&mut self, anchor: Value, options: Attend, pass: Pass) -> Lowered<()> {

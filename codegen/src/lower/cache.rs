@@ -10,7 +10,7 @@ use dsc_runtime::executable::Cache;
 
 use super::row::Row;
 use super::{Lowered, Lowering};
-use crate::kernel::{Field, Index, Packed, Param, Statement, Strided, Window};
+use crate::kernel::{Entries, Field, Index, Packed, Param, Statement, Strided, Window};
 
 /// The memory of a cache of this type.
 pub(crate) fn pool(ty: &Type, max_rows: usize) -> Cache {
@@ -96,11 +96,7 @@ impl Lowering<'_> {
     ) -> Lowered<()> {
         let ty = &self.function[seen.cache].ty;
         self.in_parallel(count, |this, index| {
-            let position = this.out.bind(match keep(ty) {
-                Keep::Every(run) => nth(index.clone()) * run + (run - 1),
-                Keep::Last(_) => nth(index.clone()) + seen.position.clone() + 1 - seen.count.clone(),
-            });
-            let (entry, to) = (this.entry(seen.cache, seen.row.clone(), position)?.at(0), to.row(index));
+            let (entry, to) = (this.seen_entry(seen, nth(index.clone()))?, to.row(index));
             match ty.format {
                 Format::Scaled(format) => {
                     let from = Packed::whole(format, entry.address, ty.shape[1]);
@@ -110,6 +106,22 @@ impl Lowering<'_> {
             }
             Ok(())
         })
+    }
+
+    /// The `nth` of the entries, oldest first.
+    pub(super) fn seen_entry(&mut self, seen: &Seen, nth: Index) -> Lowered<Window> {
+        let position = self.out.bind(match keep(&self.function[seen.cache].ty) {
+            Keep::Every(run) => nth * run + (run - 1),
+            Keep::Last(_) => nth + seen.position.clone() + 1 - seen.count.clone(),
+        });
+        Ok(self.entry(seen.cache, seen.row.clone(), position)?.at(0))
+    }
+
+    /// The entries that `locate` finds by their numbers.
+    pub(super) fn numbered(&mut self, locate: impl FnOnce(&mut Self, Index) -> Lowered<Window>) -> Lowered<Entries> {
+        let (nth, outer) = (self.out.var(), self.out.swap(Vec::new()));
+        let Window { address, shape, .. } = locate(self, nth.into())?;
+        Ok(Entries { nth, steps: self.out.swap(outer), address, len: shape[0] })
     }
 
     pub(super) fn position(&mut self, row: Index) -> Index {

@@ -19,7 +19,9 @@ use dsc_ir::{Class, Format, Function, Op, Space, Value};
 use dsc_passes::{Place, operand_places};
 
 use crate::Error;
-use crate::kernel::{Address, Field, Index, Item, Kernel, Memory, Param, StageId, Statement, Strided, Window};
+use crate::kernel::{
+    Address, Composite, Field, Index, Item, Kernel, Memory, Param, StageId, Statement, Strided, Whole, Window,
+};
 pub(crate) use cache::pool;
 use emit::Emitter;
 use row::Row;
@@ -194,6 +196,20 @@ impl Lowering<'_> {
         let outer = self.out.swap(Vec::new());
         body(self)?;
         Ok(self.out.swap(outer))
+    }
+
+    /// What `parts` emits, together with what that is as a `whole`. A work item runs it so many `times`.
+    fn composite(
+        &mut self,
+        times: usize,
+        parts: impl FnOnce(&mut Self) -> Lowered<()>,
+        whole: impl FnOnce(&mut Self) -> Lowered<Whole>,
+    ) -> Lowered<()> {
+        let (parts, outer) = (self.nested(parts)?, self.out.swap(Vec::new()));
+        let whole = whole(self)?;
+        let (setup, is_alone) = (self.out.swap(outer), times == 1 && self.anchor_values().len() == 1);
+        self.out.push(Statement::Composite(Composite { setup, whole, parts, is_alone }));
+        Ok(())
     }
 
     fn for_range(

@@ -5,7 +5,7 @@ use dsc_runtime::abi::PAGE_POSITIONS;
 
 use super::cache::Seen;
 use super::{Lowered, Lowering};
-use crate::kernel::{Index, Item, Stage, StageId, Statement, Strided, Window};
+use crate::kernel::{self, Index, Item, Stage, StageId, Statement, Strided, Whole, Window};
 
 /// One row's search.
 struct Search {
@@ -36,39 +36,64 @@ impl Lowering<'_> {
         staged: &[Strided],
         output: &Strided,
     ) -> Lowered<()> {
+        self.for_each(Item::Rows, |this, row| {
+            let whole = |this: &mut Self| {
+                let seen = this.seen(this.function[anchor].operands[2], Index::from(Item::FirstRow) + row.clone());
+                let address = |rows: &Strided| rows.row(row.clone()).address;
+                Ok(Whole::Search(Box::new(kernel::Search {
+                    options,
+                    queries: staged[0].row(row.clone()),
+                    weights: address(&staged[1]),
+                    keys: this.numbered(|this, nth| this.seen_entry(&seen, nth))?,
+                    seen: seen.count,
+                    listed: staged.get(2).map(address),
+                    output: address(output),
+                })))
+            };
+            let parts = |this: &mut Self| this.select_by_tiles(anchor, options, &row, staged, output);
+            this.composite(this.fused.schedule.rows_per_block, parts, whole)
+        })
+    }
+
+    fn select_by_tiles(
+        &mut self,
+        anchor: Value,
+        options: Select,
+        row: &Index,
+        staged: &[Strided],
+        output: &Strided,
+    ) -> Lowered<()> {
         let Select { k, within, picks } = options;
         let size = within.or(picks).map_or(1, |pool| pool.size);
         let at_once = (PAGE_POSITIONS / size).max(1) * size;
-        self.for_each(Item::Rows, |this, row| {
-            let (queries, output) = (staged[0].row(row.clone()), output.row(row.clone()));
-            let search = Search {
-                seen: this.seen(this.function[anchor].operands[2], Index::from(Item::FirstRow) + row.clone()),
-                weights: staged[1].row(row.clone()),
-                at_once,
-                keys: this.out.rows(at_once, Format::F32, &queries.shape[1..]),
-                products: this.out.rows(at_once, Format::F32, &queries.shape[..1]),
-                scores: this.out.window(Format::F32, &[at_once]),
-                best: this.begin_best(k),
-                queries,
-            };
-            let blocks = picks.map(|pool| this.begin_best(pool.older));
-            if let (Some(pool), Some(listed)) = (within, staged.get(2)) {
-                this.offer_listed(&search, pool, &listed.row(row))?;
-            }
-            let rest = if within.is_some() { search.older_blocks(size) * size } else { Index::ZERO };
-            this.for_range((rest, search.seen.count.clone(), at_once), |this, first| {
-                let count = this.out.bind((search.seen.count.clone() - first.clone()).min(at_once));
-                this.score(&search, count.clone(), |index| first.clone() + index)?;
-                let scores = search.scores.address.clone();
-                this.out.push(Statement::BestOffer { state: search.best, scores, count, first: first.clone() });
-                blocks.map_or(Ok(()), |state| this.offer_blocks(&search, state, size, first / size))
-            })?;
-            this.out.push(Statement::BestEnd { state: search.best, output: output.address.clone() });
-            if let Some(state) = blocks {
-                this.out.push(Statement::BestEnd { state, output: output.at(k).address });
-            }
-            Ok(())
-        })
+        let (queries, output) = (staged[0].row(row.clone()), output.row(row.clone()));
+        let search = Search {
+            seen: self.seen(self.function[anchor].operands[2], Index::from(Item::FirstRow) + row.clone()),
+            weights: staged[1].row(row.clone()),
+            at_once,
+            keys: self.out.rows(at_once, Format::F32, &queries.shape[1..]),
+            products: self.out.rows(at_once, Format::F32, &queries.shape[..1]),
+            scores: self.out.window(Format::F32, &[at_once]),
+            best: self.begin_best(k),
+            queries,
+        };
+        let blocks = picks.map(|pool| self.begin_best(pool.older));
+        if let (Some(pool), Some(listed)) = (within, staged.get(2)) {
+            self.offer_listed(&search, pool, &listed.row(row.clone()))?;
+        }
+        let rest = if within.is_some() { search.older_blocks(size) * size } else { Index::ZERO };
+        self.for_range((rest, search.seen.count.clone(), at_once), |this, first| {
+            let count = this.out.bind((search.seen.count.clone() - first.clone()).min(at_once));
+            this.score(&search, count.clone(), |index| first.clone() + index)?;
+            let scores = search.scores.address.clone();
+            this.out.push(Statement::BestOffer { state: search.best, scores, count, first: first.clone() });
+            blocks.map_or(Ok(()), |state| this.offer_blocks(&search, state, size, first / size))
+        })?;
+        self.out.push(Statement::BestEnd { state: search.best, output: output.address.clone() });
+        if let Some(state) = blocks {
+            self.out.push(Statement::BestEnd { state, output: output.at(k).address });
+        }
+        Ok(())
     }
 
     fn begin_best(&mut self, k: usize) -> StageId {

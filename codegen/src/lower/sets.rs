@@ -1,15 +1,33 @@
 //! Lowers attention over sets. Each row has a softmax of its own, to which its entries come by way of a stage.
 
-use dsc_ir::{Format, Map, Sets, Value, View};
+use dsc_ir::{Format, Map, Set, Sets, Value, View};
 use dsc_passes::Place;
 use dsc_runtime::abi::PAGE_POSITIONS;
 
+use super::cache::Seen;
 use super::{Lowered, Lowering};
-use crate::kernel::{Index, Item, Stage, Statement, Strided, Window};
+use crate::kernel::{Attention, EntrySet, Index, Item, Stage, Statement, Strided, Whole, Window};
 
 /// Little enough to stay in a core's nearest cache, or in a GPU's shared memory.
 const STAGED_BYTES: usize = 32 << 10;
 const LEAST_STAGED_ENTRIES: usize = 16;
+
+/// The entries of one set that a row attends to.
+struct Chosen {
+    seen: Seen,
+    selection: Option<Window>,
+    count: Index,
+}
+
+impl Chosen {
+    /// Which of the entries that the row sees is the `nth`.
+    fn entry(&self, nth: Index) -> Index {
+        match &self.selection {
+            Some(list) => list.at(nth).address.read().min(self.seen.count.clone() - 1),
+            None => nth,
+        }
+    }
+}
 
 impl Lowering<'_> {
     /// `staged` has the queries, and then each selection.
@@ -20,46 +38,97 @@ impl Lowering<'_> {
         staged: &[Strided],
         output: &Strided,
     ) -> Lowered<()> {
-        let operands = &self.function[anchor].operands;
-        let (types, Sets { scale, value_width }) = (self.function.types(operands), options);
+        self.for_each(Item::Rows, |this, row| {
+            let one = |rows: &Strided| Strided { first: rows.row(row.clone()), ..*rows };
+            let (staged, output): (Vec<Strided>, _) = (staged.iter().map(one).collect(), one(output));
+            this.composite(
+                this.fused.schedule.rows_per_block,
+                |this| this.sets_by_tiles(anchor, options, &row, &staged, &output),
+                |this| this.whole_sets(anchor, options, &row, &staged, &output),
+            )
+        })
+    }
+
+    fn sets_by_tiles(
+        &mut self,
+        anchor: Value,
+        options: Sets,
+        row: &Index,
+        staged: &[Strided],
+        output: &Strided,
+    ) -> Lowered<()> {
+        let Sets { scale, value_width } = options;
         let (heads, key_width) = (staged[0].first.shape[0], staged[0].first.shape[1]);
         let at_once = (STAGED_BYTES / (4 * key_width)).clamp(LEAST_STAGED_ENTRIES, PAGE_POSITIONS);
         let entries = self.out.rows(at_once, Format::F32, &[key_width]);
         let state = self.out.stage(Stage::Softmax { queries: heads, key_width, value_width });
 
-        self.for_each(Item::Rows, |this, row| {
-            let one = |rows: &Strided| Strided { first: rows.row(row.clone()), ..*rows };
-            // Entries are numbered from zero in each turn, so a query that stands a page on sees them all.
-            let (queries, position) = (one(&staged[0]), PAGE_POSITIONS.into());
-            this.out.push(Statement::AttendBegin { state, queries, rows: 1.into(), position, scale });
+        // Entries are numbered from zero in each turn, so a query that stands a page on sees them all.
+        let (queries, position) = (staged[0].clone(), PAGE_POSITIONS.into());
+        self.out.push(Statement::AttendBegin { state, queries, rows: 1.into(), position, scale });
+        for set in self.chosen(anchor, row, &staged[1..]) {
+            self.for_range((Index::ZERO, set.count.clone(), at_once), |this, first| {
+                let count = this.out.bind((set.count.clone() - first.clone()).min(at_once));
+                this.fetch(&set.seen, &entries, count.clone(), |index| set.entry(first + index))?;
+                let (keys, values) = (entries.clone(), entries.clone());
+                this.out.push(Statement::AttendTile { state, keys, values, count, position: Index::ZERO });
+                Ok(())
+            })?;
+        }
 
-            let mut selections = staged[1..].iter();
-            for set in Sets::among(&types) {
-                let seen = this.seen(operands[set.cache], Index::from(Item::FirstRow) + row.clone());
-                let selection = set.selection.and_then(|_| selections.next()).map(|rows| rows.row(row.clone()));
-                let total = selection.as_ref().map_or(seen.count.clone(), |list| seen.count.clone().min(list.shape[0]));
-                this.for_range((Index::ZERO, total.clone(), at_once), |this, first| {
-                    let count = this.out.bind((total - first.clone()).min(at_once));
-                    this.fetch(&seen, &entries, count.clone(), |index| match selection {
-                        Some(list) => list.at(first + index).address.read().min(seen.count.clone() - 1),
-                        None => first + index,
-                    })?;
-                    let (keys, values) = (entries.clone(), entries.clone());
-                    this.out.push(Statement::AttendTile { state, keys, values, count, position: Index::ZERO });
-                    Ok(())
-                })?;
-            }
+        let Some(sink) = self.sink(anchor)? else {
+            self.out.push(Statement::AttendEnd { state, output: output.clone() });
+            return Ok(());
+        };
+        let partial = self.out.rows(1, Format::F32, &[heads, value_width + 1]);
+        self.out.push(Statement::AttendEnd { state, output: partial.clone() });
+        self.drain(&partial.first, &sink, output.first.clone());
+        Ok(())
+    }
 
-            let Some(sink) = Sets::sink(&types) else {
-                this.out.push(Statement::AttendEnd { state, output: one(output) });
-                return Ok(());
-            };
-            let partial = this.out.rows(1, Format::F32, &[heads, value_width + 1]);
-            this.out.push(Statement::AttendEnd { state, output: partial.clone() });
-            let sink = this.memory(operands[sink])?.first;
-            this.drain(&partial.first, &this.narrow(&sink, Place::Tile(0)), one(output).first);
-            Ok(())
-        })
+    fn whole_sets(
+        &mut self,
+        anchor: Value,
+        options: Sets,
+        row: &Index,
+        staged: &[Strided],
+        output: &Strided,
+    ) -> Lowered<Whole> {
+        let mut sets = Vec::new();
+        for set in self.chosen(anchor, row, &staged[1..]) {
+            let keys = self.numbered(|this, nth| this.seen_entry(&set.seen, set.entry(nth)))?;
+            sets.push(EntrySet { count: set.count, keys, values: None, position: Index::ZERO });
+        }
+        Ok(Whole::Attention(Box::new(Attention {
+            queries: staged[0].clone(),
+            rows: 1.into(),
+            position: PAGE_POSITIONS.into(),
+            scale: options.scale,
+            sets,
+            sink: self.sink(anchor)?,
+            value_width: options.value_width,
+            output: output.clone(),
+        })))
+    }
+
+    fn chosen(&mut self, anchor: Value, row: &Index, selections: &[Strided]) -> Vec<Chosen> {
+        let (operands, mut selections) = (&self.function[anchor].operands, selections.iter());
+        let sets = Sets::among(&self.function.types(operands));
+        let chosen = |set: Set| {
+            let seen = self.seen(operands[set.cache], Index::from(Item::FirstRow) + row.clone());
+            let selection = set.selection.and_then(|_| selections.next()).map(|rows| rows.first.clone());
+            let count = selection.as_ref().map_or(seen.count.clone(), |list| seen.count.clone().min(list.shape[0]));
+            Chosen { seen, selection, count }
+        };
+        sets.into_iter().map(chosen).collect()
+    }
+
+    /// The tile's part of it.
+    fn sink(&mut self, anchor: Value) -> Lowered<Option<Window>> {
+        let operands = &self.function[anchor].operands;
+        let Some(sink) = Sets::sink(&self.function.types(operands)) else { return Ok(None) };
+        let whole = self.memory(operands[sink])?.first;
+        Ok(Some(self.narrow(&whole, Place::Tile(0))))
     }
 
     /// Scales each head's mean by the share of the softmax that its sink leaves, given the logarithm of the rest.

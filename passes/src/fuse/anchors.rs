@@ -8,7 +8,7 @@ use super::graph::Step;
 use crate::{Place, Work};
 
 /// Up to this many rows, a contraction is bound by reading its weights.
-const FEW_ROWS: usize = 16;
+pub(super) const FEW_ROWS: usize = 16;
 /// Each tile of a sparse attention unpacks its entries anew, which this many heads repay.
 const LEAST_SHARING_HEADS: usize = 16;
 
@@ -17,8 +17,8 @@ pub(super) struct AnchorWork {
     pub(super) blocks: f64,
     pub(super) bytes: f64,
     pub(super) multiply_adds: f64,
-    /// The part that is work on weights, with each weight read once.
-    pub(super) on_weights: Work,
+    /// What it would be if nothing were read or computed twice.
+    pub(super) least: Work,
 }
 
 impl CostModel<'_> {
@@ -64,8 +64,11 @@ impl CostModel<'_> {
             }
             op @ (Op::AttendSets(_) | Op::Select(_)) => {
                 let (bytes, multiply_adds) = self.sparse_work(op, &operands());
+                let sequences: usize = self.workload.runs(rows.space).map(|(sequences, _)| sequences).sum();
+                let cache_bytes = (sequences * bytes) as f64;
                 let (bytes, multiply_adds) = (count * bytes as f64, count * multiply_adds as f64);
-                return AnchorWork { blocks, bytes, multiply_adds, on_weights: Work::default() };
+                let least = Work { cache_bytes, cache_multiply_adds: multiply_adds, ..Work::default() };
+                return AnchorWork { blocks, bytes, multiply_adds, least };
             }
             _ => {}
         }
@@ -86,7 +89,7 @@ impl CostModel<'_> {
             }
             _ => (blocks, blocks * all, all),
         };
-        AnchorWork { blocks, bytes, multiply_adds, on_weights: Work { weight_bytes, multiply_adds, seconds: 0.0 } }
+        AnchorWork { blocks, bytes, multiply_adds, least: Work { weight_bytes, multiply_adds, ..Work::default() } }
     }
 
     fn attention_work(
@@ -102,17 +105,20 @@ impl CostModel<'_> {
         let projection = operands[3..].iter().map(|up| up.elements() as f64).sum::<f64>();
         let weight_bytes = operands[3..].iter().map(|up| up.bytes() as f64).sum();
 
-        let on_weights = Work { weight_bytes, ..Work::default() };
-        let mut work = AnchorWork { blocks: 0.0, bytes: weight_bytes, multiply_adds: 0.0, on_weights };
+        let least = Work { weight_bytes, ..Work::default() };
+        let mut work = AnchorWork { blocks: 0.0, bytes: weight_bytes, multiply_adds: 0.0, least };
         for (sequences, len) in self.workload.runs(space) {
             let (rows, blocks) = ((sequences * len) as f64, (sequences * len.div_ceil(rows_per_block)) as f64);
             let per_row = self.workload.depth as f64 + (len + 1) as f64 / 2.0;
             let per_block = self.workload.depth as f64 + (len + len.min(rows_per_block)) as f64 / 2.0;
             work.blocks += blocks;
             work.bytes += blocks * per_block * position_bytes;
-            work.multiply_adds += rows * per_row * (heads * (key_width + value_width)) as f64;
+            let products = rows * per_row * (heads * (key_width + value_width)) as f64;
+            work.least.cache_bytes += (sequences * (self.workload.depth + len)) as f64 * position_bytes;
+            work.least.cache_multiply_adds += products;
+            work.multiply_adds += products;
             work.multiply_adds += blocks * per_block * projection;
-            work.on_weights.multiply_adds += rows * projection;
+            work.least.multiply_adds += rows * projection;
         }
         work
     }

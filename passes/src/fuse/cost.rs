@@ -149,7 +149,9 @@ impl<'a> CostModel<'a> {
         let limits = anchors().map(|(goal, choice)| self.item_limits(goal, choice, rows, units));
         let (rows_per_block, units_per_tile) =
             limits.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1))).unwrap_or((unanchored, units));
-        let schedule = Schedule { rows_per_block, units, units_per_tile };
+        let schedule =
+            self.spread(Schedule { rows_per_block, units, units_per_tile }, selection, &survey.anchors, rows);
+        let rows_per_block = schedule.rows_per_block;
 
         let count = self.workload.typical(rows) as f64;
         let stored: f64 = buffers.iter().map(|&buffer| stored_bytes(&self.choices[buffer].ty)).sum();
@@ -160,8 +162,10 @@ impl<'a> CostModel<'a> {
             blocks = blocks.max(anchor.blocks);
             bytes += anchor.bytes;
             multiply_adds += anchor.multiply_adds;
-            work.weight_bytes += anchor.on_weights.weight_bytes;
-            work.multiply_adds += anchor.on_weights.multiply_adds;
+            work.weight_bytes += anchor.least.weight_bytes;
+            work.multiply_adds += anchor.least.multiply_adds;
+            work.cache_bytes += anchor.least.cache_bytes;
+            work.cache_multiply_adds += anchor.least.cache_multiply_adds;
         }
 
         let (tiles, workers) = (schedule.tiles() as f64, self.target.workers as f64);

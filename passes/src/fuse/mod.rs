@@ -16,6 +16,7 @@ mod locality;
 mod placement;
 mod reach;
 mod search;
+mod spread;
 mod survey;
 #[cfg(test)]
 mod tests;

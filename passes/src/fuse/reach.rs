@@ -29,6 +29,7 @@ impl Reaches {
             fused.kernel.body = with_reaches(&fused.kernel.body, |rank| self.0[rank]);
             if let Space::Reach(reach) = &mut fused.kernel.rows.space {
                 *reach = self.0[*reach];
+                fused.work.cache_multiply_adds *= workload.share_within(*reach);
                 fused.work.multiply_adds *= workload.share_within(*reach);
             }
         }

@@ -17,6 +17,7 @@ fn target() -> Target {
         multiply_adds_per_second: 200e9,
         maps_per_second: 40e9,
         keeps_prologue: true,
+        spreads: false,
         row_kernel_rows: 8,
         attention_parts: 8,
         page_positions: 64,

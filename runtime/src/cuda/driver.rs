@@ -10,6 +10,7 @@ use std::{env, mem, ptr};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 use libloading::Library;
 
+use super::counter::{Reads, Totals};
 use super::error::{self, CudaError};
 use crate::error::Result;
 
@@ -74,7 +75,8 @@ pub(super) struct Driver {
     // A simulator exports these two, so that it can catch an access that strays from one tensor into the next.
     declare_extents: Option<unsafe extern "C" fn(count: usize, bytes: *const u64)>,
     declare_tensor: Option<unsafe extern "C" fn(address: u64, bytes: u64)>,
-    sample_blocks: Option<extern "C" fn(first: u32, end: u32)>,
+    sample_blocks: Option<extern "C" fn(first: u32, end: u32, is_whole: bool)>,
+    launch_counts: Option<unsafe extern "C" fn(totals: *mut Totals, params: usize, reads: *mut Reads) -> CUresult>,
 }
 
 pub(super) struct Device {
@@ -108,7 +110,8 @@ impl Driver {
             let declare_extents = library.get("dscsimDeclareExtents").ok().map(|function| *function);
             let declare_tensor = library.get("dscsimDeclareTensor").ok().map(|function| *function);
             let sample_blocks = library.get("dscsimSampleBlocks").ok().map(|function| *function);
-            let driver = Self { version, devices, declare_extents, declare_tensor, sample_blocks };
+            let launch_counts = library.get("dscsimLaunchCounts").ok().map(|function| *function);
+            let driver = Self { version, devices, declare_extents, declare_tensor, sample_blocks, launch_counts };
             if devices > 0 { Ok(driver) } else { Err(CudaError::NoDevice.into()) }
         }
     }
@@ -145,12 +148,21 @@ impl Driver {
     }
 
     pub(super) fn can_sample(self) -> bool {
-        self.sample_blocks.is_some()
+        self.sample_blocks.is_some() && self.launch_counts.is_some()
     }
 
-    /// Has this thread's next launch run only a few of these blocks.
-    pub(super) fn sample_blocks(self, blocks: Range<u32>) {
-        self.sample_blocks.expect("the driver can sample")(blocks.start, blocks.end);
+    /// Has this thread's next launch run only these blocks, or only a few of them.
+    pub(super) fn sample_blocks(self, blocks: Range<u32>, is_whole: bool) {
+        self.sample_blocks.expect("the driver can sample")(blocks.start, blocks.end, is_whole);
+    }
+
+    /// What the last launch did, which was sampled: what it read through each of its `params`, and then through none.
+    pub(super) fn launch_counts(self, params: usize) -> Result<(Totals, Vec<Reads>)> {
+        let (mut totals, mut reads) = (Totals::default(), vec![Reads::default(); params + 1]);
+        // SAFETY: there is room for what it writes.
+        let status =
+            unsafe { self.launch_counts.expect("the driver can sample")(&mut totals, params, reads.as_mut_ptr()) };
+        check("dscsimLaunchCounts", status).map(|()| (totals, reads))
     }
 
     /// Marks a tensor whose address kernels may load from a table.

@@ -53,6 +53,10 @@ pub enum CudaError {
     #[diagnostic(help("use --target cuda and name the simulator in DSC_CUDA_DRIVER, or check whole kernels"))]
     CannotSample,
 
+    #[error("only the simulator counts what kernels do, and only for CUDA code")]
+    #[diagnostic(help("use --target cuda, and name the simulator in DSC_CUDA_DRIVER"))]
+    CannotCount,
+
     #[error("the CUDA call {call} failed: {cause}")]
     #[diagnostic(help("{remedy}"))]
     Call { call: &'static str, cause: String, remedy: &'static str },

@@ -8,7 +8,7 @@ use std::{ptr, slice};
 
 use cudarc::driver::sys;
 
-use super::context::{Context, Owned, Span};
+use super::context::{Context, Owned, Span, Stream};
 use super::driver::call;
 use crate::error::Result;
 use crate::region::Plain;
@@ -29,8 +29,30 @@ impl Allocation {
         }
     }
 
+    /// New memory that lives as long as `held`.
+    pub(super) fn held(stream: &Stream, bytes: usize, held: &mut Vec<Self>) -> Result<Span> {
+        held.push(Self::new(stream.context(), bytes)?);
+        Ok(held[held.len() - 1].span())
+    }
+
+    /// The same, with a copy of `contents`.
+    pub(super) fn holding<T>(stream: &Stream, contents: &[T], held: &mut Vec<Self>) -> Result<Span> {
+        let span = Self::held(stream, size_of_val(contents), held)?;
+        // SAFETY: a copy from ordinary memory has read it when its call returns.
+        unsafe { stream.upload(contents, span)? };
+        Ok(span)
+    }
+
     pub(super) fn span(&self) -> Span {
         Span { address: self.address.raw, bytes: self.bytes as u64 }
+    }
+}
+
+impl Span {
+    /// Its address, for a table that kernels load it from.
+    pub(super) fn declared(self, stream: &Stream) -> u64 {
+        stream.context().driver.declare_tensor(self.address, self.bytes);
+        self.address
     }
 }
 

@@ -4,6 +4,7 @@
 //! the first device that it lists.
 
 mod context;
+mod counter;
 mod driver;
 mod error;
 mod gpu;
@@ -15,6 +16,7 @@ mod sampler;
 mod upload;
 
 use self::context::Context;
+pub use self::counter::{Blocks, Counter, Counts, Reads, Totals};
 use self::driver::Driver;
 pub use self::error::CudaError;
 pub(crate) use self::gpu::Gpu;

@@ -101,7 +101,7 @@ impl Sampler {
         // What only other calls of the launch use stays null.
         let arguments = launch.arguments.iter().map(|argument| spans.get(argument).copied().unwrap_or(Span::number(0)));
         let first: u32 = launch.blocks[..site.call].iter().sum();
-        self.stream.context().driver.sample_blocks(first..first + launch.blocks[site.call]);
+        self.stream.context().driver.sample_blocks(first..first + launch.blocks[site.call], false);
         // SAFETY: the simulator checks each access, and a copy to ordinary memory is over when its call returns.
         unsafe {
             self.modules.launch(launch, arguments.collect()).enqueue(&self.stream)?;
@@ -116,41 +116,27 @@ impl Sampler {
 
     /// Puts what `argument` points to on the device, in memory that is added to `held`.
     fn provide(&self, argument: Argument, site: Site, memory: &Memory, held: &mut Vec<Allocation>) -> Result<Span> {
+        let stream = &self.stream;
         match argument {
-            _ if site.results.contains(&argument) => self.upload(self.before.of(argument), held),
-            Argument::Arena { .. } | Argument::Cache(_) => self.upload(memory.buffers.of(argument), held),
-            Argument::Weight(weight) => self.upload(self.weights.bytes(weight), held),
-            Argument::Constant(constant) => self.upload(&self.executable.constants[constant], held),
-            Argument::Pages => self.upload(memory.ledger.page_table(), held),
+            _ if site.results.contains(&argument) => Allocation::holding(stream, self.before.of(argument), held),
+            Argument::Arena { .. } | Argument::Cache(_) => {
+                Allocation::holding(stream, memory.buffers.of(argument), held)
+            }
+            Argument::Weight(weight) => Allocation::holding(stream, self.weights.bytes(weight), held),
+            Argument::Constant(constant) => Allocation::holding(stream, &self.executable.constants[constant], held),
+            Argument::Pages => Allocation::holding(stream, memory.ledger.page_table(), held),
             Argument::Stack(stack) => {
                 let address = |&weight: &usize| {
-                    let Span { address, bytes } = self.upload(self.weights.bytes(weight), held)?;
-                    self.stream.context().driver.declare_tensor(address, bytes);
-                    Ok(address)
+                    Ok(Allocation::holding(stream, self.weights.bytes(weight), held)?.declared(stream))
                 };
                 let addresses: Vec<u64> = self.executable.stacks[stack].iter().map(address).collect::<Result<_>>()?;
-                self.upload(&addresses, held)
+                Allocation::holding(stream, &addresses, held)
             }
             Argument::Table(..) | Argument::Runs(_) => {
-                let layout = self.tables.layout(site.plan);
-                self.upload(&self.tables.entries()[layout.offset(argument) / size_of::<i32>()..][..layout.stride], held)
+                Allocation::holding(stream, self.tables.table(site.plan, argument), held)
             }
-            Argument::Scratch => self.allocate(code(&self.executable).scratch_bytes.max(1), held),
+            Argument::Scratch => Allocation::held(stream, code(&self.executable).scratch_bytes.max(1), held),
         }
-    }
-
-    fn upload<T>(&self, contents: &[T], held: &mut Vec<Allocation>) -> Result<Span> {
-        let span = self.allocate(size_of_val(contents), held)?;
-        // SAFETY: a copy from ordinary memory has read it when its call returns.
-        unsafe { self.stream.upload(contents, span)? };
-        Ok(span)
-    }
-
-    fn allocate(&self, bytes: usize, held: &mut Vec<Allocation>) -> Result<Span> {
-        let allocation = Allocation::new(self.stream.context(), bytes)?;
-        let span = allocation.span();
-        held.push(allocation);
-        Ok(span)
     }
 }
 

@@ -66,6 +66,14 @@ impl Ledger {
         })
     }
 
+    /// A ledger with one sequence, which is taken to hold `length` tokens and has pages for a whole context.
+    pub(crate) fn imagined(limits: Limits, length: usize) -> Result<(Self, SequenceId)> {
+        let mut ledger = Self::new(limits, Allotment::Fixed)?;
+        let id = ledger.open()?;
+        ledger.resize(id, length, limits.max_context);
+        Ok((ledger, id))
+    }
+
     pub(super) fn open(&mut self) -> Result<SequenceId> {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let Some(slot) = self.slots.iter().position(Option::is_none) else {

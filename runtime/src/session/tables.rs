@@ -51,6 +51,12 @@ impl Tables {
         &self.entries
     }
 
+    /// The entries that `argument` points to in `plan`.
+    pub(crate) fn table(&self, plan: usize, argument: crate::executable::Argument) -> &[i32] {
+        let layout = self.layout(plan);
+        &self.entries()[layout.offset(argument) / size_of::<i32>()..][..layout.stride]
+    }
+
     pub(super) fn extents(&self) -> &[Extent] {
         &self.extents
     }

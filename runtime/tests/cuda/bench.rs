@@ -119,6 +119,7 @@ pub(crate) fn executable() -> Executable {
     let sizes = [1, LIMITS.max_rows];
     Executable {
         code: Code::Cuda(CudaCode {
+            estimates: Vec::new(),
             chips: vec![Chip { sm: 90, modules: MODULES.to_vec() }],
             functions: ["remember", "look_up", "keep_in_ring"].map(function).into(),
             launches: sizes.map(launches).into(),

@@ -13,7 +13,9 @@ pub(crate) unsafe fn ptx(image: *const u8) -> Result<String> {
     if !b"\x7fELF\x02".iter().enumerate().all(|(at, &byte)| unsafe { *image.add(at) } == byte) {
         // SAFETY: the caller's promise.
         let text = unsafe { CStr::from_ptr(image.cast()) }.to_str().ok().filter(|text| text.contains("\n.target "));
-        return text.map(Into::into).ok_or_else(|| Status::InvalidImage.because("the image is neither a cubin nor PTX"));
+        return text
+            .map(Into::into)
+            .ok_or_else(|| Status::InvalidImage.because("the image is neither a cubin nor PTX"));
     }
     // SAFETY: the file is whole, so it holds whatever its headers describe.
     let bytes = |at: usize, count: usize| unsafe { std::slice::from_raw_parts(image.add(at), count) };

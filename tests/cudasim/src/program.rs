@@ -81,7 +81,10 @@ pub(crate) enum Action {
     /// Slots: the old value, the address, two operands. The function takes the old value and the operands.
     Atomic(Access, fn(u64, u64, u64) -> u64),
     /// Slots: both addresses, and how many of the bytes are read.
-    CopyAsync { to: Access, from: Access },
+    CopyAsync {
+        to: Access,
+        from: Access,
+    },
     Together(Together),
     Branch(usize),
     Exit,
@@ -96,7 +99,10 @@ pub(crate) enum Action {
 #[derive(Clone, Copy)]
 pub(crate) enum Together {
     /// Slots: four results, the address of a row.
-    LoadMatrices { rows: Access, is_transposed: bool },
+    LoadMatrices {
+        rows: Access,
+        is_transposed: bool,
+    },
     /// Slots: four results, four of the left matrix, two of the right, four to add.
     Multiply(Type),
     /// Slots: 32 sums, four of the left matrix, the right one's descriptor, whether the sums are added to.

@@ -187,7 +187,9 @@ impl Nvrtc {
     fn compile(&self, unit: &str, module: usize, sm: u16, product: Product) -> Result<Vec<u8>, String> {
         let c_string = |text: &str| CString::new(text).expect("generated text has no NUL");
         let (source, name) = (c_string(unit), c_string(&format!("module{module}.cu")));
-        let options: Vec<CString> = OPTIONS.into_iter().chain([&*format!("-arch=sm_{sm}")]).map(c_string).collect();
+        // Only this variant has wgmma. It runs on no later chip, and its generation has none.
+        let chip = if sm == 90 { "-arch=sm_90a".to_owned() } else { format!("-arch=sm_{sm}") };
+        let options: Vec<CString> = OPTIONS.into_iter().chain([&*chip]).map(c_string).collect();
         let pointers: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
         let mut program = ptr::null_mut();
         // SAFETY: the strings outlive the program, which this thread alone uses, from its creation to its destruction.

@@ -1,6 +1,7 @@
 // Number formats, wide loads and reductions across threads.
 
 #define DEVICE __device__ __forceinline__
+#define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
 typedef long long i64;
 
@@ -15,6 +16,16 @@ struct bf16 { unsigned short bits; };
 DEVICE int thread() { return threadIdx.x; }
 DEVICE int lane() { return threadIdx.x % WARP; }
 DEVICE int warp() { return threadIdx.x / WARP; }
+
+__device__ constexpr int parts_of(int count, int size) { return (count + size - 1) / size; }
+__device__ constexpr int padded(int count, int size) { return parts_of(count, size) * size; }
+__device__ constexpr int lesser(int a, int b) { return a < b ? a : b; }
+
+// `x`, of which the compiler then knows nothing.
+DEVICE int opaque(int x) { asm volatile("" : "+r"(x)); return x; }
+
+// `x`, which a whole warp has alike. The assembler then knows that the warp stays together when it branches on it.
+DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 
@@ -43,6 +54,24 @@ DEVICE void unpack(const bf16*, unsigned word, float* to) {
 DEVICE void unpack(const f16*, unsigned word, float* to) {
   to[0] = widen(f16{(unsigned short)word});
   to[1] = widen(f16{(unsigned short)(word >> 16)});
+}
+
+DEVICE unsigned narrow_pair(const bf16*, const float* pair) {
+  unsigned word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(pair[1]), "f"(pair[0]));
+  return word;
+}
+DEVICE unsigned narrow_pair(const f16*, const float* pair) {
+  unsigned word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(pair[1]), "f"(pair[0]));
+  return word;
+}
+
+// Of pairs of bf16. Adding -0 changes nothing, and sm_80 has no plain product.
+DEVICE unsigned multiply_pairs(unsigned a, unsigned b) {
+  unsigned product;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+  return product;
 }
 
 // Reads N adjacent numbers: one, or whole aligned pieces of 16 bytes.
@@ -88,6 +117,18 @@ DEVICE int sum_through_lane(int x) {
     if (lane() >= distance) x += before;
   }
   return x;
+}
+
+// The sum of `x` over the threads before this one, and over all as `total`. It meets before it returns.
+DEVICE int sum_before(int x, int* partial, int& total) {
+  const int through = sum_through_lane(x);
+  if (lane() == WARP - 1) partial[warp()] = through;
+  __syncthreads();
+  const int of_warp = partial[lane() % WARPS];
+  total = __reduce_add_sync(ALL_LANES, lane() < WARPS ? of_warp : 0);
+  const int before = __reduce_add_sync(ALL_LANES, lane() < warp() ? of_warp : 0);
+  __syncthreads();
+  return before + through - x;
 }
 
 // The rows of one work item.

@@ -1,22 +1,10 @@
-// The sum of `x` over the threads before this one, and over all as `total`. It meets before it returns.
-DEVICE int sum_before(int x, int* partial, int& total) {
-  const int through = sum_through_lane(x);
-  if (lane() == WARP - 1) partial[warp()] = through;
-  __syncthreads();
-  const int of_warp = partial[lane() % WARPS];
-  total = __reduce_add_sync(ALL_LANES, lane() < WARPS ? of_warp : 0);
-  const int before = __reduce_add_sync(ALL_LANES, lane() < warp() ? of_warp : 0);
-  __syncthreads();
-  return before + through - x;
-}
-
 // The K best of a stream of scores, by the whole block, which must meet after each method.
 //
 // Candidates are appended in order of id. Only when they fill their room does a radix selection drop all but K, and
 // the worst rank that is left becomes the bar that later ones have to beat. Order is kept, so ties go to the lower id.
 template <int K, int CAPACITY>
 struct Best {
-  static_assert(CAPACITY >= K + WARP, "a warp's worth of scores must fit after a trim");
+  static_assert(CAPACITY >= K + THREADS, "a score from each thread must fit after a trim");
   static_assert(THREADS == 256, "a thread counts each value of a byte");
 
   // CAPACITY ranks, and then as many ids.
@@ -37,21 +25,43 @@ struct Best {
     return bits == size ? 0x80000000u + size : 0x80000000u - size;
   }
 
-  // Offers are short, so each warp counts all that pass the bar, and none has to wait to learn where they go.
-  DEVICE void offer(const float* scores, int count, int first_id) {
+  // `candidate` gives the rank and the id of each. A rank of zero stands for none.
+  template <typename Candidate>
+  DEVICE void take(int count, const Candidate candidate) {
+    uint2 next = {};
 #pragma unroll 1
-    for (int first = 0; first < count; first += WARP) {
-      if (len + WARP > CAPACITY) trim();
-      const int index = first + lane();
-      const unsigned rank = index < count ? rank_of(scores[index]) : 0;
-      const unsigned passing = __ballot_sync(ALL_LANES, rank > bar);
-      if (rank > bar && warp() == first / WARP % WARPS) {
-        const int place = len + __popc(passing & ((1u << lane()) - 1));
-        ranks[place] = rank;
-        ids()[place] = first_id + index;
+    for (int first = -THREADS; first < count; first += THREADS) {
+      const uint2 own = next;
+      next = first + THREADS + thread() < count ? candidate(first + THREADS + thread()) : uint2{};
+      if (!__syncthreads_or(own.x > bar)) continue;
+      if (len + THREADS > CAPACITY) trim();
+      int total;
+      const int place = len + sum_before(own.x > bar, partial(), total);
+      if (own.x > bar) {
+        ranks[place] = own.x;
+        ids()[place] = own.y;
       }
-      len += __popc(passing);
+      len += total;
     }
+    __syncthreads();
+  }
+
+  DEVICE void offer(const float* scores, int count, int first_id) {
+    take(count, LAMBDA(int index) { return make_uint2(rank_of(scores[index]), first_id + index); });
+  }
+
+  // Leaves K candidates for `join`.
+  DEVICE void save(uint2* saved) {
+    if (len > K) trim();
+#pragma unroll 1
+    for (int i = thread(); i < K; i += THREADS) saved[i] = i < len ? make_uint2(ranks[i], ids()[i]) : uint2{};
+  }
+
+  // Starts again with what each member has saved. Later members have the higher ids.
+  template <typename Crew>
+  DEVICE void join(const Crew crew, int members, const uint2* saved) {
+    len = bar = 0;
+    take(members * K, LAMBDA(int index) { return crew.read(saved + index % K, index / K); });
   }
 
   DEVICE void finish(int* output) {

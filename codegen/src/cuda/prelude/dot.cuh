@@ -1,155 +1,130 @@
-// output[r, c] = sum of input[r, d] * weights[c, d], by the whole block. V numbers are loaded at a time: the generator
-// has shown that addresses, strides and lengths allow that. Weights are read through a `Plain` or a `Packed`.
+// output[r, c] = sum of input[r, d] * weights[c, d], by the whole block, on tensor cores.
+//
+// The operands come through `room` a STEP of the depth at a time, with up to STAGES - 1 more steps on their way. The
+// weights are the left matrix, so that packed ones are unpacked once and few rows waste little. A warp has a strip of 16
+// columns for all rows. Where there are few strips, SPLIT warps take turns along the depth of each, and their sums are
+// added in order. With no split, the order of a sum depends on nothing but the formats.
+template <int COLUMNS, int DEPTH, int STEP, int STAGES, int SPLIT, bool BY_GROUPS, typename Inputs, typename Weights>
+struct Dot {
+  static constexpr int ROWS = Inputs::LINES, TILE = Weights::LINES, SPAN = Weights::SPAN;
+  static constexpr int STRIPS = TILE <= 16 ? 1 : TILE <= 32 ? 2 : TILE <= 64 ? 4 : 8, OCTETS = parts_of(ROWS, 8);
+  static constexpr int STEPS = parts_of(DEPTH, STEP), STAGE_BYTES = padded(Inputs::BYTES + Weights::BYTES, BY_GROUPS ? 1024 : 128);
+  static constexpr int PARTIAL_STRIDE = TILE + 4;
+  // Tensor cores round toward zero, which a long chain of small terms would show. Such sums are added up outside them.
+  static constexpr bool ADDS_OUTSIDE = Weights::HAS_FACTORS || Inputs::TERMS * Weights::TERMS > 1;
 
-template <typename T>
-struct Plain {
-  const T* numbers;
-  int stride;
+  Inputs inputs;
+  Weights weights;
 
-  template <int V>
-  DEVICE void read(int row, int column, float (&to)[V]) const {
-    load(numbers + (i64)row * stride + column, to);
+  template <int ROOM>
+  DEVICE void into(float* output, int stride, int rows, char* room) const {
+    static_assert(lesser(STAGES, STEPS) * STAGE_BYTES <= ROOM && (SPLIT == 1 || SPLIT * ROWS * PARTIAL_STRIDE * 4 <= ROOM));
+#pragma unroll 1
+    for (int row = 0; row < rows; row += ROWS) {
+#pragma unroll 1
+      for (int column = 0; column < COLUMNS; column += TILE) {
+        float sums[OCTETS][4] = {};
+        stream(sums, row, rows, column, room);
+        store(sums, output + row * stride + column, stride, min(ROWS, rows - row), min(TILE, COLUMNS - column), (float*)room);
+      }
+    }
+  }
+
+  static DEVICE int strip() { return warp() % STRIPS * 16; }
+  static DEVICE int turn() { return STRIPS == WARPS ? 0 : BY_GROUPS ? uniform(warp() / STRIPS) : warp() / STRIPS; }
+
+  static DEVICE void meet_after_copies() {
+    wait_for_copies<STAGES == 1 ? 0 : STAGES - 2>();
+    if constexpr (BY_GROUPS) publish_to_wgmma();
+    __syncthreads();
+  }
+
+  DEVICE void stream(float (&sums)[OCTETS][4], int row, int rows, int column, char* room) const {
+#pragma unroll 1
+    for (int step = 1 - STAGES; step < STEPS; ++step) {
+      if (STAGES > 1 && step >= 0) meet_after_copies();
+      if (const unsigned next = step + STAGES - 1; next < STEPS) {
+        weights.fill(room + next % STAGES * STAGE_BYTES + Inputs::BYTES, column, COLUMNS, next * STEP);
+        inputs.fill(room + next % STAGES * STAGE_BYTES, row, rows, next * STEP);
+      }
+      commit_copies();
+      if (STAGES == 1) meet_after_copies();
+      if (step >= 0 && turn() < SPLIT) {
+#pragma unroll 1
+        for (int d = turn() * SPAN; d < min(STEP, DEPTH - step * STEP); d += SPLIT * SPAN) {
+          add_span(sums, room + (unsigned)step % STAGES * STAGE_BYTES, rows - row, column, step * STEP, d);
+        }
+      }
+      if (STAGES == 1 || step == STEPS - 1) __syncthreads();
+    }
+  }
+
+  DEVICE void add_span(float (&sums)[OCTETS][4], const char* stage, int rows, int column, int first_d, int d) const {
+    constexpr bool IS_GROUP = BY_GROUPS && HAS_WGMMA;
+    constexpr int SIXTEENS = SPAN / 16, AT_ONCE = IS_GROUP ? 8 : lesser(OCTETS, 4);
+    unsigned left[Weights::TERMS * SIXTEENS][4];
+    float factors[2] = {1.0f, 1.0f};
+#pragma unroll
+    for (int i = 0; i < SIXTEENS; i += 2) {
+      weights.left(stage + Inputs::BYTES, column, first_d, strip(), d + 16 * i, left + i, SIXTEENS, factors);
+    }
+#pragma unroll
+    for (int first = 0; first < OCTETS; first += AT_ONCE) {
+      if (first > 0 && 8 * first >= rows) break;
+      float fresh[AT_ONCE][4] = {};
+      float (*const to)[4] = ADDS_OUTSIDE ? fresh : sums + first;
+      if constexpr (IS_GROUP) {
+        wgmma_bf16<SIXTEENS>(to, left, stage + Inputs::place(8 * first, d / 8));
+      } else {
+#pragma unroll
+        for (int j = 0; j < lesser(AT_ONCE, OCTETS - first); ++j) add_octet(to[j], left, stage, 8 * (first + j), d);
+      }
+      if constexpr (ADDS_OUTSIDE) {
+#pragma unroll
+        for (int i = 0; i < 4 * lesser(AT_ONCE, OCTETS - first); ++i) {
+          float& sum = sums[first + i / 4][i % 4];
+          sum = fmaf(fresh[i / 4][i % 4], factors[i % 4 / 2], sum);
+        }
+      }
+    }
+  }
+
+  // The smallest terms come first.
+  static DEVICE void add_octet(float (&sums)[4], const unsigned (*left)[4], const char* stage, int row, int d) {
+#pragma unroll
+    for (int input_term = Inputs::TERMS - 1; input_term >= 0; --input_term) {
+#pragma unroll
+      for (int i = 0; i < SPAN / 16; i += 2) {
+        unsigned right[4];
+        Inputs::right(stage, input_term, row, d + 16 * i, right);
+#pragma unroll
+        for (int term = lesser(Weights::TERMS, MOST_TERMS - input_term) - 1; term >= 0; --term) {
+          mma_bf16(sums, left[term * SPAN / 16 + i], right[0], right[1]);
+          mma_bf16(sums, left[term * SPAN / 16 + i + 1], right[2], right[3]);
+        }
+      }
+    }
+  }
+
+  static DEVICE void store(const float (&sums)[OCTETS][4], float* output, int stride, int rows, int columns, float* partial) {
+    const int row = lane() % 4 * 2, column = strip() + lane() / 4, own_stride = SPLIT == 1 ? stride : PARTIAL_STRIDE;
+    const int own_rows = turn() < SPLIT ? rows - row : 0;
+    float* const own = (SPLIT == 1 ? output : partial + turn() * ROWS * PARTIAL_STRIDE) + row * own_stride + column;
+#pragma unroll
+    for (int i = 0; i < 4 * OCTETS; ++i) {
+      const int down = i / 4 * 8 + i % 2, across = i % 4 / 2 * 8;
+      if (down < own_rows && column + across < columns) own[down * own_stride + across] = sums[i / 4][i % 4];
+    }
+    if constexpr (SPLIT > 1) {
+      __syncthreads();
+#pragma unroll 1
+      for (int e = thread(); e < rows * TILE; e += THREADS) {
+        float total = 0.0f;
+#pragma unroll
+        for (int i = 0; i < SPLIT; ++i) total += partial[(i * ROWS + e / TILE) * PARTIAL_STRIDE + e % TILE];
+        if (e % TILE < columns) output[e / TILE * stride + e % TILE] = total;
+      }
+      __syncthreads();
+    }
   }
 };
-
-template <typename T>
-DEVICE Plain<T> plain(const T* numbers, int stride) { return {numbers, stride}; }
-
-// For few rows, and weights stored as [COLUMNS, DEPTH]. A warp streams a column, and uses it for ROWS rows.
-template <int ROWS, int COLUMNS, int DEPTH, int V, typename I, typename W>
-DEVICE void dot_streamed(const I* input, int input_stride, const W weights, float* output, int output_stride,
-                         int rows) {
-  for (int column = warp(); column < COLUMNS; column += WARPS) {
-    for (int first = 0; first < rows; first += ROWS) {
-      float sums[ROWS] = {};
-#pragma unroll(ROWS > 1 ? 1 : V > 8 ? 2 : 4)
-      for (int d = lane() * V; d < DEPTH; d += WARP * V) {
-        float w[V];
-        weights.read(column, d, w);
-#pragma unroll
-        for (int r = 0; r < ROWS; ++r) {
-          if (ROWS > 1 && first + r >= rows) break;
-          float x[V];
-          load(input + (first + r) * input_stride + d, x);
-#pragma unroll
-          for (int i = 0; i < V; ++i) sums[r] = fmaf(x[i], w[i], sums[r]);
-        }
-      }
-#pragma unroll
-      for (int r = 0; r < ROWS; ++r) {
-        const float total = across_lanes<sum>(sums[r]);
-        if (lane() == 0 && first + r < rows) output[(first + r) * output_stride + column] = total;
-      }
-    }
-  }
-}
-
-// For few rows, and weights stored as [DEPTH, COLUMNS]. A warp takes a strip of 16 columns, with some lanes across it
-// and the others down. Where there are fewer strips than warps, several share one's depth and meet in `partial`.
-template <int COLUMNS, int DEPTH, int V, typename W>
-DEVICE void dot_streamed_transposed(const float* input, int input_stride, const W weights, float* output,
-                                    int output_stride, int rows, float* partial) {
-  constexpr int STRIP = 16, ACROSS = STRIP / V, DOWN = WARP / ACROSS;
-  constexpr int STRIPS = COLUMNS <= STRIP ? 1 : COLUMNS <= 2 * STRIP ? 2 : COLUMNS <= 4 * STRIP ? 4 : WARPS;
-  for (int row = 0; row < rows; ++row) {
-#pragma unroll 1
-    for (int first = 0; first < COLUMNS; first += STRIPS * STRIP) {
-      const int within = lane() % ACROSS * V, column = first + warp() % STRIPS * STRIP + within;
-      float sums[V] = {};
-      if (column < COLUMNS) {
-#pragma unroll 4
-        for (int d = warp() / STRIPS * DOWN + lane() / ACROSS; d < DEPTH; d += WARPS / STRIPS * DOWN) {
-          float w[V];
-          weights.read(d, column, w);
-          const float x = input[row * input_stride + d];
-#pragma unroll
-          for (int i = 0; i < V; ++i) sums[i] = fmaf(x, w[i], sums[i]);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < V; ++i) {
-        const float total = across_lanes<sum, ACROSS>(sums[i]);
-        if (lane() < ACROSS) partial[warp() * STRIP + within + i] = total;
-      }
-      __syncthreads();
-      if (thread() < STRIPS * STRIP && first + thread() < COLUMNS) {
-        float total = 0.0f;
-        for (int e = thread(); e < WARPS * STRIP; e += STRIPS * STRIP) total += partial[e];
-        output[row * output_stride + first + thread()] = total;
-      }
-      __syncthreads();
-    }
-  }
-}
-
-// A panel is [PANEL_DEPTH, PANEL] in shared memory. The padding spreads its transposing stores over the banks.
-constexpr int PANEL = 64;
-constexpr int PANEL_DEPTH = 32;
-constexpr int PANEL_STRIDE = PANEL + 4;
-
-// Fills a panel from a matrix of `count` rows that are DEPTH long, with zeros beyond those.
-template <int V, int DEPTH, typename M>
-DEVICE void fill_panel(float* panel, const M from, int count, int first, int first_d) {
-  for (int e = thread(); e < PANEL * PANEL_DEPTH / V; e += THREADS) {
-    const int row = e / (PANEL_DEPTH / V), d = e % (PANEL_DEPTH / V) * V;
-    float x[V] = {};
-    if (first + row < count && first_d + d < DEPTH) from.read(first + row, first_d + d, x);
-#pragma unroll
-    for (int i = 0; i < V; ++i) panel[(d + i) * PANEL_STRIDE + row] = x[i];
-  }
-}
-
-// The same, from DEPTH rows that are `count` long.
-template <int V, int DEPTH, typename M>
-DEVICE void fill_panel_transposed(float* panel, const M from, int count, int first, int first_d) {
-  for (int e = thread(); e < PANEL * PANEL_DEPTH / V; e += THREADS) {
-    const int d = e / (PANEL / V), column = e % (PANEL / V) * V;
-    float x[V] = {};
-    if (first_d + d < DEPTH && first + column < count) from.read(first_d + d, first + column, x);
-#pragma unroll
-    for (int i = 0; i < V; ++i) panel[d * PANEL_STRIDE + column + i] = x[i];
-  }
-}
-
-// For many rows. Both operands go through `panels`, and each thread keeps 4 x 4 sums.
-template <bool TRANSPOSED, int COLUMNS, int DEPTH, int V, typename I, typename W>
-DEVICE void dot_tiled(const I* input, int input_stride, const W weights, float* output, int output_stride, int rows,
-                      float* panels) {
-  float* const inputs = panels;
-  float* const columns = panels + PANEL_DEPTH * PANEL_STRIDE;
-  const int my_row = thread() / (PANEL / 4) * 4, my_column = thread() % (PANEL / 4) * 4;
-  for (int row = 0; row < rows; row += PANEL) {
-#pragma unroll 1
-    for (int column = 0; column < COLUMNS; column += PANEL) {
-      const bool is_needed = row + my_row < rows && column + my_column < COLUMNS;
-      float sums[4][4] = {};
-#pragma unroll 1
-      for (int d = 0; d < DEPTH; d += PANEL_DEPTH) {
-        fill_panel<TRANSPOSED ? 1 : V, DEPTH>(inputs, plain(input, input_stride), rows, row, d);
-        if constexpr (TRANSPOSED) {
-          fill_panel_transposed<V, DEPTH>(columns, weights, COLUMNS, column, d);
-        } else {
-          fill_panel<V, DEPTH>(columns, weights, COLUMNS, column, d);
-        }
-        __syncthreads();
-        if (is_needed) {
-#pragma unroll 4
-          for (int k = 0; k < PANEL_DEPTH; ++k) {
-            float x[4], w[4];
-            load(inputs + k * PANEL_STRIDE + my_row, x);
-            load(columns + k * PANEL_STRIDE + my_column, w);
-#pragma unroll
-            for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] = fmaf(x[i / 4], w[i % 4], sums[i / 4][i % 4]);
-          }
-        }
-        __syncthreads();
-      }
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int r = row + my_row + i / 4, c = column + my_column + i % 4;
-        if (r < rows && c < COLUMNS) output[r * output_stride + c] = sums[i / 4][i % 4];
-      }
-    }
-  }
-}
-

@@ -1,5 +1,23 @@
 // Numbers that are stored as short codes, with a scale for each block of them.
 
+// Reads aligned bytes into the low end of `words`.
+template <int BYTES>
+DEVICE void load_words(const unsigned char* from, unsigned* words) {
+  if constexpr (BYTES == 16) {
+    const uint4 all = *reinterpret_cast<const uint4*>(from);
+    words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
+  } else if constexpr (BYTES == 8) {
+    const uint2 all = *reinterpret_cast<const uint2*>(from);
+    words[0] = all.x, words[1] = all.y;
+  } else if constexpr (BYTES == 4) {
+    words[0] = *reinterpret_cast<const unsigned*>(from);
+  } else if constexpr (BYTES == 2) {
+    words[0] = *reinterpret_cast<const unsigned short*>(from);
+  } else {
+    words[0] = *from;
+  }
+}
+
 // A float with no infinity. LEAST is the exponent of its smallest normal number.
 template <int CODE_BITS, int MANTISSA_BITS, int LEAST, int LARGEST_NUMBER>
 struct Minifloat {
@@ -33,11 +51,39 @@ struct Minifloat {
 };
 
 // No chip converts these without giving up the later chips of its generation.
-struct E2M1 : Minifloat<4, 1, 0, 6> {};
+struct E2M1 : Minifloat<4, 1, 0, 6> {
+  // Of 32 codes in shared memory, those that this lane gives a tensor core, as bf16. Each moves into the low bits of the
+  // exponent and the high one of the mantissa, and a product mends the bias.
+  static DEVICE void pairs(const char* codes, unsigned (&to)[4]) {
+    unsigned words[4];
+    load_words<16>((const unsigned char*)codes, words);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const unsigned apart = __byte_perm(words[i], 0, 0x4440 + lane() % 4) * 0x1001u & 0x000f000fu;
+      to[i] = multiply_pairs(apart * 0x1040u & 0x81c081c0u, 0x7e807e80u);
+    }
+  }
+};
 
 // Serves as a code and as a scale. A scale gives the bits that stand for an exact quotient, and the value of those.
 struct E4M3 : Minifloat<8, 3, -6, 448> {
   static constexpr int BYTES = 1;
+
+  // As for E2M1. A NaN carries out of its size, and then spoils the factor.
+  static DEVICE void pairs(const char* codes, unsigned (&to)[4]) {
+    unsigned words[8], carries = 0;
+    load_words<16>((const unsigned char*)codes, words);
+    load_words<16>((const unsigned char*)codes + 16, words + 4);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const unsigned high = __byte_perm(words[2 * i], words[2 * i + 1], 0x1000 + lane() % 4 * 0x2020);
+      const unsigned sizes = high >> 4 & 0x07f007f0u;
+      carries |= sizes + 0x00100010u;
+      to[i] = sizes | (high & 0x80008000u);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) to[i] = multiply_pairs(to[i], carries & 0x08000800u ? 0x7fff7fffu : 0x7b807b80u);
+  }
 
 #if __CUDA_ARCH__ >= 890
   static DEVICE void decode(unsigned word, float* to) {
@@ -75,30 +121,22 @@ struct F32 {
   static DEVICE float value(unsigned bits) { return __uint_as_float(bits); }
 };
 
-// Reads aligned bytes into the low end of `words`.
-template <int BYTES>
-DEVICE void load_words(const unsigned char* from, unsigned* words) {
-  if constexpr (BYTES == 16) {
-    const uint4 all = *reinterpret_cast<const uint4*>(from);
-    words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
-  } else if constexpr (BYTES == 8) {
-    const uint2 all = *reinterpret_cast<const uint2*>(from);
-    words[0] = all.x, words[1] = all.y;
-  } else if constexpr (BYTES == 4) {
-    words[0] = *reinterpret_cast<const unsigned*>(from);
-  } else if constexpr (BYTES == 2) {
-    words[0] = *reinterpret_cast<const unsigned short*>(from);
-  } else {
-    words[0] = *from;
-  }
-}
-
 // A matrix with rows of LEN codes, from some row and column on. Scales that follow codes need not be ALIGNED.
-template <typename Code, typename Scale, int LEN, int BLOCK_ROWS, int BLOCK_COLUMNS, bool ALIGNED>
+template <typename CodeType, typename ScaleType, int LEN, int ROWS, int COLUMNS, bool ALIGNED>
 struct Packed {
+  using Code = CodeType;
+  using Scale = ScaleType;
+  static constexpr int BLOCK_ROWS = ROWS, BLOCK_COLUMNS = COLUMNS;
+  static constexpr int CODE_BYTES = parts_of(LEN * Code::BITS, 8), SCALE_BYTES = parts_of(LEN, COLUMNS) * Scale::BYTES;
+
   const unsigned char* codes;
   const unsigned char* scales;
   unsigned first_row, first_column;
+
+  // A row of a cache, whose scales follow its codes.
+  static DEVICE Packed entry(const char* row) {
+    return {(const unsigned char*)row, (const unsigned char*)row + CODE_BYTES, 0, 0};
+  }
 
   // The V numbers have one scale, and their codes are aligned to their size.
   template <int V>
@@ -107,7 +145,7 @@ struct Packed {
     row += first_row;
     column += first_column;
     unsigned words[WORDS];
-    load_words<BYTES>(codes + (i64)row * ((LEN + PER_BYTE - 1) / PER_BYTE) + column / PER_BYTE, words);
+    load_words<BYTES>(codes + (i64)row * CODE_BYTES + column / PER_BYTE, words);
     if constexpr (V < PER_BYTE) words[0] >>= column % PER_BYTE * Code::BITS;
     float numbers[WORDS * 4 * PER_BYTE];
 #pragma unroll
@@ -118,7 +156,7 @@ struct Packed {
   }
 
   DEVICE float scale(unsigned down, unsigned across) const {
-    const unsigned char* from = scales + ((i64)down * ((LEN - 1) / BLOCK_COLUMNS + 1) + across) * Scale::BYTES;
+    const unsigned char* from = scales + (i64)down * SCALE_BYTES + across * Scale::BYTES;
     unsigned bits = 0;
     if constexpr (ALIGNED) {
       load_words<Scale::BYTES>(from, &bits);

@@ -34,31 +34,48 @@ DEVICE void top_k(const float* values, int* output) {
 }
 
 // Sorts choices by group, stably, by the whole block. Writes GROUPS + 1 starts, then the permutation interleaved with
-// its inverse. A warp does a group: the choices of lower groups give its start, so no warp waits for another.
+// its inverse. Each warp takes a stretch of the choices. `room` has a count for each group of each warp, and WARPS more.
 template <int GROUPS>
-DEVICE void sort_groups(const int* choices, int slots, int* output) {
+DEVICE void sort_groups(const int* choices, int slots, int* output, int* room) {
   int* const permutation = output + GROUPS + 1;
-  const auto group_of = [&](int slot) {
-    return slot < slots ? (int)min((unsigned)choices[slot], GROUPS - 1u) : GROUPS;
-  };
-  for (int group = warp(); group <= GROUPS; group += WARPS) {
-    int next = 0;
-    for (int first = 0; first < slots; first += WARP) {
-      next += __popc(__ballot_sync(ALL_LANES, group_of(first + lane()) < group));
+  int* const own = room + warp() * GROUPS;
+  const int stretch = padded(parts_of(slots, WARPS), WARP), end = min(slots, (warp() + 1) * stretch);
+  const auto group_of = [&](int slot) { return slot < end ? (int)min((unsigned)choices[slot], GROUPS - 1u) : GROUPS; };
+  for (int group = lane(); group < GROUPS; group += WARP) own[group] = 0;
+  __syncwarp();
+#pragma unroll 1
+  for (int slot = warp() * stretch + lane(); slot < end; slot += WARP) atomicAdd(own + group_of(slot), 1);
+  __syncthreads();
+
+  // Each count becomes the place of the first choice that it counted.
+#pragma unroll 1
+  for (int first = 0, before = 0; first < GROUPS; first += THREADS) {
+    const int group = first + thread();
+    int counts[WARPS], size = 0, total;
+#pragma unroll
+    for (int w = 0; w < WARPS; ++w) size += counts[w] = group < GROUPS ? room[w * GROUPS + group] : 0;
+    int place = before + sum_before(size, room + WARPS * GROUPS, total);
+    if (group < GROUPS) {
+      output[group] = place;
+#pragma unroll
+      for (int w = 0; w < WARPS; place += counts[w++]) room[w * GROUPS + group] = place;
     }
-    if (lane() == 0) output[group] = next;
-    if (group == GROUPS) break;
-    for (int first = 0; first < slots; first += WARP) {
-      const int slot = first + lane();
-      const bool is_member = group_of(slot) == group;
-      const unsigned members = __ballot_sync(ALL_LANES, is_member);
-      if (is_member) {
-        const int place = next + __popc(members & ((1u << lane()) - 1));
-        permutation[2 * place] = slot;
-        permutation[2 * slot + 1] = place;
-      }
-      next += __popc(members);
+    before += total;
+  }
+  if (thread() == 0) output[GROUPS] = slots;
+  __syncthreads();
+
+#pragma unroll 1
+  for (int first = warp() * stretch; first < end; first += WARP) {
+    const int slot = first + lane(), group = group_of(slot);
+    const unsigned peers = __match_any_sync(ALL_LANES, group);
+    const int place = slot < end ? own[group] + __popc(peers & ((1u << lane()) - 1)) : 0;
+    __syncwarp();
+    if (slot < end) {
+      permutation[2 * place] = slot;
+      permutation[2 * slot + 1] = place;
+      if (peers >> lane() == 1) own[group] = place + 1;
     }
+    __syncwarp();
   }
 }
-

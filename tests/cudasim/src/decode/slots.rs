@@ -45,7 +45,12 @@ pub(super) fn compact(code: &mut [Instruction], contents: &[Content]) -> (Vec<In
         busy.push((Reverse(last), renamed[old]));
     }
     for instruction in code {
-        for slot in instruction.slots.iter_mut().chain(&mut instruction.many_slots).chain(instruction.guard.as_mut().map(|(slot, _)| slot)) {
+        for slot in instruction
+            .slots
+            .iter_mut()
+            .chain(&mut instruction.many_slots)
+            .chain(instruction.guard.as_mut().map(|(slot, _)| slot))
+        {
             *slot = renamed[*slot as usize];
         }
     }

@@ -146,7 +146,8 @@ impl<'a> Spaces<'a> {
             self.watch(at, Kind::Write, &target, access, |a, b| words.iter().all(|word| word[a] == word[b]))?;
             self.count(at, Kind::Write, &target, access);
             if target.space == Space::Shared {
-                let (first, last) = target.offsets.iter().fold((u32::MAX, 0), |(a, b), &at| (a.min(at as u32), b.max(at as u32)));
+                let (first, last) =
+                    target.offsets.iter().fold((u32::MAX, 0), |(a, b), &at| (a.min(at as u32), b.max(at as u32)));
                 let unfenced = self.under_way[at.warp].unfenced.get_or_insert(first..last);
                 *unfenced = unfenced.start.min(first)..unfenced.end.max(last + access.bytes() as u32);
             }
@@ -183,7 +184,13 @@ impl<'a> Spaces<'a> {
 
     /// Checks the first of `lanes`, and as many others as lie in the same extent.
     #[inline(always)]
-    pub(super) fn locate(&mut self, warp: usize, lanes: Mask, addresses: &[u64; LANES], access: &Access) -> Result<Target, Fault> {
+    pub(super) fn locate(
+        &mut self,
+        warp: usize,
+        lanes: Mask,
+        addresses: &[u64; LANES],
+        access: &Access,
+    ) -> Result<Target, Fault> {
         let (first, bytes) = (lanes.trailing_zeros() as usize, access.bytes() as u64);
         let (space, extent) = self.extent(warp, addresses[first], access.space);
         let limit = (extent.bytes + 1).saturating_sub(bytes);

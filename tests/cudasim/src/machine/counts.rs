@@ -59,7 +59,8 @@ impl Counts {
         let multiplies = |instruction: &Instruction| {
             matches!(instruction.action, Action::Together(Together::Multiply(_) | Together::MultiplyAsync))
         };
-        let waits = (0..code.len()).filter(|&at| matches!(code[at].action, Action::Together(Together::Wait(Queue::Copies, _))));
+        let waits =
+            (0..code.len()).filter(|&at| matches!(code[at].action, Action::Together(Together::Wait(Queue::Copies, _))));
         let innermost = |wait| {
             let around = loops.iter().filter(|&body| body.contains(&wait) && code[body.clone()].iter().any(multiplies));
             around.min_by_key(|body| body.len()).map(|body| code[body.start].line..code[body.end].line)

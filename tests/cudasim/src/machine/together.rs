@@ -127,7 +127,8 @@ impl<'a> Spaces<'a> {
 
     fn finish_copies(&mut self, warp: usize, first_left: u64) -> Result<(), Fault> {
         let mut copies = std::mem::take(&mut self.under_way[warp].copies);
-        for Copy { at, access, target, words, .. } in copies.drain(..copies.partition_point(|it| it.group < first_left)) {
+        for Copy { at, access, target, words, .. } in copies.drain(..copies.partition_point(|it| it.group < first_left))
+        {
             self.watch(at, Kind::Write, &target, &access, |_, _| true)?;
             target.write(&words, access.bytes());
         }
@@ -154,7 +155,8 @@ impl<'a> Spaces<'a> {
         }
         let left = tensor::left(Type::Bf16, &words(registers, rest));
         for (quarter, sums) in product.sums.chunks_mut(8).enumerate() {
-            let place = |lane: usize| tensor::described(descriptor, 16 * quarter + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+            let place =
+                |lane: usize| tensor::described(descriptor, 16 * quarter + lane / 16 * 8 + lane % 8, lane / 8 % 2);
             place(0).ok_or_else(|| fault("the simulator knows only descriptors with the 128-byte swizzle"))?;
             let offsets: [u32; LANES] = each(|lane| place(lane).unwrap_or_default() as u32);
             let mut unfenced = self.under_way.iter().filter_map(|warp| warp.unfenced.as_ref());

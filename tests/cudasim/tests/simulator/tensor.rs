@@ -80,7 +80,12 @@ fn wgmma_multiplies_as_triton_expects() {
     assert_eq!(WGMMA.run_edited("wgmma.wait_group.sync.aligned 0;", ""), Ok(false));
     assert!(WGMMA.run_edited("wgmma.fence.sync.aligned;", "").unwrap_err().contains("no wgmma.fence"));
     let stored = "st.shared.b32 [%r101], %r101; bar.sync 0; wgmma.fence.sync.aligned;";
-    assert!(WGMMA.run_edited("or.b64 \t%rd23, %rd39,", &format!("{stored} or.b64 %rd23, %rd39,")).unwrap_err().contains("proxy"));
+    assert!(
+        WGMMA
+            .run_edited("or.b64 \t%rd23, %rd39,", &format!("{stored} or.b64 %rd23, %rd39,"))
+            .unwrap_err()
+            .contains("proxy")
+    );
 }
 
 /// What one warp does with this body, and what it reads of `in`.

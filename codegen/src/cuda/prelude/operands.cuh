@@ -1,0 +1,146 @@
+// The operands of a dot, as they lie in shared memory: LINES of a matrix, and STEP of the DEPTH that is summed over.
+//
+// `fill` brings the lines from `first` on, of which `count` exist. Depth that does not exist becomes zeros, and lines that
+// do not are left as they are, since no wanted sum depends on them. `left` gives a lane its part of 16 lines and 32 of
+// the depth, for each term, and what the sums of its two lines have to be multiplied by.
+
+template <typename T>
+struct Plain {
+  const T* numbers;
+  int stride;
+
+  static DEVICE Plain entry(const char* row) { return {(const T*)row, 0}; }
+
+  template <int V>
+  DEVICE void read(int row, int column, float (&to)[V]) const {
+    load(numbers + (i64)row * stride + column, to);
+  }
+};
+
+// Eight numbers of a row that has `len`, and zeros beyond. Only if it is WIDE are they aligned, and all there or none.
+template <bool WIDE, typename Matrix>
+DEVICE void read_eight(const Matrix matrix, int row, int column, int len, float (&to)[8]) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) to[i] = 0.0f;
+  if constexpr (WIDE) {
+    if (column < len) matrix.read(row, column, to);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (column + i < len) matrix.read(row, column + i, reinterpret_cast<float (&)[1]>(to[i]));
+    }
+  }
+}
+
+// Any matrix, as the sum of TERMS planes of bf16. One that is bf16 in global memory is COPIED. Any other goes through
+// registers. A plane keeps the matrix's own order, in panels that are 128 bytes wide, swizzled against bank conflicts.
+template <typename Matrix, int LINE_COUNT, int DEPTH, int STEP, int TERM_COUNT, bool WIDE, bool COPIED, bool TRANSPOSED>
+struct Planes {
+  static constexpr int LINES = LINE_COUNT, TERMS = TERM_COUNT, SPAN = 64;
+  static constexpr bool HAS_FACTORS = false;
+  static constexpr int DOWN = TRANSPOSED ? STEP : LINES, CHUNKS = parts_of(TRANSPOSED ? LINES : STEP, 8);
+  static constexpr int PLANE_BYTES = DOWN * padded(CHUNKS, 8) * 16, BYTES = TERMS * PLANE_BYTES;
+
+  Matrix matrix;
+
+  static DEVICE int place(unsigned row, unsigned chunk) { return (chunk / 8 * DOWN + row) * 128 + (chunk ^ row) % 8 * 16; }
+
+  DEVICE void fill(char* to, int first, int count, int first_d) const {
+    constexpr int TURNS = parts_of(DOWN * CHUNKS, THREADS), AT_ONCE = COPIED ? TURNS : WIDE && DEPTH > 64 ? lesser(TURNS, 4) : 1;
+    const int first_row = TRANSPOSED ? first_d : first, first_column = TRANSPOSED ? first : first_d;
+    const int rows = TRANSPOSED ? STEP : min(LINES, count - first);
+    const auto len = [&](int row) { return !TRANSPOSED ? DEPTH : first_d + row < DEPTH ? count : 0; };
+#pragma unroll 1
+    for (int turn = 0; turn < TURNS; turn += AT_ONCE) {
+      float numbers[AT_ONCE][8];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        const unsigned e = (turn + i) * THREADS + threadIdx.x, row = e / CHUNKS, column = first_column + e % CHUNKS * 8;
+        if constexpr (COPIED) {
+          const bool is_real = column < len(row);
+          const auto from = matrix.numbers + (is_real ? (i64)(first_row + row) * matrix.stride + column : 0);
+          if (row < rows) copy_async<16>(to + place(row, e % CHUNKS), from, is_real ? 16 : 0);
+        } else {
+          read_eight<WIDE>(matrix, first_row + row, column, row < rows ? len(row) : 0, numbers[i]);
+        }
+      }
+      if constexpr (!COPIED) {
+#pragma unroll
+        for (int i = 0; i < AT_ONCE * TERMS; ++i) {
+          const unsigned e = (turn + i / TERMS) * THREADS + threadIdx.x;
+          const uint4 term = take_terms<bf16>(numbers[i / TERMS]);
+          if (e / CHUNKS < rows) *(uint4*)(to + i % TERMS * PLANE_BYTES + place(e / CHUNKS, e % CHUNKS)) = term;
+        }
+      }
+    }
+  }
+
+  DEVICE void left(const char* from, int, int, int line, int d, unsigned (*to)[4], int term_stride, float (&)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * TERMS; ++i) {
+      const int own_line = line + lane() / 8 % 2 * 8, own_d = d + i % 2 * 16 + lane() / 16 * 8;
+      const int at = TRANSPOSED ? place(own_d + lane() % 8, min(own_line / 8, CHUNKS - 1))
+                                : place(min(own_line + lane() % 8, LINES - 1), own_d / 8);
+      load_matrices<TRANSPOSED>(from + i / 2 * PLANE_BYTES + at, to[i / 2 * term_stride + i % 2]);
+    }
+  }
+
+  // A lane's part of 8 lines and 32 of the depth.
+  static DEVICE void right(const char* from, int term, int line, int d, unsigned (&to)[4]) {
+    load_matrices(from + term * PLANE_BYTES + place(min(line + lane() % 8, LINES - 1), d / 8 + lane() / 8), to);
+  }
+};
+
+// A packed matrix, copied as it is and unpacked in registers. Its rows are whole pieces of 16 bytes, and are read from
+// their starts. If bf16 holds the product of a code and a scale, that is FOLDED into the numbers.
+template <typename Matrix, int LINE_COUNT, int DEPTH, int STEP, bool FOLDED>
+struct Codes {
+  using Code = typename Matrix::Code;
+  using Scale = typename Matrix::Scale;
+  static constexpr int LINES = LINE_COUNT, TERMS = 1, BLOCK = Matrix::BLOCK_COLUMNS, SPAN = FOLDED ? 64 : lesser(BLOCK, 64);
+  static constexpr bool HAS_FACTORS = !FOLDED;
+  // Strides are odd numbers of pieces, so that lines start in different banks.
+  static constexpr int PIECES = STEP * Code::BITS / 128, STRIDE = (PIECES | 1) * 16;
+  // The scales of a step come in the aligned words that cover them.
+  static constexpr int SCALE_BYTES = parts_of(STEP, BLOCK) * Scale::BYTES;
+  static constexpr int WORDS = (SCALE_BYTES + (SCALE_BYTES % 4 || Matrix::SCALE_BYTES % 4 ? 6 : 0)) / 4;
+  static constexpr int BYTES = padded(LINES * (STRIDE + (WORDS | 1) * 4), 128);
+
+  Matrix matrix;
+
+  DEVICE i64 scales_of(unsigned line) const { return (i64)((matrix.first_row + line) / Matrix::BLOCK_ROWS) * Matrix::SCALE_BYTES; }
+
+  DEVICE void fill(char* to, int first, int count, int first_d) const {
+    const int lines = min(LINES, count - first), skipped = first_d / BLOCK * Scale::BYTES;
+#pragma unroll
+    for (int turn = 0; turn < parts_of(LINES * PIECES, THREADS); ++turn) {
+      const unsigned e = turn * THREADS + threadIdx.x, line = e / PIECES, byte = first_d / (8 / Code::BITS) + e % PIECES * 16;
+      const bool is_real = byte < DEPTH * Code::BITS / 8;
+      const auto from = matrix.codes + (i64)(matrix.first_row + first + line) * Matrix::CODE_BYTES + (is_real ? byte : 0);
+      if (line < lines) copy_async<16>(to + line * STRIDE + e % PIECES * 16, from, is_real ? 16 : 0);
+    }
+#pragma unroll 1
+    for (int e = thread(); e < lines * WORDS; e += THREADS) {
+      const i64 start = scales_of(first + e / WORDS) + skipped;
+      const int filled = min(start % 4 + min(SCALE_BYTES, Matrix::SCALE_BYTES - skipped) - e % WORDS * 4, 4ll);
+      char* const word = to + LINES * STRIDE + (e / WORDS * (WORDS | 1) + e % WORDS) * 4;
+      copy_async<4>(word, matrix.scales + (start / 4 + (filled > 0 ? e % WORDS : 0)) * 4, max(filled, 0));
+    }
+  }
+
+  DEVICE void left(const char* from, int first, int first_d, int line, int d, unsigned (*to)[4], int, float (&factors)[2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own = min(line + half * 8 + lane() / 4, LINES - 1);
+      const int lead = (unsigned)(scales_of(first + own) + first_d / BLOCK * Scale::BYTES) % 4;
+      unsigned pairs[4], bits;
+      Code::pairs(from + own * STRIDE + d * Code::BITS / 8, pairs);
+      const char* const scales = from + LINES * STRIDE + own * (WORDS | 1) * 4 + lead;
+      load_words<Scale::BYTES>((const unsigned char*)scales + d / BLOCK * Scale::BYTES, &bits);
+      factors[half] = Scale::value(bits);
+      const unsigned both = __byte_perm(__float_as_uint(factors[half]), 0, 0x3232);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) to[i / 2][i % 2 * 2 + half] = FOLDED ? multiply_pairs(pairs[i], both) : pairs[i];
+    }
+  }
+};

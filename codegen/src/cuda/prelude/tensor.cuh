@@ -1,0 +1,145 @@
+// Tensor cores, and the copies that feed them. Lane 4 g + t has, of each 8 x 8 matrix, columns 2 t and 2 t + 1 of row g.
+
+DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Starts a copy of BYTES to shared memory. Only the first `filled` are read, and the rest become zeros.
+template <int BYTES>
+DEVICE void copy_async(char* to, const void* from, int filled) {
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(filled) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(filled) : "memory");
+  }
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's commits but the last LEFT.
+template <int LEFT>
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(LEFT) : "memory"); }
+
+// A warp starts to copy ROWS rows of BYTES, in whole PIECEs, from where its first lanes point. Rows from `count` on are
+// zeros, and so is what pads a row to PADDED.
+template <int ROWS, int BYTES, int PADDED, int PIECE>
+DEVICE void gather_async(char* to, int stride, const char* own_row, int count) {
+  constexpr int PIECES = PADDED / PIECE;
+#pragma unroll 3
+  for (int first = 0; first < ROWS * PIECES; first += WARP) {
+    const int row = (first + lane()) / PIECES, byte = (first + lane()) % PIECES * PIECE;
+    const char* from = (const char*)__shfl_sync(ALL_LANES, (i64)own_row, row);
+    const bool is_real = row < count && byte < BYTES;
+    if (row < ROWS) copy_async<PIECE>(to + row * stride + byte, from + (is_real ? byte : 0), is_real ? PIECE : 0);
+  }
+}
+
+// Four matrices of 16-bit numbers. Each eight lanes point to the rows of one.
+template <bool TRANSPOSED = false>
+DEVICE void load_matrices(const char* row, unsigned (&to)[4]) {
+  if constexpr (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
+  }
+}
+
+// sums[16, 8] += left[16, 16] * right[8, 16], summed over the second axis of both.
+#define MMA(NUMBER)                                                                                        \
+  DEVICE void mma_##NUMBER(float (&sums)[4], const unsigned (&left)[4], unsigned right0, unsigned right1) { \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." #NUMBER "." #NUMBER ".f32 "                               \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                  \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                       \
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right0), "r"(right1));               \
+  }
+MMA(bf16)
+MMA(f16)
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool HAS_WGMMA = true;
+#else
+constexpr bool HAS_WGMMA = false;
+#endif
+
+// Lets a wgmma see what this thread has put in shared memory, once the block has met.
+DEVICE void publish_to_wgmma() {
+  if constexpr (HAS_WGMMA) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+#define SUMS(J) "+f"(sums[J][0]), "+f"(sums[J][1]), "+f"(sums[J][2]), "+f"(sums[J][3])
+#define ALL_SUMS SUMS(0), SUMS(1), SUMS(2), SUMS(3), SUMS(4), SUMS(5), SUMS(6), SUMS(7)
+
+DEVICE void start_wgmma(float (*sums)[4], const unsigned (&left)[4], i64 descriptor) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+               "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+               "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+               : ALL_SUMS : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(descriptor));
+}
+
+// Like STEPS x 8 of `mma_bf16`, by four warps at once. `right` is in 64 rows of 128 bytes, swizzled as `Planes` are.
+template <int STEPS>
+DEVICE void wgmma_bf16(float (*sums)[4], unsigned (*left)[4], const char* right) {
+  static_assert(STEPS == 2 || STEPS == 4);
+  constexpr i64 SWIZZLE_128 = 1ll << 62, NEXT_EIGHT_ROWS = 1024ll / 16 << 32;
+  const i64 descriptor = SWIZZLE_128 | NEXT_EIGHT_ROWS | 1 << 16 | (shared_address(right) & 0x3ffff) / 16;
+  // The operands of these statements keep the compiler from moving the registers' uses across the fence and the wait.
+#pragma unroll
+  for (int i = 0; i < 4 * STEPS; ++i) asm volatile("" : "+r"(left[i / 4][i % 4]));
+  asm volatile("wgmma.fence.sync.aligned;" : ALL_SUMS :: "memory");
+  // The compiler would not unroll a loop of them.
+  start_wgmma(sums, left[0], descriptor);
+  start_wgmma(sums, left[1], descriptor + 2);
+  if constexpr (STEPS == 4) {
+    start_wgmma(sums, left[2], descriptor + 4);
+    start_wgmma(sums, left[3], descriptor + 6);
+  }
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : ALL_SUMS :: "memory");
+}
+
+// The nearest pair of T. What that leaves over stays in `pair`, so each further call gives a further term of it.
+template <typename T>
+DEVICE unsigned take_term(float* pair) {
+  const unsigned word = narrow_pair((const T*)nullptr, pair);
+  float taken[2];
+  unpack((const T*)nullptr, word, taken);
+  pair[0] -= taken[0];
+  pair[1] -= taken[1];
+  return word;
+}
+
+template <typename T>
+DEVICE uint4 take_terms(float (&eight)[8]) {
+  return {take_term<T>(eight), take_term<T>(eight + 2), take_term<T>(eight + 4), take_term<T>(eight + 6)};
+}
+
+// Three terms of bf16 hold an f32. A product of terms that are together smaller than the third is lost in its rounding.
+constexpr int MOST_TERMS = 3;
+
+// Blocks that share one work item. Each leaves its part in its own scratch memory, and the last to do so goes on with
+// all parts. None waits for another, and the parts are combined in a fixed order.
+template <int MOST>
+struct Crew {
+  static constexpr int SIZE = MOST;
+
+  int member;
+  int scratch_bytes;
+  // Zero between launches.
+  unsigned* arrivals;
+
+  DEVICE bool is_last_of(int members) const {
+    __threadfence();
+    __syncthreads();
+    const bool is_last = __syncthreads_or(thread() == 0 && atomicInc(arrivals, members - 1) == members - 1);
+    __threadfence();
+    return is_last;
+  }
+
+  // What the `other` has where this member has `own`.
+  template <typename T>
+  DEVICE T read(const T* own, int other) const {
+    return __ldcg((const T*)((const char*)own + (i64)(other - member) * scratch_bytes));
+  }
+};

@@ -1,0 +1,82 @@
+//! Finds memory for a function's stages.
+//!
+//! Shared memory opens with the room that templates use during a call. Stages follow, and those that do not fit lie in the
+//! block's scratch memory.
+
+use dsc_ir::Format;
+use dsc_runtime::abi::PAGE_POSITIONS;
+
+use super::translate::{ALIGNMENT, number_type};
+use super::{SHARED_BYTES, WARPS};
+use crate::kernel::Stage;
+
+/// The memory of a stage.
+pub(super) struct Storage {
+    pub(super) format: Format,
+    pub(super) count: usize,
+    pub(super) is_per_warp: bool,
+    pub(super) need: Need,
+    /// A stage of statements that a template has replaced takes no memory.
+    pub(super) is_used: bool,
+}
+
+/// In order of claim to shared memory.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Need {
+    /// A primitive goes over it again and again.
+    Hot,
+    Plain,
+    /// Other blocks read it.
+    Global,
+}
+
+/// Where the stages lie.
+pub(super) struct Layout {
+    pub(super) declarations: String,
+    pub(super) shared_bytes: usize,
+    pub(super) scratch_bytes: usize,
+}
+
+impl Storage {
+    pub(super) fn for_stage(stage: Stage) -> Self {
+        let (format, count, need) = match stage {
+            Stage::Numbers { format, count } => (format, count, Need::Plain),
+            // The layout of the prelude's `Softmax`.
+            Stage::Softmax { queries, key_width, value_width } => {
+                (Format::F32, queries * (key_width + value_width + PAGE_POSITIONS + 3), Need::Hot)
+            }
+            // A search gets its memory when it begins.
+            Stage::Best { .. } => (Format::I32, 0, Need::Plain),
+        };
+        Self { format, count, is_per_warp: false, need, is_used: false }
+    }
+
+    fn copy_bytes(&self) -> usize {
+        (self.count * self.format.bytes()).next_multiple_of(ALIGNMENT)
+    }
+
+    fn bytes(&self) -> usize {
+        self.copy_bytes() * if self.is_per_warp { WARPS } else { 1 }
+    }
+}
+
+/// Of stages with the same need, small ones get shared memory first.
+pub(super) fn lay_out(stages: &[Storage], room_bytes: usize) -> Layout {
+    let mut order: Vec<usize> = (0..stages.len()).filter(|&index| stages[index].is_used).collect();
+    order.sort_by_key(|&index| (stages[index].need, stages[index].bytes()));
+    let (mut lines, mut shared, mut scratch) = (vec![String::new(); stages.len()], room_bytes, 0);
+    for index in order {
+        let stage = &stages[index];
+        let is_global = stage.need == Need::Global || shared + stage.bytes() > SHARED_BYTES;
+        let (memory, used) = if is_global { ("scratch", &mut scratch) } else { ("shared", &mut shared) };
+        let own = if stage.is_per_warp { format!(" + warp() * {}", stage.copy_bytes()) } else { String::new() };
+        let ty = number_type(stage.format);
+        lines[index] = format!("  {ty}* const stage{index} = ({ty}*)({memory} + {used}{own});\n");
+        if stage.format == Format::Bf16 {
+            lines[index] += &format!("  [[maybe_unused]] constexpr bool stage{index}_is_global = {is_global};\n");
+        }
+        // Whole lines of the cache, so that rows which fill sectors also start on them.
+        *used += stage.bytes().next_multiple_of(if is_global { 128 } else { ALIGNMENT });
+    }
+    Layout { declarations: lines.concat(), shared_bytes: shared, scratch_bytes: scratch }
+}

@@ -1,0 +1,163 @@
+//! Runs single calls of an imagined step on the simulator, and reads what that counted.
+//!
+//! No weight is loaded and no earlier token is computed. What a kernel reads depends on its indices and not on its real
+//! numbers, so those are left as the simulator's new memory has them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::context::{Context, Span, Stream};
+use super::driver::Driver;
+use super::error::CudaError;
+use super::launches::{self, Modules};
+use super::memory::Allocation;
+use crate::error::{Error, Result};
+use crate::executable::{Argument, Code, CudaCode, Executable};
+use crate::session::{Ledger, Segment, Tables};
+
+/// The simulator's totals for a launch, as it lays them out.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub working_blocks: u64,
+    pub tensor_multiply_adds: u64,
+    pub scalar_multiply_adds: u64,
+    pub written_bytes: u64,
+    /// Passes through shared memory that bank conflicts added, and those that were needed anyway.
+    pub conflict_passes: u64,
+    pub least_passes: u64,
+    /// The worst bank conflict in a loop that waits for copies and multiplies matrices, or 0 with no such loop.
+    pub main_loop_ways: u64,
+}
+
+/// What was read of some global memory, as the simulator lays it out.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reads {
+    pub requested_bytes: u64,
+    /// Those of the sectors that each request touched.
+    pub fetched_bytes: u64,
+    /// Those of the sectors that were touched at all.
+    pub distinct_bytes: u64,
+}
+
+/// What some blocks of a call did.
+#[derive(Clone, Debug)]
+pub struct Counts {
+    pub totals: Totals,
+    /// Through each argument. `None` stands for the matrices of all stacks.
+    pub reads: Vec<(Option<Argument>, Reads)>,
+}
+
+/// Which blocks of a call run.
+#[derive(Clone, Copy, Debug)]
+pub enum Blocks {
+    First(u32),
+    /// The first, the last and a middle one of those that have work.
+    Sample,
+}
+
+/// CUDA code on the simulator, in a step of one sequence.
+pub struct Counter {
+    executable: Arc<Executable>,
+    device_name: String,
+    plan: usize,
+    ledger: Ledger,
+    tables: Tables,
+    stream: Stream,
+    modules: Modules,
+}
+
+impl Counter {
+    pub fn new(executable: Arc<Executable>) -> Result<Self> {
+        executable.validate().map_err(|problem| Error::Inconsistent { problem })?;
+        let driver = Driver::load()?;
+        let device = driver.device(0)?;
+        let (Code::Cuda(code), true) = (&executable.code, driver.can_sample()) else {
+            return Err(CudaError::CannotCount.into());
+        };
+        let context = Context::new(driver, &device)?;
+        Ok(Self {
+            modules: Modules::load(&context, code, launches::best_chip(&code.chips, &device)?)?,
+            stream: Stream::new(&context)?,
+            ledger: Ledger::imagined(executable.limits, 0)?.0,
+            tables: Tables::new(&executable, executable.limits)?,
+            device_name: device.name,
+            plan: 0,
+            executable,
+        })
+    }
+
+    pub fn device_name(&self) -> &str {
+        &self.device_name
+    }
+
+    /// Begins a step of `plan` that fills these positions, and wants the last one's logits.
+    ///
+    /// # Panics
+    /// If they do not fit the plan or the context.
+    pub fn begin(&mut self, plan: usize, positions: Range<usize>) -> Result<()> {
+        assert!(
+            positions.len() <= self.executable.plans[plan].max_rows
+                && positions.end <= self.executable.limits.max_context
+        );
+        let (ledger, sequence) = Ledger::imagined(self.executable.limits, positions.start)?;
+        self.tables.fill(plan, &[Segment { sequence, tokens: &vec![0; positions.len()], wanted: 1 }], &ledger);
+        (self.plan, self.ledger) = (plan, ledger);
+        Ok(())
+    }
+
+    /// Runs the `nth` call of a launch. `indices` has the contents of those of its buffers that hold any.
+    pub fn count(&self, launch: usize, nth: usize, blocks: Blocks, indices: &[(Argument, Vec<u32>)]) -> Result<Counts> {
+        self.stream.context().bind()?;
+        let call = &self.executable.plans[self.plan].launches[launch][nth];
+        let (launch, driver) = (&self.code().launches[self.plan][launch], self.stream.context().driver);
+        let mut held = Vec::new();
+        let provide = |&argument: &Argument| {
+            let is_own = call.arguments.contains(&argument)
+                || [Argument::Runs(call.space), Argument::Scratch].contains(&argument);
+            match indices.iter().find(|(buffer, _)| *buffer == argument) {
+                Some((_, contents)) => Allocation::holding(&self.stream, contents, &mut held),
+                None if is_own => self.provide(argument, &mut held),
+                None => Ok(Span::number(0)),
+            }
+        };
+        let arguments = launch.arguments.iter().map(provide).collect::<Result<_>>()?;
+        let (first, all) = (launch.blocks[..nth].iter().sum::<u32>(), launch.blocks[nth]);
+        match blocks {
+            Blocks::First(count) => driver.sample_blocks(first..first + count.min(all), true),
+            Blocks::Sample => driver.sample_blocks(first..first + all, false),
+        }
+        // SAFETY: the simulator checks each access.
+        unsafe { self.modules.launch(launch, arguments).enqueue(&self.stream)? };
+        self.stream.wait()?;
+        let (totals, reads) = driver.launch_counts(launch.arguments.len())?;
+        Ok(Counts { totals, reads: launch.arguments.iter().copied().map(Some).chain([None]).zip(reads).collect() })
+    }
+
+    fn provide(&self, argument: Argument, held: &mut Vec<Allocation>) -> Result<Span> {
+        let (executable, stream) = (&self.executable, &self.stream);
+        let bytes = match argument {
+            Argument::Arena { bytes, .. } => bytes,
+            Argument::Weight(weight) => executable.weights[weight].stored_bytes(),
+            Argument::Cache(cache) => executable.limits.pool_bytes(executable.caches[cache]),
+            Argument::Scratch => self.code().scratch_bytes.max(1),
+            Argument::Constant(constant) => return Allocation::holding(stream, &executable.constants[constant], held),
+            Argument::Pages => return Allocation::holding(stream, self.ledger.page_table(), held),
+            Argument::Table(..) | Argument::Runs(_) => {
+                return Allocation::holding(stream, self.tables.table(self.plan, argument), held);
+            }
+            Argument::Stack(stack) => {
+                let address = |&weight: &usize| Ok(self.provide(Argument::Weight(weight), held)?.declared(stream));
+                let addresses: Vec<u64> = executable.stacks[stack].iter().map(address).collect::<Result<_>>()?;
+                return Allocation::holding(stream, &addresses, held);
+            }
+        };
+        Allocation::held(stream, bytes, held)
+    }
+
+    fn code(&self) -> &CudaCode {
+        let Code::Cuda(code) = &self.executable.code else { unreachable!("a counter is made for CUDA code") };
+        code
+    }
+}

@@ -1,0 +1,113 @@
+//! `dsc count`: what each CUDA kernel reads and computes, as the simulator counts it.
+
+use dsc::Options;
+use dsc::count::{KernelCounts, Report};
+use indicatif::DecimalBytes;
+
+use super::Outcome;
+use super::flags::ModelFlags;
+use super::output::{counted, print, print_json, row, table};
+
+/// A decode kernel that reads more than this should fill the chip.
+const LARGE_BYTES: f64 = 4e6;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+pub(super) fn main(args: Args) -> Outcome {
+    let report = args.model.open(Options::default())?.count()?;
+    if args.json {
+        return print_json(&serde_json::json!(report));
+    }
+    print([summary(&report), decode(&report), prefill(&report)].join("\n"))
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+/// Those with a contraction, an attention or a selection.
+fn anchored(kernels: &[KernelCounts]) -> impl Iterator<Item = &KernelCounts> {
+    kernels.iter().filter(|kernel| kernel.needed_bytes > 0.0)
+}
+
+fn summary(Report { device, decode, prefill }: &Report) -> String {
+    let all =
+        |bytes: fn(&KernelCounts) -> f64| anchored(&decode.kernels).map(|it| it.calls as f64 * bytes(it)).sum::<f64>();
+    let worst = |figure: fn(&KernelCounts) -> f64| anchored(&decode.kernels).map(figure).fold(0.0, f64::max);
+    let over_needed =
+        |whole: f64, worst: f64| format!("{:.3}, worst kernel {worst:.2}", whole / all(|it| it.needed_bytes));
+    let large = decode.kernels.iter().filter(|kernel| kernel.requested_bytes > LARGE_BYTES);
+    let mut launches = decode.layer_launches.clone();
+    launches.sort_unstable();
+    let launches =
+        launches.chunk_by(|a, b| a == b).map(|same| format!("{} in {}", same[0], counted(same.len(), "layer")));
+    let ways = decode.kernels.iter().chain(&prefill.kernels).map(|kernel| kernel.main_loop_ways).max().unwrap_or(0);
+    let rows = [
+        row!["device", device],
+        row![
+            "decode: distinct / needed bytes",
+            over_needed(all(|it| it.distinct_bytes), worst(|it| it.distinct_bytes / it.needed_bytes))
+        ],
+        row![
+            "decode: requested / needed bytes",
+            over_needed(all(|it| it.requested_bytes), worst(|it| it.requested_bytes / it.needed_bytes))
+        ],
+        row![
+            "decode: other / needed bytes",
+            over_needed(all(|it| it.other_bytes), worst(|it| it.other_bytes / it.needed_bytes))
+        ],
+        row![
+            "decode: sector efficiency",
+            format!(
+                "{}, worst kernel {}",
+                percent(all(|it| it.requested_bytes) / all(|it| it.fetched_bytes)),
+                percent(1.0 / worst(|it| it.fetched_bytes / it.requested_bytes))
+            )
+        ],
+        row![
+            "decode: fewest blocks for over 4 MB",
+            large.map(|kernel| kernel.blocks).min().map_or("-".to_owned(), |it| it.to_string())
+        ],
+        row!["decode: launches after the first layer", launches.collect::<Vec<_>>().join(", ")],
+        row!["prefill: multiply-adds on tensor cores", percent(prefill.tensor_share())],
+        row!["worst bank conflict in a main loop", format!("{ways}-way")],
+    ];
+    table(&rows, 2)
+}
+
+fn decode(Report { decode, .. }: &Report) -> String {
+    let title = format!("decode after {}", counted(decode.depth, "token"));
+    let heading = row![title, "calls", "blocks", "needed", "distinct", "requested", "sectors", "other", "conflict"];
+    let line = |kernel: &KernelCounts| {
+        let ratio = |bytes: f64| format!("{:.2}x", bytes / kernel.needed_bytes);
+        row![
+            kernel.kernel,
+            kernel.calls,
+            kernel.blocks,
+            DecimalBytes(kernel.needed_bytes as u64),
+            ratio(kernel.distinct_bytes),
+            ratio(kernel.requested_bytes),
+            percent(kernel.requested_bytes / kernel.fetched_bytes),
+            DecimalBytes(kernel.other_bytes as u64),
+            kernel.main_loop_ways,
+        ]
+    };
+    table(&[heading].into_iter().chain(anchored(&decode.kernels).map(line)).collect::<Vec<_>>(), 1)
+}
+
+fn prefill(Report { prefill, .. }: &Report) -> String {
+    let title = format!("prefill of {} after {}", counted(prefill.tokens, "token"), prefill.depth);
+    let heading = row![title, "calls", "blocks", "GFLOP", "tensor cores", "conflict"];
+    let line = |kernel: &KernelCounts| {
+        let work = format!("{:.2}", 2.0 * kernel.needed_multiply_adds / 1e9);
+        row![kernel.kernel, kernel.calls, kernel.blocks, work, percent(kernel.tensor_share()), kernel.main_loop_ways]
+    };
+    table(&[heading].into_iter().chain(anchored(&prefill.kernels).map(line)).collect::<Vec<_>>(), 1)
+}
