@@ -22,6 +22,12 @@ pub struct CompileOptions {
     pub passes: Passes,
 }
 
+impl CompileOptions {
+    fn style(&self) -> cuda::Style {
+        cuda::Style::default()
+    }
+}
+
 /// A stage that can be printed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -95,7 +101,7 @@ pub fn compile(program: &Program, options: CompileOptions) -> Result<Executable,
     let planned = plan(program, options)?;
     match options.target {
         Target::Cpu => outline(program, &planned, options),
-        Target::Cuda(chips) => Ok(cuda::link(program, &planned, options.limits, &chips.numbers())?),
+        Target::Cuda(chips) => Ok(cuda::link(program, &planned, options.limits, options.style(), &chips.numbers())?),
     }
 }
 
@@ -107,7 +113,7 @@ pub(crate) fn outline(
 ) -> Result<Executable, CompileError> {
     Ok(match options.target {
         Target::Cpu => dsc_codegen::link(program, planned, options.limits)?,
-        Target::Cuda(_) => cuda::generate(program, planned, options.limits)?.executable,
+        Target::Cuda(_) => cuda::generate(program, planned, options.limits, options.style())?.executable,
     })
 }
 
@@ -132,7 +138,8 @@ pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<
         }
         Ok(all)
     };
-    let generate = || Ok::<_, CompileError>(cuda::generate(program, &plan(program, options)?, options.limits)?);
+    let generate =
+        || Ok::<_, CompileError>(cuda::generate(program, &plan(program, options)?, options.limits, options.style())?);
     match (stage, options.target) {
         (Stage::Ir, _) => Ok(program.to_string()),
         (Stage::Fused, _) => Ok(plan(program, options)?.fused_text().to_string()),

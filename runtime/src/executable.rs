@@ -107,7 +107,7 @@ pub struct CudaLaunch {
     pub function: usize,
     /// For each call, how many blocks of the grid are its own. They come in that order.
     pub blocks: Vec<u32>,
-    /// One 64-bit address each. Every weight, constant, pool and table starts at a multiple of 64.
+    /// Of 64 bits each. Every weight, constant, pool and table starts at a multiple of 64.
     pub arguments: Vec<Argument>,
 }
 
@@ -259,6 +259,8 @@ pub enum Argument {
     Runs(Space),
     /// For CUDA: memory that any launch may use until it ends.
     Scratch,
+    /// For CUDA: not an address, but this number.
+    Number(usize),
 }
 
 /// What a table says about each row.

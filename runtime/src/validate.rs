@@ -69,7 +69,8 @@ impl Executable {
             at_most("the scratch size of a kernel", kernel.scratch_bytes, MAX_BYTES)?;
         }
         let calls = self.plans.iter().flat_map(|plan| &plan.launches).flatten();
-        let for_cuda = |argument: &&Argument| matches!(argument, Argument::Runs(_) | Argument::Scratch);
+        let for_cuda =
+            |argument: &&Argument| matches!(argument, Argument::Runs(_) | Argument::Scratch | Argument::Number(_));
         match calls.flat_map(|call| &call.arguments).find(for_cuda) {
             Some(argument) => Err(format!("a CPU kernel is given {argument:?}")),
             None => Ok(()),
@@ -153,7 +154,9 @@ impl Executable {
             Argument::Stack(stack) => index("stack", stack, &self.stacks),
             Argument::Constant(constant) => index("constant", constant, &self.constants),
             Argument::Cache(cache) => index("cache", cache, &self.caches),
-            Argument::Pages | Argument::Table(..) | Argument::Runs(_) | Argument::Scratch => Ok(()),
+            Argument::Pages | Argument::Table(..) | Argument::Runs(_) | Argument::Scratch | Argument::Number(_) => {
+                Ok(())
+            }
         }
     }
 }

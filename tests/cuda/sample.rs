@@ -47,7 +47,7 @@ fn a_planted_fault_is_named() {
         let (program, limits) =
             (builder.finish(logits), Limits { max_context: 128, max_batch: 1, max_rows: 1, max_wanted: 1 });
         let options = CompileOptions { target: sm_90(), limits, passes: Passes::ALL };
-        let sound = generate(&program, &plan(&program, options).unwrap(), limits).unwrap();
+        let sound = generate(&program, &plan(&program, options).unwrap(), limits, Default::default()).unwrap();
         let weights = Arc::new(Weights::random(&sound.executable.weights, 0, Vec::new()).unwrap());
         let mut session = session(stand_in(&sound.executable, &program, options).unwrap(), weights);
 
@@ -68,7 +68,7 @@ fn a_planted_fault_is_named() {
         assert_eq!(check_edited("DEVICE", "DEVICE"), "passed");
         let faults = [
             // Only the short last tile has this.
-            ("dot_streamed<1, 8, 64,", "dot_streamed<1, 8, 48,", "contract", "differs"),
+            ("Dot<8, 64,", "Dot<8, 0,", "contract", "differs"),
             ("__float2int_rn(size", "__float2int_rz(size", "write", "differs"),
             ("pack_row<THREADS, 16,", "if (tile < 0) pack_row<THREADS, 16,", "write", "is idle"),
         ];

@@ -1,12 +1,13 @@
 //! Entry points. One runs all the kernels of a launch, each on a range of the grid's blocks.
 //!
 //! The grid is the same in every step, so that a step can be a graph. A block reads from the device how many rows there
-//! are, and goes through its kernel's work items in strides until they run out.
+//! are, and goes through its kernel's work items in strides until they run out. The ranges are parameters, and may be
+//! empty, so launches that have kernels in common can use one entry point and NVRTC compiles those once.
 
 use dsc_runtime::executable::Blocks;
 
 use super::translate::{Function, translate};
-use super::{Style, THREADS};
+use super::{Style, resident_blocks};
 use crate::kernel::Kernel;
 
 /// Enough blocks to fill any chip several times over.
@@ -15,116 +16,179 @@ const MOST_BLOCKS: usize = 2048;
 const MOST_BLOCKS_WITH_SCRATCH: usize = 256;
 /// The parts of a launch that need scratch memory share this much, and have as many blocks as that allows.
 const SCRATCH_BYTES: usize = 256 << 20;
+/// About the multiprocessors of a chip. Blocks share a work item where that brings a kernel up to so many.
+const WAVE_BLOCKS: usize = 128;
+/// The most that each of those may need of scratch memory.
+const MEMBER_SCRATCH_BYTES: usize = 1 << 20;
+/// An entry point takes on further launches until it has this many parts, or parameters.
+const MOST_PARTS: usize = 16;
+const MOST_PARAMS: usize = 256;
 
-/// Blocks share a work item where that brings a kernel up to so many.
-const CREW_BLOCKS: usize = 128;
-
-/// One kernel of a launch.
-#[derive(Clone, Copy, Debug)]
-pub struct Part<'a> {
-    pub name: &'a str,
-    pub kernel: &'a Kernel,
-    pub blocks: Blocks,
-    pub rows_per_block: usize,
-    pub tiles: usize,
-    /// The most blocks of rows that any step can have.
-    pub most_blocks: usize,
+/// All that an entry point knows of one kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Part {
+    name: String,
+    function: Function,
+    blocks: Blocks,
+    rows_per_block: usize,
+    tiles: usize,
 }
 
-/// An entry point, and how to launch it.
+impl Part {
+    /// For steps that have at most so many work `items`.
+    pub(super) fn new(
+        kernel: &Kernel,
+        blocks: Blocks,
+        [rows_per_block, tiles, items]: [usize; 3],
+        style: Style,
+    ) -> Self {
+        let mut function = translate(kernel, rows_per_block, 1 << (WAVE_BLOCKS / items).max(1).ilog2(), style);
+        if function.members > 1 && function.scratch_bytes > MEMBER_SCRATCH_BYTES {
+            function = translate(kernel, rows_per_block, 1, style);
+        }
+        Self { name: kernel.name.clone(), function, blocks, rows_per_block, tiles }
+    }
+
+    /// The kernel's own, the runs of its rows, its sort if it has one, and its three numbers.
+    pub(super) fn params(&self) -> usize {
+        self.function.params.len() + 4 + usize::from(matches!(self.blocks, Blocks::Groups { .. }))
+    }
+
+    pub(super) fn scratch_bytes(&self) -> usize {
+        self.function.scratch_bytes
+    }
+
+    /// How many blocks it gets for so many work `items`, where it is one of so many `scratch_users`.
+    pub(super) fn grid(&self, items: usize, scratch_users: usize) -> usize {
+        match self.function {
+            Function { members: members @ 2.., .. } => items * members,
+            Function { scratch_bytes: 0, .. } => items.min(MOST_BLOCKS),
+            Function { scratch_bytes, .. } => {
+                items.min((SCRATCH_BYTES / scratch_users / scratch_bytes).clamp(1, MOST_BLOCKS_WITH_SCRATCH))
+            }
+        }
+    }
+
+    /// The condition that finds the rows of `item`. Runs open with the number of rows and the number of sequences.
+    fn find_block(&self, slot: usize) -> String {
+        let (runs, rest) = (format!("k{slot}_runs"), format!("{}, item / {}, block", self.rows_per_block, self.tiles));
+        match self.blocks {
+            Blocks::Rows { fan_out: 1 } => format!("find_block({runs}[0], {rest})"),
+            Blocks::Rows { fan_out } => format!("find_block({runs}[0] * {fan_out}, {rest})"),
+            Blocks::Sequences => format!("find_block({runs} + 2, {runs}[1], {rest})"),
+            // With no rows, nothing was sorted.
+            Blocks::Groups { count, .. } => format!("{runs}[0] > 0 && find_block(k{slot}_groups, {count}, {rest})"),
+        }
+    }
+}
+
+/// An entry point.
 #[derive(Clone, Debug)]
-pub struct Entry {
-    /// Needs only [`super::PRELUDE`] before it.
-    pub source: String,
-    pub threads: u32,
-    pub shared_bytes: u32,
+pub(super) struct Entry<'p> {
+    pub(super) slots: Vec<&'p Part>,
+    /// The blocks on each multiprocessor that its launches can make use of.
+    wanted_blocks: u32,
+}
+
+impl<'p> Entry<'p> {
+    /// For one launch of so many `blocks`.
+    pub(super) fn new(slots: Vec<&'p Part>, blocks: usize) -> Self {
+        let entry = Self { slots, wanted_blocks: 0 };
+        Self { wanted_blocks: entry.resident_blocks().min(blocks.div_ceil(WAVE_BLOCKS) as u32), ..entry }
+    }
+
+    /// One that serves the launches of both, and the length of the code that this saves. `None` if they have nothing in
+    /// common, or if one's registers or shared memory would crowd out the other's blocks.
+    pub(super) fn joined(&self, other: &Self) -> Option<(Self, usize)> {
+        let wanted_blocks = self.wanted_blocks.max(other.wanted_blocks);
+        let (mut both, mut saved) = (Self { slots: self.slots.clone(), wanted_blocks }, 0);
+        for (slot, part) in self.find(&other.slots).into_iter().zip(&other.slots) {
+            match slot {
+                Some(_) => saved += part.function.text.len(),
+                None => both.slots.push(part),
+            }
+        }
+        let is_small =
+            both.slots.len() <= MOST_PARTS && both.slots.iter().map(|part| part.params()).sum::<usize>() <= MOST_PARAMS;
+        let fits = is_small || both.slots.len() == self.slots.len();
+        (saved > 0 && fits && both.resident_blocks() >= wanted_blocks).then_some((both, saved))
+    }
+
+    /// A slot of its own for each of `parts`, where there is one.
+    pub(super) fn find(&self, parts: &[&Part]) -> Vec<Option<usize>> {
+        let mut found: Vec<Option<usize>> = Vec::new();
+        for &part in parts {
+            found.push(
+                (0..self.slots.len())
+                    .find(|&slot| std::ptr::eq(self.slots[slot], part) && !found.contains(&Some(slot))),
+            );
+        }
+        found
+    }
+
+    pub(super) fn code_len(&self) -> usize {
+        self.slots.iter().map(|part| part.function.text.len()).sum()
+    }
+
+    pub(super) fn shared_bytes(&self) -> u32 {
+        self.slots.iter().map(|part| part.function.shared_bytes as u32).max().unwrap_or(0)
+    }
+
     /// An estimate.
-    pub registers: u32,
-    /// For each part.
-    pub blocks: Vec<u32>,
-    pub scratch_bytes: usize,
-}
-
-/// The entry `name`. For each part it takes the kernel's parameters, the runs of its rows, and its sort if it has one.
-/// Last comes the scratch memory.
-pub fn entry(name: &str, parts: &[Part], style: Style) -> Entry {
-    let (mut functions, mut params, mut branches) = (String::new(), Vec::new(), String::new());
-    let (mut counts, mut shared_bytes, mut scratch_bytes) = (Vec::new(), 0, 0);
-    let callee = |index: usize| format!("{name}_part{index}");
-    let translated = |(index, part): (usize, &Part)| {
-        let with = |members: usize| translate(&callee(index), part.kernel, part.rows_per_block, members, style);
-        let function = with((CREW_BLOCKS / (part.most_blocks * part.tiles)).max(1));
-        // Each member of a crew needs scratch memory of its own.
-        let fits = function.members == 1 || CREW_BLOCKS * function.scratch_bytes <= SCRATCH_BYTES / parts.len();
-        if fits { function } else { with(1) }
-    };
-    let translated: Vec<Function> = parts.iter().enumerate().map(translated).collect();
-    let registers = translated.iter().map(|function| function.registers).max().unwrap_or(0) as u32;
-    let scratch_users = translated.iter().filter(|function| function.scratch_bytes > 0).count();
-    for (index, (part, function)) in parts.iter().zip(translated).enumerate() {
-        let (callee, blocks) = (callee(index), counts.iter().sum::<u32>());
-        functions += &format!("// {}\n{}\n", part.name, function.source);
-
-        let arguments: Vec<String> = (0..function.params.len()).map(|param| format!("k{index}_param{param}")).collect();
-        params.extend(function.params.iter().zip(&arguments).map(|(ty, argument)| format!("{ty} {argument}")));
-        params.push(format!("const int* __restrict__ k{index}_runs"));
-        if let Blocks::Groups { .. } = part.blocks {
-            params.push(format!("const int* __restrict__ k{index}_groups"));
-        }
-
-        let most = match function.scratch_bytes {
-            0 => MOST_BLOCKS,
-            bytes => (SCRATCH_BYTES / scratch_users / bytes).clamp(1, MOST_BLOCKS_WITH_SCRATCH),
-        };
-        let count = (part.most_blocks * part.tiles * function.members).min(most);
-        // The last part takes the rest of the grid, so that plans which differ only in that can share the entry.
-        let stride = if index + 1 == parts.len() { format!("(int)gridDim.x - {blocks}") } else { count.to_string() };
-        let (tiles, found) = (part.tiles, find_block(index, part));
-        let own_scratch = format!("scratch + {scratch_bytes} + (i64)first * {}", function.scratch_bytes);
-        let (mut item, mut crew) = ("first".to_owned(), String::new());
-        if let members @ 2.. = function.members {
-            functions += &format!("__device__ unsigned {callee}_arrivals[{CREW_BLOCKS}];\n\n");
-            item = format!("first / {members}");
-            crew = format!(", {{first % {members}, {}, {callee}_arrivals + item}}", function.scratch_bytes);
-        }
-        branches += &format!(
-            "  if (const int first = blockIdx.x - {blocks}; first < {stride}) {{\n    \
-                 Block block;\n    \
-                 for (int item = {item}; {found}; item += {stride}) {{\n      \
-                   {callee}({}, shared, {own_scratch}, block, item % {tiles}{crew});\n    \
-                 }}\n    \
-                 return;\n  \
-               }}\n",
-            arguments.join(", ")
-        );
-        counts.push(count as u32);
-        shared_bytes = shared_bytes.max(function.shared_bytes);
-        scratch_bytes += count * function.scratch_bytes;
+    pub(super) fn registers(&self) -> u32 {
+        self.slots.iter().map(|part| part.function.registers as u32).max().unwrap_or(0)
     }
-    params.push("char* scratch".to_owned());
-    let source = format!(
-        "{functions}extern \"C\" __global__ void __launch_bounds__(THREADS, 1) {name}(\n    {}) {{\n  \
-           extern __shared__ __align__(1024) char shared[];\n{branches}}}\n",
-        params.join(",\n    ")
-    );
-    Entry {
-        source,
-        threads: THREADS as u32,
-        shared_bytes: shared_bytes as u32,
-        registers,
-        blocks: counts,
-        scratch_bytes,
-    }
-}
 
-/// The condition that finds the rows of `item`. Runs open with the number of rows and the number of sequences.
-fn find_block(index: usize, part: &Part) -> String {
-    let (runs, rest) = (format!("k{index}_runs"), format!("{}, item / {}, block", part.rows_per_block, part.tiles));
-    match part.blocks {
-        Blocks::Rows { fan_out: 1 } => format!("find_block({runs}[0], {rest})"),
-        Blocks::Rows { fan_out } => format!("find_block({runs}[0] * {fan_out}, {rest})"),
-        Blocks::Sequences => format!("find_block({runs} + 2, {runs}[1], {rest})"),
-        // With no rows, nothing was sorted.
-        Blocks::Groups { count, .. } => format!("{runs}[0] > 0 && find_block(k{index}_groups, {count}, {rest})"),
+    fn resident_blocks(&self) -> u32 {
+        resident_blocks(90, self.registers(), self.shared_bytes())
+    }
+
+    /// The number keeps it apart from other entry points, and from CUDA's own `exp` or `round`.
+    pub(super) fn name(&self, number: usize) -> String {
+        let more = if self.slots.len() > 2 { Some("more") } else { None };
+        let names: Vec<&str> = self.slots.iter().take(2).map(|part| part.name.as_str()).chain(more).collect();
+        format!("k{number}_{}", names.join("_and_")).replace(|letter: char| !letter.is_ascii_alphanumeric(), "_")
+    }
+
+    /// It needs only [`super::PRELUDE`] before it. A part's numbers are its first block, how many it has, and where its
+    /// scratch memory starts. After all parts comes the scratch memory.
+    pub(super) fn source(&self, number: usize) -> String {
+        let (mut functions, mut params, mut branches) = (String::new(), Vec::new(), String::new());
+        for (slot, part) in self.slots.iter().enumerate() {
+            let (callee, Function { text, scratch_bytes, members, .. }) =
+                (format!("k{number}_part{slot}"), &part.function);
+            functions += &format!("// {}\nDEVICE void {callee}{text}\n", part.name);
+
+            let arguments: Vec<String> =
+                (0..part.function.params.len()).map(|param| format!("k{slot}_param{param}")).collect();
+            params.extend(part.function.params.iter().zip(&arguments).map(|(ty, argument)| format!("{ty} {argument}")));
+            params.push(format!("const int* __restrict__ k{slot}_runs"));
+            if let Blocks::Groups { .. } = part.blocks {
+                params.push(format!("const int* __restrict__ k{slot}_groups"));
+            }
+            params.push(format!("i64 k{slot}_start, i64 k{slot}_blocks, i64 k{slot}_scratch"));
+
+            let (found, tiles, arguments) = (part.find_block(slot), part.tiles, arguments.join(", "));
+            let call = format!(
+                "{callee}({arguments}, shared, scratch + k{slot}_scratch + (i64)nth * {scratch_bytes}, block, item % {tiles}"
+            );
+            let work = if *members > 1 {
+                functions += &format!("__device__ unsigned {callee}_arrivals[{WAVE_BLOCKS}];\n\n");
+                let crew = format!("{{(int)nth % {members}, {scratch_bytes}, {callee}_arrivals + item}}");
+                format!("if (const int item = nth / {members}; {found}) {{\n      {call}, {crew});")
+            } else {
+                format!("for (int item = nth; {found}; item += (int)k{slot}_blocks) {{\n      {call});")
+            };
+            branches += &format!(
+                "  if (const unsigned nth = blockIdx.x - (int)k{slot}_start; nth < (unsigned)k{slot}_blocks) {{\n    \
+                     Block block;\n    {work}\n    }}\n    return;\n  }}\n"
+            );
+        }
+        format!(
+            "{functions}extern \"C\" __global__ void __launch_bounds__(THREADS, 1) {}(\n    {},\n    char* scratch) {{\n  \
+               extern __shared__ __align__(1024) char shared[];\n{branches}}}\n",
+            self.name(number),
+            params.join(",\n    ")
+        )
     }
 }

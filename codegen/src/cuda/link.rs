@@ -1,19 +1,23 @@
 //! Gives each launch of each plan an entry point, and gathers those into the modules of an executable.
 
-use dsc_ir::Program;
+use std::cmp::Reverse;
+use std::iter::{repeat_n, zip};
+
+use dsc_ir::{Program, intern};
 use dsc_passes::{Invocation, Planned};
 use dsc_runtime::executable::{
     Argument, Blocks, Call, Code, CudaCode, CudaEstimate, CudaFunction, CudaLaunch, Executable, Limits, Plan,
 };
 
-use super::{Entry, Nvrtc, PRELUDE, Part, Style, entry};
+use super::entry::{Entry, Part};
+use super::{Nvrtc, PRELUDE, Style, THREADS};
 use crate::Error;
 use crate::kernel::Kernel;
 use crate::link::Lowered;
 
 /// Enough to make NVRTC's fixed cost small, and few enough to leave work for several cores. It is not derived from the
 /// number of cores, so that an artifact does not depend on where it was made.
-const ENTRIES_PER_MODULE: usize = 8;
+const ENTRIES_PER_MODULE: usize = 3;
 
 /// The functions that the runtime launches by name.
 const SUPPORT: &str = include_str!("support.cuh");
@@ -29,161 +33,193 @@ pub struct Generated {
 }
 
 /// The executable for `planned`, with cubins for each of `chips`. It keeps launches and calls in their order.
-pub fn link(program: &Program, planned: &Planned, limits: Limits, chips: &[u16]) -> Result<Executable, Error> {
+pub fn link(
+    program: &Program,
+    planned: &Planned,
+    limits: Limits,
+    style: Style,
+    chips: &[u16],
+) -> Result<Executable, Error> {
     let nvrtc = Nvrtc::find()?;
-    let Generated { mut executable, units, .. } = generate(program, planned, limits)?;
+    let Generated { mut executable, units, .. } = generate(program, planned, limits, style)?;
     let Code::Cuda(code) = &mut executable.code else { unreachable!("it was generated for CUDA") };
     code.chips = nvrtc.cubins(&units, chips)?;
     Ok(executable)
 }
 
 /// All of [`link`] that needs no NVRTC.
-pub fn generate(program: &Program, planned: &Planned, limits: Limits) -> Result<Generated, Error> {
+pub fn generate(program: &Program, planned: &Planned, limits: Limits, style: Style) -> Result<Generated, Error> {
     let lowered = Lowered::new(planned, limits)?;
-    let style = Style::default();
-    let mut entries = Entries { kernels: &lowered.distinct, limits, style, shapes: Vec::new(), distinct: Vec::new() };
-    let (mut functions, mut units) = (Vec::new(), Vec::new());
+    let (mut units, mut entries) = (Vec::new(), Vec::new());
     let executable = lowered.link(program, limits, |plans| {
-        let launches: Vec<Vec<CudaLaunch>> = (plans.iter().zip(&planned.plans))
-            .map(|(plan, fused)| plan.launches.iter().zip(&fused.launches))
-            .map(|launches| launches.map(|(calls, invocations)| entries.launch(calls, invocations)).collect())
-            .collect();
-        // Neighbours cost about the same to compile, so dealing them out makes the modules even.
-        units = vec![PRELUDE.to_owned(); entries.distinct.len().div_ceil(ENTRIES_PER_MODULE)];
-        for (index, Function { name, entry, .. }) in entries.distinct.iter().enumerate() {
-            let module = index % units.len();
-            units[module].extend(["\n", &entry.source]);
-            let (threads, shared_bytes) = (entry.threads, entry.shared_bytes);
-            functions.push(CudaFunction { name: name.clone(), module, threads, shared_bytes });
-        }
-        let scratch_bytes = entries.shapes.iter().map(|(_, grid)| grid.scratch_bytes).max().unwrap_or(0);
-        let (estimates, support_module) = (entries.estimates(plans, planned, &launches), units.len());
-        Ok(Code::Cuda(CudaCode { chips: Vec::new(), functions, launches, support_module, scratch_bytes, estimates }))
+        let (code, sources) = code(plans, planned, &lowered.distinct, limits, style);
+        units = vec![PRELUDE.to_owned(); code.support_module];
+        zip(&code.functions, &sources).for_each(|(function, source)| units[function.module].extend(["\n", source]));
+        entries = sources;
+        Ok(Code::Cuda(code))
     })?;
     units.push(SUPPORT.to_owned());
-    let entries = entries.distinct.into_iter().map(|function| function.entry.source).collect();
     Ok(Generated { executable, units, entries })
 }
 
 impl Generated {
-    /// The generated code as one file, with the entry points in order of first use.
+    /// The generated code as one file.
     pub fn text(&self) -> String {
         format!("{PRELUDE}\n{}", self.entries.join("\n"))
     }
 }
 
-/// The entry points so far.
-struct Entries<'a> {
-    kernels: &'a [Kernel],
-    limits: Limits,
-    style: Style,
-    /// Most launches are like one of an earlier layer, and need no code to be generated.
-    shapes: Vec<(Vec<Shape>, Grid)>,
-    distinct: Vec<Function>,
-}
-
-/// All that an entry point knows of one call.
-#[derive(Clone, Copy, PartialEq)]
+/// All that the code and the grid of a call depend on.
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Shape {
     kernel: usize,
     blocks: Blocks,
     rows_per_block: usize,
     tiles: usize,
-    most_blocks: usize,
+    /// The most work items that any step can have.
+    items: usize,
 }
 
-/// How to launch calls of some shapes.
-#[derive(Clone)]
-struct Grid {
-    function: usize,
-    blocks: Vec<u32>,
-    scratch_bytes: usize,
+impl Shape {
+    fn of(call: &Call, invocation: &Invocation, limits: Limits) -> Self {
+        let &Call { kernel, mut blocks, rows_per_block, tiles, .. } = call;
+        if let Blocks::Groups { argument, .. } = &mut blocks {
+            *argument = 0;
+        }
+        let items = most_blocks(blocks, rows_per_block, invocation.rows, limits.max_batch) * tiles;
+        Self { kernel, blocks, rows_per_block, tiles, items }
+    }
 }
 
-struct Function {
-    name: String,
-    entry: Entry,
-    /// Its source under a name that all share. Plans that differ only in the size of a grid use one function.
-    anonymous: String,
+/// A distinct launch: for each call, its part and its blocks.
+struct Grid<'p> {
+    parts: Vec<&'p Part>,
+    blocks: Vec<usize>,
 }
 
-impl Entries<'_> {
-    fn launch(&mut self, calls: &[Call], invocations: &[Invocation]) -> CudaLaunch {
-        let shape = |(call, invocation): (&Call, &Invocation)| Shape {
-            kernel: call.kernel,
-            blocks: call.blocks,
-            rows_per_block: call.rows_per_block,
-            tiles: call.tiles,
-            most_blocks: most_blocks(call.blocks, call.rows_per_block, invocation.rows, self.limits.max_batch),
-        };
-        let shapes: Vec<Shape> = calls.iter().zip(invocations).map(shape).collect();
-        let known = self.shapes.iter().find(|(known, _)| *known == shapes).map(|(_, grid)| grid.clone());
-        let Grid { function, blocks, .. } = known.unwrap_or_else(|| self.add(shapes));
-        let arguments = calls.iter().flat_map(|call| self.arguments(call)).chain([Argument::Scratch]).collect();
-        CudaLaunch { function, blocks, arguments }
+impl<'p> Grid<'p> {
+    fn new(calls: Vec<(&'p Part, usize)>) -> Self {
+        let scratch_users = calls.iter().filter(|(part, _)| part.scratch_bytes() > 0).count();
+        let (parts, blocks) = calls.into_iter().map(|(part, items)| (part, part.grid(items, scratch_users))).unzip();
+        Self { parts, blocks }
     }
 
-    fn add(&mut self, shapes: Vec<Shape>) -> Grid {
-        let part = |&Shape { kernel, blocks, rows_per_block, tiles, most_blocks }: &Shape| {
-            let kernel = &self.kernels[kernel];
-            Part { name: &kernel.name, kernel, blocks, rows_per_block, tiles, most_blocks }
-        };
-        let parts: Vec<Part> = shapes.iter().map(part).collect();
-        let Entry { source, threads, shared_bytes, blocks, scratch_bytes, .. } = entry("anonymous", &parts, self.style);
-        let is_same = |Function { entry, anonymous, .. }: &Function| {
-            (anonymous, entry.threads, entry.shared_bytes) == (&source, threads, shared_bytes)
-        };
-        let function = self.distinct.iter().position(is_same).unwrap_or_else(|| {
-            let name = entry_name(self.distinct.len(), &parts);
-            self.distinct.push(Function { entry: entry(&name, &parts, self.style), name, anonymous: source });
-            self.distinct.len() - 1
-        });
-        let grid = Grid { function, blocks, scratch_bytes };
-        self.shapes.push((shapes, grid.clone()));
-        grid
+    /// That of the first so many `calls`.
+    fn scratch_bytes(&self, calls: usize) -> usize {
+        zip(&self.parts, &self.blocks).take(calls).map(|(part, blocks)| part.scratch_bytes() * blocks).sum()
     }
 
-    fn estimates(&self, plans: &[Plan], planned: &Planned, launches: &[Vec<CudaLaunch>]) -> Vec<CudaEstimate> {
-        let mut estimates: Vec<CudaEstimate> = Vec::new();
-        for (plan, launches) in launches.iter().enumerate() {
-            for (number, launch) in launches.iter().enumerate() {
-                let Entry { registers, shared_bytes, .. } = self.distinct[launch.function].entry;
-                for (nth, &Call { kernel, .. }) in plans[plan].launches[number].iter().enumerate() {
-                    let (work, blocks) = (planned.plans[plan].launches[number][nth].work, launch.blocks[nth]);
-                    let bytes = (work.weight_bytes + work.cache_bytes) as u64;
-                    let multiply_adds = (work.multiply_adds + work.cache_multiply_adds) as u64;
-                    if !estimates.iter().any(|known| (known.plan, known.kernel) == (plan, kernel)) {
-                        estimates.push(CudaEstimate {
-                            plan,
-                            kernel,
-                            blocks,
-                            registers,
-                            shared_bytes,
-                            bytes,
-                            multiply_adds,
-                        });
-                    }
-                }
+    fn arguments(&self, entry: &Entry, calls: &[Call], kernels: &[Kernel]) -> Vec<Argument> {
+        let (slots, mut arguments) = (entry.find(&self.parts), Vec::new());
+        for (slot, part) in entry.slots.iter().enumerate() {
+            let Some(nth) = slots.iter().position(|&found| found == Some(slot)) else {
+                arguments.extend(repeat_n(Argument::Number(0), part.params()));
+                continue;
+            };
+            let call = &calls[nth];
+            arguments.extend(&call.arguments[..kernels[call.kernel].params.len()]);
+            arguments.push(Argument::Runs(call.space));
+            if let Blocks::Groups { argument, .. } = call.blocks {
+                arguments.push(call.arguments[argument]);
+            }
+            arguments.extend(
+                [self.blocks[..nth].iter().sum(), self.blocks[nth], self.scratch_bytes(nth)].map(Argument::Number),
+            );
+        }
+        arguments.push(Argument::Scratch);
+        arguments
+    }
+}
+
+/// Entry points for all `grids`, and which each of those uses. The longest come first, and each later one joins the entry
+/// that it has most code in common with.
+fn share_entries<'p>(grids: &[Grid<'p>]) -> (Vec<Entry<'p>>, Vec<usize>) {
+    let own = |grid: &Grid<'p>| Entry::new(grid.parts.clone(), grid.blocks.iter().sum());
+    let mut waiting: Vec<(usize, Entry)> = grids.iter().map(own).enumerate().collect();
+    waiting.sort_by_key(|(_, entry)| Reverse(entry.code_len()));
+    let (mut entries, mut used) = (Vec::<Entry>::new(), vec![0; grids.len()]);
+    for (grid, own) in waiting {
+        let joined = entries.iter().enumerate().filter_map(|(index, entry)| Some((index, entry.joined(&own)?)));
+        match joined.max_by_key(|&(_, (_, saved))| saved) {
+            Some((index, (both, _))) => (entries[index], used[grid]) = (both, index),
+            None => {
+                used[grid] = entries.len();
+                entries.push(own);
             }
         }
-        estimates
     }
-
-    fn arguments(&self, call: &Call) -> impl Iterator<Item = Argument> {
-        let sort = match call.blocks {
-            Blocks::Groups { argument, .. } => Some(call.arguments[argument]),
-            Blocks::Rows { .. } | Blocks::Sequences => None,
-        };
-        let params = &call.arguments[..self.kernels[call.kernel].params.len()];
-        params.iter().copied().chain([Argument::Runs(call.space)]).chain(sort)
-    }
+    (entries, used)
 }
 
-/// The number keeps it apart from other entry points, and from CUDA's own `exp` or `round`.
-fn entry_name(number: usize, parts: &[Part]) -> String {
-    let mut names: Vec<&str> = parts.iter().map(|part| part.name).collect();
-    names.dedup();
-    format!("k{number}_{}", names.join("_and_")).replace(|letter: char| !letter.is_ascii_alphanumeric(), "_")
+/// The code for `plans` but for its cubins, and the source of each function.
+fn code(
+    plans: &[Plan],
+    planned: &Planned,
+    kernels: &[Kernel],
+    limits: Limits,
+    style: Style,
+) -> (CudaCode, Vec<String>) {
+    // Most launches are like one of an earlier layer.
+    let (mut shapes, mut distinct, mut parts) = (Vec::new(), Vec::new(), Vec::new());
+    let mut number = |(calls, invocations): (&Vec<Call>, &Vec<Invocation>)| {
+        let shape = |(call, invocation)| intern(&mut shapes, Shape::of(call, invocation, limits));
+        intern(&mut distinct, zip(calls, invocations).map(shape).collect::<Vec<usize>>())
+    };
+    let numbers =
+        zip(plans, &planned.plans).map(|(plan, fused)| zip(&plan.launches, &fused.launches).map(&mut number).collect());
+    let numbers: Vec<Vec<usize>> = numbers.collect();
+    let part = |&Shape { kernel, blocks, rows_per_block, tiles, items }: &Shape| {
+        intern(&mut parts, Part::new(&kernels[kernel], blocks, [rows_per_block, tiles, items], style))
+    };
+    let part_of: Vec<usize> = shapes.iter().map(part).collect();
+    let grid = |calls: &Vec<usize>| {
+        Grid::new(calls.iter().map(|&shape| (&parts[part_of[shape]], shapes[shape].items)).collect())
+    };
+    let grids: Vec<Grid> = distinct.iter().map(grid).collect();
+    let (entries, used) = share_entries(&grids);
+
+    let (mut launches, mut estimates) = (vec![Vec::new(); plans.len()], Vec::<CudaEstimate>::new());
+    for (plan, numbers) in numbers.iter().enumerate() {
+        for (&number, (calls, invocations)) in zip(numbers, zip(&plans[plan].launches, &planned.plans[plan].launches)) {
+            let (grid, function) = (&grids[number], used[number]);
+            let (entry, blocks) =
+                (&entries[function], grid.blocks.iter().map(|&blocks| blocks as u32).collect::<Vec<_>>());
+            for (&blocks, (&Call { kernel, .. }, Invocation { work, .. })) in zip(&blocks, zip(calls, invocations)) {
+                if !estimates.iter().any(|known| (known.plan, known.kernel) == (plan, kernel)) {
+                    let (registers, shared_bytes) = (entry.registers(), entry.shared_bytes());
+                    let bytes = (work.weight_bytes + work.cache_bytes) as u64;
+                    let multiply_adds = (work.multiply_adds + work.cache_multiply_adds) as u64;
+                    estimates.push(CudaEstimate {
+                        plan,
+                        kernel,
+                        blocks,
+                        registers,
+                        shared_bytes,
+                        bytes,
+                        multiply_adds,
+                    });
+                }
+            }
+            launches[plan].push(CudaLaunch { function, blocks, arguments: grid.arguments(entry, calls, kernels) });
+        }
+    }
+    // Neighbours cost about the same to compile, so dealing them out makes the modules even.
+    let modules = entries.len().div_ceil(ENTRIES_PER_MODULE);
+    let function = |(number, entry): (usize, &Entry)| CudaFunction {
+        name: entry.name(number),
+        module: number % modules,
+        threads: THREADS as u32,
+        shared_bytes: entry.shared_bytes(),
+    };
+    let code = CudaCode {
+        chips: Vec::new(),
+        functions: entries.iter().enumerate().map(function).collect(),
+        launches,
+        support_module: modules,
+        scratch_bytes: grids.iter().map(|grid| grid.scratch_bytes(usize::MAX)).max().unwrap_or(0),
+        estimates,
+    };
+    (code, entries.iter().enumerate().map(|(number, entry)| entry.source(number)).collect())
 }
 
 /// At worst, every run of rows but one has a block with a single row.

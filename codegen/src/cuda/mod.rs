@@ -16,7 +16,6 @@ mod streams;
 mod tiles;
 mod translate;
 
-pub use entry::{Entry, Part, entry};
 pub use link::*;
 pub use nvrtc::*;
 

@@ -11,8 +11,9 @@ use super::translate::{Translator, number_type};
 use super::{ROOM_BYTES, THREADS, WARPS};
 use crate::kernel::{Attention, Composite, Entries, EntrySet, Search, Strided, Whole};
 
-/// The most that a warp's part of the key's and the value's width may come to. Each number takes half a register.
-pub(super) const WARP_WIDTH: usize = 288;
+/// The most that a warp's part of the key's and the value's width may come to. Each number takes half a register, and
+/// twice as many would leave the assembler none to spare.
+pub(super) const WARP_WIDTH: usize = 144;
 const TILE_ENTRIES: usize = 32;
 /// One block joins the sums of all that shared an attention.
 const MOST_ATTENDING: usize = 8;

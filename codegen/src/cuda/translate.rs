@@ -19,8 +19,10 @@ const PLAIN_REGISTERS: usize = 56;
 const MOST_REGISTERS: usize = 255;
 
 /// A device function that does one work item.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Function {
-    pub(super) source: String,
+    /// All that follows its name.
+    pub(super) text: String,
     /// The type of each of the kernel's parameters.
     pub(super) params: Vec<String>,
     pub(super) shared_bytes: usize,
@@ -32,13 +34,7 @@ pub(super) struct Function {
     pub(super) members: usize,
 }
 
-pub(super) fn translate(
-    name: &str,
-    kernel: &Kernel,
-    rows_per_block: usize,
-    most_members: usize,
-    style: Style,
-) -> Function {
+pub(super) fn translate(kernel: &Kernel, rows_per_block: usize, most_members: usize, style: Style) -> Function {
     let mut translator = Translator {
         kernel,
         rows_per_block,
@@ -63,12 +59,12 @@ pub(super) fn translate(
     let Layout { declarations, shared_bytes, scratch_bytes } = lay_out(&translator.stages, translator.room_bytes);
     let members = translator.members;
     let crew = if members > 1 { format!(", const Crew<{members}> crew") } else { String::new() };
-    let source = format!(
-        "DEVICE void {name}({named}\n    char* shared, char* scratch, const Block block, const i64 tile{crew}) {{\n\
+    let text = format!(
+        "({named}\n    char* shared, char* scratch, const Block block, const i64 tile{crew}) {{\n\
          {declarations}{}}}\n",
         translator.body
     );
-    Function { source, params, shared_bytes, scratch_bytes, registers: translator.registers, members }
+    Function { text, params, shared_bytes, scratch_bytes, registers: translator.registers, members }
 }
 
 /// The threads that carry out a statement together.

@@ -118,7 +118,7 @@ impl Counter {
                 || [Argument::Runs(call.space), Argument::Scratch].contains(&argument);
             match indices.iter().find(|(buffer, _)| *buffer == argument) {
                 Some((_, contents)) => Allocation::holding(&self.stream, contents, &mut held),
-                None if is_own => self.provide(argument, &mut held),
+                None if is_own || matches!(argument, Argument::Number(_)) => self.provide(argument, &mut held),
                 None => Ok(Span::number(0)),
             }
         };
@@ -141,6 +141,7 @@ impl Counter {
             Argument::Arena { bytes, .. } => bytes,
             Argument::Weight(weight) => executable.weights[weight].stored_bytes(),
             Argument::Cache(cache) => executable.limits.pool_bytes(executable.caches[cache]),
+            Argument::Number(number) => return Ok(Span::number(number)),
             Argument::Scratch => self.code().scratch_bytes.max(1),
             Argument::Constant(constant) => return Allocation::holding(stream, &executable.constants[constant], held),
             Argument::Pages => return Allocation::holding(stream, self.ledger.page_table(), held),

@@ -182,6 +182,7 @@ impl Binder<'_> {
             Argument::Table(Space::Wanted, _) => table(self.most_wanted(plan)),
             Argument::Table(..) => table(self.most_rows(plan)),
             Argument::Runs(_) => table(Tables::runs_len(self.most_rows(plan).min(self.limits.max_batch))),
+            Argument::Number(number) => Span::number(number),
             Argument::Scratch => self.working(&working.scratch),
         }
     }

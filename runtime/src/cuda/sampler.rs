@@ -93,7 +93,8 @@ impl Sampler {
         let call = &self.executable.plans[site.plan].launches[site.launch][site.call];
         let mut allocations = Vec::new();
         let mut spans = HashMap::new();
-        for &argument in call.arguments.iter().chain(&[Argument::Runs(call.space), Argument::Scratch]) {
+        let numbers = launch.arguments.iter().filter(|argument| matches!(argument, Argument::Number(_)));
+        for &argument in call.arguments.iter().chain(numbers).chain(&[Argument::Runs(call.space), Argument::Scratch]) {
             if !spans.contains_key(&argument) && launch.arguments.contains(&argument) {
                 spans.insert(argument, self.provide(argument, site, memory, &mut allocations)?);
             }
@@ -135,6 +136,7 @@ impl Sampler {
             Argument::Table(..) | Argument::Runs(_) => {
                 Allocation::holding(stream, self.tables.table(site.plan, argument), held)
             }
+            Argument::Number(number) => Ok(Span::number(number)),
             Argument::Scratch => Allocation::held(stream, code(&self.executable).scratch_bytes.max(1), held),
         }
     }

@@ -92,7 +92,9 @@ impl Binder<'_> {
             Argument::Cache(cache) => buffers.pools[cache].address(),
             Argument::Pages => ledger.page_table().address(),
             Argument::Table(..) => tables.entries().address().plus(tables.layout(plan).offset(argument)),
-            Argument::Runs(_) | Argument::Scratch => unreachable!("validation keeps these from CPU code"),
+            Argument::Runs(_) | Argument::Scratch | Argument::Number(_) => {
+                unreachable!("validation keeps these from CPU code")
+            }
         }
     }
 }

@@ -52,7 +52,7 @@ impl Tables {
     }
 
     /// The entries that `argument` points to in `plan`.
-    pub(crate) fn table(&self, plan: usize, argument: crate::executable::Argument) -> &[i32] {
+    pub(crate) fn table(&self, plan: usize, argument: Argument) -> &[i32] {
         let layout = self.layout(plan);
         &self.entries()[layout.offset(argument) / size_of::<i32>()..][..layout.stride]
     }

@@ -21,9 +21,6 @@ __device__ constexpr int parts_of(int count, int size) { return (count + size - 
 __device__ constexpr int padded(int count, int size) { return parts_of(count, size) * size; }
 __device__ constexpr int lesser(int a, int b) { return a < b ? a : b; }
 
-// `x`, of which the compiler then knows nothing.
-DEVICE int opaque(int x) { asm volatile("" : "+r"(x)); return x; }
-
 // `x`, which a whole warp has alike. The assembler then knows that the warp stays together when it branches on it.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 

@@ -149,7 +149,7 @@ struct Flash {
         scores[j][0] = scores[j][1] = scores[j][2] = scores[j][3] = 0.0f;
       }
       __syncthreads();
-#pragma unroll 1
+#pragma unroll 2
       for (int other = 0; other < PARTS; ++other) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
@@ -187,8 +187,7 @@ struct Flash {
 #pragma unroll
     for (int step = 0; step < VALUE_STEPS; ++step) {
       if (VALUE_WIDTH % (16 * PARTS) && (part() * VALUE_STEPS + step) * 16 >= VALUE_WIDTH) break;
-      // Never taken. Without a branch here, the assembler starts all steps at once and runs out of registers.
-      if (step % 2 == 0 && opaque(here) == -step) __trap();
+      // Tensor cores round toward zero, which a long context would show if they added to the means themselves.
       float fresh[2][4] = {};
 #pragma unroll
       for (int i = 0; i < 2; ++i) {

@@ -137,8 +137,8 @@ struct Codes {
       Code::pairs(from + own * STRIDE + d * Code::BITS / 8, pairs);
       const char* const scales = from + LINES * STRIDE + own * (WORDS | 1) * 4 + lead;
       load_words<Scale::BYTES>((const unsigned char*)scales + d / BLOCK * Scale::BYTES, &bits);
-      factors[half] = Scale::value(bits);
-      const unsigned both = __byte_perm(__float_as_uint(factors[half]), 0, 0x3232);
+      if constexpr (!FOLDED) factors[half] = Scale::value(bits);
+      const unsigned both = __byte_perm(__float_as_uint(Scale::value(bits)), 0, 0x3232);
 #pragma unroll
       for (int i = 0; i < 4; ++i) to[i / 2][i % 2 * 2 + half] = FOLDED ? multiply_pairs(pairs[i], both) : pairs[i];
     }
