@@ -15,7 +15,7 @@ pub struct Target {
     pub maps_per_second: f64,
     /// Whether a worker that takes several tiles of one block computes the block's prologue only once.
     pub keeps_prologue: bool,
-    /// Whether contractions are cut finer than the sizes below, where those would leave workers idle.
+    /// Whether kernels are cut finer than the sizes below, where those would leave workers idle.
     pub spreads: bool,
     /// The most rows in a work item of a row kernel.
     pub row_kernel_rows: usize,

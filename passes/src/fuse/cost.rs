@@ -149,8 +149,7 @@ impl<'a> CostModel<'a> {
         let limits = anchors().map(|(goal, choice)| self.item_limits(goal, choice, rows, units));
         let (rows_per_block, units_per_tile) =
             limits.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1))).unwrap_or((unanchored, units));
-        let schedule =
-            self.spread(Schedule { rows_per_block, units, units_per_tile }, selection, &survey.anchors, rows);
+        let schedule = self.spread(Schedule { rows_per_block, units, units_per_tile }, selection, survey, rows);
         let rows_per_block = schedule.rows_per_block;
 
         let count = self.workload.typical(rows) as f64;
@@ -170,12 +169,13 @@ impl<'a> CostModel<'a> {
 
         let (tiles, workers) = (schedule.tiles() as f64, self.target.workers as f64);
         let prologues = if self.target.keeps_prologue { (workers / blocks).clamp(1.0, tiles) } else { tiles };
-        bytes += count * survey.prologue_bytes * (prologues - 1.0);
+        let (read_again, waiting) = self.spreading_costs(schedule, selection, survey);
+        bytes += count * (survey.prologue_bytes * (prologues - 1.0) + read_again);
         let maps = survey.maps[Repeat::Once as usize]
             + survey.maps[Repeat::PerWorker as usize] * prologues
             + survey.maps[Repeat::PerTile as usize] * tiles;
         work.seconds = self.roofline(bytes, multiply_adds) + count * maps / self.target.maps_per_second;
-        let item_seconds = work.seconds * workers / (blocks * tiles);
+        let item_seconds = work.seconds * workers / (blocks * tiles) + waiting;
         Some(Priced { buffers: buffers.clone(), rows, schedule, work, item_seconds })
     }
 

@@ -1,60 +1,57 @@
-//! Cuts contractions finely enough to fill a device that has more workers than a kernel has tiles.
+//! Cuts kernels finely enough to fill a device that has more workers than a kernel has tiles, and prices what that costs.
 
-use dsc_ir::{Op, Rows};
+use dsc_ir::{Op, Rows, View};
 
 use super::anchors::{FEW_ROWS, op_of};
 use super::choices::{GoalId, Selection};
 use super::cost::CostModel;
 use super::graph::Step;
+use super::survey::Survey;
 use crate::{Place, Schedule};
 
-/// A work item with fewer bytes of weights than this is not worth cutting. Its fixed costs would outweigh them.
+/// A work item that reads fewer bytes than this is not worth cutting. Its fixed costs would outweigh them.
 const LEAST_CUT_BYTES: f64 = 30e3;
 /// The columns that tensor cores take at a time, and those that they need to reach their rate.
 const STRIP: usize = 16;
 const FULL_RATE_COLUMNS: usize = 64;
+/// What a byte costs that another worker has just read, against one from memory.
+const REREAD_COST: f64 = 0.4;
+/// The wait for a product's first weights, as a part of a launch's fixed time.
+const PRODUCT_START: f64 = 0.5;
+
+/// What a unit of a kernel's tiles reads.
+struct Unit {
+    bytes: f64,
+    columns: usize,
+    /// The columns of a transposed matrix are adjacent, so few of them would fill no line of a cache.
+    least_columns: usize,
+    /// No block of rows has two of these.
+    groups: usize,
+}
 
 impl CostModel<'_> {
-    /// `schedule`, with smaller work items if its `anchors` are contractions and the target wants that.
+    /// `schedule`, with smaller work items if the target wants that.
     pub(super) fn spread(
         &self,
         mut schedule: Schedule,
         selection: &Selection,
-        anchors: &[GoalId],
+        survey: &Survey,
         rows: Rows,
     ) -> Schedule {
-        let chosen = || anchors.iter().map(|&goal| (goal, self.choices.chosen(selection, goal)));
-        let is_product = |op: &Op| matches!(op, Op::Contract | Op::ContractChosen | Op::ContractGroups);
-        if !self.target.spreads || anchors.is_empty() || !chosen().all(|(_, choice)| is_product(op_of(choice))) {
+        let Some(unit) = self.target.spreads.then(|| self.unit(selection, survey, schedule.units)).flatten() else {
             return schedule;
-        }
-        let (count, mut groups, mut unit_bytes, mut unit_columns) = (self.workload.capacity(rows), 1, 0.0, 1);
-        for (goal, choice) in chosen() {
-            let (ty, weights) = (&self.choices[goal].ty, &self.choices[choice.needs[1]].ty);
-            let share = match op_of(choice) {
-                Op::ContractChosen => ty.shape[0] as f64 / weights.shape[0] as f64,
-                Op::ContractGroups => {
-                    groups = weights.shape[0];
-                    1.0 / groups as f64
-                }
-                _ => 1.0,
-            };
-            unit_bytes += share * weights.bytes() as f64 / schedule.units as f64;
-            if let Step::Compute(Place::Tile(axis), _) = choice.step {
-                unit_columns = ty.shape[axis] / schedule.units;
-            }
-        }
-        if groups > 1 {
+        };
+        let (count, workers) = (self.workload.capacity(rows), self.target.workers);
+        if unit.groups > 1 {
             // Room for twice the usual group, so that few read their weights a second time.
-            let ample = (2 * count.div_ceil(groups)).next_power_of_two().max(FEW_ROWS / 2);
+            let ample = (2 * count.div_ceil(unit.groups)).next_power_of_two().max(FEW_ROWS / 2);
             schedule.rows_per_block = schedule.rows_per_block.min(ample);
         }
-
-        let workers = self.target.workers;
-        while schedule.units_per_tile as f64 * unit_bytes > LEAST_CUT_BYTES {
+        while schedule.units_per_tile as f64 * unit.bytes > LEAST_CUT_BYTES {
             let Schedule { rows_per_block, units_per_tile, .. } = schedule;
-            let items = count.div_ceil(rows_per_block).max(groups.min(count)) * schedule.tiles();
-            let is_wider = |columns: usize| units_per_tile > 1 && units_per_tile * unit_columns > columns;
+            let items = count.div_ceil(rows_per_block).max(unit.groups.min(count)) * schedule.tiles();
+            let is_wider =
+                |than: usize| units_per_tile > 1 && units_per_tile * unit.columns > than.max(unit.least_columns);
             let narrows = match rows_per_block {
                 // A second item for each worker hides the waits of the first.
                 ..=FEW_ROWS => {
@@ -71,5 +68,57 @@ impl CostModel<'_> {
             }
         }
         schedule
+    }
+
+    /// For one row: the bytes that tiles read again, as if they came from memory. Then how long a work item waits.
+    pub(super) fn spreading_costs(&self, schedule: Schedule, selection: &Selection, survey: &Survey) -> (f64, f64) {
+        if !self.target.spreads {
+            return (0.0, 0.0);
+        }
+        let products =
+            |&goal: &GoalId| match (&self.choices.chosen(selection, goal).step, &self.choices[goal].ty.shape[..]) {
+                (Step::Compute(_, Op::ContractChosen), &[choices, _]) => choices * schedule.rows_per_block,
+                (Step::Compute(Place::Tile(1), Op::Contract), &[heads, _]) => heads,
+                _ => 1,
+            };
+        let in_turn: usize = survey.anchors.iter().map(products).sum();
+        let again = REREAD_COST * survey.whole_bytes * (schedule.tiles() - 1) as f64;
+        (again, in_turn as f64 * PRODUCT_START * self.target.launch_seconds)
+    }
+
+    /// `None` for attention and selections, whose schedules follow from their heads.
+    fn unit(&self, selection: &Selection, survey: &Survey, units: usize) -> Option<Unit> {
+        let mut unit = Unit { bytes: 0.0, columns: 1, least_columns: 1, groups: 1 };
+        if survey.anchors.is_empty() {
+            return Some(Unit { bytes: (survey.bytes - survey.whole_bytes).max(0.0) / units as f64, ..unit });
+        }
+        for &goal in &survey.anchors {
+            let choice = self.choices.chosen(selection, goal);
+            let (ty, weights) = (&self.choices[goal].ty, &self.choices[choice.needs[1]].ty);
+            let share = match op_of(choice) {
+                Op::Contract => 1.0,
+                Op::ContractChosen => ty.shape[0] as f64 / weights.shape[0] as f64,
+                Op::ContractGroups => {
+                    unit.groups = weights.shape[0];
+                    1.0 / unit.groups as f64
+                }
+                _ => return None,
+            };
+            unit.bytes += share * weights.bytes() as f64 / units as f64;
+            unit.columns = ty.shape[ty.shape.len() - 1].div_ceil(units);
+            if self.is_transposed(selection, choice.needs[1]) {
+                unit.least_columns = FULL_RATE_COLUMNS;
+            }
+        }
+        Some(unit)
+    }
+
+    fn is_transposed(&self, selection: &Selection, weights: GoalId) -> bool {
+        let choice = self.choices.chosen(selection, weights);
+        match choice.step {
+            Step::Compute(_, Op::View(View::Transpose(..))) => true,
+            Step::Compute(_, Op::View(_)) | Step::Inline => self.is_transposed(selection, choice.needs[0]),
+            _ => false,
+        }
     }
 }

@@ -21,6 +21,8 @@ pub(super) struct Survey {
     pub(super) bytes: f64,
     /// The part of that which a prologue gathers from other rows, and so reads again each time that it runs.
     pub(super) prologue_bytes: f64,
+    /// The part of it that is whole rows, of which every tile reads all.
+    pub(super) whole_bytes: f64,
 }
 
 /// How often a part of a body is computed.
@@ -70,6 +72,7 @@ impl<'c> Surveyor<'c> {
             Step::Inline => (None, repeat),
             Step::Narrow(place) => (Some(*place), Repeat::PerTile),
             Step::Load(place) => {
+                survey.whole_bytes += if *place == Place::Whole { ty.bytes() as f64 } else { 0.0 };
                 if !survey.loads.contains(&choice.needs[0]) {
                     survey.loads.push(choice.needs[0]);
                     survey.bytes += if *place == Place::Memory { 0.0 } else { ty.bytes() as f64 };
