@@ -24,6 +24,12 @@ pub struct CompileOptions<'t> {
     pub passes: Passes<'t>,
 }
 
+impl CompileOptions<'_> {
+    fn style(&self) -> cuda::Style {
+        cuda::Style { is_invariant: self.passes.invariant, ..cuda::Style::default() }
+    }
+}
+
 /// A stage that can be printed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -89,7 +95,7 @@ pub fn numerics(target: Target, settings: &Settings) -> Numerics {
         },
         byte_inputs: activations == Activations::Auto && target == Target::Cpu,
         activations: match activations {
-            Activations::Auto if target == Target::Cpu && Isa::detect() == Isa::Avx512Bf16 => Format::Bf16,
+            Activations::Auto if target != Target::Cpu || Isa::detect() == Isa::Avx512Bf16 => Format::Bf16,
             Activations::Auto | Activations::F32 => Format::F32,
         },
         cache: match settings.cache.unwrap_or_default() {
@@ -112,7 +118,7 @@ pub(crate) fn generate(
 ) -> Result<Executable, CompileError> {
     match options.target {
         Target::Cpu => outline(program, planned, options),
-        Target::Cuda(chips) => Ok(cuda::link(program, planned, options.limits, &chips.numbers())?),
+        Target::Cuda(chips) => Ok(cuda::link(program, planned, options.limits, options.style(), &chips.numbers())?),
     }
 }
 
@@ -124,7 +130,7 @@ pub(crate) fn outline(
 ) -> Result<Executable, CompileError> {
     Ok(match options.target {
         Target::Cpu => dsc_codegen::link(program, planned, options.limits)?,
-        Target::Cuda(_) => cuda::generate(program, planned, options.limits)?.executable,
+        Target::Cuda(_) => cuda::generate(program, planned, options.limits, options.style())?.executable,
     })
 }
 
@@ -149,7 +155,8 @@ pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<
         }
         Ok(all)
     };
-    let generate = || Ok::<_, CompileError>(cuda::generate(program, &plan(program, options)?, options.limits)?);
+    let generate =
+        || Ok::<_, CompileError>(cuda::generate(program, &plan(program, options)?, options.limits, options.style())?);
     match (stage, options.target) {
         (Stage::Ir, _) => Ok(program.to_string()),
         (Stage::Fused, _) => Ok(plan(program, options)?.fused_text().to_string()),

@@ -22,6 +22,7 @@
 
 pub mod check;
 pub mod compile;
+pub mod count;
 pub mod measure;
 pub mod perplexity;
 pub mod tune;

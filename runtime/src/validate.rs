@@ -70,7 +70,8 @@ impl Executable {
             at_most("the scratch size of a kernel", kernel.scratch_bytes, MAX_BYTES)?;
         }
         let calls = self.plans.iter().flat_map(|plan| &plan.launches).flatten();
-        let for_cuda = |argument: &&Argument| matches!(argument, Argument::Runs(_) | Argument::Scratch);
+        let for_cuda =
+            |argument: &&Argument| matches!(argument, Argument::Runs(_) | Argument::Scratch | Argument::Number(_));
         match calls.flat_map(|call| &call.arguments).find(for_cuda) {
             Some(argument) => Err(format!("a CPU kernel is given {argument:?}")),
             None => Ok(()),
@@ -154,7 +155,9 @@ impl Executable {
             Argument::Stack(stack) => index("stack", stack, &self.stacks),
             Argument::Constant(constant) => index("constant", constant, &self.constants),
             Argument::Cache(cache) => index("cache", cache, &self.caches),
-            Argument::Pages | Argument::Table(..) | Argument::Runs(_) | Argument::Scratch => Ok(()),
+            Argument::Pages | Argument::Table(..) | Argument::Runs(_) | Argument::Scratch | Argument::Number(_) => {
+                Ok(())
+            }
         }
     }
 }
@@ -258,6 +261,7 @@ mod tests {
     fn each_inconsistency_in_cuda_code_is_named() {
         let launch = CudaLaunch { function: 0, blocks: vec![1], arguments: vec![Argument::Scratch] };
         let sound = CudaCode {
+            estimates: Vec::new(),
             chips: [80, 90].map(|sm| Chip { sm, modules: vec![b"\x7fELF".to_vec()] }).into(),
             functions: vec![CudaFunction { name: "entry".into(), module: 0, threads: 32, shared_bytes: 0 }],
             launches: vec![vec![launch]; 2],

@@ -7,6 +7,7 @@ mod bench;
 mod chat;
 mod check;
 mod compile;
+mod count;
 mod doctor;
 mod flags;
 mod interrupt;
@@ -63,6 +64,8 @@ enum Command {
     Tune(tune::Args),
     /// Run every kernel beside the interpreter, and name the first that differs
     Check(check::Args),
+    /// On the CUDA simulator: count the bytes, bank conflicts and multiply-adds of each kernel
+    Count(count::Args),
     /// List the built-in models
     Models(models::Args),
     /// Show what this machine offers and lacks
@@ -97,6 +100,7 @@ pub(crate) fn main() -> ExitCode {
         Command::Perplexity(args) => perplexity::main(args),
         Command::Tune(args) => tune::main(args),
         Command::Check(args) => check::main(args),
+        Command::Count(args) => count::main(args),
         Command::Models(args) => models::main(args),
         Command::Doctor(args) => doctor::main(args),
     };

@@ -151,6 +151,8 @@ impl<'a> CostModel<'a> {
             limits.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1))).unwrap_or((unanchored, units));
         let schedule =
             Schedule { rows_per_block, units, units_per_tile, prefetch: self.target.prefetch, threads: None };
+        let schedule = self.spread(schedule, selection, survey, rows);
+        let rows_per_block = schedule.rows_per_block;
 
         let count = self.workload.typical(rows) as f64;
         let stored: f64 = buffers.iter().map(|&buffer| stored_bytes(&self.choices[buffer].ty)).sum();
@@ -161,18 +163,21 @@ impl<'a> CostModel<'a> {
             blocks = blocks.max(anchor.blocks);
             bytes += anchor.bytes;
             multiply_adds += anchor.multiply_adds;
-            work.weight_bytes += anchor.on_weights.weight_bytes;
-            work.multiply_adds += anchor.on_weights.multiply_adds;
+            work.weight_bytes += anchor.least.weight_bytes;
+            work.multiply_adds += anchor.least.multiply_adds;
+            work.cache_bytes += anchor.least.cache_bytes;
+            work.cache_multiply_adds += anchor.least.cache_multiply_adds;
         }
 
         let (tiles, workers) = (schedule.tiles() as f64, self.target.workers as f64);
         let prologues = if self.target.keeps_prologue { (workers / blocks).clamp(1.0, tiles) } else { tiles };
-        bytes += count * survey.prologue_bytes * (prologues - 1.0);
+        let (read_again, waiting) = self.spreading_costs(schedule, selection, survey);
+        bytes += count * (survey.prologue_bytes * (prologues - 1.0) + read_again);
         let maps = survey.maps[Repeat::Once as usize]
             + survey.maps[Repeat::PerWorker as usize] * prologues
             + survey.maps[Repeat::PerTile as usize] * tiles;
         work.seconds = self.roofline(bytes, multiply_adds) + count * maps / self.target.maps_per_second;
-        let item_seconds = work.seconds * workers / (blocks * tiles);
+        let item_seconds = work.seconds * workers / (blocks * tiles) + waiting;
         Some(Priced { buffers: buffers.clone(), rows, schedule, work, item_seconds })
     }
 
