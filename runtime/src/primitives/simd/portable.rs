@@ -186,8 +186,8 @@ impl Portable<4> {
 impl ByteVector for Portable<4> {
     #[inline(always)]
     unsafe fn load_interleaving(first: *const u8, row_bytes: usize) -> [Self; 4] {
-        // SAFETY: the caller vouches for four words of each row.
         array::from_fn(|word| {
+            // SAFETY: the caller vouches for four words of each row.
             Self::lanes(|row| unsafe { first.add(row * row_bytes).cast::<f32>().add(word).read_unaligned() })
         })
     }

@@ -1,5 +1,6 @@
 use half::{bf16, f16};
 
+use crate::abi::LEVELS;
 use crate::executable::{Element, Role, Weight};
 use crate::fixtures::{weight, with_role};
 use crate::weights::Weights;
@@ -29,6 +30,10 @@ fn values(bytes: &[u8], element: Element) -> Vec<f64> {
         Element::E4M3 => bytes.iter().map(e4m3).collect(),
         Element::E2M1 => bytes.iter().flat_map(|pair| [pair & 15, pair >> 4].map(e2m1)).collect(),
         Element::E8M0 => bytes.iter().map(|&code| 2f64.powi(i32::from(code) - 127)).collect(),
+        Element::Q8 => bytes.iter().map(|code| code.cast_signed().into()).collect(),
+        Element::Q4 => {
+            bytes.iter().flat_map(|pair| [pair & 15, pair >> 4].map(|code| f64::from(LEVELS[code as usize]))).collect()
+        }
     }
 }
 
