@@ -140,7 +140,7 @@ impl Counter {
         let bytes = match argument {
             Argument::Arena { bytes, .. } => bytes,
             Argument::Weight(weight) => executable.weights[weight].stored_bytes(),
-            Argument::Cache(cache) => executable.limits.pool_bytes(executable.caches[cache]),
+            Argument::Cache(cache) => executable.limits.pool_bytes(executable.limits.pools(), executable.caches[cache]),
             Argument::Number(number) => return Ok(Span::number(number)),
             Argument::Scratch => self.code().scratch_bytes.max(1),
             Argument::Constant(constant) => return Allocation::holding(stream, &executable.constants[constant], held),
