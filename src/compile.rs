@@ -10,7 +10,7 @@ use dsc_ir::{Format, Program, Scaled};
 use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
 use dsc_models::{Numerics, Settings};
 pub use dsc_passes::Passes;
-use dsc_passes::{Form, Planned};
+use dsc_passes::{Form, Planned, Tuning};
 use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::primitives::Isa;
 
@@ -24,9 +24,10 @@ pub struct CompileOptions<'t> {
     pub passes: Passes<'t>,
 }
 
-impl CompileOptions<'_> {
-    fn style(&self) -> cuda::Style {
-        cuda::Style { is_invariant: self.passes.invariant, ..cuda::Style::default() }
+impl<'t> CompileOptions<'t> {
+    /// The same, with other measured choices.
+    pub fn tuned(self, tuning: &'t Tuning) -> Self {
+        Self { passes: Passes { tuning, ..self.passes }, ..self }
     }
 }
 
@@ -118,7 +119,7 @@ pub(crate) fn generate(
 ) -> Result<Executable, CompileError> {
     match options.target {
         Target::Cpu => outline(program, planned, options),
-        Target::Cuda(chips) => Ok(cuda::link(program, planned, options.limits, options.style(), &chips.numbers())?),
+        Target::Cuda(chips) => Ok(cuda::link(program, planned, options.limits, &chips.numbers())?),
     }
 }
 
@@ -130,7 +131,7 @@ pub(crate) fn outline(
 ) -> Result<Executable, CompileError> {
     Ok(match options.target {
         Target::Cpu => dsc_codegen::link(program, planned, options.limits)?,
-        Target::Cuda(_) => cuda::generate(program, planned, options.limits, options.style())?.executable,
+        Target::Cuda(_) => cuda::generate(program, planned, options.limits)?.executable,
     })
 }
 
@@ -155,8 +156,7 @@ pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<
         }
         Ok(all)
     };
-    let generate =
-        || Ok::<_, CompileError>(cuda::generate(program, &plan(program, options)?, options.limits, options.style())?);
+    let generate = || Ok::<_, CompileError>(cuda::generate(program, &plan(program, options)?, options.limits)?);
     match (stage, options.target) {
         (Stage::Ir, _) => Ok(program.to_string()),
         (Stage::Fused, _) => Ok(plan(program, options)?.fused_text().to_string()),
@@ -180,7 +180,7 @@ pub fn plan(program: &Program, options: CompileOptions) -> Result<Planned, Compi
 }
 
 /// See [`dsc_passes::close_forms`].
-pub(crate) fn close_forms(
+pub fn close_forms(
     program: &Program,
     options: CompileOptions,
     rows: usize,

@@ -95,6 +95,8 @@ pub struct Work {
     pub cache_multiply_adds: f64,
     /// If it had the device to itself and enough work items to fill it.
     pub seconds: f64,
+    /// How long one work item takes.
+    pub item_seconds: f64,
 }
 
 /// Whether `op` can be the anchor of a tiled kernel.

@@ -2,6 +2,8 @@
 
 use dsc_ir::{Rows, Space};
 
+use crate::Work;
+
 /// A device, as the cost model sees it. Rates are for all workers together, in units per second.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
@@ -31,6 +33,15 @@ pub struct Target {
     pub attention_bytes: usize,
     /// How many bytes ahead a product asks for its weights.
     pub prefetch: usize,
+}
+
+impl Target {
+    /// A launch takes its fixed cost plus the time of its kernels, but no less than its longest work item.
+    pub fn seconds(&self, launch: impl Iterator<Item = Work>) -> f64 {
+        let (total, longest) =
+            launch.fold((0.0, 0.0), |(total, longest), work| (total + work.seconds, work.item_seconds.max(longest)));
+        self.launch_seconds + f64::max(total, longest)
+    }
 }
 
 /// The sizes that memory is planned for. Each is at least one.

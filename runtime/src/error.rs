@@ -187,10 +187,6 @@ pub enum Error {
     #[diagnostic(help("take a plain step, and sample from its logits"))]
     CannotChoose,
 
-    #[error("single kernels can be timed only on the CPU")]
-    #[diagnostic(help("use --target cpu"))]
-    CannotTime,
-
     #[error(transparent)]
     #[diagnostic(transparent)]
     Cuda(#[from] CudaError),

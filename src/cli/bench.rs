@@ -14,7 +14,7 @@ use super::{Failure, Outcome};
 
 const WARM_UP_STEPS: usize = 4;
 
-const NO_SPEED: &str = "no speed is given: the device is a simulator, whose times say nothing about a GPU";
+pub(super) const NO_SPEED: &str = "no speed is given: the device is a simulator, whose times say nothing about a GPU";
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -5,16 +5,21 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use dsc::tune::{Entry, Gain, Sweep, Verdict, tune};
-use dsc::{Error, Options};
+use dsc::tune::{Entry, Gain, Ranking, Sweep, Verdict, rank, tune};
+use dsc::{Error, Options, Target, is_simulator};
 use dsc_models::manifest::Count;
+use dsc_runtime::cuda::device_name;
 use serde_json::json;
 
+use super::bench::NO_SPEED;
 use super::flags::ModelFlags;
 use super::output::{counted, print, print_json, row, status, table};
 use super::{Outcome, replace};
 
 const HEADING: &str = "phase,key,candidate,seconds_before,seconds,verdict\n";
+
+/// Of the candidates that were not timed.
+const SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -48,7 +53,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let mut csv = args.sweep_out.as_deref().map(Csv::create).transpose()?;
 
     let mut candidates = 0;
-    let gains = tune(&model, &sweep, &mut |entries| {
+    let mut progress = |entries: &[Entry]| {
         let Some(first) = entries.first() else { return Ok(()) };
         let (elapsed, winners) =
             (start.elapsed().as_secs(), entries.iter().filter(|entry| entry.verdict == Verdict::Faster));
@@ -63,11 +68,20 @@ pub(super) fn main(args: Args) -> Outcome {
         }
         candidates += entries.len();
         csv.as_mut().map_or(Ok(()), |csv| csv.write(&entries.iter().map(line).collect::<String>()))
-    })?;
+    };
+    if let Err(problem) = model.ensure_device() {
+        status(format_args!("nothing will be timed: {problem}"));
+        return print_ranking(&rank(&model, &sweep, &mut progress)?, args.json);
+    }
+    let gains = tune(&model, &sweep, &mut progress)?;
+    let is_simulated = model.define()?.target() != Target::Cpu && device_name().is_ok_and(|name| is_simulator(&name));
+    let note = is_simulated.then_some(NO_SPEED);
 
     let store = model.options().tuning.path().map(|path| path.display().to_string());
     if args.json {
-        return print_json(&json!({"phases": gains, "candidates": candidates, "store": store}));
+        return print_json(
+            &json!({"phases": note.is_none().then_some(&gains), "candidates": candidates, "store": store, "timed": true, "note": note}),
+        );
     }
     let mut rows = vec![row!["tokens/s", "untuned", "tuned", "change", "choices"]];
     rows.extend(gains.iter().map(
@@ -83,7 +97,31 @@ pub(super) fn main(args: Args) -> Outcome {
     ));
     let stored = store.map_or("nothing is stored".to_owned(), |store| format!("the results are in {store}"));
     let left = if gains.iter().all(|gain| gain.is_complete) { "none is left" } else { "run it again to go on" };
-    print(format_args!("{}{} timed; {left}; {stored}\n", table(&rows, 1), counted(candidates, "candidate")))
+    let speeds = note.map_or_else(|| table(&rows, 1), |note| format!("{note}\n"));
+    print(format_args!("{speeds}{} tried; {left}; {stored}\n", counted(candidates, "candidate")))
+}
+
+fn print_ranking(Ranking { entries, is_complete }: &Ranking, as_json: bool) -> Outcome {
+    let kept = &entries[..entries.partition_point(|entry| entry.verdict == Verdict::NotTimed)];
+    let (candidates, dropped) = (entries.len(), entries.len() - kept.len());
+    if as_json {
+        let one = |Entry { phase, key, candidate, seconds: [before, after], .. }: &Entry| {
+            let (key, candidate) = (key.to_string(), candidate.to_string());
+            json!({"phase": phase, "key": key, "candidate": candidate, "predicted_ratio": after / before})
+        };
+        let ranking: Vec<_> = kept.iter().map(one).collect();
+        return print_json(&json!({"timed": false, "candidates": candidates, "dropped": dropped, "ranking": ranking}));
+    }
+    let mut rows = vec![row!["phase", "block or kernel", "candidate", "predicted time"]];
+    rows.extend(kept.iter().take(SHOWN).map(|Entry { phase, key, candidate, seconds: [before, after], .. }| {
+        row![phase, key, candidate, format!("{:+.1}%", 100.0 * (after / before - 1.0))]
+    }));
+    let left = if *is_complete { "none is left" } else { "a larger --budget would reach more" };
+    let candidates = counted(candidates, "candidate");
+    print(format_args!(
+        "{}{candidates} compiled and {dropped} dropped; {left}\nNothing was timed, as there is no GPU, and nothing is stored.\n",
+        table(&rows, 3)
+    ))
 }
 
 /// Neither keys nor candidates have commas or quotes.
@@ -94,6 +132,8 @@ fn line(Entry { phase, key, candidate, seconds, verdict }: &Entry) -> String {
         Verdict::Slower => "slower",
         Verdict::WithinNoise => "within noise",
         Verdict::Wrong => "wrong",
+        Verdict::Dropped => "dropped",
+        Verdict::NotTimed => "not timed",
     };
     format!("{phase},{key},{candidate},{before},{after},{verdict}\n")
 }

@@ -152,8 +152,8 @@ impl Model {
         Ok(Session::new(executable, Arc::new(weights), options)?)
     }
 
-    /// Finds out that there is no GPU before anything is fetched or compiled for one.
-    fn ensure_device(&self) -> Result<()> {
+    /// Fails if it is for a GPU and there is none. That is found out before anything is fetched or compiled.
+    pub fn ensure_device(&self) -> Result<()> {
         match self.target {
             Target::Cpu => Ok(()),
             Target::Cuda(_) => local_chip().map(drop),

@@ -1,13 +1,27 @@
 //! What is worth trying for a block or a kernel.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
-use dsc_ir::Op;
-use dsc_passes::{Form, Kernel, Schedule, Tuning};
+use dsc_ir::{Op, Program};
+use dsc_passes::{Form, Invocation, Kernel, Schedule, Tuning};
+
+use super::Sweep;
+use super::race::{DECODE_STEPS, Lap, Listing};
+use crate::compile::{self, CompileOptions};
+use crate::measure::{Phase, plan_for};
+use crate::{Error, Result, Target};
+
+/// Nothing that takes a smaller share of a step is tuned, unless it is asked for by name.
+const LEAST_SHARE: f64 = 0.005;
 
 /// Less hides no latency, and more outruns the first-level cache.
-const PREFETCHES: std::ops::RangeInclusive<usize> = 512..=32 << 10;
+const CPU_PREFETCHES: RangeInclusive<usize> = 512..=32 << 10;
+/// From one step of a dot to all that shared memory holds.
+const GPU_PREFETCHES: RangeInclusive<usize> = 24 << 10..=96 << 10;
 
 /// A longer call repays all threads.
 const BRIEF_SECONDS: f64 = 20e-6;
@@ -19,6 +33,85 @@ pub enum Candidate {
     Form(Form),
     /// For a kernel.
     Schedule(Schedule),
+}
+
+/// At most one candidate for each key.
+pub(super) type Trial = BTreeMap<Arc<str>, Candidate>;
+
+/// The candidates of one phase.
+pub(super) struct Field<'a> {
+    pub(super) phase: Phase,
+    pub(super) plan: usize,
+    /// For each sequence, in one round.
+    pub(super) tokens: usize,
+    sweep: &'a Sweep,
+    target: Target,
+    threads: usize,
+    forms: BTreeMap<Arc<str>, Vec<Form>>,
+}
+
+impl<'a> Field<'a> {
+    /// One for each phase that has something to tune. Prompts have `chunk` tokens.
+    pub(super) fn of_each_phase(
+        program: &Program,
+        options: CompileOptions,
+        listing: &Listing,
+        sweep: &'a Sweep,
+        [chunk, threads]: [usize; 2],
+    ) -> Result<Vec<Self>> {
+        let (target, mut fields) = (options.target, Vec::<Self>::new());
+        for (phase, rows, tokens) in [(Phase::Decode, sweep.batch, DECODE_STEPS), (Phase::Prefill, chunk, chunk)] {
+            let plan = plan_for(&listing.executable, rows);
+            if fields.iter().all(|field| field.plan != plan) && listing.calls(plan).any(|(name, _)| sweep.covers(name))
+            {
+                let forms =
+                    compile::close_forms(program, options.tuned(Tuning::NONE), listing.planned.plans[plan].rows)?;
+                fields.push(Self { phase, plan, tokens, sweep, target, threads, forms });
+            }
+        }
+        match &sweep.kernel {
+            Some(name) if fields.is_empty() => Err(Error::NoSuchKernel { name: name.clone() }),
+            _ => Ok(fields),
+        }
+    }
+
+    /// The next candidate of each block or, once those are used up, of each kernel: a form decides which kernels there
+    /// are. `usual` is a round of `best`.
+    pub(super) fn next(&self, best: &Listing, usual: &Lap, is_tried: impl Fn(&str, &Candidate) -> bool) -> Trial {
+        let total = usual.seconds.values().sum::<f64>() / 2.0;
+        let first_untried = |key: &Arc<str>, all: Vec<Candidate>| {
+            let matters = self.sweep.kernel.is_some() || usual.seconds[key] > LEAST_SHARE * total;
+            Some((key.clone(), all.into_iter().find(|candidate| matters && !is_tried(key, candidate))?))
+        };
+        let calls = || best.calls(self.plan).filter(|(name, _)| self.sweep.covers(name)).map(|(_, call)| call);
+        let forms = |call: &Invocation| self.forms[&call.keys.block].iter().cloned().map(Candidate::Form).collect();
+        let of_blocks: Trial = calls().filter_map(|call| first_untried(&call.keys.block, forms(call))).collect();
+        if !of_blocks.is_empty() {
+            return of_blocks;
+        }
+        let schedules = |call: &Invocation| {
+            let count = calls().filter(|other| other.keys.kernel == call.keys.kernel).count();
+            let steps = if self.phase == Phase::Decode { self.tokens } else { 1 };
+            let is_brief = usual.seconds[&call.keys.kernel] < BRIEF_SECONDS * (count * steps) as f64;
+            let kernel = &best.planned.kernels[call.kernel.0];
+            let mut all = neighbours(kernel, call.rows, self.target);
+            let fewer = NonZeroUsize::new(kernel.schedule.threads.map_or(self.threads, usize::from) / 2);
+            if self.target == Target::Cpu && is_brief && fewer.is_some() {
+                all.push(kernel.fit(Schedule { threads: fewer, ..kernel.schedule }, call.rows));
+            }
+            all.into_iter().filter(|&schedule| schedule != kernel.schedule).map(Candidate::Schedule).collect()
+        };
+        calls().filter_map(|call| first_untried(&call.keys.kernel, schedules(call))).collect()
+    }
+}
+
+/// `tuning`, and then the candidates of `trial`.
+pub(super) fn entered<'t>(
+    mut tuning: Tuning,
+    trial: impl IntoIterator<Item = (&'t Arc<str>, &'t Candidate)>,
+) -> Tuning {
+    trial.into_iter().for_each(|(key, candidate)| candidate.enter(&mut tuning, key));
+    tuning
 }
 
 impl Candidate {
@@ -45,21 +138,17 @@ impl fmt::Display for Candidate {
     }
 }
 
-/// The schedules that differ from that of `kernel` in one respect, the likeliest first. One call of it takes `seconds`
-/// on all `threads`, and has up to `capacity` rows.
-pub(super) fn neighbours(kernel: &Kernel, capacity: usize, threads: usize, seconds: f64) -> Vec<Schedule> {
+/// The schedules that differ from that of `kernel` in one size, the likeliest first. It has up to `capacity` rows.
+pub fn neighbours(kernel: &Kernel, capacity: usize, target: Target) -> Vec<Schedule> {
     let now = kernel.schedule;
     let around = |size: usize| [size.saturating_mul(2), size / 2, size.saturating_mul(4)];
     let mut all: Vec<Schedule> =
         around(now.units_per_tile).map(|units_per_tile| Schedule { units_per_tile, ..now }).into();
     all.extend(around(now.rows_per_block).map(|rows_per_block| Schedule { rows_per_block, ..now }));
     if kernel.body.insts().any(|(_, inst)| matches!(inst.op, Op::Contract | Op::ContractChosen | Op::ContractGroups)) {
-        let distances = around(now.prefetch).into_iter().filter(|bytes| PREFETCHES.contains(bytes));
+        let useful = if target == Target::Cpu { CPU_PREFETCHES } else { GPU_PREFETCHES };
+        let distances = around(now.prefetch).into_iter().filter(|bytes| useful.contains(bytes));
         all.extend(distances.map(|prefetch| Schedule { prefetch, ..now }));
-    }
-    if seconds < BRIEF_SECONDS {
-        let fewer = NonZeroUsize::new(now.threads.map_or(threads, usize::from) / 2);
-        all.extend(fewer.map(|fewer| Schedule { threads: Some(fewer), ..now }));
     }
     all.into_iter().map(|wanted| kernel.fit(wanted, capacity)).filter(|&schedule| schedule != now).collect()
 }

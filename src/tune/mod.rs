@@ -6,27 +6,28 @@
 
 mod candidates;
 mod race;
+mod rank;
+mod screen;
 mod store;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dsc_ir::Program;
-use dsc_passes::{Form, Invocation, Tuning};
+use dsc_passes::{Invocation, Tuning};
 use dsc_runtime::{Session, Weights};
 
-pub use self::candidates::Candidate;
-use self::race::{Build, DECODE_STEPS, Lap, Pairs, ROUNDS};
+pub use self::candidates::{Candidate, neighbours};
+use self::candidates::{Field, Trial, entered};
+use self::race::{Build, DECODE_STEPS, Lap, Listing, Pairs, ROUNDS};
+pub use self::rank::{Ranking, rank};
 pub use self::store::Store;
 pub(crate) use self::store::{Results, device_name};
 use crate::check::{self, CheckError};
-use crate::compile::{self, CompileOptions, Passes};
-use crate::measure::{Phase, Runner, plan_for};
-use crate::{Compiled, Error, Instance, Model, Notice, Result, Workload};
-
-/// Nothing that takes a smaller share of a step is tuned, unless it is asked for by name.
-const LEAST_SHARE: f64 = 0.005;
+use crate::compile::{self, CompileOptions};
+use crate::measure::{Phase, Runner};
+use crate::{Compiled, Error, Instance, Model, Notice, Result, Target, Workload};
 
 const USUAL_DEPTH: usize = 256;
 
@@ -53,7 +54,8 @@ pub struct Entry {
     /// Of its block or kernel.
     pub key: Arc<str>,
     pub candidate: Candidate,
-    /// The median time of all its calls in a round: that of the choice in use, and its own. NaN if it was not timed.
+    /// The median time of all its calls in a round: that of the choice in use, and its own. NaN if it is wrong or
+    /// was dropped.
     pub seconds: [f64; 2],
     pub verdict: Verdict,
 }
@@ -66,6 +68,10 @@ pub enum Verdict {
     WithinNoise,
     /// It, or another of its trial, differs from the interpreter.
     Wrong,
+    /// It spills registers, or does not fit a thread block.
+    Dropped,
+    /// It compiles, and its seconds are the cost model's for one step.
+    NotTimed,
 }
 
 /// What a sweep came to in one phase.
@@ -81,6 +87,10 @@ pub struct Gain {
 }
 
 impl Sweep {
+    fn covers(&self, kernel: &str) -> bool {
+        self.kernel.as_ref().is_none_or(|name| name == kernel)
+    }
+
     /// What a model has to have room for.
     pub fn workload(&self) -> Workload {
         let tokens = self.depth.unwrap_or(0) + DECODE_STEPS;
@@ -94,9 +104,9 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
     let (start, options) = (Instant::now(), model.options());
     let instance = model.start()?;
     instance.touch_weights(|| false);
+    // The session keeps the weights on a GPU, until a build does.
     let Instance { compiled, session } = instance;
     let (weights, running) = (session.weights().clone(), *session.options());
-    drop(session);
 
     let device = device_name(compiled.definition().target(), options);
     let program = compiled.definition().program();
@@ -109,8 +119,13 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
     // Nothing is timed for a store that cannot be written.
     tuner.store(&[])?;
 
+    let began = Instant::now();
     let mut best = tuner.build(&tuner.results.winners)?;
-    let mut courses = tuner.courses(&mut best)?;
+    drop(session);
+    let (building, options) = (began.elapsed(), tuner.options(Tuning::NONE));
+    let fields = Field::of_each_phase(&tuner.program, options, &best.listing, sweep, [chunk, running.threads])?;
+    let mut courses =
+        fields.into_iter().map(|field| Course::new(field, &mut best, building)).collect::<Result<Vec<_>>>()?;
     let last_races: Duration = courses.iter().map(|course| course.trial).sum();
     while let Some(course) = courses
         .iter_mut()
@@ -124,7 +139,7 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
         progress(&entries)?;
         if entries.iter().any(|entry| entry.verdict == Verdict::Faster) {
             best = tuner.build(&tuner.results.winners)?;
-            course.usual = best.lap(course.phase, course.plan, course.tokens)?;
+            course.usual = best.lap(course.field.phase, course.field.plan, course.field.tokens)?;
         }
         (course.trial, course.spent) = (began.elapsed(), course.spent + began.elapsed());
     }
@@ -147,12 +162,8 @@ struct Tuner<'a> {
 }
 
 /// The tuning of one phase.
-struct Course {
-    phase: Phase,
-    plan: usize,
-    /// For each sequence, in one round.
-    tokens: usize,
-    forms: BTreeMap<Arc<str>, Vec<Form>>,
+struct Course<'a> {
+    field: Field<'a>,
     /// A round of the best build.
     usual: Lap,
     /// How long the last trial took, or the first is expected to.
@@ -161,13 +172,20 @@ struct Course {
     is_complete: bool,
 }
 
-impl Course {
+impl<'a> Course<'a> {
+    fn new(field: Field<'a>, best: &mut Build, building: Duration) -> Result<Self> {
+        let began = Instant::now();
+        let usual = best.lap(field.phase, field.plan, field.tokens)?;
+        let trial = building + began.elapsed() * 2 * (ROUNDS as u32 + 1);
+        Ok(Self { field, usual, trial, spent: Duration::ZERO, is_complete: false })
+    }
+
     /// Runs the two in turn, each going first in every other round.
     fn race(&self, mut builds: [&mut Build; 2]) -> Result<Vec<[Lap; 2]>> {
         let round = |round: usize| {
             let mut laps = [Lap::default(), Lap::default()];
             for side in [round % 2, 1 - round % 2] {
-                laps[side] = builds[side].lap(self.phase, self.plan, self.tokens)?;
+                laps[side] = builds[side].lap(self.field.phase, self.field.plan, self.field.tokens)?;
             }
             Ok(laps)
         };
@@ -177,8 +195,7 @@ impl Course {
 
 impl Tuner<'_> {
     fn options<'t>(&'t self, tuning: &'t Tuning) -> CompileOptions<'t> {
-        let options = self.compiled.definition().compile_options();
-        CompileOptions { passes: Passes { tuning, ..options.passes }, ..options }
+        self.compiled.definition().compile_options().tuned(tuning)
     }
 
     fn session(&self, build: &Arc<dsc_runtime::executable::Executable>) -> Result<Session> {
@@ -189,42 +206,7 @@ impl Tuner<'_> {
         let planned = compile::plan(&self.program, self.options(tuning))?;
         let executable = Arc::new(compile::generate(&self.program, &planned, self.options(tuning))?);
         let runner = Runner::new(self.session(&executable)?, self.chunk, self.sweep.batch, self.depth)?;
-        Ok(Build { planned, executable, runner })
-    }
-
-    /// One for each phase that has something to tune.
-    fn courses(&self, best: &mut Build) -> Result<Vec<Course>> {
-        let (chunk, mut courses) = (self.chunk, Vec::<Course>::new());
-        for (phase, rows, tokens) in [(Phase::Decode, self.sweep.batch, DECODE_STEPS), (Phase::Prefill, chunk, chunk)] {
-            let plan = plan_for(&best.executable, rows);
-            if courses.iter().any(|course| course.plan == plan)
-                || !best.calls(plan).any(|(name, _)| self.is_asked_for(name))
-            {
-                continue;
-            }
-            let began = Instant::now();
-            let usual = best.lap(phase, plan, tokens)?;
-            let trial = began.elapsed() * 2 * (ROUNDS as u32 + 1);
-            let forms = compile::close_forms(&self.program, self.options(Tuning::NONE), best.planned.plans[plan].rows)?;
-            courses.push(Course {
-                phase,
-                plan,
-                tokens,
-                forms,
-                usual,
-                trial,
-                spent: Duration::ZERO,
-                is_complete: false,
-            });
-        }
-        match &self.sweep.kernel {
-            Some(name) if courses.is_empty() => Err(Error::NoSuchKernel { name: name.clone() }),
-            _ => Ok(courses),
-        }
-    }
-
-    fn is_asked_for(&self, kernel: &str) -> bool {
-        self.sweep.kernel.as_ref().is_none_or(|name| name == kernel)
+        Ok(Build { listing: Listing { planned, executable }, runner })
     }
 
     /// How a candidate is remembered. Another depth or batch may favour another.
@@ -232,43 +214,39 @@ impl Tuner<'_> {
         format!("{candidate} at depth {} batch {}", self.depth, self.sweep.batch)
     }
 
-    /// The next candidate of each block or, once those are used up, of each kernel. A form decides which kernels there are.
-    fn candidates(&self, course: &Course, best: &Build) -> BTreeMap<Arc<str>, Candidate> {
-        let seconds = |key: &Arc<str>| course.usual.seconds[key];
-        let total = course.usual.seconds.values().sum::<f64>() / 2.0;
-        let first_untried = |key: &Arc<str>, all: Vec<Candidate>| {
-            let is_untried = |candidate: &Candidate| {
-                self.results.tried.get(&**key).is_none_or(|tried| !tried.contains(&self.label(candidate)))
-            };
-            let matters = self.sweep.kernel.is_some() || seconds(key) > LEAST_SHARE * total;
-            Some((key.clone(), all.into_iter().filter(|_| matters).find(is_untried)?))
+    /// A GPU times whole launches, so there only one kernel of a launch may change at a time.
+    fn next_trial(&self, course: &Course, best: &Listing) -> Trial {
+        let is_tried = |key: &str, candidate: &Candidate| {
+            self.results.tried.get(key).is_some_and(|tried| tried.contains(&self.label(candidate)))
         };
-        let calls = || best.calls(course.plan).filter(|(name, _)| self.is_asked_for(name)).map(|(_, call)| call);
-        let forms = |call: &Invocation| course.forms[&call.keys.block].iter().cloned().map(Candidate::Form).collect();
-        let of_blocks: BTreeMap<_, _> =
-            calls().filter_map(|call| first_untried(&call.keys.block, forms(call))).collect();
-        if !of_blocks.is_empty() {
-            return of_blocks;
+        let mut trial = course.field.next(best, &course.usual, is_tried);
+        if self.compiled.definition().target() != Target::Cpu {
+            for launch in &best.planned.plans[course.field.plan].launches {
+                let changed: BTreeSet<_> =
+                    launch.iter().map(|call| &call.keys.kernel).filter(|&key| trial.contains_key(key)).collect();
+                changed.into_iter().skip(1).for_each(|key| _ = trial.remove(key));
+            }
         }
-        let schedules = |call: &Invocation| {
-            let count = calls().filter(|other| other.keys.kernel == call.keys.kernel).count();
-            let each = seconds(&call.keys.kernel)
-                / (count * if course.phase == Phase::Decode { course.tokens } else { 1 }) as f64;
-            let all =
-                candidates::neighbours(&best.planned.kernels[call.kernel.0], call.rows, self.running.threads, each);
-            all.into_iter().map(Candidate::Schedule).collect()
-        };
-        calls().filter_map(|call| first_untried(&call.keys.kernel, schedules(call))).collect()
+        trial
     }
 
     /// Has no entries if no candidate is left.
     fn trial(&self, course: &Course, best: &mut Build) -> Result<Vec<Entry>> {
-        let (candidates, mut tuning) = (self.candidates(course, best), self.results.winners.clone());
+        let (candidates, Field { phase, plan, .. }) = (self.next_trial(course, &best.listing), course.field);
         if candidates.is_empty() {
             return Ok(Vec::new());
         }
-        candidates.iter().for_each(|(key, candidate)| candidate.enter(&mut tuning, key));
-        let mut challenger = self.build(&tuning)?;
+        let tuning = entered(self.results.winners.clone(), &candidates);
+        let mut challenger = match self.build(&tuning) {
+            Err(Error::Compile(error)) if screen::is_refusal(&error) => {
+                // The others stay untried. If none is refused alone, they all go.
+                let refused = screen::refused(&self.program, self.options(&self.results.winners), plan, &candidates)?;
+                let (seconds, verdict) = ([f64::NAN; 2], Verdict::Dropped);
+                let entry = |(key, candidate)| Entry { phase, key, candidate, seconds, verdict };
+                return Ok(if refused.is_empty() { candidates } else { refused }.into_iter().map(entry).collect());
+            }
+            built => built?,
+        };
         let is_right = self.is_right(course, best, &mut challenger, &tuning, &candidates)?;
         let laps = if is_right { course.race([best, &mut challenger])? } else { Vec::new() };
         let entry = |(key, candidate): (Arc<str>, Candidate)| {
@@ -279,7 +257,7 @@ impl Tuner<'_> {
                 [true, _] => Verdict::Slower,
                 _ => Verdict::WithinNoise,
             };
-            Entry { phase: course.phase, key, candidate, seconds: pairs.medians(), verdict }
+            Entry { phase, key, candidate, seconds: pairs.medians(), verdict }
         };
         Ok(candidates.into_iter().map(entry).collect())
     }
@@ -292,20 +270,21 @@ impl Tuner<'_> {
         best: &mut Build,
         challenger: &mut Build,
         tuning: &Tuning,
-        candidates: &BTreeMap<Arc<str>, Candidate>,
+        candidates: &Trial,
     ) -> Result<bool> {
-        let expected = best.runner.logits(course.phase)?;
+        let expected = best.runner.logits(course.field.phase)?;
         let bound = SAME_LOGITS * expected.iter().fold(0.0, |largest, logit| logit.abs().max(largest));
         let is_same =
             |found: Vec<f32>| found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= bound);
-        if challenger.runner.logits(course.phase).is_ok_and(is_same) {
+        if challenger.runner.logits(course.field.phase).is_ok_and(is_same) {
             return Ok(true);
         }
-        let known: BTreeSet<_> = best.calls(course.plan).map(|(_, call)| call.keys.kernel.clone()).collect();
+        let known: BTreeSet<_> =
+            best.listing.calls(course.field.plan).map(|(_, call)| call.keys.kernel.clone()).collect();
         let is_changed =
             |call: &Invocation| candidates.contains_key(&call.keys.kernel) || !known.contains(&call.keys.kernel);
-        let mut session = self.session(&challenger.executable)?;
-        match check::check_some(&self.program, self.options(tuning), &mut session, course.plan, &is_changed) {
+        let mut session = self.session(&challenger.listing.executable)?;
+        match check::check_some(&self.program, self.options(tuning), &mut session, course.field.plan, &is_changed) {
             Ok(()) => Ok(true),
             Err(
                 problem @ (CheckError::Differs(_) | CheckError::Runtime(dsc_runtime::Error::NonFiniteLogits { .. })),
@@ -350,7 +329,7 @@ impl Tuner<'_> {
         let Tuning { forms, schedules } = &self.results.winners;
         let choices = forms.keys().chain(schedules.keys()).filter(|key| is_used(key)).count();
         Ok(Gain {
-            phase: course.phase,
+            phase: course.field.phase,
             untuned_tokens_per_s,
             tuned_tokens_per_s,
             choices,

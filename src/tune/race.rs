@@ -21,10 +21,15 @@ const LEAST_GAIN: f64 = 0.01;
 /// Chance alone puts the mean of six rounds this many standard errors low in about one race of seventy.
 const STANDARD_ERRORS: f64 = 3.0;
 
-/// A compiled model, ready to run.
-pub(super) struct Build {
+/// What a model compiles to under one tuning.
+pub(super) struct Listing {
     pub(super) planned: Planned,
     pub(super) executable: Arc<Executable>,
+}
+
+/// A compiled model, ready to run.
+pub(super) struct Build {
+    pub(super) listing: Listing,
     pub(super) runner: Runner,
 }
 
@@ -36,18 +41,25 @@ pub(super) struct Lap {
     pub(super) seconds: BTreeMap<Arc<str>, f64>,
 }
 
-impl Build {
+impl Listing {
+    /// Each with the name of its kernel.
     pub(super) fn calls(&self, plan: usize) -> impl Iterator<Item = (&str, &Invocation)> {
         calls(&self.executable, &self.planned, plan).map(|(kernel, call)| (&*self.executable.kernels[kernel], call))
     }
+}
 
+impl Lap {
+    pub(super) fn add(&mut self, key: &Arc<str>, seconds: f64) {
+        *self.seconds.entry(key.clone()).or_default() += seconds;
+    }
+}
+
+impl Build {
     pub(super) fn lap(&mut self, phase: Phase, plan: usize, tokens: usize) -> Result<Lap> {
         let timing = self.runner.time_calls(phase, tokens)?;
         let mut lap = Lap { seconds_per_token: timing.tokens_per_s.recip(), ..Lap::default() };
-        for ((_, call), seconds) in self.calls(plan).zip(&timing.calls[plan]) {
-            for key in [&call.keys.block, &call.keys.kernel] {
-                *lap.seconds.entry(key.clone()).or_default() += seconds;
-            }
+        for ((_, call), &seconds) in self.listing.calls(plan).zip(&timing.calls[plan]) {
+            [&call.keys.block, &call.keys.kernel].into_iter().for_each(|key| lap.add(key, seconds));
         }
         Ok(lap)
     }

@@ -6,10 +6,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use dsc_passes::Tuning;
-use dsc_runtime::cpu_name;
+use dsc_runtime::{cpu_name, cuda};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Isa, Notice, Options, Result, Target, cache};
+use crate::{Error, Isa, Notice, Options, Result, Target, cache, is_simulator};
 
 const FORMAT: &str = "dsc-tuning";
 const VERSION: u32 = 1;
@@ -47,6 +47,8 @@ pub(crate) fn device_name(target: Target, options: &Options) -> String {
         Target::Cpu => {
             format!("{}, {}, {} threads", cpu_name(), options.isa.unwrap_or_else(Isa::detect), options.thread_count())
         }
+        Target::Cuda(_) if cuda::device_name().is_ok_and(|name| is_simulator(&name)) => format!("{target}, simulated"),
+        // By chip, so that code can be compiled where there is no GPU.
         Target::Cuda(_) => target.to_string(),
     }
 }

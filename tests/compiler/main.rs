@@ -12,3 +12,5 @@ mod state;
 mod streams;
 mod structure;
 mod support;
+mod tuned;
+mod variations;

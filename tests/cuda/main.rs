@@ -3,12 +3,14 @@
 mod bad_input;
 mod commands;
 mod conformance;
+mod counts;
 mod decode;
 mod gpu_check;
 mod primitives;
 mod random_graphs;
 mod sample;
 mod simulator;
+mod tuned;
 
 #[path = "../compiler/generate/mod.rs"]
 mod generate;
@@ -20,3 +22,5 @@ mod sandbox;
 #[path = "../compiler/support.rs"]
 #[expect(dead_code, reason = "the tests of the compiler use the rest")]
 mod support;
+#[path = "../compiler/variations.rs"]
+mod variations;

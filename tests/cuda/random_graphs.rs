@@ -52,11 +52,7 @@ fn every_derived_form_agrees() {
             let planned = dsc_passes::plan(&program, &target, limits, Passes::ALL).unwrap();
             let text = planned.fused_text().to_string();
             if missing.extract_if(.., |form| text.split_whitespace().any(|word| word == *form)).count() > 0 {
-                assert_agrees(
-                    &program,
-                    dsc_codegen::cuda::link(&program, &planned, LIMITS, Default::default(), &[90]).unwrap(),
-                    seed,
-                );
+                assert_agrees(&program, dsc_codegen::cuda::link(&program, &planned, LIMITS, &[90]).unwrap(), seed);
             }
             if missing.is_empty() {
                 return;

@@ -6,7 +6,7 @@ use dsc_ir::{Format, Scaled};
 use super::calls::is_wide;
 use super::packed::bf16_holds;
 use super::translate::{Translator, number_type};
-use super::{ROOM_BYTES, WARPS};
+use super::{ROOM_BYTES, STAGE_BYTES, WARPS};
 use crate::kernel::{Address, Dot, DotScaled, Index, Strided};
 
 /// The depth that a warp takes at a time.
@@ -112,7 +112,7 @@ impl Translator<'_> {
     }
 
     fn multiply(&mut self, input: &Strided, weights: Operand, output: &Strided, rows: &Index) {
-        let (columns, depth, style) = (output.first.shape[0], input.first.shape[0], self.style);
+        let (columns, depth) = (output.first.shape[0], input.first.shape[0]);
         let inputs = self.plain(&input.first.address, input.row_stride, depth, false);
         let has_terms = inputs.form.terms() * weights.form.terms() > 1;
         let lines = self.most_rows(rows).min(if has_terms { MOST_ROWS_OF_TERMS } else { MOST_LINES });
@@ -120,7 +120,7 @@ impl Translator<'_> {
         let strips = tile.div_ceil(16).next_power_of_two();
         // No one has said that a wgmma rounds as an mma does.
         let by_groups =
-            !has_terms && lines.is_multiple_of(GROUP_LINES) && 16 * strips >= GROUP_LINES && !style.is_invariant;
+            !has_terms && lines.is_multiple_of(GROUP_LINES) && 16 * strips >= GROUP_LINES && !self.is_invariant;
 
         let stage_bytes = |step| {
             let bytes = inputs.form.bytes(lines, step) + weights.form.bytes(tile, step);
@@ -128,15 +128,16 @@ impl Translator<'_> {
         };
         let partial_bytes = |split: usize| if split > 1 { 4 * split * lines * (tile + 4) } else { 0 };
         let mut step = SPAN;
-        while step < depth && stage_bytes(2 * step) <= style.stage_bytes {
+        while step < depth && stage_bytes(2 * step) <= STAGE_BYTES {
             step *= 2;
         }
-        let mut split = if style.is_invariant { 1 } else { (WARPS / strips).min(step / SPAN) };
+        let mut split = if self.is_invariant { 1 } else { (WARPS / strips).min(step / SPAN) };
         while partial_bytes(split) > ROOM_BYTES / 2 {
             split /= 2;
         }
         let steps = depth.div_ceil(step);
-        let stages = if steps == 1 { 1 } else { style.stages.min(ROOM_BYTES / stage_bytes(step)) };
+        let ahead = (self.kernel.prefetch / STAGE_BYTES).max(1);
+        let stages = if steps == 1 { 1 } else { (1 + ahead).min(ROOM_BYTES / stage_bytes(step)) };
         let room = (stages.min(steps) * stage_bytes(step)).max(partial_bytes(split));
         self.reserve_room(room);
         self.hold(lines / 2 + 16 * weights.form.terms() + if has_terms { 32 } else { 0 });

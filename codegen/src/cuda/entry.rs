@@ -6,8 +6,8 @@
 
 use dsc_runtime::executable::Blocks;
 
+use super::resident_blocks;
 use super::translate::{Function, translate};
-use super::{Style, resident_blocks};
 use crate::kernel::Kernel;
 
 /// Enough blocks to fill any chip several times over.
@@ -40,11 +40,11 @@ impl Part {
         kernel: &Kernel,
         blocks: Blocks,
         [rows_per_block, tiles, items]: [usize; 3],
-        style: Style,
+        is_invariant: bool,
     ) -> Self {
-        let mut function = translate(kernel, rows_per_block, 1 << (WAVE_BLOCKS / items).max(1).ilog2(), style);
+        let mut function = translate(kernel, rows_per_block, 1 << (WAVE_BLOCKS / items).max(1).ilog2(), is_invariant);
         if function.members > 1 && function.scratch_bytes > MEMBER_SCRATCH_BYTES {
-            function = translate(kernel, rows_per_block, 1, style);
+            function = translate(kernel, rows_per_block, 1, is_invariant);
         }
         Self { name: kernel.name.clone(), function, blocks, rows_per_block, tiles }
     }

@@ -10,7 +10,7 @@ use dsc_runtime::executable::{
 };
 
 use super::entry::{Entry, Part};
-use super::{Nvrtc, PRELUDE, Style, THREADS};
+use super::{Nvrtc, PRELUDE, THREADS};
 use crate::Error;
 use crate::kernel::Kernel;
 use crate::link::Lowered;
@@ -33,22 +33,16 @@ pub struct Generated {
 }
 
 /// The executable for `planned`, with cubins for each of `chips`. It keeps launches and calls in their order.
-pub fn link(
-    program: &Program,
-    planned: &Planned,
-    limits: Limits,
-    style: Style,
-    chips: &[u16],
-) -> Result<Executable, Error> {
+pub fn link(program: &Program, planned: &Planned, limits: Limits, chips: &[u16]) -> Result<Executable, Error> {
     let nvrtc = Nvrtc::find()?;
-    let Generated { mut executable, units, .. } = generate(program, planned, limits, style)?;
+    let Generated { mut executable, units, .. } = generate(program, planned, limits)?;
     let Code::Cuda(code) = &mut executable.code else { unreachable!("it was generated for CUDA") };
     code.chips = nvrtc.cubins(&units, chips)?;
     Ok(executable)
 }
 
 /// All of [`link`] that needs no NVRTC.
-pub fn generate(program: &Program, planned: &Planned, limits: Limits, style: Style) -> Result<Generated, Error> {
+pub fn generate(program: &Program, planned: &Planned, limits: Limits) -> Result<Generated, Error> {
     let rounds_to_bytes =
         |body: &&dsc_ir::Function| body.insts().any(|(_, inst)| inst.op == Op::Quantize(Scaled::BYTES));
     if let Some(body) = planned.kernels.iter().map(|kernel| &kernel.body).find(rounds_to_bytes) {
@@ -57,7 +51,7 @@ pub fn generate(program: &Program, planned: &Planned, limits: Limits, style: Sty
     let lowered = Lowered::new(planned, limits)?;
     let (mut units, mut entries) = (Vec::new(), Vec::new());
     let executable = lowered.link(program, limits, |plans| {
-        let (code, sources) = code(plans, planned, &lowered.distinct, limits, style);
+        let (code, sources) = code(plans, planned, &lowered.distinct, limits);
         units = vec![PRELUDE.to_owned(); code.support_module];
         zip(&code.functions, &sources).for_each(|(function, source)| units[function.module].extend(["\n", source]));
         entries = sources;
@@ -157,13 +151,7 @@ fn share_entries<'p>(grids: &[Grid<'p>]) -> (Vec<Entry<'p>>, Vec<usize>) {
 }
 
 /// The code for `plans` but for its cubins, and the source of each function.
-fn code(
-    plans: &[Plan],
-    planned: &Planned,
-    kernels: &[Kernel],
-    limits: Limits,
-    style: Style,
-) -> (CudaCode, Vec<String>) {
+fn code(plans: &[Plan], planned: &Planned, kernels: &[Kernel], limits: Limits) -> (CudaCode, Vec<String>) {
     // Most launches are like one of an earlier layer.
     let (mut shapes, mut distinct, mut parts) = (Vec::new(), Vec::new(), Vec::new());
     let mut number = |(calls, invocations): (&Vec<Call>, &Vec<Invocation>)| {
@@ -174,7 +162,7 @@ fn code(
         zip(plans, &planned.plans).map(|(plan, fused)| zip(&plan.launches, &fused.launches).map(&mut number).collect());
     let numbers: Vec<Vec<usize>> = numbers.collect();
     let part = |&Shape { kernel, blocks, rows_per_block, tiles, items }: &Shape| {
-        intern(&mut parts, Part::new(&kernels[kernel], blocks, [rows_per_block, tiles, items], style))
+        intern(&mut parts, Part::new(&kernels[kernel], blocks, [rows_per_block, tiles, items], planned.invariant))
     };
     let part_of: Vec<usize> = shapes.iter().map(part).collect();
     let grid = |calls: &Vec<usize>| {

@@ -45,23 +45,8 @@ const WARPS: usize = THREADS / WARP;
 const SHARED_BYTES: usize = 99 << 10;
 /// The most of that which a template may use, so that some is left for small stages.
 const ROOM_BYTES: usize = 96 << 10;
-
-/// The choices that are left once kernels have their schedules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Style {
-    /// The order of each sum depends only on the shapes of weights and on positions, whatever the rows of a step.
-    pub is_invariant: bool,
-    /// The most steps of a dot that are in shared memory or on their way there.
-    pub stages: usize,
-    /// The bytes that such a step may grow to.
-    pub stage_bytes: usize,
-}
-
-impl Default for Style {
-    fn default() -> Self {
-        Self { is_invariant: false, stages: 3, stage_bytes: 24 << 10 }
-    }
-}
+/// What one step of a dot may grow to. A schedule's prefetch says how many are on their way to shared memory.
+const STAGE_BYTES: usize = 24 << 10;
 
 /// How many blocks one multiprocessor of `chip` holds at once.
 pub fn resident_blocks(chip: u16, registers: u32, shared_bytes: u32) -> u32 {
@@ -88,6 +73,6 @@ pub fn target() -> Target {
         block_rows: 128,
         tile_columns: [64, 128],
         attention_bytes: 4 * 16 * WARPS * streams::WARP_WIDTH,
-        prefetch: 0,
+        prefetch: 2 * STAGE_BYTES,
     }
 }

@@ -35,7 +35,7 @@ impl Translator<'_> {
         self.reserve_room(room);
         self.statements(setup);
         match whole {
-            Whole::Attention(attention) if self.style.is_invariant => self.attention(attention, room, 1),
+            Whole::Attention(attention) if self.is_invariant => self.attention(attention, room, 1),
             Whole::Attention(attention) => self.attention(attention, room, members.min(MOST_ATTENDING)),
             Whole::Search(search) => self.search(search, members),
         }

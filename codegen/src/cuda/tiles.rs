@@ -61,7 +61,7 @@ impl Translator<'_> {
 
         // Who shares out the results, who shares out the axis, and how those then combine.
         let combine = function_name(reduction);
-        let is_free = !self.style.is_invariant;
+        let is_free = !self.is_invariant;
         if len <= AT_ONCE && results >= THREADS / 2 {
             let compute = |this: &mut Self, offsets: &[String]| {
                 this.add_up(reduction, operand, len, ("0", "1"), &offsets[1..], &along);

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use dsc_ir::Format;
 use dsc_runtime::abi::PAGE_POSITIONS;
 
-use super::Style;
 use super::stages::{Layout, Need, Storage, lay_out};
 use crate::kernel::{Address, Index, Item, Kernel, Memory, Operator, StageId, Statement, Tile, TileOp, Var};
 
@@ -34,11 +33,11 @@ pub(super) struct Function {
     pub(super) members: usize,
 }
 
-pub(super) fn translate(kernel: &Kernel, rows_per_block: usize, most_members: usize, style: Style) -> Function {
+pub(super) fn translate(kernel: &Kernel, rows_per_block: usize, most_members: usize, is_invariant: bool) -> Function {
     let mut translator = Translator {
         kernel,
         rows_per_block,
-        style,
+        is_invariant,
         most_members,
         members: 1,
         room_bytes: 0,
@@ -87,7 +86,8 @@ impl Team {
 pub(super) struct Translator<'k> {
     pub(super) kernel: &'k Kernel,
     pub(super) rows_per_block: usize,
-    pub(super) style: Style,
+    /// The order of each sum depends only on the shapes of weights and on positions, whatever the rows of a step.
+    pub(super) is_invariant: bool,
     /// How many blocks could share a work item, and how many do.
     pub(super) most_members: usize,
     members: usize,

@@ -2,7 +2,7 @@
 //!
 //! A kernel takes `max(bytes / bandwidth, multiply-adds / peak)`, plus its element-wise work. Kernels that do not
 //! depend on each other share a launch, and a launch's row kernels over the same rows are one kernel with several
-//! results. A launch takes its fixed cost plus the time of its kernels, but no less than its longest work item.
+//! results.
 
 use dsc_ir::{Class, Op, Rows, Space, Type};
 
@@ -35,8 +35,6 @@ pub(super) struct Priced {
     pub(super) rows: Rows,
     pub(super) schedule: Schedule,
     pub(super) work: Work,
-    /// How long one work item takes.
-    item_seconds: f64,
 }
 
 /// A kernel before it is priced.
@@ -67,6 +65,11 @@ impl<'a> CostModel<'a> {
     /// `None` if the selection has a cycle, a kernel whose anchors want different blocks of rows, or one that the
     /// typical step leaves idle.
     pub(super) fn partition(&mut self, selection: &Selection) -> Option<Partition> {
+        self.partition_as(selection, &[])
+    }
+
+    /// The same, but its first kernels have the given `schedules`.
+    pub(super) fn partition_as(&mut self, selection: &Selection, schedules: &[Schedule]) -> Option<Partition> {
         let (mut visits, mut found) = (vec![Visit::Unseen; self.choices.goals.len()], Vec::new());
         for &root in &self.choices.roots {
             self.find_kernels(selection, root, &mut visits, &mut found)?;
@@ -75,14 +78,12 @@ impl<'a> CostModel<'a> {
 
         let mut partition = Partition { kernels: Vec::with_capacity(found.len()), seconds: 0.0 };
         for launch in found.chunk_by(|a, b| a.launch == b.launch) {
-            let (mut total, mut longest) = (0.0, 0.0f64);
+            let first = partition.kernels.len();
             for kernel in launch {
-                let priced = self.price(selection, kernel)?;
-                total += priced.work.seconds;
-                longest = longest.max(priced.item_seconds);
-                partition.kernels.push(priced);
+                let given = schedules.get(partition.kernels.len()).copied();
+                partition.kernels.push(self.price(selection, kernel, given)?);
             }
-            partition.seconds += self.target.launch_seconds + total.max(longest);
+            partition.seconds += self.target.seconds(partition.kernels[first..].iter().map(|priced| priced.work));
         }
         Some(partition)
     }
@@ -131,7 +132,12 @@ impl<'a> CostModel<'a> {
         by_row.then(|| rows_written(ty))
     }
 
-    fn price(&self, selection: &Selection, Found { buffers, survey, .. }: &Found) -> Option<Priced> {
+    fn price(
+        &self,
+        selection: &Selection,
+        Found { buffers, survey, .. }: &Found,
+        given: Option<Schedule>,
+    ) -> Option<Priced> {
         let ty = &self.choices[buffers[0]].ty;
         let rows = rows_written(ty);
         let anchors = || survey.anchors.iter().map(|&goal| (goal, self.choices.chosen(selection, goal)));
@@ -151,7 +157,7 @@ impl<'a> CostModel<'a> {
             limits.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1))).unwrap_or((unanchored, units));
         let schedule =
             Schedule { rows_per_block, units, units_per_tile, prefetch: self.target.prefetch, threads: None };
-        let schedule = self.spread(schedule, selection, survey, rows);
+        let schedule = given.unwrap_or_else(|| self.spread(schedule, selection, survey, rows));
         let rows_per_block = schedule.rows_per_block;
 
         let count = self.workload.typical(rows) as f64;
@@ -177,8 +183,8 @@ impl<'a> CostModel<'a> {
             + survey.maps[Repeat::PerWorker as usize] * prologues
             + survey.maps[Repeat::PerTile as usize] * tiles;
         work.seconds = self.roofline(bytes, multiply_adds) + count * maps / self.target.maps_per_second;
-        let item_seconds = work.seconds * workers / (blocks * tiles) + waiting;
-        Some(Priced { buffers: buffers.clone(), rows, schedule, work, item_seconds })
+        work.item_seconds = work.seconds * workers / (blocks * tiles) + waiting;
+        Some(Priced { buffers: buffers.clone(), rows, schedule, work })
     }
 
     /// The rows of a work item, where rows have no work in common.

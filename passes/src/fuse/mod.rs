@@ -31,7 +31,8 @@ use dsc_ir::{Function, Op};
 
 use crate::target::Workload;
 use crate::tuning::{fingerprint, key};
-use crate::{Error, Form, Passes, Target};
+use crate::{Error, Form, Passes, Schedule, Target};
+use assemble::FusedKernel;
 use choices::{Choices, Selection};
 use cost::CostModel;
 use graph::Graph;
@@ -65,15 +66,10 @@ impl<'t> Fuser<'t> {
                 let ways = self.ways(&block, workload, form.parts, true)?;
                 measured = ways.into_iter().find(|way| way.fingerprint() == form.kernels);
             }
-            let mut fused = match measured {
+            let fused = match measured {
                 Some(way) => way,
                 None => self.ways(&block, workload, None, false)?.remove(0),
             };
-            for fused in &mut fused.kernels {
-                if let Some(&schedule) = tuning.schedules.get(&*fused.keys.kernel) {
-                    fused.kernel.schedule = fused.kernel.fit(schedule, workload.capacity(fused.kernel.rows));
-                }
-            }
             self.fused.insert(key.clone(), fused);
         }
         Ok(reaches.restore(self.fused[&key].clone(), workload))
@@ -122,10 +118,22 @@ impl<'t> Fuser<'t> {
         let mut model = CostModel::new(choices, self.target, workload, self.passes.fuse);
         let cheapest = search::cheapest(&mut model);
         let close = if with_close { search::close_to(&mut model, &cheapest) } else { Vec::new() };
-        let key = block_key(block, workload);
+        let (key, measured) = (block_key(block, workload), &self.passes.tuning.schedules);
         let way = |selection: &Selection| {
-            let partition = model.partition(selection).ok_or_else(|| Error::NoKernel(block.name.clone()))?;
-            Ok(assemble::assemble(&block.name, &key, workload.rows, choices, selection, &partition))
+            let mut with = |schedules: &[Schedule]| {
+                let partition =
+                    model.partition_as(selection, schedules).ok_or_else(|| Error::NoKernel(block.name.clone()))?;
+                Ok(assemble::assemble(&block.name, &key, workload.rows, choices, selection, &partition))
+            };
+            let untuned = with(&[])?;
+            if untuned.kernels.iter().all(|fused| !measured.contains_key(&*fused.keys.kernel)) {
+                return Ok(untuned);
+            }
+            let schedule = |FusedKernel { kernel, keys, .. }: &FusedKernel| match measured.get(&*keys.kernel) {
+                Some(&wanted) => kernel.fit(wanted, workload.capacity(kernel.rows)),
+                None => kernel.schedule,
+            };
+            with(&untuned.kernels.iter().map(schedule).collect::<Vec<_>>())
         };
         std::iter::once(&cheapest).chain(&close).map(way).collect()
     }

@@ -38,6 +38,7 @@ symbols! {
     cuModuleLoadData cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuLaunchKernel
     cuStreamBeginCapture_v2 cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphDestroy
     cuGraphUpload cuGraphLaunch cuGraphExecDestroy
+    cuEventCreate cuEventRecordWithFlags cuEventElapsedTime_v2 cuEventDestroy_v2
 }
 
 /// Calls a function of a [`Driver`] that has been loaded.

@@ -6,6 +6,7 @@
 
 use std::iter;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::context::{Context, Graph, Span, Stream};
 use super::driver::Driver;
@@ -14,7 +15,8 @@ use super::launches::{self, Binder, Launch, Modules};
 use super::memory::{Allocation, Pinned};
 use super::mirror::Mirror;
 use super::placement::Placement;
-use super::upload::Image;
+use super::stopwatch::Stopwatch;
+use super::upload::{upload_tables, upload_weights};
 use crate::abi::PAGE_POSITIONS;
 use crate::error::Result;
 use crate::executable::{Cache, CudaCode, Executable, Limits};
@@ -33,7 +35,8 @@ pub(crate) struct Gpu {
     arena: Span,
     pools: Vec<Span>,
     page_table: Span,
-    // The plans point into these two, and are dropped first.
+    // The plans point into these, and are dropped first.
+    _weights: Arc<Allocation>,
     _allocations: [Allocation; 2],
     _modules: Modules,
 }
@@ -42,8 +45,11 @@ struct RecordedPlan {
     launches: Vec<Launch>,
     logits: Span,
     whole: Graph,
-    /// The launches, the choice, and the copy of its tokens to the host.
+    /// The launches, and then `choice`.
     choosing: Graph,
+    /// Chooses tokens, and copies them to the host. It is for a step that is timed.
+    choice: Graph,
+    stopwatch: Option<Stopwatch>,
 }
 
 impl Gpu {
@@ -63,20 +69,24 @@ impl Gpu {
         let context = Context::new(driver, &device)?;
         let stream = Stream::new(&context)?;
         let modules = Modules::load(&context, code, chip)?;
-        check_fit(executable, options, &device.name, context.free_bytes()?)?;
+        let uploaded = weights.uploaded.get();
+        let held = uploaded.as_ref().map_or(0, |allocation| allocation.span().bytes);
+        check_fit(executable, options, &device.name, context.free_bytes()? + held)?;
 
         let placement = Placement::new(executable, code, limits, options.pools());
+        let uploaded =
+            uploaded.map_or_else(|| upload_weights(&stream, weights, &placement, options.show_progress), Ok)?;
         let allocations =
             [Allocation::new(&context, placement.fixed.bytes)?, Allocation::new(&context, placement.working.bytes)?];
         let [fixed, working] = allocations.each_ref().map(Allocation::span);
-        let binder = Binder { executable, limits, modules: &modules, tables, placement: &placement, fixed, working };
-        for weight in placement.fixed.weights.iter().map(|place| binder.fixed(place)) {
-            driver.declare_tensor(weight.address, weight.bytes);
-        }
+        let weights = uploaded.span();
+        let binder =
+            Binder { executable, limits, modules: &modules, tables, placement: &placement, weights, fixed, working };
+        upload_tables(&stream, &binder, ledger.page_table())?;
         let places = &placement.working;
         let mut chosen = Pinned::new(&context, limits.max_wanted)?;
         let record = |plan| RecordedPlan::new(&stream, &binder, code, plan, &mut chosen);
-        let gpu = Self {
+        Ok(Self {
             name: device.name,
             plans: (0..executable.plans.len()).map(record).collect::<Result<_>>()?,
             stream,
@@ -87,12 +97,10 @@ impl Gpu {
             arena: binder.working(&places.arena),
             pools: places.pools.iter().map(|pool| binder.working(pool)).collect(),
             page_table: binder.fixed(&placement.fixed.pages),
+            _weights: uploaded,
             _allocations: allocations,
             _modules: modules,
-        };
-        Image::new(executable, weights, ledger.page_table(), &placement.fixed, fixed)
-            .upload(&gpu.stream, options.show_progress)?;
-        Ok(gpu)
+        })
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -108,9 +116,11 @@ impl Gpu {
         // SAFETY: the caller's promise, and `complete` waits.
         self.complete(|gpu| unsafe {
             gpu.tables.update(&gpu.stream, tables.entries(), tables.in_use(plan))?;
-            match launch {
-                Some(launch) => gpu.plans[plan].launches[launch].enqueue(&gpu.stream),
-                None => gpu.stream.replay(&gpu.plans[plan].whole),
+            let RecordedPlan { launches, whole, stopwatch, .. } = &mut gpu.plans[plan];
+            match (launch, stopwatch) {
+                (Some(launch), _) => launches[launch].enqueue(&gpu.stream),
+                (None, Some(stopwatch)) => stopwatch.time(&gpu.stream),
+                (None, None) => gpu.stream.replay(whole),
             }
         })
     }
@@ -130,10 +140,24 @@ impl Gpu {
         self.complete(|gpu| unsafe {
             gpu.tables.update(&gpu.stream, tables.entries(), tables.in_use(plan))?;
             gpu.choice.update(&gpu.stream, choice, iter::once(0..Choice::WORDS))?;
-            gpu.stream.replay(&gpu.plans[plan].choosing)
+            let RecordedPlan { choosing, choice, stopwatch, .. } = &mut gpu.plans[plan];
+            match stopwatch {
+                Some(stopwatch) => stopwatch.time(&gpu.stream).and_then(|()| gpu.stream.replay(choice)),
+                None => gpu.stream.replay(choosing),
+            }
         })?;
         tables.advance(plan, &self.chosen[..wanted], &mut self.tables.entries);
         Ok(())
+    }
+
+    /// Times whole steps from now on, and returns the seconds of each launch of each plan since the last lap.
+    pub(crate) fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
+        self.stream.context().bind()?;
+        let lap = |RecordedPlan { launches, stopwatch, .. }: &mut RecordedPlan| match stopwatch {
+            Some(stopwatch) => Ok(stopwatch.lap()),
+            None => Ok(stopwatch.insert(Stopwatch::new(&self.stream, launches)?).lap()),
+        };
+        self.plans.iter_mut().map(lap).collect()
     }
 
     /// An id outside the vocabulary stands for a row with a logit that is not finite.
@@ -211,14 +235,16 @@ impl RecordedPlan {
         let launches: Vec<Launch> = code.launches[plan].iter().map(|launch| binder.launch(plan, launch)).collect();
         // SAFETY: nothing runs during a capture.
         let enqueue = |launch: &Launch| unsafe { launch.enqueue(stream) };
-        let whole = stream.capture(|| launches.iter().try_for_each(enqueue))?;
-        let choosing = stream.capture(|| {
-            launches.iter().chain([&binder.choice(plan)]).try_for_each(enqueue)?;
+        let run = || launches.iter().try_for_each(enqueue);
+        let mut choose = || {
+            enqueue(&binder.choice(plan))?;
             let source = binder.working(&binder.placement.working.chosen);
             // SAFETY: nothing runs during a capture.
             unsafe { stream.download(source, &mut chosen[..binder.most_wanted(plan)]) }
-        })?;
-        Ok(Self { launches, logits: binder.logits(plan), whole, choosing })
+        };
+        let (whole, choice) = (stream.capture(run)?, stream.capture(&mut choose)?);
+        let choosing = stream.capture(|| run().and_then(|()| choose()))?;
+        Ok(Self { launches, logits: binder.logits(plan), whole, choosing, choice, stopwatch: None })
     }
 }
 

@@ -120,6 +120,7 @@ pub(super) struct Binder<'a> {
     pub(super) modules: &'a Modules,
     pub(super) tables: &'a Tables,
     pub(super) placement: &'a Placement,
+    pub(super) weights: Span,
     pub(super) fixed: Span,
     pub(super) working: Span,
 }
@@ -168,13 +169,13 @@ impl Binder<'_> {
     }
 
     fn argument(&self, plan: usize, argument: Argument) -> Span {
-        let Placement { fixed, working } = self.placement;
+        let Placement { weights, fixed, working, .. } = self.placement;
         let table = |entries: usize| {
             self.working(&working.tables).part(self.tables.layout(plan).offset(argument), entries * size_of::<i32>())
         };
         match argument {
             Argument::Arena { offset, bytes } => self.working(&working.arena).part(offset, bytes),
-            Argument::Weight(weight) => self.fixed(&fixed.weights[weight]),
+            Argument::Weight(weight) => self.weights.part(weights[weight].start, weights[weight].len()),
             Argument::Stack(stack) => self.fixed(&fixed.stacks[stack]),
             Argument::Constant(constant) => self.fixed(&fixed.constants[constant]),
             Argument::Cache(cache) => self.working(&working.pools[cache]),

@@ -13,6 +13,7 @@ mod memory;
 mod mirror;
 mod placement;
 mod sampler;
+mod stopwatch;
 mod upload;
 
 use self::context::Context;
@@ -22,6 +23,7 @@ pub use self::error::CudaError;
 pub(crate) use self::gpu::Gpu;
 pub(crate) use self::placement::Placement;
 pub use self::sampler::{Sampled, Sampler, Site};
+pub(crate) use self::upload::Uploaded;
 use crate::error::Result;
 
 /// What the driver says of itself.
@@ -64,6 +66,11 @@ fn describe(driver: Driver, ordinal: std::ffi::c_int) -> Result<DeviceInfo> {
     // Another program's hold on a device that no session would use is no reason to fail.
     let free_bytes = if ordinal == 0 { free_bytes? } else { free_bytes.unwrap_or(0) };
     Ok(DeviceInfo { name: device.name, sm: device.sm, total_bytes: device.total_bytes, free_bytes })
+}
+
+/// The name of the device that a session would run on.
+pub fn device_name() -> Result<String> {
+    Ok(Driver::load()?.device(0)?.name)
 }
 
 /// The compute capability of the device that a session would run on: 90 for sm_90.

@@ -1,4 +1,5 @@
-//! Where everything lies in a session's two device allocations: one that is uploaded once, and one that steps write.
+//! Where everything lies in a session's three device allocations: the weights, which sessions share, the other things
+//! that are uploaded once, and what steps write.
 //!
 //! Sizes saturate, so that an absurd model is refused for its size instead of overflowing.
 
@@ -15,13 +16,14 @@ const ALIGNMENT: usize = 256;
 pub(super) type Place = Range<usize>;
 
 pub(crate) struct Placement {
+    pub(super) weights: Vec<Place>,
+    pub(super) weight_bytes: usize,
     pub(super) fixed: Fixed,
     pub(super) working: Working,
 }
 
 /// In order of address.
 pub(super) struct Fixed {
-    pub(super) weights: Vec<Place>,
     pub(super) constants: Vec<Place>,
     pub(super) stacks: Vec<Place>,
     pub(super) pages: Place,
@@ -40,9 +42,10 @@ pub(super) struct Working {
 
 impl Placement {
     pub(crate) fn new(executable: &Executable, code: &CudaCode, limits: Limits, pools: Pools) -> Self {
+        let mut weight_bytes = 0;
+        let weights = executable.weights.iter().map(|weight| take(&mut weight_bytes, weight.stored_bytes())).collect();
         let mut end = 0;
         let fixed = Fixed {
-            weights: executable.weights.iter().map(|weight| take(&mut end, weight.stored_bytes())).collect(),
             constants: executable.constants.iter().map(|numbers| take(&mut end, size_of_val(&numbers[..]))).collect(),
             stacks: executable.stacks.iter().map(|stack| take(&mut end, stack.len() * size_of::<u64>())).collect(),
             pages: take(&mut end, limits.pages().saturating_mul(size_of::<u32>())),
@@ -58,12 +61,12 @@ impl Placement {
             chosen: take(&mut end, limits.max_wanted.saturating_mul(size_of::<u32>())),
             bytes: end,
         };
-        Self { fixed, working }
+        Self { weights, weight_bytes, fixed, working }
     }
 
-    /// The size of both allocations.
+    /// The size of all three.
     pub(crate) fn bytes(&self) -> u64 {
-        (self.fixed.bytes as u64).saturating_add(self.working.bytes as u64)
+        self.weight_bytes.saturating_add(self.fixed.bytes).saturating_add(self.working.bytes) as u64
     }
 }
 

@@ -1,16 +1,18 @@
 //! Sends the device what no step changes: weights, constants, the stacks' address tables and the page table.
 
 use std::borrow::Cow;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::context::{Span, Stream};
-use super::memory::Pinned;
-use super::placement::{Fixed, Place};
+use super::launches::Binder;
+use super::memory::{Allocation, Pinned};
+use super::placement::{Place, Placement};
 use crate::abi::{GROUP_ROWS, WORD_BYTES};
 use crate::error::Result;
-use crate::executable::{Element, Executable, Role};
+use crate::executable::{Element, Role};
 use crate::weights::Weights;
 
 const BAR: &str = "uploading weights {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}";
@@ -21,8 +23,8 @@ const STAGE_BYTES: usize = 32 << 20;
 /// One thread cannot page a checkpoint in as fast as the bus takes it, so each fills this much of a stage.
 const SHARE_BYTES: usize = 4 << 20;
 
-/// The contents of the fixed allocation, as pieces in order of address.
-pub(super) struct Image<'a> {
+/// The contents of an allocation, as pieces in order of address.
+struct Image<'a> {
     pieces: Vec<(&'a Place, Piece<'a>)>,
     target: Span,
 }
@@ -71,27 +73,50 @@ impl<'a> Piece<'a> {
     }
 }
 
-impl<'a> Image<'a> {
-    pub(super) fn new(
-        executable: &Executable,
-        weights: &'a Weights,
-        page_table: &[u32],
-        places: &'a Fixed,
-        target: Span,
-    ) -> Self {
-        let address = |&weight: &usize| (target.address + places.weights[weight].start as u64).to_le_bytes();
-        let tables =
-            (executable.constants.iter().map(|numbers| numbers.iter().flat_map(|x| x.to_le_bytes()).collect()))
-                .chain(executable.stacks.iter().map(|stack| stack.iter().flat_map(address).collect()))
-                .chain([page_table.iter().flat_map(|page| page.to_le_bytes()).collect()]);
-        let contents =
-            (0..executable.weights.len()).map(|index| Piece::of_weight(weights, index)).chain(tables.map(Piece::Plain));
-        let places = places.weights.iter().chain(&places.constants).chain(&places.stacks).chain([&places.pages]);
-        Self { pieces: places.zip(contents).collect(), target }
+/// The copy of some [`Weights`] on the device, for as long as any session uses it.
+#[derive(Default)]
+pub(crate) struct Uploaded(Mutex<Weak<Allocation>>);
+
+impl Uploaded {
+    pub(super) fn get(&self) -> Option<Arc<Allocation>> {
+        self.lock().upgrade()
     }
 
+    fn lock(&self) -> MutexGuard<'_, Weak<Allocation>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(super) fn upload_weights(
+    stream: &Stream,
+    weights: &Weights,
+    placement: &Placement,
+    show_progress: bool,
+) -> Result<Arc<Allocation>> {
+    // The driver makes no empty allocation.
+    let allocation = Arc::new(Allocation::new(stream.context(), placement.weight_bytes.max(1))?);
+    let (places, target) = (&placement.weights, allocation.span());
+    places.iter().for_each(|place| _ = target.part(place.start, place.len()).declared(stream));
+    let pieces = places.iter().enumerate().map(|(index, place)| (place, Piece::of_weight(weights, index))).collect();
+    Image { pieces, target }.upload(stream, show_progress)?;
+    *weights.uploaded.lock() = Arc::downgrade(&allocation);
+    Ok(allocation)
+}
+
+/// Fills the fixed allocation.
+pub(super) fn upload_tables(stream: &Stream, binder: &Binder<'_>, page_table: &[u32]) -> Result<()> {
+    let &Binder { executable, placement: Placement { weights, fixed, .. }, .. } = binder;
+    let address = |&weight: &usize| (binder.weights.address + weights[weight].start as u64).to_le_bytes();
+    let tables = (executable.constants.iter().map(|numbers| numbers.iter().flat_map(|x| x.to_le_bytes()).collect()))
+        .chain(executable.stacks.iter().map(|stack| stack.iter().flat_map(address).collect()))
+        .chain([page_table.iter().flat_map(|page| page.to_le_bytes()).collect()]);
+    let places = fixed.constants.iter().chain(&fixed.stacks).chain([&fixed.pages]);
+    Image { pieces: places.zip(tables.map(Piece::Plain)).collect(), target: binder.fixed }.upload(stream, false)
+}
+
+impl Image<'_> {
     /// Fills one pinned buffer while the device reads the other.
-    pub(super) fn upload(&self, stream: &Stream, show_progress: bool) -> Result<()> {
+    fn upload(&self, stream: &Stream, show_progress: bool) -> Result<()> {
         let total = self.target.bytes as usize;
         let stage = || Pinned::<u8>::new(stream.context(), STAGE_BYTES.min(total));
         let mut stages = [stage()?, stage()?];

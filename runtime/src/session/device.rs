@@ -1,5 +1,7 @@
 //! The part of a session that depends on where its code runs.
 
+use std::iter::{repeat_n, zip};
+
 use super::buffers::Buffers;
 use super::executor::Executor;
 use super::ledger::Ledger;
@@ -8,8 +10,8 @@ use super::program::{Operands, Program};
 use super::snapshots::Move;
 use super::tables::Tables;
 use crate::cuda::Gpu;
-use crate::error::{Error, Result};
-use crate::executable::{Code, Executable};
+use crate::error::Result;
+use crate::executable::{Call, Code, Executable, Plan};
 use crate::weights::Weights;
 
 pub(super) enum Device {
@@ -47,10 +49,14 @@ impl Device {
     }
 
     /// See [`super::Session::lap`].
-    pub(super) fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
+    pub(super) fn lap(&mut self, executable: &Executable) -> Result<Vec<Vec<f64>>> {
         match self {
             Self::Cpu(cpu) => Ok(cpu.executor.lap(&cpu.program)),
-            Self::Cuda(_) => Err(Error::CannotTime),
+            Self::Cuda(gpu) => {
+                let shares = |(calls, seconds): (&Vec<Call>, f64)| repeat_n(seconds / calls.len() as f64, calls.len());
+                let of_plan = |(plan, seconds): (&Plan, _)| zip(&plan.launches, seconds).flat_map(shares).collect();
+                Ok(zip(&executable.plans, gpu.lap()?).map(of_plan).collect())
+            }
         }
     }
 

@@ -109,8 +109,10 @@ impl Session {
     }
 
     /// Times every call from now on, and returns the seconds that each call of each plan took since the last lap.
+    ///
+    /// A GPU times launches, whose calls get equal shares.
     pub fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
-        self.device.lap()
+        self.device.lap(&self.executable)
     }
 
     /// Has the system back all of a CPU's caches now, so that resident memory does not grow as they fill.

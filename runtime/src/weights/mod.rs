@@ -12,6 +12,7 @@ use std::fmt;
 use dsc_checkpoint::{Checkpoint, TensorId};
 
 use self::random::{RandomWeights, Sharing};
+use crate::cuda::Uploaded;
 use crate::error::{Error, Result};
 use crate::executable::{Role, Weight};
 use crate::validate::validate_weights;
@@ -27,6 +28,7 @@ pub struct Weights {
     /// For each entry, its bytes if the caller gave them. The source has all others.
     supplied: Vec<Option<Vec<u8>>>,
     source: Source,
+    pub(crate) uploaded: Uploaded,
 }
 
 enum Source {
@@ -50,7 +52,7 @@ impl Weights {
         if let Some(index) = (0..table.len()).find(is_missing) {
             return Err(Error::NotSupplied { name: table[index].name.clone() });
         }
-        Ok(Self { table: table.to_vec(), supplied, source: Source::Checkpoint { checkpoint, tensors } })
+        Ok(Self::new(table, supplied, Source::Checkpoint { checkpoint, tensors }))
     }
 
     /// Makes up weights that keep activations near unit size: vectors are near 1, and matrices, once scaled, have a
@@ -101,7 +103,11 @@ impl Weights {
     fn made_up(table: &[Weight], seed: u64, supplied: Vec<(String, Vec<u8>)>, sharing: Sharing) -> Result<Self> {
         validate(table)?;
         let supplied = assign(table, supplied)?;
-        Ok(Self { table: table.to_vec(), supplied, source: Source::Random(RandomWeights::new(table, seed, sharing)?) })
+        Ok(Self::new(table, supplied, Source::Random(RandomWeights::new(table, seed, sharing)?)))
+    }
+
+    fn new(table: &[Weight], supplied: Vec<Option<Vec<u8>>>, source: Source) -> Self {
+        Self { table: table.to_vec(), supplied, source, uploaded: Uploaded::default() }
     }
 }
 

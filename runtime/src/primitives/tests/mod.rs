@@ -4,6 +4,7 @@ mod attention;
 mod best;
 mod dot;
 mod elements;
+mod integer;
 mod scaled;
 
 use half::{bf16, f16};

@@ -145,6 +145,20 @@ pub extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) -> Status {
+    in_context(|context| match flags {
+        0 => context.record_event(event, stream),
+        1 => context.record_external_event(event, stream),
+        _ => Err(Status::InvalidValue.because(format!("{flags} is no way to record an event"))),
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuEventElapsedTime_v2(milliseconds: Out<f32>, start: Handle, end: Handle) -> Status {
+    in_context(|context| milliseconds.set(context.milliseconds_between(start, end)?))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn cuEventSynchronize(event: Handle) -> Status {
     in_context(|context| context.synchronize_event(event))
 }

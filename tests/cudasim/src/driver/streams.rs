@@ -1,6 +1,7 @@
 //! Streams, events, and the rules of capture. A call that breaks a rule also invalidates the capture.
 
 use std::thread::{self, ThreadId};
+use std::time::Instant;
 
 use super::{Context, Handle, Work};
 use crate::error::{Error, Result, Status};
@@ -34,6 +35,8 @@ pub(crate) enum Event {
     After(u64),
     /// It was recorded while this stream was being captured.
     Captured(Handle),
+    /// A node of a graph has recorded it. The time is that of the simulation, and says nothing about a GPU.
+    At(Instant),
 }
 
 impl Context {
@@ -108,9 +111,27 @@ impl Context {
         Ok(())
     }
 
+    /// Makes the recording a node of the graph that is being captured.
+    pub(crate) fn record_external_event(&mut self, event: Handle, stream: Handle) -> Result<()> {
+        if self.capture(stream)?.is_none() {
+            return Err(Status::IllegalState.because("an external event is recorded only during capture"));
+        }
+        self.events.get(event)?;
+        self.submit(stream, Work::Stamp(event))
+    }
+
+    pub(crate) fn milliseconds_between(&mut self, start: Handle, end: Handle) -> Result<f32> {
+        let mut time = |event| match *self.events.get(event)? {
+            Event::At(time) => Ok(time),
+            _ => Err(Status::InvalidHandle.because("the simulator times only events that a graph has recorded")),
+        };
+        Ok(1e3 * time(end)?.duration_since(time(start)?).as_secs_f32())
+    }
+
     pub(crate) fn synchronize_event(&mut self, event: Handle) -> Result<()> {
         match *self.events.get(event)? {
             Event::After(count) => self.forbid_during_capture("waiting for an event").and_then(|()| self.finish(count)),
+            Event::At(_) => self.finish_all(),
             Event::Captured(stream) => {
                 if let Ok(Some(capture)) = self.capture(stream) {
                     capture.invalidated = true;
@@ -126,7 +147,9 @@ impl Context {
             Event::Captured(recorder) if recorder == stream => Ok(()),
             Event::Captured(_) => Err(Status::NotSupported.because("the simulator does not capture across streams")),
             Event::After(0) => Ok(()),
-            Event::After(_) => self.forbid_in(stream, Status::CaptureIsolation, "waiting for uncaptured work"),
+            Event::After(_) | Event::At(_) => {
+                self.forbid_in(stream, Status::CaptureIsolation, "waiting for uncaptured work")
+            }
         }
     }
 

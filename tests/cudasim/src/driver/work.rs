@@ -1,8 +1,9 @@
 //! What a stream or a graph does, and the doing of it. Work runs as late as it may: when something waits for it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use super::{Context, Counter, Handle};
+use super::{Context, Counter, Event, Handle};
 use crate::error::{Result, Status};
 use crate::machine::Launch;
 use crate::memory::{Extent, Memory};
@@ -22,6 +23,8 @@ pub(crate) enum Work {
         bytes: usize,
     },
     Graph(Arc<[Work]>),
+    /// Gives this event the time.
+    Stamp(Handle),
 }
 
 /// One end of a copy.
@@ -35,7 +38,7 @@ impl Work {
     pub(super) fn count(&self, in_graph: bool) {
         match self {
             Self::Kernel(..) if !in_graph => drop(Counter::KernelLaunches.add(1)),
-            Self::Kernel(..) | Self::Fill { .. } => {}
+            Self::Kernel(..) | Self::Fill { .. } | Self::Stamp(_) => {}
             Self::Copy { to, from, bytes } => count_copy(*to, *from, *bytes),
             Self::Graph(nodes) => {
                 Counter::GraphLaunches.add(1);
@@ -124,6 +127,7 @@ impl Context {
                 words.fill(pattern);
                 tail.copy_from_slice(&pattern[..tail.len()]);
             }
+            Work::Stamp(event) => *self.events.get(event)? = Event::At(Instant::now()),
             Work::Graph(ref nodes) => nodes.iter().try_for_each(|node| self.run(node))?,
         }
         Ok(())

@@ -1,0 +1,67 @@
+//! `dsc tune`, its store, and `dsc bench --profile`. Which candidate wins depends on the clock, so that is not tested.
+
+use serde_json::{Value, json};
+
+use crate::sandbox::Sandbox;
+
+const MODEL: &str = "llama --exact --max-context 128 --prefill-chunk 16 --threads 1";
+
+#[test]
+fn a_sweep_is_stored_and_resumed_and_compile_uses_it() {
+    let sandbox = Sandbox::with(&["llama"]);
+    let tokens = sandbox.tokens(MODEL);
+    let tune = |flags: &str| sandbox.dsc(&format!("tune {MODEL} --depth 8 --budget 1000 --json {flags}"));
+    let plan = sandbox.dsc(&format!("plan {MODEL}")).succeeded().stdout;
+    let head = plan.split_whitespace().find(|word| word.starts_with("head_contract")).unwrap();
+    let report = tune(&format!("--kernel {head} --sweep-out sweep.csv")).json();
+    assert!(report["phases"][0]["tuned_tokens_per_s"].as_f64() > Some(0.0), "{report}");
+    let csv = String::from_utf8(sandbox.read("sweep.csv")).unwrap();
+    assert!(csv.lines().count() > 3 && report["candidates"] == csv.lines().count() - 1, "{csv}");
+    assert!(!csv.contains("wrong"), "{csv}");
+    sandbox.dsc(&format!("tune {MODEL} --kernel nothing")).failed(&["nothing"]);
+
+    let key = csv.lines().rfind(|line| line.contains(",rows ")).unwrap().split(',').nth(1).unwrap();
+    sandbox.edit_json("cache/tuning.json", |store| {
+        let results = store["devices"].as_object_mut().unwrap().values_mut().next().unwrap();
+        assert!(results["tried"][key].as_array().unwrap().len() > 2);
+        results["winners"]["schedules"][key] =
+            json!({"rows_per_block": 1, "units": 384, "units_per_tile": 13, "prefetch": 512, "threads": null});
+    });
+    let code = |flags: &str| sandbox.dsc(&format!("compile {MODEL} --emit kernel {flags}")).succeeded().stdout;
+    assert_ne!(code(""), code("--tuning none"));
+    assert_eq!(sandbox.tokens(MODEL), tokens);
+
+    sandbox.write("portable.json", sandbox.read("cache/tuning.json"));
+    let tuned = code("");
+    sandbox.remove("cache/tuning.json");
+    assert_eq!(code("--tuning portable.json"), tuned);
+    tune(&format!("--kernel {head} --tuning portable.json --sweep-out rest.csv")).succeeded();
+    let candidate = |line: &str| line.splitn(4, ',').take(3).collect::<Vec<_>>().join(",") + ",";
+    let rest = String::from_utf8(sandbox.read("rest.csv")).unwrap();
+    assert!(rest.lines().skip(1).all(|line| !csv.contains(&candidate(line))), "{csv}\n{rest}");
+}
+
+#[test]
+fn a_damaged_or_foreign_store_is_set_aside() {
+    let sandbox = Sandbox::with(&["llama"]);
+    let tokens = sandbox.tokens(MODEL);
+    let stores = [("{\"format\": \"dsc-tu", "not JSON"), ("{\"my\": \"notes\"}", "does not hold tuning results")];
+    for (number, (contents, cause)) in (1..).zip(stores) {
+        sandbox.write("cache/tuning.json", contents);
+        sandbox.dsc(&format!("plan {MODEL}")).succeeded().said(&["warning", cause]);
+        assert_eq!(sandbox.read(&format!("cache/tuning.json.aside-{number}")), contents.as_bytes());
+        assert_eq!(sandbox.tokens(MODEL), tokens);
+    }
+}
+
+#[test]
+fn a_profile_accounts_for_the_bytes_of_the_plan() {
+    let sandbox = Sandbox::with(&["llama"]);
+    let report = sandbox.dsc(&format!("bench {MODEL} --prompt-tokens 16 --gen-tokens 1 --profile --json")).json();
+    let kernels = report["profile"]["decode"].as_array().unwrap();
+    let sum = |key: &str| kernels.iter().map(|kernel: &Value| kernel[key].as_f64().unwrap()).sum::<f64>();
+    let weights = sandbox.dsc(&format!("plan {MODEL} --json")).json()["decode_bytes_per_token"].as_f64().unwrap();
+    // One position of keys and of values, in three layers.
+    assert_eq!(sum("bytes"), weights + f64::from(3 * 2 * 32 * 4));
+    assert!(sum("seconds") > 0.0 && sum("share_of_limit") > 0.0, "{report}");
+}

@@ -1,0 +1,34 @@
+//! Quantised weights, tuned schedules and invariant steps on the CPU.
+
+use dsc::Target;
+use dsc_ir::{Format, Scaled};
+use dsc_models::Numerics;
+
+use crate::ragged::seeds;
+use crate::support::{FAST, program, tiny};
+use crate::variations::{assert_invariant, assert_tuned_kernels_agree};
+
+const CASES: [&str; 6] = ["llama", "v2-lite", "v3-fp8", "v32", "v4", "v41-engram"];
+
+const NUMERICS: [Numerics; 5] = [
+    Numerics { byte_inputs: true, ..FAST },
+    Numerics { weights: Some(Scaled::Q4), byte_inputs: true, activations: Format::F32, ..FAST },
+    Numerics { weights: Some(Scaled::Q8), byte_inputs: true, ..FAST },
+    Numerics { weights: Some(Scaled::Q4), ..Numerics::EXACT },
+    Numerics::EXACT,
+];
+
+#[test]
+fn what_the_tuner_can_choose_agrees_with_the_interpreter() {
+    for seed in seeds(12) {
+        let (case, numerics) = (CASES[seed as usize % CASES.len()], NUMERICS[seed as usize % NUMERICS.len()]);
+        assert_tuned_kernels_agree(&program(&tiny(case), numerics), Target::Cpu, 37, seed);
+    }
+}
+
+#[test]
+fn invariant_logits_depend_on_neither_chunks_nor_company_nor_threads() {
+    let readings = [[150, 0, 1], [1, 0, 2], [7, 5, 3], [67, 90, 2]];
+    let all = CASES.into_iter().chain(CASES).zip(NUMERICS.into_iter().cycle());
+    all.for_each(|(case, numerics)| assert_invariant(&program(&tiny(case), numerics), Target::Cpu, 150, &readings));
+}
