@@ -164,7 +164,7 @@ fn validate(prompt: &[u32], vocabulary: usize, max_context: usize) -> Result<()>
         return Err(dsc_text::Error::EmptyPrompt.into());
     }
     if let Some(&id) = prompt.iter().find(|&&id| id as usize >= vocabulary) {
-        return Err(Error::OutsideVocabulary { id: id.into(), vocabulary });
+        return Err(Error::OutsideVocabulary { id: id.to_string(), vocabulary });
     }
     if prompt.len() > max_context {
         return Err(Error::PromptTooLong { tokens: prompt.len(), max_context });

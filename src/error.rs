@@ -92,7 +92,7 @@ pub enum Error {
 
     #[error("the prompt has the token id {id}, but the vocabulary has {vocabulary} tokens")]
     #[diagnostic(help("ids go from 0 to {}; check that they come from this model's tokenizer", vocabulary - 1))]
-    OutsideVocabulary { id: i128, vocabulary: usize },
+    OutsideVocabulary { id: String, vocabulary: usize },
 
     #[error("the prompt has {tokens} tokens, but the context holds {max_context}")]
     #[diagnostic(help("shorten the prompt, or raise --max-context"))]

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use dsc::Target;
 use dsc::compile::{CompileOptions, Passes, compile, numerics};
 use dsc_models::Config;
-use dsc_models::manifest::{Activations, CacheFormat};
 use dsc_runtime::executable::Limits;
 use dsc_runtime::{Options, Segment, Session, Weights};
 
@@ -37,11 +36,7 @@ fn steps_allocate_nothing() {
     for case in ["v2-lite", "llama"] {
         let file = format!("{}/tests/data/{case}/config.json", env!("CARGO_MANIFEST_DIR"));
         let config = Config::load(file.as_ref(), &Default::default()).unwrap();
-        let program = dsc_models::build(
-            config.architecture(),
-            numerics(Target::Cpu, Activations::Auto, CacheFormat::Auto),
-            &|_| None,
-        );
+        let program = dsc_models::build(config.architecture(), numerics(Target::Cpu, &Default::default()), &|_| None);
         let limits = Limits { max_context: 512, max_batch: 2, max_rows: 200, max_wanted: 2 };
         let executable =
             Arc::new(compile(&program, CompileOptions { target: Target::Cpu, limits, passes: Passes::ALL }).unwrap());

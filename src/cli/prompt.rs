@@ -113,7 +113,9 @@ impl Prompt {
         match self {
             Self::Ids(Ids(ids)) => {
                 let vocabulary = engine.compiled().executable().vocabulary;
-                ids.iter().map(|&id| id.try_into().map_err(|_| Error::OutsideVocabulary { id, vocabulary })).collect()
+                ids.iter()
+                    .map(|&id| id.try_into().map_err(|_| Error::OutsideVocabulary { id: id.to_string(), vocabulary }))
+                    .collect()
             }
             Self::Text(text) if engine.tokenizer()?.has_chat_format() => {
                 engine.encode_chat(&Conversation::from_prompt(None, text))

@@ -232,7 +232,7 @@ impl Tuner<'_> {
 
     /// Has no entries if no candidate is left.
     fn trial(&self, course: &Course, best: &mut Build) -> Result<Vec<Entry>> {
-        let (candidates, Field { phase, plan, .. }) = (self.next_trial(course, &best.listing), course.field);
+        let (candidates, &Field { phase, plan, .. }) = (self.next_trial(course, &best.listing), &course.field);
         if candidates.is_empty() {
             return Ok(Vec::new());
         }

@@ -134,34 +134,29 @@ impl Translator<'_> {
                 this.line(format!("{element} = {value};"));
             });
         }
-        let each = |this: &mut Self, body: Box<dyn FnOnce(&mut Self, &[String]) + '_>| {
-            this.line("#pragma unroll");
-            this.block(format!("for (int u = 0; u < {AT_ONCE}; ++u)"), |this| {
-                this.line(format!("const int e = first + u * {members};"));
-                if !count.is_multiple_of(AT_ONCE * size) {
-                    this.line(format!("if (e >= {count}) continue;"));
-                }
-                let offsets = this.offsets(axes, windows);
-                body(this, &offsets);
-            });
+        let open = |this: &mut Self| {
+            this.line(format!("const int e = first + u * {members};"));
+            if !count.is_multiple_of(AT_ONCE * size) {
+                this.line(format!("if (e >= {count}) continue;"));
+            }
+            this.offsets(axes, windows)
         };
+        let each = format!("for (int u = 0; u < {AT_ONCE}; ++u)");
         self.line("#pragma unroll 1");
         self.block(format!("for (int first = {member}; first < {count}; first += {AT_ONCE} * {members})"), |this| {
             this.line(format!("{} values[{AT_ONCE}];", number_type(to.format)));
-            each(
-                this,
-                Box::new(|this, offsets| {
-                    let value = compute(this, offsets);
-                    this.line(format!("values[u] = {value};"));
-                }),
-            );
-            each(
-                this,
-                Box::new(|this, offsets| {
-                    let element = this.element(to, &offsets[0]);
-                    this.line(format!("{element} = values[u];"));
-                }),
-            );
+            this.line("#pragma unroll");
+            this.block(each.clone(), |this| {
+                let offsets = open(this);
+                let value = compute(this, &offsets);
+                this.line(format!("values[u] = {value};"));
+            });
+            this.line("#pragma unroll");
+            this.block(each, |this| {
+                let offsets = open(this);
+                let element = this.element(to, &offsets[0]);
+                this.line(format!("{element} = values[u];"));
+            });
         });
     }
 
