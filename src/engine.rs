@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
+use dsc_models::Config;
 use dsc_text::{Conversation, GenerationConfig, Language, ReplyStream, SamplingOptions, Tokenizer};
 use serde_json::Value;
 
@@ -15,7 +16,6 @@ pub struct Engine {
     name: String,
     instance: Instance,
     text: Text,
-    end_tokens: Vec<u32>,
 }
 
 /// How to write a reply. The default samples as the checkpoint asks, until an end token or a full context.
@@ -53,16 +53,30 @@ pub(crate) struct Text {
     dir: PathBuf,
     tokenizer: Option<Tokenizer>,
     generation: GenerationConfig,
+    end_tokens: Vec<u32>,
 }
 
 impl Text {
-    pub(crate) fn open(dir: &Path) -> Result<Self> {
-        let tokenizer = match Tokenizer::open(dir) {
-            Err(dsc_text::Error::NoTokenizer { .. }) => None,
-            other => Some(other?),
+    /// `config` is the model's, which a `model.toml` or an artifact may state in place of the folder.
+    pub(crate) fn open(dir: Option<&Path>, config: &Config) -> Result<Self> {
+        let configured = match config.get("eos_token_id") {
+            Some(Value::Array(ids)) => &ids[..],
+            id => id.map_or(&[][..], std::slice::from_ref),
         };
-        let generation = GenerationConfig::open(dir, tokenizer.as_ref())?;
-        Ok(Self { dir: dir.to_owned(), tokenizer, generation })
+        let mut text = Self::default();
+        if let Some(dir) = dir {
+            let tokenizer = match Tokenizer::open_for(dir, config.get("model_type").and_then(Value::as_str)) {
+                Err(dsc_text::Error::NoTokenizer { .. }) => None,
+                other => Some(other?),
+            };
+            let generation = GenerationConfig::open(dir, tokenizer.as_ref())?;
+            text = Self { dir: dir.to_owned(), tokenizer, end_tokens: generation.end_tokens().to_vec(), generation };
+        }
+        for id in configured {
+            let parsed = id.as_u64().and_then(|id| u32::try_from(id).ok());
+            text.end_tokens.push(parsed.ok_or_else(|| Error::BadEndToken { found: id.to_string() })?);
+        }
+        Ok(text)
     }
 
     pub(crate) fn tokenizer(&self, model: &str) -> Result<&Tokenizer> {
@@ -78,20 +92,13 @@ impl Engine {
         for key in text.generation.unsupported_keys() {
             notify(Notice::IgnoredSamplingKey { file: text.dir.join("generation_config.json"), key });
         }
-        // A model.toml can name end tokens that no file of the checkpoint has.
-        let configured = match instance.compiled.definition().config().get("eos_token_id") {
-            Some(Value::Array(ids)) => &ids[..],
-            id => id.map_or(&[][..], std::slice::from_ref),
-        };
-        let configured = configured.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok());
-        let end_tokens = configured.chain(text.generation.end_tokens().iter().copied()).collect();
-        Self { name, instance, text, end_tokens }
+        Self { name, instance, text }
     }
 
     /// What a scheduler needs to run many replies at once, and what their writers need. There must be a tokenizer.
     pub fn into_parts(self) -> Result<(Instance, Language)> {
         self.tokenizer()?;
-        let Self { instance, text: Text { tokenizer, generation, .. }, end_tokens, .. } = self;
+        let Self { instance, text: Text { tokenizer, generation, end_tokens, .. }, .. } = self;
         let (tokenizer, vocabulary) =
             (tokenizer.expect("it was just found"), instance.compiled.executable().vocabulary);
         Ok((instance, Language::new(tokenizer, generation, vocabulary, end_tokens)))
@@ -114,12 +121,20 @@ impl Engine {
 
     /// The prompt that asks for the next message of `conversation`.
     pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>> {
+        self.check_start(&self.tokenizer()?.render_chat(conversation)?)?;
         Ok(self.tokenizer()?.encode_chat(conversation)?)
     }
 
     /// The prompt that asks for `text` to be continued.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
+        self.check_start(text)?;
         Ok(self.tokenizer()?.encode_raw(text)?)
+    }
+
+    fn check_start(&self, text: &str) -> Result<()> {
+        let max_context = self.compiled().limits().max_context;
+        let beyond = self.tokenizer()?.tokens_beyond(text, max_context)?;
+        beyond.map_or(Ok(()), |tokens| Err(Error::PromptFarTooLong { tokens, max_context }))
     }
 
     /// Reads `prompt`, and returns the reply for the caller to pull, one token at a time.
@@ -154,7 +169,7 @@ impl Engine {
             (logits, layers) => sequence.prefill_observed(prompt, chunk.min(limits.max_wanted), logits, layers)?,
         };
         let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(limits.max_context - prompt.len());
-        let end_tokens = if request.ignore_eos { &[][..] } else { &self.end_tokens };
+        let end_tokens = if request.ignore_eos { &[][..] } else { &self.text.end_tokens };
         Ok(Reply::new(sequence, first, max_tokens, end_tokens, stream, (!settings.is_greedy()).then_some(seed)))
     }
 }

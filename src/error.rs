@@ -98,6 +98,10 @@ pub enum Error {
     #[diagnostic(help("shorten the prompt, or raise --max-context"))]
     PromptTooLong { tokens: usize, max_context: usize },
 
+    #[error("the start of the prompt has {tokens} tokens already, but the context holds {max_context}")]
+    #[diagnostic(help("shorten the prompt, or raise --max-context"))]
+    PromptFarTooLong { tokens: usize, max_context: usize },
+
     #[error("cannot write {}: {cause}", path.display())]
     #[diagnostic(help("name a file in a folder that exists, has room, and that you may write to"))]
     Write { path: PathBuf, cause: io::Error },
@@ -105,6 +109,18 @@ pub enum Error {
     #[error("{} exists and is not {kind}", path.display())]
     #[diagnostic(help("name another file, or remove this one first"))]
     WouldReplace { path: PathBuf, kind: &'static str },
+
+    #[error("{} is a bundle, and may hold the only copy of its weights", path.display())]
+    #[diagnostic(help("add --bundle to keep them, or name another file with -o"))]
+    WouldLoseWeights { path: PathBuf },
+
+    #[error("`{name}` in {} names the expert {id}, but there are {experts}", file.display())]
+    #[diagnostic(help("if experts were removed from this checkpoint, the table has to be renumbered"))]
+    NoSuchExpert { file: PathBuf, name: String, id: i64, experts: usize },
+
+    #[error("`eos_token_id` is {found}, but must be a token id or a list of them")]
+    #[diagnostic(help("correct it in model.toml or config.json"))]
+    BadEndToken { found: String },
 
     #[error("the experts in {} are not stored alike: {one}, but {other}", file.display())]
     #[diagnostic(help("save the checkpoint again with one type for the same projection of all of a layer's experts"))]

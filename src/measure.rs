@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use dsc_ir::{Class, Op};
+use dsc_ir::{Class, Op, Space};
 use dsc_passes::{Invocation, Kernel, Planned};
 use dsc_runtime::executable::Executable;
 use dsc_runtime::{Choice, Segment, SequenceId, Session};
@@ -240,7 +240,15 @@ impl KernelProfile {
                     let caches = if inst.operands[1] == inst.operands[2] { &operands[1..2] } else { &operands[1..3] };
                     let positions = step.sequences * (step.depth + step.tokens);
                     self.bytes += (positions * caches.iter().map(|cache| cache.bytes()).sum::<usize>()) as f64;
-                    let pairs = step.sequences * step.tokens * (2 * step.depth + step.tokens + 1) / 2;
+                    let end = step.depth + step.tokens;
+                    let queries = match kernel.rows.space {
+                        Space::Wanted => 1,
+                        Space::Reach(reach) => step.tokens.min(reach + 1),
+                        Space::Long(least) if step.tokens < least => 0,
+                        Space::Short(limit) if step.tokens >= limit => 0,
+                        Space::Tokens | Space::Long(_) | Space::Short(_) => step.tokens,
+                    };
+                    let pairs = step.sequences * queries * (2 * end + 1 - queries) / 2;
                     let (heads, key_width) = (operands[0].shape[0], operands[0].shape[1]);
                     self.operations += (2 * pairs * heads * (key_width + options.value_width)) as f64;
                 }

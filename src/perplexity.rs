@@ -35,7 +35,7 @@ pub fn score(
     window: usize,
     progress: &mut dyn FnMut(&Score, f64),
 ) -> Result<Score> {
-    let (whole, plain) = (engine.encode_raw(text)?, engine.tokenizer()?.encode(text)?);
+    let (whole, plain) = (engine.tokenizer()?.encode_raw(text)?, engine.tokenizer()?.encode(text)?);
     let (opening, body) = whole.split_at(whole.len().saturating_sub(plain.len()));
     let vocabulary = engine.compiled().executable().vocabulary;
     let (mut sums, parts) = (Sums::default(), body.chunks(window.saturating_sub(opening.len()).max(1)));

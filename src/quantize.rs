@@ -58,6 +58,7 @@ pub(crate) fn get_or_make(
         Err(problem) if path.exists() => (options.notify)(Notice::DamagedWeights(problem.to_string())),
         Err(_) => {}
     }
+    check_kept(checkpoint, &program)?;
     let partial = Partial(path.with_extension("partial"));
     let file = File::create(&partial.0).map_err(failed)?;
     ensure_room(dir, listing.data_bytes())?;
@@ -65,6 +66,22 @@ pub(crate) fn get_or_make(
     write(&file, dir, &listing, &matrices, options)?;
     file.sync_data().and_then(|()| fs::rename(&partial.0, &path)).map_err(failed)?;
     Ok(Some(Checkpoint::open_part(&path, 0)?))
+}
+
+/// Names a number that is not finite among the plain weights that stay as they are.
+fn check_kept(checkpoint: &Checkpoint, program: &Program) -> Result<()> {
+    for (named, format, shape) in
+        weights(program).filter(|(_, format, _)| matches!(format, Format::F32 | Format::F16 | Format::Bf16))
+    {
+        let (tensor, len) = (checkpoint.require(&named.name)?, shape.last().copied().unwrap_or(1));
+        for (row, bytes) in tensor.data.chunks(len * format.bytes()).enumerate() {
+            if let Some(column) = format.decode(bytes).iter().position(|number| !number.is_finite()) {
+                let (file, name) = (tensor.file.to_owned(), named.name.clone());
+                return Err(Error::WeightNotFinite { file, name, place: [row, column] });
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Refuses to write `needed` bytes where they will not fit.

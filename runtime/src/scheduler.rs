@@ -1,6 +1,6 @@
 //! Continuous batching: each step gives every running reply a token, and its other rows to prompts.
 //!
-//! Requests start in order of arrival, once there is a slot and their prompt has pages. When replies then outgrow the
+//! Requests start in order of arrival, once there is a slot and their prompt has pages; one that fits may pass. When replies then outgrow the
 //! pool, the youngest goes back to the queue, leaving its pages in the prefix cache. The pool holds a whole context, so
 //! the oldest always goes on.
 
@@ -126,7 +126,7 @@ impl<C: Client> Scheduler<C> {
     fn admit(&mut self) {
         let mut index = 0;
         while self.running.len() < self.session.options().limits.max_batch
-            && let Some(Request { tokens, .. }) = self.waiting.get(index)
+            && let Some(Request { tokens, arrival, .. }) = self.waiting.get(index)
         {
             let hit = self.session.look_up(tokens);
             // Waiting for another request to compute a common prefix is quicker than computing it again.
@@ -136,9 +136,16 @@ impl<C: Client> Scheduler<C> {
                 continue;
             }
             let promised: usize = self.running.iter().map(Running::missing_pages).sum();
-            if promised + tokens.len().div_ceil(PAGE_POSITIONS) - hit.held_pages > self.session.free_pages() {
-                // Were a smaller one let past, this one might never find room.
-                break;
+            let needed = promised + tokens.len().div_ceil(PAGE_POSITIONS) - hit.held_pages;
+            if let Some(lacking @ 1..) = needed.checked_sub(self.session.free_pages()) {
+                // Later ones may pass only while it has to wait for earlier ones anyway, or it might never find room.
+                let later =
+                    self.running.iter().map(|running| &running.request).filter(|other| other.arrival > *arrival);
+                if lacking <= later.map(|other| other.tokens.len().div_ceil(PAGE_POSITIONS)).sum() {
+                    break;
+                }
+                index += 1;
+                continue;
             }
             let request = self.waiting.remove(index).expect("it was just looked at");
             if let Some(started) = Running::start(request, &mut self.session) {

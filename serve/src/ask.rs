@@ -205,6 +205,18 @@ pub(crate) fn text_parts<'a>(content: &Field<'a>, types: &[&str]) -> Result<Vec<
     parts.map(|part| text_part(&part, types)).collect()
 }
 
+/// Like [`text_parts`], for what a tool gave. An image there is the model's own doing and stays in the history, so
+/// refusing it would end an agent's work for good.
+pub(crate) fn result_parts<'a>(content: &Field<'a>, types: &[&str]) -> Result<Vec<&'a str>> {
+    let Some(Value::Array(_)) = content.value else { return text_parts(content, types) };
+    let text = |part: Field<'a>| match part.get("type").required_text()? {
+        kind if types.contains(&kind) => text_part(&part, types),
+        "tool_reference" => part.get("tool_name").required_text(),
+        _ => Ok("[left out: this model reads only text]"),
+    };
+    content.items()?.map(text).collect()
+}
+
 pub(crate) fn text_part<'a>(part: &Field<'a>, types: &[&str]) -> Result<&'a str> {
     let kind = part.get("type");
     match kind.required_text()? {

@@ -66,7 +66,7 @@ impl Protocol for MessageReply {
         frames.typed(&refusal.json(Vendor::Anthropic));
     }
 
-    fn keep_alive(&self, frames: &mut Frames) {
+    fn keep_alive(&mut self, _: &Transcript, frames: &mut Frames) {
         frames.typed(&json!({"type": "ping"}));
     }
 }

@@ -11,10 +11,8 @@ use crate::ask::{Ask, Chat, Input, Prompt, Schema, Tool, ToolChoice};
 use crate::error::{Refusal, Result};
 use crate::server::Model;
 
-/// A longer prompt is first encoded in part, to see whether it can fit at all.
-const LONG_TEXT_BYTES: usize = 1 << 19;
-/// Cutting a text changes only its last few tokens.
-const CUT_TOKENS: usize = 64;
+/// Tokens are counted for a prompt of up to this many contexts.
+const COUNTED_CONTEXTS: usize = 2;
 
 /// A model, and what has been found out about it.
 pub(crate) struct Served {
@@ -114,36 +112,39 @@ impl Served {
         Ok(work)
     }
 
-    /// The length of a prompt, even one that does not fit.
+    /// The length of a prompt, even one that does not quite fit.
     pub(crate) fn count_tokens(&self, chat: &Chat) -> Result<usize> {
-        Ok(self.tokenizer().encode_chat(&self.conversation(chat)?)?.len())
+        self.encode_within(chat, COUNTED_CONTEXTS * self.model.max_context).map(|ids| ids.len())
+    }
+
+    fn encode_within(&self, chat: &Chat, limit: usize) -> Result<Vec<u32>> {
+        let conversation = self.conversation(chat)?;
+        let tools = chat.tools.iter().map(|tool| tool_json(tool).to_string().len());
+        let bytes: usize = chat.messages.iter().map(|message| message.to_string().len()).chain(tools).sum();
+        if bytes > Tokenizer::LONG_TEXT_BYTES {
+            self.check_start(&self.tokenizer().render_chat(&conversation)?, limit)?;
+        }
+        Ok(self.tokenizer().encode_chat(&conversation)?)
     }
 
     fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        let conversation = self.conversation(chat)?;
-        if chat.messages.iter().map(|message| message.to_string().len()).sum::<usize>() > LONG_TEXT_BYTES {
-            self.check_start(&self.tokenizer().render_chat(&conversation)?)?;
-        }
-        let ids = self.tokenizer().encode_chat(&conversation)?;
+        let ids = self.encode_within(chat, self.model.max_context)?;
         self.check_ids(ids.iter().copied(), "messages").map(|()| ids)
     }
 
     fn encode_raw(&self, prompt: &Prompt) -> Result<Vec<u32>> {
         let ids = match prompt {
             Prompt::Ids(ids) => ids.clone(),
-            Prompt::Text(text) => self.check_start(text).and_then(|()| Ok(self.tokenizer().encode_raw(text)?))?,
+            Prompt::Text(text) => self
+                .check_start(text, self.model.max_context)
+                .and_then(|()| Ok(self.tokenizer().encode_raw(text)?))?,
         };
         self.check_ids(ids.iter().copied(), "prompt").map(|()| ids)
     }
 
-    /// Encoding takes a hundred times a text's size in memory, so a text is refused as soon as its start is too long.
-    fn check_start(&self, text: &str) -> Result<()> {
-        let ends = std::iter::successors(Some(LONG_TEXT_BYTES), |end| end.checked_mul(4));
-        for end in ends.take_while(|&end| 2 * end < text.len()) {
-            let tokens = self.tokenizer().encode(&text[..text.floor_char_boundary(end)])?.len();
-            self.room_after(tokens.saturating_sub(CUT_TOKENS), "at least ")?;
-        }
-        Ok(())
+    fn check_start(&self, text: &str, limit: usize) -> Result<()> {
+        let beyond = self.tokenizer().tokens_beyond(text, limit)?;
+        beyond.map_or(Ok(()), |tokens| self.room_after(tokens, "at least ").map(drop))
     }
 
     /// Coding agents shorten their history when they see this wording, or this code.
@@ -171,6 +172,12 @@ impl Served {
         let mut messages = chat.messages.clone();
         if let Some(last) = messages.last_mut().filter(|_| chat.continues) {
             last["prefix"] = true.into();
+        }
+        // Some formats would open no answer, and the model would go on with the instructions.
+        if !messages.is_empty()
+            && messages.iter().all(|message| message["role"] == "system" || message["role"] == "developer")
+        {
+            messages.push(json!({"role": "assistant", "content": "", "prefix": true}));
         }
         let offered = chat.tools.iter().filter(|_| chat.tool_choice != ToolChoice::None);
         let mut conversation = Conversation::from_request(messages, offered.map(tool_json).collect())?;

@@ -37,7 +37,7 @@ pub(crate) trait Protocol: Send + Sync {
         frames.data(refusal.json(self.vendor()));
     }
 
-    fn keep_alive(&self, frames: &mut Frames) {
+    fn keep_alive(&mut self, _: &Transcript, frames: &mut Frames) {
         frames.0 += ": keep-alive\n\n";
     }
 }
@@ -115,7 +115,7 @@ impl Responder {
         while !transcript.is_whole() {
             let mut frames = Frames::default();
             match time::timeout_at(deadline, events.recv()).await {
-                Err(_) => protocol.keep_alive(&mut frames),
+                Err(_) => protocol.keep_alive(&transcript, &mut frames),
                 Ok(event) => {
                     let write = |transcript: &Transcript, index, change: Change| {
                         protocol.stream(transcript, index, change, &mut frames);
@@ -129,7 +129,7 @@ impl Responder {
             }
             // A token may have nothing to say yet.
             if frames.0.is_empty() && Instant::now() >= deadline {
-                protocol.keep_alive(&mut frames);
+                protocol.keep_alive(&transcript, &mut frames);
             }
             if !frames.0.is_empty() {
                 outlet.send(Ok(frames.0)).await.ok()?;

@@ -164,13 +164,21 @@ impl Protocol for ResponseReply {
 
     fn stream(&mut self, transcript: &Transcript, _: usize, change: Change, frames: &mut Frames) {
         let kinds: &[&str] = match change {
-            Change::Started => &["created", "in_progress"],
+            Change::Started if self.events == 0 => &["created", "in_progress"],
+            Change::Started => &["in_progress"],
             Change::Ended(_) if transcript.choices[0].ending == Some(Ending::Length) => &["incomplete"],
             Change::Ended(_) => &["completed"],
             Change::Opened | Change::Added(..) | Change::Closed => return self.stream_part(transcript, change, frames),
         };
         let response = json!({"response": self.whole(transcript)});
         kinds.iter().for_each(|kind| self.send(kind, [&response], frames));
+    }
+
+    /// Codex takes no comment for a sign of life.
+    fn keep_alive(&mut self, transcript: &Transcript, frames: &mut Frames) {
+        let mut response = self.whole(transcript);
+        response["output"] = json!([]);
+        self.send(if self.events == 0 { "created" } else { "in_progress" }, [&json!({"response": response})], frames);
     }
 
     fn fail(&mut self, transcript: &Transcript, refusal: &Refusal, frames: &mut Frames) {

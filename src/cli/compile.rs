@@ -74,7 +74,7 @@ pub(super) fn main(args: Args) -> Outcome {
     }
 
     let path = args.output.unwrap_or_else(|| default_output(&model));
-    super::replace::only_an_artifact(&path)?;
+    super::replace::only_an_artifact(&path, args.bundle)?;
     let compiled = if args.bundle { model.save_bundle(&path)? } else { save(&model, &path)? };
 
     let executable = compiled.executable();

@@ -9,8 +9,11 @@ use dsc::{Error, Result};
 use dsc_runtime::Artifact;
 use serde::de::IgnoredAny;
 
-/// Refuses to write an artifact over a file that is not one.
-pub(super) fn only_an_artifact(path: &Path) -> Result<()> {
+/// Refuses to write an artifact over a file that is not one, or one with no weights over a bundle.
+pub(super) fn only_an_artifact(path: &Path, has_weights: bool) -> Result<()> {
+    if !has_weights && Artifact::load_bundle(path).is_ok_and(|(_, weights)| weights.is_some()) {
+        return Err(Error::WouldLoseWeights { path: path.to_owned() });
+    }
     let is_artifact = || path.extension().is_some_and(|end| end == "dsc") || Artifact::load_definition(path).is_ok();
     only(path, "an artifact", is_artifact)
 }

@@ -35,7 +35,7 @@ pub(super) struct Args {
     /// Sequences that decode together
     #[arg(long, value_name = "N", default_value = "1")]
     batch: Count,
-    /// Write each candidate and its times to this file
+    /// Add each candidate and its times to this file
     #[arg(long, value_name = "FILE.csv")]
     sweep_out: Option<PathBuf>,
     /// Print one JSON object
@@ -138,7 +138,7 @@ fn line(Entry { phase, key, candidate, seconds, verdict }: &Entry) -> String {
     format!("{phase},{key},{candidate},{before},{after},{verdict}\n")
 }
 
-/// It grows with each trial, so an interrupted sweep leaves what it had.
+/// It grows with each trial, so an interrupted sweep leaves what it had, and a resumed one adds to that.
 struct Csv<'a> {
     path: &'a Path,
     file: File,
@@ -147,9 +147,10 @@ struct Csv<'a> {
 impl<'a> Csv<'a> {
     fn create(path: &'a Path) -> dsc::Result<Self> {
         replace::only_text_that_starts(path, "a sweep", HEADING)?;
-        let mut csv =
-            Self { path, file: File::create(path).map_err(|cause| Error::Write { path: path.to_owned(), cause })? };
-        csv.write(HEADING).map(|()| csv)
+        let file = File::options().create(true).append(true).open(path);
+        let mut csv = Self { path, file: file.map_err(|cause| Error::Write { path: path.to_owned(), cause })? };
+        let is_new = csv.file.metadata().is_ok_and(|file| file.len() == 0);
+        csv.write(if is_new { HEADING } else { "" }).map(|()| csv)
     }
 
     fn write(&mut self, text: &str) -> dsc::Result<()> {

@@ -109,10 +109,14 @@ impl Model {
 
     /// How many layers it has. Needs only the configuration.
     pub fn layer_count(&self) -> Result<usize> {
-        Ok(match &self.origin {
-            Origin::Described(description) => description.resolve(self.files.as_ref())?.architecture().layers,
-            Origin::Artifact(compiled) => compiled.definition.config().architecture().layers,
-        })
+        Ok(self.config()?.architecture().layers)
+    }
+
+    fn config(&self) -> Result<Config> {
+        match &self.origin {
+            Origin::Described(description) => description.resolve(self.files.as_ref()),
+            Origin::Artifact(compiled) => Ok(compiled.definition.config().clone()),
+        }
     }
 
     /// Makes every choice that compiling needs. Fetches `config.json` if that is needed, but never weights.

@@ -56,20 +56,24 @@ impl Instance {
 impl Model {
     /// Downloads what is missing, compiles the model and maps its weights, while another thread reads its tokenizer.
     pub fn load(&self) -> Result<Engine> {
-        let dir = self.text_dir()?;
+        let (dir, config) = (self.text_dir()?, self.config()?);
         thread::scope(|scope| {
-            let text = scope.spawn(|| dir.as_deref().map(Text::open).transpose());
+            let text = scope.spawn(|| Text::open(dir.as_deref(), &config));
             let instance = self.start()?;
             instance.touch_weights(|| text.is_finished());
             let text = text.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
-            Ok(Engine::new(self.name.clone(), instance, text.unwrap_or_default(), self.options.notify))
+            Ok(Engine::new(self.name.clone(), instance, text, self.options.notify))
         })
     }
 
     /// Like [`Self::load`], but reads the tokenizer first, and goes no further if it cannot write `conversation`.
     pub fn load_for(&self, conversation: &Conversation) -> Result<Engine> {
-        let text = self.text_dir()?.as_deref().map(Text::open).transpose()?.unwrap_or_default();
-        text.tokenizer(&self.name)?.encode_chat(conversation)?;
+        let text = Text::open(self.text_dir()?.as_deref(), &self.config()?)?;
+        // A long one is encoded only once the context is known.
+        let tokenizer = text.tokenizer(&self.name)?;
+        if tokenizer.tokens_beyond(&tokenizer.render_chat(conversation)?, 0)?.is_none() {
+            tokenizer.encode_chat(conversation)?;
+        }
         Ok(Engine::new(self.name.clone(), self.start()?, text, self.options.notify))
     }
 
@@ -196,6 +200,7 @@ impl Model {
             definition.adopt_formats(&checkpoint);
             self.compare_tensors(&checkpoint, &definition)?;
         }
+        tensors::check_routes(&checkpoint, definition.config().architecture())?;
         let supplied = tensors::from_tokenizer(definition.config().architecture(), &dir)?;
         let compiled = self.compile_as(definition)?;
         if let Some(quantized) = quantize::get_or_make(&checkpoint, &compiled.definition, &self.options)? {

@@ -143,6 +143,9 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
         }
         (course.trial, course.spent) = (began.elapsed(), course.spent + began.elapsed());
     }
+    if tuner.results.winners == *Tuning::NONE {
+        return Ok(courses.iter().map(|course| course.gain([course.usual.seconds_per_token; 2], 0)).collect());
+    }
     let mut untuned = tuner.build(Tuning::NONE)?;
     courses.iter().map(|course| tuner.conclude(course, &mut untuned, &mut best)).collect()
 }
@@ -178,6 +181,17 @@ impl<'a> Course<'a> {
         let usual = best.lap(field.phase, field.plan, field.tokens)?;
         let trial = building + began.elapsed() * 2 * (ROUNDS as u32 + 1);
         Ok(Self { field, usual, trial, spent: Duration::ZERO, is_complete: false })
+    }
+
+    fn gain(&self, seconds_per_token: [f64; 2], choices: usize) -> Gain {
+        let [untuned_tokens_per_s, tuned_tokens_per_s] = seconds_per_token.map(f64::recip);
+        Gain {
+            phase: self.field.phase,
+            untuned_tokens_per_s,
+            tuned_tokens_per_s,
+            choices,
+            is_complete: self.is_complete,
+        }
     }
 
     /// Runs the two in turn, each going first in every other round.
@@ -317,23 +331,18 @@ impl Tuner<'_> {
     fn conclude(&mut self, course: &Course, untuned: &mut Build, best: &mut Build) -> Result<Gain> {
         let laps = course.race([untuned, best])?;
         let pairs = Pairs(laps.iter().map(|laps| laps.each_ref().map(|lap| lap.seconds_per_token)).collect());
-        let [untuned_tokens_per_s, mut tuned_tokens_per_s] = pairs.medians().map(f64::recip);
+        let [before, after] = pairs.medians();
         let is_used = |key: &String| laps[0].iter().any(|lap| lap.seconds.contains_key(key.as_str()));
         if pairs.is_won_by(0) {
             self.change_results(|results| {
                 results.winners.forms.retain(|key, _| !is_used(key));
                 results.winners.schedules.retain(|key, _| !is_used(key));
+                // The race may have been unlucky, so a later sweep may try again.
+                results.tried.retain(|key, _| !is_used(key));
             })?;
-            tuned_tokens_per_s = untuned_tokens_per_s;
         }
         let Tuning { forms, schedules } = &self.results.winners;
         let choices = forms.keys().chain(schedules.keys()).filter(|key| is_used(key)).count();
-        Ok(Gain {
-            phase: course.field.phase,
-            untuned_tokens_per_s,
-            tuned_tokens_per_s,
-            choices,
-            is_complete: course.is_complete,
-        })
+        Ok(course.gain([before, if choices == 0 { before } else { after }], choices))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use dsc_passes::Tuning;
@@ -90,6 +90,7 @@ impl Store {
             let _ = folder.lock();
             let mut contents = match load(&path) {
                 Ok(contents) => contents,
+                Err(_) if *self != Self::Usual && !looks_like_a_store(&path) => return Ok(false),
                 Err(problem) => {
                     notify(Notice::UnusableTuning { path: path.clone(), problem, moved_to: Some(set_aside(&path)?) });
                     Contents::default()
@@ -100,9 +101,10 @@ impl Store {
             let partial = path.with_added_extension("partial");
             let written =
                 fs::write(&partial, serde_json::to_vec_pretty(&contents)?).and_then(|()| fs::rename(&partial, &path));
-            written.inspect_err(|_| _ = fs::remove_file(&partial))
+            written.inspect_err(|_| _ = fs::remove_file(&partial)).map(|()| true)
         };
-        attempt().map_err(|cause| Error::Write { path: path.clone(), cause })
+        let is_written = attempt().map_err(|cause| Error::Write { path: path.clone(), cause })?;
+        if is_written { Ok(()) } else { Err(Error::WouldReplace { path, kind: "a tuning store" }) }
     }
 }
 
@@ -128,6 +130,13 @@ fn load(path: &Path) -> Result<Contents, String> {
         return Err(format!("its version is {}, and this release reads version {VERSION}", value["version"]));
     }
     serde_json::from_value(value).map_err(|cause| format!("it is damaged ({cause})"))
+}
+
+/// A slip in a store's name must not displace some other file.
+fn looks_like_a_store(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(100).read_to_end(&mut start));
+    String::from_utf8_lossy(&start).contains(FORMAT)
 }
 
 /// Renames a file to a name that nothing has.

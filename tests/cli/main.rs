@@ -14,6 +14,7 @@ mod layers;
 mod library;
 mod mutations;
 mod names;
+mod odd_checkpoints;
 mod quantized;
 mod released;
 mod run;

@@ -25,7 +25,7 @@ fn fewer_bits_are_smaller_and_further_from_exact() {
     assert!(q8[1] < 0.6 * exact[1] && q4[1] < 0.7 * q8[1], "{exact:?} {q8:?} {q4:?}");
     assert!(exact[2] == q8[2] && exact[2] == q4[2]);
 
-    sandbox.write("text", "");
+    sandbox.write("text", "a");
     sandbox.dsc("perplexity llama --file text").failed(&["predict"]);
 }
 
@@ -74,6 +74,9 @@ fn a_bundle_outlives_its_checkpoint_and_the_cache() {
         assert!(["prompt_ids", "token_ids", "text"].iter().all(|key| found[key] == expected[key]), "{found}");
 
         let whole = sandbox.read("all.dsc");
+        sandbox.dsc("compile all.dsc").failed(&["--bundle"]);
+        sandbox.dsc("compile all.dsc --bundle").succeeded();
+        assert!(sandbox.read("all.dsc") == whole);
         sandbox.write("all.dsc", &whole[..whole.len() - 100]);
         reply("all.dsc").failed(&["all.dsc"]);
     }
@@ -87,6 +90,9 @@ fn a_weight_that_is_not_finite_is_named_and_nothing_is_left() {
         Some(tensor)
     });
     sandbox.dsc(&format!("run llama --weights q8 {SHORT}")).failed(&[name, "17", "5"]);
+    let norm = |tensor: Tensor| Some(Tensor { data: vec![0xff; tensor.data.len()], ..tensor });
+    sandbox.edit_tensor("llama/model.safetensors", "model.norm.weight", norm);
+    sandbox.dsc(&format!("run llama --weights q8 {SHORT}")).failed(&["model.norm.weight"]);
     assert_eq!(packed(&sandbox), [""; 0]);
 }
 

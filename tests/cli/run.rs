@@ -36,8 +36,11 @@ fn messages_go_through_the_chat_template() {
     let run = || sandbox.dsc("run v2-lite --messages chat.json --max-tokens 0 --json");
     sandbox.write("chat.json", messages.to_string());
     assert_eq!(&prompt_ids(run()), ids);
-    sandbox.write("chat.json", json!({"messages": messages, "tools": [{"type": "function"}]}).to_string());
-    assert_eq!(&prompt_ids(run().said(&["warning: ", "tools"])), ids);
+    sandbox.write(
+        "chat.json",
+        json!({"messages": messages, "tools": [{"type": "function", "function": {"name": "look_up"}}]}).to_string(),
+    );
+    assert!(prompt_ids(run()).as_array().unwrap().len() > ids.as_array().unwrap().len() + 20, "the tools were dropped");
 }
 
 #[test]

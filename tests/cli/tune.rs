@@ -12,7 +12,7 @@ fn a_sweep_is_stored_and_resumed_and_compile_uses_it() {
     let tokens = sandbox.tokens(MODEL);
     let tune = |flags: &str| sandbox.dsc(&format!("tune {MODEL} --depth 8 --budget 1000 --json {flags}"));
     let plan = sandbox.dsc(&format!("plan {MODEL}")).succeeded().stdout;
-    let head = plan.split_whitespace().find(|word| word.starts_with("head_contract")).unwrap();
+    let head = plan.split_whitespace().find(|word| word.starts_with("head_")).unwrap();
     let report = tune(&format!("--kernel {head} --sweep-out sweep.csv")).json();
     assert!(report["phases"][0]["tuned_tokens_per_s"].as_f64() > Some(0.0), "{report}");
     let csv = String::from_utf8(sandbox.read("sweep.csv")).unwrap();
@@ -20,10 +20,16 @@ fn a_sweep_is_stored_and_resumed_and_compile_uses_it() {
     assert!(!csv.contains("wrong"), "{csv}");
     sandbox.dsc(&format!("tune {MODEL} --kernel nothing")).failed(&["nothing"]);
 
-    let key = csv.lines().rfind(|line| line.contains(",rows ")).unwrap().split(',').nth(1).unwrap();
+    let key = csv
+        .lines()
+        .find(|line| line.starts_with("decode") && line.contains(",rows "))
+        .unwrap()
+        .split(',')
+        .nth(1)
+        .unwrap();
     sandbox.edit_json("cache/tuning.json", |store| {
         let results = store["devices"].as_object_mut().unwrap().values_mut().next().unwrap();
-        assert!(results["tried"][key].as_array().unwrap().len() > 2);
+        results["tried"][key] = json!(["rows 1 tile 26 prefetch 512 at depth 8 batch 1"]);
         results["winners"]["schedules"][key] =
             json!({"rows_per_block": 1, "units": 384, "units_per_tile": 13, "prefetch": 512, "threads": null});
     });
@@ -35,10 +41,11 @@ fn a_sweep_is_stored_and_resumed_and_compile_uses_it() {
     let tuned = code("");
     sandbox.remove("cache/tuning.json");
     assert_eq!(code("--tuning portable.json"), tuned);
-    tune(&format!("--kernel {head} --tuning portable.json --sweep-out rest.csv")).succeeded();
-    let candidate = |line: &str| line.splitn(4, ',').take(3).collect::<Vec<_>>().join(",") + ",";
-    let rest = String::from_utf8(sandbox.read("rest.csv")).unwrap();
-    assert!(rest.lines().skip(1).all(|line| !csv.contains(&candidate(line))), "{csv}\n{rest}");
+    tune(&format!("--kernel {head} --tuning portable.json --sweep-out sweep.csv")).succeeded();
+    let all = String::from_utf8(sandbox.read("sweep.csv")).unwrap();
+    let rest = all.strip_prefix(&csv).unwrap();
+    let first = rest.lines().find(|line| line.contains(key)).unwrap();
+    assert!(first.contains(",rows 1 tile 6 prefetch 512,"), "{rest}");
 }
 
 #[test]
@@ -52,6 +59,8 @@ fn a_damaged_or_foreign_store_is_set_aside() {
         assert_eq!(sandbox.read(&format!("cache/tuning.json.aside-{number}")), contents.as_bytes());
         assert_eq!(sandbox.tokens(MODEL), tokens);
     }
+    sandbox.dsc(&format!("tune {MODEL} --tuning llama/model.safetensors")).failed(&["not a tuning store"]);
+    assert_eq!(sandbox.tokens(MODEL), tokens);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use dsc_runtime::primitives::Isa;
 use dsc_runtime::{Options, Segment, Session};
 use serde_json::Value;
 
-use crate::support::{case_weights, data, folded_ids, largest_difference, program, session, tiny};
+use crate::support::{case_program, case_weights, data, folded_ids, largest_difference, session};
 
 const CASES: [&str; 10] = ["v2-lite", "v2", "v3-fp8", "v32", "v4", "llama", "qwen2", "qwen3", "v41-text", "v41-engram"];
 
@@ -71,7 +71,7 @@ fn options(max_rows: usize, max_wanted: usize, fuse: bool) -> CompileOptions<'st
 }
 
 fn interpreted(name: &str, tokens: &[u32]) -> Vec<f64> {
-    let (program, checkpoint) = (program(&tiny(name), Numerics::EXACT), Checkpoint::open(&data(name)).unwrap());
+    let (program, checkpoint) = (case_program(name, Numerics::EXACT), Checkpoint::open(&data(name)).unwrap());
     let folded = folded_ids(name);
     let mut interpreter = Interpreter::new(&program, |name| checkpoint.get(name).map_or(&folded, |found| found.data));
     let step = |(chunk, tokens): (usize, &[u32])| {
@@ -94,7 +94,7 @@ fn the_interpreter_gives_the_expected_logits() {
 fn every_plan_and_instruction_set_gives_the_expected_logits() {
     for (name, fuse) in CASES.into_iter().flat_map(|name| [(name, true), (name, false)]) {
         let case = Case::load(name);
-        let executable = Arc::new(compile(&program(&tiny(name), Numerics::EXACT), options(128, 128, fuse)).unwrap());
+        let executable = Arc::new(compile(&case_program(name, Numerics::EXACT), options(128, 128, fuse)).unwrap());
         let weights = case_weights(name, &executable);
         for isa in Isa::supported() {
             let options = Options { isa, threads: 2, ..Options::new(&executable) };
@@ -116,7 +116,7 @@ fn every_plan_and_instruction_set_gives_the_expected_logits() {
 fn greedy_decoding_gives_the_expected_tokens() {
     for (name, fuse) in CASES.into_iter().flat_map(|name| [(name, true), (name, false)]) {
         let case = Case::load(name);
-        let executable = compile(&program(&tiny(name), Numerics::EXACT), options(512, 1, fuse)).unwrap();
+        let executable = compile(&case_program(name, Numerics::EXACT), options(512, 1, fuse)).unwrap();
         let weights = case_weights(name, &executable);
         let mut session = session(executable, weights);
         let sequence = session.open().unwrap();

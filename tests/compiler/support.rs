@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use dsc::Target;
 use dsc::compile::{CompileOptions, Passes};
-use dsc_checkpoint::Checkpoint;
+use dsc_checkpoint::{Checkpoint, Dtype};
 use dsc_ir::{Format, Program};
 use dsc_models::blocks::engram::FOLDED_IDS;
-use dsc_models::{Architecture, Config, Numerics, builtin};
+use dsc_models::{Architecture, Config, Found, Numerics, builtin};
 use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::{Options, Session, Weights};
 use dsc_text::Tokenizer;
@@ -37,6 +37,17 @@ pub(crate) fn built_in(name: &str) -> Architecture {
 
 pub(crate) fn program(architecture: &Architecture, numerics: Numerics) -> Program {
     dsc_models::build(architecture, numerics, &|_| None)
+}
+
+/// With the formats that the case's checkpoint has.
+pub(crate) fn case_program(case: &str, numerics: Numerics) -> Program {
+    let checkpoint = Checkpoint::open(&data(case)).unwrap();
+    let found = |name: &str| match checkpoint.get(name)?.dtype {
+        Dtype::F32 => Some(Found::F32),
+        Dtype::Bf16 => Some(Found::Bf16),
+        _ => None,
+    };
+    dsc_models::build(&tiny(case), numerics, &found)
 }
 
 pub(crate) fn case_weights(case: &str, executable: &Executable) -> Arc<Weights> {

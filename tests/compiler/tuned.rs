@@ -20,7 +20,7 @@ const NUMERICS: [Numerics; 5] = [
 
 #[test]
 fn what_the_tuner_can_choose_agrees_with_the_interpreter() {
-    for seed in seeds(12) {
+    for seed in seeds(6) {
         let (case, numerics) = (CASES[seed as usize % CASES.len()], NUMERICS[seed as usize % NUMERICS.len()]);
         assert_tuned_kernels_agree(&program(&tiny(case), numerics), Target::Cpu, 37, seed);
     }

@@ -71,6 +71,11 @@ fn llama_conforms() {
     conforms("llama", TWO_CHIPS);
 }
 
+#[test]
+fn the_other_generations_conform() {
+    ["v3-fp8", "v32", "v4"].into_iter().for_each(|name| conforms(name, &[("sm_90", 100, 3)]));
+}
+
 /// It takes long to compile, so the other chip is left to the next test.
 #[test]
 fn v41_conforms() {

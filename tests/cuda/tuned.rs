@@ -35,7 +35,7 @@ fn invariant_logits_depend_on_neither_chunks_nor_company() {
 fn small(sandbox: &Sandbox) -> String {
     let model = "llama --target cuda:sm_90 --max-context 64 --prefill-chunk 1";
     let plan = sandbox.simulate(&format!("plan {model}"), &[]).succeeded().stdout;
-    format!("{model} --kernel {}", plan.split_whitespace().find(|word| word.starts_with("head_contract")).unwrap())
+    format!("{model} --kernel {}", plan.split_whitespace().find(|word| word.starts_with("head_")).unwrap())
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! `dsc serve` and `dsc chat`, through the binary, on the miniature checkpoints. Servers listen only on loopback.
 
+mod agents;
 mod batching;
 mod chat;
 mod lifetime;

@@ -15,10 +15,8 @@ use deepseek_recipe_core::prompt::Prompt;
 use deepseek_recipe_encoding::PromptEncoding;
 use deepseek_recipe_encoding::dsv4::DeepseekV4Encoding;
 use deepseek_recipe_encoding::dsv41::DeepseekV41Encoding;
-use serde_json::Value;
 
 use self::parts::Parts;
-use crate::files::ConfigFile;
 use crate::tools::{DsmlNames, ToolFormat};
 use crate::{Conversation, Effort, Error, Thinking};
 
@@ -34,9 +32,9 @@ enum Version {
 }
 
 impl Recipe {
-    /// The format of the model that `config` describes, if it is one of these.
-    pub(crate) fn of(config: &ConfigFile) -> Option<Self> {
-        let version = match config.get("model_type").and_then(Value::as_str)? {
+    /// The format of this type of model, if it is one of these.
+    pub(crate) fn of(model_type: &str) -> Option<Self> {
+        let version = match model_type {
             "deepseek_v32" => Version::V32,
             "deepseek_v4" => Version::V4,
             "deepseek_v41" | "deepseek_v41_text" => Version::V41,
@@ -70,6 +68,8 @@ impl Recipe {
     fn render_by(&self, encoding: &impl PromptEncoding, conversation: &Conversation) -> Result<Prompt, Error> {
         let effort = match conversation.thinking {
             Thinking::Off => None,
+            // Any more puts a plea for thoroughness before the conversation, which V4's own examples do not have.
+            Thinking::Usual | Thinking::On if self.version == Version::V4 => Some(Effort::LOW),
             Thinking::Usual | Thinking::On => Some(Effort::HIGH),
             Thinking::With(effort) => Some(effort),
         };

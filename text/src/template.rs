@@ -67,6 +67,9 @@ impl ChatTemplate {
             |last: &mut Value| last["role"] == "assistant" && (last["prefix"] == true || last["wo_eos"] == true);
         let Some(mut last) = conversation.messages.pop_if(is_prefix) else { return self.render(&conversation) };
         let content = last["content"].as_str().unwrap_or_default();
+        if content.is_empty() && last["reasoning_content"].as_str().is_some_and(|reasoning| !reasoning.is_empty()) {
+            return Err(Error::CannotContinue { path: self.source_for(&conversation).path.clone() });
+        }
         if content.is_empty() && !conversation.messages.is_empty() {
             return self.render(&conversation);
         }

@@ -40,8 +40,16 @@ enum ChatFormat {
 }
 
 impl Tokenizer {
+    /// [`Self::tokens_beyond`] does not look at a shorter text.
+    pub const LONG_TEXT_BYTES: usize = 1 << 19;
+
     /// Loads the tokenizer and chat format in `dir`. Without a `tokenizer.json`, gives [`Error::NoTokenizer`].
     pub fn open(dir: &Path) -> Result<Self, Error> {
+        Self::open_for(dir, ConfigFile::open(dir, "config.json")?.get("model_type").and_then(Value::as_str))
+    }
+
+    /// Like [`Self::open`], for a model of this type, whatever the folder says.
+    pub fn open_for(dir: &Path, model_type: Option<&str>) -> Result<Self, Error> {
         let path = dir.join(TOKENIZER_FILE);
         let json = read_optional(&path)?.ok_or_else(|| Error::NoTokenizer { dir: dir.into() })?;
         let inner = load::parse(&json).map_err(|cause| unusable(dir, cause))?;
@@ -67,7 +75,7 @@ impl Tokenizer {
             let token = one_or_many(file_naming(key).get(key)?).first()?;
             Some((key, token_text(token).map(String::from).or_else(|| inner.id_to_token(token_id(token, &inner)?))?))
         });
-        let recipe = Recipe::of(&ConfigFile::open(dir, "config.json")?);
+        let recipe = model_type.and_then(Recipe::of);
         let template = match recipe.as_ref().is_none_or(Recipe::yields_to_template) {
             true => ChatTemplate::open(dir, &config, named_tokens.collect())?,
             false => None,
@@ -80,6 +88,22 @@ impl Tokenizer {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
         let encoding = self.inner.encode_fast(text, false).map_err(|cause| unusable(&self.dir, cause))?;
         Ok(encoding.get_ids().to_vec())
+    }
+
+    /// For a very long text whose start has over `limit` tokens: how many it has at least.
+    ///
+    /// Encoding takes a hundred times a text's size in memory, so ask this first.
+    pub fn tokens_beyond(&self, text: &str, limit: usize) -> Result<Option<usize>, Error> {
+        /// Cutting a text changes only its last few tokens.
+        const CUT_TOKENS: usize = 64;
+        let ends = std::iter::successors(Some(Self::LONG_TEXT_BYTES), |end| end.checked_mul(4));
+        for end in ends.take_while(|&end| 2 * end < text.len()) {
+            let tokens = self.encode(&text[..text.floor_char_boundary(end)])?.len().saturating_sub(CUT_TOKENS);
+            if tokens > limit {
+                return Ok(Some(tokens));
+            }
+        }
+        Ok(None)
     }
 
     /// The prompt for plain completion: `text` after a BOS, if the model expects one and `text` does not spell it.

@@ -45,9 +45,13 @@ pub fn best_groups(keys: Tensor<'_>, groups: ExpertGroups, counted: usize) -> Te
         1 => grouped.reduce(Reduction::Max, 1),
         _ => grouped.take(grouped.top_k(counted)).reduce(Reduction::Sum, 1),
     };
-    let least_kept = scores.take(scores.top_k(groups.kept)).reduce(Reduction::Min, 0);
-    let kept = block.map(Map::AtLeast, &[scores, least_kept]);
-    block.map(Map::Where, &[kept.spread(members), grouped, block.scalar(f32::NEG_INFINITY)]).reshape(&keys.shape())
+    // By their numbers, as a threshold would keep all that tie.
+    let best = scores.top_k(groups.kept).map(Map::Round(Format::F32)).broadcast(0, groups.count);
+    let numbers = block.constant((0..groups.count).map(|group| group as f32)).spread(groups.kept);
+    let is_dropped = (best - numbers).map(Map::Abs).reduce(Reduction::Min, 1);
+    block
+        .map(Map::Where, &[is_dropped.spread(members), block.scalar(f32::NEG_INFINITY), grouped])
+        .reshape(&keys.shape())
 }
 
 /// The experts of V4 and V4.1. `choose` is given the router's tensors and each expert's affinity.

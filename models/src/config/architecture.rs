@@ -61,8 +61,14 @@ const MODEL_TYPES: [(&str, ModelType); 8] = [
     ("qwen2", ModelType::Dense(Dense::Qwen2)),
     ("qwen3", ModelType::Dense(Dense::Qwen3)),
 ];
-const STORED_TYPES: [(&str, StoredType); 3] =
-    [("bfloat16", StoredType::Bf16), ("float16", StoredType::F16), ("float32", StoredType::F32)];
+/// The last two say nothing of the tensors that are not packed, and headers have the last word in any case.
+const STORED_TYPES: [(&str, StoredType); 5] = [
+    ("bfloat16", StoredType::Bf16),
+    ("float16", StoredType::F16),
+    ("float32", StoredType::F32),
+    ("auto", StoredType::Bf16),
+    ("float8_e4m3fn", StoredType::Bf16),
+];
 
 impl Architecture {
     /// A family's default sizes describe one large model. A `config.json` may lean on them, since transformers

@@ -42,7 +42,7 @@ impl Quantization {
         keys.only("quantization_config.fmt", "e4m3")?;
         keys.only("quantization_config.activation_scheme", "dynamic")?;
 
-        let block = match keys.required(BLOCK, List(HIDDEN))?[..] {
+        let block = match keys.assume(BLOCK, List(HIDDEN), vec![128, 128])?[..] {
             [rows, columns] if columns.is_multiple_of(16) => [rows, columns],
             _ => return Err(keys.invalid(BLOCK, "[rows, columns], with the columns a multiple of 16".to_owned())),
         };

@@ -9,6 +9,9 @@ use crate::session::{Segment, SequenceId, Session, Snapshot};
 /// the same text with another question, short or long. Each costs a step of its own, and rows that could be skipped.
 const SNAPSHOT_DISTANCES: [usize; 3] = [0, 2, 8];
 
+/// A long prompt is also saved this often, so that one which is broken off need not start again.
+const WAYPOINT_TOKENS: usize = 256 * PAGE_POSITIONS;
+
 pub(super) struct Request<C> {
     pub(super) client: C,
     /// The prompt, and then the reply so far.
@@ -43,6 +46,7 @@ impl<C: Client> Running<C> {
             marks.extend(SNAPSHOT_DISTANCES.map(|distance| full_pages.saturating_sub(distance) * PAGE_POSITIONS));
             // Two prompts part here, so a third probably will.
             marks.push(hit.known);
+            marks.extend((0..prompt_length).step_by(WAYPOINT_TOKENS));
             marks.retain(|&mark| mark > hit.reused);
             marks.sort_unstable_by(|one, other| other.cmp(one));
             marks.dedup();

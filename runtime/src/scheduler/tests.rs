@@ -121,6 +121,25 @@ fn a_huge_prompt_holds_up_neither_a_reply_nor_a_short_prompt() {
 }
 
 #[test]
+fn a_prompt_that_waits_for_pages_is_passed_but_not_for_ever() {
+    let scheduler = &mut scheduler(&[PAGED], 16);
+    let (reply, huge) = (submit(scheduler, &[1], 200), submit(scheduler, &[2; 1000], 1));
+    for step in 0..230 {
+        let short = submit(scheduler, &[3; 5], 1 + step % 2);
+        (0..1 + step % 2).for_each(|_| scheduler.advance());
+        assert!(reply.borrow().tokens_left == 0 || short.borrow().tokens_left == 0, "{step}");
+    }
+    assert_eq!(huge.borrow().tokens_left, 0);
+}
+
+#[test]
+fn pages_that_are_computed_again_leave_no_gap() {
+    let scheduler = &mut scheduler(&[PAGED, RING], 16);
+    cached(scheduler, &[&[1; 900]], 1);
+    assert_eq!([(); 2].map(|()| cached(scheduler, &[&[1; 320], &[2; 600]], 1)), [0, 896]);
+}
+
+#[test]
 fn a_client_that_goes_away_frees_its_pages_before_the_next_step() {
     let scheduler = &mut scheduler(&[PAGED], 16);
     let probes = [1, 2].map(|token| submit(scheduler, &[token; 900], 100));

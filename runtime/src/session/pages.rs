@@ -60,8 +60,7 @@ impl Pages {
         let page = self.blank.pop().unwrap_or_else(|| {
             assert!(self.idle > 0, "a step is checked against the free pages");
             let oldest = self.neighbours[self.holders.len()][NEWER];
-            self.wake(oldest);
-            self.named.remove(&Name(std::mem::take(&mut self.names[oldest as usize])));
+            self.forget(oldest);
             oldest
         });
         self.holders[page as usize] = 1;
@@ -95,8 +94,13 @@ impl Pages {
         }
     }
 
-    /// Names a page that is held and full, unless it has a name or another page has this one.
+    /// Names a page that is held and full, unless it has a name or another that is held has this one.
     pub(super) fn name(&mut self, page: u32, name: Name) {
+        // An idle twin would be the first to go, and leave a gap before the pages that follow this one.
+        if let Some(twin) = self.find(name).filter(|&twin| !self.is_held(twin) && !self.has_name(page)) {
+            self.forget(twin);
+            self.blank.push(twin);
+        }
         if !self.has_name(page) && *self.named.entry(name).or_insert(page) == page {
             self.names[page as usize] = name.0;
         }
@@ -108,6 +112,11 @@ impl Pages {
 
     pub(super) fn is_held(&self, page: u32) -> bool {
         self.holders[page as usize] > 0
+    }
+
+    fn forget(&mut self, idle: u32) {
+        self.wake(idle);
+        self.named.remove(&Name(std::mem::take(&mut self.names[idle as usize])));
     }
 
     fn wake(&mut self, page: u32) {

@@ -99,11 +99,17 @@ fn tool(tool: Field) -> Result<Tool> {
 fn thinking(root: &Field) -> Result<Thinking> {
     let options = root.get("chat_template_kwargs").object()?;
     let mut keys = options.value.and_then(Value::as_object).into_iter().flat_map(|options| options.keys());
-    if let Some(other) = keys.find(|&key| key != "thinking" && key != "enable_thinking" && options.get(key).is_given())
-    {
-        return Err(options.get(other).unsupported("only `thinking` and `enable_thinking` reach a template"));
+    let is_known = |key: &str| matches!(key, "thinking" | "enable_thinking" | "reasoning_effort");
+    if let Some(other) = keys.find(|&key| !is_known(key) && options.get(key).is_given()) {
+        return Err(options
+            .get(other)
+            .unsupported("only `thinking`, `enable_thinking` and `reasoning_effort` reach a template"));
     }
-    let stated = ask::thinking(&root.get("thinking"), &root.get("reasoning_effort"))?;
+    let others = [root.get("reasoning").get("effort"), options.get("reasoning_effort")];
+    let effort = others
+        .into_iter()
+        .fold(root.get("reasoning_effort"), |first, next| if first.is_given() { first } else { next });
+    let stated = ask::thinking(&root.get("thinking"), &effort)?;
     let switch = options.either("thinking", "enable_thinking").flag()?.or(root.get("enable_thinking").flag()?);
     Ok(match switch {
         Some(false) => Thinking::Off,

@@ -80,7 +80,7 @@ fn add_turn(turn: &Field, messages: &mut Vec<Value>) -> Result<()> {
             }
             (Some("tool_result"), false) => {
                 let (id, text) =
-                    (block.get("tool_use_id").required_text()?, text_parts(&block.get("content"), &["text"])?);
+                    (block.get("tool_use_id").required_text()?, ask::result_parts(&block.get("content"), &["text"])?);
                 messages.push(json!({"role": "tool", "tool_call_id": id, "content": text.join(GAP)}));
                 has_results = true;
             }

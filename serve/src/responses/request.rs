@@ -93,7 +93,8 @@ fn add_item(item: &Field, messages: &mut Vec<Value>) -> Result<()> {
             }
         }
         "function_call_output" | "custom_tool_call_output" => {
-            let (id, text) = (item.get("call_id").required_text()?, text_parts(&item.get("output"), &TEXT_PARTS)?);
+            let (id, text) =
+                (item.get("call_id").required_text()?, ask::result_parts(&item.get("output"), &TEXT_PARTS)?);
             messages.push(json!({"role": "tool", "tool_call_id": id, "content": text.concat()}));
         }
         _ => return Err(item.get("type").unsupported("send only messages, reasoning, tool calls and their outputs")),
@@ -129,7 +130,8 @@ fn add_tool(
             let name = tool_name(&field.get("name"))?;
             return field.get("tools").items()?.try_for_each(|tool| add_tool(&tool, Some(name), tools, origins));
         }
-        // Codex offers this to every model, and a model is free never to call it.
+        // Codex offers these to every model, and a model is free never to call them.
+        "image_generation" | "tool_search" | "local_shell" => return Ok(()),
         _ if kind.starts_with("web_search") => return Ok(()),
         _ => return Err(field.get("type").unsupported("offer only tools that the client runs")),
     }

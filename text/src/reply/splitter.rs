@@ -84,16 +84,17 @@ impl Splitter {
         if let Some((index, marker)) = prompt.iter().enumerate().rev().find_map(marked) {
             // A special token has no text, but it ends the turn in which the marker stands.
             let rest = &prompt[index + 1..];
-            let is_fresh = rest.iter().all(|&id| tokenizer.visible_spelling(id).is_some())
-                && tokenizer.decode(rest)?.trim().is_empty();
+            let is_same_turn =
+                rest.iter().all(|&id| tokenizer.visible_spelling(id).is_some() && !tokenizer.is_control(id));
+            let is_fresh = is_same_turn && tokenizer.decode(rest)?.trim().is_empty();
             let stage = match (marker, is_fresh) {
                 (Marker::Think, true) => Some(ReasoningStart),
                 (Marker::Think, false) => Some(ReasoningContinuation),
                 (_, true) => None,
                 (_, false) => Some(ContentContinuation),
             };
-            // An earlier answer or a raw prompt can leave a marker open, so with a template only one at the very end counts.
-            if is_fresh || tokenizer.uses_recipe() {
+            // An earlier answer can leave a marker open, so with a template only one in the last turn counts.
+            if is_fresh || is_same_turn && marker == Marker::Think || tokenizer.uses_recipe() {
                 splitter.state = State::Parsing(Parser::new(stage, matches!(format, Some(ToolFormat::Dsml(_)))));
                 splitter.is_reasoning = marker == Marker::Think;
             }

@@ -54,7 +54,7 @@ impl Grammar {
     pub fn new(language: &Language, constraint: &Constraint) -> Result<Self, Error> {
         let parsers = language.parsers.get_or_init(|| parsers(language)).as_ref().map_err(failure)?;
         let compile = |constraint: &Constraint| {
-            let lark = lark::write(language.tokenizer(), constraint);
+            let lark = lark::write(language.tokenizer(), constraint).map_err(failure)?;
             let build = || {
                 let mut matcher = Matcher::new(parsers.create_parser(TopLevelGrammar::from_lark(lark.clone())));
                 matcher.compute_mask().map(|_| Self(matcher)).map_err(|error| error.to_string())

@@ -9,13 +9,13 @@ use crate::reply::Marker;
 use crate::tools::tagged::{CLOSE, OPEN};
 use crate::tools::{DsmlNames, ToolFormat};
 
-pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> String {
+pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> Result<String, String> {
     let Constraint { schema, tools, must_call, single_call } = constraint;
     // Models that reason leave an empty line before the answer.
     let gap = if tokenizer.added_token_id(Marker::EndThink.spelling()).is_some() { r"/\n{1,2}/? " } else { "" };
     let content = schema.as_ref().map_or("/(?s:.+)/?".into(), |schema| format!("{gap}{}", json_rule(schema, true)));
     let Some(format) = tokenizer.tool_format().filter(|_| !tools.is_empty()) else {
-        return format!("start: {content}\n");
+        return Ok(format!("start: {content}\n"));
     };
 
     let symbol = |text: &str| tokenizer.added_token_id(text).map_or_else(|| quoted(text), |id| format!("<[{id}]>"));
@@ -49,6 +49,7 @@ pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> String {
             )
         }
         ToolFormat::Dsml(names) => {
+            tools.iter().filter(|tool| tool.strict).try_for_each(stands_apart)?;
             let dsml = Dsml { token: symbol(Marker::Dsml.spelling()), names };
             format!(
                 "calls: /({before})?</ {} call {} \"</\" {}\ncall: \"<\" tool \"</\" {}\ntool: {}",
@@ -61,7 +62,7 @@ pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> String {
         }
     };
     let start = if *must_call { "calls".into() } else { format!("calls | {content}") };
-    format!("start: {start}\n{calls}\n")
+    Ok(format!("start: {start}\n{calls}\n"))
 }
 
 struct Dsml {
@@ -104,6 +105,19 @@ impl Dsml {
             format!(" (\"<\" {start} {value} {end}){}", if is_required { "" } else { "?" })
         };
         head + &properties.iter().map(parameter).collect::<String>()
+    }
+}
+
+/// Such calls give each parameter alone, so nothing can be held that is said of them all together.
+fn stands_apart(tool: &ToolRule) -> Result<(), String> {
+    const JOINT_KEYS: [&str; 9] =
+        ["$ref", "allOf", "anyOf", "oneOf", "not", "if", "dependentRequired", "minProperties", "maxProperties"];
+    let is_recursive = tool.parameters.to_string().contains(r##""$ref":"#""##);
+    match JOINT_KEYS.into_iter().find(|key| tool.parameters.get(key).is_some()).or(is_recursive.then_some("$ref")) {
+        Some(key) => {
+            Err(format!("`{key}` for the whole of the parameters of `{}` cannot be enforced for this model", tool.name))
+        }
+        None => Ok(()),
     }
 }
 

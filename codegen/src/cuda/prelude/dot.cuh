@@ -74,6 +74,8 @@ struct Dot {
       float fresh[AT_ONCE][4] = {};
       float (*const to)[4] = ADDS_OUTSIDE ? fresh : sums + first;
       if constexpr (IS_GROUP) {
+        // The swizzle goes by address, so a stage that is out of line would give wrong sums and no fault.
+        if (shared_address(stage) % 1024 != 0) __trap();
         wgmma_bf16<SIXTEENS>(to, left, stage + Inputs::place(8 * first, d / 8));
       } else {
 #pragma unroll

@@ -105,13 +105,15 @@ impl Context {
         match *work {
             Work::Kernel(function, ref launch) => {
                 let fail = |cause| Err(Status::LaunchFailed.because(format!("{}: {cause}", launch.program.name)));
-                if self.config.fail_at == Some(Counter::KernelExecutions.add(1)) {
+                let execution = Counter::KernelExecutions.add(1);
+                if self.config.fail_at == Some(execution) {
                     return fail("DSC_CUDASIM_FAIL_AT made this execution fail");
                 }
                 if self.functions.get(function).is_err() {
                     return fail("its module has been unloaded");
                 }
-                self.counts = launch.run(&self.memory)?;
+                // No kernel may count on an order of its blocks. This one does not repeat with any length of step.
+                self.counts = launch.run(&self.memory, execution.count_ones().is_multiple_of(2))?;
             }
             Work::Copy { to, from, bytes } => {
                 // SAFETY: both were just found in live allocations.

@@ -50,7 +50,8 @@ impl Fault {
 }
 
 impl Launch {
-    pub(crate) fn run(&self, memory: &Memory) -> Result<Option<Counts>> {
+    /// Blocks run one after another, the last first if it `is_reversed`.
+    pub(crate) fn run(&self, memory: &Memory, is_reversed: bool) -> Result<Option<Counts>> {
         let threads = self.block.iter().product::<u32>() as usize;
         let mut tags = Tags::new(memory);
         let params = self.tagged_params(&mut tags);
@@ -82,6 +83,7 @@ impl Launch {
         let blocks = self.grid.iter().map(|&size| u64::from(size)).product();
         match &self.sample {
             Some(Sample { among, .. }) => run_sample(among.start..among.end.min(blocks), run),
+            None if is_reversed => (0..blocks).rev().try_for_each(|block| run(block).map(drop)),
             None => (0..blocks).try_for_each(|block| run(block).map(drop)),
         }?;
         Ok(spaces.counts)

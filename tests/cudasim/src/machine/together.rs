@@ -25,6 +25,8 @@ pub(super) struct UnderWay<'a> {
     committed: [u64; 2],
     copies: Vec<Copy<'a>>,
     products: Vec<Product<'a>>,
+    /// What the products of each group read, and may go on reading until it is waited for.
+    operands: Vec<(u64, Site<'a>, Target)>,
     has_register_fence: bool,
     /// Covers the warp's plain stores to shared memory since its last proxy fence.
     pub unfenced: Option<Range<u32>>,
@@ -42,7 +44,6 @@ struct Product<'a> {
     group: u64,
     slots: &'a [Slot],
     sums: [[f32; LANES]; 32],
-    reads: Vec<(Site<'a>, Target)>,
 }
 
 impl<'a> Spaces<'a> {
@@ -148,7 +149,7 @@ impl<'a> Spaces<'a> {
         let group = under_way.committed[Queue::Products as usize];
         let mut product = match under_way.products.iter().position(|earlier| earlier.slots == slots) {
             Some(earlier) => Product { group, ..under_way.products.remove(earlier) },
-            None => Product { group, slots, sums: std::array::from_fn(|nth| registers.get(slots[nth])), reads: vec![] },
+            None => Product { group, slots, sums: std::array::from_fn(|nth| registers.get(slots[nth])) },
         };
         if !adds {
             product.sums.fill([0.0; LANES]);
@@ -169,7 +170,7 @@ impl<'a> Spaces<'a> {
             let [a, b, c, d] = tensor::deal_matrices(&target.read_wide(), false);
             tensor::add_product(&left, &tensor::right(Type::Bf16, &[a, b]), &mut sums[..4]);
             tensor::add_product(&left, &tensor::right(Type::Bf16, &[c, d]), &mut sums[4..]);
-            product.reads.push((at, target));
+            self.under_way[at.warp].operands.push((group, at, target));
         }
         slots.iter().for_each(|&slot| registers.set(slot, !0, [u32::MAX; LANES]));
         self.under_way[at.warp].products.push(product);
@@ -180,12 +181,11 @@ impl<'a> Spaces<'a> {
     fn finish_products(&mut self, warp: usize, first_left: u64, registers: &mut Registers) -> Result<(), Fault> {
         let under_way = &mut self.under_way[warp];
         under_way.has_register_fence = false;
-        let finished: Vec<Product> = under_way.products.extract_if(.., |product| product.group < first_left).collect();
-        for Product { slots, sums, reads, .. } in finished {
+        for Product { slots, sums, .. } in under_way.products.extract_if(.., |product| product.group < first_left) {
             slots.iter().zip(sums).for_each(|(&slot, sums)| registers.set(slot, !0, sums));
-            reads.iter().try_for_each(|(at, target)| self.watch(*at, Kind::Read, target, &MATRIX_ROW, |_, _| false))?;
         }
-        Ok(())
+        let read: Vec<_> = under_way.operands.extract_if(.., |(group, ..)| *group < first_left).collect();
+        read.iter().try_for_each(|(_, at, target)| self.watch(*at, Kind::Read, target, &MATRIX_ROW, |_, _| false))
     }
 
     /// For accesses that all lie in one piece of shared memory.

@@ -1,0 +1,41 @@
+//! What coding agents send, and wait for.
+
+use serde_json::{Value, json};
+
+use crate::server::{CHAT, MESSAGES, Server, TEXT, completion, ids, question, with};
+
+#[test]
+fn odd_tools_and_results_do_not_end_a_conversation() {
+    let server = Server::start("v41-text --max-context 4096");
+    let tools = ["image_generation", "tool_search", "local_shell"].map(|kind| json!({"type": kind}));
+    server.post("/v1/responses", &json!({"input": "Hi", "tools": tools, "max_output_tokens": 1})).json();
+
+    let call = json!({"type": "tool_use", "id": "a", "name": "read", "input": {}});
+    let result = json!({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image", "source": {}}]});
+    let turns = [("user", json!("Hi")), ("assistant", json!([call])), ("user", json!([result]))];
+    let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
+    server.post(MESSAGES, &json!({"messages": messages, "max_tokens": 1})).json();
+
+    let joint = json!({"name": "f", "strict": true, "parameters": {"anyOf": [{"required": ["city"]}]}});
+    let request = with(&question("Hi"), json!({"tools": [{"type": "function", "function": joint}]}));
+    server.post(CHAT, &request).refused(400, &["anyOf"]);
+
+    let length =
+        |more: Value| server.post(CHAT, &with(&question("Hi"), more)).json()["usage"]["prompt_tokens"].as_u64();
+    let plain = length(json!({"reasoning_effort": "none"}));
+    assert_eq!(length(json!({"reasoning": {"effort": "none"}})), plain);
+    assert_eq!(length(json!({"chat_template_kwargs": {"reasoning_effort": "none"}})), plain);
+    assert_ne!(length(json!({})), plain);
+}
+
+#[test]
+fn a_response_that_waits_is_kept_alive_by_events() {
+    let server = Server::start("llama --max-context 131072 --max-batch 1 --keep-alive 0.001");
+    let mut running = server.begin(TEXT, &with(&completion(&ids(0, 9), 1 << 20), json!({"stream": true})));
+    running.next_event();
+    let mut waiting = server.begin("/v1/responses", &json!({"input": "Hi", "max_output_tokens": 2, "stream": true}));
+    assert!(waiting.next_event().contains("event: response.created"));
+    assert!(waiting.next_event().contains("event: response.in_progress"));
+    drop(running);
+    assert!(!waiting.rest().contains("event: response.created"));
+}
