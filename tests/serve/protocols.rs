@@ -139,7 +139,7 @@ fn a_final_answer_is_continued_and_spelled_tokens_stay_text() {
 /// Has the miniature V4.1 reason for a few tokens and then call a tool, in each API's own words.
 #[test]
 fn reasoning_and_calls_come_apart_in_every_api() {
-    let server = Server::start("v41-text --invariant --max-context 4096");
+    let server = Server::start("v41-text --exact --invariant --max-context 4096");
     let schema = json!({"type": "object", "properties": {"unit": {"enum": ["C"]}, "day": {"const": 7}}, "required": ["unit", "day"]});
     let arguments = r#"{"unit": "C", "day": 7}"#;
     // The bias is for `</think>`.

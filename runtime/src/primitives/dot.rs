@@ -24,7 +24,7 @@ pub(super) unsafe extern "C" fn dot<V: Vector, I: Format, W: Format<Lane = I::La
     unsafe {
         let dot = arguments.cast::<Dot>().read_unaligned();
         let product = describe::<I, W>(&dot);
-        if INVARIANT { product.run_invariant::<V>() } else { multiply::<V, I, W>(product, dot.workspace) }
+        if INVARIANT { product.run_invariant::<V>(dot.workspace) } else { multiply::<V, I, W>(product, dot.workspace) }
     }
 }
 

@@ -12,6 +12,17 @@ pub(super) const TILE_COLUMNS: usize = 4;
 /// Independent sums within one cache line of a single row's product, which hide the latency of an addition.
 const CHAINS: usize = 4;
 
+/// How the sum of one lane is made.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    /// In order of depth, in register tiles.
+    Tiles,
+    /// In that same order, for one row.
+    OneChain,
+    /// In [`CHAINS`] parts, for one row.
+    Chains,
+}
+
 /// `output[r, c] = Σ left[r, d] · right[c, d]`.
 #[derive(Clone, Copy)]
 pub(super) struct InnerProduct<L, R> {
@@ -31,19 +42,25 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
     /// The matrices must have the stated sizes.
     pub(super) unsafe fn run<V: Vector>(self) {
         // SAFETY: the caller vouches for the matrices.
-        unsafe { self.run_as::<V>(self.rows == 1) }
+        unsafe { self.run_as::<V>(if self.rows == 1 { Order::Chains } else { Order::Tiles }) }
     }
 
     /// Like [`Self::run`], but the order of each sum depends on the depth alone.
-    pub(super) unsafe fn run_invariant<V: Vector>(self) {
+    pub(super) unsafe fn run_invariant<V: Vector>(self, workspace: *mut u8) {
         /// So that a tile's columns stay in the first-level cache, and a block's rows in the second.
-        const PART_DEPTH: usize = 2048;
+        const PART_DEPTH: usize = 1024;
         const BLOCK_ELEMENTS: usize = 48 << 10;
+        /// From so many rows on, it pays to widen a tile's columns once.
+        const WIDENING_ROWS: usize = 16;
 
         let part = self.depth.div_ceil(self.depth.div_ceil(PART_DEPTH)).next_multiple_of(LINE);
         let block_rows = self.rows.div_ceil((self.rows * part).div_ceil(BLOCK_ELEMENTS));
         // Where memory is the limit, it is read in order.
-        let block_columns = if self.rows <= 4 && part < self.depth { TILE_COLUMNS } else { self.columns };
+        let block_columns = match self.rows {
+            1 if part < self.depth => 1,
+            ..WIDENING_ROWS if part < self.depth => TILE_COLUMNS,
+            _ => self.columns,
+        };
         for column in (0..self.columns).step_by(block_columns) {
             for first in (0..self.depth).step_by(part) {
                 for row in (0..self.rows).step_by(block_rows) {
@@ -57,30 +74,61 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
                         depth: part.min(self.depth - first),
                         accumulate: self.accumulate || first > 0,
                     };
-                    // SAFETY: the blocks divide the product between them.
-                    unsafe { block.run_as::<V>(false) };
+                    // SAFETY: the blocks divide the product between them, and a part of a tile fits the workspace.
+                    unsafe {
+                        match block.rows {
+                            _ if self.rows == 1 => block.run_as::<V>(Order::OneChain),
+                            WIDENING_ROWS.. if R::BYTES < F32::BYTES => block.run_widened::<V>(workspace),
+                            _ => block.run_as::<V>(Order::Tiles),
+                        }
+                    }
                 }
             }
         }
     }
 
-    unsafe fn run_as<V: Vector>(self, streams: bool) {
+    /// Gives the bits of [`Order::Tiles`]. The lanes of `R` are f32.
+    unsafe fn run_widened<V: Vector>(self, workspace: *mut u8) {
+        let Self { left, right, output, rows, columns, depth, accumulate, ahead } = self;
+        let (whole, widened) = (depth - depth % (LINE / R::BYTES), Matrix::new(workspace, depth + LINE));
+        // SAFETY: the caller vouches for the matrices and the workspace, and the two parts divide the depth.
+        unsafe {
+            for column in (0..columns).step_by(TILE_COLUMNS).filter(|_| whole > 0) {
+                let (columns, output) = (TILE_COLUMNS.min(columns - column), output.at(0, column));
+                right.at(column, 0).widen::<V>(widened, columns, whole);
+                let (right, ahead) = (widened, ahead.at(column, 0).cast());
+                InnerProduct::<L, R::Lane> { left, right, output, rows, columns, depth: whole, accumulate, ahead }
+                    .tiles::<V>(Order::Tiles);
+            }
+            self.finish(whole, Order::Tiles);
+        }
+    }
+
+    unsafe fn run_as<V: Vector>(self, order: Order) {
         let whole = self.depth - self.depth % (LINE / R::BYTES);
         // SAFETY: the two parts divide the depth between them.
         unsafe {
             if whole > 0 {
-                Self { depth: whole, ..self }.tiles::<V>(streams);
+                Self { depth: whole, ..self }.tiles::<V>(order);
             }
-            if whole < self.depth {
-                let (left, right) = (self.left.at(0, whole), self.right.at(0, whole));
-                let accumulate = self.accumulate || whole > 0;
-                Self { left, right, depth: self.depth - whole, accumulate, ..self }.tiles::<Scalar>(streams);
-            }
+            self.finish(whole, order);
         }
     }
 
+    /// Adds the depth from `whole` on, which fills no cache line.
+    unsafe fn finish(self, whole: usize, order: Order) {
+        if whole < self.depth {
+            let (left, right) = (self.left.at(0, whole), self.right.at(0, whole));
+            let accumulate = self.accumulate || whole > 0;
+            // SAFETY: the caller vouches for the matrices.
+            unsafe { Self { left, right, depth: self.depth - whole, accumulate, ..self }.tiles::<Scalar>(order) };
+        }
+    }
+}
+
+impl<L: Format, R: Format> InnerProduct<L, R> {
     /// The depth is a multiple of the lanes.
-    unsafe fn tiles<V: Vector>(self, streams: bool) {
+    unsafe fn tiles<V: Vector>(self, order: Order) {
         let most_rows = if V::REGISTERS >= 32 { 6 } else { 3 };
         let tile_rows = self.rows.div_ceil(self.rows.div_ceil(most_rows));
         for column in (0..self.columns).step_by(TILE_COLUMNS) {
@@ -90,7 +138,8 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
                 // SAFETY: the tile lies within the product.
                 unsafe {
                     match rows {
-                        1 if streams => self.stream::<V>(column),
+                        1 if order == Order::Chains => self.stream::<V, CHAINS>(column),
+                        1 if order == Order::OneChain => self.stream::<V, 1>(column),
                         1 => self.tile::<V, 1>(row, column),
                         3 => self.tile::<V, 3>(row, column),
                         4 if V::REGISTERS >= 32 => self.tile::<V, 4>(row, column),
@@ -107,7 +156,7 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
     /// A tile of a product with one row. It reads one column after another, and gives no hints: hardware follows a
     /// single ascending stream better than four short ones, however those are prefetched.
     #[inline(always)]
-    unsafe fn stream<V: Vector>(&self, column: usize) {
+    unsafe fn stream<V: Vector, const USED: usize>(&self, column: usize) {
         // SAFETY: the caller vouches for the row, and no column past the last is read or written.
         unsafe {
             V::enable(
@@ -121,7 +170,7 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
                         let mut chains = [V::splat(0.0); CHAINS];
                         for start in (0..self.depth).step_by(chunk) {
                             for step in 0..chunk / V::LANES {
-                                let (d, chain) = (start + step * V::LANES, &mut chains[step % CHAINS]);
+                                let (d, chain) = (start + step * V::LANES, &mut chains[step % USED]);
                                 *chain = R::mul_add(self.left.load(0, d), right.load(0, d), *chain);
                             }
                         }

@@ -76,6 +76,40 @@ fn sizes_around_the_blocks() {
 }
 
 #[test]
+fn an_invariant_row_has_the_same_bits_among_any_others() {
+    let mut workspace = Buffer::new(WORKSPACE_BYTES, 0);
+    for_each_isa(|isa, rng| {
+        for ((primitive, input_storage, weight_storage), depth) in all_dots().zip([7, 576, 2100, 64, 1091, 90, 1030]) {
+            let (rows, columns) = (70, 10);
+            let (mut input, _) = Table::random(rng, input_storage, rows, depth);
+            let is_transposed = matches!(primitive, Primitive::DotTransposed(_));
+            let [height, width] = if is_transposed { [depth, columns] } else { [columns, depth] };
+            let (mut weights, _) = Table::random(rng, weight_storage, height, width);
+            let first_rows = [1, 2, 7, 17, rows].map(|rows| {
+                let mut output = Table::blank(rng, Storage::F32, rows, columns);
+                let arguments = Dot {
+                    input: input.row_pointer(0),
+                    input_stride: input.stride,
+                    weights: weights.row_pointer(0),
+                    weight_stride: weights.stride,
+                    output: output.row_pointer(0),
+                    output_stride: output.stride,
+                    rows,
+                    columns,
+                    depth,
+                    prefetch: 4096,
+                    workspace: workspace.pointer(),
+                };
+                // SAFETY: the tables have these sizes.
+                unsafe { crate::primitives::resolve_invariant(primitive, isa)((&raw const arguments).cast()) };
+                output.read().swap_remove(0)
+            });
+            assert!(first_rows.iter().all(|row| *row == first_rows[0]), "{primitive:?} on {isa}: {first_rows:?}");
+        }
+    });
+}
+
+#[test]
 fn nan_reaches_its_row_and_column_only() {
     for_each_isa(|isa, rng| [[3, 21, 67], [69, 70, 130]].into_iter().for_each(|shape| check(isa, rng, shape, true)));
 }
