@@ -155,7 +155,7 @@ fn indices(kernel: &Kernel, invocation: &Invocation, plan: &Plan) -> Vec<(Argume
         let bytes = &plan.buffers[id.0].bytes;
         let contents = match ty.class {
             Class::Groups(_) => {
-                let (slots, groups) = (plan.rows * ty.shape[0], ty.shape[1]);
+                let (slots, groups) = (invocation.rows / kernel.rows.fan_out() * ty.shape[0], ty.shape[1]);
                 let starts = (0..=groups).map(|group| group * slots / groups);
                 starts.chain((0..slots).flat_map(|slot| [slot; 2])).map(|index| index as u32).collect()
             }

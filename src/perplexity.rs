@@ -35,6 +35,9 @@ pub fn score(
     window: usize,
     progress: &mut dyn FnMut(&Score, f64),
 ) -> Result<Score> {
+    if text.is_empty() {
+        return Err(Error::NothingToPredict);
+    }
     let (whole, plain) = (engine.tokenizer()?.encode_raw(text)?, engine.tokenizer()?.encode(text)?);
     let (opening, body) = whole.split_at(whole.len().saturating_sub(plain.len()));
     let vocabulary = engine.compiled().executable().vocabulary;

@@ -25,7 +25,7 @@ fn fewer_bits_are_smaller_and_further_from_exact() {
     assert!(q8[1] < 0.6 * exact[1] && q4[1] < 0.7 * q8[1], "{exact:?} {q8:?} {q4:?}");
     assert!(exact[2] == q8[2] && exact[2] == q4[2]);
 
-    sandbox.write("text", "a");
+    sandbox.write("text", "");
     sandbox.dsc("perplexity llama --file text").failed(&["predict"]);
 }
 

@@ -143,7 +143,7 @@ fn reasoning_and_calls_come_apart_in_every_api() {
     let schema = json!({"type": "object", "properties": {"unit": {"enum": ["C"]}, "day": {"const": 7}}, "required": ["unit", "day"]});
     let arguments = r#"{"unit": "C", "day": 7}"#;
     // The bias is for `</think>`.
-    let base = with(&question("Hi"), json!({"max_tokens": 400, "temperature": 1, "seed": 1, "logit_bias": {"318": 4}}));
+    let base = with(&question("Hi"), json!({"max_tokens": 400, "temperature": 1, "seed": 1, "logit_bias": {"318": 1}}));
 
     let tools = json!([{"type": "function", "function": {"name": "f", "parameters": schema}}]);
     let request = with(&base, json!({"tools": tools, "tool_choice": {"type": "function", "function": {"name": "f"}}}));

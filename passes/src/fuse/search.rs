@@ -9,6 +9,7 @@ use fixedbitset::FixedBitSet;
 use super::choices::{Choices, GoalId, Selection};
 use super::cost::CostModel;
 use super::graph::Step;
+use crate::is_anchor;
 
 /// A gain below this fraction is rounding noise.
 const NOISE: f64 = 1e-9;
@@ -35,7 +36,10 @@ pub(super) fn cheapest(model: &mut CostModel) -> Selection {
     let [first, second] = [Sharing::Free, Sharing::PaidAgain].map(|sharing| {
         let selection = first_guess(search.model, sharing);
         let seconds = search.price(&selection);
-        search.descend(Candidate { selection, seconds }, &[])
+        // A guess places its values badly, and any other form of its anchors would win against that.
+        let anchors = live_anchors(search.model.choices, &selection);
+        let placed = search.descend(Candidate { selection, seconds }, &anchors);
+        search.descend(placed, &[])
     });
     let mut best = if second.beats(&first) { second } else { first };
     search.priced = 0;
@@ -43,6 +47,18 @@ pub(super) fn cheapest(model: &mut CostModel) -> Selection {
         best = search.descend(better, &[]);
     }
     best.selection
+}
+
+fn live_anchors(choices: &Choices, selection: &Selection) -> Move {
+    let live = choices.live(selection);
+    let is_anchor =
+        |&goal: &GoalId| matches!(&choices.chosen(selection, goal).step, Step::Compute(_, op) if is_anchor(op));
+    (0..live.len())
+        .filter(|&goal| live[goal])
+        .map(GoalId)
+        .filter(is_anchor)
+        .map(|goal| (goal, selection[goal.0]))
+        .collect()
 }
 
 /// The few selections, one move from `best`, that cost least beside it. Only one is listed for each cost.

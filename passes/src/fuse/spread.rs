@@ -3,7 +3,7 @@
 use dsc_ir::{Op, Rows, View};
 
 use super::anchors::{FEW_ROWS, op_of};
-use super::choices::{GoalId, Selection};
+use super::choices::{Choice, GoalId, Selection};
 use super::cost::CostModel;
 use super::graph::Step;
 use super::survey::Survey;
@@ -84,6 +84,16 @@ impl CostModel<'_> {
         let in_turn: usize = survey.anchors.iter().map(products).sum();
         let again = REREAD_COST * survey.whole_bytes * (schedule.tiles() - 1) as f64;
         (again, in_turn as f64 * PRODUCT_START * self.target.launch_seconds)
+    }
+
+    /// The share of the workers that an anchor with so many `blocks` can keep busy. Attention cannot be cut finer than
+    /// its heads and parts.
+    pub(super) fn busy_share(&self, choice: &Choice, blocks: f64) -> f64 {
+        let (Op::Attend(options), true) = (op_of(choice), self.target.spreads) else { return 1.0 };
+        let is_projected = choice.needs.len() > 3;
+        let heads = self.choices[choice.needs[usize::from(!is_projected)]].ty.shape[0];
+        let items = blocks.max(1.0) * (heads * options.split.map_or(1, |split| split.parts)) as f64;
+        (items / self.target.workers as f64).min(1.0)
     }
 
     /// `None` for attention and selections, whose schedules follow from their heads.

@@ -126,7 +126,7 @@ DEVICE bool search(const Crew crew, uint2* saved, char* room, Entries best, Bloc
     if constexpr (PICKS > 0) {
       best_blocks.take(min(TURN / SIZE, older - first / SIZE), LAMBDA(int block) {
         float most = -infinity();
-        for (int i = 0; i < SIZE; ++i) most = maximum(most, scorer.scores()[block * SIZE + i]);
+        for (int i = 0; i < SIZE; ++i) most = fmaxf(most, scorer.scores()[block * SIZE + i]);
         return make_uint2(best.rank_of(most), id_of(first + block * SIZE) / SIZE);
       });
     }

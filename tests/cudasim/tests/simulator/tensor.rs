@@ -79,7 +79,7 @@ fn wgmma_multiplies_as_triton_expects() {
     assert_ne!(WGMMA.run_edited("4611686293305294848", "4611686155866341376"), Ok(true));
     assert_eq!(WGMMA.run_edited("wgmma.wait_group.sync.aligned 0;", ""), Ok(false));
     assert!(WGMMA.run_edited("wgmma.fence.sync.aligned;", "").unwrap_err().contains("no wgmma.fence"));
-    let stored = "st.shared.b32 [%r101], %r101; bar.sync 0; wgmma.fence.sync.aligned;";
+    let stored = "mov.u32 %r102, %tid.x; mad.lo.s32 %r102, %r102, 4, %r101; st.shared.b32 [%r102], %r101; bar.sync 0; wgmma.fence.sync.aligned;";
     assert!(
         WGMMA
             .run_edited("or.b64 \t%rd23, %rd39,", &format!("{stored} or.b64 %rd23, %rd39,"))
