@@ -44,8 +44,13 @@ fn every_derived_form_agrees() {
         let Limits { max_context, max_batch, max_rows, max_wanted } = LIMITS;
         let limits = dsc_passes::Limits { max_context, max_batch, max_rows, max_wanted };
         // With launches this cheap, even small programs take the forms of large ones.
-        let target =
-            Target { launch_seconds: 1e-10, workers: 4, bytes_per_second: 1e12, ..dsc_codegen::cuda::target() };
+        let target = Target {
+            launch_seconds: 1e-10,
+            workers: 4,
+            bytes_per_second: 1e12,
+            multiply_adds_per_second: 4e11,
+            ..dsc_codegen::cuda::target()
+        };
         let mut missing = BTreeSet::from(["merge", "split", "contract_groups", "transpose", "top_k", "operand"]);
         for seed in 0..200 {
             let program = random_program(seed, false);

@@ -205,11 +205,11 @@ impl<'a> CostModel<'a> {
             Step::Kernel => self.target.launch_seconds + self.roofline(count * stored_bytes(ty), 0.0),
             Step::Compute(_, op) if is_anchor(op) => {
                 let anchor = self.anchor_work(goal, choice, self.item_limits(goal, choice, rows_written(ty), 1).0);
-                self.roofline(anchor.bytes, anchor.multiply_adds) / self.busy_share(choice, anchor.blocks)
+                self.roofline(anchor.bytes, anchor.multiply_adds) / self.busy_share(goal, choice, anchor.blocks)
             }
             Step::Compute(_, op) => {
                 count * map_count(op, choice.needs.first().map(|&x| &self.choices[x].ty), ty)
-                    / self.target.maps_per_second
+                    / (self.target.maps_per_second * self.busy_share(goal, choice, count))
             }
             Step::Given(..) | Step::Load(_) | Step::Inline | Step::Narrow(_) => 0.0,
         }

@@ -6,7 +6,7 @@
 
 use fixedbitset::FixedBitSet;
 
-use super::choices::{Choices, GoalId, Selection};
+use super::choices::{Choice, Choices, GoalId, Selection};
 use super::cost::CostModel;
 use super::graph::Step;
 use crate::is_anchor;
@@ -37,28 +37,22 @@ pub(super) fn cheapest(model: &mut CostModel) -> Selection {
         let selection = first_guess(search.model, sharing);
         let seconds = search.price(&selection);
         // A guess places its values badly, and any other form of its anchors would win against that.
-        let anchors = live_anchors(search.model.choices, &selection);
-        let placed = search.descend(Candidate { selection, seconds }, &anchors);
-        search.descend(placed, &[])
+        let choices = search.model.choices;
+        let placed = search.descend(Candidate { selection, seconds }, |step| !changes_form(choices, step));
+        search.descend(placed, |_| true)
     });
     let mut best = if second.beats(&first) { second } else { first };
     search.priced = 0;
     while let Some(better) = search.detour(&best) {
-        best = search.descend(better, &[]);
+        best = search.descend(better, |_| true);
     }
     best.selection
 }
 
-fn live_anchors(choices: &Choices, selection: &Selection) -> Move {
-    let live = choices.live(selection);
-    let is_anchor =
-        |&goal: &GoalId| matches!(&choices.chosen(selection, goal).step, Step::Compute(_, op) if is_anchor(op));
-    (0..live.len())
-        .filter(|&goal| live[goal])
-        .map(GoalId)
-        .filter(is_anchor)
-        .map(|goal| (goal, selection[goal.0]))
-        .collect()
+/// Whether `step` is for a goal that may be an anchor, and so may choose between forms.
+fn changes_form(choices: &Choices, step: &Move) -> bool {
+    let is_anchor = |choice: &Choice| matches!(&choice.step, Step::Compute(_, op) if is_anchor(op));
+    step.iter().any(|&(goal, _)| choices[goal].choices.iter().any(is_anchor))
 }
 
 /// The few selections, one move from `best`, that cost least beside it. Only one is listed for each cost.
@@ -88,13 +82,12 @@ impl Search<'_, '_> {
         self.model.seconds(selection)
     }
 
-    /// Takes moves that leave the `pinned` goals alone, until none lowers the cost.
-    fn descend(&mut self, mut best: Candidate, pinned: &[(GoalId, usize)]) -> Candidate {
-        let is_allowed = |step: &&Move| step.iter().all(|(goal, _)| pinned.iter().all(|(other, _)| goal != other));
+    /// Takes moves that are allowed, until none lowers the cost.
+    fn descend(&mut self, mut best: Candidate, is_allowed: impl Fn(&Move) -> bool) -> Candidate {
         let mut live = self.model.choices.live(&best.selection);
         let mut improved = true;
         while std::mem::take(&mut improved) {
-            for step in self.moves.iter().filter(is_allowed) {
+            for step in self.moves.iter().filter(|step| is_allowed(step)) {
                 if let Some(trial) = self.attempt(&best.selection, &live, step).filter(|trial| trial.beats(&best)) {
                     live = self.model.choices.live(&trial.selection);
                     (best, improved) = (trial, true);
@@ -110,8 +103,10 @@ impl Search<'_, '_> {
         let attempts = moves.iter().filter_map(|step| Some((self.attempt(&best.selection, &live, step)?, step)));
         let mut losses: Vec<_> = attempts.filter(|(trial, _)| best.beats(trial) && trial.seconds.is_finite()).collect();
         losses.sort_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds));
-        let within_budget =
-            |(trial, step): (_, &Move)| (self.priced < DETOUR_BUDGET).then(|| self.descend(trial, step));
+        let within_budget = |(trial, taken): (_, &Move)| {
+            let keeps_it = |step: &Move| step.iter().all(|(goal, _)| taken.iter().all(|(other, _)| goal != other));
+            (self.priced < DETOUR_BUDGET).then(|| self.descend(trial, keeps_it))
+        };
         losses.into_iter().map_while(within_budget).find(|found| found.beats(best))
     }
 

@@ -7,7 +7,7 @@ use super::choices::{Choice, GoalId, Selection};
 use super::cost::CostModel;
 use super::graph::Step;
 use super::survey::Survey;
-use crate::{Place, Schedule};
+use crate::{Place, Schedule, is_anchor};
 
 /// A work item that reads fewer bytes than this is not worth cutting. Its fixed costs would outweigh them.
 const LEAST_CUT_BYTES: f64 = 30e3;
@@ -86,14 +86,21 @@ impl CostModel<'_> {
         (again, in_turn as f64 * PRODUCT_START * self.target.launch_seconds)
     }
 
-    /// The share of the workers that an anchor with so many `blocks` can keep busy. Attention cannot be cut finer than
-    /// its heads and parts.
-    pub(super) fn busy_share(&self, choice: &Choice, blocks: f64) -> f64 {
-        let (Op::Attend(options), true) = (op_of(choice), self.target.spreads) else { return 1.0 };
-        let is_projected = choice.needs.len() > 3;
-        let heads = self.choices[choice.needs[usize::from(!is_projected)]].ty.shape[0];
-        let items = blocks.max(1.0) * (heads * options.split.map_or(1, |split| split.parts)) as f64;
-        (items / self.target.workers as f64).min(1.0)
+    /// The share of the workers that a choice can keep busy, with so many `blocks` of rows.
+    pub(super) fn busy_share(&self, goal: GoalId, choice: &Choice, blocks: f64) -> f64 {
+        let tiles = match &choice.step {
+            _ if !self.target.spreads => return 1.0,
+            // Heads that share their keys stay together.
+            Step::Compute(_, Op::Attend(options)) => {
+                let is_projected = choice.needs.len() > 3;
+                let heads = self.choices[choice.needs[usize::from(!is_projected)]].ty.shape[0];
+                heads * options.split.map_or(1, |split| split.parts)
+            }
+            Step::Compute(_, op) if is_anchor(op) => return 1.0,
+            Step::Compute(place, _) => place.axis().map_or(1, |axis| self.choices[goal].ty.shape[axis]),
+            _ => return 1.0,
+        };
+        (blocks.max(1.0) * tiles as f64 / self.target.workers as f64).min(1.0)
     }
 
     /// `None` for attention and selections, whose schedules follow from their heads.
