@@ -81,8 +81,12 @@ impl Translator<'_> {
     pub(super) fn dot(&mut self, Dot { input, weights, output, rows }: &Dot) {
         let is_transposed = !weights.is_adjacent(1);
         let (stride, len) = (weights.strides[usize::from(is_transposed)], weights.shape[usize::from(!is_transposed)]);
-        let weights = self.plain(&weights.address, stride, len, is_transposed);
-        self.multiply(input, weights, output, rows);
+        let mut operand = self.plain(&weights.address, stride, len, is_transposed);
+        let is_wide = matches!(operand.form, Form::Planes { is_wide: true, .. });
+        if weights.address.format == Format::F32 && is_wide && !is_transposed && len.is_multiple_of(16) {
+            operand.ty = "Paired".to_owned();
+        }
+        self.multiply(input, operand, output, rows);
     }
 
     pub(super) fn dot_scaled(&mut self, dot: &DotScaled) {

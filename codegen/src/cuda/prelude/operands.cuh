@@ -32,6 +32,26 @@ DEVICE void read_eight(const Matrix matrix, int row, int column, int len, float 
   }
 }
 
+// Weights of f32, in rows that are whole multiples of 16. A lane's eight are a whole sector, which one load cannot take, so
+// two lanes read a sector at a time and then swap halves. The whole warp has to call `read_eight`.
+struct Paired : Plain<float> {};
+
+template <bool WIDE>
+DEVICE void read_eight(const Paired matrix, int row, int column, int len, float (&to)[8]) {
+  const bool is_odd = lane() % 2;
+  float first[4] = {}, second[4] = {};
+  if (column < len) {
+    matrix.read(row, column - 4 * is_odd, first);
+    matrix.read(row, column - 4 * is_odd + 8, second);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float swapped = __shfl_xor_sync(ALL_LANES, is_odd ? first[i] : second[i], 1);
+    to[i] = is_odd ? swapped : first[i];
+    to[4 + i] = is_odd ? second[i] : swapped;
+  }
+}
+
 // Any matrix, as the sum of TERMS planes of bf16. One that is bf16 in global memory is COPIED. Any other goes through
 // registers. A plane keeps the matrix's own order, in panels that are 128 bytes wide, swizzled against bank conflicts.
 template <typename Matrix, int LINE_COUNT, int DEPTH, int STEP, int TERM_COUNT, bool WIDE, bool COPIED, bool TRANSPOSED>
