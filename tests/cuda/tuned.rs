@@ -14,7 +14,8 @@ use crate::variations::{assert_invariant, assert_tuned_kernels_agree};
 fn what_the_tuner_can_choose_agrees_with_the_interpreter() {
     isolated("tuned::what_the_tuner_can_choose_agrees_with_the_interpreter", || {
         let (q4, q8) = (Some(Scaled::Q4), Some(Scaled::Q8));
-        let cases = [("v2-lite", q4), ("llama", None), ("v41-text", None), ("v3-fp8", None), ("llama", q8), ("v2", None)];
+        let cases =
+            [("v2-lite", q4), ("llama", None), ("v41-text", None), ("v3-fp8", None), ("llama", q8), ("v2", None)];
         for (seed, (case, weights)) in seeds(2).zip(cases.into_iter().cycle()) {
             let (program, max_rows) = (program(&tiny(case), Numerics { weights, ..FAST }), [15, 67][seed as usize % 2]);
             assert_tuned_kernels_agree(&program, sm_90(), max_rows, seed);
