@@ -5,7 +5,7 @@
 
 use dsc_ir::{Format, Map, Operand, Program, Space, Tensor};
 
-use crate::blocks::{Rotation, Scope, embedding, rms_norm};
+use crate::blocks::{Rotation, Scope, embedding, project_to_logits, rms_norm};
 use crate::config::{Architecture, Rope};
 use crate::draft::{Angles, Draft};
 
@@ -62,7 +62,7 @@ impl Stack<'_> {
         let Architecture { vocab, norm_eps, tied_head, .. } = *self.0.architecture;
         let [logits] = self.0.call("head", |scope| {
             let h = rms_norm(&scope.at("model.norm"), scope.block().import(x).restrict(Space::Wanted), norm_eps);
-            [embedding(scope, if tied_head { EMBEDDING } else { "lm_head" }, tied_head).linear(h, vocab)]
+            [project_to_logits(scope, if tied_head { EMBEDDING } else { "lm_head" }, tied_head, h, vocab)]
         });
         self.0.finish(logits)
     }

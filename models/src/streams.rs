@@ -5,7 +5,7 @@
 
 use dsc_ir::{Format, Map, Operand, Program, Reduction, Space, Tensor};
 
-use crate::blocks::{Scope, embedding, inverse_rms, rms_norm, sigmoid, softmax};
+use crate::blocks::{Scope, embedding, inverse_rms, project_to_logits, rms_norm, sigmoid, softmax};
 use crate::config::{Architecture, HyperConfig};
 use crate::draft::Draft;
 
@@ -100,7 +100,7 @@ impl<'a> Streams<'a> {
         };
         let [logits] = self.draft.call("head", |scope| {
             let h = scope.block().import(h).restrict(Space::Wanted);
-            [embedding(scope, if tied_head { "embed" } else { "head" }, tied_head).linear(h, vocab)]
+            [project_to_logits(scope, if tied_head { "embed" } else { "head" }, tied_head, h, vocab)]
         });
         self.draft.finish(logits)
     }

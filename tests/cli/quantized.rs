@@ -18,6 +18,7 @@ fn fewer_bits_are_smaller_and_further_from_exact() {
         let score = sandbox.dsc(&format!("perplexity llama --file text --against-exact --json --weights {weights}"));
         let (score, plan) = (score.json(), sandbox.dsc(&format!("plan llama --json --weights {weights}")).json());
         assert!(score["tokens"].as_u64() > Some(100) && score["top1_agreement"].is_f64(), "{score}");
+        assert!(plan["decode_bytes_per_token"].as_u64() < plan["weight_bytes"].as_u64(), "{plan}");
         [&score["mean_kl"], &plan["weight_bytes"], &score["exact_perplexity"]].map(|it| it.as_f64().unwrap())
     });
     // Four more bits leave a sixteenth of the error, and the divergence goes with its square.

@@ -20,6 +20,18 @@ pub fn embedding<'f, 'b>(scope: &Scope<'f, 'b>, name: &str, is_tied: bool) -> Sc
     if is_tied { scope.at(name).precise() } else { scope.at(name) }
 }
 
+/// The head `name` applied to `h`. With weights of eight bits, rounding `h` would be a fifth of the model's whole error.
+pub fn project_to_logits<'b>(
+    scope: &Scope<'_, 'b>,
+    name: &str,
+    is_tied: bool,
+    h: Tensor<'b>,
+    vocab: usize,
+) -> Tensor<'b> {
+    let head = embedding(scope, name, is_tied);
+    if scope.is_q8() { head.linear_with_outliers(h, vocab) } else { head.linear(h, vocab) }
+}
+
 /// `weight ⊙ x / sqrt(mean(x²) + eps)` along the last axis, with the weight of `scope`.
 pub fn rms_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, eps: f64) -> Tensor<'b> {
     rms(x, eps) * scope.tensor("weight", &[x.width()])

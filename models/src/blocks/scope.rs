@@ -1,6 +1,6 @@
 //! Names weights the way a checkpoint does, and applies them with the chosen numerics.
 
-use dsc_ir::{Block, Format, Keep, Map, Scaled, Tensor};
+use dsc_ir::{Block, Format, Keep, Map, Reduction, Scaled, Tensor};
 
 use super::Stored;
 use crate::config::Quantization;
@@ -92,6 +92,23 @@ impl<'f, 'b> Scope<'f, 'b> {
     pub fn linear(&self, x: Tensor<'b>, out: usize) -> Tensor<'b> {
         let weight = self.table([out, x.width()]);
         if self.takes_bytes(weight) { x.quantize(Scaled::BYTES) } else { self.input_for(weight, x) }.contract(weight)
+    }
+
+    /// Like [`Self::linear`], with the outliers of `x` in a product of their own, where they coarsen no other byte.
+    pub(super) fn linear_with_outliers(&self, x: Tensor<'b>, out: usize) -> Tensor<'b> {
+        let weight = self.table([out, x.width()]);
+        if !self.takes_bytes(weight) {
+            return self.input_for(weight, x).contract(weight);
+        }
+        let mean = x.map(Map::Abs).reduce(Reduction::Sum, 0) / x.width() as f32;
+        let limit = (mean * 2.0).spread(x.width());
+        let usual = self.block.map(Map::Max, &[self.block.map(Map::Min, &[x, limit]), limit.map(Map::Neg)]);
+        usual.quantize(Scaled::BYTES).contract(weight) + (x - usual).quantize(Scaled::BYTES).contract(weight)
+    }
+
+    /// Whether the numerics ask for eight bits throughout.
+    pub(super) fn is_q8(&self) -> bool {
+        self.numerics.weights == Some(Scaled::Q8)
     }
 
     /// For each of `choices`, the product of `x`, or of its own row of `x`, with the chosen matrix of `stack`.

@@ -164,8 +164,14 @@ impl<'a> CostModel<'a> {
         let stored: f64 = buffers.iter().map(|&buffer| stored_bytes(&self.choices[buffer].ty)).sum();
         let mut blocks = (count / rows_per_block as f64).ceil();
         let (mut bytes, mut multiply_adds, mut work) = (count * (survey.bytes + stored), 0.0, Work::default());
-        for (goal, choice) in anchors() {
-            let anchor = self.anchor_work(goal, choice, rows_per_block);
+        for (nth, (goal, choice)) in anchors().enumerate() {
+            let mut anchor = self.anchor_work(goal, choice, rows_per_block);
+            // A second product finds the same tile of weights in a cache.
+            let has_its_weights =
+                |(_, other): (_, &Choice)| *op_of(other) == Op::Contract && other.needs[1] == choice.needs[1];
+            if anchors().take(nth).any(has_its_weights) {
+                (anchor.bytes, anchor.least.weight_bytes) = (0.0, 0.0);
+            }
             blocks = blocks.max(anchor.blocks);
             bytes += anchor.bytes;
             multiply_adds += anchor.multiply_adds;
