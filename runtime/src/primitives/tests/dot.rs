@@ -6,6 +6,23 @@ fn all_dots() -> impl Iterator<Item = (Primitive, Storage, Storage)> {
     STORAGES.into_iter().flat_map(with_f32_inputs).chain([(Primitive::DotBf16, Storage::Bf16, Storage::Bf16)])
 }
 
+/// For as many rows as `output` has.
+fn arguments([input, weights, output]: [&mut Table; 3], workspace: &mut Buffer) -> Dot {
+    Dot {
+        input: input.row_pointer(0),
+        input_stride: input.stride,
+        weights: weights.row_pointer(0),
+        weight_stride: weights.stride,
+        output: output.row_pointer(0),
+        output_stride: output.stride,
+        rows: output.rows,
+        columns: output.columns,
+        depth: input.columns,
+        prefetch: 4096,
+        workspace: workspace.pointer(),
+    }
+}
+
 /// With `poison`, one input and one weight are NaN.
 fn check(isa: Isa, rng: &mut ChaCha8Rng, [rows, columns, depth]: [usize; 3], poison: bool) {
     let mut workspace = Buffer::new(WORKSPACE_BYTES, 0);
@@ -19,19 +36,7 @@ fn check(isa: Isa, rng: &mut ChaCha8Rng, [rows, columns, depth]: [usize; 3], poi
             w[weight_rows / 2][0] = weights.set(weight_rows / 2, 0, f32::NAN);
         }
         let mut output = Table::blank(rng, Storage::F32, rows, columns);
-        let arguments = Dot {
-            input: input.row_pointer(0),
-            input_stride: input.stride,
-            weights: weights.row_pointer(0),
-            weight_stride: weights.stride,
-            output: output.row_pointer(0),
-            output_stride: output.stride,
-            rows,
-            columns,
-            depth,
-            prefetch: 4096,
-            workspace: workspace.pointer(),
-        };
+        let arguments = arguments([&mut input, &mut weights, &mut output], &mut workspace);
         // SAFETY: the tables have these sizes.
         unsafe { call(primitive, isa, arguments) };
         for (r, row) in output.read().into_iter().enumerate() {
@@ -87,19 +92,7 @@ fn an_invariant_row_has_the_same_bits_among_any_others() {
             let (mut weights, _) = Table::random(rng, weight_storage, height, width);
             let first_rows = [1, 2, 7, 17, rows].map(|rows| {
                 let mut output = Table::blank(rng, Storage::F32, rows, columns);
-                let arguments = Dot {
-                    input: input.row_pointer(0),
-                    input_stride: input.stride,
-                    weights: weights.row_pointer(0),
-                    weight_stride: weights.stride,
-                    output: output.row_pointer(0),
-                    output_stride: output.stride,
-                    rows,
-                    columns,
-                    depth,
-                    prefetch: 4096,
-                    workspace: workspace.pointer(),
-                };
+                let arguments = arguments([&mut input, &mut weights, &mut output], &mut workspace);
                 // SAFETY: the tables have these sizes.
                 unsafe { crate::primitives::resolve_invariant(primitive, isa)((&raw const arguments).cast()) };
                 output.read().swap_remove(0)
