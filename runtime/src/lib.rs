@@ -38,7 +38,7 @@ mod tests {
         let manifest: toml::Table = include_str!("../Cargo.toml").parse().unwrap();
         let mut found: Vec<_> = manifest["dependencies"].as_table().unwrap().keys().map(String::as_str).collect();
         found.sort_unstable();
-        let allowed = "blake3 cudarc dsc-checkpoint half indicatif libc libloading memmap2 miette postcard serde \
+        let allowed = "blake3 cudarc dsc-checkpoint half indicatif libc libloading memmap2 miette mpi postcard serde \
                        tempfile thiserror";
         assert_eq!(found.join(" "), allowed);
         assert!(!manifest.contains_key("target") && !manifest.contains_key("build-dependencies"));
