@@ -23,6 +23,19 @@
 //! | `DSC_CUDASIM_MEMORY` | bytes on each device, backed only when touched | 80 GB |
 //! | `DSC_CUDASIM_DRIVER` | the driver's version | `13000` |
 //! | `DSC_CUDASIM_FAIL_AT` | which kernel execution fails, from 1 | none |
+//!
+//! # NCCL
+//!
+//! The same library stands in for NCCL, with `ncclAllReduce` and `ncclReduce` (sums of `ncclFloat32`, in the order of the
+//! ranks), `ncclBroadcast` (of that or `ncclUint8`) and groups. Ranks are threads with a device each, or processes, and
+//! meet in a temporary folder. A collective is lazy like other work, so **every rank must query or wait for its stream**
+//! before any can go on, and it holds up all the streams of its context. The calls of a group all read before any writes.
+//!
+//! It refuses collectives during capture, buffers that leave their allocation or partly overlap, and two ranks on one
+//! device. It reports, naming both ranks and both calls, a collective that differs from a peer's in kind, count, type or
+//! root, or whose peer has gone without making the call. `ncclCommGetAsyncError` then gives an error, and so does whatever
+//! waits for the stream, until `ncclCommAbort` or `ncclCommDestroy` drops the communicator's collectives. Ranks that use
+//! two communicators in opposite orders hang, as they may on GPUs.
 
 pub mod api;
 mod config;
@@ -32,6 +45,7 @@ mod driver;
 mod error;
 mod machine;
 mod memory;
+mod nccl;
 mod program;
 mod ptx;
 

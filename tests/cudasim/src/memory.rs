@@ -159,6 +159,21 @@ impl Memory {
         self.allocation_at(address).map_or(Extent { start: address, ..Extent::EMPTY }, |all| all.part(address, bytes))
     }
 
+    pub(crate) fn read(&self, address: u64, bytes: usize) -> Result<Vec<u8>> {
+        let source = self.exactly(address, bytes)?;
+        let mut contents = vec![0; bytes];
+        // SAFETY: the source was just found in a live allocation, and the vector is as long.
+        unsafe { Extent::pageable(contents.as_mut_ptr(), bytes).copy_from(source) };
+        Ok(contents)
+    }
+
+    pub(crate) fn write(&self, address: u64, contents: &[u8]) -> Result<()> {
+        let target = self.exactly(address, contents.len())?;
+        // SAFETY: the target was just found in a live allocation, and is as long as the slice, which is only read.
+        unsafe { target.copy_from(Extent::pageable(contents.as_ptr(), contents.len())) };
+        Ok(())
+    }
+
     pub(crate) fn exactly(&self, address: u64, bytes: usize) -> Result<Extent> {
         let extent = self.up_to(address, bytes as u64);
         if extent.bytes != bytes as u64 {

@@ -124,6 +124,14 @@ pub extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
     in_context(|context| context.synchronize_stream(stream))
 }
 
+/// Runs all the work that it can. Only a collective that waits for a peer leaves a stream not ready.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamQuery(stream: Handle) -> Status {
+    let mut is_waiting = false;
+    let status = in_context(|context| context.query_stream(stream).map(|is_done| is_waiting = !is_done));
+    if is_waiting { Status::NotReady } else { status }
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) -> Status {
     in_context(|context| context.wait_for_event(stream, event))

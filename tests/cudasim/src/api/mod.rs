@@ -1,12 +1,13 @@
-//! The entry points of the CUDA driver API that the simulator has, and its own, which begin with `dscsim`.
+//! The entry points of the CUDA driver API and of NCCL that the simulator has, and its own, which begin with `dscsim`.
 //!
 //! # Safety
-//! Each function asks of its pointers what the driver API's reference does.
+//! Each function asks of its pointers what NVIDIA's reference does.
 #![allow(non_snake_case, clippy::missing_safety_doc)]
 
 mod device;
 mod execution;
 mod memory;
+mod nccl;
 
 use std::cell::{Cell, RefCell};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -14,6 +15,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 pub use self::device::*;
 pub use self::execution::*;
 pub use self::memory::*;
+pub use self::nccl::*;
 use crate::config::Config;
 use crate::driver::Context;
 pub use crate::driver::Handle;
@@ -53,10 +55,16 @@ impl<T> Out<'_, T> {
 
 fn report(call: impl FnOnce() -> Result<()>) -> Status {
     let Err(error) = call() else { return Status::Success };
-    eprintln!("cudasim: {}", error.cause);
-    // A thread that is ending has nobody left to ask.
-    let _ = LAST_REPORT.try_with(|report| report.replace(error.cause));
+    explain(error.cause);
     error.status
+}
+
+fn explain(cause: String) {
+    // One write, so that the lines of several processes do not mix.
+    let line = format!("cudasim: {cause}\n");
+    eprint!("{line}");
+    // A thread that is ending has nobody left to ask.
+    let _ = LAST_REPORT.try_with(|report| report.replace(cause));
 }
 
 fn contexts() -> Result<&'static [Mutex<Context>]> {

@@ -105,6 +105,13 @@ impl Context {
         self.finish_all()
     }
 
+    /// Whether the stream's work is over.
+    pub(crate) fn query_stream(&mut self, stream: Handle) -> Result<bool> {
+        self.forbid_in_captured_stream(stream, "querying the stream")?;
+        self.forbid_during_capture("querying a stream")?;
+        self.advance(self.submitted())
+    }
+
     pub(crate) fn record_event(&mut self, event: Handle, stream: Handle) -> Result<()> {
         let captured = self.capture(stream)?.is_some();
         *self.events.get(event)? = if captured { Event::Captured(stream) } else { Event::After(self.submitted()) };
@@ -163,7 +170,7 @@ impl Context {
         Ok(self.streams.get(stream)?.capture.as_mut())
     }
 
-    pub(super) fn forbid_in_captured_stream(&mut self, stream: Handle, doing: &str) -> Result<()> {
+    pub(crate) fn forbid_in_captured_stream(&mut self, stream: Handle, doing: &str) -> Result<()> {
         self.forbid_in(stream, Status::CaptureUnsupported, doing)
     }
 
@@ -172,7 +179,7 @@ impl Context {
     }
 
     /// Refuses a call that is unsafe while any capture that covers this thread lasts.
-    pub(super) fn forbid_during_capture(&mut self, doing: &str) -> Result<()> {
+    pub(crate) fn forbid_during_capture(&mut self, doing: &str) -> Result<()> {
         let covers = |_, capture: &Capture| match capture.mode {
             CaptureMode::Global => true,
             CaptureMode::ThreadLocal => capture.thread == thread::current().id(),

@@ -7,6 +7,7 @@ use super::{Context, Counter, Event, Handle};
 use crate::error::{Result, Status};
 use crate::machine::Launch;
 use crate::memory::{Extent, Memory};
+use crate::nccl::{Collective, Communicator, PATIENCE};
 
 pub(crate) enum Work {
     /// The function, which must stay loaded, and its launch.
@@ -25,6 +26,8 @@ pub(crate) enum Work {
     Graph(Arc<[Work]>),
     /// Gives this event the time.
     Stamp(Handle),
+    /// One call of NCCL, or a group of them. Never in a graph.
+    Collectives(Vec<Collective>),
 }
 
 /// One end of a copy.
@@ -38,7 +41,7 @@ impl Work {
     pub(super) fn count(&self, in_graph: bool) {
         match self {
             Self::Kernel(..) if !in_graph => drop(Counter::KernelLaunches.add(1)),
-            Self::Kernel(..) | Self::Fill { .. } | Self::Stamp(_) => {}
+            Self::Kernel(..) | Self::Fill { .. } | Self::Stamp(_) | Self::Collectives(_) => {}
             Self::Copy { to, from, bytes } => count_copy(*to, *from, *bytes),
             Self::Graph(nodes) => {
                 Counter::GraphLaunches.add(1);
@@ -92,13 +95,36 @@ impl Context {
 
     /// Runs work until `count` pieces have ever been run.
     pub(super) fn finish(&mut self, count: u64) -> Result<()> {
-        while self.finished < count
-            && let Some(work) = self.pending.pop_front()
-        {
+        while !self.advance(count)? {
+            std::thread::sleep(PATIENCE);
+        }
+        Ok(())
+    }
+
+    /// Runs work up to the communicator's last collective, unless a fault has stopped all work.
+    pub(crate) fn finish_collectives(&mut self, communicator: &Arc<Communicator>) -> Result<()> {
+        let is_its = |one: &Collective| Arc::ptr_eq(&one.communicator, communicator);
+        match self.pending.iter().rposition(|work| matches!(work, Work::Collectives(all) if all.iter().any(is_its))) {
+            Some(last) if self.fault.is_none() => self.finish(self.finished + last as u64 + 1),
+            _ => Ok(()),
+        }
+    }
+
+    /// As [`Self::finish`], but returns `false` where that would wait for a peer.
+    pub(super) fn advance(&mut self, count: u64) -> Result<bool> {
+        while self.finished < count {
+            // A failed collective is no fault of the context, which works again once the communicator is aborted.
+            if let Some(Work::Collectives(group)) = self.pending.front_mut()
+                && !Collective::advance_all(group, &self.memory)
+                    .map_err(|failure| Status::LaunchFailed.because(failure.cause))?
+            {
+                return Ok(false);
+            }
+            let Some(work) = self.pending.pop_front() else { break };
             self.finished += 1;
             self.run(&work).inspect_err(|fault| self.fault = Some(fault.clone()))?;
         }
-        Ok(())
+        Ok(true)
     }
 
     fn run(&mut self, work: &Work) -> Result<()> {
@@ -119,7 +145,7 @@ impl Context {
                 // SAFETY: both were just found in live allocations.
                 unsafe { self.memory.exactly(to, bytes)?.copy_from(self.memory.exactly(from, bytes)?) };
             }
-            Work::Fill { bytes: 0, .. } => {}
+            Work::Fill { bytes: 0, .. } | Work::Collectives(_) => {}
             Work::Fill { to, pattern, bytes } => {
                 let extent = self.memory.exactly(to, bytes)?;
                 // SAFETY: it was just found in a live allocation.

@@ -13,16 +13,21 @@ pub(crate) type Param = (u64, u64);
 
 pub(crate) struct Gpu {
     pub stream: Handle,
+    device: i32,
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Gpu {
     pub(crate) fn new() -> Self {
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        Self::on(0)
+    }
+
+    pub(crate) fn on(device: i32) -> Self {
+        static TURNS: [Mutex<()>; 4] = [const { Mutex::new(()) }; 4];
+        let _turn = TURNS[device as usize].lock().unwrap_or_else(PoisonError::into_inner);
         ok(cuInit(0));
-        ok(cuCtxSetCurrent(get(|context| cuDevicePrimaryCtxRetain(context, 0))));
-        Self { stream: get(|stream| cuStreamCreate(stream, 1)), _turn }
+        ok(cuCtxSetCurrent(get(|context| cuDevicePrimaryCtxRetain(context, device))));
+        Self { stream: get(|stream| cuStreamCreate(stream, 1)), device, _turn }
     }
 
     pub(crate) fn load(&self, cubin: &[u8]) -> Result<Handle, Status> {
@@ -94,7 +99,7 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        ok(cuDevicePrimaryCtxRelease_v2(0));
+        ok(cuDevicePrimaryCtxRelease_v2(self.device));
     }
 }
 

@@ -4,5 +4,6 @@ mod bench;
 mod driver;
 mod faults;
 mod instructions;
+mod nccl;
 mod nvrtc;
 mod tensor;
