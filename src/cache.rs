@@ -2,6 +2,10 @@
 //!
 //! An entry is written under a temporary name and renamed, and compiling is deterministic, so any number of processes
 //! may fill the cache at once without a lock. Trouble with the cache costs only time, so it is never an error.
+//!
+//! [`entries`] lists the artifacts, and the quantised weights and tuning results that lie beside them.
+
+mod entries;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -10,6 +14,7 @@ use std::{env, fs};
 use dsc_runtime::executable::Executable;
 use dsc_runtime::{Artifact, cpu_name};
 
+pub use self::entries::{CacheError, Entry, Kind, entries, folder};
 use crate::compile::compile;
 use crate::{Definition, Isa, Notice, Result, Target};
 

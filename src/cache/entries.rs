@@ -1,0 +1,189 @@
+//! Finds what dsc has written to its cache, and removes it.
+//!
+//! `DSC_CACHE_DIR` may name a folder that holds other things. A file counts only if it is a regular one with a place
+//! and a name that dsc gives, and, unless it is unfinished, with contents of dsc's. No folder is ever removed.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use dsc_checkpoint::Checkpoint;
+use dsc_runtime::Artifact;
+use serde::Serialize;
+use serde_json::Value;
+
+/// The hexadecimal digits in the name of an artifact or of weights.
+const KEY_DIGITS: usize = 32;
+const UNFINISHED: &str = "unfinished";
+const DAMAGED: &str = "damaged";
+
+/// A file that dsc has written to its cache.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    kind: Kind,
+    path: PathBuf,
+    bytes: u64,
+    description: String,
+}
+
+/// What an [`Entry`] holds.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Compiled code, which is made again when it is needed.
+    Artifacts,
+    /// Quantised weights, which are made again from their checkpoint.
+    Weights,
+    /// What `dsc tune` has measured, which only another sweep brings back.
+    Tuning,
+}
+
+/// Why the cache could not be listed or cleared.
+#[derive(Debug, thiserror::Error, miette::Diagnostic)]
+#[non_exhaustive]
+pub enum CacheError {
+    /// Nothing says where the cache is, for this reason.
+    #[error("there is no cache, as {0}")]
+    #[diagnostic(help("set DSC_CACHE_DIR"))]
+    Nowhere(String),
+
+    /// This folder of the cache could not be read.
+    #[error("cannot read {}: {}", .0.display(), .1)]
+    #[diagnostic(help("DSC_CACHE_DIR has to name a folder that you may read"))]
+    Unreadable(PathBuf, io::Error),
+
+    /// This entry could not be removed.
+    #[error("cannot remove {}: {}", .0.display(), .1)]
+    #[diagnostic(help("check that you may write to its folder"))]
+    Unremovable(PathBuf, io::Error),
+
+    /// Another process is quantising to this entry.
+    #[error("{} is being written by another process", .0.display())]
+    #[diagnostic(help("clear the cache again once that has finished"))]
+    Busy(PathBuf),
+}
+
+/// Where the cache is: `DSC_CACHE_DIR`, or else `dsc` in the user's cache folder. It need not exist.
+pub fn folder() -> Result<PathBuf, CacheError> {
+    super::root().map_err(CacheError::Nowhere)
+}
+
+/// All that dsc has written to the cache in `folder`, by kind and then by name.
+pub fn entries(folder: &Path) -> Result<Vec<Entry>, CacheError> {
+    let mut entries = Vec::new();
+    for kind in [Kind::Artifacts, Kind::Weights, Kind::Tuning] {
+        let (dir, describe): (_, fn(&str, &Path) -> Option<String>) = match kind {
+            Kind::Artifacts => (folder.join("artifacts"), artifact),
+            Kind::Weights => (folder.join("weights"), weights),
+            Kind::Tuning => (folder.to_owned(), tuning),
+        };
+        let mut paths = match fs::read_dir(&dir) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
+            Err(cause) if cause.kind() == ErrorKind::NotADirectory && kind != Kind::Tuning => continue,
+            files => files.and_then(|files| files.map(|file| Ok(file?.path())).collect::<io::Result<Vec<_>>>()),
+        }
+        .map_err(|cause| CacheError::Unreadable(dir, cause))?;
+        paths.sort();
+        entries.extend(paths.into_iter().filter_map(|path| {
+            let bytes = regular_size(&path)?;
+            let description = describe(path.file_name()?.to_str()?, &path)?;
+            Some(Entry { kind, path, bytes, description })
+        }));
+    }
+    Ok(entries)
+}
+
+impl Entry {
+    /// What it holds.
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Its size.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// A few words for people, such as an artifact's model type and target.
+    pub fn description(&self) -> &str {
+        &self.description
+    }
+
+    /// Removes the file. A process that is using it is not disturbed.
+    pub fn remove(&self) -> Result<(), CacheError> {
+        // The empty lock file stays. Two processes could otherwise lock different files, and then write the same one.
+        let lock = (self.kind == Kind::Weights).then(|| File::open(lock_of(&self.path)).ok()).flatten();
+        if matches!(lock.as_ref().map(File::try_lock), Some(Err(TryLockError::WouldBlock))) {
+            return Err(CacheError::Busy(self.path.clone()));
+        }
+        match fs::remove_file(&self.path) {
+            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(CacheError::Unremovable(self.path.clone(), cause)),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn artifact(name: &str, path: &Path) -> Option<String> {
+    if name.starts_with(".dsc-") && name.ends_with(".partial") {
+        return Some(UNFINISHED.to_owned());
+    }
+    after_key(name).filter(|&end| end == ".dsc")?;
+    let definition = match Artifact::load_definition(path) {
+        Ok(definition) => definition,
+        Err(dsc_runtime::Error::NotAnArtifact { .. } | dsc_runtime::Error::Unreadable { .. }) => return None,
+        Err(_) => return Some(DAMAGED.to_owned()),
+    };
+    // Read loosely, as another release may have written it.
+    let definition: Value = serde_json::from_str(&definition).unwrap_or_default();
+    let text = |key| definition.pointer(&format!("/recipe/{key}"))?.as_str().map(str::to_lowercase);
+    Some(["config/model_type", "target", "weights"].into_iter().filter_map(text).collect::<Vec<_>>().join(", "))
+}
+
+fn weights(name: &str, path: &Path) -> Option<String> {
+    let has_lock = regular_size(&lock_of(path)) == Some(0);
+    match after_key(name)? {
+        ".partial" => has_lock.then(|| UNFINISHED.to_owned()),
+        ".safetensors" => {
+            let Ok(file) = Checkpoint::open_part(path, 0) else { return has_lock.then(|| DAMAGED.to_owned()) };
+            let format = |name: &str| {
+                let end = name.trim_end_matches("_scales").rsplit_once('.')?.1;
+                ["q4", "q8"].into_iter().find(|&format| format == end)
+            };
+            let formats: Option<Vec<_>> = file.tensors().map(|tensor| format(tensor.name)).collect();
+            // Some matrices of a q4 model may be q8.
+            formats?.into_iter().min().map(str::to_owned)
+        }
+        _ => None,
+    }
+}
+
+fn tuning(name: &str, path: &Path) -> Option<String> {
+    let description = match name.strip_prefix("tuning.json")? {
+        "" => "measured schedules",
+        ".partial" => UNFINISHED,
+        end => end.strip_prefix(".aside-")?.parse::<u32>().ok().map(|_| "set aside")?,
+    };
+    // Someone else's `tuning.json` is set aside too, so the name is not enough.
+    let mut start = Vec::new();
+    File::open(path).ok()?.take(100).read_to_end(&mut start).ok()?;
+    let start: String = String::from_utf8_lossy(&start).split_whitespace().collect();
+    start.contains(r#""format":"dsc-tuning""#).then(|| description.to_owned())
+}
+
+fn after_key(name: &str) -> Option<&str> {
+    let (key, end) = name.split_at_checked(KEY_DIGITS)?;
+    key.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f')).then_some(end)
+}
+
+fn lock_of(weights: &Path) -> PathBuf {
+    weights.with_extension("lock")
+}
+
+fn regular_size(path: &Path) -> Option<u64> {
+    path.symlink_metadata().ok().filter(fs::Metadata::is_file).map(|file| file.len())
+}
