@@ -4,11 +4,14 @@
 //! with a message, and 2 for wrong usage.
 
 mod bench;
+mod cache;
 mod chat;
 mod check;
 mod compile;
+mod completions;
 mod count;
 mod doctor;
+mod examples;
 mod flags;
 mod interrupt;
 mod machine;
@@ -26,23 +29,18 @@ mod tune;
 use std::io;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use miette::Diagnostic;
 
 use self::output::status;
 
 /// A compiler and runtime for DeepSeek models
 #[derive(Parser)]
-#[command(version, args_override_self = true, after_help = EXAMPLES)]
+#[command(version, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
 }
-
-const EXAMPLES: &str = "Examples:
-  dsc run --prompt \"What is the capital of France?\"
-  dsc plan deepseek-v2-lite
-  dsc compile model.toml -o model.dsc";
 
 #[derive(Subcommand)]
 enum Command {
@@ -70,6 +68,10 @@ enum Command {
     Models(models::Args),
     /// Show what this machine offers and lacks
     Doctor(doctor::Args),
+    /// List or clear the compiled models, quantised weights and tuning results that dsc keeps
+    Cache(cache::Args),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Args),
 }
 
 /// Why a command ended early.
@@ -90,7 +92,8 @@ impl<E: Diagnostic + 'static> From<E> for Failure {
 }
 
 pub(crate) fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let matches = examples::attach(Cli::command()).get_matches();
+    let outcome = match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
         Command::Compile(args) => compile::main(args),
         Command::Run(args) => run::main(*args),
         Command::Chat(args) => chat::main(*args),
@@ -103,6 +106,8 @@ pub(crate) fn main() -> ExitCode {
         Command::Count(args) => count::main(args),
         Command::Models(args) => models::main(args),
         Command::Doctor(args) => doctor::main(args),
+        Command::Cache(args) => cache::main(args),
+        Command::Completions(args) => completions::main(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

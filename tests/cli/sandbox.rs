@@ -96,8 +96,15 @@ impl Sandbox {
 
     /// `dsc` with the words of `line`, to run in this folder. It sees nothing of the user's own environment.
     pub(crate) fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_dsc"));
-        command.args(line.split_whitespace()).current_dir(self.path("")).env_clear();
+        let mut command = self.program(env!("CARGO_BIN_EXE_dsc"));
+        command.args(line.split_whitespace());
+        command
+    }
+
+    /// Any program, in the surroundings of [`Self::command`].
+    pub(crate) fn program(&self, name: &str) -> Command {
+        let mut command = Command::new(name);
+        command.current_dir(self.path("")).env_clear();
         command.env("HOME", self.path("")).env("DSC_CACHE_DIR", self.path("cache"));
         command.env("HF_HOME", self.path("hub")).env("HF_HUB_OFFLINE", "1");
         // A GPU would become the default target.

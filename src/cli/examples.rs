@@ -1,0 +1,118 @@
+//! The examples at the end of each `--help`.
+
+use clap::Command;
+
+/// A command's name, and its examples with what each does.
+const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
+    (
+        "dsc",
+        &[
+            ("dsc run --prompt \"What is the capital of France?\"", "download a small model and ask it"),
+            ("dsc plan deepseek-v2-lite", "see whether a model fits"),
+            ("dsc compile model.toml -o model.dsc", "compile ahead of time"),
+        ],
+    ),
+    (
+        "compile",
+        &[
+            ("dsc compile model.toml -o model.dsc", "needs no weights"),
+            ("dsc compile deepseek-v2-lite --target cuda:sm_80,sm_90", "needs NVRTC, but no GPU"),
+            ("dsc compile smollm2-135m --weights q4 --bundle", "one file that needs no checkpoint"),
+            ("dsc compile deepseek-v2-lite --emit fused", "read what fusion has made"),
+        ],
+    ),
+    (
+        "run",
+        &[
+            ("dsc run --prompt \"What is the capital of France?\"", "ask the default model"),
+            ("dsc run deepseek-v2-lite --raw --prompt \"Paris is\"", "continue a text"),
+            ("dsc run model.dsc --checkpoint DIR --prompt \"Hello\"", "code from a file, weights from a folder"),
+            ("dsc run --messages chat.json --temperature 0 --json", "for scripts"),
+        ],
+    ),
+    (
+        "chat",
+        &[
+            ("dsc chat --system \"Answer briefly.\"", "talk to the default model"),
+            ("dsc chat deepseek-v2-lite-chat --weights q4", "quantised once, then mapped"),
+        ],
+    ),
+    (
+        "serve",
+        &[
+            ("dsc serve", "on port 8000, for this machine only"),
+            ("dsc serve qwen3-8b --port 9000 --max-batch 16", "more requests at once"),
+            ("dsc serve --host 0.0.0.0 --api-key KEY", "for other machines too"),
+        ],
+    ),
+    (
+        "plan",
+        &[
+            ("dsc plan deepseek-v2-lite", "downloads nothing"),
+            ("dsc plan deepseek-v3 --weights q4 --max-context 65536 --json", "what other choices cost"),
+        ],
+    ),
+    (
+        "bench",
+        &[
+            ("dsc bench --prompt-tokens 512 --gen-tokens 128", "prefill and decode"),
+            ("dsc bench --depth 4096 --batch 8", "a batch, deep into its context"),
+            ("dsc bench qwen3-8b --random-weights --profile", "each kernel, with no download"),
+        ],
+    ),
+    (
+        "perplexity",
+        &[
+            ("dsc perplexity --file book.txt", "lower is better"),
+            ("dsc perplexity --file book.txt --weights q4 --against-exact", "what quantising costs"),
+        ],
+    ),
+    (
+        "tune",
+        &[
+            ("dsc tune", "later commands use what wins"),
+            ("dsc tune qwen3-8b --budget 600 --tuning mine.json", "longer, into a file of your own"),
+        ],
+    ),
+    (
+        "check",
+        &[
+            ("dsc check deepseek-v2-lite --random-weights", "every kernel, with no download"),
+            ("dsc check --weights q4 --accumulated --layers 0..4", "how the error grows"),
+        ],
+    ),
+    (
+        "count",
+        &[("dsc count deepseek-v2-lite --target cuda --random-weights", "with DSC_CUDA_DRIVER naming the simulator")],
+    ),
+    ("models", &[("dsc models", "names that work as MODEL"), ("dsc models --json", "for scripts")]),
+    ("doctor", &[("dsc doctor", "why a GPU is not used"), ("dsc doctor --json", "for scripts")]),
+    ("cache", &[("dsc cache list", "what is kept, and where"), ("dsc cache clear", "all but tuning results")]),
+    ("list", &[("dsc cache list", "what is kept, and where"), ("dsc cache list --json", "for scripts")]),
+    (
+        "clear",
+        &[
+            ("dsc cache clear", "all but tuning results"),
+            ("dsc cache clear weights", "only quantised weights"),
+            ("dsc cache clear artifacts weights tuning", "everything"),
+        ],
+    ),
+    (
+        "completions",
+        &[
+            ("dsc completions bash > ~/.local/share/bash-completion/completions/dsc", "bash"),
+            ("dsc completions zsh > ~/.zfunc/_dsc", "zsh, with ~/.zfunc in fpath"),
+            ("dsc completions fish > ~/.config/fish/completions/dsc.fish", "fish"),
+        ],
+    ),
+];
+
+/// Adds the examples to `command` and to all below it.
+pub(super) fn attach(command: Command) -> Command {
+    let command = command.mut_subcommands(attach);
+    let Some((_, examples)) = EXAMPLES.iter().find(|(name, _)| *name == command.get_name()) else { return command };
+    let width = examples.iter().map(|(line, _)| line.len()).max().unwrap_or(0);
+    let lines: String = examples.iter().map(|(line, remark)| format!("\n  {line:width$}  # {remark}")).collect();
+    let heading = *command.get_styles().get_header();
+    command.after_help(format!("{heading}Examples:{heading:#}{lines}"))
+}
