@@ -18,6 +18,7 @@ mod mutations;
 mod names;
 mod odd_checkpoints;
 mod quantized;
+mod readme;
 mod real_check;
 mod released;
 mod run;
