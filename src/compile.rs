@@ -9,7 +9,7 @@ use dsc_codegen::cuda::{self, NoNvrtc, Nvrtc};
 use dsc_ir::{Format, Program, Scaled};
 use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
 use dsc_models::{Numerics, Settings};
-pub use dsc_passes::Passes;
+pub use dsc_passes::{Experts, Passes};
 use dsc_passes::{Form, Planned, Tuning};
 use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::primitives::Isa;

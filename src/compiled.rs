@@ -26,13 +26,14 @@ impl Compiled {
         let (Artifact { definition, executable }, bundle) = Artifact::load_bundle(path)?;
         let definition = Definition::from_json(&definition, path)?;
         let stated = definition.recipe.limits;
-        if stated.prefill_chunk == 0 || stated.limits() != executable.limits {
-            let problem = "its limits are not those of its code".to_owned();
+        if stated.prefill_chunk == 0 || stated.limits() != executable.limits || definition.layout() != executable.layout
+        {
+            let problem = "its limits or ranks are not those of its code".to_owned();
             return Err(Error::BadDefinition { artifact: path.to_owned(), problem });
         }
         let name = path.display().to_string();
         definition.refuse_conflicts(options, &name)?;
-        let sizes = stated.lowered_by(options, &name)?;
+        let sizes = stated.lowered_by(options, executable.layout.dp, &name)?;
         Ok((Self { definition, executable: Arc::new(executable), sizes, pools: None }, bundle))
     }
 

@@ -81,7 +81,8 @@ pub(crate) fn count(program: &Program, options: CompileOptions, executable: &Arc
         let tokens = plan.rows.min(options.limits.max_context);
         counter.begin(index, plan.depth..plan.depth + tokens)?;
         let mut kernels: Vec<(_, KernelCounts)> = Vec::new();
-        for (launch, invocations) in plan.launches.iter().enumerate() {
+        for (launch, invocations) in plan.launches.iter().enumerate().filter(|(at, _)| !plan.host_launches.contains(at))
+        {
             for (nth, (invocation, call)) in zip(invocations, &executable.plans[index].launches[launch]).enumerate() {
                 let (kernel, work) = (&planned.kernels[invocation.kernel.0], invocation.work);
                 let (key, multiply_adds) =
@@ -91,7 +92,7 @@ pub(crate) fn count(program: &Program, options: CompileOptions, executable: &Arc
                     known.needed_multiply_adds += (multiply_adds - known.needed_multiply_adds) / known.calls as f64;
                     continue;
                 }
-                let blocks = code.launches[index][launch].blocks[nth] as usize;
+                let blocks = code.launches[index][executable.plans[index].device_launch(launch)].blocks[nth] as usize;
                 let (run, scale) = match is_decode {
                     true if call.tiles > MOST_BLOCKS && invocation.rows == 1 => {
                         let done: usize = (0..MOST_BLOCKS).map(|block| (call.tiles - block).div_ceil(blocks)).sum();

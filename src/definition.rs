@@ -8,12 +8,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use dsc_checkpoint::{Checkpoint, Dtype};
-use dsc_ir::{Format, Function, Op, Program, Scaled};
+use dsc_ir::{Class, Format, Function, Global, Op, Program, Scaled};
 use dsc_models::config::Family;
-use dsc_models::manifest::WeightFormat;
+use dsc_models::manifest::{Count, ExpertPlacement, WeightFormat};
 use dsc_models::{Config, Found, Numerics, Settings, Source};
-use dsc_passes::Tuning;
+use dsc_passes::{Experts, Tuning};
 use dsc_runtime::abi::{Quantized, Storage};
+use dsc_runtime::executable::Layout;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -52,12 +53,32 @@ pub(crate) struct Recipe {
     cache: Storage,
     weights: Option<Quantized>,
     pub(crate) limits: Sizes,
+    layout: Layout,
+    experts: Placement,
     fuse: bool,
     skip: bool,
     invariant: bool,
     tuning: Tuning,
     /// The tensors that are not stored as the configuration suggests.
     formats: BTreeMap<String, Found>,
+}
+
+/// Where a GPU's routed experts are. Those of a CPU count as on the device.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+enum Placement {
+    Device,
+    Host { byte_inputs: bool },
+}
+
+impl Placement {
+    fn choose(target: Target, settings: &Settings) -> Self {
+        match (target, settings.experts) {
+            (Target::Cuda(_), Some(ExpertPlacement::Host)) => {
+                Self::Host { byte_inputs: compile::numerics(Target::Cpu, settings).byte_inputs }
+            }
+            _ => Self::Device,
+        }
+    }
 }
 
 /// A configuration that is stored in its canonical form.
@@ -75,6 +96,8 @@ impl Definition {
             cache: storage(numerics.cache),
             weights: numerics.weights.map(|format| if format == Scaled::Q8 { Quantized::Q8 } else { Quantized::Q4 }),
             limits: Sizes::choose(options, config.architecture().max_positions)?,
+            layout: options.layout()?,
+            experts: Placement::choose(target, &options.settings),
             fuse: !options.no_fuse,
             skip: !options.no_skip,
             invariant: options.settings.invariant.unwrap_or(false),
@@ -93,6 +116,39 @@ impl Definition {
     /// What the code is for.
     pub fn target(&self) -> Target {
         self.recipe.target
+    }
+
+    /// The ranks that run it.
+    pub fn layout(&self) -> Layout {
+        self.recipe.layout
+    }
+
+    /// Where its routed experts are kept.
+    pub fn experts(&self) -> ExpertPlacement {
+        if self.recipe.experts == Placement::Device { ExpertPlacement::Device } else { ExpertPlacement::Host }
+    }
+
+    /// The same model, with the ranks and the placement that `options` ask for.
+    pub(crate) fn arranged(&self, options: &Options) -> Result<Self> {
+        let (layout, experts) = (options.layout()?, Placement::choose(self.target(), &options.settings));
+        Ok(Self { recipe: Recipe { layout, experts, ..self.recipe.clone() }, ..self.clone() })
+    }
+
+    /// The weights that every rank of a group holds whole only because they do not divide, and their bytes.
+    pub fn undivided(&self) -> Vec<(String, u64)> {
+        if self.layout().tp == 1 {
+            return Vec::new();
+        }
+        let program = self.whole_program();
+        dsc_passes::undivided(&program, self.ir_layout())
+            .into_iter()
+            .map(|global| (global.weights().0[0].name.clone(), global.ty.bytes() as u64))
+            .collect()
+    }
+
+    fn ir_layout(&self) -> dsc_ir::Layout {
+        let Layout { tp, dp, ep } = self.layout();
+        dsc_ir::Layout { tp, dp, ep }
     }
 
     /// The formats of activations and caches, with `auto` resolved.
@@ -114,7 +170,14 @@ impl Definition {
     /// What the inputs of its projections are rounded to, in words.
     pub fn activation_formats(&self) -> String {
         let rounds_to_bytes = |block: &Function| block.insts().any(|(_, inst)| inst.op == Op::Quantize(Scaled::BYTES));
-        let bytes = if self.program().blocks.iter().any(rounds_to_bytes) { "int8 and " } else { "" };
+        let program = self.whole_program();
+        let takes_bytes = |global: &Global| match (global.ty.class, global.ty.format, &global.ty.shape[..]) {
+            (Class::Stack(_), Format::Scaled(scaled), &[_, rows, len]) => scaled.takes_bytes([rows, len]),
+            _ => false,
+        };
+        let on_host =
+            self.recipe.experts == Placement::Host { byte_inputs: true } && program.globals.iter().any(takes_bytes);
+        let bytes = if on_host || program.blocks.iter().any(rounds_to_bytes) { "int8 and " } else { "" };
         format!("{bytes}{}", self.numerics().activations)
     }
 
@@ -126,8 +189,13 @@ impl Definition {
         }
     }
 
-    /// The model as tensor IR.
+    /// The model as tensor IR, as each rank runs it.
     pub fn program(&self) -> Program {
+        dsc_passes::shard(&self.whole_program(), self.ir_layout(), self.recipe.invariant)
+    }
+
+    /// The model as a single rank would run it.
+    pub(crate) fn whole_program(&self) -> Program {
         self.program_with(self.numerics())
     }
 
@@ -142,6 +210,9 @@ impl Definition {
 
     /// The same model on native weights, with no rounding.
     pub(crate) fn exact(mut self) -> Self {
+        if let Placement::Host { byte_inputs } = &mut self.recipe.experts {
+            *byte_inputs = false;
+        }
         self.recipe =
             Recipe { activations: Storage::F32, byte_inputs: false, cache: Storage::F32, weights: None, ..self.recipe };
         self
@@ -156,7 +227,11 @@ impl Definition {
     /// What the compiler needs besides the program.
     pub fn compile_options(&self) -> CompileOptions<'_> {
         let Recipe { fuse, skip, invariant, ref tuning, .. } = self.recipe;
-        let passes = Passes { fuse, skip, invariant, tuning };
+        let experts = match self.recipe.experts {
+            Placement::Device => Experts::OnDevice,
+            Placement::Host { byte_inputs } => Experts::OnHost { byte_inputs },
+        };
+        let passes = Passes { fuse, skip, invariant, tuning, experts };
         CompileOptions { target: self.target(), limits: self.recipe.limits.limits(), passes }
     }
 
@@ -212,11 +287,20 @@ impl Definition {
             return conflict(format!("--weights {stated}"), format!("--weights {}", self.weight_format()));
         }
         let inputs = Numerics { activations: asked.activations, byte_inputs: asked.byte_inputs, ..compiled };
-        if let Some(stated) = activations.filter(|_| self.program_with(inputs) != self.program()) {
+        if let Some(stated) = activations.filter(|_| self.program_with(inputs) != self.whole_program()) {
             return conflict(format!("--activations {stated}"), format!("{} activations", self.activation_formats()));
         }
         if let Some(stated) = invariant.filter(|&stated| stated != self.recipe.invariant) {
             return conflict(format!("--invariant={stated}"), format!("--invariant={}", !stated));
+        }
+        let (Settings { tp, dp, ep, experts, .. }, layout) = (&options.settings, self.layout());
+        for (flag, stated, compiled) in [("--tp", tp, layout.tp), ("--dp", dp, layout.dp), ("--ep", ep, layout.ep)] {
+            if let Some(stated) = stated.map(Count::get).filter(|&stated| stated != compiled) {
+                return conflict(format!("{flag} {stated}"), layout.to_string());
+            }
+        }
+        if let Some(stated) = experts.filter(|&stated| stated != self.experts() && self.target() != Target::Cpu) {
+            return conflict(format!("--experts {stated}"), format!("--experts {}", self.experts()));
         }
         if let Store::File(path) = &options.tuning {
             return conflict(format!("--tuning {}", path.display()), "its own schedules".to_owned());

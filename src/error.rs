@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use dsc_checkpoint::CheckpointError;
 use dsc_hub::HubError;
 use dsc_models::{ConfigError, ManifestError};
+use dsc_runtime::MAX_RANKS;
+use dsc_runtime::executable::Layout;
 use indicatif::DecimalBytes;
 use miette::Diagnostic;
 
@@ -49,9 +51,21 @@ pub enum Error {
     ))]
     EngramVocabulary { dir: PathBuf, found: usize, expected: usize },
 
-    #[error("{setting} = {found} is not implemented")]
-    #[diagnostic(help("use {implemented}; the flag {flag} overrides a model.toml"))]
-    NotImplemented { setting: &'static str, flag: &'static str, found: String, implemented: String },
+    #[error("--ep is {}, but experts are shared out over all ranks or over none", layout.ep)]
+    #[diagnostic(help(
+        "use --ep 1 or --ep {}, which is --tp {} times --dp {}; or make that product {}",
+        layout.ranks(), layout.tp, layout.dp, layout.ep
+    ))]
+    ExpertRanks { layout: Layout },
+    #[error("{layout} is more than the limit of {MAX_RANKS} ranks")]
+    #[diagnostic(help("lower --tp or --dp"))]
+    TooManyRanks { layout: Layout },
+    #[error("{what} works on a single rank, and the model is for {layout}")]
+    #[diagnostic(help("use --tp 1 --dp 1 --ep 1; a model.toml with fewer layers has the same kernels, and may fit"))]
+    SingleRankOnly { what: &'static str, layout: Layout },
+    #[error("a model for the CPU cannot be fitted to GPUs")]
+    #[diagnostic(help("use --target cuda, or leave --fit out to see whether it fits this machine's memory"))]
+    FitNeedsCuda,
 
     #[error("dsc has no code for sm_{sm}")]
     #[diagnostic(help("choose among {}; code also runs on later chips of its own generation", supported_chips()))]

@@ -67,7 +67,9 @@ mod reply;
 mod target;
 
 pub use dsc_models::Settings;
+pub use dsc_runtime::executable::Layout;
 pub use dsc_runtime::primitives::Isa;
+pub use dsc_runtime::{Launch, World};
 pub use dsc_text::{Conversation, Delta, Effort, Message, SamplingOptions, Thinking, Tokenizer, ToolCall};
 pub use miette::Diagnostic;
 
@@ -75,7 +77,7 @@ pub use crate::compiled::Compiled;
 pub use crate::definition::Definition;
 pub use crate::engine::{Engine, LayerSink, LogitsSink, Request, Sinks};
 pub use crate::error::{Error, Result};
-pub use crate::model::{Instance, Model};
+pub use crate::model::{Instance, Model, fit};
 pub use crate::notice::Notice;
 pub use crate::options::{Options, Sharing, Workload};
 pub use crate::reply::{FinishReason, Reply};

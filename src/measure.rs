@@ -246,7 +246,7 @@ impl KernelProfile {
                         Space::Reach(reach) => step.tokens.min(reach + 1),
                         Space::Long(least) if step.tokens < least => 0,
                         Space::Short(limit) if step.tokens >= limit => 0,
-                        Space::Tokens | Space::Long(_) | Space::Short(_) => step.tokens,
+                        Space::Tokens | Space::Long(_) | Space::Short(_) | Space::Pooled(_) => step.tokens,
                     };
                     let pairs = step.sequences * queries * (2 * end + 1 - queries) / 2;
                     let (heads, key_width) = (operands[0].shape[0], operands[0].shape[1]);

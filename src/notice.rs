@@ -24,6 +24,8 @@ pub enum Notice {
     UnreadTensors(Vec<String>),
     /// The context is longer than the one that the model was trained for.
     LongContext { max_context: usize, trained: usize },
+    /// So many weights, of so many bytes in all, do not divide among `tp` ranks. `example` is the largest.
+    Replicated { tp: usize, weights: usize, example: String, bytes: u64 },
     /// The mapped weights cannot all stay in memory.
     Paging { needed: u64, available: u64 },
     /// An entry of the compile cache could not be used.
@@ -84,6 +86,13 @@ impl fmt::Display for Notice {
             Self::LongContext { max_context, trained } => {
                 write!(f, "max_context is {max_context}, but the model was trained for {trained} positions")
             }
+            Self::Replicated { tp, weights, ref example, bytes } => write!(
+                f,
+                "--tp {tp} does not divide the heads, groups or blocks of {weights} of the weights, such as `{example}`; \
+                 each rank holds and reads all {} of them, not {}",
+                DecimalBytes(bytes),
+                DecimalBytes(bytes / tp as u64)
+            ),
             Self::Paging { needed, available } => write!(
                 f,
                 "the model needs {} of memory and {} is available, so it will be slow, rereading weights from disk",

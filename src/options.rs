@@ -1,13 +1,13 @@
 //! What a user can choose about a model, and the sizes that those choices come to.
 
-use std::fmt::Display;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::thread;
 
 use dsc_models::Settings;
-use dsc_models::manifest::{Count, ExpertPlacement};
-use dsc_runtime::executable::Limits;
+use dsc_models::manifest::Count;
+use dsc_runtime::executable::{Layout, Limits};
+use dsc_runtime::{MAX_RANKS, World};
 use serde::{Deserialize, Serialize};
 
 use crate::tune::Store;
@@ -43,7 +43,10 @@ pub struct Options {
     pub workload: Option<Workload>,
     /// Who shares the cache, which then keeps prefixes.
     pub sharing: Option<Sharing>,
-    /// By default, one for each core.
+    /// The ranks that a launcher has started. Rank 0 uses the model as usual, and the others [follow](crate::Model::follow).
+    /// Several GPUs in one machine need none.
+    pub world: Option<World>,
+    /// For each rank. By default, the machine's cores are shared out.
     pub threads: Option<NonZeroUsize>,
     /// The primitives to call. By default, the fastest that this CPU can run.
     pub isa: Option<Isa>,
@@ -87,6 +90,7 @@ impl Default for Options {
             all_logits: false,
             workload: None,
             sharing: None,
+            world: None,
             threads: None,
             isa: None,
             show_progress: false,
@@ -96,19 +100,35 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The number of threads that will run the model.
+    /// The number of threads that will run the model in this process.
     pub fn thread_count(&self) -> usize {
-        self.threads.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+        let cores = || thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        self.threads.map_or_else(|| self.world.as_ref().map_or_else(cores, World::cores), NonZeroUsize::get)
     }
 
-    /// Refuses what this build or this CPU cannot do.
-    pub(crate) fn validate(&self) -> Result<()> {
-        let settings = self.settings.clone();
-        only("tp", "--tp", settings.tp.map(Count::get), 1)?;
-        only("dp", "--dp", settings.dp.map(Count::get), 1)?;
-        only("ep", "--ep", settings.ep.map(Count::get), 1)?;
-        only("experts", "--experts", settings.experts, ExpertPlacement::Device)?;
+    /// The ranks that the settings ask for.
+    pub(crate) fn layout(&self) -> Result<Layout> {
+        let [tp, dp, ep] =
+            [self.settings.tp, self.settings.dp, self.settings.ep].map(|count| count.map_or(1, Count::get));
+        match (Layout { tp, dp, ep }) {
+            layout if layout.ranks() > MAX_RANKS => Err(Error::TooManyRanks { layout }),
+            layout if ep != 1 && ep != layout.ranks() => Err(Error::ExpertRanks { layout }),
+            layout => Ok(layout),
+        }
+    }
 
+    /// Whether it is for a rank that only does as rank 0 says.
+    pub(crate) fn follows(&self) -> bool {
+        self.world.as_ref().is_some_and(|world| world.rank() > 0)
+    }
+
+    /// How many processes share this machine's memory.
+    pub(crate) fn local_ranks(&self) -> u64 {
+        self.world.as_ref().map_or(1, World::local_ranks) as u64
+    }
+
+    /// Refuses what this CPU cannot do.
+    pub(crate) fn validate(&self) -> Result<()> {
         match self.isa {
             Some(isa) if !Isa::supported().contains(&isa) => Err(dsc_runtime::Error::UnsupportedIsa { isa }.into()),
             _ => Ok(()),
@@ -116,21 +136,7 @@ impl Options {
     }
 }
 
-fn only<T: Display + PartialEq>(
-    setting: &'static str,
-    flag: &'static str,
-    stated: Option<T>,
-    implemented: T,
-) -> Result<()> {
-    match stated {
-        Some(found) if found != implemented => {
-            Err(Error::NotImplemented { setting, flag, found: found.to_string(), implemented: implemented.to_string() })
-        }
-        _ => Ok(()),
-    }
-}
-
-/// The limits as users state them, from which the runtime's follow.
+/// The limits as users state them, from which the runtime's follow. Each group of ranks has them to itself.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct Sizes {
     pub(crate) max_context: usize,
@@ -142,6 +148,7 @@ pub(crate) struct Sizes {
 impl Sizes {
     /// The sizes to compile for, given the context that the model was `trained` with.
     pub(crate) fn choose(options: &Options, trained: usize) -> Result<Self> {
+        let groups = options.layout()?.dp;
         let usual_context = DEFAULT_MAX_CONTEXT.min(trained);
         let (max_batch, max_context) = match options.workload {
             None if matches!(options.sharing, Some(Sharing::Requests { .. })) => {
@@ -151,11 +158,11 @@ impl Sizes {
             None => (1, usual_context),
             Some(Workload { sequences: 0 | 1, tokens }) => (1, usual_context.max(tokens)),
             // The usual context for each of many sequences might not fit, and would go unused.
-            Some(Workload { sequences, tokens }) => (sequences, tokens.max(1)),
+            Some(Workload { sequences, tokens }) => (sequences.div_ceil(groups), tokens.max(1)),
         };
         let defaults =
             Self { max_context, max_batch, prefill_chunk: DEFAULT_PREFILL_CHUNK, all_logits: options.all_logits };
-        let sizes = defaults.overridden_by(options)?;
+        let sizes = defaults.overridden_by(options, groups)?;
         if let Some(stated) = options.settings.max_context.filter(|stated| stated.get() > trained) {
             (options.notify)(Notice::LongContext { max_context: stated.get(), trained });
         }
@@ -163,7 +170,7 @@ impl Sizes {
     }
 
     /// The sizes with which to run `artifact`, which was compiled for these.
-    pub(crate) fn lowered_by(self, options: &Options, artifact: &str) -> Result<Self> {
+    pub(crate) fn lowered_by(self, options: &Options, groups: usize, artifact: &str) -> Result<Self> {
         for (flag, stated, compiled) in [
             ("--max-context", options.settings.max_context, self.max_context),
             ("--max-batch", options.settings.max_batch, self.max_batch),
@@ -174,7 +181,7 @@ impl Sizes {
                 return Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
             }
         }
-        self.overridden_by(options)
+        self.overridden_by(options, groups)
     }
 
     pub(crate) fn limits(self) -> Limits {
@@ -183,7 +190,7 @@ impl Sizes {
         Limits { max_context, max_batch, max_rows, max_wanted: if all_logits { max_rows } else { max_batch } }
     }
 
-    fn overridden_by(self, options: &Options) -> Result<Self> {
+    fn overridden_by(self, options: &Options, groups: usize) -> Result<Self> {
         let max_context = options.settings.max_context.map_or(self.max_context, Count::get);
         let max_batch = options.settings.max_batch.map_or(self.max_batch, Count::get);
         let prefill_chunk = options.settings.prefill_chunk.map_or(self.prefill_chunk, Count::get);
@@ -191,7 +198,8 @@ impl Sizes {
             return Err(Error::TooManyPositions { max_batch, max_context, limit: MAX_POSITIONS });
         }
         if let Some(Workload { sequences, tokens }) = options.workload {
-            for (flag, needed, limit) in [("--max-context", tokens, max_context), ("--max-batch", sequences, max_batch)]
+            for (flag, needed, limit) in
+                [("--max-context", tokens, max_context), ("--max-batch", sequences.div_ceil(groups), max_batch)]
             {
                 if needed > limit {
                     return Err(Error::LimitTooLow { flag, needed, limit });

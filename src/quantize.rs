@@ -40,7 +40,7 @@ pub(crate) fn get_or_make(
     if definition.numerics().weights.is_none() {
         return Ok(None);
     }
-    let (native, program) = (definition.native_program(), definition.program());
+    let (native, program) = (definition.native_program(), definition.whole_program());
     Weights::check(&dsc_codegen::weight_table(&native), checkpoint)?;
     let (listing, matrices) = lay_out(checkpoint, &native, &program);
     let path = entry_path(checkpoint, &listing)?;

@@ -163,6 +163,18 @@ impl Checkpoint {
         let _ = self.shards[*shard].bytes.advise_range(Advice::Random, span.start, span.len());
     }
 
+    /// Has the system start to read a tensor from its file, and does not wait for that.
+    pub fn read_ahead(&self, id: TensorId) {
+        /// Linux reads no more for one request than its device's window, which may be as small as this.
+        const REQUEST_BYTES: usize = 128 << 10;
+        let (Entry { span, .. }, shard) = &self.entries[id.0];
+        for start in span.clone().step_by(REQUEST_BYTES) {
+            // A refusal changes only speed.
+            let _ =
+                self.shards[*shard].bytes.advise_range(Advice::WillNeed, start, REQUEST_BYTES.min(span.end - start));
+        }
+    }
+
     /// The tensor called `name`, which must exist.
     pub fn require(&self, name: &str) -> Result<Tensor<'_>, CheckpointError> {
         self.get(name)

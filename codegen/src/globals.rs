@@ -1,7 +1,7 @@
 //! Lists a program's weights, constants and caches as the runtime wants them.
 
-use dsc_ir::{Code, Format, Global, Named, Op, Operand, Program, Scale, Source};
-use dsc_runtime::executable::{Argument, Cache, Element, Role, Weight};
+use dsc_ir::{Class, Code, Format, Global, Layout, Named, Op, Operand, Program, RANK, Scale, Source};
+use dsc_runtime::executable::{Argument, Cache, Element, Part, Role, Weight};
 
 use crate::lower::pool;
 
@@ -30,22 +30,37 @@ impl Globals {
     pub(crate) fn of(program: &Program, max_rows: usize) -> Self {
         let mut globals = Self::default();
         for (global, role) in program.globals.iter().zip(roles(program)) {
-            let declared = globals.declare(global, role, max_rows);
+            let declared = globals.declare(global, role, program.layout, max_rows);
             globals.arguments.push(declared);
         }
         globals
     }
 
-    fn declare(&mut self, global: &Global, role: Role, max_rows: usize) -> Declared {
-        let (ty, (_, shape)) = (&global.ty, global.weights());
+    fn declare(&mut self, global: &Global, role: Role, layout: Layout, max_rows: usize) -> Declared {
+        let (ty, mut shape) = (&global.ty, global.weights().1.to_vec());
+        let mut part = Part::Whole;
+        if let Some(axis) = global.cut.filter(|_| !shape.is_empty()) {
+            // A stack's first axis is not one of its tensors'.
+            let axis = axis + shape.len() - ty.shape.len();
+            (shape[axis], part) = (shape[axis] * layout.tp, Part::Cut { axis, parts: layout.tp });
+        }
         let numbers = match &global.source {
             Source::Weight(named) => {
-                let (numbers, scales) = self.weight(named, ty.format, shape, role);
+                let (numbers, scales) = self.weight(named, ty.format, &shape, role, part);
                 return Declared { numbers: Argument::Weight(numbers), scales: scales.map(Argument::Weight) };
             }
             Source::Stack(all) => {
-                let (numbers, scales): (_, Vec<_>) =
-                    all.iter().map(|named| self.weight(named, ty.format, shape, role)).unzip();
+                let parts: Vec<Part> = match ty.class {
+                    Class::Stack(Some(count)) => (0..layout.ep)
+                        .flat_map(|rank| layout.share(rank, count).map(move |_| Part::Owner(rank)))
+                        .collect(),
+                    _ => vec![part; all.len()],
+                };
+                let (numbers, scales): (_, Vec<_>) = all
+                    .iter()
+                    .zip(parts)
+                    .map(|(named, part)| self.weight(named, ty.format, &shape, role, part))
+                    .unzip();
                 let mut stack = |weights| Argument::Stack(push(&mut self.stacks, weights));
                 return Declared {
                     numbers: stack(numbers),
@@ -53,7 +68,8 @@ impl Globals {
                 };
             }
             Source::Supplied(name) => {
-                Argument::Weight(self.weight(&name.into(), ty.format, &ty.shape, Role::Supplied).0)
+                let part = if name == RANK { Part::Number } else { Part::Whole };
+                Argument::Weight(self.weight(&name.into(), ty.format, &ty.shape, Role::Supplied, part).0)
             }
             Source::Constant(values) => self.constant(values.iter().map(|value| value.get().to_bits())),
             Source::Integers(values) => {
@@ -69,12 +85,19 @@ impl Globals {
     }
 
     /// Adds a weight, and its scales if it has any.
-    fn weight(&mut self, named: &Named, format: Format, shape: &[usize], role: Role) -> (usize, Option<usize>) {
+    fn weight(
+        &mut self,
+        named: &Named,
+        format: Format,
+        shape: &[usize],
+        role: Role,
+        part: Part,
+    ) -> (usize, Option<usize>) {
         let shape = match (format, shape) {
             (Format::Scaled(scaled), &[rows, len]) => &scaled.padded([rows, len]),
             _ => shape,
         };
-        let weight = Weight { name: named.name.clone(), element: element(format), shape: shape.to_vec(), role };
+        let weight = Weight { name: named.name.clone(), element: element(format), shape: shape.to_vec(), role, part };
         let numbers = push(&mut self.weights, weight);
         let (Format::Scaled(scaled), Some(name)) = (format, named.scales.clone()) else { return (numbers, None) };
         let element = match scaled.scale {
@@ -84,7 +107,7 @@ impl Globals {
             Scale::F32 => Element::F32,
         };
         let shape = scaled.scale_shape(shape[0], shape[1]).to_vec();
-        (numbers, Some(push(&mut self.weights, Weight { name, element, shape, role: Role::Scales(numbers) })))
+        (numbers, Some(push(&mut self.weights, Weight { name, element, shape, role: Role::Scales(numbers), part })))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Gathers compiled kernels and planned launches into what the runtime executes.
 
-use dsc_ir::{Program, Space};
-use dsc_passes::{Blocks, Invocation, Location, Planned};
+use dsc_ir::{Exchange, GlobalId, Layout, Own, Program, Space};
+use dsc_passes::{Blocks, Filled, Invocation, Location, Planned, Transfer};
 use dsc_runtime::executable::{self, Argument, Code, Executable, Limits};
 
 use crate::globals::{Declared, Globals};
@@ -11,7 +11,7 @@ use crate::{Error, cpu, lower};
 /// The CPU's executable for `planned`, whose launches and calls it keeps in the same order.
 pub fn link(program: &Program, planned: &Planned, limits: Limits) -> Result<Executable, Error> {
     let lowered = Lowered::new(planned, limits)?;
-    lowered.link(program, limits, |_| cpu::compile(&lowered.distinct, planned.invariant).map(Code::Cpu))
+    lowered.link(program, limits, |_| cpu::compile(&lowered.distinct, |_| true, planned.invariant).map(Code::Cpu))
 }
 
 /// The kernels of a planned program. Those that differ only in their names and in which rows they are given are one.
@@ -55,6 +55,7 @@ impl<'p> Lowered<'p> {
         compile: impl FnOnce(&[executable::Plan]) -> Result<Code, Error>,
     ) -> Result<Executable, Error> {
         let Globals { weights, stacks, constants, caches, arguments } = Globals::of(program, limits.max_rows);
+        let Layout { tp, dp, ep } = program.layout;
         let linker = Linker { planned: self.planned, globals: arguments, uses: &self.uses };
         let plans: Vec<_> = self.planned.plans.iter().map(|plan| linker.plan(plan)).collect();
         Ok(Executable {
@@ -68,6 +69,7 @@ impl<'p> Lowered<'p> {
             arena_bytes: self.planned.arena_bytes(),
             vocabulary: program.type_of(program.output).expect("a verified program").elements(),
             limits,
+            layout: executable::Layout { tp, dp, ep },
         })
     }
 }
@@ -87,12 +89,46 @@ impl Linker<'_> {
     fn plan(&self, plan: &dsc_passes::Plan) -> executable::Plan {
         let launch = |launch: &Vec<Invocation>| launch.iter().map(|invocation| self.call(plan, invocation)).collect();
         let work = || plan.launches.iter().flatten().map(|invocation| invocation.work);
+        let hosted = plan.host_launches.iter().flat_map(|&launch| &plan.launches[launch]);
         executable::Plan {
+            host_launches: plan.host_launches.clone(),
+            transfers: plan.transfers.iter().map(|(after, transfer)| (*after, self.transfer(plan, transfer))).collect(),
+            host_weight_traffic: hosted.map(|invocation| invocation.work.weight_bytes).sum::<f64>().round() as u64,
             max_rows: plan.rows,
             launches: plan.launches.iter().map(launch).collect(),
             output: plan.buffers[plan.output.0].bytes.start,
             weight_traffic: work().map(|work| work.weight_bytes).sum::<f64>().round() as u64,
             operations: work().map(|work| 2.0 * work.multiply_adds).sum::<f64>().round() as u64,
+        }
+    }
+
+    fn transfer(&self, plan: &dsc_passes::Plan, transfer: &Transfer) -> executable::Transfer {
+        let filled = |&Filled { buffer, space: of, row_bytes }: &Filled| executable::Filled {
+            offset: plan.buffers[buffer.0].bytes.start,
+            space: space(of),
+            row_bytes,
+        };
+        let stacks = |ids: &[GlobalId]| {
+            let arguments = ids.iter().flat_map(|id| [Some(self.globals[id.0].numbers), self.globals[id.0].scales]);
+            arguments.filter_map(|it| if let Some(Argument::Stack(stack)) = it { Some(stack) } else { None }).collect()
+        };
+        match transfer {
+            Transfer::Collective { exchange, from, to } => {
+                let exchange = match exchange {
+                    Exchange::Sum => executable::Exchange::Sum,
+                    Exchange::Pool => executable::Exchange::Pool,
+                    Exchange::Return(_) => executable::Exchange::Return,
+                };
+                executable::Transfer::Collective { exchange, from: filled(from), to: plan.buffers[to.0].bytes.start }
+            }
+            Transfer::Fetch(rows) => executable::Transfer::Fetch(filled(rows)),
+            Transfer::Send(rows) => executable::Transfer::Send(filled(rows)),
+            Transfer::ReadAhead { choices, stacks: ids } => {
+                executable::Transfer::ReadAhead { choices: filled(choices), stacks: stacks(ids) }
+            }
+            Transfer::Stream { space: of, stacks: ids } => {
+                executable::Transfer::Stream { space: space(*of), stacks: stacks(ids) }
+            }
         }
     }
 
@@ -144,6 +180,9 @@ fn space(space: Space) -> executable::Space {
         Space::Long(least) => executable::Space::Long(least),
         Space::Short(limit) => executable::Space::Short(limit),
         Space::Reach(reach) => executable::Space::Reach(reach),
+        Space::Pooled(Own::Tokens) => executable::Space::Pooled(None),
+        Space::Pooled(Own::Wanted) => executable::Space::Pooled(Some(0)),
+        Space::Pooled(Own::Reach(reach)) => executable::Space::Pooled(Some(reach)),
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::{Cache, Class, Format, Function, Rows, Scaled, Space, Type};
+use crate::{Cache, Class, Exchange, Format, Function, Rows, Scaled, Space, Type};
 
 /// An operation. Each gives one value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,6 +62,8 @@ pub enum Op {
     AttendSets(Sets),
     /// Picks the entries of a cache that score best: see [`Select`].
     Select(Select),
+    /// `(x)`: a collective. See [`Exchange`].
+    Exchange(Exchange),
 }
 
 impl Op {
@@ -72,11 +74,12 @@ impl Op {
             Self::Token(space) | Self::Position(space) | Self::Restrict(space) | Self::Recall(space) => {
                 *space = change(*space);
             }
+            Self::Exchange(Exchange::Return(space)) => *space = change(*space),
             Self::Param(_, ty) => match &mut ty.class {
                 Class::Rows(Rows { space, .. }) | Class::Groups(space) | Class::Cache(Cache { written: space, .. }) => {
                     *space = change(*space);
                 }
-                Class::Fixed | Class::Stack => {}
+                Class::Fixed | Class::Stack(_) => {}
             },
             _ => {}
         }

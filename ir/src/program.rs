@@ -1,6 +1,6 @@
 //! Programs: one step of a whole model, as calls to its kinds of block.
 
-use crate::{Function, Real, Type, entity};
+use crate::{Function, Layout, Real, Type, entity};
 
 entity!(
     /// A kind of block.
@@ -24,13 +24,17 @@ pub struct Program {
     pub output: Operand,
     /// The residual state after each layer, for those who look into a step.
     pub layers: Vec<Operand>,
+    pub layout: Layout,
 }
 
 /// Something that outlives a step.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Global {
+    /// As one rank holds it.
     pub ty: Type,
     pub source: Source,
+    /// The axis of its type along which the ranks of a group have equal, consecutive parts of the source.
+    pub cut: Option<usize>,
 }
 
 /// Where a global's numbers come from.
@@ -62,7 +66,7 @@ impl<T: Into<String>> From<T> for Named {
 }
 
 impl Global {
-    /// The weights that it reads from a checkpoint, and the shape of each.
+    /// The weights that it reads from a checkpoint, and the shape of a rank's part of each.
     pub fn weights(&self) -> (&[Named], &[usize]) {
         match &self.source {
             Source::Weight(named) => (std::slice::from_ref(named), &self.ty.shape),

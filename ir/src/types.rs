@@ -3,7 +3,7 @@
 use std::iter::StepBy;
 use std::ops::RangeInclusive;
 
-use crate::Format;
+use crate::{Format, Own};
 
 /// The type of a value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,7 +22,10 @@ pub enum Class {
     /// One tensor for each row of a step.
     Rows(Rows),
     /// `[count, out, in]`: matrices that lie apart in memory, reached through a table of addresses.
-    Stack,
+    ///
+    /// With a number, they are one rank's share of so many. An index past them then chooses a matrix of zeros, and a
+    /// sort has one more group for those.
+    Stack(Option<usize>),
     /// One version of a cache, whose entries are `[groups, width]`.
     Cache(Cache),
     /// `[choices, groups]`: each row's choices of a group, sorted by group.
@@ -84,6 +87,8 @@ pub enum Space {
     Short(usize),
     /// The tokens that lie at most this far before one whose logits are wanted, or may be in a later step.
     Reach(usize),
+    /// These rows of every group of ranks, one group after another.
+    Pooled(Own),
 }
 
 impl Space {
@@ -140,6 +145,11 @@ impl Type {
             Class::Cache(cache) => Some(cache.keep),
             _ => None,
         }
+    }
+
+    /// For a stack: how many groups a sort for it has.
+    pub fn groups(&self) -> usize {
+        self.shape[0] + usize::from(matches!(self.class, Class::Stack(Some(_))))
     }
 
     /// Numbers in the constant axes.

@@ -8,7 +8,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Class, Format, Function, Global, Named, Op, Operand, Program, Source, Space, Value};
+use crate::{Class, Format, Function, Global, Layout, Named, Op, Operand, Program, Source, Space, Value};
 
 /// A broken invariant.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,9 +48,10 @@ impl Function {
 impl Program {
     /// Checks the invariants of the program and its blocks.
     pub fn verify(&self) -> Result<(), VerifyError> {
+        ensure(self.layout.is_valid(), "the layout", || "`ep` is 1, or the number of ranks".to_owned())?;
         self.blocks.iter().try_for_each(Function::verify)?;
         for (index, global) in self.globals.iter().enumerate() {
-            ensure(source_fits(global), "the globals", || format!("${index} cannot be a {}", global.ty))?;
+            ensure(source_fits(global, self.layout), "the globals", || format!("${index} cannot be a {}", global.ty))?;
         }
 
         let mut uses: BTreeMap<Operand, usize> = BTreeMap::new();
@@ -84,7 +85,15 @@ impl Program {
     }
 }
 
-fn source_fits(Global { ty, source }: &Global) -> bool {
+fn source_fits(Global { ty, source, cut }: &Global, layout: Layout) -> bool {
+    let can_cut = |axis| match source {
+        Source::Weight(_) | Source::Cache => axis < ty.shape.len(),
+        Source::Stack(_) => (1..ty.shape.len()).contains(&axis),
+        Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) => false,
+    };
+    if !cut.is_none_or(can_cut) {
+        return false;
+    }
     let is_constant = |format, len| ty.class == Class::Fixed && ty.format == format && ty.elements() == len;
     let is_stored = |named: &Named, rank| match ty.format {
         Format::Scaled(_) => named.scales.is_some() && rank == 2,
@@ -93,7 +102,12 @@ fn source_fits(Global { ty, source }: &Global) -> bool {
     match source {
         Source::Weight(named) => ty.class == Class::Fixed && is_stored(named, ty.shape.len()),
         Source::Stack(all) => {
-            ty.class == Class::Stack && ty.shape[0] == all.len() && all.iter().all(|named| is_stored(named, 2))
+            let held = match ty.class {
+                Class::Stack(None) => all.len(),
+                Class::Stack(Some(count)) if count == all.len() => layout.share(0, count).len(),
+                _ => return false,
+            };
+            ty.shape[0] == held && all.iter().all(|named| is_stored(named, 2))
         }
         Source::Supplied(_) => ty.class == Class::Fixed && !ty.format.is_packed(),
         Source::Constant(values) => is_constant(Format::F32, values.len()),

@@ -68,7 +68,7 @@ fn reaches(block: &Function, of_result: impl Fn(usize) -> Reach) -> Vec<Reach> {
 
 /// Whether the result's rows can be computed apart, and no later step needs them all.
 fn can_narrow(inst: &Inst) -> bool {
-    let has_token_rows = inst.ty.rows() == Some(Space::Tokens.into());
+    let has_token_rows = inst.ty.rows().is_some_and(|rows| rows.choices.is_none() && rows.space.own() == Space::Tokens);
     (has_token_rows && !matches!(inst.op, Op::Collect | Op::Merge | Op::Restrict(_)))
         || matches!(inst.ty.keep(), Some(Keep::Last(_)))
 }
@@ -97,7 +97,7 @@ fn narrow(block: &Function, spaces: &[Space], params: &[Type]) -> Function {
 }
 
 fn restricted(function: &mut Function, value: Value, space: Space) -> Value {
-    if function[value].ty.rows().is_none_or(|rows| rows.space == space) {
+    if function[value].ty.rows().is_none_or(|rows| rows.space.own() == space) {
         return value;
     }
     function.push(Op::Restrict(space), &[value]).expect("a value reaches as far as any of its users")

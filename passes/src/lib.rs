@@ -1,23 +1,30 @@
 //! From a program to kernels, launch lists and a memory plan.
 //!
-//! [`plan`] runs the passes for several sizes of step: dead rows go, each kind of block is fused in an e-graph, the
+//! [`shard`] gives the program of each of several ranks. [`plan`] runs the other passes for several sizes of step: dead
+//! rows go, blocks are cut at collectives and at the host's share, each kind of block is fused in an e-graph, the
 //! kernels are scheduled into launches, and each buffer gets its place in one arena. This crate knows no model, and of
 //! a device only what a [`Target`] says.
 
 mod dead_rows;
+mod experts;
 mod fuse;
 mod kernel;
 mod memory;
 mod report;
 mod schedule;
+mod shard;
+mod sites;
 mod target;
+mod transfer;
 mod tuning;
 
 pub use fuse::operand_places;
 pub use kernel::{Blocks, Kernel, KernelId, Place, Schedule, Work, is_anchor};
 pub use memory::{Buffer, BufferId, Overlap};
 pub use schedule::{Invocation, Location, Plan};
-pub use target::{Limits, Target};
+pub use shard::{shard, undivided};
+pub use target::{Host, Limits, Target};
+pub use transfer::{Filled, Transfer};
 pub use tuning::{Form, Keys, Tuning};
 
 use std::collections::BTreeMap;
@@ -25,6 +32,7 @@ use std::sync::Arc;
 
 use dsc_ir::{Program, VerifyError};
 use fuse::Fuser;
+use sites::{Placed, Placer, Site};
 use target::Workload;
 
 /// The sizes of step that get a plan of their own, below the largest.
@@ -64,6 +72,19 @@ pub struct Passes<'t> {
     pub invariant: bool,
     /// Measured choices, which take the place of the cost model's.
     pub tuning: &'t Tuning,
+    /// It matters only to a target that has a [`Host`].
+    pub experts: Experts,
+}
+
+/// Where routed experts are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Experts {
+    OnDevice,
+    /// The host computes them, on inputs that are rounded to bytes if so asked and the weights take those. A step with
+    /// enough rows copies them to the device instead.
+    OnHost {
+        byte_inputs: bool,
+    },
 }
 
 impl Passes<'_> {
@@ -71,18 +92,17 @@ impl Passes<'_> {
 
     /// All others, and fusion if asked for.
     pub const fn fusing(fuse: bool) -> Self {
-        Self { fuse, skip: true, invariant: false, tuning: Tuning::NONE }
+        Self { fuse, skip: true, invariant: false, tuning: Tuning::NONE, experts: Experts::OnDevice }
     }
 }
 
 /// Plans `program`.
 pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes) -> Result<Planned, Error> {
-    let mut fuser = Fuser::new(target, passes);
-    let (mut kernels, mut plans) = (Vec::new(), Vec::new());
-    for_each_workload(program, limits, passes, |program, workload| {
-        let blocks = program.blocks.iter().map(|block| fuser.fuse(block, workload));
-        let plan =
-            schedule::schedule(program, &blocks.collect::<Result<Vec<_>, _>>()?, workload, passes.fuse, &mut kernels);
+    let (mut fusers, mut kernels, mut plans) = (Fusers::new(target, passes), Vec::new(), Vec::new());
+    for_each_workload(program, target, limits, passes, |placed, workload| {
+        let fuse = |(block, site)| fusers.at(site).map(|fuser| fuser.fuse(block, workload)).transpose();
+        let blocks = placed.blocks().map(fuse).collect::<Result<Vec<_>, _>>()?;
+        let plan = schedule::schedule(placed, &blocks, workload, passes.fuse, &mut kernels);
         memory::verify(&plan.buffers)?;
         plans.push(plan);
         Ok(())
@@ -99,27 +119,56 @@ pub fn close_forms(
     passes: Passes,
     rows: usize,
 ) -> Result<BTreeMap<Arc<str>, Vec<Form>>, Error> {
-    let (mut fuser, mut forms) = (Fuser::new(target, passes), BTreeMap::new());
-    for_each_workload(program, limits, passes, |program, workload| {
-        let mut blocks = program.blocks.iter().filter(|_| workload.rows == rows);
-        blocks.try_for_each(|block| fuser.add_close_forms(block, workload, &mut forms))
+    let (mut fusers, mut forms) = (Fusers::new(target, passes), BTreeMap::new());
+    for_each_workload(program, target, limits, passes, |placed, workload| {
+        placed.blocks().filter(|_| workload.rows == rows).try_for_each(|(block, site)| {
+            fusers.at(site).map_or(Ok(()), |fuser| fuser.add_close_forms(block, workload, &mut forms))
+        })
     })?;
     Ok(forms)
+}
+
+struct Fusers<'t> {
+    device: Fuser<'t>,
+    host: Option<Fuser<'t>>,
+}
+
+impl<'t> Fusers<'t> {
+    fn new(target: &'t Target, passes: Passes<'t>) -> Self {
+        Self {
+            device: Fuser::new(target, passes),
+            host: target.host.as_ref().map(|host| Fuser::new(&host.target, passes)),
+        }
+    }
+
+    fn at(&mut self, site: Site) -> Option<&mut Fuser<'t>> {
+        match site {
+            Site::Device | Site::Streamed => Some(&mut self.device),
+            Site::Host => self.host.as_mut(),
+            Site::Exchange => None,
+        }
+    }
 }
 
 /// Visits each size of step that gets a plan, with the program that it runs.
 fn for_each_workload(
     program: &Program,
+    target: &Target,
     limits: Limits,
     passes: Passes,
-    mut visit: impl FnMut(&Program, &Workload) -> Result<(), Error>,
+    mut visit: impl FnMut(&Placed, &Workload) -> Result<(), Error>,
 ) -> Result<(), Error> {
     program.verify()?;
     let pruned = dead_rows::prune(program, limits.max_context);
-    PLAN_ROWS.into_iter().filter(|&rows| rows < limits.max_rows).chain([limits.max_rows]).try_for_each(|rows| {
-        let workload = Workload::new(rows, limits);
+    let placer = Placer { host: target.host.as_deref(), experts: passes.experts, may_stream: !passes.invariant };
+    // Without this one, the short end of a prompt would pay for copying every expert.
+    let on_host = placer.most_host_rows(program).filter(|rows| PLAN_ROWS.iter().all(|usual| usual < rows));
+    let sizes = PLAN_ROWS.into_iter().chain(on_host).filter(|&rows| rows < limits.max_rows);
+    sizes.chain([limits.max_rows]).try_for_each(|rows| {
+        let workload = Workload { groups: program.layout.dp, ..Workload::new(rows, limits) };
         // Where every row may be wanted, picking rows out early only costs launches.
-        visit(if passes.skip && workload.wanted < rows { &pruned } else { program }, &workload)
+        let program = if passes.skip && workload.wanted < rows { &pruned } else { program };
+        visit(&placer.place(program, &workload), &workload)
     })
 }
 

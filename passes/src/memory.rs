@@ -5,7 +5,7 @@ use std::ops::{Range, RangeInclusive};
 
 use dsc_ir::{Class, Type, entity};
 
-use crate::{Invocation, Location, Plan};
+use crate::{Invocation, Location, Plan, Transfer};
 
 /// A cache line, so that two buffers never share one.
 const ALIGNMENT: usize = 64;
@@ -20,7 +20,7 @@ entity!(
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Buffer {
     pub bytes: Range<usize>,
-    /// From the launch that writes it to the last that reads it.
+    /// From the launch that writes it to the last that reads it. A transfer counts as part of the launch before it.
     pub live: RangeInclusive<usize>,
 }
 
@@ -57,12 +57,21 @@ pub(crate) fn buffer_bytes(ty: &Type, rows: usize) -> usize {
 }
 
 /// Places buffers of these sizes in as small an arena as it finds.
-pub(crate) fn place(sizes: &[usize], launches: &[Vec<Invocation>], output: BufferId) -> Vec<Buffer> {
+pub(crate) fn place(
+    sizes: &[usize],
+    launches: &[Vec<Invocation>],
+    transfers: &[(usize, Transfer)],
+    output: BufferId,
+) -> Vec<Buffer> {
     let mut lives: Vec<Option<RangeInclusive<usize>>> = vec![None; sizes.len()];
     let mut touch = |id: BufferId, launch| {
         lives[id.0] = Some(lives[id.0].as_ref().map_or(launch, |life| *life.start())..=launch);
     };
+    let mut transfers = transfers.iter().peekable();
     for (launch, invocations) in launches.iter().enumerate() {
+        while let Some((_, transfer)) = transfers.next_if(|(after, _)| *after == launch) {
+            transfer.buffers().into_iter().for_each(|id| touch(id, launch));
+        }
         for location in invocations.iter().flat_map(|invocation| invocation.inputs.iter().chain(&invocation.outputs)) {
             if let Location::Buffer(id) = *location {
                 touch(id, launch);

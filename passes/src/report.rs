@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Blocks, Kernel, KernelId, Location, Place, Plan, Planned};
+use dsc_ir::{GlobalId, Op};
+
+use crate::{Blocks, Kernel, KernelId, Location, Place, Plan, Planned, Transfer};
 
 impl Planned {
     /// For each plan, the kernels that it uses, in order of first use.
@@ -36,7 +38,11 @@ impl Planned {
             for invocation in launch {
                 let (id, name) = (invocation.kernel, &self.kernels[invocation.kernel.0].body.name);
                 let (inputs, outputs) = (list(&invocation.inputs), list(&invocation.outputs));
-                writeln!(f, "  launch {index}: {outputs} = {id} {name}({inputs})")?;
+                let site = if plan.host_launches.contains(&index) { " on the host" } else { "" };
+                writeln!(f, "  launch {index}{site}: {outputs} = {id} {name}({inputs})")?;
+            }
+            for (_, transfer) in plan.transfers.iter().filter(|(after, _)| *after == index) {
+                writeln!(f, "  {transfer}")?;
             }
         }
         for (index, buffer) in plan.buffers.iter().enumerate() {
@@ -61,6 +67,19 @@ impl Display for Kernel {
         }
         let results: Vec<String> = self.body.results.iter().map(ToString::to_string).collect();
         writeln!(f, "  store {}\n}}", results.join(", "))
+    }
+}
+
+impl Display for Transfer {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let list = |stacks: &[GlobalId]| stacks.iter().map(GlobalId::to_string).collect::<Vec<_>>().join(", ");
+        match self {
+            Self::Collective { exchange, from, to } => write!(f, "{to} = {} {}", Op::Exchange(*exchange), from.buffer),
+            Self::Fetch(rows) => write!(f, "fetch {}", rows.buffer),
+            Self::Send(rows) => write!(f, "send {}", rows.buffer),
+            Self::ReadAhead { choices, stacks } => write!(f, "read ahead {} by {}", list(stacks), choices.buffer),
+            Self::Stream { stacks, .. } => write!(f, "stream {}", list(stacks)),
+        }
     }
 }
 

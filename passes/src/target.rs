@@ -33,6 +33,16 @@ pub struct Target {
     pub attention_bytes: usize,
     /// How many bytes ahead a product asks for its weights.
     pub prefetch: usize,
+    /// For a device with memory of its own.
+    pub host: Option<Box<Host>>,
+}
+
+/// The CPU beside a GPU.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub target: Target,
+    /// Of copies to the device.
+    pub link_bytes_per_second: f64,
 }
 
 impl Target {
@@ -61,6 +71,8 @@ pub(crate) struct Workload {
     pub(crate) sequences: usize,
     /// Positions that each sequence has cached already.
     pub(crate) depth: usize,
+    /// Groups of ranks, each of which has such a step.
+    pub(crate) groups: usize,
 }
 
 impl Workload {
@@ -73,6 +85,7 @@ impl Workload {
             wanted: limits.max_wanted.min(rows),
             sequences: limits.max_batch.min(rows),
             depth: limits.max_context.saturating_sub(rows).min(Self::TYPICAL_DEPTH),
+            groups: 1,
         }
     }
 
@@ -83,16 +96,18 @@ impl Workload {
                 Space::Tokens | Space::Long(_) | Space::Reach(_) => self.rows,
                 Space::Wanted => self.wanted,
                 Space::Short(limit) => self.rows.min(self.sequences * limit.saturating_sub(1)).max(1),
+                Space::Pooled(_) => self.groups * self.capacity(rows.space.own().into()),
             }
     }
 
     /// The sequences in `space` during the typical step, as pairs of how many there are and how many rows each has.
     /// Every token counts as within reach, as those of a prompt's last chunks are.
     pub(crate) fn runs(&self, space: Space) -> impl Iterator<Item = (usize, usize)> {
+        let (groups, space) = (if space == space.own() { 1 } else { self.groups }, space.own());
         let others = self.sequences - 1;
         let chunk = if space == Space::Wanted { self.wanted.saturating_sub(others).max(1) } else { self.rows - others };
-        [(1, chunk), (others, 1)].into_iter().filter(move |&(count, len)| match space {
-            Space::Tokens | Space::Wanted | Space::Reach(_) => count > 0,
+        [(groups, chunk), (groups * others, 1)].into_iter().filter(move |&(count, len)| match space {
+            Space::Tokens | Space::Wanted | Space::Reach(_) | Space::Pooled(_) => count > 0,
             Space::Long(least) => count > 0 && len >= least,
             Space::Short(limit) => count > 0 && len < limit,
         })

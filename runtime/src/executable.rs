@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use serde::{Deserialize, Serialize};
 
 use crate::abi::Primitive;
+pub use crate::transfer::{Exchange, Filled, Transfer};
 
 /// One compiled model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,13 +25,54 @@ pub struct Executable {
     pub arena_bytes: usize,
     /// Logits in one row of the output.
     pub vocabulary: usize,
+    /// For each group of ranks.
     pub limits: Limits,
+    pub layout: Layout,
+}
+
+/// `dp` groups of `tp` consecutive ranks, all of which run the same code. Each group has sequences of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    pub tp: usize,
+    pub dp: usize,
+    /// One, or all ranks, if they share experts out.
+    pub ep: usize,
+}
+
+impl Layout {
+    pub const SINGLE: Self = Self { tp: 1, dp: 1, ep: 1 };
+
+    pub fn ranks(self) -> usize {
+        self.tp.saturating_mul(self.dp)
+    }
 }
 
 impl Executable {
     /// Whether the two make the same calls on the same memory, whatever their code.
     pub fn has_launches_of(&self, other: &Self) -> bool {
         (&self.plans, &self.weights, &self.caches) == (&other.plans, &other.weights, &other.caches)
+    }
+
+    /// All of a CPU's code, or that of a GPU's host.
+    pub(crate) fn cpu_code(&self) -> Option<&CpuCode> {
+        match &self.code {
+            Code::Cpu(code) => Some(code),
+            Code::Cuda(code) => code.host.as_ref(),
+        }
+    }
+
+    /// Whether a CPU runs this launch.
+    pub(crate) fn is_on_cpu(&self, plan: &Plan, launch: usize) -> bool {
+        matches!(self.code, Code::Cpu(_)) || plan.is_on_host(launch)
+    }
+
+    /// The calls of `plan` that a CPU runs.
+    pub(crate) fn cpu_calls<'a>(&'a self, plan: &'a Plan) -> impl Iterator<Item = &'a Call> + Clone {
+        plan.launches
+            .iter()
+            .enumerate()
+            .filter(|&(launch, _)| self.is_on_cpu(plan, launch))
+            .flat_map(|(_, calls)| calls)
     }
 }
 
@@ -52,7 +94,7 @@ pub struct CpuCode {
     pub imports: Vec<Primitive>,
     /// Whether those have to be [invariant](crate::primitives::resolve_invariant).
     pub invariant: bool,
-    /// For each of [`Executable::kernels`].
+    /// For each of [`Executable::kernels`]. A GPU's host has no code for those that it never runs.
     pub kernels: Vec<CpuKernel>,
 }
 
@@ -62,8 +104,10 @@ pub struct CudaCode {
     /// In ascending order.
     pub chips: Vec<Chip>,
     pub functions: Vec<CudaFunction>,
-    /// For each launch of each plan. One CUDA launch runs all the calls of a plan's launch.
+    /// For each launch of each plan, but those of the host. One CUDA launch runs all the calls of a plan's launch.
     pub launches: Vec<Vec<CudaLaunch>>,
+    /// If any plan has launches for the host.
+    pub host: Option<CpuCode>,
     /// The module with the functions that the runtime launches by name, such as the choice of a token.
     pub support_module: usize,
     /// The size of [`Argument::Scratch`].
@@ -129,7 +173,7 @@ pub struct Limits {
 }
 
 /// Position-independent code with the signature [`crate::abi::KernelFn`]. It must be loaded at a multiple of 64.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuKernel {
     pub code: Vec<u8>,
     /// Per thread.
@@ -154,9 +198,25 @@ pub enum Cache {
 pub struct Weight {
     pub name: String,
     pub element: Element,
-    /// In elements, however many of them share a byte.
+    /// That of the whole tensor, in elements, however many of them share a byte.
     pub shape: Vec<usize>,
     pub role: Role,
+    pub part: Part,
+}
+
+/// What each rank holds of a weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Part {
+    Whole,
+    /// Rank `r` has the part `r % parts` along this axis.
+    Cut {
+        axis: usize,
+        parts: usize,
+    },
+    /// Only this rank has it. The stacks of the others go without.
+    Owner(usize),
+    /// Each is supplied with its own number, as an i32.
+    Number,
 }
 
 /// How the elements of a weight are stored.
@@ -195,12 +255,29 @@ pub struct Plan {
     pub max_rows: usize,
     /// The calls of one launch are independent of each other. Threads meet between launches.
     pub launches: Vec<Vec<Call>>,
+    /// Those that a GPU leaves to its host, in order.
+    pub host_launches: Vec<usize>,
+    /// In order, each with the launch that it follows.
+    pub transfers: Vec<(usize, Transfer)>,
     /// Where in the arena the logits of the wanted rows are left, as f32.
     pub output: usize,
     /// The bytes of weights that a full step reads, if its choices among stacked matrices are spread evenly.
     pub weight_traffic: u64,
+    /// The part of that which a GPU's host reads.
+    pub host_weight_traffic: u64,
     /// Twice the multiply-adds with weights in a full step that wants one row for each sequence.
     pub operations: u64,
+}
+
+impl Plan {
+    pub fn is_on_host(&self, launch: usize) -> bool {
+        self.host_launches.binary_search(&launch).is_ok()
+    }
+
+    /// Where a launch of the device is among [`CudaCode::launches`].
+    pub fn device_launch(&self, launch: usize) -> usize {
+        launch - self.host_launches.partition_point(|&hosted| hosted < launch)
+    }
 }
 
 /// A kernel, run for each tile of each block of rows.
@@ -243,6 +320,8 @@ pub enum Space {
     /// first wanted position. If it wants none, it is the position after its last token or the one that its sequence
     /// has announced, whichever is later.
     Reach(usize),
+    /// The tokens of every group of ranks, one group after another: all of them, or those within this reach.
+    Pooled(Option<usize>),
 }
 
 /// An address that a kernel is given. Indices refer to the lists of the [`Executable`].

@@ -2,7 +2,8 @@
 
 use crate::abi::Primitive;
 use crate::executable::{
-    Argument, Blocks, Cache, Call, Code, CpuCode, CpuKernel, Element, Executable, Limits, Plan, Role, Space, Weight,
+    Argument, Blocks, Cache, Call, Code, CpuCode, CpuKernel, Element, Executable, Layout, Limits, Part, Plan, Role,
+    Space, Weight,
 };
 
 /// Two plans, each of one call to a kernel that does nothing.
@@ -17,8 +18,16 @@ pub(crate) fn executable() -> Executable {
         tiles: 2,
         threads: None,
     };
-    let plan =
-        |max_rows| Plan { max_rows, launches: vec![vec![call.clone()]], output: 64, weight_traffic: 0, operations: 0 };
+    let plan = |max_rows| Plan {
+        max_rows,
+        launches: vec![vec![call.clone()]],
+        output: 64,
+        weight_traffic: 0,
+        host_weight_traffic: 0,
+        host_launches: Vec::new(),
+        transfers: Vec::new(),
+        operations: 0,
+    };
     Executable {
         code: Code::Cpu(CpuCode {
             architecture: std::env::consts::ARCH.to_owned(),
@@ -36,6 +45,7 @@ pub(crate) fn executable() -> Executable {
         arena_bytes: 4096,
         vocabulary: 50,
         limits: Limits { max_context: 100, max_batch: 3, max_rows: 80, max_wanted: 4 },
+        layout: Layout::SINGLE,
     }
 }
 
@@ -45,7 +55,7 @@ pub(crate) fn cpu_code(executable: &mut Executable) -> &mut CpuCode {
 }
 
 pub(crate) fn weight(name: &str, element: Element, shape: &[usize]) -> Weight {
-    Weight { name: name.to_owned(), element, shape: shape.to_vec(), role: Role::Plain }
+    Weight { name: name.to_owned(), element, shape: shape.to_vec(), role: Role::Plain, part: Part::Whole }
 }
 
 pub(crate) fn with_role(role: Role, name: &str, element: Element, shape: &[usize]) -> Weight {

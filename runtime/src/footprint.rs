@@ -4,27 +4,36 @@
 
 use crate::abi::{PAGE_POSITIONS, WORKSPACE_BYTES};
 use crate::cuda::Placement;
-use crate::executable::{Cache, Code, Element, Executable, Limits, Weight};
+use crate::executable::{Argument, Cache, Code, Element, Executable, Limits, Role, Transfer, Weight};
 use crate::session::table_bytes;
 use crate::threads::Padded;
 
 /// The memory that a [`crate::Session`] maps or, for CUDA, allocates on the device.
 ///
-/// Code and launch lists, which are small, are not counted.
+/// It is that of the first rank, which is the fullest. Code and launch lists, which are small, are not counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
     /// A CPU maps these from the checkpoint, so they may exceed the machine's memory.
     pub weight_bytes: u64,
+    /// Beside a GPU, and no part of the total: the experts and tables that stay mapped from the checkpoint.
+    pub host_weight_bytes: u64,
     /// The pools of all caches, paged or rings.
     pub cache_bytes: u64,
     /// The values that pass between kernels.
     pub arena_bytes: u64,
-    /// Scratch, workspaces and the tables of a step. For CUDA, also constants and the padding between tensors.
+    /// Scratch, workspaces and the tables of a step. For CUDA, also constants, padding and room for streamed stacks.
     pub thread_bytes: u64,
 }
 
-/// The room in a session's caches, beside a slot in each ring for each sequence.
+/// Whose memory holds a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Home {
+    pub device: bool,
+    pub host: bool,
+}
+
+/// The room in a session's caches, beside a slot in each ring for each sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Pools {
     /// Of [`PAGE_POSITIONS`] positions each, and enough for one whole context.
     pub pages: usize,
@@ -52,23 +61,78 @@ impl Executable {
 
     /// Like [`Self::footprint`], for a session whose sequences share these pools.
     pub fn footprint_with(&self, limits: Limits, pools: Pools, threads: usize) -> Footprint {
-        let weight_bytes = sum(self.weights.iter().map(Weight::stored_bytes));
+        let homes = self.homes();
+        let held = |is_there: fn(&Home) -> bool| {
+            sum(self.weights.iter().zip(&homes).filter(|(_, home)| is_there(home)).map(|(it, _)| it.held_bytes(0)))
+        };
+        let (weight_bytes, host_weight_bytes) = (held(|home| home.device), held(|home| home.host));
         let cache_bytes = sum(self.caches.iter().map(|&cache| limits.pool_bytes(pools, cache)));
-        let tensors = Footprint { weight_bytes, cache_bytes, arena_bytes: self.arena_bytes as u64, thread_bytes: 0 };
+        let tensors = Footprint {
+            weight_bytes,
+            host_weight_bytes,
+            cache_bytes,
+            arena_bytes: self.arena_bytes as u64,
+            thread_bytes: 0,
+        };
         let thread_bytes = match &self.code {
             Code::Cpu(_) => sum([
                 self.bytes_per_thread().saturating_mul(threads),
                 table_bytes(self, limits),
                 limits.pages().saturating_mul(size_of::<u32>()),
             ]),
-            Code::Cuda(code) => Placement::new(self, code, limits, pools).bytes().saturating_sub(tensors.total()),
+            Code::Cuda(code) => Placement::new(self, code, limits, pools, 0).bytes().saturating_sub(tensors.total()),
         };
         Footprint { thread_bytes, ..tensors }
     }
 
+    /// The part of the weights that a CPU or a host maps, and reads only a few rows of in a step.
+    pub fn table_bytes(&self) -> u64 {
+        let is_table = |weight: &Weight| match weight.role {
+            Role::Scales(owner) => self.weights[owner].role == Role::Table,
+            role => role == Role::Table,
+        };
+        let mapped =
+            self.weights.iter().zip(self.homes()).filter(|(_, home)| home.host || matches!(self.code, Code::Cpu(_)));
+        sum(mapped.filter(|(weight, _)| is_table(weight)).map(|(weight, _)| weight.held_bytes(0)))
+    }
+
+    /// For each weight. A CPU counts as the device.
+    pub fn homes(&self) -> Vec<Home> {
+        let mut homes = vec![Home { device: false, host: false }; self.weights.len()];
+        let mut of_stacks = vec![Home { device: false, host: false }; self.stacks.len()];
+        for plan in self.plans.iter().filter(|_| matches!(self.code, Code::Cuda(_))) {
+            for (launch, calls) in plan.launches.iter().enumerate() {
+                for argument in calls.iter().flat_map(|call| &call.arguments) {
+                    let home = match *argument {
+                        Argument::Weight(weight) => &mut homes[weight],
+                        Argument::Stack(stack) => &mut of_stacks[stack],
+                        _ => continue,
+                    };
+                    *if plan.is_on_host(launch) { &mut home.host } else { &mut home.device } = true;
+                }
+            }
+        }
+        // What a device is streamed does not live there.
+        for &stack in self.streams().flatten() {
+            of_stacks[stack] = Home { device: false, host: true };
+        }
+        for (stack, home) in self.stacks.iter().zip(of_stacks) {
+            stack.iter().for_each(|&weight| homes[weight] = home);
+        }
+        homes.into_iter().map(|home| Home { device: home.device || !home.host, ..home }).collect()
+    }
+
+    /// The stacks of each [`Transfer::Stream`].
+    pub(crate) fn streams(&self) -> impl Iterator<Item = &Vec<usize>> {
+        self.plans.iter().flat_map(|plan| &plan.transfers).filter_map(|(_, transfer)| match transfer {
+            Transfer::Stream { stacks, .. } => Some(stacks),
+            _ => None,
+        })
+    }
+
     /// A workspace and then the largest scratch, padded so that no two threads share a cache line.
     pub(crate) fn bytes_per_thread(&self) -> usize {
-        let Code::Cpu(code) = &self.code else { return 0 };
+        let Some(code) = self.cpu_code() else { return 0 };
         let scratch = code.kernels.iter().map(|kernel| kernel.scratch_bytes).max().unwrap_or(0);
         scratch.saturating_add(WORKSPACE_BYTES).checked_next_multiple_of(align_of::<Padded<u8>>()).unwrap_or(usize::MAX)
     }

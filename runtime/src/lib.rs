@@ -15,19 +15,23 @@ mod fixtures;
 mod footprint;
 mod host;
 pub mod primitives;
+mod ranks;
 mod region;
 mod scheduler;
 mod session;
 mod threads;
+mod transfer;
 mod validate;
 mod weights;
 
 pub use crate::artifact::Artifact;
 pub use crate::error::{Error, Result};
-pub use crate::footprint::{Footprint, Pools};
+pub use crate::footprint::{Footprint, Home, Pools};
 pub use crate::host::{available_memory, cpu_name};
+pub use crate::ranks::{Launch, Member, World};
 pub use crate::scheduler::{Client, Load, Scheduler};
 pub use crate::session::{Choice, Memory, Options, Segment, SequenceId, Session};
+pub use crate::validate::MAX_RANKS;
 pub use crate::weights::Weights;
 
 #[cfg(test)]

@@ -2,14 +2,16 @@
 //!
 //! Requests start in order of arrival, once there is a slot and their prompt has pages; one that fits may pass. When replies then outgrow the
 //! pool, the youngest goes back to the queue, leaving its pages in the prefix cache. The pool holds a whole context, so
-//! the oldest always goes on.
+//! the oldest always goes on. Each group of ranks has slots, a pool and rows of its own, and all share the queue.
 
 mod request;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::mem;
+use std::ops::Range;
 
 use self::request::{Request, Running};
 use crate::abi::PAGE_POSITIONS;
@@ -65,6 +67,21 @@ pub struct Load {
 /// A running request's part in a step: its index, and how many rows it gets.
 type Turn = (usize, usize);
 
+/// Whether a group takes a waiting request. The best comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Admission {
+    /// Waiting for another request to compute a common prefix is quicker than computing it again.
+    AfterPrefix,
+    Now {
+        is_mostly_cached: Reverse<bool>,
+        running: usize,
+    },
+    /// Later ones have to wait too, or it might never find room.
+    Blocking,
+    /// It has to wait for earlier ones anyway, so later ones may pass.
+    Passable,
+}
+
 impl<C: Client> Scheduler<C> {
     /// The session must have no open sequence. There is a prefix cache if it has [`crate::Options::shared`] pools.
     pub fn new(session: Session) -> Self {
@@ -83,6 +100,10 @@ impl<C: Client> Scheduler<C> {
         }
     }
 
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running.is_empty()
     }
@@ -91,9 +112,9 @@ impl<C: Client> Scheduler<C> {
         Load {
             waiting: self.waiting.len(),
             running: self.running.len(),
-            pages: self.session.options().pools().pages,
-            free_pages: self.session.free_pages(),
-            cached_pages: self.session.cached_pages(),
+            pages: self.groups().len() * self.session.options().pools().pages,
+            free_pages: self.groups().map(|group| self.session.free_pages(group)).sum(),
+            cached_pages: self.groups().map(|group| self.session.cached_pages(group)).sum(),
             steps: self.steps,
             preemptions: self.preemptions,
         }
@@ -105,12 +126,15 @@ impl<C: Client> Scheduler<C> {
         self.running.iter_mut().for_each(|running| running.has_ended = running.request.client.is_gone());
         self.retire();
         self.admit();
-        let mut turns = self.share_rows();
-        // One request alone can lack pages only by outgrowing the context, which its step will report.
-        while self.running.len() > 1 && !self.session.has_pages_for(&segments(&self.running, &turns)) {
-            self.preempt();
-            turns = self.share_rows();
+        for group in self.groups() {
+            // One request alone can lack pages only by outgrowing the context, which its step will report.
+            while self.running_in(group).count() > 1
+                && !self.session.has_pages_for(group, &segments(&self.running, &self.share_rows(group)))
+            {
+                self.preempt(group);
+            }
         }
+        let turns: Vec<Turn> = self.groups().flat_map(|group| self.share_rows(group)).collect();
         if !turns.is_empty() {
             self.step(&turns);
         }
@@ -123,40 +147,57 @@ impl<C: Client> Scheduler<C> {
         }
     }
 
+    fn groups(&self) -> Range<usize> {
+        0..self.session.executable().layout.dp
+    }
+
+    fn running_in(&self, group: usize) -> impl Iterator<Item = &Running<C>> {
+        self.running.iter().filter(move |running| running.sequence.group() == group)
+    }
+
     fn admit(&mut self) {
         let mut index = 0;
-        while self.running.len() < self.session.options().limits.max_batch
-            && let Some(Request { tokens, arrival, .. }) = self.waiting.get(index)
-        {
-            let hit = self.session.look_up(tokens);
-            // Waiting for another request to compute a common prefix is quicker than computing it again.
-            let has_cache = self.session.options().shared.is_some();
-            if has_cache && self.running.iter().any(|running| running.leads(tokens, hit.reused)) {
-                index += 1;
-                continue;
-            }
-            let promised: usize = self.running.iter().map(Running::missing_pages).sum();
-            let needed = promised + tokens.len().div_ceil(PAGE_POSITIONS) - hit.held_pages;
-            if let Some(lacking @ 1..) = needed.checked_sub(self.session.free_pages()) {
-                // Later ones may pass only while it has to wait for earlier ones anyway, or it might never find room.
-                let later =
-                    self.running.iter().map(|running| &running.request).filter(|other| other.arrival > *arrival);
-                if lacking <= later.map(|other| other.tokens.len().div_ceil(PAGE_POSITIONS)).sum() {
-                    break;
+        while let Some(request) = self.waiting.get(index) {
+            let has_slot = |&group: &usize| self.running_in(group).count() < self.session.options().limits.max_batch;
+            match self.groups().filter(has_slot).map(|group| (self.admission(request, group), group)).min() {
+                None | Some((Admission::Blocking, _)) => break,
+                Some((Admission::AfterPrefix | Admission::Passable, _)) => index += 1,
+                Some((Admission::Now { .. }, group)) => {
+                    let request = self.waiting.remove(index).expect("it was just looked at");
+                    if let Some(started) = Running::start(request, &mut self.session, group) {
+                        let place =
+                            self.running.partition_point(|other| other.request.arrival < started.request.arrival);
+                        self.running.insert(place, started);
+                    }
                 }
-                index += 1;
-                continue;
-            }
-            let request = self.waiting.remove(index).expect("it was just looked at");
-            if let Some(started) = Running::start(request, &mut self.session) {
-                let place = self.running.partition_point(|other| other.request.arrival < started.request.arrival);
-                self.running.insert(place, started);
             }
         }
     }
 
-    fn preempt(&mut self) {
-        let Running { request, sequence, .. } = self.running.pop().expect("several are running");
+    fn admission(&self, Request { tokens, arrival, .. }: &Request<C>, group: usize) -> Admission {
+        let (hit, has_cache) = (self.session.look_up(group, tokens), self.session.options().shared.is_some());
+        if has_cache && self.running_in(group).any(|running| running.leads(tokens, hit.reused)) {
+            return Admission::AfterPrefix;
+        }
+        let promised: usize = self.running_in(group).map(Running::missing_pages).sum();
+        let needed = promised + tokens.len().div_ceil(PAGE_POSITIONS) - hit.held_pages;
+        let later = self.running_in(group).map(|running| &running.request).filter(|other| other.arrival > *arrival);
+        match needed.saturating_sub(self.session.free_pages(group)) {
+            // A short prefix that all requests have must not draw them all to one group.
+            0 => Admission::Now {
+                is_mostly_cached: Reverse(2 * hit.reused >= tokens.len()),
+                running: self.running_in(group).count(),
+            },
+            lacking if lacking <= later.map(|other| other.tokens.len().div_ceil(PAGE_POSITIONS)).sum() => {
+                Admission::Blocking
+            }
+            _ => Admission::Passable,
+        }
+    }
+
+    fn preempt(&mut self, group: usize) {
+        let youngest = self.running.iter().rposition(|running| running.sequence.group() == group);
+        let Running { request, sequence, .. } = self.running.remove(youngest.expect("several are running"));
         self.session.close(sequence);
         self.waiting.insert(self.waiting.partition_point(|other| other.arrival < request.arrival), request);
         self.preemptions += 1;
@@ -164,10 +205,11 @@ impl<C: Client> Scheduler<C> {
 
     /// The oldest prompt gets half of the spare rows, so that it ends. The shortest get the rest, so that they do not
     /// wait for a huge one.
-    fn share_rows(&self) -> Vec<Turn> {
+    fn share_rows(&self, group: usize) -> Vec<Turn> {
         let mut turns: Vec<Turn> = Vec::new();
         let mut prompts = Vec::new();
-        for (index, running) in self.running.iter().enumerate() {
+        for (index, running) in self.running.iter().enumerate().filter(|(_, running)| running.sequence.group() == group)
+        {
             if running.unread() == 1 { turns.push((index, 1)) } else { prompts.push((index, 0)) }
         }
         let most = self.session.options().limits.max_rows;

@@ -4,7 +4,8 @@
 
 use crate::abi::{BLOCK, GROUP_ROWS};
 use crate::executable::{
-    Argument, Blocks, Cache, Call, Code, CpuCode, CudaCode, CudaLaunch, Element, Executable, Limits, Plan, Role, Weight,
+    Argument, Blocks, Cache, Call, Code, CpuCode, CudaCode, CudaLaunch, Element, Exchange, Executable, Filled, Layout,
+    Limits, Part, Plan, Role, Space, Transfer, Weight,
 };
 
 /// Tables hold rows, positions, pages and tokens as i32, and work items are counted in 32 bits.
@@ -16,6 +17,9 @@ const MAX_BYTES: usize = 1 << 48;
 /// The choice of a token sums this many probabilities in fixed point.
 const MAX_CUDA_VOCABULARY: usize = 1 << 23;
 
+/// Each costs the first a message in every step.
+pub const MAX_RANKS: usize = 1024;
+
 /// What is wrong, as a clause.
 type Check = Result<(), String>;
 
@@ -26,6 +30,9 @@ impl Executable {
         }
         count("the number of cache pages", self.limits.pages())?;
         count("the vocabulary", self.vocabulary)?;
+        let Layout { tp, dp, ep } = self.layout;
+        [tp, dp, ep].into_iter().try_for_each(|ranks| count("a count of ranks", ranks))?;
+        at_most("the number of ranks", self.layout.ranks(), MAX_RANKS)?;
         at_most("the size of the arena", self.arena_bytes, MAX_BYTES)?;
         self.caches.iter().try_for_each(|&cache| self.validate_cache(cache))?;
         validate_weights(&self.weights)?;
@@ -66,10 +73,10 @@ impl Executable {
     fn validate_cpu(&self, code: &CpuCode) -> Check {
         equal("the number of compiled kernels", code.kernels.len(), self.kernels.len())?;
         for kernel in &code.kernels {
-            count("the size of a kernel", kernel.code.len())?;
             at_most("the scratch size of a kernel", kernel.scratch_bytes, MAX_BYTES)?;
         }
-        let calls = self.plans.iter().flat_map(|plan| &plan.launches).flatten();
+        let calls = self.plans.iter().flat_map(|plan| self.cpu_calls(plan));
+        calls.clone().try_for_each(|call| count("the size of a kernel", code.kernels[call.kernel].code.len()))?;
         let for_cuda =
             |argument: &&Argument| matches!(argument, Argument::Runs(_) | Argument::Scratch | Argument::Number(_));
         match calls.flat_map(|call| &call.arguments).find(for_cuda) {
@@ -101,9 +108,15 @@ impl Executable {
                 return Err(format!("the function name {:?} holds a zero", function.name));
             }
         }
+        match &code.host {
+            Some(host) => self.validate_cpu(host)?,
+            None => {
+                equal("the number of host launches", self.plans.iter().flat_map(|plan| &plan.host_launches).count(), 0)?
+            }
+        }
         equal("the number of CUDA launch lists", code.launches.len(), self.plans.len())?;
         for (number, (launches, plan)) in code.launches.iter().zip(&self.plans).enumerate() {
-            equal("the number of CUDA launches", launches.len(), plan.launches.len())
+            equal("the number of CUDA launches", launches.len(), plan.launches.len() - plan.host_launches.len())
                 .and_then(|()| launches.iter().try_for_each(|launch| self.validate_launch(launch, code)))
                 .map_err(|problem| format!("in plan {number}, {problem}"))?;
         }
@@ -123,7 +136,42 @@ impl Executable {
         }
         let logits = plan.max_rows.min(self.limits.max_wanted) * self.vocabulary;
         at_most("the end of the logits", plan.output.saturating_add(logits * size_of::<f32>()), self.arena_bytes)?;
+        if !plan.host_launches.is_sorted_by(|a, b| a < b) || !plan.transfers.is_sorted_by_key(|(after, _)| after) {
+            return Err("host launches or transfers are out of order".into());
+        }
+        let mut named = plan.host_launches.iter().chain(plan.transfers.iter().map(|(after, _)| after));
+        named.try_for_each(|&launch| index("launch", launch, &plan.launches))?;
+        plan.transfers.iter().try_for_each(|(_, transfer)| self.validate_transfer(transfer, plan.max_rows))?;
         plan.launches.iter().flatten().try_for_each(|call| self.validate_call(call, plan.max_rows))
+    }
+
+    fn validate_transfer(&self, transfer: &Transfer, max_rows: usize) -> Check {
+        let fits = |offset: usize, Filled { space, row_bytes, .. }: Filled, groups: usize| {
+            let is_wanted = matches!(space, Space::Wanted | Space::Pooled(Some(0)));
+            let rows = groups * if is_wanted { max_rows.min(self.limits.max_wanted) } else { max_rows };
+            if !offset.is_multiple_of(align_of::<f32>()) {
+                return Err(format!("a transfer lies unaligned, at {offset}"));
+            }
+            at_most("the end of a transfer", row_bytes.saturating_mul(rows).saturating_add(offset), self.arena_bytes)
+        };
+        let groups = |rows: Filled| if let Space::Pooled(_) = rows.space { self.layout.dp } else { 1 };
+        let known = |stacks: &[usize]| stacks.iter().try_for_each(|&stack| index("stack", stack, &self.stacks));
+        match *transfer {
+            Transfer::Collective { exchange, from, to } => {
+                let (ranks, to_groups) = match exchange {
+                    Exchange::Sum => (self.layout.tp, groups(from)),
+                    Exchange::Pool => (self.layout.dp, self.layout.dp),
+                    Exchange::Return => (self.layout.dp, 1),
+                };
+                count("the number of a collective's other ranks", ranks - 1)?;
+                fits(from.offset, from, groups(from)).and(fits(to, from, to_groups))
+            }
+            Transfer::Fetch(rows) | Transfer::Send(rows) => fits(rows.offset, rows, groups(rows)),
+            Transfer::ReadAhead { choices, ref stacks } => {
+                fits(choices.offset, choices, groups(choices)).and(known(stacks))
+            }
+            Transfer::Stream { ref stacks, .. } => known(stacks),
+        }
     }
 
     fn validate_call(&self, call: &Call, max_rows: usize) -> Check {
@@ -163,7 +211,12 @@ impl Executable {
 }
 
 pub(crate) fn validate_weights(table: &[Weight]) -> Check {
-    for Weight { name, element, shape, role } in table {
+    for Weight { name, element, shape, role, part } in table {
+        if let Part::Cut { axis, parts } = *part
+            && (parts == 0 || shape.contains(&0) || shape.get(axis).is_none_or(|len| !len.is_multiple_of(parts)))
+        {
+            return Err(format!("`{name}`, which is {shape:?}, has no {parts} parts along axis {axis}"));
+        }
         if *element == Element::E2M1 && shape.last().is_none_or(|columns| !columns.is_multiple_of(2)) {
             return Err(format!("the rows of `{name}`, which is E2M1 {shape:?}, do not fill whole bytes"));
         }
@@ -262,6 +315,7 @@ mod tests {
         let launch = CudaLaunch { function: 0, blocks: vec![1], arguments: vec![Argument::Scratch] };
         let sound = CudaCode {
             estimates: Vec::new(),
+            host: None,
             chips: [80, 90].map(|sm| Chip { sm, modules: vec![b"\x7fELF".to_vec()] }).into(),
             functions: vec![CudaFunction { name: "entry".into(), module: 0, threads: 32, shared_bytes: 0 }],
             launches: vec![vec![launch]; 2],

@@ -189,7 +189,7 @@ impl Checker<'_> {
                     continue;
                 }
                 let name = &executable.kernels[call.kernel];
-                let verdict = match &mut self.sampler {
+                let verdict = match self.sampler.as_mut().filter(|_| !plan.host_launches.contains(&launch)) {
                     Some(sampler) => observer.judge_sample(name, kernel, [index, launch, number], memory, sampler),
                     None => Ok(observer.judge(name, kernel, invocation, memory)),
                 };

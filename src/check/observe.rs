@@ -126,7 +126,7 @@ impl<'a> Observer<'a> {
                 let slots = permutation.iter().step_by(2).take(self.step.count(space.into()) * ty.shape[0]);
                 Data::Groups(Rc::new(Sorted { starts: starts.to_vec(), slots: slots.copied().collect() }))
             }
-            Class::Fixed | Class::Stack | Class::Cache(_) => unreachable!("these are globals"),
+            Class::Fixed | Class::Stack(_) | Class::Cache(_) => unreachable!("these are globals"),
         }
     }
 

@@ -130,7 +130,8 @@ impl<'a> Feeder<'a> {
     }
 
     pub(super) fn open(&mut self) -> Result<(), Error> {
-        self.sequences.push(self.session.open()?);
+        // The first group is the one that can be observed.
+        self.sequences.push(self.session.open_in(0)?);
         self.histories.push(0);
         Ok(())
     }

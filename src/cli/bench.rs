@@ -50,12 +50,11 @@ pub(super) fn main(args: Args) -> Outcome {
         return Err(Failure::Usage("there is nothing to time when --prompt-tokens and --gen-tokens are both 0"));
     }
     let workload = Workload { sequences: batch, tokens: depth + prompt_tokens.max(gen_tokens) };
-    let model = args.model.open(Options { workload: Some(workload), ..Options::default() })?;
-    let instance = model.start()?;
+    let model = args.model.open_to_run(Options { workload: Some(workload), ..Options::default() })?;
+    let Instance { compiled, mut session } = model.start()?;
     status("warming up");
     // Running the model would leave out the experts that no token happened to choose.
-    instance.touch_weights(|| false);
-    let Instance { compiled, session } = instance;
+    session.warm_up()?;
     let (threads, isa, device) = (session.options().threads, session.options().isa, session.device_name());
     let (is_cpu, is_simulated) = (compiled.definition().target() == Target::Cpu, is_simulator(&device));
 
@@ -75,7 +74,9 @@ pub(super) fn main(args: Args) -> Outcome {
     // Its threads have to be gone before the machine is measured.
     drop(runner);
 
-    let limits = Limits::measure(executable, isa, threads);
+    // Rates of one rank would say little about a machine that several share.
+    let ranks = executable.layout.ranks();
+    let limits = (ranks == 1).then(|| Limits::measure(executable, isa, threads)).flatten();
     let (bandwidth, peak) = (limits.as_ref().map(|limits| limits.bandwidth), limits.as_ref().map(Limits::peak));
     let prefill_plan = &executable.plans[plan_for(executable, prompt_tokens.min(chunk))];
     let operations = prefill.map(|speed| speed * prefill_plan.operations as f64 / prefill_plan.max_rows as f64);
@@ -86,6 +87,7 @@ pub(super) fn main(args: Args) -> Outcome {
             "prefill_tokens_per_s": prefill,
             "decode_tokens_per_s": decode,
             "threads": threads,
+            "ranks": ranks,
             "device": device,
             "isa": is_cpu.then(|| isa.to_string()),
             "prefill_operations_per_s": operations,
@@ -113,6 +115,11 @@ pub(super) fn main(args: Args) -> Outcome {
     ];
     let rows = table(&rows.into_iter().flatten().collect::<Vec<_>>(), 4);
     let details = if is_cpu { format!(", {}, {isa}", counted(threads, "thread")) } else { String::new() };
+    let details = if ranks > 1 {
+        format!("{details}, on each of {ranks} ranks; bytes and operations are one rank's")
+    } else {
+        details
+    };
     let kernels: String =
         profiles.iter().map(|(phase, kernels)| profile_table(*phase, kernels, limits.as_ref())).collect();
     print(format_args!("{} on {device}{details}\n{rows}{kernels}", model.name()))

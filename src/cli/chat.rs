@@ -46,7 +46,7 @@ pub(super) struct Args {
 struct InputError(#[from] ReadlineError);
 
 pub(super) fn main(args: Args) -> Outcome {
-    let model = args.model.open(Options { sharing: Some(Sharing::Turns), ..Options::default() })?;
+    let model = args.model.open_to_run(Options { sharing: Some(Sharing::Turns), ..Options::default() })?;
     let opening: Vec<Value> = args.system.iter().map(|text| json!({"role": "system", "content": text})).collect();
     let conversation = |messages: &[Value]| {
         let mut conversation = Conversation::from_request(messages.to_vec(), Vec::new())?;

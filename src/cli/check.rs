@@ -47,7 +47,7 @@ pub(super) fn main(args: Args) -> Outcome {
 
 fn each_kernel(args: Args) -> Outcome {
     let depth = args.depth.map(|depth| depth as usize);
-    let model = args.model.open(options(depth.map(check::context_for)))?;
+    let model = args.model.open_to_run(options(depth.map(check::context_for)))?;
     let (mut instance, mut sampler) = match args.sample {
         true => model.start_sampled().map(|(instance, sampler)| (instance, Some(sampler)))?,
         false => (model.start()?, None),
@@ -66,7 +66,8 @@ fn each_kernel(args: Args) -> Outcome {
 
 fn accumulated(args: Args) -> Outcome {
     let (tokens, Layers { start, end }) = (args.tokens.get(), args.layers.unwrap_or_default());
-    let model = args.model.open(Options { all_logits: true, ..options(Some(tokens)) })?;
+    let model = args.model.open_to_run(Options { all_logits: true, ..options(Some(tokens)) })?;
+    model.ensure_single_rank("--accumulated")?;
     let count = model.layer_count()?;
     let layers = start.unwrap_or(0)..end.unwrap_or(count);
     check::ensure_layers(&layers, count)?;

@@ -8,7 +8,7 @@ use dsc::tune::Store;
 use dsc::{Isa, Model, Options, Settings};
 use dsc_models::manifest::{Activations, CacheFormat, Count, Device, ExpertPlacement, WeightFormat};
 
-use super::{Failure, Outcome};
+use super::{Failure, Outcome, ranks};
 
 const MAX_THREADS: i64 = 1024;
 
@@ -61,33 +61,44 @@ pub(super) struct ModelFlags {
     /// Compute every row of a prompt in every layer, even those that nothing needs
     #[arg(long)]
     no_skip: bool,
-    /// Threads that run the model on the CPU [default: one for each core]
+    /// Threads that run the model on the CPU in each rank [default: the cores, shared out]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_THREADS))]
     threads: Option<u16>,
     /// The CPU's primitives: portable, neon, avx2, avx512 or avx512-bf16 [default: the fastest that this CPU has]
     #[arg(long)]
     isa: Option<Isa>,
 
-    // Only their defaults are implemented. They are accepted so that they can override a model.toml, and so that any
-    // other value is refused by name.
-    #[arg(long, hide = true)]
+    /// Ranks that share each sequence's heads, matrices and vocabulary [default: 1]
+    #[arg(long, value_name = "N")]
     tp: Option<Count>,
-    #[arg(long, hide = true)]
+    /// Groups of such ranks, each with sequences and limits of its own [default: 1]
+    #[arg(long, value_name = "N")]
     dp: Option<Count>,
-    #[arg(long, hide = true)]
+    /// Ranks that share the experts out: 1, or all of them [default: 1]
+    #[arg(long, value_name = "N")]
     ep: Option<Count>,
-    #[arg(long, hide = true)]
+    /// Where a GPU's routed experts are kept and computed: device or host [default: device]
+    #[arg(long, value_name = "PLACE")]
     experts: Option<ExpertPlacement>,
 }
 
 impl ModelFlags {
     /// Opens the model with these flags, and with what the command itself has set in `options`.
     pub(super) fn open(self, options: Options) -> Outcome<Model> {
+        Ok(open(self.model.as_deref(), self.options(options)?)?)
+    }
+
+    /// Like [`Self::open`], for a command that runs the model on every rank that a launcher has started.
+    pub(super) fn open_to_run(self, options: Options) -> Outcome<Model> {
+        ranks::lead_or_follow(self.options(options)?, |options| open(self.model.as_deref(), options))
+    }
+
+    fn options(&self, options: Options) -> Outcome<Options> {
         if self.exact && (self.activations == Some(Activations::Auto) || self.cache == Some(CacheFormat::Auto)) {
             return Err(Failure::Usage("--exact cannot be used with `--activations auto` or `--cache auto`"));
         }
         let settings = Settings {
-            device: self.target,
+            device: self.target.clone().or(options.settings.device),
             weights: self.weights,
             activations: self.exact.then_some(Activations::F32).or(self.activations),
             cache: self.exact.then_some(CacheFormat::F32).or(self.cache),
@@ -100,9 +111,9 @@ impl ModelFlags {
             ep: self.ep,
             experts: self.experts,
         };
-        let options = Options {
+        Ok(Options {
             settings,
-            checkpoint: self.checkpoint,
+            checkpoint: self.checkpoint.clone(),
             random_weights: self.random_weights,
             no_fuse: self.no_fuse,
             no_skip: self.no_skip,
@@ -110,13 +121,17 @@ impl ModelFlags {
             isa: self.isa,
             tuning: self
                 .tuning
+                .clone()
                 .map_or(Store::Usual, |path| if path == Path::new("none") { Store::None } else { Store::File(path) }),
             show_progress: true,
             ..options
-        };
-        Ok(match self.model {
-            Some(name) => Model::open(name, options)?,
-            None => Model::open_default(options)?,
         })
+    }
+}
+
+fn open(name: Option<&Path>, options: Options) -> dsc::Result<Model> {
+    match name {
+        Some(name) => Model::open(name, options),
+        None => Model::open_default(options),
     }
 }

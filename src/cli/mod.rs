@@ -12,6 +12,7 @@ mod completions;
 mod count;
 mod doctor;
 mod examples;
+mod fit;
 mod flags;
 mod interrupt;
 mod machine;
@@ -20,6 +21,7 @@ mod output;
 mod perplexity;
 mod plan;
 mod prompt;
+mod ranks;
 mod replace;
 mod run;
 mod serve;
@@ -74,6 +76,15 @@ enum Command {
     Completions(completions::Args),
 }
 
+impl Command {
+    fn needs_all_ranks(&self) -> bool {
+        matches!(
+            self,
+            Self::Run(_) | Self::Chat(_) | Self::Serve(_) | Self::Bench(_) | Self::Perplexity(_) | Self::Check(_)
+        )
+    }
+}
+
 /// Why a command ended early.
 enum Failure {
     Error(Box<dyn Diagnostic>),
@@ -81,6 +92,8 @@ enum Failure {
     Usage(&'static str),
     /// Standard output could not be written.
     Output(io::Error),
+    /// This is a rank other than 0, and has done its part.
+    Followed,
 }
 
 type Outcome<T = ()> = Result<T, Failure>;
@@ -92,8 +105,13 @@ impl<E: Diagnostic + 'static> From<E> for Failure {
 }
 
 pub(crate) fn main() -> ExitCode {
-    let matches = examples::attach(Cli::command()).get_matches();
-    let outcome = match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
+    let matches = examples::attach(Cli::command()).try_get_matches();
+    let command = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
+        Ok(Cli { command }) if command.needs_all_ranks() || !ranks::is_follower() => command,
+        Err(error) if !ranks::is_follower() => error.exit(),
+        _ => return ExitCode::SUCCESS,
+    };
+    let outcome = match command {
         Command::Compile(args) => compile::main(args),
         Command::Run(args) => run::main(*args),
         Command::Chat(args) => chat::main(*args),
@@ -110,7 +128,9 @@ pub(crate) fn main() -> ExitCode {
         Command::Completions(args) => completions::main(args),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) | Err(Failure::Followed) => ExitCode::SUCCESS,
+        // Rank 0 has the same flags, and says so.
+        Err(Failure::Usage(_)) if ranks::is_follower() => ExitCode::SUCCESS,
         // The reader has all that it wanted, as in `dsc run | head`.
         Err(Failure::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(Failure::Output(cause)) => {

@@ -31,8 +31,11 @@ pub(super) struct Args {
 }
 
 pub(super) fn main(args: Args) -> Outcome {
+    let model = args.model.open_to_run(Options { all_logits: true, ..Options::default() })?;
     let text = read_text_file(&args.file)?;
-    let model = args.model.open(Options { all_logits: true, ..Options::default() })?;
+    if args.against_exact {
+        model.ensure_single_rank("--against-exact")?;
+    }
     let mut engine = model.load()?;
     let mut reference = args.against_exact.then(|| model.into_exact()?.load()).transpose()?;
 

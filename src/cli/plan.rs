@@ -1,5 +1,8 @@
 //! `dsc plan`: memory and kernels, from the configuration alone.
 
+use std::collections::BTreeMap;
+
+use dsc::fit::Machine;
 use dsc::{Compiled, Model, Options, Target};
 use dsc_codegen::cuda;
 use dsc_runtime::cuda::first_device;
@@ -18,11 +21,17 @@ pub(super) struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Find the layouts that fit these GPUs, as in 8x80GB, or 1x24GB+512GB to give the host's memory too
+    #[arg(long, value_name = "GPUS")]
+    fit: Option<Machine>,
     #[command(flatten)]
     model: ModelFlags,
 }
 
 pub(super) fn main(args: Args) -> Outcome {
+    if let Some(machine) = args.fit {
+        return super::fit::main(args.model, &machine, args.json);
+    }
     let model = args.model.open(Options::default())?;
     let compiled = model.outline()?;
     let footprint = compiled.footprint(model.options().thread_count());
@@ -53,6 +62,12 @@ fn as_json(compiled: &Compiled, footprint: &Footprint) -> Value {
         "arena_bytes": footprint.arena_bytes,
         "thread_bytes": footprint.thread_bytes,
         "total_bytes": footprint.total(),
+        "host_weight_bytes": footprint.host_weight_bytes,
+        "replicated_bytes": compiled.definition().undivided().iter().map(|(_, bytes)| bytes).sum::<u64>(),
+        "layout": executable.layout,
+        "experts": compiled.definition().experts(),
+        "decode_collectives": decode.collectives(),
+        "exchanged_bytes_per_token": decode.exchanged_bytes(executable.layout),
         "kernels": executable.kernels.len(),
         "decode_launches": decode.launches.len(),
         "decode_kernel_calls": calls(decode).count(),
@@ -71,7 +86,7 @@ fn summary(model: &Model, compiled: &Compiled) -> String {
     let invariant = if definition.compile_options().passes.invariant { ", invariant" } else { "" };
     let layers = counted(definition.config().architecture().layers, "layer");
     let sequences = format!("{} of {}", counted(limits.max_batch, "sequence"), counted(limits.max_context, "token"));
-    let rows = [
+    let mut rows = vec![
         row!["model", format!("{}, {layers}", model.name())],
         row!["target", target(compiled)],
         row![
@@ -80,7 +95,26 @@ fn summary(model: &Model, compiled: &Compiled) -> String {
         ],
         row!["limits", format!("{sequences}, prefilled in chunks of {}", compiled.prefill_chunk())],
     ];
+    let (layout, decode) = (definition.layout(), &compiled.executable().plans[0]);
+    if layout.ranks() > 1 {
+        let (bytes, collectives) = (decode.exchanged_bytes(layout) as u64, counted(decode.collectives(), "collective"));
+        rows.push(row!["ranks", format!("{layout}; limits are for each group, and all below for the fullest rank")]);
+        rows.push(row!["exchanges", format!("{} a token from each rank, in {collectives}", DecimalBytes(bytes))]);
+    }
+    for (name, bytes) in by_kind(definition.undivided()) {
+        rows.push(row!["replicated", format!("{name}, {}", DecimalBytes(bytes))]);
+    }
     table(&rows, 2)
+}
+
+/// Sums the bytes of weights whose names differ only in their numbers.
+fn by_kind(weights: Vec<(String, u64)>) -> BTreeMap<String, u64> {
+    let mut kinds = BTreeMap::new();
+    for (name, bytes) in weights {
+        let parts = name.split('.').map(|part| if part.parse::<usize>().is_ok() { "*" } else { part });
+        *kinds.entry(parts.collect::<Vec<_>>().join(".")).or_default() += bytes;
+    }
+    kinds
 }
 
 fn memory(compiled: &Compiled, footprint: &Footprint) -> String {
@@ -95,7 +129,9 @@ fn memory(compiled: &Compiled, footprint: &Footprint) -> String {
         (rest, footprint.thread_bytes),
         ("total", footprint.total()),
     ];
-    table(&parts.map(|(part, bytes)| row![part, DecimalBytes(bytes)]), 1) + &verdict.unwrap_or_default()
+    let hosted = Some(("on the host", footprint.host_weight_bytes)).filter(|&(_, bytes)| bytes > 0);
+    let rows: Vec<_> = parts.into_iter().chain(hosted).map(|(part, bytes)| row![part, DecimalBytes(bytes)]).collect();
+    table(&rows, 1) + &verdict.unwrap_or_default()
 }
 
 fn fit_in_memory(footprint: &Footprint) -> Option<String> {

@@ -83,7 +83,7 @@ pub(super) fn main(args: Args) -> Outcome {
         return Err(Failure::Usage("--logits-out and --layers-out name the same file"));
     }
     let all_logits = logits_out.is_some() || layers_out.is_some();
-    let model = args.model.open(Options { all_logits, ..Options::default() })?;
+    let model = args.model.open_to_run(Options { all_logits, ..Options::default() })?;
     let prompt = args.prompt.read()?;
     let mut engine = match &prompt {
         Prompt::Chat(conversation) => model.load_for(conversation)?,

@@ -58,17 +58,18 @@ pub(super) fn main(args: Args) -> Outcome {
         }
     };
     let sharing = Some(Sharing::Requests { cache_tokens: args.cache_tokens });
-    let model = args.model.open(Options { sharing, ..Options::default() })?;
+    let model = args.model.open_to_run(Options { sharing, ..Options::default() })?;
     // A port that is taken is found out before a download.
     let listener = Listener::bind(&args.host, args.port)?;
     let address = listener.address();
     exposure(address, api_key.is_some()).into_iter().for_each(status);
 
     let (instance, language) = model.load()?.into_parts()?;
-    instance.touch_weights(|| false);
     let Instance { compiled, mut session } = instance;
+    session.warm_up()?;
     session.touch_caches();
     let (limits, device) = (compiled.limits(), session.device_name());
+    let max_batch = limits.max_batch * compiled.definition().layout().dp;
     let mut scheduler = Scheduler::new(session);
 
     let name = args.served_name.clone().unwrap_or_else(|| public_name(model.name()));
@@ -81,7 +82,7 @@ pub(super) fn main(args: Args) -> Outcome {
     };
     let settings = Settings {
         api_key,
-        max_batch: limits.max_batch,
+        max_batch,
         max_queue: args.max_queue,
         max_body_bytes: args.max_body.get(),
         keep_alive: args.keep_alive,
@@ -91,7 +92,7 @@ pub(super) fn main(args: Args) -> Outcome {
     report(&server, scheduler.load());
     status(format_args!(
         "{name} on {device}: {} at a time, a context of {} tokens, a cache of {}\nlistening on http://{address}",
-        counted(limits.max_batch, "request"),
+        counted(max_batch, "request"),
         limits.max_context,
         scheduler.load().pages * PAGE_POSITIONS,
     ));
@@ -102,6 +103,7 @@ pub(super) fn main(args: Args) -> Outcome {
             server.arrivals().for_each(|job| submit(&mut scheduler, job));
             scheduler.advance();
             report(&server, scheduler.load());
+            scheduler.session().check_ranks()?;
         }
     }
     Ok(())

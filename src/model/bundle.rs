@@ -68,7 +68,7 @@ pub(super) fn save(path: &Path, compiled: &Compiled, weights: &Weights, dir: &Pa
     }
     let table = compiled.executable.weights.iter().enumerate().filter(|(_, weight)| weight.role != Role::Supplied);
     let mut tensors: Vec<_> =
-        table.map(|(index, weight)| (&*weight.name, weight.declaration(), weights.bytes(index))).collect();
+        table.map(|(index, weight)| (&*weight.name, weight.declaration(), weights.whole(index))).collect();
     tensors.extend(texts.iter().map(|(name, bytes)| (*name, (Dtype::U8, vec![bytes.len()]), &bytes[..])));
     // The format allows no gaps, so those that would put the rest out of line come last.
     tensors.sort_by_key(|(_, _, bytes)| CACHE_LINE >> bytes.len().trailing_zeros().min(CACHE_LINE.ilog2()));

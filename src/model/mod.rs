@@ -3,6 +3,7 @@
 mod bundle;
 mod configure;
 mod files;
+pub mod fit;
 mod locate;
 mod pools;
 mod start;
@@ -14,6 +15,7 @@ use dsc_checkpoint::{Checkpoint, CheckpointError};
 use dsc_models::config::Overrides;
 use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
 use dsc_models::{Config, Manifest};
+use dsc_runtime::executable::Layout;
 
 use self::bundle::Bundle;
 use self::configure::{Description, ensure_same};
@@ -55,6 +57,7 @@ impl Model {
                 let Manifest { source, overrides, settings } = *manifest;
                 options.settings = settings.overridden_by(options.settings);
                 options.validate()?;
+                options.layout()?;
                 let own = source.map(Files::new).transpose()?;
                 let file = config.or_else(|| own.as_ref()?.config_file());
                 (Origin::Described(Description { file, overrides }), own)
@@ -105,6 +108,22 @@ impl Model {
     /// The options that it was opened with, and the settings of its `model.toml` where those state none.
     pub fn options(&self) -> &Options {
         &self.options
+    }
+
+    /// The ranks that run it.
+    pub fn layout(&self) -> Result<Layout> {
+        match &self.origin {
+            Origin::Described(_) => self.options.layout(),
+            Origin::Artifact(compiled) => Ok(compiled.definition.layout()),
+        }
+    }
+
+    /// Refuses to do `what` for several ranks.
+    pub fn ensure_single_rank(&self, what: &'static str) -> Result<()> {
+        match self.layout()? {
+            Layout::SINGLE => Ok(()),
+            layout => Err(Error::SingleRankOnly { what, layout }),
+        }
     }
 
     /// How many layers it has. Needs only the configuration.
@@ -183,6 +202,7 @@ impl Model {
                 self.warn_of_defaults(&config);
                 let provenance = description.provenance(&config, self.files.as_ref());
                 Definition::new(config, provenance, self.target, &self.options)
+                    .inspect(|it| self.warn_of_replication(it))
             }
             Origin::Artifact(compiled) => {
                 let mut definition = compiled.definition.clone();
@@ -223,6 +243,14 @@ impl Model {
             matches!(problem, CheckpointError::MissingFile { .. }) && self.files.as_ref().is_some_and(Files::is_on_hub);
         if !will_be_fetched && !self.options.random_weights {
             (self.options.notify)(Notice::UnusableWeights(problem.to_string()));
+        }
+    }
+
+    fn warn_of_replication(&self, definition: &Definition) {
+        let (tp, undivided) = (definition.layout().tp, definition.undivided());
+        if let Some((example, _)) = undivided.iter().max_by_key(|(_, bytes)| bytes).cloned() {
+            let bytes = undivided.iter().map(|(_, bytes)| bytes).sum();
+            (self.options.notify)(Notice::Replicated { tp, weights: undivided.len(), example, bytes });
         }
     }
 

@@ -12,9 +12,10 @@ const SNAPSHOTS_PER_SEQUENCE: usize = 8;
 /// A CPU's memory has other users, so beyond one whole context it gets only this much for each sequence.
 const CPU_TOKENS_PER_SEQUENCE: usize = 4096;
 
-/// Gives `compiled` its pools, and lowers a context that was not stated to what they hold.
+/// Gives `compiled` its pools, and lowers a context that was not stated to what they hold. Rank 0 does so for
+/// all.
 pub(super) fn share(mut compiled: Compiled, options: &Options) -> Result<Compiled> {
-    let Some(sharing) = options.sharing else { return Ok(compiled) };
+    let Some(sharing) = options.sharing.filter(|_| !options.follows()) else { return Ok(compiled) };
     let limits @ Limits { max_context, max_batch, .. } = compiled.limits();
     let (context_pages, snapshots) = (max_context.div_ceil(PAGE_POSITIONS), SNAPSHOTS_PER_SEQUENCE * max_batch);
     let is_context_stated = options.settings.max_context.is_some();
@@ -30,7 +31,10 @@ pub(super) fn share(mut compiled: Compiled, options: &Options) -> Result<Compile
                     // Weights that do not fit are paged, and every byte of cache then slows them.
                     let room = |free: u64| (free.saturating_sub(empty.total()) / 2).max(free / 8);
                     let usual = max_batch * max_context.min(CPU_TOKENS_PER_SEQUENCE).div_ceil(PAGE_POSITIONS);
-                    (context_pages.max(usual), available_memory().map_or(u64::MAX, room))
+                    (
+                        context_pages.max(usual),
+                        available_memory().map_or(u64::MAX, |free| room(free / options.local_ranks())),
+                    )
                 }
                 // The rest is for the driver's own graphs and modules.
                 Target::Cuda(_) => {

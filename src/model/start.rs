@@ -1,14 +1,14 @@
 //! Gives a model its weights and its memory, having made sure that it fits.
 
-use std::hint::black_box;
 use std::path::Path;
 use std::sync::Arc;
 use std::{panic, thread};
 
 use dsc_checkpoint::Checkpoint;
 use dsc_runtime::cuda::{CudaError, Sampler, first_device};
-use dsc_runtime::executable::{Executable, Limits, Role};
-use dsc_runtime::{Session, Weights, available_memory};
+use dsc_runtime::executable::{Executable, Limits};
+use dsc_runtime::{Member, Session, Weights, World, available_memory};
+use miette::Diagnostic;
 
 use super::bundle::{self, Folder};
 use super::files::Files;
@@ -20,37 +20,10 @@ use crate::{Compiled, Conversation, Engine, Error, Isa, Notice, Result, Target, 
 /// Fixed, so that a run with random weights can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
 
-/// The smallest page of any system.
-const PAGE_BYTES: usize = 4096;
-/// Little enough to read in a moment, even from a disk.
-const STRETCH_BYTES: usize = 1 << 20;
-
 /// A model in memory, ready to turn token ids into logits.
 pub struct Instance {
     pub compiled: Compiled,
     pub session: Session,
-}
-
-impl Instance {
-    /// Pages the weights in, as a CPU's first step would otherwise have to, until they all are or `is_enough`.
-    pub fn touch_weights(&self, is_enough: impl Fn() -> bool) {
-        if self.compiled.definition.target() != Target::Cpu {
-            return;
-        }
-        let weights = self.session.weights();
-        let table = &self.compiled.executable.weights;
-        // A step reads a few rows of a table, and some are far larger than any memory.
-        let is_table = |index: usize| match table[index].role {
-            Role::Scales(scaled) => table[scaled].role == Role::Table,
-            role => role == Role::Table,
-        };
-        let stretches = (0..table.len())
-            .filter(|&index| !is_table(index))
-            .flat_map(|index| weights.bytes(index).chunks(STRETCH_BYTES));
-        for stretch in stretches.take_while(|_| !is_enough()) {
-            black_box(stretch.iter().step_by(PAGE_BYTES).chain(stretch.last()).fold(0, |sum, byte| sum ^ byte));
-        }
-    }
 }
 
 impl Model {
@@ -60,7 +33,7 @@ impl Model {
         thread::scope(|scope| {
             let text = scope.spawn(|| Text::open(dir.as_deref(), &config));
             let instance = self.start()?;
-            instance.touch_weights(|| text.is_finished());
+            instance.session.touch_weights(|| text.is_finished());
             let text = text.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
             Ok(Engine::new(self.name.clone(), instance, text, self.options.notify))
         })
@@ -108,8 +81,22 @@ impl Model {
         Ok(Instance { compiled, session })
     }
 
+    /// For a rank of `world` other than 0: runs its part of the model that `open` gives, until rank 0 has finished.
+    /// Rank 0 reports any failure to start.
+    pub fn follow(world: &World, open: impl FnOnce() -> Result<Self>) -> Result<()> {
+        let member = || {
+            let model = open()?;
+            let (compiled, weights) = model.with_weights()?;
+            let (threads, isa) = (model.options.thread_count(), model.options.isa.unwrap_or_else(Isa::detect));
+            Ok(Member { executable: compiled.executable, weights: Arc::new(weights), threads, isa })
+        };
+        let describe = |error: Error| error.help().map_or_else(|| error.to_string(), |help| format!("{error}; {help}"));
+        Ok(world.follow(|| member().map_err(describe))?)
+    }
+
     /// For a sampled check: the model's CUDA code on the simulator, and an instance in which the CPU stands in for it.
     pub fn start_sampled(&self) -> Result<(Instance, Sampler)> {
+        self.ensure_single_rank("a sampled check")?;
         if self.target == Target::Cpu || !is_simulator(&first_device()?.name) {
             return Err(dsc_runtime::Error::from(CudaError::CannotSample).into());
         }
@@ -123,6 +110,7 @@ impl Model {
 
     /// Compiles the model for CUDA, and has the simulator count what its kernels do. It needs no weights.
     pub fn count(&self) -> Result<count::Report> {
+        self.ensure_single_rank("counting")?;
         if self.target == Target::Cpu || !is_simulator(&first_device()?.name) {
             return Err(dsc_runtime::Error::from(CudaError::CannotCount).into());
         }
@@ -136,32 +124,51 @@ impl Model {
             return self.with_random();
         }
         let (compiled, weights) = self.with_mapped(|compiled| self.ensure_fit(compiled).map(Some))?;
-        if self.target == Target::Cpu
-            && let (needed, Some(available)) = self.ensure_fit(&compiled)?
-            && needed > available
-        {
+        let needed = self.options.local_ranks() * self.host_bytes(&compiled);
+        if self.target == Target::Cpu {
+            self.ensure_fit(&compiled)?;
+        }
+        if let Some(available) = available_memory().filter(|&available| available < needed) {
             (self.options.notify)(Notice::Paging { needed, available });
         }
         Ok((compiled, weights))
     }
 
+    /// What this process would keep in memory if it could. Few rows of a table are ever read.
+    fn host_bytes(&self, compiled: &Compiled) -> u64 {
+        let (footprint, tables) = (compiled.footprint(self.options.thread_count()), compiled.executable.table_bytes());
+        match (self.target, &self.options.world) {
+            (Target::Cpu, _) => footprint.total() - tables,
+            (Target::Cuda(_), Some(_)) => footprint.host_weight_bytes - tables,
+            (Target::Cuda(_), None) => {
+                (footprint.host_weight_bytes - tables) * compiled.executable.layout.ranks() as u64
+            }
+        }
+    }
+
     fn session(&self, compiled: &Compiled, executable: Arc<Executable>, weights: Weights) -> Result<Session> {
+        let (world, weights) = (self.options.world.as_ref(), Arc::new(weights));
+        let sharers = if world.is_none() && self.options.threads.is_none() { executable.layout.ranks() } else { 1 };
         let options = dsc_runtime::Options {
-            threads: self.options.thread_count(),
+            threads: (self.options.thread_count() / sharers).max(1),
             isa: self.options.isa.unwrap_or_else(Isa::detect),
             limits: compiled.limits(),
             shared: compiled.pools,
             show_progress: self.options.show_progress,
         };
-        Ok(Session::new(executable, Arc::new(weights), options)?)
+        Ok(match world {
+            Some(world) => Session::leading(world, executable, weights, options)?,
+            None => Session::new(executable, weights, options)?,
+        })
     }
 
-    /// Fails if it is for a GPU and there is none. That is found out before anything is fetched or compiled.
+    /// Fails unless the GPUs or ranks that it is for are here. That is found out before anything is fetched or compiled.
     pub fn ensure_device(&self) -> Result<()> {
-        match self.target {
-            Target::Cpu => Ok(()),
-            Target::Cuda(_) => local_chip().map(drop),
+        let is_for_gpus = self.target != Target::Cpu;
+        if is_for_gpus {
+            local_chip()?;
         }
+        Ok(self.layout()?.ensure_ranks(self.options.world.as_ref(), is_for_gpus)?)
     }
 
     fn with_random(&self) -> Result<(Compiled, Weights)> {
@@ -215,13 +222,15 @@ impl Model {
     /// Returns the bytes needed in all, and those available if the system says.
     fn ensure_fit(&self, compiled: &Compiled) -> Result<(u64, Option<u64>)> {
         if self.target != Target::Cpu {
-            return ensure_weights_fit_on_gpu(compiled);
+            // The first GPU is not a follower's, and rank 0 has filled it.
+            return if self.options.follows() { Ok((0, None)) } else { ensure_weights_fit_on_gpu(compiled) };
         }
         let footprint = compiled.footprint(self.options.thread_count());
         let (what, needed) = match self.options.random_weights && !self.options.overlap_random_weights {
             true => ("random weights, caches and activations", footprint.total()),
             false => ("caches and activations", footprint.total() - footprint.weight_bytes),
         };
+        let needed = needed.saturating_mul(if self.options.follows() { 1 } else { self.options.local_ranks() });
         match available_memory() {
             Some(available) if needed > available => {
                 Err(Error::DoesNotFit { model: self.name.clone(), what, needed, available })

@@ -102,8 +102,9 @@ impl Sweep {
 /// Tunes `model`, going on from its stored results. `progress` is given each trial's entries, once they are stored.
 pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> Result<()>) -> Result<Vec<Gain>> {
     let (start, options) = (Instant::now(), model.options());
+    model.ensure_single_rank("tuning")?;
     let instance = model.start()?;
-    instance.touch_weights(|| false);
+    instance.session.touch_weights(|| false);
     // The session keeps the weights on a GPU, until a build does.
     let Instance { compiled, session } = instance;
     let (weights, running) = (session.weights().clone(), *session.options());

@@ -45,13 +45,15 @@ pub fn target() -> Target {
         tile_columns: [32, 64],
         attention_bytes: 640 << 10,
         prefetch: 2 << 10,
+        host: None,
     }
 }
 
-/// Machine code for the architecture that this program runs on.
-pub(crate) fn compile(kernels: &[Kernel], invariant: bool) -> Result<CpuCode, Error> {
+/// Machine code for the architecture that this program runs on, for those of `kernels` that are `called`.
+pub(crate) fn compile(kernels: &[Kernel], called: impl Fn(usize) -> bool, invariant: bool) -> Result<CpuCode, Error> {
     let mut backend = Backend::new()?;
-    let kernels = kernels.iter().map(|kernel| backend.compile(kernel)).collect::<Result<_, _>>()?;
+    let compile = |(number, kernel)| if called(number) { backend.compile(kernel) } else { Ok(CpuKernel::default()) };
+    let kernels = kernels.iter().enumerate().map(compile).collect::<Result<_, _>>()?;
     Ok(CpuCode {
         architecture: std::env::consts::ARCH.to_owned(),
         features: FEATURES.iter().map(|&(_, name)| name.to_owned()).collect(),

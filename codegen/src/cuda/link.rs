@@ -1,6 +1,7 @@
 //! Gives each launch of each plan an entry point, and gathers those into the modules of an executable.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::iter::{repeat_n, zip};
 
 use dsc_ir::{Op, Program, Scaled, intern};
@@ -11,9 +12,9 @@ use dsc_runtime::executable::{
 
 use super::entry::{Entry, Part};
 use super::{Nvrtc, PRELUDE, THREADS};
-use crate::Error;
 use crate::kernel::Kernel;
 use crate::link::Lowered;
+use crate::{Error, cpu};
 
 /// Enough to make NVRTC's fixed cost small, and few enough to leave work for several cores. It is not derived from the
 /// number of cores, so that an artifact does not depend on where it was made.
@@ -45,13 +46,20 @@ pub fn link(program: &Program, planned: &Planned, limits: Limits, chips: &[u16])
 pub fn generate(program: &Program, planned: &Planned, limits: Limits) -> Result<Generated, Error> {
     let rounds_to_bytes =
         |body: &&dsc_ir::Function| body.insts().any(|(_, inst)| inst.op == Op::Quantize(Scaled::BYTES));
-    if let Some(body) = planned.kernels.iter().map(|kernel| &kernel.body).find(rounds_to_bytes) {
+    let calls = planned.plans.iter().flat_map(|plan| on_device(&plan.launches, &plan.host_launches)).flatten();
+    let kernels: BTreeSet<usize> = calls.map(|invocation| invocation.kernel.0).collect();
+    if let Some(body) = kernels.into_iter().map(|kernel| &planned.kernels[kernel].body).find(rounds_to_bytes) {
         return Err(Error::Unsupported { kernel: body.name.clone(), reason: "only the CPU multiplies bytes" });
     }
     let lowered = Lowered::new(planned, limits)?;
     let (mut units, mut entries) = (Vec::new(), Vec::new());
     let executable = lowered.link(program, limits, |plans| {
-        let (code, sources) = code(plans, planned, &lowered.distinct, limits);
+        let (mut code, sources) = code(plans, planned, &lowered.distinct, limits);
+        let hosted = plans.iter().flat_map(|plan| plan.host_launches.iter().flat_map(|&launch| &plan.launches[launch]));
+        let hosted: BTreeSet<usize> = hosted.map(|call| call.kernel).collect();
+        if !hosted.is_empty() {
+            code.host = Some(cpu::compile(&lowered.distinct, |kernel| hosted.contains(&kernel), planned.invariant)?);
+        }
         units = vec![PRELUDE.to_owned(); code.support_module];
         zip(&code.functions, &sources).for_each(|(function, source)| units[function.module].extend(["\n", source]));
         entries = sources;
@@ -159,7 +167,7 @@ fn code(plans: &[Plan], planned: &Planned, kernels: &[Kernel], limits: Limits) -
         intern(&mut distinct, zip(calls, invocations).map(shape).collect::<Vec<usize>>())
     };
     let numbers =
-        zip(plans, &planned.plans).map(|(plan, fused)| zip(&plan.launches, &fused.launches).map(&mut number).collect());
+        zip(plans, &planned.plans).map(|(plan, fused)| device_launches(plan, fused).map(&mut number).collect());
     let numbers: Vec<Vec<usize>> = numbers.collect();
     let part = |&Shape { kernel, blocks, rows_per_block, tiles, items }: &Shape| {
         intern(&mut parts, Part::new(&kernels[kernel], blocks, [rows_per_block, tiles, items], planned.invariant))
@@ -173,7 +181,7 @@ fn code(plans: &[Plan], planned: &Planned, kernels: &[Kernel], limits: Limits) -
 
     let (mut launches, mut estimates) = (vec![Vec::new(); plans.len()], Vec::<CudaEstimate>::new());
     for (plan, numbers) in numbers.iter().enumerate() {
-        for (&number, (calls, invocations)) in zip(numbers, zip(&plans[plan].launches, &planned.plans[plan].launches)) {
+        for (&number, (calls, invocations)) in zip(numbers, device_launches(&plans[plan], &planned.plans[plan])) {
             let (grid, function) = (&grids[number], used[number]);
             let (entry, blocks) =
                 (&entries[function], grid.blocks.iter().map(|&blocks| blocks as u32).collect::<Vec<_>>());
@@ -206,6 +214,7 @@ fn code(plans: &[Plan], planned: &Planned, kernels: &[Kernel], limits: Limits) -
     };
     let code = CudaCode {
         chips: Vec::new(),
+        host: None,
         functions: entries.iter().enumerate().map(function).collect(),
         launches,
         support_module: modules,
@@ -213,6 +222,17 @@ fn code(plans: &[Plan], planned: &Planned, kernels: &[Kernel], limits: Limits) -
         estimates,
     };
     (code, entries.iter().enumerate().map(|(number, entry)| entry.source(number)).collect())
+}
+
+fn on_device<'a, T>(launches: &'a [T], on_host: &'a [usize]) -> impl Iterator<Item = &'a T> {
+    launches.iter().enumerate().filter(|(launch, _)| !on_host.contains(launch)).map(|(_, calls)| calls)
+}
+
+fn device_launches<'a>(
+    plan: &'a Plan,
+    fused: &'a dsc_passes::Plan,
+) -> impl Iterator<Item = (&'a Vec<Call>, &'a Vec<Invocation>)> {
+    zip(on_device(&plan.launches, &plan.host_launches), on_device(&fused.launches, &plan.host_launches))
 }
 
 /// At worst, every run of rows but one has a block with a single row.

@@ -19,7 +19,7 @@ mod translate;
 pub use link::*;
 pub use nvrtc::*;
 
-use dsc_passes::Target;
+use dsc_passes::{Host, Target};
 use dsc_runtime::abi::PAGE_POSITIONS;
 
 /// The primitives that entries call. It goes before them in a translation unit.
@@ -74,5 +74,7 @@ pub fn target() -> Target {
         tile_columns: [64, 128],
         attention_bytes: 4 * 16 * WARPS * streams::WARP_WIDTH,
         prefetch: 2 * STAGE_BYTES,
+        // Sixteen lanes of PCIe 4.
+        host: Some(Box::new(Host { target: crate::cpu::target(), link_bytes_per_second: 25e9 })),
     }
 }

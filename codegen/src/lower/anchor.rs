@@ -1,6 +1,6 @@
 //! Lowers contractions, and stages the operands of all anchors.
 
-use dsc_ir::{Format, Inst, Op, Scaled, Value, View};
+use dsc_ir::{Class, Format, Inst, Op, Scaled, Value, View};
 use dsc_passes::Place;
 use dsc_runtime::abi::{BLOCK, INPUT_BLOCK_BYTES};
 
@@ -45,8 +45,7 @@ impl Lowering<'_> {
                 Op::Select(options) => self.select(anchor, options, &staged, &output)?,
                 Op::ContractChosen => self.contract_chosen(inst.operands[1], &staged[0], &staged[1], &output)?,
                 Op::ContractGroups => {
-                    let weights = self.stacked(inst.operands[1], Item::Group.into())?;
-                    self.dot(&staged[0], &self.narrow(&weights, place), &output, Item::Rows.into())?;
+                    self.dot_stacked(&staged[0], (inst.operands[1], Item::Group.into()), &output, Item::Rows.into())?;
                 }
                 _ => {
                     let weights = self.memory(inst.operands[1])?.first;
@@ -144,14 +143,40 @@ impl Lowering<'_> {
     }
 
     fn contract_chosen(&mut self, stack: Value, input: &Strided, indices: &Strided, output: &Strided) -> Lowered<()> {
-        let count = self.function[stack].ty.shape[0];
+        let last = self.function[stack].ty.groups() - 1;
         self.for_each(Item::Rows, |this, row| {
             this.for_each(indices.first.shape[0], |this, choice| {
                 let entry = |rows: &Strided| Strided { first: rows.row(row.clone()).at(choice.clone()), ..*rows };
-                let weights = this.stacked(stack, entry(indices).first.address.read().min(count - 1))?;
-                this.dot(&entry(input), &this.narrow(&weights, Place::Tile(0)), &entry(output), 1.into())
+                let matrix = entry(indices).first.address.read().min(last);
+                this.dot_stacked(&entry(input), (stack, matrix), &entry(output), 1.into())
             })
         })
+    }
+
+    /// A dot with the current tile of one matrix of a stack, or zeros if another rank holds that.
+    fn dot_stacked(
+        &mut self,
+        input: &Strided,
+        (stack, matrix): (Value, Index),
+        output: &Strided,
+        rows: Index,
+    ) -> Lowered<()> {
+        let dot = |this: &mut Self| {
+            let weights = this.stacked(stack, matrix.clone())?;
+            this.dot(input, &this.narrow(&weights, Place::Tile(0)), output, rows.clone())
+        };
+        let ty = &self.function[stack].ty;
+        if ty.class == Class::Stack(None) {
+            return dot(self);
+        }
+        let clear = |this: &mut Self, row| {
+            let zeros = this.out.splat(0.0, &output.first.shape);
+            this.out.push(Statement::Store(output.row(row), zeros));
+            Ok(())
+        };
+        let (then, otherwise) = (self.nested(dot)?, self.nested(|this| this.in_parallel(rows.clone(), clear))?);
+        self.out.push(Statement::IfLess { left: matrix, right: ty.shape[0].into(), then, otherwise });
+        Ok(())
     }
 
     /// Whether a sum over the last axis of `weights` stays within a stored row.

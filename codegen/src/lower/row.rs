@@ -188,7 +188,7 @@ impl<'k> Lowering<'k> {
             | Op::Attend(_)
             | Op::AttendSets(_)
             | Op::Select(_) => self.anchored[&value].row(row.index.clone()),
-            Op::Param(..) | Op::Sort(_) | Op::Write => unreachable!("these are only ever in memory"),
+            Op::Param(..) | Op::Sort(_) | Op::Write | Op::Exchange(_) => unreachable!("these are only ever in memory"),
         };
         Ok(Held::Window(window))
     }

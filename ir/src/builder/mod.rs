@@ -10,8 +10,8 @@ use std::cell::RefCell;
 pub use tensor::Tensor;
 
 use crate::{
-    BlockId, Call, Class, Format, Function, Global, GlobalId, Keep, Map, Named, Op, Operand, Program, Real, Source,
-    Space, Type, Value, intern,
+    BlockId, Call, Class, Format, Function, Global, GlobalId, Keep, Layout, Map, Named, Op, Operand, Program, Real,
+    Source, Space, Type, Value, intern,
 };
 
 /// Collects a program call by call.
@@ -24,7 +24,7 @@ impl Default for ProgramBuilder {
     fn default() -> Self {
         let output = Operand::Result { call: 0, index: 0 };
         let (globals, blocks, calls, layers) = Default::default();
-        Self { program: Program { globals, blocks, calls, output, layers } }
+        Self { program: Program { globals, blocks, calls, output, layers, layout: Layout::SINGLE } }
     }
 }
 
@@ -85,7 +85,8 @@ impl<'b> Block<'b> {
 
     /// The checkpoint's tensor `name`. Naming one twice gives the same global.
     pub fn weight(&'b self, name: impl Into<Named>, format: Format, shape: &[usize]) -> Tensor<'b> {
-        let global = Global { ty: Type::new(Class::Fixed, format, shape), source: Source::Weight(name.into()) };
+        let global =
+            Global { ty: Type::new(Class::Fixed, format, shape), source: Source::Weight(name.into()), cut: None };
         let known = self.program.globals.iter().chain(&self.draft.borrow().globals).position(|known| *known == global);
         match known {
             Some(index) => self.param(Operand::Global(GlobalId(index)), global.ty),
@@ -95,7 +96,7 @@ impl<'b> Block<'b> {
 
     /// The checkpoint's `[out, in]` matrices with these names, as one stack.
     pub fn stack(&'b self, names: Vec<impl Into<Named>>, format: Format, [out, depth]: [usize; 2]) -> Tensor<'b> {
-        let ty = Type::new(Class::Stack, format, &[names.len(), out, depth]);
+        let ty = Type::new(Class::Stack(None), format, &[names.len(), out, depth]);
         self.global(ty, Source::Stack(names.into_iter().map(Into::into).collect()))
     }
 
@@ -158,7 +159,7 @@ impl<'b> Block<'b> {
 
     fn global(&'b self, ty: Type, source: Source) -> Tensor<'b> {
         let id = GlobalId(self.program.globals.len() + self.draft.borrow().globals.len());
-        self.draft.borrow_mut().globals.push(Global { ty: ty.clone(), source });
+        self.draft.borrow_mut().globals.push(Global { ty: ty.clone(), source, cut: None });
         self.param(Operand::Global(id), ty)
     }
 

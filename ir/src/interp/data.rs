@@ -65,7 +65,7 @@ impl<'w> Stored<'w> {
 }
 
 impl<'w> Data<'w> {
-    /// A global before the first step. `weights` gives the bytes of each tensor that it names.
+    /// A global before the first step. `weights` gives the bytes of the first rank's part of each tensor that it names.
     pub fn of_global(global: &Global, weights: impl Fn(&str) -> &'w [u8]) -> Self {
         let stored = |name: &str, scales: Option<&str>, shape: &[usize]| {
             Stored::new(global.ty.format, shape, weights(name), scales.map_or(&[], &weights))
@@ -175,13 +175,13 @@ impl Step {
     pub fn rows(&self, space: Space) -> Vec<Row> {
         let mut rows = Vec::new();
         for Segment { sequence, start, tokens, wanted } in &self.segments {
-            let skipped = match space {
+            let skipped = match space.own() {
                 Space::Wanted => tokens.len() - wanted,
                 // The interpreter is never told that a later step wants less than everything.
                 Space::Reach(reach) => (tokens.len() - wanted).saturating_sub(reach),
                 Space::Long(least) if tokens.len() < least => tokens.len(),
                 Space::Short(limit) if tokens.len() >= limit => tokens.len(),
-                Space::Tokens | Space::Long(_) | Space::Short(_) => 0,
+                Space::Tokens | Space::Long(_) | Space::Short(_) | Space::Pooled(_) => 0,
             };
             let all = (*start..).zip(tokens).map(|(position, &token)| Row { sequence: *sequence, position, token });
             rows.extend(all.skip(skipped));

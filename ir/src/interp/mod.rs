@@ -1,5 +1,7 @@
 //! The reference interpreter: slow, plain, and the definition of every operation.
 //!
+//! It is the first rank of its program, and the others bring no rows and add nothing to a sum.
+//!
 //! Each operation is computed in f64, and its result is then rounded as a [`Precision`] says.
 
 mod attend;

@@ -55,7 +55,7 @@ pub(super) fn apply<'w>(
             (0..repeat.times).fold(Data::Dense(row(0, r).into()), turn).numbers().into_owned()
         }),
         Op::Reduce(reduction, axis) => each_row(&|r| reduce(*reduction, &row(0, r), &operands[0].0.shape[*axis..])),
-        Op::View(View::Reshape(_)) => return operands[0].1.clone(),
+        Op::View(View::Reshape(_)) | Op::Exchange(_) => return operands[0].1.clone(),
         Op::View(view) => each_row(&|r| apply_view(view, &row(0, r), &operands[0].0.shape, &ty.shape)),
         Op::Concat(axis) => each_row(&|r| {
             let outer: usize = ty.shape[..*axis].iter().product();
@@ -81,7 +81,7 @@ pub(super) fn apply<'w>(
         }
         Op::ContractChosen => {
             let choices = operands[2].1.numbers();
-            contract(operands[0], operands[1], |vector| clamp(choices[vector], operands[1].0.shape[0]))
+            contract(operands[0], operands[1], |vector| clamp(choices[vector], operands[1].0.groups()))
         }
         Op::Sort(count) => return Data::Groups(Rc::new(sort(&operands[0].1.numbers(), *count))),
         Op::Dispatch => each_row(&|r| operands[0].1.run(groups(operands[1]).slots[r], ty.elements()).into_owned()),
@@ -202,13 +202,15 @@ pub(super) fn top_k(x: &[f64], k: usize) -> Vec<f64> {
     order[..k].iter().map(|&index| index as f64).collect()
 }
 
-/// Multiplies each vector of `x` by the matrix of `w` that `matrix_of` gives for its number.
+/// Multiplies each vector of `x` by the matrix of `w` that `matrix_of` gives for its number. One that `w` lacks is zeros.
 fn contract((x_ty, x): Typed, (w_ty, w): Typed, matrix_of: impl Fn(usize) -> usize) -> Vec<f64> {
     let (x, depth) = (x.numbers(), width(x_ty));
     let columns = w_ty.shape[w_ty.shape.len() - 2];
     let mut users = vec![Vec::new(); w_ty.elements() / (columns * depth)];
     for vector in 0..x.len() / depth {
-        users[matrix_of(vector)].push(vector);
+        if let Some(users) = users.get_mut(matrix_of(vector)) {
+            users.push(vector);
+        }
     }
     // Weights are the outer loop so that each is decoded once.
     let mut result = vec![0.0; x.len() / depth * columns];

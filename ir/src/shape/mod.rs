@@ -2,7 +2,7 @@
 
 mod caches;
 
-use crate::{Class, Code, Format, Function, Map, Op, Rows, Scale, Scaled, Space, Type, View};
+use crate::{Class, Code, Exchange, Format, Function, Map, Op, Rows, Scale, Scaled, Space, Type, View};
 
 /// An operation was given operands that it does not accept.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,7 +31,7 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
     match (op, operands) {
         (Op::Param(_, ty), []) => {
             if let Format::Scaled(scaled) = ty.format {
-                let is_weight = matches!(ty.class, Class::Fixed | Class::Stack);
+                let is_weight = matches!(ty.class, Class::Fixed | Class::Stack(_));
                 if !(is_weight && scaled.is_quantized()) {
                     packable(scaled, &ty.shape)?;
                 }
@@ -98,7 +98,7 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             }
         }
         (Op::ContractChosen, [x, w, indices]) => {
-            let (Class::Stack, &[_, n, k], &[choices]) = (w.class, &w.shape[..], &indices.shape[..]) else {
+            let (Class::Stack(_), &[_, n, k], &[choices]) = (w.class, &w.shape[..], &indices.shape[..]) else {
                 return Err("needs a stack and a list of choices");
             };
             require(indices.format == Format::I32 && indices.class == x.class, "each row has integer choices")?;
@@ -115,9 +115,9 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             Ok(Type::over(sorted, x.format, &x.shape[1..]))
         }
         (Op::ContractGroups, [x, w, groups]) => {
-            let (Class::Stack, &[count, n, k]) = (w.class, &w.shape[..]) else { return Err("needs a stack") };
+            let (Class::Stack(_), &[_, n, k]) = (w.class, &w.shape[..]) else { return Err("needs a stack") };
             require(rows(x)? == sorted_rows(groups)? && x.shape == [k], "the input is [k], in sorted rows")?;
-            require(groups.shape[1] == count, "needs a matrix for each group")?;
+            require(groups.shape[1] == w.groups(), "needs a matrix for each group")?;
             product(x, w, &[n])
         }
         (Op::Collect, [x, groups]) => {
@@ -143,8 +143,20 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
         (Op::Select(options), [queries, weights, keys, pool @ ..]) => {
             caches::select(options, [queries, weights, keys], pool)
         }
+        (Op::Exchange(exchange), [x]) => Ok(Type::over(exchanged(*exchange, x)?, x.format, &x.shape)),
         _ => Err("wrong number of operands"),
     }
+}
+
+fn exchanged(exchange: Exchange, x: &Type) -> Checked<Space> {
+    let from = space(x)?;
+    require(exchange == Exchange::Pool || x.format == Format::F32, "sums f32")?;
+    match exchange {
+        Exchange::Sum => from.pooled().map(|_| from),
+        Exchange::Pool => from.pooled(),
+        Exchange::Return(to) => (to.pooled() == Some(from)).then_some(to),
+    }
+    .ok_or("cannot exchange these rows")
 }
 
 fn well_formed(ty: Type) -> Checked<Type> {
@@ -154,7 +166,7 @@ fn well_formed(ty: Type) -> Checked<Type> {
     require(is_matrix || !ty.format.is_packed(), "only matrices and caches are packed")?;
     match ty.class {
         Class::Fixed | Class::Rows(_) => {}
-        Class::Stack => require(ty.shape.len() == 3, "a stack has three axes")?,
+        Class::Stack(_) => require(ty.shape.len() == 3, "a stack has three axes")?,
         Class::Cache(cache) => caches::well_formed(&ty, cache.keep)?,
         Class::Groups(_) => require(ty.shape.len() == 2, "groups are [choices, groups]")?,
     }
@@ -230,7 +242,7 @@ fn shared_class(operands: &[&Type]) -> Checked<Class> {
         Class::Fixed => Ok(shared),
         Class::Rows(_) if shared == Class::Fixed || shared == ty.class => Ok(ty.class),
         Class::Rows(_) => Err("the rows must agree"),
-        Class::Stack | Class::Cache(_) | Class::Groups(_) => Err("needs plain tensors"),
+        Class::Stack(_) | Class::Cache(_) | Class::Groups(_) => Err("needs plain tensors"),
     })
 }
 

@@ -25,7 +25,7 @@ mod tokens;
 
 pub use tokens::ParseError;
 
-use crate::{Code, Format, Map, Op, Reduction, Scale};
+use crate::{Code, Exchange, Format, Map, Op, Reduction, Scale};
 
 const FORMATS: [(&str, Format); 5] =
     [("f32", Format::F32), ("f16", Format::F16), ("bf16", Format::Bf16), ("i32", Format::I32), ("i64", Format::I64)];
@@ -38,7 +38,7 @@ const SCALES: [(&str, Scale); 4] =
 const REDUCTIONS: [(&str, Reduction); 3] = [("sum", Reduction::Sum), ("max", Reduction::Max), ("min", Reduction::Min)];
 
 /// The operations that have no attributes.
-const PLAIN_OPS: [(&str, Op); 27] = [
+const PLAIN_OPS: [(&str, Op); 29] = [
     ("neg", Op::Map(Map::Neg)),
     ("abs", Op::Map(Map::Abs)),
     ("sqrt", Op::Map(Map::Sqrt)),
@@ -66,6 +66,8 @@ const PLAIN_OPS: [(&str, Op); 27] = [
     ("collect", Op::Collect),
     ("merge", Op::Merge),
     ("write", Op::Write),
+    ("sum_ranks", Op::Exchange(Exchange::Sum)),
+    ("pool_rows", Op::Exchange(Exchange::Pool)),
 ];
 
 fn name_in<T: PartialEq>(table: &[(&'static str, T)], item: &T) -> &'static str {

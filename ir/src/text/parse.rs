@@ -5,8 +5,8 @@ use std::str::FromStr;
 use super::tokens::{ParseError, Parsed, Parser, lookup};
 use super::{CODES, FORMATS, PLAIN_OPS, REDUCTIONS, SCALES};
 use crate::{
-    Attend, BlockId, Cache, Call, Class, Format, Function, Global, GlobalId, Keep, Map, Named, Op, Operand, Pool,
-    Program, Repeat, Rows, Scaled, Select, Sets, Source, Space, Split, Type, Value, View,
+    Attend, BlockId, Cache, Call, Class, Exchange, Format, Function, Global, GlobalId, Keep, Layout, Map, Named, Op,
+    Operand, Pool, Program, Repeat, Rows, Scaled, Select, Sets, Source, Space, Split, Type, Value, View,
 };
 
 impl FromStr for Program {
@@ -28,6 +28,10 @@ impl FromStr for Function {
 impl Parser<'_> {
     fn program(&mut self) -> Parsed<Program> {
         let (mut globals, mut blocks, mut calls) = (Vec::new(), Vec::new(), Vec::new());
+        let layout = match self.eat("layout") {
+            true => Layout { tp: self.number()?, dp: self.number()?, ep: self.number()? },
+            false => Layout::SINGLE,
+        };
         while self.eat("$") {
             self.label(globals.len())?;
             globals.push(self.global()?);
@@ -45,7 +49,7 @@ impl Parser<'_> {
         self.expect("output")?;
         let output = self.operand()?;
         let layers = if self.eat("layers") { self.separated(Self::operand)? } else { Vec::new() };
-        let program = Program { globals, blocks, calls, output, layers };
+        let program = Program { globals, blocks, calls, output, layers, layout };
         program.verify().map_err(|error| self.error(error))?;
         Ok(program)
     }
@@ -65,9 +69,10 @@ impl Parser<'_> {
             self.expect("cache")?;
             Source::Cache
         };
+        let cut = if self.eat("cut") { Some(self.number()?) } else { None };
         self.expect(":")?;
         let ty = Op::Param(0, self.ty()?).infer(&[]).map_err(|error| self.error(error))?;
-        Ok(Global { source, ty })
+        Ok(Global { source, ty, cut })
     }
 
     fn weight(&mut self) -> Parsed<Named> {
@@ -144,6 +149,7 @@ impl Parser<'_> {
             }),
             "quantize" => Op::Quantize(self.token("a packed format", scaled)?),
             "repeat" => Op::Repeat(self.repeat()?),
+            "return_rows" => Op::Exchange(Exchange::Return(self.space()?)),
             "recall" => Op::Recall(self.space()?),
             "attend_sets" => Op::AttendSets(Sets { scale: self.real()?, value_width: self.number()? }),
             "select" => {
@@ -183,7 +189,9 @@ impl Parser<'_> {
         let class = if self.eat("fixed") {
             Class::Fixed
         } else if self.eat("stack") {
-            Class::Stack
+            Class::Stack(None)
+        } else if self.eat("share") {
+            Class::Stack(Some(self.count()?))
         } else if self.eat("cache") {
             Class::Cache(self.cache()?)
         } else if self.eat("groups") {
@@ -206,6 +214,13 @@ impl Parser<'_> {
     }
 
     fn space(&mut self) -> Parsed<Space> {
+        if self.eat("pooled") {
+            return self.own_space()?.pooled().ok_or_else(|| self.error("these rows cannot be pooled"));
+        }
+        self.own_space()
+    }
+
+    fn own_space(&mut self) -> Parsed<Space> {
         let sized: fn(usize) -> Space = match self.next() {
             "tokens" => return Ok(Space::Tokens),
             "wanted" => return Ok(Space::Wanted),

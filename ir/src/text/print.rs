@@ -4,8 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{CODES, FORMATS, PLAIN_OPS, REDUCTIONS, SCALES, name_in};
 use crate::{
-    Attend, Cache, Class, Format, Function, Inst, Keep, Map, Named, Op, Operand, Pool, Program, Real, Reduction,
-    Repeat, Rows, Scaled, Select, Sets, Source, Space, Type, View,
+    Attend, Cache, Class, Exchange, Format, Function, Inst, Keep, Layout, Map, Named, Op, Operand, Pool, Program, Real,
+    Reduction, Repeat, Rows, Scaled, Select, Sets, Source, Space, Type, View,
 };
 
 fn quoted(name: &str) -> String {
@@ -18,6 +18,11 @@ fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
 
 impl Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if let layout @ Layout { tp, dp, ep } = self.layout
+            && layout != Layout::SINGLE
+        {
+            writeln!(f, "layout {tp} {dp} {ep}\n")?;
+        }
         for (index, global) in self.globals.iter().enumerate() {
             let source = match &global.source {
                 Source::Weight(named) => format!("weight {named}"),
@@ -27,7 +32,8 @@ impl Display for Program {
                 Source::Constant(values) => format!("constant [{}]", list(values)),
                 Source::Cache => "cache".to_owned(),
             };
-            writeln!(f, "${index} = {source} : {}", global.ty)?;
+            let cut = global.cut.map(|axis| format!(" cut {axis}")).unwrap_or_default();
+            writeln!(f, "${index} = {source}{cut} : {}", global.ty)?;
         }
         for block in &self.blocks {
             write!(f, "\n{block}")?;
@@ -108,6 +114,8 @@ impl Display for Op {
                     pool.map_or(Ok(()), |Pool { older, size }| write!(f, " {word} {older} {size}"))
                 })
             }
+            Self::Exchange(Exchange::Return(space)) => write!(f, "return_rows {space}"),
+            Self::Exchange(Exchange::Sum | Exchange::Pool) => self.plain(f),
             Self::Map(_) | Self::Take | Self::Gather | Self::Contract | Self::ContractChosen => self.plain(f),
             Self::Dispatch | Self::ContractGroups | Self::Collect | Self::Merge | Self::Write => self.plain(f),
         }
@@ -125,7 +133,8 @@ impl Display for Type {
         let class = match self.class {
             Class::Fixed => "fixed".to_owned(),
             Class::Rows(rows) => rows.to_string(),
-            Class::Stack => "stack".to_owned(),
+            Class::Stack(None) => "stack".to_owned(),
+            Class::Stack(Some(count)) => format!("share({count})"),
             Class::Cache(cache) => cache.to_string(),
             Class::Groups(space) => format!("groups {space}"),
         };
@@ -159,6 +168,7 @@ impl Display for Space {
             Self::Long(count) => write!(f, "long({count})"),
             Self::Short(count) => write!(f, "short({count})"),
             Self::Reach(count) => write!(f, "reach({count})"),
+            Self::Pooled(_) => write!(f, "pooled {}", self.own()),
         }
     }
 }

@@ -141,7 +141,7 @@ fn sort_choices(graph: &mut Builder, term: &Term) -> Vec<Id> {
     if graph.ty(x).rows().is_some_and(|rows| rows.choices.is_some()) {
         return Vec::new();
     }
-    let groups = graph.value(Op::Sort(graph.ty(stack).shape[0]), &[indices]);
+    let groups = graph.value(Op::Sort(graph.ty(stack).groups()), &[indices]);
     // A rounding to bytes stays next to its product.
     let rounding = graph.forms(x).into_iter().find(|(op, _)| *op == Op::Quantize(Scaled::BYTES));
     let mut sorted = graph.value(Op::Dispatch, &[rounding.as_ref().map_or(x, |(_, operands)| operands[0]), groups]);

@@ -1,6 +1,6 @@
 //! What each kind of anchor costs, and how large a work item it suits.
 
-use dsc_ir::{Op, Rows, Sets, Space, Type};
+use dsc_ir::{Class, Op, Rows, Sets, Space, Type};
 
 use super::choices::{Choice, GoalId};
 use super::cost::{CostModel, rows_written};
@@ -74,8 +74,10 @@ impl CostModel<'_> {
         }
 
         let weights = operand(1);
-        let multiply_adds = count * (ty.elements() * weights.shape[weights.shape.len() - 1]) as f64;
-        let (all, matrices) = (weights.bytes() as f64, weights.shape[0] as f64);
+        let matrices = if let Class::Stack(Some(all)) = weights.class { all } else { weights.shape[0] } as f64;
+        let held = weights.shape[0] as f64 / matrices;
+        let multiply_adds = held * count * (ty.elements() * weights.shape[weights.shape.len() - 1]) as f64;
+        let all = weights.bytes() as f64;
         // The share of a stack that is chosen at least once, if each row chooses evenly.
         let touched = |choices: usize| {
             let missed = (1.0 - choices as f64 / matrices).max(0.0);
@@ -85,7 +87,7 @@ impl CostModel<'_> {
             Op::ContractChosen => (blocks, count * ty.shape[0] as f64 * all / matrices, all * touched(ty.shape[0])),
             Op::ContractGroups => {
                 let blocks = blocks.max(matrices * touched(rows.fan_out()));
-                (blocks, blocks * all / matrices, all * touched(rows.fan_out()))
+                (held * blocks, blocks * all / matrices, all * touched(rows.fan_out()))
             }
             _ => (blocks, blocks * all, all),
         };

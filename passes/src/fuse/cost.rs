@@ -228,6 +228,6 @@ pub(super) fn rows_written(ty: &Type) -> Rows {
         Class::Rows(rows) => rows,
         Class::Groups(space) => space.into(),
         Class::Cache(cache) => cache.written.into(),
-        Class::Fixed | Class::Stack => Space::Tokens.into(),
+        Class::Fixed | Class::Stack(_) => Space::Tokens.into(),
     }
 }

@@ -21,7 +21,7 @@ pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) 
             (result.class == Class::Fixed || keeps_addresses).then(|| vec![Memory])
         }
         _ if place == Memory => None,
-        Op::Param(..) => None,
+        Op::Param(..) | Op::Exchange(_) => None,
         Op::Token(_) | Op::Position(_) | Op::Scalar(_) | Op::Map(_) => all(place),
         Op::View(view) => along(&|axis| source_axis(view, &operands[0].shape, &result.shape, axis)),
         Op::Reduce(_, reduced) => along(&|axis| Some(axis + usize::from(axis >= *reduced))),

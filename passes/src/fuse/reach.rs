@@ -2,7 +2,7 @@
 //!
 //! Each layer of a model may have a reach of its own, but no choice of kernels depends on more than their order.
 
-use dsc_ir::{Function, Op, Space};
+use dsc_ir::{Function, Op, Own, Space};
 
 use super::FusedBlock;
 use crate::target::Workload;
@@ -27,7 +27,7 @@ impl Reaches {
     pub(super) fn restore(&self, mut block: FusedBlock, workload: &Workload) -> FusedBlock {
         for fused in &mut block.kernels {
             fused.kernel.body = with_reaches(&fused.kernel.body, |rank| self.0[rank]);
-            if let Space::Reach(reach) = &mut fused.kernel.rows.space {
+            if let Space::Reach(reach) | Space::Pooled(Own::Reach(reach)) = &mut fused.kernel.rows.space {
                 *reach = self.0[*reach];
                 fused.work.cache_multiply_adds *= workload.share_within(*reach);
                 fused.work.multiply_adds *= workload.share_within(*reach);
@@ -41,8 +41,12 @@ impl Reaches {
 fn with_reaches(function: &Function, mut change: impl FnMut(usize) -> usize) -> Function {
     let mut changed = Function::new(&function.name);
     for (_, inst) in function.insts() {
-        let op: Op =
-            inst.op.with_spaces(|space| if let Space::Reach(n) = space { Space::Reach(change(n)) } else { space });
+        let op: Op = inst.op.with_spaces(|mut space| {
+            if let Space::Reach(reach) | Space::Pooled(Own::Reach(reach)) = &mut space {
+                *reach = change(*reach);
+            }
+            space
+        });
         changed.push(op, &inst.operands).expect("the spaces still contain each other");
     }
     changed.results.clone_from(&function.results);

@@ -140,7 +140,7 @@ pub(super) fn map_count(op: &Op, first_operand: Option<&Type>, result: &Type) ->
         Op::TopK(k) => read * k,
         Op::Sort(_) => 20 * read,
         Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_) | Op::View(_) => 0,
-        Op::Gather | Op::Dispatch | Op::Restrict(_) => 0,
+        Op::Gather | Op::Dispatch | Op::Restrict(_) | Op::Exchange(_) => 0,
         Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => 0,
     }) as f64
 }

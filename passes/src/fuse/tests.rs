@@ -25,6 +25,7 @@ fn target() -> Target {
         tile_columns: [32, 64],
         attention_bytes: 256 << 10,
         prefetch: 0,
+        host: None,
     }
 }
 

@@ -90,6 +90,13 @@ impl Artifact {
     }
 }
 
+impl Executable {
+    /// Equal for equal executables.
+    pub(crate) fn fingerprint(&self) -> [u8; blake3::OUT_LEN] {
+        blake3::hash(&postcard::to_stdvec(self).expect("postcard encodes every type in an executable")).into()
+    }
+}
+
 fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
     try_replace(path, write).map_err(|cause| Error::Unwritable { path: path.to_owned(), cause })
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUresult, CUstream_flags, CUstreamCaptureMode};
 
-use super::driver::{Device, Driver, call};
+use super::driver::{Device, Driver, call, check, symbol};
 use crate::error::Result;
 
 /// A hold on a device's primary context. A thread must [`bind`](Self::bind) it before any other call.
@@ -126,6 +126,14 @@ impl Stream {
     pub(super) fn wait(&self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamSynchronize(self.raw())) }
+    }
+
+    pub(super) fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        match unsafe { sys::cuStreamQuery(self.raw()) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check(symbol::cuStreamQuery, result).map(|()| true),
+        }
     }
 
     /// Copies to the start of `target`.

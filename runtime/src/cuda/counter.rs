@@ -81,7 +81,7 @@ impl Counter {
             modules: Modules::load(&context, code, launches::best_chip(&code.chips, &device)?)?,
             stream: Stream::new(&context)?,
             ledger: Ledger::imagined(executable.limits, 0)?.0,
-            tables: Tables::new(&executable, executable.limits)?,
+            tables: Tables::new(&executable, executable.limits, 0)?,
             device_name: device.name,
             plan: 0,
             executable,
@@ -102,16 +102,21 @@ impl Counter {
                 && positions.end <= self.executable.limits.max_context
         );
         let (ledger, sequence) = Ledger::imagined(self.executable.limits, positions.start)?;
-        self.tables.fill(plan, &[Segment { sequence, tokens: &vec![0; positions.len()], wanted: 1 }], &ledger);
+        self.tables.fill(
+            plan,
+            &[Segment { sequence, tokens: &vec![0; positions.len()], wanted: 1 }],
+            std::slice::from_ref(&ledger),
+        );
         (self.plan, self.ledger) = (plan, ledger);
         Ok(())
     }
 
-    /// Runs the `nth` call of a launch. `indices` has the contents of those of its buffers that hold any.
+    /// Runs the `nth` call of one of the device's launches. `indices` has the contents of those of its buffers that hold any.
     pub fn count(&self, launch: usize, nth: usize, blocks: Blocks, indices: &[(Argument, Vec<u32>)]) -> Result<Counts> {
         self.stream.context().bind()?;
         let call = &self.executable.plans[self.plan].launches[launch][nth];
-        let (launch, driver) = (&self.code().launches[self.plan][launch], self.stream.context().driver);
+        let on_device = self.executable.plans[self.plan].device_launch(launch);
+        let (launch, driver) = (&self.code().launches[self.plan][on_device], self.stream.context().driver);
         let mut held = Vec::new();
         let provide = |&argument: &Argument| {
             let is_own = call.arguments.contains(&argument)
@@ -139,7 +144,7 @@ impl Counter {
         let (executable, stream) = (&self.executable, &self.stream);
         let bytes = match argument {
             Argument::Arena { bytes, .. } => bytes,
-            Argument::Weight(weight) => executable.weights[weight].stored_bytes(),
+            Argument::Weight(weight) => executable.weights[weight].held_bytes(0).max(1),
             Argument::Cache(cache) => executable.limits.pool_bytes(executable.limits.pools(), executable.caches[cache]),
             Argument::Number(number) => return Ok(Span::number(number)),
             Argument::Scratch => self.code().scratch_bytes.max(1),

@@ -13,6 +13,7 @@ use libloading::Library;
 use super::counter::{Reads, Totals};
 use super::error::{self, CudaError};
 use crate::error::Result;
+use crate::ranks::Seat;
 
 /// Cubins need a driver of the major version of the NVRTC that made them.
 pub(super) const OLDEST_VERSION: u32 = 13000;
@@ -32,7 +33,7 @@ symbols! {
     cuInit cuDriverGetVersion cuGetErrorString
     cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent
-    cuStreamCreate cuStreamSynchronize cuStreamDestroy_v2
+    cuStreamCreate cuStreamSynchronize cuStreamQuery cuStreamDestroy_v2
     cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
     cuMemcpyDtoDAsync_v2
     cuModuleLoadData cuModuleGetFunction cuModuleUnload cuFuncSetAttribute cuLaunchKernel
@@ -115,6 +116,15 @@ impl Driver {
             let launch_counts = library.get("dscsimLaunchCounts").ok().map(|function| *function);
             let driver = Self { version, devices, declare_extents, declare_tensor, sample_blocks, launch_counts };
             if devices > 0 { Ok(driver) } else { Err(CudaError::NoDevice.into()) }
+        }
+    }
+
+    /// That of a rank. A launcher may have left each of a machine's ranks just its own to see.
+    pub(super) fn device_at(self, Seat { local_rank, local_ranks }: Seat) -> Result<Device> {
+        match self.devices as usize {
+            1 => self.device(0),
+            devices if devices < local_ranks => Err(CudaError::TooFewDevices { ranks: local_ranks, devices }.into()),
+            _ => self.device(local_rank as c_int),
         }
     }
 

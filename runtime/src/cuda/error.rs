@@ -57,6 +57,15 @@ pub enum CudaError {
     #[diagnostic(help("use --target cuda, and name the simulator in DSC_CUDA_DRIVER"))]
     CannotCount,
 
+    #[error("this machine has {ranks} ranks and {devices} GPUs")]
+    #[diagnostic(help("start no more ranks on a machine than it has GPUs"))]
+    TooFewDevices { ranks: usize, devices: usize },
+    #[error("several GPUs need NCCL, which cannot be loaded: {cause}")]
+    #[diagnostic(help("install it, as with `pip install nvidia-nccl-cu13`, and name libnccl.so.2 in DSC_NCCL"))]
+    NoNccl { cause: String },
+    #[error("the NCCL call {call} failed: {cause}")]
+    #[diagnostic(help("start dsc again with NCCL_DEBUG=WARN to learn more"))]
+    Nccl { call: &'static str, cause: String },
     #[error("the CUDA call {call} failed: {cause}")]
     #[diagnostic(help("{remedy}"))]
     Call { call: &'static str, cause: String, remedy: &'static str },
@@ -75,9 +84,7 @@ fn how_to_fit(context: Option<usize>) -> String {
     match context {
         Some(context) => format!("--max-context {context} would fit"),
         None => {
-            "no --max-context would fit; compile with a lower --max-batch or --prefill-chunk, choose a GPU with more \
-                 free memory through CUDA_VISIBLE_DEVICES, or use --target cpu"
-                .to_owned()
+            "no --max-context would fit; `dsc plan --fit` looks for a layout that does, or use --target cpu".to_owned()
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A session's part on a GPU.
 //!
-//! Each plan is recorded as a graph once: its launches never change, because kernels read row counts and positions from
-//! the tables. The graph that chooses tokens ends by writing them and the next positions into those tables. If the next
+//! Each stretch of a plan is recorded as a graph once: its launches never change, because kernels read row counts and
+//! positions from the tables.
+//! The graph that chooses tokens ends by writing them and the next positions into those tables. If the next
 //! step feeds the tokens back, the device already holds what the host would send, so only the chosen ids cross.
 
 use std::iter;
@@ -14,18 +15,23 @@ use super::error::CudaError;
 use super::launches::{self, Binder, Launch, Modules};
 use super::memory::{Allocation, Pinned};
 use super::mirror::Mirror;
-use super::placement::Placement;
+use super::nccl::Communicators;
+use super::placement::{Place, Placement};
 use super::stopwatch::Stopwatch;
-use super::upload::{upload_tables, upload_weights};
+use super::upload::{Stages, stream_weights, upload_tables, upload_weights};
 use crate::abi::PAGE_POSITIONS;
 use crate::error::Result;
-use crate::executable::{Cache, CudaCode, Executable, Limits};
-use crate::session::{Buffers, Choice, Ledger, Move, Options, Tables};
+use crate::executable::{Cache, CudaCode, Executable, Layout, Limits, Space};
+use crate::ranks::{Collective, Connection, Seat};
+use crate::session::{Buffers, Choice, Ledger, Move, Options, Portion, Tables};
+use crate::transfer::Stretch;
 use crate::weights::Weights;
 
-/// Every method that puts work on the stream waits for it, so the device is idle between them.
+/// The device is idle between its methods, but for those that come between [`Gpu::begin`] and [`Gpu::finish`].
 pub(crate) struct Gpu {
     name: String,
+    /// Dropped first, as freeing memory would wait for a collective that may never end.
+    communicators: Option<Communicators>,
     plans: Vec<RecordedPlan>,
     stream: Stream,
     tables: Mirror,
@@ -35,6 +41,7 @@ pub(crate) struct Gpu {
     arena: Span,
     pools: Vec<Span>,
     page_table: Span,
+    streaming: Option<Streaming>,
     // The plans point into these, and are dropped first.
     _weights: Arc<Allocation>,
     _allocations: [Allocation; 2],
@@ -44,12 +51,25 @@ pub(crate) struct Gpu {
 struct RecordedPlan {
     launches: Vec<Launch>,
     logits: Span,
-    whole: Graph,
-    /// The launches, and then `choice`.
-    choosing: Graph,
-    /// Chooses tokens, and copies them to the host. It is for a step that is timed.
+    stretches: Vec<RecordedStretch>,
+    /// Chooses tokens, and copies them to the host.
     choice: Graph,
+    /// The launches and then `choice`, if the device runs them all with nothing between.
+    choosing: Option<Graph>,
+}
+
+struct RecordedStretch {
+    launches: Range<usize>,
+    graph: Graph,
     stopwatch: Option<Stopwatch>,
+}
+
+/// The room that streamed stacks take turns in.
+struct Streaming {
+    room: Span,
+    /// For each weight.
+    places: Vec<Option<Place>>,
+    stages: Stages,
 }
 
 impl Gpu {
@@ -59,35 +79,48 @@ impl Gpu {
         code: &CudaCode,
         weights: &Weights,
         options: &Options,
-        ledger: &Ledger,
-        tables: &Tables,
+        (ledger, tables): (&Ledger, &Tables),
+        seat: Seat,
     ) -> Result<Self> {
         let limits = options.limits;
         let driver = Driver::load()?;
-        let device = driver.device(0)?;
+        let device = driver.device_at(seat)?;
         let chip = launches::best_chip(&code.chips, &device)?;
         let context = Context::new(driver, &device)?;
         let stream = Stream::new(&context)?;
         let modules = Modules::load(&context, code, chip)?;
-        let uploaded = weights.uploaded.get();
+        let placement = Placement::new(executable, code, limits, options.pools(), weights.rank());
+        let uploaded = weights.uploaded.get(&placement);
         let held = uploaded.as_ref().map_or(0, |allocation| allocation.span().bytes);
         check_fit(executable, options, &device.name, context.free_bytes()? + held)?;
 
-        let placement = Placement::new(executable, code, limits, options.pools());
         let uploaded =
             uploaded.map_or_else(|| upload_weights(&stream, weights, &placement, options.show_progress), Ok)?;
         let allocations =
             [Allocation::new(&context, placement.fixed.bytes)?, Allocation::new(&context, placement.working.bytes)?];
         let [fixed, working] = allocations.each_ref().map(Allocation::span);
-        let weights = uploaded.span();
-        let binder =
-            Binder { executable, limits, modules: &modules, tables, placement: &placement, weights, fixed, working };
-        upload_tables(&stream, &binder, ledger.page_table())?;
+        let binder = Binder {
+            executable,
+            limits,
+            modules: &modules,
+            tables,
+            placement: &placement,
+            weights: uploaded.span(),
+            fixed,
+            working,
+        };
+        upload_tables(&stream, &binder, weights, ledger.page_table())?;
         let places = &placement.working;
         let mut chosen = Pinned::new(&context, limits.max_wanted)?;
         let record = |plan| RecordedPlan::new(&stream, &binder, code, plan, &mut chosen);
+        let room = Some(binder.working(&places.streamed)).filter(|room| room.bytes > 0);
+        let streaming = room.map(|room| {
+            Stages::new(&stream, room).map(|stages| Streaming { room, places: placement.streamed.clone(), stages })
+        });
         Ok(Self {
             name: device.name,
+            communicators: None,
+            streaming: streaming.transpose()?,
             plans: (0..executable.plans.len()).map(record).collect::<Result<_>>()?,
             stream,
             tables: Mirror::new(&context, binder.working(&places.tables))?,
@@ -107,57 +140,134 @@ impl Gpu {
         &self.name
     }
 
-    /// Runs one of a plan's launches, or all of them.
-    ///
-    /// # Safety
-    /// `tables` must have been filled for this plan with a checked batch that fits it, and any launches before the one
-    /// that is named must have run since.
-    pub(crate) unsafe fn run(&mut self, plan: usize, launch: Option<usize>, tables: &Tables) -> Result<()> {
-        // SAFETY: the caller's promise, and `complete` waits.
-        self.complete(|gpu| unsafe {
-            gpu.tables.update(&gpu.stream, tables.entries(), tables.in_use(plan))?;
-            let RecordedPlan { launches, whole, stopwatch, .. } = &mut gpu.plans[plan];
-            match (launch, stopwatch) {
-                (Some(launch), _) => launches[launch].enqueue(&gpu.stream),
-                (None, Some(stopwatch)) => stopwatch.time(&gpu.stream),
-                (None, None) => gpu.stream.replay(whole),
-            }
-        })
-    }
-
-    /// Runs a plan, and leaves a token for each of the `wanted` rows in [`Self::chosen`].
-    ///
-    /// # Safety
-    /// `tables` must have been filled for this plan with a checked batch that fits it.
-    pub(crate) unsafe fn run_choosing(
-        &mut self,
-        plan: usize,
-        tables: &Tables,
-        choice: &[i32; Choice::WORDS],
-        wanted: usize,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise, and `complete` waits.
-        self.complete(|gpu| unsafe {
-            gpu.tables.update(&gpu.stream, tables.entries(), tables.in_use(plan))?;
-            gpu.choice.update(&gpu.stream, choice, iter::once(0..Choice::WORDS))?;
-            let RecordedPlan { choosing, choice, stopwatch, .. } = &mut gpu.plans[plan];
-            match stopwatch {
-                Some(stopwatch) => stopwatch.time(&gpu.stream).and_then(|()| gpu.stream.replay(choice)),
-                None => gpu.stream.replay(choosing),
-            }
-        })?;
-        tables.advance(plan, &self.chosen[..wanted], &mut self.tables.entries);
+    pub(crate) fn connect(&mut self, layout: Layout, rank: usize, connection: &Connection<'_>) -> Result<()> {
+        self.stream.context().bind()?;
+        self.communicators = Communicators::join(layout, rank, connection)?;
         Ok(())
     }
 
-    /// Times whole steps from now on, and returns the seconds of each launch of each plan since the last lap.
-    pub(crate) fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
+    /// Sends what has changed in the tables, and in how tokens are chosen.
+    ///
+    /// # Safety
+    /// `tables` must have been filled for this plan with a checked batch that fits it. What is enqueued next must be the
+    /// plan's next launches and transfers, in order, and [`Self::finish`] must follow.
+    pub(crate) unsafe fn begin(
+        &mut self,
+        plan: usize,
+        tables: &Tables,
+        choice: Option<&[i32; Choice::WORDS]>,
+    ) -> Result<()> {
         self.stream.context().bind()?;
-        let lap = |RecordedPlan { launches, stopwatch, .. }: &mut RecordedPlan| match stopwatch {
-            Some(stopwatch) => Ok(stopwatch.lap()),
-            None => Ok(stopwatch.insert(Stopwatch::new(&self.stream, launches)?).lap()),
-        };
-        self.plans.iter_mut().map(lap).collect()
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.tables.update(&self.stream, tables.entries(), tables.in_use(plan))?;
+            choice.map_or(Ok(()), |choice| self.choice.update(&self.stream, choice, iter::once(0..Choice::WORDS)))
+        }
+    }
+
+    /// Enqueues the device's launch `first`: alone if that is the `portion`, and else with the rest of its stretch.
+    ///
+    /// # Safety
+    /// See [`Self::begin`].
+    pub(crate) unsafe fn enqueue(&mut self, plan: usize, first: usize, portion: Portion<'_>) -> Result<()> {
+        let RecordedPlan { launches, stretches, .. } = &mut self.plans[plan];
+        let stretch = stretches.partition_point(|stretch| stretch.launches.end <= first);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (portion, &mut stretches[stretch]) {
+                (Portion::Launch(_), _) => launches[first].enqueue(&self.stream),
+                (_, RecordedStretch { stopwatch: Some(stopwatch), .. }) => {
+                    wait(&self.stream, self.communicators.as_ref()).and_then(|()| stopwatch.time(&self.stream))
+                }
+                (_, RecordedStretch { graph, .. }) => self.stream.replay(graph),
+            }
+        }
+    }
+
+    /// Enqueues a whole plan and the choice of tokens, if those are one graph. Returns whether they are.
+    ///
+    /// # Safety
+    /// See [`Self::begin`].
+    pub(crate) unsafe fn enqueue_with_choice(&mut self, plan: usize) -> Result<bool> {
+        let RecordedPlan { stretches, choosing, .. } = &self.plans[plan];
+        let untimed = choosing.as_ref().filter(|_| stretches.iter().all(|stretch| stretch.stopwatch.is_none()));
+        // SAFETY: the caller's promise.
+        untimed.map_or(Ok(false), |graph| unsafe { self.stream.replay(graph) }.map(|()| true))
+    }
+
+    /// Has a token for each wanted row left in [`Self::chosen`].
+    ///
+    /// # Safety
+    /// See [`Self::begin`].
+    pub(crate) unsafe fn enqueue_choice(&mut self, plan: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.stream.replay(&self.plans[plan].choice) }
+    }
+
+    /// # Safety
+    /// See [`Self::begin`].
+    pub(crate) unsafe fn enqueue_collectives(&mut self, calls: impl Iterator<Item = Collective>) -> Result<()> {
+        let communicators = self.communicators.as_ref().expect("ranks connect at their start");
+        // SAFETY: the caller's promise.
+        unsafe { communicators.enqueue(calls, self.arena, &self.stream) }
+    }
+
+    /// Copies from the arena, once all that is enqueued has run.
+    pub(crate) fn fetch(&mut self, offset: usize, target: &mut [u8]) -> Result<()> {
+        self.wait()?;
+        // SAFETY: a copy to ordinary memory is over when its call returns.
+        unsafe { self.stream.download(self.arena.part(offset, target.len()), target) }
+    }
+
+    /// Copies to the arena, once all that is enqueued has run.
+    pub(crate) fn send(&mut self, offset: usize, source: &[u8]) -> Result<()> {
+        if source.is_empty() {
+            return Ok(());
+        }
+        self.wait()?;
+        // SAFETY: a copy from ordinary memory has read it when its call returns.
+        unsafe { self.stream.upload(source, self.arena.part(offset, source.len())) }
+    }
+
+    /// See [`crate::executable::Transfer::Stream`].
+    pub(crate) fn stream_stacks(&mut self, executable: &Executable, weights: &Weights, stacks: &[usize]) -> Result<()> {
+        self.wait()?;
+        let Some(Streaming { room, places, stages }) = &mut self.streaming else { return Ok(()) };
+        let held = stacks.iter().flat_map(|&stack| weights.held(&executable.stacks[stack]));
+        let places: Vec<_> = held.filter_map(|weight| Some((weight, places[weight].as_ref()?))).collect();
+        stream_weights(&self.stream, weights, &places, *room, stages)
+    }
+
+    /// Waits for whatever has been enqueued, even if the `outcome` of that is a failure.
+    pub(crate) fn finish(&mut self, outcome: Result<()>) -> Result<()> {
+        let outcome = outcome.and_then(|()| self.wait());
+        if outcome.is_err() {
+            // That ends the collectives which other ranks will never join.
+            self.communicators = None;
+            let _ = self.stream.wait();
+            (self.tables.is_faithful, self.choice.is_faithful) = (false, false);
+        }
+        outcome
+    }
+
+    /// Notes what the choice of tokens has done to the device's tables.
+    pub(crate) fn advance(&mut self, plan: usize, tables: &Tables) {
+        tables.advance(plan, &self.chosen[..tables.count(Space::Wanted)], &mut self.tables.entries);
+    }
+
+    /// Times whole steps from now on, and returns the seconds of its launches, plan after plan, since the last lap.
+    pub(crate) fn lap(&mut self) -> Result<Vec<f64>> {
+        self.stream.context().bind()?;
+        let mut seconds = Vec::new();
+        for RecordedPlan { launches: all, stretches, .. } in &mut self.plans {
+            for RecordedStretch { launches, stopwatch, .. } in stretches {
+                seconds.extend(match stopwatch {
+                    Some(stopwatch) => stopwatch.lap(),
+                    None => stopwatch.insert(Stopwatch::new(&self.stream, &all[launches.clone()])?).lap(),
+                });
+            }
+        }
+        Ok(seconds)
     }
 
     /// An id outside the vocabulary stands for a row with a logit that is not finite.
@@ -222,12 +332,17 @@ impl Gpu {
     /// Waits for whatever `enqueue` puts on the stream, even if it then fails.
     fn complete(&mut self, enqueue: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.stream.context().bind()?;
-        let outcome = enqueue(self).and(self.stream.wait());
-        if outcome.is_err() {
-            (self.tables.is_faithful, self.choice.is_faithful) = (false, false);
-        }
-        outcome
+        let outcome = enqueue(self);
+        self.finish(outcome)
     }
+
+    fn wait(&self) -> Result<()> {
+        wait(&self.stream, self.communicators.as_ref())
+    }
+}
+
+fn wait(stream: &Stream, communicators: Option<&Communicators>) -> Result<()> {
+    communicators.map_or_else(|| stream.wait(), |communicators| communicators.wait(stream))
 }
 
 impl RecordedPlan {
@@ -242,9 +357,17 @@ impl RecordedPlan {
             // SAFETY: nothing runs during a capture.
             unsafe { stream.download(source, &mut chosen[..binder.most_wanted(plan)]) }
         };
-        let (whole, choice) = (stream.capture(run)?, stream.capture(&mut choose)?);
-        let choosing = stream.capture(|| run().and_then(|()| choose()))?;
-        Ok(Self { launches, logits: binder.logits(plan), whole, choosing, choice, stopwatch: None })
+        let whole = &binder.executable.plans[plan];
+        let record = |stretch: Stretch| {
+            let own = whole.device_launch(stretch.launches.start)..whole.device_launch(stretch.launches.end);
+            let graph = stream.capture(|| launches[own.clone()].iter().try_for_each(enqueue))?;
+            Ok(RecordedStretch { launches: own, graph, stopwatch: None })
+        };
+        let stretches = whole.stretches().into_iter().filter(|stretch| !whole.is_on_host(stretch.launches.start));
+        let (stretches, choice) = (stretches.map(record).collect::<Result<_>>()?, stream.capture(&mut choose)?);
+        let is_unbroken = whole.transfers.is_empty() && whole.host_launches.is_empty();
+        let choosing = is_unbroken.then(|| stream.capture(|| run().and_then(|()| choose()))).transpose()?;
+        Ok(Self { launches, logits: binder.logits(plan), stretches, choice, choosing })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Runs executables on an NVIDIA GPU, through the driver alone.
 //!
-//! The driver is loaded on first use: the library that `DSC_CUDA_DRIVER` names, or else the system's. A session runs on
-//! the first device that it lists.
+//! The driver is loaded on first use: the library that `DSC_CUDA_DRIVER` names, or else the system's. The ranks of a
+//! machine take the devices in the order in which it lists them.
 
 mod context;
 mod counter;
@@ -11,6 +11,7 @@ mod gpu;
 mod launches;
 mod memory;
 mod mirror;
+mod nccl;
 mod placement;
 mod sampler;
 mod stopwatch;
@@ -21,6 +22,7 @@ pub use self::counter::{Blocks, Counter, Counts, Reads, Totals};
 use self::driver::Driver;
 pub use self::error::CudaError;
 pub(crate) use self::gpu::Gpu;
+pub(crate) use self::nccl::{communicator_ids, ensure_nccl};
 pub(crate) use self::placement::Placement;
 pub use self::sampler::{Sampled, Sampler, Site};
 pub(crate) use self::upload::Uploaded;
@@ -66,6 +68,11 @@ fn describe(driver: Driver, ordinal: std::ffi::c_int) -> Result<DeviceInfo> {
     // Another program's hold on a device that no session would use is no reason to fail.
     let free_bytes = if ordinal == 0 { free_bytes? } else { free_bytes.unwrap_or(0) };
     Ok(DeviceInfo { name: device.name, sm: device.sm, total_bytes: device.total_bytes, free_bytes })
+}
+
+/// How many devices the driver lists.
+pub(crate) fn device_count() -> Result<usize> {
+    Ok(Driver::load()?.devices as usize)
 }
 
 /// The name of the device that a session would run on.

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use crate::executable::{CudaCode, Executable, Limits};
-use crate::footprint::Pools;
+use crate::executable::{CudaCode, Executable, Limits, Weight};
+use crate::footprint::{Home, Pools};
 use crate::session::{Choice, table_bytes};
 
 /// What the driver gives an allocation of its own, and enough for any load.
@@ -16,7 +16,10 @@ const ALIGNMENT: usize = 256;
 pub(super) type Place = Range<usize>;
 
 pub(crate) struct Placement {
+    /// Empty for those that the rank keeps on its host, or does not hold.
     pub(super) weights: Vec<Place>,
+    /// For those of streamed stacks: their places within [`Working::streamed`].
+    pub(super) streamed: Vec<Option<Place>>,
     pub(super) weight_bytes: usize,
     pub(super) fixed: Fixed,
     pub(super) working: Working,
@@ -37,13 +40,27 @@ pub(super) struct Working {
     pub(super) tables: Place,
     pub(super) choice: Place,
     pub(super) chosen: Place,
+    pub(super) streamed: Place,
     pub(super) bytes: usize,
 }
 
 impl Placement {
-    pub(crate) fn new(executable: &Executable, code: &CudaCode, limits: Limits, pools: Pools) -> Self {
+    pub(crate) fn new(executable: &Executable, code: &CudaCode, limits: Limits, pools: Pools, rank: usize) -> Self {
         let mut weight_bytes = 0;
-        let weights = executable.weights.iter().map(|weight| take(&mut weight_bytes, weight.stored_bytes())).collect();
+        let resident = |(weight, home): (&Weight, Home)| match weight.held_bytes(rank) {
+            bytes @ 1.. if home.device => take(&mut weight_bytes, bytes),
+            _ => weight_bytes..weight_bytes,
+        };
+        let weights = executable.weights.iter().zip(executable.homes()).map(resident).collect();
+
+        let (mut streamed, mut streamed_bytes) = (vec![None; executable.weights.len()], 0);
+        for stacks in executable.streams() {
+            let mut end = 0;
+            for &weight in stacks.iter().flat_map(|&stack| &executable.stacks[stack]) {
+                streamed[weight] = Some(take(&mut end, executable.weights[weight].held_bytes(rank)));
+            }
+            streamed_bytes = end.max(streamed_bytes);
+        }
         let mut end = 0;
         let fixed = Fixed {
             constants: executable.constants.iter().map(|numbers| take(&mut end, size_of_val(&numbers[..]))).collect(),
@@ -59,9 +76,10 @@ impl Placement {
             tables: take(&mut end, table_bytes(executable, limits)),
             choice: take(&mut end, Choice::WORDS * size_of::<i32>()),
             chosen: take(&mut end, limits.max_wanted.saturating_mul(size_of::<u32>())),
+            streamed: if streamed_bytes > 0 { take(&mut end, streamed_bytes) } else { 0..0 },
             bytes: end,
         };
-        Self { weights, weight_bytes, fixed, working }
+        Self { weights, streamed, weight_bytes, fixed, working }
     }
 
     /// The size of all three.

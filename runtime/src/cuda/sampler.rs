@@ -63,7 +63,7 @@ impl Sampler {
         Ok(Self {
             modules: Modules::load(&context, code, launches::best_chip(&code.chips, &device)?)?,
             stream: Stream::new(&context)?,
-            tables: Tables::new(&executable, limits)?,
+            tables: Tables::new(&executable, limits, 0)?,
             before: Buffers::new(&executable, session.options())?,
             after: Buffers::new(&executable, session.options())?,
             weights: Arc::clone(session.weights()),
@@ -80,16 +80,17 @@ impl Sampler {
     /// the session is shown after the call's launch.
     ///
     /// # Panics
-    /// If the site is not one of the observed step, or its results are not buffers and caches of that call.
+    /// If the site is not one of the device in the observed step, or its results are not buffers and caches of that call.
     pub fn repeat<'a>(&'a mut self, site: Site<'_>, memory: &Memory<'a>) -> Result<Sampled<'a>> {
         self.stream.context().bind()?;
-        self.tables.fill(site.plan, site.segments, memory.ledger);
+        self.tables.fill(site.plan, site.segments, std::slice::from_ref(memory.ledger));
         for &result in site.results {
             let inverted = memory.buffers.of(result).iter().map(|byte| !byte);
             self.before.of_mut(result).iter_mut().zip(inverted).for_each(|(byte, inverted)| *byte = inverted);
         }
 
-        let launch = &code(&self.executable).launches[site.plan][site.launch];
+        let launch =
+            &code(&self.executable).launches[site.plan][self.executable.plans[site.plan].device_launch(site.launch)];
         let call = &self.executable.plans[site.plan].launches[site.launch][site.call];
         let mut allocations = Vec::new();
         let mut spans = HashMap::new();

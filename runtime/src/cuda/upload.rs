@@ -1,6 +1,5 @@
 //! Sends the device what no step changes: weights, constants, the stacks' address tables and the page table.
 
-use std::borrow::Cow;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 
@@ -12,8 +11,8 @@ use super::memory::{Allocation, Pinned};
 use super::placement::{Place, Placement};
 use crate::abi::{GROUP_ROWS, WORD_BYTES};
 use crate::error::Result;
-use crate::executable::{Element, Role};
-use crate::weights::Weights;
+use crate::executable::{Element, Part, Role};
+use crate::weights::{Runs, Weights};
 
 const BAR: &str = "uploading weights {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}";
 
@@ -30,10 +29,10 @@ struct Image<'a> {
 }
 
 enum Piece<'a> {
-    Plain(Cow<'a, [u8]>),
+    Plain(Runs<'a>),
     /// Part of a quantised matrix, whose rows take turns every `unit` bytes. On the device they follow each other.
     Interleaved {
-        bytes: &'a [u8],
+        bytes: Runs<'a>,
         row_bytes: usize,
         unit: usize,
     },
@@ -41,23 +40,24 @@ enum Piece<'a> {
 
 impl<'a> Piece<'a> {
     fn of_weight(weights: &'a Weights, index: usize) -> Self {
-        let (table, bytes) = (weights.table(), weights.bytes(index));
+        let (table, bytes) = (weights.table(), weights.runs(index));
         let (owner, unit) = match table[index].role {
             Role::Scales(owner) => (owner, table[index].element.bits() / 8),
             _ => (index, WORD_BYTES),
         };
         match table[owner].element {
             Element::Q8 | Element::Q4 => {
-                Self::Interleaved { bytes, row_bytes: bytes.len() / table[owner].shape[0], unit }
+                let parts = if let Part::Cut { axis: 0, parts } = table[owner].part { parts } else { 1 };
+                Self::Interleaved { bytes, row_bytes: bytes.len() * parts / table[owner].shape[0], unit }
             }
-            _ => Self::Plain(bytes.into()),
+            _ => Self::Plain(bytes),
         }
     }
 
     /// Copies its bytes from `start` on.
     fn copy(&self, mut start: usize, mut target: &mut [u8]) {
         match *self {
-            Self::Plain(ref bytes) => target.copy_from_slice(&bytes[start..][..target.len()]),
+            Self::Plain(bytes) => bytes.copy(start, target),
             Self::Interleaved { bytes, row_bytes, unit } => {
                 while let Some(part) =
                     target.split_off_mut(..target.len().min(unit - start % unit)).filter(|part| !part.is_empty())
@@ -65,7 +65,7 @@ impl<'a> Piece<'a> {
                     let (row, within) = (start / row_bytes, start % row_bytes);
                     let group = (row - row % GROUP_ROWS) * row_bytes;
                     let from = group + (within / unit * GROUP_ROWS + row % GROUP_ROWS) * unit + within % unit;
-                    part.copy_from_slice(&bytes[from..][..part.len()]);
+                    bytes.copy(from, part);
                     start += part.len();
                 }
             }
@@ -78,8 +78,9 @@ impl<'a> Piece<'a> {
 pub(crate) struct Uploaded(Mutex<Weak<Allocation>>);
 
 impl Uploaded {
-    pub(super) fn get(&self) -> Option<Arc<Allocation>> {
-        self.lock().upgrade()
+    /// Unless it was made for another placement.
+    pub(super) fn get(&self, placement: &Placement) -> Option<Arc<Allocation>> {
+        self.lock().upgrade().filter(|known| known.span().bytes == placement.weight_bytes.max(1) as u64)
     }
 
     fn lock(&self) -> MutexGuard<'_, Weak<Allocation>> {
@@ -95,31 +96,65 @@ pub(super) fn upload_weights(
 ) -> Result<Arc<Allocation>> {
     // The driver makes no empty allocation.
     let allocation = Arc::new(Allocation::new(stream.context(), placement.weight_bytes.max(1))?);
-    let (places, target) = (&placement.weights, allocation.span());
-    places.iter().for_each(|place| _ = target.part(place.start, place.len()).declared(stream));
-    let pieces = places.iter().enumerate().map(|(index, place)| (place, Piece::of_weight(weights, index))).collect();
-    Image { pieces, target }.upload(stream, show_progress)?;
+    let (places, target) =
+        (placement.weights.iter().enumerate().filter(|(_, place)| !place.is_empty()), allocation.span());
+    places.clone().for_each(|(_, place)| _ = target.part(place.start, place.len()).declared(stream));
+    let pieces = places.map(|(index, place)| (place, Piece::of_weight(weights, index))).collect();
+    Image { pieces, target }.upload(stream, &mut Stages::new(stream, target)?, show_progress)?;
     *weights.uploaded.lock() = Arc::downgrade(&allocation);
     Ok(allocation)
 }
 
+/// Copies these weights of streamed stacks to their places in `target`, which nothing may be reading.
+pub(super) fn stream_weights(
+    stream: &Stream,
+    weights: &Weights,
+    places: &[(usize, &Place)],
+    target: Span,
+    stages: &mut Stages,
+) -> Result<()> {
+    places.iter().for_each(|(_, place)| _ = target.part(place.start, place.len()).declared(stream));
+    let pieces = places.iter().map(|&(index, place)| (place, Piece::of_weight(weights, index))).collect();
+    let target = target.part(0, places.last().map_or(0, |(_, place)| place.end));
+    Image { pieces, target }.upload(stream, stages, false)
+}
+
 /// Fills the fixed allocation.
-pub(super) fn upload_tables(stream: &Stream, binder: &Binder<'_>, page_table: &[u32]) -> Result<()> {
-    let &Binder { executable, placement: Placement { weights, fixed, .. }, .. } = binder;
-    let address = |&weight: &usize| (binder.weights.address + weights[weight].start as u64).to_le_bytes();
+pub(super) fn upload_tables(stream: &Stream, binder: &Binder<'_>, held: &Weights, page_table: &[u32]) -> Result<()> {
+    let &Binder { executable, placement: Placement { weights, streamed, fixed, working, .. }, .. } = binder;
+    let address = |weight: usize| match &streamed[weight] {
+        Some(place) => binder.working(&working.streamed).address + place.start as u64,
+        None => binder.weights.address + weights[weight].start as u64,
+    };
+    let stack = |stack: &Vec<usize>| {
+        let mut table: Vec<u8> = held.held(stack).map(address).flat_map(u64::to_le_bytes).collect();
+        table.resize(stack.len() * size_of::<u64>(), 0);
+        table
+    };
     let tables = (executable.constants.iter().map(|numbers| numbers.iter().flat_map(|x| x.to_le_bytes()).collect()))
-        .chain(executable.stacks.iter().map(|stack| stack.iter().flat_map(address).collect()))
+        .chain(executable.stacks.iter().map(stack))
         .chain([page_table.iter().flat_map(|page| page.to_le_bytes()).collect()]);
-    let places = fixed.constants.iter().chain(&fixed.stacks).chain([&fixed.pages]);
-    Image { pieces: places.zip(tables.map(Piece::Plain)).collect(), target: binder.fixed }.upload(stream, false)
+    let (tables, places): (Vec<Vec<u8>>, _) =
+        (tables.collect(), fixed.constants.iter().chain(&fixed.stacks).chain([&fixed.pages]));
+    let pieces = places.zip(tables.iter().map(|table| Piece::Plain(table[..].into()))).collect();
+    Image { pieces, target: binder.fixed }.upload(stream, &mut Stages::new(stream, binder.fixed)?, false)
+}
+
+/// The two buffers through which an upload goes.
+pub(super) struct Stages([Pinned<u8>; 2]);
+
+impl Stages {
+    /// For uploads to `target`, or to any part of it.
+    pub(super) fn new(stream: &Stream, target: Span) -> Result<Self> {
+        let stage = || Pinned::new(stream.context(), STAGE_BYTES.min(target.bytes as usize));
+        Ok(Self([stage()?, stage()?]))
+    }
 }
 
 impl Image<'_> {
     /// Fills one pinned buffer while the device reads the other.
-    fn upload(&self, stream: &Stream, show_progress: bool) -> Result<()> {
+    fn upload(&self, stream: &Stream, Stages(stages): &mut Stages, show_progress: bool) -> Result<()> {
         let total = self.target.bytes as usize;
-        let stage = || Pinned::<u8>::new(stream.context(), STAGE_BYTES.min(total));
-        let mut stages = [stage()?, stage()?];
         let bar = progress_bar(self.target.bytes, show_progress);
         for (number, start) in (0..total).step_by(STAGE_BYTES).enumerate() {
             let stage = &mut stages[number % 2][..STAGE_BYTES.min(total - start)];

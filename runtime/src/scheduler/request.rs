@@ -34,8 +34,9 @@ pub(super) struct Running<C> {
 
 impl<C: Client> Running<C> {
     /// There must be a free slot. If this fails all the same, the client is told.
-    pub(super) fn start(mut request: Request<C>, session: &mut Session) -> Option<Self> {
-        let (sequence, hit) = session.resume(&request.tokens).map_err(|error| request.client.fail(error)).ok()?;
+    pub(super) fn start(mut request: Request<C>, session: &mut Session, group: usize) -> Option<Self> {
+        let (sequence, hit) =
+            session.resume(group, &request.tokens).map_err(|error| request.client.fail(error)).ok()?;
         if !std::mem::replace(&mut request.has_started, true) {
             request.client.start(hit.reused);
         }

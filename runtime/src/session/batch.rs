@@ -16,10 +16,9 @@ pub struct Segment<'a> {
 }
 
 impl Segment<'_> {
-    fn check(&self, ledger: &Ledger, max_context: usize, vocabulary: usize) -> Result<()> {
-        if !ledger.is_open(self.sequence) {
-            return Err(Error::StaleSequence);
-        }
+    fn check(&self, ledgers: &[Ledger], max_context: usize, vocabulary: usize) -> Result<()> {
+        let ledger = ledgers.get(self.sequence.group()).filter(|ledger| ledger.is_open(self.sequence));
+        let ledger = ledger.ok_or(Error::StaleSequence)?;
         let (length, added) = (ledger.length(self.sequence), self.tokens.len());
         if added == 0 {
             return Err(Error::NoTokens);
@@ -41,33 +40,42 @@ impl Segment<'_> {
 /// Segments that are known to fit a session.
 pub(super) struct Batch<'a> {
     pub(super) segments: &'a [Segment<'a>],
+    /// Of the group that has most.
     pub(super) rows: usize,
     pub(super) wanted: usize,
 }
 
 impl<'a> Batch<'a> {
-    pub(super) fn new(segments: &'a [Segment<'a>], ledger: &Ledger, limits: Limits, vocabulary: usize) -> Result<Self> {
+    pub(super) fn new(
+        segments: &'a [Segment<'a>],
+        ledgers: &[Ledger],
+        limits: Limits,
+        vocabulary: usize,
+    ) -> Result<Self> {
         if segments.is_empty() {
             return Err(Error::NoTokens);
         }
-        if segments.len() > limits.max_batch {
-            return Err(Error::TooManySequences { sequences: segments.len(), limit: limits.max_batch });
+        if segments.len() > limits.max_batch * ledgers.len() {
+            return Err(Error::TooManySequences { sequences: segments.len(), limit: limits.max_batch * ledgers.len() });
         }
         for (index, segment) in segments.iter().enumerate() {
-            segment.check(ledger, limits.max_context, vocabulary)?;
+            segment.check(ledgers, limits.max_context, vocabulary)?;
             if segments[..index].iter().any(|earlier| earlier.sequence == segment.sequence) {
                 return Err(Error::RepeatedSequence);
             }
         }
-        let rows = segments.iter().map(|segment| segment.tokens.len()).sum();
+        let most = |count: fn(&Segment) -> usize| {
+            let of_group = |group| segments.iter().filter(|it| it.sequence.group() == group).map(count).sum::<usize>();
+            (0..ledgers.len()).map(of_group).max().unwrap_or(0)
+        };
+        let (rows, wanted) = (most(|segment| segment.tokens.len()), most(|segment| segment.wanted));
         if rows > limits.max_rows {
             return Err(Error::TooManyRows { rows, limit: limits.max_rows });
         }
-        let wanted = segments.iter().map(|segment| segment.wanted).sum();
         if wanted > limits.max_wanted {
             return Err(Error::TooManyWanted { wanted, limit: limits.max_wanted });
         }
-        ledger.check_pages(segments)?;
-        Ok(Self { segments, rows, wanted })
+        ledgers.iter().try_for_each(|ledger| ledger.check_pages(segments))?;
+        Ok(Self { segments, rows, wanted: segments.iter().map(|segment| segment.wanted).sum() })
     }
 }

@@ -22,6 +22,11 @@ impl Buffers {
         })
     }
 
+    /// Those of a GPU's host, which has no cache.
+    pub(super) fn arena_only(executable: &Executable) -> Result<Self> {
+        Ok(Self { arena: Region::new(executable.arena_bytes, Paging::Small, "the arena")?, pools: Vec::new() })
+    }
+
     /// The bytes of a buffer or of a cache.
     pub(crate) fn of(&self, argument: Argument) -> &[u8] {
         match argument {
@@ -57,7 +62,7 @@ pub(super) fn check_finite(logits: &[f32], vocabulary: usize) -> Result<()> {
     Err(Error::NonFiniteLogits { token: first % vocabulary, value: logits[first] })
 }
 
-/// A session's memory between two launches. For CUDA it is a copy.
+/// A session's memory between two launches. For CUDA it is a copy or, after a launch of the host, the host's arena.
 pub struct Memory<'a> {
     pub(crate) executable: &'a Executable,
     pub(crate) buffers: &'a Buffers,

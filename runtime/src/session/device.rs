@@ -1,8 +1,12 @@
-//! The part of a session that depends on where its code runs.
+//! One rank's part of a session: a CPU, a GPU, or a GPU and its host.
+//!
+//! A GPU is only handed its launches, so it goes on with them while the host runs the next ones of the plan.
 
-use std::iter::{repeat_n, zip};
+use std::iter::repeat_n;
+use std::sync::Arc;
 
 use super::buffers::Buffers;
+use super::choice::Choice;
 use super::executor::Executor;
 use super::ledger::Ledger;
 use super::options::Options;
@@ -11,12 +15,23 @@ use super::snapshots::Move;
 use super::tables::Tables;
 use crate::cuda::Gpu;
 use crate::error::Result;
-use crate::executable::{Call, Code, Executable, Plan};
+use crate::executable::{Code, Executable, Filled, Transfer};
+use crate::host;
+use crate::ranks::{Collective, Communicators, Connection, Seat};
+use crate::transfer::Stretch;
 use crate::weights::Weights;
 
-pub(super) enum Device {
-    Cpu(Box<Cpu>),
-    Cuda(Box<Gpu>),
+pub(crate) struct Device {
+    pub(super) cpu: Option<Cpu>,
+    pub(super) gpu: Option<Gpu>,
+    /// How a CPU reaches the other ranks.
+    communicators: Option<Communicators>,
+    executable: Arc<Executable>,
+    weights: Arc<Weights>,
+    /// Those of each plan.
+    stretches: Vec<Vec<Stretch>>,
+    /// Whether the CPU's weights are more than its memory. Asking for pages that are there already would only cost time.
+    is_paging: bool,
 }
 
 pub(super) struct Cpu {
@@ -25,78 +40,206 @@ pub(super) struct Cpu {
     executor: Executor,
 }
 
+/// How much of a plan to run.
+#[derive(Clone, Copy)]
+pub(crate) enum Portion<'a> {
+    /// With the transfers that follow it.
+    Launch(usize),
+    Whole,
+    /// And then a GPU's choice of tokens.
+    Choice(&'a [i32; Choice::WORDS]),
+}
+
 impl Device {
-    /// It may be run for as long as these arguments live.
-    pub(super) fn new(
-        executable: &Executable,
-        weights: &Weights,
+    /// It may be run for as long as `ledger` and `tables` live. If there are other ranks, it has to [connect](Self::connect).
+    pub(crate) fn new(
+        executable: &Arc<Executable>,
+        weights: &Arc<Weights>,
         options: &Options,
-        ledger: &Ledger,
-        tables: &Tables,
+        (ledger, tables): (&Ledger, &Tables),
+        seat: Seat,
     ) -> Result<Self> {
-        Ok(match &executable.code {
-            Code::Cpu(code) => {
-                // A GPU is sent its tables whole, and gains from reading ahead.
-                weights.advise_random_access_to_tables();
-                let buffers = Buffers::new(executable, options)?;
-                let operands = Operands { executable, weights, buffers: &buffers, ledger, tables };
-                let program = Program::bind(code, operands, options.isa)?;
-                let executor = Executor::new(executable, options.limits.max_batch, options.threads)?;
-                Self::Cpu(Box::new(Cpu { buffers, program, executor }))
-            }
-            Code::Cuda(code) => Self::Cuda(Box::new(Gpu::new(executable, code, weights, options, ledger, tables)?)),
+        let gpu = match &executable.code {
+            Code::Cpu(_) => None,
+            Code::Cuda(code) => Some(Gpu::new(executable, code, weights, options, (ledger, tables), seat)?),
+        };
+        let cpu = executable.cpu_code().map(|code| {
+            // A table that is sent to a GPU whole gains from reading ahead.
+            let homes = executable.homes();
+            weights.advise_random_access_to_tables(|weight| gpu.is_none() || homes[weight].host);
+            let buffers =
+                if gpu.is_some() { Buffers::arena_only(executable)? } else { Buffers::new(executable, options)? };
+            let operands = Operands { executable, weights, buffers: &buffers, ledger, tables };
+            let program = Program::bind(code, operands, options.isa)?;
+            let executor = Executor::new(executable, options.limits.max_batch, options.threads)?;
+            Result::<_>::Ok(Cpu { buffers, program, executor })
+        });
+        let stacked = executable.stacks.iter().flatten().map(|&weight| executable.weights[weight].held_bytes(0) as u64);
+        let needed = stacked.sum::<u64>() * seat.local_ranks as u64;
+        Ok(Self {
+            cpu: cpu.transpose()?,
+            gpu,
+            communicators: None,
+            executable: Arc::clone(executable),
+            weights: Arc::clone(weights),
+            stretches: executable.plans.iter().map(|plan| plan.stretches()).collect(),
+            is_paging: host::available_memory().is_some_and(|available| available < needed),
         })
     }
 
+    /// Returns once the ranks that it exchanges with have done the same.
+    pub(crate) fn connect(&mut self, connection: Connection<'_>) -> Result<()> {
+        let (layout, rank) = (self.executable.layout, self.weights.rank());
+        match &mut self.gpu {
+            Some(gpu) => gpu.connect(layout, rank, &connection),
+            None => connection.link.communicators(layout).map(|communicators| self.communicators = Some(communicators)),
+        }
+    }
+
+    /// Pages in the weights that the CPU reads, until they all are or `is_enough`.
+    pub(crate) fn touch_weights(&self, is_enough: impl Fn() -> bool) {
+        let homes = self.executable.homes();
+        let is_read = |&weight: &usize| self.gpu.is_none() || homes[weight].host && !self.is_paging;
+        self.weights.touch((0..homes.len()).filter(is_read), is_enough);
+    }
+
     /// See [`super::Session::lap`].
-    pub(super) fn lap(&mut self, executable: &Executable) -> Result<Vec<Vec<f64>>> {
-        match self {
-            Self::Cpu(cpu) => Ok(cpu.executor.lap(&cpu.program)),
-            Self::Cuda(gpu) => {
-                let shares = |(calls, seconds): (&Vec<Call>, f64)| repeat_n(seconds / calls.len() as f64, calls.len());
-                let of_plan = |(plan, seconds): (&Plan, _)| zip(&plan.launches, seconds).flat_map(shares).collect();
-                Ok(zip(&executable.plans, gpu.lap()?).map(of_plan).collect())
+    pub(super) fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
+        let mut of_cpu = self.cpu.as_mut().map(|cpu| cpu.executor.lap(&cpu.program)).into_iter().flatten().flatten();
+        let mut of_gpu = self.gpu.as_mut().map(Gpu::lap).transpose()?.into_iter().flatten();
+        let mut laps = vec![Vec::new(); self.executable.plans.len()];
+        for (plan, seconds) in self.executable.plans.iter().zip(&mut laps) {
+            for (launch, calls) in plan.launches.iter().map(Vec::len).enumerate() {
+                match self.executable.is_on_cpu(plan, launch) {
+                    true => seconds.extend(of_cpu.by_ref().take(calls)),
+                    false => seconds.extend(repeat_n(of_gpu.next().unwrap_or(0.0) / calls as f64, calls)),
+                }
             }
         }
+        Ok(laps)
     }
 
-    pub(super) fn copy(&mut self, moves: impl Iterator<Item = Move>) -> Result<()> {
-        match self {
-            Self::Cpu(cpu) => {
-                moves.for_each(|Move { cache, from, to }| cpu.buffers.pools[cache].copy_within(from, to));
-                Ok(())
+    pub(crate) fn copy(&mut self, moves: impl Iterator<Item = Move>) -> Result<()> {
+        match (&mut self.gpu, &mut self.cpu) {
+            (Some(gpu), _) => return gpu.copy(moves),
+            (None, Some(cpu)) => {
+                moves.for_each(|Move { cache, from, to }| cpu.buffers.pools[cache].copy_within(from, to))
             }
-            Self::Cuda(gpu) => gpu.copy(moves),
-        }
-    }
-
-    /// Gives a GPU the page numbers that `ledger` has settled since the last time.
-    pub(super) fn send_pages(&mut self, ledger: &mut Ledger) -> Result<()> {
-        if let Self::Cuda(gpu) = self
-            && ledger.unsent_pages().next().is_some()
-        {
-            gpu.send_pages(ledger.page_table(), ledger.unsent_pages())?;
-            ledger.record_sent();
+            (None, None) => {}
         }
         Ok(())
     }
 
-    /// Runs one of a plan's launches, or all of them, and returns with the device idle.
+    /// Gives a GPU these stretches of the ledger's page table. A CPU reads the table itself.
+    pub(crate) fn send_pages(
+        &mut self,
+        ledger: &Ledger,
+        stale: impl Iterator<Item = std::ops::Range<usize>>,
+    ) -> Result<()> {
+        let mut stale = stale.peekable();
+        match &mut self.gpu {
+            Some(gpu) if stale.peek().is_some() => gpu.send_pages(ledger.page_table(), stale),
+            _ => Ok(()),
+        }
+    }
+
+    /// Brings so many rows of a step's logits to [`Self::logits`].
+    pub(crate) fn fetch_logits(&mut self, plan: usize, rows: usize) -> Result<()> {
+        self.gpu.as_mut().map_or(Ok(()), |gpu| gpu.fetch_logits(plan, rows * self.executable.vocabulary))
+    }
+
+    pub(crate) fn logits(&self, plan: usize, rows: usize) -> &[f32] {
+        let len = rows * self.executable.vocabulary;
+        match (&self.gpu, &self.cpu) {
+            (Some(gpu), _) => &gpu.logits()[..len],
+            (None, cpu) => cpu.as_ref().map_or(&[], |cpu| cpu.buffers.floats(self.executable.plans[plan].output, len)),
+        }
+    }
+
+    /// Returns with the device idle.
     ///
     /// # Safety
     /// `tables` must have been filled for this plan with a checked batch that fits it and has its pages, and any
-    /// launches before the one that is named must have run since. What `new` was given must be alive.
-    pub(super) unsafe fn run(&mut self, plan: usize, launch: Option<usize>, tables: &Tables) -> Result<()> {
-        match self {
-            Self::Cpu(cpu) => {
-                let all = &cpu.program.plans[plan][..];
-                let launches = launch.map_or(all, |launch| &all[launch..=launch]);
-                // SAFETY: the caller's promise, and the buffers are borrowed exclusively.
-                unsafe { cpu.executor.run(&cpu.program, plan, launches, tables) };
+    /// launches before one that is named must have run since. What `new` was given must be alive.
+    pub(crate) unsafe fn run(&mut self, plan: usize, portion: Portion<'_>, tables: &Tables) -> Result<()> {
+        // SAFETY: the caller's promise, and a GPU is waited for whatever happens.
+        let outcome = unsafe { self.start(plan, portion, tables) };
+        let Some(gpu) = &mut self.gpu else { return outcome };
+        gpu.finish(outcome)?;
+        if let Portion::Choice(_) = portion {
+            gpu.advance(plan, tables);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::run`], and a GPU has to [finish](Gpu::finish) before anything else is done with it.
+    unsafe fn start(&mut self, number: usize, portion: Portion<'_>, tables: &Tables) -> Result<()> {
+        let executable = Arc::clone(&self.executable);
+        let (plan, choice) =
+            (&executable.plans[number], if let Portion::Choice(it) = portion { Some(it) } else { None });
+        // SAFETY: the caller's promise. The plan's launches and transfers run in their order.
+        unsafe {
+            if let Some(gpu) = &mut self.gpu {
+                gpu.begin(number, tables, choice)?;
+                if choice.is_some() && gpu.enqueue_with_choice(number)? {
+                    return Ok(());
+                }
+            }
+            for nth in 0..if let Portion::Launch(_) = portion { 1 } else { self.stretches[number].len() } {
+                let Stretch { launches, transfers } = match portion {
+                    Portion::Launch(launch) => plan.stretch_of(launch),
+                    Portion::Whole | Portion::Choice(_) => self.stretches[number][nth].clone(),
+                };
+                match (&mut self.gpu, &mut self.cpu) {
+                    (Some(gpu), _) if !plan.is_on_host(launches.start) => {
+                        gpu.enqueue(number, plan.device_launch(launches.start), portion)?;
+                    }
+                    (_, Some(Cpu { program, executor, .. })) => {
+                        executor.run(program, number, &program.plans[number][launches], tables);
+                    }
+                    (_, None) => unreachable!("validation found code for every launch"),
+                }
+                plan.transfers[transfers].iter().try_for_each(|(_, transfer)| self.transfer(transfer, tables))?;
+            }
+            self.gpu.as_mut().filter(|_| choice.is_some()).map_or(Ok(()), |gpu| gpu.enqueue_choice(number))
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::start`].
+    unsafe fn transfer(&mut self, transfer: &Transfer, tables: &Tables) -> Result<()> {
+        let bytes = |rows: Filled| rows.offset..rows.offset + tables.count(rows.space) * rows.row_bytes;
+        let arena = self.cpu.as_mut().map_or(&mut [][..], |cpu| &mut cpu.buffers.arena);
+        match (transfer, &mut self.gpu) {
+            (&Transfer::Collective { exchange, from, to }, gpu) => {
+                let calls = Collective::calls(exchange, from, to, self.executable.layout, self.weights.rank(), tables);
+                match (gpu, &self.communicators) {
+                    // SAFETY: the caller's promise.
+                    (Some(gpu), _) => unsafe { gpu.enqueue_collectives(calls) },
+                    (None, communicators) => {
+                        calls.for_each(|call| {
+                            communicators.as_ref().expect("ranks connect at their start").run(call, arena)
+                        });
+                        Ok(())
+                    }
+                }
+            }
+            (&Transfer::Fetch(rows), Some(gpu)) => gpu.fetch(rows.offset, &mut arena[bytes(rows)]),
+            (&Transfer::Send(rows), Some(gpu)) => gpu.send(rows.offset, &arena[bytes(rows)]),
+            (Transfer::Stream { space, stacks }, Some(gpu)) if tables.count(*space) > 0 => {
+                gpu.stream_stacks(&self.executable, &self.weights, stacks)
+            }
+            (Transfer::ReadAhead { choices, stacks }, _) if self.is_paging => {
+                let choices = arena[bytes(*choices)].as_chunks().0;
+                for &stack in stacks {
+                    let held = self.weights.held(&self.executable.stacks[stack]).zip(0_i32..);
+                    let chosen = held.filter(|(_, place)| choices.contains(&place.to_le_bytes()));
+                    chosen.for_each(|(weight, _)| self.weights.read_ahead(weight));
+                }
                 Ok(())
             }
-            // SAFETY: the caller's promise.
-            Self::Cuda(gpu) => unsafe { gpu.run(plan, launch, tables) },
+            _ => Ok(()),
         }
     }
 }

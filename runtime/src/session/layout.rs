@@ -32,15 +32,13 @@ impl Layout {
     /// One for each plan.
     pub(super) fn all(executable: &Executable, limits: Limits) -> Vec<Self> {
         let layout = |(number, plan): (usize, &Plan)| {
-            let (calls, rows) = (plan.launches.iter().flatten(), plan.max_rows.min(limits.max_rows));
+            let (calls, rows) = (executable.cpu_calls(plan), plan.max_rows.min(limits.max_rows));
+            let (spaces, arguments) = (calls.clone().map(|call| call.space), calls.flat_map(|call| &call.arguments));
             match &executable.code {
-                Code::Cpu(_) => {
-                    Self::new(calls.clone().map(|call| call.space), calls.flat_map(|call| &call.arguments), rows)
-                }
+                Code::Cpu(_) => Self::new(spaces, arguments, rows),
                 Code::Cuda(code) => {
-                    let arguments =
-                        code.launches.get(number).into_iter().flatten().flat_map(|launch| &launch.arguments);
-                    Self::new([], CHOICE_TABLES.iter().chain(arguments), rows)
+                    let launched = code.launches.get(number).into_iter().flatten().flat_map(|launch| &launch.arguments);
+                    Self::new(spaces, CHOICE_TABLES.iter().chain(launched).chain(arguments), rows)
                 }
             }
         };

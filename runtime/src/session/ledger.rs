@@ -19,20 +19,30 @@ const NOT_OPEN: &str = "the sequence is closed, or belongs to another session";
 /// An open sequence of one [`crate::Session`]. No two that a process opens are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SequenceId {
+    group: usize,
     slot: usize,
     serial: u64,
 }
 
+impl SequenceId {
+    /// The group of ranks that holds it.
+    pub fn group(self) -> usize {
+        self.group
+    }
+}
+
 /// When a sequence's page numbers are settled.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Allotment {
+pub(crate) enum Allotment {
     /// As it grows, from a pool of this size.
     OnDemand { pages: usize },
     /// From the start: each slot has its own stretch of the pool, so a device's copy of the table never goes stale.
     Fixed,
 }
 
+/// That of one group of ranks.
 pub(crate) struct Ledger {
+    group: usize,
     slots: Vec<Option<Sequence>>,
     /// One for each slot.
     histories: Vec<History>,
@@ -59,6 +69,10 @@ struct Sequence {
 
 impl Ledger {
     pub(super) fn new(limits: Limits, allotment: Allotment) -> Result<Self> {
+        Self::of_group(0, limits, allotment)
+    }
+
+    pub(crate) fn of_group(group: usize, limits: Limits, allotment: Allotment) -> Result<Self> {
         let mut page_table = Region::new(limits.pages(), Paging::Small, "the page table")?;
         let pool = match allotment {
             Allotment::OnDemand { pages } => Pages::new(pages),
@@ -68,6 +82,7 @@ impl Ledger {
             }
         };
         Ok(Self {
+            group,
             slots: vec![None; limits.max_batch],
             histories: (0..limits.max_batch).map(|_| History::new()).collect(),
             pages_per_sequence: limits.pages_per_sequence(),
@@ -92,7 +107,7 @@ impl Ledger {
         };
         let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
         self.slots[slot] = Some(Sequence { serial, ..Sequence::default() });
-        Ok(SequenceId { slot, serial })
+        Ok(SequenceId { group: self.group, slot, serial })
     }
 
     pub(super) fn close(&mut self, id: SequenceId) {
@@ -177,7 +192,8 @@ impl Ledger {
             let Sequence { length, pages, .. } = self.sequence(segment.sequence);
             (length + segment.tokens.len()).div_ceil(PAGE_POSITIONS) - pages
         };
-        let (needed, free) = (segments.iter().map(missing).sum(), self.pool.free());
+        let own = segments.iter().filter(|segment| segment.sequence.group == self.group);
+        let (needed, free) = (own.map(missing).sum(), self.pool.free());
         if needed > free { Err(Error::OutOfPages { needed, free }) } else { Ok(()) }
     }
 
@@ -220,10 +236,15 @@ impl Ledger {
     }
 
     /// The stretches of the page table that have changed since [`Self::record_sent`].
-    pub(super) fn unsent_pages(&self) -> impl Iterator<Item = Range<usize>> {
+    pub(crate) fn unsent_pages(&self) -> impl Iterator<Item = Range<usize>> {
         let firsts = (0..).step_by(self.pages_per_sequence).take_while(|_| self.allotment != Allotment::Fixed);
         let unsent = |(first, slot): (usize, &Option<Sequence>)| slot.map(|held| first + held.sent..first + held.pages);
         firsts.zip(&self.slots).filter_map(unsent).filter(|entries| !entries.is_empty())
+    }
+
+    /// Copies page numbers from the first rank, which alone settles them.
+    pub(crate) fn copy_pages(&mut self, start: usize, pages: &[u32]) {
+        self.page_table[start..][..pages.len()].copy_from_slice(pages);
     }
 
     pub(super) fn record_sent(&mut self) {

@@ -31,53 +31,74 @@ pub use self::batch::Segment;
 pub(crate) use self::buffers::Buffers;
 pub use self::buffers::Memory;
 pub use self::choice::Choice;
-use self::device::Device;
-use self::ledger::Allotment;
+pub(crate) use self::device::{Device, Portion};
 pub(crate) use self::ledger::Ledger;
 pub use self::ledger::SequenceId;
 pub use self::options::Options;
 pub(crate) use self::prefixes::Snapshot;
 pub(crate) use self::snapshots::Move;
 use self::snapshots::Snapshots;
-pub(crate) use self::tables::{Tables, table_bytes};
+pub(crate) use self::tables::{Step, Tables, table_bytes};
 use crate::error::{Error, Result};
-use crate::executable::{Code, Executable, Space};
+use crate::executable::{Executable, Space};
 use crate::host;
+use crate::ranks::{Peers, Seat, World};
 use crate::region::Region;
 use crate::weights::Weights;
 
-/// Runs steps of one executable.
+/// Runs steps of one executable, as its first rank.
 pub struct Session {
     executable: Arc<Executable>,
     weights: Arc<Weights>,
     options: Options,
-    ledger: Ledger,
-    snapshots: Snapshots,
+    /// These two have one for each group of ranks. The other ranks keep no account of their own.
+    ledgers: Vec<Ledger>,
+    snapshots: Vec<Snapshots>,
     tables: Tables,
+    peers: Option<Peers>,
     /// Points into the fields above, so none of them may be replaced.
     device: Device,
 }
 
 impl Session {
     /// Loads the code, maps the memory that [`Executable::footprint`] counts and starts the threads. For CUDA code
-    /// it opens the first GPU instead, and uploads the weights.
+    /// it opens a GPU for each rank instead, and uploads the weights.
     ///
     /// Steps will run the executable's machine code, so it must come from a source that is trusted.
     pub fn new(executable: Arc<Executable>, weights: Arc<Weights>, options: Options) -> Result<Self> {
+        Self::start(executable, weights, options, None)
+    }
+
+    /// Like [`Self::new`], for rank 0 of `world`, whose other ranks [follow](World::follow).
+    pub fn leading(
+        world: &World,
+        executable: Arc<Executable>,
+        weights: Arc<Weights>,
+        options: Options,
+    ) -> Result<Self> {
+        Self::start(executable, weights, options, Some(world))
+    }
+
+    fn start(
+        executable: Arc<Executable>,
+        weights: Arc<Weights>,
+        options: Options,
+        world: Option<&World>,
+    ) -> Result<Self> {
         executable.validate().map_err(|problem| Error::Inconsistent { problem })?;
         options.check(&executable)?;
         if weights.table() != executable.weights {
             return Err(Error::ForeignWeights);
         }
-        let allotment = match (&executable.code, options.shared) {
-            (Code::Cuda(_), None) => Allotment::Fixed,
-            _ => Allotment::OnDemand { pages: options.pools().pages },
-        };
-        let ledger = Ledger::new(options.limits, allotment)?;
-        let tables = Tables::new(&executable, options.limits)?;
-        let device = Device::new(&executable, &weights, &options, &ledger, &tables)?;
-        let snapshots = Snapshots::new(options.pools().snapshots);
-        Ok(Self { executable, weights, options, ledger, snapshots, tables, device })
+        let (groups, allotment) = (0..executable.layout.dp, options.allotment(&executable));
+        let ledgers = groups.clone().map(|group| Ledger::of_group(group, options.limits, allotment));
+        let (ledgers, tables) = (ledgers.collect::<Result<Vec<_>>>()?, Tables::new(&executable, options.limits, 0)?);
+        let mut peers = Peers::greet(&executable, &weights, &options, world)?;
+        let seat = peers.as_ref().map_or(Seat::ALONE, Peers::seat);
+        let mut device = Device::new(&executable, &weights, &options, (&ledgers[0], &tables), seat)?;
+        peers.as_mut().map(|peers| peers.connect(&mut device)).transpose()?;
+        let snapshots = groups.map(|_| Snapshots::new(options.pools().snapshots)).collect();
+        Ok(Self { executable, weights, options, ledgers, snapshots, tables, peers, device })
     }
 
     /// The executable that it runs.
@@ -97,34 +118,55 @@ impl Session {
 
     /// The name that the CPU or the GPU's driver reports.
     pub fn device_name(&self) -> String {
-        match &self.device {
-            Device::Cpu(_) => host::cpu_name(),
-            Device::Cuda(gpu) => gpu.name().to_owned(),
-        }
+        self.device.gpu.as_ref().map_or_else(host::cpu_name, |gpu| gpu.name().to_owned())
     }
 
     /// Whether [`Self::step_choosing`] can be used.
     pub fn chooses_tokens(&self) -> bool {
-        matches!(self.device, Device::Cuda(_))
+        self.device.gpu.is_some() && self.peers.is_none()
+    }
+
+    /// Fails if a rank has, after which no step can succeed.
+    pub fn check_ranks(&self) -> Result<()> {
+        self.peers.as_ref().map_or(Ok(()), Peers::check)
     }
 
     /// Times every call from now on, and returns the seconds that each call of each plan took since the last lap.
     ///
-    /// A GPU times launches, whose calls get equal shares.
+    /// A GPU times launches, whose calls get equal shares. Transfers are not counted.
     pub fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
-        self.device.lap(&self.executable)
+        self.device.lap()
+    }
+
+    /// Pages this rank's weights in, as a CPU's first step would otherwise have to, until they all are or `is_enough`.
+    pub fn touch_weights(&self, is_enough: impl Fn() -> bool) {
+        self.device.touch_weights(is_enough);
+    }
+
+    /// Has every rank page all its weights in.
+    pub fn warm_up(&mut self) -> Result<()> {
+        self.peers.as_ref().map_or(Ok(()), Peers::warm_up)?;
+        self.touch_weights(|| false);
+        Ok(())
     }
 
     /// Has the system back all of a CPU's caches now, so that resident memory does not grow as they fill.
     pub fn touch_caches(&mut self) {
-        if let Device::Cpu(cpu) = &mut self.device {
-            cpu.buffers.pools.iter_mut().for_each(Region::touch);
-        }
+        self.device.cpu.iter_mut().flat_map(|cpu| &mut cpu.buffers.pools).for_each(Region::touch);
     }
 
-    /// Starts an empty sequence, unless `max_batch` are open already.
+    /// Starts an empty sequence in the group that has fewest, unless each has `max_batch` already.
     pub fn open(&mut self) -> Result<SequenceId> {
-        self.ledger.open()
+        let fewest = (0..self.ledgers.len()).min_by_key(|&group| self.ledgers[group].held_slots().count());
+        self.open_in(fewest.unwrap_or(0))
+    }
+
+    /// Like [`Self::open`], in this group of ranks.
+    ///
+    /// # Panics
+    /// If there is no such group.
+    pub fn open_in(&mut self, group: usize) -> Result<SequenceId> {
+        self.ledgers[group].open()
     }
 
     /// Ends a sequence and frees its pages.
@@ -132,7 +174,7 @@ impl Session {
     /// # Panics
     /// If the sequence is not open in this session.
     pub fn close(&mut self, sequence: SequenceId) {
-        self.ledger.close(sequence);
+        self.ledgers[sequence.group()].close(sequence);
     }
 
     /// The number of tokens that a sequence holds.
@@ -140,7 +182,7 @@ impl Session {
     /// # Panics
     /// If the sequence is not open in this session.
     pub fn length(&self, sequence: SequenceId) -> usize {
-        self.ledger.length(sequence)
+        self.ledgers[sequence.group()].length(sequence)
     }
 
     /// Promises that no logits before `position` will be wanted, so that steps can skip rows that only those need.
@@ -151,7 +193,7 @@ impl Session {
     /// # Panics
     /// If the sequence is not open in this session.
     pub fn announce(&mut self, sequence: SequenceId, position: usize) {
-        self.ledger.history_mut(sequence).announce(position);
+        self.ledgers[sequence.group()].history_mut(sequence).announce(position);
     }
 
     /// Forgets all but the first `length` tokens of a sequence, and withdraws what was announced for it.
@@ -163,21 +205,22 @@ impl Session {
     /// If the sequence is not open in this session.
     pub fn truncate(&mut self, sequence: SequenceId, length: usize) -> Result<()> {
         let length = length.min(self.length(sequence));
-        self.ledger.history(sequence).check_cut(length, &self.executable.caches)?;
-        self.ledger.check_cut(sequence, length)?;
-        self.ledger.truncate(sequence, length);
+        self.ledgers[sequence.group()].history(sequence).check_cut(length, &self.executable.caches)?;
+        self.ledgers[sequence.group()].check_cut(sequence, length)?;
+        self.ledgers[sequence.group()].truncate(sequence, length);
         Ok(())
     }
 
     /// Appends each segment's tokens to its sequence, and returns the wanted rows of logits in segment order.
     ///
-    /// It allocates nothing. After an error, every sequence is as it was.
+    /// The limits hold for each group of ranks. On a single rank it allocates nothing, unless experts are streamed.
+    /// After an error, every sequence is as it was.
     pub fn step(&mut self, segments: &[Segment<'_>]) -> Result<&[f32]> {
         let batch = self.check(segments)?;
         let plan = self.plan_for(&batch);
         self.attempt(plan, &batch, |session| {
             // SAFETY: the step has just been begun.
-            unsafe { session.device.run(plan, None, &session.tables)? };
+            unsafe { session.run(plan, Portion::Whole)? };
             session.check_logits(plan, &batch).map(ControlFlow::Continue)
         })?;
         Ok(self.logits(plan, &batch))
@@ -190,22 +233,28 @@ impl Session {
     pub fn step_choosing(&mut self, segments: &[Segment<'_>], choice: &Choice) -> Result<&[u32]> {
         let vocabulary = self.executable.vocabulary;
         let (batch, choice) = (self.check(segments)?, choice.encode(vocabulary)?);
+        if !self.chooses_tokens() {
+            return Err(Error::CannotChoose);
+        }
         let plan = self.plan_for(&batch);
         self.attempt(plan, &batch, |session| {
-            let Device::Cuda(gpu) = &mut session.device else { return Err(Error::CannotChoose) };
             // SAFETY: the step has just been begun.
-            unsafe { gpu.run_choosing(plan, &session.tables, &choice, batch.wanted)? };
-            if let Some(token) = gpu.chosen()[..batch.wanted].iter().copied().find(|&id| id as usize >= vocabulary) {
+            unsafe { session.run(plan, Portion::Choice(&choice))? };
+            if let Some(token) = session.chosen(&batch).iter().copied().find(|&id| id as usize >= vocabulary) {
                 session.check_logits(plan, &batch)?;
                 return Err(Error::Inconsistent { problem: format!("token id {token} was chosen from finite logits") });
             }
             Ok(ControlFlow::Continue(()))
         })?;
-        let Device::Cuda(gpu) = &self.device else { unreachable!("only a GPU completes such a step") };
-        Ok(&gpu.chosen()[..batch.wanted])
+        Ok(self.chosen(&batch))
     }
 
-    /// Takes a step by the given plan, and calls `observe` with each launch's number once it has run.
+    fn chosen(&self, batch: &Batch<'_>) -> &[u32] {
+        self.device.gpu.as_ref().map_or(&[], |gpu| &gpu.chosen()[..batch.wanted])
+    }
+
+    /// Takes a step by the given plan, and calls `observe` with each launch's number once it and its transfers have run.
+    /// It sees the first rank.
     ///
     /// The device is idle meanwhile. A `Break` abandons the step, which leaves every sequence as it was.
     pub fn step_observed(
@@ -221,32 +270,42 @@ impl Session {
             return Err(Error::TooManyRows { rows: batch.rows, limit });
         }
         self.attempt(plan, &batch, |session| {
-            let Self { executable, options, ledger, tables, device, .. } = session;
-            let mut copy = None;
-            for launch in 0..executable.plans[plan].launches.len() {
+            let (mut copy, mut flow) = (None, ControlFlow::Continue(()));
+            for launch in 0..session.executable.plans[plan].launches.len() {
                 // SAFETY: the step has been begun, and its launches run in order.
-                unsafe { device.run(plan, Some(launch), tables)? };
-                let buffers = match device {
-                    Device::Cpu(cpu) => &cpu.buffers,
-                    Device::Cuda(gpu) => {
-                        let copy = match &mut copy {
-                            Some(copy) => copy,
-                            none => none.insert(Buffers::new(executable, options)?),
-                        };
-                        gpu.fetch_memory(executable, ledger, copy)?;
-                        copy
-                    }
-                };
-                if observe(launch, &Memory { executable, buffers, ledger }).is_break() {
-                    return Ok(ControlFlow::Break(()));
+                unsafe { session.run(plan, Portion::Launch(launch))? };
+                if flow.is_continue() {
+                    flow = observe(launch, &session.memory(plan, launch, &mut copy)?);
+                }
+                // Other ranks would wait for the rest of the step.
+                if flow.is_break() && session.peers.is_none() {
+                    return Ok(flow);
                 }
             }
-            session.check_logits(plan, &batch).map(ControlFlow::Continue)
+            let checked = session.check_logits(plan, &batch);
+            if flow.is_break() { session.check_ranks().map(|()| flow) } else { checked.map(|()| flow) }
         })
     }
 
+    /// What `launch` has just worked on. That of a GPU is brought to `copy`.
+    fn memory<'a>(&'a mut self, plan: usize, launch: usize, copy: &'a mut Option<Buffers>) -> Result<Memory<'a>> {
+        let Self { executable, options, ledgers, device: Device { cpu, gpu, .. }, .. } = self;
+        let buffers = match (cpu, gpu) {
+            (_, Some(gpu)) if !executable.plans[plan].is_on_host(launch) => {
+                let copy = match copy {
+                    Some(copy) => copy,
+                    none => none.insert(Buffers::new(executable, options)?),
+                };
+                gpu.fetch_memory(executable, &ledgers[0], copy)?;
+                copy
+            }
+            (cpu, _) => &cpu.as_ref().expect("validation found code for every launch").buffers,
+        };
+        Ok(Memory { executable, buffers, ledger: &ledgers[0] })
+    }
+
     fn check<'a>(&self, segments: &'a [Segment<'a>]) -> Result<Batch<'a>> {
-        Batch::new(segments, &self.ledger, self.options.limits, self.executable.vocabulary)
+        Batch::new(segments, &self.ledgers, self.options.limits, self.executable.vocabulary)
     }
 
     fn plan_for(&self, batch: &Batch<'_>) -> usize {
@@ -260,34 +319,73 @@ impl Session {
         batch: &Batch<'_>,
         run: impl FnOnce(&mut Self) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        batch.segments.iter().for_each(|segment| self.ledger.reserve(segment.sequence, segment.tokens.len()));
-        self.tables.fill(plan, batch.segments, &self.ledger);
-        let outcome = self.device.send_pages(&mut self.ledger).and_then(|()| run(self));
+        for &Segment { sequence, tokens, .. } in batch.segments {
+            self.ledgers[sequence.group()].reserve(sequence, tokens.len());
+        }
+        self.tables.fill(plan, batch.segments, &self.ledgers);
+        let outcome = self.announce_step(plan).and_then(|()| run(self));
         let is_complete = matches!(outcome, Ok(ControlFlow::Continue(())));
         let shortest_reach = self.tables.layout(plan).shortest_reach.filter(|_| is_complete);
-        for (segment, extent) in batch.segments.iter().zip(self.tables.extents()) {
+        for (segment, extent) in batch.segments.iter().zip(&self.tables.step().extents) {
+            let ledger = &mut self.ledgers[extent.group];
             if shortest_reach.is_some_and(|reach| extent.tokens_in(Space::Reach(reach)).start > 0) {
-                self.ledger.history_mut(segment.sequence).record_skip(extent.start, extent.horizon);
+                ledger.history_mut(segment.sequence).record_skip(extent.start, extent.horizon);
             }
-            self.ledger.commit(segment.sequence, if is_complete { segment.tokens.len() } else { 0 });
+            ledger.commit(segment.sequence, if is_complete { segment.tokens.len() } else { 0 });
         }
         outcome.map(drop)
     }
 
+    /// Starts the other ranks on the step, and tells a GPU of its new pages.
+    fn announce_step(&mut self, plan: usize) -> Result<()> {
+        self.peers.as_ref().map_or(Ok(()), |peers| peers.start_step(plan, self.tables.step(), &self.ledgers))?;
+        let sent = self.device.send_pages(&self.ledgers[0], self.ledgers[0].unsent_pages());
+        self.shared_fate(sent)?;
+        self.ledgers.iter_mut().for_each(Ledger::record_sent);
+        Ok(())
+    }
+
+    /// # Safety
+    /// See [`Device::run`].
+    unsafe fn run(&mut self, plan: usize, portion: Portion<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.device.run(plan, portion, &self.tables) };
+        self.shared_fate(outcome)
+    }
+
+    /// A failure of the device leaves any other ranks in the middle of a step, so it is theirs too.
+    fn shared_fate(&self, outcome: Result<()>) -> Result<()> {
+        outcome.map_err(|error| match &self.peers {
+            Some(peers) => peers.fail(error),
+            None => error,
+        })
+    }
+
     /// Brings the logits of a step that has run to the host, and refuses any that are not finite.
     fn check_logits(&mut self, plan: usize, batch: &Batch<'_>) -> Result<()> {
-        if let Device::Cuda(gpu) = &mut self.device {
-            gpu.fetch_logits(plan, batch.wanted * self.executable.vocabulary)?;
+        let own = self.tables.count(Space::Wanted);
+        let fetched = self.device.fetch_logits(plan, own);
+        self.shared_fate(fetched)?;
+        if let Some(peers) = self.peers.as_mut().filter(|_| own < batch.wanted) {
+            peers.gather_logits(self.tables.step(), self.device.logits(plan, own))?;
         }
         buffers::check_finite(self.logits(plan, batch), self.executable.vocabulary)
     }
 
     fn logits(&self, plan: usize, batch: &Batch<'_>) -> &[f32] {
-        let len = batch.wanted * self.executable.vocabulary;
-        match &self.device {
-            Device::Cpu(cpu) => cpu.buffers.floats(self.executable.plans[plan].output, len),
-            Device::Cuda(gpu) => &gpu.logits()[..len],
+        match &self.peers {
+            Some(peers) if self.tables.count(Space::Wanted) < batch.wanted => peers.logits(),
+            _ => self.device.logits(plan, batch.wanted),
         }
+    }
+
+    /// Copies within the caches of a group.
+    fn copy(&mut self, group: usize, moves: impl Iterator<Item = Move>) -> Result<()> {
+        let Some(peers) = &self.peers else { return self.device.copy(moves) };
+        let moves: Vec<Move> = moves.collect();
+        peers.copy(group, &moves)?;
+        let copied = if group == 0 { self.device.copy(moves.into_iter()) } else { Ok(()) };
+        self.shared_fate(copied)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The choices that are left until a model is run.
 
+use super::ledger::Allotment;
 use crate::error::{Error, Result};
 use crate::executable::{Code, Executable, Limits};
 use crate::footprint::Pools;
@@ -10,7 +11,7 @@ use crate::threads::MAX_THREADS;
 /// How a [`crate::Session`] runs its executable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
-    /// From 1 to 1024. The thread that calls for a step is one of them.
+    /// For each rank, from 1 to 1024. The thread that calls for a step is one of them.
     pub threads: usize,
     /// The instruction set of the primitives.
     pub isa: Isa,
@@ -24,10 +25,10 @@ pub struct Options {
 }
 
 impl Options {
-    /// All cores, the best instruction set, and the limits that the executable was compiled for.
+    /// An equal share of the cores, the best instruction set, and the limits that the executable was compiled for.
     pub fn new(executable: &Executable) -> Self {
         Self {
-            threads: host::cores().min(MAX_THREADS),
+            threads: (host::cores() / executable.layout.ranks()).clamp(1, MAX_THREADS),
             isa: Isa::detect(),
             limits: executable.limits,
             shared: None,
@@ -39,8 +40,15 @@ impl Options {
         self.shared.unwrap_or(self.limits.pools())
     }
 
+    pub(crate) fn allotment(&self, executable: &Executable) -> Allotment {
+        match (&executable.code, self.shared) {
+            (Code::Cuda(_), None) => Allotment::Fixed,
+            _ => Allotment::OnDemand { pages: self.pools().pages },
+        }
+    }
+
     /// Refuses what the executable or this machine does not allow. A GPU is checked when it is opened.
-    pub(super) fn check(&self, executable: &Executable) -> Result<()> {
+    pub(crate) fn check(&self, executable: &Executable) -> Result<()> {
         let Self { threads, isa, limits, .. } = *self;
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::ThreadCount { threads });
@@ -57,8 +65,10 @@ impl Options {
         if !(least..=i32::MAX as usize).contains(&pages) {
             return Err(Error::PoolSize { pages, least });
         }
-        let Code::Cpu(code) = &executable.code else { return Ok(()) };
-        host::check_cpu(code)?;
+        executable.cpu_code().map(host::check_cpu).transpose()?;
+        if let Code::Cuda(_) = executable.code {
+            return Ok(());
+        }
         let needed = executable.footprint_with(limits, self.pools(), threads);
         match host::available_memory() {
             Some(available) if available < needed.working_bytes() => {

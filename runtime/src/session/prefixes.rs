@@ -1,7 +1,9 @@
 //! The prefix cache: a new sequence starts from what an earlier one computed for the same tokens.
 //!
 //! It works in whole pages, which sequences share. A model with rings also needs a snapshot of them at the end of the
-//! last page, so it can go on only from where one was taken.
+//! last page, so it can go on only from where one was taken. Each group of ranks has a cache of its own.
+
+use std::sync::Arc;
 
 use super::pages::Name;
 use super::{Segment, SequenceId, Session, snapshots};
@@ -34,15 +36,15 @@ impl Session {
         self.executable.caches.iter().any(|cache| matches!(cache, Cache::Ring { window: 2.., .. }))
     }
 
-    pub(crate) fn look_up(&self, prompt: &[u32]) -> Hit {
-        let (pool, needs_snapshot) = (self.ledger.pool(), self.has_rings());
+    pub(crate) fn look_up(&self, group: usize, prompt: &[u32]) -> Hit {
+        let (pool, needs_snapshot) = (self.ledgers[group].pool(), self.has_rings());
         let (mut hit, mut name, mut held_pages) = (Hit::default(), Name::default(), 0);
         for tokens in prompt[..prompt.len().saturating_sub(1)].chunks_exact(PAGE_POSITIONS) {
             name = name.then(tokens);
             let Some(page) = pool.find(name) else { break };
             hit.known += PAGE_POSITIONS;
             held_pages += usize::from(pool.is_held(page));
-            if !needs_snapshot || self.snapshots.find(name).is_some() {
+            if !needs_snapshot || self.snapshots[group].find(name).is_some() {
                 hit = Hit { reused: hit.known, held_pages, name, ..hit };
             }
         }
@@ -50,16 +52,17 @@ impl Session {
     }
 
     /// Starts a sequence that holds as much of `prompt` as the cache has.
-    pub(crate) fn resume(&mut self, prompt: &[u32]) -> Result<(SequenceId, Hit)> {
-        let (hit, sequence) = (self.look_up(prompt), self.open()?);
-        self.ledger.adopt(sequence, &prompt[..hit.reused]);
-        if let Some(place) = self.snapshots.find(hit.name) {
-            self.snapshots.record_use(place, hit.name);
+    pub(crate) fn resume(&mut self, group: usize, prompt: &[u32]) -> Result<(SequenceId, Hit)> {
+        let (hit, sequence) = (self.look_up(group, prompt), self.open_in(group)?);
+        let executable = Arc::clone(&self.executable);
+        self.ledgers[group].adopt(sequence, &prompt[..hit.reused]);
+        if let Some(place) = self.snapshots[group].find(hit.name) {
+            self.snapshots[group].record_use(place, hit.name);
             // The rings hold nothing from before this window.
-            self.ledger.history_mut(sequence).record_skip(0, hit.reused);
-            let (slots, slot) = (self.options.limits.max_batch, self.ledger.slot(sequence));
-            let moves = snapshots::moves(&self.executable.caches, slots, slot, place, hit.reused);
-            self.device.copy(moves.map(snapshots::Move::reversed)).inspect_err(|_| self.close(sequence))?;
+            self.ledgers[group].history_mut(sequence).record_skip(0, hit.reused);
+            let (slots, slot) = (self.options.limits.max_batch, self.ledgers[group].slot(sequence));
+            let moves = snapshots::moves(&executable.caches, slots, slot, place, hit.reused);
+            self.copy(group, moves.map(snapshots::Move::reversed)).inspect_err(|_| self.close(sequence))?;
         }
         Ok((sequence, hit))
     }
@@ -71,8 +74,9 @@ impl Session {
         if self.options.shared.is_none() {
             return Ok(());
         }
-        let (name, length) = (self.ledger.publish(sequence, tokens), self.length(sequence));
-        let can_go_on = || self.ledger.history(sequence).check_cut(length, &self.executable.caches).is_ok();
+        let (group, executable) = (sequence.group(), Arc::clone(&self.executable));
+        let (name, length) = (self.ledgers[group].publish(sequence, tokens), self.length(sequence));
+        let can_go_on = || self.ledgers[group].history(sequence).check_cut(length, &self.executable.caches).is_ok();
         if snapshot.is_none()
             || length == 0
             || !length.is_multiple_of(PAGE_POSITIONS)
@@ -81,33 +85,33 @@ impl Session {
         {
             return Ok(());
         }
-        if let Some(place) = self.snapshots.find(name) {
-            self.snapshots.record_use(place, name);
+        if let Some(place) = self.snapshots[group].find(name) {
+            self.snapshots[group].record_use(place, name);
             return Ok(());
         }
         let passing = (snapshot == Some(Snapshot::Passing)).then_some(name);
-        if let Some(outdated) = self.ledger.replace_passing(sequence, passing) {
-            self.snapshots.forget(outdated);
+        if let Some(outdated) = self.ledgers[group].replace_passing(sequence, passing) {
+            self.snapshots[group].forget(outdated);
         }
-        let Some(place) = self.snapshots.vacate() else { return Ok(()) };
-        let (slots, slot) = (self.options.limits.max_batch, self.ledger.slot(sequence));
-        self.device.copy(snapshots::moves(&self.executable.caches, slots, slot, place, length))?;
-        self.snapshots.record_use(place, name);
+        let Some(place) = self.snapshots[group].vacate() else { return Ok(()) };
+        let (slots, slot) = (self.options.limits.max_batch, self.ledgers[group].slot(sequence));
+        self.copy(group, snapshots::moves(&executable.caches, slots, slot, place, length))?;
+        self.snapshots[group].record_use(place, name);
         Ok(())
     }
 
     /// The pages that no sequence holds.
-    pub(crate) fn free_pages(&self) -> usize {
-        self.ledger.pool().free()
+    pub(crate) fn free_pages(&self, group: usize) -> usize {
+        self.ledgers[group].pool().free()
     }
 
     /// The free pages that hold a prefix.
-    pub(crate) fn cached_pages(&self) -> usize {
-        self.ledger.pool().idle()
+    pub(crate) fn cached_pages(&self, group: usize) -> usize {
+        self.ledgers[group].pool().idle()
     }
 
     /// Whether there are pages for a step of these segments.
-    pub(crate) fn has_pages_for(&self, segments: &[Segment<'_>]) -> bool {
-        self.ledger.check_pages(segments).is_ok()
+    pub(crate) fn has_pages_for(&self, group: usize, segments: &[Segment<'_>]) -> bool {
+        self.ledgers[group].check_pages(segments).is_ok()
     }
 }

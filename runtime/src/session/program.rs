@@ -13,7 +13,7 @@ use crate::weights::Weights;
 
 /// It may be run for as long as everything in its [`Operands`] lives.
 pub(super) struct Program {
-    /// The calls of each launch of each plan.
+    /// The calls of each launch of each plan. Those of a GPU have none.
     pub(super) plans: Vec<Vec<Vec<BoundCall>>>,
     pub(super) primitives: Vec<PrimitiveFn>,
     // The calls point into these two.
@@ -31,7 +31,7 @@ pub(super) struct BoundCall {
     pub(super) rows_per_block: usize,
     pub(super) tiles: usize,
     pub(super) threads: usize,
-    /// Its place among all calls of its plan.
+    /// Its place among the CPU's calls of its plan.
     pub(super) number: usize,
 }
 
@@ -47,7 +47,7 @@ pub(super) struct Operands<'a> {
 impl Program {
     pub(super) fn bind(code: &CpuCode, operands: Operands<'_>, isa: Isa) -> Result<Self> {
         let Operands { executable, weights, .. } = operands;
-        let stack = |stack: &Vec<usize>| stack.iter().map(|&weight| Address::of(weights.bytes(weight))).collect();
+        let stack = |stack: &Vec<usize>| weights.held(stack).map(|weight| Address::of(weights.bytes(weight))).collect();
         let binder = Binder {
             operands,
             code: Code::load(&code.kernels)?,
@@ -71,10 +71,13 @@ struct Binder<'a> {
 
 impl Binder<'_> {
     fn plan(&self, plan: usize) -> Vec<Vec<BoundCall>> {
-        let mut numbers = 0..;
-        let launch =
-            |calls: &Vec<Call>| calls.iter().zip(&mut numbers).map(|(call, n)| self.call(call, plan, n)).collect();
-        self.operands.executable.plans[plan].launches.iter().map(launch).collect()
+        let (mut numbers, executable) = (0.., self.operands.executable);
+        let launches = executable.plans[plan].launches.iter().enumerate();
+        let launch = |(launch, calls): (usize, &Vec<Call>)| {
+            let own = calls.iter().filter(|_| executable.is_on_cpu(&executable.plans[plan], launch));
+            own.zip(&mut numbers).map(|(call, number)| self.call(call, plan, number)).collect()
+        };
+        launches.map(launch).collect()
     }
 
     fn call(&self, call: &Call, plan: usize, number: usize) -> BoundCall {

@@ -48,6 +48,7 @@ impl Snapshots {
 }
 
 /// Bytes to copy within the pool of one cache.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Move {
     pub(crate) cache: usize,
     pub(crate) from: Range<usize>,

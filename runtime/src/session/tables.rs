@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::batch::Segment;
 use super::extent::Extent;
 use super::layout::Layout;
@@ -10,13 +12,32 @@ use crate::error::Result;
 use crate::executable::{Argument, Executable, Field, Limits, Space};
 use crate::region::{Paging, Region};
 
+/// All that any rank has to know of a step.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Step {
+    /// One for each segment.
+    pub(crate) extents: Vec<Extent>,
+    /// Those of each segment in turn.
+    tokens: Vec<u32>,
+}
+
+impl Step {
+    /// The segments that have rows in `space` for a rank of `group`, with their tokens.
+    fn segments(&self, space: Space, group: usize) -> impl Iterator<Item = (&Extent, &[u32])> {
+        let mut rest = &self.tokens[..];
+        let all = self.extents.iter().map(move |extent| (extent, rest.split_off(..extent.len).unwrap_or_default()));
+        all.filter(move |(extent, _)| extent.group == group || matches!(space, Space::Pooled(_)))
+    }
+}
+
 /// Room for the tables of any one plan. Plans take turns in it, so a table's address depends on the plan.
 pub(crate) struct Tables {
     /// One for each plan.
     layouts: Vec<Layout>,
     entries: Region<i32>,
-    /// One for each segment.
-    extents: Vec<Extent>,
+    /// That of the rank whose kernels read them.
+    group: usize,
+    step: Step,
     /// For each space: the first row of each segment, and then the number of rows.
     bounds: Vec<Vec<usize>>,
 }
@@ -27,14 +48,19 @@ pub(crate) fn table_bytes(executable: &Executable, limits: Limits) -> usize {
 }
 
 impl Tables {
-    pub(crate) fn new(executable: &Executable, limits: Limits) -> Result<Self> {
+    pub(crate) fn new(executable: &Executable, limits: Limits, group: usize) -> Result<Self> {
+        let groups = executable.layout.dp;
         let layouts = Layout::all(executable, limits);
         let spaces = layouts.iter().map(|layout| layout.spaces.len()).max().unwrap_or(0);
         Ok(Self {
             layouts,
             entries: Region::new(table_bytes(executable, limits) / size_of::<i32>(), Paging::Small, "tables")?,
-            extents: Vec::with_capacity(limits.max_batch),
-            bounds: (0..spaces).map(|_| Vec::with_capacity(limits.max_batch + 1)).collect(),
+            group,
+            step: Step {
+                extents: Vec::with_capacity(groups * limits.max_batch),
+                tokens: Vec::with_capacity(groups * limits.max_rows),
+            },
+            bounds: (0..spaces).map(|_| Vec::with_capacity(groups * limits.max_batch + 1)).collect(),
         })
     }
 
@@ -57,13 +83,24 @@ impl Tables {
         &self.entries()[layout.offset(argument) / size_of::<i32>()..][..layout.stride]
     }
 
-    pub(super) fn extents(&self) -> &[Extent] {
-        &self.extents
+    pub(crate) fn step(&self) -> &Step {
+        &self.step
+    }
+
+    /// The rows that `group` brings to `space`.
+    pub(crate) fn rows_of(&self, group: usize, space: Space) -> usize {
+        let own = self.step.extents.iter().filter(|extent| extent.group == group);
+        own.map(|extent| extent.tokens_in(space).len()).sum()
+    }
+
+    /// The rows that this rank has in `space`.
+    pub(crate) fn count(&self, space: Space) -> usize {
+        self.step.segments(space, self.group).map(|(extent, _)| extent.tokens_in(space).len()).sum()
     }
 
     /// Stretches of the entries, in order, outside which the step that was filled in for `plan` reads nothing.
     pub(crate) fn in_use(&self, plan: usize) -> impl Iterator<Item = Range<usize>> {
-        let (layout, rows) = (&self.layouts[plan], self.extents.iter().map(|extent| extent.len).sum());
+        let (layout, rows) = (&self.layouts[plan], self.count(Space::Tokens).max(1));
         (0..layout.entries()).step_by(layout.stride).map(move |start| start..start + Self::runs_len(rows))
     }
 
@@ -79,23 +116,39 @@ impl Tables {
         }
     }
 
-    /// Describes a step that `ledger` has not yet committed.
-    pub(crate) fn fill(&mut self, plan: usize, segments: &[Segment<'_>], ledger: &Ledger) {
-        self.extents.clear();
-        self.extents.extend(segments.iter().map(|segment| Extent::new(segment, ledger)));
-        let (layout, extents) = (&self.layouts[plan], &self.extents[..]);
+    /// Describes a step that `ledgers`, one for each group, have not yet committed.
+    pub(crate) fn fill(&mut self, plan: usize, segments: &[Segment<'_>], ledgers: &[Ledger]) {
+        let Step { extents, tokens } = &mut self.step;
+        extents.clear();
+        extents.extend(segments.iter().map(|segment| Extent::new(segment, &ledgers[segment.sequence.group()])));
+        tokens.clear();
+        segments.iter().for_each(|segment| tokens.extend(segment.tokens));
+        self.describe(plan);
+    }
+
+    /// Describes a step that the first rank has filled its own tables for.
+    pub(crate) fn adopt(&mut self, plan: usize, step: Step) {
+        self.step = step;
+        self.describe(plan);
+    }
+
+    fn describe(&mut self, plan: usize) {
+        let (layout, segments) = (&self.layouts[plan], |space| self.step.segments(space, self.group));
         for (&space, bounds) in layout.spaces.iter().zip(&mut self.bounds) {
             bounds.clear();
             bounds.push(0);
-            bounds.extend(extents.iter().scan(0, |rows, extent| {
+            bounds.extend(segments(space).scan(0, |rows, (extent, _)| {
                 *rows += extent.tokens_in(space).len();
                 Some(*rows)
             }));
         }
         for (&argument, table) in layout.tables.iter().zip(self.entries.chunks_mut(layout.stride)) {
+            let lens = |space| segments(space).map(move |(extent, _)| extent.tokens_in(space).len());
             match argument {
-                Argument::Table(space, field) => fill_table(table, space, field, segments, extents),
-                Argument::Runs(space) => fill_runs(table, space, extents),
+                Argument::Table(space, field) => fill_table(table, space, field, segments(space)),
+                // Nothing tells the sequences of pooled rows apart.
+                Argument::Runs(space @ Space::Pooled(_)) => fill_runs(table, [lens(space).sum()]),
+                Argument::Runs(space) => fill_runs(table, lens(space)),
                 _ => unreachable!("a layout lists only tables"),
             }
         }
@@ -111,24 +164,29 @@ impl Tables {
     }
 }
 
-fn fill_runs(table: &mut [i32], space: Space, extents: &[Extent]) {
+fn fill_runs(table: &mut [i32], lens: impl IntoIterator<Item = usize>) {
     let (mut rows, mut runs) = (0, 0);
-    for len in extents.iter().map(|extent| extent.tokens_in(space).len()).filter(|&len| len > 0) {
+    for len in lens.into_iter().filter(|&len| len > 0) {
         table[2 + runs] = rows;
         (rows, runs) = (rows + len as i32, runs + 1);
     }
     (table[0], table[1], table[2 + runs]) = (rows, runs as i32, rows);
 }
 
-fn fill_table(table: &mut [i32], space: Space, field: Field, segments: &[Segment<'_>], extents: &[Extent]) {
+fn fill_table<'a>(
+    table: &mut [i32],
+    space: Space,
+    field: Field,
+    segments: impl Iterator<Item = (&'a Extent, &'a [u32])>,
+) {
     let mut entries = table.iter_mut();
     // The rows that earlier segments have in the space that `Field::RowIn` names.
     let mut other_rows = 0;
-    for (segment, extent) in segments.iter().zip(extents) {
+    for (extent, tokens) in segments {
         let others = if let Field::RowIn(other) = field { extent.tokens_in(other) } else { 0..0 };
         for (token, entry) in extent.tokens_in(space).zip(&mut entries) {
             *entry = match field {
-                Field::Token => segment.tokens[token] as i32,
+                Field::Token => tokens[token] as i32,
                 Field::Position => (extent.start + token) as i32,
                 Field::FirstPage => extent.first_page as i32,
                 Field::Slot => extent.slot as i32,
@@ -179,7 +237,7 @@ mod tests {
         ];
         for (space, field, expected) in cases {
             let mut table = [i32::MIN; 8];
-            fill_table(&mut table, space, field, &segments, &extents);
+            fill_table(&mut table, space, field, extents.iter().zip(segments.map(|segment| segment.tokens)));
             assert_eq!(&table[..expected.len()], expected, "{space:?} {field:?}");
             assert!(table[expected.len()..].iter().all(|&entry| entry == i32::MIN));
         }
@@ -192,7 +250,7 @@ mod tests {
         ];
         for (space, expected) in runs {
             let mut table = vec![i32::MIN; expected.len()];
-            fill_runs(&mut table, space, &extents);
+            fill_runs(&mut table, extents.map(|extent| extent.tokens_in(space).len()));
             assert_eq!(table, expected, "{space:?}");
         }
     }

@@ -2,32 +2,40 @@
 
 mod distribution;
 mod lookup;
+mod part;
 mod random;
 mod repeat;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
+use std::hint::black_box;
+use std::sync::{Arc, OnceLock};
 
 use dsc_checkpoint::{Checkpoint, TensorId};
 
+pub(crate) use self::part::Runs;
 use self::random::{RandomWeights, Sharing};
 use crate::cuda::Uploaded;
 use crate::error::{Error, Result};
-use crate::executable::{Role, Weight};
+use crate::executable::{Part, Role, Weight};
 use crate::validate::validate_weights;
 
 /// A smaller table is soon wholly in memory, and reading ahead gets it there sooner.
 const LARGE_TABLE_BYTES: usize = 1 << 30;
 
-/// A tensor for each entry of a weight table. Any number of sessions can share them.
+/// A tensor for each entry of a weight table. Any number of sessions can share them. They are the first rank's.
 ///
 /// Each constructor takes the names and bytes of [`Role::Supplied`] weights, and ignores any that the table lacks.
 pub struct Weights {
-    table: Vec<Weight>,
+    table: Arc<[Weight]>,
     /// For each entry, its bytes if the caller gave them. The source has all others.
-    supplied: Vec<Option<Vec<u8>>>,
-    source: Source,
+    supplied: Arc<[Option<Vec<u8>>]>,
+    source: Arc<Source>,
+    /// As a little-endian i32.
+    rank: [u8; 4],
+    /// For each entry whose part is scattered over the tensor, a copy, once something needs it in one piece.
+    gathered: Vec<OnceLock<Vec<u8>>>,
     pub(crate) uploaded: Uploaded,
 }
 
@@ -48,7 +56,9 @@ impl Weights {
         validate(table)?;
         let tensors = lookup::find_all(table, &checkpoint)?;
         let supplied = assign(table, supplied)?;
-        let is_missing = |&index: &usize| table[index].role == Role::Supplied && supplied[index].is_none();
+        let is_missing = |&index: &usize| {
+            table[index].role == Role::Supplied && table[index].part != Part::Number && supplied[index].is_none()
+        };
         if let Some(index) = (0..table.len()).find(is_missing) {
             return Err(Error::NotSupplied { name: table[index].name.clone() });
         }
@@ -71,9 +81,16 @@ impl Weights {
         Self::made_up(table, seed, supplied, Sharing::LargeTensors)
     }
 
-    /// The elements of the table's entry `index`: little-endian, row-major and not necessarily aligned.
+    /// The rank's part of the table's entry `index`, or all of one that is not cut.
     pub fn bytes(&self, index: usize) -> &[u8] {
-        match (&self.supplied[index], &self.source) {
+        let runs = self.runs(index);
+        runs.as_slice().unwrap_or_else(|| self.gathered[index].get_or_init(|| runs.to_vec()))
+    }
+
+    /// The elements of the table's entry `index`: little-endian, row-major and not necessarily aligned.
+    pub fn whole(&self, index: usize) -> &[u8] {
+        match (&self.supplied[index], &*self.source) {
+            _ if self.table[index].part == Part::Number => &self.rank,
             (Some(bytes), _) => bytes,
             (None, Source::Checkpoint { checkpoint, tensors }) => {
                 checkpoint.tensor(tensors[index].expect("what was not supplied was found")).data
@@ -82,16 +99,63 @@ impl Weights {
         }
     }
 
+    pub(crate) fn runs(&self, index: usize) -> Runs<'_> {
+        let weight = &self.table[index];
+        Runs::of_rank(self.whole(index), weight, owner(weight, &self.table).element, self.rank())
+    }
+
+    /// The same tensors, for another rank.
+    pub(crate) fn for_rank(&self, rank: usize) -> Self {
+        let (table, supplied, source) = (self.table.clone(), self.supplied.clone(), self.source.clone());
+        let gathered = vec![OnceLock::new(); table.len()];
+        Self { table, supplied, source, rank: (rank as i32).to_le_bytes(), gathered, uploaded: Uploaded::default() }
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        i32::from_le_bytes(self.rank) as usize
+    }
+
+    /// Those of a stack that the rank holds.
+    pub(crate) fn held<'a>(&'a self, stack: &'a [usize]) -> impl Iterator<Item = usize> + 'a {
+        stack.iter().copied().filter(|&index| self.table[index].is_held_by(self.rank()))
+    }
+
+    /// Pages in those of `entries` that the rank holds, until they all are or `is_enough`.
+    pub(crate) fn touch(&self, entries: impl Iterator<Item = usize>, is_enough: impl Fn() -> bool) {
+        /// The smallest page of any system.
+        const PAGE_BYTES: usize = 4096;
+        /// Little enough to read in a moment, even from a disk.
+        const STRETCH_BYTES: usize = 1 << 20;
+        // A step reads a few rows of a table, and some are far larger than any memory.
+        let is_read = |&index: &usize| {
+            self.table[index].is_held_by(self.rank()) && owner(&self.table[index], &self.table).role != Role::Table
+        };
+        let stretches = entries.filter(is_read).flat_map(|index| self.bytes(index).chunks(STRETCH_BYTES));
+        for stretch in stretches.take_while(|_| !is_enough()) {
+            black_box(stretch.iter().step_by(PAGE_BYTES).chain(stretch.last()).fold(0, |sum, byte| sum ^ byte));
+        }
+    }
+
+    /// Has the system start to read an entry from its file.
+    pub(crate) fn read_ahead(&self, index: usize) {
+        if let Source::Checkpoint { checkpoint, tensors } = &*self.source
+            && let Some(tensor) = tensors[index]
+        {
+            checkpoint.read_ahead(tensor);
+        }
+    }
+
     pub(crate) fn table(&self) -> &[Weight] {
         &self.table
     }
 
     /// Keeps the system from reading far around each row that is taken from a large table or its scales.
-    pub(crate) fn advise_random_access_to_tables(&self) {
-        let Source::Checkpoint { checkpoint, tensors } = &self.source else { return };
-        for (weight, tensor) in self.table.iter().zip(tensors) {
+    pub(crate) fn advise_random_access_to_tables(&self, is_read_in_place: impl Fn(usize) -> bool) {
+        let Source::Checkpoint { checkpoint, tensors } = &*self.source else { return };
+        for (index, (weight, tensor)) in self.table.iter().zip(tensors).enumerate() {
             let owner = owner(weight, &self.table);
             if let Some(tensor) = *tensor
+                && is_read_in_place(index)
                 && owner.role == Role::Table
                 && owner.stored_bytes() > LARGE_TABLE_BYTES
             {
@@ -107,13 +171,14 @@ impl Weights {
     }
 
     fn new(table: &[Weight], supplied: Vec<Option<Vec<u8>>>, source: Source) -> Self {
-        Self { table: table.to_vec(), supplied, source, uploaded: Uploaded::default() }
+        let (gathered, uploaded) = (vec![OnceLock::new(); table.len()], Uploaded::default());
+        Self { table: table.into(), supplied: supplied.into(), source: source.into(), rank: [0; 4], gathered, uploaded }
     }
 }
 
 impl fmt::Debug for Weights {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.source {
+        match &*self.source {
             Source::Checkpoint { checkpoint, .. } => {
                 write!(formatter, "{} weights from {checkpoint:?}", self.table.len())
             }

@@ -9,8 +9,8 @@ use cudarc::nvrtc::{result, sys};
 use dsc_checkpoint::Checkpoint;
 use dsc_runtime::abi::PAGE_POSITIONS;
 use dsc_runtime::executable::{
-    Argument, Cache, Chip, Code, CudaCode, CudaFunction, CudaLaunch, Element, Executable, Field, Limits, Plan, Role,
-    Space, Weight,
+    Argument, Cache, Chip, Code, CudaCode, CudaFunction, CudaLaunch, Element, Executable, Field, Layout, Limits, Part,
+    Plan, Role, Space, Weight,
 };
 use dsc_runtime::{Options, Result, Session, Weights};
 use libloading::Library;
@@ -113,13 +113,23 @@ pub(crate) fn executable() -> Executable {
         element: Element::F32,
         shape: shape.into(),
         role: Role::Plain,
+        part: Part::Whole,
     };
-    let plan =
-        |max_rows| Plan { max_rows, launches: vec![Vec::new(); 2], output: 64, weight_traffic: 0, operations: 0 };
+    let plan = |max_rows| Plan {
+        max_rows,
+        launches: vec![Vec::new(); 2],
+        output: 64,
+        weight_traffic: 0,
+        host_weight_traffic: 0,
+        host_launches: Vec::new(),
+        transfers: Vec::new(),
+        operations: 0,
+    };
     let sizes = [1, LIMITS.max_rows];
     Executable {
         code: Code::Cuda(CudaCode {
             estimates: Vec::new(),
+            host: None,
             chips: vec![Chip { sm: 90, modules: MODULES.to_vec() }],
             functions: ["remember", "look_up", "keep_in_ring"].map(function).into(),
             launches: sizes.map(launches).into(),
@@ -127,6 +137,7 @@ pub(crate) fn executable() -> Executable {
             scratch_bytes: 0,
         }),
         kernels: Vec::new(),
+        layout: Layout::SINGLE,
         weights: vec![weight("padding", &[1]), weight("rows", &[ROWS, VOCABULARY])],
         stacks: vec![vec![0, 1]],
         constants: vec![vec![1f32.to_bits()]],

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use dsc_runtime::cuda::{self, CudaError};
-use dsc_runtime::executable::{Cache, Code, Element, Limits, Role, Weight};
+use dsc_runtime::executable::{Cache, Code, Element, Limits, Part, Role, Weight};
 use dsc_runtime::{Choice, Error, Memory, Options, Segment, SequenceId, Session, Weights};
 use miette::Diagnostic;
 
@@ -129,6 +129,7 @@ fn a_table_counts_towards_device_memory() {
     let simulator = Simulator::lock();
     let mut executable = bench::executable();
     executable.weights.push(Weight {
+        part: Part::Whole,
         name: "table".into(),
         element: Element::E4M3,
         shape: vec![800_000_000, 256],

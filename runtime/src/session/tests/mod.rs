@@ -16,8 +16,7 @@ fn session() -> Session {
 }
 
 fn buffers(session: &mut Session) -> &mut Buffers {
-    let Device::Cpu(cpu) = &mut session.device else { panic!("the fixture is for a CPU") };
-    &mut cpu.buffers
+    &mut session.device.cpu.as_mut().expect("the fixture is for a CPU").buffers
 }
 
 fn segment(sequence: SequenceId, tokens: &[u32], wanted: usize) -> Segment<'_> {
@@ -103,7 +102,7 @@ fn non_finite_logits_are_not_committed() {
     let sequence = session.open().unwrap();
     buffers(&mut session).arena[64 + 4 * 57..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
     assert!(matches!(session.step(&[segment(sequence, &[1, 2], 2)]), Err(Error::NonFiniteLogits { token: 7, .. })));
-    assert_eq!((session.length(sequence), session.ledger.pages(sequence).len()), (0, 0));
+    assert_eq!((session.length(sequence), session.ledgers[0].pages(sequence).len()), (0, 0));
     assert_eq!(session.step(&[segment(sequence, &[1, 2], 1)]).unwrap(), [0.0; 50]);
 }
 

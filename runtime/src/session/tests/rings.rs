@@ -31,7 +31,7 @@ fn rings_take_what_the_footprint_says_at_any_context() {
     assert_eq!(buffers(&mut session).pools[0].len(), 2 * 17 * 6);
 
     let [_, sequence] = [(); 2].map(|()| session.open().unwrap());
-    session.ledger.commit(sequence, (1 << 20) - 1);
+    session.ledgers[0].commit(sequence, (1 << 20) - 1);
     buffers(&mut session).pools[0][(17 + ((1 << 20) - 1) % 17) * 6..][..6].copy_from_slice(b"latest");
     let mut seen = Vec::new();
     let mut observe = |_, memory: &Memory<'_>| {

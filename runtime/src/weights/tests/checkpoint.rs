@@ -102,7 +102,7 @@ fn a_table_of_a_hundred_gigabytes_is_mapped_for_random_access() {
     let weights = Weights::from_checkpoint(&table, Checkpoint::open(dir.path()).unwrap(), Vec::new()).unwrap();
     let tensors = [0, 1, 2, 3].map(|index| weights.bytes(index));
     assert_eq!(tensors.map(<[u8]>::len), table.each_ref().map(|weight| weight.stored_bytes()));
-    weights.advise_random_access_to_tables();
+    weights.advise_random_access_to_tables(|_| true);
     assert_eq!(tensors.map(|bytes| bytes[bytes.len() - 1]), [1, 2, 3, 4]);
     if cfg!(target_os = "linux") {
         assert_eq!(tensors.map(|bytes| is_advised_random(&bytes[bytes.len() / 2])), [true, true, false, false]);

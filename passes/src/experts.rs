@@ -1,0 +1,58 @@
+//! Finds the routed experts of a block, which may be computed by other ranks or on another device than the rest.
+
+use dsc_ir::{Function, Map, Op, Reduction, Value};
+
+/// The values from the first products with chosen matrices to the sum over the choices, which is the last.
+pub(crate) struct Mixture(pub(crate) Vec<Value>);
+
+impl Mixture {
+    /// Those of `block` in which a choice adds nothing if its matrices are zeros.
+    pub(crate) fn all(block: &Function) -> Vec<Self> {
+        let mut is_routed: Vec<bool> = Vec::new();
+        for (_, inst) in block.insts() {
+            let carries = |operand: &Value| is_routed[operand.0] && !matches!(block[*operand].op, Op::Reduce(..));
+            is_routed.push(inst.op == Op::ContractChosen || inst.operands.iter().any(carries));
+        }
+        let sums = block.insts().filter(|(_, inst)| inst.op == Op::Reduce(Reduction::Sum, 0));
+        sums.filter_map(|(sum, _)| Self::ending_in(block, sum, &is_routed)).collect()
+    }
+
+    fn ending_in(block: &Function, sum: Value, is_routed: &[bool]) -> Option<Self> {
+        let mut members = vec![sum];
+        for (value, _) in block.insts().rev().filter(|(value, _)| is_routed[value.0]) {
+            if members.iter().any(|&member| block[member].operands.contains(&value)) {
+                members.push(value);
+            }
+        }
+        members.reverse();
+        let mixture = Self(members);
+        let choices: Vec<Value> = mixture.products(block).map(|product| block[product].operands[2]).collect();
+        let is_closed = |&member: &Value| member == sum || users(block, member).all(|user| mixture.has(user));
+        let is_one = choices.iter().all(|&other| other == choices[0]) && mixture.0.iter().all(is_closed);
+        (is_one && scales_a_product(block, block[sum].operands[0])).then_some(mixture)
+    }
+
+    pub(crate) fn has(&self, value: impl Into<Option<Value>>) -> bool {
+        value.into().is_some_and(|value| self.0.contains(&value))
+    }
+
+    pub(crate) fn sum(&self) -> Value {
+        self.0[self.0.len() - 1]
+    }
+
+    pub(crate) fn products<'a>(&'a self, block: &'a Function) -> impl Iterator<Item = Value> + 'a {
+        self.0.iter().copied().filter(|&member| block[member].op == Op::ContractChosen)
+    }
+}
+
+/// The values that read `value`, and `None` if it is a result.
+pub(crate) fn users(block: &Function, value: Value) -> impl Iterator<Item = Option<Value>> {
+    let readers = block.insts().filter(move |(_, inst)| inst.operands.contains(&value));
+    readers.map(|(user, _)| Some(user)).chain(block.results.contains(&value).then_some(None))
+}
+
+fn scales_a_product(block: &Function, value: Value) -> bool {
+    let inst = &block[value];
+    inst.op == Op::ContractChosen
+        || inst.op == Op::Map(Map::Mul) && inst.operands.iter().any(|&factor| scales_a_product(block, factor))
+}

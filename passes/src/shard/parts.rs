@@ -1,0 +1,99 @@
+//! Which values the ranks of a group can compute a part of each, from their parts of weights and with no exchange.
+
+use std::collections::BTreeSet;
+
+use dsc_ir::quantized::GROUP_ROWS;
+use dsc_ir::{Class, Format, Function, Layout, Op, Operand, Program, Sets, Source, Type, Value, View};
+
+use crate::experts::users;
+use crate::{Place, operand_places};
+
+/// A call of a block, for ranks of this layout.
+#[derive(Clone, Copy)]
+pub(super) struct Parts<'p> {
+    pub(super) program: &'p Program,
+    pub(super) block: &'p Function,
+    pub(super) operands: &'p [Operand],
+    pub(super) layout: Layout,
+}
+
+impl Parts<'_> {
+    /// How many numbers of weights are cut if `value` is computed in parts along `axis`, for `user` alone. It is zero
+    /// if that cannot be done, or if something else would need the whole of them anyway.
+    pub(super) fn gain(self, value: Value, axis: usize, user: Option<Value>) -> usize {
+        let mut cut = BTreeSet::new();
+        if self.derive(value, axis, &mut cut).is_none() {
+            return 0;
+        }
+        let (mut from_weights, mut numbers) = (BTreeSet::new(), 0);
+        for &member in &cut {
+            let inst = &self.block[member];
+            let is_weight = matches!(inst.op, Op::Param(..)) && inst.ty.keep().is_none();
+            if is_weight || inst.operands.iter().any(|operand| from_weights.contains(operand)) {
+                from_weights.insert(member);
+                numbers += if is_weight { inst.ty.elements() } else { 0 };
+            }
+        }
+        let is_inside = |reader: Option<Value>| reader == user || reader.is_some_and(|reader| cut.contains(&reader));
+        if from_weights.iter().all(|&member| users(self.block, member).all(is_inside)) { numbers } else { 0 }
+    }
+
+    pub(super) fn can_cut(self, value: Value, axis: usize) -> bool {
+        self.derive(value, axis, &mut BTreeSet::new()).is_some()
+    }
+
+    fn derive(self, value: Value, axis: usize, cut: &mut BTreeSet<Value>) -> Option<()> {
+        cut.insert(value);
+        let operands = self.block[value].operands.iter().zip(self.operand_axes(value, axis)?);
+        operands.filter_map(|(&operand, axis)| Some((operand, axis?))).try_for_each(|(x, at)| self.derive(x, at, cut))
+    }
+
+    /// For a part of `value` along `axis`: the axis along which each operand is needed in part, unless it is whole.
+    pub(super) fn operand_axes(self, value: Value, axis: usize) -> Option<Vec<Option<usize>>> {
+        let inst = &self.block[value];
+        let (types, len) = (self.block.types(&inst.operands), inst.ty.shape[axis]);
+        if !len.is_multiple_of(self.layout.tp) {
+            return None;
+        }
+        let (same, is_last) = (Some(axis), axis + 1 == inst.ty.shape.len());
+        match inst.op {
+            Op::Param(index, _) => self.can_hold_part(self.operands[index], axis).then(Vec::new),
+            Op::View(View::Broadcast { axis: added, .. }) if added == axis => Some(vec![None]),
+            Op::Quantize(scaled) if is_last => self.keeps_blocks(len, scaled.columns).then(|| vec![same]),
+            Op::Restrict(_) => Some(vec![same]),
+            Op::Write => (axis == 0).then(|| vec![same; 2]),
+            Op::Contract => (axis == 0).then(|| vec![same.filter(|_| !is_last), same]),
+            Op::ContractChosen => (is_last && self.layout.ep == 1).then(|| vec![None, Some(1), None]),
+            Op::Attend(options) if axis == 0 && options.split.is_none() => {
+                Some(types.iter().map(|ty| same.filter(|_| ty.keep().is_none() || ty.shape[0] > 1)).collect())
+            }
+            Op::AttendSets(_) if axis == 0 => {
+                Some((0..types.len()).map(|nth| same.filter(|_| nth == 0 || Sets::sink(&types) == Some(nth))).collect())
+            }
+            // What a tile can compute alone, so can a rank.
+            Op::Map(_) | Op::View(_) | Op::Reduce(..) | Op::Concat(_) | Op::TopK(_) | Op::Take | Op::Quantize(_) => {
+                let places = operand_places(&inst.op, &types, &inst.ty, Place::Tile(axis))?;
+                Some(places.into_iter().map(Place::axis).collect())
+            }
+            _ => None,
+        }
+    }
+
+    fn can_hold_part(self, operand: Operand, axis: usize) -> bool {
+        let Operand::Global(id) = operand else { return false };
+        let global = &self.program.globals[id.0];
+        let Type { class, format, ref shape } = global.ty;
+        match (&global.source, format) {
+            (Source::Supplied(_) | Source::Constant(_) | Source::Integers(_), _) => false,
+            _ if matches!(class, Class::Stack(_)) && axis == 0 => false,
+            (_, Format::Scaled(scaled)) if axis + 1 == shape.len() => self.keeps_blocks(shape[axis], scaled.columns),
+            // Integer products take rows in groups.
+            (_, Format::Scaled(scaled)) => self.keeps_blocks(shape[axis], scaled.rows.max(GROUP_ROWS)),
+            _ => true,
+        }
+    }
+
+    fn keeps_blocks(self, len: usize, block: usize) -> bool {
+        self.layout.tp == 1 || len.is_multiple_of(self.layout.tp * block)
+    }
+}

@@ -1,0 +1,253 @@
+//! Cuts blocks where a collective or the host comes between their values, so that each piece runs in one place.
+
+use std::collections::BTreeMap;
+
+use dsc_ir::{
+    BlockId, Call, Class, Format, Function, Inst, Op, Operand, Program, Scaled, Source, Space, Type, Value, View,
+    intern,
+};
+
+use crate::experts::Mixture;
+use crate::target::Workload;
+use crate::{Experts, Host};
+
+/// Where a call runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Site {
+    Device,
+    /// Beside a GPU.
+    Host,
+    /// On the device, once its stacks have been copied there from the host.
+    Streamed,
+    /// Among ranks. Its block is one collective, and has no kernel.
+    Exchange,
+}
+
+/// A program whose calls each run in one place.
+pub(crate) struct Placed {
+    pub(crate) program: Program,
+    pub(crate) sites: Vec<Site>,
+}
+
+/// What decides where values are computed.
+#[derive(Clone, Copy)]
+pub(crate) struct Placer<'a> {
+    pub(crate) host: Option<&'a Host>,
+    pub(crate) experts: Experts,
+    /// The host and the device round differently, so an invariant step cannot choose between them.
+    pub(crate) may_stream: bool,
+}
+
+/// Values that become one block, in ascending order.
+struct Piece {
+    values: Vec<Value>,
+    site: Site,
+}
+
+impl Placer<'_> {
+    pub(crate) fn place(self, program: &Program, workload: &Workload) -> Placed {
+        let mut placed =
+            Placed { program: Program { blocks: Vec::new(), calls: Vec::new(), ..program.clone() }, sites: Vec::new() };
+        let mut results: Vec<Vec<Operand>> = Vec::new();
+        let moved = |results: &[Vec<Operand>], operand| match operand {
+            Operand::Global(_) => operand,
+            Operand::Result { call, index } => results[call][index],
+        };
+        for call in &program.calls {
+            let block = &program.blocks[call.block.0];
+            let operands: Vec<Operand> = call.operands.iter().map(|&operand| moved(&results, operand)).collect();
+            let islands = self.islands(program, call, workload);
+            results.push(match islands.is_empty() {
+                true => placed.add(block.clone(), operands, Site::Device),
+                false => self.add_pieces(&mut placed, block, &operands, &pieces(block, islands)),
+            });
+        }
+        placed.program.output = moved(&results, program.output);
+        placed.program.layers = program.layers.iter().map(|&layer| moved(&results, layer)).collect();
+        placed
+    }
+
+    /// The most rows of a group for which the host computes all experts of `program`, unless it always does.
+    pub(crate) fn most_host_rows(self, program: &Program) -> Option<usize> {
+        let of_block = |block| Mixture::all(block).iter().filter_map(|it| self.break_even(block, it)).min();
+        Some(
+            program.blocks.iter().filter_map(of_block).min()?
+                / if program.layout.ep > 1 { program.layout.dp } else { 1 },
+        )
+    }
+
+    /// The rows that the host computes in the time that it takes to copy the mixture's matrices to the device.
+    fn break_even(self, block: &Function, mixture: &Mixture) -> Option<usize> {
+        let host = self.host.filter(|_| self.may_stream && self.experts != Experts::OnDevice)?;
+        let (mut bytes, mut multiply_adds) = (0.0, 0.0);
+        for product in mixture.products(block) {
+            let (stack, choices) = (&block[block[product].operands[1]].ty, block[product].ty.shape[0]);
+            let all = if let Class::Stack(Some(all)) = stack.class { all } else { stack.shape[0] };
+            bytes += stack.bytes() as f64;
+            multiply_adds += (stack.elements() * choices) as f64 / all as f64;
+        }
+        Some((bytes / host.link_bytes_per_second * host.target.multiply_adds_per_second / multiply_adds) as usize)
+    }
+
+    /// The pieces that are not ordinary work of the device.
+    fn islands(self, program: &Program, call: &Call, workload: &Workload) -> Vec<Piece> {
+        let block = &program.blocks[call.block.0];
+        let is_weight = |value: Value| {
+            let Op::Param(index, _) = block[value].op else { return false };
+            matches!(call.operands[index], Operand::Global(id) if matches!(program.globals[id.0].source, Source::Weight(_)))
+        };
+        let mut islands: Vec<Piece> = Vec::new();
+        for (value, inst) in block.insts() {
+            match (&inst.op, &inst.operands[..]) {
+                (Op::Exchange(_), _) => islands.push(Piece { values: vec![value], site: Site::Exchange }),
+                // It names the same bytes.
+                (Op::View(View::Reshape(_)), &[x]) if matches!(block[x].op, Op::Exchange(_)) => {
+                    islands.iter_mut().filter(|it| it.values[0] == x).for_each(|it| it.values.push(value));
+                }
+                // A table that is looked up by hashes may be larger than any device, and a step reads little of it.
+                (Op::Gather, &[table, index])
+                    if self.host.is_some() && is_weight(table) && is_hashes(&block[index].ty) =>
+                {
+                    islands.push(Piece { values: vec![value], site: Site::Host });
+                }
+                _ => {}
+            }
+        }
+        let is_hosted = self.host.is_some() && self.experts != Experts::OnDevice;
+        for mixture in Mixture::all(block).into_iter().filter(|_| is_hosted) {
+            let space = block[mixture.sum()].ty.rows().expect("choices have rows").space;
+            let share = if let Space::Reach(reach) = space.own() { workload.share_within(reach) } else { 1.0 };
+            let rows = workload.typical(space.into()) as f64 * share;
+            let streams = self.break_even(block, &mixture).is_some_and(|most| rows > most as f64);
+            islands.push(Piece { values: mixture.0, site: if streams { Site::Streamed } else { Site::Host } });
+        }
+        islands
+    }
+
+    /// Adds a call for each piece, and returns the results of the whole block.
+    fn add_pieces(self, placed: &mut Placed, block: &Function, operands: &[Operand], pieces: &[Piece]) -> Vec<Operand> {
+        let mut stored: BTreeMap<Value, Operand> =
+            block.params().iter().copied().zip(operands.iter().copied()).collect();
+        let takes_bytes =
+            |piece: &Piece| piece.site == Site::Host && self.experts == Experts::OnHost { byte_inputs: true };
+        // Later pieces say what earlier ones have to store.
+        let (mut wanted, mut drafts) = (block.results.clone(), Vec::new());
+        for piece in pieces.iter().rev() {
+            let results: Vec<Value> = piece.values.iter().copied().filter(|value| wanted.contains(value)).collect();
+            let mut draft = Draft::new(block, piece, takes_bytes(piece));
+            draft.function.results = results.iter().map(|&result| draft.copy(result)).collect();
+            wanted.extend(&draft.inputs);
+            drafts.extend((!results.is_empty()).then_some((draft, results)));
+        }
+        for (nth, (mut draft, results)) in drafts.into_iter().rev().enumerate() {
+            draft.function.name = match draft.piece.site {
+                Site::Host => format!("{}_host", block.name),
+                _ if nth == 0 => block.name.clone(),
+                _ => format!("{}_part{}", block.name, nth + 1),
+            };
+            let inputs = draft.inputs.iter().map(|input| stored[input]).collect();
+            stored.extend(results.into_iter().zip(placed.add(draft.function, inputs, draft.piece.site)));
+        }
+        block.results.iter().map(|result| stored[result]).collect()
+    }
+}
+
+impl Placed {
+    fn add(&mut self, block: Function, operands: Vec<Operand>, site: Site) -> Vec<Operand> {
+        let (call, results) = (self.program.calls.len(), 0..block.results.len());
+        self.program.calls.push(Call { block: BlockId(intern(&mut self.program.blocks, block)), operands });
+        self.sites.push(site);
+        results.map(|index| Operand::Result { call, index }).collect()
+    }
+
+    /// Each block with its site, in order of first use.
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = (&Function, Site)> {
+        self.program.blocks.iter().enumerate().map(|(id, block)| {
+            let call = self.program.calls.iter().position(|call| call.block.0 == id);
+            (block, self.sites[call.expect("a block is added with its call")])
+        })
+    }
+}
+
+/// The islands, and the other values in as few pieces as can run between them, in order.
+fn pieces(block: &Function, islands: Vec<Piece>) -> Vec<Piece> {
+    let island_of = |value: Value| islands.iter().find(|island| island.values.contains(&value));
+    // Islands are at odd levels. All of one waits for its latest operand, which may raise values that came before it.
+    let mut levels = vec![0_usize; block.insts().len()];
+    loop {
+        let before = levels.clone();
+        for (value, inst) in block.insts() {
+            let members = island_of(value).map_or(&[][..], |island| &island.values);
+            let latest = inst.operands.iter().chain(members).map(|other| levels[other.0]).max().unwrap_or(0);
+            levels[value.0] = if members.is_empty() { latest.next_multiple_of(2) } else { latest | 1 };
+        }
+        if levels == before {
+            break;
+        }
+    }
+    let mut ordinary: BTreeMap<usize, Vec<Value>> = BTreeMap::new();
+    for (value, _) in
+        block.insts().filter(|&(value, inst)| island_of(value).is_none() && !matches!(inst.op, Op::Param(..)))
+    {
+        ordinary.entry(levels[value.0]).or_default().push(value);
+    }
+    let mut all: Vec<Piece> =
+        ordinary.into_values().map(|values| Piece { values, site: Site::Device }).chain(islands).collect();
+    // Others read only the end of a mixture, and the start of an exchange.
+    let read_at = |piece: &Piece| piece.values[if piece.site == Site::Exchange { 0 } else { piece.values.len() - 1 }];
+    all.sort_by_key(|piece| (levels[piece.values[0].0], read_at(piece)));
+    all
+}
+
+/// The block of a piece.
+struct Draft<'b> {
+    block: &'b Function,
+    piece: &'b Piece,
+    takes_bytes: bool,
+    function: Function,
+    /// For each parameter.
+    inputs: Vec<Value>,
+    copies: BTreeMap<Value, Value>,
+}
+
+impl<'b> Draft<'b> {
+    fn new(block: &'b Function, piece: &'b Piece, takes_bytes: bool) -> Self {
+        Self { block, piece, takes_bytes, function: Function::default(), inputs: Vec::new(), copies: BTreeMap::new() }
+    }
+
+    fn copy(&mut self, value: Value) -> Value {
+        if let Some(&copy) = self.copies.get(&value) {
+            return copy;
+        }
+        let inst = &self.block[value];
+        let copy = if self.piece.values.contains(&value) || self.piece.site != Site::Exchange && is_free(inst) {
+            let mut operands: Vec<Value> = inst.operands.iter().map(|&operand| self.copy(operand)).collect();
+            if self.takes_bytes && inst.op == Op::ContractChosen && multiplies_bytes(&self.function[operands[1]]) {
+                operands[0] =
+                    self.function.push(Op::Quantize(Scaled::BYTES), &operands[..1]).expect("an input is real");
+            }
+            self.function.push(inst.op.clone(), &operands)
+        } else {
+            self.inputs.push(value);
+            self.function.param(inst.ty.clone())
+        };
+        *self.copies.entry(value).or_insert(copy.expect("the operands have the types that they had"))
+    }
+}
+
+/// Whether each piece that uses it computes it for itself.
+fn is_free(inst: &Inst) -> bool {
+    match inst.op {
+        Op::Param(..) => false,
+        Op::View(_) | Op::Token(_) | Op::Position(_) | Op::Quantize(Scaled::BYTES) => true,
+        _ => inst.ty.class == Class::Fixed,
+    }
+}
+
+fn is_hashes(index: &Type) -> bool {
+    index.format == Format::I64 && !index.shape.is_empty()
+}
+
+fn multiplies_bytes(Inst { ty, .. }: &Inst) -> bool {
+    matches!(ty.format, Format::Scaled(scaled) if scaled.takes_bytes([ty.shape[1], ty.shape[2]]))
+}

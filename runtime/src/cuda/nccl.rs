@@ -1,0 +1,226 @@
+//! A GPU's collectives.
+//!
+//! The functions are looked up in the chosen file itself, because cudarc's loader takes no path, and panics on a missing
+//! symbol.
+
+use std::error::Error as _;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::OnceLock;
+use std::{env, ptr, thread};
+
+use cudarc::nccl::sys::ncclDataType_t::{self, ncclFloat32, ncclUint8};
+use cudarc::nccl::sys::ncclRedOp_t::{self, ncclSum};
+use cudarc::nccl::sys::{cudaStream_t, ncclComm_t, ncclUniqueId};
+use libloading::Library;
+
+use super::context::{Span, Stream};
+use super::error::CudaError;
+use crate::error::Result;
+use crate::executable::Layout;
+use crate::ranks::{Alarm, Collective, Connection, Kind};
+
+/// An `ncclResult_t`, of which a later NCCL may have more than cudarc knows.
+type Status = u32;
+
+macro_rules! functions {
+    ($($name:ident($($parameter:ty),*) -> $result:ty;)*) => {
+        #[allow(non_snake_case)]
+        struct Nccl {
+            $($name: unsafe extern "C" fn($($parameter),*) -> $result,)*
+            _library: Library,
+        }
+
+        impl Nccl {
+            /// # Safety
+            /// The library's functions must have NCCL's signatures.
+            unsafe fn bind(library: Library) -> Result<Self, libloading::Error> {
+                // SAFETY: the caller's promise, and the library stays loaded.
+                Ok(Self { $($name: unsafe { *library.get(stringify!($name))? },)* _library: library })
+            }
+        }
+    };
+}
+
+functions! {
+    ncclGetErrorString(Status) -> *const c_char;
+    ncclGetUniqueId(*mut ncclUniqueId) -> Status;
+    ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> Status;
+    ncclCommGetAsyncError(ncclComm_t, *mut Status) -> Status;
+    ncclCommAbort(ncclComm_t) -> Status;
+    ncclGroupStart() -> Status;
+    ncclGroupEnd() -> Status;
+    ncclAllReduce(*const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t) -> Status;
+    ncclBroadcast(*const c_void, *mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> Status;
+    ncclReduce(*const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, c_int, ncclComm_t, cudaStream_t) -> Status;
+}
+
+impl Nccl {
+    fn load() -> Result<&'static Self, CudaError> {
+        static LOADED: OnceLock<Result<Nccl, String>> = OnceLock::new();
+        let load = || {
+            let name = env::var_os("DSC_NCCL").filter(|path| !path.is_empty()).unwrap_or_else(|| "libnccl.so.2".into());
+            // SAFETY: the user vouches for the library, whose initialisers now run.
+            let bound = unsafe { Library::new(&name).and_then(|library| Self::bind(library)) };
+            bound.map_err(|error| error.source().map_or_else(|| error.to_string(), ToString::to_string))
+        };
+        LOADED.get_or_init(load).as_ref().map_err(|cause| CudaError::NoNccl { cause: cause.clone() })
+    }
+
+    fn check(&self, call: &'static str, status: Status) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: it returns a static C string for any number.
+        let cause = unsafe { CStr::from_ptr((self.ncclGetErrorString)(status)) }.to_string_lossy().into_owned();
+        Err(CudaError::Nccl { call, cause }.into())
+    }
+}
+
+/// How many ranks exchange within a group, and across groups.
+fn sizes(layout: Layout) -> [usize; 2] {
+    [layout.tp, if layout.ep > 1 { layout.dp } else { 1 }]
+}
+
+/// Fails if the ranks of `layout` need NCCL and there is none.
+pub(crate) fn ensure_nccl(layout: Layout) -> Result<()> {
+    if sizes(layout) != [1, 1] {
+        Nccl::load()?;
+    }
+    Ok(())
+}
+
+/// See [`Connection::ids`]. That of a single rank is empty.
+pub(crate) fn communicator_ids(layout: Layout) -> Result<Vec<Vec<u8>>> {
+    let id = |ranks: usize| {
+        if ranks == 1 {
+            return Ok(Vec::new());
+        }
+        let (nccl, mut id) = (Nccl::load()?, ncclUniqueId { internal: [0; 128] });
+        // SAFETY: the pointer is to a local.
+        nccl.check("ncclGetUniqueId", unsafe { (nccl.ncclGetUniqueId)(&mut id) })?;
+        Ok(id.internal.iter().flat_map(|byte| byte.to_ne_bytes()).collect())
+    };
+    let [within, across] = sizes(layout);
+    std::iter::repeat_n(within, layout.dp).chain(std::iter::repeat_n(across, layout.tp)).map(id).collect()
+}
+
+/// One rank's communicators.
+pub(super) struct Communicators {
+    nccl: &'static Nccl,
+    /// Within its group and across groups. Either is null if it has no other rank.
+    handles: [ncclComm_t; 2],
+    group: usize,
+    alarm: Alarm,
+}
+
+// SAFETY: NCCL lets any one thread at a time use a communicator.
+unsafe impl Send for Communicators {}
+
+impl Communicators {
+    /// Returns when the other ranks have joined too, if there are any. The rank's context must be bound.
+    pub(super) fn join(layout: Layout, rank: usize, connection: &Connection<'_>) -> Result<Option<Self>> {
+        if sizes(layout) == [1, 1] {
+            return Ok(None);
+        }
+        let (nccl, group, place) = (Nccl::load()?, rank / layout.tp, rank % layout.tp);
+        let mut joined = Self { nccl, handles: [ptr::null_mut(); 2], group, alarm: connection.link.alarm.clone() };
+        let seats = [(group, place), (layout.dp + place, group)];
+        for ((handle, ranks), (id, own)) in joined.handles.iter_mut().zip(sizes(layout)).zip(seats) {
+            if ranks > 1 {
+                let internal = std::array::from_fn(|byte| c_char::from_ne_bytes([connection.ids[id][byte]]));
+                // SAFETY: the pointer is to a field, and the id is one of NCCL's.
+                let status =
+                    unsafe { (nccl.ncclCommInitRank)(handle, ranks as c_int, ncclUniqueId { internal }, own as c_int) };
+                nccl.check("ncclCommInitRank", status)?;
+            }
+        }
+        Ok(Some(joined))
+    }
+
+    /// # Safety
+    /// The `arena` must be alive until the stream has run them.
+    pub(super) unsafe fn enqueue(
+        &self,
+        mut calls: impl Iterator<Item = Collective>,
+        arena: Span,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (nccl, [within, across], stream) = (self.nccl, self.handles, stream.raw().cast());
+        let enqueue = |Collective { kind, from, to, bytes }| {
+            let (is_root, floats) = (|root| root == self.group, bytes / size_of::<f32>());
+            let at = |offset, is_used: bool| arena.part(offset, if is_used { bytes } else { 0 }).address as *mut c_void;
+            // SAFETY: the parts that this rank uses lie within the arena.
+            unsafe {
+                match kind {
+                    Kind::AllReduce => nccl.check(
+                        "ncclAllReduce",
+                        (nccl.ncclAllReduce)(
+                            at(from, true),
+                            at(to, true),
+                            floats,
+                            ncclFloat32,
+                            ncclSum,
+                            within,
+                            stream,
+                        ),
+                    ),
+                    Kind::Broadcast { root } => nccl.check(
+                        "ncclBroadcast",
+                        (nccl.ncclBroadcast)(
+                            at(from, is_root(root)),
+                            at(to, true),
+                            bytes,
+                            ncclUint8,
+                            root as c_int,
+                            across,
+                            stream,
+                        ),
+                    ),
+                    Kind::Reduce { root } => nccl.check(
+                        "ncclReduce",
+                        (nccl.ncclReduce)(
+                            at(from, true),
+                            at(to, is_root(root)),
+                            floats,
+                            ncclFloat32,
+                            ncclSum,
+                            root as c_int,
+                            across,
+                            stream,
+                        ),
+                    ),
+                }
+            }
+        };
+        // SAFETY: the group is ended whatever happens in it.
+        unsafe {
+            nccl.check("ncclGroupStart", (nccl.ncclGroupStart)())?;
+            calls.try_for_each(enqueue).and(nccl.check("ncclGroupEnd", (nccl.ncclGroupEnd)()))
+        }
+    }
+
+    /// Like [`Stream::wait`], but gives up when a rank or a connection fails, as a collective would then never end.
+    pub(super) fn wait(&self, stream: &Stream) -> Result<()> {
+        while !stream.is_idle()? {
+            self.alarm.check()?;
+            for &handle in self.handles.iter().filter(|handle| !handle.is_null()) {
+                let mut status = 0;
+                // SAFETY: the communicator is alive, and the pointer is to a local.
+                let asked = unsafe { (self.nccl.ncclCommGetAsyncError)(handle, &mut status) };
+                self.nccl.check("ncclCommGetAsyncError", if asked == 0 { status } else { asked })?;
+            }
+            thread::yield_now();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Communicators {
+    /// Unlike destroying them, this waits for no other rank, and it ends any collective that does.
+    fn drop(&mut self) {
+        for &handle in self.handles.iter().filter(|handle| !handle.is_null()) {
+            // SAFETY: the communicator is alive, and is not used again.
+            unsafe { (self.nccl.ncclCommAbort)(handle) };
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Messages between rank 0 and each of the others.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, OnceLock};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Communicators, Seat, World};
+use crate::error::{Error, Result};
+use crate::executable::Layout;
+
+/// The first failure among the ranks of one process.
+#[derive(Clone, Default)]
+pub(crate) struct Alarm(Arc<OnceLock<(usize, String)>>);
+
+impl Alarm {
+    /// Returns the failure that came first, as later ones follow from it.
+    pub(crate) fn raise(&self, rank: usize, error: &Error) -> Error {
+        let (rank, problem) = self.0.get_or_init(|| (rank, error.to_string())).clone();
+        Error::RankFailed { rank, problem }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.0.get().cloned().map_or(Ok(()), |(rank, problem)| Err(Error::RankFailed { rank, problem }))
+    }
+}
+
+/// One rank's ends.
+pub(crate) struct Link {
+    pub(super) rank: usize,
+    pub(super) seat: Seat,
+    pub(crate) alarm: Alarm,
+    carrier: Carrier,
+}
+
+type Channel = (Sender<Vec<u8>>, Receiver<Vec<u8>>);
+
+enum Carrier {
+    /// Rank 0 has one for each of the others, and they have one each.
+    Threads(Vec<Channel>),
+    Processes(World),
+}
+
+impl Link {
+    /// One for each of so many threads.
+    pub(super) fn among_threads(ranks: usize) -> Vec<Self> {
+        let pair = |_| {
+            let ((down, orders), (up, answers)) = (mpsc::channel(), mpsc::channel());
+            ((down, answers), vec![(up, orders)])
+        };
+        let (first, others): (Vec<Channel>, Vec<Vec<Channel>>) = (1..ranks).map(pair).unzip();
+        let alarm = Alarm::default();
+        let link = |(rank, channels)| Self {
+            rank,
+            seat: Seat { local_rank: rank, local_ranks: ranks },
+            alarm: alarm.clone(),
+            carrier: Carrier::Threads(channels),
+        };
+        std::iter::once(first).chain(others).enumerate().map(link).collect()
+    }
+
+    pub(super) fn in_world(world: &World) -> Self {
+        let carrier = Carrier::Processes(world.clone());
+        Self { rank: world.rank(), seat: world.seat(), alarm: world.alarm().clone(), carrier }
+    }
+
+    pub(crate) fn communicators(&self, layout: Layout) -> Result<Communicators> {
+        match &self.carrier {
+            Carrier::Threads(_) => Err(Error::NotLaunched { layout }),
+            Carrier::Processes(world) => Ok(world.mpi().communicators(layout)),
+        }
+    }
+
+    pub(super) fn send(&self, to: usize, message: &impl Serialize) -> Result<()> {
+        self.send_bytes(to, postcard::to_stdvec(message).expect("postcard encodes every message"))
+    }
+
+    pub(super) fn receive<T: DeserializeOwned>(&self, from: usize) -> Result<T> {
+        postcard::from_bytes(&self.receive_bytes(from)?).map_err(|_| Error::OtherArtifact { rank: from.max(self.rank) })
+    }
+
+    pub(super) fn send_bytes(&self, to: usize, bytes: Vec<u8>) -> Result<()> {
+        match &self.carrier {
+            Carrier::Threads(channels) => channels[to.saturating_sub(1)].0.send(bytes).map_err(|_| self.lost(to)),
+            Carrier::Processes(world) => {
+                world.mpi().send(to, &bytes);
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn receive_bytes(&self, from: usize) -> Result<Vec<u8>> {
+        match &self.carrier {
+            Carrier::Threads(channels) => channels[from.saturating_sub(1)].1.recv().map_err(|_| self.lost(from)),
+            Carrier::Processes(world) => Ok(world.mpi().receive(from)),
+        }
+    }
+
+    fn lost(&self, rank: usize) -> Error {
+        self.alarm.check().err().unwrap_or(Error::RankFailed { rank, problem: "it has ended".to_owned() })
+    }
+}

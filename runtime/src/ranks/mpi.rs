@@ -1,0 +1,192 @@
+//! MPI: messages between processes, a CPU's collectives, and a watch on the other ranks. Its errors end all ranks.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use mpi::Threading;
+use mpi::collective::SystemOperation;
+use mpi::environment::Universe;
+use mpi::topology::{Color, SimpleCommunicator};
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Root, Source};
+
+use super::{Alarm, Collective, Kind, Launch, Seat};
+use crate::error::{Error, Result};
+use crate::executable::Layout;
+use crate::host;
+
+const MESSAGE: i32 = 0;
+/// It holds one byte: whether it is its sender's last.
+const HEARTBEAT: i32 = 1;
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+/// How long a rank looks for a message without sleeping: enough for rank 0 to sample a token and come back.
+const PATIENCE: Duration = Duration::from_millis(5);
+/// MPI itself would keep a core busy while a server has nothing to do.
+const NAP: Duration = Duration::from_millis(1);
+
+pub(super) struct Mpi {
+    launch: Launch,
+    seat: Seat,
+    local_cores: usize,
+    alarm: Alarm,
+    is_ending: Arc<AtomicBool>,
+    watch: Option<JoinHandle<()>>,
+    universe: ManuallyDrop<Universe>,
+}
+
+impl Mpi {
+    pub(super) fn start(launch: Launch, alarm: Alarm, on_loss: fn(Error) -> !) -> Result<Self> {
+        let unusable = |problem: &str| Error::Mpi { problem: problem.to_owned() };
+        let started = mpi::initialize_with_threading(Threading::Multiple);
+        let (universe, threading) = started.ok_or_else(|| unusable("this process has started it already"))?;
+        let world = universe.world();
+        if (world.rank() as usize, world.size() as usize) != (launch.rank, launch.ranks) {
+            return Err(unusable("it does not see the ranks that the launcher started"));
+        }
+        if threading != Threading::Multiple {
+            return Err(unusable("it allows only one thread"));
+        }
+        let (local, own_cores) = (world.split_shared(world.rank()), host::allowed_cores());
+        let mut any_cores = own_cores.clone();
+        local.all_reduce_into(&own_cores[..], &mut any_cores[..], SystemOperation::bitwise_or());
+
+        let is_ending = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&is_ending);
+        let watch = thread::Builder::new().name("dsc-watch".into()).spawn(move || watch(launch, &flag, on_loss));
+        Ok(Self {
+            launch,
+            seat: Seat { local_rank: local.rank() as usize, local_ranks: local.size() as usize },
+            local_cores: any_cores.iter().map(|&is_allowed| usize::from(is_allowed)).sum(),
+            alarm,
+            is_ending,
+            watch: Some(watch.map_err(|cause| Error::ThreadsRefused { threads: 1, cause })?),
+            universe: ManuallyDrop::new(universe),
+        })
+    }
+
+    pub(super) fn launch(&self) -> Launch {
+        self.launch
+    }
+
+    pub(super) fn seat(&self) -> Seat {
+        self.seat
+    }
+
+    /// The cores that any rank of this machine may use.
+    pub(super) fn local_cores(&self) -> usize {
+        self.local_cores
+    }
+
+    pub(super) fn send(&self, to: usize, bytes: &[u8]) {
+        SimpleCommunicator::world().process_at_rank(to as i32).send_with_tag(bytes, MESSAGE);
+    }
+
+    pub(super) fn receive(&self, from: usize) -> Vec<u8> {
+        let (world, start) = (SimpleCommunicator::world(), Instant::now());
+        let sender = world.process_at_rank(from as i32);
+        while sender.immediate_probe_with_tag(MESSAGE).is_none() {
+            if start.elapsed() < PATIENCE { thread::yield_now() } else { thread::sleep(NAP) }
+        }
+        sender.receive_vec_with_tag(MESSAGE).0
+    }
+
+    /// All ranks have to call it.
+    pub(super) fn communicators(&self, Layout { tp, .. }: Layout) -> Communicators {
+        let split = |color: usize| {
+            let part = SimpleCommunicator::world().split_by_color(Color::with_value(color as i32));
+            ManuallyDrop::new(part.expect("every rank has a colour"))
+        };
+        Communicators { group: split(self.launch.rank / tp), across: split(self.launch.rank % tp) }
+    }
+}
+
+impl Drop for Mpi {
+    /// After a failure others may be within a collective. Ending without a word then has the launcher stop them.
+    fn drop(&mut self) {
+        if self.alarm.check().is_err() || thread::panicking() {
+            return;
+        }
+        self.is_ending.store(true, Ordering::Relaxed);
+        if let Some(watch) = self.watch.take() {
+            watch.thread().unpark();
+            let _ = watch.join();
+        }
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.universe) };
+    }
+}
+
+/// Tells all other ranks that this one is alive until it `is_ending`, and returns when they all have ended too.
+fn watch(Launch { rank, ranks }: Launch, is_ending: &AtomicBool, on_loss: fn(Error) -> !) {
+    let (world, others) = (SimpleCommunicator::world(), (0..ranks).filter(|&other| other != rank));
+    // For each rank that has not ended: for how long this one has listened in vain. Time that it was itself stopped for,
+    // as by Ctrl-Z, does not count.
+    let mut silences: Vec<Option<Duration>> =
+        (0..ranks).map(|other| (other != rank).then_some(Duration::ZERO)).collect();
+    let mut has_ended = false;
+    while !has_ended || silences.iter().any(Option::is_some) {
+        if !has_ended {
+            has_ended = is_ending.load(Ordering::Relaxed);
+            let beat = u8::from(has_ended);
+            others.clone().for_each(|other| world.process_at_rank(other as i32).send_with_tag(&beat, HEARTBEAT));
+        }
+        let (interval, start) = (if has_ended { 10 * NAP } else { HEARTBEAT_INTERVAL }, Instant::now());
+        thread::park_timeout(interval);
+        silences.iter_mut().flatten().for_each(|silence| *silence += start.elapsed().min(2 * interval));
+        while let Some(status) = world.any_process().immediate_probe_with_tag(HEARTBEAT) {
+            let (is_last, _) = world.process_at_rank(status.source_rank()).receive_with_tag::<u8>(HEARTBEAT);
+            silences[status.source_rank() as usize] = (is_last == 0).then_some(Duration::ZERO);
+        }
+        if let Some(rank) = silences.iter().position(|&silence| silence > Some(LONGEST_SILENCE)) {
+            on_loss(Error::RankFailed {
+                rank,
+                problem: format!("it has been silent for {} s", LONGEST_SILENCE.as_secs()),
+            });
+        }
+    }
+}
+
+/// They last as long as MPI does, as freeing one takes all its ranks.
+pub(crate) struct Communicators {
+    group: ManuallyDrop<SimpleCommunicator>,
+    /// Of the ranks that have this one's place in their groups.
+    across: ManuallyDrop<SimpleCommunicator>,
+}
+
+// SAFETY: MPI was started for use by any thread.
+unsafe impl Send for Communicators {}
+
+impl Communicators {
+    pub(crate) fn run(&self, Collective { kind, from, to, bytes }: Collective, arena: &mut [u8]) {
+        let (own, process) = (self.across.rank() as usize, |root: usize| self.across.process_at_rank(root as i32));
+        match kind {
+            Kind::AllReduce => {
+                let [from, to] = disjoint(arena, [from, to], bytes);
+                self.group.all_reduce_into(from, to, SystemOperation::sum());
+            }
+            Kind::Broadcast { root } => {
+                if root == own {
+                    arena.copy_within(from..from + bytes, to);
+                }
+                process(root).broadcast_into(&mut arena[to..][..bytes]);
+            }
+            Kind::Reduce { root } if root == own => {
+                let [from, to] = disjoint(arena, [from, to], bytes);
+                process(root).reduce_into_root(from, to, SystemOperation::sum());
+            }
+            Kind::Reduce { root } => {
+                process(root).reduce_into(disjoint(arena, [from], bytes)[0], SystemOperation::sum())
+            }
+        }
+    }
+}
+
+/// The f32 in so many `bytes` from each of the aligned `starts`.
+fn disjoint<const N: usize>(arena: &mut [u8], starts: [usize; N], bytes: usize) -> [&mut [f32]; N] {
+    let parts = arena.get_disjoint_mut(starts.map(|start| start..start + bytes)).expect("live buffers lie apart");
+    // SAFETY: any bits are an f32.
+    parts.map(|part| unsafe { part.align_to_mut::<f32>().1 })
+}

@@ -1,0 +1,118 @@
+//! The processes that a launcher has started together.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, fmt};
+
+use super::follower::{self, Member};
+use super::mpi::Mpi;
+use super::{Alarm, Link, Order, Seat};
+use crate::error::{Error, Result};
+use crate::host;
+
+/// The variables in which Open MPI, MPICH's family and Slurm give a process its rank and the number of ranks. Slurm's
+/// count only together with those of a process manager, as any command in a job has them.
+const VARIABLES: [[&str; 3]; 3] = [
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+    ["PMI_RANK", "PMI_RANK", "PMI_SIZE"],
+    ["PMIX_RANK", "SLURM_PROCID", "SLURM_NTASKS"],
+];
+
+/// What a launcher has told this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub rank: usize,
+    /// At least two.
+    pub ranks: usize,
+}
+
+impl Launch {
+    /// `None` for a process that is alone. It does not start MPI.
+    pub fn detect() -> Option<Self> {
+        let number = |name: &str| env::var(name).ok()?.parse::<usize>().ok();
+        let read = |[sign, rank, ranks]: [&str; 3]| number(sign).and(number(rank)).zip(number(ranks));
+        VARIABLES.into_iter().find_map(read).filter(|&(_, ranks)| ranks > 1).map(|(rank, ranks)| Self { rank, ranks })
+    }
+}
+
+/// A process's place among its ranks. They run one model. When rank 0 drops its last handle, the others end too.
+#[derive(Clone)]
+pub struct World(Arc<Shared>);
+
+struct Shared {
+    mpi: Mpi,
+    alarm: Alarm,
+    is_claimed: AtomicBool,
+}
+
+impl World {
+    /// Starts MPI, if a launcher has started this process as one of several. A process can do so once.
+    ///
+    /// A rank that waits within MPI cannot be interrupted. So if another falls silent for 20 seconds, `on_loss` is
+    /// called on a thread of its own, and has to end the process.
+    pub fn join(on_loss: fn(Error) -> !) -> Result<Option<Self>> {
+        let Some(launch) = Launch::detect() else { return Ok(None) };
+        let alarm = Alarm::default();
+        let mpi = Mpi::start(launch, alarm.clone(), on_loss)?;
+        Ok(Some(Self(Arc::new(Shared { mpi, alarm, is_claimed: AtomicBool::new(false) }))))
+    }
+
+    pub fn rank(&self) -> usize {
+        self.mpi().launch().rank
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.mpi().launch().ranks
+    }
+
+    /// How many of them are on this machine.
+    pub fn local_ranks(&self) -> usize {
+        self.seat().local_ranks
+    }
+
+    /// This rank's share of the machine's cores, or those that its launcher has bound it to if they are fewer.
+    pub fn cores(&self) -> usize {
+        (self.mpi().local_cores() / self.local_ranks()).clamp(1, host::cores())
+    }
+
+    /// For any rank but 0: does as that one says, until it has no more to do.
+    ///
+    /// `prepare` is called only once rank 0 has its own model, so a mistake that all ranks share is reported once. Its
+    /// failure is reported by rank 0 too.
+    pub fn follow(&self, prepare: impl FnOnce() -> Result<Member, String>) -> Result<()> {
+        follower::follow(&Link::in_world(self), prepare)
+    }
+
+    /// Whoever claims the ranks has to stop them.
+    pub(super) fn claim(&self) -> Result<()> {
+        if self.0.is_claimed.swap(true, Ordering::Relaxed) { Err(Error::RanksUsed) } else { Ok(()) }
+    }
+
+    pub(super) fn seat(&self) -> Seat {
+        self.mpi().seat()
+    }
+
+    pub(super) fn alarm(&self) -> &Alarm {
+        &self.0.alarm
+    }
+
+    pub(super) fn mpi(&self) -> &Mpi {
+        &self.0.mpi
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let Launch { rank, ranks } = self.mpi.launch();
+        if rank == 0 && !*self.is_claimed.get_mut() {
+            let stop = postcard::to_stdvec(&Order::Stop).expect("postcard encodes every message");
+            (1..ranks).for_each(|other| self.mpi.send(other, &stop));
+        }
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "rank {} of {}", self.rank(), self.ranks())
+    }
+}

@@ -1,0 +1,61 @@
+//! `dsc plan --fit`: whether a model fits some GPUs, and in which layout.
+
+use dsc::fit::{Arrangement, Machine, Rates};
+use dsc::settings::{Device, ExpertPlacement};
+use dsc::{Options, Settings};
+use indicatif::DecimalBytes;
+use serde_json::json;
+
+use super::Outcome;
+use super::flags::ModelFlags;
+use super::output::{counted, print, print_json, row, table};
+
+pub(super) fn main(model: ModelFlags, machine: &Machine, as_json: bool) -> Outcome {
+    let settings = Settings { device: Some(Device::Cuda(Vec::new())), ..Settings::default() };
+    let model = model.open(Options { settings, ..Options::default() })?;
+    let all = model.fit(machine)?;
+    let best = all.first().filter(|best| best.fits);
+    if as_json {
+        return print_json(&json!({"fits": best.is_some(), "recommended": best, "layouts": all, "machine": machine}));
+    }
+    let gpus = format!("{} of {}", counted(machine.gpus, "GPU"), DecimalBytes(machine.gpu_bytes));
+    let verdict = match best {
+        Some(best) => format!("{} fits {gpus}. Use {}", model.name(), flags(best)),
+        None => format!(
+            "{} does not fit {gpus}. Try --weights q4, or a lower --max-context or --prefill-chunk.",
+            model.name()
+        ),
+    };
+    let line = |it: &Arrangement| {
+        let [device, host, disk] = [it.device_bytes, it.host_bytes, it.disk_bytes].map(DecimalBytes);
+        let speed =
+            if it.fits { format!("{:.1}", it.predicted_decode_tokens_per_s) } else { "does not fit".to_owned() };
+        row![flags(it), device, host, disk, speed]
+    };
+    let heading = row!["layout", "each GPU", "host", "disk", "predicted tokens/s"];
+    let rows: Vec<_> = [heading].into_iter().chain(all.iter().map(line)).collect();
+    print(format_args!("{verdict}\n\n{}\n{}", table(&rows, 1), assumptions(machine)))
+}
+
+fn flags(Arrangement { layout, experts, .. }: &Arrangement) -> String {
+    match (layout.ranks(), experts) {
+        (1, _) => format!("--experts {experts}"),
+        (_, ExpertPlacement::Host) => format!("{layout} --experts host"),
+        (_, ExpertPlacement::Device) => layout.to_string(),
+    }
+}
+
+fn assumptions(machine: &Machine) -> String {
+    let Rates { gpu_bytes_per_s, host_bytes_per_s, disk_bytes_per_s, link_bytes_per_s, collective_seconds } =
+        machine.rates;
+    let [gpu, host, disk, link] =
+        [gpu_bytes_per_s, host_bytes_per_s, disk_bytes_per_s, link_bytes_per_s].map(|rate| rate / 1e9);
+    format!(
+        "A model may take {} of a GPU, and the host has {}.\n\
+         Speeds are bounds for one sequence, not measurements; each of the --dp groups can run its own. They assume\n\
+         {gpu} GB/s on a GPU, {host} on the host, {disk} from disk, {link} between GPUs, and {:.0} us for a collective.\n",
+        DecimalBytes(machine.usable_bytes()),
+        DecimalBytes(machine.host_bytes),
+        1e6 * collective_seconds
+    )
+}

@@ -1,0 +1,179 @@
+//! Which layouts of a model fit a machine's GPUs, and how fast its bandwidths would let each decode.
+
+use std::str::FromStr;
+use std::{panic, thread};
+
+use dsc_ir::Class;
+use dsc_models::Settings;
+use dsc_models::manifest::{Count, ExpertPlacement};
+use dsc_runtime::executable::Layout;
+use dsc_runtime::{MAX_RANKS, available_memory};
+use serde::Serialize;
+
+use super::{Model, Origin};
+use crate::{Compiled, Definition, Error, Options, Result, Target};
+
+/// What the driver, its graphs and NCCL take of each GPU.
+const RESERVED_BYTES: u64 = 1_000_000_000;
+/// Cards from this size on have stacked memory, and smaller ones about half its bandwidth.
+const LARGE_GPU_BYTES: u64 = 40_000_000_000;
+
+/// Some equal GPUs and their host. It parses from `8x80GB`, or from `1x24GB+512GB` to give the host's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Machine {
+    pub gpus: usize,
+    pub gpu_bytes: u64,
+    /// Unless it is stated, what is available here.
+    pub host_bytes: u64,
+    pub rates: Rates,
+}
+
+/// Nominal figures, on which predictions rest.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Rates {
+    pub gpu_bytes_per_s: f64,
+    pub host_bytes_per_s: f64,
+    pub disk_bytes_per_s: f64,
+    /// Between GPUs, each way.
+    pub link_bytes_per_s: f64,
+    /// The least that a collective takes.
+    pub collective_seconds: f64,
+}
+
+/// One way to run a model on a [`Machine`].
+#[derive(Clone, Debug, Serialize)]
+pub struct Arrangement {
+    #[serde(flatten)]
+    pub layout: Layout,
+    pub experts: ExpertPlacement,
+    pub fits: bool,
+    /// On the fullest GPU.
+    pub device_bytes: u64,
+    /// These two are for all ranks together: the weights that stay mapped, as far as memory holds them, and the rest.
+    pub host_bytes: u64,
+    pub disk_bytes: u64,
+    /// For a sequence, if its step did nothing but read its weights and exchange.
+    pub predicted_decode_tokens_per_s: f64,
+}
+
+impl FromStr for Machine {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bytes = |size: &str| {
+            let units = [("gib", 1024_f64.powi(3)), ("gb", 1e9), ("tb", 1e12), ("mb", 1e6)];
+            let (number, unit) = units.into_iter().find_map(|(name, unit)| Some((size.strip_suffix(name)?, unit)))?;
+            Some(number.parse::<f64>().ok()? * unit).filter(|bytes| (1.0..1e18).contains(bytes)).map(|it| it as u64)
+        };
+        let parse = |text: &str| {
+            let (gpus, sizes) = text.split_once('x')?;
+            let (gpu_bytes, host_bytes) = match sizes.split_once('+') {
+                Some((gpu, host)) => (bytes(gpu)?, bytes(host)?),
+                None => (bytes(sizes)?, available_memory().unwrap_or(0)),
+            };
+            let is_large = gpu_bytes >= LARGE_GPU_BYTES;
+            let rates = Rates {
+                gpu_bytes_per_s: if is_large { 2e12 } else { 1e12 },
+                host_bytes_per_s: 60e9,
+                disk_bytes_per_s: 5e9,
+                link_bytes_per_s: if is_large { 300e9 } else { 25e9 },
+                collective_seconds: if is_large { 10e-6 } else { 25e-6 },
+            };
+            Some(Self {
+                gpus: gpus.parse().ok().filter(|gpus| (1..=MAX_RANKS).contains(gpus))?,
+                gpu_bytes,
+                host_bytes,
+                rates,
+            })
+        };
+        parse(&text.to_lowercase().replace(' ', "")).ok_or_else(|| {
+            format!(
+                "write 1 to {MAX_RANKS} GPUs and their size, as in 8x80GB, and perhaps the host's, as in 1x24GB+512GB"
+            )
+        })
+    }
+}
+
+impl Machine {
+    /// What a model may take of each GPU.
+    pub fn usable_bytes(&self) -> u64 {
+        self.gpu_bytes - RESERVED_BYTES.min(self.gpu_bytes / 8)
+    }
+
+    fn assess(&self, compiled: &Compiled) -> Arrangement {
+        let (executable, footprint, rates) = (compiled.executable(), compiled.footprint(1), self.rates);
+        let (layout, decode, tables) = (executable.layout, &executable.plans[0], executable.table_bytes());
+        // Ranks share the pages of a file, so each weight counts once.
+        let hosted = executable.weights.iter().zip(executable.homes()).filter(|(_, home)| home.host);
+        let mapped: u64 = hosted.map(|(weight, _)| weight.stored_bytes() as u64).sum();
+        let (host_bytes, experts) = (mapped.min(self.host_bytes), mapped - tables);
+        let paged = experts.saturating_sub(self.host_bytes) as f64 / experts.max(1) as f64;
+
+        // A plan is for a token in every group, so a group's ranks together read one token's experts from their host.
+        let on_host = decode.host_weight_traffic as f64 * layout.tp as f64;
+        let seconds = (decode.weight_traffic - decode.host_weight_traffic) as f64 / rates.gpu_bytes_per_s
+            + on_host * ((1.0 - paged) / rates.host_bytes_per_s + paged / rates.disk_bytes_per_s)
+            + decode.collectives() as f64 * rates.collective_seconds
+            + decode.exchanged_bytes(layout) as f64 / rates.link_bytes_per_s;
+        Arrangement {
+            layout,
+            experts: compiled.definition().experts(),
+            fits: footprint.total() <= self.usable_bytes() && layout.ranks() <= self.gpus,
+            device_bytes: footprint.total(),
+            host_bytes,
+            disk_bytes: mapped - host_bytes,
+            predicted_decode_tokens_per_s: seconds.recip(),
+        }
+    }
+}
+
+impl Model {
+    /// The ways to use all of `machine` that its settings leave open, the best first: those that fit, by their speed,
+    /// and then the others, by their size. Experts go to the host only if nothing fits otherwise. It needs no weights.
+    pub fn fit(&self, machine: &Machine) -> Result<Vec<Arrangement>> {
+        if self.target == Target::Cpu {
+            return Err(Error::FitNeedsCuda);
+        }
+        if let Origin::Artifact(compiled) = &self.origin {
+            return Ok(vec![machine.assess(compiled)]);
+        }
+        let (definition, stated) = (self.define()?, &self.options.settings);
+        let has_experts = definition.whole_program().globals.iter().any(|it| matches!(it.ty.class, Class::Stack(_)));
+        let allows = |stated: Option<Count>, ranks: usize| stated.is_none_or(|stated| stated.get() == ranks);
+        let usual_ep = if has_experts { machine.gpus } else { 1 };
+        let is_open = |it: &Layout| {
+            allows(stated.tp, it.tp) && allows(stated.dp, it.dp) && it.ep == stated.ep.map_or(usual_ep, Count::get)
+        };
+        let layouts: Vec<Layout> = Layout::all(machine.gpus).filter(is_open).collect();
+        if layouts.is_empty() {
+            return Err(
+                dsc_runtime::Error::WrongLayout { layout: self.layout()?, what: "GPU", found: machine.gpus }.into()
+            );
+        }
+        let mut found = self.assess_all(&definition, &layouts, stated.experts.unwrap_or_default(), machine)?;
+        if has_experts && stated.experts.is_none() && found.iter().all(|it| !it.fits) {
+            found.extend(self.assess_all(&definition, &layouts, ExpertPlacement::Host, machine)?);
+        }
+        let rank = |it: &Arrangement| if it.fits { -it.predicted_decode_tokens_per_s } else { it.device_bytes as f64 };
+        found.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
+        Ok(found)
+    }
+
+    fn assess_all(
+        &self,
+        definition: &Definition,
+        layouts: &[Layout],
+        experts: ExpertPlacement,
+        machine: &Machine,
+    ) -> Result<Vec<Arrangement>> {
+        let assess = |&Layout { tp, dp, ep }: &Layout| {
+            let [tp, dp, ep] = [tp, dp, ep].map(|ranks| Count::try_from(ranks).ok());
+            let settings = Settings { tp, dp, ep, experts: Some(experts), ..self.options.settings.clone() };
+            Ok(machine.assess(&definition.arranged(&Options { settings, ..self.options.clone() })?.outline()?))
+        };
+        thread::scope(|scope| {
+            let threads: Vec<_> = layouts.iter().map(|layout| scope.spawn(|| assess(layout))).collect();
+            threads.into_iter().map(|it| it.join().unwrap_or_else(|payload| panic::resume_unwind(payload))).collect()
+        })
+    }
+}
