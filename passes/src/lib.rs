@@ -7,6 +7,7 @@
 
 mod dead_rows;
 mod experts;
+pub mod explain;
 mod fuse;
 mod kernel;
 mod memory;

@@ -112,13 +112,15 @@ pub(super) struct Rule {
 /// The e-graph of one block.
 pub(super) struct Graph<'t> {
     pub(super) egraph: EGraph<Term, Types>,
+    /// Each rule that was tried, and how many times it added an equality.
+    pub(super) fired: Vec<(&'static str, usize)>,
     target: &'t Target,
 }
 
 impl<'t> Graph<'t> {
     /// The graph of `block`, and the classes of its results.
     pub(super) fn of(block: &Function, target: &'t Target) -> (Self, Vec<Id>) {
-        let mut graph = Self { egraph: EGraph::default(), target };
+        let mut graph = Self { egraph: EGraph::default(), fired: Vec::new(), target };
         let mut classes: Vec<Id> = Vec::new();
         for (_, inst) in block.insts() {
             let operands: Vec<Id> = inst.operands.iter().map(|operand| classes[operand.0]).collect();
@@ -132,7 +134,7 @@ impl<'t> Graph<'t> {
     }
 
     /// Applies `rules` until nothing changes, unless they blow up.
-    pub(super) fn saturate(self, rules: &[Rule]) -> Option<Self> {
+    pub(super) fn saturate(mut self, rules: &[Rule]) -> Option<Self> {
         let rewrite = |&rule: &Rule| Rewrite::new(rule.name, rule, Bound { rule, target: self.target.clone() });
         let rewrites: Vec<_> = rules.iter().map(rewrite).collect::<Result<_, _>>().expect("rules bind no variables");
         let runner = Runner::<Term, Types>::default()
@@ -142,6 +144,8 @@ impl<'t> Graph<'t> {
             .with_node_limit(NODE_LIMIT)
             .with_time_limit(Duration::MAX)
             .run(&rewrites);
+        let times = |name| runner.iterations.iter().filter_map(|round| round.applied.get(&Symbol::from(name))).sum();
+        self.fired.extend(rules.iter().map(|rule| (rule.name, times(rule.name))));
         matches!(runner.stop_reason, Some(StopReason::Saturated)).then_some(Self { egraph: runner.egraph, ..self })
     }
 }

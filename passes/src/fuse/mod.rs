@@ -6,6 +6,7 @@
 //!    such a selection implies. Work that is shared within a kernel, or through a buffer, is paid for once.
 //! 4. [`assemble`] writes the chosen kernels out.
 
+mod account;
 mod algebra;
 mod anchors;
 mod assemble;
@@ -21,6 +22,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use account::key_of;
 pub(crate) use assemble::{FusedBlock, Slot};
 pub use locality::operand_places;
 
@@ -28,6 +30,7 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::Arc;
 
 use dsc_ir::{Function, Op};
+use egg::Id;
 
 use crate::target::Workload;
 use crate::tuning::{fingerprint, key};
@@ -83,18 +86,24 @@ impl<'t> Fuser<'t> {
     ) -> Result<(), Error> {
         let (block, _) = Reaches::abstracted(block);
         let Entry::Vacant(entry) = forms.entry(block_key(&block, workload)) else { return Ok(()) };
+        entry.insert(self.close_ways(&block, workload)?.into_iter().skip(1).map(|(form, _)| form).collect());
+        Ok(())
+    }
+
+    /// The cheapest way, those close to it, and those with attention in other counts of parts. No two are the same.
+    fn close_ways(&mut self, block: &Function, workload: &Workload) -> Result<Vec<(Form, FusedBlock)>, Error> {
         let attends = block.insts().any(|(_, inst)| matches!(inst.op, Op::Attend(_)));
         let splits = TRIED_PARTS.map(Some).into_iter().filter(|_| attends);
-        let mut found: Vec<Form> = Vec::new();
+        let mut found: Vec<(Form, FusedBlock)> = Vec::new();
         for parts in std::iter::once(None).chain(splits) {
-            for kernels in self.ways(&block, workload, parts, parts.is_none())?.iter().map(FusedBlock::fingerprint) {
-                if found.iter().all(|known| known.kernels != kernels) {
-                    found.push(Form { parts, kernels });
+            for way in self.ways(block, workload, parts, parts.is_none())? {
+                let kernels = way.fingerprint();
+                if found.iter().all(|(known, _)| known.kernels != kernels) {
+                    found.push((Form { parts, kernels }, way));
                 }
             }
         }
-        entry.insert(found.split_off(1));
-        Ok(())
+        Ok(found)
     }
 
     /// The cheapest way to cut `block` into kernels, and then those that come close if they are asked for.
@@ -144,6 +153,12 @@ fn block_key(block: &Function, workload: &Workload) -> Arc<str> {
 }
 
 fn saturate(block: &Function, target: &Target, passes: Passes) -> Result<Choices, Error> {
+    let (graph, roots) = saturated_graph(block, target, passes)?;
+    Choices::freeze(&graph, &roots).ok_or_else(|| Error::NoKernel(block.name.clone()))
+}
+
+/// The e-graph of `block` after all rules, and the goals that ask for its results.
+fn saturated_graph<'t>(block: &Function, target: &'t Target, passes: Passes) -> Result<(Graph<'t>, Vec<Id>), Error> {
     let unsaturated = || Error::Unsaturated(block.name.clone());
     let (mut graph, results) = Graph::of(block, target);
     if passes.fuse {
@@ -151,6 +166,5 @@ fn saturate(block: &Function, target: &Target, passes: Passes) -> Result<Choices
         graph = graph.saturate(rules).ok_or_else(unsaturated)?;
     }
     let roots = placement::request(&mut graph, &results);
-    let graph = graph.saturate(&placement::rules(passes)).ok_or_else(unsaturated)?;
-    Choices::freeze(&graph, &roots).ok_or_else(|| Error::NoKernel(block.name.clone()))
+    Ok((graph.saturate(&placement::rules(passes)).ok_or_else(unsaturated)?, roots))
 }

@@ -1,0 +1,116 @@
+//! What fusion considered and what it chose, for each kind of block of each plan.
+
+use std::sync::Arc;
+
+use dsc_ir::{Function, GlobalId, Operand, Program};
+
+use crate::fuse::{Fuser, key_of};
+use crate::{Error, Kernel, Limits, Passes, Target, Tuning, Work, for_each_workload};
+
+/// For each plan that [`crate::plan`] makes, its kinds of block in order of first use.
+pub fn blocks(program: &Program, target: &Target, limits: Limits, passes: Passes) -> Result<Vec<Vec<Block>>, Error> {
+    let mut fuser = Fuser::new(target, passes);
+    let mut plain = Fuser::new(target, Passes { fuse: false, tuning: Tuning::NONE, ..passes });
+    let global = |operand: &Operand| if let Operand::Global(id) = *operand { Some(id) } else { None };
+    let mut plans = Vec::new();
+    for_each_workload(program, limits, passes, |program, workload| {
+        let mut kinds: Vec<Block> = Vec::new();
+        for call in &program.calls {
+            let function = &program.blocks[call.block.0];
+            let key = key_of(function, workload);
+            if let Some(known) = kinds.iter_mut().find(|kind| kind.key == key) {
+                known.calls += 1;
+                continue;
+            }
+            kinds.push(Block {
+                key,
+                function: function.clone(),
+                globals: call.operands.iter().map(global).collect(),
+                calls: 1,
+                saturation: fuser.saturation(function)?,
+                ways: fuser.priced_ways(function, workload)?,
+                unfused: plain.cost(function, workload)?,
+            });
+        }
+        plans.push(kinds);
+        Ok(())
+    })?;
+    Ok(plans)
+}
+
+/// A kind of block in one plan. Blocks that differ only in how far their rows reach are one kind.
+#[derive(Clone, Debug)]
+pub struct Block {
+    /// The [`crate::Keys::block`] of its invocations.
+    pub key: Arc<str>,
+    /// As its first call has it.
+    pub function: Function,
+    /// For each parameter, the global that the first call passes, if it passes one.
+    pub globals: Vec<Option<GlobalId>>,
+    pub calls: usize,
+    pub saturation: Saturation,
+    /// The one that the plan takes comes first.
+    pub ways: Vec<Way>,
+    /// With a launch for each operation.
+    pub unfused: Cost,
+}
+
+/// What the rules made of a block.
+#[derive(Clone, Debug)]
+pub struct Saturation {
+    /// Each rule that was tried, and how many times it added an equality.
+    pub fired: Vec<(&'static str, usize)>,
+    pub classes: usize,
+    pub nodes: usize,
+}
+
+/// One way to cut a block into kernels.
+#[derive(Clone, Debug)]
+pub struct Way {
+    pub origin: Origin,
+    /// In an order that they can run in.
+    pub kernels: Vec<Placed>,
+    pub results: Vec<Input>,
+    pub cost: Cost,
+}
+
+/// Why a way was priced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// The search ended on it.
+    Cheapest,
+    /// It is one move from the cheapest.
+    Close,
+    /// It is the cheapest with attention in at most so many parts.
+    Parts(usize),
+    /// Tuning measured it to be the fastest.
+    Tuned,
+}
+
+/// A kernel within a way.
+#[derive(Clone, Debug)]
+pub struct Placed {
+    pub kernel: Kernel,
+    /// For each parameter of its body.
+    pub inputs: Vec<Input>,
+    /// Counted from the block's first.
+    pub launch: usize,
+    pub work: Work,
+}
+
+/// Where a kernel's operand, or a block's result, comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// This parameter of the block.
+    Param(usize),
+    /// A result of this kernel of the way.
+    Kernel(usize),
+}
+
+/// What the cost model expects of one call of a block, if that shares no launch with another.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cost {
+    pub kernels: usize,
+    pub launches: usize,
+    pub seconds: f64,
+}

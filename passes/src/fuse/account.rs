@@ -1,0 +1,80 @@
+//! The fuser's account of its choices, in the terms of [`crate::explain`].
+
+use std::sync::Arc;
+
+use dsc_ir::Function;
+
+use super::reach::Reaches;
+use super::{FusedBlock, Fuser, Slot, block_key, saturated_graph};
+use crate::Error;
+use crate::explain::{Cost, Input, Origin, Placed, Saturation, Way};
+use crate::target::Workload;
+
+/// Blocks with the same key are fused once.
+pub(crate) fn key_of(block: &Function, workload: &Workload) -> Arc<str> {
+    block_key(&Reaches::abstracted(block).0, workload)
+}
+
+impl Fuser<'_> {
+    pub(crate) fn saturation(&self, block: &Function) -> Result<Saturation, Error> {
+        let (graph, _) = saturated_graph(&Reaches::abstracted(block).0, self.target, self.passes)?;
+        let (classes, nodes) = (graph.egraph.number_of_classes(), graph.egraph.total_number_of_nodes());
+        Ok(Saturation { fired: graph.fired, classes, nodes })
+    }
+
+    /// The way that [`Self::fuse`] gives, and then the others that tuning would try.
+    pub(crate) fn priced_ways(&mut self, block: &Function, workload: &Workload) -> Result<Vec<Way>, Error> {
+        let (abstracted, reaches) = Reaches::abstracted(block);
+        let close = self.close_ways(&abstracted, workload)?;
+        // Without a measured form, `fuse` would only repeat the search.
+        let is_measured = self.passes.tuning.forms.contains_key(&*block_key(&abstracted, workload));
+        let tuned = is_measured.then(|| self.fuse(block, workload)).transpose()?;
+        let tuned = tuned.filter(|tuned| tuned.fingerprint() != close[0].0.kernels);
+        let taken = tuned.as_ref().map(FusedBlock::fingerprint);
+
+        let others = close.into_iter().enumerate().filter(|(_, (form, _))| Some(&form.kernels) != taken.as_ref());
+        let others = others.map(|(rank, (form, fused))| {
+            let origin = form.parts.map_or(if rank == 0 { Origin::Cheapest } else { Origin::Close }, Origin::Parts);
+            self.way(reaches.restore(fused, workload), origin)
+        });
+        Ok(tuned.map(|tuned| self.way(tuned, Origin::Tuned)).into_iter().chain(others).collect())
+    }
+
+    /// The cost of what [`Self::fuse`] gives.
+    pub(crate) fn cost(&mut self, block: &Function, workload: &Workload) -> Result<Cost, Error> {
+        let fused = self.fuse(block, workload)?;
+        Ok(self.price(&self.place(fused)))
+    }
+
+    fn way(&self, fused: FusedBlock, origin: Origin) -> Way {
+        let results = fused.results.iter().map(input).collect();
+        let kernels = self.place(fused);
+        Way { origin, cost: self.price(&kernels), kernels, results }
+    }
+
+    /// Gives each kernel the earliest launch that it can have, as the cost model does.
+    fn place(&self, fused: FusedBlock) -> Vec<Placed> {
+        let mut placed: Vec<Placed> = Vec::new();
+        for fused in fused.kernels {
+            let inputs: Vec<Input> = fused.inputs.iter().map(input).collect();
+            let ready = |input: &Input| if let Input::Kernel(by) = *input { placed[by].launch + 1 } else { 0 };
+            let launch = if self.passes.fuse { inputs.iter().map(ready).max().unwrap_or(0) } else { placed.len() };
+            placed.push(Placed { kernel: fused.kernel, inputs, launch, work: fused.work });
+        }
+        placed
+    }
+
+    fn price(&self, kernels: &[Placed]) -> Cost {
+        let launches = kernels.iter().map(|placed| placed.launch + 1).max().unwrap_or(0);
+        let work = |launch| kernels.iter().filter(move |placed| placed.launch == launch).map(|placed| placed.work);
+        let seconds = (0..launches).map(|launch| self.target.seconds(work(launch))).sum();
+        Cost { kernels: kernels.len(), launches, seconds }
+    }
+}
+
+fn input(slot: &Slot) -> Input {
+    match *slot {
+        Slot::Param(index) => Input::Param(index),
+        Slot::Result { kernel, .. } => Input::Kernel(kernel),
+    }
+}
