@@ -45,6 +45,7 @@ pub mod cache;
 pub mod check;
 pub mod compile;
 pub mod count;
+pub mod explain;
 pub mod measure;
 pub mod perplexity;
 pub mod tune;

@@ -13,6 +13,7 @@ mod count;
 mod doctor;
 mod examples;
 mod fit;
+mod explain;
 mod flags;
 mod interrupt;
 mod machine;
@@ -64,6 +65,8 @@ enum Command {
     Tune(tune::Args),
     /// Run every kernel beside the interpreter, and name the first that differs
     Check(check::Args),
+    /// Write a page that shows what the compiler made of a model
+    Explain(explain::Args),
     /// On the CUDA simulator: count the bytes, bank conflicts and multiply-adds of each kernel
     Count(count::Args),
     /// List the built-in models
@@ -121,6 +124,7 @@ pub(crate) fn main() -> ExitCode {
         Command::Perplexity(args) => perplexity::main(args),
         Command::Tune(args) => tune::main(args),
         Command::Check(args) => check::main(args),
+        Command::Explain(args) => explain::main(args),
         Command::Count(args) => count::main(args),
         Command::Models(args) => models::main(args),
         Command::Doctor(args) => doctor::main(args),
