@@ -7,6 +7,7 @@ mod cache;
 mod cache_command;
 mod check;
 mod commands;
+mod explain;
 mod folders;
 mod full_size;
 mod guide;
