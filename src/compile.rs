@@ -189,7 +189,8 @@ pub fn close_forms(
     Ok(dsc_passes::close_forms(program, &costs, limits, options.passes, rows)?)
 }
 
-fn setting(options: CompileOptions) -> (dsc_passes::Target, dsc_passes::Limits) {
+/// What the passes are told of the device and of the limits.
+pub(crate) fn setting(options: CompileOptions) -> (dsc_passes::Target, dsc_passes::Limits) {
     let Limits { max_context, max_batch, max_rows, max_wanted } = options.limits;
     let costs = match options.target {
         Target::Cpu => cpu::target(),

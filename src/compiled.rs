@@ -7,7 +7,7 @@ use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::{Artifact, Footprint, Pools};
 
 use crate::options::Sizes;
-use crate::{Definition, Error, Options, Result};
+use crate::{Definition, Error, Notice, Options, Result, cache};
 
 /// Machine code and its memory plan, with the definition that they were compiled from.
 #[derive(Clone, Debug)]
@@ -22,12 +22,24 @@ pub struct Compiled {
 
 impl Compiled {
     /// Reads a `.dsc` file, to be run with `options`. Also says where its bundled tensors start, if it has any.
+    ///
+    /// Code of another format version is made anew from the file's definition.
     pub(crate) fn load(path: &Path, options: &Options) -> Result<(Self, Option<u64>)> {
-        let (Artifact { definition, executable }, bundle) = Artifact::load_bundle(path)?;
-        let definition = Definition::from_json(&definition, path)?;
+        let (definition, executable, bundle) = match Artifact::load_bundle(path) {
+            Ok((Artifact { definition, executable }, bundle)) => {
+                (Definition::from_json(&definition, path)?, executable, bundle)
+            }
+            Err(dsc_runtime::Error::OtherVersion { found, .. }) => {
+                let (definition, bundle) = Artifact::load_lasting(path)?;
+                let definition = Definition::from_json(&definition, path)?;
+                (options.notify)(Notice::Rebuilding { artifact: path.to_owned(), version: found });
+                let executable = cache::get_or_compile(&definition, options.notify)?;
+                (definition, executable, bundle)
+            }
+            Err(other) => return Err(other.into()),
+        };
         let stated = definition.recipe.limits;
-        if stated.prefill_chunk == 0 || stated.limits() != executable.limits || definition.layout() != executable.layout
-        {
+        if stated.limits() != executable.limits || definition.layout() != executable.layout {
             let problem = "its limits or ranks are not those of its code".to_owned();
             return Err(Error::BadDefinition { artifact: path.to_owned(), problem });
         }

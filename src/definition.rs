@@ -13,6 +13,7 @@ use dsc_models::config::Family;
 use dsc_models::manifest::{Count, ExpertPlacement, WeightFormat};
 use dsc_models::{Config, Found, Numerics, Settings, Source};
 use dsc_passes::{Experts, Tuning};
+use dsc_runtime::MAX_RANKS;
 use dsc_runtime::abi::{Quantized, Storage};
 use dsc_runtime::executable::Layout;
 use serde::{Deserialize, Serialize};
@@ -332,7 +333,12 @@ impl Definition {
         if value["version"] != VERSION {
             return Err(bad(format!("its version is {}, and this release reads version {VERSION}", value["version"])));
         }
-        serde_json::from_value(value).map_err(|cause| bad(cause.to_string()))
+        let definition: Self = serde_json::from_value(value).map_err(|cause| bad(cause.to_string()))?;
+        let has_ranks = definition.ir_layout().is_valid() && definition.layout().ranks() <= MAX_RANKS;
+        match has_ranks && definition.recipe.limits.is_valid() {
+            true => Ok(definition),
+            false => Err(bad("its limits or ranks are out of range".to_owned())),
+        }
     }
 }
 

@@ -201,6 +201,13 @@ pub fn plan_for(executable: &Executable, rows: usize) -> usize {
     executable.plans.partition_point(|plan| plan.max_rows < rows)
 }
 
+/// The weights read for each token of a decode step. A plan counts the experts of its largest step, which a smaller
+/// batch may not reach.
+pub fn bytes_per_token(executable: &Executable, batch: usize) -> f64 {
+    let [shared, alone] = [batch, 1].map(|rows| executable.plans[plan_for(executable, rows)].weight_traffic as f64);
+    alone.min(shared / batch as f64)
+}
+
 /// The calls of a plan in the order that they are timed in, each with the number of its compiled kernel.
 pub(crate) fn calls<'a>(
     executable: &'a Executable,

@@ -28,6 +28,8 @@ pub enum Notice {
     Replicated { tp: usize, weights: usize, example: String, bytes: u64 },
     /// The mapped weights cannot all stay in memory.
     Paging { needed: u64, available: u64 },
+    /// The code in this file is of another format version, so the model is compiled from the file's definition.
+    Rebuilding { artifact: PathBuf, version: u32 },
     /// An entry of the compile cache could not be used.
     DamagedCacheEntry(String),
     /// The compiled model could not be kept for next time.
@@ -48,7 +50,7 @@ impl Notice {
     /// Writes the notice to standard error, if that is open.
     pub fn print(self) {
         let kind = match self {
-            Self::DefaultModel(_) | Self::Download { .. } | Self::Quantizing { .. } => "note",
+            Self::DefaultModel(_) | Self::Download { .. } | Self::Quantizing { .. } | Self::Rebuilding { .. } => "note",
             _ => "warning",
         };
         let _ = writeln!(io::stderr(), "{kind}: {self}");
@@ -98,6 +100,11 @@ impl fmt::Display for Notice {
                 "the model needs {} of memory and {} is available, so it will be slow, rereading weights from disk",
                 DecimalBytes(needed),
                 DecimalBytes(available)
+            ),
+            Self::Rebuilding { ref artifact, version } => write!(
+                f,
+                "{} has format version {version}, so using code made from its definition; `dsc compile` renews it",
+                artifact.display()
             ),
             Self::DamagedCacheEntry(ref problem) => write!(f, "compiling again, as the cache is damaged: {problem}"),
             Self::CacheNotWritten(ref problem) => {

@@ -184,6 +184,10 @@ impl Sizes {
         self.overridden_by(options, groups)
     }
 
+    pub(crate) fn is_valid(self) -> bool {
+        self.prefill_chunk > 0 && (1..=MAX_POSITIONS).contains(&self.max_context.saturating_mul(self.max_batch))
+    }
+
     pub(crate) fn limits(self) -> Limits {
         let Self { max_context, max_batch, prefill_chunk, all_logits } = self;
         let max_rows = prefill_chunk.max(max_batch).min(max_context * max_batch);

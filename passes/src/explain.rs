@@ -4,19 +4,20 @@ use std::sync::Arc;
 
 use dsc_ir::{Function, GlobalId, Operand, Program};
 
-use crate::fuse::{Fuser, key_of};
-use crate::{Error, Kernel, Limits, Passes, Target, Tuning, Work, for_each_workload};
+use crate::fuse::key_of;
+use crate::{Error, Fusers, Kernel, Limits, Passes, Target, Tuning, Work, for_each_workload};
 
 /// For each plan that [`crate::plan`] makes, its kinds of block in order of first use.
 pub fn blocks(program: &Program, target: &Target, limits: Limits, passes: Passes) -> Result<Vec<Vec<Block>>, Error> {
-    let mut fuser = Fuser::new(target, passes);
-    let mut plain = Fuser::new(target, Passes { fuse: false, tuning: Tuning::NONE, ..passes });
+    let mut fusers = Fusers::new(target, passes);
+    let mut plain = Fusers::new(target, Passes { fuse: false, tuning: Tuning::NONE, ..passes });
     let global = |operand: &Operand| if let Operand::Global(id) = *operand { Some(id) } else { None };
     let mut plans = Vec::new();
-    for_each_workload(program, limits, passes, |program, workload| {
+    for_each_workload(program, target, limits, passes, |placed, workload| {
         let mut kinds: Vec<Block> = Vec::new();
-        for call in &program.calls {
-            let function = &program.blocks[call.block.0];
+        for (call, &site) in placed.program.calls.iter().zip(&placed.sites) {
+            let Some((fuser, plain)) = fusers.at(site).zip(plain.at(site)) else { continue };
+            let function = &placed.program.blocks[call.block.0];
             let key = key_of(function, workload);
             if let Some(known) = kinds.iter_mut().find(|kind| kind.key == key) {
                 known.calls += 1;

@@ -1,9 +1,8 @@
 //! `dsc bench`: the speed of prefill and of decode, each against the limit of this machine that bounds it.
 
-use dsc::measure::{KernelProfile, Phase, Runner, median, plan_for};
+use dsc::measure::{KernelProfile, Phase, Runner, bytes_per_token, median, plan_for};
 use dsc::{Instance, Options, Result, Target, Workload, is_simulator};
 use dsc_models::manifest::Count;
-use dsc_runtime::executable::Executable;
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
@@ -123,13 +122,6 @@ pub(super) fn main(args: Args) -> Outcome {
     let kernels: String =
         profiles.iter().map(|(phase, kernels)| profile_table(*phase, kernels, limits.as_ref())).collect();
     print(format_args!("{} on {device}{details}\n{rows}{kernels}", model.name()))
-}
-
-/// The weights read for each token of a decode step. A plan counts the experts of its largest step, which a smaller
-/// batch may not reach.
-fn bytes_per_token(executable: &Executable, batch: usize) -> f64 {
-    let [shared, alone] = [batch, 1].map(|rows| executable.plans[plan_for(executable, rows)].weight_traffic as f64);
-    alone.min(shared / batch as f64)
 }
 
 /// The median tokens per second over all sequences, for each of the `phases` that has tokens.

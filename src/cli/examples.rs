@@ -50,6 +50,7 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
         &[
             ("dsc plan deepseek-v2-lite", "downloads nothing"),
             ("dsc plan deepseek-v3 --weights q4 --max-context 65536 --json", "what other choices cost"),
+            ("dsc plan deepseek-v4.1-flash --fit 1x24GB+512GB", "find a layout for these GPUs and this host"),
         ],
     ),
     (
@@ -65,6 +66,13 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
         &[
             ("dsc perplexity --file book.txt", "lower is better"),
             ("dsc perplexity --file book.txt --weights q4 --against-exact", "what quantising costs"),
+        ],
+    ),
+    (
+        "explain",
+        &[
+            ("dsc explain deepseek-v2-lite -o report.html", "needs no weights"),
+            ("dsc explain --profile bench.json -o report.html", "with the times of `dsc bench --profile --json`"),
         ],
     ),
     (

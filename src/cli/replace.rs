@@ -1,17 +1,21 @@
 //! Keeps a slip in an output's name from destroying something else, such as the model's own files.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{BufReader, Read};
+use std::fs::{File, Permissions};
+use std::io::{self, BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use dsc::{Error, Result};
 use dsc_runtime::Artifact;
 use serde::de::IgnoredAny;
+use tempfile::NamedTempFile;
+
+use super::interrupt;
 
 /// Refuses to write an artifact over a file that is not one, or one with no weights over a bundle.
 pub(super) fn only_an_artifact(path: &Path, has_weights: bool) -> Result<()> {
-    if !has_weights && Artifact::load_bundle(path).is_ok_and(|(_, weights)| weights.is_some()) {
+    if !has_weights && Artifact::load_lasting(path).is_ok_and(|(_, weights)| weights.is_some()) {
         return Err(Error::WouldLoseWeights { path: path.to_owned() });
     }
     let is_artifact = || path.extension().is_some_and(|end| end == "dsc") || Artifact::load_definition(path).is_ok();
@@ -47,4 +51,19 @@ fn tensor_names(path: &Path) -> Option<Vec<String>> {
 fn only(path: &Path, kind: &'static str, is_of_kind: impl FnOnce() -> bool) -> Result<()> {
     let has_contents = path.metadata().is_ok_and(|existing| existing.is_file() && existing.len() > 0);
     if has_contents && !is_of_kind() { Err(Error::WouldReplace { path: path.to_owned(), kind }) } else { Ok(()) }
+}
+
+/// A file to rename to `path` once it is whole. Ctrl-C removes it.
+pub(super) fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
+    // The rename would replace a device, and not write to it.
+    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let file = tempfile::Builder::new()
+        .suffix(".partial")
+        // A temporary file is private by default. The umask narrows this as for any other.
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
+    interrupt::remove_on_interrupt(file.path());
+    Ok(file)
 }

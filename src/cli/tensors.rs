@@ -1,15 +1,14 @@
 //! The files of `--logits-out` and `--layers-out`. They can be larger than memory, so rows are written as they come.
 
-use std::fs::Permissions;
 use std::io;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use dsc::{Error, Result};
 use dsc_checkpoint::{Dtype, Listing};
 use tempfile::NamedTempFile;
 
-use super::{interrupt, replace};
+use super::replace;
 
 const LOGITS: &str = "logits";
 const LAYER: &str = "layer.";
@@ -38,17 +37,7 @@ impl TensorFile {
 
     /// `tensors` are names, each with the shape of one row.
     fn create(path: &Path, rows: usize, tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> io::Result<Self> {
-        // The rename would replace a device such as `/dev/null`, and not write to it.
-        if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        let file = tempfile::Builder::new()
-            .suffix(".partial")
-            // A temporary file is private by default. The umask narrows this as for any other.
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
-        interrupt::remove_on_interrupt(file.path());
-
+        let file = replace::temporary_beside(path)?;
         let mut listing = Listing::default();
         let add = |(name, row): (String, Vec<usize>)| listing.add(&name, &Dtype::F32, &[vec![rows], row].concat());
         let starts: Vec<u64> = tensors.into_iter().map(add).collect();

@@ -103,7 +103,7 @@ impl Graphs {
 
 fn kind(inst: &Inst) -> Kind {
     match (&inst.op, inst.ty.class) {
-        (Op::Param(..), Class::Fixed | Class::Stack) => Kind::Weight,
+        (Op::Param(..), Class::Fixed | Class::Stack(_)) => Kind::Weight,
         (Op::Param(..) | Op::Write, Class::Cache(_)) => Kind::Cache,
         (Op::Param(..) | Op::Token(_) | Op::Position(_), _) => Kind::Input,
         (Op::Scalar(_), _) => Kind::Scalar,

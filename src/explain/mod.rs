@@ -12,17 +12,16 @@ mod table;
 
 use std::iter::zip;
 
-use dsc_codegen::{cpu, cuda};
 use dsc_passes::Planned;
-use dsc_runtime::executable::{Executable, Limits};
+use dsc_runtime::executable::Executable;
 use serde_json::{Value, json};
 
 use self::blocks::Graphs;
 pub use self::profile::{Profile, ProfileError};
 use self::sources::Sources;
 use self::table::Table;
+use crate::Definition;
 use crate::compile::{self, CompileError, CompileOptions};
-use crate::{Definition, Target};
 
 /// How every report starts, by which it is told from other files.
 pub const HEADING: &str = "<!doctype html>\n<!-- A report of dsc explain -->\n";
@@ -55,7 +54,7 @@ pub fn report(name: &str, definition: &Definition, profile: Option<&Profile>) ->
     let planned = compile::plan(&program, options)?;
     let (executable, sources) = Sources::generate(&program, &planned, options)?;
     let measured = profile.map(|profile| profile.applied_to(&executable, options.target)).transpose()?;
-    let (costs, limits) = setting(options);
+    let (costs, limits) = compile::setting(options);
     let kinds = dsc_passes::explain::blocks(&program, &costs, limits, options.passes).map_err(CompileError::from)?;
 
     let (mut texts, mut graphs) = (Table::default(), Graphs::default());
@@ -121,12 +120,6 @@ struct Call<'a> {
     compiled: usize,
     fused: &'a dsc_passes::Kernel,
     invocation: &'a dsc_passes::Invocation,
-}
-
-fn setting(options: CompileOptions) -> (dsc_passes::Target, dsc_passes::Limits) {
-    let Limits { max_context, max_batch, max_rows, max_wanted } = options.limits;
-    let costs = if options.target == Target::Cpu { cpu::target() } else { cuda::target() };
-    (costs, dsc_passes::Limits { max_context, max_batch, max_rows, max_wanted })
 }
 
 fn summary(name: &str, definition: &Definition) -> Value {

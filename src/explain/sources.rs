@@ -59,8 +59,10 @@ impl Sources {
         let Lowered { kernel_ir, clif } = &self.lowered[&call.compiled];
         let mut stages = vec![("fused IR", call.fused.to_string()), ("kernel IR", kernel_ir.clone())];
         stages.extend(clif.clone().map(|text| ("Cranelift IR", text)));
-        if let (Some(text), Code::Cuda(code)) = (&self.cuda, &step.executable.code) {
-            let entry = code.launches[step.number][call.launch].function;
+        let plan = &step.executable.plans[step.number];
+        if let (Some(text), Code::Cuda(code), false) = (&self.cuda, &step.executable.code, plan.is_on_host(call.launch))
+        {
+            let entry = code.launches[step.number][plan.device_launch(call.launch)].function;
             let kernel = &step.executable.kernels[call.compiled];
             stages.extend([
                 ("CUDA C++", definitions(text, &format!("// {kernel}\nDEVICE void k{entry}_part"))),

@@ -116,17 +116,6 @@ fn check_reports_on_kernels() {
 }
 
 #[test]
-fn settings_that_are_not_implemented_are_refused() {
-    let sandbox = Sandbox::with(&["llama"]);
-    for flags in ["--tp 2", "--dp 2", "--ep 2", "--experts host"] {
-        sandbox.dsc(&format!("plan llama {flags}")).failed(&["not implemented", flags.split(' ').next().unwrap()]);
-    }
-    sandbox.write("model.toml", "[model]\nsource = 'llama'\n[parallel]\ntp = 2\n");
-    sandbox.dsc("plan").failed(&["tp = 2"]);
-    sandbox.dsc("plan --weights native --tp 1 --experts device").succeeded();
-}
-
-#[test]
 fn wrong_usage_has_status_2() {
     let sandbox = Sandbox::with(&["llama"]);
     for line in [

@@ -9,8 +9,8 @@
 //! | in a bundle | [`BUNDLE`], zeros up to a multiple of [`BUNDLE_ALIGNMENT`], and a safetensors file |
 //!
 //! A section is its length in 8 bytes, the BLAKE3 hash of its contents, then those contents. Numbers are little-endian.
-//! Everything up to the end of the definition keeps this layout in every version, so that any release can rebuild any
-//! artifact.
+//! Every version keeps this layout and changes only what is within the second section, so that a later release can
+//! rebuild any artifact.
 
 #[cfg(test)]
 mod tests;
@@ -53,9 +53,16 @@ impl Artifact {
     pub fn load_bundle(path: &Path) -> Result<(Self, Option<u64>)> {
         let mut reader = Reader::open(path)?;
         let (artifact, is_bundle) = reader.head()?;
-        let end =
-            reader.source.stream_position().map_err(|cause| Error::Unreadable { path: path.to_owned(), cause })?;
-        Ok((artifact, is_bundle.then(|| end.next_multiple_of(BUNDLE_ALIGNMENT))))
+        Ok((artifact, is_bundle.then(|| reader.bundle_start()).transpose()?))
+    }
+
+    /// Like [`Self::load_bundle`], for a file of any version: it gives the definition in place of the artifact.
+    pub fn load_lasting(path: &Path) -> Result<(String, Option<u64>)> {
+        let mut reader = Reader::open(path)?;
+        reader.version()?;
+        let definition = reader.definition()?;
+        let (_, is_bundle) = reader.body()?;
+        Ok((definition, is_bundle.then(|| reader.bundle_start()).transpose()?))
     }
 
     /// Reads only the definition, which works on a file of any version, whatever has happened to the rest of it.
@@ -128,6 +135,12 @@ impl<'a> Reader<'a, File> {
         let source = File::open(path).map_err(|cause| Error::Unreadable { path: path.to_owned(), cause })?;
         Ok(Self { path, source })
     }
+
+    fn bundle_start(&mut self) -> Result<u64> {
+        let end =
+            self.source.stream_position().map_err(|cause| Error::Unreadable { path: self.path.to_owned(), cause })?;
+        Ok(end.next_multiple_of(BUNDLE_ALIGNMENT))
+    }
 }
 
 impl<R: Read> Reader<'_, R> {
@@ -142,15 +155,21 @@ impl<R: Read> Reader<'_, R> {
             return Err(Error::OtherVersion { path: self.path.to_owned(), found });
         }
         let definition = self.definition()?;
+        let (body, is_bundle) = self.body()?;
+        let executable: Executable = postcard::from_bytes(&body)
+            .map_err(|cause| self.damaged(format!("its compiled model cannot be decoded ({cause})")))?;
+        executable.validate().map_err(|problem| self.damaged(problem))?;
+        Ok((Artifact { definition, executable }, is_bundle))
+    }
+
+    /// The encoded executable, and whether tensors follow it.
+    fn body(&mut self) -> Result<(Vec<u8>, bool)> {
         let body = self.section("compiled model")?;
         let next = self.at_most(BUNDLE.len() as u64)?;
         if !next.is_empty() && next != BUNDLE {
             return Err(self.damaged("it has bytes past its end"));
         }
-        let executable: Executable = postcard::from_bytes(&body)
-            .map_err(|cause| self.damaged(format!("its compiled model cannot be decoded ({cause})")))?;
-        executable.validate().map_err(|problem| self.damaged(problem))?;
-        Ok((Artifact { definition, executable }, next == BUNDLE))
+        Ok((body, next == BUNDLE))
     }
 
     fn version(&mut self) -> Result<u32> {
