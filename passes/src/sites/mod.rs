@@ -1,12 +1,12 @@
 //! Cuts blocks where a collective or the host comes between their values, so that each piece runs in one place.
 
+mod pieces;
+
 use std::collections::BTreeMap;
 
-use dsc_ir::{
-    BlockId, Call, Class, Format, Function, Inst, Op, Operand, Program, Scaled, Source, Space, Type, Value, View,
-    intern,
-};
+use dsc_ir::{BlockId, Call, Class, Format, Function, Op, Operand, Program, Source, Space, Type, Value, View, intern};
 
+use self::pieces::{Draft, Piece, pieces, without_repeats};
 use crate::experts::Mixture;
 use crate::target::Workload;
 use crate::{Experts, Host};
@@ -38,12 +38,6 @@ pub(crate) struct Placer<'a> {
     pub(crate) may_stream: bool,
 }
 
-/// Values that become one block, in ascending order.
-struct Piece {
-    values: Vec<Value>,
-    site: Site,
-}
-
 impl Placer<'_> {
     pub(crate) fn place(self, program: &Program, workload: &Workload) -> Placed {
         let mut placed =
@@ -56,10 +50,12 @@ impl Placer<'_> {
         for call in &program.calls {
             let block = &program.blocks[call.block.0];
             let operands: Vec<Operand> = call.operands.iter().map(|&operand| moved(&results, operand)).collect();
-            let islands = self.islands(program, call, workload);
+            // A value that the block computes twice would cross twice.
+            let distinct = &without_repeats(block);
+            let islands = self.islands(program, (distinct, &call.operands), workload);
             results.push(match islands.is_empty() {
                 true => placed.add(block.clone(), operands, Site::Device),
-                false => self.add_pieces(&mut placed, block, &operands, &pieces(block, islands)),
+                false => self.add_pieces(&mut placed, distinct, &operands, &pieces(distinct, islands)),
             });
         }
         placed.program.output = moved(&results, program.output);
@@ -90,11 +86,10 @@ impl Placer<'_> {
     }
 
     /// The pieces that are not ordinary work of the device.
-    fn islands(self, program: &Program, call: &Call, workload: &Workload) -> Vec<Piece> {
-        let block = &program.blocks[call.block.0];
+    fn islands(self, program: &Program, (block, operands): (&Function, &[Operand]), workload: &Workload) -> Vec<Piece> {
         let is_weight = |value: Value| {
             let Op::Param(index, _) = block[value].op else { return false };
-            matches!(call.operands[index], Operand::Global(id) if matches!(program.globals[id.0].source, Source::Weight(_)))
+            matches!(operands[index], Operand::Global(id) if matches!(program.globals[id.0].source, Source::Weight(_)))
         };
         let mut islands: Vec<Piece> = Vec::new();
         for (value, inst) in block.insts() {
@@ -169,85 +164,6 @@ impl Placed {
     }
 }
 
-/// The islands, and the other values in as few pieces as can run between them, in order.
-fn pieces(block: &Function, islands: Vec<Piece>) -> Vec<Piece> {
-    let island_of = |value: Value| islands.iter().find(|island| island.values.contains(&value));
-    // Islands are at odd levels. All of one waits for its latest operand, which may raise values that came before it.
-    let mut levels = vec![0_usize; block.insts().len()];
-    loop {
-        let before = levels.clone();
-        for (value, inst) in block.insts() {
-            let members = island_of(value).map_or(&[][..], |island| &island.values);
-            let latest = inst.operands.iter().chain(members).map(|other| levels[other.0]).max().unwrap_or(0);
-            levels[value.0] = if members.is_empty() { latest.next_multiple_of(2) } else { latest | 1 };
-        }
-        if levels == before {
-            break;
-        }
-    }
-    let mut ordinary: BTreeMap<usize, Vec<Value>> = BTreeMap::new();
-    for (value, _) in
-        block.insts().filter(|&(value, inst)| island_of(value).is_none() && !matches!(inst.op, Op::Param(..)))
-    {
-        ordinary.entry(levels[value.0]).or_default().push(value);
-    }
-    let mut all: Vec<Piece> =
-        ordinary.into_values().map(|values| Piece { values, site: Site::Device }).chain(islands).collect();
-    // Others read only the end of a mixture, and the start of an exchange.
-    let read_at = |piece: &Piece| piece.values[if piece.site == Site::Exchange { 0 } else { piece.values.len() - 1 }];
-    all.sort_by_key(|piece| (levels[piece.values[0].0], read_at(piece)));
-    all
-}
-
-/// The block of a piece.
-struct Draft<'b> {
-    block: &'b Function,
-    piece: &'b Piece,
-    takes_bytes: bool,
-    function: Function,
-    /// For each parameter.
-    inputs: Vec<Value>,
-    copies: BTreeMap<Value, Value>,
-}
-
-impl<'b> Draft<'b> {
-    fn new(block: &'b Function, piece: &'b Piece, takes_bytes: bool) -> Self {
-        Self { block, piece, takes_bytes, function: Function::default(), inputs: Vec::new(), copies: BTreeMap::new() }
-    }
-
-    fn copy(&mut self, value: Value) -> Value {
-        if let Some(&copy) = self.copies.get(&value) {
-            return copy;
-        }
-        let inst = &self.block[value];
-        let copy = if self.piece.values.contains(&value) || self.piece.site != Site::Exchange && is_free(inst) {
-            let mut operands: Vec<Value> = inst.operands.iter().map(|&operand| self.copy(operand)).collect();
-            if self.takes_bytes && inst.op == Op::ContractChosen && multiplies_bytes(&self.function[operands[1]]) {
-                operands[0] =
-                    self.function.push(Op::Quantize(Scaled::BYTES), &operands[..1]).expect("an input is real");
-            }
-            self.function.push(inst.op.clone(), &operands)
-        } else {
-            self.inputs.push(value);
-            self.function.param(inst.ty.clone())
-        };
-        *self.copies.entry(value).or_insert(copy.expect("the operands have the types that they had"))
-    }
-}
-
-/// Whether each piece that uses it computes it for itself.
-fn is_free(inst: &Inst) -> bool {
-    match inst.op {
-        Op::Param(..) => false,
-        Op::View(_) | Op::Token(_) | Op::Position(_) | Op::Quantize(Scaled::BYTES) => true,
-        _ => inst.ty.class == Class::Fixed,
-    }
-}
-
 fn is_hashes(index: &Type) -> bool {
     index.format == Format::I64 && !index.shape.is_empty()
-}
-
-fn multiplies_bytes(Inst { ty, .. }: &Inst) -> bool {
-    matches!(ty.format, Format::Scaled(scaled) if scaled.takes_bytes([ty.shape[1], ty.shape[2]]))
 }
