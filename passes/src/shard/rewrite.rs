@@ -8,7 +8,7 @@ use super::parts::Parts;
 use super::writer::{Holding, Writer};
 use crate::experts::Mixture;
 
-/// A result that nothing sums is worth an exchange of its own if it saves reading a matrix of this many numbers.
+/// In a block with no sum, a result is worth an exchange of its own if it saves reading a matrix of this many numbers.
 const LARGE_MATRIX: usize = 32 << 20;
 
 /// A form in which a rank has a value.
@@ -64,10 +64,12 @@ impl<'a, 'p> Rewriter<'a, 'p> {
 
     /// The block, whose results are whole, and its operands.
     pub(super) fn finish(mut self, is_output: impl Fn(usize) -> bool) -> (Function, Vec<Operand>) {
+        let is_product = |inst: &Inst| matches!(inst.op, Op::Contract | Op::ContractChosen);
+        let has_sum = self.parts.block.insts().any(|(value, inst)| is_product(inst) && self.cuts_depth(value));
         for (index, &result) in self.parts.block.results.iter().enumerate() {
             let (ty, least) = (&self.inst(result).ty, if is_output(index) { 1 } else { LARGE_MATRIX });
             let is_vector = ty.rows().is_some() && ty.format == Format::F32 && ty.shape.len() == 1;
-            let value = if self.cuts && is_vector && self.parts.gain(result, 0, None) >= least {
+            let value = if self.cuts && !has_sum && is_vector && self.parts.gain(result, 0, None) >= least {
                 let own = self.get(result, Form::Part { axis: 0 });
                 let all = self.out.side_by_side(Exchange::Sum, own);
                 self.out.push(Op::View(View::Reshape(ty.shape.clone())), &[all])
