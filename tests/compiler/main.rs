@@ -8,6 +8,7 @@ mod memory;
 mod ragged;
 mod random_graphs;
 mod schedules;
+mod sharding;
 mod state;
 mod streams;
 mod structure;

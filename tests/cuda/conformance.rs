@@ -25,10 +25,6 @@ fn tensor(file: &[u8], name: &str) -> Vec<f64> {
     Format::F32.decode(SafeTensors::deserialize(file).unwrap().tensor(name).unwrap().data())
 }
 
-fn logits(file: &[u8]) -> Vec<f64> {
-    tensor(file, "logits")
-}
-
 /// A chip, the chunks of the prompt, and the most tokens of the reply.
 type Run = (&'static str, usize, usize);
 
@@ -36,23 +32,16 @@ type Run = (&'static str, usize, usize);
 const TWO_CHIPS: &[Run] = &[("sm_90", 128, usize::MAX), ("sm_80", 67, 8)];
 
 fn conforms(name: &str, runs: &[Run]) {
-    let (sandbox, case) = (Sandbox::with(&[name]), read_json(&data(name).join("case.json")));
-    let expected = logits(&sandbox.read(&format!("{name}/expected.safetensors")));
-    let prompt = case["prompt_ids"].to_string().replace(['[', ']'], "");
-    let greedy = case["greedy_ids"].as_array().unwrap();
+    let sandbox = Sandbox::with(&[name]);
     let limits = format!("--max-context 320 --prefill-chunk {} --all-logits", runs[0].1);
     let chips = runs.iter().map(|run| run.0).collect::<Vec<_>>().join(",");
     sandbox.simulate(&format!("compile {name} --exact --target cuda:{chips} {limits}"), &[]).succeeded();
 
     for &(chip, chunk, tokens) in runs {
-        let (devices, tokens) = (format!("1x{chip}"), tokens.min(greedy.len()));
-        let reply = format!("--temperature 0 --ignore-eos --max-tokens {tokens} --json --logits-out out.safetensors");
-        let line = format!("run {name}.dsc --prompt-ids {prompt} --prefill-chunk {chunk} {reply}");
-        let reply = sandbox.simulate(&line, &[("DSC_CUDASIM", &devices)]).json();
-        let actual: Vec<f32> = logits(&sandbox.read("out.safetensors")).into_iter().map(|logit| logit as f32).collect();
-        let error = largest_difference(&actual, expected.iter().copied());
-        assert!(error <= case["tolerance"].as_f64().unwrap(), "{devices}: logits are off by {error}");
-        assert_eq!(reply["token_ids"], json!(greedy[..tokens]), "{devices}");
+        let (run, devices) = (format!("run {name}.dsc --prefill-chunk {chunk}"), format!("1x{chip}"));
+        sandbox.assert_conforms(name, tokens, |reply| {
+            sandbox.simulate(&format!("{run} {reply}"), &[("DSC_CUDASIM", &devices)])
+        });
     }
 }
 

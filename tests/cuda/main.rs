@@ -9,9 +9,12 @@ mod gpu_check;
 mod primitives;
 mod random_graphs;
 mod sample;
+mod scaling;
 mod simulator;
 mod tuned;
 
+#[path = "../cli/cases.rs"]
+mod cases;
 #[path = "../compiler/generate/mod.rs"]
 mod generate;
 #[path = "../compiler/ragged.rs"]

@@ -29,9 +29,13 @@ fn nvrtc() -> PathBuf {
     path
 }
 
-/// Gives `command` NVRTC and one simulated sm_90.
+/// Gives `command` NVRTC, NCCL and one simulated sm_90.
 pub(crate) fn equip(command: &mut Command) -> &mut Command {
-    command.env("DSC_NVRTC", nvrtc()).env("DSC_CUDA_DRIVER", driver()).env("DSC_CUDASIM", "1xsm_90")
+    command
+        .env("DSC_NVRTC", nvrtc())
+        .env("DSC_CUDA_DRIVER", driver())
+        .env("DSC_NCCL", driver())
+        .env("DSC_CUDASIM", "1xsm_90")
 }
 
 impl Sandbox {

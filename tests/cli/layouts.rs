@@ -1,0 +1,59 @@
+//! Planning for several ranks, which needs none of them.
+
+use serde_json::json;
+
+use crate::sandbox::{SHORT, Sandbox};
+
+#[test]
+fn v41_fits_eight_large_gpus_or_one_small_one_with_its_experts_on_the_host() {
+    let sandbox = Sandbox::with(&[]);
+    let fit =
+        |flags: &str| sandbox.dsc(&format!("plan deepseek-v4.1-flash --prefill-chunk 1 --json --fit {flags}")).json();
+    let reference = &fit("8x80GB+1TB --tp 4 --dp 2 --ep 8")["recommended"];
+    assert!((299e9 / 8.0..45e9).contains(&reference["device_bytes"].as_f64().unwrap()), "{reference}");
+    assert!((202e9..203e9).contains(&reference["host_bytes"].as_f64().unwrap()), "Engram's tables: {reference}");
+
+    let small = fit("1x24GB+256GB");
+    let (best, other) = (&small["recommended"], &small["layouts"][1]);
+    assert_eq!(
+        [&best["experts"], &other["experts"], &other["fits"]],
+        [&json!("host"), &json!("device"), &json!(false)]
+    );
+    let sum =
+        |it: &serde_json::Value| ["device_bytes", "host_bytes", "disk_bytes"].map(|key| it[key].as_f64().unwrap());
+    assert_eq!(sum(best)[1], 256e9);
+    assert!((sum(best).iter().sum::<f64>() - sum(other).iter().sum::<f64>()).abs() < 1e8, "{small}");
+}
+
+#[test]
+fn a_layout_that_forces_replication_says_what_it_costs() {
+    let sandbox = Sandbox::with(&["llama"]);
+    // Its two heads of keys do not go to three ranks, nor does its width of 208.
+    let plan =
+        sandbox.dsc("plan llama --tp 3").succeeded().said(&["--tp 3 does not divide", "each rank holds and reads all"]);
+    assert!(plan.stdout.contains("replicated  model.layers.*.self_attn.q_proj.weight, 55.30 kB"), "{}", plan.stdout);
+    let [one, two] = [1, 2].map(|tp| sandbox.dsc(&format!("plan llama --tp {tp} --json")).json());
+    let bytes = |plan: &serde_json::Value, key: &str| plan[key].as_u64().unwrap();
+    assert_eq!(2 * bytes(&two, "cache_bytes"), bytes(&one, "cache_bytes"));
+    let (norms, rank) = (7 * 96 * 2, 4);
+    assert_eq!(bytes(&two, "weight_bytes"), (bytes(&one, "weight_bytes") - norms) / 2 + norms + rank);
+}
+
+#[test]
+fn layouts_that_cannot_be_are_refused() {
+    let sandbox = Sandbox::with(&["llama"]);
+    sandbox.dsc("plan llama --tp 2 --dp 2 --ep 2").failed(&["--ep is 2", "--ep 1 or --ep 4"]);
+    sandbox.dsc("plan llama --tp 100000 --dp 100000").failed(&["limit of 1024 ranks"]);
+    sandbox.dsc("plan llama --tp 3 --fit 4x24GB").failed(&["there are 4", "--tp 2 --dp 2"]);
+    sandbox.dsc("plan llama --target cpu --fit 1x24GB").failed(&["--target cuda"]);
+    for machine in ["8", "0x80GB", "8x80", "8x-1GB", "8xNaNGB", "1x24GB+"] {
+        assert_eq!(sandbox.dsc(&format!("plan llama --fit {machine}")).said(&["8x80GB"]).status, Some(2));
+    }
+    sandbox.dsc("tune llama --tp 2").failed(&["tuning works on a single rank"]);
+
+    sandbox.write("model.toml", "[model]\nsource = 'llama'\n[parallel]\ntp = 2\n");
+    sandbox.dsc("compile -o two.dsc").succeeded();
+    sandbox.dsc(&format!("run two.dsc {SHORT}")).failed(&["2 CPU ranks", "mpirun -n 2"]);
+    sandbox.dsc("plan two.dsc --tp 1").failed(&["--tp 1 conflicts", "--tp 2 --dp 1 --ep 1"]);
+    assert_eq!(sandbox.tokens("--tp 1 --experts host"), sandbox.tokens("llama"));
+}

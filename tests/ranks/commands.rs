@@ -1,0 +1,55 @@
+//! Commands other than `run`.
+
+use serde_json::Value;
+
+use crate::cases::assert_close;
+use crate::launcher::alone;
+use crate::sandbox::Sandbox;
+use crate::server::{Server, TEXT, completion, ids, signal};
+
+const LAYOUT: &str = "--tp 2 --dp 2 --ep 4";
+
+#[test]
+fn only_the_first_rank_prints() {
+    let (_alone, sandbox) = (alone(), Sandbox::with(&["v2-lite"]));
+    let flags = format!("v2-lite {LAYOUT} --max-context 256 --prefill-chunk 40 --json");
+    let bench =
+        sandbox.ranks(4, &format!("bench {flags} --batch 2 --prompt-tokens 50 --gen-tokens 2 --repeat 1")).json();
+    assert!(bench["ranks"] == 4 && bench["decode_tokens_per_s"].as_f64() > Some(0.0), "{bench}");
+    let check = sandbox.ranks(4, &format!("check {flags}")).json();
+    let kernels = check["kernels"].as_array().unwrap();
+    assert!(kernels.iter().any(|report| report["kernel"].as_str().unwrap().contains("contract_groups")), "{check}");
+    assert_eq!(sandbox.ranks(4, &format!("plan {flags}")).json()["layout"]["ep"], 4);
+    assert_eq!(sandbox.ranks(4, "run --no-such-flag").stderr.matches("unexpected argument").count(), 1);
+}
+
+#[test]
+fn a_server_fills_both_groups_and_finds_prefixes_in_either() {
+    let _alone = alone();
+    let flags = "v41-text --exact --max-context 512 --prefill-chunk 64 --max-batch 1";
+    let requests = [1, 2].map(|seed| completion(&ids(seed, 200), 12));
+    let scores = |reply: &Value| -> Vec<f64> {
+        serde_json::from_value(reply["choices"][0]["logprobs"]["token_logprobs"].clone()).unwrap()
+    };
+    let single = Server::start(flags);
+    let expected = requests.each_ref().map(|request| scores(&single.post(TEXT, request).json()));
+
+    let sandbox = Sandbox::with(&["v41-text"]);
+    let mut server = Server::spawn(&mut sandbox.launch(4, &format!("serve --port 0 {flags} {LAYOUT}")), sandbox);
+    assert!(server.greeting.contains("2 requests at a time"), "{}", server.greeting);
+    // The first keeps its group's only slot, so the second has to take the other group.
+    let long = crate::server::with(&completion(&ids(1, 200), 300), serde_json::json!({"stream": true}));
+    let occupant = server.begin(TEXT, &long).accepted();
+    assert_close(&scores(&server.post(TEXT, &requests[1]).json()), &expected[1], 1e-3, "beside another");
+    assert_eq!(server.metric("requests_running"), 1.0);
+    drop(occupant);
+    server.await_all_pages_free();
+    for (request, expected) in requests.iter().zip(&expected) {
+        let reply = server.post(TEXT, request).json();
+        assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], 192);
+        assert_close(&scores(&reply), expected, 1e-3, "after a hit");
+    }
+    // Killing the launcher would leave its ranks to find out for themselves.
+    signal(&server.process, libc::SIGTERM);
+    server.process.wait().unwrap();
+}
