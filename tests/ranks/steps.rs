@@ -1,7 +1,7 @@
 //! Steps in which groups are busy or idle, through the library.
 
-use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use dsc::settings::{Activations, CacheFormat, Count, Device};
 use dsc::{Model, Options, Settings, World};
@@ -9,7 +9,7 @@ use dsc_runtime::{Segment, SequenceId, Session};
 
 use crate::cases::assert_close;
 use crate::launcher::in_ranks;
-use crate::sandbox::data;
+use crate::sandbox::{Sandbox, data};
 
 const CHUNK: usize = 128;
 
@@ -67,6 +67,21 @@ fn replies(session: &mut Session, prompts: &[(SequenceId, &[u32])], tokens: usiz
     all
 }
 
+/// The narrow model, but choosing every expert and every entry.
+///
+/// A long prompt makes so many choices that rounding turns some, and with random weights each turns more. Not even one rank
+/// then agrees with itself in chunks of another size.
+fn without_choices(sandbox: &Sandbox, context: usize) -> PathBuf {
+    let narrow = fs::read_to_string(data("v41-narrow.toml")).unwrap();
+    let edit = |line: &str| match line.split_once(" = ") {
+        Some((key @ ("n_routed_experts" | "num_experts_per_tok"), _)) => format!("{key} = 8\n"),
+        Some((key @ "index_topk", _)) => format!("{key} = {context}\n"),
+        _ => format!("{line}\n"),
+    };
+    sandbox.write("model.toml", narrow.lines().map(edit).collect::<String>());
+    sandbox.path("model.toml")
+}
+
 /// `DSC_TEST_LENGTHS=8192,128` makes it the reference run.
 #[test]
 fn eight_ranks_agree_with_one_while_a_group_is_idle_and_while_both_are_busy() {
@@ -81,7 +96,8 @@ fn eight_ranks_agree_with_one_while_a_group_is_idle_and_while_both_are_busy() {
                 Settings { device, activations, cache, tp: count(tp), dp: count(dp), ep: count(ep), ..limits };
             Options { settings, random_weights: true, ..Options::default() }
         };
-        let model = data("v41-narrow.toml");
+        let sandbox = Sandbox::with(&[]);
+        let model = if length > 200 { without_choices(&sandbox, length + tokens) } else { data("v41-narrow.toml") };
         let Some(mut ranks) = start(&model, Some(&world), options([4, 2, 8])) else { return };
         assert_eq!(Model::open(&model, options([4, 2, 8])).unwrap().define().unwrap().undivided(), []);
 
