@@ -59,15 +59,26 @@ fn entries(options: &Attend, operands: &[Typed], sequence: usize, len: usize, he
 
 fn weighted_mean(options: &Attend, query: &[f64], seen: &[&Entry]) -> Vec<f64> {
     let scores: Vec<f64> = seen.iter().map(|entry| dot(query, &entry.key) * f64::from(options.scale.get())).collect();
-    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
-    let mut mean = vec![0.0; options.value_width];
-    for (entry, score) in seen.iter().zip(&scores) {
-        let weight = (score - largest).exp() / total;
-        mean.iter_mut().zip(&entry.value).for_each(|(sum, value)| *sum += weight * value);
-    }
+    let (mut mean, log_sum) = softmax_mean(&scores, seen.iter().map(|entry| &entry.value[..]), options.value_width);
     if options.split.is_some() {
-        mean.push(if seen.is_empty() { f32::MIN.into() } else { largest + total.ln() });
+        mean.push(if seen.is_empty() { f32::MIN.into() } else { log_sum });
     }
     mean
+}
+
+/// The first `width` numbers of the mean of `values` under the softmax of `scores`, and the logarithm of its
+/// denominator.
+pub(super) fn softmax_mean<'v>(
+    scores: &[f64],
+    values: impl Iterator<Item = &'v [f64]>,
+    width: usize,
+) -> (Vec<f64>, f64) {
+    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
+    let mut mean = vec![0.0; width];
+    for (value, score) in values.zip(scores) {
+        let weight = (score - largest).exp() / total;
+        mean.iter_mut().zip(value).for_each(|(sum, number)| *sum += weight * number);
+    }
+    (mean, largest + total.ln())
 }

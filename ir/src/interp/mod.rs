@@ -8,9 +8,11 @@ mod attend;
 mod data;
 mod ops;
 mod sparse;
+mod step;
 
-pub use data::{Cached, Data, Row, Segment, Sorted, Step, Stored};
+pub use data::{Cached, Data, Sorted, Stored};
 pub use sparse::Ranking;
+pub use step::{Row, Segment, Step};
 
 use crate::{Function, Op, Operand, Program, Value};
 

@@ -2,9 +2,9 @@
 
 use std::rc::Rc;
 
-use super::Step;
-use super::data::Row;
+use super::attend::softmax_mean;
 use super::ops::{Typed, cache, clamp, dot, keep, space, top_k, width};
+use super::{Row, Step};
 use crate::{Pool, Select, Sets, Type};
 
 /// The entries that `token` sees, oldest first.
@@ -33,13 +33,8 @@ pub(super) fn attend(options: &Sets, operands: &[Typed], step: &Step) -> Vec<f64
         for (head, query) in operands[0].1.row(types[0], row).chunks(width(types[0])).enumerate() {
             let scores = entries.iter().map(|key| dot(query, key) * f64::from(options.scale.get()));
             let scores: Vec<f64> = scores.chain(sink.as_ref().map(|sink| sink[head])).collect();
-            let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-            let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
-            let mut mean = vec![0.0; options.value_width];
-            for (entry, score) in entries.iter().zip(&scores) {
-                let weight = (score - largest).exp() / total;
-                mean.iter_mut().zip(entry.iter()).for_each(|(sum, value)| *sum += weight * value);
-            }
+            // The sink has no value, so it adds only to the denominator.
+            let (mean, _) = softmax_mean(&scores, entries.iter().map(|entry| &entry[..]), options.value_width);
             result.extend(mean);
         }
     }
