@@ -81,7 +81,12 @@ impl Op {
                 }
                 Class::Fixed | Class::Stack(_) => {}
             },
-            _ => {}
+            Self::Scalar(_) | Self::Map(_) | Self::Quantize(_) | Self::Repeat(_) | Self::Reduce(..) => {}
+            Self::View(_) | Self::Concat(_) | Self::TopK(_) | Self::Take | Self::Gather => {}
+            Self::Contract | Self::ContractChosen | Self::ContractGroups => {}
+            Self::Sort(_) | Self::Dispatch | Self::Collect | Self::Merge | Self::Write => {}
+            Self::Attend(_) | Self::AttendSets(_) | Self::Select(_) => {}
+            Self::Exchange(Exchange::Sum | Exchange::Pool) => {}
         }
         op
     }

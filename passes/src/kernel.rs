@@ -101,8 +101,12 @@ pub struct Work {
 
 /// Whether `op` can be the anchor of a tiled kernel.
 pub fn is_anchor(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_)
-    )
+    match op {
+        Op::Contract | Op::ContractChosen | Op::ContractGroups => true,
+        Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => true,
+        Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_) => false,
+        Op::Map(_) | Op::Quantize(_) | Op::Repeat(_) | Op::Reduce(..) | Op::View(_) | Op::Concat(_) => false,
+        Op::TopK(_) | Op::Take | Op::Gather | Op::Sort(_) | Op::Dispatch | Op::Collect => false,
+        Op::Restrict(_) | Op::Merge | Op::Write | Op::Recall(_) | Op::Exchange(_) => false,
+    }
 }

@@ -144,7 +144,14 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             caches::select(options, [queries, weights, keys], pool)
         }
         (Op::Exchange(exchange), [x]) => Ok(Type::over(exchanged(*exchange, x)?, x.format, &x.shape)),
-        _ => Err("wrong number of operands"),
+        // Each is named, so that a new operation does not compile until it has a rule.
+        (Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_), _)
+        | (Op::Map(_) | Op::Quantize(_) | Op::Repeat(_) | Op::Reduce(..) | Op::View(_) | Op::Concat(_), _)
+        | (Op::TopK(_) | Op::Take | Op::Gather | Op::Contract | Op::ContractChosen, _)
+        | (Op::Sort(_) | Op::Dispatch | Op::ContractGroups | Op::Collect | Op::Restrict(_) | Op::Merge, _)
+        | (Op::Write | Op::Recall(_) | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) | Op::Exchange(_), _) => {
+            Err("wrong number of operands")
+        }
     }
 }
 
