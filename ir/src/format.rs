@@ -34,10 +34,12 @@ impl Format {
         matches!(self, Self::F32 | Self::F16 | Self::Bf16)
     }
 
+    /// Whether it holds indices or the results of integer arithmetic.
     pub fn is_integer(self) -> bool {
         matches!(self, Self::I32 | Self::I64)
     }
 
+    /// Whether its numbers share scales.
     pub fn is_packed(self) -> bool {
         matches!(self, Self::Scaled(_))
     }

@@ -28,6 +28,7 @@ pub struct Inst {
 }
 
 impl Function {
+    /// A function with no instructions.
     pub fn new(name: impl Into<String>) -> Self {
         Self { name: name.into(), ..Self::default() }
     }
@@ -48,14 +49,17 @@ impl Function {
         self.push(Op::Param(self.params.len(), ty), &[])
     }
 
+    /// The values of the parameters, in the order of their indices.
     pub fn params(&self) -> &[Value] {
         &self.params
     }
 
+    /// Each instruction in order, with the value that it gives.
     pub fn insts(&self) -> impl DoubleEndedIterator<Item = (Value, &Inst)> + ExactSizeIterator {
         self.insts.iter().enumerate().map(|(index, inst)| (Value(index), inst))
     }
 
+    /// The type of each of `values`.
     pub fn types(&self, values: &[Value]) -> Vec<&Type> {
         values.iter().map(|&value| &self[value].ty).collect()
     }

@@ -217,7 +217,7 @@ pub enum Map {
 }
 
 impl Map {
-    pub fn arity(self) -> usize {
+    pub(crate) fn arity(self) -> usize {
         match self {
             Self::Neg | Self::Abs | Self::Sqrt | Self::Round(_) => 1,
             Self::Exp | Self::Log | Self::Sin | Self::Cos | Self::Tanh => 1,

@@ -1,5 +1,7 @@
 //! Packed numbers: a short code for each, and a scale that a block of them shares.
 
+use std::sync::LazyLock;
+
 use half::bf16;
 
 use crate::quantized::LEVELS;
@@ -29,6 +31,7 @@ pub enum Code {
     L4,
 }
 
+/// How a block's scale is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scale {
     /// A power of two.
@@ -39,6 +42,7 @@ pub enum Scale {
 }
 
 impl Code {
+    /// The greatest magnitude that it holds.
     pub fn largest(self) -> f32 {
         match self {
             Self::E4M3 => 448.0,
@@ -48,6 +52,7 @@ impl Code {
         }
     }
 
+    /// The width of one code.
     pub fn bits(self) -> usize {
         match self {
             Self::E4M3 | Self::I8 => 8,
@@ -101,6 +106,7 @@ impl Code {
 }
 
 impl Scale {
+    /// The width of one scale.
     pub fn bytes(self) -> usize {
         match self {
             Self::E8M0 | Self::E4M3 => 1,
@@ -148,10 +154,11 @@ impl Scaled {
 
     /// A row of `len` numbers, whose codes and scales start these slices.
     pub fn decode(self, codes: &[u8], scales: &[u8], len: usize) -> Vec<f64> {
-        static BYTES: std::sync::LazyLock<[[f64; 256]; 4]> = std::sync::LazyLock::new(|| {
+        /// What each byte stands for, in the order of the variants of [`Code`].
+        static VALUES: LazyLock<[[f64; 256]; 4]> = LazyLock::new(|| {
             [Code::E4M3, Code::E2M1, Code::I8, Code::L4].map(|code| std::array::from_fn(|bits| code.decode(bits as u8)))
         });
-        let values = &BYTES[self.code as usize];
+        let values = &VALUES[self.code as usize];
         let bits = |i: usize| if self.code.bits() == 4 { codes[i / 2] >> (i % 2 * 4) } else { codes[i] };
         let mut row: Vec<f64> = (0..len).map(|i| values[usize::from(bits(i))]).collect();
         for (block, scale) in row.chunks_mut(self.columns).zip(scales.chunks(self.scale.bytes())) {

@@ -50,6 +50,7 @@ pub enum Keep {
 }
 
 impl Keep {
+    /// An entry for each position.
     pub const ALL: Self = Self::Every(1);
 
     /// The positions whose entries a row at `position` sees, oldest first.
@@ -133,6 +134,7 @@ impl Type {
         Self::new(Class::Rows(rows.into()), format, shape)
     }
 
+    /// Its leading axis, if it is an activation.
     pub fn rows(&self) -> Option<Rows> {
         match self.class {
             Class::Rows(rows) => Some(rows),
@@ -140,6 +142,7 @@ impl Type {
         }
     }
 
+    /// The positions that it holds, if it is a cache.
     pub fn keep(&self) -> Option<Keep> {
         match self.class {
             Class::Cache(cache) => Some(cache.keep),

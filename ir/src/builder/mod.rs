@@ -22,9 +22,17 @@ pub struct ProgramBuilder {
 
 impl Default for ProgramBuilder {
     fn default() -> Self {
+        // It stands in until `finish` names the real one.
         let output = Operand::Result { call: 0, index: 0 };
-        let (globals, blocks, calls, layers) = Default::default();
-        Self { program: Program { globals, blocks, calls, output, layers, layout: Layout::SINGLE } }
+        let program = Program {
+            globals: Vec::new(),
+            blocks: Vec::new(),
+            calls: Vec::new(),
+            output,
+            layers: Vec::new(),
+            layout: Layout::SINGLE,
+        };
+        Self { program }
     }
 }
 
@@ -51,6 +59,7 @@ impl ProgramBuilder {
         self.program.layers.push(state);
     }
 
+    /// The program whose logits are `output`.
     pub fn finish(self, output: Operand) -> Program {
         Program { output, ..self.program }
     }
@@ -105,10 +114,12 @@ impl<'b> Block<'b> {
         self.global(Type::new(Class::Fixed, format, shape), Source::Supplied(name.to_owned()))
     }
 
+    /// A constant list of i64.
     pub fn integers(&'b self, values: &[i64]) -> Tensor<'b> {
         self.global(Type::new(Class::Fixed, Format::I64, &[values.len()]), Source::Integers(values.to_vec()))
     }
 
+    /// A constant list of f32.
     pub fn constant(&'b self, values: impl IntoIterator<Item = f32>) -> Tensor<'b> {
         let values: Vec<Real> = values.into_iter().map(Real::new).collect();
         self.global(Type::new(Class::Fixed, Format::F32, &[values.len()]), Source::Constant(values))
@@ -124,14 +135,17 @@ impl<'b> Block<'b> {
         self.global(Type::new(keep.into(), format, &[1, width]), Source::Cache)
     }
 
+    /// The id of each token of the step.
     pub fn tokens(&'b self) -> Tensor<'b> {
         self.apply(Op::Token(Space::Tokens), &[])
     }
 
+    /// The position of each token of the step in its sequence.
     pub fn positions(&'b self) -> Tensor<'b> {
         self.apply(Op::Position(Space::Tokens), &[])
     }
 
+    /// One number, which is the same for every row.
     pub fn scalar(&'b self, value: f32) -> Tensor<'b> {
         self.apply(Op::Scalar(Real::new(value)), &[])
     }

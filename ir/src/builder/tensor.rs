@@ -14,6 +14,7 @@ pub struct Tensor<'b> {
 }
 
 impl<'b> Tensor<'b> {
+    /// The block that it is a value of.
     pub fn block(self) -> &'b Block<'b> {
         self.block
     }
@@ -22,6 +23,7 @@ impl<'b> Tensor<'b> {
         self.block.draft.borrow().function[self.value].ty.clone()
     }
 
+    /// The constant axes, without the rows.
     pub fn shape(self) -> Vec<usize> {
         self.ty().shape
     }

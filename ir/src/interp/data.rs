@@ -120,10 +120,13 @@ pub struct Cached(Rc<RefCell<ByPosition>>);
 type ByPosition = BTreeMap<(usize, usize), Rc<[f64]>>;
 
 impl Cached {
+    /// Stores the entry that a sequence writes at `position`.
     pub fn set(&self, sequence: usize, position: usize, numbers: Rc<[f64]>) {
         self.0.borrow_mut().insert((sequence, position), numbers);
     }
 
+    /// The entry that a sequence wrote at `position`.
+    ///
     /// # Panics
     /// If nothing was stored there.
     pub fn get(&self, sequence: usize, position: usize) -> Rc<[f64]> {

@@ -40,6 +40,7 @@ pub struct Evaluation<'a, 'w> {
 }
 
 impl<'a, 'w> Evaluation<'a, 'w> {
+    /// One in which nothing has been computed.
     pub fn new(function: &'a Function, step: &'a Step, precision: Precision) -> Self {
         Self { function, step, precision, values: Vec::new() }
     }

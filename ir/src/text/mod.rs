@@ -1,4 +1,4 @@
-//! The text form. Whatever is printed parses back to an equal value.
+//! The text form. Valid IR prints as text that parses back to an equal value, if each function's name is one word.
 //!
 //! ```text
 //! $0 = weight "norm.weight" : bf16 fixed[64]
