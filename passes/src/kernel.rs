@@ -77,6 +77,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// The work items of one block of rows.
     pub fn tiles(self) -> usize {
         self.units.div_ceil(self.units_per_tile)
     }

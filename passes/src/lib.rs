@@ -1,6 +1,6 @@
 //! From a program to kernels, launch lists and a memory plan.
 //!
-//! [`shard`] gives the program of each of several ranks. [`plan`] runs the other passes for several sizes of step: dead
+//! [`shard()`] gives the program of each of several ranks. [`plan`] runs the other passes for several sizes of step: dead
 //! rows go, blocks are cut at collectives and at the host's share, each kind of block is fused in an e-graph, the
 //! kernels are scheduled into launches, and each buffer gets its place in one arena. This crate knows no model, and of
 //! a device only what a [`Target`] says.
@@ -51,6 +51,7 @@ pub struct Planned {
 
 /// Why a program has no plan.
 #[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Invalid(#[from] VerifyError),
@@ -89,6 +90,7 @@ pub enum Experts {
 }
 
 impl Passes<'_> {
+    /// Every pass, with no tuning and all experts on the device.
     pub const ALL: Self = Self::fusing(true);
 
     /// All others, and fusion if asked for.
@@ -97,7 +99,7 @@ impl Passes<'_> {
     }
 }
 
-/// Plans `program`.
+/// Verifies `program`, and gives its kernels and a plan for each of a few sizes of step within `limits`.
 pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes) -> Result<Planned, Error> {
     let (mut fusers, mut kernels, mut plans) = (Fusers::new(target, passes), Vec::new(), Vec::new());
     for_each_workload(program, target, limits, passes, |placed, workload| {
@@ -129,6 +131,7 @@ pub fn close_forms(
     Ok(forms)
 }
 
+/// A fuser for each device that runs kernels.
 struct Fusers<'t> {
     device: Fuser<'t>,
     host: Option<Fuser<'t>>,

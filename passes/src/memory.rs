@@ -36,6 +36,7 @@ impl Buffer {
 }
 
 impl Plan {
+    /// The size of an arena that holds all its buffers.
     pub fn arena_bytes(&self) -> usize {
         extent(&self.buffers)
     }

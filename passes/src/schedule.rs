@@ -24,7 +24,7 @@ pub struct Plan {
     pub transfers: Vec<(usize, Transfer)>,
     pub buffers: Vec<Buffer>,
     pub output: BufferId,
-    /// For each of [`Program::layers`]. A buffer holds its value from the first launch of its life to the last.
+    /// For each of [`dsc_ir::Program::layers`]. A buffer holds its value from the first launch of its life to the last.
     pub layers: Vec<BufferId>,
 }
 

@@ -57,9 +57,13 @@ impl Target {
 /// The sizes that memory is planned for. Each is at least one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
+    /// Tokens in one sequence.
     pub max_context: usize,
+    /// Sequences in one step.
     pub max_batch: usize,
+    /// Tokens in one step.
     pub max_rows: usize,
+    /// Tokens of one step whose logits are asked for.
     pub max_wanted: usize,
 }
 

@@ -86,8 +86,8 @@ fn by_length(graph: &mut Builder, term: &Term) -> Vec<Id> {
     let (Head::Value(op), &[queries, keys, _, key_up, value_up]) = (&term.head, &term.children[..]) else {
         return Vec::new();
     };
-    let (projected, latent, value) =
-        (graph.ty(key_up).shape[1], graph.ty(key_up).shape[2], graph.ty(value_up).shape[1]);
+    let (projected, latent) = (graph.ty(key_up).shape[1], graph.ty(key_up).shape[2]);
+    let value = graph.ty(value_up).shape[1];
     // Multiply-adds for one head and one cached position: to project it, and what each query then saves.
     let to_project = latent * (projected + value);
     let saved = (graph.ty(keys).shape[1] + latent).saturating_sub(graph.ty(queries).shape[1] + value);

@@ -9,7 +9,7 @@ use dsc_ir::{Class, Op, Rows, Space, Type};
 use super::anchors::op_of;
 use super::choices::{Choice, Choices, GoalId, Selection};
 use super::graph::Step;
-use super::survey::{Repeat, Survey, Surveyor, map_count, stored_bytes};
+use super::survey::{Frequency, Survey, Surveyor, map_count, stored_bytes};
 use crate::kernel::is_anchor;
 use crate::target::Workload;
 use crate::{Place, Schedule, Target, Work};
@@ -185,9 +185,9 @@ impl<'a> CostModel<'a> {
         let prologues = if self.target.keeps_prologue { (workers / blocks).clamp(1.0, tiles) } else { tiles };
         let (read_again, waiting) = self.spreading_costs(schedule, selection, survey);
         bytes += count * (survey.prologue_bytes * (prologues - 1.0) + read_again);
-        let maps = survey.maps[Repeat::Once as usize]
-            + survey.maps[Repeat::PerWorker as usize] * prologues
-            + survey.maps[Repeat::PerTile as usize] * tiles;
+        let maps = survey.maps[Frequency::Once as usize]
+            + survey.maps[Frequency::PerWorker as usize] * prologues
+            + survey.maps[Frequency::PerTile as usize] * tiles;
         work.seconds = self.roofline(bytes, multiply_adds) + count * maps / self.target.maps_per_second;
         work.item_seconds = work.seconds * workers / (blocks * tiles) + waiting;
         Some(Priced { buffers: buffers.clone(), rows, schedule, work })

@@ -1,4 +1,4 @@
-//! Which operations can be computed at which place. This is all that fusion knows about an operation.
+//! Which operations can be computed at which place. That alone decides what may fuse, and cost what does.
 
 use dsc_ir::{Class, Op, Type, View};
 

@@ -43,6 +43,8 @@ use reach::Reaches;
 
 /// The counts of parts that tuning tries to split attention into.
 const TRIED_PARTS: [usize; 4] = [1, 2, 4, 16];
+/// A file of measured choices may ask for any count, and gets no more than this.
+const MOST_PARTS: usize = 256;
 
 /// Fuses blocks, saturating each kind once however many plans use it.
 pub(crate) struct Fuser<'t> {
@@ -59,7 +61,8 @@ impl<'t> Fuser<'t> {
         Self { target, passes, kinds: BTreeMap::new(), fused: BTreeMap::new() }
     }
 
-    /// Each workload must have its own count of rows.
+    /// The measured way to cut `block` into kernels, or else the cheapest. Each workload must have its own count of
+    /// rows, as results are kept by that.
     pub(crate) fn fuse(&mut self, block: &Function, workload: &Workload) -> Result<FusedBlock, Error> {
         let (block, reaches) = Reaches::abstracted(block);
         let (key, tuning) = (block_key(&block, workload), self.passes.tuning);
@@ -78,6 +81,7 @@ impl<'t> Fuser<'t> {
         Ok(reaches.restore(self.fused[&key].clone(), workload))
     }
 
+    /// Lists the alternatives to the cheapest way under the block's key, unless `forms` has that already.
     pub(crate) fn add_close_forms(
         &mut self,
         block: &Function,
@@ -117,11 +121,13 @@ impl<'t> Fuser<'t> {
         let choices = match self.kinds.entry((block.clone(), parts)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let target = self.target.clone();
-                // With no end of workers, only the limit on parts counts.
-                let splitting =
-                    |parts: usize| Target { workers: usize::MAX, attention_parts: parts.clamp(1, 256), ..target };
-                new.insert(saturate(block, &parts.map_or(self.target.clone(), splitting), self.passes)?)
+                let mut target = self.target.clone();
+                if let Some(parts) = parts {
+                    // With no end of workers, only the limit on parts counts.
+                    target.workers = usize::MAX;
+                    target.attention_parts = parts.clamp(1, MOST_PARTS);
+                }
+                new.insert(saturate(block, &target, self.passes)?)
             }
         };
         let mut model = CostModel::new(choices, self.target, workload, self.passes.fuse);

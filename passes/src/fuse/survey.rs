@@ -15,7 +15,7 @@ pub(super) struct Survey {
     pub(super) anchors: Vec<GoalId>,
     /// The greatest common divisor of its tiled axes, or zero if it has none.
     pub(super) units: usize,
-    /// Element-wise operations, by [`Repeat`].
+    /// Element-wise operations, by [`Frequency`].
     pub(super) maps: [f64; 3],
     /// What it reads of activations and tables.
     pub(super) bytes: f64,
@@ -27,7 +27,7 @@ pub(super) struct Survey {
 
 /// How often a part of a body is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Repeat {
+pub(super) enum Frequency {
     Once,
     /// A prologue on whole rows: by each worker that takes tiles of the block.
     PerWorker,
@@ -38,7 +38,7 @@ pub(super) enum Repeat {
 /// Surveys kernels without clearing its marks between them.
 pub(super) struct Surveyor<'c> {
     choices: &'c Choices,
-    /// For each goal and [`Repeat`]: `stamp` while it is being visited, and one more after.
+    /// For each goal and [`Frequency`]: `stamp` while it is being visited, and one more after.
     marks: Vec<[u64; 3]>,
     stamp: u64,
 }
@@ -53,13 +53,13 @@ impl<'c> Surveyor<'c> {
         self.stamp += 2;
         let mut survey = Survey::default();
         for &buffer in buffers {
-            self.visit(selection, self.choices.chosen(selection, buffer).needs[0], Repeat::Once, &mut survey)?;
+            self.visit(selection, self.choices.chosen(selection, buffer).needs[0], Frequency::Once, &mut survey)?;
         }
         Some(survey)
     }
 
-    fn visit(&mut self, selection: &Selection, goal: GoalId, repeat: Repeat, survey: &mut Survey) -> Option<()> {
-        let mark = &mut self.marks[goal.0][repeat as usize];
+    fn visit(&mut self, selection: &Selection, goal: GoalId, frequency: Frequency, survey: &mut Survey) -> Option<()> {
+        let mark = &mut self.marks[goal.0][frequency as usize];
         if *mark >= self.stamp {
             return (*mark > self.stamp).then_some(());
         }
@@ -67,17 +67,17 @@ impl<'c> Surveyor<'c> {
 
         let choices = self.choices;
         let (choice, ty) = (choices.chosen(selection, goal), &choices[goal].ty);
-        let (place, row_repeat) = match &choice.step {
+        let (place, row_frequency) = match &choice.step {
             Step::Given(..) | Step::Kernel => unreachable!("a body reaches buffers only through loads"),
-            Step::Inline => (None, repeat),
-            Step::Narrow(place) => (Some(*place), Repeat::PerTile),
+            Step::Inline => (None, frequency),
+            Step::Narrow(place) => (Some(*place), Frequency::PerTile),
             Step::Load(place) => {
                 survey.whole_bytes += if *place == Place::Whole { ty.bytes() as f64 } else { 0.0 };
                 if !survey.loads.contains(&choice.needs[0]) {
                     survey.loads.push(choice.needs[0]);
                     survey.bytes += if *place == Place::Memory { 0.0 } else { ty.bytes() as f64 };
                 }
-                (Some(*place), repeat)
+                (Some(*place), frequency)
             }
             Step::Compute(place, op) if is_anchor(op) => {
                 survey.anchors.push(goal);
@@ -90,15 +90,15 @@ impl<'c> Surveyor<'c> {
                 if let Op::Select(_) = op {
                     survey.units = 1;
                 }
-                (Some(*place), Repeat::PerWorker)
+                (Some(*place), Frequency::PerWorker)
             }
             Step::Compute(place, op) => {
-                survey.maps[repeat as usize] += map_count(op, choice.needs.first().map(|&x| &choices[x].ty), ty);
+                survey.maps[frequency as usize] += map_count(op, choice.needs.first().map(|&x| &choices[x].ty), ty);
                 if matches!(op, Op::Gather | Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge | Op::Recall(_)) {
                     survey.bytes += ty.bytes() as f64;
-                    survey.prologue_bytes += if repeat == Repeat::PerWorker { ty.bytes() as f64 } else { 0.0 };
+                    survey.prologue_bytes += if frequency == Frequency::PerWorker { ty.bytes() as f64 } else { 0.0 };
                 }
-                (Some(*place), repeat)
+                (Some(*place), frequency)
             }
         };
         if let Some(axis) = place.and_then(Place::axis) {
@@ -107,10 +107,10 @@ impl<'c> Surveyor<'c> {
         if !matches!(choice.step, Step::Load(_)) {
             for &need in &choice.needs {
                 let is_tiled = self.place(selection, need).axis().is_some();
-                self.visit(selection, need, if is_tiled { repeat } else { row_repeat }, survey)?;
+                self.visit(selection, need, if is_tiled { frequency } else { row_frequency }, survey)?;
             }
         }
-        self.marks[goal.0][repeat as usize] = self.stamp + 1;
+        self.marks[goal.0][frequency as usize] = self.stamp + 1;
         Some(())
     }
 
