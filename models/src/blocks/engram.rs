@@ -9,7 +9,7 @@ use crate::config::{EngramConfig, EngramTable};
 pub const FOLDED_IDS: &str = "folded_ids";
 
 /// The folded ids of the longest n-gram that ends at each row, oldest first.
-pub fn history<'b>(block: &'b Block<'b>, config: &EngramConfig, vocab: usize) -> Tensor<'b> {
+pub(crate) fn history<'b>(block: &'b Block<'b>, config: &EngramConfig, vocab: usize) -> Tensor<'b> {
     let folded = block.supplied(FOLDED_IDS, Format::I32, &[vocab]);
     // Ids are kept relative to the padding's, so that the zeros before the first position read as that.
     let pad = folded.slice(0, config.pad_token..config.pad_token + 1).reshape(&[]);
@@ -18,7 +18,7 @@ pub fn history<'b>(block: &'b Block<'b>, config: &EngramConfig, vocab: usize) ->
 }
 
 /// The table's row for each head of each length of n-gram.
-pub fn rows<'b>(history: Tensor<'b>, config: &EngramConfig, table: &EngramTable) -> Tensor<'b> {
+pub(crate) fn rows<'b>(history: Tensor<'b>, config: &EngramConfig, table: &EngramTable) -> Tensor<'b> {
     let (block, longest) = (history.block(), config.longest);
     let products = history * block.integers(&table.multipliers.iter().rev().copied().collect::<Vec<_>>());
     let back = |age: usize| products.slice(0, longest - 1 - age..longest - age);
@@ -33,7 +33,7 @@ pub fn rows<'b>(history: Tensor<'b>, config: &EngramConfig, table: &EngramTable)
 
 /// The streams `x`, each with as much of the value added as it agrees with its key. `found` is the keys, then the
 /// value.
-pub fn gated<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, found: Tensor<'b>, eps: f64) -> Tensor<'b> {
+pub(crate) fn gated<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, found: Tensor<'b>, eps: f64) -> Tensor<'b> {
     let (block, shape, keys_end) = (scope.block(), x.shape(), x.ty().elements());
     let (keys, value) = (found.slice(0, 0..keys_end).reshape(&shape), found.slice(0, keys_end..found.width()));
     let products =

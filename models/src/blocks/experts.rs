@@ -7,14 +7,14 @@ use crate::config::{ClampedMoeConfig, ExpertGroups, Quantization};
 
 /// The experts that a token goes to, and how much each counts. Both are `[chosen]`.
 #[derive(Clone, Copy, Debug)]
-pub struct Routing<'b> {
-    pub experts: Tensor<'b>,
-    pub weights: Tensor<'b>,
+pub(crate) struct Routing<'b> {
+    pub(crate) experts: Tensor<'b>,
+    pub(crate) weights: Tensor<'b>,
 }
 
 impl<'b> Routing<'b> {
     /// The `experts` count as their affinities do, perhaps as shares of their sum, times `scale`.
-    pub fn weighed(affinity: Tensor<'b>, experts: Tensor<'b>, normalize: bool, scale: f64) -> Self {
+    pub(crate) fn weighed(affinity: Tensor<'b>, experts: Tensor<'b>, normalize: bool, scale: f64) -> Self {
         let chosen = affinity.take(experts);
         let shares = if normalize { chosen / (chosen.reduce(Reduction::Sum, 0) + 1e-20) } else { chosen };
         Self { experts, weights: shares * scale as f32 }
@@ -22,7 +22,7 @@ impl<'b> Routing<'b> {
 }
 
 /// `Σ weight · expert(x)` over the chosen ones among the `count` that are under `experts` in `scope`.
-pub fn routed_experts<'b>(
+pub(crate) fn routed_experts<'b>(
     scope: &Scope<'_, 'b>,
     x: Tensor<'b>,
     routing: Routing<'b>,
@@ -38,7 +38,7 @@ pub fn routed_experts<'b>(
 }
 
 /// `keys`, with -∞ for the experts outside the groups whose `counted` best members have the largest sums.
-pub fn best_groups(keys: Tensor<'_>, groups: ExpertGroups, counted: usize) -> Tensor<'_> {
+pub(crate) fn best_groups(keys: Tensor<'_>, groups: ExpertGroups, counted: usize) -> Tensor<'_> {
     let (block, members) = (keys.block(), keys.width() / groups.count);
     let grouped = keys.reshape(&[groups.count, members]);
     let scores = match counted {
@@ -55,7 +55,7 @@ pub fn best_groups(keys: Tensor<'_>, groups: ExpertGroups, counted: usize) -> Te
 }
 
 /// The experts of V4 and V4.1. `choose` is given the router's tensors and each expert's affinity.
-pub fn clamped_mixture<'b>(
+pub(crate) fn clamped_mixture<'b>(
     scope: &Scope<'_, 'b>,
     config: &ClampedMoeConfig,
     h: Tensor<'b>,
@@ -70,6 +70,6 @@ pub fn clamped_mixture<'b>(
 }
 
 /// The experts with the largest affinity plus bias.
-pub fn biased_choice<'b>(gate: &Scope<'_, 'b>, affinity: Tensor<'b>, chosen: usize) -> Tensor<'b> {
+pub(crate) fn biased_choice<'b>(gate: &Scope<'_, 'b>, affinity: Tensor<'b>, chosen: usize) -> Tensor<'b> {
     (affinity + gate.tensor_in(Format::F32, "bias", &[affinity.width()])).top_k(chosen)
 }

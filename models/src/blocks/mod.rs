@@ -5,23 +5,25 @@ mod experts;
 mod rope;
 mod scope;
 mod stored;
+mod swiglu;
 mod window;
 
-pub use experts::{Routing, best_groups, biased_choice, clamped_mixture, routed_experts};
-pub use rope::Rotation;
+pub(crate) use experts::{Routing, best_groups, biased_choice, clamped_mixture, routed_experts};
+pub(crate) use rope::Rotation;
 pub use scope::{Numerics, Scope};
 pub use stored::{Found, Stored, original_name};
-pub use window::{WindowAttention, pooled, recent};
+pub(crate) use swiglu::Swiglu;
+pub(crate) use window::{WindowAttention, pooled, recent};
 
 use dsc_ir::{Map, Reduction, Tensor};
 
 /// The scope of an embedding or a head. Only small models tie the two, and those suffer most from rounding them.
-pub fn embedding<'f, 'b>(scope: &Scope<'f, 'b>, name: &str, is_tied: bool) -> Scope<'f, 'b> {
+pub(crate) fn embedding<'f, 'b>(scope: &Scope<'f, 'b>, name: &str, is_tied: bool) -> Scope<'f, 'b> {
     if is_tied { scope.at(name).precise() } else { scope.at(name) }
 }
 
 /// The head `name` applied to `h`. With weights of eight bits, rounding `h` would be a fifth of the model's whole error.
-pub fn project_to_logits<'b>(
+pub(crate) fn project_to_logits<'b>(
     scope: &Scope<'_, 'b>,
     name: &str,
     is_tied: bool,
@@ -38,12 +40,12 @@ pub fn rms_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, eps: f64) -> Tensor<'b
 }
 
 /// `x / sqrt(mean(x²) + eps)` along the last axis.
-pub fn rms(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
+pub(crate) fn rms(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
     x * inverse_rms(x, eps).spread(x.width())
 }
 
 /// `1 / sqrt(mean(x²) + eps)` along the last axis.
-pub fn inverse_rms(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
+pub(crate) fn inverse_rms(x: Tensor<'_>, eps: f64) -> Tensor<'_> {
     let root = (mean(x * x) + eps as f32).map(Map::Sqrt);
     x.block().scalar(1.0) / root
 }
@@ -54,11 +56,12 @@ pub fn mean(x: Tensor<'_>) -> Tensor<'_> {
 }
 
 /// `weight ⊙ (x - mean(x)) / sqrt(var(x) + eps) + bias`, for a vector.
-pub fn layer_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, eps: f64) -> Tensor<'b> {
+pub(crate) fn layer_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, eps: f64) -> Tensor<'b> {
     rms_norm(scope, x - mean(x), eps) + scope.tensor("bias", &[x.width()])
 }
 
-pub fn softmax(x: Tensor<'_>, axis: usize) -> Tensor<'_> {
+/// `e^x / Σ e^x` along `axis`.
+pub(crate) fn softmax(x: Tensor<'_>, axis: usize) -> Tensor<'_> {
     let len = x.shape()[axis];
     let exponentials = (x - x.reduce(Reduction::Max, axis).broadcast(axis, len)).map(Map::Exp);
     exponentials / exponentials.reduce(Reduction::Sum, axis).broadcast(axis, len)
@@ -70,49 +73,16 @@ pub fn silu(x: Tensor<'_>) -> Tensor<'_> {
 }
 
 /// `1 / (1 + e^-x)`.
-pub fn sigmoid(x: Tensor<'_>) -> Tensor<'_> {
+pub(crate) fn sigmoid(x: Tensor<'_>) -> Tensor<'_> {
     x.block().scalar(1.0) / ((-x).map(Map::Exp) + 1.0)
 }
 
 /// `ln(1 + e^x)`, which neither overflows nor loses a small result.
-pub fn softplus(x: Tensor<'_>) -> Tensor<'_> {
+pub(crate) fn softplus(x: Tensor<'_>) -> Tensor<'_> {
     let small = (-x.map(Map::Abs)).map(Map::Exp);
     let sum = small + 1.0;
     // `ln(sum) / (sum - 1)` changes slowly, so it hardly shows how the sum was rounded.
     let kept = sum - 1.0;
     let logarithm = x.block().map(Map::Where, &[kept, sum.map(Map::Log) / kept * small, small]);
     x.zip(Map::Max, x.block().scalar(0.0)) + logarithm
-}
-
-/// `down(silu(gate x) ⊙ up x)`.
-#[derive(Clone, Copy, Debug)]
-pub struct Swiglu {
-    /// Of the gate, the up and the down projection.
-    pub names: [&'static str; 3],
-    pub width: usize,
-    /// Bounds the gate from above, and the up projection from both sides.
-    pub limit: Option<f32>,
-}
-
-impl Swiglu {
-    /// With the names that transformers uses, and no limit.
-    pub fn new(width: usize) -> Self {
-        Self { names: ["gate_proj", "up_proj", "down_proj"], width, limit: None }
-    }
-
-    /// With the weights of `scope`.
-    pub fn dense<'b>(self, scope: &Scope<'_, 'b>, x: Tensor<'b>, bias: bool) -> Tensor<'b> {
-        self.apply(x, |name, x, out| scope.packed(name).affine(x, out, bias))
-    }
-
-    fn apply<'b>(self, x: Tensor<'b>, project: impl Fn(&str, Tensor<'b>, usize) -> Tensor<'b>) -> Tensor<'b> {
-        let bounded = |y: Tensor<'b>, side: Map, sign: f32| match self.limit {
-            Some(limit) => y.zip(side, y.block().scalar(sign * limit)),
-            None => y,
-        };
-        let [gate, up, down] = self.names;
-        let gate = silu(bounded(project(gate, x, self.width), Map::Min, 1.0));
-        let up = bounded(bounded(project(up, x, self.width), Map::Min, 1.0), Map::Max, -1.0);
-        project(down, gate * up, x.width())
-    }
 }

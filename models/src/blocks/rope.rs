@@ -6,18 +6,18 @@ use crate::config::Rope;
 
 /// The cosine and sine of each pair's angle, at each row's position.
 #[derive(Clone, Copy, Debug)]
-pub struct Rotation<'b> {
-    pub cos: Tensor<'b>,
-    pub sin: Tensor<'b>,
+pub(crate) struct Rotation<'b> {
+    pub(crate) cos: Tensor<'b>,
+    pub(crate) sin: Tensor<'b>,
 }
 
 impl<'b> Rotation<'b> {
-    pub fn new(block: &'b Block<'b>, rope: &Rope) -> Self {
+    pub(crate) fn new(block: &'b Block<'b>, rope: &Rope) -> Self {
         Self::at(block.positions().map(Map::Round(Format::F32)), rope)
     }
 
     /// For the first position of the group of `ratio` that each row would end.
-    pub fn of_group(block: &'b Block<'b>, rope: &Rope, ratio: usize) -> Self {
+    pub(crate) fn of_group(block: &'b Block<'b>, rope: &Rope, ratio: usize) -> Self {
         Self::at(block.positions().map(Map::Round(Format::F32)) - (ratio - 1) as f32, rope)
     }
 
@@ -30,14 +30,14 @@ impl<'b> Rotation<'b> {
     }
 
     /// Rotates elements `i` and `i + d/2` of the last axis together.
-    pub fn half_split(self, x: Tensor<'b>) -> Tensor<'b> {
+    pub(crate) fn half_split(self, x: Tensor<'b>) -> Tensor<'b> {
         let (axis, half) = (x.last_axis(), x.width() / 2);
         let (u, v) = self.rotate(x.slice(axis, 0..half), x.slice(axis, half..2 * half));
         u.concat(axis, v)
     }
 
     /// Rotates elements `2i` and `2i + 1` of the last axis together.
-    pub fn interleaved(self, x: Tensor<'b>) -> Tensor<'b> {
+    pub(crate) fn interleaved(self, x: Tensor<'b>) -> Tensor<'b> {
         let (axis, shape) = (x.last_axis(), x.shape());
         let halved = [&shape[..axis], &[x.width() / 2]].concat();
         let pairs = x.reshape(&[&halved[..], &[2]].concat());
@@ -47,20 +47,20 @@ impl<'b> Rotation<'b> {
     }
 
     /// Like [`Self::interleaved`], for as much of the end of the last axis as there are angles for.
-    pub fn tail(self, x: Tensor<'b>) -> Tensor<'b> {
+    pub(crate) fn tail(self, x: Tensor<'b>) -> Tensor<'b> {
         let (axis, kept) = (x.last_axis(), x.width() - 2 * self.cos.width());
         let rotated = self.interleaved(x.slice(axis, kept..x.width()));
         if kept == 0 { rotated } else { x.slice(axis, 0..kept).concat(axis, rotated) }
     }
 
     /// Like [`Self::half_split`], for as much of the start of the last axis as there are angles for.
-    pub fn head(self, x: Tensor<'b>) -> Tensor<'b> {
+    pub(crate) fn head(self, x: Tensor<'b>) -> Tensor<'b> {
         let (axis, turned) = (x.last_axis(), 2 * self.cos.width());
         let rotated = self.half_split(x.slice(axis, 0..turned));
         if turned == x.width() { rotated } else { rotated.concat(axis, x.slice(axis, turned..x.width())) }
     }
 
-    pub fn inverse(self) -> Self {
+    pub(crate) fn inverse(self) -> Self {
         Self { cos: self.cos, sin: -self.sin }
     }
 

@@ -46,20 +46,21 @@ impl<'f, 'b> Scope<'f, 'b> {
     }
 
     /// The tensors under `name`, whose matrices a quantised checkpoint packs in its usual way.
-    pub fn packed(&self, name: &str) -> Self {
+    pub(crate) fn packed(&self, name: &str) -> Self {
         self.packed_as(name, Quantization::dense)
     }
 
     /// Likewise, for matrices that have a way of their own.
-    pub fn packed_as(&self, name: &str, packing: impl FnOnce(Quantization) -> Scaled) -> Self {
+    pub(crate) fn packed_as(&self, name: &str, packing: impl FnOnce(Quantization) -> Scaled) -> Self {
         Self { packing: self.stored.quantization.map(packing), ..self.at(name) }
     }
 
     /// The same tensors, which keep eight bits where others are quantised to fewer.
-    pub fn precise(self) -> Self {
+    pub(crate) fn precise(self) -> Self {
         Self { numerics: Numerics { weights: self.numerics.weights.and(Some(Scaled::Q8)), ..self.numerics }, ..self }
     }
 
+    /// The block that is being described.
     pub fn block(&self) -> &'b Block<'b> {
         self.block
     }
@@ -70,19 +71,19 @@ impl<'f, 'b> Scope<'f, 'b> {
     }
 
     /// A tensor that is in `format` unless the checkpoint shows otherwise.
-    pub fn tensor_in(&self, format: Format, name: &str, shape: &[usize]) -> Tensor<'b> {
+    pub(crate) fn tensor_in(&self, format: Format, name: &str, shape: &[usize]) -> Tensor<'b> {
         let name = format!("{}{name}", self.prefix);
         let format = self.stored.format(&name, format);
         self.block.weight(self.stored.named(name, format), format, shape)
     }
 
     /// Its `[out, in]` weight, as it is stored.
-    pub fn matrix(&self, shape: [usize; 2]) -> Tensor<'b> {
+    pub(crate) fn matrix(&self, shape: [usize; 2]) -> Tensor<'b> {
         self.tensor_in(self.matrix_format(), "weight", &shape)
     }
 
     /// Its `[out, in]` weight, quantised if the numerics ask for that.
-    pub fn table(&self, shape: [usize; 2]) -> Tensor<'b> {
+    pub(crate) fn table(&self, shape: [usize; 2]) -> Tensor<'b> {
         let name = format!("{}weight", self.prefix);
         let format = self.quantized(self.stored.format(&name, self.matrix_format()));
         self.block.weight(self.stored.named(name, format), format, &shape)
@@ -112,7 +113,7 @@ impl<'f, 'b> Scope<'f, 'b> {
     }
 
     /// For each of `choices`, the product of `x`, or of its own row of `x`, with the chosen matrix of `stack`.
-    pub fn chosen(&self, x: Tensor<'b>, stack: Tensor<'b>, choices: Tensor<'b>) -> Tensor<'b> {
+    pub(crate) fn chosen(&self, x: Tensor<'b>, stack: Tensor<'b>, choices: Tensor<'b>) -> Tensor<'b> {
         let each = |x: Tensor<'b>| if x.last_axis() == 0 { x.broadcast(0, choices.width()) } else { x };
         let input = match self.takes_bytes(stack) {
             true => each(x).quantize(Scaled::BYTES),
@@ -122,20 +123,20 @@ impl<'f, 'b> Scope<'f, 'b> {
     }
 
     /// `weight · x`, plus the bias if there is one.
-    pub fn affine(&self, x: Tensor<'b>, out: usize, bias: bool) -> Tensor<'b> {
+    pub(crate) fn affine(&self, x: Tensor<'b>, out: usize, bias: bool) -> Tensor<'b> {
         let y = self.linear(x, out);
         if bias { y + self.tensor("bias", &[out]) } else { y }
     }
 
     /// The `[out, in]` weights `0.name` to `count-1.name`, which must be stored alike.
-    pub fn stack(&self, count: usize, name: &str, shape: [usize; 2]) -> Tensor<'b> {
+    pub(crate) fn stack(&self, count: usize, name: &str, shape: [usize; 2]) -> Tensor<'b> {
         let names: Vec<String> = (0..count).map(|index| format!("{}{index}.{name}.weight", self.prefix)).collect();
         let format = self.quantized(self.stored.format(&names[0], self.matrix_format()));
         self.block.stack(names.into_iter().map(|name| self.stored.named(name, format)).collect(), format, shape)
     }
 
     /// `x`, rounded as the numerics ask for a product in floats with `weight`.
-    pub fn input_for(&self, weight: Tensor<'b>, x: Tensor<'b>) -> Tensor<'b> {
+    pub(crate) fn input_for(&self, weight: Tensor<'b>, x: Tensor<'b>) -> Tensor<'b> {
         let (format, stored) = (self.numerics.activations, weight.ty().format);
         if format != Format::F32 && (stored == format || stored.is_packed()) { x.map(Map::Round(format)) } else { x }
     }
@@ -146,13 +147,13 @@ impl<'f, 'b> Scope<'f, 'b> {
     }
 
     /// A new cache, with this step's `[width]` rows written to it. It is `packed` if the model has such a format.
-    pub fn cached_as(&self, keep: Keep, packed: Option<Scaled>, rows: Tensor<'b>) -> Tensor<'b> {
+    pub(crate) fn cached_as(&self, keep: Keep, packed: Option<Scaled>, rows: Tensor<'b>) -> Tensor<'b> {
         let format = packed.filter(|_| self.packs_caches()).map_or(self.numerics.cache, Format::Scaled);
         self.block.cache_keeping(keep, format, rows.width()).write(rows.broadcast(0, 1))
     }
 
     /// `x`, rounded as it would be in a `packed` cache.
-    pub fn as_if_cached(&self, packed: Scaled, x: Tensor<'b>) -> Tensor<'b> {
+    pub(crate) fn as_if_cached(&self, packed: Scaled, x: Tensor<'b>) -> Tensor<'b> {
         if self.packs_caches() { x.quantize(packed) } else { x }
     }
 

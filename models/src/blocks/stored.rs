@@ -42,12 +42,12 @@ pub fn original_name(quantized: &Named) -> &str {
 #[derive(Clone, Copy)]
 pub struct Stored<'f> {
     /// For tensors that are not packed.
-    pub plain: Format,
-    pub quantization: Option<Quantization>,
+    pub(crate) plain: Format,
+    pub(crate) quantization: Option<Quantization>,
     /// Takes the place of `weight` in the name of a packed matrix's scales.
-    pub scales: &'static str,
+    pub(crate) scales: &'static str,
     /// For tensors that are stored otherwise.
-    pub found: &'f dyn Fn(&str) -> Option<Found>,
+    pub(crate) found: &'f dyn Fn(&str) -> Option<Found>,
 }
 
 impl Stored<'_> {

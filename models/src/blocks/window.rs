@@ -7,22 +7,22 @@ use super::{Rotation, Scope, rms_norm, softmax};
 use crate::config::SparseAttentionConfig;
 
 /// One layer's attention.
-pub struct WindowAttention<'a, 'b> {
-    pub scope: &'a Scope<'a, 'b>,
-    pub config: &'a SparseAttentionConfig,
-    pub eps: f64,
-    pub rotation: Rotation<'b>,
+pub(crate) struct WindowAttention<'a, 'b> {
+    pub(crate) scope: &'a Scope<'a, 'b>,
+    pub(crate) config: &'a SparseAttentionConfig,
+    pub(crate) eps: f64,
+    pub(crate) rotation: Rotation<'b>,
 }
 
 impl<'b> WindowAttention<'_, 'b> {
     /// `[heads, width]`, not yet rotated, by the projection `name` of the `latent` that `wq_a` gave.
-    pub fn queries(&self, name: &str, latent: Tensor<'b>, [heads, width]: [usize; 2]) -> Tensor<'b> {
+    pub(crate) fn queries(&self, name: &str, latent: Tensor<'b>, [heads, width]: [usize; 2]) -> Tensor<'b> {
         let normed = rms_norm(&self.scope.at("q_norm"), latent, self.eps);
         self.scope.packed(name).linear(normed, heads * width).reshape(&[heads, width])
     }
 
     /// The indexer's rotated queries, and how much each counts.
-    pub fn index_queries(&self, h: Tensor<'b>, latent: Tensor<'b>) -> [Tensor<'b>; 2] {
+    pub(crate) fn index_queries(&self, h: Tensor<'b>, latent: Tensor<'b>) -> [Tensor<'b>; 2] {
         let (heads, width) = (self.config.index_heads, self.config.index_dim);
         let weights =
             self.scope.at("indexer.weights_proj").precise().linear(h, heads) / ((heads * width) as f32).sqrt();
@@ -30,7 +30,7 @@ impl<'b> WindowAttention<'_, 'b> {
     }
 
     /// The sublayer's output. `entries` is nothing, a cache, or a cache and a selection from it.
-    pub fn attend(
+    pub(crate) fn attend(
         &self,
         h: Tensor<'b>,
         queries: Tensor<'b>,
@@ -53,11 +53,11 @@ impl<'b> WindowAttention<'_, 'b> {
 }
 
 /// `[positions, width]`: the vector `x` of each of the last `positions`, oldest first.
-pub fn recent(x: Tensor<'_>, positions: usize) -> Tensor<'_> {
+pub(crate) fn recent(x: Tensor<'_>, positions: usize) -> Tensor<'_> {
     x.block().cache_keeping(Keep::Last(positions), Format::F32, x.width()).write(x.broadcast(0, 1)).recall()
 }
 
 /// The mean of `values` over their first axis, under each channel's own softmax of `logits`.
-pub fn pooled<'b>(values: Tensor<'b>, logits: Tensor<'b>) -> Tensor<'b> {
+pub(crate) fn pooled<'b>(values: Tensor<'b>, logits: Tensor<'b>) -> Tensor<'b> {
     (softmax(logits, 0) * values).reduce(Reduction::Sum, 0)
 }

@@ -5,6 +5,7 @@ use thiserror::Error;
 
 /// A configuration that cannot be used. `place` is a file, with a line when the key comes from a `model.toml`.
 #[derive(Debug, Diagnostic, Error)]
+#[non_exhaustive]
 pub enum ConfigError {
     #[error("cannot read {file}: {cause}")]
     #[diagnostic(help("a checkpoint folder holds a config.json beside its safetensors files"))]

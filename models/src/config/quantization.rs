@@ -21,12 +21,14 @@ pub struct Quantization {
 
 impl Quantization {
     /// The format of a table, whose rows are read one by one.
-    pub const TABLE: Scaled = Scaled::by_row(Code::E4M3, Scale::E8M0, ROW_GROUP);
+    pub(crate) const TABLE: Scaled = Scaled::by_row(Code::E4M3, Scale::E8M0, ROW_GROUP);
 
+    /// The format of a packed matrix that is not a routed expert's.
     pub fn dense(self) -> Scaled {
         Scaled { code: Code::E4M3, scale: self.scales, rows: self.block[0], columns: self.block[1] }
     }
 
+    /// The format of a routed expert's matrices.
     pub fn experts(self) -> Scaled {
         if self.fp4_experts { Scaled::by_row(Code::E2M1, Scale::E8M0, ROW_GROUP) } else { self.dense() }
     }

@@ -7,6 +7,7 @@ use crate::config::ConfigError;
 
 /// A `model.toml` that cannot be used. `place` is `file:line`.
 #[derive(Debug, Diagnostic, Error)]
+#[non_exhaustive]
 pub enum ManifestError {
     #[error("cannot read {file}: {cause}")]
     #[diagnostic(help("give the path of a model.toml"))]
