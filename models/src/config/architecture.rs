@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::keys::{Flag, HIDDEN, Keys, LAYERS, POSITIONS, Real, VOCAB};
+use super::keys::Keys;
+use super::kinds::{Flag, HIDDEN, LAYERS, POSITIONS, Real, VOCAB};
 use super::latent::Generation;
 use super::llama::Dense;
 use super::{ConfigError, DeepseekV4Config, DeepseekV41Config, LatentConfig, LlamaConfig, Quantization};

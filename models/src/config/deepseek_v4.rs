@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::keys::{Keys, LAYERS, List, SPAN};
+use super::keys::Keys;
+use super::kinds::{LAYERS, List, SPAN};
 use super::{ClampedMoeConfig, ConfigError, HyperConfig, Quantization, SparseAttentionConfig};
 
 /// The one ratio whose groups overlap, and whose entries an indexer selects from.

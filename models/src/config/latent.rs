@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::keys::{EXPERTS, FFN_WIDTH, Flag, HEAD_DIM, HEADS, HIDDEN, Keys, LAYERS, Real, SPAN};
+use super::keys::Keys;
+use super::kinds::{EXPERTS, FFN_WIDTH, Flag, HEAD_DIM, HEADS, HIDDEN, LAYERS, Real, SPAN};
 use super::rope::RopeKeys;
 use super::{ConfigError, Rope};
 

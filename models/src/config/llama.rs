@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::keys::{FFN_WIDTH, Flag, HEAD_DIM, HEADS, Keys};
+use super::keys::Keys;
+use super::kinds::{FFN_WIDTH, Flag, HEAD_DIM, HEADS};
 use super::rope::RopeKeys;
 use super::{ConfigError, Rope};
 

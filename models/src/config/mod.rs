@@ -10,6 +10,7 @@ mod deepseek_v41;
 mod effort;
 mod error;
 mod keys;
+mod kinds;
 pub(crate) mod known;
 mod latent;
 mod layout;

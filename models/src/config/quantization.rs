@@ -4,7 +4,8 @@ use dsc_ir::{Code, Scale, Scaled};
 use serde_json::Value;
 
 use super::ConfigError;
-use super::keys::{HIDDEN, Keys, List};
+use super::keys::Keys;
+use super::kinds::{HIDDEN, List};
 
 /// The columns that share a scale where each row has its own: in FP4 matrices and in FP8 tables.
 const ROW_GROUP: usize = 32;

@@ -5,7 +5,8 @@ use std::f64::consts::TAU;
 use serde_json::Value;
 
 use super::ConfigError;
-use super::keys::{Flag, Keys, POSITIONS, Real};
+use super::keys::Keys;
+use super::kinds::{Flag, POSITIONS, Real};
 
 const POSITIVE: Real = Real(1e-6..=1e6);
 const THETA: Real = Real(2.0..=1e15);

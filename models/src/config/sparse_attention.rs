@@ -1,6 +1,7 @@
 //! The sizes and rotations that all layers' attention shares, in DeepSeek-V4 and V4.1.
 
-use super::keys::{HEAD_DIM, HEADS, HIDDEN, Keys, SPAN};
+use super::keys::Keys;
+use super::kinds::{HEAD_DIM, HEADS, HIDDEN, SPAN};
 use super::{ConfigError, Rope, rope};
 
 /// Attention over a window and over the compressed entries that an indexer selects.

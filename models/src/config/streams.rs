@@ -1,7 +1,8 @@
 //! The residual streams and the experts that DeepSeek-V4 and V4.1 have in common.
 
 use super::ConfigError;
-use super::keys::{EXPERTS, FFN_WIDTH, Flag, Keys, Real, Size};
+use super::keys::Keys;
+use super::kinds::{EXPERTS, FFN_WIDTH, Flag, Real, Size};
 
 const STREAMS: Size = Size(1..=16);
 const SINKHORN_ITERATIONS: Size = Size(1..=256);

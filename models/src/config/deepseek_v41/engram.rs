@@ -3,7 +3,8 @@
 use super::LAYER_ID;
 use super::multipliers::multipliers;
 use crate::config::ConfigError;
-use crate::config::keys::{HEAD_DIM, Keys, List, Size, VOCAB};
+use crate::config::keys::Keys;
+use crate::config::kinds::{HEAD_DIM, List, Size, VOCAB};
 
 const LAYER_IDS: &str = "engram_layer_ids";
 const ROW_COUNTS: &str = "engram_num_embeddings";

@@ -10,7 +10,8 @@ mod schedule;
 pub use engram::{EngramConfig, EngramTable};
 pub use schedule::{Candidates, LayerMode};
 
-use super::keys::{Keys, LAYERS, Size};
+use super::keys::Keys;
+use super::kinds::{LAYERS, Size};
 use super::quantization::ensure_whole_groups;
 use super::{ClampedMoeConfig, ConfigError, HyperConfig, Quantization, SparseAttentionConfig};
 use schedule::Schedule;

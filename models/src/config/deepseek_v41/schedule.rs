@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use super::LAYER_ID;
 use crate::config::ConfigError;
-use crate::config::keys::{Keys, Kind, List, SPAN};
+use crate::config::keys::Keys;
+use crate::config::kinds::{Kind, List, SPAN};
 
 const RATIOS: &str = "compress_ratios";
 const KV_SOURCES: &str = "kv_source_layer_ids";
