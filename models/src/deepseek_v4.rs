@@ -18,35 +18,34 @@ pub(crate) fn build(draft: Draft, config: &DeepseekV4Config) -> Program {
     for (layer, &compressor) in config.compressors.iter().enumerate() {
         streams.sublayer(layer, Sublayer::Attention, |draft, h| {
             let [y] = draft.call("attention", |scope| {
-                let (scope, rotation) = (
-                    &scope.at(&format!("layers.{layer}.attn")),
-                    angles[usize::from(compressor.is_some())].import(scope),
-                );
-                [attention(
-                    &WindowAttention { scope, config: sizes, eps, rotation },
-                    compressor,
-                    scope.block().import(h),
-                )]
+                let scope = &scope.at(&format!("layers.{layer}.attn"));
+                let rotation = angles[usize::from(compressor.is_some())].import(scope);
+                let window = WindowAttention { scope, config: sizes, eps, rotation };
+                [attention(&window, compressor, scope.block().import(h))]
             });
             y
         });
         streams.sublayer(layer, Sublayer::FeedForward, |draft, h| {
             let [y] = draft.call("moe", |scope| {
-                let (scope, block, chosen) =
-                    (scope.at(&format!("layers.{layer}.ffn")), scope.block(), config.moe.chosen);
-                [clamped_mixture(&scope, &config.moe, block.import(h), |gate, affinity| {
-                    if layer >= config.hash_layers {
-                        return biased_choice(gate, affinity, chosen);
+                let scope = scope.at(&format!("layers.{layer}.ffn"));
+                [clamped_mixture(&scope, &config.moe, scope.block().import(h), |gate, affinity| {
+                    if layer < config.hash_layers {
+                        hashed_choice(gate, vocab, config.moe.chosen)
+                    } else {
+                        biased_choice(gate, affinity, config.moe.chosen)
                     }
-                    gate.tensor_in(Format::I64, "tid2eid", &[vocab, chosen])
-                        .gather(block.tokens())
-                        .map(Map::Round(Format::I32))
                 })]
             });
             y
         });
     }
     streams.head()
+}
+
+/// The experts that a table gives each token.
+fn hashed_choice<'b>(gate: &Scope<'_, 'b>, vocab: usize, chosen: usize) -> Tensor<'b> {
+    let table = gate.tensor_in(Format::I64, "tid2eid", &[vocab, chosen]);
+    table.gather(gate.block().tokens()).map(Map::Round(Format::I32))
 }
 
 fn attention<'b>(layer: &WindowAttention<'_, 'b>, compressor: Option<Compressor>, h: Tensor<'b>) -> Tensor<'b> {
@@ -61,8 +60,8 @@ fn attention<'b>(layer: &WindowAttention<'_, 'b>, compressor: Option<Compressor>
         };
         entries.push(compress("compressor", config.head_dim));
         if compressor.is_indexed {
-            let ([queries, weights], keys) =
-                (layer.index_queries(h, latent), compress("indexer.compressor", config.index_dim));
+            let [queries, weights] = layer.index_queries(h, latent);
+            let keys = compress("indexer.compressor", config.index_dim);
             let select = Select { k: config.selected, within: None, picks: None };
             entries.push(scope.block().apply(Op::Select(select), &[queries, weights, keys]));
         }

@@ -35,11 +35,10 @@ pub(crate) fn build(draft: Draft, config: &DeepseekV41Config) -> Program {
             let name = format!("layers.{layer}.engram");
             let width = (config.streams.streams + 1) * streams.draft.architecture.hidden;
             let [found] = streams.draft.call("lookup", |scope| {
-                let (scope, rows) = (scope.at(&name), engram::rows(scope.block().import(history), engram, table));
-                let found = scope
-                    .packed_as("embed", |_| Quantization::TABLE)
-                    .matrix([table.rows, engram.head_dim])
-                    .gather(rows);
+                let scope = scope.at(&name);
+                let rows = engram::rows(scope.block().import(history), engram, table);
+                let embed = scope.packed_as("embed", |_| Quantization::TABLE);
+                let found = embed.matrix([table.rows, engram.head_dim]).gather(rows);
                 [scope.packed("wkv").linear(found.reshape(&[found.ty().elements()]), width)]
             });
             streams
@@ -83,13 +82,9 @@ impl Attention<'_> {
             self.compressed = Some(draft.call("compress", |scope| self.compress(&scope.at(&name), ratio, h)));
         }
         if let LayerMode::Full { picks_candidates, .. } | LayerMode::Reindex { picks_candidates } = mode {
-            let pool = self.config.candidates.filter(|_| picks_candidates);
-            self.index(
-                draft,
-                &name,
-                [h, latent],
-                pool.map(|pool| Pool { older: pool.blocks - 1, size: pool.block_size }),
-            );
+            let candidates = self.config.candidates.filter(|_| picks_candidates);
+            let pool = candidates.map(|candidates| Pool { older: candidates.blocks - 1, size: candidates.block_size });
+            self.index(draft, &name, [h, latent], pool);
         }
         draft.call("attention", |scope| [self.attend(&scope.at(&name), mode, [h, latent])])[0]
     }

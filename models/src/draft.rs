@@ -5,6 +5,7 @@ use dsc_ir::{Format, Operand, Program, ProgramBuilder, Tensor};
 use crate::blocks::{Found, Numerics, Rotation, Scope, Stored};
 use crate::config::{Architecture, Family, Rope, StoredType};
 
+/// A program's builder, with what every block needs to know of the model and its checkpoint.
 pub(crate) struct Draft<'a> {
     pub(crate) architecture: &'a Architecture,
     numerics: Numerics,

@@ -81,9 +81,8 @@ fn select<'b>(
     let weights = scope.at("weights_proj").precise().linear(h, heads) / ((heads * head_dim) as f32).sqrt();
     let key = layer_norm(&scope.at("k_norm"), scope.packed("wk").linear(h, head_dim), LATENT_EPS);
     let keys = scope.cached_as(Keep::ALL, None, rotation.head(key));
-    scope
-        .block()
-        .apply(Op::Select(Select { k: selected, within: None, picks: None }), &[rotation.head(queries), weights, keys])
+    let select = Select { k: selected, within: None, picks: None };
+    scope.block().apply(Op::Select(select), &[rotation.head(queries), weights, keys])
 }
 
 fn mixture<'b>(scope: &Scope<'_, 'b>, config: &MoeConfig, h: Tensor<'b>) -> Tensor<'b> {

@@ -30,8 +30,8 @@ use stack::Stack;
 pub fn build(architecture: &Architecture, numerics: Numerics, found: &dyn Fn(&str) -> Option<Found>) -> Program {
     let draft = draft::Draft::new(architecture, numerics, found);
     match &architecture.family {
-        Family::Llama(config) => llama::build(Stack(draft), config),
-        Family::Latent(config) => latent::build(Stack(draft), config),
+        Family::Llama(config) => llama::build(Stack { draft }, config),
+        Family::Latent(config) => latent::build(Stack { draft }, config),
         Family::DeepseekV4(config) => deepseek_v4::build(draft, config),
         Family::DeepseekV41(config) => deepseek_v41::build(draft, config),
     }

@@ -7,7 +7,7 @@ use crate::config::LlamaConfig;
 use crate::stack::Stack;
 
 pub(crate) fn build(mut stack: Stack, config: &LlamaConfig) -> Program {
-    let eps = stack.0.architecture.norm_eps;
+    let eps = stack.draft.architecture.norm_eps;
     let (mut x, angles) = stack.embed(&config.rope);
     for layer in stack.layers() {
         x = stack.attention(x, layer, angles, |scope, h, rotation| attention(scope, config, eps, h, rotation));

@@ -12,19 +12,21 @@ use crate::draft::{Angles, Draft};
 const EMBEDDING: &str = "model.embed_tokens";
 
 /// A model that is built up to some layer.
-pub(crate) struct Stack<'a>(pub(crate) Draft<'a>);
+pub(crate) struct Stack<'a> {
+    pub(crate) draft: Draft<'a>,
+}
 
 /// The residual stream at some depth.
 pub(crate) struct Stream(Operand);
 
 impl Stack<'_> {
     pub(crate) fn layers(&self) -> std::ops::Range<usize> {
-        0..self.0.architecture.layers
+        0..self.draft.architecture.layers
     }
 
     pub(crate) fn embed(&mut self, rope: &Rope) -> (Stream, Angles) {
-        let Architecture { vocab, hidden, tied_head, .. } = *self.0.architecture;
-        let [x, cos, sin] = self.0.call("embed", |scope| {
+        let Architecture { vocab, hidden, tied_head, .. } = *self.draft.architecture;
+        let [x, cos, sin] = self.draft.call("embed", |scope| {
             let table = embedding(scope, EMBEDDING, tied_head).table([vocab, hidden]);
             let Rotation { cos, sin } = Rotation::new(scope.block(), rope);
             [table.gather(scope.block().tokens()).map(Map::Round(Format::F32)), cos, sin]
@@ -54,17 +56,17 @@ impl Stack<'_> {
         feed_forward: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
     ) -> Stream {
         let x = self.sublayer(x, layer, name, "post_attention_layernorm", |scope, h| feed_forward(&scope.at("mlp"), h));
-        self.0.end_layer(x.0);
+        self.draft.end_layer(x.0);
         x
     }
 
     pub(crate) fn head(mut self, Stream(x): Stream) -> Program {
-        let Architecture { vocab, norm_eps, tied_head, .. } = *self.0.architecture;
-        let [logits] = self.0.call("head", |scope| {
+        let Architecture { vocab, norm_eps, tied_head, .. } = *self.draft.architecture;
+        let [logits] = self.draft.call("head", |scope| {
             let h = rms_norm(&scope.at("model.norm"), scope.block().import(x).restrict(Space::Wanted), norm_eps);
             [project_to_logits(scope, if tied_head { EMBEDDING } else { "lm_head" }, tied_head, h, vocab)]
         });
-        self.0.finish(logits)
+        self.draft.finish(logits)
     }
 
     fn sublayer(
@@ -75,8 +77,8 @@ impl Stack<'_> {
         norm: &str,
         body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
     ) -> Stream {
-        let eps = self.0.architecture.norm_eps;
-        let [x] = self.0.call(name, |scope| {
+        let eps = self.draft.architecture.norm_eps;
+        let [x] = self.draft.call(name, |scope| {
             let (scope, x) = (scope.at(&format!("model.layers.{layer}")), scope.block().import(x));
             [x + body(&scope, rms_norm(&scope.at(norm), x, eps))]
         });

@@ -49,9 +49,8 @@ pub(crate) fn best_groups(keys: Tensor<'_>, groups: ExpertGroups, counted: usize
     let best = scores.top_k(groups.kept).map(Map::Round(Format::F32)).broadcast(0, groups.count);
     let numbers = block.constant((0..groups.count).map(|group| group as f32)).spread(groups.kept);
     let is_dropped = (best - numbers).map(Map::Abs).reduce(Reduction::Min, 1);
-    block
-        .map(Map::Where, &[is_dropped.spread(members), block.scalar(f32::NEG_INFINITY), grouped])
-        .reshape(&keys.shape())
+    let masked = block.map(Map::Where, &[is_dropped.spread(members), block.scalar(f32::NEG_INFINITY), grouped]);
+    masked.reshape(&keys.shape())
 }
 
 /// The experts of V4 and V4.1. `choose` is given the router's tensors and each expert's affinity.

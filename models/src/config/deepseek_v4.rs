@@ -4,7 +4,10 @@ use serde_json::Value;
 
 use super::keys::Keys;
 use super::kinds::{LAYERS, List, SPAN};
+use super::streams::UsualSizes;
 use super::{ClampedMoeConfig, ConfigError, HyperConfig, Quantization, SparseAttentionConfig};
+
+const USUAL: UsualSizes = UsualSizes { q_rank: 1024, index_heads: 64, experts: 256, expert_width: 2048 };
 
 /// The one ratio whose groups overlap, and whose entries an indexer selects from.
 const INDEXED_RATIO: usize = 4;
@@ -52,12 +55,12 @@ impl DeepseekV4Config {
         ratios.truncate(layers);
         keys.record("compress_ratios", ratios.clone());
 
-        let moe = ClampedMoeConfig::read(keys, [256, 2048])?;
+        let moe = ClampedMoeConfig::read(keys, &USUAL)?;
         Quantization::ensure_experts_fit(quantization, keys, hidden, moe.width)?;
         let compressor = |ratio| (ratio > 0).then_some(Compressor { ratio, is_indexed: ratio == INDEXED_RATIO });
         Ok(Self {
             streams: HyperConfig::read(keys)?,
-            attention: SparseAttentionConfig::read(keys, [1024, 64], max_positions)?,
+            attention: SparseAttentionConfig::read(keys, &USUAL, max_positions)?,
             moe,
             compressors: ratios.into_iter().map(compressor).collect(),
             hash_layers: keys.assume("num_hash_layers", LAYERS.or_zero(), 3)?,

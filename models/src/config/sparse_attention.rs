@@ -2,6 +2,7 @@
 
 use super::keys::Keys;
 use super::kinds::{HEAD_DIM, HEADS, HIDDEN, SPAN};
+use super::streams::UsualSizes;
 use super::{ConfigError, Rope, rope};
 
 /// Attention over a window and over the compressed entries that an indexer selects.
@@ -31,8 +32,7 @@ pub struct SparseAttentionConfig {
 }
 
 impl SparseAttentionConfig {
-    /// An absent query rank or number of index heads takes its `usual` value.
-    pub(super) fn read(keys: &mut Keys, usual: [usize; 2], max_positions: usize) -> Result<Self, ConfigError> {
+    pub(super) fn read(keys: &mut Keys, usual: &UsualSizes, max_positions: usize) -> Result<Self, ConfigError> {
         keys.only("num_key_value_heads", 1)?;
         keys.only("attention_bias", false)?;
         keys.only("use_sliding_window", true)?;
@@ -52,13 +52,13 @@ impl SparseAttentionConfig {
             heads,
             head_dim,
             rope_dim,
-            q_rank: keys.assume("q_lora_rank", HIDDEN, usual[0])?,
+            q_rank: keys.assume("q_lora_rank", HIDDEN, usual.q_rank)?,
             out_groups,
             out_rank: keys.assume("o_lora_rank", HIDDEN, 1024)?,
             window: keys.assume("sliding_window", SPAN, 128)?,
             window_rope,
             compressed_rope,
-            index_heads: keys.assume("index_n_heads", HEADS, usual[1])?,
+            index_heads: keys.assume("index_n_heads", HEADS, usual.index_heads)?,
             index_dim: cached_width(keys, "index_head_dim", 128, rope_dim)?,
             selected,
         })

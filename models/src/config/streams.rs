@@ -7,6 +7,14 @@ use super::kinds::{EXPERTS, FFN_WIDTH, Flag, Real, Size};
 const STREAMS: Size = Size(1..=16);
 const SINKHORN_ITERATIONS: Size = Size(1..=256);
 
+/// The sizes in which the released models differ, for keys that are absent.
+pub(super) struct UsualSizes {
+    pub(super) q_rank: usize,
+    pub(super) index_heads: usize,
+    pub(super) experts: usize,
+    pub(super) expert_width: usize,
+}
+
 /// Hyper-connections: residual streams that each sublayer mixes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HyperConfig {
@@ -42,8 +50,7 @@ impl HyperConfig {
 }
 
 impl ClampedMoeConfig {
-    /// An absent number of experts or width takes its `usual` value.
-    pub(super) fn read(keys: &mut Keys, usual: [usize; 2]) -> Result<Self, ConfigError> {
+    pub(super) fn read(keys: &mut Keys, usual: &UsualSizes) -> Result<Self, ConfigError> {
         keys.only("scoring_func", "sqrtsoftplus")?;
         keys.only("topk_method", "noaux_tc")?;
         keys.only("n_group", 1)?;
@@ -57,14 +64,14 @@ impl ClampedMoeConfig {
             );
         }
 
-        let experts = keys.assume("n_routed_experts", EXPERTS, usual[0])?;
+        let experts = keys.assume("n_routed_experts", EXPERTS, usual.experts)?;
         let chosen = keys.assume("num_experts_per_tok", EXPERTS, 6)?;
         keys.ensure(chosen <= experts, "num_experts_per_tok", format!("at most `n_routed_experts` ({experts})"))?;
         let limit = keys.nullable("swiglu_limit", Real(0.0..=1e6), 0.0, 10.0)?;
         Ok(Self {
             experts,
             chosen,
-            width: keys.assume("moe_intermediate_size", FFN_WIDTH, usual[1])?,
+            width: keys.assume("moe_intermediate_size", FFN_WIDTH, usual.expert_width)?,
             normalize: keys.assume("norm_topk_prob", Flag, true)?,
             scale: keys.assume("routed_scaling_factor", Real(1e-6..=1e6), 1.5)?,
             limit: (limit > 0.0).then_some(limit),

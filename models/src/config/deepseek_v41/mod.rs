@@ -13,8 +13,11 @@ pub use schedule::{Candidates, LayerMode};
 use super::keys::Keys;
 use super::kinds::{LAYERS, Size};
 use super::quantization::ensure_whole_groups;
+use super::streams::UsualSizes;
 use super::{ClampedMoeConfig, ConfigError, HyperConfig, Quantization, SparseAttentionConfig};
 use schedule::Schedule;
+
+const USUAL: UsualSizes = UsualSizes { q_rank: 1280, index_heads: 32, experts: 384, expert_width: 2304 };
 
 /// Layers are numbered from 0.
 const LAYER_ID: Size = LAYERS.or_zero();
@@ -43,10 +46,10 @@ impl DeepseekV41Config {
         quantization: Option<Quantization>,
     ) -> Result<Self, ConfigError> {
         let schedule = Schedule::read(keys, layers)?;
-        let attention = SparseAttentionConfig::read(keys, [1280, 32], max_positions)?;
+        let attention = SparseAttentionConfig::read(keys, &USUAL, max_positions)?;
         let candidates =
             schedule.candidate_source().map(|layer| Candidates::read(keys, layer, attention.selected)).transpose()?;
-        let mut moe = ClampedMoeConfig::read(keys, [384, 2304])?;
+        let mut moe = ClampedMoeConfig::read(keys, &USUAL)?;
         // Unlike V4, it leaves a single expert's score as it is.
         moe.normalize &= moe.chosen > 1;
         let engram = EngramConfig::read(keys, vocab, layers)?;
