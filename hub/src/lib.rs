@@ -34,8 +34,7 @@ pub use crate::config::HubConfig;
 pub use crate::download::Download;
 pub use crate::error::HubError;
 pub use crate::names::RepoId;
-pub use crate::repo::Repo;
-pub use crate::repo::TEXT_FILES;
+pub use crate::repo::{Repo, TEXT_FILES};
 
 /// A hub and its local cache.
 #[derive(Clone)]

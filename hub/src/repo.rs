@@ -15,6 +15,8 @@ use crate::{Download, HubError, RepoId, progress};
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 
+/// The files that [`Repo::fetch_text_files`] asks for, besides `config.json`.
+///
 /// The tokenizer is fetched last, so a snapshot that has it is not one of our own interrupted downloads.
 pub const TEXT_FILES: [&str; 5] =
     ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", TOKENIZER];
