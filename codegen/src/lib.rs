@@ -1,7 +1,7 @@
 //! From fused kernels to machine code.
 //!
-//! [`lower`] turns a fused kernel into the tile-level [`kernel`] IR, which knows no device. A back end translates that
-//! IR statement by statement, and [`link`] gathers the code and the plans into an executable. This crate knows no
+//! [`lower()`] turns a fused kernel into the tile-level [`kernel`] IR, which knows no device. A back end translates that
+//! IR statement by statement, and [`link()`] gathers the code and the plans into an executable. This crate knows no
 //! model.
 
 pub mod cpu;
@@ -18,6 +18,7 @@ pub use lower::lower;
 
 /// Why a kernel has no code.
 #[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The IR is valid, but this back end cannot carry it out.
     #[error("the kernel `{kernel}` is not supported: {reason}")]

@@ -1,11 +1,11 @@
 //! Gathers compiled kernels and planned launches into what the runtime executes.
 
-use dsc_ir::{Exchange, GlobalId, Layout, Own, Program, Space};
+use dsc_ir::{Exchange, GlobalId, Layout, Own, Program, Space, intern};
 use dsc_passes::{Blocks, Filled, Invocation, Location, Planned, Transfer};
 use dsc_runtime::executable::{self, Argument, Code, Executable, Limits};
 
 use crate::globals::{Declared, Globals};
-use crate::kernel::{Field, Kernel, Param};
+use crate::kernel::{Field, Kernel, Param, Routine};
 use crate::{Error, cpu, lower};
 
 /// The CPU's executable for `planned`, whose launches and calls it keeps in the same order.
@@ -34,10 +34,10 @@ impl<'p> Lowered<'p> {
         let (mut anonymous, mut distinct, mut uses) = (Vec::new(), Vec::<Kernel>::new(), Vec::new());
         for fused in &planned.kernels {
             let kernel = lower(fused, limits.max_rows)?;
-            let params = kernel.params.clone();
+            let params = kernel.routine.params.clone();
+            // What a parameter points to is the caller's business, so only their number tells routines apart.
             let unbound = vec![Param::Pages; params.len()];
-            let index =
-                dsc_ir::intern(&mut anonymous, Kernel { name: String::new(), params: unbound, ..kernel.clone() });
+            let index = intern(&mut anonymous, Routine { params: unbound, ..kernel.routine.clone() });
             if index == distinct.len() {
                 let name = unique_name(&kernel.name, |name| distinct.iter().any(|other| other.name == name));
                 distinct.push(Kernel { name, ..kernel });
@@ -157,7 +157,7 @@ impl Linker<'_> {
             Blocks::Sequences => executable::Blocks::Sequences,
             Blocks::Groups(sort) => {
                 let index = fused.body.params().iter().position(|&param| param == sort).expect("a sort is loaded");
-                let argument = dsc_ir::intern(&mut arguments, locate(invocation.inputs[index]));
+                let argument = intern(&mut arguments, locate(invocation.inputs[index]));
                 executable::Blocks::Groups { argument, count: fused.body[sort].ty.shape[1] }
             }
         };

@@ -9,7 +9,7 @@ use dsc_runtime::abi::{self, Primitive, PrimitiveFn, WorkItem};
 
 use super::storage;
 use super::translate::Translator;
-use crate::kernel::{Address, Dot, DotScaled, Index, Packed, Stage, StageId, Strided};
+use crate::kernel::{Address, Dot, DotScaled, Index, Packed, StageId, Strided};
 
 /// Calls a primitive with its argument struct. Leaving a field out does not compile.
 macro_rules! call {
@@ -41,7 +41,7 @@ impl Translator<'_> {
                 rows: self.index(rows),
                 columns: self.word(weights.shape[0]),
                 depth: self.word(weights.shape[1]),
-                prefetch: self.word(self.kernel.prefetch),
+                prefetch: self.word(self.routine.prefetch),
                 workspace: self.item_field(offset_of!(WorkItem, workspace)),
             }
         );
@@ -100,7 +100,7 @@ impl Translator<'_> {
                 rows: self.index(rows),
                 columns: self.word(output.first.shape[0]),
                 depth: self.word(matrix.len),
-                prefetch: self.word(self.kernel.prefetch),
+                prefetch: self.word(self.routine.prefetch),
                 workspace: self.item_field(offset_of!(WorkItem, workspace)),
             }
         );
@@ -145,7 +145,7 @@ impl Translator<'_> {
     }
 
     pub(super) fn best_begin(&mut self, state: StageId) {
-        let Stage::Best { k } = self.kernel.stages[state.0] else { unreachable!("not a search") };
+        let k = self.routine.kept_entries(state);
         call!(self, Primitive::BestBegin, BestBegin { state: self.stage(state), k: self.word(k) });
     }
 
@@ -185,7 +185,7 @@ impl Translator<'_> {
                 rows: self.index(rows),
                 heads: self.word(queries.first.shape[0]),
                 key_width: self.word(queries.first.shape[1]),
-                value_width: self.word(self.value_width(state)),
+                value_width: self.word(self.routine.value_width(state)),
                 position: self.index(position),
                 scale_bits: self.word(scale.get().to_bits() as usize),
             }
@@ -225,7 +225,7 @@ impl Translator<'_> {
                 output: self.pointer(&output.first.address),
                 row_stride: self.word(output.row_stride),
                 head_stride: self.word(output.first.strides[0]),
-                with_log_sum: self.word(output.first.shape[1] - self.value_width(state)),
+                with_log_sum: self.word(output.first.shape[1] - self.routine.value_width(state)),
             }
         );
     }
@@ -255,11 +255,6 @@ impl Translator<'_> {
     pub(super) fn apply(&mut self, function: abi::Function, numbers: &Address, len: usize) {
         let numbers = self.pointer(numbers);
         call!(self, Primitive::Apply(function), Apply { input: numbers, output: numbers, len: self.word(len) });
-    }
-
-    fn value_width(&self, state: StageId) -> usize {
-        let Stage::Softmax { value_width, .. } = self.kernel.stages[state.0] else { unreachable!("not a softmax") };
-        value_width
     }
 
     fn call(&mut self, primitive: Primitive, bytes: usize, fields: &[(usize, Value)]) {

@@ -72,24 +72,26 @@ pub struct Backend {
 impl Backend {
     /// For the architecture that this program runs on.
     pub fn new() -> Result<Self, Error> {
-        let failed = |reason: String| Error::Architecture(reason);
+        fn failed(error: impl ToString) -> Error {
+            Error::Architecture(error.to_string())
+        }
         let mut flags = settings::builder();
-        flags.set("opt_level", "speed").map_err(|error| failed(error.to_string()))?;
-        let mut builder = isa::lookup(target_lexicon::HOST).map_err(|error| failed(error.to_string()))?;
-        FEATURES.iter().try_for_each(|(flag, _)| builder.enable(flag)).map_err(|error| failed(error.to_string()))?;
-        let isa = builder.finish(settings::Flags::new(flags)).map_err(|error| failed(error.to_string()))?;
+        flags.set("opt_level", "speed").map_err(failed)?;
+        let mut builder = isa::lookup(target_lexicon::HOST).map_err(failed)?;
+        FEATURES.iter().try_for_each(|(flag, _)| builder.enable(flag)).map_err(failed)?;
+        let isa = builder.finish(settings::Flags::new(flags)).map_err(failed)?;
         Ok(Self { isa, imports: Vec::new() })
     }
 
     /// The kernel in Cranelift's IR, before optimisation.
     pub fn clif(&mut self, kernel: &Kernel) -> String {
-        let (function, _) = translate::translate(kernel, &*self.isa, &mut self.imports);
+        let (function, _) = translate::translate(&kernel.routine, &*self.isa, &mut self.imports);
         format!("; {}\n{}", kernel.name, function.display())
     }
 
     fn compile(&mut self, kernel: &Kernel) -> Result<CpuKernel, Error> {
         let failed = |reason| Error::Cranelift { kernel: kernel.name.clone(), reason };
-        let (function, scratch_bytes) = translate::translate(kernel, &*self.isa, &mut self.imports);
+        let (function, scratch_bytes) = translate::translate(&kernel.routine, &*self.isa, &mut self.imports);
         let mut context = cranelift_codegen::Context::for_function(function);
         let compiled = context.compile(&*self.isa, &mut ControlPlane::default());
         let compiled = compiled.map_err(|error| failed(format!("{:?}", error.inner)))?;

@@ -12,7 +12,7 @@ use dsc_runtime::abi::Function;
 
 use super::numbers::{LANES, Lanes, Numbers};
 use super::translate::Translator;
-use crate::kernel::{Axis, Kernel, Memory, Stage, Statement, Tile, TileOp, TileType, Window, merged_axes};
+use crate::kernel::{Axis, Memory, Routine, Stage, Statement, Tile, TileOp, TileType, Window, merged_axes};
 
 /// Vectors in one turn of an innermost loop: enough to hide the latency of a sum.
 const UNROLL: usize = 4;
@@ -39,9 +39,9 @@ struct Run {
 }
 
 impl Tiles {
-    pub(super) fn new(kernel: &Kernel) -> Self {
-        let mut uses = vec![0; kernel.tiles.len()];
-        let mut pending: Vec<&Statement> = kernel.prologue.iter().chain(&kernel.body).collect();
+    pub(super) fn new(routine: &Routine) -> Self {
+        let mut uses = vec![0; routine.tiles.len()];
+        let mut pending: Vec<&Statement> = routine.prologue.iter().chain(&routine.body).collect();
         while let Some(statement) = pending.pop() {
             match statement {
                 Statement::Loop { body, .. } | Statement::Parallel { body, .. } => pending.extend(body),
@@ -69,7 +69,7 @@ impl Expression {
 
 impl Translator<'_> {
     pub(super) fn define(&mut self, tile: Tile, op: &TileOp) {
-        let ty = &self.kernel.tiles[tile.0];
+        let ty = &self.routine.tiles[tile.0];
         let expression = match op {
             TileOp::Load(window) => Expression::Load(window.clone()),
             TileOp::Splat(number) => Expression::Splat(*number),
@@ -88,10 +88,10 @@ impl Translator<'_> {
             TileOp::Reduce(reduction, axis, operand) => {
                 let totals = self.keep(ty, &Expression::Splat(Real::new(reduction.identity())));
                 let mut repeated = totals.clone();
-                repeated.shape.insert(*axis, self.kernel.tiles[operand.0].shape[*axis]);
+                repeated.shape.insert(*axis, self.routine.tiles[operand.0].shape[*axis]);
                 repeated.strides.insert(*axis, 0);
                 // The order of a sum follows from the shape alone: across lanes for the last axis, else one by one.
-                let (mut terms, shape) = (self.tiles.defined[operand].clone(), &self.kernel.tiles[operand.0]);
+                let (mut terms, shape) = (self.tiles.defined[operand].clone(), &self.routine.tiles[operand.0]);
                 let is_last = *axis + 1 == shape.shape.len();
                 if is_last && terms.windows().iter().any(|window| window.strides[*axis] > 1) {
                     terms = Expression::Load(self.keep(shape, &terms));

@@ -12,13 +12,13 @@ use dsc_ir::Format;
 use dsc_runtime::abi::{Primitive, WorkItem, attend_state_bytes, best_state_bytes};
 
 use super::tiles::Tiles;
-use crate::kernel::{Address, Index, Item, Kernel, Memory, Operator, Stage, StageId, Statement, Var};
+use crate::kernel::{Address, Index, Item, Memory, Operator, Routine, Stage, StageId, Statement, Var};
 
 const WORD: usize = size_of::<u64>();
 const SCRATCH_ALIGNMENT: usize = 64;
 
 /// The kernel as a function, and the scratch memory that it needs.
-pub(super) fn translate(kernel: &Kernel, isa: &dyn TargetIsa, imports: &mut Vec<Primitive>) -> (Function, usize) {
+pub(super) fn translate(routine: &Routine, isa: &dyn TargetIsa, imports: &mut Vec<Primitive>) -> (Function, usize) {
     // Kernels and primitives alike take one pointer and return nothing.
     let signature = Signature { params: vec![AbiParam::new(I64)], ..Signature::new(isa.default_call_conv()) };
     let mut function = Function::with_name_signature(UserFuncName::default(), signature.clone());
@@ -29,17 +29,17 @@ pub(super) fn translate(kernel: &Kernel, isa: &dyn TargetIsa, imports: &mut Vec<
     builder.switch_to_block(entry);
 
     let mut translator = Translator {
-        kernel,
+        routine,
         imports,
         item: builder.block_params(entry)[0],
         signature: builder.import_signature(signature),
         builder,
         vars: BTreeMap::new(),
-        tiles: Tiles::new(kernel),
+        tiles: Tiles::new(routine),
         stages: Vec::new(),
         scratch_bytes: 0,
     };
-    translator.kernel();
+    translator.sections();
     let Translator { mut builder, scratch_bytes, .. } = translator;
     builder.ins().return_(&[]);
     builder.seal_all_blocks();
@@ -48,7 +48,7 @@ pub(super) fn translate(kernel: &Kernel, isa: &dyn TargetIsa, imports: &mut Vec<
 }
 
 pub(super) struct Translator<'a> {
-    pub(super) kernel: &'a Kernel,
+    pub(super) routine: &'a Routine,
     pub(super) builder: FunctionBuilder<'a>,
     pub(super) imports: &'a mut Vec<Primitive>,
     pub(super) signature: SigRef,
@@ -62,16 +62,16 @@ pub(super) struct Translator<'a> {
 }
 
 impl Translator<'_> {
-    fn kernel(&mut self) {
-        let kernel = self.kernel;
-        for stage in &kernel.stages {
+    fn sections(&mut self) {
+        let routine = self.routine;
+        for stage in &routine.stages {
             self.add_stage(*stage);
         }
-        if !kernel.prologue.is_empty() {
+        if !routine.prologue.is_empty() {
             let run_prologue = self.item_field(offset_of!(WorkItem, run_prologue));
-            self.branch(run_prologue, &kernel.prologue, &[]);
+            self.branch(run_prologue, &routine.prologue, &[]);
         }
-        self.statements(&kernel.body);
+        self.statements(&routine.body);
     }
 
     fn statements(&mut self, statements: &[Statement]) {

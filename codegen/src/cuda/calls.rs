@@ -18,7 +18,7 @@ pub(super) fn candidates(k: usize) -> usize {
 
 impl Translator<'_> {
     pub(super) fn attend_begin(&mut self, state: StageId, from: &Strided, rows: &Index, position: &Index, scale: Real) {
-        let Stage::Softmax { queries, key_width, value_width } = self.kernel.stages[state.0] else {
+        let Stage::Softmax { queries, key_width, value_width } = self.routine.stages[state.0] else {
             unreachable!("attention keeps its state in a softmax")
         };
         self.note_use(state);
@@ -44,7 +44,8 @@ impl Translator<'_> {
         let width = |Strided { first, row_stride }: &Strided, len| {
             if is_wide(&first.address, *row_stride, len) { ALIGNMENT / first.address.format.bytes() } else { 1 }
         };
-        let widths = format!("{}, {}", width(keys, keys.first.shape[0]), width(values, self.value_width(state)));
+        let widths =
+            format!("{}, {}", width(keys, keys.first.shape[0]), width(values, self.routine.value_width(state)));
         let (keys, values, count, position) =
             (self.rows(keys), self.rows(values), self.index(count), self.index(position));
         self.call(format!("softmax{}.add<{widths}>({keys}, {values}, {count}, {position});", state.0));
@@ -52,14 +53,14 @@ impl Translator<'_> {
 
     pub(super) fn attend_end(&mut self, state: StageId, output: &Strided) {
         self.note_write(&output.first.address);
-        let with_log_sum = output.first.shape[1] > self.value_width(state);
+        let with_log_sum = output.first.shape[1] > self.routine.value_width(state);
         let call =
             format!("softmax{}.finish<{with_log_sum}>({}, {});", state.0, self.rows(output), output.first.strides[0]);
         self.call(call);
     }
 
     pub(super) fn best_begin(&mut self, state: StageId) {
-        let Stage::Best { k } = self.kernel.stages[state.0] else { unreachable!("not a search") };
+        let k = self.routine.kept_entries(state);
         let best = self.best(k);
         self.line(format!("auto best{} = {best};", state.0));
     }
@@ -98,11 +99,6 @@ impl Translator<'_> {
             self.pointer(output)
         );
         self.call(call);
-    }
-
-    fn value_width(&self, state: StageId) -> usize {
-        let Stage::Softmax { value_width, .. } = self.kernel.stages[state.0] else { unreachable!("not a softmax") };
-        value_width
     }
 
     /// A pointer and a stride.

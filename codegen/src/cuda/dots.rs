@@ -140,7 +140,7 @@ impl Translator<'_> {
             split /= 2;
         }
         let steps = depth.div_ceil(step);
-        let ahead = (self.kernel.prefetch / STAGE_BYTES).max(1);
+        let ahead = (self.routine.prefetch / STAGE_BYTES).max(1);
         let stages = if steps == 1 { 1 } else { (1 + ahead).min(ROOM_BYTES / stage_bytes(step)) };
         let room = (stages.min(steps) * stage_bytes(step)).max(partial_bytes(split));
         self.reserve_room(room);

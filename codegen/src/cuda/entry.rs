@@ -42,9 +42,10 @@ impl Part {
         [rows_per_block, tiles, items]: [usize; 3],
         is_invariant: bool,
     ) -> Self {
-        let mut function = translate(kernel, rows_per_block, 1 << (WAVE_BLOCKS / items).max(1).ilog2(), is_invariant);
+        let mut function =
+            translate(&kernel.routine, rows_per_block, 1 << (WAVE_BLOCKS / items).max(1).ilog2(), is_invariant);
         if function.members > 1 && function.scratch_bytes > MEMBER_SCRATCH_BYTES {
-            function = translate(kernel, rows_per_block, 1, is_invariant);
+            function = translate(&kernel.routine, rows_per_block, 1, is_invariant);
         }
         Self { name: kernel.name.clone(), function, blocks, rows_per_block, tiles }
     }

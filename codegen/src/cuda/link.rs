@@ -124,7 +124,7 @@ impl<'p> Grid<'p> {
                 continue;
             };
             let call = &calls[nth];
-            arguments.extend(&call.arguments[..kernels[call.kernel].params.len()]);
+            arguments.extend(&call.arguments[..kernels[call.kernel].routine.params.len()]);
             arguments.push(Argument::Runs(call.space));
             if let Blocks::Groups { argument, .. } = call.blocks {
                 arguments.push(call.arguments[argument]);

@@ -16,8 +16,8 @@ mod streams;
 mod tiles;
 mod translate;
 
-pub use link::*;
-pub use nvrtc::*;
+pub use link::{Generated, generate, link};
+pub use nvrtc::{CHIPS, NoNvrtc, Nvrtc, chip_for};
 
 use dsc_passes::{Host, Target};
 use dsc_runtime::abi::PAGE_POSITIONS;

@@ -25,7 +25,7 @@ impl Translator<'_> {
     pub(super) fn define(&mut self, tile: Tile, op: &TileOp) {
         let op = match op {
             TileOp::Reduce(reduction, axis, operand) => {
-                let shape = &self.kernel.tiles[tile.0].shape;
+                let shape = &self.routine.tiles[tile.0].shape;
                 let totals = Window::dense(Memory::Stage(self.add_stage(shape.iter().product())), Format::F32, shape);
                 self.reduce(&totals, *reduction, *axis, *operand);
                 TileOp::Load(totals)
@@ -49,7 +49,7 @@ impl Translator<'_> {
     }
 
     fn reduce(&mut self, totals: &Window, reduction: Reduction, axis: usize, operand: Tile) {
-        let (len, results) = (self.kernel.tiles[operand.0].shape[axis], totals.shape.iter().product::<usize>());
+        let (len, results) = (self.routine.tiles[operand.0].shape[axis], totals.shape.iter().product::<usize>());
         let tiles = self.needed_for(operand);
         let (mut windows, mut along) = (vec![totals.clone()], Vec::new());
         for mut window in self.loads(&tiles) {
@@ -232,7 +232,7 @@ impl Translator<'_> {
                 TileOp::Splat(_) => continue,
                 TileOp::Map(function, operands) => {
                     let operands: Vec<String> = operands.iter().map(|&tile| self.name(tile)).collect();
-                    if self.kernel.tiles[tile.0].format.is_integer() {
+                    if self.routine.tiles[tile.0].format.is_integer() {
                         integer_map(function, &operands)
                     } else {
                         map(function, &operands)
@@ -240,7 +240,7 @@ impl Translator<'_> {
                 }
                 TileOp::Reduce(..) => unreachable!("a reduction is listed as a load"),
             };
-            let ty = number_type(self.kernel.tiles[tile.0].format);
+            let ty = number_type(self.routine.tiles[tile.0].format);
             self.line(format!("const {ty} {tile} = {value};"));
         }
     }

@@ -6,7 +6,7 @@ use dsc_ir::Format;
 use dsc_runtime::abi::PAGE_POSITIONS;
 
 use super::stages::{Layout, Need, Storage, lay_out};
-use crate::kernel::{Address, Index, Item, Kernel, Memory, Operator, StageId, Statement, Tile, TileOp, Var};
+use crate::kernel::{Address, Index, Item, Memory, Operator, Routine, StageId, Statement, Tile, TileOp, Var};
 
 /// That of the widest load.
 pub(super) const ALIGNMENT: usize = 16;
@@ -33,9 +33,9 @@ pub(super) struct Function {
     pub(super) members: usize,
 }
 
-pub(super) fn translate(kernel: &Kernel, rows_per_block: usize, most_members: usize, is_invariant: bool) -> Function {
+pub(super) fn translate(routine: &Routine, rows_per_block: usize, most_members: usize, is_invariant: bool) -> Function {
     let mut translator = Translator {
-        kernel,
+        routine,
         rows_per_block,
         is_invariant,
         most_members,
@@ -45,13 +45,13 @@ pub(super) fn translate(kernel: &Kernel, rows_per_block: usize, most_members: us
         team: Team::Block,
         tiles: BTreeMap::new(),
         workspaces: Vec::new(),
-        params: vec![Pointee::default(); kernel.params.len()],
-        stages: kernel.stages.iter().map(|&stage| Storage::for_stage(stage)).collect(),
+        params: vec![Pointee::default(); routine.params.len()],
+        stages: routine.stages.iter().map(|&stage| Storage::for_stage(stage)).collect(),
         body: String::new(),
         depth: 1,
     };
-    translator.statements(&kernel.prologue);
-    translator.statements(&kernel.body);
+    translator.statements(&routine.prologue);
+    translator.statements(&routine.body);
 
     let params: Vec<String> = translator.params.iter().map(Pointee::pointer_type).collect();
     let named: String = params.iter().enumerate().map(|(index, ty)| format!("\n    {ty} param{index},")).collect();
@@ -84,7 +84,7 @@ impl Team {
 }
 
 pub(super) struct Translator<'k> {
-    pub(super) kernel: &'k Kernel,
+    pub(super) routine: &'k Routine,
     pub(super) rows_per_block: usize,
     /// The order of each sum depends only on the shapes of weights and on positions, whatever the rows of a step.
     pub(super) is_invariant: bool,

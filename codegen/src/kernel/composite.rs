@@ -8,67 +8,69 @@ use super::{Address, Index, Statement, Strided, Var, Window};
 
 /// A back end carries out either `setup` and `whole`, or `parts`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Composite {
-    pub setup: Vec<Statement>,
-    pub whole: Whole,
-    pub parts: Vec<Statement>,
+pub(crate) struct Composite {
+    pub(crate) setup: Vec<Statement>,
+    pub(crate) whole: Whole,
+    pub(crate) parts: Vec<Statement>,
     /// Whether a work item runs it just once, and has no other anchor.
-    pub is_alone: bool,
+    pub(crate) is_alone: bool,
 }
 
+/// What the parts of a [`Composite`] come to.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Whole {
+pub(crate) enum Whole {
     Attention(Box<Attention>),
     Search(Box<Search>),
 }
 
 /// One softmax over all `sets`, for `rows` consecutive positions.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Attention {
+pub(crate) struct Attention {
     /// `[heads, key_width]`.
-    pub queries: Strided,
-    pub rows: Index,
+    pub(crate) queries: Strided,
+    pub(crate) rows: Index,
     /// That of the first row. A row sees no entry at a later position than its own.
-    pub position: Index,
-    pub scale: Real,
-    pub sets: Vec<EntrySet>,
+    pub(crate) position: Index,
+    pub(crate) scale: Real,
+    pub(crate) sets: Vec<EntrySet>,
     /// `[heads]`.
-    pub sink: Option<Window>,
-    pub value_width: usize,
+    pub(crate) sink: Option<Window>,
+    pub(crate) value_width: usize,
     /// As for [`Statement::AttendEnd`].
-    pub output: Strided,
+    pub(crate) output: Strided,
 }
 
+/// The entries that one cache brings to an [`Attention`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct EntrySet {
-    pub count: Index,
-    pub keys: Entries,
+pub(crate) struct EntrySet {
+    pub(crate) count: Index,
+    pub(crate) keys: Entries,
     /// If they are not the starts of the keys.
-    pub values: Option<Entries>,
+    pub(crate) values: Option<Entries>,
     /// That of the key with the number `keys.nth`. Positions are consecutive within each page's worth of entries.
-    pub position: Index,
+    pub(crate) position: Index,
 }
 
 /// One row's [`Select`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Search {
-    pub options: Select,
+pub(crate) struct Search {
+    pub(crate) options: Select,
     /// `[heads, width]`.
-    pub queries: Window,
-    pub weights: Address,
-    pub keys: Entries,
+    pub(crate) queries: Window,
+    pub(crate) weights: Address,
+    pub(crate) keys: Entries,
     /// How many of the keys the row sees.
-    pub seen: Index,
+    pub(crate) seen: Index,
     /// The older blocks of a pool.
-    pub listed: Option<Address>,
-    pub output: Address,
+    pub(crate) listed: Option<Address>,
+    pub(crate) output: Address,
 }
 
 /// Rows of a cache. After `steps`, the one with the number `nth` lies at `address`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entries {
-    pub nth: Var,
-    pub steps: Vec<Statement>,
-    pub address: Address,
-    pub len: usize,
+pub(crate) struct Entries {
+    pub(crate) nth: Var,
+    pub(crate) steps: Vec<Statement>,
+    pub(crate) address: Address,
+    pub(crate) len: usize,
 }

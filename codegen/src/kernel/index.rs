@@ -12,8 +12,9 @@ entity!(
     "i"
 );
 
+/// An integer that is worked out as the kernel runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Index {
+pub(crate) enum Index {
     Constant(usize),
     Var(Var),
     Item(Item),
@@ -24,7 +25,7 @@ pub enum Index {
 
 /// What a work item is told about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Item {
+pub(crate) enum Item {
     FirstRow,
     /// At least one.
     Rows,
@@ -34,7 +35,7 @@ pub enum Item {
 
 /// Division, remainder and minimum take their operands as unsigned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operator {
+pub(crate) enum Operator {
     Add,
     Sub,
     Mul,

@@ -14,11 +14,10 @@ mod packed;
 mod print;
 mod window;
 
-pub use composite::{Attention, Composite, Entries, EntrySet, Search, Whole};
-pub use index::{Index, Item, Operator, Var};
-pub use packed::{DotScaled, Packed};
-pub use window::{Address, Memory, Window};
-pub(crate) use window::{Axis, merged_axes};
+pub(crate) use composite::{Attention, Composite, Entries, EntrySet, Search, Whole};
+pub(crate) use index::{Index, Item, Operator, Var};
+pub(crate) use packed::{DotScaled, Packed};
+pub(crate) use window::{Address, Axis, Memory, Window, merged_axes};
 
 use dsc_ir::{Format, Map, Real, Reduction, Space, entity};
 
@@ -33,23 +32,43 @@ entity!(
     "stage"
 );
 
-/// The code of a work item.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// A lowered kernel. It displays as the kernel IR's text.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kernel {
     pub name: String,
-    pub params: Vec<Param>,
-    pub stages: Vec<Stage>,
-    pub tiles: Vec<TileType>,
+    pub routine: Routine,
+}
+
+/// The code of a work item. Only this crate's back ends look into it, so the kernel IR is free to change.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Routine {
+    pub(crate) params: Vec<Param>,
+    pub(crate) stages: Vec<Stage>,
+    pub(crate) tiles: Vec<TileType>,
     /// Fills the stages that are the same for all tiles of a block. A worker that stays in one block runs it once.
-    pub prologue: Vec<Statement>,
-    pub body: Vec<Statement>,
+    pub(crate) prologue: Vec<Statement>,
+    pub(crate) body: Vec<Statement>,
     /// How many bytes ahead its dots ask for their weights.
-    pub prefetch: usize,
+    pub(crate) prefetch: usize,
+}
+
+impl Routine {
+    /// That of the softmax whose `state` this is.
+    pub(crate) fn value_width(&self, state: StageId) -> usize {
+        let Stage::Softmax { value_width, .. } = self.stages[state.0] else { unreachable!("not a softmax") };
+        value_width
+    }
+
+    /// How many entries are kept by the search whose `state` this is.
+    pub(crate) fn kept_entries(&self, state: StageId) -> usize {
+        let Stage::Best { k } = self.stages[state.0] else { unreachable!("not a search") };
+        k
+    }
 }
 
 /// What a parameter points to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Param {
+pub(crate) enum Param {
     /// This parameter of the fused kernel.
     Input(usize),
     /// The scales of that parameter, which is a packed weight.
@@ -64,7 +83,7 @@ pub enum Param {
 
 /// What a table says about each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Field {
+pub(crate) enum Field {
     Token,
     Position,
     /// Where its sequence's page numbers start.
@@ -75,8 +94,9 @@ pub enum Field {
     RowIn(Space),
 }
 
+/// What a stage holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub(crate) enum Stage {
     Numbers {
         format: Format,
         count: usize,
@@ -93,15 +113,17 @@ pub enum Stage {
     },
 }
 
+/// The type of a [`Tile`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TileType {
-    pub shape: Vec<usize>,
+pub(crate) struct TileType {
+    pub(crate) shape: Vec<usize>,
     /// F32, or an integer format.
-    pub format: Format,
+    pub(crate) format: Format,
 }
 
+/// A step of a work item. Those from `Dot` on are primitives, which each back end has written by hand.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Statement {
+pub(crate) enum Statement {
     Let(Var, Index),
     /// `for var in (start..end).step_by(step)`.
     Loop {
@@ -209,8 +231,9 @@ pub enum Statement {
     },
 }
 
+/// How a [`Tile`] is computed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum TileOp {
+pub(crate) enum TileOp {
     /// Widens real numbers to f32.
     Load(Window),
     /// Stored as an integer, it is a whole number.
@@ -221,22 +244,22 @@ pub enum TileOp {
 
 /// `output[row, c] = Σ input[row, d] · weights[c, d]`. One axis of the weights has adjacent numbers.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Dot {
+pub(crate) struct Dot {
     /// `[depth]`, adjacent: in f32, or in bf16 if the weights are too and their depth is adjacent.
-    pub input: Strided,
+    pub(crate) input: Strided,
     /// `[columns, depth]`.
-    pub weights: Window,
+    pub(crate) weights: Window,
     /// `[columns]`, adjacent, in f32.
-    pub output: Strided,
-    pub rows: Index,
+    pub(crate) output: Strided,
+    pub(crate) rows: Index,
 }
 
 /// A window for each of a run-time number of rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Strided {
-    pub first: Window,
+pub(crate) struct Strided {
+    pub(crate) first: Window,
     /// In numbers.
-    pub row_stride: usize,
+    pub(crate) row_stride: usize,
 }
 
 impl Strided {

@@ -6,11 +6,11 @@ use super::{Address, Index, Memory, Strided};
 
 /// A row of packed numbers.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Packed {
-    pub format: Scaled,
-    pub codes: Address,
-    pub scales: Address,
-    pub len: usize,
+pub(crate) struct Packed {
+    pub(crate) format: Scaled,
+    pub(crate) codes: Address,
+    pub(crate) scales: Address,
+    pub(crate) len: usize,
 }
 
 impl Packed {
@@ -31,16 +31,16 @@ impl Packed {
 /// `output[row, c] = Σ input[row, d] · matrix[first_row + c, first_column + d]`, or with `c` and `d` swapped in the
 /// matrix if it is transposed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DotScaled {
+pub(crate) struct DotScaled {
     /// `[depth]`, adjacent: in f32, or in bf16 unless the matrix is transposed. If it has the matrix's own format, it is
     /// what [`super::Statement::RoundToBytes`] wrote. Such a dot, like any with a quantised matrix, is over whole rows.
-    pub input: Strided,
+    pub(crate) input: Strided,
     /// Its very first row.
-    pub matrix: Packed,
-    pub first_row: Index,
-    pub first_column: Index,
-    pub is_transposed: bool,
+    pub(crate) matrix: Packed,
+    pub(crate) first_row: Index,
+    pub(crate) first_column: Index,
+    pub(crate) is_transposed: bool,
     /// `[columns]`, adjacent, in f32.
-    pub output: Strided,
-    pub rows: Index,
+    pub(crate) output: Strided,
+    pub(crate) rows: Index,
 }

@@ -9,10 +9,10 @@ use super::{Address, Dot, DotScaled, Index, Item, Kernel, Memory, Packed, Stage,
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(f, "kernel {} {{", self.name)?;
-        for (index, param) in self.params.iter().enumerate() {
+        for (index, param) in self.routine.params.iter().enumerate() {
             writeln!(f, "  param{index} = {param:?}")?;
         }
-        for (index, stage) in self.stages.iter().enumerate() {
+        for (index, stage) in self.routine.stages.iter().enumerate() {
             match stage {
                 Stage::Numbers { format, count } => writeln!(f, "  stage{index} = {count} x {format}")?,
                 Stage::Softmax { queries, key_width, value_width } => {
@@ -21,10 +21,10 @@ impl Display for Kernel {
                 Stage::Best { k } => writeln!(f, "  stage{index} = best {k}")?,
             }
         }
-        if !self.prologue.is_empty() {
-            nested(f, 1, format_args!("once per block"), &self.prologue)?;
+        if !self.routine.prologue.is_empty() {
+            nested(f, 1, format_args!("once per block"), &self.routine.prologue)?;
         }
-        self.body.iter().try_for_each(|statement| write_statement(f, 1, statement))?;
+        self.routine.body.iter().try_for_each(|statement| write_statement(f, 1, statement))?;
         writeln!(f, "}}")
     }
 }

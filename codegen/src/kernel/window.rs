@@ -4,28 +4,31 @@ use dsc_ir::{Format, View};
 
 use super::{Index, StageId};
 
+/// What an address counts from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Memory {
+pub(crate) enum Memory {
     Param(usize),
     Stage(StageId),
     /// This entry of the table of addresses that a parameter points to.
     Stacked(usize, Box<Index>),
 }
 
+/// Where a number lies.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Address {
-    pub memory: Memory,
-    pub format: Format,
+pub(crate) struct Address {
+    pub(crate) memory: Memory,
+    pub(crate) format: Format,
     /// In numbers, or in bytes if those are packed.
-    pub offset: Index,
+    pub(crate) offset: Index,
 }
 
+/// A tensor in memory, whose first number lies at `address`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Window {
-    pub address: Address,
-    pub shape: Vec<usize>,
+pub(crate) struct Window {
+    pub(crate) address: Address,
+    pub(crate) shape: Vec<usize>,
     /// In numbers. Zero repeats.
-    pub strides: Vec<usize>,
+    pub(crate) strides: Vec<usize>,
 }
 
 impl Address {
@@ -37,13 +40,13 @@ impl Address {
 
 impl Window {
     /// In row-major order from the start of `memory`.
-    pub fn dense(memory: Memory, format: Format, shape: &[usize]) -> Self {
+    pub(crate) fn dense(memory: Memory, format: Format, shape: &[usize]) -> Self {
         let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect();
         Self { address: Address { memory, format, offset: Index::ZERO }, shape: shape.to_vec(), strides }
     }
 
     /// Whether the numbers along `axis` follow each other in memory.
-    pub fn is_adjacent(&self, axis: usize) -> bool {
+    pub(crate) fn is_adjacent(&self, axis: usize) -> bool {
         self.strides[axis] == 1 || self.shape[axis] == 1
     }
 

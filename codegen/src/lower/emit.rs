@@ -3,7 +3,7 @@
 use dsc_ir::{Format, Map, Real, Reduction, intern};
 
 use crate::kernel::{
-    Address, Index, Kernel, Memory, Param, Stage, StageId, Statement, Strided, Tile, TileOp, TileType, Var, Window,
+    Address, Index, Memory, Param, Routine, Stage, StageId, Statement, Strided, Tile, TileOp, TileType, Var, Window,
 };
 
 const CACHE_LINE: usize = 64;
@@ -12,15 +12,15 @@ const ALIASING_STRIDE: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Emitter {
-    kernel: Kernel,
+    routine: Routine,
     statements: Vec<Statement>,
     vars: usize,
 }
 
 impl Emitter {
     /// The parameters, stages and tiles.
-    pub(super) fn finish(self) -> Kernel {
-        self.kernel
+    pub(super) fn finish(self) -> Routine {
+        self.routine
     }
 
     pub(super) fn push(&mut self, statement: Statement) {
@@ -45,12 +45,12 @@ impl Emitter {
     }
 
     pub(super) fn param(&mut self, param: Param) -> Memory {
-        Memory::Param(intern(&mut self.kernel.params, param))
+        Memory::Param(intern(&mut self.routine.params, param))
     }
 
     /// Which parameter of the fused kernel this one stands for.
     pub(super) fn input_of(&self, param: usize) -> usize {
-        let Param::Input(index) = self.kernel.params[param] else { unreachable!("only inputs are asked about") };
+        let Param::Input(index) = self.routine.params[param] else { unreachable!("only inputs are asked about") };
         index
     }
 
@@ -60,12 +60,12 @@ impl Emitter {
     }
 
     pub(super) fn stage(&mut self, stage: Stage) -> StageId {
-        self.kernel.stages.push(stage);
-        StageId(self.kernel.stages.len() - 1)
+        self.routine.stages.push(stage);
+        StageId(self.routine.stages.len() - 1)
     }
 
     pub(super) fn stage_count(&self) -> usize {
-        self.kernel.stages.len()
+        self.routine.stages.len()
     }
 
     /// A new stage for one tensor.
@@ -83,14 +83,14 @@ impl Emitter {
     }
 
     pub(super) fn define(&mut self, op: TileOp, shape: &[usize], format: Format) -> Tile {
-        self.kernel.tiles.push(TileType { shape: shape.to_vec(), format: format.widened() });
-        let tile = Tile(self.kernel.tiles.len() - 1);
+        self.routine.tiles.push(TileType { shape: shape.to_vec(), format: format.widened() });
+        let tile = Tile(self.routine.tiles.len() - 1);
         self.push(Statement::Define(tile, op));
         tile
     }
 
     pub(super) fn type_of(&self, tile: Tile) -> &TileType {
-        &self.kernel.tiles[tile.0]
+        &self.routine.tiles[tile.0]
     }
 
     pub(super) fn load(&mut self, window: &Window) -> Tile {

@@ -20,7 +20,7 @@ use dsc_passes::{Place, operand_places};
 
 use crate::Error;
 use crate::kernel::{
-    Address, Composite, Field, Index, Item, Kernel, Memory, Param, StageId, Statement, Strided, Whole, Window,
+    Address, Composite, Field, Index, Item, Kernel, Memory, Param, Routine, StageId, Statement, Strided, Whole, Window,
 };
 pub(crate) use cache::pool;
 use emit::Emitter;
@@ -44,7 +44,8 @@ pub fn lower(fused: &dsc_passes::Kernel, max_rows: usize) -> Result<Kernel, Erro
     };
     match lowering.sections() {
         Ok((prologue, body)) => {
-            Ok(Kernel { name, prologue, body, prefetch: fused.schedule.prefetch, ..lowering.out.finish() })
+            let routine = Routine { prologue, body, prefetch: fused.schedule.prefetch, ..lowering.out.finish() };
+            Ok(Kernel { name, routine })
         }
         Err(reason) => Err(Error::Unsupported { kernel: name, reason }),
     }

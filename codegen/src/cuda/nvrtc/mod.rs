@@ -41,6 +41,7 @@ pub fn chip_for(sm: u16) -> Option<u16> {
 
 /// Why there is no NVRTC to compile with.
 #[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum NoNvrtc {
     #[error("compiling for CUDA needs NVRTC, which is in none of the usual toolkit, conda and pip places")]
     NotFound,
