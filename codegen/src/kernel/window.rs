@@ -91,13 +91,7 @@ impl Window {
     /// `None` if an axis of `shape` would span numbers that are not evenly spaced.
     pub(crate) fn reshape(&self, shape: &[usize]) -> Option<Self> {
         // Runs of evenly spaced numbers, as (length, stride), outermost first.
-        let mut runs: Vec<(usize, usize)> = Vec::new();
-        for (&len, &stride) in self.shape.iter().zip(&self.strides).filter(|(len, _)| **len > 1) {
-            match runs.last_mut() {
-                Some(outer) if outer.1 == len * stride => *outer = (outer.0 * len, stride),
-                _ => runs.push((len, stride)),
-            }
-        }
+        let mut runs: Vec<(usize, usize)> = merged_axes(&[self]).iter().map(|run| (run.len, run.strides[0])).collect();
         let mut strides = vec![1; shape.len()];
         for (axis, &len) in shape.iter().enumerate().rev().filter(|(_, len)| **len > 1) {
             let (available, stride) = runs.pop().filter(|(available, _)| available % len == 0)?;

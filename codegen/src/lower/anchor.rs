@@ -1,12 +1,12 @@
-//! Lowers contractions, and stages the operands of all anchors.
+//! Stages the operands of anchors, and has each anchor leave its result in a stage.
 
-use dsc_ir::{Class, Format, Inst, Op, Scaled, Value, View};
+use dsc_ir::{Format, Inst, Op, Scaled, Value, View};
 use dsc_passes::Place;
 use dsc_runtime::abi::{BLOCK, INPUT_BLOCK_BYTES};
 
 use super::row::local_view;
 use super::{Lowered, Lowering};
-use crate::kernel::{Dot, DotScaled, Index, Item, Packed, Statement, Strided, Window};
+use crate::kernel::{Item, Strided};
 
 /// An operand of an anchor, with the place and the format that the anchor reads it in. A packed format stands for bytes
 /// that meet such weights.
@@ -47,10 +47,11 @@ impl Lowering<'_> {
                 Op::ContractGroups => {
                     self.dot_stacked(&staged[0], (inst.operands[1], Item::Group.into()), &output, Item::Rows.into())?;
                 }
-                _ => {
+                Op::Contract => {
                     let weights = self.memory(inst.operands[1])?.first;
                     self.contract(&staged[0], &self.narrow(&weights, place), &output)?;
                 }
+                _ => unreachable!("`{}` is an anchor with no lowering", inst.op),
             }
             self.anchored.insert(anchor, output);
         }
@@ -133,102 +134,4 @@ impl Lowering<'_> {
         let is_whole = own.axis().is_none();
         Ok(rows.map(|rows| if is_whole { rows.map(|window| self.narrow(window, place)) } else { rows }))
     }
-
-    fn contract(&mut self, input: &Strided, weights: &Window, output: &Strided) -> Lowered<()> {
-        let [heads, _, _] = weights.shape[..] else { return self.dot(input, weights, output, Item::Rows.into()) };
-        self.for_each(heads, |this, head| {
-            let of_head = |window: &Window| window.at(head.clone());
-            this.dot(&input.map(of_head), &of_head(weights), &output.map(of_head), Item::Rows.into())
-        })
-    }
-
-    fn contract_chosen(&mut self, stack: Value, input: &Strided, indices: &Strided, output: &Strided) -> Lowered<()> {
-        let last = self.function[stack].ty.groups() - 1;
-        self.for_each(Item::Rows, |this, row| {
-            this.for_each(indices.first.shape[0], |this, choice| {
-                let entry = |rows: &Strided| Strided { first: rows.row(row.clone()).at(choice.clone()), ..*rows };
-                let matrix = entry(indices).first.address.read().min(last);
-                this.dot_stacked(&entry(input), (stack, matrix), &entry(output), 1.into())
-            })
-        })
-    }
-
-    /// A dot with the current tile of one matrix of a stack, or zeros if another rank holds that.
-    fn dot_stacked(
-        &mut self,
-        input: &Strided,
-        (stack, matrix): (Value, Index),
-        output: &Strided,
-        rows: Index,
-    ) -> Lowered<()> {
-        let dot = |this: &mut Self| {
-            let weights = this.stacked(stack, matrix.clone())?;
-            this.dot(input, &this.narrow(&weights, Place::Tile(0)), output, rows.clone())
-        };
-        let ty = &self.function[stack].ty;
-        if ty.class == Class::Stack(None) {
-            return dot(self);
-        }
-        let clear = |this: &mut Self, row| {
-            let zeros = this.out.splat(0.0, &output.first.shape);
-            this.out.push(Statement::Store(output.row(row), zeros));
-            Ok(())
-        };
-        let (then, otherwise) = (self.nested(dot)?, self.nested(|this| this.in_parallel(rows.clone(), clear))?);
-        self.out.push(Statement::IfLess { left: matrix, right: ty.shape[0].into(), then, otherwise });
-        Ok(())
-    }
-
-    /// Whether a sum over the last axis of `weights` stays within a stored row.
-    fn reads_along_rows(&mut self, weights: &Window) -> bool {
-        match weights.address.format {
-            Format::Scaled(_) => {
-                let (_, row_len) = self.with_scales(weights);
-                steps_by(weights, [row_len, 1]) && weights.shape[weights.shape.len() - 1] <= row_len
-            }
-            _ => weights.is_adjacent(weights.shape.len() - 1),
-        }
-    }
-
-    pub(super) fn dot(&mut self, input: &Strided, weights: &Window, output: &Strided, rows: Index) -> Lowered<()> {
-        if !weights.is_adjacent(0) && !weights.is_adjacent(1) {
-            return Err("neither axis of a matrix is adjacent in memory");
-        }
-        let (input, output) = (input.clone(), output.clone());
-        let Format::Scaled(format) = weights.address.format else {
-            self.out.push(Statement::Dot(Dot { input, weights: weights.clone(), output, rows }));
-            return Ok(());
-        };
-        // Views have moved the window by numbers, which tell where in the matrix it starts.
-        let ((memories, row_len), start) = (self.with_scales(weights), &weights.address.offset);
-        let is_transposed = !self.reads_along_rows(weights);
-        if is_transposed && !(steps_by(weights, [1, row_len]) && weights.shape[0] <= row_len) {
-            return Err("it reshapes the rows of a packed matrix");
-        }
-        let (first_row, first_column) = match start.divided_exactly(row_len) {
-            Some(row) => (row, Index::ZERO),
-            None => (start.clone() / row_len, start.clone() % row_len),
-        };
-        if format.is_quantized() && (is_transposed || weights.shape[1] != row_len) {
-            return Err("it reads parts of the rows of a quantised matrix");
-        }
-        let matrix = Packed::in_matrix(format, memories, Index::ZERO, row_len);
-        self.out.push(Statement::DotScaled(DotScaled {
-            input,
-            matrix,
-            first_row,
-            first_column,
-            is_transposed,
-            output,
-            rows,
-        }));
-        Ok(())
-    }
-}
-
-/// Whether the last two axes of `window` have these strides, as far as they move at all.
-fn steps_by(window: &Window, strides: [usize; 2]) -> bool {
-    (window.shape.len() - 2..)
-        .zip(strides)
-        .all(|(axis, stride)| window.strides[axis] == stride || window.shape[axis] == 1)
 }

@@ -76,8 +76,8 @@ impl Lowering<'_> {
                 Ok(this.entries(cache, page)?.row(nth % PAGE_POSITIONS).at(pass.group.clone()))
             })
         };
-        let (keys, values) =
-            (cached(operands[1])?, (operands[1] != operands[2]).then(|| cached(operands[2])).transpose()?);
+        let keys = cached(operands[1])?;
+        let values = (operands[1] != operands[2]).then(|| cached(operands[2])).transpose()?;
         let position_of_key = page_of(keys.nth.into()) * PAGE_POSITIONS + Index::from(keys.nth) % PAGE_POSITIONS;
         Ok(Whole::Attention(Box::new(Attention {
             queries: pass.queries.clone(),

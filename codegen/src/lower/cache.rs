@@ -62,8 +62,7 @@ impl Lowering<'_> {
         self.for_each(shape[0], |this, nth| {
             let (to, left, right) = (recalled.slice(0, nth.clone(), 1), position + nth, Index::from(shape[0] - 1));
             let then = this.nested(|this| {
-                let zeros = this.out.splat(0.0, &to.shape);
-                this.out.push(Statement::Store(to.clone(), zeros));
+                this.out.clear(to.clone());
                 Ok(())
             })?;
             let otherwise = this.nested(|this| {

@@ -118,6 +118,12 @@ impl Emitter {
         self.push(Statement::Store(to.clone(), tile));
     }
 
+    /// Fills `window` with zeros.
+    pub(super) fn clear(&mut self, window: Window) {
+        let zeros = self.splat(0.0, &window.shape);
+        self.push(Statement::Store(window, zeros));
+    }
+
     /// Stores `tile` in a new stage.
     pub(super) fn spill(&mut self, tile: Tile) -> Window {
         let TileType { shape, format } = self.type_of(tile).clone();

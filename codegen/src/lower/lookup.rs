@@ -41,10 +41,8 @@ impl Lowering<'_> {
         Ok(gathered.reshape(&inst.ty.shape).expect("it is dense"))
     }
 
-    pub(super) fn top_k(&mut self, mut values: Window, k: usize, shape: &[usize]) -> Lowered<Window> {
-        if values.address.format != Format::F32 || !values.is_adjacent(shape.len() - 1) {
-            values = self.dense_copy(&values);
-        }
+    pub(super) fn top_k(&mut self, values: Window, k: usize, shape: &[usize]) -> Lowered<Window> {
+        let values = self.adjacent_f32(values);
         let indices = self.out.window(Format::I32, shape);
         self.for_each_list(&[values, indices.clone()], &|this, [values, indices]| {
             let len = values.shape[0];

@@ -7,6 +7,7 @@
 mod anchor;
 mod attend;
 mod cache;
+mod contract;
 mod emit;
 mod lookup;
 mod row;

@@ -66,10 +66,8 @@ impl<'k> Lowering<'k> {
 
     /// Like [`Self::store`], for a rounding to bytes that a product reads.
     pub(super) fn store_bytes(&mut self, row: &mut Row, value: Value, place: Place, to: &Window) -> Lowered<()> {
-        let mut numbers = self.window_of(row, self.function[value].operands[0], place)?;
-        if numbers.address.format != Format::F32 || !numbers.is_adjacent(numbers.shape.len() - 1) {
-            numbers = self.dense_copy(&numbers);
-        }
+        let numbers = self.window_of(row, self.function[value].operands[0], place)?;
+        let numbers = self.adjacent_f32(numbers);
         self.for_each_list(&[numbers, to.clone()], &|this, [numbers, to]| {
             let (len, numbers, to) = (numbers.shape[0], numbers.address.clone(), to.address.clone());
             this.out.push(Statement::RoundToBytes { numbers, len, to });
@@ -200,6 +198,12 @@ impl<'k> Lowering<'k> {
     pub(super) fn dense_copy(&mut self, window: &Window) -> Window {
         let tile = self.out.load(window);
         self.out.spill(tile)
+    }
+
+    /// `window`, or a copy of it unless its last axis has the adjacent f32 that primitives read.
+    pub(super) fn adjacent_f32(&mut self, window: Window) -> Window {
+        let suits = window.address.format == Format::F32 && window.is_adjacent(window.shape.len() - 1);
+        if suits { window } else { self.dense_copy(&window) }
     }
 
     fn quantize(&mut self, tile: Tile, format: Scaled) -> Lowered<Window> {

@@ -108,8 +108,8 @@ impl Lowering<'_> {
         self.dot(&search.keys, &search.queries, &search.products, count.clone())?;
         self.in_parallel(count, |this, index| {
             let out = &mut this.out;
-            let (products, zeros) =
-                (out.load(&search.products.row(index.clone())), out.splat(0.0, &search.weights.shape));
+            let products = out.load(&search.products.row(index.clone()));
+            let zeros = out.splat(0.0, &search.weights.shape);
             let (positive, weights) = (out.map(Map::Max, &[products, zeros]), out.load(&search.weights));
             let terms = out.map(Map::Mul, &[positive, weights]);
             out.reduce_to(search.scores.at(index), Reduction::Sum, terms);
