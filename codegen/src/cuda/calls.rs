@@ -2,8 +2,8 @@
 
 use dsc_ir::{Format, Real};
 
+use super::numbers::literal;
 use super::stages::Need;
-use super::tiles::literal;
 use super::translate::{ALIGNMENT, Team, Translator};
 use super::{THREADS, WARPS};
 use crate::kernel::{Address, Index, Stage, StageId, Strided};

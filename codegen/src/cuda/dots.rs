@@ -4,8 +4,9 @@
 use dsc_ir::{Format, Scaled};
 
 use super::calls::is_wide;
+use super::numbers::number_type;
 use super::packed::bf16_holds;
-use super::translate::{Translator, number_type};
+use super::translate::Translator;
 use super::{ROOM_BYTES, STAGE_BYTES, WARPS};
 use crate::kernel::{Address, Dot, DotScaled, Index, Strided};
 
@@ -122,7 +123,7 @@ impl Translator<'_> {
         let lines = self.most_rows(rows).min(if has_terms { MOST_ROWS_OF_TERMS } else { MOST_LINES });
         let tile = columns.min(if weights.form.terms() > 1 { MOST_COLUMNS_OF_TERMS } else { MOST_LINES });
         let strips = tile.div_ceil(16).next_power_of_two();
-        // No one has said that a wgmma rounds as an mma does.
+        // A wgmma is not known to round as an mma does.
         let by_groups =
             !has_terms && lines.is_multiple_of(GROUP_LINES) && 16 * strips >= GROUP_LINES && !self.is_invariant;
 

@@ -156,8 +156,8 @@ impl<'p> Entry<'p> {
     pub(super) fn source(&self, number: usize) -> String {
         let (mut functions, mut params, mut branches) = (String::new(), Vec::new(), String::new());
         for (slot, part) in self.slots.iter().enumerate() {
-            let (callee, Function { text, scratch_bytes, members, .. }) =
-                (format!("k{number}_part{slot}"), &part.function);
+            let callee = format!("k{number}_part{slot}");
+            let Function { text, scratch_bytes, members, .. } = &part.function;
             functions += &format!("// {}\nDEVICE void {callee}{text}\n", part.name);
 
             let arguments: Vec<String> =

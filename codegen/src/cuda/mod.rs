@@ -8,7 +8,9 @@
 mod calls;
 mod dots;
 mod entry;
+mod launches;
 mod link;
+mod numbers;
 mod nvrtc;
 mod packed;
 mod stages;
@@ -50,11 +52,14 @@ const STAGE_BYTES: usize = 24 << 10;
 
 /// How many blocks one multiprocessor of `chip` holds at once.
 pub fn resident_blocks(chip: u16, registers: u32, shared_bytes: u32) -> u32 {
-    let (threads, shared) =
-        if matches!(chip, 86 | 89 | 120) { (1536, 100) } else { (2048, if chip == 80 { 164 } else { 228 }) };
+    let (threads, shared_kilobytes) = match chip {
+        80 => (2048, 164),
+        86 | 89 | 120 => (1536, 100),
+        _ => (2048, 228),
+    };
     let by_registers = (64 << 10) / (registers.max(1).next_multiple_of(8) * THREADS as u32);
     // The driver keeps a kilobyte for each block.
-    (threads / THREADS as u32).min(by_registers).min(shared / (shared_bytes.div_ceil(1024) + 1))
+    (threads / THREADS as u32).min(by_registers).min(shared_kilobytes / (shared_bytes.div_ceil(1024) + 1))
 }
 
 /// A data-centre GPU. The figures are nominal, and the same for every chip.

@@ -6,7 +6,8 @@
 use dsc_ir::Format;
 use dsc_runtime::abi::PAGE_POSITIONS;
 
-use super::translate::{ALIGNMENT, number_type};
+use super::numbers::number_type;
+use super::translate::ALIGNMENT;
 use super::{SHARED_BYTES, WARPS};
 use crate::kernel::Stage;
 

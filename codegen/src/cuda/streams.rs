@@ -5,9 +5,9 @@ use dsc_ir::{Format, Real};
 
 use super::calls::is_wide;
 use super::dots::terms;
+use super::numbers::{literal, number_type};
 use super::packed::{bf16_holds, entry_type};
-use super::tiles::literal;
-use super::translate::{Translator, number_type};
+use super::translate::Translator;
 use super::{ROOM_BYTES, THREADS, WARPS};
 use crate::kernel::{Attention, Composite, Entries, EntrySet, Search, Strided, Whole};
 

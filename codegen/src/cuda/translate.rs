@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use dsc_ir::Format;
 use dsc_runtime::abi::PAGE_POSITIONS;
 
+use super::numbers::number_type;
 use super::stages::{Layout, Need, Storage, lay_out};
 use crate::kernel::{Address, Index, Item, Memory, Operator, Routine, StageId, Statement, Tile, TileOp, Var};
 
@@ -118,17 +119,6 @@ impl Pointee {
         // To the compiler, `__restrict__` also rules out other threads, which may well touch what is written.
         let exclusive = if self.is_written { "" } else { " __restrict__" };
         format!("{constant}{number}*{}{exclusive}", if self.is_stack { " const*" } else { "" })
-    }
-}
-
-pub(super) fn number_type(format: Format) -> &'static str {
-    match format {
-        Format::F32 => "float",
-        Format::F16 => "f16",
-        Format::Bf16 => "bf16",
-        Format::I32 => "int",
-        Format::I64 => "i64",
-        Format::Scaled(_) => "unsigned char",
     }
 }
 

@@ -1,0 +1,198 @@
+//! Gives each launch of each plan an entry point, a grid and arguments.
+
+use std::cmp::Reverse;
+use std::iter::{repeat_n, zip};
+
+use dsc_ir::intern;
+use dsc_passes::{Invocation, Planned};
+use dsc_runtime::executable::{Argument, Blocks, Call, CudaCode, CudaEstimate, CudaFunction, CudaLaunch, Limits, Plan};
+
+use super::THREADS;
+use super::entry::{Entry, Part};
+use crate::kernel::Kernel;
+
+/// Enough to make NVRTC's fixed cost small, and few enough to leave work for several cores. It is not derived from the
+/// number of cores, so that an artifact does not depend on where it was made.
+const ENTRIES_PER_MODULE: usize = 3;
+
+/// The code for `plans` but for its cubins, and the source of each function.
+pub(super) fn code(plans: &[Plan], planned: &Planned, kernels: &[Kernel], limits: Limits) -> (CudaCode, Vec<String>) {
+    // Most launches are like one of an earlier layer.
+    let (mut shapes, mut distinct, mut parts) = (Vec::new(), Vec::new(), Vec::new());
+    let mut number = |(calls, invocations): (&Vec<Call>, &Vec<Invocation>)| {
+        let shape = |(call, invocation)| intern(&mut shapes, Shape::of(call, invocation, limits));
+        intern(&mut distinct, zip(calls, invocations).map(shape).collect::<Vec<usize>>())
+    };
+    let numbers =
+        zip(plans, &planned.plans).map(|(plan, fused)| device_launches(plan, fused).map(&mut number).collect());
+    let numbers: Vec<Vec<usize>> = numbers.collect();
+    let part = |&Shape { kernel, blocks, rows_per_block, tiles, items }: &Shape| {
+        intern(&mut parts, Part::new(&kernels[kernel], blocks, [rows_per_block, tiles, items], planned.invariant))
+    };
+    let part_of: Vec<usize> = shapes.iter().map(part).collect();
+    let grid = |calls: &Vec<usize>| {
+        Grid::new(calls.iter().map(|&shape| (&parts[part_of[shape]], shapes[shape].items)).collect())
+    };
+    let grids: Vec<Grid> = distinct.iter().map(grid).collect();
+    let (entries, used) = share_entries(&grids);
+
+    let (mut launches, mut estimates) = (vec![Vec::new(); plans.len()], Vec::<CudaEstimate>::new());
+    for (plan, numbers) in numbers.iter().enumerate() {
+        for (&number, (calls, invocations)) in zip(numbers, device_launches(&plans[plan], &planned.plans[plan])) {
+            let (grid, function) = (&grids[number], used[number]);
+            let entry = &entries[function];
+            let blocks: Vec<u32> = grid.blocks.iter().map(|&blocks| blocks as u32).collect();
+            for (&blocks, (&Call { kernel, .. }, Invocation { work, .. })) in zip(&blocks, zip(calls, invocations)) {
+                if !estimates.iter().any(|known| (known.plan, known.kernel) == (plan, kernel)) {
+                    estimates.push(CudaEstimate {
+                        plan,
+                        kernel,
+                        blocks,
+                        registers: entry.registers(),
+                        shared_bytes: entry.shared_bytes(),
+                        bytes: (work.weight_bytes + work.cache_bytes) as u64,
+                        multiply_adds: (work.multiply_adds + work.cache_multiply_adds) as u64,
+                    });
+                }
+            }
+            launches[plan].push(CudaLaunch { function, blocks, arguments: grid.arguments(entry, calls, kernels) });
+        }
+    }
+    // Neighbours cost about the same to compile, so dealing them out makes the modules even.
+    let modules = entries.len().div_ceil(ENTRIES_PER_MODULE);
+    let function = |(number, entry): (usize, &Entry)| CudaFunction {
+        name: entry.name(number),
+        module: number % modules,
+        threads: THREADS as u32,
+        shared_bytes: entry.shared_bytes(),
+    };
+    let code = CudaCode {
+        chips: Vec::new(),
+        host: None,
+        functions: entries.iter().enumerate().map(function).collect(),
+        launches,
+        support_module: modules,
+        scratch_bytes: grids.iter().map(|grid| grid.scratch_bytes(usize::MAX)).max().unwrap_or(0),
+        estimates,
+    };
+    (code, entries.iter().enumerate().map(|(number, entry)| entry.source(number)).collect())
+}
+
+/// All that the code and the grid of a call depend on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Shape {
+    kernel: usize,
+    blocks: Blocks,
+    rows_per_block: usize,
+    tiles: usize,
+    /// The most work items that any step can have.
+    items: usize,
+}
+
+impl Shape {
+    fn of(call: &Call, invocation: &Invocation, limits: Limits) -> Self {
+        let &Call { kernel, mut blocks, rows_per_block, tiles, .. } = call;
+        if let Blocks::Groups { argument, .. } = &mut blocks {
+            *argument = 0;
+        }
+        let items = most_blocks(blocks, rows_per_block, invocation.rows, limits.max_batch) * tiles;
+        Self { kernel, blocks, rows_per_block, tiles, items }
+    }
+}
+
+/// A distinct launch: for each call, its part and its blocks.
+struct Grid<'p> {
+    parts: Vec<&'p Part>,
+    blocks: Vec<usize>,
+}
+
+impl<'p> Grid<'p> {
+    fn new(calls: Vec<(&'p Part, usize)>) -> Self {
+        let scratch_users = calls.iter().filter(|(part, _)| part.scratch_bytes() > 0).count();
+        let (parts, blocks) = calls.into_iter().map(|(part, items)| (part, part.grid(items, scratch_users))).unzip();
+        Self { parts, blocks }
+    }
+
+    /// That of the first so many `calls`.
+    fn scratch_bytes(&self, calls: usize) -> usize {
+        zip(&self.parts, &self.blocks).take(calls).map(|(part, blocks)| part.scratch_bytes() * blocks).sum()
+    }
+
+    fn arguments(&self, entry: &Entry, calls: &[Call], kernels: &[Kernel]) -> Vec<Argument> {
+        let (slots, mut arguments) = (entry.find(&self.parts), Vec::new());
+        for (slot, part) in entry.slots.iter().enumerate() {
+            let Some(nth) = slots.iter().position(|&found| found == Some(slot)) else {
+                arguments.extend(repeat_n(Argument::Number(0), part.params()));
+                continue;
+            };
+            let call = &calls[nth];
+            arguments.extend(&call.arguments[..kernels[call.kernel].routine.params.len()]);
+            arguments.push(Argument::Runs(call.space));
+            if let Blocks::Groups { argument, .. } = call.blocks {
+                arguments.push(call.arguments[argument]);
+            }
+            arguments.extend(
+                [self.blocks[..nth].iter().sum(), self.blocks[nth], self.scratch_bytes(nth)].map(Argument::Number),
+            );
+        }
+        arguments.push(Argument::Scratch);
+        arguments
+    }
+}
+
+/// Entry points for all `grids`, and which each of those uses. The longest come first, and each later one joins the entry
+/// that it has most code in common with.
+fn share_entries<'p>(grids: &[Grid<'p>]) -> (Vec<Entry<'p>>, Vec<usize>) {
+    let own = |grid: &Grid<'p>| Entry::new(grid.parts.clone(), grid.blocks.iter().sum());
+    let mut waiting: Vec<(usize, Entry)> = grids.iter().map(own).enumerate().collect();
+    waiting.sort_by_key(|(_, entry)| Reverse(entry.code_len()));
+    let (mut entries, mut used) = (Vec::<Entry>::new(), vec![0; grids.len()]);
+    for (grid, own) in waiting {
+        let joined = entries.iter().enumerate().filter_map(|(index, entry)| Some((index, entry.joined(&own)?)));
+        match joined.max_by_key(|&(_, (_, saved))| saved) {
+            Some((index, (both, _))) => (entries[index], used[grid]) = (both, index),
+            None => {
+                used[grid] = entries.len();
+                entries.push(own);
+            }
+        }
+    }
+    (entries, used)
+}
+
+/// Those of `launches` whose numbers are not among those `on_host`.
+pub(super) fn on_device<'a, T>(launches: &'a [T], on_host: &'a [usize]) -> impl Iterator<Item = &'a T> {
+    launches.iter().enumerate().filter(|(launch, _)| !on_host.contains(launch)).map(|(_, calls)| calls)
+}
+
+fn device_launches<'a>(
+    plan: &'a Plan,
+    fused: &'a dsc_passes::Plan,
+) -> impl Iterator<Item = (&'a Vec<Call>, &'a Vec<Invocation>)> {
+    zip(on_device(&plan.launches, &plan.host_launches), on_device(&fused.launches, &plan.host_launches))
+}
+
+/// At worst, every run of rows but one has a block with a single row.
+fn most_blocks(blocks: Blocks, rows_per_block: usize, rows: usize, max_batch: usize) -> usize {
+    let runs = rows.min(match blocks {
+        Blocks::Rows { .. } => 1,
+        Blocks::Sequences => max_batch,
+        Blocks::Groups { count, .. } => count,
+    });
+    runs + (rows - runs) / rows_per_block
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_blocks_are_those_of_the_worst_division_into_sequences() {
+        for (rows, per_block) in (1..20usize).flat_map(|rows| (1..7).map(move |per_block| (rows, per_block))) {
+            let divisions = (0..=rows).flat_map(|a| (0..=rows - a).map(move |b| [a, b, rows - a - b]));
+            let worst = divisions.map(|runs| runs.iter().map(|run| run.div_ceil(per_block)).sum()).max();
+            assert_eq!(Some(most_blocks(Blocks::Sequences, per_block, rows, 3)), worst);
+            assert_eq!(most_blocks(Blocks::Rows { fan_out: 1 }, per_block, rows, 3), rows.div_ceil(per_block));
+        }
+    }
+}
