@@ -2,9 +2,16 @@
 
 use dsc_ir::quantized::{GROUP_ROWS, LEVELS, WORD_BYTES};
 use dsc_ir::{Code, Scaled};
+use dsc_runtime::abi::{self, BLOCK};
 use half::bf16;
 
-const BLOCK: usize = 32;
+// The runtime may not know the IR, so each states these formats. Here they are held to each other.
+const _: () = {
+    assert!(BLOCK == Scaled::Q8.columns && BLOCK == Scaled::Q4.columns);
+    assert!(BLOCK == Scaled::BYTES.columns && BLOCK == Scaled::FP4.columns);
+    assert!(GROUP_ROWS == abi::GROUP_ROWS && WORD_BYTES == abi::WORD_BYTES);
+    assert!(matches!(LEVELS, abi::LEVELS));
+};
 
 /// The levels that a block's largest number is tried at. Those beyond the last clip it, for the sake of the rest.
 const AIMS: [f32; 6] = [-16.0, 16.0, -15.0, 15.0, -17.0, 17.0];

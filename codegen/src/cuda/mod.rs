@@ -43,6 +43,9 @@ const THREADS: usize = 256;
 const WARP: usize = 32;
 const WARPS: usize = THREADS / WARP;
 
+// The prelude's `Softmax` gives each lane two positions of a page.
+const _: () = assert!(PAGE_POSITIONS == 2 * WARP);
+
 /// What every supported chip can give one block.
 const SHARED_BYTES: usize = 99 << 10;
 /// The most of that which a template may use, so that some is left for small stages.
