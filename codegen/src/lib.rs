@@ -1,8 +1,8 @@
 //! From fused kernels to machine code.
 //!
-//! [`lower()`] turns a fused kernel into the tile-level [`kernel`] IR, which knows no device. A back end translates that
-//! IR statement by statement, and [`link()`] gathers the code and the plans into an executable. This crate knows no
-//! model.
+//! [`lower()`] turns a fused kernel into the tile-level [`kernel`] IR, which knows no device. A back end translates
+//! that IR statement by statement, and [`link()`] gathers the code and the plans into an executable. This crate knows
+//! no model.
 
 pub mod cpu;
 pub mod cuda;

@@ -19,8 +19,8 @@ pub enum Op {
     Scalar(Real),
     /// An element-wise function of operands that have the same shape. Fixed operands serve every row.
     Map(Map),
-    /// `(x)`: the numbers that `x` reads as once it is packed along its last axis. [`Scaled::BYTES`] is for the input of
-    /// a product with weights that [take it](Scaled::takes_bytes).
+    /// `(x)`: the numbers that `x` reads as once it is packed along its last axis. [`Scaled::BYTES`] is for the input
+    /// of a product with weights that [take it](Scaled::takes_bytes).
     Quantize(Scaled),
     /// `(x)`: applies a function again and again. See [`Repeat`].
     Repeat(Repeat),

@@ -14,8 +14,8 @@ entity!(
 /// What one pass over the rows computes.
 ///
 /// A **row kernel** computes all its results one row at a time. A **tiled kernel** has one result, and at least one
-/// anchor: a contraction, an attention or a selection. Its work items are tiles of blocks of rows. What leads up to an anchor is its
-/// prologue, and what follows is its epilogue.
+/// anchor: a contraction, an attention or a selection. Its work items are tiles of blocks of rows. What leads up to an
+/// anchor is its prologue, and what follows is its epilogue.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kernel {
     /// Its parameters are read from memory and its results are written there.

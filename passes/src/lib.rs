@@ -1,7 +1,7 @@
 //! From a program to kernels, launch lists and a memory plan.
 //!
-//! [`shard()`] gives the program of each of several ranks. [`plan`] runs the other passes for several sizes of step: dead
-//! rows go, blocks are cut at collectives and at the host's share, each kind of block is fused in an e-graph, the
+//! [`shard()`] gives the program of each of several ranks. [`plan`] runs the other passes for several sizes of step:
+//! dead rows go, blocks are cut at collectives and at the host's share, each kind of block is fused in an e-graph, the
 //! kernels are scheduled into launches, and each buffer gets its place in one arena. This crate knows no model, and of
 //! a device only what a [`Target`] says.
 

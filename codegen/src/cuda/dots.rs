@@ -1,5 +1,5 @@
-//! Chooses how each dot goes through shared memory and tensor cores. The sizes here are those of the prelude's `Planes`,
-//! `Codes` and `Dot`, which checks that it is given room enough.
+//! Chooses how each dot goes through shared memory and tensor cores. The sizes here are those of the prelude's
+//! `Planes`, `Codes` and `Dot`, which checks that it is given room enough.
 
 use dsc_ir::{Format, Scaled};
 

@@ -140,8 +140,8 @@ impl<'p> Grid<'p> {
     }
 }
 
-/// Entry points for all `grids`, and which each of those uses. The longest come first, and each later one joins the entry
-/// that it has most code in common with.
+/// Entry points for all `grids`, and which each of those uses. The longest come first, and each later one joins the
+/// entry that it has most code in common with.
 fn share_entries<'p>(grids: &[Grid<'p>]) -> (Vec<Entry<'p>>, Vec<usize>) {
     let own = |grid: &Grid<'p>| Entry::new(grid.parts.clone(), grid.blocks.iter().sum());
     let mut waiting: Vec<(usize, Entry)> = grids.iter().map(own).enumerate().collect();

@@ -1,7 +1,7 @@
 //! Finds memory for a function's stages.
 //!
-//! Shared memory opens with the room that templates use during a call. Stages follow, and those that do not fit lie in the
-//! block's scratch memory.
+//! Shared memory opens with the room that templates use during a call. Stages follow, and those that do not fit lie in
+//! the block's scratch memory.
 
 use dsc_ir::Format;
 use dsc_runtime::abi::PAGE_POSITIONS;

@@ -1,5 +1,5 @@
-//! Attention and selection as whole streams of entries, on tensor cores. The sizes here are those of the prelude's `Flash`
-//! and `Scorer`, which check that they are given room enough.
+//! Attention and selection as whole streams of entries, on tensor cores. The sizes here are those of the prelude's
+//! `Flash` and `Scorer`, which check that they are given room enough.
 
 use dsc_ir::{Format, Real};
 

@@ -1,6 +1,7 @@
 //! What a run of statements does as a whole.
 //!
-//! A back end that pipelines its loads has to see a whole stream of entries, where the statements show it a tile at a time.
+//! A back end that pipelines its loads has to see a whole stream of entries, where the statements show it a tile at a
+//! time.
 
 use dsc_ir::{Real, Select};
 

@@ -32,8 +32,9 @@ impl Packed {
 /// matrix if it is transposed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct DotScaled {
-    /// `[depth]`, adjacent: in f32, or in bf16 unless the matrix is transposed. If it has the matrix's own format, it is
-    /// what [`super::Statement::RoundToBytes`] wrote. Such a dot, like any with a quantised matrix, is over whole rows.
+    /// `[depth]`, adjacent: in f32, or in bf16 unless the matrix is transposed. If it has the matrix's own format, it
+    /// is what [`super::Statement::RoundToBytes`] wrote. Such a dot, like any with a quantised matrix, is over whole
+    /// rows.
     pub(crate) input: Strided,
     /// Its very first row.
     pub(crate) matrix: Packed,

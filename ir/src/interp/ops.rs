@@ -202,7 +202,8 @@ pub(super) fn top_k(x: &[f64], k: usize) -> Vec<f64> {
     order[..k].iter().map(|&index| index as f64).collect()
 }
 
-/// Multiplies each vector of `x` by the matrix of `w` that `matrix_of` gives for its number. One that `w` lacks is zeros.
+/// Multiplies each vector of `x` by the matrix of `w` that `matrix_of` gives for its number. One that `w` lacks is
+/// zeros.
 fn contract((x_ty, x): Typed, (w_ty, w): Typed, matrix_of: impl Fn(usize) -> usize) -> Vec<f64> {
     let (x, depth) = (x.numbers(), width(x_ty));
     let columns = w_ty.shape[w_ty.shape.len() - 2];

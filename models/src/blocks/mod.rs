@@ -22,7 +22,8 @@ pub(crate) fn embedding<'f, 'b>(scope: &Scope<'f, 'b>, name: &str, is_tied: bool
     if is_tied { scope.at(name).precise() } else { scope.at(name) }
 }
 
-/// The head `name` applied to `h`. With weights of eight bits, rounding `h` would be a fifth of the model's whole error.
+/// The head `name` applied to `h`. With weights of eight bits, rounding `h` would be a fifth of the model's whole
+/// error.
 pub(crate) fn project_to_logits<'b>(
     scope: &Scope<'_, 'b>,
     name: &str,

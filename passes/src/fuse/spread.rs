@@ -1,4 +1,5 @@
-//! Cuts kernels finely enough to fill a device that has more workers than a kernel has tiles, and prices what that costs.
+//! Cuts kernels finely enough to fill a device that has more workers than a kernel has tiles, and prices what that
+//! costs.
 
 use dsc_ir::{Op, Rows, View};
 
