@@ -14,7 +14,7 @@ pub(super) fn number_type(format: Format) -> &'static str {
     }
 }
 
-/// Of real numbers, each of which is a name or in brackets.
+/// Of real numbers. No operand may need brackets.
 pub(super) fn map(function: Map, operands: &[String]) -> String {
     let (x, y) = (&operands[0], &operands[operands.len().min(2) - 1]);
     match function {
