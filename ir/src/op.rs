@@ -19,8 +19,8 @@ pub enum Op {
     Scalar(Real),
     /// An element-wise function of operands that have the same shape. Fixed operands serve every row.
     Map(Map),
-    /// `(x)`: the numbers that `x` reads as once it is packed along its last axis. [`Scaled::BYTES`] is for the input of
-    /// a product with weights that [take it](Scaled::takes_bytes).
+    /// `(x)`: the numbers that `x` reads as once it is packed along its last axis. [`Scaled::BYTES`] is for the input
+    /// of a product with weights that [take it](Scaled::takes_bytes).
     Quantize(Scaled),
     /// `(x)`: applies a function again and again. See [`Repeat`].
     Repeat(Repeat),
@@ -81,7 +81,12 @@ impl Op {
                 }
                 Class::Fixed | Class::Stack(_) => {}
             },
-            _ => {}
+            Self::Scalar(_) | Self::Map(_) | Self::Quantize(_) | Self::Repeat(_) | Self::Reduce(..) => {}
+            Self::View(_) | Self::Concat(_) | Self::TopK(_) | Self::Take | Self::Gather => {}
+            Self::Contract | Self::ContractChosen | Self::ContractGroups => {}
+            Self::Sort(_) | Self::Dispatch | Self::Collect | Self::Merge | Self::Write => {}
+            Self::Attend(_) | Self::AttendSets(_) | Self::Select(_) => {}
+            Self::Exchange(Exchange::Sum | Exchange::Pool) => {}
         }
         op
     }
@@ -212,7 +217,7 @@ pub enum Map {
 }
 
 impl Map {
-    pub fn arity(self) -> usize {
+    pub(crate) fn arity(self) -> usize {
         match self {
             Self::Neg | Self::Abs | Self::Sqrt | Self::Round(_) => 1,
             Self::Exp | Self::Log | Self::Sin | Self::Cos | Self::Tanh => 1,

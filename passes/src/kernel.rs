@@ -14,8 +14,8 @@ entity!(
 /// What one pass over the rows computes.
 ///
 /// A **row kernel** computes all its results one row at a time. A **tiled kernel** has one result, and at least one
-/// anchor: a contraction, an attention or a selection. Its work items are tiles of blocks of rows. What leads up to an anchor is its
-/// prologue, and what follows is its epilogue.
+/// anchor: a contraction, an attention or a selection. Its work items are tiles of blocks of rows. What leads up to an
+/// anchor is its prologue, and what follows is its epilogue.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kernel {
     /// Its parameters are read from memory and its results are written there.
@@ -77,6 +77,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// The work items of one block of rows.
     pub fn tiles(self) -> usize {
         self.units.div_ceil(self.units_per_tile)
     }
@@ -101,8 +102,12 @@ pub struct Work {
 
 /// Whether `op` can be the anchor of a tiled kernel.
 pub fn is_anchor(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_)
-    )
+    match op {
+        Op::Contract | Op::ContractChosen | Op::ContractGroups => true,
+        Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => true,
+        Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_) => false,
+        Op::Map(_) | Op::Quantize(_) | Op::Repeat(_) | Op::Reduce(..) | Op::View(_) | Op::Concat(_) => false,
+        Op::TopK(_) | Op::Take | Op::Gather | Op::Sort(_) | Op::Dispatch | Op::Collect => false,
+        Op::Restrict(_) | Op::Merge | Op::Write | Op::Recall(_) | Op::Exchange(_) => false,
+    }
 }

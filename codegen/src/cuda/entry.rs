@@ -42,9 +42,10 @@ impl Part {
         [rows_per_block, tiles, items]: [usize; 3],
         is_invariant: bool,
     ) -> Self {
-        let mut function = translate(kernel, rows_per_block, 1 << (WAVE_BLOCKS / items).max(1).ilog2(), is_invariant);
+        let mut function =
+            translate(&kernel.routine, rows_per_block, 1 << (WAVE_BLOCKS / items).max(1).ilog2(), is_invariant);
         if function.members > 1 && function.scratch_bytes > MEMBER_SCRATCH_BYTES {
-            function = translate(kernel, rows_per_block, 1, is_invariant);
+            function = translate(&kernel.routine, rows_per_block, 1, is_invariant);
         }
         Self { name: kernel.name.clone(), function, blocks, rows_per_block, tiles }
     }
@@ -155,8 +156,8 @@ impl<'p> Entry<'p> {
     pub(super) fn source(&self, number: usize) -> String {
         let (mut functions, mut params, mut branches) = (String::new(), Vec::new(), String::new());
         for (slot, part) in self.slots.iter().enumerate() {
-            let (callee, Function { text, scratch_bytes, members, .. }) =
-                (format!("k{number}_part{slot}"), &part.function);
+            let callee = format!("k{number}_part{slot}");
+            let Function { text, scratch_bytes, members, .. } = &part.function;
             functions += &format!("// {}\nDEVICE void {callee}{text}\n", part.name);
 
             let arguments: Vec<String> =

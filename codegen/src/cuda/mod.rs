@@ -8,7 +8,9 @@
 mod calls;
 mod dots;
 mod entry;
+mod launches;
 mod link;
+mod numbers;
 mod nvrtc;
 mod packed;
 mod stages;
@@ -16,8 +18,8 @@ mod streams;
 mod tiles;
 mod translate;
 
-pub use link::*;
-pub use nvrtc::*;
+pub use link::{Generated, generate, link};
+pub use nvrtc::{CHIPS, NoNvrtc, Nvrtc, chip_for};
 
 use dsc_passes::{Host, Target};
 use dsc_runtime::abi::PAGE_POSITIONS;
@@ -41,6 +43,9 @@ const THREADS: usize = 256;
 const WARP: usize = 32;
 const WARPS: usize = THREADS / WARP;
 
+// The prelude's `Softmax` gives each lane two positions of a page.
+const _: () = assert!(PAGE_POSITIONS == 2 * WARP);
+
 /// What every supported chip can give one block.
 const SHARED_BYTES: usize = 99 << 10;
 /// The most of that which a template may use, so that some is left for small stages.
@@ -50,11 +55,14 @@ const STAGE_BYTES: usize = 24 << 10;
 
 /// How many blocks one multiprocessor of `chip` holds at once.
 pub fn resident_blocks(chip: u16, registers: u32, shared_bytes: u32) -> u32 {
-    let (threads, shared) =
-        if matches!(chip, 86 | 89 | 120) { (1536, 100) } else { (2048, if chip == 80 { 164 } else { 228 }) };
+    let (threads, shared_kilobytes) = match chip {
+        80 => (2048, 164),
+        86 | 89 | 120 => (1536, 100),
+        _ => (2048, 228),
+    };
     let by_registers = (64 << 10) / (registers.max(1).next_multiple_of(8) * THREADS as u32);
     // The driver keeps a kilobyte for each block.
-    (threads / THREADS as u32).min(by_registers).min(shared / (shared_bytes.div_ceil(1024) + 1))
+    (threads / THREADS as u32).min(by_registers).min(shared_kilobytes / (shared_bytes.div_ceil(1024) + 1))
 }
 
 /// A data-centre GPU. The figures are nominal, and the same for every chip.

@@ -1,12 +1,13 @@
 //! Finds memory for a function's stages.
 //!
-//! Shared memory opens with the room that templates use during a call. Stages follow, and those that do not fit lie in the
-//! block's scratch memory.
+//! Shared memory opens with the room that templates use during a call. Stages follow, and those that do not fit lie in
+//! the block's scratch memory.
 
 use dsc_ir::Format;
 use dsc_runtime::abi::PAGE_POSITIONS;
 
-use super::translate::{ALIGNMENT, number_type};
+use super::numbers::number_type;
+use super::translate::ALIGNMENT;
 use super::{SHARED_BYTES, WARPS};
 use crate::kernel::Stage;
 

@@ -1,13 +1,13 @@
-//! Attention and selection as whole streams of entries, on tensor cores. The sizes here are those of the prelude's `Flash`
-//! and `Scorer`, which check that they are given room enough.
+//! Attention and selection as whole streams of entries, on tensor cores. The sizes here are those of the prelude's
+//! `Flash` and `Scorer`, which check that they are given room enough.
 
 use dsc_ir::{Format, Real};
 
 use super::calls::is_wide;
 use super::dots::terms;
+use super::numbers::{literal, number_type};
 use super::packed::{bf16_holds, entry_type};
-use super::tiles::literal;
-use super::translate::{Translator, number_type};
+use super::translate::Translator;
 use super::{ROOM_BYTES, THREADS, WARPS};
 use crate::kernel::{Attention, Composite, Entries, EntrySet, Search, Strided, Whole};
 

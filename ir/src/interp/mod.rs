@@ -8,9 +8,11 @@ mod attend;
 mod data;
 mod ops;
 mod sparse;
+mod step;
 
-pub use data::{Cached, Data, Row, Segment, Sorted, Step, Stored};
+pub use data::{Cached, Data, Sorted, Stored};
 pub use sparse::Ranking;
+pub use step::{Row, Segment, Step};
 
 use crate::{Function, Op, Operand, Program, Value};
 
@@ -38,6 +40,7 @@ pub struct Evaluation<'a, 'w> {
 }
 
 impl<'a, 'w> Evaluation<'a, 'w> {
+    /// One in which nothing has been computed.
     pub fn new(function: &'a Function, step: &'a Step, precision: Precision) -> Self {
         Self { function, step, precision, values: Vec::new() }
     }
