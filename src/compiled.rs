@@ -7,9 +7,9 @@ use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::{Artifact, Footprint, Pools};
 
 use crate::options::Sizes;
-use crate::{Definition, Error, Notice, Options, Result, cache};
+use crate::{Definition, Error, Notice, Options, Result, Target, cache};
 
-/// Machine code and its memory plan, with the definition that they were compiled from.
+/// Machine code and its memory plan, with the definition that they were compiled from. It has no weights.
 #[derive(Clone, Debug)]
 pub struct Compiled {
     pub(crate) definition: Definition,
@@ -50,8 +50,13 @@ impl Compiled {
     }
 
     /// Writes a `.dsc` file, which appears only once it is whole.
-    pub fn save(&self, path: &Path) -> Result<()> {
-        Ok(self.artifact().save(path)?)
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        Ok(self.artifact().save(path.as_ref())?)
+    }
+
+    /// What the code is for.
+    pub fn target(&self) -> Target {
+        self.definition.target()
     }
 
     pub(crate) fn artifact(&self) -> Artifact {
@@ -59,26 +64,31 @@ impl Compiled {
     }
 
     /// What it was compiled from.
+    #[doc(hidden)]
     pub fn definition(&self) -> &Definition {
         &self.definition
     }
 
     /// What the runtime is given.
+    #[doc(hidden)]
     pub fn executable(&self) -> &Executable {
         &self.executable
     }
 
     /// The limits that it will run with: the executable's, or lower.
+    #[doc(hidden)]
     pub fn limits(&self) -> Limits {
         self.sizes.limits()
     }
 
     /// The most tokens of one prompt that go into one step.
+    #[doc(hidden)]
     pub fn prefill_chunk(&self) -> usize {
         self.sizes.prefill_chunk.min(self.sizes.max_context)
     }
 
     /// The memory that it takes when run on this many threads.
+    #[doc(hidden)]
     pub fn footprint(&self, threads: usize) -> Footprint {
         match self.pools {
             Some(pools) => self.executable.footprint_with(self.limits(), pools, threads),

@@ -21,8 +21,8 @@ use serde_json::Value;
 
 use crate::compile::{self, CompileOptions, Passes};
 use crate::options::Sizes;
-use crate::tune::{Store, device_name};
-use crate::{Compiled, Error, Notice, Options, Result, Target, cache};
+use crate::tune::store::device_name;
+use crate::{Compiled, Error, Notice, Options, Result, Target, TuningStore, cache};
 
 /// Raised whenever the JSON of a definition changes its meaning.
 const VERSION: u64 = 1;
@@ -303,7 +303,7 @@ impl Definition {
         if let Some(stated) = experts.filter(|&stated| stated != self.experts() && self.target() != Target::Cpu) {
             return conflict(format!("--experts {stated}"), format!("--experts {}", self.experts()));
         }
-        if let Store::File(path) = &options.tuning {
+        if let TuningStore::File(path) = &options.tuning {
             return conflict(format!("--tuning {}", path.display()), "its own schedules".to_owned());
         }
         if let Some(stated) = cache.filter(|_| asked.cache != compiled.cache) {

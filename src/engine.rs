@@ -1,5 +1,6 @@
 //! A running model together with its tokenizer: prompts in, replies out.
 
+use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
@@ -23,6 +24,7 @@ pub struct Engine {
 pub struct Request {
     /// The most tokens to generate. Prompt and reply together never exceed the context.
     pub max_tokens: Option<usize>,
+    /// How tokens are drawn. What it leaves open comes from the checkpoint's `generation_config.json`.
     pub sampling: SamplingOptions,
     /// By default a new one for each reply, which [`Reply::seed`] tells.
     pub seed: Option<u64>,
@@ -37,13 +39,15 @@ pub struct Request {
 /// Receives whole rows of logits, in order of position.
 pub type LogitsSink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
 
-/// Receives the number of a layer and whole rows of the residual state after it. Each layer's come in order of position.
+/// Receives the number of a layer and whole rows of the residual state after it, in order of position.
 pub type LayerSink<'a> = &'a mut dyn FnMut(usize, &[f32]) -> Result<()>;
 
 /// Who is told what a model computes at every position of a prompt.
 #[derive(Default)]
 pub struct Sinks<'a> {
+    /// Each row has [`Engine::vocabulary`] numbers.
     pub logits: Option<LogitsSink<'a>>,
+    /// Each row is one token's state, flattened.
     pub layers: Option<LayerSink<'a>>,
 }
 
@@ -80,10 +84,14 @@ impl Text {
     }
 
     pub(crate) fn tokenizer(&self, model: &str) -> Result<&Tokenizer> {
-        self.tokenizer.as_ref().ok_or_else(|| match self.dir.is_dir() {
+        self.tokenizer.as_ref().ok_or_else(|| self.no_tokenizer(model))
+    }
+
+    fn no_tokenizer(&self, model: &str) -> Error {
+        match self.dir.is_dir() {
             true => dsc_text::Error::NoTokenizer { dir: self.dir.clone() }.into(),
             false => Error::NoTokenizer { model: model.to_owned() },
-        })
+        }
     }
 }
 
@@ -96,17 +104,27 @@ impl Engine {
     }
 
     /// What a scheduler needs to run many replies at once, and what their writers need. There must be a tokenizer.
+    #[doc(hidden)]
     pub fn into_parts(self) -> Result<(Instance, Language)> {
-        self.tokenizer()?;
-        let Self { instance, text: Text { tokenizer, generation, end_tokens, .. }, .. } = self;
-        let (tokenizer, vocabulary) =
-            (tokenizer.expect("it was just found"), instance.compiled.executable().vocabulary);
-        Ok((instance, Language::new(tokenizer, generation, vocabulary, end_tokens)))
+        let (vocabulary, Self { name, instance, mut text }) = (self.vocabulary(), self);
+        let tokenizer = text.tokenizer.take().ok_or_else(|| text.no_tokenizer(&name))?;
+        Ok((instance, Language::new(tokenizer, text.generation, vocabulary, text.end_tokens)))
     }
 
     /// The code that it runs, and its limits.
+    #[doc(hidden)]
     pub fn compiled(&self) -> &Compiled {
         &self.instance.compiled
+    }
+
+    /// The most tokens that a prompt and its reply can have together.
+    pub fn max_context(&self) -> usize {
+        self.compiled().limits().max_context
+    }
+
+    /// How many logits a row has. Every token id is below it.
+    pub fn vocabulary(&self) -> usize {
+        self.compiled().executable().vocabulary
     }
 
     /// The name that the GPU's driver or the CPU reports.
@@ -132,7 +150,7 @@ impl Engine {
     }
 
     fn check_start(&self, text: &str) -> Result<()> {
-        let max_context = self.compiled().limits().max_context;
+        let max_context = self.max_context();
         let beyond = self.tokenizer()?.tokens_beyond(text, max_context)?;
         beyond.map_or(Ok(()), |tokens| Err(Error::PromptFarTooLong { tokens, max_context }))
     }
@@ -171,6 +189,12 @@ impl Engine {
         let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(limits.max_context - prompt.len());
         let end_tokens = if request.ignore_eos { &[][..] } else { &self.text.end_tokens };
         Ok(Reply::new(sequence, first, max_tokens, end_tokens, stream, (!settings.is_greedy()).then_some(seed)))
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Engine").field("name", &self.name).finish_non_exhaustive()
     }
 }
 

@@ -19,29 +19,38 @@ use crate::target::supported_chips;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure, with advice in [`Diagnostic::help`].
+///
+/// The types within the last variants are internal: use them only as an error or a [`Diagnostic`].
 #[derive(Debug, thiserror::Error, Diagnostic)]
+#[expect(missing_docs, reason = "a variant's text covers its fields")]
 #[non_exhaustive]
 pub enum Error {
+    /// `name` leads to no model. `advice` may suggest a similar one.
     #[error("`{name}` is not a file, a folder, a hub id or a built-in model")]
     #[diagnostic(help("{advice}"))]
     NoSuchModel { name: String, advice: String },
 
+    /// The folder that should hold the checkpoint cannot be read.
     #[error("cannot use {} as a checkpoint folder: {cause}", dir.display())]
     #[diagnostic(help("name the folder that holds the weights, with --checkpoint or as `source` in a model.toml"))]
     NoSuchFolder { dir: PathBuf, cause: io::Error },
 
+    /// Weights are needed, and neither the definition nor the options say where they are.
     #[error("{model} does not say where its weights are")]
     #[diagnostic(help("pass --checkpoint DIR, or --random-weights to run without them"))]
     NoSource { model: String },
 
+    /// Text was given to a model that has no checkpoint folder to take a tokenizer from.
     #[error("no tokenizer is at hand for {model}")]
     #[diagnostic(help("pass --checkpoint with a folder that has a tokenizer.json, or use --prompt-ids and no --stop"))]
     NoTokenizer { model: String },
 
+    /// The model hashes its tokens by their spelling, and its checkpoint has no tokenizer.
     #[error("{} has no tokenizer.json, from which Engram's hashes are derived", dir.display())]
     #[diagnostic(help("put the model's own tokenizer.json there; it is needed even with --prompt-ids"))]
     EngramNeedsTokenizer { dir: PathBuf },
 
+    /// The tokenizer is not the one that the model's hashes were made for.
     #[error(
         "the tokenizer in {} folds to {found} distinct tokens, but `engram_compressed_vocab_size` is {expected}",
         dir.display()
@@ -51,50 +60,37 @@ pub enum Error {
     ))]
     EngramVocabulary { dir: PathBuf, found: usize, expected: usize },
 
-    #[error("--ep is {}, but experts are shared out over all ranks or over none", layout.ep)]
-    #[diagnostic(help(
-        "use --ep 1 or --ep {}, which is --tp {} times --dp {}; or make that product {}",
-        layout.ranks(), layout.tp, layout.dp, layout.ep
-    ))]
-    ExpertRanks { layout: Layout },
-    #[error("{layout} is more than the limit of {MAX_RANKS} ranks")]
-    #[diagnostic(help("lower --tp or --dp"))]
-    TooManyRanks { layout: Layout },
-    #[error("{what} works on a single rank, and the model is for {layout}")]
-    #[diagnostic(help("use --tp 1 --dp 1 --ep 1; a model.toml with fewer layers has the same kernels, and may fit"))]
-    SingleRankOnly { what: &'static str, layout: Layout },
-    #[error("a model for the CPU cannot be fitted to GPUs")]
-    #[diagnostic(help("use --target cuda, or leave --fit out to see whether it fits this machine's memory"))]
-    FitNeedsCuda,
-
+    /// A target names a compute capability that is not supported.
     #[error("dsc has no code for sm_{sm}")]
     #[diagnostic(help("choose among {}; code also runs on later chips of its own generation", supported_chips()))]
     UnknownChip { sm: u16 },
 
+    /// No supported compute capability runs on this machine's GPU.
     #[error("the GPU is sm_{sm}, for which dsc has no code")]
     #[diagnostic(help("use --target cpu, or a GPU of the generation of one of {}", supported_chips()))]
     UnsupportedGpu { sm: u16 },
 
+    /// The limits allow more cached positions than kernels can number.
     #[error("max_batch {max_batch} times max_context {max_context} is more than the limit of {limit} positions")]
     #[diagnostic(help("lower --max-context or --max-batch"))]
     TooManyPositions { max_batch: usize, max_context: usize, limit: usize },
 
-    #[error("this needs {flag} {needed}, but the limit is {limit}")]
-    #[diagnostic(help("ask for less, or raise the limit; a .dsc file has to be compiled again for that"))]
-    LimitTooLow { flag: &'static str, needed: usize, limit: usize },
-
+    /// An option, spelled as its `flag`, asks for other code than a `.dsc` file holds.
     #[error("{flag} conflicts with {artifact}, which was compiled with {compiled}")]
     #[diagnostic(help("leave that flag out, or compile the model again with it; only limits can be lowered later"))]
     Conflict { artifact: String, flag: String, compiled: String },
 
+    /// The definition in a `.dsc` file is damaged, or is of a version that this release does not read.
     #[error("cannot read the model definition in {}: {problem}", artifact.display())]
     #[diagnostic(help("compile the model again with this release of dsc"))]
     BadDefinition { artifact: PathBuf, problem: String },
 
+    /// The checkpoint's `config.json` describes another model than the one to be run.
     #[error("`{key}` is {found} in {}, but the model needs {expected}", file.display())]
     #[diagnostic(help("use the checkpoint that the model was made for, or compile the model from this one"))]
     CheckpointDiffers { file: PathBuf, key: String, found: String, expected: String },
 
+    /// This machine lacks memory for what cannot be paged from a file. Sizes are in bytes.
     #[error(
         "{model} needs {} of memory for {what}, but only {} is available",
         DecimalBytes(*needed), DecimalBytes(*available)
@@ -104,95 +100,147 @@ pub enum Error {
     ))]
     DoesNotFit { model: String, what: &'static str, needed: u64, available: u64 },
 
+    /// A prompt has a token that the model does not.
     #[error("the prompt has the token id {id}, but the vocabulary has {vocabulary} tokens")]
     #[diagnostic(help("ids go from 0 to {}; check that they come from this model's tokenizer", vocabulary - 1))]
     OutsideVocabulary { id: String, vocabulary: usize },
 
+    /// A prompt has more tokens than the context holds.
     #[error("the prompt has {tokens} tokens, but the context holds {max_context}")]
     #[diagnostic(help("shorten the prompt, or raise --max-context"))]
     PromptTooLong { tokens: usize, max_context: usize },
 
+    /// Likewise, for a text so long that only its start was encoded.
     #[error("the start of the prompt has {tokens} tokens already, but the context holds {max_context}")]
     #[diagnostic(help("shorten the prompt, or raise --max-context"))]
     PromptFarTooLong { tokens: usize, max_context: usize },
 
+    /// A file could not be written.
     #[error("cannot write {}: {cause}", path.display())]
     #[diagnostic(help("name a file in a folder that exists, has room, and that you may write to"))]
     Write { path: PathBuf, cause: io::Error },
 
-    #[error("{} exists and is not {kind}", path.display())]
-    #[diagnostic(help("name another file, or remove this one first"))]
-    WouldReplace { path: PathBuf, kind: &'static str },
-
-    #[error("{} is a bundle, and may hold the only copy of its weights", path.display())]
-    #[diagnostic(help("add --bundle to keep them, or name another file with -o"))]
-    WouldLoseWeights { path: PathBuf },
-
+    /// A checkpoint's table of routes names an expert that the model lacks.
     #[error("`{name}` in {} names the expert {id}, but there are {experts}", file.display())]
     #[diagnostic(help("if experts were removed from this checkpoint, the table has to be renumbered"))]
     NoSuchExpert { file: PathBuf, name: String, id: i64, experts: usize },
 
+    /// The configuration's end tokens are not token ids.
     #[error("`eos_token_id` is {found}, but must be a token id or a list of them")]
     #[diagnostic(help("correct it in model.toml or config.json"))]
     BadEndToken { found: String },
 
+    /// The same projection has different types in two of a layer's experts.
     #[error("the experts in {} are not stored alike: {one}, but {other}", file.display())]
     #[diagnostic(help("save the checkpoint again with one type for the same projection of all of a layer's experts"))]
     MixedExperts { file: PathBuf, one: String, other: String },
 
+    /// Quantised weights could not be written to the cache.
     #[error("cannot keep quantised weights in {}: {cause}", dir.display())]
     #[diagnostic(help("set DSC_CACHE_DIR to a folder that has room, and that you may write to"))]
     CannotQuantize { dir: PathBuf, cause: io::Error },
 
+    /// A bundle or quantised weights would not fit on their disk. Sizes are in bytes.
     #[error("the weights need {} in {}, which has {} free", DecimalBytes(*needed), dir.display(), DecimalBytes(*free))]
     #[diagnostic(help("make room there; DSC_CACHE_DIR says where quantised weights are kept"))]
     DiskFull { dir: PathBuf, needed: u64, free: u64 },
 
+    /// A weight is infinite or NaN, at this row and column.
     #[error("`{name}` in {} is not finite at {place:?}", file.display())]
     #[diagnostic(help("the checkpoint is damaged; fetch or save it again"))]
     WeightNotFinite { file: PathBuf, name: String, place: [usize; 2] },
 
-    #[error("the text has no token to predict")]
-    #[diagnostic(help("give a text, and a window, of at least two tokens"))]
-    NothingToPredict,
-
-    #[error("{artifact} has only its own weights, so nothing can be compared with them")]
-    #[diagnostic(help("pass --checkpoint with the folder that it was compiled from"))]
-    NoNativeWeights { artifact: String },
-
-    #[error("neither decode nor a whole chunk of prefill runs a kernel called `{name}`")]
-    #[diagnostic(help("`dsc bench --profile` with the same flags lists the kernels"))]
-    NoSuchKernel { name: String },
-
-    #[error(transparent)]
-    #[diagnostic(transparent)]
-    Check(#[from] CheckError),
-
+    /// A `model.toml` cannot be used.
     #[error(transparent)]
     #[diagnostic(transparent)]
     Manifest(#[from] ManifestError),
 
+    /// The configuration is invalid, or is of a model that is not supported.
     #[error(transparent)]
     #[diagnostic(transparent)]
     Config(#[from] ConfigError),
 
+    /// The safetensors files are missing or damaged.
     #[error(transparent)]
     #[diagnostic(transparent)]
     Checkpoint(#[from] CheckpointError),
 
+    /// A download failed, or is not allowed.
     #[error(transparent)]
     #[diagnostic(transparent)]
     Hub(#[from] HubError),
 
+    /// The model could not be compiled.
     #[error(transparent)]
     #[diagnostic(transparent)]
     Compile(#[from] CompileError),
 
+    /// An artifact, its weights, the device or a step failed.
     #[error(transparent)]
     #[diagnostic(transparent)]
     Runtime(#[from] dsc_runtime::Error),
 
+    /// The tokenizer, a conversation or a sampling setting cannot be used.
     #[error(transparent)]
     #[diagnostic(transparent)]
     Text(#[from] dsc_text::Error),
+
+    // The rest come from hidden items, or hold an internal type.
+    #[doc(hidden)]
+    #[error("--ep is {}, but experts are shared out over all ranks or over none", layout.ep)]
+    #[diagnostic(help(
+        "use --ep 1 or --ep {}, which is --tp {} times --dp {}; or make that product {}",
+        layout.ranks(), layout.tp, layout.dp, layout.ep
+    ))]
+    ExpertRanks { layout: Layout },
+
+    #[doc(hidden)]
+    #[error("{layout} is more than the limit of {MAX_RANKS} ranks")]
+    #[diagnostic(help("lower --tp or --dp"))]
+    TooManyRanks { layout: Layout },
+
+    #[doc(hidden)]
+    #[error("{what} works on a single rank, and the model is for {layout}")]
+    #[diagnostic(help("use --tp 1 --dp 1 --ep 1; a model.toml with fewer layers has the same kernels, and may fit"))]
+    SingleRankOnly { what: &'static str, layout: Layout },
+
+    #[doc(hidden)]
+    #[error("a model for the CPU cannot be fitted to GPUs")]
+    #[diagnostic(help("use --target cuda, or leave --fit out to see whether it fits this machine's memory"))]
+    FitNeedsCuda,
+
+    #[doc(hidden)]
+    #[error("this needs {flag} {needed}, but the limit is {limit}")]
+    #[diagnostic(help("ask for less, or raise the limit; a .dsc file has to be compiled again for that"))]
+    LimitTooLow { flag: &'static str, needed: usize, limit: usize },
+
+    #[doc(hidden)]
+    #[error("{} exists and is not {kind}", path.display())]
+    #[diagnostic(help("name another file, or remove this one first"))]
+    WouldReplace { path: PathBuf, kind: &'static str },
+
+    #[doc(hidden)]
+    #[error("{} is a bundle, and may hold the only copy of its weights", path.display())]
+    #[diagnostic(help("add --bundle to keep them, or name another file with -o"))]
+    WouldLoseWeights { path: PathBuf },
+
+    #[doc(hidden)]
+    #[error("the text has no token to predict")]
+    #[diagnostic(help("give a text, and a window, of at least two tokens"))]
+    NothingToPredict,
+
+    #[doc(hidden)]
+    #[error("{artifact} has only its own weights, so nothing can be compared with them")]
+    #[diagnostic(help("pass --checkpoint with the folder that it was compiled from"))]
+    NoNativeWeights { artifact: String },
+
+    #[doc(hidden)]
+    #[error("neither decode nor a whole chunk of prefill runs a kernel called `{name}`")]
+    #[diagnostic(help("`dsc bench --profile` with the same flags lists the kernels"))]
+    NoSuchKernel { name: String },
+
+    #[doc(hidden)]
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Check(#[from] CheckError),
 }

@@ -11,14 +11,12 @@
 //! # Ok::<(), dsc::Error>(())
 //! ```
 //!
-//! A [`Model`] can be taken as far as a task needs, and each stage includes those before it:
-//!
-//! | method | gives | needs |
-//! |---|---|---|
-//! | [`Model::define`] | a [`Definition`]: all that the compiler is told | the configuration |
-//! | [`Model::compile`] | a [`Compiled`] model, from the cache if it is there | |
-//! | [`Model::start`] | an [`Instance`], which turns token ids into logits | the weights |
-//! | [`Model::load`] | an [`Engine`], which turns prompts into replies | the tokenizer |
+//! | type | comes from | needs | for |
+//! |---|---|---|---|
+//! | [`Model`] | [`Model::open`] | a name or a path | finding a model, and choosing how to run it |
+//! | [`Compiled`] | [`Model::compile`] | the configuration | writing a `.dsc` file |
+//! | [`Engine`] | [`Model::load`] | the weights and the tokenizer | turning text into prompts, and those into replies |
+//! | [`Reply`] | [`Engine::generate`] | a prompt and a [`Request`] | reading text, reasoning and tool calls |
 //!
 //! [`Options`] and its [`Settings`] hold what the command line's flags do. Compiling ahead of time gives a file, which
 //! opens like any other model:
@@ -29,7 +27,7 @@
 //!
 //! let settings = Settings { weights: Some(WeightFormat::Q4), ..Settings::default() };
 //! let model = Model::open("deepseek-v2-lite", Options { settings, ..Options::default() })?;
-//! model.compile()?.save("lite.dsc".as_ref())?;
+//! model.compile()?.save("lite.dsc")?;
 //!
 //! let options = Options { checkpoint: Some("models/lite".into()), ..Options::default() };
 //! let engine = Model::open("lite.dsc", options)?.load()?;
@@ -40,20 +38,14 @@
 //! [`Notice`], which goes to standard error unless [`Options::notify`] says otherwise.
 //!
 //! The cargo feature `mpi` lets `mpirun` start the ranks of a model. It needs an MPI library and libclang to build.
+//!
+//! # Stability
+//!
+//! What this reference shows follows semantic versioning. Structs that you fill in will gain fields, so end each with
+//! `..Default::default()`. Items that are hidden from it, and the `dsc-*` crates, are internal: they serve the command
+//! line and the tests, and may change in any release.
 
-pub mod cache;
-pub mod check;
-pub mod compile;
-pub mod count;
-pub mod explain;
-pub mod measure;
-pub mod perplexity;
-pub mod tune;
-
-/// The values of the fields of [`Settings`].
-pub mod settings {
-    pub use dsc_models::manifest::{Activations, CacheFormat, Count, CudaChip, Device, ExpertPlacement, WeightFormat};
-}
+#![warn(missing_docs)]
 
 mod compiled;
 mod definition;
@@ -67,19 +59,52 @@ mod quantize;
 mod reply;
 mod target;
 
+/// The values of the fields of [`Settings`].
+pub mod settings {
+    pub use dsc_models::manifest::{Activations, CacheFormat, Count, CudaChip, Device, ExpertPlacement, WeightFormat};
+}
+
 pub use dsc_models::Settings;
-pub use dsc_runtime::executable::Layout;
+pub use dsc_runtime::World;
 pub use dsc_runtime::primitives::Isa;
-pub use dsc_runtime::{Launch, World};
 pub use dsc_text::{Conversation, Delta, Effort, Message, SamplingOptions, Thinking, Tokenizer, ToolCall};
 pub use miette::Diagnostic;
 
 pub use crate::compiled::Compiled;
-pub use crate::definition::Definition;
 pub use crate::engine::{Engine, LayerSink, LogitsSink, Request, Sinks};
 pub use crate::error::{Error, Result};
-pub use crate::model::{Instance, Model, fit};
+pub use crate::model::Model;
 pub use crate::notice::Notice;
-pub use crate::options::{Options, Sharing, Workload};
+pub use crate::options::Options;
 pub use crate::reply::{FinishReason, Reply};
-pub use crate::target::{Chips, Target, is_simulator};
+pub use crate::target::{Chips, Target};
+pub use crate::tune::store::TuningStore;
+
+// The rest is internal.
+#[doc(hidden)]
+pub mod cache;
+#[doc(hidden)]
+pub mod check;
+#[doc(hidden)]
+pub mod compile;
+#[doc(hidden)]
+pub mod count;
+#[doc(hidden)]
+pub mod explain;
+#[doc(hidden)]
+pub mod measure;
+#[doc(hidden)]
+pub mod perplexity;
+#[doc(hidden)]
+pub mod tune;
+
+#[doc(hidden)]
+pub use dsc_runtime::Launch;
+
+#[doc(hidden)]
+pub use crate::{
+    definition::Definition,
+    model::{Instance, fit},
+    options::{Sharing, Workload},
+    target::is_simulator,
+};

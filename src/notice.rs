@@ -8,6 +8,7 @@ use indicatif::DecimalBytes;
 
 /// A note or a warning, passed to [`Options::notify`](crate::Options::notify). It displays as one line.
 #[derive(Debug)]
+#[expect(missing_docs, reason = "a variant's text covers its fields")]
 #[non_exhaustive]
 pub enum Notice {
     /// No model was named, so this one is used.
@@ -41,6 +42,7 @@ pub enum Notice {
     /// A store of tuning results is not used, and may have been renamed.
     UnusableTuning { path: PathBuf, problem: String, moved_to: Option<PathBuf> },
     /// The candidates of a trial are dropped, as a kernel has this problem.
+    #[doc(hidden)]
     WrongCandidate(String),
     /// A key of this `generation_config.json` asks for something that is not implemented.
     IgnoredSamplingKey { file: PathBuf, key: &'static str },

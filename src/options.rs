@@ -10,8 +10,7 @@ use dsc_runtime::executable::{Layout, Limits};
 use dsc_runtime::{MAX_RANKS, World};
 use serde::{Deserialize, Serialize};
 
-use crate::tune::Store;
-use crate::{Error, Isa, Notice, Result};
+use crate::{Error, Isa, Notice, Result, TuningStore};
 
 const DEFAULT_MAX_CONTEXT: usize = 16384;
 const DEFAULT_PREFILL_CHUNK: usize = 512;
@@ -21,6 +20,8 @@ const SERVER_BATCH: usize = 8;
 const MAX_POSITIONS: usize = 1 << 30;
 
 /// How to compile and run a model. The default leaves everything to the model's own definition.
+///
+/// End it with `..Options::default()`.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Each one that is stated overrides its key in a `model.toml`.
@@ -30,21 +31,24 @@ pub struct Options {
     /// Makes up the weights, so that no checkpoint is needed.
     pub random_weights: bool,
     /// Lets random weights overlap in memory, so that a model of any size fits. Timings then mean nothing.
+    #[doc(hidden)]
     pub overlap_random_weights: bool,
     /// Turns the compiler's rewrites off.
     pub no_fuse: bool,
     /// Computes every row of a prompt in every layer, even those that nothing needs.
     pub no_skip: bool,
     /// Where measured choices of schedules are looked for.
-    pub tuning: Store,
+    pub tuning: TuningStore,
     /// Plans memory for the logits of a whole prefill chunk, not only of its last token.
     pub all_logits: bool,
     /// Work that the limits have to allow. Those that are not stated grow to suit it.
+    #[doc(hidden)]
     pub workload: Option<Workload>,
     /// Who shares the cache, which then keeps prefixes.
+    #[doc(hidden)]
     pub sharing: Option<Sharing>,
-    /// The ranks that a launcher has started. Rank 0 uses the model as usual, and the others [follow](crate::Model::follow).
-    /// Several GPUs in one machine need none.
+    /// The ranks that a launcher has started. Rank 0 uses the model as usual, and the others
+    /// [follow](crate::Model::follow). Several GPUs in one machine need none.
     pub world: Option<World>,
     /// For each rank. By default, the machine's cores are shared out.
     pub threads: Option<NonZeroUsize>,
@@ -86,7 +90,7 @@ impl Default for Options {
             overlap_random_weights: false,
             no_fuse: false,
             no_skip: false,
-            tuning: Store::Usual,
+            tuning: TuningStore::Usual,
             all_logits: false,
             workload: None,
             sharing: None,

@@ -40,7 +40,7 @@ pub fn score(
     }
     let (whole, plain) = (engine.tokenizer()?.encode_raw(text)?, engine.tokenizer()?.encode(text)?);
     let (opening, body) = whole.split_at(whole.len().saturating_sub(plain.len()));
-    let vocabulary = engine.compiled().executable().vocabulary;
+    let vocabulary = engine.vocabulary();
     let (mut sums, parts) = (Sums::default(), body.chunks(window.saturating_sub(opening.len()).max(1)));
     for (done, part) in parts.clone().enumerate() {
         let prompt = [opening, part].concat();

@@ -29,6 +29,7 @@ pub struct Reply<'a> {
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum FinishReason {
     /// At an end token or a stop string.
     Stop,

@@ -13,8 +13,11 @@ use crate::{Error, Notice, Result};
 /// What code is made for. It displays as the value of `--target` that asks for it.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(into = "Device", try_from = "Device")]
+#[non_exhaustive]
 pub enum Target {
+    /// Any CPU of this machine's architecture.
     Cpu,
+    /// NVIDIA GPUs.
     Cuda(Chips),
 }
 
@@ -42,6 +45,7 @@ impl Chips {
 
 impl Target {
     /// The target that `stated` means here. With none it is the GPU if that is usable, and else the CPU.
+    #[doc(hidden)]
     pub fn choose(stated: Option<&Device>, notify: fn(Notice)) -> Result<Self> {
         match stated {
             // Without a GPU this can still be compiled, and trying to run it tells what is missing.

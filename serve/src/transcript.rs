@@ -116,6 +116,7 @@ impl Transcript {
                     (Some(Kind::Call { id: format!("call_{}", random_id()), name }), String::new())
                 }
                 Delta::Arguments(text) => (None, text),
+                _ => continue,
             };
             let open = self.choices[index].parts.last().map(|part| &part.kind);
             if let Some(kind) = kind.filter(|kind| Some(kind) != open) {

@@ -55,7 +55,7 @@ pub(super) fn main(args: Args) -> Outcome {
     // Running the model would leave out the experts that no token happened to choose.
     session.warm_up()?;
     let (threads, isa, device) = (session.options().threads, session.options().isa, session.device_name());
-    let (is_cpu, is_simulated) = (compiled.definition().target() == Target::Cpu, is_simulator(&device));
+    let (is_cpu, is_simulated) = (compiled.target() == Target::Cpu, is_simulator(&device));
 
     let (executable, chunk) = (compiled.executable(), compiled.prefill_chunk());
     let phases = [(Phase::Prefill, prompt_tokens), (Phase::Decode, gen_tokens)];

@@ -154,7 +154,7 @@ fn show(delta: &Delta, so_far: &Message) -> Outcome {
             }
             print(text)?;
         }
-        Delta::ToolCall(_) | Delta::Arguments(_) => {}
+        _ => {}
     }
     Ok(())
 }

@@ -108,7 +108,7 @@ fn options(tokens: Option<usize>) -> Options {
 }
 
 fn print_report(Instance { compiled, session }: &Instance, mut report: Value) -> Outcome {
-    report["isa"] = (compiled.definition().target() == Target::Cpu).then(|| session.options().isa.to_string()).into();
+    report["isa"] = (compiled.target() == Target::Cpu).then(|| session.options().isa.to_string()).into();
     if report["device"].is_null() {
         report["device"] = session.device_name().into();
     }

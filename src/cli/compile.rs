@@ -81,7 +81,7 @@ pub(super) fn main(args: Args) -> Outcome {
     if args.json {
         let mut report = json!({
             "artifact": path.display().to_string(),
-            "target": compiled.definition().target(),
+            "target": compiled.target(),
             "kernels": executable.kernels.len(),
         });
         if let Code::Cpu(code) = &executable.code {
@@ -105,7 +105,7 @@ pub(super) fn target(compiled: &Compiled) -> String {
     match &compiled.executable().code {
         Code::Cpu(code) if code.features.is_empty() => format!("cpu ({})", code.architecture),
         Code::Cpu(code) => format!("cpu ({} with {})", code.architecture, code.features.join(", ")),
-        Code::Cuda(_) => compiled.definition().target().to_string(),
+        Code::Cuda(_) => compiled.target().to_string(),
     }
 }
 

@@ -4,8 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::value_parser;
-use dsc::tune::Store;
-use dsc::{Isa, Model, Options, Settings};
+use dsc::{Isa, Model, Options, Settings, TuningStore};
 use dsc_models::manifest::{Activations, CacheFormat, Count, Device, ExpertPlacement, WeightFormat};
 
 use super::{Failure, Outcome, ranks};
@@ -119,10 +118,9 @@ impl ModelFlags {
             no_skip: self.no_skip,
             threads: self.threads.and_then(|threads| NonZeroUsize::new(threads.into())),
             isa: self.isa,
-            tuning: self
-                .tuning
-                .clone()
-                .map_or(Store::Usual, |path| if path == Path::new("none") { Store::None } else { Store::File(path) }),
+            tuning: self.tuning.clone().map_or(TuningStore::Usual, |path| {
+                if path == Path::new("none") { TuningStore::None } else { TuningStore::File(path) }
+            }),
             show_progress: true,
             ..options
         })

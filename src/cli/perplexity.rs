@@ -39,7 +39,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let mut engine = model.load()?;
     let mut reference = args.against_exact.then(|| model.into_exact()?.load()).transpose()?;
 
-    let window = (args.window as usize).min(engine.compiled().limits().max_context);
+    let window = (args.window as usize).min(engine.max_context());
     let mut progress =
         |so_far: &Score, share: f64| status(format_args!("{:3.0}%: {:.4}", 100.0 * share, so_far.perplexity));
     let found = score(&mut engine, reference.as_mut(), &text, window, &mut progress)?;

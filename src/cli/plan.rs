@@ -56,7 +56,7 @@ fn as_json(compiled: &Compiled, footprint: &Footprint) -> Value {
         })
     };
     json!({
-        "target": compiled.definition().target(),
+        "target": compiled.target(),
         "weight_bytes": footprint.weight_bytes,
         "cache_bytes": footprint.cache_bytes,
         "arena_bytes": footprint.arena_bytes,
@@ -118,9 +118,9 @@ fn by_kind(weights: Vec<(String, u64)>) -> BTreeMap<String, u64> {
 }
 
 fn memory(compiled: &Compiled, footprint: &Footprint) -> String {
-    let (rest, verdict) = match compiled.definition().target() {
+    let (rest, verdict) = match compiled.target() {
         Target::Cpu => ("threads", fit_in_memory(footprint)),
-        Target::Cuda(_) => ("scratch", fit_on_gpu(footprint)),
+        _ => ("scratch", fit_on_gpu(footprint)),
     };
     let parts = [
         ("weights", footprint.weight_bytes),
@@ -184,7 +184,7 @@ fn kernels(executable: &Executable) -> String {
 /// For decode and for a whole chunk, on the target's oldest chip.
 fn estimates(compiled: &Compiled) -> Option<String> {
     let executable = compiled.executable();
-    let (Target::Cuda(chips), Code::Cuda(code)) = (compiled.definition().target(), &executable.code) else {
+    let (Target::Cuda(chips), Code::Cuda(code)) = (compiled.target(), &executable.code) else {
         return None;
     };
     let (chip, nominal) = (chips.numbers()[0], cuda::target());

@@ -112,7 +112,7 @@ impl Prompt {
     pub(super) fn encode(&self, engine: &Engine) -> Result<Vec<u32>> {
         match self {
             Self::Ids(Ids(ids)) => {
-                let vocabulary = engine.compiled().executable().vocabulary;
+                let vocabulary = engine.vocabulary();
                 ids.iter()
                     .map(|&id| id.try_into().map_err(|_| Error::OutsideVocabulary { id: id.to_string(), vocabulary }))
                     .collect()

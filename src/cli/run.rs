@@ -93,7 +93,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let offers_tools = matches!(&prompt, Prompt::Chat(conversation) if conversation.offers_tools());
     let request = Request { offers_tools, ..args.reply.into() };
     let has_text = engine.tokenizer().is_ok();
-    let max_context = engine.compiled().limits().max_context;
+    let max_context = engine.max_context();
     let device = engine.device_name();
 
     let start = Instant::now();
@@ -122,7 +122,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let times = (!is_simulator(&device)).then(|| [prefill, start.elapsed() - prefill]);
     status(statistics(prompt_ids.len(), &reply, times));
     let is_cut_off = reply.finish_reason() == Some(FinishReason::Length);
-    let Message { reasoning, content, tool_calls } = reply.message();
+    let Message { reasoning, content, tool_calls, .. } = reply.message();
     if !reasoning.is_empty() && content.is_empty() && tool_calls.is_empty() {
         let advice = if is_cut_off { "; allow it more tokens, or less thinking" } else { "" };
         status(format_args!("note: the reply ended before the model had answered{advice}"));
@@ -178,7 +178,7 @@ fn stream_message(reply: &mut Reply) -> Outcome {
                     in_content = !text.ends_with('\n');
                     print(text)?;
                 }
-                Delta::ToolCall(_) | Delta::Arguments(_) => {}
+                _ => {}
             }
         }
     }
@@ -206,7 +206,7 @@ fn stream_ids(reply: &mut Reply) -> Outcome {
 }
 
 /// In the form that `--messages` takes.
-fn tool_call_json(ToolCall { name, arguments }: &ToolCall) -> Value {
+fn tool_call_json(ToolCall { name, arguments, .. }: &ToolCall) -> Value {
     json!({"type": "function", "function": {"name": name, "arguments": arguments}})
 }
 

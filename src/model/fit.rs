@@ -21,18 +21,24 @@ const LARGE_GPU_BYTES: u64 = 40_000_000_000;
 /// Some equal GPUs and their host. It parses from `8x80GB`, or from `1x24GB+512GB` to give the host's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Machine {
+    /// How many there are.
     pub gpus: usize,
+    /// The memory of each.
     pub gpu_bytes: u64,
     /// Unless it is stated, what is available here.
     pub host_bytes: u64,
+    /// They follow from the size of a GPU.
     pub rates: Rates,
 }
 
 /// Nominal figures, on which predictions rest.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Rates {
+    /// Reading a GPU's memory.
     pub gpu_bytes_per_s: f64,
+    /// Reading the host's memory.
     pub host_bytes_per_s: f64,
+    /// Paging weights in.
     pub disk_bytes_per_s: f64,
     /// Between GPUs, each way.
     pub link_bytes_per_s: f64,
@@ -43,14 +49,18 @@ pub struct Rates {
 /// One way to run a model on a [`Machine`].
 #[derive(Clone, Debug, Serialize)]
 pub struct Arrangement {
+    /// Its ranks.
     #[serde(flatten)]
     pub layout: Layout,
+    /// Where its routed experts are kept.
     pub experts: ExpertPlacement,
+    /// Whether the GPUs are enough, and the fullest needs no more than [`Machine::usable_bytes`].
     pub fits: bool,
     /// On the fullest GPU.
     pub device_bytes: u64,
-    /// These two are for all ranks together: the weights that stay mapped, as far as memory holds them, and the rest.
+    /// The weights that stay mapped, for all ranks together, as far as memory holds them.
     pub host_bytes: u64,
+    /// The mapped weights of all ranks that memory does not hold.
     pub disk_bytes: u64,
     /// For a sequence, if its step did nothing but read its weights and exchange.
     pub predicted_decode_tokens_per_s: f64,
@@ -130,6 +140,7 @@ impl Machine {
 impl Model {
     /// The ways to use all of `machine` that its settings leave open, the best first: those that fit, by their speed,
     /// and then the others, by their size. Experts go to the host only if nothing fits otherwise. It needs no weights.
+    #[doc(hidden)]
     pub fn fit(&self, machine: &Machine) -> Result<Vec<Arrangement>> {
         if self.target == Target::Cpu {
             return Err(Error::FitNeedsCuda);

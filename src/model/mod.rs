@@ -9,6 +9,7 @@ mod pools;
 mod start;
 mod tensors;
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use dsc_checkpoint::{Checkpoint, CheckpointError};
@@ -73,7 +74,7 @@ impl Model {
         };
         let target = match &origin {
             Origin::Described(_) => Target::choose(options.settings.device.as_ref(), options.notify)?,
-            Origin::Artifact(compiled) => compiled.definition.target(),
+            Origin::Artifact(compiled) => compiled.target(),
         };
         Ok(Self { name: name.display().to_string(), origin, target, files: supplied.or(own), bundle, options })
     }
@@ -86,6 +87,7 @@ impl Model {
     }
 
     /// The same model on its native weights, with no rounding.
+    #[doc(hidden)]
     pub fn into_exact(mut self) -> Result<Self> {
         let settings = &mut self.options.settings;
         (settings.weights, settings.activations, settings.cache) =
@@ -111,6 +113,7 @@ impl Model {
     }
 
     /// The ranks that run it.
+    #[doc(hidden)]
     pub fn layout(&self) -> Result<Layout> {
         match &self.origin {
             Origin::Described(_) => self.options.layout(),
@@ -119,6 +122,7 @@ impl Model {
     }
 
     /// Refuses to do `what` for several ranks.
+    #[doc(hidden)]
     pub fn ensure_single_rank(&self, what: &'static str) -> Result<()> {
         match self.layout()? {
             Layout::SINGLE => Ok(()),
@@ -127,6 +131,7 @@ impl Model {
     }
 
     /// How many layers it has. Needs only the configuration.
+    #[doc(hidden)]
     pub fn layer_count(&self) -> Result<usize> {
         Ok(self.config()?.architecture().layers)
     }
@@ -141,6 +146,7 @@ impl Model {
     /// Makes every choice that compiling needs. Fetches `config.json` if that is needed, but never weights.
     ///
     /// For a `.dsc` file, this is the definition that it holds, with any lowered limits.
+    #[doc(hidden)]
     pub fn define(&self) -> Result<Definition> {
         let mut definition = self.define_without_weights()?;
         if let (Origin::Described(_), Some(checkpoint)) = (&self.origin, self.checkpoint_at_hand()) {
@@ -156,6 +162,7 @@ impl Model {
     }
 
     /// Quantises the weights, if `definition` asks for that and they are at hand. A first run would otherwise do it.
+    #[doc(hidden)]
     pub fn quantize(&self, definition: &Definition) -> Result<()> {
         let dir = self.files.as_ref().filter(|_| !self.options.random_weights).and_then(Files::dir);
         // `define` has warned of weights that cannot be used.
@@ -173,6 +180,7 @@ impl Model {
     }
 
     /// Like [`Self::compile`], but new CUDA code is left out, so it needs no NVRTC. It is for reading plans and sizes.
+    #[doc(hidden)]
     pub fn outline(&self) -> Result<Compiled> {
         self.outline_as(self.define()?)
     }
@@ -260,5 +268,11 @@ impl Model {
         if !keys.is_empty() {
             (self.options.notify)(Notice::DefaultedKeys(keys));
         }
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Model").field("name", &self.name).field("target", &self.target).finish_non_exhaustive()
     }
 }

@@ -26,7 +26,7 @@ pub(super) fn share(mut compiled: Compiled, options: &Options) -> Result<Compile
             let threads = options.thread_count();
             let footprint = |pages| compiled.executable.footprint_with(limits, Pools { pages, snapshots }, threads);
             let empty = footprint(0);
-            let (wanted, room) = match compiled.definition.target() {
+            let (wanted, room) = match compiled.target() {
                 Target::Cpu => {
                     // Weights that do not fit are paged, and every byte of cache then slows them.
                     let room = |free: u64| (free.saturating_sub(empty.total()) / 2).max(free / 8);

@@ -22,7 +22,9 @@ const RANDOM_WEIGHTS_SEED: u64 = 0;
 
 /// A model in memory, ready to turn token ids into logits.
 pub struct Instance {
+    /// The code that it runs, and its limits.
     pub compiled: Compiled,
+    /// Its memory and its sequences.
     pub session: Session,
 }
 
@@ -40,6 +42,7 @@ impl Model {
     }
 
     /// Like [`Self::load`], but reads the tokenizer first, and goes no further if it cannot write `conversation`.
+    #[doc(hidden)]
     pub fn load_for(&self, conversation: &Conversation) -> Result<Engine> {
         let text = Text::open(self.text_dir()?.as_deref(), &self.config()?)?;
         // A long one is encoded only once the context is known.
@@ -67,14 +70,15 @@ impl Model {
     }
 
     /// Writes a `.dsc` file that holds the weights and the tokenizer too, fetching them if need be.
-    pub fn save_bundle(&self, path: &Path) -> Result<Compiled> {
+    pub fn save_bundle(&self, path: impl AsRef<Path>) -> Result<Compiled> {
         let dir = self.fetch_text_files()?;
         let (compiled, weights) = self.with_mapped(|_| Ok(None))?;
-        bundle::save(path, &compiled, &weights, &dir)?;
+        bundle::save(path.as_ref(), &compiled, &weights, &dir)?;
         Ok(compiled)
     }
 
     /// Like [`Self::load`], but with no tokenizer.
+    #[doc(hidden)]
     pub fn start(&self) -> Result<Instance> {
         let (compiled, weights) = self.with_weights()?;
         let session = self.session(&compiled, Arc::clone(&compiled.executable), weights)?;
@@ -95,6 +99,7 @@ impl Model {
     }
 
     /// For a sampled check: the model's CUDA code on the simulator, and an instance in which the CPU stands in for it.
+    #[doc(hidden)]
     pub fn start_sampled(&self) -> Result<(Instance, Sampler)> {
         self.ensure_single_rank("a sampled check")?;
         if self.target == Target::Cpu || !is_simulator(&first_device()?.name) {
@@ -109,6 +114,7 @@ impl Model {
     }
 
     /// Compiles the model for CUDA, and has the simulator count what its kernels do. It needs no weights.
+    #[doc(hidden)]
     pub fn count(&self) -> Result<count::Report> {
         self.ensure_single_rank("counting")?;
         if self.target == Target::Cpu || !is_simulator(&first_device()?.name) {
@@ -162,7 +168,8 @@ impl Model {
         })
     }
 
-    /// Fails unless the GPUs or ranks that it is for are here. That is found out before anything is fetched or compiled.
+    /// Fails unless the GPUs or ranks that it is for are here. It fetches and compiles nothing.
+    #[doc(hidden)]
     pub fn ensure_device(&self) -> Result<()> {
         let is_for_gpus = self.target != Target::Cpu;
         if is_for_gpus {

@@ -8,7 +8,7 @@ mod candidates;
 mod race;
 mod rank;
 mod screen;
-mod store;
+pub(crate) mod store;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,8 +22,7 @@ pub use self::candidates::{Candidate, neighbours};
 use self::candidates::{Field, Trial, entered};
 use self::race::{Build, DECODE_STEPS, Lap, Listing, Pairs, ROUNDS};
 pub use self::rank::{Ranking, rank};
-pub use self::store::Store;
-pub(crate) use self::store::{Results, device_name};
+use self::store::{Results, device_name};
 use crate::check::{self, CheckError};
 use crate::compile::{self, CompileOptions};
 use crate::measure::{Phase, Runner};
@@ -109,7 +108,7 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
     let Instance { compiled, session } = instance;
     let (weights, running) = (session.weights().clone(), *session.options());
 
-    let device = device_name(compiled.definition().target(), options);
+    let device = device_name(compiled.target(), options);
     let program = compiled.definition().program();
     let results = options.tuning.read(&device, |_| {});
     let context = compiled.limits().max_context;
@@ -235,7 +234,7 @@ impl Tuner<'_> {
             self.results.tried.get(key).is_some_and(|tried| tried.contains(&self.label(candidate)))
         };
         let mut trial = course.field.next(best, &course.usual, is_tried);
-        if self.compiled.definition().target() != Target::Cpu {
+        if self.compiled.target() != Target::Cpu {
             for launch in &best.planned.plans[course.field.plan].launches {
                 let changed: BTreeSet<_> =
                     launch.iter().map(|call| &call.keys.kernel).filter(|&key| trial.contains_key(key)).collect();

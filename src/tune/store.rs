@@ -14,12 +14,14 @@ use crate::{Error, Isa, Notice, Options, Result, Target, cache, is_simulator};
 const FORMAT: &str = "dsc-tuning";
 const VERSION: u32 = 1;
 
-/// Where tuning results are kept.
+/// Where the results of `dsc tune` are kept.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Store {
+#[non_exhaustive]
+pub enum TuningStore {
     /// In the cache.
     #[default]
     Usual,
+    /// In this file.
     File(PathBuf),
     /// Nowhere: the cost model makes every choice.
     None,
@@ -53,8 +55,8 @@ pub(crate) fn device_name(target: Target, options: &Options) -> String {
     }
 }
 
-impl Store {
-    /// `None` if results are kept nowhere.
+impl TuningStore {
+    /// The file, unless results are kept nowhere. It need not exist.
     pub fn path(&self) -> Option<PathBuf> {
         match self {
             Self::Usual => Some(cache::root().ok()?.join("tuning.json")),

@@ -38,12 +38,12 @@ impl Conversation {
     /// Reads a JSON array of messages, or an object with `messages` and optionally `tools`.
     ///
     /// A message's content is a string or a list of text parts, which are joined with nothing between them. An
-    /// image gives [`Error::Image`].
+    /// image is refused.
     pub fn from_file(path: &Path) -> Result<Self, Error> {
         Self::from_json(&parse_json(&read_text_file(path)?, path)?, path)
     }
 
-    /// Like [`Self::from_file`], for the messages and tools of a request to a server.
+    /// Like [`Self::from_file`], for messages and tools in the JSON of OpenAI's chat API.
     pub fn from_request(messages: Vec<Value>, tools: Vec<Value>) -> Result<Self, Error> {
         let root = Value::from_iter([("messages", messages), ("tools", tools)]);
         Self::from_json(&root, Path::new("the request"))

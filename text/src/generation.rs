@@ -19,12 +19,18 @@ const UNSUPPORTED_KEYS: [(&str, f64); 8] = [
     ("min_new_tokens", 0.0),
 ];
 
-/// The sampling settings that the user chose. See [`SamplingSettings`] for their meanings.
+/// The sampling settings that the user chose. They apply in the order of the fields.
+///
+/// Any that is set turns sampling on. Those that are not take the checkpoint's defaults.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct SamplingOptions {
+    /// Divides the logits. 0 is greedy, with ties going to the lower id.
     pub temperature: Option<f32>,
+    /// Keeps this many of the best tokens. 0 keeps all.
     pub top_k: Option<usize>,
+    /// Keeps the fewest best tokens whose probabilities add up to this. 1 keeps all.
     pub top_p: Option<f32>,
+    /// Keeps the tokens that are at least this fraction as likely as the best. 0 keeps all.
     pub min_p: Option<f32>,
 }
 

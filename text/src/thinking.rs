@@ -4,10 +4,12 @@ use std::str::FromStr;
 
 /// What a conversation asks of a model that can reason.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
 pub enum Thinking {
     /// Whatever the model's makers chose.
     #[default]
     Usual,
+    /// The model answers at once.
     Off,
     /// On, with the model's usual effort.
     On,
@@ -25,8 +27,11 @@ pub struct Effort(u8);
 pub struct ParseEffortError;
 
 impl Effort {
+    /// `low`, which is 50.
     pub const LOW: Self = Self(50);
+    /// `high`, which is 75.
     pub const HIGH: Self = Self(75);
+    /// `max`, which is 100.
     pub const MAX: Self = Self(100);
 
     const NAMED: [(&str, Self); 3] = [("low", Self::LOW), ("high", Self::HIGH), ("max", Self::MAX)];

@@ -41,14 +41,16 @@ enum ChatFormat {
 
 impl Tokenizer {
     /// [`Self::tokens_beyond`] does not look at a shorter text.
+    #[doc(hidden)]
     pub const LONG_TEXT_BYTES: usize = 1 << 19;
 
-    /// Loads the tokenizer and chat format in `dir`. Without a `tokenizer.json`, gives [`Error::NoTokenizer`].
+    /// Loads the tokenizer and chat format in `dir`. It fails without a `tokenizer.json`.
     pub fn open(dir: &Path) -> Result<Self, Error> {
         Self::open_for(dir, ConfigFile::open(dir, "config.json")?.get("model_type").and_then(Value::as_str))
     }
 
     /// Like [`Self::open`], for a model of this type, whatever the folder says.
+    #[doc(hidden)]
     pub fn open_for(dir: &Path, model_type: Option<&str>) -> Result<Self, Error> {
         let path = dir.join(TOKENIZER_FILE);
         let json = read_optional(&path)?.ok_or_else(|| Error::NoTokenizer { dir: dir.into() })?;
@@ -93,6 +95,7 @@ impl Tokenizer {
     /// For a very long text whose start has over `limit` tokens: how many it has at least.
     ///
     /// Encoding takes a hundred times a text's size in memory, so ask this first.
+    #[doc(hidden)]
     pub fn tokens_beyond(&self, text: &str, limit: usize) -> Result<Option<usize>, Error> {
         /// Cutting a text changes only its last few tokens.
         const CUT_TOKENS: usize = 64;
@@ -143,6 +146,7 @@ impl Tokenizer {
 
     /// For each token id, an id that it shares with the tokens that differ from it only in case, accents, width or
     /// surrounding space. These count up from 0 with no gaps, so there is one more of them than the largest.
+    #[doc(hidden)]
     pub fn folded_ids(&self) -> Vec<u32> {
         fold::folded_ids(&self.inner)
     }

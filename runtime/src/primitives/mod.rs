@@ -32,6 +32,7 @@ use simd::{ByteVector, CodeVector};
 
 /// An instruction set that the primitives are compiled for. Later ones are faster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Isa {
     /// Any CPU.
     Portable,

@@ -2,15 +2,21 @@
 
 /// A reply's reasoning, its answer, and the tools that it calls.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
 pub struct Message {
+    /// What the model wrote before it answered, if it thinks.
     pub reasoning: String,
+    /// The answer.
     pub content: String,
+    /// In the order that they were written in.
     pub tool_calls: Vec<ToolCall>,
 }
 
 /// A model's request to run a tool.
 #[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub struct ToolCall {
+    /// The tool, which need not be one that was offered.
     pub name: String,
     /// Meant to be a JSON object, but not checked: the model may err, or be cut off.
     pub arguments: String,
@@ -18,8 +24,11 @@ pub struct ToolCall {
 
 /// An addition to a [`Message`].
 #[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub enum Delta {
+    /// More of the reasoning.
     Reasoning(String),
+    /// More of the answer.
     Content(String),
     /// A call of the tool with this name begins.
     ToolCall(String),

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use dsc_text::{Conversation, Error, GenerationConfig, Thinking, Tokenizer};
+use dsc_text::{Conversation, Delta, Error, GenerationConfig, Message, Thinking, Tokenizer};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -110,4 +110,14 @@ pub(crate) fn effort(text: &str) -> Thinking {
 pub(crate) fn assert_fails<T: std::fmt::Debug>(result: Result<T, Error>, expected: &str) {
     let message = result.unwrap_err().to_string();
     assert!(message.contains(expected), "{message}");
+}
+
+/// A message that calls `tool` with each of `arguments`.
+pub(crate) fn message_of(reasoning: &str, content: &str, tool: &str, arguments: &[&str]) -> Message {
+    let mut message = Message::default();
+    (message.reasoning, message.content) = (reasoning.into(), content.into());
+    for &json in arguments {
+        message.extend(&[Delta::ToolCall(tool.into()), Delta::Arguments(json.into())]);
+    }
+    message
 }

@@ -1,11 +1,11 @@
 //! Splitting replies into reasoning, content and tool calls.
 
-use dsc_text::{Delta, Message, ReplyStream, Thinking, Tokenizer, ToolCall};
+use dsc_text::{Delta, Message, ReplyStream, Thinking, Tokenizer};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, conversation_with};
+use crate::folder::{Folder, conversation_with, message_of};
 
 fn read_ids(tokenizer: &Tokenizer, prompt: &[u32], reply: &[u32], stops: &[String]) -> (String, Message) {
     let mut stream = ReplyStream::new(tokenizer, prompt, stops).unwrap();
@@ -95,7 +95,6 @@ fn a_stop_string_cuts_the_message_where_it_cuts_the_text() {
 #[test]
 fn an_answer_reads_back_as_the_message_that_wrote_it() {
     let arguments = [r#"{"city": "Zürich \"old\"\n", "note": "", "days": [1, {"a": null}]}"#, "{}"];
-    let tool_calls: Vec<_> = arguments.map(|json| ToolCall { name: "look_up".into(), arguments: json.into() }).into();
     let calls = arguments.map(|json| json!({"function": {"name": "look_up", "arguments": json}}));
     let question = json!({"role": "user", "content": "Q"});
     let answer = json!({"role": "assistant", "reasoning": "R", "content": "a < b", "tool_calls": calls});
@@ -106,9 +105,7 @@ fn an_answer_reads_back_as_the_message_that_wrote_it() {
                 tokenizer.encode_chat(&conversation_with(&root, thinking)).unwrap()
             });
             let (_, message) = read_ids(&tokenizer, &prompt, whole.strip_prefix(&prompt[..]).unwrap(), &[]);
-            let expected =
-                Message { reasoning: reasoning.into(), content: "a < b".into(), tool_calls: tool_calls.clone() };
-            assert_eq!(message, expected);
+            assert_eq!(message, message_of(reasoning, "a < b", "look_up", &arguments));
         }
     }
 }

@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use dsc_text::{Message, ReplyStream, Thinking, Tokenizer, ToolCall};
+use dsc_text::{Message, ReplyStream, Thinking, Tokenizer};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, assert_fails, conversation, conversation_with, public, read_json};
+use crate::folder::{Folder, assert_fails, conversation, conversation_with, message_of, public, read_json};
 
 const SECTION_TOKENS: [&str; 5] = ["calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"];
 const OUTPUT_TOKENS: [&str; 4] = ["outputs▁begin", "output▁begin", "output▁end", "outputs▁end"];
@@ -129,8 +129,7 @@ fn assert_reads_back(name: &str, tokenizer: &Tokenizer) {
     start += usize::from(whole[start] == end_think);
     let (prompt, reply) = (&whole[..start], &whole[start..whole.iter().rposition(|&id| id == end).unwrap()]);
 
-    let tool_calls = ARGUMENTS.map(|json| ToolCall { name: "f".into(), arguments: json.into() }).to_vec();
-    let expected = Message { reasoning: String::new(), content: "a <tool b".into(), tool_calls };
+    let expected = message_of("", "a <tool b", "f", &ARGUMENTS);
     let mut random = ChaCha8Rng::seed_from_u64(3);
     for _ in 0..20 {
         assert_eq!(read(tokenizer, prompt, &cut_anywhere(tokenizer, reply, &mut random)), expected, "{name}");

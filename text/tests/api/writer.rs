@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, assert_fails};
+use crate::folder::{Folder, assert_fails, message_of};
 use crate::tools::every_format;
 
 const VOCABULARY: usize = 400;
@@ -144,7 +144,7 @@ fn a_strict_tool_binds_only_once_a_call_begins() {
         let language = language(&folder);
         let grammar = Grammar::new(&language, &Constraint { tools: tools(), ..Constraint::default() }).unwrap();
         let reply = |script: &str| write(&language, "</think>", wishes(CHAT, Some(grammar.clone())), script, 1).0;
-        assert_eq!(reply("a < b<｜end▁of▁sentence｜>"), Message { content: "a < b".into(), ..Message::default() });
+        assert_eq!(reply("a < b<｜end▁of▁sentence｜>"), message_of("", "a < b", "", &[]));
         let opener = match name {
             "V3" => "<｜tool▁calls▁begin｜>",
             "V3.2" | "V4" | "V4.1" => "<｜DSML｜",
