@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::{Artifact, Footprint, Pools};
 
-use crate::options::Sizes;
+use crate::sizes::Sizes;
 use crate::{Definition, Error, Notice, Options, Result, Target, cache};
 
 /// Machine code and its memory plan, with the definition that they were compiled from. It has no weights.
@@ -21,6 +21,10 @@ pub struct Compiled {
 }
 
 impl Compiled {
+    pub(crate) fn new(definition: Definition, executable: Executable) -> Self {
+        Self { sizes: definition.recipe.limits, definition, executable: Arc::new(executable), pools: None }
+    }
+
     /// Reads a `.dsc` file, to be run with `options`. Also says where its bundled tensors start, if it has any.
     ///
     /// Code of another format version is made anew from the file's definition.
@@ -46,7 +50,7 @@ impl Compiled {
         let name = path.display().to_string();
         definition.refuse_conflicts(options, &name)?;
         let sizes = stated.lowered_by(options, executable.layout.dp, &name)?;
-        Ok((Self { definition, executable: Arc::new(executable), sizes, pools: None }, bundle))
+        Ok((Self { sizes, ..Self::new(definition, executable) }, bundle))
     }
 
     /// Writes a `.dsc` file, which appears only once it is whole.

@@ -9,7 +9,7 @@ use dsc_text::{Conversation, GenerationConfig, Language, ReplyStream, SamplingOp
 use serde_json::Value;
 
 use crate::layers::LayerReader;
-use crate::reply::Sequence;
+use crate::sequence::Sequence;
 use crate::{Compiled, Error, Instance, Notice, Reply, Result};
 
 /// A loaded model that writes one reply at a time.

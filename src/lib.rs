@@ -57,6 +57,8 @@ mod notice;
 mod options;
 mod quantize;
 mod reply;
+mod sequence;
+mod sizes;
 mod target;
 
 /// The values of the fields of [`Settings`].

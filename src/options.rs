@@ -1,4 +1,4 @@
-//! What a user can choose about a model, and the sizes that those choices come to.
+//! What a user can choose about a model.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -6,18 +6,10 @@ use std::thread;
 
 use dsc_models::Settings;
 use dsc_models::manifest::Count;
-use dsc_runtime::executable::{Layout, Limits};
+use dsc_runtime::executable::Layout;
 use dsc_runtime::{MAX_RANKS, World};
-use serde::{Deserialize, Serialize};
 
 use crate::{Error, Isa, Notice, Result, TuningStore};
-
-const DEFAULT_MAX_CONTEXT: usize = 16384;
-const DEFAULT_PREFILL_CHUNK: usize = 512;
-const SERVER_BATCH: usize = 8;
-
-/// Kernels hold positions and rows as i32.
-const MAX_POSITIONS: usize = 1 << 30;
 
 /// How to compile and run a model. The default leaves everything to the model's own definition.
 ///
@@ -110,6 +102,11 @@ impl Options {
         self.threads.map_or_else(|| self.world.as_ref().map_or_else(cores, World::cores), NonZeroUsize::get)
     }
 
+    /// The primitives that will be called.
+    pub(crate) fn chosen_isa(&self) -> Isa {
+        self.isa.unwrap_or_else(Isa::detect)
+    }
+
     /// The ranks that the settings ask for.
     pub(crate) fn layout(&self) -> Result<Layout> {
         let [tp, dp, ep] =
@@ -137,83 +134,5 @@ impl Options {
             Some(isa) if !Isa::supported().contains(&isa) => Err(dsc_runtime::Error::UnsupportedIsa { isa }.into()),
             _ => Ok(()),
         }
-    }
-}
-
-/// The limits as users state them, from which the runtime's follow. Each group of ranks has them to itself.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub(crate) struct Sizes {
-    pub(crate) max_context: usize,
-    pub(crate) max_batch: usize,
-    pub(crate) prefill_chunk: usize,
-    pub(crate) all_logits: bool,
-}
-
-impl Sizes {
-    /// The sizes to compile for, given the context that the model was `trained` with.
-    pub(crate) fn choose(options: &Options, trained: usize) -> Result<Self> {
-        let groups = options.layout()?.dp;
-        let usual_context = DEFAULT_MAX_CONTEXT.min(trained);
-        let (max_batch, max_context) = match options.workload {
-            None if matches!(options.sharing, Some(Sharing::Requests { .. })) => {
-                let max_batch = options.settings.max_batch.map_or(SERVER_BATCH, Count::get);
-                (max_batch, trained.min(MAX_POSITIONS / max_batch).max(1))
-            }
-            None => (1, usual_context),
-            Some(Workload { sequences: 0 | 1, tokens }) => (1, usual_context.max(tokens)),
-            // The usual context for each of many sequences might not fit, and would go unused.
-            Some(Workload { sequences, tokens }) => (sequences.div_ceil(groups), tokens.max(1)),
-        };
-        let defaults =
-            Self { max_context, max_batch, prefill_chunk: DEFAULT_PREFILL_CHUNK, all_logits: options.all_logits };
-        let sizes = defaults.overridden_by(options, groups)?;
-        if let Some(stated) = options.settings.max_context.filter(|stated| stated.get() > trained) {
-            (options.notify)(Notice::LongContext { max_context: stated.get(), trained });
-        }
-        Ok(sizes)
-    }
-
-    /// The sizes with which to run `artifact`, which was compiled for these.
-    pub(crate) fn lowered_by(self, options: &Options, groups: usize, artifact: &str) -> Result<Self> {
-        for (flag, stated, compiled) in [
-            ("--max-context", options.settings.max_context, self.max_context),
-            ("--max-batch", options.settings.max_batch, self.max_batch),
-            ("--prefill-chunk", options.settings.prefill_chunk, self.prefill_chunk),
-        ] {
-            if let Some(stated) = stated.filter(|stated| stated.get() > compiled) {
-                let (flag, compiled) = (format!("{flag} {stated}"), format!("{flag} {compiled}"));
-                return Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
-            }
-        }
-        self.overridden_by(options, groups)
-    }
-
-    pub(crate) fn is_valid(self) -> bool {
-        self.prefill_chunk > 0 && (1..=MAX_POSITIONS).contains(&self.max_context.saturating_mul(self.max_batch))
-    }
-
-    pub(crate) fn limits(self) -> Limits {
-        let Self { max_context, max_batch, prefill_chunk, all_logits } = self;
-        let max_rows = prefill_chunk.max(max_batch).min(max_context * max_batch);
-        Limits { max_context, max_batch, max_rows, max_wanted: if all_logits { max_rows } else { max_batch } }
-    }
-
-    fn overridden_by(self, options: &Options, groups: usize) -> Result<Self> {
-        let max_context = options.settings.max_context.map_or(self.max_context, Count::get);
-        let max_batch = options.settings.max_batch.map_or(self.max_batch, Count::get);
-        let prefill_chunk = options.settings.prefill_chunk.map_or(self.prefill_chunk, Count::get);
-        if max_context.saturating_mul(max_batch) > MAX_POSITIONS {
-            return Err(Error::TooManyPositions { max_batch, max_context, limit: MAX_POSITIONS });
-        }
-        if let Some(Workload { sequences, tokens }) = options.workload {
-            for (flag, needed, limit) in
-                [("--max-context", tokens, max_context), ("--max-batch", sequences.div_ceil(groups), max_batch)]
-            {
-                if needed > limit {
-                    return Err(Error::LimitTooLow { flag, needed, limit });
-                }
-            }
-        }
-        Ok(Self { max_context, max_batch, prefill_chunk, ..self })
     }
 }

@@ -6,6 +6,7 @@ mod files;
 pub mod fit;
 mod locate;
 mod pools;
+mod room;
 mod start;
 mod tensors;
 

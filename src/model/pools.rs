@@ -12,8 +12,7 @@ const SNAPSHOTS_PER_SEQUENCE: usize = 8;
 /// A CPU's memory has other users, so beyond one whole context it gets only this much for each sequence.
 const CPU_TOKENS_PER_SEQUENCE: usize = 4096;
 
-/// Gives `compiled` its pools, and lowers a context that was not stated to what they hold. Rank 0 does so for
-/// all.
+/// Gives `compiled` its pools, and lowers a context that was not stated to what they hold. Rank 0 does so for all.
 pub(super) fn share(mut compiled: Compiled, options: &Options) -> Result<Compiled> {
     let Some(sharing) = options.sharing.filter(|_| !options.follows()) else { return Ok(compiled) };
     let limits @ Limits { max_context, max_batch, .. } = compiled.limits();

@@ -6,16 +6,17 @@ use std::{panic, thread};
 
 use dsc_checkpoint::Checkpoint;
 use dsc_runtime::cuda::{CudaError, Sampler, first_device};
-use dsc_runtime::executable::{Executable, Limits};
-use dsc_runtime::{Member, Session, Weights, World, available_memory};
+use dsc_runtime::executable::Executable;
+use dsc_runtime::{Member, Session, Weights, World};
 use miette::Diagnostic;
 
 use super::bundle::{self, Folder};
 use super::files::Files;
+use super::room::Room;
 use super::{Model, Origin, tensors};
 use crate::engine::Text;
 use crate::target::local_chip;
-use crate::{Compiled, Conversation, Engine, Error, Isa, Notice, Result, Target, check, count, is_simulator, quantize};
+use crate::{Compiled, Conversation, Engine, Error, Notice, Result, Target, check, count, is_simulator, quantize};
 
 /// Fixed, so that a run with random weights can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
@@ -91,7 +92,7 @@ impl Model {
         let member = || {
             let model = open()?;
             let (compiled, weights) = model.with_weights()?;
-            let (threads, isa) = (model.options.thread_count(), model.options.isa.unwrap_or_else(Isa::detect));
+            let (threads, isa) = (model.options.thread_count(), model.options.chosen_isa());
             Ok(Member { executable: compiled.executable, weights: Arc::new(weights), threads, isa })
         };
         let describe = |error: Error| error.help().map_or_else(|| error.to_string(), |help| format!("{error}; {help}"));
@@ -102,7 +103,7 @@ impl Model {
     #[doc(hidden)]
     pub fn start_sampled(&self) -> Result<(Instance, Sampler)> {
         self.ensure_single_rank("a sampled check")?;
-        if self.target == Target::Cpu || !is_simulator(&first_device()?.name) {
+        if !self.is_simulated()? {
             return Err(dsc_runtime::Error::from(CudaError::CannotSample).into());
         }
         let (compiled, weights) = self.with_weights()?;
@@ -117,11 +118,15 @@ impl Model {
     #[doc(hidden)]
     pub fn count(&self) -> Result<count::Report> {
         self.ensure_single_rank("counting")?;
-        if self.target == Target::Cpu || !is_simulator(&first_device()?.name) {
+        if !self.is_simulated()? {
             return Err(dsc_runtime::Error::from(CudaError::CannotCount).into());
         }
         let Compiled { definition, executable, .. } = self.compile()?;
         count::count(&definition.program(), definition.compile_options(), &executable)
+    }
+
+    fn is_simulated(&self) -> Result<bool> {
+        Ok(self.target != Target::Cpu && is_simulator(&first_device()?.name))
     }
 
     fn with_weights(&self) -> Result<(Compiled, Weights)> {
@@ -130,26 +135,11 @@ impl Model {
             return self.with_random();
         }
         let (compiled, weights) = self.with_mapped(|compiled| self.ensure_fit(compiled).map(Some))?;
-        let needed = self.options.local_ranks() * self.host_bytes(&compiled);
         if self.target == Target::Cpu {
             self.ensure_fit(&compiled)?;
         }
-        if let Some(available) = available_memory().filter(|&available| available < needed) {
-            (self.options.notify)(Notice::Paging { needed, available });
-        }
+        self.warn_of_paging(&compiled);
         Ok((compiled, weights))
-    }
-
-    /// What this process would keep in memory if it could. Few rows of a table are ever read.
-    fn host_bytes(&self, compiled: &Compiled) -> u64 {
-        let (footprint, tables) = (compiled.footprint(self.options.thread_count()), compiled.executable.table_bytes());
-        match (self.target, &self.options.world) {
-            (Target::Cpu, _) => footprint.total() - tables,
-            (Target::Cuda(_), Some(_)) => footprint.host_weight_bytes - tables,
-            (Target::Cuda(_), None) => {
-                (footprint.host_weight_bytes - tables) * compiled.executable.layout.ranks() as u64
-            }
-        }
     }
 
     fn session(&self, compiled: &Compiled, executable: Arc<Executable>, weights: Weights) -> Result<Session> {
@@ -157,7 +147,7 @@ impl Model {
         let sharers = if world.is_none() && self.options.threads.is_none() { executable.layout.ranks() } else { 1 };
         let options = dsc_runtime::Options {
             threads: (self.options.thread_count() / sharers).max(1),
-            isa: self.options.isa.unwrap_or_else(Isa::detect),
+            isa: self.options.chosen_isa(),
             limits: compiled.limits(),
             shared: compiled.pools,
             show_progress: self.options.show_progress,
@@ -187,10 +177,7 @@ impl Model {
     }
 
     /// `needs` is asked before a download, and answers as [`Self::ensure_fit`] does if the model is to run here.
-    fn with_mapped(
-        &self,
-        needs: impl Fn(&Compiled) -> Result<Option<(u64, Option<u64>)>>,
-    ) -> Result<(Compiled, Weights)> {
+    fn with_mapped(&self, needs: impl Fn(&Compiled) -> Result<Option<Room>>) -> Result<(Compiled, Weights)> {
         if let Some(bundle) = &self.bundle {
             let compiled = self.compile()?;
             let supplied =
@@ -204,7 +191,8 @@ impl Model {
         let mut definition = self.define_without_weights()?;
         let dir = files.fetch_weights(|bytes| {
             let compiled = self.compile_as(definition.clone())?;
-            let (needed, available) = needs(&compiled)?.unwrap_or((compiled.footprint(1).total(), None));
+            let Room { needed, available } =
+                needs(&compiled)?.unwrap_or(Room { needed: compiled.footprint(1).total(), available: None });
             (self.options.notify)(Notice::Download { source: files.source().to_string(), bytes, needed, available });
             Ok(())
         })?;
@@ -224,41 +212,7 @@ impl Model {
         Ok((compiled, weights))
     }
 
-    /// Refuses a model whose memory cannot be allocated. Mapped weights do not count, as the system can page them.
-    ///
-    /// Returns the bytes needed in all, and those available if the system says.
-    fn ensure_fit(&self, compiled: &Compiled) -> Result<(u64, Option<u64>)> {
-        if self.target != Target::Cpu {
-            // The first GPU is not a follower's, and rank 0 has filled it.
-            return if self.options.follows() { Ok((0, None)) } else { ensure_weights_fit_on_gpu(compiled) };
-        }
-        let footprint = compiled.footprint(self.options.thread_count());
-        let (what, needed) = match self.options.random_weights && !self.options.overlap_random_weights {
-            true => ("random weights, caches and activations", footprint.total()),
-            false => ("caches and activations", footprint.total() - footprint.weight_bytes),
-        };
-        let needed = needed.saturating_mul(if self.options.follows() { 1 } else { self.options.local_ranks() });
-        match available_memory() {
-            Some(available) if needed > available => {
-                Err(Error::DoesNotFit { model: self.name.clone(), what, needed, available })
-            }
-            available => Ok((footprint.total(), available)),
-        }
-    }
-
     fn required_files(&self) -> Result<&Files> {
         self.files.as_ref().ok_or_else(|| Error::NoSource { model: self.name.clone() })
     }
-}
-
-/// Refuses a model that no context would make fit, before its weights are fetched or made up. The session sees to the
-/// rest.
-fn ensure_weights_fit_on_gpu(compiled: &Compiled) -> Result<(u64, Option<u64>)> {
-    let (needed, gpu) = (compiled.footprint(1), first_device()?);
-    let least = compiled.executable.footprint(Limits { max_context: 1, ..compiled.limits() }, 1);
-    if least.total() > gpu.free_bytes {
-        let refusal = CudaError::DoesNotFit { needed, device: gpu.name, free: gpu.free_bytes, fitting_context: None };
-        return Err(dsc_runtime::Error::from(refusal).into());
-    }
-    Ok((needed.total(), Some(gpu.free_bytes)))
 }

@@ -9,7 +9,7 @@ use dsc_passes::Tuning;
 use dsc_runtime::{cpu_name, cuda};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Isa, Notice, Options, Result, Target, cache, is_simulator};
+use crate::{Error, Notice, Options, Result, Target, cache, is_simulator};
 
 const FORMAT: &str = "dsc-tuning";
 const VERSION: u32 = 1;
@@ -47,7 +47,7 @@ pub(crate) struct Results {
 pub(crate) fn device_name(target: Target, options: &Options) -> String {
     match target {
         Target::Cpu => {
-            format!("{}, {}, {} threads", cpu_name(), options.isa.unwrap_or_else(Isa::detect), options.thread_count())
+            format!("{}, {}, {} threads", cpu_name(), options.chosen_isa(), options.thread_count())
         }
         Target::Cuda(_) if cuda::device_name().is_ok_and(|name| is_simulator(&name)) => format!("{target}, simulated"),
         // By chip, so that code can be compiled where there is no GPU.

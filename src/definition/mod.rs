@@ -3,29 +3,26 @@
 //! It has two parts. The [`Recipe`] is all that the compiler is told, so it alone keys the compile cache. The
 //! [`Provenance`] leads an artifact back to its checkpoint, and shows whether that has changed.
 
+mod conflicts;
+mod describe;
+mod json;
+
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::sync::Arc;
 
 use dsc_checkpoint::{Checkpoint, Dtype};
-use dsc_ir::{Class, Format, Function, Global, Op, Program, Scaled};
-use dsc_models::config::Family;
-use dsc_models::manifest::{Count, ExpertPlacement, WeightFormat};
+use dsc_ir::{Format, Program, Scaled};
+use dsc_models::manifest::ExpertPlacement;
 use dsc_models::{Config, Found, Numerics, Settings, Source};
 use dsc_passes::{Experts, Tuning};
-use dsc_runtime::MAX_RANKS;
 use dsc_runtime::abi::{Quantized, Storage};
 use dsc_runtime::executable::Layout;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
+pub(crate) use self::json::Canonical;
 use crate::compile::{self, CompileOptions, Passes};
-use crate::options::Sizes;
+use crate::sizes::Sizes;
 use crate::tune::store::device_name;
-use crate::{Compiled, Error, Notice, Options, Result, Target, TuningStore, cache};
-
-/// Raised whenever the JSON of a definition changes its meaning.
-const VERSION: u64 = 1;
+use crate::{Compiled, Notice, Options, Result, Target, cache};
 
 /// A model with every choice made: enough to build its program and compile it, on any machine.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -82,11 +79,6 @@ impl Placement {
     }
 }
 
-/// A configuration that is stored in its canonical form.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(into = "Value", try_from = "Value")]
-pub(crate) struct Canonical(pub(crate) Config);
-
 impl Definition {
     pub(crate) fn new(config: Config, provenance: Provenance, target: Target, options: &Options) -> Result<Self> {
         let numerics = compile::numerics(target, &options.settings);
@@ -106,7 +98,7 @@ impl Definition {
             formats: BTreeMap::new(),
             config: Canonical(config),
         };
-        Ok(Self { version: VERSION, provenance, recipe })
+        Ok(Self { version: json::VERSION, provenance, recipe })
     }
 
     /// The model's configuration, overrides included.
@@ -135,18 +127,6 @@ impl Definition {
         Ok(Self { recipe: Recipe { layout, experts, ..self.recipe.clone() }, ..self.clone() })
     }
 
-    /// The weights that every rank of a group holds whole only because they do not divide, and their bytes.
-    pub fn undivided(&self) -> Vec<(String, u64)> {
-        if self.layout().tp == 1 {
-            return Vec::new();
-        }
-        let program = self.whole_program();
-        dsc_passes::undivided(&program, self.ir_layout())
-            .into_iter()
-            .map(|global| (global.weights().0[0].name.clone(), global.ty.bytes() as u64))
-            .collect()
-    }
-
     fn ir_layout(&self) -> dsc_ir::Layout {
         let Layout { tp, dp, ep } = self.layout();
         dsc_ir::Layout { tp, dp, ep }
@@ -157,37 +137,6 @@ impl Definition {
         let Recipe { activations, byte_inputs, cache, weights, .. } = self.recipe;
         let weights = weights.map(|codes| if codes == Quantized::Q8 { Scaled::Q8 } else { Scaled::Q4 });
         Numerics { activations: format(activations), cache: format(cache), weights, byte_inputs }
-    }
-
-    /// How its weights are held, as `--weights` spells it.
-    pub fn weight_format(&self) -> WeightFormat {
-        match self.recipe.weights {
-            None => WeightFormat::Native,
-            Some(Quantized::Q8) => WeightFormat::Q8,
-            Some(Quantized::Q4) => WeightFormat::Q4,
-        }
-    }
-
-    /// What the inputs of its projections are rounded to, in words.
-    pub fn activation_formats(&self) -> String {
-        let rounds_to_bytes = |block: &Function| block.insts().any(|(_, inst)| inst.op == Op::Quantize(Scaled::BYTES));
-        let program = self.whole_program();
-        let takes_bytes = |global: &Global| match (global.ty.class, global.ty.format, &global.ty.shape[..]) {
-            (Class::Stack(_), Format::Scaled(scaled), &[_, rows, len]) => scaled.takes_bytes([rows, len]),
-            _ => false,
-        };
-        let on_host =
-            self.recipe.experts == Placement::Host { byte_inputs: true } && program.globals.iter().any(takes_bytes);
-        let bytes = if on_host || program.blocks.iter().any(rounds_to_bytes) { "int8 and " } else { "" };
-        format!("{bytes}{}", self.numerics().activations)
-    }
-
-    /// How its caches hold real numbers, in words.
-    pub fn cache_formats(&self) -> String {
-        match (&self.config().architecture().family, self.numerics().cache) {
-            (Family::DeepseekV41(_), format) if format != Format::F32 => "fp8 and fp4".to_owned(),
-            (_, format) => format.to_string(),
-        }
     }
 
     /// The model as tensor IR, as each rank runs it.
@@ -219,12 +168,6 @@ impl Definition {
         self
     }
 
-    /// The shape of one token's residual state after each layer.
-    pub fn layer_shapes(&self) -> Vec<Vec<usize>> {
-        let program = self.program();
-        program.layers.iter().map(|&state| program.type_of(state).expect("a built program").shape.clone()).collect()
-    }
-
     /// What the compiler needs besides the program.
     pub fn compile_options(&self) -> CompileOptions<'_> {
         let Recipe { fuse, skip, invariant, ref tuning, .. } = self.recipe;
@@ -239,14 +182,14 @@ impl Definition {
     /// Compiles the program, unless the compile cache has it.
     pub fn compile(self, notify: fn(Notice)) -> Result<Compiled> {
         let executable = cache::get_or_compile(&self, notify)?;
-        Ok(Compiled { sizes: self.recipe.limits, definition: self, executable: Arc::new(executable), pools: None })
+        Ok(Compiled::new(self, executable))
     }
 
     /// Compiles all but the cubins. That is quick, so the cache is not used.
     pub(crate) fn outline(self) -> Result<Compiled> {
         let (program, options) = (self.program(), self.compile_options());
         let executable = compile::outline(&program, &compile::plan(&program, options)?, options)?;
-        Ok(Compiled { sizes: self.recipe.limits, definition: self, executable: Arc::new(executable), pools: None })
+        Ok(Compiled::new(self, executable))
     }
 
     /// Takes each tensor's format from the headers of `checkpoint`.
@@ -255,10 +198,9 @@ impl Definition {
         let mut formats = BTreeMap::new();
         for global in &self.native_program().globals {
             // A stack's matrices are stored alike, or are refused.
-            let Some(tensor) = global.weights().0.first().and_then(|named| checkpoint.get(&named.name)) else {
-                continue;
-            };
-            let scales = global.weights().0[0].scales.as_ref().and_then(|name| checkpoint.get(name));
+            let Some(named) = global.weights().0.first() else { continue };
+            let Some(tensor) = checkpoint.get(&named.name) else { continue };
+            let scales = named.scales.as_ref().and_then(|name| checkpoint.get(name));
             let found = match (tensor.dtype, scales.map(|scales| scales.dtype)) {
                 (Dtype::Bf16, _) => Found::Bf16,
                 (Dtype::F16, _) => Found::F16,
@@ -274,85 +216,6 @@ impl Definition {
             }
         }
         self.recipe.formats = formats;
-    }
-
-    /// Refuses the options that ask for other code than `artifact` holds.
-    pub(crate) fn refuse_conflicts(&self, options: &Options, artifact: &str) -> Result<()> {
-        let conflict = |flag, compiled| Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
-        if let Some(stated) = options.settings.device.as_ref().filter(|stated| !self.target().satisfies(stated)) {
-            return conflict(format!("--target {stated}"), format!("--target {}", self.target()));
-        }
-        let Settings { weights, activations, cache, invariant, .. } = options.settings;
-        let (asked, compiled) = (compile::numerics(self.target(), &options.settings), self.numerics());
-        if let Some(stated) = weights.filter(|&stated| stated != self.weight_format()) {
-            return conflict(format!("--weights {stated}"), format!("--weights {}", self.weight_format()));
-        }
-        let inputs = Numerics { activations: asked.activations, byte_inputs: asked.byte_inputs, ..compiled };
-        if let Some(stated) = activations.filter(|_| self.program_with(inputs) != self.whole_program()) {
-            return conflict(format!("--activations {stated}"), format!("{} activations", self.activation_formats()));
-        }
-        if let Some(stated) = invariant.filter(|&stated| stated != self.recipe.invariant) {
-            return conflict(format!("--invariant={stated}"), format!("--invariant={}", !stated));
-        }
-        let (Settings { tp, dp, ep, experts, .. }, layout) = (&options.settings, self.layout());
-        for (flag, stated, compiled) in [("--tp", tp, layout.tp), ("--dp", dp, layout.dp), ("--ep", ep, layout.ep)] {
-            if let Some(stated) = stated.map(Count::get).filter(|&stated| stated != compiled) {
-                return conflict(format!("{flag} {stated}"), layout.to_string());
-            }
-        }
-        if let Some(stated) = experts.filter(|&stated| stated != self.experts() && self.target() != Target::Cpu) {
-            return conflict(format!("--experts {stated}"), format!("--experts {}", self.experts()));
-        }
-        if let TuningStore::File(path) = &options.tuning {
-            return conflict(format!("--tuning {}", path.display()), "its own schedules".to_owned());
-        }
-        if let Some(stated) = cache.filter(|_| asked.cache != compiled.cache) {
-            return conflict(format!("--cache {stated}"), format!("an {} cache", self.cache_formats()));
-        }
-        if options.no_fuse && self.recipe.fuse {
-            return conflict("--no-fuse".to_owned(), "fusion".to_owned());
-        }
-        if options.no_skip && self.recipe.skip {
-            return conflict("--no-skip".to_owned(), "skipping".to_owned());
-        }
-        Ok(())
-    }
-
-    /// The JSON of this definition with nothing but its recipe.
-    pub(crate) fn recipe_json(&self) -> String {
-        Self { provenance: Provenance::default(), ..self.clone() }.to_json()
-    }
-
-    pub(crate) fn to_json(&self) -> String {
-        serde_json::to_string(self).expect("a definition has only string keys and UTF-8 paths")
-    }
-
-    pub(crate) fn from_json(json: &str, artifact: &Path) -> Result<Self> {
-        let bad = |problem: String| Error::BadDefinition { artifact: artifact.to_owned(), problem };
-        let value: Value = serde_json::from_str(json).map_err(|cause| bad(cause.to_string()))?;
-        if value["version"] != VERSION {
-            return Err(bad(format!("its version is {}, and this release reads version {VERSION}", value["version"])));
-        }
-        let definition: Self = serde_json::from_value(value).map_err(|cause| bad(cause.to_string()))?;
-        let has_ranks = definition.ir_layout().is_valid() && definition.layout().ranks() <= MAX_RANKS;
-        match has_ranks && definition.recipe.limits.is_valid() {
-            true => Ok(definition),
-            false => Err(bad("its limits or ranks are out of range".to_owned())),
-        }
-    }
-}
-
-impl From<Canonical> for Value {
-    fn from(Canonical(config): Canonical) -> Self {
-        config.canonical().parse().expect("the canonical form is JSON")
-    }
-}
-
-impl TryFrom<Value> for Canonical {
-    type Error = dsc_models::ConfigError;
-
-    fn try_from(value: Value) -> Result<Self, Self::Error> {
-        Config::from_canonical(&value.to_string()).map(Self)
     }
 }
 

@@ -1,0 +1,51 @@
+//! The options that cannot apply to a model that has been compiled already.
+
+use dsc_models::manifest::Count;
+use dsc_models::{Numerics, Settings};
+
+use super::Definition;
+use crate::{Error, Options, Result, Target, TuningStore, compile};
+
+impl Definition {
+    /// Refuses the options that ask for other code than `artifact` holds.
+    pub(crate) fn refuse_conflicts(&self, options: &Options, artifact: &str) -> Result<()> {
+        let conflict = |flag, compiled| Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
+        if let Some(stated) = options.settings.device.as_ref().filter(|stated| !self.target().satisfies(stated)) {
+            return conflict(format!("--target {stated}"), format!("--target {}", self.target()));
+        }
+        let Settings { weights, activations, cache, invariant, .. } = options.settings;
+        let (asked, compiled) = (compile::numerics(self.target(), &options.settings), self.numerics());
+        if let Some(stated) = weights.filter(|&stated| stated != self.weight_format()) {
+            return conflict(format!("--weights {stated}"), format!("--weights {}", self.weight_format()));
+        }
+        let inputs = Numerics { activations: asked.activations, byte_inputs: asked.byte_inputs, ..compiled };
+        if let Some(stated) = activations.filter(|_| self.program_with(inputs) != self.whole_program()) {
+            return conflict(format!("--activations {stated}"), format!("{} activations", self.activation_formats()));
+        }
+        if let Some(stated) = invariant.filter(|&stated| stated != self.recipe.invariant) {
+            return conflict(format!("--invariant={stated}"), format!("--invariant={}", !stated));
+        }
+        let (Settings { tp, dp, ep, experts, .. }, layout) = (&options.settings, self.layout());
+        for (flag, stated, compiled) in [("--tp", tp, layout.tp), ("--dp", dp, layout.dp), ("--ep", ep, layout.ep)] {
+            if let Some(stated) = stated.map(Count::get).filter(|&stated| stated != compiled) {
+                return conflict(format!("{flag} {stated}"), layout.to_string());
+            }
+        }
+        if let Some(stated) = experts.filter(|&stated| stated != self.experts() && self.target() != Target::Cpu) {
+            return conflict(format!("--experts {stated}"), format!("--experts {}", self.experts()));
+        }
+        if let TuningStore::File(path) = &options.tuning {
+            return conflict(format!("--tuning {}", path.display()), "its own schedules".to_owned());
+        }
+        if let Some(stated) = cache.filter(|_| asked.cache != compiled.cache) {
+            return conflict(format!("--cache {stated}"), format!("an {} cache", self.cache_formats()));
+        }
+        if options.no_fuse && self.recipe.fuse {
+            return conflict("--no-fuse".to_owned(), "fusion".to_owned());
+        }
+        if options.no_skip && self.recipe.skip {
+            return conflict("--no-skip".to_owned(), "skipping".to_owned());
+        }
+        Ok(())
+    }
+}
