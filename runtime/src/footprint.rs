@@ -4,7 +4,7 @@
 
 use crate::abi::{PAGE_POSITIONS, WORKSPACE_BYTES};
 use crate::cuda::Placement;
-use crate::executable::{Argument, Cache, Code, Element, Executable, Limits, Role, Transfer, Weight};
+use crate::executable::{Argument, Cache, Code, Executable, Limits, Role, Transfer, Weight};
 use crate::session::table_bytes;
 use crate::threads::Padded;
 
@@ -159,27 +159,6 @@ impl Limits {
                 let saved = pools.snapshots.saturating_mul(window.saturating_sub(1));
                 self.max_batch.saturating_mul(positions).saturating_add(saved).saturating_mul(entry_bytes)
             }
-        }
-    }
-}
-
-impl Weight {
-    /// The size of the tensor, in a checkpoint as in memory.
-    pub fn stored_bytes(&self) -> usize {
-        let bits = self.shape.iter().fold(self.element.bits() as u128, |bits, &size| bits.saturating_mul(size as u128));
-        usize::try_from(bits.div_ceil(8)).unwrap_or(usize::MAX)
-    }
-}
-
-impl Element {
-    /// The width of one element.
-    pub const fn bits(self) -> usize {
-        match self {
-            Self::I64 => 64,
-            Self::F32 | Self::I32 => 32,
-            Self::F16 | Self::Bf16 => 16,
-            Self::E4M3 | Self::E8M0 | Self::Q8 => 8,
-            Self::E2M1 | Self::Q4 => 4,
         }
     }
 }

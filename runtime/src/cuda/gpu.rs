@@ -1,30 +1,26 @@
 //! A session's part on a GPU.
 //!
-//! Each stretch of a plan is recorded as a graph once: its launches never change, because kernels read row counts and
-//! positions from the tables.
-//! The graph that chooses tokens ends by writing them and the next positions into those tables. If the next
-//! step feeds the tokens back, the device already holds what the host would send, so only the chosen ids cross.
+//! The graph that chooses tokens ends by writing them and the next positions into those tables. If the next step feeds
+//! the tokens back, the device already holds what the host would send, so only the chosen ids cross.
 
 use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::context::{Context, Graph, Span, Stream};
+use super::context::{Context, Span, Stream};
 use super::driver::Driver;
-use super::error::CudaError;
-use super::launches::{self, Binder, Launch, Modules};
+use super::launches::{self, Binder, Modules};
 use super::memory::{Allocation, Pinned};
 use super::mirror::Mirror;
 use super::nccl::Communicators;
-use super::placement::{Place, Placement};
+use super::placement::{Place, Placement, check_fit};
+use super::recorded::{RecordedPlan, RecordedStretch};
 use super::stopwatch::Stopwatch;
 use super::upload::{Stages, stream_weights, upload_tables, upload_weights};
-use crate::abi::PAGE_POSITIONS;
 use crate::error::Result;
-use crate::executable::{Cache, CudaCode, Executable, Layout, Limits, Space};
+use crate::executable::{Cache, CudaCode, Executable, Layout, Space};
 use crate::ranks::{Collective, Connection, Seat};
 use crate::session::{Buffers, Choice, Ledger, Move, Options, Portion, Tables};
-use crate::transfer::Stretch;
 use crate::weights::Weights;
 
 /// The device is idle between its methods, but for those that come between [`Gpu::begin`] and [`Gpu::finish`].
@@ -46,22 +42,6 @@ pub(crate) struct Gpu {
     _weights: Arc<Allocation>,
     _allocations: [Allocation; 2],
     _modules: Modules,
-}
-
-struct RecordedPlan {
-    launches: Vec<Launch>,
-    logits: Span,
-    stretches: Vec<RecordedStretch>,
-    /// Chooses tokens, and copies them to the host.
-    choice: Graph,
-    /// The launches and then `choice`, if the device runs them all with nothing between.
-    choosing: Option<Graph>,
-}
-
-struct RecordedStretch {
-    launches: Range<usize>,
-    graph: Graph,
-    stopwatch: Option<Stopwatch>,
 }
 
 /// The room that streamed stacks take turns in.
@@ -149,8 +129,8 @@ impl Gpu {
     /// Sends what has changed in the tables, and in how tokens are chosen.
     ///
     /// # Safety
-    /// `tables` must have been filled for this plan with a checked batch that fits it. What is enqueued next must be the
-    /// plan's next launches and transfers, in order, and [`Self::finish`] must follow.
+    /// `tables` must have been filled for this plan with a checked batch that fits it. What is enqueued next must be
+    /// the plan's next launches and transfers, in order, and [`Self::finish`] must follow.
     pub(crate) unsafe fn begin(
         &mut self,
         plan: usize,
@@ -343,49 +323,4 @@ impl Gpu {
 
 fn wait(stream: &Stream, communicators: Option<&Communicators>) -> Result<()> {
     communicators.map_or_else(|| stream.wait(), |communicators| communicators.wait(stream))
-}
-
-impl RecordedPlan {
-    fn new(stream: &Stream, binder: &Binder<'_>, code: &CudaCode, plan: usize, chosen: &mut [u32]) -> Result<Self> {
-        let launches: Vec<Launch> = code.launches[plan].iter().map(|launch| binder.launch(plan, launch)).collect();
-        // SAFETY: nothing runs during a capture.
-        let enqueue = |launch: &Launch| unsafe { launch.enqueue(stream) };
-        let run = || launches.iter().try_for_each(enqueue);
-        let mut choose = || {
-            enqueue(&binder.choice(plan))?;
-            let source = binder.working(&binder.placement.working.chosen);
-            // SAFETY: nothing runs during a capture.
-            unsafe { stream.download(source, &mut chosen[..binder.most_wanted(plan)]) }
-        };
-        let whole = &binder.executable.plans[plan];
-        let record = |stretch: Stretch| {
-            let own = whole.device_launch(stretch.launches.start)..whole.device_launch(stretch.launches.end);
-            let graph = stream.capture(|| launches[own.clone()].iter().try_for_each(enqueue))?;
-            Ok(RecordedStretch { launches: own, graph, stopwatch: None })
-        };
-        let stretches = whole.stretches().into_iter().filter(|stretch| !whole.is_on_host(stretch.launches.start));
-        let (stretches, choice) = (stretches.map(record).collect::<Result<_>>()?, stream.capture(&mut choose)?);
-        let is_unbroken = whole.transfers.is_empty() && whole.host_launches.is_empty();
-        let choosing = is_unbroken.then(|| stream.capture(|| run().and_then(|()| choose()))).transpose()?;
-        Ok(Self { launches, logits: binder.logits(plan), stretches, choice, choosing })
-    }
-}
-
-fn check_fit(executable: &Executable, options: &Options, device: &str, free: u64) -> Result<(), CudaError> {
-    let limits = options.limits;
-    let needed = executable.footprint_with(limits, options.pools(), 1);
-    // The driver rounds allocations up and keeps graphs on the device, so it is left some room.
-    let room = free - (free / 64).min(64 << 20);
-    if needed.total() <= room {
-        return Ok(());
-    }
-    let fits =
-        |pages| executable.footprint(Limits { max_context: pages * PAGE_POSITIONS, ..limits }, 1).total() <= room;
-    let (mut fitting, mut too_many) = (0, limits.pages_per_sequence());
-    while too_many - fitting > 1 {
-        let middle = fitting.midpoint(too_many);
-        if fits(middle) { fitting = middle } else { too_many = middle }
-    }
-    let fitting_context = (fitting > 0 && options.shared.is_none()).then_some(fitting * PAGE_POSITIONS);
-    Err(CudaError::DoesNotFit { needed, device: device.to_owned(), free, fitting_context })
 }

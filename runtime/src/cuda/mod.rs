@@ -13,6 +13,7 @@ mod memory;
 mod mirror;
 mod nccl;
 mod placement;
+mod recorded;
 mod sampler;
 mod stopwatch;
 mod upload;

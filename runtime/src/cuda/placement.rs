@@ -5,9 +5,11 @@
 
 use std::ops::Range;
 
+use super::error::CudaError;
+use crate::abi::PAGE_POSITIONS;
 use crate::executable::{CudaCode, Executable, Limits, Weight};
 use crate::footprint::{Home, Pools};
-use crate::session::{Choice, table_bytes};
+use crate::session::{Choice, Options, table_bytes};
 
 /// What the driver gives an allocation of its own, and enough for any load.
 const ALIGNMENT: usize = 256;
@@ -86,6 +88,26 @@ impl Placement {
     pub(crate) fn bytes(&self) -> u64 {
         self.weight_bytes.saturating_add(self.fixed.bytes).saturating_add(self.working.bytes) as u64
     }
+}
+
+/// Refuses a session that needs more than `free` bytes, and names the longest context that would fit.
+pub(super) fn check_fit(executable: &Executable, options: &Options, device: &str, free: u64) -> Result<(), CudaError> {
+    let limits = options.limits;
+    let needed = executable.footprint_with(limits, options.pools(), 1);
+    // The driver rounds allocations up and keeps graphs on the device, so it is left some room.
+    let room = free - (free / 64).min(64 << 20);
+    if needed.total() <= room {
+        return Ok(());
+    }
+    let fits =
+        |pages| executable.footprint(Limits { max_context: pages * PAGE_POSITIONS, ..limits }, 1).total() <= room;
+    let (mut fitting, mut too_many) = (0, limits.pages_per_sequence());
+    while too_many - fitting > 1 {
+        let middle = fitting.midpoint(too_many);
+        if fits(middle) { fitting = middle } else { too_many = middle }
+    }
+    let fitting_context = (fitting > 0 && options.shared.is_none()).then_some(fitting * PAGE_POSITIONS);
+    Err(CudaError::DoesNotFit { needed, device: device.to_owned(), free, fitting_context })
 }
 
 fn take(end: &mut usize, bytes: usize) -> Place {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::pages::Name;
-use super::{Segment, SequenceId, Session, snapshots};
+use super::{Move, Segment, SequenceId, Session, snapshots};
 use crate::abi::PAGE_POSITIONS;
 use crate::error::Result;
 use crate::executable::Cache;
@@ -62,7 +62,7 @@ impl Session {
             self.ledgers[group].history_mut(sequence).record_skip(0, hit.reused);
             let (slots, slot) = (self.options.limits.max_batch, self.ledgers[group].slot(sequence));
             let moves = snapshots::moves(&executable.caches, slots, slot, place, hit.reused);
-            self.copy(group, moves.map(snapshots::Move::reversed)).inspect_err(|_| self.close(sequence))?;
+            self.copy(group, moves.map(Move::reversed)).inspect_err(|_| self.close(sequence))?;
         }
         Ok((sequence, hit))
     }
@@ -113,5 +113,14 @@ impl Session {
     /// Whether there are pages for a step of these segments.
     pub(crate) fn has_pages_for(&self, group: usize, segments: &[Segment<'_>]) -> bool {
         self.ledgers[group].check_pages(segments).is_ok()
+    }
+
+    /// Copies within the caches of a group.
+    fn copy(&mut self, group: usize, moves: impl Iterator<Item = Move>) -> Result<()> {
+        let Some(peers) = &self.peers else { return self.device.copy(moves) };
+        let moves: Vec<Move> = moves.collect();
+        peers.copy(group, &moves)?;
+        let copied = if group == 0 { self.device.copy(moves.into_iter()) } else { Ok(()) };
+        self.shared_fate(copied)
     }
 }

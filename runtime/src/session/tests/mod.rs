@@ -1,7 +1,9 @@
 mod rings;
 
+use std::ops::ControlFlow;
+
 use super::*;
-use crate::executable::Limits;
+use crate::executable::{Limits, Space};
 use crate::fixtures;
 
 fn start(executable: Executable, adjust: impl FnOnce(&mut Options)) -> Result<Session> {
