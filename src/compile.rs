@@ -31,22 +31,22 @@ impl<'t> CompileOptions<'t> {
     }
 }
 
-/// A stage that can be printed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A stage that can be printed. The text of each variant is its help on the command line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Stage {
-    /// The tensor IR, as the model gives it.
+    /// Tensor IR, as the model defines it
     Ir,
-    /// The fused kernels of each plan.
+    /// The kernels that fusion chose
     Fused,
-    /// Launch lists and buffers.
+    /// Launches and memory
     Plan,
-    /// The tile-level kernel IR.
+    /// Kernel IR
     Kernel,
-    /// Cranelift's IR.
+    /// Cranelift IR
     Clif,
-    /// The CUDA C++ that NVRTC is given.
+    /// CUDA C++
     Cuda,
-    /// What NVRTC makes of it, for each chip.
+    /// PTX, for each chip
     Ptx,
 }
 

@@ -23,6 +23,7 @@ pub struct Report {
     pub prefill: StepCounts,
 }
 
+/// The counts of the kernels of one step.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct StepCounts {
     pub tokens: usize,
@@ -57,6 +58,7 @@ pub struct KernelCounts {
 }
 
 impl KernelCounts {
+    /// Of its multiply-adds, the part that runs on tensor cores.
     pub fn tensor_share(&self) -> f64 {
         self.tensor_multiply_adds / (self.tensor_multiply_adds + self.scalar_multiply_adds).max(1.0)
     }

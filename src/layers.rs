@@ -25,7 +25,7 @@ impl<'a> LayerReader<'a> {
     /// Takes a step and returns its logits. All are wanted, so every layer has a row for every token.
     pub(crate) fn step(&mut self, session: &mut Session, sequence: SequenceId, tokens: &[u32]) -> Result<&[f32]> {
         let Self { program, planned, sink, logits } = self;
-        let index = planned.plans.partition_point(|plan| plan.rows < tokens.len());
+        let index = session.executable().plan_for(tokens.len());
         let plan = &planned.plans[index];
         let mut read = |launch, memory: &Memory| -> Result<()> {
             let fresh = |operand, buffer: &Buffer| {

@@ -13,8 +13,6 @@ use serde::Serialize;
 use crate::compile::plan_behind;
 use crate::{Compiled, Result};
 
-const GREEDY: Choice = Choice { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 };
-
 /// The two kinds of work, which different limits bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -44,7 +42,7 @@ pub struct Runner {
 pub struct Timing {
     pub tokens_per_s: f64,
     /// The seconds of each call of each plan, if those were asked for.
-    pub calls: Vec<Vec<f64>>,
+    pub(crate) calls: Vec<Vec<f64>>,
 }
 
 /// What one kernel did in a run.
@@ -76,11 +74,11 @@ impl Runner {
     }
 
     /// Like [`Self::time`], but also times each call, which slows a step a little from then on.
-    pub fn time_calls(&mut self, phase: Phase, tokens: usize) -> Result<Timing> {
+    pub(crate) fn time_calls(&mut self, phase: Phase, tokens: usize) -> Result<Timing> {
         self.time_with(phase, tokens, Session::lap)
     }
 
-    /// Runs `phase` as [`Self::time_calls`] does, and gives the figures of each kernel, the slowest first.
+    /// Runs `phase` with each call timed, and gives the figures of each kernel, the slowest first.
     pub fn profile(&mut self, compiled: &Compiled, phase: Phase, tokens: usize) -> Result<Vec<KernelProfile>> {
         let (definition, executable) = (compiled.definition(), compiled.executable());
         let planned = plan_behind(executable, &definition.program(), definition.compile_options())?;
@@ -96,7 +94,7 @@ impl Runner {
         let (each, together, turns) = if phase == Phase::Decode { (1, batch, 1) } else { (self.chunk, 1, batch) };
         for done in (0..tokens).step_by(each) {
             let count = each.min(tokens - done);
-            let plan = plan_for(executable, count * together);
+            let plan = executable.plan_for(count * together);
             let step = StepSize { sequences: together, tokens: count, depth: self.depth + done };
             for (index, invocation) in calls(executable, &planned, plan) {
                 let kernel = &planned.kernels[invocation.kernel.0];
@@ -177,7 +175,7 @@ impl Runner {
     /// Takes a step as a reply does: logits stay on a device that can choose among them.
     fn step(&mut self, segments: &[Segment]) -> Result<()> {
         match self.session.chooses_tokens() && segments.iter().any(|segment| segment.wanted > 0) {
-            true => Ok(self.session.step_choosing(segments, &GREEDY).map(drop)?),
+            true => Ok(self.session.step_choosing(segments, &Choice::GREEDY).map(drop)?),
             false => Ok(self.session.step(segments).map(drop)?),
         }
     }
@@ -196,15 +194,10 @@ fn segments<'a>(sequences: &[SequenceId], tokens: &'a [u32], each: usize) -> Vec
         .collect()
 }
 
-/// The number of the plan that runs a step of `rows` tokens.
-pub fn plan_for(executable: &Executable, rows: usize) -> usize {
-    executable.plans.partition_point(|plan| plan.max_rows < rows)
-}
-
 /// The weights read for each token of a decode step. A plan counts the experts of its largest step, which a smaller
 /// batch may not reach.
 pub fn bytes_per_token(executable: &Executable, batch: usize) -> f64 {
-    let [shared, alone] = [batch, 1].map(|rows| executable.plans[plan_for(executable, rows)].weight_traffic as f64);
+    let [shared, alone] = [batch, 1].map(|rows| executable.plans[executable.plan_for(rows)].weight_traffic as f64);
     alone.min(shared / batch as f64)
 }
 

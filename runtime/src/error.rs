@@ -189,24 +189,35 @@ pub enum Error {
     #[diagnostic(help("take a plain step, and sample from its logits"))]
     CannotChoose,
 
-    #[error("the model is for {} {what}{} ({layout}), and there {} {found}", layout.ranks(), if layout.ranks() == 1 { "" } else { "s" }, if *found == 1 { "is" } else { "are" })]
+    #[error(
+        "the model is for {} {what}{} ({layout}), and there {} {found}",
+        layout.ranks(), if layout.ranks() == 1 { "" } else { "s" }, if *found == 1 { "is" } else { "are" }
+    )]
     #[diagnostic(help("{}", layouts_for(*found)))]
     WrongLayout { layout: Layout, what: &'static str, found: usize },
+
     #[error("the model is for {} CPU ranks ({layout}), and this is a single process", layout.ranks())]
-    #[diagnostic(help("start it as `mpirun -n {} dsc ...`; one process uses every core with no --tp or --dp", layout.ranks()))]
+    #[diagnostic(help(
+        "start it as `mpirun -n {} dsc ...`; one process uses every core with no --tp or --dp", layout.ranks()
+    ))]
     NotLaunched { layout: Layout },
+
     #[error("this is one of {ranks} ranks, and dsc was built without MPI")]
     #[diagnostic(help("install it again with `--features mpi`; several GPUs in one machine need no launcher"))]
     NoMpi { ranks: usize },
+
     #[error("MPI cannot be used: {problem}")]
     #[diagnostic(help("use the mpirun of the MPI that dsc was built with, which must support MPI_THREAD_MULTIPLE"))]
     Mpi { problem: String },
+
     #[error("these ranks have run a model already")]
     #[diagnostic(help("start them anew for each model"))]
     RanksUsed,
+
     #[error("rank {rank} holds another compiled model than rank 0")]
     #[diagnostic(help("give every rank the same flags, build and files, or compile once and copy the .dsc file"))]
     OtherArtifact { rank: usize },
+
     #[error("rank {rank} failed: {problem}")]
     #[diagnostic(help("the other ranks cannot go on without it; start them all again"))]
     RankFailed { rank: usize, problem: String },

@@ -1,8 +1,9 @@
 //! Continuous batching: each step gives every running reply a token, and its other rows to prompts.
 //!
-//! Requests start in order of arrival, once there is a slot and their prompt has pages; one that fits may pass. When replies then outgrow the
-//! pool, the youngest goes back to the queue, leaving its pages in the prefix cache. The pool holds a whole context, so
-//! the oldest always goes on. Each group of ranks has slots, a pool and rows of its own, and all share the queue.
+//! Requests start in order of arrival, once there is a slot and their prompt has pages; one that fits may pass. When
+//! replies then outgrow the pool, the youngest goes back to the queue, leaving its pages in the prefix cache. The pool
+//! holds a whole context, so the oldest always goes on. Each group of ranks has slots, a pool and rows of its own, and
+//! all share the queue.
 
 mod request;
 #[cfg(test)]
@@ -100,14 +101,17 @@ impl<C: Client> Scheduler<C> {
         }
     }
 
+    /// The session that it runs on.
     pub fn session(&self) -> &Session {
         &self.session
     }
 
+    /// Whether no request is waiting or running.
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
+    /// Its figures, summed over the groups of ranks.
     pub fn load(&self) -> Load {
         Load {
             waiting: self.waiting.len(),

@@ -3,11 +3,10 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
+use dsc_text::excerpt;
 use serde_json::Value;
 
 use crate::error::{Refusal, Result};
-
-const MAX_SHOWN_CHARS: usize = 60;
 
 /// A place in a request, and what is there.
 #[derive(Clone)]
@@ -107,19 +106,11 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn unsupported(&self, advice: &str) -> Refusal {
-        let message = format!("{} is {}, which dsc does not support; {advice}", self.place, self.excerpt());
+        let message = format!("{} is {}, which dsc does not support; {advice}", self.place, excerpt(self.value));
         Refusal::invalid(message).about(&self.place).coded("unsupported_parameter")
     }
 
     pub(crate) fn bad(&self, expected: impl Display) -> Refusal {
-        Refusal::invalid(format!("{} is {}; it must be {expected}", self.place, self.excerpt())).about(&self.place)
-    }
-
-    fn excerpt(&self) -> String {
-        let mut shown = self.value.map_or("missing".into(), Value::to_string);
-        if let Some((cut, _)) = shown.char_indices().nth(MAX_SHOWN_CHARS) {
-            shown.replace_range(cut.., "...");
-        }
-        shown
+        Refusal::invalid(format!("{} is {}; it must be {expected}", self.place, excerpt(self.value))).about(&self.place)
     }
 }

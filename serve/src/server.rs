@@ -53,6 +53,7 @@ pub struct Model {
     pub max_context: usize,
 }
 
+/// What a server accepts, and from whom.
 pub struct Settings {
     pub api_key: Option<String>,
     /// How many replies run at once.

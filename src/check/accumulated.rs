@@ -54,7 +54,7 @@ pub fn accumulated(
     let planned = compile::plan_behind(&executable, program, options)?;
     let chunk = trial.chunk.min(trial.tokens).min(session.options().limits.max_wanted);
     // One plan takes every step, so that the same caches are the interpreter's own throughout.
-    let index = planned.plans.partition_point(|plan| plan.rows < chunk);
+    let index = executable.plan_for(chunk);
     let plan = &planned.plans[index];
 
     let states: Vec<BufferId> = plan.layers.iter().copied().chain([plan.output]).collect();

@@ -49,6 +49,7 @@ pub struct KernelReport {
 }
 
 impl KernelReport {
+    /// Whether its error is beyond its tolerance.
     pub fn is_wrong(&self) -> bool {
         self.error.exceeds(self.tolerance)
     }
@@ -92,22 +93,12 @@ pub fn check(
     session: &mut Session,
     progress: &mut dyn FnMut(&KernelReport),
 ) -> Result<Vec<KernelReport>, CheckError> {
-    check_at(None, program, options, session, progress)
+    check_with(None, None, program, options, session, progress)
 }
 
 /// Like [`check`], but after `depth` cached tokens if that is given. The context should hold [`context_for`] that.
-pub fn check_at(
-    depth: Option<usize>,
-    program: &Program,
-    options: CompileOptions,
-    session: &mut Session,
-    progress: &mut dyn FnMut(&KernelReport),
-) -> Result<Vec<KernelReport>, CheckError> {
-    check_with(None, depth, program, options, session, progress)
-}
-
-/// Like [`check_at`], but judges a sample of each kernel of `sampler` if that is given. `session` then runs the
-/// [`stand_in`] for its code.
+///
+/// With a `sampler`, it judges a sample of each of that one's kernels, and `session` runs the [`stand_in`] for them.
 pub fn check_with(
     sampler: Option<&mut Sampler>,
     depth: Option<usize>,

@@ -1,6 +1,6 @@
 //! Judges CUDA kernels by what a few of their thread blocks write on the simulator.
 //!
-//! The CPU runs the same plans whole. Each kernel therefore has true inputs, however little of the others was simulated.
+//! The CPU runs the same plans whole. So each kernel has true inputs, however little of the others was simulated.
 
 use std::iter::zip;
 

@@ -1,6 +1,6 @@
 //! `dsc bench`: the speed of prefill and of decode, each against the limit of this machine that bounds it.
 
-use dsc::measure::{KernelProfile, Phase, Runner, bytes_per_token, median, plan_for};
+use dsc::measure::{KernelProfile, Phase, Runner, bytes_per_token, median};
 use dsc::{Instance, Options, Result, Target, Workload, is_simulator};
 use dsc_models::manifest::Count;
 use indicatif::DecimalBytes;
@@ -77,7 +77,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let ranks = executable.layout.ranks();
     let limits = (ranks == 1).then(|| Limits::measure(executable, isa, threads)).flatten();
     let (bandwidth, peak) = (limits.as_ref().map(|limits| limits.bandwidth), limits.as_ref().map(Limits::peak));
-    let prefill_plan = &executable.plans[plan_for(executable, prompt_tokens.min(chunk))];
+    let prefill_plan = &executable.plans[executable.plan_for(prompt_tokens.min(chunk))];
     let operations = prefill.map(|speed| speed * prefill_plan.operations as f64 / prefill_plan.max_rows as f64);
     let traffic = decode.map(|speed| speed * bytes_per_token(executable, batch));
 

@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::ValueEnum;
 use dsc::compile::{Stage, emit};
 use dsc::{Compiled, Model, Notice, Options};
 use dsc_runtime::executable::Code;
@@ -19,7 +18,7 @@ pub(super) struct Args {
     output: Option<PathBuf>,
     /// Print this stage instead of writing a file
     #[arg(long, value_name = "STAGE", conflicts_with = "output")]
-    emit: Option<Emit>,
+    emit: Option<Stage>,
     /// Put the weights and the tokenizer in the file too, so that it needs no checkpoint
     #[arg(long, conflicts_with_all = ["emit", "random_weights"])]
     bundle: bool,
@@ -33,43 +32,11 @@ pub(super) struct Args {
     model: ModelFlags,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Emit {
-    /// Tensor IR, as the model defines it
-    Ir,
-    /// The kernels that fusion chose
-    Fused,
-    /// Launches and memory
-    Plan,
-    /// Kernel IR
-    Kernel,
-    /// Cranelift IR
-    Clif,
-    /// CUDA C++
-    Cuda,
-    /// PTX, for each chip
-    Ptx,
-}
-
-impl From<Emit> for Stage {
-    fn from(emit: Emit) -> Self {
-        match emit {
-            Emit::Ir => Self::Ir,
-            Emit::Fused => Self::Fused,
-            Emit::Plan => Self::Plan,
-            Emit::Kernel => Self::Kernel,
-            Emit::Clif => Self::Clif,
-            Emit::Cuda => Self::Cuda,
-            Emit::Ptx => Self::Ptx,
-        }
-    }
-}
-
 pub(super) fn main(args: Args) -> Outcome {
     let model = args.model.open(Options { all_logits: args.all_logits, ..Options::default() })?;
     if let Some(stage) = args.emit {
         let definition = model.define()?;
-        let text = emit(&definition.program(), definition.compile_options(), stage.into())?;
+        let text = emit(&definition.program(), definition.compile_options(), stage)?;
         return if args.json { print_json(&json!({"text": text})) } else { print(text) };
     }
 

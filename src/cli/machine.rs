@@ -178,8 +178,8 @@ impl Operands {
             prefetch,
             workspace,
         };
-        // SAFETY: `dot` takes these arguments, with weights of at most 16 bits and inputs of at most 32, and `new` sized each buffer
-        // for these dimensions. The workspace is aligned to 64.
+        // SAFETY: `dot` takes these arguments, with weights of at most 16 bits and inputs of at most 32, and `new`
+        // sized each buffer for these dimensions. The workspace is aligned to 64.
         unsafe { (self.dot)(if self.is_integer { (&raw const blocks).cast() } else { (&raw const arguments).cast() }) }
     }
 }

@@ -79,9 +79,13 @@ pub(super) fn main(args: Args) -> Outcome {
 
     let store = model.options().tuning.path().map(|path| path.display().to_string());
     if args.json {
-        return print_json(
-            &json!({"phases": note.is_none().then_some(&gains), "candidates": candidates, "store": store, "timed": true, "note": note}),
-        );
+        return print_json(&json!({
+            "phases": note.is_none().then_some(&gains),
+            "candidates": candidates,
+            "store": store,
+            "timed": true,
+            "note": note,
+        }));
     }
     let mut rows = vec![row!["tokens/s", "untuned", "tuned", "change", "choices"]];
     rows.extend(gains.iter().map(
@@ -119,7 +123,8 @@ fn print_ranking(Ranking { entries, is_complete }: &Ranking, as_json: bool) -> O
     let left = if *is_complete { "none is left" } else { "a larger --budget would reach more" };
     let candidates = counted(candidates, "candidate");
     print(format_args!(
-        "{}{candidates} compiled and {dropped} dropped; {left}\nNothing was timed, as there is no GPU, and nothing is stored.\n",
+        "{}{candidates} compiled and {dropped} dropped; {left}\n\
+         Nothing was timed, as there is no GPU, and nothing is stored.\n",
         table(&rows, 3)
     ))
 }

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Target;
-use crate::measure::{Phase, bytes_per_token, plan_for};
+use crate::measure::{Phase, bytes_per_token};
 
 /// The work of a token is the quotient of two rates, so it is exact but for their rounding.
 const TOLERANCE: f64 = 1e-9;
@@ -200,7 +200,7 @@ impl Run<'_> {
                 ((0..plans.len()).filter(fits).collect(), "operations")
             }
             Phase::Decode => {
-                let fits = |batch| is_found(bytes_per_token(executable, batch)).then(|| plan_for(executable, batch));
+                let fits = |batch| is_found(bytes_per_token(executable, batch)).then(|| executable.plan_for(batch));
                 ((1..=executable.limits.max_batch).filter_map(fits).collect(), "bytes")
             }
         };

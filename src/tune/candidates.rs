@@ -12,7 +12,7 @@ use dsc_passes::{Form, Invocation, Kernel, Schedule, Tuning};
 use super::Sweep;
 use super::race::{DECODE_STEPS, Lap, Listing};
 use crate::compile::{self, CompileOptions};
-use crate::measure::{Phase, plan_for};
+use crate::measure::Phase;
 use crate::{Error, Result, Target};
 
 /// Nothing that takes a smaller share of a step is tuned, unless it is asked for by name.
@@ -61,7 +61,7 @@ impl<'a> Field<'a> {
     ) -> Result<Vec<Self>> {
         let (target, mut fields) = (options.target, Vec::<Self>::new());
         for (phase, rows, tokens) in [(Phase::Decode, sweep.batch, DECODE_STEPS), (Phase::Prefill, chunk, chunk)] {
-            let plan = plan_for(&listing.executable, rows);
+            let plan = listing.executable.plan_for(rows);
             if fields.iter().all(|field| field.plan != plan) && listing.calls(plan).any(|(name, _)| sweep.covers(name))
             {
                 let forms =

@@ -95,7 +95,7 @@ pub(crate) fn bad_field(path: &Path, field: &str, found: Option<&Value>, expecte
 }
 
 /// Enough of a JSON value for the user to know it again.
-pub(crate) fn excerpt(value: Option<&Value>) -> String {
+pub fn excerpt(value: Option<&Value>) -> String {
     const MAX_SHOWN_CHARS: usize = 60;
     let mut shown = value.map_or("missing".into(), Value::to_string);
     if let Some((cut, _)) = shown.char_indices().nth(MAX_SHOWN_CHARS) {

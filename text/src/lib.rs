@@ -5,7 +5,7 @@
 //! 1. [`Tokenizer`] turns plain text or a [`Conversation`] into ids.
 //! 2. [`GenerationConfig`] gives the checkpoint's end tokens, and merges its sampling defaults with the user's.
 //! 3. [`Sampler`] picks each next id from a row of logits.
-//! 4. [`ReplyStream`] turns those ids back into text, watches for stop strings, and sets reasoning and tool calls apart.
+//! 4. [`ReplyStream`] turns those ids back into text, watches for stop strings, and sets reasoning and calls apart.
 //!
 //! A [`Writer`] does the last two for a server, with penalties, log-probabilities and grammars.
 //!
@@ -27,7 +27,7 @@ mod writer;
 
 pub use conversation::Conversation;
 pub use error::Error;
-pub use files::{read_text, read_text_file};
+pub use files::{excerpt, read_text, read_text_file};
 pub use generation::{GenerationConfig, SamplingOptions};
 pub use reply::{Delta, Message, Piece, ReplyStream, ToolCall};
 pub use sampler::{Sampler, SamplingSettings};

@@ -12,6 +12,7 @@ mod v32;
 use deepseek_recipe_core::conversation::{Conversation as Request, ReasoningEffort};
 use deepseek_recipe_core::messages::InputMessage;
 use deepseek_recipe_core::prompt::Prompt;
+use deepseek_recipe_core::special_tokens::SpecialToken;
 use deepseek_recipe_encoding::PromptEncoding;
 use deepseek_recipe_encoding::dsv4::DeepseekV4Encoding;
 use deepseek_recipe_encoding::dsv41::DeepseekV41Encoding;
@@ -135,4 +136,12 @@ impl Ending {
             Some(_) => Self::Open,
         }
     }
+}
+
+/// Adds control tokens, and then text.
+fn push(prompt: &mut Prompt, tokens: &[SpecialToken], text: &str) {
+    for token in tokens {
+        prompt.push_special(token.default_str());
+    }
+    prompt.push_plain(text);
 }

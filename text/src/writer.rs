@@ -47,12 +47,14 @@ pub struct Progress {
     pub ending: Option<Ending>,
 }
 
+/// Why a reply ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// At an end token, or with nothing more allowed.
     Complete,
     /// Before this stop string.
     Stop(String),
+    /// At the most tokens that it may have.
     Length,
 }
 
@@ -73,6 +75,7 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
+    /// Starts the reply to `prompt`. Fails on a sampling setting that is out of range, or an empty stop string.
     pub fn new(language: &'a Language, prompt: &[u32], wishes: Wishes) -> Result<Self, Error> {
         let reads_calls = matches!(wishes.form, Form::Message { max_calls: 1.. });
         Ok(Self {
@@ -94,6 +97,7 @@ impl<'a> Writer<'a> {
         self.tokens
     }
 
+    /// How many of [`Self::tokens`] were reasoning.
     pub fn reasoning_tokens(&self) -> usize {
         self.reasoning_tokens
     }

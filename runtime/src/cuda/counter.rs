@@ -6,13 +6,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::context::{Context, Span, Stream};
-use super::driver::Driver;
+use super::context::Span;
 use super::error::CudaError;
-use super::launches::{self, Modules};
 use super::memory::Allocation;
-use crate::error::{Error, Result};
-use crate::executable::{Argument, Code, CudaCode, Executable};
+use super::simulator::Simulator;
+use crate::error::Result;
+use crate::executable::{Argument, Executable};
 use crate::session::{Ledger, Segment, Tables};
 
 /// The simulator's totals for a launch, as it lays them out.
@@ -59,37 +58,24 @@ pub enum Blocks {
 
 /// CUDA code on the simulator, in a step of one sequence.
 pub struct Counter {
-    executable: Arc<Executable>,
-    device_name: String,
+    simulator: Simulator,
     plan: usize,
     ledger: Ledger,
     tables: Tables,
-    stream: Stream,
-    modules: Modules,
 }
 
 impl Counter {
+    /// Loads `executable`'s code, and none of its weights.
     pub fn new(executable: Arc<Executable>) -> Result<Self> {
-        executable.validate().map_err(|problem| Error::Inconsistent { problem })?;
-        let driver = Driver::load()?;
-        let device = driver.device(0)?;
-        let (Code::Cuda(code), true) = (&executable.code, driver.can_sample()) else {
-            return Err(CudaError::CannotCount.into());
-        };
-        let context = Context::new(driver, &device)?;
-        Ok(Self {
-            modules: Modules::load(&context, code, launches::best_chip(&code.chips, &device)?)?,
-            stream: Stream::new(&context)?,
-            ledger: Ledger::imagined(executable.limits, 0)?.0,
-            tables: Tables::new(&executable, executable.limits, 0)?,
-            device_name: device.name,
-            plan: 0,
-            executable,
-        })
+        let simulator = Simulator::load(executable, CudaError::CannotCount)?;
+        let (executable, limits) = (&simulator.executable, simulator.executable.limits);
+        let (ledger, tables) = (Ledger::imagined(limits, 0)?.0, Tables::new(executable, limits, 0)?);
+        Ok(Self { simulator, plan: 0, ledger, tables })
     }
 
+    /// The name that the simulator reports.
     pub fn device_name(&self) -> &str {
-        &self.device_name
+        &self.simulator.device_name
     }
 
     /// Begins a step of `plan` that fills these positions, and wants the last one's logits.
@@ -97,11 +83,9 @@ impl Counter {
     /// # Panics
     /// If they do not fit the plan or the context.
     pub fn begin(&mut self, plan: usize, positions: Range<usize>) -> Result<()> {
-        assert!(
-            positions.len() <= self.executable.plans[plan].max_rows
-                && positions.end <= self.executable.limits.max_context
-        );
-        let (ledger, sequence) = Ledger::imagined(self.executable.limits, positions.start)?;
+        let Executable { plans, limits, .. } = &*self.simulator.executable;
+        assert!(positions.len() <= plans[plan].max_rows && positions.end <= limits.max_context);
+        let (ledger, sequence) = Ledger::imagined(*limits, positions.start)?;
         self.tables.fill(
             plan,
             &[Segment { sequence, tokens: &vec![0; positions.len()], wanted: 1 }],
@@ -111,18 +95,18 @@ impl Counter {
         Ok(())
     }
 
-    /// Runs the `nth` call of one of the device's launches. `indices` has the contents of those of its buffers that hold any.
+    /// Runs the `nth` call of one of the device's launches. `indices` fills those of its buffers that hold any.
     pub fn count(&self, launch: usize, nth: usize, blocks: Blocks, indices: &[(Argument, Vec<u32>)]) -> Result<Counts> {
-        self.stream.context().bind()?;
-        let call = &self.executable.plans[self.plan].launches[launch][nth];
-        let on_device = self.executable.plans[self.plan].device_launch(launch);
-        let (launch, driver) = (&self.code().launches[self.plan][on_device], self.stream.context().driver);
+        let Simulator { executable, stream, modules, .. } = &self.simulator;
+        stream.context().bind()?;
+        let call = &executable.plans[self.plan].launches[launch][nth];
+        let (launch, driver) = (self.simulator.launch(self.plan, launch), stream.context().driver);
         let mut held = Vec::new();
         let provide = |&argument: &Argument| {
             let is_own = call.arguments.contains(&argument)
                 || [Argument::Runs(call.space), Argument::Scratch].contains(&argument);
             match indices.iter().find(|(buffer, _)| *buffer == argument) {
-                Some((_, contents)) => Allocation::holding(&self.stream, contents, &mut held),
+                Some((_, contents)) => Allocation::holding(stream, contents, &mut held),
                 None if is_own || matches!(argument, Argument::Number(_)) => self.provide(argument, &mut held),
                 None => Ok(Span::number(0)),
             }
@@ -134,20 +118,20 @@ impl Counter {
             Blocks::Sample => driver.sample_blocks(first..first + all, false),
         }
         // SAFETY: the simulator checks each access.
-        unsafe { self.modules.launch(launch, arguments).enqueue(&self.stream)? };
-        self.stream.wait()?;
+        unsafe { modules.launch(launch, arguments).enqueue(stream)? };
+        stream.wait()?;
         let (totals, reads) = driver.launch_counts(launch.arguments.len())?;
         Ok(Counts { totals, reads: launch.arguments.iter().copied().map(Some).chain([None]).zip(reads).collect() })
     }
 
     fn provide(&self, argument: Argument, held: &mut Vec<Allocation>) -> Result<Span> {
-        let (executable, stream) = (&self.executable, &self.stream);
+        let Simulator { executable, stream, .. } = &self.simulator;
         let bytes = match argument {
             Argument::Arena { bytes, .. } => bytes,
             Argument::Weight(weight) => executable.weights[weight].held_bytes(0).max(1),
             Argument::Cache(cache) => executable.limits.pool_bytes(executable.limits.pools(), executable.caches[cache]),
             Argument::Number(number) => return Ok(Span::number(number)),
-            Argument::Scratch => self.code().scratch_bytes.max(1),
+            Argument::Scratch => self.simulator.code().scratch_bytes.max(1),
             Argument::Constant(constant) => return Allocation::holding(stream, &executable.constants[constant], held),
             Argument::Pages => return Allocation::holding(stream, self.ledger.page_table(), held),
             Argument::Table(..) | Argument::Runs(_) => {
@@ -160,10 +144,5 @@ impl Counter {
             }
         };
         Allocation::held(stream, bytes, held)
-    }
-
-    fn code(&self) -> &CudaCode {
-        let Code::Cuda(code) = &self.executable.code else { unreachable!("a counter is made for CUDA code") };
-        code
     }
 }

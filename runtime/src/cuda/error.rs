@@ -60,12 +60,15 @@ pub enum CudaError {
     #[error("this machine has {ranks} ranks and {devices} GPUs")]
     #[diagnostic(help("start no more ranks on a machine than it has GPUs"))]
     TooFewDevices { ranks: usize, devices: usize },
+
     #[error("several GPUs need NCCL, which cannot be loaded: {cause}")]
     #[diagnostic(help("install it, as with `pip install nvidia-nccl-cu13`, and name libnccl.so.2 in DSC_NCCL"))]
     NoNccl { cause: String },
+
     #[error("the NCCL call {call} failed: {cause}")]
     #[diagnostic(help("start dsc again with NCCL_DEBUG=WARN to learn more"))]
     Nccl { call: &'static str, cause: String },
+
     #[error("the CUDA call {call} failed: {cause}")]
     #[diagnostic(help("{remedy}"))]
     Call { call: &'static str, cause: String, remedy: &'static str },

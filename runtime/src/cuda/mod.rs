@@ -15,6 +15,7 @@ mod nccl;
 mod placement;
 mod recorded;
 mod sampler;
+mod simulator;
 mod stopwatch;
 mod upload;
 

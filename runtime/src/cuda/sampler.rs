@@ -1,4 +1,4 @@
-//! Repeats one call of a step on the simulator, for a few thread blocks only, to check a model that is too large for it.
+//! Repeats one call of a step on the simulator, for a few thread blocks only, to check a model too large for it.
 //!
 //! The step itself runs elsewhere, by the same plans, and so gives every call its true inputs. The device holds the
 //! arguments of one call at a time, each in an allocation of its own.
@@ -6,26 +6,22 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::context::{Context, Span, Stream};
-use super::driver::Driver;
+use super::context::Span;
 use super::error::CudaError;
-use super::launches::{self, Modules};
 use super::memory::Allocation;
+use super::simulator::Simulator;
 use crate::error::{Error, Result};
-use crate::executable::{Argument, Code, CudaCode, Executable};
+use crate::executable::{Argument, Executable};
 use crate::session::{Buffers, Memory, Segment, Session, Tables};
 use crate::weights::Weights;
 
 /// CUDA code on the simulator, beside a session that has other code for the same launches.
 pub struct Sampler {
-    executable: Arc<Executable>,
+    simulator: Simulator,
     weights: Arc<Weights>,
-    device_name: String,
     tables: Tables,
     before: Buffers,
     after: Buffers,
-    stream: Stream,
-    modules: Modules,
 }
 
 /// A call that the session has just run.
@@ -50,48 +46,41 @@ pub struct Sampled<'a> {
 impl Sampler {
     /// Loads `executable`, which must have the plans of the one that `session` runs.
     pub fn new(executable: Arc<Executable>, session: &Session) -> Result<Self> {
-        executable.validate().map_err(|problem| Error::Inconsistent { problem })?;
-        let driver = Driver::load()?;
-        let device = driver.device(0)?;
-        let (Code::Cuda(code), true) = (&executable.code, driver.can_sample()) else {
-            return Err(CudaError::CannotSample.into());
-        };
+        let simulator = Simulator::load(executable, CudaError::CannotSample)?;
+        let (executable, options) = (&simulator.executable, session.options());
         if !executable.has_launches_of(session.executable()) {
             return Err(Error::Inconsistent { problem: "its launches are not those of the session".to_owned() });
         }
-        let (context, limits) = (Context::new(driver, &device)?, session.options().limits);
         Ok(Self {
-            modules: Modules::load(&context, code, launches::best_chip(&code.chips, &device)?)?,
-            stream: Stream::new(&context)?,
-            tables: Tables::new(&executable, limits, 0)?,
-            before: Buffers::new(&executable, session.options())?,
-            after: Buffers::new(&executable, session.options())?,
             weights: Arc::clone(session.weights()),
-            device_name: device.name,
-            executable,
+            tables: Tables::new(executable, options.limits, 0)?,
+            before: Buffers::new(executable, options)?,
+            after: Buffers::new(executable, options)?,
+            simulator,
         })
     }
 
+    /// The name that the simulator reports.
     pub fn device_name(&self) -> &str {
-        &self.device_name
+        &self.simulator.device_name
     }
 
     /// Runs the first, the last and a middle one of the call's blocks that have work. `memory` is what an observer of
     /// the session is shown after the call's launch.
     ///
     /// # Panics
-    /// If the site is not one of the device in the observed step, or its results are not buffers and caches of that call.
+    /// If the site is not a call of the device in the observed step, or its results are not that call's.
     pub fn repeat<'a>(&'a mut self, site: Site<'_>, memory: &Memory<'a>) -> Result<Sampled<'a>> {
-        self.stream.context().bind()?;
+        let Simulator { executable, stream, modules, .. } = &self.simulator;
+        stream.context().bind()?;
         self.tables.fill(site.plan, site.segments, std::slice::from_ref(memory.ledger));
         for &result in site.results {
             let inverted = memory.buffers.of(result).iter().map(|byte| !byte);
             self.before.of_mut(result).iter_mut().zip(inverted).for_each(|(byte, inverted)| *byte = inverted);
         }
 
-        let launch =
-            &code(&self.executable).launches[site.plan][self.executable.plans[site.plan].device_launch(site.launch)];
-        let call = &self.executable.plans[site.plan].launches[site.launch][site.call];
+        let launch = self.simulator.launch(site.plan, site.launch);
+        let call = &executable.plans[site.plan].launches[site.launch][site.call];
         let mut allocations = Vec::new();
         let mut spans = HashMap::new();
         let numbers = launch.arguments.iter().filter(|argument| matches!(argument, Argument::Number(_)));
@@ -103,13 +92,13 @@ impl Sampler {
         // What only other calls of the launch use stays null.
         let arguments = launch.arguments.iter().map(|argument| spans.get(argument).copied().unwrap_or(Span::number(0)));
         let first: u32 = launch.blocks[..site.call].iter().sum();
-        self.stream.context().driver.sample_blocks(first..first + launch.blocks[site.call], false);
+        stream.context().driver.sample_blocks(first..first + launch.blocks[site.call], false);
         // SAFETY: the simulator checks each access, and a copy to ordinary memory is over when its call returns.
         unsafe {
-            self.modules.launch(launch, arguments.collect()).enqueue(&self.stream)?;
-            self.stream.wait()?;
+            modules.launch(launch, arguments.collect()).enqueue(stream)?;
+            stream.wait()?;
             for result in site.results {
-                self.stream.download(spans[result], self.after.of_mut(*result))?;
+                stream.download(spans[result], self.after.of_mut(*result))?;
             }
         }
         let view = |buffers| Memory { buffers, ..*memory };
@@ -118,32 +107,27 @@ impl Sampler {
 
     /// Puts what `argument` points to on the device, in memory that is added to `held`.
     fn provide(&self, argument: Argument, site: Site, memory: &Memory, held: &mut Vec<Allocation>) -> Result<Span> {
-        let stream = &self.stream;
+        let Simulator { executable, stream, .. } = &self.simulator;
         match argument {
             _ if site.results.contains(&argument) => Allocation::holding(stream, self.before.of(argument), held),
             Argument::Arena { .. } | Argument::Cache(_) => {
                 Allocation::holding(stream, memory.buffers.of(argument), held)
             }
             Argument::Weight(weight) => Allocation::holding(stream, self.weights.bytes(weight), held),
-            Argument::Constant(constant) => Allocation::holding(stream, &self.executable.constants[constant], held),
+            Argument::Constant(constant) => Allocation::holding(stream, &executable.constants[constant], held),
             Argument::Pages => Allocation::holding(stream, memory.ledger.page_table(), held),
             Argument::Stack(stack) => {
                 let address = |&weight: &usize| {
                     Ok(Allocation::holding(stream, self.weights.bytes(weight), held)?.declared(stream))
                 };
-                let addresses: Vec<u64> = self.executable.stacks[stack].iter().map(address).collect::<Result<_>>()?;
+                let addresses: Vec<u64> = executable.stacks[stack].iter().map(address).collect::<Result<_>>()?;
                 Allocation::holding(stream, &addresses, held)
             }
             Argument::Table(..) | Argument::Runs(_) => {
                 Allocation::holding(stream, self.tables.table(site.plan, argument), held)
             }
             Argument::Number(number) => Ok(Span::number(number)),
-            Argument::Scratch => Allocation::held(stream, code(&self.executable).scratch_bytes.max(1), held),
+            Argument::Scratch => Allocation::held(stream, self.simulator.code().scratch_bytes.max(1), held),
         }
     }
-}
-
-fn code(executable: &Executable) -> &CudaCode {
-    let Code::Cuda(code) = &executable.code else { unreachable!("a sampler is made for CUDA code") };
-    code
 }

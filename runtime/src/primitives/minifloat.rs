@@ -25,7 +25,7 @@ pub(super) const E8M0_VALUES: [f32; 256] = {
 };
 
 /// For the exponents of normal numbers.
-pub(super) const fn power_of_two(exponent: i32) -> f32 {
+const fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((exponent + 127) << 23).cast_unsigned())
 }
 

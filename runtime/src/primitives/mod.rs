@@ -2,8 +2,11 @@
 //!
 //! Each algorithm is written once, over [`simd::Vector`]. [`dot`] and [`attention`] are built from two
 //! register-tiled loops, [`inner`] and [`outer`]; [`scaled`] adds loops that decode their weights as they go, and
-//! [`integer`] one that multiplies bytes. No
-//! primitive allocates or touches memory outside its arguments; only prefetch hints reach further.
+//! [`integer`] one that multiplies bytes. No primitive allocates or touches memory outside its arguments; only prefetch
+//! hints reach further.
+//!
+//! Every unsafe function here asks two things of its caller, and its own comment adds any others: the CPU has the
+//! instructions of its vector type, and each pointer or matrix covers the sizes that are given with it.
 
 mod attention;
 mod best;
@@ -122,7 +125,7 @@ pub fn resolve(primitive: Primitive, isa: Isa) -> PrimitiveFn {
 }
 
 /// Like [`resolve`], but a result has the same bits however many rows, columns or queries are computed beside it.
-pub fn resolve_invariant(primitive: Primitive, isa: Isa) -> PrimitiveFn {
+pub(crate) fn resolve_invariant(primitive: Primitive, isa: Isa) -> PrimitiveFn {
     resolve_as::<true>(primitive, isa)
 }
 

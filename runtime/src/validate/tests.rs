@@ -1,4 +1,3 @@
-
 use super::*;
 use crate::executable::{Chip, CudaCode, CudaFunction, CudaLaunch};
 use crate::fixtures;

@@ -33,6 +33,19 @@ pub(crate) fn tools(conversation: &Conversation) -> Result<Vec<ToolDefinition>, 
     conversation.tools.iter().enumerate().map(read).collect()
 }
 
+/// The text that goes before all turns.
+pub(super) fn instructions(messages: &[InputMessage]) -> String {
+    messages.iter().filter_map(instruction).collect::<Vec<_>>().join("\n\n")
+}
+
+pub(super) fn instruction(message: &InputMessage) -> Option<&str> {
+    match message {
+        InputMessage::System { content, .. } => Some(content.as_str()),
+        InputMessage::LatestReminder { content } => Some(content),
+        _ => None,
+    }
+}
+
 fn message(message: &Field, thinking: bool, is_last: bool) -> Result<InputMessage, Error> {
     for (key, expected) in UNSUPPORTED_KEYS {
         let field = message.get(key);

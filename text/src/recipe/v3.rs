@@ -7,8 +7,8 @@ use deepseek_recipe_core::messages::{InputMessage, ToolCall};
 use deepseek_recipe_core::prompt::Prompt;
 use deepseek_recipe_core::special_tokens::SpecialToken::{Assistant, Bos, Eos, ThinkingEnd, ThinkingStart, User};
 
-use super::messages;
-use super::v32::{instructions, push};
+use super::messages::{self, instruction, instructions};
+use super::push;
 use crate::tools::listing;
 use crate::{Conversation, Error, Thinking};
 
@@ -41,7 +41,7 @@ pub(crate) fn render(conversation: &Conversation, thinks: bool) -> Result<Prompt
     }
 
     let mut in_results = false;
-    let turns = messages.iter().filter(|message| super::v32::instruction(message).is_none());
+    let turns = messages.iter().filter(|message| instruction(message).is_none());
     for message in turns {
         let is_result = matches!(message, InputMessage::Tool { .. });
         let follows_results = std::mem::replace(&mut in_results, is_result);

@@ -4,12 +4,11 @@
 use deepseek_recipe_core::json::stringify_python_style;
 use deepseek_recipe_core::messages::{InputMessage, ToolCall};
 use deepseek_recipe_core::prompt::Prompt;
-use deepseek_recipe_core::special_tokens::SpecialToken::{
-    self, Assistant, Bos, Dsml, Eos, ThinkingEnd, ThinkingStart, User,
-};
+use deepseek_recipe_core::special_tokens::SpecialToken::{Assistant, Bos, Dsml, Eos, ThinkingEnd, ThinkingStart, User};
 use serde_json::{Map, Value};
 
-use super::messages;
+use super::messages::{self, instructions};
+use super::push;
 use crate::tools::listing;
 use crate::{Conversation, Error, Thinking};
 
@@ -136,26 +135,6 @@ fn push_calls(prompt: &mut Prompt, calls: &[ToolCall]) {
         push_markup(prompt, "\n</¦invoke>\n");
     }
     push_markup(prompt, "</¦function_calls>");
-}
-
-/// The text that goes before all turns.
-pub(super) fn instructions(messages: &[InputMessage]) -> String {
-    messages.iter().filter_map(instruction).collect::<Vec<_>>().join("\n\n")
-}
-
-pub(super) fn instruction(message: &InputMessage) -> Option<&str> {
-    match message {
-        InputMessage::System { content, .. } => Some(content.as_str()),
-        InputMessage::LatestReminder { content } => Some(content),
-        _ => None,
-    }
-}
-
-pub(super) fn push(prompt: &mut Prompt, tokens: &[SpecialToken], text: &str) {
-    for token in tokens {
-        prompt.push_special(token.default_str());
-    }
-    prompt.push_plain(text);
 }
 
 /// Adds text of our own, in which `¦` stands for the DSML token.

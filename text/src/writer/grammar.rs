@@ -30,6 +30,7 @@ pub struct Constraint {
     pub single_call: bool,
 }
 
+/// What the calls of one tool are held to.
 #[derive(Clone, Debug)]
 pub struct ToolRule {
     pub name: String,

@@ -73,6 +73,7 @@ pub struct Scored {
     pub is_reasoning: bool,
 }
 
+/// A token, and the natural logarithm of its probability.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TokenScore {
     pub id: u32,

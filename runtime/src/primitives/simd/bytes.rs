@@ -11,10 +11,10 @@ pub(in crate::primitives) const INPUT_SCALE: usize = BLOCK;
 pub(in crate::primitives) const INPUT_START: usize = BLOCK + 4;
 
 /// The largest byte.
-pub(super) const LARGEST: f32 = 127.0;
+const LARGEST: f32 = 127.0;
 
 /// The least magnitude that a block counts as having.
-pub(super) const FLOOR: f32 = 1.0 / (1u128 << 64) as f32;
+const FLOOR: f32 = 1.0 / (1u128 << 64) as f32;
 
 /// A [`CodeVector`] of at most eight lanes that multiplies bytes. How it holds levels and integer sums is its own
 /// affair.
