@@ -138,6 +138,8 @@ impl Engine {
     }
 
     /// The prompt that asks for the next message of `conversation`.
+    ///
+    /// A checkpoint's chat template is not trusted, so it runs in a forked process, with limits on time and memory.
     pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>> {
         self.check_start(&self.tokenizer()?.render_chat(conversation)?)?;
         Ok(self.tokenizer()?.encode_chat(conversation)?)

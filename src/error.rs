@@ -20,7 +20,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure, with advice in [`Diagnostic::help`].
 ///
-/// The types within the last variants are internal: use them only as an error or a [`Diagnostic`].
+/// Where a variant wraps another error, that type is internal: use it only as an error or a [`Diagnostic`].
 #[derive(Debug, thiserror::Error, Diagnostic)]
 #[expect(missing_docs, reason = "a variant's text covers its fields")]
 #[non_exhaustive]

@@ -49,7 +49,9 @@ enum Origin {
 
 impl Model {
     /// Finds a `model.toml`, a checkpoint folder or one of its files, a `.dsc` file, a built-in definition, or a hub
-    /// id or address. Uses no network and compiles nothing.
+    /// id or address. Uses no network, and compiles only a `.dsc` file of another format version.
+    ///
+    /// A `.dsc` file holds machine code: load one only if you would run it as a program.
     pub fn open(name: impl AsRef<Path>, mut options: Options) -> Result<Self> {
         let name = name.as_ref();
         let supplied = options.checkpoint.as_deref().map(Files::in_folder).transpose()?;

@@ -56,8 +56,7 @@ impl Model {
     }
 }
 
-/// Refuses a model that no context would make fit, before its weights are fetched or made up. The session sees to the
-/// rest.
+/// Refuses a model that no context would make fit. The session sees to the rest.
 fn ensure_weights_fit_on_gpu(compiled: &Compiled) -> Result<Room> {
     let (needed, gpu) = (compiled.footprint(1), first_device()?);
     let least = compiled.executable.footprint(Limits { max_context: 1, ..compiled.limits() }, 1);
