@@ -6,10 +6,10 @@ use std::sync::Arc;
 use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::{Artifact, Footprint, Pools};
 
-use crate::options::Sizes;
-use crate::{Definition, Error, Notice, Options, Result, cache};
+use crate::sizes::Sizes;
+use crate::{Definition, Error, Notice, Options, Result, Target, cache};
 
-/// Machine code and its memory plan, with the definition that they were compiled from.
+/// Machine code and its memory plan, with the definition that they were compiled from. It has no weights.
 #[derive(Clone, Debug)]
 pub struct Compiled {
     pub(crate) definition: Definition,
@@ -21,6 +21,10 @@ pub struct Compiled {
 }
 
 impl Compiled {
+    pub(crate) fn new(definition: Definition, executable: Executable) -> Self {
+        Self { sizes: definition.recipe.limits, definition, executable: Arc::new(executable), pools: None }
+    }
+
     /// Reads a `.dsc` file, to be run with `options`. Also says where its bundled tensors start, if it has any.
     ///
     /// Code of another format version is made anew from the file's definition.
@@ -46,12 +50,17 @@ impl Compiled {
         let name = path.display().to_string();
         definition.refuse_conflicts(options, &name)?;
         let sizes = stated.lowered_by(options, executable.layout.dp, &name)?;
-        Ok((Self { definition, executable: Arc::new(executable), sizes, pools: None }, bundle))
+        Ok((Self { sizes, ..Self::new(definition, executable) }, bundle))
     }
 
     /// Writes a `.dsc` file, which appears only once it is whole.
-    pub fn save(&self, path: &Path) -> Result<()> {
-        Ok(self.artifact().save(path)?)
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        Ok(self.artifact().save(path.as_ref())?)
+    }
+
+    /// What the code is for.
+    pub fn target(&self) -> Target {
+        self.definition.target()
     }
 
     pub(crate) fn artifact(&self) -> Artifact {
@@ -59,26 +68,31 @@ impl Compiled {
     }
 
     /// What it was compiled from.
+    #[doc(hidden)]
     pub fn definition(&self) -> &Definition {
         &self.definition
     }
 
     /// What the runtime is given.
+    #[doc(hidden)]
     pub fn executable(&self) -> &Executable {
         &self.executable
     }
 
     /// The limits that it will run with: the executable's, or lower.
+    #[doc(hidden)]
     pub fn limits(&self) -> Limits {
         self.sizes.limits()
     }
 
     /// The most tokens of one prompt that go into one step.
+    #[doc(hidden)]
     pub fn prefill_chunk(&self) -> usize {
         self.sizes.prefill_chunk.min(self.sizes.max_context)
     }
 
     /// The memory that it takes when run on this many threads.
+    #[doc(hidden)]
     pub fn footprint(&self, threads: usize) -> Footprint {
         match self.pools {
             Some(pools) => self.executable.footprint_with(self.limits(), pools, threads),

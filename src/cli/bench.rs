@@ -1,6 +1,6 @@
 //! `dsc bench`: the speed of prefill and of decode, each against the limit of this machine that bounds it.
 
-use dsc::measure::{KernelProfile, Phase, Runner, bytes_per_token, median, plan_for};
+use dsc::measure::{KernelProfile, Phase, Runner, bytes_per_token, median};
 use dsc::{Instance, Options, Result, Target, Workload, is_simulator};
 use dsc_models::manifest::Count;
 use indicatif::DecimalBytes;
@@ -55,7 +55,7 @@ pub(super) fn main(args: Args) -> Outcome {
     // Running the model would leave out the experts that no token happened to choose.
     session.warm_up()?;
     let (threads, isa, device) = (session.options().threads, session.options().isa, session.device_name());
-    let (is_cpu, is_simulated) = (compiled.definition().target() == Target::Cpu, is_simulator(&device));
+    let (is_cpu, is_simulated) = (compiled.target() == Target::Cpu, is_simulator(&device));
 
     let (executable, chunk) = (compiled.executable(), compiled.prefill_chunk());
     let phases = [(Phase::Prefill, prompt_tokens), (Phase::Decode, gen_tokens)];
@@ -77,7 +77,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let ranks = executable.layout.ranks();
     let limits = (ranks == 1).then(|| Limits::measure(executable, isa, threads)).flatten();
     let (bandwidth, peak) = (limits.as_ref().map(|limits| limits.bandwidth), limits.as_ref().map(Limits::peak));
-    let prefill_plan = &executable.plans[plan_for(executable, prompt_tokens.min(chunk))];
+    let prefill_plan = &executable.plans[executable.plan_for(prompt_tokens.min(chunk))];
     let operations = prefill.map(|speed| speed * prefill_plan.operations as f64 / prefill_plan.max_rows as f64);
     let traffic = decode.map(|speed| speed * bytes_per_token(executable, batch));
 

@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::ValueEnum;
 use dsc::compile::{Stage, emit};
 use dsc::{Compiled, Model, Notice, Options};
 use dsc_runtime::executable::Code;
@@ -19,7 +18,7 @@ pub(super) struct Args {
     output: Option<PathBuf>,
     /// Print this stage instead of writing a file
     #[arg(long, value_name = "STAGE", conflicts_with = "output")]
-    emit: Option<Emit>,
+    emit: Option<Stage>,
     /// Put the weights and the tokenizer in the file too, so that it needs no checkpoint
     #[arg(long, conflicts_with_all = ["emit", "random_weights"])]
     bundle: bool,
@@ -33,43 +32,11 @@ pub(super) struct Args {
     model: ModelFlags,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Emit {
-    /// Tensor IR, as the model defines it
-    Ir,
-    /// The kernels that fusion chose
-    Fused,
-    /// Launches and memory
-    Plan,
-    /// Kernel IR
-    Kernel,
-    /// Cranelift IR
-    Clif,
-    /// CUDA C++
-    Cuda,
-    /// PTX, for each chip
-    Ptx,
-}
-
-impl From<Emit> for Stage {
-    fn from(emit: Emit) -> Self {
-        match emit {
-            Emit::Ir => Self::Ir,
-            Emit::Fused => Self::Fused,
-            Emit::Plan => Self::Plan,
-            Emit::Kernel => Self::Kernel,
-            Emit::Clif => Self::Clif,
-            Emit::Cuda => Self::Cuda,
-            Emit::Ptx => Self::Ptx,
-        }
-    }
-}
-
 pub(super) fn main(args: Args) -> Outcome {
     let model = args.model.open(Options { all_logits: args.all_logits, ..Options::default() })?;
     if let Some(stage) = args.emit {
         let definition = model.define()?;
-        let text = emit(&definition.program(), definition.compile_options(), stage.into())?;
+        let text = emit(&definition.program(), definition.compile_options(), stage)?;
         return if args.json { print_json(&json!({"text": text})) } else { print(text) };
     }
 
@@ -81,7 +48,7 @@ pub(super) fn main(args: Args) -> Outcome {
     if args.json {
         let mut report = json!({
             "artifact": path.display().to_string(),
-            "target": compiled.definition().target(),
+            "target": compiled.target(),
             "kernels": executable.kernels.len(),
         });
         if let Code::Cpu(code) = &executable.code {
@@ -105,7 +72,7 @@ pub(super) fn target(compiled: &Compiled) -> String {
     match &compiled.executable().code {
         Code::Cpu(code) if code.features.is_empty() => format!("cpu ({})", code.architecture),
         Code::Cpu(code) => format!("cpu ({} with {})", code.architecture, code.features.join(", ")),
-        Code::Cuda(_) => compiled.definition().target().to_string(),
+        Code::Cuda(_) => compiled.target().to_string(),
     }
 }
 

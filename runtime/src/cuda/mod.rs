@@ -13,7 +13,9 @@ mod memory;
 mod mirror;
 mod nccl;
 mod placement;
+mod recorded;
 mod sampler;
+mod simulator;
 mod stopwatch;
 mod upload;
 
