@@ -32,7 +32,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let Ok(Artifact { definition, executable }) = Artifact::load(file.path()) else { continue };
         assert_eq!(lasting.unwrap().0, definition);
         let footprint = executable.footprint(executable.limits, 4);
-        assert!(executable.table_bytes() <= footprint.total().saturating_add(footprint.host_weight_bytes));
+        assert!(executable.host_weights(1).tables <= footprint.total().saturating_add(footprint.host_weight_bytes));
         executable.plans.iter().for_each(|plan| _ = plan.exchanged_bytes(executable.layout));
     }
 });

@@ -100,6 +100,14 @@ pub enum Error {
     ))]
     DoesNotFit { model: String, what: &'static str, needed: u64, available: u64 },
 
+    /// The parts of matrices that ranks have to copy are more than the host's memory.
+    #[error(
+        "the ranks here would copy {} of weights that are split by columns, and {} is available",
+        DecimalBytes(*needed), DecimalBytes(*available)
+    )]
+    #[diagnostic(help("lower --tp; with --ep {ranks}, experts are not split and need no copy"))]
+    CopiesDoNotFit { needed: u64, available: u64, ranks: usize },
+
     /// A prompt has a token that the model does not.
     #[error("the prompt has the token id {id}, but the vocabulary has {vocabulary} tokens")]
     #[diagnostic(help("ids go from 0 to {}; check that they come from this model's tokenizer", vocabulary - 1))]

@@ -42,8 +42,9 @@
 //! # Stability
 //!
 //! What this reference shows follows semantic versioning. Structs that you fill in will gain fields, so end each with
-//! `..Default::default()`. Items that are hidden from it, and the `dsc-*` crates, are internal: they serve the command
-//! line and the tests, and may change in any release.
+//! `..Default::default()`. The enums in [`settings`] will gain variants, so end a match on one with a wildcard. Items that
+//! are hidden from the reference, and the `dsc-*` crates, are internal: they serve the command line and the tests, and may
+//! change in any release.
 
 #![warn(missing_docs)]
 

@@ -218,6 +218,10 @@ pub enum Error {
     #[diagnostic(help("give every rank the same flags, build and files, or compile once and copy the .dsc file"))]
     OtherArtifact { rank: usize },
 
+    #[error("rank {rank} holds other weights than rank 0")]
+    #[diagnostic(help("give every machine the same revision of the same checkpoint"))]
+    OtherWeights { rank: usize },
+
     #[error("rank {rank} failed: {problem}")]
     #[diagnostic(help("the other ranks cannot go on without it; start them all again"))]
     RankFailed { rank: usize, problem: String },

@@ -4,7 +4,7 @@
 
 use crate::abi::{PAGE_POSITIONS, WORKSPACE_BYTES};
 use crate::cuda::Placement;
-use crate::executable::{Argument, Cache, Code, Executable, Limits, Role, Transfer, Weight};
+use crate::executable::{Argument, Cache, Code, Executable, Limits, Part, Role, Transfer};
 use crate::session::table_bytes;
 use crate::threads::Padded;
 
@@ -23,6 +23,17 @@ pub struct Footprint {
     pub arena_bytes: u64,
     /// Scratch, workspaces and the tables of a step. For CUDA, also constants, padding and room for streamed stacks.
     pub thread_bytes: u64,
+}
+
+/// The weights that the CPUs of some ranks on one machine read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct HostWeights {
+    /// Used in place, so the ranks share them and the system can page them.
+    pub mapped: u64,
+    /// Also in place, but a step reads only a few of their rows.
+    pub tables: u64,
+    /// Parts that are scattered over their matrices. Each rank copies its own, and no file backs them.
+    pub copied: u64,
 }
 
 /// Whose memory holds a weight.
@@ -48,7 +59,7 @@ impl Footprint {
     }
 
     /// What no file backs.
-    pub(crate) fn working_bytes(&self) -> u64 {
+    pub fn working_bytes(&self) -> u64 {
         self.cache_bytes.saturating_add(self.arena_bytes).saturating_add(self.thread_bytes)
     }
 }
@@ -85,15 +96,22 @@ impl Executable {
         Footprint { thread_bytes, ..tensors }
     }
 
-    /// The part of the weights that a CPU or a host maps, and reads only a few rows of in a step.
-    pub fn table_bytes(&self) -> u64 {
-        let is_table = |weight: &Weight| match weight.role {
-            Role::Scales(owner) => self.weights[owner].role == Role::Table,
-            role => role == Role::Table,
-        };
-        let mapped =
-            self.weights.iter().zip(self.homes()).filter(|(_, home)| home.host || matches!(self.code, Code::Cpu(_)));
-        sum(mapped.filter(|(weight, _)| is_table(weight)).map(|(weight, _)| weight.held_bytes(0)))
+    /// What so many of its `ranks` read on one machine.
+    pub fn host_weights(&self, ranks: usize) -> HostWeights {
+        let (mut all, is_cpu) = (HostWeights::default(), matches!(self.code, Code::Cpu(_)));
+        for (weight, _) in self.weights.iter().zip(self.homes()).filter(|(_, home)| home.host || is_cpu) {
+            let role = if let Role::Scales(owner) = weight.role { self.weights[owner].role } else { weight.role };
+            let in_place = if role == Role::Table { &mut all.tables } else { &mut all.mapped };
+            let (total, holders) = match weight.part {
+                Part::Cut { axis: 0, parts } => (in_place, ranks.min(parts)),
+                Part::Cut { .. } => (&mut all.copied, ranks),
+                Part::Owner(owner) => (in_place, usize::from(owner < ranks)),
+                Part::Whole | Part::Number => (in_place, 1),
+            };
+            let holder = if let Part::Owner(owner) = weight.part { owner } else { 0 };
+            *total = total.saturating_add(weight.held_bytes(holder).saturating_mul(holders) as u64);
+        }
+        all
     }
 
     /// For each weight. A CPU counts as the device.

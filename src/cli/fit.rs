@@ -21,6 +21,10 @@ pub(super) fn main(model: ModelFlags, machine: &Machine, as_json: bool) -> Outco
     let gpus = format!("{} of {}", counted(machine.gpus, "GPU"), DecimalBytes(machine.gpu_bytes));
     let verdict = match best {
         Some(best) => format!("{} fits {gpus}. Use {}", model.name(), flags(best)),
+        None if all.iter().any(|it| it.host_bytes > machine.host_bytes) => format!(
+            "{} does not fit: the host cannot hold the ranks' copies of split experts. Leave --ep out.",
+            model.name()
+        ),
         None => format!(
             "{} does not fit {gpus}. Try --weights q4, or a lower --max-context or --prefill-chunk.",
             model.name()

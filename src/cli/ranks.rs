@@ -15,6 +15,7 @@ pub(super) fn is_follower() -> bool {
 
 /// The model that `open` gives, for rank 0 or a lone process. Any other rank follows until the command has ended.
 pub(super) fn lead_or_follow(options: Options, open: impl FnOnce(Options) -> dsc::Result<Model>) -> Outcome<Model> {
+    dsc_runtime::after_rank_failure(give_up);
     let Some(world) = World::join(give_up)? else { return Ok(open(options)?) };
     explain_termination(world.rank());
     let options = Options { world: Some(world.clone()), ..options };
@@ -25,7 +26,7 @@ pub(super) fn lead_or_follow(options: Options, open: impl FnOnce(Options) -> dsc
     Err(Failure::Followed)
 }
 
-fn give_up(error: dsc_runtime::Error) -> ! {
+fn give_up(error: &dyn std::error::Error) -> ! {
     status(format_args!("error: {error}"));
     // Exit handlers might wait for MPI, which waits for the rank that is lost.
     // SAFETY: `_exit` has no preconditions.

@@ -7,7 +7,7 @@ use dsc_ir::Class;
 use dsc_models::Settings;
 use dsc_models::manifest::{Count, ExpertPlacement};
 use dsc_runtime::executable::Layout;
-use dsc_runtime::{MAX_RANKS, available_memory};
+use dsc_runtime::{HostWeights, MAX_RANKS, available_memory};
 use serde::Serialize;
 
 use super::{Model, Origin};
@@ -54,11 +54,12 @@ pub struct Arrangement {
     pub layout: Layout,
     /// Where its routed experts are kept.
     pub experts: ExpertPlacement,
-    /// Whether the GPUs are enough, and the fullest needs no more than [`Machine::usable_bytes`].
+    /// Whether the GPUs are enough, the fullest needs no more than [`Machine::usable_bytes`], and the host can hold
+    /// what ranks have to copy.
     pub fits: bool,
     /// On the fullest GPU.
     pub device_bytes: u64,
-    /// The weights that stay mapped, for all ranks together, as far as memory holds them.
+    /// For all ranks together: the weights that they copy, and those that stay mapped as far as memory holds them.
     pub host_bytes: u64,
     /// The mapped weights of all ranks that memory does not hold.
     pub disk_bytes: u64,
@@ -112,12 +113,11 @@ impl Machine {
 
     fn assess(&self, compiled: &Compiled) -> Arrangement {
         let (executable, footprint, rates) = (compiled.executable(), compiled.footprint(1), self.rates);
-        let (layout, decode, tables) = (executable.layout, &executable.plans[0], executable.table_bytes());
-        // Ranks share the pages of a file, so each weight counts once.
-        let hosted = executable.weights.iter().zip(executable.homes()).filter(|(_, home)| home.host);
-        let mapped: u64 = hosted.map(|(weight, _)| weight.stored_bytes() as u64).sum();
-        let (host_bytes, experts) = (mapped.min(self.host_bytes), mapped - tables);
-        let paged = experts.saturating_sub(self.host_bytes) as f64 / experts.max(1) as f64;
+        let (layout, decode) = (executable.layout, &executable.plans[0]);
+        let HostWeights { mapped, tables, copied } = executable.host_weights(layout.ranks());
+        let room = self.host_bytes.saturating_sub(copied);
+        let resident = (mapped + tables).min(room);
+        let paged = mapped.saturating_sub(room) as f64 / (mapped + copied).max(1) as f64;
 
         // A plan is for a token in every group, so a group's ranks together read one token's experts from their host.
         let on_host = decode.host_weight_traffic as f64 * layout.tp as f64;
@@ -128,10 +128,10 @@ impl Machine {
         Arrangement {
             layout,
             experts: compiled.definition().experts(),
-            fits: footprint.total() <= self.usable_bytes() && layout.ranks() <= self.gpus,
+            fits: footprint.total() <= self.usable_bytes() && layout.ranks() <= self.gpus && copied <= self.host_bytes,
             device_bytes: footprint.total(),
-            host_bytes,
-            disk_bytes: mapped - host_bytes,
+            host_bytes: copied + resident,
+            disk_bytes: mapped + tables - resident,
             predicted_decode_tokens_per_s: seconds.recip(),
         }
     }
@@ -151,11 +151,13 @@ impl Model {
         let (definition, stated) = (self.define()?, &self.options.settings);
         let has_experts = definition.whole_program().globals.iter().any(|it| matches!(it.ty.class, Class::Stack(_)));
         let allows = |stated: Option<Count>, ranks: usize| stated.is_none_or(|stated| stated.get() == ranks);
-        let usual_ep = if has_experts { machine.gpus } else { 1 };
+        let stated_ranks = stated.tp.zip(stated.dp).map(|(tp, dp)| tp.get() * dp.get());
+        let gpus = stated_ranks.map_or(machine.gpus, |ranks| ranks.min(machine.gpus));
+        let usual_ep = if has_experts { gpus } else { 1 };
         let is_open = |it: &Layout| {
             allows(stated.tp, it.tp) && allows(stated.dp, it.dp) && it.ep == stated.ep.map_or(usual_ep, Count::get)
         };
-        let layouts: Vec<Layout> = Layout::all(machine.gpus).filter(is_open).collect();
+        let layouts: Vec<Layout> = Layout::all(gpus).filter(is_open).collect();
         if layouts.is_empty() {
             return Err(
                 dsc_runtime::Error::WrongLayout { layout: self.layout()?, what: "GPU", found: machine.gpus }.into()

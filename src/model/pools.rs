@@ -1,7 +1,7 @@
 //! How large a cache to give sequences that share it.
 
 use dsc_runtime::abi::PAGE_POSITIONS;
-use dsc_runtime::cuda::first_device;
+use dsc_runtime::cuda::{first_device, nccl_bytes};
 use dsc_runtime::executable::Limits;
 use dsc_runtime::{Pools, available_memory};
 
@@ -37,7 +37,8 @@ pub(super) fn share(mut compiled: Compiled, options: &Options) -> Result<Compile
                 }
                 // The rest is for the driver's own graphs and modules.
                 Target::Cuda(_) => {
-                    (max_batch * context_pages, first_device()?.free_bytes.saturating_sub(empty.total()) / 10 * 9)
+                    let taken = empty.total().saturating_add(nccl_bytes(compiled.executable.layout));
+                    (max_batch * context_pages, first_device()?.free_bytes.saturating_sub(taken) / 10 * 9)
                 }
             };
             let fitting = room.checked_div(footprint(1).cache_bytes - empty.cache_bytes).unwrap_or(u64::MAX);

@@ -26,6 +26,19 @@ fn v41_fits_eight_large_gpus_or_one_small_one_with_its_experts_on_the_host() {
 }
 
 #[test]
+fn experts_that_are_split_on_the_host_are_copied_in_part_and_that_part_has_to_fit() {
+    let sandbox = Sandbox::with(&[]);
+    let fit = |flags: &str| {
+        let line = format!("plan deepseek-v2-lite --prefill-chunk 1 --experts host --tp 2 --dp 1 --json --fit {flags}");
+        sandbox.dsc(&line).json()["layouts"][0].take()
+    };
+    let (split, whole) = (fit("4x24GB+8GB --ep 1"), fit("4x24GB+8GB --ep 2"));
+    assert_eq!([&split["fits"], &whole["fits"]], [false, true]);
+    let down_projections = 26_u64 * 64 * 2048 * 1408 * 2;
+    assert_eq!([&split["host_bytes"], &split["disk_bytes"]], [down_projections, 2 * down_projections]);
+}
+
+#[test]
 fn a_layout_that_forces_replication_says_what_it_costs() {
     let sandbox = Sandbox::with(&["llama"]);
     // Its two heads of keys do not go to three ranks, nor does its width of 208.

@@ -39,6 +39,9 @@ fn four_gpus_conform_with_both_groups_busy_and_fail_together() {
             "--tp 2 --dp 1, or --tp 1 --dp 2",
         ]);
         run(SHORT, ("DSC_NCCL", "absent")).failed(&["need NCCL", "DSC_NCCL"]);
+        // Rank 0 is then blocked within NCCL.
+        run(SHORT, ("DSC_CUDASIM_CUT_OFF", "1")).failed(&["rank 1 failed", "ncclCommInitRank"]);
+        run(SHORT, ("DSC_CUDASIM_MEMORY", "500000000")).failed(&["NCCL is left 800"]);
         for execution in ["1", "2", "30", "31", "200"] {
             run(SHORT, ("DSC_CUDASIM_FAIL_AT", execution)).failed(&["error: rank ", " failed: "]);
         }

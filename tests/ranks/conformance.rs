@@ -38,6 +38,8 @@ fn processes_with_a_gpu_each_conform_from_an_artifact_and_without_nvrtc() {
         let mut command = sandbox.launch(2, &format!("run v2-lite.dsc {reply}"));
         Done::of(equip(&mut command).env("DSC_CUDASIM", "2xsm_90").env("DSC_NVRTC", "absent"))
     });
+    let crowded = Done::of(equip(&mut sandbox.launch(2, "run v2-lite.dsc --prompt-ids 5")));
+    crowded.failed(&["2 ranks and 1 GPU", "--target cpu", "--tp 1 --dp 1"]);
 }
 
 #[test]

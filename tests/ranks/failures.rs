@@ -24,6 +24,7 @@ fn the_first_rank_says_why_another_cannot_start() {
         Done::of(&mut command)
     };
     beside("--exact").failed(&["rank 1 holds another compiled model"]);
+    beside("--random-weights").failed(&["rank 1 holds other weights"]);
     beside("--checkpoint absent").failed(&["rank 1 failed", "cannot use absent as a checkpoint folder"]);
 }
 

@@ -67,15 +67,17 @@ fn replies(session: &mut Session, prompts: &[(SequenceId, &[u32])], tokens: usiz
     all
 }
 
-/// The narrow model, but choosing every expert and every entry.
+/// The narrow model, but choosing every expert and every entry. The conformance cases cover choices.
 ///
-/// A long prompt makes so many choices that rounding turns some, and with random weights each turns more. Not even one rank
-/// then agrees with itself in chunks of another size.
+/// Forty layers make so many that rounding turns some, and with random weights each turns more. After a long prompt, not even
+/// one rank agrees with itself in chunks of another size.
 fn without_choices(sandbox: &Sandbox, context: usize) -> PathBuf {
     let narrow = fs::read_to_string(data("v41-narrow.toml")).unwrap();
     let edit = |line: &str| match line.split_once(" = ") {
         Some((key @ ("n_routed_experts" | "num_experts_per_tok"), _)) => format!("{key} = 8\n"),
         Some((key @ "index_topk", _)) => format!("{key} = {context}\n"),
+        // However short the prompt, each of the upper twenty layers skips some of it.
+        Some((key @ "sliding_window", _)) => format!("{key} = {}\n", (context / 24).clamp(2, 128)),
         _ => format!("{line}\n"),
     };
     sandbox.write("model.toml", narrow.lines().map(edit).collect::<String>());
@@ -97,7 +99,7 @@ fn eight_ranks_agree_with_one_while_a_group_is_idle_and_while_both_are_busy() {
             Options { settings, random_weights: true, ..Options::default() }
         };
         let sandbox = Sandbox::with(&[]);
-        let model = if length > 200 { without_choices(&sandbox, length + tokens) } else { data("v41-narrow.toml") };
+        let model = without_choices(&sandbox, length + tokens);
         let Some(mut ranks) = start(&model, Some(&world), options([4, 2, 8])) else { return };
         assert_eq!(Model::open(&model, options([4, 2, 8])).unwrap().define().unwrap().undivided(), []);
 

@@ -119,10 +119,11 @@ impl Driver {
         }
     }
 
-    /// That of a rank. A launcher may have left each of a machine's ranks just its own to see.
+    /// That of a rank. A launcher may have left each of a machine's ranks just its own to see. NCCL refuses them if
+    /// that is the same one.
     pub(super) fn device_at(self, Seat { local_rank, local_ranks }: Seat) -> Result<Device> {
         match self.devices as usize {
-            1 => self.device(0),
+            1 if env::var_os("CUDA_VISIBLE_DEVICES").is_some() => self.device(0),
             devices if devices < local_ranks => Err(CudaError::TooFewDevices { ranks: local_ranks, devices }.into()),
             _ => self.device(local_rank as c_int),
         }

@@ -42,12 +42,13 @@ pub enum CudaError {
 
     #[error(
         "the model needs {} of device memory (weights {}, caches {}, arena {}, scratch and tables {}), and {device} \
-         has {} free",
+         has {} free{}",
         size(needed.total()), size(needed.weight_bytes), size(needed.cache_bytes), size(needed.arena_bytes),
-        size(needed.thread_bytes), size(*free)
+        size(needed.thread_bytes), size(*free),
+        if *for_nccl > 0 { format!(", of which NCCL is left {}", size(*for_nccl)) } else { String::new() }
     )]
     #[diagnostic(help("{}", how_to_fit(*fitting_context)))]
-    DoesNotFit { needed: Footprint, device: String, free: u64, fitting_context: Option<usize> },
+    DoesNotFit { needed: Footprint, device: String, free: u64, for_nccl: u64, fitting_context: Option<usize> },
 
     #[error("only CUDA code on the simulator can be run for a sample of its blocks")]
     #[diagnostic(help("use --target cuda and name the simulator in DSC_CUDA_DRIVER, or check whole kernels"))]
@@ -57,8 +58,10 @@ pub enum CudaError {
     #[diagnostic(help("use --target cuda, and name the simulator in DSC_CUDA_DRIVER"))]
     CannotCount,
 
-    #[error("this machine has {ranks} ranks and {devices} GPUs")]
-    #[diagnostic(help("start no more ranks on a machine than it has GPUs"))]
+    #[error("this machine has {ranks} ranks and {devices} GPU{}", if *devices == 1 { "" } else { "s" })]
+    #[diagnostic(help(
+        "pass --target cpu, or start a rank for each GPU; on this machine alone, {}", crate::ranks::layouts_for(*devices)
+    ))]
     TooFewDevices { ranks: usize, devices: usize },
 
     #[error("several GPUs need NCCL, which cannot be loaded: {cause}")]

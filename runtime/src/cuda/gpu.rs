@@ -195,8 +195,8 @@ impl Gpu {
     /// Copies from the arena, once all that is enqueued has run.
     pub(crate) fn fetch(&mut self, offset: usize, target: &mut [u8]) -> Result<()> {
         self.wait()?;
-        // SAFETY: a copy to ordinary memory is over when its call returns.
-        unsafe { self.stream.download(self.arena.part(offset, target.len()), target) }
+        // SAFETY: the stream is waited for.
+        unsafe { self.stream.download(self.arena.part(offset, target.len()), target) }.and(self.stream.wait())
     }
 
     /// Copies to the arena, once all that is enqueued has run.
@@ -205,8 +205,8 @@ impl Gpu {
             return Ok(());
         }
         self.wait()?;
-        // SAFETY: a copy from ordinary memory has read it when its call returns.
-        unsafe { self.stream.upload(source, self.arena.part(offset, source.len())) }
+        // SAFETY: the stream is waited for.
+        unsafe { self.stream.upload(source, self.arena.part(offset, source.len())) }.and(self.stream.wait())
     }
 
     /// See [`crate::executable::Transfer::Stream`].

@@ -24,11 +24,13 @@ pub use self::counter::{Blocks, Counter, Counts, Reads, Totals};
 use self::driver::Driver;
 pub use self::error::CudaError;
 pub(crate) use self::gpu::Gpu;
+pub use self::nccl::nccl_bytes;
 pub(crate) use self::nccl::{communicator_ids, ensure_nccl};
 pub(crate) use self::placement::Placement;
 pub use self::sampler::{Sampled, Sampler, Site};
 pub(crate) use self::upload::Uploaded;
 use crate::error::Result;
+use crate::ranks::Seat;
 
 /// What the driver says of itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,6 +77,11 @@ fn describe(driver: Driver, ordinal: std::ffi::c_int) -> Result<DeviceInfo> {
 /// How many devices the driver lists.
 pub(crate) fn device_count() -> Result<usize> {
     Ok(Driver::load()?.devices as usize)
+}
+
+/// Refuses more ranks on this machine than it has GPUs for.
+pub(crate) fn ensure_device_at(seat: Seat) -> Result<()> {
+    Driver::load()?.device_at(seat).map(drop)
 }
 
 /// The name of the device that a session would run on.

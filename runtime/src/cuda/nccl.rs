@@ -81,6 +81,12 @@ fn sizes(layout: Layout) -> [usize; 2] {
     [layout.tp, if layout.ep > 1 { layout.dp } else { 1 }]
 }
 
+/// What NCCL may allocate on each GPU. It is a generous guess, as NCCL does not say.
+pub fn nccl_bytes(layout: Layout) -> u64 {
+    const COMMUNICATOR_BYTES: u64 = 400_000_000;
+    COMMUNICATOR_BYTES * sizes(layout).iter().filter(|&&ranks| ranks > 1).count() as u64
+}
+
 /// Fails if the ranks of `layout` need NCCL and there is none.
 pub(crate) fn ensure_nccl(layout: Layout) -> Result<()> {
     if sizes(layout) != [1, 1] {
@@ -216,11 +222,16 @@ impl Communicators {
 }
 
 impl Drop for Communicators {
-    /// Unlike destroying them, this waits for no other rank, and it ends any collective that does.
+    /// Aborting, unlike destroying, ends any collective that is waiting. One group aborts both, since an abort alone waits
+    /// for the device, and so for the other's collective.
     fn drop(&mut self) {
-        for &handle in self.handles.iter().filter(|handle| !handle.is_null()) {
-            // SAFETY: the communicator is alive, and is not used again.
-            unsafe { (self.nccl.ncclCommAbort)(handle) };
+        // SAFETY: the communicators are alive, and are not used again.
+        unsafe {
+            (self.nccl.ncclGroupStart)();
+            for &handle in self.handles.iter().filter(|handle| !handle.is_null()) {
+                (self.nccl.ncclCommAbort)(handle);
+            }
+            (self.nccl.ncclGroupEnd)();
         }
     }
 }

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::error::CudaError;
+use super::nccl::nccl_bytes;
 use crate::abi::PAGE_POSITIONS;
 use crate::executable::{CudaCode, Executable, Limits, Weight};
 use crate::footprint::{Home, Pools};
@@ -94,8 +95,9 @@ impl Placement {
 pub(super) fn check_fit(executable: &Executable, options: &Options, device: &str, free: u64) -> Result<(), CudaError> {
     let limits = options.limits;
     let needed = executable.footprint_with(limits, options.pools(), 1);
+    let for_nccl = nccl_bytes(executable.layout);
     // The driver rounds allocations up and keeps graphs on the device, so it is left some room.
-    let room = free - (free / 64).min(64 << 20);
+    let room = (free - (free / 64).min(64 << 20)).saturating_sub(for_nccl);
     if needed.total() <= room {
         return Ok(());
     }
@@ -107,7 +109,7 @@ pub(super) fn check_fit(executable: &Executable, options: &Options, device: &str
         if fits(middle) { fitting = middle } else { too_many = middle }
     }
     let fitting_context = (fitting > 0 && options.shared.is_none()).then_some(fitting * PAGE_POSITIONS);
-    Err(CudaError::DoesNotFit { needed, device: device.to_owned(), free, fitting_context })
+    Err(CudaError::DoesNotFit { needed, device: device.to_owned(), free, for_nccl, fitting_context })
 }
 
 fn take(end: &mut usize, bytes: usize) -> Place {

@@ -28,10 +28,13 @@ struct Follower {
 }
 
 pub(super) fn follow(link: &Link, prepare: impl FnOnce() -> Result<Member, String>) -> Result<()> {
-    let Order::Prepare { artifact, limits, shared } = link.receive(0)? else { return Ok(()) };
+    let Order::Prepare { artifact, weights: sample, limits, shared } = link.receive(0)? else { return Ok(()) };
     let started = prepare().map_err(Readiness::Failed).and_then(|Member { executable, weights, threads, isa }| {
         if executable.fingerprint() != artifact {
             return Err(Readiness::OtherArtifact);
+        }
+        if weights.sample() != sample {
+            return Err(Readiness::OtherWeights);
         }
         let options = Options { threads, isa, limits, shared, show_progress: false };
         Follower::new(link, executable, &weights, &options).map_err(|error| {

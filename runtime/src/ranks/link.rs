@@ -1,30 +1,13 @@
 //! Messages between rank 0 and each of the others.
 
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, OnceLock};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Communicators, Seat, World};
+use super::{Alarm, Communicators, Seat, World};
 use crate::error::{Error, Result};
 use crate::executable::Layout;
-
-/// The first failure among the ranks of one process.
-#[derive(Clone, Default)]
-pub(crate) struct Alarm(Arc<OnceLock<(usize, String)>>);
-
-impl Alarm {
-    /// Returns the failure that came first, as later ones follow from it.
-    pub(crate) fn raise(&self, rank: usize, error: &Error) -> Error {
-        let (rank, problem) = self.0.get_or_init(|| (rank, error.to_string())).clone();
-        Error::RankFailed { rank, problem }
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        self.0.get().cloned().map_or(Ok(()), |(rank, problem)| Err(Error::RankFailed { rank, problem }))
-    }
-}
 
 /// One rank's ends.
 pub(crate) struct Link {

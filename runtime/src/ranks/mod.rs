@@ -3,6 +3,7 @@
 //! Rank 0 is the [`crate::Session`]. It keeps the ledgers of all groups, and sends the others an [`Order`] for each thing
 //! that their devices are to do, so no two ranks can come to differ about a step. Tensors go through NCCL or MPI.
 
+mod alarm;
 mod collective;
 mod follower;
 mod link;
@@ -15,9 +16,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::alarm::Alarm;
+pub use self::alarm::{GiveUp, after_rank_failure};
 pub(crate) use self::collective::{Collective, Kind};
 pub use self::follower::Member;
-pub(crate) use self::link::{Alarm, Link};
+pub(crate) use self::link::Link;
 pub(crate) use self::mpi::Communicators;
 pub(crate) use self::peers::Peers;
 pub use self::world::{Launch, World};
@@ -49,6 +52,7 @@ enum Order {
     /// It is answered with a [`Readiness`].
     Prepare {
         artifact: [u8; 32],
+        weights: [u8; 32],
         limits: Limits,
         shared: Option<Pools>,
     },
@@ -71,6 +75,7 @@ enum Order {
 enum Readiness {
     Ready,
     OtherArtifact,
+    OtherWeights,
     Failed(String),
 }
 

@@ -12,7 +12,7 @@ use mpi::environment::Universe;
 use mpi::topology::{Color, SimpleCommunicator};
 use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Root, Source};
 
-use super::{Alarm, Collective, Kind, Launch, Seat};
+use super::{Alarm, Collective, GiveUp, Kind, Launch, Seat};
 use crate::error::{Error, Result};
 use crate::executable::Layout;
 use crate::host;
@@ -38,7 +38,7 @@ pub(super) struct Mpi {
 }
 
 impl Mpi {
-    pub(super) fn start(launch: Launch, alarm: Alarm, on_loss: fn(Error) -> !) -> Result<Self> {
+    pub(super) fn start(launch: Launch, alarm: Alarm, on_loss: GiveUp) -> Result<Self> {
         let unusable = |problem: &str| Error::Mpi { problem: problem.to_owned() };
         let started = mpi::initialize_with_threading(Threading::Multiple);
         let (universe, threading) = started.ok_or_else(|| unusable("this process has started it already"))?;
@@ -120,7 +120,7 @@ impl Drop for Mpi {
 }
 
 /// Tells all other ranks that this one is alive until it `is_ending`, and returns when they all have ended too.
-fn watch(Launch { rank, ranks }: Launch, is_ending: &AtomicBool, on_loss: fn(Error) -> !) {
+fn watch(Launch { rank, ranks }: Launch, is_ending: &AtomicBool, on_loss: GiveUp) {
     let (world, others) = (SimpleCommunicator::world(), (0..ranks).filter(|&other| other != rank));
     // For each rank that has not ended: for how long this one has listened in vain. Time that it was itself stopped for,
     // as by Ctrl-Z, does not count.
@@ -141,7 +141,7 @@ fn watch(Launch { rank, ranks }: Launch, is_ending: &AtomicBool, on_loss: fn(Err
             silences[status.source_rank() as usize] = (is_last == 0).then_some(Duration::ZERO);
         }
         if let Some(rank) = silences.iter().position(|&silence| silence > Some(LONGEST_SILENCE)) {
-            on_loss(Error::RankFailed {
+            on_loss(&Error::RankFailed {
                 rank,
                 problem: format!("it has been silent for {} s", LONGEST_SILENCE.as_secs()),
             });

@@ -1,6 +1,6 @@
 //! What stands for MPI in a build without it. Neither type has a value.
 
-use super::{Alarm, Collective, Launch, Seat};
+use super::{Alarm, Collective, GiveUp, Launch, Seat};
 use crate::error::{Error, Result};
 use crate::executable::Layout;
 
@@ -9,7 +9,7 @@ pub(super) enum Mpi {}
 pub(crate) enum Communicators {}
 
 impl Mpi {
-    pub(super) fn start(launch: Launch, _: Alarm, _: fn(Error) -> !) -> Result<Self> {
+    pub(super) fn start(launch: Launch, _: Alarm, _: GiveUp) -> Result<Self> {
         Err(Error::NoMpi { ranks: launch.ranks })
     }
 

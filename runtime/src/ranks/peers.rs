@@ -49,8 +49,11 @@ impl Peers {
         let threads = threads.map_err(|cause| Error::ThreadsRefused { threads: layout.ranks(), cause })?;
         let (link, executable) = (links.remove(0), Arc::clone(executable));
         let peers = Self { link, executable, threads, unheard: 1..layout.ranks(), logits: Vec::new() };
-        let artifact = peers.executable.fingerprint();
-        peers.order(0..layout.dp, &Order::Prepare { artifact, limits: options.limits, shared: options.shared })?;
+        let (artifact, weights) = (peers.executable.fingerprint(), weights.sample());
+        peers.order(
+            0..layout.dp,
+            &Order::Prepare { artifact, weights, limits: options.limits, shared: options.shared },
+        )?;
         Ok(Some(peers))
     }
 
@@ -64,6 +67,7 @@ impl Peers {
             match self.link.receive(rank)? {
                 Readiness::Ready => {}
                 Readiness::OtherArtifact => return Err(Error::OtherArtifact { rank }),
+                Readiness::OtherWeights => return Err(Error::OtherWeights { rank }),
                 Readiness::Failed(problem) => return Err(Error::RankFailed { rank, problem }),
             }
         }
@@ -156,7 +160,9 @@ impl Layout {
                 found if found < self.ranks() => Err(Error::WrongLayout { layout: self, what: "GPU", found }),
                 _ => cuda::ensure_nccl(self),
             },
-            _ if is_for_gpus => cuda::ensure_nccl(self),
+            _ if is_for_gpus => {
+                cuda::ensure_device_at(world.map_or(Seat::ALONE, World::seat)).and_then(|()| cuda::ensure_nccl(self))
+            }
             _ => Ok(()),
         }
     }

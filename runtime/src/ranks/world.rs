@@ -6,7 +6,7 @@ use std::{env, fmt};
 
 use super::follower::{self, Member};
 use super::mpi::Mpi;
-use super::{Alarm, Link, Order, Seat};
+use super::{Alarm, Link, Order, Seat, after_rank_failure};
 use crate::error::{Error, Result};
 use crate::host;
 
@@ -48,19 +48,22 @@ struct Shared {
 impl World {
     /// Starts MPI, if a launcher has started this process as one of several. A process can do so once.
     ///
-    /// A rank that waits within MPI cannot be interrupted. So if another falls silent for 20 seconds, `on_loss` is
-    /// called on a thread of its own, and has to end the process.
-    pub fn join(on_loss: fn(Error) -> !) -> Result<Option<Self>> {
+    /// A rank that waits within MPI cannot be interrupted. So if another falls silent for 20 seconds, or if the
+    /// process outlives a rank's failure by five, `on_loss` is called on a thread of its own, and has to end the process.
+    pub fn join(on_loss: fn(&dyn std::error::Error) -> !) -> Result<Option<Self>> {
         let Some(launch) = Launch::detect() else { return Ok(None) };
+        after_rank_failure(on_loss);
         let alarm = Alarm::default();
         let mpi = Mpi::start(launch, alarm.clone(), on_loss)?;
         Ok(Some(Self(Arc::new(Shared { mpi, alarm, is_claimed: AtomicBool::new(false) }))))
     }
 
+    /// This process's number, from 0.
     pub fn rank(&self) -> usize {
         self.mpi().launch().rank
     }
 
+    /// How many processes there are.
     pub fn ranks(&self) -> usize {
         self.mpi().launch().ranks
     }
@@ -79,6 +82,7 @@ impl World {
     ///
     /// `prepare` is called only once rank 0 has its own model, so a mistake that all ranks share is reported once. Its
     /// failure is reported by rank 0 too.
+    #[doc(hidden)]
     pub fn follow(&self, prepare: impl FnOnce() -> Result<Member, String>) -> Result<()> {
         follower::follow(&Link::in_world(self), prepare)
     }

@@ -74,8 +74,7 @@ impl Device {
             let executor = Executor::new(executable, options.limits.max_batch, options.threads)?;
             Result::<_>::Ok(Cpu { buffers, program, executor })
         });
-        let stacked = executable.stacks.iter().flatten().map(|&weight| executable.weights[weight].held_bytes(0) as u64);
-        let needed = stacked.sum::<u64>() * seat.local_ranks as u64;
+        let needed = executable.host_weights(seat.local_ranks).mapped;
         Ok(Self {
             cpu: cpu.transpose()?,
             gpu,

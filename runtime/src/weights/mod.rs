@@ -104,6 +104,20 @@ impl Weights {
         Runs::of_rank(self.whole(index), weight, owner(weight, &self.table).element, self.rank())
     }
 
+    /// A hash of a few bytes of a few tensors: enough to tell two trainings apart, though not to find damage.
+    pub(crate) fn sample(&self) -> [u8; 32] {
+        const TENSORS: usize = 64;
+        const BYTES: usize = 64;
+        let mut hasher = blake3::Hasher::new();
+        for index in (0..self.table.len()).step_by(self.table.len() / TENSORS + 1) {
+            if self.table[index].part != Part::Number {
+                let bytes = self.whole(index);
+                hasher.update(bytes[bytes.len() / 2..].chunks(BYTES).next().unwrap_or_default());
+            }
+        }
+        hasher.finalize().into()
+    }
+
     /// The same tensors, for another rank.
     pub(crate) fn for_rank(&self, rank: usize) -> Self {
         let (table, supplied, source) = (self.table.clone(), self.supplied.clone(), self.source.clone());

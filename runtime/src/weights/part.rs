@@ -55,12 +55,12 @@ impl<'a> Runs<'a> {
 }
 
 impl Weight {
-    pub fn is_held_by(&self, rank: usize) -> bool {
+    pub(crate) fn is_held_by(&self, rank: usize) -> bool {
         !matches!(self.part, Part::Owner(owner) if owner != rank)
     }
 
     /// The size of what `rank` holds of it.
-    pub fn held_bytes(&self, rank: usize) -> usize {
+    pub(crate) fn held_bytes(&self, rank: usize) -> usize {
         match self.part {
             Part::Cut { parts, .. } => self.stored_bytes() / parts,
             _ if self.is_held_by(rank) => self.stored_bytes(),

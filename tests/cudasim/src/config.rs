@@ -35,6 +35,7 @@ pub(crate) struct Config {
     pub memory_bytes: u64,
     pub driver_version: i32,
     pub fail_at: Option<u64>,
+    pub cut_off: Option<i32>,
 }
 
 impl Config {
@@ -51,6 +52,7 @@ impl Config {
             memory_bytes: number("DSC_CUDASIM_MEMORY")?.unwrap_or(80_000_000_000),
             driver_version: number("DSC_CUDASIM_DRIVER")?.unwrap_or(13000),
             fail_at: number("DSC_CUDASIM_FAIL_AT")?,
+            cut_off: number("DSC_CUDASIM_CUT_OFF")?,
         })
     }
 }

@@ -31,18 +31,7 @@ pub(crate) unsafe fn ptx(image: *const u8) -> Result<String> {
 
 /// Whether code for `target`, such as `sm_90a`, runs on a chip: the same major version and no later minor one, or the
 /// very chip for an `a` target.
-pub(crate) fn runs_on(target: &str, chip: u32) -> bool {
+pub fn runs_on(target: &str, chip: u32) -> bool {
     let digits = target.trim_matches(|c: char| !c.is_ascii_digit());
     digits.parse::<u32>().is_ok_and(|sm| sm == chip || (sm / 10 == chip / 10 && sm < chip && !target.ends_with('a')))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::runs_on;
-
-    #[test]
-    fn code_runs_on_later_chips_of_its_own_generation_only() {
-        assert!(runs_on("sm_80", 89) && runs_on("sm_90a", 90) && runs_on("sm_100", 103));
-        assert!(!runs_on("sm_86", 80) && !runs_on("sm_80", 90) && !runs_on("sm_100a", 103));
-    }
 }

@@ -23,6 +23,7 @@
 //! | `DSC_CUDASIM_MEMORY` | bytes on each device, backed only when touched | 80 GB |
 //! | `DSC_CUDASIM_DRIVER` | the driver's version | `13000` |
 //! | `DSC_CUDASIM_FAIL_AT` | which kernel execution fails, from 1 | none |
+//! | `DSC_CUDASIM_CUT_OFF` | a device that fails to join a communicator, whose other ranks then wait for ever | none |
 //!
 //! # NCCL
 //!
@@ -49,4 +50,5 @@ mod nccl;
 mod program;
 mod ptx;
 
+pub use cubin::runs_on;
 pub use error::Status;

@@ -6,7 +6,7 @@ use std::ffi::c_char;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::{CURRENT, Handle, Out, context_of, current_context, explain};
+use super::{CURRENT, Handle, Out, config_of, context_of, current_context, explain};
 use crate::driver::{Context, Work};
 use crate::nccl::{Call, Collective, Communicator, Kind, Leaving, Meeting, Result, Type, describe};
 pub use crate::nccl::{NcclStatus, UniqueId};
@@ -54,6 +54,9 @@ pub extern "C" fn ncclCommInitRank(communicator: Out<Handle>, ranks: i32, id: Un
         }
         current_context()?.forbid_during_capture("creating a communicator")?;
         let device = CURRENT.get() as i32 - 1;
+        if config_of(device)?.cut_off == Some(device) {
+            return Err(NcclStatus::SystemError.because("DSC_CUDASIM_CUT_OFF names this device"));
+        }
         let meeting = Meeting::join(&id, rank as usize, ranks as usize, device)?;
         let handle = NEXT.fetch_add(16, Ordering::Relaxed);
         communicators().insert(handle, Arc::new(Communicator::new(meeting, device)));

@@ -4,6 +4,7 @@ use std::ptr::null_mut;
 
 use dsc_cudasim::Status::{self, *};
 use dsc_cudasim::api::*;
+use dsc_cudasim::runs_on;
 
 use crate::bench::{Gpu, fails, get, ok, rerun};
 use crate::nvrtc::compile;
@@ -23,6 +24,12 @@ fn the_device_says_that_it_is_a_simulator() {
     // SAFETY: the length is the array's.
     ok(unsafe { cuDeviceGetName(name.as_mut_ptr().cast(), 64, 0) });
     assert!(String::from_utf8_lossy(&name).contains("simulator"));
+}
+
+#[test]
+fn code_runs_on_later_chips_of_its_own_generation_only() {
+    assert!(runs_on("sm_80", 89) && runs_on("sm_90a", 90) && runs_on("sm_100", 103));
+    assert!(!runs_on("sm_86", 80) && !runs_on("sm_80", 90) && !runs_on("sm_100a", 103));
 }
 
 #[test]
