@@ -1,29 +1,53 @@
-//! A barrier that spins and then yields. One that sleeps costs as much as a whole decode kernel.
+//! A barrier that sleeps only if threads outnumber cores, as waking a thread costs as much as a whole decode kernel.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Condvar, Mutex};
+use std::time::Duration;
 
-use super::{Padded, wait_until};
+use super::Padded;
+use super::wait::Waiter;
 
 pub(super) struct Barrier {
     threads: usize,
     arrived: Padded<AtomicUsize>,
     /// How many times all have met. It lies apart from `arrived`, so that waiters do not slow arrivals.
     meetings: Padded<AtomicUsize>,
+    /// A thread counts itself here before its last look at `meetings`, and the last to arrive raises `meetings` before
+    /// it looks here. So one of them sees the other.
+    sleepers: AtomicUsize,
+    asleep: Mutex<()>,
+    met: Condvar,
 }
 
 impl Barrier {
     pub(super) fn new(threads: usize) -> Self {
-        Self { threads, arrived: Padded::default(), meetings: Padded::default() }
+        Self {
+            threads,
+            arrived: Padded::default(),
+            meetings: Padded::default(),
+            sleepers: AtomicUsize::new(0),
+            asleep: Mutex::new(()),
+            met: Condvar::new(),
+        }
     }
 
     /// Returns when all threads have called it. Each then sees what every other wrote before.
-    pub(super) fn wait(&self) {
+    pub(super) fn wait(&self, waiter: Waiter) {
         let meetings = self.meetings.0.load(Ordering::Relaxed);
+        let have_met = || self.meetings.0.load(Ordering::SeqCst) != meetings;
+        let lock = || self.asleep.lock().expect("nothing panics under this lock");
         if self.arrived.0.fetch_add(1, Ordering::AcqRel) + 1 == self.threads {
             self.arrived.0.store(0, Ordering::Relaxed);
-            self.meetings.0.store(meetings.wrapping_add(1), Ordering::Release);
-        } else {
-            wait_until(|| self.meetings.0.load(Ordering::Acquire) != meetings, std::thread::yield_now);
+            self.meetings.0.store(meetings.wrapping_add(1), Ordering::SeqCst);
+            if self.sleepers.load(Ordering::SeqCst) > 0 {
+                // Whoever holds the lock is between its last look and its sleep.
+                drop(lock());
+                self.met.notify_all();
+            }
+        } else if !waiter.stay_awake_until(have_met, Duration::MAX) {
+            self.sleepers.fetch_add(1, Ordering::SeqCst);
+            drop(self.met.wait_while(lock(), |()| !have_met()));
+            self.sleepers.fetch_sub(1, Ordering::Relaxed);
         }
     }
 }
@@ -34,13 +58,13 @@ mod tests {
 
     #[test]
     fn no_thread_leaves_before_all_arrive() {
-        for threads in 1..=5 {
+        for (threads, waiter) in (1..=5).flat_map(|threads| [(threads, Waiter::Spins), (threads, Waiter::Sleeps)]) {
             let (barrier, arrivals) = (Barrier::new(threads), AtomicUsize::new(0));
             let meet = |_| {
                 arrivals.fetch_add(1, Ordering::Relaxed);
-                barrier.wait();
+                barrier.wait(waiter);
                 let seen = arrivals.load(Ordering::Relaxed);
-                barrier.wait();
+                barrier.wait(waiter);
                 seen
             };
             std::thread::scope(|scope| {

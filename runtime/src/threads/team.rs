@@ -6,10 +6,11 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::Padded;
 use super::barrier::Barrier;
-use super::{Padded, wait_until};
+use super::wait::Waiter;
 
 /// How long an idle worker yields before it parks: enough for the caller to sample a token and come back.
 const PATIENCE: Duration = Duration::from_millis(3);
@@ -23,7 +24,7 @@ pub(crate) struct Team {
 /// One thread's part in a job.
 pub(crate) struct Member<'a> {
     pub(crate) thread: usize,
-    barrier: &'a Barrier,
+    shared: &'a Shared,
 }
 
 type Job<'a> = &'a (dyn Fn(&Member<'_>) + Sync);
@@ -34,6 +35,7 @@ struct Shared {
     /// How many times `job` has been set.
     posted: Padded<AtomicUsize>,
     barrier: Barrier,
+    waiter: Waiter,
 }
 
 // SAFETY: `job` is written only while no job runs, and is read only between a rise of `posted` and the job's end.
@@ -41,7 +43,12 @@ unsafe impl Sync for Shared {}
 
 impl Team {
     pub(crate) fn new(threads: usize) -> io::Result<Self> {
-        let shared = Shared { job: UnsafeCell::new(None), posted: Padded::default(), barrier: Barrier::new(threads) };
+        let shared = Shared {
+            job: UnsafeCell::new(None),
+            posted: Padded::default(),
+            barrier: Barrier::new(threads),
+            waiter: Waiter::among(threads),
+        };
         let mut team = Self { shared: Arc::new(shared), workers: Vec::new() };
         for number in 1..threads {
             let shared = Arc::clone(&team.shared);
@@ -82,9 +89,12 @@ impl Drop for Team {
 impl Shared {
     fn serve(&self, thread: usize) {
         for done in 0.. {
-            let idle_since = Instant::now();
-            let rest = || if idle_since.elapsed() < PATIENCE { thread::yield_now() } else { thread::park() };
-            wait_until(|| self.posted.0.load(Ordering::Acquire) != done, rest);
+            let is_posted = || self.posted.0.load(Ordering::Acquire) != done;
+            if !self.waiter.stay_awake_until(is_posted, PATIENCE) {
+                while !is_posted() {
+                    thread::park();
+                }
+            }
             // SAFETY: the job was written before `posted` rose, and stays until this thread has finished it.
             let Some(job) = (unsafe { self.job.get().read() }) else { return };
             self.perform(job, thread);
@@ -92,7 +102,7 @@ impl Shared {
     }
 
     fn perform(&self, job: Job<'_>, thread: usize) {
-        let member = Member { thread, barrier: &self.barrier };
+        let member = Member { thread, shared: self };
         if panic::catch_unwind(AssertUnwindSafe(|| job(&member))).is_err() {
             // The others would wait for this thread for ever.
             std::process::abort();
@@ -104,7 +114,7 @@ impl Shared {
 impl Member<'_> {
     /// Waits for all the others, who must meet equally often in one job.
     pub(crate) fn meet(&self) {
-        self.barrier.wait();
+        self.shared.barrier.wait(self.shared.waiter);
     }
 }
 
