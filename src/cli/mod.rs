@@ -35,7 +35,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use miette::Diagnostic;
 
-use self::output::status;
+use self::output::{complain, status};
 
 /// A compiler and runtime for DeepSeek models
 #[derive(Parser)]
@@ -146,10 +146,7 @@ pub(crate) fn main() -> ExitCode {
             ExitCode::from(2)
         }
         Err(Failure::Error(error)) => {
-            status(format_args!("error: {error}"));
-            if let Some(help) = error.help() {
-                status(format_args!("  help: {help}"));
-            }
+            complain(&*error);
             ExitCode::FAILURE
         }
     }

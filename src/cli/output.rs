@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::iter;
 
+use miette::Diagnostic;
 use serde_json::Value;
 
 use super::{Failure, Outcome};
@@ -21,6 +22,14 @@ pub(super) fn print_json(object: &Value) -> Outcome {
 /// Writes a line to standard error.
 pub(super) fn status(line: impl Display) {
     aside(&format!("{line}\n"));
+}
+
+/// Writes an error and its advice to standard error.
+pub(super) fn complain(error: &dyn Diagnostic) {
+    status(format_args!("error: {error}"));
+    if let Some(help) = error.help() {
+        status(format_args!("  help: {help}"));
+    }
 }
 
 /// Writes to standard error. There is nowhere to report a failure of that.

@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
-use dsc::{Launch, Model, Options, World};
+use dsc::{Diagnostic, Launch, Model, Options, World};
 
-use super::output::status;
+use super::output::complain;
 use super::{Failure, Outcome};
 
 /// Whether this process is a rank other than 0.
@@ -26,8 +26,8 @@ pub(super) fn lead_or_follow(options: Options, open: impl FnOnce(Options) -> dsc
     Err(Failure::Followed)
 }
 
-fn give_up(error: &dyn std::error::Error) -> ! {
-    status(format_args!("error: {error}"));
+fn give_up(error: &dyn Diagnostic) -> ! {
+    complain(error);
     // Exit handlers might wait for MPI, which waits for the rank that is lost.
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(1) }

@@ -50,6 +50,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let sweep =
         Sweep { budget, kernel: args.kernel, depth: args.depth.map(|depth| depth as usize), batch: args.batch.get() };
     let model = args.model.open(Options { workload: Some(sweep.workload()), ..Options::default() })?;
+    model.ensure_single_rank("tuning")?;
     let mut csv = args.sweep_out.as_deref().map(Csv::create).transpose()?;
 
     let mut candidates = 0;

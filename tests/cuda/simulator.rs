@@ -32,6 +32,7 @@ fn nvrtc() -> PathBuf {
 /// Gives `command` NVRTC, NCCL and one simulated sm_90.
 pub(crate) fn equip(command: &mut Command) -> &mut Command {
     command
+        .env_remove("CUDA_VISIBLE_DEVICES")
         .env("DSC_NVRTC", nvrtc())
         .env("DSC_CUDA_DRIVER", driver())
         .env("DSC_NCCL", driver())

@@ -32,16 +32,19 @@ fn invariant_logits_depend_on_neither_chunks_nor_company() {
     });
 }
 
-/// A model with one plan, and the name of its head.
+/// A model with one plan and little but a head, and the name of that.
 fn small(sandbox: &Sandbox) -> String {
-    let model = "llama --target cuda:sm_90 --max-context 64 --prefill-chunk 1";
+    let sizes =
+        "vocab_size = 64\nhidden_size = 32\nintermediate_size = 32\nnum_hidden_layers = 1\nnum_attention_heads = 1";
+    sandbox.write("model.toml", format!("[architecture]\nmodel_type = 'llama'\n{sizes}"));
+    let model = "--random-weights --target cuda:sm_90 --max-context 64 --prefill-chunk 1";
     let plan = sandbox.simulate(&format!("plan {model}"), &[]).succeeded().stdout;
     format!("{model} --kernel {}", plan.split_whitespace().find(|word| word.starts_with("head_")).unwrap())
 }
 
 #[test]
 fn with_no_gpu_a_sweep_is_compiled_and_ranked_and_nothing_is_stored() {
-    let sandbox = Sandbox::with(&["llama"]);
+    let sandbox = Sandbox::with(&[]);
     let line = format!("tune {} --sweep-out sweep.csv --json", small(&sandbox));
     let report = sandbox.simulate(&line, &[NO_DRIVER]).said(&["nothing will be timed"]).json();
     assert_eq!(report["timed"], false);
@@ -54,7 +57,7 @@ fn with_no_gpu_a_sweep_is_compiled_and_ranked_and_nothing_is_stored() {
 
 #[test]
 fn a_sweep_reads_the_devices_events_and_keeps_simulated_times_apart() {
-    let sandbox = Sandbox::with(&["llama"]);
+    let sandbox = Sandbox::with(&[]);
     let line = format!("tune {} --depth 0 --budget 1000 --sweep-out sweep.csv --json", small(&sandbox));
     let report = sandbox.simulate(&line, &[]).json();
     assert!(report["phases"].is_null() && report["note"].is_string(), "{report}");

@@ -41,7 +41,7 @@ fn a_server_fills_both_groups_and_finds_prefixes_in_either() {
     let long = crate::server::with(&completion(&ids(1, 200), 300), serde_json::json!({"stream": true}));
     let occupant = server.begin(TEXT, &long).accepted();
     assert_close(&scores(&server.post(TEXT, &requests[1]).json()), &expected[1], 1e-3, "beside another");
-    assert_eq!(server.metric("requests_running"), 1.0);
+    server.await_metric("requests_running", 1.0);
     drop(occupant);
     server.await_all_pages_free();
     for (request, expected) in requests.iter().zip(&expected) {

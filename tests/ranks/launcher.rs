@@ -42,7 +42,7 @@ impl Sandbox {
 /// Runs `body` in each of so many processes, where the test of this `name` is the only one.
 pub(crate) fn in_ranks(ranks: usize, name: &str, body: impl FnOnce(World)) {
     if Launch::detect().is_some() {
-        let give_up = |error: &dyn std::error::Error| -> ! {
+        let give_up = |error: &dyn dsc::Diagnostic| -> ! {
             eprintln!("{error}");
             std::process::abort()
         };

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 const GRACE: Duration = Duration::from_secs(5);
 
 /// Reports a failure, and ends the process.
-pub type GiveUp = fn(&dyn std::error::Error) -> !;
+pub type GiveUp = fn(&dyn miette::Diagnostic) -> !;
 
 static LAST_RESORT: OnceLock<GiveUp> = OnceLock::new();
 

@@ -51,7 +51,7 @@ impl Link {
     pub(crate) fn communicators(&self, layout: Layout) -> Result<Communicators> {
         match &self.carrier {
             Carrier::Threads(_) => Err(Error::NotLaunched { layout }),
-            Carrier::Processes(world) => Ok(world.mpi().communicators(layout)),
+            Carrier::Processes(world) => world.mpi().communicators(layout),
         }
     }
 

@@ -94,12 +94,12 @@ impl Mpi {
     }
 
     /// All ranks have to call it.
-    pub(super) fn communicators(&self, Layout { tp, .. }: Layout) -> Communicators {
+    pub(super) fn communicators(&self, Layout { tp, .. }: Layout) -> Result<Communicators> {
         let split = |color: usize| {
             let part = SimpleCommunicator::world().split_by_color(Color::with_value(color as i32));
             ManuallyDrop::new(part.expect("every rank has a colour"))
         };
-        Communicators { group: split(self.launch.rank / tp), across: split(self.launch.rank % tp) }
+        Ok(Communicators { group: split(self.launch.rank / tp), across: split(self.launch.rank % tp) })
     }
 }
 

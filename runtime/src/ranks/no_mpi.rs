@@ -33,7 +33,7 @@ impl Mpi {
         match *self {}
     }
 
-    pub(super) fn communicators(&self, _: Layout) -> Communicators {
+    pub(super) fn communicators(&self, _: Layout) -> Result<Communicators> {
         match *self {}
     }
 }

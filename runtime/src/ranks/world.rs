@@ -50,7 +50,7 @@ impl World {
     ///
     /// A rank that waits within MPI cannot be interrupted. So if another falls silent for 20 seconds, or if the
     /// process outlives a rank's failure by five, `on_loss` is called on a thread of its own, and has to end the process.
-    pub fn join(on_loss: fn(&dyn std::error::Error) -> !) -> Result<Option<Self>> {
+    pub fn join(on_loss: fn(&dyn miette::Diagnostic) -> !) -> Result<Option<Self>> {
         let Some(launch) = Launch::detect() else { return Ok(None) };
         after_rank_failure(on_loss);
         let alarm = Alarm::default();
