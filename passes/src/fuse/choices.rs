@@ -7,6 +7,7 @@ use dsc_ir::{Type, entity};
 use egg::Id;
 
 use super::graph::{Graph, Head, Step};
+use super::survey::map_count;
 use crate::Place;
 use crate::kernel::is_anchor;
 
@@ -27,6 +28,8 @@ pub(super) struct Choices {
 #[derive(Debug)]
 pub(super) struct Alternatives {
     pub(super) ty: Type,
+    /// Those of `ty`, which the search asks for too often to work them out.
+    pub(super) bytes: f64,
     /// Empty if nothing can meet the goal. No remaining choice needs such a goal.
     pub(super) choices: Vec<Choice>,
 }
@@ -35,6 +38,8 @@ pub(super) struct Alternatives {
 pub(super) struct Choice {
     pub(super) step: Step,
     pub(super) needs: Vec<GoalId>,
+    /// The element-wise operations of one row.
+    pub(super) maps: f64,
 }
 
 /// For each goal, the index of a choice. Only those that the roots lead to matter.
@@ -54,14 +59,16 @@ impl Choices {
         let roots = roots.iter().map(|&root| number(root, &mut classes)).collect();
         let mut frozen = Self { goals: Vec::new(), roots };
         while let Some(&class) = classes.get(frozen.goals.len()) {
-            let mut choices = Vec::new();
+            let (ty, mut choices) = (graph.egraph[class].data.clone(), Vec::new());
             for term in graph.egraph[class].iter() {
                 if let Head::Step(step) = &term.head {
                     let needs = term.children.iter().map(|&child| number(child, &mut classes)).collect();
-                    choices.push(Choice { step: step.clone(), needs });
+                    let operand = term.children.first().map(|&child| &graph.egraph[child].data);
+                    let maps = if let Step::Compute(_, op) = step { map_count(op, operand, &ty) } else { 0.0 };
+                    choices.push(Choice { step: step.clone(), needs, maps });
                 }
             }
-            frozen.goals.push(Alternatives { ty: graph.egraph[class].data.clone(), choices });
+            frozen.goals.push(Alternatives { bytes: ty.bytes() as f64, ty, choices });
         }
 
         frozen.drop_impossible();

@@ -9,7 +9,7 @@ use dsc_ir::{Class, Op, Rows, Space, Type};
 use super::anchors::op_of;
 use super::choices::{Choice, Choices, GoalId, Selection};
 use super::graph::Step;
-use super::survey::{Frequency, Survey, Surveyor, map_count, stored_bytes};
+use super::survey::{Frequency, Survey, Surveyor, stored_bytes};
 use crate::kernel::is_anchor;
 use crate::target::Workload;
 use crate::{Place, Schedule, Target, Work};
@@ -213,9 +213,8 @@ impl<'a> CostModel<'a> {
                 let anchor = self.anchor_work(goal, choice, self.item_limits(goal, choice, rows_written(ty), 1).0);
                 self.roofline(anchor.bytes, anchor.multiply_adds) / self.busy_share(goal, choice, anchor.blocks)
             }
-            Step::Compute(_, op) => {
-                count * map_count(op, choice.needs.first().map(|&x| &self.choices[x].ty), ty)
-                    / (self.target.maps_per_second * self.busy_share(goal, choice, count))
+            Step::Compute(..) => {
+                count * choice.maps / (self.target.maps_per_second * self.busy_share(goal, choice, count))
             }
             Step::Given(..) | Step::Load(_) | Step::Inline | Step::Narrow(_) => 0.0,
         }

@@ -67,15 +67,16 @@ impl<'c> Surveyor<'c> {
 
         let choices = self.choices;
         let (choice, ty) = (choices.chosen(selection, goal), &choices[goal].ty);
+        let bytes = choices[goal].bytes;
         let (place, row_frequency) = match &choice.step {
             Step::Given(..) | Step::Kernel => unreachable!("a body reaches buffers only through loads"),
             Step::Inline => (None, frequency),
             Step::Narrow(place) => (Some(*place), Frequency::PerTile),
             Step::Load(place) => {
-                survey.whole_bytes += if *place == Place::Whole { ty.bytes() as f64 } else { 0.0 };
+                survey.whole_bytes += if *place == Place::Whole { bytes } else { 0.0 };
                 if !survey.loads.contains(&choice.needs[0]) {
                     survey.loads.push(choice.needs[0]);
-                    survey.bytes += if *place == Place::Memory { 0.0 } else { ty.bytes() as f64 };
+                    survey.bytes += if *place == Place::Memory { 0.0 } else { bytes };
                 }
                 (Some(*place), frequency)
             }
@@ -93,10 +94,10 @@ impl<'c> Surveyor<'c> {
                 (Some(*place), Frequency::PerWorker)
             }
             Step::Compute(place, op) => {
-                survey.maps[frequency as usize] += map_count(op, choice.needs.first().map(|&x| &choices[x].ty), ty);
+                survey.maps[frequency as usize] += choice.maps;
                 if matches!(op, Op::Gather | Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge | Op::Recall(_)) {
-                    survey.bytes += ty.bytes() as f64;
-                    survey.prologue_bytes += if frequency == Frequency::PerWorker { ty.bytes() as f64 } else { 0.0 };
+                    survey.bytes += bytes;
+                    survey.prologue_bytes += if frequency == Frequency::PerWorker { bytes } else { 0.0 };
                 }
                 (Some(*place), frequency)
             }
@@ -106,8 +107,8 @@ impl<'c> Surveyor<'c> {
         }
         if !matches!(choice.step, Step::Load(_)) {
             for &need in &choice.needs {
-                let is_tiled = self.place(selection, need).axis().is_some();
-                self.visit(selection, need, if is_tiled { frequency } else { row_frequency }, survey)?;
+                let is_alike = frequency == row_frequency || self.place(selection, need).axis().is_some();
+                self.visit(selection, need, if is_alike { frequency } else { row_frequency }, survey)?;
             }
         }
         self.marks[goal.0][frequency as usize] = self.stamp + 1;
