@@ -2,6 +2,9 @@
 
 use std::fs;
 
+use dsc::Definition;
+use serde_json::{Value, json};
+
 use crate::sandbox::{Sandbox, data};
 
 /// The format version follows the magic number.
@@ -29,14 +32,39 @@ fn an_artifact_of_version_1_runs_with_its_own_code_or_from_its_definition() {
 }
 
 #[test]
-fn a_bundle_of_another_version_keeps_its_weights() {
-    let sandbox = Sandbox::with(&["llama"]);
-    sandbox.dsc("compile llama --weights q4 --max-context 16 --bundle -o old.dsc").succeeded();
-    let expected = sandbox.tokens("old.dsc");
-    sandbox.write("old.dsc", outdated(sandbox.read("old.dsc")));
-    fs::remove_dir_all(sandbox.path("llama")).unwrap();
+fn a_tuned_bundle_of_version_1_keeps_its_quantised_weights() {
+    let (sandbox, bundle) = (Sandbox::with(&[]), fs::read(data("kept/bundle-1.dsc")).unwrap());
+    // What the miniature Llama said in q4, from its checkpoint.
+    let expected = json!([194, 249, 223, 127, 369, 249]);
+    sandbox.write("old.dsc", outdated(bundle.clone()));
+    sandbox.write("kept.dsc", bundle);
+    if cfg!(target_arch = "x86_64") {
+        assert_eq!(sandbox.tokens("kept.dsc"), expected);
+    }
     assert_eq!(sandbox.tokens("old.dsc"), expected);
     sandbox.dsc("compile old.dsc -o old.dsc").failed(&["only copy of its weights"]);
     sandbox.dsc("compile old.dsc --bundle -o old.dsc").succeeded();
     assert_eq!(sandbox.tokens("old.dsc"), expected);
+}
+
+fn kept_json(name: &str) -> Value {
+    serde_json::from_slice(&fs::read(data("kept").join(name)).unwrap()).unwrap()
+}
+
+/// It spells the values that the kept artifacts do not.
+#[test]
+fn a_definition_of_version_1_is_read_whole() {
+    let kept = kept_json("definition-1.json");
+    let definition: Definition = serde_json::from_value(kept.clone()).unwrap();
+    assert_eq!(serde_json::to_value(definition).unwrap(), kept);
+}
+
+#[test]
+fn a_tuning_store_of_version_1_loses_nothing_when_it_is_added_to() {
+    let (sandbox, kept) = (Sandbox::with(&["llama"]), kept_json("tuning-1.json"));
+    sandbox.write("store.json", kept.to_string());
+    sandbox.dsc("tune llama --max-context 64 --prefill-chunk 1 --budget 0 --tuning store.json").succeeded();
+    let store: Value = serde_json::from_slice(&sandbox.read("store.json")).unwrap();
+    let (device, results) = kept["devices"].as_object().unwrap().iter().next().unwrap();
+    assert_eq!((&store["devices"][device], store["devices"].as_object().unwrap().len()), (results, 2));
 }
