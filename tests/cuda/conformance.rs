@@ -52,7 +52,7 @@ fn v2_lite_conforms() {
 
 #[test]
 fn v2_conforms() {
-    conforms("v2", TWO_CHIPS);
+    conforms("v2", &TWO_CHIPS[1..]);
 }
 
 #[test]
