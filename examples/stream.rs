@@ -10,10 +10,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let question = args.next().unwrap_or("What is the capital of France?".into());
 
     let mut engine = Model::open(model, Options::default())?.load()?;
-    let prompt = engine.encode_chat(&Conversation::from_prompt(None, &question))?;
     let request = Request { max_tokens: Some(256), ..Request::default() };
     let mut stdout = io::stdout();
-    for piece in engine.generate(&prompt, &request)? {
+    for piece in engine.chat(&Conversation::from_prompt(None, &question), &request)? {
         write!(stdout, "{}", piece?)?;
         stdout.flush()?;
     }

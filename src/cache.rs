@@ -16,21 +16,21 @@ use dsc_runtime::{Artifact, cpu_name};
 
 pub use self::entries::{CacheError, Entry, Kind, entries, folder};
 use crate::compile::compile;
-use crate::{Definition, Isa, Notice, Result, Target};
+use crate::{Definition, Isa, Notice, Notify, Result, Target};
 
-pub(crate) fn get_or_compile(definition: &Definition, notify: fn(Notice)) -> Result<Executable> {
+pub(crate) fn get_or_compile(definition: &Definition, notify: &Notify) -> Result<Executable> {
     let recipe = definition.recipe_json();
     let entry = entry_path(&recipe, definition.target());
     if let Some(path) = entry.as_ref().ok().filter(|path| path.exists()) {
         match read(path, &recipe) {
             Ok(executable) => return Ok(executable),
-            Err(problem) => notify(Notice::DamagedCacheEntry(problem)),
+            Err(problem) => notify.send(Notice::DamagedCacheEntry(problem)),
         }
     }
     let executable = compile(&definition.program(), definition.compile_options())?;
     let artifact = Artifact { definition: recipe, executable };
     if let Err(problem) = entry.and_then(|path| write(&path, &artifact)) {
-        notify(Notice::CacheNotWritten(problem));
+        notify.send(Notice::CacheNotWritten(problem));
     }
     Ok(artifact.executable)
 }

@@ -93,15 +93,18 @@ pub fn numerics(target: Target, settings: &Settings) -> Numerics {
             WeightFormat::Native => None,
             WeightFormat::Q8 => Some(Scaled::Q8),
             WeightFormat::Q4 => Some(Scaled::Q4),
+            other => unreachable!("{other} weights have no format"),
         },
         byte_inputs: activations == Activations::Auto && target == Target::Cpu,
         activations: match activations {
             Activations::Auto if target != Target::Cpu || Isa::detect() == Isa::Avx512Bf16 => Format::Bf16,
             Activations::Auto | Activations::F32 => Format::F32,
+            other => unreachable!("{other} activations have no format"),
         },
         cache: match settings.cache.unwrap_or_default() {
             CacheFormat::Auto => Format::F16,
             CacheFormat::F32 => Format::F32,
+            other => unreachable!("a {other} cache has no format"),
         },
     }
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::layers::LayerReader;
 use crate::sequence::Sequence;
-use crate::{Compiled, Error, Instance, Notice, Reply, Result};
+use crate::{Compiled, Error, Instance, Notice, Notify, Reply, Result};
 
 /// A loaded model that writes one reply at a time.
 pub struct Engine {
@@ -32,7 +32,7 @@ pub struct Request {
     pub stop: Vec<String>,
     /// Goes on past end tokens.
     pub ignore_eos: bool,
-    /// The prompt offers tools. Calls that no control token marks are read only then.
+    /// The prompt offers tools. Calls that no control token marks are read only then. [`Engine::chat`] sets it.
     pub offers_tools: bool,
 }
 
@@ -96,9 +96,9 @@ impl Text {
 }
 
 impl Engine {
-    pub(crate) fn new(name: String, instance: Instance, text: Text, notify: fn(Notice)) -> Self {
+    pub(crate) fn new(name: String, instance: Instance, text: Text, notify: &Notify) -> Self {
         for key in text.generation.unsupported_keys() {
-            notify(Notice::IgnoredSamplingKey { file: text.dir.join("generation_config.json"), key });
+            notify.send(Notice::IgnoredSamplingKey { file: text.dir.join("generation_config.json"), key });
         }
         Self { name, instance, text }
     }
@@ -155,6 +155,12 @@ impl Engine {
         let max_context = self.max_context();
         let beyond = self.tokenizer()?.tokens_beyond(text, max_context)?;
         beyond.map_or(Ok(()), |tokens| Err(Error::PromptFarTooLong { tokens, max_context }))
+    }
+
+    /// The next message of `conversation`, in which calls of its tools are read.
+    pub fn chat(&mut self, conversation: &Conversation, request: &Request) -> Result<Reply<'_>> {
+        let request = Request { offers_tools: conversation.offers_tools(), ..request.clone() };
+        self.generate(&self.encode_chat(conversation)?, &request)
     }
 
     /// Reads `prompt`, and returns the reply for the caller to pull, one token at a time.

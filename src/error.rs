@@ -28,26 +28,31 @@ pub enum Error {
     /// `name` leads to no model. `advice` may suggest a similar one.
     #[error("`{name}` is not a file, a folder, a hub id or a built-in model")]
     #[diagnostic(help("{advice}"))]
+    #[non_exhaustive]
     NoSuchModel { name: String, advice: String },
 
     /// The folder that should hold the checkpoint cannot be read.
     #[error("cannot use {} as a checkpoint folder: {cause}", dir.display())]
     #[diagnostic(help("name the folder that holds the weights, with --checkpoint or as `source` in a model.toml"))]
+    #[non_exhaustive]
     NoSuchFolder { dir: PathBuf, cause: io::Error },
 
     /// Weights are needed, and neither the definition nor the options say where they are.
     #[error("{model} does not say where its weights are")]
     #[diagnostic(help("pass --checkpoint DIR, or --random-weights to run without them"))]
+    #[non_exhaustive]
     NoSource { model: String },
 
     /// Text was given to a model that has no checkpoint folder to take a tokenizer from.
     #[error("no tokenizer is at hand for {model}")]
     #[diagnostic(help("pass --checkpoint with a folder that has a tokenizer.json, or use --prompt-ids and no --stop"))]
+    #[non_exhaustive]
     NoTokenizer { model: String },
 
     /// The model hashes its tokens by their spelling, and its checkpoint has no tokenizer.
     #[error("{} has no tokenizer.json, from which Engram's hashes are derived", dir.display())]
     #[diagnostic(help("put the model's own tokenizer.json there; it is needed even with --prompt-ids"))]
+    #[non_exhaustive]
     EngramNeedsTokenizer { dir: PathBuf },
 
     /// The tokenizer is not the one that the model's hashes were made for.
@@ -58,36 +63,43 @@ pub enum Error {
     #[diagnostic(help(
         "use the tokenizer.json that the model was released with; any other makes Engram read wrong rows"
     ))]
+    #[non_exhaustive]
     EngramVocabulary { dir: PathBuf, found: usize, expected: usize },
 
     /// A target names a compute capability that is not supported.
     #[error("dsc has no code for sm_{sm}")]
     #[diagnostic(help("choose among {}; code also runs on later chips of its own generation", supported_chips()))]
+    #[non_exhaustive]
     UnknownChip { sm: u16 },
 
     /// No supported compute capability runs on this machine's GPU.
     #[error("the GPU is sm_{sm}, for which dsc has no code")]
     #[diagnostic(help("use --target cpu, or a GPU of the generation of one of {}", supported_chips()))]
+    #[non_exhaustive]
     UnsupportedGpu { sm: u16 },
 
     /// The limits allow more cached positions than kernels can number.
     #[error("max_batch {max_batch} times max_context {max_context} is more than the limit of {limit} positions")]
     #[diagnostic(help("lower --max-context or --max-batch"))]
+    #[non_exhaustive]
     TooManyPositions { max_batch: usize, max_context: usize, limit: usize },
 
     /// An option, spelled as its `flag`, asks for other code than a `.dsc` file holds.
     #[error("{flag} conflicts with {artifact}, which was compiled with {compiled}")]
     #[diagnostic(help("leave that flag out, or compile the model again with it; only limits can be lowered later"))]
+    #[non_exhaustive]
     Conflict { artifact: String, flag: String, compiled: String },
 
     /// The definition in a `.dsc` file is damaged, or is of a version that this release does not read.
     #[error("cannot read the model definition in {}: {problem}", artifact.display())]
     #[diagnostic(help("compile the model again with this release of dsc"))]
+    #[non_exhaustive]
     BadDefinition { artifact: PathBuf, problem: String },
 
     /// The checkpoint's `config.json` describes another model than the one to be run.
     #[error("`{key}` is {found} in {}, but the model needs {expected}", file.display())]
     #[diagnostic(help("use the checkpoint that the model was made for, or compile the model from this one"))]
+    #[non_exhaustive]
     CheckpointDiffers { file: PathBuf, key: String, found: String, expected: String },
 
     /// This machine lacks memory for what cannot be paged from a file. Sizes are in bytes.
@@ -98,6 +110,7 @@ pub enum Error {
     #[diagnostic(help(
         "lower --max-context, --max-batch or --prefill-chunk, or choose a smaller model; `dsc plan` shows the sizes"
     ))]
+    #[non_exhaustive]
     DoesNotFit { model: String, what: &'static str, needed: u64, available: u64 },
 
     /// The parts of matrices that ranks have to copy are more than the host's memory.
@@ -106,6 +119,7 @@ pub enum Error {
         DecimalBytes(*needed), DecimalBytes(*available)
     )]
     #[diagnostic(help("lower --tp; with --ep {ranks}, experts are not split and need no copy"))]
+    #[non_exhaustive]
     CopiesDoNotFit { needed: u64, available: u64, ranks: usize },
 
     /// A prompt has a token that the model does not.
@@ -121,6 +135,7 @@ pub enum Error {
     /// Likewise, for a text so long that only its start was encoded.
     #[error("the start of the prompt has {tokens} tokens already, but the context holds {max_context}")]
     #[diagnostic(help("shorten the prompt, or raise --max-context"))]
+    #[non_exhaustive]
     PromptFarTooLong { tokens: usize, max_context: usize },
 
     /// A file could not be written.
@@ -131,31 +146,37 @@ pub enum Error {
     /// A checkpoint's table of routes names an expert that the model lacks.
     #[error("`{name}` in {} names the expert {id}, but there are {experts}", file.display())]
     #[diagnostic(help("if experts were removed from this checkpoint, the table has to be renumbered"))]
+    #[non_exhaustive]
     NoSuchExpert { file: PathBuf, name: String, id: i64, experts: usize },
 
     /// The configuration's end tokens are not token ids.
     #[error("`eos_token_id` is {found}, but must be a token id or a list of them")]
     #[diagnostic(help("correct it in model.toml or config.json"))]
+    #[non_exhaustive]
     BadEndToken { found: String },
 
     /// The same projection has different types in two of a layer's experts.
     #[error("the experts in {} are not stored alike: {one}, but {other}", file.display())]
     #[diagnostic(help("save the checkpoint again with one type for the same projection of all of a layer's experts"))]
+    #[non_exhaustive]
     MixedExperts { file: PathBuf, one: String, other: String },
 
     /// Quantised weights could not be written to the cache.
     #[error("cannot keep quantised weights in {}: {cause}", dir.display())]
     #[diagnostic(help("set DSC_CACHE_DIR to a folder that has room, and that you may write to"))]
+    #[non_exhaustive]
     CannotQuantize { dir: PathBuf, cause: io::Error },
 
     /// A bundle or quantised weights would not fit on their disk. Sizes are in bytes.
     #[error("the weights need {} in {}, which has {} free", DecimalBytes(*needed), dir.display(), DecimalBytes(*free))]
     #[diagnostic(help("make room there; DSC_CACHE_DIR says where quantised weights are kept"))]
+    #[non_exhaustive]
     DiskFull { dir: PathBuf, needed: u64, free: u64 },
 
     /// A weight is infinite or NaN, at this row and column.
     #[error("`{name}` in {} is not finite at {place:?}", file.display())]
     #[diagnostic(help("the checkpoint is damaged; fetch or save it again"))]
+    #[non_exhaustive]
     WeightNotFinite { file: PathBuf, name: String, place: [usize; 2] },
 
     /// A `model.toml` cannot be used.

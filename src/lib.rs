@@ -4,8 +4,8 @@
 //! use dsc::{Conversation, Model, Options, Request};
 //!
 //! let mut engine = Model::open("smollm2-135m", Options::default())?.load()?;
-//! let prompt = engine.encode_chat(&Conversation::from_prompt(None, "What is the capital of France?"))?;
-//! for piece in engine.generate(&prompt, &Request::default())? {
+//! let conversation = Conversation::from_prompt(None, "What is the capital of France?");
+//! for piece in engine.chat(&conversation, &Request::default())? {
 //!     print!("{}", piece?);
 //! }
 //! # Ok::<(), dsc::Error>(())
@@ -16,7 +16,7 @@
 //! | [`Model`] | [`Model::open`] | a name or a path | finding a model, and choosing how to run it |
 //! | [`Compiled`] | [`Model::compile`] | the configuration | writing a `.dsc` file |
 //! | [`Engine`] | [`Model::load`] | the weights and the tokenizer | turning text into prompts, and those into replies |
-//! | [`Reply`] | [`Engine::generate`] | a prompt and a [`Request`] | reading text, reasoning and tool calls |
+//! | [`Reply`] | [`Engine::chat`] or [`Engine::generate`] | a conversation or a prompt, and a [`Request`] | reading text, reasoning and tool calls |
 //!
 //! [`Options`] and its [`Settings`] hold what the command line's flags do. Compiling ahead of time gives a file, which
 //! opens like any other model:
@@ -35,14 +35,15 @@
 //! ```
 //!
 //! An [`Error`] displays its cause, and [`Diagnostic::help`] says what to do about it. What is only worth a remark is a
-//! [`Notice`], which goes to standard error unless [`Options::notify`] says otherwise.
+//! [`Notice`], which goes to standard error unless [`Options::notify`] says otherwise. The methods of [`Conversation`],
+//! [`Tokenizer`] and [`World`] fail with internal types, which `?` turns into an [`Error`].
 //!
 //! The cargo feature `mpi` lets `mpirun` start the ranks of a model. It needs an MPI library and libclang to build.
 //!
 //! # Stability
 //!
 //! What this reference shows follows semantic versioning. Structs that you fill in will gain fields, so end each with
-//! `..Default::default()`. The enums in [`settings`] will gain variants, so end a match on one with a wildcard. Items that
+//! `..Default::default()`. Items that
 //! are hidden from the reference, and the `dsc-*` crates, are internal: they serve the command line and the tests, and may
 //! change in any release.
 
@@ -64,7 +65,9 @@ mod target;
 
 /// The values of the fields of [`Settings`].
 pub mod settings {
-    pub use dsc_models::manifest::{Activations, CacheFormat, Count, CudaChip, Device, ExpertPlacement, WeightFormat};
+    pub use dsc_models::manifest::{
+        Activations, CacheFormat, Count, CudaChip, Device, ExpertPlacement, ValueError, WeightFormat,
+    };
 }
 
 pub use dsc_models::Settings;
@@ -77,7 +80,7 @@ pub use crate::compiled::Compiled;
 pub use crate::engine::{Engine, LayerSink, LogitsSink, Request, Sinks};
 pub use crate::error::{Error, Result};
 pub use crate::model::Model;
-pub use crate::notice::Notice;
+pub use crate::notice::{Notice, Notify};
 pub use crate::options::Options;
 pub use crate::reply::{FinishReason, Reply};
 pub use crate::target::{Chips, Target};

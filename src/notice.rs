@@ -3,8 +3,36 @@
 use std::fmt;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use indicatif::DecimalBytes;
+
+/// Receives each [`Notice`]. The default [prints](Notice::print) it.
+#[derive(Clone)]
+pub struct Notify(Arc<dyn Fn(Notice) + Send + Sync>);
+
+impl Notify {
+    /// Has `receive` called, on the thread that has something to say.
+    pub fn new(receive: impl Fn(Notice) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(receive))
+    }
+
+    pub(crate) fn send(&self, notice: Notice) {
+        self.0(notice);
+    }
+}
+
+impl Default for Notify {
+    fn default() -> Self {
+        Self::new(Notice::print)
+    }
+}
+
+impl fmt::Debug for Notify {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Notify").finish_non_exhaustive()
+    }
+}
 
 /// A note or a warning, passed to [`Options::notify`](crate::Options::notify). It displays as one line.
 #[derive(Debug)]
@@ -16,6 +44,7 @@ pub enum Notice {
     /// No target was named, and the GPU has this problem.
     UnusableGpu(String),
     /// Weights are about to be fetched. The model takes `needed` bytes of memory, weights included.
+    #[non_exhaustive]
     Download { source: String, bytes: u64, needed: u64, available: Option<u64> },
     /// The configuration leaves these keys out. Each is given with the value that it took.
     DefaultedKeys(Vec<String>),
@@ -24,27 +53,34 @@ pub enum Notice {
     /// The layers of the checkpoint have these tensors, which its configuration gives no use.
     UnreadTensors(Vec<String>),
     /// The context is longer than the one that the model was trained for.
+    #[non_exhaustive]
     LongContext { max_context: usize, trained: usize },
     /// So many weights, of so many bytes in all, do not divide among `tp` ranks. `example` is the largest.
+    #[non_exhaustive]
     Replicated { tp: usize, weights: usize, example: String, bytes: u64 },
     /// The mapped weights cannot all stay in memory.
+    #[non_exhaustive]
     Paging { needed: u64, available: u64 },
     /// The code in this file is of another format version, so the model is compiled from the file's definition.
+    #[non_exhaustive]
     Rebuilding { artifact: PathBuf, version: u32 },
     /// An entry of the compile cache could not be used.
     DamagedCacheEntry(String),
     /// The compiled model could not be kept for next time.
     CacheNotWritten(String),
     /// Weights are about to be quantised, to a file of this size.
+    #[non_exhaustive]
     Quantizing { bytes: u64, path: PathBuf },
     /// The cached file of quantised weights has this problem.
     DamagedWeights(String),
     /// A store of tuning results is not used, and may have been renamed.
+    #[non_exhaustive]
     UnusableTuning { path: PathBuf, problem: String, moved_to: Option<PathBuf> },
     /// The candidates of a trial are dropped, as a kernel has this problem.
     #[doc(hidden)]
     WrongCandidate(String),
     /// A key of this `generation_config.json` asks for something that is not implemented.
+    #[non_exhaustive]
     IgnoredSamplingKey { file: PathBuf, key: &'static str },
 }
 

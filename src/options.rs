@@ -9,12 +9,12 @@ use dsc_models::manifest::Count;
 use dsc_runtime::executable::Layout;
 use dsc_runtime::{MAX_RANKS, World};
 
-use crate::{Error, Isa, Notice, Result, TuningStore};
+use crate::{Error, Isa, Notify, Result, TuningStore};
 
 /// How to compile and run a model. The default leaves everything to the model's own definition.
 ///
 /// End it with `..Options::default()`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Each one that is stated overrides its key in a `model.toml`.
     pub settings: Settings,
@@ -49,7 +49,7 @@ pub struct Options {
     /// Shows a bar while weights are quantised or go to a GPU, if standard error is a terminal.
     pub show_progress: bool,
     /// Receives notes and warnings. By default they are printed on standard error.
-    pub notify: fn(Notice),
+    pub notify: Notify,
 }
 
 /// The users of a cache that outlives its sequences.
@@ -71,28 +71,6 @@ pub struct Workload {
     pub sequences: usize,
     /// Tokens in each.
     pub tokens: usize,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            settings: Settings::default(),
-            checkpoint: None,
-            random_weights: false,
-            overlap_random_weights: false,
-            no_fuse: false,
-            no_skip: false,
-            tuning: TuningStore::Usual,
-            all_logits: false,
-            workload: None,
-            sharing: None,
-            world: None,
-            threads: None,
-            isa: None,
-            show_progress: false,
-            notify: Notice::print,
-        }
-    }
 }
 
 impl Options {

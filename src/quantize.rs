@@ -55,14 +55,14 @@ pub(crate) fn get_or_make(
     lock.lock().map_err(failed)?;
     match Checkpoint::open_part(&path, 0) {
         Ok(made_meanwhile) => return Ok(Some(made_meanwhile)),
-        Err(problem) if path.exists() => (options.notify)(Notice::DamagedWeights(problem.to_string())),
+        Err(problem) if path.exists() => options.notify.send(Notice::DamagedWeights(problem.to_string())),
         Err(_) => {}
     }
     check_kept(checkpoint, &program)?;
     let partial = Partial(path.with_extension("partial"));
     let file = File::create(&partial.0).map_err(failed)?;
     ensure_room(dir, listing.data_bytes())?;
-    (options.notify)(Notice::Quantizing { bytes: listing.data_bytes(), path: path.clone() });
+    options.notify.send(Notice::Quantizing { bytes: listing.data_bytes(), path: path.clone() });
     write(&file, dir, &listing, &matrices, options)?;
     file.sync_data().and_then(|()| fs::rename(&partial.0, &path)).map_err(failed)?;
     Ok(Some(Checkpoint::open_part(&path, 0)?))

@@ -41,7 +41,7 @@ impl Sizes {
             Self { max_context, max_batch, prefill_chunk: DEFAULT_PREFILL_CHUNK, all_logits: options.all_logits };
         let sizes = defaults.overridden_by(options, groups)?;
         if let Some(stated) = options.settings.max_context.filter(|stated| stated.get() > trained) {
-            (options.notify)(Notice::LongContext { max_context: stated.get(), trained });
+            options.notify.send(Notice::LongContext { max_context: stated.get(), trained });
         }
         Ok(sizes)
     }

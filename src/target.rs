@@ -8,7 +8,7 @@ use dsc_runtime::cuda::{self, CudaError};
 use serde::{Deserialize, Serialize};
 
 use crate::compile::CompileError;
-use crate::{Error, Notice, Result};
+use crate::{Error, Notice, Notify, Result};
 
 /// What code is made for. It displays as the value of `--target` that asks for it.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -46,14 +46,14 @@ impl Chips {
 impl Target {
     /// The target that `stated` means here. With none it is the GPU if that is usable, and else the CPU.
     #[doc(hidden)]
-    pub fn choose(stated: Option<&Device>, notify: fn(Notice)) -> Result<Self> {
+    pub fn choose(stated: Option<&Device>, notify: &Notify) -> Result<Self> {
         match stated {
             // Without a GPU this can still be compiled, and trying to run it tells what is missing.
             Some(Device::Cuda(chips)) if chips.is_empty() => Ok(Self::of_gpu().unwrap_or(Self::Cuda(Chips::ALL))),
             Some(device) => device.clone().try_into(),
             None => Ok(Self::usable_gpu().unwrap_or_else(|problem| {
                 if !means_no_gpu(&problem) {
-                    notify(Notice::UnusableGpu(problem.to_string()));
+                    notify.send(Notice::UnusableGpu(problem.to_string()));
                 }
                 Self::Cpu
             })),
@@ -65,7 +65,7 @@ impl Target {
         match (self, stated) {
             (Self::Cpu, Device::Cpu) => true,
             (Self::Cuda(chips), Device::Cuda(stated)) => stated.iter().all(|chip| chips.numbers().contains(&chip.0)),
-            (Self::Cpu, Device::Cuda(_)) | (Self::Cuda(_), Device::Cpu) => false,
+            _ => false,
         }
     }
 
@@ -112,6 +112,7 @@ impl TryFrom<Device> for Target {
         match device {
             Device::Cpu => Ok(Self::Cpu),
             Device::Cuda(chips) => Chips::new(&chips.iter().map(|chip| chip.0).collect::<Vec<_>>()).map(Self::Cuda),
+            other => unreachable!("{other} has no back end"),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use dsc::compile::{Stage, emit};
-use dsc::{Compiled, Model, Notice, Options};
+use dsc::{Compiled, Model, Options};
 use dsc_runtime::executable::Code;
 use serde_json::json;
 
@@ -62,7 +62,7 @@ pub(super) fn main(args: Args) -> Outcome {
 }
 
 fn save(model: &Model, path: &Path) -> dsc::Result<Compiled> {
-    let compiled = model.define()?.compile(Notice::print)?;
+    let compiled = model.define()?.compile(&model.options().notify)?;
     model.quantize(compiled.definition())?;
     compiled.save(path).map(|()| compiled)
 }

@@ -1,7 +1,7 @@
 //! `dsc doctor`: what this machine offers, what it lacks, and how to get that.
 
 use dsc::compile::CompileError;
-use dsc::{Isa, Notice, Options, Target};
+use dsc::{Isa, Notify, Options, Target};
 use dsc_codegen::cuda::{Nvrtc, chip_for};
 use dsc_runtime::cuda::{DeviceInfo, probe};
 use dsc_runtime::{available_memory, cpu_name};
@@ -90,7 +90,7 @@ fn nvrtc() -> Finding {
 
 fn default_target() -> Outcome<Finding> {
     // The findings before this one say why a GPU is unusable.
-    let target = Target::choose(None, |_: Notice| {})?.to_string();
+    let target = Target::choose(None, &Notify::new(drop))?.to_string();
     Ok(Finding { key: "default_target", rows: vec![row!["default target", target]], json: json!(target) })
 }
 

@@ -44,8 +44,8 @@ pub(super) fn main(model: ModelFlags, machine: &Machine, as_json: bool) -> Outco
 fn flags(Arrangement { layout, experts, .. }: &Arrangement) -> String {
     match (layout.ranks(), experts) {
         (1, _) => format!("--experts {experts}"),
-        (_, ExpertPlacement::Host) => format!("{layout} --experts host"),
         (_, ExpertPlacement::Device) => layout.to_string(),
+        _ => format!("{layout} --experts {experts}"),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
-use dsc::{Diagnostic, Launch, Model, Options, World};
+use dsc::{Diagnostic, Launch, Model, Notify, Options, World};
 
 use super::output::complain;
 use super::{Failure, Outcome};
@@ -22,7 +22,7 @@ pub(super) fn lead_or_follow(options: Options, open: impl FnOnce(Options) -> dsc
     if world.rank() == 0 {
         return Ok(open(options)?);
     }
-    Model::follow(&world, || open(Options { notify: drop, show_progress: false, ..options }))?;
+    Model::follow(&world, || open(Options { notify: Notify::new(drop), show_progress: false, ..options }))?;
     Err(Failure::Followed)
 }
 

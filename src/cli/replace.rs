@@ -1,9 +1,8 @@
 //! Keeps a slip in an output's name from destroying something else, such as the model's own files.
 
 use std::collections::BTreeMap;
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use dsc::{Error, Result};
@@ -61,9 +60,8 @@ pub(super) fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
     }
     let file = tempfile::Builder::new()
         .suffix(".partial")
-        // A temporary file is private by default. The umask narrows this as for any other.
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
+        // Unlike the crate's own way, this leaves permissions to the umask, and the temporary name out of errors.
+        .make_in(path.parent().unwrap_or(Path::new(".")), |partial| File::create_new(partial))?;
     interrupt::remove_on_interrupt(file.path());
     Ok(file)
 }

@@ -101,7 +101,11 @@ pub(super) fn main(args: Args) -> Outcome {
         },
     ));
     let stored = store.map_or("nothing is stored".to_owned(), |store| format!("the results are in {store}"));
-    let left = if gains.iter().all(|gain| gain.is_complete) { "none is left" } else { "run it again to go on" };
+    let left = match gains.iter().filter(|gain| !gain.is_complete).map(|gain| gain.least_budget).min() {
+        None => "none is left".to_owned(),
+        Some(least) if candidates == 0 => format!("a trial needs a --budget of over {}", least.as_secs() + 1),
+        Some(_) => "run it again to go on".to_owned(),
+    };
     let speeds = note.map_or_else(|| table(&rows, 1), |note| format!("{note}\n"));
     print(format_args!("{speeds}{} tried; {left}; {stored}\n", counted(candidates, "candidate")))
 }

@@ -22,7 +22,7 @@ pub(crate) use self::json::Canonical;
 use crate::compile::{self, CompileOptions, Passes};
 use crate::sizes::Sizes;
 use crate::tune::store::device_name;
-use crate::{Compiled, Notice, Options, Result, Target, cache};
+use crate::{Compiled, Notify, Options, Result, Target, cache};
 
 /// A model with every choice made: enough to build its program and compile it, on any machine.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -94,7 +94,7 @@ impl Definition {
             fuse: !options.no_fuse,
             skip: !options.no_skip,
             invariant: options.settings.invariant.unwrap_or(false),
-            tuning: options.tuning.read(&device_name(target, options), options.notify).winners,
+            tuning: options.tuning.read(&device_name(target, options), &options.notify).winners,
             formats: BTreeMap::new(),
             config: Canonical(config),
         };
@@ -180,7 +180,7 @@ impl Definition {
     }
 
     /// Compiles the program, unless the compile cache has it.
-    pub fn compile(self, notify: fn(Notice)) -> Result<Compiled> {
+    pub fn compile(self, notify: &Notify) -> Result<Compiled> {
         let executable = cache::get_or_compile(&self, notify)?;
         Ok(Compiled::new(self, executable))
     }

@@ -100,13 +100,18 @@ fn not_found(name: &Path) -> Error {
 fn nearest(name: &Path) -> Option<PathBuf> {
     let spelling = |path: &Path| Some(path.file_name()?.to_string_lossy().to_lowercase());
     let wanted = spelling(name)?;
+    // A name that only lacks its last words is nearer than one that differs in a digit.
+    let similarity = |other: &str| {
+        let is_short_for_it = other.strip_prefix(&wanted).is_some_and(|rest| rest.starts_with('-'));
+        strsim::jaro_winkler(&wanted, other) + f64::from(u8::from(is_short_for_it))
+    };
     let entries = fs::read_dir(folder_of(name)).into_iter().flatten().flatten();
     let neighbours = entries.map(|entry| name.with_file_name(entry.file_name()));
     let builtins = builtin::ALL.iter().map(|builtin| PathBuf::from(builtin.name));
     builtins
         .chain(neighbours)
         .filter(|candidate| candidate != name)
-        .filter_map(|candidate| Some((strsim::jaro_winkler(&wanted, &spelling(&candidate)?), candidate)))
+        .filter_map(|candidate| Some((similarity(&spelling(&candidate)?), candidate)))
         .filter(|(similarity, _)| *similarity >= SIMILAR_ENOUGH)
         .max_by(|a, b| a.0.total_cmp(&b.0).then_with(|| b.1.cmp(&a.1)))
         .map(|(_, candidate)| candidate)

@@ -76,7 +76,7 @@ impl Model {
             }
         };
         let target = match &origin {
-            Origin::Described(_) => Target::choose(options.settings.device.as_ref(), options.notify)?,
+            Origin::Described(_) => Target::choose(options.settings.device.as_ref(), &options.notify)?,
             Origin::Artifact(compiled) => compiled.target(),
         };
         Ok(Self { name: name.display().to_string(), origin, target, files: supplied.or(own), bundle, options })
@@ -85,7 +85,7 @@ impl Model {
     /// Opens `./model.toml` if there is one, or else a small built-in model, and gives notice of which.
     pub fn open_default(options: Options) -> Result<Self> {
         let name = if Path::new(MANIFEST_FILE).symlink_metadata().is_ok() { MANIFEST_FILE } else { DEFAULT_MODEL };
-        (options.notify)(Notice::DefaultModel(name));
+        options.notify.send(Notice::DefaultModel(name));
         Self::open(name, options)
     }
 
@@ -99,7 +99,7 @@ impl Model {
             if self.bundle.is_some() && compiled.definition.numerics().weights.is_some() {
                 return Err(Error::NoNativeWeights { artifact: self.name });
             }
-            let exact = compiled.definition.clone().exact().compile(self.options.notify)?;
+            let exact = compiled.definition.clone().exact().compile(&self.options.notify)?;
             **compiled = Compiled { sizes: compiled.sizes, ..exact };
         }
         Ok(self)
@@ -156,7 +156,7 @@ impl Model {
             definition.adopt_formats(&checkpoint);
             match self.compare_tensors(&checkpoint, &definition) {
                 Err(problem) if !self.options.random_weights => {
-                    (self.options.notify)(Notice::UnusableWeights(problem.to_string()));
+                    self.options.notify.send(Notice::UnusableWeights(problem.to_string()));
                 }
                 _ => {}
             }
@@ -197,7 +197,7 @@ impl Model {
 
     fn compile_as(&self, definition: Definition) -> Result<Compiled> {
         let compiled = match &self.origin {
-            Origin::Described(_) => definition.compile(self.options.notify)?,
+            Origin::Described(_) => definition.compile(&self.options.notify)?,
             Origin::Artifact(compiled) => (**compiled).clone(),
         };
         pools::share(compiled, &self.options)
@@ -244,7 +244,7 @@ impl Model {
     fn compare_tensors(&self, checkpoint: &Checkpoint, definition: &Definition) -> Result<()> {
         let unread = tensors::unread_tensors(checkpoint, definition)?;
         if !unread.is_empty() && matches!(&self.origin, Origin::Described(model) if model.overrides.is_empty()) {
-            (self.options.notify)(Notice::UnreadTensors(unread));
+            self.options.notify.send(Notice::UnreadTensors(unread));
         }
         Ok(())
     }
@@ -253,7 +253,7 @@ impl Model {
         let will_be_fetched =
             matches!(problem, CheckpointError::MissingFile { .. }) && self.files.as_ref().is_some_and(Files::is_on_hub);
         if !will_be_fetched && !self.options.random_weights {
-            (self.options.notify)(Notice::UnusableWeights(problem.to_string()));
+            self.options.notify.send(Notice::UnusableWeights(problem.to_string()));
         }
     }
 
@@ -261,7 +261,7 @@ impl Model {
         let (tp, undivided) = (definition.layout().tp, definition.undivided());
         if let Some((example, _)) = undivided.iter().max_by_key(|(_, bytes)| bytes).cloned() {
             let bytes = undivided.iter().map(|(_, bytes)| bytes).sum();
-            (self.options.notify)(Notice::Replicated { tp, weights: undivided.len(), example, bytes });
+            self.options.notify.send(Notice::Replicated { tp, weights: undivided.len(), example, bytes });
         }
     }
 
@@ -269,7 +269,7 @@ impl Model {
         let with_value = |key: &String| config.get(key).map_or_else(|| key.clone(), |value| format!("{key} = {value}"));
         let keys: Vec<String> = config.defaulted_keys().iter().map(with_value).collect();
         if !keys.is_empty() {
-            (self.options.notify)(Notice::DefaultedKeys(keys));
+            self.options.notify.send(Notice::DefaultedKeys(keys));
         }
     }
 }

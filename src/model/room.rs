@@ -51,7 +51,7 @@ impl Model {
         let weights = compiled.executable.host_weights(self.local_ranks(compiled) as usize);
         let needed = weights.mapped + weights.copied + self.options.local_ranks() * self.working_bytes(compiled);
         if let Some(available) = available_memory().filter(|&available| available < needed) {
-            (self.options.notify)(Notice::Paging { needed, available });
+            self.options.notify.send(Notice::Paging { needed, available });
         }
     }
 

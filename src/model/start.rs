@@ -38,7 +38,7 @@ impl Model {
             let instance = self.start()?;
             instance.session.touch_weights(|| text.is_finished());
             let text = text.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
-            Ok(Engine::new(self.name.clone(), instance, text, self.options.notify))
+            Ok(Engine::new(self.name.clone(), instance, text, &self.options.notify))
         })
     }
 
@@ -51,7 +51,7 @@ impl Model {
         if tokenizer.tokens_beyond(&tokenizer.render_chat(conversation)?, 0)?.is_none() {
             tokenizer.encode_chat(conversation)?;
         }
-        Ok(Engine::new(self.name.clone(), self.start()?, text, self.options.notify))
+        Ok(Engine::new(self.name.clone(), self.start()?, text, &self.options.notify))
     }
 
     /// The folder with the tokenizer, which is fetched unless the weights are random.
@@ -118,7 +118,8 @@ impl Model {
     #[doc(hidden)]
     pub fn count(&self) -> Result<count::Report> {
         self.ensure_single_rank("counting")?;
-        if !self.is_simulated()? {
+        // With no driver at all, the usual advice to install one would mislead.
+        if std::env::var_os("DSC_CUDA_DRIVER").is_none() || !self.is_simulated()? {
             return Err(dsc_runtime::Error::from(CudaError::CannotCount).into());
         }
         let Compiled { definition, executable, .. } = self.compile()?;
@@ -193,7 +194,7 @@ impl Model {
             let compiled = self.compile_as(definition.clone())?;
             let Room { needed, available } =
                 needs(&compiled)?.unwrap_or(Room { needed: compiled.footprint(1).total(), available: None });
-            (self.options.notify)(Notice::Download { source: files.source().to_string(), bytes, needed, available });
+            self.options.notify.send(Notice::Download { source: files.source().to_string(), bytes, needed, available });
             Ok(())
         })?;
 

@@ -74,6 +74,9 @@ pub struct Gain {
     pub choices: usize,
     /// Whether no candidate is left.
     pub is_complete: bool,
+    /// Roughly the shortest budget in which a sweep gets to one trial.
+    #[serde(skip)]
+    pub least_budget: Duration,
 }
 
 impl Sweep {

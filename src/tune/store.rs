@@ -9,7 +9,7 @@ use dsc_passes::Tuning;
 use dsc_runtime::{cpu_name, cuda};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Notice, Options, Result, Target, cache, is_simulator};
+use crate::{Error, Notice, Notify, Options, Result, Target, cache, is_simulator};
 
 const FORMAT: &str = "dsc-tuning";
 const VERSION: u32 = 1;
@@ -66,18 +66,18 @@ impl TuningStore {
     }
 
     /// A file that is no store gives a warning and no results. One in the cache is moved away, so it warns only once.
-    pub(crate) fn read(&self, device: &str, notify: fn(Notice)) -> Results {
+    pub(crate) fn read(&self, device: &str, notify: &Notify) -> Results {
         let Some(path) = self.path() else { return Results::default() };
         let mut contents = load(&path).unwrap_or_else(|problem| {
             let moved_to = (*self == Self::Usual).then(|| set_aside(&path).ok()).flatten();
-            notify(Notice::UnusableTuning { path, problem, moved_to });
+            notify.send(Notice::UnusableTuning { path, problem, moved_to });
             Contents::default()
         });
         contents.devices.remove(device).unwrap_or_default()
     }
 
     /// Changes the results for `device`, and keeps what other processes have stored meanwhile.
-    pub(crate) fn update(&self, device: &str, notify: fn(Notice), change: impl FnOnce(&mut Results)) -> Result<()> {
+    pub(crate) fn update(&self, device: &str, notify: &Notify, change: impl FnOnce(&mut Results)) -> Result<()> {
         let Some(path) = self.path() else { return Ok(()) };
         let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let attempt = || {
@@ -94,7 +94,11 @@ impl TuningStore {
                 Ok(contents) => contents,
                 Err(_) if *self != Self::Usual && !looks_like_a_store(&path) => return Ok(false),
                 Err(problem) => {
-                    notify(Notice::UnusableTuning { path: path.clone(), problem, moved_to: Some(set_aside(&path)?) });
+                    notify.send(Notice::UnusableTuning {
+                        path: path.clone(),
+                        problem,
+                        moved_to: Some(set_aside(&path)?),
+                    });
                     Contents::default()
                 }
             };

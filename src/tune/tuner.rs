@@ -16,7 +16,7 @@ use super::{Entry, Gain, Sweep, USUAL_DEPTH, Verdict, screen};
 use crate::check::{self, CheckError};
 use crate::compile::{self, CompileOptions};
 use crate::measure::Runner;
-use crate::{Compiled, Error, Instance, Model, Notice, Result, Target};
+use crate::{Compiled, Error, Instance, Model, Notice, Notify, Result, Target};
 
 /// Logits that differ by no more than this, of their largest, come from the same sums in another order.
 const SAME_LOGITS: f32 = 1e-4;
@@ -33,7 +33,7 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
 
     let device = device_name(compiled.target(), options);
     let program = compiled.definition().program();
-    let results = options.tuning.read(&device, |_| {});
+    let results = options.tuning.read(&device, &Notify::new(drop));
     let context = compiled.limits().max_context;
     let depth =
         sweep.depth.unwrap_or(USUAL_DEPTH.min(context.saturating_sub(compiled.prefill_chunk().max(DECODE_STEPS))));
@@ -50,6 +50,7 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
     let mut courses =
         fields.into_iter().map(|field| Course::new(field, &mut best, building)).collect::<Result<Vec<_>>>()?;
     let last_races: Duration = courses.iter().map(|course| course.trial).sum();
+    let overhead = start.elapsed() + last_races;
     while let Some(course) = courses
         .iter_mut()
         .filter(|course| !course.is_complete && start.elapsed() + course.trial + last_races < sweep.budget)
@@ -67,10 +68,13 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
         (course.trial, course.spent) = (began.elapsed(), course.spent + began.elapsed());
     }
     if tuner.results.winners == *Tuning::NONE {
-        return Ok(courses.iter().map(|course| course.gain([course.usual.seconds_per_token; 2], 0)).collect());
+        return Ok(courses
+            .iter()
+            .map(|course| course.gain([course.usual.seconds_per_token; 2], 0, overhead))
+            .collect());
     }
     let mut untuned = tuner.build(Tuning::NONE)?;
-    courses.iter().map(|course| tuner.conclude(course, &mut untuned, &mut best)).collect()
+    courses.iter().map(|course| tuner.conclude(course, [&mut untuned, &mut best], overhead)).collect()
 }
 
 struct Tuner<'a> {
@@ -106,7 +110,7 @@ impl<'a> Course<'a> {
         Ok(Self { field, usual, trial, spent: Duration::ZERO, is_complete: false })
     }
 
-    fn gain(&self, seconds_per_token: [f64; 2], choices: usize) -> Gain {
+    fn gain(&self, seconds_per_token: [f64; 2], choices: usize, overhead: Duration) -> Gain {
         let [untuned_tokens_per_s, tuned_tokens_per_s] = seconds_per_token.map(f64::recip);
         Gain {
             phase: self.field.phase,
@@ -114,6 +118,7 @@ impl<'a> Course<'a> {
             tuned_tokens_per_s,
             choices,
             is_complete: self.is_complete,
+            least_budget: overhead + self.trial,
         }
     }
 
@@ -226,7 +231,7 @@ impl Tuner<'_> {
             Err(
                 problem @ (CheckError::Differs(_) | CheckError::Runtime(dsc_runtime::Error::NonFiniteLogits { .. })),
             ) => {
-                (self.model.options().notify)(Notice::WrongCandidate(problem.to_string()));
+                self.model.options().notify.send(Notice::WrongCandidate(problem.to_string()));
                 Ok(false)
             }
             Err(other) => Err(other.into()),
@@ -247,16 +252,16 @@ impl Tuner<'_> {
 
     fn change_results(&mut self, change: impl Fn(&mut Results)) -> Result<()> {
         change(&mut self.results);
-        self.model.options().tuning.update(&self.device, self.model.options().notify, change)
+        self.model.options().tuning.update(&self.device, &self.model.options().notify, change)
     }
 
     /// Races whole steps, and drops the phase's choices if together they lose.
-    fn conclude(&mut self, course: &Course, untuned: &mut Build, best: &mut Build) -> Result<Gain> {
-        let laps = course.race([untuned, best])?;
+    fn conclude(&mut self, course: &Course, builds: [&mut Build; 2], overhead: Duration) -> Result<Gain> {
+        let laps = course.race(builds)?;
         let pairs = Pairs(laps.iter().map(|laps| laps.each_ref().map(|lap| lap.seconds_per_token)).collect());
         let [before, after] = pairs.medians();
         let is_used = |key: &String| laps[0].iter().any(|lap| lap.seconds.contains_key(key.as_str()));
-        if pairs.is_won_by(0) {
+        if after > before {
             self.change_results(|results| {
                 results.winners.forms.retain(|key, _| !is_used(key));
                 results.winners.schedules.retain(|key, _| !is_used(key));
@@ -266,6 +271,6 @@ impl Tuner<'_> {
         }
         let Tuning { forms, schedules } = &self.results.winners;
         let choices = forms.keys().chain(schedules.keys()).filter(|key| is_used(key)).count();
-        Ok(course.gain([before, if choices == 0 { before } else { after }], choices))
+        Ok(course.gain([before, if choices == 0 { before } else { after }], choices, overhead))
     }
 }

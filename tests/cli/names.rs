@@ -46,6 +46,8 @@ fn a_mistyped_name_gets_a_suggestion() {
     let sandbox = Sandbox::with(&["llama"]);
     sandbox.write("out/model.dsc", "");
     sandbox.dsc("plan deepseek-v2-light").failed(&["`deepseek-v2-light`", "did you mean `deepseek-v2-lite`?"]);
+    sandbox.dsc("plan deepseek-v4.1").failed(&["did you mean `deepseek-v4.1-flash`?"]);
+    sandbox.dsc("plan deepseek-v4").failed(&["did you mean `deepseek-v4-flash`?"]);
     sandbox.dsc("plan lamma").failed(&["did you mean `llama`?"]);
     sandbox.dsc("plan out/modle.dsc").failed(&["did you mean `out/model.dsc`?"]);
     sandbox.dsc("plan xyz").failed(&["`xyz`", "dsc models"]);

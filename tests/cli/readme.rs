@@ -29,6 +29,7 @@ fn each_command_works() {
                 continue;
             }
             "chat" => Done::fed(&mut bash(&sandbox, &line), b"Hello\n").said(&["reply: "]),
+            "plan" if line.contains("--fit") => Done::of(&mut bash(&sandbox, &format!("{line} --prefill-chunk 1"))),
             "tune" => Done::of(&mut bash(&sandbox, &format!("{line} --budget 0"))),
             _ => Done::of(&mut bash(&sandbox, &line)),
         };
@@ -64,6 +65,14 @@ fn the_first_command_answers_from_an_empty_folder() {
     command.envs(std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_for_the_hub)));
     let reply = Done::of(&mut command).succeeded().said(&["smollm2-135m"]).stdout;
     assert!(reply.contains("Paris"), "{reply}");
+}
+
+#[test]
+fn its_model_toml_leads_to_the_hub() {
+    let sandbox = Sandbox::with(&[]);
+    sandbox.write("model.toml", README.split("```toml\n").nth(1).unwrap().split("```").next().unwrap());
+    // The sandbox is offline.
+    sandbox.dsc("run --prompt Hello").failed(&["HuggingFaceTB/SmolLM2-135M-Instruct"]);
 }
 
 #[test]

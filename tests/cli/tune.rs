@@ -19,6 +19,8 @@ fn a_sweep_is_stored_and_resumed_and_compile_uses_it() {
     assert!(csv.lines().count() > 3 && report["candidates"] == csv.lines().count() - 1, "{csv}");
     assert!(!csv.contains("wrong"), "{csv}");
     sandbox.dsc(&format!("tune {MODEL} --kernel nothing")).failed(&["nothing"]);
+    let idle = sandbox.dsc(&format!("tune {MODEL} --budget 0")).succeeded().stdout;
+    assert!(idle.contains("0 candidates tried; a trial needs a --budget of over "), "{idle}");
 
     let key = csv
         .lines()

@@ -49,6 +49,13 @@ impl Conversation {
         Self::from_json(&root, Path::new("the request"))
     }
 
+    /// Adds a message in the JSON of OpenAI's chat API.
+    pub fn push(&mut self, message: &Value) -> Result<(), Error> {
+        let place = format!("messages[{}]", self.messages.len() - self.prepended);
+        self.messages.push(parse_message(message, &place, Path::new("the conversation"))?);
+        Ok(())
+    }
+
     /// Makes `text` the opening system message, in place of any that opens the conversation now.
     pub fn set_system(&mut self, text: &str) {
         let replaced = usize::from(self.messages[0]["role"] == "system");
@@ -208,6 +215,16 @@ mod tests {
         let conversation = parse(json!({"messages": [call], "tools": [{"type": "function"}]})).unwrap();
         assert_eq!(conversation.messages, [call]);
         assert_eq!(conversation.tools, [json!({"type": "function"})]);
+    }
+
+    #[test]
+    fn a_message_that_is_added_is_checked_like_any() {
+        let messages = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]);
+        let mut conversation = Conversation::from_prompt(None, "Hi");
+        let refusal = conversation.push(&json!({"role": "user"})).unwrap_err().to_string();
+        assert_eq!(refusal, "the conversation: messages[1].content is missing");
+        conversation.push(&messages[1]).unwrap();
+        assert_eq!(conversation, parse(messages).unwrap());
     }
 
     #[test]

@@ -1,14 +1,12 @@
 //! The choices that both a `model.toml` and command-line flags can make.
 
-use serde::{Deserialize, Serialize};
-
 use super::document::{Document, Entry};
 use super::{Activations, CacheFormat, Count, Device, ExpertPlacement, ManifestError, WeightFormat};
 
 /// `[target]`, `[numerics]`, `[limits]`, `[parallel]` and `[placement]`, each field named as its key.
 ///
 /// `None` means not stated. Defaults depend on the command and the machine, so they are the caller's.
-#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
 pub struct Settings {
     pub device: Option<Device>,
     pub weights: Option<WeightFormat>,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::document::Document;
 use super::{ManifestError, ValueError};
+use crate::builtin;
 
 const DEFAULT_REVISION: &str = "main";
 
@@ -62,7 +63,14 @@ impl Source {
 
     pub(super) fn read(document: &Document, folder: Option<&Path>) -> Result<Option<Self>, ManifestError> {
         let mut source = match document.get("model", "source") {
-            Some(entry) => Some(Self::resolve(entry.text()?, folder).map_err(|error| entry.invalid(error.expected))?),
+            Some(entry) => {
+                let text = entry.text()?;
+                match (Self::resolve(text, folder).map_err(|error| entry.invalid(error.expected))?, builtin::find(text))
+                {
+                    (Self::Folder(path), Some(builtin)) if !path.exists() => Some(builtin.source()),
+                    (source, _) => Some(source),
+                }
+            }
             None => None,
         };
         if let Some(entry) = document.get("model", "revision") {

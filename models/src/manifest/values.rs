@@ -19,6 +19,7 @@ macro_rules! words {
     ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $variant:ident = $word:literal,)+ }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
+        #[non_exhaustive]
         pub enum $name {
             $($(#[$meta])* #[serde(rename = $word)] $variant,)+
         }
@@ -85,6 +86,7 @@ words! {
 /// What to compile for: `cpu`, `cuda` or `cuda:sm_80,sm_90`.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(into = "String", try_from = "String")]
+#[non_exhaustive]
 pub enum Device {
     Cpu,
     /// The chips that were named, in rising order and each once. With none, the compiler chooses.

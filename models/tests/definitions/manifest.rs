@@ -68,7 +68,6 @@ fn every_key_is_read_however_the_file_is_saved() {
         assert_eq!(manifest.source, Some(hub("deepseek-ai/DeepSeek-V2-Lite", "v2")));
         assert_eq!(manifest.settings, expected);
     }
-    assert_eq!(serde_json::from_str::<Settings>(&serde_json::to_string(&expected).unwrap()).unwrap(), expected);
 }
 
 #[test]

@@ -15,9 +15,8 @@
 #[cfg(test)]
 mod tests;
 
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::error::{Error, Result};
@@ -116,8 +115,8 @@ fn try_replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> 
     let mut file = tempfile::Builder::new()
         .prefix(".dsc-")
         .suffix(".partial")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(path.parent().unwrap_or(path))?;
+        // Unlike the crate's own way, this leaves permissions to the umask, and the temporary name out of errors.
+        .make_in(path.parent().unwrap_or(path), |partial| File::create_new(partial))?;
     write(file.as_file_mut())?;
     file.as_file().sync_data()?;
     file.persist(path)?;

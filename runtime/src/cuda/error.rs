@@ -55,7 +55,9 @@ pub enum CudaError {
     CannotSample,
 
     #[error("only the simulator counts what kernels do, and only for CUDA code")]
-    #[diagnostic(help("use --target cuda, and name the simulator in DSC_CUDA_DRIVER"))]
+    #[diagnostic(help(
+        "in a checkout, `cargo build --release --workspace` builds it as libdsc_cudasim.so; name that in DSC_CUDA_DRIVER, and use --target cuda"
+    ))]
     CannotCount,
 
     #[error("this machine has {ranks} ranks and {devices} GPU{}", if *devices == 1 { "" } else { "s" })]

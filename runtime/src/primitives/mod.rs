@@ -33,7 +33,8 @@ use matrix::{Bf16, F16, F32};
 use scaled::Operation;
 use simd::{ByteVector, CodeVector};
 
-/// An instruction set that the primitives are compiled for. Later ones are faster.
+/// An instruction set that the primitives are compiled for.
+// In order of speed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Isa {
