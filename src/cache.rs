@@ -3,7 +3,7 @@
 //! An entry is written under a temporary name and renamed, and compiling is deterministic, so any number of processes
 //! may fill the cache at once without a lock. Trouble with the cache costs only time, so it is never an error.
 //!
-//! [`entries`] lists the artifacts, and the quantised weights and tuning results that lie beside them.
+//! `entries` lists the artifacts, and the quantised weights and tuning results that lie beside them.
 
 mod entries;
 

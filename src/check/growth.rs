@@ -10,7 +10,7 @@ use super::KernelReport;
 /// The error up to which a state counts as equal. It is what exact logits are held to.
 const AGREEMENT: f64 = 1e-3;
 
-/// The result of [`accumulated`](super::accumulated).
+/// The result of `accumulated`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Growth {
     /// The tokens in a step.

@@ -1,7 +1,7 @@
 //! Runs each kernel beside the interpreter, on the inputs that the kernel itself was given.
 //!
 //! Errors therefore do not pile up from kernel to kernel, and a routing that flips under fast numerics does no harm.
-//! [`accumulated`] lets them pile up, and says how they do.
+//! `accumulated` lets them pile up, and says how they do.
 
 mod accumulated;
 mod compare;
