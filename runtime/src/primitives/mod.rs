@@ -1,8 +1,8 @@
 //! The hand-written operations that generated kernels call, for each instruction set.
 //!
-//! Each algorithm is written once, over [`simd::Vector`]. [`dot`] and [`attention`] are built from two
-//! register-tiled loops, [`inner`] and [`outer`]; [`scaled`] adds loops that decode their weights as they go, and
-//! [`integer`] one that multiplies bytes. No primitive allocates or touches memory outside its arguments; only prefetch
+//! Each algorithm is written once, over `simd::Vector`. `dot` and `attention` are built from two
+//! register-tiled loops, `inner` and `outer`; `scaled` adds loops that decode their weights as they go, and
+//! `integer` one that multiplies bytes. No primitive allocates or touches memory outside its arguments; only prefetch
 //! hints reach further.
 //!
 //! Every unsafe function here asks two things of its caller, and its own comment adds any others: the CPU has the
