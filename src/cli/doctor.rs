@@ -3,7 +3,7 @@
 use dsc::compile::CompileError;
 use dsc::{Isa, Notify, Options, Target};
 use dsc_codegen::cuda::{Nvrtc, chip_for};
-use dsc_runtime::cuda::{DeviceInfo, probe};
+use dsc_runtime::cuda::{DeviceInfo, nccl_version, probe};
 use dsc_runtime::{available_memory, cpu_name};
 use indicatif::DecimalBytes;
 use miette::Diagnostic;
@@ -28,7 +28,7 @@ struct Finding {
 
 /// Whatever is missing, the report itself succeeds.
 pub(super) fn main(args: Args) -> Outcome {
-    let findings = [cpu(), memory(), driver(), nvrtc(), default_target()?];
+    let findings = [cpu(), memory(), driver(), nvrtc(), nccl(), mpi(), default_target()?];
     if args.json {
         return print_json(&findings.into_iter().map(|finding| (finding.key, finding.json)).collect());
     }
@@ -86,6 +86,22 @@ fn nvrtc() -> Finding {
         }
         Err(problem) => missing("nvrtc", &CompileError::NoNvrtc(problem)),
     }
+}
+
+fn nccl() -> Finding {
+    match nccl_version() {
+        Ok(code) => {
+            let version = format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+            Finding { key: "nccl", rows: vec![row!["nccl", version]], json: json!({"version": version}) }
+        }
+        Err(problem) => missing("nccl", &problem),
+    }
+}
+
+fn mpi() -> Finding {
+    let is_built_in = cfg!(feature = "mpi");
+    let text = if is_built_in { "built in" } else { "not built in; ranks under mpirun need `--features mpi`" };
+    Finding { key: "mpi", rows: vec![row!["mpi", text]], json: json!({"built_in": is_built_in}) }
 }
 
 fn default_target() -> Outcome<Finding> {

@@ -108,9 +108,12 @@ fn the_doctor_lists_what_there_is_and_how_to_get_the_rest() {
     let report = sandbox.simulate("doctor --json", &[("DSC_CUDASIM", "2xsm_80")]).json();
     assert_eq!(report["driver"]["devices"][1]["sm"], 80);
     assert_eq!((&report["nvrtc"]["version"], &report["default_target"]), (&"13.0".into(), &"cuda:sm_80".into()));
+    assert_eq!(report["nccl"]["version"], "2.28.3");
+    assert_eq!(report["mpi"]["built_in"], cfg!(feature = "mpi"));
 
-    let text = sandbox.simulate("doctor", &[NO_NVRTC, NO_DRIVER]).succeeded().stdout;
-    for words in ["features", "memory", "nowhere.so", "pip install nvidia-cuda-nvrtc", "default target  cpu"] {
+    let text = sandbox.simulate("doctor", &[NO_NVRTC, NO_DRIVER, ("DSC_NCCL", "absent.so")]).succeeded().stdout;
+    let advice = ["pip install nvidia-cuda-nvrtc", "pip install nvidia-nccl"];
+    for words in ["features", "memory", "nowhere.so", "absent.so", "default target  cpu"].into_iter().chain(advice) {
         assert!(text.contains(words), "{text}");
     }
 }

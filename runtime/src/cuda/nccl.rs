@@ -42,6 +42,7 @@ macro_rules! functions {
 }
 
 functions! {
+    ncclGetVersion(*mut c_int) -> Status;
     ncclGetErrorString(Status) -> *const c_char;
     ncclGetUniqueId(*mut ncclUniqueId) -> Status;
     ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> Status;
@@ -74,6 +75,14 @@ impl Nccl {
         let cause = unsafe { CStr::from_ptr((self.ncclGetErrorString)(status)) }.to_string_lossy().into_owned();
         Err(CudaError::Nccl { call, cause }.into())
     }
+}
+
+/// The version of the NCCL that several GPUs would use: 22803 for 2.28.3. It needs no GPU.
+pub fn nccl_version() -> Result<u32> {
+    let (nccl, mut version) = (Nccl::load()?, 0);
+    // SAFETY: the pointer is to a local.
+    nccl.check("ncclGetVersion", unsafe { (nccl.ncclGetVersion)(&mut version) })?;
+    Ok(version as u32)
 }
 
 /// How many ranks exchange within a group, and across groups.
