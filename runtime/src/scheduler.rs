@@ -46,6 +46,8 @@ pub struct Scheduler<C> {
     waiting: VecDeque<Request<C>>,
     running: Vec<Running<C>>,
     arrivals: u64,
+    /// For each group, the arrival of the last request that it was given.
+    last_given: Vec<u64>,
     steps: u64,
     preemptions: u64,
 }
@@ -76,6 +78,8 @@ enum Admission {
     Now {
         is_mostly_cached: Reverse<bool>,
         running: usize,
+        /// Equal groups take turns, so that the caches of all are used.
+        last_given: u64,
     },
     /// Later ones have to wait too, or it might never find room.
     Blocking,
@@ -86,7 +90,8 @@ enum Admission {
 impl<C: Client> Scheduler<C> {
     /// The session must have no open sequence. There is a prefix cache if it has [`crate::Options::shared`] pools.
     pub fn new(session: Session) -> Self {
-        Self { session, waiting: VecDeque::new(), running: Vec::new(), arrivals: 0, steps: 0, preemptions: 0 }
+        let (waiting, running, last_given) = (VecDeque::new(), Vec::new(), vec![0; session.executable().layout.dp]);
+        Self { session, waiting, running, arrivals: 0, last_given, steps: 0, preemptions: 0 }
     }
 
     /// Queues a request for a reply to `prompt`.
@@ -168,6 +173,7 @@ impl<C: Client> Scheduler<C> {
                 Some((Admission::AfterPrefix | Admission::Passable, _)) => index += 1,
                 Some((Admission::Now { .. }, group)) => {
                     let request = self.waiting.remove(index).expect("it was just looked at");
+                    self.last_given[group] = request.arrival;
                     if let Some(started) = Running::start(request, &mut self.session, group) {
                         let place =
                             self.running.partition_point(|other| other.request.arrival < started.request.arrival);
@@ -191,6 +197,7 @@ impl<C: Client> Scheduler<C> {
             0 => Admission::Now {
                 is_mostly_cached: Reverse(2 * hit.reused >= tokens.len()),
                 running: self.running_in(group).count(),
+                last_given: self.last_given[group],
             },
             lacking if lacking <= later.map(|other| other.tokens.len().div_ceil(PAGE_POSITIONS)).sum() => {
                 Admission::Blocking

@@ -39,7 +39,7 @@ pub(super) struct Args {
     /// The largest body of a request
     #[arg(long, value_name = "BYTES", default_value = "16777216")]
     max_body: NonZeroUsize,
-    /// Tokens in the cache that all requests share [default: chosen from the free memory]
+    /// Tokens in the cache that all requests of a --dp group share [default: chosen from the free memory]
     #[arg(long, value_name = "N")]
     cache_tokens: Option<NonZeroUsize>,
     /// The longest silence in a stream
