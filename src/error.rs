@@ -217,10 +217,7 @@ pub enum Error {
     // The rest come from hidden items, or hold an internal type.
     #[doc(hidden)]
     #[error("--ep is {}, but experts are shared out over all ranks or over none", layout.ep)]
-    #[diagnostic(help(
-        "use --ep 1 or --ep {}, which is --tp {} times --dp {}; or make that product {}",
-        layout.ranks(), layout.tp, layout.dp, layout.ep
-    ))]
+    #[diagnostic(help("{}", expert_advice(*layout)))]
     ExpertRanks { layout: Layout },
 
     #[doc(hidden)]
@@ -272,4 +269,11 @@ pub enum Error {
     #[error(transparent)]
     #[diagnostic(transparent)]
     Check(#[from] CheckError),
+}
+
+fn expert_advice(layout @ Layout { tp, dp, ep }: Layout) -> String {
+    match layout.ranks() {
+        1 => format!("make --tp times --dp {ep}, or use --ep 1"),
+        ranks => format!("use --ep 1 or --ep {ranks}, which is --tp {tp} times --dp {dp}; or make that product {ep}"),
+    }
 }

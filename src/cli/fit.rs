@@ -1,8 +1,8 @@
 //! `dsc plan --fit`: whether a model fits some GPUs, and in which layout.
 
 use dsc::fit::{Arrangement, Machine, Rates};
-use dsc::settings::{Device, ExpertPlacement};
-use dsc::{Options, Settings};
+use dsc::settings::{Device, ExpertPlacement, WeightFormat};
+use dsc::{Error, Options, Settings};
 use indicatif::DecimalBytes;
 use serde_json::json;
 
@@ -12,7 +12,12 @@ use super::output::{counted, print, print_json, row, table};
 
 pub(super) fn main(model: ModelFlags, machine: &Machine, as_json: bool) -> Outcome {
     let settings = Settings { device: Some(Device::Cuda(Vec::new())), ..Settings::default() };
-    let model = model.open(Options { settings, ..Options::default() })?;
+    let model = match model.try_open(Options { settings, ..Options::default() })? {
+        // The user need not have given that flag.
+        Err(Error::Conflict { compiled, .. }) if compiled == "--target cpu" => Err(Error::FitNeedsCuda),
+        opened => opened,
+    }?;
+    let (name, is_q4) = (model.name().to_owned(), model.options().settings.weights == Some(WeightFormat::Q4));
     let all = model.fit(machine)?;
     let best = all.first().filter(|best| best.fits);
     if as_json {
@@ -20,15 +25,19 @@ pub(super) fn main(model: ModelFlags, machine: &Machine, as_json: bool) -> Outco
     }
     let gpus = format!("{} of {}", counted(machine.gpus, "GPU"), DecimalBytes(machine.gpu_bytes));
     let verdict = match best {
-        Some(best) => format!("{} fits {gpus}. Use {}", model.name(), flags(best)),
-        None if all.iter().any(|it| it.host_bytes > machine.host_bytes) => format!(
-            "{} does not fit: the host cannot hold the ranks' copies of split experts. Leave --ep out.",
-            model.name()
-        ),
-        None => format!(
-            "{} does not fit {gpus}. Try --weights q4, or a lower --max-context or --prefill-chunk.",
-            model.name()
-        ),
+        Some(best) => format!("{name} fits {gpus}. Use {}", flags(best)),
+        None if all[0].layout.ranks() > machine.gpus => {
+            format!("{name} does not fit {gpus}: it is compiled for {}. Compile it for fewer.", all[0].layout.ranks())
+        }
+        None if all.iter().any(|it| it.host_bytes > machine.host_bytes) => {
+            format!("{name} does not fit: the host cannot hold the ranks' copies of split experts. Leave --ep out.")
+        }
+        None => {
+            let quantize = if is_q4 { "" } else { "--weights q4, or " };
+            format!(
+                "{name} does not fit {gpus}. Try compiling with {quantize}a lower --max-context or --prefill-chunk."
+            )
+        }
     };
     let line = |it: &Arrangement| {
         let [device, host, disk] = [it.device_bytes, it.host_bytes, it.disk_bytes].map(DecimalBytes);
@@ -56,7 +65,7 @@ fn assumptions(machine: &Machine) -> String {
         [gpu_bytes_per_s, host_bytes_per_s, disk_bytes_per_s, link_bytes_per_s].map(|rate| rate / 1e9);
     format!(
         "A model may take {} of a GPU, and the host has {}.\n\
-         Speeds are bounds for one sequence, not measurements; each of the --dp groups can run its own. They assume\n\
+         Speeds are bounds for one sequence, not measurements; --dp groups share only the host. They assume\n\
          {gpu} GB/s on a GPU, {host} on the host, {disk} from disk, {link} between GPUs, and {:.0} us for a collective.\n",
         DecimalBytes(machine.usable_bytes()),
         DecimalBytes(machine.host_bytes),

@@ -84,7 +84,12 @@ pub(super) struct ModelFlags {
 impl ModelFlags {
     /// Opens the model with these flags, and with what the command itself has set in `options`.
     pub(super) fn open(self, options: Options) -> Outcome<Model> {
-        Ok(open(self.model.as_deref(), self.options(options)?)?)
+        Ok(self.try_open(options)??)
+    }
+
+    /// Like [`Self::open`], but keeps the model's own failure apart from a misuse of flags.
+    pub(super) fn try_open(self, options: Options) -> Outcome<dsc::Result<Model>> {
+        Ok(open(self.model.as_deref(), self.options(options)?))
     }
 
     /// Like [`Self::open`], for a command that runs the model on every rank that a launcher has started.

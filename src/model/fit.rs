@@ -28,11 +28,12 @@ pub struct Machine {
     /// Unless it is stated, what is available here.
     pub host_bytes: u64,
     /// They follow from the size of a GPU.
+    #[serde(skip)]
     pub rates: Rates,
 }
 
 /// Nominal figures, on which predictions rest.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rates {
     /// Reading a GPU's memory.
     pub gpu_bytes_per_s: f64,
@@ -50,7 +51,6 @@ pub struct Rates {
 #[derive(Clone, Debug, Serialize)]
 pub struct Arrangement {
     /// Its ranks.
-    #[serde(flatten)]
     pub layout: Layout,
     /// Where its routed experts are kept.
     pub experts: ExpertPlacement,
@@ -72,8 +72,9 @@ impl FromStr for Machine {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let bytes = |size: &str| {
-            let units = [("gib", 1024_f64.powi(3)), ("gb", 1e9), ("tb", 1e12), ("mb", 1e6)];
-            let (number, unit) = units.into_iter().find_map(|(name, unit)| Some((size.strip_suffix(name)?, unit)))?;
+            let binary = [("mib", 2), ("gib", 3), ("tib", 4)].map(|(name, power)| (name, 1024_f64.powi(power)));
+            let mut units = [("mb", 1e6), ("gb", 1e9), ("tb", 1e12)].into_iter().chain(binary);
+            let (number, unit) = units.find_map(|(name, unit)| Some((size.strip_suffix(name)?, unit)))?;
             Some(number.parse::<f64>().ok()? * unit).filter(|bytes| (1.0..1e18).contains(bytes)).map(|it| it as u64)
         };
         let parse = |text: &str| {
@@ -111,6 +112,30 @@ impl Machine {
         self.gpu_bytes - RESERVED_BYTES.min(self.gpu_bytes / 8)
     }
 
+    /// The layouts that agree with what is `stated`: those for all GPUs, and for the largest power of two among them, as
+    /// heads and widths seldom divide by another number. Settings that name a number of ranks get just so many.
+    fn layouts(&self, stated: &Settings, has_experts: bool) -> Result<Vec<Layout>> {
+        let [tp, dp, ep] = [stated.tp, stated.dp, stated.ep].map(|count| count.map(Count::get));
+        let stated_ranks = tp.zip(dp).map(|(tp, dp)| tp.saturating_mul(dp)).or(ep.filter(|&ep| ep > 1));
+        let mut counts = stated_ranks.map_or(vec![self.gpus, 1 << self.gpus.ilog2()], |ranks| vec![ranks]);
+        counts.dedup();
+        let is_open = |it: &Layout| {
+            let usual_ep = if has_experts { it.ranks() } else { 1 };
+            (tp.unwrap_or(it.tp), dp.unwrap_or(it.dp), ep.unwrap_or(usual_ep)) == (it.tp, it.dp, it.ep)
+        };
+        let counts = counts.into_iter().filter(|&ranks| ranks <= self.gpus);
+        let layouts: Vec<Layout> = counts.flat_map(Layout::all).filter(is_open).collect();
+        if !layouts.is_empty() {
+            return Ok(layouts);
+        }
+        // The refusal names a whole layout, so what is left open takes the rest of the stated ranks.
+        let rest = |other: Option<Count>| Count::try_from(stated_ranks? / other.map_or(1, Count::get)).ok();
+        let tp = stated.tp.or(rest(stated.dp));
+        let settings = Settings { tp, dp: stated.dp.or(rest(tp)), ..stated.clone() };
+        let layout = Options { settings, ..Options::default() }.layout()?;
+        Err(dsc_runtime::Error::WrongLayout { layout, what: "GPU", found: self.gpus }.into())
+    }
+
     fn assess(&self, compiled: &Compiled) -> Arrangement {
         let (executable, footprint, rates) = (compiled.executable(), compiled.footprint(1), self.rates);
         let (layout, decode) = (executable.layout, &executable.plans[0]);
@@ -138,38 +163,37 @@ impl Machine {
 }
 
 impl Model {
-    /// The ways to use all of `machine` that its settings leave open, the best first: those that fit, by their speed,
+    /// The ways to use `machine` that its settings leave open, the best first: those that fit, by their speed,
     /// and then the others, by their size. Experts go to the host only if nothing fits otherwise. It needs no weights.
     #[doc(hidden)]
-    pub fn fit(&self, machine: &Machine) -> Result<Vec<Arrangement>> {
+    pub fn fit(mut self, machine: &Machine) -> Result<Vec<Arrangement>> {
         if self.target == Target::Cpu {
             return Err(Error::FitNeedsCuda);
         }
         if let Origin::Artifact(compiled) = &self.origin {
             return Ok(vec![machine.assess(compiled)]);
         }
-        let (definition, stated) = (self.define()?, &self.options.settings);
+        // A layout that is stated in part is not one yet.
+        let stated = self.options.settings.clone();
+        let Settings { tp, dp, ep, .. } = &mut self.options.settings;
+        (*tp, *dp, *ep) = (None, None, None);
+        let definition = self.define()?;
         let has_experts = definition.whole_program().globals.iter().any(|it| matches!(it.ty.class, Class::Stack(_)));
-        let allows = |stated: Option<Count>, ranks: usize| stated.is_none_or(|stated| stated.get() == ranks);
-        let stated_ranks = stated.tp.zip(stated.dp).map(|(tp, dp)| tp.get() * dp.get());
-        let gpus = stated_ranks.map_or(machine.gpus, |ranks| ranks.min(machine.gpus));
-        let usual_ep = if has_experts { gpus } else { 1 };
-        let is_open = |it: &Layout| {
-            allows(stated.tp, it.tp) && allows(stated.dp, it.dp) && it.ep == stated.ep.map_or(usual_ep, Count::get)
-        };
-        let layouts: Vec<Layout> = Layout::all(gpus).filter(is_open).collect();
-        if layouts.is_empty() {
-            return Err(
-                dsc_runtime::Error::WrongLayout { layout: self.layout()?, what: "GPU", found: machine.gpus }.into()
-            );
-        }
+        let layouts = machine.layouts(&stated, has_experts)?;
         let mut found = self.assess_all(&definition, &layouts, stated.experts.unwrap_or_default(), machine)?;
         if has_experts && stated.experts.is_none() && found.iter().all(|it| !it.fits) {
             found.extend(self.assess_all(&definition, &layouts, ExpertPlacement::Host, machine)?);
         }
         let rank = |it: &Arrangement| if it.fits { -it.predicted_decode_tokens_per_s } else { it.device_bytes as f64 };
         found.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
+        self.warn_of_replication(&self.arrange(&definition, found[0].layout, found[0].experts)?);
         Ok(found)
+    }
+
+    fn arrange(&self, definition: &Definition, layout: Layout, experts: ExpertPlacement) -> Result<Definition> {
+        let [tp, dp, ep] = [layout.tp, layout.dp, layout.ep].map(|ranks| Count::try_from(ranks).ok());
+        let settings = Settings { tp, dp, ep, experts: Some(experts), ..self.options.settings.clone() };
+        definition.arranged(&Options { settings, ..self.options.clone() })
     }
 
     fn assess_all(
@@ -179,11 +203,7 @@ impl Model {
         experts: ExpertPlacement,
         machine: &Machine,
     ) -> Result<Vec<Arrangement>> {
-        let assess = |&Layout { tp, dp, ep }: &Layout| {
-            let [tp, dp, ep] = [tp, dp, ep].map(|ranks| Count::try_from(ranks).ok());
-            let settings = Settings { tp, dp, ep, experts: Some(experts), ..self.options.settings.clone() };
-            Ok(machine.assess(&definition.arranged(&Options { settings, ..self.options.clone() })?.outline()?))
-        };
+        let assess = |&layout: &Layout| Ok(machine.assess(&self.arrange(definition, layout, experts)?.outline()?));
         thread::scope(|scope| {
             let threads: Vec<_> = layouts.iter().map(|layout| scope.spawn(|| assess(layout))).collect();
             threads.into_iter().map(|it| it.join().unwrap_or_else(|payload| panic::resume_unwind(payload))).collect()

@@ -61,7 +61,6 @@ impl Model {
                 let Manifest { source, overrides, settings } = *manifest;
                 options.settings = settings.overridden_by(options.settings);
                 options.validate()?;
-                options.layout()?;
                 let own = source.map(Files::new).transpose()?;
                 let file = config.or_else(|| own.as_ref()?.config_file());
                 (Origin::Described(Description { file, overrides }), own)

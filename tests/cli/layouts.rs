@@ -26,6 +26,21 @@ fn v41_fits_eight_large_gpus_or_one_small_one_with_its_experts_on_the_host() {
 }
 
 #[test]
+fn the_search_may_leave_gpus_out_and_completes_a_layout_that_is_stated_in_part() {
+    let sandbox = Sandbox::with(&["v2-lite"]);
+    let best = |line: &str| sandbox.dsc(&format!("plan {line} --prefill-chunk 1 --json")).json()["recommended"].take();
+    // Eight heads of keys do not go to three ranks.
+    assert_eq!(best("qwen3-8b --fit 3x12GB")["layout"], json!({"tp": 2, "dp": 1, "ep": 1}));
+    assert_eq!(best("v2-lite --fit 8x24GB --ep 2")["layout"]["ep"], 2);
+    assert_eq!(best("v2-lite --fit 4x24GB --ep 4 --tp 2")["layout"], json!({"tp": 2, "dp": 2, "ep": 4}));
+    sandbox.dsc("plan v2-lite --fit 4x24GB --ep 8").failed(&["--tp 8 --dp 1 --ep 8", "there are 4"]);
+    sandbox.dsc("plan v2-lite --fit 4x24GB --ep 4 --tp 3").failed(&["--ep is 4", "make that product 4"]);
+
+    let small = sandbox.dsc("plan qwen3-8b --prefill-chunk 1 --weights q4 --fit 1x1024MiB+1TiB").succeeded().stdout;
+    assert!(small.contains("of 1.07 GB. Try compiling with a lower") && small.contains("has 1.10 TB"), "{small}");
+}
+
+#[test]
 fn experts_that_are_split_on_the_host_are_copied_in_part_and_that_part_has_to_fit() {
     let sandbox = Sandbox::with(&[]);
     let fit = |flags: &str| {
@@ -56,6 +71,7 @@ fn a_layout_that_forces_replication_says_what_it_costs() {
 fn layouts_that_cannot_be_are_refused() {
     let sandbox = Sandbox::with(&["llama"]);
     sandbox.dsc("plan llama --tp 2 --dp 2 --ep 2").failed(&["--ep is 2", "--ep 1 or --ep 4"]);
+    sandbox.dsc("plan llama --ep 2").failed(&["make --tp times --dp 2, or use --ep 1"]);
     sandbox.dsc("plan llama --tp 100000 --dp 100000").failed(&["limit of 1024 ranks"]);
     sandbox.dsc("plan llama --tp 3 --fit 4x24GB").failed(&["there are 4", "--tp 2 --dp 2"]);
     sandbox.dsc("plan llama --target cpu --fit 1x24GB").failed(&["--target cuda"]);
@@ -67,6 +83,7 @@ fn layouts_that_cannot_be_are_refused() {
     sandbox.write("model.toml", "[model]\nsource = 'llama'\n[parallel]\ntp = 2\n");
     sandbox.dsc("compile -o two.dsc").succeeded();
     sandbox.dsc(&format!("run two.dsc {SHORT}")).failed(&["2 CPU ranks", "mpirun -n 2"]);
+    sandbox.dsc("plan two.dsc --fit 2x24GB").failed(&["a model for the CPU cannot be fitted"]);
     sandbox.dsc("plan two.dsc --tp 1").failed(&["--tp 1 conflicts", "--tp 2 --dp 1 --ep 1"]);
     assert_eq!(sandbox.tokens("--tp 1 --experts host"), sandbox.tokens("llama"));
 }

@@ -38,6 +38,8 @@ fn four_gpus_conform_with_both_groups_busy_and_fail_together() {
             "there are 2",
             "--tp 2 --dp 1, or --tp 1 --dp 2",
         ]);
+        let crowded = sandbox.dsc("plan v2-lite.dsc --fit 2x80GB").succeeded().stdout;
+        assert!(crowded.contains("it is compiled for 4"), "{crowded}");
         run(SHORT, ("DSC_NCCL", "absent")).failed(&["need NCCL", "DSC_NCCL"]);
         // Rank 0 is then blocked within NCCL.
         run(SHORT, ("DSC_CUDASIM_CUT_OFF", "1")).failed(&["rank 1 failed", "ncclCommInitRank"]);
