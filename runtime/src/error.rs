@@ -214,6 +214,10 @@ pub enum Error {
     #[diagnostic(help("start them anew for each model"))]
     RanksUsed,
 
+    #[error("rank {rank} cannot {} the others", if *rank == 0 { "follow" } else { "lead" })]
+    #[diagnostic(help("load the model on rank 0, and call `Model::follow` on every other"))]
+    WrongRole { rank: usize },
+
     #[error("rank {rank} holds another compiled model than rank 0")]
     #[diagnostic(help("give every rank the same flags, build and files, or compile once and copy the .dsc file"))]
     OtherArtifact { rank: usize },

@@ -28,7 +28,7 @@ pub use crate::artifact::Artifact;
 pub use crate::error::{Error, Result};
 pub use crate::footprint::{Footprint, Home, HostWeights, Pools};
 pub use crate::host::{available_memory, cpu_name};
-pub use crate::ranks::{GiveUp, Launch, Member, World, after_rank_failure};
+pub use crate::ranks::{Launch, Member, World};
 pub use crate::scheduler::{Client, Load, Scheduler};
 pub use crate::session::{Choice, Memory, Options, Segment, SequenceId, Session};
 pub use crate::validate::MAX_RANKS;

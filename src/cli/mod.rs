@@ -112,6 +112,9 @@ pub(crate) fn main() -> ExitCode {
     let command = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(Cli { command }) if command.needs_all_ranks() || !ranks::is_follower() => command,
         Err(error) if !ranks::is_follower() => error.exit(),
+        Err(error) if error.use_stderr() => {
+            return ranks::report_misuse(error.to_string().trim_start_matches("error: "));
+        }
         _ => return ExitCode::SUCCESS,
     };
     let outcome = match command {
@@ -133,8 +136,7 @@ pub(crate) fn main() -> ExitCode {
     };
     match outcome {
         Ok(()) | Err(Failure::Followed) => ExitCode::SUCCESS,
-        // Rank 0 has the same flags, and says so.
-        Err(Failure::Usage(_)) if ranks::is_follower() => ExitCode::SUCCESS,
+        Err(Failure::Usage(problem)) if ranks::is_follower() => ranks::report_misuse(problem),
         // The reader has all that it wanted, as in `dsc run | head`.
         Err(Failure::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(Failure::Output(cause)) => {

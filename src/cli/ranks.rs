@@ -1,11 +1,14 @@
 //! The command line under a launcher such as `mpirun`: rank 0 carries the command out, and only it prints.
 
 use std::ffi::c_int;
+use std::process::ExitCode;
 use std::sync::OnceLock;
+use std::thread;
+use std::time::Duration;
 
 use dsc::{Diagnostic, Launch, Model, Notify, Options, World};
 
-use super::output::complain;
+use super::output::{complain, status};
 use super::{Failure, Outcome};
 
 /// Whether this process is a rank other than 0.
@@ -13,14 +16,22 @@ pub(super) fn is_follower() -> bool {
     Launch::detect().is_some_and(|launch| launch.rank > 0)
 }
 
+/// For a follower whose flags are wrong. Usually all ranks have the same, so that rank 0 says so and the launcher ends
+/// this one. Otherwise rank 0 is waiting for it.
+pub(super) fn report_misuse(problem: &str) -> ExitCode {
+    const TIME_FOR_RANK_0: Duration = Duration::from_secs(5);
+    thread::sleep(TIME_FOR_RANK_0);
+    let rank = Launch::detect().map_or(0, |launch| launch.rank);
+    status(format_args!("error: rank {rank} cannot start: {}", problem.trim_end()));
+    ExitCode::from(2)
+}
+
 /// The model that `open` gives, for rank 0 or a lone process. Any other rank follows until the command has ended.
 pub(super) fn lead_or_follow(options: Options, open: impl FnOnce(Options) -> dsc::Result<Model>) -> Outcome<Model> {
-    dsc_runtime::after_rank_failure(give_up);
     let Some(world) = World::join(give_up)? else { return Ok(open(options)?) };
     explain_termination(world.rank());
-    let options = Options { world: Some(world.clone()), ..options };
     if world.rank() == 0 {
-        return Ok(open(options)?);
+        return Ok(open(Options { world: Some(world), ..options })?);
     }
     Model::follow(&world, || open(Options { notify: Notify::new(drop), show_progress: false, ..options }))?;
     Err(Failure::Followed)
@@ -35,9 +46,10 @@ fn give_up(error: &dyn Diagnostic) -> ! {
 
 static LAST_WORDS: OnceLock<String> = OnceLock::new();
 
-/// A launcher ends all ranks with SIGTERM once one has died.
+/// A launcher ends all ranks with SIGTERM once one has died, and also when it is stopped itself.
 fn explain_termination(rank: usize) {
-    LAST_WORDS.get_or_init(|| format!("error: rank {rank} was told to end, as happens when another rank has died\n"));
+    LAST_WORDS
+        .get_or_init(|| format!("error: rank {rank} was told to end: the job was stopped, or another rank has died\n"));
     // SAFETY: the handler has the signature that `signal` expects, and is safe to run at any moment.
     unsafe { libc::signal(libc::SIGTERM, say_and_exit as extern "C" fn(c_int) as libc::sighandler_t) };
 }

@@ -87,10 +87,11 @@ impl Model {
     }
 
     /// For a rank of `world` other than 0: runs its part of the model that `open` gives, until rank 0 has finished.
-    /// Rank 0 reports any failure to start.
+    /// Its [`Options::world`](crate::Options::world) need not be set. Rank 0 reports any failure to start.
     pub fn follow(world: &World, open: impl FnOnce() -> Result<Self>) -> Result<()> {
         let member = || {
-            let model = open()?;
+            let mut model = open()?;
+            model.options.world = Some(world.clone());
             let (compiled, weights) = model.with_weights()?;
             let (threads, isa) = (model.options.thread_count(), model.options.chosen_isa());
             Ok(Member { executable: compiled.executable, weights: Arc::new(weights), threads, isa })

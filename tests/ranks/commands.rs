@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::cases::assert_close;
 use crate::launcher::alone;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Done, Sandbox};
 use crate::server::{Server, TEXT, completion, ids, signal};
 
 const LAYOUT: &str = "--tp 2 --dp 2 --ep 4";
@@ -21,6 +21,8 @@ fn only_the_first_rank_prints() {
     assert!(kernels.iter().any(|report| report["kernel"].as_str().unwrap().contains("contract_groups")), "{check}");
     assert_eq!(sandbox.ranks(4, &format!("plan {flags}")).json()["layout"]["ep"], 4);
     assert_eq!(sandbox.ranks(4, "run --no-such-flag").stderr.matches("unexpected argument").count(), 1);
+    let apart = Done::of(sandbox.launch(2, "--version").env("DSC_ALONE", "1")).succeeded();
+    assert_eq!(apart.stdout.lines().count(), 2, "{}", apart.stdout);
 }
 
 #[test]
@@ -35,7 +37,8 @@ fn a_server_fills_both_groups_and_finds_prefixes_in_either() {
     let expected = requests.each_ref().map(|request| scores(&single.post(TEXT, request).json()));
 
     let sandbox = Sandbox::with(&["v41-text"]);
-    let mut server = Server::spawn(&mut sandbox.launch(4, &format!("serve --port 0 {flags} {LAYOUT}")), sandbox);
+    let mut server =
+        Server::spawn(&mut sandbox.launch(4, &format!("serve --port 0 --cache-tokens 512 {flags} {LAYOUT}")), sandbox);
     assert!(server.greeting.contains("2 requests at a time"), "{}", server.greeting);
     // The first keeps its group's only slot, so the second has to take the other group.
     let long = crate::server::with(&completion(&ids(1, 200), 300), serde_json::json!({"stream": true}));
@@ -49,6 +52,12 @@ fn a_server_fills_both_groups_and_finds_prefixes_in_either() {
         assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], 192);
         assert_close(&scores(&reply), expected, 1e-3, "after a hit");
     }
+    // A group's cache holds only one of these, though no two of them run at once.
+    let cached = [3, 4, 3, 4].map(|seed| {
+        server.post(TEXT, &completion(&ids(seed, 400), 1)).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+            .take()
+    });
+    assert_eq!(cached, [0, 0, 384, 384]);
     // Killing the launcher would leave its ranks to find out for themselves.
     signal(&server.process, libc::SIGTERM);
     server.process.wait().unwrap();

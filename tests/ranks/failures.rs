@@ -3,8 +3,11 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 
-use crate::launcher::alone;
-use crate::sandbox::{Done, SHORT, Sandbox};
+use dsc::settings::Device;
+use dsc::{Model, Options, Settings};
+
+use crate::launcher::{alone, in_ranks};
+use crate::sandbox::{Done, SHORT, Sandbox, data};
 
 #[test]
 fn a_layout_for_other_ranks_is_refused_once_with_those_that_would_work() {
@@ -26,6 +29,27 @@ fn the_first_rank_says_why_another_cannot_start() {
     beside("--exact").failed(&["rank 1 holds another compiled model"]);
     beside("--random-weights").failed(&["rank 1 holds other weights"]);
     beside("--checkpoint absent").failed(&["rank 1 failed", "cannot use absent as a checkpoint folder"]);
+    // It never joins the others, so it has to speak for itself.
+    let misused = beside("--no-such-flag").said(&["rank 1 cannot start: unexpected argument"]);
+    assert_eq!(misused.status, Some(2));
+}
+
+#[test]
+fn a_program_that_mistakes_its_role_is_told_so_and_keeps_nobody_waiting() {
+    in_ranks(2, "failures::a_program_that_mistakes_its_role_is_told_so_and_keeps_nobody_waiting", |world| {
+        let settings = Settings { device: Some(Device::Cpu), tp: 2.try_into().ok(), ..Settings::default() };
+        let open =
+            || Model::open(data("llama"), Options { settings, world: Some(world.clone()), ..Options::default() });
+        let expected = match world.rank() {
+            0 => {
+                let refusal = Model::follow(&world, open.clone()).unwrap_err();
+                assert_eq!(refusal.to_string(), "rank 0 cannot follow the others");
+                "rank 1 failed: it ended without following rank 0"
+            }
+            _ => "rank 1 cannot lead the others",
+        };
+        assert_eq!(open().unwrap().load().unwrap_err().to_string(), expected);
+    });
 }
 
 /// Sends `signal` to the last rank in the middle of a long run, and returns what is then printed.

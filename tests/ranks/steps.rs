@@ -19,10 +19,10 @@ fn count(number: usize) -> Option<Count> {
 
 /// Rank 0 gets its session, and the others nothing once they have followed it.
 fn start(model: &Path, world: Option<&World>, options: Options) -> Option<Session> {
-    let open = || Model::open(model, Options { world: world.cloned(), threads: 1.try_into().ok(), ..options });
+    let open = |world| Model::open(model, Options { world, threads: 1.try_into().ok(), ..options });
     match world.filter(|world| world.rank() > 0) {
-        Some(world) => Model::follow(world, open).map(|()| None).unwrap(),
-        None => Some(open().unwrap().start().unwrap().session),
+        Some(world) => Model::follow(world, || open(None)).map(|()| None).unwrap(),
+        None => Some(open(world.cloned()).unwrap().start().unwrap().session),
     }
 }
 

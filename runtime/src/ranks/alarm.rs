@@ -10,13 +10,13 @@ use crate::error::{Error, Result};
 const GRACE: Duration = Duration::from_secs(5);
 
 /// Reports a failure, and ends the process.
-pub type GiveUp = fn(&dyn miette::Diagnostic) -> !;
+pub(super) type GiveUp = fn(&dyn miette::Diagnostic) -> !;
 
 static LAST_RESORT: OnceLock<GiveUp> = OnceLock::new();
 
 /// Has `give_up` called if the process outlives the failure of a rank by five seconds, as one that is blocked within NCCL or
 /// MPI cannot be interrupted. Only the first call has an effect.
-pub fn after_rank_failure(give_up: GiveUp) {
+pub(super) fn after_rank_failure(give_up: GiveUp) {
     LAST_RESORT.get_or_init(|| give_up);
 }
 

@@ -25,6 +25,10 @@ enum Carrier {
     Processes(World),
 }
 
+pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(message).expect("postcard encodes every message")
+}
+
 impl Link {
     /// One for each of so many threads.
     pub(super) fn among_threads(ranks: usize) -> Vec<Self> {
@@ -56,7 +60,7 @@ impl Link {
     }
 
     pub(super) fn send(&self, to: usize, message: &impl Serialize) -> Result<()> {
-        self.send_bytes(to, postcard::to_stdvec(message).expect("postcard encodes every message"))
+        self.send_bytes(to, encode(message))
     }
 
     pub(super) fn receive<T: DeserializeOwned>(&self, from: usize) -> Result<T> {

@@ -17,7 +17,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::alarm::Alarm;
-pub use self::alarm::{GiveUp, after_rank_failure};
+use self::alarm::{GiveUp, after_rank_failure};
 pub(crate) use self::collective::{Collective, Kind};
 pub use self::follower::Member;
 pub(crate) use self::link::Link;

@@ -34,7 +34,7 @@ impl Peers {
         let layout = executable.layout;
         layout.ensure_ranks(world, matches!(executable.code, Code::Cuda(_)))?;
         let mut links = match world {
-            Some(world) => world.claim().map(|()| vec![Link::in_world(world)])?,
+            Some(world) => world.claim(true).map(|()| vec![Link::in_world(world)])?,
             None if layout.ranks() == 1 => return Ok(None),
             None => Link::among_threads(layout.ranks()),
         };

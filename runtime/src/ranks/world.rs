@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{env, fmt};
+use std::{env, fmt, thread};
 
 use super::follower::{self, Member};
+use super::link::encode;
 use super::mpi::Mpi;
-use super::{Alarm, Link, Order, Seat, after_rank_failure};
+use super::{Alarm, Link, Order, Readiness, Seat, after_rank_failure};
 use crate::error::{Error, Result};
 use crate::host;
 
@@ -27,8 +28,11 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// `None` for a process that is alone. It does not start MPI.
+    /// `None` for a process that is alone, or that `DSC_ALONE` tells to act so. It does not start MPI.
     pub fn detect() -> Option<Self> {
+        if env::var_os("DSC_ALONE").is_some_and(|value| !value.is_empty() && value != "0") {
+            return None;
+        }
         let number = |name: &str| env::var(name).ok()?.parse::<usize>().ok();
         let read = |[sign, rank, ranks]: [&str; 3]| number(sign).and(number(rank)).zip(number(ranks));
         VARIABLES.into_iter().find_map(read).filter(|&(_, ranks)| ranks > 1).map(|(rank, ranks)| Self { rank, ranks })
@@ -50,9 +54,10 @@ impl World {
     ///
     /// A rank that waits within MPI cannot be interrupted. So if another falls silent for 20 seconds, or if the
     /// process outlives a rank's failure by five, `on_loss` is called on a thread of its own, and has to end the process.
+    /// The second holds with no launcher too, for the GPUs of one process.
     pub fn join(on_loss: fn(&dyn miette::Diagnostic) -> !) -> Result<Option<Self>> {
-        let Some(launch) = Launch::detect() else { return Ok(None) };
         after_rank_failure(on_loss);
+        let Some(launch) = Launch::detect() else { return Ok(None) };
         let alarm = Alarm::default();
         let mpi = Mpi::start(launch, alarm.clone(), on_loss)?;
         Ok(Some(Self(Arc::new(Shared { mpi, alarm, is_claimed: AtomicBool::new(false) }))))
@@ -84,11 +89,15 @@ impl World {
     /// failure is reported by rank 0 too.
     #[doc(hidden)]
     pub fn follow(&self, prepare: impl FnOnce() -> Result<Member, String>) -> Result<()> {
+        self.claim(false)?;
         follower::follow(&Link::in_world(self), prepare)
     }
 
-    /// Whoever claims the ranks has to stop them.
-    pub(super) fn claim(&self) -> Result<()> {
+    /// Whoever claims the ranks to lead has to stop them, and any other has to answer rank 0.
+    pub(super) fn claim(&self, to_lead: bool) -> Result<()> {
+        if to_lead != (self.rank() == 0) {
+            return Err(Error::WrongRole { rank: self.rank() });
+        }
         if self.0.is_claimed.swap(true, Ordering::Relaxed) { Err(Error::RanksUsed) } else { Ok(()) }
     }
 
@@ -106,11 +115,18 @@ impl World {
 }
 
 impl Drop for Shared {
+    /// A rank that has taken no part must not leave the others waiting for it.
     fn drop(&mut self) {
         let Launch { rank, ranks } = self.mpi.launch();
-        if rank == 0 && !*self.is_claimed.get_mut() {
-            let stop = postcard::to_stdvec(&Order::Stop).expect("postcard encodes every message");
-            (1..ranks).for_each(|other| self.mpi.send(other, &stop));
+        if *self.is_claimed.get_mut() || thread::panicking() {
+            return;
+        }
+        if rank == 0 {
+            (1..ranks).for_each(|other| self.mpi.send(other, &encode(&Order::Stop)));
+        } else if let Ok(Order::Prepare { .. }) = postcard::from_bytes(&self.mpi.receive(0)) {
+            self.mpi.send(0, &encode(&Readiness::Failed("it ended without following rank 0".to_owned())));
+            // The order to stop.
+            self.mpi.receive(0);
         }
     }
 }
