@@ -1,7 +1,7 @@
 //! An artifact is refused, or else all that `dsc plan` asks of it has an answer.
 #![no_main]
 
-use dsc_runtime::Artifact;
+use dsc_runtime::{Artifact, Footprint};
 
 /// The magic number and the version.
 const HEAD: usize = 12;
@@ -31,7 +31,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let lasting = Artifact::load_lasting(file.path());
         let Ok(Artifact { definition, executable }) = Artifact::load(file.path()) else { continue };
         assert_eq!(lasting.unwrap().0, definition);
-        let footprint = executable.footprint(executable.limits, 4);
+        let footprint = Footprint::of(&executable, executable.limits, 4);
         assert!(executable.host_weights(1).tables <= footprint.total().saturating_add(footprint.host_weight_bytes));
         executable.plans.iter().for_each(|plan| _ = plan.exchanged_bytes(executable.layout));
     }

@@ -11,7 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use dsc_runtime::executable::Executable;
+use dsc_abi::executable::Executable;
 use dsc_runtime::{Artifact, cpu_name};
 
 pub use self::entries::{CacheError, Entry, Kind, entries, folder};
@@ -35,7 +35,7 @@ pub(crate) fn get_or_compile(definition: &Definition, notify: &Notify) -> Result
     Ok(artifact.executable)
 }
 
-/// The folder of everything that dsc keeps.
+/// The root folder of dsc's cache.
 pub(crate) fn root() -> Result<PathBuf, String> {
     match env::var_os("DSC_CACHE_DIR").filter(|dir| !dir.is_empty()) {
         Some(dir) => Ok(PathBuf::from(dir)),

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::Arc;
 
+use dsc_abi::Limits;
+use dsc_abi::executable::Executable;
 use dsc_codegen::cpu;
 use dsc_codegen::cuda::{self, NoNvrtc, Nvrtc};
-use dsc_ir::{Format, Program, Scaled};
+use dsc_ir::{Encoding, Format, Program};
+use dsc_kernels::Isa;
 use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
-use dsc_models::{Numerics, Settings};
+use dsc_models::{Architecture, Formats, Found, Settings};
+use dsc_passes::{BadDebugInfo, DebugInfo, Form, InputRounding, Planned, Tuning};
 pub use dsc_passes::{Experts, Passes};
-use dsc_passes::{Form, Planned, Tuning};
-use dsc_runtime::executable::{Executable, Limits};
-use dsc_runtime::primitives::Isa;
 
 use crate::Target;
 
@@ -25,7 +26,7 @@ pub struct CompileOptions<'t> {
 }
 
 impl<'t> CompileOptions<'t> {
-    /// The same, with other measured choices.
+    /// The same options with another `tuning`.
     pub fn tuned(self, tuning: &'t Tuning) -> Self {
         Self { passes: Passes { tuning, ..self.passes }, ..self }
     }
@@ -68,9 +69,9 @@ pub enum CompileError {
     #[error("compiling for {target} has no such stage")]
     #[diagnostic(help("compile with --target {needed}"))]
     OtherTarget { target: Target, needed: &'static str },
-    #[error("the artifact's launches are not those that this build of dsc plans for its model")]
-    #[diagnostic(help("compile the model again with this build"))]
-    OtherPlan,
+    #[error(transparent)]
+    #[diagnostic(help("compile the model again"))]
+    DebugInfo(#[from] BadDebugInfo),
 }
 
 const PLEASE_REPORT: &str =
@@ -85,19 +86,36 @@ impl From<dsc_codegen::Error> for CompileError {
     }
 }
 
-/// What `auto` means. Rounding activations to bf16 pays only where kernels multiply pairs of them in one instruction.
-pub fn numerics(target: Target, settings: &Settings) -> Numerics {
+/// Where a model is rounded below f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Numerics {
+    /// See [`InputRounding::float`].
+    pub activations: Format,
+    /// See [`InputRounding::int8`].
+    pub int8_inputs: bool,
+    /// See [`Formats::cache`].
+    pub cache: Format,
+    /// See [`Formats::weights`].
+    pub weights: Option<Encoding>,
+}
+
+impl Numerics {
+    /// No rounding below f32.
+    pub const EXACT: Self = Self { activations: Format::F32, int8_inputs: false, cache: Format::F32, weights: None };
+}
+
+/// Resolves the settings, `auto` included, to formats for `target`. A CPU uses `isa`. Rounding activations to bf16 pays
+/// only where kernels multiply pairs of them in one instruction.
+pub fn numerics(target: Target, settings: &Settings, isa: Isa) -> Numerics {
     let activations = settings.activations.unwrap_or_default();
     Numerics {
         weights: match settings.weights.unwrap_or_default() {
             WeightFormat::Native => None,
-            WeightFormat::Q8 => Some(Scaled::Q8),
-            WeightFormat::Q4 => Some(Scaled::Q4),
-            other => unreachable!("{other} weights have no format"),
+            named => Some(Encoding::named(&named.to_string()).expect("weights are quantised to an encoding")),
         },
-        byte_inputs: activations == Activations::Auto && target == Target::Cpu,
+        int8_inputs: activations == Activations::Auto && target == Target::Cpu,
         activations: match activations {
-            Activations::Auto if target != Target::Cpu || Isa::detect() == Isa::Avx512Bf16 => Format::Bf16,
+            Activations::Auto if target != Target::Cpu || isa == Isa::Avx512Bf16 => Format::Bf16,
             Activations::Auto | Activations::F32 => Format::F32,
             other => unreachable!("{other} activations have no format"),
         },
@@ -109,12 +127,19 @@ pub fn numerics(target: Target, settings: &Settings) -> Numerics {
     }
 }
 
+/// The tensor IR for one step of a model, with these numerics. `found` is as for [`dsc_models::build`].
+pub fn program(architecture: &Architecture, numerics: Numerics, found: &dyn Fn(&str) -> Option<Found>) -> Program {
+    let Numerics { activations: float, int8_inputs: int8, cache, weights } = numerics;
+    let rounding = InputRounding { float, int8, splits_head: weights == Some(Encoding::Q8) };
+    dsc_passes::round_activations(&dsc_models::build(architecture, Formats { cache, weights }, found), rounding)
+}
+
 /// Compiles `program`. The same input always gives the same executable.
 pub fn compile(program: &Program, options: CompileOptions) -> Result<Executable, CompileError> {
     generate(program, &plan(program, options)?, options)
 }
 
-/// The second half of [`compile`].
+/// Generates code for a planned program: the second half of [`compile`].
 pub(crate) fn generate(
     program: &Program,
     planned: &Planned,
@@ -138,15 +163,9 @@ pub(crate) fn outline(
     })
 }
 
-/// The plans that `executable` was made from, which say what its buffers hold.
-pub(crate) fn plan_behind(
-    executable: &Executable,
-    program: &Program,
-    options: CompileOptions,
-) -> Result<Planned, CompileError> {
-    let planned = plan(program, options)?;
-    let is_same = outline(program, &planned, options)?.has_launches_of(executable);
-    if is_same { Ok(planned) } else { Err(CompileError::OtherPlan) }
+/// The IR that `executable` was compiled from.
+pub(crate) fn debug_info(executable: &Executable) -> Result<DebugInfo, CompileError> {
+    Ok(DebugInfo::of(executable)?)
 }
 
 /// The text of one stage.
@@ -178,8 +197,7 @@ pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<
 
 /// The kernels, launches and buffers that [`compile`] makes code for.
 pub fn plan(program: &Program, options: CompileOptions) -> Result<Planned, CompileError> {
-    let (costs, limits) = setting(options);
-    Ok(dsc_passes::plan(program, &costs, limits, options.passes)?)
+    Ok(dsc_passes::plan(program, &costs(options.target), options.limits, options.passes)?)
 }
 
 /// See [`dsc_passes::close_forms`].
@@ -188,16 +206,13 @@ pub fn close_forms(
     options: CompileOptions,
     rows: usize,
 ) -> Result<BTreeMap<Arc<str>, Vec<Form>>, CompileError> {
-    let (costs, limits) = setting(options);
-    Ok(dsc_passes::close_forms(program, &costs, limits, options.passes, rows)?)
+    Ok(dsc_passes::close_forms(program, &costs(options.target), options.limits, options.passes, rows)?)
 }
 
-/// What the passes are told of the device and of the limits.
-pub(crate) fn setting(options: CompileOptions) -> (dsc_passes::Target, dsc_passes::Limits) {
-    let Limits { max_context, max_batch, max_rows, max_wanted } = options.limits;
-    let costs = match options.target {
+/// The figures of a device that the cost model uses.
+pub(crate) fn costs(target: Target) -> dsc_passes::Target {
+    match target {
         Target::Cpu => cpu::target(),
         Target::Cuda(_) => cuda::target(),
-    };
-    (costs, dsc_passes::Limits { max_context, max_batch, max_rows, max_wanted })
+    }
 }

@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use dsc_runtime::executable::{Executable, Limits};
-use dsc_runtime::{Artifact, Footprint, Pools};
+use dsc_abi::executable::Executable;
+use dsc_abi::{Limits, Pools};
+use dsc_runtime::{Artifact, Bundled, Footprint};
 
 use crate::sizes::Sizes;
 use crate::{Definition, Error, Notice, Options, Result, Target, cache};
@@ -14,9 +15,9 @@ use crate::{Definition, Error, Notice, Options, Result, Target, cache};
 pub struct Compiled {
     pub(crate) definition: Definition,
     pub(crate) executable: Arc<Executable>,
-    /// The definition's, or lower.
+    /// The limits to run with: the definition's, or lower.
     pub(crate) sizes: Sizes,
-    /// The room in its caches, if its sequences share them.
+    /// The sizes of the KV cache pools, if sequences share them.
     pub(crate) pools: Option<Pools>,
 }
 
@@ -28,7 +29,7 @@ impl Compiled {
     /// Reads a `.dsc` file, to be run with `options`. Also says where its bundled tensors start, if it has any.
     ///
     /// Code of another format version is made anew from the file's definition.
-    pub(crate) fn load(path: &Path, options: &Options) -> Result<(Self, Option<u64>)> {
+    pub(crate) fn load(path: &Path, options: &Options) -> Result<(Self, Option<Bundled>)> {
         let (definition, executable, bundle) = match Artifact::load_bundle(path) {
             Ok((Artifact { definition, executable }, bundle)) => {
                 (Definition::from_json(&definition, path)?, executable, bundle)
@@ -58,7 +59,7 @@ impl Compiled {
         Ok(self.artifact().save(path.as_ref())?)
     }
 
-    /// What the code is for.
+    /// The device that the code is for.
     pub fn target(&self) -> Target {
         self.definition.target()
     }
@@ -67,19 +68,19 @@ impl Compiled {
         Artifact { definition: self.definition.to_json(), executable: (*self.executable).clone() }
     }
 
-    /// What it was compiled from.
+    /// The definition that the model was compiled from.
     #[doc(hidden)]
     pub fn definition(&self) -> &Definition {
         &self.definition
     }
 
-    /// What the runtime is given.
+    /// The executable that the runtime is given.
     #[doc(hidden)]
     pub fn executable(&self) -> &Executable {
         &self.executable
     }
 
-    /// The limits that it will run with: the executable's, or lower.
+    /// The limits that the model will run with: the executable's, or lower.
     #[doc(hidden)]
     pub fn limits(&self) -> Limits {
         self.sizes.limits()
@@ -91,12 +92,12 @@ impl Compiled {
         self.sizes.prefill_chunk.min(self.sizes.max_context)
     }
 
-    /// The memory that it takes when run on this many threads.
+    /// The memory that the model takes when run on this many threads.
     #[doc(hidden)]
     pub fn footprint(&self, threads: usize) -> Footprint {
         match self.pools {
-            Some(pools) => self.executable.footprint_with(self.limits(), pools, threads),
-            None => self.executable.footprint(self.limits(), threads),
+            Some(pools) => Footprint::with_pools(&self.executable, self.limits(), pools, threads),
+            None => Footprint::of(&self.executable, self.limits(), threads),
         }
     }
 }

@@ -3,15 +3,15 @@
 use std::iter::zip;
 use std::sync::Arc;
 
-use dsc_ir::{Class, Format, Program, Type};
+use dsc_abi::executable::{Argument, Code, Executable};
+use dsc_ir::{Class, Format, Type};
 use dsc_passes::{Invocation, Kernel, Location, Plan};
 use dsc_runtime::cuda::{Blocks, Counter, Counts, Reads};
-use dsc_runtime::executable::{Argument, Code, Executable};
 
-use crate::Result;
-use crate::compile::{self, CompileOptions};
+use crate::{Result, compile};
 
-/// Of a decode kernel with more blocks, only so many run. Each of its tiles reads as much as any other.
+/// The most thread blocks of a decode kernel that are run. Each of its tiles reads as much as any other, so the counts
+/// can be scaled up.
 const MOST_BLOCKS: usize = 160;
 
 /// The counts of a model's kernels.
@@ -19,7 +19,8 @@ const MOST_BLOCKS: usize = 160;
 pub struct Report {
     pub device: String,
     pub decode: StepCounts,
-    /// From three blocks of each kernel, so only its shares mean anything.
+    /// The counts of a prefill chunk. They come from three thread blocks of each kernel, so only their ratios mean
+    /// anything.
     pub prefill: StepCounts,
 }
 
@@ -27,45 +28,45 @@ pub struct Report {
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct StepCounts {
     pub tokens: usize,
-    /// The tokens that are cached before it.
+    /// The number of tokens that are cached before the step.
     pub depth: usize,
-    /// From the end of each layer to the end of the next.
+    /// The number of launches from the end of each layer to the end of the next.
     pub layer_launches: Vec<usize>,
     pub kernels: Vec<KernelCounts>,
 }
 
-/// For one call.
+/// The counts for one call of a kernel.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct KernelCounts {
     pub kernel: String,
     pub calls: usize,
     pub blocks: usize,
-    /// Of matrices and caches: what it has to read, what it asks for, what the sectors of those requests hold, and what
-    /// the distinct sectors hold.
+    /// The bytes of matrices and KV caches that the kernel has to read. The next three fields are the bytes of them
+    /// that it requests, that the sectors of those requests hold, and that the distinct sectors hold.
     pub needed_bytes: f64,
     pub requested_bytes: f64,
     pub fetched_bytes: f64,
     pub distinct_bytes: f64,
-    /// What it asks for of anything else: activations, vectors of weights, tables and its own scratch memory.
+    /// The bytes that it requests of anything else: activations, vectors of weights, tables and its own scratch memory.
     pub other_bytes: f64,
-    /// What the model's contractions and attention need, on average over the calls.
+    /// The multiply-adds that the model's matmuls and attention need, on average over the calls.
     pub needed_multiply_adds: f64,
     pub tensor_multiply_adds: f64,
     pub scalar_multiply_adds: f64,
-    /// Passes through shared memory, for each that it would take with no bank conflicts.
+    /// The ratio of passes through shared memory to the passes that it would take with no bank conflicts.
     pub shared_passes: f64,
     pub main_loop_ways: u64,
 }
 
 impl KernelCounts {
-    /// Of its multiply-adds, the part that runs on tensor cores.
+    /// The fraction of the kernel's multiply-adds that runs on tensor cores.
     pub fn tensor_share(&self) -> f64 {
         self.tensor_multiply_adds / (self.tensor_multiply_adds + self.scalar_multiply_adds).max(1.0)
     }
 }
 
 impl StepCounts {
-    /// Of the multiply-adds that the step needs, the part that runs on tensor cores.
+    /// The fraction of the multiply-adds that the step needs which runs on tensor cores.
     pub fn tensor_share(&self) -> f64 {
         let needed = |kernel: &KernelCounts| kernel.calls as f64 * kernel.needed_multiply_adds;
         let on_tensor_cores: f64 = self.kernels.iter().map(|kernel| needed(kernel) * kernel.tensor_share()).sum();
@@ -73,14 +74,14 @@ impl StepCounts {
     }
 }
 
-/// Counts each distinct kernel of `executable`, which is what `program` and `options` compile to, at its first use.
-pub(crate) fn count(program: &Program, options: CompileOptions, executable: &Arc<Executable>) -> Result<Report> {
+/// Counts each distinct kernel of `executable` at its first use.
+pub(crate) fn count(executable: &Arc<Executable>) -> Result<Report> {
     let mut counter = Counter::new(Arc::clone(executable))?;
-    let planned = compile::plan_behind(executable, program, options)?;
+    let planned = compile::debug_info(executable)?.planned;
     let Code::Cuda(code) = &executable.code else { unreachable!("it has a counter") };
     let mut step = |index: usize, is_decode: bool| -> Result<StepCounts> {
         let plan = &planned.plans[index];
-        let tokens = plan.rows.min(options.limits.max_context);
+        let tokens = plan.rows.min(executable.limits.max_context);
         counter.begin(index, plan.depth..plan.depth + tokens)?;
         let mut kernels: Vec<(_, KernelCounts)> = Vec::new();
         for (launch, invocations) in plan.launches.iter().enumerate().filter(|(at, _)| !plan.host_launches.contains(at))
@@ -123,7 +124,7 @@ pub(crate) fn count(program: &Program, options: CompileOptions, executable: &Arc
     Ok(Report { device: counter.device_name().to_owned(), decode, prefill })
 }
 
-/// All that comes from the simulator.
+/// The fields of a kernel's counts that come from the simulator, scaled up by `scale`.
 fn summed(Counts { totals, reads }: &Counts, scale: f64, executable: &Executable) -> KernelCounts {
     let is_large = |argument: Option<Argument>| match argument {
         None | Some(Argument::Cache(_)) => true,

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
 use dsc_models::Config;
-use dsc_text::{Conversation, GenerationConfig, Language, ReplyStream, SamplingOptions, Tokenizer};
+use dsc_text::{Conversation, GenerationConfig, ReplyStream, SamplingOptions, Tokenizer, TokenizerBundle};
 use serde_json::Value;
 
 use crate::layers::LayerReader;
@@ -24,15 +24,16 @@ pub struct Engine {
 pub struct Request {
     /// The most tokens to generate. Prompt and reply together never exceed the context.
     pub max_tokens: Option<usize>,
-    /// How tokens are drawn. What it leaves open comes from the checkpoint's `generation_config.json`.
+    /// The sampling settings. Those that are not set come from the checkpoint's `generation_config.json`.
     pub sampling: SamplingOptions,
-    /// By default a new one for each reply, which [`Reply::seed`] tells.
+    /// The seed for sampling. By default each reply gets a new one, which [`Reply::seed`] returns.
     pub seed: Option<u64>,
-    /// The reply ends before the first of these to appear.
+    /// Stop strings. The reply ends before the first of them to appear.
     pub stop: Vec<String>,
     /// Goes on past end tokens.
     pub ignore_eos: bool,
-    /// The prompt offers tools. Calls that no control token marks are read only then. [`Engine::chat`] sets it.
+    /// Whether the prompt offers tools. Calls that no control token marks are parsed only then. [`Engine::chat`] sets
+    /// it.
     pub offers_tools: bool,
 }
 
@@ -42,16 +43,16 @@ pub type LogitsSink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
 /// Receives the number of a layer and whole rows of the residual state after it, in order of position.
 pub type LayerSink<'a> = &'a mut dyn FnMut(usize, &[f32]) -> Result<()>;
 
-/// Who is told what a model computes at every position of a prompt.
+/// Callbacks that receive what a model computes at every position of a prompt.
 #[derive(Default)]
 pub struct Sinks<'a> {
-    /// Each row has [`Engine::vocabulary`] numbers.
+    /// Receives the logits. Each row has [`Engine::vocabulary`] numbers.
     pub logits: Option<LogitsSink<'a>>,
-    /// Each row is one token's state, flattened.
+    /// Receives the residual state after each layer. Each row is one token's state, flattened.
     pub layers: Option<LayerSink<'a>>,
 }
 
-/// What a checkpoint's folder says about text. A model can do without any of it.
+/// A checkpoint's tokenizer, sampling defaults and end tokens. A model can do without any of them.
 #[derive(Default)]
 pub(crate) struct Text {
     dir: PathBuf,
@@ -61,7 +62,8 @@ pub(crate) struct Text {
 }
 
 impl Text {
-    /// `config` is the model's, which a `model.toml` or an artifact may state in place of the folder.
+    /// Reads the tokenizer and generation settings in `dir`. `config` is the model's, which a `model.toml` or an
+    /// artifact may state in place of the folder.
     pub(crate) fn open(dir: Option<&Path>, config: &Config) -> Result<Self> {
         let configured = match config.get("eos_token_id") {
             Some(Value::Array(ids)) => &ids[..],
@@ -69,7 +71,7 @@ impl Text {
         };
         let mut text = Self::default();
         if let Some(dir) = dir {
-            let tokenizer = match Tokenizer::open_for(dir, config.get("model_type").and_then(Value::as_str)) {
+            let tokenizer = match Tokenizer::open_for(dir, config.architecture().chat_format) {
                 Err(dsc_text::Error::NoTokenizer { .. }) => None,
                 other => Some(other?),
             };
@@ -103,15 +105,16 @@ impl Engine {
         Self { name, instance, text }
     }
 
-    /// What a scheduler needs to run many replies at once, and what their writers need. There must be a tokenizer.
+    /// Splits the engine into the instance that a scheduler runs, and the tokenizer bundle that the output processors
+    /// of its replies share. There must be a tokenizer.
     #[doc(hidden)]
-    pub fn into_parts(self) -> Result<(Instance, Language)> {
+    pub fn into_parts(self) -> Result<(Instance, TokenizerBundle)> {
         let (vocabulary, Self { name, instance, mut text }) = (self.vocabulary(), self);
         let tokenizer = text.tokenizer.take().ok_or_else(|| text.no_tokenizer(&name))?;
-        Ok((instance, Language::new(tokenizer, text.generation, vocabulary, text.end_tokens)))
+        Ok((instance, TokenizerBundle::new(tokenizer, text.generation, vocabulary, text.end_tokens)))
     }
 
-    /// The code that it runs, and its limits.
+    /// The code that the engine runs, and its limits.
     #[doc(hidden)]
     pub fn compiled(&self) -> &Compiled {
         &self.instance.compiled
@@ -177,7 +180,7 @@ impl Engine {
         validate(prompt, vocabulary, limits.max_context)?;
 
         let settings = self.text.generation.sampling(&request.sampling)?;
-        // Short, so that it is easy to type again and exact in any reader of JSON.
+        // A default seed is short, so that it is easy to type again and exact in any reader of JSON.
         let seed = request.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
         let stream = match self.text.tokenizer(&self.name) {
             Err(_) if request.stop.is_empty() => None,
@@ -187,12 +190,12 @@ impl Engine {
             tokenizer => Some(ReplyStream::new(tokenizer?, prompt, &request.stop)?),
         };
 
-        let mut layers = sinks.layers.map(|sink| LayerReader::new(compiled, sink)).transpose()?;
+        let mut layers = sinks.layers.map(LayerReader::new);
         let mut sequence = Sequence::open(session, settings, seed)?;
         let chunk = compiled.prefill_chunk();
         let first = match (sinks.logits, layers.as_mut()) {
             (None, None) => sequence.prefill(prompt, chunk)?,
-            (logits, layers) => sequence.prefill_observed(prompt, chunk.min(limits.max_wanted), logits, layers)?,
+            (logits, layers) => sequence.prefill_observed(prompt, chunk.min(limits.max_outputs), logits, layers)?,
         };
         let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(limits.max_context - prompt.len());
         let end_tokens = if request.ignore_eos { &[][..] } else { &self.text.end_tokens };

@@ -3,11 +3,10 @@
 use std::io;
 use std::path::PathBuf;
 
+use dsc_abi::{MAX_RANKS, ParallelConfig};
 use dsc_checkpoint::CheckpointError;
 use dsc_hub::HubError;
 use dsc_models::{ConfigError, ManifestError};
-use dsc_runtime::MAX_RANKS;
-use dsc_runtime::executable::Layout;
 use indicatif::DecimalBytes;
 use miette::Diagnostic;
 
@@ -30,6 +29,12 @@ pub enum Error {
     #[diagnostic(help("{advice}"))]
     #[non_exhaustive]
     NoSuchModel { name: String, advice: String },
+
+    /// `name` is none of the built-in models. `advice` may suggest a similar one.
+    #[error("`{name}` is not a built-in model")]
+    #[diagnostic(help("{advice}"))]
+    #[non_exhaustive]
+    NoSuchBuiltin { name: String, advice: String },
 
     /// The folder that should hold the checkpoint cannot be read.
     #[error("cannot use {} as a checkpoint folder: {cause}", dir.display())]
@@ -102,6 +107,18 @@ pub enum Error {
     #[non_exhaustive]
     CheckpointDiffers { file: PathBuf, key: String, found: String, expected: String },
 
+    /// The checkpoint's tensors are arranged in a way that dsc does not read. The tensor `name` shows it.
+    #[error("{} has `{name}`, so it has {layout}, which dsc does not read", dir.display())]
+    #[diagnostic(help("use the release that it was made from, or have transformers save it in the original format"))]
+    #[non_exhaustive]
+    ForeignLayout { dir: PathBuf, name: String, layout: &'static str },
+
+    /// The checkpoint's tensors are arranged otherwise than those that a `.dsc` file was compiled for.
+    #[error("the checkpoint in {} {difference}, and {artifact} was not compiled for that", dir.display())]
+    #[diagnostic(help("compile the model again, with this checkpoint at hand"))]
+    #[non_exhaustive]
+    LayoutDiffers { artifact: String, dir: PathBuf, difference: &'static str },
+
     /// This machine lacks memory for what cannot be paged from a file. Sizes are in bytes.
     #[error(
         "{model} needs {} of memory for {what}, but only {} is available",
@@ -132,7 +149,7 @@ pub enum Error {
     #[diagnostic(help("shorten the prompt, or raise --max-context"))]
     PromptTooLong { tokens: usize, max_context: usize },
 
-    /// Likewise, for a text so long that only its start was encoded.
+    /// A prompt is so far over the context that only its start was tokenised.
     #[error("the start of the prompt has {tokens} tokens already, but the context holds {max_context}")]
     #[diagnostic(help("shorten the prompt, or raise --max-context"))]
     #[non_exhaustive]
@@ -218,17 +235,17 @@ pub enum Error {
     #[doc(hidden)]
     #[error("--ep is {}, but experts are shared out over all ranks or over none", layout.ep)]
     #[diagnostic(help("{}", expert_advice(*layout)))]
-    ExpertRanks { layout: Layout },
+    ExpertRanks { layout: ParallelConfig },
 
     #[doc(hidden)]
     #[error("{layout} is more than the limit of {MAX_RANKS} ranks")]
     #[diagnostic(help("lower --tp or --dp"))]
-    TooManyRanks { layout: Layout },
+    TooManyRanks { layout: ParallelConfig },
 
     #[doc(hidden)]
     #[error("{what} works on a single rank, and the model is for {layout}")]
     #[diagnostic(help("use --tp 1 --dp 1 --ep 1; a model.toml with fewer layers has the same kernels, and may fit"))]
-    SingleRankOnly { what: &'static str, layout: Layout },
+    SingleRankOnly { what: &'static str, layout: ParallelConfig },
 
     #[doc(hidden)]
     #[error("a model for the CPU cannot be fitted to GPUs")]
@@ -271,7 +288,7 @@ pub enum Error {
     Check(#[from] CheckError),
 }
 
-fn expert_advice(layout @ Layout { tp, dp, ep }: Layout) -> String {
+fn expert_advice(layout @ ParallelConfig { tp, dp, ep }: ParallelConfig) -> String {
     match layout.ranks() {
         1 => format!("make --tp times --dp {ep}, or use --ep 1"),
         ranks => format!("use --ep 1 or --ep {ranks}, which is --tp {tp} times --dp {dp}; or make that product {ep}"),

@@ -44,8 +44,8 @@
 //!
 //! What this reference shows follows semantic versioning. Structs that you fill in will gain fields, so end each with
 //! `..Default::default()`. Items that
-//! are hidden from the reference, and the `dsc-*` crates, are internal: they serve the command line and the tests, and may
-//! change in any release.
+//! are hidden from the reference, and the `dsc-*` crates, are internal: they serve the command line and the tests, and
+//! may change in any release.
 
 #![warn(missing_docs)]
 
@@ -70,9 +70,9 @@ pub mod settings {
     };
 }
 
+pub use dsc_kernels::Isa;
 pub use dsc_models::Settings;
 pub use dsc_runtime::World;
-pub use dsc_runtime::primitives::Isa;
 pub use dsc_text::{Conversation, Delta, Effort, Message, SamplingOptions, Thinking, Tokenizer, ToolCall};
 pub use miette::Diagnostic;
 
@@ -110,7 +110,7 @@ pub use dsc_runtime::Launch;
 #[doc(hidden)]
 pub use crate::{
     definition::Definition,
-    model::{Instance, fit},
+    model::{Instance, find_builtin, fit},
     options::{Sharing, Workload},
     target::is_simulator,
 };

@@ -2,18 +2,17 @@
 
 use std::time::Instant;
 
-use dsc_ir::{Class, Op, Space};
+use dsc_abi::executable::Executable;
+use dsc_ir::{Class, Op, TokenDim};
 use dsc_passes::{Invocation, Kernel, Planned};
-use dsc_runtime::executable::Executable;
-use dsc_runtime::{Choice, Segment, SequenceId, Session};
+use dsc_runtime::{Sampling, Segment, SequenceId, Session};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
-use crate::compile::plan_behind;
-use crate::{Compiled, Result};
+use crate::{Result, compile};
 
-/// The two kinds of work, which different limits bound.
+/// The two phases of inference, whose speeds are bound by different limits of a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
@@ -50,9 +49,10 @@ pub struct Timing {
 pub struct KernelProfile {
     pub kernel: String,
     pub seconds: f64,
-    /// Of weights and of caches that are read whole, each once in a step. Experts count as chosen evenly.
+    /// The bytes read of weights and of KV caches that are read whole, each once in a step. Experts count as chosen
+    /// evenly.
     pub bytes: f64,
-    /// Twice the multiply-adds with those.
+    /// The operations on those weights and caches: twice the multiply-adds.
     pub operations: f64,
     /// The part of the operations that is done in integers.
     #[serde(skip)]
@@ -79,9 +79,9 @@ impl Runner {
     }
 
     /// Runs `phase` with each call timed, and gives the figures of each kernel, the slowest first.
-    pub fn profile(&mut self, compiled: &Compiled, phase: Phase, tokens: usize) -> Result<Vec<KernelProfile>> {
-        let (definition, executable) = (compiled.definition(), compiled.executable());
-        let planned = plan_behind(executable, &definition.program(), definition.compile_options())?;
+    pub fn profile(&mut self, phase: Phase, tokens: usize) -> Result<Vec<KernelProfile>> {
+        let executable = &self.session.executable().clone();
+        let planned = compile::debug_info(executable)?.planned;
         let named = |kernel: &String| KernelProfile { kernel: kernel.clone(), ..KernelProfile::default() };
         let mut profiles: Vec<KernelProfile> = executable.kernels.iter().map(named).collect();
         for (plan, seconds) in self.time_calls(phase, tokens)?.calls.iter().enumerate() {
@@ -143,7 +143,7 @@ impl Runner {
         {
             return Ok(());
         }
-        // They are new, or sliding windows have moved on. Every runner gives them the same history.
+        // The sequences are new, or their sliding windows have moved on. Every runner gives them the same history.
         sequences.iter().try_for_each(|&sequence| session.truncate(sequence, 0))?;
         let later = std::mem::replace(&mut self.rng, ChaCha8Rng::seed_from_u64(2));
         self.prefill(self.depth)?;
@@ -154,11 +154,11 @@ impl Runner {
     fn prefill(&mut self, count: usize) -> Result<()> {
         for index in 0..self.sequences.len() {
             let (sequence, prompt) = (self.sequences[index], self.random_tokens(count));
-            self.session.announce(sequence, (self.session.length(sequence) + count).saturating_sub(1));
+            self.session.hint_first_output(sequence, (self.session.length(sequence) + count).saturating_sub(1));
             let mut chunks = prompt.chunks(self.chunk).peekable();
             while let Some(tokens) = chunks.next() {
-                let wanted = usize::from(chunks.peek().is_none());
-                self.step(&[Segment { sequence, tokens, wanted }])?;
+                let outputs = usize::from(chunks.peek().is_none());
+                self.step(&[Segment { sequence, tokens, outputs }])?;
             }
         }
         Ok(())
@@ -172,10 +172,10 @@ impl Runner {
         Ok(())
     }
 
-    /// Takes a step as a reply does: logits stay on a device that can choose among them.
+    /// Takes a step as a reply does: logits stay on a device that can sample from them.
     fn step(&mut self, segments: &[Segment]) -> Result<()> {
-        match self.session.chooses_tokens() && segments.iter().any(|segment| segment.wanted > 0) {
-            true => Ok(self.session.step_choosing(segments, &Choice::GREEDY).map(drop)?),
+        match self.session.samples_tokens() && segments.iter().any(|segment| segment.outputs > 0) {
+            true => Ok(self.session.step_sampling(segments, &Sampling::GREEDY).map(drop)?),
             false => Ok(self.session.step(segments).map(drop)?),
         }
     }
@@ -190,12 +190,12 @@ fn segments<'a>(sequences: &[SequenceId], tokens: &'a [u32], each: usize) -> Vec
     sequences
         .iter()
         .zip(tokens.chunks(each))
-        .map(|(&sequence, tokens)| Segment { sequence, tokens, wanted: 1 })
+        .map(|(&sequence, tokens)| Segment { sequence, tokens, outputs: 1 })
         .collect()
 }
 
-/// The weights read for each token of a decode step. A plan counts the experts of its largest step, which a smaller
-/// batch may not reach.
+/// The bytes of weights read for each token of a decode step. A plan counts the experts of its largest step, which a
+/// smaller batch may not reach.
 pub fn bytes_per_token(executable: &Executable, batch: usize) -> f64 {
     let [shared, alone] = [batch, 1].map(|rows| executable.plans[executable.plan_for(rows)].weight_traffic as f64);
     alone.min(shared / batch as f64)
@@ -211,7 +211,7 @@ pub(crate) fn calls<'a>(
     compiled.zip(planned.plans[plan].launches.iter().flatten())
 }
 
-/// The middle one, if there are any.
+/// The median of `values`, if there are any.
 pub fn median(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
     let last = values.len().checked_sub(1)?;
@@ -221,7 +221,7 @@ pub fn median(mut values: Vec<f64>) -> Option<f64> {
 #[derive(Clone, Copy)]
 struct StepSize {
     sequences: usize,
-    /// Of each.
+    /// The number of tokens of each sequence.
     tokens: usize,
     depth: usize,
 }
@@ -235,18 +235,18 @@ impl KernelProfile {
         for (_, inst) in kernel.body.insts() {
             let operands = kernel.body.types(&inst.operands);
             match inst.op {
-                Op::Quantize(dsc_ir::Scaled::BYTES) => self.integer_operations = self.operations,
+                Op::Quantize(dsc_ir::Rounding::Int8) => self.integer_operations = self.operations,
                 Op::Attend(options) if matches!(operands[1].class, Class::Cache(_)) => {
                     let caches = if inst.operands[1] == inst.operands[2] { &operands[1..2] } else { &operands[1..3] };
                     let positions = step.sequences * (step.depth + step.tokens);
                     self.bytes += (positions * caches.iter().map(|cache| cache.bytes()).sum::<usize>()) as f64;
                     let end = step.depth + step.tokens;
-                    let queries = match kernel.rows.space {
-                        Space::Wanted => 1,
-                        Space::Reach(reach) => step.tokens.min(reach + 1),
-                        Space::Long(least) if step.tokens < least => 0,
-                        Space::Short(limit) if step.tokens >= limit => 0,
-                        Space::Tokens | Space::Long(_) | Space::Short(_) | Space::Pooled(_) => step.tokens,
+                    let queries = match kernel.rows.dim {
+                        TokenDim::Outputs => 1,
+                        TokenDim::Reach(reach) => step.tokens.min(reach + 1),
+                        TokenDim::Long(least) if step.tokens < least => 0,
+                        TokenDim::Short(limit) if step.tokens >= limit => 0,
+                        TokenDim::Tokens | TokenDim::Long(_) | TokenDim::Short(_) | TokenDim::Pooled(_) => step.tokens,
                     };
                     let pairs = step.sequences * queries * (2 * end + 1 - queries) / 2;
                     let (heads, key_width) = (operands[0].shape[0], operands[0].shape[1]);

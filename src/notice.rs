@@ -12,7 +12,7 @@ use indicatif::DecimalBytes;
 pub struct Notify(Arc<dyn Fn(Notice) + Send + Sync>);
 
 impl Notify {
-    /// Has `receive` called, on the thread that has something to say.
+    /// Makes a receiver that calls `receive` on whichever thread sends a notice.
     pub fn new(receive: impl Fn(Notice) + Send + Sync + 'static) -> Self {
         Self(Arc::new(receive))
     }
@@ -48,9 +48,20 @@ pub enum Notice {
     Download { source: String, bytes: u64, needed: u64, available: Option<u64> },
     /// The configuration leaves these keys out. Each is given with the value that it took.
     DefaultedKeys(Vec<String>),
+    /// The configuration has these keys, which the model's family does not know.
+    UnknownKeys(Vec<String>),
+    /// The `config.json` of the checkpoint that was given differs from a built-in model's, and is used.
+    #[non_exhaustive]
+    UnlikeBuiltin { file: PathBuf, key: String, found: String, builtin: &'static str, assumed: String },
+    /// The `config.json` of the checkpoint that was given differs from `[architecture]`, which is used.
+    #[non_exhaustive]
+    Overridden { file: PathBuf, key: String, found: String, used: String },
+    /// The configuration ties these two tensors, but they differ, so both are used.
+    #[non_exhaustive]
+    UntiedHead { embedding: String, head: String },
     /// The weights at hand could not be run. Compiling does not need them.
     UnusableWeights(String),
-    /// The layers of the checkpoint have these tensors, which its configuration gives no use.
+    /// The checkpoint has these tensors, which its configuration gives no use.
     UnreadTensors(Vec<String>),
     /// The context is longer than the one that the model was trained for.
     #[non_exhaustive]
@@ -89,6 +100,7 @@ impl Notice {
     pub fn print(self) {
         let kind = match self {
             Self::DefaultModel(_) | Self::Download { .. } | Self::Quantizing { .. } | Self::Rebuilding { .. } => "note",
+            Self::UnlikeBuiltin { .. } | Self::Overridden { .. } => "note",
             _ => "warning",
         };
         let _ = writeln!(io::stderr(), "{kind}: {self}");
@@ -116,10 +128,27 @@ impl fmt::Display for Notice {
             Self::DefaultedKeys(ref keys) => {
                 write!(f, "the configuration leaves keys out, so taking the defaults {}", keys.join(", "))
             }
+            Self::UnknownKeys(ref keys) => {
+                let keys: Vec<_> = keys.iter().map(|key| format!("`{}`", key.escape_debug())).collect();
+                write!(
+                    f,
+                    "ignoring keys of the configuration that this `model_type` does not have: {}",
+                    keys.join(", ")
+                )
+            }
+            Self::UnlikeBuiltin { ref file, ref key, ref found, builtin, ref assumed } => {
+                write!(f, "using {}, which differs from {builtin}: `{key}` is {found}, not {assumed}", file.display())
+            }
+            Self::Overridden { ref file, ref key, ref found, ref used } => {
+                write!(f, "[architecture] overrides {}: `{key}` is {used}, not {found}", file.display())
+            }
+            Self::UntiedHead { ref embedding, ref head } => {
+                write!(f, "`tie_word_embeddings` is true, but `{head}` differs from `{embedding}`, so using both")
+            }
             Self::UnusableWeights(ref problem) => write!(f, "the model will not run with these weights: {problem}"),
             Self::UnreadTensors(ref names) => write!(
                 f,
-                "the configuration has no use for {} of the checkpoint's tensors, such as `{}`; is it the right one?",
+                "the configuration has no use for {} of the checkpoint's tensors, such as `{}`",
                 names.len(),
                 names.first().map_or("", String::as_str)
             ),

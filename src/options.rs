@@ -1,26 +1,29 @@
 //! What a user can choose about a model.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::thread;
 
+use dsc_abi::executable::Weight;
+use dsc_abi::{MAX_RANKS, Packings, ParallelConfig};
 use dsc_models::Settings;
 use dsc_models::manifest::Count;
-use dsc_runtime::executable::Layout;
-use dsc_runtime::{MAX_RANKS, World};
+use dsc_runtime::World;
 
-use crate::{Error, Isa, Notify, Result, TuningStore};
+use crate::compile::{self, Numerics};
+use crate::{Error, Isa, Notify, Result, Target, TuningStore};
 
 /// How to compile and run a model. The default leaves everything to the model's own definition.
 ///
 /// End it with `..Options::default()`.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// Each one that is stated overrides its key in a `model.toml`.
+    /// The model's settings. Each one that is stated overrides its key in a `model.toml`.
     pub settings: Settings,
     /// A folder that supplies the weights and the tokenizer in place of the model's source.
     pub checkpoint: Option<PathBuf>,
-    /// Makes up the weights, so that no checkpoint is needed.
+    /// Uses random weights, so that no checkpoint is needed.
     pub random_weights: bool,
     /// Lets random weights overlap in memory, so that a model of any size fits. Timings then mean nothing.
     #[doc(hidden)]
@@ -33,18 +36,19 @@ pub struct Options {
     pub tuning: TuningStore,
     /// Plans memory for the logits of a whole prefill chunk, not only of its last token.
     pub all_logits: bool,
-    /// Work that the limits have to allow. Those that are not stated grow to suit it.
+    /// Work that the limits have to allow. Limits that are not stated grow to suit it.
     #[doc(hidden)]
     pub workload: Option<Workload>,
-    /// Who shares the cache, which then keeps prefixes.
+    /// Who shares the KV cache. Setting it turns the prefix cache on.
     #[doc(hidden)]
     pub sharing: Option<Sharing>,
     /// The ranks that a launcher has started. Rank 0 uses the model as usual, and the others
     /// [follow](crate::Model::follow). Several GPUs in one machine need none.
     pub world: Option<World>,
-    /// For each rank. By default, the machine's cores are shared out.
+    /// The number of threads for each rank. By default, the machine's cores are shared out.
     pub threads: Option<NonZeroUsize>,
-    /// The primitives to call. By default, the fastest that this CPU can run.
+    /// The instruction set of the CPU's primitives, which also decides what `auto` activations mean. By default, the
+    /// fastest that this CPU can run.
     pub isa: Option<Isa>,
     /// Shows a bar while weights are quantised or go to a GPU, if standard error is a terminal.
     pub show_progress: bool,
@@ -52,14 +56,14 @@ pub struct Options {
     pub notify: Notify,
 }
 
-/// The users of a cache that outlives its sequences.
+/// The users of a KV cache that outlives its sequences.
 #[derive(Clone, Copy, Debug)]
 pub enum Sharing {
     /// The turns of one conversation.
     Turns,
     /// A server's requests. Limits that are not stated become a batch of 8 and the longest context that fits.
     Requests {
-        /// By default, it follows from the free memory.
+        /// The size of the KV cache in tokens. By default, it follows from the free memory.
         cache_tokens: Option<NonZeroUsize>,
     },
 }
@@ -67,9 +71,9 @@ pub enum Sharing {
 /// An amount of work.
 #[derive(Clone, Copy, Debug)]
 pub struct Workload {
-    /// Sequences in flight.
+    /// The number of sequences in flight.
     pub sequences: usize,
-    /// Tokens in each.
+    /// The number of tokens in each sequence.
     pub tokens: usize,
 }
 
@@ -80,23 +84,36 @@ impl Options {
         self.threads.map_or_else(|| self.world.as_ref().map_or_else(cores, World::cores), NonZeroUsize::get)
     }
 
-    /// The primitives that will be called.
+    /// The instruction set whose primitives will be called.
     pub(crate) fn chosen_isa(&self) -> Isa {
         self.isa.unwrap_or_else(Isa::detect)
     }
 
-    /// The ranks that the settings ask for.
-    pub(crate) fn layout(&self) -> Result<Layout> {
+    /// The formats that the settings mean for a target, with `auto` resolved.
+    pub(crate) fn numerics(&self, target: Target) -> Numerics {
+        compile::numerics(target, &self.settings, self.chosen_isa())
+    }
+
+    /// How `target` wants the weights of `table` arranged. A GPU reads them as stored, and so does its host, since a
+    /// long step sends the host's experts to the GPU.
+    pub(crate) fn packings(&self, target: Target, table: &[Weight]) -> Packings {
+        let encodings: BTreeSet<_> = table.iter().filter_map(|weight| weight.format.encoding()).collect();
+        let for_cpu = encodings.into_iter().filter(|_| target == Target::Cpu);
+        for_cpu.map(|encoding| (encoding, dsc_kernels::best_packing(encoding, self.chosen_isa()))).collect()
+    }
+
+    /// The parallel configuration that the settings ask for.
+    pub(crate) fn layout(&self) -> Result<ParallelConfig> {
         let [tp, dp, ep] =
             [self.settings.tp, self.settings.dp, self.settings.ep].map(|count| count.map_or(1, Count::get));
-        match (Layout { tp, dp, ep }) {
+        match (ParallelConfig { tp, dp, ep }) {
             layout if layout.ranks() > MAX_RANKS => Err(Error::TooManyRanks { layout }),
             layout if ep != 1 && ep != layout.ranks() => Err(Error::ExpertRanks { layout }),
             layout => Ok(layout),
         }
     }
 
-    /// Whether it is for a rank that only does as rank 0 says.
+    /// Whether this process is a follower: a rank other than 0.
     pub(crate) fn follows(&self) -> bool {
         self.world.as_ref().is_some_and(|world| world.rank() > 0)
     }

@@ -8,7 +8,7 @@ use crate::{Engine, Error, Request, Result, Sinks};
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Score {
     pub perplexity: f64,
-    /// How many were predicted.
+    /// How many tokens were predicted.
     pub tokens: usize,
     #[serde(flatten)]
     pub against: Option<Comparison>,
@@ -18,13 +18,13 @@ pub struct Score {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Comparison {
     pub exact_perplexity: f64,
-    /// From the reference's distribution, in nats.
+    /// The mean KL divergence from the reference's distribution, in nats.
     pub mean_kl: f64,
     /// The share of positions at which both favour the same token.
     pub top1_agreement: f64,
 }
 
-/// Scores `text` in windows of up to `window` tokens, each read from an empty cache.
+/// Scores `text` in windows of up to `window` tokens, each read from an empty KV cache.
 ///
 /// A window opens with what the tokenizer puts before any text. Its first token is not predicted, and all others are.
 /// `progress` is told the score and the share of the text after each window.

@@ -1,29 +1,27 @@
-//! Quantised weights: made once for a checkpoint and a format, kept in the cache as a safetensors file, and mapped.
+//! Quantised weights: made once for a checkpoint, an encoding and a packing, kept in the cache as a safetensors file,
+//! and mapped.
 //!
 //! A lock keeps several processes from doing the same work. The file is written under one fixed temporary name, so
 //! what a killed process leaves is overwritten by the next.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::{panic, thread};
+use std::{io, panic, thread};
 
+use dsc_abi::executable::{Role, Weight};
+use dsc_abi::{Encoding, Packing, Packings, TensorView, WeightRef};
 use dsc_checkpoint::{Checkpoint, Listing};
-use dsc_codegen::quantize::{NotFinite, quantize};
-use dsc_ir::interp::Stored;
-use dsc_ir::quantized::GROUP_ROWS;
-use dsc_ir::{Format, Named, Program, Scaled};
-use dsc_models::blocks::original_name;
+use dsc_codegen::weight_table;
 use dsc_runtime::Weights;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::{Definition, Error, Notice, Options, Result, cache};
 
-/// Goes up whenever the same weights would be quantised to other bytes.
+/// The quantisers' version, which goes up whenever the same weights would be quantised to other bytes.
 const VERSION: u32 = 1;
 
 /// About this many numbers are quantised at a time, which bounds the memory that it takes.
@@ -40,9 +38,9 @@ pub(crate) fn get_or_make(
     if definition.numerics().weights.is_none() {
         return Ok(None);
     }
-    let (native, program) = (definition.native_program(), definition.whole_program());
-    Weights::check(&dsc_codegen::weight_table(&native), checkpoint)?;
-    let (listing, matrices) = lay_out(checkpoint, &native, &program);
+    let [native, table] = [definition.native_program(), definition.whole_program()].map(|it| weight_table(&it));
+    Weights::check(&native, checkpoint)?;
+    let (listing, matrices) = lay_out(checkpoint, &native, &table, &options.packings(definition.target(), &table));
     let path = entry_path(checkpoint, &listing)?;
     if let Ok(known) = Checkpoint::open_part(&path, 0) {
         return Ok(Some(known));
@@ -58,7 +56,7 @@ pub(crate) fn get_or_make(
         Err(problem) if path.exists() => options.notify.send(Notice::DamagedWeights(problem.to_string())),
         Err(_) => {}
     }
-    check_kept(checkpoint, &program)?;
+    check_kept(checkpoint, &table)?;
     let partial = Partial(path.with_extension("partial"));
     let file = File::create(&partial.0).map_err(failed)?;
     ensure_room(dir, listing.data_bytes())?;
@@ -69,17 +67,10 @@ pub(crate) fn get_or_make(
 }
 
 /// Names a number that is not finite among the plain weights that stay as they are.
-fn check_kept(checkpoint: &Checkpoint, program: &Program) -> Result<()> {
-    for (named, format, shape) in
-        weights(program).filter(|(_, format, _)| matches!(format, Format::F32 | Format::F16 | Format::Bf16))
-    {
-        let (tensor, len) = (checkpoint.require(&named.name)?, shape.last().copied().unwrap_or(1));
-        for (row, bytes) in tensor.data.chunks(len * format.bytes()).enumerate() {
-            if let Some(column) = format.decode(bytes).iter().position(|number| !number.is_finite()) {
-                let (file, name) = (tensor.file.to_owned(), named.name.clone());
-                return Err(Error::WeightNotFinite { file, name, place: [row, column] });
-            }
-        }
+fn check_kept(checkpoint: &Checkpoint, table: &[Weight]) -> Result<()> {
+    for weight in table.iter().filter(|weight| weight.format.is_real() && weight.role != Role::Supplied) {
+        let original = Original::of(checkpoint, weight, None);
+        (0..weight.plane_shape().rows).try_for_each(|row| original.finite_row(row).map(drop))?;
     }
     Ok(())
 }
@@ -101,52 +92,96 @@ impl Drop for Partial {
     }
 }
 
-/// A matrix to quantise.
-struct Matrix<'a> {
-    original: Stored<'a>,
-    name: &'a str,
+/// A weight as the checkpoint has it.
+struct Original<'a> {
+    weight: &'a Weight,
     file: &'a Path,
-    format: Scaled,
-    shape: [usize; 2],
-    /// Of its codes and of its scales, past the header.
-    starts: [u64; 2],
+    numbers: TensorView<'a>,
 }
 
-fn lay_out<'a>(checkpoint: &'a Checkpoint, native: &'a Program, program: &Program) -> (Listing, Vec<Matrix<'a>>) {
-    let originals: HashMap<&str, _> = weights(native).map(|weight| (&*weight.0.name, weight)).collect();
-    let table = dsc_codegen::weight_table(program);
-    let declarations: HashMap<&str, _> = table.iter().map(|weight| (&*weight.name, weight.declaration())).collect();
-    let mut listing = Listing::default();
-    let mut add = |name: &str| listing.add(name, &declarations[name].0, &declarations[name].1);
+impl<'a> Original<'a> {
+    /// The checkpoint must have been checked against these entries of a weight table.
+    fn of(checkpoint: &'a Checkpoint, weight: &'a Weight, scales: Option<&Weight>) -> Self {
+        let tensor = |weight: &Weight| checkpoint.get(&weight.name).expect("the checkpoint was checked");
+        let plane =
+            |weight: &Weight| weight.span().map_or(tensor(weight).data, |span| &tensor(weight).data[span]).into();
+        let numbers =
+            TensorView::new(weight.format, &weight.shape, plane(weight), scales.map(plane).unwrap_or_default());
+        Self { weight, file: tensor(weight).file, numbers }
+    }
 
-    let quantized = weights(program).filter_map(|(named, format, _)| match format {
-        Format::Scaled(scaled) if scaled.is_quantized() => Some((named, scaled)),
-        _ => None,
-    });
-    // All codes come first, so that each matrix of them starts on a cache line.
-    let with_codes: Vec<_> = quantized.map(|(named, format)| (named, format, add(&named.name))).collect();
-    let matrix = |(named, format, codes): (&Named, Scaled, u64)| {
-        let (original, stored, shape) = originals[original_name(named)];
-        let tensor = |name: &str| checkpoint.get(name).expect("the checkpoint was checked");
-        let (numbers, scales) = (tensor(&original.name), original.scales.as_deref().map(tensor));
-        Matrix {
-            original: Stored::new(stored, shape, numbers.data, scales.map_or(&[], |scales| scales.data)),
-            name: numbers.name,
-            file: numbers.file,
-            format,
-            shape: [shape[0], shape[1]],
-            starts: [codes, add(named.scales.as_deref().expect("codes have scales"))],
+    fn finite_row(&self, row: usize) -> Result<Vec<f64>> {
+        let numbers = self.numbers.row(row);
+        let Some(column) = numbers.iter().position(|number| !number.is_finite()) else { return Ok(numbers) };
+        let place = [self.weight.slice.as_ref().map_or(0, |slice| slice.first_row) + row, column];
+        Err(Error::WeightNotFinite { file: self.file.to_owned(), name: self.weight.name.clone(), place })
+    }
+}
+
+/// A matrix to quantise.
+struct Matrix<'a> {
+    original: Original<'a>,
+    encoding: Encoding,
+    packing: Packing,
+    /// The matrix's codes and then any scales, each with its offset past the file's header.
+    planes: Vec<(&'a Weight, u64)>,
+}
+
+impl Matrix<'_> {
+    /// Quantises `rows`, which must start one of the packing's groups of rows, and returns their codes and scales.
+    fn quantize(&self, rows: Range<usize>) -> Result<[Vec<u8>; 2]> {
+        let quantize = self.encoding.declaration().quantizer().expect("only such encodings are made");
+        let (geometry, len) = (self.encoding.geometry(), self.original.weight.shape[1]);
+        let shapes = [Some(geometry.code_plane(rows.len(), len)), geometry.scale_plane(rows.len(), len)];
+        let mut planes = shapes.map(|shape| vec![0; shape.map_or(0, |shape| self.packing.bytes(shape))]);
+        let [mut codes, mut scales] = planes.each_mut().map(Vec::as_mut_slice);
+        let (mut numbers, block_bytes) =
+            (vec![0.0; geometry.padded_len(len)], [geometry.code_bytes(1), geometry.scale_bytes(1)]);
+        for row in rows {
+            numbers.iter_mut().zip(self.original.finite_row(row)?).for_each(|(to, from)| *to = from as f32);
+            for block in numbers.chunks(geometry.block_columns) {
+                let next = codes.split_off_mut(..block_bytes[0]).zip(scales.split_off_mut(..block_bytes[1]));
+                let (codes, scales) = next.expect("the planes have room for every block");
+                quantize(block, codes, scales);
+            }
         }
+        planes.iter_mut().zip(shapes.into_iter().flatten()).for_each(|(plane, shape)| self.packing.pack(plane, shape));
+        Ok(planes)
+    }
+}
+
+/// Lists the tensors of the quantised file, and the matrices that fill it. The header names the packings too, so each
+/// packing has a file of its own in the cache.
+fn lay_out<'a>(
+    checkpoint: &'a Checkpoint,
+    native: &'a [Weight],
+    table: &'a [Weight],
+    packings: &Packings,
+) -> (Listing, Vec<Matrix<'a>>) {
+    let originals: HashMap<String, _> = with_scales(native).map(|planes| (planes.0.label(), planes)).collect();
+    let mut listing = Listing::default();
+    let mut add = |plane: &'a Weight| {
+        (plane, listing.add(&plane.name, &plane.dtypes()[0], &plane.tensor_shape(packings.of(plane.format))))
     };
-    let matrices = with_codes.into_iter().map(matrix).collect();
+    // All codes come first, so that each matrix of them starts on a cache line.
+    let mut quantized = Vec::new();
+    for (codes, scales) in with_scales(table) {
+        let encoding = codes.format.encoding().filter(|encoding| encoding.has_quantizer());
+        quantized.extend(encoding.map(|encoding| (encoding, add(codes), scales)));
+    }
+    let matrices = quantized.into_iter().map(|(encoding, codes, scales)| {
+        let (weight, original_scales) = originals[WeightRef::original_label(&codes.0.name)];
+        let planes = std::iter::once(codes).chain(scales.map(&mut add)).collect();
+        let original = Original::of(checkpoint, weight, original_scales);
+        Matrix { original, encoding, packing: packings.of(codes.0.format), planes }
+    });
+    let matrices = matrices.collect();
     (listing, matrices)
 }
 
-fn weights(program: &Program) -> impl Iterator<Item = (&Named, Format, &[usize])> {
-    program.globals.iter().flat_map(|global| {
-        let (all, shape) = global.weights();
-        all.iter().map(move |named| (named, global.ty.format, shape))
-    })
+/// Each weight of a table, with the entry of its scales, which is the next.
+fn with_scales(table: &[Weight]) -> impl Iterator<Item = (&Weight, Option<&Weight>)> {
+    table.chunk_by(|_, next| matches!(next.role, Role::Scales(_))).map(|planes| (&planes[0], planes.get(1)))
 }
 
 fn entry_path(checkpoint: &Checkpoint, listing: &Listing) -> Result<PathBuf> {
@@ -166,23 +201,16 @@ fn write(file: &File, dir: &Path, listing: &Listing, matrices: &[Matrix], option
         bar.with_style(ProgressStyle::with_template(BAR).expect("it is valid")).with_finish(ProgressFinish::AndClear);
 
     let write_piece = |matrix: &Matrix, rows: Range<usize>| {
-        let &Matrix { format, shape: [_, len], starts, .. } = matrix;
-        let piece = quantize(format, len, rows.clone().map(|row| matrix.original.row(row)));
-        let piece = piece.map_err(|NotFinite { row, column }| Error::WeightNotFinite {
-            file: matrix.file.to_owned(),
-            name: matrix.name.to_owned(),
-            place: [rows.start + row, column],
-        })?;
-        let row_bytes = [format.code_bytes(len), format.scale_bytes(1, len)];
-        for ((bytes, start), row_bytes) in [piece.codes, piece.scales].iter().zip(starts).zip(row_bytes) {
-            file.write_all_at(bytes, start + (header.len() + rows.start * row_bytes) as u64).map_err(failed)?;
+        for (bytes, (plane, start)) in matrix.quantize(rows.clone())?.iter().zip(&matrix.planes) {
+            let before = header.len() + rows.start * plane.plane_shape().row_bytes;
+            file.write_all_at(bytes, start + before as u64).map_err(failed)?;
             bar.inc(bytes.len() as u64);
         }
         Ok(())
     };
     let pieces = matrices.iter().flat_map(|matrix| {
-        let [rows, len] = matrix.shape;
-        let step = PIECE_NUMBERS.div_ceil(len).next_multiple_of(GROUP_ROWS);
+        let [rows, len] = [0, 1].map(|axis| matrix.original.weight.shape[axis]);
+        let step = PIECE_NUMBERS.div_ceil(len).next_multiple_of(matrix.packing.group_rows());
         (0..rows).step_by(step).map(move |first| (matrix, first..rows.min(first + step)))
     });
     let queue = Mutex::new(Some(pieces));

@@ -12,11 +12,11 @@ use crate::sequence::Sequence;
 /// The model runs only when the next item is asked for, so no step follows the last token. An error ends the reply.
 pub struct Reply<'a> {
     sequence: Sequence<'a>,
-    /// The token that the prompt's last logits gave.
+    /// The first token, sampled from the prompt's last logits.
     first: u32,
     max_tokens: usize,
     end_tokens: &'a [u32],
-    /// Absent without a tokenizer, and once the reply has ended.
+    /// Turns tokens into text. It is absent without a tokenizer, and once the reply has ended.
     stream: Option<ReplyStream<'a>>,
     seed: Option<u64>,
     token_ids: Vec<u32>,
@@ -30,9 +30,9 @@ pub struct Reply<'a> {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// At an end token or a stop string.
+    /// The reply reached an end token or a stop string.
     Stop,
-    /// At the most tokens that were asked for, or with the context full.
+    /// The reply reached the most tokens that were asked for, or filled the context.
     Length,
 }
 
@@ -114,7 +114,7 @@ impl<'a> Reply<'a> {
         if stopped { Ok(text + &self.finish(FinishReason::Stop)?) } else { Ok(text) }
     }
 
-    /// Returns the text that was held back, in which a stop string may yet be completed.
+    /// Ends the reply, and returns the text that was held back, in which a stop string may yet be completed.
     fn finish(&mut self, reason: FinishReason) -> Result<String> {
         let rest = self.stream.take().map(ReplyStream::finish).transpose()?;
         let stopped = rest.as_ref().is_some_and(|rest| rest.stopped);

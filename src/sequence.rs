@@ -1,6 +1,6 @@
-//! Feeds one sequence its tokens, and draws the next on whichever device can.
+//! Feeds one sequence its tokens, and samples the next: on the GPU if the session can, and otherwise on the host.
 
-use dsc_runtime::{Choice, Segment, SequenceId, Session};
+use dsc_runtime::{Sampling, Segment, SequenceId, Session};
 use dsc_text::{Sampler, SamplingSettings};
 
 use crate::layers::LayerReader;
@@ -11,23 +11,28 @@ pub(crate) struct Sequence<'a> {
     session: &'a mut Session,
     id: SequenceId,
     sampler: Sampler,
-    /// The same settings, for a device that chooses tokens itself.
-    choice: Choice,
+    /// The same settings as `sampler`'s, for a device that samples tokens itself.
+    sampling: Sampling,
 }
 
 impl<'a> Sequence<'a> {
     pub(crate) fn open(session: &'a mut Session, settings: SamplingSettings, seed: u64) -> Result<Self> {
         let sampler = Sampler::new(settings, seed, session.executable().vocabulary)?;
         let SamplingSettings { temperature, top_k, top_p, min_p } = settings;
-        Ok(Self { id: session.open()?, session, sampler, choice: Choice { temperature, top_k, top_p, min_p, seed } })
+        Ok(Self {
+            id: session.open()?,
+            session,
+            sampler,
+            sampling: Sampling { temperature, top_k, top_p, min_p, seed },
+        })
     }
 
     /// Adds a `prompt` that is not empty, in steps of `chunk` tokens.
     pub(crate) fn prefill(&mut self, prompt: &[u32], chunk: usize) -> Result<u32> {
         let (earlier, last) = split_last_chunk(prompt, chunk);
-        self.session.announce(self.id, self.session.length(self.id) + prompt.len() - 1);
+        self.session.hint_first_output(self.id, self.session.length(self.id) + prompt.len() - 1);
         for tokens in earlier.chunks(chunk) {
-            self.session.step(&[Segment { sequence: self.id, tokens, wanted: 0 }])?;
+            self.session.step(&[Segment { sequence: self.id, tokens, outputs: 0 }])?;
         }
         self.extend(last)
     }
@@ -45,13 +50,14 @@ impl<'a> Sequence<'a> {
         for tokens in prompt.chunks(chunk) {
             let logits = match &mut layers {
                 Some(layers) => layers.step(self.session, self.id, tokens)?,
-                None => self.session.step(&[Segment { sequence: self.id, tokens, wanted: tokens.len() }])?,
+                None => self.session.step(&[Segment { sequence: self.id, tokens, outputs: tokens.len() }])?,
             };
             sink.as_mut().map_or(Ok(()), |sink| sink(logits))?;
             logits[logits.len() - vocabulary..].clone_into(&mut last_row);
         }
-        if self.session.chooses_tokens() {
-            // The device draws other numbers than the sampler, and a seed has to give the same reply unobserved.
+        if self.session.samples_tokens() {
+            // The device draws other random numbers than the host's sampler, and a seed has to give the same reply
+            // whether or not it is observed.
             self.session.truncate(self.id, prompt.len() - 1)?;
             return self.extend(&prompt[prompt.len() - 1..]);
         }
@@ -59,9 +65,9 @@ impl<'a> Sequence<'a> {
     }
 
     pub(crate) fn extend(&mut self, tokens: &[u32]) -> Result<u32> {
-        let segments = [Segment { sequence: self.id, tokens, wanted: 1 }];
-        match self.session.chooses_tokens() {
-            true => Ok(self.session.step_choosing(&segments, &self.choice)?[0]),
+        let segments = [Segment { sequence: self.id, tokens, outputs: 1 }];
+        match self.session.samples_tokens() {
+            true => Ok(self.session.step_sampling(&segments, &self.sampling)?[0]),
             false => Ok(self.sampler.sample(self.session.step(&segments)?)?),
         }
     }

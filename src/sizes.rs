@@ -1,7 +1,7 @@
 //! The limits that a model is compiled for and run with, as they follow from the options.
 
+use dsc_abi::Limits;
 use dsc_models::manifest::Count;
-use dsc_runtime::executable::Limits;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Notice, Options, Result, Sharing, Workload};
@@ -10,7 +10,7 @@ const DEFAULT_MAX_CONTEXT: usize = 16384;
 const DEFAULT_PREFILL_CHUNK: usize = 512;
 const SERVER_BATCH: usize = 8;
 
-/// Kernels hold positions and rows as i32.
+/// The most cached positions in all. Kernels hold positions and rows as i32.
 const MAX_POSITIONS: usize = 1 << 30;
 
 /// The limits as users state them, from which the runtime's follow. Each group of ranks has them to itself.
@@ -68,7 +68,7 @@ impl Sizes {
     pub(crate) fn limits(self) -> Limits {
         let Self { max_context, max_batch, prefill_chunk, all_logits } = self;
         let max_rows = prefill_chunk.max(max_batch).min(max_context * max_batch);
-        Limits { max_context, max_batch, max_rows, max_wanted: if all_logits { max_rows } else { max_batch } }
+        Limits { max_context, max_batch, max_rows, max_outputs: if all_logits { max_rows } else { max_batch } }
     }
 
     fn overridden_by(self, options: &Options, groups: usize) -> Result<Self> {

@@ -1,4 +1,4 @@
-//! What code is made for, and how that is chosen when the user leaves it open.
+//! The device that code is compiled for, and how that is chosen when the user leaves it open.
 
 use std::fmt;
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::compile::CompileError;
 use crate::{Error, Notice, Notify, Result};
 
-/// What code is made for. It displays as the value of `--target` that asks for it.
+/// The device that code is compiled for. It displays as the value of `--target` that asks for it.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(into = "Device", try_from = "Device")]
 #[non_exhaustive]
@@ -26,10 +26,10 @@ pub enum Target {
 pub struct Chips([bool; CHIPS.len()]);
 
 impl Chips {
-    /// Every one that is supported.
+    /// Every supported chip.
     pub const ALL: Self = Self([true; CHIPS.len()]);
 
-    /// From numbers such as 90 for sm_90. Naming none is naming all.
+    /// The chips with these numbers, such as 90 for sm_90. An empty list means all.
     pub fn new(numbers: &[u16]) -> Result<Self> {
         match numbers.iter().find(|number| !CHIPS.contains(number)) {
             Some(&sm) => Err(Error::UnknownChip { sm }),
@@ -37,7 +37,7 @@ impl Chips {
         }
     }
 
-    /// In ascending order.
+    /// The chips' numbers, in ascending order.
     pub fn numbers(self) -> Vec<u16> {
         CHIPS.into_iter().zip(self.0).filter_map(|(chip, is_in)| is_in.then_some(chip)).collect()
     }
@@ -48,7 +48,7 @@ impl Target {
     #[doc(hidden)]
     pub fn choose(stated: Option<&Device>, notify: &Notify) -> Result<Self> {
         match stated {
-            // Without a GPU this can still be compiled, and trying to run it tells what is missing.
+            // Without a GPU the model can still be compiled, and trying to run it tells what is missing.
             Some(Device::Cuda(chips)) if chips.is_empty() => Ok(Self::of_gpu().unwrap_or(Self::Cuda(Chips::ALL))),
             Some(device) => device.clone().try_into(),
             None => Ok(Self::usable_gpu().unwrap_or_else(|problem| {
@@ -86,7 +86,7 @@ pub(crate) fn local_chip() -> Result<u16> {
     chip_for(sm).ok_or(Error::UnsupportedGpu { sm })
 }
 
-/// Most machines have no GPU, and their users need not hear of it.
+/// Whether `problem` only says that there is no GPU. Most machines have none, and their users need not hear of it.
 fn means_no_gpu(problem: &Error) -> bool {
     matches!(problem, Error::Runtime(dsc_runtime::Error::Cuda(CudaError::NoDriver | CudaError::NoDevice)))
 }

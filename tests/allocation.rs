@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dsc::Target;
 use dsc::compile::{CompileOptions, Passes, compile, numerics};
+use dsc_abi::Limits;
 use dsc_models::Config;
-use dsc_runtime::executable::Limits;
 use dsc_runtime::{Options, Segment, Session, Weights};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -36,15 +36,19 @@ fn steps_allocate_nothing() {
     for case in ["v2-lite", "llama"] {
         let file = format!("{}/tests/data/{case}/config.json", env!("CARGO_MANIFEST_DIR"));
         let config = Config::load(file.as_ref(), &Default::default()).unwrap();
-        let program = dsc_models::build(config.architecture(), numerics(Target::Cpu, &Default::default()), &|_| None);
-        let limits = Limits { max_context: 512, max_batch: 2, max_rows: 200, max_wanted: 2 };
+        let program = dsc::compile::program(
+            config.architecture(),
+            numerics(Target::Cpu, &Default::default(), dsc::Isa::detect()),
+            &|_| None,
+        );
+        let limits = Limits { max_context: 512, max_batch: 2, max_rows: 200, max_outputs: 2 };
         let executable =
             Arc::new(compile(&program, CompileOptions { target: Target::Cpu, limits, passes: Passes::ALL }).unwrap());
         let weights = Arc::new(Weights::random(&executable.weights, 0, Vec::new()).unwrap());
         let options = Options { threads: 2, ..Options::new(&executable) };
         let mut session = Session::new(executable, weights, options).unwrap();
         let [first, second] = [(); 2].map(|()| session.open().unwrap());
-        let segment = |sequence, tokens| Segment { sequence, tokens, wanted: 1 };
+        let segment = |sequence, tokens| Segment { sequence, tokens, outputs: 1 };
         // A thread allocates as it starts, and only a step makes sure that it has.
         session.step(&[segment(first, &[1])]).unwrap();
 

@@ -28,9 +28,15 @@ pub enum CheckpointError {
     #[diagnostic(help("download the model's safetensors release"))]
     ForeignFormat { file: PathBuf, format: &'static str },
 
-    #[error("{file} belongs to an AWQ or GPTQ checkpoint, whose packed weights cannot be read")]
-    #[diagnostic(help("download the release that it was made from"))]
-    ForeignPacking { file: PathBuf },
+    #[error("{file} {sign}, so this checkpoint is stored as {scheme}, which dsc does not read")]
+    #[diagnostic(help("use the release that it was made from; `--weights q8` or `q4` quantises that"))]
+    ForeignScheme { file: PathBuf, sign: String, scheme: String },
+
+    #[error("{file} describes a PEFT adapter, such as LoRA, which dsc does not apply")]
+    #[diagnostic(help(
+        "merge it into the weights with peft's `merge_and_unload`; to run the weights without it, remove this file"
+    ))]
+    Adapter { file: PathBuf },
 
     #[error("{file} is not part of the checkpoint in its folder, which is given by {listing}")]
     #[diagnostic(help("name the folder; or, to use this file, put it in a folder of its own as {SINGLE_FILE}"))]
@@ -85,7 +91,14 @@ pub enum CheckpointError {
     MissingTensor { file: PathBuf, name: String },
 }
 
-/// A byte count in the largest unit that leaves two digits or more.
+impl CheckpointError {
+    /// Whether the checkpoint is sound, but holds another model than its configuration alone would describe.
+    pub fn is_foreign(&self) -> bool {
+        matches!(self, Self::ForeignScheme { .. } | Self::Adapter { .. })
+    }
+}
+
+/// Formats a byte count in the largest unit that leaves two digits or more.
 fn size(bytes: u64) -> String {
     let units = [(1_000_000_000, "GB"), (1_000_000, "MB"), (1_000, "kB")];
     match units.into_iter().find(|(unit, _)| bytes >= 10 * unit) {

@@ -17,9 +17,6 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 /// The most bytes in a header or an index. The safetensors format sets this limit for headers.
 pub(crate) const JSON_LIMIT: u64 = 100_000_000;
 
-/// Where older GPTQ and AWQ releases say what they are, as their `config.json` does not.
-const PACKING_FILES: [&str; 2] = ["quantize_config.json", "quant_config.json"];
-
 #[derive(Clone, Copy)]
 pub(crate) enum Layout {
     Single,
@@ -27,8 +24,8 @@ pub(crate) enum Layout {
 }
 
 impl Layout {
-    /// The single file wins over an index, as it does in transformers. A broken link counts as present, so that it
-    /// is reported as what it is.
+    /// Detects the layout of the checkpoint in `dir`. The single file wins over an index, as it does in transformers. A
+    /// broken link counts as present, so that it is reported as what it is.
     pub(crate) fn of(dir: &Path) -> Option<Layout> {
         [Layout::Single, Layout::Sharded].into_iter().find(|it| dir.join(it.file_name()).symlink_metadata().is_ok())
     }
@@ -50,7 +47,7 @@ pub(crate) fn map(path: &Path) -> Result<Mmap, CheckpointError> {
         _ => CheckpointError::Unreadable { path: file(), cause },
     };
 
-    // Checked before opening, which would block on a named pipe.
+    // This is checked before opening, which would block on a named pipe.
     let metadata = path.metadata().map_err(failed)?;
     if !metadata.is_file() {
         return Err(failed(io::Error::other("it is not a regular file")));
@@ -80,9 +77,7 @@ pub(crate) fn explain_absence(dir: &Path) -> CheckpointError {
         files.iter().find(|file| file.extension().is_some_and(|found| extensions.iter().any(|it| found == *it)))
     };
 
-    if let Some(file) = files.iter().find(|file| PACKING_FILES.iter().any(|name| file.ends_with(name))) {
-        CheckpointError::ForeignPacking { file: file.clone() }
-    } else if let Some(name) = with_extension(&["safetensors"]).and_then(|file| file.file_name()) {
+    if let Some(name) = with_extension(&["safetensors"]).and_then(|file| file.file_name()) {
         CheckpointError::NoIndex { dir: dir.to_owned(), found: name.display().to_string() }
     } else if let Some(file) = with_extension(&["gguf"]) {
         CheckpointError::ForeignFormat { file: file.clone(), format: "GGUF" }

@@ -8,8 +8,10 @@ use std::fmt;
 use std::ops::Range;
 use std::path::Path;
 
-use serde::de::{self, IgnoredAny, MapAccess, Visitor};
+use serde::de::value::{self, StrDeserializer};
+use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use crate::folder::JSON_LIMIT;
 use crate::{CheckpointError, Dtype};
@@ -23,8 +25,8 @@ pub(crate) struct Entry {
     pub(crate) span: Range<usize>,
 }
 
-/// The tensors of the file whose contents are `bytes`, sorted by name. Only the header is touched.
-pub(crate) fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Entry>, CheckpointError> {
+/// The tensors of the file whose contents are `bytes`, sorted by name, and its metadata. Only the header is touched.
+pub(crate) fn parse(path: &Path, bytes: &[u8]) -> Result<(Vec<Entry>, Value), CheckpointError> {
     let file = || path.to_owned();
     let damaged = |problem: String| CheckpointError::DamagedHeader { file: file(), problem };
 
@@ -35,7 +37,7 @@ pub(crate) fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Entry>, CheckpointE
     if claimed > JSON_LIMIT {
         return Err(match prefix {
             [b'G', b'G', b'U', b'F', ..] => CheckpointError::ForeignFormat { file: file(), format: "GGUF" },
-            // A zip archive or, from before PyTorch 1.6, a bare pickle.
+            // These bytes start a zip archive or, from before PyTorch 1.6, a bare pickle.
             [b'P', b'K', 3, 4, ..] | [0x80, 2, ..] => {
                 CheckpointError::ForeignFormat { file: file(), format: "PyTorch pickle" }
             }
@@ -47,7 +49,7 @@ pub(crate) fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Entry>, CheckpointE
     };
 
     let data_start = prefix.len() + json.len();
-    let Header(records) = serde_json::from_slice(json).map_err(|error| damaged(error.to_string()))?;
+    let Header { records, metadata } = serde_json::from_slice(json).map_err(|error| damaged(error.to_string()))?;
     let entries = records.into_iter().map(|(name, record)| record.into_entry(name, data_start));
     let mut entries = entries.collect::<Result<Vec<_>, _>>().map_err(damaged)?;
 
@@ -67,7 +69,7 @@ pub(crate) fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Entry>, CheckpointE
     if let Some([twice, _]) = entries.array_windows().find(|[a, b]| a.name == b.name) {
         return Err(damaged(format!("`{}` is listed twice", twice.name)));
     }
-    Ok(entries)
+    Ok((entries, metadata))
 }
 
 /// What the header says of one tensor, not yet checked.
@@ -89,7 +91,7 @@ impl Record {
         let Some(elements) = shape.iter().try_fold(1usize, |count, &extent| count.checked_mul(extent)) else {
             return Err(format!("`{name}` has shape {shape:?}, whose size overflows"));
         };
-        if let Some(bits) = dtype.bits() {
+        if let Some(bits) = element_bits(&dtype) {
             let (needed, found) = ((elements as u128 * bits as u128).div_ceil(8), end - start);
             if needed != found as u128 {
                 return Err(format!("`{name}` has {found} bytes, but {dtype} {shape:?} takes {needed}"));
@@ -100,11 +102,15 @@ impl Record {
 }
 
 /// A header's records as written. A map would hide repeated names.
-struct Header(Vec<(String, Record)>);
+#[derive(Default)]
+struct Header {
+    records: Vec<(String, Record)>,
+    metadata: Value,
+}
 
 impl<'de> Deserialize<'de> for Header {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Header, D::Error> {
-        deserializer.deserialize_map(Header(Vec::new()))
+        deserializer.deserialize_map(Header::default())
     }
 }
 
@@ -118,12 +124,18 @@ impl<'de> Visitor<'de> for Header {
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Header, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
-                map.next_value::<IgnoredAny>()?;
+                self.metadata = map.next_value()?;
             } else {
                 let record = map.next_value().map_err(|error| de::Error::custom(format!("`{name}`: {error}")))?;
-                self.0.push((name, record));
+                self.records.push((name, record));
             }
         }
         Ok(self)
     }
+}
+
+/// The width of one element, if the safetensors format defines this type.
+fn element_bits(dtype: &Dtype) -> Option<usize> {
+    let dtype = safetensors::Dtype::deserialize(StrDeserializer::<value::Error>::new(dtype.name())).ok()?;
+    Some(dtype.bitsize())
 }

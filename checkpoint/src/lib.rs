@@ -11,23 +11,25 @@
 //! # Ok::<(), dsc_checkpoint::CheckpointError>(())
 //! ```
 
-mod dtype;
 mod error;
 mod folder;
+mod foreign;
 mod header;
 mod index;
 mod write;
 
 use std::fmt;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
+pub use dsc_abi::Dtype;
 use memmap2::{Advice, Mmap};
 
-pub use crate::dtype::Dtype;
 pub use crate::error::CheckpointError;
 use crate::folder::Layout;
 pub use crate::folder::{INDEX_FILE, SINGLE_FILE};
+pub use crate::foreign::{MARKER_FILES, refuse_marker_files};
 use crate::header::Entry;
 pub use crate::index::shard_names;
 pub use crate::write::Listing;
@@ -40,6 +42,10 @@ pub struct Checkpoint {
     shards: Vec<Shard>,
     /// Each tensor with its position in `shards`, sorted by name.
     entries: Vec<(Entry, usize)>,
+    /// The tensors that a shard holds although the index does not put them there.
+    unlisted: Vec<String>,
+    /// A file whose metadata says that MLX saved it. MLX keeps some models' tensors as they are, and renames others.
+    saved_by_mlx: Option<PathBuf>,
 }
 
 /// One tensor, borrowed from its [`Checkpoint`].
@@ -57,7 +63,7 @@ pub struct Tensor<'a> {
     pub file: &'a Path,
 }
 
-/// A tensor that one [`Checkpoint`] has been found to hold. It means nothing to another.
+/// The index of a tensor in one [`Checkpoint`]. It means nothing to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorId(usize);
 
@@ -69,15 +75,22 @@ struct Shard {
 impl Checkpoint {
     /// Opens `model.safetensors` in `dir` or, failing that, the shards that `model.safetensors.index.json` names.
     ///
-    /// Other files play no part. The files must not be rewritten in place while the checkpoint is open.
+    /// A checkpoint that another tool has quantised or adapted is refused. The files must not be rewritten in place
+    /// while the checkpoint is open.
     pub fn open(dir: &Path) -> Result<Checkpoint, CheckpointError> {
+        refuse_marker_files(dir)?;
         let layout = Layout::of(dir).ok_or_else(|| folder::explain_absence(dir))?;
-        let listing = dir.join(layout.file_name());
-        let mut checkpoint = Checkpoint { dir: dir.to_owned(), listing, shards: Vec::new(), entries: Vec::new() };
+        let mut checkpoint = Checkpoint::empty(dir, dir.join(layout.file_name()));
         match layout {
-            Layout::Single => checkpoint.add_shard(checkpoint.listing.clone(), 0, None)?,
+            Layout::Single => {
+                checkpoint.add_shard(checkpoint.listing.clone(), 0, None)?;
+                foreign::refuse_names(&checkpoint.listing, checkpoint.tensors().map(|tensor| tensor.name))?;
+            }
             Layout::Sharded => {
-                for (shard, names) in index::read(&checkpoint.listing)? {
+                let shards = index::read(&checkpoint.listing)?;
+                // The index tells a foreign checkpoint even before its shards have been fetched.
+                foreign::refuse_names(&checkpoint.listing, shards.values().flatten().map(String::as_str))?;
+                for (shard, names) in shards {
                     checkpoint.add_shard(dir.join(shard), 0, Some(&names))?;
                 }
             }
@@ -88,8 +101,7 @@ impl Checkpoint {
 
     /// Opens the safetensors file that makes up `file` from the byte `start` on.
     pub fn open_part(file: &Path, start: u64) -> Result<Checkpoint, CheckpointError> {
-        let mut checkpoint =
-            Checkpoint { dir: file.to_owned(), listing: file.to_owned(), shards: Vec::new(), entries: Vec::new() };
+        let mut checkpoint = Checkpoint::empty(file, file.to_owned());
         checkpoint.add_shard(file.to_owned(), start.try_into().unwrap_or(usize::MAX), None)?;
         Ok(checkpoint)
     }
@@ -101,8 +113,8 @@ impl Checkpoint {
         self.entries.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
     }
 
-    /// Feeds `sink` what tells these files from others, and from themselves once they are changed, without reading them
-    /// whole: their sizes, their times and samples of their bytes. Moving them changes nothing.
+    /// Feeds `sink` a fingerprint of the files: their sizes, modification times and samples of their bytes. It tells
+    /// them from other or changed files without reading them whole. Moving them does not change it.
     pub fn identify(&self, sink: &mut dyn FnMut(&[u8])) {
         const SAMPLES: usize = 8;
         const SAMPLE_BYTES: usize = 1024;
@@ -163,11 +175,13 @@ impl Checkpoint {
         let _ = self.shards[*shard].bytes.advise_range(Advice::Random, span.start, span.len());
     }
 
-    /// Has the system start to read a tensor from its file, and does not wait for that.
-    pub fn read_ahead(&self, id: TensorId) {
-        /// Linux reads no more for one request than its device's window, which may be as small as this.
+    /// Has the system start to read a tensor, or a `part` of its bytes, from its file, and does not wait for that.
+    pub fn read_ahead(&self, id: TensorId, part: Option<Range<usize>>) {
+        /// The size of one read-ahead request. Linux reads no more for one than its device's window, which may be as
+        /// small as this.
         const REQUEST_BYTES: usize = 128 << 10;
         let (Entry { span, .. }, shard) = &self.entries[id.0];
+        let span = part.map_or(span.clone(), |part| span.start + part.start..span.start + part.end);
         for start in span.clone().step_by(REQUEST_BYTES) {
             // A refusal changes only speed.
             let _ =
@@ -177,8 +191,13 @@ impl Checkpoint {
 
     /// The tensor called `name`, which must exist.
     pub fn require(&self, name: &str) -> Result<Tensor<'_>, CheckpointError> {
-        self.get(name)
-            .ok_or_else(|| CheckpointError::MissingTensor { file: self.listing.clone(), name: name.to_owned() })
+        self.get(name).ok_or_else(|| match self.saved_by_mlx.clone() {
+            Some(file) => {
+                let sign = format!("was saved by MLX and `{name}` is missing");
+                CheckpointError::ForeignScheme { file, sign, scheme: "MLX".to_owned() }
+            }
+            None => CheckpointError::MissingTensor { file: self.listing.clone(), name: name.to_owned() },
+        })
     }
 
     /// Every tensor, in name order.
@@ -186,20 +205,32 @@ impl Checkpoint {
         self.entries.iter().map(|entry| self.view(entry))
     }
 
+    /// The names of the tensors that lie in a shard but cannot be read, because the index leaves them out.
+    pub fn unlisted(&self) -> impl Iterator<Item = &str> {
+        self.unlisted.iter().map(String::as_str).filter(|name| self.find(name).is_none())
+    }
+
+    fn empty(dir: &Path, listing: PathBuf) -> Checkpoint {
+        let (shards, entries, unlisted) = Default::default();
+        Checkpoint { dir: dir.to_owned(), listing, shards, entries, unlisted, saved_by_mlx: None }
+    }
+
     /// Maps a file and takes the tensors that the index `listed` for it (sorted), or all of them without an index.
     fn add_shard(&mut self, path: PathBuf, start: usize, listed: Option<&[String]>) -> Result<(), CheckpointError> {
         let bytes = folder::map(&path)?;
-        let mut entries = header::parse(&path, bytes.get(start..).unwrap_or_default())?;
+        let (mut entries, metadata) = header::parse(&path, bytes.get(start..).unwrap_or_default())?;
+        foreign::refuse_metadata(&path, &metadata)?;
+        if metadata["format"] == "mlx" {
+            self.saved_by_mlx = Some(path.clone());
+        }
         entries.iter_mut().for_each(|entry| entry.span = start + entry.span.start..start + entry.span.end);
         if let Some(listed) = listed {
             let is_held = |name: &String| entries.binary_search_by(|entry| entry.name.cmp(name)).is_ok();
             if let Some(name) = listed.iter().find(|name| !is_held(name)) {
                 return Err(CheckpointError::NotInShard { file: path, name: name.clone() });
             }
-            entries.retain(|entry| listed.binary_search(&entry.name).is_ok());
-        }
-        if entries.iter().any(|entry| entry.name.ends_with(".qweight")) {
-            return Err(CheckpointError::ForeignPacking { file: path });
+            let unlisted = entries.extract_if(.., |entry| listed.binary_search(&entry.name).is_err());
+            self.unlisted.extend(unlisted.map(|entry| entry.name));
         }
         let shard = self.shards.len();
         self.entries.extend(entries.into_iter().map(|entry| (entry, shard)));

@@ -1,13 +1,13 @@
-//! The start of a safetensors file that is being written.
+//! Builds the header of a safetensors file that is being written.
 
 use serde_json::{Map, json};
 
 use crate::Dtype;
 
-/// Data starts on a cache line.
+/// The alignment of the data after the header: a cache line.
 const ALIGNMENT: usize = 64;
 
-/// Tensors that will follow each other in a file.
+/// The list of tensors for a file's header, in the order in which their data will follow.
 #[derive(Debug, Default)]
 pub struct Listing {
     tensors: Map<String, serde_json::Value>,
@@ -18,10 +18,10 @@ impl Listing {
     /// Adds a tensor, and returns where it starts, counted from the end of the header.
     ///
     /// # Panics
-    /// If the format does not define the type.
+    /// If the type is [`Dtype::Other`].
     pub fn add(&mut self, name: &str, dtype: &Dtype, shape: &[usize]) -> u64 {
-        let (start, bits) = (self.data_bytes, dtype.bits().expect("a known type"));
-        self.data_bytes += (shape.iter().product::<usize>() * bits).div_ceil(8) as u64;
+        let (start, bytes) = (self.data_bytes, dtype.bytes().expect("a known type"));
+        self.data_bytes += (shape.iter().product::<usize>() * bytes) as u64;
         let record = json!({"dtype": dtype.to_string(), "shape": shape, "data_offsets": [start, self.data_bytes]});
         self.tensors.insert(name.to_owned(), record);
         start
@@ -32,7 +32,7 @@ impl Listing {
         self.data_bytes
     }
 
-    /// What goes before the tensors.
+    /// The bytes that go before the tensors: the header's length, and then its padded JSON.
     pub fn header(&self) -> Vec<u8> {
         let mut json = serde_json::to_vec(&self.tensors).expect("its keys are strings");
         json.resize((size_of::<u64>() + json.len()).next_multiple_of(ALIGNMENT) - size_of::<u64>(), b' ');

@@ -1,7 +1,7 @@
 //! Lists a program's weights, constants and caches as the runtime wants them.
 
-use dsc_ir::{Class, Code, Format, Global, Layout, Named, Op, Operand, Program, RANK, Scale, Source};
-use dsc_runtime::executable::{Argument, Cache, Element, Part, Role, Weight};
+use dsc_abi::executable::{Argument, Cache, Part, Role, Weight};
+use dsc_ir::{Class, Format, Global, Op, Operand, ParallelConfig, Program, RANK, Source, WeightRef};
 
 use crate::lower::pool;
 
@@ -16,7 +16,7 @@ pub(crate) struct Globals {
     pub(crate) stacks: Vec<Vec<usize>>,
     pub(crate) constants: Vec<Vec<u32>>,
     pub(crate) caches: Vec<Cache>,
-    /// For each global of the program.
+    /// The arguments that stand for each global of the program.
     pub(crate) arguments: Vec<Declared>,
 }
 
@@ -36,16 +36,11 @@ impl Globals {
         globals
     }
 
-    fn declare(&mut self, global: &Global, role: Role, layout: Layout, max_rows: usize) -> Declared {
-        let (ty, mut shape) = (&global.ty, global.weights().1.to_vec());
-        let mut part = Part::Whole;
-        if let Some(axis) = global.cut.filter(|_| !shape.is_empty()) {
-            // A stack's first axis is not one of its tensors'.
-            let axis = axis + shape.len() - ty.shape.len();
-            (shape[axis], part) = (shape[axis] * layout.tp, Part::Cut { axis, parts: layout.tp });
-        }
+    fn declare(&mut self, global: &Global, role: Role, layout: ParallelConfig, max_rows: usize) -> Declared {
+        let (ty, shape) = (&global.ty, global.uncut_shape(layout));
+        let part = global.weight_cut().map_or(Part::Whole, |axis| Part::Cut { axis, parts: layout.tp });
         let numbers = match &global.source {
-            Source::Weight(named) => {
+            Source::Weight(named) | Source::SparseTable(named) => {
                 let (numbers, scales) = self.weight(named, ty.format, &shape, role, part);
                 return Declared { numbers: Argument::Weight(numbers), scales: scales.map(Argument::Weight) };
             }
@@ -87,31 +82,20 @@ impl Globals {
     /// Adds a weight, and its scales if it has any.
     fn weight(
         &mut self,
-        named: &Named,
+        named: &WeightRef,
         format: Format,
         shape: &[usize],
         role: Role,
         part: Part,
     ) -> (usize, Option<usize>) {
-        let shape = match (format, shape) {
-            (Format::Scaled(scaled), &[rows, len]) => &scaled.padded([rows, len]),
-            _ => shape,
-        };
-        let weight = Weight { name: named.name.clone(), element: element(format), shape: shape.to_vec(), role, part };
-        let numbers = push(&mut self.weights, weight);
-        let (Format::Scaled(scaled), Some(name)) = (format, named.scales.clone()) else { return (numbers, None) };
-        let element = match scaled.scale {
-            Scale::E8M0 => Element::E8M0,
-            Scale::E4M3 => Element::E4M3,
-            Scale::Bf16 => Element::Bf16,
-            Scale::F32 => Element::F32,
-        };
-        let shape = scaled.scale_shape(shape[0], shape[1]).to_vec();
-        (numbers, Some(push(&mut self.weights, Weight { name, element, shape, role: Role::Scales(numbers), part })))
+        let WeightRef { name, scales, slice } = named.clone();
+        let weight = Weight { name, slice, format, shape: shape.to_vec(), role, part };
+        let numbers = push(&mut self.weights, weight.clone());
+        (numbers, scales.map(|name| push(&mut self.weights, Weight { name, role: Role::Scales(numbers), ..weight })))
     }
 }
 
-/// For each global, whether nothing but gathers read it.
+/// The role of each global: a table if nothing but gathers reads it, and else plain.
 fn roles(program: &Program) -> Vec<Role> {
     let mut roles = vec![Role::Table; program.globals.len()];
     for call in &program.calls {
@@ -125,22 +109,6 @@ fn roles(program: &Program) -> Vec<Role> {
         }
     }
     roles
-}
-
-fn element(format: Format) -> Element {
-    match format {
-        Format::F32 => Element::F32,
-        Format::F16 => Element::F16,
-        Format::Bf16 => Element::Bf16,
-        Format::I32 => Element::I32,
-        Format::I64 => Element::I64,
-        Format::Scaled(scaled) => match scaled.code {
-            Code::E4M3 => Element::E4M3,
-            Code::E2M1 => Element::E2M1,
-            Code::I8 => Element::Q8,
-            Code::L4 => Element::Q4,
-        },
-    }
 }
 
 fn push<T>(list: &mut Vec<T>, item: T) -> usize {

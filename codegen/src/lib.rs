@@ -10,7 +10,6 @@ mod globals;
 pub mod kernel;
 mod link;
 mod lower;
-pub mod quantize;
 
 pub use globals::weight_table;
 pub use link::link;

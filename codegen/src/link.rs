@@ -1,11 +1,12 @@
 //! Gathers compiled kernels and planned launches into what the runtime executes.
 
-use dsc_ir::{Exchange, GlobalId, Layout, Own, Program, Space, intern};
-use dsc_passes::{Blocks, Filled, Invocation, Location, Planned, Transfer};
-use dsc_runtime::executable::{self, Argument, Code, Executable, Limits};
+use dsc_abi::Limits;
+use dsc_abi::executable::{self, Argument, Blocks, Code, Executable};
+use dsc_ir::{GlobalId, Program, intern};
+use dsc_passes::{DebugInfo, Invocation, Location, Planned, Transfer};
 
 use crate::globals::{Declared, Globals};
-use crate::kernel::{Field, Kernel, Param, Routine};
+use crate::kernel::{Kernel, Param, Routine};
 use crate::{Error, cpu, lower};
 
 /// The CPU's executable for `planned`, whose launches and calls it keeps in the same order.
@@ -14,12 +15,13 @@ pub fn link(program: &Program, planned: &Planned, limits: Limits) -> Result<Exec
     lowered.link(program, limits, |_| cpu::compile(&lowered.distinct, |_| true, planned.invariant).map(Code::Cpu))
 }
 
-/// The kernels of a planned program. Those that differ only in their names and in which rows they are given are one.
+/// The kernels of a planned program. Kernels that differ only in their names and in which rows they are given share one
+/// routine.
 pub(crate) struct Lowered<'p> {
     planned: &'p Planned,
-    /// Each has a name of its own, and the parameters of its first use.
+    /// The distinct kernels. Each has a name of its own, and the parameters of its first use.
     pub(crate) distinct: Vec<Kernel>,
-    /// For each fused kernel.
+    /// For each fused kernel, the distinct kernel that serves it.
     uses: Vec<Use>,
 }
 
@@ -55,7 +57,6 @@ impl<'p> Lowered<'p> {
         compile: impl FnOnce(&[executable::Plan]) -> Result<Code, Error>,
     ) -> Result<Executable, Error> {
         let Globals { weights, stacks, constants, caches, arguments } = Globals::of(program, limits.max_rows);
-        let Layout { tp, dp, ep } = program.layout;
         let linker = Linker { planned: self.planned, globals: arguments, uses: &self.uses };
         let plans: Vec<_> = self.planned.plans.iter().map(|plan| linker.plan(plan)).collect();
         Ok(Executable {
@@ -69,7 +70,8 @@ impl<'p> Lowered<'p> {
             arena_bytes: self.planned.arena_bytes(),
             vocabulary: program.type_of(program.output).expect("a verified program").elements(),
             limits,
-            layout: executable::Layout { tp, dp, ep },
+            layout: program.layout,
+            debug_info: DebugInfo::encode(program, self.planned),
         })
     }
 }
@@ -96,40 +98,20 @@ impl Linker<'_> {
             host_weight_traffic: hosted.map(|invocation| invocation.work.weight_bytes).sum::<f64>().round() as u64,
             max_rows: plan.rows,
             launches: plan.launches.iter().map(launch).collect(),
-            output: plan.buffers[plan.output.0].bytes.start,
+            buffers: plan.buffers.clone(),
+            output: plan.output,
+            layers: plan.layers.clone(),
             weight_traffic: work().map(|work| work.weight_bytes).sum::<f64>().round() as u64,
             operations: work().map(|work| 2.0 * work.multiply_adds).sum::<f64>().round() as u64,
         }
     }
 
     fn transfer(&self, plan: &dsc_passes::Plan, transfer: &Transfer) -> executable::Transfer {
-        let filled = |&Filled { buffer, space: of, row_bytes }: &Filled| executable::Filled {
-            offset: plan.buffers[buffer.0].bytes.start,
-            space: space(of),
-            row_bytes,
-        };
         let stacks = |ids: &[GlobalId]| {
             let arguments = ids.iter().flat_map(|id| [Some(self.globals[id.0].numbers), self.globals[id.0].scales]);
             arguments.filter_map(|it| if let Some(Argument::Stack(stack)) = it { Some(stack) } else { None }).collect()
         };
-        match transfer {
-            Transfer::Collective { exchange, from, to } => {
-                let exchange = match exchange {
-                    Exchange::Sum => executable::Exchange::Sum,
-                    Exchange::Pool => executable::Exchange::Pool,
-                    Exchange::Return(_) => executable::Exchange::Return,
-                };
-                executable::Transfer::Collective { exchange, from: filled(from), to: plan.buffers[to.0].bytes.start }
-            }
-            Transfer::Fetch(rows) => executable::Transfer::Fetch(filled(rows)),
-            Transfer::Send(rows) => executable::Transfer::Send(filled(rows)),
-            Transfer::ReadAhead { choices, stacks: ids } => {
-                executable::Transfer::ReadAhead { choices: filled(choices), stacks: stacks(ids) }
-            }
-            Transfer::Stream { space: of, stacks: ids } => {
-                executable::Transfer::Stream { space: space(*of), stacks: stacks(ids) }
-            }
-        }
+        transfer.renamed(|buffer| plan.buffers[buffer.0].bytes.start, stacks)
     }
 
     fn call(&self, plan: &dsc_passes::Plan, invocation: &Invocation) -> executable::Call {
@@ -144,54 +126,27 @@ impl Linker<'_> {
         let argument = |param: &Param| match *param {
             Param::Input(index) => locate(invocation.inputs[index]),
             Param::Scales(index) => match invocation.inputs[index] {
-                Location::Global(id) => self.globals[id.0].scales.expect("a packed weight has scales"),
-                Location::Buffer(_) => unreachable!("no buffer is packed"),
+                Location::Global(id) => self.globals[id.0].scales.expect("the encoding has a plane of scales"),
+                Location::Buffer(_) => unreachable!("no buffer is encoded"),
             },
             Param::Output(index) => locate(invocation.outputs[index]),
             Param::Pages => Argument::Pages,
-            Param::Table(of, what) => Argument::Table(space(of), field(what)),
+            Param::Table(of, what) => Argument::Table(of, what),
         };
         let mut arguments: Vec<Argument> = used.params.iter().map(argument).collect();
-        let blocks = match fused.blocks {
-            Blocks::Anywhere => executable::Blocks::Rows { fan_out: fused.rows.fan_out() },
-            Blocks::Sequences => executable::Blocks::Sequences,
-            Blocks::Groups(sort) => {
-                let index = fused.body.params().iter().position(|&param| param == sort).expect("a sort is loaded");
-                let argument = intern(&mut arguments, locate(invocation.inputs[index]));
-                executable::Blocks::Groups { argument, count: fused.body[sort].ty.shape[1] }
-            }
-        };
+        let mut blocks = fused.blocks();
+        if let Blocks::Groups { argument, .. } = &mut blocks {
+            *argument = intern(&mut arguments, locate(invocation.inputs[*argument]));
+        }
         executable::Call {
             kernel: used.index,
             arguments,
-            space: space(fused.rows.space),
+            dim: fused.rows.dim,
             blocks,
             rows_per_block: fused.schedule.rows_per_block,
             tiles: fused.schedule.tiles(),
             threads: fused.schedule.threads,
+            depends_on: invocation.depends_on.clone(),
         }
-    }
-}
-
-fn space(space: Space) -> executable::Space {
-    match space {
-        Space::Tokens => executable::Space::Tokens,
-        Space::Wanted => executable::Space::Wanted,
-        Space::Long(least) => executable::Space::Long(least),
-        Space::Short(limit) => executable::Space::Short(limit),
-        Space::Reach(reach) => executable::Space::Reach(reach),
-        Space::Pooled(Own::Tokens) => executable::Space::Pooled(None),
-        Space::Pooled(Own::Wanted) => executable::Space::Pooled(Some(0)),
-        Space::Pooled(Own::Reach(reach)) => executable::Space::Pooled(Some(reach)),
-    }
-}
-
-fn field(field: Field) -> executable::Field {
-    match field {
-        Field::Token => executable::Field::Token,
-        Field::Position => executable::Field::Position,
-        Field::FirstPage => executable::Field::FirstPage,
-        Field::Slot => executable::Field::Slot,
-        Field::RowIn(other) => executable::Field::RowIn(space(other)),
     }
 }

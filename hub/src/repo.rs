@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::{panic, thread};
 
-use dsc_checkpoint::{INDEX_FILE, SINGLE_FILE, shard_names};
+use dsc_checkpoint::{INDEX_FILE, MARKER_FILES, SINGLE_FILE, shard_names};
 
 use crate::cache::Cache;
 use crate::client::Client;
@@ -14,12 +14,20 @@ use crate::{Download, HubError, RepoId, progress};
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
+const TIKTOKEN: &str = "tiktoken.model";
 
 /// The files that [`Repo::fetch_text_files`] asks for, besides `config.json`.
 ///
 /// The tokenizer is fetched last, so a snapshot that has it is not one of our own interrupted downloads.
-pub const TEXT_FILES: [&str; 5] =
-    ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", TOKENIZER];
+/// `tiktoken.model` is asked for only if there is no `tokenizer.json`, since nothing reads it otherwise.
+pub const TEXT_FILES: [&str; 6] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    TOKENIZER,
+    TIKTOKEN,
+];
 
 /// How many files are asked about at once. A large model has over a hundred shards.
 const PARALLEL_LOOKUPS: usize = 8;
@@ -44,7 +52,7 @@ impl Repo {
         self.cached_commit().map(|commit| self.cache.snapshot(commit))
     }
 
-    /// Fetches `config.json` alone, and returns the snapshot folder.
+    /// Fetches `config.json`, with any file that marks an adapter or a foreign quantisation. Returns the snapshot folder.
     pub fn fetch_config(&self) -> Result<PathBuf, HubError> {
         Ok(self.cache.snapshot(self.commit()?))
     }
@@ -53,14 +61,22 @@ impl Repo {
     /// returns the snapshot folder.
     pub fn fetch_text_files(&self) -> Result<PathBuf, HubError> {
         let commit = self.commit()?;
-        let missing: Vec<&str> = TEXT_FILES.into_iter().filter(|name| !self.is_settled(commit, name)).collect();
-        if self.remote.client.config.offline && !missing.is_empty() && self.cache.has(commit, TOKENIZER) {
+        let is_missing = |name: &&str| *name != TIKTOKEN && !self.is_settled(commit, name);
+        let missing: Vec<&str> = TEXT_FILES.into_iter().filter(is_missing).collect();
+        let has_tokenizer = || [TOKENIZER, TIKTOKEN].iter().any(|name| self.cache.has(commit, name));
+        if self.remote.client.config.offline && !missing.is_empty() && has_tokenizer() {
             // Another program filled this snapshot, and need not have recorded which files do not exist.
             progress::note(&format!("offline, so taking it that {} has no {}", self.remote.repo, missing.join(" or ")));
             return Ok(self.cache.snapshot(commit));
         }
         let files = self.look_up_all(commit, &missing)?.into_iter().flatten().collect();
-        self.download(commit, files, 0).run()
+        let snapshot = self.download(commit, files, 0).run()?;
+        if !has_tokenizer()
+            && let Some(file) = self.look_up(commit, TIKTOKEN)?
+        {
+            self.download(commit, vec![file], 0).run()?;
+        }
+        Ok(snapshot)
     }
 
     /// Finds what is left to fetch of `model.safetensors`, or else of the shards that the index names.
@@ -108,7 +124,10 @@ impl Repo {
         }
         let config = self.describe(&self.revision, CONFIG)?;
         let commit = config.commit.clone();
-        self.download(&commit, vec![config], 0).run()?;
+        // These say that the weights cannot be read. They come first, so a snapshot with `config.json` has them too.
+        let mut files: Vec<_> = self.look_up_all(&commit, &MARKER_FILES)?.into_iter().flatten().collect();
+        files.push(config);
+        self.download(&commit, files, 0).run()?;
         if Commit::parse(&self.revision).is_none() {
             self.cache.write_ref(&self.revision, &commit)?;
         }

@@ -21,29 +21,26 @@
 //! ```
 
 mod builder;
-mod format;
 mod function;
 pub mod interp;
 mod op;
 mod program;
-pub mod quantized;
-mod ranks;
-mod scaled;
+mod rounding;
 mod shape;
 mod text;
 mod types;
 mod verify;
 
 pub use builder::{Block, ProgramBuilder, Tensor};
-pub use format::Format;
+pub use dsc_abi::encoding::{BlockFloat, Code, Scale};
+pub use dsc_abi::{Collective, Encoding, Format, LocalDim, ParallelConfig, Slice, TokenDim, WeightRef};
 pub use function::{Function, Inst, Value};
 pub use op::{Attend, Map, Op, Pool, Real, Reduction, Repeat, Select, Set, Sets, Split, View};
-pub use program::{BlockId, Call, Global, GlobalId, Named, Operand, Program, Source};
-pub use ranks::{Exchange, Layout, Own, RANK};
-pub use scaled::{Code, Scale, Scaled};
+pub use program::{BlockId, Call, Global, GlobalId, Operand, Program, RANK, Source};
+pub use rounding::Rounding;
 pub use shape::ShapeError;
 pub use text::ParseError;
-pub use types::{Cache, Class, Keep, Rows, Space, Type};
+pub use types::{Cache, Class, Retention, Rows, Type};
 pub use verify::VerifyError;
 
 /// Declares a typed index into a list.
@@ -51,7 +48,7 @@ pub use verify::VerifyError;
 macro_rules! entity {
     ($(#[$doc:meta])* $name:ident, $prefix:literal) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
         pub struct $name(pub usize);
 
         impl std::fmt::Display for $name {

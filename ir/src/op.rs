@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::{Cache, Class, Exchange, Format, Function, Rows, Scaled, Space, Type};
+use crate::{Cache, Class, Collective, Format, Function, Rounding, Rows, TokenDim, Type};
 
 /// An operation. Each gives one value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -12,16 +12,15 @@ pub enum Op {
     /// The function's parameter with this index.
     Param(usize, Type),
     /// Each row's token id.
-    Token(Space),
+    Token(TokenDim),
     /// Each row's position in its sequence.
-    Position(Space),
+    Position(TokenDim),
     /// One number, as a scalar.
     Scalar(Real),
     /// An element-wise function of operands that have the same shape. Fixed operands serve every row.
     Map(Map),
-    /// `(x)`: the numbers that `x` reads as once it is packed along its last axis. [`Scaled::BYTES`] is for the input
-    /// of a product with weights that [take it](Scaled::takes_bytes).
-    Quantize(Scaled),
+    /// `(x)`: `x` rounded in blocks along its last axis.
+    Quantize(Rounding),
     /// `(x)`: applies a function again and again. See [`Repeat`].
     Repeat(Repeat),
     /// `(x)`: combines along this axis, which goes away.
@@ -37,56 +36,59 @@ pub enum Op {
     /// `(table: fixed [n, ...], indices: [i...]) -> [i..., ...]`.
     Gather,
     /// `(x: [k], w: fixed [n, k]) -> [n]`, or with one more leading axis on all three: a matrix for each head.
-    Contract,
-    /// `(x: [choices, k], w: stack [count, n, k], indices: [choices]) -> [choices, n]`: each by its chosen matrix.
-    ContractChosen,
-    /// `(indices: [choices])`: sorts all rows' choices into this many groups, stably.
+    Matmul,
+    /// `(x: [choices, k], w: stack [count, n, k], indices: [choices]) -> [choices, n]`: a matmul with the expert that
+    /// each top-k id names.
+    RoutedMatmul,
+    /// `(indices: [choices])`: sorts all rows' top-k ids by expert, into this many groups, stably.
     Sort(usize),
-    /// `(x: [choices, ...], groups) -> [...]`: a row for each choice, in sorted order.
+    /// `(x: [choices, ...], groups) -> [...]`: a row for each top-k id, in sorted order.
     Dispatch,
-    /// `(x: [k], w: stack [count, n, k], groups) -> [n]`: each sorted row by its group's matrix.
-    ContractGroups,
+    /// `(x: [k], w: stack [count, n, k], groups) -> [n]`: a grouped matmul, of each sorted row with its group's expert.
+    GroupedMatmul,
     /// `(x: [...], groups) -> [choices, ...]`: undoes [`Op::Dispatch`].
     Collect,
-    /// `(x)`: those of its rows that are in this space, which the space of `x` contains.
-    Restrict(Space),
-    /// `(long, short)`: all tokens' rows, from the [`Space::Long`] and [`Space::Short`] that divide them.
+    /// `(x)`: the rows of `x` that are in this dimension, which the dimension of `x` contains.
+    Restrict(TokenDim),
+    /// `(long, short)`: the rows of all tokens, put together from the [`TokenDim::Long`] and [`TokenDim::Short`] that
+    /// divide them.
     Merge,
-    /// `(cache, x: [groups, width]) -> cache`: the next version, with each row rounded and stored at its position.
+    /// `(cache, x: [groups, width]) -> cache`: the KV cache's next version, with each row rounded and stored at its
+    /// position.
     Write,
     /// `(ring: [1, width]) -> [window, width]`: the entries that each row sees, oldest first. Zeros precede position 0.
-    Recall(Space),
+    Recall(TokenDim),
     /// Causal softmax attention: see [`Attend`].
     Attend(Attend),
-    /// Softmax attention to entries that each row has to itself: see [`Sets`].
+    /// Sparse attention, in which each row has its own sets of cache entries: see [`Sets`].
     AttendSets(Sets),
-    /// Picks the entries of a cache that score best: see [`Select`].
+    /// The indexer of sparse attention, which picks the entries of a cache that score best: see [`Select`].
     Select(Select),
-    /// `(x)`: a collective. See [`Exchange`].
-    Exchange(Exchange),
+    /// `(x)`: a collective. See [`Collective`].
+    Collective(Collective),
 }
 
 impl Op {
-    /// The same operation, with each row space that it names changed.
-    pub fn with_spaces(&self, mut change: impl FnMut(Space) -> Space) -> Self {
+    /// The same operation, with each token dimension that it names changed.
+    pub fn with_dims(&self, mut change: impl FnMut(TokenDim) -> TokenDim) -> Self {
         let mut op = self.clone();
         match &mut op {
-            Self::Token(space) | Self::Position(space) | Self::Restrict(space) | Self::Recall(space) => {
-                *space = change(*space);
+            Self::Token(dim) | Self::Position(dim) | Self::Restrict(dim) | Self::Recall(dim) => {
+                *dim = change(*dim);
             }
-            Self::Exchange(Exchange::Return(space)) => *space = change(*space),
+            Self::Collective(Collective::ReduceScatter(dim)) => *dim = change(*dim),
             Self::Param(_, ty) => match &mut ty.class {
-                Class::Rows(Rows { space, .. }) | Class::Groups(space) | Class::Cache(Cache { written: space, .. }) => {
-                    *space = change(*space);
+                Class::Rows(Rows { dim, .. }) | Class::Groups(dim) | Class::Cache(Cache { written: dim, .. }) => {
+                    *dim = change(*dim);
                 }
                 Class::Fixed | Class::Stack(_) => {}
             },
             Self::Scalar(_) | Self::Map(_) | Self::Quantize(_) | Self::Repeat(_) | Self::Reduce(..) => {}
             Self::View(_) | Self::Concat(_) | Self::TopK(_) | Self::Take | Self::Gather => {}
-            Self::Contract | Self::ContractChosen | Self::ContractGroups => {}
+            Self::Matmul | Self::RoutedMatmul | Self::GroupedMatmul => {}
             Self::Sort(_) | Self::Dispatch | Self::Collect | Self::Merge | Self::Write => {}
             Self::Attend(_) | Self::AttendSets(_) | Self::Select(_) => {}
-            Self::Exchange(Exchange::Sum | Exchange::Pool) => {}
+            Self::Collective(Collective::AllReduce | Collective::AllGather) => {}
         }
         op
     }
@@ -96,20 +98,20 @@ impl Op {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Repeat {
     pub times: usize,
-    /// From one fixed f32 tensor to another of the same shape, by maps, reductions and views.
+    /// One turn of the loop. It takes one fixed f32 tensor to another of the same shape, by maps, reductions and views.
     pub body: Arc<Function>,
 }
 
-/// `(queries: [heads, d], sink: fixed [heads]?, set...) -> [heads, value_width]`.
+/// Sparse attention: `(queries: [heads, d], sink: fixed [heads]?, set...) -> [heads, value_width]`.
 ///
 /// One softmax covers all sets, and all heads share them. A key is a whole entry, and a value is the start of one. The
 /// sink is one more score, unscaled, whose value is zero.
 ///
-/// A set is a cache of `[1, d]`, and stands for the `n` entries that the row sees. If integers `[k]` follow it, it
+/// A set is a KV cache of `[1, d]`, and stands for the `n` entries that the row sees. If integers `[k]` follow it, it
 /// stands for those that the first `min(k, n)` of them name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Sets {
-    /// Multiplies each score.
+    /// The factor that multiplies each score.
     pub scale: Real,
     pub value_width: usize,
 }
@@ -135,10 +137,11 @@ impl Sets {
     }
 }
 
+/// The indexer of sparse attention:
 /// `(queries: [heads, d], weights: [heads], keys: cache [1, d], pool: [older]?) -> [k]`.
 ///
-/// An entry scores `Σ weights[h] · max(0, queries[h] · key)`. Of those that a row sees, the result names the best `k`
-/// in ascending order, and is filled up with zeros. Ties go to the lower index, and NaN counts as -∞.
+/// An entry scores `Σ weights[h] · max(0, queries[h] · key)`. Of the entries that a row sees, the result names the best
+/// `k` in ascending order, and is filled up with zeros. Ties go to the lower index, and NaN counts as -∞.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Select {
     pub k: usize,
@@ -149,32 +152,33 @@ pub struct Select {
     pub picks: Option<Pool>,
 }
 
-/// Blocks of consecutive entries: the newest that a row sees, and some of the older ones.
+/// The candidates of a selection, as blocks of consecutive entries: the newest block that a row sees, and some of the
+/// older ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Pool {
-    /// The most older blocks.
+    /// The most older blocks that the pool can list.
     pub older: usize,
     /// Entries in a block.
     pub size: usize,
 }
 
-/// `(queries: [heads, d], keys: cache, values: cache) -> [heads, value_width]`.
+/// Causal attention over a KV cache: `(queries: [heads, d], keys: cache, values: cache) -> [heads, value_width]`.
 ///
-/// Each query sees its sequence's cached positions up to its own. Consecutive heads share a group of the caches. A key
-/// is a whole cached row, and a value is the start of one.
+/// Each query sees its sequence's cached positions up to its own. Consecutive heads share a group of the caches (a KV
+/// head). A key is a whole cached row, and a value is the start of one.
 ///
-/// With two more operands, `key_up: [heads, n, r]` and `value_up: [heads, value_width, r]`, the first `r` numbers of a
-/// cached row are a latent. A head's key is then `key_up · latent` followed by the rest of the row, and its value is
-/// `value_up · latent`.
+/// Multi-head latent attention (MLA) has two more operands, `key_up: [heads, n, r]` and
+/// `value_up: [heads, value_width, r]`. The first `r` numbers of a cached row are then a latent. A head's key is
+/// `key_up · latent` followed by the rest of the row (its RoPE part), and its value is `value_up · latent`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Attend {
-    /// Multiplies each score.
+    /// The factor that multiplies each score.
     pub scale: Real,
     pub value_width: usize,
     pub split: Option<Split>,
 }
 
-/// Deals the positions out to `parts`, in turns of `span`, and attends to each part alone.
+/// Split-KV attention, which deals the positions out to `parts`, in turns of `span`, and attends to each part alone.
 ///
 /// The result is `[groups · parts, heads / groups, value_width + 1]`: the mean of the values, then the logarithm of the
 /// softmax denominator. A part with no position gives zeros and `f32::MIN`.
@@ -186,7 +190,7 @@ pub struct Split {
 
 /// An element-wise function. NaN goes through all but the comparison.
 ///
-/// Of integers, `Add`, `Sub` and `Mul` give an i64 that wraps around.
+/// On integers, `Add`, `Sub` and `Mul` give an i64 that wraps around.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Map {
     Neg,
@@ -206,13 +210,13 @@ pub enum Map {
     Div,
     Max,
     Min,
-    /// One where the first is at least the second, else zero.
+    /// One where the first operand is at least the second, else zero.
     AtLeast,
-    /// The second where the first is not zero, else the third.
+    /// The second operand where the first is not zero, else the third.
     Where,
-    /// Of integers.
+    /// The bitwise exclusive or of two integers.
     Xor,
-    /// Of an integer that is not negative and one that is positive.
+    /// The remainder of an integer that is not negative, divided by one that is positive.
     Rem,
 }
 

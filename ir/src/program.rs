@@ -1,6 +1,9 @@
 //! Programs: one step of a whole model, as calls to its kinds of block.
 
-use crate::{Function, Layout, Real, Type, entity};
+use crate::{Function, ParallelConfig, Real, Type, WeightRef, entity};
+
+/// The name of the supplied i32 that tells a rank its number.
+pub const RANK: &str = "rank";
 
 entity!(
     /// A kind of block.
@@ -17,62 +20,67 @@ entity!(
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Program {
     pub globals: Vec<Global>,
-    /// No two are equal, so depth adds calls and no blocks.
+    /// The function for each kind of block. No two are equal, so more layers add calls and no blocks.
     pub blocks: Vec<Function>,
     pub calls: Vec<Call>,
     /// The logits.
     pub output: Operand,
-    /// The residual state after each layer, for those who look into a step.
+    /// The residual stream after each layer, for the tools that look into a step.
     pub layers: Vec<Operand>,
-    pub layout: Layout,
+    pub layout: ParallelConfig,
 }
 
-/// Something that outlives a step.
+/// A tensor that outlives a step: a weight, a constant or a KV cache.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Global {
-    /// As one rank holds it.
+    /// The type of the part that one rank holds.
     pub ty: Type,
     pub source: Source,
-    /// The axis of its type along which the ranks of a group have equal, consecutive parts of the source.
+    /// The axis of `ty` along which tensor parallelism cuts the global, if any. The ranks of a group hold equal,
+    /// consecutive parts.
     pub cut: Option<usize>,
 }
 
 /// Where a global's numbers come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
-    Weight(Named),
+    Weight(WeightRef),
+    /// A weight of which a step reads a few scattered rows, and which may be larger than any device's memory.
+    SparseTable(WeightRef),
     /// A weight for each matrix of a stack.
-    Stack(Vec<Named>),
+    Stack(Vec<WeightRef>),
     /// The tensor of this name, which whoever loads the model works out, as no checkpoint holds it.
     Supplied(String),
     Constant(Vec<Real>),
     Integers(Vec<i64>),
-    /// Earlier steps.
+    /// A KV cache, which earlier steps have written.
     Cache,
-}
-
-/// The tensors of a checkpoint that hold one weight.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Named {
-    pub name: String,
-    /// For a packed weight.
-    pub scales: Option<String>,
-}
-
-impl<T: Into<String>> From<T> for Named {
-    fn from(name: T) -> Self {
-        Self { name: name.into(), scales: None }
-    }
 }
 
 impl Global {
     /// The weights that it reads from a checkpoint, and the shape of a rank's part of each.
-    pub fn weights(&self) -> (&[Named], &[usize]) {
+    pub fn weights(&self) -> (&[WeightRef], &[usize]) {
         match &self.source {
-            Source::Weight(named) => (std::slice::from_ref(named), &self.ty.shape),
+            Source::Weight(named) | Source::SparseTable(named) => (std::slice::from_ref(named), &self.ty.shape),
             Source::Stack(named) => (named, &self.ty.shape[1..]),
             Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Cache => (&[], &[]),
         }
+    }
+
+    /// The axis of each of its weights along which ranks cut it. A stack's leading axis, which counts its matrices, is
+    /// left out.
+    pub fn weight_cut(&self) -> Option<usize> {
+        let rank = self.weights().1.len();
+        self.cut.filter(|_| rank > 0).map(|axis| axis + rank - self.ty.shape.len())
+    }
+
+    /// The shape that each of its weights has before it is cut among the ranks of a replica.
+    pub fn uncut_shape(&self, layout: ParallelConfig) -> Vec<usize> {
+        let mut shape = self.weights().1.to_vec();
+        if let Some(axis) = self.weight_cut() {
+            shape[axis] = shape[axis].saturating_mul(layout.tp);
+        }
+        shape
     }
 }
 

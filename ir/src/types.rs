@@ -3,7 +3,9 @@
 use std::iter::StepBy;
 use std::ops::RangeInclusive;
 
-use crate::{Format, Own};
+use serde::{Deserialize, Serialize};
+
+use crate::{Format, TokenDim};
 
 /// The type of a value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,35 +23,35 @@ pub enum Class {
     Fixed,
     /// One tensor for each row of a step.
     Rows(Rows),
-    /// `[count, out, in]`: matrices that lie apart in memory, reached through a table of addresses.
+    /// Expert weights, `[count, out, in]`: matrices that lie apart in memory, reached through a table of addresses.
     ///
-    /// With a number, they are one rank's share of so many. An index past them then chooses a matrix of zeros, and a
-    /// sort has one more group for those.
+    /// With a number, they are one rank's share of that many experts. An index past them then chooses a matrix of
+    /// zeros, and a sort has one more group for those.
     Stack(Option<usize>),
-    /// One version of a cache, whose entries are `[groups, width]`.
+    /// One version of a KV cache, whose entries are `[groups, width]`.
     Cache(Cache),
-    /// `[choices, groups]`: each row's choices of a group, sorted by group.
-    Groups(Space),
+    /// The result of a sort, `[choices, groups]`: the top-k ids of all rows, sorted by expert into groups.
+    Groups(TokenDim),
 }
 
-/// Which of a sequence's positions a cache holds.
+/// Which of a sequence's positions a KV cache holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Cache {
-    pub keep: Keep,
+    pub keep: Retention,
     /// The rows that were written to give this version.
-    pub written: Space,
+    pub written: TokenDim,
 }
 
 /// The entries of a cache that a row can see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Keep {
-    /// One for each run of this many positions, which the run's last row writes and is the first to see.
+pub enum Retention {
+    /// One entry for each run of this many positions. The run's last row writes it, and is the first to see it.
     Every(usize),
-    /// A ring: those of this many positions, up to the row's own.
+    /// A sliding window, kept in a ring: the entries of this many positions, up to the row's own.
     Last(usize),
 }
 
-impl Keep {
+impl Retention {
     /// An entry for each position.
     pub const ALL: Self = Self::Every(1);
 
@@ -67,60 +69,30 @@ impl Keep {
     }
 }
 
-impl From<Keep> for Class {
-    fn from(keep: Keep) -> Self {
-        Self::Cache(Cache { keep, written: Space::Tokens })
-    }
-}
-
-/// A row space: a run-time count, with a sequence and a position for each row. Any may be empty.
-///
-/// The rows of one sequence are adjacent, and at consecutive positions that end with the sequence's newest token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Space {
-    /// Every token of the step.
-    Tokens,
-    /// The tokens whose logits are asked for.
-    Wanted,
-    /// The tokens of sequences that bring at least this many to the step.
-    Long(usize),
-    /// The tokens of sequences that bring fewer than this many.
-    Short(usize),
-    /// The tokens that lie at most this far before one whose logits are wanted, or may be in a later step.
-    Reach(usize),
-    /// These rows of every group of ranks, one group after another.
-    Pooled(Own),
-}
-
-impl Space {
-    /// Whether every token of `other` is one of this space, in any step.
-    pub fn contains(self, other: Self) -> bool {
-        match (self, other) {
-            (Self::Tokens, _) | (Self::Reach(_), Self::Wanted) => true,
-            (Self::Reach(far), Self::Reach(near)) => near <= far,
-            _ => self == other,
-        }
+impl From<Retention> for Class {
+    fn from(keep: Retention) -> Self {
+        Self::Cache(Cache { keep, written: TokenDim::Tokens })
     }
 }
 
 /// The leading axis of an activation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Rows {
-    pub space: Space,
-    /// If set, there is a row for each of this many choices of each row of `space`, in the order of a sort.
+    pub dim: TokenDim,
+    /// If set, each row of `dim` has this many top-k ids, and there is a row for each id, sorted by expert.
     pub choices: Option<usize>,
 }
 
 impl Rows {
-    /// How many of these rows each row of the space gives.
+    /// How many of these rows each row of the dimension gives.
     pub fn fan_out(self) -> usize {
         self.choices.unwrap_or(1)
     }
 }
 
-impl From<Space> for Rows {
-    fn from(space: Space) -> Self {
-        Self { space, choices: None }
+impl From<TokenDim> for Rows {
+    fn from(dim: TokenDim) -> Self {
+        Self { dim, choices: None }
     }
 }
 
@@ -134,7 +106,7 @@ impl Type {
         Self::new(Class::Rows(rows.into()), format, shape)
     }
 
-    /// Its leading axis, if it is an activation.
+    /// The type's leading axis, if it is an activation.
     pub fn rows(&self) -> Option<Rows> {
         match self.class {
             Class::Rows(rows) => Some(rows),
@@ -142,15 +114,15 @@ impl Type {
         }
     }
 
-    /// The positions that it holds, if it is a cache.
-    pub fn keep(&self) -> Option<Keep> {
+    /// The positions that the type holds, if it is a KV cache.
+    pub fn keep(&self) -> Option<Retention> {
         match self.class {
             Class::Cache(cache) => Some(cache.keep),
             _ => None,
         }
     }
 
-    /// For a stack: how many groups a sort for it has.
+    /// For a stack: how many groups its tokens are sorted into. A rank's share has an extra one for absent experts.
     pub fn groups(&self) -> usize {
         self.shape[0] + usize::from(matches!(self.class, Class::Stack(Some(_))))
     }
@@ -162,12 +134,17 @@ impl Type {
 
     /// Bytes in the constant axes: one row, one entry of a cache, or a whole weight with its scales.
     pub fn bytes(&self) -> usize {
-        let (Format::Scaled(scaled), &[.., rows, len]) = (self.format, &self.shape[..]) else {
+        let (Format::Encoded(encoding), &[.., rows, len]) = (self.format, &self.shape[..]) else {
             return self.elements() * self.format.bytes();
         };
-        match self.class {
-            Class::Cache(_) => rows * scaled.row_bytes(len),
-            _ => self.elements() / (rows * len) * (rows * scaled.code_bytes(len) + scaled.scale_bytes(rows, len)),
+        match (self.class, self.format.block_float()) {
+            (Class::Cache(_), Some(format)) => rows * format.row_bytes(len),
+            _ => self.elements() / (rows * len) * encoding.geometry().matrix_bytes(rows, len),
         }
+    }
+
+    /// Whether it is a weight whose matrices can be multiplied with [`crate::Rounding::Int8`] inputs in integers.
+    pub fn takes_int8(&self) -> bool {
+        self.format.encoding().zip(self.shape.last()).is_some_and(|(encoding, &len)| encoding.takes_int8(len))
     }
 }

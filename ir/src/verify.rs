@@ -3,12 +3,14 @@
 //! - Parameters are numbered in order, and results exist.
 //! - A cache has one history: a version that is written to has no other use, so a write can happen in place.
 //! - A call's operands come before it and have its block's parameter types.
-//! - A global's source fits its type.
-//! - The output is a vector of f32 for each wanted row.
+//! - A global's source fits its type, and a slice lies within its tensor.
+//! - The output is a vector of f32 for each output row.
 
 use std::collections::BTreeMap;
 
-use crate::{Class, Format, Function, Global, Layout, Named, Op, Operand, Program, Source, Space, Value};
+use crate::{
+    Class, Format, Function, Global, Op, Operand, ParallelConfig, Program, Source, TokenDim, Value, WeightRef,
+};
 
 /// A broken invariant.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,6 +54,14 @@ impl Program {
         self.blocks.iter().try_for_each(Function::verify)?;
         for (index, global) in self.globals.iter().enumerate() {
             ensure(source_fits(global, self.layout), "the globals", || format!("${index} cannot be a {}", global.ty))?;
+            let (references, shape) = (global.weights().0, global.uncut_shape(self.layout));
+            let block_rows = global.ty.format.encoding().map_or(1, |encoding| encoding.geometry().block_rows);
+            for WeightRef { name, slice, .. } in references {
+                let problem = slice.as_ref().and_then(|slice| slice.check(&shape, block_rows).err());
+                ensure(problem.is_none(), "the globals", || {
+                    format!("a slice of `{name}` {}", problem.unwrap_or_default())
+                })?;
+            }
         }
 
         let mut uses: BTreeMap<Operand, usize> = BTreeMap::new();
@@ -79,15 +89,15 @@ impl Program {
             ensure(is_state, "the layers", || format!("{layer} is not an activation in f32"))?;
         }
         let is_logits = self.type_of(self.output).is_some_and(|ty| {
-            ty.rows() == Some(Space::Wanted.into()) && ty.format == Format::F32 && ty.shape.len() == 1
+            ty.rows() == Some(TokenDim::Outputs.into()) && ty.format == Format::F32 && ty.shape.len() == 1
         });
-        ensure(is_logits, "the output", || format!("{} is not a vector of f32 for each wanted row", self.output))
+        ensure(is_logits, "the output", || format!("{} is not a vector of f32 for each output row", self.output))
     }
 }
 
-fn source_fits(Global { ty, source, cut }: &Global, layout: Layout) -> bool {
+fn source_fits(Global { ty, source, cut }: &Global, layout: ParallelConfig) -> bool {
     let can_cut = |axis| match source {
-        Source::Weight(_) | Source::Cache => axis < ty.shape.len(),
+        Source::Weight(_) | Source::SparseTable(_) | Source::Cache => axis < ty.shape.len(),
         Source::Stack(_) => (1..ty.shape.len()).contains(&axis),
         Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) => false,
     };
@@ -95,12 +105,14 @@ fn source_fits(Global { ty, source, cut }: &Global, layout: Layout) -> bool {
         return false;
     }
     let is_constant = |format, len| ty.class == Class::Fixed && ty.format == format && ty.elements() == len;
-    let is_stored = |named: &Named, rank| match ty.format {
-        Format::Scaled(_) => named.scales.is_some() && rank == 2,
+    let is_stored = |named: &WeightRef, rank| match ty.format {
+        Format::Encoded(encoding) => named.scales.is_some() == encoding.geometry().scales.is_some() && rank == 2,
         plain => named.scales.is_none() && (plain.is_real() || ty.class == Class::Fixed),
     };
     match source {
-        Source::Weight(named) => ty.class == Class::Fixed && is_stored(named, ty.shape.len()),
+        Source::Weight(named) | Source::SparseTable(named) => {
+            ty.class == Class::Fixed && is_stored(named, ty.shape.len())
+        }
         Source::Stack(all) => {
             let held = match ty.class {
                 Class::Stack(None) => all.len(),
@@ -109,7 +121,7 @@ fn source_fits(Global { ty, source, cut }: &Global, layout: Layout) -> bool {
             };
             ty.shape[0] == held && all.iter().all(|named| is_stored(named, 2))
         }
-        Source::Supplied(_) => ty.class == Class::Fixed && !ty.format.is_packed(),
+        Source::Supplied(_) => ty.class == Class::Fixed && !ty.format.is_encoded(),
         Source::Constant(values) => is_constant(Format::F32, values.len()),
         Source::Integers(values) => is_constant(Format::I64, values.len()),
         Source::Cache => ty.keep().is_some_and(|keep| ty.class == keep.into()),

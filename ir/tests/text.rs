@@ -3,11 +3,11 @@
 use dsc_ir::interp::{Data, Segment, Step, evaluate};
 use dsc_ir::{Function, Program};
 
-/// The result of `body` for one sequence of `rows` tokens, whose last is wanted.
+/// The result of `body` for one sequence of `rows` tokens, whose last is an output.
 fn run(body: &str, rows: usize, arguments: &[&[f64]]) -> Vec<f64> {
     let function: Function = format!("func test {{ {body} }}").parse().unwrap();
     assert_eq!(function.to_string().parse::<Function>().unwrap(), function);
-    let step = Step { segments: vec![Segment { sequence: 0, start: 0, tokens: vec![0; rows], wanted: 1 }] };
+    let step = Step { segments: vec![Segment { sequence: 0, start: 0, tokens: vec![0; rows], outputs: 1 }] };
     let mut given = arguments.iter();
     let argument = |&param| match function[param].ty.class {
         dsc_ir::Class::Cache(_) => Data::Cache(Default::default()),
@@ -48,7 +48,7 @@ fn attention_is_causal_and_a_split_reports_its_denominators() {
     let cached = "%0 = param 0 : f32 tokens[1, 1]  %1 = param 1 : f32 cache[1, 1]  %2 = write %1, %0";
     let values: [&[f64]; 1] = [&[3.0, 5.0, 10.0]];
     assert_eq!(run(&format!("{cached} %3 = attend 0.0 1 %0, %2, %2 return %3"), 3, &values), [3.0, 4.0, 6.0]);
-    let split = format!("{cached} %3 = restrict wanted %0  %4 = attend 0.0 1 split 3 2 %3, %2, %2 return %4");
+    let split = format!("{cached} %3 = restrict outputs %0  %4 = attend 0.0 1 split 3 2 %3, %2, %2 return %4");
     assert_eq!(run(&split, 3, &values), [4.0, 2f32.ln().into(), 10.0, 0.0, 0.0, f32::MIN.into()]);
 }
 
@@ -62,7 +62,7 @@ fn invalid_functions_are_refused() {
         ("%2 = neg %0 : f16 tokens[1, 4]", "%2 is a f32 tokens[1, 4]"),
         ("%2 = slice 1 2 3 %0", "out of range"),
         ("%2 = reshape [3] %0", "the number of elements must stay"),
-        ("%2 = restrict wanted %0  %3 = add %0, %2", "the rows must agree"),
+        ("%2 = restrict outputs %0  %3 = add %0, %2", "the rows must agree"),
         ("%2 = add %0, %1", "needs plain tensors"),
         ("%2 = xor %0, %0", "needs integers"),
         ("%2 = recall tokens %1", "needs a ring"),
@@ -83,7 +83,7 @@ const PROGRAM: &str = r#"$0 = weight "a \"table\"" : bf16 fixed[9, 4]
 $1 = constant [1.0, -inf] : f32 fixed[2]
 func look_up {
   %0 = param 0 : bf16 fixed[9, 4]
-  %1 = token wanted
+  %1 = token outputs
   %2 = gather %0, %1
   %3 = round f32 %2
   return %3, %2
@@ -131,7 +131,7 @@ fn a_selection_ascends_and_a_pool_always_has_its_newest_block() {
     let body = |select| {
         format!(
             "%0 = param 0 : f32 tokens[1, 1]  %1 = param 1 : f32 cache[1, 1]  %2 = write %1, %0
-             %3 = param 2 : f32 wanted[1, 1]  %4 = reshape [1] %3  %5 = select 2 picks 1 2 %3, %4, %2  {select}"
+             %3 = param 2 : f32 outputs[1, 1]  %4 = reshape [1] %3  %5 = select 2 picks 1 2 %3, %4, %2  {select}"
         )
     };
     let arguments: [&[f64]; 2] = [&[4.0, 4.0, 1.0, 9.0, 4.0, 0.0, 2.0], &[1.0]];

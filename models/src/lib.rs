@@ -1,38 +1,31 @@
 //! What a model is: as users and checkpoints describe it, and as tensor IR.
 //!
 //! A [`Manifest`] is a `model.toml`. Its `[architecture]` is laid over a checkpoint's `config.json` to give a
-//! [`Config`], which holds the validated [`Architecture`]. [`build`] turns that into a program, from one file for each
-//! generation and the shared [`blocks`]. This crate knows nothing of fusion or of any device's code.
+//! [`Config`], which holds the validated [`Architecture`]. [`build`] turns that into a program.
+//!
+//! Each of the [`families`] is a folder with its keys, tensor names, maths and checks, and is made from the shared
+//! [`blocks`]. No code outside a family's folder names that family. This crate knows nothing of fusion or of any
+//! device's code.
 
 pub mod blocks;
+mod builder;
 pub mod builtin;
 pub mod config;
-mod deepseek_v4;
-mod deepseek_v41;
-mod draft;
-mod latent;
-mod llama;
+pub mod families;
+mod family;
 pub mod manifest;
-mod stack;
-mod streams;
+pub mod tensors;
 mod text_file;
 
-pub use blocks::{Found, Numerics};
+pub use blocks::{Formats, Found};
 pub use config::{Architecture, Config, ConfigError};
 pub use manifest::{Manifest, ManifestError, Settings, Source};
 
-use config::Family;
 use dsc_ir::Program;
-use stack::Stack;
 
-/// One step of the model. `found` says how a checkpoint stores a tensor; where it does not know, the configuration's
-/// word is taken.
-pub fn build(architecture: &Architecture, numerics: Numerics, found: &dyn Fn(&str) -> Option<Found>) -> Program {
-    let draft = draft::Draft::new(architecture, numerics, found);
-    match &architecture.family {
-        Family::Llama(config) => llama::build(Stack { draft }, config),
-        Family::Latent(config) => latent::build(Stack { draft }, config),
-        Family::DeepseekV4(config) => deepseek_v4::build(draft, config),
-        Family::DeepseekV41(config) => deepseek_v41::build(draft, config),
-    }
+/// Builds the program for one step of the model.
+///
+/// `found` says how the checkpoint stores a tensor. Where it does not know, the configuration decides.
+pub fn build(architecture: &Architecture, formats: Formats, found: &dyn Fn(&str) -> Option<Found>) -> Program {
+    architecture.network.build(builder::ModelBuilder::new(architecture, formats, found))
 }

@@ -1,20 +1,20 @@
-//! Computes each value for those rows alone that something needs.
+//! Dead-row elimination: computes each value only for the rows that something needs.
 //!
-//! A prefill wants the logits of its last token only. Going back from there, a value is live for some reach before the
-//! wanted positions. Reading a ring adds its window to that reach, and writing a lasting cache makes every row live. So
-//! whatever follows the last such write runs for few tokens: the head, the last feed-forward and the last queries of
-//! any model, and most of each layer that has only a window of its own.
+//! A prefill needs the logits of its last token only. Going back from there, a value is live for some reach before the
+//! output positions. Reading a ring adds its sliding window to that reach, and writing any other KV cache makes every
+//! row live. So whatever follows the last such write runs for few tokens: the head, the last feed-forward and the last
+//! queries of any model, and most of each layer that writes only to a sliding window.
 
 use std::collections::BTreeMap;
 
-use dsc_ir::{BlockId, Call, Function, Inst, Keep, Op, Operand, Program, Space, Type, Value, intern};
+use dsc_ir::{BlockId, Call, Function, Inst, Op, Operand, Program, Retention, TokenDim, Type, Value, intern};
 
-/// How many positions before a wanted one are live.
+/// How many positions before an output position are live.
 type Reach = usize;
 
 const EVERY_ROW: Reach = usize::MAX;
 
-/// The same program, with each value moved to the space of its live rows. No sequence is longer than `max_context`.
+/// The same program, with each value moved to the dimension of its live rows. No sequence is longer than `max_context`.
 pub(crate) fn prune(program: &Program, max_context: usize) -> Program {
     let mut of_operands: BTreeMap<Operand, Reach> = BTreeMap::new();
     let mut of_values = vec![Vec::new(); program.calls.len()];
@@ -27,16 +27,16 @@ pub(crate) fn prune(program: &Program, max_context: usize) -> Program {
         of_values[call] = reaches;
     }
 
-    let space = |&reach: &Reach| match reach {
-        0 => Space::Wanted,
-        _ if reach < max_context => Space::Reach(reach),
-        _ => Space::Tokens,
+    let dim = |&reach: &Reach| match reach {
+        0 => TokenDim::Outputs,
+        _ if reach < max_context => TokenDim::Reach(reach),
+        _ => TokenDim::Tokens,
     };
     let mut pruned = Program { blocks: Vec::new(), calls: Vec::new(), ..program.clone() };
     for (call, reaches) in program.calls.iter().zip(&of_values) {
         let params = call.operands.iter().map(|&operand| pruned.type_of(operand).expect("a verified program").clone());
-        let spaces: Vec<Space> = reaches.iter().map(space).collect();
-        let block = narrow(&program.blocks[call.block.0], &spaces, &params.collect::<Vec<_>>());
+        let dims: Vec<TokenDim> = reaches.iter().map(dim).collect();
+        let block = narrow(&program.blocks[call.block.0], &dims, &params.collect::<Vec<_>>());
         let block = BlockId(intern(&mut pruned.blocks, block));
         pruned.calls.push(Call { block, operands: call.operands.clone() });
     }
@@ -53,10 +53,10 @@ fn reaches(block: &Function, of_result: impl Fn(usize) -> Reach) -> Vec<Reach> {
     for (index, result) in block.results.iter().enumerate() {
         raise(&mut reaches[result.0], of_result(index));
     }
-    for (value, inst) in block.insts().rev().filter(|(_, inst)| inst.op != Op::Restrict(Space::Wanted)) {
+    for (value, inst) in block.insts().rev().filter(|(_, inst)| inst.op != Op::Restrict(TokenDim::Outputs)) {
         for &operand in &inst.operands {
             let further = match block[operand].ty.keep() {
-                Some(Keep::Last(window)) if inst.op != Op::Write => window - 1,
+                Some(Retention::Last(window)) if inst.op != Op::Write => window - 1,
                 _ => 0,
             };
             let needed = reaches[value.0].saturating_add(further);
@@ -68,37 +68,38 @@ fn reaches(block: &Function, of_result: impl Fn(usize) -> Reach) -> Vec<Reach> {
 
 /// Whether the result's rows can be computed apart, and no later step needs them all.
 fn can_narrow(inst: &Inst) -> bool {
-    let has_token_rows = inst.ty.rows().is_some_and(|rows| rows.choices.is_none() && rows.space.own() == Space::Tokens);
+    let has_token_rows =
+        inst.ty.rows().is_some_and(|rows| rows.choices.is_none() && rows.dim.own() == TokenDim::Tokens);
     (has_token_rows && !matches!(inst.op, Op::Collect | Op::Merge | Op::Restrict(_)))
-        || matches!(inst.ty.keep(), Some(Keep::Last(_)))
+        || matches!(inst.ty.keep(), Some(Retention::Last(_)))
 }
 
-fn narrow(block: &Function, spaces: &[Space], params: &[Type]) -> Function {
+fn narrow(block: &Function, dims: &[TokenDim], params: &[Type]) -> Function {
     let mut narrowed = Function::new(&block.name);
     let mut new: Vec<Value> = Vec::new();
-    for ((_, inst), &space) in block.insts().zip(spaces) {
+    for ((_, inst), &dim) in block.insts().zip(dims) {
         let mut operands: Vec<Value> = inst.operands.iter().map(|operand| new[operand.0]).collect();
         let op = match inst.op {
             Op::Param(index, _) => Op::Param(index, params[index].clone()),
-            Op::Restrict(Space::Wanted) => {
-                new.push(restricted(&mut narrowed, operands[0], Space::Wanted));
+            Op::Restrict(TokenDim::Outputs) => {
+                new.push(restricted(&mut narrowed, operands[0], TokenDim::Outputs));
                 continue;
             }
-            _ if space == Space::Tokens => inst.op.clone(),
+            _ if dim == TokenDim::Tokens => inst.op.clone(),
             _ => {
-                operands.iter_mut().for_each(|operand| *operand = restricted(&mut narrowed, *operand, space));
-                inst.op.with_spaces(|_| space)
+                operands.iter_mut().for_each(|operand| *operand = restricted(&mut narrowed, *operand, dim));
+                inst.op.with_dims(|_| dim)
             }
         };
-        new.push(narrowed.push(op, &operands).expect("all operands moved to the same space"));
+        new.push(narrowed.push(op, &operands).expect("all operands moved to the same dimension"));
     }
     narrowed.results = block.results.iter().map(|result| new[result.0]).collect();
     narrowed
 }
 
-fn restricted(function: &mut Function, value: Value, space: Space) -> Value {
-    if function[value].ty.rows().is_none_or(|rows| rows.space.own() == space) {
+fn restricted(function: &mut Function, value: Value, dim: TokenDim) -> Value {
+    if function[value].ty.rows().is_none_or(|rows| rows.dim.own() == dim) {
         return value;
     }
-    function.push(Op::Restrict(space), &[value]).expect("a value reaches as far as any of its users")
+    function.push(Op::Restrict(dim), &[value]).expect("a value reaches as far as any of its users")
 }

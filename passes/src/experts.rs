@@ -2,16 +2,17 @@
 
 use dsc_ir::{Function, Map, Op, Reduction, Value};
 
-/// The values from the first products with chosen matrices to the sum over the choices, which is the last.
+/// The routed experts of one MoE layer: the values from its first routed matmuls to the sum over its top-k experts,
+/// which comes last.
 pub(crate) struct Mixture(pub(crate) Vec<Value>);
 
 impl Mixture {
-    /// Those of `block` in which a choice adds nothing if its matrices are zeros.
+    /// The mixtures of `block` in which an expert adds nothing if its matrices are zeros.
     pub(crate) fn all(block: &Function) -> Vec<Self> {
         let mut is_routed: Vec<bool> = Vec::new();
         for (_, inst) in block.insts() {
             let carries = |operand: &Value| is_routed[operand.0] && !matches!(block[*operand].op, Op::Reduce(..));
-            is_routed.push(inst.op == Op::ContractChosen || inst.operands.iter().any(carries));
+            is_routed.push(inst.op == Op::RoutedMatmul || inst.operands.iter().any(carries));
         }
         let sums = block.insts().filter(|(_, inst)| inst.op == Op::Reduce(Reduction::Sum, 0));
         sums.filter_map(|(sum, _)| Self::ending_in(block, sum, &is_routed)).collect()
@@ -41,7 +42,7 @@ impl Mixture {
     }
 
     pub(crate) fn products<'a>(&'a self, block: &'a Function) -> impl Iterator<Item = Value> + 'a {
-        self.0.iter().copied().filter(|&member| block[member].op == Op::ContractChosen)
+        self.0.iter().copied().filter(|&member| block[member].op == Op::RoutedMatmul)
     }
 }
 
@@ -53,6 +54,6 @@ pub(crate) fn users(block: &Function, value: Value) -> impl Iterator<Item = Opti
 
 fn scales_a_product(block: &Function, value: Value) -> bool {
     let inst = &block[value];
-    inst.op == Op::ContractChosen
+    inst.op == Op::RoutedMatmul
         || inst.op == Op::Map(Map::Mul) && inst.operands.iter().any(|&factor| scales_a_product(block, factor))
 }

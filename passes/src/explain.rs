@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dsc_ir::{Function, GlobalId, Operand, Program};
 
 use crate::fuse::key_of;
-use crate::{Error, Fusers, Kernel, Limits, Passes, Target, Tuning, Work, for_each_workload};
+use crate::{Error, Fusers, Kernel, Limits, Passes, Target, Tuning, Work, workloads};
 
 /// For each plan that [`crate::plan`] makes, its kinds of block in order of first use.
 pub fn blocks(program: &Program, target: &Target, limits: Limits, passes: Passes) -> Result<Vec<Vec<Block>>, Error> {
@@ -13,7 +13,7 @@ pub fn blocks(program: &Program, target: &Target, limits: Limits, passes: Passes
     let mut plain = Fusers::new(target, Passes { fuse: false, tuning: Tuning::NONE, ..passes });
     let global = |operand: &Operand| if let Operand::Global(id) = *operand { Some(id) } else { None };
     let mut plans = Vec::new();
-    for_each_workload(program, target, limits, passes, |placed, workload| {
+    for (placed, workload) in &workloads(program, target, limits, passes)? {
         let mut kinds: Vec<Block> = Vec::new();
         for (call, &site) in placed.program.calls.iter().zip(&placed.sites) {
             let Some((fuser, plain)) = fusers.at(site).zip(plain.at(site)) else { continue };
@@ -34,8 +34,7 @@ pub fn blocks(program: &Program, target: &Target, limits: Limits, passes: Passes
             });
         }
         plans.push(kinds);
-        Ok(())
-    })?;
+    }
     Ok(plans)
 }
 
@@ -44,15 +43,15 @@ pub fn blocks(program: &Program, target: &Target, limits: Limits, passes: Passes
 pub struct Block {
     /// The [`crate::Keys::block`] of its invocations.
     pub key: Arc<str>,
-    /// As its first call has it.
+    /// The block's IR, as its first call has it.
     pub function: Function,
     /// For each parameter, the global that the first call passes, if it passes one.
     pub globals: Vec<Option<GlobalId>>,
     pub calls: usize,
     pub saturation: Saturation,
-    /// The one that the plan takes comes first.
+    /// The ways to cut the block into kernels that were priced. The one that the plan takes comes first.
     pub ways: Vec<Way>,
-    /// With a launch for each operation.
+    /// The block's cost without fusion, with a launch for each operation.
     pub unfused: Cost,
 }
 
@@ -69,7 +68,7 @@ pub struct Saturation {
 #[derive(Clone, Debug)]
 pub struct Way {
     pub origin: Origin,
-    /// In an order that they can run in.
+    /// The kernels, in an order that they can run in.
     pub kernels: Vec<Placed>,
     pub results: Vec<Input>,
     pub cost: Cost,
@@ -78,13 +77,13 @@ pub struct Way {
 /// Why a way was priced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
-    /// The search ended on it.
+    /// The search ended on this way.
     Cheapest,
-    /// It is one move from the cheapest.
+    /// The way is one move of the search away from the cheapest.
     Close,
-    /// It is the cheapest with attention in at most so many parts.
+    /// The way is the cheapest with split-KV attention in at most this many parts.
     Parts(usize),
-    /// Tuning measured it to be the fastest.
+    /// Tuning measured this way to be the fastest.
     Tuned,
 }
 
@@ -92,9 +91,9 @@ pub enum Origin {
 #[derive(Clone, Debug)]
 pub struct Placed {
     pub kernel: Kernel,
-    /// For each parameter of its body.
+    /// The source of each parameter of the kernel's body.
     pub inputs: Vec<Input>,
-    /// Counted from the block's first.
+    /// The kernel's launch, counted from the block's first.
     pub launch: usize,
     pub work: Work,
 }

@@ -2,7 +2,8 @@
 
 use std::num::NonZeroUsize;
 
-use dsc_ir::{Function, Op, Rows, Value, entity};
+use dsc_abi::executable::Blocks;
+use dsc_ir::{Function, Op, Rows, entity};
 use serde::{Deserialize, Serialize};
 
 entity!(
@@ -14,31 +15,46 @@ entity!(
 /// What one pass over the rows computes.
 ///
 /// A **row kernel** computes all its results one row at a time. A **tiled kernel** has one result, and at least one
-/// anchor: a contraction, an attention or a selection. Its work items are tiles of blocks of rows. What leads up to an
-/// anchor is its prologue, and what follows is its epilogue.
-#[derive(Clone, Debug, PartialEq)]
+/// hero: a matmul, an attention or a selection. Its work items are tiles of blocks of rows. What leads up to a hero is
+/// its prologue, and what follows is its epilogue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Kernel {
-    /// Its parameters are read from memory and its results are written there.
+    /// The kernel's tensor IR. Its parameters are read from memory and its results are written there.
     pub body: Function,
-    /// For each value of the body.
+    /// The place of each value of the body.
     pub places: Vec<Place>,
     pub rows: Rows,
-    pub blocks: Blocks,
     pub schedule: Schedule,
 }
 
+impl Kernel {
+    /// Where the kernel's rows may be cut into blocks. The argument that holds groups is a parameter of the body.
+    pub fn blocks(&self) -> Blocks {
+        let mut demands = self.body.insts().filter_map(|(_, inst)| match inst.op {
+            Op::Attend(_) => Some(Blocks::Sequences),
+            Op::GroupedMatmul => {
+                let sort = &self.body[inst.operands[2]];
+                let Op::Param(argument, _) = sort.op else { unreachable!("a sort is a kernel of its own") };
+                Some(Blocks::Groups { argument, count: sort.ty.shape[1] })
+            }
+            _ => None,
+        });
+        demands.next().unwrap_or(Blocks::Rows { fan_out: self.rows.fan_out() })
+    }
+}
+
 /// Where in a kernel a value is at hand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Place {
-    /// All of it is addressable.
+    /// The whole value is addressable in memory.
     Memory,
     /// One whole row at a time, in a row kernel.
     Row,
     /// One whole row at a time, in a tiled kernel.
     Whole,
-    /// The current tile's part of this axis, before any anchor.
+    /// The current tile's part of this axis, before any hero.
     Operand(usize),
-    /// The current tile's part of this axis, from the anchors on.
+    /// The current tile's part of this axis, from the heroes on.
     Tile(usize),
 }
 
@@ -52,25 +68,16 @@ impl Place {
     }
 }
 
-/// Where the rows may be cut into blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blocks {
-    Anywhere,
-    /// No block holds rows of two sequences.
-    Sequences,
-    /// No block holds rows of two groups of this sort.
-    Groups(Value),
-}
-
 /// How a kernel's work is cut up and shared out. It is what tuning sweeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Schedule {
     pub rows_per_block: usize,
-    /// Every tiled axis is cut into this many equal units: a head where the kernel works on heads, else a column.
+    /// The number of equal units that every tiled axis is cut into. A unit is a head where the kernel works on heads,
+    /// else a column.
     pub units: usize,
-    /// The last tile may have fewer.
+    /// The units in one tile. The last tile may have fewer.
     pub units_per_tile: usize,
-    /// How many bytes ahead a product asks for its weights.
+    /// How many bytes ahead a matmul prefetches its weights.
     pub prefetch: usize,
     /// The most threads of a CPU that take part, if not all.
     pub threads: Option<NonZeroUsize>,
@@ -84,30 +91,30 @@ impl Schedule {
 }
 
 /// What the cost model expects of a kernel in its plan's typical step.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
-    /// Each weight that is read counts once.
+    /// The bytes of weights that are read, counting each weight once.
     pub weight_bytes: f64,
-    /// With weights.
+    /// The multiply-adds with weights.
     pub multiply_adds: f64,
-    /// Each entry that a sequence's rows see counts once.
+    /// The bytes of KV caches that are read, counting once each entry that a sequence's rows see.
     pub cache_bytes: f64,
-    /// With entries of caches.
+    /// The multiply-adds with entries of KV caches.
     pub cache_multiply_adds: f64,
-    /// If it had the device to itself and enough work items to fill it.
+    /// The kernel's time if it had the device to itself and enough work items to fill it.
     pub seconds: f64,
     /// How long one work item takes.
     pub item_seconds: f64,
 }
 
-/// Whether `op` can be the anchor of a tiled kernel.
-pub fn is_anchor(op: &Op) -> bool {
+/// Whether `op` can be the hero of a tiled kernel.
+pub fn is_hero(op: &Op) -> bool {
     match op {
-        Op::Contract | Op::ContractChosen | Op::ContractGroups => true,
+        Op::Matmul | Op::RoutedMatmul | Op::GroupedMatmul => true,
         Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => true,
         Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_) => false,
         Op::Map(_) | Op::Quantize(_) | Op::Repeat(_) | Op::Reduce(..) | Op::View(_) | Op::Concat(_) => false,
         Op::TopK(_) | Op::Take | Op::Gather | Op::Sort(_) | Op::Dispatch | Op::Collect => false,
-        Op::Restrict(_) | Op::Merge | Op::Write | Op::Recall(_) | Op::Exchange(_) => false,
+        Op::Restrict(_) | Op::Merge | Op::Write | Op::Recall(_) | Op::Collective(_) => false,
     }
 }

@@ -1,11 +1,13 @@
 //! From a program to kernels, launch lists and a memory plan.
 //!
-//! [`shard()`] gives the program of each of several ranks. [`plan`] runs the other passes for several sizes of step:
-//! dead rows go, blocks are cut at collectives and at the host's share, each kind of block is fused in an e-graph, the
-//! kernels are scheduled into launches, and each buffer gets its place in one arena. This crate knows no model, and of
-//! a device only what a [`Target`] says.
+//! [`round_activations`] applies a target's numerics, and [`shard()`] gives the program of each of several ranks.
+//! [`plan`] runs the other passes for several sizes of step: dead rows go, blocks are cut at collectives and at the
+//! host's share, each kind of block is fused in an e-graph, the kernels are scheduled into launches, and each buffer
+//! gets its place in one arena. This crate knows no model, and of a device only what a [`Target`] says.
 
+mod activations;
 mod dead_rows;
+mod debug_info;
 mod experts;
 pub mod explain;
 mod fuse;
@@ -16,22 +18,26 @@ mod schedule;
 mod shard;
 mod sites;
 mod target;
-mod transfer;
 mod tuning;
 
+pub use activations::{InputRounding, round_activations};
+pub use debug_info::{BadDebugInfo, DebugInfo};
 pub use fuse::operand_places;
-pub use kernel::{Blocks, Kernel, KernelId, Place, Schedule, Work, is_anchor};
-pub use memory::{Buffer, BufferId, Overlap};
-pub use schedule::{Invocation, Location, Plan};
+pub use kernel::{Kernel, KernelId, Place, Schedule, Work, is_hero};
+pub use memory::Overlap;
+pub use schedule::{Invocation, Location, Plan, Transfer};
 pub use shard::{shard, undivided};
-pub use target::{Host, Limits, Target};
-pub use transfer::{Filled, Transfer};
+pub use target::{Host, Target};
 pub use tuning::{Form, Keys, Tuning};
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::{panic, thread};
 
+use dsc_abi::Limits;
 use dsc_ir::{Program, VerifyError};
+use serde::{Deserialize, Serialize};
+
 use fuse::Fuser;
 use sites::{Placed, Placer, Site};
 use target::Workload;
@@ -40,10 +46,10 @@ use target::Workload;
 const PLAN_ROWS: [usize; 3] = [1, 16, 128];
 
 /// A program, ready for a code generator.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Planned {
     pub kernels: Vec<Kernel>,
-    /// In order of size.
+    /// A plan for each size of step, smallest first.
     pub plans: Vec<Plan>,
     /// Whether it was planned with [`Passes::invariant`], which leaves the same duty to the back end.
     pub invariant: bool,
@@ -66,26 +72,28 @@ pub enum Error {
 /// What the passes are to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Passes<'t> {
-    /// Off, every operation but a view is a launch of its own.
+    /// Whether to fuse. If not, every operation but a view is a launch of its own.
     pub fuse: bool,
-    /// Off, rows are computed even if nothing needs them.
+    /// Whether to skip dead rows. If not, rows are computed even if nothing needs them.
     pub skip: bool,
-    /// On, no plan takes a form whose bits another plan would not give.
+    /// Whether plans are batch-invariant, so that no plan takes a form whose bits another plan would not give.
     pub invariant: bool,
     /// Measured choices, which take the place of the cost model's.
     pub tuning: &'t Tuning,
-    /// It matters only to a target that has a [`Host`].
+    /// Where routed experts are kept, which matters only to a target that has a [`Host`].
     pub experts: Experts,
 }
 
-/// Where routed experts are kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Where routed experts are kept. Artifacts store it under these names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Experts {
-    OnDevice,
-    /// The host computes them, on inputs that are rounded to bytes if so asked and the weights take those. A step with
-    /// enough rows copies them to the device instead.
-    OnHost {
-        byte_inputs: bool,
+    /// On the device that runs the rest of the model, which may be a CPU.
+    Device,
+    /// A GPU's host computes them. A step with enough tokens copies them to the GPU instead.
+    Host {
+        /// Whether the host rounds their inputs to int8, if the weights take that.
+        #[serde(rename = "byte_inputs")]
+        int8_inputs: bool,
     },
 }
 
@@ -93,23 +101,34 @@ impl Passes<'_> {
     /// Every pass, with no tuning and all experts on the device.
     pub const ALL: Self = Self::fusing(true);
 
-    /// All others, and fusion if asked for.
+    /// Like [`Self::ALL`], but with fusion only if `fuse` is set.
     pub const fn fusing(fuse: bool) -> Self {
-        Self { fuse, skip: true, invariant: false, tuning: Tuning::NONE, experts: Experts::OnDevice }
+        Self { fuse, skip: true, invariant: false, tuning: Tuning::NONE, experts: Experts::Device }
     }
 }
 
 /// Verifies `program`, and gives its kernels and a plan for each of a few sizes of step within `limits`.
 pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes) -> Result<Planned, Error> {
-    let (mut fusers, mut kernels, mut plans) = (Fusers::new(target, passes), Vec::new(), Vec::new());
-    for_each_workload(program, target, limits, passes, |placed, workload| {
+    let fuse = |(placed, workload): &(Placed, Workload)| {
+        let mut fusers = Fusers::new(target, passes);
         let fuse = |(block, site)| fusers.at(site).map(|fuser| fuser.fuse(block, workload)).transpose();
-        let blocks = placed.blocks().map(fuse).collect::<Result<Vec<_>, _>>()?;
-        let plan = schedule::schedule(placed, &blocks, workload, passes.fuse, &mut kernels);
+        placed.blocks().map(fuse).collect::<Result<Vec<_>, _>>()
+    };
+    let steps = workloads(program, target, limits, passes)?;
+    // Extraction takes most of a compilation, and that of one plan does not depend on another's.
+    let fused: Vec<_> = thread::scope(|scope| {
+        let threads: Vec<_> = steps.iter().map(|step| scope.spawn(|| fuse(step))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
+            .collect()
+    });
+    let (mut kernels, mut plans) = (Vec::new(), Vec::new());
+    for ((placed, workload), blocks) in steps.iter().zip(fused) {
+        let plan = schedule::schedule(placed, &blocks?, workload, passes.fuse, &mut kernels);
         memory::verify(&plan.buffers)?;
         plans.push(plan);
-        Ok(())
-    })?;
+    }
     Ok(Planned { kernels, plans, invariant: passes.invariant })
 }
 
@@ -123,11 +142,11 @@ pub fn close_forms(
     rows: usize,
 ) -> Result<BTreeMap<Arc<str>, Vec<Form>>, Error> {
     let (mut fusers, mut forms) = (Fusers::new(target, passes), BTreeMap::new());
-    for_each_workload(program, target, limits, passes, |placed, workload| {
+    for (placed, workload) in workloads(program, target, limits, passes)? {
         placed.blocks().filter(|_| workload.rows == rows).try_for_each(|(block, site)| {
-            fusers.at(site).map_or(Ok(()), |fuser| fuser.add_close_forms(block, workload, &mut forms))
-        })
-    })?;
+            fusers.at(site).map_or(Ok(()), |fuser| fuser.add_close_forms(block, &workload, &mut forms))
+        })?;
+    }
     Ok(forms)
 }
 
@@ -149,31 +168,32 @@ impl<'t> Fusers<'t> {
         match site {
             Site::Device | Site::Streamed => Some(&mut self.device),
             Site::Host => self.host.as_mut(),
-            Site::Exchange => None,
+            Site::Collective => None,
         }
     }
 }
 
-/// Visits each size of step that gets a plan, with the program that it runs.
-fn for_each_workload(
+/// Each size of step that gets a plan, with the program that it runs.
+fn workloads(
     program: &Program,
     target: &Target,
     limits: Limits,
     passes: Passes,
-    mut visit: impl FnMut(&Placed, &Workload) -> Result<(), Error>,
-) -> Result<(), Error> {
+) -> Result<Vec<(Placed, Workload)>, Error> {
     program.verify()?;
     let pruned = dead_rows::prune(program, limits.max_context);
     let placer = Placer { host: target.host.as_deref(), experts: passes.experts, may_stream: !passes.invariant };
-    // Without this one, the short end of a prompt would pay for copying every expert.
+    // Without a plan for the longest step whose experts stay on the host, the short end of a prompt would pay for
+    // copying every expert.
     let on_host = placer.most_host_rows(program).filter(|rows| PLAN_ROWS.iter().all(|usual| usual < rows));
     let sizes = PLAN_ROWS.into_iter().chain(on_host).filter(|&rows| rows < limits.max_rows);
-    sizes.chain([limits.max_rows]).try_for_each(|rows| {
+    let step = |rows| {
         let workload = Workload { groups: program.layout.dp, ..Workload::new(rows, limits) };
-        // Where every row may be wanted, picking rows out early only costs launches.
-        let program = if passes.skip && workload.wanted < rows { &pruned } else { program };
-        visit(&placer.place(program, &workload), &workload)
-    })
+        // Where every row may be an output, picking rows out early only costs launches.
+        let program = if passes.skip && workload.outputs < rows { &pruned } else { program };
+        (placer.place(program, &workload), workload)
+    };
+    Ok(sizes.chain([limits.max_rows]).map(step).collect())
 }
 
 impl Planned {

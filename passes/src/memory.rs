@@ -3,37 +3,18 @@
 use std::cmp::Reverse;
 use std::ops::{Range, RangeInclusive};
 
-use dsc_ir::{Class, Type, entity};
+use dsc_abi::executable::{Buffer, BufferId, Contents};
+use dsc_ir::{Class, Type};
 
 use crate::{Invocation, Location, Plan, Transfer};
 
-/// A cache line, so that two buffers never share one.
+/// The alignment of buffers: a cache line, so that two buffers never share one.
 const ALIGNMENT: usize = 64;
-
-entity!(
-    /// A value that one kernel leaves in the arena for others.
-    BufferId,
-    "b"
-);
-
-/// A buffer's place in the arena and in time.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Buffer {
-    pub bytes: Range<usize>,
-    /// From the launch that writes it to the last that reads it. A transfer counts as part of the launch before it.
-    pub live: RangeInclusive<usize>,
-}
 
 /// A fault in a memory plan.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the memory plan lets {0} and {1} overlap while both are live")]
 pub struct Overlap(BufferId, BufferId);
-
-impl Buffer {
-    fn meets_in_time(&self, other: &Self) -> bool {
-        self.live.start() <= other.live.end() && other.live.start() <= self.live.end()
-    }
-}
 
 impl Plan {
     /// The size of an arena that holds all its buffers.
@@ -48,22 +29,25 @@ impl Plan {
     }
 }
 
-/// The size of a buffer for up to `rows` rows.
-pub(crate) fn buffer_bytes(ty: &Type, rows: usize) -> usize {
+/// What the buffer of a value of this type holds.
+pub(crate) fn contents(ty: &Type) -> Contents {
     match ty.class {
-        // The start of each group and the end of the last, then the permutation and its inverse.
-        Class::Groups(_) => ty.format.bytes() * (ty.shape[1] + 1 + 2 * rows * ty.shape[0]),
-        _ => rows * ty.bytes(),
+        Class::Rows(rows) => {
+            Contents::Rows { dim: rows.dim, fan_out: rows.fan_out(), format: ty.format, shape: ty.shape.clone() }
+        }
+        Class::Groups(dim) => Contents::Sort { dim, top_k: ty.shape[0], groups: ty.shape[1] },
+        Class::Fixed | Class::Stack(_) | Class::Cache(_) => unreachable!("these are globals"),
     }
 }
 
-/// Places buffers of these sizes in as small an arena as it finds.
+/// Places buffers with these contents, each for so many rows, in as small an arena as it finds.
 pub(crate) fn place(
-    sizes: &[usize],
+    needs: Vec<(Contents, usize)>,
     launches: &[Vec<Invocation>],
     transfers: &[(usize, Transfer)],
     output: BufferId,
 ) -> Vec<Buffer> {
+    let sizes: &Vec<usize> = &needs.iter().map(|(contents, rows)| contents.bytes(*rows)).collect();
     let mut lives: Vec<Option<RangeInclusive<usize>>> = vec![None; sizes.len()];
     let mut touch = |id: BufferId, launch| {
         lives[id.0] = Some(lives[id.0].as_ref().map_or(launch, |life| *life.start())..=launch);
@@ -81,8 +65,12 @@ pub(crate) fn place(
     }
     touch(output, launches.len());
 
-    let unplaced = |live: Option<_>| Buffer { bytes: 0..0, live: live.expect("a kernel writes every buffer") };
-    let buffers: Vec<Buffer> = lives.into_iter().map(unplaced).collect();
+    let unplaced = |((contents, _), live): (_, Option<_>)| Buffer {
+        contents,
+        bytes: 0..0,
+        live: live.expect("a kernel writes every buffer"),
+    };
+    let buffers: Vec<Buffer> = needs.into_iter().zip(lives).map(unplaced).collect();
 
     // No one order suits all lifetimes, and trying a few is cheap.
     let span = |index: usize| buffers[index].live.end() - buffers[index].live.start() + 1;
@@ -103,7 +91,7 @@ fn extent(buffers: &[Buffer]) -> usize {
 /// Puts each buffer in the lowest gap that is free for its whole life.
 fn first_fit(mut buffers: Vec<Buffer>, sizes: &[usize], order: Vec<usize>) -> Vec<Buffer> {
     for index in order {
-        let neighbours = buffers.iter().filter(|other| other.meets_in_time(&buffers[index]));
+        let neighbours = buffers.iter().filter(|other| other.is_live_with(&buffers[index]));
         let mut taken: Vec<Range<usize>> = neighbours.map(|other| other.bytes.clone()).collect();
         taken.sort_by_key(|range| range.start);
         let mut start = 0;
@@ -121,7 +109,7 @@ fn first_fit(mut buffers: Vec<Buffer>, sizes: &[usize], order: Vec<usize>) -> Ve
 /// Checks that no two buffers share a byte while both are live.
 pub(crate) fn verify(buffers: &[Buffer]) -> Result<(), Overlap> {
     for (index, a) in buffers.iter().enumerate() {
-        let clashes = |b: &Buffer| a.meets_in_time(b) && a.bytes.start < b.bytes.end && b.bytes.start < a.bytes.end;
+        let clashes = |b: &Buffer| a.is_live_with(b) && a.bytes.start < b.bytes.end && b.bytes.start < a.bytes.end;
         if let Some(earlier) = buffers[..index].iter().position(clashes) {
             return Err(Overlap(BufferId(earlier), BufferId(index)));
         }
@@ -135,7 +123,8 @@ mod tests {
 
     #[test]
     fn the_verifier_allows_reuse_and_finds_overlap() {
-        let buffer = |bytes, live| Buffer { bytes, live };
+        let contents = Contents::Sort { dim: dsc_ir::TokenDim::Tokens, top_k: 1, groups: 1 };
+        let buffer = |bytes, live| Buffer { contents: contents.clone(), bytes, live };
         let mut buffers = vec![buffer(0..64, 0..=1), buffer(64..128, 1..=2), buffer(0..64, 2..=3)];
         assert_eq!(verify(&buffers), Ok(()));
         buffers[2].bytes = 0..65;

@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use dsc_abi::executable::Blocks;
 use dsc_ir::{GlobalId, Op};
 
-use crate::{Blocks, Kernel, KernelId, Location, Place, Plan, Planned, Transfer};
+use crate::{Kernel, KernelId, Location, Place, Plan, Planned, Transfer};
 
 impl Planned {
     /// For each plan, the kernels that it uses, in order of first use.
@@ -42,7 +43,7 @@ impl Planned {
                 writeln!(f, "  launch {index}{site}: {outputs} = {id} {name}({inputs})")?;
             }
             for (_, transfer) in plan.transfers.iter().filter(|(after, _)| *after == index) {
-                writeln!(f, "  {transfer}")?;
+                writeln!(f, "  {}", transfer_text(transfer))?;
             }
         }
         for (index, buffer) in plan.buffers.iter().enumerate() {
@@ -56,10 +57,10 @@ impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let schedule = self.schedule;
         write!(f, "kernel {} over {}, blocks of {}", self.body.name, self.rows, schedule.rows_per_block)?;
-        match self.blocks {
-            Blocks::Anywhere => {}
+        match self.blocks() {
+            Blocks::Rows { .. } => {}
             Blocks::Sequences => write!(f, " within sequences")?,
-            Blocks::Groups(groups) => write!(f, " within the groups of {groups}")?,
+            Blocks::Groups { argument, .. } => write!(f, " within the groups of {}", self.body.params()[argument])?,
         }
         writeln!(f, ", tiles of {} of {} units {{", schedule.units_per_tile, schedule.units)?;
         for ((value, inst), place) in self.body.insts().zip(&self.places) {
@@ -70,16 +71,16 @@ impl Display for Kernel {
     }
 }
 
-impl Display for Transfer {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let list = |stacks: &[GlobalId]| stacks.iter().map(GlobalId::to_string).collect::<Vec<_>>().join(", ");
-        match self {
-            Self::Collective { exchange, from, to } => write!(f, "{to} = {} {}", Op::Exchange(*exchange), from.buffer),
-            Self::Fetch(rows) => write!(f, "fetch {}", rows.buffer),
-            Self::Send(rows) => write!(f, "send {}", rows.buffer),
-            Self::ReadAhead { choices, stacks } => write!(f, "read ahead {} by {}", list(stacks), choices.buffer),
-            Self::Stream { stacks, .. } => write!(f, "stream {}", list(stacks)),
+fn transfer_text(transfer: &Transfer) -> String {
+    let list = |stacks: &[GlobalId]| stacks.iter().map(GlobalId::to_string).collect::<Vec<_>>().join(", ");
+    match transfer {
+        Transfer::Collective { collective, from, to } => {
+            format!("{to} = {} {}", Op::Collective(*collective), from.buffer)
         }
+        Transfer::Fetch(rows) => format!("fetch {}", rows.buffer),
+        Transfer::Send(rows) => format!("send {}", rows.buffer),
+        Transfer::ReadAhead { choices, stacks } => format!("read ahead {} by {}", list(stacks), choices.buffer),
+        Transfer::Stream { stacks, .. } => format!("stream {}", list(stacks)),
     }
 }
 

@@ -1,49 +1,59 @@
 //! Unrolls a program's calls into kernels, and groups those into launches.
 
+use std::collections::BTreeSet;
+
+use dsc_abi::executable::{self, Buffer, BufferId, CallId, Contents, Filled};
 use dsc_ir::{Class, Function, GlobalId, Op, Operand, Type, intern};
 use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
+use serde::{Deserialize, Serialize};
 
 use crate::fuse::{FusedBlock, Slot};
-use crate::memory::{self, Buffer, BufferId};
 use crate::sites::{Placed, Site};
 use crate::target::Workload;
-use crate::{Filled, Kernel, KernelId, Keys, Transfer, Work};
+use crate::{Kernel, KernelId, Keys, Work, memory};
+
+/// A transfer whose buffers have no place in the arena yet.
+pub type Transfer = executable::Transfer<BufferId, GlobalId>;
 
 /// How to run a step of up to `rows` tokens.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub rows: usize,
-    /// The cached positions that its [`Work`] is reckoned for.
+    /// The context length, in cached positions, that the plan's [`Work`] is estimated for.
     pub depth: usize,
-    /// The invocations of one launch do not depend on each other.
+    /// The invocations of each launch, which do not depend on each other.
     pub launches: Vec<Vec<Invocation>>,
-    /// Those that a GPU leaves to its host, in order. The GPU goes on with earlier launches meanwhile.
+    /// The indices of the launches that a GPU leaves to its host, in order. The GPU goes on with earlier launches
+    /// meanwhile.
     pub host_launches: Vec<usize>,
-    /// In order, each with the launch that it follows.
+    /// The transfers in order, each with the index of the launch that it follows.
     pub transfers: Vec<(usize, Transfer)>,
     pub buffers: Vec<Buffer>,
     pub output: BufferId,
-    /// For each of [`dsc_ir::Program::layers`]. A buffer holds its value from the first launch of its life to the last.
+    /// The buffer for each of [`dsc_ir::Program::layers`]. A buffer holds its value from the first launch of its life
+    /// to the last.
     pub layers: Vec<BufferId>,
 }
 
 /// A kernel with its operands.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Invocation {
     pub kernel: KernelId,
-    /// For each parameter of the kernel's body.
+    /// The location of each parameter of the kernel's body.
     pub inputs: Vec<Location>,
-    /// For each of its results. A cache is written in place.
+    /// The location of each result of the kernel's body. A KV cache is written in place.
     pub outputs: Vec<Location>,
-    /// The most rows that it can have in its plan.
+    /// The most rows that the invocation can have in its plan.
     pub rows: usize,
     pub work: Work,
     pub keys: Keys,
+    /// See [`executable::Call::depends_on`].
+    pub depends_on: Vec<CallId>,
 }
 
 /// Where a value lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Location {
     Global(GlobalId),
     Buffer(BufferId),
@@ -61,17 +71,26 @@ enum Task {
     Collective(Transfer),
 }
 
-/// The tasks of a whole step, with an edge for each dependency. They wait until something has to follow them.
+/// When the results of a task can be read.
+struct Ready {
+    /// How many launches have run by then.
+    launches: usize,
+    /// The task's own call, or for a collective the call that gave its operand.
+    calls: Vec<CallId>,
+}
+
+/// The tasks of a whole step, with an edge for each dependency. A task is put in a launch only once something has to
+/// follow it.
 struct Unrolled<'a> {
     graph: DiGraph<Task, ()>,
-    /// For each task that has its place: how many launches have run when its results can be read.
-    ready: Vec<Option<usize>>,
+    /// For each task that has its place, when its results can be read.
+    ready: Vec<Option<Ready>>,
     launches: Vec<Vec<Invocation>>,
     host_launches: Vec<usize>,
     transfers: Vec<(usize, Transfer)>,
     share_launches: bool,
-    /// The bytes of each buffer.
-    sizes: Vec<usize>,
+    /// What each buffer holds, and for how many rows.
+    buffers: Vec<(Contents, usize)>,
     kernels: &'a mut Vec<Kernel>,
     workload: &'a Workload,
 }
@@ -85,9 +104,9 @@ pub(crate) fn schedule(
     share_launches: bool,
     kernels: &mut Vec<Kernel>,
 ) -> Plan {
-    let (graph, ready, launches, host_launches, transfers, sizes) = Default::default();
+    let (graph, ready, launches, host_launches, transfers, buffers) = Default::default();
     let mut unrolled =
-        Unrolled { graph, ready, launches, host_launches, transfers, share_launches, sizes, kernels, workload };
+        Unrolled { graph, ready, launches, host_launches, transfers, share_launches, buffers, kernels, workload };
     let mut results: Vec<Vec<Produced>> = Vec::new();
     let find = |results: &[Vec<Produced>], operand| match operand {
         Operand::Global(id) => Produced { location: Location::Global(id), by: None },
@@ -107,9 +126,9 @@ pub(crate) fn schedule(
     let (output, layers) = (buffer(&program.output), program.layers.iter().map(buffer).collect());
 
     unrolled.place(|_| true);
-    let Unrolled { launches, host_launches, mut transfers, sizes, .. } = unrolled;
+    let Unrolled { launches, host_launches, mut transfers, buffers, .. } = unrolled;
     transfers.sort_by_key(|&(after, _)| after);
-    let buffers = memory::place(&sizes, &launches, &transfers, output);
+    let buffers = memory::place(buffers, &launches, &transfers, output);
     Plan { rows: workload.rows, depth: workload.depth, launches, host_launches, transfers, buffers, output, layers }
 }
 
@@ -121,9 +140,9 @@ impl Produced {
         }
     }
 
-    /// `None` unless it has rows.
-    fn filled(self, ty: &Type) -> Option<Filled> {
-        ty.rows().map(|rows| Filled { buffer: self.buffer(), space: rows.space, row_bytes: ty.bytes() })
+    /// The part of the value's buffer that a step fills, or `None` if the value has no rows.
+    fn filled(self, ty: &Type) -> Option<Filled<BufferId>> {
+        ty.rows().map(|rows| Filled { buffer: self.buffer(), dim: rows.dim, row_bytes: ty.bytes() })
     }
 }
 
@@ -137,17 +156,18 @@ fn stacks(block: &Function, operands: &[Produced]) -> Vec<GlobalId> {
 
 impl Unrolled<'_> {
     fn collective(&mut self, block: &Function, operand: Produced) -> Vec<Produced> {
-        let mut exchanges = block.insts().filter_map(|(_, inst)| match inst.op {
-            Op::Exchange(exchange) => Some((exchange, &inst.ty, operand.filled(&block[inst.operands[0]].ty)?)),
+        let mut collectives = block.insts().filter_map(|(_, inst)| match inst.op {
+            Op::Collective(collective) => Some((collective, &inst.ty, operand.filled(&block[inst.operands[0]].ty)?)),
             _ => None,
         });
-        let (exchange, ty, from) = exchanges.next().expect("the block is a collective");
+        let (collective, ty, from) = collectives.next().expect("the block is a collective");
         let to = self.buffer(ty, ty.rows().expect("ranks exchange rows"));
-        let by = Some(self.add(Task::Collective(Transfer::Collective { exchange, from, to }), &[operand]));
+        let by = Some(self.add(Task::Collective(Transfer::Collective { collective, from, to }), &[operand]));
         vec![Produced { location: Location::Buffer(to), by }; block.results.len()]
     }
 
-    /// The host is sent its operands as early as it can be, so that the device has the rest to do meanwhile.
+    /// Schedules a block on the host, with its transfers. The host is sent its operands as early as it can be, so that
+    /// the device has the rest to do meanwhile.
     fn on_host(&mut self, block: &Function, fused: &FusedBlock, operands: &[Produced]) -> Vec<Produced> {
         let mut is_needed = vec![false; self.graph.node_count()];
         let mut unvisited: Vec<NodeIndex> = operands.iter().filter_map(|operand| operand.by).collect();
@@ -162,7 +182,7 @@ impl Unrolled<'_> {
             operands[index].filled(&block[param].ty)
         };
         self.transfer(block.params().iter().copied().filter_map(given).map(Transfer::Fetch));
-        let product = block.insts().find(|(_, inst)| inst.op == Op::ContractChosen);
+        let product = block.insts().find(|(_, inst)| inst.op == Op::RoutedMatmul);
         let choices = product.and_then(|(_, inst)| given(inst.operands[2]));
         self.transfer(choices.map(|choices| Transfer::ReadAhead { choices, stacks: stacks(block, operands) }));
         self.place(|_| true);
@@ -177,8 +197,8 @@ impl Unrolled<'_> {
 
     fn streamed(&mut self, block: &Function, fused: &FusedBlock, operands: &[Produced]) -> Vec<Produced> {
         self.place(|_| true);
-        let space = block[block.results[0]].ty.rows().expect("choices have rows").space;
-        self.transfer([Transfer::Stream { space, stacks: stacks(block, operands) }]);
+        let dim = block[block.results[0]].ty.rows().expect("choices have rows").dim;
+        self.transfer([Transfer::Stream { dim, stacks: stacks(block, operands) }]);
         self.call(fused, operands)
     }
 
@@ -198,6 +218,7 @@ impl Unrolled<'_> {
                 rows: self.workload.capacity(fused.kernel.rows),
                 work: fused.work,
                 keys: fused.keys.clone(),
+                depends_on: Vec::new(),
             };
             let node = self.add(Task::Kernel(invocation), &inputs);
             results.push(outputs.into_iter().map(|location| Produced { location, by: Some(node) }).collect());
@@ -219,8 +240,8 @@ impl Unrolled<'_> {
     }
 
     fn buffer(&mut self, ty: &Type, rows: dsc_ir::Rows) -> BufferId {
-        self.sizes.push(memory::buffer_bytes(ty, self.workload.capacity(rows)));
-        BufferId(self.sizes.len() - 1)
+        self.buffers.push((memory::contents(ty), self.workload.capacity(rows)));
+        BufferId(self.buffers.len() - 1)
     }
 
     fn add(&mut self, task: Task, inputs: &[Produced]) -> NodeIndex {
@@ -247,17 +268,21 @@ impl Unrolled<'_> {
                 continue;
             }
             let producers = self.graph.neighbors_directed(task, Direction::Incoming);
-            let earliest = producers.filter_map(|producer| self.ready[producer.index()]).fold(first, usize::max);
+            let producers = producers.filter_map(|producer| self.ready[producer.index()].as_ref());
+            let earliest = producers.clone().map(|ready| ready.launches).fold(first, usize::max);
+            let depends_on: BTreeSet<CallId> = producers.flat_map(|ready| ready.calls.iter().copied()).collect();
+            let depends_on = Vec::from_iter(depends_on);
             self.ready[task.index()] = Some(match &self.graph[task] {
                 Task::Kernel(invocation) => {
                     let launch = if self.share_launches { earliest } else { self.launches.len() };
                     self.launches.resize(self.launches.len().max(launch + 1), Vec::new());
-                    self.launches[launch].push(invocation.clone());
-                    launch + 1
+                    let id = CallId { launch, call: self.launches[launch].len() };
+                    self.launches[launch].push(Invocation { depends_on, ..invocation.clone() });
+                    Ready { launches: launch + 1, calls: vec![id] }
                 }
                 Task::Collective(transfer) => {
                     self.transfers.push((earliest - 1, transfer.clone()));
-                    earliest
+                    Ready { launches: earliest, calls: depends_on }
                 }
             });
         }

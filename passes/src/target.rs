@@ -1,6 +1,7 @@
 //! What the passes assume about the machine and about the steps that it will run.
 
-use dsc_ir::{Rows, Space};
+use dsc_abi::Limits;
+use dsc_ir::{Rows, TokenDim};
 
 use crate::Work;
 
@@ -11,9 +12,9 @@ pub struct Target {
     pub workers: usize,
     pub launch_seconds: f64,
     pub bytes_per_second: f64,
-    /// In contractions and attention.
+    /// The rate of multiply-adds in matmuls and attention.
     pub multiply_adds_per_second: f64,
-    /// In element-wise code.
+    /// The rate of operations in element-wise code.
     pub maps_per_second: f64,
     /// Whether a worker that takes several tiles of one block computes the block's prologue only once.
     pub keeps_prologue: bool,
@@ -21,19 +22,19 @@ pub struct Target {
     pub spreads: bool,
     /// The most rows in a work item of a row kernel.
     pub row_kernel_rows: usize,
-    /// The most parts that attention is split into. Each costs the combination another pass over the result.
+    /// The most parts of split-KV attention. Each costs the combination another pass over the result.
     pub attention_parts: usize,
-    /// Positions in a page of a cache.
+    /// Positions in a page of a KV cache.
     pub page_positions: usize,
-    /// The most rows that meet one tile of weights.
+    /// The most rows that are multiplied with one tile of weights.
     pub block_rows: usize,
     /// The columns of a tile of weights, for few rows and for many.
     pub tile_columns: [usize; 2],
     /// The most bytes of queries and running sums that one attention work item should hold.
     pub attention_bytes: usize,
-    /// How many bytes ahead a product asks for its weights.
+    /// How many bytes ahead a matmul prefetches its weights.
     pub prefetch: usize,
-    /// For a device with memory of its own.
+    /// The host, for a device with memory of its own.
     pub host: Option<Box<Host>>,
 }
 
@@ -41,12 +42,12 @@ pub struct Target {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Host {
     pub target: Target,
-    /// Of copies to the device.
+    /// The bandwidth of copies from the host to the device.
     pub link_bytes_per_second: f64,
 }
 
 impl Target {
-    /// A launch takes its fixed cost plus the time of its kernels, but no less than its longest work item.
+    /// The time of a launch: its fixed cost plus the time of its kernels, or of its longest work item if that is more.
     pub fn seconds(&self, launch: impl Iterator<Item = Work>) -> f64 {
         let (total, longest) =
             launch.fold((0.0, 0.0), |(total, longest), work| (total + work.seconds, work.item_seconds.max(longest)));
@@ -54,39 +55,27 @@ impl Target {
     }
 }
 
-/// The sizes that memory is planned for. Each is at least one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
-    /// Tokens in one sequence.
-    pub max_context: usize,
-    /// Sequences in one step.
-    pub max_batch: usize,
-    /// Tokens in one step.
-    pub max_rows: usize,
-    /// Tokens of one step whose logits are asked for.
-    pub max_wanted: usize,
-}
-
 /// The step that a plan is chosen for: one sequence brings a chunk, and each other one brings a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Workload {
     pub(crate) rows: usize,
-    pub(crate) wanted: usize,
+    pub(crate) outputs: usize,
     pub(crate) sequences: usize,
     /// Positions that each sequence has cached already.
     pub(crate) depth: usize,
-    /// Groups of ranks, each of which has such a step.
+    /// The number of data-parallel replicas, each of which has such a step.
     pub(crate) groups: usize,
 }
 
 impl Workload {
-    /// Attention is planned for this depth. Much less and it is too cheap to matter; more changes no choice.
+    /// The context length that attention is planned for. With much less it is too cheap to matter, and more changes no
+    /// choice.
     const TYPICAL_DEPTH: usize = 2048;
 
     pub(crate) fn new(rows: usize, limits: Limits) -> Self {
         Self {
             rows,
-            wanted: limits.max_wanted.min(rows),
+            outputs: limits.max_outputs.min(rows),
             sequences: limits.max_batch.min(rows),
             depth: limits.max_context.saturating_sub(rows).min(Self::TYPICAL_DEPTH),
             groups: 1,
@@ -96,34 +85,35 @@ impl Workload {
     /// The most rows that any step of this plan can have.
     pub(crate) fn capacity(&self, rows: Rows) -> usize {
         rows.fan_out()
-            * match rows.space {
-                Space::Tokens | Space::Long(_) | Space::Reach(_) => self.rows,
-                Space::Wanted => self.wanted,
-                Space::Short(limit) => self.rows.min(self.sequences * limit.saturating_sub(1)).max(1),
-                Space::Pooled(_) => self.groups * self.capacity(rows.space.own().into()),
+            * match rows.dim {
+                TokenDim::Tokens | TokenDim::Long(_) | TokenDim::Reach(_) => self.rows,
+                TokenDim::Outputs => self.outputs,
+                TokenDim::Short(limit) => self.rows.min(self.sequences * limit.saturating_sub(1)).max(1),
+                TokenDim::Pooled(_) => self.groups * self.capacity(rows.dim.own().into()),
             }
     }
 
-    /// The sequences in `space` during the typical step, as pairs of how many there are and how many rows each has.
+    /// The sequences in `dim` during the typical step, as pairs of how many there are and how many rows each has.
     /// Every token counts as within reach, as those of a prompt's last chunks are.
-    pub(crate) fn runs(&self, space: Space) -> impl Iterator<Item = (usize, usize)> {
-        let (groups, space) = (if space == space.own() { 1 } else { self.groups }, space.own());
+    pub(crate) fn runs(&self, dim: TokenDim) -> impl Iterator<Item = (usize, usize)> {
+        let (groups, dim) = (if dim == dim.own() { 1 } else { self.groups }, dim.own());
         let others = self.sequences - 1;
-        let chunk = if space == Space::Wanted { self.wanted.saturating_sub(others).max(1) } else { self.rows - others };
-        [(groups, chunk), (groups * others, 1)].into_iter().filter(move |&(count, len)| match space {
-            Space::Tokens | Space::Wanted | Space::Reach(_) | Space::Pooled(_) => count > 0,
-            Space::Long(least) => count > 0 && len >= least,
-            Space::Short(limit) => count > 0 && len < limit,
+        let chunk =
+            if dim == TokenDim::Outputs { self.outputs.saturating_sub(others).max(1) } else { self.rows - others };
+        [(groups, chunk), (groups * others, 1)].into_iter().filter(move |&(count, len)| match dim {
+            TokenDim::Tokens | TokenDim::Outputs | TokenDim::Reach(_) | TokenDim::Pooled(_) => count > 0,
+            TokenDim::Long(least) => count > 0 && len >= least,
+            TokenDim::Short(limit) => count > 0 && len < limit,
         })
     }
 
-    /// The share of the typical step's tokens that lie within `reach` of its wanted ones.
+    /// The share of the typical step's tokens that lie within `reach` of its outputs.
     pub(crate) fn share_within(&self, reach: usize) -> f64 {
-        ((self.wanted + reach) as f64 / self.rows as f64).min(1.0)
+        ((self.outputs + reach) as f64 / self.rows as f64).min(1.0)
     }
 
     /// The rows of the typical step.
     pub(crate) fn typical(&self, rows: Rows) -> usize {
-        self.runs(rows.space).map(|(count, len)| count * len).sum::<usize>() * rows.fan_out()
+        self.runs(rows.dim).map(|(count, len)| count * len).sum::<usize>() * rows.fan_out()
     }
 }

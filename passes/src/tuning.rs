@@ -12,27 +12,39 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Kernel, Schedule};
 
+/// The words that keys spell in a way of their own. Stored keys are hashes, which no migration can rewrite, so a word
+/// that changes in the IR's text has to be listed here with the spelling that was hashed.
+const KEY_SPELLINGS: [(&str, &str); 7] = [
+    ("routed_matmul", "contract_chosen"),
+    ("grouped_matmul", "contract_groups"),
+    ("matmul", "contract"),
+    (" outputs", " wanted"),
+    (": q8 ", ": i8_bf16_1x32 "),
+    (": q4 ", ": l4_bf16_1x32 "),
+    ("quantize int8", "quantize i8_f32_1x32"),
+];
+
 /// The measured choices for one device.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tuning {
-    /// By [`Keys::block`].
+    /// The measured form of each block, by [`Keys::block`].
     pub forms: BTreeMap<String, Form>,
-    /// By [`Keys::kernel`].
+    /// The measured schedule of each kernel, by [`Keys::kernel`].
     pub schedules: BTreeMap<String, Schedule>,
 }
 
 /// One way to cut a block into kernels.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Form {
-    /// How many parts attention may be split into, if not the target's usual number.
+    /// How many parts split-KV attention may have, if not the target's usual number.
     pub parts: Option<usize>,
     /// A fingerprint of its kernels.
     pub kernels: String,
 }
 
 /// What an invocation's choices are stored under: a name, the rows of the plan and a fingerprint, with slashes between.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Keys {
     pub block: Arc<str>,
     pub kernel: Arc<str>,
@@ -64,9 +76,13 @@ impl Kernel {
 }
 
 pub(crate) fn key(name: &str, rows: usize, fingerprint: &str) -> Arc<str> {
-    format!("{name}/{rows}/{fingerprint}").into()
+    format!("{}/{rows}/{fingerprint}", spelled_for_keys(name)).into()
 }
 
 pub(crate) fn fingerprint(text: impl Display) -> String {
-    blake3::hash(text.to_string().as_bytes()).to_hex()[..16].to_owned()
+    blake3::hash(spelled_for_keys(text).as_bytes()).to_hex()[..16].to_owned()
+}
+
+fn spelled_for_keys(text: impl Display) -> String {
+    KEY_SPELLINGS.iter().fold(text.to_string(), |text, (word, spelling)| text.replace(word, spelling))
 }

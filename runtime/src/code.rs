@@ -1,10 +1,10 @@
 //! Makes kernels callable. They have no relocations, so loading is a copy.
 
+use dsc_abi::cpu::KernelFn;
+use dsc_abi::executable::CpuKernel;
 use memmap2::Mmap;
 
-use crate::abi::KernelFn;
 use crate::error::{Error, Result};
-use crate::executable::CpuKernel;
 use crate::region;
 
 const KERNEL_ALIGNMENT: usize = 64;

@@ -3,11 +3,12 @@
 use std::io;
 use std::path::PathBuf;
 
+use dsc_abi::ParallelConfig;
+use dsc_kernels::Isa;
+
 use crate::artifact::FORMAT_VERSION;
 use crate::cuda::CudaError;
-use crate::executable::Layout;
 use crate::footprint::Footprint;
-use crate::primitives::Isa;
 use crate::ranks::layouts_for;
 use crate::threads::MAX_THREADS;
 
@@ -150,16 +151,16 @@ pub enum Error {
     #[diagnostic(help("split the step, or raise --prefill-chunk"))]
     TooManyRows { rows: usize, limit: usize },
 
-    #[error("a step asks for {wanted} rows of logits where the limit is {limit}")]
+    #[error("a step asks for {outputs} rows of logits where the limit is {limit}")]
     #[diagnostic(help("ask for at most one row for each token, or split the step"))]
-    TooManyWanted { wanted: usize, limit: usize },
+    TooManyOutputs { outputs: usize, limit: usize },
 
     #[error(
         "a step wants logits at position {position}, but rows that they need were skipped on the promise that none \
-         before {announced} would be wanted"
+         before {hinted} would be asked for"
     )]
-    #[diagnostic(help("announce no position past the first whose logits will be wanted"))]
-    BrokenPromise { position: usize, announced: usize },
+    #[diagnostic(help("hint at no position past the first whose logits will be asked for"))]
+    BrokenPromise { position: usize, hinted: usize },
 
     #[error("cannot cut a sequence back to {length} tokens: a ring cache has overwritten the window before that")]
     #[diagnostic(help("{START_AGAIN}"))]
@@ -183,24 +184,24 @@ pub enum Error {
 
     #[error("{name} is {found}")]
     #[diagnostic(help("it must be {expected}"))]
-    BadChoice { name: &'static str, found: f32, expected: &'static str },
+    BadSampling { name: &'static str, found: f32, expected: &'static str },
 
     #[error("only a single GPU chooses tokens")]
     #[diagnostic(help("take a plain step, and sample from its logits"))]
-    CannotChoose,
+    CannotSampleTokens,
 
     #[error(
         "the model is for {} {what}{} ({layout}), and there {} {found}",
         layout.ranks(), if layout.ranks() == 1 { "" } else { "s" }, if *found == 1 { "is" } else { "are" }
     )]
     #[diagnostic(help("{}", layouts_for(*found)))]
-    WrongLayout { layout: Layout, what: &'static str, found: usize },
+    WrongLayout { layout: ParallelConfig, what: &'static str, found: usize },
 
     #[error("the model is for {} CPU ranks ({layout}), and this is a single process", layout.ranks())]
     #[diagnostic(help(
         "start it as `mpirun -n {} dsc ...`; one process uses every core with no --tp or --dp", layout.ranks()
     ))]
-    NotLaunched { layout: Layout },
+    NotLaunched { layout: ParallelConfig },
 
     #[error("this is one of {ranks} ranks, and dsc was built without MPI")]
     #[diagnostic(help("install it again with `--features mpi`; several GPUs in one machine need no launcher"))]
@@ -240,7 +241,7 @@ const START_AGAIN: &str = "cut it back to 0, and run the tokens again";
 const OTHER_CHECKPOINT: &str =
     "check that the weights and the configuration belong together; if a .dsc file is for other weights, compile again";
 
-/// A byte count in the largest unit that it reaches.
+/// Formats a byte count in the largest unit that it reaches.
 pub(crate) fn size(bytes: u64) -> String {
     let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
     match units.into_iter().find(|&(unit, _)| bytes as f64 >= unit) {

@@ -1,10 +1,11 @@
 //! An executable for the tests to vary.
 
-use crate::abi::Primitive;
-use crate::executable::{
-    Argument, Blocks, Cache, Call, Code, CpuCode, CpuKernel, Element, Executable, Layout, Limits, Part, Plan, Role,
-    Space, Weight,
+use dsc_abi::cpu::Primitive;
+use dsc_abi::executable::{
+    Argument, Blocks, Buffer, BufferId, Cache, Call, Code, Contents, CpuCode, CpuKernel, Executable, Part, Plan, Role,
+    Weight,
 };
+use dsc_abi::{Format, Limits, ParallelConfig, TokenDim};
 
 /// Two plans, each of one call to a kernel that does nothing.
 pub(crate) fn executable() -> Executable {
@@ -12,16 +13,20 @@ pub(crate) fn executable() -> Executable {
     let call = Call {
         kernel: 0,
         arguments: vec![Argument::Arena { offset: 0, bytes: 64 }],
-        space: Space::Tokens,
+        dim: TokenDim::Tokens,
         blocks: Blocks::Rows { fan_out: 1 },
         rows_per_block: 4,
         tiles: 2,
         threads: None,
+        depends_on: Vec::new(),
     };
+    let logits = Contents::Rows { dim: TokenDim::Outputs, fan_out: 1, format: Format::F32, shape: vec![50] };
     let plan = |max_rows| Plan {
         max_rows,
         launches: vec![vec![call.clone()]],
-        output: 64,
+        buffers: vec![Buffer { contents: logits.clone(), bytes: 64..4096, live: 0..=1 }],
+        output: BufferId(0),
+        layers: Vec::new(),
         weight_traffic: 0,
         host_weight_traffic: 0,
         host_launches: Vec::new(),
@@ -37,15 +42,16 @@ pub(crate) fn executable() -> Executable {
             kernels: vec![CpuKernel { code, scratch_bytes: 100 }],
         }),
         kernels: vec!["return".to_owned()],
-        weights: vec![weight("matrix", Element::Bf16, &[2, 3])],
+        weights: vec![weight("matrix", Format::Bf16, &[2, 3])],
         stacks: vec![vec![0, 0]],
         constants: vec![vec![5]],
         caches: vec![Cache::Paged { page_bytes: 256 }],
         plans: vec![plan(1), plan(80)],
         arena_bytes: 4096,
         vocabulary: 50,
-        limits: Limits { max_context: 100, max_batch: 3, max_rows: 80, max_wanted: 4 },
-        layout: Layout::SINGLE,
+        limits: Limits { max_context: 100, max_batch: 3, max_rows: 80, max_outputs: 4 },
+        layout: ParallelConfig::SINGLE,
+        debug_info: Vec::new(),
     }
 }
 
@@ -54,10 +60,10 @@ pub(crate) fn cpu_code(executable: &mut Executable) -> &mut CpuCode {
     code
 }
 
-pub(crate) fn weight(name: &str, element: Element, shape: &[usize]) -> Weight {
-    Weight { name: name.to_owned(), element, shape: shape.to_vec(), role: Role::Plain, part: Part::Whole }
+pub(crate) fn weight(name: &str, format: Format, shape: &[usize]) -> Weight {
+    Weight { name: name.to_owned(), slice: None, format, shape: shape.to_vec(), role: Role::Plain, part: Part::Whole }
 }
 
-pub(crate) fn with_role(role: Role, name: &str, element: Element, shape: &[usize]) -> Weight {
-    Weight { role, ..weight(name, element, shape) }
+pub(crate) fn with_role(role: Role, name: &str, format: Format, shape: &[usize]) -> Weight {
+    Weight { role, ..weight(name, format, shape) }
 }

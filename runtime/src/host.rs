@@ -4,8 +4,9 @@ use std::fs;
 use std::num::NonZero;
 use std::path::Path;
 
+use dsc_abi::executable::CpuCode;
+
 use crate::error::{Error, Result};
-use crate::executable::CpuCode;
 
 /// The name that the CPU reports or, failing that, its architecture.
 pub fn cpu_name() -> String {
@@ -14,12 +15,12 @@ pub fn cpu_name() -> String {
     name.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).to_owned()
 }
 
-/// The cores that this process may use.
+/// The number of cores that this process may use.
 pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZero::get)
 }
 
-/// For each core that a system can have, 1 if this process may run on it.
+/// The process's CPU affinity mask, with a byte for each possible core: 1 if it may run there.
 #[cfg(feature = "mpi")]
 pub(crate) fn allowed_cores() -> Vec<u8> {
     const MOST_CORES: usize = 1024;
@@ -42,7 +43,7 @@ pub(crate) fn check_cpu(code: &CpuCode) -> Result<()> {
     if missing.is_empty() { Ok(()) } else { Err(Error::MissingFeatures { features: missing.join(", ") }) }
 }
 
-/// A name that is not listed here counts as missing.
+/// Whether this CPU has the named feature. A name that is not listed here counts as missing.
 fn has_feature(name: &str) -> bool {
     macro_rules! detect {
         ($detected:ident: $($feature:tt)*) => {
@@ -77,7 +78,7 @@ fn installed_memory() -> Option<u64> {
     u64::try_from(pages).ok()?.checked_mul(u64::try_from(page_bytes).ok()?)
 }
 
-/// The least room in any group that `membership` lists, or in a group above one.
+/// The least free memory in any cgroup that `membership` lists, or in an ancestor of one.
 fn cgroup_room(root: &Path, membership: &str) -> Option<u64> {
     let rooms = membership.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
@@ -97,7 +98,7 @@ struct Cgroup {
     mount: &'static str,
     limit: &'static str,
     usage: &'static str,
-    /// Keys of `memory.stat`.
+    /// The keys in `memory.stat` that count the page cache.
     cached_files: [&'static str; 2],
 }
 
@@ -112,7 +113,7 @@ const CGROUP_V2: Cgroup =
     Cgroup { mount: "", limit: "memory.max", usage: "memory.current", cached_files: ["active_file", "inactive_file"] };
 
 impl Cgroup {
-    /// `None` if the group has no limit.
+    /// The bytes left under the cgroup's memory limit, or `None` if it has no limit.
     fn room(&self, group: &Path) -> Option<u64> {
         let read = |name| fs::read_to_string(group.join(name)).unwrap_or_default();
         let limit: u64 = read(self.limit).trim().parse().ok()?;

@@ -1,38 +1,33 @@
 //! Loads and executes dsc artifacts.
 //!
-//! An [`Artifact`] is a file that holds an [`Executable`](executable::Executable). A [`Session`] joins that with
-//! [`Weights`], sets aside all the memory and threads that it will need, and then runs steps over ragged batches of
-//! sequences. A [`Scheduler`] shares one among many requests. Nothing here knows a model, the IR or a code generator.
+//! An [`Artifact`] is a file that holds an [`Executable`](dsc_abi::executable::Executable). A [`Session`] joins that
+//! with [`Weights`], sets aside all the memory and threads that it will need, and then runs steps over ragged batches
+//! of sequences. A [`Scheduler`] shares one among many requests. Nothing here knows a model, the IR or a code
+//! generator.
 
-pub mod abi;
 mod artifact;
 mod code;
 pub mod cuda;
 mod error;
-pub mod executable;
 #[cfg(test)]
 mod fixtures;
 mod footprint;
 mod host;
-pub mod primitives;
 mod ranks;
 mod region;
 mod scheduler;
 mod session;
 mod threads;
-mod transfer;
-mod validate;
 mod weights;
 
-pub use crate::artifact::Artifact;
+pub use crate::artifact::{Artifact, Bundled};
 pub use crate::error::{Error, Result};
-pub use crate::footprint::{Footprint, Home, HostWeights, Pools};
+pub use crate::footprint::Footprint;
 pub use crate::host::{available_memory, cpu_name};
-pub use crate::ranks::{Launch, Member, World};
+pub use crate::ranks::{Launch, Member, World, ensure_ranks};
 pub use crate::scheduler::{Client, Load, Scheduler};
-pub use crate::session::{Choice, Memory, Options, Segment, SequenceId, Session};
-pub use crate::validate::MAX_RANKS;
-pub use crate::weights::Weights;
+pub use crate::session::{Memory, Options, Sampling, Segment, SequenceId, Session};
+pub use crate::weights::{Random, Weights};
 
 #[cfg(test)]
 mod tests {
@@ -42,8 +37,8 @@ mod tests {
         let manifest: toml::Table = include_str!("../Cargo.toml").parse().unwrap();
         let mut found: Vec<_> = manifest["dependencies"].as_table().unwrap().keys().map(String::as_str).collect();
         found.sort_unstable();
-        let allowed = "blake3 cudarc dsc-checkpoint half indicatif libc libloading memmap2 miette mpi postcard serde \
-                       tempfile thiserror";
+        let allowed = "blake3 cudarc dsc-abi dsc-checkpoint dsc-kernels half indicatif libc libloading memmap2 miette mpi \
+                       postcard serde tempfile thiserror";
         assert_eq!(found.join(" "), allowed);
         assert!(!manifest.contains_key("target") && !manifest.contains_key("build-dependencies"));
     }

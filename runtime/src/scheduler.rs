@@ -1,9 +1,9 @@
-//! Continuous batching: each step gives every running reply a token, and its other rows to prompts.
+//! Continuous batching: each step gives every running reply a token, and spends its remaining rows on prefill.
 //!
-//! Requests start in order of arrival, once there is a slot and their prompt has pages; one that fits may pass. When
-//! replies then outgrow the pool, the youngest goes back to the queue, leaving its pages in the prefix cache. The pool
-//! holds a whole context, so the oldest always goes on. Each group of ranks has slots, a pool and rows of its own, and
-//! all share the queue.
+//! Requests start in order of arrival, once there is a free slot and there are KV cache pages for their prompt; a later
+//! one that fits may overtake. When replies then outgrow the pool, the youngest is preempted: it goes back to the
+//! queue, leaving its pages in the prefix cache. The pool holds a whole context, so the oldest always goes on. Each
+//! group of ranks has slots, a pool and rows of its own, and all share the queue.
 
 mod request;
 #[cfg(test)]
@@ -14,25 +14,26 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
+use dsc_abi::PAGE_POSITIONS;
+
 use self::request::{Request, Running};
-use crate::abi::PAGE_POSITIONS;
 use crate::error::Error;
 use crate::session::{Segment, Session};
 
-/// While replies are running, a step is cut to this part of a chunk, so that they keep flowing.
+/// While replies are running, a step is limited to a prefill chunk divided by this, so that they keep flowing.
 const CHUNK_DIVISOR: usize = 4;
-/// Smaller steps would be too slow at reading a prompt.
+/// The lowest limit on a step that mixes decode and prefill. Smaller steps would make prefill too slow.
 const LEAST_SHARED_ROWS: usize = 32;
 
-/// Whoever a reply is for. It is dropped when the reply ends, for whatever reason.
+/// The receiver of a reply, which also samples its tokens. It is dropped when the reply ends, for whatever reason.
 pub trait Client {
-    /// Work has begun, and the prefix cache had this many of the prompt's tokens.
+    /// Called when work begins, with the number of the prompt's tokens that the prefix cache had.
     fn start(&mut self, cached_tokens: usize);
 
-    /// Takes the logits of the next token, and gives that token unless the reply is to end with it.
+    /// Samples the next token from `logits`. Returns `None` if the reply is to end with that token.
     fn choose(&mut self, logits: &[f32]) -> Option<u32>;
 
-    /// The reply cannot go on.
+    /// Called when the reply cannot go on.
     fn fail(&mut self, error: Error);
 
     /// Whether the reply is no longer wanted.
@@ -42,11 +43,11 @@ pub trait Client {
 /// Runs many requests on one session.
 pub struct Scheduler<C> {
     session: Session,
-    /// Both are in order of arrival.
+    /// The requests that wait to start. Like `running`, they are in order of arrival.
     waiting: VecDeque<Request<C>>,
     running: Vec<Running<C>>,
     arrivals: u64,
-    /// For each group, the arrival of the last request that it was given.
+    /// For each group, the arrival number of the last request that it was given.
     last_given: Vec<u64>,
     steps: u64,
     preemptions: u64,
@@ -70,25 +71,26 @@ pub struct Load {
 /// A running request's part in a step: its index, and how many rows it gets.
 type Turn = (usize, usize);
 
-/// Whether a group takes a waiting request. The best comes first.
+/// Whether a group can start a waiting request. The variants are ordered from best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Admission {
-    /// Waiting for another request to compute a common prefix is quicker than computing it again.
+    /// Another request is computing a common prefix, and waiting for that is quicker than computing it again.
     AfterPrefix,
     Now {
         is_mostly_cached: Reverse<bool>,
         running: usize,
-        /// Equal groups take turns, so that the caches of all are used.
+        /// When the group last got a request. Equal groups take turns, so that the prefix caches of all are used.
         last_given: u64,
     },
-    /// Later ones have to wait too, or it might never find room.
+    /// The request lacks pages that later arrivals hold. No more may overtake it, or it might never find room.
     Blocking,
-    /// It has to wait for earlier ones anyway, so later ones may pass.
+    /// The request has to wait for earlier ones anyway, so later ones may overtake it.
     Passable,
 }
 
 impl<C: Client> Scheduler<C> {
-    /// The session must have no open sequence. There is a prefix cache if it has [`crate::Options::shared`] pools.
+    /// Makes a scheduler for `session`, which must have no open sequence. There is a prefix cache if the session has
+    /// [`crate::Options::shared`] pools.
     pub fn new(session: Session) -> Self {
         let (waiting, running, last_given) = (VecDeque::new(), Vec::new(), vec![0; session.executable().layout.dp]);
         Self { session, waiting, running, arrivals: 0, last_given, steps: 0, preemptions: 0 }
@@ -106,7 +108,7 @@ impl<C: Client> Scheduler<C> {
         }
     }
 
-    /// The session that it runs on.
+    /// The session that the scheduler runs on.
     pub fn session(&self) -> &Session {
         &self.session
     }
@@ -116,7 +118,7 @@ impl<C: Client> Scheduler<C> {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// Its figures, summed over the groups of ranks.
+    /// The scheduler's statistics, summed over the groups of ranks.
     pub fn load(&self) -> Load {
         Load {
             waiting: self.waiting.len(),
@@ -214,8 +216,8 @@ impl<C: Client> Scheduler<C> {
         self.preemptions += 1;
     }
 
-    /// The oldest prompt gets half of the spare rows, so that it ends. The shortest get the rest, so that they do not
-    /// wait for a huge one.
+    /// Divides a step's rows among a group's running requests. Each reply gets one. The oldest prompt gets half of the
+    /// spare rows, so that it ends. The shortest get the rest, so that they do not wait for a huge one.
     fn share_rows(&self, group: usize) -> Vec<Turn> {
         let mut turns: Vec<Turn> = Vec::new();
         let mut prompts = Vec::new();
@@ -231,35 +233,35 @@ impl<C: Client> Scheduler<C> {
         turns.truncate(rows);
         let mut spare = rows - turns.len();
         if let Some((oldest, rows)) = prompts.first_mut() {
-            *rows = self.running[*oldest].next_stretch().min(spare.div_ceil(2));
+            *rows = self.running[*oldest].next_segment().min(spare.div_ceil(2));
             spare -= *rows;
         }
         prompts.sort_by_key(|&(index, _)| self.running[index].unread());
         for (index, rows) in &mut prompts {
-            let more = spare.min(self.running[*index].next_stretch() - *rows);
+            let more = spare.min(self.running[*index].next_segment() - *rows);
             (*rows, spare) = (*rows + more, spare - more);
         }
         turns.extend(prompts.into_iter().filter(|&(_, rows)| rows > 0));
-        // Each turn may want a row of logits.
-        turns.truncate(self.session.options().limits.max_wanted);
+        // Each turn may need an output row.
+        turns.truncate(self.session.options().limits.max_outputs);
         turns
     }
 
     fn step(&mut self, turns: &[Turn]) {
         self.steps += 1;
         let vocabulary = self.session.executable().vocabulary;
-        turns.iter().for_each(|&(index, _)| self.running[index].announce(&mut self.session));
+        turns.iter().for_each(|&(index, _)| self.running[index].hint_first_output(&mut self.session));
         let mut logits = match (self.session.step(&segments(&self.running, turns)), turns) {
             (Ok(logits), _) => logits.chunks(vocabulary),
             (Err(error), &[(index, _)]) => return self.running[index].fail(error),
-            // A failed step changes nothing, so each can try alone, and only those at fault fail again.
+            // A failed step changes nothing, so each request can try alone, and only those at fault fail again.
             (Err(_), _) => return turns.chunks(1).for_each(|turn| self.step(turn)),
         };
         for &(index, rows) in turns {
             let running = &mut self.running[index];
             running.length += rows;
             if running.unread() == 0 {
-                running.choose(logits.next().expect("its segment wanted a row"));
+                running.choose(logits.next().expect("its segment has an output"));
             }
         }
         for &(index, _) in turns {

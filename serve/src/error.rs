@@ -5,10 +5,10 @@ use axum::response::{IntoResponse, Response};
 use miette::Diagnostic;
 use serde_json::{Value, json};
 
-pub(crate) type Result<T, E = Refusal> = std::result::Result<T, E>;
+pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 #[derive(Debug)]
-pub(crate) struct Refusal {
+pub(crate) struct ApiError {
     pub(crate) status: StatusCode,
     pub(crate) message: String,
     /// The field at fault.
@@ -24,7 +24,7 @@ pub(crate) enum Vendor {
     Anthropic,
 }
 
-impl Refusal {
+impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into(), param: None, code: None }
     }
@@ -76,7 +76,7 @@ impl Refusal {
 }
 
 /// Advice about flags and files is for the terminal, and a server's paths are its own business.
-impl From<dsc_text::Error> for Refusal {
+impl From<dsc_text::Error> for ApiError {
     fn from(error: dsc_text::Error) -> Self {
         use dsc_text::Error::*;
         match &error {

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use dsc_text::excerpt;
 use serde_json::Value;
 
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 
 /// A place in a request, and what is there.
 #[derive(Clone)]
@@ -19,7 +19,7 @@ impl<'a> Field<'a> {
     pub(crate) fn root(body: &'a Value) -> Result<Self> {
         match body.is_object() {
             true => Ok(Self { value: Some(body), place: String::new() }),
-            false => Err(Refusal::invalid("the body must be a JSON object")),
+            false => Err(ApiError::invalid("the body must be a JSON object")),
         }
     }
 
@@ -105,12 +105,13 @@ impl<'a> Field<'a> {
         }
     }
 
-    pub(crate) fn unsupported(&self, advice: &str) -> Refusal {
+    pub(crate) fn unsupported(&self, advice: &str) -> ApiError {
         let message = format!("{} is {}, which dsc does not support; {advice}", self.place, excerpt(self.value));
-        Refusal::invalid(message).about(&self.place).coded("unsupported_parameter")
+        ApiError::invalid(message).about(&self.place).coded("unsupported_parameter")
     }
 
-    pub(crate) fn bad(&self, expected: impl Display) -> Refusal {
-        Refusal::invalid(format!("{} is {}; it must be {expected}", self.place, excerpt(self.value))).about(&self.place)
+    pub(crate) fn bad(&self, expected: impl Display) -> ApiError {
+        ApiError::invalid(format!("{} is {}; it must be {expected}", self.place, excerpt(self.value)))
+            .about(&self.place)
     }
 }

@@ -5,11 +5,11 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::Instant;
 
-use dsc_text::{Progress, Writer};
+use dsc_text::{OutputProcessor, Progress};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::error::Refusal;
+use crate::error::ApiError;
 use crate::metrics::{Metrics, Outcome};
 use crate::prepare::Work;
 
@@ -17,13 +17,13 @@ use crate::prepare::Work;
 pub(crate) enum Event {
     Started { cached_tokens: usize },
     Progress { progress: Progress, tokens: usize, reasoning_tokens: usize },
-    Failed(Refusal),
+    Failed(ApiError),
 }
 
 /// A prompt, and whoever waits for its reply. No method blocks, however slowly the client reads.
 pub struct Job {
     prompt: Vec<u32>,
-    writer: Writer<'static>,
+    writer: OutputProcessor<'static>,
     choice: usize,
     /// It holds at most one event for each token, so the context bounds it.
     events: UnboundedSender<(usize, Event)>,
@@ -62,8 +62,8 @@ impl Job {
         let before = self.writer.tokens();
         // A writer that has panicked is not used again, and shares nothing that it changes.
         let advanced = match panic::catch_unwind(AssertUnwindSafe(|| self.writer.advance(logits))) {
-            Ok(advanced) => advanced.map_err(Refusal::from),
-            Err(_) => Err(Refusal::internal("reading the reply failed; this is a bug in dsc")),
+            Ok(advanced) => advanced.map_err(ApiError::from),
+            Err(_) => Err(ApiError::internal("reading the reply failed; this is a bug in dsc")),
         };
         let (token, progress) = advanced.map_err(|refusal| self.refuse(refusal)).ok()?;
         let (tokens, reasoning_tokens) = (self.writer.tokens(), self.writer.reasoning_tokens());
@@ -79,7 +79,7 @@ impl Job {
 
     /// Ends the reply because the model could not be run.
     pub fn fail(&mut self, cause: impl Display) {
-        self.refuse(Refusal::internal(cause.to_string()));
+        self.refuse(ApiError::internal(cause.to_string()));
     }
 
     /// Whether the client has gone away.
@@ -87,7 +87,7 @@ impl Job {
         self.events.is_closed()
     }
 
-    fn refuse(&mut self, refusal: Refusal) {
+    fn refuse(&mut self, refusal: ApiError) {
         self.end(Outcome::Failed);
         self.send(Event::Failed(refusal));
     }

@@ -2,11 +2,11 @@
 
 mod request;
 
-use dsc_text::Ending;
+use dsc_text::FinishReason;
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::request::read;
-use crate::error::{Refusal, Vendor};
+use crate::error::{ApiError, Vendor};
 use crate::respond::{Frames, Protocol};
 use crate::transcript::{Change, Choice, Kind, Part, Transcript, Usage};
 
@@ -62,7 +62,7 @@ impl Protocol for MessageReply {
         }
     }
 
-    fn fail(&mut self, _: &Transcript, refusal: &Refusal, frames: &mut Frames) {
+    fn fail(&mut self, _: &Transcript, refusal: &ApiError, frames: &mut Frames) {
         frames.typed(&refusal.json(Vendor::Anthropic));
     }
 
@@ -87,10 +87,10 @@ fn block(Part { kind, text }: &Part, signature: &str) -> Value {
 /// The reason and the stop string, once the reply has ended.
 fn stop(choice: &Choice) -> Option<(&'static str, Option<&str>)> {
     Some(match choice.ending.as_ref()? {
-        Ending::Length => ("max_tokens", None),
-        Ending::Stop(text) => ("stop_sequence", Some(text)),
-        Ending::Complete if choice.calls() > 0 => ("tool_use", None),
-        Ending::Complete => ("end_turn", None),
+        FinishReason::Length => ("max_tokens", None),
+        FinishReason::Stop(text) => ("stop_sequence", Some(text)),
+        FinishReason::Complete if choice.calls() > 0 => ("tool_use", None),
+        FinishReason::Complete => ("end_turn", None),
     })
 }
 

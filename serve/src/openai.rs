@@ -1,6 +1,6 @@
 //! What OpenAI's three APIs have in common.
 
-use dsc_text::{Ending, Scored, TokenScore, Tokenizer};
+use dsc_text::{FinishReason, Scored, TokenScore, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::ask::{ToolChoice, tool_name};
@@ -72,9 +72,9 @@ fn usage(Usage { prompt, cached, completion, reasoning }: Usage) -> Value {
 
 pub(crate) fn finish_reason(choice: &Choice) -> Option<&'static str> {
     Some(match choice.ending.as_ref()? {
-        Ending::Length => "length",
+        FinishReason::Length => "length",
         _ if choice.calls() > 0 => "tool_calls",
-        Ending::Complete | Ending::Stop(_) => "stop",
+        FinishReason::Complete | FinishReason::Stop(_) => "stop",
     })
 }
 

@@ -2,13 +2,13 @@
 
 use axum::http::StatusCode;
 use dsc_text::{
-    Constraint, Conversation, Effort, Form, Grammar, Language, SamplingOptions, SamplingSettings, Thinking, Tokenizer,
-    Wishes, Writer,
+    Constraint, Conversation, Effort, Form, Grammar, OutputProcessor, ReplyParams, SamplingOptions, SamplingSettings,
+    Thinking, Tokenizer, TokenizerBundle,
 };
 use serde_json::{Value, json};
 
 use crate::ask::{Ask, Chat, Input, Prompt, Schema, Tool, ToolChoice};
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::server::Model;
 
 /// Tokens are counted for a prompt of up to this many contexts.
@@ -29,7 +29,7 @@ pub(crate) struct Served {
 /// One choice of a request.
 pub(crate) struct Work {
     pub(crate) prompt: Vec<u32>,
-    pub(crate) writer: Writer<'static>,
+    pub(crate) writer: OutputProcessor<'static>,
 }
 
 impl Served {
@@ -51,7 +51,7 @@ impl Served {
         })
     }
 
-    pub(crate) fn language(&self) -> &'static Language {
+    pub(crate) fn language(&self) -> &'static TokenizerBundle {
         self.model.language
     }
 
@@ -64,7 +64,7 @@ impl Served {
         match name {
             Some(name) if self.model.requires_name && name != own => {
                 let message = format!("there is no model `{name}`; this server has `{own}`");
-                Err(Refusal::new(StatusCode::NOT_FOUND, message).about("model").coded("model_not_found"))
+                Err(ApiError::new(StatusCode::NOT_FOUND, message).about("model").coded("model_not_found"))
             }
             _ => Ok(()),
         }
@@ -84,7 +84,7 @@ impl Served {
             }
         };
         let (SamplingOptions { temperature, top_k, top_p, min_p }, usual) = (ask.sampling, self.sampling);
-        let wishes = Wishes {
+        let params = ReplyParams {
             sampling: SamplingSettings {
                 temperature: temperature.unwrap_or(usual.temperature),
                 top_k: top_k.unwrap_or(usual.top_k),
@@ -104,8 +104,9 @@ impl Served {
         for prompt in prompts {
             let room = self.room_after(prompt.len(), "")?;
             for choice in 0..ask.choices as u64 {
-                let (seed, max_tokens) = (wishes.seed.wrapping_add(choice), wishes.max_tokens.min(room));
-                let writer = Writer::new(self.language(), &prompt, Wishes { seed, max_tokens, ..wishes.clone() })?;
+                let (seed, max_tokens) = (params.seed.wrapping_add(choice), params.max_tokens.min(room));
+                let writer =
+                    OutputProcessor::new(self.language(), &prompt, ReplyParams { seed, max_tokens, ..params.clone() })?;
                 work.push(Work { prompt: prompt.clone(), writer });
             }
         }
@@ -156,7 +157,7 @@ impl Served {
                 "prompt is too long: {bound}{tokens} tokens > {most} maximum; this model's maximum context length is \
                  {context} tokens, of which the reply needs one"
             );
-            Refusal::invalid(message).coded("context_length_exceeded")
+            ApiError::invalid(message).coded("context_length_exceeded")
         })
     }
 
@@ -164,7 +165,7 @@ impl Served {
         let vocabulary = self.language().vocabulary();
         ids.find(|&id| id as usize >= vocabulary).map_or(Ok(()), |id| {
             let message = format!("{field} has the token id {id}, but the vocabulary has {vocabulary} tokens");
-            Err(Refusal::invalid(message).about(field))
+            Err(ApiError::invalid(message).about(field))
         })
     }
 
@@ -202,11 +203,11 @@ impl Served {
         let tools: Vec<_> = chat.tools.iter().filter(is_allowed).map(|tool| tool.rule.clone()).collect();
         let must_call = matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         if must_call && tools.is_empty() {
-            return Err(Refusal::invalid("tool_choice asks for a tool that is not in tools").about("tool_choice"));
+            return Err(ApiError::invalid("tool_choice asks for a tool that is not in tools").about("tool_choice"));
         }
         if !tools.is_empty() && self.tokenizer().has_chat_format() && !self.tokenizer().reads_tool_calls() {
             let message = "tools is not supported for this model: its template asks for calls in an unknown form";
-            return Err(Refusal::invalid(message).about("tools").coded("unsupported_parameter"));
+            return Err(ApiError::invalid(message).about("tools").coded("unsupported_parameter"));
         }
         let single_call = !chat.parallel_calls || matches!(chat.tool_choice, ToolChoice::Named(_));
         let max_calls = if tools.is_empty() {
@@ -228,12 +229,12 @@ impl Served {
         };
         if field != "tools" && matches!(&ask.input, Input::Chat(chat) if chat.continues) {
             let message = format!("{field} cannot be enforced on a final assistant message that is continued");
-            return Err(Refusal::invalid(message).about(field).coded("unsupported_parameter"));
+            return Err(ApiError::invalid(message).about(field).coded("unsupported_parameter"));
         }
         constraint.schema = ask.schema.as_ref().map(|schema| schema.json.clone());
         Grammar::new(self.language(), &constraint).map(Some).map_err(|error| {
             let field = if constraint.must_call { "tools" } else { field };
-            Refusal::invalid(format!("{field}: {}", Refusal::from(error).message)).about(field)
+            ApiError::invalid(format!("{field}: {}", ApiError::from(error).message)).about(field)
         })
     }
 }

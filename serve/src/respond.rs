@@ -14,7 +14,7 @@ use tokio::sync::mpsc::{self, Sender, UnboundedReceiver};
 use tokio::time::{self, Instant};
 use tokio_stream::wrappers::ReceiverStream;
 
-use crate::error::{Refusal, Result, Vendor, json_response};
+use crate::error::{ApiError, Result, Vendor, json_response};
 use crate::job::Event;
 use crate::transcript::{Change, Transcript};
 
@@ -33,7 +33,7 @@ pub(crate) trait Protocol: Send + Sync {
     fn stream(&mut self, transcript: &Transcript, index: usize, change: Change, frames: &mut Frames);
 
     /// Writes what ends a stream in failure.
-    fn fail(&mut self, _: &Transcript, refusal: &Refusal, frames: &mut Frames) {
+    fn fail(&mut self, _: &Transcript, refusal: &ApiError, frames: &mut Frames) {
         frames.data(refusal.json(self.vendor()));
     }
 

@@ -4,11 +4,11 @@ mod request;
 
 use std::collections::HashMap;
 
-use dsc_text::Ending;
+use dsc_text::FinishReason;
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::request::read;
-use crate::error::Refusal;
+use crate::error::ApiError;
 use crate::openai::logprobs;
 use crate::respond::{Frames, Protocol};
 use crate::transcript::{Change, Kind, Part, Transcript, Usage};
@@ -32,7 +32,7 @@ impl ResponseReply {
     fn item(&self, transcript: &Transcript, index: usize, is_open: bool) -> Value {
         let choice = &transcript.choices[0];
         let Part { kind, text } = &choice.parts[index];
-        let is_cut_off = index + 1 == choice.parts.len() && choice.ending == Some(Ending::Length);
+        let is_cut_off = index + 1 == choice.parts.len() && choice.ending == Some(FinishReason::Length);
         let status = if is_open {
             "in_progress"
         } else if is_cut_off {
@@ -143,7 +143,7 @@ impl Protocol for ResponseReply {
         });
         let (status, incomplete) = match choice.ending {
             None => ("in_progress", None),
-            Some(Ending::Length) => ("incomplete", Some(json!({"reason": "max_output_tokens"}))),
+            Some(FinishReason::Length) => ("incomplete", Some(json!({"reason": "max_output_tokens"}))),
             Some(_) => ("completed", None),
         };
         let mut response = json!({
@@ -166,7 +166,7 @@ impl Protocol for ResponseReply {
         let kinds: &[&str] = match change {
             Change::Started if self.events == 0 => &["created", "in_progress"],
             Change::Started => &["in_progress"],
-            Change::Ended(_) if transcript.choices[0].ending == Some(Ending::Length) => &["incomplete"],
+            Change::Ended(_) if transcript.choices[0].ending == Some(FinishReason::Length) => &["incomplete"],
             Change::Ended(_) => &["completed"],
             Change::Opened | Change::Added(..) | Change::Closed => return self.stream_part(transcript, change, frames),
         };
@@ -181,7 +181,7 @@ impl Protocol for ResponseReply {
         self.send(if self.events == 0 { "created" } else { "in_progress" }, [&json!({"response": response})], frames);
     }
 
-    fn fail(&mut self, transcript: &Transcript, refusal: &Refusal, frames: &mut Frames) {
+    fn fail(&mut self, transcript: &Transcript, refusal: &ApiError, frames: &mut Frames) {
         let mut response = self.whole(transcript);
         let code = if refusal.status.is_server_error() { "server_error" } else { "invalid_prompt" };
         (response["status"], response["error"]) = ("failed".into(), json!({"code": code, "message": refusal.message}));

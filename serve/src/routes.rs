@@ -15,7 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_stream::StreamExt;
 
 use crate::ask::{Ask, Input};
-use crate::error::{Refusal, Result, Vendor, json_response};
+use crate::error::{ApiError, Result, Vendor, json_response};
 use crate::field::Field;
 use crate::job::Job;
 use crate::metrics::Metrics;
@@ -77,7 +77,7 @@ async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Res
     let response = match &app.settings.api_key {
         Some(key) if request.uri().path() != "/health" && !has_key(request.headers(), key) => {
             let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
-            Refusal::new(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key").respond(vendor(&request))
+            ApiError::new(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key").respond(vendor(&request))
         }
         _ => next.run(request).await,
     };
@@ -100,7 +100,7 @@ fn unserved(status: StatusCode, request: Request) -> Response {
         request.method(),
         request.uri().path()
     );
-    Refusal::new(status, message).respond(vendor(&request))
+    ApiError::new(status, message).respond(vendor(&request))
 }
 
 async fn metrics(State(app): State<Arc<App>>) -> Response {
@@ -159,7 +159,7 @@ impl App {
             let replies = ask.choices.saturating_mul(prompts);
             if replies > capacity {
                 let message = format!("n and prompt ask for {replies} replies; this server takes {capacity} at a time");
-                return Err(Refusal::invalid(message).about("n"));
+                return Err(ApiError::invalid(message).about("n"));
             }
             places.merge(take_places(places.semaphore(), replies - 1)?);
             Ok((served.prepare(&ask)?, ask, protocol, places))
@@ -200,18 +200,18 @@ impl App {
             }
             done
         });
-        prepared.await.unwrap_or_else(|_| Err(Refusal::internal("preparing the request failed; this is a bug in dsc")))
+        prepared.await.unwrap_or_else(|_| Err(ApiError::internal("preparing the request failed; this is a bug in dsc")))
     }
 
     /// Reads on for a while past the limit: a client that is cut off as it sends would not see the reason.
     async fn read(&self, body: Body) -> Result<Vec<u8>> {
         let limit = self.settings.max_body_bytes;
         let (mut pieces, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
-        let timed_out = |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the rest of the body did not arrive");
+        let timed_out = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the rest of the body did not arrive");
         while length / 8 <= limit
             && let Some(piece) = tokio::time::timeout(BODY_PATIENCE, pieces.next()).await.map_err(timed_out)?
         {
-            let piece = piece.map_err(|cause| Refusal::invalid(format!("the body could not be read: {cause}")))?;
+            let piece = piece.map_err(|cause| ApiError::invalid(format!("the body could not be read: {cause}")))?;
             length += piece.len();
             if length <= limit {
                 bytes.extend_from_slice(&piece);
@@ -219,7 +219,7 @@ impl App {
         }
         if length > limit {
             let message = format!("the body is larger than the limit of {limit} bytes, which --max-body sets");
-            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         Ok(bytes)
     }
@@ -228,7 +228,7 @@ impl App {
 fn parse(body: Vec<u8>) -> Result<Value> {
     // Tools on Windows put a byte-order mark before UTF-8.
     let json = serde_json::from_slice(body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&body));
-    json.map_err(|cause| Refusal::invalid(format!("the body is not valid JSON: {cause}")))
+    json.map_err(|cause| ApiError::invalid(format!("the body is not valid JSON: {cause}")))
 }
 
 /// glibc would keep the gigabyte that one large prompt can take to encode.
@@ -242,6 +242,6 @@ fn release_free_memory() {
 
 fn take_places(places: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit> {
     let taken = u32::try_from(count).ok().and_then(|count| Arc::clone(places).try_acquire_many_owned(count).ok());
-    let full = || Refusal::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly");
+    let full = || ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly");
     taken.ok_or_else(|| full().coded("rate_limit_exceeded"))
 }

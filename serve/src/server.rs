@@ -1,13 +1,12 @@
 //! The thread that speaks HTTP: how it starts, and how it stops.
 
-use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use axum::serve::ListenerExt;
-use dsc_text::Language;
+use dsc_text::TokenizerBundle;
 use miette::Diagnostic;
 use socket2::SockRef;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -49,7 +48,7 @@ pub struct Model {
     pub name: String,
     /// Otherwise a request may name any model.
     pub requires_name: bool,
-    pub language: &'static Language,
+    pub language: &'static TokenizerBundle,
     pub max_context: usize,
 }
 

@@ -2,9 +2,9 @@
 
 use std::time::SystemTime;
 
-use dsc_text::{Delta, Ending, Progress, Scored, Tokenizer};
+use dsc_text::{Delta, FinishReason, Progress, Scored, Tokenizer};
 
-use crate::error::{Refusal, Result};
+use crate::error::{ApiError, Result};
 use crate::job::Event;
 
 pub(crate) struct Transcript {
@@ -22,7 +22,7 @@ pub(crate) struct Transcript {
 pub(crate) struct Choice {
     pub(crate) parts: Vec<Part>,
     pub(crate) scored: Vec<Scored>,
-    pub(crate) ending: Option<Ending>,
+    pub(crate) ending: Option<FinishReason>,
     pub(crate) usage: Usage,
     /// How many of `scored` have gone out with a [`Change`].
     reported: usize,
@@ -93,7 +93,7 @@ impl Transcript {
         event: Option<(usize, Event)>,
         mut observe: impl FnMut(&Self, usize, Change),
     ) -> Result<()> {
-        let (index, event) = event.ok_or_else(|| Refusal::internal("the model is no longer running"))?;
+        let (index, event) = event.ok_or_else(|| ApiError::internal("the model is no longer running"))?;
         let usage = &mut self.choices[index].usage;
         let Progress { deltas, scored, ending } = match event {
             Event::Failed(refusal) => return Err(refusal),

@@ -12,7 +12,7 @@ use dsc_runtime::Artifact;
 use serde::Serialize;
 use serde_json::Value;
 
-/// The hexadecimal digits in the name of an artifact or of weights.
+/// The number of hexadecimal digits in the file name of an artifact or of weights.
 const KEY_DIGITS: usize = 32;
 const UNFINISHED: &str = "unfinished";
 const DAMAGED: &str = "damaged";
@@ -42,7 +42,7 @@ pub enum Kind {
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
 #[non_exhaustive]
 pub enum CacheError {
-    /// Nothing says where the cache is, for this reason.
+    /// The cache's location is unknown, for the given reason.
     #[error("there is no cache, as {0}")]
     #[diagnostic(help("set DSC_CACHE_DIR"))]
     Nowhere(String),
@@ -94,17 +94,17 @@ pub fn entries(folder: &Path) -> Result<Vec<Entry>, CacheError> {
 }
 
 impl Entry {
-    /// What it holds.
+    /// What the file holds.
     pub fn kind(&self) -> Kind {
         self.kind
     }
 
-    /// Where it is.
+    /// The file's path.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Its size.
+    /// The file's size.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -138,7 +138,7 @@ fn artifact(name: &str, path: &Path) -> Option<String> {
         Err(dsc_runtime::Error::NotAnArtifact { .. } | dsc_runtime::Error::Unreadable { .. }) => return None,
         Err(_) => return Some(DAMAGED.to_owned()),
     };
-    // Read loosely, as another release may have written it.
+    // The definition is read loosely, as another release may have written it.
     let definition: Value = serde_json::from_str(&definition).unwrap_or_default();
     let text = |key| definition.pointer(&format!("/recipe/{key}"))?.as_str().map(str::to_lowercase);
     Some(["config/model_type", "target", "weights"].into_iter().filter_map(text).collect::<Vec<_>>().join(", "))

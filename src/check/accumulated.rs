@@ -6,9 +6,10 @@
 use std::collections::HashMap;
 use std::ops::{ControlFlow, Range};
 
+use dsc_abi::executable::BufferId;
 use dsc_ir::interp::{Cached, Data, Evaluation, Precision, Segment, Step};
-use dsc_ir::{Function, GlobalId, Program};
-use dsc_passes::{BufferId, Invocation, Location, Plan};
+use dsc_ir::{Function, GlobalId};
+use dsc_passes::{DebugInfo, Invocation, Location, Plan};
 use dsc_runtime::{Memory, Session};
 
 use super::growth::{Growth, Stage, Tally};
@@ -16,14 +17,14 @@ use super::judge::Verdict;
 use super::observe::Observer;
 use super::steps::{self, Feeder};
 use super::{CheckError, compare};
-use crate::compile::{self, CompileOptions};
+use crate::compile;
 
 /// What to run for [`accumulated`].
 #[derive(Clone, Debug)]
 pub struct Trial {
-    /// If it ends with the last layer, the logits are compared too.
+    /// The layers to compare. If the range ends with the last layer, the logits are compared too.
     pub layers: Range<usize>,
-    /// The length of a random prompt. At least one.
+    /// The length of the random prompt, which is at least one.
     pub tokens: usize,
     /// The most tokens in a step. A model that was compiled for fewer rows of logits takes only that many.
     pub chunk: usize,
@@ -40,19 +41,17 @@ pub fn ensure_layers(layers: &Range<usize>, count: usize) -> Result<(), CheckErr
 /// Measures how the error of the residual state grows, and judges every use of a kernel in the range as
 /// [`check`](super::check) does. `progress` is told of each stage that a step has passed, and of the step's tokens.
 ///
-/// `session` runs what `program` and `options` compile to, and has no open sequence.
+/// `session` has no open sequence.
 pub fn accumulated(
     trial: &Trial,
-    program: &Program,
-    options: CompileOptions,
     session: &mut Session,
     progress: &mut dyn FnMut(Stage, Range<usize>),
 ) -> Result<Growth, CheckError> {
+    let DebugInfo { program, planned } = &compile::debug_info(session.executable())?;
     let (Range { start: first, end }, count) = (trial.layers.clone(), program.layers.len());
     ensure_layers(&trial.layers, count)?;
     let (executable, weights) = (session.executable().clone(), session.weights().clone());
-    let planned = compile::plan_behind(&executable, program, options)?;
-    let chunk = trial.chunk.min(trial.tokens).min(session.options().limits.max_wanted);
+    let chunk = trial.chunk.min(trial.tokens).min(session.options().limits.max_outputs);
     // One plan takes every step, so that the same caches are the interpreter's own throughout.
     let index = executable.plan_for(chunk);
     let plan = &planned.plans[index];
@@ -66,8 +65,8 @@ pub fn accumulated(
     let mut feeder = Feeder::new(session);
     feeder.open()?;
     for start in (0..trial.tokens).step_by(chunk) {
-        let wanted = chunk.min(trial.tokens - start);
-        let step = Step { segments: vec![Segment { sequence: 0, start, tokens: feeder.draw(wanted), wanted }] };
+        let outputs = chunk.min(trial.tokens - start);
+        let step = Step { segments: vec![Segment { sequence: 0, start, tokens: feeder.draw(outputs), outputs }] };
         let observer = Observer::new(program, plan, &executable, &weights, &step, &feeder.sequences);
         let outcome =
             feeder.session.step_observed(index, &steps::segments(&step, &feeder.sequences), &mut |launch, memory| {
@@ -91,7 +90,7 @@ pub fn accumulated(
                         let ty = &kernel.body[kernel.body.results[result]].ty;
                         let actual = observer.read(ty, Location::Buffer(state), memory);
                         tally.add_rows(&actual.numbers(), &reference.buffers[&state].numbers(), ty.elements());
-                        progress(name(stage), start..start + wanted);
+                        progress(name(stage), start..start + outputs);
                     }
                 }
                 reference.buffers.retain(|id, _| *plan.buffers[id.0].live.end() > launch);
@@ -106,7 +105,7 @@ pub fn accumulated(
     Ok(Growth::new(tallies, chunk, rounds))
 }
 
-/// For each invocation of each launch, the first of `states` that depends on it.
+/// For each invocation of each launch, the index of the first of `states` that depends on it.
 fn first_needs(plan: &Plan, states: &[BufferId]) -> Vec<Vec<usize>> {
     let mut of_buffers = vec![usize::MAX; plan.buffers.len()];
     let mut of_globals: HashMap<GlobalId, usize> = HashMap::new();

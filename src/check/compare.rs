@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use dsc_ir::{Format, Function, Inst, Map, Op, Scaled, Value, View};
+use dsc_ir::{BlockFloat, Format, Function, Inst, Map, Op, Rounding, Value, View};
 
-/// Sums in f32, in any order, of up to some ten thousand terms of mixed sign stay a tenth of this from the exact one.
+/// The relative error allowed for the order of summation. Sums in f32, in any order, of up to some ten thousand terms
+/// of mixed sign stay within a tenth of this.
 const SUMMING: f64 = 1e-4;
 
 /// Differences from the interpreter, each relative to the largest number of its row.
@@ -16,14 +17,15 @@ pub struct Deviation {
 }
 
 impl Deviation {
-    /// What a `result` of `kernel` is allowed.
+    /// The tolerance for a `result` of `kernel`.
     ///
     /// A kernel that rounds may put a number on the other side of a tie than the interpreter does, which moves that
     /// number by one unit in the last place of the format. That is rare, whereas a fault moves most numbers, so the
     /// mean is held to a small part of that unit. Nothing else may differ by more than summing explains.
     ///
-    /// The unit of a packed format would hide most faults. So none is allowed for a packed result, which is judged by
-    /// the numbers before their packing, or for a packing that leads to indices, whose ties are tried both ways.
+    /// The unit of an encoded format would hide most faults. So none is allowed for an encoded result, which is judged
+    /// by the numbers before their encoding, or for a quantisation that leads to indices, whose ties are tried both
+    /// ways.
     pub(super) fn allowed(kernel: &Function, result: Value) -> Self {
         let last = source(kernel, result);
         let mut ancestors = BTreeSet::from([packing(&kernel[last]).map_or(last, |(_, operand)| operand)]);
@@ -31,18 +33,17 @@ impl Deviation {
         while let Some(value) = ancestors.pop_last() {
             ancestors.extend(&kernel[value].operands);
             unit = unit.max(match rounding(&kernel[value]) {
-                Some(Format::Bf16) => 2f64.powi(-7),
-                Some(Format::F16) => 2f64.powi(-10),
-                Some(Format::Scaled(scaled)) if !kernel[result].ty.format.is_integer() => {
-                    2f64.powi(-scaled.code.mantissa_bits())
-                }
-                _ => 0.0,
+                Some(Coarse::Float(format)) => 2f64.powi(if format == Format::Bf16 { -7 } else { -10 }),
+                Some(Coarse::Blocks(_)) if kernel[result].ty.format.is_integer() => 0.0,
+                Some(Coarse::Blocks(Rounding::BlockFloat(format))) => 2f64.powi(-format.code.mantissa_bits()),
+                Some(Coarse::Blocks(Rounding::Int8)) => 2f64.powi(-7),
+                None => 0.0,
             });
         }
         Self { largest: SUMMING + unit, mean: SUMMING + unit / 32.0 }
     }
 
-    /// For one row. Indices must be equal. `None` if `expected` has a NaN.
+    /// The deviation of one row, or `None` if `expected` has a NaN. Indices must be equal.
     pub(super) fn between(actual: &[f64], expected: &[f64], format: Format) -> Option<Self> {
         if expected.iter().any(|number| number.is_nan()) {
             return None;
@@ -55,7 +56,7 @@ impl Deviation {
         Some(deviation)
     }
 
-    /// How much of `limit` it uses up.
+    /// The fraction of `limit` that this deviation uses up.
     pub(super) fn share_of(self, limit: Self) -> f64 {
         (self.largest / limit.largest).max(self.mean / limit.mean)
     }
@@ -71,18 +72,19 @@ impl fmt::Display for Deviation {
     }
 }
 
-/// The largest magnitude. Masks are infinite, and an empty part of a softmax is the lowest f32: neither counts.
+/// The largest magnitude in `numbers`. Masks are infinite, and an empty part of a softmax is the lowest f32: neither
+/// counts.
 pub(super) fn size(numbers: &[f64]) -> f64 {
     let sizes = numbers.iter().map(|number| number.abs()).filter(|&size| size < f32::MAX.into());
     sizes.fold(f32::MIN_POSITIVE.into(), f64::max)
 }
 
-/// As a part of `size`. It is never NaN.
+/// The distance between `a` and `b`, relative to `size`. It is never NaN.
 pub(super) fn distance(a: f64, b: f64, size: f64) -> f64 {
     if a == b { 0.0 } else { Some((a - b).abs() / size).filter(|error| !error.is_nan()).unwrap_or(f64::INFINITY) }
 }
 
-/// The value that `value` is, but for its shape.
+/// The value that `value` is a reshape of, or else `value` itself.
 pub(super) fn source(kernel: &Function, value: Value) -> Value {
     match kernel[value].op {
         Op::View(View::Reshape(_)) => source(kernel, kernel[value].operands[0]),
@@ -90,20 +92,27 @@ pub(super) fn source(kernel: &Function, value: Value) -> Value {
     }
 }
 
-/// The format that `inst` rounds to, if that is coarser than f32.
-pub(super) fn rounding(inst: &Inst) -> Option<Format> {
-    let format = match inst.op {
-        Op::Map(Map::Round(_)) | Op::Write => inst.ty.format,
-        Op::Quantize(scaled) => Format::Scaled(scaled),
-        _ => return None,
-    };
-    (format != Format::F32 && !format.is_integer()).then_some(format)
+/// A rounding that is coarser than f32.
+pub(super) enum Coarse {
+    /// Rounding to f16 or bf16.
+    Float(Format),
+    Blocks(Rounding),
 }
 
-/// If `inst` packs a value, the format and that value.
-pub(super) fn packing(inst: &Inst) -> Option<(Scaled, Value)> {
-    let Format::Scaled(scaled) = rounding(inst)? else { return None };
-    Some((scaled, *inst.operands.last()?))
+/// What `inst` rounds to, if that is coarser than f32.
+pub(super) fn rounding(inst: &Inst) -> Option<Coarse> {
+    match (&inst.op, inst.ty.format) {
+        (Op::Map(Map::Round(_)) | Op::Write, format @ (Format::F16 | Format::Bf16)) => Some(Coarse::Float(format)),
+        (Op::Write, format) => format.block_float().map(|format| Coarse::Blocks(format.into())),
+        (&Op::Quantize(rounding), _) => Some(Coarse::Blocks(rounding)),
+        _ => None,
+    }
+}
+
+/// If `inst` rounds a value to a block float, the format and that value.
+pub(super) fn packing(inst: &Inst) -> Option<(BlockFloat, Value)> {
+    let Coarse::Blocks(Rounding::BlockFloat(format)) = rounding(inst)? else { return None };
+    Some((format, *inst.operands.last()?))
 }
 
 #[cfg(test)]

@@ -10,12 +10,12 @@ use super::KernelReport;
 /// The error up to which a state counts as equal. It is what exact logits are held to.
 const AGREEMENT: f64 = 1e-3;
 
-/// The result of `accumulated`.
+/// How the error grew from layer to layer: the result of `accumulated`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Growth {
-    /// The tokens in a step.
+    /// The number of tokens in a step.
     pub chunk: usize,
-    /// There is at least one.
+    /// A report for each compared stage, of which there is at least one.
     pub layers: Vec<LayerReport>,
     pub conclusion: Conclusion,
 }
@@ -28,7 +28,8 @@ pub enum Stage {
     Logits,
 }
 
-/// A token's error is the length of its state's difference from the interpreter's, relative to the length of that.
+/// The errors after one stage. A token's error is the norm of the difference between its state and the interpreter's,
+/// relative to the norm of the interpreter's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct LayerReport {
     pub layer: Stage,
@@ -57,7 +58,7 @@ pub enum Conclusion {
 }
 
 impl Growth {
-    /// `rounds` says whether any kernel of the range rounds below f32.
+    /// Draws the conclusion from the tallies. `rounds` says whether any kernel of the range rounds below f32.
     pub(super) fn new(tallies: Vec<Tally>, chunk: usize, rounds: bool) -> Self {
         let wrong = tallies.iter().find_map(|tally| Some((tally.stage, tally.wrong_kernel()?.clone())));
         let layers: Vec<LayerReport> = tallies.into_iter().map(Tally::finish).collect();
@@ -122,7 +123,7 @@ impl Serialize for Stage {
 /// What the steps so far have shown of one stage.
 pub(super) struct Tally {
     stage: Stage,
-    /// For each token.
+    /// The error of each token.
     errors: Vec<f64>,
     kernels: Vec<KernelReport>,
 }

@@ -10,7 +10,8 @@ use super::nearest;
 use super::sample::Written;
 use super::ties::Ties;
 
-/// Each more near-tie in one row doubles the evaluations, and so many hardly ever meet.
+/// The most near-ties in one row that are tried both ways. Each doubles the evaluations, and a row hardly ever has so
+/// many.
 const MOST_TIES: usize = 6;
 
 /// What came of a comparison.
@@ -33,12 +34,13 @@ impl<T> Verdict<T> {
     }
 }
 
-/// The error and the tolerance of the result that does worst, of those that `kernel` made of `arguments`.
+/// Compares the `actual` results of `kernel` with the interpreter's on `arguments`. Returns the error and the tolerance
+/// of the worst result.
 pub(super) fn judge(kernel: &Function, arguments: &[Data], actual: &[Data], step: &Step) -> Verdict<[Deviation; 2]> {
     judge_part(kernel, arguments, actual, None, step)
 }
 
-/// The same for just the numbers of each result that were `written`, if that is given.
+/// Like [`judge`], but compares only the numbers of each result that were `written`, if that is given.
 pub(super) fn judge_part(
     kernel: &Function,
     arguments: &[Data],
@@ -75,7 +77,7 @@ pub(super) fn judge_part(
         .map_or(Verdict::NoResults, Verdict::Compared)
 }
 
-/// How one result did.
+/// The errors of one result of a kernel.
 struct Outcome {
     /// The number and the error of each row that holds something.
     rows: Vec<(usize, Deviation)>,
@@ -83,7 +85,7 @@ struct Outcome {
 }
 
 impl Outcome {
-    /// `None` if the interpreter has a NaN.
+    /// Compares one result with the interpreter's. Returns `None` if the interpreter has a NaN.
     fn new(
         kernel: &Function,
         result: Value,
@@ -124,7 +126,7 @@ impl Outcome {
         }
     }
 
-    /// The rows that may be why it fails, if it does.
+    /// The rows that exceed the tolerance, if the result as a whole does.
     fn suspects(&self) -> impl Iterator<Item = usize> {
         let fails = self.error().exceeds(self.tolerance);
         self.rows.iter().filter(move |(_, error)| fails && error.exceeds(self.tolerance)).map(|&(row, _)| row)

@@ -19,8 +19,8 @@ use std::ops::{ControlFlow, Range};
 
 use dsc_ir::Program;
 use dsc_ir::interp::Step;
-use dsc_passes::{Invocation, Planned};
-use dsc_runtime::cuda::Sampler;
+use dsc_passes::{DebugInfo, Invocation, Planned};
+use dsc_runtime::cuda::SpotChecker;
 use dsc_runtime::{SequenceId, Session};
 
 pub use self::accumulated::{Trial, accumulated, ensure_layers};
@@ -31,19 +31,19 @@ use self::observe::Observer;
 pub use self::sample::{Coverage, stand_in};
 pub use self::steps::context_for;
 use self::steps::{Feeder, Shape};
-use crate::compile::{self, CompileError, CompileOptions};
+use crate::compile::{self, CompileError};
 
-/// How one kernel did.
+/// The result of checking one kernel.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct KernelReport {
     pub kernel: String,
     /// The size of step that the kernel's plan is for.
     pub plan_rows: usize,
-    /// The tokens that were cached before the step.
+    /// The number of tokens that were cached before the step.
     pub depth: usize,
     pub error: Deviation,
     pub tolerance: Deviation,
-    /// If only a sample of its blocks ran.
+    /// How much was compared, if only a sample of the kernel's thread blocks ran.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sample: Option<Coverage>,
 }
@@ -86,31 +86,25 @@ pub enum CheckError {
 
 /// Checks each compiled kernel of each plan at its first use, and stops at the first that differs.
 ///
-/// `session` runs what `program` and `options` compile to, and has no open sequence.
-pub fn check(
-    program: &Program,
-    options: CompileOptions,
-    session: &mut Session,
-    progress: &mut dyn FnMut(&KernelReport),
-) -> Result<Vec<KernelReport>, CheckError> {
-    check_with(None, None, program, options, session, progress)
+/// `session` has no open sequence.
+pub fn check(session: &mut Session, progress: &mut dyn FnMut(&KernelReport)) -> Result<Vec<KernelReport>, CheckError> {
+    check_with(None, None, session, progress)
 }
 
 /// Like [`check`], but after `depth` cached tokens if that is given. The context should hold [`context_for`] that.
 ///
-/// With a `sampler`, it judges a sample of each of that one's kernels, and `session` runs the [`stand_in`] for them.
+/// With a `spot_checker`, it judges a sample of the thread blocks of each CUDA kernel, and `session` runs the
+/// [`stand_in`] for them.
 pub fn check_with(
-    sampler: Option<&mut Sampler>,
+    spot_checker: Option<&mut SpotChecker>,
     depth: Option<usize>,
-    program: &Program,
-    options: CompileOptions,
     session: &mut Session,
     progress: &mut dyn FnMut(&KernelReport),
 ) -> Result<Vec<KernelReport>, CheckError> {
-    let planned = compile::plan_behind(session.executable(), program, options)?;
-    let shapes = Shape::of_each_plan(program, &planned, session, depth);
+    let DebugInfo { program, planned } = &compile::debug_info(session.executable())?;
+    let shapes = Shape::of_each_plan(program, planned, session, depth);
     let mut checker =
-        Checker { program, planned: &planned, sampler, progress, is_asked_for: &|_| true, reports: Vec::new() };
+        Checker { program, planned, spot_checker, progress, is_asked_for: &|_| true, reports: Vec::new() };
     let (mut feeder, mut not_finite, mut bad_logits) = (Feeder::new(session), None, None);
     for shape in shapes {
         let step = feeder.prepare(&shape)?;
@@ -132,16 +126,14 @@ pub fn check_with(
 
 /// Like [`check`], for just the calls of one plan that are asked for.
 pub(crate) fn check_some(
-    program: &Program,
-    options: CompileOptions,
     session: &mut Session,
     plan: usize,
     is_asked_for: &dyn Fn(&Invocation) -> bool,
 ) -> Result<(), CheckError> {
-    let planned = &compile::plan_behind(session.executable(), program, options)?;
+    let DebugInfo { program, planned } = &compile::debug_info(session.executable())?;
     let shapes = Shape::of_each_plan(program, planned, session, None);
     let mut checker =
-        Checker { program, planned, sampler: None, progress: &mut |_| {}, is_asked_for, reports: Vec::new() };
+        Checker { program, planned, spot_checker: None, progress: &mut |_| {}, is_asked_for, reports: Vec::new() };
     let mut feeder = Feeder::new(session);
     shapes.iter().filter(|shape| shape.plan == plan).try_for_each(|shape| {
         let step = feeder.prepare(shape)?;
@@ -152,7 +144,7 @@ pub(crate) fn check_some(
 struct Checker<'a> {
     program: &'a Program,
     planned: &'a Planned,
-    sampler: Option<&'a mut Sampler>,
+    spot_checker: Option<&'a mut SpotChecker>,
     progress: &'a mut dyn FnMut(&KernelReport),
     is_asked_for: &'a dyn Fn(&Invocation) -> bool,
     reports: Vec<KernelReport>,
@@ -173,15 +165,17 @@ impl Checker<'_> {
         session.step_observed(index, &steps::segments(step, sequences), &mut |launch, memory| {
             let calls = plan.launches[launch].iter().zip(&executable.plans[index].launches[launch]);
             for (number, (invocation, call)) in calls.enumerate() {
-                // Fused kernels that differ only in their row spaces are the same code, cut up in the same way.
+                // Fused kernels that differ only in their token dimensions are the same code, cut up in the same way.
                 let kernel = &self.planned.kernels[invocation.kernel.0];
                 let compiled = (call.kernel, kernel.schedule);
                 if seen.contains(&compiled) || !shape.is_for(kernel) || !(self.is_asked_for)(invocation) {
                     continue;
                 }
                 let name = &executable.kernels[call.kernel];
-                let verdict = match self.sampler.as_mut().filter(|_| !plan.host_launches.contains(&launch)) {
-                    Some(sampler) => observer.judge_sample(name, kernel, [index, launch, number], memory, sampler),
+                let verdict = match self.spot_checker.as_mut().filter(|_| !plan.host_launches.contains(&launch)) {
+                    Some(spot_checker) => {
+                        observer.judge_sample(name, kernel, [index, launch, number], memory, spot_checker)
+                    }
                     None => Ok(observer.judge(name, kernel, invocation, memory)),
                 };
                 failure = Some(match verdict {

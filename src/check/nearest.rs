@@ -4,13 +4,13 @@
 
 use std::iter::{successors, zip};
 
-use dsc_ir::Scaled;
+use dsc_ir::BlockFloat;
 use dsc_ir::interp::Ranking;
 
 use super::compare::{Deviation, distance, size};
 
-/// The error of a row that should be `unpacked` once that is packed, `width` numbers at a time.
-pub(super) fn packed(scaled: Scaled, actual: &[f64], unpacked: &[f64], width: usize) -> Deviation {
+/// The error of a row that should equal `unpacked` after encoding, which is done `width` numbers at a time.
+pub(super) fn packed(scaled: BlockFloat, actual: &[f64], unpacked: &[f64], width: usize) -> Deviation {
     let (size, mut deviation) = (size(unpacked), Deviation::default());
     let blocks = |row| <[f64]>::chunks(row, width).flat_map(|part| part.chunks(scaled.columns));
     for (block, x) in zip(blocks(actual), blocks(unpacked)) {
@@ -27,17 +27,17 @@ pub(super) fn packed(scaled: Scaled, actual: &[f64], unpacked: &[f64], width: us
     deviation
 }
 
-/// Whether numbers within `slack` of `x` give `block`.
-fn can_pack_to(scaled: Scaled, block: &[f64], x: &[f64], slack: f64) -> bool {
+/// Whether some numbers within `slack` of `x` round to `block`.
+fn can_pack_to(scaled: BlockFloat, block: &[f64], x: &[f64], slack: f64) -> bool {
     [size(x), (size(x) - slack).max(0.0), size(x) + slack].into_iter().any(|largest| {
         let moved = zip(block, x).map(|(goal, x)| goal.max(x - slack).min(x + slack).max(-largest).min(largest));
         // One more number holds the scale to the one that `largest` gives.
         let numbers: Vec<f64> = moved.chain([largest]).collect();
-        Scaled { columns: numbers.len(), ..scaled }.round(&numbers).starts_with(block)
+        BlockFloat { columns: numbers.len(), ..scaled }.round(&numbers).starts_with(block)
     })
 }
 
-/// The error of a row of a selection: by how much the best that is left out beats the worst that is chosen.
+/// The error of a row of a top-k selection: by how much the best entry that is left out beats the worst that is chosen.
 pub(super) fn selected(mut actual: &[f64], rankings: &[Ranking]) -> Deviation {
     let len = actual.len();
     let lists =
@@ -46,7 +46,8 @@ pub(super) fn selected(mut actual: &[f64], rankings: &[Ranking]) -> Deviation {
     Deviation { largest, mean: largest / len as f64 }
 }
 
-/// `None` unless `list` has as many of the ranking's names as it should, in their order, and then zeros.
+/// By how much the best entry outside `list` beats the worst in it. Returns `None` unless `list` has as many of the
+/// ranking's names as it should, in their order, and then zeros.
 fn shortfall(list: &[f64], Ranking { k, names, scores }: &Ranking) -> Option<f64> {
     let (chosen, padding) = list.split_at(names.len().min(*k));
     let mut chosen = chosen.iter().peekable();

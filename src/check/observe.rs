@@ -5,12 +5,12 @@ use std::iter::zip;
 use std::ops::Range;
 use std::rc::Rc;
 
+use dsc_abi::executable::{Argument, Executable};
+use dsc_abi::{PAGE_POSITIONS, PlaneBytes};
 use dsc_ir::interp::{Cached, Data, Sorted, Step};
-use dsc_ir::{Class, GlobalId, Keep, Program, Source, Type};
+use dsc_ir::{Class, GlobalId, Program, Retention, Source, Type};
 use dsc_passes::{Invocation, Kernel, Location, Plan};
-use dsc_runtime::abi::PAGE_POSITIONS;
-use dsc_runtime::cuda::{Sampler, Site};
-use dsc_runtime::executable::{Argument, Executable};
+use dsc_runtime::cuda::{CallSite, SpotChecker};
 use dsc_runtime::{Memory, SequenceId, Weights};
 
 use super::judge::{Verdict, judge, judge_part};
@@ -20,7 +20,7 @@ use super::{CheckError, Deviation, KernelReport, steps};
 pub(super) struct Observer<'a> {
     program: &'a Program,
     plan: &'a Plan,
-    weights: HashMap<&'a str, &'a [u8]>,
+    weights: HashMap<String, PlaneBytes<'a>>,
     step: &'a Step,
     sequences: &'a [SequenceId],
 }
@@ -34,7 +34,7 @@ impl<'a> Observer<'a> {
         step: &'a Step,
         sequences: &'a [SequenceId],
     ) -> Self {
-        let named = executable.weights.iter().enumerate().map(|(index, weight)| (&*weight.name, weights.bytes(index)));
+        let named = executable.weights.iter().enumerate().map(|(index, weight)| (weight.label(), weights.plane(index)));
         Self { program, plan, weights: named.collect(), step, sequences }
     }
 
@@ -55,14 +55,14 @@ impl<'a> Observer<'a> {
         judge(body, &arguments, &actual, self.step).map(|found| self.report(name, found, None))
     }
 
-    /// Has `sampler` repeat the call at `place`, its plan, launch and number, and judges what that writes.
+    /// Has `spot_checker` repeat the call at `place`, its plan, launch and number, and judges what that writes.
     pub(super) fn judge_sample(
         &self,
         name: &str,
         kernel: &Kernel,
         [plan, launch, call]: [usize; 3],
         memory: &Memory,
-        sampler: &mut Sampler,
+        spot_checker: &mut SpotChecker,
     ) -> Result<Verdict<KernelReport>, CheckError> {
         if self.step.count(kernel.rows) == 0 {
             return Ok(Verdict::NoResults);
@@ -70,7 +70,7 @@ impl<'a> Observer<'a> {
         let (body, invocation) = (&kernel.body, &self.plan.launches[launch][call]);
         let results: Vec<Argument> = invocation.outputs.iter().map(|&location| self.argument(location)).collect();
         let segments = &steps::segments(self.step, self.sequences);
-        let sampled = sampler.repeat(Site { segments, plan, launch, call, results: &results }, memory)?;
+        let sampled = spot_checker.repeat(CallSite { segments, plan, launch, call, results: &results }, memory)?;
 
         let types = body.types(&body.results);
         let [before, after] =
@@ -94,7 +94,7 @@ impl<'a> Observer<'a> {
         KernelReport { kernel: name.to_owned(), plan_rows, depth, error, tolerance, sample }
     }
 
-    /// What the runtime calls the place of a result.
+    /// The runtime's argument for the location of a result.
     fn argument(&self, result: Location) -> Argument {
         match result {
             Location::Global(id) => Argument::Cache(self.cache_number(id)),
@@ -120,10 +120,10 @@ impl<'a> Observer<'a> {
         };
         match ty.class {
             Class::Rows(rows) => Data::Dense(ty.format.decode(&buffer[..self.step.count(rows) * ty.bytes()]).into()),
-            Class::Groups(space) => {
+            Class::Groups(dim) => {
                 let numbers: Vec<usize> = ty.format.decode(buffer).into_iter().map(|number| number as usize).collect();
                 let (starts, permutation) = numbers.split_at(ty.shape[1] + 1);
-                let slots = permutation.iter().step_by(2).take(self.step.count(space.into()) * ty.shape[0]);
+                let slots = permutation.iter().step_by(2).take(self.step.count(dim.into()) * ty.shape[0]);
                 Data::Groups(Rc::new(Sorted { starts: starts.to_vec(), slots: slots.copied().collect() }))
             }
             Class::Fixed | Class::Stack(_) | Class::Cache(_) => unreachable!("these are globals"),
@@ -139,10 +139,10 @@ impl<'a> Observer<'a> {
         let (cached, ty) = (Cached::default(), &global.ty);
         let (keep, row_bytes) = (ty.keep().expect("it is a cache"), ty.bytes() / ty.shape[0]);
         for (sequence, new) in self.new_positions() {
-            let oldest = if let Keep::Last(window) = keep { new.start.saturating_sub(window - 1) } else { 0 };
+            let oldest = if let Retention::Last(window) = keep { new.start.saturating_sub(window - 1) } else { 0 };
             for position in (oldest..new.end).filter(|&position| keep.stores(position)) {
                 let bytes = memory.cached(cache, self.sequences[sequence], position);
-                let nth = if let Keep::Every(run) = keep { position % PAGE_POSITIONS / run } else { 0 };
+                let nth = if let Retention::Every(run) = keep { position % PAGE_POSITIONS / run } else { 0 };
                 let rows = bytes.chunks(bytes.len() / ty.shape[0]).map(|group| &group[nth * row_bytes..]);
                 cached.set(sequence, position, rows.flat_map(|row| ty.format.decode_row(row, ty.shape[1])).collect());
             }

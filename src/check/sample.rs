@@ -4,12 +4,13 @@
 
 use std::iter::zip;
 
+use dsc_abi::executable::Executable;
 use dsc_ir::interp::{Data, Step};
-use dsc_ir::{Class, Program, Type};
-use dsc_runtime::executable::Executable;
+use dsc_ir::{Class, Type};
+use dsc_passes::DebugInfo;
 
 use super::judge::rows_of;
-use crate::compile::{self, CompileError, CompileOptions};
+use crate::compile::{self, CompileError};
 
 /// How much of a kernel's results was compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -18,14 +19,10 @@ pub struct Coverage {
     pub numbers: usize,
 }
 
-/// Code for the CPU that makes the same calls as `executable`, which is what `program` and `options` compile to.
-pub fn stand_in(
-    executable: &Executable,
-    program: &Program,
-    options: CompileOptions,
-) -> Result<Executable, CompileError> {
-    let planned = compile::plan_behind(executable, program, options)?;
-    Ok(dsc_codegen::link(program, &planned, options.limits)?)
+/// Code for the CPU that makes the same calls as `executable`.
+pub fn stand_in(executable: &Executable) -> Result<Executable, CompileError> {
+    let DebugInfo { program, planned } = compile::debug_info(executable)?;
+    Ok(dsc_codegen::link(&program, &planned, executable.limits)?)
 }
 
 /// For each row of a result, which of its numbers were written.
@@ -35,7 +32,8 @@ impl Written {
     pub(super) fn between(ty: &Type, before: &Data, after: &Data, step: &Step) -> Self {
         let row = |((_, before), (_, after)): ((usize, Vec<f64>), (usize, Vec<f64>))| {
             let changed: Vec<bool> = zip(before, after).map(|(old, new)| old.to_bits() != new.to_bits()).collect();
-            // One block does all of a sort, and reading one does not keep an inverted index apart from a zero.
+            // One thread block does all of a sort. Reading a sort does not tell an inverted index from a zero, so any
+            // change counts for the whole row.
             if let Class::Groups(_) = ty.class { vec![changed.contains(&true); changed.len()] } else { changed }
         };
         Self(zip(rows_of(ty, before, step), rows_of(ty, after, step)).map(row).collect())

@@ -1,21 +1,21 @@
 //! The steps that are checked, and the history before them.
 
+use dsc_abi::executable::Cache;
+use dsc_abi::{Limits, PAGE_POSITIONS};
 use dsc_ir::interp::{self, Step};
-use dsc_ir::{Attend, Inst, Keep, Op, Program, Space};
+use dsc_ir::{Attend, Inst, Op, Program, Retention, TokenDim};
 use dsc_passes::{Kernel, Planned};
-use dsc_runtime::abi::PAGE_POSITIONS;
-use dsc_runtime::executable::{Cache, Limits};
 use dsc_runtime::{Error, Segment, SequenceId, Session};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-/// Tokens in a checked run: more than a block of rows, and few enough for the interpreter.
+/// The most tokens of one sequence in a checked step: more than a block of rows, and few enough for the interpreter.
 const ENOUGH_ROWS: usize = 272;
 /// The most rows of logits in a checked step, as the head is a model's largest matrix.
-const MOST_WANTED: usize = 16;
+const MOST_OUTPUTS: usize = 16;
 /// How far past the end of a page or a ring a history goes, so that a row reads from both sides of it.
 const OVERHANG: usize = 6;
-/// Tokens in a step at the opening of a sequence: fewer than any window or selection is likely to hold.
+/// The tokens in a step at the opening of a sequence: fewer than any sliding window or selection is likely to hold.
 const OPENING_ROWS: usize = 3;
 
 /// The context that a check after `depth` cached tokens needs.
@@ -26,17 +26,19 @@ pub fn context_for(depth: usize) -> usize {
 /// A step in which a plan is checked.
 pub(super) struct Shape {
     pub(super) plan: usize,
-    /// The tokens that each sequence has cached.
+    /// The number of tokens that each sequence has cached.
     start: usize,
-    /// One long run of tokens, and a single token from each other sequence that there is room for.
+    /// The new tokens of each sequence: one long run, and a single token for each other sequence that there is room
+    /// for.
     lengths: Vec<usize>,
-    /// It is only for the kernels that act otherwise while windows and selections are not full. Every visible entry
-    /// counts then, whereas a deep selection seldom shows that one is missing.
+    /// Whether the step opens a sequence. Such a step checks only the kernels that act differently while sliding
+    /// windows and selections are not full. Every visible entry counts then, whereas a deep selection seldom shows that
+    /// one is missing.
     is_opening: bool,
 }
 
 impl Shape {
-    /// In order of their starts, so that one history serves them all.
+    /// The steps that check each plan, in order of their starts, so that one history serves them all.
     pub(super) fn of_each_plan(
         program: &Program,
         planned: &Planned,
@@ -76,12 +78,13 @@ fn reads_sets(kernel: &Kernel) -> bool {
 fn segment_lengths(planned: &Planned, plan: usize, limits: Limits) -> Vec<usize> {
     let rows = planned.plans[plan].rows.min(limits.max_rows);
     let others = limits.max_batch.min(rows).min(3) - 1;
-    let least = |kernel: &Kernel| if let Space::Long(least) = kernel.rows.space { least } else { 0 };
+    let least = |kernel: &Kernel| if let TokenDim::Long(least) = kernel.rows.dim { least } else { 0 };
     let enough = kernels(planned, plan).map(least).fold(ENOUGH_ROWS, usize::max);
     [vec![(rows - others).min(enough).min(limits.max_context)], vec![1; others]].concat()
 }
 
-/// Crosses a page and wraps every ring. In decode, one part of a split attention gets a second page too.
+/// The default number of cached tokens before a checked step. It crosses a page and wraps every ring. In decode, one
+/// part of a split attention gets a second page too.
 fn usual_depth(planned: &Planned, plan: usize, caches: &[Cache]) -> usize {
     let whole_turn = |(_, inst): (_, &Inst)| match inst.op {
         Op::Attend(Attend { split: Some(split), .. }) if plan == 0 => split.parts * split.span,
@@ -95,7 +98,7 @@ fn usual_depth(planned: &Planned, plan: usize, caches: &[Cache]) -> usize {
 /// The first position from `depth` on at which every cache stores an entry, or else the last before it. A step of one
 /// token would otherwise leave some kernels with nothing to show.
 fn storing_position(program: &Program, depth: usize, max_context: usize) -> usize {
-    let keeps: Vec<Keep> = program.globals.iter().filter_map(|global| global.ty.keep()).collect();
+    let keeps: Vec<Retention> = program.globals.iter().filter_map(|global| global.ty.keep()).collect();
     let depth = depth.min(max_context - 1);
     let mut near = (depth..max_context).chain((0..depth).rev());
     near.find(|&position| keeps.iter().all(|keep| keep.stores(position))).unwrap_or(depth)
@@ -105,12 +108,12 @@ fn kernels(planned: &Planned, plan: usize) -> impl Iterator<Item = &Kernel> {
     planned.plans[plan].launches.iter().flatten().map(|invocation| &planned.kernels[invocation.kernel.0])
 }
 
-/// `step`, as the runtime takes it.
+/// The segments of the interpreter's `step`, in the runtime's form.
 pub(super) fn segments<'a>(step: &'a Step, sequences: &[SequenceId]) -> Vec<Segment<'a>> {
-    let segment = |interp::Segment { sequence, tokens, wanted, .. }: &'a _| Segment {
+    let segment = |interp::Segment { sequence, tokens, outputs, .. }: &'a _| Segment {
         sequence: sequences[*sequence],
         tokens,
-        wanted: *wanted,
+        outputs: *outputs,
     };
     step.segments.iter().map(segment).collect()
 }
@@ -143,13 +146,13 @@ impl<'a> Feeder<'a> {
 
     /// Takes back the last step, lengthens the histories, and draws the tokens of the next.
     pub(super) fn prepare(&mut self, &Shape { start, ref lengths, .. }: &Shape) -> Result<Step, Error> {
-        let mut wanted_left = self.session.options().limits.max_wanted.min(MOST_WANTED);
+        let mut outputs_left = self.session.options().limits.max_outputs.min(MOST_OUTPUTS);
         let mut step = Step::default();
         for (sequence, &len) in lengths.iter().enumerate() {
             self.fill(sequence, start)?;
-            let wanted = len.min(wanted_left.saturating_sub(lengths.len() - 1 - sequence).max(1)).min(wanted_left);
-            wanted_left -= wanted;
-            step.segments.push(interp::Segment { sequence, start, tokens: self.draw(len), wanted });
+            let outputs = len.min(outputs_left.saturating_sub(lengths.len() - 1 - sequence).max(1)).min(outputs_left);
+            outputs_left -= outputs;
+            step.segments.push(interp::Segment { sequence, start, tokens: self.draw(len), outputs });
         }
         Ok(step)
     }
@@ -160,9 +163,9 @@ impl<'a> Feeder<'a> {
         }
         let (sequence, kept) = (self.sequences[number], std::mem::replace(&mut self.histories[number], length));
         self.session.truncate(sequence, kept)?;
-        self.session.announce(sequence, length);
+        self.session.hint_first_output(sequence, length);
         for tokens in self.draw(length - kept).chunks(self.session.options().limits.max_rows) {
-            self.session.step(&[Segment { sequence, tokens, wanted: 0 }])?;
+            self.session.step(&[Segment { sequence, tokens, outputs: 0 }])?;
         }
         Ok(())
     }

@@ -2,17 +2,18 @@
 
 use dsc_ir::interp::{Cached, Data, Segment, Step, evaluate};
 use dsc_ir::{
-    Class, Code, Format, Function, Keep, Map, Op, Pool, Real, Scale, Scaled, Select, Sets, Space, Type, Value,
+    BlockFloat, Class, Code, Format, Function, Map, Op, Pool, Real, Retention, Scale, Select, Sets, TokenDim, Type,
+    Value,
 };
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::judge::{Verdict, judge};
 
-const FP4: Scaled = Scaled::by_row(Code::E2M1, Scale::E8M0, 4);
+const FP4: BlockFloat = BlockFloat::by_row(Code::E2M1, Scale::E8M0, 4);
 
 fn step(start: usize, rows: usize) -> Step {
-    Step { segments: vec![Segment { sequence: 0, start, tokens: vec![0; rows], wanted: 0 }] }
+    Step { segments: vec![Segment { sequence: 0, start, tokens: vec![0; rows], outputs: 0 }] }
 }
 
 fn dense(numbers: &[f64]) -> Data<'static> {
@@ -45,7 +46,7 @@ fn kernel(body: impl FnOnce(&mut Function) -> Value) -> Function {
 }
 
 fn loaded(kernel: &mut Function, shape: &[usize]) -> Value {
-    kernel.param(Type::over(Space::Tokens, Format::F32, shape)).unwrap()
+    kernel.param(Type::over(TokenDim::Tokens, Format::F32, shape)).unwrap()
 }
 
 /// The magnitudes of a parameter, which a kernel does not load but computes.
@@ -54,14 +55,14 @@ fn computed(kernel: &mut Function, shape: &[usize]) -> Value {
     kernel.push(Op::Map(Map::Abs), &[x]).unwrap()
 }
 
-/// With one head of four numbers.
+/// A selection kernel with one head of four numbers.
 fn selection(options: Select, packs: bool) -> Function {
     kernel(|kernel| {
         let queries = computed(kernel, &[1, 4]);
-        let queries = if packs { kernel.push(Op::Quantize(FP4), &[queries]).unwrap() } else { queries };
-        let keys = Type::new(Class::from(Keep::ALL), Format::F32, &[1, 4]);
+        let queries = if packs { kernel.push(Op::Quantize(FP4.into()), &[queries]).unwrap() } else { queries };
+        let keys = Type::new(Class::from(Retention::ALL), Format::F32, &[1, 4]);
         let mut operands = vec![queries, loaded(kernel, &[1]), kernel.param(keys).unwrap()];
-        let pool = options.within.map(|pool| Type::over(Space::Tokens, Format::I32, &[pool.older]));
+        let pool = options.within.map(|pool| Type::over(TokenDim::Tokens, Format::I32, &[pool.older]));
         operands.extend(pool.map(|ty| kernel.param(ty).unwrap()));
         kernel.push(Op::Select(options), &operands).unwrap()
     })
@@ -152,10 +153,10 @@ fn a_comparison_may_turn_only_where_it_is_close() {
 #[test]
 fn a_packed_result_is_judged_by_the_numbers_before_packing() {
     let formats = [(Code::E2M1, Scale::E8M0, 32), (Code::E2M1, Scale::E4M3, 16), (Code::E4M3, Scale::E8M0, 32)];
-    for scaled in formats.map(|(code, scale, columns)| Scaled::by_row(code, scale, columns)) {
+    for scaled in formats.map(|(code, scale, columns)| BlockFloat::by_row(code, scale, columns)) {
         let kernel = kernel(|kernel| {
             let x = loaded(kernel, &[512]);
-            kernel.push(Op::Quantize(scaled), &[x]).unwrap()
+            kernel.push(Op::Quantize(scaled.into()), &[x]).unwrap()
         });
         // Some blocks are at the very point where their scale changes.
         let mut x = random(200 * 512);
@@ -199,7 +200,7 @@ fn a_dropped_sink_shows_through_a_rounded_result() {
         kernel(|kernel| {
             let queries = loaded(kernel, &[2, 8]);
             let sink = kernel.param(Type::new(Class::Fixed, Format::F32, &[2])).unwrap();
-            let window = kernel.param(Type::new(Keep::Last(128).into(), Format::F32, &[1, 8])).unwrap();
+            let window = kernel.param(Type::new(Retention::Last(128).into(), Format::F32, &[1, 8])).unwrap();
             let operands = if has_sink { vec![queries, sink, window] } else { vec![queries, window] };
             let mixed =
                 kernel.push(Op::AttendSets(Sets { scale: Real::new(0.35), value_width: 8 }), &operands).unwrap();

@@ -1,11 +1,12 @@
 //! The decisions within a kernel that a last bit can turn, and that change whatever is computed from them.
 
 use dsc_ir::interp::{Data, Evaluation};
-use dsc_ir::{Function, Map, Op, Scaled, Value};
+use dsc_ir::{BlockFloat, Function, Map, Op, Rounding, Value};
 
 use super::compare::{self, size};
 
-/// How close is a near-tie, as a part of the largest number in play. It is what sums in f32 may be off by.
+/// How close two numbers must be for a near-tie, relative to the largest number in play. Sums in f32 may be off by this
+/// much.
 const NEAR: f64 = 1e-5;
 
 /// Counts each row's near-ties as they are met, and turns some of them the other way.
@@ -29,8 +30,8 @@ impl Ties {
         let inst = &kernel[value];
         let decides = match inst.op {
             Op::TopK(_) | Op::Map(Map::AtLeast) => inst.ty.rows().is_some(),
-            // Its steps are fine enough to be allowed for, and it has too many near-ties to try.
-            Op::Quantize(Scaled::BYTES) => false,
+            // The steps of int8 are fine enough for the tolerance to cover, and it has too many near-ties to try.
+            Op::Quantize(Rounding::Int8) => false,
             Op::Quantize(_) => kernel.results.iter().all(|&result| compare::source(kernel, result) != value),
             _ => false,
         };
@@ -49,7 +50,7 @@ impl Ties {
             let (lists, turns) = (operand(0).chunks(width), &mut || self.meet(row));
             match inst.op {
                 Op::TopK(k) => lists.zip(result.chunks_mut(k)).for_each(|(keys, best)| reorder(keys, best, turns)),
-                Op::Quantize(scaled) => {
+                Op::Quantize(Rounding::BlockFloat(scaled)) => {
                     lists.zip(result.chunks_mut(width)).for_each(|(x, packed)| repack(scaled, x, packed, turns))
                 }
                 _ => recompare(operand(0), operand(1), result, turns),
@@ -66,7 +67,8 @@ impl Ties {
     }
 }
 
-/// Neighbours among the `best` may change places, and so may the last of them with the first that is left out.
+/// Turns the near-ties of a top-k. Neighbours among the `best` may change places, and so may the last of them with the
+/// first that is left out.
 fn reorder(keys: &[f64], best: &mut [f64], turns: &mut dyn FnMut() -> bool) {
     let mut order: Vec<usize> = best.iter().map(|&index| index as usize).collect();
     let left_out = (0..keys.len()).rev().filter(|index| !order.contains(index) && !keys[*index].is_nan());
@@ -80,8 +82,9 @@ fn reorder(keys: &[f64], best: &mut [f64], turns: &mut dyn FnMut() -> bool) {
     best.iter_mut().zip(order).for_each(|(best, index)| *best = index as f64);
 }
 
-/// A block may be packed as if its numbers were a little larger, or a little smaller.
-fn repack(scaled: Scaled, x: &[f64], packed: &mut [f64], turns: &mut dyn FnMut() -> bool) {
+/// Turns the near-ties of a quantisation. A block may be encoded as if its numbers were a little larger, or a little
+/// smaller.
+fn repack(scaled: BlockFloat, x: &[f64], packed: &mut [f64], turns: &mut dyn FnMut() -> bool) {
     for (x, packed) in x.chunks(scaled.columns).zip(packed.chunks_mut(scaled.columns)) {
         let (near, usual) = (NEAR * size(x), packed.to_vec());
         for shift in [near, -near] {
@@ -93,7 +96,8 @@ fn repack(scaled: Scaled, x: &[f64], packed: &mut [f64], turns: &mut dyn FnMut()
     }
 }
 
-/// Numbers that are quite equal are left alone, as they are one number that is compared with itself.
+/// Turns the near-ties of a comparison. Numbers that are exactly equal are left alone, as they are one number that is
+/// compared with itself.
 fn recompare(a: &[f64], b: &[f64], at_least: &mut [f64], turns: &mut dyn FnMut() -> bool) {
     let near = NEAR * size(a).max(size(b));
     for ((a, b), at_least) in a.iter().zip(b).zip(at_least) {

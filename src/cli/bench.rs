@@ -68,9 +68,9 @@ pub(super) fn main(args: Args) -> Outcome {
         measure(&mut runner, phases, chunk, args.repeat.get())?
     };
     let profiled = phases.into_iter().filter(|&(_, tokens)| args.profile && !is_simulated && tokens > 0);
-    let profiles = profiled.map(|(phase, tokens)| Ok((phase, runner.profile(&compiled, phase, tokens)?)));
+    let profiles = profiled.map(|(phase, tokens)| Ok((phase, runner.profile(phase, tokens)?)));
     let profiles = profiles.collect::<Result<Vec<_>>>()?;
-    // Its threads have to be gone before the machine is measured.
+    // The runner's threads have to be gone before the machine is measured.
     drop(runner);
 
     // Rates of one rank would say little about a machine that several share.

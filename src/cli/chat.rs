@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use dsc::{Conversation, Delta, Error, Message, Options, Request, Sharing};
 use dsc_runtime::{Client, Scheduler};
-use dsc_text::{Ending, Form, Language, Penalties, Progress, Wishes, Writer};
+use dsc_text::{FinishReason, Form, OutputProcessor, Penalties, Progress, ReplyParams, TokenizerBundle};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
@@ -58,7 +58,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let (max_context, request) = (instance.compiled.limits().max_context, Request::from(args.reply));
     let mut scheduler = Scheduler::new(instance.session);
     // Flags that cannot work are refused before anything is typed.
-    Writer::new(&language, &[], wishes(&language, &request, 1)?)?;
+    OutputProcessor::new(&language, &[], params(&language, &request, 1)?)?;
 
     let mut input = Input::open(!args.no_history)?;
     let mut messages = opening.clone();
@@ -78,7 +78,8 @@ pub(super) fn main(args: Args) -> Outcome {
                     messages.pop();
                     continue;
                 }
-                let writer = Writer::new(&language, &prompt, wishes(&language, &request, max_context - prompt.len())?)?;
+                let writer =
+                    OutputProcessor::new(&language, &prompt, params(&language, &request, max_context - prompt.len())?)?;
                 match reply(&mut scheduler, prompt, writer)? {
                     // A question that got no answer is forgotten, so that turns still alternate.
                     Message { content, .. } if content.is_empty() => drop(messages.pop()),
@@ -90,11 +91,11 @@ pub(super) fn main(args: Args) -> Outcome {
     Ok(())
 }
 
-fn wishes(language: &Language, request: &Request, room: usize) -> Outcome<Wishes> {
+fn params(language: &TokenizerBundle, request: &Request, room: usize) -> Outcome<ReplyParams> {
     if request.max_tokens == Some(0) {
         return Err(Failure::Usage("--max-tokens must be at least 1"));
     }
-    Ok(Wishes {
+    Ok(ReplyParams {
         sampling: language.sampling(&request.sampling)?,
         seed: request.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
         penalties: Penalties::default(),
@@ -108,7 +109,7 @@ fn wishes(language: &Language, request: &Request, room: usize) -> Outcome<Wishes
 }
 
 /// Prints a reply as it comes, until it ends or Ctrl-C is pressed.
-fn reply<'a>(scheduler: &mut Scheduler<Turn<'a>>, prompt: Vec<u32>, writer: Writer<'a>) -> Outcome<Message> {
+fn reply<'a>(scheduler: &mut Scheduler<Turn<'a>>, prompt: Vec<u32>, writer: OutputProcessor<'a>) -> Outcome<Message> {
     let (sender, events) = mpsc::channel();
     let (prompt_tokens, mut cached) = (prompt.len(), 0);
     scheduler.submit(prompt, Turn { writer, events: sender, interruption: Interruption::catch() });
@@ -137,7 +138,7 @@ fn reply<'a>(scheduler: &mut Scheduler<Turn<'a>>, prompt: Vec<u32>, writer: Writ
     let rate = rate.map(|rate| format!(" at {rate:.1}/s")).unwrap_or_default();
     let remark = match ending {
         None => "; stopped",
-        Some(Ending::Length) => "; cut off by --max-tokens or a full context",
+        Some(FinishReason::Length) => "; cut off by --max-tokens or a full context",
         Some(_) => "",
     };
     let (prompt, reply) = (counted(prompt_tokens, "token"), counted(tokens, "token"));
@@ -165,14 +166,14 @@ fn dimmed(text: &str) {
 }
 
 enum Event {
-    /// With the tokens that the cache had.
+    /// The reply has started. Holds the number of tokens that the prefix cache had.
     Started(usize),
-    /// With the tokens so far.
+    /// The reply has advanced. Also holds the number of tokens generated so far.
     Progress(Progress, usize),
 }
 
 struct Turn<'a> {
-    writer: Writer<'a>,
+    writer: OutputProcessor<'a>,
     events: Sender<dsc::Result<Event>>,
     interruption: Interruption,
 }

@@ -48,16 +48,13 @@ pub(super) fn main(args: Args) -> Outcome {
 fn each_kernel(args: Args) -> Outcome {
     let depth = args.depth.map(|depth| depth as usize);
     let model = args.model.open_to_run(options(depth.map(check::context_for)))?;
-    let (mut instance, mut sampler) = match args.sample {
-        true => model.start_sampled().map(|(instance, sampler)| (instance, Some(sampler)))?,
+    let (mut instance, mut spot_checker) = match args.sample {
+        true => model.start_sampled().map(|(instance, spot_checker)| (instance, Some(spot_checker)))?,
         false => (model.start()?, None),
     };
-    let definition = instance.compiled.definition();
-    let (program, options) = (definition.program(), definition.compile_options());
-    let reports =
-        check::check_with(sampler.as_mut(), depth, &program, options, &mut instance.session, &mut show_kernel)?;
+    let reports = check::check_with(spot_checker.as_mut(), depth, &mut instance.session, &mut show_kernel)?;
     if args.json {
-        let device = sampler.map(|sampler| sampler.device_name().to_owned());
+        let device = spot_checker.map(|spot_checker| spot_checker.device_name().to_owned());
         return print_report(&instance, json!({"passed": true, "kernels": reports, "device": device}));
     }
     let what = if args.sample { "sampled blocks of kernels" } else { "kernels" };
@@ -74,9 +71,7 @@ fn accumulated(args: Args) -> Outcome {
 
     let mut instance = model.start()?;
     let trial = Trial { layers, tokens, chunk: instance.compiled.prefill_chunk() };
-    let definition = instance.compiled.definition();
-    let (program, options) = (definition.program(), definition.compile_options());
-    let growth = check::accumulated(&trial, &program, options, &mut instance.session, &mut show_stage)?;
+    let growth = check::accumulated(&trial, &mut instance.session, &mut show_stage)?;
     let wrong = if let Conclusion::WrongKernel { kernel, .. } = &growth.conclusion { Some(kernel) } else { None };
     if args.json {
         let report = json!({
@@ -101,7 +96,7 @@ fn accumulated(args: Args) -> Outcome {
     wrong.map_or(Ok(()), |kernel| Err(CheckError::Differs(kernel.clone()).into()))
 }
 
-/// For a check of one sequence of so many tokens, if that is known.
+/// The model options for checking one sequence of so many tokens, if that is known.
 fn options(tokens: Option<usize>) -> Options {
     let workload = tokens.map(|tokens| Workload { sequences: 1, tokens });
     Options { overlap_random_weights: true, workload, ..Options::default() }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use dsc::compile::{Stage, emit};
 use dsc::{Compiled, Model, Options};
-use dsc_runtime::executable::Code;
+use dsc_abi::executable::Code;
 use serde_json::json;
 
 use super::Outcome;
@@ -67,7 +67,7 @@ fn save(model: &Model, path: &Path) -> dsc::Result<Compiled> {
     compiled.save(path).map(|()| compiled)
 }
 
-/// The machines that `compiled` runs on.
+/// Describes the machines that `compiled` runs on.
 pub(super) fn target(compiled: &Compiled) -> String {
     match &compiled.executable().code {
         Code::Cpu(code) if code.features.is_empty() => format!("cpu ({})", code.architecture),
@@ -76,7 +76,8 @@ pub(super) fn target(compiled: &Compiled) -> String {
     }
 }
 
-/// A file gives its stem, except that a checkpoint's files give their folder's name. Any other model keeps its dots.
+/// The default name of the output file. A model given as a file gives its stem, except that a checkpoint's files give
+/// their folder's name. Any other model's name keeps its dots.
 fn default_output(model: &Model) -> PathBuf {
     let given = Path::new(model.name());
     let path = std::path::absolute(given).unwrap_or_else(|_| given.to_owned());

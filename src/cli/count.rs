@@ -32,15 +32,16 @@ fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
-/// Those with a contraction, an attention or a selection.
-fn anchored(kernels: &[KernelCounts]) -> impl Iterator<Item = &KernelCounts> {
+/// The kernels that have a hero operation: a matmul, an attention or a selection.
+fn with_heroes(kernels: &[KernelCounts]) -> impl Iterator<Item = &KernelCounts> {
     kernels.iter().filter(|kernel| kernel.needed_bytes > 0.0)
 }
 
 fn summary(Report { device, decode, prefill }: &Report) -> String {
-    let all =
-        |bytes: fn(&KernelCounts) -> f64| anchored(&decode.kernels).map(|it| it.calls as f64 * bytes(it)).sum::<f64>();
-    let worst = |figure: fn(&KernelCounts) -> f64| anchored(&decode.kernels).map(figure).fold(0.0, f64::max);
+    let all = |bytes: fn(&KernelCounts) -> f64| {
+        with_heroes(&decode.kernels).map(|it| it.calls as f64 * bytes(it)).sum::<f64>()
+    };
+    let worst = |figure: fn(&KernelCounts) -> f64| with_heroes(&decode.kernels).map(figure).fold(0.0, f64::max);
     let over_needed =
         |whole: f64, worst: f64| format!("{:.3}, worst kernel {worst:.2}", whole / all(|it| it.needed_bytes));
     let large = decode.kernels.iter().filter(|kernel| kernel.requested_bytes > LARGE_BYTES);
@@ -99,7 +100,7 @@ fn decode(Report { decode, .. }: &Report) -> String {
             kernel.main_loop_ways,
         ]
     };
-    table(&[heading].into_iter().chain(anchored(&decode.kernels).map(line)).collect::<Vec<_>>(), 1)
+    table(&[heading].into_iter().chain(with_heroes(&decode.kernels).map(line)).collect::<Vec<_>>(), 1)
 }
 
 fn prefill(Report { prefill, .. }: &Report) -> String {
@@ -109,5 +110,5 @@ fn prefill(Report { prefill, .. }: &Report) -> String {
         let work = format!("{:.2}", 2.0 * kernel.needed_multiply_adds / 1e9);
         row![kernel.kernel, kernel.calls, kernel.blocks, work, percent(kernel.tensor_share()), kernel.main_loop_ways]
     };
-    table(&[heading].into_iter().chain(anchored(&prefill.kernels).map(line)).collect::<Vec<_>>(), 1)
+    table(&[heading].into_iter().chain(with_heroes(&prefill.kernels).map(line)).collect::<Vec<_>>(), 1)
 }

@@ -26,7 +26,7 @@ struct Finding {
     json: Value,
 }
 
-/// Whatever is missing, the report itself succeeds.
+/// Prints the report, which succeeds whatever is missing.
 pub(super) fn main(args: Args) -> Outcome {
     let findings = [cpu(), memory(), driver(), nvrtc(), nccl(), mpi(), default_target()?];
     if args.json {

@@ -93,7 +93,14 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
         "count",
         &[("dsc count deepseek-v2-lite --target cuda --random-weights", "with DSC_CUDA_DRIVER naming the simulator")],
     ),
-    ("models", &[("dsc models", "names that work as MODEL"), ("dsc models --json", "for scripts")]),
+    (
+        "models",
+        &[
+            ("dsc models", "names that work as MODEL"),
+            ("dsc models --json", "for scripts"),
+            ("dsc models smollm2-135m", "that model as a model.toml to start from"),
+        ],
+    ),
     ("doctor", &[("dsc doctor", "why a GPU is not used"), ("dsc doctor --json", "for scripts")]),
     ("cache", &[("dsc cache list", "what is kept, and where"), ("dsc cache clear", "all but tuning results")]),
     ("list", &[("dsc cache list", "what is kept, and where"), ("dsc cache list --json", "for scripts")]),

@@ -29,7 +29,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let model = args.model.open(Options::default())?;
     let profile = args.profile.as_deref().map(Profile::read).transpose()?;
     replace::only_text_that_starts(path, "a report", HEADING)?;
-    // It is made first, so that a bad path is refused before the long part.
+    // The file is made first, so that a bad path is refused before the long part.
     let mut file = replace::temporary_beside(path).map_err(failed)?;
 
     let page = report(model.name(), &model.define()?, profile.as_ref())?;

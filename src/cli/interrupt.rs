@@ -1,5 +1,5 @@
-//! Removes large temporary files on Ctrl-C, which otherwise ends the process at once and in silence, as it should.
-//! Or notes it, where it is to stop only one reply.
+//! Handles Ctrl-C. Usually it removes large temporary files and then ends the process at once and in silence. Where it
+//! is to stop only one reply, it is just noted.
 
 use std::ffi::{CString, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-/// One for each file that a command can write at once.
+/// The files to remove if a signal ends the process. There is a slot for each that a command can write at once.
 static DOOMED: [OnceLock<CString>; 2] = [const { OnceLock::new() }; 2];
 
 /// Has `path` removed if a signal ends the process. Only the first two calls have an effect.

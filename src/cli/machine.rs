@@ -9,21 +9,23 @@ use std::time::Instant;
 
 use dsc::Isa;
 use dsc::measure::KernelProfile;
-use dsc_runtime::abi::{BLOCK, Dot, DotBlocks, INPUT_BLOCK_BYTES, Primitive, PrimitiveFn, Storage, WORKSPACE_BYTES};
+use dsc_abi::cpu::{Dot, DotEncoded, EncodedDot, INT8_BLOCK_BYTES, Primitive, PrimitiveFn, Storage, WORKSPACE_BYTES};
+use dsc_abi::encoding::INT8_BLOCK;
+use dsc_abi::executable::{Code, Executable};
+use dsc_kernels::{Selection, best_packing};
 use dsc_runtime::available_memory;
-use dsc_runtime::executable::{Code, Executable};
-use dsc_runtime::primitives::resolve;
 
 const DEPTH: usize = 1024;
 const COLUMNS: usize = 64;
 const MATRIX_BYTES: usize = COLUMNS * DEPTH * Storage::Bf16.bytes();
 
-/// Shared among the threads, unless there are so many that each would get less than its part of a server's cache.
+/// The memory read to measure bandwidth. The threads share it, unless there are so many that each would get less than
+/// its part of a server's cache.
 const POOL_BYTES: usize = 512 << 20;
 const MIN_POOL_BYTES_PER_THREAD: usize = 32 << 20;
 const BANDWIDTH_SAMPLES: usize = 6;
 
-/// A multiple of the register tiles of every instruction set.
+/// The rows of the matmul that measures peak arithmetic: a multiple of the register tiles of every instruction set.
 const PEAK_ROWS: usize = 192;
 const PEAK_CALLS: usize = 32;
 const PEAK_SAMPLES: usize = 12;
@@ -32,15 +34,18 @@ const PEAK_SAMPLES: usize = 12;
 pub(super) struct Limits {
     pub(super) bandwidth: f64,
     float_peak: f64,
-    /// If the model has products in integers: that of the quickest kind among them.
+    /// The operations per second of the model's fastest kind of integer matmul, if it has any.
     integer_peak: Option<f64>,
 }
 
 impl Limits {
-    /// `None` unless the code is for the CPU.
+    /// Measures the CPU's limits. Returns `None` unless the code is for the CPU.
     pub(super) fn measure(executable: &Executable, isa: Isa, threads: usize) -> Option<Self> {
         let Code::Cpu(code) = &executable.code else { return None };
-        let has_pairs = code.imports.iter().any(|dot| matches!(dot, Primitive::DotBf16 | Primitive::DotScaledBf16(_)));
+        let has_pairs = code
+            .imports
+            .iter()
+            .any(|dot| matches!(dot, Primitive::DotBf16 | Primitive::DotEncoded(_, EncodedDot::Bf16)));
         let peak = |&dot: &Primitive| arithmetic_peak(dot, isa, threads);
         Some(Self {
             bandwidth: read_bandwidth(isa, threads),
@@ -48,13 +53,13 @@ impl Limits {
             integer_peak: code
                 .imports
                 .iter()
-                .filter(|dot| matches!(dot, Primitive::DotBytes(_)))
+                .filter(|dot| matches!(dot, Primitive::DotEncoded(_, EncodedDot::Int8)))
                 .map(peak)
                 .reduce(f64::max),
         })
     }
 
-    /// Operations of the kind that does most of the model's work.
+    /// The peak operations per second of the kind that does most of the model's work.
     pub(super) fn peak(&self) -> f64 {
         self.integer_peak.unwrap_or(self.float_peak)
     }
@@ -112,7 +117,7 @@ fn best_time<Work: FnMut()>(threads: usize, samples: usize, prepare: impl Fn() -
     (0..samples).filter_map(seconds).fold(f64::INFINITY, f64::min)
 }
 
-/// One thread's memory for products of `rows` inputs with any of its matrices.
+/// One thread's memory for matmuls of `rows` inputs with any of its matrices.
 struct Operands {
     dot: PrimitiveFn,
     is_integer: bool,
@@ -129,16 +134,17 @@ struct Line(#[expect(dead_code, reason = "the primitive reads it")] [u8; 64]);
 
 impl Operands {
     fn new(dot: Primitive, isa: Isa, rows: usize, matrices: usize) -> Self {
-        let is_integer = matches!(dot, Primitive::DotBytes(_));
-        assert!(
-            is_integer || matches!(dot, Primitive::DotBf16 | Primitive::Dot(Storage::Bf16)),
-            "{dot:?} has other operands"
-        );
+        let encoding = match dot {
+            Primitive::DotEncoded(encoding, EncodedDot::Int8) => Some(encoding),
+            Primitive::DotBf16 | Primitive::Dot(Storage::Bf16) => None,
+            _ => unreachable!("{dot:?} has other operands"),
+        };
+        let packings = encoding.into_iter().map(|encoding| (encoding, best_packing(encoding, isa))).collect();
         // This byte makes a small, normal number both as bf16 and as f32. Writing it also makes each page real.
         let filled = |bytes: usize| vec![Line([0x3C; 64]); bytes / size_of::<Line>()];
         Self {
-            dot: resolve(dot, isa),
-            is_integer,
+            dot: Selection { packings, ..isa.into() }.resolve(dot),
+            is_integer: encoding.is_some(),
             rows,
             input: filled(rows * DEPTH * size_of::<f32>()),
             weights: filled(matrices * MATRIX_BYTES),
@@ -163,13 +169,18 @@ impl Operands {
             workspace: self.workspace.as_mut_ptr().cast(),
         };
         let Dot { input, weights, output, output_stride, rows, columns, depth, prefetch, workspace, .. } = arguments;
-        let (input_stride, codes, scales) = (DEPTH / BLOCK * INPUT_BLOCK_BYTES + size_of::<Line>(), weights, weights);
-        let blocks = DotBlocks {
+        let (input_stride, codes, scales) =
+            (DEPTH / INT8_BLOCK * INT8_BLOCK_BYTES + size_of::<Line>(), weights, weights);
+        let blocks = DotEncoded {
             input,
             input_stride,
             codes,
             scales,
+            row_len: DEPTH,
+            block_rows: 1,
+            block_columns: INT8_BLOCK,
             first_row: 0,
+            first_column: 0,
             output,
             output_stride,
             rows,

@@ -69,7 +69,7 @@ enum Command {
     Explain(explain::Args),
     /// On the CUDA simulator: count the bytes, bank conflicts and multiply-adds of each kernel
     Count(count::Args),
-    /// List the built-in models
+    /// List the built-in models, or print one as a model.toml
     Models(models::Args),
     /// Show what this machine offers and lacks
     Doctor(doctor::Args),

@@ -8,19 +8,26 @@ use super::output::{print, print_json, row, table};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
+    /// Print this built-in model as a model.toml to start from
+    name: Option<String>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub(super) fn main(args: Args) -> Outcome {
-    if args.json {
-        let entry = |model @ Builtin { name, description, .. }: &Builtin| {
-            let source = model.source().to_string();
-            json!({"name": name, "source": source, "description": description})
-        };
-        return print_json(&json!({"models": builtin::ALL.iter().map(entry).collect::<Vec<_>>()}));
+    let entry = |model: &Builtin| json!({"name": model.name, "source": model.source().to_string(), "description": model.description});
+    match (args.name.as_deref().map(dsc::find_builtin).transpose()?, args.json) {
+        (Some(model), false) => print(model.text),
+        (Some(model), true) => {
+            let mut entry = entry(model);
+            entry["model_toml"] = model.text.into();
+            print_json(&entry)
+        }
+        (None, true) => print_json(&json!({"models": builtin::all().into_iter().map(entry).collect::<Vec<_>>()})),
+        (None, false) => {
+            let rows: Vec<_> = builtin::all().iter().map(|it| row![it.name, it.source(), it.description]).collect();
+            print(table(&rows, 3))
+        }
     }
-    let rows: Vec<_> = builtin::ALL.iter().map(|model| row![model.name, model.source(), model.description]).collect();
-    print(table(&rows, 3))
 }

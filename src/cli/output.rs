@@ -37,7 +37,7 @@ pub(super) fn aside(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-/// A count and its noun, which takes an `s` unless there is one.
+/// A count and its noun, which takes an `s` unless the count is 1.
 pub(super) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use dsc::fit::Machine;
 use dsc::{Compiled, Model, Options, Target};
+use dsc_abi::executable::{Code, CudaEstimate, Executable, Plan};
 use dsc_codegen::cuda;
 use dsc_runtime::cuda::first_device;
-use dsc_runtime::executable::{Code, CudaEstimate, Executable, Plan};
 use dsc_runtime::{Footprint, available_memory};
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
@@ -181,7 +181,7 @@ fn kernels(executable: &Executable) -> String {
     table(&rows, 1)
 }
 
-/// For decode and for a whole chunk, on the target's oldest chip.
+/// A table of each CUDA kernel's estimated cost in decode and in a whole prefill chunk, on the target's oldest chip.
 fn estimates(compiled: &Compiled) -> Option<String> {
     let executable = compiled.executable();
     let (Target::Cuda(chips), Code::Cuda(code)) = (compiled.target(), &executable.code) else {

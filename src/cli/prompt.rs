@@ -48,7 +48,8 @@ pub(super) struct ThinkingFlags {
     reasoning_effort: Option<Effort>,
 }
 
-/// Wider than a token id, so that a negative or huge one is reported as outside the vocabulary.
+/// Token ids from the command line. The type is wider than a token id, so that a negative or huge one is reported as
+/// outside the vocabulary.
 #[derive(Clone)]
 pub(super) struct Ids(Vec<i128>);
 
@@ -62,7 +63,7 @@ pub(super) enum Prompt {
 }
 
 impl PromptFlags {
-    /// Comes before the model is loaded, so that a mistake here costs no download.
+    /// Reads the prompt. This comes before the model is loaded, so that a mistake here costs no download.
     pub(super) fn read(self) -> Result<Prompt> {
         let thinking = self.thinking.thinking();
         let chat = |mut conversation: Conversation| {
@@ -126,7 +127,7 @@ impl Prompt {
     }
 }
 
-/// Editors and `echo` add one, and it would change what the model writes.
+/// Removes one final newline. Editors and `echo` add one, and it would change what the model writes.
 fn without_final_newline(mut text: String) -> String {
     if text.ends_with('\n') {
         text.pop();
@@ -134,7 +135,7 @@ fn without_final_newline(mut text: String) -> String {
     text
 }
 
-/// Takes a list as JSON or Python prints it, too.
+/// Parses comma-separated token ids, which may be in brackets as JSON or Python prints them.
 fn parse_ids(text: &str) -> Result<Ids, String> {
     let text = text.trim();
     let list = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text).trim();

@@ -16,8 +16,8 @@ pub(super) fn is_follower() -> bool {
     Launch::detect().is_some_and(|launch| launch.rank > 0)
 }
 
-/// For a follower whose flags are wrong. Usually all ranks have the same, so that rank 0 says so and the launcher ends
-/// this one. Otherwise rank 0 is waiting for it.
+/// Reports a follower's wrong flags, after a wait. Usually all ranks have the same flags, so rank 0 reports them and
+/// the launcher ends this one meanwhile. Otherwise rank 0 is waiting for it.
 pub(super) fn report_misuse(problem: &str) -> ExitCode {
     const TIME_FOR_RANK_0: Duration = Duration::from_secs(5);
     thread::sleep(TIME_FOR_RANK_0);
@@ -34,6 +34,9 @@ pub(super) fn lead_or_follow(options: Options, open: impl FnOnce(Options) -> dsc
         return Ok(open(Options { world: Some(world), ..options })?);
     }
     Model::follow(&world, || open(Options { notify: Notify::new(drop), show_progress: false, ..options }))?;
+    // Rank 0 has ended the job and given any reason, so a launcher that now ends this rank needs no explaining.
+    // SAFETY: the default disposition is always valid.
+    unsafe { libc::signal(libc::SIGTERM, libc::SIG_DFL) };
     Err(Failure::Followed)
 }
 
@@ -46,7 +49,8 @@ fn give_up(error: &dyn Diagnostic) -> ! {
 
 static LAST_WORDS: OnceLock<String> = OnceLock::new();
 
-/// A launcher ends all ranks with SIGTERM once one has died, and also when it is stopped itself.
+/// Has the rank say why it ends on SIGTERM. A launcher sends that to all ranks once one has died, and also when it is
+/// stopped itself.
 fn explain_termination(rank: usize) {
     LAST_WORDS
         .get_or_init(|| format!("error: rank {rank} was told to end: the job was stopped, or another rank has died\n"));

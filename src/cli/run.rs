@@ -160,7 +160,7 @@ fn generate<'a>(
 /// Prints the reply as it comes: reasoning to standard error, and content to standard output. Tool calls follow the
 /// content, as a line of JSON each.
 fn stream_message(reply: &mut Reply) -> Outcome {
-    // Whether each stream is within a line.
+    // These say whether each stream is in the middle of a line.
     let (mut in_reasoning, mut in_content) = (false, false);
     while let Some(piece) = reply.next() {
         piece.inspect_err(|_| status(""))?;
@@ -205,12 +205,12 @@ fn stream_ids(reply: &mut Reply) -> Outcome {
     print("\n")
 }
 
-/// In the form that `--messages` takes.
+/// A tool call as JSON, in the form that `--messages` takes.
 fn tool_call_json(ToolCall { name, arguments, .. }: &ToolCall) -> Value {
     json!({"type": "function", "function": {"name": name, "arguments": arguments}})
 }
 
-/// `times` are those of prefill and decode, if they mean anything.
+/// The line of statistics that follows a reply. `times` are those of prefill and decode, if they mean anything.
 fn statistics(prompt_tokens: usize, reply: &Reply, times: Option<[Duration; 2]>) -> String {
     let (prefill, decode) = times.map(<(_, _)>::from).unzip();
     let rate = |tokens: usize, time: Option<Duration>| {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 use dsc::{Instance, Options, Sharing};
-use dsc_runtime::abi::PAGE_POSITIONS;
+use dsc_abi::PAGE_POSITIONS;
 use dsc_runtime::{Client, Load, Scheduler};
 use dsc_serve::{Job, Listener, Model, Server, Settings};
 
@@ -16,7 +16,7 @@ use super::flags::ModelFlags;
 use super::output::{counted, status};
 use super::{Failure, Outcome};
 
-/// Unlike a flag, it is not shown to other users of the machine.
+/// The environment variable for the API key. Unlike a flag, it is not shown to other users of the machine.
 const KEY_VARIABLE: &str = "DSC_API_KEY";
 
 #[derive(clap::Args)]
@@ -76,7 +76,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let served = Model {
         name: name.clone(),
         requires_name: args.served_name.is_some(),
-        // Requests borrow it on other threads until the process ends.
+        // Requests borrow the tokenizer bundle on other threads until the process ends.
         language: Box::leak(Box::new(language)),
         max_context: limits.max_context,
     };
@@ -114,7 +114,7 @@ fn exposure(address: SocketAddr, has_key: bool) -> Option<String> {
     is_open.then(|| format!("warning: anyone who can reach {address} can use the model; set --api-key"))
 }
 
-/// Clients need not learn where the files are.
+/// The model's name as clients see it. A path gives only its last part, as they need not learn where the files are.
 fn public_name(name: &str) -> String {
     let local = Path::new(name).canonicalize().ok();
     local.and_then(|path| Some(path.file_name()?.to_str()?.to_owned())).unwrap_or_else(|| name.to_owned())

@@ -35,7 +35,7 @@ impl TensorFile {
         Self::create(path, rows, tensors).map_err(failure(path))
     }
 
-    /// `tensors` are names, each with the shape of one row.
+    /// Creates the file and writes its header. `tensors` are names, each with the shape of one row.
     fn create(path: &Path, rows: usize, tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> io::Result<Self> {
         let file = replace::temporary_beside(path)?;
         let mut listing = Listing::default();

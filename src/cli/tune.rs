@@ -18,7 +18,7 @@ use super::{Outcome, replace};
 
 const HEADING: &str = "phase,key,candidate,seconds_before,seconds,verdict\n";
 
-/// Of the candidates that were not timed.
+/// How many candidates of an untimed sweep are listed.
 const SHOWN: usize = 20;
 
 #[derive(clap::Args)]
@@ -134,7 +134,7 @@ fn print_ranking(Ranking { entries, is_complete }: &Ranking, as_json: bool) -> O
     ))
 }
 
-/// Neither keys nor candidates have commas or quotes.
+/// Formats an entry as a line of CSV. Nothing needs escaping, as neither keys nor candidates have commas or quotes.
 fn line(Entry { phase, key, candidate, seconds, verdict }: &Entry) -> String {
     let [before, after] = seconds.map(|seconds| if seconds.is_nan() { String::new() } else { format!("{seconds:.9}") });
     let verdict = match verdict {
@@ -148,7 +148,8 @@ fn line(Entry { phase, key, candidate, seconds, verdict }: &Entry) -> String {
     format!("{phase},{key},{candidate},{before},{after},{verdict}\n")
 }
 
-/// It grows with each trial, so an interrupted sweep leaves what it had, and a resumed one adds to that.
+/// The file of `--sweep-out`. It grows with each trial, so an interrupted sweep leaves what it had, and a resumed one
+/// adds to that.
 struct Csv<'a> {
     path: &'a Path,
     file: File,

@@ -1,10 +1,11 @@
 //! The options that cannot apply to a model that has been compiled already.
 
+use dsc_models::Settings;
 use dsc_models::manifest::Count;
-use dsc_models::{Numerics, Settings};
 
 use super::Definition;
-use crate::{Error, Options, Result, Target, TuningStore, compile};
+use crate::compile::Numerics;
+use crate::{Error, Options, Result, Target, TuningStore};
 
 impl Definition {
     /// Refuses the options that ask for other code than `artifact` holds.
@@ -14,11 +15,11 @@ impl Definition {
             return conflict(format!("--target {stated}"), format!("--target {}", self.target()));
         }
         let Settings { weights, activations, cache, invariant, .. } = options.settings;
-        let (asked, compiled) = (compile::numerics(self.target(), &options.settings), self.numerics());
+        let (asked, compiled) = (options.numerics(self.target()), self.numerics());
         if let Some(stated) = weights.filter(|&stated| stated != self.weight_format()) {
             return conflict(format!("--weights {stated}"), format!("--weights {}", self.weight_format()));
         }
-        let inputs = Numerics { activations: asked.activations, byte_inputs: asked.byte_inputs, ..compiled };
+        let inputs = Numerics { activations: asked.activations, int8_inputs: asked.int8_inputs, ..compiled };
         if let Some(stated) = activations.filter(|_| self.program_with(inputs) != self.whole_program()) {
             return conflict(format!("--activations {stated}"), format!("{} activations", self.activation_formats()));
         }

@@ -2,40 +2,34 @@
 
 use std::collections::BTreeSet;
 
-use dsc_ir::{Class, Format, Function, Global, Op, Scaled};
+use dsc_ir::{Class, Encoding, Function, Global, Op, Rounding};
 use dsc_models::manifest::WeightFormat;
-use dsc_runtime::abi::Quantized;
+use dsc_passes::Experts;
 
-use super::{Definition, Placement};
+use super::Definition;
 
 impl Definition {
-    /// How its weights are held, as `--weights` spells it.
+    /// How the model's weights are held, as `--weights` spells it.
     pub fn weight_format(&self) -> WeightFormat {
-        match self.recipe.weights {
-            None => WeightFormat::Native,
-            Some(Quantized::Q8) => WeightFormat::Q8,
-            Some(Quantized::Q4) => WeightFormat::Q4,
-        }
+        let named = |encoding: Encoding| encoding.to_string().parse().expect("each quantizer has a flag's value");
+        self.recipe.weights.map_or(WeightFormat::Native, named)
     }
 
-    /// What the inputs of its projections are rounded to, in words.
+    /// The formats that the inputs of the model's matmuls are rounded to, in words.
     pub fn activation_formats(&self) -> String {
-        let rounds_to_bytes = |block: &Function| block.insts().any(|(_, inst)| inst.op == Op::Quantize(Scaled::BYTES));
+        let rounds_to_int8 = |block: &Function| block.insts().any(|(_, inst)| inst.op == Op::Quantize(Rounding::Int8));
         let program = self.whole_program();
-        let takes_bytes = |global: &Global| match (global.ty.class, global.ty.format, &global.ty.shape[..]) {
-            (Class::Stack(_), Format::Scaled(scaled), &[_, rows, len]) => scaled.takes_bytes([rows, len]),
-            _ => false,
-        };
+        let takes_int8 = |global: &Global| matches!(global.ty.class, Class::Stack(_)) && global.ty.takes_int8();
         let on_host =
-            self.recipe.experts == Placement::Host { byte_inputs: true } && program.globals.iter().any(takes_bytes);
-        let bytes = if on_host || program.blocks.iter().any(rounds_to_bytes) { "int8 and " } else { "" };
+            self.recipe.experts == Experts::Host { int8_inputs: true } && program.globals.iter().any(takes_int8);
+        let bytes = if on_host || program.blocks.iter().any(rounds_to_int8) { "int8 and " } else { "" };
         format!("{bytes}{}", self.numerics().activations)
     }
 
-    /// How its caches hold real numbers, in words.
+    /// The formats of the model's KV caches, in words.
     pub fn cache_formats(&self) -> String {
-        let packed_bits = |global: &Global| match (global.ty.class, global.ty.format) {
-            (Class::Cache(_), Format::Scaled(scaled)) => Some(scaled.code.bits()),
+        let packed_bits = |global: &Global| match (global.ty.class, global.ty.format.block_float()) {
+            (Class::Cache(_), Some(format)) => Some(format.code.bits()),
             _ => None,
         };
         let packed: BTreeSet<_> = self.whole_program().globals.iter().filter_map(packed_bits).collect();
@@ -57,7 +51,7 @@ impl Definition {
             return Vec::new();
         }
         let program = self.whole_program();
-        dsc_passes::undivided(&program, self.ir_layout())
+        dsc_passes::undivided(&program, self.layout())
             .into_iter()
             .map(|global| (global.weights().0[0].name.clone(), global.ty.bytes() as u64))
             .collect()

@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
+use dsc_abi::MAX_RANKS;
 use dsc_models::Config;
-use dsc_runtime::MAX_RANKS;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Definition, Provenance};
 use crate::{Error, Result};
 
-/// Raised whenever the JSON of a definition changes its meaning.
+/// The version of a definition's JSON. It is raised whenever that changes its meaning.
 pub(super) const VERSION: u64 = 1;
 
 impl Definition {
@@ -30,7 +30,10 @@ impl Definition {
             return Err(bad(format!("its version is {}, and this release reads version {VERSION}", value["version"])));
         }
         let definition: Self = serde_json::from_value(value).map_err(|cause| bad(cause.to_string()))?;
-        let has_ranks = definition.ir_layout().is_valid() && definition.layout().ranks() <= MAX_RANKS;
+        if let Some(encoding) = definition.recipe.weights.filter(|encoding| !encoding.has_quantizer()) {
+            return Err(bad(format!("weights cannot be quantised to {encoding}")));
+        }
+        let has_ranks = definition.layout().is_valid() && definition.layout().ranks() <= MAX_RANKS;
         match has_ranks && definition.recipe.limits.is_valid() {
             true => Ok(definition),
             false => Err(bad("its limits or ranks are out of range".to_owned())),

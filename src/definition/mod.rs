@@ -9,17 +9,18 @@ mod json;
 
 use std::collections::BTreeMap;
 
+use dsc_abi::ParallelConfig;
+use dsc_abi::cpu::Storage;
 use dsc_checkpoint::{Checkpoint, Dtype};
-use dsc_ir::{Format, Program, Scaled};
+use dsc_ir::{Encoding, Format, Program};
 use dsc_models::manifest::ExpertPlacement;
-use dsc_models::{Config, Found, Numerics, Settings, Source};
+use dsc_models::tensors::TensorLayout;
+use dsc_models::{Config, Found, Source};
 use dsc_passes::{Experts, Tuning};
-use dsc_runtime::abi::{Quantized, Storage};
-use dsc_runtime::executable::Layout;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::json::Canonical;
-use crate::compile::{self, CompileOptions, Passes};
+use crate::compile::{self, CompileOptions, Numerics, Passes};
 use crate::sizes::Sizes;
 use crate::tune::store::device_name;
 use crate::{Compiled, Notify, Options, Result, Target, cache};
@@ -35,10 +36,10 @@ pub struct Definition {
 /// The checkpoint that a definition was made for.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Provenance {
-    /// A folder is absolute.
+    /// Where the checkpoint is. A folder's path is absolute.
     pub(crate) source: Option<Source>,
-    /// What its `config.json` has to say. Where the recipe differs from this, a `model.toml` overrode it. Absent if
-    /// the file is not valid without those overrides.
+    /// The configuration that the checkpoint's `config.json` must state. Where the recipe differs from this, a
+    /// `model.toml` overrode it. Absent if the file is not valid without those overrides.
     pub(crate) config: Option<Canonical>,
 }
 
@@ -47,55 +48,52 @@ pub(crate) struct Recipe {
     config: Canonical,
     target: Target,
     activations: Storage,
-    byte_inputs: bool,
+    #[serde(rename = "byte_inputs")]
+    int8_inputs: bool,
     cache: Storage,
-    weights: Option<Quantized>,
+    weights: Option<Encoding>,
     pub(crate) limits: Sizes,
-    layout: Layout,
-    experts: Placement,
+    layout: ParallelConfig,
+    experts: Experts,
     fuse: bool,
     skip: bool,
     invariant: bool,
     tuning: Tuning,
     /// The tensors that are not stored as the configuration suggests.
     formats: BTreeMap<String, Found>,
+    /// How the checkpoint arranges its tensors. The usual way is left out, as it was before this key existed.
+    #[serde(default, skip_serializing_if = "TensorLayout::is_usual")]
+    pub(crate) tensors: TensorLayout,
 }
 
-/// Where a GPU's routed experts are. Those of a CPU count as on the device.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
-enum Placement {
-    Device,
-    Host { byte_inputs: bool },
-}
-
-impl Placement {
-    fn choose(target: Target, settings: &Settings) -> Self {
-        match (target, settings.experts) {
-            (Target::Cuda(_), Some(ExpertPlacement::Host)) => {
-                Self::Host { byte_inputs: compile::numerics(Target::Cpu, settings).byte_inputs }
-            }
-            _ => Self::Device,
+/// Where `options` put the routed experts. On a CPU they count as on the device.
+fn place_experts(target: Target, options: &Options) -> Experts {
+    match (target, options.settings.experts) {
+        (Target::Cuda(_), Some(ExpertPlacement::Host)) => {
+            Experts::Host { int8_inputs: options.numerics(Target::Cpu).int8_inputs }
         }
+        _ => Experts::Device,
     }
 }
 
 impl Definition {
     pub(crate) fn new(config: Config, provenance: Provenance, target: Target, options: &Options) -> Result<Self> {
-        let numerics = compile::numerics(target, &options.settings);
+        let numerics = options.numerics(target);
         let recipe = Recipe {
             target,
             activations: storage(numerics.activations),
-            byte_inputs: numerics.byte_inputs,
+            int8_inputs: numerics.int8_inputs,
             cache: storage(numerics.cache),
-            weights: numerics.weights.map(|format| if format == Scaled::Q8 { Quantized::Q8 } else { Quantized::Q4 }),
+            weights: numerics.weights,
             limits: Sizes::choose(options, config.architecture().max_positions)?,
             layout: options.layout()?,
-            experts: Placement::choose(target, &options.settings),
+            experts: place_experts(target, options),
             fuse: !options.no_fuse,
             skip: !options.no_skip,
             invariant: options.settings.invariant.unwrap_or(false),
             tuning: options.tuning.read(&device_name(target, options), &options.notify).winners,
             formats: BTreeMap::new(),
+            tensors: TensorLayout::default(),
             config: Canonical(config),
         };
         Ok(Self { version: json::VERSION, provenance, recipe })
@@ -106,42 +104,36 @@ impl Definition {
         &self.recipe.config.0
     }
 
-    /// What the code is for.
+    /// The device that the code is for.
     pub fn target(&self) -> Target {
         self.recipe.target
     }
 
-    /// The ranks that run it.
-    pub fn layout(&self) -> Layout {
+    /// The parallel configuration that the model runs in.
+    pub fn layout(&self) -> ParallelConfig {
         self.recipe.layout
     }
 
-    /// Where its routed experts are kept.
+    /// Where the model's routed experts are kept.
     pub fn experts(&self) -> ExpertPlacement {
-        if self.recipe.experts == Placement::Device { ExpertPlacement::Device } else { ExpertPlacement::Host }
+        if self.recipe.experts == Experts::Device { ExpertPlacement::Device } else { ExpertPlacement::Host }
     }
 
     /// The same model, with the ranks and the placement that `options` ask for.
     pub(crate) fn arranged(&self, options: &Options) -> Result<Self> {
-        let (layout, experts) = (options.layout()?, Placement::choose(self.target(), &options.settings));
+        let (layout, experts) = (options.layout()?, place_experts(self.target(), options));
         Ok(Self { recipe: Recipe { layout, experts, ..self.recipe.clone() }, ..self.clone() })
     }
 
-    fn ir_layout(&self) -> dsc_ir::Layout {
-        let Layout { tp, dp, ep } = self.layout();
-        dsc_ir::Layout { tp, dp, ep }
-    }
-
-    /// The formats of activations and caches, with `auto` resolved.
+    /// The formats of activations and KV caches, with `auto` resolved.
     pub fn numerics(&self) -> Numerics {
-        let Recipe { activations, byte_inputs, cache, weights, .. } = self.recipe;
-        let weights = weights.map(|codes| if codes == Quantized::Q8 { Scaled::Q8 } else { Scaled::Q4 });
-        Numerics { activations: format(activations), cache: format(cache), weights, byte_inputs }
+        let Recipe { activations, int8_inputs, cache, weights, .. } = self.recipe;
+        Numerics { activations: format(activations), cache: format(cache), weights, int8_inputs }
     }
 
     /// The model as tensor IR, as each rank runs it.
     pub fn program(&self) -> Program {
-        dsc_passes::shard(&self.whole_program(), self.ir_layout(), self.recipe.invariant)
+        dsc_passes::shard(&self.whole_program(), self.layout(), self.recipe.invariant)
     }
 
     /// The model as a single rank would run it.
@@ -155,26 +147,23 @@ impl Definition {
     }
 
     fn program_with(&self, numerics: Numerics) -> Program {
-        dsc_models::build(self.config().architecture(), numerics, &|name| self.recipe.formats.get(name).copied())
+        let architecture = self.config().architecture().with_layout(self.recipe.tensors);
+        compile::program(&architecture, numerics, &|name| self.recipe.formats.get(name).copied())
     }
 
     /// The same model on native weights, with no rounding.
     pub(crate) fn exact(mut self) -> Self {
-        if let Placement::Host { byte_inputs } = &mut self.recipe.experts {
-            *byte_inputs = false;
+        if let Experts::Host { int8_inputs } = &mut self.recipe.experts {
+            *int8_inputs = false;
         }
         self.recipe =
-            Recipe { activations: Storage::F32, byte_inputs: false, cache: Storage::F32, weights: None, ..self.recipe };
+            Recipe { activations: Storage::F32, int8_inputs: false, cache: Storage::F32, weights: None, ..self.recipe };
         self
     }
 
     /// What the compiler needs besides the program.
     pub fn compile_options(&self) -> CompileOptions<'_> {
-        let Recipe { fuse, skip, invariant, ref tuning, .. } = self.recipe;
-        let experts = match self.recipe.experts {
-            Placement::Device => Experts::OnDevice,
-            Placement::Host { byte_inputs } => Experts::OnHost { byte_inputs },
-        };
+        let Recipe { fuse, skip, invariant, ref tuning, experts, .. } = self.recipe;
         let passes = Passes { fuse, skip, invariant, tuning, experts };
         CompileOptions { target: self.target(), limits: self.recipe.limits.limits(), passes }
     }
@@ -208,7 +197,7 @@ impl Definition {
                 (Dtype::I32, _) => Found::I32,
                 (_, Some(Dtype::F32)) => Found::F32Scales,
                 (_, Some(Dtype::F8E8M0)) => Found::E8m0Scales,
-                // It is as the configuration says, or is refused when the weights are bound.
+                // The tensor is as the configuration says, or is refused when the weights are bound.
                 _ => continue,
             };
             if found.in_place_of(global.ty.format) != global.ty.format {
@@ -232,6 +221,6 @@ fn storage(format: Format) -> Storage {
         Format::F32 => Storage::F32,
         Format::F16 => Storage::F16,
         Format::Bf16 => Storage::Bf16,
-        Format::I32 | Format::I64 | Format::Scaled(_) => unreachable!("activations and caches hold real numbers"),
+        Format::I32 | Format::I64 | Format::Encoded(_) => unreachable!("activations and caches hold real numbers"),
     }
 }

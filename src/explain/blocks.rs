@@ -2,7 +2,7 @@
 
 use dsc_ir::{Class, Function, Global, Inst, Op, Program, Source};
 use dsc_passes::explain::{Block, Cost, Input, Origin, Placed, Way};
-use dsc_passes::is_anchor;
+use dsc_passes::is_hero;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -40,7 +40,7 @@ enum Kind {
     Cache,
     Scalar,
     View,
-    Anchor,
+    Hero,
     Map,
     Other,
 }
@@ -109,7 +109,7 @@ fn kind(inst: &Inst) -> Kind {
         (Op::Scalar(_), _) => Kind::Scalar,
         (Op::View(_), _) => Kind::View,
         (Op::Map(_), _) => Kind::Map,
-        (op, _) if is_anchor(op) => Kind::Anchor,
+        (op, _) if is_hero(op) => Kind::Hero,
         _ => Kind::Other,
     }
 }

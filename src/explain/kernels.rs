@@ -9,7 +9,7 @@ use super::sources::Sources;
 use super::table::Table;
 use super::{Call, Step};
 
-/// The figures of a kernel are sums over its calls.
+/// The figures of each kernel in a step, summed over its calls.
 pub(super) fn of(step: Step, sources: &Sources, texts: &mut Table<String>) -> Value {
     let mut by_kernel: BTreeMap<usize, Vec<Call>> = BTreeMap::new();
     step.calls().for_each(|call| by_kernel.entry(call.compiled).or_default().push(call));

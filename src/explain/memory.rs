@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::Step;
 use super::table::Table;
 
-/// A buffer is `[offset, bytes, first launch, last launch, kernel, block, type]`, as there are thousands.
+/// The buffers of a plan as JSON. Each is an array, `[offset, bytes, first launch, last launch, kernel, block, type]`,
+/// as there are thousands.
 pub(super) fn of(step: Step, kinds: &[Block], texts: &mut Table<String>) -> Value {
     let (plan, mut buffers) = (step.plan(), Vec::new());
     for call in step.calls() {

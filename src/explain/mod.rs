@@ -12,8 +12,8 @@ mod table;
 
 use std::iter::zip;
 
+use dsc_abi::executable::Executable;
 use dsc_passes::Planned;
-use dsc_runtime::executable::Executable;
 use serde_json::{Value, json};
 
 use self::blocks::Graphs;
@@ -54,7 +54,7 @@ pub fn report(name: &str, definition: &Definition, profile: Option<&Profile>) ->
     let planned = compile::plan(&program, options)?;
     let (executable, sources) = Sources::generate(&program, &planned, options)?;
     let measured = profile.map(|profile| profile.applied_to(&executable, options.target)).transpose()?;
-    let (costs, limits) = compile::setting(options);
+    let (costs, limits) = (compile::costs(options.target), options.limits);
     let kinds = dsc_passes::explain::blocks(&program, &costs, limits, options.passes).map_err(CompileError::from)?;
 
     let (mut texts, mut graphs) = (Table::default(), Graphs::default());

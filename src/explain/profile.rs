@@ -8,14 +8,15 @@ use std::fs::File;
 use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
 
-use dsc_runtime::executable::Executable;
+use dsc_abi::executable::Executable;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Target;
 use crate::measure::{Phase, bytes_per_token};
 
-/// The work of a token is the quotient of two rates, so it is exact but for their rounding.
+/// The relative tolerance for comparing the work of a token. That is the quotient of two rates, so it is exact but for
+/// their rounding.
 const TOLERANCE: f64 = 1e-9;
 
 /// The times of each kernel in one run of `dsc bench`.
@@ -49,7 +50,7 @@ const HOW_TO_MAKE: &str = "make one with `dsc bench MODEL --profile --json > FIL
 struct Bench {
     device: String,
     threads: usize,
-    /// Only a CPU has one.
+    /// The instruction set, which only a CPU has.
     isa: Option<String>,
     prefill_tokens_per_s: Option<f64>,
     prefill_operations_per_s: Option<f64>,
@@ -75,7 +76,8 @@ struct Timed {
     seconds: f64,
     bytes: f64,
     operations: f64,
-    /// Unlike the roofline, it holds integers and floats each to their own peak.
+    /// The share of the machine's limit that the kernel reached. Unlike the roofline, it holds integer and float
+    /// operations each to their own peak.
     share_of_limit: Option<f64>,
 }
 
@@ -84,7 +86,7 @@ struct Run<'a> {
     phase: Phase,
     kernels: &'a [Timed],
     tokens_per_s: Option<f64>,
-    /// Operations for prefill, and bytes for decode.
+    /// The work per second: operations for prefill, and bytes for decode.
     work_per_s: Option<f64>,
 }
 
@@ -99,7 +101,7 @@ impl Profile {
         Ok(Self { path: path.to_owned(), bench })
     }
 
-    /// Its figures for the page, if it is a profile of `executable`.
+    /// The profile's figures for the page. Fails unless it is a profile of `executable`.
     pub(super) fn applied_to(&self, executable: &Executable, target: Target) -> Result<Value, ProfileError> {
         let (bench, other) =
             (&self.bench, |difference| ProfileError::OtherModel { path: self.path.clone(), difference });

@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 
+use dsc_abi::executable::{Code, Executable};
 use dsc_codegen::kernel::Kernel;
 use dsc_codegen::{cpu, cuda};
 use dsc_ir::Program;
 use dsc_passes::Planned;
-use dsc_runtime::executable::{Code, Executable};
 
 use super::{Call, Step};
 use crate::Target;
 use crate::compile::{self, CompileError, CompileOptions};
 
 pub(super) struct Sources {
-    /// By the kernel's number in the executable.
+    /// The lowered forms of each kernel, by its number in the executable.
     lowered: BTreeMap<usize, Lowered>,
-    /// All of it, if the target is a GPU.
+    /// The CUDA source of all kernels, if the target is a GPU.
     cuda: Option<String>,
 }
 
@@ -25,7 +25,7 @@ struct Lowered {
 }
 
 impl Sources {
-    /// Also gives the executable, which has no cubins.
+    /// Generates the text of every kernel. Also returns the executable, which has no cubins.
     pub(super) fn generate(
         program: &Program,
         planned: &Planned,

@@ -1,15 +1,16 @@
 //! Artifacts that carry their weights and their tokenizer, so that they need no checkpoint.
 //!
-//! Those follow the code as one safetensors file, in which each text file is a tensor of bytes.
+//! The weights and tokenizer follow the code as one safetensors file, in which each text file is a tensor of bytes.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use dsc_abi::executable::Role;
 use dsc_checkpoint::{Checkpoint, Dtype, Listing};
-use dsc_runtime::Weights;
-use dsc_runtime::executable::Role;
+use dsc_runtime::{Bundled, Weights};
 use tempfile::TempDir;
 
 use super::files::CONFIG_FILE;
@@ -21,7 +22,7 @@ const CACHE_LINE: usize = 64;
 /// The tensors at the end of an artifact.
 pub(super) struct Bundle {
     pub(super) path: PathBuf,
-    pub(super) start: u64,
+    pub(super) tensors: Bundled,
 }
 
 /// A folder with a model's text files.
@@ -43,7 +44,7 @@ impl Deref for Folder {
 
 impl Bundle {
     pub(super) fn open(&self) -> Result<Checkpoint> {
-        Ok(Checkpoint::open_part(&self.path, self.start)?)
+        Ok(Checkpoint::open_part(&self.path, self.tensors.start)?)
     }
 
     pub(super) fn unpack_text(&self) -> Result<Folder> {
@@ -56,6 +57,12 @@ impl Bundle {
     }
 }
 
+/// Where the bytes of a bundled tensor come from. A weight is repacked only as it is written.
+enum Contents<'a> {
+    Weight(usize),
+    Text(&'a [u8]),
+}
+
 /// Writes `compiled` to `path`, with `weights` and the text files in `dir`.
 pub(super) fn save(path: &Path, compiled: &Compiled, weights: &Weights, dir: &Path) -> Result<()> {
     let mut texts = Vec::new();
@@ -66,21 +73,31 @@ pub(super) fn save(path: &Path, compiled: &Compiled, weights: &Weights, dir: &Pa
             Err(cause) => return Err(dsc_runtime::Error::Unreadable { path: dir.join(name), cause }.into()),
         }
     }
-    let table = compiled.executable.weights.iter().enumerate().filter(|(_, weight)| weight.role != Role::Supplied);
-    let mut tensors: Vec<_> =
-        table.map(|(index, weight)| (&*weight.name, weight.declaration(), weights.whole(index))).collect();
-    tensors.extend(texts.iter().map(|(name, bytes)| (*name, (Dtype::U8, vec![bytes.len()]), &bytes[..])));
-    // The format allows no gaps, so those that would put the rest out of line come last.
-    tensors.sort_by_key(|(_, _, bytes)| CACHE_LINE >> bytes.len().trailing_zeros().min(CACHE_LINE.ilog2()));
+    // Many weights may be slices of one tensor, which is written once.
+    let mut tensors = BTreeMap::new();
+    for (index, weight) in compiled.executable.weights.iter().enumerate().filter(|(_, it)| it.role != Role::Supplied) {
+        let shape = weight.tensor_shape(weights.packings().of(weight.format));
+        tensors.insert(&*weight.name, (weight.dtypes().remove(0), shape, Contents::Weight(index)));
+    }
+    tensors.extend(texts.iter().map(|(name, bytes)| (*name, (Dtype::U8, vec![bytes.len()], Contents::Text(bytes)))));
+    let mut tensors = Vec::from_iter(tensors);
+    // The format allows no gaps, so tensors that would misalign the rest come last.
+    tensors.sort_by_key(|(_, (dtype, shape, _))| {
+        let bytes = shape.iter().product::<usize>() * dtype.bytes().expect("dsc writes known types");
+        CACHE_LINE >> bytes.trailing_zeros().min(CACHE_LINE.ilog2())
+    });
 
     let mut listing = Listing::default();
-    for (name, (dtype, shape), _) in &tensors {
+    for (name, (dtype, shape, _)) in &tensors {
         listing.add(name, dtype, shape);
     }
     ensure_room(path.parent().filter(|dir| dir.is_dir()).unwrap_or(Path::new(".")), listing.data_bytes())?;
     Ok(compiled.artifact().save_bundle(path, |file| {
         file.write_all(&listing.header())?;
-        tensors.iter().try_for_each(|(_, _, bytes)| file.write_all(bytes))
+        tensors.iter().try_for_each(|(_, (_, _, contents))| match *contents {
+            Contents::Weight(index) => file.write_all(&weights.tensor(index)),
+            Contents::Text(bytes) => file.write_all(bytes),
+        })
     })?)
 }
 

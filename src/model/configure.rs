@@ -4,16 +4,19 @@ use std::path::{Path, PathBuf};
 
 use dsc_checkpoint::{Checkpoint, CheckpointError};
 use dsc_models::Config;
+use dsc_models::builtin::Builtin;
 use dsc_models::config::Overrides;
 
 use super::files::{CONFIG_FILE, Files};
 use crate::definition::{Canonical, Provenance};
-use crate::{Error, Result};
+use crate::{Error, Notice, Result};
 
 /// What a model that is not yet compiled says about its architecture.
 pub(super) struct Description {
     /// The `config.json` of the model as it was named, if that is at hand. It need not be beside the weights.
     pub(super) file: Option<PathBuf>,
+    /// The built-in definition that stands in for the checkpoint's `config.json` for as long as that is not at hand.
+    pub(super) builtin: Option<&'static Builtin>,
     pub(super) overrides: Overrides,
 }
 
@@ -22,6 +25,9 @@ impl Description {
     pub(super) fn resolve(&self, files: Option<&Files>) -> Result<Config> {
         if let Some(file) = self.file.clone().or_else(|| files?.config_file()) {
             return Ok(Config::load(&file, &self.overrides)?);
+        }
+        if let Some(builtin) = self.builtin {
+            return Ok(Config::from_builtin(builtin, &self.overrides)?);
         }
         let alone = Config::from_overrides(&self.overrides);
         let is_incomplete = match &alone {
@@ -43,23 +49,44 @@ impl Description {
 
     /// What an artifact with this `config` remembers of its checkpoint.
     pub(super) fn provenance(&self, config: &Config, files: Option<&Files>) -> Provenance {
-        let expected = match files.and_then(Files::config_file).or_else(|| self.file.clone()) {
-            Some(file) => Config::load(&file, &Overrides::default()).ok(),
-            None => Some(config.clone()),
+        let expected = match (files.and_then(Files::config_file).or_else(|| self.file.clone()), self.builtin) {
+            (Some(file), _) => Config::load(&file, &Overrides::default()).ok(),
+            (None, Some(builtin)) => Config::from_builtin(builtin, &Overrides::default()).ok(),
+            (None, None) => Some(config.clone()),
         };
         Provenance { source: files.and_then(Files::lasting_source), config: expected.map(Canonical) }
+    }
+
+    /// Compares `config` with the `config.json` of a checkpoint that was given in place of the model's own.
+    ///
+    /// That file wins over a built-in definition and loses to `[architecture]`. The notices say where either happens.
+    pub(super) fn compare_with(&self, file: &Path, config: &Config) -> Result<Vec<Notice>> {
+        ensure_same(file, &self.overrides, config)?;
+        let mut notices = Vec::new();
+        if let Some(builtin) = self.builtin
+            && let Ok(assumed) = Config::from_builtin(builtin, &self.overrides)
+            && let Some((key, found, assumed)) = difference(config, &assumed)
+        {
+            notices.push(Notice::UnlikeBuiltin { file: file.to_owned(), key, found, builtin: builtin.name, assumed });
+        }
+        if let Ok(stated) = Config::load(file, &Overrides::default())
+            && let Some((key, found, used)) = difference(&stated, config)
+        {
+            notices.push(Notice::Overridden { file: file.to_owned(), key, found, used });
+        }
+        Ok(notices)
     }
 }
 
 /// Refuses a `config.json` that, under `overrides`, describes other maths than `expected`.
 pub(super) fn ensure_same(file: &Path, overrides: &Overrides, expected: &Config) -> Result<()> {
-    match Config::load(file, overrides)?.first_difference(expected) {
+    match difference(&Config::load(file, overrides)?, expected) {
         None => Ok(()),
-        Some((key, found, expected)) => Err(Error::CheckpointDiffers {
-            file: file.to_owned(),
-            key: key.to_owned(),
-            found: found.to_string(),
-            expected: expected.to_string(),
-        }),
+        Some((key, found, expected)) => Err(Error::CheckpointDiffers { file: file.to_owned(), key, found, expected }),
     }
+}
+
+/// The first key in which two configurations differ, and its two values, as messages show them.
+fn difference(one: &Config, other: &Config) -> Option<(String, String, String)> {
+    one.first_difference(other).map(|(key, one, other)| (key.to_owned(), one.to_string(), other.to_string()))
 }

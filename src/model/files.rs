@@ -11,10 +11,11 @@ use crate::{Error, Result};
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 
-/// A SHA-256 in hexadecimal.
+/// The length of the longest commit id: a SHA-256 in hexadecimal.
 const MAX_COMMIT_BYTES: u64 = 64;
 
-/// Only the methods named `fetch_*` use the network. Each returns the folder that the files are then in.
+/// A checkpoint's files, in a folder or on the hub. Only the methods named `fetch_*` use the network. Each returns the
+/// folder that the files are then in.
 pub(super) struct Files {
     source: Source,
     place: Place,
@@ -87,7 +88,8 @@ impl Files {
         }
     }
 
-    /// If there is anything to download, `approve` is first given its size in bytes, and may refuse.
+    /// Fetches the weights. If there is anything to download, `approve` is first given its size in bytes, and may
+    /// refuse.
     pub(super) fn fetch_weights(&self, approve: impl FnOnce(u64) -> Result<()>) -> Result<PathBuf> {
         match &self.place {
             Place::Folder(dir) => existing(dir),

@@ -3,11 +3,12 @@
 use std::str::FromStr;
 use std::{panic, thread};
 
+use dsc_abi::executable::HostWeights;
+use dsc_abi::{MAX_RANKS, ParallelConfig};
 use dsc_ir::Class;
 use dsc_models::Settings;
 use dsc_models::manifest::{Count, ExpertPlacement};
-use dsc_runtime::executable::Layout;
-use dsc_runtime::{HostWeights, MAX_RANKS, available_memory};
+use dsc_runtime::available_memory;
 use serde::Serialize;
 
 use super::{Model, Origin};
@@ -15,19 +16,19 @@ use crate::{Compiled, Definition, Error, Options, Result, Target};
 
 /// What the driver, its graphs and NCCL take of each GPU.
 const RESERVED_BYTES: u64 = 1_000_000_000;
-/// Cards from this size on have stacked memory, and smaller ones about half its bandwidth.
+/// The memory size from which a GPU is assumed to have HBM. Smaller ones get about half its bandwidth.
 const LARGE_GPU_BYTES: u64 = 40_000_000_000;
 
 /// Some equal GPUs and their host. It parses from `8x80GB`, or from `1x24GB+512GB` to give the host's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Machine {
-    /// How many there are.
+    /// The number of GPUs.
     pub gpus: usize,
-    /// The memory of each.
+    /// The memory of each GPU.
     pub gpu_bytes: u64,
-    /// Unless it is stated, what is available here.
+    /// The memory of the host. Unless it is stated, it is what is available on this machine.
     pub host_bytes: u64,
-    /// They follow from the size of a GPU.
+    /// The assumed bandwidths and latency, which follow from the size of a GPU.
     #[serde(skip)]
     pub rates: Rates,
 }
@@ -35,35 +36,36 @@ pub struct Machine {
 /// Nominal figures, on which predictions rest.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rates {
-    /// Reading a GPU's memory.
+    /// The bandwidth of a GPU's memory.
     pub gpu_bytes_per_s: f64,
-    /// Reading the host's memory.
+    /// The bandwidth of the host's memory.
     pub host_bytes_per_s: f64,
-    /// Paging weights in.
+    /// The rate at which weights are paged in from disk.
     pub disk_bytes_per_s: f64,
-    /// Between GPUs, each way.
+    /// The bandwidth between GPUs, each way.
     pub link_bytes_per_s: f64,
-    /// The least that a collective takes.
+    /// The latency of a collective: the least time that one takes.
     pub collective_seconds: f64,
 }
 
 /// One way to run a model on a [`Machine`].
 #[derive(Clone, Debug, Serialize)]
 pub struct Arrangement {
-    /// Its ranks.
-    pub layout: Layout,
-    /// Where its routed experts are kept.
+    /// The parallel configuration.
+    pub layout: ParallelConfig,
+    /// Where the routed experts are kept.
     pub experts: ExpertPlacement,
     /// Whether the GPUs are enough, the fullest needs no more than [`Machine::usable_bytes`], and the host can hold
     /// what ranks have to copy.
     pub fits: bool,
-    /// On the fullest GPU.
+    /// The memory needed on the fullest GPU.
     pub device_bytes: u64,
-    /// For all ranks together: the weights that they copy, and those that stay mapped as far as memory holds them.
+    /// The host memory of all ranks together: the weights that they copy, and those that stay mapped as far as memory
+    /// holds them.
     pub host_bytes: u64,
     /// The mapped weights of all ranks that memory does not hold.
     pub disk_bytes: u64,
-    /// For a sequence, if its step did nothing but read its weights and exchange.
+    /// The decode speed of one sequence, if a step did nothing but read its weights and run its collectives.
     pub predicted_decode_tokens_per_s: f64,
 }
 
@@ -107,24 +109,24 @@ impl FromStr for Machine {
 }
 
 impl Machine {
-    /// What a model may take of each GPU.
+    /// The bytes that a model may use on each GPU.
     pub fn usable_bytes(&self) -> u64 {
         self.gpu_bytes - RESERVED_BYTES.min(self.gpu_bytes / 8)
     }
 
-    /// The layouts that agree with what is `stated`: those for all GPUs, and for the largest power of two among them, as
-    /// heads and widths seldom divide by another number. Settings that name a number of ranks get just so many.
-    fn layouts(&self, stated: &Settings, has_experts: bool) -> Result<Vec<Layout>> {
+    /// The layouts that agree with what is `stated`: those for all GPUs, and for the largest power of two among them,
+    /// as heads and widths seldom divide by another number. Settings that name a number of ranks get just so many.
+    fn layouts(&self, stated: &Settings, has_experts: bool) -> Result<Vec<ParallelConfig>> {
         let [tp, dp, ep] = [stated.tp, stated.dp, stated.ep].map(|count| count.map(Count::get));
         let stated_ranks = tp.zip(dp).map(|(tp, dp)| tp.saturating_mul(dp)).or(ep.filter(|&ep| ep > 1));
         let mut counts = stated_ranks.map_or(vec![self.gpus, 1 << self.gpus.ilog2()], |ranks| vec![ranks]);
         counts.dedup();
-        let is_open = |it: &Layout| {
+        let is_open = |it: &ParallelConfig| {
             let usual_ep = if has_experts { it.ranks() } else { 1 };
             (tp.unwrap_or(it.tp), dp.unwrap_or(it.dp), ep.unwrap_or(usual_ep)) == (it.tp, it.dp, it.ep)
         };
         let counts = counts.into_iter().filter(|&ranks| ranks <= self.gpus);
-        let layouts: Vec<Layout> = counts.flat_map(Layout::all).filter(is_open).collect();
+        let layouts: Vec<ParallelConfig> = counts.flat_map(ParallelConfig::all).filter(is_open).collect();
         if !layouts.is_empty() {
             return Ok(layouts);
         }
@@ -190,7 +192,7 @@ impl Model {
         Ok(found)
     }
 
-    fn arrange(&self, definition: &Definition, layout: Layout, experts: ExpertPlacement) -> Result<Definition> {
+    fn arrange(&self, definition: &Definition, layout: ParallelConfig, experts: ExpertPlacement) -> Result<Definition> {
         let [tp, dp, ep] = [layout.tp, layout.dp, layout.ep].map(|ranks| Count::try_from(ranks).ok());
         let settings = Settings { tp, dp, ep, experts: Some(experts), ..self.options.settings.clone() };
         definition.arranged(&Options { settings, ..self.options.clone() })
@@ -199,11 +201,12 @@ impl Model {
     fn assess_all(
         &self,
         definition: &Definition,
-        layouts: &[Layout],
+        layouts: &[ParallelConfig],
         experts: ExpertPlacement,
         machine: &Machine,
     ) -> Result<Vec<Arrangement>> {
-        let assess = |&layout: &Layout| Ok(machine.assess(&self.arrange(definition, layout, experts)?.outline()?));
+        let assess =
+            |&layout: &ParallelConfig| Ok(machine.assess(&self.arrange(definition, layout, experts)?.outline()?));
         thread::scope(|scope| {
             let threads: Vec<_> = layouts.iter().map(|layout| scope.spawn(|| assess(layout))).collect();
             threads.into_iter().map(|it| it.join().unwrap_or_else(|payload| panic::resume_unwind(payload))).collect()

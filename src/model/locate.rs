@@ -5,22 +5,24 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use dsc_checkpoint::{Checkpoint, CheckpointError, INDEX_FILE};
-use dsc_models::{Manifest, Source, builtin};
+use dsc_models::builtin::{self, Builtin};
+use dsc_models::{Manifest, Source};
 
 use super::files::CONFIG_FILE;
 use crate::{Error, Result};
 
 pub(super) const MANIFEST_FILE: &str = "model.toml";
 
-/// A missing file that ends so is not taken for a hub id, although `out/model.dsc` has the form of one.
+/// A missing file with one of these extensions is not taken for a hub id, although `out/model.dsc` has the form of one.
 const FILE_EXTENSIONS: [&str; 4] = ["dsc", "json", "safetensors", "toml"];
 
-/// By Jaro and Winkler's measure. Unrelated names come to about a half.
+/// The least Jaro-Winkler similarity at which a name is suggested. Unrelated names come to about a half.
 const SIMILAR_ENOUGH: f64 = 0.8;
 
 /// What a name refers to.
 pub(super) enum Found {
-    /// `config` is a file that the user named in place of the source's `config.json`.
+    /// A model that is yet to be compiled. `config` is a file that the user named in place of the source's
+    /// `config.json`.
     Manifest {
         manifest: Box<Manifest>,
         config: Option<PathBuf>,
@@ -34,14 +36,14 @@ impl From<Manifest> for Found {
     }
 }
 
-/// A path that exists comes first, then a built-in definition, then the hub.
+/// Resolves a model's name. A path that exists comes first, then a built-in definition, then the hub.
 pub(super) fn locate(name: &Path) -> Result<Found> {
     if name.exists() {
         return on_disk(name);
     }
     let Some(text) = name.to_str() else { return Err(not_found(name)) };
     if let Some(builtin) = builtin::find(text) {
-        return Ok(builtin.manifest().into());
+        return Ok(Manifest::from(builtin.source()).into());
     }
     let names_a_file = FILE_EXTENSIONS.contains(&extension(name).as_str()) && text.matches('/').count() == 1;
     match Source::resolve(text, None) {
@@ -50,6 +52,15 @@ pub(super) fn locate(name: &Path) -> Result<Found> {
         Ok(_) => Err(not_found(name)),
         Err(error) => Err(Error::NoSuchModel { name: text.to_owned(), advice: error.to_string() }),
     }
+}
+
+/// The built-in definition with this name or hub id.
+pub fn find_builtin(name: &str) -> Result<&'static Builtin> {
+    builtin::find(name).or_else(|| builtin::describing(&Source::resolve(name, None).ok()?)).ok_or_else(|| {
+        let guess =
+            most_similar(Path::new(name), builtin_names()).map(|it| format!("did you mean `{}`? ", it.display()));
+        Error::NoSuchBuiltin { name: name.to_owned(), advice: guess.unwrap_or_default() + "`dsc models` lists them" }
+    })
 }
 
 fn on_disk(path: &Path) -> Result<Found> {
@@ -98,6 +109,15 @@ fn not_found(name: &Path) -> Error {
 
 /// The built-in definition, or the entry of the same folder, whose name is most like this one.
 fn nearest(name: &Path) -> Option<PathBuf> {
+    let entries = fs::read_dir(folder_of(name)).into_iter().flatten().flatten();
+    most_similar(name, builtin_names().chain(entries.map(|entry| name.with_file_name(entry.file_name()))))
+}
+
+fn builtin_names() -> impl Iterator<Item = PathBuf> {
+    builtin::all().into_iter().map(|builtin| PathBuf::from(builtin.name))
+}
+
+fn most_similar(name: &Path, candidates: impl Iterator<Item = PathBuf>) -> Option<PathBuf> {
     let spelling = |path: &Path| Some(path.file_name()?.to_string_lossy().to_lowercase());
     let wanted = spelling(name)?;
     // A name that only lacks its last words is nearer than one that differs in a digit.
@@ -105,11 +125,7 @@ fn nearest(name: &Path) -> Option<PathBuf> {
         let is_short_for_it = other.strip_prefix(&wanted).is_some_and(|rest| rest.starts_with('-'));
         strsim::jaro_winkler(&wanted, other) + f64::from(u8::from(is_short_for_it))
     };
-    let entries = fs::read_dir(folder_of(name)).into_iter().flatten().flatten();
-    let neighbours = entries.map(|entry| name.with_file_name(entry.file_name()));
-    let builtins = builtin::ALL.iter().map(|builtin| PathBuf::from(builtin.name));
-    builtins
-        .chain(neighbours)
+    candidates
         .filter(|candidate| candidate != name)
         .filter_map(|candidate| Some((similarity(&spelling(&candidate)?), candidate)))
         .filter(|(similarity, _)| *similarity >= SIMILAR_ENOUGH)

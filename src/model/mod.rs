@@ -9,19 +9,22 @@ mod pools;
 mod room;
 mod start;
 mod tensors;
+mod tied;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use dsc_abi::ParallelConfig;
 use dsc_checkpoint::{Checkpoint, CheckpointError};
 use dsc_models::config::Overrides;
 use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
-use dsc_models::{Config, Manifest};
-use dsc_runtime::executable::Layout;
+use dsc_models::tensors::Head;
+use dsc_models::{Config, Manifest, builtin};
 
 use self::bundle::Bundle;
 use self::configure::{Description, ensure_same};
 use self::files::Files;
+pub use self::locate::find_builtin;
 use self::locate::{Found, MANIFEST_FILE};
 pub use self::start::Instance;
 use crate::definition::Canonical;
@@ -36,9 +39,9 @@ pub struct Model {
     target: Target,
     /// Where the weights and the tokenizer are, if anything says.
     files: Option<Files>,
-    /// Takes the place of files.
+    /// The weights and tokenizer within a `.dsc` file, which take the place of `files`.
     bundle: Option<Bundle>,
-    /// With the settings of a `model.toml` filled in.
+    /// The caller's options, with the settings of a `model.toml` filled in.
     options: Options,
 }
 
@@ -61,14 +64,16 @@ impl Model {
                 let Manifest { source, overrides, settings } = *manifest;
                 options.settings = settings.overridden_by(options.settings);
                 options.validate()?;
+                let builtin = source.as_ref().and_then(builtin::describing);
                 let own = source.map(Files::new).transpose()?;
-                let file = config.or_else(|| own.as_ref()?.config_file());
-                (Origin::Described(Description { file, overrides }), own)
+                // A built-in model takes the configuration of whichever checkpoint it is run with.
+                let file = config.or_else(|| own.as_ref().filter(|_| builtin.is_none())?.config_file());
+                (Origin::Described(Description { file, builtin, overrides }), own)
             }
             Found::Artifact(path) => {
                 options.validate()?;
-                let (compiled, start) = Compiled::load(&path, &options)?;
-                bundle = start.filter(|_| supplied.is_none()).map(|start| Bundle { path, start });
+                let (compiled, tensors) = Compiled::load(&path, &options)?;
+                bundle = tensors.filter(|_| supplied.is_none()).map(|tensors| Bundle { path, tensors });
                 let source = compiled.definition.provenance.source.clone().filter(|_| bundle.is_none());
                 let own = source.map(Files::new).transpose()?;
                 (Origin::Artifact(Box::new(compiled)), own)
@@ -104,19 +109,19 @@ impl Model {
         Ok(self)
     }
 
-    /// The name that it was opened by.
+    /// The name that the model was opened by.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The options that it was opened with, and the settings of its `model.toml` where those state none.
+    /// The options that the model was opened with, and the settings of its `model.toml` where those state none.
     pub fn options(&self) -> &Options {
         &self.options
     }
 
-    /// The ranks that run it.
+    /// The parallel configuration that the model runs in.
     #[doc(hidden)]
-    pub fn layout(&self) -> Result<Layout> {
+    pub fn layout(&self) -> Result<ParallelConfig> {
         match &self.origin {
             Origin::Described(_) => self.options.layout(),
             Origin::Artifact(compiled) => Ok(compiled.definition.layout()),
@@ -127,12 +132,12 @@ impl Model {
     #[doc(hidden)]
     pub fn ensure_single_rank(&self, what: &'static str) -> Result<()> {
         match self.layout()? {
-            Layout::SINGLE => Ok(()),
+            ParallelConfig::SINGLE => Ok(()),
             layout => Err(Error::SingleRankOnly { what, layout }),
         }
     }
 
-    /// How many layers it has. Needs only the configuration.
+    /// How many layers the model has. Needs only the configuration.
     #[doc(hidden)]
     pub fn layer_count(&self) -> Result<usize> {
         Ok(self.config()?.architecture().layers)
@@ -140,7 +145,14 @@ impl Model {
 
     fn config(&self) -> Result<Config> {
         match &self.origin {
-            Origin::Described(description) => description.resolve(self.files.as_ref()),
+            Origin::Described(description) => {
+                let config = description.resolve(self.files.as_ref());
+                // This comes second as resolving may fetch the files, but its error is the one that names the cause.
+                if let Some(dir) = self.weights_dir() {
+                    dsc_checkpoint::refuse_marker_files(&dir)?;
+                }
+                Ok(config?)
+            }
             Origin::Artifact(compiled) => Ok(compiled.definition.config().clone()),
         }
     }
@@ -151,14 +163,9 @@ impl Model {
     #[doc(hidden)]
     pub fn define(&self) -> Result<Definition> {
         let mut definition = self.define_without_weights()?;
-        if let (Origin::Described(_), Some(checkpoint)) = (&self.origin, self.checkpoint_at_hand()) {
-            definition.adopt_formats(&checkpoint);
-            match self.compare_tensors(&checkpoint, &definition) {
-                Err(problem) if !self.options.random_weights => {
-                    self.options.notify.send(Notice::UnusableWeights(problem.to_string()));
-                }
-                _ => {}
-            }
+        if let (Origin::Described(_), Some(dir)) = (&self.origin, self.files.as_ref().and_then(Files::dir)) {
+            let adopted = Checkpoint::open(&dir).map_err(Error::from).and_then(|it| self.adopt(&it, &mut definition));
+            adopted.or_else(|problem| self.tolerate(problem))?;
         }
         Ok(definition)
     }
@@ -166,7 +173,7 @@ impl Model {
     /// Quantises the weights, if `definition` asks for that and they are at hand. A first run would otherwise do it.
     #[doc(hidden)]
     pub fn quantize(&self, definition: &Definition) -> Result<()> {
-        let dir = self.files.as_ref().filter(|_| !self.options.random_weights).and_then(Files::dir);
+        let dir = self.weights_dir();
         // `define` has warned of weights that cannot be used.
         match dir.filter(|_| definition.numerics().weights.is_some()).and_then(|dir| Checkpoint::open(&dir).ok()) {
             Some(checkpoint) if tensors::unread_tensors(&checkpoint, definition).is_ok() => {
@@ -205,11 +212,11 @@ impl Model {
     fn define_without_weights(&self) -> Result<Definition> {
         match &self.origin {
             Origin::Described(description) => {
-                let config = description.resolve(self.files.as_ref())?;
+                let config = self.config()?;
                 if let Some(file) = self.checkpoint_config().filter(|_| self.options.checkpoint.is_some()) {
-                    ensure_same(&file, &description.overrides, &config)?;
+                    description.compare_with(&file, &config)?.into_iter().for_each(|it| self.options.notify.send(it));
                 }
-                self.warn_of_defaults(&config);
+                self.warn_of_keys(&config);
                 let provenance = description.provenance(&config, self.files.as_ref());
                 Definition::new(config, provenance, self.target, &self.options)
                     .inspect(|it| self.warn_of_replication(it))
@@ -233,27 +240,51 @@ impl Model {
         self.files.as_ref().filter(|_| !self.options.random_weights)?.config_file()
     }
 
-    /// The weights, if they are here and whole. They are not needed yet, so trouble with them is only a warning.
-    fn checkpoint_at_hand(&self) -> Option<Checkpoint> {
-        let dir = self.files.as_ref()?.dir().filter(|dir| Checkpoint::is_present(dir))?;
-        Checkpoint::open(&dir).inspect_err(|problem| self.warn_of_weights(problem)).ok()
+    /// The folder of the weights that will be used, if there are such and it is at hand.
+    fn weights_dir(&self) -> Option<PathBuf> {
+        self.files.as_ref().filter(|_| !self.options.random_weights)?.dir()
     }
 
-    /// Fails if a tensor is missing or misshapen. Warns of unread ones, unless `[architecture]` may have cut them off.
-    fn compare_tensors(&self, checkpoint: &Checkpoint, definition: &Definition) -> Result<()> {
+    /// Makes `definition` follow what `checkpoint` holds, or for compiled code checks that it does.
+    ///
+    /// Fails if a tensor is missing or misshapen, and warns of those that will not be read.
+    fn adopt(&self, checkpoint: &Checkpoint, definition: &mut Definition) -> Result<()> {
+        let layout = tensors::layout(checkpoint, definition.config().architecture())?;
+        if let Origin::Described(_) = self.origin {
+            definition.recipe.tensors = layout;
+            definition.adopt_formats(checkpoint);
+        } else if let Some(difference) = definition.recipe.tensors.conflict_with(layout) {
+            let (artifact, dir) = (self.name.clone(), checkpoint.dir().to_owned());
+            return Err(Error::LayoutDiffers { artifact, dir, difference });
+        }
+        if self.options.random_weights {
+            return Ok(());
+        }
+        if layout.head == Head::Distinct {
+            let [embedding, head] = definition.config().architecture().embedding_and_head();
+            self.options.notify.send(Notice::UntiedHead { embedding, head });
+        }
         let unread = tensors::unread_tensors(checkpoint, definition)?;
-        if !unread.is_empty() && matches!(&self.origin, Origin::Described(model) if model.overrides.is_empty()) {
+        if !unread.is_empty() {
             self.options.notify.send(Notice::UnreadTensors(unread));
         }
         Ok(())
     }
 
-    fn warn_of_weights(&self, problem: &CheckpointError) {
-        let will_be_fetched =
-            matches!(problem, CheckpointError::MissingFile { .. }) && self.files.as_ref().is_some_and(Files::is_on_hub);
-        if !will_be_fetched && !self.options.random_weights {
-            self.options.notify.send(Notice::UnusableWeights(problem.to_string()));
+    /// Handles a `problem` with the weights. Compiling needs none, so it is only a warning, unless it shows that they
+    /// are of another model.
+    fn tolerate(&self, problem: Error) -> Result<()> {
+        let is_on_hub = self.files.as_ref().is_some_and(Files::is_on_hub);
+        match &problem {
+            _ if self.options.random_weights => {}
+            Error::ForeignLayout { .. } => return Err(problem),
+            Error::Checkpoint(cause) if cause.is_foreign() => return Err(problem),
+            Error::Checkpoint(CheckpointError::NoWeights { .. } | CheckpointError::NoIndex { .. }) => {}
+            // The rest of the download is still to come.
+            Error::Checkpoint(CheckpointError::MissingFile { .. }) if is_on_hub => {}
+            _ => self.options.notify.send(Notice::UnusableWeights(problem.to_string())),
         }
+        Ok(())
     }
 
     fn warn_of_replication(&self, definition: &Definition) {
@@ -264,11 +295,14 @@ impl Model {
         }
     }
 
-    fn warn_of_defaults(&self, config: &Config) {
+    fn warn_of_keys(&self, config: &Config) {
         let with_value = |key: &String| config.get(key).map_or_else(|| key.clone(), |value| format!("{key} = {value}"));
         let keys: Vec<String> = config.defaulted_keys().iter().map(with_value).collect();
         if !keys.is_empty() {
             self.options.notify.send(Notice::DefaultedKeys(keys));
+        }
+        if !config.unknown_keys().is_empty() {
+            self.options.notify.send(Notice::UnknownKeys(config.unknown_keys().to_vec()));
         }
     }
 }

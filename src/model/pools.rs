@@ -1,18 +1,19 @@
-//! How large a cache to give sequences that share it.
+//! How large a KV cache to give sequences that share it.
 
-use dsc_runtime::abi::PAGE_POSITIONS;
+use dsc_abi::{Limits, PAGE_POSITIONS, Pools};
 use dsc_runtime::cuda::{first_device, nccl_bytes};
-use dsc_runtime::executable::Limits;
-use dsc_runtime::{Pools, available_memory};
+use dsc_runtime::{Footprint, available_memory};
 
 use crate::{Compiled, Options, Result, Sharing, Target};
 
-/// A prompt leaves up to four, and a reply one.
+/// The snapshots to make room for, for each sequence in flight. A prompt leaves up to four, and a reply one.
 const SNAPSHOTS_PER_SEQUENCE: usize = 8;
-/// A CPU's memory has other users, so beyond one whole context it gets only this much for each sequence.
+/// The KV cache tokens for each sequence on a CPU, whose memory has other users. The pool holds one whole context even
+/// if that is more.
 const CPU_TOKENS_PER_SEQUENCE: usize = 4096;
 
-/// Gives `compiled` its pools, and lowers a context that was not stated to what they hold. Rank 0 does so for all.
+/// Gives `compiled` its KV cache pools, and lowers a context that was not stated to what they hold. Rank 0 does so for
+/// all.
 pub(super) fn share(mut compiled: Compiled, options: &Options) -> Result<Compiled> {
     let Some(sharing) = options.sharing.filter(|_| !options.follows()) else { return Ok(compiled) };
     let limits @ Limits { max_context, max_batch, .. } = compiled.limits();
@@ -23,11 +24,12 @@ pub(super) fn share(mut compiled: Compiled, options: &Options) -> Result<Compile
         Sharing::Requests { cache_tokens: Some(tokens) } => tokens.get().div_ceil(PAGE_POSITIONS),
         Sharing::Requests { cache_tokens: None } => {
             let threads = options.thread_count();
-            let footprint = |pages| compiled.executable.footprint_with(limits, Pools { pages, snapshots }, threads);
+            let footprint =
+                |pages| Footprint::with_pools(&compiled.executable, limits, Pools { pages, snapshots }, threads);
             let empty = footprint(0);
             let (wanted, room) = match compiled.target() {
                 Target::Cpu => {
-                    // Weights that do not fit are paged, and every byte of cache then slows them.
+                    // Weights that do not fit are paged, and every byte of KV cache then slows them.
                     let room = |free: u64| (free.saturating_sub(empty.total()) / 2).max(free / 8);
                     let usual = max_batch * max_context.min(CPU_TOKENS_PER_SEQUENCE).div_ceil(PAGE_POSITIONS);
                     (

@@ -1,16 +1,16 @@
-//! Whether a model fits this machine, which is found out before its weights are fetched or made up.
+//! Whether a model fits this machine, which is found out before its weights are fetched or generated.
 
-use dsc_runtime::available_memory;
+use dsc_abi::Limits;
 use dsc_runtime::cuda::{CudaError, first_device, nccl_bytes};
-use dsc_runtime::executable::Limits;
+use dsc_runtime::{Footprint, available_memory};
 
 use crate::{Compiled, Error, Model, Notice, Result, Target};
 
-/// Bytes of the memory of the device that a model runs on.
+/// The memory that a model needs on its device, and the memory that is available there, in bytes.
 pub(super) struct Room {
-    /// In all, weights included.
+    /// All that the model needs, weights included.
     pub(super) needed: u64,
-    /// If the system says.
+    /// The free memory, if the system reports it.
     pub(super) available: Option<u64>,
 }
 
@@ -55,7 +55,7 @@ impl Model {
         }
     }
 
-    /// Those on this machine, be they processes or threads.
+    /// The number of ranks on this machine, be they processes or threads.
     fn local_ranks(&self, compiled: &Compiled) -> u64 {
         if self.options.world.is_some() {
             self.options.local_ranks()
@@ -64,7 +64,7 @@ impl Model {
         }
     }
 
-    /// The caches and activations that this process keeps on the host.
+    /// The bytes of KV caches and activations that this process keeps on the host.
     fn working_bytes(&self, compiled: &Compiled) -> u64 {
         if self.target == Target::Cpu { compiled.footprint(self.options.thread_count()).working_bytes() } else { 0 }
     }
@@ -73,7 +73,7 @@ impl Model {
 /// Refuses a model that no context would make fit. The session sees to the rest.
 fn ensure_weights_fit_on_gpu(compiled: &Compiled) -> Result<Room> {
     let (needed, gpu) = (compiled.footprint(1), first_device()?);
-    let least = compiled.executable.footprint(Limits { max_context: 1, ..compiled.limits() }, 1);
+    let least = Footprint::of(&compiled.executable, Limits { max_context: 1, ..compiled.limits() }, 1);
     let (free, for_nccl) = (gpu.free_bytes, nccl_bytes(compiled.executable.layout));
     if least.total() > free.saturating_sub(for_nccl) {
         let refusal = CudaError::DoesNotFit { needed, device: gpu.name, free, for_nccl, fitting_context: None };

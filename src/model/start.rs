@@ -4,28 +4,29 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{panic, thread};
 
+use dsc_abi::Packings;
+use dsc_abi::executable::Executable;
 use dsc_checkpoint::Checkpoint;
-use dsc_runtime::cuda::{CudaError, Sampler, first_device};
-use dsc_runtime::executable::Executable;
-use dsc_runtime::{Member, Session, Weights, World};
+use dsc_runtime::cuda::{CudaError, SpotChecker, first_device};
+use dsc_runtime::{Member, Random, Session, Weights, World, ensure_ranks};
 use miette::Diagnostic;
 
 use super::bundle::{self, Folder};
 use super::files::Files;
 use super::room::Room;
-use super::{Model, Origin, tensors};
+use super::{Model, tensors};
 use crate::engine::Text;
 use crate::target::local_chip;
 use crate::{Compiled, Conversation, Engine, Error, Notice, Result, Target, check, count, is_simulator, quantize};
 
-/// Fixed, so that a run with random weights can be repeated.
+/// The seed of random weights. It is fixed, so that a run with them can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
 
 /// A model in memory, ready to turn token ids into logits.
 pub struct Instance {
-    /// The code that it runs, and its limits.
+    /// The compiled code, and its limits.
     pub compiled: Compiled,
-    /// Its memory and its sequences.
+    /// The session, which holds the model's memory and sequences.
     pub session: Session,
 }
 
@@ -46,7 +47,7 @@ impl Model {
     #[doc(hidden)]
     pub fn load_for(&self, conversation: &Conversation) -> Result<Engine> {
         let text = Text::open(self.text_dir()?.as_deref(), &self.config()?)?;
-        // A long one is encoded only once the context is known.
+        // A long conversation is tokenised only once the context is known.
         let tokenizer = text.tokenizer(&self.name)?;
         if tokenizer.tokens_beyond(&tokenizer.render_chat(conversation)?, 0)?.is_none() {
             tokenizer.encode_chat(conversation)?;
@@ -74,7 +75,7 @@ impl Model {
     pub fn save_bundle(&self, path: impl AsRef<Path>) -> Result<Compiled> {
         let dir = self.fetch_text_files()?;
         let (compiled, weights) = self.with_mapped(|_| Ok(None))?;
-        bundle::save(path.as_ref(), &compiled, &weights, &dir)?;
+        bundle::save(path.as_ref(), &compiled, &weights.repacked(self.packings(&compiled)), &dir)?;
         Ok(compiled)
     }
 
@@ -102,17 +103,17 @@ impl Model {
 
     /// For a sampled check: the model's CUDA code on the simulator, and an instance in which the CPU stands in for it.
     #[doc(hidden)]
-    pub fn start_sampled(&self) -> Result<(Instance, Sampler)> {
+    pub fn start_sampled(&self) -> Result<(Instance, SpotChecker)> {
         self.ensure_single_rank("a sampled check")?;
         if !self.is_simulated()? {
             return Err(dsc_runtime::Error::from(CudaError::CannotSample).into());
         }
         let (compiled, weights) = self.with_weights()?;
-        let (executable, definition) = (&compiled.executable, &compiled.definition);
-        let stand_in = check::stand_in(executable, &definition.program(), definition.compile_options())?;
+        let executable = &compiled.executable;
+        let stand_in = check::stand_in(executable)?;
         let session = self.session(&compiled, Arc::new(stand_in), weights)?;
-        let sampler = Sampler::new(Arc::clone(executable), &session)?;
-        Ok((Instance { compiled, session }, sampler))
+        let spot_checker = SpotChecker::new(Arc::clone(executable), &session)?;
+        Ok((Instance { compiled, session }, spot_checker))
     }
 
     /// Compiles the model for CUDA, and has the simulator count what its kernels do. It needs no weights.
@@ -123,8 +124,7 @@ impl Model {
         if std::env::var_os("DSC_CUDA_DRIVER").is_none() || !self.is_simulated()? {
             return Err(dsc_runtime::Error::from(CudaError::CannotCount).into());
         }
-        let Compiled { definition, executable, .. } = self.compile()?;
-        count::count(&definition.program(), definition.compile_options(), &executable)
+        count::count(&self.compile()?.executable)
     }
 
     fn is_simulated(&self) -> Result<bool> {
@@ -160,31 +160,40 @@ impl Model {
         })
     }
 
-    /// Fails unless the GPUs or ranks that it is for are here. It fetches and compiles nothing.
+    /// Fails unless the GPUs or ranks that the model is for are here. It fetches and compiles nothing.
     #[doc(hidden)]
     pub fn ensure_device(&self) -> Result<()> {
         let is_for_gpus = self.target != Target::Cpu;
         if is_for_gpus {
             local_chip()?;
         }
-        Ok(self.layout()?.ensure_ranks(self.options.world.as_ref(), is_for_gpus)?)
+        Ok(ensure_ranks(self.layout()?, self.options.world.as_ref(), is_for_gpus)?)
     }
 
     fn with_random(&self) -> Result<(Compiled, Weights)> {
         let compiled = self.compile()?;
         self.ensure_fit(&compiled)?;
-        let make_up = if self.options.overlap_random_weights { Weights::random_shared } else { Weights::random };
-        let weights = make_up(&compiled.executable.weights, RANDOM_WEIGHTS_SEED, Vec::new())?;
+        let (overlaps, packings) = (self.options.overlap_random_weights, self.packings(&compiled));
+        let random = Random { seed: RANDOM_WEIGHTS_SEED, overlaps, packings };
+        let weights = Weights::random_with(&compiled.executable.weights, random, Vec::new())?;
         Ok((compiled, weights))
     }
 
-    /// `needs` is asked before a download, and answers as [`Self::ensure_fit`] does if the model is to run here.
+    fn packings(&self, compiled: &Compiled) -> Packings {
+        self.options.packings(self.target, &compiled.executable.weights)
+    }
+
+    /// Compiles the model and maps its weights, fetching them if need be. `needs` is asked before a download, and
+    /// answers as [`Self::ensure_fit`] does if the model is to run here.
     fn with_mapped(&self, needs: impl Fn(&Compiled) -> Result<Option<Room>>) -> Result<(Compiled, Weights)> {
         if let Some(bundle) = &self.bundle {
             let compiled = self.compile()?;
             let supplied =
                 tensors::from_tokenizer(compiled.definition.config().architecture(), &bundle.unpack_text()?)?;
-            let weights = Weights::from_checkpoint(&compiled.executable.weights, bundle.open()?, supplied)?;
+            let weights =
+                Weights::from_bundle(&compiled.executable.weights, bundle.open()?, bundle.tensors.version, supplied)?;
+            // A CPU has kernels for every packing, so it need not copy a bundle, which may be larger than its memory.
+            let weights = if self.target == Target::Cpu { weights } else { weights.repacked(self.packings(&compiled)) };
             return Ok((compiled, weights));
         }
         let files = self.required_files()?;
@@ -200,10 +209,7 @@ impl Model {
         })?;
 
         let mut checkpoint = Checkpoint::open(&dir)?;
-        if let Origin::Described(_) = self.origin {
-            definition.adopt_formats(&checkpoint);
-            self.compare_tensors(&checkpoint, &definition)?;
-        }
+        self.adopt(&checkpoint, &mut definition)?;
         tensors::check_routes(&checkpoint, definition.config().architecture())?;
         let supplied = tensors::from_tokenizer(definition.config().architecture(), &dir)?;
         let compiled = self.compile_as(definition)?;

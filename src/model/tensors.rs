@@ -3,21 +3,30 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use dsc_abi::executable::Role;
 use dsc_checkpoint::{Checkpoint, Dtype};
 use dsc_ir::Program;
-use dsc_models::blocks::engram::FOLDED_IDS;
-use dsc_models::config::{Architecture, Family};
+use dsc_models::Architecture;
+use dsc_models::tensors::{ExpertTable, TensorLayout};
 use dsc_runtime::Weights;
-use dsc_runtime::executable::Role;
 use dsc_text::Tokenizer;
 
+use super::tied;
 use crate::{Definition, Error, Result};
 
-const HEADS: [&str; 2] = ["lm_head.weight", "head.weight"];
-const EMBEDDINGS: [&str; 2] = ["model.embed_tokens.weight", "embed.weight"];
+/// How `checkpoint` arranges the tensors of this model, unless that is in a way that cannot be read.
+pub(super) fn layout(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<TensorLayout> {
+    let names: Vec<&str> = checkpoint.tensors().map(|tensor| tensor.name).collect();
+    if let Some((name, layout)) = architecture.unreadable_layout(&names) {
+        return Err(Error::ForeignLayout { dir: checkpoint.dir().to_owned(), name: name.to_owned(), layout });
+    }
+    let are_equal =
+        |a: &str, b: &str| checkpoint.get(a).zip(checkpoint.get(b)).is_some_and(|(a, b)| tied::are_equal(a, b));
+    Ok(architecture.detect_layout(&names, are_equal))
+}
 
-/// Checks that `checkpoint` has each tensor that `definition` reads, and returns the names of the layers' other
-/// tensors, and of a head that tying passes over.
+/// Checks that `checkpoint` has each tensor that `definition` reads. Returns the names of its other tensors, except
+/// for those that the model is known to do without.
 pub(super) fn unread_tensors(checkpoint: &Checkpoint, definition: &Definition) -> Result<Vec<String>> {
     let program = definition.native_program();
     refuse_mixed_stacks(checkpoint, &program)?;
@@ -28,20 +37,10 @@ pub(super) fn unread_tensors(checkpoint: &Checkpoint, definition: &Definition) -
     Weights::check(&table, checkpoint)?;
 
     let read: HashSet<&str> = table.iter().map(|weight| weight.name.as_str()).collect();
-    let in_layer = |name: &str| name.starts_with("layers.") || name.contains(".layers.");
-    // Old exports saved the rotary frequencies, which the configuration gives. Only images route by `bias_vl`.
-    let is_spare = |name: &str| name.ends_with(".inv_freq") || name.ends_with(".bias_vl");
-    // V3 and V3.2 number their draft layers after the model's own. Only those join an embedding to the state.
-    let drafts: Vec<&str> = checkpoint.tensors().filter_map(|it| it.name.strip_suffix("eh_proj.weight")).collect();
-    let is_draft = |name: &str| drafts.iter().any(|layer| name.starts_with(layer));
-    // Many exports store a tied head a second time.
-    let start =
-        |names: [&str; 2]| checkpoint.get(names[0]).or(checkpoint.get(names[1])).map(|it| it.data.chunks(4096).next());
-    let is_own_head = |name: &str| HEADS.contains(&name) && start(HEADS) != start(EMBEDDINGS);
-    let is_unread = |name: &&str| {
-        !read.contains(name) && (is_own_head(name) || in_layer(name) && !is_spare(name) && !is_draft(name))
-    };
-    Ok(checkpoint.tensors().map(|tensor| tensor.name).filter(is_unread).map(str::to_owned).collect())
+    let held = checkpoint.tensors().map(|tensor| tensor.name).chain(checkpoint.unlisted());
+    let mut unread: Vec<&str> = held.filter(|name| !read.contains(name)).collect();
+    definition.config().architecture().drop_spare(&mut unread);
+    Ok(unread.into_iter().map(str::to_owned).collect())
 }
 
 fn refuse_mixed_stacks(checkpoint: &Checkpoint, program: &Program) -> Result<()> {
@@ -59,16 +58,14 @@ fn refuse_mixed_stacks(checkpoint: &Checkpoint, program: &Program) -> Result<()>
 
 /// Refuses a table of experts that names one which the model lacks. A kernel would take the last in its place.
 pub(super) fn check_routes(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<()> {
-    let Family::DeepseekV4(config) = &architecture.family else { return Ok(()) };
-    let experts = config.moe.experts;
-    for table in (0..config.hash_layers).filter_map(|layer| checkpoint.get(&format!("layers.{layer}.ffn.gate.tid2eid")))
-    {
+    for ExpertTable { name, experts } in architecture.expert_tables() {
+        let Some(table) = checkpoint.get(&name) else { continue };
         let mut ids: Box<dyn Iterator<Item = i64>> = match table.dtype {
             Dtype::I32 => Box::new(table.data.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id).into())),
             _ => Box::new(table.data.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id))),
         };
         if let Some(id) = ids.find(|id| !(0..experts as i64).contains(id)) {
-            return Err(Error::NoSuchExpert { file: table.file.to_owned(), name: table.name.to_owned(), id, experts });
+            return Err(Error::NoSuchExpert { file: table.file.to_owned(), name, id, experts });
         }
     }
     Ok(())
@@ -76,17 +73,16 @@ pub(super) fn check_routes(checkpoint: &Checkpoint, architecture: &Architecture)
 
 /// The tensors that a model derives from the tokenizer in `dir`.
 pub(super) fn from_tokenizer(architecture: &Architecture, dir: &Path) -> Result<Vec<(String, Vec<u8>)>> {
-    let Family::DeepseekV41(config) = &architecture.family else { return Ok(Vec::new()) };
-    let Some(engram) = &config.engram else { return Ok(Vec::new()) };
+    let Some(folded) = architecture.folded_tokens() else { return Ok(Vec::new()) };
     let mut ids = match Tokenizer::open(dir) {
         Err(dsc_text::Error::NoTokenizer { dir }) => return Err(Error::EngramNeedsTokenizer { dir }),
         tokenizer => tokenizer?.folded_ids(),
     };
     let found = ids.iter().max().map_or(0, |&largest| largest as usize + 1);
-    if found != engram.folded_vocab {
-        return Err(Error::EngramVocabulary { dir: dir.to_owned(), found, expected: engram.folded_vocab });
+    if found != folded.distinct {
+        return Err(Error::EngramVocabulary { dir: dir.to_owned(), found, expected: folded.distinct });
     }
     // An embedding may have spare rows, which no text gives.
     ids.resize(architecture.vocab, 0);
-    Ok(vec![(FOLDED_IDS.to_owned(), ids.into_iter().flat_map(u32::to_le_bytes).collect())])
+    Ok(vec![(folded.name.to_owned(), ids.into_iter().flat_map(u32::to_le_bytes).collect())])
 }

@@ -15,34 +15,34 @@ use crate::compile::{self, CompileOptions};
 use crate::measure::Phase;
 use crate::{Error, Result, Target};
 
-/// Nothing that takes a smaller share of a step is tuned, unless it is asked for by name.
+/// The least share of a step's time for which a block or kernel is tuned, unless it is asked for by name.
 const LEAST_SHARE: f64 = 0.005;
 
-/// Less hides no latency, and more outruns the first-level cache.
+/// The prefetch distances to try on a CPU, in bytes. Less hides no latency, and more outruns the first-level cache.
 const CPU_PREFETCHES: RangeInclusive<usize> = 512..=32 << 10;
-/// From one step of a dot to all that shared memory holds.
+/// The prefetch distances to try on a GPU, in bytes: from one step of a dot to all that shared memory holds.
 const GPU_PREFETCHES: RangeInclusive<usize> = 24 << 10..=96 << 10;
 
-/// A longer call repays all threads.
+/// A call that is shorter than this is also tried on fewer threads. A longer one is worth them all.
 const BRIEF_SECONDS: f64 = 20e-6;
 
 /// A choice to time against the one in use.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Candidate {
-    /// For a block.
+    /// Another way to fuse a block into kernels.
     Form(Form),
-    /// For a kernel.
+    /// Another schedule for a kernel.
     Schedule(Schedule),
 }
 
-/// At most one candidate for each key.
+/// The candidates that are timed together: at most one for the key of each block or kernel.
 pub(super) type Trial = BTreeMap<Arc<str>, Candidate>;
 
 /// The candidates of one phase.
 pub(super) struct Field<'a> {
     pub(super) phase: Phase,
     pub(super) plan: usize,
-    /// For each sequence, in one round.
+    /// The number of tokens that each sequence runs in one round.
     pub(super) tokens: usize,
     sweep: &'a Sweep,
     target: Target,
@@ -51,7 +51,7 @@ pub(super) struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
-    /// One for each phase that has something to tune. Prompts have `chunk` tokens.
+    /// A field of candidates for each phase that has something to tune. Prompts have `chunk` tokens.
     pub(super) fn of_each_phase(
         program: &Program,
         options: CompileOptions,
@@ -105,7 +105,7 @@ impl<'a> Field<'a> {
     }
 }
 
-/// `tuning`, and then the candidates of `trial`.
+/// Returns `tuning` with the candidates of `trial` entered in it.
 pub(super) fn entered<'t>(
     mut tuning: Tuning,
     trial: impl IntoIterator<Item = (&'t Arc<str>, &'t Candidate)>,
@@ -145,7 +145,7 @@ pub fn neighbours(kernel: &Kernel, capacity: usize, target: Target) -> Vec<Sched
     let mut all: Vec<Schedule> =
         around(now.units_per_tile).map(|units_per_tile| Schedule { units_per_tile, ..now }).into();
     all.extend(around(now.rows_per_block).map(|rows_per_block| Schedule { rows_per_block, ..now }));
-    if kernel.body.insts().any(|(_, inst)| matches!(inst.op, Op::Contract | Op::ContractChosen | Op::ContractGroups)) {
+    if kernel.body.insts().any(|(_, inst)| matches!(inst.op, Op::Matmul | Op::RoutedMatmul | Op::GroupedMatmul)) {
         let useful = if target == Target::Cpu { CPU_PREFETCHES } else { GPU_PREFETCHES };
         let distances = around(now.prefetch).into_iter().filter(|bytes| useful.contains(bytes));
         all.extend(distances.map(|prefetch| Schedule { prefetch, ..now }));

@@ -26,13 +26,13 @@ const USUAL_DEPTH: usize = 256;
 /// What to tune, and for how long.
 #[derive(Clone, Debug)]
 pub struct Sweep {
-    /// No trial starts that would end later, once the last comparison is counted in.
+    /// The time allowed. No trial starts that would overrun it, once the last comparison is counted in.
     pub budget: Duration,
-    /// Only the compiled kernel of this name, and the blocks that it is in.
+    /// Limits tuning to the compiled kernel of this name, and the blocks that it is in.
     pub kernel: Option<String>,
     /// Cached tokens that each timed step starts from. By default a few hundred, if the context has room.
     pub depth: Option<usize>,
-    /// Sequences that decode together.
+    /// The number of sequences that decode together.
     pub batch: usize,
 }
 
@@ -40,11 +40,11 @@ pub struct Sweep {
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub phase: Phase,
-    /// Of its block or kernel.
+    /// The key of the candidate's block or kernel.
     pub key: Arc<str>,
     pub candidate: Candidate,
-    /// The median time of all its calls in a round: that of the choice in use, and its own. NaN if it is wrong or
-    /// was dropped.
+    /// The median time in a round of all calls of the block or kernel: with the choice in use, and with the candidate.
+    /// NaN if the candidate is wrong or was dropped.
     pub seconds: [f64; 2],
     pub verdict: Verdict,
 }
@@ -52,15 +52,15 @@ pub struct Entry {
 /// What a trial has shown of a candidate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// It is faster beyond the noise, and is kept.
+    /// The candidate is faster beyond the noise, and is kept.
     Faster,
     Slower,
     WithinNoise,
-    /// It, or another of its trial, differs from the interpreter.
+    /// The candidate, or another of its trial, differs from the interpreter.
     Wrong,
-    /// It spills registers, or does not fit a thread block.
+    /// The candidate spills registers, or does not fit a thread block.
     Dropped,
-    /// It compiles, and its seconds are the cost model's for one step.
+    /// The candidate compiles, and its seconds are the cost model's for one step.
     NotTimed,
 }
 
@@ -70,7 +70,7 @@ pub struct Gain {
     pub phase: Phase,
     pub untuned_tokens_per_s: f64,
     pub tuned_tokens_per_s: f64,
-    /// The stored choices that the phase uses.
+    /// The number of stored choices that the phase uses.
     pub choices: usize,
     /// Whether no candidate is left.
     pub is_complete: bool,
@@ -84,7 +84,7 @@ impl Sweep {
         self.kernel.as_ref().is_none_or(|name| name == kernel)
     }
 
-    /// What a model has to have room for.
+    /// The workload that a model's limits have to allow for this sweep.
     pub fn workload(&self) -> Workload {
         let tokens = self.depth.unwrap_or(0) + DECODE_STEPS;
         // A batch gets no more context than is asked for, and should have a whole prompt's.

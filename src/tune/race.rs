@@ -3,22 +3,23 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use dsc_abi::executable::Executable;
 use dsc_passes::{Invocation, Planned};
-use dsc_runtime::executable::Executable;
 
 use crate::Result;
 use crate::measure::{Phase, Runner, calls, median};
 
-/// Rounds of one race.
+/// The number of rounds in one race.
 pub(super) const ROUNDS: usize = 6;
 
-/// Steps of decode in one round.
+/// The number of decode steps in one round.
 pub(super) const DECODE_STEPS: usize = 16;
 
-/// A smaller gain is not worth a choice of its own.
+/// The least relative gain that counts. A smaller one is not worth a stored choice.
 const LEAST_GAIN: f64 = 0.01;
 
-/// Chance alone puts the mean of six rounds this many standard errors low in about one race of seventy.
+/// How many standard errors a gain must exceed. Chance alone puts the mean of six rounds this low in about one race of
+/// seventy.
 const STANDARD_ERRORS: f64 = 3.0;
 
 /// What a model compiles to under one tuning.
@@ -37,12 +38,12 @@ pub(super) struct Build {
 #[derive(Default)]
 pub(super) struct Lap {
     pub(super) seconds_per_token: f64,
-    /// By the keys of blocks and of kernels.
+    /// The time spent in each block and each kernel, by key.
     pub(super) seconds: BTreeMap<Arc<str>, f64>,
 }
 
 impl Listing {
-    /// Each with the name of its kernel.
+    /// The calls of a plan, each with the name of its kernel.
     pub(super) fn calls(&self, plan: usize) -> impl Iterator<Item = (&str, &Invocation)> {
         calls(&self.executable, &self.planned, plan).map(|(kernel, call)| (&*self.executable.kernels[kernel], call))
     }
@@ -65,7 +66,7 @@ impl Build {
     }
 }
 
-/// The same thing's times in each round: those of the holder, and those of the challenger.
+/// A pair of times from each round of a race: that of the best build so far, and that of the challenger.
 pub(super) struct Pairs(pub(super) Vec<[f64; 2]>);
 
 impl Pairs {

@@ -17,7 +17,7 @@ use crate::{Model, Result};
 /// The candidates of a sweep that was not timed.
 #[derive(Clone, Debug)]
 pub struct Ranking {
-    /// By the share of its time that the cost model expects each to save. Those that were dropped come last.
+    /// The candidates, ordered by the share of time that the cost model expects each to save. Dropped ones come last.
     pub entries: Vec<Entry>,
     /// Whether no candidate is left.
     pub is_complete: bool,
@@ -59,7 +59,8 @@ pub fn rank(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
     Ok(Ranking { entries, is_complete: fields.is_empty() })
 }
 
-/// One step. A kernel counts as if it had a launch to itself, and a block has its share of the real launches.
+/// The cost model's times for one step. A kernel counts as if it had a launch to itself, and a block has its share of
+/// the real launches.
 fn estimate(plan: &Plan) -> Lap {
     let (target, mut lap) = (cuda::target(), Lap::default());
     for launch in &plan.launches {

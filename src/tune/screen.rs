@@ -27,7 +27,7 @@ pub(super) fn refused(program: &Program, options: CompileOptions, plan: usize, t
     Ok(culprits(&all, &compiles)?.into_iter().map(|(key, candidate)| (key.clone(), candidate.clone())).collect())
 }
 
-/// Halves a set that fails until single members do.
+/// Finds the members of `set` that fail `passes`, by bisection.
 fn culprits<T: Copy>(set: &[T], passes: &impl Fn(&[T]) -> Result<bool>) -> Result<Vec<T>> {
     match set {
         _ if set.is_empty() || passes(set)? => Ok(Vec::new()),

@@ -18,12 +18,12 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TuningStore {
-    /// In the cache.
+    /// The file `tuning.json` in dsc's cache.
     #[default]
     Usual,
-    /// In this file.
+    /// The given file.
     File(PathBuf),
-    /// Nowhere: the cost model makes every choice.
+    /// No store: the cost model makes every choice.
     None,
 }
 
@@ -50,7 +50,7 @@ pub(crate) fn device_name(target: Target, options: &Options) -> String {
             format!("{}, {}, {} threads", cpu_name(), options.chosen_isa(), options.thread_count())
         }
         Target::Cuda(_) if cuda::device_name().is_ok_and(|name| is_simulator(&name)) => format!("{target}, simulated"),
-        // By chip, so that code can be compiled where there is no GPU.
+        // Results are kept by chip, so that code can be compiled where there is no GPU.
         Target::Cuda(_) => target.to_string(),
     }
 }
@@ -65,7 +65,8 @@ impl TuningStore {
         }
     }
 
-    /// A file that is no store gives a warning and no results. One in the cache is moved away, so it warns only once.
+    /// Reads the results for `device`. A file that is not a store gives a warning and no results. One in the cache is
+    /// moved away, so it warns only once.
     pub(crate) fn read(&self, device: &str, notify: &Notify) -> Results {
         let Some(path) = self.path() else { return Results::default() };
         let mut contents = load(&path).unwrap_or_else(|problem| {
@@ -114,7 +115,7 @@ impl TuningStore {
     }
 }
 
-/// An absent or empty file is an empty store.
+/// Reads a store. An absent or empty file is an empty store.
 fn load(path: &Path) -> Result<Contents, String> {
     let file = match path.metadata() {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Contents::default()),
@@ -138,7 +139,8 @@ fn load(path: &Path) -> Result<Contents, String> {
     serde_json::from_value(value).map_err(|cause| format!("it is damaged ({cause})"))
 }
 
-/// A slip in a store's name must not displace some other file.
+/// Whether the file starts like a store, even a damaged one. A slip in a store's name must not displace some other
+/// file.
 fn looks_like_a_store(path: &Path) -> bool {
     let mut start = Vec::new();
     let _ = File::open(path).and_then(|file| file.take(100).read_to_end(&mut start));

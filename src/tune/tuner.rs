@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dsc_abi::executable::Executable;
 use dsc_ir::Program;
 use dsc_passes::{Invocation, Tuning};
-use dsc_runtime::executable::Executable;
 use dsc_runtime::{Session, Weights};
 
 use super::candidates::{Candidate, Field, Trial, entered};
@@ -18,7 +18,7 @@ use crate::compile::{self, CompileOptions};
 use crate::measure::Runner;
 use crate::{Compiled, Error, Instance, Model, Notice, Notify, Result, Target};
 
-/// Logits that differ by no more than this, of their largest, come from the same sums in another order.
+/// The tolerance for logits, relative to the largest. Within it, they come from the same sums in another order.
 const SAME_LOGITS: f32 = 1e-4;
 
 /// Tunes `model`, going on from its stored results. `progress` is given each trial's entries, once they are stored.
@@ -27,7 +27,7 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
     model.ensure_single_rank("tuning")?;
     let instance = model.start()?;
     instance.session.touch_weights(|| false);
-    // The session keeps the weights on a GPU, until a build does.
+    // The session keeps the weights on the GPU until the first build shares them.
     let Instance { compiled, session } = instance;
     let (weights, running) = (session.weights().clone(), *session.options());
 
@@ -81,7 +81,7 @@ struct Tuner<'a> {
     model: &'a Model,
     sweep: &'a Sweep,
     depth: usize,
-    /// The tokens of a timed prompt.
+    /// The number of tokens in a timed prompt.
     chunk: usize,
     compiled: Compiled,
     program: Program,
@@ -94,7 +94,7 @@ struct Tuner<'a> {
 /// The tuning of one phase.
 struct Course<'a> {
     field: Field<'a>,
-    /// A round of the best build.
+    /// The times of one round of the best build.
     usual: Lap,
     /// How long the last trial took, or the first is expected to.
     trial: Duration,
@@ -122,7 +122,7 @@ impl<'a> Course<'a> {
         }
     }
 
-    /// Runs the two in turn, each going first in every other round.
+    /// Runs the two builds in turn, each going first in every other round.
     fn race(&self, mut builds: [&mut Build; 2]) -> Result<Vec<[Lap; 2]>> {
         let round = |round: usize| {
             let mut laps = [Lap::default(), Lap::default()];
@@ -151,12 +151,14 @@ impl Tuner<'_> {
         Ok(Build { listing: Listing { planned, executable }, runner })
     }
 
-    /// How a candidate is remembered. Another depth or batch may favour another.
+    /// The label under which a tried candidate is stored. It names the depth and batch, as others may favour another
+    /// candidate.
     fn label(&self, candidate: &Candidate) -> String {
         format!("{candidate} at depth {} batch {}", self.depth, self.sweep.batch)
     }
 
-    /// A GPU times whole launches, so there only one kernel of a launch may change at a time.
+    /// Picks the next candidates. A GPU times whole launches, so there only one kernel of a launch may change at a
+    /// time.
     fn next_trial(&self, course: &Course, best: &Listing) -> Trial {
         let is_tried = |key: &str, candidate: &Candidate| {
             self.results.tried.get(key).is_some_and(|tried| tried.contains(&self.label(candidate)))
@@ -172,7 +174,7 @@ impl Tuner<'_> {
         trial
     }
 
-    /// Has no entries if no candidate is left.
+    /// Runs one trial, and returns an entry for each of its candidates: none if no candidate is left.
     fn trial(&self, course: &Course, best: &mut Build) -> Result<Vec<Entry>> {
         let (candidates, &Field { phase, plan, .. }) = (self.next_trial(course, &best.listing), &course.field);
         if candidates.is_empty() {
@@ -181,7 +183,8 @@ impl Tuner<'_> {
         let tuning = entered(self.results.winners.clone(), &candidates);
         let mut challenger = match self.build(&tuning) {
             Err(Error::Compile(error)) if screen::is_refusal(&error) => {
-                // The others stay untried. If none is refused alone, they all go.
+                // Only the candidates that NVRTC refuses are dropped, and the others stay untried. If none is refused
+                // alone, all are dropped.
                 let refused = screen::refused(&self.program, self.options(&self.results.winners), plan, &candidates)?;
                 let (seconds, verdict) = ([f64::NAN; 2], Verdict::Dropped);
                 let entry = |(key, candidate)| Entry { phase, key, candidate, seconds, verdict };
@@ -189,7 +192,7 @@ impl Tuner<'_> {
             }
             built => built?,
         };
-        let is_right = self.is_right(course, best, &mut challenger, &tuning, &candidates)?;
+        let is_right = self.is_right(course, best, &mut challenger, &candidates)?;
         let laps = if is_right { course.race([best, &mut challenger])? } else { Vec::new() };
         let entry = |(key, candidate): (Arc<str>, Candidate)| {
             let pairs = Pairs(laps.iter().map(|laps| laps.each_ref().map(|lap| lap.seconds[&key])).collect());
@@ -206,14 +209,7 @@ impl Tuner<'_> {
 
     /// Whether the challenger gives the best build's logits or, as one flipped rounding can change those, whether its
     /// changed kernels each agree with the interpreter.
-    fn is_right(
-        &self,
-        course: &Course,
-        best: &mut Build,
-        challenger: &mut Build,
-        tuning: &Tuning,
-        candidates: &Trial,
-    ) -> Result<bool> {
+    fn is_right(&self, course: &Course, best: &mut Build, challenger: &mut Build, candidates: &Trial) -> Result<bool> {
         let expected = best.runner.logits(course.field.phase)?;
         let bound = SAME_LOGITS * expected.iter().fold(0.0, |largest, logit| logit.abs().max(largest));
         let is_same =
@@ -226,7 +222,7 @@ impl Tuner<'_> {
         let is_changed =
             |call: &Invocation| candidates.contains_key(&call.keys.kernel) || !known.contains(&call.keys.kernel);
         let mut session = self.session(&challenger.listing.executable)?;
-        match check::check_some(&self.program, self.options(tuning), &mut session, course.field.plan, &is_changed) {
+        match check::check_some(&mut session, course.field.plan, &is_changed) {
             Ok(()) => Ok(true),
             Err(
                 problem @ (CheckError::Differs(_) | CheckError::Runtime(dsc_runtime::Error::NonFiniteLogits { .. })),

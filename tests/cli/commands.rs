@@ -17,6 +17,7 @@ fn models_lists_the_built_in_definitions() {
         "deepseek-v3.2",
         "deepseek-v4-flash",
         "deepseek-v4.1-flash",
+        "granite-3.1-1b-a400m",
         "qwen3-8b",
         "smollm2-135m",
     ];

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use dsc_models::Config;
-use dsc_models::config::Family;
+use dsc_models::families::deepseek_v41::DeepseekV41;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -105,7 +105,7 @@ fn the_real_checkpoint_opens_and_decodes_from_the_far_end_of_a_table() {
     let hollow = Hollow::write(&sandbox.path("flash"), &serde_json::from_slice(&listing).unwrap());
 
     let config = Config::load(&sandbox.path("flash/config.json"), &Default::default()).unwrap();
-    let Family::DeepseekV41(family) = &config.architecture().family else { panic!("another family") };
+    let family: &DeepseekV41 = config.architecture().family().unwrap();
     let table = &family.engram.as_ref().unwrap().tables[1];
     let (prompt, pad, reply) = (54_321, 2, 77_777);
     let hash =

@@ -32,7 +32,7 @@ fn each_excerpt_is_in_the_file_named_last_before_it() {
 #[test]
 fn each_command_succeeds() {
     let sandbox = Sandbox::with(&[]);
-    sandbox.copy("qwen3", "tests/data/qwen3");
+    sandbox.copy("granite-moe", "tests/data/granite-moe");
     for line in blocks(&["sh"]).into_iter().flat_map(|(_, code)| code.lines()) {
         sandbox.dsc(line.split('#').next().unwrap().strip_prefix("dsc ").unwrap()).succeeded();
     }

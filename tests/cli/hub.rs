@@ -1,11 +1,10 @@
 //! Models on a hub, played by a server on the loopback interface.
 
-use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, channel};
-use std::thread;
+use std::{fs, thread};
 
 use crate::sandbox::{Done, SHORT, Sandbox, Tensor};
 
@@ -93,6 +92,17 @@ fn a_model_that_cannot_fit_is_refused_before_its_download() {
     let hub = Hub::serve(sandbox.path("llama"));
     hub.dsc(&sandbox, &format!("run owner/tiny --max-context 100000000 --max-batch 8 {SHORT}"))
         .failed(&["TB of memory"]);
+    assert!(!hub.fetched().contains(&"model.safetensors".to_owned()));
+}
+
+#[test]
+fn a_foreign_quantisation_is_refused_before_its_download() {
+    let sandbox = Sandbox::with(&["llama"]);
+    sandbox.write("llama/hf_quant_config.json", r#"{"quantization": {"quant_algo": "NVFP4"}}"#);
+    let hub = Hub::serve(sandbox.path("llama"));
+    for command in ["plan owner/tiny", "run owner/tiny --prompt Hi"] {
+        hub.dsc(&sandbox, command).failed(&["hf_quant_config.json", "NVFP4"]);
+    }
     assert!(!hub.fetched().contains(&"model.safetensors".to_owned()));
 }
 

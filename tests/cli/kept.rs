@@ -2,30 +2,21 @@
 
 use std::fs;
 
-use dsc::Definition;
+use dsc::compile::plan;
+use dsc::settings::WeightFormat;
+use dsc::{Definition, Isa, Model, Options, Settings, TuningStore};
+use dsc_passes::Tuning;
 use serde_json::{Value, json};
 
 use crate::sandbox::{Sandbox, data};
 
-/// The format version follows the magic number.
-const VERSION_AT: usize = 8;
-
-/// The file as a release would see it whose own format is another.
-fn outdated(mut artifact: Vec<u8>) -> Vec<u8> {
-    artifact[VERSION_AT] = 0;
-    artifact
-}
-
 #[test]
-fn an_artifact_of_version_1_runs_with_its_own_code_or_from_its_definition() {
-    let (sandbox, artifact) = (Sandbox::with(&["llama"]), fs::read(data("kept/llama-1.dsc")).unwrap());
-    sandbox.write("old.dsc", outdated(artifact.clone()));
-    sandbox.write("kept.dsc", artifact);
-    let own_code = cfg!(target_arch = "x86_64").then_some("kept.dsc");
-    for file in own_code.into_iter().chain(["old.dsc"]) {
-        sandbox.assert_conforms("llama", 8, |reply| sandbox.dsc(&format!("run {file} --checkpoint llama {reply}")));
-    }
-    sandbox.dsc("compile old.dsc -o new.dsc").succeeded().said(&["old.dsc has format version 0"]);
+fn an_artifact_of_version_1_runs_from_its_definition() {
+    let sandbox = Sandbox::with(&["llama"]);
+    sandbox.write("old.dsc", fs::read(data("kept/llama-1.dsc")).unwrap());
+    sandbox.assert_conforms("llama", 8, |reply| sandbox.dsc(&format!("run old.dsc --checkpoint llama {reply}")));
+    sandbox.dsc("check old.dsc --checkpoint llama").succeeded();
+    sandbox.dsc("compile old.dsc -o new.dsc").succeeded().said(&["old.dsc has format version 1"]);
     let plan = sandbox.dsc("plan new.dsc --json");
     assert_eq!(plan.stderr, "");
     assert_eq!(plan.json()["max_context"], 256);
@@ -33,15 +24,13 @@ fn an_artifact_of_version_1_runs_with_its_own_code_or_from_its_definition() {
 
 #[test]
 fn a_tuned_bundle_of_version_1_keeps_its_quantised_weights() {
-    let (sandbox, bundle) = (Sandbox::with(&[]), fs::read(data("kept/bundle-1.dsc")).unwrap());
-    // What the miniature Llama said in q4, from its checkpoint.
+    let sandbox = Sandbox::with(&[]);
+    sandbox.write("old.dsc", fs::read(data("kept/bundle-1.dsc")).unwrap());
+    // The miniature Llama said this in q4, from its checkpoint.
     let expected = json!([194, 249, 223, 127, 369, 249]);
-    sandbox.write("old.dsc", outdated(bundle.clone()));
-    sandbox.write("kept.dsc", bundle);
-    if cfg!(target_arch = "x86_64") {
-        assert_eq!(sandbox.tokens("kept.dsc"), expected);
+    for isa in Isa::supported() {
+        assert_eq!(sandbox.tokens(&format!("old.dsc --isa {isa}")), expected, "{isa}");
     }
-    assert_eq!(sandbox.tokens("old.dsc"), expected);
     sandbox.dsc("compile old.dsc -o old.dsc").failed(&["only copy of its weights"]);
     sandbox.dsc("compile old.dsc --bundle -o old.dsc").succeeded();
     assert_eq!(sandbox.tokens("old.dsc"), expected);
@@ -67,4 +56,34 @@ fn a_tuning_store_of_version_1_loses_nothing_when_it_is_added_to() {
     let store: Value = serde_json::from_slice(&sandbox.read("store.json")).unwrap();
     let (device, results) = kept["devices"].as_object().unwrap().iter().next().unwrap();
     assert_eq!((&store["devices"][device], store["devices"].as_object().unwrap().len()), (results, 2));
+}
+
+/// A key is a hash of the IR's text, so it is lost if that text changes.
+#[test]
+fn the_keys_of_version_1_still_name_what_they_were_measured_for() {
+    for (case, weights) in [("v2-lite", WeightFormat::Q8), ("v41-engram", WeightFormat::Q4)] {
+        let store = kept_json(&format!("tuning-{case}-{weights}-1.json"));
+        let results = store["devices"].as_object().unwrap().values().next().unwrap();
+        let winners: Tuning = serde_json::from_value(results["winners"].clone()).unwrap();
+
+        let [max_context, prefill_chunk] = ["256", "64"].map(|count| count.parse().ok());
+        let device = "cpu".parse().ok();
+        let settings = Settings { device, weights: Some(weights), max_context, prefill_chunk, ..Settings::default() };
+        let options = Options { settings, isa: Some(Isa::Portable), tuning: TuningStore::None, ..Options::default() };
+        let definition = Model::open(data(case), options).unwrap().define().unwrap();
+        let [untuned, tuned] = [Tuning::NONE, &winners].map(|tuning| {
+            let planned = plan(&definition.program(), definition.compile_options().tuned(tuning)).unwrap();
+            let calls = planned.plans.iter().flat_map(|plan| &plan.launches).flatten();
+            calls.map(|call| [&call.keys.block, &call.keys.kernel].map(|key| key.to_string())).collect::<Vec<_>>()
+        });
+        for key in results["tried"].as_object().unwrap().keys() {
+            assert!(untuned.iter().chain(&tuned).flatten().any(|known| known == key), "{case} has no {key}");
+        }
+        assert!(!winners.forms.is_empty());
+        for key in winners.forms.keys() {
+            let [before, after] =
+                [&untuned, &tuned].map(|calls| calls.iter().filter(|[block, _]| block == key).collect::<Vec<_>>());
+            assert_ne!(before, after, "the form of {key} is not taken");
+        }
+    }
 }

@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use crate::sandbox::{Done, SHORT, Sandbox, data};
 
-const CASES: [&str; 10] = ["llama", "qwen2", "qwen3", "v2-lite", "v2", "v3-fp8", "v32", "v4", "v41-text", "v41-engram"];
+const CASES: [&str; 11] =
+    ["llama", "qwen2", "qwen3", "v2-lite", "v2", "v3-fp8", "v32", "v4", "v41-text", "v41-engram", "granite-moe"];
 
 /// Planning a built-in model takes under a tenth of this. A process that wants more is stopped, and so fails the test.
 const ADDRESS_SPACE_BYTES: u64 = 1 << 30;

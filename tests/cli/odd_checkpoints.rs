@@ -1,7 +1,5 @@
 //! Checkpoints that would run, and give other results than their user expects.
 
-use serde_json::json;
-
 use crate::sandbox::{SHORT, Sandbox, Tensor};
 
 fn file_with(sandbox: &Sandbox, case: &str, tensor: &str) -> String {
@@ -22,13 +20,6 @@ fn a_built_in_chat_format_needs_no_configuration_beside_the_weights() {
     let expected = ids();
     sandbox.remove("v41-text/config.json");
     assert_eq!(ids(), expected);
-}
-
-#[test]
-fn a_head_that_tying_passes_over_is_warned_of() {
-    let sandbox = Sandbox::with(&["llama"]);
-    sandbox.edit_json("llama/config.json", |config| config["tie_word_embeddings"] = json!(true));
-    sandbox.dsc("plan llama").succeeded().said(&["warning: ", "lm_head.weight"]);
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! `--weights q8` and `q4`, bundles, and `dsc perplexity`.
 
+use std::collections::HashSet;
 use std::fs;
+
+use dsc::Isa;
+use dsc_abi::Encoding;
 
 use crate::sandbox::{SHORT, Sandbox, Tensor};
 
@@ -32,7 +36,14 @@ fn fewer_bits_are_smaller_and_further_from_exact() {
 
 #[test]
 fn every_native_format_can_be_quantised() {
-    for (case, weights) in [("v2-lite", "q4"), ("v3-fp8", "q8"), ("v4", "q8"), ("v41-engram", "q4"), ("qwen2", "q4")] {
+    for (case, weights) in [
+        ("v2-lite", "q4"),
+        ("granite-moe", "q4"),
+        ("v3-fp8", "q8"),
+        ("v4", "q8"),
+        ("v41-engram", "q4"),
+        ("qwen2", "q4"),
+    ] {
         let line = format!("check {case} --weights {weights} --max-context 128 --prefill-chunk 20 --json");
         assert!(Sandbox::with(&[case]).dsc(&line).json()["kernels"].as_array().unwrap().len() > 10);
     }
@@ -63,8 +74,24 @@ fn weights_are_packed_once_for_a_checkpoint_and_a_format() {
 }
 
 #[test]
+fn each_packing_has_a_file_of_its_own_and_every_isa_runs_a_bundle_in_any() {
+    let (sandbox, isas) = (Sandbox::with(&["llama"]), Isa::supported());
+    let flags = "--weights q4 --activations auto --max-context 64 --prefill-chunk 4";
+    let expected = sandbox.tokens(&format!("llama {flags} --isa portable"));
+    for isa in isas.iter().filter(|&&isa| isa != Isa::Avx512Bf16) {
+        sandbox.dsc(&format!("compile llama {flags} --isa {isa} --bundle -o all.dsc")).succeeded();
+        for other in &isas {
+            assert_eq!(sandbox.tokens(&format!("all.dsc --isa {other}")), expected, "{isa} on {other}");
+        }
+    }
+    let packings: HashSet<_> = isas.iter().map(|&isa| dsc_kernels::best_packing(Encoding::Q4, isa)).collect();
+    assert_eq!(packed(&sandbox).len(), packings.len());
+}
+
+#[test]
 fn a_bundle_outlives_its_checkpoint_and_the_cache() {
-    for (case, weights) in [("llama", "q4"), ("v41-engram", "native")] {
+    for (case, weights) in [("llama", "q4"), ("v41-engram", "native"), ("granite-moe", "native"), ("granite-moe", "q8")]
+    {
         let sandbox = Sandbox::with(&[case]);
         let reply =
             |model: &str| sandbox.dsc(&format!("run {model} --prompt hello --raw --max-tokens 5 --seed 1 --json"));

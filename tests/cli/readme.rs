@@ -15,11 +15,13 @@ fn commands() -> Vec<String> {
     lines.filter(|line| line.starts_with("dsc ")).collect()
 }
 
-/// A `model.toml` makes a miniature the default model, so nothing is downloaded.
+/// A `model.toml` makes a miniature the default model, and a folder hides the built-in of its name, so nothing
+/// is downloaded.
 #[test]
 fn each_command_works() {
     let sandbox = Sandbox::with(&["llama"]);
     sandbox.copy("llama", "DIR");
+    sandbox.copy("llama", "granite-3.1-1b-a400m");
     sandbox.write("model.toml", "[model]\nsource = 'llama'\n[limits]\nmax_context = 128\nprefill_chunk = 16\n");
     assert!(commands().len() > 8, "{:?}", commands());
     for line in commands() {

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use dsc_models::{Config, Numerics, builtin};
-use dsc_runtime::executable::Weight;
+use dsc_abi::Packing;
+use dsc_abi::executable::Weight;
+use dsc_models::{Config, Formats, builtin};
 use serde_json::Value;
 
 fn weights(name: &str) -> Vec<Weight> {
     let config = Config::from_overrides(&builtin::find(name).unwrap().manifest().overrides).unwrap();
-    dsc_codegen::weight_table(&dsc_models::build(config.architecture(), Numerics::EXACT, &|_| None))
+    dsc_codegen::weight_table(&dsc_models::build(config.architecture(), Formats::EXACT, &|_| None))
 }
 
 fn public(name: &str) -> Option<String> {
@@ -20,7 +21,7 @@ fn public(name: &str) -> Option<String> {
 
 #[test]
 fn each_description_ends_with_the_size_of_the_weights() {
-    for model in builtin::ALL {
+    for model in builtin::all() {
         let bytes = weights(model.name).iter().map(Weight::stored_bytes).sum::<usize>() as f64;
         let size = match bytes {
             ..1e9 => format!(", {:.0} MB", bytes / 1e6),
@@ -50,15 +51,9 @@ fn v4_reads_the_released_names_types_and_shapes() {
         };
         has("layers.", &["0", "2", "3"]) && has(".experts.", &["0"])
     };
-    let row = |Weight { name, element, mut shape, .. }: Weight| {
-        let element = match format!("{element:?}").to_uppercase().as_str() {
-            "E2M1" => {
-                shape[1] /= 2;
-                "I8".to_owned()
-            }
-            byte @ ("E4M3" | "E8M0") => format!("F8_{byte}"),
-            plain => plain.to_owned(),
-        };
+    let row = |weight: Weight| {
+        let (element, mut shape, name) =
+            (weight.dtypes().remove(0), weight.tensor_shape(Packing::AsStored), weight.name);
         if name.ends_with("ffn.gate.weight") || name.ends_with("ffn.gate.bias") {
             assert_eq!(std::mem::replace(&mut shape[0], 160), 256);
         }

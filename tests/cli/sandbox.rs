@@ -1,5 +1,6 @@
 //! A scratch folder with its own caches and no network, and the means to judge what a command did there.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -94,6 +95,25 @@ impl Sandbox {
         self.write(file, safetensors::serialize(tensors, None).unwrap());
     }
 
+    /// Rewrites the whole checkpoint in `dir` as one file.
+    pub(crate) fn edit_tensors(&self, dir: &str, edit: impl FnOnce(&mut Tensors)) {
+        let mut all = Tensors::new();
+        for file in self.list(dir).iter().filter(|name| name.starts_with("model")).map(|name| format!("{dir}/{name}")) {
+            let bytes = self.read(&file);
+            // The index is the one file that does not parse.
+            for (name, view) in SafeTensors::deserialize(&bytes).iter().flat_map(SafeTensors::tensors) {
+                all.insert(
+                    name,
+                    Tensor { dtype: view.dtype(), shape: view.shape().to_vec(), data: view.data().to_vec() },
+                );
+            }
+            self.remove(&file);
+        }
+        edit(&mut all);
+        let views = all.iter().map(|(name, it)| (name, TensorView::new(it.dtype, it.shape.clone(), &it.data).unwrap()));
+        self.write(&format!("{dir}/model.safetensors"), safetensors::serialize(views, None).unwrap());
+    }
+
     /// `dsc` with the words of `line`, to run in this folder. It sees nothing of the user's own environment.
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = self.program(env!("CARGO_BIN_EXE_dsc"));
@@ -124,6 +144,9 @@ impl Sandbox {
     }
 }
 
+pub(crate) type Tensors = BTreeMap<String, Tensor>;
+
+#[derive(Clone)]
 pub(crate) struct Tensor {
     pub(crate) dtype: Dtype,
     pub(crate) shape: Vec<usize>,

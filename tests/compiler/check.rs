@@ -5,14 +5,14 @@ use std::process::Command;
 use std::sync::Arc;
 
 use dsc::check::{CheckError, Conclusion, Stage, Trial, accumulated, check};
-use dsc::compile::{CompileOptions, Passes, compile, plan};
-use dsc_ir::{Format, Function, Inst, Op, Program, Real, Select, Type};
-use dsc_models::config::Family;
-use dsc_models::{Architecture, Numerics};
-use dsc_runtime::executable::{Code, CpuKernel, Executable, Limits};
+use dsc::compile::{CompileOptions, Numerics, Passes, compile, plan};
+use dsc_abi::Limits;
+use dsc_abi::executable::{Code, CpuKernel, Executable};
+use dsc_ir::{Encoding, Format, Function, Inst, Op, Program, Real, Rounding, Select, Type};
 use dsc_runtime::{Artifact, Options, Session, Weights};
+use serde_json::json;
 
-use crate::support::{DEFAULT, FAST, built_in, case_weights, data, program, session, tiny};
+use crate::support::{DEFAULT, FAST, built_in_with, case_weights, data, program, session, tiny};
 
 fn cpu_kernels(executable: &mut Executable) -> &mut [CpuKernel] {
     let Code::Cpu(code) = &mut executable.code else { panic!("it is not for the CPU") };
@@ -21,12 +21,12 @@ fn cpu_kernels(executable: &mut Executable) -> &mut [CpuKernel] {
 
 #[test]
 fn the_fast_numerics_pass_at_real_widths() {
-    let architecture = Architecture { layers: 2, vocab: 1000, ..built_in("smollm2-135m") };
+    let architecture = built_in_with("smollm2-135m", json!({"num_hidden_layers": 2, "vocab_size": 1000}));
     let program = program(&architecture, FAST);
     let executable = compile(&program, DEFAULT).unwrap();
     let names = executable.kernels.clone();
     let weights = Arc::new(Weights::random(&executable.weights, 0, Vec::new()).unwrap());
-    let reports = check(&program, DEFAULT, &mut session(executable, weights), &mut |_| {}).unwrap();
+    let reports = check(&mut session(executable, weights), &mut |_| {}).unwrap();
     for name in names {
         assert!(reports.iter().any(|report| report.kernel == name), "{name} was not checked");
     }
@@ -37,13 +37,15 @@ fn the_fast_numerics_pass_at_real_widths() {
 fn a_fault_in_any_kernel_is_named() {
     const RETURN: &[u8] = if cfg!(target_arch = "x86_64") { &[0xc3] } else { &[0xc0, 0x03, 0x5f, 0xd6] };
     let options = CompileOptions { limits: Limits { max_context: 64, max_rows: 16, ..DEFAULT.limits }, ..DEFAULT };
-    let program = program(&Architecture { layers: 2, ..tiny("v2-lite") }, FAST);
+    let mut architecture = tiny("v2-lite");
+    architecture.layers = 2;
+    let program = program(&architecture, FAST);
     let sound = compile(&program, options).unwrap();
     let weights = case_weights("v2-lite", &sound);
     for index in 0..sound.kernels.len() {
         let mut faulty = sound.clone();
         cpu_kernels(&mut faulty)[index].code = RETURN.to_vec();
-        match check(&program, options, &mut session(faulty, weights.clone()), &mut |_| {}) {
+        match check(&mut session(faulty, weights.clone()), &mut |_| {}) {
             Err(CheckError::Differs(report)) => assert_eq!(report.kernel, sound.kernels[index]),
             other => panic!("{}: {other:?}", sound.kernels[index]),
         }
@@ -83,17 +85,19 @@ fn the_command_names_a_kernel_with_a_wrong_constant() {
 #[test]
 fn a_kernel_that_the_limits_keep_from_running_is_no_pass() {
     // Real attention, whose mixed steps have kernels for the short sequences, in an otherwise small model.
-    let mut architecture = Architecture { layers: 2, hidden: 32, vocab: 50, ..built_in("deepseek-v2-lite") };
-    let Family::Latent(config) = &mut architecture.family else { unreachable!() };
-    (config.moe, config.dense_width, config.mla.heads) = (None, 32, 2);
-    let limits = Limits { max_batch: 8, max_wanted: 8, max_context: 4096, max_rows: 512 };
+    let sizes = json!({
+        "num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 50, "intermediate_size": 32, "num_attention_heads": 2,
+        "n_routed_experts": null,
+    });
+    let architecture = built_in_with("deepseek-v2-lite", sizes);
+    let limits = Limits { max_batch: 8, max_outputs: 8, max_context: 4096, max_rows: 512 };
     let (program, options) = (program(&architecture, FAST), CompileOptions { limits, ..DEFAULT });
     let executable = Arc::new(compile(&program, options).unwrap());
     let weights = Arc::new(Weights::random(&executable.weights, 0, Vec::new()).unwrap());
     let check_within = |limits| {
         let mut session =
             Session::new(executable.clone(), weights.clone(), Options { limits, ..Options::new(&executable) }).unwrap();
-        check(&program, options, &mut session, &mut |_| {}).map(|reports| reports.len())
+        check(&mut session, &mut |_| {}).map(|reports| reports.len())
     };
     assert!(check_within(limits).is_ok());
     let outcome = check_within(Limits { max_rows: 100, ..limits });
@@ -110,7 +114,7 @@ fn random_session(executable: Executable) -> Session {
 
 #[test]
 fn each_compiled_kernel_of_a_sparse_model_is_compared_once_in_a_step() {
-    let batch = Limits { max_batch: 3, max_wanted: 3, ..SMALL.limits };
+    let batch = Limits { max_batch: 3, max_outputs: 3, ..SMALL.limits };
     for (case, numerics, options) in [
         ("v41-engram", FAST, DEFAULT),
         ("v41-text", Numerics::EXACT, CompileOptions { limits: batch, ..SMALL }),
@@ -118,7 +122,7 @@ fn each_compiled_kernel_of_a_sparse_model_is_compared_once_in_a_step() {
     ] {
         let program = program(&tiny(case), numerics);
         let mut session = random_session(compile(&program, options).unwrap());
-        let reports = check(&program, options, &mut session, &mut |_| {}).unwrap();
+        let reports = check(&mut session, &mut |_| {}).unwrap();
         let executable = session.executable();
         for plan in &executable.plans {
             let calls = plan.launches.iter().flatten();
@@ -152,6 +156,7 @@ fn spoilt(program: &Program, options: CompileOptions, spoil: impl Fn(&mut Inst))
     }
     let mut faulty = dsc_codegen::link(program, &planned, options.limits).unwrap();
     assert_eq!(sound.kernels, faulty.kernels);
+    faulty.debug_info = std::mem::take(&mut sound.debug_info);
     let names = sound.kernels.clone();
     let all = names.into_iter().zip(cpu_kernels(&mut sound)).zip(cpu_kernels(&mut faulty));
     let changed = all.filter(|((_, sound), faulty)| sound.code != faulty.code).map(|((name, _), _)| name).collect();
@@ -168,14 +173,14 @@ fn misscale(inst: &mut Inst) {
 #[test]
 fn planted_faults_are_named() {
     let take_other_scales = |inst: &mut Inst| {
-        if let Op::Param(_, Type { format: Format::Scaled(scaled), .. }) = &mut inst.op
+        if let Op::Param(_, Type { format: Format::Encoded(Encoding::BlockFloat(scaled)), .. }) = &mut inst.op
             && scaled.rows > 1
         {
             scaled.rows *= 2;
         }
     };
     let pack_in_other_blocks = |inst: &mut Inst| {
-        if let Op::Quantize(scaled) = &mut inst.op {
+        if let Op::Quantize(Rounding::BlockFloat(scaled)) = &mut inst.op {
             scaled.columns /= 2;
         }
     };
@@ -190,7 +195,7 @@ fn planted_faults_are_named() {
     let faults: [fn(&mut Inst); 4] = [take_other_scales, pack_in_other_blocks, halve_the_blocks, misscale];
     for (number, fault) in faults.into_iter().enumerate() {
         let (executable, changed) = spoilt(&program, options, fault);
-        match check(&program, options, &mut random_session(executable), &mut |_| {}) {
+        match check(&mut random_session(executable), &mut |_| {}) {
             Err(CheckError::Differs(report)) => assert!(changed.contains(&report.kernel), "{number}: {report:?}"),
             other => panic!("{number}: {:?}", other.map(|reports| reports.len())),
         }
@@ -199,15 +204,13 @@ fn planted_faults_are_named() {
 
 #[test]
 fn a_wrong_kernel_is_told_from_accumulated_rounding() {
-    let options = CompileOptions { limits: Limits { max_wanted: 16, ..SMALL.limits }, ..SMALL };
+    let options = CompileOptions { limits: Limits { max_outputs: 16, ..SMALL.limits }, ..SMALL };
     for numerics in [FAST, Numerics::EXACT] {
         let program = program(&tiny("v41-engram"), numerics);
         let (executable, changed) = spoilt(&program, options, misscale);
         let mut session = random_session(executable);
         let mut conclude = |layers| {
-            accumulated(&Trial { layers, tokens: 20, chunk: 16 }, &program, options, &mut session, &mut |_, _| {})
-                .unwrap()
-                .conclusion
+            accumulated(&Trial { layers, tokens: 20, chunk: 16 }, &mut session, &mut |_, _| {}).unwrap().conclusion
         };
         for (layers, first) in [(0..6, 2), (4..5, 4)] {
             let Conclusion::WrongKernel { layer, kernel } = conclude(layers) else { panic!("no kernel is named") };

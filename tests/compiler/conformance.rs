@@ -5,19 +5,21 @@ use std::process::Command;
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Passes, compile};
+use dsc::compile::{CompileOptions, Numerics, Passes, compile};
+use dsc_abi::Limits;
 use dsc_checkpoint::Checkpoint;
 use dsc_ir::Format;
-use dsc_ir::interp::{self, Interpreter, Step};
-use dsc_models::Numerics;
-use dsc_runtime::executable::Limits;
-use dsc_runtime::primitives::Isa;
-use dsc_runtime::{Options, Segment, Session};
+use dsc_ir::interp::{self, Step};
+use dsc_kernels::Isa;
+use dsc_models::families::deepseek_v41::FOLDED_IDS;
+use dsc_runtime::{Options, Segment, Session, Weights};
 use serde_json::Value;
 
+use crate::ragged::interpreter;
 use crate::support::{case_program, case_weights, data, folded_ids, largest_difference, session};
 
-const CASES: [&str; 10] = ["v2-lite", "v2", "v3-fp8", "v32", "v4", "llama", "qwen2", "qwen3", "v41-text", "v41-engram"];
+const CASES: [&str; 11] =
+    ["v2-lite", "v2", "v3-fp8", "v32", "v4", "llama", "qwen2", "qwen3", "v41-text", "v41-engram", "granite-moe"];
 
 #[derive(serde::Deserialize)]
 pub(crate) struct Case {
@@ -62,10 +64,10 @@ impl Case {
     }
 }
 
-fn options(max_rows: usize, max_wanted: usize, fuse: bool) -> CompileOptions<'static> {
+fn options(max_rows: usize, max_outputs: usize, fuse: bool) -> CompileOptions<'static> {
     CompileOptions {
         target: Target::Cpu,
-        limits: Limits { max_context: 1024, max_batch: 1, max_rows, max_wanted },
+        limits: Limits { max_context: 1024, max_batch: 1, max_rows, max_outputs },
         passes: Passes::fusing(fuse),
     }
 }
@@ -73,9 +75,12 @@ fn options(max_rows: usize, max_wanted: usize, fuse: bool) -> CompileOptions<'st
 fn interpreted(name: &str, tokens: &[u32]) -> Vec<f64> {
     let (program, checkpoint) = (case_program(name, Numerics::EXACT), Checkpoint::open(&data(name)).unwrap());
     let folded = folded_ids(name);
-    let mut interpreter = Interpreter::new(&program, |name| checkpoint.get(name).map_or(&folded, |found| found.data));
+    let table = dsc_codegen::weight_table(&program);
+    let weights = Weights::from_checkpoint(&table, checkpoint, vec![(FOLDED_IDS.to_owned(), folded)]).unwrap();
+    let mut interpreter = interpreter(&program, &table, &weights);
     let step = |(chunk, tokens): (usize, &[u32])| {
-        let segment = interp::Segment { sequence: 0, start: 50 * chunk, tokens: tokens.to_vec(), wanted: tokens.len() };
+        let segment =
+            interp::Segment { sequence: 0, start: 50 * chunk, tokens: tokens.to_vec(), outputs: tokens.len() };
         interpreter.step(&Step { segments: vec![segment] })
     };
     tokens.chunks(50).enumerate().flat_map(step).collect()
@@ -102,7 +107,7 @@ fn every_plan_and_instruction_set_gives_the_expected_logits() {
             for chunk in [128, 31, 7, 1] {
                 let (sequence, mut logits) = (session.open().unwrap(), Vec::new());
                 for tokens in case.prompt_ids.chunks(chunk) {
-                    logits.extend(session.step(&[Segment { sequence, tokens, wanted: tokens.len() }]).unwrap());
+                    logits.extend(session.step(&[Segment { sequence, tokens, outputs: tokens.len() }]).unwrap());
                 }
                 session.close(sequence);
                 case.assert_logits(&logits, &format!("{name}, fuse {fuse}, {isa}, chunks of {chunk}"));
@@ -111,7 +116,7 @@ fn every_plan_and_instruction_set_gives_the_expected_logits() {
     }
 }
 
-/// Only the last row is wanted here, so the prefill runs without its dead rows.
+/// Only the last row is an output here, so the prefill runs without its dead rows.
 #[test]
 fn greedy_decoding_gives_the_expected_tokens() {
     for (name, fuse) in CASES.into_iter().flat_map(|name| [(name, true), (name, false)]) {
@@ -122,8 +127,8 @@ fn greedy_decoding_gives_the_expected_tokens() {
         let sequence = session.open().unwrap();
 
         let (first, rest) = case.prompt_ids.split_at(20);
-        assert!(session.step(&[Segment { sequence, tokens: first, wanted: 0 }]).unwrap().is_empty());
-        let mut logits = session.step(&[Segment { sequence, tokens: rest, wanted: 1 }]).unwrap().to_vec();
+        assert!(session.step(&[Segment { sequence, tokens: first, outputs: 0 }]).unwrap().is_empty());
+        let mut logits = session.step(&[Segment { sequence, tokens: rest, outputs: 1 }]).unwrap().to_vec();
         let last_row = case.logits[case.logits.len() - logits.len()..].iter().copied();
         assert!(largest_difference(&logits, last_row) <= case.tolerance, "{name}, fuse {fuse}");
 
@@ -131,7 +136,7 @@ fn greedy_decoding_gives_the_expected_tokens() {
         while tokens.len() < case.greedy_ids.len() {
             let best = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32;
             tokens.push(best);
-            logits = session.step(&[Segment { sequence, tokens: &[best], wanted: 1 }]).unwrap().to_vec();
+            logits = session.step(&[Segment { sequence, tokens: &[best], outputs: 1 }]).unwrap().to_vec();
         }
         assert_eq!(tokens, case.greedy_ids, "{name}, fuse {fuse}");
     }
@@ -140,13 +145,24 @@ fn greedy_decoding_gives_the_expected_tokens() {
 #[test]
 #[ignore = "downloads SmolLM2-135M-Instruct, 270 MB, unless the hub's cache has it; scripts/test runs it"]
 fn real_weights_give_the_expected_replies() {
-    let chats: Vec<Value> = serde_json::from_slice(&fs::read(data("smollm2.json")).unwrap()).unwrap();
+    assert_replies("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2.json", &[&[], &["--no-fuse"]]);
+}
+
+#[test]
+#[ignore = "downloads Granite-3.1-1B-A400M-Instruct, 2.7 GB, unless the hub's cache has it; scripts/test runs it"]
+fn trained_experts_give_the_expected_replies() {
+    assert_replies("granite-3.1-1b-a400m", "granite-moe.json", &[&[]]);
+}
+
+/// Runs each chat in `file` once with each list of flags.
+fn assert_replies(model: &str, file: &str, flags: &[&[&str]]) {
+    let chats: Vec<Value> = serde_json::from_slice(&fs::read(data(file)).unwrap()).unwrap();
     let scratch = tempfile::tempdir().unwrap();
     let messages = scratch.path().join("messages.json");
-    for (chat, flags) in chats.iter().flat_map(|chat| [(chat, &[][..]), (chat, &["--no-fuse"])]) {
+    for (chat, flags) in chats.iter().flat_map(|chat| flags.iter().map(move |&flags| (chat, flags))) {
         fs::write(&messages, chat["messages"].to_string()).unwrap();
         let output = Command::new(env!("CARGO_BIN_EXE_dsc"))
-            .args(["run", "HuggingFaceTB/SmolLM2-135M-Instruct", "--exact", "--temperature", "0", "--json"])
+            .args(["run", model, "--exact", "--temperature", "0", "--json"])
             .args(["--max-tokens", &chat["greedy_ids"].as_array().unwrap().len().to_string()])
             .arg("--messages")
             .arg(&messages)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dsc::compile::compile;
-use dsc_ir::{Format, Map, ProgramBuilder, Space};
+use dsc_ir::{Format, Map, ProgramBuilder, TokenDim};
 use dsc_runtime::{Segment, Weights};
 
 use crate::support::{DEFAULT, session};
@@ -33,7 +33,7 @@ fn rounding_to_16_bits_is_exact() {
         let inputs = hard_cases(format);
         let mut builder = ProgramBuilder::default();
         let [rounded] = builder.call("round", |block| {
-            let zero = block.positions().map(Map::Round(Format::F32)).restrict(Space::Wanted);
+            let zero = block.positions().map(Map::Round(Format::F32)).restrict(TokenDim::Outputs);
             [(block.constant(inputs.iter().copied()) - zero).map(Map::Round(format))]
         });
         let [logits] = builder.call("report", |block| {
@@ -45,7 +45,7 @@ fn rounding_to_16_bits_is_exact() {
         let executable = compile(&builder.finish(logits), DEFAULT).unwrap();
         let mut session = session(executable, Arc::new(Weights::random(&[], 0, Vec::new()).unwrap()));
         let sequence = session.open().unwrap();
-        let outputs = session.step(&[Segment { sequence, tokens: &[0], wanted: 1 }]).unwrap();
+        let outputs = session.step(&[Segment { sequence, tokens: &[0], outputs: 1 }]).unwrap();
 
         assert_eq!(outputs.len(), inputs.len());
         for (&input, &output) in inputs.iter().zip(outputs) {

@@ -1,5 +1,6 @@
 //! The compiler and the runtime together, below the command line.
 
+mod artifact;
 mod check;
 mod conformance;
 mod formats;

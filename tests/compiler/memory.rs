@@ -1,11 +1,10 @@
 //! The arena, and sequences that share a step.
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Passes, compile, plan};
-use dsc_models::Numerics;
+use dsc::compile::{CompileOptions, Numerics, Passes, compile, plan};
+use dsc_abi::Limits;
 use dsc_passes::Plan;
 use dsc_runtime::Segment;
-use dsc_runtime::executable::Limits;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -13,7 +12,7 @@ use crate::support::{DEFAULT, FAST, built_in, case_weights, largest_difference, 
 
 #[test]
 fn the_arena_is_close_to_the_peak_of_live_bytes() {
-    let batch = CompileOptions { limits: Limits { max_batch: 8, max_wanted: 8, ..DEFAULT.limits }, ..DEFAULT };
+    let batch = CompileOptions { limits: Limits { max_batch: 8, max_outputs: 8, ..DEFAULT.limits }, ..DEFAULT };
     for architecture in [built_in("deepseek-v2-lite"), built_in("smollm2-135m"), tiny("v2")] {
         for options in [DEFAULT, batch, CompileOptions { passes: Passes::fusing(false), ..DEFAULT }] {
             let planned = plan(&program(&architecture, FAST), options).unwrap();
@@ -29,7 +28,7 @@ fn sequences_in_a_ragged_batch_give_what_each_gives_alone() {
     // For each step, the tokens that each sequence brings: chunks and single tokens, on both sides of page ends.
     const STEPS: [[usize; 4]; 6] =
         [[150, 1, 63, 0], [1, 1, 1, 1], [0, 200, 1, 30], [3, 1, 0, 9], [42, 1, 70, 1], [0, 0, 1, 0]];
-    let limits = Limits { max_context: 256, max_batch: 4, max_rows: 256, max_wanted: 4 };
+    let limits = Limits { max_context: 256, max_batch: 4, max_rows: 256, max_outputs: 4 };
     for name in ["v2-lite", "llama"] {
         let architecture = tiny(name);
         let executable = compile(
@@ -48,7 +47,7 @@ fn sequences_in_a_ragged_batch_give_what_each_gives_alone() {
         let mut together = [const { Vec::new() }; 4];
         for step in &tokens {
             let active: Vec<usize> = (0..4).filter(|&index| !step[index].is_empty()).collect();
-            let segment = |&index: &usize| Segment { sequence: sequences[index], tokens: &step[index], wanted: 1 };
+            let segment = |&index: &usize| Segment { sequence: sequences[index], tokens: &step[index], outputs: 1 };
             let logits = session.step(&active.iter().map(segment).collect::<Vec<_>>()).unwrap();
             for (&index, row) in active.iter().zip(logits.chunks(architecture.vocab)) {
                 together[index].extend_from_slice(row);
@@ -59,7 +58,7 @@ fn sequences_in_a_ragged_batch_give_what_each_gives_alone() {
         for (index, together) in together.iter().enumerate() {
             let (sequence, mut alone) = (session.open().unwrap(), Vec::<f32>::new());
             for tokens in tokens.iter().map(|step| &step[index]).filter(|tokens| !tokens.is_empty()) {
-                alone.extend(session.step(&[Segment { sequence, tokens, wanted: 1 }]).unwrap());
+                alone.extend(session.step(&[Segment { sequence, tokens, outputs: 1 }]).unwrap());
             }
             session.close(sequence);
             // Plans differ in the order of their sums. That moves these logits by some 1e-5.

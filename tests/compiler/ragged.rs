@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use dsc_abi::Limits;
+use dsc_abi::executable::{Executable, Weight};
 use dsc_ir::Program;
 use dsc_ir::interp::{self, Interpreter, Step};
-use dsc_runtime::executable::{Executable, Limits};
 use dsc_runtime::{Segment, Weights};
 use rand::Rng;
 use rand_chacha::ChaCha8Rng;
@@ -13,9 +14,9 @@ use rand_chacha::ChaCha8Rng;
 use crate::generate::VOCABULARY;
 use crate::support::session;
 
-pub(crate) const LIMITS: Limits = Limits { max_context: 256, max_batch: 3, max_rows: 100, max_wanted: 5 };
+pub(crate) const LIMITS: Limits = Limits { max_context: 256, max_batch: 3, max_rows: 100, max_outputs: 5 };
 
-/// For each step, each sequence's new tokens and wanted rows. They reach every plan, and end on and across pages.
+/// For each step, each sequence's new tokens and output rows. They reach every plan, and end on and across pages.
 const STEPS: [&[(usize, usize)]; 5] =
     [&[(64, 2), (3, 0), (20, 3)], &[(1, 1)], &[(2, 2), (9, 1), (1, 1)], &[(1, 1), (90, 1), (1, 0)], &[(5, 0)]];
 
@@ -28,17 +29,16 @@ pub(crate) fn seeds(default: u64) -> std::ops::Range<u64> {
 
 pub(crate) fn random_steps(random: &mut ChaCha8Rng) -> Vec<Step> {
     let mut lengths = [0; LIMITS.max_batch];
-    let mut segment = |(sequence, &(count, wanted)): (usize, &(usize, usize))| {
+    let mut segment = |(sequence, &(count, outputs)): (usize, &(usize, usize))| {
         let tokens = (0..count).map(|_| random.random_range(0..VOCABULARY as u32)).collect();
         lengths[sequence] += count;
-        interp::Segment { sequence, start: lengths[sequence] - count, tokens, wanted }
+        interp::Segment { sequence, start: lengths[sequence] - count, tokens, outputs }
     };
     STEPS.iter().map(|step| Step { segments: step.iter().enumerate().map(&mut segment).collect() }).collect()
 }
 
 pub(crate) fn interpret(program: &Program, executable: &Executable, weights: &Weights, steps: &[Step]) -> Vec<f64> {
-    let indices: HashMap<&str, usize> = executable.weights.iter().map(|weight| &*weight.name).zip(0..).collect();
-    let mut interpreter = Interpreter::new(program, |name| weights.bytes(indices[name]));
+    let mut interpreter = interpreter(program, &executable.weights, weights);
     steps.iter().flat_map(|step| interpreter.step(step)).collect()
 }
 
@@ -50,9 +50,15 @@ pub(crate) fn run(executable: Executable, weights: Arc<Weights>, steps: &[Step])
         let segments = step.segments.iter().map(|segment| Segment {
             sequence: sequences[segment.sequence],
             tokens: &segment.tokens,
-            wanted: segment.wanted,
+            outputs: segment.outputs,
         });
         logits.extend(session.step(&segments.collect::<Vec<_>>()).unwrap());
     }
     logits
+}
+
+/// An interpreter of `program`, which reads the `weights` of this table.
+pub(crate) fn interpreter<'w>(program: &'w Program, table: &[Weight], weights: &'w Weights) -> Interpreter<'w> {
+    let indices: HashMap<String, usize> = table.iter().map(Weight::label).zip(0..).collect();
+    Interpreter::new(program, |label| weights.plane(indices[label]))
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use dsc::compile::{CompileOptions, Passes, compile};
+use dsc_abi::Limits;
 use dsc_ir::Program;
 use dsc_passes::Target;
 use dsc_runtime::Weights;
-use dsc_runtime::executable::Limits;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -32,8 +32,8 @@ fn random_target(random: &mut ChaCha8Rng) -> Target {
 
 #[test]
 fn fused_unfused_and_interpreted_agree() {
-    let Limits { max_context, max_batch, max_rows, max_wanted } = LIMITS;
-    let limits = dsc_passes::Limits { max_context, max_batch, max_rows, max_wanted };
+    let Limits { max_context, max_batch, max_rows, max_outputs } = LIMITS;
+    let limits = dsc_abi::Limits { max_context, max_batch, max_rows, max_outputs };
     let mut words = BTreeSet::new();
     for seed in seeds(80) {
         let (program, mut random) = (random_program(seed, false), ChaCha8Rng::seed_from_u64(seed));
@@ -51,7 +51,7 @@ fn fused_unfused_and_interpreted_agree() {
             assert!(error <= TOLERANCE, "seed {seed}, {kind}: off by {error} in\n{program}");
         }
     }
-    let derived = ["merge", "split", "sort", "dispatch", "collect", "contract_groups", "operand", "reach(1)"];
+    let derived = ["merge", "split", "sort", "dispatch", "collect", "grouped_matmul", "operand", "reach(1)"];
     for derived in derived.into_iter().chain(["attend_sets", "within", "recall", "repeat", "xor"]) {
         assert!(words.contains(derived), "no kernel had `{derived}`, so the seeds do not test it");
     }
@@ -66,7 +66,7 @@ fn kernels_that_round_agree_with_the_interpreter_one_by_one() {
         );
         let executable = compile(&program, options).unwrap();
         let weights = Arc::new(Weights::random(&executable.weights, seed, Vec::new()).unwrap());
-        let checked = dsc::check::check(&program, options, &mut session(executable, weights), &mut |_| {});
+        let checked = dsc::check::check(&mut session(executable, weights), &mut |_| {});
         assert!(checked.as_ref().is_ok_and(|reports| !reports.is_empty()), "seed {seed}: {checked:?} in\n{program}");
     }
 }

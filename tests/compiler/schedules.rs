@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Passes, compile};
-use dsc_models::config::{Family, LayerMode};
-use dsc_models::{Config, Numerics};
+use dsc::compile::{CompileOptions, Numerics, Passes, compile};
+use dsc_models::Config;
+use dsc_models::families::deepseek_v41::{DeepseekV41, LayerMode};
 use dsc_runtime::Weights;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -65,7 +65,7 @@ fn any_valid_schedule_and_sizes_agree_with_the_interpreter() {
         let json = random_config(&mut random).to_string();
         let config =
             Config::parse(&json, "config.json", &Default::default()).unwrap_or_else(|error| panic!("{error}: {json}"));
-        let Family::DeepseekV41(family) = &config.architecture().family else { panic!("{json}") };
+        let family: &DeepseekV41 = config.architecture().family().unwrap();
         modes.extend(family.layers.clone());
 
         let (program, steps) = (program(config.architecture(), Numerics::EXACT), random_steps(&mut random));

@@ -2,17 +2,17 @@
 
 use dsc::compile::{CompileOptions, Experts, Passes, plan};
 use dsc::{Chips, Target};
-use dsc_ir::{Class, Exchange, Layout, Op, Program};
+use dsc_abi::Limits;
+use dsc_ir::{Class, Collective, Op, ParallelConfig, Program};
 use dsc_passes::{Transfer, shard, undivided};
-use dsc_runtime::executable::Limits;
 
 use crate::support::{DEFAULT, FAST, built_in, program};
 
-const REFERENCE: Layout = Layout { tp: 4, dp: 2, ep: 8 };
+const REFERENCE: ParallelConfig = ParallelConfig { tp: 4, dp: 2, ep: 8 };
 
-fn exchanges(program: &Program, is_counted: fn(Exchange) -> bool) -> usize {
+fn exchanges(program: &Program, is_counted: fn(Collective) -> bool) -> usize {
     let insts = program.calls.iter().flat_map(|call| program.blocks[call.block.0].insts());
-    insts.filter(|(_, inst)| matches!(inst.op, Op::Exchange(exchange) if is_counted(exchange))).count()
+    insts.filter(|(_, inst)| matches!(inst.op, Op::Collective(collective) if is_counted(collective))).count()
 }
 
 #[test]
@@ -30,19 +30,19 @@ fn v41_is_cut_along_heads_widths_and_the_vocabulary_with_one_sum_a_sublayer() {
     assert_eq!(held("layers.3.ffn.experts.0.w1.weight"), (vec![384 / 8, 2304, 5120], None));
     assert_eq!([held("embed.weight"), held("head.weight")], [(); 2].map(|()| (vec![129280 / 4, 5120], Some(0))));
     // The embedding, the head and Engram's two projections have one each.
-    assert_eq!(exchanges(&sharded, |it| it == Exchange::Sum), 2 * 40 + 4);
-    assert_eq!(exchanges(&sharded, |it| matches!(it, Exchange::Return(_))), 40);
+    assert_eq!(exchanges(&sharded, |it| it == Collective::AllReduce), 2 * 40 + 4);
+    assert_eq!(exchanges(&sharded, |it| matches!(it, Collective::ReduceScatter(_))), 40);
     assert_eq!(sharded.to_string().parse::<Program>().unwrap(), sharded);
 
     assert!(undivided(&whole, REFERENCE).is_empty());
-    let left = undivided(&whole, Layout { tp: 16, dp: 1, ep: 16 });
+    let left = undivided(&whole, ParallelConfig { tp: 16, dp: 1, ep: 16 });
     let is_left = |name: &str| left.iter().any(|global| global.weights().0[0].name == name);
     assert!(is_left("layers.0.attn.wo_a.weight") && !is_left("head.weight"), "there are eight groups of heads");
 }
 
 #[test]
 fn experts_that_are_not_shared_out_are_cut_like_any_feed_forward() {
-    let sharded = shard(&program(&built_in("deepseek-v2-lite"), FAST), Layout { tp: 2, dp: 1, ep: 1 }, false);
+    let sharded = shard(&program(&built_in("deepseek-v2-lite"), FAST), ParallelConfig { tp: 2, dp: 1, ep: 1 }, false);
     let stacks = sharded.globals.iter().filter(|global| global.ty.class == Class::Stack(None));
     assert_eq!(stacks.map(|it| it.cut).take(3).collect::<Vec<_>>(), [Some(1), Some(1), Some(2)]);
     assert_eq!(exchanges(&sharded, |_| true), 2 * 27 + 2);
@@ -50,7 +50,7 @@ fn experts_that_are_not_shared_out_are_cut_like_any_feed_forward() {
 
 #[test]
 fn the_device_has_the_shared_expert_to_do_while_the_host_has_the_others() {
-    let passes = Passes { experts: Experts::OnHost { byte_inputs: true }, ..Passes::ALL };
+    let passes = Passes { experts: Experts::Host { int8_inputs: true }, ..Passes::ALL };
     let options =
         CompileOptions { target: Target::Cuda(Chips::ALL), limits: Limits { max_rows: 1, ..DEFAULT.limits }, passes };
     let planned = plan(&program(&built_in("deepseek-v2-lite"), FAST), options).unwrap();

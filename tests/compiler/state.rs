@@ -3,17 +3,16 @@
 use std::sync::LazyLock;
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Passes, compile};
+use dsc::compile::{CompileOptions, Numerics, Passes, compile};
+use dsc_abi::Limits;
 use dsc_ir::Format;
-use dsc_models::Numerics;
-use dsc_runtime::executable::Limits;
 use dsc_runtime::{Error, Options, Segment, SequenceId, Session};
 
 use crate::conformance::Case;
 use crate::support::{case_weights, program, tiny};
 
 /// A small chunk makes rings wrap often.
-const LIMITS: Limits = Limits { max_context: 512, max_batch: 2, max_rows: 40, max_wanted: 2 };
+const LIMITS: Limits = Limits { max_context: 512, max_batch: 2, max_rows: 40, max_outputs: 2 };
 
 /// Runs `test` on each case, with caches in f32 and packed.
 ///
@@ -43,9 +42,9 @@ fn for_each_model(limits: Limits, test: impl Fn(&Case, &mut Session, &str)) {
 fn feed(case: &Case, session: &mut Session, sequence: SequenceId, end: usize, context: &str) {
     let mut chunks = case.prompt_ids[session.length(sequence)..end].chunks(LIMITS.max_rows).peekable();
     while let Some(tokens) = chunks.next() {
-        let wanted = usize::from(chunks.peek().is_none());
-        let logits = session.step(&[Segment { sequence, tokens, wanted }]).unwrap();
-        if wanted > 0 {
+        let outputs = usize::from(chunks.peek().is_none());
+        let logits = session.step(&[Segment { sequence, tokens, outputs }]).unwrap();
+        if outputs > 0 {
             case.assert_rows(end - 1, logits, context);
         }
     }
@@ -53,13 +52,13 @@ fn feed(case: &Case, session: &mut Session, sequence: SequenceId, end: usize, co
 
 #[test]
 fn every_row_is_right_in_splits_of_31_and_1_and_in_runs_of_32() {
-    for_each_model(Limits { max_wanted: LIMITS.max_rows, ..LIMITS }, |case, session, context| {
+    for_each_model(Limits { max_outputs: LIMITS.max_rows, ..LIMITS }, |case, session, context| {
         for split in [&[31, 1][..], &[32; 5], &[32; 9]] {
             let sequence = session.open().unwrap();
             for &len in split {
                 let start = session.length(sequence);
                 let len @ 1.. = len.min(case.prompt_ids.len() - start) else { break };
-                let segment = Segment { sequence, tokens: &case.prompt_ids[start..start + len], wanted: len };
+                let segment = Segment { sequence, tokens: &case.prompt_ids[start..start + len], outputs: len };
                 case.assert_rows(start, session.step(&[segment]).unwrap(), context);
             }
             session.close(sequence);
@@ -82,31 +81,31 @@ fn a_chunk_may_end_at_any_position() {
 }
 
 #[test]
-fn skipping_for_an_announced_position_changes_nothing_from_there_on() {
+fn skipping_for_a_hinted_position_changes_nothing_from_there_on() {
     for_each_model(LIMITS, |case, session, context| {
         for end in [41, 86, 161, 200, 259].into_iter().filter(|end| end + 25 <= case.prompt_ids.len()) {
             let sequence = session.open().unwrap();
-            session.announce(sequence, end - 1);
+            session.hint_first_output(sequence, end - 1);
             (end..end + 25).for_each(|end| feed(case, session, sequence, end, context));
             session.close(sequence);
         }
 
         let sequence = session.open().unwrap();
-        session.announce(sequence, 200);
-        session.step(&[Segment { sequence, tokens: &case.prompt_ids[..40], wanted: 0 }]).unwrap();
-        let early = session.step(&[Segment { sequence, tokens: &case.prompt_ids[40..50], wanted: 1 }]);
+        session.hint_first_output(sequence, 200);
+        session.step(&[Segment { sequence, tokens: &case.prompt_ids[..40], outputs: 0 }]).unwrap();
+        let early = session.step(&[Segment { sequence, tokens: &case.prompt_ids[40..50], outputs: 1 }]);
         assert!(matches!(early, Err(Error::BrokenPromise { .. })), "{context}: no row was skipped");
     });
 }
 
 #[test]
 fn a_slot_keeps_nothing_from_its_last_use() {
-    for_each_model(Limits { max_batch: 1, max_wanted: 1, ..LIMITS }, |case, session, context| {
+    for_each_model(Limits { max_batch: 1, max_outputs: 1, ..LIMITS }, |case, session, context| {
         let other: Vec<u32> = case.prompt_ids.iter().rev().copied().take(151).collect();
         let mut sequence = session.open().unwrap();
         for is_reopened in [false, true] {
             for tokens in other.chunks(LIMITS.max_rows) {
-                session.step(&[Segment { sequence, tokens, wanted: 1 }]).unwrap();
+                session.step(&[Segment { sequence, tokens, outputs: 1 }]).unwrap();
             }
             if is_reopened {
                 session.close(sequence);
@@ -125,7 +124,7 @@ fn a_sequence_is_cut_back_as_far_as_its_rings_allow() {
         let sequence = session.open().unwrap();
         feed(case, session, sequence, 61, context);
         for _ in 0..6 {
-            session.step(&[Segment { sequence, tokens: &[7], wanted: 1 }]).unwrap();
+            session.step(&[Segment { sequence, tokens: &[7], outputs: 1 }]).unwrap();
         }
         assert!(matches!(session.truncate(sequence, 15), Err(Error::WindowOverwritten { .. })), "{context}");
         session.truncate(sequence, 61).unwrap();
@@ -147,13 +146,13 @@ fn interleaved_sequences_leave_each_other_alone() {
         {
             let (start, other) = (session.length(ours), noise.by_ref().take(other_len).collect::<Vec<_>>());
             let mut segments = [
-                Segment { sequence: ours, tokens: &case.prompt_ids[start..start + len], wanted: 1 },
-                Segment { sequence: theirs, tokens: &other, wanted: 1 },
+                Segment { sequence: ours, tokens: &case.prompt_ids[start..start + len], outputs: 1 },
+                Segment { sequence: theirs, tokens: &other, outputs: 1 },
             ];
             segments.rotate_left(turn % 2);
             let logits = session.step(&segments).unwrap();
             case.assert_rows(start + len - 1, &logits[turn % 2 * vocabulary..][..vocabulary], context);
-            session.step(&[Segment { sequence: theirs, tokens: &other[..1], wanted: 0 }]).unwrap();
+            session.step(&[Segment { sequence: theirs, tokens: &other[..1], outputs: 0 }]).unwrap();
         }
     });
 }

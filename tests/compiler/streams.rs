@@ -1,22 +1,19 @@
 //! What the passes make of DeepSeek-V4.1-Flash, with no weights.
 
 use dsc::compile::{CompileOptions, compile, plan};
-use dsc_ir::{Op, Program, Space};
-use dsc_models::config::Family;
+use dsc_abi::Limits;
+use dsc_ir::{Op, Program, TokenDim};
 use dsc_passes::Kernel;
-use dsc_runtime::executable::Limits;
+use dsc_runtime::Footprint;
 
 use crate::structure::{decode_size, kernels};
-use crate::support::{DEFAULT, FAST, built_in, program};
+use crate::support::{DEFAULT, FAST, built_in_with, program};
 
 const DECODE: CompileOptions = CompileOptions { limits: Limits { max_rows: 1, ..DEFAULT.limits }, ..DEFAULT };
 
 /// The model's first layers. The fourth is the first that reuses a selection.
 fn flash(layers: usize) -> Program {
-    let mut architecture = built_in("deepseek-v4.1-flash");
-    let Family::DeepseekV41(config) = &mut architecture.family else { panic!("another family") };
-    config.layers.truncate(layers);
-    program(&architecture, FAST)
+    program(&built_in_with("deepseek-v4.1-flash", serde_json::json!({"num_hidden_layers": layers})), FAST)
 }
 
 #[test]
@@ -40,27 +37,27 @@ fn update_collapse_and_norm_are_one_kernel_and_sinkhorn_is_in_one() {
 #[test]
 fn a_prefill_is_cut_layer_by_layer() {
     let planned = plan(&flash(40), DEFAULT).unwrap();
-    let spaces = |is_it: fn(&Op, &dsc_ir::Type) -> bool| -> Vec<Space> {
+    let dims = |is_it: fn(&Op, &dsc_ir::Type) -> bool| -> Vec<TokenDim> {
         let has = |kernel: &&Kernel| kernel.body.insts().any(|(_, inst)| is_it(&inst.op, &inst.ty));
-        kernels(&planned, planned.plans.len() - 1).filter(has).map(|kernel| kernel.rows.space).collect()
+        kernels(&planned, planned.plans.len() - 1).filter(has).map(|kernel| kernel.rows.dim).collect()
     };
     let expected = |further: usize| {
-        let space = move |layer: usize| match 127 * (39 - layer + further) {
-            _ if layer < 20 => Space::Tokens,
-            0 => Space::Wanted,
-            reach => Space::Reach(reach),
+        let dim = move |layer: usize| match 127 * (39 - layer + further) {
+            _ if layer < 20 => TokenDim::Tokens,
+            0 => TokenDim::Outputs,
+            reach => TokenDim::Reach(reach),
         };
-        (0..40).map(space).collect::<Vec<_>>()
+        (0..40).map(dim).collect::<Vec<_>>()
     };
-    assert_eq!(spaces(|op, _| matches!(op, Op::AttendSets(_))), expected(0));
-    assert_eq!(spaces(|op, ty| *op == Op::Write && ty.keep() == Some(dsc_ir::Keep::Last(128))), expected(1));
+    assert_eq!(dims(|op, _| matches!(op, Op::AttendSets(_))), expected(0));
+    assert_eq!(dims(|op, ty| *op == Op::Write && ty.keep() == Some(dsc_ir::Retention::Last(128))), expected(1));
 }
 
 #[test]
 fn a_context_of_a_million_takes_little_memory() {
     let limits = Limits { max_context: 1 << 20, ..DEFAULT.limits };
     let executable = compile(&flash(40), CompileOptions { limits, ..DEFAULT }).unwrap();
-    let footprint = executable.footprint(limits, 2);
+    let footprint = Footprint::of(&executable, limits, 2);
     assert!((890..=1000).contains(&(footprint.cache_bytes >> 20)), "{} bytes of cache", footprint.cache_bytes);
     assert!(footprint.arena_bytes < 2_000_000_000, "{} bytes of arena", footprint.arena_bytes);
     let traffic = executable.plans[0].weight_traffic as f64;

@@ -1,16 +1,17 @@
 //! What the rewrites make of real models, with no weights.
 
 use dsc::compile::{CompileOptions, Passes, compile, plan};
-use dsc_ir::{Format, Map, Op, Program, ProgramBuilder, Space, Tensor};
-use dsc_models::Architecture;
+use dsc_abi::Limits;
+use dsc_ir::{Format, Map, Op, Program, ProgramBuilder, Tensor, TokenDim};
+use dsc_models::Formats;
 use dsc_models::blocks::{Scope, Stored, mean, rms_norm, silu};
-use dsc_passes::{Kernel, Planned};
-use dsc_runtime::executable::Limits;
+use dsc_passes::{InputRounding, Kernel, Planned, round_activations};
+use serde_json::json;
 
-use crate::support::{DEFAULT, FAST, built_in, program, tiny};
+use crate::support::{DEFAULT, FAST, built_in, built_in_with, program, tiny};
 
 fn v2_lite(layers: usize) -> Program {
-    program(&Architecture { layers, ..built_in("deepseek-v2-lite") }, FAST)
+    program(&built_in_with("deepseek-v2-lite", json!({"num_hidden_layers": layers})), FAST)
 }
 
 /// Launches and kernel calls of a decode step.
@@ -30,10 +31,10 @@ fn has(kernel: &Kernel, wanted: &Op) -> bool {
 }
 
 /// For each attention of a plan, its rows and whether it projects cached positions.
-fn attention_forms(planned: &Planned, plan: usize) -> Vec<(Space, bool)> {
+fn attention_forms(planned: &Planned, plan: usize) -> Vec<(TokenDim, bool)> {
     let form = |kernel: &Kernel| {
         let (_, attend) = kernel.body.insts().find(|(_, inst)| matches!(inst.op, Op::Attend(_)))?;
-        Some((kernel.rows.space, attend.operands.len() == 5))
+        Some((kernel.rows.dim, attend.operands.len() == 5))
     };
     kernels(planned, plan).filter_map(form).collect()
 }
@@ -54,31 +55,34 @@ fn a_moe_layer_decodes_in_few_launches() {
 fn decode_and_prefill_take_different_forms() {
     let planned = plan(&v2_lite(3), DEFAULT).unwrap();
     let prefill = planned.plans.len() - 1;
-    assert_eq!(attention_forms(&planned, 0), [(Space::Tokens, false); 3]);
+    assert_eq!(attention_forms(&planned, 0), [(TokenDim::Tokens, false); 3]);
     assert_eq!(
         attention_forms(&planned, prefill),
-        [(Space::Tokens, true), (Space::Tokens, true), (Space::Wanted, false)]
+        [(TokenDim::Tokens, true), (TokenDim::Tokens, true), (TokenDim::Outputs, false)]
     );
 
     let count = |plan, op| kernels(&planned, plan).filter(|kernel| has(kernel, &op)).count();
-    assert_eq!((count(0, Op::ContractChosen), count(0, Op::ContractGroups)), (4, 0));
-    assert_eq!((count(prefill, Op::ContractChosen), count(prefill, Op::ContractGroups)), (2, 2));
+    assert_eq!((count(0, Op::RoutedMatmul), count(0, Op::GroupedMatmul)), (4, 0));
+    assert_eq!((count(prefill, Op::RoutedMatmul), count(prefill, Op::GroupedMatmul)), (2, 2));
 }
 
 #[test]
 fn a_mixed_step_attends_in_both_forms() {
-    let options = CompileOptions { limits: Limits { max_batch: 8, max_wanted: 8, ..DEFAULT.limits }, ..DEFAULT };
+    let options = CompileOptions { limits: Limits { max_batch: 8, max_outputs: 8, ..DEFAULT.limits }, ..DEFAULT };
     let planned = plan(&v2_lite(2), options).unwrap();
     let forms = attention_forms(&planned, planned.plans.len() - 1);
-    assert!(forms.contains(&(Space::Long(171), true)) && forms.contains(&(Space::Short(171), false)), "{forms:?}");
+    assert!(
+        forms.contains(&(TokenDim::Long(171), true)) && forms.contains(&(TokenDim::Short(171), false)),
+        "{forms:?}"
+    );
 }
 
 #[test]
-fn a_prefill_runs_its_last_feed_forward_on_wanted_rows_only() {
+fn a_prefill_runs_its_last_feed_forward_on_output_rows_only() {
     let planned = plan(&v2_lite(2), DEFAULT).unwrap();
     let last = kernels(&planned, planned.plans.len() - 1).filter(|kernel| kernel.body.name.starts_with("moe"));
-    let spaces: Vec<Space> = last.map(|kernel| kernel.rows.space).collect();
-    assert!(!spaces.is_empty() && spaces.iter().all(|&space| space == Space::Wanted), "{spaces:?}");
+    let dims: Vec<TokenDim> = last.map(|kernel| kernel.rows.dim).collect();
+    assert!(!dims.is_empty() && dims.iter().all(|&dim| dim == TokenDim::Outputs), "{dims:?}");
 }
 
 #[test]
@@ -91,14 +95,14 @@ type Part = for<'f, 'b> fn(&Scope<'f, 'b>, Tensor<'b>) -> Tensor<'b>;
 
 /// Layers of SmolLM2's sizes, from these parts.
 fn transformer(layers: usize, norm: Part, activation: for<'b> fn(Tensor<'b>) -> Tensor<'b>) -> Program {
-    let mut builder = ProgramBuilder::default();
+    let (mut builder, formats) = (ProgramBuilder::default(), Formats { cache: FAST.cache, weights: None });
     let [mut x] = builder.call("embed", |block| {
         [block.weight("embedding", Format::Bf16, &[1000, 576]).gather(block.tokens()).map(Map::Round(Format::F32))]
     });
     for layer in 0..layers {
         [x] = builder.call("layer", |block| {
             let (scope, x) =
-                (Scope::new(block, FAST, Stored::all(Format::Bf16)).at(&layer.to_string()), block.import(x));
+                (Scope::new(block, formats, Stored::all(Format::Bf16)).at(&layer.to_string()), block.import(x));
             let h = norm(&scope.at("first_norm"), x);
             let heads = |name, count| scope.at(name).linear(h, count * 64).reshape(&[count, 64]);
             let mixed = heads("q", 9).attend(scope.cached(heads("k", 3)), scope.cached(heads("v", 3)), 0.125);
@@ -106,14 +110,17 @@ fn transformer(layers: usize, norm: Part, activation: for<'b> fn(Tensor<'b>) -> 
         });
         [x] = builder.call("gated", |block| {
             let (scope, x) =
-                (Scope::new(block, FAST, Stored::all(Format::Bf16)).at(&layer.to_string()), block.import(x));
+                (Scope::new(block, formats, Stored::all(Format::Bf16)).at(&layer.to_string()), block.import(x));
             let h = norm(&scope.at("second_norm"), x);
             let gated = activation(scope.at("gate").linear(h, 1536)) * scope.at("up").linear(h, 1536);
             [x + scope.at("down").linear(gated, 576)]
         });
     }
-    let [logits] = builder.call("head", |block| [block.import(x).restrict(Space::Wanted)]);
-    builder.finish(logits)
+    let [logits] = builder.call("head", |block| [block.import(x).restrict(TokenDim::Outputs)]);
+    round_activations(
+        &builder.finish(logits),
+        InputRounding { float: FAST.activations, int8: false, splits_head: false },
+    )
 }
 
 fn layer_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>) -> Tensor<'b> {
@@ -132,7 +139,8 @@ fn a_block_that_no_model_has_fuses_as_well_as_llama() {
         |build: &dyn Fn(usize) -> Program| decode_size(&build(3), DEFAULT).0 - decode_size(&build(2), DEFAULT).0;
     let new = per_layer(&|layers| transformer(layers, layer_norm, gelu));
     let twin = per_layer(&|layers| transformer(layers, |scope, x| rms_norm(scope, x, 1e-5), silu));
-    let llama = per_layer(&|layers| program(&Architecture { layers, ..built_in("smollm2-135m") }, FAST));
+    let llama =
+        per_layer(&|layers| program(&built_in_with("smollm2-135m", json!({"num_hidden_layers": layers})), FAST));
     assert!(new <= twin && new <= llama, "{new} launches, against {twin} with Llama's parts and {llama} for Llama");
 }
 

@@ -4,14 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Passes};
+use dsc::compile::{CompileOptions, Numerics, Passes};
+use dsc_abi::Limits;
+use dsc_abi::executable::Executable;
 use dsc_checkpoint::{Checkpoint, Dtype};
 use dsc_ir::{Format, Program};
-use dsc_models::blocks::engram::FOLDED_IDS;
-use dsc_models::{Architecture, Config, Found, Numerics, builtin};
-use dsc_runtime::executable::{Executable, Limits};
+use dsc_models::families::deepseek_v41::FOLDED_IDS;
+use dsc_models::{Architecture, Config, Found, builtin};
 use dsc_runtime::{Options, Session, Weights};
 use dsc_text::Tokenizer;
+use serde_json::{Map, Value, json};
 
 /// The fast numerics, whatever CPU the tests run on.
 pub(crate) const FAST: Numerics = Numerics { activations: Format::Bf16, cache: Format::F16, ..Numerics::EXACT };
@@ -19,7 +21,7 @@ pub(crate) const FAST: Numerics = Numerics { activations: Format::Bf16, cache: F
 /// The command line's defaults.
 pub(crate) const DEFAULT: CompileOptions = CompileOptions {
     target: Target::Cpu,
-    limits: Limits { max_context: 16384, max_batch: 1, max_rows: 512, max_wanted: 1 },
+    limits: Limits { max_context: 16384, max_batch: 1, max_rows: 512, max_outputs: 1 },
     passes: Passes::ALL,
 };
 
@@ -32,11 +34,19 @@ pub(crate) fn tiny(case: &str) -> Architecture {
 }
 
 pub(crate) fn built_in(name: &str) -> Architecture {
-    Config::from_overrides(&builtin::find(name).unwrap().manifest().overrides).unwrap().architecture().clone()
+    built_in_with(name, json!({}))
+}
+
+/// A built-in model in which the keys of `changes` are replaced.
+pub(crate) fn built_in_with(name: &str, changes: Value) -> Architecture {
+    let released = Config::from_builtin(builtin::find(name).unwrap(), &Default::default()).unwrap();
+    let mut keys: Map<String, Value> = serde_json::from_str(&released.canonical()).unwrap();
+    keys.extend(changes.as_object().unwrap().clone());
+    Config::from_canonical(&Value::Object(keys).to_string()).unwrap().architecture().clone()
 }
 
 pub(crate) fn program(architecture: &Architecture, numerics: Numerics) -> Program {
-    dsc_models::build(architecture, numerics, &|_| None)
+    dsc::compile::program(architecture, numerics, &|_| None)
 }
 
 /// With the formats that the case's checkpoint has.
@@ -47,7 +57,7 @@ pub(crate) fn case_program(case: &str, numerics: Numerics) -> Program {
         Dtype::Bf16 => Some(Found::Bf16),
         _ => None,
     };
-    dsc_models::build(&tiny(case), numerics, &found)
+    dsc::compile::program(&tiny(case), numerics, &found)
 }
 
 pub(crate) fn case_weights(case: &str, executable: &Executable) -> Arc<Weights> {

@@ -1,8 +1,8 @@
 //! Quantised weights, tuned schedules and invariant steps on the CPU.
 
 use dsc::Target;
-use dsc_ir::{Format, Scaled};
-use dsc_models::Numerics;
+use dsc::compile::Numerics;
+use dsc_ir::{Encoding, Format};
 
 use crate::ragged::seeds;
 use crate::support::{FAST, program, tiny};
@@ -11,10 +11,10 @@ use crate::variations::{assert_invariant, assert_tuned_kernels_agree};
 const CASES: [&str; 6] = ["llama", "v2-lite", "v3-fp8", "v32", "v4", "v41-engram"];
 
 const NUMERICS: [Numerics; 5] = [
-    Numerics { byte_inputs: true, ..FAST },
-    Numerics { weights: Some(Scaled::Q4), byte_inputs: true, activations: Format::F32, ..FAST },
-    Numerics { weights: Some(Scaled::Q8), byte_inputs: true, ..FAST },
-    Numerics { weights: Some(Scaled::Q4), ..Numerics::EXACT },
+    Numerics { int8_inputs: true, ..FAST },
+    Numerics { weights: Some(Encoding::Q4), int8_inputs: true, activations: Format::F32, ..FAST },
+    Numerics { weights: Some(Encoding::Q8), int8_inputs: true, ..FAST },
+    Numerics { weights: Some(Encoding::Q4), ..Numerics::EXACT },
     Numerics::EXACT,
 ];
 

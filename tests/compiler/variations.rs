@@ -6,9 +6,9 @@ use dsc::Target;
 use dsc::check::check;
 use dsc::compile::{CompileOptions, Passes, close_forms, compile, plan};
 use dsc::tune::neighbours;
+use dsc_abi::Limits;
 use dsc_ir::Program;
 use dsc_passes::Tuning;
-use dsc_runtime::executable::Limits;
 use dsc_runtime::{Options, Segment, Session, Weights};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -39,7 +39,7 @@ fn random_tuning(program: &Program, options: CompileOptions, seed: u64) -> Tunin
 }
 
 pub(crate) fn assert_tuned_kernels_agree(program: &Program, target: Target, max_rows: usize, seed: u64) {
-    let limits = Limits { max_context: 200, max_batch: 2, max_rows, max_wanted: 2 };
+    let limits = Limits { max_context: 200, max_batch: 2, max_rows, max_outputs: 2 };
     let untuned = CompileOptions { target, limits, passes: Passes::ALL };
     let tuning = random_tuning(program, untuned, seed);
     let options = untuned.tuned(&tuning);
@@ -48,7 +48,7 @@ pub(crate) fn assert_tuned_kernels_agree(program: &Program, target: Target, max_
 
     let executable = compile(program, options).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
     let weights = Arc::new(Weights::random(&executable.weights, seed, Vec::new()).unwrap());
-    let checked = check(program, options, &mut session(executable, weights), &mut |_| {});
+    let checked = check(&mut session(executable, weights), &mut |_| {});
     assert!(checked.is_ok(), "seed {seed}: {checked:?}");
 }
 
@@ -58,7 +58,7 @@ pub(crate) type Reading = [usize; 3];
 /// Reads a prompt of `tokens` in each way, and wants the same bits from its last position and from the next.
 pub(crate) fn assert_invariant(program: &Program, target: Target, tokens: usize, readings: &[Reading]) {
     let max_rows = readings.iter().map(|[own, other, _]| own + other).max().unwrap();
-    let limits = Limits { max_context: 1024, max_batch: 2, max_rows, max_wanted: 2 };
+    let limits = Limits { max_context: 1024, max_batch: 2, max_rows, max_outputs: 2 };
     let passes = Passes { invariant: true, ..Passes::ALL };
     let executable = Arc::new(compile(program, CompileOptions { target, limits, passes }).unwrap());
     let weights = Arc::new(Weights::random(&executable.weights, 1, Vec::new()).unwrap());
@@ -70,8 +70,8 @@ pub(crate) fn assert_invariant(program: &Program, target: Target, tokens: usize,
         let mut session = Session::new(executable.clone(), weights.clone(), options).unwrap();
         let [other, sequence] = [(); 2].map(|()| session.open().unwrap());
         let mut step = |tokens: &[u32]| {
-            let company = Segment { sequence: other, tokens: &prompt[..others], wanted: 1 };
-            let segments = [company, Segment { sequence, tokens, wanted: 1 }];
+            let company = Segment { sequence: other, tokens: &prompt[..others], outputs: 1 };
+            let segments = [company, Segment { sequence, tokens, outputs: 1 }];
             let logits = session.step(&segments[usize::from(others == 0)..]).unwrap();
             logits[logits.len() - vocabulary..].iter().map(|logit| logit.to_bits()).collect::<Vec<_>>()
         };

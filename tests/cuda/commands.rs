@@ -3,8 +3,8 @@
 use std::process::{Command, Stdio};
 
 use dsc::is_simulator;
+use dsc_abi::executable::Code;
 use dsc_runtime::Artifact;
-use dsc_runtime::executable::Code;
 use serde_json::Value;
 
 use crate::sandbox::{Done, SHORT, Sandbox};

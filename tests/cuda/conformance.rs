@@ -4,12 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use dsc::compile::{CompileOptions, Passes, compile};
+use dsc::compile::{CompileOptions, Numerics, Passes, compile};
 use dsc::{Chips, Target};
+use dsc_abi::executable::Call;
+use dsc_abi::{Limits, TokenDim};
 use dsc_ir::Format;
-use dsc_models::Numerics;
 use dsc_runtime::Segment;
-use dsc_runtime::executable::{Call, Limits, Space};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
@@ -56,6 +56,11 @@ fn v2_conforms() {
 }
 
 #[test]
+fn granite_conforms() {
+    conforms("granite-moe", &TWO_CHIPS[1..]);
+}
+
+#[test]
 fn llama_conforms() {
     conforms("llama", TWO_CHIPS);
 }
@@ -76,25 +81,25 @@ fn v41_conforms() {
 fn v41_conforms_with_packed_caches_after_a_skipped_prefill() {
     isolated_on("1xsm_80", "conformance::v41_conforms_with_packed_caches_after_a_skipped_prefill", || {
         const NAME: &str = "v41-text";
-        let limits = Limits { max_context: 256, max_batch: 1, max_rows: 16, max_wanted: 2 };
+        let limits = Limits { max_context: 256, max_batch: 1, max_rows: 16, max_outputs: 2 };
         let options = CompileOptions { target: Target::Cuda(Chips::new(&[80]).unwrap()), limits, passes: Passes::ALL };
         let executable = compile(&program(&tiny(NAME), Numerics { cache: Format::F16, ..Numerics::EXACT }), options);
         let (executable, case) = (executable.unwrap(), read_json(&data(NAME).join("case.json")));
         let prompt: Vec<u32> = serde_json::from_value(case["prompt_ids"].clone()).unwrap();
-        let (unwanted, wanted) = prompt.split_at(prompt.len() - 7);
-        let skips = |call: &Call| matches!(call.space, Space::Reach(reach @ 1..) if reach < unwanted.len());
+        let (earlier, outputs) = prompt.split_at(prompt.len() - 7);
+        let skips = |call: &Call| matches!(call.dim, TokenDim::Reach(reach @ 1..) if reach < earlier.len());
         assert!(executable.plans[1].launches.iter().flatten().any(skips));
 
         let weights = case_weights(NAME, &executable);
         let mut session = session(executable, weights);
         let sequence = session.open().unwrap();
-        session.announce(sequence, unwanted.len());
-        for tokens in unwanted.chunks(limits.max_rows) {
-            session.step(&[Segment { sequence, tokens, wanted: 0 }]).unwrap();
+        session.hint_first_output(sequence, earlier.len());
+        for tokens in earlier.chunks(limits.max_rows) {
+            session.step(&[Segment { sequence, tokens, outputs: 0 }]).unwrap();
         }
         let mut actual = Vec::new();
-        for tokens in wanted.chunks(limits.max_wanted) {
-            actual.extend(session.step(&[Segment { sequence, tokens, wanted: tokens.len() }]).unwrap());
+        for tokens in outputs.chunks(limits.max_outputs) {
+            actual.extend(session.step(&[Segment { sequence, tokens, outputs: tokens.len() }]).unwrap());
         }
         let expected = tensor(&fs::read(data(NAME).join("expected.safetensors")).unwrap(), "logits_cache_rounded");
         let error = largest_difference(&actual, expected[expected.len() - actual.len()..].iter().copied());

@@ -1,10 +1,8 @@
 //! What a decode step costs the host.
 
-use dsc::compile::{CompileOptions, Passes, compile};
-use dsc_models::Numerics;
-use dsc_runtime::abi::PAGE_POSITIONS;
-use dsc_runtime::executable::Limits;
-use dsc_runtime::{Choice, Segment};
+use dsc::compile::{CompileOptions, Numerics, Passes, compile};
+use dsc_abi::{Limits, PAGE_POSITIONS};
+use dsc_runtime::{Sampling, Segment};
 use libloading::Library;
 
 use crate::simulator::{driver, isolated, sm_90};
@@ -38,23 +36,23 @@ impl Counters {
 #[test]
 fn a_decode_step_is_one_graph_launch_that_moves_only_token_ids() {
     isolated("decode::a_decode_step_is_one_graph_launch_that_moves_only_token_ids", || {
-        let limits = Limits { max_context: 2 * PAGE_POSITIONS, max_batch: 1, max_rows: 16, max_wanted: 1 };
+        let limits = Limits { max_context: 2 * PAGE_POSITIONS, max_batch: 1, max_rows: 16, max_outputs: 1 };
         let options = CompileOptions { target: sm_90(), limits, passes: Passes::ALL };
         let executable = compile(&program(&tiny("v2-lite"), Numerics::EXACT), options).unwrap();
         let weights = case_weights("v2-lite", &executable);
         let mut session = session(executable, weights);
         let sequence = session.open().unwrap();
         for tokens in [7; PAGE_POSITIONS - 8].chunks(limits.max_rows) {
-            session.step(&[Segment { sequence, tokens, wanted: 0 }]).unwrap();
+            session.step(&[Segment { sequence, tokens, outputs: 0 }]).unwrap();
         }
 
         let mut token = 5;
         // The end of the page is crossed while sampling.
         for temperature in [0.0, 0.8] {
-            let choice = Choice { temperature, top_k: 40, top_p: 0.9, min_p: 0.0, seed: 1 };
+            let sampling = Sampling { temperature, top_k: 40, top_p: 0.9, min_p: 0.0, seed: 1 };
             let mut step = || {
                 token =
-                    session.step_choosing(&[Segment { sequence, tokens: &[token], wanted: 1 }], &choice).unwrap()[0];
+                    session.step_sampling(&[Segment { sequence, tokens: &[token], outputs: 1 }], &sampling).unwrap()[0];
                 Counters::now()
             };
             // The first step of its kind may send the settings.

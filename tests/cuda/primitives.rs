@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use dsc::compile::{CompileOptions, Passes, compile};
 use dsc::{Chips, Target};
+use dsc_abi::Limits;
 use dsc_ir::interp::{Segment, Step};
-use dsc_ir::{Code, Format, Map, Named, Op, Pool, Program, ProgramBuilder, Reduction, Scale, Scaled, Select};
-use dsc_ir::{Space, View};
+use dsc_ir::{
+    BlockFloat, Code, Format, Map, Op, Pool, Program, ProgramBuilder, Reduction, Scale, Select, TokenDim, View,
+    WeightRef,
+};
 use dsc_runtime::Weights;
-use dsc_runtime::executable::Limits;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -26,16 +28,16 @@ const FORMATS: [(Code, Scale); 6] = [
 ];
 
 /// How far the simulated chip's logits are from the interpreter's, for one sequence that comes in these chunks.
-fn error(program: &Program, chunks: &[&[u32]], most_wanted: usize) -> f64 {
+fn error(program: &Program, chunks: &[&[u32]], most_outputs: usize) -> f64 {
     let mut start = 0;
     let mut step = |tokens: &&[u32]| {
-        let segment = Segment { sequence: 0, start, tokens: tokens.to_vec(), wanted: tokens.len().min(most_wanted) };
+        let segment = Segment { sequence: 0, start, tokens: tokens.to_vec(), outputs: tokens.len().min(most_outputs) };
         start += tokens.len();
         Step { segments: vec![segment] }
     };
     let steps: Vec<Step> = chunks.iter().map(&mut step).collect();
     let max_rows = chunks.iter().map(|tokens| tokens.len()).max().unwrap();
-    let limits = Limits { max_context: start.max(LIMITS.max_context), max_rows, max_wanted: most_wanted, ..LIMITS };
+    let limits = Limits { max_context: start.max(LIMITS.max_context), max_rows, max_outputs: most_outputs, ..LIMITS };
     let target = Target::Cuda(Chips::new(&[dsc_runtime::cuda::chip().unwrap()]).unwrap());
     let executable = compile(program, CompileOptions { target, limits, passes: Passes::ALL }).unwrap();
     let weights = Arc::new(Weights::random(&executable.weights, 0, Vec::new()).unwrap());
@@ -68,11 +70,12 @@ fn rounding_is_exact() {
     let (count, mut builder) = (rows.len() / LEN, ProgramBuilder::default());
     let [logits] = builder.call("round", |block| {
         let x = block.constant(rows).reshape(&[count, LEN]).gather(block.tokens());
-        let round = |((code, scale), (columns, len))| x.slice(0, 0..len).quantize(Scaled::by_row(code, scale, columns));
+        let round =
+            |((code, scale), (columns, len))| x.slice(0, 0..len).quantize(BlockFloat::by_row(code, scale, columns));
         let sizes = [(32, 256), (6, LEN), (128, 277), (32, LEN), (16, 256), (96, LEN)];
         let all = FORMATS.into_iter().zip(sizes).map(round).reduce(|all, next| all.concat(0, next)).unwrap();
         // Logits must be finite.
-        [block.map(Map::Where, &[all.zip(Map::AtLeast, all), all, block.scalar(0.1)]).restrict(Space::Wanted)]
+        [block.map(Map::Where, &[all.zip(Map::AtLeast, all), all, block.scalar(0.1)]).restrict(TokenDim::Outputs)]
     });
     let tokens: Vec<u32> = (0..count as u32).collect();
     assert_eq!(error(&builder.finish(logits), &tokens.chunks(1).collect::<Vec<_>>(), 1), 0.0);
@@ -105,13 +108,14 @@ fn packed_weights_of_any_layout_multiply_as_the_interpreter_says() {
             let x = block.weight("embedding", Format::F32, &[32, 80]).gather(block.tokens());
             let products = FORMATS.into_iter().zip(layouts).enumerate().map(|(number, ((code, scale), layout))| {
                 let ([rows, columns], shape, is_transposed, input) = layout;
-                let name = Named { name: format!("codes{number}"), scales: Some(format!("scales{number}")) };
-                let stored = block.weight(name, Format::Scaled(Scaled { code, scale, rows, columns }), &shape);
+                let name =
+                    WeightRef { name: format!("codes{number}"), scales: Some(format!("scales{number}")), slice: None };
+                let stored = block.weight(name, Format::from(BlockFloat { code, scale, rows, columns }), &shape);
                 let weights = if is_transposed { stored.view(View::Transpose(0, 1)) } else { stored };
-                let y = x.slice(0, 0..weights.width()).map(Map::Round(input)).contract(weights);
+                let y = x.slice(0, 0..weights.width()).map(Map::Round(input)).matmul(weights);
                 y / y.map(Map::Abs).reduce(Reduction::Max, 0)
             });
-            [products.reduce(|all, next| all.concat(0, next)).unwrap().restrict(Space::Wanted)]
+            [products.reduce(|all, next| all.concat(0, next)).unwrap().restrict(TokenDim::Outputs)]
         });
         let tokens: Vec<u32> = (0..32).collect();
         let error = error(&builder.finish(logits), &[&tokens[..1], &tokens[1..7], &tokens[7..]], 25);
@@ -139,7 +143,7 @@ fn long_selections_break_ties_as_the_interpreter_does() {
             let pool = Pool { older: 90, size: 5 };
             let first = select(300, None, Some(pool), &[]);
             let second = select(3, Some(pool), None, &[first.slice(0, 300..390)]);
-            [first.concat(0, second).map(Map::Round(Format::F32)).restrict(Space::Wanted)]
+            [first.concat(0, second).map(Map::Round(Format::F32)).restrict(TokenDim::Outputs)]
         });
         let mut random = ChaCha8Rng::seed_from_u64(0);
         let tokens: Vec<u32> = (0..2400).map(|position| random.random_range(0..40) + position / 50 * 7).collect();

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use dsc::compile::{CompileOptions, Passes, compile};
+use dsc_abi::Limits;
+use dsc_abi::executable::Executable;
 use dsc_ir::Program;
 use dsc_passes::Target;
 use dsc_runtime::Weights;
-use dsc_runtime::executable::{Executable, Limits};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
@@ -41,8 +42,8 @@ fn fused_unfused_and_interpreted_agree() {
 #[test]
 fn every_derived_form_agrees() {
     isolated("random_graphs::every_derived_form_agrees", || {
-        let Limits { max_context, max_batch, max_rows, max_wanted } = LIMITS;
-        let limits = dsc_passes::Limits { max_context, max_batch, max_rows, max_wanted };
+        let Limits { max_context, max_batch, max_rows, max_outputs } = LIMITS;
+        let limits = dsc_abi::Limits { max_context, max_batch, max_rows, max_outputs };
         // With launches this cheap, even small programs take the forms of large ones.
         let target = Target {
             launch_seconds: 1e-10,
@@ -51,7 +52,7 @@ fn every_derived_form_agrees() {
             multiply_adds_per_second: 4e11,
             ..dsc_codegen::cuda::target()
         };
-        let mut missing = BTreeSet::from(["merge", "split", "contract_groups", "transpose", "top_k", "operand"]);
+        let mut missing = BTreeSet::from(["merge", "split", "grouped_matmul", "transpose", "top_k", "operand"]);
         for seed in 0..200 {
             let program = random_program(seed, false);
             let planned = dsc_passes::plan(&program, &target, limits, Passes::ALL).unwrap();
@@ -76,7 +77,7 @@ fn kernels_that_round_agree_with_the_interpreter_one_by_one() {
             let options = CompileOptions { target: sm_90(), limits: LIMITS, passes: Passes::ALL };
             let executable = compile(&program, options).unwrap();
             let weights = Arc::new(Weights::random(&executable.weights, seed, Vec::new()).unwrap());
-            let checked = dsc::check::check(&program, options, &mut session(executable, weights), &mut |_| {});
+            let checked = dsc::check::check(&mut session(executable, weights), &mut |_| {});
             assert!(checked.as_ref().is_ok_and(|reports| !reports.is_empty()), "seed {seed}: {checked:?}");
         }
     });

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use dsc::check::{CheckError, check_with, stand_in};
 use dsc::compile::{CompileOptions, Passes, plan};
+use dsc_abi::Limits;
+use dsc_abi::executable::{self};
 use dsc_codegen::cuda::{Generated, Nvrtc, generate};
-use dsc_ir::{Code, Format, Keep, Named, ProgramBuilder, Scale, Scaled, Space};
+use dsc_ir::{BlockFloat, Code, Format, ProgramBuilder, Retention, Scale, TokenDim, WeightRef};
 use dsc_runtime::Weights;
-use dsc_runtime::cuda::Sampler;
-use dsc_runtime::executable::{self, Limits};
+use dsc_runtime::cuda::SpotChecker;
 
 use crate::sandbox::Sandbox;
 use crate::simulator::{isolated, sm_90};
@@ -35,21 +36,24 @@ fn a_planted_fault_is_named() {
     isolated("sample::a_planted_fault_is_named", || {
         let mut builder = ProgramBuilder::default();
         let [logits] = builder.call("layer", |block| {
-            let name = Named { name: "codes".into(), scales: Some("scales".into()) };
-            let format = Format::Scaled(Scaled { code: Code::E2M1, scale: Scale::E8M0, rows: 1, columns: 32 });
+            let name = WeightRef { name: "codes".into(), scales: Some("scales".into()), slice: None };
+            let format = Format::from(BlockFloat { code: Code::E2M1, scale: Scale::E8M0, rows: 1, columns: 32 });
             let x = block.weight("embedding", Format::F32, &[10, 64]).gather(block.tokens());
-            let y = x.contract(block.weight(name, format, &[200, 64]));
-            let ring =
-                block.cache_keeping(Keep::Last(4), Format::Scaled(Scaled::by_row(Code::E4M3, Scale::E8M0, 32)), 200);
+            let y = x.matmul(block.weight(name, format, &[200, 64]));
+            let ring = block.cache_keeping(
+                Retention::Last(4),
+                Format::from(BlockFloat::by_row(Code::E4M3, Scale::E8M0, 32)),
+                200,
+            );
             let y = y.reshape(&[1, 200]);
-            [y.attend_sets(&[ring.write(y)], 0.1).reshape(&[200]).restrict(Space::Wanted)]
+            [y.attend_sets(&[ring.write(y)], 0.1).reshape(&[200]).restrict(TokenDim::Outputs)]
         });
         let (program, limits) =
-            (builder.finish(logits), Limits { max_context: 128, max_batch: 1, max_rows: 1, max_wanted: 1 });
+            (builder.finish(logits), Limits { max_context: 128, max_batch: 1, max_rows: 1, max_outputs: 1 });
         let options = CompileOptions { target: sm_90(), limits, passes: Passes::ALL };
         let sound = generate(&program, &plan(&program, options).unwrap(), limits).unwrap();
         let weights = Arc::new(Weights::random(&sound.executable.weights, 0, Vec::new()).unwrap());
-        let mut session = session(stand_in(&sound.executable, &program, options).unwrap(), weights);
+        let mut session = session(stand_in(&sound.executable).unwrap(), weights);
 
         let mut check_edited = |right: &str, wrong: &str| {
             let Generated { mut executable, mut units, .. } = sound.clone();
@@ -57,8 +61,8 @@ fn a_planted_fault_is_named() {
             units[0] = units[0].replace(right, wrong);
             let executable::Code::Cuda(code) = &mut executable.code else { unreachable!() };
             code.chips = Nvrtc::find().unwrap().cubins(&units, &[90]).unwrap();
-            let mut sampler = Sampler::new(Arc::new(executable), &session).unwrap();
-            match check_with(Some(&mut sampler), None, &program, options, &mut session, &mut |_| {}) {
+            let mut spot_checker = SpotChecker::new(Arc::new(executable), &session).unwrap();
+            match check_with(Some(&mut spot_checker), None, &mut session, &mut |_| {}) {
                 Ok(_) => "passed".to_owned(),
                 Err(CheckError::Differs(report)) => format!("{} differs", report.kernel),
                 Err(CheckError::NothingWritten(kernel)) => format!("{kernel} is idle"),
@@ -68,7 +72,7 @@ fn a_planted_fault_is_named() {
         assert_eq!(check_edited("DEVICE", "DEVICE"), "passed");
         let faults = [
             // Only the short last tile has this.
-            ("Dot<8, 64,", "Dot<8, 0,", "contract", "differs"),
+            ("Dot<8, 64,", "Dot<8, 0,", "matmul", "differs"),
             ("__float2int_rn(size", "__float2int_rz(size", "write", "differs"),
             ("pack_row<THREADS, 16,", "if (tile < 0) pack_row<THREADS, 16,", "write", "is idle"),
         ];

@@ -27,7 +27,7 @@ fn four_gpus_conform_with_both_groups_busy_and_fail_together() {
         let segments = [(1, 11), (0, 3)].map(|(group, len)| Segment {
             sequence: session.open_in(group).unwrap(),
             tokens: &prompt[..len],
-            wanted: len,
+            outputs: len,
         });
         let (expected, vocabulary) = (sandbox.logits("v2-lite/expected.safetensors"), session.executable().vocabulary);
         let actual: Vec<f64> = session.step(&segments).unwrap().iter().copied().map(f64::from).collect();

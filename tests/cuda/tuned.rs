@@ -1,7 +1,7 @@
 //! Quantised weights, tuning and invariant steps on the simulator.
 
-use dsc_ir::Scaled;
-use dsc_models::Numerics;
+use dsc::compile::Numerics;
+use dsc_ir::Encoding;
 
 use crate::commands::NO_DRIVER;
 use crate::ragged::seeds;
@@ -13,7 +13,7 @@ use crate::variations::{assert_invariant, assert_tuned_kernels_agree};
 #[test]
 fn what_the_tuner_can_choose_agrees_with_the_interpreter() {
     isolated("tuned::what_the_tuner_can_choose_agrees_with_the_interpreter", || {
-        let (q4, q8) = (Some(Scaled::Q4), Some(Scaled::Q8));
+        let (q4, q8) = (Some(Encoding::Q4), Some(Encoding::Q8));
         let cases =
             [("v2-lite", q4), ("llama", None), ("v41-text", None), ("v3-fp8", None), ("llama", q8), ("v2", None)];
         for (seed, (case, weights)) in seeds(2).zip(cases.into_iter().cycle()) {

@@ -21,6 +21,8 @@ fn each_generation_conforms_on_cpu_ranks() {
         ("v4", [2, 1, 1]),
         ("llama", [2, 1, 1]),
         ("qwen2", [2, 1, 1]),
+        ("granite-moe", [2, 1, 1]),
+        ("granite-moe", [2, 1, 2]),
     ] {
         let sandbox = Sandbox::with(&[name]);
         let flags = format!("--exact --prefill-chunk 16 --tp {tp} --dp {dp} --ep {ep}");

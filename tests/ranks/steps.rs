@@ -35,17 +35,17 @@ fn prompt(seed: usize, len: usize, vocabulary: usize) -> Vec<u32> {
 /// Gives each sequence its tokens, all in the same steps, and returns the logits after the last of each.
 fn feed(session: &mut Session, parts: &[(SequenceId, &[u32])], chunk: usize) -> Vec<Vec<f64>> {
     let mut last = vec![Vec::new(); parts.len()];
-    parts
-        .iter()
-        .for_each(|&(sequence, tokens)| session.announce(sequence, session.length(sequence) + tokens.len() - 1));
+    parts.iter().for_each(|&(sequence, tokens)| {
+        session.hint_first_output(sequence, session.length(sequence) + tokens.len() - 1)
+    });
     for start in (0..parts.iter().map(|(_, tokens)| tokens.len()).max().unwrap()).step_by(chunk) {
         let busy: Vec<usize> = (0..parts.len()).filter(|&part| start < parts[part].1.len()).collect();
         let segment = |&part: &usize| {
             let (sequence, rest) = (parts[part].0, &parts[part].1[start..]);
-            Segment { sequence, tokens: &rest[..rest.len().min(chunk)], wanted: usize::from(rest.len() <= chunk) }
+            Segment { sequence, tokens: &rest[..rest.len().min(chunk)], outputs: usize::from(rest.len() <= chunk) }
         };
         let (segments, vocabulary): (Vec<_>, _) = (busy.iter().map(segment).collect(), session.executable().vocabulary);
-        let ended = busy.iter().zip(&segments).filter(|(_, segment)| segment.wanted > 0);
+        let ended = busy.iter().zip(&segments).filter(|(_, segment)| segment.outputs > 0);
         for ((&part, _), row) in ended.zip(session.step(&segments).unwrap().chunks(vocabulary)) {
             last[part] = row.iter().copied().map(f64::from).collect();
         }

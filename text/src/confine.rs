@@ -15,11 +15,11 @@ use serde::de::DeserializeOwned;
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub(crate) time: Duration,
-    /// Beyond what the process has already.
+    /// The memory that the child may map beyond what the process has already.
     pub(crate) memory_mib: u64,
 }
 
-/// Why there is no result.
+/// Why the confined work gave no result.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Stopped {
     #[error("it did not finish within {0:?}")]
@@ -35,7 +35,8 @@ pub(crate) enum Stopped {
 /// Held while a child's end of its socket is open here, so that no other child inherits it and keeps it open.
 static FORKING: Mutex<()> = Mutex::new(());
 
-/// The result of `work`, which may allocate but must take no other lock: the child has none of the other threads.
+/// Runs `work` in a forked child, and returns its result. It may allocate but must take no other lock: the child has
+/// none of the other threads.
 pub(crate) fn run<T: Serialize + DeserializeOwned>(limits: Limits, work: impl FnOnce() -> T) -> Result<T, Stopped> {
     let address_space = mapped_bytes()? + (limits.memory_mib << 20);
     let forking = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
@@ -52,7 +53,8 @@ pub(crate) fn run<T: Serialize + DeserializeOwned>(limits: Limits, work: impl Fn
 
     let mut answer = Vec::new();
     let read = ours.read_to_end(&mut answer);
-    // SAFETY: these calls take no memory of ours. A child that has not closed its socket is alive, so the id is its own.
+    // SAFETY: these calls take no memory of ours. A child that has not closed its socket is alive, so the id is its
+    // own.
     unsafe {
         if read.is_err() {
             libc::kill(child, libc::SIGKILL);

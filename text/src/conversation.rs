@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::files::{bad_field, one_or_many, parse_json, read_text_file};
 use crate::{Error, Thinking};
 
-/// Templates drop messages of other roles without a word, so those are refused.
+/// The roles that a message may have. Templates silently drop messages of other roles, so those are refused.
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "latest_reminder"];
 
 /// What the common chat APIs call a part that is an image, as its `type` or as its key.
@@ -16,8 +16,8 @@ const IMAGE_PARTS: [&str; 3] = ["image", "image_url", "input_image"];
 /// The messages so far, the tools that the model may call, and whether it should think.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conversation {
-    /// Never empty. Each is an object with a known `role`, and a `content` that is a string or, beside tool
-    /// calls, null. Other fields are the chat format's business.
+    /// The messages, of which there is at least one. Each is an object with a known `role`, and a `content` that is a
+    /// string or, beside tool calls, null. Other fields are the chat format's business.
     pub(crate) messages: Vec<Value>,
     pub(crate) tools: Vec<Value>,
     pub(crate) thinking: Thinking,

@@ -33,13 +33,27 @@ pub enum Error {
     #[diagnostic(help("it must be {expected}"))]
     Field { path: PathBuf, field: String, found: String, expected: &'static str },
 
-    #[error("{} has no tokenizer.json", dir.display())]
-    #[diagnostic(help("copy the model's tokenizer.json there, or give token ids with --prompt-ids"))]
+    #[error("{} has no tokenizer.json or tiktoken.model", dir.display())]
+    #[diagnostic(help("copy the model's tokenizer files there, or give token ids with --prompt-ids"))]
     NoTokenizer { dir: PathBuf },
 
     #[error("{} is not a usable tokenizer: {problem}", path.display())]
     #[diagnostic(help("the file may be damaged; fetch it again"))]
     Tokenizer { path: PathBuf, problem: String },
+
+    #[error("{} needs a split pattern that dsc does not know: the tokenizer's class is {class}", path.display())]
+    #[diagnostic(help(
+        "dsc knows the TikTokenTokenizer of Kimi-K2 and Moonlight, if tokenizer_config.json names it; \
+         for another class, put a tokenizer.json beside this file"
+    ))]
+    UnknownTiktokenClass { path: PathBuf, class: String },
+
+    #[error(
+        "{} has {ranks} tokens, but the added_tokens_decoder of tokenizer_config.json starts at id {first_added}",
+        path.display()
+    )]
+    #[diagnostic(help("the file may be cut off, or be another model's; fetch both files again"))]
+    TiktokenLength { path: PathBuf, ranks: u32, first_added: u32 },
 
     #[error("the checkpoint in {} has no chat template", dir.display())]
     #[diagnostic(help("give plain text with --prompt, or put a chat_template.jinja in that folder"))]

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::Error;
 
-/// Several times the largest published tokenizer.
+/// The largest file that is read: several times the largest published tokenizer.
 const MAX_FILE_MIB: u64 = 256;
 
 /// Reads a file as [`read_text`] does.

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::files::{ConfigFile, one_or_many};
 use crate::{Error, SamplingSettings, Tokenizer};
 
-/// Keys by which transformers would choose other tokens than we do, each with the value that turns it off.
+/// Keys by which transformers would sample other tokens than we do, each with the value that turns it off.
 const UNSUPPORTED_KEYS: [(&str, f64); 8] = [
     ("repetition_penalty", 1.0),
     ("no_repeat_ngram_size", 0.0),
@@ -21,7 +21,7 @@ const UNSUPPORTED_KEYS: [(&str, f64); 8] = [
 
 /// The sampling settings that the user chose. They apply in the order of the fields.
 ///
-/// Any that is set turns sampling on. Those that are not take the checkpoint's defaults.
+/// Setting any field turns sampling on. Fields that are not set take the checkpoint's defaults.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct SamplingOptions {
     /// Divides the logits. 0 is greedy, with ties going to the lower id.
@@ -116,7 +116,7 @@ fn token_ids(value: &Value) -> Option<Vec<u32>> {
     one_or_many(value).iter().map(whole_number).collect()
 }
 
-/// Takes `2.0` as well as `2`.
+/// Reads a whole number, which may be written `2.0` as well as `2`.
 fn whole_number(value: &Value) -> Option<u32> {
     let number = value.as_f64()?;
     (f64::from(number as u32) == number).then_some(number as u32)

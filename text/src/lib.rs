@@ -7,7 +7,7 @@
 //! 3. [`Sampler`] picks each next id from a row of logits.
 //! 4. [`ReplyStream`] turns those ids back into text, watches for stop strings, and sets reasoning and calls apart.
 //!
-//! A [`Writer`] does the last two for a server, with penalties, log-probabilities and grammars.
+//! An [`OutputProcessor`] does the last two for a server, with penalties, log-probabilities and grammars.
 //!
 //! This crate knows nothing of tensors.
 
@@ -34,5 +34,6 @@ pub use sampler::{Sampler, SamplingSettings};
 pub use thinking::{Effort, ParseEffortError, Thinking};
 pub use tokenizer::Tokenizer;
 pub use writer::{
-    Constraint, Ending, Form, Grammar, Language, Penalties, Progress, Scored, TokenScore, ToolRule, Wishes, Writer,
+    Constraint, FinishReason, Form, Grammar, OutputProcessor, Penalties, Progress, ReplyParams, Scored, TokenScore,
+    TokenizerBundle, ToolRule,
 };

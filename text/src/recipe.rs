@@ -69,7 +69,8 @@ impl Recipe {
     fn render_by(&self, encoding: &impl PromptEncoding, conversation: &Conversation) -> Result<Prompt, Error> {
         let effort = match conversation.thinking {
             Thinking::Off => None,
-            // Any more puts a plea for thoroughness before the conversation, which V4's own examples do not have.
+            // A higher effort puts a plea for thoroughness before the conversation, which V4's own examples do not
+            // have.
             Thinking::Usual | Thinking::On if self.version == Version::V4 => Some(Effort::LOW),
             Thinking::Usual | Thinking::On => Some(Effort::HIGH),
             Thinking::With(effort) => Some(effort),
@@ -101,7 +102,8 @@ impl Recipe {
         Ok(parts.into())
     }
 
-    /// V4.1 states its effort as a number, so any other can be written over that of `High`.
+    /// Maps an effort to one of the library's levels. V4.1 states its effort as a number, so any other is rendered as
+    /// `High`, whose number is then replaced.
     fn level(&self, effort: Effort) -> Result<ReasoningEffort, Error> {
         match (effort, self.version) {
             (Effort::LOW, _) => Ok(ReasoningEffort::Low),
@@ -115,11 +117,12 @@ impl Recipe {
 /// How a conversation ends. The library would open a new answer in every case but that of a prefix.
 #[derive(Clone, Copy)]
 enum Ending {
-    /// With a message that awaits an answer, or an answer that is to be continued.
+    /// The conversation ends with a message that awaits an answer, or an answer that is to be continued.
     Open,
-    /// With a whole answer that calls no tools.
+    /// The conversation ends with a whole answer that calls no tools.
     Answered,
-    /// With nothing to answer: tool calls, the opening system message, or a reminder that follows no question.
+    /// The conversation ends with nothing to answer: tool calls, the opening system message, or a reminder that follows
+    /// no question.
     Unasked,
 }
 

@@ -29,12 +29,12 @@ pub struct ReplyStream<'a> {
     splitter: Splitter,
 }
 
-/// What has become final.
+/// The part of a reply that one more token has made final.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Piece {
-    /// With any markup. May be empty.
+    /// The text, including any markup. It may be empty.
     pub text: String,
-    /// These lag behind `text` while it may yet turn out to be markup.
+    /// The additions to the message. They lag behind `text` while it may yet turn out to be markup.
     pub deltas: Vec<Delta>,
     /// A stop string has ended the reply, and no more text will come.
     pub stopped: bool,
@@ -45,7 +45,7 @@ impl<'a> ReplyStream<'a> {
     ///
     /// It reads tool calls if the model marks them with control tokens, which cannot be mistaken.
     pub fn new(tokenizer: &'a Tokenizer, prompt: &[u32], stops: &[String]) -> Result<Self, Error> {
-        Self::reading_calls(tokenizer, prompt, stops, tokenizer.tool_format() != Some(ToolFormat::Tagged))
+        Self::reading_calls(tokenizer, prompt, stops, !tokenizer.tool_format().is_some_and(ToolFormat::is_json))
     }
 
     /// Like [`Self::new`], for a caller who knows whether the prompt offers tools.
@@ -60,7 +60,7 @@ impl<'a> ReplyStream<'a> {
         Ok(Self { detokenizer: Detokenizer::new(tokenizer), stops, splitter })
     }
 
-    /// Where the next token falls, if no stop string holds text back.
+    /// The part of the reply that the next token falls in, if no stop string holds text back.
     pub(crate) fn stage(&self) -> Stage {
         self.splitter.stage()
     }

@@ -11,7 +11,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::Error;
 
-/// Tokens less likely than the best by this factor, as a logarithm, are not worth their `exp`: a million of them
+/// The log-probability, relative to the best token's, below which a token is not worth its `exp`: a million such tokens
 /// together hold under 1e-11 of the mass.
 const NEGLIGIBLE_LOG_WEIGHT: f32 = -40.0;
 
@@ -29,7 +29,7 @@ pub struct SamplingSettings {
 }
 
 impl SamplingSettings {
-    /// Always the best token.
+    /// Greedy sampling, which always takes the best token.
     pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0 };
 
     /// Whether the temperature is 0, so that the seed plays no part.

@@ -18,7 +18,7 @@ use crate::{Conversation, Error, Thinking};
 
 pub(crate) struct ChatTemplate {
     default: Source,
-    /// Takes over when the conversation offers tools.
+    /// The template that is used instead when the conversation offers tools.
     tool_use: Option<Source>,
     /// `bos_token` and the like, with their text.
     named_tokens: BTreeMap<&'static str, String>,
@@ -30,7 +30,8 @@ struct Source {
 }
 
 impl ChatTemplate {
-    /// As in transformers, `chat_template.jinja` wins over the key in `tokenizer_config.json`.
+    /// Finds the checkpoint's template, if it has one. As in transformers, `chat_template.jinja` wins over the key in
+    /// `tokenizer_config.json`.
     pub(crate) fn open(
         dir: &Path,
         config: &ConfigFile,
@@ -50,7 +51,7 @@ impl ChatTemplate {
         Ok((!default.text.trim().is_empty()).then_some(Self { default, tool_use, named_tokens }))
     }
 
-    /// Whether it has a place for the tools that a conversation offers.
+    /// Whether the template has a place for the tools that a conversation offers.
     pub(crate) fn lists_tools(&self) -> bool {
         self.mentions("tools")
     }
@@ -81,7 +82,7 @@ impl ChatTemplate {
         Ok(prompt)
     }
 
-    /// Fails if the template would pay no heed to what the conversation says about thinking.
+    /// Renders the prompt. Fails if the template would pay no heed to what the conversation says about thinking.
     fn render(&self, conversation: &Conversation) -> Result<String, Error> {
         let Source { path, text } = self.source_for(conversation);
         let on = match conversation.thinking {
@@ -134,7 +135,7 @@ impl ChatTemplate {
     }
 }
 
-/// DeepSeek's templates know it by the first name, and Qwen's by the second.
+/// The template variables that turn thinking on or off. DeepSeek's templates use the first name, and Qwen's the second.
 fn thinking_switch(on: bool) -> minijinja::Value {
     context! { thinking => on, enable_thinking => on }
 }

@@ -6,14 +6,14 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Thinking {
-    /// Whatever the model's makers chose.
+    /// The default that the model's makers chose.
     #[default]
     Usual,
     /// The model answers at once.
     Off,
-    /// On, with the model's usual effort.
+    /// The model reasons, with its usual effort.
     On,
-    /// On, with this effort.
+    /// The model reasons, with this effort.
     With(Effort),
 }
 

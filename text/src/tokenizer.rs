@@ -1,9 +1,12 @@
-//! A checkpoint's tokenizer. `tokenizer.json` is the authority; `tokenizer_class` is often wrong and is not read.
+//! A checkpoint's tokenizer. `tokenizer.json` is the authority, since `tokenizer_class` is often wrong. Only a
+//! checkpoint without one is read from `tiktoken.model`.
 
 mod chat;
 mod fold;
 mod guard;
 mod load;
+mod spelling;
+mod tiktoken;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -18,6 +21,7 @@ use crate::recipe::Recipe;
 use crate::template::ChatTemplate;
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
+const TIKTOKEN_FILE: &str = "tiktoken.model";
 
 /// The special tokens that templates know by name.
 const NAMED_TOKENS: [&str; 7] =
@@ -26,6 +30,8 @@ const NAMED_TOKENS: [&str; 7] =
 /// Converts between text and token ids. It is `Send` and `Sync`, so it can load while the model does.
 pub struct Tokenizer {
     dir: PathBuf,
+    /// The file that the vocabulary came from.
+    path: PathBuf,
     inner: tokenizers::Tokenizer,
     /// The token that plain text starts with, if the model expects one.
     bos: Option<u32>,
@@ -40,11 +46,11 @@ enum ChatFormat {
 }
 
 impl Tokenizer {
-    /// [`Self::tokens_beyond`] does not look at a shorter text.
+    /// The length below which [`Self::tokens_beyond`] does not look at a text.
     #[doc(hidden)]
     pub const LONG_TEXT_BYTES: usize = 1 << 19;
 
-    /// Loads the tokenizer and chat format in `dir`. It fails without a `tokenizer.json`.
+    /// Loads the tokenizer and chat format in `dir`. It fails without a `tokenizer.json` or a `tiktoken.model`.
     pub fn open(dir: &Path) -> Result<Self, Error> {
         Self::open_for(dir, ConfigFile::open(dir, "config.json")?.get("model_type").and_then(Value::as_str))
     }
@@ -52,11 +58,17 @@ impl Tokenizer {
     /// Like [`Self::open`], for a model of this type, whatever the folder says.
     #[doc(hidden)]
     pub fn open_for(dir: &Path, model_type: Option<&str>) -> Result<Self, Error> {
-        let path = dir.join(TOKENIZER_FILE);
-        let json = read_optional(&path)?.ok_or_else(|| Error::NoTokenizer { dir: dir.into() })?;
-        let inner = load::parse(&json).map_err(|cause| unusable(dir, cause))?;
+        let (json_path, ranks_path) = (dir.join(TOKENIZER_FILE), dir.join(TIKTOKEN_FILE));
+        let open_config = || ConfigFile::open(dir, "tokenizer_config.json");
+        let (inner, config, path) = if let Some(json) = read_optional(&json_path)? {
+            (load::parse(&json).map_err(|cause| unusable(&json_path, cause))?, open_config()?, json_path)
+        } else if let Some(ranks) = read_optional(&ranks_path)? {
+            let config = open_config()?;
+            (tiktoken::parse(&ranks, &ranks_path, &config)?, config, ranks_path)
+        } else {
+            return Err(Error::NoTokenizer { dir: dir.into() });
+        };
 
-        let config = ConfigFile::open(dir, "tokenizer_config.json")?;
         // Older checkpoints name their special tokens only here.
         let token_map = ConfigFile::open(dir, "special_tokens_map.json")?;
         let file_naming =
@@ -64,7 +76,7 @@ impl Tokenizer {
         let ids_of = |key: &str| {
             let ids =
                 |value| one_or_many(value).iter().map(|token| token_id(token, &inner)).collect::<Option<Vec<_>>>();
-            file_naming(key).read(key, "a token that tokenizer.json has", ids).map(Option::unwrap_or_default)
+            file_naming(key).read(key, "a token that the tokenizer has", ids).map(Option::unwrap_or_default)
         };
 
         let mut bos = load::post_processor_bos(&inner);
@@ -83,21 +95,21 @@ impl Tokenizer {
             false => None,
         };
         let chat = template.map(ChatFormat::Template).or(recipe.map(ChatFormat::Recipe));
-        Ok(Self { dir: dir.into(), guard: Guard::new(&inner), inner, bos, end_tokens, chat })
+        Ok(Self { dir: dir.into(), path, guard: Guard::new(&inner), inner, bos, end_tokens, chat })
     }
 
     /// The ids of `text`, with nothing added. Special tokens that it spells out become their ids.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        let encoding = self.inner.encode_fast(text, false).map_err(|cause| unusable(&self.dir, cause))?;
+        let encoding = self.inner.encode_fast(text, false).map_err(|cause| unusable(&self.path, cause))?;
         Ok(encoding.get_ids().to_vec())
     }
 
-    /// For a very long text whose start has over `limit` tokens: how many it has at least.
+    /// A lower bound on the tokens of a very long text, if its start alone has over `limit`.
     ///
     /// Encoding takes a hundred times a text's size in memory, so ask this first.
     #[doc(hidden)]
     pub fn tokens_beyond(&self, text: &str, limit: usize) -> Result<Option<usize>, Error> {
-        /// Cutting a text changes only its last few tokens.
+        /// A margin for the cut, which changes only a text's last few tokens.
         const CUT_TOKENS: usize = 64;
         let ends = std::iter::successors(Some(Self::LONG_TEXT_BYTES), |end| end.checked_mul(4));
         for end in ends.take_while(|&end| 2 * end < text.len()) {
@@ -120,10 +132,11 @@ impl Tokenizer {
 
     /// The untrimmed text of `ids`, leaving out special tokens and ids that the tokenizer lacks.
     pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
-        self.inner.decode(ids, true).map_err(|cause| unusable(&self.dir, cause))
+        self.inner.decode(ids, true).map_err(|cause| unusable(&self.path, cause))
     }
 
-    /// What one token stands for, which may be part of a character. An id that the tokenizer lacks has no bytes.
+    /// The bytes that one token stands for, which may be part of a character. An id that the tokenizer lacks has no
+    /// bytes.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
         let spelling = self.inner.id_to_token(id).unwrap_or_default();
         if self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id) {
@@ -132,9 +145,9 @@ impl Tokenizer {
         let is_byte_level = |decoder: &DecoderWrapper| matches!(decoder, DecoderWrapper::ByteLevel(_));
         let bytes = match self.inner.get_decoder() {
             Some(DecoderWrapper::Sequence(all)) if all.get_decoders().iter().any(is_byte_level) => {
-                fold::spelled_bytes(&spelling)
+                spelling::bytes(&spelling)
             }
-            Some(only) if is_byte_level(only) => fold::spelled_bytes(&spelling),
+            Some(only) if is_byte_level(only) => spelling::bytes(&spelling),
             // SentencePiece spells a byte as `<0x41>`, and a space as `▁`.
             _ => spelling
                 .strip_prefix("<0x")
@@ -156,7 +169,7 @@ impl Tokenizer {
         self.inner.id_to_token(id).filter(|token| !self.inner.get_added_vocabulary().is_special_token(token))
     }
 
-    /// Whether `id` gives structure, and is no text.
+    /// Whether `id` is a control token, which gives structure and is not text.
     pub(crate) fn is_control(&self, id: u32) -> bool {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(guard::is_control)
     }
@@ -180,16 +193,16 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-fn unusable(dir: &Path, cause: tokenizers::Error) -> Error {
-    Error::Tokenizer { path: dir.join(TOKENIZER_FILE), problem: cause.to_string() }
+fn unusable(path: &Path, cause: tokenizers::Error) -> Error {
+    Error::Tokenizer { path: path.into(), problem: cause.to_string() }
 }
 
-/// A token is written as a string or as an object with `content`.
+/// The text of a token in a configuration file, where it is a string or an object with `content`.
 fn token_text(token: &Value) -> Option<&str> {
     token.get("content").unwrap_or(token).as_str()
 }
 
-/// Takes an id in place of the text too.
+/// The id of a token in a configuration file, which may give the id in place of the text.
 fn token_id(token: &Value, tokenizer: &tokenizers::Tokenizer) -> Option<u32> {
     match token_text(token) {
         Some(text) => tokenizer.token_to_id(text),

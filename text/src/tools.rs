@@ -1,10 +1,12 @@
 //! The forms in which models call tools.
 
+pub(crate) mod listed;
 pub(crate) mod tagged;
 
 use deepseek_recipe_core::json::stringify_python_style;
+use deepseek_recipe_core::messages::ToolCall;
 use deepseek_recipe_core::tools::ToolDefinition;
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ToolFormat {
@@ -14,6 +16,15 @@ pub(crate) enum ToolFormat {
     Sections,
     /// A JSON object between `<tool_call>` tags. It is Qwen's form, and is taught to models that have none.
     Tagged,
+    /// A JSON list of such objects after `<|tool_call|>` or `<tool_call>`, with no closing tag. It is Granite's form.
+    Listed,
+}
+
+impl ToolFormat {
+    /// Whether a call is a JSON object of its name and arguments, which plain text can open.
+    pub(crate) fn is_json(self) -> bool {
+        matches!(self, Self::Tagged | Self::Listed)
+    }
 }
 
 /// What follows `｜DSML｜` in each kind of element.
@@ -22,6 +33,12 @@ pub(crate) struct DsmlNames {
     pub(crate) calls: &'static str,
     pub(crate) invoke: &'static str,
     pub(crate) parameter: &'static str,
+}
+
+/// A call as the formats that are all JSON write it.
+fn call_object(ToolCall { name, arguments, .. }: &ToolCall) -> Value {
+    let arguments = serde_json::from_str(arguments).unwrap_or_else(|_| Value::from(arguments.as_str()));
+    json!({"name": name, "arguments": arguments})
 }
 
 /// A line of JSON for each tool.

@@ -4,12 +4,12 @@ use std::mem::offset_of;
 
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{InstBuilder, MemFlagsData, StackSlotData, StackSlotKind, Value};
-use dsc_ir::{Code, Format, Real, Scale, Scaled, intern};
-use dsc_runtime::abi::{self, Primitive, PrimitiveFn, WorkItem};
+use dsc_abi::cpu::{self as abi, EncodedDot, Primitive, PrimitiveFn, WorkItem};
+use dsc_ir::{BlockFloat, Format, Real, intern};
 
 use super::storage;
 use super::translate::Translator;
-use crate::kernel::{Address, Dot, DotScaled, Index, Packed, StageId, Strided};
+use crate::kernel::{Address, Dot, DotEncoded, Encoded, Index, StageId, Strided};
 
 /// Calls a primitive with its argument struct. Leaving a field out does not compile.
 macro_rules! call {
@@ -47,99 +47,76 @@ impl Translator<'_> {
         );
     }
 
-    pub(super) fn dot_scaled(&mut self, dot: &DotScaled) {
-        let DotScaled { input, matrix, first_row, first_column, is_transposed, output, rows } = dot;
-        if matrix.format.is_quantized() || input.first.address.format.is_packed() {
-            return self.dot_blocks(dot);
-        }
-        let primitive = match input.first.address.format {
-            _ if *is_transposed => Primitive::DotScaledTransposed,
-            Format::Bf16 => Primitive::DotScaledBf16,
-            _ => Primitive::DotScaled,
+    pub(super) fn dot_encoded(&mut self, dot: &DotEncoded) {
+        let DotEncoded { input, matrix, first_row, first_column, is_transposed, output, rows } = dot;
+        let (kind, depth) = match input.first.address.format {
+            _ if *is_transposed => (EncodedDot::Transposed, input.first.shape[0]),
+            Format::Encoded(_) => (EncodedDot::Int8, matrix.len),
+            Format::Bf16 => (EncodedDot::Bf16, input.first.shape[0]),
+            _ => (EncodedDot::F32, input.first.shape[0]),
         };
+        let geometry = matrix.format.geometry();
         call!(
             self,
-            primitive(scaled(matrix.format)),
-            DotScaled {
+            Primitive::DotEncoded(matrix.format, kind),
+            DotEncoded {
                 input: self.pointer(&input.first.address),
                 input_stride: self.word(input.row_stride),
                 codes: self.pointer(&matrix.codes),
                 scales: self.pointer(&matrix.scales),
                 row_len: self.word(matrix.len),
-                block_rows: self.word(matrix.format.rows),
-                block_columns: self.word(matrix.format.columns),
+                block_rows: self.word(geometry.block_rows),
+                block_columns: self.word(geometry.block_columns),
                 first_row: self.index(first_row),
                 first_column: self.index(first_column),
                 output: self.pointer(&output.first.address),
                 output_stride: self.word(output.row_stride),
                 rows: self.index(rows),
                 columns: self.word(output.first.shape[0]),
-                depth: self.word(input.first.shape[0]),
-                workspace: self.item_field(offset_of!(WorkItem, workspace)),
-            }
-        );
-    }
-
-    fn dot_blocks(&mut self, DotScaled { input, matrix, first_row, output, rows, .. }: &DotScaled) {
-        let primitive = match input.first.address.format {
-            Format::Scaled(weights) => Primitive::DotBytes(integers(weights)),
-            Format::Bf16 => Primitive::DotQuantizedBf16(quantized(matrix.format)),
-            _ => Primitive::DotQuantized(quantized(matrix.format)),
-        };
-        call!(
-            self,
-            primitive,
-            DotBlocks {
-                input: self.pointer(&input.first.address),
-                input_stride: self.word(input.row_stride),
-                codes: self.pointer(&matrix.codes),
-                scales: self.pointer(&matrix.scales),
-                first_row: self.index(first_row),
-                output: self.pointer(&output.first.address),
-                output_stride: self.word(output.row_stride),
-                rows: self.index(rows),
-                columns: self.word(output.first.shape[0]),
-                depth: self.word(matrix.len),
+                depth: self.word(depth),
                 prefetch: self.word(self.routine.prefetch),
                 workspace: self.item_field(offset_of!(WorkItem, workspace)),
             }
         );
     }
 
-    pub(super) fn round_to_bytes(&mut self, numbers: &Address, len: usize, to: &Address) {
-        let Format::Scaled(weights) = to.format else { unreachable!("bytes have the format of their weights") };
+    pub(super) fn round_to_int8(&mut self, numbers: &Address, len: usize, to: &Address) {
+        let Format::Encoded(weights) = to.format else { unreachable!("int8 has the format of its weights") };
         call!(
             self,
-            Primitive::RoundToBytes(integers(weights)),
-            RoundToBytes { numbers: self.pointer(numbers), len: self.word(len), output: self.pointer(to) }
+            Primitive::RoundToInt8(weights),
+            RoundToInt8 { numbers: self.pointer(numbers), len: self.word(len), output: self.pointer(to) }
         );
     }
 
-    pub(super) fn unpack_row(&mut self, matrix: &Packed, row: &Index, numbers: &Address) {
+    pub(super) fn decode_row(&mut self, matrix: &Encoded, row: &Index, numbers: &Address) {
+        let geometry = matrix.format.geometry();
         call!(
             self,
-            Primitive::UnpackRow(quantized(matrix.format)),
-            UnpackRow {
+            Primitive::DecodeRow(matrix.format),
+            DecodeRow {
                 codes: self.pointer(&matrix.codes),
                 scales: self.pointer(&matrix.scales),
                 row: self.index(row),
-                len: self.word(matrix.len),
+                row_len: self.word(matrix.len),
+                block_rows: self.word(geometry.block_rows),
+                block_columns: self.word(geometry.block_columns),
                 numbers: self.pointer(numbers),
             }
         );
     }
 
-    /// Packs or unpacks, as `direction` says.
-    pub(super) fn convert(&mut self, direction: fn(abi::Scaled) -> Primitive, numbers: &Address, packed: &Packed) {
+    /// Encodes or decodes a row of block floats. `direction` is [`Primitive::Pack`] or [`Primitive::Unpack`].
+    pub(super) fn convert(&mut self, direction: fn(BlockFloat) -> Primitive, numbers: &Address, packed: &Encoded) {
         call!(
             self,
-            direction(scaled(packed.format)),
+            direction(packed.block_float()),
             Packed {
                 numbers: self.pointer(numbers),
                 codes: self.pointer(&packed.codes),
                 scales: self.pointer(&packed.scales),
                 len: self.word(packed.len),
-                block: self.word(packed.format.columns),
+                block: self.word(packed.block_float().columns),
             }
         );
     }
@@ -267,29 +244,5 @@ impl Translator<'_> {
         let (table, import) = (self.item_field(offset_of!(WorkItem, primitives)), intern(self.imports, primitive));
         let callee = self.constant_word(table, import * size_of::<PrimitiveFn>());
         self.builder.ins().call_indirect(self.signature, callee, &[arguments]);
-    }
-}
-
-fn quantized(format: Scaled) -> abi::Quantized {
-    if format == Scaled::Q8 { abi::Quantized::Q8 } else { abi::Quantized::Q4 }
-}
-
-fn integers(format: Scaled) -> abi::Integers {
-    if format.is_quantized() { abi::Integers::Quantized(quantized(format)) } else { abi::Integers::Fp4 }
-}
-
-fn scaled(format: Scaled) -> abi::Scaled {
-    abi::Scaled {
-        code: match format.code {
-            Code::E4M3 => abi::Code::E4M3,
-            Code::E2M1 => abi::Code::E2M1,
-            Code::I8 | Code::L4 => unreachable!("integers have primitives of their own"),
-        },
-        scale: match format.scale {
-            Scale::E8M0 => abi::Scale::E8M0,
-            Scale::E4M3 => abi::Scale::E4M3,
-            Scale::F32 => abi::Scale::F32,
-            Scale::Bf16 => unreachable!("only integers have such scales"),
-        },
     }
 }

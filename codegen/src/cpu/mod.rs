@@ -13,10 +13,11 @@ mod translate;
 use cranelift_codegen::control::ControlPlane;
 use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
+use dsc_abi::PAGE_POSITIONS;
+use dsc_abi::cpu::{Primitive, Storage};
+use dsc_abi::executable::{CpuCode, CpuKernel};
 use dsc_ir::Format;
 use dsc_passes::Target;
-use dsc_runtime::abi::{PAGE_POSITIONS, Primitive, Storage};
-use dsc_runtime::executable::{CpuCode, CpuKernel};
 
 use crate::Error;
 use crate::kernel::Kernel;
@@ -70,7 +71,7 @@ pub struct Backend {
 }
 
 impl Backend {
-    /// For the architecture that this program runs on.
+    /// A back end for the architecture that this program runs on.
     pub fn new() -> Result<Self, Error> {
         fn failed(error: impl ToString) -> Error {
             Error::Architecture(error.to_string())
@@ -108,6 +109,6 @@ fn storage(format: Format) -> Storage {
         Format::F32 => Storage::F32,
         Format::F16 => Storage::F16,
         Format::Bf16 => Storage::Bf16,
-        Format::I32 | Format::I64 | Format::Scaled(_) => unreachable!("plain dots and attention read real numbers"),
+        Format::I32 | Format::I64 | Format::Encoded(_) => unreachable!("plain dots and attention read real numbers"),
     }
 }

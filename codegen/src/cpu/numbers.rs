@@ -31,12 +31,12 @@ pub(super) struct Lanes {
 pub(super) struct Numbers<'a, 'f>(pub(super) &'a mut FunctionBuilder<'f>);
 
 impl Numbers<'_, '_> {
-    /// Real formats come back as f32.
+    /// Loads one number or a vector of them. Real formats come back as f32.
     pub(super) fn load(&mut self, Lanes { pointer, offset, format, is_vector }: Lanes) -> Value {
         let ins = self.0.ins();
         let loaded = match (format, is_vector) {
             (Format::I64, _) => return ins.load(I64, unaligned(), pointer, offset),
-            (Format::Scaled(_), _) => unreachable!("primitives read packed numbers"),
+            (Format::Encoded(_), _) => unreachable!("primitives read encoded numbers"),
             (Format::F32, true) => ins.load(F32X4, unaligned(), pointer, offset),
             (Format::F32, false) => ins.load(F32, unaligned(), pointer, offset),
             (Format::I32, true) => ins.load(I32X4, unaligned(), pointer, offset),
@@ -121,10 +121,10 @@ impl Numbers<'_, '_> {
         self.constant(F32X4, number.to_bits())
     }
 
-    /// The value of the bits that `format` stores, which are in the low half of each lane if they are 16.
+    /// Widens the bits that `format` stores to their value. A 16-bit format is in the low half of each lane.
     fn decode(&mut self, format: Format, stored: Value) -> Value {
         match format {
-            Format::F32 | Format::I32 | Format::I64 | Format::Scaled(_) => stored,
+            Format::F32 | Format::I32 | Format::I64 | Format::Encoded(_) => stored,
             Format::Bf16 => {
                 let bits = self.shift_left(stored, 16);
                 self.cast(F32X4, bits)
@@ -145,7 +145,7 @@ impl Numbers<'_, '_> {
             }
             Format::F32 | Format::I32 => value,
             Format::I64 => self.first_integer(value),
-            Format::Scaled(_) => unreachable!("primitives write packed numbers"),
+            Format::Encoded(_) => unreachable!("primitives write encoded numbers"),
             Format::Bf16 => {
                 let bits = self.cast(I32X4, value);
                 let rounded = self.add_rounding(bits, 16);
@@ -182,7 +182,8 @@ impl Numbers<'_, '_> {
         let rounded = self.add_rounding(rebiased, F16_SHIFT);
         let normal = self.shift_right(rounded, F16_SHIFT);
 
-        // The last place of a half is that of the smallest f16, so adding one rounds a small number to its code.
+        // The last place of the f32 0.5 is worth the smallest f16, so adding 0.5 rounds a small number to its subnormal
+        // code.
         let (absolute, half) = (self.cast(F32X4, magnitude), self.real(0.5));
         let sum = self.0.ins().fadd(absolute, half);
         let sum = self.cast(I32X4, sum);
@@ -211,7 +212,7 @@ impl Numbers<'_, '_> {
         self.0.ins().bitselect(mask, then, otherwise)
     }
 
-    /// For `x` and `limit` below 2³¹.
+    /// Selects `then` in the lanes where `x < limit`, and else `otherwise`. Both `x` and `limit` must be below 2³¹.
     fn select_below(&mut self, x: Value, limit: u32, then: Value, otherwise: Value) -> Value {
         let limit = self.constant(I32X4, limit);
         let mask = self.0.ins().icmp(IntCC::SignedLessThan, x, limit);

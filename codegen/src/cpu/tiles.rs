@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use cranelift_codegen::ir::types::F32X4;
 use cranelift_codegen::ir::{InstBuilder, Value};
+use dsc_abi::cpu::Function;
 use dsc_ir::{Format, Map, Real, Reduction};
-use dsc_runtime::abi::Function;
 
 use super::numbers::{LANES, Lanes, Numbers};
 use super::translate::Translator;

@@ -8,8 +8,8 @@ use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{AbiParam, Function, InstBuilder, MemFlagsData, SigRef, Signature, UserFuncName, Value};
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
+use dsc_abi::cpu::{Primitive, WorkItem, attend_state_bytes, best_state_bytes};
 use dsc_ir::Format;
-use dsc_runtime::abi::{Primitive, WorkItem, attend_state_bytes, best_state_bytes};
 
 use super::tiles::Tiles;
 use crate::kernel::{Address, Index, Item, Memory, Operator, Routine, Stage, StageId, Statement, Var};
@@ -92,11 +92,11 @@ impl Translator<'_> {
                 Statement::Define(tile, op) => self.define(*tile, op),
                 Statement::Store(window, tile) => self.store(window, *tile),
                 Statement::Dot(dot) => self.dot(dot),
-                Statement::DotScaled(dot) => self.dot_scaled(dot),
+                Statement::DotEncoded(dot) => self.dot_encoded(dot),
                 Statement::Pack { numbers, to } => self.convert(Primitive::Pack, numbers, to),
                 Statement::Unpack { from, numbers } => self.convert(Primitive::Unpack, numbers, from),
-                Statement::RoundToBytes { numbers, len, to } => self.round_to_bytes(numbers, *len, to),
-                Statement::UnpackRow { matrix, row, numbers } => self.unpack_row(matrix, row, numbers),
+                Statement::RoundToInt8 { numbers, len, to } => self.round_to_int8(numbers, *len, to),
+                Statement::DecodeRow { matrix, row, numbers } => self.decode_row(matrix, row, numbers),
                 Statement::BestBegin { state } => self.best_begin(*state),
                 Statement::BestOffer { state, scores, count, first } => self.best_offer(*state, scores, count, first),
                 Statement::BestEnd { state, output } => self.best_end(*state, output),

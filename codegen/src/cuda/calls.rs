@@ -8,7 +8,7 @@ use super::translate::{ALIGNMENT, Team, Translator};
 use super::{THREADS, WARPS};
 use crate::kernel::{Address, Index, Stage, StageId, Strided};
 
-/// The counts and sums of the prelude's `Best`.
+/// The words that the prelude's `Best` needs for its counts and sums.
 const SELECTION_NUMBERS: usize = THREADS + WARPS + 2;
 
 /// How many candidates a search for the best `k` holds before it drops some. Dropping costs time in proportion to this.
@@ -65,7 +65,7 @@ impl Translator<'_> {
         self.line(format!("auto best{} = {best};", state.0));
     }
 
-    /// A new search for the best `k`.
+    /// The C++ expression for a new search for the best `k`.
     pub(super) fn best(&mut self, k: usize) -> String {
         let state = self.add_storage(Format::I32, 2 * candidates(k), Need::Plain);
         format!("Best<{k}, {}>{{(unsigned*){state}, (int*){}}}", candidates(k), self.workspace(SELECTION_NUMBERS))
@@ -101,7 +101,7 @@ impl Translator<'_> {
         self.call(call);
     }
 
-    /// A pointer and a stride.
+    /// The C++ arguments that describe `rows`: a pointer and a stride.
     pub(super) fn rows(&mut self, rows: &Strided) -> String {
         format!("{}, {}", self.pointer(&rows.first.address), rows.row_stride)
     }

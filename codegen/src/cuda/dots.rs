@@ -1,20 +1,21 @@
 //! Chooses how each dot goes through shared memory and tensor cores. The sizes here are those of the prelude's
 //! `Planes`, `Codes` and `Dot`, which checks that it is given room enough.
 
-use dsc_ir::{Format, Scaled};
+use dsc_ir::{Encoding, Format};
 
 use super::calls::is_wide;
+use super::encoded::bf16_holds;
 use super::numbers::number_type;
-use super::packed::bf16_holds;
 use super::translate::Translator;
 use super::{ROOM_BYTES, STAGE_BYTES, WARPS};
-use crate::kernel::{Address, Dot, DotScaled, Index, Strided};
+use crate::kernel::{Address, Dot, DotEncoded, Index, Strided};
 
-/// The depth that a warp takes at a time.
+/// How much of the reduction dimension a warp takes at a time.
 const SPAN: usize = 64;
-/// The most rows and columns whose sums a block holds.
+/// The most rows, and the most columns, whose sums a thread block holds.
 const MOST_LINES: usize = 128;
-/// Fewer where an operand has several terms, each of which takes room and instructions.
+/// The limits on rows and columns where an operand is split into several bf16 terms. They are lower, as each term takes
+/// shared memory and instructions.
 const MOST_ROWS_OF_TERMS: usize = 32;
 const MOST_COLUMNS_OF_TERMS: usize = 64;
 /// The rows and the columns of one `wgmma`.
@@ -29,14 +30,15 @@ struct Operand {
 }
 
 enum Form {
-    /// `copied` is a constant of C++, as it is not yet known where a stage will lie.
+    /// The operand is held as a sum of planes of bf16. `copied` is a constant expression of C++, as it is not yet known
+    /// whether a stage will lie in global memory.
     Planes {
         terms: usize,
         is_wide: bool,
         copied: String,
         is_transposed: bool,
     },
-    Codes(Scaled),
+    Codes(Encoding),
 }
 
 impl Form {
@@ -49,8 +51,8 @@ impl Form {
             Self::Planes { terms, is_transposed: true, .. } => 2 * terms * step * lines.next_multiple_of(64),
             Self::Planes { terms, .. } => 2 * terms * step * lines,
             Self::Codes(format) => {
-                let scale_words = (format.scale_bytes(1, step) + 6) / 4;
-                (lines * (format.code_bytes(step) + 16 + 4 * (scale_words | 1))).next_multiple_of(128)
+                let scale_words = (format.geometry().scale_bytes(step) + 6) / 4;
+                (lines * (format.geometry().code_bytes(step) + 16 + 4 * (scale_words | 1))).next_multiple_of(128)
             }
         }
     }
@@ -68,12 +70,12 @@ impl Operand {
     }
 }
 
-/// How many numbers of bf16 it takes to add up to one of `format`.
+/// How many bf16 terms it takes for their sum to hold one number of `format`.
 pub(super) fn terms(format: Format) -> usize {
     match format {
         Format::Bf16 => 1,
         Format::F16 => 2,
-        Format::Scaled(scaled) if bf16_holds(scaled) => 1,
+        Format::Encoded(scaled) if bf16_holds(scaled) => 1,
         _ => 3,
     }
 }
@@ -90,17 +92,21 @@ impl Translator<'_> {
         self.multiply(input, operand, output, rows);
     }
 
-    pub(super) fn dot_scaled(&mut self, dot: &DotScaled) {
-        let &DotScaled { ref input, ref matrix, ref first_row, ref first_column, is_transposed, ref output, ref rows } =
+    pub(super) fn dot_encoded(&mut self, dot: &DotEncoded) {
+        let &DotEncoded { ref input, ref matrix, ref first_row, ref first_column, is_transposed, ref output, ref rows } =
             dot;
         let (format, len) = (matrix.format, if is_transposed { output } else { input }.first.shape[0]);
-        let has_whole_pieces = [len, matrix.len].iter().all(|len| len.is_multiple_of(16 * 2 / format.code_bytes(2)));
-        let has_whole_blocks = *first_column == Index::ZERO && format.columns >= 32 && format.columns.is_power_of_two();
-        let form = if has_whole_pieces && has_whole_blocks && !is_transposed {
+        let (geometry, block) = (format.geometry(), format.geometry().block_columns);
+        let has_whole_pieces =
+            [len, matrix.len].iter().all(|len| (len * geometry.codes.block_bytes).is_multiple_of(16 * block));
+        let has_whole_blocks = *first_column == Index::ZERO && block >= 32 && block.is_power_of_two();
+        // The prelude's `Codes` copies the two planes apart.
+        let has_two_planes = geometry.scales.is_some();
+        let form = if has_two_planes && has_whole_pieces && has_whole_blocks && !is_transposed {
             Form::Codes(format)
         } else {
             let is_wide = matrix.can_read(8) && first_column.is_multiple_of(8) && len.is_multiple_of(8);
-            Form::Planes { terms: terms(Format::Scaled(format)), is_wide, copied: false.to_string(), is_transposed }
+            Form::Planes { terms: terms(Format::Encoded(format)), is_wide, copied: false.to_string(), is_transposed }
         };
         let (ty, fields) = self.packed(matrix, first_row, first_column);
         self.multiply(input, Operand { ty, fields, form }, output, rows);

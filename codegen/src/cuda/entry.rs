@@ -4,21 +4,22 @@
 //! are, and goes through its kernel's work items in strides until they run out. The ranges are parameters, and may be
 //! empty, so launches that have kernels in common can use one entry point and NVRTC compiles those once.
 
-use dsc_runtime::executable::Blocks;
+use dsc_abi::executable::Blocks;
 
 use super::resident_blocks;
 use super::translate::{Function, translate};
 use crate::kernel::Kernel;
 
-/// Enough blocks to fill any chip several times over.
+/// The most thread blocks of one kernel: enough to fill any chip several times over.
 const MOST_BLOCKS: usize = 2048;
-/// Fewer where each needs scratch memory of its own.
+/// The most thread blocks of one kernel where each needs scratch memory of its own.
 const MOST_BLOCKS_WITH_SCRATCH: usize = 256;
-/// The parts of a launch that need scratch memory share this much, and have as many blocks as that allows.
+/// The scratch memory that the parts of a launch share. Those that need any have as many blocks as this allows.
 const SCRATCH_BYTES: usize = 256 << 20;
-/// About the multiprocessors of a chip. Blocks share a work item where that brings a kernel up to so many.
+/// About the number of multiprocessors of a chip. Blocks share a work item, as a split group, where that brings a
+/// kernel up to this many.
 const WAVE_BLOCKS: usize = 128;
-/// The most that each of those may need of scratch memory.
+/// The most scratch memory that each block of a split group may need.
 const MEMBER_SCRATCH_BYTES: usize = 1 << 20;
 /// An entry point takes on further launches until it has this many parts, or parameters.
 const MOST_PARTS: usize = 16;
@@ -35,7 +36,7 @@ pub(super) struct Part {
 }
 
 impl Part {
-    /// For steps that have at most so many work `items`.
+    /// Translates `kernel` for steps that have at most `items` work items.
     pub(super) fn new(
         kernel: &Kernel,
         blocks: Blocks,
@@ -50,7 +51,8 @@ impl Part {
         Self { name: kernel.name.clone(), function, blocks, rows_per_block, tiles }
     }
 
-    /// The kernel's own, the runs of its rows, its sort if it has one, and its three numbers.
+    /// How many of the entry point's parameters belong to this part: the kernel's own, the table of its rows' runs, its
+    /// sort if it has one, and its first block, block count and scratch offset.
     pub(super) fn params(&self) -> usize {
         self.function.params.len() + 4 + usize::from(matches!(self.blocks, Blocks::Groups { .. }))
     }
@@ -59,7 +61,8 @@ impl Part {
         self.function.scratch_bytes
     }
 
-    /// How many blocks it gets for so many work `items`, where it is one of so many `scratch_users`.
+    /// How many thread blocks the part gets for `items` work items, in a launch where `scratch_users` parts need
+    /// scratch memory.
     pub(super) fn grid(&self, items: usize, scratch_users: usize) -> usize {
         match self.function {
             Function { members: members @ 2.., .. } => items * members,
@@ -70,7 +73,8 @@ impl Part {
         }
     }
 
-    /// The condition that finds the rows of `item`. Runs open with the number of rows and the number of sequences.
+    /// The C++ condition that finds the rows of `item`, and is false if there are none. The table of runs opens with
+    /// the number of rows and the number of sequences.
     fn find_block(&self, slot: usize) -> String {
         let (runs, rest) = (format!("k{slot}_runs"), format!("{}, item / {}, block", self.rows_per_block, self.tiles));
         match self.blocks {
@@ -87,19 +91,19 @@ impl Part {
 #[derive(Clone, Debug)]
 pub(super) struct Entry<'p> {
     pub(super) slots: Vec<&'p Part>,
-    /// The blocks on each multiprocessor that its launches can make use of.
+    /// The thread blocks on each multiprocessor that the entry point's launches can make use of.
     wanted_blocks: u32,
 }
 
 impl<'p> Entry<'p> {
-    /// For one launch of so many `blocks`.
+    /// The entry point for one launch, whose grid has `blocks` thread blocks.
     pub(super) fn new(slots: Vec<&'p Part>, blocks: usize) -> Self {
         let entry = Self { slots, wanted_blocks: 0 };
         Self { wanted_blocks: entry.resident_blocks().min(blocks.div_ceil(WAVE_BLOCKS) as u32), ..entry }
     }
 
-    /// One that serves the launches of both, and the length of the code that this saves. `None` if they have nothing in
-    /// common, or if one's registers or shared memory would crowd out the other's blocks.
+    /// An entry point that serves the launches of both, and the length of the code that this saves. `None` if they have
+    /// nothing in common, or if one's registers or shared memory would crowd out the other's blocks.
     pub(super) fn joined(&self, other: &Self) -> Option<(Self, usize)> {
         let wanted_blocks = self.wanted_blocks.max(other.wanted_blocks);
         let (mut both, mut saved) = (Self { slots: self.slots.clone(), wanted_blocks }, 0);
@@ -115,7 +119,7 @@ impl<'p> Entry<'p> {
         (saved > 0 && fits && both.resident_blocks() >= wanted_blocks).then_some((both, saved))
     }
 
-    /// A slot of its own for each of `parts`, where there is one.
+    /// The slot of each of `parts` in this entry point, if it has one. No slot is given twice.
     pub(super) fn find(&self, parts: &[&Part]) -> Vec<Option<usize>> {
         let mut found: Vec<Option<usize>> = Vec::new();
         for &part in parts {
@@ -135,7 +139,7 @@ impl<'p> Entry<'p> {
         self.slots.iter().map(|part| part.function.shared_bytes as u32).max().unwrap_or(0)
     }
 
-    /// An estimate.
+    /// An estimate of the registers that each thread needs.
     pub(super) fn registers(&self) -> u32 {
         self.slots.iter().map(|part| part.function.registers as u32).max().unwrap_or(0)
     }
@@ -144,15 +148,15 @@ impl<'p> Entry<'p> {
         resident_blocks(90, self.registers(), self.shared_bytes())
     }
 
-    /// The number keeps it apart from other entry points, and from CUDA's own `exp` or `round`.
+    /// The function's name. `number` keeps it apart from other entry points, and from CUDA's own `exp` or `round`.
     pub(super) fn name(&self, number: usize) -> String {
         let more = if self.slots.len() > 2 { Some("more") } else { None };
         let names: Vec<&str> = self.slots.iter().take(2).map(|part| part.name.as_str()).chain(more).collect();
         format!("k{number}_{}", names.join("_and_")).replace(|letter: char| !letter.is_ascii_alphanumeric(), "_")
     }
 
-    /// It needs only [`super::PRELUDE`] before it. A part's numbers are its first block, how many it has, and where its
-    /// scratch memory starts. After all parts comes the scratch memory.
+    /// The entry point's CUDA C++, which needs only [`super::PRELUDE`] before it. Each part's parameters end with its
+    /// first block, its count of blocks, and where its scratch memory starts. The last parameter is the scratch memory.
     pub(super) fn source(&self, number: usize) -> String {
         let (mut functions, mut params, mut branches) = (String::new(), Vec::new(), String::new());
         for (slot, part) in self.slots.iter().enumerate() {
@@ -175,8 +179,8 @@ impl<'p> Entry<'p> {
             );
             let work = if *members > 1 {
                 functions += &format!("__device__ unsigned {callee}_arrivals[{WAVE_BLOCKS}];\n\n");
-                let crew = format!("{{(int)nth % {members}, {scratch_bytes}, {callee}_arrivals + item}}");
-                format!("if (const int item = nth / {members}; {found}) {{\n      {call}, {crew});")
+                let split_group = format!("{{(int)nth % {members}, {scratch_bytes}, {callee}_arrivals + item}}");
+                format!("if (const int item = nth / {members}; {found}) {{\n      {call}, {split_group});")
             } else {
                 format!("for (int item = nth; {found}; item += (int)k{slot}_blocks) {{\n      {call});")
             };

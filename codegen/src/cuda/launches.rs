@@ -3,16 +3,17 @@
 use std::cmp::Reverse;
 use std::iter::{repeat_n, zip};
 
+use dsc_abi::Limits;
+use dsc_abi::executable::{Argument, Blocks, Call, CudaCode, CudaEstimate, CudaFunction, CudaLaunch, Plan};
 use dsc_ir::intern;
 use dsc_passes::{Invocation, Planned};
-use dsc_runtime::executable::{Argument, Blocks, Call, CudaCode, CudaEstimate, CudaFunction, CudaLaunch, Limits, Plan};
 
 use super::THREADS;
 use super::entry::{Entry, Part};
 use crate::kernel::Kernel;
 
-/// Enough to make NVRTC's fixed cost small, and few enough to leave work for several cores. It is not derived from the
-/// number of cores, so that an artifact does not depend on where it was made.
+/// The entry points in one module: enough to make NVRTC's fixed cost small, and few enough to leave work for several
+/// cores. It is not derived from the number of cores, so that an artifact does not depend on where it was made.
 const ENTRIES_PER_MODULE: usize = 3;
 
 /// The code for `plans` but for its cubins, and the source of each function.
@@ -100,7 +101,7 @@ impl Shape {
     }
 }
 
-/// A distinct launch: for each call, its part and its blocks.
+/// A distinct launch: for each call, its part and its count of thread blocks.
 struct Grid<'p> {
     parts: Vec<&'p Part>,
     blocks: Vec<usize>,
@@ -113,7 +114,7 @@ impl<'p> Grid<'p> {
         Self { parts, blocks }
     }
 
-    /// That of the first so many `calls`.
+    /// The scratch memory that the first `calls` calls need.
     fn scratch_bytes(&self, calls: usize) -> usize {
         zip(&self.parts, &self.blocks).take(calls).map(|(part, blocks)| part.scratch_bytes() * blocks).sum()
     }
@@ -127,7 +128,7 @@ impl<'p> Grid<'p> {
             };
             let call = &calls[nth];
             arguments.extend(&call.arguments[..kernels[call.kernel].routine.params.len()]);
-            arguments.push(Argument::Runs(call.space));
+            arguments.push(Argument::Runs(call.dim));
             if let Blocks::Groups { argument, .. } = call.blocks {
                 arguments.push(call.arguments[argument]);
             }
@@ -160,7 +161,7 @@ fn share_entries<'p>(grids: &[Grid<'p>]) -> (Vec<Entry<'p>>, Vec<usize>) {
     (entries, used)
 }
 
-/// Those of `launches` whose numbers are not among those `on_host`.
+/// The launches whose indices are not listed in `on_host`.
 pub(super) fn on_device<'a, T>(launches: &'a [T], on_host: &'a [usize]) -> impl Iterator<Item = &'a T> {
     launches.iter().enumerate().filter(|(launch, _)| !on_host.contains(launch)).map(|(_, calls)| calls)
 }
@@ -172,7 +173,7 @@ fn device_launches<'a>(
     zip(on_device(&plan.launches, &plan.host_launches), on_device(&fused.launches, &plan.host_launches))
 }
 
-/// At worst, every run of rows but one has a block with a single row.
+/// The most blocks that `rows` rows can be cut into. At worst, every run of rows but one has a block with a single row.
 fn most_blocks(blocks: Blocks, rows_per_block: usize, rows: usize, max_batch: usize) -> usize {
     let runs = rows.min(match blocks {
         Blocks::Rows { .. } => 1,

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::iter::zip;
 
-use dsc_ir::{Op, Program, Scaled};
+use dsc_abi::Limits;
+use dsc_abi::executable::{Code, Executable};
+use dsc_ir::{Op, Program, Rounding};
 use dsc_passes::Planned;
-use dsc_runtime::executable::{Code, Executable, Limits};
 
 use super::launches::{code, on_device};
 use super::{Nvrtc, PRELUDE};
@@ -18,7 +19,7 @@ const SUPPORT: &str = include_str!("support.cuh");
 /// A program as CUDA C++.
 #[derive(Clone, Debug)]
 pub struct Generated {
-    /// Whole, except that it has code for no chip.
+    /// The executable, which is complete except that it has no cubins.
     pub executable: Executable,
     /// The translation unit of each module.
     pub units: Vec<String>,
@@ -36,12 +37,15 @@ pub fn link(program: &Program, planned: &Planned, limits: Limits, chips: &[u16])
 
 /// All of [`link`] that needs no NVRTC.
 pub fn generate(program: &Program, planned: &Planned, limits: Limits) -> Result<Generated, Error> {
-    let rounds_to_bytes =
-        |body: &&dsc_ir::Function| body.insts().any(|(_, inst)| inst.op == Op::Quantize(Scaled::BYTES));
+    let rounds_to_int8 =
+        |body: &&dsc_ir::Function| body.insts().any(|(_, inst)| inst.op == Op::Quantize(Rounding::Int8));
     let calls = planned.plans.iter().flat_map(|plan| on_device(&plan.launches, &plan.host_launches)).flatten();
     let kernels: BTreeSet<usize> = calls.map(|invocation| invocation.kernel.0).collect();
-    if let Some(body) = kernels.into_iter().map(|kernel| &planned.kernels[kernel].body).find(rounds_to_bytes) {
-        return Err(Error::Unsupported { kernel: body.name.clone(), reason: "only the CPU multiplies bytes" });
+    if let Some(body) = kernels.into_iter().map(|kernel| &planned.kernels[kernel].body).find(rounds_to_int8) {
+        return Err(Error::Unsupported {
+            kernel: body.name.clone(),
+            reason: "only the CPU multiplies int8 activations",
+        });
     }
     let lowered = Lowered::new(planned, limits)?;
     let (mut units, mut entries) = (Vec::new(), Vec::new());

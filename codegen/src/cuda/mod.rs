@@ -1,18 +1,18 @@
 //! The CUDA back end: the kernel IR as header-free CUDA C++, compiled by NVRTC.
 //!
-//! A thread block does one work item after another. Its threads share out the elements of each tile and meet after each
-//! statement that writes. In a loop over many rows, each warp takes rows of its own instead. Stages lie in shared
-//! memory, and those that do not fit there lie in a scratch buffer. Dots, packing, attention, top-k and sorts are
-//! templates of the prelude.
+//! A thread block does one work item after another. Its threads share out the elements of each tile and synchronise
+//! after each statement that writes. In a loop over many rows, each warp takes rows of its own instead. Stages lie in
+//! shared memory, and those that do not fit there lie in a scratch buffer. Dots, the encoding of cache rows, attention,
+//! top-k and sorts are templates of the prelude.
 
 mod calls;
 mod dots;
+mod encoded;
 mod entry;
 mod launches;
 mod link;
 mod numbers;
 mod nvrtc;
-mod packed;
 mod stages;
 mod streams;
 mod tiles;
@@ -21,10 +21,10 @@ mod translate;
 pub use link::{Generated, generate, link};
 pub use nvrtc::{CHIPS, NoNvrtc, Nvrtc, chip_for};
 
+use dsc_abi::PAGE_POSITIONS;
 use dsc_passes::{Host, Target};
-use dsc_runtime::abi::PAGE_POSITIONS;
 
-/// The primitives that entries call. It goes before them in a translation unit.
+/// The templates that entry points call. It goes before them in a translation unit.
 pub const PRELUDE: &str = concat!(
     include_str!("prelude/basics.cuh"),
     include_str!("prelude/packed.cuh"),
@@ -38,7 +38,7 @@ pub const PRELUDE: &str = concat!(
     include_str!("prelude/route.cuh")
 );
 
-/// These three stand in `prelude/basics.cuh` as well.
+/// The threads of a block. `prelude/basics.cuh` defines this, `WARP` and `WARPS` as well, and has to agree.
 const THREADS: usize = 256;
 const WARP: usize = 32;
 const WARPS: usize = THREADS / WARP;
@@ -46,11 +46,12 @@ const WARPS: usize = THREADS / WARP;
 // The prelude's `Softmax` gives each lane two positions of a page.
 const _: () = assert!(PAGE_POSITIONS == 2 * WARP);
 
-/// What every supported chip can give one block.
+/// The shared memory that every supported chip can give one block.
 const SHARED_BYTES: usize = 99 << 10;
-/// The most of that which a template may use, so that some is left for small stages.
+/// The most shared memory that a template may use, so that some is left for small stages.
 const ROOM_BYTES: usize = 96 << 10;
-/// What one step of a dot may grow to. A schedule's prefetch says how many are on their way to shared memory.
+/// The most shared memory for one step of a dot along its reduction dimension. A schedule's prefetch says how many
+/// steps are in flight.
 const STAGE_BYTES: usize = 24 << 10;
 
 /// How many blocks one multiprocessor of `chip` holds at once.
@@ -82,7 +83,7 @@ pub fn target() -> Target {
         tile_columns: [64, 128],
         attention_bytes: 4 * 16 * WARPS * streams::WARP_WIDTH,
         prefetch: 2 * STAGE_BYTES,
-        // Sixteen lanes of PCIe 4.
+        // This is the bandwidth of sixteen lanes of PCIe 4.
         host: Some(Box::new(Host { target: crate::cpu::target(), link_bytes_per_second: 25e9 })),
     }
 }

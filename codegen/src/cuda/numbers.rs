@@ -2,7 +2,7 @@
 
 use dsc_ir::{Format, Map, Real, Reduction};
 
-/// The type that holds one number of `format`, or one byte of packed ones.
+/// The type that holds one number of `format`, or one byte of encoded ones.
 pub(super) fn number_type(format: Format) -> &'static str {
     match format {
         Format::F32 => "float",
@@ -10,11 +10,11 @@ pub(super) fn number_type(format: Format) -> &'static str {
         Format::Bf16 => "bf16",
         Format::I32 => "int",
         Format::I64 => "i64",
-        Format::Scaled(_) => "unsigned char",
+        Format::Encoded(_) => "unsigned char",
     }
 }
 
-/// Of real numbers. No operand may need brackets.
+/// The expression for an element-wise function of real numbers. No operand may need brackets.
 pub(super) fn map(function: Map, operands: &[String]) -> String {
     let (x, y) = (&operands[0], &operands[operands.len().min(2) - 1]);
     match function {
@@ -40,7 +40,7 @@ pub(super) fn map(function: Map, operands: &[String]) -> String {
     }
 }
 
-/// Unsigned, so that it may wrap around.
+/// The expression for an element-wise function of integers. The arithmetic is unsigned, so that it may wrap around.
 pub(super) fn integer_map(function: Map, operands: &[String]) -> String {
     let symbol = match function {
         Map::Round(_) => return format!("(int){}", operands[0]),

@@ -3,8 +3,8 @@
 //! Shared memory opens with the room that templates use during a call. Stages follow, and those that do not fit lie in
 //! the block's scratch memory.
 
+use dsc_abi::PAGE_POSITIONS;
 use dsc_ir::Format;
-use dsc_runtime::abi::PAGE_POSITIONS;
 
 use super::numbers::number_type;
 use super::translate::ALIGNMENT;
@@ -17,22 +17,22 @@ pub(super) struct Storage {
     pub(super) count: usize,
     pub(super) is_per_warp: bool,
     pub(super) need: Need,
-    /// A stage of statements that a template has replaced takes no memory.
+    /// Whether any code uses the stage. A stage of statements that a template has replaced takes no memory.
     pub(super) is_used: bool,
 }
 
-/// In order of claim to shared memory.
+/// How much a stage needs shared memory, in order of claim to it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Need {
-    /// A primitive goes over it again and again.
+    /// A primitive goes over the stage again and again.
     Hot,
     Plain,
-    /// Other blocks read it.
+    /// Other blocks read the stage, so it has to lie in global memory.
     Global,
 }
 
 /// Where the stages lie.
-pub(super) struct Layout {
+pub(super) struct StageLayout {
     pub(super) declarations: String,
     pub(super) shared_bytes: usize,
     pub(super) scratch_bytes: usize,
@@ -42,7 +42,7 @@ impl Storage {
     pub(super) fn for_stage(stage: Stage) -> Self {
         let (format, count, need) = match stage {
             Stage::Numbers { format, count } => (format, count, Need::Plain),
-            // The layout of the prelude's `Softmax`.
+            // This size follows the layout of the prelude's `Softmax`.
             Stage::Softmax { queries, key_width, value_width } => {
                 (Format::F32, queries * (key_width + value_width + PAGE_POSITIONS + 3), Need::Hot)
             }
@@ -61,8 +61,9 @@ impl Storage {
     }
 }
 
-/// Of stages with the same need, small ones get shared memory first.
-pub(super) fn lay_out(stages: &[Storage], room_bytes: usize) -> Layout {
+/// Places each used stage in shared or scratch memory. Of stages with the same need, small ones get shared memory
+/// first.
+pub(super) fn lay_out(stages: &[Storage], room_bytes: usize) -> StageLayout {
     let mut order: Vec<usize> = (0..stages.len()).filter(|&index| stages[index].is_used).collect();
     order.sort_by_key(|&index| (stages[index].need, stages[index].bytes()));
     let (mut lines, mut shared, mut scratch) = (vec![String::new(); stages.len()], room_bytes, 0);
@@ -76,8 +77,8 @@ pub(super) fn lay_out(stages: &[Storage], room_bytes: usize) -> Layout {
         if stage.format == Format::Bf16 {
             lines[index] += &format!("  [[maybe_unused]] constexpr bool stage{index}_is_global = {is_global};\n");
         }
-        // Whole lines of the cache, so that rows which fill sectors also start on them.
+        // A stage in global memory takes whole cache lines, so that rows which fill sectors also start on them.
         *used += stage.bytes().next_multiple_of(if is_global { 128 } else { ALIGNMENT });
     }
-    Layout { declarations: lines.concat(), shared_bytes: shared, scratch_bytes: scratch }
+    StageLayout { declarations: lines.concat(), shared_bytes: shared, scratch_bytes: scratch }
 }

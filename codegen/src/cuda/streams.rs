@@ -5,8 +5,8 @@ use dsc_ir::{Format, Real};
 
 use super::calls::is_wide;
 use super::dots::terms;
+use super::encoded::{bf16_holds, entry_type};
 use super::numbers::{literal, number_type};
-use super::packed::{bf16_holds, entry_type};
 use super::translate::Translator;
 use super::{ROOM_BYTES, THREADS, WARPS};
 use crate::kernel::{Attention, Composite, Entries, EntrySet, Search, Strided, Whole};
@@ -15,7 +15,7 @@ use crate::kernel::{Attention, Composite, Entries, EntrySet, Search, Strided, Wh
 /// twice as many would leave the assembler none to spare.
 pub(super) const WARP_WIDTH: usize = 144;
 const TILE_ENTRIES: usize = 32;
-/// One block joins the sums of all that shared an attention.
+/// The most blocks in the split group of a split-KV attention. One block has to join the sums of all.
 const MOST_ATTENDING: usize = 8;
 /// The most scores of a turn, and the most heads whose products a warp holds.
 const TURN_ENTRIES: usize = 1024;
@@ -24,7 +24,8 @@ const MOST_SCORING_HEADS: usize = 64;
 const MOST_AHEAD: usize = 4;
 
 impl Translator<'_> {
-    /// Entries that the templates cannot take, such as f32 for attention, go a tile at a time without them.
+    /// Emits a whole attention or selection as one call of a template. Entries that the templates cannot take, such as
+    /// f32 for attention, go a tile at a time without them.
     pub(super) fn composite(&mut self, Composite { setup, whole, parts, is_alone }: &Composite) {
         let members = if *is_alone { self.most_members } else { 1 };
         let room = match whole {
@@ -48,7 +49,8 @@ impl Translator<'_> {
         let (heads, key_width, parts) = (queries.first.shape[0], queries.first.shape[1], parts(attention));
         self.hold((key_width + value_width) / parts / 2 + 64);
         let passes = (self.most_rows(rows) * heads).div_ceil(16 * WARPS / parts);
-        let crew = self.crew(members, "float4", passes * (2 * value_width.div_ceil(16 * parts) + 1) * THREADS * 4);
+        let split_group =
+            self.split_group(members, "float4", passes * (2 * value_width.div_ceil(16 * parts) + 1) * THREADS * 4);
         let sink = match sink {
             Some(sink) => format!("widen({})", self.element(&sink.address, &format!("head * {}", sink.strides[0]))),
             None => literal(Real::new(f32::NEG_INFINITY)),
@@ -60,10 +62,10 @@ impl Translator<'_> {
         let state = format!("Flash<{heads}, {key_width}, {value_width}, {parts}, {room}>");
         let (rows, position) = (self.index(rows), self.index(position));
         self.line(format!("if (!attend<{state}, {heads}, {with_log_sum}>("));
-        self.line(format!("    {crew}, shared, {from}, {rows}, {position}, {},", literal(scale)));
+        self.line(format!("    {split_group}, shared, {from}, {rows}, {position}, {},", literal(scale)));
         self.line(format!("    LAMBDA(int head) {{ return {sink}; }}, {to}"));
         for EntrySet { count, keys, values, position } in sets {
-            let (is_packed, count) = (keys.address.format.is_packed(), self.index(count));
+            let (is_packed, count) = (keys.address.format.is_encoded(), self.index(count));
             self.line(format!("    , entry_set<{}, {is_packed}, {}>({count},", stored(keys), values.is_some()));
             self.locator(keys, ",");
             match values {
@@ -80,27 +82,26 @@ impl Translator<'_> {
         let Search { options, queries, weights, keys, seen, listed, output } = search;
         let (room, ahead) = search_room(search).expect("it fits");
         let (k, picks, format) = (options.k, options.picks.map_or(0, |pool| pool.older), keys.address.format);
-        let is_wide =
-            keys.len.is_multiple_of(8) && !matches!(format, Format::Scaled(it) if !it.columns.is_multiple_of(8));
+        let is_wide = keys.len.is_multiple_of(8) && format.block_float().is_none_or(|it| it.columns.is_multiple_of(8));
         let (heads, width) = (queries.shape[0], keys.len);
         let scorer =
             format!("Scorer<{}, {}, {is_wide}, {heads}, {width}, {ahead}, {room}>", stored(keys), terms(format));
         self.hold(3 * heads / 4 + 16);
         let most_listed = options.within.map_or(-1, |pool| pool.older as i64);
 
-        let (crew, best) = (self.crew(members, "uint2", 2 * (k + picks)), self.best(k));
+        let (split_group, best) = (self.split_group(members, "uint2", 2 * (k + picks)), self.best(k));
         let blocks = if picks > 0 { self.best(picks) } else { "nullptr".to_owned() };
         let listed = listed.as_ref().map_or("nullptr".to_owned(), |listed| self.pointer(listed));
         self.note_write(output);
         let [first, weights, output] = [&queries.address, weights, output].map(|address| self.pointer(address));
         let seen = self.index(seen);
         self.line(format!("if (!search<{scorer}, {k}, {picks}, {most_listed}, {}>(", block_size(search)));
-        self.line(format!("    {crew}, shared, {best}, {blocks},"));
+        self.line(format!("    {split_group}, shared, {best}, {blocks},"));
         self.line(format!("    {{{first}, {}}}, {weights}, {seen}, {listed}, {output},", queries.strides[0]));
         self.locator(keys, ")) return;");
     }
 
-    /// A function from the number of an entry to its address.
+    /// Emits a lambda from the number of an entry to its address.
     fn locator(&mut self, Entries { nth, steps, address, .. }: &Entries, after: &str) {
         self.line(format!("      LAMBDA(i64 {nth}) {{"));
         self.indented(4, |this| {
@@ -112,33 +113,33 @@ impl Translator<'_> {
     }
 }
 
-/// The prelude's reader for an entry, and its bytes.
+/// The template arguments that describe a cache entry: the prelude's reader for it, and its size in bytes.
 fn stored(entries: &Entries) -> String {
-    match entries.address.format {
-        Format::Scaled(format) => format!("{}, {}", entry_type(format, entries.len), entry_bytes(entries)),
-        plain => format!("Plain<{}>, {}", number_type(plain), entry_bytes(entries)),
+    match entries.address.format.block_float() {
+        Some(format) => format!("{}, {}", entry_type(format, entries.len), entry_bytes(entries)),
+        None => format!("Plain<{}>, {}", number_type(entries.address.format), entry_bytes(entries)),
     }
 }
 
 fn entry_bytes(Entries { address, len, .. }: &Entries) -> usize {
-    if let Format::Scaled(format) = address.format { format.row_bytes(*len) } else { len * address.format.bytes() }
+    address.format.block_float().map_or(len * address.format.bytes(), |format| format.row_bytes(*len))
 }
 
 fn parts(attention: &Attention) -> usize {
     (attention.queries.first.shape[1] + attention.value_width).div_ceil(WARP_WIDTH).next_power_of_two()
 }
 
-/// The shared memory that the template needs, if it can take these entries.
+/// The shared memory that the attention template needs, if it can take these entries.
 fn attention_room(attention: &Attention) -> Option<usize> {
     let fits_f16 = |entries: &Entries| match entries.address.format {
         Format::F16 => is_wide(&entries.address, 0, entries.len),
-        Format::Scaled(format) => {
-            bf16_holds(format) && entries.len.is_multiple_of(8) && format.columns.is_multiple_of(8)
+        Format::Encoded(format) => {
+            bf16_holds(format) && entries.len.is_multiple_of(8) && format.geometry().block_columns.is_multiple_of(8)
         }
         _ => false,
     };
     let suits = |set: &EntrySet| {
-        fits_f16(&set.keys) && set.values.iter().all(|values| fits_f16(values) && !values.address.format.is_packed())
+        fits_f16(&set.keys) && set.values.iter().all(|values| fits_f16(values) && !values.address.format.is_encoded())
     };
     let stride = |width: usize| 2 * width.next_multiple_of(16) + 16;
     let has_values = attention.sets.iter().any(|set| set.values.is_some());
@@ -151,7 +152,8 @@ fn block_size(search: &Search) -> usize {
     search.options.within.or(search.options.picks).map_or(1, |pool| pool.size)
 }
 
-/// The same for a search, and how many groups of keys each warp has room for.
+/// The shared memory that the search template needs, and how many groups of keys each warp has room for, if it can take
+/// these entries.
 fn search_room(search: &Search) -> Option<(usize, usize)> {
     let (heads, bytes) = (search.queries.shape[0], entry_bytes(&search.keys));
     let fixed = 4 * TURN_ENTRIES + 3 * 2 * heads.next_multiple_of(8) * search.keys.len.next_multiple_of(64);

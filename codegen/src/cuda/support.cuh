@@ -1,4 +1,4 @@
-// What the runtime launches by name after a step's last kernel: the choice of tokens, and the advance of the tables.
+// What the runtime launches by name after a step's last kernel: the sampling of tokens, and the advance of the tables.
 //
 // One block serves one row of logits. The filters apply in the order temperature, top-k, top-p, min-p. Nothing is
 // sorted: each filter finds the rank of its last token by narrowing a histogram. All sums are of integers, so the
@@ -9,7 +9,8 @@ namespace choice {
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-// The runtime launches this many. A histogram has a bucket for each, and the warps' results fill one warp.
+// The runtime launches blocks of this many threads. A histogram has a bucket for each, and the warps' results fill one
+// warp.
 constexpr u32 THREADS = 1024;
 constexpr int BUCKET_BITS = 10;
 constexpr u32 LOADS_IN_FLIGHT = 8;
@@ -41,7 +42,7 @@ struct Shared {
     u64 remainder;
 };
 
-// Better tokens rank higher, and the lower id among equals. The two zeros are equal.
+// A token's rank. Better tokens rank higher, as does the lower id among equals. The two zeros are equal.
 __device__ __forceinline__ u64 rank_of(float value, u32 id) {
     u32 bits = __float_as_uint(value);
     u32 magnitude = bits & 0x7fffffffu;
@@ -189,7 +190,8 @@ __device__ __forceinline__ u64 hash(u64 seed, u32 counter) {
     return bits ^ bits >> 31;
 }
 
-// Each admitted token waits an exponential time whose rate is its weight. The first to arrive is a fair draw.
+// Samples a token. Each admitted token waits an exponential time whose rate is its weight. The first to arrive is a
+// fair draw.
 __device__ __forceinline__ u32 draw(Shared& shared, const Row& row, u64 floor, float min_p, u64 stream) {
     u64 first = 0;
     row.each([&](float logit, u32 id) {
@@ -221,10 +223,10 @@ __device__ __forceinline__ u32 choose(Shared& shared, const float* logits, u32 v
     return draw(shared, row, floor, settings.min_p, hash(hash(settings.seed, 0), position));
 }
 
-// Chooses a token for each of the `*rows` wanted rows, and readies the tables for a step that feeds those tokens back.
+// Samples a token for each of the `*rows` output rows, and readies the tables for a step that feeds those tokens back.
 //
 // Tables are `stride` entries apart. The first `token_tables` hold tokens and the next `position_tables` positions,
-// of which the first is that of the wanted rows.
+// of which the first is that of the output rows.
 extern "C" __global__ void __launch_bounds__(THREADS)
     dsc_choose(const float* __restrict__ logits, const u32* rows, const Settings* settings, u32* chosen, u32* tables,
                u64 vocabulary, u64 stride, u64 token_tables, u64 position_tables) {
@@ -235,7 +237,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     u32* positions = tokens + token_tables * stride;
     u32 position = *positions;
     u32 token = choose(shared, logits + row * vocabulary, (u32)vocabulary, *settings, position);
-    // The threads have met since they read the position.
+    // The threads have synchronised since they read the position.
     if (threadIdx.x == 0) chosen[row] = token;
 #pragma unroll 1
     for (u32 table = threadIdx.x; table < token_tables; table += THREADS) tokens[table * stride] = token;

@@ -12,14 +12,15 @@ use super::translate::{Team, Translator};
 use super::{THREADS, WARP, WARPS};
 use crate::kernel::{Address, Axis, Memory, Tile, TileOp, Window, merged_axes};
 
-/// A shorter axis is reduced by one thread for each result.
+/// The shortest axis that a warp reduces together. A shorter one is reduced by one thread for each result.
 const LEAST_FOR_A_WARP: usize = 16;
-/// A single result of an axis this long is worth the meeting that a whole block needs.
+/// The shortest axis that a whole block reduces together to a single result, which takes a barrier.
 const LEAST_FOR_A_BLOCK: usize = 256;
 
 /// Elements that a thread loads before it stores any, so that their waits overlap.
 const AT_ONCE: usize = 4;
-/// A loop that a thread goes round fewer times in a work item is not worth the longer code.
+/// The fewest turns of a thread's loop, in one work item, that are worth the longer code that loads [`AT_ONCE`]
+/// elements together.
 const LEAST_TURNS_AT_ONCE: usize = 16;
 
 impl Translator<'_> {
@@ -60,7 +61,8 @@ impl Translator<'_> {
         }
         let axes = merged_axes(&windows.iter().collect::<Vec<_>>());
 
-        // Who shares out the results, who shares out the axis, and how those then combine.
+        // The cases below decide which threads share out the results, which share out the axis, and how the latter
+        // combine.
         let combine = function_name(reduction);
         let is_free = !self.is_invariant;
         if len <= AT_ONCE && results >= THREADS / 2 {

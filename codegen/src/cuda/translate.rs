@@ -2,35 +2,35 @@
 
 use std::collections::BTreeMap;
 
+use dsc_abi::PAGE_POSITIONS;
 use dsc_ir::Format;
-use dsc_runtime::abi::PAGE_POSITIONS;
 
 use super::numbers::number_type;
-use super::stages::{Layout, Need, Storage, lay_out};
+use super::stages::{Need, StageLayout, Storage, lay_out};
 use crate::kernel::{Address, Index, Item, Memory, Operator, Routine, StageId, Statement, Tile, TileOp, Var};
 
-/// That of the widest load.
+/// The alignment of stages, in bytes, which is the size of the widest load.
 pub(super) const ALIGNMENT: usize = 16;
-/// With fewer rows than this in a block, warps that each took a row would leave most threads idle.
+/// The fewest rows in a block for which each warp takes rows of its own. With fewer, most threads would be idle.
 const LEAST_ROWS_FOR_WARPS: usize = 4;
 
-/// About what addresses, counters and element-wise code take.
+/// About how many registers addresses, counters and element-wise code take.
 const PLAIN_REGISTERS: usize = 56;
 const MOST_REGISTERS: usize = 255;
 
 /// A device function that does one work item.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Function {
-    /// All that follows its name.
+    /// The function's source from just after its name: its parameters and its body.
     pub(super) text: String,
     /// The type of each of the kernel's parameters.
     pub(super) params: Vec<String>,
     pub(super) shared_bytes: usize,
-    /// For each thread block.
+    /// The scratch memory that each thread block needs.
     pub(super) scratch_bytes: usize,
-    /// An estimate.
+    /// An estimate of the registers that each thread needs.
     pub(super) registers: usize,
-    /// The blocks that share each work item. If there are several, the function also takes their `Crew`.
+    /// The blocks that share each work item. If there are several, the function also takes their `SplitGroup`.
     pub(super) members: usize,
 }
 
@@ -56,11 +56,11 @@ pub(super) fn translate(routine: &Routine, rows_per_block: usize, most_members: 
 
     let params: Vec<String> = translator.params.iter().map(Pointee::pointer_type).collect();
     let named: String = params.iter().enumerate().map(|(index, ty)| format!("\n    {ty} param{index},")).collect();
-    let Layout { declarations, shared_bytes, scratch_bytes } = lay_out(&translator.stages, translator.room_bytes);
+    let StageLayout { declarations, shared_bytes, scratch_bytes } = lay_out(&translator.stages, translator.room_bytes);
     let members = translator.members;
-    let crew = if members > 1 { format!(", const Crew<{members}> crew") } else { String::new() };
+    let split_group = if members > 1 { format!(", const SplitGroup<{members}> split_group") } else { String::new() };
     let text = format!(
-        "({named}\n    char* shared, char* scratch, const Block block, const i64 tile{crew}) {{\n\
+        "({named}\n    char* shared, char* scratch, const Block block, const i64 tile{split_group}) {{\n\
          {declarations}{}}}\n",
         translator.body
     );
@@ -75,7 +75,7 @@ pub(super) enum Team {
 }
 
 impl Team {
-    /// The call that numbers a member, and the constant that counts them.
+    /// The C++ call that gives a thread's index in the team, and the constant that counts the team's threads.
     pub(super) fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::Block => ("thread()", "THREADS"),
@@ -87,15 +87,16 @@ impl Team {
 pub(super) struct Translator<'k> {
     pub(super) routine: &'k Routine,
     pub(super) rows_per_block: usize,
-    /// The order of each sum depends only on the shapes of weights and on positions, whatever the rows of a step.
+    /// Whether the order of each sum must depend only on the shapes of weights and on positions, whatever the rows of a
+    /// step.
     pub(super) is_invariant: bool,
-    /// How many blocks could share a work item, and how many do.
+    /// How many blocks could share a work item. `members` is how many do.
     pub(super) most_members: usize,
     members: usize,
     room_bytes: usize,
     registers: usize,
     pub(super) team: Team,
-    /// A reduction is listed as the load of its result.
+    /// The definition of each tile. A reduction is listed as the load of its result.
     pub(super) tiles: BTreeMap<Tile, TileOp>,
     /// Stages that primitives use during one call, by their size.
     workspaces: Vec<(usize, StageId)>,
@@ -144,11 +145,11 @@ impl Translator<'_> {
                 Statement::Define(tile, op) => self.define(*tile, op),
                 Statement::Store(window, tile) => self.store(window, *tile),
                 Statement::Dot(dot) => self.dot(dot),
-                Statement::DotScaled(dot) => self.dot_scaled(dot),
+                Statement::DotEncoded(dot) => self.dot_encoded(dot),
                 Statement::Pack { numbers, to } => self.pack(numbers, to),
                 Statement::Unpack { from, numbers } => self.unpack(from, &Index::ZERO, numbers),
-                Statement::UnpackRow { matrix, row, numbers } => self.unpack(matrix, row, numbers),
-                Statement::RoundToBytes { .. } => unreachable!("such kernels are refused before they are translated"),
+                Statement::DecodeRow { matrix, row, numbers } => self.unpack(matrix, row, numbers),
+                Statement::RoundToInt8 { .. } => unreachable!("such kernels are refused before they are translated"),
                 Statement::BestBegin { state } => self.best_begin(*state),
                 Statement::BestOffer { state, scores, count, first } => self.best_offer(*state, scores, count, first),
                 Statement::BestEnd { state, output } => self.best_end(*state, output),
@@ -238,7 +239,8 @@ impl Translator<'_> {
         if address.offset == Index::ZERO { base } else { format!("{base} + ({})", self.index(&address.offset)) }
     }
 
-    /// The number that lies `further` on from `address`. That is a sum, and may be empty.
+    /// The C++ expression for the number at `further` elements past `address`. `further` is a sum in C++, and may be
+    /// empty.
     pub(super) fn element(&mut self, address: &Address, further: &str) -> String {
         let (base, offset) = (self.base(address), self.index(&address.offset));
         match (&address.offset, further) {
@@ -268,18 +270,19 @@ impl Translator<'_> {
         self.room_bytes = self.room_bytes.max(bytes.next_multiple_of(ALIGNMENT));
     }
 
-    /// Notes that a template keeps so many numbers in each thread.
+    /// Raises the estimate of registers for a template that keeps `numbers` numbers in each thread.
     pub(super) fn hold(&mut self, numbers: usize) {
         self.registers = self.registers.max(PLAIN_REGISTERS + numbers).min(MOST_REGISTERS);
     }
 
-    /// The prelude's `Crew` of so many `members`, and where each leaves so many words for the last, as `ty`.
-    pub(super) fn crew(&mut self, members: usize, ty: &str, words: usize) -> String {
+    /// Two arguments of a template: the prelude's `SplitGroup` of `members` blocks, and a pointer to `ty` at which each
+    /// block leaves `words` words for the last.
+    pub(super) fn split_group(&mut self, members: usize, ty: &str, words: usize) -> String {
         if members == 1 {
-            return "Crew<1>{}, nullptr".to_owned();
+            return "SplitGroup<1>{}, nullptr".to_owned();
         }
         self.members = members;
-        format!("crew, ({ty}*){}", self.add_storage(Format::F32, words, Need::Global))
+        format!("split_group, ({ty}*){}", self.add_storage(Format::F32, words, Need::Global))
     }
 
     /// A new stage for the current team.
@@ -293,7 +296,7 @@ impl Translator<'_> {
         self.add_storage(Format::F32, count, Need::Hot)
     }
 
-    /// A stage of f32 that the block may use until it next meets.
+    /// A stage of f32 that the block may use until it next synchronises.
     pub(super) fn workspace(&mut self, count: usize) -> StageId {
         if let Some(&(_, stage)) = self.workspaces.iter().find(|(size, _)| *size == count) {
             return stage;
@@ -303,7 +306,7 @@ impl Translator<'_> {
         stage
     }
 
-    /// Makes what the team has written visible to all of it, and its reads finished.
+    /// Emits a barrier, after which the team's writes are visible to all of it and its reads are finished.
     pub(super) fn meet(&mut self) {
         self.line(if self.team == Team::Block { "__syncthreads();" } else { "__syncwarp();" });
     }

@@ -7,13 +7,13 @@ use dsc_ir::{Real, Select};
 
 use super::{Address, Index, Statement, Strided, Var, Window};
 
-/// A back end carries out either `setup` and `whole`, or `parts`.
+/// An attention or a selection in two equal forms. A back end carries out either `setup` and `whole`, or `parts`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Composite {
     pub(crate) setup: Vec<Statement>,
     pub(crate) whole: Whole,
     pub(crate) parts: Vec<Statement>,
-    /// Whether a work item runs it just once, and has no other anchor.
+    /// Whether a work item runs it just once, and has no other hero.
     pub(crate) is_alone: bool,
 }
 
@@ -27,28 +27,29 @@ pub(crate) enum Whole {
 /// One softmax over all `sets`, for `rows` consecutive positions.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Attention {
-    /// `[heads, key_width]`.
+    /// The queries of each row, as `[heads, key_width]`.
     pub(crate) queries: Strided,
     pub(crate) rows: Index,
-    /// That of the first row. A row sees no entry at a later position than its own.
+    /// The position of the first row. A row sees no entry at a later position than its own.
     pub(crate) position: Index,
     pub(crate) scale: Real,
     pub(crate) sets: Vec<EntrySet>,
-    /// `[heads]`.
+    /// The attention sink of each head, as `[heads]`.
     pub(crate) sink: Option<Window>,
     pub(crate) value_width: usize,
-    /// As for [`Statement::AttendEnd`].
+    /// Where the result goes, laid out as for [`Statement::AttendEnd`].
     pub(crate) output: Strided,
 }
 
-/// The entries that one cache brings to an [`Attention`].
+/// The entries that one KV cache brings to an [`Attention`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct EntrySet {
     pub(crate) count: Index,
     pub(crate) keys: Entries,
-    /// If they are not the starts of the keys.
+    /// The values, unless each is the start of its key.
     pub(crate) values: Option<Entries>,
-    /// That of the key with the number `keys.nth`. Positions are consecutive within each page's worth of entries.
+    /// The position of the key with the number `keys.nth`. Positions are consecutive within each page's worth of
+    /// entries.
     pub(crate) position: Index,
 }
 
@@ -56,18 +57,18 @@ pub(crate) struct EntrySet {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Search {
     pub(crate) options: Select,
-    /// `[heads, width]`.
+    /// The row's queries, as `[heads, width]`.
     pub(crate) queries: Window,
     pub(crate) weights: Address,
     pub(crate) keys: Entries,
     /// How many of the keys the row sees.
     pub(crate) seen: Index,
-    /// The older blocks of a pool.
+    /// The list of the pool's older blocks, if the selection is within a pool that has any.
     pub(crate) listed: Option<Address>,
     pub(crate) output: Address,
 }
 
-/// Rows of a cache. After `steps`, the one with the number `nth` lies at `address`.
+/// The entries of a KV cache, by number. After `steps` have run, the entry with the number `nth` lies at `address`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entries {
     pub(crate) nth: Var,

@@ -27,7 +27,7 @@ pub(crate) enum Index {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Item {
     FirstRow,
-    /// At least one.
+    /// The number of rows in the block: at least one.
     Rows,
     Group,
     Tile,
@@ -45,7 +45,7 @@ pub(crate) enum Operator {
 }
 
 impl Operator {
-    /// `None` for the one that is written as a function.
+    /// The operator's infix symbol, or `None` for `Min`, which is written as a function.
     pub(crate) fn symbol(self) -> Option<char> {
         match self {
             Self::Add => Some('+'),
@@ -97,7 +97,7 @@ impl Index {
         }
     }
 
-    /// Builds an operation, unless its result is plain already.
+    /// Builds an operation, folding constants and identities.
     fn binary(operator: Operator, left: Self, right: Self) -> Self {
         use Index::Constant;
         match (operator, left, right) {

@@ -9,17 +9,18 @@
 //! loads.
 
 mod composite;
+mod encoded;
 mod index;
-mod packed;
 mod print;
 mod window;
 
 pub(crate) use composite::{Attention, Composite, Entries, EntrySet, Search, Whole};
+pub(crate) use dsc_abi::executable::Field;
+pub(crate) use encoded::{DotEncoded, Encoded};
 pub(crate) use index::{Index, Item, Operator, Var};
-pub(crate) use packed::{DotScaled, Packed};
 pub(crate) use window::{Address, Axis, Memory, Window, merged_axes};
 
-use dsc_ir::{Format, Map, Real, Reduction, Space, entity};
+use dsc_ir::{Format, Map, Real, Reduction, TokenDim, entity};
 
 entity!(
     /// A tensor of constant shape, defined once.
@@ -48,12 +49,12 @@ pub struct Routine {
     /// Fills the stages that are the same for all tiles of a block. A worker that stays in one block runs it once.
     pub(crate) prologue: Vec<Statement>,
     pub(crate) body: Vec<Statement>,
-    /// How many bytes ahead its dots ask for their weights.
+    /// How many bytes ahead the dots prefetch their weights.
     pub(crate) prefetch: usize,
 }
 
 impl Routine {
-    /// That of the softmax whose `state` this is.
+    /// The width of the values of the softmax whose state is in the stage `state`.
     pub(crate) fn value_width(&self, state: StageId) -> usize {
         let Stage::Softmax { value_width, .. } = self.stages[state.0] else { unreachable!("not a softmax") };
         value_width
@@ -71,27 +72,14 @@ impl Routine {
 pub(crate) enum Param {
     /// This parameter of the fused kernel.
     Input(usize),
-    /// The scales of that parameter, which is a packed weight.
+    /// The scales of this parameter of the fused kernel, which is an encoded weight.
     Scales(usize),
     /// This result of the fused kernel.
     Output(usize),
     /// The page numbers of all sequences.
     Pages,
-    /// An integer for each row of a space.
-    Table(Space, Field),
-}
-
-/// What a table says about each row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Field {
-    Token,
-    Position,
-    /// Where its sequence's page numbers start.
-    FirstPage,
-    /// Which of a ring's stretches is its sequence's.
-    Slot,
-    /// The same token's row in another space, or -1.
-    RowIn(Space),
+    /// An integer for each row of a dimension.
+    Table(TokenDim, Field),
 }
 
 /// What a stage holds.
@@ -121,7 +109,7 @@ pub(crate) struct TileType {
     pub(crate) format: Format,
 }
 
-/// A step of a work item. Those from `Dot` on are primitives, which each back end has written by hand.
+/// A step of a work item. The variants from `Dot` on are primitives, which each back end has written by hand.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Statement {
     Let(Var, Index),
@@ -149,31 +137,31 @@ pub(crate) enum Statement {
     },
     Composite(Composite),
     Define(Tile, TileOp),
-    /// Rounds to the window's format.
+    /// Stores a tile, rounded to the window's format.
     Store(Window, Tile),
     Dot(Dot),
-    DotScaled(DotScaled),
-    /// Rounds adjacent f32 to codes and scales, as [`dsc_ir::Scaled::round`] does.
+    DotEncoded(DotEncoded),
+    /// Rounds adjacent f32 to codes and scales, as [`dsc_ir::BlockFloat::round`] does.
     Pack {
         numbers: Address,
-        to: Packed,
+        to: Encoded,
     },
-    /// Rounds `len` adjacent f32 as [`dsc_ir::Scaled::BYTES`] does, for a product with weights of the format that `to`
-    /// has. The back end lays them out as it likes, in [`dsc_runtime::abi::INPUT_BLOCK_BYTES`] for each block.
-    RoundToBytes {
+    /// Rounds `len` adjacent f32 as [`dsc_ir::Rounding::Int8`] does, for a matmul with weights of the format that `to`
+    /// has. The back end lays them out as it likes, in [`dsc_abi::cpu::INT8_BLOCK_BYTES`] for each block.
+    RoundToInt8 {
         numbers: Address,
         len: usize,
         to: Address,
     },
-    /// Writes one row of the quantised matrix that starts with `matrix`, as adjacent f32.
-    UnpackRow {
-        matrix: Packed,
+    /// Writes one row of a weight as adjacent f32.
+    DecodeRow {
+        matrix: Encoded,
         row: Index,
         numbers: Address,
     },
-    /// Writes adjacent f32.
+    /// Decodes a row of block floats to adjacent f32.
     Unpack {
-        from: Packed,
+        from: Encoded,
         numbers: Address,
     },
     /// Writes the indices of the `k` largest of `len` adjacent numbers.
@@ -183,7 +171,8 @@ pub(crate) enum Statement {
         k: usize,
         output: Address,
     },
-    /// Sorts `slots` adjacent choices. Writes `groups + 1` starts, then the permutation interleaved with its inverse.
+    /// Sorts `slots` adjacent top-k ids by expert. Writes `groups + 1` starts, then the permutation interleaved with
+    /// its inverse.
     Sort {
         choices: Address,
         slots: Index,
@@ -234,9 +223,9 @@ pub(crate) enum Statement {
 /// How a [`Tile`] is computed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum TileOp {
-    /// Widens real numbers to f32.
+    /// Loads a window. Real numbers are widened to f32.
     Load(Window),
-    /// Stored as an integer, it is a whole number.
+    /// One number in every element. If the tile is stored as integers, it is a whole number.
     Splat(Real),
     Map(Map, Vec<Tile>),
     Reduce(Reduction, usize, Tile),
@@ -245,11 +234,12 @@ pub(crate) enum TileOp {
 /// `output[row, c] = Σ input[row, d] · weights[c, d]`. One axis of the weights has adjacent numbers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Dot {
-    /// `[depth]`, adjacent: in f32, or in bf16 if the weights are too and their depth is adjacent.
+    /// Each row's `[depth]` adjacent numbers: in f32, or in bf16 if the weights are too and are adjacent along the
+    /// reduction dimension.
     pub(crate) input: Strided,
-    /// `[columns, depth]`.
+    /// The weights, as `[columns, depth]`.
     pub(crate) weights: Window,
-    /// `[columns]`, adjacent, in f32.
+    /// Each row's `[columns]` adjacent results, in f32.
     pub(crate) output: Strided,
     pub(crate) rows: Index,
 }
@@ -258,7 +248,7 @@ pub(crate) struct Dot {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Strided {
     pub(crate) first: Window,
-    /// In numbers.
+    /// The distance between the windows of consecutive rows, in numbers.
     pub(crate) row_stride: usize,
 }
 

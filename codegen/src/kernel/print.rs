@@ -4,7 +4,9 @@ use std::fmt::{self, Display, Formatter};
 
 use dsc_ir::Op;
 
-use super::{Address, Dot, DotScaled, Index, Item, Kernel, Memory, Packed, Stage, Statement, Strided, TileOp, Window};
+use super::{
+    Address, Dot, DotEncoded, Encoded, Index, Item, Kernel, Memory, Stage, Statement, Strided, TileOp, Window,
+};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -65,14 +67,14 @@ fn write_statement(f: &mut Formatter<'_>, depth: usize, statement: &Statement) -
         Statement::Dot(Dot { input, weights, output, rows }) => {
             format!("{output} = dot {rows} rows of {input}, {weights}")
         }
-        Statement::DotScaled(DotScaled { input, matrix, first_row, first_column, is_transposed, output, rows }) => {
+        Statement::DotEncoded(DotEncoded { input, matrix, first_row, first_column, is_transposed, output, rows }) => {
             let turned = if *is_transposed { ", transposed" } else { "" };
             format!("{output} = dot {rows} rows of {input}, {matrix} from [{first_row}, {first_column}]{turned}")
         }
         Statement::Pack { numbers, to } => format!("{to} = pack {numbers}"),
         Statement::Unpack { from, numbers } => format!("{numbers} = unpack {from}"),
-        Statement::RoundToBytes { numbers, len, to } => format!("{to} = bytes of {len} at {numbers}"),
-        Statement::UnpackRow { matrix, row, numbers } => format!("{numbers} = unpack row {row} of {matrix}"),
+        Statement::RoundToInt8 { numbers, len, to } => format!("{to} = int8 of {len} at {numbers}"),
+        Statement::DecodeRow { matrix, row, numbers } => format!("{numbers} = decode row {row} of {matrix}"),
         Statement::BestBegin { state } => format!("{state} = none"),
         Statement::BestOffer { state, scores, count, first } => format!("{state} += {count} from {first}: {scores}"),
         Statement::BestEnd { state, output } => format!("{output} = best of {state}"),
@@ -91,7 +93,7 @@ fn write_statement(f: &mut Formatter<'_>, depth: usize, statement: &Statement) -
     writeln!(f, "{}{line}", "  ".repeat(depth))
 }
 
-impl Display for Packed {
+impl Display for Encoded {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{} * {}<{} {}>", self.codes, self.scales, self.format, self.len)
     }

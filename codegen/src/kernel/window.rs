@@ -18,7 +18,7 @@ pub(crate) enum Memory {
 pub(crate) struct Address {
     pub(crate) memory: Memory,
     pub(crate) format: Format,
-    /// In numbers, or in bytes if those are packed.
+    /// The offset from the start of `memory`: in numbers, or in bytes if those are encoded.
     pub(crate) offset: Index,
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct Address {
 pub(crate) struct Window {
     pub(crate) address: Address,
     pub(crate) shape: Vec<usize>,
-    /// In numbers. Zero repeats.
+    /// The stride of each axis, in numbers. A stride of zero repeats the same numbers along its axis.
     pub(crate) strides: Vec<usize>,
 }
 
@@ -39,7 +39,7 @@ impl Address {
 }
 
 impl Window {
-    /// In row-major order from the start of `memory`.
+    /// A window in row-major order from the start of `memory`.
     pub(crate) fn dense(memory: Memory, format: Format, shape: &[usize]) -> Self {
         let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect();
         Self { address: Address { memory, format, offset: Index::ZERO }, shape: shape.to_vec(), strides }
@@ -70,7 +70,7 @@ impl Window {
         entry
     }
 
-    /// `None` if the numbers would have to move.
+    /// This window as `view` shows it, or `None` if the numbers would have to move.
     pub(crate) fn view(&self, view: &View) -> Option<Self> {
         let mut result = self.clone();
         match *view {
@@ -88,7 +88,8 @@ impl Window {
         Some(result)
     }
 
-    /// `None` if an axis of `shape` would span numbers that are not evenly spaced.
+    /// The same numbers in another shape, or `None` if an axis of `shape` would span numbers that are not evenly
+    /// spaced.
     pub(crate) fn reshape(&self, shape: &[usize]) -> Option<Self> {
         // Runs of evenly spaced numbers, as (length, stride), outermost first.
         let mut runs: Vec<(usize, usize)> = merged_axes(&[self]).iter().map(|run| (run.len, run.strides[0])).collect();

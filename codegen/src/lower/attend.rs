@@ -1,7 +1,7 @@
 //! Lowers attention to an online softmax over the pages of one sequence.
 
+use dsc_abi::PAGE_POSITIONS;
 use dsc_ir::{Attend, Format, Value};
-use dsc_runtime::abi::PAGE_POSITIONS;
 
 use super::{Lowered, Lowering};
 use crate::kernel::{Attention, EntrySet, Index, Item, Stage, Statement, Strided, Whole};
@@ -11,23 +11,17 @@ use crate::kernel::{Attention, EntrySet, Index, Item, Stage, Statement, Strided,
 struct Pass {
     queries: Strided,
     output: Strided,
-    /// Of the caches.
+    /// The group (KV head) of the caches that the queries attend to.
     group: Index,
     first_page: Index,
     page_step: usize,
-    /// The head whose projections turn cached rows into keys and values.
+    /// For MLA that is not absorbed: the head whose projections turn cached rows into keys and values.
     projected: Option<Index>,
 }
 
 impl Lowering<'_> {
-    pub(super) fn attend(
-        &mut self,
-        anchor: Value,
-        options: Attend,
-        queries: &Strided,
-        output: &Strided,
-    ) -> Lowered<()> {
-        let operands = &self.function[anchor].operands;
+    pub(super) fn attend(&mut self, hero: Value, options: Attend, queries: &Strided, output: &Strided) -> Lowered<()> {
+        let operands = &self.function[hero].operands;
         let (heads, groups) = (self.function[operands[0]].ty.shape[0], self.function[operands[1]].ty.shape[0]);
         let per_group = heads / groups;
         let some = |rows: &Strided, nth: Index, len: usize| rows.map(|window| window.slice(0, nth * len, len));
@@ -55,16 +49,16 @@ impl Lowering<'_> {
                 pass.queries = some(queries, pass.group.clone(), per_group);
                 pass.output = output.map(|window| window.at(local));
             }
-            let tile_by_tile = |this: &mut Self| this.softmax(anchor, options, pass.clone());
+            let tile_by_tile = |this: &mut Self| this.softmax(hero, options, pass.clone());
             if is_projected {
                 return tile_by_tile(this);
             }
-            this.composite(count, tile_by_tile, |this| this.whole_softmax(anchor, options, &pass))
+            this.composite(count, tile_by_tile, |this| this.whole_softmax(hero, options, &pass))
         })
     }
 
-    fn whole_softmax(&mut self, anchor: Value, options: Attend, pass: &Pass) -> Lowered<Whole> {
-        let (operands, position) = (&self.function[anchor].operands, self.position(Item::FirstRow.into()));
+    fn whole_softmax(&mut self, hero: Value, options: Attend, pass: &Pass) -> Lowered<Whole> {
+        let (operands, position) = (&self.function[hero].operands, self.position(Item::FirstRow.into()));
         let (end, round) = (position.clone() + Item::Rows, pass.page_step * PAGE_POSITIONS);
         let (rest, skipped) = (end.clone() % round, pass.first_page.clone() * PAGE_POSITIONS);
         let count = end / round * PAGE_POSITIONS + (rest.clone() - rest.min(skipped)).min(PAGE_POSITIONS);
@@ -91,8 +85,8 @@ impl Lowering<'_> {
         })))
     }
 
-    fn softmax(&mut self, anchor: Value, options: Attend, pass: Pass) -> Lowered<()> {
-        let operands = &self.function[anchor].operands;
+    fn softmax(&mut self, hero: Value, options: Attend, pass: Pass) -> Lowered<()> {
+        let operands = &self.function[hero].operands;
         let (heads, key_width) = (pass.queries.first.shape[0], pass.queries.first.shape[1]);
         let queries = self.fused.schedule.rows_per_block * heads;
         let state = self.out.stage(Stage::Softmax { queries, key_width, value_width: options.value_width });
@@ -120,7 +114,8 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// One head's keys and values for `count` positions of a page. They never exist for more than a page at once.
+    /// Projects one head's keys and values from the MLA latents of `count` positions of a page. They never exist for
+    /// more than a page at once.
     fn project(
         &mut self,
         up: &[Value],

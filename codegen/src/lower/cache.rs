@@ -1,27 +1,27 @@
-//! Where a cache's entries lie, and how they are written and read.
+//! Where a KV cache's entries lie, and how they are written and read.
 //!
-//! A lasting entry lies in the page of the position that wrote it. Within a page, each group's entries are adjacent, as
-//! attention reads them.
+//! An entry of a paged cache lies in the page of the position that wrote it. Within a page, each group's entries are
+//! adjacent, as attention reads them.
 
-use dsc_ir::{Format, Keep, Type, Value};
+use dsc_abi::PAGE_POSITIONS;
+use dsc_abi::executable::Cache;
+use dsc_ir::{Format, Retention, Type, Value};
 use dsc_passes::Place;
-use dsc_runtime::abi::PAGE_POSITIONS;
-use dsc_runtime::executable::Cache;
 
 use super::row::Row;
 use super::{Lowered, Lowering};
-use crate::kernel::{Entries, Field, Index, Packed, Param, Statement, Strided, Window};
+use crate::kernel::{Encoded, Entries, Field, Index, Param, Statement, Strided, Window};
 
 /// The memory of a cache of this type.
 pub(crate) fn pool(ty: &Type, max_rows: usize) -> Cache {
     match keep(ty) {
-        Keep::Every(run) => Cache::Paged { page_bytes: PAGE_POSITIONS.div_ceil(run) * ty.bytes() },
+        Retention::Every(run) => Cache::Paged { page_bytes: PAGE_POSITIONS.div_ceil(run) * ty.bytes() },
         // A step writes all its rows before the first of them reads its window.
-        Keep::Last(window) => Cache::Ring { entry_bytes: ty.bytes(), positions: window - 1 + max_rows, window },
+        Retention::Last(window) => Cache::Ring { entry_bytes: ty.bytes(), positions: window - 1 + max_rows, window },
     }
 }
 
-fn keep(ty: &Type) -> Keep {
+fn keep(ty: &Type) -> Retention {
     ty.keep().expect("shape rules require a cache here")
 }
 
@@ -40,16 +40,16 @@ impl Lowering<'_> {
         let position = self.position(row.absolute());
         let store = |this: &mut Self, row: &mut Row| {
             let entry = this.entry(inst.operands[0], row.absolute(), position.clone())?;
-            let Format::Scaled(format) = inst.ty.format else {
+            let Some(format) = inst.ty.format.block_float() else {
                 return this.store(row, inst.operands[1], place, &this.narrow(&entry, place));
             };
             let numbers = this.out.window(Format::F32, &inst.ty.shape);
             this.store(row, inst.operands[1], Place::Row, &numbers)?;
-            let to = Packed::whole(format, entry.address, inst.ty.shape[1]);
+            let to = Encoded::whole(format, entry.address, inst.ty.shape[1]);
             this.out.push(Statement::Pack { numbers: numbers.address, to });
             Ok(())
         };
-        let Keep::Every(run @ 2..) = keep(&inst.ty) else { return store(self, row) };
+        let Retention::Every(run @ 2..) = keep(&inst.ty) else { return store(self, row) };
         // What is computed in the branch is not at hand after it.
         let then = self.nested(|this| store(this, &mut row.clone()))?;
         self.out.push(Statement::IfLess { left: (run - 2).into(), right: position % run, then, otherwise: Vec::new() });
@@ -79,8 +79,8 @@ impl Lowering<'_> {
     pub(super) fn seen(&mut self, cache: Value, row: Index) -> Seen {
         let position = self.position(row.clone());
         let count = self.out.bind(match keep(&self.function[cache].ty) {
-            Keep::Every(run) => (position.clone() + 1) / run,
-            Keep::Last(window) => (position.clone() + 1).min(window),
+            Retention::Every(run) => (position.clone() + 1) / run,
+            Retention::Last(window) => (position.clone() + 1).min(window),
         });
         Seen { cache, row, position, count }
     }
@@ -96,22 +96,22 @@ impl Lowering<'_> {
         let ty = &self.function[seen.cache].ty;
         self.in_parallel(count, |this, index| {
             let (entry, to) = (this.seen_entry(seen, nth(index.clone()))?, to.row(index));
-            match ty.format {
-                Format::Scaled(format) => {
-                    let from = Packed::whole(format, entry.address, ty.shape[1]);
+            match ty.format.block_float() {
+                Some(format) => {
+                    let from = Encoded::whole(format, entry.address, ty.shape[1]);
                     this.out.push(Statement::Unpack { from, numbers: to.address });
                 }
-                _ => this.out.copy(&to, &entry),
+                None => this.out.copy(&to, &entry),
             }
             Ok(())
         })
     }
 
-    /// The `nth` of the entries, oldest first.
+    /// The `nth` of the entries that a row sees, oldest first.
     pub(super) fn seen_entry(&mut self, seen: &Seen, nth: Index) -> Lowered<Window> {
         let position = self.out.bind(match keep(&self.function[seen.cache].ty) {
-            Keep::Every(run) => nth * run + (run - 1),
-            Keep::Last(_) => nth + seen.position.clone() + 1 - seen.count.clone(),
+            Retention::Every(run) => nth * run + (run - 1),
+            Retention::Last(_) => nth + seen.position.clone() + 1 - seen.count.clone(),
         });
         Ok(self.entry(seen.cache, seen.row.clone(), position)?.at(0))
     }
@@ -124,18 +124,19 @@ impl Lowering<'_> {
     }
 
     pub(super) fn position(&mut self, row: Index) -> Index {
-        let position = self.table(self.fused.rows.space, Field::Position, row).read();
+        let position = self.table(self.fused.rows.dim, Field::Position, row).read();
         self.out.bind(position)
     }
 
     /// The number of the `nth` page of the sequence that `row` belongs to.
     pub(super) fn page(&mut self, row: Index, nth: Index) -> Index {
-        let first = self.table(self.fused.rows.space, Field::FirstPage, row).read();
+        let first = self.table(self.fused.rows.dim, Field::FirstPage, row).read();
         let page = self.out.address(Param::Pages, first + nth).read();
         self.out.bind(page)
     }
 
-    /// `[groups, width]` for each entry of a page or of a ring's stretch. Of a packed entry, only the address counts.
+    /// A `[groups, width]` window for each entry of one page, or of one sequence's ring. For an encoded entry, only the
+    /// address counts.
     pub(super) fn entries(&mut self, cache: Value, page_or_slot: Index) -> Lowered<Strided> {
         let (ty, mut first) = (&self.function[cache].ty, self.memory(cache)?.first);
         let len = match pool(ty, self.max_rows) {
@@ -153,13 +154,13 @@ impl Lowering<'_> {
     fn entry(&mut self, cache: Value, row: Index, position: Index) -> Lowered<Window> {
         let ty = &self.function[cache].ty;
         let (stretch, nth) = match (keep(ty), pool(ty, self.max_rows)) {
-            (Keep::Every(run), _) => {
+            (Retention::Every(run), _) => {
                 (self.page(row, position.clone() / PAGE_POSITIONS), position % PAGE_POSITIONS / run)
             }
             (_, Cache::Ring { positions, .. }) => {
-                (self.table(self.fused.rows.space, Field::Slot, row).read(), position % positions)
+                (self.table(self.fused.rows.dim, Field::Slot, row).read(), position % positions)
             }
-            (Keep::Last(_), Cache::Paged { .. }) => unreachable!("a window is kept in a ring"),
+            (Retention::Last(_), Cache::Paged { .. }) => unreachable!("a window is kept in a ring"),
         };
         let (stretch, nth) = (self.out.bind(stretch), self.out.bind(nth));
         Ok(self.entries(cache, stretch)?.row(nth))

@@ -7,7 +7,8 @@ use crate::kernel::{
 };
 
 const CACHE_LINE: usize = 64;
-/// Rows that lie a multiple of this apart compete for the same few lines of a cache.
+/// The stride whose multiples are avoided between rows, as such rows compete for the same few lines of a processor's
+/// cache.
 const ALIASING_STRIDE: usize = 1024;
 
 #[derive(Default)]
@@ -18,7 +19,7 @@ pub(super) struct Emitter {
 }
 
 impl Emitter {
-    /// The parameters, stages and tiles.
+    /// Returns the routine with its parameters, stages and tiles. The caller adds the statements.
     pub(super) fn finish(self) -> Routine {
         self.routine
     }
@@ -27,7 +28,7 @@ impl Emitter {
         self.statements.push(statement);
     }
 
-    /// Goes on in `statements`, and returns the list that was being appended to.
+    /// Makes `statements` the list to append to, and returns the previous list.
     pub(super) fn swap(&mut self, statements: Vec<Statement>) -> Vec<Statement> {
         std::mem::replace(&mut self.statements, statements)
     }
@@ -37,7 +38,7 @@ impl Emitter {
         Var(self.vars - 1)
     }
 
-    /// Computes `index` here and now.
+    /// Computes `index` once, at this point, and returns the variable that holds it.
     pub(super) fn bind(&mut self, index: Index) -> Index {
         let var = self.var();
         self.push(Statement::Let(var, index));
@@ -54,7 +55,7 @@ impl Emitter {
         index
     }
 
-    /// An integer in a parameter.
+    /// The address of the i32 at `offset` in a parameter.
     pub(super) fn address(&mut self, param: Param, offset: Index) -> Address {
         Address { memory: self.param(param), format: Format::I32, offset }
     }

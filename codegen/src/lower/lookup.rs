@@ -1,23 +1,23 @@
 //! Lowers the operations that find indices, or that move numbers by them.
 
-use dsc_ir::{Format, Op, Space, Value};
+use dsc_ir::{Format, Op, TokenDim, Value};
 use dsc_passes::Place;
 
 use super::row::Row;
 use super::{Lowered, Lowering};
-use crate::kernel::{Field, Index, Packed, Statement, Strided, Window};
+use crate::kernel::{Field, Index, Statement, Strided, Window};
 
 impl Lowering<'_> {
     pub(super) fn gather(&mut self, value: Value, mut indices: Window) -> Lowered<Window> {
         let inst = &self.function[value];
         let table = self.memory(inst.operands[0])?.first;
         let last = table.shape[0] - 1;
-        if indices.shape.is_empty() && !table.address.format.is_packed() {
+        if indices.shape.is_empty() && !table.address.format.is_encoded() {
             let entry = table.at(self.out.bind(indices.address.read().min(last)));
             return Ok(self.narrow(&entry, self.place(value)));
         }
-        if table.address.format.is_packed() && !matches!(self.function[inst.operands[0]].op, Op::Param(..)) {
-            return Err("it gathers from a view of a packed table");
+        if table.address.format.is_encoded() && !matches!(self.function[inst.operands[0]].op, Op::Param(..)) {
+            return Err("it gathers from a view of an encoded table");
         }
         let count = indices.shape.iter().product();
         indices = indices
@@ -26,13 +26,9 @@ impl Lowering<'_> {
         let gathered = self.out.window(inst.ty.format.widened(), &[&[count], &table.shape[1..]].concat());
         self.for_each(count, |this, nth| {
             let (index, to) = (this.out.bind(indices.at(nth.clone()).address.read().min(last)), gathered.at(nth));
-            if let Format::Scaled(format) = table.address.format {
-                let (memories, len) = this.with_scales(&table);
-                let (row_at, numbers) = (|row| Packed::in_matrix(format, memories, row, len), to.address);
-                this.out.push(match format.is_quantized() {
-                    true => Statement::UnpackRow { matrix: row_at(Index::ZERO), row: index, numbers },
-                    false => Statement::Unpack { from: row_at(index), numbers },
-                });
+            if let Format::Encoded(format) = table.address.format {
+                let matrix = this.encoded_matrix(&table, format);
+                this.out.push(Statement::DecodeRow { matrix, row: index, numbers: to.address });
             } else {
                 this.out.copy(&to, &table.at(index));
             }
@@ -82,8 +78,8 @@ impl Lowering<'_> {
         let (merged, place) = (self.out.window(Format::F32, shape), self.place(value));
         let operands = &self.function[value].operands;
         let mut from = |operand: Value| {
-            let space = self.function[operand].ty.rows().expect("merged values have rows").space;
-            let source = self.table(Space::Tokens, Field::RowIn(space), row.absolute()).read();
+            let dim = self.function[operand].ty.rows().expect("merged values have rows").dim;
+            let source = self.table(TokenDim::Tokens, Field::RowIn(dim), row.absolute()).read();
             let copy = self.nested(|this| {
                 let whole = this.memory(operand)?.row(source.clone());
                 this.out.copy(&merged, &this.narrow(&whole, place));

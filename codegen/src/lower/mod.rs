@@ -1,33 +1,34 @@
 //! Lowers a fused kernel to the kernel IR.
 //!
-//! Every kernel has the same frame. The prologue stages the whole rows that anchors read. For a tile, each anchor then
+//! Every kernel has the same frame. The prologue stages the whole rows that heroes read. For a tile, each hero then
 //! leaves its result in a stage, and a last loop over the rows computes the rest and stores it. A row kernel is that
 //! last loop alone.
 
-mod anchor;
 mod attend;
 mod cache;
-mod contract;
 mod emit;
+mod hero;
 mod lookup;
+mod matmul;
 mod row;
 mod select;
 mod sets;
 
 use std::collections::BTreeMap;
 
-use dsc_ir::{Class, Format, Function, Op, Space, Value};
+use dsc_ir::{Class, Encoding, Format, Function, Op, TokenDim, Value};
 use dsc_passes::{Place, operand_places};
 
 use crate::Error;
 use crate::kernel::{
-    Address, Composite, Field, Index, Item, Kernel, Memory, Param, Routine, StageId, Statement, Strided, Whole, Window,
+    Address, Composite, Encoded, Field, Index, Item, Kernel, Memory, Param, Routine, StageId, Statement, Strided,
+    Whole, Window,
 };
 pub(crate) use cache::pool;
 use emit::Emitter;
 use row::Row;
 
-/// On failure, what is not supported.
+/// The outcome of lowering. An error says what is not supported.
 type Lowered<T> = Result<T, &'static str>;
 
 /// The kernel IR of `fused`, for an executable whose largest step has `max_rows` tokens.
@@ -41,7 +42,7 @@ pub fn lower(fused: &dsc_passes::Kernel, max_rows: usize) -> Result<Kernel, Erro
         out: Emitter::default(),
         part: Part { first: Index::ZERO, count: fused.schedule.units },
         staged: BTreeMap::new(),
-        anchored: BTreeMap::new(),
+        hero_results: BTreeMap::new(),
     };
     match lowering.sections() {
         Ok((prologue, body)) => {
@@ -60,10 +61,10 @@ struct Lowering<'k> {
     max_rows: usize,
     out: Emitter,
     part: Part,
-    /// The anchors' operands that are ready, for the block's rows.
+    /// The heroes' operands that are ready, for the block's rows.
     staged: BTreeMap<(Value, Place, Format), Strided>,
-    /// The anchors' results, for the block's rows and the current tile.
-    anchored: BTreeMap<Value, Strided>,
+    /// The heroes' results, for the block's rows and the current tile.
+    hero_results: BTreeMap<Value, Strided>,
 }
 
 /// The units of the current tile.
@@ -91,7 +92,7 @@ impl Lowering<'_> {
         self.part = Part { first: Index::from(Item::Tile) * self.fused.schedule.units_per_tile, count };
         self.staged.retain(|&(_, place, _), _| place == Place::Whole);
         self.stage_operands(|place| place != Place::Whole)?;
-        self.anchors()?;
+        self.heroes()?;
 
         let results = &self.function.results;
         if let Op::Sort(groups) = self.function[results[0]].op {
@@ -124,7 +125,7 @@ impl Lowering<'_> {
         self.places[value.0]
     }
 
-    /// Where the operands of `value` are wanted.
+    /// The places at which the operands of `value` are needed.
     fn operand_places(&self, value: Value) -> Vec<Place> {
         let inst = &self.function[value];
         operand_places(&inst.op, &self.function.types(&inst.operands), &inst.ty, self.place(value))
@@ -177,22 +178,25 @@ impl Lowering<'_> {
         Ok(Window::dense(Memory::Stacked(param, Box::new(entry)), whole.address.format, &whole.shape[1..]))
     }
 
-    /// The codes and the scales of the packed matrix that `window` lies in, and the length of its rows.
-    fn with_scales(&mut self, window: &Window) -> ([Memory; 2], usize) {
+    /// The whole encoded matrix that `window` lies in.
+    fn encoded_matrix(&mut self, window: &Window, format: Encoding) -> Encoded {
         let (Memory::Param(param) | Memory::Stacked(param, _)) = window.address.memory else {
-            unreachable!("a packed matrix is a parameter")
+            unreachable!("an encoded matrix is a parameter")
         };
         let input = self.out.input_of(param);
-        let scales = match (self.out.param(Param::Scales(input)), &window.address.memory) {
-            (Memory::Param(stack), Memory::Stacked(_, entry)) => Memory::Stacked(stack, entry.clone()),
-            (scales, _) => scales,
+        let scales = match format.geometry().scales {
+            Some(_) => match (self.out.param(Param::Scales(input)), &window.address.memory) {
+                (Memory::Param(stack), Memory::Stacked(_, entry)) => Memory::Stacked(stack, entry.clone()),
+                (scales, _) => scales,
+            },
+            None => window.address.memory.clone(),
         };
         let shape = &self.function[self.function.params()[input]].ty.shape;
-        ([window.address.memory.clone(), scales], shape[shape.len() - 1])
+        Encoded::matrix(format, [window.address.memory.clone(), scales], shape[shape.len() - 1])
     }
 
-    fn table(&mut self, space: Space, field: Field, row: Index) -> Address {
-        self.out.address(Param::Table(space, field), row)
+    fn table(&mut self, dim: TokenDim, field: Field, row: Index) -> Address {
+        self.out.address(Param::Table(dim, field), row)
     }
 
     /// The statements that `body` emits.
@@ -202,7 +206,8 @@ impl Lowering<'_> {
         Ok(self.out.swap(outer))
     }
 
-    /// What `parts` emits, together with what that is as a `whole`. A work item runs it so many `times`.
+    /// Emits a [`Composite`] of the statements that `parts` emits and of what they are as a `whole`. A work item runs
+    /// it `times` times.
     fn composite(
         &mut self,
         times: usize,
@@ -211,7 +216,7 @@ impl Lowering<'_> {
     ) -> Lowered<()> {
         let (parts, outer) = (self.nested(parts)?, self.out.swap(Vec::new()));
         let whole = whole(self)?;
-        let (setup, is_alone) = (self.out.swap(outer), times == 1 && self.anchor_values().len() == 1);
+        let (setup, is_alone) = (self.out.swap(outer), times == 1 && self.hero_values().len() == 1);
         self.out.push(Statement::Composite(Composite { setup, whole, parts, is_alone }));
         Ok(())
     }
@@ -238,7 +243,7 @@ impl Lowering<'_> {
         self.in_parallel(Item::Rows.into(), |this, index| body(this, &mut Row::new(index)))
     }
 
-    /// A loop whose turns are independent, and hold no anchor.
+    /// A loop whose turns are independent, and hold no hero.
     fn in_parallel(&mut self, count: Index, body: impl FnOnce(&mut Self, Index) -> Lowered<()>) -> Lowered<()> {
         let (var, shared) = (self.out.var(), self.out.stage_count());
         let body = self.nested(|this| body(this, var.into()))?;

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::mem::replace;
 
-use dsc_ir::{Format, Op, Real, Repeat, Scaled, Space, Value, View};
+use dsc_ir::{BlockFloat, Format, Op, Real, Repeat, Rounding, TokenDim, Value, View};
 use dsc_passes::Place;
 
 use super::{Lowered, Lowering};
-use crate::kernel::{Field, Index, Item, Packed, Statement, Tile, TileOp, Window};
+use crate::kernel::{Encoded, Field, Index, Item, Statement, Tile, TileOp, Window};
 
 /// One turn of a loop over the block's rows.
 #[derive(Clone)]
 pub(super) struct Row {
-    /// Counted from the block's first row.
+    /// The row's index, counted from the block's first row.
     pub(super) index: Index,
     held: BTreeMap<Value, Held>,
 }
@@ -64,13 +64,13 @@ impl<'k> Lowering<'k> {
         Ok(())
     }
 
-    /// Like [`Self::store`], for a rounding to bytes that a product reads.
-    pub(super) fn store_bytes(&mut self, row: &mut Row, value: Value, place: Place, to: &Window) -> Lowered<()> {
+    /// Like [`Self::store`], for a rounding to int8 that a matmul reads.
+    pub(super) fn store_int8(&mut self, row: &mut Row, value: Value, place: Place, to: &Window) -> Lowered<()> {
         let numbers = self.window_of(row, self.function[value].operands[0], place)?;
         let numbers = self.adjacent_f32(numbers);
         self.for_each_list(&[numbers, to.clone()], &|this, [numbers, to]| {
             let (len, numbers, to) = (numbers.shape[0], numbers.address.clone(), to.address.clone());
-            this.out.push(Statement::RoundToBytes { numbers, len, to });
+            this.out.push(Statement::RoundToInt8 { numbers, len, to });
             Ok(())
         })
     }
@@ -142,8 +142,8 @@ impl<'k> Lowering<'k> {
                 self.store(row, value, place, &joined)?;
                 joined
             }
-            Op::Token(space) => self.row_field(row, *space, Field::Token),
-            Op::Position(space) => self.row_field(row, *space, Field::Position),
+            Op::Token(dim) => self.row_field(row, *dim, Field::Token),
+            Op::Position(dim) => self.row_field(row, *dim, Field::Position),
             Op::TopK(k) => {
                 let values = self.window_of(row, operands[0], places[0])?;
                 self.top_k(values, *k, &shape)?
@@ -157,8 +157,8 @@ impl<'k> Lowering<'k> {
                 let indices = self.window_of(row, operands[1], places[1])?;
                 self.gather(value, indices)?
             }
-            Op::Quantize(Scaled::BYTES) => return Err("it rounds to bytes other than for a product in integers"),
-            Op::Quantize(format) => {
+            Op::Quantize(Rounding::Int8) => return Err("it rounds to int8 other than for a matmul in integers"),
+            Op::Quantize(Rounding::BlockFloat(format)) => {
                 let tile = self.tile_of(row, operands[0], places[0])?;
                 self.quantize(tile, *format)?
             }
@@ -167,9 +167,9 @@ impl<'k> Lowering<'k> {
                 self.repeat(tile, repeat)?
             }
             Op::Recall(_) => self.recall(row, value, &shape)?,
-            Op::Restrict(space) => {
-                let from = self.function[operands[0]].ty.rows().expect("it restricts rows").space;
-                let source = self.table(*space, Field::RowIn(from), row.absolute()).read();
+            Op::Restrict(dim) => {
+                let from = self.function[operands[0]].ty.rows().expect("it restricts rows").dim;
+                let source = self.table(*dim, Field::RowIn(from), row.absolute()).read();
                 let whole = self.memory(operands[0])?.row(self.out.bind(source));
                 self.narrow(&whole, place)
             }
@@ -180,19 +180,18 @@ impl<'k> Lowering<'k> {
                 self.narrow(&source.row(slot.clone() / choices).at(slot % choices), place)
             }
             Op::Collect => self.collect(row, value, &shape)?,
-            Op::Contract
-            | Op::ContractChosen
-            | Op::ContractGroups
-            | Op::Attend(_)
-            | Op::AttendSets(_)
-            | Op::Select(_) => self.anchored[&value].row(row.index.clone()),
-            Op::Param(..) | Op::Sort(_) | Op::Write | Op::Exchange(_) => unreachable!("these are only ever in memory"),
+            Op::Matmul | Op::RoutedMatmul | Op::GroupedMatmul | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => {
+                self.hero_results[&value].row(row.index.clone())
+            }
+            Op::Param(..) | Op::Sort(_) | Op::Write | Op::Collective(_) => {
+                unreachable!("these are only ever in memory")
+            }
         };
         Ok(Held::Window(window))
     }
 
-    fn row_field(&mut self, row: &Row, space: Space, field: Field) -> Window {
-        Window { address: self.table(space, field, row.absolute()), shape: Vec::new(), strides: Vec::new() }
+    fn row_field(&mut self, row: &Row, dim: TokenDim, field: Field) -> Window {
+        Window { address: self.table(dim, field, row.absolute()), shape: Vec::new(), strides: Vec::new() }
     }
 
     pub(super) fn dense_copy(&mut self, window: &Window) -> Window {
@@ -206,12 +205,12 @@ impl<'k> Lowering<'k> {
         if suits { window } else { self.dense_copy(&window) }
     }
 
-    fn quantize(&mut self, tile: Tile, format: Scaled) -> Lowered<Window> {
+    fn quantize(&mut self, tile: Tile, format: BlockFloat) -> Lowered<Window> {
         let numbers = self.out.spill(tile);
         let len = numbers.shape[numbers.shape.len() - 1];
-        let bytes = self.out.window(Format::Scaled(format), &[format.row_bytes(len)]);
+        let bytes = self.out.window(format.into(), &[format.row_bytes(len)]);
         self.for_each_list(std::array::from_ref(&numbers), &|this, [list]| {
-            let packed = Packed::whole(format, bytes.address.clone(), len);
+            let packed = Encoded::whole(format, bytes.address.clone(), len);
             this.out.push(Statement::Pack { numbers: list.address.clone(), to: packed.clone() });
             this.out.push(Statement::Unpack { from: packed, numbers: list.address.clone() });
             Ok(())

@@ -1,7 +1,7 @@
 //! Lowers a selection. Each row streams its entries through a stage, and keeps only the best so far.
 
+use dsc_abi::PAGE_POSITIONS;
 use dsc_ir::{Format, Map, Pool, Reduction, Select, Value};
-use dsc_runtime::abi::PAGE_POSITIONS;
 
 use super::cache::Seen;
 use super::{Lowered, Lowering};
@@ -12,7 +12,7 @@ struct Search {
     seen: Seen,
     queries: Window,
     weights: Window,
-    /// Entries in a turn: whole blocks, if there are blocks.
+    /// The entries that are scored in one turn: whole blocks, if there are blocks.
     at_once: usize,
     keys: Strided,
     products: Strided,
@@ -21,24 +21,18 @@ struct Search {
 }
 
 impl Search {
-    /// The blocks before the newest.
+    /// How many blocks of `size` entries come before the newest.
     fn older_blocks(&self, size: usize) -> Index {
         (self.seen.count.clone() - self.seen.count.clone().min(1)) / size
     }
 }
 
 impl Lowering<'_> {
-    /// `staged` has the queries, their weights, and the pool's older blocks if there are any.
-    pub(super) fn select(
-        &mut self,
-        anchor: Value,
-        options: Select,
-        staged: &[Strided],
-        output: &Strided,
-    ) -> Lowered<()> {
+    /// Lowers a selection. `staged` has the queries, their weights, and the pool's older blocks if there are any.
+    pub(super) fn select(&mut self, hero: Value, options: Select, staged: &[Strided], output: &Strided) -> Lowered<()> {
         self.for_each(Item::Rows, |this, row| {
             let whole = |this: &mut Self| {
-                let seen = this.seen(this.function[anchor].operands[2], Index::from(Item::FirstRow) + row.clone());
+                let seen = this.seen(this.function[hero].operands[2], Index::from(Item::FirstRow) + row.clone());
                 let address = |rows: &Strided| rows.row(row.clone()).address;
                 Ok(Whole::Search(Box::new(kernel::Search {
                     options,
@@ -50,14 +44,14 @@ impl Lowering<'_> {
                     output: address(output),
                 })))
             };
-            let parts = |this: &mut Self| this.select_by_tiles(anchor, options, &row, staged, output);
+            let parts = |this: &mut Self| this.select_by_tiles(hero, options, &row, staged, output);
             this.composite(this.fused.schedule.rows_per_block, parts, whole)
         })
     }
 
     fn select_by_tiles(
         &mut self,
-        anchor: Value,
+        hero: Value,
         options: Select,
         row: &Index,
         staged: &[Strided],
@@ -68,7 +62,7 @@ impl Lowering<'_> {
         let at_once = (PAGE_POSITIONS / size).max(1) * size;
         let (queries, output) = (staged[0].row(row.clone()), output.row(row.clone()));
         let search = Search {
-            seen: self.seen(self.function[anchor].operands[2], Index::from(Item::FirstRow) + row.clone()),
+            seen: self.seen(self.function[hero].operands[2], Index::from(Item::FirstRow) + row.clone()),
             weights: staged[1].row(row.clone()),
             at_once,
             keys: self.out.rows(at_once, Format::F32, &queries.shape[1..]),

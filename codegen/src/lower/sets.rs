@@ -1,14 +1,14 @@
 //! Lowers attention over sets. Each row has a softmax of its own, to which its entries come by way of a stage.
 
+use dsc_abi::PAGE_POSITIONS;
 use dsc_ir::{Format, Map, Set, Sets, Value, View};
 use dsc_passes::Place;
-use dsc_runtime::abi::PAGE_POSITIONS;
 
 use super::cache::Seen;
 use super::{Lowered, Lowering};
 use crate::kernel::{Attention, EntrySet, Index, Item, Stage, Statement, Strided, Whole, Window};
 
-/// Little enough to stay in a core's nearest cache, or in a GPU's shared memory.
+/// The size of the stage for entries: little enough to stay in a core's nearest cache, or in a GPU's shared memory.
 const STAGED_BYTES: usize = 32 << 10;
 const LEAST_STAGED_ENTRIES: usize = 16;
 
@@ -20,7 +20,7 @@ struct Chosen {
 }
 
 impl Chosen {
-    /// Which of the entries that the row sees is the `nth`.
+    /// The index, among all entries that the row sees, of the `nth` chosen one.
     fn entry(&self, nth: Index) -> Index {
         match &self.selection {
             Some(list) => list.at(nth).address.read().min(self.seen.count.clone() - 1),
@@ -30,10 +30,10 @@ impl Chosen {
 }
 
 impl Lowering<'_> {
-    /// `staged` has the queries, and then each selection.
+    /// Lowers a sparse attention. `staged` has the queries, and then each selection.
     pub(super) fn attend_sets(
         &mut self,
-        anchor: Value,
+        hero: Value,
         options: Sets,
         staged: &[Strided],
         output: &Strided,
@@ -43,15 +43,15 @@ impl Lowering<'_> {
             let (staged, output): (Vec<Strided>, _) = (staged.iter().map(one).collect(), one(output));
             this.composite(
                 this.fused.schedule.rows_per_block,
-                |this| this.sets_by_tiles(anchor, options, &row, &staged, &output),
-                |this| this.whole_sets(anchor, options, &row, &staged, &output),
+                |this| this.sets_by_tiles(hero, options, &row, &staged, &output),
+                |this| this.whole_sets(hero, options, &row, &staged, &output),
             )
         })
     }
 
     fn sets_by_tiles(
         &mut self,
-        anchor: Value,
+        hero: Value,
         options: Sets,
         row: &Index,
         staged: &[Strided],
@@ -66,7 +66,7 @@ impl Lowering<'_> {
         // Entries are numbered from zero in each turn, so a query that stands a page on sees them all.
         let (queries, position) = (staged[0].clone(), PAGE_POSITIONS.into());
         self.out.push(Statement::AttendBegin { state, queries, rows: 1.into(), position, scale });
-        for set in self.chosen(anchor, row, &staged[1..]) {
+        for set in self.chosen(hero, row, &staged[1..]) {
             self.for_range((Index::ZERO, set.count.clone(), at_once), |this, first| {
                 let count = this.out.bind((set.count.clone() - first.clone()).min(at_once));
                 this.fetch(&set.seen, &entries, count.clone(), |index| set.entry(first + index))?;
@@ -76,7 +76,7 @@ impl Lowering<'_> {
             })?;
         }
 
-        let Some(sink) = self.sink(anchor)? else {
+        let Some(sink) = self.sink(hero)? else {
             self.out.push(Statement::AttendEnd { state, output: output.clone() });
             return Ok(());
         };
@@ -88,14 +88,14 @@ impl Lowering<'_> {
 
     fn whole_sets(
         &mut self,
-        anchor: Value,
+        hero: Value,
         options: Sets,
         row: &Index,
         staged: &[Strided],
         output: &Strided,
     ) -> Lowered<Whole> {
         let mut sets = Vec::new();
-        for set in self.chosen(anchor, row, &staged[1..]) {
+        for set in self.chosen(hero, row, &staged[1..]) {
             let keys = self.numbered(|this, nth| this.seen_entry(&set.seen, set.entry(nth)))?;
             sets.push(EntrySet { count: set.count, keys, values: None, position: Index::ZERO });
         }
@@ -105,14 +105,14 @@ impl Lowering<'_> {
             position: PAGE_POSITIONS.into(),
             scale: options.scale,
             sets,
-            sink: self.sink(anchor)?,
+            sink: self.sink(hero)?,
             value_width: options.value_width,
             output: output.clone(),
         })))
     }
 
-    fn chosen(&mut self, anchor: Value, row: &Index, selections: &[Strided]) -> Vec<Chosen> {
-        let (operands, mut selections) = (&self.function[anchor].operands, selections.iter());
+    fn chosen(&mut self, hero: Value, row: &Index, selections: &[Strided]) -> Vec<Chosen> {
+        let (operands, mut selections) = (&self.function[hero].operands, selections.iter());
         let sets = Sets::among(&self.function.types(operands));
         let chosen = |set: Set| {
             let seen = self.seen(operands[set.cache], Index::from(Item::FirstRow) + row.clone());
@@ -123,9 +123,9 @@ impl Lowering<'_> {
         sets.into_iter().map(chosen).collect()
     }
 
-    /// The tile's part of it.
-    fn sink(&mut self, anchor: Value) -> Lowered<Option<Window>> {
-        let operands = &self.function[anchor].operands;
+    /// The attention sinks of the current tile's heads, if the attention has sinks.
+    fn sink(&mut self, hero: Value) -> Lowered<Option<Window>> {
+        let operands = &self.function[hero].operands;
         let Some(sink) = Sets::sink(&self.function.types(operands)) else { return Ok(None) };
         let whole = self.memory(operands[sink])?.first;
         Ok(Some(self.narrow(&whole, Place::Tile(0))))

@@ -32,6 +32,26 @@ fn each_step_adds_only_its_own_files_in_the_standard_layout() {
 }
 
 #[test]
+fn tiktoken_model_is_fetched_only_where_it_is_the_only_tokenizer() {
+    let files = [("config.json", vec![]), ("tiktoken.model", vec![1]), ("tokenizer.json", vec![2])];
+    let with_both = files.clone();
+    let user = User::of(&Server::start(move |request| Reply::from_files(&with_both, request)));
+    assert_eq!(listing(&user.repo("main").fetch_text_files().unwrap()), ["config.json", "tokenizer.json"]);
+
+    let server = Server::start(move |request| Reply::from_files(&files[..2], request));
+    let mut user = User::of(&server);
+    assert_eq!(listing(&user.repo("main").fetch_text_files().unwrap()), ["config.json", "tiktoken.model"]);
+    server.take_requests();
+    user.repo("main").fetch_text_files().unwrap();
+    assert!(server.take_requests().is_empty());
+
+    // Another program need not have recorded that there is no `tokenizer.json`.
+    fs::remove_dir_all(user.path(".no_exist")).unwrap();
+    user.config.offline = true;
+    assert_eq!(user.repo("main").fetch_text_files().unwrap(), user.snapshot());
+}
+
+#[test]
 fn a_second_run_makes_no_request() {
     let server = Server::start(model);
     let user = User::of(&server);

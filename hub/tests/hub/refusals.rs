@@ -54,6 +54,7 @@ fn a_mirror_that_lacks_the_commit_does_not_spoil_the_cache() {
     let terse = Server::start(|request| model(request).without("x-error-code"));
     let mut user = User::of(&terse);
     user.repo("main").fetch_config().unwrap();
+    fs::remove_dir_all(user.path(".no_exist")).unwrap();
 
     user.config.endpoint = Server::start(|_| Reply::status(404)).url;
     user.check_refused("has no model owner/name at revision");

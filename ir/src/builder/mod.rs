@@ -10,8 +10,8 @@ use std::cell::RefCell;
 pub use tensor::Tensor;
 
 use crate::{
-    BlockId, Call, Class, Format, Function, Global, GlobalId, Keep, Layout, Map, Named, Op, Operand, Program, Real,
-    Source, Space, Type, Value, intern,
+    BlockId, Call, Class, Format, Function, Global, GlobalId, Map, Op, Operand, ParallelConfig, Program, Real,
+    Retention, Source, TokenDim, Type, Value, WeightRef, intern,
 };
 
 /// Collects a program call by call.
@@ -22,7 +22,7 @@ pub struct ProgramBuilder {
 
 impl Default for ProgramBuilder {
     fn default() -> Self {
-        // It stands in until `finish` names the real one.
+        // This is a placeholder until `finish` names the real output.
         let output = Operand::Result { call: 0, index: 0 };
         let program = Program {
             globals: Vec::new(),
@@ -30,7 +30,7 @@ impl Default for ProgramBuilder {
             calls: Vec::new(),
             output,
             layers: Vec::new(),
-            layout: Layout::SINGLE,
+            layout: ParallelConfig::SINGLE,
         };
         Self { program }
     }
@@ -54,7 +54,7 @@ impl ProgramBuilder {
         std::array::from_fn(|index| Operand::Result { call, index })
     }
 
-    /// Notes that `state` is what the next layer leaves.
+    /// Records `state` as the residual stream at the end of a layer.
     pub fn end_layer(&mut self, state: Operand) {
         self.program.layers.push(state);
     }
@@ -69,7 +69,7 @@ impl ProgramBuilder {
 struct Draft {
     function: Function,
     operands: Vec<Operand>,
-    /// Those that this call is the first to name.
+    /// The globals that this call is the first to name.
     globals: Vec<Global>,
 }
 
@@ -93,7 +93,7 @@ impl<'b> Block<'b> {
     }
 
     /// The checkpoint's tensor `name`. Naming one twice gives the same global.
-    pub fn weight(&'b self, name: impl Into<Named>, format: Format, shape: &[usize]) -> Tensor<'b> {
+    pub fn weight(&'b self, name: impl Into<WeightRef>, format: Format, shape: &[usize]) -> Tensor<'b> {
         let global =
             Global { ty: Type::new(Class::Fixed, format, shape), source: Source::Weight(name.into()), cut: None };
         let known = self.program.globals.iter().chain(&self.draft.borrow().globals).position(|known| *known == global);
@@ -104,9 +104,14 @@ impl<'b> Block<'b> {
     }
 
     /// The checkpoint's `[out, in]` matrices with these names, as one stack.
-    pub fn stack(&'b self, names: Vec<impl Into<Named>>, format: Format, [out, depth]: [usize; 2]) -> Tensor<'b> {
+    pub fn stack(&'b self, names: Vec<impl Into<WeightRef>>, format: Format, [out, depth]: [usize; 2]) -> Tensor<'b> {
         let ty = Type::new(Class::Stack(None), format, &[names.len(), out, depth]);
         self.global(ty, Source::Stack(names.into_iter().map(Into::into).collect()))
+    }
+
+    /// A [`Source::SparseTable`].
+    pub fn sparse_table(&'b self, name: impl Into<WeightRef>, format: Format, shape: &[usize]) -> Tensor<'b> {
+        self.global(Type::new(Class::Fixed, format, shape), Source::SparseTable(name.into()))
     }
 
     /// A tensor that is given beside the checkpoint.
@@ -125,24 +130,24 @@ impl<'b> Block<'b> {
         self.global(Type::new(Class::Fixed, Format::F32, &[values.len()]), Source::Constant(values))
     }
 
-    /// A new cache of every position, as it stands before this step.
+    /// A new KV cache with an entry for every position, as it stands before this step.
     pub fn cache(&'b self, format: Format, groups: usize, width: usize) -> Tensor<'b> {
-        self.global(Type::new(Keep::ALL.into(), format, &[groups, width]), Source::Cache)
+        self.global(Type::new(Retention::ALL.into(), format, &[groups, width]), Source::Cache)
     }
 
-    /// A new cache of one group that keeps some positions only.
-    pub fn cache_keeping(&'b self, keep: Keep, format: Format, width: usize) -> Tensor<'b> {
+    /// A new KV cache with one KV head, which keeps only the positions that `keep` says.
+    pub fn cache_keeping(&'b self, keep: Retention, format: Format, width: usize) -> Tensor<'b> {
         self.global(Type::new(keep.into(), format, &[1, width]), Source::Cache)
     }
 
     /// The id of each token of the step.
     pub fn tokens(&'b self) -> Tensor<'b> {
-        self.apply(Op::Token(Space::Tokens), &[])
+        self.apply(Op::Token(TokenDim::Tokens), &[])
     }
 
     /// The position of each token of the step in its sequence.
     pub fn positions(&'b self) -> Tensor<'b> {
-        self.apply(Op::Position(Space::Tokens), &[])
+        self.apply(Op::Position(TokenDim::Tokens), &[])
     }
 
     /// One number, which is the same for every row.
@@ -150,7 +155,7 @@ impl<'b> Block<'b> {
         self.apply(Op::Scalar(Real::new(value)), &[])
     }
 
-    /// Any operation.
+    /// Adds any operation to the block, and returns its result.
     #[track_caller]
     pub fn apply(&'b self, op: Op, operands: &[Tensor<'b>]) -> Tensor<'b> {
         let operands: Vec<Value> = operands.iter().map(|tensor| tensor.value).collect();

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::{self, Range};
 
 use super::{Block, Draft};
-use crate::{Attend, Class, Format, Map, Op, Real, Reduction, Repeat, Scaled, Sets, Space, Type, Value, View};
+use crate::{Attend, BlockFloat, Class, Format, Map, Op, Real, Reduction, Repeat, Sets, TokenDim, Type, Value, View};
 
 /// A value of a block that is being described. Methods are named after the [`Op`] that they add.
 #[derive(Clone, Copy, Debug)]
@@ -49,8 +49,14 @@ impl<'b> Tensor<'b> {
     }
 
     #[track_caller]
-    pub fn quantize(self, scaled: Scaled) -> Self {
-        self.block.apply(Op::Quantize(scaled), &[self])
+    pub fn quantize(self, format: BlockFloat) -> Self {
+        self.block.apply(Op::Quantize(format.into()), &[self])
+    }
+
+    /// The same numbers, as an input that a matmul takes in f32 whatever the numerics.
+    #[track_caller]
+    pub fn in_f32(self) -> Self {
+        self.map(Map::Round(Format::F32))
     }
 
     /// Applies `step`, which may use nothing but its argument and scalars, so many `times`.
@@ -116,18 +122,18 @@ impl<'b> Tensor<'b> {
     }
 
     #[track_caller]
-    pub fn contract(self, weights: Self) -> Self {
-        self.block.apply(Op::Contract, &[self, weights])
+    pub fn matmul(self, weights: Self) -> Self {
+        self.block.apply(Op::Matmul, &[self, weights])
     }
 
     #[track_caller]
-    pub fn contract_chosen(self, stack: Self, indices: Self) -> Self {
-        self.block.apply(Op::ContractChosen, &[self, stack, indices])
+    pub fn routed_matmul(self, stack: Self, indices: Self) -> Self {
+        self.block.apply(Op::RoutedMatmul, &[self, stack, indices])
     }
 
     #[track_caller]
-    pub fn restrict(self, space: Space) -> Self {
-        self.block.apply(Op::Restrict(space), &[self])
+    pub fn restrict(self, dim: TokenDim) -> Self {
+        self.block.apply(Op::Restrict(dim), &[self])
     }
 
     #[track_caller]
@@ -137,7 +143,7 @@ impl<'b> Tensor<'b> {
 
     #[track_caller]
     pub fn recall(self) -> Self {
-        self.block.apply(Op::Recall(Space::Tokens), &[self])
+        self.block.apply(Op::Recall(TokenDim::Tokens), &[self])
     }
 
     /// Attends from these queries to whole entries. `sets` are the other operands of [`Sets`].
@@ -147,14 +153,15 @@ impl<'b> Tensor<'b> {
         self.block.apply(Op::AttendSets(options), &[&[self], sets].concat())
     }
 
-    /// Attends from these queries to whole cached keys and values.
+    /// Attends from these queries to the keys and values in a KV cache.
     #[track_caller]
     pub fn attend(self, keys: Self, values: Self, scale: f32) -> Self {
         let options = Attend { scale: Real::new(scale), value_width: values.width(), split: None };
         self.block.apply(Op::Attend(options), &[self, keys, values])
     }
 
-    /// Attends from these queries to keys and values that are projected from a cached latent.
+    /// Multi-head latent attention (MLA): attends from these queries to keys and values that are projected from a
+    /// cached latent.
     #[track_caller]
     pub fn attend_projected(self, cache: Self, key_up: Self, value_up: Self, scale: f32) -> Self {
         let options = Attend { scale: Real::new(scale), value_width: value_up.shape()[1], split: None };

@@ -1,7 +1,7 @@
 //! The meaning of [`Attend`]: form every key and value, then take a softmax.
 
 use super::Step;
-use super::ops::{Typed, cache, dot, space, width};
+use super::ops::{Typed, cache, dim, dot, width};
 use crate::{Attend, Split};
 
 /// What one head sees at one position.
@@ -18,7 +18,7 @@ pub(super) fn attend(options: &Attend, operands: &[Typed], step: &Step) -> Vec<f
 
     let mut result = Vec::new();
     let mut row = 0;
-    for run in step.rows(space(query_ty)).chunk_by(|a, b| a.sequence == b.sequence) {
+    for run in step.rows(dim(query_ty)).chunk_by(|a, b| a.sequence == b.sequence) {
         let length = run[run.len() - 1].position + 1;
         let history = |head| entries(options, operands, run[0].sequence, length, head, head / per_group);
         let histories: Vec<Vec<Entry>> = (0..heads).map(history).collect();

@@ -5,77 +5,35 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use crate::quantized::{WORD_BYTES, untangled};
-use crate::{Class, Format, Global, Source, Type};
+use dsc_abi::{PlaneBytes, TensorView};
+
+use crate::{Class, Global, Source, Type, WeightRef};
 
 /// The numbers of a value. Its [`Type`] says how to read them.
 #[derive(Clone, Debug)]
 pub enum Data<'w> {
-    /// Row after row, each in row-major order.
+    /// An activation or a constant: row after row, each in row-major order.
     Dense(Rc<[f64]>),
     /// A weight as it lies in a checkpoint, or each matrix of a stack. Decoded only as it is read.
-    Stored(Vec<Stored<'w>>),
+    Stored(Vec<TensorView<'w>>),
     Cache(Cached),
     Groups(Rc<Sorted>),
 }
 
-/// One tensor of a checkpoint.
-#[derive(Clone, Copy, Debug)]
-pub struct Stored<'w> {
-    format: Format,
-    elements: usize,
-    row_len: usize,
-    bytes: &'w [u8],
-    scales: &'w [u8],
-}
-
-impl<'w> Stored<'w> {
-    /// `scales` is empty unless the format is packed.
-    pub fn new(format: Format, shape: &[usize], bytes: &'w [u8], scales: &'w [u8]) -> Self {
-        Self { format, elements: shape.iter().product(), row_len: shape.last().copied().unwrap_or(1), bytes, scales }
-    }
-
-    /// The numbers of one row.
-    pub fn row(&self, row: usize) -> Vec<f64> {
-        self.decode(row * self.row_len, self.row_len)
-    }
-
-    fn decode(&self, start: usize, len: usize) -> Vec<f64> {
-        let Format::Scaled(scaled) = self.format else {
-            return self.format.decode(&self.bytes[start * self.format.bytes()..][..len * self.format.bytes()]);
-        };
-        let row = |row: usize| {
-            let (code_bytes, scale_bytes) = (scaled.code_bytes(self.row_len), scaled.scale_bytes(1, self.row_len));
-            if scaled.is_quantized() {
-                let scales = untangled(self.scales, row, scale_bytes, scaled.scale.bytes());
-                return scaled.decode(&untangled(self.bytes, row, code_bytes, WORD_BYTES), &scales, self.row_len);
-            }
-            scaled.decode(
-                &self.bytes[row * code_bytes..],
-                &self.scales[row / scaled.rows * scale_bytes..],
-                self.row_len,
-            )
-        };
-        if len == self.row_len && start.is_multiple_of(len) {
-            return row(start / len);
-        }
-        let rows = start / self.row_len..(start + len).div_ceil(self.row_len);
-        rows.flat_map(row).skip(start % self.row_len).take(len).collect()
-    }
-}
-
 impl<'w> Data<'w> {
-    /// A global before the first step. `weights` gives the bytes of the first rank's part of each tensor that it names.
-    pub fn of_global(global: &Global, weights: impl Fn(&str) -> &'w [u8]) -> Self {
-        let stored = |name: &str, scales: Option<&str>, shape: &[usize]| {
-            Stored::new(global.ty.format, shape, weights(name), scales.map_or(&[], &weights))
+    /// A global before the first step. `weights` gives the first rank's part of each plane, by its
+    /// [label](WeightRef::label).
+    pub fn of_global(global: &Global, weights: impl Fn(&str) -> PlaneBytes<'w>) -> Self {
+        let view = |reference: &WeightRef, shape: &[usize]| {
+            let scales = reference.scales_label().map(|label| weights(&label)).unwrap_or_default();
+            TensorView::new(global.ty.format, shape, weights(&reference.label()), scales)
         };
         match &global.source {
-            Source::Weight(_) | Source::Stack(_) => {
+            Source::Weight(_) | Source::SparseTable(_) | Source::Stack(_) => {
                 let (all, shape) = global.weights();
-                Self::Stored(all.iter().map(|named| stored(&named.name, named.scales.as_deref(), shape)).collect())
+                Self::Stored(all.iter().map(|reference| view(reference, shape)).collect())
             }
-            Source::Supplied(name) => Self::Stored(vec![stored(name, None, &global.ty.shape)]),
+            Source::Supplied(name) => Self::Stored(vec![view(&name.into(), &global.ty.shape)]),
             Source::Constant(values) => Self::Dense(values.iter().map(|value| value.get().into()).collect()),
             Source::Integers(values) => {
                 Self::Dense(values.iter().map(|value| f64::from_bits(value.cast_unsigned())).collect())
@@ -88,7 +46,7 @@ impl<'w> Data<'w> {
     pub fn numbers(&self) -> Cow<'_, [f64]> {
         match self {
             Self::Dense(numbers) => Cow::Borrowed(numbers),
-            Self::Stored(parts) => parts.iter().flat_map(|part| part.decode(0, part.elements)).collect(),
+            Self::Stored(parts) => parts.iter().flat_map(|part| part.numbers(0, part.elements())).collect(),
             Self::Cache(_) | Self::Groups(_) => unreachable!("shape rules allow only plain tensors here"),
         }
     }
@@ -98,8 +56,8 @@ impl<'w> Data<'w> {
         match self {
             Self::Dense(numbers) => Cow::Borrowed(&numbers[index * len..][..len]),
             Self::Stored(parts) => {
-                let per_part = parts[0].elements / len;
-                parts[index / per_part].decode(index % per_part * len, len).into()
+                let per_part = parts[0].elements() / len;
+                parts[index / per_part].numbers(index % per_part * len, len).into()
             }
             Self::Cache(_) | Self::Groups(_) => unreachable!("shape rules allow only plain tensors here"),
         }
@@ -111,7 +69,7 @@ impl<'w> Data<'w> {
     }
 }
 
-/// What a cache holds for each sequence and position.
+/// What a KV cache holds for each sequence and position.
 ///
 /// Clones share it. That is sound because the verifier lets nothing read a version that has been written to.
 #[derive(Clone, Debug, Default)]
@@ -134,7 +92,7 @@ impl Cached {
     }
 }
 
-/// The result of a sort. A slot is one choice of one row, numbered row by row.
+/// The result of a sort by expert. A slot is one top-k id of one row, and slots are numbered row by row.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sorted {
     /// Where each group starts in `slots`, and then where the last one ends.

@@ -1,6 +1,6 @@
 //! The reference interpreter: slow, plain, and the definition of every operation.
 //!
-//! It is the first rank of its program, and the others bring no rows and add nothing to a sum.
+//! It runs a sharded program as rank 0, as if the other ranks brought no rows and added nothing to an all-reduce.
 //!
 //! Each operation is computed in f64, and its result is then rounded as a [`Precision`] says.
 
@@ -10,18 +10,20 @@ mod ops;
 mod sparse;
 mod step;
 
-pub use data::{Cached, Data, Sorted, Stored};
+pub use data::{Cached, Data, Sorted};
 pub use sparse::Ranking;
 pub use step::{Row, Segment, Step};
+
+use dsc_abi::PlaneBytes;
 
 use crate::{Function, Op, Operand, Program, Value};
 
 /// What becomes of a result that has been computed in f64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
-    /// It is rounded to the format of its type. This is what an operation means.
+    /// The result is rounded to the format of its type. This is what an operation means.
     Typed,
-    /// It is kept, even by caches and by the operations whose purpose is to round.
+    /// The result stays in f64, even in caches and in the operations whose purpose is to round.
     F64,
 }
 
@@ -40,7 +42,7 @@ pub struct Evaluation<'a, 'w> {
 }
 
 impl<'a, 'w> Evaluation<'a, 'w> {
-    /// One in which nothing has been computed.
+    /// An evaluation in which nothing has been computed yet.
     pub fn new(function: &'a Function, step: &'a Step, precision: Precision) -> Self {
         Self { function, step, precision, values: Vec::new() }
     }
@@ -68,10 +70,10 @@ impl<'a, 'w> Evaluation<'a, 'w> {
         self.values[value.0] = data;
     }
 
-    /// If `value` is a selection, what one of its rows chose from: a ranking for each list that it gives.
+    /// If `value` is a selection, the scores that one of its rows chose from: a ranking for each list that it gives.
     pub fn rankings(&self, value: Value, row: usize) -> Option<Vec<Ranking>> {
         let Op::Select(options) = &self.function[value].op else { return None };
-        let token = self.step.rows(ops::space(&self.function[value].ty))[row];
+        let token = self.step.rows(ops::dim(&self.function[value].ty))[row];
         Some(sparse::rankings(options, &self.operands(value), row, &token))
     }
 
@@ -88,12 +90,12 @@ pub struct Interpreter<'w> {
 }
 
 impl<'w> Interpreter<'w> {
-    /// `weights` gives the bytes of each tensor that the program names.
-    pub fn new(program: &'w Program, weights: impl Fn(&str) -> &'w [u8]) -> Self {
+    /// An interpreter with empty caches. `weights` is as for [`Data::of_global`].
+    pub fn new(program: &'w Program, weights: impl Fn(&str) -> PlaneBytes<'w>) -> Self {
         Self { program, globals: program.globals.iter().map(|global| Data::of_global(global, &weights)).collect() }
     }
 
-    /// The output's rows, one after another.
+    /// Runs one step, and returns the output's rows, one after another.
     pub fn step(&mut self, step: &Step) -> Vec<f64> {
         let mut results: Vec<Vec<Data<'w>>> = Vec::new();
         let fetch = |results: &[Vec<Data<'w>>], operand| match operand {

@@ -3,9 +3,10 @@
 use std::rc::Rc;
 
 use super::{Cached, Data, Evaluation, Precision, Sorted, Step, attend::attend, sparse};
-use crate::{Class, Format, Inst, Keep, Map, Op, Reduction, Space, Type, View};
+use crate::{Class, Format, Inst, Map, Op, Reduction, Retention, TokenDim, Type, View};
 
-/// Few enough that their weights stay in a core's cache while every vector passes by.
+/// The columns that a matmul computes together: few enough that their weights stay in a core's cache while every vector
+/// passes by.
 const COLUMNS_AT_ONCE: usize = 8;
 
 /// An operand, with the type that says how to read it.
@@ -23,18 +24,18 @@ pub(super) fn apply<'w>(
     let each_row = |compute: &dyn Fn(usize) -> Vec<f64>| -> Vec<f64> {
         (0..ty.rows().map_or(1, |rows| step.count(rows))).map(compute).collect::<Vec<_>>().concat()
     };
-    let rounded = |format, mut numbers: Vec<f64>| {
-        match (precision, format) {
-            (Precision::Typed, Format::Scaled(scaled)) => return scaled.round(&numbers),
-            (Precision::Typed, _) => numbers.iter_mut().for_each(|number| *number = format.round(*number)),
+    let rounded = |format: Format, mut numbers: Vec<f64>| {
+        match (precision, format.block_float()) {
+            (Precision::Typed, Some(format)) => return format.round(&numbers),
+            (Precision::Typed, None) => numbers.iter_mut().for_each(|number| *number = format.round(*number)),
             (Precision::F64, _) => {}
         }
         numbers
     };
     let numbers = match &inst.op {
         Op::Param(index, _) => return arguments[*index].clone(),
-        Op::Token(space) => step.rows(*space).iter().map(|row| row.token.into()).collect(),
-        Op::Position(space) => step.rows(*space).iter().map(|row| row.position as f64).collect(),
+        Op::Token(dim) => step.rows(*dim).iter().map(|row| row.token.into()).collect(),
+        Op::Position(dim) => step.rows(*dim).iter().map(|row| row.position as f64).collect(),
         Op::Scalar(value) => vec![value.get().into()],
         Op::Map(function) => each_row(&|r| {
             let rows: Vec<_> = (0..operands.len()).map(|operand| row(operand, r)).collect();
@@ -47,15 +48,16 @@ pub(super) fn apply<'w>(
             };
             (0..ty.elements()).map(element).collect()
         }),
-        Op::Quantize(scaled) => each_row(&|r| {
-            row(0, r).chunks(width(ty)).flat_map(|x| rounded(Format::Scaled(*scaled), x.to_vec())).collect()
+        Op::Quantize(rounding) => each_row(&|r| match precision {
+            Precision::Typed => row(0, r).chunks(width(ty)).flat_map(|x| rounding.round(x)).collect(),
+            Precision::F64 => row(0, r).into_owned(),
         }),
         Op::Repeat(repeat) => each_row(&|r| {
             let turn = |state, _| Evaluation::new(&repeat.body, step, precision).finish(&[state]).remove(0);
             (0..repeat.times).fold(Data::Dense(row(0, r).into()), turn).numbers().into_owned()
         }),
         Op::Reduce(reduction, axis) => each_row(&|r| reduce(*reduction, &row(0, r), &operands[0].0.shape[*axis..])),
-        Op::View(View::Reshape(_)) | Op::Exchange(_) => return operands[0].1.clone(),
+        Op::View(View::Reshape(_)) | Op::Collective(_) => return operands[0].1.clone(),
         Op::View(view) => each_row(&|r| apply_view(view, &row(0, r), &operands[0].0.shape, &ty.shape)),
         Op::Concat(axis) => each_row(&|r| {
             let outer: usize = ty.shape[..*axis].iter().product();
@@ -75,19 +77,19 @@ pub(super) fn apply<'w>(
                 |&index: &f64| table.run(clamp(integer(operands[1].0, index) as f64, entries), len).into_owned();
             row(1, r).iter().flat_map(entry).collect()
         }),
-        Op::Contract => {
+        Op::Matmul => {
             let heads = ty.elements() / width(ty);
-            contract(operands[0], operands[1], |vector| vector % heads)
+            matmul(operands[0], operands[1], |vector| vector % heads)
         }
-        Op::ContractChosen => {
+        Op::RoutedMatmul => {
             let choices = operands[2].1.numbers();
-            contract(operands[0], operands[1], |vector| clamp(choices[vector], operands[1].0.groups()))
+            matmul(operands[0], operands[1], |vector| clamp(choices[vector], operands[1].0.groups()))
         }
         Op::Sort(count) => return Data::Groups(Rc::new(sort(&operands[0].1.numbers(), *count))),
         Op::Dispatch => each_row(&|r| operands[0].1.run(groups(operands[1]).slots[r], ty.elements()).into_owned()),
-        Op::ContractGroups => {
+        Op::GroupedMatmul => {
             let starts = &groups(operands[2]).starts;
-            contract(operands[0], operands[1], |vector| starts.partition_point(|&start| start <= vector) - 1)
+            matmul(operands[0], operands[1], |vector| starts.partition_point(|&start| start <= vector) - 1)
         }
         Op::Collect => {
             let mut by_slot: Vec<_> = groups(operands[1]).slots.iter().zip(0..).collect();
@@ -96,7 +98,7 @@ pub(super) fn apply<'w>(
         }
         Op::Restrict(_) | Op::Merge => copy_rows(ty, operands, step),
         Op::Write => {
-            let rows = step.rows(space(operands[1].0));
+            let rows = step.rows(dim(operands[1].0));
             for (r, token) in rows.iter().enumerate().filter(|(_, token)| keep(ty).stores(token.position)) {
                 cache(operands[0]).set(
                     token.sequence,
@@ -106,15 +108,13 @@ pub(super) fn apply<'w>(
             }
             return operands[0].1.clone();
         }
-        Op::Recall(space) => {
-            step.rows(*space).iter().flat_map(|token| sparse::recall(operands[0], token, ty)).collect()
-        }
+        Op::Recall(dim) => step.rows(*dim).iter().flat_map(|token| sparse::recall(operands[0], token, ty)).collect(),
         Op::Attend(options) => attend(options, operands, step),
         Op::AttendSets(options) => sparse::attend(options, operands, step),
         Op::Select(options) => sparse::select(options, operands, step),
     };
-    // A view of a packed weight has a packed type, but its numbers are packed already.
-    Data::Dense(if ty.format.is_packed() { numbers } else { rounded(ty.format, numbers) }.into())
+    // A view of an encoded weight has an encoded type, but its numbers are rounded already.
+    Data::Dense(if ty.format.is_encoded() { numbers } else { rounded(ty.format, numbers) }.into())
 }
 
 fn map(function: Map, operand: impl Fn(usize) -> f64) -> f64 {
@@ -128,7 +128,7 @@ fn map(function: Map, operand: impl Fn(usize) -> f64) -> f64 {
         Map::Sin => x.sin(),
         Map::Cos => x.cos(),
         Map::Tanh => x.tanh(),
-        // Its format is that of the result's type.
+        // The caller rounds to the format of the result's type, which is this one.
         Map::Round(_) => x,
         Map::Add => x + operand(1),
         Map::Sub => x - operand(1),
@@ -159,7 +159,7 @@ fn integer(ty: &Type, number: f64) -> i64 {
     if ty.format == Format::I64 { number.to_bits().cast_signed() } else { number as i64 }
 }
 
-/// `shape` starts with the axis that goes away.
+/// Reduces `x` along one axis. `shape` is the operand's shape from that axis on.
 fn reduce(reduction: Reduction, x: &[f64], shape: &[usize]) -> Vec<f64> {
     let inner: usize = shape[1..].iter().product();
     let mut result = vec![f64::from(reduction.identity()); x.len() / shape[0]];
@@ -202,9 +202,9 @@ pub(super) fn top_k(x: &[f64], k: usize) -> Vec<f64> {
     order[..k].iter().map(|&index| index as f64).collect()
 }
 
-/// Multiplies each vector of `x` by the matrix of `w` that `matrix_of` gives for its number. One that `w` lacks is
-/// zeros.
-fn contract((x_ty, x): Typed, (w_ty, w): Typed, matrix_of: impl Fn(usize) -> usize) -> Vec<f64> {
+/// Multiplies each vector of `x` by the matrix of `w` that `matrix_of` gives for its number. A matrix that `w` lacks
+/// counts as zeros.
+fn matmul((x_ty, x): Typed, (w_ty, w): Typed, matrix_of: impl Fn(usize) -> usize) -> Vec<f64> {
     let (x, depth) = (x.numbers(), width(x_ty));
     let columns = w_ty.shape[w_ty.shape.len() - 2];
     let mut users = vec![Vec::new(); w_ty.elements() / (columns * depth)];
@@ -246,14 +246,14 @@ fn sort(choices: &[f64], count: usize) -> Sorted {
 
 /// Each row of the result, from whichever operand has a row for the same token.
 fn copy_rows(ty: &Type, operands: &[Typed], step: &Step) -> Vec<f64> {
-    let sources: Vec<_> = operands.iter().map(|&(ty, data)| (ty, data, step.rows(space(ty)))).collect();
+    let sources: Vec<_> = operands.iter().map(|&(ty, data)| (ty, data, step.rows(dim(ty)))).collect();
     let copy = |token| {
         let mut found = sources.iter().filter_map(|(ty, data, rows)| {
             rows.iter().position(|&row| row == token).map(|row| data.row(ty, row).into_owned())
         });
-        found.next().expect("the operands' spaces cover the result's")
+        found.next().expect("the operands' token dimensions cover the result's")
     };
-    step.rows(space(ty)).into_iter().flat_map(copy).collect()
+    step.rows(dim(ty)).into_iter().flat_map(copy).collect()
 }
 
 pub(super) fn clamp(index: f64, len: usize) -> usize {
@@ -264,12 +264,12 @@ pub(super) fn width(ty: &Type) -> usize {
     ty.shape[ty.shape.len() - 1]
 }
 
-pub(super) fn space(ty: &Type) -> Space {
+pub(super) fn dim(ty: &Type) -> TokenDim {
     let Class::Rows(rows) = ty.class else { unreachable!("shape rules require rows here") };
-    rows.space
+    rows.dim
 }
 
-pub(super) fn keep(ty: &Type) -> Keep {
+pub(super) fn keep(ty: &Type) -> Retention {
     ty.keep().expect("shape rules require a cache here")
 }
 

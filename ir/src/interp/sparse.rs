@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::attend::softmax_mean;
-use super::ops::{Typed, cache, clamp, dot, keep, space, top_k, width};
+use super::ops::{Typed, cache, clamp, dim, dot, keep, top_k, width};
 use super::{Row, Step};
 use crate::{Pool, Select, Sets, Type};
 
@@ -21,7 +21,7 @@ pub(super) fn attend(options: &Sets, operands: &[Typed], step: &Step) -> Vec<f64
     let types: Vec<&Type> = operands.iter().map(|&(ty, _)| ty).collect();
     let sink = Sets::sink(&types).map(|sink| operands[sink].1.numbers());
     let mut result = Vec::new();
-    for (row, token) in step.rows(space(types[0])).iter().enumerate() {
+    for (row, token) in step.rows(dim(types[0])).iter().enumerate() {
         let mut entries = Vec::new();
         for set in Sets::among(&types) {
             let all = seen(operands[set.cache], token);
@@ -41,19 +41,19 @@ pub(super) fn attend(options: &Sets, operands: &[Typed], step: &Step) -> Vec<f64
     result
 }
 
-/// What one list of a selection is chosen from.
+/// The scored candidates that one list of a selection is chosen from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ranking {
     /// The length of the list.
     pub k: usize,
-    /// The entries or blocks that may be chosen.
+    /// The ids of the entries or blocks that may be chosen.
     pub names: Vec<usize>,
-    /// For each of those.
+    /// The score of each of `names`.
     pub scores: Vec<f64>,
 }
 
 impl Ranking {
-    /// The names of the `k` best scores in their own order, and then zeros.
+    /// The ids with the `k` best scores in the order of `names`, and then zeros.
     fn best(&self) -> Vec<f64> {
         let mut best = top_k(&self.scores, self.k.min(self.scores.len()));
         best.sort_by(f64::total_cmp);
@@ -63,12 +63,12 @@ impl Ranking {
 }
 
 pub(super) fn select(options: &Select, operands: &[Typed], step: &Step) -> Vec<f64> {
-    let tokens = step.rows(space(operands[0].0));
+    let tokens = step.rows(dim(operands[0].0));
     let lists = tokens.iter().enumerate().flat_map(|(row, token)| rankings(options, operands, row, token));
     lists.flat_map(|ranking| ranking.best()).collect()
 }
 
-/// That of a row's entries, and then that of its older blocks if it picks any.
+/// The ranking of a row's entries, and then the ranking of its older blocks if the selection picks any.
 pub(super) fn rankings(options: &Select, operands: &[Typed], row: usize, token: &Row) -> Vec<Ranking> {
     let numbers = |operand: usize| operands[operand].1.row(operands[operand].0, row);
     let (queries, weights, keys) = (numbers(0), numbers(1), seen(operands[2], token));
@@ -90,12 +90,12 @@ pub(super) fn rankings(options: &Select, operands: &[Typed], row: usize, token: 
     std::iter::once(Ranking { k: options.k, names, scores }).chain(blocks).collect()
 }
 
-/// The blocks before the newest, among `entries`.
+/// How many blocks of `size` come before the newest, among `entries` entries.
 fn older_blocks(entries: usize, size: usize) -> usize {
     entries.saturating_sub(1) / size
 }
 
-/// The entries of a pool that lists these older blocks, for a row that sees so many.
+/// The ids of the entries in the `listed` older blocks and in the newest block, for a row that sees `entries` entries.
 fn pooled(Pool { size, .. }: Pool, listed: &[f64], entries: usize) -> Vec<usize> {
     let older = older_blocks(entries, size);
     let blocks = listed.iter().take(older).map(|&block| clamp(block, older)).chain([older]);

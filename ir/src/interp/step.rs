@@ -1,6 +1,6 @@
-//! The tokens of a step, and the rows that they give each row space.
+//! The tokens of a step, and the rows that they give each token dimension.
 
-use crate::{Rows, Space};
+use crate::{Rows, TokenDim};
 
 /// The tokens of one step.
 #[derive(Clone, Debug, Default)]
@@ -15,11 +15,11 @@ pub struct Segment {
     /// The position of the first token.
     pub start: usize,
     pub tokens: Vec<u32>,
-    /// How many of the last tokens are wanted. At most all of them.
-    pub wanted: usize,
+    /// How many of the last tokens are outputs, whose logits are computed. At most all of them.
+    pub outputs: usize,
 }
 
-/// One row of a row space.
+/// One row of a token dimension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Row {
     pub sequence: usize,
@@ -30,20 +30,20 @@ pub struct Row {
 impl Step {
     /// How many rows there are in this step.
     pub fn count(&self, rows: Rows) -> usize {
-        self.rows(rows.space).len() * rows.fan_out()
+        self.rows(rows.dim).len() * rows.fan_out()
     }
 
-    /// The rows of `space`, in order.
-    pub fn rows(&self, space: Space) -> Vec<Row> {
+    /// The rows of `dim`, in order.
+    pub fn rows(&self, dim: TokenDim) -> Vec<Row> {
         let mut rows = Vec::new();
-        for Segment { sequence, start, tokens, wanted } in &self.segments {
-            let skipped = match space.own() {
-                Space::Wanted => tokens.len() - wanted,
-                // The interpreter is never told that a later step wants less than everything.
-                Space::Reach(reach) => (tokens.len() - wanted).saturating_sub(reach),
-                Space::Long(least) if tokens.len() < least => tokens.len(),
-                Space::Short(limit) if tokens.len() >= limit => tokens.len(),
-                Space::Tokens | Space::Long(_) | Space::Short(_) | Space::Pooled(_) => 0,
+        for Segment { sequence, start, tokens, outputs } in &self.segments {
+            let skipped = match dim.own() {
+                TokenDim::Outputs => tokens.len() - outputs,
+                // The interpreter is never told that a prompt goes on, so reach counts from this step alone.
+                TokenDim::Reach(reach) => (tokens.len() - outputs).saturating_sub(reach),
+                TokenDim::Long(least) if tokens.len() < least => tokens.len(),
+                TokenDim::Short(limit) if tokens.len() >= limit => tokens.len(),
+                TokenDim::Tokens | TokenDim::Long(_) | TokenDim::Short(_) | TokenDim::Pooled(_) => 0,
             };
             let all = (*start..).zip(tokens).map(|(position, &token)| Row { sequence: *sequence, position, token });
             rows.extend(all.skip(skipped));

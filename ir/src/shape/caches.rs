@@ -1,36 +1,39 @@
-//! The shape rules of the operations on caches.
+//! The shape rules of the operations on KV caches.
 
-use super::{Checked, require, space};
-use crate::{Attend, Cache, Class, Format, Keep, Select, Sets, Space, Type};
+use super::{Checked, dim, require};
+use crate::{Attend, Cache, Class, Format, Retention, Select, Sets, TokenDim, Type};
 
-pub(super) fn well_formed(ty: &Type, keep: Keep) -> Checked<()> {
+pub(super) fn well_formed(ty: &Type, keep: Retention) -> Checked<()> {
     require(ty.shape.len() == 2 && ty.format != Format::I32, "a cache holds [groups, width], and no i32")?;
-    require(!matches!(keep, Keep::Every(0) | Keep::Last(0)), "a cache keeps something")?;
-    require(!matches!(ty.format, Format::Scaled(scaled) if scaled.rows > 1), "a cache is packed row by row")?;
-    require(ty.shape[0] == 1 || (keep == Keep::ALL && ty.format.is_real()), "such a cache has one group")
+    require(!matches!(keep, Retention::Every(0) | Retention::Last(0)), "a cache keeps something")?;
+    require(
+        !ty.format.is_encoded() || ty.format.block_float().is_some_and(|format| format.rows == 1),
+        "an encoded cache has block floats, row by row",
+    )?;
+    require(ty.shape[0] == 1 || (keep == Retention::ALL && ty.format.is_real()), "such a cache has one group")
 }
 
 pub(super) fn write(cache: &Type, x: &Type) -> Checked<Type> {
-    let (keep, written) = (cache.keep().ok_or("needs a cache")?, space(x)?);
+    let (keep, written) = (cache.keep().ok_or("needs a cache")?, dim(x)?);
     require(x.shape == cache.shape, "needs rows of the cache's shape")?;
     let fits = if cache.format.is_integer() { x.format == cache.format } else { x.format.is_real() };
     require(fits, "needs numbers of the cache's kind")?;
-    let may_skip = matches!((keep, written), (Keep::Last(_), Space::Wanted | Space::Reach(_)));
-    require(written == Space::Tokens || may_skip, "every token writes, unless a ring has no use for it")?;
+    let may_skip = matches!((keep, written), (Retention::Last(_), TokenDim::Outputs | TokenDim::Reach(_)));
+    require(written == TokenDim::Tokens || may_skip, "every token writes, unless a ring has no use for it")?;
     Ok(Type { class: Class::Cache(Cache { keep, written }), ..cache.clone() })
 }
 
-pub(super) fn recall(space: Space, ring: &Type) -> Checked<Type> {
+pub(super) fn recall(dim: TokenDim, ring: &Type) -> Checked<Type> {
     match ring.keep() {
-        Some(Keep::Last(window)) if !ring.format.is_packed() => {
-            Ok(Type::over(space, ring.format.widened(), &[window, ring.shape[1]]))
+        Some(Retention::Last(window)) if !ring.format.is_encoded() => {
+            Ok(Type::over(dim, ring.format.widened(), &[window, ring.shape[1]]))
         }
-        _ => Err("needs a ring that is not packed"),
+        _ => Err("needs a ring that is not encoded"),
     }
 }
 
 pub(super) fn attend(options: &Attend, queries: &Type, keys: &Type, values: &Type, up: &[&Type]) -> Checked<Type> {
-    let is_plain = |cache: &Type| cache.keep() == Some(Keep::ALL) && cache.format.is_real();
+    let is_plain = |cache: &Type| cache.keep() == Some(Retention::ALL) && cache.format.is_real();
     require(is_plain(keys) && is_plain(values), "keys and values are caches of real numbers for every position")?;
     require(keys.shape[0] == values.shape[0] && keys.format == values.format, "the caches must agree")?;
     let (groups, key_row, value_row) = (keys.shape[0], keys.shape[1], values.shape[1]);
@@ -55,7 +58,7 @@ pub(super) fn attend(options: &Attend, queries: &Type, keys: &Type, values: &Typ
             vec![groups.saturating_mul(split.parts), heads / groups, options.value_width + 1]
         }
     };
-    Ok(Type::over(space(queries)?, Format::F32, &shape))
+    Ok(Type::over(dim(queries)?, Format::F32, &shape))
 }
 
 pub(super) fn attend_sets(options: &Sets, operands: &[&Type]) -> Checked<Type> {
@@ -70,14 +73,14 @@ pub(super) fn attend_sets(options: &Sets, operands: &[&Type]) -> Checked<Type> {
         set.selection.map(|selection| indices(operands[selection], queries)).transpose()?;
     }
     require(options.value_width <= width, "the values must fit the caches")?;
-    Ok(Type::over(space(queries)?, Format::F32, &[heads, options.value_width]))
+    Ok(Type::over(dim(queries)?, Format::F32, &[heads, options.value_width]))
 }
 
 pub(super) fn select(options: &Select, [queries, weights, cache]: [&Type; 3], pool: &[&Type]) -> Checked<Type> {
     let (heads, width) = query_shape(queries)?;
     let has_weights = weights.class == queries.class && weights.format.is_real() && weights.shape == [heads];
     require(has_weights, "each head has a real weight")?;
-    require(matches!(keys(cache, width)?, Keep::Every(_)), "a ring's entries have no lasting numbers")?;
+    require(matches!(keys(cache, width)?, Retention::Every(_)), "a ring's entries have no lasting numbers")?;
     match (options.within.map_or(0, |within| within.older), pool) {
         (0, []) => {}
         (older, [blocks]) => require(indices(blocks, queries)? == older, "needs the pool's older blocks")?,
@@ -88,7 +91,7 @@ pub(super) fn select(options: &Select, [queries, weights, cache]: [&Type; 3], po
     require(options.k > 0 && is_ample, "a full pool must hold k entries")?;
     let can_pick = options.picks.is_none_or(|pool| pool.older > 0 && pool.size > 0 && options.within.is_none());
     require(can_pick, "picks at least one older block, from all entries")?;
-    Ok(Type::over(space(queries)?, Format::I32, &[options.k + options.picks.map_or(0, |pool| pool.older)]))
+    Ok(Type::over(dim(queries)?, Format::I32, &[options.k + options.picks.map_or(0, |pool| pool.older)]))
 }
 
 fn query_shape(queries: &Type) -> Checked<(usize, usize)> {
@@ -98,12 +101,12 @@ fn query_shape(queries: &Type) -> Checked<(usize, usize)> {
     }
 }
 
-fn keys(cache: &Type, width: usize) -> Checked<Keep> {
+fn keys(cache: &Type, width: usize) -> Checked<Retention> {
     let fits = cache.shape == [1, width] && !cache.format.is_integer();
     cache.keep().filter(|_| fits).ok_or("needs a cache of one real key, as wide as a query")
 }
 
-/// The length of a list that goes with `queries`.
+/// Checks that `list` holds i32 indices for each row of `queries`, and returns its length.
 fn indices(list: &Type, queries: &Type) -> Checked<usize> {
     match list.shape[..] {
         [len] if list.format == Format::I32 && list.class == queries.class => Ok(len),

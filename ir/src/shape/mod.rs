@@ -2,7 +2,7 @@
 
 mod caches;
 
-use crate::{Class, Code, Exchange, Format, Function, Map, Op, Rows, Scale, Scaled, Space, Type, View};
+use crate::{BlockFloat, Class, Collective, Encoding, Format, Function, Map, Op, Rounding, Rows, TokenDim, Type, View};
 
 /// An operation was given operands that it does not accept.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -13,7 +13,7 @@ pub struct ShapeError {
     rule: &'static str,
 }
 
-/// On failure, the rule that was broken.
+/// The outcome of a shape rule. An error states the rule that was broken.
 type Checked<T> = Result<T, &'static str>;
 
 impl Op {
@@ -30,21 +30,19 @@ impl Op {
 fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
     match (op, operands) {
         (Op::Param(_, ty), []) => {
-            if let Format::Scaled(scaled) = ty.format {
-                let is_weight = matches!(ty.class, Class::Fixed | Class::Stack(_));
-                if !(is_weight && scaled.is_quantized()) {
-                    packable(scaled, &ty.shape)?;
-                }
+            if let Some(format) = ty.format.block_float() {
+                encodable(format, &ty.shape)?;
             }
             Ok(ty.clone())
         }
-        (Op::Token(space) | Op::Position(space), []) => Ok(Type::over(*space, Format::I32, &[])),
+        (Op::Token(dim) | Op::Position(dim), []) => Ok(Type::over(*dim, Format::I32, &[])),
         (Op::Scalar(_), []) => Ok(Type::new(Class::Fixed, Format::F32, &[])),
         (Op::Map(function), _) if operands.len() == function.arity() => map(*function, operands),
-        (Op::Quantize(scaled), [x]) => {
-            require(x.format.is_real() && scaled.rows == 1, "packs real numbers row by row")?;
-            if *scaled != Scaled::BYTES || x.shape.is_empty() {
-                packable(*scaled, &x.shape)?;
+        (Op::Quantize(rounding), [x]) => {
+            require(x.format.is_real() && !x.shape.is_empty(), "rounds real numbers along an axis")?;
+            if let Rounding::BlockFloat(format) = *rounding {
+                require(format.rows == 1, "rounds row by row")?;
+                encodable(format, &x.shape)?;
             }
             Ok(Type::over(rows(x)?, Format::F32, &x.shape))
         }
@@ -67,7 +65,7 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             let agree = a.shape.len() == b.shape.len()
                 && a.shape.iter().zip(&b.shape).enumerate().all(|(i, (a, b))| i == *axis || a == b);
             require(agree && *axis < a.shape.len(), "the other axes must agree")?;
-            require(a.format == b.format && !a.format.is_packed(), "the formats must agree, and not be packed")?;
+            require(a.format == b.format && !a.format.is_encoded(), "the formats must agree, and not be encoded")?;
             let mut shape = a.shape.clone();
             shape[*axis] += b.shape[*axis];
             Ok(Type { class: shared_class(operands)?, format: a.format, shape })
@@ -80,16 +78,16 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
         (Op::Take, [x, indices]) => {
             let outer = |ty: &Type| ty.shape.split_last().map(|(_, outer)| outer.to_vec());
             require(outer(x).is_some() && outer(x) == outer(indices), "all axes but the last must agree")?;
-            require(indices.format == Format::I32 && !x.format.is_packed(), "takes plain numbers by integers")?;
+            require(indices.format == Format::I32 && !x.format.is_encoded(), "takes plain numbers by integers")?;
             Ok(Type::new(shared_class(operands)?, x.format, &indices.shape))
         }
         (Op::Gather, [table, index]) => {
             require(table.class == Class::Fixed && !table.shape.is_empty(), "the table is fixed and has an axis")?;
             require(index.format.is_integer(), "indices are integers")?;
-            let format = if table.format.is_packed() { Format::F32 } else { table.format };
+            let format = if table.format.is_encoded() { Format::F32 } else { table.format };
             Ok(Type::over(rows(index)?, format, &[&index.shape, &table.shape[1..]].concat()))
         }
-        (Op::Contract, [x, w]) => {
+        (Op::Matmul, [x, w]) => {
             require(w.class == Class::Fixed, "the weights are fixed")?;
             match (&x.shape[..], &w.shape[..]) {
                 (&[k], &[n, depth]) if k == depth => product(x, w, &[n]),
@@ -97,7 +95,7 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
                 _ => Err("needs [k] and [n, k], or [h, k] and [h, n, k]"),
             }
         }
-        (Op::ContractChosen, [x, w, indices]) => {
+        (Op::RoutedMatmul, [x, w, indices]) => {
             let (Class::Stack(_), &[_, n, k], &[choices]) = (w.class, &w.shape[..], &indices.shape[..]) else {
                 return Err("needs a stack and a list of choices");
             };
@@ -106,15 +104,15 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             product(x, w, &[choices, n])
         }
         (Op::Sort(count), [indices]) => match (indices.format, &indices.shape[..]) {
-            (Format::I32, &[choices]) => Ok(Type::new(Class::Groups(space(indices)?), Format::I32, &[choices, *count])),
+            (Format::I32, &[choices]) => Ok(Type::new(Class::Groups(dim(indices)?), Format::I32, &[choices, *count])),
             _ => Err("needs a list of integers"),
         },
         (Op::Dispatch, [x, groups]) => {
             let sorted = sorted_rows(groups)?;
-            require(space(x)? == sorted.space && x.shape.first() == groups.shape.first(), "needs one part a choice")?;
+            require(dim(x)? == sorted.dim && x.shape.first() == groups.shape.first(), "needs one part a choice")?;
             Ok(Type::over(sorted, x.format, &x.shape[1..]))
         }
-        (Op::ContractGroups, [x, w, groups]) => {
+        (Op::GroupedMatmul, [x, w, groups]) => {
             let (Class::Stack(_), &[_, n, k]) = (w.class, &w.shape[..]) else { return Err("needs a stack") };
             require(rows(x)? == sorted_rows(groups)? && x.shape == [k], "the input is [k], in sorted rows")?;
             require(groups.shape[1] == w.groups(), "needs a matrix for each group")?;
@@ -123,54 +121,54 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
         (Op::Collect, [x, groups]) => {
             let sorted = sorted_rows(groups)?;
             require(rows(x)? == sorted, "the input is in sorted rows")?;
-            Ok(Type::over(sorted.space, x.format, &[&[sorted.fan_out()], &x.shape[..]].concat()))
+            Ok(Type::over(sorted.dim, x.format, &[&[sorted.fan_out()], &x.shape[..]].concat()))
         }
         (Op::Restrict(to), [x]) => {
-            require(space(x)?.contains(*to), "the input has a row for each of these tokens")?;
+            require(dim(x)?.contains(*to), "the input has a row for each of these tokens")?;
             Ok(Type::over(*to, x.format, &x.shape))
         }
         (Op::Merge, [long, short]) => {
-            let divide = matches!((space(long)?, space(short)?), (Space::Long(a), Space::Short(b)) if a == b);
-            require(divide, "the spaces must divide the tokens")?;
+            let divide = matches!((dim(long)?, dim(short)?), (TokenDim::Long(a), TokenDim::Short(b)) if a == b);
+            require(divide, "the token dimensions must divide the tokens")?;
             require(long.shape == short.shape, "the shapes must agree")?;
             require(long.format == Format::F32 && short.format == Format::F32, "needs f32")?;
-            Ok(Type::over(Space::Tokens, Format::F32, &long.shape))
+            Ok(Type::over(TokenDim::Tokens, Format::F32, &long.shape))
         }
         (Op::Write, [cache, x]) => caches::write(cache, x),
-        (Op::Recall(space), [ring]) => caches::recall(*space, ring),
+        (Op::Recall(dim), [ring]) => caches::recall(*dim, ring),
         (Op::Attend(options), [queries, keys, values, up @ ..]) => caches::attend(options, queries, keys, values, up),
         (Op::AttendSets(options), [_, ..]) => caches::attend_sets(options, operands),
         (Op::Select(options), [queries, weights, keys, pool @ ..]) => {
             caches::select(options, [queries, weights, keys], pool)
         }
-        (Op::Exchange(exchange), [x]) => Ok(Type::over(exchanged(*exchange, x)?, x.format, &x.shape)),
-        // Each is named, so that a new operation does not compile until it has a rule.
+        (Op::Collective(collective), [x]) => Ok(Type::over(dim_after(*collective, x)?, x.format, &x.shape)),
+        // Every operation is listed, so that a new one does not compile until it has a rule.
         (Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_), _)
         | (Op::Map(_) | Op::Quantize(_) | Op::Repeat(_) | Op::Reduce(..) | Op::View(_) | Op::Concat(_), _)
-        | (Op::TopK(_) | Op::Take | Op::Gather | Op::Contract | Op::ContractChosen, _)
-        | (Op::Sort(_) | Op::Dispatch | Op::ContractGroups | Op::Collect | Op::Restrict(_) | Op::Merge, _)
-        | (Op::Write | Op::Recall(_) | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) | Op::Exchange(_), _) => {
+        | (Op::TopK(_) | Op::Take | Op::Gather | Op::Matmul | Op::RoutedMatmul, _)
+        | (Op::Sort(_) | Op::Dispatch | Op::GroupedMatmul | Op::Collect | Op::Restrict(_) | Op::Merge, _)
+        | (Op::Write | Op::Recall(_) | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) | Op::Collective(_), _) => {
             Err("wrong number of operands")
         }
     }
 }
 
-fn exchanged(exchange: Exchange, x: &Type) -> Checked<Space> {
-    let from = space(x)?;
-    require(exchange == Exchange::Pool || x.format == Format::F32, "sums f32")?;
-    match exchange {
-        Exchange::Sum => from.pooled().map(|_| from),
-        Exchange::Pool => from.pooled(),
-        Exchange::Return(to) => (to.pooled() == Some(from)).then_some(to),
+fn dim_after(collective: Collective, x: &Type) -> Checked<TokenDim> {
+    let from = dim(x)?;
+    require(collective == Collective::AllGather || x.format == Format::F32, "sums f32")?;
+    match collective {
+        Collective::AllReduce => from.pooled().map(|_| from),
+        Collective::AllGather => from.pooled(),
+        Collective::ReduceScatter(to) => (to.pooled() == Some(from)).then_some(to),
     }
-    .ok_or("cannot exchange these rows")
+    .ok_or("is not a collective for these rows")
 }
 
 fn well_formed(ty: Type) -> Checked<Type> {
     let elements = ty.shape.iter().try_fold(1usize, |product, &len| product.checked_mul(len));
     require(elements.is_some_and(|count| (1..1 << 48).contains(&count)), "a size is zero or absurd")?;
     let is_matrix = ty.rows().is_none() && ty.shape.len() > 1;
-    require(is_matrix || !ty.format.is_packed(), "only matrices and caches are packed")?;
+    require(is_matrix || !ty.format.is_encoded(), "only matrices and caches are encoded")?;
     match ty.class {
         Class::Fixed | Class::Rows(_) => {}
         Class::Stack(_) => require(ty.shape.len() == 3, "a stack has three axes")?,
@@ -196,12 +194,10 @@ fn map(function: Map, operands: &[&Type]) -> Checked<Type> {
     Ok(Type::new(shared_class(operands)?, format, &operands[0].shape))
 }
 
-fn packable(scaled: Scaled, shape: &[usize]) -> Checked<()> {
-    let is_float = matches!(scaled.code, Code::E4M3 | Code::E2M1) && scaled.scale != Scale::Bf16;
-    require(is_float, "integer codes and bf16 scales are for quantised weights and their inputs")?;
-    require(scaled.rows > 0 && scaled.columns > 0 && scaled.columns.is_multiple_of(2), "a block has an even width")?;
-    let fills_bytes = shape.last().is_some_and(|len| scaled.code == Code::E4M3 || len.is_multiple_of(2));
-    require(fills_bytes, "a packed row fills whole bytes")
+fn encodable(format: BlockFloat, shape: &[usize]) -> Checked<()> {
+    require(format.is_valid(), "a block has an even width")?;
+    let geometry = Encoding::BlockFloat(format).geometry();
+    require(shape.last().is_some_and(|&len| geometry.fills_bytes(len)), "an encoded row fills whole bytes")
 }
 
 /// Whether `body` can be repeated on a tensor of this shape.
@@ -257,15 +253,15 @@ fn rows(ty: &Type) -> Checked<Rows> {
     ty.rows().ok_or("needs an operand with rows")
 }
 
-fn space(ty: &Type) -> Checked<Space> {
+fn dim(ty: &Type) -> Checked<TokenDim> {
     let rows = rows(ty)?;
     require(rows.choices.is_none(), "needs rows that are not sorted")?;
-    Ok(rows.space)
+    Ok(rows.dim)
 }
 
 fn sorted_rows(groups: &Type) -> Checked<Rows> {
     match groups.class {
-        Class::Groups(space) => Ok(Rows { space, choices: Some(groups.shape[0]) }),
+        Class::Groups(dim) => Ok(Rows { dim, choices: Some(groups.shape[0]) }),
         _ => Err("needs the result of a sort"),
     }
 }

@@ -17,23 +17,17 @@
 //! An operation's name is followed by its attributes, then its operands. The type after the colon may be left out,
 //! except for a parameter. `@N` is the Nth function, and `C.I` is result I of call C. A semicolon starts a comment.
 //!
-//! A packed format names its codes, its scales and its block: `e2m1_e8m0_1x32`.
+//! A block float names its codes, its scales and its block: `e2m1_e8m0_1x32`. An encoded weight names its two tensors,
+//! `"w" * "w_scales"`, and a slice adds its first row and the shape of its tensor: `"w" from 64 of [8, 32, 16]`.
 
 mod parse;
 mod print;
+mod stored;
 mod tokens;
 
 pub use tokens::ParseError;
 
-use crate::{Code, Exchange, Format, Map, Op, Reduction, Scale};
-
-const FORMATS: [(&str, Format); 5] =
-    [("f32", Format::F32), ("f16", Format::F16), ("bf16", Format::Bf16), ("i32", Format::I32), ("i64", Format::I64)];
-
-const CODES: [(&str, Code); 4] = [("e4m3", Code::E4M3), ("e2m1", Code::E2M1), ("i8", Code::I8), ("l4", Code::L4)];
-
-const SCALES: [(&str, Scale); 4] =
-    [("e8m0", Scale::E8M0), ("e4m3", Scale::E4M3), ("bf16", Scale::Bf16), ("f32", Scale::F32)];
+use crate::{Collective, Map, Op, Reduction};
 
 const REDUCTIONS: [(&str, Reduction); 3] = [("sum", Reduction::Sum), ("max", Reduction::Max), ("min", Reduction::Min)];
 
@@ -59,15 +53,15 @@ const PLAIN_OPS: [(&str, Op); 29] = [
     ("rem", Op::Map(Map::Rem)),
     ("take", Op::Take),
     ("gather", Op::Gather),
-    ("contract", Op::Contract),
-    ("contract_chosen", Op::ContractChosen),
+    ("matmul", Op::Matmul),
+    ("routed_matmul", Op::RoutedMatmul),
     ("dispatch", Op::Dispatch),
-    ("contract_groups", Op::ContractGroups),
+    ("grouped_matmul", Op::GroupedMatmul),
     ("collect", Op::Collect),
     ("merge", Op::Merge),
     ("write", Op::Write),
-    ("sum_ranks", Op::Exchange(Exchange::Sum)),
-    ("pool_rows", Op::Exchange(Exchange::Pool)),
+    ("all_reduce", Op::Collective(Collective::AllReduce)),
+    ("all_gather", Op::Collective(Collective::AllGather)),
 ];
 
 fn name_in<T: PartialEq>(table: &[(&'static str, T)], item: &T) -> &'static str {

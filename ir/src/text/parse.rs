@@ -3,10 +3,11 @@
 use std::str::FromStr;
 
 use super::tokens::{ParseError, Parsed, Parser, lookup};
-use super::{CODES, FORMATS, PLAIN_OPS, REDUCTIONS, SCALES};
+use super::{PLAIN_OPS, REDUCTIONS};
 use crate::{
-    Attend, BlockId, Cache, Call, Class, Exchange, Format, Function, Global, GlobalId, Keep, Layout, Map, Named, Op,
-    Operand, Pool, Program, Repeat, Rows, Scaled, Select, Sets, Source, Space, Split, Type, Value, View,
+    Attend, BlockFloat, BlockId, Cache, Call, Class, Collective, Format, Function, Global, GlobalId, Map, Op, Operand,
+    ParallelConfig, Pool, Program, Repeat, Retention, Rounding, Rows, Select, Sets, Slice, Source, Split, TokenDim,
+    Type, Value, View, WeightRef,
 };
 
 impl FromStr for Program {
@@ -29,8 +30,8 @@ impl Parser<'_> {
     fn program(&mut self) -> Parsed<Program> {
         let (mut globals, mut blocks, mut calls) = (Vec::new(), Vec::new(), Vec::new());
         let layout = match self.eat("layout") {
-            true => Layout { tp: self.number()?, dp: self.number()?, ep: self.number()? },
-            false => Layout::SINGLE,
+            true => ParallelConfig { tp: self.number()?, dp: self.number()?, ep: self.number()? },
+            false => ParallelConfig::SINGLE,
         };
         while self.eat("$") {
             self.label(globals.len())?;
@@ -57,6 +58,8 @@ impl Parser<'_> {
     fn global(&mut self) -> Parsed<Global> {
         let source = if self.eat("weight") {
             Source::Weight(self.weight()?)
+        } else if self.eat("sparse") {
+            Source::SparseTable(self.weight()?)
         } else if self.eat("stack") {
             Source::Stack(self.bracketed(Self::weight)?)
         } else if self.eat("supplied") {
@@ -75,8 +78,15 @@ impl Parser<'_> {
         Ok(Global { source, ty, cut })
     }
 
-    fn weight(&mut self) -> Parsed<Named> {
-        Ok(Named { name: self.string()?, scales: if self.eat("*") { Some(self.string()?) } else { None } })
+    fn weight(&mut self) -> Parsed<WeightRef> {
+        let (name, scales) = (self.string()?, if self.eat("*") { Some(self.string()?) } else { None });
+        Ok(WeightRef { name, scales, slice: if self.eat("from") { Some(self.slice()?) } else { None } })
+    }
+
+    fn slice(&mut self) -> Parsed<Slice> {
+        let first_row = self.number()?;
+        self.expect("of")?;
+        Ok(Slice { first_row, tensor_shape: self.bracketed(Self::number)? })
     }
 
     fn operand(&mut self) -> Parsed<Operand> {
@@ -125,10 +135,10 @@ impl Parser<'_> {
                 self.expect(":")?;
                 Op::Param(index, self.ty()?)
             }
-            "token" => Op::Token(self.space()?),
-            "position" => Op::Position(self.space()?),
+            "token" => Op::Token(self.dim()?),
+            "position" => Op::Position(self.dim()?),
             "scalar" => Op::Scalar(self.real()?),
-            "round" => Op::Map(Map::Round(self.named("a format", &FORMATS)?)),
+            "round" => Op::Map(Map::Round(self.token("a format", Format::named)?)),
             "reduce" => Op::Reduce(self.named("a reduction", &REDUCTIONS)?, self.number()?),
             "reshape" => Op::View(View::Reshape(self.bracketed(Self::number)?)),
             "slice" => Op::View(View::Slice { axis: self.number()?, start: self.number()?, len: self.number()? }),
@@ -137,7 +147,7 @@ impl Parser<'_> {
             "concat" => Op::Concat(self.number()?),
             "top_k" => Op::TopK(self.number()?),
             "sort" => Op::Sort(self.number()?),
-            "restrict" => Op::Restrict(self.space()?),
+            "restrict" => Op::Restrict(self.dim()?),
             "attend" => Op::Attend(Attend {
                 scale: self.real()?,
                 value_width: self.number()?,
@@ -147,10 +157,10 @@ impl Parser<'_> {
                     None
                 },
             }),
-            "quantize" => Op::Quantize(self.token("a packed format", scaled)?),
+            "quantize" => Op::Quantize(self.token("a rounding", rounding)?),
             "repeat" => Op::Repeat(self.repeat()?),
-            "return_rows" => Op::Exchange(Exchange::Return(self.space()?)),
-            "recall" => Op::Recall(self.space()?),
+            "reduce_scatter" => Op::Collective(Collective::ReduceScatter(self.dim()?)),
+            "recall" => Op::Recall(self.dim()?),
             "attend_sets" => Op::AttendSets(Sets { scale: self.real()?, value_width: self.number()? }),
             "select" => {
                 Op::Select(Select { k: self.number()?, within: self.pool("within")?, picks: self.pool("picks")? })
@@ -185,7 +195,7 @@ impl Parser<'_> {
     }
 
     fn ty(&mut self) -> Parsed<Type> {
-        let format = self.token("a format", |token| lookup(&FORMATS, token).or(scaled(token).map(Format::Scaled)))?;
+        let format = self.token("a format", Format::named)?;
         let class = if self.eat("fixed") {
             Class::Fixed
         } else if self.eat("stack") {
@@ -195,39 +205,39 @@ impl Parser<'_> {
         } else if self.eat("cache") {
             Class::Cache(self.cache()?)
         } else if self.eat("groups") {
-            Class::Groups(self.space()?)
+            Class::Groups(self.dim()?)
         } else {
-            Class::Rows(Rows { space: self.space()?, choices: if self.eat("*") { Some(self.number()?) } else { None } })
+            Class::Rows(Rows { dim: self.dim()?, choices: if self.eat("*") { Some(self.number()?) } else { None } })
         };
         Ok(Type { class, format, shape: self.bracketed(Self::number)? })
     }
 
     fn cache(&mut self) -> Parsed<Cache> {
         let keep = if self.eat("every") {
-            Keep::Every(self.count()?)
+            Retention::Every(self.count()?)
         } else if self.eat("last") {
-            Keep::Last(self.count()?)
+            Retention::Last(self.count()?)
         } else {
-            Keep::ALL
+            Retention::ALL
         };
-        Ok(Cache { keep, written: if self.eat("of") { self.space()? } else { Space::Tokens } })
+        Ok(Cache { keep, written: if self.eat("of") { self.dim()? } else { TokenDim::Tokens } })
     }
 
-    fn space(&mut self) -> Parsed<Space> {
+    fn dim(&mut self) -> Parsed<TokenDim> {
         if self.eat("pooled") {
-            return self.own_space()?.pooled().ok_or_else(|| self.error("these rows cannot be pooled"));
+            return self.own_dim()?.pooled().ok_or_else(|| self.error("these rows cannot be pooled"));
         }
-        self.own_space()
+        self.own_dim()
     }
 
-    fn own_space(&mut self) -> Parsed<Space> {
-        let sized: fn(usize) -> Space = match self.next() {
-            "tokens" => return Ok(Space::Tokens),
-            "wanted" => return Ok(Space::Wanted),
-            "long" => Space::Long,
-            "short" => Space::Short,
-            "reach" => Space::Reach,
-            other => return Err(self.error(format!("unknown row space `{other}`"))),
+    fn own_dim(&mut self) -> Parsed<TokenDim> {
+        let sized: fn(usize) -> TokenDim = match self.next() {
+            "tokens" => return Ok(TokenDim::Tokens),
+            "outputs" => return Ok(TokenDim::Outputs),
+            "long" => TokenDim::Long,
+            "short" => TokenDim::Short,
+            "reach" => TokenDim::Reach,
+            other => return Err(self.error(format!("unknown token dimension `{other}`"))),
         };
         self.count().map(sized)
     }
@@ -240,9 +250,6 @@ impl Parser<'_> {
     }
 }
 
-fn scaled(token: &str) -> Option<Scaled> {
-    let &[code, scale, block] = &token.split('_').collect::<Vec<_>>()[..] else { return None };
-    let (rows, columns) = block.split_once('x')?;
-    let (code, scale) = (lookup(&CODES, code)?, lookup(&SCALES, scale)?);
-    Some(Scaled { code, scale, rows: rows.parse().ok()?, columns: columns.parse().ok()? })
+fn rounding(token: &str) -> Option<Rounding> {
+    BlockFloat::named(token).map(Rounding::BlockFloat).or((token == "int8").then_some(Rounding::Int8))
 }

@@ -2,10 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{CODES, FORMATS, PLAIN_OPS, REDUCTIONS, SCALES, name_in};
+use super::{PLAIN_OPS, REDUCTIONS, name_in};
 use crate::{
-    Attend, Cache, Class, Exchange, Format, Function, Inst, Keep, Layout, Map, Named, Op, Operand, Pool, Program, Real,
-    Reduction, Repeat, Rows, Scaled, Select, Sets, Source, Space, Type, View,
+    Attend, Cache, Class, Collective, Function, Inst, Map, Op, Operand, ParallelConfig, Pool, Program, Real, Reduction,
+    Repeat, Retention, Rows, Select, Sets, Source, TokenDim, Type, View, WeightRef,
 };
 
 fn quoted(name: &str) -> String {
@@ -18,15 +18,16 @@ fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
 
 impl Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        if let layout @ Layout { tp, dp, ep } = self.layout
-            && layout != Layout::SINGLE
+        if let layout @ ParallelConfig { tp, dp, ep } = self.layout
+            && layout != ParallelConfig::SINGLE
         {
             writeln!(f, "layout {tp} {dp} {ep}\n")?;
         }
         for (index, global) in self.globals.iter().enumerate() {
             let source = match &global.source {
-                Source::Weight(named) => format!("weight {named}"),
-                Source::Stack(names) => format!("stack [{}]", list(names)),
+                Source::Weight(named) => format!("weight {}", reference(named)),
+                Source::SparseTable(named) => format!("sparse {}", reference(named)),
+                Source::Stack(names) => format!("stack [{}]", list(names.iter().map(reference))),
                 Source::Supplied(name) => format!("supplied {}", quoted(name)),
                 Source::Integers(values) => format!("integers [{}]", list(values)),
                 Source::Constant(values) => format!("constant [{}]", list(values)),
@@ -48,11 +49,10 @@ impl Display for Program {
     }
 }
 
-impl Display for Named {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.write_str(&quoted(&self.name))?;
-        self.scales.as_ref().map_or(Ok(()), |scales| write!(f, " * {}", quoted(scales)))
-    }
+fn reference(WeightRef { name, scales, slice }: &WeightRef) -> String {
+    let scales = scales.as_ref().map(|scales| format!(" * {}", quoted(scales)));
+    let slice = slice.as_ref().map(|slice| format!(" from {} of [{}]", slice.first_row, list(&slice.tensor_shape)));
+    [Some(quoted(name)), scales, slice].into_iter().flatten().collect()
 }
 
 impl Display for Operand {
@@ -85,8 +85,8 @@ impl Display for Op {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Param(index, _) => write!(f, "param {index}"),
-            Self::Token(space) => write!(f, "token {space}"),
-            Self::Position(space) => write!(f, "position {space}"),
+            Self::Token(dim) => write!(f, "token {dim}"),
+            Self::Position(dim) => write!(f, "position {dim}"),
             Self::Scalar(value) => write!(f, "scalar {value}"),
             Self::Map(Map::Round(format)) => write!(f, "round {format}"),
             Self::Reduce(reduction, axis) => write!(f, "reduce {reduction} {axis}"),
@@ -97,16 +97,16 @@ impl Display for Op {
             Self::Concat(axis) => write!(f, "concat {axis}"),
             Self::TopK(k) => write!(f, "top_k {k}"),
             Self::Sort(count) => write!(f, "sort {count}"),
-            Self::Restrict(space) => write!(f, "restrict {space}"),
+            Self::Restrict(dim) => write!(f, "restrict {dim}"),
             Self::Attend(Attend { scale, value_width, split }) => {
                 write!(f, "attend {scale} {value_width}")?;
                 split.map_or(Ok(()), |split| write!(f, " split {} {}", split.parts, split.span))
             }
-            Self::Quantize(scaled) => write!(f, "quantize {scaled}"),
+            Self::Quantize(rounding) => write!(f, "quantize {rounding}"),
             Self::Repeat(Repeat { times, body }) => {
                 write!(f, "repeat {times} {}", body.to_string().trim_end().replace('\n', "\n    "))
             }
-            Self::Recall(space) => write!(f, "recall {space}"),
+            Self::Recall(dim) => write!(f, "recall {dim}"),
             Self::AttendSets(Sets { scale, value_width }) => write!(f, "attend_sets {scale} {value_width}"),
             Self::Select(Select { k, within, picks }) => {
                 write!(f, "select {k}")?;
@@ -114,10 +114,10 @@ impl Display for Op {
                     pool.map_or(Ok(()), |Pool { older, size }| write!(f, " {word} {older} {size}"))
                 })
             }
-            Self::Exchange(Exchange::Return(space)) => write!(f, "return_rows {space}"),
-            Self::Exchange(Exchange::Sum | Exchange::Pool) => self.plain(f),
-            Self::Map(_) | Self::Take | Self::Gather | Self::Contract | Self::ContractChosen => self.plain(f),
-            Self::Dispatch | Self::ContractGroups | Self::Collect | Self::Merge | Self::Write => self.plain(f),
+            Self::Collective(Collective::ReduceScatter(dim)) => write!(f, "reduce_scatter {dim}"),
+            Self::Collective(Collective::AllReduce | Collective::AllGather) => self.plain(f),
+            Self::Map(_) | Self::Take | Self::Gather | Self::Matmul | Self::RoutedMatmul => self.plain(f),
+            Self::Dispatch | Self::GroupedMatmul | Self::Collect | Self::Merge | Self::Write => self.plain(f),
         }
     }
 }
@@ -136,7 +136,7 @@ impl Display for Type {
             Class::Stack(None) => "stack".to_owned(),
             Class::Stack(Some(count)) => format!("share({count})"),
             Class::Cache(cache) => cache.to_string(),
-            Class::Groups(space) => format!("groups {space}"),
+            Class::Groups(dim) => format!("groups {dim}"),
         };
         write!(f, "{} {class}[{}]", self.format, list(&self.shape))
     }
@@ -145,46 +145,18 @@ impl Display for Type {
 impl Display for Cache {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self.keep {
-            Keep::ALL => f.write_str("cache")?,
-            Keep::Every(run) => write!(f, "cache every({run})")?,
-            Keep::Last(window) => write!(f, "cache last({window})")?,
+            Retention::ALL => f.write_str("cache")?,
+            Retention::Every(run) => write!(f, "cache every({run})")?,
+            Retention::Last(window) => write!(f, "cache last({window})")?,
         }
-        if self.written == Space::Tokens { Ok(()) } else { write!(f, " of {}", self.written) }
+        if self.written == TokenDim::Tokens { Ok(()) } else { write!(f, " of {}", self.written) }
     }
 }
 
 impl Display for Rows {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.space.fmt(f)?;
+        self.dim.fmt(f)?;
         self.choices.map_or(Ok(()), |choices| write!(f, "*{choices}"))
-    }
-}
-
-impl Display for Space {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tokens => f.write_str("tokens"),
-            Self::Wanted => f.write_str("wanted"),
-            Self::Long(count) => write!(f, "long({count})"),
-            Self::Short(count) => write!(f, "short({count})"),
-            Self::Reach(count) => write!(f, "reach({count})"),
-            Self::Pooled(_) => write!(f, "pooled {}", self.own()),
-        }
-    }
-}
-
-impl Display for Format {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Scaled(scaled) => scaled.fmt(f),
-            plain => f.write_str(name_in(&FORMATS, plain)),
-        }
-    }
-}
-
-impl Display for Scaled {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{}_{}_{}x{}", name_in(&CODES, &self.code), name_in(&SCALES, &self.scale), self.rows, self.columns)
     }
 }
 

@@ -15,7 +15,7 @@ pub(super) type Parsed<T> = Result<T, ParseError>;
 pub(super) struct Parser<'a> {
     text: &'a str,
     rest: &'a str,
-    /// Loops do not nest, so neither does parsing.
+    /// Whether the body of a `repeat` is being parsed. Loops do not nest, which bounds the parser's recursion.
     pub(super) is_in_loop: bool,
 }
 
@@ -27,7 +27,7 @@ impl<'a> Parser<'a> {
         if parser.peek().is_empty() { Ok(item) } else { Err(parser.expected("the end")) }
     }
 
-    /// `N =`, where definitions are numbered in order.
+    /// Reads the `N =` that opens a definition. Definitions are numbered in order, so `N` must be `index`.
     pub(super) fn label(&mut self, index: usize) -> Parsed<()> {
         self.expect(&index.to_string())?;
         self.expect("=")

@@ -1,74 +1,92 @@
-//! Mixtures of experts.
+//! Mixtures of experts: the routed experts of a layer, however they are stored, and DeepSeekMoE's shared ones.
 
-use dsc_ir::{Format, Map, Reduction, Tensor};
+use dsc_ir::{Reduction, Tensor};
 
-use super::{Scope, Swiglu, softplus};
-use crate::config::{ClampedMoeConfig, ExpertGroups, Quantization};
+use super::{Router, Routing, Scope, Swiglu};
+use crate::config::styles::{take, unite};
+use crate::config::{ConfigError, Map, Quantization};
 
-/// The experts that a token goes to, and how much each counts. Both are `[chosen]`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Routing<'b> {
-    pub(crate) experts: Tensor<'b>,
-    pub(crate) weights: Tensor<'b>,
+/// The keys of any mixture of experts. All but the first serve only training.
+pub(crate) const MOE_KEYS: &str = "num_experts_per_tok output_router_logits router_aux_loss_coef router_jitter_noise";
+
+/// The keys of [`DeepseekMoe`]. Those on the last line serve only training and drafting.
+pub(crate) const DEEPSEEK_MOE_KEYS: &str = "
+    n_routed_experts n_shared_experts moe_intermediate_size first_k_dense_replace moe_layer_freq mlp_bias
+    scoring_func topk_method n_group topk_group norm_topk_prob routed_scaling_factor
+    aux_loss_alpha seq_aux ep_size num_nextn_predict_layers";
+
+/// The names of the two tensors that hold all experts of a layer, in a checkpoint that stacks them.
+#[derive(Clone, Copy)]
+pub(crate) struct StackedNames {
+    /// This is `[experts, 2 * width, hidden]`. Each expert's gate rows come before its up rows.
+    pub(crate) gate_up: &'static str,
+    /// This is `[experts, hidden, width]`.
+    pub(crate) down: &'static str,
 }
 
-impl<'b> Routing<'b> {
-    /// The `experts` count as their affinities do, perhaps as shares of their sum, times `scale`.
-    pub(crate) fn weighed(affinity: Tensor<'b>, experts: Tensor<'b>, normalize: bool, scale: f64) -> Self {
-        let chosen = affinity.take(experts);
-        let shares = if normalize { chosen / (chosen.reduce(Reduction::Sum, 0) + 1e-20) } else { chosen };
-        Self { experts, weights: shares * scale as f32 }
-    }
+impl StackedNames {
+    /// The names that transformers 5 gives them in every family.
+    pub(crate) const TRANSFORMERS: Self = Self { gate_up: "experts.gate_up_proj", down: "experts.down_proj" };
 }
 
-/// `Σ weight · expert(x)` over the chosen ones among the `count` that are under `experts` in `scope`.
+/// `Σ weight · expert(x)` over the chosen ones of `count` experts.
+///
+/// Their matrices are slices of the `stacked` tensors in `scope`, or else tensors of their own under `experts.N`.
 pub(crate) fn routed_experts<'b>(
     scope: &Scope<'_, 'b>,
     x: Tensor<'b>,
     routing: Routing<'b>,
-    count: usize,
-    expert: Swiglu,
+    (count, expert): (usize, Swiglu),
+    stacked: Option<StackedNames>,
 ) -> Tensor<'b> {
-    let scope = scope.packed_as("experts", Quantization::experts);
-    let project = |name: &str, x: Tensor<'b>, out| {
-        scope.chosen(x, scope.stack(count, name, [out, x.width()]), routing.experts) // [chosen, out]
+    let ([gate, up, _], width, hidden) = (expert.names, expert.width, x.width());
+    let weights = |name: &str, shape| match stacked {
+        None => scope.encoded_as("experts", Quantization::experts).stack(count, name, shape),
+        Some(names) if name == gate => scope.slices(names.gate_up, [count, 2 * width, hidden], 0..width),
+        Some(names) if name == up => scope.slices(names.gate_up, [count, 2 * width, hidden], width..2 * width),
+        Some(names) => scope.slices(names.down, [count, hidden, width], 0..hidden),
     };
-    let y = expert.apply(x, project);
-    (y * routing.weights.spread(x.width())).reduce(Reduction::Sum, 0)
+    // Each projection gives [chosen, out].
+    let y = expert.apply(x, |name, x, out| scope.chosen(x, weights(name, [out, x.width()]), routing.experts));
+    (y * routing.weights.spread(hidden)).reduce(Reduction::Sum, 0)
 }
 
-/// `keys`, with -∞ for the experts outside the groups whose `counted` best members have the largest sums.
-pub(crate) fn best_groups(keys: Tensor<'_>, groups: ExpertGroups, counted: usize) -> Tensor<'_> {
-    let (block, members) = (keys.block(), keys.width() / groups.count);
-    let grouped = keys.reshape(&[groups.count, members]);
-    let scores = match counted {
-        1 => grouped.reduce(Reduction::Max, 1),
-        _ => grouped.take(grouped.top_k(counted)).reduce(Reduction::Sum, 1),
-    };
-    // By their numbers, as a threshold would keep all that tie.
-    let best = scores.top_k(groups.kept).map(Map::Round(Format::F32)).broadcast(0, groups.count);
-    let numbers = block.constant((0..groups.count).map(|group| group as f32)).spread(groups.kept);
-    let is_dropped = (best - numbers).map(Map::Abs).reduce(Reduction::Min, 1);
-    let masked = block.map(Map::Where, &[is_dropped.spread(members), block.scalar(f32::NEG_INFINITY), grouped]);
-    masked.reshape(&keys.shape())
+/// DeepSeekMoE: routed experts, and shared ones that every token passes through.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeepseekMoe {
+    pub router: Router,
+    /// One routed expert.
+    pub expert: Swiglu,
+    /// All the shared experts, as one wide SwiGLU.
+    pub shared: Option<Swiglu>,
 }
 
-/// The experts of V4 and V4.1. `choose` is given the router's tensors and each expert's affinity.
-pub(crate) fn clamped_mixture<'b>(
-    scope: &Scope<'_, 'b>,
-    config: &ClampedMoeConfig,
-    h: Tensor<'b>,
-    choose: impl FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
-) -> Tensor<'b> {
-    let (gate, limit) = (scope.at("gate"), config.limit.map(|limit| limit as f32));
-    // Not `linear`: the router's input stays in f32 whatever the numerics, because a rounding can change the choice.
-    let affinity = softplus(h.contract(gate.matrix([config.experts, h.width()]))).map(Map::Sqrt);
-    let routing = Routing::weighed(affinity, choose(&gate, affinity), config.normalize, config.scale);
-    let expert = Swiglu { names: ["w1", "w3", "w2"], width: config.width, limit };
-    routed_experts(scope, h, routing, config.experts, expert) + expert.dense(&scope.at("shared_experts"), h, false)
+impl DeepseekMoe {
+    /// Applies the layer to `h`. `is_stacked` says whether the checkpoint stacks the experts as transformers 5 does.
+    pub(crate) fn apply<'b>(&self, scope: &Scope<'_, 'b>, h: Tensor<'b>, is_stacked: bool) -> Tensor<'b> {
+        self.apply_routed(scope, h, self.router.route(&scope.at("gate"), h), is_stacked)
+    }
+
+    /// Like [`Self::apply`], for a layer that chooses its experts in a way of its own.
+    pub(crate) fn apply_routed<'b>(
+        &self,
+        scope: &Scope<'_, 'b>,
+        h: Tensor<'b>,
+        routing: Routing<'b>,
+        is_stacked: bool,
+    ) -> Tensor<'b> {
+        let stacked = is_stacked.then_some(StackedNames::TRANSFORMERS);
+        let routed = routed_experts(scope, h, routing, (self.router.experts, self.expert), stacked);
+        self.shared.map_or(routed, |shared| routed + shared.dense(&scope.at("shared_experts"), h, false))
+    }
 }
 
-/// The experts with the largest affinity plus bias.
-pub(crate) fn biased_choice<'b>(gate: &Scope<'_, 'b>, affinity: Tensor<'b>, chosen: usize) -> Tensor<'b> {
-    (affinity + gate.tensor_in(Format::F32, "bias", &[affinity.width()])).top_k(chosen)
+/// Rewrites transformers' other names for the number of routed experts as `n_routed_experts`.
+pub(crate) fn unify_expert_count(map: &mut Map, file: &str) -> Result<(), ConfigError> {
+    for alias in ["num_experts", "num_local_experts"] {
+        if let Some(count) = take(map, alias) {
+            unite(map, "n_routed_experts", count, file)?;
+        }
+    }
+    Ok(())
 }

@@ -1,38 +1,67 @@
-//! The parts that generations share, each in the form of its paper. The compiler knows none of them.
+//! The parts that any family can combine, each in the form of its paper. The compiler knows none of them.
 
-pub mod engram;
+mod clamped_moe;
+mod decoder;
 mod experts;
+mod gqa;
+mod hyper_connections;
+mod mla;
 mod rope;
+mod router;
 mod scope;
 mod stored;
 mod swiglu;
 mod window;
+mod window_config;
 
-pub(crate) use experts::{Routing, best_groups, biased_choice, clamped_mixture, routed_experts};
+pub(crate) use clamped_moe::CLAMPED_MOE_KEYS;
+pub(crate) use decoder::Decoder;
+pub use decoder::Multipliers;
+pub use experts::DeepseekMoe;
+pub(crate) use experts::{DEEPSEEK_MOE_KEYS, MOE_KEYS, StackedNames, routed_experts, unify_expert_count};
+pub use gqa::Gqa;
+pub(crate) use gqa::{GQA_KEYS, GqaDefaults};
+pub use hyper_connections::HyperConfig;
+pub(crate) use hyper_connections::{HYPER_KEYS, Reading, Streams, Sublayer};
+pub(crate) use mla::MLA_KEYS;
+pub use mla::{Indexer, Mla};
 pub(crate) use rope::Rotation;
-pub use scope::{Numerics, Scope};
-pub use stored::{Found, Stored, original_name};
-pub(crate) use swiglu::Swiglu;
+pub(crate) use router::Routing;
+pub use router::{ExpertGroups, Router, Scoring};
+pub use scope::{Formats, Scope};
+pub use stored::{Found, Stored};
+pub use swiglu::Swiglu;
 pub(crate) use window::{WindowAttention, pooled, recent};
+pub use window_config::WindowConfig;
+pub(crate) use window_config::{WINDOW_KEYS, ensure_few_ratios};
 
 use dsc_ir::{Map, Reduction, Tensor};
 
-/// The scope of an embedding or a head. Only small models tie the two, and those suffer most from rounding them.
-pub(crate) fn embedding<'f, 'b>(scope: &Scope<'f, 'b>, name: &str, is_tied: bool) -> Scope<'f, 'b> {
-    if is_tied { scope.at(name).precise() } else { scope.at(name) }
+use crate::Architecture;
+use crate::tensors::Head;
+
+/// The scopes of the embedding and of the output head, which are one scope if the two are tied.
+fn embedding_and_head<'f, 'b>(scope: &Scope<'f, 'b>, model: &Architecture) -> [Scope<'f, 'b>; 2] {
+    let (embedding, head) = (model.convention.embedding, model.convention.head);
+    // Only small models tie the two, and those suffer most from quantising them.
+    let tied = |name| [name; 2].map(|name| scope.at(name).precise());
+    match (model.tied_head, model.layout.head) {
+        (true, Head::AsConfigured) => tied(embedding),
+        (true, Head::Alone) => tied(head),
+        (true, Head::Distinct) | (false, _) => [scope.at(embedding), scope.at(head)],
+    }
 }
 
-/// The head `name` applied to `h`. With weights of eight bits, rounding `h` would be a fifth of the model's whole
-/// error.
-pub(crate) fn project_to_logits<'b>(
-    scope: &Scope<'_, 'b>,
-    name: &str,
-    is_tied: bool,
-    h: Tensor<'b>,
-    vocab: usize,
-) -> Tensor<'b> {
-    let head = embedding(scope, name, is_tied);
-    if scope.is_q8() { head.linear_with_outliers(h, vocab) } else { head.linear(h, vocab) }
+/// The embedding matrix, `[vocab, hidden]`.
+fn embedding_table<'b>(scope: &Scope<'_, 'b>, model: &Architecture) -> Tensor<'b> {
+    let [embedding, _] = embedding_and_head(scope, model);
+    embedding.table([model.vocab, model.hidden])
+}
+
+/// Applies the output head to `h`.
+fn project_to_logits<'b>(scope: &Scope<'_, 'b>, model: &Architecture, h: Tensor<'b>) -> Tensor<'b> {
+    let [_, head] = embedding_and_head(scope, model);
+    head.linear(h, model.vocab)
 }
 
 /// `weight ⊙ x / sqrt(mean(x²) + eps)` along the last axis, with the weight of `scope`.

@@ -1,10 +1,10 @@
-//! Rotary positions.
+//! Applies RoPE, the rotary position embedding.
 
 use dsc_ir::{Block, Format, Map, Tensor};
 
 use crate::config::Rope;
 
-/// The cosine and sine of each pair's angle, at each row's position.
+/// The cosine and sine of each pair's angle, at each token's position.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rotation<'b> {
     pub(crate) cos: Tensor<'b>,
@@ -16,7 +16,7 @@ impl<'b> Rotation<'b> {
         Self::at(block.positions().map(Map::Round(Format::F32)), rope)
     }
 
-    /// For the first position of the group of `ratio` that each row would end.
+    /// The rotation at the start of the group of `ratio` positions that ends with each token.
     pub(crate) fn of_group(block: &'b Block<'b>, rope: &Rope, ratio: usize) -> Self {
         Self::at(block.positions().map(Map::Round(Format::F32)) - (ratio - 1) as f32, rope)
     }

@@ -1,63 +1,62 @@
-//! Names weights the way a checkpoint does, and applies them with the chosen numerics.
+//! Names weights the way a checkpoint does, and gives weights and KV caches the chosen formats.
 
-use dsc_ir::{Block, Format, Keep, Map, Reduction, Scaled, Tensor};
+use std::ops::Range;
+
+use dsc_ir::{Block, BlockFloat, Encoding, Format, Retention, Slice, Tensor, WeightRef};
 
 use super::Stored;
 use crate::config::Quantization;
 
-/// Where a model is rounded below f32.
+/// How a model's weights and KV caches are to be held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Numerics {
-    /// Inputs are rounded to this format before they meet weights that are stored in it, or packed.
-    pub activations: Format,
-    /// How caches are stored. Unless that is f32, a model with packed caches of its own keeps to those.
+pub struct Formats {
+    /// The format of the KV caches. Unless it is f32, a model that defines encoded caches of its own uses those
+    /// instead.
     pub cache: Format,
-    /// What the matrices of projections and embeddings are quantised to.
-    pub weights: Option<Scaled>,
-    /// Whether inputs are rounded to bytes before they meet weights that take those.
-    pub byte_inputs: bool,
+    /// The encoding that the matrices of projections and embeddings are quantised to, if any.
+    pub weights: Option<Encoding>,
 }
 
-impl Numerics {
-    /// No rounding below f32.
-    pub const EXACT: Self = Self { activations: Format::F32, cache: Format::F32, weights: None, byte_inputs: false };
+impl Formats {
+    /// Weights as the checkpoint has them, and KV caches in f32.
+    pub const EXACT: Self = Self { cache: Format::F32, weights: None };
 }
 
-/// The tensors of a checkpoint whose names start alike, as seen from one block.
+/// The tensors of a checkpoint whose names share a prefix, as seen from one block.
 #[derive(Clone)]
 pub struct Scope<'f, 'b> {
     block: &'b Block<'b>,
     prefix: String,
-    numerics: Numerics,
+    formats: Formats,
     stored: Stored<'f>,
-    /// Of its matrices.
-    packing: Option<Scaled>,
+    /// The encoding that the configuration gives this scope's matrices, if they are encoded.
+    encoding: Option<BlockFloat>,
 }
 
 impl<'f, 'b> Scope<'f, 'b> {
-    /// The whole checkpoint.
-    pub fn new(block: &'b Block<'b>, numerics: Numerics, stored: Stored<'f>) -> Self {
-        Self { block, prefix: String::new(), numerics, stored, packing: None }
+    /// The scope of the whole checkpoint.
+    pub fn new(block: &'b Block<'b>, formats: Formats, stored: Stored<'f>) -> Self {
+        Self { block, prefix: String::new(), formats, stored, encoding: None }
     }
 
-    /// The tensors under `name`.
+    /// The scope of the tensors under `name`.
     pub fn at(&self, name: &str) -> Self {
         Self { prefix: format!("{}{name}.", self.prefix), ..*self }
     }
 
-    /// The tensors under `name`, whose matrices a quantised checkpoint packs in its usual way.
-    pub(crate) fn packed(&self, name: &str) -> Self {
-        self.packed_as(name, Quantization::dense)
+    /// Like [`Self::at`], for matrices that a quantised checkpoint stores in its encoding for dense layers.
+    pub(crate) fn encoded(&self, name: &str) -> Self {
+        self.encoded_as(name, Quantization::dense)
     }
 
-    /// Likewise, for matrices that have a way of their own.
-    pub(crate) fn packed_as(&self, name: &str, packing: impl FnOnce(Quantization) -> Scaled) -> Self {
-        Self { packing: self.stored.quantization.map(packing), ..self.at(name) }
+    /// Like [`Self::encoded`], for matrices with an encoding of their own, which `encoding` selects.
+    pub(crate) fn encoded_as(&self, name: &str, encoding: impl FnOnce(Quantization) -> BlockFloat) -> Self {
+        Self { encoding: self.stored.quantization.map(encoding), ..self.at(name) }
     }
 
-    /// The same tensors, which keep eight bits where others are quantised to fewer.
+    /// The same scope, for matrices that keep eight bits where others are quantised to fewer.
     pub(crate) fn precise(self) -> Self {
-        Self { numerics: Numerics { weights: self.numerics.weights.and(Some(Scaled::Q8)), ..self.numerics }, ..self }
+        Self { formats: Formats { weights: self.formats.weights.and(Some(Encoding::Q8)), ..self.formats }, ..self }
     }
 
     /// The block that is being described.
@@ -65,116 +64,114 @@ impl<'f, 'b> Scope<'f, 'b> {
         self.block
     }
 
-    /// A tensor that is never packed.
+    /// A tensor that the checkpoint never stores encoded.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Tensor<'b> {
         self.tensor_in(self.stored.plain, name, shape)
     }
 
     /// A tensor that is in `format` unless the checkpoint shows otherwise.
     pub(crate) fn tensor_in(&self, format: Format, name: &str, shape: &[usize]) -> Tensor<'b> {
-        let name = format!("{}{name}", self.prefix);
-        let format = self.stored.format(&name, format);
-        self.block.weight(self.stored.named(name, format), format, shape)
+        let (reference, format) = self.refer(name, format);
+        self.block.weight(reference, format, shape)
     }
 
-    /// Its `[out, in]` weight, as it is stored.
+    /// The scope's `[out, in]` weight, as it is stored.
     pub(crate) fn matrix(&self, shape: [usize; 2]) -> Tensor<'b> {
         self.tensor_in(self.matrix_format(), "weight", &shape)
     }
 
-    /// Its `[out, in]` weight, quantised if the numerics ask for that.
+    /// The scope's `[out, in]` weight, quantised if the formats ask for that.
     pub(crate) fn table(&self, shape: [usize; 2]) -> Tensor<'b> {
-        let name = format!("{}weight", self.prefix);
-        let format = self.quantized(self.stored.format(&name, self.matrix_format()));
-        self.block.weight(self.stored.named(name, format), format, &shape)
+        let (reference, stored) = self.refer("weight", self.matrix_format());
+        self.block.weight(self.quantized_ref(reference, stored), self.quantized(stored), &shape)
     }
 
-    /// `weight · x`.
+    /// The scope's weight, in its stored format, as a [`dsc_ir::Source::SparseTable`].
+    pub(crate) fn sparse_table(&self, shape: [usize; 2]) -> Tensor<'b> {
+        let (reference, format) = self.refer("weight", self.matrix_format());
+        self.block.sparse_table(reference, format, &shape)
+    }
+
+    /// The matmul `weight · x`, with `out` output features.
     pub fn linear(&self, x: Tensor<'b>, out: usize) -> Tensor<'b> {
-        let weight = self.table([out, x.width()]);
-        if self.takes_bytes(weight) { x.quantize(Scaled::BYTES) } else { self.input_for(weight, x) }.contract(weight)
+        x.matmul(self.table([out, x.width()]))
     }
 
-    /// Like [`Self::linear`], with the outliers of `x` in a product of their own, where they coarsen no other byte.
-    pub(super) fn linear_with_outliers(&self, x: Tensor<'b>, out: usize) -> Tensor<'b> {
-        let weight = self.table([out, x.width()]);
-        if !self.takes_bytes(weight) {
-            return self.input_for(weight, x).contract(weight);
-        }
-        let mean = x.map(Map::Abs).reduce(Reduction::Sum, 0) / x.width() as f32;
-        let limit = (mean * 2.0).spread(x.width());
-        let usual = self.block.map(Map::Max, &[self.block.map(Map::Min, &[x, limit]), limit.map(Map::Neg)]);
-        usual.quantize(Scaled::BYTES).contract(weight) + (x - usual).quantize(Scaled::BYTES).contract(weight)
-    }
-
-    /// Whether the numerics ask for eight bits throughout.
-    pub(super) fn is_q8(&self) -> bool {
-        self.numerics.weights == Some(Scaled::Q8)
-    }
-
-    /// For each of `choices`, the product of `x`, or of its own row of `x`, with the chosen matrix of `stack`.
+    /// A routed matmul: for each of `choices`, multiplies the chosen matrix of `stack` by `x`, or by that choice's own
+    /// row of `x`.
     pub(crate) fn chosen(&self, x: Tensor<'b>, stack: Tensor<'b>, choices: Tensor<'b>) -> Tensor<'b> {
-        let each = |x: Tensor<'b>| if x.last_axis() == 0 { x.broadcast(0, choices.width()) } else { x };
-        let input = match self.takes_bytes(stack) {
-            true => each(x).quantize(Scaled::BYTES),
-            false => each(self.input_for(stack, x)),
-        };
-        input.contract_chosen(stack, choices)
+        let input = if x.last_axis() == 0 { x.broadcast(0, choices.width()) } else { x };
+        input.routed_matmul(stack, choices)
     }
 
-    /// `weight · x`, plus the bias if there is one.
+    /// The matmul `weight · x`, plus the bias if there is one.
     pub(crate) fn affine(&self, x: Tensor<'b>, out: usize, bias: bool) -> Tensor<'b> {
         let y = self.linear(x, out);
         if bias { y + self.tensor("bias", &[out]) } else { y }
     }
 
-    /// The `[out, in]` weights `0.name` to `count-1.name`, which must be stored alike.
+    /// The stack of the `[out, in]` weights `0.name` to `count-1.name`, which must be stored alike.
     pub(crate) fn stack(&self, count: usize, name: &str, shape: [usize; 2]) -> Tensor<'b> {
-        let names: Vec<String> = (0..count).map(|index| format!("{}{index}.{name}.weight", self.prefix)).collect();
-        let format = self.quantized(self.stored.format(&names[0], self.matrix_format()));
-        self.block.stack(names.into_iter().map(|name| self.stored.named(name, format)).collect(), format, shape)
+        let (_, stored) = self.refer(&format!("0.{name}.weight"), self.matrix_format());
+        let matrix = |index| self.stored.reference(format!("{}{index}.{name}.weight", self.prefix), stored);
+        self.stack_of((0..count).map(matrix), stored, shape)
     }
 
-    /// `x`, rounded as the numerics ask for a product in floats with `weight`.
-    pub(crate) fn input_for(&self, weight: Tensor<'b>, x: Tensor<'b>) -> Tensor<'b> {
-        let (format, stored) = (self.numerics.activations, weight.ty().format);
-        if format != Format::F32 && (stored == format || stored.is_packed()) { x.map(Map::Round(format)) } else { x }
+    /// The stack whose matrix `e` is these `rows` of `tensor[e]`, where the tensor `name` has the shape `stored`.
+    pub(crate) fn slices(&self, name: &str, stored: [usize; 3], rows: Range<usize>) -> Tensor<'b> {
+        let ([count, height, width], (whole, format)) = (stored, self.refer(name, self.matrix_format()));
+        let slice = |index| Slice { tensor_shape: stored.to_vec(), first_row: index * height + rows.start };
+        let matrices = (0..count).map(|index| WeightRef { slice: Some(slice(index)), ..whole.clone() });
+        self.stack_of(matrices, format, [rows.len(), width])
     }
 
-    /// A new cache, with this step's `rows` written to it.
+    /// A new KV cache, with this step's `rows` written to it.
     pub fn cached(&self, rows: Tensor<'b>) -> Tensor<'b> {
-        self.block.cache(self.numerics.cache, rows.shape()[0], rows.width()).write(rows)
+        self.block.cache(self.formats.cache, rows.shape()[0], rows.width()).write(rows)
     }
 
-    /// A new cache, with this step's `[width]` rows written to it. It is `packed` if the model has such a format.
-    pub(crate) fn cached_as(&self, keep: Keep, packed: Option<Scaled>, rows: Tensor<'b>) -> Tensor<'b> {
-        let format = packed.filter(|_| self.packs_caches()).map_or(self.numerics.cache, Format::Scaled);
+    /// A new KV cache, with this step's `[width]` rows written to it. It uses the encoding `encoded`, if there is one,
+    /// unless caches are to be f32.
+    pub(crate) fn cached_as(&self, keep: Retention, encoded: Option<BlockFloat>, rows: Tensor<'b>) -> Tensor<'b> {
+        let format = encoded.filter(|_| self.encodes_caches()).map_or(self.formats.cache, Format::from);
         self.block.cache_keeping(keep, format, rows.width()).write(rows.broadcast(0, 1))
     }
 
-    /// `x`, rounded as it would be in a `packed` cache.
-    pub(crate) fn as_if_cached(&self, packed: Scaled, x: Tensor<'b>) -> Tensor<'b> {
-        if self.packs_caches() { x.quantize(packed) } else { x }
+    /// `x`, rounded as it would be in a KV cache with the encoding `encoded`.
+    pub(crate) fn as_if_cached(&self, encoded: BlockFloat, x: Tensor<'b>) -> Tensor<'b> {
+        if self.encodes_caches() { x.quantize(encoded) } else { x }
     }
 
-    fn takes_bytes(&self, weight: Tensor<'b>) -> bool {
-        let (Format::Scaled(scaled), &[.., rows, len]) = (weight.ty().format, &weight.shape()[..]) else {
-            return false;
-        };
-        self.numerics.byte_inputs && scaled.takes_bytes([rows, len])
+    /// The tensor `name` and its format, which is `expected` unless the checkpoint shows otherwise.
+    fn refer(&self, name: &str, expected: Format) -> (WeightRef, Format) {
+        let name = format!("{}{name}", self.prefix);
+        let format = self.stored.format(&name, expected);
+        (self.stored.reference(name, format), format)
     }
 
-    /// Weights of four bits would only lose by being rounded again.
+    fn stack_of(&self, matrices: impl Iterator<Item = WeightRef>, stored: Format, shape: [usize; 2]) -> Tensor<'b> {
+        let matrices = matrices.map(|matrix| self.quantized_ref(matrix, stored)).collect();
+        self.block.stack(matrices, self.quantized(stored), shape)
+    }
+
+    /// The encoding that a matrix is quantised to, if any. Weights of four bits would only lose by being rounded again.
+    fn encoding_for(&self, stored: Format) -> Option<Encoding> {
+        self.formats.weights.filter(|_| stored.encoding().is_none_or(|encoding| encoding.geometry().code_bits() > 4.0))
+    }
+
     fn quantized(&self, stored: Format) -> Format {
-        let is_small = matches!(stored, Format::Scaled(scaled) if scaled.code.bits() == 4);
-        self.numerics.weights.filter(|_| !is_small).map_or(stored, Format::Scaled)
+        self.encoding_for(stored).map_or(stored, Format::Encoded)
     }
 
-    fn packs_caches(&self) -> bool {
-        self.numerics.cache != Format::F32
+    fn quantized_ref(&self, original: WeightRef, stored: Format) -> WeightRef {
+        self.encoding_for(stored).map(|encoding| original.quantized(encoding)).unwrap_or(original)
+    }
+
+    fn encodes_caches(&self) -> bool {
+        self.formats.cache != Format::F32
     }
 
     fn matrix_format(&self) -> Format {
-        self.packing.map_or(self.stored.plain, Format::Scaled)
+        self.encoding.map_or(self.stored.plain, Format::from)
     }
 }

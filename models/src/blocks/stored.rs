@@ -1,6 +1,6 @@
 //! How a checkpoint stores its tensors: what the configuration suggests, and what its headers show.
 
-use dsc_ir::{Format, Named, Scale, Scaled};
+use dsc_ir::{BlockFloat, Format, Scale, WeightRef};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Quantization;
@@ -12,41 +12,38 @@ pub enum Found {
     F16,
     Bf16,
     I32,
-    /// Packed as expected, but with scales of this type.
+    /// The expected encoding, but with f32 scales.
     F32Scales,
     E8m0Scales,
 }
 
 impl Found {
-    /// The format of a tensor that was `expected` to have another. That stays if this cannot stand for it.
+    /// The actual format of a tensor that was `expected` to have another. It stays `expected` if the type that was
+    /// found cannot stand in for that.
     pub fn in_place_of(self, expected: Format) -> Format {
+        let with_scales =
+            |scale| expected.block_float().map_or(expected, |format| BlockFloat { scale, ..format }.into());
         match (self, expected) {
             (Self::I32, Format::I64) => Format::I32,
-            (_, Format::I32 | Format::I64) => expected,
+            (Self::I32, _) | (_, Format::I32 | Format::I64) => expected,
             (Self::F32, _) => Format::F32,
             (Self::F16, _) => Format::F16,
             (Self::Bf16, _) => Format::Bf16,
-            (Self::F32Scales, Format::Scaled(scaled)) => Format::Scaled(Scaled { scale: Scale::F32, ..scaled }),
-            (Self::E8m0Scales, Format::Scaled(scaled)) => Format::Scaled(Scaled { scale: Scale::E8M0, ..scaled }),
-            (Self::I32 | Self::F32Scales | Self::E8m0Scales, _) => expected,
+            (Self::F32Scales, _) => with_scales(Scale::F32),
+            (Self::E8m0Scales, _) => with_scales(Scale::E8M0),
         }
     }
 }
 
-/// The tensor of the checkpoint that the `quantized` weight is made from.
-pub fn original_name(quantized: &Named) -> &str {
-    quantized.name.rsplit_once('.').map_or(&quantized.name, |(original, _)| original)
-}
-
-/// What is known of a checkpoint.
+/// What is known of how a checkpoint stores its tensors.
 #[derive(Clone, Copy)]
 pub struct Stored<'f> {
-    /// For tensors that are not packed.
+    /// The format of the tensors that are not encoded.
     pub(crate) plain: Format,
     pub(crate) quantization: Option<Quantization>,
-    /// Takes the place of `weight` in the name of a packed matrix's scales.
+    /// The suffix that replaces `weight` in an encoded matrix's name to give the name of its scales.
     pub(crate) scales: &'static str,
-    /// For tensors that are stored otherwise.
+    /// Looks up, by name, a tensor that is stored otherwise than the configuration suggests.
     pub(crate) found: &'f dyn Fn(&str) -> Option<Found>,
 }
 
@@ -60,13 +57,8 @@ impl Stored<'_> {
         (self.found)(name).map_or(expected, |found| found.in_place_of(expected))
     }
 
-    pub(super) fn named(&self, name: String, format: Format) -> Named {
-        if let Format::Scaled(scaled) = format
-            && scaled.is_quantized()
-        {
-            let name = format!("{name}.q{}", scaled.code.bits());
-            return Named { scales: Some(format!("{name}_scales")), name };
-        }
-        Named { scales: format.is_packed().then(|| name.trim_end_matches("weight").to_owned() + self.scales), name }
+    pub(super) fn reference(&self, name: String, format: Format) -> WeightRef {
+        let scales = format.is_encoded().then(|| name.trim_end_matches("weight").to_owned() + self.scales);
+        WeightRef { name, scales, slice: None }
     }
 }

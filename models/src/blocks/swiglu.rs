@@ -5,27 +5,27 @@ use dsc_ir::{Map, Tensor};
 use super::{Scope, silu};
 
 /// `down(silu(gate x) ⊙ up x)`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Swiglu {
-    /// Of the gate, the up and the down projection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Swiglu {
+    /// The names of the gate, up and down projections.
     pub(crate) names: [&'static str; 3],
-    pub(crate) width: usize,
-    /// Bounds the gate from above, and the up projection from both sides.
-    pub(crate) limit: Option<f32>,
+    pub width: usize,
+    /// This clamps the gate from above, and the up projection from both sides.
+    pub limit: Option<f32>,
 }
 
 impl Swiglu {
-    /// With the names that transformers uses, and no limit.
+    /// A SwiGLU with the names that transformers uses, and no clamp.
     pub(crate) fn new(width: usize) -> Self {
         Self { names: ["gate_proj", "up_proj", "down_proj"], width, limit: None }
     }
 
-    /// With the weights of `scope`.
+    /// Applies it to `x`, with the weights of `scope`.
     pub(crate) fn dense<'b>(self, scope: &Scope<'_, 'b>, x: Tensor<'b>, bias: bool) -> Tensor<'b> {
-        self.apply(x, |name, x, out| scope.packed(name).affine(x, out, bias))
+        self.apply(x, |name, x, out| scope.encoded(name).affine(x, out, bias))
     }
 
-    /// With the products that `project` gives for a name, an input and a width.
+    /// Applies it to `x`. `project` does each matmul, given the projection's name, its input and its output width.
     pub(super) fn apply<'b>(
         self,
         x: Tensor<'b>,

@@ -1,24 +1,23 @@
-//! The attention of V4 and V4.1: one vector for each position is key and value to all heads, within a window, beside
-//! entries that pool earlier positions.
+//! Sliding-window attention in which one vector for each position is both key and value to all heads. A layer may
+//! also attend to compressed entries, each of which pools several earlier positions.
 
-use dsc_ir::{Format, Keep, Reduction, Scaled, Tensor};
+use dsc_ir::{BlockFloat, Format, Reduction, Retention, Tensor};
 
-use super::{Rotation, Scope, rms_norm, softmax};
-use crate::config::SparseAttentionConfig;
+use super::{Rotation, Scope, WindowConfig, rms_norm, softmax};
 
 /// One layer's attention.
 pub(crate) struct WindowAttention<'a, 'b> {
     pub(crate) scope: &'a Scope<'a, 'b>,
-    pub(crate) config: &'a SparseAttentionConfig,
+    pub(crate) config: &'a WindowConfig,
     pub(crate) eps: f64,
     pub(crate) rotation: Rotation<'b>,
 }
 
 impl<'b> WindowAttention<'_, 'b> {
-    /// `[heads, width]`, not yet rotated, by the projection `name` of the `latent` that `wq_a` gave.
+    /// Projects `latent`, the output of `wq_a`, by the matrix `name`. The result is `[heads, width]`, before RoPE.
     pub(crate) fn queries(&self, name: &str, latent: Tensor<'b>, [heads, width]: [usize; 2]) -> Tensor<'b> {
         let normed = rms_norm(&self.scope.at("q_norm"), latent, self.eps);
-        self.scope.packed(name).linear(normed, heads * width).reshape(&[heads, width])
+        self.scope.encoded(name).linear(normed, heads * width).reshape(&[heads, width])
     }
 
     /// The indexer's rotated queries, and how much each counts.
@@ -29,32 +28,32 @@ impl<'b> WindowAttention<'_, 'b> {
         [self.rotation.tail(self.queries("indexer.wq_b", latent, [heads, width])), weights]
     }
 
-    /// The sublayer's output. `entries` is nothing, a cache, or a cache and a selection from it.
+    /// The sublayer's output. `entries` is empty, a cache of entries, or such a cache and a selection from it.
     pub(crate) fn attend(
         &self,
         h: Tensor<'b>,
         queries: Tensor<'b>,
-        packed: Option<Scaled>,
+        encoded: Option<BlockFloat>,
         entries: &[Tensor<'b>],
     ) -> Tensor<'b> {
-        let &SparseAttentionConfig { heads, head_dim, out_groups, out_rank, window, .. } = self.config;
+        let &WindowConfig { heads, head_dim, out_groups, out_rank, window, .. } = self.config;
         let Self { scope, rotation, .. } = *self;
-        let row = rms_norm(&scope.at("kv_norm"), scope.packed("wkv").linear(h, head_dim), self.eps);
+        let row = rms_norm(&scope.at("kv_norm"), scope.encoded("wkv").linear(h, head_dim), self.eps);
         let sink = scope.tensor_in(Format::F32, "attn_sink", &[heads]);
-        let sets = [&[sink, scope.cached_as(Keep::Last(window), packed, rotation.tail(row))], entries].concat();
+        let sets = [&[sink, scope.cached_as(Retention::Last(window), encoded, rotation.tail(row))], entries].concat();
         let mixed = rotation.tail(queries).attend_sets(&sets, (head_dim as f64).powf(-0.5) as f32);
 
-        // The rotated tails of the entries were part of the values.
+        // The keys are also the values, so the result carries their RoPE, which has to be undone.
         let groups = rotation.inverse().tail(mixed).reshape(&[out_groups, heads * head_dim / out_groups]);
-        let down = scope.packed("wo_a").matrix([out_groups * out_rank, groups.width()]);
-        let lowered = scope.input_for(down, groups).contract(down.reshape(&[out_groups, out_rank, groups.width()]));
-        scope.packed("wo_b").linear(lowered.reshape(&[out_groups * out_rank]), h.width())
+        let down = scope.encoded("wo_a").matrix([out_groups * out_rank, groups.width()]);
+        let lowered = groups.matmul(down.reshape(&[out_groups, out_rank, groups.width()]));
+        scope.encoded("wo_b").linear(lowered.reshape(&[out_groups * out_rank]), h.width())
     }
 }
 
-/// `[positions, width]`: the vector `x` of each of the last `positions`, oldest first.
+/// Caches `x`, and gives its value at each of the last `positions`, oldest first, as `[positions, width]`.
 pub(crate) fn recent(x: Tensor<'_>, positions: usize) -> Tensor<'_> {
-    x.block().cache_keeping(Keep::Last(positions), Format::F32, x.width()).write(x.broadcast(0, 1)).recall()
+    x.block().cache_keeping(Retention::Last(positions), Format::F32, x.width()).write(x.broadcast(0, 1)).recall()
 }
 
 /// The mean of `values` over their first axis, under each channel's own softmax of `logits`.

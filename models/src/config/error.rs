@@ -30,6 +30,10 @@ pub enum ConfigError {
     #[diagnostic(help("dsc implements {supported}"))]
     Unsupported { place: String, key: String, found: String, supported: String },
 
+    #[error("{place}: `{key}` is {found}, so this checkpoint is quantised with {scheme}, which dsc does not read")]
+    #[diagnostic(help("use the release that it was made from; `--weights q8` or `q4` quantises that"))]
+    ForeignQuantization { place: String, key: String, found: String, scheme: String },
+
     #[error("{place}: impossible layer schedule: layer {layer} {fault}")]
     #[diagnostic(help("{rule}"))]
     Schedule { place: String, layer: usize, fault: String, rule: &'static str },

@@ -4,67 +4,84 @@ use serde_json::Value;
 
 use super::error::shown;
 use super::kinds::{Kind, Size, VOCAB};
-use super::{ConfigError, Map, Overrides, known, layout};
+use super::{ConfigError, Map, Overrides, known, styles};
+use crate::families;
+use crate::family::{Family, ModelType};
 
 /// Reads keys of a normalised map. `table.key` names a key in a table, and null counts as absent.
-pub(super) struct Keys<'a> {
+pub(crate) struct Keys<'a> {
     map: &'a Map,
     file: &'a str,
     overrides: &'a Overrides,
+    /// This is known once `model_type` has been read.
+    family: Option<&'static Family>,
     record: Value,
     defaulted: Vec<String>,
 }
 
 impl<'a> Keys<'a> {
     pub(super) fn new(map: &'a Map, file: &'a str, overrides: &'a Overrides) -> Self {
-        Self { map, file, overrides, record: Map::new().into(), defaulted: Vec::new() }
+        Self { map, file, overrides, family: None, record: Map::new().into(), defaulted: Vec::new() }
     }
 
-    /// The sorted record, and the keys whose absence was noted.
+    /// Gives the sorted record, and the keys that took a default worth reporting.
     pub(super) fn finish(mut self) -> (Map, Vec<String>) {
         self.record.sort_all_objects();
         let Value::Object(record) = self.record else { unreachable!("the record is created as an object") };
         (record, self.defaulted)
     }
 
+    /// Reads `model_type`. From then on, the keys of its family can be read too.
+    pub(super) fn model_type(&mut self) -> Result<(&'static Family, &'static ModelType), ConfigError> {
+        let choices: Vec<_> = families::model_types().map(|found| (found.1.names[0], found)).collect();
+        let found = self.choice("model_type", &choices, None)?;
+        self.family = Some(found.0);
+        Ok(found)
+    }
+
+    /// The keys that are set and that the model's family does not know.
+    pub(super) fn unknown(&self) -> Vec<String> {
+        known::unknown_keys(self.family, self.map)
+    }
+
     /// Reports all the absent keys among `keys` at once.
-    pub(super) fn require_all(&self, keys: &[&str]) -> Result<(), ConfigError> {
+    pub(crate) fn require_all(&self, keys: &[&str]) -> Result<(), ConfigError> {
         let absent: Vec<&str> = keys.iter().copied().filter(|key| self.peek(key).is_none()).collect();
         if absent.is_empty() { Ok(()) } else { Err(self.missing(&absent)) }
     }
 
-    pub(super) fn required<K: Kind>(&mut self, key: &str, kind: K) -> Result<K::Value, ConfigError> {
+    pub(crate) fn required<K: Kind>(&mut self, key: &str, kind: K) -> Result<K::Value, ConfigError> {
         self.optional(key, kind)?.ok_or_else(|| self.missing(&[key]))
     }
 
-    pub(super) fn optional<K: Kind>(&mut self, key: &str, kind: K) -> Result<Option<K::Value>, ConfigError> {
+    pub(crate) fn optional<K: Kind>(&mut self, key: &str, kind: K) -> Result<Option<K::Value>, ConfigError> {
         let Some(value) = self.peek(key) else { return Ok(None) };
         let value = kind.parse(value).ok_or_else(|| self.invalid(key, kind.expected()))?;
         self.record(key, value.clone());
         Ok(Some(value))
     }
 
-    /// A key that checkpoints commonly leave out.
-    pub(super) fn or<K: Kind>(&mut self, key: &str, kind: K, default: K::Value) -> Result<K::Value, ConfigError> {
+    /// Reads a key that checkpoints commonly leave out.
+    pub(crate) fn or<K: Kind>(&mut self, key: &str, kind: K, default: K::Value) -> Result<K::Value, ConfigError> {
         let value = self.optional(key, kind)?.unwrap_or(default);
         self.record(key, value.clone());
         Ok(value)
     }
 
-    /// A key that checkpoints commonly set, so that taking its default is a guess worth reporting.
-    pub(super) fn assume<K: Kind>(&mut self, key: &str, kind: K, default: K::Value) -> Result<K::Value, ConfigError> {
+    /// Reads a key that checkpoints commonly set, so that taking its default is a guess worth reporting.
+    pub(crate) fn assume<K: Kind>(&mut self, key: &str, kind: K, default: K::Value) -> Result<K::Value, ConfigError> {
         self.note_if_absent(key);
         self.or(key, kind, default)
     }
 
-    pub(super) fn note_if_absent(&mut self, key: &str) {
+    pub(crate) fn note_if_absent(&mut self, key: &str) {
         if self.peek(key).is_none() {
             self.defaulted.push(key.to_owned());
         }
     }
 
     /// Like [`Self::assume`], for a top-level key whose null has a meaning of its own.
-    pub(super) fn nullable<K: Kind>(
+    pub(crate) fn nullable<K: Kind>(
         &mut self,
         key: &str,
         kind: K,
@@ -75,16 +92,16 @@ impl<'a> Keys<'a> {
         if is_null { self.or(key, kind, null) } else { self.assume(key, kind, default) }
     }
 
-    /// The size of a part that null or zero leaves out, but that an absent key does not.
-    pub(super) fn removable(&mut self, key: &str, size: Size, default: usize) -> Result<Option<usize>, ConfigError> {
+    /// Reads the size of an optional part. Null or zero removes the part, and an absent key gives the default.
+    pub(crate) fn removable(&mut self, key: &str, size: Size, default: usize) -> Result<Option<usize>, ConfigError> {
         let size = self.nullable(key, size.or_zero(), 0, default)?;
         let size = (size > 0).then_some(size);
         self.record(key, size);
         Ok(size)
     }
 
-    /// One of several named alternatives. With no `default` name the key is required.
-    pub(super) fn choice<T: Copy>(
+    /// Reads one of several named alternatives. With no `default` name the key is required.
+    pub(crate) fn choice<T: Copy>(
         &mut self,
         key: &str,
         choices: &[(&str, T)],
@@ -103,10 +120,10 @@ impl<'a> Keys<'a> {
     }
 
     /// Refuses a key that changes the maths, unless it is absent or has the one value that is implemented.
-    pub(super) fn only(&self, key: &str, implemented: impl Into<Value>) -> Result<(), ConfigError> {
+    pub(crate) fn only(&self, key: &str, implemented: impl Into<Value>) -> Result<(), ConfigError> {
         let implemented = implemented.into();
         match self.peek(key) {
-            Some(value) if !layout::same(value, &implemented) => Err(self.unsupported(
+            Some(value) if !styles::same(value, &implemented) => Err(self.unsupported(
                 key,
                 match implemented {
                     Value::Null => format!("this architecture only without `{key}`"),
@@ -127,9 +144,19 @@ impl<'a> Keys<'a> {
         }
     }
 
-    /// A key's value, neither checked nor recorded.
-    pub(super) fn peek(&self, key: &str) -> Option<&'a Value> {
-        assert!(known::is_known(key), "`{key}` is read, so [architecture] has to accept it");
+    /// Gives a key's value, which is neither checked nor recorded.
+    pub(crate) fn peek(&self, key: &str) -> Option<&'a Value> {
+        assert!(known::is_known(self.family, key), "`{key}` is read, so its family has to list it");
+        self.get(key)
+    }
+
+    /// Whether `key` holds a number that is `least` or more.
+    pub(crate) fn is_at_least(&self, key: &str, least: usize) -> bool {
+        self.peek(key).and_then(Value::as_f64).is_some_and(|number| number >= least as f64)
+    }
+
+    /// Like [`Self::peek`], for a key that no family has to list because it is only ever refused.
+    pub(super) fn get(&self, key: &str) -> Option<&'a Value> {
         let value = match key.split_once('.') {
             Some((table, key)) => self.map.get(table)?.get(key),
             None => self.map.get(key),
@@ -138,15 +165,15 @@ impl<'a> Keys<'a> {
     }
 
     /// Refuses `key` unless a condition that ties it to other keys holds.
-    pub(super) fn ensure(&self, holds: bool, key: &str, expected: impl Into<String>) -> Result<(), ConfigError> {
+    pub(crate) fn ensure(&self, holds: bool, key: &str, expected: impl Into<String>) -> Result<(), ConfigError> {
         if holds { Ok(()) } else { Err(self.invalid(key, expected.into())) }
     }
 
-    pub(super) fn unsupported(&self, key: &str, supported: String) -> ConfigError {
+    pub(crate) fn unsupported(&self, key: &str, supported: String) -> ConfigError {
         ConfigError::Unsupported { place: self.place(key), key: key.to_owned(), found: self.found(key), supported }
     }
 
-    pub(super) fn invalid(&self, key: &str, expected: String) -> ConfigError {
+    pub(crate) fn invalid(&self, key: &str, expected: String) -> ConfigError {
         ConfigError::Invalid { place: self.place(key), key: key.to_owned(), found: self.found(key), expected }
     }
 
@@ -158,13 +185,13 @@ impl<'a> Keys<'a> {
         self.place_of_any(&[key])
     }
 
-    /// Where to look when `keys` disagree: at the first that is overridden, or else at the file.
-    pub(super) fn place_of_any(&self, keys: &[&str]) -> String {
+    /// The place for a message about `keys`: the line of the first that is overridden, or else the file.
+    pub(crate) fn place_of_any(&self, keys: &[&str]) -> String {
         keys.iter().find_map(|key| self.overrides.place(key)).unwrap_or_else(|| self.file.to_owned())
     }
 
-    fn found(&self, key: &str) -> String {
-        match self.peek(key) {
+    pub(super) fn found(&self, key: &str) -> String {
+        match self.get(key) {
             Some(value) => shown(value),
             None => match key.split('.').fold(&self.record, |table, name| &table[name]) {
                 Value::Null => "null".to_owned(),
@@ -174,7 +201,7 @@ impl<'a> Keys<'a> {
     }
 
     /// Sets the canonical value of `key`.
-    pub(super) fn record(&mut self, key: &str, value: impl Into<Value>) {
+    pub(crate) fn record(&mut self, key: &str, value: impl Into<Value>) {
         *key.split('.').fold(&mut self.record, |table, name| &mut table[name]) = value.into();
     }
 }

@@ -6,19 +6,19 @@ use serde_json::Value;
 
 // Each limit is several times what any released model uses. Together they keep a model's size in bytes within 64 bits,
 // and each tensor below the 2^48 elements that the IR allows.
-pub(super) const LAYERS: Size = Size(1..=256);
-pub(super) const VOCAB: Size = Size(1..=1 << 22);
-pub(super) const HIDDEN: Size = Size(1..=1 << 17);
-pub(super) const FFN_WIDTH: Size = Size(1..=1 << 18);
-pub(super) const HEADS: Size = Size(1..=1024);
-pub(super) const HEAD_DIM: Size = Size(1..=4096);
-pub(super) const EXPERTS: Size = Size(1..=4096);
-/// A run of positions, of entries or of blocks.
-pub(super) const SPAN: Size = Size(1..=1 << 20);
-pub(super) const POSITIONS: Size = Size(1..=1 << 27);
+pub(crate) const LAYERS: Size = Size(1..=256);
+pub(crate) const VOCAB: Size = Size(1..=1 << 22);
+pub(crate) const HIDDEN: Size = Size(1..=1 << 17);
+pub(crate) const FFN_WIDTH: Size = Size(1..=1 << 18);
+pub(crate) const HEADS: Size = Size(1..=1024);
+pub(crate) const HEAD_DIM: Size = Size(1..=4096);
+pub(crate) const EXPERTS: Size = Size(1..=4096);
+/// The length of a run of positions, of compressed entries or of blocks of entries.
+pub(crate) const SPAN: Size = Size(1..=1 << 20);
+pub(crate) const POSITIONS: Size = Size(1..=1 << 27);
 
 /// A kind of value that a key can hold.
-pub(super) trait Kind {
+pub(crate) trait Kind {
     type Value: Clone + Into<Value>;
 
     fn parse(&self, value: &Value) -> Option<Self::Value>;
@@ -28,10 +28,10 @@ pub(super) trait Kind {
 }
 
 /// A whole number, which may be written as a float.
-pub(super) struct Size(pub(super) RangeInclusive<usize>);
+pub(crate) struct Size(pub(crate) RangeInclusive<usize>);
 
 impl Size {
-    pub(super) const fn or_zero(self) -> Self {
+    pub(crate) const fn or_zero(self) -> Self {
         Self(0..=*self.0.end())
     }
 }
@@ -50,7 +50,7 @@ impl Kind for Size {
 }
 
 /// A list of whole numbers.
-pub(super) struct List(pub(super) Size);
+pub(crate) struct List(pub(crate) Size);
 
 impl Kind for List {
     type Value = Vec<usize>;
@@ -65,7 +65,7 @@ impl Kind for List {
 }
 
 /// A real number, which may be written as an integer.
-pub(super) struct Real(pub(super) RangeInclusive<f64>);
+pub(crate) struct Real(pub(crate) RangeInclusive<f64>);
 
 impl Kind for Real {
     type Value = f64;
@@ -80,7 +80,7 @@ impl Kind for Real {
 }
 
 /// A boolean, which may not be written as anything else.
-pub(super) struct Flag;
+pub(crate) struct Flag;
 
 impl Kind for Flag {
     type Value = bool;

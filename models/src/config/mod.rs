@@ -1,43 +1,34 @@
 //! `config.json` and its overrides, validated once into an [`Architecture`].
 //!
-//! Each side is first brought into one key style (`layout`), so that an override meets the key it replaces however
+//! Each side is first brought into one key style (`styles`), so that an override meets the key it replaces however
 //! either is spelt. The merged map is then read through `keys`, which checks every value and records it. That record
 //! is the canonical form.
 
 mod architecture;
-mod deepseek_v4;
-mod deepseek_v41;
-mod effort;
 mod error;
+mod foreign;
 mod keys;
-mod kinds;
+pub(crate) mod kinds;
 pub(crate) mod known;
-mod latent;
-mod layout;
-mod llama;
-mod quantization;
-mod rope;
-mod sparse_attention;
-mod streams;
+pub(crate) mod per_layer;
+pub(crate) mod quantization;
+pub(crate) mod rope;
+pub(crate) mod styles;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::Value;
 
-pub use architecture::{Architecture, Family, StoredType};
-pub use deepseek_v4::{Compressor, DeepseekV4Config};
-pub use deepseek_v41::{Candidates, DeepseekV41Config, EngramConfig, EngramTable, LayerMode};
+pub(crate) use architecture::refuse_sliding_window;
+pub use architecture::{Architecture, StoredType};
 pub use error::ConfigError;
-pub use latent::{ExpertGroups, IndexerConfig, LatentConfig, MlaConfig, MoeConfig, Scoring};
-pub use llama::LlamaConfig;
+pub(crate) use keys::Keys;
 pub use quantization::Quantization;
 pub use rope::Rope;
-pub use sparse_attention::SparseAttentionConfig;
-pub use streams::{ClampedMoeConfig, HyperConfig};
 
+use crate::builtin::Builtin;
 use crate::text_file;
-use keys::Keys;
 
 pub(crate) type Map = serde_json::Map<String, Value>;
 
@@ -47,6 +38,7 @@ pub struct Config {
     architecture: Architecture,
     canonical: Map,
     defaulted: Vec<String>,
+    unknown: Vec<String>,
 }
 
 impl Config {
@@ -63,8 +55,8 @@ impl Config {
     pub fn parse(text: &str, file: &str, overrides: &Overrides) -> Result<Self, ConfigError> {
         let map = serde_json::from_str(text.trim_start_matches('\u{FEFF}'))
             .map_err(|cause| ConfigError::Syntax { file: file.to_owned(), cause })?;
-        let mut map = layout::normalize(map, file)?;
-        layout::overlay(&mut map, &overrides.map);
+        let mut map = styles::normalize(map, file)?;
+        styles::overlay(&mut map, &overrides.map);
         Self::read(Keys::new(&map, file, overrides))
     }
 
@@ -72,13 +64,18 @@ impl Config {
     ///
     /// Where there is a checkpoint to ask, the result stands in for it only if [`Self::defaulted_keys`] is empty.
     pub fn from_overrides(overrides: &Overrides) -> Result<Self, ConfigError> {
-        let mut map = overrides.map.clone();
-        // TOML has no null, so a config.json copied into it loses this key. That must not bring in the default rank.
-        map.entry("q_lora_rank").or_insert(Value::Null);
         let file = format!("[architecture] of {}", overrides.file);
+        let map = overrides.standing_alone();
         let mut keys = Keys::new(&map, &file, overrides);
         Architecture::require_sizes(&mut keys)?;
         Self::read(keys)
+    }
+
+    /// Lays `overrides` over a built-in definition, which stands in for its release's `config.json`.
+    pub fn from_builtin(builtin: &Builtin, overrides: &Overrides) -> Result<Self, ConfigError> {
+        let mut map = builtin.manifest().overrides.standing_alone();
+        styles::overlay(&mut map, &overrides.map);
+        Self::read(Keys::new(&map, builtin.name, overrides))
     }
 
     /// Rebuilds a configuration from [`Self::canonical`].
@@ -87,14 +84,15 @@ impl Config {
     }
 
     fn read(mut keys: Keys) -> Result<Self, ConfigError> {
+        foreign::refuse(&keys)?;
         let architecture = Architecture::read(&mut keys)?;
-        layout::refuse_untranslated(&keys)?;
-        effort::ensure_bounded(&keys, &architecture.family, architecture.layers)?;
+        per_layer::refuse_untranslated(&keys, per_layer::KEYS)?;
         for key in known::TOKEN_IDS {
             keys.carry_ids(key);
         }
+        let unknown = keys.unknown();
         let (canonical, defaulted) = keys.finish();
-        Ok(Self { architecture, canonical, defaulted })
+        Ok(Self { architecture, canonical, defaulted, unknown })
     }
 
     /// The validated sizes and constants.
@@ -119,6 +117,11 @@ impl Config {
         &self.defaulted
     }
 
+    /// Keys that were set and had no effect, because the model's family does not know them.
+    pub fn unknown_keys(&self) -> &[String] {
+        &self.unknown
+    }
+
     /// The first key in which the two models' maths differ, with its value here and in `other`.
     pub fn first_difference<'a>(&'a self, other: &'a Self) -> Option<(&'a str, &'a Value, &'a Value)> {
         let value = |config: &'a Self, key| config.get(key).unwrap_or(&Value::Null);
@@ -134,13 +137,13 @@ impl Config {
 pub struct Overrides {
     map: Map,
     file: String,
-    /// By a key's own name, without its tables: a change of key style moves keys between those.
+    /// The line of each key, by its last name alone, because a change of key style moves keys between tables.
     lines: BTreeMap<String, usize>,
 }
 
 impl Overrides {
     pub(crate) fn new(map: Map, file: &str, lines: BTreeMap<String, usize>) -> Result<Self, ConfigError> {
-        Ok(Self { map: layout::normalize(map, file)?, file: file.to_owned(), lines })
+        Ok(Self { map: styles::normalize(map, file)?, file: file.to_owned(), lines })
     }
 
     /// Whether no key is overridden.
@@ -148,10 +151,18 @@ impl Overrides {
         self.map.is_empty()
     }
 
-    /// `file:line`, if `key` was set here.
+    /// The keys, as a whole configuration.
+    fn standing_alone(&self) -> Map {
+        let mut map = self.map.clone();
+        // TOML has no null, so a config.json copied into it loses this key. That must not bring in the default rank.
+        map.entry("q_lora_rank").or_insert(Value::Null);
+        map
+    }
+
+    /// Gives `file:line`, if `key` was set here.
     fn place(&self, key: &str) -> Option<String> {
         let name = key.rsplit('.').next()?;
-        let line = self.lines.get(name).or_else(|| self.lines.get(layout::older_name(name)?))?;
+        let line = self.lines.get(name).or_else(|| self.lines.get(styles::older_name(name)?))?;
         Some(format!("{}:{line}", self.file))
     }
 }

@@ -1,4 +1,4 @@
-//! Rotary position frequencies: plain, linear, YaRN and llama3.
+//! The keys of RoPE, the rotary position embedding, and its frequencies: plain, linear, YaRN and llama3.
 
 use std::f64::consts::TAU;
 
@@ -8,6 +8,18 @@ use super::ConfigError;
 use super::keys::Keys;
 use super::kinds::{Flag, POSITIONS, Real};
 
+pub(super) const KEYS: &str = "
+    rope_theta rope_scaling rope_parameters original_max_position_embeddings partial_rotary_factor
+    rope_interleave rope_interleaved rope_traditional";
+
+/// The keys of `rope_scaling` and `rope_parameters`.
+pub(super) const SCALING_KEYS: &str = "
+    rope_type type rope_theta partial_rotary_factor factor original_max_position_embeddings
+    beta_fast beta_slow mscale mscale_all_dim attention_factor attn_factor truncate
+    low_freq_factor high_freq_factor mrope_section";
+
+const ATTN_FACTOR: &str = "rope_scaling.attn_factor";
+
 const POSITIVE: Real = Real(1e-6..=1e6);
 const THETA: Real = Real(2.0..=1e15);
 const MSCALE: Real = Real(0.0..=100.0);
@@ -15,13 +27,13 @@ const MSCALE: Real = Real(0.0..=100.0);
 /// At position `t`, pair `i` turns by `t * frequencies[i]` radians and is multiplied by `amplitude`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
-    /// One for each pair of rotated values.
+    /// There is one for each pair of rotated values.
     pub frequencies: Vec<f64>,
     pub amplitude: f64,
 }
 
-/// The part of the rotation that all families read alike. They differ in where YaRN's gain goes.
-pub(super) struct RopeKeys {
+/// The part of RoPE that GQA and MLA read alike. They differ in where YaRN's gain goes.
+pub(crate) struct RopeKeys {
     frequencies: Vec<f64>,
     scaling: Option<Scaling>,
     factor: f64,
@@ -36,7 +48,7 @@ enum Scaling {
 
 impl RopeKeys {
     /// Reads the frequencies for `width` rotated values.
-    pub(super) fn read(keys: &mut Keys, width: usize, max_positions: usize) -> Result<Self, ConfigError> {
+    pub(crate) fn read(keys: &mut Keys, width: usize, max_positions: usize) -> Result<Self, ConfigError> {
         refuse_variants(keys)?;
         let theta = keys.assume("rope_theta", THETA, 10000.0)?;
         let plain: Vec<f64> = (0..width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / width as f64)).collect();
@@ -46,6 +58,9 @@ impl RopeKeys {
 
         let kinds = [("linear", Scaling::Linear), ("llama3", Scaling::Llama3), ("yarn", Scaling::Yarn)];
         let scaling = keys.choice("rope_scaling.rope_type", &kinds, None)?;
+        if scaling != Scaling::Yarn {
+            keys.only(ATTN_FACTOR, 1)?;
+        }
         let factor = keys.required("rope_scaling.factor", POSITIVE)?;
         // Every scaling blends each frequency with that frequency slowed by `factor`; this is the slow one's share.
         let shares = match scaling {
@@ -57,8 +72,8 @@ impl RopeKeys {
         Ok(Self { frequencies, scaling: Some(scaling), factor })
     }
 
-    /// The rotation of a dense model, which carries all of YaRN's gain.
-    pub(super) fn for_dense(self, keys: &mut Keys) -> Result<Rope, ConfigError> {
+    /// The rotation for GQA, which carries all of YaRN's gain.
+    pub(crate) fn for_gqa(self, keys: &mut Keys) -> Result<Rope, ConfigError> {
         only_pairing(keys, false)?;
         if self.scaling != Some(Scaling::Yarn) {
             return Ok(Rope { frequencies: self.frequencies, amplitude: 1.0 });
@@ -68,12 +83,11 @@ impl RopeKeys {
         // transformers heeds these two only when both are set.
         let derived =
             if mscale > 0.0 && all_dim > 0.0 { self.gain(mscale) / self.gain(all_dim) } else { self.gain(1.0) };
-        let amplitude = keys.optional("rope_scaling.attention_factor", POSITIVE)?.unwrap_or(derived);
-        Ok(Rope { frequencies: self.frequencies, amplitude })
+        Ok(Rope { frequencies: self.frequencies, amplitude: yarn_amplitude(keys, derived)? })
     }
 
-    /// The rotation of latent attention, and the gain that goes on its whole scores.
-    pub(super) fn for_latent(self, keys: &mut Keys) -> Result<(Rope, f64), ConfigError> {
+    /// The rotation for MLA, and the gain that multiplies its attention scores.
+    pub(crate) fn for_mla(self, keys: &mut Keys) -> Result<(Rope, f64), ConfigError> {
         only_pairing(keys, true)?;
         let all_dim = match self.scaling {
             Some(_) => self.gain(keys.or("rope_scaling.mscale_all_dim", MSCALE, 0.0)?),
@@ -81,7 +95,7 @@ impl RopeKeys {
         };
         let amplitude = if self.scaling == Some(Scaling::Yarn) {
             let derived = self.gain(keys.or("rope_scaling.mscale", MSCALE, 1.0)?) / all_dim;
-            keys.optional("rope_scaling.attention_factor", POSITIVE)?.unwrap_or(derived)
+            yarn_amplitude(keys, derived)?
         } else {
             1.0
         };
@@ -93,11 +107,24 @@ impl RopeKeys {
     }
 }
 
-/// The rotations of sparse attention: a plain one for layers that have only a window, and one with its own base and
+/// YaRN's amplitude, which is `derived` from the scaling factor unless a key changes it.
+///
+/// transformers' `attention_factor` replaces it. vLLM's `attn_factor` multiplies it, and transformers ignores that key.
+/// DeepSeek-R1-0528-Qwen3-8B sets `attn_factor` to the exact reciprocal of `derived`, so it means the product.
+fn yarn_amplitude(keys: &mut Keys, derived: f64) -> Result<f64, ConfigError> {
+    let stated = keys.optional("rope_scaling.attention_factor", POSITIVE)?;
+    if keys.only(ATTN_FACTOR, 1).is_ok() {
+        return Ok(stated.unwrap_or(derived));
+    }
+    keys.ensure(stated.is_none(), ATTN_FACTOR, "left out when `attention_factor` is set, as both set the amplitude")?;
+    Ok(derived * keys.required(ATTN_FACTOR, POSITIVE)?)
+}
+
+/// The rotations of windowed attention: a plain one for layers that have only a window, and one with its own base and
 /// with YaRN for the others. Neither has a gain.
 ///
 /// Each step is rounded to f32 as in DeepSeek's code, because a million positions magnify a frequency's last bit.
-pub(super) fn window_and_compressed(
+pub(crate) fn window_and_compressed(
     keys: &mut Keys,
     width: usize,
     max_positions: usize,
@@ -115,6 +142,7 @@ pub(super) fn window_and_compressed(
     if keys.peek("rope_scaling").is_some() {
         keys.choice("rope_scaling.rope_type", &[("yarn", ())], None)?;
         keys.only("rope_scaling.attention_factor", 1)?;
+        keys.only(ATTN_FACTOR, 1)?;
         keys.only("rope_scaling.mscale", Value::Null)?;
         keys.only("rope_scaling.mscale_all_dim", Value::Null)?;
         let factor = keys.required("rope_scaling.factor", POSITIVE)? as f32;
@@ -130,8 +158,7 @@ pub(super) fn window_and_compressed(
 
 fn refuse_variants(keys: &Keys) -> Result<(), ConfigError> {
     keys.only("partial_rotary_factor", 1)?;
-    keys.only("rope_scaling.mrope_section", Value::Null)?;
-    keys.only("rope_scaling.attn_factor", 1)
+    keys.only("rope_scaling.mrope_section", Value::Null)
 }
 
 /// Libraries have three names for the switch between interleaved and half-split pairs.
@@ -148,7 +175,7 @@ fn original_length(keys: &mut Keys, max_positions: usize) -> Result<f64, ConfigE
     Ok(length as f64)
 }
 
-/// A ramp over the number of turns that a pair makes in the original context.
+/// Each pair's share of the slow frequency, by the number of turns that it makes in the original context.
 fn llama3_shares(keys: &mut Keys, plain: &[f64], max_positions: usize) -> Result<Vec<f64>, ConfigError> {
     let length = original_length(keys, max_positions)?;
     let low = keys.required("rope_scaling.low_freq_factor", POSITIVE)?;
@@ -157,7 +184,7 @@ fn llama3_shares(keys: &mut Keys, plain: &[f64], max_positions: usize) -> Result
     Ok(plain.iter().map(|frequency| 1.0 - ramp(length * frequency / TAU, low, high)).collect())
 }
 
-/// A ramp over the pair's index.
+/// Each pair's share of the slow frequency, which rises with the pair's index.
 fn yarn_shares(keys: &mut Keys, width: usize, theta: f64, max_positions: usize) -> Result<Vec<f64>, ConfigError> {
     let (low, high) = yarn_range(keys, width, theta, max_positions)?;
     let high = if high == low { high + 0.001 } else { high };

@@ -46,7 +46,7 @@ macro_rules! words {
 words! {
     /// How weights are held.
     WeightFormat {
-        /// As the checkpoint stores them.
+        /// They stay as the checkpoint stores them.
         #[default]
         Native = "native",
         Q8 = "q8",
@@ -65,7 +65,7 @@ words! {
 }
 
 words! {
-    /// The precision of the attention cache.
+    /// The precision of the KV cache.
     CacheFormat {
         /// The model's own cache format, or else 16 bits.
         #[default]

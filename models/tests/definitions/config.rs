@@ -1,6 +1,7 @@
 //! `config.json`, its key styles and its overrides.
 
-use dsc_models::config::{ExpertGroups, StoredType};
+use dsc_models::blocks::ExpertGroups;
+use dsc_models::config::StoredType;
 use serde_json::json;
 
 use super::*;
@@ -19,17 +20,18 @@ fn newer_style() -> Value {
 #[test]
 fn conformance_cases_are_read() {
     let config = parse(&case("llama", json!({"torch_dtype": "float16"}))).unwrap();
-    let (model, layer) = (config.architecture(), llama(&config));
+    let (model, layer) = (config.architecture(), &llama(&config).attention);
     assert_eq!((model.vocab, model.hidden, model.layers, model.norm_eps), (384, 96, 3, 1e-5));
     assert_eq!((model.tied_head, model.max_positions, model.stored), (false, 131072, StoredType::F16));
-    assert_eq!((layer.heads, layer.kv_heads, layer.head_dim, layer.ffn_width), (6, 2, 16, 208));
+    assert_eq!((layer.heads, layer.kv_heads, layer.head_dim, llama(&config).ffn.width), (6, 2, 16, 208));
 
     let config = parse(&case("v2", json!({}))).unwrap();
-    let (mla, moe) = (&deepseek(&config).mla, deepseek(&config).moe_at(1).unwrap());
+    let (mla, moe) = (&deepseek(&config).attention, deepseek(&config).moe_at(1).unwrap());
     assert_eq!((mla.heads, mla.q_rank, mla.kv_rank), (5, Some(56), 36));
     assert_eq!((mla.nope_dim, mla.rope_dim, mla.v_dim), (16, 12, 24));
-    assert_eq!((moe.experts, moe.chosen, moe.width, moe.shared_width), (20, 4, 20, Some(40)));
-    assert_eq!((moe.groups, moe.normalize, moe.scale), (Some(ExpertGroups { count: 5, kept: 2 }), false, 16.0));
+    let (router, groups) = (&moe.router, ExpertGroups { count: 5, kept: 2, counted: 1 });
+    assert_eq!((router.experts, router.chosen, moe.expert.width, moe.shared.unwrap().width), (20, 4, 20, 40));
+    assert_eq!((router.groups, router.normalize, router.scale), (Some(groups), false, 16.0));
 }
 
 #[test]
@@ -49,7 +51,7 @@ fn a_single_expert_is_scaled_and_not_normalised() {
     for (chosen, expected) in [(1, (false, 16.0)), (2, (true, 1.0))] {
         let config = parse(&case("v2", json!({"norm_topk_prob": true, "num_experts_per_tok": chosen}))).unwrap();
         let moe = deepseek(&config).moe_at(1).unwrap();
-        assert_eq!((moe.normalize, moe.scale), expected);
+        assert_eq!((moe.router.normalize, moe.router.scale), expected);
     }
 }
 
@@ -122,7 +124,10 @@ fn missing_keys_are_told_from_wrong_ones() {
     let config = parse(&without(case("llama", json!({})), &["rope_theta", "mlp_bias"])).unwrap();
     assert_eq!(config.defaulted_keys(), ["rope_theta"]);
     let config = parse(&json!({"model_type": "llama"})).unwrap();
-    assert_eq!((config.architecture().vocab, config.architecture().hidden, llama(&config).kv_heads), (32000, 4096, 32));
+    assert_eq!(
+        (config.architecture().vocab, config.architecture().hidden, llama(&config).attention.kv_heads),
+        (32000, 4096, 32)
+    );
 }
 
 #[test]
@@ -132,13 +137,13 @@ fn absent_key_heads_are_those_of_transformers() {
         (json!({"model_type": "qwen3", "num_attention_heads": 64}), 32),
         (json!({"model_type": "qwen3", "num_attention_heads": 64, "num_key_value_heads": null}), 64),
     ] {
-        assert_eq!(llama(&parse(&json).unwrap()).kv_heads, expected, "{json}");
+        assert_eq!(llama(&parse(&json).unwrap()).attention.kv_heads, expected, "{json}");
     }
 }
 
 #[test]
 fn a_whole_config_copied_into_toml_is_complete() {
-    for name in ["llama", "qwen2", "qwen3", "v2-lite", "v2", "v3-fp8", "v32", "v4"] {
+    for name in ["llama", "qwen2", "qwen3", "v2-lite", "v2", "v3-fp8", "v32", "v4", "granite-moe"] {
         let mut json = case(name, json!({}));
         json.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         let manifest = load_manifest(toml::to_string(&json!({"architecture": json})).unwrap()).unwrap();
@@ -155,6 +160,17 @@ fn differences_in_the_maths_are_named() {
     assert_eq!(plain.first_difference(&config(json!({"eos_token_id": 1, "torch_dtype": "float32"}))), None);
     let deeper = config(json!({"num_hidden_layers": 4}));
     assert_eq!(plain.first_difference(&deeper), Some(("num_hidden_layers", &json!(3), &json!(4))));
+}
+
+#[test]
+fn keys_that_the_family_does_not_know_are_reported() {
+    let scaling = json!({"type": "linear", "factor": 2, "stretch": 3});
+    let changes = json!({"residual_multiplier": 0.2, "rope_scaling": scaling, "unset": null, "_private": 1});
+    assert_eq!(parse(&case("llama", changes)).unwrap().unknown_keys(), ["residual_multiplier", "rope_scaling.stretch"]);
+    assert_eq!(overridden("qwen3", "hc_mult = 2").unwrap().unknown_keys(), ["hc_mult"]);
+    for name in mutations::CASES {
+        assert_eq!(overridden(name, "").unwrap().unknown_keys(), [""; 0], "{name}");
+    }
 }
 
 #[test]
@@ -175,6 +191,9 @@ fn refusals_name_the_key_and_the_value() {
         ("llama", json!({"num_key_value_heads": 4}), "a divisor of `num_attention_heads` (6)"),
         ("llama", json!({"hidden_size": 100}), "a divisor of `hidden_size` (100)"),
         ("llama", json!({"hidden_size": 90}), "`head_dim` is 15 by default, but must be even"),
+        ("granite-moe", json!({"num_experts_per_tok": 7}), "at most `num_local_experts` (6)"),
+        ("granite-moe", json!({"logits_scaling": 0}), "`logits_scaling` is 0, but must be a number from"),
+        ("granite-moe", json!({"sliding_window": 64}), "`sliding_window` is 64"),
         ("v2", json!({"attention_bias": true}), "`attention_bias` is true"),
         ("v2", json!({"scoring_func": "sigmoid"}), "`scoring_func` is \"sigmoid\""),
         ("v2", json!({"topk_method": "noaux_tc"}), "`topk_method` is \"noaux_tc\""),

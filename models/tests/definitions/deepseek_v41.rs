@@ -1,7 +1,9 @@
 //! DeepSeek-V4.1: its keys, its sizes and its quantisation.
 
 use dsc_ir::Scale;
-use dsc_models::config::{Candidates, ClampedMoeConfig, HyperConfig, LayerMode, Quantization};
+use dsc_models::blocks::HyperConfig;
+use dsc_models::config::Quantization;
+use dsc_models::families::deepseek_v41::{Candidates, LayerMode};
 use serde_json::json;
 
 use super::*;
@@ -12,8 +14,9 @@ fn a_conformance_case_is_read() {
     let (model, family) = (config.architecture(), v41(&config));
     assert_eq!((model.vocab, model.hidden, model.layers, model.norm_eps), (328, 64, 8, 1e-20));
     assert_eq!(family.streams, HyperConfig { streams: 4, sinkhorn_iterations: 20, eps: 1e-6 });
-    let moe = ClampedMoeConfig { experts: 8, chosen: 3, width: 32, normalize: true, scale: 1.5, limit: Some(2.0) };
-    assert_eq!(family.moe, moe);
+    let (router, expert) = (&family.moe.router, family.moe.expert);
+    assert_eq!((router.experts, router.chosen, router.normalize, router.scale), (8, 3, true, 1.5));
+    assert_eq!((expert.width, expert.limit, family.moe.shared), (32, Some(2.0), Some(expert)));
     let attention = &family.attention;
     assert_eq!((attention.heads, attention.head_dim, attention.rope_dim, attention.q_rank), (4, 96, 16, 32));
     assert_eq!((attention.out_groups, attention.out_rank, attention.window), (2, 16, 8));
@@ -28,7 +31,7 @@ fn a_conformance_case_is_read() {
 fn the_built_in_definition_is_the_released_configuration() {
     let Some(json) = public("deepseek-v41/config.json") else { return };
     let (released, built_in) = (parse(&json).unwrap(), built_in("deepseek-v4.1-flash"));
-    assert_eq!(released.architecture(), built_in.architecture());
+    assert_eq!(maths(&released), maths(&built_in));
     assert_eq!(released.canonical(), built_in.canonical());
 }
 
@@ -38,7 +41,7 @@ fn absent_constants_are_the_released_ones_and_are_reported() {
     let mut json: Value = serde_json::from_str(&released.canonical()).unwrap();
     json.as_object_mut().unwrap().retain(|key, value| !value.is_number() || key == "candidate_source_layer_id");
     let config = parse(&without(json, &["norm_topk_prob"])).unwrap();
-    assert_eq!(config.architecture(), released.architecture());
+    assert_eq!(maths(&config), maths(&released));
     assert!(config.defaulted_keys().iter().any(|key| key == "index_topk"));
 }
 
@@ -79,7 +82,7 @@ fn the_documented_small_model_resolves() {
     let overrides = load_manifest(example.split("```").next().unwrap()).unwrap().overrides;
     let config = Config::parse(&built_in("deepseek-v4.1-flash").canonical(), "config.json", &overrides).unwrap();
     let (model, family) = (config.architecture(), v41(&config));
-    assert_eq!((model.hidden, model.layers, family.moe.experts), (1024, 4, 8));
+    assert_eq!((model.hidden, model.layers, family.moe.router.experts), (1024, 4, 8));
     assert_eq!(family.layers[3], LayerMode::Reuse);
     assert_eq!(family.engram.as_ref().unwrap().tables.len(), 1);
 }
@@ -87,10 +90,10 @@ fn the_documented_small_model_resolves() {
 #[test]
 fn routing_and_clamping_can_be_turned_off() {
     let moe = |lines| v41(&overridden("v41-text", lines).unwrap()).moe.clone();
-    let single = moe("num_experts_per_tok = 1");
+    let single = moe("num_experts_per_tok = 1").router;
     assert_eq!((single.normalize, single.scale), (false, 1.5));
-    assert!(!moe("norm_topk_prob = false").normalize);
-    assert_eq!((moe("swiglu_limit = 0").limit, moe("swiglu_limit = 'none'").limit), (None, None));
+    assert!(!moe("norm_topk_prob = false").router.normalize);
+    assert_eq!((moe("swiglu_limit = 0").expert.limit, moe("swiglu_limit = 'none'").expert.limit), (None, None));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The constants of Engram's hashes, against those of the reference.
 
-use dsc_models::config::{EngramConfig, EngramTable};
+use dsc_models::families::deepseek_v41::{EngramConfig, EngramTable};
 use serde_json::json;
 
 use super::*;

@@ -3,15 +3,20 @@
 mod config;
 mod deepseek_v41;
 mod engram;
+mod foreign;
 mod manifest;
 mod mutations;
 mod per_layer;
+mod relatives;
 mod rope;
 mod schedule;
 
 use std::path::{Path, PathBuf};
 
-use dsc_models::config::{DeepseekV41Config, Family, LatentConfig, LlamaConfig, Overrides};
+use dsc_models::config::Overrides;
+use dsc_models::families::deepseek_v3::DeepseekV3;
+use dsc_models::families::deepseek_v41::DeepseekV41;
+use dsc_models::families::llama::Llama;
 use dsc_models::{Config, ConfigError, Manifest, ManifestError, builtin};
 use miette::Diagnostic;
 use serde_json::Value;
@@ -71,19 +76,21 @@ fn built_in(name: &str) -> Config {
     Config::from_overrides(&builtin::find(name).unwrap().manifest().overrides).unwrap()
 }
 
-fn llama(config: &Config) -> &LlamaConfig {
-    let Family::Llama(llama) = &config.architecture().family else { panic!("not a Llama") };
-    llama
+fn llama(config: &Config) -> &Llama {
+    config.architecture().family().expect("a Llama")
 }
 
-fn deepseek(config: &Config) -> &LatentConfig {
-    let Family::Latent(deepseek) = &config.architecture().family else { panic!("not a DeepSeek-V2") };
-    deepseek
+fn deepseek(config: &Config) -> &DeepseekV3 {
+    config.architecture().family().expect("a DeepSeek-V2 or V3")
 }
 
-fn v41(config: &Config) -> &DeepseekV41Config {
-    let Family::DeepseekV41(v41) = &config.architecture().family else { panic!("not a DeepSeek-V4.1") };
-    v41
+fn v41(config: &Config) -> &DeepseekV41 {
+    config.architecture().family().expect("a DeepSeek-V4.1")
+}
+
+/// Every size and constant of the model, as text that can be compared.
+fn maths(config: &Config) -> String {
+    format!("{:?}", config.architecture())
 }
 
 #[track_caller]
@@ -94,8 +101,9 @@ fn assert_says(error: impl Diagnostic, expected: &str) {
 
 #[test]
 fn built_in_definitions_need_no_checkpoint() {
-    for definition in builtin::ALL {
+    for definition in builtin::all() {
         assert_eq!(built_in(definition.name).defaulted_keys(), [""; 0], "{}", definition.name);
+        assert_eq!(built_in(definition.name).unknown_keys(), [""; 0], "{}", definition.name);
         assert!(matches!(definition.source(), dsc_models::Source::Hub { .. }));
     }
     assert_eq!(built_in("deepseek-v2-lite").canonical(), built_in("deepseek-v2-lite-chat").canonical());
@@ -122,5 +130,6 @@ fn built_in_definitions_are_the_released_configurations() {
             json["torch_dtype"] = "bfloat16".into();
         }
         assert_eq!(built_in(name).canonical(), parse(&json).unwrap().canonical(), "{name}");
+        assert_eq!(parse(&json).unwrap().unknown_keys(), [""; 0], "{name}");
     }
 }

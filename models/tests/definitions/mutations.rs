@@ -1,11 +1,12 @@
 //! Each key of each family, set to each of a list of awkward values, and all at their limits.
 
-use dsc_models::Numerics;
+use dsc_models::Formats;
 use serde_json::json;
 
 use super::*;
 
-const CASES: [&str; 10] = ["llama", "qwen2", "qwen3", "v2-lite", "v2", "v3-fp8", "v32", "v4", "v41-text", "v41-engram"];
+pub(crate) const CASES: [&str; 11] =
+    ["llama", "qwen2", "qwen3", "v2-lite", "v2", "v3-fp8", "v32", "v4", "v41-text", "v41-engram", "granite-moe"];
 
 fn pointers(json: &Value) -> Vec<String> {
     let keys = |table: &str| -> Vec<String> {
@@ -16,7 +17,7 @@ fn pointers(json: &Value) -> Vec<String> {
 }
 
 fn assert_builds(config: &Config, context: &str) {
-    let build = || dsc_models::build(config.architecture(), Numerics::EXACT, &|_| None);
+    let build = || dsc_models::build(config.architecture(), Formats::EXACT, &|_| None);
     std::panic::catch_unwind(build).expect(context).verify().expect(context);
 }
 
@@ -55,9 +56,9 @@ fn any_one_changed_value_gives_an_error_or_a_sound_program_that_survives_the_can
                 *json.pointer_mut(&pointer).unwrap() = value.clone();
                 let Some(config) = parse(&json).ok().filter(|config| seen.insert(config.canonical())) else { continue };
                 let context = format!("{name}: {pointer} = {value}");
-                // A NaN anywhere would make the two unequal.
+                assert!(!maths(&config).contains("NaN"), "{context}");
                 let rebuilt = Config::from_canonical(&config.canonical()).unwrap();
-                assert_eq!(rebuilt.architecture(), config.architecture(), "{context}");
+                assert_eq!(maths(&rebuilt), maths(&config), "{context}");
                 assert_eq!(rebuilt.canonical(), config.canonical(), "{context}");
                 assert_builds(&config, &context);
             }

@@ -66,7 +66,6 @@ fn what_the_released_keys_cannot_say_is_refused() {
     for (name, changes, expected) in [
         ("qwen3", json!({"layer_types": [full, "sliding_attention", full]}), "`layer_types[1]` is \"sliding_attention"),
         ("qwen3", json!({"layer_types": [full]}), "a name for each of the `num_hidden_layers`"),
-        ("qwen3", json!({"compress_rates": {HEAVY: 8}}), "`compress_rates` is"),
         ("v32", json!({"mlp_layer_types": ["dense", "sparse", "dense"]}), "`mlp_layer_types[2]` is \"dense\""),
         ("v4", json!({"mlp_layer_types": ["moe", "hash_moe", "moe", "moe"]}), "`mlp_layer_types[1]`"),
         ("v4", json!({"compress_rates": {SPARSE: 8}}), "compressed_sparse_attention` is 8, but must be 4"),
@@ -82,4 +81,6 @@ fn a_list_that_cannot_be_translated_is_never_ignored() {
     for line in ["layer_types = ['sliding_attention']", "mlp_layer_types = ['moe']", "compress_rate_hca = 64"] {
         assert_says(overridden("v4", line).unwrap_err(), "only beside a `model_type`");
     }
+    let of_another_family = parse(&saved_again("qwen3", json!({"compress_rates": {HEAVY: 8}}))).unwrap();
+    assert_eq!(of_another_family.unknown_keys(), ["compress_rates"]);
 }

@@ -13,13 +13,13 @@ fn assert_close(found: f64, expected: f64) {
 
 /// The rotation of an 8B Llama under this scaling.
 fn llama_rope(scaling: Value) -> Rope {
-    llama(&parse(&case("llama", json!({"head_dim": 128, "rope_scaling": scaling}))).unwrap()).rope.clone()
+    llama(&parse(&case("llama", json!({"head_dim": 128, "rope_scaling": scaling}))).unwrap()).attention.rope.clone()
 }
 
 #[test]
 fn yarn_in_latent_attention_scales_the_scores() {
     let config = built_in("deepseek-v2-lite");
-    let mla = &deepseek(&config).mla;
+    let mla = &deepseek(&config).attention;
     assert_eq!((mla.rope.frequencies.len(), mla.rope.amplitude), (32, 1.0));
     for (pair, expected) in [(10, 5.623413e-2), (16, 5.5e-3), (20, 7.905694e-4), (31, 3.333804e-6)] {
         assert_close(mla.rope.frequencies[pair], expected);
@@ -31,6 +31,22 @@ fn yarn_in_latent_attention_scales_the_scores() {
 fn yarn_in_a_dense_model_scales_the_rotation() {
     assert_close(llama_rope(json!({"type": "yarn", "factor": 40})).amplitude, 1.3688879);
     assert_close(llama_rope(json!({"type": "yarn", "factor": 40, "attention_factor": 1.5})).amplitude, 1.5);
+}
+
+/// The scaling is that of DeepSeek-R1-0528-Qwen3-8B.
+#[test]
+fn attn_factor_multiplies_the_amplitude_of_yarn() {
+    let mut scaling = json!({"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419});
+    assert_eq!(llama_rope(scaling.clone()).amplitude as f32, 1.0);
+    let halved = overridden("v2-lite", "rope_scaling.attn_factor = 0.5").unwrap();
+    assert_eq!(deepseek(&halved).attention.rope.amplitude, 0.5);
+
+    scaling["attention_factor"] = 1.5.into();
+    assert_says(parse(&case("llama", json!({"rope_scaling": scaling}))).unwrap_err(), "both set the amplitude");
+    let linear = "rope_scaling = { type = 'linear', factor = 2, attn_factor = 0.5 }";
+    for (name, lines) in [("llama", linear), ("v4", "rope_scaling.attn_factor = 0.5")] {
+        assert_says(overridden(name, lines).unwrap_err(), "`rope_scaling.attn_factor` is 0.5, which is not supported");
+    }
 }
 
 #[test]

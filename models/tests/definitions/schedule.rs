@@ -1,6 +1,6 @@
 //! The layer schedules of DeepSeek-V4.1.
 
-use dsc_models::config::LayerMode::{self, Reuse, Window};
+use dsc_models::families::deepseek_v41::LayerMode::{self, Reuse, Window};
 
 use super::*;
 
@@ -57,7 +57,7 @@ fn fewer_layers_are_the_start_of_the_full_model() {
         assert_eq!(v41(&config).layers, v41(&whole).layers[..layers]);
         assert_eq!(v41(&config).candidates.is_some(), layers > 20);
         assert_eq!(tables(&config), tables(&whole)[..usize::from(layers > 1) + usize::from(layers > 14)]);
-        assert_eq!(Config::from_canonical(&config.canonical()).unwrap().architecture(), config.architecture());
+        assert_eq!(maths(&Config::from_canonical(&config.canonical()).unwrap()), maths(&config));
     }
 }
 

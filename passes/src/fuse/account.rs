@@ -10,7 +10,7 @@ use crate::Error;
 use crate::explain::{Cost, Input, Origin, Placed, Saturation, Way};
 use crate::target::Workload;
 
-/// Blocks with the same key are fused once.
+/// The tuning key of `block` in the plan for `workload`. Blocks with the same key are fused once.
 pub(crate) fn key_of(block: &Function, workload: &Workload) -> Arc<str> {
     block_key(&Reaches::abstracted(block).0, workload)
 }

@@ -1,14 +1,14 @@
 //! Rules that give a value another form. Cost decides between the forms.
 
-use dsc_ir::{Attend, Map, Op, Reduction, Scaled, Space, Split, View};
+use dsc_ir::{Attend, Map, Op, Reduction, Rounding, Split, TokenDim, View};
 use egg::Id;
 
 use super::graph::{Builder, Head, Rule, Term};
 
 pub(super) const RULES: [Rule; 7] = [SLICE_JOINED, ABSORB, BY_LENGTH, SPLIT, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
 
-/// With these, and attention always absorbed, all forms of a value have the same bits, provided that a product's sum
-/// does not depend on its count of rows.
+/// The rules of batch-invariant plans. With these, and MLA always absorbed, all forms of a value have the same bits,
+/// provided that a matmul's sum does not depend on its count of rows.
 pub(super) const INVARIANT_RULES: [Rule; 5] = [SLICE_JOINED, ABSORB, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
 
 /// A slice that lies within one side of a join needs only that side. Keeps bits.
@@ -18,25 +18,27 @@ pub(super) const SLICE_JOINED: Rule = Rule {
     derive: slice_joined,
 };
 
-/// `q·(U c) = (Uᵀq)·c` and `Σ p (V c) = V (Σ p c)`: projects each query once, not each cached position. Changes bits.
+/// Absorbs MLA's up-projections, by `q·(U c) = (Uᵀq)·c` and `Σ p (V c) = V (Σ p c)`: projects each query once, not each
+/// cached position. Changes bits.
 pub(super) const ABSORB: Rule = Rule { name: "absorb-projections", head: is_attend, derive: absorb };
 
 /// Attends for long and for short sequences apart, so that each can take its own form in a mixed step. Keeps bits.
 pub(super) const BY_LENGTH: Rule = Rule { name: "attend-by-length", head: is_attend, derive: by_length };
 
-/// Attends to parts of the cache at once and combines them, for when there are too few queries to share out. Changes
-/// bits.
+/// Split-KV: attends to parts of the KV cache at once and combines them, for when there are too few queries to share
+/// out. Changes bits.
 pub(super) const SPLIT: Rule = Rule { name: "split-positions", head: is_attend, derive: split };
 
-/// Sorts rows by their chosen matrix, so that each matrix is read once. Changes bits only as the order of a sum does.
+/// Turns a routed matmul into a grouped one: sorts rows by expert, so that each expert's matrix is read once. Changes
+/// bits only as the order of a sum does.
 pub(super) const SORT_CHOICES: Rule =
-    Rule { name: "sort-choices", head: |head| *head == Head::Value(Op::ContractChosen), derive: sort_choices };
+    Rule { name: "sort-choices", head: |head| *head == Head::Value(Op::RoutedMatmul), derive: sort_choices };
 
 /// `f(collect x) = collect (f x)`: element-wise work can happen in sorted order. Keeps bits.
 pub(super) const MAP_SORTED: Rule =
     Rule { name: "map-sorted", head: |head| matches!(head, Head::Value(Op::Map(_))), derive: map_sorted };
 
-/// `dispatch (collect x) = x`: saves a round trip between two sorted contractions. Keeps bits.
+/// `dispatch (collect x) = x`: saves a round trip between two sorted matmuls. Keeps bits.
 pub(super) const STAY_SORTED: Rule =
     Rule { name: "stay-sorted", head: |head| *head == Head::Value(Op::Dispatch), derive: stay_sorted };
 
@@ -70,7 +72,7 @@ fn absorb(graph: &mut Builder, term: &Term) -> Vec<Id> {
 
     let front = slice(graph, queries, 1, 0, projected);
     let key_down = view(graph, key_up, View::Transpose(1, 2));
-    let mut absorbed = graph.value(Op::Contract, &[front, key_down]);
+    let mut absorbed = graph.value(Op::Matmul, &[front, key_down]);
     if projected < width {
         let mut rest = slice(graph, queries, 1, projected, width - projected);
         if graph.ty(rest).format != graph.ty(absorbed).format {
@@ -79,7 +81,7 @@ fn absorb(graph: &mut Builder, term: &Term) -> Vec<Id> {
         absorbed = graph.value(Op::Concat(1), &[absorbed, rest]);
     }
     let mixed = graph.value(Op::Attend(Attend { value_width: latent, ..*options }), &[absorbed, keys, values]);
-    vec![graph.value(Op::Contract, &[mixed, value_up])]
+    vec![graph.value(Op::Matmul, &[mixed, value_up])]
 }
 
 fn by_length(graph: &mut Builder, term: &Term) -> Vec<Id> {
@@ -88,15 +90,16 @@ fn by_length(graph: &mut Builder, term: &Term) -> Vec<Id> {
     };
     let (projected, latent) = (graph.ty(key_up).shape[1], graph.ty(key_up).shape[2]);
     let value = graph.ty(value_up).shape[1];
-    // Multiply-adds for one head and one cached position: to project it, and what each query then saves.
+    // These are multiply-adds for one head and one cached position: the cost of projecting it, and what each query then
+    // saves.
     let to_project = latent * (projected + value);
     let saved = (graph.ty(keys).shape[1] + latent).saturating_sub(graph.ty(queries).shape[1] + value);
-    if saved == 0 || graph.ty(queries).rows() != Some(Space::Tokens.into()) {
+    if saved == 0 || graph.ty(queries).rows() != Some(TokenDim::Tokens.into()) {
         return Vec::new();
     }
     let break_even = to_project.div_ceil(saved);
-    let parts = [Space::Long(break_even), Space::Short(break_even)].map(|space| {
-        let queries = graph.value(Op::Restrict(space), &[queries]);
+    let parts = [TokenDim::Long(break_even), TokenDim::Short(break_even)].map(|dim| {
+        let queries = graph.value(Op::Restrict(dim), &[queries]);
         graph.value(op.clone(), &[&[queries], &term.children[1..]].concat())
     });
     vec![graph.value(Op::Merge, &parts)]
@@ -142,13 +145,13 @@ fn sort_choices(graph: &mut Builder, term: &Term) -> Vec<Id> {
         return Vec::new();
     }
     let groups = graph.value(Op::Sort(graph.ty(stack).groups()), &[indices]);
-    // A rounding to bytes stays next to its product.
-    let rounding = graph.forms(x).into_iter().find(|(op, _)| *op == Op::Quantize(Scaled::BYTES));
+    // A rounding to int8 has to stay next to its matmul.
+    let rounding = graph.forms(x).into_iter().find(|(op, _)| *op == Op::Quantize(Rounding::Int8));
     let mut sorted = graph.value(Op::Dispatch, &[rounding.as_ref().map_or(x, |(_, operands)| operands[0]), groups]);
     if let Some((op, _)) = rounding {
         sorted = graph.value(op, &[sorted]);
     }
-    let products = graph.value(Op::ContractGroups, &[sorted, stack, groups]);
+    let products = graph.value(Op::GroupedMatmul, &[sorted, stack, groups]);
     vec![graph.value(Op::Collect, &[products, groups])]
 }
 

@@ -8,9 +8,9 @@ use dsc_ir::{Function, Op, Value};
 use super::choices::{Choices, GoalId, Selection};
 use super::cost::{Partition, Priced};
 use super::graph::Step;
-use crate::kernel::is_anchor;
+use crate::kernel::is_hero;
 use crate::tuning::{fingerprint, key};
-use crate::{Blocks, Kernel, Keys, Place, Work};
+use crate::{Kernel, Keys, Place, Work};
 
 /// A block as kernels, in an order that they can run in.
 #[derive(Clone, Debug)]
@@ -40,7 +40,7 @@ pub(crate) enum Slot {
     Result { kernel: usize, index: usize },
 }
 
-/// `block_key` and `rows` are for the kernels' [`Keys`].
+/// Writes out each kernel of `partition` as a function. `block_key` and `rows` go into the kernels' [`Keys`].
 pub(super) fn assemble(
     name: &str,
     block_key: &Arc<str>,
@@ -64,7 +64,7 @@ pub(super) fn assemble(
         writer.body.results = results.collect();
         let Writer { mut body, places, loads, .. } = writer;
         body.name = kernel_name(name, &body);
-        let kernel = Kernel { blocks: blocks(&body), body, places, rows: priced.rows, schedule: priced.schedule };
+        let kernel = Kernel { body, places, rows: priced.rows, schedule: priced.schedule };
         let keys = Keys { block: block_key.clone(), kernel: key(&kernel.body.name, rows, &kernel.fingerprint()) };
         FusedKernel { kernel, keys, inputs: loads.into_iter().map(slot).collect(), work: priced.work }
     };
@@ -113,23 +113,14 @@ impl<'a> Writer<'a> {
     }
 }
 
-fn blocks(body: &Function) -> Blocks {
-    let mut demands = body.insts().filter_map(|(_, inst)| match inst.op {
-        Op::Attend(_) => Some(Blocks::Sequences),
-        Op::ContractGroups => Some(Blocks::Groups(inst.operands[2])),
-        _ => None,
-    });
-    demands.next().unwrap_or(Blocks::Anywhere)
-}
-
-/// The block, the operations that tell most about the kernel, and the shape of its first result.
+/// Names a kernel after its block, its most telling operations, and the shape of its first result.
 fn kernel_name(block: &str, body: &Function) -> String {
     let mnemonic = |op: &Op| op.to_string().split(' ').next().unwrap_or_default().to_owned();
     let mut parts = vec![block.to_owned()];
     for (_, inst) in body.insts() {
         let telling =
             matches!(inst.op, Op::Reduce(..) | Op::TopK(_) | Op::Sort(_) | Op::Gather | Op::Write | Op::Repeat(_));
-        if (telling || is_anchor(&inst.op)) && !parts.contains(&mnemonic(&inst.op)) {
+        if (telling || is_hero(&inst.op)) && !parts.contains(&mnemonic(&inst.op)) {
             parts.push(mnemonic(&inst.op));
         }
     }

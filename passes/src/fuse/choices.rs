@@ -9,7 +9,7 @@ use egg::Id;
 use super::graph::{Graph, Head, Step};
 use super::survey::map_count;
 use crate::Place;
-use crate::kernel::is_anchor;
+use crate::kernel::is_hero;
 
 entity!(
     /// A goal: a buffer, a body or a use.
@@ -28,9 +28,9 @@ pub(super) struct Choices {
 #[derive(Debug)]
 pub(super) struct Alternatives {
     pub(super) ty: Type,
-    /// Those of `ty`, which the search asks for too often to work them out.
+    /// The bytes of `ty`, cached because the search asks for them often.
     pub(super) bytes: f64,
-    /// Empty if nothing can meet the goal. No remaining choice needs such a goal.
+    /// The ways to meet the goal. If there are none, no remaining choice needs the goal.
     pub(super) choices: Vec<Choice>,
 }
 
@@ -46,7 +46,7 @@ pub(super) struct Choice {
 pub(super) type Selection = Vec<usize>;
 
 impl Choices {
-    /// `None` if some root cannot be met.
+    /// Extracts the goals that `roots` lead to from a saturated e-graph. Returns `None` if some root cannot be met.
     pub(super) fn freeze(graph: &Graph, roots: &[Id]) -> Option<Self> {
         let mut classes: Vec<Id> = Vec::new();
         let mut numbers: BTreeMap<Id, GoalId> = BTreeMap::new();
@@ -72,7 +72,7 @@ impl Choices {
         }
 
         frozen.drop_impossible();
-        frozen.drop_unanchored();
+        frozen.drop_without_hero();
         frozen.drop_impossible();
         frozen.roots.iter().all(|&root| !frozen[root].choices.is_empty()).then_some(frozen)
     }
@@ -97,17 +97,17 @@ impl Choices {
         self.retain(|choice| choice.needs.iter().all(|need| possible[need.0]));
     }
 
-    /// Drops tiled kernels that can have no anchor. A row kernel does the same, and they would only slow the search.
-    fn drop_unanchored(&mut self) {
-        let anchored = self.least_fixed_point(|choice, anchored| match &choice.step {
-            Step::Compute(_, op) if is_anchor(op) => true,
-            Step::Compute(..) | Step::Inline => choice.needs.iter().any(|need| anchored[need.0]),
+    /// Drops tiled kernels that can have no hero. A row kernel does the same, and they would only slow the search.
+    fn drop_without_hero(&mut self) {
+        let has_hero = self.least_fixed_point(|choice, has_hero| match &choice.step {
+            Step::Compute(_, op) if is_hero(op) => true,
+            Step::Compute(..) | Step::Inline => choice.needs.iter().any(|need| has_hero[need.0]),
             _ => false,
         });
         let is_tiled =
             |goal: &Alternatives| goal.choices.iter().any(|c| matches!(c.step, Step::Compute(Place::Tile(_), _)));
         let tiled: Vec<bool> = self.goals.iter().map(is_tiled).collect();
-        self.retain(|choice| choice.step != Step::Kernel || !tiled[choice.needs[0].0] || anchored[choice.needs[0].0]);
+        self.retain(|choice| choice.step != Step::Kernel || !tiled[choice.needs[0].0] || has_hero[choice.needs[0].0]);
     }
 
     /// The smallest set of goals that holds each goal with a choice that `qualifies`, given the set.

@@ -4,13 +4,13 @@
 //! depend on each other share a launch, and a launch's row kernels over the same rows are one kernel with several
 //! results.
 
-use dsc_ir::{Class, Op, Rows, Space, Type};
+use dsc_ir::{Class, Op, Rows, TokenDim, Type};
 
-use super::anchors::op_of;
 use super::choices::{Choice, Choices, GoalId, Selection};
 use super::graph::Step;
+use super::heroes::op_of;
 use super::survey::{Frequency, Survey, Surveyor, stored_bytes};
-use crate::kernel::is_anchor;
+use crate::kernel::is_hero;
 use crate::target::Workload;
 use crate::{Place, Schedule, Target, Work};
 
@@ -57,18 +57,18 @@ impl<'a> CostModel<'a> {
         Self { choices, target, workload, share_launches, surveyor: Surveyor::new(choices) }
     }
 
-    /// Infinite for a selection that cannot run.
+    /// The estimated time of `selection`, which is infinite if it cannot run.
     pub(super) fn seconds(&mut self, selection: &Selection) -> f64 {
         self.partition(selection).map_or(f64::INFINITY, |partition| partition.seconds)
     }
 
-    /// `None` if the selection has a cycle, a kernel whose anchors want different blocks of rows, or one that the
-    /// typical step leaves idle.
+    /// The kernels that `selection` implies, with their schedules and costs. Returns `None` if it has a cycle, a kernel
+    /// whose heroes need different blocks of rows, or a kernel that the typical step leaves idle.
     pub(super) fn partition(&mut self, selection: &Selection) -> Option<Partition> {
         self.partition_as(selection, &[])
     }
 
-    /// The same, but its first kernels have the given `schedules`.
+    /// Like [`Self::partition`], but the first kernels take the given `schedules`.
     pub(super) fn partition_as(&mut self, selection: &Selection, schedules: &[Schedule]) -> Option<Partition> {
         let (mut visits, mut found) = (vec![Visit::Unseen; self.choices.goals.len()], Vec::new());
         for &root in &self.choices.roots {
@@ -140,21 +140,21 @@ impl<'a> CostModel<'a> {
     ) -> Option<Priced> {
         let ty = &self.choices[buffers[0]].ty;
         let rows = rows_written(ty);
-        let anchors = || survey.anchors.iter().map(|&goal| (goal, self.choices.chosen(selection, goal)));
-        let mut sorts = anchors().filter(|(_, choice)| *op_of(choice) == Op::ContractGroups).map(|(_, c)| c.needs[2]);
+        let heroes = || survey.heroes.iter().map(|&goal| (goal, self.choices.chosen(selection, goal)));
+        let mut sorts = heroes().filter(|(_, choice)| *op_of(choice) == Op::GroupedMatmul).map(|(_, c)| c.needs[2]);
         if sorts.next().is_some_and(|first| sorts.any(|other| other != first)) || self.workload.typical(rows) == 0 {
             return None;
         }
 
         let units = survey.units.max(1);
         let capacity = self.workload.capacity(rows);
-        let unanchored = match ty.class {
+        let without_hero = match ty.class {
             Class::Groups(_) => capacity,
             _ => self.rows_apart(capacity),
         };
-        let limits = anchors().map(|(goal, choice)| self.item_limits(goal, choice, rows, units));
+        let limits = heroes().map(|(goal, choice)| self.item_limits(goal, choice, rows, units));
         let (rows_per_block, units_per_tile) =
-            limits.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1))).unwrap_or((unanchored, units));
+            limits.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1))).unwrap_or((without_hero, units));
         let schedule =
             Schedule { rows_per_block, units, units_per_tile, prefetch: self.target.prefetch, threads: None };
         let schedule = given.unwrap_or_else(|| self.spread(schedule, selection, survey, rows));
@@ -164,21 +164,21 @@ impl<'a> CostModel<'a> {
         let stored: f64 = buffers.iter().map(|&buffer| stored_bytes(&self.choices[buffer].ty)).sum();
         let mut blocks = (count / rows_per_block as f64).ceil();
         let (mut bytes, mut multiply_adds, mut work) = (count * (survey.bytes + stored), 0.0, Work::default());
-        for (nth, (goal, choice)) in anchors().enumerate() {
-            let mut anchor = self.anchor_work(goal, choice, rows_per_block);
-            // A second product finds the same tile of weights in a cache.
+        for (nth, (goal, choice)) in heroes().enumerate() {
+            let mut hero = self.hero_work(goal, choice, rows_per_block);
+            // A second matmul with the same weights finds their tile in the processor's cache.
             let has_its_weights =
-                |(_, other): (_, &Choice)| *op_of(other) == Op::Contract && other.needs[1] == choice.needs[1];
-            if anchors().take(nth).any(has_its_weights) {
-                (anchor.bytes, anchor.least.weight_bytes) = (0.0, 0.0);
+                |(_, other): (_, &Choice)| *op_of(other) == Op::Matmul && other.needs[1] == choice.needs[1];
+            if heroes().take(nth).any(has_its_weights) {
+                (hero.bytes, hero.least.weight_bytes) = (0.0, 0.0);
             }
-            blocks = blocks.max(anchor.blocks);
-            bytes += anchor.bytes;
-            multiply_adds += anchor.multiply_adds;
-            work.weight_bytes += anchor.least.weight_bytes;
-            work.multiply_adds += anchor.least.multiply_adds;
-            work.cache_bytes += anchor.least.cache_bytes;
-            work.cache_multiply_adds += anchor.least.cache_multiply_adds;
+            blocks = blocks.max(hero.blocks);
+            bytes += hero.bytes;
+            multiply_adds += hero.multiply_adds;
+            work.weight_bytes += hero.least.weight_bytes;
+            work.multiply_adds += hero.least.multiply_adds;
+            work.cache_bytes += hero.least.cache_bytes;
+            work.cache_multiply_adds += hero.least.cache_multiply_adds;
         }
 
         let (tiles, workers) = (schedule.tiles() as f64, self.target.workers as f64);
@@ -193,7 +193,7 @@ impl<'a> CostModel<'a> {
         Some(Priced { buffers: buffers.clone(), rows, schedule, work })
     }
 
-    /// The rows of a work item, where rows have no work in common.
+    /// The rows of one work item, for a kernel whose rows have no work in common.
     pub(super) fn rows_apart(&self, capacity: usize) -> usize {
         (capacity / self.target.workers).clamp(1, self.target.row_kernel_rows)
     }
@@ -209,9 +209,9 @@ impl<'a> CostModel<'a> {
         match &choice.step {
             Step::Kernel if count == 0.0 => f64::INFINITY,
             Step::Kernel => self.target.launch_seconds + self.roofline(count * stored_bytes(ty), 0.0),
-            Step::Compute(_, op) if is_anchor(op) => {
-                let anchor = self.anchor_work(goal, choice, self.item_limits(goal, choice, rows_written(ty), 1).0);
-                self.roofline(anchor.bytes, anchor.multiply_adds) / self.busy_share(goal, choice, anchor.blocks)
+            Step::Compute(_, op) if is_hero(op) => {
+                let hero = self.hero_work(goal, choice, self.item_limits(goal, choice, rows_written(ty), 1).0);
+                self.roofline(hero.bytes, hero.multiply_adds) / self.busy_share(goal, choice, hero.blocks)
             }
             Step::Compute(..) => {
                 count * choice.maps / (self.target.maps_per_second * self.busy_share(goal, choice, count))
@@ -225,8 +225,8 @@ impl<'a> CostModel<'a> {
 pub(super) fn rows_written(ty: &Type) -> Rows {
     match ty.class {
         Class::Rows(rows) => rows,
-        Class::Groups(space) => space.into(),
+        Class::Groups(dim) => dim.into(),
         Class::Cache(cache) => cache.written.into(),
-        Class::Fixed | Class::Stack(_) => Space::Tokens.into(),
+        Class::Fixed | Class::Stack(_) => TokenDim::Tokens.into(),
     }
 }

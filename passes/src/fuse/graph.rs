@@ -10,16 +10,17 @@ use egg::{
 
 use crate::{Place, Target};
 
-/// Far more than any block needs. There is no time limit, so that the same input always gives the same output.
+/// The most nodes of an e-graph, which is far more than any block needs. There is no time limit, so that the same input
+/// always gives the same output.
 const NODE_LIMIT: usize = 1_000_000;
 
 /// A term is a value, a goal that asks for a value somewhere, or a step that meets a goal.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Head {
     Value(Op),
-    /// Its one child is a value.
+    /// A request for a value, which is the term's one child.
     Goal(Goal),
-    /// Its children are goals.
+    /// A way to meet a goal. The term's children are the goals that it needs in turn.
     Step(Step),
 }
 

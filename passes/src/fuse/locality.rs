@@ -1,4 +1,5 @@
-//! Which operations can be computed at which place. That alone decides what may fuse, and cost what does.
+//! Which operations can be computed at which place. That alone decides what may fuse, and the cost model decides what
+//! does.
 
 use dsc_ir::{Class, Op, Type, View};
 
@@ -8,7 +9,7 @@ use crate::Place::{self, Memory, Operand, Row, Tile, Whole};
 pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) -> Option<Vec<Place>> {
     let all = |place| Some(vec![place; operands.len()]);
     let is_tiled_on = |axis| place.axis() == Some(axis);
-    // The same kind of place, along the operand's axis that corresponds to the result's.
+    // The operands take the same kind of place, along their axis that corresponds to the result's.
     let along = |corresponding: &dyn Fn(usize) -> Option<usize>| match place {
         Memory | Row | Whole => all(place),
         Operand(axis) => all(Operand(corresponding(axis)?)),
@@ -21,26 +22,26 @@ pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) 
             (result.class == Class::Fixed || keeps_addresses).then(|| vec![Memory])
         }
         _ if place == Memory => None,
-        Op::Param(..) | Op::Exchange(_) => None,
+        Op::Param(..) | Op::Collective(_) => None,
         Op::Token(_) | Op::Position(_) | Op::Scalar(_) | Op::Map(_) => all(place),
         Op::View(view) => along(&|axis| source_axis(view, &operands[0].shape, &result.shape, axis)),
         Op::Reduce(_, reduced) => along(&|axis| Some(axis + usize::from(axis >= *reduced))),
         Op::Concat(joined) => along(&|axis| (axis != *joined).then_some(axis)),
         Op::TopK(_) | Op::Take | Op::Quantize(_) => along(&|axis| (axis + 1 < result.shape.len()).then_some(axis)),
         Op::Repeat(_) => along(&|_| None),
-        Op::Gather if place.axis().is_some() && (operands[0].format.is_packed() || !operands[1].shape.is_empty()) => {
+        Op::Gather if place.axis().is_some() && (operands[0].format.is_encoded() || !operands[1].shape.is_empty()) => {
             None
         }
         Op::Gather => Some(vec![Memory, if place == Row { Row } else { Whole }]),
         Op::Collect | Op::Recall(_) if is_tiled_on(0) => None,
         Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge | Op::Recall(_) => all(Memory),
         Op::Sort(_) => (place == Row).then(|| vec![Memory]),
-        Op::Write if result.format.is_packed() && place != Row => None,
+        Op::Write if result.format.is_encoded() && place != Row => None,
         Op::Write => Some(vec![Memory, place]),
-        Op::Contract if place == Tile(result.shape.len() - 1) => Some(vec![Whole, Memory]),
-        Op::Contract => (place == Tile(0)).then(|| vec![Operand(0), Memory]),
-        Op::ContractChosen => (place == Tile(1)).then(|| vec![Whole, Memory, Whole]),
-        Op::ContractGroups => (place == Tile(0)).then(|| vec![Whole, Memory, Memory]),
+        Op::Matmul if place == Tile(result.shape.len() - 1) => Some(vec![Whole, Memory]),
+        Op::Matmul => (place == Tile(0)).then(|| vec![Operand(0), Memory]),
+        Op::RoutedMatmul => (place == Tile(1)).then(|| vec![Whole, Memory, Whole]),
+        Op::GroupedMatmul => (place == Tile(0)).then(|| vec![Whole, Memory, Memory]),
         Op::Attend(options) => {
             let queries = if options.split.is_some() { Whole } else { Operand(0) };
             (place == Tile(0)).then(|| std::iter::once(queries).chain(vec![Memory; operands.len() - 1]).collect())

@@ -8,11 +8,11 @@
 
 mod account;
 mod algebra;
-mod anchors;
 mod assemble;
 mod choices;
 mod cost;
 mod graph;
+mod heroes;
 mod locality;
 mod placement;
 mod reach;
@@ -41,18 +41,18 @@ use cost::CostModel;
 use graph::Graph;
 use reach::Reaches;
 
-/// The counts of parts that tuning tries to split attention into.
+/// The counts of parts that tuning tries for split-KV attention.
 const TRIED_PARTS: [usize; 4] = [1, 2, 4, 16];
-/// A file of measured choices may ask for any count, and gets no more than this.
+/// The most parts of split-KV attention. A file of measured choices may ask for any count, and gets no more than this.
 const MOST_PARTS: usize = 256;
 
 /// Fuses blocks, saturating each kind once however many plans use it.
 pub(crate) struct Fuser<'t> {
     target: &'t Target,
     passes: Passes<'t>,
-    /// By the block and by [`Form::parts`].
+    /// The saturated e-graphs, keyed by the block and by [`Form::parts`].
     kinds: BTreeMap<(Function, Option<usize>), Choices>,
-    /// The kernels so far, by the block's key.
+    /// The blocks that have been fused so far, by their keys.
     fused: BTreeMap<Arc<str>, FusedBlock>,
 }
 
@@ -123,7 +123,7 @@ impl<'t> Fuser<'t> {
             Entry::Vacant(new) => {
                 let mut target = self.target.clone();
                 if let Some(parts) = parts {
-                    // With no end of workers, only the limit on parts counts.
+                    // With unlimited workers, only the limit on parts decides the split.
                     target.workers = usize::MAX;
                     target.attention_parts = parts.clamp(1, MOST_PARTS);
                 }

@@ -3,14 +3,14 @@
 //! Each value has one buffer, and one body and one use for each place, so the e-graph stays linear in the block's size
 //! while it holds every way to cut the block into kernels.
 
-use dsc_ir::{Class, Op, Scaled};
+use dsc_ir::{Class, Op, Rounding};
 use egg::Id;
 
 use super::graph::{Builder, Goal, Graph, Head, Rule, Step, Term};
 use super::locality::operand_places;
 use crate::{Passes, Place};
 
-/// Without fusion, they give a kernel for each operation.
+/// The placement rules for `passes`. Without fusion, they give a kernel for each operation.
 pub(super) fn rules(passes: Passes) -> Vec<Rule> {
     let compute = if passes.fuse && passes.invariant { COMPUTE_ABSORBED } else { COMPUTE };
     [STORE, compute, LOAD, INLINE_FREE].into_iter().chain(passes.fuse.then_some(FUSE)).collect()
@@ -26,7 +26,8 @@ const COMPUTE: Rule = Rule {
     derive: |graph, term| compute(graph, term, |_, _| true),
 };
 
-/// The same, but attention has its projections absorbed, as that is the one form that suits every size of step.
+/// Like [`COMPUTE`], but MLA always has its projections absorbed, as that is the one form that suits every size of
+/// step.
 const COMPUTE_ABSORBED: Rule = Rule {
     derive: |graph, term| compute(graph, term, |op, operands| !matches!((op, operands.len()), (Op::Attend(_), 5))),
     ..COMPUTE
@@ -35,8 +36,8 @@ const COMPUTE_ABSORBED: Rule = Rule {
 /// A use can read the value's buffer.
 const LOAD: Rule = Rule { name: "load", head: is_use, derive: load };
 
-/// Views only change addresses, and values without rows have no buffer, so both are computed where they are used.
-/// So is a rounding to bytes, which is how a product reads its input.
+/// Views only change addresses, and values without rows have no buffer, so both are computed where they are used. So is
+/// a rounding to int8, which is how a matmul reads its input.
 const INLINE_FREE: Rule = Rule { name: "inline-free", head: is_use, derive: inline_free };
 
 /// A use can compute the value itself, which saves a trip through memory and perhaps a launch. This is all of fusion.
@@ -69,7 +70,7 @@ fn subject(term: &Term) -> (Place, Id) {
 fn is_free(graph: &Builder, value: Id) -> bool {
     graph.forms(value).iter().all(|(op, _)| match op {
         Op::Param(..) => false,
-        Op::View(_) | Op::Token(_) | Op::Position(_) | Op::Quantize(Scaled::BYTES) => true,
+        Op::View(_) | Op::Token(_) | Op::Position(_) | Op::Quantize(Rounding::Int8) => true,
         _ => graph.ty(value).class == Class::Fixed,
     })
 }

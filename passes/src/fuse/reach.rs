@@ -2,7 +2,7 @@
 //!
 //! Each layer of a model may have a reach of its own, but no choice of kernels depends on more than their order.
 
-use dsc_ir::{Function, Op, Own, Space};
+use dsc_ir::{Function, LocalDim, Op, TokenDim};
 
 use super::FusedBlock;
 use crate::target::Workload;
@@ -23,11 +23,11 @@ impl Reaches {
         (with_reaches(block, |reach| reaches.partition_point(|&other| other < reach)), Self(reaches))
     }
 
-    /// Puts the reaches back into the kernels of such a block.
+    /// Puts the real reaches back into the kernels that were fused from an abstracted block.
     pub(super) fn restore(&self, mut block: FusedBlock, workload: &Workload) -> FusedBlock {
         for fused in &mut block.kernels {
             fused.kernel.body = with_reaches(&fused.kernel.body, |rank| self.0[rank]);
-            if let Space::Reach(reach) | Space::Pooled(Own::Reach(reach)) = &mut fused.kernel.rows.space {
+            if let TokenDim::Reach(reach) | TokenDim::Pooled(LocalDim::Reach(reach)) = &mut fused.kernel.rows.dim {
                 *reach = self.0[*reach];
                 fused.work.cache_multiply_adds *= workload.share_within(*reach);
                 fused.work.multiply_adds *= workload.share_within(*reach);
@@ -37,17 +37,17 @@ impl Reaches {
     }
 }
 
-/// `change` must keep the order of reaches.
+/// `function` with `change` applied to each reach that it names. `change` must keep the order of reaches.
 fn with_reaches(function: &Function, mut change: impl FnMut(usize) -> usize) -> Function {
     let mut changed = Function::new(&function.name);
     for (_, inst) in function.insts() {
-        let op: Op = inst.op.with_spaces(|mut space| {
-            if let Space::Reach(reach) | Space::Pooled(Own::Reach(reach)) = &mut space {
+        let op: Op = inst.op.with_dims(|mut dim| {
+            if let TokenDim::Reach(reach) | TokenDim::Pooled(LocalDim::Reach(reach)) = &mut dim {
                 *reach = change(*reach);
             }
-            space
+            dim
         });
-        changed.push(op, &inst.operands).expect("the spaces still contain each other");
+        changed.push(op, &inst.operands).expect("the token dimensions still contain each other");
     }
     changed.results.clone_from(&function.results);
     changed

@@ -9,15 +9,16 @@ use fixedbitset::FixedBitSet;
 use super::choices::{Choice, Choices, GoalId, Selection};
 use super::cost::CostModel;
 use super::graph::Step;
-use crate::is_anchor;
+use crate::is_hero;
 
 /// A gain below this fraction is rounding noise.
 const NOISE: f64 = 1e-9;
 
-/// No new detour starts once this many selections were priced for detours. A count, unlike a clock, is repeatable.
+/// The budget for detours: no new one starts once they have priced this many selections. A count, unlike a clock, is
+/// repeatable.
 const DETOUR_BUDGET: usize = 2000;
 
-/// Choices to make together.
+/// A move of the local search: choices to make together, each a goal and the index of its choice.
 type Move = Vec<(GoalId, usize)>;
 
 struct Candidate {
@@ -36,7 +37,8 @@ pub(super) fn cheapest(model: &mut CostModel) -> Selection {
     let [first, second] = [Sharing::Free, Sharing::PaidAgain].map(|sharing| {
         let selection = first_guess(search.model, sharing);
         let seconds = search.price(&selection);
-        // A guess places its values badly, and any other form of its anchors would win against that.
+        // A first guess places its values badly, so any other form of its heroes would beat it. Placement therefore
+        // settles before forms may change.
         let choices = search.model.choices;
         let placed = search.descend(Candidate { selection, seconds }, |step| !changes_form(choices, step));
         search.descend(placed, |_| true)
@@ -49,16 +51,17 @@ pub(super) fn cheapest(model: &mut CostModel) -> Selection {
     best.selection
 }
 
-/// Whether `step` is for a goal that may be an anchor, and so may choose between forms.
+/// Whether `step` is for a goal that may be a hero, and so may choose between forms.
 fn changes_form(choices: &Choices, step: &Move) -> bool {
-    let is_anchor = |choice: &Choice| matches!(&choice.step, Step::Compute(_, op) if is_anchor(op));
-    step.iter().any(|&(goal, _)| choices[goal].choices.iter().any(is_anchor))
+    let is_hero = |choice: &Choice| matches!(&choice.step, Step::Compute(_, op) if is_hero(op));
+    step.iter().any(|&(goal, _)| choices[goal].choices.iter().any(is_hero))
 }
 
 /// The few selections, one move from `best`, that cost least beside it. Only one is listed for each cost.
 pub(super) fn close_to(model: &mut CostModel, best: &Selection) -> Vec<Selection> {
     const MOST: usize = 4;
-    /// The cost model is seldom so wrong that a dearer one wins.
+    /// The most that a close selection may cost, relative to the best. The cost model is seldom so wrong that a dearer
+    /// one wins.
     const DEAREST: f64 = 1.25;
 
     let (moves, live, seconds) = (moves(model.choices), model.choices.live(best), model.seconds(best));
@@ -97,7 +100,8 @@ impl Search<'_, '_> {
         best
     }
 
-    /// Something better than `best` that lies behind a move that loses.
+    /// Escapes a local minimum: takes a move that loses, descends from there, and returns the first result that beats
+    /// `best`.
     fn detour(&mut self, best: &Candidate) -> Option<Candidate> {
         let (live, moves) = (self.model.choices.live(&best.selection), self.moves);
         let attempts = moves.iter().filter_map(|step| Some((self.attempt(&best.selection, &live, step)?, step)));
@@ -143,7 +147,8 @@ impl Search<'_, '_> {
     }
 }
 
-/// Every single choice, and for each buffer with several uses: all of them load it, or none that need not.
+/// The moves that the search tries: every single choice, and two for each buffer with several uses, in which all the
+/// uses load it or all avoid loading it.
 fn moves(choices: &Choices) -> Vec<Move> {
     let mut moves: Vec<Move> = Vec::new();
     let mut loads: Vec<Move> = vec![Vec::new(); choices.goals.len()];
@@ -173,7 +178,7 @@ enum Sharing {
 fn first_guess(model: &CostModel, sharing: Sharing) -> Selection {
     let goals = &model.choices.goals;
     let mut selection = vec![0; goals.len()];
-    // For each goal: its own cost, the goals that it leads to, and their total cost.
+    // These hold, for each goal, its own cost, the goals that it leads to, and their total cost.
     let mut own = vec![0.0; goals.len()];
     let mut reached = vec![FixedBitSet::with_capacity(goals.len()); goals.len()];
     let mut seconds = vec![f64::INFINITY; goals.len()];

@@ -3,30 +3,31 @@
 
 use dsc_ir::{Op, Rows, View};
 
-use super::anchors::{FEW_ROWS, op_of};
 use super::choices::{Choice, GoalId, Selection};
 use super::cost::CostModel;
 use super::graph::Step;
+use super::heroes::{FEW_ROWS, op_of};
 use super::survey::Survey;
-use crate::{Place, Schedule, is_anchor};
+use crate::{Place, Schedule, is_hero};
 
 /// A work item that reads fewer bytes than this is not worth cutting. Its fixed costs would outweigh them.
 const LEAST_CUT_BYTES: f64 = 30e3;
-/// The columns that tensor cores take at a time, and those that they need to reach their rate.
+/// The columns that tensor cores take at a time. They need `FULL_RATE_COLUMNS` to reach their full rate.
 const STRIP: usize = 16;
 const FULL_RATE_COLUMNS: usize = 64;
-/// What a byte costs that another worker has just read, against one from memory.
+/// The cost of a byte that another worker has just read, relative to one from memory.
 const REREAD_COST: f64 = 0.4;
-/// The wait for a product's first weights, as a part of a launch's fixed time.
+/// The wait for a matmul's first weights, as a fraction of a launch's fixed time.
 const PRODUCT_START: f64 = 0.5;
 
 /// What a unit of a kernel's tiles reads.
 struct Unit {
     bytes: f64,
     columns: usize,
-    /// The columns of a transposed matrix are adjacent, so few of them would fill no line of a cache.
+    /// The fewest columns worth a tile. The columns of a transposed matrix are adjacent, so a few would not fill a
+    /// cache line.
     least_columns: usize,
-    /// No block of rows has two of these.
+    /// The experts of a grouped matmul, or else one. No block of rows spans two of them.
     groups: usize,
 }
 
@@ -44,7 +45,7 @@ impl CostModel<'_> {
         };
         let (count, workers) = (self.workload.capacity(rows), self.target.workers);
         if unit.groups > 1 {
-            // Room for twice the usual group, so that few read their weights a second time.
+            // A block has room for twice an expert's usual rows, so that few experts' weights are read a second time.
             let ample = (2 * count.div_ceil(unit.groups)).next_power_of_two().max(FEW_ROWS / 2);
             schedule.rows_per_block = schedule.rows_per_block.min(ample);
         }
@@ -71,18 +72,19 @@ impl CostModel<'_> {
         schedule
     }
 
-    /// For one row: the bytes that tiles read again, as if they came from memory. Then how long a work item waits.
+    /// The two costs of small tiles: the bytes for each row that tiles read again, counted as if they came from memory,
+    /// and the seconds that a work item waits for its first weights.
     pub(super) fn spreading_costs(&self, schedule: Schedule, selection: &Selection, survey: &Survey) -> (f64, f64) {
         if !self.target.spreads {
             return (0.0, 0.0);
         }
         let products =
             |&goal: &GoalId| match (&self.choices.chosen(selection, goal).step, &self.choices[goal].ty.shape[..]) {
-                (Step::Compute(_, Op::ContractChosen), &[choices, _]) => choices * schedule.rows_per_block,
-                (Step::Compute(Place::Tile(1), Op::Contract), &[heads, _]) => heads,
+                (Step::Compute(_, Op::RoutedMatmul), &[choices, _]) => choices * schedule.rows_per_block,
+                (Step::Compute(Place::Tile(1), Op::Matmul), &[heads, _]) => heads,
                 _ => 1,
             };
-        let in_turn: usize = survey.anchors.iter().map(products).sum();
+        let in_turn: usize = survey.heroes.iter().map(products).sum();
         let again = REREAD_COST * survey.whole_bytes * (schedule.tiles() - 1) as f64;
         (again, in_turn as f64 * PRODUCT_START * self.target.launch_seconds)
     }
@@ -97,26 +99,27 @@ impl CostModel<'_> {
                 let heads = self.choices[choice.needs[usize::from(!is_projected)]].ty.shape[0];
                 heads * options.split.map_or(1, |split| split.parts)
             }
-            Step::Compute(_, op) if is_anchor(op) => return 1.0,
+            Step::Compute(_, op) if is_hero(op) => return 1.0,
             Step::Compute(place, _) => place.axis().map_or(1, |axis| self.choices[goal].ty.shape[axis]),
             _ => return 1.0,
         };
         (blocks.max(1.0) * tiles as f64 / self.target.workers as f64).min(1.0)
     }
 
-    /// `None` for attention and selections, whose schedules follow from their heads.
+    /// What one unit of the kernel reads. Returns `None` for attention and selections, whose schedules follow from
+    /// their heads.
     fn unit(&self, selection: &Selection, survey: &Survey, units: usize) -> Option<Unit> {
         let mut unit = Unit { bytes: 0.0, columns: 1, least_columns: 1, groups: 1 };
-        if survey.anchors.is_empty() {
+        if survey.heroes.is_empty() {
             return Some(Unit { bytes: (survey.bytes - survey.whole_bytes).max(0.0) / units as f64, ..unit });
         }
-        for &goal in &survey.anchors {
+        for &goal in &survey.heroes {
             let choice = self.choices.chosen(selection, goal);
             let (ty, weights) = (&self.choices[goal].ty, &self.choices[choice.needs[1]].ty);
             let share = match op_of(choice) {
-                Op::Contract => 1.0,
-                Op::ContractChosen => ty.shape[0] as f64 / weights.shape[0] as f64,
-                Op::ContractGroups => {
+                Op::Matmul => 1.0,
+                Op::RoutedMatmul => ty.shape[0] as f64 / weights.shape[0] as f64,
+                Op::GroupedMatmul => {
                     unit.groups = weights.shape[0];
                     1.0 / unit.groups as f64
                 }

@@ -1,27 +1,27 @@
 //! Walks the body that a selection gives a kernel, and notes what the cost model needs.
 
-use dsc_ir::{Class, Map, Op, Scaled, Type};
+use dsc_ir::{Class, Map, Op, Rounding, Type};
 
 use super::choices::{Choices, GoalId, Selection};
 use super::graph::Step;
 use crate::Place;
-use crate::kernel::is_anchor;
+use crate::kernel::is_hero;
 
 /// What a kernel's body holds. Counts are for one row.
 #[derive(Debug, Default)]
 pub(super) struct Survey {
-    /// The buffers that it reads.
+    /// The buffers that the kernel reads.
     pub(super) loads: Vec<GoalId>,
-    pub(super) anchors: Vec<GoalId>,
-    /// The greatest common divisor of its tiled axes, or zero if it has none.
+    pub(super) heroes: Vec<GoalId>,
+    /// The greatest common divisor of the lengths of the tiled axes, or zero if there are none.
     pub(super) units: usize,
     /// Element-wise operations, by [`Frequency`].
     pub(super) maps: [f64; 3],
-    /// What it reads of activations and tables.
+    /// The bytes of activations and tables that the kernel reads.
     pub(super) bytes: f64,
-    /// The part of that which a prologue gathers from other rows, and so reads again each time that it runs.
+    /// The part of `bytes` that a prologue gathers from other rows, and so reads again each time that it runs.
     pub(super) prologue_bytes: f64,
-    /// The part of it that is whole rows, of which every tile reads all.
+    /// The part of `bytes` that is whole rows, of which every tile reads all.
     pub(super) whole_bytes: f64,
 }
 
@@ -29,9 +29,9 @@ pub(super) struct Survey {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Frequency {
     Once,
-    /// A prologue on whole rows: by each worker that takes tiles of the block.
+    /// Once by each worker that takes tiles of the block, as for a prologue on whole rows.
     PerWorker,
-    /// A whole row of which a tile uses a part.
+    /// Once for each tile, as for a whole row of which a tile uses a part.
     PerTile,
 }
 
@@ -48,7 +48,7 @@ impl<'c> Surveyor<'c> {
         Self { choices, marks: vec![[0; 3]; choices.goals.len()], stamp: 0 }
     }
 
-    /// The one kernel that fills all of `buffers`, unless a value in it needs itself.
+    /// Surveys the one kernel that fills all of `buffers`. Returns `None` if a value in it needs itself.
     pub(super) fn survey(&mut self, selection: &Selection, buffers: &[GoalId]) -> Option<Survey> {
         self.stamp += 2;
         let mut survey = Survey::default();
@@ -80,8 +80,8 @@ impl<'c> Surveyor<'c> {
                 }
                 (Some(*place), frequency)
             }
-            Step::Compute(place, op) if is_anchor(op) => {
-                survey.anchors.push(goal);
+            Step::Compute(place, op) if is_hero(op) => {
+                survey.heroes.push(goal);
                 if let (Op::Attend(options), [_, keys, _]) = (op, &choice.needs[..])
                     && options.split.is_none()
                 {
@@ -133,7 +133,7 @@ pub(super) fn map_count(op: &Op, first_operand: Option<&Type>, result: &Type) ->
         Op::Map(Map::Exp) => 3 * written,
         Op::Map(Map::Log | Map::Sin | Map::Cos | Map::Tanh) => 40 * written,
         Op::Map(_) | Op::Concat(_) | Op::Take | Op::Collect | Op::Merge | Op::Write => written,
-        Op::Quantize(Scaled::BYTES) => 2 * written,
+        Op::Quantize(Rounding::Int8) => 2 * written,
         Op::Quantize(_) => 8 * written,
         Op::Repeat(repeat) => repeat.times * repeat.body.insts().len() * written,
         Op::Recall(_) => written,
@@ -141,8 +141,8 @@ pub(super) fn map_count(op: &Op, first_operand: Option<&Type>, result: &Type) ->
         Op::TopK(k) => read * k,
         Op::Sort(_) => 20 * read,
         Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_) | Op::View(_) => 0,
-        Op::Gather | Op::Dispatch | Op::Restrict(_) | Op::Exchange(_) => 0,
-        Op::Contract | Op::ContractChosen | Op::ContractGroups | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => 0,
+        Op::Gather | Op::Dispatch | Op::Restrict(_) | Op::Collective(_) => 0,
+        Op::Matmul | Op::RoutedMatmul | Op::GroupedMatmul | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => 0,
     }) as f64
 }
 

@@ -1,6 +1,6 @@
 //! Each rule fires where it should and nowhere else, and the search finds what brute force finds.
 
-use dsc_ir::{Format, Function, Map, Op, Reduction, Space, Type, Value, View};
+use dsc_ir::{Format, Function, Map, Op, Reduction, TokenDim, Type, Value, View};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -60,7 +60,7 @@ fn projected_attention(latent: usize) -> String {
 /// Rows times chosen matrices in `%4`, and the same under another choice in `%5`.
 const CHOSEN: &str = "%0 = param 0 : f32 tokens[2, 8]  %1 = param 1 : bf16 stack[5, 8, 8]
     %2 = param 2 : i32 tokens[2]  %3 = param 3 : i32 tokens[2]
-    %4 = contract_chosen %0, %1, %2  %5 = contract_chosen %0, %1, %3";
+    %4 = routed_matmul %0, %1, %2  %5 = routed_matmul %0, %1, %3";
 
 #[test]
 fn a_slice_skips_a_join_only_within_one_side() {
@@ -74,7 +74,7 @@ fn a_slice_skips_a_join_only_within_one_side() {
 
 #[test]
 fn only_projections_are_absorbed() {
-    assert_eq!(forms(&[algebra::ABSORB], &projected_attention(32)), ["attend", "contract"]);
+    assert_eq!(forms(&[algebra::ABSORB], &projected_attention(32)), ["attend", "matmul"]);
     assert_eq!(forms(&[algebra::ABSORB], &plain_attention(1)), ["attend"]);
 }
 
@@ -92,9 +92,9 @@ fn positions_are_split_only_if_groups_are_fewer_than_workers() {
 
 #[test]
 fn rows_that_are_sorted_already_are_not_sorted_again() {
-    assert_eq!(forms(&[algebra::SORT_CHOICES], &format!("{CHOSEN} return %4")), ["collect", "contract_chosen"]);
+    assert_eq!(forms(&[algebra::SORT_CHOICES], &format!("{CHOSEN} return %4")), ["collect", "routed_matmul"]);
     let sorted = CHOSEN.replace("tokens", "tokens*3");
-    assert_eq!(forms(&[algebra::SORT_CHOICES], &format!("{sorted} return %4")), ["contract_chosen"]);
+    assert_eq!(forms(&[algebra::SORT_CHOICES], &format!("{sorted} return %4")), ["routed_matmul"]);
 }
 
 #[test]
@@ -109,12 +109,12 @@ fn a_map_stays_sorted_only_within_one_sort() {
 fn a_dispatch_undoes_only_its_own_collect() {
     let rules = [algebra::SORT_CHOICES, algebra::STAY_SORTED];
     let again = |choice| format!("{CHOSEN} %6 = sort 5 %{choice}  %7 = dispatch %4, %6  return %7");
-    assert_eq!(forms(&rules, &again(2)), ["contract_groups", "dispatch"]);
+    assert_eq!(forms(&rules, &again(2)), ["dispatch", "grouped_matmul"]);
     assert_eq!(forms(&rules, &again(3)), ["dispatch"]);
 }
 
 fn workload(rows: usize) -> Workload {
-    Workload::new(rows, Limits { max_context: 1024, max_batch: 1, max_rows: rows, max_wanted: 1 })
+    Workload::new(rows, Limits { max_context: 1024, max_batch: 1, max_rows: rows, max_outputs: 1 })
 }
 
 fn kernel_count(body: &str, enabled: bool) -> Result<usize, Error> {
@@ -124,8 +124,7 @@ fn kernel_count(body: &str, enabled: bool) -> Result<usize, Error> {
 
 #[test]
 fn an_epilogue_fuses_only_if_it_stays_within_a_tile() {
-    let product =
-        "%0 = param 0 : f32 tokens[64]  %1 = param 1 : bf16 fixed[512, 64]  %2 = neg %0  %3 = contract %2, %1";
+    let product = "%0 = param 0 : f32 tokens[64]  %1 = param 1 : bf16 fixed[512, 64]  %2 = neg %0  %3 = matmul %2, %1";
     let (local, across) =
         (format!("{product} %4 = abs %3 return %4"), format!("{product} %4 = reduce sum 0 %3 return %4"));
     assert_eq!(kernel_count(&local, true).unwrap(), 1);
@@ -136,15 +135,15 @@ fn an_epilogue_fuses_only_if_it_stays_within_a_tile() {
 #[test]
 fn a_computed_matrix_is_refused() {
     let body =
-        "%0 = param 0 : f32 tokens[4]  %1 = param 1 : f32 fixed[4, 4]  %2 = neg %1  %3 = contract %0, %2  return %3";
+        "%0 = param 0 : f32 tokens[4]  %1 = param 1 : f32 fixed[4, 4]  %2 = neg %1  %3 = matmul %0, %2  return %3";
     assert!(matches!(kernel_count(body, true), Err(Error::NoKernel(_))));
 }
 
-/// A few maps, norms and square contractions, with values used more than once.
+/// A few maps, norms and square matmuls, with values used more than once.
 fn small_graph(random: &mut ChaCha8Rng) -> Function {
     let width = [64, 512, 4096][random.random_range(0..3)];
     let mut block = Function::new("random");
-    let mut values = vec![block.param(Type::over(Space::Tokens, Format::F32, &[width])).unwrap()];
+    let mut values = vec![block.param(Type::over(TokenDim::Tokens, Format::F32, &[width])).unwrap()];
     for _ in 0..random.random_range(3..=6) {
         let (latest, any): (Value, Value) = (values[values.len() - 1], values[random.random_range(0..values.len())]);
         let value = match random.random_range(0..5) {
@@ -157,7 +156,7 @@ fn small_graph(random: &mut ChaCha8Rng) -> Function {
             }
             _ => {
                 let weights = block.param(Type::new(dsc_ir::Class::Fixed, Format::Bf16, &[width, width])).unwrap();
-                block.push(Op::Contract, &[any, weights])
+                block.push(Op::Matmul, &[any, weights])
             }
         };
         values.push(value.unwrap());

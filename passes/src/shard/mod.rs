@@ -1,8 +1,9 @@
 //! Turns the program of one device into that of each of several ranks.
 //!
-//! No model says how. A product whose input the ranks of a group can compute in [`parts`], with no exchange, is cut
-//! along its depth: that finds heads and feed-forward widths. Each rank then has a term of the result, and terms are
-//! summed as late as the operations after them allow. Anything else is computed by every rank.
+//! No model says how to shard it. A matmul whose input the ranks of a group can compute in [`parts`], with no
+//! collective, is cut along its reduction dimension: that finds heads and feed-forward widths. Each rank then has a
+//! partial sum, or term, of the result, and terms are all-reduced as late as the operations after them allow. Anything
+//! else is computed by every rank.
 
 mod parts;
 mod rewrite;
@@ -10,29 +11,33 @@ mod writer;
 
 use std::collections::BTreeSet;
 
-use dsc_ir::{BlockId, Call, Global, Layout, Operand, Program, intern};
+use dsc_ir::{BlockId, Call, Global, Operand, ParallelConfig, Program, intern};
 
 use self::rewrite::Rewriter;
 use self::writer::{Globals, Writer};
 
 /// The program that each rank of a valid `layout` runs. If `invariant`, no collective chooses the order of a sum.
-pub fn shard(program: &Program, layout: Layout, invariant: bool) -> Program {
-    if layout == Layout::SINGLE { program.clone() } else { rewritten(program, layout, invariant, layout.tp > 1) }
+pub fn shard(program: &Program, layout: ParallelConfig, invariant: bool) -> Program {
+    if layout == ParallelConfig::SINGLE {
+        program.clone()
+    } else {
+        rewritten(program, layout, invariant, layout.tp > 1)
+    }
 }
 
 /// The globals of `program` that every rank of a group holds whole, only because they do not divide among them.
-pub fn undivided(program: &Program, layout: Layout) -> Vec<&Global> {
+pub fn undivided(program: &Program, layout: ParallelConfig) -> Vec<&Global> {
     let cut_names = |layout| {
         let cut = rewritten(program, layout, false, true).globals.into_iter().filter(|global| global.cut.is_some());
         cut.filter_map(|global| Some(global.weights().0.first()?.name.clone())).collect::<BTreeSet<String>>()
     };
     // Everything divides by one.
-    let (could, are) = (cut_names(Layout { tp: 1, dp: layout.ranks(), ..layout }), cut_names(layout));
+    let (could, are) = (cut_names(ParallelConfig { tp: 1, dp: layout.ranks(), ..layout }), cut_names(layout));
     let is_left = |name: &String| could.contains(name) && !are.contains(name);
     program.globals.iter().filter(|global| global.weights().0.first().is_some_and(|it| is_left(&it.name))).collect()
 }
 
-fn rewritten(program: &Program, layout: Layout, invariant: bool, cuts: bool) -> Program {
+fn rewritten(program: &Program, layout: ParallelConfig, invariant: bool, cuts: bool) -> Program {
     let (mut globals, mut blocks, mut calls) = (Globals::new(program, layout), Vec::new(), Vec::new());
     for (number, call) in program.calls.iter().enumerate() {
         let block = &program.blocks[call.block.0];

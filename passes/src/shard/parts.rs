@@ -1,20 +1,20 @@
-//! Which values the ranks of a group can compute a part of each, from their parts of weights and with no exchange.
+//! Which values the ranks of a group can compute a part of each, from their parts of weights and with no collective.
 
 use std::collections::BTreeSet;
 
-use dsc_ir::quantized::GROUP_ROWS;
-use dsc_ir::{Class, Format, Function, Layout, Op, Operand, Program, Sets, Source, Type, Value, View};
+use dsc_abi::encoding::Geometry;
+use dsc_ir::{Class, Format, Function, Op, Operand, ParallelConfig, Program, Sets, Source, Type, Value, View};
 
 use crate::experts::users;
 use crate::{Place, operand_places};
 
-/// A call of a block, for ranks of this layout.
+/// One call of a block, which is examined for what the ranks of `layout` can compute in parts.
 #[derive(Clone, Copy)]
 pub(super) struct Parts<'p> {
     pub(super) program: &'p Program,
     pub(super) block: &'p Function,
     pub(super) operands: &'p [Operand],
-    pub(super) layout: Layout,
+    pub(super) layout: ParallelConfig,
 }
 
 impl Parts<'_> {
@@ -59,11 +59,11 @@ impl Parts<'_> {
         match inst.op {
             Op::Param(index, _) => self.can_hold_part(self.operands[index], axis).then(Vec::new),
             Op::View(View::Broadcast { axis: added, .. }) if added == axis => Some(vec![None]),
-            Op::Quantize(scaled) if is_last => self.keeps_blocks(len, scaled.columns).then(|| vec![same]),
+            Op::Quantize(rounding) if is_last => self.keeps_blocks(len, rounding.block()).then(|| vec![same]),
             Op::Restrict(_) => Some(vec![same]),
             Op::Write => (axis == 0).then(|| vec![same; 2]),
-            Op::Contract => (axis == 0).then(|| vec![same.filter(|_| !is_last), same]),
-            Op::ContractChosen => (is_last && self.layout.ep == 1).then(|| vec![None, Some(1), None]),
+            Op::Matmul => (axis == 0).then(|| vec![same.filter(|_| !is_last), same]),
+            Op::RoutedMatmul => (is_last && self.layout.ep == 1).then(|| vec![None, Some(1), None]),
             Op::Attend(options) if axis == 0 && options.split.is_none() => {
                 Some(types.iter().map(|ty| same.filter(|_| ty.keep().is_none() || ty.shape[0] > 1)).collect())
             }
@@ -86,9 +86,10 @@ impl Parts<'_> {
         match (&global.source, format) {
             (Source::Supplied(_) | Source::Constant(_) | Source::Integers(_), _) => false,
             _ if matches!(class, Class::Stack(_)) && axis == 0 => false,
-            (_, Format::Scaled(scaled)) if axis + 1 == shape.len() => self.keeps_blocks(shape[axis], scaled.columns),
-            // Integer products take rows in groups.
-            (_, Format::Scaled(scaled)) => self.keeps_blocks(shape[axis], scaled.rows.max(GROUP_ROWS)),
+            (_, Format::Encoded(encoding)) => {
+                let Geometry { block_rows, block_columns, .. } = encoding.geometry();
+                self.keeps_blocks(shape[axis], if axis + 1 == shape.len() { block_columns } else { block_rows })
+            }
             _ => true,
         }
     }

@@ -2,34 +2,35 @@
 
 use std::collections::BTreeMap;
 
-use dsc_ir::{Call, Class, Exchange, Format, Function, Inst, Map, Op, Operand, Program, Reduction, Value, View};
+use dsc_ir::{Call, Class, Collective, Format, Function, Inst, Map, Op, Operand, Program, Reduction, Value, View};
 
 use super::parts::Parts;
 use super::writer::{Holding, Writer};
 use crate::experts::Mixture;
 
-/// In a block with no sum, a result is worth an exchange of its own if it saves reading a matrix of this many numbers.
+/// The size of matrix, in numbers, from which cutting it is worth an all-reduce of its own in a block that has none
+/// otherwise.
 const LARGE_MATRIX: usize = 32 << 20;
 
 /// A form in which a rank has a value.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Form {
     Whole,
-    /// Whole, or else a term of it.
+    /// The whole value, or else a partial sum of it that still needs an all-reduce.
     Cheapest,
     Part {
         axis: usize,
     },
-    /// For every row that may choose one of the rank's experts.
+    /// The value for every row that may be routed to one of the rank's experts.
     Routed,
-    /// The same, with each choice turned into a place in the rank's share.
+    /// Top-k ids for the same rows as `Routed`, each turned into an index into the rank's share of the experts.
     Places,
 }
 
 #[derive(Clone, Copy)]
 struct Made {
     value: Value,
-    /// Whether the group's ranks have yet to sum it.
+    /// Whether the value is a partial sum, which the group's ranks have yet to all-reduce.
     is_term: bool,
 }
 
@@ -41,9 +42,9 @@ impl From<Value> for Made {
 
 pub(super) struct Rewriter<'a, 'p> {
     parts: Parts<'p>,
-    /// Whether groups cut tensors at all.
+    /// Whether tensor parallelism cuts tensors at all.
     cuts: bool,
-    /// Those whose experts are shared out.
+    /// The mixtures whose experts are shared out among the ranks.
     mixtures: Vec<Mixture>,
     out: Writer<'a, 'p>,
     made: BTreeMap<(Value, Form), Made>,
@@ -62,16 +63,16 @@ impl<'a, 'p> Rewriter<'a, 'p> {
         }
     }
 
-    /// The block, whose results are whole, and its operands.
+    /// Returns the rank's block, whose results are whole, and the operands to call it with.
     pub(super) fn finish(mut self, is_output: impl Fn(usize) -> bool) -> (Function, Vec<Operand>) {
-        let is_product = |inst: &Inst| matches!(inst.op, Op::Contract | Op::ContractChosen);
+        let is_product = |inst: &Inst| matches!(inst.op, Op::Matmul | Op::RoutedMatmul);
         let has_sum = self.parts.block.insts().any(|(value, inst)| is_product(inst) && self.cuts_depth(value));
         for (index, &result) in self.parts.block.results.iter().enumerate() {
             let (ty, least) = (&self.inst(result).ty, if is_output(index) { 1 } else { LARGE_MATRIX });
             let is_vector = ty.rows().is_some() && ty.format == Format::F32 && ty.shape.len() == 1;
             let value = if self.cuts && !has_sum && is_vector && self.parts.gain(result, 0, None) >= least {
                 let own = self.get(result, Form::Part { axis: 0 });
-                let all = self.out.side_by_side(Exchange::Sum, own);
+                let all = self.out.side_by_side(Collective::AllReduce, own);
                 self.out.push(Op::View(View::Reshape(ty.shape.clone())), &[all])
             } else {
                 self.get(result, Form::Whole)
@@ -95,7 +96,7 @@ impl<'a, 'p> Rewriter<'a, 'p> {
         }
         let made = match form {
             Form::Whole => match self.make(value, Form::Cheapest) {
-                Made { value, is_term: true } => self.out.sum(Exchange::Sum, value).into(),
+                Made { value, is_term: true } => self.out.sum(Collective::AllReduce, value).into(),
                 whole => whole,
             },
             Form::Cheapest => self.cheapest(value),
@@ -125,7 +126,7 @@ impl<'a, 'p> Rewriter<'a, 'p> {
         if self.mixtures.iter().any(|mixture| mixture.sum() == value) {
             let mut sum = self.get(value, Form::Routed);
             if self.parts.layout.dp > 1 {
-                sum = self.out.sum(Exchange::Return(ty.rows().expect("choices have rows").space), sum);
+                sum = self.out.sum(Collective::ReduceScatter(ty.rows().expect("choices have rows").dim), sum);
             }
             return Made { value: sum, is_term: self.cuts };
         }
@@ -137,14 +138,14 @@ impl<'a, 'p> Rewriter<'a, 'p> {
         };
         match (op, &is_term[..]) {
             (Op::Param(..), _) => self.param(value, Holding::Whole).into(),
-            (Op::Contract | Op::ContractChosen, _) if self.cuts_depth(value) => {
+            (Op::Matmul | Op::RoutedMatmul, _) if self.cuts_depth(value) => {
                 let depth = |nth: usize| Form::Part { axis: self.inst(operands[nth]).ty.shape.len() - 1 };
                 term(self.apply(value, op, [depth(0), depth(1), Form::Whole]))
             }
             (Op::Map(Map::Round(Format::F32)), _) if self.cuts_vocabulary(operands[0]) => {
                 term(self.look_up(operands[0]))
             }
-            // Adding before the exchange lets the sum end the product's kernel.
+            // Adding before the all-reduce lets the addition stay in the matmul's epilogue.
             (Op::Map(Map::Add), &[a, b]) if a != b => {
                 let [term_of, whole] =
                     [a, b].map(|is_second| self.get(operands[usize::from(!is_second)], Form::Cheapest));
@@ -171,7 +172,8 @@ impl<'a, 'p> Rewriter<'a, 'p> {
         self.cuts && matches!(self.inst(index).op, Op::Token(_)) && self.parts.can_cut(table, 0)
     }
 
-    /// The entry if the rank's part of the table has it, and else zeros.
+    /// Looks a token up in a table that is cut among the ranks. A rank gets the entry if its part has it, and else
+    /// zeros.
     fn look_up(&mut self, lookup: Value) -> Value {
         let operands = &self.inst(lookup).operands;
         let (table, index) = (self.get(operands[0], Form::Part { axis: 0 }), self.get(operands[1], Form::Whole));
@@ -203,22 +205,25 @@ impl<'a, 'p> Rewriter<'a, 'p> {
         match (op, ty.class) {
             (_, Class::Stack(_)) => self.param(value, Holding::Share),
             (_, Class::Fixed) => self.get(value, Form::Whole),
-            (Op::ContractChosen, _) if is_inside => self.apply(value, op, [Form::Routed, Form::Routed, Form::Places]),
-            // What is repeated for each choice is sent once.
+            (Op::RoutedMatmul, _) if is_inside => self.apply(value, op, [Form::Routed, Form::Routed, Form::Places]),
+            // A value that is repeated for each expert is all-gathered once, before it is repeated.
             _ if is_inside || matches!(op, Op::View(_) | Op::Quantize(_)) => {
                 self.apply(value, op, std::iter::repeat(Form::Routed))
             }
             _ => {
                 let own = self.get(value, Form::Whole);
-                if self.parts.layout.dp > 1 { self.out.push(Op::Exchange(Exchange::Pool), &[own]) } else { own }
+                if self.parts.layout.dp > 1 {
+                    self.out.push(Op::Collective(Collective::AllGather), &[own])
+                } else {
+                    own
+                }
             }
         }
     }
 
     fn places(&mut self, choices: Value) -> Value {
         let (block, layout) = (self.parts.block, self.parts.layout);
-        let mut products =
-            block.insts().filter(|(_, inst)| inst.op == Op::ContractChosen && inst.operands[2] == choices);
+        let mut products = block.insts().filter(|(_, inst)| inst.op == Op::RoutedMatmul && inst.operands[2] == choices);
         let count = block[products.next().expect("a product asked for them").1.operands[1]].ty.shape[0];
         let absent = layout.share(0, count).len();
         let of_rank = |rank| {

@@ -1,8 +1,8 @@
 //! Writes a rank's block: its parameters, and the arithmetic by which it tells itself from the other ranks.
 
 use dsc_ir::{
-    Class, Exchange, Format, Function, Global, GlobalId, Layout, Map, Op, Operand, Program, RANK, Real, Reduction,
-    Source, Type, Value, View,
+    Class, Collective, Format, Function, Global, GlobalId, Map, Op, Operand, ParallelConfig, Program, RANK, Real,
+    Reduction, Source, Type, Value, View,
 };
 
 /// How much of a global a rank holds.
@@ -12,21 +12,21 @@ pub(super) enum Holding {
     Part {
         axis: usize,
     },
-    /// Some matrices of a stack.
+    /// The rank's share of the experts in a stack.
     Share,
 }
 
 /// The globals of the sharded program.
 pub(super) struct Globals<'p> {
     original: &'p [Global],
-    layout: Layout,
+    layout: ParallelConfig,
     pub(super) list: Vec<Global>,
-    /// For each of the original ones.
+    /// For each original global, the sharded globals that were made from it, by how they are held.
     made: Vec<Vec<(Holding, GlobalId)>>,
 }
 
 impl<'p> Globals<'p> {
-    pub(super) fn new(program: &'p Program, layout: Layout) -> Self {
+    pub(super) fn new(program: &'p Program, layout: ParallelConfig) -> Self {
         Self { original: &program.globals, layout, list: Vec::new(), made: vec![Vec::new(); program.globals.len()] }
     }
 
@@ -60,7 +60,7 @@ impl<'a, 'p> Writer<'a, 'p> {
         Self { function: Function::new(name), operands: Vec::new(), globals, invariant }
     }
 
-    pub(super) fn layout(&self) -> Layout {
+    pub(super) fn layout(&self) -> ParallelConfig {
         self.globals.layout
     }
 
@@ -124,29 +124,30 @@ impl<'a, 'p> Writer<'a, 'p> {
         self.if_equal(place, first, x)
     }
 
-    /// `[ranks, ...]`: the `x` of each rank that `exchange` sums over. Adding zeros changes no bits.
-    pub(super) fn side_by_side(&mut self, exchange: Exchange, x: Value) -> Value {
-        let (Layout { tp, dp, .. }, mut own) = (self.layout(), self.place());
-        let (len, step) = if exchange == Exchange::Sum { (tp, 1) } else { (dp, tp) };
-        if exchange != Exchange::Sum {
+    /// Gathers the `x` of each rank that `collective` sums over into `[ranks, ...]`, by summing with zeros, which
+    /// changes no bits.
+    pub(super) fn side_by_side(&mut self, collective: Collective, x: Value) -> Value {
+        let (ParallelConfig { tp, dp, .. }, mut own) = (self.layout(), self.place());
+        let (len, step) = if collective == Collective::AllReduce { (tp, 1) } else { (dp, tp) };
+        if collective != Collective::AllReduce {
             let rank = self.rank();
             own = self.map(Map::Sub, &[rank, own]);
         }
         let all = self.integers((0..len).map(|nth| (nth * step) as i64).collect(), &[len]);
         let repeated = self.push(Op::View(View::Broadcast { axis: 0, len }), &[x]);
         let padded = self.if_equal(all, own, repeated);
-        self.push(Op::Exchange(exchange), &[padded])
+        self.push(Op::Collective(collective), &[padded])
     }
 
-    /// Carries out an `exchange` that sums.
-    pub(super) fn sum(&mut self, exchange: Exchange, x: Value) -> Value {
-        let terms = if exchange == Exchange::Sum { self.layout().tp } else { self.layout().dp };
+    /// Sums `x` over ranks with `collective`, an all-reduce or a reduce-scatter.
+    pub(super) fn sum(&mut self, collective: Collective, x: Value) -> Value {
+        let terms = if collective == Collective::AllReduce { self.layout().tp } else { self.layout().dp };
         // A library's order of summing depends on the size of a message. Two terms have only one order.
         if self.invariant && terms > 2 {
-            let all = self.side_by_side(exchange, x);
+            let all = self.side_by_side(collective, x);
             return self.push(Op::Reduce(Reduction::Sum, 0), &[all]);
         }
-        self.push(Op::Exchange(exchange), &[x])
+        self.push(Op::Collective(collective), &[x])
     }
 
     fn shared(&mut self, ty: Type, source: Source) -> Value {

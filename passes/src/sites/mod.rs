@@ -4,7 +4,7 @@ mod pieces;
 
 use std::collections::BTreeMap;
 
-use dsc_ir::{BlockId, Call, Class, Format, Function, Op, Operand, Program, Source, Space, Type, Value, View, intern};
+use dsc_ir::{BlockId, Call, Class, Function, Op, Operand, Program, Source, TokenDim, Value, View, intern};
 
 use self::pieces::{Draft, Piece, pieces, without_repeats};
 use crate::experts::Mixture;
@@ -15,12 +15,12 @@ use crate::{Experts, Host};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Site {
     Device,
-    /// Beside a GPU.
+    /// On the CPU of a GPU's host.
     Host,
     /// On the device, once its stacks have been copied there from the host.
     Streamed,
-    /// Among ranks. Its block is one collective, and has no kernel.
-    Exchange,
+    /// Among ranks. The call's block is one collective, and has no kernel.
+    Collective,
 }
 
 /// A program whose calls each run in one place.
@@ -34,7 +34,8 @@ pub(crate) struct Placed {
 pub(crate) struct Placer<'a> {
     pub(crate) host: Option<&'a Host>,
     pub(crate) experts: Experts,
-    /// The host and the device round differently, so an invariant step cannot choose between them.
+    /// Whether large steps may copy the host's experts to the device. The two round differently, so an invariant step
+    /// cannot choose between them.
     pub(crate) may_stream: bool,
 }
 
@@ -50,12 +51,12 @@ impl Placer<'_> {
         for call in &program.calls {
             let block = &program.blocks[call.block.0];
             let operands: Vec<Operand> = call.operands.iter().map(|&operand| moved(&results, operand)).collect();
-            // A value that the block computes twice would cross twice.
+            // A value that the block computes twice would be transferred twice.
             let distinct = &without_repeats(block);
-            let islands = self.islands(program, (distinct, &call.operands), workload);
-            results.push(match islands.is_empty() {
+            let partitions = self.partitions(program, (distinct, &call.operands), workload);
+            results.push(match partitions.is_empty() {
                 true => placed.add(block.clone(), operands, Site::Device),
-                false => self.add_pieces(&mut placed, distinct, &operands, &pieces(distinct, islands)),
+                false => self.add_pieces(&mut placed, distinct, &operands, &pieces(distinct, partitions)),
             });
         }
         placed.program.output = moved(&results, program.output);
@@ -74,7 +75,7 @@ impl Placer<'_> {
 
     /// The rows that the host computes in the time that it takes to copy the mixture's matrices to the device.
     fn break_even(self, block: &Function, mixture: &Mixture) -> Option<usize> {
-        let host = self.host.filter(|_| self.may_stream && self.experts != Experts::OnDevice)?;
+        let host = self.host.filter(|_| self.may_stream && self.experts != Experts::Device)?;
         let (mut bytes, mut multiply_adds) = (0.0, 0.0);
         for product in mixture.products(block) {
             let (stack, choices) = (&block[block[product].operands[1]].ty, block[product].ty.shape[0]);
@@ -85,51 +86,54 @@ impl Placer<'_> {
         Some((bytes / host.link_bytes_per_second * host.target.multiply_adds_per_second / multiply_adds) as usize)
     }
 
-    /// The pieces that are not ordinary work of the device.
-    fn islands(self, program: &Program, (block, operands): (&Function, &[Operand]), workload: &Workload) -> Vec<Piece> {
-        let is_weight = |value: Value| {
+    /// The pieces of a block that are not ordinary work of the device: collectives, and the lookups and experts that
+    /// its host holds.
+    fn partitions(
+        self,
+        program: &Program,
+        (block, operands): (&Function, &[Operand]),
+        workload: &Workload,
+    ) -> Vec<Piece> {
+        let is_sparse = |value: Value| {
             let Op::Param(index, _) = block[value].op else { return false };
-            matches!(operands[index], Operand::Global(id) if matches!(program.globals[id.0].source, Source::Weight(_)))
+            matches!(operands[index], Operand::Global(id) if matches!(program.globals[id.0].source, Source::SparseTable(_)))
         };
-        let mut islands: Vec<Piece> = Vec::new();
+        let mut partitions: Vec<Piece> = Vec::new();
         for (value, inst) in block.insts() {
             match (&inst.op, &inst.operands[..]) {
-                (Op::Exchange(_), _) => islands.push(Piece { values: vec![value], site: Site::Exchange }),
-                // It names the same bytes.
-                (Op::View(View::Reshape(_)), &[x]) if matches!(block[x].op, Op::Exchange(_)) => {
-                    islands.iter_mut().filter(|it| it.values[0] == x).for_each(|it| it.values.push(value));
+                (Op::Collective(_), _) => partitions.push(Piece { values: vec![value], site: Site::Collective }),
+                // A reshape of a collective's result names the same bytes.
+                (Op::View(View::Reshape(_)), &[x]) if matches!(block[x].op, Op::Collective(_)) => {
+                    partitions.iter_mut().filter(|it| it.values[0] == x).for_each(|it| it.values.push(value));
                 }
-                // A table that is looked up by hashes may be larger than any device, and a step reads little of it.
-                (Op::Gather, &[table, index])
-                    if self.host.is_some() && is_weight(table) && is_hashes(&block[index].ty) =>
-                {
-                    islands.push(Piece { values: vec![value], site: Site::Host });
+                (Op::Gather, &[table, _]) if self.host.is_some() && is_sparse(table) => {
+                    partitions.push(Piece { values: vec![value], site: Site::Host });
                 }
                 _ => {}
             }
         }
-        let is_hosted = self.host.is_some() && self.experts != Experts::OnDevice;
+        let is_hosted = self.host.is_some() && self.experts != Experts::Device;
         for mixture in Mixture::all(block).into_iter().filter(|_| is_hosted) {
-            let space = block[mixture.sum()].ty.rows().expect("choices have rows").space;
-            let share = if let Space::Reach(reach) = space.own() { workload.share_within(reach) } else { 1.0 };
-            let rows = workload.typical(space.into()) as f64 * share;
+            let dim = block[mixture.sum()].ty.rows().expect("choices have rows").dim;
+            let share = if let TokenDim::Reach(reach) = dim.own() { workload.share_within(reach) } else { 1.0 };
+            let rows = workload.typical(dim.into()) as f64 * share;
             let streams = self.break_even(block, &mixture).is_some_and(|most| rows > most as f64);
-            islands.push(Piece { values: mixture.0, site: if streams { Site::Streamed } else { Site::Host } });
+            partitions.push(Piece { values: mixture.0, site: if streams { Site::Streamed } else { Site::Host } });
         }
-        islands
+        partitions
     }
 
     /// Adds a call for each piece, and returns the results of the whole block.
     fn add_pieces(self, placed: &mut Placed, block: &Function, operands: &[Operand], pieces: &[Piece]) -> Vec<Operand> {
         let mut stored: BTreeMap<Value, Operand> =
             block.params().iter().copied().zip(operands.iter().copied()).collect();
-        let takes_bytes =
-            |piece: &Piece| piece.site == Site::Host && self.experts == Experts::OnHost { byte_inputs: true };
+        let rounds_to_int8 =
+            |piece: &Piece| piece.site == Site::Host && self.experts == Experts::Host { int8_inputs: true };
         // Later pieces say what earlier ones have to store.
         let (mut wanted, mut drafts) = (block.results.clone(), Vec::new());
         for piece in pieces.iter().rev() {
             let results: Vec<Value> = piece.values.iter().copied().filter(|value| wanted.contains(value)).collect();
-            let mut draft = Draft::new(block, piece, takes_bytes(piece));
+            let mut draft = Draft::new(block, piece, rounds_to_int8(piece));
             draft.function.results = results.iter().map(|&result| draft.copy(result)).collect();
             wanted.extend(&draft.inputs);
             drafts.extend((!results.is_empty()).then_some((draft, results)));
@@ -162,8 +166,4 @@ impl Placed {
             (block, self.sites[call.expect("a block is added with its call")])
         })
     }
-}
-
-fn is_hashes(index: &Type) -> bool {
-    index.format == Format::I64 && !index.shape.is_empty()
 }

@@ -1,8 +1,8 @@
-//! Cuts a block into pieces around its islands, and writes the block of each.
+//! Cuts a block into pieces around its partitions, and writes the block of each.
 
 use std::collections::BTreeMap;
 
-use dsc_ir::{Class, Format, Function, Inst, Op, Scaled, Value};
+use dsc_ir::{Class, Function, Inst, Op, Rounding, Value};
 
 use super::Site;
 
@@ -25,15 +25,16 @@ pub(super) fn without_repeats(block: &Function) -> Function {
     distinct
 }
 
-/// The islands, and the other values in as few pieces as can run between them, in order.
-pub(super) fn pieces(block: &Function, islands: Vec<Piece>) -> Vec<Piece> {
-    let island_of = |value: Value| islands.iter().find(|island| island.values.contains(&value));
-    // Islands are at odd levels. All of one waits for its latest operand, which may raise values that came before it.
+/// The partitions, and the other values in as few pieces as can run between them, in order.
+pub(super) fn pieces(block: &Function, partitions: Vec<Piece>) -> Vec<Piece> {
+    let partition_of = |value: Value| partitions.iter().find(|partition| partition.values.contains(&value));
+    // Partitions are at odd levels. A whole partition waits for its latest operand, which may raise values that came
+    // before it.
     let mut levels = vec![0_usize; block.insts().len()];
     loop {
         let before = levels.clone();
         for (value, inst) in block.insts() {
-            let members = island_of(value).map_or(&[][..], |island| &island.values);
+            let members = partition_of(value).map_or(&[][..], |partition| &partition.values);
             let latest = inst.operands.iter().chain(members).map(|other| levels[other.0]).max().unwrap_or(0);
             levels[value.0] = if members.is_empty() { latest.next_multiple_of(2) } else { latest | 1 };
         }
@@ -43,32 +44,39 @@ pub(super) fn pieces(block: &Function, islands: Vec<Piece>) -> Vec<Piece> {
     }
     let mut ordinary: BTreeMap<usize, Vec<Value>> = BTreeMap::new();
     for (value, _) in
-        block.insts().filter(|&(value, inst)| island_of(value).is_none() && !matches!(inst.op, Op::Param(..)))
+        block.insts().filter(|&(value, inst)| partition_of(value).is_none() && !matches!(inst.op, Op::Param(..)))
     {
         ordinary.entry(levels[value.0]).or_default().push(value);
     }
     let mut all: Vec<Piece> =
-        ordinary.into_values().map(|values| Piece { values, site: Site::Device }).chain(islands).collect();
-    // Others read only the end of a mixture, and the start of an exchange.
-    let read_at = |piece: &Piece| piece.values[if piece.site == Site::Exchange { 0 } else { piece.values.len() - 1 }];
+        ordinary.into_values().map(|values| Piece { values, site: Site::Device }).chain(partitions).collect();
+    // Other pieces read only the last value of a mixture, and the first of a collective.
+    let read_at = |piece: &Piece| piece.values[if piece.site == Site::Collective { 0 } else { piece.values.len() - 1 }];
     all.sort_by_key(|piece| (levels[piece.values[0].0], read_at(piece)));
     all
 }
 
-/// The block of a piece.
+/// The block of a piece, while it is being written.
 pub(super) struct Draft<'b> {
     block: &'b Function,
     pub(super) piece: &'b Piece,
-    takes_bytes: bool,
+    rounds_to_int8: bool,
     pub(super) function: Function,
-    /// For each parameter.
+    /// The value of the original block that each parameter stands for.
     pub(super) inputs: Vec<Value>,
     copies: BTreeMap<Value, Value>,
 }
 
 impl<'b> Draft<'b> {
-    pub(super) fn new(block: &'b Function, piece: &'b Piece, takes_bytes: bool) -> Self {
-        Self { block, piece, takes_bytes, function: Function::default(), inputs: Vec::new(), copies: BTreeMap::new() }
+    pub(super) fn new(block: &'b Function, piece: &'b Piece, rounds_to_int8: bool) -> Self {
+        Self {
+            block,
+            piece,
+            rounds_to_int8,
+            function: Function::default(),
+            inputs: Vec::new(),
+            copies: BTreeMap::new(),
+        }
     }
 
     pub(super) fn copy(&mut self, value: Value) -> Value {
@@ -76,11 +84,11 @@ impl<'b> Draft<'b> {
             return copy;
         }
         let inst = &self.block[value];
-        let copy = if self.piece.values.contains(&value) || self.piece.site != Site::Exchange && is_free(inst) {
+        let copy = if self.piece.values.contains(&value) || self.piece.site != Site::Collective && is_free(inst) {
             let mut operands: Vec<Value> = inst.operands.iter().map(|&operand| self.copy(operand)).collect();
-            if self.takes_bytes && inst.op == Op::ContractChosen && multiplies_bytes(&self.function[operands[1]]) {
+            if self.rounds_to_int8 && inst.op == Op::RoutedMatmul && self.function[operands[1]].ty.takes_int8() {
                 operands[0] =
-                    self.function.push(Op::Quantize(Scaled::BYTES), &operands[..1]).expect("an input is real");
+                    self.function.push(Op::Quantize(Rounding::Int8), &operands[..1]).expect("an input is real");
             }
             self.function.push(inst.op.clone(), &operands)
         } else {
@@ -91,15 +99,11 @@ impl<'b> Draft<'b> {
     }
 }
 
-/// Whether each piece that uses it computes it for itself.
+/// Whether the value is so cheap that each piece that uses it computes it for itself.
 fn is_free(inst: &Inst) -> bool {
     match inst.op {
         Op::Param(..) => false,
-        Op::View(_) | Op::Token(_) | Op::Position(_) | Op::Quantize(Scaled::BYTES) => true,
+        Op::View(_) | Op::Token(_) | Op::Position(_) | Op::Quantize(Rounding::Int8) => true,
         _ => inst.ty.class == Class::Fixed,
     }
-}
-
-fn multiplies_bytes(Inst { ty, .. }: &Inst) -> bool {
-    matches!(ty.format, Format::Scaled(scaled) if scaled.takes_bytes([ty.shape[1], ty.shape[2]]))
 }

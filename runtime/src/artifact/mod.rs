@@ -13,33 +13,45 @@
 //! rebuild any artifact.
 
 #[cfg(test)]
+mod inconsistencies;
+#[cfg(test)]
 mod tests;
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
-use crate::error::{Error, Result};
-use crate::executable::Executable;
+use dsc_abi::executable::Executable;
 
-/// The high bit and the line ending expose a transfer in text mode.
+use crate::error::{Error, Result};
+
+/// The first bytes of every artifact. The high bit and the line ending expose a transfer in text mode.
 const MAGIC: &[u8] = b"\x89DSC\r\n\x1a\n";
 
 const BUNDLE: &[u8] = b"bundled:";
 
-/// A cache line, on which kernels like their weights to start.
+/// The alignment of a bundle's tensors: a cache line, on which kernels like their weights to start.
 const BUNDLE_ALIGNMENT: u64 = 64;
 
-/// Goes up with every change to [`crate::abi`] or [`crate::executable`].
-pub(crate) const FORMAT_VERSION: u32 = 1;
+/// The version of the file format. It goes up with every change to [`dsc_abi`] that affects an encoded executable.
+pub(crate) const FORMAT_VERSION: u32 = 2;
 
 /// A compiled model and what it was compiled from. It holds machine code: trust it only as you would a program.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Artifact {
     /// The resolved model definition, which the runtime stores and never interprets.
     pub definition: String,
-    /// What the compiler made of it.
+    /// The compiled model.
     pub executable: Executable,
+}
+
+/// The tensors that follow an artifact in a bundle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bundled {
+    /// The offset in the file at which the tensors start.
+    pub start: u64,
+    /// The format version of the file.
+    pub version: u32,
 }
 
 impl Artifact {
@@ -49,19 +61,19 @@ impl Artifact {
     }
 
     /// Like [`Self::load`], but also says where in the file its bundled tensors start, if it has any.
-    pub fn load_bundle(path: &Path) -> Result<(Self, Option<u64>)> {
+    pub fn load_bundle(path: &Path) -> Result<(Self, Option<Bundled>)> {
         let mut reader = Reader::open(path)?;
         let (artifact, is_bundle) = reader.head()?;
-        Ok((artifact, is_bundle.then(|| reader.bundle_start()).transpose()?))
+        Ok((artifact, is_bundle.then(|| reader.bundled(FORMAT_VERSION)).transpose()?))
     }
 
     /// Like [`Self::load_bundle`], for a file of any version: it gives the definition in place of the artifact.
-    pub fn load_lasting(path: &Path) -> Result<(String, Option<u64>)> {
+    pub fn load_lasting(path: &Path) -> Result<(String, Option<Bundled>)> {
         let mut reader = Reader::open(path)?;
-        reader.version()?;
+        let version = reader.version()?;
         let definition = reader.definition()?;
         let (_, is_bundle) = reader.body()?;
-        Ok((definition, is_bundle.then(|| reader.bundle_start()).transpose()?))
+        Ok((definition, is_bundle.then(|| reader.bundled(version)).transpose()?))
     }
 
     /// Reads only the definition, which works on a file of any version, whatever has happened to the rest of it.
@@ -96,11 +108,9 @@ impl Artifact {
     }
 }
 
-impl Executable {
-    /// Equal for equal executables.
-    pub(crate) fn fingerprint(&self) -> [u8; blake3::OUT_LEN] {
-        blake3::hash(&postcard::to_stdvec(self).expect("postcard encodes every type in an executable")).into()
-    }
+/// A hash that is equal for equal executables.
+pub(crate) fn fingerprint(executable: &Executable) -> [u8; blake3::OUT_LEN] {
+    blake3::hash(&postcard::to_stdvec(executable).expect("postcard encodes every type in an executable")).into()
 }
 
 fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
@@ -123,7 +133,7 @@ fn try_replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> 
     Ok(())
 }
 
-/// Takes a file apart from its start, so that a large file of some other kind is refused after a few bytes.
+/// Reads an artifact section by section, so that a large file of some other kind is refused after a few bytes.
 struct Reader<'a, R> {
     path: &'a Path,
     source: R,
@@ -135,10 +145,10 @@ impl<'a> Reader<'a, File> {
         Ok(Self { path, source })
     }
 
-    fn bundle_start(&mut self) -> Result<u64> {
+    fn bundled(&mut self, version: u32) -> Result<Bundled> {
         let end =
             self.source.stream_position().map_err(|cause| Error::Unreadable { path: self.path.to_owned(), cause })?;
-        Ok(end.next_multiple_of(BUNDLE_ALIGNMENT))
+        Ok(Bundled { start: end.next_multiple_of(BUNDLE_ALIGNMENT), version })
     }
 }
 
@@ -199,7 +209,8 @@ impl<R: Read> Reader<'_, R> {
         self.at_most(N as u64)?.try_into().map_err(|_| self.truncated())
     }
 
-    /// Allocates for what is there, not for `length`, which may be nonsense.
+    /// Reads up to `length` bytes. It allocates only for the bytes that exist, as `length` may come from a damaged
+    /// file.
     fn at_most(&mut self, length: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         match self.source.by_ref().take(length).read_to_end(&mut bytes) {

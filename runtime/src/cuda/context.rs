@@ -1,4 +1,4 @@
-//! A device that is open, the things that are made in it, and the stream that orders work on it.
+//! An open CUDA context, the handles that it owns, and the stream that orders work on the device.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -22,7 +22,7 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// It starts out bound to this thread.
+    /// Retains the device's primary context, and binds it to this thread.
     pub(super) fn new(driver: Driver, device: &Device) -> Result<Arc<Self>> {
         let mut raw = ptr::null_mut();
         // SAFETY: the pointer is to a local, and the device is the driver's.
@@ -99,10 +99,10 @@ impl Span {
     }
 }
 
-/// Work that has been recorded, and is launched as one.
+/// An instantiated CUDA graph: recorded work that is launched with one call.
 pub(super) struct Graph(Owned<sys::CUgraphExec>);
 
-/// Work runs in the order in which it is put here, and has finished once [`Stream::wait`] returns.
+/// A CUDA stream. Work runs in the order in which it is enqueued, and has finished once [`Stream::wait`] returns.
 pub(super) struct Stream(Owned<sys::CUstream>);
 
 impl Stream {
@@ -136,7 +136,7 @@ impl Stream {
         }
     }
 
-    /// Copies to the start of `target`.
+    /// Enqueues a copy from the host to the start of `target`.
     ///
     /// # Safety
     /// Both must be alive, and `source` unchanged, until the copy has run.
@@ -146,7 +146,7 @@ impl Stream {
         unsafe { call!(cuMemcpyHtoDAsync_v2(address, source.as_ptr().cast::<c_void>(), bytes, self.raw())) }
     }
 
-    /// Copies from the start of `source`.
+    /// Enqueues a copy from the start of `source` to the host.
     ///
     /// # Safety
     /// Both must be alive, and `target` unused, until the copy has run. Any bits must be a `T`.

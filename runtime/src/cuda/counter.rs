@@ -1,18 +1,19 @@
-//! Runs single calls of an imagined step on the simulator, and reads what that counted.
+//! Runs single kernel calls of a synthetic step on the CUDA simulator, and reads the simulator's counters.
 //!
-//! No weight is loaded and no earlier token is computed. What a kernel reads depends on its indices and not on its real
-//! numbers, so those are left as the simulator's new memory has them.
+//! No weight is loaded and no earlier token is computed. What a kernel reads depends on its indices and not on
+//! floating-point values, so those are left uninitialised.
 
 use std::ops::Range;
 use std::sync::Arc;
+
+use dsc_abi::executable::{Argument, Executable};
 
 use super::context::Span;
 use super::error::CudaError;
 use super::memory::Allocation;
 use super::simulator::Simulator;
 use crate::error::Result;
-use crate::executable::{Argument, Executable};
-use crate::session::{Ledger, Segment, Tables};
+use crate::session::{KvCacheManager, Segment, Tables};
 
 /// The simulator's totals for a launch, as it lays them out.
 #[repr(C)]
@@ -25,42 +26,42 @@ pub struct Totals {
     /// Passes through shared memory that bank conflicts added, and those that were needed anyway.
     pub conflict_passes: u64,
     pub least_passes: u64,
-    /// The worst bank conflict in a loop that waits for copies and multiplies matrices, or 0 with no such loop.
+    /// The worst bank conflict in a loop that waits for copies and does matmuls, or 0 if there is no such loop.
     pub main_loop_ways: u64,
 }
 
-/// What was read of some global memory, as the simulator lays it out.
+/// The simulator's counts of reads from one range of global memory, as it lays them out.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reads {
     pub requested_bytes: u64,
-    /// Those of the sectors that each request touched.
+    /// The bytes of the memory sectors that each request touched, summed over the requests.
     pub fetched_bytes: u64,
-    /// Those of the sectors that were touched at all.
+    /// The bytes of the sectors that were touched at all, each counted once.
     pub distinct_bytes: u64,
 }
 
-/// What some blocks of a call did.
+/// What the simulator counted for the thread blocks of a call that it ran.
 #[derive(Clone, Debug)]
 pub struct Counts {
     pub totals: Totals,
-    /// Through each argument. `None` stands for the matrices of all stacks.
+    /// The reads through each argument. `None` stands for the matrices of all stacks.
     pub reads: Vec<(Option<Argument>, Reads)>,
 }
 
-/// Which blocks of a call run.
+/// Which thread blocks of a call to run.
 #[derive(Clone, Copy, Debug)]
 pub enum Blocks {
     First(u32),
-    /// The first, the last and a middle one of those that have work.
+    /// The first, the last and a middle one of the thread blocks that have work.
     Sample,
 }
 
-/// CUDA code on the simulator, in a step of one sequence.
+/// Counts the reads and arithmetic of CUDA kernels on the simulator, in a step of one sequence.
 pub struct Counter {
     simulator: Simulator,
     plan: usize,
-    ledger: Ledger,
+    kv_manager: KvCacheManager,
     tables: Tables,
 }
 
@@ -69,8 +70,8 @@ impl Counter {
     pub fn new(executable: Arc<Executable>) -> Result<Self> {
         let simulator = Simulator::load(executable, CudaError::CannotCount)?;
         let (executable, limits) = (&simulator.executable, simulator.executable.limits);
-        let (ledger, tables) = (Ledger::imagined(limits, 0)?.0, Tables::new(executable, limits, 0)?);
-        Ok(Self { simulator, plan: 0, ledger, tables })
+        let (kv_manager, tables) = (KvCacheManager::imagined(limits, 0)?.0, Tables::new(executable, limits, 0)?);
+        Ok(Self { simulator, plan: 0, kv_manager, tables })
     }
 
     /// The name that the simulator reports.
@@ -78,24 +79,24 @@ impl Counter {
         &self.simulator.device_name
     }
 
-    /// Begins a step of `plan` that fills these positions, and wants the last one's logits.
+    /// Begins a step of `plan` that computes these positions, with the last as its only output.
     ///
     /// # Panics
     /// If they do not fit the plan or the context.
     pub fn begin(&mut self, plan: usize, positions: Range<usize>) -> Result<()> {
         let Executable { plans, limits, .. } = &*self.simulator.executable;
         assert!(positions.len() <= plans[plan].max_rows && positions.end <= limits.max_context);
-        let (ledger, sequence) = Ledger::imagined(*limits, positions.start)?;
+        let (kv_manager, sequence) = KvCacheManager::imagined(*limits, positions.start)?;
         self.tables.fill(
             plan,
-            &[Segment { sequence, tokens: &vec![0; positions.len()], wanted: 1 }],
-            std::slice::from_ref(&ledger),
+            &[Segment { sequence, tokens: &vec![0; positions.len()], outputs: 1 }],
+            std::slice::from_ref(&kv_manager),
         );
-        (self.plan, self.ledger) = (plan, ledger);
+        (self.plan, self.kv_manager) = (plan, kv_manager);
         Ok(())
     }
 
-    /// Runs the `nth` call of one of the device's launches. `indices` fills those of its buffers that hold any.
+    /// Runs the `nth` call of one of the device's launches. `indices` gives the contents of its index buffers.
     pub fn count(&self, launch: usize, nth: usize, blocks: Blocks, indices: &[(Argument, Vec<u32>)]) -> Result<Counts> {
         let Simulator { executable, stream, modules, .. } = &self.simulator;
         stream.context().bind()?;
@@ -103,8 +104,8 @@ impl Counter {
         let (launch, driver) = (self.simulator.launch(self.plan, launch), stream.context().driver);
         let mut held = Vec::new();
         let provide = |&argument: &Argument| {
-            let is_own = call.arguments.contains(&argument)
-                || [Argument::Runs(call.space), Argument::Scratch].contains(&argument);
+            let is_own =
+                call.arguments.contains(&argument) || [Argument::Runs(call.dim), Argument::Scratch].contains(&argument);
             match indices.iter().find(|(buffer, _)| *buffer == argument) {
                 Some((_, contents)) => Allocation::holding(stream, contents, &mut held),
                 None if is_own || matches!(argument, Argument::Number(_)) => self.provide(argument, &mut held),
@@ -133,7 +134,7 @@ impl Counter {
             Argument::Number(number) => return Ok(Span::number(number)),
             Argument::Scratch => self.simulator.code().scratch_bytes.max(1),
             Argument::Constant(constant) => return Allocation::holding(stream, &executable.constants[constant], held),
-            Argument::Pages => return Allocation::holding(stream, self.ledger.page_table(), held),
+            Argument::Pages => return Allocation::holding(stream, self.kv_manager.page_table(), held),
             Argument::Table(..) | Argument::Runs(_) => {
                 return Allocation::holding(stream, self.tables.table(self.plan, argument), held);
             }

@@ -13,9 +13,10 @@ use libloading::Library;
 use super::counter::{Reads, Totals};
 use super::error::{self, CudaError};
 use crate::error::Result;
-use crate::ranks::Seat;
+use crate::ranks::LocalRank;
 
-/// Cubins need a driver of the major version of the NVRTC that made them.
+/// The oldest CUDA version that the driver may have. Cubins need a driver of the major version of the NVRTC that made
+/// them.
 pub(super) const OLDEST_VERSION: u32 = 13000;
 
 macro_rules! symbols {
@@ -119,9 +120,9 @@ impl Driver {
         }
     }
 
-    /// That of a rank. A launcher may have left each of a machine's ranks just its own to see. NCCL refuses them if
-    /// that is the same one.
-    pub(super) fn device_at(self, Seat { local_rank, local_ranks }: Seat) -> Result<Device> {
+    /// The device of a rank. A launcher may have made only one GPU visible to each rank of a machine. If that is the
+    /// same GPU for several ranks, NCCL refuses them.
+    pub(super) fn device_at(self, LocalRank { local_rank, local_ranks }: LocalRank) -> Result<Device> {
         match self.devices as usize {
             1 if env::var_os("CUDA_VISIBLE_DEVICES").is_some() => self.device(0),
             devices if devices < local_ranks => Err(CudaError::TooFewDevices { ranks: local_ranks, devices }.into()),
@@ -152,7 +153,8 @@ impl Driver {
         })
     }
 
-    /// Says how many bytes each parameter of this thread's next launch may reach, or 0 if it is not an address.
+    /// Tells the simulator how many bytes each parameter of this thread's next launch may access: 0 for a parameter
+    /// that is not an address.
     pub(super) fn declare_extents(self, bytes: &[u64]) {
         if let Some(declare) = self.declare_extents {
             // SAFETY: it reads `count` numbers before it returns.
@@ -164,12 +166,14 @@ impl Driver {
         self.sample_blocks.is_some() && self.launch_counts.is_some()
     }
 
-    /// Has this thread's next launch run only these blocks, or only a few of them.
+    /// Has the simulator run only these thread blocks of this thread's next launch: all of them if `is_whole`, and
+    /// otherwise only a few.
     pub(super) fn sample_blocks(self, blocks: Range<u32>, is_whole: bool) {
         self.sample_blocks.expect("the driver can sample")(blocks.start, blocks.end, is_whole);
     }
 
-    /// What the last launch did, which was sampled: what it read through each of its `params`, and then through none.
+    /// The simulator's counts for the last launch, which must have used [`Self::sample_blocks`]: its totals, the reads
+    /// through each of its `params`, and lastly the reads through no parameter.
     pub(super) fn launch_counts(self, params: usize) -> Result<(Totals, Vec<Reads>)> {
         let (mut totals, mut reads) = (Totals::default(), vec![Reads::default(); params + 1]);
         // SAFETY: there is room for what it writes.
@@ -178,7 +182,7 @@ impl Driver {
         check("dscsimLaunchCounts", status).map(|()| (totals, reads))
     }
 
-    /// Marks a tensor whose address kernels may load from a table.
+    /// Tells the simulator of a tensor whose address kernels may load from a table.
     pub(super) fn declare_tensor(self, address: u64, bytes: u64) {
         if let Some(declare) = self.declare_tensor {
             // SAFETY: it only records the numbers.
@@ -187,7 +191,8 @@ impl Driver {
     }
 }
 
-/// cudarc takes no path, but the loader gives it a library that is already open under a name that it asks for.
+/// Opens the driver library at `path`. cudarc takes no path, but the dynamic loader gives it a library that is already
+/// open under a name that it asks for.
 fn named_library(path: &OsStr) -> Result<&'static Library, CudaError> {
     let refusal = |cause| CudaError::NamedDriver { path: path.display().to_string(), cause };
     // SAFETY: the user vouches for the library, whose initialisers now run.

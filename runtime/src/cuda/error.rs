@@ -79,7 +79,7 @@ pub enum CudaError {
     Call { call: &'static str, cause: String, remedy: &'static str },
 }
 
-/// Ampere, the first with bf16 arithmetic.
+/// The oldest supported chip: Ampere, the first with bf16 arithmetic.
 pub(super) const OLDEST_CHIP: u16 = 80;
 
 const INSTALL_DRIVER: &str = "install NVIDIA driver 580 or later";

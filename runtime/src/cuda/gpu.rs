@@ -1,11 +1,15 @@
-//! A session's part on a GPU.
+//! The part of a session that runs on a GPU.
 //!
-//! The graph that chooses tokens ends by writing them and the next positions into those tables. If the next step feeds
-//! the tokens back, the device already holds what the host would send, so only the chosen ids cross.
+//! Kernels read a step's tokens and positions from tables on the device. The sampling graph ends by writing the sampled
+//! tokens and the next positions into those tables. If the next step feeds the tokens back, the device already holds
+//! what the host would send, so only the sampled ids cross the bus.
 
 use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
+
+use dsc_abi::executable::{Cache, CudaCode, Executable};
+use dsc_abi::{ParallelConfig, TokenDim};
 
 use super::context::{Context, Span, Stream};
 use super::driver::Driver;
@@ -14,24 +18,25 @@ use super::memory::{Allocation, Pinned};
 use super::mirror::Mirror;
 use super::nccl::Communicators;
 use super::placement::{Place, Placement, check_fit};
-use super::recorded::{RecordedPlan, RecordedStretch};
+use super::recorded::{RecordedPlan, RecordedSegment};
 use super::stopwatch::Stopwatch;
 use super::upload::{Stages, stream_weights, upload_tables, upload_weights};
 use crate::error::Result;
-use crate::executable::{Cache, CudaCode, Executable, Layout, Space};
-use crate::ranks::{Collective, Connection, Seat};
-use crate::session::{Buffers, Choice, Ledger, Move, Options, Portion, Tables};
+use crate::ranks::{CollectiveCall, Connection, LocalRank};
+use crate::session::{Buffers, KvCacheManager, Move, Options, Portion, Sampling, Tables};
 use crate::weights::Weights;
 
-/// The device is idle between its methods, but for those that come between [`Gpu::begin`] and [`Gpu::finish`].
+/// One rank's GPU, with its memory and recorded plans. The device is idle between method calls, except from
+/// [`Gpu::begin`] to [`Gpu::finish`].
 pub(crate) struct Gpu {
     name: String,
-    /// Dropped first, as freeing memory would wait for a collective that may never end.
+    /// The NCCL communicators. They are dropped first, as freeing memory would wait for a collective that may never
+    /// end.
     communicators: Option<Communicators>,
     plans: Vec<RecordedPlan>,
     stream: Stream,
     tables: Mirror,
-    choice: Mirror,
+    sampling: Mirror,
     chosen: Pinned<u32>,
     logits: Pinned<f32>,
     arena: Span,
@@ -44,27 +49,28 @@ pub(crate) struct Gpu {
     _modules: Modules,
 }
 
-/// The room that streamed stacks take turns in.
+/// The device buffer that streamed stacks of experts are copied to, each in its turn.
 struct Streaming {
     room: Span,
-    /// For each weight.
+    /// The place of each weight within `room`, or `None` if it is not streamed.
     places: Vec<Option<Place>>,
     stages: Stages,
 }
 
 impl Gpu {
-    /// The executable must be valid. Any change to the ledger's page table must go through [`Self::send_pages`].
+    /// Opens the rank's GPU, uploads the weights and records the plans. The executable must be valid. Any change to the
+    /// KV cache manager's page table must go through [`Self::send_pages`].
     pub(crate) fn new(
         executable: &Executable,
         code: &CudaCode,
         weights: &Weights,
         options: &Options,
-        (ledger, tables): (&Ledger, &Tables),
-        seat: Seat,
+        (kv_manager, tables): (&KvCacheManager, &Tables),
+        local: LocalRank,
     ) -> Result<Self> {
         let limits = options.limits;
         let driver = Driver::load()?;
-        let device = driver.device_at(seat)?;
+        let device = driver.device_at(local)?;
         let chip = launches::best_chip(&code.chips, &device)?;
         let context = Context::new(driver, &device)?;
         let stream = Stream::new(&context)?;
@@ -89,9 +95,9 @@ impl Gpu {
             fixed,
             working,
         };
-        upload_tables(&stream, &binder, weights, ledger.page_table())?;
+        upload_tables(&stream, &binder, weights, kv_manager.page_table())?;
         let places = &placement.working;
-        let mut chosen = Pinned::new(&context, limits.max_wanted)?;
+        let mut chosen = Pinned::new(&context, limits.max_outputs)?;
         let record = |plan| RecordedPlan::new(&stream, &binder, code, plan, &mut chosen);
         let room = Some(binder.working(&places.streamed)).filter(|room| room.bytes > 0);
         let streaming = room.map(|room| {
@@ -104,9 +110,9 @@ impl Gpu {
             plans: (0..executable.plans.len()).map(record).collect::<Result<_>>()?,
             stream,
             tables: Mirror::new(&context, binder.working(&places.tables))?,
-            choice: Mirror::new(&context, binder.working(&places.choice))?,
+            sampling: Mirror::new(&context, binder.working(&places.sampling))?,
             chosen,
-            logits: Pinned::new(&context, limits.max_wanted.min(limits.max_rows) * executable.vocabulary)?,
+            logits: Pinned::new(&context, limits.max_outputs.min(limits.max_rows) * executable.vocabulary)?,
             arena: binder.working(&places.arena),
             pools: places.pools.iter().map(|pool| binder.working(pool)).collect(),
             page_table: binder.fixed(&placement.fixed.pages),
@@ -120,13 +126,13 @@ impl Gpu {
         &self.name
     }
 
-    pub(crate) fn connect(&mut self, layout: Layout, rank: usize, connection: &Connection<'_>) -> Result<()> {
+    pub(crate) fn connect(&mut self, layout: ParallelConfig, rank: usize, connection: &Connection<'_>) -> Result<()> {
         self.stream.context().bind()?;
         self.communicators = Communicators::join(layout, rank, connection)?;
         Ok(())
     }
 
-    /// Sends what has changed in the tables, and in how tokens are chosen.
+    /// Begins a step by sending what has changed in the tables and in the sampling settings.
     ///
     /// # Safety
     /// `tables` must have been filled for this plan with a checked batch that fits it. What is enqueued next must be
@@ -135,71 +141,73 @@ impl Gpu {
         &mut self,
         plan: usize,
         tables: &Tables,
-        choice: Option<&[i32; Choice::WORDS]>,
+        sampling: Option<&[i32; Sampling::WORDS]>,
     ) -> Result<()> {
         self.stream.context().bind()?;
         // SAFETY: the caller's promise.
         unsafe {
             self.tables.update(&self.stream, tables.entries(), tables.in_use(plan))?;
-            choice.map_or(Ok(()), |choice| self.choice.update(&self.stream, choice, iter::once(0..Choice::WORDS)))
+            sampling
+                .map_or(Ok(()), |sampling| self.sampling.update(&self.stream, sampling, iter::once(0..Sampling::WORDS)))
         }
     }
 
-    /// Enqueues the device's launch `first`: alone if that is the `portion`, and else with the rest of its stretch.
+    /// Enqueues the device's launch `first`: alone if `portion` is one launch, and otherwise with the rest of its graph
+    /// segment.
     ///
     /// # Safety
     /// See [`Self::begin`].
     pub(crate) unsafe fn enqueue(&mut self, plan: usize, first: usize, portion: Portion<'_>) -> Result<()> {
-        let RecordedPlan { launches, stretches, .. } = &mut self.plans[plan];
-        let stretch = stretches.partition_point(|stretch| stretch.launches.end <= first);
+        let RecordedPlan { launches, segments, .. } = &mut self.plans[plan];
+        let segment = segments.partition_point(|segment| segment.launches.end <= first);
         // SAFETY: the caller's promise.
         unsafe {
-            match (portion, &mut stretches[stretch]) {
+            match (portion, &mut segments[segment]) {
                 (Portion::Launch(_), _) => launches[first].enqueue(&self.stream),
-                (_, RecordedStretch { stopwatch: Some(stopwatch), .. }) => {
+                (_, RecordedSegment { stopwatch: Some(stopwatch), .. }) => {
                     wait(&self.stream, self.communicators.as_ref()).and_then(|()| stopwatch.time(&self.stream))
                 }
-                (_, RecordedStretch { graph, .. }) => self.stream.replay(graph),
+                (_, RecordedSegment { graph, .. }) => self.stream.replay(graph),
             }
         }
     }
 
-    /// Enqueues a whole plan and the choice of tokens, if those are one graph. Returns whether they are.
+    /// Enqueues a whole plan and the sampling of tokens, if those are one graph. Returns whether they are.
     ///
     /// # Safety
     /// See [`Self::begin`].
-    pub(crate) unsafe fn enqueue_with_choice(&mut self, plan: usize) -> Result<bool> {
-        let RecordedPlan { stretches, choosing, .. } = &self.plans[plan];
-        let untimed = choosing.as_ref().filter(|_| stretches.iter().all(|stretch| stretch.stopwatch.is_none()));
+    pub(crate) unsafe fn enqueue_with_sampling(&mut self, plan: usize) -> Result<bool> {
+        let RecordedPlan { segments, choosing, .. } = &self.plans[plan];
+        let untimed = choosing.as_ref().filter(|_| segments.iter().all(|segment| segment.stopwatch.is_none()));
         // SAFETY: the caller's promise.
         untimed.map_or(Ok(false), |graph| unsafe { self.stream.replay(graph) }.map(|()| true))
     }
 
-    /// Has a token for each wanted row left in [`Self::chosen`].
+    /// Enqueues sampling, which leaves a token for each output row in [`Self::chosen`].
     ///
     /// # Safety
     /// See [`Self::begin`].
-    pub(crate) unsafe fn enqueue_choice(&mut self, plan: usize) -> Result<()> {
+    pub(crate) unsafe fn enqueue_sampling(&mut self, plan: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.stream.replay(&self.plans[plan].choice) }
+        unsafe { self.stream.replay(&self.plans[plan].sampling) }
     }
 
     /// # Safety
     /// See [`Self::begin`].
-    pub(crate) unsafe fn enqueue_collectives(&mut self, calls: impl Iterator<Item = Collective>) -> Result<()> {
+    pub(crate) unsafe fn enqueue_collectives(&mut self, calls: impl Iterator<Item = CollectiveCall>) -> Result<()> {
         let communicators = self.communicators.as_ref().expect("ranks connect at their start");
         // SAFETY: the caller's promise.
         unsafe { communicators.enqueue(calls, self.arena, &self.stream) }
     }
 
-    /// Copies from the arena, once all that is enqueued has run.
+    /// Copies from the device's arena to the host, once all that is enqueued has run.
     pub(crate) fn fetch(&mut self, offset: usize, target: &mut [u8]) -> Result<()> {
         self.wait()?;
         // SAFETY: the stream is waited for.
         unsafe { self.stream.download(self.arena.part(offset, target.len()), target) }.and(self.stream.wait())
     }
 
-    /// Copies to the arena, once all that is enqueued has run.
+    /// Copies from the host to the device's arena, once all that is enqueued has run.
     pub(crate) fn send(&mut self, offset: usize, source: &[u8]) -> Result<()> {
         if source.is_empty() {
             return Ok(());
@@ -209,7 +217,7 @@ impl Gpu {
         unsafe { self.stream.upload(source, self.arena.part(offset, source.len())) }.and(self.stream.wait())
     }
 
-    /// See [`crate::executable::Transfer::Stream`].
+    /// See [`dsc_abi::executable::Transfer::Stream`].
     pub(crate) fn stream_stacks(&mut self, executable: &Executable, weights: &Weights, stacks: &[usize]) -> Result<()> {
         self.wait()?;
         let Some(Streaming { room, places, stages }) = &mut self.streaming else { return Ok(()) };
@@ -222,25 +230,25 @@ impl Gpu {
     pub(crate) fn finish(&mut self, outcome: Result<()>) -> Result<()> {
         let outcome = outcome.and_then(|()| self.wait());
         if outcome.is_err() {
-            // That ends the collectives which other ranks will never join.
+            // Dropping the communicators aborts the collectives that other ranks will never join.
             self.communicators = None;
             let _ = self.stream.wait();
-            (self.tables.is_faithful, self.choice.is_faithful) = (false, false);
+            (self.tables.is_faithful, self.sampling.is_faithful) = (false, false);
         }
         outcome
     }
 
-    /// Notes what the choice of tokens has done to the device's tables.
+    /// Applies to the host's mirror of the tables the changes that sampling has made on the device.
     pub(crate) fn advance(&mut self, plan: usize, tables: &Tables) {
-        tables.advance(plan, &self.chosen[..tables.count(Space::Wanted)], &mut self.tables.entries);
+        tables.advance(plan, &self.chosen[..tables.count(TokenDim::Outputs)], &mut self.tables.entries);
     }
 
-    /// Times whole steps from now on, and returns the seconds of its launches, plan after plan, since the last lap.
+    /// Turns timing on for whole steps, and returns the seconds of each launch of each plan since the last call.
     pub(crate) fn lap(&mut self) -> Result<Vec<f64>> {
         self.stream.context().bind()?;
         let mut seconds = Vec::new();
-        for RecordedPlan { launches: all, stretches, .. } in &mut self.plans {
-            for RecordedStretch { launches, stopwatch, .. } in stretches {
+        for RecordedPlan { launches: all, segments, .. } in &mut self.plans {
+            for RecordedSegment { launches, stopwatch, .. } in segments {
                 seconds.extend(match stopwatch {
                     Some(stopwatch) => stopwatch.lap(),
                     None => stopwatch.insert(Stopwatch::new(&self.stream, &all[launches.clone()])?).lap(),
@@ -250,7 +258,8 @@ impl Gpu {
         Ok(seconds)
     }
 
-    /// An id outside the vocabulary stands for a row with a logit that is not finite.
+    /// The sampled token of each output row. An id outside the vocabulary stands for a row with a logit that is not
+    /// finite.
     pub(crate) fn chosen(&self) -> &[u32] {
         &self.chosen
     }
@@ -265,7 +274,7 @@ impl Gpu {
         &self.logits
     }
 
-    /// Brings these stretches of the device's page table up to date.
+    /// Brings the `stale` ranges of the device's page table up to date.
     pub(crate) fn send_pages(&mut self, table: &[u32], mut stale: impl Iterator<Item = Range<usize>>) -> Result<()> {
         self.complete(|gpu| {
             stale.try_for_each(|entries| {
@@ -287,7 +296,12 @@ impl Gpu {
     }
 
     /// Copies the arena, and the pages and rings that open sequences hold, to the same places in `copy`.
-    pub(crate) fn fetch_memory(&mut self, executable: &Executable, ledger: &Ledger, copy: &mut Buffers) -> Result<()> {
+    pub(crate) fn fetch_memory(
+        &mut self,
+        executable: &Executable,
+        kv_manager: &KvCacheManager,
+        copy: &mut Buffers,
+    ) -> Result<()> {
         self.complete(|gpu| {
             // SAFETY: `complete` waits.
             let download = |source, target: &mut [u8]| unsafe { gpu.stream.download(source, target) };
@@ -298,10 +312,10 @@ impl Gpu {
                 };
                 match cache {
                     Cache::Paged { page_bytes } => {
-                        ledger.held_pages().try_for_each(|page| fetch(page as usize, page_bytes))?
+                        kv_manager.held_pages().try_for_each(|page| fetch(page as usize, page_bytes))?
                     }
                     Cache::Ring { entry_bytes, positions, .. } => {
-                        ledger.held_slots().try_for_each(|slot| fetch(slot, positions * entry_bytes))?;
+                        kv_manager.held_slots().try_for_each(|slot| fetch(slot, positions * entry_bytes))?;
                     }
                 }
             }

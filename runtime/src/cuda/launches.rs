@@ -5,19 +5,21 @@ use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES};
+use dsc_abi::executable::{Argument, Chip, CudaCode, CudaFunction, CudaLaunch, Executable};
+use dsc_abi::{Limits, TokenDim};
 
 use super::context::{Context, Owned, Span, Stream};
 use super::driver::{Device, call};
 use super::error::{CudaError, OLDEST_CHIP};
 use super::placement::{Place, Placement};
 use crate::error::Result;
-use crate::executable::{Argument, Chip, CudaCode, CudaFunction, CudaLaunch, Executable, Limits, Space};
 use crate::session::Tables;
 
-/// The support module's function that chooses tokens, and the size of block that it is written for.
+/// The name of the support module's sampling kernel, and the thread block size that it is written for.
 const CHOOSE: (&str, u32) = ("dsc_choose", 1024);
 
-/// A cubin runs on chips of its own major version whose minor version is no lower.
+/// Picks the newest of `chips` whose cubins run on `device`. A cubin runs on chips of its own major version whose minor
+/// version is no lower.
 pub(super) fn best_chip<'a>(chips: &'a [Chip], device: &Device) -> Result<&'a Chip, CudaError> {
     let (sm, name) = (device.sm, || device.name.clone());
     chips.iter().rfind(|chip| chip.sm / 10 == sm / 10 && chip.sm <= sm).ok_or_else(|| {
@@ -33,7 +35,7 @@ pub(super) fn best_chip<'a>(chips: &'a [Chip], device: &Device) -> Result<&'a Ch
 pub(super) struct Modules {
     functions: Vec<Function>,
     choose: Function,
-    // The functions are in these.
+    // The functions belong to these modules, which must stay loaded.
     _modules: Vec<Owned<sys::CUmodule>>,
 }
 
@@ -113,7 +115,7 @@ impl Launch {
     }
 }
 
-/// The owners of what launches point to.
+/// Resolves the arguments of launches to device addresses.
 pub(super) struct Binder<'a> {
     pub(super) executable: &'a Executable,
     pub(super) limits: Limits,
@@ -130,13 +132,13 @@ impl Binder<'_> {
         self.modules.launch(launch, launch.arguments.iter().map(|&argument| self.argument(plan, argument)).collect())
     }
 
-    /// The launch that chooses tokens from a plan's logits, and advances its tables.
-    pub(super) fn choice(&self, plan: usize) -> Launch {
+    /// The launch that samples tokens from a plan's logits, and advances its tables.
+    pub(super) fn sampling(&self, plan: usize) -> Launch {
         let (places, layout) = (&self.placement.working, self.tables.layout(plan));
         let arguments = vec![
             self.logits(plan),
-            self.argument(plan, Argument::Runs(Space::Wanted)),
-            self.working(&places.choice),
+            self.argument(plan, Argument::Runs(TokenDim::Outputs)),
+            self.working(&places.sampling),
             self.working(&places.chosen),
             self.working(&places.tables),
             Span::number(self.executable.vocabulary),
@@ -144,16 +146,16 @@ impl Binder<'_> {
             Span::number(layout.token_tables()),
             Span::number(layout.position_tables()),
         ];
-        Launch { function: self.modules.choose, blocks: self.most_wanted(plan) as u32, arguments }
+        Launch { function: self.modules.choose, blocks: self.most_outputs(plan) as u32, arguments }
     }
 
     pub(super) fn logits(&self, plan: usize) -> Span {
-        let bytes = self.most_wanted(plan) * self.executable.vocabulary * size_of::<f32>();
-        self.argument(plan, Argument::Arena { offset: self.executable.plans[plan].output, bytes })
+        let bytes = self.most_outputs(plan) * self.executable.vocabulary * size_of::<f32>();
+        self.argument(plan, Argument::Arena { offset: self.executable.plans[plan].logits_offset(), bytes })
     }
 
-    pub(super) fn most_wanted(&self, plan: usize) -> usize {
-        self.most_rows(plan).min(self.limits.max_wanted)
+    pub(super) fn most_outputs(&self, plan: usize) -> usize {
+        self.most_rows(plan).min(self.limits.max_outputs)
     }
 
     pub(super) fn working(&self, place: &Place) -> Span {
@@ -180,7 +182,7 @@ impl Binder<'_> {
             Argument::Constant(constant) => self.fixed(&fixed.constants[constant]),
             Argument::Cache(cache) => self.working(&working.pools[cache]),
             Argument::Pages => self.fixed(&fixed.pages),
-            Argument::Table(Space::Wanted, _) => table(self.most_wanted(plan)),
+            Argument::Table(TokenDim::Outputs, _) => table(self.most_outputs(plan)),
             Argument::Table(..) => table(self.most_rows(plan)),
             Argument::Runs(_) => table(Tables::runs_len(self.most_rows(plan).min(self.limits.max_batch))),
             Argument::Number(number) => Span::number(number),

@@ -29,13 +29,13 @@ impl Allocation {
         }
     }
 
-    /// New memory that lives as long as `held`.
+    /// Allocates device memory, and adds it to `held`, which keeps it alive.
     pub(super) fn held(stream: &Stream, bytes: usize, held: &mut Vec<Self>) -> Result<Span> {
         held.push(Self::new(stream.context(), bytes)?);
         Ok(held[held.len() - 1].span())
     }
 
-    /// The same, with a copy of `contents`.
+    /// Like [`Self::held`], but fills the memory with a copy of `contents`.
     pub(super) fn holding<T>(stream: &Stream, contents: &[T], held: &mut Vec<Self>) -> Result<Span> {
         let span = Self::held(stream, size_of_val(contents), held)?;
         // SAFETY: a copy from ordinary memory has read it when its call returns.
@@ -49,14 +49,14 @@ impl Allocation {
 }
 
 impl Span {
-    /// Its address, for a table that kernels load it from.
+    /// Declares the span to the simulator as a tensor, and returns its address for a table that kernels load from.
     pub(super) fn declared(self, stream: &Stream) -> u64 {
         stream.context().driver.declare_tensor(self.address, self.bytes);
         self.address
     }
 }
 
-/// Zeroed host memory that never moves, so that the device can copy it while the host does something else.
+/// Zeroed, page-locked host memory, which the device can copy while the host does something else.
 pub(super) struct Pinned<T> {
     start: Owned<*mut c_void>,
     len: usize,

@@ -7,14 +7,15 @@ use super::context::{Context, Span, Stream};
 use super::memory::Pinned;
 use crate::error::Result;
 
-/// Sending this many entries that have not changed costs less than another call to the driver.
+/// The longest gap between changed entries that one copy covers. Sending this many unchanged entries costs less than
+/// another call to the driver.
 const BRIDGED_ENTRIES: usize = 1024;
 
 /// The host's copy of tables that lie on the device.
 pub(super) struct Mirror {
-    /// Whoever has a kernel change the tables must make the same change here.
+    /// The tables' entries. Code that has a kernel change the device's tables must make the same change here.
     pub(super) entries: Pinned<i32>,
-    /// Whether the device is known to hold the same.
+    /// Whether the device is known to hold the same entries.
     pub(super) is_faithful: bool,
     device: Span,
 }
@@ -25,7 +26,7 @@ impl Mirror {
         Ok(Self { entries, is_faithful: false, device })
     }
 
-    /// Makes the device's entries equal to `wanted` in the stretches that are `in_use`, which come in order.
+    /// Makes the device's entries equal to `wanted` in the ranges that are `in_use`, which come in order.
     ///
     /// # Safety
     /// The device's tables must be alive, and the mirror left alone, until the stream has been waited for.

@@ -14,8 +14,8 @@ mod mirror;
 mod nccl;
 mod placement;
 mod recorded;
-mod sampler;
 mod simulator;
+mod spot_check;
 mod stopwatch;
 mod upload;
 
@@ -27,17 +27,17 @@ pub(crate) use self::gpu::Gpu;
 pub(crate) use self::nccl::{communicator_ids, ensure_nccl};
 pub use self::nccl::{nccl_bytes, nccl_version};
 pub(crate) use self::placement::Placement;
-pub use self::sampler::{Sampled, Sampler, Site};
+pub use self::spot_check::{CallSite, Sampled, SpotChecker};
 pub(crate) use self::upload::Uploaded;
 use crate::error::Result;
-use crate::ranks::Seat;
+use crate::ranks::LocalRank;
 
 /// What the driver says of itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DriverInfo {
-    /// The newest CUDA that it supports: 13000 for 13.0.
+    /// The newest CUDA version that the driver supports: 13000 for 13.0.
     pub version: u32,
-    /// At least one.
+    /// The GPUs, of which there is at least one.
     pub devices: Vec<DeviceInfo>,
 }
 
@@ -45,10 +45,10 @@ pub struct DriverInfo {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceInfo {
     pub name: String,
-    /// 90 for sm_90.
+    /// The compute capability: 90 for sm_90.
     pub sm: u16,
     pub total_bytes: u64,
-    /// What a session could have now: 0 if the device cannot be opened.
+    /// The memory that a session could allocate now, or 0 if the device cannot be opened.
     pub free_bytes: u64,
 }
 
@@ -80,8 +80,8 @@ pub(crate) fn device_count() -> Result<usize> {
 }
 
 /// Refuses more ranks on this machine than it has GPUs for.
-pub(crate) fn ensure_device_at(seat: Seat) -> Result<()> {
-    Driver::load()?.device_at(seat).map(drop)
+pub(crate) fn ensure_device_at(local: LocalRank) -> Result<()> {
+    Driver::load()?.device_at(local).map(drop)
 }
 
 /// The name of the device that a session would run on.

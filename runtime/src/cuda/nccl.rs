@@ -1,7 +1,7 @@
-//! A GPU's collectives.
+//! Collectives between GPUs, through NCCL.
 //!
-//! The functions are looked up in the chosen file itself, because cudarc's loader takes no path, and panics on a missing
-//! symbol.
+//! The functions are looked up in the chosen file itself, because cudarc's loader takes no path, and panics on a
+//! missing symbol.
 
 use std::error::Error as _;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -11,15 +11,15 @@ use std::{env, ptr, thread};
 use cudarc::nccl::sys::ncclDataType_t::{self, ncclFloat32, ncclUint8};
 use cudarc::nccl::sys::ncclRedOp_t::{self, ncclSum};
 use cudarc::nccl::sys::{cudaStream_t, ncclComm_t, ncclUniqueId};
+use dsc_abi::ParallelConfig;
 use libloading::Library;
 
 use super::context::{Span, Stream};
 use super::error::CudaError;
 use crate::error::Result;
-use crate::executable::Layout;
-use crate::ranks::{Alarm, Collective, Connection, Kind};
+use crate::ranks::{Alarm, CollectiveCall, Connection, Kind};
 
-/// An `ncclResult_t`, of which a later NCCL may have more than cudarc knows.
+/// An `ncclResult_t`. It is a plain number, as a later NCCL may have more values than cudarc knows.
 type Status = u32;
 
 macro_rules! functions {
@@ -85,27 +85,27 @@ pub fn nccl_version() -> Result<u32> {
     Ok(version as u32)
 }
 
-/// How many ranks exchange within a group, and across groups.
-fn sizes(layout: Layout) -> [usize; 2] {
+/// The number of ranks in a collective within a group, and in one across groups.
+fn sizes(layout: ParallelConfig) -> [usize; 2] {
     [layout.tp, if layout.ep > 1 { layout.dp } else { 1 }]
 }
 
 /// What NCCL may allocate on each GPU. It is a generous guess, as NCCL does not say.
-pub fn nccl_bytes(layout: Layout) -> u64 {
+pub fn nccl_bytes(layout: ParallelConfig) -> u64 {
     const COMMUNICATOR_BYTES: u64 = 400_000_000;
     COMMUNICATOR_BYTES * sizes(layout).iter().filter(|&&ranks| ranks > 1).count() as u64
 }
 
 /// Fails if the ranks of `layout` need NCCL and there is none.
-pub(crate) fn ensure_nccl(layout: Layout) -> Result<()> {
+pub(crate) fn ensure_nccl(layout: ParallelConfig) -> Result<()> {
     if sizes(layout) != [1, 1] {
         Nccl::load()?;
     }
     Ok(())
 }
 
-/// See [`Connection::ids`]. That of a single rank is empty.
-pub(crate) fn communicator_ids(layout: Layout) -> Result<Vec<Vec<u8>>> {
+/// New NCCL ids for [`Connection::ids`]. A communicator of a single rank gets an empty id.
+pub(crate) fn communicator_ids(layout: ParallelConfig) -> Result<Vec<Vec<u8>>> {
     let id = |ranks: usize| {
         if ranks == 1 {
             return Ok(Vec::new());
@@ -122,7 +122,7 @@ pub(crate) fn communicator_ids(layout: Layout) -> Result<Vec<Vec<u8>>> {
 /// One rank's communicators.
 pub(super) struct Communicators {
     nccl: &'static Nccl,
-    /// Within its group and across groups. Either is null if it has no other rank.
+    /// The communicator within the rank's group, and the one across groups. Each is null if it has no other rank.
     handles: [ncclComm_t; 2],
     group: usize,
     alarm: Alarm,
@@ -132,15 +132,16 @@ pub(super) struct Communicators {
 unsafe impl Send for Communicators {}
 
 impl Communicators {
-    /// Returns when the other ranks have joined too, if there are any. The rank's context must be bound.
-    pub(super) fn join(layout: Layout, rank: usize, connection: &Connection<'_>) -> Result<Option<Self>> {
+    /// Creates the rank's communicators, if it needs any, and returns when the other ranks have joined too. The rank's
+    /// context must be bound.
+    pub(super) fn join(layout: ParallelConfig, rank: usize, connection: &Connection<'_>) -> Result<Option<Self>> {
         if sizes(layout) == [1, 1] {
             return Ok(None);
         }
         let (nccl, group, place) = (Nccl::load()?, rank / layout.tp, rank % layout.tp);
         let mut joined = Self { nccl, handles: [ptr::null_mut(); 2], group, alarm: connection.link.alarm.clone() };
-        let seats = [(group, place), (layout.dp + place, group)];
-        for ((handle, ranks), (id, own)) in joined.handles.iter_mut().zip(sizes(layout)).zip(seats) {
+        let locals = [(group, place), (layout.dp + place, group)];
+        for ((handle, ranks), (id, own)) in joined.handles.iter_mut().zip(sizes(layout)).zip(locals) {
             if ranks > 1 {
                 let internal = std::array::from_fn(|byte| c_char::from_ne_bytes([connection.ids[id][byte]]));
                 // SAFETY: the pointer is to a field, and the id is one of NCCL's.
@@ -156,12 +157,12 @@ impl Communicators {
     /// The `arena` must be alive until the stream has run them.
     pub(super) unsafe fn enqueue(
         &self,
-        mut calls: impl Iterator<Item = Collective>,
+        mut calls: impl Iterator<Item = CollectiveCall>,
         arena: Span,
         stream: &Stream,
     ) -> Result<()> {
         let (nccl, [within, across], stream) = (self.nccl, self.handles, stream.raw().cast());
-        let enqueue = |Collective { kind, from, to, bytes }| {
+        let enqueue = |CollectiveCall { kind, from, to, bytes }| {
             let (is_root, floats) = (|root| root == self.group, bytes / size_of::<f32>());
             let at = |offset, is_used: bool| arena.part(offset, if is_used { bytes } else { 0 }).address as *mut c_void;
             // SAFETY: the parts that this rank uses lie within the arena.
@@ -231,8 +232,8 @@ impl Communicators {
 }
 
 impl Drop for Communicators {
-    /// Aborting, unlike destroying, ends any collective that is waiting. One group aborts both, since an abort alone waits
-    /// for the device, and so for the other's collective.
+    /// Aborts the communicators, which unlike destroying them ends any collective that is waiting. Both aborts share
+    /// one NCCL group call, since an abort alone waits for the device, and so for the other's collective.
     fn drop(&mut self) {
         // SAFETY: the communicators are alive, and are not used again.
         unsafe {

@@ -5,30 +5,31 @@
 
 use std::ops::Range;
 
+use dsc_abi::executable::{CudaCode, Executable, Home, Weight};
+use dsc_abi::{Limits, PAGE_POSITIONS, Pools};
+
 use super::error::CudaError;
 use super::nccl::nccl_bytes;
-use crate::abi::PAGE_POSITIONS;
-use crate::executable::{CudaCode, Executable, Limits, Weight};
-use crate::footprint::{Home, Pools};
-use crate::session::{Choice, Options, table_bytes};
+use crate::Footprint;
+use crate::session::{Options, Sampling, table_bytes};
 
-/// What the driver gives an allocation of its own, and enough for any load.
+/// The alignment of every place. It is what the driver gives an allocation, and is enough for any load instruction.
 const ALIGNMENT: usize = 256;
 
 /// A range of bytes within an allocation.
 pub(super) type Place = Range<usize>;
 
 pub(crate) struct Placement {
-    /// Empty for those that the rank keeps on its host, or does not hold.
+    /// The place of each weight. It is empty for a weight that the rank keeps on its host, or does not hold.
     pub(super) weights: Vec<Place>,
-    /// For those of streamed stacks: their places within [`Working::streamed`].
+    /// The place within [`Working::streamed`] of each weight that belongs to a streamed stack.
     pub(super) streamed: Vec<Option<Place>>,
     pub(super) weight_bytes: usize,
     pub(super) fixed: Fixed,
     pub(super) working: Working,
 }
 
-/// In order of address.
+/// The places in the allocation that kernels only read, in order of address.
 pub(super) struct Fixed {
     pub(super) constants: Vec<Place>,
     pub(super) stacks: Vec<Place>,
@@ -41,7 +42,7 @@ pub(super) struct Working {
     pub(super) scratch: Place,
     pub(super) pools: Vec<Place>,
     pub(super) tables: Place,
-    pub(super) choice: Place,
+    pub(super) sampling: Place,
     pub(super) chosen: Place,
     pub(super) streamed: Place,
     pub(super) bytes: usize,
@@ -77,15 +78,15 @@ impl Placement {
             scratch: take(&mut end, code.scratch_bytes),
             pools: executable.caches.iter().map(|&cache| take(&mut end, limits.pool_bytes(pools, cache))).collect(),
             tables: take(&mut end, table_bytes(executable, limits)),
-            choice: take(&mut end, Choice::WORDS * size_of::<i32>()),
-            chosen: take(&mut end, limits.max_wanted.saturating_mul(size_of::<u32>())),
+            sampling: take(&mut end, Sampling::WORDS * size_of::<i32>()),
+            chosen: take(&mut end, limits.max_outputs.saturating_mul(size_of::<u32>())),
             streamed: if streamed_bytes > 0 { take(&mut end, streamed_bytes) } else { 0..0 },
             bytes: end,
         };
         Self { weights, streamed, weight_bytes, fixed, working }
     }
 
-    /// The size of all three.
+    /// The total size of the three allocations.
     pub(crate) fn bytes(&self) -> u64 {
         self.weight_bytes.saturating_add(self.fixed.bytes).saturating_add(self.working.bytes) as u64
     }
@@ -94,7 +95,7 @@ impl Placement {
 /// Refuses a session that needs more than `free` bytes, and names the longest context that would fit.
 pub(super) fn check_fit(executable: &Executable, options: &Options, device: &str, free: u64) -> Result<(), CudaError> {
     let limits = options.limits;
-    let needed = executable.footprint_with(limits, options.pools(), 1);
+    let needed = Footprint::with_pools(executable, limits, options.pools(), 1);
     let for_nccl = nccl_bytes(executable.layout);
     // The driver rounds allocations up and keeps graphs on the device, so it is left some room.
     let room = (free - (free / 64).min(64 << 20)).saturating_sub(for_nccl);
@@ -102,7 +103,7 @@ pub(super) fn check_fit(executable: &Executable, options: &Options, device: &str
         return Ok(());
     }
     let fits =
-        |pages| executable.footprint(Limits { max_context: pages * PAGE_POSITIONS, ..limits }, 1).total() <= room;
+        |pages| Footprint::of(executable, Limits { max_context: pages * PAGE_POSITIONS, ..limits }, 1).total() <= room;
     let (mut fitting, mut too_many) = (0, limits.pages_per_sequence());
     while too_many - fitting > 1 {
         let middle = fitting.midpoint(too_many);

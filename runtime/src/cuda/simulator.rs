@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use dsc_abi::executable::{Code, CudaCode, CudaLaunch, Executable};
+
 use super::context::{Context, Stream};
 use super::driver::Driver;
 use super::error::CudaError;
 use super::launches::{self, Modules};
 use crate::error::{Error, Result};
-use crate::executable::{Code, CudaCode, CudaLaunch, Executable};
 
 /// An executable's code, loaded with none of its memory.
 pub(super) struct Simulator {
@@ -38,7 +39,8 @@ impl Simulator {
         code
     }
 
-    /// `launch` is a number in the plan's own list, and not one of the host's.
+    /// The CUDA form of a launch. `launch` is an index among all the plan's launches, and must not be one of the
+    /// host's.
     pub(super) fn launch(&self, plan: usize, launch: usize) -> &CudaLaunch {
         &self.code().launches[plan][self.executable.plans[plan].device_launch(launch)]
     }

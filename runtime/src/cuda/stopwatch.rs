@@ -16,7 +16,7 @@ pub(super) struct Stopwatch {
     /// The launches, with an event before each and after the last.
     graph: Graph,
     events: Vec<Owned<sys::CUevent>>,
-    /// Of each launch, since the last lap.
+    /// The time spent in each launch since [`Self::lap`] was last called.
     seconds: Vec<f64>,
 }
 

@@ -9,9 +9,7 @@ use super::context::{Span, Stream};
 use super::launches::Binder;
 use super::memory::{Allocation, Pinned};
 use super::placement::{Place, Placement};
-use crate::abi::{GROUP_ROWS, WORD_BYTES};
 use crate::error::Result;
-use crate::executable::{Element, Part, Role};
 use crate::weights::{Runs, Weights};
 
 const BAR: &str = "uploading weights {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}";
@@ -19,58 +17,14 @@ const BAR: &str = "uploading weights {wide_bar} {decimal_bytes} of {decimal_tota
 /// The size of each of the two staging buffers.
 const STAGE_BYTES: usize = 32 << 20;
 
-/// One thread cannot page a checkpoint in as fast as the bus takes it, so each fills this much of a stage.
+/// The bytes of a staging buffer that each thread fills. One thread alone cannot page a checkpoint in as fast as the
+/// bus takes it.
 const SHARE_BYTES: usize = 4 << 20;
 
 /// The contents of an allocation, as pieces in order of address.
 struct Image<'a> {
-    pieces: Vec<(&'a Place, Piece<'a>)>,
+    pieces: Vec<(&'a Place, Runs<'a>)>,
     target: Span,
-}
-
-enum Piece<'a> {
-    Plain(Runs<'a>),
-    /// Part of a quantised matrix, whose rows take turns every `unit` bytes. On the device they follow each other.
-    Interleaved {
-        bytes: Runs<'a>,
-        row_bytes: usize,
-        unit: usize,
-    },
-}
-
-impl<'a> Piece<'a> {
-    fn of_weight(weights: &'a Weights, index: usize) -> Self {
-        let (table, bytes) = (weights.table(), weights.runs(index));
-        let (owner, unit) = match table[index].role {
-            Role::Scales(owner) => (owner, table[index].element.bits() / 8),
-            _ => (index, WORD_BYTES),
-        };
-        match table[owner].element {
-            Element::Q8 | Element::Q4 => {
-                let parts = if let Part::Cut { axis: 0, parts } = table[owner].part { parts } else { 1 };
-                Self::Interleaved { bytes, row_bytes: bytes.len() * parts / table[owner].shape[0], unit }
-            }
-            _ => Self::Plain(bytes),
-        }
-    }
-
-    /// Copies its bytes from `start` on.
-    fn copy(&self, mut start: usize, mut target: &mut [u8]) {
-        match *self {
-            Self::Plain(bytes) => bytes.copy(start, target),
-            Self::Interleaved { bytes, row_bytes, unit } => {
-                while let Some(part) =
-                    target.split_off_mut(..target.len().min(unit - start % unit)).filter(|part| !part.is_empty())
-                {
-                    let (row, within) = (start / row_bytes, start % row_bytes);
-                    let group = (row - row % GROUP_ROWS) * row_bytes;
-                    let from = group + (within / unit * GROUP_ROWS + row % GROUP_ROWS) * unit + within % unit;
-                    bytes.copy(from, part);
-                    start += part.len();
-                }
-            }
-        }
-    }
 }
 
 /// The copy of some [`Weights`] on the device, for as long as any session uses it.
@@ -78,7 +32,7 @@ impl<'a> Piece<'a> {
 pub(crate) struct Uploaded(Mutex<Weak<Allocation>>);
 
 impl Uploaded {
-    /// Unless it was made for another placement.
+    /// The uploaded weights, if they are still alive and have the size that `placement` needs.
     pub(super) fn get(&self, placement: &Placement) -> Option<Arc<Allocation>> {
         self.lock().upgrade().filter(|known| known.span().bytes == placement.weight_bytes.max(1) as u64)
     }
@@ -99,7 +53,7 @@ pub(super) fn upload_weights(
     let (places, target) =
         (placement.weights.iter().enumerate().filter(|(_, place)| !place.is_empty()), allocation.span());
     places.clone().for_each(|(_, place)| _ = target.part(place.start, place.len()).declared(stream));
-    let pieces = places.map(|(index, place)| (place, Piece::of_weight(weights, index))).collect();
+    let pieces = places.map(|(index, place)| (place, weights.runs(index))).collect();
     Image { pieces, target }.upload(stream, &mut Stages::new(stream, target)?, show_progress)?;
     *weights.uploaded.lock() = Arc::downgrade(&allocation);
     Ok(allocation)
@@ -114,7 +68,7 @@ pub(super) fn stream_weights(
     stages: &mut Stages,
 ) -> Result<()> {
     places.iter().for_each(|(_, place)| _ = target.part(place.start, place.len()).declared(stream));
-    let pieces = places.iter().map(|&(index, place)| (place, Piece::of_weight(weights, index))).collect();
+    let pieces = places.iter().map(|&(index, place)| (place, weights.runs(index))).collect();
     let target = target.part(0, places.last().map_or(0, |(_, place)| place.end));
     Image { pieces, target }.upload(stream, stages, false)
 }
@@ -136,15 +90,15 @@ pub(super) fn upload_tables(stream: &Stream, binder: &Binder<'_>, held: &Weights
         .chain([page_table.iter().flat_map(|page| page.to_le_bytes()).collect()]);
     let (tables, places): (Vec<Vec<u8>>, _) =
         (tables.collect(), fixed.constants.iter().chain(&fixed.stacks).chain([&fixed.pages]));
-    let pieces = places.zip(tables.iter().map(|table| Piece::Plain(table[..].into()))).collect();
+    let pieces = places.zip(tables.iter().map(|table| table[..].into())).collect();
     Image { pieces, target: binder.fixed }.upload(stream, &mut Stages::new(stream, binder.fixed)?, false)
 }
 
-/// The two buffers through which an upload goes.
+/// The two pinned staging buffers through which an upload goes.
 pub(super) struct Stages([Pinned<u8>; 2]);
 
 impl Stages {
-    /// For uploads to `target`, or to any part of it.
+    /// Allocates staging buffers for uploads to `target`, or to any part of it.
     pub(super) fn new(stream: &Stream, target: Span) -> Result<Self> {
         let stage = || Pinned::new(stream.context(), STAGE_BYTES.min(target.bytes as usize));
         Ok(Self([stage()?, stage()?]))
@@ -152,7 +106,7 @@ impl Stages {
 }
 
 impl Image<'_> {
-    /// Fills one pinned buffer while the device reads the other.
+    /// Uploads the image, filling one staging buffer while the device reads the other.
     fn upload(&self, stream: &Stream, Stages(stages): &mut Stages, show_progress: bool) -> Result<()> {
         let total = self.target.bytes as usize;
         let bar = progress_bar(self.target.bytes, show_progress);
@@ -160,7 +114,7 @@ impl Image<'_> {
             let stage = &mut stages[number % 2][..STAGE_BYTES.min(total - start)];
             self.fill_in_parallel(stage, start);
             stream.wait()?;
-            // SAFETY: the stage is next touched, or freed, after another wait.
+            // SAFETY: the staging buffer is next touched, or freed, after another wait.
             unsafe { stream.upload(stage, self.target.part(start, stage.len()))? };
             bar.inc(stage.len() as u64);
         }
@@ -190,7 +144,7 @@ impl Image<'_> {
     }
 }
 
-/// It draws only on a terminal.
+/// A progress bar, which is drawn only on a terminal.
 fn progress_bar(total: u64, is_shown: bool) -> ProgressBar {
     let bar = if is_shown { ProgressBar::new(total) } else { ProgressBar::hidden() };
     let style = ProgressStyle::with_template(BAR).expect("the template is valid");
@@ -205,10 +159,8 @@ mod tests {
     fn windows_of_any_size_add_up_to_the_image() {
         let places = [0..3, 4..4, 4..9, 11..12];
         let contents: [&[u8]; 4] = [&[1, 2, 3], &[], &[4, 5, 6, 7, 8], &[9]];
-        let image = Image {
-            pieces: places.iter().zip(contents.map(|bytes| Piece::Plain(bytes.into()))).collect(),
-            target: Span::number(0),
-        };
+        let image =
+            Image { pieces: places.iter().zip(contents.map(|bytes| bytes.into())).collect(), target: Span::number(0) };
         for size in 1..=12 {
             let mut bytes = [0; 12];
             bytes.chunks_mut(size).enumerate().for_each(|(number, window)| image.fill(window, number * size));

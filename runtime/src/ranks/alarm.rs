@@ -14,8 +14,8 @@ pub(super) type GiveUp = fn(&dyn miette::Diagnostic) -> !;
 
 static LAST_RESORT: OnceLock<GiveUp> = OnceLock::new();
 
-/// Has `give_up` called if the process outlives the failure of a rank by five seconds, as one that is blocked within NCCL or
-/// MPI cannot be interrupted. Only the first call has an effect.
+/// Has `give_up` called if the process outlives the failure of a rank by five seconds, as one that is blocked within
+/// NCCL or MPI cannot be interrupted. Only the first call has an effect.
 pub(super) fn after_rank_failure(give_up: GiveUp) {
     LAST_RESORT.get_or_init(|| give_up);
 }
@@ -25,7 +25,7 @@ pub(super) fn after_rank_failure(give_up: GiveUp) {
 pub(crate) struct Alarm(Arc<OnceLock<(usize, String)>>);
 
 impl Alarm {
-    /// Returns the failure that came first, as later ones follow from it.
+    /// Records that `rank` has failed. Returns the failure that came first, as later ones follow from it.
     pub(crate) fn raise(&self, rank: usize, error: &Error) -> Error {
         let (rank, problem) = self.0.get_or_init(|| (rank, error.to_string())).clone();
         if let Some(&give_up) = LAST_RESORT.get() {

@@ -2,17 +2,17 @@
 
 use std::sync::mpsc::{self, Receiver, Sender};
 
+use dsc_abi::ParallelConfig;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Alarm, Communicators, Seat, World};
+use super::{Alarm, Communicators, LocalRank, World};
 use crate::error::{Error, Result};
-use crate::executable::Layout;
 
-/// One rank's ends.
+/// One rank's connection to the others.
 pub(crate) struct Link {
     pub(super) rank: usize,
-    pub(super) seat: Seat,
+    pub(super) local: LocalRank,
     pub(crate) alarm: Alarm,
     carrier: Carrier,
 }
@@ -20,7 +20,7 @@ pub(crate) struct Link {
 type Channel = (Sender<Vec<u8>>, Receiver<Vec<u8>>);
 
 enum Carrier {
-    /// Rank 0 has one for each of the others, and they have one each.
+    /// Channels within one process. Rank 0 has one for each other rank, and each other rank has one to rank 0.
     Threads(Vec<Channel>),
     Processes(World),
 }
@@ -30,7 +30,7 @@ pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
 }
 
 impl Link {
-    /// One for each of so many threads.
+    /// Makes a link for each of `ranks` threads of this process.
     pub(super) fn among_threads(ranks: usize) -> Vec<Self> {
         let pair = |_| {
             let ((down, orders), (up, answers)) = (mpsc::channel(), mpsc::channel());
@@ -40,7 +40,7 @@ impl Link {
         let alarm = Alarm::default();
         let link = |(rank, channels)| Self {
             rank,
-            seat: Seat { local_rank: rank, local_ranks: ranks },
+            local: LocalRank { local_rank: rank, local_ranks: ranks },
             alarm: alarm.clone(),
             carrier: Carrier::Threads(channels),
         };
@@ -49,10 +49,10 @@ impl Link {
 
     pub(super) fn in_world(world: &World) -> Self {
         let carrier = Carrier::Processes(world.clone());
-        Self { rank: world.rank(), seat: world.seat(), alarm: world.alarm().clone(), carrier }
+        Self { rank: world.rank(), local: world.local(), alarm: world.alarm().clone(), carrier }
     }
 
-    pub(crate) fn communicators(&self, layout: Layout) -> Result<Communicators> {
+    pub(crate) fn communicators(&self, layout: ParallelConfig) -> Result<Communicators> {
         match &self.carrier {
             Carrier::Threads(_) => Err(Error::NotLaunched { layout }),
             Carrier::Processes(world) => world.mpi().communicators(layout),

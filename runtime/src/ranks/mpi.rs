@@ -6,30 +6,31 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use dsc_abi::ParallelConfig;
 use mpi::Threading;
 use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::topology::{Color, SimpleCommunicator};
 use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Root, Source};
 
-use super::{Alarm, Collective, GiveUp, Kind, Launch, Seat};
+use super::{Alarm, CollectiveCall, GiveUp, Kind, Launch, LocalRank};
 use crate::error::{Error, Result};
-use crate::executable::Layout;
 use crate::host;
 
 const MESSAGE: i32 = 0;
-/// It holds one byte: whether it is its sender's last.
+/// The tag of a heartbeat message, whose one byte says whether it is its sender's last.
 const HEARTBEAT: i32 = 1;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 /// How long a rank looks for a message without sleeping: enough for rank 0 to sample a token and come back.
 const PATIENCE: Duration = Duration::from_millis(5);
-/// MPI itself would keep a core busy while a server has nothing to do.
+/// How long a rank sleeps between looks for a message. A blocking receive would keep a core busy while a server has
+/// nothing to do.
 const NAP: Duration = Duration::from_millis(1);
 
 pub(super) struct Mpi {
     launch: Launch,
-    seat: Seat,
+    local: LocalRank,
     local_cores: usize,
     alarm: Alarm,
     is_ending: Arc<AtomicBool>,
@@ -58,7 +59,7 @@ impl Mpi {
         let watch = thread::Builder::new().name("dsc-watch".into()).spawn(move || watch(launch, &flag, on_loss));
         Ok(Self {
             launch,
-            seat: Seat { local_rank: local.rank() as usize, local_ranks: local.size() as usize },
+            local: LocalRank { local_rank: local.rank() as usize, local_ranks: local.size() as usize },
             local_cores: any_cores.iter().map(|&is_allowed| usize::from(is_allowed)).sum(),
             alarm,
             is_ending,
@@ -71,11 +72,11 @@ impl Mpi {
         self.launch
     }
 
-    pub(super) fn seat(&self) -> Seat {
-        self.seat
+    pub(super) fn local(&self) -> LocalRank {
+        self.local
     }
 
-    /// The cores that any rank of this machine may use.
+    /// The number of cores that at least one rank of this machine may use.
     pub(super) fn local_cores(&self) -> usize {
         self.local_cores
     }
@@ -93,8 +94,8 @@ impl Mpi {
         sender.receive_vec_with_tag(MESSAGE).0
     }
 
-    /// All ranks have to call it.
-    pub(super) fn communicators(&self, Layout { tp, .. }: Layout) -> Result<Communicators> {
+    /// Creates this rank's communicators. All ranks have to call it.
+    pub(super) fn communicators(&self, ParallelConfig { tp, .. }: ParallelConfig) -> Result<Communicators> {
         let split = |color: usize| {
             let part = SimpleCommunicator::world().split_by_color(Color::with_value(color as i32));
             ManuallyDrop::new(part.expect("every rank has a colour"))
@@ -104,7 +105,8 @@ impl Mpi {
 }
 
 impl Drop for Mpi {
-    /// After a failure others may be within a collective. Ending without a word then has the launcher stop them.
+    /// Finalises MPI, unless a rank has failed. Other ranks may then be within a collective, and exiting without
+    /// finalising makes the launcher stop them.
     fn drop(&mut self) {
         if self.alarm.check().is_err() || thread::panicking() {
             return;
@@ -119,10 +121,11 @@ impl Drop for Mpi {
     }
 }
 
-/// Tells all other ranks that this one is alive until it `is_ending`, and returns when they all have ended too.
+/// Sends heartbeats to all other ranks until `is_ending` is set, and returns when they all have ended too. Calls
+/// `on_loss` if one falls silent.
 fn watch(Launch { rank, ranks }: Launch, is_ending: &AtomicBool, on_loss: GiveUp) {
     let (world, others) = (SimpleCommunicator::world(), (0..ranks).filter(|&other| other != rank));
-    // For each rank that has not ended: for how long this one has listened in vain. Time that it was itself stopped for,
+    // This holds how long each rank that has not ended has been silent. Time for which this process was itself stopped,
     // as by Ctrl-Z, does not count.
     let mut silences: Vec<Option<Duration>> =
         (0..ranks).map(|other| (other != rank).then_some(Duration::ZERO)).collect();
@@ -149,10 +152,10 @@ fn watch(Launch { rank, ranks }: Launch, is_ending: &AtomicBool, on_loss: GiveUp
     }
 }
 
-/// They last as long as MPI does, as freeing one takes all its ranks.
+/// One rank's MPI communicators. They last as long as MPI does, as freeing one needs all its ranks to take part.
 pub(crate) struct Communicators {
     group: ManuallyDrop<SimpleCommunicator>,
-    /// Of the ranks that have this one's place in their groups.
+    /// The communicator of the ranks that have the same index within their groups as this one.
     across: ManuallyDrop<SimpleCommunicator>,
 }
 
@@ -160,7 +163,7 @@ pub(crate) struct Communicators {
 unsafe impl Send for Communicators {}
 
 impl Communicators {
-    pub(crate) fn run(&self, Collective { kind, from, to, bytes }: Collective, arena: &mut [u8]) {
+    pub(crate) fn run(&self, CollectiveCall { kind, from, to, bytes }: CollectiveCall, arena: &mut [u8]) {
         let (own, process) = (self.across.rank() as usize, |root: usize| self.across.process_at_rank(root as i32));
         match kind {
             Kind::AllReduce => {
@@ -184,7 +187,7 @@ impl Communicators {
     }
 }
 
-/// The f32 in so many `bytes` from each of the aligned `starts`.
+/// Views `bytes` of the arena as f32 from each of the aligned `starts`. The ranges must not overlap.
 fn disjoint<const N: usize>(arena: &mut [u8], starts: [usize; N], bytes: usize) -> [&mut [f32]; N] {
     let parts = arena.get_disjoint_mut(starts.map(|start| start..start + bytes)).expect("live buffers lie apart");
     // SAFETY: any bits are an f32.

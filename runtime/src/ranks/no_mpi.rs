@@ -1,8 +1,9 @@
-//! What stands for MPI in a build without it. Neither type has a value.
+//! Stand-ins for the MPI types in a build without MPI. Neither type has a value.
 
-use super::{Alarm, Collective, GiveUp, Launch, Seat};
+use dsc_abi::ParallelConfig;
+
+use super::{Alarm, CollectiveCall, GiveUp, Launch, LocalRank};
 use crate::error::{Error, Result};
-use crate::executable::Layout;
 
 pub(super) enum Mpi {}
 
@@ -17,7 +18,7 @@ impl Mpi {
         match *self {}
     }
 
-    pub(super) fn seat(&self) -> Seat {
+    pub(super) fn local(&self) -> LocalRank {
         match *self {}
     }
 
@@ -33,13 +34,13 @@ impl Mpi {
         match *self {}
     }
 
-    pub(super) fn communicators(&self, _: Layout) -> Result<Communicators> {
+    pub(super) fn communicators(&self, _: ParallelConfig) -> Result<Communicators> {
         match *self {}
     }
 }
 
 impl Communicators {
-    pub(crate) fn run(&self, _: Collective, _: &mut [u8]) {
+    pub(crate) fn run(&self, _: CollectiveCall, _: &mut [u8]) {
         match *self {}
     }
 }

@@ -4,27 +4,31 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use dsc_abi::ParallelConfig;
+use dsc_abi::executable::{Code, Executable};
+
 use super::follower::{self, Member};
-use super::{Connection, Link, Order, Readiness, Seat, World};
+use super::{Connection, Link, LocalRank, Order, Readiness, World};
+use crate::artifact::fingerprint;
 use crate::cuda;
 use crate::error::{Error, Result};
-use crate::executable::{Code, Executable, Layout};
-use crate::session::{Device, Ledger, Move, Options, Step};
+use crate::session::{Device, KvCacheManager, Move, Options, Step};
 use crate::weights::Weights;
 
-/// Dropping them stops them.
+/// Rank 0's handle on the other ranks. Dropping it stops them.
 pub(crate) struct Peers {
     link: Link,
     executable: Arc<Executable>,
     threads: Vec<JoinHandle<()>>,
     /// The ranks that have yet to say whether they are ready.
     unheard: Range<usize>,
-    /// Those of the latest step that had any outside the first group.
+    /// The logits of all groups, from the latest step that had outputs outside the first group.
     logits: Vec<f32>,
 }
 
 impl Peers {
-    /// Has the others get ready, if the executable has any. Without a `world`, they are threads with a GPU each.
+    /// Tells the other ranks to get ready, if the executable has any. Without a `world`, they are threads with a GPU
+    /// each.
     pub(crate) fn greet(
         executable: &Arc<Executable>,
         weights: &Arc<Weights>,
@@ -32,7 +36,7 @@ impl Peers {
         world: Option<&World>,
     ) -> Result<Option<Self>> {
         let layout = executable.layout;
-        layout.ensure_ranks(world, matches!(executable.code, Code::Cuda(_)))?;
+        ensure_ranks(layout, world, matches!(executable.code, Code::Cuda(_)))?;
         let mut links = match world {
             Some(world) => world.claim(true).map(|()| vec![Link::in_world(world)])?,
             None if layout.ranks() == 1 => return Ok(None),
@@ -49,7 +53,7 @@ impl Peers {
         let threads = threads.map_err(|cause| Error::ThreadsRefused { threads: layout.ranks(), cause })?;
         let (link, executable) = (links.remove(0), Arc::clone(executable));
         let peers = Self { link, executable, threads, unheard: 1..layout.ranks(), logits: Vec::new() };
-        let (artifact, weights) = (peers.executable.fingerprint(), weights.sample());
+        let (artifact, weights) = (fingerprint(&peers.executable), weights.sample());
         peers.order(
             0..layout.dp,
             &Order::Prepare { artifact, weights, limits: options.limits, shared: options.shared },
@@ -57,11 +61,11 @@ impl Peers {
         Ok(Some(peers))
     }
 
-    pub(crate) fn seat(&self) -> Seat {
-        self.link.seat
+    pub(crate) fn local(&self) -> LocalRank {
+        self.link.local
     }
 
-    /// Joins `device` with theirs, unless one of them could not start.
+    /// Waits for the other ranks to be ready, and connects `device` to theirs. Fails if one of them could not start.
     pub(crate) fn connect(&mut self, device: &mut Device) -> Result<()> {
         for rank in self.unheard.by_ref() {
             match self.link.receive(rank)? {
@@ -81,10 +85,11 @@ impl Peers {
         self.order(0..self.executable.layout.dp, &Order::WarmUp)
     }
 
-    /// A group with no sequence in the step takes it too, as others need its experts.
-    pub(crate) fn start_step(&self, plan: usize, step: &Step, ledgers: &[Ledger]) -> Result<()> {
-        ledgers.iter().enumerate().try_for_each(|(group, ledger)| {
-            let pages = ledger.unsent_pages().map(|entries| (entries.start, ledger.page_table()[entries].to_vec()));
+    /// Sends a step to the other ranks. A group with no sequence in the step runs it too, as others need its experts.
+    pub(crate) fn start_step(&self, plan: usize, step: &Step, kv_managers: &[KvCacheManager]) -> Result<()> {
+        kv_managers.iter().enumerate().try_for_each(|(group, kv_manager)| {
+            let pages =
+                kv_manager.unsent_pages().map(|entries| (entries.start, kv_manager.page_table()[entries].to_vec()));
             self.order(group..group + 1, &Order::Step { plan, step: step.clone(), pages: pages.collect() })
         })
     }
@@ -93,11 +98,11 @@ impl Peers {
         self.order(group..group + 1, &Order::Copy(moves.to_vec()))
     }
 
-    /// Puts the rows of all groups in [`Self::logits`], in the order of their segments.
+    /// Gathers the logits of all groups into [`Self::logits`], in the order of their segments.
     pub(crate) fn gather_logits(&mut self, step: &Step, own: &[f32]) -> Result<()> {
         let mut own = own.chunks(self.executable.vocabulary);
         self.logits.clear();
-        for group in step.extents.iter().flat_map(|extent| std::iter::repeat_n(extent.group, extent.wanted)) {
+        for group in step.extents.iter().flat_map(|extent| std::iter::repeat_n(extent.group, extent.outputs)) {
             if group == 0 {
                 self.logits.extend(own.next().unwrap_or_default());
             } else {
@@ -142,7 +147,7 @@ impl Drop for Peers {
     }
 }
 
-/// A failure, or even a panic, raises the alarm, which ends the others' waits.
+/// Runs a follower on this thread. A failure, or even a panic, raises the alarm, which ends the other ranks' waits.
 fn follow_on_thread(link: &Link, member: Member) {
     let follow = std::panic::AssertUnwindSafe(|| follower::follow(link, || Ok(member)));
     if std::panic::catch_unwind(follow).is_err() {
@@ -150,20 +155,17 @@ fn follow_on_thread(link: &Link, member: Member) {
     }
 }
 
-impl Layout {
-    /// Refuses a layout that has other ranks than `world`, or more than this machine has GPUs for.
-    pub fn ensure_ranks(self, world: Option<&World>, is_for_gpus: bool) -> Result<()> {
-        match world.map(World::ranks) {
-            Some(found) if found != self.ranks() => Err(Error::WrongLayout { layout: self, what: "rank", found }),
-            None if self.ranks() > 1 && !is_for_gpus => Err(Error::NotLaunched { layout: self }),
-            None if self.ranks() > 1 => match cuda::device_count()? {
-                found if found < self.ranks() => Err(Error::WrongLayout { layout: self, what: "GPU", found }),
-                _ => cuda::ensure_nccl(self),
-            },
-            _ if is_for_gpus => {
-                cuda::ensure_device_at(world.map_or(Seat::ALONE, World::seat)).and_then(|()| cuda::ensure_nccl(self))
-            }
-            _ => Ok(()),
-        }
+/// Refuses a layout whose number of ranks differs from that of `world`, or exceeds this machine's GPUs.
+pub fn ensure_ranks(layout: ParallelConfig, world: Option<&World>, is_for_gpus: bool) -> Result<()> {
+    match world.map(World::ranks) {
+        Some(found) if found != layout.ranks() => Err(Error::WrongLayout { layout, what: "rank", found }),
+        None if layout.ranks() > 1 && !is_for_gpus => Err(Error::NotLaunched { layout }),
+        None if layout.ranks() > 1 => match cuda::device_count()? {
+            found if found < layout.ranks() => Err(Error::WrongLayout { layout, what: "GPU", found }),
+            _ => cuda::ensure_nccl(layout),
+        },
+        _ if is_for_gpus => cuda::ensure_device_at(world.map_or(LocalRank::ALONE, World::local))
+            .and_then(|()| cuda::ensure_nccl(layout)),
+        _ => Ok(()),
     }
 }

@@ -7,28 +7,30 @@ use std::{env, fmt, thread};
 use super::follower::{self, Member};
 use super::link::encode;
 use super::mpi::Mpi;
-use super::{Alarm, Link, Order, Readiness, Seat, after_rank_failure};
+use super::{Alarm, Link, LocalRank, Order, Readiness, after_rank_failure};
 use crate::error::{Error, Result};
 use crate::host;
 
-/// The variables in which Open MPI, MPICH's family and Slurm give a process its rank and the number of ranks. Slurm's
-/// count only together with those of a process manager, as any command in a job has them.
+/// The variables in which Open MPI, MPICH's family and Slurm give a process its rank and the number of ranks. The first
+/// of each row only has to be set. Slurm sets its variables for any command in a job, so they count only together with
+/// `PMIX_RANK`.
 const VARIABLES: [[&str; 3]; 3] = [
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
     ["PMI_RANK", "PMI_RANK", "PMI_SIZE"],
     ["PMIX_RANK", "SLURM_PROCID", "SLURM_NTASKS"],
 ];
 
-/// What a launcher has told this process.
+/// The rank and number of ranks that a launcher such as `mpirun` has given this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Launch {
     pub rank: usize,
-    /// At least two.
+    /// The number of ranks, which is at least two.
     pub ranks: usize,
 }
 
 impl Launch {
-    /// `None` for a process that is alone, or that `DSC_ALONE` tells to act so. It does not start MPI.
+    /// Reads the launcher's environment variables, without starting MPI. Returns `None` for a process that is alone, or
+    /// that `DSC_ALONE` tells to act so.
     pub fn detect() -> Option<Self> {
         if env::var_os("DSC_ALONE").is_some_and(|value| !value.is_empty() && value != "0") {
             return None;
@@ -39,7 +41,7 @@ impl Launch {
     }
 }
 
-/// A process's place among its ranks. They run one model. When rank 0 drops its last handle, the others end too.
+/// A handle on the MPI processes that together run one model. When rank 0 drops its last handle, the others end too.
 #[derive(Clone)]
 pub struct World(Arc<Shared>);
 
@@ -52,9 +54,9 @@ struct Shared {
 impl World {
     /// Starts MPI, if a launcher has started this process as one of several. A process can do so once.
     ///
-    /// A rank that waits within MPI cannot be interrupted. So if another falls silent for 20 seconds, or if the
-    /// process outlives a rank's failure by five, `on_loss` is called on a thread of its own, and has to end the process.
-    /// The second holds with no launcher too, for the GPUs of one process.
+    /// A rank that waits within MPI cannot be interrupted. So if another falls silent for 20 seconds, or if the process
+    /// outlives a rank's failure by five, `on_loss` is called on a thread of its own, and has to end the process. The
+    /// five-second limit holds with no launcher too, for the GPUs of one process.
     pub fn join(on_loss: fn(&dyn miette::Diagnostic) -> !) -> Result<Option<Self>> {
         after_rank_failure(on_loss);
         let Some(launch) = Launch::detect() else { return Ok(None) };
@@ -63,7 +65,7 @@ impl World {
         Ok(Some(Self(Arc::new(Shared { mpi, alarm, is_claimed: AtomicBool::new(false) }))))
     }
 
-    /// This process's number, from 0.
+    /// This process's rank, from 0.
     pub fn rank(&self) -> usize {
         self.mpi().launch().rank
     }
@@ -73,9 +75,9 @@ impl World {
         self.mpi().launch().ranks
     }
 
-    /// How many of them are on this machine.
+    /// How many of the processes are on this machine.
     pub fn local_ranks(&self) -> usize {
-        self.seat().local_ranks
+        self.local().local_ranks
     }
 
     /// This rank's share of the machine's cores, or those that its launcher has bound it to if they are fewer.
@@ -83,7 +85,7 @@ impl World {
         (self.mpi().local_cores() / self.local_ranks()).clamp(1, host::cores())
     }
 
-    /// For any rank but 0: does as that one says, until it has no more to do.
+    /// Carries out rank 0's orders until it says to stop. It is for any rank but 0.
     ///
     /// `prepare` is called only once rank 0 has its own model, so a mistake that all ranks share is reported once. Its
     /// failure is reported by rank 0 too.
@@ -93,7 +95,8 @@ impl World {
         follower::follow(&Link::in_world(self), prepare)
     }
 
-    /// Whoever claims the ranks to lead has to stop them, and any other has to answer rank 0.
+    /// Claims the ranks for one session, as leader or follower. The leader then has to stop the others, and a follower
+    /// has to answer rank 0.
     pub(super) fn claim(&self, to_lead: bool) -> Result<()> {
         if to_lead != (self.rank() == 0) {
             return Err(Error::WrongRole { rank: self.rank() });
@@ -101,8 +104,8 @@ impl World {
         if self.0.is_claimed.swap(true, Ordering::Relaxed) { Err(Error::RanksUsed) } else { Ok(()) }
     }
 
-    pub(super) fn seat(&self) -> Seat {
-        self.mpi().seat()
+    pub(super) fn local(&self) -> LocalRank {
+        self.mpi().local()
     }
 
     pub(super) fn alarm(&self) -> &Alarm {
@@ -125,7 +128,7 @@ impl Drop for Shared {
             (1..ranks).for_each(|other| self.mpi.send(other, &encode(&Order::Stop)));
         } else if let Ok(Order::Prepare { .. }) = postcard::from_bytes(&self.mpi.receive(0)) {
             self.mpi.send(0, &encode(&Readiness::Failed("it ended without following rank 0".to_owned())));
-            // The order to stop.
+            // Rank 0 answers with the order to stop.
             self.mpi.receive(0);
         }
     }

@@ -1,15 +1,17 @@
-//! One request's progress, and where in its prompt a later request may take it up.
+//! One request's progress, and the positions in its prompt from which a later request can resume.
+
+use dsc_abi::PAGE_POSITIONS;
 
 use super::Client;
-use crate::abi::PAGE_POSITIONS;
 use crate::error::{Error, Result};
 use crate::session::{Segment, SequenceId, Session, Snapshot};
 
-/// Rings are saved this many pages before a prompt's last full one ends: for the same prompt or its next turn, and for
-/// the same text with another question, short or long. Each costs a step of its own, and rows that could be skipped.
+/// Where snapshots of the rings are taken, in pages before the end of a prompt's last full page. They serve the same
+/// prompt or its next turn, and the same text with another question, short or long. Each costs a step of its own, and
+/// rows that could otherwise be skipped.
 const SNAPSHOT_DISTANCES: [usize; 3] = [0, 2, 8];
 
-/// A long prompt is also saved this often, so that one which is broken off need not start again.
+/// A long prompt also gets a snapshot every so many tokens, so that an interrupted prefill need not start again.
 const WAYPOINT_TOKENS: usize = 256 * PAGE_POSITIONS;
 
 pub(super) struct Request<C> {
@@ -23,17 +25,18 @@ pub(super) struct Request<C> {
 pub(super) struct Running<C> {
     pub(super) request: Request<C>,
     pub(super) sequence: SequenceId,
-    /// How many of the tokens the sequence holds.
+    /// How many of the request's tokens are in the KV cache.
     pub(super) length: usize,
     pub(super) has_ended: bool,
-    /// How many tokens there were when it started.
+    /// How many tokens the request had when it last started running.
     prompt_length: usize,
     /// The positions still ahead at which to take a snapshot, the nearest last.
     marks: Vec<usize>,
 }
 
 impl<C: Client> Running<C> {
-    /// There must be a free slot. If this fails all the same, the client is told.
+    /// Opens a sequence for `request`, resuming from the prefix cache. There must be a free slot. If this fails all the
+    /// same, the client is told.
     pub(super) fn start(mut request: Request<C>, session: &mut Session, group: usize) -> Option<Self> {
         let (sequence, hit) =
             session.resume(group, &request.tokens).map_err(|error| request.client.fail(error)).ok()?;
@@ -45,7 +48,7 @@ impl<C: Client> Running<C> {
         if session.has_rings() && session.options().pools().snapshots > 0 {
             let full_pages = (prompt_length - 1) / PAGE_POSITIONS;
             marks.extend(SNAPSHOT_DISTANCES.map(|distance| full_pages.saturating_sub(distance) * PAGE_POSITIONS));
-            // Two prompts part here, so a third probably will.
+            // Two prompts diverge here, so a third probably will.
             marks.push(hit.known);
             marks.extend((0..prompt_length).step_by(WAYPOINT_TOKENS));
             marks.retain(|&mark| mark > hit.reused);
@@ -60,29 +63,31 @@ impl<C: Client> Running<C> {
     }
 
     /// The most tokens that its next step may take.
-    pub(super) fn next_stretch(&self) -> usize {
+    pub(super) fn next_segment(&self) -> usize {
         self.marks.last().map_or(self.unread(), |mark| mark - self.length)
     }
 
-    /// The pages that its unread tokens will take.
+    /// How many more pages the request needs for the tokens that are not yet in the KV cache.
     pub(super) fn missing_pages(&self) -> usize {
         self.request.tokens.len().div_ceil(PAGE_POSITIONS) - self.length.div_ceil(PAGE_POSITIONS)
     }
 
-    /// Whether reading its prompt will soon let `other` reuse more than the `reused` tokens that it can now.
+    /// Whether this request's prefill will soon let the prompt `other` reuse more than the `reused` tokens that it can
+    /// now.
     pub(super) fn leads(&self, other: &[u32], reused: usize) -> bool {
         let next = self.marks.last().copied().unwrap_or((self.length + 1).next_multiple_of(PAGE_POSITIONS));
         reused < next && next < self.prompt_length.min(other.len()) && self.request.tokens[..next] == other[..next]
     }
 
-    /// A snapshot needs the rows that a wanted token at its position would.
-    pub(super) fn announce(&self, session: &mut Session) {
-        session.announce(self.sequence, self.marks.last().copied().unwrap_or(self.request.tokens.len() - 1));
+    /// Tells the session which position is needed next, so that prefill can skip rows that cannot affect it. A snapshot
+    /// needs the same rows as an output at its position would.
+    pub(super) fn hint_first_output(&self, session: &mut Session) {
+        session.hint_first_output(self.sequence, self.marks.last().copied().unwrap_or(self.request.tokens.len() - 1));
     }
 
     pub(super) fn segment(&self, rows: usize) -> Segment<'_> {
         let tokens = &self.request.tokens[self.length..][..rows];
-        Segment { sequence: self.sequence, tokens, wanted: usize::from(rows == self.unread()) }
+        Segment { sequence: self.sequence, tokens, outputs: usize::from(rows == self.unread()) }
     }
 
     pub(super) fn choose(&mut self, logits: &[f32]) {

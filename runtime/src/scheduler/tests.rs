@@ -4,14 +4,15 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use dsc_abi::executable::{Cache, Executable};
+use dsc_abi::{Limits, Pools};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::executable::{Cache, Executable, Limits};
-use crate::{Options, Pools, Weights, fixtures};
+use crate::{Options, Weights, fixtures};
 
-const LIMITS: Limits = Limits { max_context: 1024, max_batch: 3, max_rows: 80, max_wanted: 3 };
+const LIMITS: Limits = Limits { max_context: 1024, max_batch: 3, max_rows: 80, max_outputs: 3 };
 const PAGED: Cache = Cache::Paged { page_bytes: 64 };
 const RING: Cache = Cache::Ring { entry_bytes: 4, positions: 84, window: 5 };
 
@@ -19,7 +20,7 @@ const RING: Cache = Cache::Ring { entry_bytes: 4, positions: 84, window: 5 };
 struct Record {
     cached: Option<usize>,
     tokens_left: usize,
-    /// What it chooses.
+    /// The token that this client always samples.
     token: u32,
     error: Option<Error>,
     is_gone: bool,

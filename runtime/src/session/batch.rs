@@ -1,25 +1,26 @@
 //! What a step is given, and whether it can be run.
 
-use super::ledger::{Ledger, SequenceId};
+use dsc_abi::Limits;
+
+use super::kv_manager::{KvCacheManager, SequenceId};
 use crate::error::{Error, Result};
-use crate::executable::Limits;
 
 /// One sequence's part in a step.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment<'a> {
-    /// At most one segment of a step may name it.
+    /// The sequence to extend. At most one segment of a step may name it.
     pub sequence: SequenceId,
-    /// What follows the tokens that the sequence already holds. There is at least one.
+    /// The tokens to append to the sequence. There is at least one.
     pub tokens: &'a [u32],
-    /// How many of the last tokens want logits.
-    pub wanted: usize,
+    /// How many of the last tokens are outputs, for which logits are computed.
+    pub outputs: usize,
 }
 
 impl Segment<'_> {
-    fn check(&self, ledgers: &[Ledger], max_context: usize, vocabulary: usize) -> Result<()> {
-        let ledger = ledgers.get(self.sequence.group()).filter(|ledger| ledger.is_open(self.sequence));
-        let ledger = ledger.ok_or(Error::StaleSequence)?;
-        let (length, added) = (ledger.length(self.sequence), self.tokens.len());
+    fn check(&self, kv_managers: &[KvCacheManager], max_context: usize, vocabulary: usize) -> Result<()> {
+        let kv_manager = kv_managers.get(self.sequence.group()).filter(|kv_manager| kv_manager.is_open(self.sequence));
+        let kv_manager = kv_manager.ok_or(Error::StaleSequence)?;
+        let (length, added) = (kv_manager.length(self.sequence), self.tokens.len());
         if added == 0 {
             return Err(Error::NoTokens);
         }
@@ -29,53 +30,56 @@ impl Segment<'_> {
         if length + added > max_context {
             return Err(Error::ContextFull { length, added, limit: max_context });
         }
-        if self.wanted > added {
-            return Err(Error::TooManyWanted { wanted: self.wanted, limit: added });
+        if self.outputs > added {
+            return Err(Error::TooManyOutputs { outputs: self.outputs, limit: added });
         }
-        let history = ledger.history(self.sequence);
-        history.check_horizon(history.horizon(length + added, self.wanted))
+        let history = kv_manager.history(self.sequence);
+        history.check_first_output(history.first_output(length + added, self.outputs))
     }
 }
 
 /// Segments that are known to fit a session.
 pub(super) struct Batch<'a> {
     pub(super) segments: &'a [Segment<'a>],
-    /// Of the group that has most.
+    /// The number of rows in the group that has the most.
     pub(super) rows: usize,
-    pub(super) wanted: usize,
+    pub(super) outputs: usize,
 }
 
 impl<'a> Batch<'a> {
     pub(super) fn new(
         segments: &'a [Segment<'a>],
-        ledgers: &[Ledger],
+        kv_managers: &[KvCacheManager],
         limits: Limits,
         vocabulary: usize,
     ) -> Result<Self> {
         if segments.is_empty() {
             return Err(Error::NoTokens);
         }
-        if segments.len() > limits.max_batch * ledgers.len() {
-            return Err(Error::TooManySequences { sequences: segments.len(), limit: limits.max_batch * ledgers.len() });
+        if segments.len() > limits.max_batch * kv_managers.len() {
+            return Err(Error::TooManySequences {
+                sequences: segments.len(),
+                limit: limits.max_batch * kv_managers.len(),
+            });
         }
         for (index, segment) in segments.iter().enumerate() {
-            segment.check(ledgers, limits.max_context, vocabulary)?;
+            segment.check(kv_managers, limits.max_context, vocabulary)?;
             if segments[..index].iter().any(|earlier| earlier.sequence == segment.sequence) {
                 return Err(Error::RepeatedSequence);
             }
         }
         let most = |count: fn(&Segment) -> usize| {
             let of_group = |group| segments.iter().filter(|it| it.sequence.group() == group).map(count).sum::<usize>();
-            (0..ledgers.len()).map(of_group).max().unwrap_or(0)
+            (0..kv_managers.len()).map(of_group).max().unwrap_or(0)
         };
-        let (rows, wanted) = (most(|segment| segment.tokens.len()), most(|segment| segment.wanted));
+        let (rows, outputs) = (most(|segment| segment.tokens.len()), most(|segment| segment.outputs));
         if rows > limits.max_rows {
             return Err(Error::TooManyRows { rows, limit: limits.max_rows });
         }
-        if wanted > limits.max_wanted {
-            return Err(Error::TooManyWanted { wanted, limit: limits.max_wanted });
+        if outputs > limits.max_outputs {
+            return Err(Error::TooManyOutputs { outputs, limit: limits.max_outputs });
         }
-        ledgers.iter().try_for_each(|ledger| ledger.check_pages(segments))?;
-        Ok(Self { segments, rows, wanted: segments.iter().map(|segment| segment.wanted).sum() })
+        kv_managers.iter().try_for_each(|kv_manager| kv_manager.check_pages(segments))?;
+        Ok(Self { segments, rows, outputs: segments.iter().map(|segment| segment.outputs).sum() })
     }
 }

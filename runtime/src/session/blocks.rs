@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-/// The blocks of one call, numbered in order of their rows. Each thread works this out for itself.
+/// Divides the rows of one call into blocks, numbered in order of their rows. Each thread works this out for itself.
 pub(super) struct Cutter {
-    /// Those that have rows.
+    /// The runs that are not empty.
     runs: Vec<Run>,
 }
 
-/// Rows that may share a block.
+/// Consecutive rows that may share a block, such as those of one sequence or of one expert.
 struct Run {
-    /// Its place among all runs, empty ones included.
+    /// The run's index among all runs, empty ones included.
     number: usize,
     rows: Range<usize>,
     blocks: Range<usize>,
@@ -43,7 +43,7 @@ impl Cutter {
         blocks
     }
 
-    /// The blocks of one run differ by at most a row.
+    /// The run and rows of the block with this number. The blocks of one run differ in size by at most a row.
     pub(super) fn block(&self, block: usize) -> Block {
         let Run { number, rows, blocks } = &self.runs[self.runs.partition_point(|run| run.blocks.end <= block)];
         let first_row = |block| rows.start + (block - blocks.start) * rows.len() / blocks.len();

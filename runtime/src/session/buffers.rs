@@ -1,15 +1,16 @@
 //! The memory that kernels write, and views of it for when they are not running.
 
-use super::ledger::{Ledger, SequenceId};
+use dsc_abi::PAGE_POSITIONS;
+use dsc_abi::executable::{Argument, Cache, Executable};
+
+use super::kv_manager::{KvCacheManager, SequenceId};
 use super::options::Options;
-use crate::abi::PAGE_POSITIONS;
 use crate::error::{Error, Result};
-use crate::executable::{Argument, Cache, Executable};
 use crate::region::{Paging, Region};
 
 pub(crate) struct Buffers {
     pub(crate) arena: Region<u8>,
-    /// One for each cache.
+    /// The memory of each KV cache.
     pub(crate) pools: Vec<Region<u8>>,
 }
 
@@ -22,12 +23,12 @@ impl Buffers {
         })
     }
 
-    /// Those of a GPU's host, which has no cache.
+    /// The buffers of a GPU's host, which has an arena but no KV cache.
     pub(super) fn arena_only(executable: &Executable) -> Result<Self> {
         Ok(Self { arena: Region::new(executable.arena_bytes, Paging::Small, "the arena")?, pools: Vec::new() })
     }
 
-    /// The bytes of a buffer or of a cache.
+    /// The bytes of an arena buffer or of a KV cache.
     pub(crate) fn of(&self, argument: Argument) -> &[u8] {
         match argument {
             Argument::Arena { offset, bytes } => &self.arena[offset..][..bytes],
@@ -62,11 +63,12 @@ pub(super) fn check_finite(logits: &[f32], vocabulary: usize) -> Result<()> {
     Err(Error::NonFiniteLogits { token: first % vocabulary, value: logits[first] })
 }
 
-/// A session's memory between two launches. For CUDA it is a copy or, after a launch of the host, the host's arena.
+/// A view of a session's memory between two launches. For CUDA it is a copy or, after a launch on the host, the host's
+/// arena.
 pub struct Memory<'a> {
     pub(crate) executable: &'a Executable,
     pub(crate) buffers: &'a Buffers,
-    pub(crate) ledger: &'a Ledger,
+    pub(crate) kv_manager: &'a KvCacheManager,
 }
 
 impl<'a> Memory<'a> {
@@ -83,10 +85,10 @@ impl<'a> Memory<'a> {
     pub fn cached(&self, cache: usize, sequence: SequenceId, position: usize) -> &'a [u8] {
         let (number, bytes) = match self.executable.caches[cache] {
             Cache::Paged { page_bytes } => {
-                (self.ledger.pages(sequence)[position / PAGE_POSITIONS] as usize, page_bytes)
+                (self.kv_manager.pages(sequence)[position / PAGE_POSITIONS] as usize, page_bytes)
             }
             Cache::Ring { entry_bytes, positions, .. } => {
-                (self.ledger.slot(sequence) * positions + position % positions, entry_bytes)
+                (self.kv_manager.slot(sequence) * positions + position % positions, entry_bytes)
             }
         };
         &self.buffers.pools[cache][number * bytes..][..bytes]

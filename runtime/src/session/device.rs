@@ -1,36 +1,37 @@
 //! One rank's part of a session: a CPU, a GPU, or a GPU and its host.
 //!
-//! A GPU is only handed its launches, so it goes on with them while the host runs the next ones of the plan.
+//! Launches on a GPU are only enqueued, so it goes on with them while the host runs the next ones of the plan.
 
 use std::iter::repeat_n;
 use std::sync::Arc;
 
+use dsc_abi::executable::{Code, Executable, Filled, GraphSegment, Transfer};
+
 use super::buffers::Buffers;
-use super::choice::Choice;
 use super::executor::Executor;
-use super::ledger::Ledger;
+use super::kv_manager::KvCacheManager;
 use super::options::Options;
 use super::program::{Operands, Program};
+use super::sampling::Sampling;
 use super::snapshots::Move;
 use super::tables::Tables;
 use crate::cuda::Gpu;
 use crate::error::Result;
-use crate::executable::{Code, Executable, Filled, Transfer};
 use crate::host;
-use crate::ranks::{Collective, Communicators, Connection, Seat};
-use crate::transfer::Stretch;
+use crate::ranks::{CollectiveCall, Communicators, Connection, LocalRank};
 use crate::weights::Weights;
 
 pub(crate) struct Device {
     pub(super) cpu: Option<Cpu>,
     pub(super) gpu: Option<Gpu>,
-    /// How a CPU reaches the other ranks.
+    /// The MPI communicators, through which a CPU runs collectives.
     communicators: Option<Communicators>,
     executable: Arc<Executable>,
     weights: Arc<Weights>,
-    /// Those of each plan.
-    stretches: Vec<Vec<Stretch>>,
-    /// Whether the CPU's weights are more than its memory. Asking for pages that are there already would only cost time.
+    /// The graph segments of each plan.
+    segments: Vec<Vec<GraphSegment>>,
+    /// Whether the CPU's weights exceed its memory. Only then are experts read ahead, as asking for pages that are
+    /// resident already would only cost time.
     is_paging: bool,
 }
 
@@ -43,25 +44,26 @@ pub(super) struct Cpu {
 /// How much of a plan to run.
 #[derive(Clone, Copy)]
 pub(crate) enum Portion<'a> {
-    /// With the transfers that follow it.
+    /// One launch, with the transfers that follow it.
     Launch(usize),
     Whole,
-    /// And then a GPU's choice of tokens.
-    Choice(&'a [i32; Choice::WORDS]),
+    /// The whole plan, and then sampling on the GPU with these settings.
+    Sampling(&'a [i32; Sampling::WORDS]),
 }
 
 impl Device {
-    /// It may be run for as long as `ledger` and `tables` live. If there are other ranks, it has to [connect](Self::connect).
+    /// Sets up a rank's device, which may be run for as long as `kv_manager` and `tables` live. If there are other
+    /// ranks, it has to [connect](Self::connect) first.
     pub(crate) fn new(
         executable: &Arc<Executable>,
         weights: &Arc<Weights>,
         options: &Options,
-        (ledger, tables): (&Ledger, &Tables),
-        seat: Seat,
+        (kv_manager, tables): (&KvCacheManager, &Tables),
+        local: LocalRank,
     ) -> Result<Self> {
         let gpu = match &executable.code {
             Code::Cpu(_) => None,
-            Code::Cuda(code) => Some(Gpu::new(executable, code, weights, options, (ledger, tables), seat)?),
+            Code::Cuda(code) => Some(Gpu::new(executable, code, weights, options, (kv_manager, tables), local)?),
         };
         let cpu = executable.cpu_code().map(|code| {
             // A table that is sent to a GPU whole gains from reading ahead.
@@ -69,24 +71,24 @@ impl Device {
             weights.advise_random_access_to_tables(|weight| gpu.is_none() || homes[weight].host);
             let buffers =
                 if gpu.is_some() { Buffers::arena_only(executable)? } else { Buffers::new(executable, options)? };
-            let operands = Operands { executable, weights, buffers: &buffers, ledger, tables };
+            let operands = Operands { executable, weights, buffers: &buffers, kv_manager, tables };
             let program = Program::bind(code, operands, options.isa)?;
             let executor = Executor::new(executable, options.limits.max_batch, options.threads)?;
             Result::<_>::Ok(Cpu { buffers, program, executor })
         });
-        let needed = executable.host_weights(seat.local_ranks).mapped;
+        let needed = executable.host_weights(local.local_ranks).mapped;
         Ok(Self {
             cpu: cpu.transpose()?,
             gpu,
             communicators: None,
             executable: Arc::clone(executable),
             weights: Arc::clone(weights),
-            stretches: executable.plans.iter().map(|plan| plan.stretches()).collect(),
+            segments: executable.plans.iter().map(|plan| plan.segments()).collect(),
             is_paging: host::available_memory().is_some_and(|available| available < needed),
         })
     }
 
-    /// Returns once the ranks that it exchanges with have done the same.
+    /// Creates the rank's communicators. Returns once the other ranks of its collectives have done the same.
     pub(crate) fn connect(&mut self, connection: Connection<'_>) -> Result<()> {
         let (layout, rank) = (self.executable.layout, self.weights.rank());
         match &mut self.gpu {
@@ -95,7 +97,7 @@ impl Device {
         }
     }
 
-    /// Pages in the weights that the CPU reads, until they all are or `is_enough`.
+    /// Pages in the weights that the CPU reads, stopping early if `is_enough` returns true.
     pub(crate) fn touch_weights(&self, is_enough: impl Fn() -> bool) {
         let homes = self.executable.homes();
         let is_read = |&weight: &usize| self.gpu.is_none() || homes[weight].host && !self.is_paging;
@@ -129,20 +131,20 @@ impl Device {
         Ok(())
     }
 
-    /// Gives a GPU these stretches of the ledger's page table. A CPU reads the table itself.
+    /// Sends a GPU the `stale` ranges of the KV cache manager's page table. A CPU reads the table itself.
     pub(crate) fn send_pages(
         &mut self,
-        ledger: &Ledger,
+        kv_manager: &KvCacheManager,
         stale: impl Iterator<Item = std::ops::Range<usize>>,
     ) -> Result<()> {
         let mut stale = stale.peekable();
         match &mut self.gpu {
-            Some(gpu) if stale.peek().is_some() => gpu.send_pages(ledger.page_table(), stale),
+            Some(gpu) if stale.peek().is_some() => gpu.send_pages(kv_manager.page_table(), stale),
             _ => Ok(()),
         }
     }
 
-    /// Brings so many rows of a step's logits to [`Self::logits`].
+    /// Makes the first `rows` rows of a step's logits available through [`Self::logits`].
     pub(crate) fn fetch_logits(&mut self, plan: usize, rows: usize) -> Result<()> {
         self.gpu.as_mut().map_or(Ok(()), |gpu| gpu.fetch_logits(plan, rows * self.executable.vocabulary))
     }
@@ -151,11 +153,13 @@ impl Device {
         let len = rows * self.executable.vocabulary;
         match (&self.gpu, &self.cpu) {
             (Some(gpu), _) => &gpu.logits()[..len],
-            (None, cpu) => cpu.as_ref().map_or(&[], |cpu| cpu.buffers.floats(self.executable.plans[plan].output, len)),
+            (None, cpu) => {
+                cpu.as_ref().map_or(&[], |cpu| cpu.buffers.floats(self.executable.plans[plan].logits_offset(), len))
+            }
         }
     }
 
-    /// Returns with the device idle.
+    /// Runs a `portion` of a plan, and returns with the device idle.
     ///
     /// # Safety
     /// `tables` must have been filled for this plan with a checked batch that fits it and has its pages, and any
@@ -165,7 +169,7 @@ impl Device {
         let outcome = unsafe { self.start(plan, portion, tables) };
         let Some(gpu) = &mut self.gpu else { return outcome };
         gpu.finish(outcome)?;
-        if let Portion::Choice(_) = portion {
+        if let Portion::Sampling(_) = portion {
             gpu.advance(plan, tables);
         }
         Ok(())
@@ -175,20 +179,20 @@ impl Device {
     /// As for [`Self::run`], and a GPU has to [finish](Gpu::finish) before anything else is done with it.
     unsafe fn start(&mut self, number: usize, portion: Portion<'_>, tables: &Tables) -> Result<()> {
         let executable = Arc::clone(&self.executable);
-        let (plan, choice) =
-            (&executable.plans[number], if let Portion::Choice(it) = portion { Some(it) } else { None });
+        let (plan, sampling) =
+            (&executable.plans[number], if let Portion::Sampling(it) = portion { Some(it) } else { None });
         // SAFETY: the caller's promise. The plan's launches and transfers run in their order.
         unsafe {
             if let Some(gpu) = &mut self.gpu {
-                gpu.begin(number, tables, choice)?;
-                if choice.is_some() && gpu.enqueue_with_choice(number)? {
+                gpu.begin(number, tables, sampling)?;
+                if sampling.is_some() && gpu.enqueue_with_sampling(number)? {
                     return Ok(());
                 }
             }
-            for nth in 0..if let Portion::Launch(_) = portion { 1 } else { self.stretches[number].len() } {
-                let Stretch { launches, transfers } = match portion {
-                    Portion::Launch(launch) => plan.stretch_of(launch),
-                    Portion::Whole | Portion::Choice(_) => self.stretches[number][nth].clone(),
+            for nth in 0..if let Portion::Launch(_) = portion { 1 } else { self.segments[number].len() } {
+                let GraphSegment { launches, transfers } = match portion {
+                    Portion::Launch(launch) => plan.segment_of(launch),
+                    Portion::Whole | Portion::Sampling(_) => self.segments[number][nth].clone(),
                 };
                 match (&mut self.gpu, &mut self.cpu) {
                     (Some(gpu), _) if !plan.is_on_host(launches.start) => {
@@ -201,18 +205,19 @@ impl Device {
                 }
                 plan.transfers[transfers].iter().try_for_each(|(_, transfer)| self.transfer(transfer, tables))?;
             }
-            self.gpu.as_mut().filter(|_| choice.is_some()).map_or(Ok(()), |gpu| gpu.enqueue_choice(number))
+            self.gpu.as_mut().filter(|_| sampling.is_some()).map_or(Ok(()), |gpu| gpu.enqueue_sampling(number))
         }
     }
 
     /// # Safety
     /// As for [`Self::start`].
     unsafe fn transfer(&mut self, transfer: &Transfer, tables: &Tables) -> Result<()> {
-        let bytes = |rows: Filled| rows.offset..rows.offset + tables.count(rows.space) * rows.row_bytes;
+        let bytes = |rows: Filled| rows.buffer..rows.buffer + tables.count(rows.dim) * rows.row_bytes;
         let arena = self.cpu.as_mut().map_or(&mut [][..], |cpu| &mut cpu.buffers.arena);
         match (transfer, &mut self.gpu) {
-            (&Transfer::Collective { exchange, from, to }, gpu) => {
-                let calls = Collective::calls(exchange, from, to, self.executable.layout, self.weights.rank(), tables);
+            (&Transfer::Collective { collective, from, to }, gpu) => {
+                let calls =
+                    CollectiveCall::calls(collective, from, to, self.executable.layout, self.weights.rank(), tables);
                 match (gpu, &self.communicators) {
                     // SAFETY: the caller's promise.
                     (Some(gpu), _) => unsafe { gpu.enqueue_collectives(calls) },
@@ -224,9 +229,9 @@ impl Device {
                     }
                 }
             }
-            (&Transfer::Fetch(rows), Some(gpu)) => gpu.fetch(rows.offset, &mut arena[bytes(rows)]),
-            (&Transfer::Send(rows), Some(gpu)) => gpu.send(rows.offset, &arena[bytes(rows)]),
-            (Transfer::Stream { space, stacks }, Some(gpu)) if tables.count(*space) > 0 => {
+            (&Transfer::Fetch(rows), Some(gpu)) => gpu.fetch(rows.buffer, &mut arena[bytes(rows)]),
+            (&Transfer::Send(rows), Some(gpu)) => gpu.send(rows.buffer, &arena[bytes(rows)]),
+            (Transfer::Stream { dim, stacks }, Some(gpu)) if tables.count(*dim) > 0 => {
                 gpu.stream_stacks(&self.executable, &self.weights, stacks)
             }
             (Transfer::ReadAhead { choices, stacks }, _) if self.is_paging => {

@@ -6,30 +6,31 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use dsc_abi::cpu::{WORKSPACE_BYTES, WorkItem};
+use dsc_abi::executable::{Blocks, Executable};
+
 use super::blocks::{Block, Cutter};
 use super::program::{BoundCall, Program};
 use super::tables::Tables;
-use crate::abi::{WORKSPACE_BYTES, WorkItem};
 use crate::error::{Error, Result};
-use crate::executable::{Blocks, Executable};
 use crate::region::{Address, Paging, Region};
 use crate::threads::{Claimant, Padded, Team};
 
 pub(super) struct Executor {
     team: Team,
-    /// Each is locked only by its own thread.
+    /// The state of each thread, which only that thread locks.
     workers: Vec<Padded<Mutex<Worker>>>,
     // The workers point into this.
     _memory: Region<u8>,
 }
 
-/// What one thread keeps to itself.
+/// The private state of one thread.
 struct Worker {
     claimant: Claimant,
     cutter: Cutter,
     workspace: Address,
     scratch: Address,
-    /// While calls are timed: for each of each plan, the time spent in it, and the time spent waiting after it.
+    /// While timing is on: for each call of each plan, the time spent in it, and the time spent waiting after it.
     times: Vec<Vec<[Duration; 2]>>,
 }
 
@@ -44,7 +45,7 @@ impl Executor {
         });
         let max_runs = runs.max().unwrap_or(0);
 
-        let stride = executable.bytes_per_thread();
+        let stride = crate::footprint::bytes_per_thread(executable);
         let memory = Region::new(stride * threads, Paging::Huge, "scratch")?;
         let workers = Claimant::team(threads, max_calls).enumerate().map(|(thread, claimant)| {
             let workspace = memory.address().plus(thread * stride);
@@ -67,7 +68,7 @@ impl Executor {
     /// The launches must be the next ones of the plan of `program` that `tables` were filled for, with a batch that
     /// fits it and has its pages. The program's operands must be alive, and its buffers not borrowed.
     pub(super) unsafe fn run(&mut self, program: &Program, plan: usize, launches: &[Vec<BoundCall>], tables: &Tables) {
-        let has_rows = |call: &BoundCall| tables.rows(call.space) > 0;
+        let has_rows = |call: &BoundCall| tables.rows(call.dim) > 0;
         self.team.run(&|member| {
             let mut worker = self.workers[member.thread].0.lock().expect("a job that panics aborts");
             let mut clock = (!worker.times.is_empty()).then(Instant::now);
@@ -121,8 +122,8 @@ impl Worker {
     /// As for [`Executor::run`], and earlier launches must be complete.
     unsafe fn run_call(&mut self, program: &Program, index: usize, call: &BoundCall, tables: &Tables) {
         let blocks = match call.blocks {
-            Blocks::Rows { fan_out } => self.cutter.cut([0, tables.rows(call.space) * fan_out], call.rows_per_block),
-            Blocks::Sequences => self.cutter.cut(tables.bounds(call.space).iter().copied(), call.rows_per_block),
+            Blocks::Rows { fan_out } => self.cutter.cut([0, tables.rows(call.dim) * fan_out], call.rows_per_block),
+            Blocks::Sequences => self.cutter.cut(tables.bounds(call.dim).iter().copied(), call.rows_per_block),
             Blocks::Groups { argument, count } => {
                 let starts = call.arguments[argument].0.cast::<u32>();
                 // SAFETY: validation put the starts inside the arena, and an earlier launch wrote them.
@@ -141,7 +142,7 @@ impl Worker {
             tile: 0,
             run_prologue: 0,
         };
-        // The items of the block whose prologue is in the scratch.
+        // These are the work items of the block whose prologue results are in the scratch memory.
         let mut staged = 0..0;
         self.claimant.work(index, blocks * call.tiles, call.threads, |number| {
             let is_new_block = !staged.contains(&number);

@@ -1,55 +1,55 @@
-//! Where a segment lies in its sequence, and which of its tokens each space takes.
+//! Where a segment lies in its sequence, and which of its tokens each token dimension takes.
 
 use std::ops::Range;
 
+use dsc_abi::{LocalDim, TokenDim};
 use serde::{Deserialize, Serialize};
 
 use super::batch::Segment;
-use super::ledger::Ledger;
-use crate::executable::Space;
+use super::kv_manager::KvCacheManager;
 
-/// All that tables say of a segment but its tokens, looked up once for a step.
+/// Everything that a step's tables say of a segment except its tokens. It is looked up once for each step.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Extent {
     pub(crate) group: usize,
     /// The position of its first token.
     pub(super) start: usize,
     pub(super) len: usize,
-    pub(crate) wanted: usize,
-    /// See [`Space::Reach`].
-    pub(super) horizon: usize,
+    pub(crate) outputs: usize,
+    /// The position of the sequence's next output. See [`TokenDim::Reach`].
+    pub(super) first_output: usize,
     pub(super) slot: usize,
     pub(super) first_page: usize,
 }
 
 impl Extent {
-    /// The segment must have been checked, and not yet committed.
-    pub(super) fn new(&Segment { sequence, tokens, wanted }: &Segment<'_>, ledger: &Ledger) -> Self {
-        let (start, len) = (ledger.length(sequence), tokens.len());
-        let horizon = ledger.history(sequence).horizon(start + len, wanted);
+    /// Describes a segment that has been checked, and not yet committed.
+    pub(super) fn new(&Segment { sequence, tokens, outputs }: &Segment<'_>, kv_manager: &KvCacheManager) -> Self {
+        let (start, len) = (kv_manager.length(sequence), tokens.len());
+        let first_output = kv_manager.history(sequence).first_output(start + len, outputs);
         Self {
             group: sequence.group(),
             start,
             len,
-            wanted,
-            horizon,
-            slot: ledger.slot(sequence),
-            first_page: ledger.first_page(sequence),
+            outputs,
+            first_output,
+            slot: kv_manager.slot(sequence),
+            first_page: kv_manager.first_page(sequence),
         }
     }
 
-    /// Which of its tokens have a row in `space`.
-    pub(super) fn tokens_in(&self, space: Space) -> Range<usize> {
+    /// The range of the segment's tokens that have a row in `dim`.
+    pub(super) fn tokens_in(&self, dim: TokenDim) -> Range<usize> {
         let len = self.len;
-        match space {
-            Space::Tokens | Space::Pooled(None) => 0..len,
-            Space::Wanted => len - self.wanted..len,
-            Space::Long(threshold) if len >= threshold => 0..len,
-            Space::Short(threshold) if len < threshold => 0..len,
-            Space::Long(_) | Space::Short(_) => 0..0,
-            Space::Reach(reach) | Space::Pooled(Some(reach)) => {
-                (self.horizon - self.start).saturating_sub(reach).min(len)..len
-            }
+        let within = |reach| (self.first_output - self.start).saturating_sub(reach).min(len)..len;
+        match dim {
+            TokenDim::Tokens | TokenDim::Pooled(LocalDim::Tokens) => 0..len,
+            TokenDim::Outputs => len - self.outputs..len,
+            TokenDim::Long(threshold) if len >= threshold => 0..len,
+            TokenDim::Short(threshold) if len < threshold => 0..len,
+            TokenDim::Long(_) | TokenDim::Short(_) => 0..0,
+            TokenDim::Pooled(LocalDim::Outputs) => within(0),
+            TokenDim::Reach(reach) | TokenDim::Pooled(LocalDim::Reach(reach)) => within(reach),
         }
     }
 }

@@ -1,52 +1,55 @@
 //! What a sequence's past steps have overwritten or skipped, and so from which positions it can go on.
 
-use crate::error::{Error, Result};
-use crate::executable::Cache;
+use dsc_abi::executable::Cache;
 
-/// A step allocates nothing, so beyond this many the oldest two gaps count as one.
+use crate::error::{Error, Result};
+
+/// The most gaps that a history records. A step must not allocate, so beyond this the oldest two are merged.
 const MAX_GAPS: usize = 64;
 
 pub(super) struct History {
-    /// No logits before this position will be wanted.
-    announced: usize,
-    /// The end of the furthest step that was begun. Its writes to rings outlast a failure or a cut.
+    /// The hinted first output: no logits before this position will be asked for.
+    hinted: usize,
+    /// The end of the furthest step that was begun. Its writes to rings outlast a failure or a truncation.
     written: usize,
-    /// In order, and disjoint.
+    /// The gaps that skipped rows have left, in order of position. They do not overlap.
     gaps: Vec<Gap>,
 }
 
-/// Rows were skipped that a token would need at any position strictly between these two.
+/// A range of positions from which a sequence cannot go on: a token strictly between `start` and `first_output` would
+/// need rows that were skipped.
 #[derive(Clone, Copy)]
 struct Gap {
     start: usize,
-    horizon: usize,
+    first_output: usize,
 }
 
 impl History {
     pub(super) fn new() -> Self {
-        Self { announced: 0, written: 0, gaps: Vec::with_capacity(MAX_GAPS) }
+        Self { hinted: 0, written: 0, gaps: Vec::with_capacity(MAX_GAPS) }
     }
 
-    pub(super) fn announce(&mut self, position: usize) {
-        self.announced = self.announced.max(position);
+    pub(super) fn hint_first_output(&mut self, position: usize) {
+        self.hinted = self.hinted.max(position);
     }
 
-    /// That of a segment which ends before position `end`, and wants logits for its last `wanted` tokens.
-    pub(super) fn horizon(&self, end: usize, wanted: usize) -> usize {
-        if wanted > 0 { end - wanted } else { end.max(self.announced) }
+    /// The position of the first output for a segment that ends before position `end` and whose last `outputs` tokens
+    /// are outputs. With none, it is `end` or the hinted position, whichever is later.
+    pub(super) fn first_output(&self, end: usize, outputs: usize) -> usize {
+        if outputs > 0 { end - outputs } else { end.max(self.hinted) }
     }
 
-    /// Refuses a next step that needs skipped rows. Only an announcement leaves a gap open past the sequence's end.
-    pub(super) fn check_horizon(&self, horizon: usize) -> Result<()> {
+    /// Refuses a next step that needs skipped rows. Only a hint leaves a gap open past the sequence's end.
+    pub(super) fn check_first_output(&self, first_output: usize) -> Result<()> {
         match self.gaps.last() {
-            Some(gap) if horizon < gap.horizon => {
-                Err(Error::BrokenPromise { position: horizon, announced: gap.horizon })
+            Some(gap) if first_output < gap.first_output => {
+                Err(Error::BrokenPromise { position: first_output, hinted: gap.first_output })
             }
             _ => Ok(()),
         }
     }
 
-    /// Refuses a length after which no token could be computed.
+    /// Refuses to truncate to a `length` after which no token could be computed.
     pub(super) fn check_cut(&self, length: usize, caches: &[Cache]) -> Result<()> {
         let is_overwritten = |cache: &Cache| {
             let &Cache::Ring { positions, window, .. } = cache else { return false };
@@ -56,7 +59,7 @@ impl History {
         if caches.iter().any(is_overwritten) {
             return Err(Error::WindowOverwritten { length });
         }
-        if self.gaps.iter().any(|gap| gap.start < length && length < gap.horizon) {
+        if self.gaps.iter().any(|gap| gap.start < length && length < gap.first_output) {
             return Err(Error::RowsSkipped { length });
         }
         Ok(())
@@ -66,22 +69,22 @@ impl History {
         self.written = self.written.max(end);
     }
 
-    /// Notes that the latest step, which began at position `start`, skipped rows on its way to `horizon`.
-    pub(super) fn record_skip(&mut self, start: usize, horizon: usize) {
-        if let Some(open) = self.gaps.last_mut().filter(|gap| start < gap.horizon) {
-            open.horizon = horizon;
+    /// Notes that the latest step, which began at position `start`, skipped rows on its way to `first_output`.
+    pub(super) fn record_skip(&mut self, start: usize, first_output: usize) {
+        if let Some(open) = self.gaps.last_mut().filter(|gap| start < gap.first_output) {
+            open.first_output = first_output;
             return;
         }
         if self.gaps.len() == MAX_GAPS {
             let oldest = self.gaps.remove(0);
             self.gaps[0].start = oldest.start;
         }
-        self.gaps.push(Gap { start, horizon });
+        self.gaps.push(Gap { start, first_output });
     }
 
-    /// `length` must pass [`Self::check_cut`].
+    /// Records a truncation to `length`, which must pass [`Self::check_cut`].
     pub(super) fn cut_back(&mut self, length: usize) {
-        self.announced = 0;
+        self.hinted = 0;
         self.gaps.retain(|gap| gap.start < length);
         if length == 0 {
             self.written = 0;

@@ -1,44 +1,48 @@
-//! Which spaces and tables a plan uses.
+//! Which token dimensions and tables a plan uses.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
+use dsc_abi::executable::{Argument, Code, Executable, Field, Plan};
+use dsc_abi::{Limits, TokenDim};
+
 use super::tables::Tables;
-use crate::executable::{Argument, Code, Executable, Field, Limits, Plan, Space};
 
 /// Every table starts at a multiple of this many entries.
 const ALIGNMENT: usize = 64 / size_of::<i32>();
 
-/// The spaces and tables of one plan, in the order in which [`super::Tables`] holds them.
+/// The token dimensions and tables of one plan, in the order in which [`super::Tables`] holds them.
 ///
 /// The tables that differ between one decode step and the next come first: those of tokens, then those of positions.
 pub(crate) struct Layout {
-    pub(super) spaces: Vec<Space>,
-    /// Each is an [`Argument::Table`] or an [`Argument::Runs`].
+    pub(super) dims: Vec<TokenDim>,
+    /// The tables, each an [`Argument::Table`] or an [`Argument::Runs`].
     pub(super) tables: Vec<Argument>,
-    /// The entries from one table to the next. A small plan's tables lie close together, so they are cheap to send.
+    /// The number of entries from one table to the next. A small plan's tables lie close together, so they are cheap to
+    /// send.
     pub(crate) stride: usize,
-    /// That of the [`Space::Reach`] which is the first to skip rows that a later token may need. No token needs earlier
-    /// rows of a reach of 0.
+    /// The plan's shortest [`TokenDim::Reach`] above 0, which is the first to skip rows that a later token may need. A
+    /// reach of 0 does not count, as no token needs its earlier rows.
     pub(super) shortest_reach: Option<usize>,
-    space_numbers: HashMap<Space, usize>,
+    dim_numbers: HashMap<TokenDim, usize>,
     table_numbers: HashMap<Argument, usize>,
 }
 
-/// What the choice of tokens on a device reads. It takes the first table of positions for that of the wanted rows.
-const CHOICE_TABLES: [Argument; 2] = [Argument::Table(Space::Wanted, Field::Position), Argument::Runs(Space::Wanted)];
+/// The tables that the sampling kernel reads. It assumes that the first table of positions is that of the output rows.
+const SAMPLING_TABLES: [Argument; 2] =
+    [Argument::Table(TokenDim::Outputs, Field::Position), Argument::Runs(TokenDim::Outputs)];
 
 impl Layout {
-    /// One for each plan.
+    /// The table layout of each plan.
     pub(super) fn all(executable: &Executable, limits: Limits) -> Vec<Self> {
         let layout = |(number, plan): (usize, &Plan)| {
             let (calls, rows) = (executable.cpu_calls(plan), plan.max_rows.min(limits.max_rows));
-            let (spaces, arguments) = (calls.clone().map(|call| call.space), calls.flat_map(|call| &call.arguments));
+            let (dims, arguments) = (calls.clone().map(|call| call.dim), calls.flat_map(|call| &call.arguments));
             match &executable.code {
-                Code::Cpu(_) => Self::new(spaces, arguments, rows),
+                Code::Cpu(_) => Self::new(dims, arguments, rows),
                 Code::Cuda(code) => {
                     let launched = code.launches.get(number).into_iter().flatten().flat_map(|launch| &launch.arguments);
-                    Self::new(spaces, CHOICE_TABLES.iter().chain(launched).chain(arguments), rows)
+                    Self::new(dims, SAMPLING_TABLES.iter().chain(launched).chain(arguments), rows)
                 }
             }
         };
@@ -46,30 +50,30 @@ impl Layout {
     }
 
     fn new<'a>(
-        spaces: impl IntoIterator<Item = Space>,
+        dims: impl IntoIterator<Item = TokenDim>,
         arguments: impl Iterator<Item = &'a Argument>,
         max_rows: usize,
     ) -> Self {
-        let spaces = distinct(spaces);
-        let mut tables = distinct(arguments.copied().filter(|&argument| space_of(argument).is_some()));
+        let dims = distinct(dims);
+        let mut tables = distinct(arguments.copied().filter(|&argument| dim_of(argument).is_some()));
         tables.sort_by_key(Decoding::of);
-        let all_spaces = spaces.iter().copied().chain(tables.iter().copied().filter_map(space_of));
+        let all_dims = dims.iter().copied().chain(tables.iter().copied().filter_map(dim_of));
         let reaches =
-            all_spaces.filter_map(|space| if let Space::Reach(reach @ 1..) = space { Some(reach) } else { None });
+            all_dims.filter_map(|dim| if let TokenDim::Reach(reach @ 1..) = dim { Some(reach) } else { None });
         Self {
             // The longest table is that of the runs of a step in which each row has a sequence of its own.
             stride: Tables::runs_len(max_rows).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX),
             shortest_reach: reaches.min(),
-            space_numbers: spaces.iter().copied().zip(0..).collect(),
+            dim_numbers: dims.iter().copied().zip(0..).collect(),
             table_numbers: tables.iter().copied().zip(0..).collect(),
-            spaces,
+            dims,
             tables,
         }
     }
 
-    /// The number by which [`super::Tables::bounds`] knows the space of one of the plan's calls.
-    pub(super) fn space(&self, space: Space) -> usize {
-        self.space_numbers[&space]
+    /// The number by which [`super::Tables::bounds`] knows the dimension of one of the plan's calls.
+    pub(super) fn dim(&self, dim: TokenDim) -> usize {
+        self.dim_numbers[&dim]
     }
 
     /// Where one of the plan's tables starts among the entries, in bytes.
@@ -77,7 +81,7 @@ impl Layout {
         self.table_numbers[&table] * self.stride * size_of::<i32>()
     }
 
-    /// The entries that all its tables take.
+    /// The total number of entries in the plan's tables.
     pub(super) fn entries(&self) -> usize {
         self.stride.saturating_mul(self.tables.len())
     }
@@ -103,7 +107,7 @@ impl Decoding {
     fn of(table: &Argument) -> Self {
         match table {
             // A sequence that brings one token has no row in these.
-            Argument::Table(Space::Long(2..) | Space::Short(..=1), _) => Self::Stays,
+            Argument::Table(TokenDim::Long(2..) | TokenDim::Short(..=1), _) => Self::Stays,
             Argument::Table(_, Field::Token) => Self::TakesToken,
             Argument::Table(_, Field::Position) => Self::CountsUp,
             _ => Self::Stays,
@@ -111,15 +115,15 @@ impl Decoding {
     }
 }
 
-/// The space that an argument describes, if it is a table.
-fn space_of(argument: Argument) -> Option<Space> {
+/// The token dimension that an argument describes, if it is a table.
+fn dim_of(argument: Argument) -> Option<TokenDim> {
     match argument {
-        Argument::Table(space, _) | Argument::Runs(space) => Some(space),
+        Argument::Table(dim, _) | Argument::Runs(dim) => Some(dim),
         _ => None,
     }
 }
 
-/// In order of first appearance.
+/// The distinct `items`, in order of first appearance.
 fn distinct<T: Copy + Eq + Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     let mut seen = HashSet::new();
     items.into_iter().filter(|&item| seen.insert(item)).collect()

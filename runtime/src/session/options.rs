@@ -1,31 +1,33 @@
 //! The choices that are left until a model is run.
 
-use super::ledger::Allotment;
+use dsc_abi::executable::{Code, Executable};
+use dsc_abi::{Limits, Pools};
+use dsc_kernels::Isa;
+
+use super::kv_manager::PagePolicy;
 use crate::error::{Error, Result};
-use crate::executable::{Code, Executable, Limits};
-use crate::footprint::Pools;
-use crate::host;
-use crate::primitives::Isa;
 use crate::threads::MAX_THREADS;
+use crate::{Footprint, host};
 
 /// How a [`crate::Session`] runs its executable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
-    /// For each rank, from 1 to 1024. The thread that calls for a step is one of them.
+    /// The number of threads for each rank, from 1 to 1024. The thread that calls for a step is one of them.
     pub threads: usize,
     /// The instruction set of the primitives.
     pub isa: Isa,
-    /// The executable's, or lower.
+    /// The limits to run with: the executable's, or lower.
     pub limits: Limits,
-    /// Pools that sequences draw on as they grow, and in which prefixes outlive them. Without, each has room for a
-    /// whole context.
+    /// The sizes of KV cache pools that sequences share, which also turns the prefix cache on. With `None`, each
+    /// sequence has room for a whole context.
     pub shared: Option<Pools>,
-    /// Whether a terminal is shown a bar while weights go to a GPU.
+    /// Whether to show a progress bar on a terminal while weights are uploaded to a GPU.
     pub show_progress: bool,
 }
 
 impl Options {
-    /// An equal share of the cores, the best instruction set, and the limits that the executable was compiled for.
+    /// The default options: an equal share of the cores, the best instruction set, and the limits that the executable
+    /// was compiled for.
     pub fn new(executable: &Executable) -> Self {
         Self {
             threads: (host::cores() / executable.layout.ranks()).clamp(1, MAX_THREADS),
@@ -40,10 +42,10 @@ impl Options {
         self.shared.unwrap_or(self.limits.pools())
     }
 
-    pub(crate) fn allotment(&self, executable: &Executable) -> Allotment {
+    pub(crate) fn policy(&self, executable: &Executable) -> PagePolicy {
         match (&executable.code, self.shared) {
-            (Code::Cuda(_), None) => Allotment::Fixed,
-            _ => Allotment::OnDemand { pages: self.pools().pages },
+            (Code::Cuda(_), None) => PagePolicy::Fixed,
+            _ => PagePolicy::OnDemand { pages: self.pools().pages },
         }
     }
 
@@ -69,7 +71,7 @@ impl Options {
         if let Code::Cuda(_) = executable.code {
             return Ok(());
         }
-        let needed = executable.footprint_with(limits, self.pools(), threads);
+        let needed = Footprint::with_pools(executable, limits, self.pools(), threads);
         match host::available_memory() {
             Some(available) if available < needed.working_bytes() => {
                 Err(Error::SessionDoesNotFit { needed, available })

@@ -1,16 +1,18 @@
-//! The pool of cache pages: who holds each, and which prefix of tokens it was filled for.
+//! The pool of KV cache pages: who holds each, and which prefix of tokens it was filled for.
 //!
-//! A page that has a [`Name`] is never written again, so any number of sequences may hold it. When none does, it is
-//! idle: it can still be found, until it is the longest idle and a page is needed.
+//! A page that has a block hash ([`BlockHash`]) is never written again, so any number of sequences may hold it. When none
+//! does, it is idle: it can still be found, until a page is needed and it is the one that has been idle longest.
 
 use std::collections::HashMap;
 
-/// Stands for all the tokens of a sequence up to the end of one of its pages. The default is that of no tokens.
+/// A block hash, which identifies all the tokens of a sequence up to the end of one of its pages. The default is the
+/// hash of no tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Name(u128);
+pub(super) struct BlockHash(u128);
 
-impl Name {
-    /// The name of the next page, which has these tokens. The hash is cryptographic, as tokens come from strangers.
+impl BlockHash {
+    /// The block hash of the next page, which has these tokens. The hash is cryptographic, as tokens come from
+    /// strangers.
     pub(super) fn then(self, tokens: &[u32]) -> Self {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&self.0.to_le_bytes());
@@ -22,15 +24,17 @@ impl Name {
     }
 }
 
-/// Only naming a page allocates.
+/// The allocator of KV cache pages, which also finds them by block hash. Only registering a hash allocates memory.
 pub(super) struct Pages {
     holders: Vec<u32>,
-    /// The bits of each page's name, or 0. Untouched zeros take no memory.
+    /// The bits of each page's block hash, or 0 if it has none. Untouched zeros take no memory.
     names: Vec<u128>,
-    named: HashMap<Name, u32>,
-    /// The last is taken next, so that memory which has been touched is used again first.
+    named: HashMap<BlockHash, u32>,
+    /// The free pages that have no block hash. The last is taken next, so that memory which has been touched is reused
+    /// first.
     blank: Vec<u32>,
-    /// The idle pages' older and newer neighbours, in a circle that a last entry closes.
+    /// The idle pages in LRU order, as a circular list of each page's older and newer neighbours. The last entry is a
+    /// sentinel.
     neighbours: Vec<[u32; 2]>,
     idle: usize,
 }
@@ -46,7 +50,7 @@ impl Pages {
         Self { holders: vec![0; count], names: vec![0; count], named: HashMap::new(), blank, neighbours, idle: 0 }
     }
 
-    /// Those that no sequence holds.
+    /// The number of pages that no sequence holds.
     pub(super) fn free(&self) -> usize {
         self.blank.len() + self.idle
     }
@@ -55,7 +59,7 @@ impl Pages {
         self.idle
     }
 
-    /// A page to write, of which one must be free.
+    /// Allocates a page to write, evicting the oldest idle page if none is blank. There must be a free page.
     pub(super) fn take(&mut self) -> u32 {
         let page = self.blank.pop().unwrap_or_else(|| {
             assert!(self.idle > 0, "a step is checked against the free pages");
@@ -67,11 +71,11 @@ impl Pages {
         page
     }
 
-    pub(super) fn find(&self, name: Name) -> Option<u32> {
+    pub(super) fn find(&self, name: BlockHash) -> Option<u32> {
         self.named.get(&name).copied()
     }
 
-    /// Adds a holder to a page that has a name.
+    /// Adds a holder to a page that has a block hash.
     pub(super) fn share(&mut self, page: u32) {
         if !self.is_held(page) {
             self.wake(page);
@@ -81,7 +85,7 @@ impl Pages {
 
     pub(super) fn release(&mut self, page: u32) {
         self.holders[page as usize] -= 1;
-        match (self.is_held(page), self.has_name(page)) {
+        match (self.is_held(page), self.has_hash(page)) {
             (true, _) => {}
             (false, false) => self.blank.push(page),
             (false, true) => {
@@ -94,19 +98,20 @@ impl Pages {
         }
     }
 
-    /// Names a page that is held and full, unless it has a name or another that is held has this one.
-    pub(super) fn name(&mut self, page: u32, name: Name) {
-        // An idle twin would be the first to go, and leave a gap before the pages that follow this one.
-        if let Some(twin) = self.find(name).filter(|&twin| !self.is_held(twin) && !self.has_name(page)) {
+    /// Registers a full, held page under a block hash, unless it has a hash already or another held page has this one.
+    pub(super) fn name(&mut self, page: u32, name: BlockHash) {
+        // An idle page with the same hash would be evicted first, and leave a gap before the pages that follow this
+        // one.
+        if let Some(twin) = self.find(name).filter(|&twin| !self.is_held(twin) && !self.has_hash(page)) {
             self.forget(twin);
             self.blank.push(twin);
         }
-        if !self.has_name(page) && *self.named.entry(name).or_insert(page) == page {
+        if !self.has_hash(page) && *self.named.entry(name).or_insert(page) == page {
             self.names[page as usize] = name.0;
         }
     }
 
-    pub(super) fn has_name(&self, page: u32) -> bool {
+    pub(super) fn has_hash(&self, page: u32) -> bool {
         self.names[page as usize] != 0
     }
 
@@ -116,7 +121,7 @@ impl Pages {
 
     fn forget(&mut self, idle: u32) {
         self.wake(idle);
-        self.named.remove(&Name(std::mem::take(&mut self.names[idle as usize])));
+        self.named.remove(&BlockHash(std::mem::take(&mut self.names[idle as usize])));
     }
 
     fn wake(&mut self, page: u32) {
@@ -137,7 +142,7 @@ mod tests {
 
     #[test]
     fn a_name_depends_on_every_earlier_token() {
-        let name = |first, second| Name::default().then(&[first]).then(&[second]);
+        let name = |first, second| BlockHash::default().then(&[first]).then(&[second]);
         assert_eq!(name(1, 2), name(1, 2));
         assert!(name(1, 2) != name(3, 2) && name(1, 2) != name(1, 3) && name(1, 2) != name(2, 1));
     }
@@ -145,7 +150,7 @@ mod tests {
     #[test]
     fn blank_pages_are_taken_first_and_then_the_longest_idle() {
         let mut pages = Pages::new(4);
-        let names = [1, 2, 3].map(|token| Name::default().then(&[token]));
+        let names = [1, 2, 3].map(|token| BlockHash::default().then(&[token]));
         let [a, b, c, blank] = [(); 4].map(|()| pages.take());
         [a, b, c].into_iter().zip(names).for_each(|(page, name)| pages.name(page, name));
         pages.name(blank, names[0]);

@@ -1,33 +1,35 @@
 //! The prefix cache: a new sequence starts from what an earlier one computed for the same tokens.
 //!
-//! It works in whole pages, which sequences share. A model with rings also needs a snapshot of them at the end of the
-//! last page, so it can go on only from where one was taken. Each group of ranks has a cache of its own.
+//! It works in whole pages, which sequences share. A model with rings (sliding-window KV caches) also needs a snapshot
+//! of them at the end of the last page, so it can go on only from where one was taken. Each group of ranks has a cache
+//! of its own.
 
 use std::sync::Arc;
 
-use super::pages::Name;
-use super::{Move, Segment, SequenceId, Session, snapshots};
-use crate::abi::PAGE_POSITIONS;
-use crate::error::Result;
-use crate::executable::Cache;
+use dsc_abi::PAGE_POSITIONS;
+use dsc_abi::executable::Cache;
 
-/// What the cache has of a prompt. Its last token never counts, as only a step gives logits.
+use super::pages::BlockHash;
+use super::{Move, Segment, SequenceId, Session, snapshots};
+use crate::error::Result;
+
+/// How much of a prompt the prefix cache has. The prompt's last token never counts, as only a step gives logits.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Hit {
-    /// The tokens that need not be computed again.
+    /// The number of tokens that need not be computed again.
     pub(crate) reused: usize,
-    /// The tokens that have pages. Where this is more, a snapshot is all that is missing.
+    /// The number of tokens whose pages are cached. Where this exceeds `reused`, only a snapshot is missing.
     pub(crate) known: usize,
-    /// The pages of the reused tokens that open sequences hold already.
+    /// How many of the reused tokens' pages are held by open sequences already.
     pub(crate) held_pages: usize,
-    name: Name,
+    name: BlockHash,
 }
 
-/// For how long a snapshot is wanted.
+/// How long a snapshot is to be kept.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Snapshot {
     Lasting,
-    /// Only until its sequence takes another, so that a long reply does not crowd out all prompts.
+    /// The snapshot is kept only until its sequence takes another, so that a long reply does not crowd out all prompts.
     Passing,
 }
 
@@ -37,8 +39,8 @@ impl Session {
     }
 
     pub(crate) fn look_up(&self, group: usize, prompt: &[u32]) -> Hit {
-        let (pool, needs_snapshot) = (self.ledgers[group].pool(), self.has_rings());
-        let (mut hit, mut name, mut held_pages) = (Hit::default(), Name::default(), 0);
+        let (pool, needs_snapshot) = (self.kv_managers[group].pool(), self.has_rings());
+        let (mut hit, mut name, mut held_pages) = (Hit::default(), BlockHash::default(), 0);
         for tokens in prompt[..prompt.len().saturating_sub(1)].chunks_exact(PAGE_POSITIONS) {
             name = name.then(tokens);
             let Some(page) = pool.find(name) else { break };
@@ -51,23 +53,23 @@ impl Session {
         hit
     }
 
-    /// Starts a sequence that holds as much of `prompt` as the cache has.
+    /// Starts a sequence that holds as much of `prompt` as the prefix cache has.
     pub(crate) fn resume(&mut self, group: usize, prompt: &[u32]) -> Result<(SequenceId, Hit)> {
         let (hit, sequence) = (self.look_up(group, prompt), self.open_in(group)?);
         let executable = Arc::clone(&self.executable);
-        self.ledgers[group].adopt(sequence, &prompt[..hit.reused]);
+        self.kv_managers[group].adopt(sequence, &prompt[..hit.reused]);
         if let Some(place) = self.snapshots[group].find(hit.name) {
             self.snapshots[group].record_use(place, hit.name);
-            // The rings hold nothing from before this window.
-            self.ledgers[group].history_mut(sequence).record_skip(0, hit.reused);
-            let (slots, slot) = (self.options.limits.max_batch, self.ledgers[group].slot(sequence));
+            // The rings hold nothing from before the snapshot's sliding window.
+            self.kv_managers[group].history_mut(sequence).record_skip(0, hit.reused);
+            let (slots, slot) = (self.options.limits.max_batch, self.kv_managers[group].slot(sequence));
             let moves = snapshots::moves(&executable.caches, slots, slot, place, hit.reused);
             self.copy(group, moves.map(Move::reversed)).inspect_err(|_| self.close(sequence))?;
         }
         Ok((sequence, hit))
     }
 
-    /// Offers the full pages of a sequence to later ones. `tokens` must start with those that it holds.
+    /// Offers the full pages of a sequence to the prefix cache. `tokens` must start with those that it holds.
     ///
     /// A `snapshot` is taken only at the end of a page, and only if no rows were skipped that the next token needs.
     pub(crate) fn remember(&mut self, sequence: SequenceId, tokens: &[u32], snapshot: Option<Snapshot>) -> Result<()> {
@@ -75,8 +77,8 @@ impl Session {
             return Ok(());
         }
         let (group, executable) = (sequence.group(), Arc::clone(&self.executable));
-        let (name, length) = (self.ledgers[group].publish(sequence, tokens), self.length(sequence));
-        let can_go_on = || self.ledgers[group].history(sequence).check_cut(length, &self.executable.caches).is_ok();
+        let (name, length) = (self.kv_managers[group].publish(sequence, tokens), self.length(sequence));
+        let can_go_on = || self.kv_managers[group].history(sequence).check_cut(length, &self.executable.caches).is_ok();
         if snapshot.is_none()
             || length == 0
             || !length.is_multiple_of(PAGE_POSITIONS)
@@ -90,32 +92,32 @@ impl Session {
             return Ok(());
         }
         let passing = (snapshot == Some(Snapshot::Passing)).then_some(name);
-        if let Some(outdated) = self.ledgers[group].replace_passing(sequence, passing) {
+        if let Some(outdated) = self.kv_managers[group].replace_passing(sequence, passing) {
             self.snapshots[group].forget(outdated);
         }
         let Some(place) = self.snapshots[group].vacate() else { return Ok(()) };
-        let (slots, slot) = (self.options.limits.max_batch, self.ledgers[group].slot(sequence));
+        let (slots, slot) = (self.options.limits.max_batch, self.kv_managers[group].slot(sequence));
         self.copy(group, snapshots::moves(&executable.caches, slots, slot, place, length))?;
         self.snapshots[group].record_use(place, name);
         Ok(())
     }
 
-    /// The pages that no sequence holds.
+    /// The number of pages that no sequence holds.
     pub(crate) fn free_pages(&self, group: usize) -> usize {
-        self.ledgers[group].pool().free()
+        self.kv_managers[group].pool().free()
     }
 
-    /// The free pages that hold a prefix.
+    /// The number of free pages that hold a prefix.
     pub(crate) fn cached_pages(&self, group: usize) -> usize {
-        self.ledgers[group].pool().idle()
+        self.kv_managers[group].pool().idle()
     }
 
     /// Whether there are pages for a step of these segments.
     pub(crate) fn has_pages_for(&self, group: usize, segments: &[Segment<'_>]) -> bool {
-        self.ledgers[group].check_pages(segments).is_ok()
+        self.kv_managers[group].check_pages(segments).is_ok()
     }
 
-    /// Copies within the caches of a group.
+    /// Copies within the KV caches of a group.
     fn copy(&mut self, group: usize, moves: impl Iterator<Item = Move>) -> Result<()> {
         let Some(peers) = &self.peers else { return self.device.copy(moves) };
         let moves: Vec<Move> = moves.collect();

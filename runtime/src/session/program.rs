@@ -1,19 +1,20 @@
 //! An executable's plans with every index turned into an address, so that a step looks nothing up.
 
+use dsc_abi::cpu::{KernelFn, PrimitiveFn};
+use dsc_abi::executable::{Argument, Blocks, Call, CpuCode, Executable};
+use dsc_kernels::{Isa, Selection};
+
 use super::buffers::Buffers;
-use super::ledger::Ledger;
+use super::kv_manager::KvCacheManager;
 use super::tables::Tables;
-use crate::abi::{KernelFn, PrimitiveFn};
 use crate::code::Code;
 use crate::error::Result;
-use crate::executable::{Argument, Blocks, Call, CpuCode, Executable};
-use crate::primitives::{self, Isa};
 use crate::region::Address;
 use crate::weights::Weights;
 
-/// It may be run for as long as everything in its [`Operands`] lives.
+/// The CPU's plans, bound to addresses. They may be run for as long as everything in their [`Operands`] lives.
 pub(super) struct Program {
-    /// The calls of each launch of each plan. Those of a GPU have none.
+    /// The calls of each launch of each plan. A launch that runs on a GPU has none here.
     pub(super) plans: Vec<Vec<Vec<BoundCall>>>,
     pub(super) primitives: Vec<PrimitiveFn>,
     // The calls point into these two.
@@ -25,22 +26,22 @@ pub(super) struct Program {
 pub(super) struct BoundCall {
     pub(super) kernel: KernelFn,
     pub(super) arguments: Box<[Address]>,
-    /// As the plan's layout numbers it.
-    pub(super) space: usize,
+    /// The call's token dimension, as the plan's table layout numbers it.
+    pub(super) dim: usize,
     pub(super) blocks: Blocks,
     pub(super) rows_per_block: usize,
     pub(super) tiles: usize,
     pub(super) threads: usize,
-    /// Its place among the CPU's calls of its plan.
+    /// The call's index among the CPU's calls of its plan.
     pub(super) number: usize,
 }
 
-/// The owners of what arguments point to.
+/// The owners of the memory that kernel arguments point to.
 pub(super) struct Operands<'a> {
     pub(super) executable: &'a Executable,
     pub(super) weights: &'a Weights,
     pub(super) buffers: &'a Buffers,
-    pub(super) ledger: &'a Ledger,
+    pub(super) kv_manager: &'a KvCacheManager,
     pub(super) tables: &'a Tables,
 }
 
@@ -53,10 +54,10 @@ impl Program {
             code: Code::load(&code.kernels)?,
             stacks: executable.stacks.iter().map(stack).collect(),
         };
-        let resolve = if code.invariant { primitives::resolve_invariant } else { primitives::resolve };
+        let selection = Selection { isa, invariant: code.invariant, packings: weights.packings().clone() };
         Ok(Self {
             plans: (0..executable.plans.len()).map(|plan| binder.plan(plan)).collect(),
-            primitives: code.imports.iter().map(|&primitive| resolve(primitive, isa)).collect(),
+            primitives: code.imports.iter().map(|&primitive| selection.resolve(primitive)).collect(),
             _code: binder.code,
             _stacks: binder.stacks,
         })
@@ -84,7 +85,7 @@ impl Binder<'_> {
         BoundCall {
             kernel: self.code.entry(call.kernel),
             arguments: call.arguments.iter().map(|&argument| self.address(argument, plan)).collect(),
-            space: self.operands.tables.layout(plan).space(call.space),
+            dim: self.operands.tables.layout(plan).dim(call.dim),
             blocks: call.blocks,
             rows_per_block: call.rows_per_block,
             tiles: call.tiles,
@@ -94,14 +95,14 @@ impl Binder<'_> {
     }
 
     fn address(&self, argument: Argument, plan: usize) -> Address {
-        let Operands { executable, weights, buffers, ledger, tables } = self.operands;
+        let Operands { executable, weights, buffers, kv_manager, tables } = self.operands;
         match argument {
             Argument::Arena { offset, .. } => buffers.arena.address().plus(offset),
             Argument::Weight(weight) => Address::of(weights.bytes(weight)),
             Argument::Stack(stack) => Address::of(&self.stacks[stack]),
             Argument::Constant(constant) => Address::of(&executable.constants[constant]),
             Argument::Cache(cache) => buffers.pools[cache].address(),
-            Argument::Pages => ledger.page_table().address(),
+            Argument::Pages => kv_manager.page_table().address(),
             Argument::Table(..) => tables.entries().address().plus(tables.layout(plan).offset(argument)),
             Argument::Runs(_) | Argument::Scratch | Argument::Number(_) => {
                 unreachable!("validation keeps these from CPU code")

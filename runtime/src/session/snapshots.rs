@@ -1,13 +1,15 @@
-//! Copies of the windows of a sequence's rings, from which another sequence with the same tokens can go on.
+//! Snapshots: copies of the sliding windows in a sequence's rings, from which another sequence with the same tokens can
+//! go on.
 //!
 //! They lie in each ring's pool, after the slots.
 
 use std::ops::Range;
 
-use super::pages::Name;
-use crate::executable::Cache;
+use dsc_abi::executable::Cache;
 
-/// Which prefix each place holds the snapshot of. There are few.
+use super::pages::BlockHash;
+
+/// Records which prefix's snapshot each place holds. There are few places, so they are searched linearly.
 pub(super) struct Snapshots {
     places: Vec<Place>,
     uses: u64,
@@ -15,7 +17,7 @@ pub(super) struct Snapshots {
 
 #[derive(Clone, Copy, Default)]
 struct Place {
-    name: Option<Name>,
+    name: Option<BlockHash>,
     last_use: u64,
 }
 
@@ -24,30 +26,30 @@ impl Snapshots {
         Self { places: vec![Place::default(); count], uses: 0 }
     }
 
-    pub(super) fn find(&self, name: Name) -> Option<usize> {
+    pub(super) fn find(&self, name: BlockHash) -> Option<usize> {
         self.places.iter().position(|place| place.name == Some(name))
     }
 
-    /// Empties the place that was used longest ago, if there are any.
+    /// Evicts the least recently used snapshot and returns its place, unless there are no places.
     pub(super) fn vacate(&mut self) -> Option<usize> {
         let oldest = (0..self.places.len()).min_by_key(|&place| self.places[place].last_use)?;
         self.places[oldest] = Place::default();
         Some(oldest)
     }
 
-    pub(super) fn record_use(&mut self, place: usize, name: Name) {
+    pub(super) fn record_use(&mut self, place: usize, name: BlockHash) {
         self.uses += 1;
         self.places[place] = Place { name: Some(name), last_use: self.uses };
     }
 
-    pub(super) fn forget(&mut self, name: Name) {
+    pub(super) fn forget(&mut self, name: BlockHash) {
         if let Some(place) = self.find(name) {
             self.places[place] = Place::default();
         }
     }
 }
 
-/// Bytes to copy within the pool of one cache.
+/// Bytes to copy within the pool of one KV cache.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Move {
     pub(crate) cache: usize,
@@ -61,7 +63,8 @@ impl Move {
     }
 }
 
-/// What saves the windows before position `length` of the rings in `slot`, one of `slots`, to `place`.
+/// The copies that take a snapshot: they save the sliding windows before position `length` from the rings of `slot`,
+/// one of `slots`, to `place`.
 pub(super) fn moves(
     caches: &[Cache],
     slots: usize,

@@ -1,16 +1,17 @@
-//! Takes a step: checks its batch, reserves pages in the ledger, fills the tables, has the device run one plan, and
-//! commits. A step that fails or is abandoned leaves every sequence as it was.
+//! Takes a step: checks its batch, reserves pages in the KV cache manager, fills the tables, has the device run one
+//! plan, and commits. A step that fails or is abandoned leaves every sequence as it was.
 
 use std::ops::ControlFlow;
 
+use dsc_abi::TokenDim;
+
 use super::batch::Batch;
 use super::buffers::check_finite;
-use super::{Buffers, Choice, Device, Ledger, Memory, Portion, Segment, Session};
+use super::{Buffers, Device, KvCacheManager, Memory, Portion, Sampling, Segment, Session};
 use crate::error::{Error, Result};
-use crate::executable::Space;
 
 impl Session {
-    /// Appends each segment's tokens to its sequence, and returns the wanted rows of logits in segment order.
+    /// Appends each segment's tokens to its sequence, and returns the output rows of logits in segment order.
     ///
     /// The limits hold for each group of ranks. On a single rank it allocates nothing, unless experts are streamed.
     /// After an error, every sequence is as it was.
@@ -25,20 +26,20 @@ impl Session {
         Ok(self.logits(plan, &batch))
     }
 
-    /// Like [`Self::step`], but returns a token for each wanted row, and leaves the logits on the device.
+    /// Like [`Self::step`], but samples a token for each output row, and leaves the logits on the device.
     ///
     /// It is one graph launch. While each step feeds back the tokens of the last, for the same sequences and with the
-    /// same `choice`, nothing is sent to the device and only the tokens come from it.
-    pub fn step_choosing(&mut self, segments: &[Segment<'_>], choice: &Choice) -> Result<&[u32]> {
+    /// same `sampling`, nothing is sent to the device and only the tokens come from it.
+    pub fn step_sampling(&mut self, segments: &[Segment<'_>], sampling: &Sampling) -> Result<&[u32]> {
         let vocabulary = self.executable.vocabulary;
-        let (batch, choice) = (self.check(segments)?, choice.encode(vocabulary)?);
-        if !self.chooses_tokens() {
-            return Err(Error::CannotChoose);
+        let (batch, sampling) = (self.check(segments)?, sampling.encode(vocabulary)?);
+        if !self.samples_tokens() {
+            return Err(Error::CannotSampleTokens);
         }
         let plan = self.executable.plan_for(batch.rows);
         self.attempt(plan, &batch, |session| {
             // SAFETY: the step has just been begun.
-            unsafe { session.run(plan, Portion::Choice(&choice))? };
+            unsafe { session.run(plan, Portion::Sampling(&sampling))? };
             if let Some(token) = session.chosen(&batch).iter().copied().find(|&id| id as usize >= vocabulary) {
                 session.check_logits(plan, &batch)?;
                 return Err(Error::Inconsistent { problem: format!("token id {token} was chosen from finite logits") });
@@ -49,7 +50,7 @@ impl Session {
     }
 
     /// Takes a step by the given plan, and calls `observe` with each launch's number once it and its transfers have
-    /// run. It sees the first rank.
+    /// run. `observe` sees the memory of rank 0.
     ///
     /// The device is idle meanwhile. A `Break` abandons the step, which leaves every sequence as it was.
     pub fn step_observed(
@@ -83,28 +84,28 @@ impl Session {
     }
 
     fn chosen(&self, batch: &Batch<'_>) -> &[u32] {
-        self.device.gpu.as_ref().map_or(&[], |gpu| &gpu.chosen()[..batch.wanted])
+        self.device.gpu.as_ref().map_or(&[], |gpu| &gpu.chosen()[..batch.outputs])
     }
 
-    /// What `launch` has just worked on. That of a GPU is brought to `copy`.
+    /// The memory that `launch` has just worked on. A GPU's memory is first downloaded to `copy`.
     fn memory<'a>(&'a mut self, plan: usize, launch: usize, copy: &'a mut Option<Buffers>) -> Result<Memory<'a>> {
-        let Self { executable, options, ledgers, device: Device { cpu, gpu, .. }, .. } = self;
+        let Self { executable, options, kv_managers, device: Device { cpu, gpu, .. }, .. } = self;
         let buffers = match (cpu, gpu) {
             (_, Some(gpu)) if !executable.plans[plan].is_on_host(launch) => {
                 let copy = match copy {
                     Some(copy) => copy,
                     none => none.insert(Buffers::new(executable, options)?),
                 };
-                gpu.fetch_memory(executable, &ledgers[0], copy)?;
+                gpu.fetch_memory(executable, &kv_managers[0], copy)?;
                 copy
             }
             (cpu, _) => &cpu.as_ref().expect("validation found code for every launch").buffers,
         };
-        Ok(Memory { executable, buffers, ledger: &ledgers[0] })
+        Ok(Memory { executable, buffers, kv_manager: &kv_managers[0] })
     }
 
     fn check<'a>(&self, segments: &'a [Segment<'a>]) -> Result<Batch<'a>> {
-        Batch::new(segments, &self.ledgers, self.options.limits, self.executable.vocabulary)
+        Batch::new(segments, &self.kv_managers, self.options.limits, self.executable.vocabulary)
     }
 
     /// Begins a step that fits `plan`: reserves its pages and fills the tables. Commits it if `run` says to continue.
@@ -115,28 +116,28 @@ impl Session {
         run: impl FnOnce(&mut Self) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         for &Segment { sequence, tokens, .. } in batch.segments {
-            self.ledgers[sequence.group()].reserve(sequence, tokens.len());
+            self.kv_managers[sequence.group()].reserve(sequence, tokens.len());
         }
-        self.tables.fill(plan, batch.segments, &self.ledgers);
+        self.tables.fill(plan, batch.segments, &self.kv_managers);
         let outcome = self.announce_step(plan).and_then(|()| run(self));
         let is_complete = matches!(outcome, Ok(ControlFlow::Continue(())));
         let shortest_reach = self.tables.layout(plan).shortest_reach.filter(|_| is_complete);
         for (segment, extent) in batch.segments.iter().zip(&self.tables.step().extents) {
-            let ledger = &mut self.ledgers[extent.group];
-            if shortest_reach.is_some_and(|reach| extent.tokens_in(Space::Reach(reach)).start > 0) {
-                ledger.history_mut(segment.sequence).record_skip(extent.start, extent.horizon);
+            let kv_manager = &mut self.kv_managers[extent.group];
+            if shortest_reach.is_some_and(|reach| extent.tokens_in(TokenDim::Reach(reach)).start > 0) {
+                kv_manager.history_mut(segment.sequence).record_skip(extent.start, extent.first_output);
             }
-            ledger.commit(segment.sequence, if is_complete { segment.tokens.len() } else { 0 });
+            kv_manager.commit(segment.sequence, if is_complete { segment.tokens.len() } else { 0 });
         }
         outcome.map(drop)
     }
 
     /// Starts the other ranks on the step, and tells a GPU of its new pages.
     fn announce_step(&mut self, plan: usize) -> Result<()> {
-        self.peers.as_ref().map_or(Ok(()), |peers| peers.start_step(plan, self.tables.step(), &self.ledgers))?;
-        let sent = self.device.send_pages(&self.ledgers[0], self.ledgers[0].unsent_pages());
+        self.peers.as_ref().map_or(Ok(()), |peers| peers.start_step(plan, self.tables.step(), &self.kv_managers))?;
+        let sent = self.device.send_pages(&self.kv_managers[0], self.kv_managers[0].unsent_pages());
         self.shared_fate(sent)?;
-        self.ledgers.iter_mut().for_each(Ledger::record_sent);
+        self.kv_managers.iter_mut().for_each(KvCacheManager::record_sent);
         Ok(())
     }
 
@@ -150,10 +151,10 @@ impl Session {
 
     /// Brings the logits of a step that has run to the host, and refuses any that are not finite.
     fn check_logits(&mut self, plan: usize, batch: &Batch<'_>) -> Result<()> {
-        let own = self.tables.count(Space::Wanted);
+        let own = self.tables.count(TokenDim::Outputs);
         let fetched = self.device.fetch_logits(plan, own);
         self.shared_fate(fetched)?;
-        if let Some(peers) = self.peers.as_mut().filter(|_| own < batch.wanted) {
+        if let Some(peers) = self.peers.as_mut().filter(|_| own < batch.outputs) {
             peers.gather_logits(self.tables.step(), self.device.logits(plan, own))?;
         }
         check_finite(self.logits(plan, batch), self.executable.vocabulary)
@@ -161,8 +162,8 @@ impl Session {
 
     fn logits(&self, plan: usize, batch: &Batch<'_>) -> &[f32] {
         match &self.peers {
-            Some(peers) if self.tables.count(Space::Wanted) < batch.wanted => peers.logits(),
-            _ => self.device.logits(plan, batch.wanted),
+            Some(peers) if self.tables.count(TokenDim::Outputs) < batch.outputs => peers.logits(),
+            _ => self.device.logits(plan, batch.outputs),
         }
     }
 }

@@ -10,10 +10,11 @@ use super::wait::Waiter;
 pub(super) struct Barrier {
     threads: usize,
     arrived: Padded<AtomicUsize>,
-    /// How many times all have met. It lies apart from `arrived`, so that waiters do not slow arrivals.
+    /// How many times all threads have reached the barrier. It has its own cache line, so that waiters do not slow
+    /// arrivals.
     meetings: Padded<AtomicUsize>,
-    /// A thread counts itself here before its last look at `meetings`, and the last to arrive raises `meetings` before
-    /// it looks here. So one of them sees the other.
+    /// The number of sleeping threads. A thread counts itself here before it last reads `meetings`, and the last to
+    /// arrive raises `meetings` before it reads this. So one of them sees the other.
     sleepers: AtomicUsize,
     asleep: Mutex<()>,
     met: Condvar,
@@ -40,7 +41,8 @@ impl Barrier {
             self.arrived.0.store(0, Ordering::Relaxed);
             self.meetings.0.store(meetings.wrapping_add(1), Ordering::SeqCst);
             if self.sleepers.load(Ordering::SeqCst) > 0 {
-                // Whoever holds the lock is between its last look and its sleep.
+                // A thread that holds the lock is between its last check and its sleep, and would miss the
+                // notification.
                 drop(lock());
                 self.met.notify_all();
             }

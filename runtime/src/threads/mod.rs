@@ -11,7 +11,7 @@ pub(crate) use self::team::Team;
 /// The most threads in one team.
 pub(crate) const MAX_THREADS: usize = 1024;
 
-/// Keeps a value to itself in a pair of cache lines, since CPUs fetch lines in pairs.
+/// Gives a value a pair of cache lines to itself, against false sharing. CPUs fetch lines in pairs.
 #[derive(Default)]
 #[repr(align(128))]
 pub(crate) struct Padded<T>(pub(crate) T);

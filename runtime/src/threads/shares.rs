@@ -1,11 +1,11 @@
-//! Deals out the items of a call, so that each is run exactly once.
+//! Work stealing: deals out the work items of a call, so that each is run exactly once.
 //!
 //! Each thread owns a contiguous share and takes it in ascending order, so that weights stream from memory. When that
 //! is gone it steals from the far end of the others', which leaves their streams intact.
 //!
 //! A share's state is one word: the claims on its front in the low half, and those on its back in the high half. A
 //! claim is one atomic addition, and succeeds if the claims before it had not used the share up. There are two banks of
-//! words. While a launch uses one, each thread clears its words in the other, so clearing needs no meeting of its own.
+//! words. While a launch uses one, each thread clears its words in the other, so clearing needs no barrier of its own.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,14 +16,15 @@ use super::Padded;
 const FRONT: u64 = 1;
 const BACK: u64 = 1 << 32;
 
-/// One thread's handle on the shares. All of a team's must see the same launches, with a barrier between any two.
+/// One thread's handle on the shares. All the claimants of a team must see the same launches, with a barrier between
+/// any two.
 pub(crate) struct Claimant {
-    /// Indexed by call within the launch, then bank, then owner.
+    /// The state of every share, indexed by call within the launch, then bank, then owner.
     claims: Arc<[Padded<AtomicU64>]>,
     threads: usize,
     thread: usize,
     bank: usize,
-    /// The calls of the launch that uses `bank`.
+    /// The number of calls in the launch that uses `bank`.
     calls: usize,
 }
 
@@ -58,7 +59,7 @@ impl Claimant {
         }
         for victim in (self.thread + 1..threads).chain(0..self.thread) {
             let (share, claims) = (share(victim), self.claims(call, victim));
-            // Looking first keeps idle threads from fighting over the line of a share that is used up.
+            // Reading first keeps idle threads from fighting over the line of a share that is used up.
             if share.is_empty() || successful(claims.load(Ordering::Relaxed), &share).is_none() {
                 continue;
             }
@@ -73,7 +74,8 @@ impl Claimant {
     }
 }
 
-/// How many items are gone from the front and from the back, if these `earlier` claims leave one.
+/// How many items are gone from the front and from the back of `share`, or `None` if the `earlier` claims have used it
+/// up.
 fn successful(earlier: u64, share: &Range<usize>) -> Option<(usize, usize)> {
     let (front, back) = ((earlier % BACK) as usize, (earlier / BACK) as usize);
     (front + back < share.len()).then_some((front, back))

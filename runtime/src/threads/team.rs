@@ -30,7 +30,7 @@ pub(crate) struct Member<'a> {
 type Job<'a> = &'a (dyn Fn(&Member<'_>) + Sync);
 
 struct Shared {
-    /// `None` tells the workers to end.
+    /// The current job. `None` tells the workers to end.
     job: UnsafeCell<Option<Job<'static>>>,
     /// How many times `job` has been set.
     posted: Padded<AtomicUsize>,
@@ -112,7 +112,7 @@ impl Shared {
 }
 
 impl Member<'_> {
-    /// Waits for all the others, who must meet equally often in one job.
+    /// Waits at a barrier for all the other threads, which must call this equally often in one job.
     pub(crate) fn meet(&self) {
         self.shared.barrier.wait(self.shared.waiter);
     }

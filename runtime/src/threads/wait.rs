@@ -4,7 +4,8 @@ use std::num::NonZero;
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// Some tens of microseconds. Spinning for longer starves a thread that waits for the same core.
+/// How often to spin before yielding: some tens of microseconds. Spinning for longer starves a thread that waits for
+/// the same core.
 const SPINS: usize = 1024;
 
 #[derive(Clone, Copy)]

@@ -1,66 +1,86 @@
 //! Finds a weight table's tensors in a checkpoint, by their headers alone.
 
-use dsc_checkpoint::{Checkpoint, Dtype, Tensor, TensorId};
+use std::collections::BTreeMap;
+
+use dsc_abi::executable::{Role, Weight};
+use dsc_abi::{Packing, Packings};
+use dsc_checkpoint::{Checkpoint, Tensor, TensorId};
 
 use crate::error::{Error, Result};
-use crate::executable::{Element, Role, Weight};
 
-/// The tensor of each entry of a valid table, but for those that are supplied.
-pub(super) fn find_all(table: &[Weight], checkpoint: &Checkpoint) -> Result<Vec<Option<TensorId>>> {
-    let find = |weight: &Weight| {
+/// Where the entries of a weight table lie in a checkpoint.
+pub(super) struct Located {
+    /// The tensor of each entry, unless that is supplied.
+    pub(super) tensors: Vec<Option<TensorId>>,
+    pub(super) packings: Packings,
+}
+
+/// Finds and checks the tensor of each entry. The table must be valid. The shape of the first tensor of each encoding
+/// says which packing all of them are in.
+pub(super) fn locate(table: &[Weight], checkpoint: &Checkpoint) -> Result<Located> {
+    let mut packings = BTreeMap::new();
+    let tensors = find_all(table, checkpoint, |weight, tensor| {
+        let Some(encoding) = weight.format.encoding() else { return weight.tensor_shape(Packing::AsStored) };
+        let mut possible = Packing::ALL
+            .into_iter()
+            .filter(|&packing| weight.slice.is_none() && dsc_kernels::has_kernels(encoding, packing));
+        let found = || possible.find(|&packing| weight.tensor_shape(packing) == tensor.shape).unwrap_or_default();
+        let packing = *packings.entry(encoding).or_insert_with(found);
+        weight.tensor_shape(if weight.slice.is_none() { packing } else { Packing::AsStored })
+    })?;
+    let packings: Packings = packings.into_iter().collect();
+    match table.iter().find(|weight| weight.slice.is_some() && packings.of(weight.format) != Packing::AsStored) {
+        Some(weight) => {
+            Err(Error::Inconsistent { problem: format!("`{}` is a slice of a repacked tensor", weight.label()) })
+        }
+        None => Ok(Located { tensors, packings }),
+    }
+}
+
+/// Like [`locate`], for the tensors of a bundle of format version 1. The weights that dsc quantised for such a bundle
+/// are always [`Packing::Interleaved8`], but each is declared as a matrix with that packing's padding.
+pub(super) fn locate_in_version_1(table: &[Weight], checkpoint: &Checkpoint) -> Result<Located> {
+    let quantized = table.iter().filter_map(|weight| weight.format.encoding()).filter(|it| it.has_quantizer());
+    let packings: Packings = quantized.map(|encoding| (encoding, Packing::Interleaved8)).collect();
+    let tensors = find_all(table, checkpoint, |weight, _| {
+        let mut shape = weight.tensor_shape(Packing::AsStored);
+        if let Some(rows) = shape.first_mut() {
+            *rows = rows.next_multiple_of(packings.of(weight.format).group_rows());
+        }
+        shape
+    })?;
+    Ok(Located { tensors, packings })
+}
+
+fn find_all(
+    table: &[Weight],
+    checkpoint: &Checkpoint,
+    mut expected_shape: impl FnMut(&Weight, Tensor<'_>) -> Vec<usize>,
+) -> Result<Vec<Option<TensorId>>> {
+    let mut find = |weight: &Weight| {
         let missing = || Error::MissingWeight { dir: checkpoint.dir().to_owned(), name: weight.name.clone() };
         let id = checkpoint.find(&weight.name).ok_or_else(missing)?;
         let tensor = checkpoint.tensor(id);
-        if fits(tensor, weight) { Ok(id) } else { Err(mismatch(tensor, weight, table)) }
+        let shape = expected_shape(weight, tensor);
+        let fits = weight.dtypes().contains(tensor.dtype) && tensor.shape == shape;
+        if fits { Ok(id) } else { Err(mismatch(tensor, weight, &shape, table)) }
     };
     table.iter().map(|weight| (weight.role != Role::Supplied).then(|| find(weight)).transpose()).collect()
 }
 
-fn fits(tensor: Tensor<'_>, weight: &Weight) -> bool {
-    let is_unsigned_codes = weight.element == Element::E2M1 && *tensor.dtype == Dtype::U8;
-    (*tensor.dtype == dtype(weight.element) || is_unsigned_codes) && tensor.shape == stored_shape(weight)
-}
-
-fn mismatch(tensor: Tensor<'_>, weight: &Weight, table: &[Weight]) -> Error {
+fn mismatch(tensor: Tensor<'_>, weight: &Weight, shape: &[usize], table: &[Weight]) -> Error {
     let (file, name) = (tensor.file.to_owned(), weight.name.clone());
     let found = format!("{} {:?}", tensor.dtype, tensor.shape);
-    let mut expected = format!("{} {:?}", dtype(weight.element), stored_shape(weight));
-    if weight.element == Element::E2M1 {
-        expected += &format!(" (four-bit {:?}, two to a byte)", weight.shape);
-    }
+    let mut expected = format!("{} {shape:?}", weight.dtypes()[0]);
     match weight.role {
         Role::Scales(owner) => {
             Error::WrongScales { file, name, owner: table[owner].name.as_str().into(), found, expected }
         }
-        Role::Plain | Role::Table | Role::Supplied => Error::WrongWeight { file, name, found, expected },
+        Role::Plain | Role::Table | Role::Supplied => {
+            if weight.format.encoding().is_some_and(|encoding| encoding.geometry().code_bits() == 4.0) {
+                expected += &format!(" (four-bit {:?}, two to a byte)", weight.shape);
+            }
+            Error::WrongWeight { file, name, found, expected }
+        }
     }
-}
-
-impl Weight {
-    /// The type and the shape that a checkpoint declares for it.
-    pub fn declaration(&self) -> (Dtype, Vec<usize>) {
-        (dtype(self.element), stored_shape(self))
-    }
-}
-
-fn dtype(element: Element) -> Dtype {
-    match element {
-        Element::F32 => Dtype::F32,
-        Element::F16 => Dtype::F16,
-        Element::Bf16 => Dtype::Bf16,
-        Element::E4M3 => Dtype::F8E4M3,
-        Element::E2M1 | Element::Q8 => Dtype::I8,
-        Element::Q4 => Dtype::U8,
-        Element::E8M0 => Dtype::F8E8M0,
-        Element::I32 => Dtype::I32,
-        Element::I64 => Dtype::I64,
-    }
-}
-
-fn stored_shape(weight: &Weight) -> Vec<usize> {
-    let mut shape = weight.shape.clone();
-    if let (Element::E2M1 | Element::Q4, Some(columns)) = (weight.element, shape.last_mut()) {
-        *columns /= 2;
-    }
-    shape
 }

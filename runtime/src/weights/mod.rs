@@ -8,23 +8,27 @@ mod repeat;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::hint::black_box;
 use std::sync::{Arc, OnceLock};
 
+use dsc_abi::executable::{Part, Role, Weight, validate_weights};
+use dsc_abi::{Packing, Packings, PlaneBytes};
 use dsc_checkpoint::{Checkpoint, TensorId};
 
+use self::lookup::Located;
 pub(crate) use self::part::Runs;
-use self::random::{RandomWeights, Sharing};
+pub use self::random::Random;
+use self::random::RandomWeights;
 use crate::cuda::Uploaded;
 use crate::error::{Error, Result};
-use crate::executable::{Part, Role, Weight};
-use crate::validate::validate_weights;
 
-/// A smaller table is soon wholly in memory, and reading ahead gets it there sooner.
+/// The size above which read-ahead is turned off for a lookup table. A smaller table is soon wholly in memory, and
+/// reading ahead gets it there sooner.
 const LARGE_TABLE_BYTES: usize = 1 << 30;
 
-/// A tensor for each entry of a weight table. Any number of sessions can share them. They are the first rank's.
+/// A tensor for each entry of a weight table, as rank 0 sees it. Any number of sessions can share them.
 ///
 /// Each constructor takes the names and bytes of [`Role::Supplied`] weights, and ignores any that the table lacks.
 pub struct Weights {
@@ -32,9 +36,13 @@ pub struct Weights {
     /// For each entry, its bytes if the caller gave them. The source has all others.
     supplied: Arc<[Option<Vec<u8>>]>,
     source: Arc<Source>,
-    /// As a little-endian i32.
+    /// The packings that the source is in.
+    found: Packings,
+    /// The packings that kernels are given.
+    packings: Packings,
+    /// The rank that these weights are for, as a little-endian i32 that kernels can read.
     rank: [u8; 4],
-    /// For each entry whose part is scattered over the tensor, a copy, once something needs it in one piece.
+    /// For each entry that cannot be used where it lies, a copy of the rank's part, once something needs it.
     gathered: Vec<OnceLock<Vec<u8>>>,
     pub(crate) uploaded: Uploaded,
 }
@@ -48,13 +56,36 @@ impl Weights {
     /// Checks the name, shape and type of each tensor that a checkpoint must hold. It reads none of them.
     pub fn check(table: &[Weight], checkpoint: &Checkpoint) -> Result<()> {
         validate(table)?;
-        lookup::find_all(table, checkpoint).map(drop)
+        lookup::locate(table, checkpoint).map(drop)
     }
 
     /// Uses the tensors where they lie in the mapped files, after [checking](Self::check) them.
     pub fn from_checkpoint(table: &[Weight], checkpoint: Checkpoint, supplied: Vec<(String, Vec<u8>)>) -> Result<Self> {
         validate(table)?;
-        let tensors = lookup::find_all(table, &checkpoint)?;
+        let located = lookup::locate(table, &checkpoint)?;
+        Self::mapped(table, checkpoint, located, supplied)
+    }
+
+    /// Like [`Self::from_checkpoint`], for the tensors of a bundle that has this format version.
+    pub fn from_bundle(
+        table: &[Weight],
+        tensors: Checkpoint,
+        version: u32,
+        supplied: Vec<(String, Vec<u8>)>,
+    ) -> Result<Self> {
+        validate(table)?;
+        let locate = if version > 1 { lookup::locate } else { lookup::locate_in_version_1 };
+        let located = locate(table, &tensors)?;
+        Self::mapped(table, tensors, located, supplied)
+    }
+
+    fn mapped(
+        table: &[Weight],
+        checkpoint: Checkpoint,
+        located: Located,
+        supplied: Vec<(String, Vec<u8>)>,
+    ) -> Result<Self> {
+        let Located { tensors, packings } = located;
         let supplied = assign(table, supplied)?;
         let is_missing = |&index: &usize| {
             table[index].role == Role::Supplied && table[index].part != Part::Number && supplied[index].is_none()
@@ -62,33 +93,77 @@ impl Weights {
         if let Some(index) = (0..table.len()).find(is_missing) {
             return Err(Error::NotSupplied { name: table[index].name.clone() });
         }
-        Ok(Self::new(table, supplied, Source::Checkpoint { checkpoint, tensors }))
+        Ok(Self::new(table, supplied, Source::Checkpoint { checkpoint, tensors }, packings))
     }
 
-    /// Makes up weights that keep activations near unit size: vectors are near 1, and matrices, once scaled, have a
-    /// variance of one over their columns. Integers are 0 or 1.
+    /// Generates random weights that keep activations near unit size: vectors are near 1, and matrices, once scaled,
+    /// have a variance of one over their columns. Integers are 0 or 1.
     ///
-    /// A tensor's values depend only on `seed`, its own entry and, for scales, the entry that they scale.
+    /// A tensor's values depend only on `seed` and its own entry.
     pub fn random(table: &[Weight], seed: u64, supplied: Vec<(String, Vec<u8>)>) -> Result<Self> {
-        Self::made_up(table, seed, supplied, Sharing::Never)
+        Self::random_with(table, Random { seed, ..Random::default() }, supplied)
     }
 
-    /// Like [`Self::random`], for a model that is larger than memory. Large tensors of one kind are overlapping
-    /// windows on one pool, each at an offset of its own, and a large table repeats itself.
-    ///
-    /// They all differ, which is enough to check results. They stay in the CPU's caches, so they are no use for timing.
-    pub fn random_shared(table: &[Weight], seed: u64, supplied: Vec<(String, Vec<u8>)>) -> Result<Self> {
-        Self::made_up(table, seed, supplied, Sharing::LargeTensors)
+    /// Like [`Self::random`], with more choices.
+    pub fn random_with(table: &[Weight], random: Random, supplied: Vec<(String, Vec<u8>)>) -> Result<Self> {
+        validate(table)?;
+        let supplied = assign(table, supplied)?;
+        Ok(Self::new(table, supplied, Source::Random(RandomWeights::new(table, &random)?), random.packings))
     }
 
-    /// The rank's part of the table's entry `index`, or all of one that is not cut.
+    /// The same weights in other packings. Each tensor whose packing changes is copied when it is first used.
+    pub fn repacked(self, packings: Packings) -> Self {
+        Self { packings, ..self.for_rank(self.rank()) }
+    }
+
+    /// How [`Self::bytes`] and [`Self::tensor`] arrange the encoded weights.
+    pub fn packings(&self) -> &Packings {
+        &self.packings
+    }
+
+    /// The rank's part of the table's entry `index`, or all of one that is not cut. It need not be aligned.
     pub fn bytes(&self, index: usize) -> &[u8] {
         let runs = self.runs(index);
         runs.as_slice().unwrap_or_else(|| self.gathered[index].get_or_init(|| runs.to_vec()))
     }
 
-    /// The elements of the table's entry `index`: little-endian, row-major and not necessarily aligned.
-    pub fn whole(&self, index: usize) -> &[u8] {
+    /// Like [`Self::bytes`], but with the packing too, which a reference decoder needs.
+    pub fn plane(&self, index: usize) -> PlaneBytes<'_> {
+        PlaneBytes { bytes: self.bytes(index), packing: self.packings.of(self.table[index].format) }
+    }
+
+    /// The whole tensor that the table's entry `index` lies in, or just the entry if the weights are random.
+    pub fn tensor(&self, index: usize) -> Cow<'_, [u8]> {
+        match self.change_of_packing(index) {
+            [from, to] if from == to => self.source_tensor(index).into(),
+            change => {
+                let whole = Weight { part: Part::Whole, ..self.table[index].clone() };
+                part::repacked(self.whole(index), &whole, change, 0).into()
+            }
+        }
+    }
+
+    pub(crate) fn runs(&self, index: usize) -> Runs<'_> {
+        let (whole, weight, [from, to]) = (self.whole(index), &self.table[index], self.change_of_packing(index));
+        let copy = || self.gathered[index].get_or_init(|| part::repacked(whole, weight, [from, to], self.rank()));
+        Runs::of_rank(whole, weight, from, self.rank()).filter(|_| from == to).unwrap_or_else(|| copy()[..].into())
+    }
+
+    fn change_of_packing(&self, index: usize) -> [Packing; 2] {
+        [&self.found, &self.packings].map(|packings| packings.of(self.table[index].format))
+    }
+
+    /// All of the entry `index`, before it is sharded over ranks, in the packing of the source.
+    fn whole(&self, index: usize) -> &[u8] {
+        let tensor = self.source_tensor(index);
+        self.table[index].span().filter(|_| self.is_mapped(index)).map_or(tensor, |span| &tensor[span])
+    }
+
+    fn is_mapped(&self, index: usize) -> bool {
+        matches!(&*self.source, Source::Checkpoint { tensors, .. } if tensors[index].is_some())
+    }
+
+    fn source_tensor(&self, index: usize) -> &[u8] {
         match (&self.supplied[index], &*self.source) {
             _ if self.table[index].part == Part::Number => &self.rank,
             (Some(bytes), _) => bytes,
@@ -99,20 +174,17 @@ impl Weights {
         }
     }
 
-    pub(crate) fn runs(&self, index: usize) -> Runs<'_> {
-        let weight = &self.table[index];
-        Runs::of_rank(self.whole(index), weight, owner(weight, &self.table).element, self.rank())
-    }
-
     /// A hash of a few bytes of a few tensors: enough to tell two trainings apart, though not to find damage.
     pub(crate) fn sample(&self) -> [u8; 32] {
         const TENSORS: usize = 64;
         const BYTES: usize = 64;
         let mut hasher = blake3::Hasher::new();
         for index in (0..self.table.len()).step_by(self.table.len() / TENSORS + 1) {
-            if self.table[index].part != Part::Number {
-                let bytes = self.whole(index);
-                hasher.update(bytes[bytes.len() / 2..].chunks(BYTES).next().unwrap_or_default());
+            if self.table[index].part != Part::Number && self.table[index].stored_bytes() > 0 {
+                // Ranks on unlike CPUs may have the same weights in different packings.
+                let (shape, [packing, _]) = (self.table[index].plane_shape(), self.change_of_packing(index));
+                let row = packing.row(self.whole(index), shape, shape.rows / 2);
+                hasher.update(row.chunks(BYTES).next().unwrap_or_default());
             }
         }
         hasher.finalize().into()
@@ -121,24 +193,25 @@ impl Weights {
     /// The same tensors, for another rank.
     pub(crate) fn for_rank(&self, rank: usize) -> Self {
         let (table, supplied, source) = (self.table.clone(), self.supplied.clone(), self.source.clone());
-        let gathered = vec![OnceLock::new(); table.len()];
-        Self { table, supplied, source, rank: (rank as i32).to_le_bytes(), gathered, uploaded: Uploaded::default() }
+        let (found, packings) = (self.found.clone(), self.packings.clone());
+        let (rank, gathered) = ((rank as i32).to_le_bytes(), vec![OnceLock::new(); table.len()]);
+        Self { table, supplied, source, found, packings, rank, gathered, uploaded: Uploaded::default() }
     }
 
     pub(crate) fn rank(&self) -> usize {
         i32::from_le_bytes(self.rank) as usize
     }
 
-    /// Those of a stack that the rank holds.
+    /// The entries of `stack` that the rank holds.
     pub(crate) fn held<'a>(&'a self, stack: &'a [usize]) -> impl Iterator<Item = usize> + 'a {
         stack.iter().copied().filter(|&index| self.table[index].is_held_by(self.rank()))
     }
 
-    /// Pages in those of `entries` that the rank holds, until they all are or `is_enough`.
+    /// Pages in the `entries` that the rank holds, stopping early if `is_enough` returns true.
     pub(crate) fn touch(&self, entries: impl Iterator<Item = usize>, is_enough: impl Fn() -> bool) {
         /// The smallest page of any system.
         const PAGE_BYTES: usize = 4096;
-        /// Little enough to read in a moment, even from a disk.
+        /// The bytes read between checks of `is_enough`: little enough to read in a moment, even from a disk.
         const STRETCH_BYTES: usize = 1 << 20;
         // A step reads a few rows of a table, and some are far larger than any memory.
         let is_read = |&index: &usize| {
@@ -155,7 +228,7 @@ impl Weights {
         if let Source::Checkpoint { checkpoint, tensors } = &*self.source
             && let Some(tensor) = tensors[index]
         {
-            checkpoint.read_ahead(tensor);
+            checkpoint.read_ahead(tensor, self.table[index].span());
         }
     }
 
@@ -178,15 +251,17 @@ impl Weights {
         }
     }
 
-    fn made_up(table: &[Weight], seed: u64, supplied: Vec<(String, Vec<u8>)>, sharing: Sharing) -> Result<Self> {
-        validate(table)?;
-        let supplied = assign(table, supplied)?;
-        Ok(Self::new(table, supplied, Source::Random(RandomWeights::new(table, seed, sharing)?)))
-    }
-
-    fn new(table: &[Weight], supplied: Vec<Option<Vec<u8>>>, source: Source) -> Self {
-        let (gathered, uploaded) = (vec![OnceLock::new(); table.len()], Uploaded::default());
-        Self { table: table.into(), supplied: supplied.into(), source: source.into(), rank: [0; 4], gathered, uploaded }
+    fn new(table: &[Weight], supplied: Vec<Option<Vec<u8>>>, source: Source, packings: Packings) -> Self {
+        Self {
+            table: table.into(),
+            supplied: supplied.into(),
+            source: source.into(),
+            found: packings.clone(),
+            packings,
+            rank: [0; 4],
+            gathered: vec![OnceLock::new(); table.len()],
+            uploaded: Uploaded::default(),
+        }
     }
 }
 
@@ -205,7 +280,7 @@ fn validate(table: &[Weight]) -> Result<()> {
     validate_weights(table).map_err(|problem| Error::Inconsistent { problem })
 }
 
-/// The weight that this one scales, or else itself.
+/// The weight whose scales `weight` holds, or else `weight` itself.
 fn owner<'a>(weight: &'a Weight, table: &'a [Weight]) -> &'a Weight {
     if let Role::Scales(owner) = weight.role { &table[owner] } else { weight }
 }

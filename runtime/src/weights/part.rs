@@ -1,12 +1,12 @@
-//! Where in a tensor a rank's part lies.
+//! Where in a tensor a rank's shard lies.
 
-use crate::abi::GROUP_ROWS;
-use crate::executable::{Element, Part, Weight};
+use dsc_abi::executable::{Part, Weight};
+use dsc_abi::{Packing, PlaneShape};
 
-/// Runs of bytes at even steps, which count as one sequence.
+/// A strided view: `count` runs of `len` bytes, `stride` apart, which are read as one sequence.
 #[derive(Clone, Copy)]
 pub(crate) struct Runs<'a> {
-    /// From the start of the first to the end of the tensor.
+    /// The bytes from the start of the first run to the end of the tensor.
     bytes: &'a [u8],
     count: usize,
     len: usize,
@@ -20,13 +20,17 @@ impl<'a> From<&'a [u8]> for Runs<'a> {
 }
 
 impl<'a> Runs<'a> {
-    /// `codes` is the element of the matrix that the valid `weight` is, or scales.
-    pub(super) fn of_rank(whole: &'a [u8], weight: &Weight, codes: Element, rank: usize) -> Self {
-        let Part::Cut { axis, parts } = weight.part else { return whole.into() };
-        let together = if matches!(codes, Element::Q8 | Element::Q4) { GROUP_ROWS } else { 1 };
-        let count = weight.shape[..axis].iter().product::<usize>().div_ceil(together);
+    /// A rank's part of a valid `weight`, unless the cut divides a group of rows that `packing` keeps together.
+    pub(super) fn of_rank(whole: &'a [u8], weight: &Weight, packing: Packing, rank: usize) -> Option<Self> {
+        let Part::Cut { axis, parts } = weight.part else { return Some(whole.into()) };
+        let (rows, group) = (weight.plane_shape().rows, packing.group_rows());
+        let count = match (axis, weight.format.is_encoded()) {
+            (0, true) if parts > 1 && !rows.is_multiple_of(parts * group) => return None,
+            (1, true) => rows.div_ceil(group),
+            _ => weight.shape[..axis].iter().product(),
+        };
         let (stride, len) = (whole.len() / count, whole.len() / count / parts);
-        Self { bytes: &whole[rank % parts * len..], count, len, stride }
+        Some(Self { bytes: &whole[rank % parts * len..], count, len, stride })
     }
 
     pub(crate) fn len(self) -> usize {
@@ -54,35 +58,47 @@ impl<'a> Runs<'a> {
     }
 }
 
-impl Weight {
-    pub(crate) fn is_held_by(&self, rank: usize) -> bool {
-        !matches!(self.part, Part::Owner(owner) if owner != rank)
+/// A copy of a rank's part of a valid `weight`, taken from one packing into another.
+pub(super) fn repacked(whole: &[u8], weight: &Weight, [from, to]: [Packing; 2], rank: usize) -> Vec<u8> {
+    let shape = weight.plane_shape();
+    let mut parts = [1, 1];
+    if let Part::Cut { axis, parts: count } = weight.part {
+        parts[axis] = count;
     }
-
-    /// The size of what `rank` holds of it.
-    pub(crate) fn held_bytes(&self, rank: usize) -> usize {
-        match self.part {
-            Part::Cut { parts, .. } => self.stored_bytes() / parts,
-            _ if self.is_held_by(rank) => self.stored_bytes(),
-            _ => 0,
-        }
+    let part = PlaneShape { rows: shape.rows / parts[0], row_bytes: shape.row_bytes / parts[1], ..shape };
+    let (first_row, first_byte) = (rank % parts[0] * part.rows, rank % parts[1] * part.row_bytes);
+    let mut bytes = vec![0; to.bytes(part)];
+    for (row, target) in (first_row..first_row + part.rows).zip(bytes.chunks_mut(part.row_bytes)) {
+        target.copy_from_slice(&from.row(whole, shape, row)[first_byte..][..part.row_bytes]);
     }
+    to.pack(&mut bytes, part);
+    bytes
 }
 
 #[cfg(test)]
 mod tests {
+    use dsc_abi::{Encoding, Format};
+
     use super::*;
     use crate::fixtures::weight;
 
     #[test]
-    fn a_part_is_rows_or_columns_and_interleaved_rows_stay_together() {
-        let whole: Vec<u8> = (0..64).collect();
-        let part = |axis, codes| {
-            let weight = Weight { part: Part::Cut { axis, parts: 2 }, ..weight("w", Element::E4M3, &[16, 4]) };
-            Runs::of_rank(&whole, &weight, codes, 3).to_vec()
-        };
-        assert_eq!(part(0, Element::E4M3), whole[32..]);
-        assert_eq!(part(1, Element::E4M3)[..6], [2, 3, 6, 7, 10, 11]);
-        assert_eq!(part(1, Element::Q8), [&whole[16..32], &whole[48..]].concat());
+    fn a_part_is_the_same_rows_or_columns_in_every_packing() {
+        for (rows, axis) in [(64, 0), (64, 1), (22, 0), (22, 1)] {
+            let whole = weight("w", Format::Encoded(Encoding::Q8), &[rows, 64]);
+            let cut = Weight { part: Part::Cut { axis, parts: 2 }, ..whole.clone() };
+            let stored: Vec<u8> = (0..rows * 64).map(|byte| (byte % 251) as u8).collect();
+            let expected = match axis {
+                0 => stored[rows * 32..].to_vec(),
+                _ => stored.chunks(64).flat_map(|row| &row[32..]).copied().collect(),
+            };
+            for packing in Packing::ALL {
+                let packed = repacked(&stored, &whole, [Packing::AsStored, packing], 0);
+                assert_eq!(repacked(&packed, &cut, [packing, Packing::AsStored], 3), expected);
+                let in_place = Runs::of_rank(&packed, &cut, packing, 3).map(Runs::to_vec);
+                assert_eq!(in_place.is_none(), (rows, axis) == (22, 0) && packing != Packing::AsStored);
+                assert!(in_place.is_none_or(|bytes| bytes == repacked(&packed, &cut, [packing; 2], 3)));
+            }
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Made-up weights, for running a model without its checkpoint.
+//! Random weights, for running a model without its checkpoint.
 //!
 //! Every tensor is a window on a pool of draws, which it has to itself unless tensors share. Each piece of a pool has a
 //! generator of its own, so the values do not depend on which thread fills it.
@@ -7,12 +7,13 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::thread;
 
+use dsc_abi::Packings;
+use dsc_abi::executable::{Role, Weight};
 use memmap2::{Mmap, MmapMut};
 
 use super::distribution::Distribution;
 use super::{owner, repeat};
 use crate::error::{Error, Result};
-use crate::executable::{Role, Weight};
 use crate::{host, region};
 
 const PURPOSE: &str = "random weights";
@@ -22,23 +23,31 @@ const POOL_ALIGNMENT: usize = 64;
 /// The elements that a thread fills at a time.
 const PIECE_ELEMENTS: usize = 1 << 20;
 
-/// Tensors up to this size never share.
+/// Tensors up to this size never share a pool.
 const SMALL_BYTES: usize = 64 << 10;
 
-/// From one window on a pool to the next: as little alignment as a real checkpoint gives.
+/// The offset from one window on a pool to the next. It gives as little alignment as a real checkpoint does.
 const WINDOW_STEP: usize = 8;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sharing {
-    Never,
-    LargeTensors,
+/// How random weights are generated.
+#[derive(Clone, Debug, Default)]
+pub struct Random {
+    pub seed: u64,
+    /// Lets a model be larger than memory. Large tensors of one kind are then overlapping windows on one pool, each at
+    /// an offset of its own, and a large table repeats itself.
+    ///
+    /// The tensors still all differ, which is enough to check results. They stay in the CPU's caches, so they are no
+    /// use for timing.
+    pub overlaps: bool,
+    /// The packings to generate the weights in. Unless the weights overlap, their values do not depend on the packings.
+    pub packings: Packings,
 }
 
-/// All tensors of a table.
+/// The random tensors of a whole weight table.
 pub(super) struct RandomWeights {
     /// Holds all pools that do not repeat.
     common: MmapMut,
-    /// For each pool.
+    /// Where the memory of each pool is.
     homes: Vec<Home>,
     /// For each tensor: its pool, and its bytes within that.
     windows: Vec<(usize, Range<usize>)>,
@@ -50,25 +59,26 @@ enum Home {
 }
 
 struct Pool<'a> {
-    /// Its name seeds the pool.
+    /// The first weight in the pool, whose label seeds it.
     first: &'a Weight,
     kind: Kind,
     bytes: usize,
     windows: usize,
 }
 
-/// What tensors must have in common to share.
+/// What tensors must have in common to share a pool.
 #[derive(Clone, Copy, PartialEq)]
 struct Kind {
     distribution: Distribution,
-    /// Only tables may: repeated rows of another matrix would make its outputs tie.
+    /// Whether the pool may repeat itself. Only lookup tables may: repeated rows of another matrix would make its
+    /// outputs tie.
     may_repeat: bool,
 }
 
 impl RandomWeights {
     /// The table must be valid.
-    pub(super) fn new(table: &[Weight], seed: u64, sharing: Sharing) -> Result<Self> {
-        let (pools, windows) = lay_out(table, sharing);
+    pub(super) fn new(table: &[Weight], random: &Random) -> Result<Self> {
+        let (seed, (pools, windows)) = (random.seed, lay_out(table, random));
         let needed = pools.iter().map(Pool::memory_bytes).fold(0, usize::saturating_add);
         if let Some(available) = host::available_memory().filter(|&available| available < needed as u64) {
             return Err(Error::WeightsDoNotFit { needed: needed as u64, available });
@@ -89,6 +99,15 @@ impl RandomWeights {
             }
         }
         fill_in_parallel(pieces.into_iter(), seed);
+        // Any bytes are a matrix in any packing, so those that other tensors share can stay as they were drawn.
+        let (mut rest, mut planes) = (&mut common[..], Vec::new());
+        for pool in pools.iter().filter(|_| !random.overlaps) {
+            let padded = rest.split_off_mut(..pool.memory_bytes()).expect("the mapping has room for every pool");
+            planes.push((pool.first, &mut padded[..pool.bytes]));
+        }
+        in_parallel(planes.into_iter(), |(weight, plane)| {
+            random.packings.of(weight.format).pack(plane, weight.plane_shape())
+        });
         Ok(Self { common, homes, windows })
     }
 
@@ -102,21 +121,21 @@ impl RandomWeights {
 }
 
 /// The pools, and each tensor's window on one.
-fn lay_out(table: &[Weight], sharing: Sharing) -> (Vec<Pool<'_>>, Vec<(usize, Range<usize>)>) {
+fn lay_out<'a>(table: &'a [Weight], random: &Random) -> (Vec<Pool<'a>>, Vec<(usize, Range<usize>)>) {
     let (mut pools, mut windows) = (Vec::<Pool<'_>>::new(), Vec::new());
-    // There is one for each kind, and a model has few kinds.
+    // There is one shared pool for each kind of tensor, and a model has few kinds.
     let mut shared_pools = Vec::<usize>::new();
     for weight in table {
-        let shares = sharing == Sharing::LargeTensors && weight.stored_bytes() > SMALL_BYTES;
+        let shares = random.overlaps && weight.stored_bytes() > SMALL_BYTES;
         let may_repeat = shares && owner(weight, table).role == Role::Table;
-        let kind = Kind { distribution: Distribution::of(weight, table), may_repeat };
+        let kind = Kind { distribution: Distribution::of(weight), may_repeat };
         let existing = shared_pools.iter().copied().find(|&pool| shares && pools[pool].kind == kind);
         let number = existing.unwrap_or_else(|| {
             shared_pools.extend(shares.then_some(pools.len()));
             pools.push(Pool { first: weight, kind, bytes: 0, windows: 0 });
             pools.len() - 1
         });
-        windows.push((number, pools[number].add_window(weight.stored_bytes())));
+        windows.push((number, pools[number].add_window(random.packings.of(weight.format).bytes(weight.plane_shape()))));
     }
     (pools, windows)
 }
@@ -138,14 +157,14 @@ impl Pool<'_> {
     }
 
     fn pieces<'a>(&'a self, memory: &'a mut [u8]) -> impl Iterator<Item = Piece<'a>> {
-        let chunks = memory.chunks_mut(PIECE_ELEMENTS * self.first.element.bits() / 8);
+        let chunks = memory.chunks_mut(piece_bytes(self.first));
         chunks.enumerate().map(|(number, bytes)| Piece { pool: self, number, bytes })
     }
 }
 
 struct Piece<'a> {
     pool: &'a Pool<'a>,
-    /// Its place among the pieces of its pool.
+    /// The piece's index within its pool.
     number: usize,
     bytes: &'a mut [u8],
 }
@@ -154,14 +173,26 @@ impl Piece<'_> {
     fn fill(self, seed: u64) {
         let mut key = blake3::Hasher::new();
         key.update(&seed.to_le_bytes()).update(&(self.number as u64).to_le_bytes());
-        self.pool.kind.distribution.fill(self.bytes, key.update(self.pool.first.name.as_bytes()));
+        self.pool.kind.distribution.fill(self.bytes, key.update(self.pool.first.label().as_bytes()));
+    }
+}
+
+/// The size of [`PIECE_ELEMENTS`] of a weight.
+fn piece_bytes(weight: &Weight) -> usize {
+    match (weight.format.encoding(), weight.role) {
+        (Some(encoding), Role::Plain | Role::Table | Role::Supplied) => encoding.geometry().code_bytes(PIECE_ELEMENTS),
+        (None, _) | (_, Role::Scales(_)) => PIECE_ELEMENTS * weight.plane_shape().word_bytes,
     }
 }
 
 fn fill_in_parallel<'a>(pieces: impl Iterator<Item = Piece<'a>> + Send, seed: u64) {
-    let queue = Mutex::new(pieces);
+    in_parallel(pieces, |piece| piece.fill(seed));
+}
+
+fn in_parallel<T>(jobs: impl Iterator<Item = T> + Send, run: impl Fn(T) + Sync) {
+    let queue = Mutex::new(jobs);
     let next = || queue.lock().expect("taking a piece does not panic").next();
-    let work = || std::iter::from_fn(next).for_each(|piece| piece.fill(seed));
+    let work = || std::iter::from_fn(next).for_each(&run);
     thread::scope(|scope| {
         for _ in 1..host::cores() {
             // If a thread cannot start, the others take its pieces.

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
 
-/// A multiple of every system's page size.
+/// The unit of a period: a multiple of every system's page size.
 const GRAIN: usize = 64 << 10;
 
 const SHORTEST_PERIOD: usize = 64 << 20;
@@ -16,7 +16,7 @@ const MAX_REPEATS: usize = 4096;
 
 /// After how many bytes a range of `len` should repeat, if it is long enough to gain by that.
 ///
-/// It divides no power of two, so an offset that has lost its upper bits leads to other bytes.
+/// The period divides no power of two, so an offset that has lost its upper bits leads to other bytes.
 pub(super) fn period(len: usize) -> Option<usize> {
     let period = (SHORTEST_PERIOD.max(len / MAX_REPEATS).div_ceil(GRAIN) | 1) * GRAIN;
     (period < len).then_some(period)

@@ -6,12 +6,12 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::{env, fs};
 
 use cudarc::nvrtc::{result, sys};
-use dsc_checkpoint::Checkpoint;
-use dsc_runtime::abi::PAGE_POSITIONS;
-use dsc_runtime::executable::{
-    Argument, Cache, Chip, Code, CudaCode, CudaFunction, CudaLaunch, Element, Executable, Field, Layout, Limits, Part,
-    Plan, Role, Space, Weight,
+use dsc_abi::executable::{
+    Argument, Buffer, BufferId, Cache, Chip, Code, Contents, CudaCode, CudaFunction, CudaLaunch, Executable, Field,
+    Part, Plan, Role, Weight,
 };
+use dsc_abi::{Format, Limits, PAGE_POSITIONS, ParallelConfig, TokenDim};
+use dsc_checkpoint::Checkpoint;
 use dsc_runtime::{Options, Result, Session, Weights};
 use libloading::Library;
 
@@ -19,7 +19,7 @@ use libloading::Library;
 pub(crate) const VOCABULARY: usize = 2501;
 /// The logits for a token are row `token % ROWS` of the model's matrix.
 pub(crate) const ROWS: usize = 8;
-pub(crate) const LIMITS: Limits = Limits { max_context: 200, max_batch: 2, max_rows: 64, max_wanted: 64 };
+pub(crate) const LIMITS: Limits = Limits { max_context: 200, max_batch: 2, max_rows: 64, max_outputs: 64 };
 
 pub(crate) const SUPPORT: &str = include_str!("../../../codegen/src/cuda/support.cuh");
 
@@ -28,7 +28,7 @@ fn simulator_path() -> PathBuf {
     env::current_exe().unwrap().with_file_name("libdsc_cudasim.so")
 }
 
-/// The use of the simulator, whose counters are for the whole process.
+/// Exclusive use of the simulator, whose counters are for the whole process.
 pub(crate) struct Simulator(MutexGuard<'static, Library>);
 
 impl Simulator {
@@ -95,30 +95,35 @@ pub(crate) fn executable() -> Executable {
             .map(|source| compile(source, 90))
     });
     let logit_bytes = |rows| rows * VOCABULARY * size_of::<f32>();
-    let cached = |space| {
-        let [first_pages, positions] = [Field::FirstPage, Field::Position].map(|field| Argument::Table(space, field));
-        vec![Argument::Cache(0), Argument::Pages, first_pages, positions, Argument::Runs(space)]
+    let cached = |dim| {
+        let [first_pages, positions] = [Field::FirstPage, Field::Position].map(|field| Argument::Table(dim, field));
+        vec![Argument::Cache(0), Argument::Pages, first_pages, positions, Argument::Runs(dim)]
     };
     let launches = |rows| {
         let logits = Argument::Arena { offset: 64, bytes: logit_bytes(rows) };
-        let own = vec![logits, Argument::Stack(0), Argument::Constant(0), Argument::Table(Space::Wanted, Field::Token)];
+        let own =
+            vec![logits, Argument::Stack(0), Argument::Constant(0), Argument::Table(TokenDim::Outputs, Field::Token)];
         vec![
-            CudaLaunch { function: 0, blocks: vec![1], arguments: cached(Space::Tokens) },
-            CudaLaunch { function: 1, blocks: vec![rows as u32], arguments: [own, cached(Space::Wanted)].concat() },
+            CudaLaunch { function: 0, blocks: vec![1], arguments: cached(TokenDim::Tokens) },
+            CudaLaunch { function: 1, blocks: vec![rows as u32], arguments: [own, cached(TokenDim::Outputs)].concat() },
         ]
     };
     let function = |name: &str| CudaFunction { name: name.into(), module: 0, threads: 64, shared_bytes: 0 };
     let weight = |name: &str, shape: &[usize]| Weight {
         name: name.into(),
-        element: Element::F32,
+        slice: None,
+        format: Format::F32,
         shape: shape.into(),
         role: Role::Plain,
         part: Part::Whole,
     };
+    let logits = Contents::Rows { dim: TokenDim::Outputs, fan_out: 1, format: Format::F32, shape: vec![VOCABULARY] };
     let plan = |max_rows| Plan {
         max_rows,
         launches: vec![Vec::new(); 2],
-        output: 64,
+        buffers: vec![Buffer { contents: logits.clone(), bytes: 64..64 + logit_bytes(max_rows), live: 1..=2 }],
+        output: BufferId(0),
+        layers: Vec::new(),
         weight_traffic: 0,
         host_weight_traffic: 0,
         host_launches: Vec::new(),
@@ -137,7 +142,8 @@ pub(crate) fn executable() -> Executable {
             scratch_bytes: 0,
         }),
         kernels: Vec::new(),
-        layout: Layout::SINGLE,
+        layout: ParallelConfig::SINGLE,
+        debug_info: Vec::new(),
         weights: vec![weight("padding", &[1]), weight("rows", &[ROWS, VOCABULARY])],
         stacks: vec![vec![0, 1]],
         constants: vec![vec![1f32.to_bits()]],

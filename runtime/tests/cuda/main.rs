@@ -1,6 +1,6 @@
 //! Sessions on the simulated GPU.
 
 mod bench;
-mod choice;
 mod rings;
+mod sampling;
 mod steps;

@@ -1,9 +1,10 @@
-//! Rings and reach spaces on a device.
+//! Rings and reach dimensions on a device.
 
 use std::ops::ControlFlow;
 
-use dsc_runtime::executable::{Argument, Cache, Code, CudaLaunch, Field, Space};
-use dsc_runtime::{Choice, Memory, SequenceId, Session};
+use dsc_abi::TokenDim;
+use dsc_abi::executable::{Argument, Cache, Code, CudaLaunch, Field};
+use dsc_runtime::{Memory, Sampling, SequenceId, Session};
 
 use crate::bench::{self, LIMITS, Simulator};
 use crate::steps::{rows, segment, successor};
@@ -18,11 +19,10 @@ fn session(simulator: &Simulator, rings: usize) -> Session {
     let Code::Cuda(code) = &mut executable.code else { unreachable!() };
     for ring in 1..=rings {
         executable.caches.push(Cache::Ring { entry_bytes: 12, positions: POSITIONS, window: WINDOW });
-        let (space, fields) =
-            (Space::Reach(ring), [Field::Slot, Field::Position, Field::Token, Field::RowIn(Space::Tokens)]);
-        let tables = fields.map(|field| Argument::Table(space, field));
-        let arguments =
-            [&[Argument::Cache(ring), Argument::Constant(1)], &tables[..], &[Argument::Runs(space)]].concat();
+        let (dim, fields) =
+            (TokenDim::Reach(ring), [Field::Slot, Field::Position, Field::Token, Field::RowIn(TokenDim::Tokens)]);
+        let tables = fields.map(|field| Argument::Table(dim, field));
+        let arguments = [&[Argument::Cache(ring), Argument::Constant(1)], &tables[..], &[Argument::Runs(dim)]].concat();
         for (launches, plan) in code.launches.iter_mut().zip(&mut executable.plans) {
             launches.push(CudaLaunch { function: 2, blocks: vec![1], arguments: arguments.clone() });
             plan.launches.push(Vec::new());
@@ -54,7 +54,7 @@ fn rings_get_only_the_rows_in_reach() {
     session.step(&[segment(a, &[1; 4], 4), segment(b, &[2; 4], 4)]).unwrap();
     [a, b].into_iter().for_each(|sequence| session.truncate(sequence, 0).unwrap());
 
-    session.announce(a, 5);
+    session.hint_first_output(a, 5);
     session.step(&[segment(b, &[10, 11, 12, 13], 1), segment(a, &[20, 21, 22, 23], 0)]).unwrap();
     assert_eq!(entries(&mut session, 1, b, &[1, 2, 3]), [[2, 1, 5], [12, 2, 2], [13, 3, 3]]);
     assert_eq!(entries(&mut session, 2, b, &[0, 1]), [[2, 0, 4], [11, 1, 1]]);
@@ -62,11 +62,11 @@ fn rings_get_only_the_rows_in_reach() {
     assert_eq!(entries(&mut session, 2, a, &[2, 3]), [[1, 2, 2], [23, 3, 7]]);
     assert!(session.step(&[segment(a, &[1], 1)]).is_err() && session.truncate(b, 2).is_err());
 
-    // One token that wants no logits is in the longer reach alone, even straight after a token was chosen.
+    // One token that is no output is in the longer reach alone, even straight after a token was sampled.
     session.truncate(a, 0).unwrap();
-    let token = session.step_choosing(&[segment(a, &[5], 1)], &Choice::GREEDY).unwrap()[0];
-    session.announce(a, 3);
-    session.step_choosing(&[segment(a, &[token], 0)], &Choice::GREEDY).unwrap();
+    let token = session.step_sampling(&[segment(a, &[5], 1)], &Sampling::GREEDY).unwrap()[0];
+    session.hint_first_output(a, 3);
+    session.step_sampling(&[segment(a, &[token], 0)], &Sampling::GREEDY).unwrap();
     assert_eq!([1, 2].map(|ring| entries(&mut session, ring, a, &[1])[0]), [[1, 1, 1], [token, 1, 0]]);
 }
 
@@ -75,12 +75,12 @@ fn decoding_through_sixty_reaches_sends_nothing_and_wraps_around() {
     let simulator = Simulator::lock();
     let mut session = session(&simulator, 60);
     let [_, sequence] = [(); 2].map(|()| session.open().unwrap());
-    let mut token = session.step_choosing(&[segment(sequence, &[2; 64], 1)], &Choice::GREEDY).unwrap()[0];
+    let mut token = session.step_sampling(&[segment(sequence, &[2; 64], 1)], &Sampling::GREEDY).unwrap()[0];
     let mut expected = Vec::new();
     for position in 64..70 {
         expected.push([token, position, 0]);
         let counts =
-            simulator.count(|| drop(session.step_choosing(&[segment(sequence, &[token], 1)], &Choice::GREEDY)));
+            simulator.count(|| drop(session.step_sampling(&[segment(sequence, &[token], 1)], &Sampling::GREEDY)));
         // The first step in the plan for one token sends its 300 tables, of 64 bytes each.
         assert!(counts[4] <= if position == 64 { 20_000 } else { 0 }, "{counts:?}");
         token = successor(token);

@@ -3,9 +3,10 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use dsc_abi::executable::{Cache, Code, Part, Role, Weight};
+use dsc_abi::{Format, Limits};
 use dsc_runtime::cuda::{self, CudaError};
-use dsc_runtime::executable::{Cache, Code, Element, Limits, Part, Role, Weight};
-use dsc_runtime::{Choice, Error, Memory, Options, Segment, SequenceId, Session, Weights};
+use dsc_runtime::{Error, Footprint, Memory, Options, Random, Sampling, Segment, SequenceId, Session, Weights};
 use miette::Diagnostic;
 
 use crate::bench::{self, LIMITS, ROWS, Simulator, VOCABULARY};
@@ -24,21 +25,21 @@ fn session(simulator: &Simulator) -> Session {
     bench::start(simulator, bench::executable(), &rows()).unwrap()
 }
 
-pub(crate) fn segment(sequence: SequenceId, tokens: &[u32], wanted: usize) -> Segment<'_> {
-    Segment { sequence, tokens, wanted }
+pub(crate) fn segment(sequence: SequenceId, tokens: &[u32], outputs: usize) -> Segment<'_> {
+    Segment { sequence, tokens, outputs }
 }
 
 #[test]
 fn steady_decoding_is_one_graph_launch_and_moves_only_token_ids() {
     let simulator = Simulator::lock();
-    for choice in [Choice::GREEDY, Choice { temperature: 1.0, top_k: 5, ..Choice::GREEDY }] {
+    for sampling in [Sampling::GREEDY, Sampling { temperature: 1.0, top_k: 5, ..Sampling::GREEDY }] {
         let mut session = session(&simulator);
         let [_, sequence] = [(); 2].map(|()| session.open().unwrap());
-        let mut token = session.step_choosing(&[segment(sequence, &[2; 60], 1)], &choice).unwrap()[0];
+        let mut token = session.step_sampling(&[segment(sequence, &[2; 60], 1)], &sampling).unwrap()[0];
         let mut decode = |token: u32| {
             let mut chosen = 0;
             let segments = [segment(sequence, std::slice::from_ref(&token), 1)];
-            let counts = simulator.count(|| chosen = session.step_choosing(&segments, &choice).unwrap()[0]);
+            let counts = simulator.count(|| chosen = session.step_sampling(&segments, &sampling).unwrap()[0]);
             assert_eq!(chosen, successor(token));
             (chosen, counts)
         };
@@ -57,18 +58,18 @@ fn steady_decoding_is_one_graph_launch_and_moves_only_token_ids() {
 fn kinds_of_step_can_take_turns_on_any_thread() {
     let simulator = Simulator::lock();
     let (mut session, rows) = (session(&simulator), rows());
-    assert!(session.chooses_tokens() && session.device_name() == cuda::probe().unwrap().devices[0].name);
+    assert!(session.samples_tokens() && session.device_name() == cuda::probe().unwrap().devices[0].name);
     let [a, b] = [(); 2].map(|()| session.open().unwrap());
     let take_turns = move || {
         for _ in 0..3 {
             let logits = session.step(&[segment(b, &[1, 2, 3], 2), segment(a, &[4; 30], 1)]).unwrap();
             assert_eq!(logits, [&rows[2][..], &rows[3], &rows[4]].concat());
             for _ in 0..2 {
-                let chosen = session.step_choosing(&[segment(a, &[5], 1), segment(b, &[6], 1)], &Choice::GREEDY);
+                let chosen = session.step_sampling(&[segment(a, &[5], 1), segment(b, &[6], 1)], &Sampling::GREEDY);
                 assert_eq!(chosen.unwrap(), [5, 6].map(successor));
             }
-            assert!(session.step_choosing(&[segment(a, &[1, 1], 0)], &Choice::GREEDY).unwrap().is_empty());
-            assert_eq!(session.step_choosing(&[segment(b, &[7], 1)], &Choice::GREEDY).unwrap(), [successor(7)]);
+            assert!(session.step_sampling(&[segment(a, &[1, 1], 0)], &Sampling::GREEDY).unwrap().is_empty());
+            assert_eq!(session.step_sampling(&[segment(b, &[7], 1)], &Sampling::GREEDY).unwrap(), [successor(7)]);
             session.truncate(b, session.length(b) - 2).unwrap();
             assert_eq!(session.step(&[segment(b, &[0], 1)]).unwrap(), rows[0]);
         }
@@ -101,7 +102,7 @@ fn a_session_takes_the_memory_of_its_footprint_and_gives_it_back() {
     let before = free();
     let session = session(&simulator);
     // The driver may round each of the two allocations up to its alignment.
-    let planned = session.executable().footprint(LIMITS, 1).total();
+    let planned = Footprint::of(session.executable(), LIMITS, 1).total();
     assert!((planned..planned + 1024).contains(&(before - free())), "{planned} {}", before - free());
     drop(session);
     assert_eq!(free(), before);
@@ -120,7 +121,7 @@ fn too_little_memory_is_said_before_any_upload_with_a_context_that_fits() {
     };
     assert!(refusal.to_string().contains("caches 2.2 TB"), "{refusal}");
     assert_eq!(refusal.help().unwrap().to_string(), format!("--max-context {context} would fit"));
-    let total = |max_context| executable.footprint(Limits { max_context, ..LIMITS }, 1).total();
+    let total = |max_context| Footprint::of(&executable, Limits { max_context, ..LIMITS }, 1).total();
     assert!(total(context) <= free && total(context + 128) > free);
 }
 
@@ -131,11 +132,15 @@ fn a_table_counts_towards_device_memory() {
     executable.weights.push(Weight {
         part: Part::Whole,
         name: "table".into(),
-        element: Element::E4M3,
+        slice: None,
+        format: Format::Encoded(dsc_abi::Encoding::Q8),
         shape: vec![800_000_000, 256],
         role: Role::Table,
     });
-    let weights = Arc::new(Weights::random_shared(&executable.weights, 0, Vec::new()).unwrap());
+    let weights = Arc::new(
+        Weights::random_with(&executable.weights, Random { seed: 0, overlaps: true, ..Random::default() }, Vec::new())
+            .unwrap(),
+    );
     let (options, mut refusal) = (Options::new(&executable), None);
     assert_eq!(simulator.count(|| refusal = Session::new(Arc::new(executable), weights, options).err()), [0; 6]);
     let message = refusal.unwrap().to_string();

@@ -134,7 +134,7 @@ function beforeAndAfter(block, way) {
     input: "input",
     weight: "weight",
     cache: "cache",
-    anchor: "anchor",
+    hero: "hero",
     map: "element-wise",
     other: "other",
   };

@@ -91,7 +91,7 @@ function operationGraph(number, nameOf, showsAll) {
     const inputs = operands.filter((operand) => typeof operand !== "string");
     const name = paramIndex(value) === null ? null : nameOf(value, paramIndex(value));
     const shown = operands.map((operand) => (typeof operand === "string" ? operand : "·"));
-    const heading = value.kind === "anchor" ? mnemonic(value) : value.text.split(" func ")[0];
+    const heading = value.kind === "hero" ? mnemonic(value) : value.text.split(" func ")[0];
     const label = name?.short ?? (inputs.length < operands.length ? `${heading}(${shown.join(", ")})` : heading);
     const statement = [name?.full ?? value.text, value.operands.map((operand) => `%${operand}`).join(", ")];
     const tooltip = `%${value.index} = ${statement.join(" ").trim()} : ${value.type}`;

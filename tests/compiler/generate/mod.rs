@@ -2,7 +2,7 @@
 
 mod sparse;
 
-use dsc_ir::{Block, Format, Map, Program, ProgramBuilder, Reduction, Space, Tensor, View};
+use dsc_ir::{Block, Format, Map, Program, ProgramBuilder, Reduction, Tensor, TokenDim, View};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -30,7 +30,7 @@ pub(crate) fn random_program(seed: u64, rounding: bool) -> Program {
     }
     let [logits] = builder.call("head", |block| {
         let [a, b] =
-            state.map(|operand| generator.project(block.import(operand).restrict(Space::Wanted), &[VOCABULARY]));
+            state.map(|operand| generator.project(block.import(operand).restrict(TokenDim::Outputs), &[VOCABULARY]));
         [a + b]
     });
     builder.finish(logits)
@@ -148,7 +148,7 @@ impl Generator {
     fn project<'b>(&mut self, x: Tensor<'b>, shape: &[usize]) -> Tensor<'b> {
         let (depth, columns) = (x.ty().elements(), shape.iter().product());
         let weights = self.matrix(x.block(), columns, depth);
-        self.maybe_round(x.reshape(&[depth])).contract(weights).reshape(shape)
+        self.maybe_round(x.reshape(&[depth])).matmul(weights).reshape(shape)
     }
 
     fn per_head<'b>(&mut self, x: Tensor<'b>) -> Tensor<'b> {
@@ -166,7 +166,7 @@ impl Generator {
             0 => self.weight(x.block(), &[heads, columns + 2, depth]).slice(1, 1..columns + 1),
             _ => self.weight(x.block(), &[heads, depth, columns]).view(View::Transpose(1, 2)),
         };
-        self.maybe_round(x.reshape(&[heads, depth])).contract(weights).map(Map::Tanh)
+        self.maybe_round(x.reshape(&[heads, depth])).matmul(weights).map(Map::Tanh)
     }
 
     fn experts<'b>(&mut self, x: Tensor<'b>, routed_by: Tensor<'b>) -> Tensor<'b> {
@@ -176,7 +176,7 @@ impl Generator {
         let mut apply = |x: Tensor<'b>, out| {
             let format = self.matrix_format(x.width());
             let stack = x.block().stack((0..count).map(|_| self.named(format)).collect(), format, [out, x.width()]);
-            self.maybe_round(x).contract_chosen(stack, chosen)
+            self.maybe_round(x).routed_matmul(stack, chosen)
         };
         let each = x.reshape(&[depth]).broadcast(0, chosen.width());
         let hidden = (apply(each, width) + 0.5).map(Map::Tanh) * apply(each, width);

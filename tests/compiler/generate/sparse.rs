@@ -1,26 +1,26 @@
 //! Random uses of packed formats, rings, selections, hashes and loops.
 
-use dsc_ir::{Block, Code, Format, Keep, Map, Named, Op, Pool, Reduction, Scale, Scaled, Select, Tensor};
+use dsc_ir::{Block, BlockFloat, Code, Format, Map, Op, Pool, Reduction, Retention, Scale, Select, Tensor, WeightRef};
 use rand::Rng;
 
 use super::Generator;
 
 impl Generator {
     /// Any packing that suits rows of this length.
-    pub(super) fn packed_rows(&mut self, len: usize) -> Scaled {
+    pub(super) fn packed_rows(&mut self, len: usize) -> BlockFloat {
         let code = if len.is_multiple_of(2) { self.any(&[Code::E4M3, Code::E2M1]) } else { Code::E4M3 };
-        Scaled::by_row(code, self.any(&[Scale::E8M0, Scale::E4M3, Scale::F32]), self.any(&[16, 32]))
+        BlockFloat::by_row(code, self.any(&[Scale::E8M0, Scale::E4M3, Scale::F32]), self.any(&[16, 32]))
     }
 
     pub(super) fn matrix_format(&mut self, len: usize) -> Format {
         match self.index(3) {
-            0 => Format::Scaled(Scaled { rows: self.any(&[1, 3, 32]), ..self.packed_rows(len) }),
+            0 => Format::from(BlockFloat { rows: self.any(&[1, 3, 32]), ..self.packed_rows(len) }),
             _ => self.format(),
         }
     }
 
-    pub(super) fn named(&mut self, format: Format) -> Named {
-        Named { name: self.name(), scales: format.is_packed().then(|| self.name()) }
+    pub(super) fn named(&mut self, format: Format) -> WeightRef {
+        WeightRef { name: self.name(), scales: format.is_encoded().then(|| self.name()), slice: None }
     }
 
     pub(super) fn matrix<'b>(&mut self, block: &'b Block<'b>, rows: usize, len: usize) -> Tensor<'b> {
@@ -28,8 +28,8 @@ impl Generator {
         block.weight(self.named(format), format, &[rows, len])
     }
 
-    fn cached<'b>(&mut self, source: Tensor<'b>, keep: Keep, width: usize) -> Tensor<'b> {
-        let formats = [Format::F32, Format::F16, Format::Scaled(self.packed_rows(width))];
+    fn cached<'b>(&mut self, source: Tensor<'b>, keep: Retention, width: usize) -> Tensor<'b> {
+        let formats = [Format::F32, Format::F16, Format::from(self.packed_rows(width))];
         let format = if self.rounding { self.any(&formats) } else { Format::F32 };
         source.block().cache_keeping(keep, format, width).write(self.project(source, &[1, width]))
     }
@@ -42,10 +42,10 @@ impl Generator {
         }
         let kinds = self.index(4);
         if kinds > 0 {
-            sets.push(self.cached(source, Keep::Last(window), width));
+            sets.push(self.cached(source, Retention::Last(window), width));
         }
         if kinds < 3 {
-            sets.push(self.cached(source, Keep::Every(run), width));
+            sets.push(self.cached(source, Retention::Every(run), width));
         }
         if kinds < 2 {
             sets.push(self.selection(x.block(), run));
@@ -58,7 +58,7 @@ impl Generator {
         let frequencies = block.constant((0..24).map(|_| self.random.random_range(0.0..3.0)));
         let source = (block.positions().map(Map::Round(Format::F32)) * frequencies).map(Map::Sin);
         let (heads, width, pool) = (self.size(5), 4 + self.size(30), Pool { older: self.size(4), size: self.size(9) });
-        let (k, keys) = (self.size(pool.older * pool.size + 1), self.cached(source, Keep::Every(run), width));
+        let (k, keys) = (self.size(pool.older * pool.size + 1), self.cached(source, Retention::Every(run), width));
         let mut select = |within, picks, pool: &[Tensor<'b>]| {
             let operands = [self.project(source, &[heads, width]), self.project(source, &[heads]), keys];
             block.apply(Op::Select(Select { k, within, picks }), &[&operands, pool].concat())
@@ -72,7 +72,10 @@ impl Generator {
 
     pub(super) fn recalled<'b>(&mut self, x: Tensor<'b>) -> Tensor<'b> {
         let (window, width) = (self.size(5), self.size(40));
-        x.block().cache_keeping(Keep::Last(window), Format::F32, width).write(self.project(x, &[1, width])).recall()
+        x.block()
+            .cache_keeping(Retention::Last(window), Format::F32, width)
+            .write(self.project(x, &[1, width]))
+            .recall()
     }
 
     pub(super) fn hashed<'b>(&mut self, x: Tensor<'b>) -> Tensor<'b> {
@@ -80,7 +83,7 @@ impl Generator {
         let mut integers =
             |most: i64| block.integers(&(0..window).map(|_| self.random.random_range(1..=most)).collect::<Vec<_>>());
         let ids = (block.tokens() + block.positions()).reshape(&[1, 1]);
-        let ids = block.cache_keeping(Keep::Last(window), Format::I64, 1).write(ids).recall().reshape(&[window]);
+        let ids = block.cache_keeping(Retention::Last(window), Format::I64, 1).write(ids).recall().reshape(&[window]);
         let hashes = (ids * integers(1 << 52)).zip(Map::Xor, integers(i64::MAX));
         let indices = hashes.zip(Map::Rem, integers(2 * rows as i64)) - integers(2);
         self.matrix(block, rows, width).gather(indices) * (width as f32).sqrt()

@@ -6,10 +6,10 @@ use deepseek_recipe_core::special_tokens::SpecialToken::{
 };
 use deepseek_recipe_encoding::RenderedPrompt;
 
-/// An answer's header is `<｜Assistant｜>`, then `<think>` or `</think>`.
+/// The number of tokens in an answer's header: `<｜Assistant｜>`, then `<think>` or `</think>`.
 const HEADER_TOKENS: usize = 2;
 
-/// Starts with the BOS.
+/// A prompt as a list of control tokens and text. It starts with the BOS.
 pub(super) struct Parts(Vec<Part>);
 
 enum Part {

@@ -20,7 +20,7 @@ pub(crate) const CALLS_END: &str = "<｜tool▁calls▁end｜>";
 pub(crate) const CALL_TOKENS: [&str; 5] = [CALLS_BEGIN, CALL_BEGIN, SEPARATOR, CALL_END, CALLS_END];
 pub(crate) const FENCE: &str = "```json";
 
-/// `thinks` says whether the model's template opens each answer with `<think>`.
+/// Renders the prompt. `thinks` says whether the model's template opens each answer with `<think>`.
 pub(crate) fn render(conversation: &Conversation, thinks: bool) -> Result<Prompt, Error> {
     match conversation.thinking {
         Thinking::With(_) => return Err(Error::NoEffortLevels),

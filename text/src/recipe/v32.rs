@@ -60,7 +60,7 @@ pub(super) fn render(conversation: &Conversation) -> Result<Prompt, Error> {
         push(&mut prompt, &[ThinkingEnd], "\n\nHere are the functions available in JSONSchema format:\n");
         prompt.push_plain(format!("<functions>\n{}</functions>\n", listing(&tools)));
     }
-    // What the latest turn was, if it awaits an answer.
+    // This is the kind of the latest turn, if it awaits an answer.
     let mut asked = None;
     for (index, message) in messages.iter().enumerate() {
         match message {

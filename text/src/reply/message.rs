@@ -8,7 +8,7 @@ pub struct Message {
     pub reasoning: String,
     /// The answer.
     pub content: String,
-    /// In the order that they were written in.
+    /// The tool calls, in the order in which they were written.
     pub tool_calls: Vec<ToolCall>,
 }
 
@@ -16,9 +16,9 @@ pub struct Message {
 #[derive(Clone, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// The tool, which need not be one that was offered.
+    /// The name of the tool, which need not be one that was offered.
     pub name: String,
-    /// Meant to be a JSON object, but not checked: the model may err, or be cut off.
+    /// The arguments. They are meant to be a JSON object, but are not checked: the model may err, or be cut off.
     pub arguments: String,
 }
 

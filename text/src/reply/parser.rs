@@ -45,7 +45,7 @@ pub(super) struct Parser {
 type Output = Pin<Box<dyn Stream<Item = Result<Delta, StreamError>> + Send>>;
 
 impl Parser {
-    /// With no `stage`, the reply starts at the beginning of its content.
+    /// Starts a parser. With no `stage`, the reply starts at the beginning of its content.
     pub(super) fn new(stage: Option<ThinkingInitialStage>, parse_tool_calls: bool) -> Self {
         let options = ParsingOptions { thinking_initial_stage: stage, parse_tool_calls, ..ParsingOptions::default() };
         let (input, received) = mpsc::channel();
@@ -108,7 +108,8 @@ impl Stream for Input {
 struct Letters;
 
 impl Letters {
-    /// Has no text. Without it, the parser would drop a final U+FFFD as an unfinished character.
+    /// An id with no text, which flushes the parser. Without it, the parser would drop a final U+FFFD as an unfinished
+    /// character.
     const FLUSH: u32 = char::MAX as u32 + 1;
     const FIRST_MARKER: u32 = Self::FLUSH + 1;
 }

@@ -11,13 +11,14 @@ use super::calls::{Calls, Section, Tagged};
 use super::parser::{Marker, Parser};
 use crate::recipe::v3::CALL_TOKENS;
 use crate::tools::ToolFormat;
+use crate::tools::listed::OPEN_LIST;
 use crate::{Error, Tokenizer};
 
 #[derive(Debug)]
 pub(super) struct Splitter {
     /// The ids of the markers that the vocabulary has.
     markers: Vec<(u32, Marker)>,
-    /// The ids of V3's tokens for tool calls, if those are read.
+    /// The ids of the control tokens for tool calls, if those are read.
     call_tokens: Vec<(u32, &'static str)>,
     calls: Option<Calls>,
     is_reasoning: bool,
@@ -30,7 +31,7 @@ pub(super) struct Splitter {
 /// What a reply's next token will be part of.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Stage {
-    /// The answer, unless it is `<think>`.
+    /// The next token starts the answer, unless it is `<think>`.
     Undecided,
     Reasoning,
     Answer,
@@ -66,6 +67,7 @@ impl Splitter {
         let (calls, call_tokens) = match format {
             Some(ToolFormat::Sections) => (Some(Calls::Sections(Section::Content)), &CALL_TOKENS[..]),
             Some(ToolFormat::Tagged) => (Some(Calls::Tagged(Tagged::default())), &[][..]),
+            Some(ToolFormat::Listed) => (Some(Calls::Tagged(Tagged::of_lists())), &[OPEN_LIST][..]),
             Some(ToolFormat::Dsml(_)) | None => (None, &[][..]),
         };
         let call_tokens =

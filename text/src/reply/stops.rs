@@ -7,7 +7,7 @@ pub(crate) struct StopFilter {
     stops: Vec<String>,
     /// The longest end of the text so far that begins a stop string.
     held: String,
-    /// Which of them has ended the text.
+    /// The index of the stop string that has ended the text, if one has.
     matched: Option<usize>,
 }
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{methods, python};
 use crate::confine::{self, Limits};
 
-/// DeepSeek's templates take about a hundred steps per message.
+/// The most steps that rendering may take. DeepSeek's templates take about a hundred per message.
 const MAX_STEPS: u64 = 10_000_000;
 const MAX_OUTPUT_MIB: usize = 64;
 const LIMITS: Limits = Limits { time: Duration::from_secs(5), memory_mib: 512 };

@@ -45,7 +45,7 @@ pub(super) fn call(state: &State, value: &Value, method: &str, args: &[Value]) -
     })
 }
 
-/// Into at most `count` parts. With no separator, any run of white space is one.
+/// Splits `text` into at most `count` parts. With no separator, any run of white space counts as one.
 fn split<'a>(mut text: &'a str, separator: Option<&str>, count: usize, from_right: bool) -> Vec<&'a str> {
     let mut parts: Vec<&str> = match (separator, from_right) {
         (Some(separator), false) => text.splitn(count, separator).collect(),

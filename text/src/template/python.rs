@@ -6,7 +6,8 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
-/// Above what a JSON file can nest, and a bound on values that contain themselves.
+/// The deepest nesting that is printed. It is above what a JSON file can nest, and bounds values that contain
+/// themselves.
 const MAX_DEPTH: usize = 200;
 const MAX_INDENT: usize = 64;
 

@@ -5,13 +5,13 @@ use deepseek_recipe_core::prompt::Prompt;
 use super::{ChatFormat, Tokenizer, guard, unusable};
 use crate::recipe::v3;
 use crate::template::ChatTemplate;
-use crate::tools::{ToolFormat, tagged};
+use crate::tools::{ToolFormat, listed, tagged};
 use crate::{Conversation, Error};
 
 /// A prompt in which control tokens can still be told from text that spells them.
 enum Rendered {
     Marked(Prompt),
-    /// Every spelling that is mere text has the wedge in it.
+    /// A template's output, in which `wedge` breaks up each spelling of a control token that is mere text.
     Broken {
         text: String,
         wedge: char,
@@ -46,7 +46,7 @@ impl Tokenizer {
             Rendered::Broken { text, wedge } if text.contains(wedge) => guard::encode_broken(&self.inner, &text, wedge),
             Rendered::Broken { text, .. } => return self.encode_prompt(&text),
         };
-        ids.map_err(|cause| unusable(&self.dir, cause))
+        ids.map_err(|cause| unusable(&self.path, cause))
     }
 
     pub(crate) fn uses_recipe(&self) -> bool {
@@ -57,15 +57,26 @@ impl Tokenizer {
         match self.chat.as_ref()? {
             ChatFormat::Recipe(recipe) => Some(recipe.tool_format()),
             ChatFormat::Template(template) if self.writes_sections(template) => Some(ToolFormat::Sections),
+            ChatFormat::Template(template) if self.writes_list(template) => Some(ToolFormat::Listed),
             ChatFormat::Template(template) if template.lists_tools() && !template.mentions(tagged::OPEN) => None,
             ChatFormat::Template(_) => Some(ToolFormat::Tagged),
         }
     }
 
-    /// Models distilled from R1 have its template, but not its tokens.
+    /// Whether the model writes tool calls in DeepSeek-V3's form. Models distilled from R1 have its template, but not
+    /// its tokens.
     fn writes_sections(&self, template: &ChatTemplate) -> bool {
         template.mentions(v3::FENCE)
             && v3::CALL_TOKENS.iter().all(|token| template.mentions(token) && self.added_token_id(token).is_some())
+    }
+
+    /// Whether the model writes tool calls as a JSON list after Granite's token. A template that writes earlier calls
+    /// itself does not count, as it may put them in any form after that token.
+    fn writes_list(&self, template: &ChatTemplate) -> bool {
+        template.lists_tools()
+            && template.mentions(listed::OPEN_LIST)
+            && !template.mentions("tool_calls")
+            && self.added_token_id(listed::OPEN_LIST).is_some()
     }
 
     fn render(&self, conversation: &Conversation) -> Result<Rendered, Error> {
@@ -83,13 +94,15 @@ impl Tokenizer {
         }
         let [wedge, end] = guard::unused_letters(conversation).ok_or(Error::PrivateLetters)?;
         let mut conversation = conversation.clone();
-        if self.tool_format() == Some(ToolFormat::Tagged) {
+        if self.tool_format().is_some_and(ToolFormat::is_json) {
             // Qwen's templates expect objects. An escape could hide a control token, so this comes before the guard.
             conversation.parse_arguments();
         }
         self.guard.break_spellings(&mut conversation, wedge);
         if needs_tools {
             conversation = tagged::in_plain_messages(conversation)?;
+        } else if conversation.uses_tools() && self.writes_list(template) {
+            listed::calls_in_content(&mut conversation)?;
         }
         Ok(Rendered::Broken { text: template.render_continuing(conversation, end)?, wedge })
     }

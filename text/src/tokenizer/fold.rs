@@ -29,26 +29,10 @@ pub(super) fn folded_ids(tokenizer: &Tokenizer) -> Vec<u32> {
 }
 
 fn byte_level_key(spelling: &str) -> String {
-    match spelled_bytes(spelling) {
+    match super::spelling::bytes(spelling) {
         Some(bytes) => key(&String::from_utf8_lossy(&bytes), spelling),
         None => key(spelling, spelling),
     }
-}
-
-pub(super) fn spelled_bytes(spelling: &str) -> Option<Vec<u8>> {
-    spelling.chars().map(spelled_byte).collect()
-}
-
-/// Byte-level BPE spells a visible Latin-1 byte as itself, and the others in order from U+0100.
-fn spelled_byte(letter: char) -> Option<u8> {
-    let byte = match u32::from(letter) {
-        visible @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => visible,
-        moved @ 0x100..=0x120 => moved - 0x100,
-        moved @ 0x121..=0x142 => moved - 0x121 + 0x7F,
-        0x143 => 0xAD,
-        _ => return None,
-    };
-    Some(byte as u8)
 }
 
 /// The key of a token that decodes to `text`, and that the vocabulary writes as `spelling`.
@@ -82,7 +66,6 @@ fn without_marks(text: &str) -> Cow<'_, str> {
 mod tests {
     use tokenizers::AddedToken;
     use tokenizers::models::bpe::{BPE, Vocab};
-    use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
     use super::*;
 
@@ -109,9 +92,6 @@ mod tests {
 
     #[test]
     fn spellings_are_read_as_bytes() {
-        let mut bytes: Vec<u8> = ByteLevel::alphabet().into_iter().filter_map(spelled_byte).collect();
-        bytes.sort_unstable();
-        assert_eq!(bytes, (0..=255).collect::<Vec<u8>>());
         assert_eq!(["ĠÃī", "ä¸Ń", "ĊĊ"].map(byte_level_key), ["e", "中", " "]);
     }
 

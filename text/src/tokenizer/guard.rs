@@ -8,16 +8,16 @@ use tokenizers::{AddedToken, AddedVocabulary, Model, OffsetType, PreTokenizer, R
 
 use crate::Conversation;
 
-/// Templates look for these in an earlier answer, to cut its reasoning off.
+/// The control tokens that are left whole in an earlier answer. Templates look for them to cut its reasoning off.
 const ANSWER_MARKUP: [&str; 2] = ["<think>", "</think>"];
 
-/// Some vocabularies add plain words or runs of spaces too.
+/// Whether an added token is a control token. Some vocabularies add plain words or runs of spaces too.
 pub(super) fn is_control(token: &AddedToken) -> bool {
     token.special || token.content.contains(['<', '[', '｜'])
 }
 
 pub(super) struct Guard {
-    /// In order, and none begins with another, since breaking that one breaks both.
+    /// The spellings of the control tokens, sorted. None begins with another, since breaking the shorter breaks both.
     spellings: Vec<String>,
 }
 
@@ -83,7 +83,7 @@ pub(super) fn encode_broken(tokenizer: &Tokenizer, text: &str, wedge: char) -> R
     let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
     let tokens = encoding.get_ids().iter().copied().zip(encoding.get_offsets());
     let mut ids = Vec::with_capacity(encoding.len());
-    // Where the text since the latest added token starts, and where its ids do.
+    // This holds where the text since the latest added token starts, and where its ids do.
     let mut run = (0, 0);
     let mend = |ids: &mut Vec<u32>, (start, first_id), end| -> Result<()> {
         if let Some(plain) = text.get(start..end).filter(|plain: &&str| plain.contains(wedge)) {

@@ -13,7 +13,7 @@ use tokenizers::{
     AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, Result, Tokenizer,
 };
 
-/// Padding, truncation and BPE dropout are left over from training, and are not applied.
+/// Parses the file's JSON. Padding, truncation and BPE dropout are left over from training, and are not applied.
 pub(super) fn parse(json: &str) -> Result<Tokenizer> {
     let Ok(file) = serde_json::from_str::<BpeTokenizer>(json) else {
         let mut tokenizer: Tokenizer = json.parse()?;
@@ -57,7 +57,7 @@ struct BpeTokenizer {
     model: BpeModel,
 }
 
-/// No other type of model has `merges`.
+/// The `model` of a BPE tokenizer. It is recognised by `merges`, which no other type of model has.
 #[derive(Deserialize)]
 struct BpeModel {
     vocab: Vocab,
@@ -100,7 +100,7 @@ impl BpeModel {
     }
 }
 
-/// Stored as `["left", "right"]`, or in older files as `"left right"`.
+/// A BPE merge, stored as `["left", "right"]`, or in older files as `"left right"`.
 struct Merge(String, String);
 
 impl<'de> Deserialize<'de> for Merge {

@@ -4,7 +4,7 @@ use deepseek_recipe_core::json::stringify_python_style;
 use deepseek_recipe_core::messages::{InputMessage, ToolCall};
 use serde_json::{Value, json};
 
-use super::listing;
+use super::{call_object, listing};
 use crate::recipe::messages;
 use crate::{Conversation, Error};
 
@@ -48,7 +48,6 @@ pub(crate) fn in_plain_messages(mut conversation: Conversation) -> Result<Conver
     Ok(conversation)
 }
 
-fn call(ToolCall { name, arguments, .. }: &ToolCall) -> String {
-    let arguments = serde_json::from_str(arguments).unwrap_or_else(|_| Value::from(arguments.as_str()));
-    format!("{OPEN}\n{}\n{CLOSE}", stringify_python_style(&json!({"name": name, "arguments": arguments})))
+fn call(call: &ToolCall) -> String {
+    format!("{OPEN}\n{}\n{CLOSE}", stringify_python_style(&call_object(call)))
 }

@@ -1,4 +1,4 @@
-//! Holds an answer to a JSON schema, or its tool calls to theirs, through llguidance.
+//! Constrained decoding through llguidance: holds an answer to a JSON schema, or its tool calls to theirs.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,12 +8,12 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 
-use super::{Language, lark};
+use super::{TokenizerBundle, lark};
 use crate::Error;
 use crate::confine::{self, Limits};
 use crate::reply::{Marker, Stage};
 
-/// The sampler takes no infinity, and gives this no weight.
+/// The logit of a token that the grammar rules out. The sampler takes no infinity, and gives this no weight.
 const FORBIDDEN: f32 = f32::MIN;
 
 const LIMITS: Limits = Limits { time: Duration::from_secs(5), memory_mib: 512 };
@@ -25,7 +25,7 @@ pub struct Constraint {
     pub schema: Option<Value>,
     /// The tools that may be called.
     pub tools: Vec<ToolRule>,
-    /// There is at least one call, and no content.
+    /// Whether the answer must have at least one call, and no content.
     pub must_call: bool,
     pub single_call: bool,
 }
@@ -36,7 +36,7 @@ pub struct ToolRule {
     pub name: String,
     /// The schema of its arguments.
     pub parameters: Value,
-    /// Otherwise, what cannot be enforced of the schema is let go.
+    /// Whether the whole schema must be enforced. Otherwise, the parts that cannot be are ignored.
     pub strict: bool,
 }
 
@@ -51,8 +51,9 @@ impl Clone for Grammar {
 }
 
 impl Grammar {
-    /// Fails if a schema is invalid, cannot be met, is too large, or has a keyword that cannot be enforced.
-    pub fn new(language: &Language, constraint: &Constraint) -> Result<Self, Error> {
+    /// Compiles a constraint. Fails if a schema is invalid, cannot be met, is too large, or has a keyword that cannot
+    /// be enforced.
+    pub fn new(language: &TokenizerBundle, constraint: &Constraint) -> Result<Self, Error> {
         let parsers = language.parsers.get_or_init(|| parsers(language)).as_ref().map_err(failure)?;
         let compile = |constraint: &Constraint| {
             let lark = lark::write(language.tokenizer(), constraint).map_err(failure)?;
@@ -60,7 +61,7 @@ impl Grammar {
                 let mut matcher = Matcher::new(parsers.create_parser(TopLevelGrammar::from_lark(lark.clone())));
                 matcher.compute_mask().map(|_| Self(matcher)).map_err(|error| error.to_string())
             };
-            // A matcher cannot leave the process that made it, so that one only shows that making it is safe.
+            // A matcher cannot leave the process that made it, so the confined run only shows that making it is safe.
             confine::run(LIMITS, || build().map(drop)).map_err(failure)?.and_then(|()| build()).map_err(failure)
         };
         compile(constraint).or_else(|error| {
@@ -74,10 +75,10 @@ impl Grammar {
     }
 
     /// Rules out the tokens that may not come next.
-    pub(super) fn mask(&mut self, logits: &mut [f32], stage: Stage, language: &Language) -> Result<(), Error> {
+    pub(super) fn mask(&mut self, logits: &mut [f32], stage: Stage, language: &TokenizerBundle) -> Result<(), Error> {
         let id_of = |marker: Marker| language.tokenizer().added_token_id(marker.spelling());
         if stage == Stage::Reasoning {
-            // These would end the reasoning with no answer, or with an unchecked one.
+            // These tokens would end the reasoning with no answer, or with an unchecked one.
             for id in language.end_tokens().iter().copied().chain(id_of(Marker::Dsml)) {
                 logits.get_mut(id as usize).into_iter().for_each(|logit| *logit = FORBIDDEN);
             }
@@ -102,12 +103,13 @@ impl Grammar {
     }
 }
 
-/// Models have any number of end tokens, so one more token stands for them all.
-fn parsers(language: &Language) -> Result<ParserFactory, String> {
+/// Builds llguidance's parser factory for the vocabulary. Models have any number of end tokens, so one extra token
+/// stands for them all.
+fn parsers(language: &TokenizerBundle) -> Result<ParserFactory, String> {
     let (tokenizer, end) = (language.tokenizer(), language.vocabulary() as u32);
     let word = |id: u32| match id == end || tokenizer.is_control(id) || language.end_tokens().contains(&id) {
         true => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat(),
-        // That byte is in no UTF-8, and here it would start a control token.
+        // The byte 0xFF is in no UTF-8, and here it would start a control token.
         false => Some(tokenizer.bytes(id)).filter(|bytes| !bytes.contains(&0xFF)).unwrap_or_default(),
     };
     let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &(0..=end).map(word).collect::<Vec<_>>());
@@ -117,7 +119,8 @@ fn parsers(language: &Language) -> Result<ParserFactory, String> {
     Ok(parsers)
 }
 
-/// The library's messages go on to quote the grammar or to name its options, which are ours and not the user's.
+/// Makes an error from the start of llguidance's message. The rest quotes the grammar or names the library's options,
+/// which are ours and not the user's.
 fn failure(problem: impl ToString) -> Error {
     let problem = problem.to_string();
     let first_line =

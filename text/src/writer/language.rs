@@ -1,4 +1,4 @@
-//! All that the replies of one model have in common.
+//! The tokenizer bundle: all that the replies of one model have in common.
 
 use std::sync::OnceLock;
 
@@ -7,16 +7,16 @@ use llguidance::ParserFactory;
 use crate::{Error, GenerationConfig, SamplingOptions, SamplingSettings, Tokenizer};
 
 /// A tokenizer, and what its model adds: the width of a row of logits, end tokens and sampling defaults.
-pub struct Language {
+pub struct TokenizerBundle {
     tokenizer: Tokenizer,
     generation: GenerationConfig,
     vocabulary: usize,
     end_tokens: Vec<u32>,
-    /// It takes a moment to make, so only a grammar pays for it.
+    /// llguidance's parser factory. It takes a moment to make, so it is made only when a grammar needs it.
     pub(super) parsers: OnceLock<Result<ParserFactory, String>>,
 }
 
-impl Language {
+impl TokenizerBundle {
     pub fn new(
         tokenizer: Tokenizer,
         generation: GenerationConfig,

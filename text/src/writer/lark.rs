@@ -6,6 +6,7 @@ use super::{Constraint, ToolRule};
 use crate::Tokenizer;
 use crate::recipe::v3::{CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, FENCE, SEPARATOR};
 use crate::reply::Marker;
+use crate::tools::listed::OPEN_LIST;
 use crate::tools::tagged::{CLOSE, OPEN};
 use crate::tools::{DsmlNames, ToolFormat};
 
@@ -41,13 +42,19 @@ pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> Result<St
                 // Any text would go on past the tag.
                 None => format!("head[lazy]: /{before}/? {open}"),
             };
-            let start = |tool: &ToolRule| quoted(&format!("\n{{\"name\": {}, \"arguments\": ", quoted(&tool.name)));
             format!(
-                "calls: head call {}\n{head}\ncall: tool \"}}\\n\" {close}\ntool: {}",
+                "calls: head call {}\n{head}\ncall: \"\\n\" tool \"\\n\" {close}\ntool: {}",
                 more(&format!(r#""\n" {open} call"#)),
-                any_tool(&|tool| format!("{} {}", start(tool), arguments(tool))),
+                any_tool(&call_object),
             )
         }
+        ToolFormat::Listed => format!(
+            "calls: (/{before}/? {} | tag) \"[\" tool {} \"]\"\ntag[lazy]: /{before}/? {}\ntool: {}",
+            symbol(OPEN_LIST),
+            more(r#"", " tool"#),
+            quoted(OPEN),
+            any_tool(&call_object),
+        ),
         ToolFormat::Dsml(names) => {
             tools.iter().filter(|tool| tool.strict).try_for_each(stands_apart)?;
             let dsml = Dsml { token: symbol(Marker::Dsml.spelling()), names };
@@ -71,12 +78,12 @@ struct Dsml {
 }
 
 impl Dsml {
-    /// A tag, from after its `<` or `</`.
+    /// The rule for a DSML tag, from after its `<` or `</`.
     fn tag(&self, name: &str, rest: &str) -> String {
         format!("{} {}", self.token, quoted(&format!("{name}{rest}")))
     }
 
-    /// Parameters come in the order of the schema.
+    /// The rule for a call of `tool`, whose parameters come in the order of the schema.
     fn invocation(&self, tool: &ToolRule) -> String {
         const ANY_TEXT: &str = r"/(?s:.*)<\//";
         let end = self.tag(self.names.parameter, ">\n");
@@ -108,7 +115,8 @@ impl Dsml {
     }
 }
 
-/// Such calls give each parameter alone, so nothing can be held that is said of them all together.
+/// Refuses a schema that constrains a tool's parameters together. DSML calls give each parameter alone, so that cannot
+/// be enforced.
 fn stands_apart(tool: &ToolRule) -> Result<(), String> {
     const JOINT_KEYS: [&str; 9] =
         ["$ref", "allOf", "anyOf", "oneOf", "not", "if", "dependentRequired", "minProperties", "maxProperties"];
@@ -124,7 +132,7 @@ fn stands_apart(tool: &ToolRule) -> Result<(), String> {
 /// The keywords that rule out no string.
 const FREE_TEXT_KEYS: [&str; 5] = ["type", "description", "title", "default", "examples"];
 
-/// A part of `root` that can stand alone.
+/// Copies the definitions of the schema `root` into its `part`, so that the part can stand alone.
 fn with_definitions(part: &Value, root: &Value) -> Value {
     let mut part = part.clone();
     if let Some(fields) = part.as_object_mut() {
@@ -134,13 +142,19 @@ fn with_definitions(part: &Value, root: &Value) -> Value {
     part
 }
 
+fn call_object(tool: &ToolRule) -> String {
+    let start = format!("{{\"name\": {}, \"arguments\": ", quoted(&tool.name));
+    format!("{} {} \"}}\"", quoted(&start), arguments(tool))
+}
+
 fn arguments(tool: &ToolRule) -> String {
     let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
     schema.entry("type").or_insert("object".into());
     json_rule(&schema.into(), tool.strict)
 }
 
-/// JSON on one line, as a model that may write any white space can get lost in it.
+/// The rule for JSON that follows `schema`. It allows only one line, as a model that may write any white space can get
+/// lost in it.
 fn json_rule(schema: &Value, strict: bool) -> String {
     let mut schema = schema.as_object().cloned().unwrap_or_default();
     let options = json!({

@@ -1,17 +1,17 @@
-//! Changes to logits before a token is drawn, and the probabilities that the model itself gave.
+//! Changes to logits before a token is sampled, and the probabilities that the model itself gave.
 
 use std::collections::{HashMap, HashSet};
 
-/// They apply in the order of the fields. The default changes nothing.
+/// Penalties and biases on logits. They apply in the order of the fields. The default changes nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Penalties {
     /// Divides the positive logits, and multiplies the negative ones, of the tokens of the prompt and the reply.
     pub repetition: f32,
-    /// Is subtracted for each time that a token is in the reply.
+    /// The amount subtracted from a token's logit for each time that it is in the reply.
     pub frequency: f32,
-    /// Is subtracted once if a token is in the reply.
+    /// The amount subtracted from a token's logit if it is in the reply at all.
     pub presence: f32,
-    /// Is added for these tokens.
+    /// Token ids, each with an amount to add to its logit.
     pub bias: Vec<(u32, f32)>,
 }
 
@@ -64,11 +64,12 @@ impl Adjuster {
     }
 }
 
-/// A token that was chosen, as the model saw it: before temperature, filters, penalties and grammar.
+/// The log-probabilities of a sampled token and its rivals, as the model gave them: before temperature, filters,
+/// penalties and grammar.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scored {
     pub chosen: TokenScore,
-    /// The likeliest first, and the lower id among equals.
+    /// The likeliest tokens, best first, and the lower id first among equals.
     pub top: Vec<TokenScore>,
     pub is_reasoning: bool,
 }

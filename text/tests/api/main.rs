@@ -7,5 +7,6 @@ mod prompts;
 mod published;
 mod replies;
 mod thinking;
+mod tiktoken;
 mod tools;
 mod writer;

@@ -35,6 +35,17 @@ impl Folder {
             .with_tokens(SECTION_TOKENS.into_iter().chain(OUTPUT_TOKENS).map(spell))
             .with("chat_template.jinja", template)
     }
+
+    /// The miniature Llama with a template that, as Granite's does, lists tools and writes only a message's content.
+    fn listing() -> Self {
+        let template = "{{ tools | tojson }}{# <|tool_call|> #}{% for m in messages %}\
+            {{ '<｜Assistant｜>' + m.content + eos_token if m.role == 'assistant' else '<｜User｜>' + m.content }}\
+            {% endfor %}";
+        let folder = Self::llama().with_tokens(["<|tool_call|>".into()]).with("chat_template.jinja", template);
+        let mut added = read_json(&folder.path().join("tokenizer.json"))["added_tokens"].take();
+        added.as_array_mut().unwrap().last_mut().unwrap()["special"] = true.into();
+        folder.set("tokenizer.json", "added_tokens", added)
+    }
 }
 
 /// A model for each form of call, and for each way that the form's tags are written.
@@ -47,6 +58,7 @@ pub(crate) fn every_format() -> Vec<(&'static str, Folder)> {
         ("V4.1", Folder::v41()),
         ("tags as text", Folder::llama()),
         ("tags as tokens", Folder::llama().with_tokens(tags)),
+        ("a list", Folder::listing()),
     ]
 }
 
@@ -168,6 +180,31 @@ fn what_only_looks_like_a_call_is_content() {
         let message = read(&tagged, &[], &tagged.encode(text).unwrap());
         assert_eq!((message.content.as_str(), message.tool_calls.len()), (text, 0));
     }
+}
+
+#[test]
+fn a_list_of_calls_opens_with_its_token_or_with_the_tag() {
+    let tokenizer = Folder::listing().tokenizer();
+    let reply = |text: &str| read(&tokenizer, &[], &tokenizer.encode(text).unwrap());
+    let list = r#"[{"arguments": {"a": ["]"]}, "name": "f"}, {"name": "f"}]"#;
+    for opener in ["<|tool_call|>", "<tool_call>", "<tool_call>\n"] {
+        assert_eq!(reply(&format!("So\n{opener}{list}\n")), message_of("", "So", "f", &[r#"{"a": ["]"]}"#, "{}"]));
+    }
+    for text in ["<tool_call>[] B", r#"<tool_call>[{"name": "f"}, 3]"#, r#"<tool_call>[{"name": "f"}"#, list] {
+        assert_eq!(reply(text), message_of("", text, "", &[]));
+    }
+}
+
+#[test]
+fn earlier_calls_reach_a_template_that_writes_only_content() {
+    let tokenizer = Folder::listing().tokenizer();
+    let mut call = calling("", &[r#"{"a":"\u003c|tool_call|>"}"#]);
+    call["content"] = Value::Null;
+    let chat = conversation(&with_tool(&[say("user", "Q"), call, say("tool", "3")]));
+    let written = r#"<｜Assistant｜><|tool_call|>[{"name": "f", "arguments": {"a": "<|tool_call|>"}}]<｜end"#;
+    assert!(tokenizer.render_chat(&chat).unwrap().contains(written));
+    let opener = tokenizer.encode("<|tool_call|>").unwrap()[0];
+    assert_eq!(tokenizer.encode_chat(&chat).unwrap().iter().filter(|&&id| id == opener).count(), 1);
 }
 
 #[test]

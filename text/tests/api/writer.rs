@@ -1,7 +1,8 @@
 //! Whole replies from made-up logits: where they end, and what a grammar lets through.
 
 use dsc_text::{
-    Constraint, Ending, Form, Grammar, Language, Message, Penalties, SamplingSettings, ToolRule, Wishes, Writer,
+    Constraint, FinishReason, Form, Grammar, Message, OutputProcessor, Penalties, ReplyParams, SamplingSettings,
+    TokenizerBundle, ToolRule,
 };
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -13,23 +14,39 @@ use crate::tools::every_format;
 const VOCABULARY: usize = 400;
 const CHAT: Form = Form::Message { max_calls: usize::MAX };
 
-fn language(folder: &Folder) -> Language {
+fn language(folder: &Folder) -> TokenizerBundle {
     let generation = folder.generation().unwrap();
     let end_tokens = generation.end_tokens().to_vec();
-    Language::new(folder.tokenizer(), generation, VOCABULARY, end_tokens)
+    TokenizerBundle::new(folder.tokenizer(), generation, VOCABULARY, end_tokens)
 }
 
-fn wishes(form: Form, grammar: Option<Grammar>) -> Wishes {
+fn params(form: Form, grammar: Option<Grammar>) -> ReplyParams {
     let (sampling, penalties, stop) = (SamplingSettings::GREEDY, Penalties::default(), Vec::new());
-    Wishes { sampling, seed: 0, penalties, max_tokens: 3000, stop, ignore_eos: false, logprobs: None, form, grammar }
+    ReplyParams {
+        sampling,
+        seed: 0,
+        penalties,
+        max_tokens: 3000,
+        stop,
+        ignore_eos: false,
+        logprobs: None,
+        form,
+        grammar,
+    }
 }
 
 /// The reply of a model that would like to write `script`, and after that anything that ends soon.
-fn write(language: &Language, prompt: &str, wishes: Wishes, script: &str, seed: u64) -> (Message, Ending) {
+fn write(
+    language: &TokenizerBundle,
+    prompt: &str,
+    params: ReplyParams,
+    script: &str,
+    seed: u64,
+) -> (Message, FinishReason) {
     let encode = |text| language.tokenizer().encode(text).unwrap();
     let closers: Vec<u32> =
         ["\"", "}", "]", "<", "/", "｜DSML｜", "<｜end▁of▁sentence｜>"].map(|text| encode(text)[0]).into();
-    let mut writer = Writer::new(language, &encode(prompt), wishes).unwrap();
+    let mut writer = OutputProcessor::new(language, &encode(prompt), params).unwrap();
     let (mut script, mut random, mut message) =
         (encode(script).into_iter(), ChaCha8Rng::seed_from_u64(seed), Message::default());
     loop {
@@ -47,30 +64,30 @@ fn write(language: &Language, prompt: &str, wishes: Wishes, script: &str, seed: 
 #[test]
 fn a_stop_string_counts_only_in_the_answer() {
     let language = language(&Folder::v41());
-    let stopping = |form| Wishes { stop: vec!["never".into(), "end".into()], ..wishes(form, None) };
+    let stopping = |form| ReplyParams { stop: vec!["never".into(), "end".into()], ..params(form, None) };
     let script = "the end</think>no en, the end.";
     let (message, ending) = write(&language, "<think>", stopping(CHAT), script, 0);
     assert_eq!(
         (&*message.reasoning, &*message.content, ending),
-        ("the end", "no en, the ", Ending::Stop("end".into()))
+        ("the end", "no en, the ", FinishReason::Stop("end".into()))
     );
     assert_eq!(write(&language, "<think>", stopping(Form::Text), script, 0).0.content, "the ");
 
     let call = "en<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"end\">\n</｜DSML｜ invoke>\n</｜DSML｜ calls><｜end▁of▁sentence｜>";
     let (message, ending) = write(&language, "</think>", stopping(CHAT), call, 0);
-    assert_eq!((&*message.content, &*message.tool_calls[0].name, ending), ("en", "end", Ending::Complete));
+    assert_eq!((&*message.content, &*message.tool_calls[0].name, ending), ("en", "end", FinishReason::Complete));
 }
 
 #[test]
 fn a_reply_ends_at_its_length_or_before_a_call_too_many() {
     let language = language(&Folder::llama());
-    let short = Wishes { max_tokens: 2, stop: vec!["@x".into()], ..wishes(CHAT, None) };
+    let short = ReplyParams { max_tokens: 2, stop: vec!["@x".into()], ..params(CHAT, None) };
     let (message, ending) = write(&language, "Q", short, "~@#$", 0);
-    assert_eq!((&*message.content, ending), ("~@", Ending::Length));
+    assert_eq!((&*message.content, ending), ("~@", FinishReason::Length));
     let calls = "<tool_call>{\"name\": \"f\"}</tool_call>".repeat(3) + "<｜end▁of▁sentence｜>";
     for max_calls in 0..5 {
-        let (message, ending) = write(&language, "Q", wishes(Form::Message { max_calls }, None), &calls, 0);
-        assert_eq!((message.tool_calls.len(), ending), (max_calls.min(3), Ending::Complete));
+        let (message, ending) = write(&language, "Q", params(Form::Message { max_calls }, None), &calls, 0);
+        assert_eq!((message.tool_calls.len(), ending), (max_calls.min(3), FinishReason::Complete));
     }
 }
 
@@ -110,8 +127,8 @@ fn a_schema_holds_from_the_end_of_the_reasoning() {
             ("Q", "<think>free</think>", "free"),
             ("</think>", "<think>prose", ""),
         ][seed as usize % 3];
-        let (message, ending) = write(&language, prompt, wishes(CHAT, Some(grammar.clone())), script, seed);
-        assert_eq!((&*message.reasoning, ending), (reasoning, Ending::Complete));
+        let (message, ending) = write(&language, prompt, params(CHAT, Some(grammar.clone())), script, seed);
+        assert_eq!((&*message.reasoning, ending), (reasoning, FinishReason::Complete));
         assert_fits_schema(&message.content);
     }
 }
@@ -127,8 +144,8 @@ fn a_required_call_fits_its_schema_in_every_format() {
         for seed in 0..12 {
             let constraint = Constraint { schema: None, tools: tools(), must_call: true, single_call: seed % 2 == 0 };
             let grammar = Grammar::new(&language, &constraint).unwrap_or_else(|error| panic!("{name}: {error}"));
-            let (message, ending) = write(&language, "</think>", wishes(CHAT, Some(grammar)), "No.", seed);
-            assert_eq!((&*message.content, ending), ("", Ending::Complete), "{name}");
+            let (message, ending) = write(&language, "</think>", params(CHAT, Some(grammar)), "No.", seed);
+            assert_eq!((&*message.content, ending), ("", FinishReason::Complete), "{name}");
             assert!(message.tool_calls.len() == 1 || !constraint.single_call && message.tool_calls.len() > 1, "{name}");
             for call in message.tool_calls {
                 assert!(call.name == "get" || call.name == "get_all", "{name}: {call:?}");
@@ -143,7 +160,7 @@ fn a_strict_tool_binds_only_once_a_call_begins() {
     for (name, folder) in every_format() {
         let language = language(&folder);
         let grammar = Grammar::new(&language, &Constraint { tools: tools(), ..Constraint::default() }).unwrap();
-        let reply = |script: &str| write(&language, "</think>", wishes(CHAT, Some(grammar.clone())), script, 1).0;
+        let reply = |script: &str| write(&language, "</think>", params(CHAT, Some(grammar.clone())), script, 1).0;
         assert_eq!(reply("a < b<｜end▁of▁sentence｜>"), message_of("", "a < b", "", &[]));
         let opener = match name {
             "V3" => "<｜tool▁calls▁begin｜>",

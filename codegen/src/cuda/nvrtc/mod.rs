@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, ptr, thread};
 
 use cudarc::nvrtc::sys::nvrtcProgram;
-use dsc_runtime::executable::Chip;
+use dsc_abi::executable::Chip;
 use libloading::Library;
 
 use self::places::{library_in, usual_folders};
@@ -22,16 +22,17 @@ use crate::Error;
 /// The compute capabilities that code can be made for, in ascending order.
 pub const CHIPS: [u16; 6] = [80, 86, 89, 90, 100, 120];
 
-/// Older releases lack some of the chips, and none is tested.
+/// The oldest major version of NVRTC that is accepted. Older releases lack some of the chips, and none is tested.
 const LEAST_MAJOR_VERSION: c_int = 13;
 
 /// What the system's loader is asked for when no folder has the library.
 const SYSTEM_NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so"];
 
-/// `-lineinfo` puts the PTX into the cubin. A spill would make a kernel slow with no other sign.
+/// NVRTC's options. `-lineinfo` puts the PTX into the cubin. A register spill is an error, as it would make a kernel
+/// slow with no other sign.
 const OPTIONS: [&str; 4] = ["--std=c++17", "-lineinfo", "--ptxas-options=--warn-on-spills", "--ptxas-options=-Werror"];
 
-/// The compiler recurses, and expects the stack of a main thread.
+/// The stack size of each compiling thread. NVRTC recurses, and expects the stack of a main thread.
 const STACK_BYTES: usize = 64 << 20;
 
 /// The newest of [`CHIPS`] whose code runs on a device. Code runs on later chips of its own generation only.
@@ -62,7 +63,7 @@ pub struct Nvrtc {
     _libraries: Vec<Library>,
 }
 
-/// Zero is success.
+/// The result of an NVRTC call. Zero is success.
 type Status = c_int;
 type Strings = *const *const c_char;
 
@@ -83,7 +84,7 @@ struct Product {
 }
 
 impl Nvrtc {
-    /// The one that `DSC_NVRTC` names, or else the first that is new enough in the usual places.
+    /// Loads the NVRTC that `DSC_NVRTC` names, or else the first in the usual places that is new enough.
     pub fn find() -> Result<&'static Self, NoNvrtc> {
         static FOUND: OnceLock<Result<Nvrtc, NoNvrtc>> = OnceLock::new();
         let find = || match env::var_os("DSC_NVRTC").filter(|named| !named.is_empty()) {
@@ -155,7 +156,7 @@ impl Nvrtc {
         &self.path
     }
 
-    /// As in `13.0`.
+    /// The library's version, such as `13.0`.
     pub fn version(&self) -> String {
         format!("{}.{}", self.version.0, self.version.1)
     }
@@ -184,7 +185,7 @@ impl Nvrtc {
         Ok(chips.into_iter().map(|sm| Chip { sm, modules: compiled.by_ref().take(units.len()).collect() }).collect())
     }
 
-    /// The error is NVRTC's log.
+    /// Compiles one translation unit for one chip. An error holds NVRTC's log.
     fn compile(&self, unit: &str, module: usize, sm: u16, product: Product) -> Result<Vec<u8>, String> {
         let c_string = |text: &str| CString::new(text).expect("generated text has no NUL");
         let (source, name) = (c_string(unit), c_string(&format!("module{module}.cu")));

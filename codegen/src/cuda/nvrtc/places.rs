@@ -15,7 +15,7 @@ pub(super) fn library_in(folder: &Path) -> Option<PathBuf> {
     })
 }
 
-/// Active environments come before what is installed for all.
+/// The folders to search for NVRTC, in order. Active environments come before system-wide installations.
 pub(super) fn usual_folders() -> Vec<PathBuf> {
     let variable = |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let starting_with = |folder: &Path, prefix: &str| {
@@ -39,7 +39,7 @@ pub(super) fn usual_folders() -> Vec<PathBuf> {
     folders
 }
 
-/// Sorted. A folder that cannot be read has none.
+/// The paths in `folder`, sorted. A folder that cannot be read has none.
 fn entries(folder: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<PathBuf> = fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path()).collect();
     paths.sort();

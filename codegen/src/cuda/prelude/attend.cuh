@@ -1,5 +1,5 @@
 // A causal online softmax, by the whole block, for rows at consecutive positions. A row has HEADS queries that share
-// their keys, and there is room for QUERIES in all. The block must meet after each method.
+// their keys, and there is room for QUERIES in all. The block must synchronise after each method.
 template <int QUERIES, int HEADS, int KEY_WIDTH, int VALUE_WIDTH>
 struct Softmax {
   static constexpr int PAGE = 2 * WARP;
@@ -95,7 +95,7 @@ struct Softmax {
     }
   }
 
-  // Turns scores into weights, a query to a warp, and says how much of the earlier sums is left.
+  // Turns scores into softmax weights, a query to a warp, and records the factor that rescales the earlier sums.
   DEVICE void weigh(int keys_here, int first_key) const {
     for (int query = warp(); query < count; query += WARPS) {
       float* const own = scores() + query * PAGE + lane();

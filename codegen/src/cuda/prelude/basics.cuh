@@ -21,7 +21,8 @@ __device__ constexpr int parts_of(int count, int size) { return (count + size - 
 __device__ constexpr int padded(int count, int size) { return parts_of(count, size) * size; }
 __device__ constexpr int lesser(int a, int b) { return a < b ? a : b; }
 
-// `x`, which a whole warp has alike. The assembler then knows that the warp stays together when it branches on it.
+// Returns `x`, which must be the same in every lane. The assembler then knows that the warp stays together when it
+// branches on it.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
@@ -64,7 +65,8 @@ DEVICE unsigned narrow_pair(const f16*, const float* pair) {
   return word;
 }
 
-// Of pairs of bf16. Adding -0 changes nothing, and sm_80 has no plain product.
+// Multiplies two pairs of bf16. It is a fused multiply-add with -0, which changes nothing, as sm_80 has no plain
+// multiply.
 DEVICE unsigned multiply_pairs(unsigned a, unsigned b) {
   unsigned product;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
@@ -97,7 +99,7 @@ DEVICE float across_lanes(float x) {
   return x;
 }
 
-// Combines all threads of the block. Each gets the result. The block must meet before `partial` is used again.
+// Combines all threads of the block. Each gets the result. The block must synchronise before `partial` is used again.
 template <float combine(float, float)>
 DEVICE float across_block(float x, float* partial) {
   x = across_lanes<combine>(x);
@@ -116,7 +118,7 @@ DEVICE int sum_through_lane(int x) {
   return x;
 }
 
-// The sum of `x` over the threads before this one, and over all as `total`. It meets before it returns.
+// The sum of `x` over the threads before this one, and over all as `total`. The block synchronises before this returns.
 DEVICE int sum_before(int x, int* partial, int& total) {
   const int through = sum_through_lane(x);
   if (lane() == WARP - 1) partial[warp()] = through;
@@ -133,13 +135,14 @@ struct Block {
   int first_row, rows, group;
 };
 
-// Block number `nth` of `count` rows, unless there are too few.
+// Finds the `nth` block of `count` rows. Returns false if there are too few rows.
 DEVICE bool find_block(int count, int rows_per_block, int nth, Block& block) {
   block = {nth * rows_per_block, min(rows_per_block, count - nth * rows_per_block), 0};
   return block.rows > 0;
 }
 
-// The same, where no block may cross any of the `groups + 1` starts. Each warp looks at 32 groups at a time.
+// Finds the `nth` block of rows, where no block may cross any of the `groups + 1` starts. Each warp looks at 32 groups
+// at a time.
 DEVICE bool find_block(const int* starts, int groups, int rows_per_block, int nth, Block& block) {
   for (int first_group = 0; first_group < groups; first_group += WARP) {
     const int group = first_group + lane();

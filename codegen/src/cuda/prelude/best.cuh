@@ -1,4 +1,4 @@
-// The K best of a stream of scores, by the whole block, which must meet after each method.
+// The K best of a stream of scores, by the whole block, which must synchronise after each method.
 //
 // Candidates are appended in order of id. Only when they fill their room does a radix selection drop all but K, and
 // the worst rank that is left becomes the bar that later ones have to beat. Order is kept, so ties go to the lower id.
@@ -11,7 +11,7 @@ struct Best {
   unsigned* ranks;
   // A count for each thread, a sum for each warp, and the two numbers that `select` hands on.
   int* counts;
-  // Every thread has the same.
+  // The number of candidates, and the rank that a new one has to beat. Every thread holds the same values.
   int len = 0;
   unsigned bar = 0;
 
@@ -19,13 +19,14 @@ struct Best {
   DEVICE int* partial() const { return counts + THREADS; }
   DEVICE int* found() const { return partial() + WARPS; }
 
-  // Above zero, and ordered as the scores are. NaN counts as -inf, and the two zeros are equal.
+  // A score as an unsigned rank, which is above zero and ordered as the scores are. NaN counts as -inf, and the two
+  // zeros are equal.
   static DEVICE unsigned rank_of(float score) {
     const unsigned bits = __float_as_uint(fmaxf(score, -infinity())), size = bits & 0x7fffffffu;
     return bits == size ? 0x80000000u + size : 0x80000000u - size;
   }
 
-  // `candidate` gives the rank and the id of each. A rank of zero stands for none.
+  // Offers `count` candidates. `candidate` gives the rank and the id of each, and a rank of zero stands for none.
   template <typename Candidate>
   DEVICE void take(int count, const Candidate candidate) {
     uint2 next = {};
@@ -57,11 +58,11 @@ struct Best {
     for (int i = thread(); i < K; i += THREADS) saved[i] = i < len ? make_uint2(ranks[i], ids()[i]) : uint2{};
   }
 
-  // Starts again with what each member has saved. Later members have the higher ids.
-  template <typename Crew>
-  DEVICE void join(const Crew crew, int members, const uint2* saved) {
+  // Starts again with what each member of a split group has saved. Later members have the higher ids.
+  template <typename SplitGroup>
+  DEVICE void join(const SplitGroup group, int members, const uint2* saved) {
     len = bar = 0;
-    take(members * K, LAMBDA(int index) { return crew.read(saved + index % K, index / K); });
+    take(members * K, LAMBDA(int index) { return group.read(saved + index % K, index / K); });
   }
 
   DEVICE void finish(int* output) {

@@ -1,9 +1,10 @@
 // output[r, c] = sum of input[r, d] * weights[c, d], by the whole block, on tensor cores.
 //
-// The operands come through `room` a STEP of the depth at a time, with up to STAGES - 1 more steps on their way. The
-// weights are the left matrix, so that packed ones are unpacked once and few rows waste little. A warp has a strip of 16
-// columns for all rows. Where there are few strips, SPLIT warps take turns along the depth of each, and their sums are
-// added in order. With no split, the order of a sum depends on nothing but the formats.
+// The operands come through shared memory (`room`) a STEP of the reduction dimension at a time, with up to STAGES - 1
+// more steps on their way. The weights are the left matrix, so that encoded ones are decoded once and few rows waste
+// little. A warp has a strip of 16 columns for all rows. Where there are few strips, SPLIT warps take turns along the
+// reduction dimension of each (split-K), and their sums are added in order. With no split, the order of a sum depends
+// on nothing but the formats.
 template <int COLUMNS, int DEPTH, int STEP, int STAGES, int SPLIT, bool BY_GROUPS, typename Inputs, typename Weights>
 struct Dot {
   static constexpr int ROWS = Inputs::LINES, TILE = Weights::LINES, SPAN = Weights::SPAN;
@@ -91,7 +92,7 @@ struct Dot {
     }
   }
 
-  // The smallest terms come first.
+  // Adds one span's products for eight input rows. The smallest terms come first.
   static DEVICE void add_octet(float (&sums)[4], const unsigned (*left)[4], const char* stage, int row, int d) {
 #pragma unroll
     for (int input_term = Inputs::TERMS - 1; input_term >= 0; --input_term) {

@@ -1,8 +1,8 @@
-// Attention on tensor cores, by the whole block, for entries that f16 holds.
+// Flash attention on tensor cores, by the whole block, for KV-cache entries that f16 holds.
 //
 // Entries come through shared memory a tile at a time, while the next is on its way, and all queries share a tile. A
-// warp has 16 queries and one of PARTS of the widths, and keeps both the queries and their sums in registers. Queries and
-// weights are each two terms of f16, so neither is rounded to speak of.
+// warp has 16 queries and one of PARTS of the widths, and keeps both the queries and their sums in registers. Queries
+// and weights are each two terms of f16, so neither is rounded to speak of.
 
 // A set of entries, of BYTES each. Its functions give the key, the value and the position of the nth. If they are not
 // APART, a value is the start of its key.
@@ -19,7 +19,7 @@ DEVICE EntrySet<Format, BYTES, PACKED, APART, K, V, P> entry_set(int count, K ke
   return {count, key_at, value_at, position_of};
 }
 
-// Numbers for each of HEADS queries of each row.
+// A strided array with a vector for each head of each row.
 template <typename T>
 struct ByHead {
   T* numbers;
@@ -29,9 +29,9 @@ struct ByHead {
 template <int HEADS, int KEY_WIDTH, int VALUE_WIDTH, int PARTS, int ROOM>
 struct Flash {
   static constexpr int TILE = 32, OWN_ENTRIES = TILE / WARPS, QUERIES = 16 * WARPS / PARTS;
-  // Sixteens of each width that a warp has.
+  // How many steps of 16 numbers a warp has of the key's width, and of the value's.
   static constexpr int KEY_STEPS = parts_of(KEY_WIDTH, 16 * PARTS), VALUE_STEPS = parts_of(VALUE_WIDTH, 16 * PARTS);
-  // Odd numbers of 16 bytes, against bank conflicts.
+  // Strides are odd multiples of 16 bytes, to avoid bank conflicts.
   static constexpr int KEY_STRIDE = 2 * padded(KEY_WIDTH, 16) + 16, VALUE_STRIDE = 2 * padded(VALUE_WIDTH, 16) + 16;
   static constexpr int EXCHANGE_BYTES = PARTS > 1 ? THREADS * 64 : 0, SAVED = 2 * VALUE_STEPS + 1;
   static constexpr float LOG2_E = 1.44269504f;
@@ -43,7 +43,7 @@ struct Flash {
   char* room;
   unsigned queries[KEY_STEPS][2][4];
   float means[2 * VALUE_STEPS][4] = {};
-  // For this lane's two queries: the largest score in bits, and its share of the denominator.
+  // For this lane's two queries: the largest score, scaled to base 2, and the lane's share of the denominator.
   float largest[2] = {-infinity(), -infinity()}, totals[2] = {};
 
   static DEVICE int part() { return warp() % PARTS; }
@@ -72,8 +72,8 @@ struct Flash {
     }
   }
 
-  // Adds every `step`th tile, from the `start`th on. Packed entries arrive in the second buffer and are unpacked into the
-  // first. Others take turns in both.
+  // Adds every `step`th tile, from the `start`th on. Encoded entries arrive in the second buffer and are decoded into
+  // the first. Others take turns in both.
   template <typename Format, int BYTES, bool PACKED, bool APART, typename... Functions>
   DEVICE void add(const EntrySet<Format, BYTES, PACKED, APART, Functions...> set, int start, int step) {
     constexpr int BUFFER = TILE * (KEY_STRIDE + (APART ? VALUE_STRIDE : 0));
@@ -128,7 +128,8 @@ struct Flash {
     }
   }
 
-  // Each warp of a query ends up with the same sum of their parts.
+  // Scores a tile of keys. The warps that share a query each take a part of its width, and all end up with the same
+  // sum.
   DEVICE void score(const char* keys, float (&scores)[4][4]) const {
     float4* const exchange = (float4*)room + (warp() - part()) * 4 * WARP + lane();
     if (first < count) {
@@ -210,9 +211,9 @@ struct Flash {
     for (int i = 1; i < SAVED; ++i) saved[i * THREADS] = {means[i - 1][0], means[i - 1][1], means[i - 1][2], means[i - 1][3]};
   }
 
-  template <typename Crew>
-  DEVICE void join(const Crew crew, int member, const float4* saved) {
-    const float4 sizes = crew.read(saved, member);
+  template <typename SplitGroup>
+  DEVICE void join(const SplitGroup group, int member, const float4* saved) {
+    const float4 sizes = group.read(saved, member);
     float old_share[2], new_share[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -224,7 +225,7 @@ struct Flash {
     }
 #pragma unroll
     for (int i = 1; i < SAVED; ++i) {
-      const float4 some = crew.read(saved + i * THREADS, member);
+      const float4 some = group.read(saved + i * THREADS, member);
       const float numbers[4] = {some.x, some.y, some.z, some.w};
 #pragma unroll
       for (int j = 0; j < 4; ++j) means[i - 1][j] = means[i - 1][j] * old_share[j / 2] + numbers[j] * new_share[j / 2];
@@ -252,26 +253,27 @@ struct Flash {
   }
 };
 
-// Returns whether this block has the result. A crew deals out the tiles, if there are enough to repay joining its sums.
-template <typename State, int HEADS, bool WITH_LOG_SUM, typename Crew, typename Sink, typename... Sets>
-DEVICE bool attend(const Crew crew, float4* saved, char* room, const ByHead<const float> queries, int rows, int position,
+// Computes one attention, and returns whether this block has the result. A split group deals out the tiles (split-KV),
+// if there are enough to repay joining its sums.
+template <typename State, int HEADS, bool WITH_LOG_SUM, typename SplitGroup, typename Sink, typename... Sets>
+DEVICE bool attend(const SplitGroup group, float4* saved, char* room, const ByHead<const float> queries, int rows, int position,
                    float scale, const Sink sink, const ByHead<float> output, const Sets... sets) {
   constexpr int ENTRIES_PER_MEMBER = 4 * State::TILE;
-  const int members = max(1, min(Crew::SIZE, parts_of((sets.count + ...), ENTRIES_PER_MEMBER)));
-  if (crew.member >= members) return false;
+  const int members = max(1, min(SplitGroup::SIZE, parts_of((sets.count + ...), ENTRIES_PER_MEMBER)));
+  if (group.member >= members) return false;
 #pragma unroll 1
   for (int round = 0; round < min(members, 2); ++round) {
-    if (round == 1 && !crew.is_last_of(members)) return false;
+    if (round == 1 && !group.is_last_of(members)) return false;
 #pragma unroll 1
     for (int pass = 0; pass * State::QUERIES < rows * HEADS; ++pass) {
       State state{pass * State::QUERIES + uniform(warp()) * State::QUERIES / WARPS / 16 * 16, rows * HEADS, position, room};
       float4* const own = saved + pass * State::SAVED * THREADS + thread();
       if (round == 0) {
         state.begin(queries, scale);
-        (state.add(sets, crew.member, members), ...);
+        (state.add(sets, group.member, members), ...);
       } else if (state.first < state.count) {
 #pragma unroll 1
-        for (int member = 0; member < members; ++member) state.join(crew, member, own);
+        for (int member = 0; member < members; ++member) state.join(group, member, own);
       }
       if (members == 1 || round == 1) {
         state.template finish<WITH_LOG_SUM>(output, sink);

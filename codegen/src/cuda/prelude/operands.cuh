@@ -1,8 +1,9 @@
-// The operands of a dot, as they lie in shared memory: LINES of a matrix, and STEP of the DEPTH that is summed over.
+// The operands of a dot, as they lie in shared memory: LINES of a matrix, and STEP of the reduction dimension K, whose
+// length is DEPTH.
 //
-// `fill` brings the lines from `first` on, of which `count` exist. Depth that does not exist becomes zeros, and lines that
-// do not are left as they are, since no wanted sum depends on them. `left` gives a lane its part of 16 lines and 32 of
-// the depth, for each term, and what the sums of its two lines have to be multiplied by.
+// `fill` brings the lines from `first` on, of which `count` exist. Numbers past the end of K become zeros, and lines
+// that do not exist are left as they are, since no stored sum depends on them. `left` gives a lane its part of 16 lines
+// and 32 of K, for each term, and what the sums of its two lines have to be multiplied by.
 
 template <typename T>
 struct Plain {
@@ -17,7 +18,8 @@ struct Plain {
   }
 };
 
-// Eight numbers of a row that has `len`, and zeros beyond. Only if it is WIDE are they aligned, and all there or none.
+// Reads eight numbers of a row that has `len`, with zeros beyond its end. If WIDE, they are aligned, and either all
+// exist or none does.
 template <bool WIDE, typename Matrix>
 DEVICE void read_eight(const Matrix matrix, int row, int column, int len, float (&to)[8]) {
 #pragma unroll
@@ -32,8 +34,8 @@ DEVICE void read_eight(const Matrix matrix, int row, int column, int len, float 
   }
 }
 
-// Weights of f32, in rows that are whole multiples of 16. A lane's eight are a whole sector, which one load cannot take, so
-// two lanes read a sector at a time and then swap halves. The whole warp has to call `read_eight`.
+// Weights of f32, in rows that are whole multiples of 16. A lane's eight are a whole sector, which one load cannot
+// take, so two lanes read a sector at a time and then swap halves. The whole warp has to call `read_eight`.
 struct Paired : Plain<float> {};
 
 template <bool WIDE>
@@ -105,13 +107,13 @@ struct Planes {
     }
   }
 
-  // A lane's part of 8 lines and 32 of the depth.
+  // Loads a lane's part of 8 lines and 32 of the reduction dimension.
   static DEVICE void right(const char* from, int term, int line, int d, unsigned (&to)[4]) {
     load_matrices(from + term * PLANE_BYTES + place(min(line + lane() % 8, LINES - 1), d / 8 + lane() / 8), to);
   }
 };
 
-// A packed matrix, copied as it is and unpacked in registers. Its rows are whole pieces of 16 bytes, and are read from
+// An encoded matrix, copied as it is and decoded in registers. Its rows are whole pieces of 16 bytes, and are read from
 // their starts. If bf16 holds the product of a code and a scale, that is FOLDED into the numbers.
 template <typename Matrix, int LINE_COUNT, int DEPTH, int STEP, bool FOLDED>
 struct Codes {

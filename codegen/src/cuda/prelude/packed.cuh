@@ -32,7 +32,8 @@ struct Minifloat {
     return (__float_as_uint(x) >> 31 << (BITS - 1)) + ((exponent - LEAST) << MANTISSA_BITS) + steps;
   }
 
-  // The codes in a word, lowest first. Two at a time move into the fields of f16, which leaves only the bias wrong.
+  // Decodes the codes in a word, lowest first. Two at a time move into the fields of f16, which leaves only the bias
+  // wrong.
   static DEVICE void decode(unsigned word, float* to) {
     constexpr int PER_HALF = 16 / BITS;
     constexpr unsigned BOTH = 0x00010001u, SIGNS = BOTH << (BITS - 1);
@@ -50,10 +51,11 @@ struct Minifloat {
   }
 };
 
-// No chip converts these without giving up the later chips of its generation.
+// FP4, which is decoded in software: a chip's own conversion would keep the code from running on later chips of its
+// generation.
 struct E2M1 : Minifloat<4, 1, 0, 6> {
-  // Of 32 codes in shared memory, those that this lane gives a tensor core, as bf16. Each moves into the low bits of the
-  // exponent and the high one of the mantissa, and a product mends the bias.
+  // Decodes to bf16 this lane's tensor-core operands, out of 32 codes in shared memory. Each moves into the low bits of
+  // the exponent and the high one of the mantissa, and a multiplication mends the bias.
   static DEVICE void pairs(const char* codes, unsigned (&to)[4]) {
     unsigned words[4];
     load_words<16>((const unsigned char*)codes, words);
@@ -65,11 +67,13 @@ struct E2M1 : Minifloat<4, 1, 0, 6> {
   }
 };
 
-// Serves as a code and as a scale. A scale gives the bits that stand for an exact quotient, and the value of those.
+// FP8, which serves as a code and as a scale. Each type of scale has `scale_for`, which rounds an exact quotient to a
+// scale's bits, and `value`, which decodes them.
 struct E4M3 : Minifloat<8, 3, -6, 448> {
   static constexpr int BYTES = 1;
 
-  // As for E2M1. A NaN carries out of its size, and then spoils the factor.
+  // Gives a tensor core this lane's codes, as `E2M1::pairs` does. A NaN carries out of its magnitude, which makes the
+  // factor NaN.
   static DEVICE void pairs(const char* codes, unsigned (&to)[4]) {
     unsigned words[8], carries = 0;
     load_words<16>((const unsigned char*)codes, words);
@@ -121,7 +125,7 @@ struct F32 {
   static DEVICE float value(unsigned bits) { return __uint_as_float(bits); }
 };
 
-// The codes and scales of quantised weights. Their rows are untangled on the way to the device.
+// Codes that are signed bytes.
 struct I8 {
   static constexpr int BITS = 8;
 
@@ -146,14 +150,17 @@ struct I8 {
   }
 };
 
-struct L4 {
+// Four-bit codes that index a codebook of signed bytes. The template's arguments are the codebook, four entries to a
+// word.
+template <unsigned A, unsigned B, unsigned C, unsigned D>
+struct Codebook {
   static constexpr int BITS = 4;
 
   // What the four lowest codes stand for, as bytes. Three bits of a code choose a byte in both halves of the table, and
   // the fourth chooses between those.
   static DEVICE unsigned levels(unsigned codes) {
     const unsigned places = codes & 0x7777u;
-    const unsigned low = __byte_perm(0xf8f6f3f0u, 0xfffefcfau, places), high = __byte_perm(0x05030100u, 0x100c0907u, places);
+    const unsigned low = __byte_perm(A, B, places), high = __byte_perm(C, D, places);
     return __byte_perm(low, high, 0x3210u | (codes & 0x8888u) >> 1);
   }
 
@@ -180,7 +187,7 @@ struct BF16 {
   static DEVICE float value(unsigned bits) { return __uint_as_float(bits << 16); }
 };
 
-// A matrix with rows of LEN codes, from some row and column on. Scales that follow codes need not be ALIGNED.
+// An encoded matrix with rows of LEN codes, from some row and column on. Scales that follow codes need not be ALIGNED.
 template <typename CodeType, typename ScaleType, int LEN, int ROWS, int COLUMNS, bool ALIGNED>
 struct Packed {
   using Code = CodeType;
@@ -192,12 +199,12 @@ struct Packed {
   const unsigned char* scales;
   unsigned first_row, first_column;
 
-  // A row of a cache, whose scales follow its codes.
+  // A row of a KV cache, whose scales follow its codes.
   static DEVICE Packed entry(const char* row) {
     return {(const unsigned char*)row, (const unsigned char*)row + CODE_BYTES, 0, 0};
   }
 
-  // The V numbers have one scale, and their codes are aligned to their size.
+  // Decodes V numbers. They must have one scale, and their codes must be aligned to their size.
   template <int V>
   DEVICE void read(unsigned row, unsigned column, float (&to)[V]) const {
     constexpr int PER_BYTE = 8 / Code::BITS, BYTES = (V + PER_BYTE - 1) / PER_BYTE, WORDS = (BYTES + 3) / 4;
@@ -242,7 +249,7 @@ DEVICE void unpack_row(const Row row, float* numbers) {
   }
 }
 
-// The least size that a block counts as, which keeps the scale of zeros above zero.
+// The least magnitude that a block counts as, which keeps the scale of zeros above zero.
 template <typename Code, typename Scale> constexpr float LEAST_SIZE = 1e-4f;
 template <typename Scale> constexpr float LEAST_SIZE<E2M1, Scale> = 6 * 0x1p-126f;
 template <> constexpr float LEAST_SIZE<E2M1, E4M3> = 6 * 0x1p-9f;

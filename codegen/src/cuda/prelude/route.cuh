@@ -33,8 +33,9 @@ DEVICE void top_k(const float* values, int* output) {
   }
 }
 
-// Sorts choices by group, stably, by the whole block. Writes GROUPS + 1 starts, then the permutation interleaved with
-// its inverse. Each warp takes a stretch of the choices. `room` has a count for each group of each warp, and WARPS more.
+// Sorts top-k ids by expert, stably, by the whole block. Writes GROUPS + 1 starts, then the permutation interleaved
+// with its inverse. Each warp takes a stretch of the ids. `room` has a count for each group of each warp, and WARPS
+// more.
 template <int GROUPS>
 DEVICE void sort_groups(const int* choices, int slots, int* output, int* room) {
   int* const permutation = output + GROUPS + 1;
@@ -47,7 +48,7 @@ DEVICE void sort_groups(const int* choices, int slots, int* output, int* room) {
   for (int slot = warp() * stretch + lane(); slot < end; slot += WARP) atomicAdd(own + group_of(slot), 1);
   __syncthreads();
 
-  // Each count becomes the place of the first choice that it counted.
+  // Each count becomes the place of the first id that it counted.
 #pragma unroll 1
   for (int first = 0, before = 0; first < GROUPS; first += THREADS) {
     const int group = first + thread();

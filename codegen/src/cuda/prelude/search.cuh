@@ -1,7 +1,8 @@
-// A selection on tensor cores, by the whole block. An entry scores the sum of weights[h] * max(0, queries[h] . key).
+// The indexer's selection on tensor cores, by the whole block. An entry scores the sum of weights[h] * max(0,
+// queries[h] . key).
 //
 // A turn scores about a thousand entries. Each warp copies 16 at a time as they are stored, AHEAD of their use, and
-// unpacks them in registers to TERMS of bf16. A lane takes eight adjacent numbers of both operands, which reorders only
+// decodes them in registers to TERMS of bf16. A lane takes eight adjacent numbers of both operands, which reorders only
 // the sum.
 template <typename Format, int BYTES, int TERMS, bool WIDE, int HEADS, int WIDTH, int AHEAD, int ROOM>
 struct Scorer {
@@ -11,7 +12,8 @@ struct Scorer {
 
   char* room;
   float weights[OCTETS][2];
-  // Queries that were rounded to a packed format have one term, which saves the products with the others.
+  // Whether any query needs more than one bf16 term. Queries that were rounded to an encoded format need only one,
+  // which saves the products with the others.
   bool has_more_terms;
 
   DEVICE float* scores() const { return (float*)room; }
@@ -44,7 +46,7 @@ struct Scorer {
     has_more_terms = __syncthreads_or(is_inexact);
   }
 
-  // Leaves `count` scores, and meets.
+  // Writes `count` scores to shared memory, and synchronises the block.
   template <typename KeyAt>
   DEVICE void score(int count, const KeyAt key_at) const {
     const int groups = parts_of(count - warp() * GROUP, WARPS * GROUP);
@@ -103,14 +105,14 @@ struct Scorer {
 
 // Writes the best K of the `seen` entries, and then the best PICKS of their older blocks of SIZE. If LISTED is not
 // negative, only the newest block counts, and so many older ones that are `listed`. Returns whether this block has the
-// result. The members of a crew each search a stretch, and the last one searches what they kept.
-template <typename Scorer, int K, int PICKS, int LISTED, int SIZE, typename Crew, typename Entries, typename Blocks, typename KeyAt>
-DEVICE bool search(const Crew crew, uint2* saved, char* room, Entries best, Blocks best_blocks, const Plain<float> queries,
+// result. The members of a split group each search a stretch, and the last one searches what they kept.
+template <typename Scorer, int K, int PICKS, int LISTED, int SIZE, typename SplitGroup, typename Entries, typename Blocks, typename KeyAt>
+DEVICE bool search(const SplitGroup group, uint2* saved, char* room, Entries best, Blocks best_blocks, const Plain<float> queries,
                    const float* weights, int seen, const int* listed, int* output, const KeyAt key_at) {
   constexpr int TURN = Scorer::MOST / SIZE * SIZE;
   const int existing = max(seen - 1, 0) / SIZE, older = LISTED < 0 ? existing : min(existing, LISTED);
-  const int total = seen - (existing - older) * SIZE, turns = parts_of(total, TURN), members = max(1, min(Crew::SIZE, turns));
-  if (crew.member >= members) return false;
+  const int total = seen - (existing - older) * SIZE, turns = parts_of(total, TURN), members = max(1, min(SplitGroup::SIZE, turns));
+  if (group.member >= members) return false;
   const auto id_of = LAMBDA(int nth) {
     if (LISTED <= 0 || nth >= older * SIZE) return nth + (existing - older) * SIZE;
     return (int)min((unsigned)listed[nth / SIZE], existing - 1u) * SIZE + nth % SIZE;
@@ -119,7 +121,7 @@ DEVICE bool search(const Crew crew, uint2* saved, char* room, Entries best, Bloc
   Scorer scorer{room};
   scorer.begin(queries, weights);
 #pragma unroll 1
-  for (int turn = turns * crew.member / members; turn < turns * (crew.member + 1) / members; ++turn) {
+  for (int turn = turns * group.member / members; turn < turns * (group.member + 1) / members; ++turn) {
     const int first = turn * TURN, count = min(TURN, total - first);
     scorer.score(count, LAMBDA(int nth) { return key_at(id_of(first + nth)); });
     best.take(count, LAMBDA(int nth) { return make_uint2(best.rank_of(scorer.scores()[nth]), id_of(first + nth)); });
@@ -134,9 +136,9 @@ DEVICE bool search(const Crew crew, uint2* saved, char* room, Entries best, Bloc
   if (members > 1) {
     best.save(saved);
     if constexpr (PICKS > 0) best_blocks.save(saved + K);
-    if (!crew.is_last_of(members)) return false;
-    best.join(crew, members, saved);
-    if constexpr (PICKS > 0) best_blocks.join(crew, members, saved + K);
+    if (!group.is_last_of(members)) return false;
+    best.join(group, members, saved);
+    if constexpr (PICKS > 0) best_blocks.join(group, members, saved + K);
   }
   best.finish(output);
   if constexpr (PICKS > 0) best_blocks.finish(output + K);

@@ -1,4 +1,5 @@
-// Tensor cores, and the copies that feed them. Lane 4 g + t has, of each 8 x 8 matrix, columns 2 t and 2 t + 1 of row g.
+// Tensor cores, and the copies that feed them. Lane 4 g + t has, of each 8 x 8 matrix, columns 2 t and 2 t + 1 of row
+// g.
 
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -34,7 +35,7 @@ DEVICE void gather_async(char* to, int stride, const char* own_row, int count) {
   }
 }
 
-// Four matrices of 16-bit numbers. Each eight lanes point to the rows of one.
+// Loads four 8 x 8 matrices of 16-bit numbers from shared memory. Each eight lanes point to the rows of one.
 template <bool TRANSPOSED = false>
 DEVICE void load_matrices(const char* row, unsigned (&to)[4]) {
   if constexpr (TRANSPOSED) {
@@ -63,7 +64,7 @@ constexpr bool HAS_WGMMA = true;
 constexpr bool HAS_WGMMA = false;
 #endif
 
-// Lets a wgmma see what this thread has put in shared memory, once the block has met.
+// Lets a wgmma see what this thread has put in shared memory, once the block has synchronised.
 DEVICE void publish_to_wgmma() {
   if constexpr (HAS_WGMMA) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -99,7 +100,8 @@ DEVICE void wgmma_bf16(float (*sums)[4], unsigned (*left)[4], const char* right)
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : ALL_SUMS :: "memory");
 }
 
-// The nearest pair of T. What that leaves over stays in `pair`, so each further call gives a further term of it.
+// Rounds `pair` to the nearest pair of T. The remainder stays in `pair`, so each further call gives a further term of
+// it.
 template <typename T>
 DEVICE unsigned take_term(float* pair) {
   const unsigned word = narrow_pair((const T*)nullptr, pair);
@@ -118,15 +120,15 @@ DEVICE uint4 take_terms(float (&eight)[8]) {
 // Three terms of bf16 hold an f32. A product of terms that are together smaller than the third is lost in its rounding.
 constexpr int MOST_TERMS = 3;
 
-// Blocks that share one work item. Each leaves its part in its own scratch memory, and the last to do so goes on with
-// all parts. None waits for another, and the parts are combined in a fixed order.
+// Thread blocks that share one work item, as in split-KV attention. Each leaves its part in its own scratch memory, and
+// the last to do so goes on with all parts. None waits for another, and the parts are combined in a fixed order.
 template <int MOST>
-struct Crew {
+struct SplitGroup {
   static constexpr int SIZE = MOST;
 
   int member;
   int scratch_bytes;
-  // Zero between launches.
+  // Counts the members that have finished. It is zero between launches.
   unsigned* arrivals;
 
   DEVICE bool is_last_of(int members) const {
@@ -137,7 +139,7 @@ struct Crew {
     return is_last;
   }
 
-  // What the `other` has where this member has `own`.
+  // Reads what the member `other` has in its scratch memory, at the place where this member has `own`.
   template <typename T>
   DEVICE T read(const T* own, int other) const {
     return __ldcg((const T*)((const char*)own + (i64)(other - member) * scratch_bytes));

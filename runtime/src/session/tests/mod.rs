@@ -2,9 +2,10 @@ mod rings;
 
 use std::ops::ControlFlow;
 
+use dsc_abi::{Limits, TokenDim};
+
 use super::*;
-use crate::executable::{Limits, Space};
-use crate::fixtures;
+use crate::{Footprint, fixtures};
 
 fn start(executable: Executable, adjust: impl FnOnce(&mut Options)) -> Result<Session> {
     let mut options = Options::new(&executable);
@@ -21,8 +22,8 @@ fn buffers(session: &mut Session) -> &mut Buffers {
     &mut session.device.cpu.as_mut().expect("the fixture is for a CPU").buffers
 }
 
-fn segment(sequence: SequenceId, tokens: &[u32], wanted: usize) -> Segment<'_> {
-    Segment { sequence, tokens, wanted }
+fn segment(sequence: SequenceId, tokens: &[u32], outputs: usize) -> Segment<'_> {
+    Segment { sequence, tokens, outputs }
 }
 
 #[test]
@@ -56,9 +57,9 @@ fn what_cannot_run_here_is_refused_by_name() {
 
 #[test]
 fn lower_limits_shrink_the_pools_as_the_footprint_says() {
-    let limits = Limits { max_context: 65, max_batch: 2, max_rows: 3, max_wanted: 1 };
+    let limits = Limits { max_context: 65, max_batch: 2, max_rows: 3, max_outputs: 1 };
     let mut session = start(fixtures::executable(), |options| options.limits = limits).unwrap();
-    let footprint = session.executable().footprint(limits, 1);
+    let footprint = Footprint::of(session.executable(), limits, 1);
     assert_eq!((footprint.weight_bytes, footprint.cache_bytes), (12, 2 * 128 * 4));
     assert_eq!(buffers(&mut session).pools[0].len() as u64, footprint.cache_bytes);
     assert_eq!(buffers(&mut session).arena.len() as u64, footprint.arena_bytes);
@@ -94,8 +95,11 @@ fn a_refused_step_changes_nothing() {
 fn a_cpu_leaves_the_choice_of_tokens_to_its_caller() {
     let mut session = session();
     let sequence = session.open().unwrap();
-    assert!(matches!(session.step_choosing(&[segment(sequence, &[1], 1)], &Choice::GREEDY), Err(Error::CannotChoose)));
-    assert_eq!((session.chooses_tokens(), session.length(sequence)), (false, 0));
+    assert!(matches!(
+        session.step_sampling(&[segment(sequence, &[1], 1)], &Sampling::GREEDY),
+        Err(Error::CannotSampleTokens)
+    ));
+    assert_eq!((session.samples_tokens(), session.length(sequence)), (false, 0));
 }
 
 #[test]
@@ -104,7 +108,7 @@ fn non_finite_logits_are_not_committed() {
     let sequence = session.open().unwrap();
     buffers(&mut session).arena[64 + 4 * 57..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
     assert!(matches!(session.step(&[segment(sequence, &[1, 2], 2)]), Err(Error::NonFiniteLogits { token: 7, .. })));
-    assert_eq!((session.length(sequence), session.ledgers[0].pages(sequence).len()), (0, 0));
+    assert_eq!((session.length(sequence), session.kv_managers[0].pages(sequence).len()), (0, 0));
     assert_eq!(session.step(&[segment(sequence, &[1, 2], 1)]).unwrap(), [0.0; 50]);
 }
 
@@ -132,8 +136,9 @@ mod dispatch {
     use std::sync::Mutex;
 
     use super::*;
-    use crate::abi::{KernelFn, WorkItem};
-    use crate::executable::{Argument, Blocks, Call, CpuKernel, Field, Space};
+    use dsc_abi::TokenDim;
+    use dsc_abi::cpu::{KernelFn, WorkItem};
+    use dsc_abi::executable::{Argument, Blocks, Call, CpuKernel, Field};
 
     /// Call, first row, rows, group, the first row's token, and tile.
     static ITEMS: Mutex<Vec<[usize; 6]>> = Mutex::new(Vec::new());
@@ -167,28 +172,37 @@ mod dispatch {
 
     #[test]
     fn kernels_get_every_tile_of_every_block_once() {
-        let call = |number, space, blocks| {
+        let call = |number, dim, blocks| {
             let arguments = vec![
                 Argument::Arena { offset: 0, bytes: 16 },
                 Argument::Constant(number),
-                Argument::Table(space, Field::Token),
+                Argument::Table(dim, Field::Token),
             ];
-            Call { kernel: 0, arguments, space, blocks, rows_per_block: 4, tiles: 5, threads: None }
+            Call {
+                kernel: 0,
+                arguments,
+                dim,
+                blocks,
+                rows_per_block: 4,
+                tiles: 5,
+                threads: None,
+                depends_on: Vec::new(),
+            }
         };
         let mut executable = fixtures::executable();
         executable.kernels = vec!["record".to_owned(), "write_starts".to_owned()];
         fixtures::cpu_code(&mut executable).kernels = vec![jump(record), jump(write_starts)];
         executable.constants = (0..5).map(|number| vec![number]).collect();
         executable.plans[1].launches = vec![
-            vec![Call { kernel: 1, tiles: 1, ..call(0, Space::Wanted, Blocks::Rows { fan_out: 1 }) }],
-            vec![call(4, Space::Long(9), Blocks::Rows { fan_out: 1 })],
+            vec![Call { kernel: 1, tiles: 1, ..call(0, TokenDim::Outputs, Blocks::Rows { fan_out: 1 }) }],
+            vec![call(4, TokenDim::Long(9), Blocks::Rows { fan_out: 1 })],
             vec![
-                call(0, Space::Tokens, Blocks::Groups { argument: 0, count: 3 }),
-                call(1, Space::Tokens, Blocks::Sequences),
-                call(4, Space::Short(1), Blocks::Sequences),
-                call(2, Space::Wanted, Blocks::Rows { fan_out: 3 }),
+                call(0, TokenDim::Tokens, Blocks::Groups { argument: 0, count: 3 }),
+                call(1, TokenDim::Tokens, Blocks::Sequences),
+                call(4, TokenDim::Short(1), Blocks::Sequences),
+                call(2, TokenDim::Outputs, Blocks::Rows { fan_out: 3 }),
             ],
-            vec![call(3, Space::Long(2), Blocks::Sequences)],
+            vec![call(3, TokenDim::Long(2), Blocks::Sequences)],
         ];
         let blocks = [
             [0, 0, 1, 0, 10],

@@ -1,13 +1,22 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
+use dsc_abi::encoding::{BlockFloat, Code, Scale};
+use dsc_abi::executable::{Role, Weight};
+use dsc_abi::{Format, Slice};
 use dsc_checkpoint::Checkpoint;
 use miette::Diagnostic;
 use tempfile::TempDir;
 
-use crate::executable::{Element, Role};
 use crate::fixtures::{weight, with_role};
 use crate::weights::Weights;
+
+const FP4: Format = Format::Encoded(dsc_abi::Encoding::BlockFloat(BlockFloat::MXFP4));
+
+/// FP8 whose scales each serve 32 numbers of so many rows.
+fn fp8(rows: usize) -> Format {
+    BlockFloat { code: Code::E4M3, scale: Scale::E8M0, rows, columns: 32 }.into()
+}
 
 /// A sparse checkpoint of tensors with these names, types, shapes and sizes. Each ends in its number, counting from 1.
 fn folder(tensors: &[(&str, &str, [usize; 2], u64)]) -> TempDir {
@@ -34,21 +43,17 @@ fn folder(tensors: &[(&str, &str, [usize; 2], u64)]) -> TempDir {
 fn a_checkpoint_must_match_in_name_shape_and_type() {
     let dir = folder(&[("w", "BF16", [1, 2], 4), ("signed", "I8", [1, 2], 2), ("unsigned", "U8", [1, 2], 2)]);
     let open = || Checkpoint::open(dir.path()).unwrap();
-    let table = [
-        weight("w", Element::Bf16, &[1, 2]),
-        weight("signed", Element::E2M1, &[1, 4]),
-        weight("unsigned", Element::E2M1, &[1, 4]),
-    ];
+    let table = [weight("w", Format::Bf16, &[1, 2]), weight("signed", FP4, &[1, 4]), weight("unsigned", FP4, &[1, 4])];
     Weights::check(&table, &open()).unwrap();
     let weights = Weights::from_checkpoint(&table, open(), Vec::new()).unwrap();
     assert_eq!([0, 1, 2].map(|index| weights.bytes(index)), [&[0, 0, 0, 1][..], &[0, 2], &[0, 3]]);
 
     for (weight, expected) in [
-        (weight("v", Element::Bf16, &[1, 2]), "has no tensor `v`"),
-        (weight("w", Element::Bf16, &[2, 1]), "is BF16 [1, 2], but the compiled model needs BF16 [2, 1]"),
-        (weight("w", Element::F16, &[1, 2]), "needs F16 [1, 2]"),
-        (weight("signed", Element::E2M1, &[1, 2]), "needs I8 [1, 1] (four-bit [1, 2], two to a byte)"),
-        (weight("unsigned", Element::E4M3, &[1, 2]), "is U8 [1, 2], but the compiled model needs F8_E4M3 [1, 2]"),
+        (weight("v", Format::Bf16, &[1, 2]), "has no tensor `v`"),
+        (weight("w", Format::Bf16, &[2, 1]), "is BF16 [1, 2], but the compiled model needs BF16 [2, 1]"),
+        (weight("w", Format::F16, &[1, 2]), "needs F16 [1, 2]"),
+        (weight("signed", FP4, &[1, 2]), "needs I8 [1, 1] (four-bit [1, 2], two to a byte)"),
+        (weight("unsigned", fp8(1), &[1, 2]), "is U8 [1, 2], but the compiled model needs F8_E4M3 [1, 2]"),
     ] {
         let table = [weight];
         let error = Weights::from_checkpoint(&table, open(), Vec::new()).unwrap_err();
@@ -59,10 +64,29 @@ fn a_checkpoint_must_match_in_name_shape_and_type() {
 }
 
 #[test]
+fn a_slice_is_used_in_place_and_may_not_reach_past_its_tensor() {
+    let dir = folder(&[("stacked", "BF16", [4, 2], 16)]);
+    let load = |first_row, tensor_shape: [usize; 2]| {
+        let slice = Some(Slice { tensor_shape: tensor_shape.into(), first_row });
+        let table = [Weight { slice, ..weight("stacked", Format::Bf16, &[2, 2]) }];
+        Weights::from_checkpoint(&table, Checkpoint::open(dir.path()).unwrap(), Vec::new())
+    };
+    let weights = load(2, [4, 2]).unwrap();
+    assert_eq!(weights.bytes(0).as_ptr_range(), weights.tensor(0)[8..].as_ptr_range());
+    for (first_row, tensor_shape, expected) in [
+        (3, [4, 2], "`stacked[3]` has 2 rows from row 3 on, which reach past its tensor, [4, 2]"),
+        (3, [5, 2], "is BF16 [4, 2], but the compiled model needs BF16 [5, 2]"),
+    ] {
+        let message = load(first_row, tensor_shape).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
 fn wrong_scales_are_named_with_their_weight() {
     for (dtype, shape, bytes) in [("F8_E8M0", [2, 1], 2), ("F32", [1, 2], 8)] {
         let dir = folder(&[("w", "F8_E4M3", [2, 64], 128), ("s", dtype, shape, bytes)]);
-        let table = [weight("w", Element::E4M3, &[2, 64]), with_role(Role::Scales(0), "s", Element::E8M0, &[1, 2])];
+        let table = [weight("w", fp8(2), &[2, 64]), with_role(Role::Scales(0), "s", fp8(2), &[2, 64])];
         let message = Weights::check(&table, &Checkpoint::open(dir.path()).unwrap()).unwrap_err().to_string();
         let expected = format!("holds the scales of `w`, so it should be F8_E8M0 [1, 2], but it is {dtype} {shape:?}");
         assert!(message.starts_with("`s` in ") && message.ends_with(&expected), "{message}");
@@ -73,7 +97,7 @@ fn wrong_scales_are_named_with_their_weight() {
 fn supplied_weights_come_from_the_caller_alone() {
     let dir = folder(&[("map", "I32", [1, 1], 4)]);
     let open = || Checkpoint::open(dir.path()).unwrap();
-    let table = [with_role(Role::Supplied, "map", Element::I32, &[2])];
+    let table = [with_role(Role::Supplied, "map", Format::I32, &[2])];
     Weights::check(&table, &open()).unwrap();
     let load = |name: &str, len| Weights::from_checkpoint(&table, open(), vec![(name.into(), vec![9; len])]);
     assert_eq!(load("map", 8).unwrap().bytes(0), [9; 8]);
@@ -94,10 +118,10 @@ fn a_table_of_a_hundred_gigabytes_is_mapped_for_random_access() {
         ("plain", "F8_E4M3", [1 << 23, 256], 1 << 31),
     ]);
     let table = [
-        with_role(Role::Table, "table", Element::E4M3, &[ROWS, 256]),
-        with_role(Role::Scales(0), "scales", Element::E8M0, &[ROWS, 8]),
-        with_role(Role::Table, "small", Element::E4M3, &[1 << 12, 256]),
-        weight("plain", Element::E4M3, &[1 << 23, 256]),
+        with_role(Role::Table, "table", fp8(1), &[ROWS, 256]),
+        with_role(Role::Scales(0), "scales", fp8(1), &[ROWS, 256]),
+        with_role(Role::Table, "small", fp8(1), &[1 << 12, 256]),
+        weight("plain", fp8(1), &[1 << 23, 256]),
     ];
     let weights = Weights::from_checkpoint(&table, Checkpoint::open(dir.path()).unwrap(), Vec::new()).unwrap();
     let tensors = [0, 1, 2, 3].map(|index| weights.bytes(index));

@@ -1,0 +1,94 @@
+//! What a compiler hands to the runtime: code, launch lists with their dependencies, a buffer table and a weight table.
+//!
+//! An artifact encodes these types by position, so adding or moving a field or a variant needs a new format version.
+
+mod buffer;
+mod code;
+mod memory;
+mod plan;
+mod transfer;
+mod validate;
+mod weight;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::buffer::{Buffer, BufferId, Contents};
+pub use self::code::{Chip, Code, CpuCode, CpuKernel, CudaCode, CudaEstimate, CudaFunction, CudaLaunch};
+pub use self::memory::{Home, HostWeights};
+pub use self::plan::{Argument, Blocks, Call, CallId, Field, Plan};
+pub use self::transfer::{Filled, GraphSegment, Transfer};
+pub use self::validate::validate_weights;
+pub use self::weight::{Part, Role, Weight};
+use crate::{Limits, ParallelConfig};
+
+/// One compiled model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Executable {
+    pub code: Code,
+    /// The name of each distinct kernel.
+    pub kernels: Vec<String>,
+    pub weights: Vec<Weight>,
+    /// The stacks of expert weights, each a list of indices into `weights`.
+    pub stacks: Vec<Vec<usize>>,
+    /// Each constant, as raw 32-bit words. A 64-bit integer is two, low word first.
+    pub constants: Vec<Vec<u32>>,
+    pub caches: Vec<Cache>,
+    /// The plans, in order of `max_rows`. The first is for one token, and the last takes the largest step.
+    pub plans: Vec<Plan>,
+    /// The size of the one arena that all plans use.
+    pub arena_bytes: usize,
+    /// Logits in one row of the output.
+    pub vocabulary: usize,
+    /// The limits of each data-parallel replica.
+    pub limits: Limits,
+    pub layout: ParallelConfig,
+    /// The IR that it was compiled from, for the tools that check and profile it. The runtime never reads it.
+    pub debug_info: Vec<u8>,
+}
+
+impl Executable {
+    /// Whether the two make the same calls on the same memory, whatever their code.
+    pub fn has_launches_of(&self, other: &Self) -> bool {
+        (&self.plans, &self.weights, &self.caches) == (&other.plans, &other.weights, &other.caches)
+    }
+
+    /// The number of the smallest plan that takes a step of `rows` tokens.
+    pub fn plan_for(&self, rows: usize) -> usize {
+        self.plans.partition_point(|plan| plan.max_rows < rows)
+    }
+
+    /// All of a CPU's code, or that of a GPU's host.
+    pub fn cpu_code(&self) -> Option<&CpuCode> {
+        match &self.code {
+            Code::Cpu(code) => Some(code),
+            Code::Cuda(code) => code.host.as_ref(),
+        }
+    }
+
+    /// Whether a CPU runs this launch.
+    pub fn is_on_cpu(&self, plan: &Plan, launch: usize) -> bool {
+        matches!(self.code, Code::Cpu(_)) || plan.is_on_host(launch)
+    }
+
+    /// The calls of `plan` that a CPU runs.
+    pub fn cpu_calls<'a>(&'a self, plan: &'a Plan) -> impl Iterator<Item = &'a Call> + Clone {
+        plan.launches
+            .iter()
+            .enumerate()
+            .filter(|&(launch, _)| self.is_on_cpu(plan, launch))
+            .flat_map(|(_, calls)| calls)
+    }
+}
+
+/// A KV cache: what a sequence keeps from one step for the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cache {
+    /// Holds `page_bytes` for every [`crate::PAGE_POSITIONS`] positions. All paged caches share page numbers.
+    Paged { page_bytes: usize },
+    /// A sliding-window cache. It holds the latest `positions` entries of each of `max_batch` slots: position `p` of
+    /// the sequence in slot `s` is entry `s · positions + p % positions`.
+    ///
+    /// A step reads back at most `window - 1` positions before its first token, so `positions` is at least
+    /// `window - 1 + max_rows`. Kernels read only entries that their sequence wrote, so slots are never cleared.
+    Ring { entry_bytes: usize, positions: usize, window: usize },
+}

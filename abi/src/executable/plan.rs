@@ -1,0 +1,129 @@
+//! How a step is run: launches of calls, the rows that each covers, and the addresses that it is given.
+
+use std::num::NonZeroUsize;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Buffer, BufferId, Transfer};
+use crate::TokenDim;
+
+/// How to run a step of up to `max_rows` tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub max_rows: usize,
+    /// The calls of each launch, which are independent of each other. Threads synchronise between launches.
+    pub launches: Vec<Vec<Call>>,
+    /// The indices of the launches that a GPU leaves to its host, in order.
+    pub host_launches: Vec<usize>,
+    /// The transfers in order, each with the index of the launch that it follows.
+    pub transfers: Vec<(usize, Transfer)>,
+    pub buffers: Vec<Buffer>,
+    /// The buffer in which the logits are left, as f32.
+    pub output: BufferId,
+    /// The buffer of the residual stream after each layer.
+    pub layers: Vec<BufferId>,
+    /// The bytes of weights that a full step reads, if its tokens are routed evenly among the experts.
+    pub weight_traffic: u64,
+    /// The part of `weight_traffic` that a GPU's host reads.
+    pub host_weight_traffic: u64,
+    /// The FLOPs of matmuls with weights, at two for a multiply-add, in a full step with one output row for each
+    /// sequence.
+    pub operations: u64,
+}
+
+impl Plan {
+    /// Where in the arena the logits start.
+    pub fn logits_offset(&self) -> usize {
+        self.buffers[self.output.0].bytes.start
+    }
+
+    /// Whether a GPU leaves this launch to its host.
+    pub fn is_on_host(&self, launch: usize) -> bool {
+        self.host_launches.binary_search(&launch).is_ok()
+    }
+
+    /// Where a launch of the device is among [`super::CudaCode::launches`].
+    pub fn device_launch(&self, launch: usize) -> usize {
+        launch - self.host_launches.partition_point(|&hosted| hosted < launch)
+    }
+}
+
+/// A kernel, run for each tile of each block of rows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    pub kernel: usize,
+    pub arguments: Vec<Argument>,
+    /// The tokens that the kernel runs over. If a step has none of them, the kernel is not run.
+    pub dim: TokenDim,
+    pub blocks: Blocks,
+    /// The most rows that a block may have.
+    pub rows_per_block: usize,
+    pub tiles: usize,
+    /// The most threads of a CPU that take part, if not all.
+    pub threads: Option<NonZeroUsize>,
+    /// The calls whose results it reads, directly or through a collective, in order. All are in earlier launches.
+    ///
+    /// These are the edges of the data flow. Buffers are reused by launch, so an order that keeps only these edges also
+    /// has to respect [`Buffer::live`].
+    pub depends_on: Vec<CallId>,
+}
+
+/// Where a call is in its plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CallId {
+    pub launch: usize,
+    /// The call's index within its launch.
+    pub call: usize,
+}
+
+/// How a call's rows are cut into blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Blocks {
+    /// Blocks may be cut anywhere. There are `fan_out` rows for each row of the dimension.
+    Rows { fan_out: usize },
+    /// No block holds rows of two sequences.
+    Sequences,
+    /// No block holds rows of two experts. The call's `argument` opens with the `count + 1` starts of their groups, as
+    /// u32.
+    Groups { argument: usize, count: usize },
+}
+
+/// An address that a kernel is given. Indices refer to the lists of the [`super::Executable`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Argument {
+    /// A buffer in the arena, which is aligned to 64.
+    Arena {
+        offset: usize,
+        bytes: usize,
+    },
+    Weight(usize),
+    /// A table with the address of each of the stack's weights.
+    Stack(usize),
+    Constant(usize),
+    /// The KV cache's pool: its pages in order of number, or its rings in order of slot.
+    Cache(usize),
+    /// The page table: every sequence's page numbers in order of position, as u32.
+    Pages,
+    /// An i32 for each row of the dimension.
+    Table(TokenDim, Field),
+    /// For CUDA, a table of i32: the number of rows in the dimension, the number of sequences that have any, and then
+    /// the first row of each such sequence and the end of the last.
+    Runs(TokenDim),
+    /// For CUDA: memory that any launch may use until it ends.
+    Scratch,
+    /// For CUDA: not an address, but this number.
+    Number(usize),
+}
+
+/// What a table says about each row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Field {
+    Token,
+    Position,
+    /// Where the page numbers of the row's sequence start in [`Argument::Pages`].
+    FirstPage,
+    /// The slot of the row's sequence, which says where in a ring's pool its entries are.
+    Slot,
+    /// The same token's row in the given dimension, or -1 if it has none.
+    RowIn(TokenDim),
+}

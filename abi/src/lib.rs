@@ -1,0 +1,28 @@
+//! What the compiler and the runtime of dsc have to agree on.
+//!
+//! This crate depends on no other of the workspace, so both sides use the same types and neither has to build the
+//! other. It holds how numbers are stored ([`Format`], [`encoding`], [`Packing`]), how a weight is found in a
+//! checkpoint ([`WeightRef`]), what a step ranges over ([`TokenDim`], [`Limits`], [`ParallelConfig`]), the compiled
+//! model ([`executable`]) and the calling convention of CPU kernels ([`cpu`]).
+
+pub mod cpu;
+mod dtype;
+pub mod encoding;
+pub mod executable;
+mod format;
+mod limits;
+mod packing;
+mod parallel;
+mod reference;
+mod tokens;
+mod view;
+
+pub use dtype::Dtype;
+pub use encoding::Encoding;
+pub use format::Format;
+pub use limits::{Limits, PAGE_POSITIONS, Pools};
+pub use packing::{Packing, Packings, PlaneShape};
+pub use parallel::{Collective, MAX_RANKS, ParallelConfig};
+pub use reference::{Slice, WeightRef};
+pub use tokens::{LocalDim, TokenDim};
+pub use view::{PlaneBytes, TensorView};

@@ -1,0 +1,73 @@
+//! A tile's softmax, in each layout of scores. It also updates the state's largest scores and sums of weights.
+
+use super::State;
+use crate::math::softmax_weight;
+use crate::matrix::{F32, Matrix};
+use crate::simd::{MAX_LANES, Vector};
+
+impl State {
+    /// Turns the first `seen` of one query's `count` scores into weights, and the rest into zeros.
+    #[inline(always)]
+    pub(super) unsafe fn softmax_along_lanes<V: Vector>(
+        &self,
+        query: usize,
+        scores: Matrix<F32>,
+        seen: usize,
+        count: usize,
+    ) {
+        let count = count.next_multiple_of(V::LANES);
+        // SAFETY: a row of scores has room for a page, which is whole vectors.
+        unsafe {
+            for key in seen..count {
+                scores.set(0, key, f32::NEG_INFINITY);
+            }
+            let before = V::splat(self.largest.get(0, query));
+            let mut largest = before;
+            for key in (0..count).step_by(V::LANES) {
+                largest = largest.max(scores.load(0, key));
+            }
+            let largest = lanes(largest)[..V::LANES].iter().copied().fold(f32::MIN, f32::max);
+            let mut sum = V::splat(0.0);
+            for key in (0..count).step_by(V::LANES) {
+                let weights = softmax_weight(scores.load::<V>(0, key).sub(V::splat(largest)));
+                weights.store(scores.address(0, key));
+                sum = sum.add(weights);
+            }
+            let correction = lanes(softmax_weight(before.sub(V::splat(largest))))[0];
+            self.largest.set(0, query, largest);
+            self.corrections.set(0, query, correction);
+            self.weight_sums.set(0, query, self.weight_sums.get(0, query) * correction + V::sums([sum; 4])[0]);
+        }
+    }
+
+    /// Turns `count` rows of scores, for the vector of queries that starts at `query`, into weights.
+    #[inline(always)]
+    pub(super) unsafe fn softmax_across_lanes<V: Vector>(&self, query: usize, scores: Matrix<F32>, count: usize) {
+        // SAFETY: the caller vouches for the scores, and the state has room for whole vectors of queries.
+        unsafe {
+            let before = self.largest.load::<V>(0, query);
+            let mut largest = before;
+            for key in 0..count {
+                largest = largest.max(scores.load(key, 0));
+            }
+            let mut sum = V::splat(0.0);
+            for key in 0..count {
+                let weights = softmax_weight(scores.load::<V>(key, 0).sub(largest));
+                weights.store(scores.address(key, 0));
+                sum = sum.add(weights);
+            }
+            let correction = softmax_weight(before.sub(largest));
+            largest.store(self.largest.address(0, query));
+            correction.store(self.corrections.address(0, query));
+            self.weight_sums.load::<V>(0, query).mul_add(correction, sum).store(self.weight_sums.address(0, query));
+        }
+    }
+}
+
+#[inline(always)]
+fn lanes<V: Vector>(vector: V) -> [f32; MAX_LANES] {
+    let mut lanes = [0.0; MAX_LANES];
+    // SAFETY: no vector has more lanes.
+    unsafe { vector.store(lanes.as_mut_ptr().cast()) };
+    lanes
+}

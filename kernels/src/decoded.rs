@@ -1,0 +1,157 @@
+//! Products in floats with weights of any encoding, which are decoded a panel at a time, and lookups of their rows.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use dsc_abi::Packing;
+use dsc_abi::cpu::{DecodeRow, DotEncoded, WORKSPACE_BYTES};
+
+use crate::encodings::Kernels;
+use crate::matrix::{Bf16, F32, Format, Matrix};
+use crate::outer::{OuterProduct, Start};
+use crate::panels::{Panel, PanelProduct, Source};
+use crate::prefetch::Prefetcher;
+use crate::simd::Vector;
+
+/// The start of a matrix, and the numbers in each of its rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Planes {
+    pub(crate) codes: *const u8,
+    pub(crate) scales: *const u8,
+    pub(crate) row_len: usize,
+}
+
+/// Reads one encoding in one packing.
+pub(crate) trait RowDecoder {
+    const PACKING: Packing;
+
+    /// Gives `emit` each of these numbers of one row in turn.
+    unsafe fn decode(matrix: Planes, row: usize, columns: Range<usize>, emit: impl FnMut(f32));
+}
+
+/// All the kernels that an encoding must have.
+pub(crate) fn kernels<V: Vector, D: RowDecoder>() -> Kernels {
+    Kernels {
+        packing: D::PACKING,
+        dot_f32: dot::<V, F32, D>,
+        dot_bf16: dot::<V, Bf16, D>,
+        dot_transposed: dot_transposed::<V, D>,
+        decode_row: decode_row::<D>,
+        int8: None,
+    }
+}
+
+unsafe extern "C" fn decode_row<D: RowDecoder>(arguments: *const u8) {
+    // SAFETY: the caller passes a `DecodeRow` that describes its memory.
+    unsafe {
+        let DecodeRow { codes, scales, row_len, row, numbers, .. } = arguments.cast::<DecodeRow>().read_unaligned();
+        let weights = Decoded::<D> { matrix: Planes { codes, scales, row_len }, first: [0, 0], decoder: PhantomData };
+        weights.write(row, 0..row_len, Matrix::new(numbers, 1));
+    }
+}
+
+unsafe extern "C" fn dot<V: Vector, I: Format<Lane = F32>, D: RowDecoder>(arguments: *const u8) {
+    // SAFETY: the caller passes a `DotEncoded` that describes its memory.
+    unsafe {
+        let dot = arguments.cast::<DotEncoded>().read_unaligned();
+        let DotEncoded { rows, columns, depth, workspace, .. } = dot;
+        let (input, output) =
+            (Matrix::<I>::new(dot.input, dot.input_stride), Matrix::new(dot.output, dot.output_stride));
+        PanelProduct { input, output, rows, columns, depth, workspace }.run::<V>(&Decoded::<D>::of(&dot));
+    }
+}
+
+unsafe extern "C" fn dot_transposed<V: Vector, D: RowDecoder>(arguments: *const u8) {
+    // SAFETY: the caller passes a `DotEncoded` that describes its memory, and each block lies within the weights.
+    unsafe {
+        let dot = arguments.cast::<DotEncoded>().read_unaligned();
+        let weights = Decoded::<D>::of(&dot);
+        multiply_transposed::<V>(&dot, |rows, columns, target, turns| {
+            for (index, row) in rows.enumerate() {
+                weights.write(row, columns.clone(), Matrix::new(target.address(index, 0), 1));
+            }
+            weights.no_prefetch(turns)
+        });
+    }
+}
+
+/// A product with weights that are stored as `[depth, columns]`, a block at a time.
+///
+/// `decode` writes some rows and columns of the weights, and returns a walk of so many turns over the rows below them.
+pub(crate) unsafe fn multiply_transposed<V: Vector>(
+    dot: &DotEncoded,
+    decode: impl Fn(Range<usize>, Range<usize>, Matrix<F32>, usize) -> Prefetcher,
+) {
+    const BLOCK_DEPTH: usize = 32;
+    const BLOCK_COLUMNS: usize = 256;
+    const { assert!(4 * BLOCK_DEPTH * BLOCK_COLUMNS <= WORKSPACE_BYTES) };
+
+    let (input, output) = (Matrix::<F32>::new(dot.input, dot.input_stride), Matrix::new(dot.output, dot.output_stride));
+    for column in (0..dot.columns).step_by(BLOCK_COLUMNS) {
+        let columns = BLOCK_COLUMNS.min(dot.columns - column);
+        for first in (0..dot.depth).step_by(BLOCK_DEPTH) {
+            let depth = BLOCK_DEPTH.min(dot.depth - first);
+            let block = OuterProduct {
+                left: input.at(0, first),
+                left_step: 1,
+                right: Matrix::<F32>::new(dot.workspace, columns),
+                output: output.at(0, column),
+                rows: dot.rows,
+                columns,
+                depth,
+                start: if first == 0 { Start::Zero } else { Start::Output },
+            };
+            let mut ahead = decode(first..first + depth, column..column + columns, block.right, block.turns::<V>());
+            // SAFETY: the caller vouches for the matrices, and the block fits the workspace.
+            unsafe { block.run::<V>(&mut ahead) };
+        }
+    }
+}
+
+/// A matrix from some row and column on.
+struct Decoded<D> {
+    matrix: Planes,
+    first: [usize; 2],
+    decoder: PhantomData<D>,
+}
+
+impl<D: RowDecoder> Decoded<D> {
+    fn of(&DotEncoded { codes, scales, row_len, first_row, first_column, .. }: &DotEncoded) -> Self {
+        Self { matrix: Planes { codes, scales, row_len }, first: [first_row, first_column], decoder: PhantomData }
+    }
+
+    /// Writes some numbers of a row down the first column of `target`.
+    unsafe fn write(&self, row: usize, columns: Range<usize>, mut target: Matrix<F32>) {
+        let [first_row, first_column] = self.first;
+        // SAFETY: the caller vouches for these numbers of the row, and for the target.
+        unsafe {
+            D::decode(
+                self.matrix,
+                first_row + row,
+                first_column + columns.start..first_column + columns.end,
+                |number| {
+                    target.set(0, 0, number);
+                    target = target.at(1, 0);
+                },
+            );
+        }
+    }
+
+    /// Decoding is slow enough for the hardware to keep ahead of it.
+    fn no_prefetch(&self, turns: usize) -> Prefetcher {
+        Prefetcher::over_bytes(self.matrix.codes, 0, 0, 0, turns)
+    }
+}
+
+impl<V: Vector, D: RowDecoder> Source<V, F32> for Decoded<D> {
+    fn prefetcher(&self, _: Panel, turns: usize) -> Prefetcher {
+        self.no_prefetch(turns)
+    }
+
+    unsafe fn fill(&self, panel: Panel, target: Matrix<F32>, _: &mut Prefetcher) {
+        for column in 0..panel.columns {
+            // SAFETY: the caller vouches for the panel and the target.
+            unsafe { self.write(panel.column + column, panel.first..panel.first + panel.depth, target.at(0, column)) };
+        }
+    }
+}

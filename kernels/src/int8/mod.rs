@@ -1,0 +1,87 @@
+//! Products of int8 activations with weights whose codes are whole numbers.
+//!
+//! Each lane is a column of the product, which is a row of the matrix. A block's products are summed in integers, and
+//! so exactly. The blocks are then scaled and added in order, so one loop serves any number of rows with the same bits.
+
+mod product;
+mod weights;
+
+use dsc_abi::Packing;
+use dsc_abi::cpu::{INT8_BLOCK_BYTES, PrimitiveFn, RoundToInt8};
+use dsc_abi::encoding::INT8_BLOCK;
+
+use self::weights::Packed;
+pub(crate) use self::weights::{IntegerCodes, ScaleType};
+use crate::encodings::{self, Request};
+use crate::isa::with_vector;
+use crate::simd::{self, Int8Vector};
+use crate::{Isa, decoded};
+
+/// The two halves of a product. They agree on a layout of the activations.
+pub(crate) struct Kernels {
+    pub(crate) round: PrimitiveFn,
+    pub(crate) dot: PrimitiveFn,
+}
+
+/// Every kernel for an encoding that needs no others than these and those of [`decoded`].
+pub(crate) fn all_kernels<W: IntegerCodes>(request: Request) -> encodings::Kernels {
+    fn packed<W: IntegerCodes, const GROUP: usize>(isa: Isa) -> encodings::Kernels {
+        let floats = with_vector!(isa, V => decoded::kernels::<V, Packed<W, GROUP>>());
+        encodings::Kernels { int8: Some(kernels::<W, GROUP>(isa)), ..floats }
+    }
+    let fastest = if has_vnni(request.isa) { Packing::Interleaved16 } else { Packing::Interleaved8 };
+    match request.packing.unwrap_or(fastest) {
+        Packing::AsStored => packed::<W, 1>(request.isa),
+        Packing::Interleaved8 => packed::<W, 8>(request.isa),
+        Packing::Interleaved16 => packed::<W, 16>(request.isa),
+    }
+}
+
+fn has_vnni(isa: Isa) -> bool {
+    matches!(isa, Isa::Avx512Vnni | Isa::Avx512Bf16)
+}
+
+/// The integer kernels for weights whose rows lie together in groups of `GROUP`.
+pub(crate) fn kernels<W: IntegerCodes, const GROUP: usize>(isa: Isa) -> Kernels {
+    fn on<V: Int8Vector, W: IntegerCodes, const GROUP: usize>() -> Kernels {
+        Kernels { round: round::<V, W>, dot: product::dot::<V, W, GROUP> }
+    }
+    match isa {
+        #[cfg(target_arch = "x86_64")]
+        // A group of eight rows would fill half a vector.
+        _ if const { GROUP != 8 } && has_vnni(isa) => on::<simd::Avx512Vnni, W, GROUP>(),
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2 | Isa::Avx512 | Isa::Avx512Vnni | Isa::Avx512Bf16 => on::<simd::Avx2, W, GROUP>(),
+        #[cfg(target_arch = "aarch64")]
+        Isa::Neon => on::<simd::Neon, W, GROUP>(),
+        _ => on::<simd::Portable<4>, W, GROUP>(),
+    }
+}
+
+unsafe extern "C" fn round<V: Int8Vector, W: IntegerCodes>(arguments: *const u8) {
+    // SAFETY: the caller passes a `RoundToInt8` that describes its memory, and a partial block goes through a copy.
+    unsafe {
+        let RoundToInt8 { numbers, len, output } = arguments.cast::<RoundToInt8>().read_unaligned();
+        V::enable(
+            #[inline(always)]
+            move || {
+                let whole = len / INT8_BLOCK;
+                for block in 0..whole {
+                    V::round_block(
+                        numbers.add(block * INT8_BLOCK),
+                        W::HAS_NIBBLES,
+                        output.add(block * INT8_BLOCK_BYTES),
+                    );
+                }
+                if whole * INT8_BLOCK < len {
+                    let mut padded = [0.0f32; INT8_BLOCK];
+                    padded
+                        .as_mut_ptr()
+                        .cast::<u8>()
+                        .copy_from(numbers.add(whole * INT8_BLOCK).cast(), len % INT8_BLOCK * 4);
+                    V::round_block(padded.as_ptr(), W::HAS_NIBBLES, output.add(whole * INT8_BLOCK_BYTES));
+                }
+            },
+        );
+    }
+}

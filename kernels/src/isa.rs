@@ -1,0 +1,122 @@
+//! The instruction sets that the primitives are compiled for.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// An instruction set that the primitives are compiled for.
+// In order of speed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Isa {
+    /// Any CPU.
+    Portable,
+    /// Arm's NEON with products of bytes, from Armv8.2 on.
+    Neon,
+    /// AVX2, FMA and F16C.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// AVX-512 with VNNI's products of bytes.
+    Avx512Vnni,
+    /// AVX-512 with VNNI and with products of bf16 pairs.
+    Avx512Bf16,
+}
+
+impl Isa {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Portable, Self::Neon, Self::Avx2, Self::Avx512, Self::Avx512Vnni, Self::Avx512Bf16];
+
+    /// The fastest that this CPU can run.
+    pub fn detect() -> Self {
+        Self::ALL.into_iter().rfind(|isa| isa.is_supported()).unwrap_or(Self::Portable)
+    }
+
+    /// All that this CPU can run, slowest first.
+    pub fn supported() -> Vec<Self> {
+        Self::ALL.into_iter().filter(|isa| isa.is_supported()).collect()
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn is_supported(self) -> bool {
+        use std::arch::is_x86_feature_detected as has;
+        match self {
+            Self::Portable => true,
+            Self::Neon => false,
+            Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            Self::Avx512 => {
+                Self::Avx2.is_supported() && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl")
+            }
+            Self::Avx512Vnni => Self::Avx512.is_supported() && has!("avx512vnni"),
+            Self::Avx512Bf16 => Self::Avx512Vnni.is_supported() && has!("avx512bf16"),
+        }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    pub(crate) fn is_supported(self) -> bool {
+        #[cfg(target_arch = "aarch64")]
+        if self == Self::Neon {
+            return std::arch::is_aarch64_feature_detected!("dotprod");
+        }
+        self == Self::Portable
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Neon => "neon",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Avx512Vnni => "avx512-vnni",
+            Self::Avx512Bf16 => "avx512-bf16",
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for Isa {
+    type Err = UnknownIsa;
+
+    fn from_str(name: &str) -> Result<Self, UnknownIsa> {
+        Self::ALL.into_iter().find(|isa| isa.name() == name).ok_or_else(|| UnknownIsa(name.to_owned()))
+    }
+}
+
+/// A name that no [`Isa`] has.
+#[derive(Debug, thiserror::Error, miette::Diagnostic)]
+#[error("`{0}` is not a known instruction set")]
+#[diagnostic(help("use portable, neon, avx2, avx512, avx512-vnni or avx512-bf16"))]
+pub struct UnknownIsa(String);
+
+/// Evaluates an expression in which a name stands for the vector of f32 that an [`Isa`] has.
+macro_rules! with_vector {
+    ($isa:expr, $vector:ident => $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx512 | $crate::Isa::Avx512Vnni | $crate::Isa::Avx512Bf16 => {
+                type $vector = $crate::simd::Avx512F;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx2 => {
+                type $vector = $crate::simd::Avx2;
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::Neon => {
+                type $vector = $crate::simd::Neon;
+                $body
+            }
+            _ => {
+                type $vector = $crate::simd::Portable<4>;
+                $body
+            }
+        }
+    };
+}
+
+pub(crate) use with_vector;

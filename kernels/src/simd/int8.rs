@@ -1,0 +1,85 @@
+//! Vectors as four bytes in each lane, and a block of inputs in that form.
+
+use dsc_abi::Packing;
+use dsc_abi::encoding::INT8_BLOCK;
+
+use super::CodeVector;
+
+pub(crate) const WORD_BYTES: usize = Packing::CODE_WORD_BYTES;
+
+/// The vectors that one block of a strip of weights fills.
+pub(crate) const BLOCK_WORDS: usize = INT8_BLOCK / WORD_BYTES;
+
+/// A block of inputs is its bytes, then its scale as an f32, then the lane that its integer sums start from.
+pub(crate) const INPUT_SCALE: usize = INT8_BLOCK;
+pub(crate) const INPUT_START: usize = INT8_BLOCK + 4;
+
+/// The largest byte.
+const LARGEST: f32 = 127.0;
+
+/// The least magnitude that a block counts as having.
+const FLOOR: f32 = 1.0 / (1u128 << 64) as f32;
+
+/// A [`CodeVector`] that multiplies bytes. How it holds weights and integer sums is its own affair.
+pub(crate) trait Int8Vector: CodeVector {
+    /// The same four bytes in every lane.
+    #[inline(always)]
+    unsafe fn load_word(source: *const u8) -> Self {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { Self::splat(source.cast::<f32>().read_unaligned()) }
+    }
+
+    /// Four words from each of as many rows as there are lanes: the first words, the second ones, and so on.
+    unsafe fn load_interleaving(first: *const u8, row_bytes: usize) -> [Self; 4];
+
+    /// No level may be beyond ±16.
+    unsafe fn level_table(levels: [i8; 16]) -> Self;
+    /// The levels of the low nibbles, and those of the high ones.
+    fn look_up(self, table: Self) -> [Self; 2];
+
+    /// Weights of eight bits, none of which is -128, in the form that [`Self::add_bytes`] takes.
+    #[inline(always)]
+    fn hold_bytes(self) -> Self {
+        self
+    }
+
+    /// Adds each lane's four products to a sum that has room for one block.
+    fn add_bytes(self, weights: Self, inputs: Self) -> Self;
+    fn total_of_bytes(self) -> Self;
+
+    /// Like [`Self::add_bytes`], for what [`Self::look_up`] gives. Such small weights may allow a quicker way.
+    #[inline(always)]
+    fn add_levels(self, levels: Self, inputs: Self) -> Self {
+        self.add_bytes(levels, inputs)
+    }
+
+    #[inline(always)]
+    fn total_of_levels(self) -> Self {
+        self.total_of_bytes()
+    }
+
+    /// Writes a block of inputs. To meet nibbles, each eight bytes have the even ones first, and then the odd ones.
+    #[inline(always)]
+    unsafe fn round_block(numbers: *const f32, for_nibbles: bool, target: *mut u8) {
+        // SAFETY: the caller vouches for both blocks.
+        unsafe {
+            let numbers = numbers.cast::<[f32; INT8_BLOCK]>().read_unaligned();
+            // By their bits, NaN is the largest.
+            let scale = scale_for(numbers.iter().map(|number| number.abs().to_bits()).fold(0, u32::max));
+            let mut bytes = [0i8; INT8_BLOCK];
+            for (place, byte) in bytes.iter_mut().enumerate() {
+                let index = if for_nibbles { place / 8 * 8 + place % 4 * 2 + place / 4 % 2 } else { place };
+                *byte = (numbers[index] / scale).round_ties_even() as i8;
+            }
+            target.cast::<[i8; INT8_BLOCK]>().write(bytes);
+            target.add(INPUT_SCALE).cast::<[f32; 2]>().write_unaligned([scale, 0.0]);
+        }
+    }
+}
+
+/// The scale of a block whose largest magnitude has these bits.
+#[inline(always)]
+pub(super) fn scale_for(magnitude: u32) -> f32 {
+    let magnitude = f32::from_bits(magnitude);
+    if magnitude.is_finite() { magnitude.max(FLOOR) / LARGEST } else { f32::NAN }
+}

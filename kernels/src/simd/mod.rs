@@ -1,0 +1,119 @@
+//! The vector operations that the primitives are written in. A new instruction set is one more [`Vector`].
+
+/// Defines always-inlined methods whose bodies may use the instructions of the type that they belong to.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($($($keyword:ident)+ ($($parameter:tt)*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        $($keyword)+ ($($parameter)*) $(-> $result)? {
+            // SAFETY: a vector exists only on a CPU with its instructions, and callers vouch for their pointers.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod decoder;
+mod int8;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod vbmi;
+#[cfg(target_arch = "x86_64")]
+mod vnni;
+
+pub(crate) use decoder::{Decoder, E2M1Lanes, E4M3Lanes, MAX_PARTS};
+pub(crate) use int8::{BLOCK_WORDS, INPUT_SCALE, INPUT_START, Int8Vector, WORD_BYTES};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
+pub(crate) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use {
+    avx2::Avx2,
+    avx512::{Avx512Bf16, Avx512F, Avx512Vnni},
+    vbmi::{E2M1Pairs, E4M3Pairs, E4M3Singles},
+};
+
+/// One lane. The elements that do not fill a vector go through the same code as this type.
+pub(crate) type Scalar = Portable<1>;
+
+/// The lanes of the widest [`Vector`].
+pub(crate) const MAX_LANES: usize = 16;
+
+/// A register of f32 lanes.
+///
+/// Whatever makes a vector is unsafe and requires a CPU with its instructions, so having one proves that the rest may
+/// run. The same requirement holds for every unsafe function that is generic over this trait. Pointers need no
+/// alignment.
+pub(crate) trait Vector: Copy {
+    const LANES: usize;
+    /// How many the CPU has, which decides the shapes of register tiles.
+    const REGISTERS: usize;
+    /// One lane that rounds as each of these does.
+    type Single: Vector;
+
+    /// Runs `body` in a function of its own, compiled with this instruction set. Vector code is fast only when it is
+    /// inlined into such a function, so `body` and all that it calls are marked `#[inline(always)]`.
+    unsafe fn enable(body: impl FnOnce());
+
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(source: *const u8) -> Self;
+    unsafe fn load_f16(source: *const u8) -> Self;
+    unsafe fn load_bf16(source: *const u8) -> Self;
+    unsafe fn store(self, target: *mut u8);
+
+    fn add(self, other: Self) -> Self;
+    fn sub(self, other: Self) -> Self;
+    fn mul(self, other: Self) -> Self;
+    /// `self · factor + addend`, fused where the CPU can.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `self` if either is NaN.
+    fn max(self, other: Self) -> Self;
+    /// `self` if either is NaN.
+    fn min(self, other: Self) -> Self;
+    /// `if self < limit { below } else { otherwise }`.
+    fn if_less(self, limit: Self, below: Self, otherwise: Self) -> Self;
+    /// `self · 2^exponent`, for whole exponents between -250 and 250.
+    fn scale(self, exponent: Self) -> Self;
+
+    /// The sum over the lanes of each vector.
+    fn sums(vectors: [Self; 4]) -> [f32; 4];
+    /// Transposes the first [`Self::LANES`] vectors, keeping the bits of each lane.
+    fn transpose(square: &mut [Self; MAX_LANES]);
+
+    /// Reads each lane as two bf16 numbers, and widens the first and the second ones.
+    fn split_pairs(self) -> [Self; 2];
+
+    /// Reads each lane of both factors as two bf16 numbers, and adds both products to `addend`.
+    #[inline(always)]
+    fn mul_add_pairs(self, factor: Self, addend: Self) -> Self {
+        let ([a, b], [c, d]) = (self.split_pairs(), factor.split_pairs());
+        b.mul_add(d, a.mul_add(c, addend))
+    }
+}
+
+/// A [`Vector`] that reads 8-bit and 4-bit floats.
+pub(crate) trait CodeVector: Vector {
+    /// What [`Self::split_e4m3`] leaves its results to be multiplied by.
+    const E4M3_FACTOR: f32;
+
+    /// Reads one byte for each lane.
+    unsafe fn load_e4m3(source: *const u8) -> Self;
+    /// Reads one nibble for each lane.
+    unsafe fn load_e2m1(source: *const u8) -> Self;
+    /// Reads one byte for each lane, into its exponent bits.
+    unsafe fn load_exponents(source: *const u8) -> Self;
+    /// Gives each lane the one of the eight numbers at `source` that the bits of its lane of `indices` count to.
+    unsafe fn load_chosen(source: *const u8, indices: Self) -> Self;
+
+    /// Reads each lane as four E4M3 codes, and widens the first ones, the second ones, and so on.
+    fn split_e4m3(self) -> [Self; 4];
+    /// Reads each lane as eight E2M1 codes, and widens the one at `place`.
+    fn pick_e2m1(self, place: usize) -> Self;
+    /// The even and the odd lanes of the two vectors in a row.
+    fn unzip(self, next: Self) -> [Self; 2];
+}

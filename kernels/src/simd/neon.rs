@@ -1,0 +1,178 @@
+//! Vectors of four lanes, with NEON and its products of bytes.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use super::{CodeVector, Int8Vector, MAX_LANES, Vector};
+use crate::minifloat::E2M1_VALUES;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Neon(float32x4_t);
+
+impl Neon {
+    intrinsics! {
+        fn bits(self) -> uint32x4_t { vreinterpretq_u32_f32(self.0) }
+        fn bytes(self) -> uint8x16_t { vreinterpretq_u8_f32(self.0) }
+        unsafe fn of_bits(bits: uint32x4_t) -> Self { Self(vreinterpretq_f32_u32(bits)) }
+        unsafe fn of_bytes(bytes: uint8x16_t) -> Self { Self(vreinterpretq_f32_u8(bytes)) }
+
+        unsafe fn widen_bytes(source: *const u8) -> uint32x4_t {
+            let bytes = vreinterpret_u8_u32(vdup_n_u32(source.cast::<u32>().read_unaligned()));
+            vmovl_u16(vget_low_u16(vmovl_u8(bytes)))
+        }
+
+        // Its intrinsic is not stable.
+        unsafe fn of_halves(halves: uint16x4_t) -> Self {
+            let wide;
+            asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) halves, options(pure, nomem, nostack));
+            Self(wide)
+        }
+
+        // From the low byte of each lane, 256 times too small. Only NaN's carry reaches the top bit of the exponent.
+        unsafe fn of_e4m3(codes: uint32x4_t) -> Self {
+            let codes = vmovn_u32(codes);
+            let (size, sign) = (vand_u16(codes, vdup_n_u16(0x7f)), vand_u16(codes, vdup_n_u16(0x80)));
+            let size = vorr_u16(size, vand_u16(vadd_u16(size, vdup_n_u16(1)), vdup_n_u16(0x80)));
+            Self::of_halves(vorr_u16(vshl_n_u16::<7>(size), vshl_n_u16::<8>(sign)))
+        }
+
+        // From the low nibble of each lane.
+        unsafe fn of_e2m1(codes: uint32x4_t) -> Self {
+            let first = vmulq_n_u32(vandq_u32(codes, vdupq_n_u32(0xf)), 0x0404_0404);
+            let places = vreinterpretq_u8_u32(vaddq_u32(first, vdupq_n_u32(0x0302_0100)));
+            Self::of_bytes(vqtbl4q_u8(vld1q_u8_x4(E2M1_VALUES.as_ptr().cast()), places))
+        }
+    }
+}
+
+impl Vector for Neon {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 32;
+    type Single = super::Scalar;
+
+    #[inline(never)]
+    #[target_feature(enable = "neon,dotprod")]
+    unsafe fn enable(body: impl FnOnce()) {
+        body();
+    }
+
+    intrinsics! {
+        unsafe fn splat(value: f32) -> Self { Self(vdupq_n_f32(value)) }
+        unsafe fn load(source: *const u8) -> Self { Self::of_bytes(vld1q_u8(source)) }
+        unsafe fn load_f16(source: *const u8) -> Self { Self::of_halves(vreinterpret_u16_u8(vld1_u8(source))) }
+        unsafe fn load_bf16(source: *const u8) -> Self {
+            Self::of_bits(vshll_n_u16::<16>(vreinterpret_u16_u8(vld1_u8(source))))
+        }
+        unsafe fn store(self, target: *mut u8) { vst1q_u8(target, self.bytes()) }
+
+        fn add(self, other: Self) -> Self { Self(vaddq_f32(self.0, other.0)) }
+        fn sub(self, other: Self) -> Self { Self(vsubq_f32(self.0, other.0)) }
+        fn mul(self, other: Self) -> Self { Self(vmulq_f32(self.0, other.0)) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(vfmaq_f32(addend.0, self.0, factor.0)) }
+        fn max(self, other: Self) -> Self { Self(vbslq_f32(vcltq_f32(self.0, other.0), other.0, self.0)) }
+        fn min(self, other: Self) -> Self { Self(vbslq_f32(vcltq_f32(other.0, self.0), other.0, self.0)) }
+
+        fn if_less(self, limit: Self, below: Self, otherwise: Self) -> Self {
+            Self(vbslq_f32(vcltq_f32(self.0, limit.0), below.0, otherwise.0))
+        }
+
+        fn scale(self, exponent: Self) -> Self {
+            // Two factors, because the whole power may not be a normal number.
+            let biased = vaddq_s32(vcvtq_s32_f32(exponent.0), vdupq_n_s32(2 * 127));
+            let half = vshrq_n_s32::<1>(biased);
+            let [first, second] = [vshlq_n_s32::<23>(half), vshlq_n_s32::<23>(vsubq_s32(biased, half))];
+            self.mul(Self(vreinterpretq_f32_s32(first))).mul(Self(vreinterpretq_f32_s32(second)))
+        }
+
+        fn sums(vectors: [Self; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            std::mem::transmute::<float32x4_t, [f32; 4]>(vpaddq_f32(vpaddq_f32(a.0, b.0), vpaddq_f32(c.0, d.0)))
+        }
+
+        fn transpose(square: &mut [Self; MAX_LANES]) {
+            let [a, b, c, d, ..] = *square;
+            let (low, high) = ([vzip1q_f32(a.0, c.0), vzip1q_f32(b.0, d.0)], [vzip2q_f32(a.0, c.0), vzip2q_f32(b.0, d.0)]);
+            square[0].0 = vzip1q_f32(low[0], low[1]);
+            square[1].0 = vzip2q_f32(low[0], low[1]);
+            square[2].0 = vzip1q_f32(high[0], high[1]);
+            square[3].0 = vzip2q_f32(high[0], high[1]);
+        }
+
+        fn split_pairs(self) -> [Self; 2] {
+            [Self::of_bits(vshlq_n_u32::<16>(self.bits())), Self::of_bits(vandq_u32(self.bits(), vdupq_n_u32(!0xffff)))]
+        }
+    }
+}
+
+impl CodeVector for Neon {
+    const E4M3_FACTOR: f32 = 256.0;
+
+    intrinsics! {
+        unsafe fn load_e4m3(source: *const u8) -> Self {
+            Self::of_e4m3(Self::widen_bytes(source)).mul(Self::splat(Self::E4M3_FACTOR))
+        }
+
+        unsafe fn load_e2m1(source: *const u8) -> Self {
+            let word = vdupq_n_u32(source.cast::<u16>().read_unaligned().into());
+            Self::of_e2m1(vshlq_u32(word, vld1q_s32([0, -4, -8, -12].as_ptr())))
+        }
+
+        unsafe fn load_exponents(source: *const u8) -> Self { Self::of_bits(vshlq_n_u32::<23>(Self::widen_bytes(source))) }
+
+        unsafe fn load_chosen(source: *const u8, indices: Self) -> Self {
+            let places = vmlaq_n_u32(vdupq_n_u32(0x0302_0100), indices.bits(), 0x0404_0404);
+            Self::of_bytes(vqtbl2q_u8(vld1q_u8_x2(source), vreinterpretq_u8_u32(places)))
+        }
+
+        fn split_e4m3(self) -> [Self; 4] {
+            let codes = self.bits();
+            [
+                Self::of_e4m3(codes),
+                Self::of_e4m3(vshrq_n_u32::<8>(codes)),
+                Self::of_e4m3(vshrq_n_u32::<16>(codes)),
+                Self::of_e4m3(vshrq_n_u32::<24>(codes)),
+            ]
+        }
+
+        fn pick_e2m1(self, place: usize) -> Self { Self::of_e2m1(vshlq_u32(self.bits(), vdupq_n_s32(-4 * place as i32))) }
+
+        fn unzip(self, next: Self) -> [Self; 2] { [Self(vuzp1q_f32(self.0, next.0)), Self(vuzp2q_f32(self.0, next.0))] }
+    }
+}
+
+impl Int8Vector for Neon {
+    intrinsics! {
+        unsafe fn load_interleaving(first: *const u8, row_bytes: usize) -> [Self; 4] {
+            let mut square = [Self::splat(0.0); MAX_LANES];
+            for (row, vector) in square[..4].iter_mut().enumerate() {
+                *vector = Self::load(first.add(row * row_bytes));
+            }
+            Self::transpose(&mut square);
+            [square[0], square[1], square[2], square[3]]
+        }
+
+        unsafe fn level_table(levels: [i8; 16]) -> Self { Self::load(levels.as_ptr().cast()) }
+
+        fn look_up(self, table: Self) -> [Self; 2] {
+            let (low, high) = (vandq_u8(self.bytes(), vdupq_n_u8(0xf)), vshrq_n_u8::<4>(self.bytes()));
+            [Self::of_bytes(vqtbl1q_u8(table.bytes(), low)), Self::of_bytes(vqtbl1q_u8(table.bytes(), high))]
+        }
+
+        fn add_bytes(self, weights: Self, inputs: Self) -> Self { Self(add_products(self.0, weights.0, inputs.0)) }
+        fn total_of_bytes(self) -> Self { Self(vcvtq_f32_s32(vreinterpretq_s32_f32(self.0))) }
+    }
+}
+
+/// Its intrinsic is not stable.
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn add_products(mut sums: float32x4_t, weights: float32x4_t, inputs: float32x4_t) -> float32x4_t {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sums, in(vreg) weights, in(vreg) inputs, options(pure, nomem, nostack)
+        );
+    }
+    sums
+}

@@ -1,0 +1,80 @@
+//! Products of bytes in sixteen lanes, with AVX-512 VNNI.
+//!
+//! `vpdpbusd` takes one unsigned factor, so every weight is held [`BIAS`] higher. A block's sums start from minus what
+//! that bias will add, which is worked out once, as its inputs are rounded.
+
+use std::arch::x86_64::*;
+
+use super::avx512::{Avx512, Avx512Vnni};
+use super::int8::scale_for;
+use super::{INPUT_SCALE, INPUT_START, Int8Vector};
+
+const BIAS: u8 = 128;
+
+impl Avx512Vnni {
+    intrinsics! {
+        fn bits(self) -> __m512i { _mm512_castps_si512(self.0) }
+        unsafe fn of_bits(bits: __m512i) -> Self { Avx512(_mm512_castsi512_ps(bits)) }
+    }
+}
+
+impl Int8Vector for Avx512Vnni {
+    intrinsics! {
+        unsafe fn load_interleaving(first: *const u8, row_bytes: usize) -> [Self; 4] {
+            let mut rows = [_mm512_setzero_ps(); 4];
+            for (row, four) in rows.iter_mut().enumerate() {
+                let (start, step) = (first.add(row * row_bytes), 4 * row_bytes);
+                *four = _mm512_castps128_ps512(_mm_loadu_ps(start.cast()));
+                *four = _mm512_insertf32x4::<1>(*four, _mm_loadu_ps(start.add(step).cast()));
+                *four = _mm512_insertf32x4::<2>(*four, _mm_loadu_ps(start.add(2 * step).cast()));
+                *four = _mm512_insertf32x4::<3>(*four, _mm_loadu_ps(start.add(3 * step).cast()));
+            }
+            let [a, b, c, d] = rows;
+            let (ab_low, ab_high) = (_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let (cd_low, cd_high) = (_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            [
+                Avx512(_mm512_shuffle_ps::<0x44>(ab_low, cd_low)),
+                Avx512(_mm512_shuffle_ps::<0xee>(ab_low, cd_low)),
+                Avx512(_mm512_shuffle_ps::<0x44>(ab_high, cd_high)),
+                Avx512(_mm512_shuffle_ps::<0xee>(ab_high, cd_high)),
+            ]
+        }
+
+        unsafe fn level_table(levels: [i8; 16]) -> Self {
+            Self::of_bits(_mm512_broadcast_i32x4(_mm_loadu_si128(levels.as_ptr().cast()))).hold_bytes()
+        }
+
+        fn look_up(self, table: Self) -> [Self; 2] {
+            let mask = _mm512_set1_epi8(0xf);
+            let low = _mm512_and_si512(self.bits(), mask);
+            let high = _mm512_and_si512(_mm512_srli_epi16::<4>(self.bits()), mask);
+            [Self::of_bits(_mm512_shuffle_epi8(table.bits(), low)), Self::of_bits(_mm512_shuffle_epi8(table.bits(), high))]
+        }
+
+        fn hold_bytes(self) -> Self { Self::of_bits(_mm512_xor_si512(self.bits(), _mm512_set1_epi8(BIAS.cast_signed()))) }
+
+        fn add_bytes(self, weights: Self, inputs: Self) -> Self {
+            Self::of_bits(_mm512_dpbusd_epi32(self.bits(), weights.bits(), inputs.bits()))
+        }
+
+        fn total_of_bytes(self) -> Self { Avx512(_mm512_cvtepi32_ps(self.bits())) }
+
+        unsafe fn round_block(numbers: *const f32, for_nibbles: bool, target: *mut u8) {
+            let (low, high) = (_mm512_loadu_ps(numbers), _mm512_loadu_ps(numbers.add(16)));
+            // By their bits, NaN is the largest.
+            let largest = _mm512_max_epu32(_mm512_castps_si512(_mm512_abs_ps(low)), _mm512_castps_si512(_mm512_abs_ps(high)));
+            let scale = scale_for(_mm512_reduce_max_epu32(largest));
+            let low = _mm512_cvtps_epi32(_mm512_div_ps(low, _mm512_set1_ps(scale)));
+            let high = _mm512_cvtps_epi32(_mm512_div_ps(high, _mm512_set1_ps(scale)));
+            let mut bytes = _mm256_setr_m128i(_mm512_cvtepi32_epi8(low), _mm512_cvtepi32_epi8(high));
+            if for_nibbles {
+                let order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+                bytes = _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
+            }
+            let start = _mm512_reduce_add_epi32(_mm512_add_epi32(low, high)).wrapping_mul(-i32::from(BIAS));
+            _mm256_storeu_si256(target.cast(), bytes);
+            target.add(INPUT_SCALE).cast::<f32>().write_unaligned(scale);
+            target.add(INPUT_START).cast::<i32>().write_unaligned(start);
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The kernels of each encoding that has whole codes, in each packing, against its reference decoder.
+
+use dsc_abi::cpu::{DecodeRow, DotEncoded, EncodedDot, INT8_BLOCK_BYTES, RoundToInt8, WORKSPACE_BYTES};
+use dsc_abi::encoding::{BlockFloat, INT8_BLOCK};
+use dsc_abi::{Encoding, Packing, PlaneShape};
+
+use super::*;
+
+const ENCODINGS: [Encoding; 3] = [Encoding::Q8, Encoding::Q4, Encoding::BlockFloat(BlockFloat::MXFP4)];
+
+/// A stored matrix, and the numbers that it stands for.
+struct Stored {
+    encoding: Encoding,
+    selection: Selection,
+    codes: Fenced,
+    scales: Fenced,
+    numbers: Vec<Vec<f64>>,
+}
+
+impl Stored {
+    /// The same random matrix in each packing that `encoding` has kernels for. With `is_extreme`, every code is the
+    /// largest.
+    fn random(
+        rng: &mut ChaCha8Rng,
+        isa: Isa,
+        encoding: Encoding,
+        [rows, len]: [usize; 2],
+        is_extreme: bool,
+    ) -> Vec<Self> {
+        let geometry = encoding.geometry();
+        let shapes = [geometry.code_plane(rows, len), geometry.scale_plane(rows, len).unwrap()];
+        let largest = if encoding == Encoding::Q8 { 0x7f } else { 0xff };
+        let mut codes: Vec<u8> =
+            (0..rows * shapes[0].row_bytes).map(|_| if is_extreme { largest } else { rng.random() }).collect();
+        encoding.declaration().make_typical(&mut codes);
+        let scale = |_| match shapes[1].word_bytes {
+            1 => vec![rng.random_range(124..128)],
+            _ => bf16::from_f32(rng.random_range(-1.0..1.0)).to_le_bytes().to_vec(),
+        };
+        let scales: Vec<u8> = (0..rows * len.div_ceil(INT8_BLOCK)).flat_map(scale).collect();
+        let row =
+            |row| encoding.decode_row(&codes[row * shapes[0].row_bytes..], &scales[row * shapes[1].row_bytes..], len);
+        let numbers: Vec<_> = (0..rows).map(row).collect();
+        let stored = |packing: Packing| {
+            let packed = |plane: &[u8], shape: PlaneShape| {
+                let mut plane = plane.to_vec();
+                plane.resize(packing.bytes(shape), 0);
+                packing.pack(&mut plane, shape);
+                Fenced::new(&plane)
+            };
+            let selection = Selection { packings: [(encoding, packing)].into_iter().collect(), ..isa.into() };
+            let (codes, scales) = (packed(&codes, shapes[0]), packed(&scales, shapes[1]));
+            Self { encoding, selection, codes, scales, numbers: numbers.clone() }
+        };
+        Packing::ALL.into_iter().filter(|&packing| crate::has_kernels(encoding, packing)).map(stored).collect()
+    }
+
+    /// The matrix from `first` on must be large enough for `depth` and for `output`, and `input` must have its rows.
+    unsafe fn dot(
+        &mut self,
+        kind: EncodedDot,
+        (input, input_stride, depth): (*const u8, usize, usize),
+        [first_row, first_column]: [usize; 2],
+        mut output: Table,
+    ) -> Vec<Vec<f32>> {
+        let mut workspace = Buffer::new(WORKSPACE_BYTES, 0);
+        let arguments = DotEncoded {
+            input,
+            input_stride,
+            codes: self.codes.pointer(),
+            scales: self.scales.pointer(),
+            row_len: self.numbers[0].len(),
+            block_rows: 1,
+            block_columns: INT8_BLOCK,
+            first_row,
+            first_column,
+            output: output.row_pointer(0),
+            output_stride: output.stride,
+            rows: output.rows,
+            columns: output.columns,
+            depth,
+            prefetch: 2048,
+            workspace: workspace.pointer(),
+        };
+        // SAFETY: the caller vouches for the sizes.
+        unsafe { self.call(Primitive::DotEncoded(self.encoding, kind), arguments) };
+        output.read()
+    }
+
+    /// `arguments` must be the struct of `primitive`, and describe live memory.
+    unsafe fn call<T>(&self, primitive: Primitive, arguments: T) {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.selection.resolve(primitive)((&raw const arguments).cast()) }
+    }
+
+    fn assert_sum(&self, found: f32, products: impl Iterator<Item = f64> + Clone) {
+        let (expected, size): (f64, f64) = (products.clone().sum(), products.map(f64::abs).sum());
+        let Self { encoding, selection, .. } = self;
+        assert!(
+            is_close(found, expected, 4.0 * size * f64::from(f32::EPSILON)),
+            "{encoding}, {selection:?}: {found} is not {expected}"
+        );
+    }
+}
+
+/// As [`RoundToInt8`] describes it.
+fn rounded(row: &[f32]) -> Vec<f64> {
+    let block = |block: &[f32]| {
+        let scale = block.iter().fold(0.0f32, |largest, number| largest.max(number.abs())) / 127.0;
+        block.iter().map(|number| f64::from((number / scale).round_ties_even()) * f64::from(scale)).collect::<Vec<_>>()
+    };
+    row.chunks(INT8_BLOCK).flat_map(block).collect()
+}
+
+fn check_int8(isa: Isa, rng: &mut ChaCha8Rng, [rows, first_row, columns, depth]: [usize; 4], is_extreme: bool) {
+    for encoding in ENCODINGS {
+        let depth = if encoding.takes_int8(depth) { depth } else { depth.next_multiple_of(INT8_BLOCK) };
+        let mut number = || if is_extreme { -3.0 } else { rng.random_range(-1.0..1.0) };
+        let x: Vec<Vec<f32>> = (0..rows).map(|_| (0..depth).map(|_| number()).collect()).collect();
+        let stride = depth.div_ceil(INT8_BLOCK) * INT8_BLOCK_BYTES;
+        let mut results = Vec::new();
+        for mut stored in Stored::random(rng, isa, encoding, [first_row + columns, depth], is_extreme) {
+            let mut input = Buffer::new(rows * stride, 4);
+            let input = input.pointer::<u8>();
+            for (row, numbers) in x.iter().enumerate() {
+                let arguments =
+                    RoundToInt8 { numbers: numbers.as_ptr(), len: depth, output: input.wrapping_add(row * stride) };
+                // SAFETY: the row has `depth` numbers, and there is room for its blocks.
+                unsafe { stored.call(Primitive::RoundToInt8(encoding), arguments) };
+            }
+            let [all, alone] = [rows, 1].map(|rows| {
+                let output = Table::blank(rng, Storage::F32, rows, columns);
+                // SAFETY: the operands have these sizes.
+                unsafe { stored.dot(EncodedDot::Int8, (input, stride, depth), [first_row, 0], output) }
+            });
+            assert_eq!(all[0], alone[0], "{encoding} on {isa}: a row depends on its neighbours");
+            for (x, found) in x.iter().map(|row| rounded(row)).zip(&all) {
+                for (w, &found) in stored.numbers[first_row..].iter().zip(found) {
+                    stored.assert_sum(found, x.iter().zip(w).map(|(x, w)| x * w));
+                }
+            }
+            results.push(all);
+        }
+        assert!(results.iter().all(|all| *all == results[0]), "{encoding} on {isa}: the bits depend on the packing");
+    }
+}
+
+#[test]
+fn int8_products_are_right_at_any_size_and_start() {
+    for_each_isa(|isa, rng| {
+        for rows in (1..20).chain([63, 64, 65, 130]) {
+            let shape = [rows, rng.random_range(0..20), rng.random_range(1..70), rng.random_range(1..200)];
+            check_int8(isa, rng, shape, false);
+        }
+        for shape in [[1, 0, 64, 2048], [40, 8, 300, 1408], [3, 5, 9, 10944]] {
+            check_int8(isa, rng, shape, false);
+        }
+    });
+}
+
+#[test]
+fn the_largest_codes_do_not_overflow() {
+    for_each_isa(|isa, rng| check_int8(isa, rng, [5, 0, 16, 96], true));
+}
+
+#[test]
+fn float_products_read_any_part_of_a_matrix_either_way() {
+    let kinds =
+        [(EncodedDot::F32, Storage::F32), (EncodedDot::Bf16, Storage::Bf16), (EncodedDot::Transposed, Storage::F32)];
+    for_each_isa(|isa, rng| {
+        for (encoding, (kind, storage)) in
+            ENCODINGS.into_iter().flat_map(|it| kinds.repeat(6).into_iter().map(move |kind| (it, kind)))
+        {
+            let [rows, columns, depth, first_row, first_column] =
+                [1..9, 1..50, 1..150, 0..20, 0..40].map(|range| rng.random_range(range));
+            let place = |column, step| if kind == EncodedDot::Transposed { [step, column] } else { [column, step] };
+            let [height, width]: [usize; 2] = place(columns, depth);
+            let shape = [first_row + height, (first_column + width).next_multiple_of(2)];
+            let (mut input, x) = Table::random(rng, storage, rows, depth);
+            for mut stored in Stored::random(rng, isa, encoding, shape, false) {
+                let (input, output) = (
+                    (input.row_pointer::<u8>(0).cast_const(), input.stride, depth),
+                    Table::blank(rng, Storage::F32, rows, columns),
+                );
+                // SAFETY: the operands have these sizes.
+                let found = unsafe { stored.dot(kind, input, [first_row, first_column], output) };
+                let weight = |[row, column]: [usize; 2]| stored.numbers[first_row + row][first_column + column];
+                for (x, found) in x.iter().zip(found) {
+                    for (column, found) in found.into_iter().enumerate() {
+                        stored.assert_sum(found, x.iter().enumerate().map(|(step, x)| x * weight(place(column, step))));
+                    }
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn rows_are_decoded_exactly() {
+    let [rows, row_len] = [19, 70];
+    for_each_isa(|isa, rng| {
+        for mut stored in ENCODINGS.into_iter().flat_map(|it| Stored::random(rng, isa, it, [rows, row_len], false)) {
+            for row in 0..rows {
+                let (codes, scales, mut found) = (stored.codes.pointer(), stored.scales.pointer(), vec![0f32; row_len]);
+                let numbers = found.as_mut_ptr();
+                let arguments =
+                    DecodeRow { codes, scales, row_len, block_rows: 1, block_columns: INT8_BLOCK, row, numbers };
+                // SAFETY: the matrix has this row, and there is room for its numbers.
+                unsafe { stored.call(Primitive::DecodeRow(stored.encoding), arguments) };
+                assert!(
+                    found.into_iter().map(f64::from).eq(stored.numbers[row].iter().copied()),
+                    "{} on {isa}",
+                    stored.encoding
+                );
+            }
+        }
+    });
+}

@@ -1,0 +1,218 @@
+//! Hyper-connections: a decoder whose residual state is several streams. Each sublayer reads a weighted sum of them,
+//! and writes back to all, with weights that it computes from the streams themselves.
+//!
+//! A sublayer's block ends before its update of the streams. That update shares the next block with the following
+//! sublayer's sum and norm, so that they can fuse. Tensors have the names that DeepSeek's own code gives them.
+
+use dsc_ir::{Format, Map, Operand, Program, Reduction, Tensor, TokenDim};
+
+use super::{Scope, embedding_table, inverse_rms, project_to_logits, rms_norm, sigmoid, softmax};
+use crate::builder::ModelBuilder;
+use crate::config::kinds::{Real, Size};
+use crate::config::{ConfigError, Keys};
+
+pub(crate) const HYPER_KEYS: &str = "hc_mult hc_sinkhorn_iters hc_eps";
+
+const STREAMS: Size = Size(1..=16);
+const SINKHORN_ITERATIONS: Size = Size(1..=256);
+
+/// The constants of hyper-connections.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HyperConfig {
+    pub streams: usize,
+    /// This is at least 1.
+    pub sinkhorn_iterations: usize,
+    pub eps: f64,
+}
+
+impl HyperConfig {
+    pub(crate) fn read(keys: &mut Keys) -> Result<Self, ConfigError> {
+        Ok(Self {
+            streams: keys.assume("hc_mult", STREAMS, 4)?,
+            sinkhorn_iterations: keys.assume("hc_sinkhorn_iters", SINKHORN_ITERATIONS, 20)?,
+            eps: keys.assume("hc_eps", Real(0.0..=1.0), 1e-6)?,
+        })
+    }
+}
+
+/// A decoder with hyper-connections that is built up to some sublayer.
+pub(crate) struct Streams<'a> {
+    pub(crate) builder: ModelBuilder<'a>,
+    config: &'a HyperConfig,
+    /// The streams, `[streams, hidden]`, before the `pending` update is applied to them.
+    x: Operand,
+    pending: Option<Update>,
+    reading: Reading,
+}
+
+/// Says which sublayer computes `pre`, the weights with which a sublayer sums the streams for its input.
+#[derive(Clone, Copy)]
+pub(crate) enum Reading {
+    /// Each sublayer computes its own, and so has to wait for them.
+    Own,
+    /// The sublayer before it does. The very first sublayer has none, and reads only the first stream.
+    Lagged(Option<Operand>),
+}
+
+/// A sublayer's output `y`, and the weights with which it is written back to the streams.
+#[derive(Clone, Copy)]
+struct Update {
+    y: Operand,
+    /// How much of `y` each stream gets.
+    post: Operand,
+    /// `[from, to]`: how much of each stream goes to each.
+    mix: Operand,
+    ends_layer: bool,
+}
+
+/// The two halves of a layer.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sublayer {
+    Attention,
+    FeedForward,
+}
+
+impl<'a> Streams<'a> {
+    pub(crate) fn embed(mut builder: ModelBuilder<'a>, config: &'a HyperConfig, reading: Reading) -> Self {
+        let model = builder.architecture;
+        let [x] = builder.call("embed", |scope| {
+            let found = embedding_table(scope, model).gather(scope.block().tokens());
+            [found.map(Map::Round(Format::F32)).broadcast(0, config.streams)]
+        });
+        Self { builder, config, x, pending: None, reading }
+    }
+
+    /// Adds a sublayer. `body` is given its normed input, and returns its output.
+    pub(crate) fn sublayer(
+        &mut self,
+        layer: usize,
+        kind: Sublayer,
+        body: impl FnOnce(&mut ModelBuilder, Operand) -> Operand,
+    ) {
+        let (name, config) = (if kind == Sublayer::Attention { "attn" } else { "ffn" }, self.config);
+        let (norm, hc) = (format!("layers.{layer}.{name}_norm"), format!("layers.{layer}.hc_{name}"));
+        let eps = self.builder.architecture.norm_eps;
+        let [h, post, mix] = match self.reading {
+            Reading::Own => {
+                let [_, h, post, mix] = self.settle("hc_norm", |scope, x| {
+                    let [pre, post, mix] = mixes(scope, &hc, config, x, eps);
+                    [x, collapse(&scope.at(&norm), x, Some(pre), eps), post, mix]
+                });
+                [h, post, mix]
+            }
+            Reading::Lagged(pre) => {
+                let h = self.collapse_by(&norm, pre);
+                let [next, post, mix] =
+                    self.builder.call("mixes", |scope| mixes(scope, &hc, config, scope.block().import(self.x), eps));
+                self.reading = Reading::Lagged(Some(next));
+                [h, post, mix]
+            }
+        };
+        let y = body(&mut self.builder, h);
+        self.pending = Some(Update { y, post, mix, ends_layer: kind == Sublayer::FeedForward });
+    }
+
+    /// Replaces the streams by what `body` makes of them, as a block called `name`.
+    pub(crate) fn transform(
+        &mut self,
+        name: &str,
+        body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
+    ) {
+        [_, self.x] = self.settle(name, |scope, x| [x, body(scope, x)]);
+    }
+
+    pub(crate) fn head(mut self) -> Program {
+        let (model, config) = (self.builder.architecture, self.config);
+        let eps = model.norm_eps;
+        let h = match self.reading {
+            Reading::Lagged(pre) => self.collapse_by("norm", pre),
+            Reading::Own => self.settle("hc_head", |scope, x| {
+                let [logits] = logits(scope, "hc_head", [config.streams], x, eps);
+                [x, collapse(&scope.at("norm"), x, Some(sigmoid(logits) + config.eps as f32), eps)]
+            })[1],
+        };
+        let [logits] = self.builder.call("head", |scope| {
+            let h = scope.block().import(h).restrict(TokenDim::Outputs);
+            [project_to_logits(scope, model, h)]
+        });
+        self.builder.finish(logits)
+    }
+
+    fn collapse_by(&mut self, norm: &str, pre: Option<Operand>) -> Operand {
+        let eps = self.builder.architecture.norm_eps;
+        self.settle("hc_norm", |scope, x| {
+            [x, collapse(&scope.at(norm), x, pre.map(|pre| scope.block().import(pre)), eps)]
+        })[1]
+    }
+
+    /// Applies the pending update, in one block with `body`. The first result of `body` has to be the streams.
+    fn settle<const N: usize>(
+        &mut self,
+        name: &str,
+        body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> [Tensor<'b>; N],
+    ) -> [Operand; N] {
+        let pending = self.pending.take();
+        let results = self.builder.call(name, |scope| {
+            let x = scope.block().import(self.x);
+            body(scope, pending.map_or(x, |update| update.apply(x)))
+        });
+        self.x = results[0];
+        if pending.is_some_and(|update| update.ends_layer) {
+            self.builder.end_layer(self.x);
+        }
+        results
+    }
+}
+
+impl Update {
+    /// `x'[j] = post[j] · y + Σ mix[i, j] · x[i]`.
+    fn apply(self, x: Tensor<'_>) -> Tensor<'_> {
+        let [y, post, mix] = [self.y, self.post, self.mix].map(|operand| x.block().import(operand));
+        let mixed = (mix.spread(x.width()) * x.broadcast(1, post.width())).reduce(Reduction::Sum, 0);
+        post.spread(x.width()) * y + mixed
+    }
+}
+
+/// `norm(Σ pre[i] · x[i])`.
+fn collapse<'b>(norm: &Scope<'_, 'b>, x: Tensor<'b>, pre: Option<Tensor<'b>>, eps: f64) -> Tensor<'b> {
+    let collapsed = match pre {
+        Some(pre) => (x * pre.spread(x.width())).reduce(Reduction::Sum, 0),
+        None => x.slice(0, 0..1).reshape(&[x.width()]),
+    };
+    rms_norm(norm, collapsed, eps)
+}
+
+/// Computes `pre`, `post` and `mix` from the streams, with the parameters whose names start with `name`.
+fn mixes<'b>(scope: &Scope<'_, 'b>, name: &str, config: &HyperConfig, x: Tensor<'b>, eps: f64) -> [Tensor<'b>; 3] {
+    let n = config.streams;
+    let [pre, post, mix] = logits(scope, name, [n, n, n * n], x, eps);
+    let mix = sinkhorn(mix.reshape(&[n, n]), config.sinkhorn_iterations, config.eps as f32);
+    [sigmoid(pre) + config.eps as f32, sigmoid(post) * 2.0, mix]
+}
+
+/// `scale · (fn · rms(x)) + base` over all streams at once, in parts of these lengths. Each part has its own scale.
+fn logits<'b, const N: usize>(
+    scope: &Scope<'_, 'b>,
+    name: &str,
+    lens: [usize; N],
+    x: Tensor<'b>,
+    eps: f64,
+) -> [Tensor<'b>; N] {
+    let parameter = |part: &str, shape: &[usize]| scope.tensor_in(Format::F32, &format!("{name}_{part}"), shape);
+    let (count, x) = (lens.iter().sum(), x.reshape(&[x.ty().elements()]));
+    let m = x.in_f32().matmul(parameter("fn", &[count, x.width()])) * inverse_rms(x, eps);
+    let (scale, base) = (parameter("scale", &[N]), parameter("base", &[count]));
+    std::array::from_fn(|nth| {
+        let start: usize = lens[..nth].iter().sum();
+        let range = start..start + lens[nth];
+        m.slice(0, range.clone()) * scale.slice(0, nth..nth + 1).reshape(&[]) + base.slice(0, range)
+    })
+}
+
+/// Sinkhorn's iteration, which makes rows and columns sum to about one. The columns are normalised last.
+fn sinkhorn(logits: Tensor<'_>, iterations: usize, eps: f32) -> Tensor<'_> {
+    fn normalized(b: Tensor<'_>, axis: usize, eps: f32) -> Tensor<'_> {
+        b / (b.reduce(Reduction::Sum, axis) + eps).broadcast(axis, b.width())
+    }
+    normalized(softmax(logits, 1) + eps, 0, eps).repeat(iterations - 1, |b| normalized(normalized(b, 1, eps), 0, eps))
+}

@@ -1,0 +1,67 @@
+//! Builds a model's program, block by block.
+
+use dsc_ir::{Format, Operand, Program, ProgramBuilder, Tensor};
+
+use crate::blocks::{Formats, Found, Rotation, Scope, Stored};
+use crate::config::{Architecture, Rope, StoredType};
+
+/// A program builder that also holds what every block needs to know of the model and its checkpoint.
+pub(crate) struct ModelBuilder<'a> {
+    pub(crate) architecture: &'a Architecture,
+    formats: Formats,
+    stored: Stored<'a>,
+    program: ProgramBuilder,
+}
+
+/// RoPE's cosines and sines, which are computed once and serve many layers.
+#[derive(Clone, Copy)]
+pub(crate) struct Angles(pub(crate) [Operand; 2]);
+
+impl Angles {
+    pub(crate) fn import<'b>(self, scope: &Scope<'_, 'b>) -> Rotation<'b> {
+        let [cos, sin] = self.0.map(|operand| scope.block().import(operand));
+        Rotation { cos, sin }
+    }
+}
+
+impl<'a> ModelBuilder<'a> {
+    pub(crate) fn new(
+        architecture: &'a Architecture,
+        formats: Formats,
+        found: &'a dyn Fn(&str) -> Option<Found>,
+    ) -> Self {
+        let plain = match architecture.stored {
+            StoredType::Bf16 => Format::Bf16,
+            StoredType::F16 => Format::F16,
+            StoredType::F32 => Format::F32,
+        };
+        let scales = architecture.convention.scales;
+        let stored = Stored { plain, quantization: architecture.quantization, scales, found };
+        Self { architecture, formats, stored, program: ProgramBuilder::default() }
+    }
+
+    /// Adds a call of the block that `body` describes. The scope that it is given covers the whole checkpoint.
+    pub(crate) fn call<const N: usize>(
+        &mut self,
+        name: &str,
+        body: impl for<'b> FnOnce(&Scope<'_, 'b>) -> [Tensor<'b>; N],
+    ) -> [Operand; N] {
+        self.program.call(name, |block| body(&Scope::new(block, self.formats, self.stored)))
+    }
+
+    pub(crate) fn angles(&mut self, rope: &Rope) -> Angles {
+        Angles(self.call("angles", |scope| {
+            let Rotation { cos, sin } = Rotation::new(scope.block(), rope);
+            [cos, sin]
+        }))
+    }
+
+    /// Marks `state` as the residual stream after the next layer.
+    pub(crate) fn end_layer(&mut self, state: Operand) {
+        self.program.end_layer(state);
+    }
+
+    pub(crate) fn finish(self, logits: Operand) -> Program {
+        self.program.finish(logits)
+    }
+}

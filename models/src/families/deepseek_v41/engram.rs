@@ -1,0 +1,45 @@
+//! Engram: embeddings of the last few tokens, which are looked up by hash and added to the streams through a gate.
+
+use dsc_ir::{Block, Format, Map, Reduction, Retention, Tensor};
+
+use super::{EngramConfig, EngramTable};
+use crate::blocks::{Scope, rms, sigmoid};
+
+/// The supplied tensor that gives each token its id once case, accents and spacing are folded away.
+pub const FOLDED_IDS: &str = "folded_ids";
+
+/// The folded ids of the longest n-gram that ends with each token, oldest first.
+pub(super) fn history<'b>(block: &'b Block<'b>, config: &EngramConfig, vocab: usize) -> Tensor<'b> {
+    let folded = block.supplied(FOLDED_IDS, Format::I32, &[vocab]);
+    // The cache reads as zero before the first position, so ids are stored with the padding token's id subtracted.
+    let pad = folded.slice(0, config.pad_token..config.pad_token + 1).reshape(&[]);
+    let ring = block.cache_keeping(Retention::Last(config.longest), Format::I64, 1);
+    ring.write((folded.gather(block.tokens()) - pad).reshape(&[1, 1])).recall().reshape(&[config.longest]) + pad
+}
+
+/// The table's row for each head of each length of n-gram.
+pub(super) fn rows<'b>(history: Tensor<'b>, config: &EngramConfig, table: &EngramTable) -> Tensor<'b> {
+    let (block, longest) = (history.block(), config.longest);
+    let products = history * block.integers(&table.multipliers.iter().rev().copied().collect::<Vec<_>>());
+    let back = |age: usize| products.slice(0, longest - 1 - age..longest - age);
+    let hashes = (1..longest).scan(back(0), |hash, age| {
+        *hash = hash.zip(Map::Xor, back(age));
+        Some(*hash)
+    });
+    let hashes = hashes.reduce(|shorter, hash| shorter.concat(0, hash)).expect("an n-gram has two tokens or more");
+    let columns = hashes.spread(config.heads).reshape(&[table.primes.len()]);
+    columns.zip(Map::Rem, block.integers(&table.primes)) + block.integers(&table.offsets)
+}
+
+/// Adds a value to each of the streams `x`, gated by how well the stream agrees with its key. `found` holds a key for
+/// each stream, and then the value.
+pub(super) fn gated<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, found: Tensor<'b>, eps: f64) -> Tensor<'b> {
+    let (block, shape, keys_end) = (scope.block(), x.shape(), x.ty().elements());
+    let (keys, value) = (found.slice(0, 0..keys_end).reshape(&shape), found.slice(0, keys_end..found.width()));
+    let products =
+        (rms(x, eps) * scope.tensor("q_weight", &shape)) * (rms(keys, eps) * scope.tensor("k_weight", &shape));
+    let agreement = products.reduce(Reduction::Sum, 1) / (x.width() as f32).sqrt();
+    let root = agreement.map(Map::Abs).zip(Map::Max, block.scalar(1e-6)).map(Map::Sqrt);
+    let signed = block.map(Map::Where, &[agreement.zip(Map::AtLeast, block.scalar(0.0)), root, -root]);
+    x + sigmoid(signed).spread(x.width()) * value
+}

@@ -1,0 +1,80 @@
+//! What a family of models declares about itself. It is all that the rest of dsc knows of a family.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
+
+use dsc_ir::Program;
+
+use crate::builder::ModelBuilder;
+use crate::builtin::Builtin;
+use crate::config::{ConfigError, Keys, Map, Quantization};
+use crate::tensors::{Convention, ExpertTable, FoldedTokens};
+
+/// Models that share their maths and the names of their tensors.
+#[derive(Debug)]
+pub(crate) struct Family {
+    pub(crate) model_types: &'static [ModelType],
+    /// The keys that it reads or knows to have no effect, besides those of every family. Each item is a list of words.
+    pub(crate) keys: &'static [&'static str],
+    /// The key for the feed-forward width, which a definition without a checkpoint has to state.
+    pub(crate) width_key: &'static str,
+    pub(crate) convention: Convention,
+    pub(crate) builtins: &'static [Builtin],
+}
+
+/// One value of `model_type` in `config.json`.
+#[derive(Debug)]
+pub(crate) struct ModelType {
+    /// The value itself, followed by any other spellings of it.
+    pub(crate) names: &'static [&'static str],
+    pub(crate) defaults: Defaults,
+    /// The chat format that is built into dsc for it. Without one, the checkpoint's chat template is used.
+    pub(crate) chat_format: Option<&'static str>,
+    /// Rewrites the keys that transformers 5 saves as those of the releases. The text names the file, for messages.
+    pub(crate) translate: fn(&mut Map, &str) -> Result<(), ConfigError>,
+    /// Reads and checks the family's own keys.
+    pub(crate) read: fn(&mut Keys, Dimensions) -> ReadResult,
+}
+
+pub(crate) type ReadResult = Result<Arc<dyn Network>, ConfigError>;
+
+/// The values that the keys of every family take when a configuration leaves them out.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Defaults {
+    pub(crate) vocab: usize,
+    pub(crate) hidden: usize,
+    pub(crate) layers: usize,
+    pub(crate) max_positions: usize,
+    pub(crate) norm_eps: f64,
+}
+
+/// What has been read already when a family reads its own keys.
+#[derive(Clone, Copy)]
+pub(crate) struct Dimensions {
+    pub(crate) vocab: usize,
+    pub(crate) hidden: usize,
+    pub(crate) layers: usize,
+    pub(crate) max_positions: usize,
+    pub(crate) quantization: Option<Quantization>,
+}
+
+/// A family's validated configuration. Building a model from it cannot fail.
+pub(crate) trait Network: Any + Debug + RefUnwindSafe + Send + Sync {
+    /// Writes the model's maths as tensor IR.
+    fn build(&self, builder: ModelBuilder) -> Program;
+
+    /// Removes from `unread` the tensors that its releases are known to hold for other uses, such as draft layers.
+    fn drop_spare(&self, _unread: &mut Vec<&str>) {}
+
+    /// The checkpoint's tensors whose elements are the numbers of experts.
+    fn expert_tables(&self) -> Vec<ExpertTable> {
+        Vec::new()
+    }
+
+    /// The tensor that it needs from the tokenizer, if any.
+    fn folded_tokens(&self) -> Option<FoldedTokens> {
+        None
+    }
+}

@@ -1,0 +1,136 @@
+//! What a loader has to know about a checkpoint's tensors, in terms that name no family.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Architecture;
+use crate::blocks::StackedNames;
+
+/// The names that a family's checkpoints give to the tensors which every model has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Convention {
+    pub(crate) embedding: &'static str,
+    pub(crate) head: &'static str,
+    /// This replaces `weight` in the name of a quantised matrix, to give the name of its scales.
+    pub(crate) scales: &'static str,
+    /// Whether its checkpoints may have FP4 experts, and scales that take one byte.
+    pub(crate) has_microscaling: bool,
+}
+
+impl Convention {
+    /// The names that transformers uses.
+    pub(crate) const TRANSFORMERS: Self =
+        Self { embedding: "model.embed_tokens", head: "lm_head", scales: "weight_scale_inv", has_microscaling: false };
+
+    /// The names that DeepSeek's own inference code uses.
+    pub(crate) const DEEPSEEK: Self =
+        Self { embedding: "embed", head: "head", scales: "scale", has_microscaling: true };
+}
+
+/// How a checkpoint arranges its tensors, where its configuration does not say. The default is how releases do it.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub struct TensorLayout {
+    /// Whether a layer's experts are slices of `experts.gate_up_proj` and `experts.down_proj`, as in transformers 5.
+    pub stacked_experts: bool,
+    pub head: Head,
+}
+
+impl TensorLayout {
+    /// Whether this is the default.
+    pub fn is_usual(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Says how a checkpoint with the layout `found` differs, if a model that was built for this one cannot run it.
+    pub fn conflict_with(self, found: Self) -> Option<&'static str> {
+        match (found.stacked_experts, found.head) {
+            (true, _) if !self.stacked_experts => Some("stacks its experts as `experts.gate_up_proj`"),
+            (false, _) if self.stacked_experts => Some("does not stack its experts as `experts.gate_up_proj`"),
+            (_, head) if head == self.head => None,
+            (_, Head::Distinct) => Some("has an output head that differs from its embedding"),
+            (_, Head::Alone) => Some("stores its tied embedding only as the output head"),
+            // Either name will do for two equal tensors, and a missing one is reported as that.
+            (_, Head::AsConfigured) => None,
+        }
+    }
+}
+
+/// Where the output head's matrix is stored, in a model whose configuration ties it to the embedding.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub enum Head {
+    /// The checkpoint agrees with its configuration.
+    #[default]
+    AsConfigured,
+    /// The checkpoint has a head that differs from its embedding, so the two are not tied.
+    Distinct,
+    /// The tied matrix is stored only under the head's name.
+    Alone,
+}
+
+/// A tensor that lists the experts for each token id.
+#[derive(Clone, Debug)]
+pub struct ExpertTable {
+    pub name: String,
+    /// Every element has to be below this.
+    pub experts: usize,
+}
+
+/// A tensor that is derived from the tokenizer. It gives each token an id that ignores case, accents and spacing.
+#[derive(Clone, Copy, Debug)]
+pub struct FoldedTokens {
+    /// The name under which the program expects it.
+    pub name: &'static str,
+    /// The number of distinct ids that the model was trained with.
+    pub distinct: usize,
+}
+
+impl Architecture {
+    /// The layout of a checkpoint that has the tensors `names`. `are_equal` compares the contents of two of them.
+    pub fn detect_layout(&self, names: &[&str], are_equal: impl FnOnce(&str, &str) -> bool) -> TensorLayout {
+        let [embedding, head] = self.embedding_and_head();
+        let head = match [&embedding, &head].map(|name| self.tied_head && names.contains(&name.as_str())) {
+            [true, true] if !are_equal(&embedding, &head) => Head::Distinct,
+            [false, true] => Head::Alone,
+            _ => Head::AsConfigured,
+        };
+        let is_stacked = |name: &&str| name.ends_with(StackedNames::TRANSFORMERS.gate_up);
+        TensorLayout { stacked_experts: names.iter().any(is_stacked), head }
+    }
+
+    /// The names of the embedding's tensor and of the head's. A checkpoint that ties them may hold only one.
+    pub fn embedding_and_head(&self) -> [String; 2] {
+        [self.convention.embedding, self.convention.head].map(|name| format!("{name}.weight"))
+    }
+
+    /// One of `names` which shows that a checkpoint has a layout that cannot be read, and that layout in words.
+    pub fn unreadable_layout<'n>(&self, names: &[&'n str]) -> Option<(&'n str, &'static str)> {
+        let is_renamed = self.convention != Convention::TRANSFORMERS;
+        let layout = |name: &str| match name.strip_suffix(".weight") {
+            Some(stem) if is_renamed && stem == Convention::TRANSFORMERS.embedding => {
+                Some("transformers' names in place of those of the release")
+            }
+            _ => {
+                let (_, rest) = name.split_once(StackedNames::TRANSFORMERS.gate_up)?;
+                rest.contains("scale").then_some("experts that are both stacked and quantised, as FP8 or FP4")
+            }
+        };
+        names.iter().find_map(|&name| Some((name, layout(name)?)))
+    }
+
+    /// Removes from `unread` the tensors that checkpoints are known to hold without the model having a use for them.
+    pub fn drop_spare(&self, unread: &mut Vec<&str>) {
+        let [_, head] = self.embedding_and_head();
+        // Old exports saved RoPE's frequencies, and many store a tied head a second time.
+        unread.retain(|name| !(name.ends_with(".inv_freq") || self.tied_head && *name == head));
+        self.network.drop_spare(unread);
+    }
+
+    /// The tensors whose elements are the numbers of experts. A loader has to check those.
+    pub fn expert_tables(&self) -> Vec<ExpertTable> {
+        self.network.expert_tables()
+    }
+
+    /// The tensor that a loader has to derive from the tokenizer, if there is one.
+    pub fn folded_tokens(&self) -> Option<FoldedTokens> {
+        self.network.folded_tokens()
+    }
+}

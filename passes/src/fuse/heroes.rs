@@ -1,0 +1,148 @@
+//! What each kind of hero (a matmul, an attention or a selection) costs, and how large a work item it suits.
+
+use dsc_ir::{Class, Op, Rows, Sets, TokenDim, Type};
+
+use super::choices::{Choice, GoalId};
+use super::cost::{CostModel, rows_written};
+use super::graph::Step;
+use crate::{Place, Work};
+
+/// Up to this many rows, a matmul is bound by reading its weights.
+pub(super) const FEW_ROWS: usize = 16;
+/// The fewest heads in a tile of sparse attention. Each tile decodes its cache entries anew, which this many heads
+/// repay.
+const LEAST_SHARING_HEADS: usize = 16;
+
+/// What one hero does in the typical step.
+pub(super) struct HeroWork {
+    pub(super) blocks: f64,
+    pub(super) bytes: f64,
+    pub(super) multiply_adds: f64,
+    /// The work if nothing were read or computed twice.
+    pub(super) least: Work,
+}
+
+impl CostModel<'_> {
+    /// The most rows and units that a work item with this hero should have.
+    pub(super) fn item_limits(&self, goal: GoalId, choice: &Choice, rows: Rows, units: usize) -> (usize, usize) {
+        let (ty, operand) = (&self.choices[goal].ty, |index: usize| &self.choices[choice.needs[index]].ty);
+        let capacity = self.workload.capacity(rows.dim.into());
+        match choice.step {
+            Step::Compute(_, Op::Attend(options)) => {
+                let projected = choice.needs.len() > 3;
+                let sharing = if projected { 1 } else { operand(0).shape[0] / operand(1).shape[0] };
+                let row_bytes = 4 * sharing * (operand(0).shape[1] + options.value_width);
+                let fitting = (self.target.attention_bytes / row_bytes).max(1);
+                // Projecting a page pays only if many rows use it. Otherwise, short blocks skip more masked positions.
+                let most = if projected { fitting } else { fitting.min(self.target.page_positions) };
+                (capacity.min(1 << most.ilog2()), 1)
+            }
+            Step::Compute(_, Op::AttendSets(options)) => {
+                let (heads, width) = (operand(0).shape[0], operand(0).shape[1]);
+                let fitting = 1 << (self.target.attention_bytes / (4 * (width + options.value_width))).max(1).ilog2();
+                let most = (heads * capacity / self.target.workers).max(LEAST_SHARING_HEADS).min(fitting);
+                (self.rows_apart(capacity), (most * units / heads).clamp(1, units))
+            }
+            Step::Compute(_, Op::Select(_)) => (self.rows_apart(capacity), 1),
+            Step::Compute(Place::Tile(axis), _) if axis + 1 == ty.shape.len() => {
+                let columns = self.target.tile_columns[usize::from(capacity > FEW_ROWS)];
+                (capacity.min(self.target.block_rows), (columns * units / ty.shape[axis]).clamp(1, units))
+            }
+            _ => (capacity.min(self.target.block_rows), 1),
+        }
+    }
+
+    pub(super) fn hero_work(&self, goal: GoalId, choice: &Choice, rows_per_block: usize) -> HeroWork {
+        let (ty, operand) = (&self.choices[goal].ty, |index: usize| &self.choices[choice.needs[index]].ty);
+        let rows = rows_written(ty);
+        let count = self.workload.typical(rows) as f64;
+        let blocks = (count / rows_per_block as f64).ceil();
+        let operands = || (0..choice.needs.len()).map(operand).collect::<Vec<&Type>>();
+        match op_of(choice) {
+            Op::Attend(options) => {
+                let one_cache = choice.needs[1] == choice.needs[2];
+                return self.attention_work(options.value_width, &operands(), one_cache, rows.dim, rows_per_block);
+            }
+            op @ (Op::AttendSets(_) | Op::Select(_)) => {
+                let (bytes, multiply_adds) = self.sparse_work(op, &operands());
+                let sequences: usize = self.workload.runs(rows.dim).map(|(sequences, _)| sequences).sum();
+                let cache_bytes = (sequences * bytes) as f64;
+                let (bytes, multiply_adds) = (count * bytes as f64, count * multiply_adds as f64);
+                let least = Work { cache_bytes, cache_multiply_adds: multiply_adds, ..Work::default() };
+                return HeroWork { blocks, bytes, multiply_adds, least };
+            }
+            _ => {}
+        }
+
+        let weights = operand(1);
+        let matrices = if let Class::Stack(Some(all)) = weights.class { all } else { weights.shape[0] } as f64;
+        let held = weights.shape[0] as f64 / matrices;
+        let multiply_adds = held * count * (ty.elements() * weights.shape[weights.shape.len() - 1]) as f64;
+        let all = weights.bytes() as f64;
+        // This is the share of the experts that are chosen at least once, if routing is uniform.
+        let touched = |choices: usize| {
+            let missed = (1.0 - choices as f64 / matrices).max(0.0);
+            1.0 - missed.powi(self.workload.typical(rows.dim.into()).min(i32::MAX as usize) as i32)
+        };
+        let (blocks, bytes, weight_bytes) = match op_of(choice) {
+            Op::RoutedMatmul => (blocks, count * ty.shape[0] as f64 * all / matrices, all * touched(ty.shape[0])),
+            Op::GroupedMatmul => {
+                let blocks = blocks.max(matrices * touched(rows.fan_out()));
+                (held * blocks, blocks * all / matrices, all * touched(rows.fan_out()))
+            }
+            _ => (blocks, blocks * all, all),
+        };
+        HeroWork { blocks, bytes, multiply_adds, least: Work { weight_bytes, multiply_adds, ..Work::default() } }
+    }
+
+    fn attention_work(
+        &self,
+        value_width: usize,
+        operands: &[&Type],
+        one_cache: bool,
+        dim: TokenDim,
+        rows_per_block: usize,
+    ) -> HeroWork {
+        let (heads, key_width) = (operands[0].shape[0], operands[0].shape[1]);
+        let position_bytes = (operands[1].bytes() + if one_cache { 0 } else { operands[2].bytes() }) as f64;
+        let projection = operands[3..].iter().map(|up| up.elements() as f64).sum::<f64>();
+        let weight_bytes = operands[3..].iter().map(|up| up.bytes() as f64).sum();
+
+        let least = Work { weight_bytes, ..Work::default() };
+        let mut work = HeroWork { blocks: 0.0, bytes: weight_bytes, multiply_adds: 0.0, least };
+        for (sequences, len) in self.workload.runs(dim) {
+            let (rows, blocks) = ((sequences * len) as f64, (sequences * len.div_ceil(rows_per_block)) as f64);
+            let per_row = self.workload.depth as f64 + (len + 1) as f64 / 2.0;
+            let per_block = self.workload.depth as f64 + (len + len.min(rows_per_block)) as f64 / 2.0;
+            work.blocks += blocks;
+            work.bytes += blocks * per_block * position_bytes;
+            let products = rows * per_row * (heads * (key_width + value_width)) as f64;
+            work.least.cache_bytes += (sequences * (self.workload.depth + len)) as f64 * position_bytes;
+            work.least.cache_multiply_adds += products;
+            work.multiply_adds += products;
+            work.multiply_adds += blocks * per_block * projection;
+            work.least.multiply_adds += rows * projection;
+        }
+        work
+    }
+
+    /// The bytes and the multiply-adds of a sparse attention or a selection for one row, which shares its entries with
+    /// no other.
+    fn sparse_work(&self, op: &Op, operands: &[&Type]) -> (usize, usize) {
+        let seen = |cache: &Type| cache.keep().map_or(0, |keep| keep.seen_from(self.workload.depth).count());
+        let (heads, width) = (operands[0].shape[0], operands[0].shape[1]);
+        let Op::AttendSets(options) = op else {
+            return (seen(operands[2]) * operands[2].bytes(), seen(operands[2]) * heads * width);
+        };
+        Sets::among(operands).into_iter().fold((0, 0), |(bytes, multiply_adds), set| {
+            let cache = operands[set.cache];
+            let entries = seen(cache).min(set.selection.map_or(usize::MAX, |selection| operands[selection].shape[0]));
+            (bytes + entries * cache.bytes(), multiply_adds + entries * heads * (width + options.value_width))
+        })
+    }
+}
+
+pub(super) fn op_of(choice: &Choice) -> &Op {
+    let Step::Compute(_, op) = &choice.step else { unreachable!("a hero is a body") };
+    op
+}
