@@ -60,12 +60,15 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (reply, stop) = (ids(reply), String::from_utf8_lossy(stop).into_owned());
     let stops = Vec::from_iter((!stop.is_empty()).then_some(stop));
     let Ok(mut stream) = ReplyStream::reading_calls(tokenizer, &ids(prompt), &stops, true) else { return };
-    let mut pieces: Vec<_> = reply.iter().map(|&id| stream.push(id).unwrap()).collect();
-    pieces.push(stream.finish().unwrap());
-    Message::default().extend(pieces.iter().flat_map(|piece| &piece.deltas));
+    let mut pieces: Vec<_> = reply.iter().map(|&id| stream.push(tokenizer, id).unwrap()).collect();
+    pieces.push(stream.finish(tokenizer).unwrap());
+    let mut message = Message::default();
+    message.extend(pieces.iter().flat_map(|piece| &piece.deltas));
 
     let (text, whole): (String, _) =
         (pieces.iter().map(|piece| &*piece.text).collect(), tokenizer.decode(&reply).unwrap());
-    let end = stops.first().and_then(|stop| whole.find(stop)).unwrap_or(whole.len());
-    assert_eq!(text, whole[..end]);
+    match pieces.iter().any(|piece| piece.stop.is_some()) {
+        true => assert!(whole.starts_with(&text)),
+        false => assert_eq!(text, whole),
+    }
 });

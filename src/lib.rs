@@ -17,6 +17,8 @@
 //! | [`Compiled`] | [`Model::compile`] | the configuration | writing a `.dsc` file |
 //! | [`Engine`] | [`Model::load`] | the weights and the tokenizer | turning text into prompts, and those into replies |
 //! | [`Reply`] | [`Engine::chat`] or [`Engine::generate`] | a conversation or a prompt, and a [`Request`] | reading text, reasoning and tool calls |
+//! | [`Completion`] | [`Engine::generate_batch`] | prompts, each with a [`Request`] | many whole replies at once, with their log-probabilities |
+//! | [`Event`] | [`Engine::step`] | requests from [`Engine::submit`] | streaming and cancelling many replies at once |
 //!
 //! [`Options`] and its [`Settings`] hold what the command line's flags do. Compiling ahead of time gives a file, which
 //! opens like any other model:
@@ -43,25 +45,15 @@
 //! # Stability
 //!
 //! What this reference shows follows semantic versioning. Structs that you fill in will gain fields, so end each with
-//! `..Default::default()`. Items that
-//! are hidden from the reference, and the `dsc-*` crates, are internal: they serve the command line and the tests, and
-//! may change in any release.
+//! `..Default::default()`. The `dsc-*` crates are internal, and so are conversions from their types: they serve the
+//! command line and the tests, and may change in any release.
 
 #![warn(missing_docs)]
 
-mod compiled;
-mod definition;
 mod engine;
-mod error;
-mod layers;
 mod model;
-mod notice;
-mod options;
-mod quantize;
+mod observe;
 mod reply;
-mod sequence;
-mod sizes;
-mod target;
 
 /// The values of the fields of [`Settings`].
 pub mod settings {
@@ -70,47 +62,17 @@ pub mod settings {
     };
 }
 
+pub use dsc_driver::{Chips, Error, Notice, Notify, Options, Result, Target, TuningStore, Workload};
+pub use dsc_engine::{
+    Completion, Event, FinishReason, Logprobs, Penalties, Request, RequestId, TokenLogprob, ToolChoice, Update,
+};
 pub use dsc_kernels::Isa;
 pub use dsc_models::Settings;
 pub use dsc_runtime::World;
-pub use dsc_text::{Conversation, Delta, Effort, Message, SamplingOptions, Thinking, Tokenizer, ToolCall};
+pub use dsc_text::{Conversation, Delta, Effort, Message, SamplingOptions, Thinking, Tokenizer, ToolCall, ToolRule};
 pub use miette::Diagnostic;
 
-pub use crate::compiled::Compiled;
-pub use crate::engine::{Engine, LayerSink, LogitsSink, Request, Sinks};
-pub use crate::error::{Error, Result};
-pub use crate::model::Model;
-pub use crate::notice::{Notice, Notify};
-pub use crate::options::Options;
-pub use crate::reply::{FinishReason, Reply};
-pub use crate::target::{Chips, Target};
-pub use crate::tune::store::TuningStore;
-
-// The rest is internal.
-#[doc(hidden)]
-pub mod cache;
-#[doc(hidden)]
-pub mod check;
-#[doc(hidden)]
-pub mod compile;
-#[doc(hidden)]
-pub mod count;
-#[doc(hidden)]
-pub mod explain;
-#[doc(hidden)]
-pub mod measure;
-#[doc(hidden)]
-pub mod perplexity;
-#[doc(hidden)]
-pub mod tune;
-
-#[doc(hidden)]
-pub use dsc_runtime::Launch;
-
-#[doc(hidden)]
-pub use crate::{
-    definition::Definition,
-    model::{Instance, find_builtin, fit},
-    options::{Sharing, Workload},
-    target::is_simulator,
-};
+pub use crate::engine::Engine;
+pub use crate::model::{Compiled, Model};
+pub use crate::observe::{LayerSink, LogitsSink, Sinks};
+pub use crate::reply::Reply;

@@ -1,79 +1,49 @@
-//! The loop that generates a reply.
+//! One request of an engine, as an iterator.
 
-use dsc_text::{Delta, Message, Piece, ReplyStream};
-use serde::Serialize;
+use dsc_engine::Engine;
 
-use crate::Result;
-use crate::sequence::Sequence;
+use crate::observe::Feeder;
+use crate::{Completion, Delta, Event, FinishReason, Message, RequestId, Result};
 
 /// A reply as it is written. Each item is the text that one more token has made final, which may be none.
 /// That text has the markup of reasoning and tool calls in it, which [`Self::deltas`] and [`Self::message`] resolve.
 ///
-/// The model runs only when the next item is asked for, so no step follows the last token. An error ends the reply.
+/// The model runs only when the next item is asked for, so no step follows the last token. An error ends the reply,
+/// and dropping it cancels the rest.
 pub struct Reply<'a> {
-    sequence: Sequence<'a>,
-    /// The first token, sampled from the prompt's last logits.
-    first: u32,
-    max_tokens: usize,
-    end_tokens: &'a [u32],
-    /// Turns tokens into text. It is absent without a tokenizer, and once the reply has ended.
-    stream: Option<ReplyStream<'a>>,
-    seed: Option<u64>,
-    token_ids: Vec<u32>,
+    engine: &'a mut Engine,
+    id: RequestId,
+    completion: Completion,
     deltas: Vec<Delta>,
-    message: Message,
-    state: State,
-}
-
-/// Why a reply ended.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum FinishReason {
-    /// The reply reached an end token or a stop string.
-    Stop,
-    /// The reply reached the most tokens that were asked for, or filled the context.
-    Length,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Writing,
-    Finished(FinishReason),
-    Failed,
+    /// The first update, which comes with the end of the prompt.
+    first: Option<Event>,
+    has_failed: bool,
 }
 
 impl<'a> Reply<'a> {
-    pub(crate) fn new(
-        sequence: Sequence<'a>,
-        first: u32,
-        max_tokens: usize,
-        end_tokens: &'a [u32],
-        stream: Option<ReplyStream<'a>>,
-        seed: Option<u64>,
-    ) -> Self {
-        Self {
-            sequence,
-            first,
-            max_tokens,
-            end_tokens,
-            stream,
-            seed,
-            token_ids: Vec::new(),
-            deltas: Vec::new(),
-            message: Message::default(),
-            state: State::Writing,
+    /// Runs the model until it has read the prompt of a request.
+    pub(crate) fn start(engine: &'a mut Engine, id: RequestId, mut feeder: Feeder<'_>) -> Result<Self> {
+        let mut reply =
+            Self { engine, id, completion: Completion::default(), deltas: Vec::new(), first: None, has_failed: false };
+        while reply.first.is_none() {
+            match reply.engine.take_event(id).transpose()? {
+                None => reply.engine.step(Some(&mut feeder)),
+                first @ Some(Event::Updated(_)) => reply.first = first,
+                Some(event) => reply.completion.record(&event),
+            }
+            feeder.error.take().map_or(Ok(()), Err)?;
         }
+        Ok(reply)
     }
 
     /// The tokens so far, without an end token that ended the reply.
     pub fn token_ids(&self) -> &[u32] {
-        &self.token_ids
+        &self.completion.token_ids
     }
 
     /// The reasoning, content and tool calls so far.
     pub fn message(&self) -> &Message {
-        &self.message
+        &self.completion.message
     }
 
     /// What the latest item added to [`Self::message`].
@@ -83,50 +53,37 @@ impl<'a> Reply<'a> {
 
     /// Why the reply ended, once it has.
     pub fn finish_reason(&self) -> Option<FinishReason> {
-        match self.state {
-            State::Finished(reason) => Some(reason),
-            State::Writing | State::Failed => None,
-        }
+        self.completion.finish_reason
     }
 
     /// The seed that gives this reply again, unless it is greedy and needs none.
     pub fn seed(&self) -> Option<u64> {
-        self.seed
+        self.completion.seed
+    }
+
+    /// All that is known of the reply so far, log-probabilities included.
+    pub fn completion(&self) -> &Completion {
+        &self.completion
+    }
+
+    /// Writes the rest of the reply, and gives the whole.
+    pub fn complete(mut self) -> Result<Completion> {
+        self.try_for_each(|piece| piece.map(drop))?;
+        Ok(std::mem::take(&mut self.completion))
     }
 
     fn advance(&mut self) -> Result<String> {
-        self.deltas.clear();
-        if self.token_ids.len() == self.max_tokens {
-            return self.finish(FinishReason::Length);
+        loop {
+            let Some(event) = self.first.take().map(Ok).or_else(|| self.engine.take_event(self.id)).transpose()? else {
+                self.engine.step(None);
+                continue;
+            };
+            self.completion.record(&event);
+            if let Event::Updated(update) = event {
+                self.deltas = update.deltas;
+                return Ok(update.text);
+            }
         }
-        let token = match self.token_ids.last() {
-            Some(&last) => self.sequence.extend(&[last])?,
-            None => self.first,
-        };
-        if self.end_tokens.contains(&token) {
-            return self.finish(FinishReason::Stop);
-        }
-        self.token_ids.push(token);
-        let Some(stream) = &mut self.stream else { return Ok(String::new()) };
-        let piece = stream.push(token)?;
-        let stopped = piece.stopped;
-        let text = self.record(piece);
-        if stopped { Ok(text + &self.finish(FinishReason::Stop)?) } else { Ok(text) }
-    }
-
-    /// Ends the reply, and returns the text that was held back, in which a stop string may yet be completed.
-    fn finish(&mut self, reason: FinishReason) -> Result<String> {
-        let rest = self.stream.take().map(ReplyStream::finish).transpose()?;
-        let stopped = rest.as_ref().is_some_and(|rest| rest.stopped);
-        self.state = State::Finished(if stopped { FinishReason::Stop } else { reason });
-        Ok(rest.map(|rest| self.record(rest)).unwrap_or_default())
-    }
-
-    /// Keeps the deltas of `piece`, and returns its text.
-    fn record(&mut self, piece: Piece) -> String {
-        self.message.extend(&piece.deltas);
-        self.deltas.extend(piece.deltas);
-        piece.text
     }
 }
 
@@ -134,6 +91,13 @@ impl Iterator for Reply<'_> {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        (self.state == State::Writing).then(|| self.advance().inspect_err(|_| self.state = State::Failed))
+        let goes_on = !self.has_failed && self.finish_reason().is_none();
+        goes_on.then(|| self.advance().inspect_err(|_| self.has_failed = true))
+    }
+}
+
+impl Drop for Reply<'_> {
+    fn drop(&mut self) {
+        self.engine.cancel(self.id);
     }
 }

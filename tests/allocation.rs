@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Passes, compile, numerics};
 use dsc_abi::Limits;
+use dsc_driver::compile::{CompileOptions, compile, numerics};
 use dsc_models::Config;
+use dsc_passes::Passes;
 use dsc_runtime::{Options, Segment, Session, Weights};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -36,7 +37,7 @@ fn steps_allocate_nothing() {
     for case in ["v2-lite", "llama"] {
         let file = format!("{}/tests/data/{case}/config.json", env!("CARGO_MANIFEST_DIR"));
         let config = Config::load(file.as_ref(), &Default::default()).unwrap();
-        let program = dsc::compile::program(
+        let program = dsc_driver::compile::program(
             config.architecture(),
             numerics(Target::Cpu, &Default::default(), dsc::Isa::detect()),
             &|_| None,

@@ -31,7 +31,7 @@ pub(crate) unsafe extern "C" fn dot<V: Vector, I: Format, W: Format<Lane = I::La
 
 /// [`Dot`] of bf16 with bf16, for CPUs that multiply them in pairs.
 #[cfg(target_arch = "x86_64")]
-pub(crate) unsafe extern "C" fn dot_pairs<V: Vector>(arguments: *const u8) {
+pub(crate) unsafe extern "C" fn dot_pairs<V: Vector, const INVARIANT: bool>(arguments: *const u8) {
     use super::matrix::{Bf16, Pair};
     use super::prefetch::LINE;
     use dsc_abi::cpu::WORKSPACE_BYTES;
@@ -45,13 +45,17 @@ pub(crate) unsafe extern "C" fn dot_pairs<V: Vector>(arguments: *const u8) {
             // Rows that are a multiple of 4 KiB apart evict each other from the first-level cache, and these products
             // are too quick to hide that. Inner products leave the workspace free for a copy with another stride.
             let (collide, row_bytes) = (left.row_bytes() % 4096 == 0, (2 * depth + LINE).next_multiple_of(LINE));
-            if collide && (9..=most_inner_rows::<V>()).contains(&rows) && rows * row_bytes <= WORKSPACE_BYTES {
+            if !INVARIANT
+                && collide
+                && (9..=most_inner_rows::<V>()).contains(&rows)
+                && rows * row_bytes <= WORKSPACE_BYTES
+            {
                 let copy = Matrix::new(dot.workspace, row_bytes / Pair::BYTES);
                 left.widen::<V>(copy, rows, depth / 2);
                 left = copy;
             }
             let pairs = InnerProduct { left, right, output, rows, columns, depth: depth / 2, accumulate, ahead };
-            multiply::<V, _, _>(pairs, dot.workspace);
+            if INVARIANT { pairs.run_invariant::<V>(dot.workspace) } else { multiply::<V, _, _>(pairs, dot.workspace) }
         }
         if depth % 2 == 1 {
             let (left, right) = (left.at(0, depth - 1), right.at(0, depth - 1));
@@ -91,25 +95,36 @@ unsafe fn multiply<V: Vector, I: Format, W: Format<Lane = I::Lane>>(product: Inn
 /// [`Dot`] with weights stored as `[depth, columns]`.
 pub(crate) unsafe extern "C" fn dot_transposed<V: Vector, W: Format<Lane = F32>>(arguments: *const u8) {
     /// Rows of weights that are multiplied while as many more are prefetched.
-    const BLOCK_DEPTH: usize = 64;
+    const BLOCK_DEPTH: usize = 128;
+    /// The columns of those that are widened at a time, which then fit the first-level cache.
+    const WIDENED_COLUMNS: usize = 64;
 
     // SAFETY: the caller passes a `Dot`.
     let dot = unsafe { arguments.cast::<Dot>().read_unaligned() };
     let (input, weights) = (Matrix::new(dot.input, dot.input_stride), Matrix::<W>::new(dot.weights, dot.weight_stride));
+    let output = Matrix::new(dot.output, dot.output_stride);
 
-    for first in (0..dot.depth).step_by(BLOCK_DEPTH) {
-        let product = OuterProduct {
-            left: input.at(0, first),
-            left_step: 1,
-            right: weights.at(first, 0),
-            output: Matrix::new(dot.output, dot.output_stride),
-            rows: dot.rows,
-            columns: dot.columns,
-            depth: BLOCK_DEPTH.min(dot.depth - first),
-            start: if first == 0 { Start::Zero } else { Start::Output },
-        };
-        let next = weights.at(first + product.depth, 0);
-        // SAFETY: the block lies within the memory that the caller describes.
-        unsafe { product.run::<V>(&mut Prefetcher::new(next, BLOCK_DEPTH, dot.columns, product.turns::<V>())) };
+    let widens = W::BYTES < F32::BYTES && dot.rows >= inner::WIDENING_ROWS;
+    let block_columns = if widens { WIDENED_COLUMNS } else { dot.columns };
+    for column in (0..dot.columns).step_by(block_columns) {
+        for first in (0..dot.depth).step_by(BLOCK_DEPTH) {
+            let (left, right, output) = (input.at(0, first), weights.at(first, column), output.at(0, column));
+            let (rows, columns, depth) =
+                (dot.rows, block_columns.min(dot.columns - column), BLOCK_DEPTH.min(dot.depth - first));
+            let start = if first == 0 { Start::Zero } else { Start::Output };
+            let product = OuterProduct { left, left_step: 1, right, output, rows, columns, depth, start };
+            let mut ahead = Prefetcher::new(right.at(depth, 0), BLOCK_DEPTH, columns, product.turns::<V>());
+            // SAFETY: the block lies within the memory that the caller describes, and widened it fits the workspace.
+            unsafe {
+                if widens {
+                    let widened = Matrix::<F32>::new(dot.workspace, columns);
+                    right.widen::<V>(widened, depth, columns);
+                    OuterProduct { left, left_step: 1, right: widened, output, rows, columns, depth, start }
+                        .run::<V>(&mut ahead);
+                } else {
+                    product.run::<V>(&mut ahead);
+                }
+            }
+        }
     }
 }

@@ -2,15 +2,36 @@
 //!
 //! Both operands are read where they lie, so this suits few rows, where reading the right operand is the whole cost.
 
+use dsc_abi::cpu::WORKSPACE_BYTES;
+
 use super::matrix::{F32, Format, Matrix};
-use super::prefetch::{LINE, prefetch};
+use super::prefetch::{LINE, Prefetcher, prefetch};
 use super::simd::{Scalar, Vector};
 
 /// Columns in a register tile, which is also how many streams memory serves at once.
 pub(crate) const TILE_COLUMNS: usize = 4;
 
+/// From so many rows on, it pays to widen weights once, before they are multiplied.
+pub(crate) const WIDENING_ROWS: usize = 16;
+
 /// Independent sums within one cache line of a single row's product, which hide the latency of an addition.
 const CHAINS: usize = 4;
+
+/// The most depth of an invariant product whose lanes are summed at once. A tile's rows of it fit the first-level cache.
+const PART_DEPTH: usize = 1024;
+
+/// The columns that are widened at a time. A part of them fits the second-level cache.
+const PANEL_COLUMNS: usize = 64;
+
+const _: () = assert!(4 * PANEL_COLUMNS * (PART_DEPTH + LINE) <= WORKSPACE_BYTES);
+
+/// The depth between two turns of the prefetchers of a widened product.
+const TURN_DEPTH: usize = 64;
+
+/// The most rows in a register tile.
+const fn most_tile_rows<V: Vector>() -> usize {
+    if V::REGISTERS >= 32 { 6 } else { 3 }
+}
 
 /// How the sum of one lane is made.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,58 +68,72 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
 
     /// Like [`Self::run`], but the order of each sum depends on the depth alone.
     pub(crate) unsafe fn run_invariant<V: Vector>(self, workspace: *mut u8) {
-        /// So that a tile's columns stay in the first-level cache, and a block's rows in the second.
-        const PART_DEPTH: usize = 1024;
-        const BLOCK_ELEMENTS: usize = 48 << 10;
-        /// From so many rows on, it pays to widen a tile's columns once.
-        const WIDENING_ROWS: usize = 16;
-
         let part = self.depth.div_ceil(self.depth.div_ceil(PART_DEPTH)).next_multiple_of(LINE);
-        let block_rows = self.rows.div_ceil((self.rows * part).div_ceil(BLOCK_ELEMENTS));
         // Where memory is the limit, it is read in order.
         let block_columns = match self.rows {
-            1 if part < self.depth => 1,
-            ..WIDENING_ROWS if part < self.depth => TILE_COLUMNS,
-            _ => self.columns,
+            WIDENING_ROWS.. => PANEL_COLUMNS,
+            _ if part >= self.depth => self.columns,
+            1 => 1,
+            _ => TILE_COLUMNS,
         };
         for column in (0..self.columns).step_by(block_columns) {
             for first in (0..self.depth).step_by(part) {
-                for row in (0..self.rows).step_by(block_rows) {
-                    let block = Self {
-                        left: self.left.at(row, first),
-                        right: self.right.at(column, first),
-                        ahead: self.ahead.at(column, first),
-                        output: self.output.at(row, column),
-                        rows: block_rows.min(self.rows - row),
-                        columns: block_columns.min(self.columns - column),
-                        depth: part.min(self.depth - first),
-                        accumulate: self.accumulate || first > 0,
-                    };
-                    // SAFETY: the blocks divide the product between them, and a part of a tile fits the workspace.
-                    unsafe {
-                        match block.rows {
-                            _ if self.rows == 1 => block.run_as::<V>(Order::OneChain),
-                            WIDENING_ROWS.. if R::BYTES < F32::BYTES => block.run_widened::<V>(workspace),
-                            _ => block.run_as::<V>(Order::Tiles),
-                        }
+                let block = Self {
+                    left: self.left.at(0, first),
+                    right: self.right.at(column, first),
+                    ahead: self.ahead.at(column, first),
+                    output: self.output.at(0, column),
+                    rows: self.rows,
+                    columns: block_columns.min(self.columns - column),
+                    depth: part.min(self.depth - first),
+                    accumulate: self.accumulate || first > 0,
+                };
+                let next = if first + part < self.depth { (column, first + part) } else { (column + block.columns, 0) };
+                // SAFETY: the blocks divide the product between them, and a part of a panel fits the workspace.
+                unsafe {
+                    match self.rows {
+                        1 => block.run_as::<V>(Order::OneChain),
+                        WIDENING_ROWS.. => block.run_widened::<V>(self.right.at(next.0, next.1), workspace),
+                        _ => block.run_as::<V>(Order::Tiles),
                     }
                 }
             }
         }
     }
 
-    /// Gives the bits of [`Order::Tiles`]. The lanes of `R` are f32.
-    unsafe fn run_widened<V: Vector>(self, workspace: *mut u8) {
-        let Self { left, right, output, rows, columns, depth, accumulate, ahead } = self;
-        let (whole, widened) = (depth - depth % (LINE / R::BYTES), Matrix::new(workspace, depth + LINE));
+    /// Gives the bits of [`Order::Tiles`], and prefetches the block at `next`.
+    ///
+    /// A tile's rows stay in the first-level cache while the columns pass by, of which a tile has fewer.
+    unsafe fn run_widened<V: Vector>(self, next: Matrix<R>, workspace: *mut u8) {
+        let Self { left, right, output, rows, columns, depth, accumulate, .. } = self;
+        let whole = depth - depth % (LINE / R::BYTES);
+        let (widened, tile_rows) = (Matrix::new(workspace, whole + LINE / F32::BYTES), most_tile_rows::<V>());
+        let turns = columns.div_ceil(TILE_COLUMNS) * whole.div_ceil(TURN_DEPTH);
+        let mut weights = Prefetcher::new(next, columns, depth, rows.div_ceil(tile_rows) * turns);
         // SAFETY: the caller vouches for the matrices and the workspace, and the two parts divide the depth.
         unsafe {
-            for column in (0..columns).step_by(TILE_COLUMNS).filter(|_| whole > 0) {
-                let (columns, output) = (TILE_COLUMNS.min(columns - column), output.at(0, column));
-                right.at(column, 0).widen::<V>(widened, columns, whole);
-                let (right, ahead) = (widened, ahead.at(column, 0).cast());
-                InnerProduct::<L, R::Lane> { left, right, output, rows, columns, depth: whole, accumulate, ahead }
-                    .tiles::<V>(Order::Tiles);
+            right.widen::<V>(widened, columns, whole);
+            for row in (0..rows).step_by(tile_rows).filter(|_| whole > 0) {
+                let (left, output, rows) = (left.at(row, 0), output.at(row, 0), tile_rows.min(rows - row));
+                let strip = InnerProduct::<L, R::Lane> {
+                    left,
+                    right: widened,
+                    output,
+                    rows,
+                    columns,
+                    depth: whole,
+                    accumulate,
+                    ahead: widened,
+                };
+                let mut ahead = [&mut weights, &mut Prefetcher::new(left.at(rows, 0), tile_rows, whole, turns)];
+                match rows {
+                    1 => strip.strip::<V, 1>(&mut ahead),
+                    3 => strip.strip::<V, 3>(&mut ahead),
+                    4 if V::REGISTERS >= 32 => strip.strip::<V, 4>(&mut ahead),
+                    5 if V::REGISTERS >= 32 => strip.strip::<V, 5>(&mut ahead),
+                    6 if V::REGISTERS >= 32 => strip.strip::<V, 6>(&mut ahead),
+                    _ => strip.strip::<V, 2>(&mut ahead),
+                }
             }
             self.finish(whole, Order::Tiles);
         }
@@ -129,8 +164,7 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
 impl<L: Format, R: Format> InnerProduct<L, R> {
     /// The depth is a multiple of the lanes.
     unsafe fn tiles<V: Vector>(self, order: Order) {
-        let most_rows = if V::REGISTERS >= 32 { 6 } else { 3 };
-        let tile_rows = self.rows.div_ceil(self.rows.div_ceil(most_rows));
+        let tile_rows = self.rows.div_ceil(self.rows.div_ceil(most_tile_rows::<V>()));
         for column in (0..self.columns).step_by(TILE_COLUMNS) {
             let mut row = 0;
             while row < self.rows {
@@ -176,7 +210,7 @@ impl<L: Format, R: Format> InnerProduct<L, R> {
                         }
                         *sum = chains[0].add(chains[1]).add(chains[2].add(chains[3]));
                     }
-                    self.write(0, column, columns, [V::sums(sums)]);
+                    self.write(0, column, columns, [sums]);
                 },
             );
         }
@@ -204,43 +238,88 @@ impl<L: Format, R: Format> InnerProduct<L, R> {
                         }
                         ahead = ahead.shifted(pace);
                         for step in 0..chunk / V::LANES {
-                            let d = start + step * V::LANES;
-                            let mut inputs = [V::splat(0.0); ROWS];
-                            for (r, input) in inputs.iter_mut().enumerate() {
-                                *input = left[r].load(0, d);
-                            }
-                            for (c, right) in right.iter().enumerate() {
-                                let weight = right.load(0, d);
-                                for (sums, input) in sums.iter_mut().zip(inputs) {
-                                    sums[c] = R::mul_add(input, weight, sums[c]);
-                                }
-                            }
+                            Self::add_products(&mut sums, &left, &right, start + step * V::LANES);
                         }
                     }
-                    let mut totals = [[0.0; TILE_COLUMNS]; ROWS];
-                    for (totals, sums) in totals.iter_mut().zip(sums) {
-                        *totals = V::sums(sums);
-                    }
-                    self.write(row, column, columns, totals);
+                    self.write(row, column, columns, sums);
                 },
             );
         }
     }
 
+    /// All the tiles of a product that has just `ROWS` rows, and whose operands need no hints.
+    unsafe fn strip<V: Vector, const ROWS: usize>(&self, ahead: &mut [&mut Prefetcher; 2]) {
+        // SAFETY: the caller vouches for the rows, and columns past the last are read as the last and not written.
+        unsafe {
+            V::enable(
+                #[inline(always)]
+                move || {
+                    let left = self.left.separate_rows::<ROWS>();
+                    for column in (0..self.columns).step_by(TILE_COLUMNS) {
+                        let columns = TILE_COLUMNS.min(self.columns - column);
+                        let right = std::array::from_fn(|c| self.right.at(column + c.min(columns - 1), 0));
+                        let mut sums = [[V::splat(0.0); TILE_COLUMNS]; ROWS];
+                        let mut d = 0;
+                        while d < self.depth {
+                            ahead.iter_mut().for_each(|ahead| ahead.turn());
+                            let end = self.depth.min(d + TURN_DEPTH);
+                            while d < end {
+                                Self::add_products(&mut sums, &left, &right, d);
+                                d += V::LANES;
+                            }
+                        }
+                        self.write(0, column, columns, sums);
+                    }
+                },
+            );
+        }
+    }
+
+    /// Adds the products of one vector of depth, from `d` on.
     #[inline(always)]
-    unsafe fn write<const ROWS: usize>(
+    unsafe fn add_products<V: Vector, const ROWS: usize>(
+        sums: &mut [[V; TILE_COLUMNS]; ROWS],
+        left: &[Matrix<L>; ROWS],
+        right: &[Matrix<R>; TILE_COLUMNS],
+        d: usize,
+    ) {
+        // SAFETY: the caller vouches for that vector of each row and column.
+        unsafe {
+            let mut inputs = [V::splat(0.0); ROWS];
+            for (input, left) in inputs.iter_mut().zip(left) {
+                *input = left.load(0, d);
+            }
+            for (c, right) in right.iter().enumerate() {
+                let weight = right.load(0, d);
+                for (sums, input) in sums.iter_mut().zip(inputs) {
+                    sums[c] = R::mul_add(input, weight, sums[c]);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write<V: Vector, const ROWS: usize>(
         &self,
         row: usize,
         column: usize,
         columns: usize,
-        totals: [[f32; TILE_COLUMNS]; ROWS],
+        sums: [[V; TILE_COLUMNS]; ROWS],
     ) {
         let output = self.output.at(row, column);
         // SAFETY: the caller vouches for `ROWS` by `columns` outputs.
         unsafe {
-            if columns == TILE_COLUMNS && !self.accumulate {
-                for (r, totals) in totals.into_iter().enumerate() {
-                    output.address(r, 0).cast::<[f32; TILE_COLUMNS]>().write_unaligned(totals);
+            let mut totals = [[0.0; TILE_COLUMNS]; ROWS];
+            for (totals, sums) in totals.iter_mut().zip(sums) {
+                *totals = V::sums(sums);
+            }
+            if columns == TILE_COLUMNS {
+                for (r, mut totals) in totals.into_iter().enumerate() {
+                    let place = output.address(r, 0).cast::<[f32; TILE_COLUMNS]>();
+                    if self.accumulate {
+                        totals.iter_mut().zip(place.read_unaligned()).for_each(|(total, earlier)| *total += earlier);
+                    }
+                    place.write_unaligned(totals);
                 }
                 return;
             }

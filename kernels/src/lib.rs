@@ -83,7 +83,7 @@ impl Selection {
             Primitive::Dot(Storage::F16) => dot::dot::<V, F32, F16, INVARIANT>,
             Primitive::Dot(Storage::Bf16) => dot::dot::<V, F32, Bf16, INVARIANT>,
             #[cfg(target_arch = "x86_64")]
-            Primitive::DotBf16 if !INVARIANT && self.isa == Isa::Avx512Bf16 => dot::dot_pairs::<simd::Avx512Bf16>,
+            Primitive::DotBf16 if self.isa == Isa::Avx512Bf16 => dot::dot_pairs::<simd::Avx512Bf16, INVARIANT>,
             Primitive::DotBf16 => dot::dot::<V, Bf16, Bf16, INVARIANT>,
             Primitive::DotTransposed(Storage::F32) => dot::dot_transposed::<V, F32>,
             Primitive::DotTransposed(Storage::F16) => dot::dot_transposed::<V, F16>,

@@ -8,7 +8,12 @@ use crate::fuse::key_of;
 use crate::{Error, Fusers, Kernel, Limits, Passes, Target, Tuning, Work, workloads};
 
 /// For each plan that [`crate::plan`] makes, its kinds of block in order of first use.
-pub fn blocks(program: &Program, target: &Target, limits: Limits, passes: Passes) -> Result<Vec<Vec<Block>>, Error> {
+pub fn blocks(
+    program: &Program,
+    target: &Target,
+    limits: Limits,
+    passes: Passes<&Tuning>,
+) -> Result<Vec<Vec<Block>>, Error> {
     let mut fusers = Fusers::new(target, passes);
     let mut plain = Fusers::new(target, Passes { fuse: false, tuning: Tuning::NONE, ..passes });
     let global = |operand: &Operand| if let Operand::Global(id) = *operand { Some(id) } else { None };

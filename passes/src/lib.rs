@@ -69,9 +69,13 @@ pub enum Error {
     Overlap(#[from] Overlap),
 }
 
-/// What the passes are to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Passes<'t> {
+/// What the passes are to do. Artifacts store it under these names.
+///
+/// `T` is a [`Tuning`] where this is stored, and a reference to one where it is passed around.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Passes<T> {
+    /// Where routed experts are kept, which matters only to a target that has a [`Host`].
+    pub experts: Experts,
     /// Whether to fuse. If not, every operation but a view is a launch of its own.
     pub fuse: bool,
     /// Whether to skip dead rows. If not, rows are computed even if nothing needs them.
@@ -79,9 +83,7 @@ pub struct Passes<'t> {
     /// Whether plans are batch-invariant, so that no plan takes a form whose bits another plan would not give.
     pub invariant: bool,
     /// Measured choices, which take the place of the cost model's.
-    pub tuning: &'t Tuning,
-    /// Where routed experts are kept, which matters only to a target that has a [`Host`].
-    pub experts: Experts,
+    pub tuning: T,
 }
 
 /// Where routed experts are kept. Artifacts store it under these names.
@@ -97,7 +99,15 @@ pub enum Experts {
     },
 }
 
-impl Passes<'_> {
+impl<T> Passes<T> {
+    /// The same passes with this `tuning`.
+    pub fn tuned<'t>(&self, tuning: &'t Tuning) -> Passes<&'t Tuning> {
+        let &Self { experts, fuse, skip, invariant, .. } = self;
+        Passes { experts, fuse, skip, invariant, tuning }
+    }
+}
+
+impl Passes<&Tuning> {
     /// Every pass, with no tuning and all experts on the device.
     pub const ALL: Self = Self::fusing(true);
 
@@ -108,7 +118,7 @@ impl Passes<'_> {
 }
 
 /// Verifies `program`, and gives its kernels and a plan for each of a few sizes of step within `limits`.
-pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes) -> Result<Planned, Error> {
+pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes<&Tuning>) -> Result<Planned, Error> {
     let fuse = |(placed, workload): &(Placed, Workload)| {
         let mut fusers = Fusers::new(target, passes);
         let fuse = |(block, site)| fusers.at(site).map(|fuser| fuser.fuse(block, workload)).transpose();
@@ -138,7 +148,7 @@ pub fn close_forms(
     program: &Program,
     target: &Target,
     limits: Limits,
-    passes: Passes,
+    passes: Passes<&Tuning>,
     rows: usize,
 ) -> Result<BTreeMap<Arc<str>, Vec<Form>>, Error> {
     let (mut fusers, mut forms) = (Fusers::new(target, passes), BTreeMap::new());
@@ -157,7 +167,7 @@ struct Fusers<'t> {
 }
 
 impl<'t> Fusers<'t> {
-    fn new(target: &'t Target, passes: Passes<'t>) -> Self {
+    fn new(target: &'t Target, passes: Passes<&'t Tuning>) -> Self {
         Self {
             device: Fuser::new(target, passes),
             host: target.host.as_ref().map(|host| Fuser::new(&host.target, passes)),
@@ -178,7 +188,7 @@ fn workloads(
     program: &Program,
     target: &Target,
     limits: Limits,
-    passes: Passes,
+    passes: Passes<&Tuning>,
 ) -> Result<Vec<(Placed, Workload)>, Error> {
     program.verify()?;
     let pruned = dead_rows::prune(program, limits.max_context);

@@ -24,6 +24,8 @@ pub struct Target {
     pub row_kernel_rows: usize,
     /// The most parts of split-KV attention. Each costs the combination another pass over the result.
     pub attention_parts: usize,
+    /// The same for invariant plans. All of those split alike, so prefill pays for what decode gains.
+    pub invariant_attention_parts: usize,
     /// Positions in a page of a KV cache.
     pub page_positions: usize,
     /// The most rows that are multiplied with one tile of weights.

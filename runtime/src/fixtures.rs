@@ -1,4 +1,4 @@
-//! An executable for the tests to vary.
+//! An executable for the tests of this crate and of the engine to vary.
 
 use dsc_abi::cpu::Primitive;
 use dsc_abi::executable::{
@@ -8,7 +8,7 @@ use dsc_abi::executable::{
 use dsc_abi::{Format, Limits, ParallelConfig, TokenDim};
 
 /// Two plans, each of one call to a kernel that does nothing.
-pub(crate) fn executable() -> Executable {
+pub fn executable() -> Executable {
     let code = if cfg!(target_arch = "x86_64") { vec![0xc3] } else { 0xd65f_03c0_u32.to_le_bytes().to_vec() };
     let call = Call {
         kernel: 0,
@@ -55,15 +55,15 @@ pub(crate) fn executable() -> Executable {
     }
 }
 
-pub(crate) fn cpu_code(executable: &mut Executable) -> &mut CpuCode {
+pub fn cpu_code(executable: &mut Executable) -> &mut CpuCode {
     let Code::Cpu(code) = &mut executable.code else { panic!("the fixture is for a CPU") };
     code
 }
 
-pub(crate) fn weight(name: &str, format: Format, shape: &[usize]) -> Weight {
+pub fn weight(name: &str, format: Format, shape: &[usize]) -> Weight {
     Weight { name: name.to_owned(), slice: None, format, shape: shape.to_vec(), role: Role::Plain, part: Part::Whole }
 }
 
-pub(crate) fn with_role(role: Role, name: &str, format: Format, shape: &[usize]) -> Weight {
+pub fn with_role(role: Role, name: &str, format: Format, shape: &[usize]) -> Weight {
     Weight { role, ..weight(name, format, shape) }
 }

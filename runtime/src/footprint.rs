@@ -1,14 +1,9 @@
-//! How much memory an executable needs. A session sizes its mappings by these same functions.
+//! How much memory an executable needs.
 //!
 //! Sizes saturate, so that an absurd model is refused for its size instead of overflowing.
 
-use dsc_abi::cpu::WORKSPACE_BYTES;
-use dsc_abi::executable::{Code, Executable, Home};
+use dsc_abi::executable::{Executable, Home};
 use dsc_abi::{Limits, Pools};
-
-use crate::cuda::Placement;
-use crate::session::table_bytes;
-use crate::threads::Padded;
 
 /// The memory that a [`crate::Session`] maps or, for CUDA, allocates on the device.
 ///
@@ -38,13 +33,8 @@ impl Footprint {
         self.cache_bytes.saturating_add(self.arena_bytes).saturating_add(self.thread_bytes)
     }
 
-    /// The memory of a session with these limits and this many threads. CUDA code ignores `threads`.
-    pub fn of(executable: &Executable, limits: Limits, threads: usize) -> Self {
-        Self::with_pools(executable, limits, limits.pools(), threads)
-    }
-
-    /// Like [`Self::of`], for a session whose sequences share these pools.
-    pub fn with_pools(executable: &Executable, limits: Limits, pools: Pools, threads: usize) -> Self {
+    /// The memory for the tensors alone. Each back end adds its own `thread_bytes`.
+    pub(crate) fn of_tensors(executable: &Executable, limits: Limits, pools: Pools) -> Self {
         let homes = executable.homes();
         let held = |is_there: fn(&Home) -> bool| {
             sum(executable
@@ -56,35 +46,11 @@ impl Footprint {
         };
         let (weight_bytes, host_weight_bytes) = (held(|home| home.device), held(|home| home.host));
         let cache_bytes = sum(executable.caches.iter().map(|&cache| limits.pool_bytes(pools, cache)));
-        let tensors = Footprint {
-            weight_bytes,
-            host_weight_bytes,
-            cache_bytes,
-            arena_bytes: executable.arena_bytes as u64,
-            thread_bytes: 0,
-        };
-        let thread_bytes = match &executable.code {
-            Code::Cpu(_) => sum([
-                bytes_per_thread(executable).saturating_mul(threads),
-                table_bytes(executable, limits),
-                limits.pages().saturating_mul(size_of::<u32>()),
-            ]),
-            Code::Cuda(code) => {
-                Placement::new(executable, code, limits, pools, 0).bytes().saturating_sub(tensors.total())
-            }
-        };
-        Footprint { thread_bytes, ..tensors }
+        let arena_bytes = executable.arena_bytes as u64;
+        Self { weight_bytes, host_weight_bytes, cache_bytes, arena_bytes, thread_bytes: 0 }
     }
 }
 
-/// The memory of one CPU thread: a workspace and then the largest kernel's scratch, padded so that no two threads share
-/// a cache line.
-pub(crate) fn bytes_per_thread(executable: &Executable) -> usize {
-    let Some(code) = executable.cpu_code() else { return 0 };
-    let scratch = code.kernels.iter().map(|kernel| kernel.scratch_bytes).max().unwrap_or(0);
-    scratch.saturating_add(WORKSPACE_BYTES).checked_next_multiple_of(align_of::<Padded<u8>>()).unwrap_or(usize::MAX)
-}
-
-fn sum(sizes: impl IntoIterator<Item = usize>) -> u64 {
+pub(crate) fn sum(sizes: impl IntoIterator<Item = usize>) -> u64 {
     sizes.into_iter().fold(0, |total, bytes| total.saturating_add(bytes as u64))
 }

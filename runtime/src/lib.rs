@@ -2,31 +2,43 @@
 //!
 //! An [`Artifact`] is a file that holds an [`Executable`](dsc_abi::executable::Executable). A [`Session`] joins that
 //! with [`Weights`], sets aside all the memory and threads that it will need, and then runs steps over ragged batches
-//! of sequences. A [`Scheduler`] shares one among many requests. Nothing here knows a model, the IR or a code
-//! generator.
+//! of sequences. Nothing here knows a model, the IR or a code generator.
 
 mod artifact;
-mod code;
+mod backend;
+mod backends;
+mod buffers;
+mod comm;
+mod cpu;
 pub mod cuda;
 mod error;
-#[cfg(test)]
-mod fixtures;
+#[cfg(any(test, feature = "fixtures"))]
+pub mod fixtures;
 mod footprint;
 mod host;
+mod kv;
+mod options;
 mod ranks;
 mod region;
-mod scheduler;
+mod sampling;
 mod session;
+mod tables;
 mod threads;
 mod weights;
 
 pub use crate::artifact::{Artifact, Bundled};
+pub use crate::buffers::Memory;
+pub use crate::comm::Launch;
 pub use crate::error::{Error, Result};
 pub use crate::footprint::Footprint;
 pub use crate::host::{available_memory, cpu_name};
-pub use crate::ranks::{Launch, Member, World, ensure_ranks};
-pub use crate::scheduler::{Client, Load, Scheduler};
-pub use crate::session::{Memory, Options, Sampling, Segment, SequenceId, Session};
+pub use crate::kv::{Segment, SequenceId};
+pub use crate::options::Options;
+pub use crate::ranks::{Member, World, ensure_ranks};
+pub use crate::sampling::{
+    Adjustment, Logprobs, MAX_GUESSES, MAX_TOP_LOGPROBS, NonFinite, Sample, Sampler, Sampling, TokenLogprob,
+};
+pub use crate::session::{Hit, Session, Snapshot};
 pub use crate::weights::{Random, Weights};
 
 #[cfg(test)]
@@ -41,5 +53,30 @@ mod tests {
                        postcard serde tempfile thiserror";
         assert_eq!(found.join(" "), allowed);
         assert!(!manifest.contains_key("target") && !manifest.contains_key("build-dependencies"));
+    }
+
+    #[test]
+    fn imports_run_one_way() {
+        const LAYERS: &str = "threads footprint error host region fixtures artifact weights kv options tables buffers \
+                              sampling comm backend cpu cuda backends ranks session";
+        let layers: Vec<&str> = LAYERS.split_whitespace().collect();
+        let source = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+        for (height, layer) in layers.iter().enumerate() {
+            let files: Vec<_> = match std::fs::read_dir(source.join(layer)) {
+                Ok(entries) => entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_file()).collect(),
+                Err(_) => vec![source.join(layer).with_extension("rs")],
+            };
+            for file in files {
+                let text = std::fs::read_to_string(&file).unwrap();
+                for import in
+                    text.lines().filter_map(|line| line.trim_start_matches("pub ").strip_prefix("use crate::"))
+                {
+                    let modules = import.split("::").next().unwrap().split(|letter: char| !letter.is_alphabetic());
+                    for module in modules.filter(|module| !module.is_empty()) {
+                        assert!(layers[..=height].contains(&module), "{} imports {module}", file.display());
+                    }
+                }
+            }
+        }
     }
 }

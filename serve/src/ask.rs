@@ -1,6 +1,7 @@
 //! What a request asks for, whatever its protocol, and the fields that all protocols spell alike.
 
-use dsc_text::{Effort, Penalties, SamplingOptions, Thinking, ToolRule};
+use dsc_engine::{Penalties, ToolChoice};
+use dsc_text::{Effort, SamplingOptions, Thinking, ToolRule};
 use serde_json::{Value, json};
 
 use crate::error::Result;
@@ -9,7 +10,6 @@ use crate::field::Field;
 /// Each token is compared with all of them, on the thread that runs the model.
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 256;
-pub(crate) const MAX_TOP_LOGPROBS: usize = 20;
 
 /// What other servers take, and would change the answer: each with the value that turns it off.
 fn foreign_fields() -> impl Iterator<Item = (&'static str, Value)> {
@@ -75,14 +75,6 @@ pub(crate) struct Tool {
     pub(crate) description: Option<String>,
 }
 
-#[derive(Clone, PartialEq)]
-pub(crate) enum ToolChoice {
-    None,
-    Auto,
-    Required,
-    Named(String),
-}
-
 /// A JSON schema for the answer, and the field that gave it.
 pub(crate) struct Schema {
     pub(crate) json: Value,
@@ -90,6 +82,11 @@ pub(crate) struct Schema {
 }
 
 impl Ask {
+    /// How many replies are asked for in all.
+    pub(crate) fn replies(&self) -> usize {
+        self.choices.saturating_mul(if let Input::Prompts(prompts) = &self.input { prompts.len() } else { 1 })
+    }
+
     /// Reads the common fields. `max_tokens` and `stop` are the protocol's own.
     pub(crate) fn read(root: &Field, input: Input, max_tokens: &Field, stop: &Field) -> Result<Self> {
         foreign_fields().try_for_each(|(key, off)| root.get(key).refuse_unless(&off))?;

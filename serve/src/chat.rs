@@ -2,8 +2,9 @@
 
 mod request;
 
-use dsc_text::Scored;
 use serde_json::{Value, json};
+
+use crate::transcript::Scored;
 
 pub(crate) use self::request::read;
 use crate::openai::{Envelope, finish_reason, logprobs};
@@ -17,7 +18,7 @@ struct ChatReply {
 
 impl ChatReply {
     fn logprobs(&self, transcript: &Transcript, scored: &[Scored]) -> Value {
-        let [content, reasoning] = [false, true].map(|kind| logprobs(transcript.tokenizer, scored, kind));
+        let [content, reasoning] = [false, true].map(|kind| logprobs(&transcript.tokenizer, scored, kind));
         match (self.has_logprobs, reasoning.is_empty()) {
             (false, _) => Value::Null,
             (true, true) => json!({"content": content}),

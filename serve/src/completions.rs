@@ -1,14 +1,15 @@
 //! OpenAI's `/v1/completions`: text is continued as it is, with no chat format.
 
-use dsc_text::{Scored, TokenScore, Tokenizer};
+use dsc_engine::{Logprobs, MAX_TOP_LOGPROBS, TokenLogprob};
+use dsc_text::Tokenizer;
 use serde_json::{Map, Value, json};
 
-use crate::ask::{self, Ask, Input, MAX_TOP_LOGPROBS, Prompt};
+use crate::ask::{self, Ask, Input, Prompt};
 use crate::error::Result;
 use crate::field::Field;
 use crate::openai::{Envelope, finish_reason};
 use crate::respond::{Frames, Protocol};
-use crate::transcript::{Change, Kind, Transcript};
+use crate::transcript::{Change, Kind, Scored, Transcript};
 
 /// The API's own default.
 const MAX_TOKENS: usize = 16;
@@ -64,17 +65,20 @@ impl Completion {
             Ok(text) => text,
             Err(error) => error.as_bytes().iter().fold("bytes:".into(), |text, byte| format!("{text}\\x{byte:02x}")),
         };
-        let top = |Scored { chosen, top, .. }: &Scored| {
-            let entry = |&TokenScore { id, logprob }: &TokenScore| (spell(id), logprob.into());
+        let top = |Scored { logprobs: Logprobs { chosen, top, .. }, .. }: &Scored| {
+            let entry = |&TokenLogprob { id, logprob }: &TokenLogprob| (spell(id), logprob.into());
             top.iter().chain([chosen]).map(entry).collect::<Map<_, _>>()
         };
         let start = |scored: &Scored| {
             let is_first_byte = |byte: &&u8| !(0x80..0xC0).contains(*byte);
-            std::mem::replace(offset, *offset + tokenizer.bytes(scored.chosen.id).iter().filter(is_first_byte).count())
+            std::mem::replace(
+                offset,
+                *offset + tokenizer.bytes(scored.logprobs.chosen.id).iter().filter(is_first_byte).count(),
+            )
         };
         json!({
-            "tokens": scored.iter().map(|scored| spell(scored.chosen.id)).collect::<Value>(),
-            "token_logprobs": scored.iter().map(|scored| scored.chosen.logprob).collect::<Value>(),
+            "tokens": scored.iter().map(|scored| spell(scored.logprobs.chosen.id)).collect::<Value>(),
+            "token_logprobs": scored.iter().map(|scored| scored.logprobs.chosen.logprob).collect::<Value>(),
             "top_logprobs": scored.iter().map(top).collect::<Value>(),
             "text_offset": scored.iter().map(start).collect::<Value>(),
         })
@@ -85,7 +89,7 @@ impl Protocol for Completion {
     fn whole(&self, transcript: &Transcript) -> Value {
         self.envelope.whole(transcript, |index, choice| {
             let text = self.echoes[index / transcript.choices_per_prompt].clone() + &choice.text(&Kind::Content);
-            let logprobs = self.logprobs(transcript.tokenizer, &choice.scored, &mut 0);
+            let logprobs = self.logprobs(&transcript.tokenizer, &choice.scored, &mut 0);
             json!({"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason(choice)})
         })
     }
@@ -100,7 +104,7 @@ impl Protocol for Completion {
             Change::Started | Change::Opened | Change::Closed => return,
         };
         let mut offset = self.offsets[index];
-        let logprobs = self.logprobs(transcript.tokenizer, scored, &mut offset);
+        let logprobs = self.logprobs(&transcript.tokenizer, scored, &mut offset);
         let chunk = json!({"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish});
         self.offsets[index] = offset;
         self.envelope.chunk(transcript, chunk, frames);

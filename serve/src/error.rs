@@ -91,7 +91,6 @@ impl From<dsc_text::Error> for ApiError {
             }
             CannotContinue { .. } => Self::invalid("the chat template cannot continue a final assistant message"),
             Tokenizer { problem, .. } => Self::invalid(format!("the tokenizer cannot encode this prompt: {problem}")),
-            NonFiniteLogit { .. } | LogitCount { .. } => Self::internal(error.to_string()),
             Grammar { .. } | EmptyPrompt | PrivateLetters => {
                 Self::invalid(format!("{error}; {}", error.help().map(|help| help.to_string()).unwrap_or_default()))
             }

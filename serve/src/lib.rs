@@ -1,12 +1,14 @@
 //! The HTTP protocols of dsc: OpenAI's chat completions, completions and responses, and Anthropic's messages.
 //!
 //! Each protocol reads its request into an `Ask`, and writes its reply from a `Transcript`. In between, a request is
-//! one [`Job`] for each choice. Whoever runs the model takes jobs from the [`Server`] and feeds them rows of logits, so
-//! nothing here knows how a step is computed.
+//! one job for each choice, which the [`Server`] gives to an engine. Nothing here knows how a step is computed.
+//! A [`Batch`] answers the same requests from a file.
 
 mod ask;
+mod batch;
 mod chat;
 mod completions;
+mod endpoints;
 mod error;
 mod field;
 mod job;
@@ -20,6 +22,5 @@ mod routes;
 mod server;
 mod transcript;
 
-pub use crate::job::Job;
-pub use crate::metrics::Load;
+pub use crate::batch::{Batch, BatchError};
 pub use crate::server::{Error, Listener, Model, Server, Settings};

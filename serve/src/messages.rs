@@ -2,7 +2,7 @@
 
 mod request;
 
-use dsc_text::FinishReason;
+use dsc_engine::FinishReason;
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::request::read;
@@ -86,11 +86,11 @@ fn block(Part { kind, text }: &Part, signature: &str) -> Value {
 
 /// The reason and the stop string, once the reply has ended.
 fn stop(choice: &Choice) -> Option<(&'static str, Option<&str>)> {
-    Some(match choice.ending.as_ref()? {
+    Some(match choice.finish_reason.as_ref()? {
         FinishReason::Length => ("max_tokens", None),
-        FinishReason::Stop(text) => ("stop_sequence", Some(text)),
-        FinishReason::Complete if choice.calls() > 0 => ("tool_use", None),
-        FinishReason::Complete => ("end_turn", None),
+        _ if choice.stop_string.is_some() => ("stop_sequence", choice.stop_string.as_deref()),
+        _ if choice.calls() > 0 => ("tool_use", None),
+        _ => ("end_turn", None),
     })
 }
 

@@ -5,22 +5,10 @@ use std::fmt::{self, Display};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use dsc_engine::Load;
+
 /// In seconds.
 const BUCKETS: [f64; 12] = [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, f64::INFINITY];
-
-/// What whoever runs the model reports.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Load {
-    pub waiting: usize,
-    pub running: usize,
-    pub pages: usize,
-    /// The pages that no request holds.
-    pub free_pages: usize,
-    /// The free pages that hold a prefix.
-    pub cached_pages: usize,
-    pub steps: u64,
-    pub preemptions: u64,
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Outcome {

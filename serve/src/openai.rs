@@ -1,13 +1,14 @@
 //! What OpenAI's three APIs have in common.
 
-use dsc_text::{FinishReason, Scored, TokenScore, Tokenizer};
+use dsc_engine::{FinishReason, Logprobs, TokenLogprob, ToolChoice};
+use dsc_text::Tokenizer;
 use serde_json::{Value, json};
 
-use crate::ask::{ToolChoice, tool_name};
+use crate::ask::tool_name;
 use crate::error::Result;
 use crate::field::Field;
 use crate::respond::Frames;
-use crate::transcript::{Choice, Transcript, Usage};
+use crate::transcript::{Choice, Scored, Transcript, Usage};
 
 /// The object around the choices of chat completions and of completions.
 pub(crate) struct Envelope {
@@ -71,20 +72,20 @@ fn usage(Usage { prompt, cached, completion, reasoning }: Usage) -> Value {
 }
 
 pub(crate) fn finish_reason(choice: &Choice) -> Option<&'static str> {
-    Some(match choice.ending.as_ref()? {
+    Some(match choice.finish_reason.as_ref()? {
         FinishReason::Length => "length",
         _ if choice.calls() > 0 => "tool_calls",
-        FinishReason::Complete | FinishReason::Stop(_) => "stop",
+        _ => "stop",
     })
 }
 
 /// The entries for those of `scored` that are reasoning, or for those that are not.
 pub(crate) fn logprobs(tokenizer: &Tokenizer, scored: &[Scored], of_reasoning: bool) -> Vec<Value> {
-    let entry = |&TokenScore { id, logprob }: &TokenScore| {
+    let entry = |&TokenLogprob { id, logprob }: &TokenLogprob| {
         let bytes = tokenizer.bytes(id);
         json!({"token": String::from_utf8_lossy(&bytes), "logprob": logprob, "bytes": bytes})
     };
-    let with_top = |Scored { chosen, top, .. }: &Scored| {
+    let with_top = |Scored { logprobs: Logprobs { chosen, top, .. }, .. }: &Scored| {
         let mut chosen = entry(chosen);
         chosen["top_logprobs"] = top.iter().map(entry).collect();
         chosen

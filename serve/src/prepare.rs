@@ -1,13 +1,13 @@
-//! From an [`Ask`] to prompts and their writers. This can be slow, so it has a thread of its own.
+//! From an [`Ask`] to what the engine runs. This can be slow, so it has a thread of its own.
+
+use std::sync::Arc;
 
 use axum::http::StatusCode;
-use dsc_text::{
-    Constraint, Conversation, Effort, Form, Grammar, OutputProcessor, ReplyParams, SamplingOptions, SamplingSettings,
-    Thinking, Tokenizer, TokenizerBundle,
-};
+use dsc_engine::{Generation, Request, ToolChoice};
+use dsc_text::{Conversation, Effort, SamplingOptions, SamplingSettings, Thinking, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::ask::{Ask, Chat, Input, Prompt, Schema, Tool, ToolChoice};
+use crate::ask::{Ask, Chat, Input, Prompt, Schema, Tool};
 use crate::error::{ApiError, Result};
 use crate::server::Model;
 
@@ -17,6 +17,7 @@ const COUNTED_CONTEXTS: usize = 2;
 /// A model, and what has been found out about it.
 pub(crate) struct Served {
     pub(crate) model: Model,
+    pub(crate) tokenizer: Arc<Tokenizer>,
     /// What an absent field stands for.
     sampling: SamplingSettings,
     /// The wishes about thinking that its chat format can heed.
@@ -26,19 +27,14 @@ pub(crate) struct Served {
     has_scores: bool,
 }
 
-/// One choice of a request.
-pub(crate) struct Work {
-    pub(crate) prompt: Vec<u32>,
-    pub(crate) writer: OutputProcessor<'static>,
-}
-
 impl Served {
-    pub(crate) fn new(model: Model) -> Result<Self, dsc_text::Error> {
-        let own = model.language.sampling(&SamplingOptions::default())?;
+    pub(crate) fn new(model: Model) -> dsc_engine::Result<Self> {
+        let tokenizer = model.input.tokenizer().cloned().ok_or(dsc_engine::Error::NoTokenizer { what: "an API" })?;
+        let own = model.input.sampling(&SamplingOptions::default())?;
         let heeds = |thinking| {
             let mut probe = Conversation::from_prompt(None, "Hi");
             probe.set_thinking(thinking);
-            model.language.tokenizer().render_chat(&probe).is_ok()
+            tokenizer.render_chat(&probe).is_ok()
         };
         Ok(Self {
             // The APIs sample by default, and a request that states their default must get the same.
@@ -47,16 +43,9 @@ impl Served {
             can_think: heeds(Thinking::On),
             has_efforts: heeds(Thinking::With(Effort::HIGH)),
             has_scores: "1".parse().is_ok_and(|score| heeds(Thinking::With(score))),
+            tokenizer,
             model,
         })
-    }
-
-    pub(crate) fn language(&self) -> &'static TokenizerBundle {
-        self.model.language
-    }
-
-    fn tokenizer(&self) -> &'static Tokenizer {
-        self.language().tokenizer()
     }
 
     pub(crate) fn check_name(&self, name: Option<&str>) -> Result<()> {
@@ -71,51 +60,52 @@ impl Served {
     }
 
     /// The choices, prompt by prompt.
-    pub(crate) fn prepare(&self, ask: &Ask) -> Result<Vec<Work>> {
+    pub(crate) fn prepare(&self, ask: &Ask) -> Result<Vec<Generation>> {
         self.check_ids(ask.penalties.bias.iter().map(|&(id, _)| id), "logit_bias")?;
-        let (prompts, form, constraint) = match &ask.input {
-            Input::Chat(chat) => {
-                let (form, constraint) = self.calling(chat)?;
-                (vec![self.encode_chat(chat)?], form, constraint)
-            }
-            Input::Prompts(prompts) => {
-                let prompts = prompts.iter().map(|prompt| self.encode_raw(prompt)).collect::<Result<_>>()?;
-                (prompts, Form::Text, Constraint::default())
-            }
-        };
         let (SamplingOptions { temperature, top_k, top_p, min_p }, usual) = (ask.sampling, self.sampling);
-        let params = ReplyParams {
-            sampling: SamplingSettings {
-                temperature: temperature.unwrap_or(usual.temperature),
-                top_k: top_k.unwrap_or(usual.top_k),
-                top_p: top_p.unwrap_or(usual.top_p),
-                min_p: min_p.unwrap_or(usual.min_p),
+        let request = Request {
+            max_tokens: ask.max_tokens,
+            sampling: SamplingOptions {
+                temperature: temperature.or(Some(usual.temperature)),
+                top_k: top_k.or(Some(usual.top_k)),
+                top_p: top_p.or(Some(usual.top_p)),
+                min_p: min_p.or(Some(usual.min_p)),
             },
-            seed: ask.seed.unwrap_or_else(rand::random),
+            seed: ask.seed,
             penalties: ask.penalties.clone(),
-            max_tokens: ask.max_tokens.unwrap_or(usize::MAX),
             stop: ask.stop.clone(),
             ignore_eos: ask.ignore_eos,
             logprobs: ask.logprobs,
-            form,
-            grammar: self.grammar(ask, constraint)?,
+            schema: ask.schema.as_ref().map(|schema| schema.json.clone()),
+            ..Request::default()
         };
-        let mut work = Vec::new();
-        for prompt in prompts {
-            let room = self.room_after(prompt.len(), "")?;
-            for choice in 0..ask.choices as u64 {
-                let (seed, max_tokens) = (params.seed.wrapping_add(choice), params.max_tokens.min(room));
-                let writer =
-                    OutputProcessor::new(self.language(), &prompt, ReplyParams { seed, max_tokens, ..params.clone() })?;
-                work.push(Work { prompt: prompt.clone(), writer });
+        let (request, prompts) = match &ask.input {
+            Input::Chat(chat) => (self.with_tools(request, chat)?, vec![self.encode_chat(chat)?]),
+            Input::Prompts(prompts) => {
+                let prompts = prompts.iter().map(|prompt| self.encode_raw(prompt)).collect::<Result<_>>()?;
+                (Request { verbatim: true, ..request }, prompts)
             }
+        };
+        let field = constraining_field(ask, &request)?;
+        let mut generations = Vec::new();
+        for prompt in prompts {
+            self.check_room(prompt.len(), "")?;
+            let choices = self.model.input.process_choices(&prompt, &request, ask.choices);
+            generations.extend(choices.map_err(|error| match error {
+                dsc_engine::Error::NoSuchTool => ApiError::invalid(error.to_string()).about("tool_choice"),
+                dsc_engine::Error::Text(error @ dsc_text::Error::Grammar { .. }) => {
+                    ApiError::invalid(format!("{field}: {}", ApiError::from(error).message)).about(field)
+                }
+                dsc_engine::Error::Text(error) => error.into(),
+                other => ApiError::invalid(other.to_string()),
+            })?);
         }
-        Ok(work)
+        Ok(generations)
     }
 
     /// The length of a prompt, even one that does not quite fit.
     pub(crate) fn count_tokens(&self, chat: &Chat) -> Result<usize> {
-        self.encode_within(chat, COUNTED_CONTEXTS * self.model.max_context).map(|ids| ids.len())
+        self.encode_within(chat, COUNTED_CONTEXTS * self.model.input.max_context()).map(|ids| ids.len())
     }
 
     fn encode_within(&self, chat: &Chat, limit: usize) -> Result<Vec<u32>> {
@@ -123,13 +113,13 @@ impl Served {
         let tools = chat.tools.iter().map(|tool| tool_json(tool).to_string().len());
         let bytes: usize = chat.messages.iter().map(|message| message.to_string().len()).chain(tools).sum();
         if bytes > Tokenizer::LONG_TEXT_BYTES {
-            self.check_start(&self.tokenizer().render_chat(&conversation)?, limit)?;
+            self.check_start(&self.tokenizer.render_chat(&conversation)?, limit)?;
         }
-        Ok(self.tokenizer().encode_chat(&conversation)?)
+        Ok(self.tokenizer.encode_chat(&conversation)?)
     }
 
     fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        let ids = self.encode_within(chat, self.model.max_context)?;
+        let ids = self.encode_within(chat, self.model.input.max_context())?;
         self.check_ids(ids.iter().copied(), "messages").map(|()| ids)
     }
 
@@ -137,21 +127,21 @@ impl Served {
         let ids = match prompt {
             Prompt::Ids(ids) => ids.clone(),
             Prompt::Text(text) => self
-                .check_start(text, self.model.max_context)
-                .and_then(|()| Ok(self.tokenizer().encode_raw(text)?))?,
+                .check_start(text, self.model.input.max_context())
+                .and_then(|()| Ok(self.tokenizer.encode_raw(text)?))?,
         };
         self.check_ids(ids.iter().copied(), "prompt").map(|()| ids)
     }
 
     fn check_start(&self, text: &str, limit: usize) -> Result<()> {
-        let beyond = self.tokenizer().tokens_beyond(text, limit)?;
-        beyond.map_or(Ok(()), |tokens| self.room_after(tokens, "at least ").map(drop))
+        let beyond = self.tokenizer.tokens_beyond(text, limit)?;
+        beyond.map_or(Ok(()), |tokens| self.check_room(tokens, "at least "))
     }
 
     /// Coding agents shorten their history when they see this wording, or this code.
-    fn room_after(&self, tokens: usize, bound: &str) -> Result<usize> {
-        let context = self.model.max_context;
-        context.checked_sub(tokens).filter(|&room| room > 0).ok_or_else(|| {
+    fn check_room(&self, tokens: usize, bound: &str) -> Result<()> {
+        let context = self.model.input.max_context();
+        (tokens < context).then_some(()).ok_or_else(|| {
             let most = context - 1;
             let message = format!(
                 "prompt is too long: {bound}{tokens} tokens > {most} maximum; this model's maximum context length is \
@@ -162,7 +152,7 @@ impl Served {
     }
 
     fn check_ids(&self, mut ids: impl Iterator<Item = u32>, field: &str) -> Result<()> {
-        let vocabulary = self.language().vocabulary();
+        let vocabulary = self.model.input.vocabulary();
         ids.find(|&id| id as usize >= vocabulary).map_or(Ok(()), |id| {
             let message = format!("{field} has the token id {id}, but the vocabulary has {vocabulary} tokens");
             Err(ApiError::invalid(message).about(field))
@@ -193,50 +183,33 @@ impl Served {
         Ok(conversation)
     }
 
-    /// How many calls to read, and what they are held to.
-    fn calling(&self, chat: &Chat) -> Result<(Form, Constraint)> {
-        let is_allowed = |tool: &&Tool| match &chat.tool_choice {
-            ToolChoice::None => false,
-            ToolChoice::Auto | ToolChoice::Required => true,
-            ToolChoice::Named(name) => tool.rule.name == *name,
-        };
-        let tools: Vec<_> = chat.tools.iter().filter(is_allowed).map(|tool| tool.rule.clone()).collect();
-        let must_call = matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
-        if must_call && tools.is_empty() {
-            return Err(ApiError::invalid("tool_choice asks for a tool that is not in tools").about("tool_choice"));
+    fn with_tools(&self, request: Request, chat: &Chat) -> Result<Request> {
+        let is_unused =
+            chat.tool_choice == ToolChoice::None || chat.tools.is_empty() && chat.tool_choice == ToolChoice::Auto;
+        if is_unused {
+            return Ok(Request { tool_choice: ToolChoice::None, ..request });
         }
-        if !tools.is_empty() && self.tokenizer().has_chat_format() && !self.tokenizer().reads_tool_calls() {
+        if !chat.tools.is_empty() && self.tokenizer.has_chat_format() && !self.tokenizer.reads_tool_calls() {
             let message = "tools is not supported for this model: its template asks for calls in an unknown form";
             return Err(ApiError::invalid(message).about("tools").coded("unsupported_parameter"));
         }
-        let single_call = !chat.parallel_calls || matches!(chat.tool_choice, ToolChoice::Named(_));
-        let max_calls = if tools.is_empty() {
-            0
-        } else if single_call {
-            1
-        } else {
-            usize::MAX
-        };
-        Ok((Form::Message { max_calls }, Constraint { schema: None, tools, must_call, single_call }))
+        let tools = chat.tools.iter().map(|tool| tool.rule.clone()).collect();
+        Ok(Request { tools, tool_choice: chat.tool_choice.clone(), single_tool_call: !chat.parallel_calls, ..request })
     }
+}
 
-    fn grammar(&self, ask: &Ask, mut constraint: Constraint) -> Result<Option<Grammar>> {
-        let field = match &ask.schema {
-            _ if constraint.must_call => "tool_choice",
-            Some(Schema { place, .. }) => place,
-            None if constraint.tools.iter().any(|tool| tool.strict) => "tools",
-            None => return Ok(None),
-        };
-        if field != "tools" && matches!(&ask.input, Input::Chat(chat) if chat.continues) {
-            let message = format!("{field} cannot be enforced on a final assistant message that is continued");
-            return Err(ApiError::invalid(message).about(field).coded("unsupported_parameter"));
-        }
-        constraint.schema = ask.schema.as_ref().map(|schema| schema.json.clone());
-        Grammar::new(self.language(), &constraint).map(Some).map_err(|error| {
-            let field = if constraint.must_call { "tools" } else { field };
-            ApiError::invalid(format!("{field}: {}", ApiError::from(error).message)).about(field)
-        })
+/// The field that is to blame if the request's grammar cannot be compiled. Refuses one that cannot be enforced.
+fn constraining_field<'a>(ask: &'a Ask, request: &Request) -> Result<&'a str> {
+    let (stated, blamed) = match &ask.schema {
+        _ if request.must_call() => ("tool_choice", "tools"),
+        Some(Schema { place, .. }) => (&**place, &**place),
+        None => return Ok("tools"),
+    };
+    if matches!(&ask.input, Input::Chat(chat) if chat.continues) {
+        let message = format!("{stated} cannot be enforced on a final assistant message that is continued");
+        return Err(ApiError::invalid(message).about(stated).coded("unsupported_parameter"));
     }
+    Ok(blamed)
 }
 
 fn tool_json(Tool { rule, description }: &Tool) -> Value {

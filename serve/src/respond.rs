@@ -15,7 +15,7 @@ use tokio::time::{self, Instant};
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::error::{ApiError, Result, Vendor, json_response};
-use crate::job::Event;
+use crate::job::Report;
 use crate::transcript::{Change, Transcript};
 
 /// A whole response waits for this many keep-alives' time before it gives up the choice of its status to send them.
@@ -61,7 +61,7 @@ impl Frames {
 pub(crate) struct Responder {
     pub(crate) protocol: Box<dyn Protocol>,
     pub(crate) transcript: Transcript,
-    pub(crate) events: UnboundedReceiver<(usize, Event)>,
+    pub(crate) events: UnboundedReceiver<Report>,
     pub(crate) keep_alive: Duration,
 }
 

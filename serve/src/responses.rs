@@ -4,7 +4,7 @@ mod request;
 
 use std::collections::HashMap;
 
-use dsc_text::FinishReason;
+use dsc_engine::FinishReason;
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::request::read;
@@ -32,7 +32,7 @@ impl ResponseReply {
     fn item(&self, transcript: &Transcript, index: usize, is_open: bool) -> Value {
         let choice = &transcript.choices[0];
         let Part { kind, text } = &choice.parts[index];
-        let is_cut_off = index + 1 == choice.parts.len() && choice.ending == Some(FinishReason::Length);
+        let is_cut_off = index + 1 == choice.parts.len() && choice.finish_reason == Some(FinishReason::Length);
         let status = if is_open {
             "in_progress"
         } else if is_cut_off {
@@ -106,7 +106,7 @@ impl ResponseReply {
             Change::Added(..) if self.is_custom(kind) => {}
             Change::Added(delta, scored) => {
                 if *kind == Kind::Content {
-                    place["logprobs"] = logprobs(transcript.tokenizer, scored, false).into();
+                    place["logprobs"] = logprobs(&transcript.tokenizer, scored, false).into();
                 }
                 self.send(&format!("{stem}.delta"), [&place, &json!({"delta": delta})], frames);
             }
@@ -141,7 +141,7 @@ impl Protocol for ResponseReply {
             "output_tokens_details": {"reasoning_tokens": reasoning},
             "total_tokens": prompt + completion,
         });
-        let (status, incomplete) = match choice.ending {
+        let (status, incomplete) = match choice.finish_reason {
             None => ("in_progress", None),
             Some(FinishReason::Length) => ("incomplete", Some(json!({"reason": "max_output_tokens"}))),
             Some(_) => ("completed", None),
@@ -156,7 +156,7 @@ impl Protocol for ResponseReply {
             "incomplete_details": incomplete,
             "output": (0..choice.parts.len()).map(|index| self.item(transcript, index, false)).collect::<Value>(),
             "store": false,
-            "usage": choice.ending.is_some().then_some(usage),
+            "usage": choice.finish_reason.is_some().then_some(usage),
         });
         self.echo.iter().for_each(|(key, value)| response[key] = value.clone());
         response
@@ -166,7 +166,7 @@ impl Protocol for ResponseReply {
         let kinds: &[&str] = match change {
             Change::Started if self.events == 0 => &["created", "in_progress"],
             Change::Started => &["in_progress"],
-            Change::Ended(_) if transcript.choices[0].ending == Some(FinishReason::Length) => &["incomplete"],
+            Change::Ended(_) if transcript.choices[0].finish_reason == Some(FinishReason::Length) => &["incomplete"],
             Change::Ended(_) => &["completed"],
             Change::Opened | Change::Added(..) | Change::Closed => return self.stream_part(transcript, change, frames),
         };
@@ -206,6 +206,6 @@ fn part(transcript: &Transcript, index: usize) -> Value {
         return json!({"type": "reasoning_text", "text": text});
     }
     let is_first = !text.is_empty() && choice.parts[..index].iter().all(|part| part.kind != Kind::Content);
-    let logprobs = logprobs(transcript.tokenizer, if is_first { &choice.scored } else { &[] }, false);
+    let logprobs = logprobs(&transcript.tokenizer, if is_first { &choice.scored } else { &[] }, false);
     json!({"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs})
 }

@@ -10,20 +10,22 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use dsc_engine::Generation;
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_stream::StreamExt;
 
 use crate::ask::{Ask, Input};
+use crate::endpoints::{ENDPOINTS, Reader};
 use crate::error::{ApiError, Result, Vendor, json_response};
 use crate::field::Field;
 use crate::job::Job;
+use crate::messages;
 use crate::metrics::Metrics;
 use crate::prepare::Served;
-use crate::respond::{Protocol, Responder};
+use crate::respond::Responder;
 use crate::server::Settings;
 use crate::transcript::Transcript;
-use crate::{chat, completions, messages, responses};
 
 /// For how long a request's body may pause.
 const BODY_PATIENCE: Duration = Duration::from_secs(60);
@@ -34,14 +36,12 @@ pub(crate) struct App {
     pub(crate) served: Arc<Served>,
     pub(crate) settings: Settings,
     pub(crate) started: u64,
-    pub(crate) jobs: mpsc::Sender<Job>,
+    pub(crate) jobs: mpsc::Sender<(Generation, Job)>,
     pub(crate) metrics: Arc<Metrics>,
     /// One for each reply that is being prepared, is waiting or is running.
     pub(crate) places: Arc<Semaphore>,
     pub(crate) large_body: Arc<Semaphore>,
 }
-
-type Reader = fn(&Field) -> Result<(Ask, Box<dyn Protocol>)>;
 
 pub(crate) fn router(app: Arc<App>) -> Router {
     let api = |read: Reader| {
@@ -50,11 +50,9 @@ pub(crate) fn router(app: Arc<App>) -> Router {
             app.generate(request.into_body(), read).await.unwrap_or_else(|refusal| refusal.respond(vendor))
         })
     };
-    Router::new()
-        .route("/v1/chat/completions", api(chat::read))
-        .route("/v1/completions", api(completions::read))
-        .route("/v1/responses", api(responses::read))
-        .route("/v1/messages", api(messages::read))
+    ENDPOINTS
+        .into_iter()
+        .fold(Router::new(), |router, (path, read)| router.route(path, api(read)))
         .route("/v1/messages/count_tokens", post(count_tokens))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
@@ -143,7 +141,7 @@ impl App {
             "object": "model",
             "created": self.started,
             "owned_by": "dsc",
-            "max_model_len": self.served.model.max_context,
+            "max_model_len": self.served.model.input.max_context(),
             "type": "model",
             "display_name": name,
             "created_at": created_at,
@@ -155,8 +153,7 @@ impl App {
         let prepare = move |served: &Served, root: &Field, mut places: OwnedSemaphorePermit| {
             let (ask, protocol) = read(root)?;
             served.check_name(ask.model.as_deref())?;
-            let prompts = if let Input::Prompts(prompts) = &ask.input { prompts.len() } else { 1 };
-            let replies = ask.choices.saturating_mul(prompts);
+            let replies = ask.replies();
             if replies > capacity {
                 let message = format!("n and prompt ask for {replies} replies; this server takes {capacity} at a time");
                 return Err(ApiError::invalid(message).about("n"));
@@ -164,18 +161,26 @@ impl App {
             places.merge(take_places(places.semaphore(), replies - 1)?);
             Ok((served.prepare(&ask)?, ask, protocol, places))
         };
-        let (work, ask, protocol, mut places) = self.prepare(body, prepare).await?;
+        let (generations, ask, protocol, mut places) = self.prepare(body, prepare).await?;
 
-        let prompts: Vec<usize> = work.iter().map(|work| work.prompt.len()).collect();
+        let prompts: Vec<usize> = generations.iter().map(Generation::prompt_length).collect();
         let (sender, events) = tokio::sync::mpsc::unbounded_channel();
-        for (choice, work) in work.into_iter().enumerate() {
-            let place = places.split(1).expect("each choice has a place");
+        for (choice, generation) in generations.into_iter().enumerate() {
+            let job = Job {
+                choice,
+                prompt_tokens: prompts[choice],
+                events: sender.clone(),
+                place: Some(places.split(1).expect("each choice has a place")),
+                metrics: Arc::clone(&self.metrics),
+                arrival,
+                has_updated: false,
+            };
             // If nobody takes jobs any more, the channel of their events closes, and the response says so.
-            let _ = self.jobs.send(Job::new(work, choice, sender.clone(), place, Arc::clone(&self.metrics), arrival));
+            let _ = self.jobs.send((generation, job));
         }
         drop(sender);
         let model = ask.model.unwrap_or_else(|| self.served.model.name.clone());
-        let transcript = Transcript::new(model, self.served.language().tokenizer(), &prompts, ask.choices);
+        let transcript = Transcript::new(model, Arc::clone(&self.served.tokenizer), &prompts, ask.choices);
         let responder = Responder { protocol, transcript, events, keep_alive: self.settings.keep_alive };
         if ask.stream { Ok(responder.streamed()) } else { responder.whole().await }
     }

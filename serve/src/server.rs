@@ -1,19 +1,21 @@
 //! The thread that speaks HTTP: how it starts, and how it stops.
 
+use std::collections::HashMap;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
 use axum::serve::ListenerExt;
-use dsc_text::TokenizerBundle;
+use dsc_engine::{Engine, Generation, InputProcessor};
 use miette::Diagnostic;
 use socket2::SockRef;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Semaphore, oneshot};
 
+use crate::error::ApiError;
 use crate::job::Job;
-use crate::metrics::{Load, Metrics};
+use crate::metrics::Metrics;
 use crate::prepare::Served;
 use crate::routes::{App, router};
 use crate::transcript::now;
@@ -27,7 +29,7 @@ const PREPARING_THREADS: usize = 8;
 /// Compiling a schema recurses. One that passes on this stack is then safe on the main thread's, which is larger.
 const STACK_BYTES: usize = 4 << 20;
 
-/// Why a server could not start.
+/// Why a server could not start, or could not go on.
 #[derive(Debug, thiserror::Error, Diagnostic)]
 pub enum Error {
     #[error("cannot listen on {host}, port {port}: {cause}")]
@@ -40,7 +42,7 @@ pub enum Error {
 
     #[error(transparent)]
     #[diagnostic(transparent)]
-    Text(#[from] dsc_text::Error),
+    Engine(#[from] dsc_engine::Error),
 }
 
 /// What a server has to know of the model that it serves.
@@ -48,8 +50,8 @@ pub struct Model {
     pub name: String,
     /// Otherwise a request may name any model.
     pub requires_name: bool,
-    pub language: &'static TokenizerBundle,
-    pub max_context: usize,
+    /// It must have a tokenizer.
+    pub input: InputProcessor,
 }
 
 /// What a server accepts, and from whom.
@@ -96,14 +98,21 @@ impl Listener {
 /// On SIGTERM or SIGINT it takes no more connections, and stops when its requests have been answered. A second signal
 /// stops it at once.
 pub struct Server {
-    jobs: mpsc::Receiver<Job>,
+    jobs: mpsc::Receiver<(Generation, Job)>,
     metrics: Arc<Metrics>,
 }
 
 impl Server {
     /// `on_signal` is called when it begins to stop.
-    pub fn start(listener: Listener, model: Model, settings: Settings, on_signal: fn()) -> Result<Self, Error> {
+    pub fn start(
+        listener: Listener,
+        model: Model,
+        engine: &Engine,
+        settings: Settings,
+        on_signal: fn(),
+    ) -> Result<Self, Error> {
         let ((sender, jobs), metrics) = (mpsc::channel(), Arc::<Metrics>::default());
+        metrics.set_load(engine.load());
         let app = App {
             served: Arc::new(Served::new(model)?),
             started: now(),
@@ -130,19 +139,28 @@ impl Server {
         Ok(Self { jobs, metrics })
     }
 
-    /// Waits for a job, unless the server has stopped.
-    pub fn wait(&self) -> Option<Job> {
-        self.jobs.recv().ok()
-    }
-
-    /// The jobs that have arrived.
-    pub fn arrivals(&self) -> impl Iterator<Item = Job> {
-        self.jobs.try_iter()
-    }
-
-    /// Gives `/metrics` its figures.
-    pub fn report(&self, load: Load) {
-        self.metrics.set_load(load);
+    /// Answers requests with `engine` until the server has stopped, or a rank has failed. `on_failure` hears of each
+    /// request that the engine could not finish.
+    pub fn run(self, engine: &mut Engine, on_failure: impl Fn(&dsc_engine::Error)) -> Result<(), Error> {
+        let mut jobs = HashMap::new();
+        while let Ok((generation, job)) = self.jobs.recv() {
+            jobs.insert(engine.submit(generation), job);
+            while !jobs.is_empty() {
+                jobs.extend(self.jobs.try_iter().map(|(generation, job)| (engine.submit(generation), job)));
+                engine.step(None);
+                self.metrics.set_load(engine.load());
+                for (id, event) in engine.take_events() {
+                    let job = jobs.get_mut(&id).expect("a job lasts as long as its request");
+                    job.report(event.inspect_err(&on_failure).map_err(|error| ApiError::internal(error.to_string())));
+                }
+                for (id, _job) in jobs.extract_if(|_, job| job.is_over()) {
+                    engine.cancel(id);
+                    self.metrics.set_load(engine.load());
+                }
+                engine.session().check_ranks().map_err(dsc_engine::Error::from)?;
+            }
+        }
+        Ok(())
     }
 }
 

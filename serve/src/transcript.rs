@@ -1,18 +1,20 @@
 //! A response so far, in no protocol's form.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use dsc_text::{Delta, FinishReason, Progress, Scored, Tokenizer};
+use dsc_engine::{Event, FinishReason, Logprobs, Update};
+use dsc_text::{Delta, Tokenizer};
 
 use crate::error::{ApiError, Result};
-use crate::job::Event;
+use crate::job::Report;
 
 pub(crate) struct Transcript {
     /// Random, and with no prefix.
     pub(crate) id: String,
     pub(crate) created: u64,
     pub(crate) model: String,
-    pub(crate) tokenizer: &'static Tokenizer,
+    pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) choices: Vec<Choice>,
     /// How many neighbouring choices have the same prompt, which counts once.
     pub(crate) choices_per_prompt: usize,
@@ -22,10 +24,17 @@ pub(crate) struct Transcript {
 pub(crate) struct Choice {
     pub(crate) parts: Vec<Part>,
     pub(crate) scored: Vec<Scored>,
-    pub(crate) ending: Option<FinishReason>,
+    pub(crate) finish_reason: Option<FinishReason>,
+    pub(crate) stop_string: Option<String>,
     pub(crate) usage: Usage,
     /// How many of `scored` have gone out with a [`Change`].
     reported: usize,
+}
+
+/// The log-probabilities at one token.
+pub(crate) struct Scored {
+    pub(crate) logprobs: Logprobs,
+    pub(crate) is_reasoning: bool,
 }
 
 /// A stretch of one kind.
@@ -62,19 +71,14 @@ pub(crate) enum Change<'a> {
 }
 
 impl Transcript {
-    pub(crate) fn new(
-        model: String,
-        tokenizer: &'static Tokenizer,
-        prompts: &[usize],
-        choices_per_prompt: usize,
-    ) -> Self {
+    pub(crate) fn new(model: String, tokenizer: Arc<Tokenizer>, prompts: &[usize], choices_per_prompt: usize) -> Self {
         let choice = |&prompt| Choice { usage: Usage { prompt, ..Usage::default() }, ..Choice::default() };
         let choices = prompts.iter().map(choice).collect();
         Self { id: random_id(), created: now(), model, tokenizer, choices, choices_per_prompt }
     }
 
     pub(crate) fn is_whole(&self) -> bool {
-        self.choices.iter().all(|choice| choice.ending.is_some())
+        self.choices.iter().all(|choice| choice.finish_reason.is_some())
     }
 
     pub(crate) fn usage(&self) -> Usage {
@@ -90,24 +94,23 @@ impl Transcript {
     /// Takes in what a job has sent, or `None` if all have gone, and calls `observe` after each change.
     pub(crate) fn record(
         &mut self,
-        event: Option<(usize, Event)>,
+        event: Option<Report>,
         mut observe: impl FnMut(&Self, usize, Change),
     ) -> Result<()> {
         let (index, event) = event.ok_or_else(|| ApiError::internal("the model is no longer running"))?;
         let usage = &mut self.choices[index].usage;
-        let Progress { deltas, scored, ending } = match event {
-            Event::Failed(refusal) => return Err(refusal),
-            Event::Started { cached_tokens } => {
+        let Update { token, logprobs, is_reasoning, deltas, finish_reason, stop_string, .. } = match event? {
+            Event::Started { cached_tokens, .. } => {
                 usage.cached = cached_tokens;
                 observe(self, index, Change::Started);
                 return Ok(());
             }
-            Event::Progress { progress, tokens, reasoning_tokens } => {
-                (usage.completion, usage.reasoning) = (tokens, reasoning_tokens);
-                progress
-            }
+            Event::Updated(update) => update,
+            _ => return Ok(()),
         };
-        self.choices[index].scored.extend(scored);
+        usage.completion += usize::from(token.is_some());
+        usage.reasoning += usize::from(is_reasoning);
+        self.choices[index].scored.extend(logprobs.map(|logprobs| Scored { logprobs, is_reasoning }));
         for delta in deltas {
             let (kind, text) = match delta {
                 Delta::Reasoning(text) => (Some(Kind::Reasoning), text),
@@ -132,8 +135,9 @@ impl Transcript {
                 observe(self, index, Change::Added(&text, &self.choices[index].scored[first..]));
             }
         }
-        if ending.is_some() {
-            self.choices[index].ending = ending;
+        if finish_reason.is_some() {
+            let choice = &mut self.choices[index];
+            (choice.finish_reason, choice.stop_string) = (finish_reason, stop_string);
             if !self.choices[index].parts.is_empty() {
                 observe(self, index, Change::Closed);
             }

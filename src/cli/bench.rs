@@ -1,13 +1,15 @@
 //! `dsc bench`: the speed of prefill and of decode, each against the limit of this machine that bounds it.
 
-use dsc::measure::{KernelProfile, Phase, Runner, bytes_per_token, median};
-use dsc::{Instance, Options, Result, Target, Workload, is_simulator};
+use dsc::{Options, Result, Target, Workload};
+use dsc_driver::is_simulator;
+use dsc_driver::load::{Instance, start};
 use dsc_models::manifest::Count;
+use dsc_tools::machine::Limits;
+use dsc_tools::measure::{KernelProfile, Phase, Runner, bytes_per_token, median};
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
 use super::flags::ModelFlags;
-use super::machine::Limits;
 use super::output::{counted, print, print_json, row, status, table};
 use super::{Failure, Outcome};
 
@@ -48,9 +50,9 @@ pub(super) fn main(args: Args) -> Outcome {
     if prompt_tokens == 0 && gen_tokens == 0 {
         return Err(Failure::Usage("there is nothing to time when --prompt-tokens and --gen-tokens are both 0"));
     }
-    let workload = Workload { sequences: batch, tokens: depth + prompt_tokens.max(gen_tokens) };
-    let model = args.model.open_to_run(Options { workload: Some(workload), ..Options::default() })?;
-    let Instance { compiled, mut session } = model.start()?;
+    let workload = Workload::Fixed { sequences: batch, tokens: Runner::context(depth, prompt_tokens, gen_tokens) };
+    let model = args.model.open_with_prefix_cache(Options { workload, ..Options::default() })?;
+    let Instance { compiled, mut session } = start(&model)?;
     status("warming up");
     // Running the model would leave out the experts that no token happened to choose.
     session.warm_up()?;
@@ -59,10 +61,13 @@ pub(super) fn main(args: Args) -> Outcome {
 
     let (executable, chunk) = (compiled.executable(), compiled.prefill_chunk());
     let phases = [(Phase::Prefill, prompt_tokens), (Phase::Decode, gen_tokens)];
-    let mut runner = Runner::new(session, chunk, batch, depth)?;
+    let mut runner = Runner::new(session, batch, depth)?;
     let [prefill, decode] = if is_simulated {
         // Each phase runs once, to show that it can.
-        phases.into_iter().try_for_each(|(phase, tokens)| runner.time(phase, tokens).map(drop))?;
+        phases
+            .into_iter()
+            .filter(|&(_, tokens)| tokens > 0)
+            .try_for_each(|(phase, tokens)| runner.time(phase, tokens).map(drop))?;
         [None, None]
     } else {
         measure(&mut runner, phases, chunk, args.repeat.get())?
@@ -126,10 +131,9 @@ pub(super) fn main(args: Args) -> Outcome {
 
 /// The median tokens per second over all sequences, for each of the `phases` that has tokens.
 fn measure(runner: &mut Runner, phases: [(Phase, usize); 2], chunk: usize, rounds: usize) -> Result<[Option<f64>; 2]> {
-    let mut speed = |(phase, tokens)| (tokens > 0).then(|| Ok(runner.time(phase, tokens)?.tokens_per_s)).transpose();
+    let mut speed = |(phase, tokens)| (tokens > 0).then(|| runner.time(phase, tokens)).transpose();
     for ((phase, tokens), most) in phases.into_iter().zip([chunk, WARM_UP_STEPS]) {
-        let warmed: Result<_> = speed((phase, tokens.min(most)));
-        warmed?;
+        speed((phase, tokens.min(most)))?;
     }
     let (mut prefill, mut decode) = (Vec::new(), Vec::new());
     for round in 1..=rounds {

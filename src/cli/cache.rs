@@ -1,7 +1,7 @@
 //! `dsc cache`: what dsc keeps between runs.
 
 use clap::{Subcommand, ValueEnum};
-use dsc::cache::{self, Entry, Kind};
+use dsc_driver::cache::{self, Entry, Kind};
 use indicatif::DecimalBytes;
 use serde_json::json;
 

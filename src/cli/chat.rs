@@ -1,15 +1,12 @@
 //! `dsc chat`: a conversation in the terminal.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
 use std::{env, fs};
 
-use dsc::{Conversation, Delta, Error, Message, Options, Request, Sharing};
-use dsc_runtime::{Client, Scheduler};
-use dsc_text::{FinishReason, Form, OutputProcessor, Penalties, Progress, ReplyParams, TokenizerBundle};
+use dsc::{Completion, Conversation, Delta, Engine, Error, Event, FinishReason, Message, Options, Request, ToolChoice};
+use dsc_driver::load::load_for;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
@@ -46,7 +43,7 @@ pub(super) struct Args {
 struct InputError(#[from] ReadlineError);
 
 pub(super) fn main(args: Args) -> Outcome {
-    let model = args.model.open_to_run(Options { sharing: Some(Sharing::Turns), ..Options::default() })?;
+    let model = args.model.open_with_prefix_cache(Options::default())?;
     let opening: Vec<Value> = args.system.iter().map(|text| json!({"role": "system", "content": text})).collect();
     let conversation = |messages: &[Value]| {
         let mut conversation = Conversation::from_request(messages.to_vec(), Vec::new())?;
@@ -54,11 +51,14 @@ pub(super) fn main(args: Args) -> Outcome {
         Ok::<_, Error>(conversation)
     };
     let probe = conversation(&[&opening[..], &[json!({"role": "user", "content": "Hi"})]].concat())?;
-    let (instance, language) = model.load_for(&probe)?.into_parts()?;
-    let (max_context, request) = (instance.compiled.limits().max_context, Request::from(args.reply));
-    let mut scheduler = Scheduler::new(instance.session);
+    let mut engine = Engine::from(load_for(&model, &probe)?);
+    let (max_context, request) = (engine.max_context(), Request { tool_choice: ToolChoice::None, ..args.reply.into() });
     // Flags that cannot work are refused before anything is typed.
-    OutputProcessor::new(&language, &[], params(&language, &request, 1)?)?;
+    if request.max_tokens == Some(0) {
+        return Err(Failure::Usage("--max-tokens must be at least 1"));
+    }
+    let trial = engine.submit(&[0], &request)?;
+    engine.cancel(trial);
 
     let mut input = Input::open(!args.no_history)?;
     let mut messages = opening.clone();
@@ -70,7 +70,7 @@ pub(super) fn main(args: Args) -> Outcome {
             "/clear" => messages.clone_from(&opening),
             _ => {
                 messages.push(json!({"role": "user", "content": line}));
-                let prompt = language.tokenizer().encode_chat(&conversation(&messages)?)?;
+                let prompt = engine.tokenizer()?.encode_chat(&conversation(&messages)?)?;
                 if prompt.len() >= max_context {
                     let tokens = prompt.len();
                     status(format_args!("error: {}", Error::PromptTooLong { tokens, max_context }));
@@ -78,9 +78,7 @@ pub(super) fn main(args: Args) -> Outcome {
                     messages.pop();
                     continue;
                 }
-                let writer =
-                    OutputProcessor::new(&language, &prompt, params(&language, &request, max_context - prompt.len())?)?;
-                match reply(&mut scheduler, prompt, writer)? {
+                match reply(&mut engine, &prompt, &request)? {
                     // A question that got no answer is forgotten, so that turns still alternate.
                     Message { content, .. } if content.is_empty() => drop(messages.pop()),
                     Message { content, .. } => messages.push(json!({"role": "assistant", "content": content})),
@@ -91,71 +89,54 @@ pub(super) fn main(args: Args) -> Outcome {
     Ok(())
 }
 
-fn params(language: &TokenizerBundle, request: &Request, room: usize) -> Outcome<ReplyParams> {
-    if request.max_tokens == Some(0) {
-        return Err(Failure::Usage("--max-tokens must be at least 1"));
-    }
-    Ok(ReplyParams {
-        sampling: language.sampling(&request.sampling)?,
-        seed: request.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
-        penalties: Penalties::default(),
-        max_tokens: request.max_tokens.map_or(room, |most| most.min(room)),
-        stop: request.stop.clone(),
-        ignore_eos: request.ignore_eos,
-        logprobs: None,
-        form: Form::Message { max_calls: 0 },
-        grammar: None,
-    })
-}
-
 /// Prints a reply as it comes, until it ends or Ctrl-C is pressed.
-fn reply<'a>(scheduler: &mut Scheduler<Turn<'a>>, prompt: Vec<u32>, writer: OutputProcessor<'a>) -> Outcome<Message> {
-    let (sender, events) = mpsc::channel();
-    let (prompt_tokens, mut cached) = (prompt.len(), 0);
-    scheduler.submit(prompt, Turn { writer, events: sender, interruption: Interruption::catch() });
-    let (mut message, mut ending, mut tokens, mut first_token) = (Message::default(), None, 0, None);
-    while !scheduler.is_idle() {
-        scheduler.advance();
-        for event in events.try_iter() {
-            match event.inspect_err(|_| status(""))? {
-                Event::Started(count) => cached = count,
-                Event::Progress(progress, count) => {
-                    first_token.get_or_insert_with(Instant::now);
-                    for delta in &progress.deltas {
-                        show(delta, &message)?;
-                        message.extend([delta]);
-                    }
-                    (ending, tokens) = (progress.ending, count);
-                }
+fn reply(engine: &mut Engine, prompt: &[u32], request: &Request) -> Outcome<Message> {
+    let (id, interruption) = (engine.submit(prompt, request)?, Interruption::catch());
+    let (mut reply, mut first_token) = (Completion::default(), None);
+    while !engine.is_idle() && !interruption.has_come() {
+        for (_, event) in engine.step() {
+            let event = event.inspect_err(|_| status(""))?;
+            if let Event::Updated(update) = &event {
+                first_token.get_or_insert_with(Instant::now);
+                show(&update.deltas, &reply.message)?;
             }
+            reply.record(&event);
         }
     }
+    engine.cancel(id);
+    let (tokens, Completion { message, cached_tokens: cached, finish_reason, .. }) = (reply.token_ids.len(), reply);
     if message.content.is_empty() && !message.reasoning.is_empty() {
         aside("\n");
     }
     print("\n")?;
     let rate = first_token.filter(|_| tokens > 1).map(|start| (tokens - 1) as f64 / start.elapsed().as_secs_f64());
     let rate = rate.map(|rate| format!(" at {rate:.1}/s")).unwrap_or_default();
-    let remark = match ending {
+    let remark = match finish_reason {
         None => "; stopped",
         Some(FinishReason::Length) => "; cut off by --max-tokens or a full context",
         Some(_) => "",
     };
-    let (prompt, reply) = (counted(prompt_tokens, "token"), counted(tokens, "token"));
+    let (prompt, reply) = (counted(prompt.len(), "token"), counted(tokens, "token"));
     dimmed(&format!("prompt: {prompt}, {cached} cached; reply: {reply}{rate}{remark}\n"));
     Ok(message)
 }
 
-fn show(delta: &Delta, so_far: &Message) -> Outcome {
-    match delta {
-        Delta::Reasoning(text) => dimmed(text),
-        Delta::Content(text) => {
-            if so_far.content.is_empty() && !so_far.reasoning.is_empty() {
-                aside("\n\n");
+fn show(deltas: &[Delta], so_far: &Message) -> Outcome {
+    let mut is_in_reasoning = so_far.content.is_empty() && !so_far.reasoning.is_empty();
+    for delta in deltas {
+        match delta {
+            Delta::Reasoning(text) => {
+                is_in_reasoning = true;
+                dimmed(text);
             }
-            print(text)?;
+            Delta::Content(text) => {
+                if std::mem::take(&mut is_in_reasoning) {
+                    aside("\n\n");
+                }
+                print(text)?;
+            }
+            _ => {}
         }
-        _ => {}
     }
     Ok(())
 }
@@ -163,46 +144,6 @@ fn show(delta: &Delta, so_far: &Message) -> Outcome {
 fn dimmed(text: &str) {
     let is_plain = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) || !io::stderr().is_terminal();
     if is_plain { aside(text) } else { aside(&format!("\x1b[2m{text}\x1b[0m")) }
-}
-
-enum Event {
-    /// The reply has started. Holds the number of tokens that the prefix cache had.
-    Started(usize),
-    /// The reply has advanced. Also holds the number of tokens generated so far.
-    Progress(Progress, usize),
-}
-
-struct Turn<'a> {
-    writer: OutputProcessor<'a>,
-    events: Sender<dsc::Result<Event>>,
-    interruption: Interruption,
-}
-
-impl Turn<'_> {
-    fn send(&self, event: dsc::Result<Event>) {
-        self.events.send(event).expect("a turn is advanced only while its reply is shown");
-    }
-}
-
-impl Client for Turn<'_> {
-    fn start(&mut self, cached_tokens: usize) {
-        self.send(Ok(Event::Started(cached_tokens)));
-    }
-
-    fn choose(&mut self, logits: &[f32]) -> Option<u32> {
-        let (token, progress) = self.writer.advance(logits).map_err(|error| self.send(Err(error.into()))).ok()?;
-        let goes_on = progress.ending.is_none();
-        self.send(Ok(Event::Progress(progress, self.writer.tokens())));
-        goes_on.then_some(token)
-    }
-
-    fn fail(&mut self, error: dsc_runtime::Error) {
-        self.send(Err(error.into()));
-    }
-
-    fn is_gone(&self) -> bool {
-        self.interruption.has_come()
-    }
 }
 
 /// The user's messages, with editing and history if they come from a terminal.

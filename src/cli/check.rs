@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use dsc::check::{self, CheckError, Conclusion, Coverage, KernelReport, LayerReport, Stage, Trial};
-use dsc::{Instance, Options, Target, Workload};
+use dsc::{Options, Target, Workload};
+use dsc_driver::load::{self, Instance};
 use dsc_models::manifest::Count;
+use dsc_tools::check::{self, CheckError, Conclusion, Coverage, KernelReport, LayerReport, Stage, Trial};
+use dsc_tools::ensure_single_rank;
+use dsc_tools::simulator::start_sampled;
 use serde_json::{Value, json};
 
 use super::Outcome;
@@ -49,8 +52,8 @@ fn each_kernel(args: Args) -> Outcome {
     let depth = args.depth.map(|depth| depth as usize);
     let model = args.model.open_to_run(options(depth.map(check::context_for)))?;
     let (mut instance, mut spot_checker) = match args.sample {
-        true => model.start_sampled().map(|(instance, spot_checker)| (instance, Some(spot_checker)))?,
-        false => (model.start()?, None),
+        true => start_sampled(&model).map(|(instance, spot_checker)| (instance, Some(spot_checker)))?,
+        false => (load::start(&model)?, None),
     };
     let reports = check::check_with(spot_checker.as_mut(), depth, &mut instance.session, &mut show_kernel)?;
     if args.json {
@@ -64,12 +67,12 @@ fn each_kernel(args: Args) -> Outcome {
 fn accumulated(args: Args) -> Outcome {
     let (tokens, Layers { start, end }) = (args.tokens.get(), args.layers.unwrap_or_default());
     let model = args.model.open_to_run(Options { all_logits: true, ..options(Some(tokens)) })?;
-    model.ensure_single_rank("--accumulated")?;
+    ensure_single_rank(&model, "--accumulated")?;
     let count = model.layer_count()?;
     let layers = start.unwrap_or(0)..end.unwrap_or(count);
     check::ensure_layers(&layers, count)?;
 
-    let mut instance = model.start()?;
+    let mut instance = load::start(&model)?;
     let trial = Trial { layers, tokens, chunk: instance.compiled.prefill_chunk() };
     let growth = check::accumulated(&trial, &mut instance.session, &mut show_stage)?;
     let wrong = if let Conclusion::WrongKernel { kernel, .. } = &growth.conclusion { Some(kernel) } else { None };
@@ -98,7 +101,7 @@ fn accumulated(args: Args) -> Outcome {
 
 /// The model options for checking one sequence of so many tokens, if that is known.
 fn options(tokens: Option<usize>) -> Options {
-    let workload = tokens.map(|tokens| Workload { sequences: 1, tokens });
+    let workload = tokens.map_or(Workload::Interactive, |tokens| Workload::Fixed { sequences: 1, tokens });
     Options { overlap_random_weights: true, workload, ..Options::default() }
 }
 

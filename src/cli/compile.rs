@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use dsc::compile::{Stage, emit};
-use dsc::{Compiled, Model, Options};
+use dsc::Options;
 use dsc_abi::executable::Code;
+use dsc_driver::compile::{Stage, emit};
+use dsc_driver::load::{quantize_ahead, save_bundle};
+use dsc_driver::{Compiled, Model};
 use serde_json::json;
 
 use super::Outcome;
@@ -42,7 +44,7 @@ pub(super) fn main(args: Args) -> Outcome {
 
     let path = args.output.unwrap_or_else(|| default_output(&model));
     super::replace::only_an_artifact(&path, args.bundle)?;
-    let compiled = if args.bundle { model.save_bundle(&path)? } else { save(&model, &path)? };
+    let compiled = if args.bundle { save_bundle(&model, &path)? } else { save(&model, &path)? };
 
     let executable = compiled.executable();
     if args.json {
@@ -63,7 +65,7 @@ pub(super) fn main(args: Args) -> Outcome {
 
 fn save(model: &Model, path: &Path) -> dsc::Result<Compiled> {
     let compiled = model.define()?.compile(&model.options().notify)?;
-    model.quantize(compiled.definition())?;
+    quantize_ahead(model, compiled.definition())?;
     compiled.save(path).map(|()| compiled)
 }
 

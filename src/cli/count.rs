@@ -1,7 +1,7 @@
 //! `dsc count`: what each CUDA kernel reads and computes, as the simulator counts it.
 
 use dsc::Options;
-use dsc::count::{KernelCounts, Report};
+use dsc_tools::count::{KernelCounts, Report, count};
 use indicatif::DecimalBytes;
 
 use super::Outcome;
@@ -21,7 +21,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn main(args: Args) -> Outcome {
-    let report = args.model.open(Options::default())?.count()?;
+    let report = count(&args.model.open(Options::default())?)?;
     if args.json {
         return print_json(&serde_json::json!(report));
     }

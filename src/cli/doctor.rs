@@ -1,8 +1,9 @@
 //! `dsc doctor`: what this machine offers, what it lacks, and how to get that.
 
-use dsc::compile::CompileError;
-use dsc::{Isa, Notify, Options, Target};
+use dsc::{Isa, Notify, Options};
 use dsc_codegen::cuda::{Nvrtc, chip_for};
+use dsc_driver::choose_target;
+use dsc_driver::compile::CompileError;
 use dsc_runtime::cuda::{DeviceInfo, nccl_version, probe};
 use dsc_runtime::{available_memory, cpu_name};
 use indicatif::DecimalBytes;
@@ -106,7 +107,7 @@ fn mpi() -> Finding {
 
 fn default_target() -> Outcome<Finding> {
     // The findings before this one say why a GPU is unusable.
-    let target = Target::choose(None, &Notify::new(drop))?.to_string();
+    let target = choose_target(None, &Notify::new(drop))?.to_string();
     Ok(Finding { key: "default_target", rows: vec![row!["default target", target]], json: json!(target) })
 }
 

@@ -38,6 +38,13 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
         ],
     ),
     (
+        "batch",
+        &[
+            ("dsc batch --input requests.jsonl --output results.jsonl", "run it again to go on after Ctrl-C"),
+            ("dsc batch qwen3-8b --input in.jsonl --output out.jsonl --max-batch 32", "more requests at once"),
+        ],
+    ),
+    (
         "serve",
         &[
             ("dsc serve", "on port 8000, for this machine only"),

@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use dsc::explain::{HEADING, Profile, report};
 use dsc::{Error, Options};
+use dsc_tools::explain::{HEADING, Profile, report};
 use indicatif::DecimalBytes;
 
 use super::flags::ModelFlags;

@@ -1,8 +1,8 @@
 //! `dsc plan --fit`: whether a model fits some GPUs, and in which layout.
 
-use dsc::fit::{Arrangement, Machine, Rates};
 use dsc::settings::{Device, ExpertPlacement, WeightFormat};
 use dsc::{Error, Options, Settings};
+use dsc_tools::fit::{Arrangement, Machine, Rates, fit};
 use indicatif::DecimalBytes;
 use serde_json::json;
 
@@ -14,11 +14,13 @@ pub(super) fn main(model: ModelFlags, machine: &Machine, as_json: bool) -> Outco
     let settings = Settings { device: Some(Device::Cuda(Vec::new())), ..Settings::default() };
     let model = match model.try_open(Options { settings, ..Options::default() })? {
         // The user need not have given that flag.
-        Err(Error::Conflict { compiled, .. }) if compiled == "--target cpu" => Err(Error::FitNeedsCuda),
-        opened => opened,
-    }?;
+        Err(Error::Conflict { compiled, .. }) if compiled == "--target cpu" => {
+            return Err(dsc_tools::Error::FitNeedsCuda.into());
+        }
+        opened => opened?,
+    };
     let (name, is_q4) = (model.name().to_owned(), model.options().settings.weights == Some(WeightFormat::Q4));
-    let all = model.fit(machine)?;
+    let all = fit(model, machine)?;
     let best = all.first().filter(|best| best.fits);
     if as_json {
         return print_json(&json!({"fits": best.is_some(), "recommended": best, "layouts": all, "machine": machine}));

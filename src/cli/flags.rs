@@ -4,7 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::value_parser;
-use dsc::{Isa, Model, Options, Settings, TuningStore};
+use dsc::{Isa, Options, Settings, TuningStore};
+use dsc_driver::Model;
 use dsc_models::manifest::{Activations, CacheFormat, Count, Device, ExpertPlacement, WeightFormat};
 
 use super::{Failure, Outcome, ranks};
@@ -39,16 +40,19 @@ pub(super) struct ModelFlags {
     /// Short for --activations f32 --cache f32
     #[arg(long)]
     exact: bool,
-    /// Give the same bits whatever the batch, the chunking and the threads
+    /// Give the same bits whatever the batch, the chunking and the threads [default: true]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     invariant: Option<bool>,
+    /// Let last bits vary with the shape of a step, where that is faster
+    #[arg(long, overrides_with = "invariant")]
+    no_invariant: bool,
     /// A store of tuning results, or none [default: the one in the cache]
     #[arg(long, value_name = "FILE")]
     tuning: Option<PathBuf>,
     /// Tokens in one sequence [default: the model's own, up to 16384; serve: the most that fits]
     #[arg(long, value_name = "N")]
     max_context: Option<Count>,
-    /// Sequences in flight [default: 1; serve: 8]
+    /// Sequences in flight [default: 1; serve and batch: 8]
     #[arg(long, value_name = "N")]
     max_batch: Option<Count>,
     /// Prompt tokens in one step [default: 512]
@@ -98,6 +102,12 @@ impl ModelFlags {
         ranks::lead_or_follow(self.options(options)?, |options| open(self.model.as_deref(), options))
     }
 
+    /// Like [`Self::open_to_run`], for a command whose prompts repeat earlier ones. No other has a prefix cache.
+    pub(super) fn open_with_prefix_cache(self, options: Options) -> Outcome<Model> {
+        let options = Options { no_prefix_cache: false, ..self.options(options)? };
+        ranks::lead_or_follow(options, |options| open(self.model.as_deref(), options))
+    }
+
     fn options(&self, options: Options) -> Outcome<Options> {
         if self.exact && (self.activations == Some(Activations::Auto) || self.cache == Some(CacheFormat::Auto)) {
             return Err(Failure::Usage("--exact cannot be used with `--activations auto` or `--cache auto`"));
@@ -107,7 +117,7 @@ impl ModelFlags {
             weights: self.weights,
             activations: self.exact.then_some(Activations::F32).or(self.activations),
             cache: self.exact.then_some(CacheFormat::F32).or(self.cache),
-            invariant: self.invariant,
+            invariant: self.no_invariant.then_some(false).or(self.invariant),
             max_context: self.max_context,
             max_batch: self.max_batch,
             prefill_chunk: self.prefill_chunk,
@@ -127,6 +137,7 @@ impl ModelFlags {
             tuning: self.tuning.clone().map_or(TuningStore::Usual, |path| {
                 if path == Path::new("none") { TuningStore::None } else { TuningStore::File(path) }
             }),
+            no_prefix_cache: true,
             show_progress: true,
             ..options
         })

@@ -1,8 +1,9 @@
-//! The command line: one module for each command, over the library's facade.
+//! The command line: one module for each command, over the library, the driver and the tools.
 //!
 //! Results go to standard output, and all else to standard error. The exit status is 0 on success, 1 for a failure
 //! with a message, and 2 for wrong usage.
 
+mod batch;
 mod bench;
 mod cache;
 mod chat;
@@ -16,7 +17,6 @@ mod explain;
 mod fit;
 mod flags;
 mod interrupt;
-mod machine;
 mod models;
 mod output;
 mod perplexity;
@@ -25,6 +25,7 @@ mod prompt;
 mod ranks;
 mod replace;
 mod run;
+mod score;
 mod serve;
 mod tensors;
 mod tune;
@@ -55,6 +56,8 @@ enum Command {
     Chat(Box<chat::Args>),
     /// Serve a model over HTTP, in the APIs of OpenAI and Anthropic
     Serve(Box<serve::Args>),
+    /// Answer a file of requests, in the form of OpenAI's Batch API
+    Batch(Box<batch::Args>),
     /// Show a model's memory and kernels, without its weights
     Plan(plan::Args),
     /// Measure speed, and its share of this machine's limits
@@ -83,7 +86,13 @@ impl Command {
     fn needs_all_ranks(&self) -> bool {
         matches!(
             self,
-            Self::Run(_) | Self::Chat(_) | Self::Serve(_) | Self::Bench(_) | Self::Perplexity(_) | Self::Check(_)
+            Self::Run(_)
+                | Self::Chat(_)
+                | Self::Serve(_)
+                | Self::Batch(_)
+                | Self::Bench(_)
+                | Self::Perplexity(_)
+                | Self::Check(_)
         )
     }
 }
@@ -122,6 +131,7 @@ pub(crate) fn main() -> ExitCode {
         Command::Run(args) => run::main(*args),
         Command::Chat(args) => chat::main(*args),
         Command::Serve(args) => serve::main(*args),
+        Command::Batch(args) => batch::main(*args),
         Command::Plan(args) => plan::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Perplexity(args) => perplexity::main(args),

@@ -17,7 +17,7 @@ pub(super) struct Args {
 
 pub(super) fn main(args: Args) -> Outcome {
     let entry = |model: &Builtin| json!({"name": model.name, "source": model.source().to_string(), "description": model.description});
-    match (args.name.as_deref().map(dsc::find_builtin).transpose()?, args.json) {
+    match (args.name.as_deref().map(dsc_driver::find_builtin).transpose()?, args.json) {
         (Some(model), false) => print(model.text),
         (Some(model), true) => {
             let mut entry = entry(model);

@@ -3,14 +3,16 @@
 use std::path::PathBuf;
 
 use clap::value_parser;
-use dsc::Options;
-use dsc::perplexity::{Score, score};
+use dsc::{Engine, Options};
+use dsc_driver::load::load;
 use dsc_text::read_text_file;
+use dsc_tools::ensure_single_rank;
 use serde_json::json;
 
 use super::Outcome;
 use super::flags::ModelFlags;
 use super::output::{print, print_json, row, status, table};
+use super::score::{Score, score};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -34,10 +36,10 @@ pub(super) fn main(args: Args) -> Outcome {
     let model = args.model.open_to_run(Options { all_logits: true, ..Options::default() })?;
     let text = read_text_file(&args.file)?;
     if args.against_exact {
-        model.ensure_single_rank("--against-exact")?;
+        ensure_single_rank(&model, "--against-exact")?;
     }
-    let mut engine = model.load()?;
-    let mut reference = args.against_exact.then(|| model.into_exact()?.load()).transpose()?;
+    let mut engine = Engine::from(load(&model)?);
+    let mut reference = args.against_exact.then(|| load(&model.into_exact()?).map(Engine::from)).transpose()?;
 
     let window = (args.window as usize).min(engine.max_context());
     let mut progress =

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use dsc::fit::Machine;
-use dsc::{Compiled, Model, Options, Target};
+use dsc::{Options, Target};
 use dsc_abi::executable::{Code, CudaEstimate, Executable, Plan};
 use dsc_codegen::cuda;
+use dsc_driver::{Compiled, Model};
 use dsc_runtime::cuda::first_device;
 use dsc_runtime::{Footprint, available_memory};
+use dsc_tools::fit::Machine;
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
@@ -83,7 +84,7 @@ fn summary(model: &Model, compiled: &Compiled) -> String {
     let definition = compiled.definition();
     let (limits, weights, activations) =
         (compiled.limits(), definition.weight_format(), definition.activation_formats());
-    let invariant = if definition.compile_options().passes.invariant { ", invariant" } else { "" };
+    let invariant = if definition.compile_options().passes.invariant { "" } else { ", not invariant" };
     let layers = counted(definition.config().architecture().layers, "layer");
     let sequences = format!("{} of {}", counted(limits.max_batch, "sequence"), counted(limits.max_context, "token"));
     let mut rows = vec![

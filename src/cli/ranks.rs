@@ -6,7 +6,9 @@ use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
-use dsc::{Diagnostic, Launch, Model, Notify, Options, World};
+use dsc::{Diagnostic, Notify, Options, World};
+use dsc_driver::{Model, load};
+use dsc_runtime::Launch;
 
 use super::output::{complain, status};
 use super::{Failure, Outcome};
@@ -33,7 +35,7 @@ pub(super) fn lead_or_follow(options: Options, open: impl FnOnce(Options) -> dsc
     if world.rank() == 0 {
         return Ok(open(Options { world: Some(world), ..options })?);
     }
-    Model::follow(&world, || open(Options { notify: Notify::new(drop), show_progress: false, ..options }))?;
+    load::follow(&world, || open(Options { notify: Notify::new(drop), show_progress: false, ..options }))?;
     // Rank 0 has ended the job and given any reason, so a launcher that now ends this rank needs no explaining.
     // SAFETY: the default disposition is always valid.
     unsafe { libc::signal(libc::SIGTERM, libc::SIG_DFL) };

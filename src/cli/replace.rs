@@ -3,31 +3,42 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use dsc::{Error, Result};
 use dsc_runtime::Artifact;
 use serde::de::IgnoredAny;
 use tempfile::NamedTempFile;
 
 use super::interrupt;
 
+/// Why a file is not written over.
+#[derive(Debug, thiserror::Error, miette::Diagnostic)]
+pub(super) enum Refusal {
+    #[error("{} exists and is not {kind}", path.display())]
+    #[diagnostic(help("name another file, or remove this one first"))]
+    WouldReplace { path: PathBuf, kind: &'static str },
+
+    #[error("{} is a bundle, and may hold the only copy of its weights", path.display())]
+    #[diagnostic(help("add --bundle to keep them, or name another file with -o"))]
+    WouldLoseWeights { path: PathBuf },
+}
+
 /// Refuses to write an artifact over a file that is not one, or one with no weights over a bundle.
-pub(super) fn only_an_artifact(path: &Path, has_weights: bool) -> Result<()> {
+pub(super) fn only_an_artifact(path: &Path, has_weights: bool) -> Result<(), Refusal> {
     if !has_weights && Artifact::load_lasting(path).is_ok_and(|(_, weights)| weights.is_some()) {
-        return Err(Error::WouldLoseWeights { path: path.to_owned() });
+        return Err(Refusal::WouldLoseWeights { path: path.to_owned() });
     }
     let is_artifact = || path.extension().is_some_and(|end| end == "dsc") || Artifact::load_definition(path).is_ok();
     only(path, "an artifact", is_artifact)
 }
 
 /// Refuses to write over anything but a safetensors file all of whose tensors have names of this `kind`.
-pub(super) fn only_tensors(path: &Path, kind: &'static str, is_of_kind: fn(&str) -> bool) -> Result<()> {
+pub(super) fn only_tensors(path: &Path, kind: &'static str, is_of_kind: fn(&str) -> bool) -> Result<(), Refusal> {
     only(path, kind, || tensor_names(path).is_some_and(|names| names.iter().all(|name| is_of_kind(name))))
 }
 
 /// Refuses to write over anything but a text that starts with `heading`.
-pub(super) fn only_text_that_starts(path: &Path, kind: &'static str, heading: &str) -> Result<()> {
+pub(super) fn only_text_that_starts(path: &Path, kind: &'static str, heading: &str) -> Result<(), Refusal> {
     let mut start = vec![0; heading.len()];
     only(path, kind, || {
         File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == heading.as_bytes()
@@ -47,9 +58,9 @@ fn tensor_names(path: &Path) -> Option<Vec<String>> {
     Some(serde_json::from_reader::<_, BTreeMap<String, IgnoredAny>>(listing).ok()?.into_keys().collect())
 }
 
-fn only(path: &Path, kind: &'static str, is_of_kind: impl FnOnce() -> bool) -> Result<()> {
+fn only(path: &Path, kind: &'static str, is_of_kind: impl FnOnce() -> bool) -> Result<(), Refusal> {
     let has_contents = path.metadata().is_ok_and(|existing| existing.is_file() && existing.len() > 0);
-    if has_contents && !is_of_kind() { Err(Error::WouldReplace { path: path.to_owned(), kind }) } else { Ok(()) }
+    if has_contents && !is_of_kind() { Err(Refusal::WouldReplace { path: path.to_owned(), kind }) } else { Ok(()) }
 }
 
 /// A file to rename to `path` once it is whole. Ctrl-C removes it.

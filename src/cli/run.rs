@@ -4,9 +4,9 @@ use std::mem;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use dsc::{
-    Delta, Engine, FinishReason, Message, Options, Reply, Request, SamplingOptions, Sinks, ToolCall, is_simulator,
-};
+use dsc::{Delta, Engine, FinishReason, Message, Options, Reply, Request, SamplingOptions, Sinks, ToolCall};
+use dsc_driver::load::{load, load_for};
+use dsc_driver::{Compiled, is_simulator};
 use serde_json::{Value, json};
 
 use super::flags::ModelFlags;
@@ -61,9 +61,12 @@ pub(super) struct ReplyFlags {
     /// The same seed gives the same reply [default: a new one, which is printed]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// End the reply before this text; may be repeated
+    /// End the reply before this text in its answer; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// Let --stop count in reasoning and tool calls too, as it does when the prompt is not a chat
+    #[arg(long)]
+    stop_anywhere: bool,
     /// Go on past end tokens
     #[arg(long)]
     ignore_eos: bool,
@@ -71,9 +74,9 @@ pub(super) struct ReplyFlags {
 
 impl From<ReplyFlags> for Request {
     fn from(flags: ReplyFlags) -> Self {
-        let ReplyFlags { max_tokens, temperature, top_p, top_k, min_p, seed, stop, ignore_eos } = flags;
+        let ReplyFlags { max_tokens, temperature, top_p, top_k, min_p, seed, stop, stop_anywhere, ignore_eos } = flags;
         let sampling = SamplingOptions { temperature, top_k, top_p, min_p };
-        Self { max_tokens, sampling, seed, stop, ignore_eos, offers_tools: false }
+        Self { max_tokens, sampling, seed, stop, stop_anywhere, ignore_eos, ..Self::default() }
     }
 }
 
@@ -85,19 +88,23 @@ pub(super) fn main(args: Args) -> Outcome {
     let all_logits = logits_out.is_some() || layers_out.is_some();
     let model = args.model.open_to_run(Options { all_logits, ..Options::default() })?;
     let prompt = args.prompt.read()?;
-    let mut engine = match &prompt {
-        Prompt::Chat(conversation) => model.load_for(conversation)?,
-        Prompt::Ids(_) | Prompt::Raw(_) | Prompt::Text(_) => model.load()?,
+    let loaded = match &prompt {
+        Prompt::Chat(conversation) => load_for(&model, conversation)?,
+        Prompt::Ids(_) | Prompt::Raw(_) | Prompt::Text(_) => load(&model)?,
     };
+    let compiled = loaded.instance.compiled.clone();
+    let mut engine = Engine::from(loaded);
     let prompt_ids = prompt.encode(&engine)?;
-    let offers_tools = matches!(&prompt, Prompt::Chat(conversation) if conversation.offers_tools());
-    let request = Request { offers_tools, ..args.reply.into() };
+    let request = match (&prompt, Request::from(args.reply)) {
+        (Prompt::Chat(conversation), request) => request.with_tools_of(conversation),
+        (_, request) => Request { stop_anywhere: true, ..request },
+    };
     let has_text = engine.tokenizer().is_ok();
     let max_context = engine.max_context();
     let device = engine.device_name();
 
     let start = Instant::now();
-    let mut reply = generate(&mut engine, &prompt_ids, &request, &args.outputs)?;
+    let mut reply = generate(&mut engine, &compiled, &prompt_ids, &request, &args.outputs)?;
     let prefill = start.elapsed();
     if args.json {
         let text = reply.by_ref().collect::<dsc::Result<String>>()?;
@@ -136,11 +143,12 @@ pub(super) fn main(args: Args) -> Outcome {
 /// Reads the prompt, and writes the files that `outputs` name.
 fn generate<'a>(
     engine: &'a mut Engine,
+    compiled: &Compiled,
     prompt: &[u32],
     request: &Request,
     outputs: &OutputFlags,
-) -> dsc::Result<Reply<'a>> {
-    let (compiled, rows) = (engine.compiled(), prompt.len());
+) -> Outcome<Reply<'a>> {
+    let rows = prompt.len();
     let logits =
         outputs.logits_out.as_ref().map(|path| TensorFile::logits(path, rows, compiled.executable().vocabulary));
     let mut logits = logits.transpose()?;

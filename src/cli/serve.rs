@@ -1,4 +1,4 @@
-//! `dsc serve`: joins the HTTP server to the scheduler, which runs on this thread.
+//! `dsc serve`: joins the HTTP server to an engine, which runs on this thread.
 
 use std::env;
 use std::net::SocketAddr;
@@ -7,10 +7,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
-use dsc::{Instance, Options, Sharing};
+use dsc::{Options, Workload};
 use dsc_abi::PAGE_POSITIONS;
-use dsc_runtime::{Client, Load, Scheduler};
-use dsc_serve::{Job, Listener, Model, Server, Settings};
+use dsc_driver::load::{Instance, Loaded, load};
+use dsc_engine::Engine;
+use dsc_serve::{Listener, Model, Server, Settings};
 
 use super::flags::ModelFlags;
 use super::output::{counted, status};
@@ -57,29 +58,23 @@ pub(super) fn main(args: Args) -> Outcome {
             Some(key.ok_or(Failure::Usage("the API key must be printable ASCII, with no spaces, and not empty"))?)
         }
     };
-    let sharing = Some(Sharing::Requests { cache_tokens: args.cache_tokens });
-    let model = args.model.open_to_run(Options { sharing, ..Options::default() })?;
+    let workload = Workload::Server { cache_tokens: args.cache_tokens };
+    let model = args.model.open_with_prefix_cache(Options { workload, ..Options::default() })?;
     // A port that is taken is found out before a download.
     let listener = Listener::bind(&args.host, args.port)?;
     let address = listener.address();
     exposure(address, api_key.is_some()).into_iter().for_each(status);
 
-    let (instance, language) = model.load()?.into_parts()?;
-    let Instance { compiled, mut session } = instance;
+    let Loaded { instance: Instance { compiled, mut session }, text, .. } = load(&model)?;
+    text.tokenizer(model.name())?;
     session.warm_up()?;
     session.touch_caches();
     let (limits, device) = (compiled.limits(), session.device_name());
     let max_batch = limits.max_batch * compiled.definition().layout().dp;
-    let mut scheduler = Scheduler::new(session);
+    let (input, mut engine) = (text.input_processor(&session), Engine::new(session));
 
     let name = args.served_name.clone().unwrap_or_else(|| public_name(model.name()));
-    let served = Model {
-        name: name.clone(),
-        requires_name: args.served_name.is_some(),
-        // Requests borrow the tokenizer bundle on other threads until the process ends.
-        language: Box::leak(Box::new(language)),
-        max_context: limits.max_context,
-    };
+    let served = Model { name: name.clone(), requires_name: args.served_name.is_some(), input };
     let settings = Settings {
         api_key,
         max_batch,
@@ -88,25 +83,14 @@ pub(super) fn main(args: Args) -> Outcome {
         keep_alive: args.keep_alive,
     };
     let on_signal = || status("stopping once the requests in hand are answered; signal again to stop at once");
-    let server = Server::start(listener, served, settings, on_signal)?;
-    report(&server, scheduler.load());
+    let server = Server::start(listener, served, &engine, settings, on_signal)?;
     status(format_args!(
         "{name} on {device}: {} at a time, a context of {} tokens, a cache of {}\nlistening on http://{address}",
         counted(max_batch, "request"),
         limits.max_context,
-        scheduler.load().pages * PAGE_POSITIONS,
+        engine.load().pages * PAGE_POSITIONS,
     ));
-
-    while let Some(first) = server.wait() {
-        submit(&mut scheduler, first);
-        while !scheduler.is_idle() {
-            server.arrivals().for_each(|job| submit(&mut scheduler, job));
-            scheduler.advance();
-            report(&server, scheduler.load());
-            scheduler.session().check_ranks()?;
-        }
-    }
-    Ok(())
+    Ok(server.run(&mut engine, |error| status(format_args!("warning: a request failed: {error}")))?)
 }
 
 fn exposure(address: SocketAddr, has_key: bool) -> Option<String> {
@@ -115,39 +99,9 @@ fn exposure(address: SocketAddr, has_key: bool) -> Option<String> {
 }
 
 /// The model's name as clients see it. A path gives only its last part, as they need not learn where the files are.
-fn public_name(name: &str) -> String {
+pub(super) fn public_name(name: &str) -> String {
     let local = Path::new(name).canonicalize().ok();
     local.and_then(|path| Some(path.file_name()?.to_str()?.to_owned())).unwrap_or_else(|| name.to_owned())
-}
-
-fn submit(scheduler: &mut Scheduler<Remote>, job: Job) {
-    scheduler.submit(job.prompt().to_vec(), Remote(job));
-}
-
-fn report(server: &Server, load: Load) {
-    let Load { waiting, running, pages, free_pages, cached_pages, steps, preemptions } = load;
-    server.report(dsc_serve::Load { waiting, running, pages, free_pages, cached_pages, steps, preemptions });
-}
-
-struct Remote(Job);
-
-impl Client for Remote {
-    fn start(&mut self, cached_tokens: usize) {
-        self.0.start(cached_tokens);
-    }
-
-    fn choose(&mut self, logits: &[f32]) -> Option<u32> {
-        self.0.choose(logits)
-    }
-
-    fn fail(&mut self, error: dsc_runtime::Error) {
-        status(format_args!("warning: a request failed: {error}"));
-        self.0.fail(error);
-    }
-
-    fn is_gone(&self) -> bool {
-        self.0.is_gone()
-    }
 }
 
 fn parse_interval(text: &str) -> Result<Duration, &'static str> {

@@ -8,7 +8,7 @@ use dsc::{Error, Result};
 use dsc_checkpoint::{Dtype, Listing};
 use tempfile::NamedTempFile;
 
-use super::replace;
+use super::{Outcome, replace};
 
 const LOGITS: &str = "logits";
 const LAYER: &str = "layer.";
@@ -24,15 +24,15 @@ pub(super) struct TensorFile {
 }
 
 impl TensorFile {
-    pub(super) fn logits(path: &Path, rows: usize, vocabulary: usize) -> Result<Self> {
+    pub(super) fn logits(path: &Path, rows: usize, vocabulary: usize) -> Outcome<Self> {
         replace::only_tensors(path, "a file of logits", |name| name == LOGITS)?;
-        Self::create(path, rows, [(LOGITS.to_owned(), vec![vocabulary])]).map_err(failure(path))
+        Ok(Self::create(path, rows, [(LOGITS.to_owned(), vec![vocabulary])]).map_err(failure(path))?)
     }
 
-    pub(super) fn layers(path: &Path, rows: usize, shapes: Vec<Vec<usize>>) -> Result<Self> {
+    pub(super) fn layers(path: &Path, rows: usize, shapes: Vec<Vec<usize>>) -> Outcome<Self> {
         replace::only_tensors(path, "a file of layers", |name| name.starts_with(LAYER))?;
         let tensors = shapes.into_iter().enumerate().map(|(layer, shape)| (format!("{LAYER}{layer}"), shape));
-        Self::create(path, rows, tensors).map_err(failure(path))
+        Ok(Self::create(path, rows, tensors).map_err(failure(path))?)
     }
 
     /// Creates the file and writes its header. `tensors` are names, each with the shape of one row.

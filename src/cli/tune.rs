@@ -5,10 +5,13 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use dsc::tune::{Entry, Gain, Ranking, Sweep, Verdict, rank, tune};
-use dsc::{Error, Options, Target, is_simulator};
+use dsc::{Error, Options, Target};
+use dsc_driver::is_simulator;
+use dsc_driver::load::ensure_device;
 use dsc_models::manifest::Count;
 use dsc_runtime::cuda::device_name;
+use dsc_tools::ensure_single_rank;
+use dsc_tools::tune::{Entry, Gain, Ranking, Sweep, Verdict, rank, tune};
 use serde_json::json;
 
 use super::bench::NO_SPEED;
@@ -49,8 +52,8 @@ pub(super) fn main(args: Args) -> Outcome {
     let (budget, start) = (Duration::from_secs(args.budget.into()), Instant::now());
     let sweep =
         Sweep { budget, kernel: args.kernel, depth: args.depth.map(|depth| depth as usize), batch: args.batch.get() };
-    let model = args.model.open(Options { workload: Some(sweep.workload()), ..Options::default() })?;
-    model.ensure_single_rank("tuning")?;
+    let model = args.model.open(Options { workload: sweep.workload(), ..Options::default() })?;
+    ensure_single_rank(&model, "tuning")?;
     let mut csv = args.sweep_out.as_deref().map(Csv::create).transpose()?;
 
     let mut candidates = 0;
@@ -70,7 +73,7 @@ pub(super) fn main(args: Args) -> Outcome {
         candidates += entries.len();
         csv.as_mut().map_or(Ok(()), |csv| csv.write(&entries.iter().map(line).collect::<String>()))
     };
-    if let Err(problem) = model.ensure_device() {
+    if let Err(problem) = ensure_device(&model) {
         status(format_args!("nothing will be timed: {problem}"));
         return print_ranking(&rank(&model, &sweep, &mut progress)?, args.json);
     }
@@ -156,12 +159,13 @@ struct Csv<'a> {
 }
 
 impl<'a> Csv<'a> {
-    fn create(path: &'a Path) -> dsc::Result<Self> {
+    fn create(path: &'a Path) -> Outcome<Self> {
         replace::only_text_that_starts(path, "a sweep", HEADING)?;
         let file = File::options().create(true).append(true).open(path);
         let mut csv = Self { path, file: file.map_err(|cause| Error::Write { path: path.to_owned(), cause })? };
         let is_new = csv.file.metadata().is_ok_and(|file| file.len() == 0);
-        csv.write(if is_new { HEADING } else { "" }).map(|()| csv)
+        csv.write(if is_new { HEADING } else { "" })?;
+        Ok(csv)
     }
 
     fn write(&mut self, text: &str) -> dsc::Result<()> {

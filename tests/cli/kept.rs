@@ -2,9 +2,10 @@
 
 use std::fs;
 
-use dsc::compile::plan;
 use dsc::settings::WeightFormat;
-use dsc::{Definition, Isa, Model, Options, Settings, TuningStore};
+use dsc::{Isa, Options, Settings, TuningStore};
+use dsc_driver::compile::plan;
+use dsc_driver::{Definition, Model};
 use dsc_passes::Tuning;
 use serde_json::{Value, json};
 
@@ -68,7 +69,10 @@ fn the_keys_of_version_1_still_name_what_they_were_measured_for() {
 
         let [max_context, prefill_chunk] = ["256", "64"].map(|count| count.parse().ok());
         let device = "cpu".parse().ok();
-        let settings = Settings { device, weights: Some(weights), max_context, prefill_chunk, ..Settings::default() };
+        // These were measured for plans that are free to choose a form of attention.
+        let (weights_format, invariant) = (Some(weights), Some(false));
+        let settings =
+            Settings { device, weights: weights_format, invariant, max_context, prefill_chunk, ..Settings::default() };
         let options = Options { settings, isa: Some(Isa::Portable), tuning: TuningStore::None, ..Options::default() };
         let definition = Model::open(data(case), options).unwrap().define().unwrap();
         let [untuned, tuned] = [Tuning::NONE, &winners].map(|tuning| {

@@ -87,12 +87,14 @@ fn an_end_token_ends_the_reply_and_is_left_out() {
 #[test]
 fn a_stop_string_cuts_the_text() {
     let sandbox = Sandbox::with(&["llama"]);
-    let run = || sandbox.command("run llama --prompt Hello --max-tokens 30 --ignore-eos --json");
-    let whole = Done::of(&mut run()).json()["text"].as_str().unwrap().to_owned();
-    let stop = whole.chars().skip(5).find(char::is_ascii_alphabetic).unwrap();
-    let reply = Done::of(run().args(["--stop", "never said", "--stop", &stop.to_string()])).json();
-    assert_eq!(reply["text"], whole.split(stop).next().unwrap());
-    assert_eq!(reply["finish_reason"], "stop");
+    for prompt in ["Hello", "<think>hello --raw", "Hello --stop-anywhere"] {
+        let run = || sandbox.command(&format!("run llama --prompt {prompt} --max-tokens 30 --ignore-eos --json"));
+        let whole = Done::of(&mut run()).json()["text"].as_str().unwrap().to_owned();
+        let stop = whole.chars().skip(5).find(char::is_ascii_alphabetic).unwrap();
+        let reply = Done::of(run().args(["--stop", "never said", "--stop", &stop.to_string()])).json();
+        assert_eq!(reply["text"], whole.split(stop).next().unwrap(), "{prompt}");
+        assert_eq!(reply["finish_reason"], "stop");
+    }
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use dsc::compile::{CompileOptions, compile, numerics, plan};
 use dsc::{Isa, Settings, Target};
 use dsc_abi::executable::{Argument, CallId, Contents, Transfer};
 use dsc_abi::{Format, Limits, ParallelConfig, TokenDim};
+use dsc_driver::compile::{CompileOptions, compile, numerics, plan};
 use dsc_passes::{DebugInfo, Location};
 
 use crate::support::{DEFAULT, FAST, program, tiny};

@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::process::Command;
 use std::sync::Arc;
 
-use dsc::check::{CheckError, Conclusion, Stage, Trial, accumulated, check};
-use dsc::compile::{CompileOptions, Numerics, Passes, compile, plan};
 use dsc_abi::Limits;
 use dsc_abi::executable::{Code, CpuKernel, Executable};
+use dsc_driver::compile::{CompileOptions, Numerics, compile, plan};
 use dsc_ir::{Encoding, Format, Function, Inst, Op, Program, Real, Rounding, Select, Type};
+use dsc_passes::Passes;
 use dsc_runtime::{Artifact, Options, Session, Weights};
+use dsc_tools::check::{CheckError, Conclusion, Stage, Trial, accumulated, check};
 use serde_json::json;
 
 use crate::support::{DEFAULT, FAST, built_in_with, case_weights, data, program, session, tiny};

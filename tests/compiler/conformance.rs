@@ -5,13 +5,14 @@ use std::process::Command;
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Numerics, Passes, compile};
 use dsc_abi::Limits;
 use dsc_checkpoint::Checkpoint;
+use dsc_driver::compile::{CompileOptions, Numerics, compile};
 use dsc_ir::Format;
 use dsc_ir::interp::{self, Step};
 use dsc_kernels::Isa;
 use dsc_models::families::deepseek_v41::FOLDED_IDS;
+use dsc_passes::Passes;
 use dsc_runtime::{Options, Segment, Session, Weights};
 use serde_json::Value;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dsc::compile::compile;
+use dsc_driver::compile::compile;
 use dsc_ir::{Format, Map, ProgramBuilder, TokenDim};
 use dsc_runtime::{Segment, Weights};
 

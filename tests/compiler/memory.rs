@@ -1,9 +1,9 @@
 //! The arena, and sequences that share a step.
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Numerics, Passes, compile, plan};
 use dsc_abi::Limits;
-use dsc_passes::Plan;
+use dsc_driver::compile::{CompileOptions, Numerics, compile, plan};
+use dsc_passes::{Passes, Plan};
 use dsc_runtime::Segment;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;

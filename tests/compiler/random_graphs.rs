@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use dsc::compile::{CompileOptions, Passes, compile};
 use dsc_abi::Limits;
+use dsc_driver::compile::{CompileOptions, compile};
 use dsc_ir::Program;
-use dsc_passes::Target;
+use dsc_passes::{Passes, Target};
 use dsc_runtime::Weights;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -66,7 +66,7 @@ fn kernels_that_round_agree_with_the_interpreter_one_by_one() {
         );
         let executable = compile(&program, options).unwrap();
         let weights = Arc::new(Weights::random(&executable.weights, seed, Vec::new()).unwrap());
-        let checked = dsc::check::check(&mut session(executable, weights), &mut |_| {});
+        let checked = dsc_tools::check::check(&mut session(executable, weights), &mut |_| {});
         assert!(checked.as_ref().is_ok_and(|reports| !reports.is_empty()), "seed {seed}: {checked:?} in\n{program}");
     }
 }

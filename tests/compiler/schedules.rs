@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Numerics, Passes, compile};
+use dsc_driver::compile::{CompileOptions, Numerics, compile};
 use dsc_models::Config;
 use dsc_models::families::deepseek_v41::{DeepseekV41, LayerMode};
+use dsc_passes::Passes;
 use dsc_runtime::Weights;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};

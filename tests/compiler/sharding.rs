@@ -1,10 +1,10 @@
 //! What ranks hold and exchange, and what a GPU leaves to its host, at the real models' sizes.
 
-use dsc::compile::{CompileOptions, Experts, Passes, plan};
 use dsc::{Chips, Target};
 use dsc_abi::Limits;
+use dsc_driver::compile::{CompileOptions, plan};
 use dsc_ir::{Class, Collective, Op, ParallelConfig, Program};
-use dsc_passes::{Transfer, shard, undivided};
+use dsc_passes::{Experts, Passes, Transfer, shard, undivided};
 
 use crate::support::{DEFAULT, FAST, built_in, program};
 

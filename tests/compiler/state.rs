@@ -3,9 +3,10 @@
 use std::sync::LazyLock;
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Numerics, Passes, compile};
 use dsc_abi::Limits;
+use dsc_driver::compile::{CompileOptions, Numerics, compile};
 use dsc_ir::Format;
+use dsc_passes::Passes;
 use dsc_runtime::{Error, Options, Segment, SequenceId, Session};
 
 use crate::conformance::Case;

@@ -1,7 +1,7 @@
 //! What the passes make of DeepSeek-V4.1-Flash, with no weights.
 
-use dsc::compile::{CompileOptions, compile, plan};
 use dsc_abi::Limits;
+use dsc_driver::compile::{CompileOptions, compile, plan};
 use dsc_ir::{Op, Program, TokenDim};
 use dsc_passes::Kernel;
 use dsc_runtime::Footprint;

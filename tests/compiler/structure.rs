@@ -1,11 +1,11 @@
 //! What the rewrites make of real models, with no weights.
 
-use dsc::compile::{CompileOptions, Passes, compile, plan};
 use dsc_abi::Limits;
+use dsc_driver::compile::{CompileOptions, compile, plan};
 use dsc_ir::{Format, Map, Op, Program, ProgramBuilder, Tensor, TokenDim};
 use dsc_models::Formats;
 use dsc_models::blocks::{Scope, Stored, mean, rms_norm, silu};
-use dsc_passes::{InputRounding, Kernel, Planned, round_activations};
+use dsc_passes::{InputRounding, Kernel, Passes, Planned, round_activations};
 use serde_json::json;
 
 use crate::support::{DEFAULT, FAST, built_in, built_in_with, program, tiny};

@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::compile::{CompileOptions, Numerics, Passes};
 use dsc_abi::Limits;
 use dsc_abi::executable::Executable;
 use dsc_checkpoint::{Checkpoint, Dtype};
+use dsc_driver::compile::{CompileOptions, Numerics};
 use dsc_ir::{Format, Program};
 use dsc_models::families::deepseek_v41::FOLDED_IDS;
 use dsc_models::{Architecture, Config, Found, builtin};
+use dsc_passes::Passes;
 use dsc_runtime::{Options, Session, Weights};
 use dsc_text::Tokenizer;
 use serde_json::{Map, Value, json};
@@ -46,7 +47,7 @@ pub(crate) fn built_in_with(name: &str, changes: Value) -> Architecture {
 }
 
 pub(crate) fn program(architecture: &Architecture, numerics: Numerics) -> Program {
-    dsc::compile::program(architecture, numerics, &|_| None)
+    dsc_driver::compile::program(architecture, numerics, &|_| None)
 }
 
 /// With the formats that the case's checkpoint has.
@@ -57,7 +58,7 @@ pub(crate) fn case_program(case: &str, numerics: Numerics) -> Program {
         Dtype::Bf16 => Some(Found::Bf16),
         _ => None,
     };
-    dsc::compile::program(&tiny(case), numerics, &found)
+    dsc_driver::compile::program(&tiny(case), numerics, &found)
 }
 
 pub(crate) fn case_weights(case: &str, executable: &Executable) -> Arc<Weights> {

@@ -1,7 +1,7 @@
 //! Quantised weights, tuned schedules and invariant steps on the CPU.
 
 use dsc::Target;
-use dsc::compile::Numerics;
+use dsc_driver::compile::Numerics;
 use dsc_ir::{Encoding, Format};
 
 use crate::ragged::seeds;

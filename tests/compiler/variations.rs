@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use dsc::Target;
-use dsc::check::check;
-use dsc::compile::{CompileOptions, Passes, close_forms, compile, plan};
-use dsc::tune::neighbours;
 use dsc_abi::Limits;
+use dsc_driver::compile::{CompileOptions, close_forms, compile, plan};
 use dsc_ir::Program;
-use dsc_passes::Tuning;
+use dsc_passes::{Passes, Tuning};
 use dsc_runtime::{Options, Segment, Session, Weights};
+use dsc_tools::check::check;
+use dsc_tools::tune::neighbours;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;

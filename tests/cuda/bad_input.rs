@@ -72,3 +72,14 @@ fn too_little_device_memory_is_told_before_there_are_any_weights() {
     let small = ("DSC_CUDASIM_MEMORY", "24000000000");
     Sandbox::with(&[]).simulate(&line, &[small]).failed(&["31.4", "24.0", "weights", "caches", "arena"]);
 }
+
+#[test]
+fn a_batch_that_loses_its_gpu_leaves_the_rest_for_another_run() {
+    let sandbox = Sandbox::with(&["llama"]);
+    sandbox.write("in.jsonl", "{\"prompt\": [1], \"max_tokens\": 2, \"ignore_eos\": true}\n".repeat(6));
+    let line = format!("batch {SMALL} --target cuda --max-batch 1 --input in.jsonl --output out.jsonl");
+    sandbox.simulate(&line, &[("DSC_CUDASIM_FAIL_AT", "70")]).failed(&["CUDA"]);
+    sandbox.simulate(&line, &[]).succeeded();
+    let results = String::from_utf8(sandbox.read("out.jsonl")).unwrap();
+    assert_eq!(results.matches("\"status_code\":200").count(), 6, "{results}");
+}

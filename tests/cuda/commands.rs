@@ -2,8 +2,8 @@
 
 use std::process::{Command, Stdio};
 
-use dsc::is_simulator;
 use dsc_abi::executable::Code;
+use dsc_driver::is_simulator;
 use dsc_runtime::Artifact;
 use serde_json::Value;
 

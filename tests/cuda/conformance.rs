@@ -4,11 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use dsc::compile::{CompileOptions, Numerics, Passes, compile};
 use dsc::{Chips, Target};
 use dsc_abi::executable::Call;
 use dsc_abi::{Limits, TokenDim};
+use dsc_driver::compile::{CompileOptions, Numerics, compile};
 use dsc_ir::Format;
+use dsc_passes::Passes;
 use dsc_runtime::Segment;
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
@@ -114,7 +115,7 @@ fn each_kernel_agrees_with_the_interpreter_in_the_default_numerics() {
         let line = format!("check {model} --target cuda --max-context 256 --prefill-chunk 40 --json");
         let report = sandbox.simulate(&line, &[]).json();
         assert!(report["kernels"].as_array().unwrap().len() > 10, "{report}");
-        assert!(dsc::is_simulator(report["device"].as_str().unwrap()), "{report}");
+        assert!(dsc_driver::is_simulator(report["device"].as_str().unwrap()), "{report}");
     }
 }
 

@@ -1,10 +1,22 @@
-//! What a decode step costs the host.
+//! What a decode step costs the host, and what its guesses leave behind.
 
-use dsc::compile::{CompileOptions, Numerics, Passes, compile};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::thread;
+use std::time::Duration;
+
 use dsc_abi::{Limits, PAGE_POSITIONS};
+use dsc_driver::compile::{CompileOptions, Numerics, compile};
+use dsc_driver::load::{Loaded, load};
+use dsc_engine::Engine;
+use dsc_passes::Passes;
 use dsc_runtime::{Sampling, Segment};
+use dsc_serve::{Listener, Model, Server, Settings};
 use libloading::Library;
+use serde_json::{Value, json};
 
+use crate::rollback::assert_rollback_changes_nothing;
+use crate::sandbox::Sandbox;
 use crate::simulator::{driver, isolated, sm_90};
 use crate::support::{case_weights, program, session, tiny};
 
@@ -49,10 +61,11 @@ fn a_decode_step_is_one_graph_launch_that_moves_only_token_ids() {
         let mut token = 5;
         // The end of the page is crossed while sampling.
         for temperature in [0.0, 0.8] {
-            let sampling = Sampling { temperature, top_k: 40, top_p: 0.9, min_p: 0.0, seed: 1 };
+            let sampling = [Sampling { temperature, top_k: 40, top_p: 0.9, seed: 1, ..Sampling::default() }];
             let mut step = || {
                 token =
-                    session.step_sampling(&[Segment { sequence, tokens: &[token], outputs: 1 }], &sampling).unwrap()[0];
+                    session.step_sampling(&[Segment { sequence, tokens: &[token], outputs: 1 }], &sampling).unwrap()[0]
+                        .token;
                 Counters::now()
             };
             // The first step of its kind may send the settings.
@@ -68,5 +81,56 @@ fn a_decode_step_is_one_graph_launch_that_moves_only_token_ids() {
             }
         }
         assert!(session.length(sequence) > PAGE_POSITIONS + 1);
+    });
+}
+
+#[test]
+fn a_server_copies_no_logits_to_the_host() {
+    isolated("decode::a_server_copies_no_logits_to_the_host", || {
+        let sandbox = Sandbox::with(&["llama"]);
+        sandbox
+            .simulate("compile llama --target cuda --max-context 128 --max-batch 2 --prefill-chunk 2", &[])
+            .succeeded();
+        let model = dsc_driver::Model::open(sandbox.path("llama.dsc"), Default::default()).unwrap();
+        let Loaded { name, instance, text } = load(&model).unwrap();
+        let (input, mut engine) = (text.input_processor(&instance.session), Engine::new(instance.session));
+        let (listener, row_bytes) = (Listener::bind("127.0.0.1", 0).unwrap(), 4 * input.vocabulary() as u64);
+        let (address, keep_alive) = (listener.address(), Duration::from_secs(100));
+        let settings = Settings { api_key: None, max_batch: 2, max_queue: 0, max_body_bytes: 1 << 16, keep_alive };
+        let server =
+            Server::start(listener, Model { name, requires_name: false, input }, &engine, settings, || {}).unwrap();
+
+        let client = thread::spawn(move || {
+            let body = json!({
+                "messages": [{"role": "user", "content": "Hi"}], "n": 2, "max_tokens": 5, "seed": 1,
+                "temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01,
+                "repetition_penalty": 1.1, "frequency_penalty": 0.5, "logit_bias": {"7": 2},
+                "response_format": {"type": "json_object"}, "logprobs": true, "top_logprobs": 3,
+            })
+            .to_string();
+            let (mut socket, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+            write!(socket, "POST /v1/chat/completions HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+                .unwrap();
+            socket.read_to_string(&mut response).unwrap();
+            // SAFETY: this takes no memory, and the server handles the signal by stopping.
+            unsafe { libc::raise(libc::SIGTERM) };
+            response
+        });
+        let before = Counters::now();
+        server.run(&mut engine, |error| panic!("{error}")).unwrap();
+        let (response, after) = (client.join().unwrap(), Counters::now());
+        let response: Value = serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap();
+        let tokens = response["usage"]["completion_tokens"].as_u64().unwrap();
+        assert!(response["choices"][1]["message"]["content"].as_str().unwrap().starts_with('{'), "{response}");
+        // Each token brings its id and room for twenty rivals, which is far less than even this model's row of logits.
+        let each = (after.bytes_from_device - before.bytes_from_device) / tokens;
+        assert!(each <= 172 && 8 * each < row_bytes, "{each} bytes for each token");
+    });
+}
+
+#[test]
+fn wrong_guesses_leave_the_logits_of_plain_decoding() {
+    isolated("decode::wrong_guesses_leave_the_logits_of_plain_decoding", || {
+        assert_rollback_changes_nothing("v4", sm_90(), [54, 72], &[0]);
     });
 }

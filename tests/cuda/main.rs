@@ -19,6 +19,8 @@ mod cases;
 mod generate;
 #[path = "../compiler/ragged.rs"]
 mod ragged;
+#[path = "../compiler/rollback.rs"]
+mod rollback;
 #[path = "../cli/sandbox.rs"]
 #[expect(dead_code, reason = "the tests of the command line use the rest")]
 mod sandbox;

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use dsc::compile::{CompileOptions, Passes, compile};
 use dsc::{Chips, Target};
 use dsc_abi::Limits;
+use dsc_driver::compile::{CompileOptions, compile};
 use dsc_ir::interp::{Segment, Step};
 use dsc_ir::{
     BlockFloat, Code, Format, Map, Op, Pool, Program, ProgramBuilder, Reduction, Scale, Select, TokenDim, View,
     WeightRef,
 };
+use dsc_passes::Passes;
 use dsc_runtime::Weights;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use dsc::check::{CheckError, check_with, stand_in};
-use dsc::compile::{CompileOptions, Passes, plan};
 use dsc_abi::Limits;
 use dsc_abi::executable::{self};
 use dsc_codegen::cuda::{Generated, Nvrtc, generate};
+use dsc_driver::compile::{CompileOptions, plan};
 use dsc_ir::{BlockFloat, Code, Format, ProgramBuilder, Retention, Scale, TokenDim, WeightRef};
+use dsc_passes::Passes;
 use dsc_runtime::Weights;
-use dsc_runtime::cuda::SpotChecker;
+use dsc_tools::check::{CheckError, check_with, stand_in};
 
 use crate::sandbox::Sandbox;
 use crate::simulator::{isolated, sm_90};
@@ -20,7 +20,7 @@ fn the_command_compares_part_of_each_kernel_and_needs_the_simulator() {
     let sandbox = Sandbox::with(&["v2-lite"]);
     let line = "check v2-lite --sample --max-context 128 --prefill-chunk 16 --json --target";
     let report = sandbox.simulate(&format!("{line} cuda"), &[]).json();
-    assert!(dsc::is_simulator(report["device"].as_str().unwrap()), "{report}");
+    assert!(dsc_driver::is_simulator(report["device"].as_str().unwrap()), "{report}");
     let counts =
         |kernel: &serde_json::Value| ["compared", "numbers"].map(|key| kernel["sample"][key].as_u64().unwrap());
     let counts: Vec<[u64; 2]> = report["kernels"].as_array().unwrap().iter().map(counts).collect();
@@ -61,7 +61,7 @@ fn a_planted_fault_is_named() {
             units[0] = units[0].replace(right, wrong);
             let executable::Code::Cuda(code) = &mut executable.code else { unreachable!() };
             code.chips = Nvrtc::find().unwrap().cubins(&units, &[90]).unwrap();
-            let mut spot_checker = SpotChecker::new(Arc::new(executable), &session).unwrap();
+            let mut spot_checker = session.spot_checker(Arc::new(executable)).unwrap();
             match check_with(Some(&mut spot_checker), None, &mut session, &mut |_| {}) {
                 Ok(_) => "passed".to_owned(),
                 Err(CheckError::Differs(report)) => format!("{} differs", report.kernel),

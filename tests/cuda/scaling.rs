@@ -1,6 +1,7 @@
 //! Several GPUs in one process, and a GPU whose experts are on its host.
 
-use dsc::{Model, Options};
+use dsc::Options;
+use dsc_driver::{Model, load};
 use dsc_runtime::Segment;
 
 use crate::cases::assert_close;
@@ -22,8 +23,8 @@ fn four_gpus_conform_with_both_groups_busy_and_fail_together() {
 
         let case: serde_json::Value = serde_json::from_slice(&sandbox.read("v2-lite/case.json")).unwrap();
         let prompt: Vec<u32> = serde_json::from_value(case["prompt_ids"].clone()).unwrap();
-        let mut session =
-            Model::open(sandbox.path("v2-lite.dsc"), Options::default()).unwrap().start().unwrap().session;
+        let model = Model::open(sandbox.path("v2-lite.dsc"), Options { no_prefix_cache: true, ..Options::default() });
+        let mut session = load::start(&model.unwrap()).unwrap().session;
         let segments = [(1, 11), (0, 3)].map(|(group, len)| Segment {
             sequence: session.open_in(group).unwrap(),
             tokens: &prompt[..len],

@@ -1,6 +1,6 @@
 //! Quantised weights, tuning and invariant steps on the simulator.
 
-use dsc::compile::Numerics;
+use dsc_driver::compile::Numerics;
 use dsc_ir::Encoding;
 
 use crate::commands::NO_DRIVER;

@@ -4,7 +4,8 @@ use std::env;
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use dsc::{Launch, World};
+use dsc::World;
+use dsc_runtime::Launch;
 
 use crate::sandbox::{Done, Sandbox};
 

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use dsc::settings::{Activations, CacheFormat, Count, Device};
-use dsc::{Model, Options, Settings, World};
+use dsc::{Options, Settings, World};
+use dsc_driver::{Model, load};
 use dsc_runtime::{Segment, SequenceId, Session};
 
 use crate::cases::assert_close;
@@ -19,10 +20,11 @@ fn count(number: usize) -> Option<Count> {
 
 /// Rank 0 gets its session, and the others nothing once they have followed it.
 fn start(model: &Path, world: Option<&World>, options: Options) -> Option<Session> {
-    let open = |world| Model::open(model, Options { world, threads: 1.try_into().ok(), ..options });
+    let open =
+        |world| Model::open(model, Options { world, threads: 1.try_into().ok(), no_prefix_cache: true, ..options });
     match world.filter(|world| world.rank() > 0) {
-        Some(world) => Model::follow(world, || open(None)).map(|()| None).unwrap(),
-        None => Some(open(world.cloned()).unwrap().start().unwrap().session),
+        Some(world) => load::follow(world, || open(None)).map(|()| None).unwrap(),
+        None => Some(load::start(&open(world.cloned()).unwrap()).unwrap().session),
     }
 }
 

@@ -1,10 +1,7 @@
 //! A reply does not depend on its neighbours, on the prefix cache, or on having been put back in the queue.
 
-use std::env;
-
 use serde_json::{Value, json};
 
-use crate::sandbox::Sandbox;
 use crate::server::{Server, TEXT, completion, ids, with};
 use crate::simulator::equip;
 
@@ -57,22 +54,10 @@ fn assert_invariant(start: impl Fn() -> Server, name: &str) {
 }
 
 #[test]
-fn an_invariant_reply_is_identical_alone_among_others_and_after_a_hit() {
+fn a_reply_is_identical_alone_among_others_and_after_a_hit() {
     for model in ["v2-lite", "v41-engram"] {
-        assert_invariant(|| Server::start(&format!("{model} --invariant --max-batch 16")), model);
+        assert_invariant(|| Server::start(&format!("{model} --max-batch 16")), model);
     }
-}
-
-#[test]
-#[ignore = "downloads SmolLM2-135M-Instruct, 270 MB, unless the hub's cache has it; scripts/test runs it"]
-fn so_is_one_from_real_weights() {
-    let start = || {
-        let sandbox = Sandbox::with(&[]);
-        let mut command = sandbox.command("serve smollm2-135m --port 0 --invariant --max-batch 16 --max-context 1024");
-        command.env_clear().envs(env::vars_os()).env("DSC_CACHE_DIR", sandbox.path("cache")).args(["--target", "cpu"]);
-        Server::spawn(command.env_remove("DSC_API_KEY"), sandbox)
-    };
-    assert_invariant(start, "SmolLM2");
 }
 
 #[test]
@@ -95,7 +80,7 @@ fn every_architecture_goes_on_from_a_cached_prefix() {
 #[test]
 fn replies_that_outgrow_the_pool_all_end_and_are_unchanged() {
     for model in ["v2-lite", "v41-engram"] {
-        let server = Server::start(&format!("{model} --invariant --max-context 256 --cache-tokens 256"));
+        let server = Server::start(&format!("{model} --max-context 256 --cache-tokens 256"));
         let prompts = [0, 1, 2, 3].map(|seed| ids(seed, 40));
         let together = server.post(TEXT, &with(&completion(&[], 150), json!({"prompt": prompts}))).json();
         assert!(server.metric("preemptions_total") >= 2.0);

@@ -1,11 +1,13 @@
-//! `dsc serve` and `dsc chat`, through the binary, on the miniature checkpoints. Servers listen only on loopback.
+//! `dsc serve`, `dsc batch` and `dsc chat`, through the binary, on the miniature checkpoints. Servers listen only on loopback.
 
 mod agents;
+mod batch;
 mod batching;
 mod chat;
 mod lifetime;
 mod protocols;
 mod refusals;
+mod sameness;
 mod server;
 mod soak;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::files::{bad_field, one_or_many, parse_json, read_text_file};
-use crate::{Error, Thinking};
+use crate::{Error, Thinking, ToolRule};
 
 /// The roles that a message may have. Templates silently drop messages of other roles, so those are refused.
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "latest_reminder"];
@@ -71,6 +71,16 @@ impl Conversation {
     /// Whether the model has tools to call.
     pub fn offers_tools(&self) -> bool {
         !self.tools.is_empty()
+    }
+
+    /// What the calls of each tool are held to.
+    pub fn tool_rules(&self) -> Vec<ToolRule> {
+        let rule = |tool: &Value| {
+            let function = tool.get("function").unwrap_or(tool);
+            let parameters = function.get("parameters").cloned().unwrap_or(json!({"type": "object", "properties": {}}));
+            Some(ToolRule { name: function["name"].as_str()?.into(), parameters, strict: function["strict"] == true })
+        };
+        self.tools.iter().filter_map(rule).collect()
     }
 
     pub(crate) fn uses_tools(&self) -> bool {

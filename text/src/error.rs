@@ -118,12 +118,4 @@ pub enum Error {
     #[error("{name} is {found}")]
     #[diagnostic(help("it must be {expected}"))]
     Setting { name: &'static str, found: f32, expected: &'static str },
-
-    #[error("the model gave the logit {value} for token {id}")]
-    #[diagnostic(help("the weights may be damaged, or a value overflowed; try --exact, then `dsc check`"))]
-    NonFiniteLogit { id: usize, value: f32 },
-
-    #[error("the sampler got {found} logits for a vocabulary of {vocab}")]
-    #[diagnostic(help("pass one logit for each token of a vocabulary that is not empty"))]
-    LogitCount { found: usize, vocab: usize },
 }

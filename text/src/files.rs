@@ -105,7 +105,7 @@ pub fn excerpt(value: Option<&Value>) -> String {
 }
 
 /// One of a checkpoint's small JSON files. An absent file has no keys, and a null counts as an absent key.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct ConfigFile {
     pub(crate) path: PathBuf,
     root: Value,

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::files::{ConfigFile, one_or_many};
-use crate::{Error, SamplingSettings, Tokenizer};
+use crate::{Error, Tokenizer};
 
 /// Keys by which transformers would sample other tokens than we do, each with the value that turns it off.
 const UNSUPPORTED_KEYS: [(&str, f64); 8] = [
@@ -34,8 +34,40 @@ pub struct SamplingOptions {
     pub min_p: Option<f32>,
 }
 
+/// How to sample, with every default filled in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SamplingSettings {
+    /// Divides the logits. 0 is greedy, with ties going to the lower id.
+    pub temperature: f32,
+    /// Keeps this many of the best tokens. 0 keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest best tokens whose probabilities add up to this. 1 keeps all.
+    pub top_p: f32,
+    /// Keeps the tokens that are at least this fraction as likely as the best. 0 keeps all.
+    pub min_p: f32,
+}
+
+impl SamplingSettings {
+    /// Greedy sampling, which always takes the best token.
+    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0 };
+
+    /// Whether the temperature is 0, so that the seed plays no part.
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0
+    }
+
+    fn validate(&self) -> Result<(), Error> {
+        let Self { temperature, top_p, min_p, .. } = *self;
+        let check =
+            |name, found, valid: bool, expected| valid.then_some(()).ok_or(Error::Setting { name, found, expected });
+        check("temperature", temperature, (0.0..f32::INFINITY).contains(&temperature), "finite and 0 or more")?;
+        check("top_p", top_p, top_p > 0.0 && top_p <= 1.0, "above 0 and at most 1")?;
+        check("min_p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1")
+    }
+}
+
 /// A checkpoint's end tokens and sampling defaults. The default value has no end tokens and is greedy.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct GenerationConfig {
     end_tokens: Vec<u32>,
     file: ConfigFile,

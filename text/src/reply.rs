@@ -1,5 +1,6 @@
 //! Turns generated ids into text as they arrive.
 
+mod anywhere;
 mod calls;
 mod detokenizer;
 mod message;
@@ -7,79 +8,96 @@ mod parser;
 mod splitter;
 mod stops;
 
+use self::anywhere::HeldTokens;
 use self::detokenizer::Detokenizer;
 pub use self::message::{Delta, Message, ToolCall};
 pub(crate) use self::parser::Marker;
 use self::splitter::Splitter;
-pub(crate) use self::splitter::Stage;
-use self::stops::Passed;
-pub(crate) use self::stops::StopFilter;
+pub use self::splitter::Stage;
+use self::stops::StopFilter;
 use crate::tools::ToolFormat;
 use crate::{Error, Tokenizer};
 
 /// One reply, piece by piece.
 ///
 /// The pieces' texts concatenate to [`Tokenizer::decode`] of all the ids, cut before the first stop string to be
-/// completed. Text is held back while it may yet turn out to be part of a character or of a stop string. The pieces'
-/// deltas add up to the [`Message`] that this text holds, and are whole only after [`finish`](Self::finish).
+/// completed in the content. Text is held back while it may yet turn out to be part of a character or of a stop string.
+/// The pieces' deltas add up to the [`Message`] that this text holds, and are whole only after
+/// [`finish`](Self::finish).
 #[derive(Debug)]
-pub struct ReplyStream<'a> {
-    detokenizer: Detokenizer<'a>,
+pub struct ReplyStream {
+    detokenizer: Detokenizer,
     stops: StopFilter,
     splitter: Splitter,
+    /// Present if stop strings count in all of the text.
+    held: Option<HeldTokens>,
 }
 
 /// The part of a reply that one more token has made final.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Piece {
     /// The text, including any markup. It may be empty.
     pub text: String,
     /// The additions to the message. They lag behind `text` while it may yet turn out to be markup.
     pub deltas: Vec<Delta>,
-    /// A stop string has ended the reply, and no more text will come.
-    pub stopped: bool,
+    /// The stop string that has just ended the reply, after which no more text will come.
+    pub stop: Option<String>,
 }
 
-impl<'a> ReplyStream<'a> {
+impl ReplyStream {
     /// Starts a reply to `prompt` that ends before any of `stops`, none of which may be empty.
     ///
     /// It reads tool calls if the model marks them with control tokens, which cannot be mistaken.
-    pub fn new(tokenizer: &'a Tokenizer, prompt: &[u32], stops: &[String]) -> Result<Self, Error> {
+    pub fn new(tokenizer: &Tokenizer, prompt: &[u32], stops: &[String]) -> Result<Self, Error> {
         Self::reading_calls(tokenizer, prompt, stops, !tokenizer.tool_format().is_some_and(ToolFormat::is_json))
     }
 
     /// Like [`Self::new`], for a caller who knows whether the prompt offers tools.
     pub fn reading_calls(
-        tokenizer: &'a Tokenizer,
+        tokenizer: &Tokenizer,
         prompt: &[u32],
         stops: &[String],
         reads_calls: bool,
     ) -> Result<Self, Error> {
         let format = tokenizer.tool_format().filter(|_| reads_calls);
-        let (stops, splitter) = (StopFilter::new(stops)?, Splitter::new(tokenizer, prompt, format)?);
-        Ok(Self { detokenizer: Detokenizer::new(tokenizer), stops, splitter })
+        Self::with(Splitter::new(tokenizer, prompt, format)?, stops)
     }
 
-    /// The part of the reply that the next token falls in, if no stop string holds text back.
-    pub(crate) fn stage(&self) -> Stage {
+    /// Like [`Self::new`], but all of the text is content, markup included.
+    pub fn verbatim(stops: &[String]) -> Result<Self, Error> {
+        Self::with(Splitter::verbatim(), stops)
+    }
+
+    fn with(splitter: Splitter, stops: &[String]) -> Result<Self, Error> {
+        Ok(Self { detokenizer: Detokenizer::default(), stops: StopFilter::new(stops)?, splitter, held: None })
+    }
+
+    /// Makes stop strings count in reasoning, tool calls and markup too.
+    pub fn stopping_anywhere(self) -> Self {
+        Self { held: Some(HeldTokens::default()), ..self }
+    }
+
+    /// The part of the reply that the next token falls in.
+    pub fn stage(&self) -> Stage {
         self.splitter.stage()
     }
 
     /// Adds a token. Special tokens, and ids that the tokenizer lacks, have no text.
-    pub fn push(&mut self, id: u32) -> Result<Piece, Error> {
-        let decoded = self.detokenizer.push(id)?;
-        self.splitter.push_token(id, &decoded);
-        let Passed { text, stopped } = self.stops.push(&decoded);
-        Ok(Piece { deltas: self.splitter.release(text.len()), text, stopped })
+    pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> Result<Piece, Error> {
+        let (text, before) = (self.detokenizer.push(tokenizer, id)?, self.stage());
+        if let Some(held) = &mut self.held {
+            return Ok(held.push(id, text, &self.stops, &mut self.splitter));
+        }
+        let deltas = self.splitter.push_token(id, &text);
+        Ok(self.stops.push(&text, [before, self.splitter.stage()].contains(&Stage::Reasoning), deltas))
     }
 
     /// Gives out what was held back. An unfinished character becomes U+FFFD.
-    pub fn finish(mut self) -> Result<Piece, Error> {
-        let decoded = self.detokenizer.finish()?;
-        self.splitter.push_text(&decoded);
-        let Passed { text, stopped } = self.stops.finish(&decoded);
-        let mut deltas = self.splitter.release(text.len());
-        deltas.extend(self.splitter.finish());
-        Ok(Piece { text, deltas, stopped })
+    pub fn finish(self, tokenizer: &Tokenizer) -> Result<Piece, Error> {
+        let text = self.detokenizer.finish(tokenizer)?;
+        Ok(match self.held {
+            Some(held) => held.finish(&text, &self.stops, self.splitter),
+            None => self.stops.finish(&text, self.splitter.finish(&text)),
+        })
     }
 }

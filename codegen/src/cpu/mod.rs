@@ -41,6 +41,7 @@ pub fn target() -> Target {
         spreads: false,
         row_kernel_rows: 8,
         attention_parts: 8,
+        invariant_attention_parts: 4,
         page_positions: PAGE_POSITIONS,
         block_rows: 256,
         tile_columns: [32, 64],

@@ -78,6 +78,7 @@ pub fn target() -> Target {
         spreads: true,
         row_kernel_rows: 1,
         attention_parts: 32,
+        invariant_attention_parts: 1,
         page_positions: PAGE_POSITIONS,
         block_rows: 128,
         tile_columns: [64, 128],

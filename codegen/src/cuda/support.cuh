@@ -1,10 +1,10 @@
 // What the runtime launches by name after a step's last kernel: the sampling of tokens, and the advance of the tables.
 //
-// One block serves one row of logits. The filters apply in the order temperature, top-k, top-p, min-p. Nothing is
-// sorted: each filter finds the rank of its last token by narrowing a histogram. All sums are of integers, so the
-// result does not depend on the order in which threads arrive.
+// One block serves one row of logits. It gives the token and the log-probabilities that the runtime's `Sampling`
+// defines. Nothing is sorted: each filter finds the rank of its last token by narrowing a histogram. All sums are of
+// integers, so the result does not depend on the order in which threads arrive.
 
-namespace choice {
+namespace sampling {
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -13,15 +13,19 @@ typedef unsigned long long u64;
 // warp.
 constexpr u32 THREADS = 1024;
 constexpr int BUCKET_BITS = 10;
-constexpr u32 LOADS_IN_FLIGHT = 8;
+// More would spill, since a block of this size leaves each thread 64 registers.
+constexpr u32 LOADS_IN_FLIGHT = 4;
 
 // The mass of the best token, 2^40. The masses of 2^23 tokens fit in a sum.
 constexpr float UNIT_MASS = 1099511627776.0f;
 // Tokens less likely than the best by this factor, as a logarithm, have no mass.
 constexpr float NEGLIGIBLE_LOG_WEIGHT = -29.0f;
 
-// Stands for the token of a row that holds an infinity or a NaN.
-constexpr u32 NO_TOKEN = 0xffffffffu;
+constexpr float LARGEST = 3.402823466e38f;
+constexpr u32 MAX_TOP_LOGPROBS = 20;
+
+// Stands for a setting that is absent, and for the token of a row that holds an infinity or a NaN.
+constexpr u32 NONE = 0xffffffffu;
 
 struct Settings {
     u64 seed;
@@ -29,6 +33,26 @@ struct Settings {
     u32 top_k;          // 0 keeps all.
     float top_p;
     float min_p;
+    float repetition_penalty;
+    u32 first_adjustment;  // This and `mask` count words of the alterations.
+    u32 adjustments;
+    u32 mask;
+    u32 logprobs;
+    u32 given;
+};
+
+struct Adjustment {
+    u32 token;  // The highest bit says whether the repetition penalty applies.
+    float offset;
+    float original;  // The kernel keeps the logit here while it is changed.
+};
+
+struct Scores {
+    float chosen;
+    struct {
+        u32 id;
+        float logprob;
+    } top[MAX_TOP_LOGPROBS];
 };
 
 struct Shared {
@@ -61,8 +85,9 @@ struct Row {
     u32 vocabulary;
     float temperature;
     float best;
+    const u32* allowed;  // Null allows every token.
 
-    // Calls `visit(logit, id)` for this thread's share of the row.
+    // Calls `visit(logit, id)` for the allowed tokens in this thread's share of the row.
     template <typename Visit>
     __device__ __forceinline__ void each(Visit visit) const {
 #pragma unroll 1
@@ -76,7 +101,7 @@ struct Row {
 #pragma unroll
             for (u32 i = 0; i < LOADS_IN_FLIGHT; i++) {
                 u32 id = first + i * THREADS;
-                if (id < vocabulary) visit(loaded[i], id);
+                if (id < vocabulary && (!allowed || allowed[id / 32] >> id % 32 & 1)) visit(loaded[i], id);
             }
         }
     }
@@ -168,13 +193,29 @@ __device__ __forceinline__ u64 threshold(Shared& shared, const Row& row, u64 low
     return low;
 }
 
-// The threshold of the fewest best tokens that hold `top_p`, which is below 1, of the mass from `floor` up.
-__device__ __forceinline__ u64 nucleus(Shared& shared, const Row& row, u64 floor, u64 top, float top_p) {
+// The mass of the tokens from `floor` up.
+__device__ __forceinline__ u64 mass_from(Shared& shared, const Row& row, u64 floor) {
     u64 total = 0;
     row.each([&](float logit, u32 id) {
         if (rank_of(logit, id) >= floor) total += row.mass(logit);
     });
-    total = reduce(shared, total, [](u64 a, u64 b) { return a + b; });
+    return reduce(shared, total, [](u64 a, u64 b) { return a + b; });
+}
+
+// The highest rank under `limit`. A logit that is not finite outranks any limit.
+__device__ __forceinline__ u64 best_under(Shared& shared, const Row& row, u64 limit) {
+    u64 top = 0;
+    row.each([&](float logit, u32 id) {
+        u64 rank = rank_of(logit, id);
+        bool is_finite = (__float_as_uint(logit) & 0x7f800000u) != 0x7f800000u;
+        top = larger(top, !is_finite ? ~0ull : rank < limit ? rank : 0);
+    });
+    return largest(shared, top);
+}
+
+// The threshold of the fewest best tokens that hold `top_p`, which is below 1, of the mass from `floor` up.
+__device__ __forceinline__ u64 nucleus(Shared& shared, const Row& row, u64 floor, u64 top, float top_p) {
+    u64 total = mass_from(shared, row, floor);
     u64 share = __float2ull_rn(top_p * 18446744073709551616.0f);
     u64 wanted = larger(__umul64hi(total, share) + (total * share != 0), 1);
     // Tokens this light cannot add up to the mass that is to be dropped, so the histograms can do without them.
@@ -190,37 +231,69 @@ __device__ __forceinline__ u64 hash(u64 seed, u32 counter) {
     return bits ^ bits >> 31;
 }
 
-// Samples a token. Each admitted token waits an exponential time whose rate is its weight. The first to arrive is a
-// fair draw.
+// The Gumbel-max, without its outer logarithm: each admitted token waits an exponential time whose rate is its weight,
+// and the first to arrive wins.
 __device__ __forceinline__ u32 draw(Shared& shared, const Row& row, u64 floor, float min_p, u64 stream) {
     u64 first = 0;
     row.each([&](float logit, u32 id) {
         if (rank_of(logit, id) < floor) return;
         float weight = row.weight(logit);
         if (weight < min_p) return;
-        float uniform = ((u32)(hash(stream, id) >> 32) + 0.5f) * (1.0f / 4294967296.0f);
+        // The largest values would round to 1, whose wait is infinite.
+        float uniform = fminf(((u32)(hash(stream, id) >> 32) + 0.5f) * (1.0f / 4294967296.0f), 0.99999994f);
         first = larger(first, rank_of(weight / -log1pf(-uniform), id));
     });
     return id_of(largest(shared, first));
 }
 
-__device__ __forceinline__ u32 choose(Shared& shared, const float* logits, u32 vocabulary, Settings settings,
-                                      u32 position) {
-    Row row = {logits, vocabulary, settings.temperature, 0.0f};
-    u64 top = 0;
-    row.each([&](float logit, u32 id) {
-        bool is_finite = (__float_as_uint(logit) & 0x7f800000u) != 0x7f800000u;
-        top = larger(top, is_finite ? rank_of(logit, id) : ~0ull);
-    });
-    top = largest(shared, top);
-    if (top == ~0ull) return NO_TOKEN;
+// Samples from a row whose best token has the rank `top`.
+__device__ __forceinline__ u32 filter_and_draw(Shared& shared, Row row, u64 top, const Settings& settings,
+                                               u32 position) {
     if (settings.temperature == 0.0f) return id_of(top);
-
-    row.best = logits[id_of(top)];
+    row.temperature = settings.temperature;
+    row.best = row.logits[id_of(top)];
     u64 floor = row.floor_at(NEGLIGIBLE_LOG_WEIGHT);
     floor = threshold<false>(shared, row, floor, top, settings.top_k);
     if (settings.top_p < 1.0f) floor = nucleus(shared, row, floor, top, settings.top_p);
     return draw(shared, row, floor, settings.min_p, hash(hash(settings.seed, 0), position));
+}
+
+// Like `filter_and_draw`, under the row's adjustments and mask. The logits are left as they were.
+__device__ __forceinline__ u32 alter_and_draw(Shared& shared, float* logits, Row row, u64 top, const Settings& settings,
+                                              u32* alterations, u32 position) {
+    Adjustment* adjustments = (Adjustment*)(alterations + settings.first_adjustment);
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < settings.adjustments; i += THREADS) {
+        u32 token = adjustments[i].token;
+        float logit = logits[token & 0x7fffffffu], penalty = token >> 31 ? settings.repetition_penalty : 1.0f;
+        adjustments[i].original = logit;
+        // The intrinsics keep this from being fused, which would round otherwise than the CPU does.
+        logit = __fadd_rn(logit > 0.0f ? logit / penalty : __fmul_rn(logit, penalty), adjustments[i].offset);
+        logits[token & 0x7fffffffu] = fminf(fmaxf(logit, -LARGEST), LARGEST);
+    }
+    __syncthreads();
+    if (settings.mask != NONE) row.allowed = alterations + settings.mask;
+    if (settings.adjustments != 0 || row.allowed) top = best_under(shared, row, ~0ull);
+    u32 token = filter_and_draw(shared, row, top, settings, position);
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < settings.adjustments; i += THREADS) {
+        logits[adjustments[i].token & 0x7fffffffu] = adjustments[i].original;
+    }
+    __syncthreads();
+    return token;
+}
+
+// Writes the log-probabilities of `token` and of the `count` best tokens, of which the first has the rank `top`.
+__device__ __forceinline__ void score(Shared& shared, Row row, u64 top, u32 token, u32 count, Scores& scores) {
+    row.best = row.logits[id_of(top)];
+    u64 mass = mass_from(shared, row, 0);
+    float log_mass = logf(((float)(u32)(mass >> 32) * 4294967296.0f + (float)(u32)mass) * (1.0f / UNIT_MASS));
+    if (threadIdx.x == 0) scores.chosen = row.logits[token] - row.best - log_mass;
+#pragma unroll 1
+    for (u32 i = 0; i < count; i++) {
+        if (i > 0) top = best_under(shared, row, top);
+        if (threadIdx.x == 0) scores.top[i] = {id_of(top), row.logits[id_of(top)] - row.best - log_mass};
+    }
 }
 
 // Samples a token for each of the `*rows` output rows, and readies the tables for a step that feeds those tokens back.
@@ -228,21 +301,30 @@ __device__ __forceinline__ u32 choose(Shared& shared, const float* logits, u32 v
 // Tables are `stride` entries apart. The first `token_tables` hold tokens and the next `position_tables` positions,
 // of which the first is that of the output rows.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    dsc_choose(const float* __restrict__ logits, const u32* rows, const Settings* settings, u32* chosen, u32* tables,
-               u64 vocabulary, u64 stride, u64 token_tables, u64 position_tables) {
+    dsc_sample(float* logits, const u32* rows, const Settings* all_settings, u32* alterations, u32* sampled,
+               Scores* scores, u32* tables, u64 vocabulary, u64 stride, u64 token_tables, u64 position_tables) {
     __shared__ Shared shared;
     u32 row = blockIdx.x;
     if (row >= *rows) return;
     u32* tokens = tables + row;
     u32* positions = tokens + token_tables * stride;
     u32 position = *positions;
-    u32 token = choose(shared, logits + row * vocabulary, (u32)vocabulary, *settings, position);
+    const Settings& settings = all_settings[row];
+    logits += row * vocabulary;
+    Row plain = {logits, (u32)vocabulary, 1.0f, 0.0f, nullptr};
+    u64 top = best_under(shared, plain, ~0ull);
+    u32 token = NONE;
+    if (top != ~0ull) {
+        token = settings.given;
+        if (token == NONE) token = alter_and_draw(shared, logits, plain, top, settings, alterations, position);
+        if (settings.logprobs != NONE) score(shared, plain, top, token, settings.logprobs, scores[row]);
+    }
     // The threads have synchronised since they read the position.
-    if (threadIdx.x == 0) chosen[row] = token;
+    if (threadIdx.x == 0) sampled[row] = token;
 #pragma unroll 1
     for (u32 table = threadIdx.x; table < token_tables; table += THREADS) tokens[table * stride] = token;
 #pragma unroll 1
     for (u32 table = threadIdx.x; table < position_tables; table += THREADS) positions[table * stride] += 1;
 }
 
-}  // namespace choice
+}  // namespace sampling

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dsc_ir::Function;
 
 use super::reach::Reaches;
-use super::{FusedBlock, Fuser, Slot, block_key, saturated_graph};
+use super::{FusedBlock, Fuser, Slot, block_key, saturated_graph, splitting};
 use crate::Error;
 use crate::explain::{Cost, Input, Origin, Placed, Saturation, Way};
 use crate::target::Workload;
@@ -17,7 +17,8 @@ pub(crate) fn key_of(block: &Function, workload: &Workload) -> Arc<str> {
 
 impl Fuser<'_> {
     pub(crate) fn saturation(&self, block: &Function) -> Result<Saturation, Error> {
-        let (graph, _) = saturated_graph(&Reaches::abstracted(block).0, self.target, self.passes)?;
+        let target = splitting(self.target, self.passes, None);
+        let (graph, _) = saturated_graph(&Reaches::abstracted(block).0, &target, self.passes)?;
         let (classes, nodes) = (graph.egraph.number_of_classes(), graph.egraph.total_number_of_nodes());
         Ok(Saturation { fired: graph.fired, classes, nodes })
     }

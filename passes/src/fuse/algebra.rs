@@ -7,9 +7,9 @@ use super::graph::{Builder, Head, Rule, Term};
 
 pub(super) const RULES: [Rule; 7] = [SLICE_JOINED, ABSORB, BY_LENGTH, SPLIT, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
 
-/// The rules of batch-invariant plans. With these, and MLA always absorbed, all forms of a value have the same bits,
-/// provided that a matmul's sum does not depend on its count of rows.
-pub(super) const INVARIANT_RULES: [Rule; 5] = [SLICE_JOINED, ABSORB, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
+/// The rules of batch-invariant plans. With these, and attention always absorbed and split, all forms of a value have
+/// the same bits, provided that a matmul's sum does not depend on its count of rows.
+pub(super) const INVARIANT_RULES: [Rule; 6] = [SLICE_JOINED, ABSORB, SPLIT, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
 
 /// A slice that lies within one side of a join needs only that side. Keeps bits.
 pub(super) const SLICE_JOINED: Rule = Rule {
@@ -26,7 +26,7 @@ pub(super) const ABSORB: Rule = Rule { name: "absorb-projections", head: is_atte
 pub(super) const BY_LENGTH: Rule = Rule { name: "attend-by-length", head: is_attend, derive: by_length };
 
 /// Split-KV: attends to parts of the KV cache at once and combines them, for when there are too few queries to share
-/// out. Changes bits.
+/// out. Changes bits, but each position has its part whatever the step, and the parts are joined in order.
 pub(super) const SPLIT: Rule = Rule { name: "split-positions", head: is_attend, derive: split };
 
 /// Turns a routed matmul into a grouped one: sorts rows by expert, so that each expert's matrix is read once. Changes
@@ -112,7 +112,7 @@ fn split(graph: &mut Builder, term: &Term) -> Vec<Id> {
         return Vec::new();
     };
     let (heads, groups, width) = (graph.ty(queries).shape[0], graph.ty(keys).shape[0], options.value_width);
-    let (parts, per_group) = (graph.target.workers.div_ceil(groups).min(graph.target.attention_parts), heads / groups);
+    let (parts, per_group) = (attention_parts(graph, keys), heads / groups);
     if parts == 1 {
         return Vec::new();
     }
@@ -137,6 +137,11 @@ fn split(graph: &mut Builder, term: &Term) -> Vec<Id> {
     let weighted = map(graph, Map::Mul, &[means, shares]);
     let combined = graph.value(Op::Reduce(Reduction::Sum, 1), &[weighted]);
     vec![view(graph, combined, View::Reshape(vec![heads, width]))]
+}
+
+/// The number of parts that attention to these `keys` can be split into.
+pub(super) fn attention_parts(graph: &Builder, keys: Id) -> usize {
+    graph.target.workers.div_ceil(graph.ty(keys).shape[0]).min(graph.target.attention_parts)
 }
 
 fn sort_choices(graph: &mut Builder, term: &Term) -> Vec<Id> {

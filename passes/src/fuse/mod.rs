@@ -34,7 +34,7 @@ use egg::Id;
 
 use crate::target::Workload;
 use crate::tuning::{fingerprint, key};
-use crate::{Error, Form, Passes, Schedule, Target};
+use crate::{Error, Form, Passes, Schedule, Target, Tuning};
 use assemble::FusedKernel;
 use choices::{Choices, Selection};
 use cost::CostModel;
@@ -49,7 +49,7 @@ const MOST_PARTS: usize = 256;
 /// Fuses blocks, saturating each kind once however many plans use it.
 pub(crate) struct Fuser<'t> {
     target: &'t Target,
-    passes: Passes<'t>,
+    passes: Passes<&'t Tuning>,
     /// The saturated e-graphs, keyed by the block and by [`Form::parts`].
     kinds: BTreeMap<(Function, Option<usize>), Choices>,
     /// The blocks that have been fused so far, by their keys.
@@ -57,7 +57,7 @@ pub(crate) struct Fuser<'t> {
 }
 
 impl<'t> Fuser<'t> {
-    pub(crate) fn new(target: &'t Target, passes: Passes<'t>) -> Self {
+    pub(crate) fn new(target: &'t Target, passes: Passes<&'t Tuning>) -> Self {
         Self { target, passes, kinds: BTreeMap::new(), fused: BTreeMap::new() }
     }
 
@@ -97,7 +97,8 @@ impl<'t> Fuser<'t> {
     /// The cheapest way, those close to it, and those with attention in other counts of parts. No two are the same.
     fn close_ways(&mut self, block: &Function, workload: &Workload) -> Result<Vec<(Form, FusedBlock)>, Error> {
         let attends = block.insts().any(|(_, inst)| matches!(inst.op, Op::Attend(_)));
-        let splits = TRIED_PARTS.map(Some).into_iter().filter(|_| attends);
+        let may_split = attends && !self.passes.invariant;
+        let splits = TRIED_PARTS.map(Some).into_iter().filter(|_| may_split);
         let mut found: Vec<(Form, FusedBlock)> = Vec::new();
         for parts in std::iter::once(None).chain(splits) {
             for way in self.ways(block, workload, parts, parts.is_none())? {
@@ -121,13 +122,7 @@ impl<'t> Fuser<'t> {
         let choices = match self.kinds.entry((block.clone(), parts)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let mut target = self.target.clone();
-                if let Some(parts) = parts {
-                    // With unlimited workers, only the limit on parts decides the split.
-                    target.workers = usize::MAX;
-                    target.attention_parts = parts.clamp(1, MOST_PARTS);
-                }
-                new.insert(saturate(block, &target, self.passes)?)
+                new.insert(saturate(block, &splitting(self.target, self.passes, parts), self.passes)?)
             }
         };
         let mut model = CostModel::new(choices, self.target, workload, self.passes.fuse);
@@ -154,17 +149,31 @@ impl<'t> Fuser<'t> {
     }
 }
 
+/// `target`, with attention in as many `parts` as a tuning asks for. That would change the bits of an invariant plan.
+fn splitting(target: &Target, passes: Passes<&Tuning>, parts: Option<usize>) -> Target {
+    match parts {
+        _ if passes.invariant => Target { attention_parts: target.invariant_attention_parts, ..target.clone() },
+        // With unlimited workers, only the limit on parts decides the split.
+        Some(parts) => Target { workers: usize::MAX, attention_parts: parts.clamp(1, MOST_PARTS), ..target.clone() },
+        None => target.clone(),
+    }
+}
+
 fn block_key(block: &Function, workload: &Workload) -> Arc<str> {
     key(&block.name, workload.rows, &fingerprint(block))
 }
 
-fn saturate(block: &Function, target: &Target, passes: Passes) -> Result<Choices, Error> {
+fn saturate(block: &Function, target: &Target, passes: Passes<&Tuning>) -> Result<Choices, Error> {
     let (graph, roots) = saturated_graph(block, target, passes)?;
     Choices::freeze(&graph, &roots).ok_or_else(|| Error::NoKernel(block.name.clone()))
 }
 
 /// The e-graph of `block` after all rules, and the goals that ask for its results.
-fn saturated_graph<'t>(block: &Function, target: &'t Target, passes: Passes) -> Result<(Graph<'t>, Vec<Id>), Error> {
+fn saturated_graph<'t>(
+    block: &Function,
+    target: &'t Target,
+    passes: Passes<&Tuning>,
+) -> Result<(Graph<'t>, Vec<Id>), Error> {
     let unsaturated = || Error::Unsaturated(block.name.clone());
     let (mut graph, results) = Graph::of(block, target);
     if passes.fuse {

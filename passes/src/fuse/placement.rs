@@ -6,13 +6,14 @@
 use dsc_ir::{Class, Op, Rounding};
 use egg::Id;
 
+use super::algebra::attention_parts;
 use super::graph::{Builder, Goal, Graph, Head, Rule, Step, Term};
 use super::locality::operand_places;
-use crate::{Passes, Place};
+use crate::{Passes, Place, Tuning};
 
 /// The placement rules for `passes`. Without fusion, they give a kernel for each operation.
-pub(super) fn rules(passes: Passes) -> Vec<Rule> {
-    let compute = if passes.fuse && passes.invariant { COMPUTE_ABSORBED } else { COMPUTE };
+pub(super) fn rules(passes: Passes<&Tuning>) -> Vec<Rule> {
+    let compute = if passes.fuse && passes.invariant { COMPUTE_INVARIANT } else { COMPUTE };
     [STORE, compute, LOAD, INLINE_FREE].into_iter().chain(passes.fuse.then_some(FUSE)).collect()
 }
 
@@ -23,13 +24,20 @@ const STORE: Rule = Rule { name: "store", head: |head| *head == Head::Goal(Goal:
 const COMPUTE: Rule = Rule {
     name: "compute",
     head: |head| matches!(head, Head::Goal(Goal::Body(_))),
-    derive: |graph, term| compute(graph, term, |_, _| true),
+    derive: |graph, term| compute(graph, term, |_, _, _| true),
 };
 
-/// Like [`COMPUTE`], but MLA always has its projections absorbed, as that is the one form that suits every size of
-/// step.
-const COMPUTE_ABSORBED: Rule = Rule {
-    derive: |graph, term| compute(graph, term, |op, operands| !matches!((op, operands.len()), (Op::Attend(_), 5))),
+/// Like [`COMPUTE`], but attention takes the one form that suits every size of step: MLA has its projections absorbed,
+/// and the KV cache is split wherever it can be.
+const COMPUTE_INVARIANT: Rule = Rule {
+    derive: |graph, term| {
+        compute(graph, term, |graph, op, operands| match op {
+            Op::Attend(options) => {
+                operands.len() == 3 && (options.split.is_some() || attention_parts(graph, operands[1]) == 1)
+            }
+            _ => true,
+        })
+    },
     ..COMPUTE
 };
 
@@ -93,9 +101,10 @@ fn store(graph: &mut Builder, term: &Term) -> Vec<Id> {
     places.map(kernel).collect()
 }
 
-fn compute(graph: &mut Builder, term: &Term, allows: fn(&Op, &[Id]) -> bool) -> Vec<Id> {
+fn compute(graph: &mut Builder, term: &Term, allows: fn(&Builder, &Op, &[Id]) -> bool) -> Vec<Id> {
     let (place, value) = subject(term);
-    let forms = graph.forms(value);
+    let mut forms = graph.forms(value);
+    forms.retain(|(op, operands)| allows(graph, op, operands));
     let body = |(op, operands): (Op, Vec<Id>)| {
         let types: Vec<_> = operands.iter().map(|&operand| graph.ty(operand)).collect();
         let places = operand_places(&op, &types, graph.ty(value), place)?;
@@ -103,7 +112,7 @@ fn compute(graph: &mut Builder, term: &Term, allows: fn(&Op, &[Id]) -> bool) -> 
             operands.iter().zip(places).map(|(&operand, at)| graph.goal(Goal::Use(at), operand)).collect();
         Some(graph.step(Step::Compute(place, op), &uses))
     };
-    forms.into_iter().filter(|(op, operands)| allows(op, operands)).filter_map(body).collect()
+    forms.into_iter().filter_map(body).collect()
 }
 
 fn load(graph: &mut Builder, term: &Term) -> Vec<Id> {

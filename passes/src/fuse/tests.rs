@@ -20,6 +20,7 @@ fn target() -> Target {
         spreads: false,
         row_kernel_rows: 8,
         attention_parts: 8,
+        invariant_attention_parts: 4,
         page_positions: 64,
         block_rows: 128,
         tile_columns: [32, 64],

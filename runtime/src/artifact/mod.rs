@@ -161,7 +161,7 @@ impl<R: Read> Reader<'_, R> {
     fn head(&mut self) -> Result<(Artifact, bool)> {
         let found = self.version()?;
         if found != FORMAT_VERSION {
-            return Err(Error::OtherVersion { path: self.path.to_owned(), found });
+            return Err(Error::OtherVersion { path: self.path.to_owned(), found, current: FORMAT_VERSION });
         }
         let definition = self.definition()?;
         let (body, is_bundle) = self.body()?;

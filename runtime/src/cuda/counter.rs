@@ -9,11 +9,11 @@ use std::sync::Arc;
 use dsc_abi::executable::{Argument, Executable};
 
 use super::context::Span;
-use super::error::CudaError;
 use super::memory::Allocation;
 use super::simulator::Simulator;
-use crate::error::Result;
-use crate::session::{KvCacheManager, Segment, Tables};
+use crate::error::{CudaError, Result};
+use crate::kv::{KvCacheManager, Segment};
+use crate::tables::Tables;
 
 /// The simulator's totals for a launch, as it lays them out.
 #[repr(C)]

@@ -11,13 +11,9 @@ use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 use libloading::Library;
 
 use super::counter::{Reads, Totals};
-use super::error::{self, CudaError};
+use crate::comm::LocalRank;
 use crate::error::Result;
-use crate::ranks::LocalRank;
-
-/// The oldest CUDA version that the driver may have. Cubins need a driver of the major version of the NVRTC that made
-/// them.
-pub(super) const OLDEST_VERSION: u32 = 13000;
+use crate::error::cuda::{CudaError, OLDEST_VERSION, remedy};
 
 macro_rules! symbols {
     ($($name:ident)*) => {
@@ -55,7 +51,7 @@ pub(super) fn check(call: &'static str, result: CUresult) -> Result<()> {
     match result {
         CUresult::CUDA_SUCCESS => Ok(()),
         CUresult::CUDA_ERROR_NO_DEVICE => Err(CudaError::NoDevice.into()),
-        _ => Err(CudaError::Call { call, cause: describe(result), remedy: error::remedy(result) }.into()),
+        _ => Err(CudaError::Call { call, cause: describe(result), remedy: remedy(result) }.into()),
     }
 }
 

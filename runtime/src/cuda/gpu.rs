@@ -4,12 +4,11 @@
 //! tokens and the next positions into those tables. If the next step feeds the tokens back, the device already holds
 //! what the host would send, so only the sampled ids cross the bus.
 
-use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
+use dsc_abi::ParallelConfig;
 use dsc_abi::executable::{Cache, CudaCode, Executable};
-use dsc_abi::{ParallelConfig, TokenDim};
 
 use super::context::{Context, Span, Stream};
 use super::driver::Driver;
@@ -19,16 +18,21 @@ use super::mirror::Mirror;
 use super::nccl::Communicators;
 use super::placement::{Place, Placement, check_fit};
 use super::recorded::{RecordedPlan, RecordedSegment};
+use super::sampling::DeviceSampler;
 use super::stopwatch::Stopwatch;
-use super::upload::{Stages, stream_weights, upload_tables, upload_weights};
+use super::upload::{Stages, stream_weights, upload_tables, upload_weights, uploaded};
+use crate::backend::{Portion, Setup};
+use crate::buffers::Buffers;
+use crate::comm::{CollectiveCall, Connection};
 use crate::error::Result;
-use crate::ranks::{CollectiveCall, Connection, LocalRank};
-use crate::session::{Buffers, KvCacheManager, Move, Options, Portion, Sampling, Tables};
+use crate::kv::{KvCacheManager, Move};
+use crate::sampling::{Sample, Sampling};
+use crate::tables::Tables;
 use crate::weights::Weights;
 
 /// One rank's GPU, with its memory and recorded plans. The device is idle between method calls, except from
 /// [`Gpu::begin`] to [`Gpu::finish`].
-pub(crate) struct Gpu {
+pub(super) struct Gpu {
     name: String,
     /// The NCCL communicators. They are dropped first, as freeing memory would wait for a collective that may never
     /// end.
@@ -36,8 +40,7 @@ pub(crate) struct Gpu {
     plans: Vec<RecordedPlan>,
     stream: Stream,
     tables: Mirror,
-    sampling: Mirror,
-    chosen: Pinned<u32>,
+    sampler: DeviceSampler,
     logits: Pinned<f32>,
     arena: Span,
     pools: Vec<Span>,
@@ -60,14 +63,8 @@ struct Streaming {
 impl Gpu {
     /// Opens the rank's GPU, uploads the weights and records the plans. The executable must be valid. Any change to the
     /// KV cache manager's page table must go through [`Self::send_pages`].
-    pub(crate) fn new(
-        executable: &Executable,
-        code: &CudaCode,
-        weights: &Weights,
-        options: &Options,
-        (kv_manager, tables): (&KvCacheManager, &Tables),
-        local: LocalRank,
-    ) -> Result<Self> {
+    pub(super) fn new(setup: Setup<'_>, code: &CudaCode) -> Result<Self> {
+        let Setup { executable, weights, options, kv_manager, tables, local } = setup;
         let limits = options.limits;
         let driver = Driver::load()?;
         let device = driver.device_at(local)?;
@@ -76,9 +73,9 @@ impl Gpu {
         let stream = Stream::new(&context)?;
         let modules = Modules::load(&context, code, chip)?;
         let placement = Placement::new(executable, code, limits, options.pools(), weights.rank());
-        let uploaded = weights.uploaded.get(&placement);
+        let uploaded = uploaded(weights, &placement);
         let held = uploaded.as_ref().map_or(0, |allocation| allocation.span().bytes);
-        check_fit(executable, options, &device.name, context.free_bytes()? + held)?;
+        check_fit(executable, code, options, &device.name, context.free_bytes()? + held)?;
 
         let uploaded =
             uploaded.map_or_else(|| upload_weights(&stream, weights, &placement, options.show_progress), Ok)?;
@@ -97,8 +94,9 @@ impl Gpu {
         };
         upload_tables(&stream, &binder, weights, kv_manager.page_table())?;
         let places = &placement.working;
-        let mut chosen = Pinned::new(&context, limits.max_outputs)?;
-        let record = |plan| RecordedPlan::new(&stream, &binder, code, plan, &mut chosen);
+        let buffers = places.sampling.map(|place| binder.working(&place));
+        let mut sampler = DeviceSampler::new(&context, buffers, executable.vocabulary)?;
+        let record = |plan| RecordedPlan::new(&stream, &binder, code, plan, &mut sampler.tokens);
         let room = Some(binder.working(&places.streamed)).filter(|room| room.bytes > 0);
         let streaming = room.map(|room| {
             Stages::new(&stream, room).map(|stages| Streaming { room, places: placement.streamed.clone(), stages })
@@ -110,8 +108,7 @@ impl Gpu {
             plans: (0..executable.plans.len()).map(record).collect::<Result<_>>()?,
             stream,
             tables: Mirror::new(&context, binder.working(&places.tables))?,
-            sampling: Mirror::new(&context, binder.working(&places.sampling))?,
-            chosen,
+            sampler,
             logits: Pinned::new(&context, limits.max_outputs.min(limits.max_rows) * executable.vocabulary)?,
             arena: binder.working(&places.arena),
             pools: places.pools.iter().map(|pool| binder.working(pool)).collect(),
@@ -122,11 +119,11 @@ impl Gpu {
         })
     }
 
-    pub(crate) fn name(&self) -> &str {
+    pub(super) fn name(&self) -> &str {
         &self.name
     }
 
-    pub(crate) fn connect(&mut self, layout: ParallelConfig, rank: usize, connection: &Connection<'_>) -> Result<()> {
+    pub(super) fn connect(&mut self, layout: ParallelConfig, rank: usize, connection: &Connection<'_>) -> Result<()> {
         self.stream.context().bind()?;
         self.communicators = Communicators::join(layout, rank, connection)?;
         Ok(())
@@ -137,18 +134,12 @@ impl Gpu {
     /// # Safety
     /// `tables` must have been filled for this plan with a checked batch that fits it. What is enqueued next must be
     /// the plan's next launches and transfers, in order, and [`Self::finish`] must follow.
-    pub(crate) unsafe fn begin(
-        &mut self,
-        plan: usize,
-        tables: &Tables,
-        sampling: Option<&[i32; Sampling::WORDS]>,
-    ) -> Result<()> {
+    pub(super) unsafe fn begin(&mut self, plan: usize, tables: &Tables, sampling: Option<&[Sampling]>) -> Result<()> {
         self.stream.context().bind()?;
         // SAFETY: the caller's promise.
         unsafe {
             self.tables.update(&self.stream, tables.entries(), tables.in_use(plan))?;
-            sampling
-                .map_or(Ok(()), |sampling| self.sampling.update(&self.stream, sampling, iter::once(0..Sampling::WORDS)))
+            sampling.map_or(Ok(()), |rows| self.sampler.send(&self.stream, rows))
         }
     }
 
@@ -157,7 +148,7 @@ impl Gpu {
     ///
     /// # Safety
     /// See [`Self::begin`].
-    pub(crate) unsafe fn enqueue(&mut self, plan: usize, first: usize, portion: Portion<'_>) -> Result<()> {
+    pub(super) unsafe fn enqueue(&mut self, plan: usize, first: usize, portion: Portion) -> Result<()> {
         let RecordedPlan { launches, segments, .. } = &mut self.plans[plan];
         let segment = segments.partition_point(|segment| segment.launches.end <= first);
         // SAFETY: the caller's promise.
@@ -176,39 +167,39 @@ impl Gpu {
     ///
     /// # Safety
     /// See [`Self::begin`].
-    pub(crate) unsafe fn enqueue_with_sampling(&mut self, plan: usize) -> Result<bool> {
-        let RecordedPlan { segments, choosing, .. } = &self.plans[plan];
-        let untimed = choosing.as_ref().filter(|_| segments.iter().all(|segment| segment.stopwatch.is_none()));
+    pub(super) unsafe fn enqueue_with_sampling(&mut self, plan: usize) -> Result<bool> {
+        let RecordedPlan { segments, with_sampling, .. } = &self.plans[plan];
+        let untimed = with_sampling.as_ref().filter(|_| segments.iter().all(|segment| segment.stopwatch.is_none()));
         // SAFETY: the caller's promise.
         untimed.map_or(Ok(false), |graph| unsafe { self.stream.replay(graph) }.map(|()| true))
     }
 
-    /// Enqueues sampling, which leaves a token for each output row in [`Self::chosen`].
+    /// Enqueues sampling, which leaves its results for [`Self::samples`].
     ///
     /// # Safety
     /// See [`Self::begin`].
-    pub(crate) unsafe fn enqueue_sampling(&mut self, plan: usize) -> Result<()> {
+    pub(super) unsafe fn enqueue_sampling(&mut self, plan: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.stream.replay(&self.plans[plan].sampling) }
     }
 
     /// # Safety
     /// See [`Self::begin`].
-    pub(crate) unsafe fn enqueue_collectives(&mut self, calls: impl Iterator<Item = CollectiveCall>) -> Result<()> {
+    pub(super) unsafe fn enqueue_collectives(&mut self, calls: impl Iterator<Item = CollectiveCall>) -> Result<()> {
         let communicators = self.communicators.as_ref().expect("ranks connect at their start");
         // SAFETY: the caller's promise.
         unsafe { communicators.enqueue(calls, self.arena, &self.stream) }
     }
 
     /// Copies from the device's arena to the host, once all that is enqueued has run.
-    pub(crate) fn fetch(&mut self, offset: usize, target: &mut [u8]) -> Result<()> {
+    pub(super) fn fetch(&mut self, offset: usize, target: &mut [u8]) -> Result<()> {
         self.wait()?;
         // SAFETY: the stream is waited for.
         unsafe { self.stream.download(self.arena.part(offset, target.len()), target) }.and(self.stream.wait())
     }
 
     /// Copies from the host to the device's arena, once all that is enqueued has run.
-    pub(crate) fn send(&mut self, offset: usize, source: &[u8]) -> Result<()> {
+    pub(super) fn send(&mut self, offset: usize, source: &[u8]) -> Result<()> {
         if source.is_empty() {
             return Ok(());
         }
@@ -218,7 +209,7 @@ impl Gpu {
     }
 
     /// See [`dsc_abi::executable::Transfer::Stream`].
-    pub(crate) fn stream_stacks(&mut self, executable: &Executable, weights: &Weights, stacks: &[usize]) -> Result<()> {
+    pub(super) fn stream_stacks(&mut self, executable: &Executable, weights: &Weights, stacks: &[usize]) -> Result<()> {
         self.wait()?;
         let Some(Streaming { room, places, stages }) = &mut self.streaming else { return Ok(()) };
         let held = stacks.iter().flat_map(|&stack| weights.held(&executable.stacks[stack]));
@@ -227,24 +218,26 @@ impl Gpu {
     }
 
     /// Waits for whatever has been enqueued, even if the `outcome` of that is a failure.
-    pub(crate) fn finish(&mut self, outcome: Result<()>) -> Result<()> {
+    pub(super) fn finish(&mut self, outcome: Result<()>) -> Result<()> {
         let outcome = outcome.and_then(|()| self.wait());
         if outcome.is_err() {
             // Dropping the communicators aborts the collectives that other ranks will never join.
             self.communicators = None;
             let _ = self.stream.wait();
-            (self.tables.is_faithful, self.sampling.is_faithful) = (false, false);
+            (self.tables.is_faithful, self.sampler.settings.is_faithful) = (false, false);
         }
         outcome
     }
 
-    /// Applies to the host's mirror of the tables the changes that sampling has made on the device.
-    pub(crate) fn advance(&mut self, plan: usize, tables: &Tables) {
-        tables.advance(plan, &self.chosen[..tables.count(TokenDim::Outputs)], &mut self.tables.entries);
+    /// The samples of a step that has finished, unless a logit was not finite.
+    pub(super) fn samples(&mut self, plan: usize, tables: &Tables, rows: &[Sampling]) -> Result<Option<Vec<Sample>>> {
+        // The host's mirror of the tables gets the changes that sampling has made on the device.
+        tables.advance(plan, &self.sampler.tokens[..rows.len()], &mut self.tables.entries);
+        self.sampler.samples(&self.stream, rows)
     }
 
     /// Turns timing on for whole steps, and returns the seconds of each launch of each plan since the last call.
-    pub(crate) fn lap(&mut self) -> Result<Vec<f64>> {
+    pub(super) fn lap(&mut self) -> Result<Vec<f64>> {
         self.stream.context().bind()?;
         let mut seconds = Vec::new();
         for RecordedPlan { launches: all, segments, .. } in &mut self.plans {
@@ -258,24 +251,18 @@ impl Gpu {
         Ok(seconds)
     }
 
-    /// The sampled token of each output row. An id outside the vocabulary stands for a row with a logit that is not
-    /// finite.
-    pub(crate) fn chosen(&self) -> &[u32] {
-        &self.chosen
-    }
-
     /// Copies the first `len` of a plan's logits to [`Self::logits`].
-    pub(crate) fn fetch_logits(&mut self, plan: usize, len: usize) -> Result<()> {
+    pub(super) fn fetch_logits(&mut self, plan: usize, len: usize) -> Result<()> {
         // SAFETY: `complete` waits.
         self.complete(|gpu| unsafe { gpu.stream.download(gpu.plans[plan].logits, &mut gpu.logits[..len]) })
     }
 
-    pub(crate) fn logits(&self) -> &[f32] {
+    pub(super) fn logits(&self) -> &[f32] {
         &self.logits
     }
 
     /// Brings the `stale` ranges of the device's page table up to date.
-    pub(crate) fn send_pages(&mut self, table: &[u32], mut stale: impl Iterator<Item = Range<usize>>) -> Result<()> {
+    pub(super) fn send_pages(&mut self, table: &[u32], mut stale: impl Iterator<Item = Range<usize>>) -> Result<()> {
         self.complete(|gpu| {
             stale.try_for_each(|entries| {
                 let (offset, source) = (entries.start * size_of::<u32>(), &table[entries]);
@@ -285,7 +272,7 @@ impl Gpu {
         })
     }
 
-    pub(crate) fn copy(&mut self, mut moves: impl Iterator<Item = Move>) -> Result<()> {
+    pub(super) fn copy(&mut self, mut moves: impl Iterator<Item = Move>) -> Result<()> {
         self.complete(|gpu| {
             moves.try_for_each(|Move { cache, from, to }| {
                 let [source, target] = [from.start, to].map(|offset| gpu.pools[cache].part(offset, from.len()));
@@ -296,7 +283,7 @@ impl Gpu {
     }
 
     /// Copies the arena, and the pages and rings that open sequences hold, to the same places in `copy`.
-    pub(crate) fn fetch_memory(
+    pub(super) fn fetch_memory(
         &mut self,
         executable: &Executable,
         kv_manager: &KvCacheManager,

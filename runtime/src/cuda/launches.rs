@@ -10,13 +10,13 @@ use dsc_abi::{Limits, TokenDim};
 
 use super::context::{Context, Owned, Span, Stream};
 use super::driver::{Device, call};
-use super::error::{CudaError, OLDEST_CHIP};
 use super::placement::{Place, Placement};
 use crate::error::Result;
-use crate::session::Tables;
+use crate::error::cuda::{CudaError, OLDEST_CHIP};
+use crate::tables::{Tables, runs_len};
 
 /// The name of the support module's sampling kernel, and the thread block size that it is written for.
-const CHOOSE: (&str, u32) = ("dsc_choose", 1024);
+const SAMPLE: (&str, u32) = ("dsc_sample", 1024);
 
 /// Picks the newest of `chips` whose cubins run on `device`. A cubin runs on chips of its own major version whose minor
 /// version is no lower.
@@ -34,7 +34,7 @@ pub(super) fn best_chip<'a>(chips: &'a [Chip], device: &Device) -> Result<&'a Ch
 /// The code of an executable, on the device.
 pub(super) struct Modules {
     functions: Vec<Function>,
-    choose: Function,
+    sample: Function,
     // The functions belong to these modules, which must stay loaded.
     _modules: Vec<Owned<sys::CUmodule>>,
 }
@@ -63,10 +63,10 @@ impl Modules {
         };
         let modules: Vec<_> = chip.modules.iter().map(load).collect::<Result<_>>()?;
         let find = |function: &CudaFunction| Function::find(&modules[function.module], function);
-        let (name, threads) = CHOOSE;
+        let (name, threads) = SAMPLE;
         Ok(Self {
             functions: code.functions.iter().map(find).collect::<Result<_>>()?,
-            choose: find(&CudaFunction { name: name.into(), module: code.support_module, threads, shared_bytes: 0 })?,
+            sample: find(&CudaFunction { name: name.into(), module: code.support_module, threads, shared_bytes: 0 })?,
             _modules: modules,
         })
     }
@@ -138,15 +138,17 @@ impl Binder<'_> {
         let arguments = vec![
             self.logits(plan),
             self.argument(plan, Argument::Runs(TokenDim::Outputs)),
-            self.working(&places.sampling),
-            self.working(&places.chosen),
+            self.working(&places.sampling.settings),
+            self.working(&places.sampling.alterations),
+            self.working(&places.sampling.tokens),
+            self.working(&places.sampling.scores),
             self.working(&places.tables),
             Span::number(self.executable.vocabulary),
             Span::number(layout.stride),
             Span::number(layout.token_tables()),
             Span::number(layout.position_tables()),
         ];
-        Launch { function: self.modules.choose, blocks: self.most_outputs(plan) as u32, arguments }
+        Launch { function: self.modules.sample, blocks: self.most_outputs(plan) as u32, arguments }
     }
 
     pub(super) fn logits(&self, plan: usize) -> Span {
@@ -184,7 +186,7 @@ impl Binder<'_> {
             Argument::Pages => self.fixed(&fixed.pages),
             Argument::Table(TokenDim::Outputs, _) => table(self.most_outputs(plan)),
             Argument::Table(..) => table(self.most_rows(plan)),
-            Argument::Runs(_) => table(Tables::runs_len(self.most_rows(plan).min(self.limits.max_batch))),
+            Argument::Runs(_) => table(runs_len(self.most_rows(plan).min(self.limits.max_batch))),
             Argument::Number(number) => Span::number(number),
             Argument::Scratch => self.working(&working.scratch),
         }

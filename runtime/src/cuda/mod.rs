@@ -3,10 +3,10 @@
 //! The driver is loaded on first use: the library that `DSC_CUDA_DRIVER` names, or else the system's. The ranks of a
 //! machine take the devices in the order in which it lists them.
 
+mod backend;
 mod context;
 mod counter;
 mod driver;
-mod error;
 mod gpu;
 mod launches;
 mod memory;
@@ -14,23 +14,23 @@ mod mirror;
 mod nccl;
 mod placement;
 mod recorded;
+mod sampling;
 mod simulator;
 mod spot_check;
 mod stopwatch;
 mod upload;
 
+pub(crate) use self::backend::CudaBackend;
 use self::context::Context;
 pub use self::counter::{Blocks, Counter, Counts, Reads, Totals};
 use self::driver::Driver;
-pub use self::error::CudaError;
-pub(crate) use self::gpu::Gpu;
 pub(crate) use self::nccl::{communicator_ids, ensure_nccl};
 pub use self::nccl::{nccl_bytes, nccl_version};
-pub(crate) use self::placement::Placement;
+pub(crate) use self::placement::footprint;
 pub use self::spot_check::{CallSite, Sampled, SpotChecker};
-pub(crate) use self::upload::Uploaded;
+use crate::comm::LocalRank;
+pub use crate::error::CudaError;
 use crate::error::Result;
-use crate::ranks::LocalRank;
 
 /// What the driver says of itself.
 #[derive(Clone, Debug, PartialEq, Eq)]

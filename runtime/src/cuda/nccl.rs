@@ -15,9 +15,8 @@ use dsc_abi::ParallelConfig;
 use libloading::Library;
 
 use super::context::{Span, Stream};
-use super::error::CudaError;
-use crate::error::Result;
-use crate::ranks::{Alarm, CollectiveCall, Connection, Kind};
+use crate::comm::{Alarm, CollectiveCall, Connection, Kind};
+use crate::error::{CudaError, Result};
 
 /// An `ncclResult_t`. It is a plain number, as a later NCCL may have more values than cudarc knows.
 type Status = u32;
@@ -139,7 +138,7 @@ impl Communicators {
             return Ok(None);
         }
         let (nccl, group, place) = (Nccl::load()?, rank / layout.tp, rank % layout.tp);
-        let mut joined = Self { nccl, handles: [ptr::null_mut(); 2], group, alarm: connection.link.alarm.clone() };
+        let mut joined = Self { nccl, handles: [ptr::null_mut(); 2], group, alarm: connection.alarm.clone() };
         let locals = [(group, place), (layout.dp + place, group)];
         for ((handle, ranks), (id, own)) in joined.handles.iter_mut().zip(sizes(layout)).zip(locals) {
             if ranks > 1 {

@@ -8,10 +8,12 @@ use std::ops::Range;
 use dsc_abi::executable::{CudaCode, Executable, Home, Weight};
 use dsc_abi::{Limits, PAGE_POSITIONS, Pools};
 
-use super::error::CudaError;
 use super::nccl::nccl_bytes;
-use crate::Footprint;
-use crate::session::{Options, Sampling, table_bytes};
+use super::sampling;
+use crate::error::CudaError;
+use crate::footprint::{Footprint, sum};
+use crate::options::Options;
+use crate::tables::table_bytes;
 
 /// The alignment of every place. It is what the driver gives an allocation, and is enough for any load instruction.
 const ALIGNMENT: usize = 256;
@@ -19,7 +21,7 @@ const ALIGNMENT: usize = 256;
 /// A range of bytes within an allocation.
 pub(super) type Place = Range<usize>;
 
-pub(crate) struct Placement {
+pub(super) struct Placement {
     /// The place of each weight. It is empty for a weight that the rank keeps on its host, or does not hold.
     pub(super) weights: Vec<Place>,
     /// The place within [`Working::streamed`] of each weight that belongs to a streamed stack.
@@ -42,14 +44,13 @@ pub(super) struct Working {
     pub(super) scratch: Place,
     pub(super) pools: Vec<Place>,
     pub(super) tables: Place,
-    pub(super) sampling: Place,
-    pub(super) chosen: Place,
+    pub(super) sampling: sampling::Buffers<Place>,
     pub(super) streamed: Place,
     pub(super) bytes: usize,
 }
 
 impl Placement {
-    pub(crate) fn new(executable: &Executable, code: &CudaCode, limits: Limits, pools: Pools, rank: usize) -> Self {
+    pub(super) fn new(executable: &Executable, code: &CudaCode, limits: Limits, pools: Pools, rank: usize) -> Self {
         let mut weight_bytes = 0;
         let resident = |(weight, home): (&Weight, Home)| match weight.held_bytes(rank) {
             bytes @ 1.. if home.device => take(&mut weight_bytes, bytes),
@@ -78,38 +79,50 @@ impl Placement {
             scratch: take(&mut end, code.scratch_bytes),
             pools: executable.caches.iter().map(|&cache| take(&mut end, limits.pool_bytes(pools, cache))).collect(),
             tables: take(&mut end, table_bytes(executable, limits)),
-            sampling: take(&mut end, Sampling::WORDS * size_of::<i32>()),
-            chosen: take(&mut end, limits.max_outputs.saturating_mul(size_of::<u32>())),
+            sampling: sampling::sizes(limits, executable.vocabulary).map(|bytes| take(&mut end, bytes)),
             streamed: if streamed_bytes > 0 { take(&mut end, streamed_bytes) } else { 0..0 },
             bytes: end,
         };
         Self { weights, streamed, weight_bytes, fixed, working }
     }
+}
 
-    /// The total size of the three allocations.
-    pub(crate) fn bytes(&self) -> u64 {
-        self.weight_bytes.saturating_add(self.fixed.bytes).saturating_add(self.working.bytes) as u64
-    }
+/// The memory of rank 0's three allocations.
+pub(crate) fn footprint(executable: &Executable, code: &CudaCode, limits: Limits, pools: Pools) -> Footprint {
+    let Placement { weight_bytes, fixed, working, .. } = Placement::new(executable, code, limits, pools, 0);
+    let (all, tensors) =
+        (sum([weight_bytes, fixed.bytes, working.bytes]), Footprint::of_tensors(executable, limits, pools));
+    Footprint { thread_bytes: all.saturating_sub(tensors.total()), ..tensors }
 }
 
 /// Refuses a session that needs more than `free` bytes, and names the longest context that would fit.
-pub(super) fn check_fit(executable: &Executable, options: &Options, device: &str, free: u64) -> Result<(), CudaError> {
+pub(super) fn check_fit(
+    executable: &Executable,
+    code: &CudaCode,
+    options: &Options,
+    device: &str,
+    free: u64,
+) -> Result<(), CudaError> {
     let limits = options.limits;
-    let needed = Footprint::with_pools(executable, limits, options.pools(), 1);
+    let needed = footprint(executable, code, limits, options.pools());
     let for_nccl = nccl_bytes(executable.layout);
     // The driver rounds allocations up and keeps graphs on the device, so it is left some room.
     let room = (free - (free / 64).min(64 << 20)).saturating_sub(for_nccl);
     if needed.total() <= room {
         return Ok(());
     }
-    let fits =
-        |pages| Footprint::of(executable, Limits { max_context: pages * PAGE_POSITIONS, ..limits }, 1).total() <= room;
+    // Shared pools that hold just the contexts in flight shrink with them.
+    let follows_context = options.pools().pages == limits.pools().pages;
+    let fits = |pages| {
+        let limits = Limits { max_context: pages * PAGE_POSITIONS, ..limits };
+        footprint(executable, code, limits, Pools { pages: limits.pools().pages, ..options.pools() }).total() <= room
+    };
     let (mut fitting, mut too_many) = (0, limits.pages_per_sequence());
     while too_many - fitting > 1 {
         let middle = fitting.midpoint(too_many);
         if fits(middle) { fitting = middle } else { too_many = middle }
     }
-    let fitting_context = (fitting > 0 && options.shared.is_none()).then_some(fitting * PAGE_POSITIONS);
+    let fitting_context = (fitting > 0 && follows_context).then_some(fitting * PAGE_POSITIONS);
     Err(CudaError::DoesNotFit { needed, device: device.to_owned(), free, for_nccl, fitting_context })
 }
 

@@ -19,7 +19,7 @@ pub(super) struct RecordedPlan {
     /// The graph that samples tokens and copies them to the host.
     pub(super) sampling: Graph,
     /// One graph of all the launches and then `sampling`, if the plan has no transfers and no launches on the host.
-    pub(super) choosing: Option<Graph>,
+    pub(super) with_sampling: Option<Graph>,
 }
 
 /// A graph segment: consecutive launches with no transfer between them, recorded as one graph.
@@ -35,17 +35,17 @@ impl RecordedPlan {
         binder: &Binder<'_>,
         code: &CudaCode,
         plan: usize,
-        chosen: &mut [u32],
+        tokens: &mut [u32],
     ) -> Result<Self> {
         let launches: Vec<Launch> = code.launches[plan].iter().map(|launch| binder.launch(plan, launch)).collect();
         // SAFETY: nothing runs during a capture.
         let enqueue = |launch: &Launch| unsafe { launch.enqueue(stream) };
         let run = || launches.iter().try_for_each(enqueue);
-        let mut choose = || {
+        let mut sample = || {
             enqueue(&binder.sampling(plan))?;
-            let source = binder.working(&binder.placement.working.chosen);
+            let source = binder.working(&binder.placement.working.sampling.tokens);
             // SAFETY: nothing runs during a capture.
-            unsafe { stream.download(source, &mut chosen[..binder.most_outputs(plan)]) }
+            unsafe { stream.download(source, &mut tokens[..binder.most_outputs(plan)]) }
         };
         let whole = &binder.executable.plans[plan];
         let record = |segment: GraphSegment| {
@@ -54,9 +54,9 @@ impl RecordedPlan {
             Ok(RecordedSegment { launches: own, graph, stopwatch: None })
         };
         let segments = whole.segments().into_iter().filter(|segment| !whole.is_on_host(segment.launches.start));
-        let (segments, sampling) = (segments.map(record).collect::<Result<_>>()?, stream.capture(&mut choose)?);
+        let (segments, sampling) = (segments.map(record).collect::<Result<_>>()?, stream.capture(&mut sample)?);
         let is_unbroken = whole.transfers.is_empty() && whole.host_launches.is_empty();
-        let choosing = is_unbroken.then(|| stream.capture(|| run().and_then(|()| choose()))).transpose()?;
-        Ok(Self { launches, logits: binder.logits(plan), segments, sampling, choosing })
+        let with_sampling = is_unbroken.then(|| stream.capture(|| run().and_then(|()| sample()))).transpose()?;
+        Ok(Self { launches, logits: binder.logits(plan), segments, sampling, with_sampling })
     }
 }

@@ -6,9 +6,8 @@ use dsc_abi::executable::{Code, CudaCode, CudaLaunch, Executable};
 
 use super::context::{Context, Stream};
 use super::driver::Driver;
-use super::error::CudaError;
 use super::launches::{self, Modules};
-use crate::error::{Error, Result};
+use crate::error::{CudaError, Error, Result};
 
 /// An executable's code, loaded with none of its memory.
 pub(super) struct Simulator {

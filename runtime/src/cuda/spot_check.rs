@@ -9,11 +9,13 @@ use std::sync::Arc;
 use dsc_abi::executable::{Argument, Executable};
 
 use super::context::Span;
-use super::error::CudaError;
 use super::memory::Allocation;
 use super::simulator::Simulator;
-use crate::error::{Error, Result};
-use crate::session::{Buffers, Memory, Segment, Session, Tables};
+use crate::buffers::{Buffers, Memory};
+use crate::error::{CudaError, Error, Result};
+use crate::kv::Segment;
+use crate::options::Options;
+use crate::tables::Tables;
 use crate::weights::Weights;
 
 /// Reruns a few thread blocks of CUDA kernels on the simulator, beside a session that runs the same launches with other
@@ -46,15 +48,20 @@ pub struct Sampled<'a> {
 }
 
 impl SpotChecker {
-    /// Loads `executable`, which must have the plans of the one that `session` runs.
-    pub fn new(executable: Arc<Executable>, session: &Session) -> Result<Self> {
+    /// Loads `executable`, which must have the plans of `stand_in`, which a session runs with `weights` and `options`.
+    pub(crate) fn new(
+        executable: Arc<Executable>,
+        stand_in: &Executable,
+        weights: &Arc<Weights>,
+        options: &Options,
+    ) -> Result<Self> {
         let simulator = Simulator::load(executable, CudaError::CannotSample)?;
-        let (executable, options) = (&simulator.executable, session.options());
-        if !executable.has_launches_of(session.executable()) {
+        let executable = &simulator.executable;
+        if !executable.has_launches_of(stand_in) {
             return Err(Error::Inconsistent { problem: "its launches are not those of the session".to_owned() });
         }
         Ok(Self {
-            weights: Arc::clone(session.weights()),
+            weights: Arc::clone(weights),
             tables: Tables::new(executable, options.limits, 0)?,
             before: Buffers::new(executable, options)?,
             after: Buffers::new(executable, options)?,

@@ -1,6 +1,6 @@
 //! Sends the device what no step changes: weights, constants, the stacks' address tables and the page table.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, PoisonError};
 use std::thread;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -27,19 +27,10 @@ struct Image<'a> {
     target: Span,
 }
 
-/// The copy of some [`Weights`] on the device, for as long as any session uses it.
-#[derive(Default)]
-pub(crate) struct Uploaded(Mutex<Weak<Allocation>>);
-
-impl Uploaded {
-    /// The uploaded weights, if they are still alive and have the size that `placement` needs.
-    pub(super) fn get(&self, placement: &Placement) -> Option<Arc<Allocation>> {
-        self.lock().upgrade().filter(|known| known.span().bytes == placement.weight_bytes.max(1) as u64)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Weak<Allocation>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+/// The copy of `weights` that another session has on the device, if it has the size that `placement` needs.
+pub(super) fn uploaded(weights: &Weights, placement: &Placement) -> Option<Arc<Allocation>> {
+    let known = weights.uploaded.lock().unwrap_or_else(PoisonError::into_inner).as_ref()?.upgrade()?;
+    known.downcast::<Allocation>().ok().filter(|known| known.span().bytes == placement.weight_bytes.max(1) as u64)
 }
 
 pub(super) fn upload_weights(
@@ -55,7 +46,7 @@ pub(super) fn upload_weights(
     places.clone().for_each(|(_, place)| _ = target.part(place.start, place.len()).declared(stream));
     let pieces = places.map(|(index, place)| (place, weights.runs(index))).collect();
     Image { pieces, target }.upload(stream, &mut Stages::new(stream, target)?, show_progress)?;
-    *weights.uploaded.lock() = Arc::downgrade(&allocation);
+    *weights.uploaded.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::<Allocation>::downgrade(&allocation));
     Ok(allocation)
 }
 

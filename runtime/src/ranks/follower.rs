@@ -7,10 +7,15 @@ use dsc_abi::executable::Executable;
 use dsc_kernels::Isa;
 use miette::Diagnostic;
 
-use super::{Connection, Link, Order, Readiness};
+use super::{Link, Order, Readiness};
 use crate::artifact::fingerprint;
+use crate::backend::{Backend, Portion, Setup};
+use crate::backends;
 use crate::error::{Error, Result};
-use crate::session::{Device, KvCacheManager, Options, Portion, Tables};
+use crate::kv::KvCacheManager;
+use crate::options::Options;
+use crate::sampling::Sampling;
+use crate::tables::Tables;
 use crate::weights::Weights;
 
 /// The model and settings that a follower loads for itself. Its limits come from rank 0.
@@ -26,7 +31,7 @@ struct Follower {
     /// Holds a copy of the group's page table. A follower uses nothing else of it.
     kv_manager: KvCacheManager,
     tables: Tables,
-    device: Device,
+    backend: Box<dyn Backend>,
 }
 
 pub(super) fn follow(link: &Link, prepare: impl FnOnce() -> Result<Member, String>) -> Result<()> {
@@ -55,33 +60,43 @@ pub(super) fn follow(link: &Link, prepare: impl FnOnce() -> Result<Member, Strin
 
 impl Follower {
     fn new(link: &Link, executable: Arc<Executable>, weights: &Weights, options: &Options) -> Result<Self> {
-        options.check(&executable)?;
+        backends::check(&executable, options)?;
         if weights.table() != executable.weights {
             return Err(Error::ForeignWeights);
         }
         let (group, weights) = (link.rank / executable.layout.tp, Arc::new(weights.for_rank(link.rank)));
         let kv_manager = KvCacheManager::of_group(group, options.limits, options.policy(&executable))?;
         let tables = Tables::new(&executable, options.limits, group)?;
-        let device = Device::new(&executable, &weights, options, (&kv_manager, &tables), link.local)?;
-        Ok(Self { executable, kv_manager, tables, device })
+        let (executable, weights, local) = (&executable, &weights, link.local);
+        let backend =
+            backends::start(Setup { executable, weights, options, kv_manager: &kv_manager, tables: &tables, local })?;
+        Ok(Self { executable: Arc::clone(executable), kv_manager, tables, backend })
     }
 
     fn obey(&mut self, link: &Link, order: Order) -> Result<()> {
-        let Self { executable, kv_manager, tables, device } = self;
+        let Self { executable, kv_manager, tables, backend } = self;
         match order {
-            Order::Connect { ids } => device.connect(Connection { link, ids: &ids })?,
-            Order::WarmUp => device.touch_weights(|| false),
-            Order::Copy(moves) => device.copy(moves.into_iter())?,
-            Order::Step { plan, step, pages } => {
+            Order::Connect { ids } => link.connect(&mut **backend, executable.layout, &ids)?,
+            Order::WarmUp => backend.touch_weights(&|| false),
+            Order::Copy(moves) => backend.copy(&mut moves.into_iter())?,
+            Order::Step { plan, step, pages, is_sampled } => {
                 pages.iter().for_each(|(start, numbers)| kv_manager.copy_pages(*start, numbers));
-                device.send_pages(kv_manager, pages.iter().map(|(start, numbers)| *start..start + numbers.len()))?;
+                let mut stale = pages.iter().map(|(start, numbers)| *start..start + numbers.len());
+                backend.send_pages(kv_manager.page_table(), &mut stale)?;
                 tables.adopt(plan, step);
+                let rows = tables.count(TokenDim::Outputs);
+                let answers = rows > 0 && link.rank.is_multiple_of(executable.layout.tp);
+                if answers && is_sampled {
+                    let rows: Vec<Sampling> = link.receive(0)?;
+                    // SAFETY: rank 0 has checked the batch and its sampling against the same executable and limits,
+                    // and given it pages.
+                    return link.send(0, &unsafe { backend.run_sampling(plan, tables, &rows)? });
+                }
                 // SAFETY: rank 0 has checked the batch against the same executable and limits, and given it pages.
-                unsafe { device.run(plan, Portion::Whole, tables)? };
-                if link.rank.is_multiple_of(executable.layout.tp) {
-                    let rows = tables.count(TokenDim::Outputs);
-                    device.fetch_logits(plan, rows)?;
-                    for row in device.logits(plan, rows).chunks(executable.vocabulary) {
+                unsafe { backend.run(plan, Portion::Whole, tables)? };
+                if answers {
+                    backend.fetch_logits(plan, rows)?;
+                    for row in backend.logits(plan, rows).chunks(executable.vocabulary) {
                         link.send_bytes(0, row.iter().flat_map(|logit| logit.to_le_bytes()).collect())?;
                     }
                 }

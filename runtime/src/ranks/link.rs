@@ -6,14 +6,16 @@ use dsc_abi::ParallelConfig;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Alarm, Communicators, LocalRank, World};
+use super::World;
+use crate::backend::Backend;
+use crate::comm::{Alarm, Connection, LocalRank};
 use crate::error::{Error, Result};
 
 /// One rank's connection to the others.
-pub(crate) struct Link {
+pub(super) struct Link {
     pub(super) rank: usize,
     pub(super) local: LocalRank,
-    pub(crate) alarm: Alarm,
+    pub(super) alarm: Alarm,
     carrier: Carrier,
 }
 
@@ -52,11 +54,13 @@ impl Link {
         Self { rank: world.rank(), local: world.local(), alarm: world.alarm().clone(), carrier }
     }
 
-    pub(crate) fn communicators(&self, layout: ParallelConfig) -> Result<Communicators> {
-        match &self.carrier {
+    /// Connects this rank's `backend` to the others. See [`Connection::ids`].
+    pub(super) fn connect(&self, backend: &mut dyn Backend, layout: ParallelConfig, ids: &[Vec<u8>]) -> Result<()> {
+        let communicators = &|| match &self.carrier {
             Carrier::Threads(_) => Err(Error::NotLaunched { layout }),
             Carrier::Processes(world) => world.mpi().communicators(layout),
-        }
+        };
+        backend.connect(Connection { alarm: &self.alarm, communicators, ids })
     }
 
     pub(super) fn send(&self, to: usize, message: &impl Serialize) -> Result<()> {

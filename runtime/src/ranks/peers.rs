@@ -8,11 +8,16 @@ use dsc_abi::ParallelConfig;
 use dsc_abi::executable::{Code, Executable};
 
 use super::follower::{self, Member};
-use super::{Connection, Link, LocalRank, Order, Readiness, World};
+use super::{Link, Order, Readiness, World};
 use crate::artifact::fingerprint;
+use crate::backend::Backend;
+use crate::comm::LocalRank;
 use crate::cuda;
 use crate::error::{Error, Result};
-use crate::session::{Device, KvCacheManager, Move, Options, Step};
+use crate::kv::{KvCacheManager, Move};
+use crate::options::Options;
+use crate::sampling::{Samples, Sampling};
+use crate::tables::Step;
 use crate::weights::Weights;
 
 /// Rank 0's handle on the other ranks. Dropping it stops them.
@@ -65,8 +70,8 @@ impl Peers {
         self.link.local
     }
 
-    /// Waits for the other ranks to be ready, and connects `device` to theirs. Fails if one of them could not start.
-    pub(crate) fn connect(&mut self, device: &mut Device) -> Result<()> {
+    /// Waits for the other ranks to be ready, and connects `backend` to theirs. Fails if one of them could not start.
+    pub(crate) fn connect(&mut self, backend: &mut dyn Backend) -> Result<()> {
         for rank in self.unheard.by_ref() {
             match self.link.receive(rank)? {
                 Readiness::Ready => {}
@@ -78,7 +83,7 @@ impl Peers {
         let layout = self.executable.layout;
         let ids = if let Code::Cuda(_) = self.executable.code { cuda::communicator_ids(layout)? } else { Vec::new() };
         self.order(0..layout.dp, &Order::Connect { ids: ids.clone() })?;
-        device.connect(Connection { link: &self.link, ids: &ids }).map_err(|error| self.fail(error))
+        self.link.connect(backend, layout, &ids).map_err(|error| self.fail(error))
     }
 
     pub(crate) fn warm_up(&self) -> Result<()> {
@@ -86,12 +91,38 @@ impl Peers {
     }
 
     /// Sends a step to the other ranks. A group with no sequence in the step runs it too, as others need its experts.
-    pub(crate) fn start_step(&self, plan: usize, step: &Step, kv_managers: &[KvCacheManager]) -> Result<()> {
-        kv_managers.iter().enumerate().try_for_each(|(group, kv_manager)| {
+    pub(crate) fn start_step(
+        &self,
+        plan: usize,
+        step: &Step,
+        kv_managers: &[KvCacheManager],
+        sampling: Option<&[Sampling]>,
+    ) -> Result<()> {
+        for (group, kv_manager) in kv_managers.iter().enumerate() {
             let pages =
                 kv_manager.unsent_pages().map(|entries| (entries.start, kv_manager.page_table()[entries].to_vec()));
-            self.order(group..group + 1, &Order::Step { plan, step: step.clone(), pages: pages.collect() })
-        })
+            let order =
+                Order::Step { plan, step: step.clone(), pages: pages.collect(), is_sampled: sampling.is_some() };
+            self.order(group..group + 1, &order)?;
+            let rows: Vec<&Sampling> = rows_of(group, step, sampling.unwrap_or_default()).collect();
+            if group > 0 && !rows.is_empty() {
+                self.link.send(group * self.executable.layout.tp, &rows).map_err(|error| self.fail(error))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The samples of all groups, in the order of their segments.
+    pub(crate) fn gather_samples(&self, step: &Step, own: Samples) -> Result<Samples> {
+        let mut groups = vec![own];
+        for group in 1..self.executable.layout.dp {
+            groups.push(match step.output_groups().any(|other| other == group) {
+                true => self.link.receive(group * self.executable.layout.tp).map_err(|error| self.fail(error))?,
+                false => Ok(Vec::new()),
+            });
+        }
+        let groups: Result<Vec<_>, _> = groups.into_iter().map(|samples| samples.map(Vec::into_iter)).collect();
+        Ok(groups.map(|mut groups| step.output_groups().filter_map(|group| groups[group].next()).collect()))
     }
 
     pub(crate) fn copy(&self, group: usize, moves: &[Move]) -> Result<()> {
@@ -102,7 +133,7 @@ impl Peers {
     pub(crate) fn gather_logits(&mut self, step: &Step, own: &[f32]) -> Result<()> {
         let mut own = own.chunks(self.executable.vocabulary);
         self.logits.clear();
-        for group in step.extents.iter().flat_map(|extent| std::iter::repeat_n(extent.group, extent.outputs)) {
+        for group in step.output_groups() {
             if group == 0 {
                 self.logits.extend(own.next().unwrap_or_default());
             } else {
@@ -145,6 +176,11 @@ impl Drop for Peers {
             self.threads.drain(..).for_each(|thread| _ = thread.join());
         }
     }
+}
+
+/// Those of a step's output `rows` that belong to `group`.
+pub(crate) fn rows_of<'a>(group: usize, step: &Step, rows: &'a [Sampling]) -> impl Iterator<Item = &'a Sampling> {
+    rows.iter().zip(step.output_groups()).filter(move |&(_, owner)| owner == group).map(|(row, _)| row)
 }
 
 /// Runs a follower on this thread. A failure, or even a panic, raises the alarm, which ends the other ranks' waits.

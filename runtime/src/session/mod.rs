@@ -1,25 +1,10 @@
 //! A model that is ready to run: its memory, its threads and its open sequences.
 //!
-//! All allocation and all resolving of addresses happen in [`Session::new`]. The [`kv_manager`] accounts for sequences,
+//! All allocation and all resolving of addresses happen in [`Session::new`]. [`crate::kv`] accounts for sequences,
 //! [`step`] runs the model on them, and [`prefixes`] lets them share pages.
 
-mod batch;
-mod blocks;
-mod buffers;
-mod device;
-mod executor;
-mod extent;
-mod history;
-mod kv_manager;
-mod layout;
-mod options;
-mod pages;
 mod prefixes;
-mod program;
-mod sampling;
-mod snapshots;
 mod step;
-mod tables;
 #[cfg(test)]
 mod tests;
 
@@ -29,22 +14,16 @@ use std::sync::Arc;
 use dsc_abi::Packings;
 use dsc_abi::executable::{Code, Executable};
 
-pub use self::batch::Segment;
-pub(crate) use self::buffers::Buffers;
-pub use self::buffers::Memory;
-pub(crate) use self::device::{Device, Portion};
-pub(crate) use self::kv_manager::KvCacheManager;
-pub use self::kv_manager::SequenceId;
-pub use self::options::Options;
-pub(crate) use self::prefixes::Snapshot;
-pub use self::sampling::Sampling;
-pub(crate) use self::snapshots::Move;
-use self::snapshots::Snapshots;
-pub(crate) use self::tables::{Step, Tables, table_bytes};
+pub use self::prefixes::{Hit, Snapshot};
+use crate::backend::{Backend, Setup};
+use crate::backends;
+use crate::comm::LocalRank;
+use crate::cuda::SpotChecker;
 use crate::error::{Error, Result};
-use crate::host;
-use crate::ranks::{LocalRank, Peers, World};
-use crate::region::Region;
+use crate::kv::{KvCacheManager, SequenceId, Snapshots};
+use crate::options::Options;
+use crate::ranks::{Peers, World};
+use crate::tables::Tables;
 use crate::weights::Weights;
 
 /// A loaded model, which runs steps of one executable. With several ranks, it is rank 0.
@@ -58,8 +37,8 @@ pub struct Session {
     snapshots: Vec<Snapshots>,
     tables: Tables,
     peers: Option<Peers>,
-    /// The device of rank 0. It points into the fields above, so none of them may be replaced.
-    device: Device,
+    /// The back end of rank 0. It points into the fields above, so none of them may be replaced.
+    backend: Box<dyn Backend>,
 }
 
 impl Session {
@@ -88,7 +67,7 @@ impl Session {
         world: Option<&World>,
     ) -> Result<Self> {
         executable.validate().map_err(|problem| Error::Inconsistent { problem })?;
-        options.check(&executable)?;
+        backends::check(&executable, &options)?;
         if matches!(executable.code, Code::Cuda(_)) && *weights.packings() != Packings::default() {
             return Err(Error::Inconsistent { problem: "a GPU is given weights that are packed for a CPU".to_owned() });
         }
@@ -101,10 +80,17 @@ impl Session {
             (kv_managers.collect::<Result<Vec<_>>>()?, Tables::new(&executable, options.limits, 0)?);
         let mut peers = Peers::greet(&executable, &weights, &options, world)?;
         let local = peers.as_ref().map_or(LocalRank::ALONE, Peers::local);
-        let mut device = Device::new(&executable, &weights, &options, (&kv_managers[0], &tables), local)?;
-        peers.as_mut().map(|peers| peers.connect(&mut device)).transpose()?;
+        let mut backend = backends::start(Setup {
+            executable: &executable,
+            weights: &weights,
+            options: &options,
+            kv_manager: &kv_managers[0],
+            tables: &tables,
+            local,
+        })?;
+        peers.as_mut().map(|peers| peers.connect(&mut *backend)).transpose()?;
         let snapshots = groups.map(|_| Snapshots::new(options.pools().snapshots)).collect();
-        Ok(Self { executable, weights, options, kv_managers, snapshots, tables, peers, device })
+        Ok(Self { executable, weights, options, kv_managers, snapshots, tables, peers, backend })
     }
 
     /// The executable that the session runs.
@@ -124,12 +110,12 @@ impl Session {
 
     /// The name that the CPU or the GPU's driver reports.
     pub fn device_name(&self) -> String {
-        self.device.gpu.as_ref().map_or_else(host::cpu_name, |gpu| gpu.name().to_owned())
+        self.backend.name()
     }
 
-    /// Whether [`Self::step_sampling`] can be used.
-    pub fn samples_tokens(&self) -> bool {
-        self.device.gpu.is_some() && self.peers.is_none()
+    /// Loads CUDA code for which this session's stands in. The two must have the same plans.
+    pub fn spot_checker(&self, executable: Arc<Executable>) -> Result<SpotChecker> {
+        SpotChecker::new(executable, &self.executable, &self.weights, &self.options)
     }
 
     /// Returns an error if any rank has failed, after which no step can succeed.
@@ -142,13 +128,13 @@ impl Session {
     ///
     /// A GPU times launches, whose calls get equal shares. Transfers are not counted.
     pub fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
-        self.device.lap()
+        self.backend.lap()
     }
 
     /// Pages this rank's weights in, as a CPU's first step would otherwise have to. Stops early if `is_enough` returns
     /// true.
     pub fn touch_weights(&self, is_enough: impl Fn() -> bool) {
-        self.device.touch_weights(is_enough);
+        self.backend.touch_weights(&is_enough);
     }
 
     /// Has every rank page all its weights in.
@@ -160,7 +146,7 @@ impl Session {
 
     /// Touches all the memory of a CPU's KV caches now, so that resident memory does not grow as they fill.
     pub fn touch_caches(&mut self) {
-        self.device.cpu.iter_mut().flat_map(|cpu| &mut cpu.buffers.pools).for_each(Region::touch);
+        self.backend.touch_caches();
     }
 
     /// Starts an empty sequence in the group that has the fewest sequences, unless each has `max_batch` already.
@@ -220,7 +206,7 @@ impl Session {
     }
 
     /// Passes a failure of the device on to any other ranks, which it would leave waiting in the middle of a step.
-    fn shared_fate(&self, outcome: Result<()>) -> Result<()> {
+    fn shared_fate<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| match &self.peers {
             Some(peers) => peers.fail(error),
             None => error,

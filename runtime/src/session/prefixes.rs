@@ -9,36 +9,38 @@ use std::sync::Arc;
 use dsc_abi::PAGE_POSITIONS;
 use dsc_abi::executable::Cache;
 
-use super::pages::BlockHash;
-use super::{Move, Segment, SequenceId, Session, snapshots};
+use super::Session;
 use crate::error::Result;
+use crate::kv::{BlockHash, Move, Segment, SequenceId, snapshots};
 
 /// How much of a prompt the prefix cache has. The prompt's last token never counts, as only a step gives logits.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Hit {
+pub struct Hit {
     /// The number of tokens that need not be computed again.
-    pub(crate) reused: usize,
+    pub reused: usize,
     /// The number of tokens whose pages are cached. Where this exceeds `reused`, only a snapshot is missing.
-    pub(crate) known: usize,
+    pub known: usize,
     /// How many of the reused tokens' pages are held by open sequences already.
-    pub(crate) held_pages: usize,
+    pub held_pages: usize,
     name: BlockHash,
 }
 
 /// How long a snapshot is to be kept.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Snapshot {
+pub enum Snapshot {
     Lasting,
     /// The snapshot is kept only until its sequence takes another, so that a long reply does not crowd out all prompts.
     Passing,
 }
 
 impl Session {
-    pub(crate) fn has_rings(&self) -> bool {
+    /// Whether the model has sliding windows, so that a sequence can go on only from a snapshot.
+    pub fn has_rings(&self) -> bool {
         self.executable.caches.iter().any(|cache| matches!(cache, Cache::Ring { window: 2.., .. }))
     }
 
-    pub(crate) fn look_up(&self, group: usize, prompt: &[u32]) -> Hit {
+    /// How much of `prompt` the prefix cache of a group has.
+    pub fn look_up(&self, group: usize, prompt: &[u32]) -> Hit {
         let (pool, needs_snapshot) = (self.kv_managers[group].pool(), self.has_rings());
         let (mut hit, mut name, mut held_pages) = (Hit::default(), BlockHash::default(), 0);
         for tokens in prompt[..prompt.len().saturating_sub(1)].chunks_exact(PAGE_POSITIONS) {
@@ -54,7 +56,7 @@ impl Session {
     }
 
     /// Starts a sequence that holds as much of `prompt` as the prefix cache has.
-    pub(crate) fn resume(&mut self, group: usize, prompt: &[u32]) -> Result<(SequenceId, Hit)> {
+    pub fn resume(&mut self, group: usize, prompt: &[u32]) -> Result<(SequenceId, Hit)> {
         let (hit, sequence) = (self.look_up(group, prompt), self.open_in(group)?);
         let executable = Arc::clone(&self.executable);
         self.kv_managers[group].adopt(sequence, &prompt[..hit.reused]);
@@ -71,20 +73,17 @@ impl Session {
 
     /// Offers the full pages of a sequence to the prefix cache. `tokens` must start with those that it holds.
     ///
-    /// A `snapshot` is taken only at the end of a page, and only if no rows were skipped that the next token needs.
-    pub(crate) fn remember(&mut self, sequence: SequenceId, tokens: &[u32], snapshot: Option<Snapshot>) -> Result<()> {
+    /// A `snapshot` is taken at the end of the last page, if that page is new and the rings still hold all that the
+    /// token after it needs. Published pages can no longer be cut into.
+    pub fn publish(&mut self, sequence: SequenceId, tokens: &[u32], snapshot: Option<Snapshot>) -> Result<()> {
         if self.options.shared.is_none() {
             return Ok(());
         }
         let (group, executable) = (sequence.group(), Arc::clone(&self.executable));
-        let (name, length) = (self.kv_managers[group].publish(sequence, tokens), self.length(sequence));
+        let Some(name) = self.kv_managers[group].publish(sequence, tokens) else { return Ok(()) };
+        let length = self.length(sequence) / PAGE_POSITIONS * PAGE_POSITIONS;
         let can_go_on = || self.kv_managers[group].history(sequence).check_cut(length, &self.executable.caches).is_ok();
-        if snapshot.is_none()
-            || length == 0
-            || !length.is_multiple_of(PAGE_POSITIONS)
-            || !self.has_rings()
-            || !can_go_on()
-        {
+        if snapshot.is_none() || !self.has_rings() || !can_go_on() {
             return Ok(());
         }
         if let Some(place) = self.snapshots[group].find(name) {
@@ -103,26 +102,26 @@ impl Session {
     }
 
     /// The number of pages that no sequence holds.
-    pub(crate) fn free_pages(&self, group: usize) -> usize {
+    pub fn free_pages(&self, group: usize) -> usize {
         self.kv_managers[group].pool().free()
     }
 
     /// The number of free pages that hold a prefix.
-    pub(crate) fn cached_pages(&self, group: usize) -> usize {
+    pub fn cached_pages(&self, group: usize) -> usize {
         self.kv_managers[group].pool().idle()
     }
 
     /// Whether there are pages for a step of these segments.
-    pub(crate) fn has_pages_for(&self, group: usize, segments: &[Segment<'_>]) -> bool {
+    pub fn has_pages_for(&self, group: usize, segments: &[Segment<'_>]) -> bool {
         self.kv_managers[group].check_pages(segments).is_ok()
     }
 
     /// Copies within the KV caches of a group.
-    fn copy(&mut self, group: usize, moves: impl Iterator<Item = Move>) -> Result<()> {
-        let Some(peers) = &self.peers else { return self.device.copy(moves) };
+    fn copy(&mut self, group: usize, mut moves: impl Iterator<Item = Move>) -> Result<()> {
+        let Some(peers) = &self.peers else { return self.backend.copy(&mut moves) };
         let moves: Vec<Move> = moves.collect();
         peers.copy(group, &moves)?;
-        let copied = if group == 0 { self.device.copy(moves.into_iter()) } else { Ok(()) };
+        let copied = if group == 0 { self.backend.copy(&mut moves.into_iter()) } else { Ok(()) };
         self.shared_fate(copied)
     }
 }

@@ -1,14 +1,18 @@
 //! Takes a step: checks its batch, reserves pages in the KV cache manager, fills the tables, has the device run one
 //! plan, and commits. A step that fails or is abandoned leaves every sequence as it was.
 
+use std::borrow::Cow;
 use std::ops::ControlFlow;
 
 use dsc_abi::TokenDim;
 
-use super::batch::Batch;
-use super::buffers::check_finite;
-use super::{Buffers, Device, KvCacheManager, Memory, Portion, Sampling, Segment, Session};
+use super::Session;
+use crate::backend::Portion;
+use crate::buffers::Memory;
 use crate::error::{Error, Result};
+use crate::kv::{Batch, KvCacheManager, Segment};
+use crate::ranks::rows_of;
+use crate::sampling::{Sample, Sampling, check_finite};
 
 impl Session {
     /// Appends each segment's tokens to its sequence, and returns the output rows of logits in segment order.
@@ -18,7 +22,7 @@ impl Session {
     pub fn step(&mut self, segments: &[Segment<'_>]) -> Result<&[f32]> {
         let batch = self.check(segments)?;
         let plan = self.executable.plan_for(batch.rows);
-        self.attempt(plan, &batch, |session| {
+        self.attempt(plan, &batch, None, |session| {
             // SAFETY: the step has just been begun.
             unsafe { session.run(plan, Portion::Whole)? };
             session.check_logits(plan, &batch).map(ControlFlow::Continue)
@@ -26,27 +30,20 @@ impl Session {
         Ok(self.logits(plan, &batch))
     }
 
-    /// Like [`Self::step`], but samples a token for each output row, and leaves the logits on the device.
+    /// Like [`Self::step`], but samples each output row where its logits are, as the one of `rows` in its place says.
     ///
-    /// It is one graph launch. While each step feeds back the tokens of the last, for the same sequences and with the
-    /// same `sampling`, nothing is sent to the device and only the tokens come from it.
-    pub fn step_sampling(&mut self, segments: &[Segment<'_>], sampling: &Sampling) -> Result<&[u32]> {
-        let vocabulary = self.executable.vocabulary;
-        let (batch, sampling) = (self.check(segments)?, sampling.encode(vocabulary)?);
-        if !self.samples_tokens() {
-            return Err(Error::CannotSampleTokens);
-        }
-        let plan = self.executable.plan_for(batch.rows);
-        self.attempt(plan, &batch, |session| {
-            // SAFETY: the step has just been begun.
-            unsafe { session.run(plan, Portion::Sampling(&sampling))? };
-            if let Some(token) = session.chosen(&batch).iter().copied().find(|&id| id as usize >= vocabulary) {
-                session.check_logits(plan, &batch)?;
-                return Err(Error::Inconsistent { problem: format!("token id {token} was chosen from finite logits") });
-            }
+    /// On a GPU it is one graph launch. While each step feeds back the tokens of the last, for the same sequences and
+    /// with the same settings, nothing is sent to the device, and only the samples come from it.
+    pub fn step_sampling(&mut self, segments: &[Segment<'_>], rows: &[Sampling]) -> Result<Vec<Sample>> {
+        let batch = self.check(segments)?;
+        Sampling::check_all(rows, batch.outputs, self.executable.vocabulary)?;
+        let (plan, mut samples) = (self.executable.plan_for(batch.rows), Vec::new());
+        self.attempt(plan, &batch, Some(rows), |session| {
+            // SAFETY: the step has just been begun, and its sampling checked.
+            samples = unsafe { session.run_sampling(plan, rows)? };
             Ok(ControlFlow::Continue(()))
         })?;
-        Ok(self.chosen(&batch))
+        Ok(samples)
     }
 
     /// Takes a step by the given plan, and calls `observe` with each launch's number once it and its transfers have
@@ -65,13 +62,15 @@ impl Session {
         if batch.rows > limit {
             return Err(Error::TooManyRows { rows: batch.rows, limit });
         }
-        self.attempt(plan, &batch, |session| {
-            let (mut copy, mut flow) = (None, ControlFlow::Continue(()));
+        self.attempt(plan, &batch, None, |session| {
+            let mut flow = ControlFlow::Continue(());
             for launch in 0..session.executable.plans[plan].launches.len() {
                 // SAFETY: the step has been begun, and its launches run in order.
                 unsafe { session.run(plan, Portion::Launch(launch))? };
                 if flow.is_continue() {
-                    flow = observe(launch, &session.memory(plan, launch, &mut copy)?);
+                    let (executable, kv_manager) = (&*session.executable, &session.kv_managers[0]);
+                    let buffers = session.backend.buffers(plan, launch, kv_manager)?;
+                    flow = observe(launch, &Memory { executable, buffers, kv_manager });
                 }
                 // Other ranks would wait for the rest of the step.
                 if flow.is_break() && session.peers.is_none() {
@@ -83,27 +82,6 @@ impl Session {
         })
     }
 
-    fn chosen(&self, batch: &Batch<'_>) -> &[u32] {
-        self.device.gpu.as_ref().map_or(&[], |gpu| &gpu.chosen()[..batch.outputs])
-    }
-
-    /// The memory that `launch` has just worked on. A GPU's memory is first downloaded to `copy`.
-    fn memory<'a>(&'a mut self, plan: usize, launch: usize, copy: &'a mut Option<Buffers>) -> Result<Memory<'a>> {
-        let Self { executable, options, kv_managers, device: Device { cpu, gpu, .. }, .. } = self;
-        let buffers = match (cpu, gpu) {
-            (_, Some(gpu)) if !executable.plans[plan].is_on_host(launch) => {
-                let copy = match copy {
-                    Some(copy) => copy,
-                    none => none.insert(Buffers::new(executable, options)?),
-                };
-                gpu.fetch_memory(executable, &kv_managers[0], copy)?;
-                copy
-            }
-            (cpu, _) => &cpu.as_ref().expect("validation found code for every launch").buffers,
-        };
-        Ok(Memory { executable, buffers, kv_manager: &kv_managers[0] })
-    }
-
     fn check<'a>(&self, segments: &'a [Segment<'a>]) -> Result<Batch<'a>> {
         Batch::new(segments, &self.kv_managers, self.options.limits, self.executable.vocabulary)
     }
@@ -113,13 +91,14 @@ impl Session {
         &mut self,
         plan: usize,
         batch: &Batch<'_>,
+        sampling: Option<&[Sampling]>,
         run: impl FnOnce(&mut Self) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         for &Segment { sequence, tokens, .. } in batch.segments {
             self.kv_managers[sequence.group()].reserve(sequence, tokens.len());
         }
         self.tables.fill(plan, batch.segments, &self.kv_managers);
-        let outcome = self.announce_step(plan).and_then(|()| run(self));
+        let outcome = self.announce_step(plan, sampling).and_then(|()| run(self));
         let is_complete = matches!(outcome, Ok(ControlFlow::Continue(())));
         let shortest_reach = self.tables.layout(plan).shortest_reach.filter(|_| is_complete);
         for (segment, extent) in batch.segments.iter().zip(&self.tables.step().extents) {
@@ -133,37 +112,60 @@ impl Session {
     }
 
     /// Starts the other ranks on the step, and tells a GPU of its new pages.
-    fn announce_step(&mut self, plan: usize) -> Result<()> {
-        self.peers.as_ref().map_or(Ok(()), |peers| peers.start_step(plan, self.tables.step(), &self.kv_managers))?;
-        let sent = self.device.send_pages(&self.kv_managers[0], self.kv_managers[0].unsent_pages());
+    fn announce_step(&mut self, plan: usize, sampling: Option<&[Sampling]>) -> Result<()> {
+        self.peers
+            .as_ref()
+            .map_or(Ok(()), |peers| peers.start_step(plan, self.tables.step(), &self.kv_managers, sampling))?;
+        let sent = self.backend.send_pages(self.kv_managers[0].page_table(), &mut self.kv_managers[0].unsent_pages());
         self.shared_fate(sent)?;
         self.kv_managers.iter_mut().for_each(KvCacheManager::record_sent);
         Ok(())
     }
 
     /// # Safety
-    /// See [`Device::run`].
-    unsafe fn run(&mut self, plan: usize, portion: Portion<'_>) -> Result<()> {
+    /// See [`crate::backend::Backend::run`].
+    unsafe fn run(&mut self, plan: usize, portion: Portion) -> Result<()> {
         // SAFETY: the caller's promise.
-        let outcome = unsafe { self.device.run(plan, portion, &self.tables) };
+        let outcome = unsafe { self.backend.run(plan, portion, &self.tables) };
         self.shared_fate(outcome)
+    }
+
+    /// # Safety
+    /// See [`crate::backend::Backend::run_sampling`], but `rows` are those of all groups.
+    unsafe fn run_sampling(&mut self, plan: usize, rows: &[Sampling]) -> Result<Vec<Sample>> {
+        let own: Cow<[Sampling]> = match self.tables.count(TokenDim::Outputs) == rows.len() {
+            true => rows.into(),
+            false => rows_of(0, self.tables.step(), rows).cloned().collect(),
+        };
+        // SAFETY: the caller's promise.
+        let outcome = unsafe {
+            match own.is_empty() {
+                true => self.backend.run(plan, Portion::Whole, &self.tables).map(|()| Ok(Vec::new())),
+                false => self.backend.run_sampling(plan, &self.tables, &own),
+            }
+        };
+        let samples = self.shared_fate(outcome)?;
+        Ok(match &self.peers {
+            Some(peers) => peers.gather_samples(self.tables.step(), samples)??,
+            None => samples?,
+        })
     }
 
     /// Brings the logits of a step that has run to the host, and refuses any that are not finite.
     fn check_logits(&mut self, plan: usize, batch: &Batch<'_>) -> Result<()> {
         let own = self.tables.count(TokenDim::Outputs);
-        let fetched = self.device.fetch_logits(plan, own);
+        let fetched = self.backend.fetch_logits(plan, own);
         self.shared_fate(fetched)?;
         if let Some(peers) = self.peers.as_mut().filter(|_| own < batch.outputs) {
-            peers.gather_logits(self.tables.step(), self.device.logits(plan, own))?;
+            peers.gather_logits(self.tables.step(), self.backend.logits(plan, own))?;
         }
-        check_finite(self.logits(plan, batch), self.executable.vocabulary)
+        Ok(check_finite(self.logits(plan, batch), self.executable.vocabulary)?)
     }
 
     fn logits(&self, plan: usize, batch: &Batch<'_>) -> &[f32] {
         match &self.peers {
             Some(peers) if self.tables.count(TokenDim::Outputs) < batch.outputs => peers.logits(),
-            _ => self.device.logits(plan, batch.outputs),
+            _ => self.backend.logits(plan, batch.outputs),
         }
     }
 }

@@ -8,10 +8,11 @@ mod repeat;
 #[cfg(test)]
 mod tests;
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
 use std::hint::black_box;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use dsc_abi::executable::{Part, Role, Weight, validate_weights};
 use dsc_abi::{Packing, Packings, PlaneBytes};
@@ -21,7 +22,6 @@ use self::lookup::Located;
 pub(crate) use self::part::Runs;
 pub use self::random::Random;
 use self::random::RandomWeights;
-use crate::cuda::Uploaded;
 use crate::error::{Error, Result};
 
 /// The size above which read-ahead is turned off for a lookup table. A smaller table is soon wholly in memory, and
@@ -44,7 +44,8 @@ pub struct Weights {
     rank: [u8; 4],
     /// For each entry that cannot be used where it lies, a copy of the rank's part, once something needs it.
     gathered: Vec<OnceLock<Vec<u8>>>,
-    pub(crate) uploaded: Uploaded,
+    /// A back end's copy of these weights on its device, for as long as any session uses it.
+    pub(crate) uploaded: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
 }
 
 enum Source {
@@ -195,7 +196,7 @@ impl Weights {
         let (table, supplied, source) = (self.table.clone(), self.supplied.clone(), self.source.clone());
         let (found, packings) = (self.found.clone(), self.packings.clone());
         let (rank, gathered) = ((rank as i32).to_le_bytes(), vec![OnceLock::new(); table.len()]);
-        Self { table, supplied, source, found, packings, rank, gathered, uploaded: Uploaded::default() }
+        Self { table, supplied, source, found, packings, rank, gathered, uploaded: Mutex::default() }
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -260,7 +261,7 @@ impl Weights {
             packings,
             rank: [0; 4],
             gathered: vec![OnceLock::new(); table.len()],
-            uploaded: Uploaded::default(),
+            uploaded: Mutex::default(),
         }
     }
 }

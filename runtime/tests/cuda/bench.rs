@@ -12,7 +12,7 @@ use dsc_abi::executable::{
 };
 use dsc_abi::{Format, Limits, PAGE_POSITIONS, ParallelConfig, TokenDim};
 use dsc_checkpoint::Checkpoint;
-use dsc_runtime::{Options, Result, Session, Weights};
+use dsc_runtime::{Options, Result, Sampling, Segment, Session, Weights};
 use libloading::Library;
 
 /// Odd, and more than a block has threads.
@@ -169,4 +169,10 @@ pub(crate) fn start(_: &Simulator, executable: Executable, rows: &[Vec<f32>]) ->
     let weights = Weights::from_checkpoint(&executable.weights, Checkpoint::open(dir.path()).unwrap(), Vec::new())?;
     let options = Options::new(&executable);
     Session::new(Arc::new(executable), Arc::new(weights), options)
+}
+
+/// Takes a step in which every output row is sampled alike, and returns the tokens.
+pub(crate) fn sample(session: &mut Session, segments: &[Segment], sampling: &Sampling) -> Result<Vec<u32>> {
+    let rows = vec![sampling.clone(); segments.iter().map(|segment| segment.outputs).sum()];
+    Ok(session.step_sampling(segments, &rows)?.into_iter().map(|sample| sample.token).collect())
 }

@@ -64,9 +64,9 @@ fn rings_get_only_the_rows_in_reach() {
 
     // One token that is no output is in the longer reach alone, even straight after a token was sampled.
     session.truncate(a, 0).unwrap();
-    let token = session.step_sampling(&[segment(a, &[5], 1)], &Sampling::GREEDY).unwrap()[0];
+    let token = bench::sample(&mut session, &[segment(a, &[5], 1)], &Sampling::default()).unwrap()[0];
     session.hint_first_output(a, 3);
-    session.step_sampling(&[segment(a, &[token], 0)], &Sampling::GREEDY).unwrap();
+    bench::sample(&mut session, &[segment(a, &[token], 0)], &Sampling::default()).unwrap();
     assert_eq!([1, 2].map(|ring| entries(&mut session, ring, a, &[1])[0]), [[1, 1, 1], [token, 1, 0]]);
 }
 
@@ -75,12 +75,12 @@ fn decoding_through_sixty_reaches_sends_nothing_and_wraps_around() {
     let simulator = Simulator::lock();
     let mut session = session(&simulator, 60);
     let [_, sequence] = [(); 2].map(|()| session.open().unwrap());
-    let mut token = session.step_sampling(&[segment(sequence, &[2; 64], 1)], &Sampling::GREEDY).unwrap()[0];
+    let mut token = bench::sample(&mut session, &[segment(sequence, &[2; 64], 1)], &Sampling::default()).unwrap()[0];
     let mut expected = Vec::new();
     for position in 64..70 {
         expected.push([token, position, 0]);
-        let counts =
-            simulator.count(|| drop(session.step_sampling(&[segment(sequence, &[token], 1)], &Sampling::GREEDY)));
+        let counts = simulator
+            .count(|| drop(bench::sample(&mut session, &[segment(sequence, &[token], 1)], &Sampling::default())));
         // The first step in the plan for one token sends its 300 tables, of 64 bytes each.
         assert!(counts[4] <= if position == 64 { 20_000 } else { 0 }, "{counts:?}");
         token = successor(token);

@@ -32,14 +32,14 @@ pub(crate) fn segment(sequence: SequenceId, tokens: &[u32], outputs: usize) -> S
 #[test]
 fn steady_decoding_is_one_graph_launch_and_moves_only_token_ids() {
     let simulator = Simulator::lock();
-    for sampling in [Sampling::GREEDY, Sampling { temperature: 1.0, top_k: 5, ..Sampling::GREEDY }] {
+    for sampling in [Sampling::default(), Sampling { temperature: 1.0, top_k: 5, ..Sampling::default() }] {
         let mut session = session(&simulator);
         let [_, sequence] = [(); 2].map(|()| session.open().unwrap());
-        let mut token = session.step_sampling(&[segment(sequence, &[2; 60], 1)], &sampling).unwrap()[0];
+        let mut token = bench::sample(&mut session, &[segment(sequence, &[2; 60], 1)], &sampling).unwrap()[0];
         let mut decode = |token: u32| {
             let mut chosen = 0;
             let segments = [segment(sequence, std::slice::from_ref(&token), 1)];
-            let counts = simulator.count(|| chosen = session.step_sampling(&segments, &sampling).unwrap()[0]);
+            let counts = simulator.count(|| chosen = bench::sample(&mut session, &segments, &sampling).unwrap()[0]);
             assert_eq!(chosen, successor(token));
             (chosen, counts)
         };
@@ -58,18 +58,22 @@ fn steady_decoding_is_one_graph_launch_and_moves_only_token_ids() {
 fn kinds_of_step_can_take_turns_on_any_thread() {
     let simulator = Simulator::lock();
     let (mut session, rows) = (session(&simulator), rows());
-    assert!(session.samples_tokens() && session.device_name() == cuda::probe().unwrap().devices[0].name);
+    assert_eq!(session.device_name(), cuda::probe().unwrap().devices[0].name);
     let [a, b] = [(); 2].map(|()| session.open().unwrap());
     let take_turns = move || {
         for _ in 0..3 {
             let logits = session.step(&[segment(b, &[1, 2, 3], 2), segment(a, &[4; 30], 1)]).unwrap();
             assert_eq!(logits, [&rows[2][..], &rows[3], &rows[4]].concat());
             for _ in 0..2 {
-                let chosen = session.step_sampling(&[segment(a, &[5], 1), segment(b, &[6], 1)], &Sampling::GREEDY);
+                let chosen =
+                    bench::sample(&mut session, &[segment(a, &[5], 1), segment(b, &[6], 1)], &Sampling::default());
                 assert_eq!(chosen.unwrap(), [5, 6].map(successor));
             }
-            assert!(session.step_sampling(&[segment(a, &[1, 1], 0)], &Sampling::GREEDY).unwrap().is_empty());
-            assert_eq!(session.step_sampling(&[segment(b, &[7], 1)], &Sampling::GREEDY).unwrap(), [successor(7)]);
+            assert!(bench::sample(&mut session, &[segment(a, &[1, 1], 0)], &Sampling::default()).unwrap().is_empty());
+            assert_eq!(
+                bench::sample(&mut session, &[segment(b, &[7], 1)], &Sampling::default()).unwrap(),
+                [successor(7)]
+            );
             session.truncate(b, session.length(b) - 2).unwrap();
             assert_eq!(session.step(&[segment(b, &[0], 1)]).unwrap(), rows[0]);
         }

@@ -1,10 +1,11 @@
 //! Reads a request for a chat completion.
 
+use dsc_engine::MAX_TOP_LOGPROBS;
 use dsc_text::Thinking;
 use serde_json::{Value, json};
 
 use super::ChatReply;
-use crate::ask::{self, Ask, Chat, Input, MAX_TOP_LOGPROBS, Tool, earlier_call, text_parts, tool_name};
+use crate::ask::{self, Ask, Chat, Input, Tool, earlier_call, text_parts, tool_name};
 use crate::error::Result;
 use crate::field::Field;
 use crate::openai::{Envelope, tool_choice};

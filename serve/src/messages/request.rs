@@ -1,10 +1,11 @@
 //! Reads a request of Anthropic's API into messages of OpenAI's form.
 
+use dsc_engine::ToolChoice;
 use dsc_text::Thinking;
 use serde_json::{Value, json};
 
 use super::MessageReply;
-use crate::ask::{self, Ask, Chat, Input, Tool, ToolChoice, earlier_call, text_part, text_parts, tool_name};
+use crate::ask::{self, Ask, Chat, Input, Tool, earlier_call, text_part, text_parts, tool_name};
 use crate::error::Result;
 use crate::field::Field;
 use crate::respond::Protocol;

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
+use dsc_engine::MAX_TOP_LOGPROBS;
 use serde_json::{Map, Value, json};
 
 use super::{Origin, ResponseReply};
-use crate::ask::{self, Ask, Chat, Input, MAX_TOP_LOGPROBS, Tool, earlier_call, text_parts, tool_name};
+use crate::ask::{self, Ask, Chat, Input, Tool, earlier_call, text_parts, tool_name};
 use crate::error::Result;
 use crate::field::Field;
 use crate::openai::tool_choice;

@@ -104,7 +104,7 @@ impl Stream for Input {
 }
 
 /// A vocabulary of every character, and then the markers. The parser tells markers from text only when it is given
-/// ids, and the model's own will not do, since a stop string may cut a token short.
+/// ids, and the model's own would have it decode them a second time.
 struct Letters;
 
 impl Letters {

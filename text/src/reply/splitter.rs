@@ -1,8 +1,4 @@
 //! Splits a reply into reasoning, content and tool calls. The prompt's last tokens say which of them comes first.
-//!
-//! Tokens are queued as they are decoded, and read only once the stop filter has let their text through.
-
-use std::collections::VecDeque;
 
 use deepseek_recipe::stream::ThinkingInitialStage::{ContentContinuation, ReasoningContinuation, ReasoningStart};
 
@@ -22,15 +18,12 @@ pub(super) struct Splitter {
     call_tokens: Vec<(u32, &'static str)>,
     calls: Option<Calls>,
     is_reasoning: bool,
-    queue: VecDeque<Span>,
-    /// How many bytes of the queue's text the stop filter has let through.
-    released: usize,
     state: State,
 }
 
 /// What a reply's next token will be part of.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Stage {
+pub enum Stage {
     /// The next token starts the answer, unless it is `<think>`.
     Undecided,
     Reasoning,
@@ -43,12 +36,6 @@ struct Span {
     text: String,
     marker: Option<Marker>,
     call_token: Option<&'static str>,
-}
-
-impl Span {
-    fn plain(text: &str) -> Self {
-        Self { text: text.into(), marker: None, call_token: None }
-    }
 }
 
 #[derive(Debug)]
@@ -72,15 +59,7 @@ impl Splitter {
         };
         let call_tokens =
             call_tokens.iter().filter_map(|&token| Some((tokenizer.added_token_id(token)?, token))).collect();
-        let mut splitter = Self {
-            markers,
-            call_tokens,
-            calls,
-            is_reasoning: false,
-            queue: VecDeque::new(),
-            released: 0,
-            state: State::Undecided,
-        };
+        let mut splitter = Self { markers, call_tokens, calls, is_reasoning: false, state: State::Undecided };
 
         let marked = |(index, &id)| Some((index, splitter.marker(id).filter(|&marker| marker != Marker::Dsml)?));
         if let Some((index, marker)) = prompt.iter().enumerate().rev().find_map(marked) {
@@ -104,6 +83,11 @@ impl Splitter {
         Ok(splitter)
     }
 
+    /// A splitter for which all text is content, markup included.
+    pub(super) fn verbatim() -> Self {
+        Self { markers: Vec::new(), call_tokens: Vec::new(), calls: None, is_reasoning: false, state: State::Verbatim }
+    }
+
     pub(super) fn stage(&self) -> Stage {
         match self.state {
             State::Undecided => Stage::Undecided,
@@ -112,41 +96,24 @@ impl Splitter {
         }
     }
 
-    /// Queues the `text` that decoding `id` gave, which may begin with the end of an earlier token.
-    pub(super) fn push_token(&mut self, id: u32, text: &str) {
+    /// Reads the `text` that decoding `id` gave, which may begin with the end of an earlier token.
+    pub(super) fn push_token(&mut self, id: u32, text: &str) -> Vec<Delta> {
         let marker = self.marker(id);
         let call_token = self.call_tokens.iter().find(|&&(known, _)| known == id).map(|&(_, spelling)| spelling);
         let Some(spelling) = marker.map(Marker::spelling).or(call_token) else { return self.push_text(text) };
         let earlier = text.strip_suffix(spelling).unwrap_or(text);
-        self.push_text(earlier);
-        self.queue.push_back(Span { text: text[earlier.len()..].into(), marker, call_token });
-    }
-
-    pub(super) fn push_text(&mut self, text: &str) {
-        if !text.is_empty() {
-            self.queue.push_back(Span::plain(text));
-        }
-    }
-
-    /// Reads the spans that `bytes` more of the queued text complete.
-    pub(super) fn release(&mut self, bytes: usize) -> Vec<Delta> {
-        self.released += bytes;
-        let mut deltas = Vec::new();
-        while self.queue.front().is_some_and(|span| span.text.len() <= self.released)
-            && let Some(span) = self.queue.pop_front()
-        {
-            self.released -= span.text.len();
-            deltas.extend(self.read(span));
-        }
+        let mut deltas = self.push_text(earlier);
+        deltas.extend(self.read(Span { text: text[earlier.len()..].into(), marker, call_token }));
         deltas
     }
 
-    /// Reads what is left of a span that a stop string cut short, and gives out what the parser held back.
-    pub(super) fn finish(mut self) -> Vec<Delta> {
-        let mut deltas = match self.queue.pop_front() {
-            Some(cut) => self.read(Span::plain(&cut.text[..self.released])),
-            None => Vec::new(),
-        };
+    fn push_text(&mut self, text: &str) -> Vec<Delta> {
+        if text.is_empty() { Vec::new() } else { self.read(Span { text: text.into(), marker: None, call_token: None }) }
+    }
+
+    /// Reads the last of the text, and gives out what the parser held back.
+    pub(super) fn finish(mut self, text: &str) -> Vec<Delta> {
+        let mut deltas = self.push_text(text);
         if let State::Parsing(parser) = std::mem::replace(&mut self.state, State::Verbatim) {
             deltas.extend(self.take_calls(parser.finish()));
         }

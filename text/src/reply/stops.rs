@@ -1,76 +1,104 @@
-//! Cuts streamed text before a stop string. The result does not depend on how the text was split into pieces.
+//! Cuts a reply before a stop string in its content. The result does not depend on how the text was split into pieces.
 
+use std::mem;
+
+use super::{Delta, Piece};
 use crate::Error;
 
 #[derive(Debug)]
-pub(crate) struct StopFilter {
+pub(super) struct StopFilter {
     stops: Vec<String>,
-    /// The longest end of the text so far that begins a stop string.
-    held: String,
-    /// The index of the stop string that has ended the text, if one has.
-    matched: Option<usize>,
-}
-
-/// Text that is no part of a stop string, and whether one has been seen.
-pub(crate) struct Passed {
-    pub(crate) text: String,
-    pub(super) stopped: bool,
+    /// The longest end of the content so far that begins a stop string.
+    held_content: String,
+    /// The end of the text with its markup, from the first place at which a stop string may prove to begin.
+    held_text: String,
+    has_stopped: bool,
 }
 
 impl StopFilter {
-    pub(crate) fn new(stops: &[String]) -> Result<Self, Error> {
+    pub(super) fn new(stops: &[String]) -> Result<Self, Error> {
         if stops.iter().any(String::is_empty) {
             return Err(Error::EmptyStop);
         }
-        Ok(Self { stops: stops.to_vec(), held: String::new(), matched: None })
+        Ok(Self { stops: stops.to_vec(), held_content: String::new(), held_text: String::new(), has_stopped: false })
     }
 
-    pub(crate) fn push(&mut self, new_text: &str) -> Passed {
-        if self.matched.is_some() {
-            return Passed { text: String::new(), stopped: true };
+    /// Passes on what cannot be part of a stop string, of some more `text` and the `deltas` that it has given.
+    pub(super) fn push(&mut self, text: &str, is_reasoning: bool, deltas: Vec<Delta>) -> Piece {
+        let mut piece = Piece::default();
+        if self.has_stopped {
+            return piece;
         }
-        let mut text = std::mem::take(&mut self.held) + new_text;
-        // Going by where stops end gives the one that would have been seen first, had the text come letter by letter.
-        let matches = self
-            .stops
-            .iter()
-            .zip(0..)
-            .filter_map(|(stop, nth)| text.find(stop).map(|start| (start + stop.len(), start, nth)));
-        if let Some((_, start, nth)) = matches.min() {
-            text.truncate(start);
-            self.matched = Some(nth);
-        } else if let Some((start, _)) = text.char_indices().find(|&(start, _)| self.begins_a_stop(&text[start..])) {
-            self.held = text.split_off(start);
+        self.held_text += text;
+        for delta in deltas {
+            let Delta::Content(content) = delta else {
+                // Content does not go on across a call.
+                piece.add_content(mem::take(&mut self.held_content));
+                piece.deltas.push(delta);
+                continue;
+            };
+            let mut content = mem::take(&mut self.held_content) + &content;
+            let rest =
+                content.split_off(self.first_stop(&content).map_or_else(|| self.open_end(&content), |(at, _)| at));
+            piece.add_content(content);
+            if let Some((_, stop)) = self.first_stop(&rest) {
+                piece.stop = Some(stop.to_owned());
+                self.held_text.truncate(self.held_text.rfind(&rest).unwrap_or(self.held_text.len()));
+                (piece.text, self.has_stopped) = (mem::take(&mut self.held_text), true);
+                return piece;
+            }
+            self.held_content = rest;
         }
-        Passed { text, stopped: self.matched.is_some() }
+        let doubtful = match is_reasoning {
+            true => self.held_text.len(),
+            false => {
+                self.open_end(&self.held_text).min(self.first_stop(&self.held_text).map_or(usize::MAX, |(at, _)| at))
+            }
+        };
+        piece.text = self.held_text.drain(..doubtful).collect();
+        piece
     }
 
-    pub(crate) fn matched(&self) -> Option<&str> {
-        self.matched.map(|nth| self.stops[nth].as_str())
+    /// Like [`Self::push`], but holds nothing back.
+    pub(super) fn finish(mut self, text: &str, deltas: Vec<Delta>) -> Piece {
+        let mut piece = self.push(text, false, deltas);
+        piece.text += &self.held_text;
+        piece.add_content(self.held_content);
+        piece
     }
 
-    /// Gives out what was held back.
-    pub(crate) fn release(&mut self) -> String {
-        std::mem::take(&mut self.held)
+    /// The stop string that would have been completed first had `text` come letter by letter, and where it starts.
+    pub(super) fn first_stop(&self, text: &str) -> Option<(usize, &str)> {
+        let found = self.stops.iter().filter_map(|stop| Some((text.find(stop)?, stop.as_str())));
+        found.min_by_key(|(start, stop)| (start + stop.len(), *start))
     }
 
-    pub(super) fn finish(mut self, last_text: &str) -> Passed {
-        let mut passed = self.push(last_text);
-        passed.text += &self.held;
-        passed
+    /// Where the longest end of `text` that begins a stop string starts.
+    pub(super) fn open_end(&self, text: &str) -> usize {
+        let begins_a_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&text[start..]));
+        text.char_indices().map(|(start, _)| start).find(begins_a_stop).unwrap_or(text.len())
     }
+}
 
-    fn begins_a_stop(&self, text: &str) -> bool {
-        self.stops.iter().any(|stop| stop.starts_with(text))
+impl Piece {
+    fn add_content(&mut self, text: String) {
+        if !text.is_empty() {
+            self.deltas.push(Delta::Content(text));
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Message;
 
     fn filter(stops: &[&str]) -> StopFilter {
         StopFilter::new(&stops.iter().map(|&stop| stop.into()).collect::<Vec<_>>()).unwrap()
+    }
+
+    fn push(filter: &mut StopFilter, text: &str) -> Piece {
+        filter.push(text, false, vec![Delta::Content(text.into())])
     }
 
     #[test]
@@ -81,14 +109,21 @@ mod tests {
             (&["abcd", "bc"], "abcd", "a"),
             (&["bc", "abc"], "xabc", "x"),
             (&["你好"], "你你好", "你"),
+            (&["a"], "baa", "b"),
             (&["stop"], "no sto", "no sto"),
             (&[], "all", "all"),
         ] {
             for (split, _) in text.char_indices() {
                 let mut filter = filter(stops);
-                let early = filter.push(&text[..split]).text + &filter.push(&text[split..]).text;
-                let last = filter.finish("");
-                assert_eq!((early + &last.text, last.stopped), (expected.into(), expected != text));
+                let pieces = [
+                    push(&mut filter, &text[..split]),
+                    push(&mut filter, &text[split..]),
+                    filter.finish("", Vec::new()),
+                ];
+                let mut message = Message::default();
+                message.extend(pieces.iter().flat_map(|piece| &piece.deltas));
+                assert_eq!(pieces.iter().any(|piece| piece.stop.is_some()), expected != text);
+                assert_eq!([pieces.map(|piece| piece.text).concat(), message.content], [expected; 2]);
             }
         }
     }
@@ -96,7 +131,7 @@ mod tests {
     #[test]
     fn text_is_held_no_longer_than_needed() {
         let mut filter = filter(&["END"]);
-        assert_eq!(["a E", "N", "Ter"].map(|text| filter.push(text).text), ["a ", "", "ENTer"]);
+        assert_eq!(["a E", "N", "Ter"].map(|text| push(&mut filter, text).text), ["a ", "", "ENTer"]);
     }
 
     #[test]

@@ -171,8 +171,8 @@ fn sentencepiece() -> Tokenizer {
 
 pub(crate) fn stream(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<String> {
     let mut stream = ReplyStream::new(tokenizer, &[], &[]).unwrap();
-    let mut pieces: Vec<_> = ids.iter().map(|&id| stream.push(id).unwrap().text).collect();
-    pieces.push(stream.finish().unwrap().text);
+    let mut pieces: Vec<_> = ids.iter().map(|&id| stream.push(tokenizer, id).unwrap().text).collect();
+    pieces.push(stream.finish(tokenizer).unwrap().text);
     pieces
 }
 
@@ -203,7 +203,11 @@ fn a_character_comes_whole_with_its_last_byte() {
 fn a_stop_string_ends_the_reply_at_its_last_token() {
     let tokenizer = Folder::llama().tokenizer();
     let mut stream = ReplyStream::new(&tokenizer, &[], &["i🦀".into()]).unwrap();
-    let pieces: Vec<_> = tokenizer.encode("Hi🦀!").unwrap().iter().map(|&id| stream.push(id).unwrap()).collect();
-    assert_eq!(pieces.iter().position(|piece| piece.stopped), Some(5));
-    assert_eq!(pieces.into_iter().map(|piece| piece.text).collect::<String>() + &stream.finish().unwrap().text, "H");
+    let pieces: Vec<_> =
+        tokenizer.encode("Hi🦀!").unwrap().iter().map(|&id| stream.push(&tokenizer, id).unwrap()).collect();
+    assert_eq!(pieces.iter().position(|piece| piece.stop.is_some()), Some(5));
+    assert_eq!(
+        pieces.into_iter().map(|piece| piece.text).collect::<String>() + &stream.finish(&tokenizer).unwrap().text,
+        "H"
+    );
 }

@@ -9,8 +9,8 @@ use crate::folder::{Folder, conversation_with, message_of};
 
 fn read_ids(tokenizer: &Tokenizer, prompt: &[u32], reply: &[u32], stops: &[String]) -> (String, Message) {
     let mut stream = ReplyStream::new(tokenizer, prompt, stops).unwrap();
-    let mut pieces: Vec<_> = reply.iter().map(|&id| stream.push(id).unwrap()).collect();
-    pieces.push(stream.finish().unwrap());
+    let mut pieces: Vec<_> = reply.iter().map(|&id| stream.push(tokenizer, id).unwrap()).collect();
+    pieces.push(stream.finish(tokenizer).unwrap());
     let mut message = Message::default();
     message.extend(pieces.iter().flat_map(|piece| &piece.deltas));
     (pieces.into_iter().map(|piece| piece.text).collect(), message)
@@ -72,23 +72,26 @@ fn each_token_is_given_out_as_it_comes() {
     let tokenizer = Folder::v41().tokenizer();
     let mut stream = ReplyStream::new(&tokenizer, &tokenizer.encode("<think>").unwrap(), &[]).unwrap();
     let ids = tokenizer.encode("R</think>A").unwrap();
-    let deltas: Vec<_> = ids.into_iter().map(|id| stream.push(id).unwrap().deltas).collect();
+    let deltas: Vec<_> = ids.into_iter().map(|id| stream.push(&tokenizer, id).unwrap().deltas).collect();
     assert_eq!(deltas, [vec![Delta::Reasoning("R".into())], vec![], vec![Delta::Content("A".into())]]);
 }
 
 #[test]
-fn a_stop_string_cuts_the_message_where_it_cuts_the_text() {
+fn a_stop_string_counts_only_in_the_answer_and_cuts_the_text_there_too() {
     let tokenizer = Folder::v41().tokenizer();
     let [prompt, reply] = ["<think>", "in the</think>on the end"].map(|text| tokenizer.encode(text).unwrap());
     for (stop, expected) in [
-        ("he", ["in t", ""]),
-        ("</think>", ["in the", ""]),
-        ("ink>o", ["in the</th", ""]),
-        ("e e", ["in the", "on th"]),
-        ("</think>never", ["in the", "on the end"]),
+        ("he", "on t"),
+        ("</think>", "on the end"),
+        ("ink>o", "on the end"),
+        ("e e", "on th"),
+        ("end of", "on the end"),
     ] {
-        let (_, message) = read_ids(&tokenizer, &prompt, &reply, &[stop.into()]);
-        assert_eq!([message.reasoning, message.content], expected, "{stop}");
+        let (text, message) = read_ids(&tokenizer, &prompt, &reply, &[stop.into()]);
+        assert_eq!(
+            [text, message.reasoning, message.content],
+            [&format!("in the</think>{expected}"), "in the", expected]
+        );
     }
 }
 
@@ -124,5 +127,26 @@ fn random_replies_lose_no_text() {
         let (reasoning, content) = text.split_once("</think>").unwrap_or((&text, ""));
         let found = [message.reasoning, message.content].map(|text| text.replace('\n', ""));
         assert_eq!(found, [reasoning, content].map(|text| text.replace("</think>", "").replace('\n', "")), "{reply:?}");
+    }
+}
+
+#[test]
+fn a_stop_string_can_count_anywhere() {
+    let tokenizer = Folder::v41().tokenizer();
+    let [prompt, reply] = ["<think>", "in the</think>on the end"].map(|text| tokenizer.encode(text).unwrap());
+    for (stop, expected) in [
+        ("he", ["in t", "in t", ""]),
+        ("</think>", ["in the", "in the", ""]),
+        ("e e", ["in the</think>on th", "in the", "on th"]),
+        ("</think>x", ["in the</think>on the end", "in the", "on the end"]),
+        ("end of", ["in the</think>on the end", "in the", "on the end"]),
+    ] {
+        let mut stream = ReplyStream::new(&tokenizer, &prompt, &[stop.into()]).unwrap().stopping_anywhere();
+        let mut pieces: Vec<_> = reply.iter().map(|&id| stream.push(&tokenizer, id).unwrap()).collect();
+        pieces.push(stream.finish(&tokenizer).unwrap());
+        let mut message = Message::default();
+        message.extend(pieces.iter().flat_map(|piece| &piece.deltas));
+        let text: String = pieces.into_iter().map(|piece| piece.text).collect();
+        assert_eq!([text, message.reasoning, message.content], expected, "{stop}");
     }
 }

@@ -86,8 +86,8 @@ fn turns(tokenizer: &Tokenizer, messages: &[Value], thinking: Thinking) -> Strin
 fn read(tokenizer: &Tokenizer, prompt: &[u32], reply: &[u32]) -> Message {
     let mut stream = ReplyStream::reading_calls(tokenizer, prompt, &[], true).unwrap();
     let mut message = Message::default();
-    reply.iter().for_each(|&id| message.extend(&stream.push(id).unwrap().deltas));
-    message.extend(&stream.finish().unwrap().deltas);
+    reply.iter().for_each(|&id| message.extend(&stream.push(tokenizer, id).unwrap().deltas));
+    message.extend(&stream.finish(tokenizer).unwrap().deltas);
     message
 }
 

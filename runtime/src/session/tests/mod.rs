@@ -5,7 +5,8 @@ use std::ops::ControlFlow;
 use dsc_abi::{Limits, TokenDim};
 
 use super::*;
-use crate::{Footprint, fixtures};
+use crate::buffers::Buffers;
+use crate::{Footprint, Memory, Sampling, Segment, fixtures};
 
 fn start(executable: Executable, adjust: impl FnOnce(&mut Options)) -> Result<Session> {
     let mut options = Options::new(&executable);
@@ -19,7 +20,7 @@ fn session() -> Session {
 }
 
 fn buffers(session: &mut Session) -> &mut Buffers {
-    &mut session.device.cpu.as_mut().expect("the fixture is for a CPU").buffers
+    session.backend.buffers(0, 0, &session.kv_managers[0]).unwrap()
 }
 
 fn segment(sequence: SequenceId, tokens: &[u32], outputs: usize) -> Segment<'_> {
@@ -92,14 +93,20 @@ fn a_refused_step_changes_nothing() {
 }
 
 #[test]
-fn a_cpu_leaves_the_choice_of_tokens_to_its_caller() {
+fn sampling_that_does_not_suit_its_step_is_refused() {
     let mut session = session();
     let sequence = session.open().unwrap();
-    assert!(matches!(
-        session.step_sampling(&[segment(sequence, &[1], 1)], &Sampling::GREEDY),
-        Err(Error::CannotSampleTokens)
-    ));
-    assert_eq!((session.samples_tokens(), session.length(sequence)), (false, 0));
+    let adjusting = |tokens: [u32; 2]| {
+        let adjustments = tokens.map(|token| crate::Adjustment { token, is_repeated: false, offset: 1.0 }).into();
+        vec![Sampling { adjustments, ..Sampling::default() }]
+    };
+    let masking = |words: &[u32]| vec![Sampling { allowed: Some(words.into()), ..Sampling::default() }];
+    let hot = vec![Sampling { temperature: f32::NAN, ..Sampling::default() }];
+    for rows in [Vec::new(), hot, adjusting([3, 3]), adjusting([3, 50]), masking(&[1]), masking(&[0, 1 << 18])] {
+        let refusal = session.step_sampling(&[segment(sequence, &[1], 1)], &rows);
+        assert!(matches!(refusal, Err(Error::BadSampling { .. })) && session.length(sequence) == 0, "{rows:?}");
+    }
+    assert_eq!(session.step_sampling(&[segment(sequence, &[1], 1)], &masking(&[0, 1 << 17])).unwrap()[0].token, 49);
 }
 
 #[test]

@@ -1,0 +1,72 @@
+//! The compile cache: artifacts under `DSC_CACHE_DIR`, each named by a hash of all that determines it.
+//!
+//! An entry is written under a temporary name and renamed, and compiling is deterministic, so any number of processes
+//! may fill the cache at once without a lock. Trouble with the cache costs only time, so it is never an error.
+//!
+//! `entries` lists the artifacts, and the quantised weights and tuning results that lie beside them.
+
+mod entries;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use dsc_abi::executable::Executable;
+use dsc_kernels::Isa;
+use dsc_runtime::{Artifact, cpu_name};
+
+pub use self::entries::{CacheError, Entry, Kind, entries, folder};
+use crate::compile::compile;
+use crate::{Definition, Notice, Notify, Result, Target};
+
+pub(crate) fn get_or_compile(definition: &Definition, notify: &Notify) -> Result<Executable> {
+    let recipe = definition.recipe_json();
+    let entry = entry_path(&recipe, definition.target());
+    if let Some(path) = entry.as_ref().ok().filter(|path| path.exists()) {
+        match read(path, &recipe) {
+            Ok(executable) => return Ok(executable),
+            Err(problem) => notify.send(Notice::DamagedCacheEntry(problem)),
+        }
+    }
+    let executable = compile(&definition.program(), definition.compile_options())?;
+    let artifact = Artifact { definition: recipe, executable };
+    if let Err(problem) = entry.and_then(|path| write(&path, &artifact)) {
+        notify.send(Notice::CacheNotWritten(problem));
+    }
+    Ok(artifact.executable)
+}
+
+/// The root folder of dsc's cache.
+pub(crate) fn root() -> Result<PathBuf, String> {
+    match env::var_os("DSC_CACHE_DIR").filter(|dir| !dir.is_empty()) {
+        Some(dir) => Ok(PathBuf::from(dir)),
+        None => Ok(dirs::cache_dir().ok_or("there is no home folder")?.join("dsc")),
+    }
+}
+
+fn entry_path(recipe: &str, target: Target) -> Result<PathBuf, String> {
+    // The version alone would not tell two builds of a checkout apart, and hashing the program takes too long.
+    let program = env::current_exe()
+        .and_then(fs::metadata)
+        .map_err(|cause| format!("cannot identify the running program: {cause}"))?;
+    let build = (env!("CARGO_PKG_VERSION"), program.size(), program.mtime(), program.mtime_nsec());
+    // Machines may share a home folder. The recipe names a GPU's chip, but not the CPU.
+    let machine = (target == Target::Cpu).then(|| (cpu_name(), Isa::detect()));
+    let key = blake3::hash(format!("{build:?}\n{machine:?}\n{recipe}").as_bytes());
+    Ok(root()?.join("artifacts").join(format!("{}.dsc", &key.to_hex()[..32])))
+}
+
+fn read(path: &Path, recipe: &str) -> Result<Executable, String> {
+    let artifact = Artifact::load(path).map_err(|error| error.to_string())?;
+    if artifact.definition != recipe {
+        return Err(format!("{} holds another model", path.display()));
+    }
+    Ok(artifact.executable)
+}
+
+fn write(path: &Path, artifact: &Artifact) -> Result<(), String> {
+    if let Some(dir) = path.parent() {
+        fs::create_dir_all(dir).map_err(|cause| format!("cannot create {}: {cause}", dir.display()))?;
+    }
+    artifact.save(path).map_err(|error| error.to_string())
+}

@@ -1,0 +1,211 @@
+//! The compiler's stages in order, from a program to an executable or to the text of one stage.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::sync::Arc;
+
+use dsc_abi::Limits;
+use dsc_abi::executable::Executable;
+use dsc_codegen::cpu;
+use dsc_codegen::cuda::{self, NoNvrtc, Nvrtc};
+use dsc_ir::{Encoding, Format, Program};
+use dsc_kernels::Isa;
+use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
+use dsc_models::{Architecture, Formats, Found, Settings};
+use dsc_passes::{BadDebugInfo, DebugInfo, Form, InputRounding, Passes, Planned, Tuning};
+use serde::{Deserialize, Serialize};
+
+use crate::Target;
+
+/// The parts of a recipe that decide the executable, beside the program. A program that no model made needs only these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CompileOptions<'t> {
+    pub target: Target,
+    pub limits: Limits,
+    pub passes: Passes<&'t Tuning>,
+}
+
+impl<'t> CompileOptions<'t> {
+    /// The same options with another `tuning`.
+    pub fn tuned(self, tuning: &'t Tuning) -> Self {
+        Self { passes: self.passes.tuned(tuning), ..self }
+    }
+}
+
+/// A stage that can be printed. The text of each variant is its help on the command line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Stage {
+    /// Tensor IR, as the model defines it
+    Ir,
+    /// The kernels that fusion chose
+    Fused,
+    /// Launches and memory
+    Plan,
+    /// Kernel IR
+    Kernel,
+    /// Cranelift IR
+    Clif,
+    /// CUDA C++
+    Cuda,
+    /// PTX, for each chip
+    Ptx,
+}
+
+/// A program that cannot be compiled.
+#[derive(Debug, thiserror::Error, miette::Diagnostic)]
+pub enum CompileError {
+    #[error(transparent)]
+    #[diagnostic(help("{PLEASE_REPORT}"))]
+    Passes(#[from] dsc_passes::Error),
+    #[error(transparent)]
+    #[diagnostic(help("{PLEASE_REPORT}"))]
+    Codegen(dsc_codegen::Error),
+    #[error(transparent)]
+    #[diagnostic(help(
+        "install it with `pip install nvidia-cuda-nvrtc==13.0.88`, or set DSC_NVRTC to libnvrtc.so.13 or its folder; \
+         a .dsc file that was compiled elsewhere runs without it"
+    ))]
+    NoNvrtc(#[from] NoNvrtc),
+    #[error("compiling for {target} has no such stage")]
+    #[diagnostic(help("compile with --target {needed}"))]
+    OtherTarget { target: Target, needed: &'static str },
+    #[error(transparent)]
+    #[diagnostic(help("compile the model again"))]
+    DebugInfo(#[from] BadDebugInfo),
+}
+
+const PLEASE_REPORT: &str =
+    "no model that dsc accepts should cause this; please report it with the model's configuration";
+
+impl From<dsc_codegen::Error> for CompileError {
+    fn from(error: dsc_codegen::Error) -> Self {
+        match error {
+            dsc_codegen::Error::NoNvrtc(problem) => Self::NoNvrtc(problem),
+            other => Self::Codegen(other),
+        }
+    }
+}
+
+/// Where a model is rounded below f32. Artifacts store it under these names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Numerics {
+    /// See [`InputRounding::float`].
+    pub activations: Format,
+    /// See [`InputRounding::int8`].
+    #[serde(rename = "byte_inputs")]
+    pub int8_inputs: bool,
+    /// See [`Formats::cache`].
+    pub cache: Format,
+    /// See [`Formats::weights`].
+    pub weights: Option<Encoding>,
+}
+
+impl Numerics {
+    /// No rounding below f32.
+    pub const EXACT: Self = Self { activations: Format::F32, int8_inputs: false, cache: Format::F32, weights: None };
+}
+
+/// Resolves the settings, `auto` included, to formats for `target`. A CPU uses `isa`. Rounding activations to bf16 pays
+/// only where kernels multiply pairs of them in one instruction.
+pub fn numerics(target: Target, settings: &Settings, isa: Isa) -> Numerics {
+    let activations = settings.activations.unwrap_or_default();
+    Numerics {
+        weights: match settings.weights.unwrap_or_default() {
+            WeightFormat::Native => None,
+            named => Some(Encoding::named(&named.to_string()).expect("weights are quantised to an encoding")),
+        },
+        int8_inputs: activations == Activations::Auto && target == Target::Cpu,
+        activations: match activations {
+            Activations::Auto if target != Target::Cpu || isa == Isa::Avx512Bf16 => Format::Bf16,
+            Activations::Auto | Activations::F32 => Format::F32,
+            other => unreachable!("{other} activations have no format"),
+        },
+        cache: match settings.cache.unwrap_or_default() {
+            CacheFormat::Auto => Format::F16,
+            CacheFormat::F32 => Format::F32,
+            other => unreachable!("a {other} cache has no format"),
+        },
+    }
+}
+
+/// The tensor IR for one step of a model, with these numerics. `found` is as for [`dsc_models::build`].
+pub fn program(architecture: &Architecture, numerics: Numerics, found: &dyn Fn(&str) -> Option<Found>) -> Program {
+    let Numerics { activations: float, int8_inputs: int8, cache, weights } = numerics;
+    let rounding = InputRounding { float, int8, splits_head: weights == Some(Encoding::Q8) };
+    dsc_passes::round_activations(&dsc_models::build(architecture, Formats { cache, weights }, found), rounding)
+}
+
+/// Compiles `program`. The same input always gives the same executable.
+pub fn compile(program: &Program, options: CompileOptions) -> Result<Executable, CompileError> {
+    generate(program, &plan(program, options)?, options)
+}
+
+/// Generates code for a planned program: the second half of [`compile`].
+pub fn generate(program: &Program, planned: &Planned, options: CompileOptions) -> Result<Executable, CompileError> {
+    match options.target {
+        Target::Cpu => outline(program, planned, options),
+        Target::Cuda(chips) => Ok(cuda::link(program, planned, options.limits, &chips.numbers())?),
+    }
+}
+
+/// The executable without its cubins, which alone need NVRTC and take long to make.
+pub fn outline(program: &Program, planned: &Planned, options: CompileOptions) -> Result<Executable, CompileError> {
+    Ok(match options.target {
+        Target::Cpu => dsc_codegen::link(program, planned, options.limits)?,
+        Target::Cuda(_) => cuda::generate(program, planned, options.limits)?.executable,
+    })
+}
+
+/// The IR that `executable` was compiled from.
+pub fn debug_info(executable: &Executable) -> Result<DebugInfo, CompileError> {
+    Ok(DebugInfo::of(executable)?)
+}
+
+/// The text of one stage.
+pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<String, CompileError> {
+    let each_kernel = |text: &mut dyn FnMut(dsc_codegen::kernel::Kernel) -> String| {
+        let mut all = String::new();
+        for (id, fused) in plan(program, options)?.kernels.iter().enumerate() {
+            writeln!(all, "; k{id}\n{}", text(dsc_codegen::lower(fused, options.limits.max_rows)?))
+                .expect("a string takes any text");
+        }
+        Ok(all)
+    };
+    let generate = || Ok::<_, CompileError>(cuda::generate(program, &plan(program, options)?, options.limits)?);
+    match (stage, options.target) {
+        (Stage::Ir, _) => Ok(program.to_string()),
+        (Stage::Fused, _) => Ok(plan(program, options)?.fused_text().to_string()),
+        (Stage::Plan, _) => Ok(plan(program, options)?.plan_text().to_string()),
+        (Stage::Kernel, _) => each_kernel(&mut |kernel| kernel.to_string()),
+        (Stage::Clif, Target::Cpu) => {
+            let mut backend = cpu::Backend::new()?;
+            each_kernel(&mut |kernel| backend.clif(&kernel))
+        }
+        (Stage::Cuda, Target::Cuda(_)) => Ok(generate()?.text()),
+        (Stage::Ptx, Target::Cuda(chips)) => Ok(Nvrtc::find()?.ptx(&generate()?.units, &chips.numbers())?),
+        (Stage::Clif, target) => Err(CompileError::OtherTarget { target, needed: "cpu" }),
+        (Stage::Cuda | Stage::Ptx, target) => Err(CompileError::OtherTarget { target, needed: "cuda" }),
+    }
+}
+
+/// The kernels, launches and buffers that [`compile`] makes code for.
+pub fn plan(program: &Program, options: CompileOptions) -> Result<Planned, CompileError> {
+    Ok(dsc_passes::plan(program, &costs(options.target), options.limits, options.passes)?)
+}
+
+/// See [`dsc_passes::close_forms`].
+pub fn close_forms(
+    program: &Program,
+    options: CompileOptions,
+    rows: usize,
+) -> Result<BTreeMap<Arc<str>, Vec<Form>>, CompileError> {
+    Ok(dsc_passes::close_forms(program, &costs(options.target), options.limits, options.passes, rows)?)
+}
+
+/// The figures of a device that the cost model uses.
+pub fn costs(target: Target) -> dsc_passes::Target {
+    match target {
+        Target::Cpu => cpu::target(),
+        Target::Cuda(_) => cuda::target(),
+    }
+}

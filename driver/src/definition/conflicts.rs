@@ -1,0 +1,53 @@
+//! The options that cannot apply to a model that has been compiled already.
+
+use dsc_models::Settings;
+use dsc_models::manifest::Count;
+
+use super::Definition;
+use crate::compile::Numerics;
+use crate::{Error, Options, Result, Target, TuningStore};
+
+impl Definition {
+    /// Refuses the options that ask for other code than `artifact` holds.
+    pub(crate) fn refuse_conflicts(&self, options: &Options, artifact: &str) -> Result<()> {
+        let conflict = |flag, compiled| Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
+        if let Some(stated) = options.settings.device.as_ref().filter(|stated| !self.target().satisfies(stated)) {
+            return conflict(format!("--target {stated}"), format!("--target {}", self.target()));
+        }
+        let Settings { weights, activations, cache, invariant, .. } = options.settings;
+        let (asked, compiled) = (options.numerics(self.target()), self.numerics());
+        if let Some(stated) = weights.filter(|&stated| stated != self.weight_format()) {
+            return conflict(format!("--weights {stated}"), format!("--weights {}", self.weight_format()));
+        }
+        let inputs = Numerics { activations: asked.activations, int8_inputs: asked.int8_inputs, ..compiled };
+        if let Some(stated) = activations.filter(|_| self.program_with(inputs) != self.whole_program()) {
+            return conflict(format!("--activations {stated}"), format!("{} activations", self.activation_formats()));
+        }
+        if let Some(stated) = invariant.filter(|&stated| stated != self.recipe.passes.invariant) {
+            let flag = |is_on| if is_on { "--invariant" } else { "--no-invariant" }.to_owned();
+            return conflict(flag(stated), flag(!stated));
+        }
+        let (Settings { tp, dp, ep, experts, .. }, layout) = (&options.settings, self.layout());
+        for (flag, stated, compiled) in [("--tp", tp, layout.tp), ("--dp", dp, layout.dp), ("--ep", ep, layout.ep)] {
+            if let Some(stated) = stated.map(Count::get).filter(|&stated| stated != compiled) {
+                return conflict(format!("{flag} {stated}"), layout.to_string());
+            }
+        }
+        if let Some(stated) = experts.filter(|&stated| stated != self.experts() && self.target() != Target::Cpu) {
+            return conflict(format!("--experts {stated}"), format!("--experts {}", self.experts()));
+        }
+        if let TuningStore::File(path) = &options.tuning {
+            return conflict(format!("--tuning {}", path.display()), "its own schedules".to_owned());
+        }
+        if let Some(stated) = cache.filter(|_| asked.cache != compiled.cache) {
+            return conflict(format!("--cache {stated}"), format!("an {} cache", self.cache_formats()));
+        }
+        if options.no_fuse && self.recipe.passes.fuse {
+            return conflict("--no-fuse".to_owned(), "fusion".to_owned());
+        }
+        if options.no_skip && self.recipe.passes.skip {
+            return conflict("--no-skip".to_owned(), "skipping".to_owned());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,198 @@
+//! The resolved definition of a model, which an artifact carries as JSON.
+//!
+//! It has two parts. The [`Recipe`] is all that the compiler is told, so it alone keys the compile cache. The
+//! [`Provenance`] leads an artifact back to its checkpoint, and shows whether that has changed.
+
+mod conflicts;
+mod describe;
+mod json;
+
+use std::collections::BTreeMap;
+
+use dsc_abi::ParallelConfig;
+use dsc_checkpoint::{Checkpoint, Dtype};
+use dsc_ir::Program;
+use dsc_models::manifest::ExpertPlacement;
+use dsc_models::tensors::TensorLayout;
+use dsc_models::{Config, Found, Source};
+use dsc_passes::{Experts, Passes, Tuning};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::json::Canonical;
+use crate::compile::{self, CompileOptions, Numerics};
+use crate::sizes::Sizes;
+use crate::{Compiled, Notify, Options, Result, Target, cache, parallel_config, tuning};
+
+/// A model with every choice made: enough to build its program and compile it, on any machine.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Definition {
+    version: u64,
+    pub(crate) provenance: Provenance,
+    pub(crate) recipe: Recipe,
+}
+
+/// The checkpoint that a definition was made for.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Provenance {
+    /// Where the checkpoint is. A folder's path is absolute.
+    pub(crate) source: Option<Source>,
+    /// The configuration that the checkpoint's `config.json` must state. Where the recipe differs from this, a
+    /// `model.toml` overrode it. Absent if the file is not valid without those overrides.
+    pub(crate) config: Option<Canonical>,
+}
+
+/// All that the compiler is told. The keys of `numerics` and `passes` lie among the others in its JSON.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Recipe {
+    config: Canonical,
+    target: Target,
+    #[serde(flatten)]
+    numerics: Numerics,
+    pub(crate) limits: Sizes,
+    layout: ParallelConfig,
+    #[serde(flatten)]
+    passes: Passes<Tuning>,
+    /// The tensors that are not stored as the configuration suggests.
+    formats: BTreeMap<String, Found>,
+    /// How the checkpoint arranges its tensors. The usual way is left out, as it was before this key existed.
+    #[serde(default, skip_serializing_if = "TensorLayout::is_usual")]
+    pub(crate) tensors: TensorLayout,
+}
+
+/// Where `options` put the routed experts. On a CPU they count as on the device.
+fn place_experts(target: Target, options: &Options) -> Experts {
+    match (target, options.settings.experts) {
+        (Target::Cuda(_), Some(ExpertPlacement::Host)) => {
+            Experts::Host { int8_inputs: options.numerics(Target::Cpu).int8_inputs }
+        }
+        _ => Experts::Device,
+    }
+}
+
+impl Definition {
+    pub(crate) fn new(config: Config, provenance: Provenance, target: Target, options: &Options) -> Result<Self> {
+        let recipe = Recipe {
+            target,
+            numerics: options.numerics(target),
+            limits: Sizes::choose(options, config.architecture().max_positions)?,
+            layout: parallel_config(&options.settings)?,
+            passes: Passes {
+                experts: place_experts(target, options),
+                fuse: !options.no_fuse,
+                skip: !options.no_skip,
+                invariant: options.settings.invariant.unwrap_or(true),
+                tuning: tuning::read(&options.tuning, &tuning::device_name(target, options), &options.notify).winners,
+            },
+            formats: BTreeMap::new(),
+            tensors: TensorLayout::default(),
+            config: Canonical(config),
+        };
+        Ok(Self { version: json::VERSION, provenance, recipe })
+    }
+
+    /// The model's configuration, overrides included.
+    pub fn config(&self) -> &Config {
+        &self.recipe.config.0
+    }
+
+    /// The device that the code is for.
+    pub fn target(&self) -> Target {
+        self.recipe.target
+    }
+
+    /// The parallel configuration that the model runs in.
+    pub fn layout(&self) -> ParallelConfig {
+        self.recipe.layout
+    }
+
+    /// Where the model's routed experts are kept.
+    pub fn experts(&self) -> ExpertPlacement {
+        if self.recipe.passes.experts == Experts::Device { ExpertPlacement::Device } else { ExpertPlacement::Host }
+    }
+
+    /// The same model, with the ranks and the placement that `options` ask for.
+    pub fn arranged(mut self, options: &Options) -> Result<Self> {
+        self.recipe.layout = parallel_config(&options.settings)?;
+        self.recipe.passes.experts = place_experts(self.target(), options);
+        Ok(self)
+    }
+
+    /// The formats of activations and KV caches, with `auto` resolved.
+    pub fn numerics(&self) -> Numerics {
+        self.recipe.numerics
+    }
+
+    /// The model as tensor IR, as each rank runs it.
+    pub fn program(&self) -> Program {
+        dsc_passes::shard(&self.whole_program(), self.layout(), self.recipe.passes.invariant)
+    }
+
+    /// The model as a single rank would run it.
+    pub fn whole_program(&self) -> Program {
+        self.program_with(self.numerics())
+    }
+
+    /// The model with its weights as the checkpoint stores them.
+    pub(crate) fn native_program(&self) -> Program {
+        self.program_with(Numerics { weights: None, ..self.numerics() })
+    }
+
+    fn program_with(&self, numerics: Numerics) -> Program {
+        let architecture = self.config().architecture().with_layout(self.recipe.tensors);
+        compile::program(&architecture, numerics, &|name| self.recipe.formats.get(name).copied())
+    }
+
+    /// The same model on native weights, with no rounding.
+    pub(crate) fn exact(mut self) -> Self {
+        if let Experts::Host { int8_inputs } = &mut self.recipe.passes.experts {
+            *int8_inputs = false;
+        }
+        self.recipe.numerics = Numerics::EXACT;
+        self
+    }
+
+    /// What the compiler needs besides the program.
+    pub fn compile_options(&self) -> CompileOptions<'_> {
+        let Recipe { target, limits, ref passes, .. } = self.recipe;
+        CompileOptions { target, limits: limits.limits(), passes: passes.tuned(&passes.tuning) }
+    }
+
+    /// Compiles the program, unless the compile cache has it.
+    pub fn compile(self, notify: &Notify) -> Result<Compiled> {
+        let executable = cache::get_or_compile(&self, notify)?;
+        Ok(Compiled::new(self, executable))
+    }
+
+    /// Compiles all but the cubins. That is quick, so the cache is not used.
+    pub fn outline(self) -> Result<Compiled> {
+        let (program, options) = (self.program(), self.compile_options());
+        let executable = compile::outline(&program, &compile::plan(&program, options)?, options)?;
+        Ok(Compiled::new(self, executable))
+    }
+
+    /// Takes each tensor's format from the headers of `checkpoint`.
+    pub(crate) fn adopt_formats(&mut self, checkpoint: &Checkpoint) {
+        self.recipe.formats.clear();
+        let mut formats = BTreeMap::new();
+        for global in &self.native_program().globals {
+            // A stack's matrices are stored alike, or are refused.
+            let Some(named) = global.weights().0.first() else { continue };
+            let Some(tensor) = checkpoint.get(&named.name) else { continue };
+            let scales = named.scales.as_ref().and_then(|name| checkpoint.get(name));
+            let found = match (tensor.dtype, scales.map(|scales| scales.dtype)) {
+                (Dtype::Bf16, _) => Found::Bf16,
+                (Dtype::F16, _) => Found::F16,
+                (Dtype::F32, _) => Found::F32,
+                (Dtype::I32, _) => Found::I32,
+                (_, Some(Dtype::F32)) => Found::F32Scales,
+                (_, Some(Dtype::F8E8M0)) => Found::E8m0Scales,
+                // The tensor is as the configuration says, or is refused when the weights are bound.
+                _ => continue,
+            };
+            if found.in_place_of(global.ty.format) != global.ty.format {
+                formats.insert(tensor.name.to_owned(), found);
+            }
+        }
+        self.recipe.formats = formats;
+    }
+}

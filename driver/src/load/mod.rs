@@ -1,0 +1,115 @@
+//! Gives a model its weights, its memory and its tokenizer, having made sure that it fits.
+
+mod room;
+mod text;
+mod weights;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::{panic, thread};
+
+use dsc_abi::executable::Executable;
+use dsc_runtime::{Member, Session, Weights, World};
+use dsc_text::Conversation;
+use miette::Diagnostic;
+
+pub use self::room::ensure_device;
+pub use self::text::Text;
+use self::text::{fetch_text_files, text_dir};
+use self::weights::{packings, with_mapped};
+pub use self::weights::{quantize_ahead, with_weights};
+use crate::{Compiled, Error, Model, Result, bundle};
+
+/// A model in memory together with its tokenizer: all that generating text takes.
+pub struct Loaded {
+    /// The name that the model was opened by.
+    pub name: String,
+    /// The code, the weights and the KV cache.
+    pub instance: Instance,
+    /// The tokenizer, sampling defaults and end tokens.
+    pub text: Text,
+}
+
+/// A model in memory, ready to turn token ids into logits.
+pub struct Instance {
+    /// The compiled code, and its limits.
+    pub compiled: Compiled,
+    /// The session, which holds the model's memory and sequences.
+    pub session: Session,
+}
+
+impl Loaded {
+    fn new(model: &Model, instance: Instance, text: Text) -> Self {
+        text.warn_of_ignored_keys(&model.options.notify);
+        Self { name: model.name.clone(), instance, text }
+    }
+}
+
+/// Downloads what is missing, compiles `model` and maps its weights, while another thread reads its tokenizer.
+pub fn load(model: &Model) -> Result<Loaded> {
+    let (dir, config) = (text_dir(model)?, model.config()?);
+    thread::scope(|scope| {
+        let text = scope.spawn(|| Text::open(dir.as_deref(), &config));
+        let instance = start(model)?;
+        instance.session.touch_weights(|| text.is_finished());
+        let text = text.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+        Ok(Loaded::new(model, instance, text))
+    })
+}
+
+/// Like [`load`], but reads the tokenizer first, and goes no further if it cannot write `conversation`.
+pub fn load_for(model: &Model, conversation: &Conversation) -> Result<Loaded> {
+    let text = Text::open(text_dir(model)?.as_deref(), &model.config()?)?;
+    // A long conversation is tokenised only once the context is known.
+    let tokenizer = text.tokenizer(&model.name)?;
+    if tokenizer.tokens_beyond(&tokenizer.render_chat(conversation)?, 0)?.is_none() {
+        tokenizer.encode_chat(conversation)?;
+    }
+    Ok(Loaded::new(model, start(model)?, text))
+}
+
+/// Like [`load`], but with no tokenizer.
+pub fn start(model: &Model) -> Result<Instance> {
+    let (compiled, weights) = with_weights(model)?;
+    let session = session(model, &compiled, Arc::clone(&compiled.executable), weights)?;
+    Ok(Instance { compiled, session })
+}
+
+/// For a rank of `world` other than 0: runs its part of the model that `open` gives, until rank 0 has finished.
+/// Its [`Options::world`](crate::Options::world) need not be set. Rank 0 reports any failure to start.
+pub fn follow(world: &World, open: impl FnOnce() -> Result<Model>) -> Result<()> {
+    let member = || {
+        let mut model = open()?;
+        model.options.world = Some(world.clone());
+        let (compiled, weights) = with_weights(&model)?;
+        let (threads, isa) = (model.options.thread_count(), model.options.chosen_isa());
+        Ok(Member { executable: compiled.executable, weights: Arc::new(weights), threads, isa })
+    };
+    let describe = |error: Error| error.help().map_or_else(|| error.to_string(), |help| format!("{error}; {help}"));
+    Ok(world.follow(|| member().map_err(describe))?)
+}
+
+/// Starts a session with the limits of `compiled`. `executable` is its code, or other code that makes the same calls.
+pub fn session(model: &Model, compiled: &Compiled, executable: Arc<Executable>, weights: Weights) -> Result<Session> {
+    let (world, weights) = (model.options.world.as_ref(), Arc::new(weights));
+    let sharers = if world.is_none() && model.options.threads.is_none() { executable.layout.ranks() } else { 1 };
+    let options = dsc_runtime::Options {
+        threads: (model.options.thread_count() / sharers).max(1),
+        isa: model.options.chosen_isa(),
+        limits: compiled.limits(),
+        shared: compiled.pools,
+        show_progress: model.options.show_progress,
+    };
+    Ok(match world {
+        Some(world) => Session::leading(world, executable, weights, options)?,
+        None => Session::new(executable, weights, options)?,
+    })
+}
+
+/// Writes a `.dsc` file that holds the weights and the tokenizer too, fetching them if need be.
+pub fn save_bundle(model: &Model, path: &Path) -> Result<Compiled> {
+    let dir = fetch_text_files(model)?;
+    let (compiled, weights) = with_mapped(model, |_| Ok(None))?;
+    bundle::save(path, &compiled, &weights.repacked(packings(model, &compiled)), &dir)?;
+    Ok(compiled)
+}

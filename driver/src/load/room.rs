@@ -1,0 +1,84 @@
+//! Whether a model fits this machine, which is found out before its weights are fetched or generated.
+
+use dsc_abi::Limits;
+use dsc_runtime::cuda::{CudaError, first_device, nccl_bytes};
+use dsc_runtime::{Footprint, available_memory, ensure_ranks};
+
+use crate::target::local_chip;
+use crate::{Compiled, Error, Model, Notice, Result, Target};
+
+/// The memory that a model needs on its device, and the memory that is available there, in bytes.
+pub(super) struct Room {
+    /// All that the model needs, weights included.
+    pub(super) needed: u64,
+    /// The free memory, if the system reports it.
+    pub(super) available: Option<u64>,
+}
+
+/// Fails unless the GPUs or ranks that the model is for are here. It fetches and compiles nothing.
+pub fn ensure_device(model: &Model) -> Result<()> {
+    let is_for_gpus = model.target != Target::Cpu;
+    if is_for_gpus {
+        local_chip()?;
+    }
+    Ok(ensure_ranks(model.layout()?, model.options.world.as_ref(), is_for_gpus)?)
+}
+
+/// Refuses a model whose memory cannot be allocated. Mapped weights do not count, as the system can page them.
+pub(super) fn ensure_fit(model: &Model, compiled: &Compiled) -> Result<Room> {
+    let (executable, follows) = (&compiled.executable, model.options.follows());
+    // The first GPU is not a follower's, and rank 0 has filled it.
+    let on_gpu = (model.target != Target::Cpu && !follows).then(|| ensure_weights_fit_on_gpu(compiled)).transpose()?;
+    // When a follower asks, the others may have taken their memory already.
+    let [processes, ranks] = if follows { [1, 1] } else { [model.options.local_ranks(), local_ranks(model, compiled)] };
+    let copied = executable.host_weights(ranks as usize).copied;
+    if let Some(available) = available_memory().filter(|&available| copied > available) {
+        return Err(Error::CopiesDoNotFit { needed: copied, available, ranks: executable.layout.ranks() });
+    }
+    let (what, made_up) = match model.options.random_weights && !model.options.overlap_random_weights {
+        true => {
+            let sizes = executable.weights.iter().map(|weight| weight.stored_bytes() as u64);
+            ("random weights, caches and activations", sizes.fold(0, u64::saturating_add))
+        }
+        false => ("caches and activations", 0),
+    };
+    let needed = made_up.saturating_add(working_bytes(model, compiled)).saturating_mul(processes);
+    match (needed.saturating_add(copied), available_memory()) {
+        (needed, Some(available)) if needed > available => {
+            Err(Error::DoesNotFit { model: model.name.clone(), what, needed, available })
+        }
+        (_, available) => {
+            Ok(on_gpu.unwrap_or(Room { needed: compiled.footprint(model.options.thread_count()).total(), available }))
+        }
+    }
+}
+
+pub(super) fn warn_of_paging(model: &Model, compiled: &Compiled) {
+    let weights = compiled.executable.host_weights(local_ranks(model, compiled) as usize);
+    let needed = weights.mapped + weights.copied + model.options.local_ranks() * working_bytes(model, compiled);
+    if let Some(available) = available_memory().filter(|&available| available < needed) {
+        model.notify(Notice::Paging { needed, available });
+    }
+}
+
+/// The number of ranks on this machine, be they processes or threads.
+fn local_ranks(model: &Model, compiled: &Compiled) -> u64 {
+    if model.options.world.is_some() { model.options.local_ranks() } else { compiled.executable.layout.ranks() as u64 }
+}
+
+/// The bytes of KV caches and activations that this process keeps on the host.
+fn working_bytes(model: &Model, compiled: &Compiled) -> u64 {
+    if model.target == Target::Cpu { compiled.footprint(model.options.thread_count()).working_bytes() } else { 0 }
+}
+
+/// Refuses a model that no context would make fit. The session sees to the rest.
+fn ensure_weights_fit_on_gpu(compiled: &Compiled) -> Result<Room> {
+    let (needed, gpu) = (compiled.footprint(1), first_device()?);
+    let least = Footprint::of(&compiled.executable, Limits { max_context: 1, ..compiled.limits() }, 1);
+    let (free, for_nccl) = (gpu.free_bytes, nccl_bytes(compiled.executable.layout));
+    if least.total() > free.saturating_sub(for_nccl) {
+        let refusal = CudaError::DoesNotFit { needed, device: gpu.name, free, for_nccl, fitting_context: None };
+        return Err(dsc_runtime::Error::from(refusal).into());
+    }
+    Ok(Room { needed: needed.total(), available: Some(gpu.free_bytes) })
+}

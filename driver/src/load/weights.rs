@@ -1,0 +1,90 @@
+//! Pairs a model's code with its weights: those of its checkpoint or its bundle, or random ones.
+
+use dsc_abi::Packings;
+use dsc_checkpoint::Checkpoint;
+use dsc_runtime::{Random, Weights};
+
+use super::room::{Room, ensure_device, ensure_fit, warn_of_paging};
+use crate::model::tensors;
+use crate::{Compiled, Definition, Model, Notice, Result, Target, quantize};
+
+/// The seed of random weights. It is fixed, so that a run with them can be repeated.
+const RANDOM_WEIGHTS_SEED: u64 = 0;
+
+/// Compiles `model` and gives it weights, unless it cannot run on this machine.
+pub fn with_weights(model: &Model) -> Result<(Compiled, Weights)> {
+    ensure_device(model)?;
+    if model.options.random_weights {
+        return with_random(model);
+    }
+    let (compiled, weights) = with_mapped(model, |compiled| ensure_fit(model, compiled).map(Some))?;
+    if model.target == Target::Cpu {
+        ensure_fit(model, &compiled)?;
+    }
+    warn_of_paging(model, &compiled);
+    Ok((compiled, weights))
+}
+
+/// Quantises the weights, if `definition` asks for that and they are at hand. A first run would otherwise do it.
+pub fn quantize_ahead(model: &Model, definition: &Definition) -> Result<()> {
+    let dir = model.weights_dir();
+    // `Model::define` has warned of weights that cannot be used.
+    match dir.filter(|_| definition.numerics().weights.is_some()).and_then(|dir| Checkpoint::open(&dir).ok()) {
+        Some(checkpoint) if tensors::unread_tensors(&checkpoint, definition).is_ok() => {
+            quantize::get_or_make(&checkpoint, definition, &model.options).map(drop)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn with_random(model: &Model) -> Result<(Compiled, Weights)> {
+    let compiled = model.compile()?;
+    ensure_fit(model, &compiled)?;
+    let (overlaps, packings) = (model.options.overlap_random_weights, packings(model, &compiled));
+    let random = Random { seed: RANDOM_WEIGHTS_SEED, overlaps, packings };
+    let weights = Weights::random_with(&compiled.executable.weights, random, Vec::new())?;
+    Ok((compiled, weights))
+}
+
+pub(super) fn packings(model: &Model, compiled: &Compiled) -> Packings {
+    model.options.packings(model.target, &compiled.executable.weights)
+}
+
+/// Compiles the model and maps its weights, fetching them if need be. `needs` is asked before a download, and
+/// answers as [`ensure_fit`] does if the model is to run here.
+pub(super) fn with_mapped(
+    model: &Model,
+    needs: impl Fn(&Compiled) -> Result<Option<Room>>,
+) -> Result<(Compiled, Weights)> {
+    if let Some(bundle) = &model.bundle {
+        let compiled = model.compile()?;
+        let supplied = tensors::from_tokenizer(compiled.definition.config().architecture(), &bundle.unpack_text()?)?;
+        let weights =
+            Weights::from_bundle(&compiled.executable.weights, bundle.open()?, bundle.tensors.version, supplied)?;
+        // A CPU has kernels for every packing, so it need not copy a bundle, which may be larger than its memory.
+        let weights = if model.target == Target::Cpu { weights } else { weights.repacked(packings(model, &compiled)) };
+        return Ok((compiled, weights));
+    }
+    let files = model.required_files()?;
+    // The weights will be fetched in any case, so their own configuration need not be guessed at.
+    files.fetch_config()?;
+    let mut definition = model.define_without_weights()?;
+    let dir = files.fetch_weights(|bytes| {
+        let compiled = model.compile_as(definition.clone())?;
+        let Room { needed, available } =
+            needs(&compiled)?.unwrap_or(Room { needed: compiled.footprint(1).total(), available: None });
+        model.notify(Notice::Download { source: files.source().to_string(), bytes, needed, available });
+        Ok(())
+    })?;
+
+    let mut checkpoint = Checkpoint::open(&dir)?;
+    model.adopt(&checkpoint, &mut definition)?;
+    tensors::check_routes(&checkpoint, definition.config().architecture())?;
+    let supplied = tensors::from_tokenizer(definition.config().architecture(), &dir)?;
+    let compiled = model.compile_as(definition)?;
+    if let Some(quantized) = quantize::get_or_make(&checkpoint, &compiled.definition, &model.options)? {
+        checkpoint.extend(quantized);
+    }
+    let weights = Weights::from_checkpoint(&compiled.executable.weights, checkpoint, supplied)?;
+    Ok((compiled, weights))
+}

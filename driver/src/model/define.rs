@@ -1,0 +1,122 @@
+//! Resolves a model to its definition, and holds that against the checkpoint if one is at hand.
+
+use std::path::PathBuf;
+
+use dsc_checkpoint::{Checkpoint, CheckpointError};
+use dsc_models::Config;
+use dsc_models::config::Overrides;
+use dsc_models::tensors::Head;
+
+use super::configure::ensure_same;
+use super::{Model, Origin, tensors};
+use crate::definition::Canonical;
+use crate::files::Files;
+use crate::{Definition, Error, Notice, Result};
+
+impl Model {
+    /// Makes every choice that compiling needs. Fetches `config.json` if that is needed, but never weights.
+    ///
+    /// For a `.dsc` file, this is the definition that it holds, with any lowered limits.
+    pub fn define(&self) -> Result<Definition> {
+        let mut definition = self.define_without_weights()?;
+        if let (Origin::Described(_), Some(dir)) = (&self.origin, self.files.as_ref().and_then(Files::dir)) {
+            let adopted = Checkpoint::open(&dir).map_err(Error::from).and_then(|it| self.adopt(&it, &mut definition));
+            adopted.or_else(|problem| self.tolerate(problem))?;
+        }
+        Ok(definition)
+    }
+
+    /// Like [`Self::define`], but takes the tensors to be as the configuration suggests.
+    pub(crate) fn define_without_weights(&self) -> Result<Definition> {
+        match &self.origin {
+            Origin::Described(description) => {
+                let config = self.config()?;
+                if let Some(file) = self.checkpoint_config().filter(|_| self.options.checkpoint.is_some()) {
+                    description.compare_with(&file, &config)?.into_iter().for_each(|it| self.notify(it));
+                }
+                self.warn_of_keys(&config);
+                let provenance = description.provenance(&config, self.files.as_ref());
+                Definition::new(config, provenance, self.target, &self.options)
+                    .inspect(|it| self.warn_of_replication(it))
+            }
+            Origin::Artifact(compiled) => {
+                let mut definition = compiled.definition.clone();
+                if let (Some(file), Some(Canonical(expected))) =
+                    (self.checkpoint_config(), &definition.provenance.config)
+                {
+                    ensure_same(&file, &Overrides::default(), expected)?;
+                }
+                definition.provenance.source = self.files.as_ref().and_then(Files::lasting_source);
+                definition.recipe.limits = compiled.sizes;
+                Ok(definition)
+            }
+        }
+    }
+
+    /// The `config.json` beside the weights that will be used, if there are such and it is at hand.
+    fn checkpoint_config(&self) -> Option<PathBuf> {
+        self.files.as_ref().filter(|_| !self.options.random_weights)?.config_file()
+    }
+
+    /// Makes `definition` follow what `checkpoint` holds, or for compiled code checks that it does.
+    ///
+    /// Fails if a tensor is missing or misshapen, and warns of those that will not be read.
+    pub(crate) fn adopt(&self, checkpoint: &Checkpoint, definition: &mut Definition) -> Result<()> {
+        let layout = tensors::layout(checkpoint, definition.config().architecture())?;
+        if let Origin::Described(_) = self.origin {
+            definition.recipe.tensors = layout;
+            definition.adopt_formats(checkpoint);
+        } else if let Some(difference) = definition.recipe.tensors.conflict_with(layout) {
+            let (artifact, dir) = (self.name.clone(), checkpoint.dir().to_owned());
+            return Err(Error::LayoutDiffers { artifact, dir, difference });
+        }
+        if self.options.random_weights {
+            return Ok(());
+        }
+        if layout.head == Head::Distinct {
+            let [embedding, head] = definition.config().architecture().embedding_and_head();
+            self.notify(Notice::UntiedHead { embedding, head });
+        }
+        let unread = tensors::unread_tensors(checkpoint, definition)?;
+        if !unread.is_empty() {
+            self.notify(Notice::UnreadTensors(unread));
+        }
+        Ok(())
+    }
+
+    /// Handles a `problem` with the weights. Compiling needs none, so it is only a warning, unless it shows that they
+    /// are of another model.
+    fn tolerate(&self, problem: Error) -> Result<()> {
+        let is_on_hub = self.files.as_ref().is_some_and(Files::is_on_hub);
+        match &problem {
+            _ if self.options.random_weights => {}
+            Error::ForeignLayout { .. } => return Err(problem),
+            Error::Checkpoint(cause) if cause.is_foreign() => return Err(problem),
+            Error::Checkpoint(CheckpointError::NoWeights { .. } | CheckpointError::NoIndex { .. }) => {}
+            // The rest of the download is still to come.
+            Error::Checkpoint(CheckpointError::MissingFile { .. }) if is_on_hub => {}
+            _ => self.notify(Notice::UnusableWeights(problem.to_string())),
+        }
+        Ok(())
+    }
+
+    /// Gives notice of the weights that `definition` cannot divide among its ranks, if there are any.
+    pub fn warn_of_replication(&self, definition: &Definition) {
+        let (tp, undivided) = (definition.layout().tp, definition.undivided());
+        if let Some((example, _)) = undivided.iter().max_by_key(|(_, bytes)| bytes).cloned() {
+            let bytes = undivided.iter().map(|(_, bytes)| bytes).sum();
+            self.notify(Notice::Replicated { tp, weights: undivided.len(), example, bytes });
+        }
+    }
+
+    fn warn_of_keys(&self, config: &Config) {
+        let with_value = |key: &String| config.get(key).map_or_else(|| key.clone(), |value| format!("{key} = {value}"));
+        let keys: Vec<String> = config.defaulted_keys().iter().map(with_value).collect();
+        if !keys.is_empty() {
+            self.notify(Notice::DefaultedKeys(keys));
+        }
+        if !config.unknown_keys().is_empty() {
+            self.notify(Notice::UnknownKeys(config.unknown_keys().to_vec()));
+        }
+    }
+}

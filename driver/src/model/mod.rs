@@ -1,0 +1,190 @@
+//! A model as its user names it: where its configuration, its files and any compiled code are.
+
+mod code;
+mod configure;
+mod define;
+mod locate;
+mod pools;
+pub(crate) mod tensors;
+mod tied;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use dsc_abi::ParallelConfig;
+use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
+use dsc_models::{Config, Manifest, builtin};
+
+use self::configure::Description;
+pub use self::locate::find_builtin;
+use self::locate::{Found, MANIFEST_FILE};
+use crate::bundle::Bundle;
+use crate::files::Files;
+use crate::{Compiled, Error, Notice, Options, Result, Target, choose_target, parallel_config};
+
+const DEFAULT_MODEL: &str = "smollm2-135m";
+
+/// A model that has been found, with the options to compile and run it with.
+pub struct Model {
+    pub(crate) name: String,
+    origin: Origin,
+    pub(crate) target: Target,
+    /// Where the weights and the tokenizer are, if anything says.
+    pub(crate) files: Option<Files>,
+    /// The weights and tokenizer within a `.dsc` file, which take the place of `files`.
+    pub(crate) bundle: Option<Bundle>,
+    /// The caller's options, with the settings of a `model.toml` filled in.
+    pub(crate) options: Options,
+}
+
+enum Origin {
+    Described(Description),
+    Artifact(Box<Compiled>),
+}
+
+impl Model {
+    /// Finds a `model.toml`, a checkpoint folder or one of its files, a `.dsc` file, a built-in definition, or a hub
+    /// id or address. Uses no network, and compiles only a `.dsc` file of another format version.
+    ///
+    /// A `.dsc` file holds machine code: load one only if you would run it as a program.
+    pub fn open(name: impl AsRef<Path>, mut options: Options) -> Result<Self> {
+        let name = name.as_ref();
+        let supplied = options.checkpoint.as_deref().map(Files::in_folder).transpose()?;
+        let mut bundle = None;
+        let (origin, own) = match locate::locate(name)? {
+            Found::Manifest { manifest, config } => {
+                let Manifest { source, overrides, settings } = *manifest;
+                options.settings = settings.overridden_by(options.settings);
+                options.validate()?;
+                let builtin = source.as_ref().and_then(builtin::describing);
+                let own = source.map(Files::new).transpose()?;
+                // A built-in model takes the configuration of whichever checkpoint it is run with.
+                let file = config.or_else(|| own.as_ref().filter(|_| builtin.is_none())?.config_file());
+                (Origin::Described(Description { file, builtin, overrides }), own)
+            }
+            Found::Artifact(path) => {
+                options.validate()?;
+                let (compiled, tensors) = Compiled::load(&path, &options)?;
+                bundle = tensors.filter(|_| supplied.is_none()).map(|tensors| Bundle { path, tensors });
+                let source = compiled.definition.provenance.source.clone().filter(|_| bundle.is_none());
+                let own = source.map(Files::new).transpose()?;
+                (Origin::Artifact(Box::new(compiled)), own)
+            }
+        };
+        let target = match &origin {
+            Origin::Described(_) => choose_target(options.settings.device.as_ref(), &options.notify)?,
+            Origin::Artifact(compiled) => compiled.target(),
+        };
+        Ok(Self { name: name.display().to_string(), origin, target, files: supplied.or(own), bundle, options })
+    }
+
+    /// Opens `./model.toml` if there is one, or else a small built-in model, and gives notice of which.
+    pub fn open_default(options: Options) -> Result<Self> {
+        let name = if Path::new(MANIFEST_FILE).symlink_metadata().is_ok() { MANIFEST_FILE } else { DEFAULT_MODEL };
+        options.notify.send(Notice::DefaultModel(name));
+        Self::open(name, options)
+    }
+
+    /// The same model on its native weights, with no rounding.
+    pub fn into_exact(mut self) -> Result<Self> {
+        let settings = &mut self.options.settings;
+        (settings.weights, settings.activations, settings.cache) =
+            (Some(WeightFormat::Native), Some(Activations::F32), Some(CacheFormat::F32));
+        if let Origin::Artifact(compiled) = &mut self.origin {
+            if self.bundle.is_some() && compiled.definition.numerics().weights.is_some() {
+                return Err(Error::NoNativeWeights { artifact: self.name });
+            }
+            let exact = compiled.definition.clone().exact().compile(&self.options.notify)?;
+            **compiled = Compiled { sizes: compiled.sizes, ..exact };
+        }
+        Ok(self)
+    }
+
+    /// The same model with no ranks stated, so that it is defined for one. A `.dsc` file keeps those of its code.
+    pub fn without_ranks(mut self) -> Self {
+        let settings = &mut self.options.settings;
+        (settings.tp, settings.dp, settings.ep) = (None, None, None);
+        self
+    }
+
+    /// The name that the model was opened by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Text that differs between models: the place of the weights, their format and the configuration.
+    pub fn identity(&self) -> Result<String> {
+        let source = self.files.as_ref().and_then(Files::lasting_source);
+        let artifact = self.artifact().and_then(|_| Path::new(&self.name).canonicalize().ok());
+        let Options { settings, random_weights, .. } = &self.options;
+        let (artifact, weights) =
+            (artifact.as_deref().map(Path::to_string_lossy), settings.weights.unwrap_or_default());
+        let config = self.config()?;
+        Ok(serde_json::json!([source, artifact, random_weights, weights.to_string(), config.canonical()]).to_string())
+    }
+
+    /// The options that the model was opened with, and the settings of its `model.toml` where those state none.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// The device that the model is for.
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    /// The code in the model's `.dsc` file, if it was opened from one.
+    pub fn artifact(&self) -> Option<&Compiled> {
+        match &self.origin {
+            Origin::Described(_) => None,
+            Origin::Artifact(compiled) => Some(compiled),
+        }
+    }
+
+    /// Passes `notice` to the receiver in the model's options.
+    pub fn notify(&self, notice: Notice) {
+        self.options.notify.send(notice);
+    }
+
+    /// The parallel configuration that the model runs in.
+    pub fn layout(&self) -> Result<ParallelConfig> {
+        match &self.origin {
+            Origin::Described(_) => parallel_config(&self.options.settings),
+            Origin::Artifact(compiled) => Ok(compiled.definition.layout()),
+        }
+    }
+
+    /// How many layers the model has. Needs only the configuration.
+    pub fn layer_count(&self) -> Result<usize> {
+        Ok(self.config()?.architecture().layers)
+    }
+
+    pub(crate) fn config(&self) -> Result<Config> {
+        match &self.origin {
+            Origin::Described(description) => {
+                let config = description.resolve(self.files.as_ref());
+                // This comes second as resolving may fetch the files, but its error is the one that names the cause.
+                if let Some(dir) = self.weights_dir() {
+                    dsc_checkpoint::refuse_marker_files(&dir)?;
+                }
+                Ok(config?)
+            }
+            Origin::Artifact(compiled) => Ok(compiled.definition.config().clone()),
+        }
+    }
+
+    pub(crate) fn required_files(&self) -> Result<&Files> {
+        self.files.as_ref().ok_or_else(|| Error::NoSource { model: self.name.clone() })
+    }
+
+    /// The folder of the weights that will be used, if there are such and it is at hand.
+    pub(crate) fn weights_dir(&self) -> Option<PathBuf> {
+        self.files.as_ref().filter(|_| !self.options.random_weights)?.dir()
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Model").field("name", &self.name).field("target", &self.target).finish_non_exhaustive()
+    }
+}

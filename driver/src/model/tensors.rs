@@ -1,0 +1,88 @@
+//! Compares the tensors that a checkpoint has with those that a definition reads, and works out those that it lacks.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use dsc_abi::executable::Role;
+use dsc_checkpoint::{Checkpoint, Dtype};
+use dsc_ir::Program;
+use dsc_models::Architecture;
+use dsc_models::tensors::{ExpertTable, TensorLayout};
+use dsc_runtime::Weights;
+use dsc_text::Tokenizer;
+
+use super::tied;
+use crate::{Definition, Error, Result};
+
+/// How `checkpoint` arranges the tensors of this model, unless that is in a way that cannot be read.
+pub(crate) fn layout(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<TensorLayout> {
+    let names: Vec<&str> = checkpoint.tensors().map(|tensor| tensor.name).collect();
+    if let Some((name, layout)) = architecture.unreadable_layout(&names) {
+        return Err(Error::ForeignLayout { dir: checkpoint.dir().to_owned(), name: name.to_owned(), layout });
+    }
+    let are_equal =
+        |a: &str, b: &str| checkpoint.get(a).zip(checkpoint.get(b)).is_some_and(|(a, b)| tied::are_equal(a, b));
+    Ok(architecture.detect_layout(&names, are_equal))
+}
+
+/// Checks that `checkpoint` has each tensor that `definition` reads. Returns the names of its other tensors, except
+/// for those that the model is known to do without.
+pub(crate) fn unread_tensors(checkpoint: &Checkpoint, definition: &Definition) -> Result<Vec<String>> {
+    let program = definition.native_program();
+    refuse_mixed_stacks(checkpoint, &program)?;
+    let table = dsc_codegen::weight_table(&program);
+    for weight in table.iter().filter(|weight| weight.role != Role::Supplied) {
+        checkpoint.require(&weight.name)?;
+    }
+    Weights::check(&table, checkpoint)?;
+
+    let read: HashSet<&str> = table.iter().map(|weight| weight.name.as_str()).collect();
+    let held = checkpoint.tensors().map(|tensor| tensor.name).chain(checkpoint.unlisted());
+    let mut unread: Vec<&str> = held.filter(|name| !read.contains(name)).collect();
+    definition.config().architecture().drop_spare(&mut unread);
+    Ok(unread.into_iter().map(str::to_owned).collect())
+}
+
+fn refuse_mixed_stacks(checkpoint: &Checkpoint, program: &Program) -> Result<()> {
+    for global in &program.globals {
+        let mut tensors = global.weights().0.iter().filter_map(|named| checkpoint.get(&named.name));
+        if let Some(first) = tensors.next()
+            && let Some(odd) = tensors.find(|tensor| tensor.dtype != first.dtype)
+        {
+            let [one, other] = [first, odd].map(|tensor| format!("`{}` is {}", tensor.name, tensor.dtype));
+            return Err(Error::MixedExperts { file: odd.file.to_owned(), one, other });
+        }
+    }
+    Ok(())
+}
+
+/// Refuses a table of experts that names one which the model lacks. A kernel would take the last in its place.
+pub(crate) fn check_routes(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<()> {
+    for ExpertTable { name, experts } in architecture.expert_tables() {
+        let Some(table) = checkpoint.get(&name) else { continue };
+        let mut ids: Box<dyn Iterator<Item = i64>> = match table.dtype {
+            Dtype::I32 => Box::new(table.data.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id).into())),
+            _ => Box::new(table.data.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id))),
+        };
+        if let Some(id) = ids.find(|id| !(0..experts as i64).contains(id)) {
+            return Err(Error::NoSuchExpert { file: table.file.to_owned(), name, id, experts });
+        }
+    }
+    Ok(())
+}
+
+/// The tensors that a model derives from the tokenizer in `dir`.
+pub(crate) fn from_tokenizer(architecture: &Architecture, dir: &Path) -> Result<Vec<(String, Vec<u8>)>> {
+    let Some(folded) = architecture.folded_tokens() else { return Ok(Vec::new()) };
+    let mut ids = match Tokenizer::open(dir) {
+        Err(dsc_text::Error::NoTokenizer { dir }) => return Err(Error::EngramNeedsTokenizer { dir }),
+        tokenizer => tokenizer?.folded_ids(),
+    };
+    let found = ids.iter().max().map_or(0, |&largest| largest as usize + 1);
+    if found != folded.distinct {
+        return Err(Error::EngramVocabulary { dir: dir.to_owned(), found, expected: folded.distinct });
+    }
+    // An embedding may have spare rows, which no text gives.
+    ids.resize(architecture.vocab, 0);
+    Ok(vec![(folded.name.to_owned(), ids.into_iter().flat_map(u32::to_le_bytes).collect())])
+}

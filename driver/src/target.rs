@@ -1,0 +1,128 @@
+//! The device that code is compiled for, and how that is chosen when the user leaves it open.
+
+use std::fmt;
+
+use dsc_codegen::cuda::{CHIPS, Nvrtc, chip_for};
+use dsc_models::manifest::{CudaChip, Device};
+use dsc_runtime::cuda::{self, CudaError};
+use serde::{Deserialize, Serialize};
+
+use crate::compile::CompileError;
+use crate::{Error, Notice, Notify, Result};
+
+/// The device that code is compiled for. It displays as the value of `--target` that asks for it.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(into = "Device", try_from = "Device")]
+#[non_exhaustive]
+pub enum Target {
+    /// Any CPU of this machine's architecture.
+    Cpu,
+    /// NVIDIA GPUs.
+    Cuda(Chips),
+}
+
+/// One or more of the supported compute capabilities.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Chips([bool; CHIPS.len()]);
+
+impl Chips {
+    /// Every supported chip.
+    pub const ALL: Self = Self([true; CHIPS.len()]);
+
+    /// The chips with these numbers, such as 90 for sm_90. An empty list means all.
+    pub fn new(numbers: &[u16]) -> Result<Self> {
+        match numbers.iter().find(|number| !CHIPS.contains(number)) {
+            Some(&sm) => Err(Error::UnknownChip { sm }),
+            None => Ok(Self(CHIPS.map(|chip| numbers.is_empty() || numbers.contains(&chip)))),
+        }
+    }
+
+    /// The chips' numbers, in ascending order.
+    pub fn numbers(self) -> Vec<u16> {
+        CHIPS.into_iter().zip(self.0).filter_map(|(chip, is_in)| is_in.then_some(chip)).collect()
+    }
+}
+
+impl Target {
+    /// Whether code for this target is what `stated` asks for.
+    pub(crate) fn satisfies(self, stated: &Device) -> bool {
+        match (self, stated) {
+            (Self::Cpu, Device::Cpu) => true,
+            (Self::Cuda(chips), Device::Cuda(stated)) => stated.iter().all(|chip| chips.numbers().contains(&chip.0)),
+            _ => false,
+        }
+    }
+
+    fn of_gpu() -> Result<Self> {
+        Chips::new(&[local_chip()?]).map(Self::Cuda)
+    }
+
+    fn usable_gpu() -> Result<Self> {
+        let target = Self::of_gpu()?;
+        Nvrtc::find().map_err(CompileError::NoNvrtc)?;
+        Ok(target)
+    }
+}
+
+/// The target that `stated` means here. With none it is the GPU if that is usable, and else the CPU.
+pub fn choose_target(stated: Option<&Device>, notify: &Notify) -> Result<Target> {
+    match stated {
+        // Without a GPU the model can still be compiled, and trying to run it tells what is missing.
+        Some(Device::Cuda(chips)) if chips.is_empty() => Ok(Target::of_gpu().unwrap_or(Target::Cuda(Chips::ALL))),
+        Some(device) => device.clone().try_into(),
+        None => Ok(Target::usable_gpu().unwrap_or_else(|problem| {
+            if !means_no_gpu(&problem) {
+                notify.send(Notice::UnusableGpu(problem.to_string()));
+            }
+            Target::Cpu
+        })),
+    }
+}
+
+/// The chip to compile for, if code is to run on this machine's GPU.
+pub(crate) fn local_chip() -> Result<u16> {
+    let sm = cuda::chip()?;
+    chip_for(sm).ok_or(Error::UnsupportedGpu { sm })
+}
+
+/// Whether `problem` only says that there is no GPU. Most machines have none, and their users need not hear of it.
+fn means_no_gpu(problem: &Error) -> bool {
+    matches!(problem, Error::Runtime(dsc_runtime::Error::Cuda(CudaError::NoDriver | CudaError::NoDevice)))
+}
+
+/// Whether a device of this name only imitates one, so that its times say nothing about speed.
+pub fn is_simulator(device_name: &str) -> bool {
+    device_name.to_lowercase().contains("simulator")
+}
+
+impl From<Target> for Device {
+    fn from(target: Target) -> Self {
+        match target {
+            Target::Cpu => Self::Cpu,
+            Target::Cuda(chips) => Self::Cuda(chips.numbers().into_iter().map(CudaChip).collect()),
+        }
+    }
+}
+
+impl TryFrom<Device> for Target {
+    type Error = Error;
+
+    fn try_from(device: Device) -> Result<Self> {
+        match device {
+            Device::Cpu => Ok(Self::Cpu),
+            Device::Cuda(chips) => Chips::new(&chips.iter().map(|chip| chip.0).collect::<Vec<_>>()).map(Self::Cuda),
+            other => unreachable!("{other} has no back end"),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        Device::from(*self).fmt(f)
+    }
+}
+
+/// The supported chips, as a list to read.
+pub(crate) fn supported_chips() -> String {
+    CHIPS.map(|chip| CudaChip(chip).to_string()).join(", ")
+}

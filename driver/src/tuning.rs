@@ -1,0 +1,153 @@
+//! The file that keeps tuning results, for any number of devices and models.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use dsc_passes::Tuning;
+use dsc_runtime::{cpu_name, cuda};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Notice, Notify, Options, Result, Target, cache, is_simulator};
+
+const FORMAT: &str = "dsc-tuning";
+const VERSION: u32 = 1;
+
+/// Where the results of `dsc tune` are kept.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TuningStore {
+    /// The file `tuning.json` in dsc's cache.
+    #[default]
+    Usual,
+    /// The given file.
+    File(PathBuf),
+    /// No store: the cost model makes every choice.
+    None,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+struct Contents {
+    format: String,
+    version: u32,
+    devices: BTreeMap<String, Results>,
+}
+
+/// What is known for one device.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Results {
+    /// The choices that beat the cost model's.
+    pub winners: Tuning,
+    /// The candidates that were timed, by the key of their block or kernel.
+    pub tried: BTreeMap<String, BTreeSet<String>>,
+}
+
+/// The name that results are kept under.
+pub fn device_name(target: Target, options: &Options) -> String {
+    match target {
+        Target::Cpu => {
+            format!("{}, {}, {} threads", cpu_name(), options.chosen_isa(), options.thread_count())
+        }
+        Target::Cuda(_) if cuda::device_name().is_ok_and(|name| is_simulator(&name)) => format!("{target}, simulated"),
+        // Results are kept by chip, so that code can be compiled where there is no GPU.
+        Target::Cuda(_) => target.to_string(),
+    }
+}
+
+impl TuningStore {
+    /// The file, unless results are kept nowhere. It need not exist.
+    pub fn path(&self) -> Option<PathBuf> {
+        match self {
+            Self::Usual => Some(cache::root().ok()?.join("tuning.json")),
+            Self::File(path) => Some(path.clone()),
+            Self::None => None,
+        }
+    }
+}
+
+/// Reads the results for `device`. A file that is not a store gives a warning and no results. One in the cache is
+/// moved away, so it warns only once.
+pub fn read(store: &TuningStore, device: &str, notify: &Notify) -> Results {
+    let Some(path) = store.path() else { return Results::default() };
+    let mut contents = load(&path).unwrap_or_else(|problem| {
+        let moved_to = (*store == TuningStore::Usual).then(|| set_aside(&path).ok()).flatten();
+        notify.send(Notice::UnusableTuning { path, problem, moved_to });
+        Contents::default()
+    });
+    contents.devices.remove(device).unwrap_or_default()
+}
+
+/// Changes the results for `device`, and keeps what other processes have stored meanwhile.
+///
+/// Returns false, and writes nothing, if the user has named a file that is not a store.
+pub fn update(store: &TuningStore, device: &str, notify: &Notify, change: impl FnOnce(&mut Results)) -> Result<bool> {
+    let Some(path) = store.path() else { return Ok(true) };
+    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let attempt = || {
+        if *store == TuningStore::Usual {
+            fs::create_dir_all(dir)?;
+        }
+        if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        // The file itself is replaced, so the lock is on its folder. Some file systems have no locks.
+        let folder = File::open(dir)?;
+        let _ = folder.lock();
+        let mut contents = match load(&path) {
+            Ok(contents) => contents,
+            Err(_) if *store != TuningStore::Usual && !looks_like_a_store(&path) => return Ok(false),
+            Err(problem) => {
+                notify.send(Notice::UnusableTuning { path: path.clone(), problem, moved_to: Some(set_aside(&path)?) });
+                Contents::default()
+            }
+        };
+        change(contents.devices.entry(device.to_owned()).or_default());
+        let contents = Contents { format: FORMAT.to_owned(), version: VERSION, ..contents };
+        let partial = path.with_added_extension("partial");
+        let written =
+            fs::write(&partial, serde_json::to_vec_pretty(&contents)?).and_then(|()| fs::rename(&partial, &path));
+        written.inspect_err(|_| _ = fs::remove_file(&partial)).map(|()| true)
+    };
+    attempt().map_err(|cause| Error::Write { path: path.clone(), cause })
+}
+
+/// Reads a store. An absent or empty file is an empty store.
+fn load(path: &Path) -> Result<Contents, String> {
+    let file = match path.metadata() {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Contents::default()),
+        Ok(file) if !file.is_file() => return Err("it is not a regular file".to_owned()),
+        Ok(file) if file.len() == 0 => return Ok(Contents::default()),
+        _ => File::open(path).map_err(|cause| cause.to_string())?,
+    };
+    let mut text = io::BufReader::new(file);
+    // Editors on Windows add a byte-order mark.
+    if io::BufRead::fill_buf(&mut text).is_ok_and(|start| start.starts_with("\u{feff}".as_bytes())) {
+        io::BufRead::consume(&mut text, 3);
+    }
+    let value: serde_json::Value =
+        serde_json::from_reader(text).map_err(|cause| format!("it is not JSON ({cause})"))?;
+    if value["format"] != FORMAT {
+        return Err("it does not hold tuning results of dsc".to_owned());
+    }
+    if value["version"] != VERSION {
+        return Err(format!("its version is {}, and this release reads version {VERSION}", value["version"]));
+    }
+    serde_json::from_value(value).map_err(|cause| format!("it is damaged ({cause})"))
+}
+
+/// Whether the file starts like a store, even a damaged one. A slip in a store's name must not displace some other
+/// file.
+fn looks_like_a_store(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(100).read_to_end(&mut start));
+    String::from_utf8_lossy(&start).contains(FORMAT)
+}
+
+/// Renames a file to a name that nothing has.
+fn set_aside(path: &Path) -> io::Result<PathBuf> {
+    let mut names = (1..).map(|number| path.with_added_extension(format!("aside-{number}")));
+    let aside = names.find(|name| name.symlink_metadata().is_err()).expect("there is no end of numbers");
+    fs::rename(path, &aside).map(|()| aside)
+}

@@ -1,0 +1,41 @@
+//! Why a request was refused, or could not go on.
+
+use miette::Diagnostic;
+
+/// A result whose error is the engine's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The failure of one request, which disturbs no other.
+#[derive(Debug, thiserror::Error, Diagnostic)]
+pub enum Error {
+    #[error("{what} needs a tokenizer, and the model has none")]
+    #[diagnostic(help("use a checkpoint that has a tokenizer.json"))]
+    NoTokenizer { what: &'static str },
+
+    #[error("tool_choice asks for a tool that is not in tools")]
+    #[diagnostic(help("offer the tool, or leave the choice to the model"))]
+    NoSuchTool,
+
+    #[error("{found} top log-probabilities are asked for, and the limit is {}", dsc_runtime::MAX_TOP_LOGPROBS)]
+    #[diagnostic(help("ask for fewer, or read whole rows of logits"))]
+    TooManyLogprobs { found: usize },
+
+    #[error("reading the reply failed")]
+    #[diagnostic(help("this is a bug in dsc; please report it"))]
+    Panicked,
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Runtime(#[from] dsc_runtime::Error),
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Text(#[from] dsc_text::Error),
+}
+
+impl Error {
+    /// Whether the GPU is at fault, and not the request.
+    pub fn is_of_gpu(&self) -> bool {
+        matches!(self, Self::Runtime(dsc_runtime::Error::Cuda(_)))
+    }
+}

@@ -1,0 +1,136 @@
+//! One request's tokens so far, and how its next rows of logits are to be sampled.
+
+use std::panic::{self, AssertUnwindSafe};
+
+use dsc_runtime::{Sample, Sampling};
+
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::output::OutputProcessor;
+use crate::penalties::Penalizer;
+
+/// A request that has been checked, and is ready for an [`Engine`](crate::Engine).
+pub struct Generation {
+    /// The prompt, and then the reply so far.
+    tokens: Vec<u32>,
+    prompt_length: usize,
+    /// The first position whose logits are still needed.
+    next_output: usize,
+    prompt_logprobs: Option<usize>,
+    /// The settings that all draws share.
+    sampling: Sampling,
+    penalizer: Penalizer,
+    output: OutputProcessor,
+    is_observed: bool,
+    has_ended: bool,
+}
+
+impl Generation {
+    pub(crate) fn new(
+        tokens: Vec<u32>,
+        prompt_logprobs: Option<usize>,
+        sampling: Sampling,
+        penalizer: Penalizer,
+        output: OutputProcessor,
+    ) -> Self {
+        let prompt_length = tokens.len();
+        let next_output = if prompt_logprobs.is_some() { 0 } else { prompt_length - 1 };
+        let (is_observed, has_ended) = (false, false);
+        Self {
+            tokens,
+            prompt_length,
+            next_output,
+            prompt_logprobs,
+            sampling,
+            penalizer,
+            output,
+            is_observed,
+            has_ended,
+        }
+    }
+
+    /// Has every position of the prompt computed in full, for the [`Observer`](crate::Observer) of its steps.
+    pub fn observed(self) -> Self {
+        Self { next_output: 0, is_observed: true, ..self }
+    }
+
+    /// How many tokens the prompt has.
+    pub fn prompt_length(&self) -> usize {
+        self.prompt_length
+    }
+
+    pub(crate) fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub(crate) fn next_output(&self) -> usize {
+        self.next_output
+    }
+
+    /// The tokens up to the next output, which the prefix cache may be asked for.
+    pub(crate) fn reusable(&self) -> &[u32] {
+        &self.tokens[..=self.next_output]
+    }
+
+    /// Whether an observer is to see the rows that come next.
+    pub(crate) fn is_observed(&self) -> bool {
+        self.is_observed && self.next_output < self.prompt_length
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    pub(crate) fn end(&mut self) {
+        self.has_ended = true;
+    }
+
+    pub(crate) fn seed(&self) -> Option<u64> {
+        (self.sampling.temperature > 0.0).then_some(self.sampling.seed)
+    }
+
+    pub(crate) fn room_for_guesses(&self) -> usize {
+        if self.is_observed() { 0 } else { self.output.room_for_guesses() }
+    }
+
+    /// How to sample the next `count` outputs. Each row after a guess is sampled as if the guesses so far were right.
+    pub(crate) fn sampling(&mut self, count: usize, guesses: &[u32]) -> Result<Vec<Sampling>> {
+        let scored = self.tokens[self.next_output + 1..].iter().take(count);
+        let score = |&token| Sampling { given: Some(token), logprobs: self.prompt_logprobs, ..Sampling::default() };
+        let mut rows: Vec<Sampling> = scored.map(score).collect();
+        if rows.len() < count {
+            let allowed = contained(|| self.output.allowed())?;
+            let draw = |penalizer: &Penalizer| Sampling {
+                repetition_penalty: penalizer.repetition,
+                adjustments: penalizer.adjustments(),
+                ..self.sampling.clone()
+            };
+            rows.push(Sampling { allowed, ..draw(&self.penalizer) });
+            let mut ahead = None;
+            for &guess in guesses {
+                let ahead = ahead.get_or_insert_with(|| self.penalizer.clone());
+                ahead.count(guess);
+                rows.push(draw(ahead));
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Takes the sample of the next output.
+    pub(crate) fn accept(&mut self, sample: Sample) -> Result<Option<Event>> {
+        self.next_output += 1;
+        if self.next_output < self.prompt_length {
+            return Ok(sample.logprobs.map(Event::Scored));
+        }
+        self.tokens.push(sample.token);
+        self.penalizer.count(sample.token);
+        let update = contained(|| self.output.push(sample))?;
+        self.has_ended = update.finish_reason.is_some();
+        Ok(Some(Event::Updated(update)))
+    }
+}
+
+/// Keeps a panic in a parser to the request that caused it. That request ends, and shares nothing that it changes.
+fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Error::Panicked))
+}

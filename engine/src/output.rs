@@ -1,0 +1,153 @@
+//! The output processor, which turns the tokens of one reply into text, and decides where the reply ends.
+
+use std::sync::Arc;
+
+use dsc_runtime::Sample;
+use dsc_text::{Delta, Grammar, Piece, ReplyStream, Stage, Tokenizer};
+
+use crate::error::Result;
+use crate::event::{FinishReason, Update};
+
+/// What ends a reply, beside its stop strings and its grammar.
+#[derive(Clone)]
+pub(crate) struct Limits {
+    pub(crate) max_tokens: usize,
+    pub(crate) max_calls: usize,
+    pub(crate) end_tokens: Vec<u32>,
+}
+
+pub(crate) struct OutputProcessor {
+    /// Turns tokens into text. It is absent without a tokenizer, and once the reply has ended.
+    stream: Option<(Arc<Tokenizer>, ReplyStream)>,
+    /// Constrains the answer, once any reasoning has ended.
+    grammar: Option<Grammar>,
+    limits: Limits,
+    tokens: usize,
+    calls: usize,
+}
+
+impl OutputProcessor {
+    pub(crate) fn new(stream: Option<(Arc<Tokenizer>, ReplyStream)>, grammar: Option<Grammar>, limits: Limits) -> Self {
+        Self { stream, grammar, limits, tokens: 0, calls: 0 }
+    }
+
+    /// How many tokens past the next one are worth guessing. A grammar's mask is known only for the next one.
+    pub(crate) fn room_for_guesses(&self) -> usize {
+        if self.grammar.is_some() { 0 } else { (self.limits.max_tokens - self.tokens).saturating_sub(1) }
+    }
+
+    /// The tokens that may come next, unless all may.
+    pub(crate) fn allowed(&mut self) -> Result<Option<Vec<u32>>> {
+        let stage = match self.stage() {
+            Stage::Undecided if self.tokens > 0 => Stage::Answer,
+            stage => stage,
+        };
+        Ok(self.grammar.as_mut().map(|grammar| grammar.mask(stage)).transpose()?)
+    }
+
+    /// Takes the next token of a reply that has not ended.
+    pub(crate) fn push(&mut self, Sample { token, logprobs }: Sample) -> Result<Update> {
+        if self.limits.max_tokens == 0 {
+            return self.finish(FinishReason::Length, Update::default());
+        }
+        if self.limits.end_tokens.contains(&token) {
+            return self.finish(FinishReason::Stop, Update::default());
+        }
+        let before = self.stage();
+        let piece = self.stream.as_mut().map(|(tokenizer, stream)| stream.push(tokenizer, token)).transpose()?;
+        let is_reasoning = [before, self.stage()].contains(&Stage::Reasoning);
+        let mut update = Update { token: Some(token), logprobs, is_reasoning, ..Update::default() };
+        self.tokens += 1;
+        self.read(piece.unwrap_or_default(), &mut update);
+        let is_complete = match &mut self.grammar {
+            Some(grammar) if !is_reasoning => grammar.accept(token)?,
+            _ => false,
+        };
+        match update.finish_reason {
+            None if is_complete => self.finish(FinishReason::Stop, update),
+            None if self.tokens == self.limits.max_tokens => self.finish(FinishReason::Length, update),
+            _ => Ok(update),
+        }
+    }
+
+    fn stage(&self) -> Stage {
+        self.stream.as_ref().map_or(Stage::Answer, |(_, stream)| stream.stage())
+    }
+
+    /// Adds `piece` to `update`, up to a call too many.
+    fn read(&mut self, Piece { text, deltas, stop }: Piece, update: &mut Update) {
+        update.text += &text;
+        for delta in deltas {
+            self.calls += usize::from(matches!(delta, Delta::ToolCall(_)));
+            if self.calls > self.limits.max_calls {
+                update.finish_reason = Some(FinishReason::Stop);
+                return;
+            }
+            update.deltas.push(delta);
+        }
+        if stop.is_some() {
+            (update.finish_reason, update.stop_string) = (Some(FinishReason::Stop), stop);
+        }
+    }
+
+    /// Gives out what was held back, in which a stop string may yet be completed.
+    fn finish(&mut self, reason: FinishReason, mut update: Update) -> Result<Update> {
+        let rest = self.stream.take().map(|(tokenizer, stream)| stream.finish(&tokenizer)).transpose()?;
+        self.read(rest.unwrap_or_default(), &mut update);
+        update.finish_reason.get_or_insert(reason);
+        Ok(update)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Completion, Event};
+
+    /// The reply of a model that writes `script`.
+    fn write(script: &str, stops: &[&str], max_tokens: usize, max_calls: usize) -> Completion {
+        let tokenizer = Tokenizer::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/llama").as_ref()).unwrap();
+        let (tokens, end_tokens) =
+            (tokenizer.encode(script).unwrap(), tokenizer.encode("<｜end▁of▁sentence｜>").unwrap());
+        let stops: Vec<String> = stops.iter().map(|&stop| stop.into()).collect();
+        let stream = ReplyStream::reading_calls(&tokenizer, &[], &stops, true).unwrap();
+        let limits = Limits { max_tokens, max_calls, end_tokens };
+        let mut output = OutputProcessor::new(Some((Arc::new(tokenizer), stream)), None, limits);
+        let (mut tokens, mut reply) = (tokens.into_iter(), Completion::default());
+        while reply.finish_reason.is_none() {
+            reply.record(&Event::Updated(
+                output.push(Sample { token: tokens.next().unwrap(), logprobs: None }).unwrap(),
+            ));
+        }
+        reply
+    }
+
+    #[test]
+    fn a_reply_ends_at_its_length_with_what_was_held_back() {
+        for (max_tokens, expected) in [(0, ""), (2, "~@")] {
+            let reply = write("~@#$", &["@x"], max_tokens, 1);
+            assert_eq!((&*reply.text, &*reply.message.content), (expected, expected));
+            assert_eq!((reply.token_ids.len(), reply.finish_reason), (max_tokens, Some(FinishReason::Length)));
+        }
+    }
+
+    #[test]
+    fn a_stop_string_is_named_and_does_not_count_in_a_call() {
+        let reply = write("<tool_call>{\"name\": \"end\"}</tool_call>the end.", &["never", "end"], 99, 1);
+        assert_eq!((&*reply.message.content, &*reply.message.tool_calls[0].name), ("the ", "end"));
+        assert_eq!((reply.finish_reason, reply.stop_string.as_deref()), (Some(FinishReason::Stop), Some("end")));
+        assert!(reply.text.ends_with("</tool_call>the "), "{}", reply.text);
+    }
+
+    #[test]
+    fn a_reply_ends_before_a_call_too_many() {
+        let calls = "<tool_call>{\"name\": \"f\"}</tool_call>".repeat(3) + "<｜end▁of▁sentence｜>";
+        for max_calls in 1..5 {
+            let reply = write(&calls, &[], 3000, max_calls);
+            assert_eq!(
+                (reply.message.tool_calls.len(), reply.finish_reason),
+                (max_calls.min(3), Some(FinishReason::Stop))
+            );
+        }
+    }
+}

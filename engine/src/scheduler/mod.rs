@@ -1,0 +1,262 @@
+//! Continuous batching: each step gives every running reply a token, and spends its remaining rows on prefill.
+//!
+//! Requests start in order of arrival, once there is a free slot and there are KV cache pages for their prompt; a later
+//! one that fits may overtake. When replies then outgrow the pool, the youngest is preempted: it goes back to the
+//! queue, leaving its pages in the prefix cache. The pool holds a whole context, so the oldest always goes on. Each
+//! group of ranks has slots, a pool and rows of its own, and all share the queue.
+
+mod running;
+mod turn;
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use dsc_abi::PAGE_POSITIONS;
+use dsc_runtime::Session;
+
+use self::running::Running;
+pub(crate) use self::turn::Turn;
+use crate::error::Result;
+use crate::event::{Event, RequestId};
+use crate::generation::Generation;
+
+/// While replies are running, a step is limited to a prefill chunk divided by this, so that they keep flowing.
+const CHUNK_DIVISOR: usize = 4;
+/// The lowest limit on a step that mixes decode and prefill. Smaller steps would make prefill too slow.
+const LEAST_SHARED_ROWS: usize = 32;
+
+/// Decides which requests run, and how many rows of a step each gets.
+pub(crate) struct Scheduler {
+    pub(crate) session: Session,
+    /// The requests that wait to start. Like `running`, they are in order of arrival.
+    waiting: VecDeque<Waiting>,
+    pub(crate) running: Vec<Running>,
+    arrivals: u64,
+    /// For each group, the last request that it was given.
+    last_given: Vec<Option<RequestId>>,
+    preemptions: u64,
+}
+
+struct Waiting {
+    id: RequestId,
+    generation: Generation,
+    /// Whether the request has run before, and was preempted.
+    has_started: bool,
+}
+
+/// What an engine is doing and has done, summed over the groups of ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub waiting: usize,
+    pub running: usize,
+    pub pages: usize,
+    /// The pages that no request holds.
+    pub free_pages: usize,
+    /// The free pages that hold a prefix.
+    pub cached_pages: usize,
+    pub steps: u64,
+    /// How often a request has gone back to the queue for want of pages.
+    pub preemptions: u64,
+}
+
+/// Whether a group can start a waiting request. The variants are ordered from best to worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Admission {
+    /// Another request is computing a common prefix, and waiting for that is quicker than computing it again.
+    AfterPrefix,
+    Now {
+        is_mostly_cached: Reverse<bool>,
+        running: usize,
+        /// When the group last got a request. Equal groups take turns, so that the prefix caches of all are used.
+        last_given: Option<RequestId>,
+    },
+    /// The request lacks pages that later arrivals hold. No more may overtake it, or it might never find room.
+    Blocking,
+    /// The request has to wait for earlier ones anyway, so later ones may overtake it.
+    Passable,
+}
+
+impl Scheduler {
+    pub(crate) fn new(session: Session) -> Self {
+        let (waiting, running, last_given) = (VecDeque::new(), Vec::new(), vec![None; session.executable().layout.dp]);
+        Self { session, waiting, running, arrivals: 0, last_given, preemptions: 0 }
+    }
+
+    pub(crate) fn submit(&mut self, generation: Generation) -> RequestId {
+        self.arrivals += 1;
+        let id = RequestId(self.arrivals);
+        self.waiting.push_back(Waiting { id, generation, has_started: false });
+        id
+    }
+
+    pub(crate) fn remove(&mut self, id: RequestId) {
+        self.waiting.retain(|waiting| waiting.id != id);
+        self.running.iter_mut().filter(|running| running.id == id).for_each(|running| running.generation.end());
+        self.retire();
+    }
+
+    /// Frees the slots and pages of the requests that have ended.
+    pub(crate) fn retire(&mut self) {
+        for ended in self.running.extract_if(.., |running| running.generation.has_ended()) {
+            self.session.close(ended.sequence);
+        }
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    pub(crate) fn load(&self, steps: u64) -> Load {
+        Load {
+            waiting: self.waiting.len(),
+            running: self.running.len(),
+            pages: self.groups().len() * self.session.options().pools().pages,
+            free_pages: self.groups().map(|group| self.session.free_pages(group)).sum(),
+            cached_pages: self.groups().map(|group| self.session.cached_pages(group)).sum(),
+            steps,
+            preemptions: self.preemptions,
+        }
+    }
+
+    /// Starts the requests that fit, and reports each that starts for the first time or fails to.
+    pub(crate) fn admit(&mut self, mut report: impl FnMut(RequestId, Result<Event>)) {
+        let mut index = 0;
+        while let Some(waiting) = self.waiting.get(index) {
+            let has_slot = |&group: &usize| self.running_in(group).count() < self.session.options().limits.max_batch;
+            match self.groups().filter(has_slot).map(|group| (self.admission(waiting, group), group)).min() {
+                None | Some((Admission::Blocking, _)) => break,
+                Some((Admission::AfterPrefix | Admission::Passable, _)) => index += 1,
+                Some((Admission::Now { .. }, group)) => {
+                    let Waiting { id, generation, has_started } =
+                        self.waiting.remove(index).expect("it was just looked at");
+                    self.last_given[group] = Some(id);
+                    match self.session.resume(group, generation.reusable()) {
+                        Err(error) => report(id, Err(error.into())),
+                        Ok((sequence, hit)) => {
+                            if !has_started {
+                                report(id, Ok(Event::Started { cached_tokens: hit.reused, seed: generation.seed() }));
+                            }
+                            let place = self.running.partition_point(|other| other.id < id);
+                            self.running.insert(place, Running::new(id, generation, &self.session, sequence, hit));
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// The turns of the next step, for which there are pages once the youngest requests have been preempted.
+    pub(crate) fn schedule(&mut self) -> Vec<Turn> {
+        // An observer is shown whole buffers, so its prompt has its steps to itself. Its pages were free when it started.
+        if let Some(index) = self.running.iter().position(|running| running.generation.is_observed()) {
+            let (running, limits) = (&self.running[index], self.session.options().limits);
+            return vec![Turn::new(index, running, running.next_segment().min(limits.max_rows), limits.max_outputs)];
+        }
+        for group in self.groups() {
+            // The pool holds a whole context, so one request alone never lacks pages.
+            while self.running_in(group).count() > 1 && !self.has_pages_for(group, &self.share_rows(group)) {
+                self.preempt(group);
+            }
+        }
+        self.groups().flat_map(|group| self.share_rows(group)).collect()
+    }
+
+    /// How many guesses the `nth` of `turns` can bring. They take only the rows, outputs and pages that nothing needs.
+    pub(crate) fn room_for_guesses(&self, turns: &[Turn], nth: usize) -> usize {
+        let (running, limits) = (&self.running[turns[nth].index], self.session.options().limits);
+        if running.unread() > 1 {
+            return 0;
+        }
+        let group = running.sequence.group();
+        let own = || turns.iter().filter(|turn| self.running[turn.index].sequence.group() == group);
+        let new_pages = |turn: &Turn| {
+            let length = self.running[turn.index].length;
+            (length + turn.tokens.len()).div_ceil(PAGE_POSITIONS) - length.div_ceil(PAGE_POSITIONS)
+        };
+        let spare_pages = self.session.free_pages(group).saturating_sub(own().map(new_pages).sum());
+        let end = running.length + 1;
+        (end.next_multiple_of(PAGE_POSITIONS) - end + spare_pages * PAGE_POSITIONS)
+            .min(limits.max_rows - own().map(|turn| turn.tokens.len()).sum::<usize>())
+            .min(limits.max_outputs - own().map(|turn| turn.outputs).sum::<usize>())
+            .min(running.generation.room_for_guesses())
+    }
+
+    fn groups(&self) -> Range<usize> {
+        0..self.session.executable().layout.dp
+    }
+
+    fn running_in(&self, group: usize) -> impl Iterator<Item = &Running> {
+        self.running.iter().filter(move |running| running.sequence.group() == group)
+    }
+
+    fn has_pages_for(&self, group: usize, turns: &[Turn]) -> bool {
+        self.session.has_pages_for(group, &turns.iter().map(|turn| turn.segment(&self.running)).collect::<Vec<_>>())
+    }
+
+    fn admission(&self, Waiting { id, generation, .. }: &Waiting, group: usize) -> Admission {
+        let (tokens, reusable) = (generation.tokens(), generation.reusable());
+        let (hit, has_cache) = (self.session.look_up(group, reusable), self.session.options().shared.is_some());
+        if has_cache && self.running_in(group).any(|running| running.leads(reusable, hit.reused)) {
+            return Admission::AfterPrefix;
+        }
+        let promised: usize = self.running_in(group).map(Running::missing_pages).sum();
+        let needed = promised + tokens.len().div_ceil(PAGE_POSITIONS) - hit.held_pages;
+        let later = self.running_in(group).filter(|other| other.id > *id);
+        match needed.saturating_sub(self.session.free_pages(group)) {
+            // A short prefix that all requests have must not draw them all to one group.
+            0 => Admission::Now {
+                is_mostly_cached: Reverse(2 * hit.reused >= tokens.len()),
+                running: self.running_in(group).count(),
+                last_given: self.last_given[group],
+            },
+            lacking if lacking <= later.map(|other| other.generation.tokens().len().div_ceil(PAGE_POSITIONS)).sum() => {
+                Admission::Blocking
+            }
+            _ => Admission::Passable,
+        }
+    }
+
+    fn preempt(&mut self, group: usize) {
+        let youngest = self.running.iter().rposition(|running| running.sequence.group() == group);
+        let Running { id, generation, sequence, .. } = self.running.remove(youngest.expect("several are running"));
+        self.session.close(sequence);
+        let place = self.waiting.partition_point(|other| other.id < id);
+        self.waiting.insert(place, Waiting { id, generation, has_started: true });
+        self.preemptions += 1;
+    }
+
+    /// Divides a step's rows among a group's running requests. Each reply gets one. The oldest prompt gets half of the
+    /// spare rows, so that it ends. The shortest get the rest, so that they do not wait for a huge one.
+    fn share_rows(&self, group: usize) -> Vec<Turn> {
+        let mut turns = Vec::new();
+        let mut prompts = Vec::new();
+        for (index, running) in self.running.iter().enumerate().filter(|(_, running)| running.sequence.group() == group)
+        {
+            if running.unread() == 1 { turns.push((index, 1)) } else { prompts.push((index, 0)) }
+        }
+        let most = self.session.options().limits.max_rows;
+        let rows = match turns.len() {
+            0 => most,
+            replies => (most / CHUNK_DIVISOR).max(LEAST_SHARED_ROWS).max(2 * replies).min(most),
+        };
+        turns.truncate(rows);
+        let mut spare = rows - turns.len();
+        if let Some((oldest, rows)) = prompts.first_mut() {
+            *rows = self.running[*oldest].next_segment().min(spare.div_ceil(2));
+            spare -= *rows;
+        }
+        prompts.sort_by_key(|&(index, _)| self.running[index].unread());
+        for (index, rows) in &mut prompts {
+            let more = spare.min(self.running[*index].next_segment() - *rows);
+            (*rows, spare) = (*rows + more, spare - more);
+        }
+        let mut spare_outputs = self.session.options().limits.max_outputs;
+        let turn = |(index, rows)| {
+            let turn = Turn::new(index, &self.running[index], rows, spare_outputs);
+            spare_outputs -= turn.outputs;
+            turn
+        };
+        turns.into_iter().chain(prompts).map(turn).filter(|turn| !turn.tokens.is_empty()).collect()
+    }
+}

@@ -1,0 +1,94 @@
+//! One request's progress, and the positions in its prompt from which a later request can resume.
+
+use dsc_abi::PAGE_POSITIONS;
+use dsc_runtime::{Hit, Result, SequenceId, Session, Snapshot};
+
+use crate::event::RequestId;
+use crate::generation::Generation;
+
+/// Where snapshots of the rings are taken, in pages before the end of a prompt's last full page. They serve the same
+/// prompt or its next turn, and the same text with another question, short or long. Each costs a step of its own, and
+/// rows that could otherwise be skipped.
+const SNAPSHOT_DISTANCES: [usize; 3] = [0, 2, 8];
+
+/// A long prompt also gets a snapshot every so many tokens, so that an interrupted prefill need not start again.
+const WAYPOINT_TOKENS: usize = 256 * PAGE_POSITIONS;
+
+pub(crate) struct Running {
+    pub(crate) id: RequestId,
+    pub(crate) generation: Generation,
+    pub(super) sequence: SequenceId,
+    /// How many of the request's tokens are in the KV cache.
+    pub(crate) length: usize,
+    /// How many tokens the request had when it last started running.
+    prompt_length: usize,
+    /// The positions still ahead at which to take a snapshot, the nearest last.
+    marks: Vec<usize>,
+}
+
+impl Running {
+    /// Starts a request whose `sequence` has been resumed from the prefix cache with this `hit`.
+    pub(super) fn new(
+        id: RequestId,
+        generation: Generation,
+        session: &Session,
+        sequence: SequenceId,
+        hit: Hit,
+    ) -> Self {
+        let prompt_length = generation.tokens().len();
+        let mut marks = Vec::new();
+        if session.has_rings() && session.options().pools().snapshots > 0 {
+            let full_pages = (prompt_length - 1) / PAGE_POSITIONS;
+            marks.extend(SNAPSHOT_DISTANCES.map(|distance| full_pages.saturating_sub(distance) * PAGE_POSITIONS));
+            // Two prompts diverge here, so a third probably will.
+            marks.push(hit.known);
+            marks.extend((0..prompt_length).step_by(WAYPOINT_TOKENS));
+            marks.retain(|&mark| mark > hit.reused);
+            marks.sort_unstable_by(|one, other| other.cmp(one));
+            marks.dedup();
+        }
+        Self { id, generation, sequence, length: hit.reused, prompt_length, marks }
+    }
+
+    pub(super) fn unread(&self) -> usize {
+        self.generation.tokens().len() - self.length
+    }
+
+    /// The most tokens that its next step may take.
+    pub(super) fn next_segment(&self) -> usize {
+        self.marks.last().map_or(self.unread(), |mark| mark - self.length)
+    }
+
+    /// How many more pages the request needs for the tokens that are not yet in the KV cache.
+    pub(super) fn missing_pages(&self) -> usize {
+        self.generation.tokens().len().div_ceil(PAGE_POSITIONS) - self.length.div_ceil(PAGE_POSITIONS)
+    }
+
+    /// Whether this request's prefill will soon let the prompt `other` reuse more than the `reused` tokens that it can
+    /// now.
+    pub(super) fn leads(&self, other: &[u32], reused: usize) -> bool {
+        let next = self.marks.last().copied().unwrap_or((self.length + 1).next_multiple_of(PAGE_POSITIONS));
+        reused < next && next < self.prompt_length.min(other.len()) && self.generation.tokens()[..next] == other[..next]
+    }
+
+    /// Tells the session which position is needed next, so that prefill can skip rows that cannot affect it. A snapshot
+    /// needs the same rows as an output at its position would.
+    pub(crate) fn hint_first_output(&self, session: &mut Session) {
+        let next_mark = self.marks.last().copied().unwrap_or(usize::MAX);
+        session.hint_first_output(self.sequence, next_mark.min(self.generation.next_output()));
+    }
+
+    /// Keeps those of the first `computed` positions that hold the request's tokens, and only then publishes them.
+    pub(crate) fn keep(&mut self, session: &mut Session, computed: usize) -> Result<()> {
+        // The last token has not been fed back yet, and any position from there on holds a wrong guess.
+        self.length = computed.min(self.generation.tokens().len() - 1);
+        if self.length < computed {
+            session.truncate(self.sequence, self.length)?;
+        }
+        let snapshot = match self.marks.pop_if(|mark| *mark == self.length) {
+            Some(_) => Some(Snapshot::Lasting),
+            None => (self.length >= self.prompt_length).then_some(Snapshot::Passing),
+        };
+        session.publish(self.sequence, self.generation.tokens(), snapshot)
+    }
+}

@@ -1,0 +1,45 @@
+//! A running request's part in a step.
+
+use dsc_runtime::Segment;
+
+use super::Running;
+
+pub(crate) struct Turn {
+    /// The request's place among those that run.
+    pub(crate) index: usize,
+    /// The request's own tokens, and then any guesses.
+    pub(crate) tokens: Vec<u32>,
+    /// How many of the last tokens need logits.
+    pub(crate) outputs: usize,
+    guesses: usize,
+}
+
+impl Turn {
+    /// The turn of up to `rows` of a request's unread tokens, with at most `most_outputs` among them.
+    pub(super) fn new(index: usize, running: &Running, rows: usize, most_outputs: usize) -> Self {
+        let first_output = running.generation.next_output();
+        let end = (running.length + rows).min(first_output + most_outputs);
+        let tokens = running.generation.tokens()[running.length..end].to_vec();
+        Self { index, tokens, outputs: end.saturating_sub(first_output), guesses: 0 }
+    }
+
+    pub(crate) fn guesses(&self) -> &[u32] {
+        &self.tokens[self.tokens.len() - self.guesses..]
+    }
+
+    pub(crate) fn add_guesses(&mut self, guesses: impl Iterator<Item = u32>) {
+        for guess in guesses {
+            self.tokens.push(guess);
+            (self.outputs, self.guesses) = (self.outputs + 1, self.guesses + 1);
+        }
+    }
+
+    pub(crate) fn without_guesses(&self) -> Self {
+        let tokens = self.tokens[..self.tokens.len() - self.guesses].to_vec();
+        Self { index: self.index, tokens, outputs: self.outputs - self.guesses, guesses: 0 }
+    }
+
+    pub(crate) fn segment(&self, running: &[Running]) -> Segment<'_> {
+        Segment { sequence: running[self.index].sequence, tokens: &self.tokens, outputs: self.outputs }
+    }
+}

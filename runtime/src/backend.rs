@@ -1,0 +1,80 @@
+//! The interface behind which a rank's device runs steps.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use dsc_abi::executable::Executable;
+
+use crate::buffers::Buffers;
+use crate::comm::{Connection, LocalRank};
+use crate::error::Result;
+use crate::kv::{KvCacheManager, Move};
+use crate::options::Options;
+use crate::sampling::{Samples, Sampling};
+use crate::tables::Tables;
+use crate::weights::Weights;
+
+/// What a back end is started with. It may be run for as long as `kv_manager` and `tables` live.
+#[derive(Clone, Copy)]
+pub(crate) struct Setup<'a> {
+    pub(crate) executable: &'a Arc<Executable>,
+    pub(crate) weights: &'a Arc<Weights>,
+    pub(crate) options: &'a Options,
+    pub(crate) kv_manager: &'a KvCacheManager,
+    pub(crate) tables: &'a Tables,
+    pub(crate) local: LocalRank,
+}
+
+/// How much of a plan to run.
+#[derive(Clone, Copy)]
+pub(crate) enum Portion {
+    /// One launch, with the transfers that follow it.
+    Launch(usize),
+    Whole,
+}
+
+/// One rank's device, with its code, its weights and the memory that steps write. It is idle between calls.
+pub(crate) trait Backend: Send {
+    /// The name that the CPU or the GPU's driver reports.
+    fn name(&self) -> String;
+
+    /// Creates the rank's communicators, which has to come first if there are other ranks. Returns once the other ranks
+    /// of its collectives have done the same.
+    fn connect(&mut self, connection: Connection<'_>) -> Result<()>;
+
+    /// Pages in the weights that the CPU reads, stopping early if `is_enough` returns true.
+    fn touch_weights(&self, is_enough: &dyn Fn() -> bool);
+
+    /// Makes all the memory of the KV caches resident.
+    fn touch_caches(&mut self);
+
+    /// See [`crate::Session::lap`].
+    fn lap(&mut self) -> Result<Vec<Vec<f64>>>;
+
+    /// Copies within the KV caches.
+    fn copy(&mut self, moves: &mut dyn Iterator<Item = Move>) -> Result<()>;
+
+    /// Takes note that the `stale` ranges of the page table have changed.
+    fn send_pages(&mut self, table: &[u32], stale: &mut dyn Iterator<Item = Range<usize>>) -> Result<()>;
+
+    /// Runs a `portion` of a plan.
+    ///
+    /// # Safety
+    /// `tables` must have been filled for this plan with a checked batch that fits it and has its pages, and any
+    /// launches before one that is named must have run since. What the [`Setup`] pointed to must be alive.
+    unsafe fn run(&mut self, plan: usize, portion: Portion, tables: &Tables) -> Result<()>;
+
+    /// Runs a whole plan, and samples each output row where its logits are.
+    ///
+    /// # Safety
+    /// As for [`Self::run`]. There must be one of `rows` for each output row, and they must have been checked.
+    unsafe fn run_sampling(&mut self, plan: usize, tables: &Tables, rows: &[Sampling]) -> Result<Samples>;
+
+    /// Makes the first `rows` rows of a step's logits available through [`Self::logits`].
+    fn fetch_logits(&mut self, plan: usize, rows: usize) -> Result<()>;
+
+    fn logits(&self, plan: usize, rows: usize) -> &[f32];
+
+    /// The memory that `launch` has just worked on, or a copy of what the sequences of `kv_manager` use of it.
+    fn buffers(&mut self, plan: usize, launch: usize, kv_manager: &KvCacheManager) -> Result<&mut Buffers>;
+}

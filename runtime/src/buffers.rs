@@ -1,0 +1,86 @@
+//! The memory that kernels write, and views of it for when they are not running.
+
+use dsc_abi::PAGE_POSITIONS;
+use dsc_abi::executable::{Argument, Cache, Executable};
+
+use crate::error::Result;
+use crate::kv::{KvCacheManager, SequenceId};
+use crate::options::Options;
+use crate::region::{Paging, Region};
+
+pub(crate) struct Buffers {
+    pub(crate) arena: Region<u8>,
+    /// The memory of each KV cache.
+    pub(crate) pools: Vec<Region<u8>>,
+}
+
+impl Buffers {
+    pub(crate) fn new(executable: &Executable, options: &Options) -> Result<Self> {
+        let pool = |&cache| Region::new(options.limits.pool_bytes(options.pools(), cache), Paging::Small, "a cache");
+        Ok(Self {
+            arena: Region::new(executable.arena_bytes, Paging::Huge, "the arena")?,
+            pools: executable.caches.iter().map(pool).collect::<Result<_>>()?,
+        })
+    }
+
+    /// The buffers of a GPU's host, which has an arena but no KV cache.
+    pub(crate) fn arena_only(executable: &Executable) -> Result<Self> {
+        Ok(Self { arena: Region::new(executable.arena_bytes, Paging::Small, "the arena")?, pools: Vec::new() })
+    }
+
+    /// The bytes of an arena buffer or of a KV cache.
+    pub(crate) fn of(&self, argument: Argument) -> &[u8] {
+        match argument {
+            Argument::Arena { offset, bytes } => &self.arena[offset..][..bytes],
+            Argument::Cache(cache) => &self.pools[cache],
+            _ => panic!("kernels do not write {argument:?}"),
+        }
+    }
+
+    pub(crate) fn of_mut(&mut self, argument: Argument) -> &mut [u8] {
+        match argument {
+            Argument::Arena { offset, bytes } => &mut self.arena[offset..][..bytes],
+            Argument::Cache(cache) => &mut self.pools[cache],
+            _ => panic!("kernels do not write {argument:?}"),
+        }
+    }
+
+    /// `len` numbers from an aligned `offset` in the arena.
+    pub(crate) fn floats(&self, offset: usize, len: usize) -> &[f32] {
+        // SAFETY: any bits are an f32.
+        let (_, floats, _) = unsafe { self.arena.align_to::<f32>() };
+        &floats[offset / size_of::<f32>()..][..len]
+    }
+}
+
+/// A view of a session's memory between two launches. For CUDA it is a copy or, after a launch on the host, the host's
+/// arena.
+pub struct Memory<'a> {
+    pub(crate) executable: &'a Executable,
+    pub(crate) buffers: &'a Buffers,
+    pub(crate) kv_manager: &'a KvCacheManager,
+}
+
+impl<'a> Memory<'a> {
+    /// The whole arena, aligned to 64.
+    pub fn arena(&self) -> &'a [u8] {
+        &self.buffers.arena
+    }
+
+    /// Where `cache` keeps a position, which may be one that this step adds: the whole page of a paged cache, or the
+    /// one entry of a ring, which a later position may have taken over.
+    ///
+    /// # Panics
+    /// If there is no such cache, the sequence is not open, or it has no page there.
+    pub fn cached(&self, cache: usize, sequence: SequenceId, position: usize) -> &'a [u8] {
+        let (number, bytes) = match self.executable.caches[cache] {
+            Cache::Paged { page_bytes } => {
+                (self.kv_manager.pages(sequence)[position / PAGE_POSITIONS] as usize, page_bytes)
+            }
+            Cache::Ring { entry_bytes, positions, .. } => {
+                (self.kv_manager.slot(sequence) * positions + position % positions, entry_bytes)
+            }
+        };
+        &self.buffers.pools[cache][number * bytes..][..bytes]
+    }
+}

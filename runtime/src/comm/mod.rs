@@ -1,0 +1,34 @@
+//! What a back end needs to run collectives with other ranks.
+
+mod alarm;
+mod collective;
+mod launch;
+#[cfg_attr(not(feature = "mpi"), path = "no_mpi.rs")]
+mod mpi;
+
+pub(crate) use self::alarm::{Alarm, GiveUp, after_rank_failure};
+pub(crate) use self::collective::{CollectiveCall, Kind};
+pub use self::launch::Launch;
+pub(crate) use self::mpi::{Communicators, Mpi};
+use crate::error::Result;
+
+/// A rank's index among the ranks on its machine, and the number of those ranks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LocalRank {
+    pub(crate) local_rank: usize,
+    pub(crate) local_ranks: usize,
+}
+
+impl LocalRank {
+    pub(crate) const ALONE: Self = Self { local_rank: 0, local_ranks: 1 };
+}
+
+/// What a back end needs to connect to those of the other ranks.
+pub(crate) struct Connection<'a> {
+    pub(crate) alarm: &'a Alarm,
+    /// For CPUs, makes the MPI communicators.
+    pub(crate) communicators: &'a dyn Fn() -> Result<Communicators>,
+    /// For GPUs, the NCCL ids of the communicators: one within each group, and then one across groups for each index
+    /// within a group.
+    pub(crate) ids: &'a [Vec<u8>],
+}

@@ -1,0 +1,139 @@
+//! The back end for a model that runs wholly on the CPU.
+
+use std::mem;
+use std::ops::Range;
+use std::sync::Mutex;
+
+use dsc_abi::executable::{CpuCode, GraphSegment, Transfer};
+
+use super::Cpu;
+use crate::backend::{Backend, Portion, Setup};
+use crate::buffers::Buffers;
+use crate::comm::{CollectiveCall, Communicators, Connection};
+use crate::error::Result;
+use crate::host;
+use crate::kv::{KvCacheManager, Move};
+use crate::region::Region;
+use crate::sampling::{Sampler, Samples, Sampling};
+use crate::tables::Tables;
+
+pub(crate) struct CpuBackend {
+    cpu: Cpu,
+    communicators: Option<Communicators>,
+    /// The graph segments of each plan.
+    segments: Vec<Vec<GraphSegment>>,
+    /// Each thread's sampler, and the samples of its share of a step's rows.
+    samplers: Vec<Mutex<(Sampler, Samples)>>,
+}
+
+impl CpuBackend {
+    pub(crate) fn new(setup: Setup<'_>, code: &CpuCode) -> Result<Self> {
+        let Setup { executable, weights, options, .. } = setup;
+        weights.advise_random_access_to_tables(|_| true);
+        Ok(Self {
+            cpu: Cpu::new(setup, code, Buffers::new(executable, options)?)?,
+            communicators: None,
+            segments: executable.plans.iter().map(|plan| plan.segments()).collect(),
+            samplers: (0..options.threads).map(|_| Mutex::new((Sampler::default(), Ok(Vec::new())))).collect(),
+        })
+    }
+
+    /// # Safety
+    /// As for [`Cpu::run`].
+    unsafe fn run_segment(&mut self, plan: usize, GraphSegment { launches, transfers }: GraphSegment, tables: &Tables) {
+        // SAFETY: the caller's promise.
+        unsafe { self.cpu.run(plan, launches, tables) };
+        for nth in transfers {
+            let Cpu { executable, weights, .. } = &self.cpu;
+            match executable.plans[plan].transfers[nth].1 {
+                Transfer::Collective { collective, from, to } => {
+                    let communicators = self.communicators.as_ref().expect("ranks connect at their start");
+                    CollectiveCall::calls(collective, from, to, executable.layout, weights.rank(), tables)
+                        .for_each(|call| communicators.run(call, &mut self.cpu.buffers.arena));
+                }
+                Transfer::ReadAhead { choices, ref stacks } => self.cpu.read_ahead(choices, stacks, tables),
+                Transfer::Fetch(_) | Transfer::Send(_) | Transfer::Stream { .. } => {}
+            }
+        }
+    }
+}
+
+impl Backend for CpuBackend {
+    fn name(&self) -> String {
+        host::cpu_name()
+    }
+
+    fn connect(&mut self, connection: Connection<'_>) -> Result<()> {
+        self.communicators = Some((connection.communicators)()?);
+        Ok(())
+    }
+
+    fn touch_weights(&self, is_enough: &dyn Fn() -> bool) {
+        self.cpu.weights.touch(0..self.cpu.executable.weights.len(), is_enough);
+    }
+
+    fn touch_caches(&mut self) {
+        self.cpu.buffers.pools.iter_mut().for_each(Region::touch);
+    }
+
+    fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
+        Ok(self.cpu.lap())
+    }
+
+    fn copy(&mut self, moves: &mut dyn Iterator<Item = Move>) -> Result<()> {
+        moves.for_each(|Move { cache, from, to }| self.cpu.buffers.pools[cache].copy_within(from, to));
+        Ok(())
+    }
+
+    /// Kernels read the page table where it is.
+    fn send_pages(&mut self, _: &[u32], _: &mut dyn Iterator<Item = Range<usize>>) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn run(&mut self, plan: usize, portion: Portion, tables: &Tables) -> Result<()> {
+        // SAFETY: the caller's promise, and the plan's launches and transfers run in their order.
+        unsafe {
+            match portion {
+                Portion::Launch(launch) => {
+                    self.run_segment(plan, self.cpu.executable.plans[plan].segment_of(launch), tables)
+                }
+                Portion::Whole => (0..self.segments[plan].len())
+                    .for_each(|nth| self.run_segment(plan, self.segments[plan][nth].clone(), tables)),
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn run_sampling(&mut self, plan: usize, tables: &Tables, rows: &[Sampling]) -> Result<Samples> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(plan, Portion::Whole, tables)? };
+        let Self { cpu: Cpu { buffers, executor, executable, .. }, samplers, .. } = self;
+        let (vocabulary, share) = (executable.vocabulary, rows.len().div_ceil(samplers.len()));
+        let logits = buffers.floats(executable.plans[plan].logits_offset(), rows.len() * vocabulary);
+        executor.on_each_thread(|thread| {
+            let (sampler, samples) = &mut *samplers[thread].lock().expect("a job that panics aborts");
+            let all = logits.chunks(vocabulary).zip(rows).zip(tables.output_positions());
+            let own = all.skip(thread * share).take(share);
+            *samples = own.map(|((logits, row), position)| sampler.sample(logits, row, position)).collect();
+        });
+        let take = |thread: &mut Mutex<(Sampler, Samples)>| {
+            mem::replace(&mut thread.get_mut().expect("a job that panics aborts").1, Ok(Vec::new()))
+        };
+        let shares: Result<Vec<_>, _> = samplers.iter_mut().map(take).collect();
+        Ok(shares.map(|shares| shares.into_iter().flatten().collect()))
+    }
+
+    /// The logits are read from the arena.
+    fn fetch_logits(&mut self, _: usize, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn logits(&self, plan: usize, rows: usize) -> &[f32] {
+        let Cpu { buffers, executable, .. } = &self.cpu;
+        buffers.floats(executable.plans[plan].logits_offset(), rows * executable.vocabulary)
+    }
+
+    fn buffers(&mut self, _: usize, _: usize, _: &KvCacheManager) -> Result<&mut Buffers> {
+        Ok(&mut self.cpu.buffers)
+    }
+}

@@ -1,0 +1,128 @@
+//! What can go wrong with a GPU or its driver.
+
+use cudarc::driver::sys::CUresult;
+
+use super::{layouts_for, size};
+use crate::footprint::Footprint;
+
+/// Why CUDA cannot be used, or has stopped working.
+#[derive(Debug, thiserror::Error, miette::Diagnostic)]
+#[non_exhaustive]
+pub enum CudaError {
+    #[error("no CUDA driver was found: libcuda.so.1 cannot be loaded")]
+    #[diagnostic(help("{INSTALL_DRIVER}, or name its library in DSC_CUDA_DRIVER, or use --target cpu"))]
+    NoDriver,
+
+    #[error("cannot use {path}, which DSC_CUDA_DRIVER names, as the CUDA driver: {cause}")]
+    #[diagnostic(help("name a CUDA driver library, or unset DSC_CUDA_DRIVER to use the system's"))]
+    NamedDriver { path: String, cause: String },
+
+    #[error(
+        "the CUDA driver is too old: it supports CUDA {}, and dsc needs {}", dotted(*version), dotted(OLDEST_VERSION)
+    )]
+    #[diagnostic(help("{INSTALL_DRIVER}, or use --target cpu"))]
+    OldDriver { version: u32 },
+
+    #[error("the CUDA driver has no function {symbol}")]
+    #[diagnostic(help("{INSTALL_DRIVER}, and check DSC_CUDA_DRIVER if it is set"))]
+    MissingSymbol { symbol: &'static str },
+
+    #[error("the CUDA driver finds no GPU")]
+    #[diagnostic(help("check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --target cpu"))]
+    NoDevice,
+
+    #[error("{device} is sm_{sm}, and dsc needs sm_{OLDEST_CHIP} or later")]
+    #[diagnostic(help("choose another GPU with CUDA_VISIBLE_DEVICES, or use --target cpu"))]
+    OldChip { device: String, sm: u16 },
+
+    #[error("the model was compiled for {compiled}, and {device} is sm_{sm}")]
+    #[diagnostic(help("compile again on this machine with --target cuda, or use --target cpu"))]
+    WrongChip { compiled: String, device: String, sm: u16 },
+
+    #[error(
+        "the model needs {} of device memory (weights {}, caches {}, arena {}, scratch and tables {}), and {device} \
+         has {} free{}",
+        size(needed.total()), size(needed.weight_bytes), size(needed.cache_bytes), size(needed.arena_bytes),
+        size(needed.thread_bytes), size(*free),
+        if *for_nccl > 0 { format!(", of which NCCL is left {}", size(*for_nccl)) } else { String::new() }
+    )]
+    #[diagnostic(help("{}", how_to_fit(*fitting_context)))]
+    DoesNotFit { needed: Footprint, device: String, free: u64, for_nccl: u64, fitting_context: Option<usize> },
+
+    #[error("only CUDA code on the simulator can be run for a sample of its blocks")]
+    #[diagnostic(help("use --target cuda and name the simulator in DSC_CUDA_DRIVER, or check whole kernels"))]
+    CannotSample,
+
+    #[error("only the simulator counts what kernels do, and only for CUDA code")]
+    #[diagnostic(help(
+        "in a checkout, `cargo build --release --workspace` builds it as libdsc_cudasim.so; name that in DSC_CUDA_DRIVER, and use --target cuda"
+    ))]
+    CannotCount,
+
+    #[error("this machine has {ranks} ranks and {devices} GPU{}", if *devices == 1 { "" } else { "s" })]
+    #[diagnostic(help(
+        "pass --target cpu, or start a rank for each GPU; on this machine alone, {}", layouts_for(*devices)
+    ))]
+    TooFewDevices { ranks: usize, devices: usize },
+
+    #[error("several GPUs need NCCL, which cannot be loaded: {cause}")]
+    #[diagnostic(help("install it, as with `pip install nvidia-nccl-cu13`, and name libnccl.so.2 in DSC_NCCL"))]
+    NoNccl { cause: String },
+
+    #[error("the NCCL call {call} failed: {cause}")]
+    #[diagnostic(help("start dsc again with NCCL_DEBUG=WARN to learn more"))]
+    Nccl { call: &'static str, cause: String },
+
+    #[error("the CUDA call {call} failed: {cause}")]
+    #[diagnostic(help("{remedy}"))]
+    Call { call: &'static str, cause: String, remedy: &'static str },
+}
+
+/// The oldest CUDA version that the driver may have. Cubins need a driver of the major version of the NVRTC that made
+/// them.
+pub(crate) const OLDEST_VERSION: u32 = 13000;
+
+/// The oldest supported chip: Ampere, the first with bf16 arithmetic.
+pub(crate) const OLDEST_CHIP: u16 = 80;
+
+const INSTALL_DRIVER: &str = "install NVIDIA driver 580 or later";
+
+fn dotted(version: u32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
+}
+
+fn how_to_fit(context: Option<usize>) -> String {
+    match context {
+        Some(context) => format!("--max-context {context} would fit"),
+        None => {
+            "no --max-context would fit; `dsc plan --fit` looks for a layout that does, or use --target cpu".to_owned()
+        }
+    }
+}
+
+/// What a user can do about a call that gave this result.
+pub(crate) fn remedy(result: CUresult) -> &'static str {
+    use CUresult::*;
+    match result {
+        CUDA_ERROR_OUT_OF_MEMORY => {
+            "lower --max-context or --max-batch, or stop other programs that use the GPU; `nvidia-smi` lists them"
+        }
+        CUDA_ERROR_NO_BINARY_FOR_GPU | CUDA_ERROR_INVALID_IMAGE | CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
+            "compile again on this machine, with an NVRTC that is no newer than the driver"
+        }
+        CUDA_ERROR_STUB_LIBRARY => "take the toolkit's `stubs` folder out of LD_LIBRARY_PATH, or install a driver",
+        CUDA_ERROR_SYSTEM_DRIVER_MISMATCH | CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => {
+            "the driver's library and its kernel module differ; restart the machine, or install the driver again"
+        }
+        CUDA_ERROR_DEVICE_UNAVAILABLE => "another program has the GPU; choose a free one with CUDA_VISIBLE_DEVICES",
+        CUDA_ERROR_LAUNCH_TIMEOUT => "lower --prefill-chunk, or choose a GPU that drives no display",
+        CUDA_ERROR_ILLEGAL_ADDRESS
+        | CUDA_ERROR_MISALIGNED_ADDRESS
+        | CUDA_ERROR_ILLEGAL_INSTRUCTION
+        | CUDA_ERROR_LAUNCH_FAILED
+        | CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES => {
+            "start dsc again; if the fault returns, run `dsc check` on the model and report what it prints"
+        }
+        _ => "check the GPU with `nvidia-smi` and `dsc doctor`, then start dsc again",
+    }
+}

@@ -1,0 +1,86 @@
+//! Snapshots: copies of the sliding windows in a sequence's rings, from which another sequence with the same tokens can
+//! go on.
+//!
+//! They lie in each ring's pool, after the slots.
+
+use std::ops::Range;
+
+use dsc_abi::executable::Cache;
+
+use super::pages::BlockHash;
+
+/// Records which prefix's snapshot each place holds. There are few places, so they are searched linearly.
+pub(crate) struct Snapshots {
+    places: Vec<Place>,
+    uses: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Place {
+    name: Option<BlockHash>,
+    last_use: u64,
+}
+
+impl Snapshots {
+    pub(crate) fn new(count: usize) -> Self {
+        Self { places: vec![Place::default(); count], uses: 0 }
+    }
+
+    pub(crate) fn find(&self, name: BlockHash) -> Option<usize> {
+        self.places.iter().position(|place| place.name == Some(name))
+    }
+
+    /// Evicts the least recently used snapshot and returns its place, unless there are no places.
+    pub(crate) fn vacate(&mut self) -> Option<usize> {
+        let oldest = (0..self.places.len()).min_by_key(|&place| self.places[place].last_use)?;
+        self.places[oldest] = Place::default();
+        Some(oldest)
+    }
+
+    pub(crate) fn record_use(&mut self, place: usize, name: BlockHash) {
+        self.uses += 1;
+        self.places[place] = Place { name: Some(name), last_use: self.uses };
+    }
+
+    pub(crate) fn forget(&mut self, name: BlockHash) {
+        if let Some(place) = self.find(name) {
+            self.places[place] = Place::default();
+        }
+    }
+}
+
+/// Bytes to copy within the pool of one KV cache.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Move {
+    pub(crate) cache: usize,
+    pub(crate) from: Range<usize>,
+    pub(crate) to: usize,
+}
+
+impl Move {
+    pub(crate) fn reversed(self) -> Self {
+        Self { cache: self.cache, from: self.to..self.to + self.from.len(), to: self.from.start }
+    }
+}
+
+/// The copies that take a snapshot: they save the sliding windows before position `length` from the rings of `slot`,
+/// one of `slots`, to `place`.
+pub(crate) fn moves(
+    caches: &[Cache],
+    slots: usize,
+    slot: usize,
+    place: usize,
+    length: usize,
+) -> impl Iterator<Item = Move> {
+    let of_ring = move |(cache, &kind): (usize, &Cache)| {
+        let Cache::Ring { entry_bytes, positions, window } = kind else { return None };
+        let count = length.min(window - 1);
+        let (first, saved) = ((length - count) % positions, slots * positions + place * (window - 1));
+        let before_wrap = count.min(positions - first);
+        Some([(first, saved, before_wrap), (0, saved + before_wrap, count - before_wrap)].map(|(from, to, count)| {
+            let from = (slot * positions + from) * entry_bytes;
+            Move { cache, from: from..from + count * entry_bytes, to: to * entry_bytes }
+        }))
+    };
+    caches.iter().enumerate().filter_map(of_ring).flatten().filter(|part| !part.from.is_empty())
+}

@@ -1,0 +1,74 @@
+//! The choices that are left until a model is run.
+
+use dsc_abi::executable::{Code, Executable};
+use dsc_abi::{Limits, Pools};
+use dsc_kernels::Isa;
+
+use crate::error::{Error, Result};
+use crate::host;
+use crate::kv::PagePolicy;
+use crate::threads::MAX_THREADS;
+
+/// How a [`crate::Session`] runs its executable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// The number of threads for each rank, from 1 to 1024. The thread that calls for a step is one of them.
+    pub threads: usize,
+    /// The instruction set of the primitives.
+    pub isa: Isa,
+    /// The limits to run with: the executable's, or lower.
+    pub limits: Limits,
+    /// The sizes of KV cache pools that sequences share, which also turns the prefix cache on. With `None`, each
+    /// sequence has room for a whole context.
+    pub shared: Option<Pools>,
+    /// Whether to show a progress bar on a terminal while weights are uploaded to a GPU.
+    pub show_progress: bool,
+}
+
+impl Options {
+    /// The default options: an equal share of the cores, the best instruction set, and the limits that the executable
+    /// was compiled for.
+    pub fn new(executable: &Executable) -> Self {
+        Self {
+            threads: (host::cores() / executable.layout.ranks()).clamp(1, MAX_THREADS),
+            isa: Isa::detect(),
+            limits: executable.limits,
+            shared: None,
+            show_progress: false,
+        }
+    }
+
+    /// The sizes of the KV cache pools of each group of ranks.
+    pub fn pools(&self) -> Pools {
+        self.shared.unwrap_or(self.limits.pools())
+    }
+
+    pub(crate) fn policy(&self, executable: &Executable) -> PagePolicy {
+        match (&executable.code, self.shared) {
+            (Code::Cuda(_), None) => PagePolicy::Fixed,
+            _ => PagePolicy::OnDemand { pages: self.pools().pages },
+        }
+    }
+
+    /// Refuses what the executable or this CPU does not allow.
+    pub(crate) fn check(&self, executable: &Executable) -> Result<()> {
+        let Self { threads, isa, limits, .. } = *self;
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::ThreadCount { threads });
+        }
+        if !Isa::supported().contains(&isa) {
+            return Err(Error::UnsupportedIsa { isa });
+        }
+        for ((name, requested), (_, compiled)) in limits.by_name().into_iter().zip(executable.limits.by_name()) {
+            if !(1..=compiled).contains(&requested) {
+                return Err(Error::LimitOutOfRange { name, requested, compiled });
+            }
+        }
+        let (pages, least) = (self.pools().pages, limits.pages_per_sequence());
+        if !(least..=i32::MAX as usize).contains(&pages) {
+            return Err(Error::PoolSize { pages, least });
+        }
+        executable.cpu_code().map(host::check_cpu).transpose()?;
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! Samples on the CPU. Nothing is sorted, and few tokens cost more than a hash.
+
+use std::cmp::Reverse;
+use std::f32::consts::LN_2;
+
+use super::{Adjustment, Logprobs, NonFinite, Sample, Sampling, TokenLogprob, check_finite};
+
+/// The log-probability, relative to the best token's, below which no noise could make a token win.
+const NEGLIGIBLE_LOG_WEIGHT: f32 = -29.0;
+
+/// Samples rows of logits that are on the host. It keeps nothing from row to row but its buffers.
+#[derive(Debug, Default)]
+pub struct Sampler {
+    /// A copy of the logits, if they have to be changed.
+    altered: Vec<f32>,
+    ranks: Vec<Reverse<Rank>>,
+}
+
+/// A token's place in a row. Better tokens rank higher, as does the lower id among equals. The two zeros are equal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank(u64);
+
+impl Rank {
+    const LOWEST: Self = Self(0);
+
+    fn new(logit: f32, id: u32) -> Self {
+        let (middle, magnitude) = (1 << 31, logit.abs().to_bits());
+        let ordered: u32 = if logit.is_sign_negative() { middle - magnitude } else { middle + magnitude };
+        Self(u64::from(ordered) << 32 | u64::from(!id))
+    }
+
+    fn id(self) -> u32 {
+        !(self.0 as u32)
+    }
+}
+
+impl Sampler {
+    /// Samples the token that follows `position`, from that position's `logits`.
+    ///
+    /// # Panics
+    /// If `sampling` names a token that has no logit.
+    pub fn sample(&mut self, logits: &[f32], sampling: &Sampling, position: usize) -> Result<Sample, NonFinite> {
+        check_finite(logits, logits.len())?;
+        let token = sampling.given.unwrap_or_else(|| {
+            let logits = if sampling.alters_logits() { alter(logits, sampling, &mut self.altered) } else { logits };
+            draw(logits, sampling, position as u32, &mut self.ranks)
+        });
+        let logprobs = sampling.logprobs.map(|count| {
+            let best = logits[best_token(logits) as usize];
+            let log_mass = logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
+            let score = |id: u32| TokenLogprob { id, logprob: logits[id as usize] - best - log_mass };
+            select_best(logits, count, &mut self.ranks);
+            self.ranks.sort_unstable();
+            Logprobs { chosen: score(token), top: self.ranks.iter().map(|rank| score(rank.0.id())).collect() }
+        });
+        Ok(Sample { token, logprobs })
+    }
+}
+
+/// The logits with their adjustments. A token that is not allowed gets minus infinity.
+fn alter<'a>(logits: &[f32], sampling: &Sampling, altered: &'a mut Vec<f32>) -> &'a [f32] {
+    logits.clone_into(altered);
+    for &Adjustment { token, is_repeated, offset } in &sampling.adjustments {
+        let (logit, penalty) =
+            (&mut altered[token as usize], if is_repeated { sampling.repetition_penalty } else { 1.0 });
+        *logit = (if *logit > 0.0 { *logit / penalty } else { *logit * penalty } + offset).clamp(f32::MIN, f32::MAX);
+    }
+    for (logits, word) in altered.chunks_mut(32).zip(sampling.allowed.iter().flatten()) {
+        (0..).zip(logits).filter(|(bit, _)| word >> bit & 1 == 0).for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+    }
+    altered
+}
+
+fn draw(logits: &[f32], sampling: &Sampling, position: u32, ranks: &mut Vec<Reverse<Rank>>) -> u32 {
+    let &Sampling { temperature, top_k, top_p, min_p, seed, .. } = sampling;
+    let top = best_token(logits);
+    if temperature == 0.0 {
+        return top;
+    }
+    let row = Row { logits, best: logits[top as usize], temperature, stream: hash(hash(seed, 0), position) };
+    let mut floor = Rank::LOWEST;
+    if (1..logits.len()).contains(&top_k) {
+        floor = select_best(logits, top_k, ranks);
+    }
+    let least_log_weight = min_p.ln().max(NEGLIGIBLE_LOG_WEIGHT);
+    let nucleus_mass = (top_p < 1.0).then(|| f64::from(top_p) * row.mass_from(floor));
+    loop {
+        let winner = row.race(floor, least_log_weight);
+        // A winner within the nucleus would also have won among the nucleus alone. One outside it shows that the
+        // nucleus lies above it, so the race is run again there. That is quicker than finding where the nucleus ends.
+        floor = Rank(Rank::new(logits[winner as usize], winner).0 + 1);
+        if winner == top || nucleus_mass.is_none_or(|mass| row.mass_from(floor) < mass) {
+            return winner;
+        }
+    }
+}
+
+/// A row of logits that is being drawn from.
+struct Row<'a> {
+    logits: &'a [f32],
+    best: f32,
+    temperature: f32,
+    /// The seed of the noise at this row's position.
+    stream: u64,
+}
+
+impl Row<'_> {
+    /// The tokens from `floor` up whose probabilities, relative to the best token's, have at least this logarithm,
+    /// each with that logarithm.
+    fn admitted(&self, floor: Rank, least_log_weight: f32) -> impl Iterator<Item = (u32, f32)> {
+        let ranked =
+            (0..).zip(self.logits).filter(move |&(id, &logit)| floor == Rank::LOWEST || Rank::new(logit, id) >= floor);
+        let weighed = ranked.map(|(id, logit)| (id, (logit - self.best) / self.temperature));
+        weighed.filter(move |&(_, log_weight)| log_weight >= least_log_weight)
+    }
+
+    fn mass_from(&self, floor: Rank) -> f64 {
+        self.admitted(floor, NEGLIGIBLE_LOG_WEIGHT).map(|(_, log_weight)| f64::from(log_weight.exp())).sum()
+    }
+
+    /// The admitted token whose log-weight plus Gumbel noise is largest.
+    fn race(&self, floor: Rank, least_log_weight: f32) -> u32 {
+        let (mut winner, mut lead) = (0, f32::MIN);
+        self.admitted(floor, least_log_weight).for_each(|(id, log_weight)| {
+            let bits = (hash(self.stream, id) >> 32) as u32;
+            // The noise is below `-ln(uniform)`, which the leading zeros bound, so few tokens need its logarithms.
+            if log_weight + (bits.leading_zeros() + 1) as f32 * LN_2 > lead {
+                // The largest values would round to 1, whose noise is infinite.
+                let uniform = ((bits as f32 + 0.5) / 2f32.powi(32)).min(1f32.next_down());
+                let score = log_weight - (-(-uniform).ln_1p()).ln();
+                if score > lead {
+                    (winner, lead) = (id, score);
+                }
+            }
+        });
+        winner
+    }
+}
+
+/// SplitMix64's output for one value of its counter.
+fn hash(seed: u64, counter: u32) -> u64 {
+    let mut bits = seed.wrapping_add((u64::from(counter) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
+}
+
+/// The first of the largest logits.
+fn best_token(logits: &[f32]) -> u32 {
+    const BLOCK: usize = 64;
+    let mut best = (0, f32::NEG_INFINITY);
+    for (start, block) in (0..).step_by(BLOCK).zip(logits.chunks(BLOCK)) {
+        // This test has no branches, so it vectorises, and few blocks pass it.
+        if block.iter().fold(false, |any, &logit| any | (logit > best.1)) {
+            best =
+                (start..).zip(block).fold(best, |best, (id, &logit)| if logit > best.1 { (id, logit) } else { best });
+        }
+    }
+    best.0
+}
+
+/// Leaves the `count` best tokens in `ranks`, in no order, and returns a rank that only they reach.
+fn select_best(logits: &[f32], count: usize, ranks: &mut Vec<Reverse<Rank>>) -> Rank {
+    ranks.clear();
+    let Some(last) = count.min(logits.len()).checked_sub(1) else { return Rank(u64::MAX) };
+    let cut = |ranks: &mut Vec<Reverse<Rank>>| {
+        let worst = ranks.select_nth_unstable(last).1.0;
+        ranks.truncate(last + 1);
+        worst
+    };
+    let mut floor = Rank::LOWEST;
+    for rank in (0..).zip(logits).map(|(id, &logit)| Rank::new(logit, id)) {
+        if rank >= floor {
+            ranks.push(Reverse(rank));
+            // Raising the floor on the way turns most of the row away with one comparison.
+            if ranks.len() / 4 > last {
+                floor = cut(ranks);
+            }
+        }
+    }
+    cut(ranks)
+}

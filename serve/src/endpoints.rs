@@ -1,0 +1,18 @@
+//! The paths that generate, and the protocol that each speaks.
+
+use crate::ask::Ask;
+use crate::error::Result;
+use crate::field::Field;
+use crate::respond::Protocol;
+use crate::{chat, completions, messages, responses};
+
+/// Reads a request's body, and says how to write its response.
+pub(crate) type Reader = fn(&Field) -> Result<(Ask, Box<dyn Protocol>)>;
+
+pub(crate) const CHAT: &str = "/v1/chat/completions";
+pub(crate) const COMPLETIONS: &str = "/v1/completions";
+pub(crate) const RESPONSES: &str = "/v1/responses";
+pub(crate) const MESSAGES: &str = "/v1/messages";
+
+pub(crate) const ENDPOINTS: [(&str, Reader); 4] =
+    [(CHAT, chat::read), (COMPLETIONS, completions::read), (RESPONSES, responses::read), (MESSAGES, messages::read)];

@@ -1,0 +1,147 @@
+//! Constrained decoding through llguidance: holds an answer to a JSON schema, or its tool calls to theirs.
+
+mod lark;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::Value;
+
+use crate::confine::{self, Limits};
+use crate::reply::{Marker, Stage};
+use crate::{Error, Tokenizer};
+
+const LIMITS: Limits = Limits { time: Duration::from_secs(5), memory_mib: 512 };
+
+/// What an answer has to be.
+#[derive(Clone, Debug, Default)]
+pub struct Constraint {
+    /// The schema of the content. Without one, it is any text.
+    pub schema: Option<Value>,
+    /// The tools that may be called.
+    pub tools: Vec<ToolRule>,
+    /// Whether the answer must have at least one call, and no content.
+    pub must_call: bool,
+    pub single_call: bool,
+}
+
+/// What the calls of one tool are held to.
+#[derive(Clone, Debug)]
+pub struct ToolRule {
+    /// The name by which the model calls the tool.
+    pub name: String,
+    /// The schema of its arguments.
+    pub parameters: Value,
+    /// Whether the whole schema must be enforced. Otherwise, the parts that cannot be are ignored.
+    pub strict: bool,
+}
+
+/// Compiles constraints for one vocabulary. It takes a moment to make.
+pub struct GrammarCompiler {
+    parsers: ParserFactory,
+    tokens: Arc<Landmarks>,
+}
+
+/// What a mask has to know of a vocabulary.
+struct Landmarks {
+    /// How many tokens there are. It is also the id of one more, which stands for all end tokens within llguidance.
+    vocabulary: usize,
+    ends: Vec<u32>,
+    think: Option<u32>,
+    dsml: Option<u32>,
+}
+
+/// A compiled [`Constraint`], and how far an answer has come in it.
+pub struct Grammar {
+    matcher: Matcher,
+    tokens: Arc<Landmarks>,
+}
+
+impl Clone for Grammar {
+    /// A shallow clone would share its lexer, and so the lexer's limits, with the original.
+    fn clone(&self) -> Self {
+        Self { matcher: self.matcher.deep_clone(), tokens: Arc::clone(&self.tokens) }
+    }
+}
+
+impl GrammarCompiler {
+    /// Prepares for a model with `vocabulary` logits, of which `end_tokens` end a reply.
+    pub fn new(tokenizer: &Tokenizer, vocabulary: usize, end_tokens: &[u32]) -> Result<Self, Error> {
+        let end = vocabulary as u32;
+        let word = |id: u32| match id == end || tokenizer.is_control(id) || end_tokens.contains(&id) {
+            true => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat(),
+            // The byte 0xFF is in no UTF-8, and here it would start a control token.
+            false => Some(tokenizer.bytes(id)).filter(|bytes| !bytes.contains(&0xFF)).unwrap_or_default(),
+        };
+        let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &(0..=end).map(word).collect::<Vec<_>>());
+        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut parsers = ParserFactory::new_simple(&environment).map_err(failure)?;
+        parsers.quiet().limits_mut().verbose_errors = false;
+        let [think, dsml] = [Marker::Think, Marker::Dsml]
+            .map(|marker| tokenizer.added_token_id(marker.spelling()).filter(|&id| id < end));
+        let ends = end_tokens.iter().copied().filter(|&id| id < end).collect();
+        Ok(Self { parsers, tokens: Arc::new(Landmarks { vocabulary, ends, think, dsml }) })
+    }
+
+    /// Compiles a constraint. Fails if a schema is invalid, cannot be met, is too large, or has a keyword that cannot
+    /// be enforced.
+    pub fn compile(&self, tokenizer: &Tokenizer, constraint: &Constraint) -> Result<Grammar, Error> {
+        let compile = |constraint: &Constraint| {
+            let lark = lark::write(tokenizer, constraint).map_err(failure)?;
+            let build = || {
+                let mut matcher = Matcher::new(self.parsers.create_parser(TopLevelGrammar::from_lark(lark.clone())));
+                matcher
+                    .compute_mask()
+                    .map(|_| Grammar { matcher, tokens: Arc::clone(&self.tokens) })
+                    .map_err(|error| error.to_string())
+            };
+            // A matcher cannot leave the process that made it, so the confined run only shows that making it is safe.
+            confine::run(LIMITS, || build().map(drop)).map_err(failure)?.and_then(|()| build()).map_err(failure)
+        };
+        compile(constraint).or_else(|error| {
+            if constraint.tools.iter().all(|tool| tool.strict) {
+                return Err(error);
+            }
+            let mut loose = constraint.clone();
+            loose.tools.iter_mut().filter(|tool| !tool.strict).for_each(|tool| tool.parameters = Value::Null);
+            compile(&loose)
+        })
+    }
+}
+
+impl Grammar {
+    /// A bit for each token that may come next in this `stage` of a reply, from the lowest of the first word on.
+    pub fn mask(&mut self, stage: Stage) -> Result<Vec<u32>, Error> {
+        let Landmarks { vocabulary, ends, think, dsml } = &*self.tokens;
+        let mut allowed = SimpleVob::alloc_ones(vocabulary + 1);
+        if stage == Stage::Reasoning {
+            // These tokens would end the reasoning with no answer, or with an unchecked one.
+            ends.iter().chain(dsml).for_each(|&id| allowed.disallow_token(id));
+        } else {
+            allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
+            let may_end = allowed.is_allowed(*vocabulary as u32);
+            ends.iter().for_each(|&id| allowed.set(id as usize, may_end));
+            think.iter().filter(|_| stage == Stage::Undecided).for_each(|&id| allowed.allow_token(id));
+        }
+        Ok(allowed.as_slice()[..vocabulary.div_ceil(32)].to_vec())
+    }
+
+    /// Takes a token of the answer, and says whether nothing can follow it.
+    pub fn accept(&mut self, token: u32) -> Result<bool, Error> {
+        self.matcher.consume_token(token).map_err(failure)?;
+        Ok(self.matcher.is_stopped())
+    }
+}
+
+/// Makes an error from the start of llguidance's message. The rest quotes the grammar or names the library's options,
+/// which are ours and not the user's.
+fn failure(problem: impl ToString) -> Error {
+    let problem = problem.to_string();
+    let first_line =
+        problem.lines().flat_map(|line| line.split(". Enable")).next().unwrap_or_default().trim_end_matches(':');
+    let unplaced = first_line.strip_prefix("at ").and_then(|placed| placed.split_once("): "));
+    Error::Grammar { problem: unplaced.map_or(first_line, |(_, rest)| rest).to_owned() }
+}

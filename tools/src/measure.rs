@@ -1,0 +1,210 @@
+//! Times an engine on random prompts, as a whole or kernel by kernel.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use dsc_abi::PAGE_POSITIONS;
+use dsc_abi::executable::Executable;
+use dsc_driver::{Result, compile};
+use dsc_engine::{Engine, InputProcessor, Request};
+use dsc_ir::{Class, Op, TokenDim};
+use dsc_passes::{Invocation, Kernel, Planned};
+use dsc_runtime::Session;
+use dsc_text::{GenerationConfig, SamplingOptions};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde::Serialize;
+
+/// The two phases of inference, whose speeds are bound by different limits of a machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    /// Each sequence reads a prompt.
+    Prefill,
+    /// Each step has one token for every sequence.
+    Decode,
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.pad(if *self == Self::Prefill { "prefill" } else { "decode" })
+    }
+}
+
+/// Gives an engine a batch of requests as a server would, whose prompts start with what its prefix cache holds.
+pub struct Runner {
+    engine: Engine,
+    input: InputProcessor,
+    /// The start of each sequence's prompts.
+    histories: Vec<Vec<u32>>,
+    rng: ChaCha8Rng,
+}
+
+/// The steps of one run that count, and how long they took.
+struct Run {
+    /// The positions that each step computed for each sequence.
+    steps: Vec<Vec<Range<usize>>>,
+    seconds: f64,
+}
+
+/// What one kernel did in a run.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct KernelProfile {
+    pub kernel: String,
+    pub seconds: f64,
+    /// The bytes read of weights and of KV caches that are read whole, each once in a step. Experts count as chosen
+    /// evenly.
+    pub bytes: f64,
+    /// The operations on those weights and caches: twice the multiply-adds.
+    pub operations: f64,
+    /// The part of the operations that is done in integers.
+    #[serde(skip)]
+    pub integer_operations: f64,
+}
+
+impl Runner {
+    /// The context that each sequence needs, for runs of these lengths from `depth`.
+    pub fn context(depth: usize, prompt_tokens: usize, decoded_tokens: usize) -> usize {
+        // Unless the cache has the whole history, a step with more tokens gives the first token of a reply.
+        depth
+            + prompt_tokens.max(if depth.is_multiple_of(PAGE_POSITIONS) { decoded_tokens } else { decoded_tokens + 2 })
+    }
+
+    /// Fills the prefix cache of `session` with `batch` histories of `depth` tokens.
+    pub fn new(session: Session, batch: usize, depth: usize) -> Result<Self> {
+        let input = InputProcessor::new(&session, None, GenerationConfig::default(), Vec::new());
+        let mut runner =
+            Self { engine: Engine::new(session), input, histories: Vec::new(), rng: ChaCha8Rng::seed_from_u64(0) };
+        runner.histories = (0..batch).map(|_| runner.random_tokens(depth)).collect();
+        if depth >= PAGE_POSITIONS {
+            runner.run(Phase::Prefill, 1, |_| Ok(()))?;
+        }
+        Ok(runner)
+    }
+
+    /// Runs `phase` for so many `tokens` of each sequence, and gives the tokens per second of all together.
+    pub fn time(&mut self, phase: Phase, tokens: usize) -> Result<f64> {
+        let Run { steps, seconds } = self.run(phase, tokens, |_| Ok(()))?;
+        Ok(steps.iter().flatten().map(Range::len).sum::<usize>() as f64 / seconds)
+    }
+
+    /// Runs `phase` with each call timed, which slows a step a little from then on. Gives the figures of each kernel,
+    /// the slowest first.
+    pub fn profile(&mut self, phase: Phase, tokens: usize) -> Result<Vec<KernelProfile>> {
+        let executable = &self.engine.session().executable().clone();
+        let planned = compile::debug_info(executable)?.planned;
+        let named = |kernel: &String| KernelProfile { kernel: kernel.clone(), ..KernelProfile::default() };
+        let mut profiles: Vec<KernelProfile> = executable.kernels.iter().map(named).collect();
+        let Run { steps, .. } = self.run(phase, tokens, |session| Ok(session.lap().map(drop)?))?;
+        for (plan, seconds) in self.engine.session_mut().lap()?.iter().enumerate() {
+            calls(executable, &planned, plan)
+                .zip(seconds)
+                .for_each(|((index, _), seconds)| profiles[index].seconds += seconds);
+        }
+        for step in &steps {
+            // The figures are those of one rank.
+            let step = &step[..step.len().div_ceil(executable.layout.dp)];
+            let rows = step.iter().map(Range::len).sum::<usize>().min(executable.limits.max_rows);
+            let plan = executable.plan_for(rows);
+            for (index, invocation) in calls(executable, &planned, plan) {
+                let filled = rows as f64 / planned.plans[plan].rows as f64;
+                profiles[index].count(&planned.kernels[invocation.kernel.0], invocation, step, filled);
+            }
+        }
+        profiles.retain(|profile| profile.seconds > 0.0);
+        profiles.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        Ok(profiles)
+    }
+
+    /// `begin` is called whenever the steps that count may be about to begin.
+    fn run(&mut self, phase: Phase, tokens: usize, begin: impl Fn(&mut Session) -> Result<()>) -> Result<Run> {
+        let is_cached = self.histories.iter().all(|history| history.len().is_multiple_of(PAGE_POSITIONS));
+        let (added, max_tokens) =
+            if phase == Phase::Prefill { (tokens, 1) } else { (1, tokens + usize::from(!is_cached)) };
+        for nth in 0..self.histories.len() {
+            let added = self.random_tokens(added);
+            // A greedy reply would soon repeat itself, and so find its experts in the CPU's caches.
+            let sampling = SamplingOptions { temperature: Some(1.0), ..SamplingOptions::default() };
+            let request =
+                Request { max_tokens: Some(max_tokens), sampling, seed: Some(self.rng.random()), ..Request::default() };
+            self.engine.submit(self.input.process(&[&self.histories[nth][..], &added].concat(), &request)?);
+        }
+        let mut run = Run { steps: Vec::new(), seconds: 0.0 };
+        while !self.engine.is_idle() {
+            if run.steps.is_empty() {
+                begin(self.engine.session_mut())?;
+            }
+            let start = Instant::now();
+            self.engine.step(None);
+            self.engine.take_events().try_for_each(|(_, event)| event.map(drop))?;
+            if phase == Phase::Prefill || self.engine.last_step().iter().all(|positions| positions.len() == 1) {
+                run.seconds += start.elapsed().as_secs_f64();
+                run.steps.push(self.engine.last_step().to_vec());
+            }
+        }
+        Ok(run)
+    }
+
+    fn random_tokens(&mut self, count: usize) -> Vec<u32> {
+        (0..count).map(|_| self.rng.random_range(0..self.input.vocabulary() as u32)).collect()
+    }
+}
+
+/// The bytes of weights read for each token of a decode step. A plan counts the experts of its largest step, which a
+/// smaller batch may not reach.
+pub fn bytes_per_token(executable: &Executable, batch: usize) -> f64 {
+    let [shared, alone] = [batch, 1].map(|rows| executable.plans[executable.plan_for(rows)].weight_traffic as f64);
+    alone.min(shared / batch as f64)
+}
+
+/// The calls of a plan in the order that they are timed in, each with the number of its compiled kernel.
+pub(crate) fn calls<'a>(
+    executable: &'a Executable,
+    planned: &'a Planned,
+    plan: usize,
+) -> impl Iterator<Item = (usize, &'a Invocation)> {
+    let compiled = executable.plans[plan].launches.iter().flatten().map(|call| call.kernel);
+    compiled.zip(planned.plans[plan].launches.iter().flatten())
+}
+
+/// The median of `values`, if there are any.
+pub fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    let last = values.len().checked_sub(1)?;
+    Some(values[last / 2].midpoint(values[last.div_ceil(2)]))
+}
+
+impl KernelProfile {
+    /// Adds the work of one call, in a step that has this `filled` share of its plan's rows.
+    fn count(&mut self, kernel: &Kernel, invocation: &Invocation, step: &[Range<usize>], filled: f64) {
+        let operations = 2.0 * invocation.work.multiply_adds * filled;
+        self.bytes += invocation.work.weight_bytes;
+        self.operations += operations;
+        for (_, inst) in kernel.body.insts() {
+            let operands = kernel.body.types(&inst.operands);
+            match inst.op {
+                Op::Quantize(dsc_ir::Rounding::Int8) => self.integer_operations = self.operations,
+                Op::Attend(options) if matches!(operands[1].class, Class::Cache(_)) => {
+                    let caches = if inst.operands[1] == inst.operands[2] { &operands[1..2] } else { &operands[1..3] };
+                    let positions: usize = step.iter().map(|positions| positions.end).sum();
+                    self.bytes += (positions * caches.iter().map(|cache| cache.bytes()).sum::<usize>()) as f64;
+                    let pairs = |positions: &Range<usize>| {
+                        let tokens = positions.len();
+                        let queries = match kernel.rows.dim {
+                            TokenDim::Outputs => 1,
+                            TokenDim::Reach(reach) => tokens.min(reach + 1),
+                            TokenDim::Long(least) if tokens < least => 0,
+                            TokenDim::Short(limit) if tokens >= limit => 0,
+                            TokenDim::Tokens | TokenDim::Long(_) | TokenDim::Short(_) | TokenDim::Pooled(_) => tokens,
+                        };
+                        queries * (2 * positions.end + 1 - queries) / 2
+                    };
+                    let pairs: usize = step.iter().map(pairs).sum();
+                    let (heads, key_width) = (operands[0].shape[0], operands[0].shape[1]);
+                    self.operations += (2 * pairs * heads * (key_width + options.value_width)) as f64;
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! What is worth trying for a block or a kernel.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use dsc_driver::Target;
+use dsc_driver::compile::{self, CompileOptions};
+use dsc_ir::{Op, Program};
+use dsc_passes::{Form, Invocation, Kernel, Schedule, Tuning};
+
+use super::Sweep;
+use super::race::{DECODE_STEPS, Lap, Listing};
+use crate::measure::Phase;
+use crate::{Error, Result};
+
+/// The least share of a step's time for which a block or kernel is tuned, unless it is asked for by name.
+const LEAST_SHARE: f64 = 0.005;
+
+/// The prefetch distances to try on a CPU, in bytes. Less hides no latency, and more outruns the first-level cache.
+const CPU_PREFETCHES: RangeInclusive<usize> = 512..=32 << 10;
+/// The prefetch distances to try on a GPU, in bytes: from one step of a dot to all that shared memory holds.
+const GPU_PREFETCHES: RangeInclusive<usize> = 24 << 10..=96 << 10;
+
+/// A call that is shorter than this is also tried on fewer threads. A longer one is worth them all.
+const BRIEF_SECONDS: f64 = 20e-6;
+
+/// A choice to time against the one in use.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Candidate {
+    /// Another way to fuse a block into kernels.
+    Form(Form),
+    /// Another schedule for a kernel.
+    Schedule(Schedule),
+}
+
+/// The candidates that are timed together: at most one for the key of each block or kernel.
+pub(super) type Trial = BTreeMap<Arc<str>, Candidate>;
+
+/// The candidates of one phase.
+pub(super) struct Field<'a> {
+    pub(super) phase: Phase,
+    pub(super) plan: usize,
+    /// The number of tokens that each sequence runs in one round.
+    pub(super) tokens: usize,
+    sweep: &'a Sweep,
+    target: Target,
+    threads: usize,
+    forms: BTreeMap<Arc<str>, Vec<Form>>,
+}
+
+impl<'a> Field<'a> {
+    /// A field of candidates for each phase that has something to tune. Prompts have `chunk` tokens.
+    pub(super) fn of_each_phase(
+        program: &Program,
+        options: CompileOptions,
+        listing: &Listing,
+        sweep: &'a Sweep,
+        [chunk, threads]: [usize; 2],
+    ) -> Result<Vec<Self>> {
+        let (target, mut fields) = (options.target, Vec::<Self>::new());
+        for (phase, rows, tokens) in [(Phase::Decode, sweep.batch, DECODE_STEPS), (Phase::Prefill, chunk, chunk)] {
+            let plan = listing.executable.plan_for(rows);
+            if fields.iter().all(|field| field.plan != plan) && listing.calls(plan).any(|(name, _)| sweep.covers(name))
+            {
+                let forms =
+                    compile::close_forms(program, options.tuned(Tuning::NONE), listing.planned.plans[plan].rows)?;
+                fields.push(Self { phase, plan, tokens, sweep, target, threads, forms });
+            }
+        }
+        match &sweep.kernel {
+            Some(name) if fields.is_empty() => Err(Error::NoSuchKernel { name: name.clone() }),
+            _ => Ok(fields),
+        }
+    }
+
+    /// The next candidate of each block or, once those are used up, of each kernel: a form decides which kernels there
+    /// are. `usual` is a round of `best`.
+    pub(super) fn next(&self, best: &Listing, usual: &Lap, is_tried: impl Fn(&str, &Candidate) -> bool) -> Trial {
+        let total = usual.seconds.values().sum::<f64>() / 2.0;
+        let first_untried = |key: &Arc<str>, all: Vec<Candidate>| {
+            let matters = self.sweep.kernel.is_some() || usual.seconds[key] > LEAST_SHARE * total;
+            Some((key.clone(), all.into_iter().find(|candidate| matters && !is_tried(key, candidate))?))
+        };
+        let calls = || best.calls(self.plan).filter(|(name, _)| self.sweep.covers(name)).map(|(_, call)| call);
+        let forms = |call: &Invocation| self.forms[&call.keys.block].iter().cloned().map(Candidate::Form).collect();
+        let of_blocks: Trial = calls().filter_map(|call| first_untried(&call.keys.block, forms(call))).collect();
+        if !of_blocks.is_empty() {
+            return of_blocks;
+        }
+        let schedules = |call: &Invocation| {
+            let count = calls().filter(|other| other.keys.kernel == call.keys.kernel).count();
+            let steps = if self.phase == Phase::Decode { self.tokens } else { 1 };
+            let is_brief = usual.seconds[&call.keys.kernel] < BRIEF_SECONDS * (count * steps) as f64;
+            let kernel = &best.planned.kernels[call.kernel.0];
+            let mut all = neighbours(kernel, call.rows, self.target);
+            let fewer = NonZeroUsize::new(kernel.schedule.threads.map_or(self.threads, usize::from) / 2);
+            if self.target == Target::Cpu && is_brief && fewer.is_some() {
+                all.push(kernel.fit(Schedule { threads: fewer, ..kernel.schedule }, call.rows));
+            }
+            all.into_iter().filter(|&schedule| schedule != kernel.schedule).map(Candidate::Schedule).collect()
+        };
+        calls().filter_map(|call| first_untried(&call.keys.kernel, schedules(call))).collect()
+    }
+}
+
+/// Returns `tuning` with the candidates of `trial` entered in it.
+pub(super) fn entered<'t>(
+    mut tuning: Tuning,
+    trial: impl IntoIterator<Item = (&'t Arc<str>, &'t Candidate)>,
+) -> Tuning {
+    trial.into_iter().for_each(|(key, candidate)| candidate.enter(&mut tuning, key));
+    tuning
+}
+
+impl Candidate {
+    pub(super) fn enter(&self, tuning: &mut Tuning, key: &str) {
+        match self {
+            Self::Form(form) => _ = tuning.forms.insert(key.to_owned(), form.clone()),
+            Self::Schedule(schedule) => _ = tuning.schedules.insert(key.to_owned(), *schedule),
+        }
+    }
+}
+
+impl fmt::Display for Candidate {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Form(Form { parts: None, kernels }) => write!(f, "form {kernels}"),
+            Self::Form(Form { parts: Some(parts), kernels }) => {
+                write!(f, "form {kernels} with attention in {parts} parts")
+            }
+            Self::Schedule(Schedule { rows_per_block, units_per_tile, prefetch, threads, .. }) => {
+                write!(f, "rows {rows_per_block} tile {units_per_tile} prefetch {prefetch}")?;
+                threads.map_or(Ok(()), |threads| write!(f, " threads {threads}"))
+            }
+        }
+    }
+}
+
+/// The schedules that differ from that of `kernel` in one size, the likeliest first. It has up to `capacity` rows.
+pub fn neighbours(kernel: &Kernel, capacity: usize, target: Target) -> Vec<Schedule> {
+    let now = kernel.schedule;
+    let around = |size: usize| [size.saturating_mul(2), size / 2, size.saturating_mul(4)];
+    let mut all: Vec<Schedule> =
+        around(now.units_per_tile).map(|units_per_tile| Schedule { units_per_tile, ..now }).into();
+    all.extend(around(now.rows_per_block).map(|rows_per_block| Schedule { rows_per_block, ..now }));
+    if kernel.body.insts().any(|(_, inst)| matches!(inst.op, Op::Matmul | Op::RoutedMatmul | Op::GroupedMatmul)) {
+        let useful = if target == Target::Cpu { CPU_PREFETCHES } else { GPU_PREFETCHES };
+        let distances = around(now.prefetch).into_iter().filter(|bytes| useful.contains(bytes));
+        all.extend(distances.map(|prefetch| Schedule { prefetch, ..now }));
+    }
+    all.into_iter().map(|wanted| kernel.fit(wanted, capacity)).filter(|&schedule| schedule != now).collect()
+}

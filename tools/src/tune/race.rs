@@ -1,0 +1,111 @@
+//! Times two builds of one model in turn, so that whatever drifts on the machine meets both alike.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use dsc_abi::executable::Executable;
+use dsc_driver::Result;
+use dsc_passes::{Invocation, Planned};
+
+use super::runner::Runner;
+use crate::measure::{Phase, calls, median};
+
+/// The number of rounds in one race.
+pub(super) const ROUNDS: usize = 6;
+
+/// The number of decode steps in one round.
+pub(super) const DECODE_STEPS: usize = 16;
+
+/// The least relative gain that counts. A smaller one is not worth a stored choice.
+const LEAST_GAIN: f64 = 0.01;
+
+/// How many standard errors a gain must exceed. Chance alone puts the mean of six rounds this low in about one race of
+/// seventy.
+const STANDARD_ERRORS: f64 = 3.0;
+
+/// What a model compiles to under one tuning.
+pub(super) struct Listing {
+    pub(super) planned: Planned,
+    pub(super) executable: Arc<Executable>,
+}
+
+/// A compiled model, ready to run.
+pub(super) struct Build {
+    pub(super) listing: Listing,
+    pub(super) runner: Runner,
+}
+
+/// One timed run.
+#[derive(Default)]
+pub(super) struct Lap {
+    pub(super) seconds_per_token: f64,
+    /// The time spent in each block and each kernel, by key.
+    pub(super) seconds: BTreeMap<Arc<str>, f64>,
+}
+
+impl Listing {
+    /// The calls of a plan, each with the name of its kernel.
+    pub(super) fn calls(&self, plan: usize) -> impl Iterator<Item = (&str, &Invocation)> {
+        calls(&self.executable, &self.planned, plan).map(|(kernel, call)| (&*self.executable.kernels[kernel], call))
+    }
+}
+
+impl Lap {
+    pub(super) fn add(&mut self, key: &Arc<str>, seconds: f64) {
+        *self.seconds.entry(key.clone()).or_default() += seconds;
+    }
+}
+
+impl Build {
+    pub(super) fn lap(&mut self, phase: Phase, plan: usize, tokens: usize) -> Result<Lap> {
+        let timing = self.runner.time_calls(phase, tokens)?;
+        let mut lap = Lap { seconds_per_token: timing.tokens_per_s.recip(), ..Lap::default() };
+        for ((_, call), &seconds) in self.listing.calls(plan).zip(&timing.calls[plan]) {
+            [&call.keys.block, &call.keys.kernel].into_iter().for_each(|key| lap.add(key, seconds));
+        }
+        Ok(lap)
+    }
+}
+
+/// A pair of times from each round of a race: that of the best build so far, and that of the challenger.
+pub(super) struct Pairs(pub(super) Vec<[f64; 2]>);
+
+impl Pairs {
+    pub(super) fn medians(&self) -> [f64; 2] {
+        [0, 1].map(|side| median(self.0.iter().map(|pair| pair[side]).collect()).unwrap_or(f64::NAN))
+    }
+
+    /// Whether `side` is faster beyond the noise.
+    pub(super) fn is_won_by(&self, side: usize) -> bool {
+        let logs: Vec<f64> = self.0.iter().map(|pair| (pair[side] / pair[1 - side]).ln()).collect();
+        let count = logs.len() as f64;
+        let mean = logs.iter().sum::<f64>() / count;
+        let variance = logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / (count - 1.0);
+        mean < -LEAST_GAIN && mean + STANDARD_ERRORS * (variance / count).sqrt() < 0.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_steady_and_real_gain_wins() {
+        let winners = |ratios: [f64; ROUNDS]| {
+            // The machine drifts by far more than any gain.
+            let pairs = Pairs(
+                ratios
+                    .iter()
+                    .zip(1..)
+                    .map(|(ratio, drift)| [1.0, *ratio].map(|time| time * f64::from(drift)))
+                    .collect(),
+            );
+            [0, 1].map(|side| pairs.is_won_by(side))
+        };
+        assert_eq!(winners([0.95, 0.96, 0.94, 0.97, 0.95, 0.96]), [false, true]);
+        assert_eq!(winners([1.05, 1.06, 1.04, 1.07, 1.05, 1.06]), [true, false]);
+        assert_eq!(winners([0.7, 1.1, 0.8, 1.2, 0.75, 0.9]), [false, false]);
+        assert_eq!(winners([0.995; ROUNDS]), [false, false]);
+        assert_eq!(winners([f64::NAN; ROUNDS]), [false, false]);
+    }
+}

@@ -1,0 +1,110 @@
+//! Runs single plans of a model on random tokens, with each call timed. It samples nothing.
+
+use std::time::Instant;
+
+use dsc_driver::Result;
+use dsc_runtime::{Segment, SequenceId, Session};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::measure::Phase;
+
+/// Feeds random tokens to a batch of sequences, and cuts them back to their depth after each run.
+pub(super) struct Runner {
+    session: Session,
+    sequences: Vec<SequenceId>,
+    chunk: usize,
+    depth: usize,
+    rng: ChaCha8Rng,
+}
+
+/// How long one run took.
+pub(super) struct Timing {
+    pub(super) tokens_per_s: f64,
+    /// The seconds of each call of each plan.
+    pub(super) calls: Vec<Vec<f64>>,
+}
+
+impl Runner {
+    /// Opens `batch` sequences, and fills them with `depth` tokens, `chunk` at a time.
+    pub(super) fn new(mut session: Session, chunk: usize, batch: usize, depth: usize) -> Result<Self> {
+        let sequences = (0..batch).map(|_| session.open()).collect::<Result<_, _>>()?;
+        let mut runner = Self { session, sequences, chunk, depth, rng: ChaCha8Rng::seed_from_u64(0) };
+        runner.rewind()?;
+        Ok(runner)
+    }
+
+    /// The logits of one step of `phase`, on tokens that are the same for every runner.
+    pub(super) fn logits(&mut self, phase: Phase) -> Result<Vec<f32>> {
+        self.rng = ChaCha8Rng::seed_from_u64(1);
+        let (each, together) = if phase == Phase::Decode { (1, self.sequences.len()) } else { (self.chunk, 1) };
+        let tokens = self.random_tokens(each * together);
+        let logits = self.session.step(&segments(&self.sequences, &tokens, each))?.to_vec();
+        self.rewind()?;
+        Ok(logits)
+    }
+
+    /// Runs `phase` for so many `tokens` of each sequence.
+    pub(super) fn time_calls(&mut self, phase: Phase, tokens: usize) -> Result<Timing> {
+        self.session.lap()?;
+        let start = Instant::now();
+        match phase {
+            Phase::Prefill => self.prefill(tokens)?,
+            Phase::Decode => self.decode(tokens)?,
+        }
+        let tokens_per_s = (tokens * self.sequences.len()) as f64 / start.elapsed().as_secs_f64();
+        let calls = self.session.lap()?;
+        self.rewind()?;
+        Ok(Timing { tokens_per_s, calls })
+    }
+
+    fn rewind(&mut self) -> Result<()> {
+        let Self { session, sequences, depth, .. } = self;
+        if sequences
+            .iter()
+            .all(|&sequence| session.length(sequence) >= *depth && session.truncate(sequence, *depth).is_ok())
+        {
+            return Ok(());
+        }
+        // The sequences are new, or their sliding windows have moved on. Every runner gives them the same history.
+        sequences.iter().try_for_each(|&sequence| session.truncate(sequence, 0))?;
+        let later = std::mem::replace(&mut self.rng, ChaCha8Rng::seed_from_u64(2));
+        self.prefill(self.depth)?;
+        self.rng = later;
+        Ok(())
+    }
+
+    fn prefill(&mut self, count: usize) -> Result<()> {
+        for index in 0..self.sequences.len() {
+            let (sequence, prompt) = (self.sequences[index], self.random_tokens(count));
+            self.session.hint_first_output(sequence, (self.session.length(sequence) + count).saturating_sub(1));
+            let mut chunks = prompt.chunks(self.chunk).peekable();
+            while let Some(tokens) = chunks.next() {
+                let outputs = usize::from(chunks.peek().is_none());
+                self.session.step(&[Segment { sequence, tokens, outputs }])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn decode(&mut self, steps: usize) -> Result<()> {
+        for _ in 0..steps {
+            let tokens = self.random_tokens(self.sequences.len());
+            self.session.step(&segments(&self.sequences, &tokens, 1))?;
+        }
+        Ok(())
+    }
+
+    fn random_tokens(&mut self, count: usize) -> Vec<u32> {
+        let vocabulary = self.session.executable().vocabulary as u32;
+        (0..count).map(|_| self.rng.random_range(0..vocabulary)).collect()
+    }
+}
+
+fn segments<'a>(sequences: &[SequenceId], tokens: &'a [u32], each: usize) -> Vec<Segment<'a>> {
+    sequences
+        .iter()
+        .zip(tokens.chunks(each))
+        .map(|(&sequence, tokens)| Segment { sequence, tokens, outputs: 1 })
+        .collect()
+}
