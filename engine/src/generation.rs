@@ -13,6 +13,9 @@ use crate::penalties::Penalizer;
 pub struct Generation {
     /// The prompt, and then the reply so far.
     tokens: Vec<u32>,
+    /// What the prefix cache knows `tokens` by: the same ids, with `salt` mixed into the first.
+    cache_keys: Vec<u32>,
+    salt: [u32; 8],
     prompt_length: usize,
     /// The first position whose logits are still needed.
     next_output: usize,
@@ -37,6 +40,8 @@ impl Generation {
         let next_output = if prompt_logprobs.is_some() { 0 } else { prompt_length - 1 };
         let (is_observed, has_ended) = (false, false);
         Self {
+            cache_keys: tokens.clone(),
+            salt: [0; 8],
             tokens,
             prompt_length,
             next_output,
@@ -54,6 +59,24 @@ impl Generation {
         Self { next_output: 0, is_observed: true, ..self }
     }
 
+    /// Shares prefixes only with requests that have the same `salt`, which must be a cryptographic hash.
+    ///
+    /// The hash of each page covers all pages before it, so it is enough to change the first keys. No choice of tokens
+    /// makes up for another salt, since ids leave the upper bits of each key alone.
+    pub fn salted(mut self, salt: [u8; 32]) -> Self {
+        self.salt = std::array::from_fn(|word| u32::from_le_bytes(salt.as_chunks().0[word]));
+        self.cache_keys = (0..self.tokens.len()).map(|position| self.cache_key(position)).collect();
+        self
+    }
+
+    fn cache_key(&self, position: usize) -> u32 {
+        self.tokens[position] ^ self.salt.get(position).unwrap_or(&0)
+    }
+
+    pub(crate) fn cache_keys(&self) -> &[u32] {
+        &self.cache_keys
+    }
+
     /// How many tokens the prompt has.
     pub fn prompt_length(&self) -> usize {
         self.prompt_length
@@ -67,9 +90,9 @@ impl Generation {
         self.next_output
     }
 
-    /// The tokens up to the next output, which the prefix cache may be asked for.
+    /// The cache keys up to the next output, which the prefix cache may be asked for.
     pub(crate) fn reusable(&self) -> &[u32] {
-        &self.tokens[..=self.next_output]
+        &self.cache_keys[..=self.next_output]
     }
 
     /// Whether an observer is to see the rows that come next.
@@ -123,6 +146,7 @@ impl Generation {
             return Ok(sample.logprobs.map(Event::Scored));
         }
         self.tokens.push(sample.token);
+        self.cache_keys.push(self.cache_key(self.tokens.len() - 1));
         self.penalizer.count(sample.token);
         let update = contained(|| self.output.push(sample))?;
         self.has_ended = update.finish_reason.is_some();

@@ -47,6 +47,8 @@ pub(crate) struct Ask {
     pub(crate) ignore_eos: bool,
     pub(crate) logprobs: Option<usize>,
     pub(crate) schema: Option<Schema>,
+    /// Only requests with the same salt share prefixes. It is empty by default.
+    pub(crate) cache_salt: String,
 }
 
 pub(crate) enum Input {
@@ -113,6 +115,7 @@ impl Ask {
             ignore_eos: root.get("ignore_eos").flag()? == Some(true),
             logprobs: None,
             schema: None,
+            cache_salt: root.get("cache_salt").text()?.unwrap_or_default().into(),
         })
     }
 }

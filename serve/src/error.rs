@@ -37,6 +37,11 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
+    /// The server has no room for the request now, but will have.
+    pub(crate) fn busy(cause: &str) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{cause}; try again shortly")).coded("rate_limit_exceeded")
+    }
+
     pub(crate) fn about(self, param: &str) -> Self {
         Self { param: Some(param.into()), ..self }
     }
@@ -48,6 +53,7 @@ impl ApiError {
     pub(crate) fn json(&self, vendor: Vendor) -> Value {
         let kind = match (self.status.as_u16(), vendor) {
             (401, _) => "authentication_error",
+            (403, _) => "permission_error",
             (404, Vendor::Anthropic) => "not_found_error",
             (413, Vendor::Anthropic) => "request_too_large",
             (429, _) => "rate_limit_error",

@@ -4,10 +4,13 @@
 //! one job for each choice, which the [`Server`] gives to an engine. Nothing here knows how a step is computed.
 //! A [`Batch`] answers the same requests from a file.
 
+mod access;
 mod ask;
 mod batch;
+mod body;
 mod chat;
 mod completions;
+mod connections;
 mod endpoints;
 mod error;
 mod field;
@@ -22,5 +25,6 @@ mod routes;
 mod server;
 mod transcript;
 
+pub use crate::access::{Access, HostName, Origin};
 pub use crate::batch::{Batch, BatchError};
 pub use crate::server::{Error, Listener, Model, Server, Settings};

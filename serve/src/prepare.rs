@@ -7,6 +7,7 @@ use dsc_engine::{Generation, Request, ToolChoice};
 use dsc_text::{Conversation, Effort, SamplingOptions, SamplingSettings, Thinking, Tokenizer};
 use serde_json::{Value, json};
 
+use crate::access::Caller;
 use crate::ask::{Ask, Chat, Input, Prompt, Schema, Tool};
 use crate::error::{ApiError, Result};
 use crate::server::Model;
@@ -60,7 +61,7 @@ impl Served {
     }
 
     /// The choices, prompt by prompt.
-    pub(crate) fn prepare(&self, ask: &Ask) -> Result<Vec<Generation>> {
+    pub(crate) fn prepare(&self, ask: &Ask, caller: Caller) -> Result<Vec<Generation>> {
         self.check_ids(ask.penalties.bias.iter().map(|&(id, _)| id), "logit_bias")?;
         let (SamplingOptions { temperature, top_k, top_p, min_p }, usual) = (ask.sampling, self.sampling);
         let request = Request {
@@ -100,7 +101,8 @@ impl Served {
                 other => ApiError::invalid(other.to_string()),
             })?);
         }
-        Ok(generations)
+        let salt = caller.salt(&ask.cache_salt);
+        Ok(generations.into_iter().map(|generation| generation.salted(salt)).collect())
     }
 
     /// The length of a prompt, even one that does not quite fit.

@@ -1,21 +1,22 @@
 //! The paths that are served, and the way from a request's bytes to its jobs.
 
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use axum::Router;
 use axum::body::Body;
 use axum::extract::{Path, Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use dsc_engine::Generation;
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio_stream::StreamExt;
 
+use crate::access::{Caller, cors};
 use crate::ask::{Ask, Input};
+use crate::body::BodyReader;
 use crate::endpoints::{ENDPOINTS, Reader};
 use crate::error::{ApiError, Result, Vendor, json_response};
 use crate::field::Field;
@@ -27,8 +28,8 @@ use crate::respond::Responder;
 use crate::server::Settings;
 use crate::transcript::Transcript;
 
-/// For how long a request's body may pause.
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
+/// This path tells nothing and does no work, so any probe may ask for it.
+const HEALTH: &str = "/health";
 /// Larger bodies are prepared one at a time, so that they take neither all cores nor all memory.
 const LARGE_BODY_BYTES: usize = 1 << 18;
 
@@ -40,14 +41,15 @@ pub(crate) struct App {
     pub(crate) metrics: Arc<Metrics>,
     /// One for each reply that is being prepared, is waiting or is running.
     pub(crate) places: Arc<Semaphore>,
+    pub(crate) bodies: BodyReader,
     pub(crate) large_body: Arc<Semaphore>,
 }
 
 pub(crate) fn router(app: Arc<App>) -> Router {
     let api = |read: Reader| {
-        post(move |State(app): State<Arc<App>>, request: Request| async move {
+        post(move |State(app): State<Arc<App>>, Extension(caller): Extension<Caller>, request: Request| async move {
             let vendor = vendor(&request);
-            app.generate(request.into_body(), read).await.unwrap_or_else(|refusal| refusal.respond(vendor))
+            app.generate(request.into_body(), read, caller).await.unwrap_or_else(|refusal| refusal.respond(vendor))
         })
     };
     ENDPOINTS
@@ -56,11 +58,14 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/v1/messages/count_tokens", post(count_tokens))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
-        .route("/health", get(async || json_response(&json!({"status": "ok"}))))
+        .route(HEALTH, get(async || json_response(&json!({"status": "ok"}))))
         .route("/metrics", get(metrics))
         .fallback(async |request: Request| unserved(StatusCode::NOT_FOUND, request))
         .method_not_allowed_fallback(async |request: Request| unserved(StatusCode::METHOD_NOT_ALLOWED, request))
-        .layer(middleware::from_fn_with_state(Arc::clone(&app), guard))
+        // A request meets the last layer first. A preflight has no key, and a page must be able to read a 401.
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), check_key))
+        .layer(cors())
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), check_site))
         .with_state(app)
 }
 
@@ -70,26 +75,25 @@ fn vendor(request: &Request) -> Vendor {
     if is_anthropic { Vendor::Anthropic } else { Vendor::OpenAi }
 }
 
-/// Checks the key, and counts the response.
-async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    let response = match &app.settings.api_key {
-        Some(key) if request.uri().path() != "/health" && !has_key(request.headers(), key) => {
-            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
-            ApiError::new(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key").respond(vendor(&request))
-        }
+/// Checks the host and the origin, and counts the response.
+async fn check_site(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let is_probe = request.uri().path() == HEALTH && !request.headers().contains_key(header::ORIGIN);
+    let response = match app.settings.access.check_site(request.headers()) {
+        Err(refusal) if !is_probe => refusal.respond(vendor(&request)),
         _ => next.run(request).await,
     };
     app.metrics.count_status(response.status().as_u16());
     response
 }
 
-fn has_key(headers: &HeaderMap, key: &str) -> bool {
-    let bearer =
-        headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("bearer ".len()));
-    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, token)| token);
-    let offered = bearer.into_iter().chain(headers.get("x-api-key").map(|value| value.as_bytes()));
-    // Hashes compare in constant time.
-    offered.map(blake3::hash).any(|hash| hash == blake3::hash(key.as_bytes()))
+/// Checks the key, and tells the handler whose it is.
+async fn check_key(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+    match app.settings.access.identify(request.headers()) {
+        Ok(caller) => _ = request.extensions_mut().insert(caller),
+        Err(_) if request.uri().path() == HEALTH => {}
+        Err(refusal) => return refusal.respond(vendor(&request)),
+    }
+    next.run(request).await
 }
 
 fn unserved(status: StatusCode, request: Request) -> Response {
@@ -148,7 +152,7 @@ impl App {
         })
     }
 
-    async fn generate(&self, body: Body, read: Reader) -> Result<Response> {
+    async fn generate(&self, body: Body, read: Reader, caller: Caller) -> Result<Response> {
         let (arrival, capacity) = (Instant::now(), self.settings.capacity());
         let prepare = move |served: &Served, root: &Field, mut places: OwnedSemaphorePermit| {
             let (ask, protocol) = read(root)?;
@@ -159,7 +163,7 @@ impl App {
                 return Err(ApiError::invalid(message).about("n"));
             }
             places.merge(take_places(places.semaphore(), replies - 1)?);
-            Ok((served.prepare(&ask)?, ask, protocol, places))
+            Ok((served.prepare(&ask, caller)?, ask, protocol, places))
         };
         let (generations, ask, protocol, mut places) = self.prepare(body, prepare).await?;
 
@@ -191,15 +195,15 @@ impl App {
         body: Body,
         work: impl FnOnce(&Served, &Field, OwnedSemaphorePermit) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let bytes = self.read(body).await?;
+        let body = self.bodies.read(body).await?;
         let place = take_places(&self.places, 1)?;
-        let turn = match bytes.len() > LARGE_BODY_BYTES {
+        let turn = match body.size() > LARGE_BODY_BYTES {
             true => Arc::clone(&self.large_body).acquire_owned().await.ok(),
             false => None,
         };
         let served = Arc::clone(&self.served);
         let prepared = tokio::task::spawn_blocking(move || {
-            let done = parse(bytes).and_then(|json| work(&served, &Field::root(&json)?, place));
+            let done = body.parse().and_then(|json| work(&served, &Field::root(&json)?, place));
             if turn.is_some() {
                 release_free_memory();
             }
@@ -207,33 +211,6 @@ impl App {
         });
         prepared.await.unwrap_or_else(|_| Err(ApiError::internal("preparing the request failed; this is a bug in dsc")))
     }
-
-    /// Reads on for a while past the limit: a client that is cut off as it sends would not see the reason.
-    async fn read(&self, body: Body) -> Result<Vec<u8>> {
-        let limit = self.settings.max_body_bytes;
-        let (mut pieces, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
-        let timed_out = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the rest of the body did not arrive");
-        while length / 8 <= limit
-            && let Some(piece) = tokio::time::timeout(BODY_PATIENCE, pieces.next()).await.map_err(timed_out)?
-        {
-            let piece = piece.map_err(|cause| ApiError::invalid(format!("the body could not be read: {cause}")))?;
-            length += piece.len();
-            if length <= limit {
-                bytes.extend_from_slice(&piece);
-            }
-        }
-        if length > limit {
-            let message = format!("the body is larger than the limit of {limit} bytes, which --max-body sets");
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-        }
-        Ok(bytes)
-    }
-}
-
-fn parse(body: Vec<u8>) -> Result<Value> {
-    // Tools on Windows put a byte-order mark before UTF-8.
-    let json = serde_json::from_slice(body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&body));
-    json.map_err(|cause| ApiError::invalid(format!("the body is not valid JSON: {cause}")))
 }
 
 /// glibc would keep the gigabyte that one large prompt can take to encode.
@@ -247,6 +224,5 @@ fn release_free_memory() {
 
 fn take_places(places: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit> {
     let taken = u32::try_from(count).ok().and_then(|count| Arc::clone(places).try_acquire_many_owned(count).ok());
-    let full = || ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again shortly");
-    taken.ok_or_else(|| full().coded("rate_limit_exceeded"))
+    taken.ok_or_else(|| ApiError::busy("the queue is full"))
 }

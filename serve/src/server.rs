@@ -6,13 +6,15 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
-use axum::serve::ListenerExt;
 use dsc_engine::{Engine, Generation, InputProcessor};
 use miette::Diagnostic;
 use socket2::SockRef;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, watch};
 
+use crate::access::Access;
+use crate::body::BodyReader;
+use crate::connections;
 use crate::error::ApiError;
 use crate::job::Job;
 use crate::metrics::Metrics;
@@ -20,13 +22,13 @@ use crate::prepare::Served;
 use crate::routes::{App, router};
 use crate::transcript::now;
 
-/// A client that takes none of its response for this long is cut off, and its buffers are freed.
-const READER_PATIENCE: Duration = Duration::from_secs(120);
+/// How many connections may wait to be accepted. Beyond that, a client stalls for a second before it tries again.
+const BACKLOG: i32 = 4096;
 /// How long clients get to read their responses, once the server is stopping and all replies have been written.
 const LAST_WORDS: Duration = Duration::from_secs(5);
 /// Enough that a few slow requests leave some for the rest. Each keeps memory of its own.
 const PREPARING_THREADS: usize = 8;
-/// Compiling a schema recurses. One that passes on this stack is then safe on the main thread's, which is larger.
+/// Compiling a schema recurses, so this is well above the stack on which a worker has tried it.
 const STACK_BYTES: usize = 4 << 20;
 
 /// Why a server could not start, or could not go on.
@@ -56,12 +58,14 @@ pub struct Model {
 
 /// What a server accepts, and from whom.
 pub struct Settings {
-    pub api_key: Option<String>,
+    pub access: Access,
     /// How many replies run at once.
     pub max_batch: usize,
     /// How many more may wait.
     pub max_queue: usize,
     pub max_body_bytes: usize,
+    /// How long a client may take to send a request's head, and how long its body may pause.
+    pub read_timeout: Duration,
     /// The longest silence in a stream.
     pub keep_alive: Duration,
 }
@@ -83,6 +87,7 @@ impl Listener {
     pub fn bind(host: &str, port: u16) -> Result<Self, Error> {
         let bound = TcpListener::bind((host.trim_matches(['[', ']']), port)).and_then(|socket| {
             socket.set_nonblocking(true)?;
+            SockRef::from(&socket).listen(BACKLOG)?;
             Ok(Self { address: socket.local_addr()?, socket })
         });
         bound.map_err(|cause| Error::Listen { host: host.into(), port, cause })
@@ -119,6 +124,7 @@ impl Server {
             jobs: sender,
             metrics: Arc::clone(&metrics),
             places: Arc::new(Semaphore::new(settings.capacity())),
+            bodies: BodyReader::new(settings.max_body_bytes, settings.read_timeout),
             large_body: Arc::new(Semaphore::new(1)),
             settings,
         };
@@ -177,14 +183,10 @@ impl Signals {
 }
 
 async fn serve(socket: tokio::net::TcpListener, app: Arc<App>, mut signals: Signals, on_signal: fn()) {
-    // A connection works without these, only less well.
-    let socket = socket.tap_io(|connection| {
-        let _ = connection.set_nodelay(true);
-        let _ = SockRef::from(&*connection).set_tcp_user_timeout(Some(READER_PATIENCE));
-    });
-    let (stop, stopping) = oneshot::channel::<()>();
-    let (places, capacity) = (Arc::clone(&app.places), app.settings.capacity());
-    let serving = axum::serve(socket, router(app)).with_graceful_shutdown(async { drop(stopping.await) });
+    let (stop, stopping) = watch::channel(());
+    let (places, capacity, read_timeout) =
+        (Arc::clone(&app.places), app.settings.capacity(), app.settings.read_timeout);
+    let serving = connections::serve(socket, router(app), capacity, read_timeout, stopping);
     // Without this, a client that does not read would keep the server from stopping.
     let all_written = async {
         let mut quiet = Duration::ZERO;
@@ -203,7 +205,7 @@ async fn serve(socket: tokio::net::TcpListener, app: Arc<App>, mut signals: Sign
         }
     };
     tokio::select! {
-        _ = serving => {}
+        () = serving => {}
         () = stopped => {}
     }
 }

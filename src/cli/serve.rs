@@ -11,7 +11,7 @@ use dsc::{Options, Workload};
 use dsc_abi::PAGE_POSITIONS;
 use dsc_driver::load::{Instance, Loaded, load};
 use dsc_engine::Engine;
-use dsc_serve::{Listener, Model, Server, Settings};
+use dsc_serve::{Access, HostName, Listener, Model, Origin, Server, Settings};
 
 use super::flags::ModelFlags;
 use super::output::{counted, status};
@@ -28,9 +28,16 @@ pub(super) struct Args {
     /// The port to listen on; 0 takes any that is free
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// Refuse requests without this key [default: $DSC_API_KEY, else none is needed]
+    /// Refuse requests without this key; repeat it for more, each with a prefix cache of its own [default:
+    /// $DSC_API_KEY, else none is needed]
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
-    api_key: Option<String>,
+    api_key: Vec<String>,
+    /// Let web pages of this origin call the server, beside those on loopback; may be repeated, and * allows all
+    #[arg(long, value_name = "ORIGIN")]
+    cors_origin: Vec<Origin>,
+    /// Answer under this host name, beside localhost and IP addresses; may be repeated, and * allows all
+    #[arg(long, value_name = "NAME")]
+    allowed_host: Vec<HostName>,
     /// Serve the model under this name, and refuse any other [default: any name is accepted]
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     served_name: Option<String>,
@@ -46,24 +53,29 @@ pub(super) struct Args {
     /// The longest silence in a stream
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = parse_interval)]
     keep_alive: Duration,
+    /// How long a connection may stay silent before a request, or within one
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_interval)]
+    read_timeout: Duration,
     #[command(flatten)]
     model: ModelFlags,
 }
 
 pub(super) fn main(args: Args) -> Outcome {
-    let api_key = match args.api_key.map(Into::into).or_else(|| env::var_os(KEY_VARIABLE)) {
-        None => None,
-        Some(key) => {
-            let key = key.into_string().ok().filter(|key| !key.is_empty() && key.bytes().all(|b| b.is_ascii_graphic()));
-            Some(key.ok_or(Failure::Usage("the API key must be printable ASCII, with no spaces, and not empty"))?)
-        }
-    };
+    let mut api_keys = args.api_key;
+    if api_keys.is_empty() {
+        api_keys.extend(env::var_os(KEY_VARIABLE).map(|key| key.to_string_lossy().into_owned()));
+    }
+    if api_keys.iter().any(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
+        Err(Failure::Usage("the API key must be printable ASCII, with no spaces, and not empty"))?;
+    }
+    let hosts = args.allowed_host.into_iter().chain(args.host.parse().ok()).collect();
+    let access = Access { api_keys, origins: args.cors_origin, hosts };
     let workload = Workload::Server { cache_tokens: args.cache_tokens };
     let model = args.model.open_with_prefix_cache(Options { workload, ..Options::default() })?;
     // A port that is taken is found out before a download.
     let listener = Listener::bind(&args.host, args.port)?;
     let address = listener.address();
-    exposure(address, api_key.is_some()).into_iter().for_each(status);
+    exposure(address, !access.api_keys.is_empty()).into_iter().for_each(status);
 
     let Loaded { instance: Instance { compiled, mut session }, text, .. } = load(&model)?;
     text.tokenizer(model.name())?;
@@ -76,10 +88,11 @@ pub(super) fn main(args: Args) -> Outcome {
     let name = args.served_name.clone().unwrap_or_else(|| public_name(model.name()));
     let served = Model { name: name.clone(), requires_name: args.served_name.is_some(), input };
     let settings = Settings {
-        api_key,
+        access,
         max_batch,
         max_queue: args.max_queue,
         max_body_bytes: args.max_body.get(),
+        read_timeout: args.read_timeout,
         keep_alive: args.keep_alive,
     };
     let on_signal = || status("stopping once the requests in hand are answered; signal again to stop at once");

@@ -11,7 +11,7 @@ use dsc_driver::load::{Loaded, load};
 use dsc_engine::Engine;
 use dsc_passes::Passes;
 use dsc_runtime::{Sampling, Segment};
-use dsc_serve::{Listener, Model, Server, Settings};
+use dsc_serve::{Access, Listener, Model, Server, Settings};
 use libloading::Library;
 use serde_json::{Value, json};
 
@@ -96,7 +96,14 @@ fn a_server_copies_no_logits_to_the_host() {
         let (input, mut engine) = (text.input_processor(&instance.session), Engine::new(instance.session));
         let (listener, row_bytes) = (Listener::bind("127.0.0.1", 0).unwrap(), 4 * input.vocabulary() as u64);
         let (address, keep_alive) = (listener.address(), Duration::from_secs(100));
-        let settings = Settings { api_key: None, max_batch: 2, max_queue: 0, max_body_bytes: 1 << 16, keep_alive };
+        let settings = Settings {
+            access: Access::default(),
+            read_timeout: Duration::from_secs(60),
+            max_batch: 2,
+            max_queue: 0,
+            max_body_bytes: 1 << 16,
+            keep_alive,
+        };
         let server =
             Server::start(listener, Model { name, requires_name: false, input }, &engine, settings, || {}).unwrap();
 

@@ -1,9 +1,11 @@
 //! `dsc serve`, `dsc batch` and `dsc chat`, through the binary, on the miniature checkpoints. Servers listen only on loopback.
 
+mod access;
 mod agents;
 mod batch;
 mod batching;
 mod chat;
+mod crowding;
 mod lifetime;
 mod protocols;
 mod refusals;

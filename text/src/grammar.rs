@@ -1,20 +1,18 @@
 //! Constrained decoding through llguidance: holds an answer to a JSON schema, or its tool calls to theirs.
 
 mod lark;
+pub(crate) mod parser;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
+use llguidance::toktrie::{SimpleVob, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 
-use crate::confine::{self, Limits};
+use crate::confine::{self, Job};
 use crate::reply::{Marker, Stage};
 use crate::{Error, Tokenizer};
-
-const LIMITS: Limits = Limits { time: Duration::from_secs(5), memory_mib: 512 };
 
 /// What an answer has to be.
 #[derive(Clone, Debug, Default)]
@@ -42,6 +40,9 @@ pub struct ToolRule {
 /// Compiles constraints for one vocabulary. It takes a moment to make.
 pub struct GrammarCompiler {
     parsers: ParserFactory,
+    /// The bytes of each token, and a number by which a worker that has been sent them is known.
+    words: Vec<Vec<u8>>,
+    id: u64,
     tokens: Arc<Landmarks>,
 }
 
@@ -70,36 +71,29 @@ impl Clone for Grammar {
 impl GrammarCompiler {
     /// Prepares for a model with `vocabulary` logits, of which `end_tokens` end a reply.
     pub fn new(tokenizer: &Tokenizer, vocabulary: usize, end_tokens: &[u32]) -> Result<Self, Error> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
         let end = vocabulary as u32;
         let word = |id: u32| match id == end || tokenizer.is_control(id) || end_tokens.contains(&id) {
             true => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat(),
             // The byte 0xFF is in no UTF-8, and here it would start a control token.
             false => Some(tokenizer.bytes(id)).filter(|bytes| !bytes.contains(&0xFF)).unwrap_or_default(),
         };
-        let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &(0..=end).map(word).collect::<Vec<_>>());
-        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut parsers = ParserFactory::new_simple(&environment).map_err(failure)?;
-        parsers.quiet().limits_mut().verbose_errors = false;
+        let words: Vec<_> = (0..=end).map(word).collect();
+        let (parsers, id) = (parser::factory(&words).map_err(failure)?, IDS.fetch_add(1, Ordering::Relaxed));
         let [think, dsml] = [Marker::Think, Marker::Dsml]
             .map(|marker| tokenizer.added_token_id(marker.spelling()).filter(|&id| id < end));
         let ends = end_tokens.iter().copied().filter(|&id| id < end).collect();
-        Ok(Self { parsers, tokens: Arc::new(Landmarks { vocabulary, ends, think, dsml }) })
+        Ok(Self { parsers, words, id, tokens: Arc::new(Landmarks { vocabulary, ends, think, dsml }) })
     }
 
     /// Compiles a constraint. Fails if a schema is invalid, cannot be met, is too large, or has a keyword that cannot
     /// be enforced.
     pub fn compile(&self, tokenizer: &Tokenizer, constraint: &Constraint) -> Result<Grammar, Error> {
-        let compile = |constraint: &Constraint| {
+        let compile = |constraint: &Constraint| -> Result<Grammar, Error> {
             let lark = lark::write(tokenizer, constraint).map_err(failure)?;
-            let build = || {
-                let mut matcher = Matcher::new(self.parsers.create_parser(TopLevelGrammar::from_lark(lark.clone())));
-                matcher
-                    .compute_mask()
-                    .map(|_| Grammar { matcher, tokens: Arc::clone(&self.tokens) })
-                    .map_err(|error| error.to_string())
-            };
-            // A matcher cannot leave the process that made it, so the confined run only shows that making it is safe.
-            confine::run(LIMITS, || build().map(drop)).map_err(failure)?.and_then(|()| build()).map_err(failure)
+            self.try_in_worker(&lark)?;
+            let matcher = parser::matcher(&self.parsers, lark).map_err(failure)?;
+            Ok(Grammar { matcher, tokens: Arc::clone(&self.tokens) })
         };
         compile(constraint).or_else(|error| {
             if constraint.tools.iter().all(|tool| tool.strict) {
@@ -109,6 +103,20 @@ impl GrammarCompiler {
             loose.tools.iter_mut().filter(|tool| !tool.strict).for_each(|tool| tool.parameters = Value::Null);
             compile(&loose)
         })
+    }
+
+    /// A matcher cannot leave the process that made it, so this only shows that making it is safe.
+    fn try_in_worker(&self, lark: &str) -> Result<(), Error> {
+        let tried = confine::with_worker(|worker| {
+            if worker.vocabulary != Some(self.id) {
+                if let Err(problem) = worker.run::<Result<(), String>>(&Job::Vocabulary(self.words.clone()))? {
+                    return Ok(Err(problem));
+                }
+                worker.vocabulary = Some(self.id);
+            }
+            worker.run::<Result<(), String>>(&Job::Schema(lark.into()))
+        });
+        tried.map_err(failure)?.map_err(failure)
     }
 }
 

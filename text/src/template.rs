@@ -13,6 +13,7 @@ use minijinja::context;
 use serde_json::Value;
 
 use self::dialect::Failure;
+pub(crate) use self::dialect::Rendering;
 use crate::files::{ConfigFile, read_optional, unify_line_endings};
 use crate::{Conversation, Error, Thinking};
 

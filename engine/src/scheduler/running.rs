@@ -64,11 +64,13 @@ impl Running {
         self.generation.tokens().len().div_ceil(PAGE_POSITIONS) - self.length.div_ceil(PAGE_POSITIONS)
     }
 
-    /// Whether this request's prefill will soon let the prompt `other` reuse more than the `reused` tokens that it can
-    /// now.
+    /// Whether this request's prefill will soon let the prompt with the cache keys `other` reuse more than the `reused`
+    /// tokens that it can now.
     pub(super) fn leads(&self, other: &[u32], reused: usize) -> bool {
         let next = self.marks.last().copied().unwrap_or((self.length + 1).next_multiple_of(PAGE_POSITIONS));
-        reused < next && next < self.prompt_length.min(other.len()) && self.generation.tokens()[..next] == other[..next]
+        reused < next
+            && next < self.prompt_length.min(other.len())
+            && self.generation.cache_keys()[..next] == other[..next]
     }
 
     /// Tells the session which position is needed next, so that prefill can skip rows that cannot affect it. A snapshot
@@ -89,6 +91,6 @@ impl Running {
             Some(_) => Some(Snapshot::Lasting),
             None => (self.length >= self.prompt_length).then_some(Snapshot::Passing),
         };
-        session.publish(self.sequence, self.generation.tokens(), snapshot)
+        session.publish(self.sequence, self.generation.cache_keys(), snapshot)
     }
 }

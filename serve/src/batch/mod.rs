@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 pub use self::files::BatchError;
 use self::files::{Line, Results, read_requests};
+use crate::access::Caller;
 use crate::endpoints::{CHAT, COMPLETIONS, ENDPOINTS, MESSAGES, RESPONSES, Reader};
 use crate::error::{ApiError, Result, Vendor};
 use crate::field::Field;
@@ -127,7 +128,7 @@ fn start(served: &Served, line: &Line) -> Result<(Running, Vec<Generation>), Val
             let message = format!("n and prompt ask for {} replies; a line may ask for {MAX_REPLIES}", ask.replies());
             return Err(ApiError::invalid(message).about("n"));
         }
-        Ok((served.prepare(&ask)?, ask, protocol))
+        Ok((served.prepare(&ask, Caller::default())?, ask, protocol))
     };
     let vendor = if path == MESSAGES { Vendor::Anthropic } else { Vendor::OpenAi };
     let (generations, ask, protocol) = prepare().map_err(|refusal| label.refused(refusal, vendor))?;

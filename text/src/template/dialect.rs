@@ -3,7 +3,6 @@
 use std::error::Error as _;
 use std::fmt::Write as _;
 use std::io;
-use std::time::Duration;
 
 use chrono::{DateTime, FixedOffset, Local};
 use minijinja::value::ValueKind;
@@ -11,33 +10,52 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 use serde::{Deserialize, Serialize};
 
 use super::{methods, python};
-use crate::confine::{self, Limits};
+use crate::confine::{self, Job};
 
 /// The most steps that rendering may take. DeepSeek's templates take about a hundred per message.
 const MAX_STEPS: u64 = 10_000_000;
 const MAX_OUTPUT_MIB: usize = 64;
-const LIMITS: Limits = Limits { time: Duration::from_secs(5), memory_mib: 512 };
 
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
-pub(super) enum Failure {
+pub(crate) enum Failure {
     /// The template called `raise_exception` with this message.
     Raised(String),
     Broken(String),
 }
 
+/// Renders in a worker process. Compiling is confined too, since it works out constant expressions.
 pub(super) fn render(source: &str, variables: Value) -> Result<String, Failure> {
-    let source = replace_generation_tags(source);
-    let environment = environment();
-    // Compiling is confined too, since it works out constant expressions.
-    let work = || {
-        let mut output = LimitedOutput(Vec::new());
-        environment.template_from_named_str("template", &source)?.render_captured_to(variables, &mut output)?;
-        String::from_utf8(output.0).map_err(|error| Failure::Broken(error.to_string()))
-    };
-    confine::run(LIMITS, work).map_err(|stopped| Failure::Broken(stopped.to_string()))?
+    let variables = serde_json::to_value(variables).map_err(|error| Failure::Broken(error.to_string()))?;
+    let job = Job::Render(Rendering::new(source, variables));
+    confine::with_worker(|worker| worker.run(&job)).map_err(|stopped| Failure::Broken(stopped.to_string()))?
 }
 
-fn environment<'source>() -> Environment<'source> {
+/// All that a worker needs to render a template.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Rendering {
+    source: String,
+    variables: serde_json::Value,
+    /// The local time, as RFC 3339 writes it. Finding the time zone takes a lock, which a forked worker may not.
+    now: String,
+}
+
+impl Rendering {
+    pub(crate) fn new(source: &str, variables: serde_json::Value) -> Self {
+        Self { source: replace_generation_tags(source), variables, now: Local::now().to_rfc3339() }
+    }
+
+    /// Only a worker may call this, as nothing here limits time or memory.
+    pub(crate) fn run(self) -> Result<String, Failure> {
+        let now = DateTime::parse_from_rfc3339(&self.now).map_err(|error| Failure::Broken(error.to_string()))?;
+        let (environment, mut output) = (environment(now), LimitedOutput(Vec::new()));
+        environment
+            .template_from_named_str("template", &self.source)?
+            .render_captured_to(&self.variables, &mut output)?;
+        String::from_utf8(output.0).map_err(|error| Failure::Broken(error.to_string()))
+    }
+}
+
+fn environment<'source>(now: DateTime<FixedOffset>) -> Environment<'source> {
     let mut env = Environment::new();
     env.set_trim_blocks(true);
     env.set_lstrip_blocks(true);
@@ -47,8 +65,6 @@ fn environment<'source>() -> Environment<'source> {
     env.add_filter("string", python::str);
     env.add_filter("tojson", python::tojson);
     env.add_function("raise_exception", raise_exception);
-    // Finding the time zone takes a lock, which confined work may not.
-    let now = Local::now().fixed_offset();
     env.add_function("strftime_now", move |format: &str| strftime(now, format));
     // Jinja and minijinja disagree here about none, strings and maps.
     env.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());

@@ -1,0 +1,108 @@
+//! What a worker process does: it reads jobs, and runs each under the limits.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+use std::{fs, thread};
+
+use llguidance::ParserFactory;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::grammar::parser;
+use crate::template::Rendering;
+
+/// The memory that a job may map beyond what its worker has already.
+pub(super) const MEMORY_MIB: u64 = 512;
+/// A template can leak values that refer to themselves, so a worker that has grown by this much is replaced.
+const MAX_GROWTH_MIB: u64 = 256;
+
+#[derive(Deserialize, Serialize)]
+pub(crate) enum Job {
+    /// Gives what [`Rendering::run`] does.
+    Render(Rendering),
+    /// Keeps the bytes of each token for the schemas that follow. It gives a `Result<(), String>`.
+    Vocabulary(Vec<Vec<u8>>),
+    /// Compiles a grammar in Lark's notation, and drops it. It gives a `Result<(), String>`.
+    Schema(String),
+}
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct Answer<T> {
+    /// There is none if the job panicked.
+    pub(super) result: Option<T>,
+    /// Whether the worker should be given no more jobs.
+    pub(super) is_spent: bool,
+}
+
+impl Job {
+    pub(super) fn time(&self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Render(_) | Self::Schema(_) => 5,
+            Self::Vocabulary(_) => 60,
+        })
+    }
+
+    fn stack_bytes(&self) -> usize {
+        match self {
+            Self::Render(_) | Self::Vocabulary(_) => 8 << 20,
+            // The caller compiles a schema again once it has passed here, and a thread has 2 MiB by default.
+            Self::Schema(_) => 3 << 19,
+        }
+    }
+
+    fn run(self, parsers: &mut Option<ParserFactory>) -> Value {
+        match self {
+            Self::Render(rendering) => json!(rendering.run()),
+            Self::Vocabulary(words) => json!(parser::factory(&words).map(|factory| *parsers = Some(factory))),
+            Self::Schema(lark) => {
+                json!(parser::matcher(parsers.as_ref().expect("a vocabulary comes first"), lark).map(drop))
+            }
+        }
+    }
+}
+
+/// Answers jobs until the socket is closed.
+pub(super) fn serve(mut socket: &UnixStream) -> io::Result<()> {
+    let mut inherited = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: `inherited` is valid, and the other calls take no memory of ours.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_AS, &mut inherited);
+        // A failed allocation would otherwise dump core.
+        libc::prctl(libc::PR_SET_DUMPABLE, 0 as libc::c_ulong);
+        libc::signal(libc::SIGALRM, libc::SIG_DFL);
+    }
+    let set_limits = |address_space: u64, seconds: u64| {
+        let limit = libc::rlimit { rlim_cur: address_space.min(inherited.rlim_cur), ..inherited };
+        // SAFETY: `limit` is valid, and `alarm` takes no memory of ours.
+        unsafe {
+            libc::setrlimit(libc::RLIMIT_AS, &limit);
+            libc::alarm(seconds as libc::c_uint);
+        }
+    };
+    let (mut parsers, resident_at_start) = (None, own_bytes("VmRSS:")?);
+    socket.write_all(b"\n")?;
+    for line in BufReader::new(socket).lines() {
+        let job: Job = serde_json::from_str(&line?)?;
+        // The parent keeps the time. The alarm ends a worker that outlives it.
+        set_limits(own_bytes("VmSize:")? + (MEMORY_MIB << 20), 2 * job.time().as_secs());
+        let result = thread::scope(|scope| {
+            let builder = thread::Builder::new().stack_size(job.stack_bytes());
+            builder.spawn_scoped(scope, || job.run(&mut parsers)).map(|running| running.join().ok())
+        })?;
+        set_limits(libc::RLIM_INFINITY, 0);
+        let is_spent = own_bytes("VmRSS:")? > resident_at_start + (MAX_GROWTH_MIB << 20);
+        let mut answer = serde_json::to_vec(&Answer { result, is_spent })?;
+        answer.push(b'\n');
+        socket.write_all(&answer)?;
+    }
+    Ok(())
+}
+
+/// One of the sizes that the kernel reports for this process.
+fn own_bytes(label: &str) -> io::Result<u64> {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let size = status.lines().find_map(|line| line.strip_prefix(label)?.strip_suffix("kB"));
+    let kib = size.and_then(|size| size.trim().parse::<u64>().ok());
+    kib.map(|kib| kib << 10).ok_or_else(|| io::Error::other(format!("/proc/self/status has no {label}")))
+}
