@@ -3,22 +3,30 @@
 //! ```text
 //! .locks/models--OWNER--NAME/ETAG.lock      held while that blob is written and linked
 //! models--OWNER--NAME/
-//!     blobs/ETAG                            whole contents; ETAG.incomplete until then
+//!     blobs/ETAG                            whole contents
+//!     blobs/*.dsc.incomplete                a file that dsc has not finished writing
 //!     refs/REVISION                         the commit that a branch or tag stood for
-//!     snapshots/COMMIT/FILE                 a relative link to a blob
+//!     snapshots/COMMIT/FILE                 a relative link to a blob, or the file itself where there are no links
 //!     .no_exist/COMMIT/FILE                 empty: the commit has no such file
 //! ```
 
 use std::ffi::CString;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use crate::names::{Commit, Etag};
 use crate::{HubError, RepoId};
+
+/// How the name of each unfinished file of ours ends. `huggingface_hub` too knows `.incomplete` files as leftovers.
+pub(crate) const UNFINISHED: &str = ".dsc.incomplete";
+
+/// An unfinished file that nothing has written to for this long is not going to be resumed.
+const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 pub(crate) struct Cache {
     dir: PathBuf,
@@ -37,16 +45,7 @@ impl Cache {
     /// Replaces the file in one step, as other processes read it without a lock.
     pub(crate) fn write_ref(&self, revision: &str, commit: &Commit) -> Result<(), HubError> {
         let path = self.dir.join("refs").join(revision);
-        let write = || {
-            create_parent(&path)?;
-            // Temporary files are private by default, and a cache may be shared.
-            let mut file =
-                tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&self.dir)?;
-            file.write_all(commit.as_str().as_bytes())?;
-            file.persist(&path)?;
-            Ok(())
-        };
-        write().map_err(HubError::disk(&path))
+        self.write_whole(&path, |file| file.write_all(commit.as_str().as_bytes())).map_err(HubError::disk(&path))
     }
 
     pub(crate) fn snapshot(&self, commit: &Commit) -> PathBuf {
@@ -72,27 +71,26 @@ impl Cache {
         self.dir.join("blobs").join(etag.as_str())
     }
 
-    pub(crate) fn partial_blob(&self, etag: &Etag) -> PathBuf {
-        self.blob(etag).with_extension("incomplete")
-    }
-
     /// Takes a blob's lock, calling `on_wait` first if another process has it. Closing the file, or dying, frees it.
+    ///
+    /// The lock only spares a second download, so a file system that has no locks goes without.
     pub(crate) fn lock(&self, etag: &Etag, on_wait: impl FnOnce()) -> Result<File, HubError> {
         let path = self.locks.join(etag.as_str()).with_extension("lock");
-        let lock = || {
-            create_parent(&path)?;
-            let file = File::options().append(true).create(true).open(&path)?;
-            if file.try_lock().is_err() {
-                on_wait();
-                file.lock()?;
-            }
-            Ok(file)
-        };
-        lock().map_err(HubError::disk(&path))
+        create_parent(&path).map_err(HubError::disk(&path))?;
+        // Another user's lock may be read-only, which is enough to take it.
+        let file = File::options().append(true).create(true).open(&path);
+        let file = file.or_else(|error| File::open(&path).map_err(|_| error)).map_err(HubError::disk(&path))?;
+        // This is the mode that `huggingface_hub` gives its locks for a shared cache. Only the owner can set it.
+        let _ = file.set_permissions(Permissions::from_mode(0o664));
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            on_wait();
+            while file.lock().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {}
+        }
+        Ok(file)
     }
 
-    /// Puts a whole blob into a snapshot. The caller holds the blob's lock.
-    pub(crate) fn link(&self, commit: &Commit, file: &str, etag: &Etag) -> Result<(), HubError> {
+    /// Puts a whole blob into a snapshot. No other snapshot has a blob that `is_new`.
+    pub(crate) fn link(&self, commit: &Commit, file: &str, etag: &Etag, is_new: bool) -> Result<(), HubError> {
         if self.has(commit, file) {
             return Ok(());
         }
@@ -103,9 +101,26 @@ impl Cache {
             if path.is_symlink() {
                 fs::remove_file(&path)?;
             }
-            symlink(target, &path)
+            symlink(target, &path).or_else(|error| self.place_without_link(error, &self.blob(etag), &path, is_new))
         };
-        link().map_err(HubError::disk(&path))
+        // A process that the lock did not keep out may have got there first.
+        link().or_else(|error| if self.has(commit, file) { Ok(()) } else { Err(HubError::disk(&path)(error)) })
+    }
+
+    /// Deletes the unfinished files that no download will resume: those of a blob that is whole, and old ones of a blob
+    /// that is not `wanted`. A cache that cannot be tidied still works, so failures are ignored.
+    pub(crate) fn clear_leftovers(&self, wanted: &[&Etag]) {
+        let blobs = self.dir.join("blobs");
+        for entry in fs::read_dir(&blobs).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            let Some(stem) = name.to_str().and_then(|name| name.strip_suffix(UNFINISHED)) else { continue };
+            let etag = stem.split('.').next().unwrap_or_default();
+            let age = entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
+            let is_useless = blobs.join(etag).is_file() || age.is_some_and(|age| age > ABANDONED_AFTER);
+            if is_useless && !wanted.iter().any(|it| it.as_str() == etag) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
     }
 
     /// Readies the blobs' folder for `needed` more bytes.
@@ -118,9 +133,38 @@ impl Cache {
         }
     }
 
+    /// Handles `error` from making a link to `blob`. Where links do not exist, as on exFAT and CIFS, a new blob is moved
+    /// so that the model takes its room only once.
+    fn place_without_link(&self, error: io::Error, blob: &Path, path: &Path, is_new: bool) -> io::Result<()> {
+        if !error.raw_os_error().is_some_and(|code| [libc::EPERM, libc::EOPNOTSUPP, libc::ENOSYS].contains(&code)) {
+            Err(error)
+        } else if is_new {
+            fs::rename(blob, path)
+        } else {
+            self.write_whole(path, |file| io::copy(&mut File::open(blob)?, file).and_then(|_| file.sync_all()))
+        }
+    }
+
+    /// Writes a file that appears at `path` only once it is whole.
+    fn write_whole(&self, path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+        create_parent(path)?;
+        // Temporary files are private by default, and a cache may be shared.
+        let mut file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .suffix(UNFINISHED)
+            .tempfile_in(self.dir.join("blobs"))?;
+        write(file.as_file_mut())?;
+        file.persist(path)?;
+        Ok(())
+    }
+
     fn absence_marker(&self, commit: &Commit, file: &str) -> PathBuf {
         self.dir.join(".no_exist").join(commit.as_str()).join(file)
     }
+}
+
+pub(crate) fn length(path: &Path) -> Option<u64> {
+    Some(path.metadata().ok()?.len())
 }
 
 fn create_parent(path: &Path) -> io::Result<()> {
@@ -135,4 +179,26 @@ pub fn free_bytes(dir: &Path) -> Option<u64> {
     // SAFETY: `dir` ends in a NUL, `stats` has room for the result, and it is read only once the call has filled it.
     let stats = unsafe { (libc::statvfs(dir.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init()) }?;
     (stats.f_blocks > 0).then(|| u64::from(stats.f_bavail).saturating_mul(stats.f_frsize.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_links_an_old_blob_is_copied_and_a_new_one_moved() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = Cache::new(root.path(), &RepoId::parse("a/b").unwrap());
+        cache.make_room(0).unwrap();
+        let blob = cache.blob(&Etag::parse("tag").unwrap());
+        fs::write(&blob, "contents").unwrap();
+        let place = |code, name, is_new| {
+            let path = root.path().join(name);
+            cache.place_without_link(io::Error::from_raw_os_error(code), &blob, &path, is_new)?;
+            fs::read_to_string(path)
+        };
+        assert_eq!(place(libc::EIO, "failed", true).unwrap_err().raw_os_error(), Some(libc::EIO));
+        assert_eq!((place(libc::EOPNOTSUPP, "copied", false).unwrap().as_str(), blob.exists()), ("contents", true));
+        assert_eq!((place(libc::EPERM, "moved", true).unwrap().as_str(), blob.exists()), ("contents", false));
+    }
 }

@@ -1,20 +1,27 @@
-//! HTTP: single requests, redirects and retries.
+//! HTTP: single requests and their redirects.
 //!
 //! Redirects are followed here and not by ureq, because the hub describes a file in the headers of the redirect that
 //! leads to it.
 
-use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
+use std::env;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Once};
+use std::time::{Duration, Instant};
 
 use ureq::http::{Method, Request, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body, Proxy};
+use ureq::{Agent, Body};
 
-use crate::{HubConfig, HubError};
+use crate::progress::note;
+use crate::retry::{LONGEST_WAIT, requested_wait};
+use crate::workers::lock;
+use crate::{HubConfig, HubError, proxy};
 
+/// How many transfers a download runs at once. The hub's storage limits the rate of each connection.
+pub(crate) const CONNECTIONS: usize = 16;
 const MAX_REDIRECTS: usize = 10;
-const MAX_RETRIES: u32 = 4;
+const NOTE_INTERVAL: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(crate) type Response = ureq::http::Response<Body>;
@@ -23,6 +30,16 @@ pub(crate) type Response = ureq::http::Response<Body>;
 pub(crate) struct Client {
     agent: Agent,
     pub(crate) config: Arc<HubConfig>,
+    history: Arc<History>,
+}
+
+/// What earlier requests have shown, on any thread.
+struct History {
+    has_had_answer: AtomicBool,
+    /// The server has asked for no requests before this time.
+    quiet_until: Mutex<Instant>,
+    next_retry_note: Mutex<Instant>,
+    token_note: Once,
 }
 
 impl Client {
@@ -33,48 +50,61 @@ impl Client {
             .max_redirects(0)
             // The system's roots, so that a company's mirror or proxy is trusted as it is by other programs.
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
-            .proxy(config.use_proxy.then(Proxy::try_from_env).flatten())
+            // A download keeps its connections both to the hub and to the storage that it redirects to.
+            .max_idle_connections(2 * CONNECTIONS)
+            .max_idle_connections_per_host(CONNECTIONS)
             .user_agent(concat!("dsc/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(config.read_timeout))
             .build()
             .new_agent();
-        Client { agent, config: Arc::new(config) }
+        let history = History {
+            has_had_answer: AtomicBool::new(false),
+            quiet_until: Mutex::new(Instant::now()),
+            next_retry_note: Mutex::new(Instant::now()),
+            token_note: Once::new(),
+        };
+        Client { agent, config: Arc::new(config), history: Arc::new(history) }
     }
 
-    /// Asks for `url` from byte `offset` on, and follows redirects until one `is_enough`.
+    /// Asks for `url` or a range of it, and follows redirects until one `is_enough`.
     ///
     /// Errors name `url` and never a redirect's target, whose query may be a signature.
     pub(crate) fn send(
         &self,
         method: Method,
         url: &str,
-        offset: u64,
+        range: Option<Range<u64>>,
         mut is_enough: impl FnMut(&Response) -> bool,
     ) -> Result<Response, HubError> {
         let bad = |problem: &str| HubError::BadResponse { url: url.to_owned(), problem: problem.to_owned() };
-        let failed = |cause: String| HubError::Network { url: url.to_owned(), cause };
+        let hub = origin(&self.config.endpoint);
         let mut target = url.to_owned();
+        let mut token = self.config.token.as_deref();
+        let mut is_token_rejected = false;
         for _ in 0..=MAX_REDIRECTS {
             let target_origin = origin(&target).ok_or_else(|| bad("it leads to an invalid address"))?;
-            // Sizes and ranges must count the file's own bytes.
-            let mut request = Request::builder().method(&method).uri(&target).header("accept-encoding", "identity");
-            if let Some(token) = &self.config.token
-                && origin(&self.config.endpoint) == Some(target_origin)
-            {
-                request = request.header("authorization", format!("Bearer {token}"));
-            }
-            if offset > 0 {
-                request = request.header("range", format!("bytes={offset}-"));
-            }
-            let request = request.body(()).map_err(|error| failed(error.to_string()))?;
-            let response = self.agent.run(request).map_err(|error| failed(error.into_io().to_string()))?;
+            let is_hub = hub.as_ref() == Some(&target_origin);
+            let response = self.exchange(&method, url, &target, range.as_ref(), token.filter(|_| is_hub))?;
+            let (status, has_code) = (response.status(), header(&response, "x-error-code").is_some());
 
-            let status = response.status();
-            if matches!(status.as_u16(), 408 | 429 | 500..) {
-                return Err(failed(format!("the server answers {status}")));
+            if status == 401 && is_hub && token.is_some() {
+                // The token of a browser login expires, and a public model needs none.
+                (token, is_token_rejected) = (None, !has_code || blames_token(&response));
+                continue;
+            }
+            if status == 401 && is_token_rejected {
+                return Err(HubError::RejectedToken { endpoint: self.config.endpoint.clone() });
+            }
+            if status == 403 && !has_code && (!is_hub || target.contains('?')) {
+                return Err(HubError::LinkRefused { url: url.to_owned(), storage: target_origin });
             }
             if is_enough(&response) || !status.is_redirection() {
+                if is_token_rejected && !status.is_client_error() {
+                    let line =
+                        format!("{} does not accept the access token, so going without it", self.config.endpoint);
+                    self.history.token_note.call_once(|| note(&line));
+                }
                 return Ok(response);
             }
             target = resolve(&target, header(&response, "location").ok_or_else(|| bad("a redirect leads nowhere"))?);
@@ -82,27 +112,66 @@ impl Client {
         Err(bad("the redirects do not end"))
     }
 
-    pub(crate) fn retries(&self) -> Retries {
-        Retries { first_delay: self.config.retry_delay, used: 0 }
+    /// Whether any request has got an answer, which tells an outage from a wrong address or a machine with no network.
+    pub(crate) fn has_had_answer(&self) -> bool {
+        self.history.has_had_answer.load(Ordering::Relaxed)
     }
-}
 
-/// The allowance of further attempts after network failures.
-pub(crate) struct Retries {
-    first_delay: Duration,
-    used: u32,
-}
-
-impl Retries {
-    /// Pauses if `error` is worth another attempt, and otherwise returns it.
-    pub(crate) fn absorb(&mut self, error: HubError) -> Result<(), HubError> {
-        if !matches!(error, HubError::Network { .. }) || self.used == MAX_RETRIES {
-            return Err(error);
+    /// Says why the download stands still. All connections fail together, so most calls say nothing.
+    pub(crate) fn announce_retry(&self, error: &HubError) {
+        let mut due = lock(&self.history.next_retry_note);
+        if self.config.show_progress && Instant::now() >= *due {
+            *due = Instant::now() + NOTE_INTERVAL;
+            note(&format!("{error}; dsc will try again"));
         }
-        thread::sleep(self.first_delay * (1 << self.used));
-        self.used += 1;
-        Ok(())
     }
+
+    /// Makes one request to `target` on the way to `url`. An answer that says to try again is an error.
+    fn exchange(
+        &self,
+        method: &Method,
+        url: &str,
+        target: &str,
+        range: Option<&Range<u64>>,
+        token: Option<&str>,
+    ) -> Result<Response, HubError> {
+        let failed = |cause: String| HubError::Network { url: url.to_owned(), cause };
+        // Sizes and ranges must count the file's own bytes.
+        let mut request = Request::builder().method(method).uri(target).header("accept-encoding", "identity");
+        if let Some(token) = token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        if let Some(range) = range {
+            request = request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
+        }
+        let request = request.body(()).map_err(|error| failed(error.to_string()))?;
+        let variable = |name: &str| Some(env::var_os(name)?.to_string_lossy().into_owned());
+        let proxy = if self.config.use_proxy { proxy::choose(request.uri(), variable)? } else { None };
+        let route = proxy.as_ref().map(|it| format!(", through the proxy {}:{}", it.host(), it.port()));
+
+        let quiet = lock(&self.history.quiet_until).saturating_duration_since(Instant::now());
+        if !quiet.is_zero() {
+            (self.config.pause)(quiet);
+        }
+        let response = self.agent.run(self.agent.configure_request(request).proxy(proxy).build());
+        let response = response.map_err(|error| failed(format!("{}{}", error.into_io(), route.unwrap_or_default())))?;
+        self.history.has_had_answer.store(true, Ordering::Relaxed);
+
+        let status = response.status();
+        if !matches!(status.as_u16(), 408 | 429 | 500..) {
+            return Ok(response);
+        }
+        let wait = requested_wait(&response).ok_or_else(|| failed(format!("the server answers {status}")))?;
+        if wait <= LONGEST_WAIT {
+            let mut until = lock(&self.history.quiet_until);
+            *until = (*until).max(Instant::now() + wait);
+        }
+        Err(HubError::Busy { url: url.to_owned(), status: status.as_u16(), wait })
+    }
+}
+
+pub(crate) fn blames_token(response: &Response) -> bool {
+    header(response, "x-error-message").is_some_and(|message| message.starts_with("Invalid credentials"))
 }
 
 pub(crate) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {

@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{env, fs, io, thread};
 
 use crate::HubError;
 use crate::client::origin;
@@ -19,14 +20,16 @@ pub struct HubConfig {
     pub token: Option<String>,
     /// Use only what is cached.
     pub offline: bool,
-    /// Go through the proxy that `HTTPS_PROXY` and its like name.
+    /// Go through the proxy that `https_proxy`, `http_proxy` or `all_proxy` names, unless `no_proxy` exempts the host.
     pub use_proxy: bool,
     /// Report progress on standard error.
     pub show_progress: bool,
     /// How long the server may stay silent before the connection counts as dropped.
     pub read_timeout: Duration,
-    /// The pause before the first retry. Each further one doubles it.
+    /// The pause before the first retry. Each further one doubles it, up to 32 times as long.
     pub retry_delay: Duration,
+    /// Waits between attempts. By default the thread sleeps.
+    pub pause: Arc<dyn Fn(Duration) + Send + Sync>,
 }
 
 impl HubConfig {
@@ -41,6 +44,7 @@ impl HubConfig {
             show_progress: false,
             read_timeout: Duration::from_secs(60),
             retry_delay: Duration::from_millis(250),
+            pause: Arc::new(thread::sleep),
         }
     }
 
@@ -51,8 +55,9 @@ impl HubConfig {
     /// | home | `HF_HOME`, `$XDG_CACHE_HOME/huggingface`, `~/.cache/huggingface` |
     /// | cache | `HF_HUB_CACHE`, `HUGGINGFACE_HUB_CACHE`, `hub` in the home |
     /// | endpoint | `HF_ENDPOINT`, `https://huggingface.co` |
-    /// | token | `HF_TOKEN`, the file `HF_TOKEN_PATH`, the file `token` in the home |
-    /// | offline | `HF_HUB_OFFLINE` |
+    /// | token | `HF_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, the file `HF_TOKEN_PATH`, the file `token` in the home |
+    /// | no token at all | `HF_HUB_DISABLE_IMPLICIT_TOKEN` |
+    /// | offline | `HF_HUB_OFFLINE`, `TRANSFORMERS_OFFLINE` |
     /// | read timeout | `HF_HUB_DOWNLOAD_TIMEOUT`, in seconds |
     /// | no progress reports | `HF_HUB_DISABLE_PROGRESS_BARS` |
     pub fn from_env() -> Result<HubConfig, HubError> {
@@ -81,10 +86,12 @@ impl Environment<'_> {
             return Err(HubError::BadVariable { name: "HF_ENDPOINT", value: endpoint, expected });
         }
 
+        let token_file = self.path("HF_TOKEN_PATH").or_else(|| in_home("token"));
+        let offline = if self.text("HF_HUB_OFFLINE").is_some() { "HF_HUB_OFFLINE" } else { "TRANSFORMERS_OFFLINE" };
         let defaults = HubConfig::new(cache_dir, endpoint);
         Ok(HubConfig {
-            token: self.token(self.path("HF_TOKEN_PATH").or_else(|| in_home("token")))?,
-            offline: self.switch("HF_HUB_OFFLINE")?,
+            token: if self.switch("HF_HUB_DISABLE_IMPLICIT_TOKEN")? { None } else { self.token(token_file)? },
+            offline: self.switch(offline)?,
             use_proxy: true,
             show_progress: !self.switch("HF_HUB_DISABLE_PROGRESS_BARS")?,
             read_timeout: self.seconds("HF_HUB_DOWNLOAD_TIMEOUT")?.unwrap_or(defaults.read_timeout),
@@ -123,8 +130,10 @@ impl Environment<'_> {
     }
 
     fn token(&self, file: Option<PathBuf>) -> Result<Option<String>, HubError> {
-        let (token, place) = match (self.text("HF_TOKEN"), file) {
-            (Some(token), _) => (token, "HF_TOKEN".to_owned()),
+        let variable =
+            ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"].into_iter().find_map(|name| Some((self.text(name)?, name)));
+        let (token, place) = match (variable, file) {
+            (Some((token, name)), _) => (token, name.to_owned()),
             (None, Some(file)) => (read_token(&file)?, file.display().to_string()),
             (None, None) => return Ok(None),
         };
@@ -172,6 +181,31 @@ mod tests {
         fs::write(home.path().join("token"), "\u{feff}from_file\r\n").unwrap();
         assert_eq!(token("").unwrap(), "from_file");
         assert_eq!(token("from_variable").unwrap(), "from_variable");
+    }
+
+    #[test]
+    fn no_token_is_used_once_implicit_tokens_are_disabled() {
+        let home = tempfile::tempdir().unwrap();
+        fs::write(home.path().join("token"), "saved").unwrap();
+        for token in ["", "given"] {
+            let variables = [("HF_HOME", "~"), ("HF_TOKEN", token), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")];
+            assert_eq!(config(home.path(), &variables).unwrap().token, None);
+        }
+    }
+
+    #[test]
+    fn older_variables_count_unless_the_newer_are_set() {
+        let home = tempfile::tempdir().unwrap();
+        let variables = [
+            ("HUGGING_FACE_HUB_TOKEN", "old"),
+            ("TRANSFORMERS_OFFLINE", "1"),
+            ("HF_TOKEN", "new"),
+            ("HF_HUB_OFFLINE", "0"),
+        ];
+        for (count, token, offline) in [(2, "old", true), (4, "new", false)] {
+            let read = config(home.path(), &variables[..count]).unwrap();
+            assert_eq!((read.token.as_deref(), read.offline), (Some(token), offline));
+        }
     }
 
     #[test]

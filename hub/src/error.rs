@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use dsc_checkpoint::{CheckpointError, INDEX_FILE, SINGLE_FILE};
 use indicatif::DecimalBytes;
@@ -18,6 +19,11 @@ pub enum HubError {
     #[diagnostic(help("set it to {expected}, or unset it"))]
     BadVariable { name: &'static str, value: String, expected: &'static str },
 
+    /// The value is left out, because it may hold a password.
+    #[error("{name} is not the address of a proxy")]
+    #[diagnostic(help("set it to an address such as http://HOST:PORT or socks5h://HOST:PORT, or unset it"))]
+    BadProxy { name: String },
+
     #[error("there is no home folder to keep downloads in")]
     #[diagnostic(help("set HF_HOME to a folder"))]
     NoHome,
@@ -31,7 +37,10 @@ pub enum HubError {
     BadRevision { revision: String },
 
     #[error("the hub has no repository {repo}, or it is private")]
-    #[diagnostic(help("check the spelling; for a private repository, set HF_TOKEN to a token that may read it"))]
+    #[diagnostic(help(
+        "check the spelling; for a private repository, set HF_TOKEN to a token that may read it, and leave \
+         HF_HUB_DISABLE_IMPLICIT_TOKEN unset"
+    ))]
     NoSuchRepo { repo: RepoId },
 
     #[error("{repo} has no revision `{revision}`")]
@@ -52,30 +61,41 @@ pub enum HubError {
     NoSafetensors { repo: RepoId },
 
     #[error("{repo} is gated")]
-    #[diagnostic(help("accept its terms at {endpoint}/{repo}, and set HF_TOKEN to a token of that account"))]
+    #[diagnostic(help(
+        "accept its terms at {endpoint}/{repo}, set HF_TOKEN to a token of that account, and leave \
+         HF_HUB_DISABLE_IMPLICIT_TOKEN unset"
+    ))]
     Gated { endpoint: String, repo: RepoId },
 
     #[error("{endpoint} does not accept the access token")]
-    #[diagnostic(help("set HF_TOKEN to a valid token, or unset it and log out to go without one"))]
+    #[diagnostic(help("it may have expired; log in again with `hf auth login`, or set HF_TOKEN to a valid token"))]
     RejectedToken { endpoint: String },
 
     #[error("{endpoint} refuses access to {repo}")]
     #[diagnostic(help("check the spelling, and that HF_TOKEN may read it; a mirror may not carry this model"))]
     Forbidden { endpoint: String, repo: RepoId },
 
-    #[error("{file} of {repo} at revision `{revision}` is not in the cache, and HF_HUB_OFFLINE is set")]
-    #[diagnostic(help("unset HF_HUB_OFFLINE to download it"))]
+    #[error("{file} of {repo} at revision `{revision}` is not in the cache, and dsc is set to stay offline")]
+    #[diagnostic(help("unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download it"))]
     Offline { repo: RepoId, revision: String, file: String },
 
     #[error("cannot fetch {url}: {cause}")]
     #[diagnostic(help("check the connection and run this again to resume; HF_HUB_OFFLINE=1 uses only what is cached"))]
     Network { url: String, cause: String },
 
+    #[error("cannot fetch {url}: the server answers {status} and asks for a wait of {} s", wait.as_secs())]
+    #[diagnostic(help("run this again later to resume; the hub allows more requests with HF_TOKEN than without"))]
+    Busy { url: String, status: u16, wait: Duration },
+
+    #[error("cannot fetch {url}: {storage} refuses the link that the hub gave for it")]
+    #[diagnostic(help("check that no firewall or proxy blocks that host, and run this again to resume"))]
+    LinkRefused { url: String, storage: String },
+
     #[error("unexpected answer for {url}: {problem}")]
     #[diagnostic(help("check that HF_ENDPOINT, if it is set, names a hub, and that no proxy is in the way"))]
     BadResponse { url: String, problem: String },
 
-    #[error("{url} arrived damaged: its SHA-256 is not the one that the hub lists")]
+    #[error("{url} arrived damaged: its checksum is not the one that the hub lists")]
     #[diagnostic(help("it was discarded; try again"))]
     Corrupt { url: String },
 

@@ -18,6 +18,7 @@
 //! ```
 
 mod cache;
+mod checksum;
 mod client;
 mod config;
 mod download;
@@ -25,8 +26,12 @@ mod error;
 mod names;
 mod partial;
 mod progress;
+mod proxy;
 mod remote;
 mod repo;
+mod retry;
+mod transfer;
+mod workers;
 
 pub use crate::cache::free_bytes;
 use crate::client::Client;

@@ -68,9 +68,9 @@ impl Etag {
         &self.0
     }
 
-    /// Files in Git LFS, as all weights are, are tagged with their SHA-256.
-    pub(crate) fn sha256(&self) -> Option<&str> {
-        is_hash(&self.0, 64).then_some(&self.0)
+    /// Whether this is a hash of so many hexadecimal digits.
+    pub(crate) fn is_hash(&self, digits: usize) -> bool {
+        is_hash(&self.0, digits)
     }
 }
 

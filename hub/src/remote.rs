@@ -3,13 +3,15 @@
 //! Only `/OWNER/NAME/resolve/REVISION/FILE` is used, because every mirror has that route: `HEAD` describes a file,
 //! and `GET` sends it.
 
-use std::io::Read;
+use std::ops::Range;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use ureq::BodyReader;
 use ureq::http::Method;
 
-use crate::client::{Client, Response, header};
+use crate::client::{Client, Response, blames_token, header};
 use crate::names::{Commit, Etag};
+use crate::retry::Retries;
 use crate::{HubError, RepoId};
 
 const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
@@ -32,7 +34,7 @@ pub(crate) struct RemoteFile {
 impl Remote {
     /// Describes a file, retrying after network failures.
     pub(crate) fn describe(&self, revision: &str, name: &str) -> Result<RemoteFile, HubError> {
-        let mut retries = self.client.retries();
+        let mut retries = Retries::new(&self.client);
         loop {
             match self.describe_once(revision, name) {
                 Ok(file) => return Ok(file),
@@ -41,23 +43,31 @@ impl Remote {
         }
     }
 
-    /// Asks for a file from `offset` on. Returns where the bytes really start, as a server may ignore the range.
-    pub(crate) fn open(&self, file: &RemoteFile, offset: u64) -> Result<(u64, impl Read + use<>), HubError> {
-        let url = self.url_of(file);
-        let response = self.client.send(Method::GET, &url, offset, |_| false)?;
-        let start = match response.status().as_u16() {
-            200 => 0,
-            206 if range_start(&response) == Some(offset) => offset,
-            206 | 416 if offset > 0 => return self.open(file, 0),
-            _ => return Err(self.refusal(&response, file.commit.as_str(), &file.name)),
-        };
-        if let Some(length) = number(&response, "content-length")
-            && response.status() == 200
-            && length != file.size
-        {
-            return Err(HubError::BadResponse { url, problem: format!("it has {length} bytes, not {}", file.size) });
+    /// Asks for a range of a file. `None` if the server does not send ranges.
+    pub(crate) fn open(&self, file: &RemoteFile, range: Range<u64>) -> Result<Option<BodyReader<'static>>, HubError> {
+        if range == (0..file.size) {
+            return self.open_whole(file).map(Some);
         }
-        Ok((start, response.into_body().into_reader()))
+        let response = self.client.send(Method::GET, &self.url_of(file), Some(range.clone()), |_| false)?;
+        match response.status().as_u16() {
+            206 if range_start(&response) == Some(range.start) => Ok(Some(response.into_body().into_reader())),
+            200 | 206 | 416 => Ok(None),
+            _ => Err(self.refusal(&response, file.commit.as_str(), &file.name)),
+        }
+    }
+
+    /// Asks for a file with no range.
+    pub(crate) fn open_whole(&self, file: &RemoteFile) -> Result<BodyReader<'static>, HubError> {
+        let url = self.url_of(file);
+        let response = self.client.send(Method::GET, &url, None, |_| false)?;
+        match (response.status().as_u16(), number(&response, "content-length")) {
+            (200, Some(length)) if length != file.size => {
+                Err(HubError::BadResponse { url, problem: format!("it has {length} bytes, not {}", file.size) })
+            }
+            (200, _) => Ok(response.into_body().into_reader()),
+            (206, _) if range_start(&response) == Some(0) => Ok(response.into_body().into_reader()),
+            _ => Err(self.refusal(&response, file.commit.as_str(), &file.name)),
+        }
     }
 
     /// By commit, so that a push during the download cannot mix two revisions.
@@ -71,11 +81,12 @@ impl Remote {
         format!("{}/{}/resolve/{revision}/{name}", self.client.config.endpoint, self.repo)
     }
 
-    fn describe_once(&self, revision: &str, name: &str) -> Result<RemoteFile, HubError> {
+    /// Describes a file, with no second attempt.
+    pub(crate) fn describe_once(&self, revision: &str, name: &str) -> Result<RemoteFile, HubError> {
         let url = self.url(revision, name);
         // The `X-Linked` headers of a redirect speak of its target, and outrank what a storage host says there.
         let (mut commit, mut etag, mut size) = (Commit::parse(revision), None, None);
-        let response = self.client.send(Method::HEAD, &url, 0, |response| {
+        let response = self.client.send(Method::HEAD, &url, None, |response| {
             commit = commit.take().or_else(|| Commit::parse(header(response, "x-repo-commit")?));
             etag = etag.take().or_else(|| Etag::parse(header(response, "x-linked-etag")?));
             size = size.or_else(|| number(response, "x-linked-size"));
@@ -96,12 +107,11 @@ impl Remote {
 
     fn refusal(&self, response: &Response, revision: &str, name: &str) -> HubError {
         let (repo, endpoint) = (self.repo.clone(), self.client.config.endpoint.clone());
-        let blames_token = header(response, "x-error-message").is_some_and(|it| it.starts_with("Invalid credentials"));
         match (response.status().as_u16(), header(response, "x-error-code")) {
             (_, Some("GatedRepo")) => HubError::Gated { endpoint, repo },
             (_, Some("RevisionNotFound")) => HubError::NoSuchRevision { repo, revision: revision.to_owned() },
             (_, Some("EntryNotFound")) => HubError::NoSuchFile { repo, file: name.to_owned() },
-            (401, _) if blames_token => HubError::RejectedToken { endpoint },
+            (401, _) if blames_token(response) => HubError::RejectedToken { endpoint },
             // The hub does not tell a stranger whether a repository is private or missing.
             (401, _) | (_, Some("RepoNotFound")) => HubError::NoSuchRepo { repo },
             (403, _) => HubError::Forbidden { endpoint, repo },

@@ -13,6 +13,8 @@ use crate::remote::{Remote, RemoteFile};
 use crate::{Download, HubError, RepoId, progress};
 
 const CONFIG: &str = "config.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const TOKENIZER: &str = "tokenizer.json";
 const TIKTOKEN: &str = "tiktoken.model";
 
@@ -20,10 +22,11 @@ const TIKTOKEN: &str = "tiktoken.model";
 ///
 /// The tokenizer is fetched last, so a snapshot that has it is not one of our own interrupted downloads.
 /// `tiktoken.model` is asked for only if there is no `tokenizer.json`, since nothing reads it otherwise.
-pub const TEXT_FILES: [&str; 6] = [
+pub const TEXT_FILES: [&str; 7] = [
     "generation_config.json",
     "tokenizer_config.json",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
+    TOOL_TEMPLATE,
     "special_tokens_map.json",
     TOKENIZER,
     TIKTOKEN,
@@ -62,15 +65,29 @@ impl Repo {
     pub fn fetch_text_files(&self) -> Result<PathBuf, HubError> {
         let commit = self.commit()?;
         let is_missing = |name: &&str| *name != TIKTOKEN && !self.is_settled(commit, name);
-        let missing: Vec<&str> = TEXT_FILES.into_iter().filter(is_missing).collect();
+        let mut missing: Vec<&str> = TEXT_FILES.into_iter().filter(is_missing).collect();
+        if self.is_settled(commit, CHAT_TEMPLATE) && !self.cache.has(commit, CHAT_TEMPLATE) {
+            // The template for tools is read only beside the main one.
+            missing.retain(|name| *name != TOOL_TEMPLATE);
+        }
         let has_tokenizer = || [TOKENIZER, TIKTOKEN].iter().any(|name| self.cache.has(commit, name));
         if self.remote.client.config.offline && !missing.is_empty() && has_tokenizer() {
             // Another program filled this snapshot, and need not have recorded which files do not exist.
             progress::note(&format!("offline, so taking it that {} has no {}", self.remote.repo, missing.join(" or ")));
             return Ok(self.cache.snapshot(commit));
         }
-        let files = self.look_up_all(commit, &missing)?.into_iter().flatten().collect();
-        let snapshot = self.download(commit, files, 0).run()?;
+        if missing == [TOOL_TEMPLATE]
+            && !self.remote.client.config.offline
+            && let Err(error) = self.remote.describe_once(commit.as_str(), CONFIG)
+        {
+            // Few models have this file, so a snapshot that lacks nothing else still opens when the hub is out of reach.
+            progress::note(&format!("{error}; so taking it that {} has no {TOOL_TEMPLATE}", self.remote.repo));
+            return Ok(self.cache.snapshot(commit));
+        }
+        let files = self.look_up_all(commit, &missing)?.into_iter().flatten();
+        let (tokenizer, others) = files.partition(|file| file.name == TOKENIZER);
+        self.download(commit, others, 0).run()?;
+        let snapshot = self.download(commit, tokenizer, 0).run()?;
         if !has_tokenizer()
             && let Some(file) = self.look_up(commit, TIKTOKEN)?
         {
@@ -82,7 +99,14 @@ impl Repo {
     /// Finds what is left to fetch of `model.safetensors`, or else of the shards that the index names.
     ///
     /// This fetches `config.json` and the index, but no weights. It makes no request when all of them are cached.
+    /// It also deletes what interrupted downloads of this repository have left and none will resume.
     pub fn missing_weights(&self) -> Result<Download<'_>, HubError> {
+        let download = self.find_weights()?;
+        self.cache.clear_leftovers(&Vec::from_iter(download.files.iter().map(|file| &file.etag)));
+        Ok(download)
+    }
+
+    fn find_weights(&self) -> Result<Download<'_>, HubError> {
         let commit = self.commit()?;
         let snapshot = self.cache.snapshot(commit);
         let has = |name: &str| self.cache.has(commit, name);
@@ -125,9 +149,9 @@ impl Repo {
         let config = self.describe(&self.revision, CONFIG)?;
         let commit = config.commit.clone();
         // These say that the weights cannot be read. They come first, so a snapshot with `config.json` has them too.
-        let mut files: Vec<_> = self.look_up_all(&commit, &MARKER_FILES)?.into_iter().flatten().collect();
-        files.push(config);
-        self.download(&commit, files, 0).run()?;
+        let markers = self.look_up_all(&commit, &MARKER_FILES)?.into_iter().flatten().collect();
+        self.download(&commit, markers, 0).run()?;
+        self.download(&commit, vec![config], 0).run()?;
         if Commit::parse(&self.revision).is_none() {
             self.cache.write_ref(&self.revision, &commit)?;
         }

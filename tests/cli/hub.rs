@@ -1,10 +1,12 @@
 //! Models on a hub, played by a server on the loopback interface.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, channel};
 use std::{fs, thread};
+
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
 use crate::sandbox::{Done, SHORT, Sandbox, Tensor};
 
@@ -42,7 +44,7 @@ fn answer(mut stream: &TcpStream, dir: &Path, on_download: impl FnOnce(&str)) {
     let file = lines[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
     let (head, mut body) = match fs::read(dir.join(file)) {
         Ok(bytes) => {
-            let (etag, commit) = (&blake3::hash(&bytes).to_hex()[..40], "c".repeat(40));
+            let (etag, commit) = (git_object_id(&bytes), "c".repeat(40));
             (format!("200 OK\r\netag: \"{etag}\"\r\nx-repo-commit: {commit}"), bytes)
         }
         Err(_) => ("404 Not Found\r\nx-error-code: EntryNotFound".to_owned(), Vec::new()),
@@ -54,6 +56,34 @@ fn answer(mut stream: &TcpStream, dir: &Path, on_download: impl FnOnce(&str)) {
         body.clear();
     }
     stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
+}
+
+fn git_object_id(bytes: &[u8]) -> String {
+    let object = [format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat();
+    digest(&SHA1_FOR_LEGACY_USE_ONLY, &object).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[test]
+fn a_socks_proxy_is_not_bypassed() {
+    let sandbox = Sandbox::with(&["llama"]);
+    let hub = Hub::serve(sandbox.path("llama"));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (proxy, dir) = (format!("socks5://{}", listener.local_addr().unwrap()), sandbox.path("llama"));
+    let (log, proxied) = channel();
+    thread::spawn(move || {
+        for mut stream in listener.incoming().map(Result::unwrap) {
+            // The proxy grants the greeting and the request for an IPv4 address, and then answers in the hub's place.
+            for (length, reply) in [(3, &[5, 0][..]), (10, &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])] {
+                stream.read_exact(&mut vec![0; length]).unwrap();
+                stream.write_all(reply).unwrap();
+            }
+            answer(&stream, &dir, |file| log.send(file.to_owned()).unwrap());
+        }
+    });
+    let mut plan = sandbox.command("plan owner/tiny");
+    Done::of(plan.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &hub.url).env("all_proxy", proxy)).succeeded();
+    assert_eq!(Vec::from_iter(proxied.try_iter()), ["config.json"]);
+    assert!(hub.fetched().is_empty());
 }
 
 #[test]

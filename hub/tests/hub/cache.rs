@@ -1,5 +1,6 @@
 //! Which files are fetched, how they are laid out, and when the network is spared.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::{fs, thread};
 
@@ -28,7 +29,8 @@ fn each_step_adds_only_its_own_files_in_the_standard_layout() {
     assert_eq!(user.snapshot().join(WEIGHTS).read_link().unwrap(), Path::new("../../blobs").join(&etag));
     assert_eq!(fs::read_to_string(user.path("refs/main")).unwrap(), COMMIT);
     assert!(user.path(".no_exist").join(COMMIT).join("chat_template.jinja").is_file());
-    assert!(user.cache.path().join(format!(".locks/models--owner--name/{etag}.lock")).is_file());
+    let lock = user.cache.path().join(format!(".locks/models--owner--name/{etag}.lock"));
+    assert_eq!(lock.metadata().unwrap().permissions().mode() & 0o777, 0o664);
 }
 
 #[test]
@@ -49,6 +51,22 @@ fn tiktoken_model_is_fetched_only_where_it_is_the_only_tokenizer() {
     fs::remove_dir_all(user.path(".no_exist")).unwrap();
     user.config.offline = true;
     assert_eq!(user.repo("main").fetch_text_files().unwrap(), user.snapshot());
+}
+
+#[test]
+fn the_template_for_tools_is_fetched_but_not_insisted_on() {
+    let files = ["config.json", "tokenizer.json", "chat_template.jinja", "tool_use.jinja"].map(|it| (it, it.into()));
+    let server = Server::start(move |request| Reply::from_files(&files, request));
+    let mut user = User::of(&server);
+    let template = user.repo("main").fetch_text_files().unwrap().join("additional_chat_templates/tool_use.jinja");
+    assert_eq!(fs::read_to_string(&template).unwrap(), "tool_use.jinja");
+
+    fs::remove_file(&template).unwrap();
+    for (endpoint, is_fetched) in [(Server::start(|_| Reply::hang_up()).url, false), (server.url, true)] {
+        user.config.endpoint = endpoint;
+        user.repo("main").fetch_text_files().unwrap();
+        assert_eq!(template.exists(), is_fetched);
+    }
 }
 
 #[test]

@@ -1,13 +1,15 @@
 //! Downloads from mock hubs on the loopback interface.
 
 mod cache;
+mod parallel;
+mod patience;
 mod refusals;
 mod server;
 mod transfer;
 
 use std::fs;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::Arc;
 
 use dsc_hub::{Hub, HubConfig, HubError, Repo, RepoId};
 use tempfile::TempDir;
@@ -48,8 +50,7 @@ struct User {
 impl User {
     fn of(server: &Server) -> User {
         let cache = TempDir::with_prefix("hüb cache ").unwrap();
-        let config =
-            HubConfig { retry_delay: Duration::ZERO, ..HubConfig::new(cache.path(), format!("{}/", server.url)) };
+        let config = HubConfig { pause: Arc::new(drop), ..HubConfig::new(cache.path(), format!("{}/", server.url)) };
         User { cache, config }
     }
 

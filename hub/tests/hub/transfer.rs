@@ -69,7 +69,7 @@ fn leftovers_are_kept_only_if_they_are_right() {
 #[test]
 fn a_server_that_mishandles_ranges_is_read_from_the_start() {
     let mishandlings: [fn(&Request) -> Reply; 3] = [
-        |request| model(&Request { offset: 0, ..request.clone() }),
+        |request| model(&request.without_range()),
         |request| model(&Request { offset: 7, ..request.clone() }),
         |_| Reply::status(416),
     ];
@@ -86,9 +86,10 @@ fn a_server_that_mishandles_ranges_is_read_from_the_start() {
 
 #[test]
 fn starting_over_again_and_again_is_not_progress() {
-    let server = sending_weights(|request| model(&Request { offset: 0, ..request.clone() }).cut_after(300));
+    let server = sending_weights(|request| model(&request.without_range()).cut_after(300));
     User::of(&server).check_refused("cannot fetch");
-    assert_eq!(server.take_offsets(WEIGHTS).len(), 5);
+    // The first request is followed by one for the rest, and then by 17 for the whole.
+    assert_eq!(server.take_offsets(WEIGHTS).len(), 19);
 }
 
 #[test]
@@ -96,6 +97,23 @@ fn a_busy_server_is_asked_again() {
     let mut statuses = [503, 429].into_iter();
     let server = Server::start(move |request| statuses.next().map_or_else(|| model(request), Reply::status));
     User::of(&server).check_fetches();
+}
+
+#[test]
+fn a_small_file_is_checked_against_its_git_object_id() {
+    for (sent, is_sound) in [("hello\n", true), ("hallo\n", false)] {
+        let files = [("config.json", sent.into())];
+        let id = "ce013625030ba8dba906f756967f9e9ca394464a";
+        let user = User::of(&Server::start(move |request| Reply::from_files(&files, request).with("etag", id)));
+        if is_sound {
+            assert_eq!(
+                fs::read_to_string(user.repo("main").fetch_config().unwrap().join("config.json")).unwrap(),
+                sent
+            );
+        } else {
+            user.check_refused("config.json arrived damaged");
+        }
+    }
 }
 
 #[test]
