@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use dsc_driver::load;
+use dsc_driver::{Overwrite, load};
 
 use crate::{Engine, Options, Result, Target, World};
 
@@ -45,8 +45,10 @@ impl Model {
     }
 
     /// Writes a `.dsc` file that holds the weights and the tokenizer too, fetching them if need be.
+    ///
+    /// It replaces only an artifact that has no weights, or a bundle of the same ones. Remove any other file first.
     pub fn save_bundle(&self, path: impl AsRef<Path>) -> Result<Compiled> {
-        load::save_bundle(&self.0, path.as_ref()).map(Compiled)
+        load::save_bundle(&self.0, path.as_ref(), Overwrite::IfNothingIsLost).map(Compiled)
     }
 
     /// For a rank of `world` other than 0: runs its part of the model that `open` gives, until rank 0 has finished.
@@ -67,7 +69,7 @@ impl fmt::Debug for Model {
 pub struct Compiled(dsc_driver::Compiled);
 
 impl Compiled {
-    /// Writes a `.dsc` file, which appears only once it is whole.
+    /// Writes a `.dsc` file, which appears only once it is whole. It replaces only an artifact that has no weights.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.0.save(path)
     }

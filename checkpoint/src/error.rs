@@ -66,6 +66,10 @@ pub enum CheckpointError {
     #[diagnostic(help("the file is damaged; fetch it again"))]
     Overlong { file: PathBuf, extra: u64 },
 
+    #[error("{file} changed while it was being read")]
+    #[diagnostic(help("run the command again once nothing is writing to it"))]
+    Changed { file: PathBuf },
+
     #[error("{file} claims a header of {claimed} bytes, and the limit is {}", size(JSON_LIMIT))]
     #[diagnostic(help("this is not a safetensors file, or it is damaged; fetch it again"))]
     HeaderTooLarge { file: PathBuf, claimed: u64 },

@@ -1,12 +1,11 @@
 //! Finding and mapping the files of a checkpoint folder, and naming what is there instead when they are absent.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
-
 use crate::CheckpointError;
+use crate::mapped::Mapped;
 
 /// The name of a checkpoint that is one file.
 pub const SINGLE_FILE: &str = "model.safetensors";
@@ -39,7 +38,7 @@ impl Layout {
 }
 
 /// Maps a file without reading it, refusing the stand-ins that a failed download or clone leaves.
-pub(crate) fn map(path: &Path) -> Result<Mmap, CheckpointError> {
+pub(crate) fn map(path: &Path) -> Result<Mapped, CheckpointError> {
     let file = || path.to_owned();
     let failed = |cause: io::Error| match (cause.kind(), path.read_link()) {
         (io::ErrorKind::NotFound, Ok(target)) => CheckpointError::BrokenLink { file: file(), target },
@@ -55,10 +54,7 @@ pub(crate) fn map(path: &Path) -> Result<Mmap, CheckpointError> {
     if metadata.len() == 0 {
         return Err(CheckpointError::Empty { file: file() });
     }
-    let opened = File::open(path).map_err(failed)?;
-    // SAFETY: the mapping is read-only, and sound while no process rewrites the file in place. That cannot be
-    // enforced, so `Checkpoint::open` asks it of the user; the hub's cache only ever replaces files by renaming.
-    let bytes = unsafe { Mmap::map(&opened) }.map_err(failed)?;
+    let bytes = Mapped::open(path).map_err(failed)?;
     if bytes.starts_with(b"version https://git-lfs") {
         return Err(CheckpointError::LfsPointer { file: file() });
     }

@@ -16,15 +16,16 @@ mod folder;
 mod foreign;
 mod header;
 mod index;
+mod mapped;
 mod write;
 
 use std::fmt;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 
 pub use dsc_abi::Dtype;
-use memmap2::{Advice, Mmap};
+use memmap2::Advice;
 
 pub use crate::error::CheckpointError;
 use crate::folder::Layout;
@@ -32,6 +33,9 @@ pub use crate::folder::{INDEX_FILE, SINGLE_FILE};
 pub use crate::foreign::{MARKER_FILES, refuse_marker_files};
 use crate::header::Entry;
 pub use crate::index::shard_names;
+pub use crate::mapped::with_file_at;
+use crate::mapped::{Mapped, Stamp};
+use crate::write::CHECKSUM_KEY;
 pub use crate::write::Listing;
 
 /// The tensors of one model, in one file or in shards.
@@ -46,6 +50,7 @@ pub struct Checkpoint {
     unlisted: Vec<String>,
     /// A file whose metadata says that MLX saved it. MLX keeps some models' tensors as they are, and renames others.
     saved_by_mlx: Option<PathBuf>,
+    checksum: Option<String>,
 }
 
 /// One tensor, borrowed from its [`Checkpoint`].
@@ -69,7 +74,7 @@ pub struct TensorId(usize);
 
 struct Shard {
     path: PathBuf,
-    bytes: Mmap,
+    bytes: Mapped,
 }
 
 impl Checkpoint {
@@ -113,20 +118,37 @@ impl Checkpoint {
         self.entries.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
     }
 
-    /// Feeds `sink` a fingerprint of the files: their sizes, modification times and samples of their bytes. It tells
-    /// them from other or changed files without reading them whole. Moving them does not change it.
-    pub fn identify(&self, sink: &mut dyn FnMut(&[u8])) {
-        const SAMPLES: usize = 8;
-        const SAMPLE_BYTES: usize = 1024;
+    /// Feeds `sink` a description of the files as they were when opened, without reading them whole. Other files give
+    /// another description, and so do these once they are written to, copied or moved.
+    pub fn describe_state(&self, sink: &mut dyn FnMut(&[u8])) {
+        const SAMPLE_BYTES: usize = 256;
         for Shard { path, bytes } in &self.shards {
-            let modified = path.metadata().and_then(|file| file.modified()).ok();
-            let modified = modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
-            sink(&modified.as_nanos().to_le_bytes());
-            sink(&bytes.len().to_le_bytes());
-            bytes
-                .chunks(bytes.len().div_ceil(SAMPLES))
-                .for_each(|part| sink(&part[part.len().saturating_sub(SAMPLE_BYTES)..]));
+            // The path stands in for the device's number, which may change with each mount.
+            sink(path.canonicalize().as_ref().unwrap_or(path).as_os_str().as_bytes());
+            sink(format!("\0{:?}", bytes.stamp).as_bytes());
         }
+        // Two images that are mounted at one place in turn may agree in all of that.
+        for entry in self.entries.iter().filter(|(_, shard)| self.shards[*shard].bytes.stamp.is_coarse()) {
+            let data = self.view(entry).data;
+            sink(data[data.len() / 2..].chunks(SAMPLE_BYTES).next().unwrap_or_default());
+        }
+    }
+
+    /// Whether the files are old enough that any write from now on will show in [`Self::describe_state`].
+    pub fn is_settled(&self) -> bool {
+        self.shards.iter().all(|shard| shard.bytes.stamp.is_settled())
+    }
+
+    /// Fails if a file may have been written to since it was opened.
+    pub fn ensure_unchanged(&self) -> Result<(), CheckpointError> {
+        let has_changed = |shard: &&Shard| shard.path.metadata().is_ok_and(|now| Stamp::of(&now) != shard.bytes.stamp);
+        let changed = self.shards.iter().find(has_changed);
+        changed.map_or(Ok(()), |shard| Err(CheckpointError::Changed { file: shard.path.clone() }))
+    }
+
+    /// The checksum that the header states, if it was made by [`Listing::header_with_checksum`].
+    pub fn checksum(&self) -> Option<&str> {
+        self.checksum.as_deref()
     }
 
     /// Whether `dir` has an index or a `model.safetensors`, sound or not.
@@ -212,7 +234,7 @@ impl Checkpoint {
 
     fn empty(dir: &Path, listing: PathBuf) -> Checkpoint {
         let (shards, entries, unlisted) = Default::default();
-        Checkpoint { dir: dir.to_owned(), listing, shards, entries, unlisted, saved_by_mlx: None }
+        Checkpoint { dir: dir.to_owned(), listing, shards, entries, unlisted, saved_by_mlx: None, checksum: None }
     }
 
     /// Maps a file and takes the tensors that the index `listed` for it (sorted), or all of them without an index.
@@ -223,6 +245,7 @@ impl Checkpoint {
         if metadata["format"] == "mlx" {
             self.saved_by_mlx = Some(path.clone());
         }
+        self.checksum = metadata[CHECKSUM_KEY].as_str().map(str::to_owned);
         entries.iter_mut().for_each(|entry| entry.span = start + entry.span.start..start + entry.span.end);
         if let Some(listed) = listed {
             let is_held = |name: &String| entries.binary_search_by(|entry| entry.name.cmp(name)).is_ok();

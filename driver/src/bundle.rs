@@ -1,28 +1,36 @@
 //! Artifacts that carry their weights and their tokenizer, so that they need no checkpoint.
 //!
 //! The weights and tokenizer follow the code as one safetensors file, in which each text file is a tensor of bytes.
+//! From format version 2 on, its header has a checksum of them all.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{env, fs};
 
+use blake3::Hash;
 use dsc_abi::executable::Role;
 use dsc_checkpoint::{Checkpoint, Dtype, Listing};
-use dsc_runtime::{Bundled, Weights};
+use dsc_runtime::{Artifact, Bundled, Weights, partial};
 use tempfile::TempDir;
 
+use crate::digest::{self, Digest};
 use crate::files::CONFIG_FILE;
 use crate::quantize::ensure_room;
-use crate::{Compiled, Error, Result};
+use crate::{Compiled, Error, Notify, Options, Result};
 
 const CACHE_LINE: usize = 64;
 
 /// The tensors at the end of an artifact.
 pub(crate) struct Bundle {
-    pub(crate) path: PathBuf,
+    path: PathBuf,
     pub(crate) tensors: Bundled,
+    notify: Notify,
+    /// The verdict on the checksum, so that a run reads the file at most once even if it has no cache.
+    is_intact: OnceLock<bool>,
 }
 
 /// A folder with a model's text files.
@@ -43,8 +51,23 @@ impl Deref for Folder {
 }
 
 impl Bundle {
+    pub(crate) fn new(path: PathBuf, tensors: Bundled, options: &Options) -> Self {
+        Self { path, tensors, notify: options.notify.clone(), is_intact: OnceLock::new() }
+    }
+
+    /// Maps the tensors, and verifies them unless that has been done since the file last changed.
     pub(crate) fn open(&self) -> Result<Checkpoint> {
-        Ok(Checkpoint::open_part(&self.path, self.tensors.start)?)
+        let file = Checkpoint::open_part(&self.path, self.tensors.start)?;
+        let predates_checksums = self.tensors.version == 1 && file.checksum().is_none();
+        match predates_checksums || *self.is_intact.get_or_init(|| digest::is_intact(&file, &self.notify)) {
+            true => Ok(file),
+            false => Err(Error::DamagedBundle { bundle: self.path.clone() }),
+        }
+    }
+
+    /// Whether `path` leads to this very file.
+    pub(crate) fn is_at(&self, path: &Path) -> bool {
+        self.path.canonicalize().is_ok_and(|own| path.canonicalize().is_ok_and(|other| own == other))
     }
 
     pub(crate) fn unpack_text(&self) -> Result<Folder> {
@@ -63,8 +86,18 @@ enum Contents<'a> {
     Text(&'a [u8]),
 }
 
-/// Writes `compiled` to `path`, with `weights` and the text files in `dir`.
-pub(crate) fn save(path: &Path, compiled: &Compiled, weights: &Weights, dir: &Path) -> Result<()> {
+impl<'a> Contents<'a> {
+    fn bytes(&self, weights: &'a Weights) -> Cow<'a, [u8]> {
+        match *self {
+            Self::Weight(index) => weights.tensor(index),
+            Self::Text(bytes) => bytes.into(),
+        }
+    }
+}
+
+/// Writes `compiled` to `path`, with `weights` and the text files in `dir`. With `must_match`, `path` is a bundle that
+/// may be replaced only by one with the same tensors.
+pub(crate) fn save(path: &Path, compiled: &Compiled, weights: &Weights, dir: &Path, must_match: bool) -> Result<()> {
     let mut texts = Vec::new();
     for name in text_files() {
         match fs::read(dir.join(name)) {
@@ -91,14 +124,43 @@ pub(crate) fn save(path: &Path, compiled: &Compiled, weights: &Weights, dir: &Pa
     for (name, (dtype, shape, _)) in &tensors {
         listing.add(name, dtype, shape);
     }
-    ensure_room(path.parent().filter(|dir| dir.is_dir()).unwrap_or(Path::new(".")), listing.data_bytes())?;
-    Ok(compiled.artifact().save_bundle(path, |file| {
-        file.write_all(&listing.header())?;
-        tensors.iter().try_for_each(|(_, (_, _, contents))| match *contents {
-            Contents::Weight(index) => file.write_all(&weights.tensor(index)),
-            Contents::Text(bytes) => file.write_all(bytes),
-        })
-    })?)
+    let checksum_while = |write: &mut dyn FnMut(&[u8]) -> io::Result<()>| -> io::Result<Hash> {
+        let mut digest = Digest::default();
+        for (name, (dtype, shape, contents)) in &tensors {
+            let bytes = contents.bytes(weights);
+            digest.add(name, dtype, shape, &bytes);
+            write(&bytes)?;
+        }
+        Ok(digest.finish())
+    };
+    if must_match {
+        let held = tensors_in(path).as_ref().and_then(digest::stated);
+        if held.is_none() || held != checksum_while(&mut |_| Ok(())).ok() {
+            return Err(Error::WouldReplaceBundle { path: path.to_owned() });
+        }
+    }
+
+    let folder = path.parent().filter(|dir| dir.is_dir()).unwrap_or(Path::new("."));
+    // What a killed attempt has left may be all that fills the disk.
+    partial::clear_leftovers(folder);
+    ensure_room(folder, listing.data_bytes())?;
+    let mut checksum = None;
+    compiled.artifact().save_bundle(path, |file| {
+        let start = file.stream_position()?;
+        file.write_all(&digest::header(&listing, None))?;
+        checksum = Some(checksum_while(&mut |bytes| file.write_all(bytes))?);
+        file.seek(SeekFrom::Start(start))?;
+        file.write_all(&digest::header(&listing, checksum))
+    })?;
+    if let Some((file, checksum)) = tensors_in(path).zip(checksum) {
+        digest::remember_written(&file, checksum);
+    }
+    Ok(())
+}
+
+/// The tensors of the bundle at `path`, unverified.
+fn tensors_in(path: &Path) -> Option<Checkpoint> {
+    Checkpoint::open_part(path, Artifact::load_lasting(path).ok()?.1?.start).ok()
 }
 
 fn text_files() -> impl Iterator<Item = &'static str> {

@@ -15,11 +15,13 @@ use dsc_abi::executable::Executable;
 use dsc_kernels::Isa;
 use dsc_runtime::{Artifact, cpu_name};
 
+pub(crate) use self::entries::clear_leftovers;
 pub use self::entries::{CacheError, Entry, Kind, entries, folder};
 use crate::compile::compile;
 use crate::{Definition, Notice, Notify, Result, Target};
 
 pub(crate) fn get_or_compile(definition: &Definition, notify: &Notify) -> Result<Executable> {
+    clear_leftovers();
     let recipe = definition.recipe_json();
     let entry = entry_path(&recipe, definition.target());
     if let Some(path) = entry.as_ref().ok().filter(|path| path.exists()) {

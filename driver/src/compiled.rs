@@ -8,7 +8,7 @@ use dsc_abi::{Limits, Pools};
 use dsc_runtime::{Artifact, Bundled, Footprint};
 
 use crate::sizes::Sizes;
-use crate::{Definition, Error, Notice, Options, Result, Target, cache};
+use crate::{Definition, Error, Notice, Options, Overwrite, Result, Target, TuningStore, cache};
 
 /// Machine code and its memory plan, with the definition that they were compiled from. It has no weights.
 #[derive(Clone, Debug)]
@@ -54,9 +54,30 @@ impl Compiled {
         Ok((Self { sizes, ..Self::new(definition, executable) }, bundle))
     }
 
-    /// Writes a `.dsc` file, which appears only once it is whole.
+    /// Like [`Self::load`], but compiles the file's definition again if `options` ask for other code than it holds.
+    pub(crate) fn load_revised(path: &Path, options: &Options) -> Result<(Self, Option<Bundled>)> {
+        let (definition, bundle) = Artifact::load_lasting(path)?;
+        let old = Definition::from_json(&definition, path)?;
+        let new = old.clone().revised(options)?;
+        if bundle.is_some() && options.checkpoint.is_none() && new.weight_format() != old.weight_format() {
+            let [held, asked] = [&old, &new].map(|definition| definition.weight_format().to_string());
+            return Err(Error::BundledFormat { bundle: path.to_owned(), held, asked });
+        }
+        if new.recipe_json() == old.recipe_json() && options.tuning == TuningStore::Usual {
+            return Self::load(path, options);
+        }
+        Ok((new.compile(&options.notify)?, bundle))
+    }
+
+    /// Writes a `.dsc` file, which appears only once it is whole. It replaces only an artifact that has no weights.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        Ok(self.artifact().save(path.as_ref())?)
+        self.save_over(path.as_ref(), Overwrite::IfNothingIsLost)
+    }
+
+    /// Like [`Self::save`], with a choice of what may be replaced.
+    pub fn save_over(&self, path: &Path, overwrite: Overwrite) -> Result<()> {
+        overwrite.allow_artifact(path)?;
+        Ok(self.artifact().save(path)?)
     }
 
     /// The device that the code is for.

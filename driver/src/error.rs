@@ -117,6 +117,42 @@ pub enum Error {
     #[non_exhaustive]
     BadDefinition { artifact: PathBuf, problem: String },
 
+    /// `name` is a file that could only be an artifact, but the name does not show that a file is meant.
+    #[error("the file `{name}` is not opened, as it could hold machine code and its name does not end in .dsc")]
+    #[diagnostic(help("if it is an artifact that you trust, name it as ./{name}"))]
+    #[non_exhaustive]
+    NotNamedAsFile { name: String },
+
+    /// An artifact would replace a file of some other kind.
+    #[error("{} exists and is not an artifact", path.display())]
+    #[diagnostic(help("name another file with -o; to replace this one, remove it or pass --force"))]
+    #[non_exhaustive]
+    WouldReplace { path: PathBuf },
+
+    /// An artifact with no weights would replace a bundle.
+    #[error("{} is a bundle, and may hold the only copy of its weights", path.display())]
+    #[diagnostic(help("add --bundle to keep them, or name another file with -o; --force replaces it"))]
+    #[non_exhaustive]
+    WouldLoseWeights { path: PathBuf },
+
+    /// A bundle would replace one that has other weights.
+    #[error("{} is a bundle of other weights, and may hold the only copy of them", path.display())]
+    #[diagnostic(help("name another file with -o; to replace this one, remove it or pass --force"))]
+    #[non_exhaustive]
+    WouldReplaceBundle { path: PathBuf },
+
+    /// The tensors of a bundle are not those that were written.
+    #[error("{} is damaged: its weights do not match their checksum", bundle.display())]
+    #[diagnostic(help("copy the file again, or compile it again from its checkpoint"))]
+    #[non_exhaustive]
+    DamagedBundle { bundle: PathBuf },
+
+    /// A bundle is to be compiled for another format of weights than it holds.
+    #[error("{} holds {held} weights, so it cannot be compiled with --weights {asked}", bundle.display())]
+    #[diagnostic(help("leave that flag out, or pass --checkpoint with the folder that it was compiled from"))]
+    #[non_exhaustive]
+    BundledFormat { bundle: PathBuf, held: String, asked: String },
+
     /// The original weights are needed for a comparison, and a bundle has only quantised ones.
     #[error("{artifact} has only its own weights, so nothing can be compared with them")]
     #[diagnostic(help("pass --checkpoint with the folder that it was compiled from"))]

@@ -81,6 +81,11 @@ pub enum Notice {
     /// Weights are about to be quantised, to a file of this size.
     #[non_exhaustive]
     Quantizing { bytes: u64, path: PathBuf },
+    /// So many bytes of this checkpoint or file are about to be read, to identify or verify them.
+    #[non_exhaustive]
+    Hashing { bytes: u64, path: PathBuf },
+    /// This name is taken for a built-in model or a hub id, although a file has it too.
+    FilePassedOver(String),
     /// The cached file of quantised weights has this problem.
     DamagedWeights(String),
     /// A store of tuning results is not used, and may have been renamed.
@@ -98,7 +103,7 @@ impl Notice {
     pub fn print(self) {
         let kind = match self {
             Self::DefaultModel(_) | Self::Download { .. } | Self::Quantizing { .. } | Self::Rebuilding { .. } => "note",
-            Self::UnlikeBuiltin { .. } | Self::Overridden { .. } => "note",
+            Self::UnlikeBuiltin { .. } | Self::Overridden { .. } | Self::Hashing { .. } => "note",
             _ => "warning",
         };
         let _ = writeln!(io::stderr(), "{kind}: {self}");
@@ -177,6 +182,12 @@ impl fmt::Display for Notice {
             }
             Self::Quantizing { bytes, ref path } => {
                 write!(f, "quantising once, to {} in {}", DecimalBytes(bytes), path.display())
+            }
+            Self::Hashing { bytes, ref path } => {
+                write!(f, "reading {} of {} once, for their checksum", DecimalBytes(bytes), path.display())
+            }
+            Self::FilePassedOver(ref name) => {
+                write!(f, "ignoring the file `{name}`; if it is an artifact that you trust, name it as ./{name}")
             }
             Self::DamagedWeights(ref problem) => write!(f, "quantising again, as the cache is damaged: {problem}"),
             Self::UnusableTuning { ref path, ref problem, ref moved_to } => {

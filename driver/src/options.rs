@@ -124,7 +124,13 @@ impl Options {
 
 /// The parallel configuration that `settings` ask for.
 pub fn parallel_config(settings: &Settings) -> Result<ParallelConfig> {
-    let [tp, dp, ep] = [settings.tp, settings.dp, settings.ep].map(|count| count.map_or(1, Count::get));
+    parallel_config_over(settings, ParallelConfig { tp: 1, dp: 1, ep: 1 })
+}
+
+/// Like [`parallel_config`], but what `settings` do not state is as in `base`.
+pub(crate) fn parallel_config_over(settings: &Settings, base: ParallelConfig) -> Result<ParallelConfig> {
+    let counts = [(settings.tp, base.tp), (settings.dp, base.dp), (settings.ep, base.ep)];
+    let [tp, dp, ep] = counts.map(|(stated, base)| stated.map_or(base, Count::get));
     match (ParallelConfig { tp, dp, ep }) {
         layout if layout.ranks() > MAX_RANKS => Err(Error::TooManyRanks { tp, dp, ep }),
         layout if ep != 1 && ep != layout.ranks() => Err(Error::ExpertRanks { tp, dp, ep }),

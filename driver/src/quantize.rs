@@ -1,10 +1,10 @@
 //! Quantised weights: made once for a checkpoint, an encoding and a packing, kept in the cache as a safetensors file,
 //! and mapped.
 //!
-//! A lock keeps several processes from doing the same work. The file is written under one fixed temporary name, so
-//! what a killed process leaves is overwritten by the next.
+//! A file is named by a hash of the tensors that it was made from, and has a checksum of its own. A lock keeps several
+//! processes from doing the same work, and shows whether a partial file is still being written.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -19,7 +19,7 @@ use dsc_codegen::weight_table;
 use dsc_runtime::Weights;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::{Definition, Error, Notice, Options, Result, cache};
+use crate::{Definition, Error, Notice, Options, Result, cache, digest};
 
 /// The quantisers' version, which goes up whenever the same weights would be quantised to other bytes.
 const VERSION: u32 = 1;
@@ -41,8 +41,9 @@ pub(crate) fn get_or_make(
     let [native, table] = [definition.native_program(), definition.whole_program()].map(|it| weight_table(&it));
     Weights::check(&native, checkpoint)?;
     let (listing, matrices) = lay_out(checkpoint, &native, &table, &options.packings(definition.target(), &table));
-    let path = entry_path(checkpoint, &listing)?;
-    if let Ok(known) = Checkpoint::open_part(&path, 0) {
+    let path = entry_path(checkpoint, &listing, &matrices, options)?;
+    cache::clear_leftovers();
+    if let Ok(known) = open_verified(&path, options) {
         return Ok(Some(known));
     }
 
@@ -51,9 +52,9 @@ pub(crate) fn get_or_make(
     fs::create_dir_all(dir).map_err(failed)?;
     let lock = File::create(path.with_extension("lock")).map_err(failed)?;
     lock.lock().map_err(failed)?;
-    match Checkpoint::open_part(&path, 0) {
+    match open_verified(&path, options) {
         Ok(made_meanwhile) => return Ok(Some(made_meanwhile)),
-        Err(problem) if path.exists() => options.notify.send(Notice::DamagedWeights(problem.to_string())),
+        Err(problem) if path.exists() => options.notify.send(Notice::DamagedWeights(problem)),
         Err(_) => {}
     }
     check_kept(checkpoint, &table)?;
@@ -62,8 +63,24 @@ pub(crate) fn get_or_make(
     ensure_room(dir, listing.data_bytes())?;
     options.notify.send(Notice::Quantizing { bytes: listing.data_bytes(), path: path.clone() });
     write(&file, dir, &listing, &matrices, options)?;
+    // Weights from a checkpoint that has changed meanwhile would be kept under the name of the old one.
+    checkpoint.ensure_unchanged()?;
+    let written = Checkpoint::open_part(&partial.0, 0)?;
+    let checksum = digest::compute(&written, written.tensors(), &options.notify);
+    drop(written);
+    file.write_all_at(&digest::header(&listing, Some(checksum)), 0).map_err(failed)?;
     file.sync_data().and_then(|()| fs::rename(&partial.0, &path)).map_err(failed)?;
-    Ok(Some(Checkpoint::open_part(&path, 0)?))
+    let made = Checkpoint::open_part(&path, 0)?;
+    digest::remember_written(&made, checksum);
+    Ok(Some(made))
+}
+
+fn open_verified(path: &Path, options: &Options) -> Result<Checkpoint, String> {
+    let file = Checkpoint::open_part(path, 0).map_err(|problem| problem.to_string())?;
+    match digest::is_intact(&file, &options.notify) {
+        true => Ok(file),
+        false => Err(format!("{} does not match its checksum", path.display())),
+    }
 }
 
 /// Names a number that is not finite among the plain weights that stay as they are.
@@ -95,19 +112,20 @@ impl Drop for Partial {
 /// A weight as the checkpoint has it.
 struct Original<'a> {
     weight: &'a Weight,
+    scales: Option<&'a Weight>,
     file: &'a Path,
     numbers: TensorView<'a>,
 }
 
 impl<'a> Original<'a> {
     /// The checkpoint must have been checked against these entries of a weight table.
-    fn of(checkpoint: &'a Checkpoint, weight: &'a Weight, scales: Option<&Weight>) -> Self {
+    fn of(checkpoint: &'a Checkpoint, weight: &'a Weight, scales: Option<&'a Weight>) -> Self {
         let tensor = |weight: &Weight| checkpoint.get(&weight.name).expect("the checkpoint was checked");
         let plane =
             |weight: &Weight| weight.span().map_or(tensor(weight).data, |span| &tensor(weight).data[span]).into();
         let numbers =
             TensorView::new(weight.format, &weight.shape, plane(weight), scales.map(plane).unwrap_or_default());
-        Self { weight, file: tensor(weight).file, numbers }
+        Self { weight, scales, file: tensor(weight).file, numbers }
     }
 
     fn finite_row(&self, row: usize) -> Result<Vec<f64>> {
@@ -184,17 +202,22 @@ fn with_scales(table: &[Weight]) -> impl Iterator<Item = (&Weight, Option<&Weigh
     table.chunk_by(|_, next| matches!(next.role, Role::Scales(_))).map(|planes| (&planes[0], planes.get(1)))
 }
 
-fn entry_path(checkpoint: &Checkpoint, listing: &Listing) -> Result<PathBuf> {
+fn entry_path(checkpoint: &Checkpoint, listing: &Listing, matrices: &[Matrix], options: &Options) -> Result<PathBuf> {
+    let sources = || matrices.iter().flat_map(|it| std::iter::once(it.original.weight).chain(it.original.scales));
+    let names = Vec::from_iter(sources().map(|weight| weight.name.as_str()).collect::<BTreeSet<_>>());
     let mut key = blake3::Hasher::new();
     key.update(&VERSION.to_le_bytes()).update(&listing.header());
-    checkpoint.identify(&mut |bytes| _ = key.update(bytes));
+    key.update(digest::identity(checkpoint, &names, &options.notify).as_bytes());
+    // The configuration says how the same bytes are to be read, as with the size of a block of scales.
+    sources().for_each(|weight| _ = key.update(format!("{} {}\n", weight.label(), weight.format).as_bytes()));
     let root = cache::root()
         .map_err(|problem| Error::CannotQuantize { dir: "the cache".into(), cause: io::Error::other(problem) })?;
     Ok(root.join("weights").join(format!("{}.safetensors", &key.finalize().to_hex()[..32])))
 }
 
 fn write(file: &File, dir: &Path, listing: &Listing, matrices: &[Matrix], options: &Options) -> Result<()> {
-    let (header, failed) = (listing.header(), |cause| Error::CannotQuantize { dir: dir.to_owned(), cause });
+    let (header, failed) =
+        (digest::header(listing, None), |cause| Error::CannotQuantize { dir: dir.to_owned(), cause });
     file.write_all_at(&header, 0).map_err(failed)?;
     let bar = if options.show_progress { ProgressBar::new(listing.data_bytes()) } else { ProgressBar::hidden() };
     let bar =

@@ -39,9 +39,14 @@ impl Sizes {
             // The usual context for each of many sequences might not fit, and would go unused.
             Workload::Fixed { sequences, tokens } => (sequences.div_ceil(groups), tokens.max(1)),
         };
-        let defaults =
-            Self { max_context, max_batch, prefill_chunk: DEFAULT_PREFILL_CHUNK, all_logits: options.all_logits };
-        let sizes = defaults.overridden_by(options, groups)?;
+        Self { max_context, max_batch, prefill_chunk: DEFAULT_PREFILL_CHUNK, all_logits: false }
+            .revised(options, groups, trained)
+    }
+
+    /// The sizes to compile for, if these are to hold wherever `options` state none.
+    pub(crate) fn revised(self, options: &Options, groups: usize, trained: usize) -> Result<Self> {
+        let sizes =
+            Self { all_logits: self.all_logits || options.all_logits, ..self }.overridden_by(options, groups)?;
         if let Some(stated) = options.settings.max_context.filter(|stated| stated.get() > trained) {
             options.notify.send(Notice::LongContext { max_context: stated.get(), trained });
         }

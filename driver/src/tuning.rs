@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use dsc_passes::Tuning;
-use dsc_runtime::{cpu_name, cuda};
+use dsc_runtime::{cpu_name, cuda, partial};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Notice, Notify, Options, Result, Target, cache, is_simulator};
@@ -105,10 +105,10 @@ pub fn update(store: &TuningStore, device: &str, notify: &Notify, change: impl F
         };
         change(contents.devices.entry(device.to_owned()).or_default());
         let contents = Contents { format: FORMAT.to_owned(), version: VERSION, ..contents };
-        let partial = path.with_added_extension("partial");
-        let written =
-            fs::write(&partial, serde_json::to_vec_pretty(&contents)?).and_then(|()| fs::rename(&partial, &path));
-        written.inspect_err(|_| _ = fs::remove_file(&partial)).map(|()| true)
+        let mut file = partial::beside(&path)?;
+        file.as_file_mut().write_all(&serde_json::to_vec_pretty(&contents)?)?;
+        file.persist(&path)?;
+        Ok(true)
     };
     attempt().map_err(|cause| Error::Write { path: path.clone(), cause })
 }

@@ -26,7 +26,7 @@ mod tables;
 mod threads;
 mod weights;
 
-pub use crate::artifact::{Artifact, Bundled};
+pub use crate::artifact::{Artifact, Bundled, partial};
 pub use crate::buffers::Memory;
 pub use crate::comm::Launch;
 pub use crate::error::{Error, Result};

@@ -6,7 +6,7 @@ use dsc::Options;
 use dsc_abi::executable::Code;
 use dsc_driver::compile::{Stage, emit};
 use dsc_driver::load::{quantize_ahead, save_bundle};
-use dsc_driver::{Compiled, Model};
+use dsc_driver::{Compiled, Model, Overwrite};
 use serde_json::json;
 
 use super::Outcome;
@@ -24,6 +24,9 @@ pub(super) struct Args {
     /// Put the weights and the tokenizer in the file too, so that it needs no checkpoint
     #[arg(long, conflicts_with_all = ["emit", "random_weights"])]
     bundle: bool,
+    /// Replace the output even if it is a bundle of other weights, or not an artifact
+    #[arg(long, conflicts_with = "emit")]
+    force: bool,
     /// Plan memory for the logits of a whole chunk, which makes `run --logits-out` fast
     #[arg(long)]
     all_logits: bool,
@@ -35,7 +38,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn main(args: Args) -> Outcome {
-    let model = args.model.open(Options { all_logits: args.all_logits, ..Options::default() })?;
+    let model = args.model.open_to_compile(Options { all_logits: args.all_logits, ..Options::default() })?;
     if let Some(stage) = args.emit {
         let definition = model.define()?;
         let text = emit(&definition.program(), definition.compile_options(), stage)?;
@@ -43,8 +46,8 @@ pub(super) fn main(args: Args) -> Outcome {
     }
 
     let path = args.output.unwrap_or_else(|| default_output(&model));
-    super::replace::only_an_artifact(&path, args.bundle)?;
-    let compiled = if args.bundle { save_bundle(&model, &path)? } else { save(&model, &path)? };
+    let overwrite = if args.force { Overwrite::Always } else { Overwrite::IfNothingIsLost };
+    let compiled = if args.bundle { save_bundle(&model, &path, overwrite)? } else { save(&model, &path, overwrite)? };
 
     let executable = compiled.executable();
     if args.json {
@@ -63,10 +66,12 @@ pub(super) fn main(args: Args) -> Outcome {
     print(format_args!("wrote {}: {kernels} for {}\n", path.display(), target(&compiled)))
 }
 
-fn save(model: &Model, path: &Path) -> dsc::Result<Compiled> {
+fn save(model: &Model, path: &Path, overwrite: Overwrite) -> dsc::Result<Compiled> {
+    // A refusal comes before the long part.
+    overwrite.allow_artifact(path)?;
     let compiled = model.define()?.compile(&model.options().notify)?;
     quantize_ahead(model, compiled.definition())?;
-    compiled.save(path).map(|()| compiled)
+    compiled.save_over(path, overwrite).map(|()| compiled)
 }
 
 /// Describes the machines that `compiled` runs on.

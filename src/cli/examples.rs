@@ -18,6 +18,7 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
             ("dsc compile model.toml -o model.dsc", "needs no weights"),
             ("dsc compile deepseek-v2-lite --target cuda:sm_80,sm_90", "needs NVRTC, but no GPU"),
             ("dsc compile smollm2-135m --weights q4 --bundle", "one file that needs no checkpoint"),
+            ("dsc compile old.dsc --max-context 32768 --bundle", "the same bundle, for a longer context"),
             ("dsc compile deepseek-v2-lite --emit fused", "read what fusion has made"),
         ],
     ),

@@ -92,6 +92,14 @@ impl ModelFlags {
         Ok(self.try_open(options)??)
     }
 
+    /// Like [`Self::open`], but the flags may ask for other code than a `.dsc` file holds.
+    pub(super) fn open_to_compile(self, options: Options) -> Outcome<Model> {
+        match &self.model {
+            Some(name) => Ok(Model::open_to_compile(name, self.options(options)?)?),
+            None => self.open(options),
+        }
+    }
+
     /// Like [`Self::open`], but keeps the model's own failure apart from a misuse of flags.
     pub(super) fn try_open(self, options: Options) -> Outcome<dsc::Result<Model>> {
         Ok(open(self.model.as_deref(), self.options(options)?))

@@ -60,12 +60,18 @@ extern "C" fn note(signal: c_int) {
     }
 }
 
-extern "C" fn remove_and_die(signal: c_int) {
-    // SAFETY: these three functions are async-signal-safe, `get` never blocks, and each path ends in a NUL.
+/// Removes the files that were given to [`remove_on_interrupt`]. A signal handler may call it.
+pub(super) fn remove_unfinished() {
+    for path in DOOMED.iter().filter_map(OnceLock::get) {
+        // SAFETY: `unlink` is async-signal-safe, `get` never blocks, and each path ends in a NUL.
+        unsafe { libc::unlink(path.as_ptr()) };
+    }
+}
+
+pub(super) extern "C" fn remove_and_die(signal: c_int) {
+    remove_unfinished();
+    // SAFETY: both functions are async-signal-safe.
     unsafe {
-        for path in DOOMED.iter().filter_map(OnceLock::get) {
-            libc::unlink(path.as_ptr());
-        }
         // Dying of the signal, and not by `exit`, tells the shell to stop the script that ran this.
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use dsc_runtime::Artifact;
+use dsc_runtime::partial;
 use serde::de::IgnoredAny;
 use tempfile::NamedTempFile;
 
@@ -17,19 +17,6 @@ pub(super) enum Refusal {
     #[error("{} exists and is not {kind}", path.display())]
     #[diagnostic(help("name another file, or remove this one first"))]
     WouldReplace { path: PathBuf, kind: &'static str },
-
-    #[error("{} is a bundle, and may hold the only copy of its weights", path.display())]
-    #[diagnostic(help("add --bundle to keep them, or name another file with -o"))]
-    WouldLoseWeights { path: PathBuf },
-}
-
-/// Refuses to write an artifact over a file that is not one, or one with no weights over a bundle.
-pub(super) fn only_an_artifact(path: &Path, has_weights: bool) -> Result<(), Refusal> {
-    if !has_weights && Artifact::load_lasting(path).is_ok_and(|(_, weights)| weights.is_some()) {
-        return Err(Refusal::WouldLoseWeights { path: path.to_owned() });
-    }
-    let is_artifact = || path.extension().is_some_and(|end| end == "dsc") || Artifact::load_definition(path).is_ok();
-    only(path, "an artifact", is_artifact)
 }
 
 /// Refuses to write over anything but a safetensors file all of whose tensors have names of this `kind`.
@@ -65,14 +52,7 @@ fn only(path: &Path, kind: &'static str, is_of_kind: impl FnOnce() -> bool) -> R
 
 /// A file to rename to `path` once it is whole. Ctrl-C removes it.
 pub(super) fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
-    // The rename would replace a device, and not write to it.
-    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    let file = tempfile::Builder::new()
-        .suffix(".partial")
-        // Unlike the crate's own way, this leaves permissions to the umask, and the temporary name out of errors.
-        .make_in(path.parent().unwrap_or(Path::new(".")), |partial| File::create_new(partial))?;
+    let file = partial::beside(path)?;
     interrupt::remove_on_interrupt(file.path());
     Ok(file)
 }

@@ -30,7 +30,8 @@ impl TensorFile {
     }
 
     pub(super) fn layers(path: &Path, rows: usize, shapes: Vec<Vec<usize>>) -> Outcome<Self> {
-        replace::only_tensors(path, "a file of layers", |name| name.starts_with(LAYER))?;
+        let is_layer = |name: &str| name.strip_prefix(LAYER).is_some_and(|number| number.parse::<usize>().is_ok());
+        replace::only_tensors(path, "a file of layers", is_layer)?;
         let tensors = shapes.into_iter().enumerate().map(|(layer, shape)| (format!("{LAYER}{layer}"), shape));
         Ok(Self::create(path, rows, tensors).map_err(failure(path))?)
     }

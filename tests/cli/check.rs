@@ -1,4 +1,4 @@
-//! `check --depth` and `check --accumulated`.
+//! `check` on odd shapes, `check --depth` and `check --accumulated`.
 
 use serde_json::Value;
 
@@ -80,4 +80,15 @@ fn a_bad_range_is_refused_before_anything_is_compiled() {
         assert_eq!(sandbox.dsc(&format!("check llama {flags}")).said(&[words]).status, Some(2), "{flags}");
     }
     assert_eq!(sandbox.list(""), ["llama"]);
+}
+
+#[test]
+fn experts_that_are_one_number_wide_raise_no_alarm() {
+    let sandbox = Sandbox::with(&[]);
+    let sizes = "vocab_size=1001 hidden_size=32 num_hidden_layers=3 num_attention_heads=1 intermediate_size=96 \
+                 kv_lora_rank=7 qk_nope_head_dim=16 qk_rope_head_dim=16 v_head_dim=5 n_routed_experts=2 \
+                 num_experts_per_tok=2 moe_intermediate_size=1 n_shared_experts=1 first_k_dense_replace=1 n_group=1 \
+                 topk_group=1";
+    sandbox.write("model.toml", format!("[architecture]\nmodel_type='deepseek_v2'\n{}\n", sizes.replace(' ', "\n")));
+    assert_eq!(sandbox.dsc("check model.toml --random-weights --exact --json").json()["passed"], true);
 }

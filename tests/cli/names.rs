@@ -112,3 +112,21 @@ fn token_ids_need_no_tokenizer() {
     assert_eq!(sandbox.tokens("llama"), expected);
     sandbox.dsc("run llama --prompt Hi").failed(&["llama", "tokenizer.json", "--prompt-ids"]);
 }
+
+#[test]
+fn machine_code_runs_only_from_a_file_that_is_named_as_one() {
+    let sandbox = Sandbox::with(&["llama"]);
+    sandbox.dsc("compile llama --max-context 16 --prefill-chunk 1").succeeded();
+    for name in ["smollm2-135m", "smollm2", "owner/name", "a/b/c"] {
+        sandbox.write(name, sandbox.read("llama.dsc"));
+    }
+    for model in ["", "smollm2-135m"] {
+        let plan = sandbox.dsc(&format!("plan {model} --json")).said(&["warning: ", "./smollm2-135m"]).json();
+        assert_eq!(plan["weight_bytes"], 269_030_016);
+    }
+    sandbox.dsc("plan owner/name").failed(&["./owner/name", "HF_HUB_OFFLINE"]);
+    sandbox.dsc("plan smollm2").failed(&["machine code", "./smollm2"]);
+    for model in ["./smollm2-135m", "~/smollm2", "./owner/name", "a/b/c"] {
+        assert_eq!(sandbox.dsc(&format!("plan {model} --json")).json()["max_context"], 16, "{model}");
+    }
+}

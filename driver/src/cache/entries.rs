@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use dsc_checkpoint::Checkpoint;
-use dsc_runtime::Artifact;
+use dsc_runtime::{Artifact, partial};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -57,7 +57,7 @@ pub enum CacheError {
     #[diagnostic(help("check that you may write to its folder"))]
     Unremovable(PathBuf, io::Error),
 
-    /// Another process is quantising to this entry.
+    /// Another process is writing this entry.
     #[error("{} is being written by another process", .0.display())]
     #[diagnostic(help("clear the cache again once that has finished"))]
     Busy(PathBuf),
@@ -93,6 +93,23 @@ pub fn entries(folder: &Path) -> Result<Vec<Entry>, CacheError> {
     Ok(entries)
 }
 
+/// Removes the partial files that killed processes have left in the cache. One that stays only takes up room.
+pub(crate) fn clear_leftovers() {
+    let Ok(folder) = folder() else { return };
+    partial::clear_leftovers(&folder);
+    partial::clear_leftovers(&folder.join("artifacts"));
+    for path in fs::read_dir(folder.join("weights")).into_iter().flatten().flatten().map(|file| file.path()) {
+        let end = path.file_name().and_then(|name| after_key(name.to_str()?));
+        if end == Some(".partial")
+            && regular_size(&lock_of(&path)) == Some(0)
+            && let Ok(lock) = File::options().write(true).open(lock_of(&path))
+            && lock.try_lock().is_ok()
+        {
+            let _ = fs::remove_file(&path);
+        }
+    }
+}
+
 impl Entry {
     /// What the file holds.
     pub fn kind(&self) -> Kind {
@@ -117,7 +134,10 @@ impl Entry {
     /// Removes the file. A process that is using it is not disturbed.
     pub fn remove(&self) -> Result<(), CacheError> {
         // The empty lock file stays. Two processes could otherwise lock different files, and then write the same one.
-        let lock = (self.kind == Kind::Weights).then(|| File::open(lock_of(&self.path)).ok()).flatten();
+        let lock = match self.kind {
+            Kind::Weights => File::open(lock_of(&self.path)).ok(),
+            Kind::Artifacts | Kind::Tuning => File::open(&self.path).ok().filter(|_| self.description == UNFINISHED),
+        };
         if matches!(lock.as_ref().map(File::try_lock), Some(Err(TryLockError::WouldBlock))) {
             return Err(CacheError::Busy(self.path.clone()));
         }
@@ -129,7 +149,7 @@ impl Entry {
 }
 
 fn artifact(name: &str, path: &Path) -> Option<String> {
-    if name.starts_with(".dsc-") && name.ends_with(".partial") {
+    if partial::is_partial(name) {
         return Some(UNFINISHED.to_owned());
     }
     after_key(name).filter(|&end| end == ".dsc")?;
@@ -163,6 +183,9 @@ fn weights(name: &str, path: &Path) -> Option<String> {
 }
 
 fn tuning(name: &str, path: &Path) -> Option<String> {
+    if partial::is_partial(name) {
+        return Some(UNFINISHED.to_owned());
+    }
     let description = match name.strip_prefix("tuning.json")? {
         "" => "measured schedules",
         ".partial" => UNFINISHED,

@@ -6,6 +6,7 @@
 mod conflicts;
 mod describe;
 mod json;
+mod revise;
 
 use std::collections::BTreeMap;
 

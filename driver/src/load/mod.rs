@@ -18,7 +18,7 @@ pub use self::text::Text;
 use self::text::{fetch_text_files, text_dir};
 use self::weights::{packings, with_mapped};
 pub use self::weights::{quantize_ahead, with_weights};
-use crate::{Compiled, Error, Model, Result, bundle};
+use crate::{Compiled, Error, Model, Overwrite, Result, bundle};
 
 /// A model in memory together with its tokenizer: all that generating text takes.
 pub struct Loaded {
@@ -107,9 +107,13 @@ pub fn session(model: &Model, compiled: &Compiled, executable: Arc<Executable>, 
 }
 
 /// Writes a `.dsc` file that holds the weights and the tokenizer too, fetching them if need be.
-pub fn save_bundle(model: &Model, path: &Path) -> Result<Compiled> {
+pub fn save_bundle(model: &Model, path: &Path, overwrite: Overwrite) -> Result<Compiled> {
+    // Another program's file is refused before the long part.
+    overwrite.protects_bundle(path)?;
     let dir = fetch_text_files(model)?;
     let (compiled, weights) = with_mapped(model, |_| Ok(None))?;
-    bundle::save(path, &compiled, &weights.repacked(packings(model, &compiled)), &dir)?;
+    // A bundle that is made from itself keeps its weights, though perhaps in another packing.
+    let must_match = overwrite.protects_bundle(path)? && !model.bundle.as_ref().is_some_and(|own| own.is_at(path));
+    bundle::save(path, &compiled, &weights.repacked(packings(model, &compiled)), &dir, must_match)?;
     Ok(compiled)
 }

@@ -9,7 +9,7 @@ use dsc_models::builtin::{self, Builtin};
 use dsc_models::{Manifest, Source};
 
 use crate::files::CONFIG_FILE;
-use crate::{Error, Result};
+use crate::{Error, Notice, Notify, Result};
 
 pub(super) const MANIFEST_FILE: &str = "model.toml";
 
@@ -37,18 +37,43 @@ impl From<Manifest> for Found {
 }
 
 /// Resolves a model's name. A path that exists comes first, then a built-in definition, then the hub.
-pub(super) fn locate(name: &Path) -> Result<Found> {
-    if name.exists() {
-        return on_disk(name);
+///
+/// An artifact is the exception. It holds machine code, so it is opened only by a name that can mean nothing else.
+pub(super) fn locate(name: &Path, notify: &Notify) -> Result<Found> {
+    let path = match name.to_str().map(|text| Source::resolve(text, None)) {
+        Some(Ok(Source::Folder(path))) if !name.exists() && builtin::find(&name.to_string_lossy()).is_none() => path,
+        _ => name.to_owned(),
+    };
+    if !path.exists() {
+        return elsewhere(name);
     }
+    match on_disk(&path)? {
+        Found::Artifact(_) if !names_a_file(&path) => {
+            let shown = path.display().to_string();
+            let found = elsewhere(name).map_err(|_| Error::NotNamedAsFile { name: shown.clone() })?;
+            notify.send(Notice::FilePassedOver(shown));
+            Ok(found)
+        }
+        found => Ok(found),
+    }
+}
+
+/// Whether `path` can be neither the name of a built-in model, even a mistyped one, nor anything on the hub.
+fn names_a_file(path: &Path) -> bool {
+    let text = path.to_string_lossy();
+    let is_path = text.contains('/') && matches!(Source::resolve(&text, None), Ok(Source::Folder(_)));
+    extension(path) == "dsc" || is_path || path.starts_with(".") || path.starts_with("..")
+}
+
+/// Resolves a name to a built-in definition or to the hub.
+fn elsewhere(name: &Path) -> Result<Found> {
     let Some(text) = name.to_str() else { return Err(not_found(name)) };
     if let Some(builtin) = builtin::find(text) {
         return Ok(Manifest::from(builtin.source()).into());
     }
-    let names_a_file = FILE_EXTENSIONS.contains(&extension(name).as_str()) && text.matches('/').count() == 1;
+    let is_missing_file = FILE_EXTENSIONS.contains(&extension(name).as_str()) && text.matches('/').count() == 1;
     match Source::resolve(text, None) {
-        Ok(Source::Folder(path)) if path.exists() => on_disk(&path),
-        Ok(source @ Source::Hub { .. }) if !names_a_file => Ok(Manifest::from(source).into()),
+        Ok(source @ Source::Hub { .. }) if !is_missing_file => Ok(Manifest::from(source).into()),
         Ok(_) => Err(not_found(name)),
         Err(error) => Err(Error::NoSuchModel { name: text.to_owned(), advice: error.to_string() }),
     }

@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use dsc_abi::ParallelConfig;
 use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
 use dsc_models::{Config, Manifest, builtin};
+use dsc_runtime::Bundled;
 
 use self::configure::Description;
 pub use self::locate::find_builtin;
@@ -47,11 +48,23 @@ impl Model {
     /// id or address. Uses no network, and compiles only a `.dsc` file of another format version.
     ///
     /// A `.dsc` file holds machine code: load one only if you would run it as a program.
-    pub fn open(name: impl AsRef<Path>, mut options: Options) -> Result<Self> {
-        let name = name.as_ref();
+    pub fn open(name: impl AsRef<Path>, options: Options) -> Result<Self> {
+        Self::open_with(name.as_ref(), options, Compiled::load)
+    }
+
+    /// Like [`Self::open`], but a `.dsc` file is compiled again if `options` ask for other code than it holds.
+    pub fn open_to_compile(name: &Path, options: Options) -> Result<Self> {
+        Self::open_with(name, options, Compiled::load_revised)
+    }
+
+    fn open_with(
+        name: &Path,
+        mut options: Options,
+        load: impl FnOnce(&Path, &Options) -> Result<(Compiled, Option<Bundled>)>,
+    ) -> Result<Self> {
         let supplied = options.checkpoint.as_deref().map(Files::in_folder).transpose()?;
         let mut bundle = None;
-        let (origin, own) = match locate::locate(name)? {
+        let (origin, own) = match locate::locate(name, &options.notify)? {
             Found::Manifest { manifest, config } => {
                 let Manifest { source, overrides, settings } = *manifest;
                 options.settings = settings.overridden_by(options.settings);
@@ -64,8 +77,8 @@ impl Model {
             }
             Found::Artifact(path) => {
                 options.validate()?;
-                let (compiled, tensors) = Compiled::load(&path, &options)?;
-                bundle = tensors.filter(|_| supplied.is_none()).map(|tensors| Bundle { path, tensors });
+                let (compiled, tensors) = load(&path, &options)?;
+                bundle = tensors.filter(|_| supplied.is_none()).map(|tensors| Bundle::new(path, tensors, &options));
                 let source = compiled.definition.provenance.source.clone().filter(|_| bundle.is_none());
                 let own = source.map(Files::new).transpose()?;
                 (Origin::Artifact(Box::new(compiled)), own)

@@ -14,6 +14,7 @@
 
 #[cfg(test)]
 mod inconsistencies;
+pub mod partial;
 #[cfg(test)]
 mod tests;
 
@@ -83,6 +84,22 @@ impl Artifact {
         reader.definition()
     }
 
+    /// Whether anything follows the two sections of a file of any version. It verifies no checksum, so it knows a
+    /// damaged bundle too.
+    pub fn is_bundle(path: &Path) -> Result<bool> {
+        let mut reader = Reader::open(path)?;
+        let mut has_tail = || -> Result<bool> {
+            reader.version()?;
+            reader.unverified_section()?;
+            reader.unverified_section()?;
+            Ok(!reader.at_most(1)?.is_empty())
+        };
+        match has_tail() {
+            Err(Error::Truncated { .. }) => Ok(false),
+            other => other,
+        }
+    }
+
     /// Writes the file under a temporary name and renames it, so that `path` never holds part of an artifact.
     pub fn save(&self, path: &Path) -> Result<()> {
         replace(path, |file| file.write_all(&self.to_bytes()))
@@ -118,15 +135,7 @@ fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Resu
 }
 
 fn try_replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
-    // A rename would take the place of a device or a pipe.
-    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    let mut file = tempfile::Builder::new()
-        .prefix(".dsc-")
-        .suffix(".partial")
-        // Unlike the crate's own way, this leaves permissions to the umask, and the temporary name out of errors.
-        .make_in(path.parent().unwrap_or(path), |partial| File::create_new(partial))?;
+    let mut file = partial::beside(path)?;
     write(file.as_file_mut())?;
     file.as_file().sync_data()?;
     file.persist(path)?;
@@ -193,16 +202,18 @@ impl<R: Read> Reader<'_, R> {
     }
 
     fn section(&mut self, name: &str) -> Result<Vec<u8>> {
-        let length = u64::from_le_bytes(self.array()?);
-        let checksum: [u8; blake3::OUT_LEN] = self.array()?;
-        let contents = self.at_most(length)?;
-        if (contents.len() as u64) < length {
-            return Err(self.truncated());
-        }
+        let (checksum, contents) = self.unverified_section()?;
         if blake3::hash(&contents) != checksum {
             return Err(self.damaged(format!("its {name} does not match its checksum")));
         }
         Ok(contents)
+    }
+
+    fn unverified_section(&mut self) -> Result<([u8; blake3::OUT_LEN], Vec<u8>)> {
+        let length = u64::from_le_bytes(self.array()?);
+        let checksum = self.array()?;
+        let contents = self.at_most(length)?;
+        if (contents.len() as u64) < length { Err(self.truncated()) } else { Ok((checksum, contents)) }
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {

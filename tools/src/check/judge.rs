@@ -6,9 +6,9 @@ use dsc_ir::interp::{Data, Evaluation, Precision, Step};
 use dsc_ir::{Class, Format, Function, Type, Value};
 
 use super::compare::{self, Deviation};
-use super::nearest;
 use super::sample::Written;
 use super::ties::Ties;
+use super::{cancellation, nearest};
 
 /// The most near-ties in one row that are tried both ways. Each doubles the evaluations, and a row hardly ever has so
 /// many.
@@ -48,17 +48,18 @@ pub(super) fn judge_part(
     written: Option<&[Written]>,
     step: &Step,
 ) -> Verdict<[Deviation; 2]> {
-    let attempt = |turned| {
+    let attempt = |turned, slack: Option<&[Vec<f64>]>| {
         let (mut evaluation, mut ties) = (Evaluation::new(kernel, step, Precision::Typed), Ties::new(turned));
         while let Some(value) = evaluation.advance(arguments) {
             ties.settle(kernel, &mut evaluation, value);
         }
         let outcome = |(nth, (&result, actual))| {
-            Outcome::new(kernel, result, actual, written.map(|written: &[Written]| &written[nth]), &evaluation, step)
+            let (written, slack) = (written.map(|all: &[Written]| &all[nth]), slack.map(|all: &[Vec<f64>]| &all[nth]));
+            Outcome::new(kernel, result, actual, written, slack.map(Vec::as_slice), &evaluation, step)
         };
         Some((zip(&kernel.results, actual).enumerate().map(outcome).collect::<Option<Vec<_>>>()?, ties))
     };
-    let Some((mut outcomes, ties)) = attempt(0) else { return Verdict::NotFinite };
+    let Some((mut outcomes, ties)) = attempt(0, None) else { return Verdict::NotFinite };
 
     // Rows do not mix, so each may have its near-ties go its own way.
     for turned in 1..1 << MOST_TIES {
@@ -66,9 +67,19 @@ pub(super) fn judge_part(
         if !outcomes.iter().flat_map(Outcome::suspects).any(is_untried) {
             break;
         }
-        if let Some((others, _)) = attempt(turned) {
+        if let Some((others, _)) = attempt(turned, None) {
             zip(&mut outcomes, others).for_each(|(outcome, other)| outcome.keep_better(other));
         }
+    }
+    let read = |evaluation: &Evaluation| -> Vec<Vec<f64>> {
+        let rows = |&result: &Value| rows_of(&kernel[result].ty, evaluation.get(result), step);
+        kernel.results.iter().map(|result| rows(result).into_iter().flat_map(|(_, row)| row).collect()).collect()
+    };
+    if outcomes.iter().any(|outcome| outcome.suspects().next().is_some())
+        && let Some(slack) = cancellation::slack(kernel, arguments, step, read)
+        && let Some((others, _)) = attempt(0, Some(&slack))
+    {
+        zip(&mut outcomes, others).for_each(|(outcome, other)| outcome.keep_better(other));
     }
     let compared = outcomes.iter().filter(|outcome| !outcome.rows.is_empty());
     let pairs = compared.map(|outcome| [outcome.error(), outcome.tolerance]);
@@ -86,11 +97,14 @@ struct Outcome {
 
 impl Outcome {
     /// Compares one result with the interpreter's. Returns `None` if the interpreter has a NaN.
+    ///
+    /// A real number that is within its `slack` counts as equal. Any other counts with its whole difference.
     fn new(
         kernel: &Function,
         result: Value,
         actual: &Data,
         written: Option<&Written>,
+        slack: Option<&[f64]>,
         expected: &Evaluation,
         step: &Step,
     ) -> Option<Self> {
@@ -110,6 +124,13 @@ impl Outcome {
         let (mut rows, pairs) = (Vec::new(), zip(rows_of(ty, actual, step), rows_of(ty, expected.get(result), step)));
         for (nth, ((row, mut actual), (_, numbers))) in pairs.enumerate() {
             let share = written.map_or(1.0, |written| written.complete(nth, &mut actual, &numbers));
+            if let Some(slack) = slack.filter(|_| ty.format.is_real()) {
+                for (actual, (&number, &slack)) in zip(&mut actual, zip(&numbers, &slack[nth * numbers.len()..])) {
+                    if (*actual - number).abs() <= slack {
+                        *actual = number;
+                    }
+                }
+            }
             if share > 0.0 {
                 let error = error(row, actual, numbers)?;
                 rows.push((row, Deviation { mean: error.mean / share, ..error }));

@@ -4,6 +4,7 @@
 //! `accumulated` lets them pile up, and says how they do.
 
 mod accumulated;
+mod cancellation;
 mod compare;
 mod growth;
 mod judge;

@@ -213,3 +213,19 @@ fn a_dropped_sink_shows_through_a_rounded_result() {
         assert_eq!(passes(&attention(true), &arguments, &actual.numbers(), &step), has_sink);
     }
 }
+
+#[test]
+fn a_sum_that_cancels_is_judged_by_its_terms() {
+    let kernel = kernel(|kernel| {
+        let (x, weight) = (loaded(kernel, &[2]), kernel.param(Type::new(Class::Fixed, Format::F32, &[1, 2])).unwrap());
+        let sum = kernel.push(Op::Matmul, &[x, weight]).unwrap();
+        kernel.push(Op::Map(Map::Neg), &[sum]).unwrap()
+    });
+    let (small, last_bit) = (2f64.powi(-16), f64::from(f32::EPSILON));
+    let arguments = [dense(&[1.0, 1.0 + small, 1.0, 2.0]), dense(&[1.0, -1.0])];
+    let may = |results: [f64; 2]| passes(&kernel, &arguments, &results, &step(0, 2));
+    assert!(may([small + last_bit, 1.0]) && may([small - last_bit, 1.0]));
+    assert!(!may([small + 16.0 * last_bit, 1.0]), "summing does not explain so much");
+    assert!(!may([0.0, 1.0]) && !may([-small, 1.0]));
+    assert!(!may([small, 1.0002]), "a sum that does not cancel is held to the usual tolerance");
+}

@@ -1,0 +1,92 @@
+//! Mapped files, and a table of them that tells which one a faulting address belongs to.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::ops::{Deref, Range};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use memmap2::Mmap;
+
+/// The addresses of each file that is mapped. No mapped byte is read while this is locked.
+static MAPPINGS: Mutex<Vec<(Range<usize>, PathBuf)>> = Mutex::new(Vec::new());
+
+/// Calls `report` with the checkpoint file that is mapped at `address`, if there is one.
+///
+/// Reading a mapped file that has been cut short or unplugged raises SIGBUS. A handler of such a fault may call this,
+/// since it allocates nothing, and the thread that faulted cannot hold its lock.
+pub fn with_file_at(address: usize, report: impl FnOnce(&Path)) {
+    if let Some((_, path)) = mappings().iter().find(|(addresses, _)| addresses.contains(&address)) {
+        report(path);
+    }
+}
+
+fn mappings() -> MutexGuard<'static, Vec<(Range<usize>, PathBuf)>> {
+    MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A file that is mapped read-only.
+pub(crate) struct Mapped {
+    bytes: Mmap,
+    /// The file's state just before it was mapped.
+    pub(crate) stamp: Stamp,
+}
+
+impl Mapped {
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        let stamp = Stamp::of(&file.metadata()?);
+        // SAFETY: the mapping is read-only, and sound while no process rewrites the file in place. That cannot be
+        // enforced, so `Checkpoint::open` asks it of the user; the hub's cache only ever replaces files by renaming.
+        let bytes = unsafe { Mmap::map(&file) }?;
+        let start = bytes.as_ptr().addr();
+        mappings().push((start..start + bytes.len(), path.to_owned()));
+        Ok(Self { bytes, stamp })
+    }
+}
+
+impl Deref for Mapped {
+    type Target = Mmap;
+
+    fn deref(&self) -> &Mmap {
+        &self.bytes
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        mappings().retain(|(addresses, _)| addresses.start != self.bytes.as_ptr().addr());
+    }
+}
+
+/// What the file system says of one state of a file. Any write moves the time of change, which no tool can set back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    inode: u64,
+    size: u64,
+    /// Seconds and nanoseconds, as is `changed`.
+    modified: [i64; 2],
+    changed: [i64; 2],
+}
+
+impl Stamp {
+    pub(crate) fn of(file: &Metadata) -> Self {
+        let (modified, changed) = ([file.mtime(), file.mtime_nsec()], [file.ctime(), file.ctime_nsec()]);
+        Self { inode: file.ino(), size: file.size(), modified, changed }
+    }
+
+    /// Whether the time of change is in whole seconds. It is so in read-only images, which also make their times up.
+    pub(crate) fn is_coarse(self) -> bool {
+        self.changed[1] == 0
+    }
+
+    /// Whether the file system's clock has ticked since the last change, so that another would give another stamp.
+    pub(crate) fn is_settled(self) -> bool {
+        // FAT counts in steps of two seconds, and Linux otherwise in steps of at most 10 ms.
+        let tick = if self.is_coarse() { Duration::from_secs(2) } else { Duration::from_millis(20) };
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        now.abs_diff(Duration::new(self.changed[0].max(0) as u64, self.changed[1] as u32)) > tick
+    }
+}

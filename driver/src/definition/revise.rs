@@ -1,0 +1,50 @@
+//! The definition that an artifact is compiled from again, when options ask for other code than it holds.
+
+use dsc_models::manifest::Activations;
+
+use super::{Definition, place_experts};
+use crate::compile::Numerics;
+use crate::options::parallel_config_over;
+use crate::{Options, Result, TuningStore, choose_target, tuning};
+
+impl Definition {
+    /// This definition with whatever `options` state. All else stays, but for the choices that belong to a target.
+    pub(crate) fn revised(mut self, options: &Options) -> Result<Self> {
+        let (stated, old) = (&options.settings, self.numerics());
+        let target = match &stated.device {
+            Some(device) if !self.target().satisfies(device) => choose_target(Some(device), &options.notify)?,
+            _ => self.target(),
+        };
+        let has_moved = target != self.target();
+
+        // A recipe has only what `auto` resolved to, which on every target is something other than plain f32.
+        let was_exact = old.activations == Numerics::EXACT.activations && !old.int8_inputs;
+        let mut filled = options.clone();
+        filled.settings.activations = stated.activations.or(was_exact.then_some(Activations::F32));
+        filled.settings.experts = stated.experts.or(Some(self.experts()));
+        let (asked, renews_inputs) = (filled.numerics(target), has_moved || stated.activations.is_some());
+
+        let (trained, recipe) = (self.config().architecture().max_positions, &mut self.recipe);
+        recipe.target = target;
+        recipe.numerics = Numerics {
+            cache: stated.cache.map_or(old.cache, |_| asked.cache),
+            weights: stated.weights.map_or(old.weights, |_| asked.weights),
+            ..if renews_inputs { asked } else { old }
+        };
+        recipe.layout = parallel_config_over(stated, recipe.layout)?;
+        recipe.limits = recipe.limits.revised(options, recipe.layout.dp, trained)?;
+
+        let passes = &mut recipe.passes;
+        passes.fuse &= !options.no_fuse;
+        passes.skip &= !options.no_skip;
+        passes.invariant = stated.invariant.unwrap_or(passes.invariant);
+        if renews_inputs || stated.experts.is_some() {
+            passes.experts = place_experts(target, &filled);
+        }
+        if has_moved || options.tuning != TuningStore::Usual {
+            let device = tuning::device_name(target, options);
+            passes.tuning = tuning::read(&options.tuning, &device, &options.notify).winners;
+        }
+        Ok(self)
+    }
+}

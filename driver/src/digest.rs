@@ -1,0 +1,113 @@
+//! Hashes of tensors, which tell checkpoints apart and find damage in the files that dsc writes.
+//!
+//! Hashing reads every byte. So the result is kept under `digests/` in the cache, named by the state of the files that
+//! it came from, and is used until one of them may have changed. A cache that cannot be written costs only time.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fs, thread};
+
+use blake3::{Hash, Hasher};
+use dsc_checkpoint::{Checkpoint, Dtype, Listing, Tensor};
+
+use crate::{Notice, Notify, cache};
+
+/// The size from which hashing takes long enough to be announced.
+const ANNOUNCED_BYTES: u64 = 1 << 30;
+
+/// A little more than the tick of most file systems' clocks.
+const SETTLING: Duration = Duration::from_millis(25);
+
+/// What a record is the digest of, if that is a whole file.
+const ALL_TENSORS: &[u8] = b"all";
+
+/// A hash of the names, types, shapes and contents of some tensors, in whichever order they are added.
+#[derive(Default)]
+pub(crate) struct Digest(BTreeMap<String, Hash>);
+
+impl Digest {
+    pub(crate) fn add(&mut self, name: &str, dtype: &Dtype, shape: &[usize], data: &[u8]) {
+        let sizes: Vec<String> = shape.iter().map(usize::to_string).collect();
+        let heading = format!("{name}\0{dtype}\0{}\0", sizes.join(","));
+        self.0.insert(name.to_owned(), Hasher::new().update(heading.as_bytes()).update(data).finalize());
+    }
+
+    pub(crate) fn finish(self) -> Hash {
+        let mut all = Hasher::new();
+        self.0.values().for_each(|hash| _ = all.update(hash.as_bytes()));
+        all.finalize()
+    }
+}
+
+/// The header of a file with this `checksum`. Its length is the same for any, so a writer can fill that in last.
+pub(crate) fn header(listing: &Listing, checksum: Option<Hash>) -> Vec<u8> {
+    listing.header_with_checksum(&checksum.unwrap_or(Hash::from_bytes([0; blake3::OUT_LEN])).to_hex())
+}
+
+/// The checksum that the header of `file` states.
+pub(crate) fn stated(file: &Checkpoint) -> Option<Hash> {
+    Hash::from_hex(file.checksum()?).ok()
+}
+
+/// Reads all of `tensors`, which are some of those in `checkpoint`.
+pub(crate) fn compute<'a>(checkpoint: &Checkpoint, tensors: impl Iterator<Item = Tensor<'a>>, notify: &Notify) -> Hash {
+    let mut tensors: Vec<_> = tensors.collect();
+    // A disk is fastest if each file is read from its start to its end.
+    tensors.sort_by_key(|tensor| tensor.data.as_ptr());
+    let bytes = tensors.iter().map(|tensor| tensor.data.len() as u64).sum();
+    if bytes >= ANNOUNCED_BYTES {
+        notify.send(Notice::Hashing { bytes, path: checkpoint.dir().to_owned() });
+    }
+    let mut digest = Digest::default();
+    tensors.iter().for_each(|tensor| digest.add(tensor.name, tensor.dtype, tensor.shape, tensor.data));
+    digest.finish()
+}
+
+/// The digest of the tensors of `checkpoint` that have these `names`. A copy of the checkpoint has the same.
+pub(crate) fn identity(checkpoint: &Checkpoint, names: &[&str], notify: &Notify) -> Hash {
+    let record = Record::of(checkpoint, names.join("\0").as_bytes());
+    record.read().unwrap_or_else(|| {
+        record.renew(checkpoint, || compute(checkpoint, names.iter().filter_map(|name| checkpoint.get(name)), notify))
+    })
+}
+
+/// Whether the tensors of `file` match the checksum in its header.
+pub(crate) fn is_intact(file: &Checkpoint, notify: &Notify) -> bool {
+    let (Some(stated), record) = (stated(file), Record::of(file, ALL_TENSORS)) else { return false };
+    record.read() == Some(stated) || record.renew(file, || compute(file, file.tensors(), notify)) == stated
+}
+
+/// Spares a `file` that this process has just written from being read again at the next start.
+pub(crate) fn remember_written(file: &Checkpoint, checksum: Hash) {
+    if !file.is_settled() {
+        thread::sleep(SETTLING);
+    }
+    Record::of(file, ALL_TENSORS).renew(file, || checksum);
+}
+
+/// The file that keeps a digest, unless there is no cache.
+struct Record(Option<PathBuf>);
+
+impl Record {
+    fn of(checkpoint: &Checkpoint, subject: &[u8]) -> Self {
+        let mut key = Hasher::new();
+        key.update(blake3::hash(subject).as_bytes());
+        checkpoint.describe_state(&mut |bytes| _ = key.update(bytes));
+        Self(cache::root().ok().map(|root| root.join("digests").join(&key.finalize().to_hex()[..32])))
+    }
+
+    /// The digest is kept as text, so that a record that a crash has cut short or zeroed does not parse.
+    fn read(&self) -> Option<Hash> {
+        Hash::from_hex(fs::read(self.0.as_ref()?).ok()?).ok()
+    }
+
+    fn renew(&self, checkpoint: &Checkpoint, compute: impl FnOnce() -> Hash) -> Hash {
+        let (is_settled, digest) = (checkpoint.is_settled(), compute());
+        if let Some(path) = self.0.as_ref().filter(|_| is_settled) {
+            let _ = path.parent().map(fs::create_dir_all);
+            let _ = fs::write(path, digest.to_hex().as_bytes());
+        }
+        digest
+    }
+}
