@@ -74,7 +74,9 @@ impl Bundle {
         let (tensors, failed) = (self.open()?, |cause| Error::Write { path: env::temp_dir(), cause });
         let dir = tempfile::tempdir().map_err(failed)?;
         for file in text_files().filter_map(|name| tensors.get(name)) {
-            fs::write(dir.path().join(file.name), file.data).map_err(failed)?;
+            let path = dir.path().join(file.name);
+            fs::create_dir_all(path.parent().expect("it lies in the folder")).map_err(failed)?;
+            fs::write(path, file.data).map_err(failed)?;
         }
         Ok(Folder::Temporary(dir))
     }
