@@ -66,8 +66,8 @@ pub enum CheckpointError {
     #[diagnostic(help("the file is damaged; fetch it again"))]
     Overlong { file: PathBuf, extra: u64 },
 
-    #[error("{file} changed while it was being read")]
-    #[diagnostic(help("run the command again once nothing is writing to it"))]
+    #[error("{file} can no longer be read, as it has been written to since it was opened")]
+    #[diagnostic(help("start again once it is whole; to change it during a run, rename a new file over it"))]
     Changed { file: PathBuf },
 
     #[error("{file} claims a header of {claimed} bytes, and the limit is {}", size(JSON_LIMIT))]

@@ -33,8 +33,8 @@ pub use crate::folder::{INDEX_FILE, SINGLE_FILE};
 pub use crate::foreign::{MARKER_FILES, refuse_marker_files};
 use crate::header::Entry;
 pub use crate::index::shard_names;
+use crate::mapped::Mapped;
 pub use crate::mapped::with_file_at;
-use crate::mapped::{Mapped, Stamp};
 use crate::write::CHECKSUM_KEY;
 pub use crate::write::Listing;
 
@@ -139,9 +139,9 @@ impl Checkpoint {
         self.shards.iter().all(|shard| shard.bytes.stamp.is_settled())
     }
 
-    /// Fails if a file may have been written to since it was opened.
+    /// Fails if a mapped file has been written to. One that was removed or replaced by renaming still has its bytes.
     pub fn ensure_unchanged(&self) -> Result<(), CheckpointError> {
-        let has_changed = |shard: &&Shard| shard.path.metadata().is_ok_and(|now| Stamp::of(&now) != shard.bytes.stamp);
+        let has_changed = |shard: &&Shard| shard.path.metadata().is_ok_and(|now| shard.bytes.stamp.is_rewritten(&now));
         let changed = self.shards.iter().find(has_changed);
         changed.map_or(Ok(()), |shard| Err(CheckpointError::Changed { file: shard.path.clone() }))
     }

@@ -77,6 +77,12 @@ impl Stamp {
         Self { inode: file.ino(), size: file.size(), modified, changed }
     }
 
+    /// Whether `now` describes the same file, with other contents.
+    pub(crate) fn is_rewritten(self, now: &Metadata) -> bool {
+        let now = Self::of(now);
+        now.inode == self.inode && (now.size, now.modified) != (self.size, self.modified)
+    }
+
     /// Whether the time of change is in whole seconds. It is so in read-only images, which also make their times up.
     pub(crate) fn is_coarse(self) -> bool {
         self.changed[1] == 0

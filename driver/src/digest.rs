@@ -16,6 +16,9 @@ use crate::{Notice, Notify, cache};
 /// The size from which hashing takes long enough to be announced.
 const ANNOUNCED_BYTES: u64 = 1 << 30;
 
+/// The size from which the result of a comparison is kept. Smaller tensors are compared within a few milliseconds.
+const REMEMBERED_BYTES: usize = 8 << 20;
+
 /// A little more than the tick of most file systems' clocks.
 const SETTLING: Duration = Duration::from_millis(25);
 
@@ -70,6 +73,24 @@ pub(crate) fn identity(checkpoint: &Checkpoint, names: &[&str], notify: &Notify)
     record.read().unwrap_or_else(|| {
         record.renew(checkpoint, || compute(checkpoint, names.iter().filter_map(|name| checkpoint.get(name)), notify))
     })
+}
+
+/// The digest of every tensor of `checkpoint`.
+pub(crate) fn of_all(checkpoint: &Checkpoint, notify: &Notify) -> Hash {
+    let record = Record::of(checkpoint, ALL_TENSORS);
+    record.read().unwrap_or_else(|| record.renew(checkpoint, || compute(checkpoint, checkpoint.tensors(), notify)))
+}
+
+/// Whether two tensors of `checkpoint` have the same contents, as a tied head that is stored twice should.
+pub(crate) fn are_equal(checkpoint: &Checkpoint, names: [&str; 2]) -> bool {
+    let [Some(one), Some(other)] = names.map(|name| checkpoint.get(name)) else { return false };
+    let compare = || (one.dtype, one.shape, one.data) == (other.dtype, other.shape, other.data);
+    if one.data.len() < REMEMBERED_BYTES {
+        return compare();
+    }
+    let record = Record::of(checkpoint, format!("equal\0{names:?}").as_bytes());
+    let verdict = |are_equal: bool| blake3::hash(&[are_equal.into()]);
+    record.read().unwrap_or_else(|| record.renew(checkpoint, || verdict(compare()))) == verdict(true)
 }
 
 /// Whether the tensors of `file` match the checksum in its header.

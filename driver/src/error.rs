@@ -136,7 +136,7 @@ pub enum Error {
     WouldLoseWeights { path: PathBuf },
 
     /// A bundle would replace one that has other weights.
-    #[error("{} is a bundle of other weights, and may hold the only copy of them", path.display())]
+    #[error("{} is a bundle, and may hold the only copy of other weights", path.display())]
     #[diagnostic(help("name another file with -o; to replace this one, remove it or pass --force"))]
     #[non_exhaustive]
     WouldReplaceBundle { path: PathBuf },

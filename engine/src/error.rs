@@ -34,8 +34,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the GPU is at fault, and not the request.
-    pub fn is_of_gpu(&self) -> bool {
-        matches!(self, Self::Runtime(dsc_runtime::Error::Cuda(_)))
+    /// Whether the GPU or the weights are at fault, so that every later request fails too.
+    pub fn is_lasting(&self) -> bool {
+        matches!(self, Self::Runtime(dsc_runtime::Error::Cuda(_) | dsc_runtime::Error::WeightsChanged(_)))
     }
 }

@@ -19,6 +19,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::checksum::verify_weights;
 use crate::names::{Commit, Etag};
 use crate::{HubError, RepoId};
 
@@ -55,6 +56,20 @@ impl Cache {
     /// False for a link whose blob was deleted.
     pub(crate) fn has(&self, commit: &Commit, file: &str) -> bool {
         self.snapshot(commit).join(file).is_file()
+    }
+
+    /// Verifies a snapshot's weights if they have been written to since their link was made, which was after they were
+    /// last verified. The hub's other clients keep to that order too.
+    pub(crate) fn verify_if_newer(&self, commit: &Commit, file: &str) -> Result<(), HubError> {
+        let path = self.snapshot(commit).join(file);
+        let [linked, written] =
+            [path.symlink_metadata(), path.metadata()].map(|it| it.and_then(|it| it.modified()).ok());
+        let etag = path.read_link().ok().and_then(|target| Etag::parse(target.file_name()?.to_str()?));
+        if let Some(etag) = etag.filter(|_| written > linked) {
+            verify_weights(&path, &etag)?;
+            touch_link(&path);
+        }
+        Ok(())
     }
 
     pub(crate) fn is_known_absent(&self, commit: &Commit, file: &str) -> bool {
@@ -165,6 +180,14 @@ impl Cache {
 
 pub(crate) fn length(path: &Path) -> Option<u64> {
     Some(path.metadata().ok()?.len())
+}
+
+/// Sets a link's own time of modification to now. In a read-only cache this fails, which costs only time.
+fn touch_link(path: &Path) {
+    if let Ok(path) = CString::new(path.as_os_str().as_bytes()) {
+        // SAFETY: `path` ends in a NUL, and null times stand for the present.
+        unsafe { libc::utimensat(libc::AT_FDCWD, path.as_ptr(), std::ptr::null(), libc::AT_SYMLINK_NOFOLLOW) };
+    }
 }
 
 fn create_parent(path: &Path) -> io::Result<()> {

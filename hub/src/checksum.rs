@@ -1,8 +1,28 @@
 //! Checks a file's contents against the hash that its ETag is.
 
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
+use crate::names::Etag;
 use crate::remote::RemoteFile;
+use crate::{HubError, progress};
+
+/// Reads all of a cached file of weights, and refuses it unless it matches its `etag`, if that is a SHA-256.
+///
+/// The file stays, since someone may have changed it on purpose.
+pub(crate) fn verify_weights(path: &Path, etag: &Etag) -> Result<(), HubError> {
+    if !etag.is_hash(64) {
+        return Ok(());
+    }
+    progress::note(&format!("verifying {}", path.display()));
+    let mut checksum = Checksum { digest: Context::new(&SHA256), expected: etag.as_str().to_ascii_lowercase() };
+    File::open(path).and_then(|mut file| io::copy(&mut file, &mut checksum)).map_err(HubError::disk(path))?;
+    let blob = path.canonicalize().map_err(HubError::disk(path))?;
+    if checksum.matches() { Ok(()) } else { Err(HubError::Damaged { blob }) }
+}
 
 /// The hash of the start of a file, and what that of the whole must be.
 pub(crate) struct Checksum {
@@ -34,5 +54,16 @@ impl Checksum {
     pub(crate) fn matches(&self) -> bool {
         self.digest.clone().finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>()
             == self.expected
+    }
+}
+
+impl Write for Checksum {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

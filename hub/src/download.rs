@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use crate::HubError;
 use crate::cache::{Cache, length};
+use crate::checksum::verify_weights;
 use crate::partial::Partial;
 use crate::progress::Progress;
 use crate::remote::{Remote, RemoteFile};
@@ -64,6 +65,9 @@ impl Download<'_> {
             if !self.cache.has(&file.commit, &file.name) {
                 outcome?;
             }
+        } else if file.name.ends_with(".safetensors") && !self.cache.has(&file.commit, &file.name) {
+            // A new link vouches for its blob, which here is another snapshot's.
+            verify_weights(&self.cache.blob(&file.etag), &file.etag)?;
         }
         if !connections.has_failed() {
             self.cache.link(&file.commit, &file.name, &file.etag, is_new)?;

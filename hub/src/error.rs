@@ -99,6 +99,12 @@ pub enum HubError {
     #[diagnostic(help("it was discarded; try again"))]
     Corrupt { url: String },
 
+    #[error("{} is damaged or was changed: it no longer matches the hub's checksum", blob.display())]
+    #[diagnostic(help(
+        "remove it to have it downloaded again; to run it as it is, name its snapshot's folder as the model"
+    ))]
+    Damaged { blob: PathBuf },
+
     #[error("the download needs {}, but {dir} has only {} free", DecimalBytes(*needed), DecimalBytes(*free))]
     #[diagnostic(help("free some space, or set HF_HOME to a folder on a larger disk"))]
     NoSpace { dir: PathBuf, needed: u64, free: u64 },

@@ -1,11 +1,15 @@
 //! Accepts connections, and keeps those that say nothing from locking others out.
 
+use std::iter;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Body;
+use hyper::Request;
+use hyper::body::{Body as _, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -15,6 +19,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_stream::StreamExt;
 
 /// A client that takes none of its response for this long is cut off, and its buffers are freed.
 const READER_PATIENCE: Duration = Duration::from_secs(120);
@@ -82,9 +87,11 @@ async fn converse(socket: TcpStream, shared: Arc<Shared>) {
     let _ = socket.set_nodelay(true);
     let _ = SockRef::from(&socket).set_tcp_user_timeout(Some(READER_PATIENCE));
     let (routes, has_asked) = (TowerToHyperService::new(shared.router.clone()), AtomicBool::new(false));
-    let service = service_fn(|request| {
+    let has_whole_request = Arc::new(AtomicBool::new(false));
+    let service = service_fn(|request: Request<Incoming>| {
         has_asked.store(true, Ordering::Relaxed);
-        routes.call(request)
+        has_whole_request.store(request.body().is_end_stream(), Ordering::Relaxed);
+        routes.call(request.map(|body| noting_end(body, Arc::clone(&has_whole_request))))
     });
     let mut connection = pin!(shared.http.serve_connection(TokioIo::new(socket), service));
     let mut stopping = shared.stopping.clone();
@@ -93,18 +100,28 @@ async fn converse(socket: TcpStream, shared: Arc<Shared>) {
         shared.crowded.notified().await;
     };
     // The connection is polled first, so that a request which has arrived is not taken for silence.
-    tokio::select! {
+    let is_owed_an_answer = tokio::select! {
         biased;
         _ = connection.as_mut() => return,
-        () = evicted => {}
-        _ = stopping.changed() => {}
-    }
+        // A body that never ends would keep its place from others.
+        () = evicted => &*has_whole_request,
+        _ = stopping.changed() => &has_asked,
+    };
     // Hyper would wait for the rest of a first request whose head has begun.
-    if has_asked.load(Ordering::Relaxed) {
+    if is_owed_an_answer.load(Ordering::Relaxed) {
         connection.as_mut().graceful_shutdown();
         // A connection that fails concerns only its client.
         let _ = connection.await;
     }
+}
+
+/// The same `body`, which sets `has_ended` once it has been read to its end.
+fn noting_end(body: Incoming, has_ended: Arc<AtomicBool>) -> Body {
+    let end = iter::from_fn(move || {
+        has_ended.store(true, Ordering::Relaxed);
+        None
+    });
+    Body::from_stream(Body::new(body).into_data_stream().chain(tokio_stream::iter(end)))
 }
 
 /// Raises the limit on open files as far as the system allows, and returns it. Most shells start with 1,024.

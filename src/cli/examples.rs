@@ -117,7 +117,7 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
         &[
             ("dsc cache clear", "all but tuning results"),
             ("dsc cache clear weights", "only quantised weights"),
-            ("dsc cache clear artifacts weights tuning", "everything"),
+            ("dsc cache clear artifacts weights tuning", "tuning results too"),
         ],
     ),
     (

@@ -124,7 +124,7 @@ fn machine_code_runs_only_from_a_file_that_is_named_as_one() {
         let plan = sandbox.dsc(&format!("plan {model} --json")).said(&["warning: ", "./smollm2-135m"]).json();
         assert_eq!(plan["weight_bytes"], 269_030_016);
     }
-    sandbox.dsc("plan owner/name").failed(&["./owner/name", "HF_HUB_OFFLINE"]);
+    sandbox.dsc("plan owner/name").failed(&["./owner/name", "machine code"]);
     sandbox.dsc("plan smollm2").failed(&["machine code", "./smollm2"]);
     for model in ["./smollm2-135m", "~/smollm2", "./owner/name", "a/b/c"] {
         assert_eq!(sandbox.dsc(&format!("plan {model} --json")).json()["max_context"], 16, "{model}");

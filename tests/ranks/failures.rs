@@ -28,6 +28,12 @@ fn the_first_rank_says_why_another_cannot_start() {
     };
     beside("--exact").failed(&["rank 1 holds another compiled model"]);
     beside("--random-weights").failed(&["rank 1 holds other weights"]);
+    sandbox.copy("llama", "tuned");
+    sandbox.edit_tensor("tuned/model.safetensors", "model.layers.1.self_attn.o_proj.weight", |mut tensor| {
+        tensor.data[0] ^= 1;
+        Some(tensor)
+    });
+    beside("--checkpoint tuned").failed(&["rank 1 holds other weights"]);
     beside("--checkpoint absent").failed(&["rank 1 failed", "cannot use absent as a checkpoint folder"]);
     // It never joins the others, so it has to speak for itself.
     let misused = beside("--no-such-flag").said(&["rank 1 cannot start: unexpected argument"]);

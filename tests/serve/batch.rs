@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::sandbox::{Done, Sandbox};
+use crate::sandbox::{Done, Sandbox, Tensor};
 use crate::server::{CHAT, MESSAGES, RESPONSES, completion, question, with};
 
 const BATCH: &str = "batch llama --max-context 256 --max-batch 2 --input in.jsonl --output";
@@ -114,8 +114,13 @@ fn an_output_that_is_not_this_batchs_is_left_alone() {
     refused("in.jsonl", "");
     refused("out.jsonl", "--weights q8");
     refused("out.jsonl", "--random-weights");
-    let other = Sandbox::with(&["llama"]);
-    refused("out.jsonl", &format!("--checkpoint {}", other.path("llama").display()));
+    sandbox.copy("llama", "tuned");
+    batch(&sandbox, "out.jsonl --checkpoint tuned").succeeded().said(&["after 5"]);
+    sandbox.edit_tensor("tuned/model.safetensors", "model.norm.weight", |mut tensor: Tensor| {
+        tensor.data[0] ^= 1;
+        Some(tensor)
+    });
+    refused("out.jsonl", "--checkpoint tuned");
     for text in ["notes", "{\"id\":\"other\",", "{}\n"] {
         sandbox.write("other.jsonl", text);
         refused("other.jsonl", "");

@@ -52,9 +52,11 @@ fn more_idle_connections_than_descriptors_lock_nobody_out() {
         // SAFETY: `limit` makes only a system call, which a forked child may.
         unsafe { command.pre_exec(limit) };
     });
-    let mut idle: Vec<_> = (0..140).map(|nth| stalled(&server, ["POST /v1/ch", ""][nth % 2])).collect();
+    // Each kind alone would take all the connections.
+    let starts = ["POST /v1/ch", "", &(head(9) + "{")];
+    let mut idle: Vec<_> = (0..210).map(|nth| stalled(&server, starts[nth % 3])).collect();
     server.post(CHAT, &question("Hi")).json();
-    assert!(idle[..2].iter_mut().all(|oldest| oldest.read(&mut [0]).unwrap() == 0));
+    assert!(idle[..3].iter_mut().all(|oldest| oldest.read(&mut [0]).unwrap() == 0));
     let limits = fs::read_to_string(format!("/proc/{}/limits", server.process.id())).unwrap();
     let open_files = limits.lines().find_map(|line| line.strip_prefix("Max open files")).unwrap();
     assert_eq!(open_files.split_whitespace().next(), Some("128"));

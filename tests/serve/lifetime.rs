@@ -78,3 +78,23 @@ fn sigterm_lets_requests_finish_and_a_second_does_not() {
     signal(&server.process, libc::SIGINT);
     assert!(server.process.wait().unwrap().success() && !cut_off.rest().contains("[DONE]"));
 }
+
+#[test]
+fn weights_that_are_rewritten_under_a_server_give_no_reply_and_renamed_over_change_none() {
+    let mut files = Vec::new();
+    let servers =
+        [(); 2].map(|()| Server::start_with("llama", |sandbox, _| files.push(sandbox.path("llama/model.safetensors"))));
+    let [_, before] = servers.each_ref().map(|server| server.post(CHAT, &question("Hi")).json()["choices"].clone());
+    let mut other = std::fs::read(&files[0]).unwrap();
+    other[100_000..200_000].fill(0);
+
+    std::fs::write(files[1].with_extension("new"), &other).unwrap();
+    std::fs::rename(files[1].with_extension("new"), &files[1]).unwrap();
+    assert_eq!(servers[1].post(CHAT, &question("Hi")).json()["choices"], before);
+
+    std::fs::write(&files[0], &other).unwrap();
+    // The files are looked at ten times a second at least.
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    let refused = servers[0].post(CHAT, &question("Hi"));
+    assert!(refused.body.contains("model.safetensors can no longer be read"), "{}", refused.body);
+}

@@ -6,7 +6,7 @@ use dsc_runtime::{Random, Weights};
 
 use super::room::{Room, ensure_device, ensure_fit, warn_of_paging};
 use crate::model::tensors;
-use crate::{Compiled, Definition, Model, Notice, Result, Target, quantize};
+use crate::{Compiled, Definition, Model, Notice, Result, Target, digest, quantize};
 
 /// The seed of random weights. It is fixed, so that a run with them can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
@@ -82,9 +82,11 @@ pub(super) fn with_mapped(
     tensors::check_routes(&checkpoint, definition.config().architecture())?;
     let supplied = tensors::from_tokenizer(definition.config().architecture(), &dir)?;
     let compiled = model.compile_as(definition)?;
+    // Ranks in other processes may have found other files under the same name.
+    let digest = model.options.world.is_some().then(|| digest::of_all(&checkpoint, &model.options.notify));
     if let Some(quantized) = quantize::get_or_make(&checkpoint, &compiled.definition, &model.options)? {
         checkpoint.extend(quantized);
     }
     let weights = Weights::from_checkpoint(&compiled.executable.weights, checkpoint, supplied)?;
-    Ok((compiled, weights))
+    Ok((compiled, if let Some(digest) = digest { weights.with_digest(digest.into()) } else { weights }))
 }

@@ -50,9 +50,10 @@ pub(super) fn locate(name: &Path, notify: &Notify) -> Result<Found> {
     match on_disk(&path)? {
         Found::Artifact(_) if !names_a_file(&path) => {
             let shown = path.display().to_string();
-            let found = elsewhere(name).map_err(|_| Error::NotNamedAsFile { name: shown.clone() })?;
+            // Whoever made `out/model` does not mean a stranger's repository of that name.
+            let builtin = builtin::find(&shown).ok_or_else(|| Error::NotNamedAsFile { name: shown.clone() })?;
             notify.send(Notice::FilePassedOver(shown));
-            Ok(found)
+            Ok(Manifest::from(builtin.source()).into())
         }
         found => Ok(found),
     }

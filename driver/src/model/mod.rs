@@ -6,7 +6,6 @@ mod define;
 mod locate;
 mod pools;
 pub(crate) mod tensors;
-mod tied;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -21,7 +20,7 @@ pub use self::locate::find_builtin;
 use self::locate::{Found, MANIFEST_FILE};
 use crate::bundle::Bundle;
 use crate::files::Files;
-use crate::{Compiled, Error, Notice, Options, Result, Target, choose_target, parallel_config};
+use crate::{Compiled, Error, Notice, Options, Result, Target, choose_target, digest, parallel_config};
 
 const DEFAULT_MODEL: &str = "smollm2-135m";
 
@@ -125,15 +124,24 @@ impl Model {
         &self.name
     }
 
-    /// Text that differs between models: the place of the weights, their format and the configuration.
+    /// Text that differs between models: a hash of the weights or their name on the hub, their format and the
+    /// configuration.
     pub fn identity(&self) -> Result<String> {
-        let source = self.files.as_ref().and_then(Files::lasting_source);
-        let artifact = self.artifact().and_then(|_| Path::new(&self.name).canonicalize().ok());
-        let Options { settings, random_weights, .. } = &self.options;
-        let (artifact, weights) =
-            (artifact.as_deref().map(Path::to_string_lossy), settings.weights.unwrap_or_default());
-        let config = self.config()?;
-        Ok(serde_json::json!([source, artifact, random_weights, weights.to_string(), config.canonical()]).to_string())
+        let Options { settings, random_weights, notify, .. } = &self.options;
+        let weights = match (&self.bundle, &self.files) {
+            _ if *random_weights => "random".to_owned(),
+            (Some(bundle), _) => digest::of_all(&bundle.open()?, notify).to_string(),
+            (None, Some(files)) if files.is_on_hub() => {
+                // The snapshot's folder is named after its commit.
+                format!("{} {:?}", files.source(), files.fetch_config()?.file_name())
+            }
+            (None, _) => {
+                let dir = self.required_files()?.fetch_config()?;
+                digest::of_all(&dsc_checkpoint::Checkpoint::open(&dir)?, notify).to_string()
+            }
+        };
+        let format = self.artifact().map_or(settings.weights.unwrap_or_default(), |it| it.definition.weight_format());
+        Ok(format!("{weights} {format} {}", self.config()?.canonical()))
     }
 
     /// The options that the model was opened with, and the settings of its `model.toml` where those state none.

@@ -11,8 +11,7 @@ use dsc_models::tensors::{ExpertTable, TensorLayout};
 use dsc_runtime::Weights;
 use dsc_text::Tokenizer;
 
-use super::tied;
-use crate::{Definition, Error, Result};
+use crate::{Definition, Error, Result, digest};
 
 /// How `checkpoint` arranges the tensors of this model, unless that is in a way that cannot be read.
 pub(crate) fn layout(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<TensorLayout> {
@@ -20,9 +19,7 @@ pub(crate) fn layout(checkpoint: &Checkpoint, architecture: &Architecture) -> Re
     if let Some((name, layout)) = architecture.unreadable_layout(&names) {
         return Err(Error::ForeignLayout { dir: checkpoint.dir().to_owned(), name: name.to_owned(), layout });
     }
-    let are_equal =
-        |a: &str, b: &str| checkpoint.get(a).zip(checkpoint.get(b)).is_some_and(|(a, b)| tied::are_equal(a, b));
-    Ok(architecture.detect_layout(&names, are_equal))
+    Ok(architecture.detect_layout(&names, |one, other| digest::are_equal(checkpoint, [one, other])))
 }
 
 /// Checks that `checkpoint` has each tensor that `definition` reads. Returns the names of its other tensors, except

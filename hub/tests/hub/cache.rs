@@ -169,3 +169,29 @@ fn concurrent_fills_fetch_each_file_once() {
     });
     assert_eq!(server.take_offsets(WEIGHTS), [0]);
 }
+
+#[test]
+fn weights_that_were_written_to_after_their_download_are_verified() {
+    let user = User::of(&Server::start(model));
+    user.check_fetches();
+    let link = user.snapshot().join(WEIGHTS);
+    let linked = || link.symlink_metadata().unwrap().modified().unwrap();
+    let rewrite = |bytes: &[u8]| {
+        // The file system's clock has to tick first.
+        while user.blob().metadata().unwrap().modified().unwrap() <= linked() {
+            fs::write(user.blob(), bytes).unwrap();
+        }
+    };
+    rewrite(&weights());
+    user.check_fetches();
+    assert!(linked() >= user.blob().metadata().unwrap().modified().unwrap());
+
+    rewrite(&[0; 1000]);
+    for _ in ["through the old link", "before a new link"] {
+        assert!(user.fetch().unwrap_err().to_string().contains("no longer matches"));
+        assert_eq!(fs::read(user.blob()).unwrap(), [0; 1000]);
+        let _ = fs::remove_file(&link);
+    }
+    fs::remove_file(user.blob()).unwrap();
+    user.check_fetches();
+}

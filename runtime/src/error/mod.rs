@@ -230,6 +230,10 @@ pub enum Error {
     #[error(transparent)]
     #[diagnostic(transparent)]
     Cuda(#[from] CudaError),
+
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    WeightsChanged(dsc_checkpoint::CheckpointError),
 }
 
 const START_AGAIN: &str = "cut it back to 0, and run the tokens again";

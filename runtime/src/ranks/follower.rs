@@ -35,12 +35,12 @@ struct Follower {
 }
 
 pub(super) fn follow(link: &Link, prepare: impl FnOnce() -> Result<Member, String>) -> Result<()> {
-    let Order::Prepare { artifact, weights: sample, limits, shared } = link.receive(0)? else { return Ok(()) };
+    let Order::Prepare { artifact, weights: identity, limits, shared } = link.receive(0)? else { return Ok(()) };
     let started = prepare().map_err(Readiness::Failed).and_then(|Member { executable, weights, threads, isa }| {
         if fingerprint(&executable) != artifact {
             return Err(Readiness::OtherArtifact);
         }
-        if weights.sample() != sample {
+        if !weights.identity().agrees_with(identity) {
             return Err(Readiness::OtherWeights);
         }
         let options = Options { threads, isa, limits, shared, show_progress: false };

@@ -26,7 +26,7 @@ enum Order {
     /// Asks the follower to load its model. It answers with a [`Readiness`].
     Prepare {
         artifact: [u8; 32],
-        weights: [u8; 32],
+        weights: crate::weights::Identity,
         limits: Limits,
         shared: Option<Pools>,
     },

@@ -58,7 +58,7 @@ impl Peers {
         let threads = threads.map_err(|cause| Error::ThreadsRefused { threads: layout.ranks(), cause })?;
         let (link, executable) = (links.remove(0), Arc::clone(executable));
         let peers = Self { link, executable, threads, unheard: 1..layout.ranks(), logits: Vec::new() };
-        let (artifact, weights) = (fingerprint(&peers.executable), weights.sample());
+        let (artifact, weights) = (fingerprint(&peers.executable), weights.identity());
         peers.order(
             0..layout.dp,
             &Order::Prepare { artifact, weights, limits: options.limits, shared: options.shared },

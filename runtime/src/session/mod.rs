@@ -10,6 +10,7 @@ mod tests;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use dsc_abi::Packings;
 use dsc_abi::executable::{Code, Executable};
@@ -37,6 +38,8 @@ pub struct Session {
     snapshots: Vec<Snapshots>,
     tables: Tables,
     peers: Option<Peers>,
+    /// When the weights' files are next looked at.
+    next_watch: Instant,
     /// The back end of rank 0. It points into the fields above, so none of them may be replaced.
     backend: Box<dyn Backend>,
 }
@@ -90,7 +93,17 @@ impl Session {
         })?;
         peers.as_mut().map(|peers| peers.connect(&mut *backend)).transpose()?;
         let snapshots = groups.map(|_| Snapshots::new(options.pools().snapshots)).collect();
-        Ok(Self { executable, weights, options, kv_managers, snapshots, tables, peers, backend })
+        Ok(Self {
+            executable,
+            weights,
+            options,
+            kv_managers,
+            snapshots,
+            tables,
+            peers,
+            next_watch: Instant::now(),
+            backend,
+        })
     }
 
     /// The executable that the session runs.

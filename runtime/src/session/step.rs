@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
 
 use dsc_abi::TokenDim;
 
@@ -94,6 +95,7 @@ impl Session {
         sampling: Option<&[Sampling]>,
         run: impl FnOnce(&mut Self) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
+        self.watch_weights()?;
         for &Segment { sequence, tokens, .. } in batch.segments {
             self.kv_managers[sequence.group()].reserve(sequence, tokens.len());
         }
@@ -109,6 +111,17 @@ impl Session {
             kv_manager.commit(segment.sequence, if is_complete { segment.tokens.len() } else { 0 });
         }
         outcome.map(drop)
+    }
+
+    /// Fails if the weights' files have been written to. A model may have hundreds, so looking at them is held to a
+    /// hundredth of the time.
+    fn watch_weights(&mut self) -> Result<()> {
+        let start = Instant::now();
+        if start >= self.next_watch {
+            self.weights.ensure_unchanged()?;
+            self.next_watch = start + (100 * start.elapsed()).min(Duration::from_millis(100));
+        }
+        Ok(())
     }
 
     /// Starts the other ranks on the step, and tells a GPU of its new pages.

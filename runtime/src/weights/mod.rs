@@ -36,6 +36,8 @@ pub struct Weights {
     /// For each entry, its bytes if the caller gave them. The source has all others.
     supplied: Arc<[Option<Vec<u8>>]>,
     source: Arc<Source>,
+    /// A hash of the source, if the caller has one.
+    digest: Option<[u8; 32]>,
     /// The packings that the source is in.
     found: Packings,
     /// The packings that kernels are given.
@@ -46,6 +48,19 @@ pub struct Weights {
     gathered: Vec<OnceLock<Vec<u8>>>,
     /// A back end's copy of these weights on its device, for as long as any session uses it.
     pub(crate) uploaded: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
+}
+
+/// What tells one rank's weights from another's.
+#[derive(Clone, Copy, Debug, serde::Deserialize, serde::Serialize)]
+pub(crate) struct Identity {
+    sample: [u8; 32],
+    digest: Option<[u8; 32]>,
+}
+
+impl Identity {
+    pub(crate) fn agrees_with(self, other: Self) -> bool {
+        self.sample == other.sample && self.digest.zip(other.digest).is_none_or(|(own, other)| own == other)
+    }
 }
 
 enum Source {
@@ -175,8 +190,23 @@ impl Weights {
         }
     }
 
-    /// A hash of a few bytes of a few tensors: enough to tell two trainings apart, though not to find damage.
-    pub(crate) fn sample(&self) -> [u8; 32] {
+    /// Fails if a file that the weights are mapped from has been written to.
+    pub(crate) fn ensure_unchanged(&self) -> Result<()> {
+        let Source::Checkpoint { checkpoint, .. } = &*self.source else { return Ok(()) };
+        checkpoint.ensure_unchanged().map_err(Error::WeightsChanged)
+    }
+
+    /// Adds a hash of all the tensors that the weights come from, which ranks then compare.
+    pub fn with_digest(self, digest: [u8; 32]) -> Self {
+        Self { digest: Some(digest), ..self }
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        Identity { sample: self.sample(), digest: self.digest }
+    }
+
+    /// A hash of a few bytes of a few tensors.
+    fn sample(&self) -> [u8; 32] {
         const TENSORS: usize = 64;
         const BYTES: usize = 64;
         let mut hasher = blake3::Hasher::new();
@@ -196,7 +226,17 @@ impl Weights {
         let (table, supplied, source) = (self.table.clone(), self.supplied.clone(), self.source.clone());
         let (found, packings) = (self.found.clone(), self.packings.clone());
         let (rank, gathered) = ((rank as i32).to_le_bytes(), vec![OnceLock::new(); table.len()]);
-        Self { table, supplied, source, found, packings, rank, gathered, uploaded: Mutex::default() }
+        Self {
+            table,
+            supplied,
+            source,
+            digest: self.digest,
+            found,
+            packings,
+            rank,
+            gathered,
+            uploaded: Mutex::default(),
+        }
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -257,6 +297,7 @@ impl Weights {
             table: table.into(),
             supplied: supplied.into(),
             source: source.into(),
+            digest: None,
             found: packings.clone(),
             packings,
             rank: [0; 4],

@@ -92,8 +92,8 @@ impl Batch {
                 let Some(&(line, choice)) = owners.get(&id) else { continue };
                 let Running { label, protocol, transcript } = running.get_mut(&line).expect("a reply has its request");
                 let event = match event {
-                    // A GPU that has failed fails every later request too, so these are also left for another run.
-                    Err(error) if error.is_of_gpu() => return Err(error.into()),
+                    // These are left for another run too.
+                    Err(error) if error.is_lasting() => return Err(error.into()),
                     event => event.map_err(|error| ApiError::internal(error.to_string())),
                 };
                 let result = match transcript.record(Some((choice, event)), |_, _, _| {}) {
