@@ -84,6 +84,9 @@ unsafe fn multiply<V: Vector, I: Format, W: Format<Lane = I::Lane>>(product: Inn
     let transposed = if rows > most_inner_rows::<V>() { columns - columns % V::LANES } else { 0 };
     // SAFETY: the parts divide the product between them.
     unsafe {
+        if rows == 1 {
+            return product.stream::<V>(depth);
+        }
         if transposed > 0 {
             PanelProduct { input: left, output, rows, columns: transposed, depth, workspace }.run::<V>(&right);
         }

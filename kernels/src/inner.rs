@@ -5,7 +5,7 @@
 use dsc_abi::cpu::WORKSPACE_BYTES;
 
 use super::matrix::{F32, Format, Matrix};
-use super::prefetch::{LINE, Prefetcher, prefetch};
+use super::prefetch::{LINE, Prefetcher, prefetch, prefetch_near};
 use super::simd::{Scalar, Vector};
 
 /// Columns in a register tile, which is also how many streams memory serves at once.
@@ -14,8 +14,8 @@ pub(crate) const TILE_COLUMNS: usize = 4;
 /// From so many rows on, it pays to widen weights once, before they are multiplied.
 pub(crate) const WIDENING_ROWS: usize = 16;
 
-/// Independent sums within one cache line of a single row's product, which hide the latency of an addition.
-const CHAINS: usize = 4;
+/// How many bytes ahead of a single row's product the weights are asked for.
+const STREAM_DISTANCE: usize = 4 << 10;
 
 /// The most depth of an invariant product whose lanes are summed at once. A tile's rows of it fit the first-level cache.
 const PART_DEPTH: usize = 1024;
@@ -31,17 +31,6 @@ const TURN_DEPTH: usize = 64;
 /// The most rows in a register tile.
 const fn most_tile_rows<V: Vector>() -> usize {
     if V::REGISTERS >= 32 { 6 } else { 3 }
-}
-
-/// How the sum of one lane is made.
-#[derive(Clone, Copy, PartialEq)]
-enum Order {
-    /// In order of depth, in register tiles.
-    Tiles,
-    /// In that same order, for one row.
-    OneChain,
-    /// In [`CHAINS`] parts, for one row.
-    Chains,
 }
 
 /// `output[r, c] = Σ left[r, d] · right[c, d]`.
@@ -60,20 +49,17 @@ pub(crate) struct InnerProduct<L, R> {
 }
 
 impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
-    /// The matrices must have the stated sizes.
-    pub(crate) unsafe fn run<V: Vector>(self) {
-        // SAFETY: the caller vouches for the matrices.
-        unsafe { self.run_as::<V>(if self.rows == 1 { Order::Chains } else { Order::Tiles }) }
-    }
-
     /// Like [`Self::run`], but the order of each sum depends on the depth alone.
     pub(crate) unsafe fn run_invariant<V: Vector>(self, workspace: *mut u8) {
         let part = self.depth.div_ceil(self.depth.div_ceil(PART_DEPTH)).next_multiple_of(LINE);
+        if self.rows == 1 {
+            // SAFETY: the caller vouches for the matrices.
+            return unsafe { self.stream::<V>(part) };
+        }
         // Where memory is the limit, it is read in order.
         let block_columns = match self.rows {
             WIDENING_ROWS.. => PANEL_COLUMNS,
             _ if part >= self.depth => self.columns,
-            1 => 1,
             _ => TILE_COLUMNS,
         };
         for column in (0..self.columns).step_by(block_columns) {
@@ -92,16 +78,15 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
                 // SAFETY: the blocks divide the product between them, and a part of a panel fits the workspace.
                 unsafe {
                     match self.rows {
-                        1 => block.run_as::<V>(Order::OneChain),
                         WIDENING_ROWS.. => block.run_widened::<V>(self.right.at(next.0, next.1), workspace),
-                        _ => block.run_as::<V>(Order::Tiles),
+                        _ => block.run::<V>(),
                     }
                 }
             }
         }
     }
 
-    /// Gives the bits of [`Order::Tiles`], and prefetches the block at `next`.
+    /// Gives the bits of [`Self::run`], and prefetches the block at `next`.
     ///
     /// A tile's rows stay in the first-level cache while the columns pass by, of which a tile has fewer.
     unsafe fn run_widened<V: Vector>(self, next: Matrix<R>, workspace: *mut u8) {
@@ -135,35 +120,69 @@ impl<L: Format, R: Format<Lane = L::Lane>> InnerProduct<L, R> {
                     _ => strip.strip::<V, 2>(&mut ahead),
                 }
             }
-            self.finish(whole, Order::Tiles);
+            self.finish(whole);
         }
     }
 
-    unsafe fn run_as<V: Vector>(self, order: Order) {
+    /// The matrices must have the stated sizes.
+    pub(crate) unsafe fn run<V: Vector>(self) {
         let whole = self.depth - self.depth % (LINE / R::BYTES);
         // SAFETY: the two parts divide the depth between them.
         unsafe {
             if whole > 0 {
-                Self { depth: whole, ..self }.tiles::<V>(order);
+                Self { depth: whole, ..self }.tiles::<V>();
             }
-            self.finish(whole, order);
+            self.finish(whole);
+        }
+    }
+
+    /// A product with one row, whose lanes are summed after each `part` of the depth.
+    ///
+    /// It reads one column after another, since memory serves a single ascending stream better than four short ones.
+    pub(crate) unsafe fn stream<V: Vector>(self, part: usize) {
+        let whole = self.depth - self.depth % (LINE / R::BYTES);
+        // SAFETY: the caller vouches for the matrices, and that a part which is not the last is whole cache lines.
+        unsafe {
+            V::enable(
+                #[inline(always)]
+                move || {
+                    for column in 0..self.columns {
+                        let right = self.right.at(column, 0);
+                        let mut total = self.accumulate.then(|| self.output.get(0, column));
+                        for first in (0..whole).step_by(part) {
+                            let mut sum = V::splat(0.0);
+                            for start in (first..whole.min(first + part)).step_by(LINE / R::BYTES) {
+                                prefetch_near(right.address(0, start).wrapping_add(STREAM_DISTANCE));
+                                for step in 0..LINE / R::BYTES / V::LANES {
+                                    let d = start + step * V::LANES;
+                                    sum = R::mul_add(self.left.load(0, d), right.load(0, d), sum);
+                                }
+                            }
+                            let [sum, ..] = V::sums([sum; TILE_COLUMNS]);
+                            total = Some(total.map_or(sum, |earlier| sum + earlier));
+                        }
+                        self.output.set(0, column, total.unwrap_or_default());
+                    }
+                },
+            );
+            self.finish(whole);
         }
     }
 
     /// Adds the depth from `whole` on, which fills no cache line.
-    unsafe fn finish(self, whole: usize, order: Order) {
+    unsafe fn finish(self, whole: usize) {
         if whole < self.depth {
             let (left, right) = (self.left.at(0, whole), self.right.at(0, whole));
             let accumulate = self.accumulate || whole > 0;
             // SAFETY: the caller vouches for the matrices.
-            unsafe { Self { left, right, depth: self.depth - whole, accumulate, ..self }.tiles::<Scalar>(order) };
+            unsafe { Self { left, right, depth: self.depth - whole, accumulate, ..self }.tiles::<Scalar>() };
         }
     }
 }
 
 impl<L: Format, R: Format> InnerProduct<L, R> {
     /// The depth is a multiple of the lanes.
-    unsafe fn tiles<V: Vector>(self, order: Order) {
+    unsafe fn tiles<V: Vector>(self) {
         let tile_rows = self.rows.div_ceil(self.rows.div_ceil(most_tile_rows::<V>()));
         for column in (0..self.columns).step_by(TILE_COLUMNS) {
             let mut row = 0;
@@ -172,8 +191,6 @@ impl<L: Format, R: Format> InnerProduct<L, R> {
                 // SAFETY: the tile lies within the product.
                 unsafe {
                     match rows {
-                        1 if order == Order::Chains => self.stream::<V, CHAINS>(column),
-                        1 if order == Order::OneChain => self.stream::<V, 1>(column),
                         1 => self.tile::<V, 1>(row, column),
                         3 => self.tile::<V, 3>(row, column),
                         4 if V::REGISTERS >= 32 => self.tile::<V, 4>(row, column),
@@ -184,35 +201,6 @@ impl<L: Format, R: Format> InnerProduct<L, R> {
                 }
                 row += rows;
             }
-        }
-    }
-
-    /// A tile of a product with one row. It reads one column after another, and gives no hints: hardware follows a
-    /// single ascending stream better than four short ones, however those are prefetched.
-    #[inline(always)]
-    unsafe fn stream<V: Vector, const USED: usize>(&self, column: usize) {
-        // SAFETY: the caller vouches for the row, and no column past the last is read or written.
-        unsafe {
-            V::enable(
-                #[inline(always)]
-                move || {
-                    let columns = TILE_COLUMNS.min(self.columns - column);
-                    let chunk = if V::LANES == 1 { 1 } else { LINE / R::BYTES };
-                    let mut sums = [V::splat(0.0); TILE_COLUMNS];
-                    for (c, sum) in sums.iter_mut().enumerate().take(columns) {
-                        let right = self.right.at(column + c, 0);
-                        let mut chains = [V::splat(0.0); CHAINS];
-                        for start in (0..self.depth).step_by(chunk) {
-                            for step in 0..chunk / V::LANES {
-                                let (d, chain) = (start + step * V::LANES, &mut chains[step % USED]);
-                                *chain = R::mul_add(self.left.load(0, d), right.load(0, d), *chain);
-                            }
-                        }
-                        *sum = chains[0].add(chains[1]).add(chains[2].add(chains[3]));
-                    }
-                    self.write(0, column, columns, [sums]);
-                },
-            );
         }
     }
 
