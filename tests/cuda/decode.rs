@@ -96,6 +96,8 @@ fn a_server_copies_no_logits_to_the_host() {
         let (input, mut engine) = (text.input_processor(&instance.session), Engine::new(instance.session));
         let (listener, row_bytes) = (Listener::bind("127.0.0.1", 0).unwrap(), 4 * input.vocabulary() as u64);
         let (address, keep_alive) = (listener.address(), Duration::from_secs(100));
+        // Reasoning is free of the schema, and random weights never end it.
+        let think = input.tokenizer().unwrap().encode("<think>").unwrap()[0].to_string();
         let settings = Settings {
             access: Access::default(),
             read_timeout: Duration::from_secs(60),
@@ -111,7 +113,7 @@ fn a_server_copies_no_logits_to_the_host() {
             let body = json!({
                 "messages": [{"role": "user", "content": "Hi"}], "n": 2, "max_tokens": 5, "seed": 1,
                 "temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01,
-                "repetition_penalty": 1.1, "frequency_penalty": 0.5, "logit_bias": {"7": 2},
+                "repetition_penalty": 1.1, "frequency_penalty": 0.5, "logit_bias": {think: -100},
                 "response_format": {"type": "json_object"}, "logprobs": true, "top_logprobs": 3,
             })
             .to_string();

@@ -54,7 +54,7 @@ fn four_gpus_conform_with_both_groups_busy_and_fail_together() {
 #[test]
 fn experts_on_the_host_conform_whether_computed_there_or_streamed() {
     let sandbox = Sandbox::with(&["v2-lite"]);
-    let flags = "--exact --max-context 128 --prefill-chunk 96 --experts host";
+    let flags = "--exact --max-context 128 --prefill-chunk 96 --experts host --no-invariant";
     let plans = sandbox.simulate(&format!("compile v2-lite {flags} --all-logits --emit plan"), &[]).succeeded().stdout;
     let (short, long) = plans.split_once("plan for up to 96").unwrap();
     assert!(

@@ -142,7 +142,7 @@ fn add_tool(
         if let Some(grammar) = field.get("format").get("definition").text()? {
             input["description"] = format!("It follows this grammar:\n{grammar}").into();
         }
-        tool.rule.parameters = json!({"type": "object", "properties": {"input": input}, "required": ["input"]});
+        tool.rule.parameters = json!({"type": "object", "properties": {"input": input}, "required": ["input"], "additionalProperties": false});
     }
     let qualified = qualified(namespace, &tool.rule.name);
     let name = std::mem::replace(&mut tool.rule.name, qualified.clone());
