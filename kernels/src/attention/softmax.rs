@@ -5,6 +5,9 @@ use crate::math::softmax_weight;
 use crate::matrix::{F32, Matrix};
 use crate::simd::{MAX_LANES, Vector};
 
+/// Both layouts deal a query's weights out to this many sums in turn, so that their totals have the same bits.
+const CHAINS: usize = 4;
+
 impl State {
     /// Turns the first `seen` of one query's `count` scores into weights, and the rest into zeros.
     #[inline(always)]
@@ -15,7 +18,7 @@ impl State {
         seen: usize,
         count: usize,
     ) {
-        let count = count.next_multiple_of(V::LANES);
+        let count = count.next_multiple_of(V::LANES.max(CHAINS));
         // SAFETY: a row of scores has room for a page, which is whole vectors.
         unsafe {
             for key in seen..count {
@@ -27,16 +30,18 @@ impl State {
                 largest = largest.max(scores.load(0, key));
             }
             let largest = lanes(largest)[..V::LANES].iter().copied().fold(f32::MIN, f32::max);
-            let mut sum = V::splat(0.0);
             for key in (0..count).step_by(V::LANES) {
-                let weights = softmax_weight(scores.load::<V>(0, key).sub(V::splat(largest)));
-                weights.store(scores.address(0, key));
-                sum = sum.add(weights);
+                softmax_weight(scores.load::<V>(0, key).sub(V::splat(largest))).store(scores.address(0, key));
             }
-            let correction = lanes(softmax_weight(before.sub(V::splat(largest))))[0];
+            let mut sums = [0.0; CHAINS];
+            for key in (0..count).step_by(CHAINS) {
+                sums.iter_mut().enumerate().for_each(|(chain, sum)| *sum += scores.get(0, key + chain));
+            }
+            let sum = V::splat((sums[0] + sums[1]) + (sums[2] + sums[3]));
+            let correction = softmax_weight(before.sub(V::splat(largest)));
             self.largest.set(0, query, largest);
-            self.corrections.set(0, query, correction);
-            self.weight_sums.set(0, query, self.weight_sums.get(0, query) * correction + V::sums([sum; 4])[0]);
+            self.corrections.set(0, query, lanes(correction)[0]);
+            self.weight_sums.set(0, query, lanes(V::splat(self.weight_sums.get(0, query)).mul_add(correction, sum))[0]);
         }
     }
 
@@ -50,12 +55,17 @@ impl State {
             for key in 0..count {
                 largest = largest.max(scores.load(key, 0));
             }
-            let mut sum = V::splat(0.0);
-            for key in 0..count {
-                let weights = softmax_weight(scores.load::<V>(key, 0).sub(largest));
-                weights.store(scores.address(key, 0));
-                sum = sum.add(weights);
+            let mut sums = [V::splat(0.0); CHAINS];
+            for first in (0..count).step_by(CHAINS) {
+                for (chain, sum) in sums.iter_mut().enumerate() {
+                    if first + chain < count {
+                        let weights = softmax_weight(scores.load::<V>(first + chain, 0).sub(largest));
+                        weights.store(scores.address(first + chain, 0));
+                        *sum = sum.add(weights);
+                    }
+                }
             }
+            let sum = sums[0].add(sums[1]).add(sums[2].add(sums[3]));
             let correction = softmax_weight(before.sub(largest));
             largest.store(self.largest.address(0, query));
             correction.store(self.corrections.address(0, query));

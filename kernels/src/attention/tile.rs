@@ -15,6 +15,9 @@ use crate::simd::{MAX_LANES, Vector};
 /// Bytes at the start of the workspace that hold scores. Widened keys have the rest.
 const SCORE_BYTES: usize = 32 << 10;
 
+/// The widest keys of which a page fits the workspace.
+pub(super) const MOST_TRANSPOSED_WIDTH: usize = (WORKSPACE_BYTES - SCORE_BYTES) / (4 * PAGE_POSITIONS);
+
 pub(crate) unsafe extern "C" fn tile<V: Vector, S: Format<Lane = F32>>(arguments: *const u8) {
     // SAFETY: the caller passes an `AttendTile` that describes its memory, with a state from `begin`.
     unsafe {
@@ -89,17 +92,21 @@ impl State {
         let first = self.first_to_see(tile.position);
         // SAFETY: the caller vouches for the tile, and the scores of few queries fit the workspace.
         unsafe {
-            InnerProduct {
-                left: self.queries.at(first, 0),
-                right: tile.keys,
-                output: scores.at(first, 0),
-                rows: self.count() - first,
-                columns: tile.count,
-                depth: self.key_width,
-                accumulate: false,
-                ahead: if tile.jump == 0 { tile.keys.at(inner::TILE_COLUMNS, 0) } else { tile.next()[0] },
+            if self.is_invariant {
+                self.score_in_order::<V, S>(first, scores, tile, workspace);
+            } else {
+                InnerProduct {
+                    left: self.queries.at(first, 0),
+                    right: tile.keys,
+                    output: scores.at(first, 0),
+                    rows: self.count() - first,
+                    columns: tile.count,
+                    depth: self.key_width,
+                    accumulate: false,
+                    ahead: if tile.jump == 0 { tile.keys.at(inner::TILE_COLUMNS, 0) } else { tile.next()[0] },
+                }
+                .run::<V>();
             }
-            .run::<V>();
             V::enable(
                 #[inline(always)]
                 move || {
@@ -109,6 +116,35 @@ impl State {
                 },
             );
             self.add_values::<V, S>(first..self.count(), scores.at(first, 0), 1, tile);
+        }
+    }
+
+    /// Scores the queries from `first` on as a panel would, with sums in order of depth. That takes transposed keys.
+    unsafe fn score_in_order<V: Vector, S: Format<Lane = F32>>(
+        &self,
+        first: usize,
+        scores: Matrix<F32>,
+        tile: Tile<S>,
+        workspace: *mut u8,
+    ) {
+        let keys = Matrix::<F32>::new(workspace.wrapping_add(SCORE_BYTES), PAGE_POSITIONS);
+        let product = OuterProduct {
+            left: self.queries.at(first, 0),
+            left_step: 1,
+            right: keys,
+            output: scores.at(first, 0),
+            rows: self.count() - first,
+            // The softmax masks the spare lanes.
+            columns: tile.count.next_multiple_of(V::LANES),
+            depth: self.key_width,
+            start: Start::Zero,
+        };
+        let squares = tile.count * self.key_width * S::BYTES / (4 * V::LANES * V::LANES);
+        let mut ahead = Prefetcher::new(tile.next()[0], tile.count, self.key_width, squares + product.turns::<V>());
+        // SAFETY: the caller vouches for the tile and the scores, and keys of this width fit the workspace.
+        unsafe {
+            tile.keys.transpose::<V>(keys, tile.count, self.key_width, &mut ahead);
+            product.run::<V>(&mut ahead);
         }
     }
 
