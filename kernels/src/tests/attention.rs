@@ -152,3 +152,59 @@ fn a_nan_key_reaches_the_rows_that_see_it() {
             .for_each(|rows| Case { nan_key: Some(11), ..Case::new(rows, 2, 32, 24, 10) }.check(isa, rng))
     });
 }
+
+#[test]
+fn an_invariant_query_has_the_same_bits_among_any_others() {
+    const END: usize = 150;
+    for_each_isa(|isa, rng| {
+        for (storage, width) in STORAGES.into_iter().flat_map(|storage| [40, 64].map(|width| (storage, width))) {
+            let ((mut queries, _), (mut keys, _)) =
+                (Table::random(rng, Storage::F32, END, width), Table::random(rng, storage, END, width));
+            let mut state = Buffer::new(attend_state_bytes(END, width, width), 0);
+            let mut workspace = Buffer::new(WORKSPACE_BYTES, 0);
+            let (state, workspace) = (state.pointer(), workspace.pointer());
+            let resolve = |primitive| Selection { invariant: true, ..isa.into() }.resolve(primitive);
+            let [whole, chunked @ ..] = [END, 1, 2, 5, 25].map(|rows| {
+                let mut output = Table::blank(rng, Storage::F32, END, width + 1);
+                for position in (0..END).step_by(rows) {
+                    let begin = AttendBegin {
+                        state,
+                        queries: queries.row_pointer(position),
+                        row_stride: queries.stride,
+                        head_stride: 0,
+                        rows,
+                        heads: 1,
+                        key_width: width,
+                        value_width: width,
+                        position,
+                        scale_bits: 0.3f32.to_bits() as usize,
+                    };
+                    let (row_stride, output) = (output.stride, output.row_pointer(position));
+                    let end = AttendEnd { state, output, row_stride, head_stride: 0, with_log_sum: 1 };
+                    // SAFETY: the tables have these sizes.
+                    unsafe {
+                        resolve(Primitive::AttendBegin)((&raw const begin).cast());
+                        for position in (0..END).step_by(PAGE_POSITIONS) {
+                            let (key_stride, keys) = (keys.stride, keys.row_pointer(position));
+                            let (values, value_stride, count) = (keys, key_stride, PAGE_POSITIONS.min(END - position));
+                            let tile = AttendTile {
+                                state,
+                                keys,
+                                key_stride,
+                                values,
+                                value_stride,
+                                count,
+                                position,
+                                workspace,
+                            };
+                            resolve(Primitive::AttendTile(storage))((&raw const tile).cast());
+                        }
+                        resolve(Primitive::AttendEnd)((&raw const end).cast());
+                    }
+                }
+                output.read()
+            });
+            assert!(chunked.iter().all(|found| *found == whole), "{isa}, {storage:?}, width {width}");
+        }
+    });
+}
