@@ -106,9 +106,11 @@ fn a_large_head_is_compared_to_its_last_byte_and_again_when_it_changes() {
     });
     let zeros = Tensor { dtype: Dtype::BF16, shape: vec![VOCABULARY, 96], data: vec![0; VOCABULARY * 96 * 2] };
     sandbox.edit_tensors("llama", |all| all.extend([EMBEDDING, HEAD].map(|name| (name.to_owned(), zeros.clone()))));
+    // Nothing is remembered of a file until the file system's clock has ticked.
+    std::thread::sleep(std::time::Duration::from_millis(30));
     for _ in 0..2 {
         assert_eq!(sandbox.dsc("compile llama --emit ir").succeeded().stderr, "");
-        assert_eq!(sandbox.list("cache/weights").len(), 1);
+        assert_eq!(sandbox.list("cache/digests").len(), 1);
     }
     sandbox.edit_tensors("llama", |all| *all.get_mut(HEAD).unwrap().data.last_mut().unwrap() = 0x3f);
     let untied = sandbox.dsc("compile llama --emit ir").succeeded().said(&["`lm_head.weight` differs"]);
