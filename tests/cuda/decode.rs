@@ -130,7 +130,8 @@ fn a_server_copies_no_logits_to_the_host() {
         let (response, after) = (client.join().unwrap(), Counters::now());
         let response: Value = serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap();
         let tokens = response["usage"]["completion_tokens"].as_u64().unwrap();
-        assert!(response["choices"][1]["message"]["content"].as_str().unwrap().starts_with('{'), "{response}");
+        let answer = response["choices"][1]["message"]["content"].as_str().unwrap();
+        assert!(serde_json::from_str::<Value>(answer).is_ok_and(|json| json.is_object()), "{response}");
         // Each token brings its id and room for twenty rivals, which is far less than even this model's row of logits.
         let each = (after.bytes_from_device - before.bytes_from_device) / tokens;
         assert!(each <= 172 && 8 * each < row_bytes, "{each} bytes for each token");
