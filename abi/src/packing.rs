@@ -17,7 +17,7 @@ pub enum Packing {
     /// The rows of each group of eight take turns, a [word](PlaneShape::word_bytes) at a time. One vector then holds
     /// the same columns of a whole group, and a matmul needs no sum across lanes. The last group is padded.
     Interleaved8,
-    /// The same in groups of sixteen, for vectors of 512 bits.
+    /// Rows are interleaved in groups of sixteen, for vectors of 512 bits.
     Interleaved16,
 }
 

@@ -26,7 +26,7 @@ pub struct CompileOptions<'t> {
 }
 
 impl<'t> CompileOptions<'t> {
-    /// The same options with another `tuning`.
+    /// Replaces the tuning results that compiling uses.
     pub fn tuned(self, tuning: &'t Tuning) -> Self {
         Self { passes: self.passes.tuned(tuning), ..self }
     }

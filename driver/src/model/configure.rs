@@ -59,7 +59,7 @@ impl Description {
 
     /// Compares `config` with the `config.json` of a checkpoint that was given in place of the model's own.
     ///
-    /// That file wins over a built-in definition and loses to `[architecture]`. The notices say where either happens.
+    /// `file` wins over a built-in definition and loses to `[architecture]`. The notices say where either happens.
     pub(super) fn compare_with(&self, file: &Path, config: &Config) -> Result<Vec<Notice>> {
         ensure_same(file, &self.overrides, config)?;
         let mut notices = Vec::new();

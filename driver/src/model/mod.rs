@@ -97,7 +97,7 @@ impl Model {
         Self::open(name, options)
     }
 
-    /// The same model on its native weights, with no rounding.
+    /// Switches the model to its native weights, with no rounding.
     pub fn into_exact(mut self) -> Result<Self> {
         let settings = &mut self.options.settings;
         (settings.weights, settings.activations, settings.cache) =
@@ -112,7 +112,7 @@ impl Model {
         Ok(self)
     }
 
-    /// The same model with no ranks stated, so that it is defined for one. A `.dsc` file keeps those of its code.
+    /// Drops any stated ranks, so that the model is defined for one. A `.dsc` file keeps the ranks of its code.
     pub fn without_ranks(mut self) -> Self {
         let settings = &mut self.options.settings;
         (settings.tp, settings.dp, settings.ep) = (None, None, None);
