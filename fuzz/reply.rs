@@ -1,4 +1,5 @@
-//! Any reply can be read in every format of tool calls, and its pieces add up to its text.
+//! Any reply can be read in every format of tool calls, its pieces add up to its text, and its message does not depend
+//! on how that text is cut into tokens.
 #![no_main]
 
 use std::fs;
@@ -59,16 +60,31 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     };
     let (reply, stop) = (ids(reply), String::from_utf8_lossy(stop).into_owned());
     let stops = Vec::from_iter((!stop.is_empty()).then_some(stop));
-    let Ok(mut stream) = ReplyStream::reading_calls(tokenizer, &ids(prompt), &stops, true) else { return };
-    let mut pieces: Vec<_> = reply.iter().map(|&id| stream.push(tokenizer, id).unwrap()).collect();
-    pieces.push(stream.finish(tokenizer).unwrap());
-    let mut message = Message::default();
-    message.extend(pieces.iter().flat_map(|piece| &piece.deltas));
-
+    let read = |reply: &[u32]| {
+        let mut stream = ReplyStream::reading_calls(tokenizer, &ids(prompt), &stops, true).unwrap();
+        let mut pieces: Vec<_> = reply.iter().map(|&id| stream.push(tokenizer, id).unwrap()).collect();
+        // An odd number of bytes stands for a reply that the model has ended itself.
+        if input.len() % 2 == 1 {
+            stream.push_end_token();
+        }
+        pieces.push(stream.finish(tokenizer).unwrap());
+        let mut message = Message::default();
+        message.extend(pieces.iter().flat_map(|piece| &piece.deltas));
+        (pieces, message)
+    };
+    let (pieces, message) = read(&reply);
     let (text, whole): (String, _) =
         (pieces.iter().map(|piece| &*piece.text).collect(), tokenizer.decode(&reply).unwrap());
     match pieces.iter().any(|piece| piece.stop.is_some()) {
         true => assert!(whole.starts_with(&text)),
         false => assert_eq!(text, whole),
     }
+
+    let letters = |&id: &u32| match tokenizer.bytes(id) {
+        word if word.len() > 1 && word.is_ascii() && !word.ends_with(b"think>") => {
+            word.chunks(1).flat_map(ids).collect()
+        }
+        _ => vec![id],
+    };
+    assert_eq!(read(&reply.iter().flat_map(letters).collect::<Vec<_>>()).1, message);
 });

@@ -33,6 +33,8 @@ pub struct Update {
     pub token: Option<u32>,
     /// The token's log-probabilities, if they were asked for.
     pub logprobs: Option<Logprobs>,
+    /// The log-probabilities of an end token that has ended the reply, if they were asked for.
+    pub end_logprobs: Option<Logprobs>,
     /// Whether the token is part of the reasoning.
     pub is_reasoning: bool,
     /// The text that has become final, with the markup of reasoning and tool calls in it. It may be empty.

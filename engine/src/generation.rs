@@ -59,6 +59,12 @@ impl Generation {
         Self { next_output: 0, is_observed: true, ..self }
     }
 
+    /// Leaves out the scores of the `known` tokens that follow the prompt's first, which the caller has from an earlier
+    /// request. Their positions can then come from the prefix cache.
+    pub fn with_known_scores(self, known: usize) -> Self {
+        Self { next_output: known.clamp(self.next_output, self.prompt_length - 1), ..self }
+    }
+
     /// Shares prefixes only with requests that have the same `salt`, which must be a cryptographic hash.
     ///
     /// The hash of each page covers all pages before it, so it is enough to change the first keys. No choice of tokens

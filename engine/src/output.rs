@@ -51,7 +51,8 @@ impl OutputProcessor {
             return self.finish(FinishReason::Length, Update::default());
         }
         if self.limits.end_tokens.contains(&token) {
-            return self.finish(FinishReason::Stop, Update::default());
+            self.stream.iter_mut().for_each(|(_, stream)| stream.push_end_token());
+            return self.finish(FinishReason::Stop, Update { end_logprobs: logprobs, ..Update::default() });
         }
         let before = self.stage();
         let piece = self.stream.as_mut().map(|(tokenizer, stream)| stream.push(tokenizer, token)).transpose()?;

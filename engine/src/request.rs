@@ -31,6 +31,8 @@ pub struct Request {
     pub verbatim: bool,
     /// A JSON schema that the answer is held to, once any reasoning has ended.
     pub schema: Option<Value>,
+    /// Ignores the parts of `schema` that cannot be enforced, which are otherwise an error.
+    pub lenient_schema: bool,
     /// Whether the prompt offers tools. Calls that no control token marks are parsed only then.
     /// [`Self::with_tools_of`] sets this and `tools`, and so does asking for the next message of a conversation.
     pub offers_tools: bool,
@@ -87,6 +89,7 @@ impl Request {
         let binds = must_call || self.schema.is_some() || tools.iter().any(|tool| tool.strict);
         Ok(binds.then(|| Constraint {
             schema: self.schema.clone(),
+            lenient_schema: self.lenient_schema,
             tools,
             must_call,
             single_call: self.is_single_call(),

@@ -19,6 +19,8 @@ use crate::{Error, Tokenizer};
 pub struct Constraint {
     /// The schema of the content. Without one, it is any text.
     pub schema: Option<Value>,
+    /// Whether the parts of `schema` that cannot be enforced are ignored.
+    pub lenient_schema: bool,
     /// The tools that may be called.
     pub tools: Vec<ToolRule>,
     /// Whether the answer must have at least one call, and no content.
@@ -52,7 +54,8 @@ struct Landmarks {
     vocabulary: usize,
     ends: Vec<u32>,
     think: Option<u32>,
-    dsml: Option<u32>,
+    /// The control tokens that can begin a tool call.
+    call_openers: Vec<u32>,
 }
 
 /// A compiled [`Constraint`], and how far an answer has come in it.
@@ -80,10 +83,12 @@ impl GrammarCompiler {
         };
         let words: Vec<_> = (0..=end).map(word).collect();
         let (parsers, id) = (parser::factory(&words).map_err(failure)?, IDS.fetch_add(1, Ordering::Relaxed));
-        let [think, dsml] = [Marker::Think, Marker::Dsml]
-            .map(|marker| tokenizer.added_token_id(marker.spelling()).filter(|&id| id < end));
+        let id_of = |marker: Marker| tokenizer.added_token_id(marker.spelling()).filter(|&id| id < end);
+        let think = id_of(Marker::Think);
+        let call_openers =
+            [Marker::Dsml, Marker::CallsBegin, Marker::CallBegin].into_iter().filter_map(id_of).collect();
         let ends = end_tokens.iter().copied().filter(|&id| id < end).collect();
-        Ok(Self { parsers, words, id, tokens: Arc::new(Landmarks { vocabulary, ends, think, dsml }) })
+        Ok(Self { parsers, words, id, tokens: Arc::new(Landmarks { vocabulary, ends, think, call_openers }) })
     }
 
     /// Compiles a constraint. Fails if a schema is invalid, cannot be met, is too large, or has a keyword that cannot
@@ -123,11 +128,11 @@ impl GrammarCompiler {
 impl Grammar {
     /// A bit for each token that may come next in this `stage` of a reply, from the lowest of the first word on.
     pub fn mask(&mut self, stage: Stage) -> Result<Vec<u32>, Error> {
-        let Landmarks { vocabulary, ends, think, dsml } = &*self.tokens;
+        let Landmarks { vocabulary, ends, think, call_openers } = &*self.tokens;
         let mut allowed = SimpleVob::alloc_ones(vocabulary + 1);
         if stage == Stage::Reasoning {
             // These tokens would end the reasoning with no answer, or with an unchecked one.
-            ends.iter().chain(dsml).for_each(|&id| allowed.disallow_token(id));
+            ends.iter().chain(call_openers).for_each(|&id| allowed.disallow_token(id));
         } else {
             allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
             let may_end = allowed.is_allowed(*vocabulary as u32);

@@ -3,18 +3,18 @@
 mod anywhere;
 mod calls;
 mod detokenizer;
-mod dsml;
+mod json;
+mod marker;
 mod message;
 mod parser;
-mod splitter;
 mod stops;
 
 use self::anywhere::HeldTokens;
 use self::detokenizer::Detokenizer;
+pub(crate) use self::marker::Marker;
 pub use self::message::{Delta, Message, ToolCall};
-pub(crate) use self::parser::Marker;
-use self::splitter::Splitter;
-pub use self::splitter::Stage;
+pub use self::parser::Stage;
+use self::parser::{Ending, Parser};
 use self::stops::StopFilter;
 use crate::tools::ToolFormat;
 use crate::{Error, Tokenizer};
@@ -29,7 +29,7 @@ use crate::{Error, Tokenizer};
 pub struct ReplyStream {
     detokenizer: Detokenizer,
     stops: StopFilter,
-    splitter: Splitter,
+    parser: Parser,
     /// Present if stop strings count in all of the text.
     held: Option<HeldTokens>,
 }
@@ -61,16 +61,16 @@ impl ReplyStream {
         reads_calls: bool,
     ) -> Result<Self, Error> {
         let format = tokenizer.tool_format().filter(|_| reads_calls);
-        Self::with(Splitter::new(tokenizer, prompt, format)?, stops)
+        Self::with(Parser::new(tokenizer, prompt, format)?, stops)
     }
 
     /// Like [`Self::new`], but all of the text is content, markup included.
     pub fn verbatim(stops: &[String]) -> Result<Self, Error> {
-        Self::with(Splitter::verbatim(), stops)
+        Self::with(Parser::verbatim(), stops)
     }
 
-    fn with(splitter: Splitter, stops: &[String]) -> Result<Self, Error> {
-        Ok(Self { detokenizer: Detokenizer::default(), stops: StopFilter::new(stops)?, splitter, held: None })
+    fn with(parser: Parser, stops: &[String]) -> Result<Self, Error> {
+        Ok(Self { detokenizer: Detokenizer::default(), stops: StopFilter::new(stops)?, parser, held: None })
     }
 
     /// Makes stop strings count in reasoning, tool calls and markup too.
@@ -80,25 +80,31 @@ impl ReplyStream {
 
     /// The part of the reply that the next token falls in.
     pub fn stage(&self) -> Stage {
-        self.splitter.stage()
+        self.parser.stage()
     }
 
     /// Adds a token. Special tokens, and ids that the tokenizer lacks, have no text.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> Result<Piece, Error> {
         let (text, before) = (self.detokenizer.push(tokenizer, id)?, self.stage());
         if let Some(held) = &mut self.held {
-            return Ok(held.push(id, text, &self.stops, &mut self.splitter));
+            return Ok(held.push(id, text, &self.stops, &mut self.parser));
         }
-        let deltas = self.splitter.push_token(id, &text);
-        Ok(self.stops.push(&text, [before, self.splitter.stage()].contains(&Stage::Reasoning), deltas))
+        let deltas = self.parser.push_token(id, &text);
+        Ok(self.stops.push(&text, [before, self.parser.stage()].contains(&Stage::Reasoning), deltas))
+    }
+
+    /// Notes that the model has ended the reply itself. A call that is then left open has been closed amiss, and was
+    /// not cut off.
+    pub fn push_end_token(&mut self) {
+        self.parser.ending = Ending::EndToken;
     }
 
     /// Gives out what was held back. An unfinished character becomes U+FFFD.
     pub fn finish(self, tokenizer: &Tokenizer) -> Result<Piece, Error> {
         let text = self.detokenizer.finish(tokenizer)?;
         Ok(match self.held {
-            Some(held) => held.finish(&text, &self.stops, self.splitter),
-            None => self.stops.finish(&text, self.splitter.finish(&text)),
+            Some(held) => held.finish(&text, &self.stops, self.parser),
+            None => self.stops.finish(&text, self.parser.finish(&text)),
         })
     }
 }

@@ -11,10 +11,11 @@ use crate::tools::tagged::{CLOSE, OPEN};
 use crate::tools::{DsmlNames, SectionForm, ToolFormat};
 
 pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> Result<String, String> {
-    let Constraint { schema, tools, must_call, single_call } = constraint;
+    let Constraint { schema, lenient_schema, tools, must_call, single_call } = constraint;
     // Models that reason leave an empty line before the answer.
     let gap = if tokenizer.added_token_id(Marker::EndThink.spelling()).is_some() { r"/\n{1,2}/? " } else { "" };
-    let content = schema.as_ref().map_or("/(?s:.+)/?".into(), |schema| format!("{gap}{}", json_rule(schema, true)));
+    let content =
+        schema.as_ref().map_or("/(?s:.+)/?".into(), |schema| format!("{gap}{}", json_rule(schema, !lenient_schema)));
     let Some(format) = tokenizer.tool_format().filter(|_| !tools.is_empty()) else {
         return Ok(format!("start: {content}\n"));
     };

@@ -36,6 +36,26 @@ pub enum Delta {
     Arguments(String),
 }
 
+/// Deltas in which neighbours of one kind are joined, and none is empty.
+#[derive(Debug, Default)]
+pub(super) struct Deltas(pub(super) Vec<Delta>);
+
+impl Deltas {
+    pub(super) fn push(&mut self, delta: Delta) {
+        match (self.0.last_mut(), delta) {
+            (Some(Delta::Reasoning(earlier)), Delta::Reasoning(text))
+            | (Some(Delta::Content(earlier)), Delta::Content(text))
+            | (Some(Delta::Arguments(earlier)), Delta::Arguments(text)) => *earlier += &text,
+            (_, Delta::Reasoning(text) | Delta::Content(text) | Delta::Arguments(text)) if text.is_empty() => {}
+            (_, delta) => self.0.push(delta),
+        }
+    }
+
+    pub(super) fn push_arguments(&mut self, text: impl Into<String>) {
+        self.push(Delta::Arguments(text.into()));
+    }
+}
+
 impl<'a> Extend<&'a Delta> for Message {
     fn extend<I: IntoIterator<Item = &'a Delta>>(&mut self, deltas: I) {
         for delta in deltas {

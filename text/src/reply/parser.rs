@@ -1,147 +1,267 @@
-//! Drives the reply parser of `deepseek-recipe`, one piece at a time, to tell reasoning from content.
+//! Splits a reply into reasoning, content and tool calls. The prompt's last tokens say which of them comes first.
 //!
-//! The library offers its parser only as an asynchronous stream. That waits for nothing but its input, so it needs no
-//! executor: it is polled after each piece until it is pending.
+//! The parser sees only letters and [markers](Marker), one at a time, so it does not matter how the text is cut into
+//! tokens. It reads the prose itself, and hands each stretch of calls to a [`CallReader`].
 
-use std::fmt;
-use std::pin::Pin;
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::task::{Context, Poll, Waker};
+use std::mem;
 
-use deepseek_recipe::stream::{
-    ChunkGenerator, InferenceChunk, OutputChunk, ParsingOptions, StreamError, StreamProcessor, StreamTokenizer,
-    ThinkingInitialStage,
-};
-use deepseek_recipe_core::special_tokens::SpecialToken;
-use futures_core::Stream;
+use super::calls::{CallReader, Exit};
+use super::message::Deltas;
+use super::{Delta, Marker};
+use crate::tools::ToolFormat;
+use crate::tools::tagged::OPEN;
+use crate::{Error, Tokenizer};
 
-use super::Delta;
-
-/// A token that gives a reply its structure. The same letters, written with other tokens, are mere text.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Marker {
-    Think,
-    EndThink,
-    Dsml,
-}
-
-impl Marker {
-    pub(super) const ALL: [Self; 3] = [Self::Think, Self::EndThink, Self::Dsml];
-
-    pub(crate) fn spelling(self) -> &'static str {
-        match self {
-            Self::Think => SpecialToken::ThinkingStart.default_str(),
-            Self::EndThink => SpecialToken::ThinkingEnd.default_str(),
-            Self::Dsml => SpecialToken::Dsml.default_str(),
-        }
-    }
-}
-
+#[derive(Debug, Default)]
 pub(super) struct Parser {
-    input: Sender<Vec<u32>>,
-    output: Output,
+    /// The ids of the markers that the vocabulary has.
+    markers: Vec<(u32, Marker)>,
+    /// The form of the calls, if they are read.
+    format: Option<ToolFormat>,
+    place: Place,
+    /// Whether line feeds are dropped, as they are at the start of the reasoning and of the answer after it.
+    is_at_start: bool,
+    /// The prose that may yet turn out to lead up to a call or to `</think>`: white space, and the start of a tag.
+    held: String,
+    /// Whether there has been nothing but white space since the last call.
+    follows_call: bool,
+    reader: Option<CallReader>,
+    draft: Option<Draft>,
+    pub(super) ending: Ending,
+    deltas: Deltas,
 }
 
-type Output = Pin<Box<dyn Stream<Item = Result<Delta, StreamError>> + Send>>;
+/// What a reply's next token will be part of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    /// The next token starts the answer, unless it is `<think>`.
+    Undecided,
+    Reasoning,
+    Answer,
+}
+
+/// Why a reply, or a stretch of calls in it, has ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Ending {
+    /// A limit ended it. A call that is open stays so, lest it be taken for a whole one.
+    #[default]
+    CutOff,
+    /// The model ended it, so what is open has only lost its closing markup.
+    EndToken,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Place {
+    /// Nothing has been read, and the model may yet begin with a `<think>` of its own.
+    Undecided,
+    Reasoning,
+    /// This is the answer of a model that reasons, in which a further `</think>` is dropped.
+    AfterReasoning,
+    /// This is an answer that no reasoning came before, in which `</think>` is text.
+    #[default]
+    Answer,
+}
+
+/// Calls in plain tags within the reasoning. Models try calls out there, so these count only if the reply ends with them.
+#[derive(Debug, Default)]
+struct Draft {
+    /// All that has been read since the first of the calls began.
+    text: String,
+    calls: Deltas,
+}
 
 impl Parser {
-    /// Starts a parser. With no `stage`, the reply starts at the beginning of its content.
-    pub(super) fn new(stage: Option<ThinkingInitialStage>) -> Self {
-        let options =
-            ParsingOptions { thinking_initial_stage: stage, parse_tool_calls: false, ..ParsingOptions::default() };
-        let (input, received) = mpsc::channel();
-        let output =
-            StreamProcessor::new(Deltas, options).with_tokenizer(Letters).into_protocol_stream(Input(received));
-        Self { input, output: Box::pin(output) }
-    }
+    pub(super) fn new(tokenizer: &Tokenizer, prompt: &[u32], format: Option<ToolFormat>) -> Result<Self, Error> {
+        let with_id = |marker: Marker| Some((tokenizer.added_token_id(marker.spelling())?, marker));
+        let markers = Marker::of(format).filter_map(with_id).collect();
+        let mut parser = Self { markers, format, place: Place::Undecided, ..Self::default() };
 
-    pub(super) fn push_text(&mut self, text: &str) -> Vec<Delta> {
-        self.push(text.chars().map(u32::from).collect())
-    }
-
-    pub(super) fn push_marker(&mut self, marker: Marker) -> Vec<Delta> {
-        self.push(vec![Letters::FIRST_MARKER + marker as u32])
-    }
-
-    pub(super) fn finish(mut self) -> Vec<Delta> {
-        let mut deltas = self.push(vec![Letters::FLUSH]);
-        drop(self.input);
-        deltas.extend(drain(&mut self.output));
-        deltas
-    }
-
-    fn push(&mut self, letters: Vec<u32>) -> Vec<Delta> {
-        self.input.send(letters).expect("with no stop strings, the parser reads to the end of its input");
-        drain(&mut self.output)
-    }
-}
-
-impl fmt::Debug for Parser {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Parser").finish_non_exhaustive()
-    }
-}
-
-fn drain(output: &mut Output) -> Vec<Delta> {
-    let mut deltas = Vec::new();
-    while let Poll::Ready(Some(delta)) = output.as_mut().poll_next(&mut Context::from_waker(Waker::noop())) {
-        deltas.push(delta.expect("letters always decode"));
-    }
-    deltas
-}
-
-struct Input(Receiver<Vec<u32>>);
-
-impl Stream for Input {
-    type Item = InferenceChunk;
-
-    fn poll_next(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        match self.0.try_recv() {
-            Ok(token_ids) => Poll::Ready(Some(InferenceChunk::Tokens { token_ids, logprobs: None })),
-            Err(TryRecvError::Empty) => Poll::Pending,
-            Err(TryRecvError::Disconnected) => Poll::Ready(None),
-        }
-    }
-}
-
-/// A vocabulary of every character, and then the markers. The parser tells markers from text only when it is given
-/// ids, and the model's own would have it decode them a second time.
-struct Letters;
-
-impl Letters {
-    /// An id with no text, which flushes the parser. Without it, the parser would drop a final U+FFFD as an unfinished
-    /// character.
-    const FLUSH: u32 = char::MAX as u32 + 1;
-    const FIRST_MARKER: u32 = Self::FLUSH + 1;
-}
-
-impl StreamTokenizer for Letters {
-    fn decode_ids(&self, ids: &[u32], _: bool) -> Result<String, String> {
-        let mut text = String::new();
-        for &id in ids {
-            match id.checked_sub(Self::FIRST_MARKER) {
-                Some(marker) => text += Marker::ALL[marker as usize].spelling(),
-                None => text.extend(char::from_u32(id)),
+        let opened = |(index, &id)| match parser.marker(id)? {
+            Marker::Think => Some((index, Place::Reasoning)),
+            Marker::EndThink => Some((index, Place::AfterReasoning)),
+            _ => None,
+        };
+        if let Some((index, place)) = prompt.iter().enumerate().rev().find_map(opened) {
+            // A special token has no text, but it ends the turn in which the marker stands.
+            let rest = &prompt[index + 1..];
+            let is_same_turn =
+                rest.iter().all(|&id| tokenizer.visible_spelling(id).is_some() && !tokenizer.is_control(id));
+            let is_fresh = is_same_turn && tokenizer.decode(rest)?.trim().is_empty();
+            // An earlier answer can leave a marker open, so with a template only one in the last turn counts.
+            if is_same_turn || tokenizer.uses_recipe() {
+                (parser.place, parser.is_at_start) = (place, is_fresh);
             }
         }
-        Ok(text)
+        Ok(parser)
     }
 
-    fn is_special_token(&self, id: u32) -> bool {
-        id >= Self::FLUSH
+    /// A parser for which all text is content, markup included.
+    pub(super) fn verbatim() -> Self {
+        Self::default()
     }
-}
 
-struct Deltas;
-
-impl ChunkGenerator for Deltas {
-    type Chunk = Delta;
-
-    async fn generate(&mut self, chunk: OutputChunk) -> Vec<Delta> {
-        match chunk {
-            OutputChunk::Reasoning { content, .. } => vec![Delta::Reasoning(content)],
-            OutputChunk::Content { content, .. } => vec![Delta::Content(content)],
-            _ => Vec::new(),
+    pub(super) fn stage(&self) -> Stage {
+        match self.place {
+            Place::Undecided => Stage::Undecided,
+            Place::Reasoning => Stage::Reasoning,
+            Place::AfterReasoning | Place::Answer => Stage::Answer,
         }
+    }
+
+    /// Reads the `text` that decoding `id` gave, which may begin with the end of an earlier token. A marker has no text
+    /// of its own if the tokenizer calls it special.
+    pub(super) fn push_token(&mut self, id: u32, text: &str) -> Vec<Delta> {
+        match self.marker(id) {
+            None => self.push_text(text),
+            Some(marker) => {
+                let (earlier, own) = text.split_at(text.strip_suffix(marker.spelling()).unwrap_or(text).len());
+                self.push_text(earlier);
+                self.push_marker(marker, own);
+            }
+        }
+        mem::take(&mut self.deltas).0
+    }
+
+    /// Reads the last of the text, and gives out what was held back.
+    pub(super) fn finish(mut self, text: &str) -> Vec<Delta> {
+        self.push_text(text);
+        self.end_calls(self.ending);
+        let is_blank = self.follows_call && self.held.trim().is_empty();
+        match self.draft.take_if(|_| is_blank && self.ending == Ending::EndToken) {
+            Some(draft) => self.deltas.0.extend(draft.calls.0),
+            None if is_blank && self.draft.is_none() => {}
+            None => self.release(self.held.len()),
+        }
+        self.deltas.0
+    }
+
+    fn marker(&self, id: u32) -> Option<Marker> {
+        self.markers.iter().find(|&&(known, _)| known == id).map(|&(_, marker)| marker)
+    }
+
+    fn push_text(&mut self, text: &str) {
+        text.chars().for_each(|letter| self.push_letter(letter));
+    }
+
+    fn push_letter(&mut self, letter: char) {
+        self.draft.iter_mut().for_each(|draft| draft.text.push(letter));
+        let Some(reader) = &mut self.reader else { return self.push_prose(letter) };
+        let calls = self.draft.as_mut().map_or(&mut self.deltas, |draft| &mut draft.calls);
+        if let Some(exit) = reader.push(letter, calls) {
+            self.leave_calls(exit);
+        }
+    }
+
+    fn push_marker(&mut self, marker: Marker, text: &str) {
+        let is_about_reasoning = matches!(marker, Marker::Think | Marker::EndThink);
+        match &mut self.reader {
+            _ if marker == Marker::OpenList => return self.push_text(OPEN),
+            None => {}
+            Some(reader) if !is_about_reasoning => {
+                if let Some(exit) = reader.push_marker(marker, &mut self.deltas) {
+                    self.leave_calls(exit);
+                }
+                return;
+            }
+            Some(reader) if reader.is_in_string() && self.draft.is_none() => return self.push_text(marker.spelling()),
+            Some(_) => self.end_calls(Ending::EndToken),
+        }
+        match (marker, self.place, self.format) {
+            (Marker::Think, Place::Undecided, _) => (self.place, self.is_at_start) = (Place::Reasoning, true),
+            (Marker::EndThink, Place::Reasoning, _) => {
+                if let Some(draft) = self.draft.take() {
+                    (self.held, self.follows_call) = (draft.text, false);
+                }
+                self.held.truncate(self.held.trim_end_matches('\n').len());
+                self.release(self.held.len());
+                (self.place, self.is_at_start) = (Place::AfterReasoning, true);
+            }
+            (Marker::EndThink, Place::AfterReasoning, _) => {}
+            (Marker::Dsml, ..) if self.held.ends_with('<') => self.begin_calls(CallReader::dsml()),
+            (Marker::CallsBegin | Marker::CallBegin, _, Some(ToolFormat::Sections(form))) => {
+                self.begin_calls(CallReader::sections(form, marker));
+            }
+            _ => self.push_text(text),
+        }
+    }
+
+    fn push_prose(&mut self, letter: char) {
+        self.decide();
+        self.is_at_start &= letter == '\n';
+        if self.is_at_start {
+            return;
+        }
+        let is_blank = |letter: char| letter == '\n' || self.follows_call && letter.is_whitespace();
+        let goes_on_blank = is_blank(letter) && self.held.ends_with(is_blank);
+        self.held.push(letter);
+        let opener = match self.format {
+            _ if goes_on_blank => return,
+            Some(ToolFormat::Dsml(_)) => "<",
+            Some(ToolFormat::Tagged | ToolFormat::Listed) => OPEN,
+            Some(ToolFormat::Sections(_)) => "",
+            None if self.place == Place::Reasoning => "",
+            None => return self.release(self.held.len()),
+        };
+        let tag = self.held.rfind('<').filter(|&start| opener.starts_with(&self.held[start..]));
+        let (before, tag) = self.held.split_at(tag.unwrap_or(self.held.len()));
+        let is_open = tag == OPEN;
+        if !(self.follows_call && before.trim().is_empty()) {
+            let certain = before.trim_end_matches('\n').len();
+            if certain > 0 {
+                self.release(certain);
+            }
+        }
+        if is_open {
+            if self.place == Place::Reasoning && self.draft.is_none() {
+                self.draft = Some(Draft { text: self.held.clone(), calls: Deltas::default() });
+            }
+            self.reader = Some(CallReader::tagged(mem::take(&mut self.held)));
+        }
+    }
+
+    /// Notes that the reply has not begun with `<think>`.
+    fn decide(&mut self) {
+        if self.place == Place::Undecided {
+            self.place = Place::Answer;
+        }
+    }
+
+    /// Gives out the first `length` bytes of the held prose. Prose after a draft shows that to be reasoning too.
+    fn release(&mut self, length: usize) {
+        let mut text: String = self.held.drain(..length).collect();
+        if let Some(draft) = self.draft.take() {
+            text = draft.text;
+            text.truncate(text.len() - self.held.len());
+        }
+        self.follows_call = false;
+        self.deltas.push(if self.place == Place::Reasoning { Delta::Reasoning(text) } else { Delta::Content(text) });
+    }
+
+    /// Starts to read calls that a marker opens. What was held back before it is their markup.
+    fn begin_calls(&mut self, reader: CallReader) {
+        self.decide();
+        self.held.clear();
+        (self.reader, self.is_at_start) = (Some(reader), false);
+    }
+
+    fn end_calls(&mut self, ending: Ending) {
+        // What a reader leaves may open further calls.
+        while let Some(reader) = self.reader.take() {
+            let calls = self.draft.as_mut().map_or(&mut self.deltas, |draft| &mut draft.calls);
+            let exit = reader.finish(ending, calls);
+            self.leave_calls(exit);
+        }
+    }
+
+    fn leave_calls(&mut self, Exit { no_call, unread }: Exit) {
+        (self.reader, self.follows_call) = (None, true);
+        if let Some(draft) = &mut self.draft {
+            draft.text.truncate(draft.text.len() - unread.len());
+        }
+        if !no_call.is_empty() {
+            self.held = no_call;
+            self.release(self.held.len());
+        }
+        self.push_text(&unread);
     }
 }

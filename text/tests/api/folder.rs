@@ -21,6 +21,11 @@ pub(crate) fn public(path: &str) -> Option<PathBuf> {
     path.exists().then_some(path)
 }
 
+/// The seeds of a property test: this many, unless `DSC_TEST_SEEDS` asks for another number.
+pub(crate) fn seeds(usual: u64) -> std::ops::Range<u64> {
+    0..std::env::var("DSC_TEST_SEEDS").map_or(usual, |count| count.parse().unwrap())
+}
+
 pub(crate) fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }

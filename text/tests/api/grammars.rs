@@ -104,7 +104,8 @@ fn a_required_call_fits_its_schema_in_every_format() {
     for (name, folder) in every_format() {
         let model = Model::new(&folder);
         for seed in 0..12 {
-            let constraint = Constraint { schema: None, tools: tools(), must_call: true, single_call: seed % 2 == 0 };
+            let constraint =
+                Constraint { tools: tools(), must_call: true, single_call: seed % 2 == 0, ..Constraint::default() };
             let grammar = model.compile(&constraint).unwrap_or_else(|error| panic!("{name}: {error}"));
             let message = model.write("</think>", grammar, "No.", seed);
             assert_eq!(message.content, "", "{name}");

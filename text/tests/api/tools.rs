@@ -152,7 +152,7 @@ fn each_format_writes_calls_and_results() {
 }
 
 /// The ids of `text`, with its plain stretches cut into tokens at random.
-fn cut_anywhere(tokenizer: &Tokenizer, ids: &[u32], random: &mut ChaCha8Rng) -> Vec<u32> {
+pub(crate) fn cut_anywhere(tokenizer: &Tokenizer, ids: &[u32], random: &mut ChaCha8Rng) -> Vec<u32> {
     let recut = |&id: &u32| {
         let text = tokenizer.decode(&[id]).unwrap();
         let is_plain = text.is_ascii() && !text.is_empty() && !(text.starts_with('<') && text.ends_with('>'));

@@ -1,0 +1,145 @@
+//! Reads the JSON after `<tool_call>`: an object with a name and arguments, or a list of such objects.
+//!
+//! A call is given out whole, as its name may come last. Plain text opens it, so it may also prove to be no call.
+
+use std::mem;
+
+use super::Exit;
+use crate::reply::Delta;
+use crate::reply::json::{self, Mender};
+use crate::reply::message::Deltas;
+use crate::reply::parser::Ending;
+use crate::tools::tagged::CLOSE;
+
+#[derive(Debug)]
+pub(in crate::reply) struct Tagged {
+    place: Place,
+    /// The text from the opening tag to the end of the JSON, until that has proved to be a call.
+    written: String,
+    /// The text that has been read before or after the JSON.
+    around: String,
+}
+
+#[derive(Debug)]
+enum Place {
+    BeforeJson,
+    Json(Mender),
+    AfterJson,
+}
+
+impl Tagged {
+    pub(super) fn new(opening: String) -> Self {
+        Self { place: Place::BeforeJson, written: opening, around: String::new() }
+    }
+
+    pub(super) fn push(&mut self, letter: char, deltas: &mut Deltas) -> Option<Exit> {
+        match &mut self.place {
+            Place::BeforeJson if matches!(letter, '{' | '[') => self.begin_json(letter, deltas),
+            Place::BeforeJson => {
+                self.around.push(letter);
+                (!letter.is_whitespace() && !json::may_lead_to_json(&self.around)).then(|| self.exit())
+            }
+            // The closing tag has come before the last brace.
+            Place::Json(mender) if letter == '<' && !mender.is_in_string() => {
+                mender.close();
+                self.around.push(letter);
+                self.end_json(deltas)
+            }
+            Place::Json(mender) => {
+                self.written.push(letter);
+                if mender.push(letter) { self.end_json(deltas) } else { None }
+            }
+            // Several calls may share one pair of tags.
+            Place::AfterJson if letter == '{' && tail(&self.around).is_empty() => self.begin_json(letter, deltas),
+            Place::AfterJson => {
+                self.around.push(letter);
+                match tail(&self.around) {
+                    CLOSE => Some(Exit::default()),
+                    tail if CLOSE.starts_with(tail) => None,
+                    tail if tail.starts_with('<') => Some(Exit::before(tail)),
+                    _ => Some(self.exit()),
+                }
+            }
+        }
+    }
+
+    pub(super) fn is_in_string(&self) -> bool {
+        matches!(&self.place, Place::Json(mender) if mender.is_in_string())
+    }
+
+    pub(super) fn finish(mut self, ending: Ending, deltas: &mut Deltas) -> Exit {
+        match &mut self.place {
+            Place::Json(mender) if ending == Ending::EndToken => {
+                mender.close();
+                self.end_json(deltas).unwrap_or_default()
+            }
+            Place::BeforeJson | Place::Json(_) => self.exit(),
+            Place::AfterJson => Exit::default(),
+        }
+    }
+
+    fn begin_json(&mut self, bracket: char, deltas: &mut Deltas) -> Option<Exit> {
+        self.written += &mem::take(&mut self.around);
+        self.place = Place::Json(Mender::default());
+        self.push(bracket, deltas)
+    }
+
+    fn end_json(&mut self, deltas: &mut Deltas) -> Option<Exit> {
+        let Place::Json(mut mender) = mem::replace(&mut self.place, Place::AfterJson) else { return None };
+        let Some(calls) = read_calls(&mender.take()) else { return Some(self.exit()) };
+        calls.into_iter().flatten().for_each(|delta| deltas.push(delta));
+        self.written.clear();
+        None
+    }
+
+    fn exit(&mut self) -> Exit {
+        Exit { no_call: mem::take(&mut self.written), unread: mem::take(&mut self.around) }
+    }
+}
+
+/// The text `after_json`, without a closing fence and the like.
+fn tail(after_json: &str) -> &str {
+    after_json.trim_start_matches(|letter| json::is_surplus(letter) || letter == ',')
+}
+
+/// The calls that mended JSON stands for, if it is nothing but calls, and at least one.
+fn read_calls(json: &str) -> Option<Vec<[Delta; 2]>> {
+    match json.starts_with('[') {
+        _ if !json::is_valid(json) || json == "[]" => None,
+        true => json::items(json).map(read_call).collect(),
+        false => read_call(json).map(|call| vec![call]),
+    }
+}
+
+fn read_call(call: &str) -> Option<[Delta; 2]> {
+    let mut members = Some(call).filter(|call| call.starts_with('{')).map(json::members)?;
+    // Models also slip into the form in which OpenAI's API reports a call.
+    if !members.iter().any(|&(key, _)| key == r#""name""#) {
+        members = json::members(take(&mut members, r#""function""#).filter(|inner| inner.starts_with('{'))?);
+    }
+    let name = serde_json::from_str(take(&mut members, r#""name""#)?).ok()?;
+    let stated = match members[..] {
+        // These are Llama's word for the arguments, and Anthropic's.
+        [(r#""parameters""# | r#""input""#, value)] if value.starts_with('{') => members.pop().map(|_| value),
+        _ => take(&mut members, r#""arguments""#),
+    };
+    if stated.is_some() {
+        members.retain(|&(key, _)| !matches!(key, r#""id""# | r#""type""#));
+    }
+    // Any other members are arguments that the model has written beside the name.
+    let stated = stated.unwrap_or("{}");
+    let stated = json::arguments(&serde_json::from_str(stated).unwrap_or_else(|_| stated.to_owned()));
+    let arguments = match stated.starts_with('{') && json::is_valid(&stated) {
+        true => {
+            let all = json::members(&stated).into_iter().chain(members).map(|(key, value)| format!("{key}: {value}"));
+            format!("{{{}}}", all.collect::<Vec<_>>().join(", "))
+        }
+        false => stated,
+    };
+    Some([Delta::ToolCall(name), Delta::Arguments(arguments)])
+}
+
+/// Removes the member with this `key`, and gives its value.
+fn take<'a>(members: &mut Vec<(&str, &'a str)>, key: &str) -> Option<&'a str> {
+    members.iter().position(|&(found, _)| found == key).map(|index| members.remove(index).1)
+}

@@ -1,0 +1,201 @@
+//! Reads JSON as models write it, and gives it out valid and spaced as chat formats write it.
+//!
+//! These slips are mended: single quotes, keys without quotes, Python's `True`, `False` and `None`, line breaks and
+//! unknown escapes in strings, a comma before a closing bracket, and closing brackets that are missing at the end.
+//! Numbers and strings are never parsed, so none loses a digit.
+
+use std::mem;
+
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+const FENCE: &str = "```json";
+
+/// Mends one value, letter by letter.
+#[derive(Debug, Default)]
+pub(super) struct Mender {
+    /// The closing bracket of each object and array that is open.
+    closers: Vec<char>,
+    /// The quote of the string that is open.
+    quote: Option<char>,
+    follows_backslash: bool,
+    /// A number, a literal or a bare key that has not ended yet.
+    word: String,
+    /// Whether a comma has been read, which is written only if a value follows it.
+    owes_comma: bool,
+    /// The mended text that has not been taken.
+    mended: String,
+}
+
+impl Mender {
+    /// Reads a letter, and says whether it closed the outermost bracket.
+    pub(super) fn push(&mut self, letter: char) -> bool {
+        if let Some(quote) = self.quote {
+            self.push_quoted(letter, quote);
+            return false;
+        }
+        match letter {
+            '"' | '\'' => {
+                self.begin_value();
+                self.mended.push('"');
+                self.quote = Some(letter);
+            }
+            '{' | '[' => {
+                self.begin_value();
+                self.mended.push(letter);
+                self.closers.push(if letter == '{' { '}' } else { ']' });
+            }
+            '}' | ']' => {
+                self.end_word();
+                self.mended.push(letter);
+                self.owes_comma = false;
+                self.closers.pop();
+                return self.closers.is_empty();
+            }
+            ',' => {
+                self.end_word();
+                self.owes_comma = true;
+            }
+            ':' => {
+                if !self.word.is_empty() {
+                    self.word = Value::from(self.word.trim_end()).to_string();
+                }
+                self.end_word();
+                self.mended += ": ";
+            }
+            _ if letter.is_whitespace() && self.word.is_empty() => {}
+            _ => self.word.push(letter),
+        }
+        false
+    }
+
+    /// Closes the brackets that are open. A string that is open stays so, as nothing says where it was meant to end.
+    pub(super) fn close(&mut self) {
+        if !self.is_in_string() {
+            self.word.truncate(self.word.trim_end_matches(is_fence_or_blank).len());
+            self.end_word();
+            self.mended.extend(self.closers.drain(..).rev());
+        }
+    }
+
+    pub(super) fn is_in_string(&self) -> bool {
+        self.quote.is_some()
+    }
+
+    /// Takes the text that is final.
+    pub(super) fn take(&mut self) -> String {
+        mem::take(&mut self.mended)
+    }
+
+    fn push_quoted(&mut self, letter: char, quote: char) {
+        if mem::take(&mut self.follows_backslash) {
+            match letter {
+                '"' | '\\' | '/' | 'b' | 'f' | 'n' | 'r' | 't' | 'u' => return self.mended.extend(['\\', letter]),
+                _ if letter == quote => return self.mended.push(letter),
+                // A regular expression such as `\d` means its backslash.
+                _ => self.mended += r"\\",
+            }
+        }
+        match letter {
+            '\\' => self.follows_backslash = true,
+            _ if letter == quote => {
+                self.mended.push('"');
+                self.quote = None;
+            }
+            '"' | '\0'..' ' => self.mended += &escape(letter.encode_utf8(&mut [0; 4])),
+            _ => self.mended.push(letter),
+        }
+    }
+
+    fn begin_value(&mut self) {
+        self.end_word();
+        self.pay_comma();
+    }
+
+    fn end_word(&mut self) {
+        let word = mem::take(&mut self.word);
+        if !word.is_empty() {
+            self.pay_comma();
+        }
+        self.mended += match word.trim_end() {
+            "True" => "true",
+            "False" => "false",
+            "None" => "null",
+            other => other,
+        };
+    }
+
+    fn pay_comma(&mut self) {
+        if mem::take(&mut self.owes_comma) {
+            self.mended += ", ";
+        }
+    }
+}
+
+/// The valid JSON that `text` was meant to be, if it is one value, perhaps within a code fence.
+pub(super) fn mend(text: &str) -> Option<String> {
+    let text = text.trim_start();
+    let mut letters = text.strip_prefix(FENCE).unwrap_or(text).trim_start_matches('`').chars();
+    let mut mender = Mender::default();
+    if !letters.any(|letter| mender.push(letter)) {
+        mender.close();
+    }
+    Some(mender.take()).filter(|json| letters.all(is_surplus) && is_valid(json))
+}
+
+/// Like [`mend`], for an object, which the model may also have written within a string.
+pub(super) fn mend_object(text: &str) -> Option<String> {
+    let json = mend(text)?;
+    let json = serde_json::from_str::<String>(&json).map_or(Some(json), |quoted| mend(&quoted))?;
+    json.starts_with('{').then_some(json)
+}
+
+/// The arguments that `text` was meant to be, or else the text as it is.
+pub(super) fn arguments(text: &str) -> String {
+    match text.trim() {
+        text if text == "null" || may_lead_to_json(text.trim_end_matches(is_fence_or_blank)) => "{}".into(),
+        text => mend_object(text).unwrap_or_else(|| text.into()),
+    }
+}
+
+/// Whether `text` is no more than white space and the start of a code fence.
+pub(super) fn may_lead_to_json(text: &str) -> bool {
+    FENCE.starts_with(text.trim())
+}
+
+/// Whether `letter` says nothing after a whole value, as a closing fence or a bracket too many does.
+pub(super) fn is_surplus(letter: char) -> bool {
+    is_fence_or_blank(letter) || matches!(letter, '}' | ']')
+}
+
+fn is_fence_or_blank(letter: char) -> bool {
+    letter == '`' || letter.is_whitespace()
+}
+
+pub(super) fn is_valid(json: &str) -> bool {
+    serde_json::from_str::<IgnoredAny>(json).is_ok()
+}
+
+/// `text` as it stands between the quotes of a JSON string.
+pub(super) fn escape(text: &str) -> String {
+    let quoted = Value::from(text).to_string();
+    quoted[1..quoted.len() - 1].into()
+}
+
+/// The texts of the items of a valid array that has been mended, or of the keys and values of such an object.
+pub(super) fn items(json: &str) -> impl Iterator<Item = &str> {
+    let mut rest = &json[1..];
+    std::iter::from_fn(move || {
+        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<IgnoredAny>();
+        values.next()?.ok()?;
+        let (item, after) = rest.split_at(values.byte_offset());
+        rest = after.trim_start_matches([',', ':', ' ']);
+        Some(item)
+    })
+}
+
+/// The texts of each key, with its quotes, and of its value, for a valid object that has been mended.
+pub(super) fn members(json: &str) -> Vec<(&str, &str)> {
+    let mut items = items(json);
+    std::iter::from_fn(|| items.next().zip(items.next())).collect()
+}
