@@ -10,6 +10,7 @@ pub mod cpu;
 pub mod cuda;
 mod dtype;
 pub mod encoding;
+mod entry;
 pub mod executable;
 mod format;
 mod limits;
@@ -21,6 +22,7 @@ mod view;
 
 pub use dtype::Dtype;
 pub use encoding::Encoding;
+pub use entry::{Entry, MAX_GUESSES, NativeDrafter};
 pub use format::Format;
 pub use limits::{Limits, PAGE_POSITIONS, Pools};
 pub use packing::{Packing, Packings, PlaneShape};

@@ -66,7 +66,9 @@ impl<'p> Lowered<'p> {
             stacks,
             constants,
             caches,
+            cache_names: Default::default(),
             plans,
+            drafter: None,
             arena_bytes: self.planned.arena_bytes(),
             vocabulary: program.type_of(program.output).expect("a verified program").elements(),
             limits,
@@ -93,6 +95,7 @@ impl Linker<'_> {
         let work = || plan.launches.iter().flatten().map(|invocation| invocation.work);
         let hosted = plan.host_launches.iter().flat_map(|&launch| &plan.launches[launch]);
         executable::Plan {
+            entry: dsc_abi::Entry::Main,
             host_launches: plan.host_launches.clone(),
             transfers: plan.transfers.iter().map(|(after, transfer)| (*after, self.transfer(plan, transfer))).collect(),
             host_weight_traffic: hosted.map(|invocation| invocation.work.weight_bytes).sum::<f64>().round() as u64,

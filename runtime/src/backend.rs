@@ -12,6 +12,7 @@ use crate::kv::{KvCacheManager, Move};
 use crate::options::Options;
 use crate::sampling::{Samples, Sampling};
 use crate::tables::Tables;
+use crate::threads::SharedTeam;
 use crate::weights::Weights;
 
 /// What a back end is started with. It may be run for as long as `kv_manager` and `tables` live.
@@ -53,6 +54,12 @@ pub(crate) trait Backend: Send {
 
     /// Copies within the KV caches.
     fn copy(&mut self, moves: &mut dyn Iterator<Item = Move>) -> Result<()>;
+
+    /// Copies some bytes of a KV cache to the host.
+    fn read(&mut self, cache: usize, bytes: Range<usize>) -> Result<Vec<u8>>;
+
+    /// The threads that run the rank's CPU code, if it has any.
+    fn team(&mut self) -> Option<&mut SharedTeam>;
 
     /// Takes note that the `stale` ranges of the page table have changed.
     fn send_pages(&mut self, table: &[u32], stale: &mut dyn Iterator<Item = Range<usize>>) -> Result<()>;

@@ -4,7 +4,7 @@ use dsc_abi::PAGE_POSITIONS;
 use dsc_abi::executable::{Argument, Cache, Executable};
 
 use crate::error::Result;
-use crate::kv::{KvCacheManager, SequenceId};
+use crate::kv::{KvCacheManager, Move, SequenceId};
 use crate::options::Options;
 use crate::region::{Paging, Region};
 
@@ -42,6 +42,13 @@ impl Buffers {
             Argument::Arena { offset, bytes } => &mut self.arena[offset..][..bytes],
             Argument::Cache(cache) => &mut self.pools[cache],
             _ => panic!("kernels do not write {argument:?}"),
+        }
+    }
+
+    pub(crate) fn copy(&mut self, Move { from_cache, from, to_cache, to }: Move) {
+        match self.pools.get_disjoint_mut([from_cache, to_cache]) {
+            Ok([source, target]) => target[to..][..from.len()].copy_from_slice(&source[from]),
+            Err(_) => self.pools[from_cache].copy_within(from, to),
         }
     }
 

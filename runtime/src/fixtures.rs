@@ -5,7 +5,7 @@ use dsc_abi::executable::{
     Argument, Blocks, Buffer, BufferId, Cache, Call, Code, Contents, CpuCode, CpuKernel, Executable, Part, Plan, Role,
     Weight,
 };
-use dsc_abi::{Format, Limits, ParallelConfig, TokenDim};
+use dsc_abi::{Entry, Format, Limits, ParallelConfig, TokenDim};
 
 /// Two plans, each of one call to a kernel that does nothing.
 pub fn executable() -> Executable {
@@ -22,6 +22,7 @@ pub fn executable() -> Executable {
     };
     let logits = Contents::Rows { dim: TokenDim::Outputs, fan_out: 1, format: Format::F32, shape: vec![50] };
     let plan = |max_rows| Plan {
+        entry: Entry::Main,
         max_rows,
         launches: vec![vec![call.clone()]],
         buffers: vec![Buffer { contents: logits.clone(), bytes: 64..4096, live: 0..=1 }],
@@ -45,7 +46,9 @@ pub fn executable() -> Executable {
         stacks: vec![vec![0, 0]],
         constants: vec![vec![5]],
         caches: vec![Cache::Paged { page_bytes: 256 }],
+        cache_names: Default::default(),
         plans: vec![plan(1), plan(80)],
+        drafter: None,
         arena_bytes: 4096,
         vocabulary: 50,
         limits: Limits { max_context: 100, max_batch: 3, max_rows: 80, max_outputs: 4 },

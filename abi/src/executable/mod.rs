@@ -10,6 +10,8 @@ mod transfer;
 mod validate;
 mod weight;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 pub use self::buffer::{Buffer, BufferId, Contents};
@@ -19,7 +21,7 @@ pub use self::plan::{Argument, Blocks, Call, CallId, Field, Plan};
 pub use self::transfer::{Filled, GraphSegment, Transfer};
 pub use self::validate::validate_weights;
 pub use self::weight::{Part, Role, Weight};
-use crate::{Limits, ParallelConfig};
+use crate::{Entry, Limits, NativeDrafter, ParallelConfig};
 
 /// One compiled model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,8 +35,12 @@ pub struct Executable {
     /// Each constant, as raw 32-bit words. A 64-bit integer is two, low word first.
     pub constants: Vec<Vec<u32>>,
     pub caches: Vec<Cache>,
-    /// The plans, in order of `max_rows`. The first is for one token, and the last takes the largest step.
+    /// The index of each cache that has a name.
+    pub cache_names: BTreeMap<String, usize>,
+    /// The plans, in order of entry point and then of `max_rows`. The first is the main model's for one token.
     pub plans: Vec<Plan>,
+    /// The drafter that the entry points after the first belong to.
+    pub drafter: Option<NativeDrafter>,
     /// The size of the one arena that all plans use.
     pub arena_bytes: usize,
     /// Logits in one row of the output.
@@ -52,9 +58,14 @@ impl Executable {
         (&self.plans, &self.weights, &self.caches) == (&other.plans, &other.weights, &other.caches)
     }
 
-    /// The number of the smallest plan that takes a step of `rows` tokens.
+    /// The number of the main model's smallest plan that takes a step of `rows` tokens.
     pub fn plan_for(&self, rows: usize) -> usize {
-        self.plans.partition_point(|plan| plan.max_rows < rows)
+        self.plans.partition_point(|plan| plan.entry == Entry::Main && plan.max_rows < rows)
+    }
+
+    /// The number of the smallest plan of `entry` that takes a step of `rows` tokens, if any does.
+    pub fn plan_of(&self, entry: Entry, rows: usize) -> Option<usize> {
+        self.plans.iter().position(|plan| plan.entry == entry && plan.max_rows >= rows)
     }
 
     /// All of a CPU's code, or that of a GPU's host.
@@ -90,5 +101,7 @@ pub enum Cache {
     ///
     /// A step reads back at most `window - 1` positions before its first token, so `positions` is at least
     /// `window - 1 + max_rows`. Kernels read only entries that their sequence wrote, so slots are never cleared.
+    ///
+    /// With a window of 1, it hands tensors from one entry point to another. It may then be shorter than a step.
     Ring { entry_bytes: usize, positions: usize, window: usize },
 }

@@ -5,11 +5,12 @@ use std::num::NonZeroUsize;
 use serde::{Deserialize, Serialize};
 
 use super::{Buffer, BufferId, Transfer};
-use crate::TokenDim;
+use crate::{Entry, TokenDim};
 
-/// How to run a step of up to `max_rows` tokens.
+/// How to run a step of `entry` with up to `max_rows` tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
+    pub entry: Entry,
     pub max_rows: usize,
     /// The calls of each launch, which are independent of each other. Threads synchronise between launches.
     pub launches: Vec<Vec<Call>>,
@@ -120,6 +121,8 @@ pub enum Argument {
 pub enum Field {
     Token,
     Position,
+    /// The position of the last token that the row's sequence brings to the step.
+    LastPosition,
     /// Where the page numbers of the row's sequence start in [`Argument::Pages`].
     FirstPage,
     /// The slot of the row's sequence, which says where in a ring's pool its entries are.

@@ -12,7 +12,7 @@ fn each_inconsistency_is_named() {
         &mut executable.plans[1].launches[0][0]
     }
     type Spoil = fn(&mut Executable);
-    let cases: [(Spoil, &str); 31] = [
+    let cases: [(Spoil, &str); 33] = [
         (|e| e.caches[0] = Cache::Paged { page_bytes: 0 }, "the size of a page is 0"),
         (|e| e.caches[0] = Cache::Ring { entry_bytes: 0, positions: 87, window: 8 }, "entry is 0"),
         (|e| e.caches[0] = Cache::Ring { entry_bytes: 4, positions: 87, window: 0 }, "window is 0"),
@@ -28,6 +28,8 @@ fn each_inconsistency_is_named() {
         (|e| e.limits.max_batch = i32::MAX as usize, "cache pages"),
         (|e| e.limits.max_rows = 999, "no plan takes 999 rows"),
         (|e| e.plans.reverse(), "out of order"),
+        (|e| e.drafter = Some(dsc_abi::NativeDrafter::Mtp), "not those of the drafter"),
+        (|e| _ = e.cache_names.insert("state".to_owned(), 1), "cache 1 is named"),
         (|e| e.plans[0].output = BufferId(1), "in plan 0, buffer 1 is named"),
         (|e| e.plans[0].layers.push(BufferId(2)), "buffer 2 is named"),
         (|e| e.plans[0].buffers[0].bytes.start = 2, "unaligned"),

@@ -16,6 +16,7 @@ use crate::kv::{KvCacheManager, Move};
 use crate::region::Region;
 use crate::sampling::{Sampler, Samples, Sampling};
 use crate::tables::Tables;
+use crate::threads::SharedTeam;
 
 pub(crate) struct CpuBackend {
     cpu: Cpu,
@@ -81,8 +82,16 @@ impl Backend for CpuBackend {
     }
 
     fn copy(&mut self, moves: &mut dyn Iterator<Item = Move>) -> Result<()> {
-        moves.for_each(|Move { cache, from, to }| self.cpu.buffers.pools[cache].copy_within(from, to));
+        moves.for_each(|part| self.cpu.buffers.copy(part));
         Ok(())
+    }
+
+    fn read(&mut self, cache: usize, bytes: Range<usize>) -> Result<Vec<u8>> {
+        Ok(self.cpu.buffers.pools[cache][bytes].to_vec())
+    }
+
+    fn team(&mut self) -> Option<&mut SharedTeam> {
+        Some(self.cpu.team())
     }
 
     /// Kernels read the page table where it is.

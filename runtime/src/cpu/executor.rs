@@ -3,7 +3,7 @@
 //! A call's work items are its (block, tile) pairs, block-major. A thread that finds none left to claim goes straight
 //! on to the launch's next call; threads meet only between launches.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use dsc_abi::cpu::{WORKSPACE_BYTES, WorkItem};
@@ -14,10 +14,10 @@ use super::program::{BoundCall, Program};
 use crate::error::{Error, Result};
 use crate::region::{Address, Paging, Region};
 use crate::tables::Tables;
-use crate::threads::{Claimant, Padded, Team};
+use crate::threads::{Claimant, Padded, SharedTeam, Team};
 
 pub(super) struct Executor {
-    team: Team,
+    pub(super) team: SharedTeam,
     /// The state of each thread, which only that thread locks.
     workers: Vec<Padded<Mutex<Worker>>>,
     // The workers point into this.
@@ -59,7 +59,7 @@ impl Executor {
             }))
         });
         let team = Team::new(threads).map_err(|cause| Error::ThreadsRefused { threads, cause })?;
-        Ok(Self { team, workers: workers.collect(), _memory: memory })
+        Ok(Self { team: Arc::new(Mutex::new(team)), workers: workers.collect(), _memory: memory })
     }
 
     /// Runs `launches` of `plan` in order, and returns with all threads idle.
@@ -69,7 +69,7 @@ impl Executor {
     /// fits it and has its pages. The program's operands must be alive, and its buffers not borrowed.
     pub(super) unsafe fn run(&mut self, program: &Program, plan: usize, launches: &[Vec<BoundCall>], tables: &Tables) {
         let has_rows = |call: &BoundCall| tables.rows(call.dim) > 0;
-        self.team.run(&|member| {
+        self.team.lock().expect("a job that panics aborts").run(&|member| {
             let mut worker = self.workers[member.thread].0.lock().expect("a job that panics aborts");
             let mut clock = (!worker.times.is_empty()).then(Instant::now);
             let mut lap = |worker: &mut Worker, call: &BoundCall, column: usize| {
@@ -92,7 +92,7 @@ impl Executor {
 
     /// Runs `job` on every thread, with the thread's number.
     pub(super) fn on_each_thread(&mut self, job: impl Fn(usize) + Sync) {
-        self.team.run(&|member| job(member.thread));
+        self.team.lock().expect("a job that panics aborts").run(&|member| job(member.thread));
     }
 
     /// Times all calls from now on, and returns their seconds since it was last called: for each call of each plan, the

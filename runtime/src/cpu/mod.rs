@@ -21,6 +21,7 @@ use crate::error::Result;
 use crate::footprint::{Footprint, sum};
 use crate::host;
 use crate::tables::{Tables, table_bytes};
+use crate::threads::SharedTeam;
 use crate::weights::Weights;
 
 /// CPU code that is bound to its memory, and the threads that run it.
@@ -55,6 +56,10 @@ impl Cpu {
     pub(crate) unsafe fn run(&mut self, plan: usize, launches: Range<usize>, tables: &Tables) {
         // SAFETY: the caller's promise.
         unsafe { self.executor.run(&self.program, plan, &self.program.plans[plan][launches], tables) }
+    }
+
+    pub(crate) fn team(&mut self) -> &mut SharedTeam {
+        &mut self.executor.team
     }
 
     /// The bytes of the arena that hold this step's `rows`.

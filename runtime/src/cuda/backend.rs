@@ -18,6 +18,7 @@ use crate::kv::{KvCacheManager, Move};
 use crate::options::Options;
 use crate::sampling::{Samples, Sampling, check_finite};
 use crate::tables::Tables;
+use crate::threads::SharedTeam;
 use crate::weights::Weights;
 
 const HAS_HOST_CODE: &str = "validation found code for every launch";
@@ -149,6 +150,14 @@ impl Backend for CudaBackend {
 
     fn copy(&mut self, moves: &mut dyn Iterator<Item = Move>) -> Result<()> {
         self.gpu.copy(moves)
+    }
+
+    fn read(&mut self, cache: usize, bytes: Range<usize>) -> Result<Vec<u8>> {
+        self.gpu.read(cache, bytes)
+    }
+
+    fn team(&mut self) -> Option<&mut SharedTeam> {
+        self.host.as_mut().map(Cpu::team)
     }
 
     fn send_pages(&mut self, table: &[u32], stale: &mut dyn Iterator<Item = Range<usize>>) -> Result<()> {

@@ -275,12 +275,22 @@ impl Gpu {
 
     pub(super) fn copy(&mut self, mut moves: impl Iterator<Item = Move>) -> Result<()> {
         self.complete(|gpu| {
-            moves.try_for_each(|Move { cache, from, to }| {
-                let [source, target] = [from.start, to].map(|offset| gpu.pools[cache].part(offset, from.len()));
+            moves.try_for_each(|Move { from_cache, from, to_cache, to }| {
+                let source = gpu.pools[from_cache].part(from.start, from.len());
+                let target = gpu.pools[to_cache].part(to, from.len());
                 // SAFETY: `complete` waits.
                 unsafe { gpu.stream.copy(source, target) }
             })
         })
+    }
+
+    pub(super) fn read(&mut self, cache: usize, bytes: Range<usize>) -> Result<Vec<u8>> {
+        let mut copy = vec![0; bytes.len()];
+        // SAFETY: `complete` waits.
+        self.complete(|gpu| unsafe {
+            gpu.stream.download(gpu.pools[cache].part(bytes.start, bytes.len()), &mut copy)
+        })?;
+        Ok(copy)
     }
 
     /// Copies the arena, and the pages and rings that open sequences hold, to the same places in `copy`.

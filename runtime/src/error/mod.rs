@@ -8,7 +8,7 @@ pub(crate) mod cuda;
 use std::io;
 use std::path::PathBuf;
 
-use dsc_abi::ParallelConfig;
+use dsc_abi::{Entry, ParallelConfig};
 use dsc_kernels::Isa;
 
 pub use self::cuda::CudaError;
@@ -181,6 +181,14 @@ pub enum Error {
     #[error("there is no plan {plan}: the model has {plans}")]
     #[diagnostic(help("plans are numbered from 0"))]
     UnknownPlan { plan: usize, plans: usize },
+
+    #[error("the model has no entry point `{entry}` that takes {rows} tokens")]
+    #[diagnostic(help("compile it with `draft = native`, and give a drafter the steps that it is made for"))]
+    NoEntryPoint { entry: Entry, rows: usize },
+
+    #[error("the model has no ring called `{name}`")]
+    #[diagnostic(help("compile it with `draft = native`"))]
+    UnknownRing { name: String },
 
     #[error("the model gave {value} as the logit of token id {token}")]
     #[diagnostic(help("the weights may be damaged; if `exact` numerics give the same, fetch them again"))]

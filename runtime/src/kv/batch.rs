@@ -1,16 +1,16 @@
 //! Whether the segments of a step can be run.
 
-use dsc_abi::Limits;
+use dsc_abi::{Entry, Limits};
 
 use super::manager::KvCacheManager;
 use super::sequence::Segment;
 use crate::error::{Error, Result};
 
 impl Segment<'_> {
-    fn check(&self, kv_managers: &[KvCacheManager], max_context: usize, vocabulary: usize) -> Result<()> {
+    fn check(&self, entry: Entry, kv_managers: &[KvCacheManager], max_context: usize, vocabulary: usize) -> Result<()> {
         let kv_manager = kv_managers.get(self.sequence.group()).filter(|kv_manager| kv_manager.is_open(self.sequence));
         let kv_manager = kv_manager.ok_or(Error::StaleSequence)?;
-        let (length, added) = (kv_manager.length(self.sequence), self.tokens.len());
+        let (length, added) = (kv_manager.start(self.sequence, entry), self.tokens.len());
         if added == 0 {
             return Err(Error::NoTokens);
         }
@@ -23,6 +23,10 @@ impl Segment<'_> {
         if self.outputs > added {
             return Err(Error::TooManyOutputs { outputs: self.outputs, limit: added });
         }
+        // Rows that were skipped can only spoil a drafter's guesses, which are verified anyway.
+        if entry != Entry::Main {
+            return Ok(());
+        }
         let history = kv_manager.history(self.sequence);
         history.check_first_output(history.first_output(length + added, self.outputs))
     }
@@ -30,6 +34,7 @@ impl Segment<'_> {
 
 /// Segments that are known to fit a session.
 pub(crate) struct Batch<'a> {
+    pub(crate) entry: Entry,
     pub(crate) segments: &'a [Segment<'a>],
     /// The number of rows in the group that has the most.
     pub(crate) rows: usize,
@@ -38,6 +43,7 @@ pub(crate) struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     pub(crate) fn new(
+        entry: Entry,
         segments: &'a [Segment<'a>],
         kv_managers: &[KvCacheManager],
         limits: Limits,
@@ -53,7 +59,7 @@ impl<'a> Batch<'a> {
             });
         }
         for (index, segment) in segments.iter().enumerate() {
-            segment.check(kv_managers, limits.max_context, vocabulary)?;
+            segment.check(entry, kv_managers, limits.max_context, vocabulary)?;
             if segments[..index].iter().any(|earlier| earlier.sequence == segment.sequence) {
                 return Err(Error::RepeatedSequence);
             }
@@ -69,7 +75,7 @@ impl<'a> Batch<'a> {
         if outputs > limits.max_outputs {
             return Err(Error::TooManyOutputs { outputs, limit: limits.max_outputs });
         }
-        kv_managers.iter().try_for_each(|kv_manager| kv_manager.check_pages(segments))?;
-        Ok(Self { segments, rows, outputs: segments.iter().map(|segment| segment.outputs).sum() })
+        kv_managers.iter().try_for_each(|kv_manager| kv_manager.check_pages(entry, segments))?;
+        Ok(Self { entry, segments, rows, outputs: segments.iter().map(|segment| segment.outputs).sum() })
     }
 }

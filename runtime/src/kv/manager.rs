@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use dsc_abi::{Limits, PAGE_POSITIONS};
+use dsc_abi::{Entry, Limits, PAGE_POSITIONS};
 
 use super::history::History;
 use super::pages::{BlockHash, Pages};
@@ -43,7 +43,9 @@ pub(crate) struct KvCacheManager {
 struct Sequence {
     serial: u64,
     length: usize,
-    /// How many pages the sequence holds. During a step, this may be more than `length` needs.
+    /// The position at which the drafter's next step starts. It is past `length` only while a draft is being made.
+    drafted: usize,
+    /// How many pages the sequence holds. During a step or a draft, this may be more than `length` needs.
     pages: usize,
     /// How many of its page numbers have been sent to the device's copy of the page table.
     sent: usize,
@@ -51,6 +53,12 @@ struct Sequence {
     published: (usize, BlockHash),
     /// The block hash of the sequence's latest snapshot, if its next snapshot is to replace that one.
     passing: Option<BlockHash>,
+}
+
+impl Sequence {
+    fn start(self, entry: Entry) -> usize {
+        if entry == Entry::Main { self.length } else { self.drafted }
+    }
 }
 
 impl KvCacheManager {
@@ -110,6 +118,11 @@ impl KvCacheManager {
         self.sequence(id).length
     }
 
+    /// The position at which the sequence's next step of `entry` starts.
+    pub(crate) fn start(&self, id: SequenceId, entry: Entry) -> usize {
+        self.sequence(id).start(entry)
+    }
+
     pub(crate) fn slot(&self, id: SequenceId) -> usize {
         assert!(self.is_open(id), "{NOT_OPEN}");
         id.slot
@@ -138,35 +151,44 @@ impl KvCacheManager {
         let length = length.min(self.length(id));
         self.history_mut(id).cut_back(length);
         self.resize(id, length, length);
-        let published = &mut self.sequence_mut(id).published;
+        let Sequence { published, drafted, .. } = self.sequence_mut(id);
+        *drafted = length.min(*drafted);
         if length < published.0 * PAGE_POSITIONS {
             *published = Default::default();
         }
     }
 
-    /// Gives an empty sequence the cached pages of `tokens`, found by their block hashes.
-    pub(crate) fn adopt(&mut self, id: SequenceId, tokens: &[u32]) {
-        let (first, pages) = (self.first_page(id), tokens.len() / PAGE_POSITIONS);
+    /// Moves the drafter to the sequence's end, and frees the pages that it has taken past that.
+    pub(crate) fn end_draft(&mut self, id: SequenceId) {
+        let length = self.length(id);
+        self.resize(id, length, length);
+        self.sequence_mut(id).drafted = length;
+    }
+
+    /// Gives an empty sequence so many cached `pages`, found by the block hashes of their `keys`.
+    pub(crate) fn adopt<'k>(&mut self, id: SequenceId, pages: usize, keys: impl Iterator<Item = &'k [u32]>) {
+        let (first, length) = (self.first_page(id), pages * PAGE_POSITIONS);
         let mut name = BlockHash::default();
-        for (entry, tokens) in self.page_table[first..][..pages].iter_mut().zip(tokens.chunks(PAGE_POSITIONS)) {
+        for (entry, tokens) in self.page_table[first..][..pages].iter_mut().zip(keys) {
             name = name.then(tokens);
             *entry = self.pool.find(name).expect("the tokens have been looked up");
             self.pool.share(*entry);
         }
         let sequence = self.sequence_mut(id);
-        (sequence.length, sequence.pages, sequence.published) = (tokens.len(), pages, (pages, name));
+        *sequence = Sequence { length, drafted: length, pages, published: (pages, name), ..*sequence };
     }
 
-    /// Registers the sequence's full pages under the block hashes of `tokens`. Returns the hash of the last, if any of
-    /// them is new.
-    pub(crate) fn publish(&mut self, id: SequenceId, tokens: &[u32]) -> Option<BlockHash> {
+    /// Registers the sequence's full pages under the block hashes of their `keys`. Returns the hash of the last, if
+    /// any of them is new.
+    pub(crate) fn publish<'k>(&mut self, id: SequenceId, keys: impl Iterator<Item = &'k [u32]>) -> Option<BlockHash> {
         let Sequence { length, published: (published, mut name), .. } = self.sequence(id);
-        for nth in published..length / PAGE_POSITIONS {
-            name = name.then(&tokens[nth * PAGE_POSITIONS..][..PAGE_POSITIONS]);
+        let mut newest = None;
+        for (nth, tokens) in (published..length / PAGE_POSITIONS).zip(keys.skip(published)) {
+            name = name.then(tokens);
             self.pool.name(self.pages(id)[nth], name);
+            (self.sequence_mut(id).published, newest) = ((nth + 1, name), Some(name));
         }
-        self.sequence_mut(id).published = (length / PAGE_POSITIONS, name);
-        (published < length / PAGE_POSITIONS).then_some(name)
+        newest
     }
 
     pub(crate) fn replace_passing(&mut self, id: SequenceId, snapshot: Option<BlockHash>) -> Option<BlockHash> {
@@ -178,10 +200,10 @@ impl KvCacheManager {
     }
 
     /// Refuses segments of open sequences that need more pages than are free.
-    pub(crate) fn check_pages(&self, segments: &[Segment<'_>]) -> Result<()> {
+    pub(crate) fn check_pages(&self, entry: Entry, segments: &[Segment<'_>]) -> Result<()> {
         let missing = |segment: &Segment<'_>| {
-            let Sequence { length, pages, .. } = self.sequence(segment.sequence);
-            (length + segment.tokens.len()).div_ceil(PAGE_POSITIONS) - pages
+            let sequence = self.sequence(segment.sequence);
+            (sequence.start(entry) + segment.tokens.len()).div_ceil(PAGE_POSITIONS).saturating_sub(sequence.pages)
         };
         let own = segments.iter().filter(|segment| segment.sequence.group == self.group);
         let (needed, free) = (own.map(missing).sum(), self.pool.free());
@@ -199,6 +221,18 @@ impl KvCacheManager {
     pub(crate) fn commit(&mut self, id: SequenceId, added: usize) {
         let length = self.length(id) + added;
         self.resize(id, length, length);
+    }
+
+    /// Like [`Self::reserve`], for a step of the drafter. The pages are held until the draft ends.
+    pub(crate) fn reserve_draft(&mut self, id: SequenceId, added: usize) {
+        let Sequence { length, drafted, pages, .. } = self.sequence(id);
+        self.history_mut(id).record_writes(drafted + added);
+        self.resize(id, length, (drafted + added).max(pages * PAGE_POSITIONS));
+    }
+
+    /// Moves the drafter on by `added` of the reserved positions.
+    pub(crate) fn commit_draft(&mut self, id: SequenceId, added: usize) {
+        self.sequence_mut(id).drafted += added;
     }
 
     /// Where the sequence's page numbers start in the page table.

@@ -49,17 +49,19 @@ impl Snapshots {
     }
 }
 
-/// Bytes to copy within the pool of one KV cache.
+/// Bytes to copy within the pool of one KV cache, or from one pool to another.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Move {
-    pub(crate) cache: usize,
+    pub(crate) from_cache: usize,
     pub(crate) from: Range<usize>,
+    pub(crate) to_cache: usize,
     pub(crate) to: usize,
 }
 
 impl Move {
     pub(crate) fn reversed(self) -> Self {
-        Self { cache: self.cache, from: self.to..self.to + self.from.len(), to: self.from.start }
+        let Self { from_cache, from, to_cache, to } = self;
+        Self { from_cache: to_cache, from: to..to + from.len(), to_cache: from_cache, to: from.start }
     }
 }
 
@@ -79,7 +81,7 @@ pub(crate) fn moves(
         let before_wrap = count.min(positions - first);
         Some([(first, saved, before_wrap), (0, saved + before_wrap, count - before_wrap)].map(|(from, to, count)| {
             let from = (slot * positions + from) * entry_bytes;
-            Move { cache, from: from..from + count * entry_bytes, to: to * entry_bytes }
+            Move { from_cache: cache, from: from..from + count * entry_bytes, to_cache: cache, to: to * entry_bytes }
         }))
     };
     caches.iter().enumerate().filter_map(of_ring).flatten().filter(|part| !part.from.is_empty())

@@ -79,6 +79,7 @@ impl Follower {
             Order::Connect { ids } => link.connect(&mut **backend, executable.layout, &ids)?,
             Order::WarmUp => backend.touch_weights(&|| false),
             Order::Copy(moves) => backend.copy(&mut moves.into_iter())?,
+            Order::Read { cache, bytes } => link.send_bytes(0, backend.read(cache, bytes)?)?,
             Order::Step { plan, step, pages, is_sampled } => {
                 pages.iter().for_each(|(start, numbers)| kv_manager.copy_pages(*start, numbers));
                 let mut stale = pages.iter().map(|(start, numbers)| *start..start + numbers.len());

@@ -9,6 +9,8 @@ mod link;
 mod peers;
 mod world;
 
+use std::ops::Range;
+
 use dsc_abi::{Limits, Pools};
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +46,11 @@ enum Order {
         is_sampled: bool,
     },
     Copy(Vec<Move>),
+    /// Asks for some bytes of a KV cache.
+    Read {
+        cache: usize,
+        bytes: Range<usize>,
+    },
     Stop,
 }
 

@@ -129,6 +129,14 @@ impl Peers {
         self.order(group..group + 1, &Order::Copy(moves.to_vec()))
     }
 
+    /// Some bytes of a KV cache of `group`, which must not be rank 0's.
+    pub(crate) fn read(&self, group: usize, cache: usize, bytes: Range<usize>) -> Result<Vec<u8>> {
+        self.check()?;
+        let rank = group * self.executable.layout.tp;
+        let asked = self.link.send(rank, &Order::Read { cache, bytes });
+        asked.and_then(|()| self.link.receive_bytes(rank)).map_err(|error| self.fail(error))
+    }
+
     /// Gathers the logits of all groups into [`Self::logits`], in the order of their segments.
     pub(crate) fn gather_logits(&mut self, step: &Step, own: &[f32]) -> Result<()> {
         let mut own = own.chunks(self.executable.vocabulary);

@@ -1,8 +1,9 @@
 //! A model that is ready to run: its memory, its threads and its open sequences.
 //!
 //! All allocation and all resolving of addresses happen in [`Session::new`]. [`crate::kv`] accounts for sequences,
-//! [`step`] runs the model on them, and [`prefixes`] lets them share pages.
+//! [`step`] runs the model on them, [`prefixes`] lets them share pages, and [`draft`] serves the model's drafter.
 
+mod draft;
 mod prefixes;
 mod step;
 #[cfg(test)]
@@ -156,6 +157,15 @@ impl Session {
         self.peers.as_ref().map_or(Ok(()), Peers::warm_up)?;
         self.touch_weights(|| false);
         Ok(())
+    }
+
+    /// Gives up this session's threads for those of `other`, if both have as many. Their steps then take turns.
+    pub fn share_threads_of(&mut self, other: &mut Self) {
+        if self.options.threads == other.options.threads
+            && let Some((own, shared)) = self.backend.team().zip(other.backend.team())
+        {
+            *own = Arc::clone(shared);
+        }
     }
 
     /// Touches all the memory of a CPU's KV caches now, so that resident memory does not grow as they fill.

@@ -6,8 +6,8 @@
 
 use std::sync::Arc;
 
-use dsc_abi::PAGE_POSITIONS;
 use dsc_abi::executable::Cache;
+use dsc_abi::{Entry, NativeDrafter, PAGE_POSITIONS};
 
 use super::Session;
 use crate::error::Result;
@@ -43,7 +43,7 @@ impl Session {
     pub fn look_up(&self, group: usize, prompt: &[u32]) -> Hit {
         let (pool, needs_snapshot) = (self.kv_managers[group].pool(), self.has_rings());
         let (mut hit, mut name, mut held_pages) = (Hit::default(), BlockHash::default(), 0);
-        for tokens in prompt[..prompt.len().saturating_sub(1)].chunks_exact(PAGE_POSITIONS) {
+        for tokens in self.page_keys(prompt).take(prompt.len().saturating_sub(1) / PAGE_POSITIONS) {
             name = name.then(tokens);
             let Some(page) = pool.find(name) else { break };
             hit.known += PAGE_POSITIONS;
@@ -59,7 +59,8 @@ impl Session {
     pub fn resume(&mut self, group: usize, prompt: &[u32]) -> Result<(SequenceId, Hit)> {
         let (hit, sequence) = (self.look_up(group, prompt), self.open_in(group)?);
         let executable = Arc::clone(&self.executable);
-        self.kv_managers[group].adopt(sequence, &prompt[..hit.reused]);
+        let keys = self.page_keys(prompt);
+        self.kv_managers[group].adopt(sequence, hit.reused / PAGE_POSITIONS, keys);
         if let Some(place) = self.snapshots[group].find(hit.name) {
             self.snapshots[group].record_use(place, hit.name);
             // The rings hold nothing from before the snapshot's sliding window.
@@ -80,7 +81,8 @@ impl Session {
             return Ok(());
         }
         let (group, executable) = (sequence.group(), Arc::clone(&self.executable));
-        let Some(name) = self.kv_managers[group].publish(sequence, tokens) else { return Ok(()) };
+        let keys = self.page_keys(tokens);
+        let Some(name) = self.kv_managers[group].publish(sequence, keys) else { return Ok(()) };
         let length = self.length(sequence) / PAGE_POSITIONS * PAGE_POSITIONS;
         let can_go_on = || self.kv_managers[group].history(sequence).check_cut(length, &self.executable.caches).is_ok();
         if snapshot.is_none() || !self.has_rings() || !can_go_on() {
@@ -113,11 +115,18 @@ impl Session {
 
     /// Whether there are pages for a step of these segments.
     pub fn has_pages_for(&self, group: usize, segments: &[Segment<'_>]) -> bool {
-        self.kv_managers[group].check_pages(segments).is_ok()
+        self.kv_managers[group].check_pages(Entry::Main, segments).is_ok()
+    }
+
+    /// For each full page of `tokens`, those that its entries depend on beside the earlier pages'. A drafter's entry for
+    /// the page's last position may depend on the token after it.
+    fn page_keys<'t>(&self, tokens: &'t [u32]) -> impl Iterator<Item = &'t [u32]> + use<'t> {
+        let lookahead = self.executable.drafter.map_or(0, NativeDrafter::lookahead);
+        tokens.windows(PAGE_POSITIONS + lookahead).step_by(PAGE_POSITIONS)
     }
 
     /// Copies within the KV caches of a group.
-    fn copy(&mut self, group: usize, mut moves: impl Iterator<Item = Move>) -> Result<()> {
+    pub(super) fn copy(&mut self, group: usize, mut moves: impl Iterator<Item = Move>) -> Result<()> {
         let Some(peers) = &self.peers else { return self.backend.copy(&mut moves) };
         let moves: Vec<Move> = moves.collect();
         peers.copy(group, &moves)?;

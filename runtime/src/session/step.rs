@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use dsc_abi::TokenDim;
+use dsc_abi::{Entry, TokenDim};
 
 use super::Session;
 use crate::backend::Portion;
@@ -21,8 +21,13 @@ impl Session {
     /// The limits hold for each group of ranks. On a single rank it allocates nothing, unless experts are streamed.
     /// After an error, every sequence is as it was.
     pub fn step(&mut self, segments: &[Segment<'_>]) -> Result<&[f32]> {
-        let batch = self.check(segments)?;
-        let plan = self.executable.plan_for(batch.rows);
+        self.step_entry(Entry::Main, segments)
+    }
+
+    /// Like [`Self::step`], for any entry point. The drafter's steps start at [`Self::draft_position`] and move that on.
+    pub fn step_entry(&mut self, entry: Entry, segments: &[Segment<'_>]) -> Result<&[f32]> {
+        let batch = self.check(entry, segments)?;
+        let plan = self.plan_for(&batch)?;
         self.attempt(plan, &batch, None, |session| {
             // SAFETY: the step has just been begun.
             unsafe { session.run(plan, Portion::Whole)? };
@@ -36,9 +41,19 @@ impl Session {
     /// On a GPU it is one graph launch. While each step feeds back the tokens of the last, for the same sequences and
     /// with the same settings, nothing is sent to the device, and only the samples come from it.
     pub fn step_sampling(&mut self, segments: &[Segment<'_>], rows: &[Sampling]) -> Result<Vec<Sample>> {
-        let batch = self.check(segments)?;
+        self.step_entry_sampling(Entry::Main, segments, rows)
+    }
+
+    /// Like [`Self::step_sampling`], for any entry point.
+    pub fn step_entry_sampling(
+        &mut self,
+        entry: Entry,
+        segments: &[Segment<'_>],
+        rows: &[Sampling],
+    ) -> Result<Vec<Sample>> {
+        let batch = self.check(entry, segments)?;
         Sampling::check_all(rows, batch.outputs, self.executable.vocabulary)?;
-        let (plan, mut samples) = (self.executable.plan_for(batch.rows), Vec::new());
+        let (plan, mut samples) = (self.plan_for(&batch)?, Vec::new());
         self.attempt(plan, &batch, Some(rows), |session| {
             // SAFETY: the step has just been begun, and its sampling checked.
             samples = unsafe { session.run_sampling(plan, rows)? };
@@ -57,9 +72,9 @@ impl Session {
         segments: &[Segment<'_>],
         observe: &mut dyn FnMut(usize, &Memory<'_>) -> ControlFlow<()>,
     ) -> Result<()> {
-        let batch = self.check(segments)?;
         let plans = &self.executable.plans;
-        let limit = plans.get(plan).ok_or(Error::UnknownPlan { plan, plans: plans.len() })?.max_rows;
+        let chosen = plans.get(plan).ok_or(Error::UnknownPlan { plan, plans: plans.len() })?;
+        let (batch, limit) = (self.check(chosen.entry, segments)?, chosen.max_rows);
         if batch.rows > limit {
             return Err(Error::TooManyRows { rows: batch.rows, limit });
         }
@@ -83,8 +98,12 @@ impl Session {
         })
     }
 
-    fn check<'a>(&self, segments: &'a [Segment<'a>]) -> Result<Batch<'a>> {
-        Batch::new(segments, &self.kv_managers, self.options.limits, self.executable.vocabulary)
+    fn check<'a>(&self, entry: Entry, segments: &'a [Segment<'a>]) -> Result<Batch<'a>> {
+        Batch::new(entry, segments, &self.kv_managers, self.options.limits, self.executable.vocabulary)
+    }
+
+    fn plan_for(&self, &Batch { entry, rows, .. }: &Batch<'_>) -> Result<usize> {
+        self.executable.plan_of(entry, rows).ok_or(Error::NoEntryPoint { entry, rows })
     }
 
     /// Begins a step that fits `plan`: reserves its pages and fills the tables. Commits it if `run` says to continue.
@@ -96,19 +115,22 @@ impl Session {
         run: impl FnOnce(&mut Self) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         self.watch_weights()?;
+        let is_main = batch.entry == Entry::Main;
+        let reserve = if is_main { KvCacheManager::reserve } else { KvCacheManager::reserve_draft };
+        let commit = if is_main { KvCacheManager::commit } else { KvCacheManager::commit_draft };
         for &Segment { sequence, tokens, .. } in batch.segments {
-            self.kv_managers[sequence.group()].reserve(sequence, tokens.len());
+            reserve(&mut self.kv_managers[sequence.group()], sequence, tokens.len());
         }
         self.tables.fill(plan, batch.segments, &self.kv_managers);
         let outcome = self.announce_step(plan, sampling).and_then(|()| run(self));
         let is_complete = matches!(outcome, Ok(ControlFlow::Continue(())));
-        let shortest_reach = self.tables.layout(plan).shortest_reach.filter(|_| is_complete);
+        let shortest_reach = self.tables.layout(plan).shortest_reach.filter(|_| is_complete && is_main);
         for (segment, extent) in batch.segments.iter().zip(&self.tables.step().extents) {
             let kv_manager = &mut self.kv_managers[extent.group];
             if shortest_reach.is_some_and(|reach| extent.tokens_in(TokenDim::Reach(reach)).start > 0) {
                 kv_manager.history_mut(segment.sequence).record_skip(extent.start, extent.first_output);
             }
-            kv_manager.commit(segment.sequence, if is_complete { segment.tokens.len() } else { 0 });
+            commit(kv_manager, segment.sequence, if is_complete { segment.tokens.len() } else { 0 });
         }
         outcome.map(drop)
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dsc_abi::{LocalDim, TokenDim};
+use dsc_abi::{Entry, LocalDim, TokenDim};
 use serde::{Deserialize, Serialize};
 
 use crate::kv::{KvCacheManager, Segment};
@@ -23,8 +23,12 @@ pub(crate) struct Extent {
 
 impl Extent {
     /// Describes a segment that has been checked, and not yet committed.
-    pub(crate) fn new(&Segment { sequence, tokens, outputs }: &Segment<'_>, kv_manager: &KvCacheManager) -> Self {
-        let (start, len) = (kv_manager.length(sequence), tokens.len());
+    pub(crate) fn new(
+        entry: Entry,
+        &Segment { sequence, tokens, outputs }: &Segment<'_>,
+        kv_manager: &KvCacheManager,
+    ) -> Self {
+        let (start, len) = (kv_manager.start(sequence, entry), tokens.len());
         let first_output = kv_manager.history(sequence).first_output(start + len, outputs);
         Self {
             group: sequence.group(),

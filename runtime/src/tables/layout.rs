@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
 use dsc_abi::executable::{Argument, Code, Executable, Field, Plan};
-use dsc_abi::{Limits, TokenDim};
+use dsc_abi::{Entry, Limits, TokenDim};
 
 /// Every table starts at a multiple of this many entries.
 const ALIGNMENT: usize = 64 / size_of::<i32>();
@@ -13,6 +13,7 @@ const ALIGNMENT: usize = 64 / size_of::<i32>();
 ///
 /// The tables that differ between one decode step and the next come first: those of tokens, then those of positions.
 pub(crate) struct Layout {
+    pub(crate) entry: Entry,
     pub(crate) dims: Vec<TokenDim>,
     /// The tables, each an [`Argument::Table`] or an [`Argument::Runs`].
     pub(crate) tables: Vec<Argument>,
@@ -37,10 +38,10 @@ impl Layout {
             let (calls, rows) = (executable.cpu_calls(plan), plan.max_rows.min(limits.max_rows));
             let (dims, arguments) = (calls.clone().map(|call| call.dim), calls.flat_map(|call| &call.arguments));
             match &executable.code {
-                Code::Cpu(_) => Self::new(dims, arguments, rows),
+                Code::Cpu(_) => Self::new(plan.entry, dims, arguments, rows),
                 Code::Cuda(code) => {
                     let launched = code.launches.get(number).into_iter().flatten().flat_map(|launch| &launch.arguments);
-                    Self::new(dims, SAMPLING_TABLES.iter().chain(launched).chain(arguments), rows)
+                    Self::new(plan.entry, dims, SAMPLING_TABLES.iter().chain(launched).chain(arguments), rows)
                 }
             }
         };
@@ -48,6 +49,7 @@ impl Layout {
     }
 
     fn new<'a>(
+        entry: Entry,
         dims: impl IntoIterator<Item = TokenDim>,
         arguments: impl Iterator<Item = &'a Argument>,
         max_rows: usize,
@@ -59,6 +61,7 @@ impl Layout {
         let reaches =
             all_dims.filter_map(|dim| if let TokenDim::Reach(reach @ 1..) = dim { Some(reach) } else { None });
         Self {
+            entry,
             // The longest table is that of the runs of a step in which each row has a sequence of its own.
             stride: runs_len(max_rows).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX),
             shortest_reach: reaches.min(),

@@ -129,9 +129,9 @@ impl Tables {
 
     /// Fills the tables for a step that `kv_managers`, one for each group, have not yet committed.
     pub(crate) fn fill(&mut self, plan: usize, segments: &[Segment<'_>], kv_managers: &[KvCacheManager]) {
-        let Step { extents, tokens } = &mut self.step;
+        let (Step { extents, tokens }, entry) = (&mut self.step, self.layouts[plan].entry);
         extents.clear();
-        extents.extend(segments.iter().map(|segment| Extent::new(segment, &kv_managers[segment.sequence.group()])));
+        extents.extend(segments.iter().map(|it| Extent::new(entry, it, &kv_managers[it.sequence.group()])));
         tokens.clear();
         segments.iter().for_each(|segment| tokens.extend(segment.tokens));
         self.describe(plan);
@@ -199,6 +199,7 @@ fn fill_table<'a>(
             *entry = match field {
                 Field::Token => tokens[token] as i32,
                 Field::Position => (extent.start + token) as i32,
+                Field::LastPosition => (extent.start + extent.len - 1) as i32,
                 Field::FirstPage => extent.first_page as i32,
                 Field::Slot => extent.slot as i32,
                 Field::RowIn(_) if others.contains(&token) => (other_rows + token - others.start) as i32,
@@ -226,8 +227,8 @@ mod tests {
             Segment { sequence: b, tokens: &[30, 31], outputs: 0 },
         ];
         kv_manager.history_mut(b).hint_first_output(4);
-        let extents = segments.map(|segment| Extent::new(&segment, &kv_manager));
-        let cases: [(TokenDim, Field, &[i32]); 17] = [
+        let extents = segments.map(|segment| Extent::new(dsc_abi::Entry::Main, &segment, &kv_manager));
+        let cases: [(TokenDim, Field, &[i32]); 18] = [
             (TokenDim::Tokens, Field::Slot, &[2, 2, 2, 0, 1, 1]),
             (TokenDim::Reach(0), Field::Token, &[11, 12, 20]),
             (TokenDim::Reach(2), Field::Token, &[10, 11, 12, 20]),
@@ -238,6 +239,7 @@ mod tests {
             (TokenDim::Tokens, Field::RowIn(TokenDim::Reach(3)), &[0, 1, 2, 3, -1, 4]),
             (TokenDim::Tokens, Field::Token, &[10, 11, 12, 20, 30, 31]),
             (TokenDim::Tokens, Field::Position, &[0, 1, 2, 70, 0, 1]),
+            (TokenDim::Tokens, Field::LastPosition, &[2, 2, 2, 70, 1, 1]),
             (TokenDim::Tokens, Field::FirstPage, &[8, 8, 8, 0, 4, 4]),
             (TokenDim::Tokens, Field::RowIn(TokenDim::Outputs), &[-1, 0, 1, 2, -1, -1]),
             (TokenDim::Outputs, Field::RowIn(TokenDim::Tokens), &[1, 2, 3]),

@@ -5,8 +5,13 @@ mod shares;
 mod team;
 mod wait;
 
+use std::sync::{Arc, Mutex};
+
 pub(crate) use self::shares::Claimant;
 pub(crate) use self::team::Team;
+
+/// A team on which several sessions can take turns. Two teams would compete for the cores, as idle threads spin.
+pub(crate) type SharedTeam = Arc<Mutex<Team>>;
 
 /// The most threads in one team.
 pub(crate) const MAX_THREADS: usize = 1024;

@@ -119,6 +119,7 @@ pub(crate) fn executable() -> Executable {
     };
     let logits = Contents::Rows { dim: TokenDim::Outputs, fan_out: 1, format: Format::F32, shape: vec![VOCABULARY] };
     let plan = |max_rows| Plan {
+        entry: dsc_abi::Entry::Main,
         max_rows,
         launches: vec![Vec::new(); 2],
         buffers: vec![Buffer { contents: logits.clone(), bytes: 64..64 + logit_bytes(max_rows), live: 1..=2 }],
@@ -145,6 +146,8 @@ pub(crate) fn executable() -> Executable {
         kernels: Vec::new(),
         layout: ParallelConfig::SINGLE,
         debug_info: Vec::new(),
+        cache_names: Default::default(),
+        drafter: None,
         weights: vec![weight("padding", &[1]), weight("rows", &[ROWS, VOCABULARY])],
         stacks: vec![vec![0, 1]],
         constants: vec![vec![1f32.to_bits()]],

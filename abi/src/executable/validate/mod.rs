@@ -7,7 +7,7 @@ mod code;
 use super::{
     Argument, Blocks, Buffer, Cache, Call, Code, Contents, Executable, Filled, Part, Plan, Role, Transfer, Weight,
 };
-use crate::{Collective, Format, MAX_RANKS, ParallelConfig, TokenDim};
+use crate::{Collective, Entry, Format, MAX_RANKS, NativeDrafter, ParallelConfig, TokenDim};
 
 /// The limit on any count. Tables hold rows, positions, pages and tokens as i32, and work items are counted in 32 bits.
 const MAX_COUNT: usize = i32::MAX as usize;
@@ -33,18 +33,43 @@ impl Executable {
         self.caches.iter().try_for_each(|&cache| self.validate_cache(cache))?;
         validate_weights(&self.weights)?;
         self.stacks.iter().flatten().try_for_each(|&weight| index("weight", weight, &self.weights))?;
-        if !self.plans.is_sorted_by_key(|plan| plan.max_rows) {
+        if !self.plans.is_sorted_by_key(|plan| (plan.entry, plan.max_rows)) {
             return Err("the plans are out of order".into());
         }
-        if self.plans.last().is_none_or(|plan| plan.max_rows < self.limits.max_rows) {
+        if self.plan_of(Entry::Main, self.limits.max_rows).is_none() {
             return Err(format!("no plan takes {} rows", self.limits.max_rows));
         }
+        self.validate_drafter()?;
         for (number, plan) in self.plans.iter().enumerate() {
             self.validate_plan(plan).map_err(|problem| format!("in plan {number}, {problem}"))?;
         }
         match &self.code {
             Code::Cpu(code) => self.validate_cpu(code),
             Code::Cuda(code) => self.validate_cuda(code),
+        }
+    }
+
+    fn validate_drafter(&self) -> Check {
+        self.cache_names.values().try_for_each(|&cache| index("cache", cache, &self.caches))?;
+        let entries = self.plans.chunk_by(|one, next| one.entry == next.entry).map(|plans| &plans[0].entry);
+        if !entries.eq(NativeDrafter::entries(self.drafter)) {
+            return Err("the entry points are not those of the drafter".into());
+        }
+        let entry_bytes = |name: &str| match self.cache_names.get(name).map(|&cache| self.caches[cache]) {
+            Some(Cache::Ring { entry_bytes, .. }) => Ok(entry_bytes),
+            _ => Err(format!("the drafter has no ring called `{name}`")),
+        };
+        match self.drafter {
+            None => Ok(()),
+            Some(NativeDrafter::Mtp) => {
+                let sizes_agree = entry_bytes(NativeDrafter::STATE)? == entry_bytes(NativeDrafter::NEXT_STATE)?;
+                if sizes_agree { Ok(()) } else { Err("the drafter's two states differ in size".into()) }
+            }
+            Some(NativeDrafter::Dspark { block, .. }) => {
+                count("the size of the drafter's block", block)?;
+                let is_one_f32 = entry_bytes(NativeDrafter::CONFIDENCE)? == size_of::<f32>();
+                if is_one_f32 { Ok(()) } else { Err("the drafter's confidence is not one f32".into()) }
+            }
         }
     }
 
@@ -56,7 +81,7 @@ impl Executable {
                 count("a ring's window", window)?;
                 count("the number of entries in a ring's pool", positions.saturating_mul(self.limits.max_batch))?;
                 let (rows, needed) = (self.limits.max_rows, window - 1 + self.limits.max_rows);
-                if positions < needed {
+                if window > 1 && positions < needed {
                     return Err(format!(
                         "a ring has {positions} positions, and a window of {window} with steps of {rows} needs {needed}"
                     ));
