@@ -8,7 +8,7 @@ use dsc_abi::Limits;
 use dsc_abi::executable::Executable;
 use dsc_codegen::cpu;
 use dsc_codegen::cuda::{self, NoNvrtc, Nvrtc, Slowdown};
-use dsc_ir::{Encoding, Format, Program};
+use dsc_ir::{Encoding, Format, Products, Program};
 use dsc_kernels::Isa;
 use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
 use dsc_models::{Architecture, Formats, Found, Settings};
@@ -95,6 +95,9 @@ pub struct Numerics {
     /// See [`InputRounding::int8`].
     #[serde(rename = "byte_inputs")]
     pub int8_inputs: bool,
+    /// See [`InputRounding::attention`].
+    #[serde(default)]
+    pub attention: Products,
     /// See [`Formats::cache`].
     pub cache: Format,
     /// See [`Formats::weights`].
@@ -103,11 +106,17 @@ pub struct Numerics {
 
 impl Numerics {
     /// No rounding below f32.
-    pub const EXACT: Self = Self { activations: Format::F32, int8_inputs: false, cache: Format::F32, weights: None };
+    pub const EXACT: Self = Self {
+        activations: Format::F32,
+        int8_inputs: false,
+        attention: Products::F32,
+        cache: Format::F32,
+        weights: None,
+    };
 }
 
-/// Resolves the settings, `auto` included, to formats for `target`. A CPU uses `isa`. Rounding activations to bf16 pays
-/// only where kernels multiply pairs of them in one instruction.
+/// Resolves the settings, `auto` included, to formats for `target`. A CPU uses `isa`. Rounding activations to 16 bits
+/// pays only where kernels multiply and add pairs of them in one instruction.
 pub fn numerics(target: Target, settings: &Settings, isa: Isa) -> Numerics {
     let activations = settings.activations.unwrap_or_default();
     Numerics {
@@ -116,8 +125,12 @@ pub fn numerics(target: Target, settings: &Settings, isa: Isa) -> Numerics {
             named => Some(Encoding::named(&named.to_string()).expect("weights are quantised to an encoding")),
         },
         int8_inputs: activations == Activations::Auto && target == Target::Cpu,
+        attention: match (activations, target) {
+            (Activations::Auto, Target::Cpu) if isa.has_vnni() => Products::Int16,
+            _ => Products::F32,
+        },
         activations: match activations {
-            Activations::Auto if target != Target::Cpu || isa == Isa::Avx512Bf16 => Format::Bf16,
+            Activations::Auto if target != Target::Cpu || isa.has_bf16() => Format::Bf16,
             Activations::Auto | Activations::F32 => Format::F32,
             other => unreachable!("{other} activations have no format"),
         },
@@ -131,8 +144,8 @@ pub fn numerics(target: Target, settings: &Settings, isa: Isa) -> Numerics {
 
 /// The tensor IR for one step of a model, with these numerics. `found` is as for [`dsc_models::build`].
 pub fn program(architecture: &Architecture, numerics: Numerics, found: &dyn Fn(&str) -> Option<Found>) -> Program {
-    let Numerics { activations: float, int8_inputs: int8, cache, weights } = numerics;
-    let rounding = InputRounding { float, int8, splits_head: weights == Some(Encoding::Q8) };
+    let Numerics { activations: float, int8_inputs: int8, attention, cache, weights } = numerics;
+    let rounding = InputRounding { float, int8, splits_head: weights == Some(Encoding::Q8), attention };
     dsc_passes::round_activations(&dsc_models::build(architecture, Formats { cache, weights }, found), rounding)
 }
 

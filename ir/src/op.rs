@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::{Cache, Class, Collective, Format, Function, Rounding, Rows, TokenDim, Type};
+use crate::{Cache, Class, Collective, Format, Function, Products, Rounding, Rows, TokenDim, Type};
 
 /// An operation. Each gives one value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -114,6 +114,7 @@ pub struct Sets {
     /// The factor that multiplies each score.
     pub scale: Real,
     pub value_width: usize,
+    pub products: Products,
 }
 
 /// Where one set is among the operands of [`Op::AttendSets`].
@@ -124,6 +125,11 @@ pub struct Set {
 }
 
 impl Sets {
+    /// An attention whose products are in f32.
+    pub fn new(scale: f32, value_width: usize) -> Self {
+        Self { scale: Real::new(scale), value_width, products: Products::F32 }
+    }
+
     /// Where the sink is among `operands`.
     pub fn sink(operands: &[&Type]) -> Option<usize> {
         operands.get(1).is_some_and(|ty| ty.class == Class::Fixed).then_some(1)
@@ -175,7 +181,18 @@ pub struct Attend {
     /// The factor that multiplies each score.
     pub scale: Real,
     pub value_width: usize,
+    pub products: Products,
     pub split: Option<Split>,
+    /// A split whose parts are taken in turn and then combined. It changes nothing but the order of the sums, to that of
+    /// an attention with this `split` and the combination of its results.
+    pub joined: Option<Split>,
+}
+
+impl Attend {
+    /// An attention in one piece, whose products are in f32.
+    pub fn new(scale: f32, value_width: usize) -> Self {
+        Self { scale: Real::new(scale), value_width, products: Products::F32, split: None, joined: None }
+    }
 }
 
 /// Split-KV attention, which deals the positions out to `parts`, in turns of `span`, and attends to each part alone.

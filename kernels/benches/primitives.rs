@@ -172,12 +172,15 @@ impl Bench {
         });
     }
 
-    fn attention(&mut self, isa: Isa, storage: Storage, [rows, heads, key_width, value_width, positions]: [usize; 5]) {
-        let name = format!(
-            "{isa}: Attend({storage:?}) rows={rows}, heads={heads}, widths={key_width}/{value_width}, keys={positions},"
-        );
-        let [begin, tile, end] = [Primitive::AttendBegin, Primitive::AttendTile(storage), Primitive::AttendEnd]
-            .map(|primitive| resolve(primitive, isa));
+    fn attention(&mut self, isa: Isa, tile: Primitive, [rows, heads, key_width, value_width, positions]: [usize; 5]) {
+        let name =
+            format!("{isa}: {tile:?} rows={rows}, heads={heads}, widths={key_width}/{value_width}, keys={positions},");
+        let (begin, storage) = match tile {
+            Primitive::AttendTile(storage) => (Primitive::AttendBegin, storage),
+            Primitive::AttendTileInt16(storage) => (Primitive::AttendBeginInt16, storage),
+            other => unreachable!("{other:?} adds no tile"),
+        };
+        let [begin, tile, end] = [begin, tile, Primitive::AttendEnd].map(|primitive| resolve(primitive, isa));
         // A latent cache's values are the start of its keys.
         let value_offset = if key_width > 512 { 0 } else { key_width };
         let stride = key_width.max(value_offset + value_width);
@@ -252,13 +255,13 @@ fn main() {
     };
     for isa in Isa::supported() {
         let dot = if isa == Isa::Avx512Bf16 { Primitive::DotBf16 } else { Primitive::Dot(Storage::Bf16) };
-        for rows in [1, 2, 4, 8, 12, 16, 25, 48, 128, 256] {
+        for rows in [1, 2, 5, 8, 12, 16, 25, 48, 128, 256] {
             for depth in [576, 1408, 2048, 10944] {
                 bench.dot(isa, dot, rows, if rows == 1 { 32 } else { 64 }, depth);
             }
         }
         for weights in [Encoding::Q4, Encoding::Q8, Encoding::BlockFloat(FP4)] {
-            for rows in [1, 8, 48, 256] {
+            for rows in [1, 2, 5, 8, 12, 48, 128, 256] {
                 [576, 2048]
                     .into_iter()
                     .for_each(|depth| bench.dot_encoded(isa, weights, EncodedDot::Int8, [rows, 64, depth]));
@@ -276,20 +279,27 @@ fn main() {
                 bench.dot_encoded(isa, weights, kind, [rows, 64, 5120]);
             }
         }
-        if isa > Isa::Avx512 {
-            // Its other primitives are those of plain AVX-512.
-            continue;
-        }
         for rows in [1, 4, 16, 128] {
             bench.dot(isa, Primitive::DotTransposed(Storage::Bf16), rows, 512, 128);
         }
         bench.packing(isa, FP8, 32, 512);
         bench.packing(isa, FP4, 32, 128);
         bench.packing(isa, BlockFloat::by_row(Code::E2M1, Scale::E4M3, 16), 16, 512);
-        for storage in [Storage::F16, Storage::F32] {
-            for shape in [[1, 3, 64, 64, 1024], [64, 3, 64, 64, 512], [1, 16, 576, 512, 1024], [512, 1, 192, 128, 512]]
-            {
-                bench.attention(isa, storage, shape);
+        for tile in [
+            Primitive::AttendTile(Storage::F16),
+            Primitive::AttendTile(Storage::F32),
+            Primitive::AttendTileInt16(Storage::F16),
+        ] {
+            for shape in [
+                [1, 3, 64, 64, 1024],
+                [64, 3, 64, 64, 512],
+                [1, 16, 576, 512, 1024],
+                [4, 16, 576, 512, 1024],
+                [8, 16, 576, 512, 1024],
+                [1, 8, 128, 128, 640],
+                [512, 1, 192, 128, 512],
+            ] {
+                bench.attention(isa, tile, shape);
             }
         }
     }

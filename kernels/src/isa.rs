@@ -44,6 +44,16 @@ impl Isa {
         Self::ALL.into_iter().filter(|isa| isa.is_supported()).collect()
     }
 
+    /// Whether one instruction multiplies bytes, or pairs of 16-bit integers, and adds the products to a sum.
+    pub fn has_vnni(self) -> bool {
+        self >= Self::Avx512Vnni
+    }
+
+    /// Whether one instruction multiplies pairs of bf16.
+    pub fn has_bf16(self) -> bool {
+        self >= Self::Avx512Bf16
+    }
+
     #[cfg(target_arch = "x86_64")]
     pub(crate) fn is_supported(self) -> bool {
         use std::arch::is_x86_feature_detected as has;
@@ -138,4 +148,26 @@ macro_rules! with_vector {
     };
 }
 
-pub(crate) use with_vector;
+/// Like [`with_vector`], for the vector that multiplies 16-bit integers.
+macro_rules! with_integers {
+    ($isa:expr, $vector:ident => $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            isa if isa.has_vnni() => {
+                type $vector = $crate::simd::Avx512Vnni;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx2 | $crate::Isa::Avx512 => {
+                type $vector = $crate::simd::Avx2;
+                $body
+            }
+            _ => {
+                type $vector = $crate::simd::Portable<4>;
+                $body
+            }
+        }
+    };
+}
+
+pub(crate) use {with_integers, with_vector};

@@ -40,8 +40,8 @@ use dsc_abi::{Format, Packings};
 
 use crate::encodings::{Request, block_float};
 pub use crate::encodings::{best_packing, has_kernels};
-use crate::isa::with_vector;
 pub use crate::isa::{Isa, UnknownIsa};
+use crate::isa::{with_integers, with_vector};
 use crate::matrix::{Bf16, F16, F32};
 use crate::simd::QuadVector;
 
@@ -88,10 +88,17 @@ impl Selection {
             Primitive::DotTransposed(Storage::F32) => dot::dot_transposed::<V, F32>,
             Primitive::DotTransposed(Storage::F16) => dot::dot_transposed::<V, F16>,
             Primitive::DotTransposed(Storage::Bf16) => dot::dot_transposed::<V, Bf16>,
-            Primitive::AttendBegin => attention::begin::<V>,
-            Primitive::AttendTile(Storage::F32) => attention::tile::<V, F32>,
-            Primitive::AttendTile(Storage::F16) => attention::tile::<V, F16>,
-            Primitive::AttendTile(Storage::Bf16) => attention::tile::<V, Bf16>,
+            Primitive::AttendBegin => attention::floats::begin::<V>,
+            Primitive::AttendTile(Storage::F32) => attention::floats::tile::<V, F32>,
+            Primitive::AttendTile(Storage::F16) => attention::floats::tile::<V, F16>,
+            Primitive::AttendTile(Storage::Bf16) => attention::floats::tile::<V, Bf16>,
+            Primitive::AttendBeginInt16 => with_integers!(self.isa, I => attention::int16::begin::<I>),
+            Primitive::AttendTileInt16(storage) => with_integers!(self.isa, I => match storage {
+                Storage::F32 => attention::int16::tile::<I, F32>,
+                Storage::F16 => attention::int16::tile::<I, F16>,
+                Storage::Bf16 => attention::int16::tile::<I, Bf16>,
+            }),
+            Primitive::AttendNextPart => attention::next_part,
             Primitive::AttendEnd => attention::end::<V>,
             Primitive::Apply(Function::Exp) => math::apply_exp::<V>,
             Primitive::Apply(Function::Log) => math::apply_log,

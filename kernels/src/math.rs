@@ -5,11 +5,11 @@ use std::f32::consts::LOG2_E;
 use dsc_abi::cpu::Apply;
 
 use super::matrix::{F32, Matrix};
-use super::simd::{MAX_LANES, Vector};
+use super::simd::{MAX_LANES, ROUNDER, Vector};
 
 /// `e^x`, to about one unit in the last place.
 #[inline(always)]
-fn exp<V: Vector>(x: V) -> V {
+pub(crate) fn exp<V: Vector>(x: V) -> V {
     // SAFETY: `x` shows that the CPU has the instructions.
     let (low, high) = unsafe { (V::splat(-104.0), V::splat(89.0)) };
     // The results at these limits already round to zero and to infinity.
@@ -27,8 +27,6 @@ pub(crate) fn softmax_weight<V: Vector>(x: V) -> V {
 /// `e^x = 2^n · e^r`, where `n` is whole and `|r| ≤ ln(2) / 2`.
 #[inline(always)]
 fn exp_in_range<V: Vector>(x: V) -> V {
-    /// Adding this leaves no bits for a fraction.
-    const ROUNDER: f32 = (3 << 22) as f32;
     /// The leading bits of ln(2), few enough that their product with `n` is exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;

@@ -1,15 +1,21 @@
-//! Decides how the input of each matmul is rounded, from a target's numerics and the format of the weights.
+//! Decides how the inputs of each matmul and attention are rounded, from a target's numerics and the operands' types.
 //!
 //! A model says only which inputs must stay in f32, with [`dsc_ir::Tensor::in_f32`]. Every program goes through this
 //! pass, which removes those marks.
 
 use std::collections::BTreeMap;
 
-use dsc_ir::{Format, Function, Inst, Map, Op, Operand, Program, Real, Reduction, Rounding, Value, View};
+use dsc_abi::cpu::int16;
+use dsc_ir::{
+    Attend, Format, Function, Inst, Map, Op, Operand, Products, Program, Real, Reduction, Rounding, Sets, Value, View,
+};
 
 use crate::experts::users;
 
-/// How far the inputs of matmuls may be rounded.
+/// The fewest heads that must share their keys to repay rounding those to int16.
+const LEAST_INT16_HEADS: usize = 8;
+
+/// How far the inputs of matmuls and attention may be rounded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InputRounding {
     /// The format that inputs are rounded to for a matmul whose weights are stored in it, or are encoded.
@@ -19,9 +25,11 @@ pub struct InputRounding {
     /// Whether the outliers of the output head's input get an int8 matmul of their own, where they coarsen no other
     /// number. With weights of eight bits, rounding that input would otherwise be a fifth of the model's whole error.
     pub splits_head: bool,
+    /// What attention may take its products in.
+    pub attention: Products,
 }
 
-/// `program`, with the input of each matmul rounded as `rounding` allows.
+/// `program`, with the inputs of each matmul and attention rounded as `rounding` allows.
 pub fn round_activations(program: &Program, rounding: InputRounding) -> Program {
     let head = if let Operand::Result { call, .. } = program.output { Some(program.calls[call].block.0) } else { None };
     let rewrite = |(id, block)| {
@@ -46,13 +54,15 @@ struct Rewriter<'b> {
     /// The matmuls whose input is split into its outliers and the rest.
     split: Vec<Value>,
     marks: Vec<Value>,
+    attention: Products,
     rewritten: Function,
 }
 
 impl<'b> Rewriter<'b> {
     fn new(block: &'b Function, rounding: InputRounding) -> Self {
-        let rewritten = Function::new(&block.name);
-        let mut this = Self { block, insertions: BTreeMap::new(), split: Vec::new(), marks: Vec::new(), rewritten };
+        let (rewritten, attention) = (Function::new(&block.name), rounding.attention);
+        let mut this =
+            Self { block, insertions: BTreeMap::new(), split: Vec::new(), marks: Vec::new(), attention, rewritten };
         for (matmul, _) in block.insts().filter(|(_, inst)| matches!(inst.op, Op::Matmul | Op::RoutedMatmul)) {
             this.decide(matmul, rounding);
         }
@@ -95,7 +105,7 @@ impl<'b> Rewriter<'b> {
             copies.push(match value {
                 _ if self.marks.contains(&value) => operands[0],
                 _ if self.split.contains(&value) => self.split_matmul(operands[0], operands[1]),
-                _ => self.push(inst.op.clone(), &operands),
+                _ => self.push(self.with_products(inst), &operands),
             });
             for Insertion { op, source, reader } in self.insertions.remove(&value).unwrap_or_default() {
                 rounded.insert(reader, self.push(op, &[copies[source.0]]));
@@ -103,6 +113,21 @@ impl<'b> Rewriter<'b> {
         }
         self.rewritten.results = self.block.results.iter().map(|result| copies[result.0]).collect();
         self.rewritten
+    }
+
+    /// The operation of `inst`, which is told the precision of its products if it is an attention.
+    fn with_products(&self, inst: &Inst) -> Op {
+        let heads = |operand: usize| self.block[inst.operands[operand]].ty.shape[0];
+        let is_wide = |value: &Value| self.block[*value].ty.shape.iter().skip(1).any(|&len| len > int16::MOST_WIDTH);
+        let products = |sharing| match self.attention {
+            Products::Int16 if sharing < LEAST_INT16_HEADS || inst.operands.iter().any(is_wide) => Products::F32,
+            allowed => allowed,
+        };
+        match inst.op {
+            Op::Attend(options) => Op::Attend(Attend { products: products(heads(0) / heads(1)), ..options }),
+            Op::AttendSets(options) => Op::AttendSets(Sets { products: products(heads(0)), ..options }),
+            ref other => other.clone(),
+        }
     }
 
     /// `weights · usual + weights · (x - usual)`, where `usual` is `x` clamped to twice its mean magnitude.
@@ -159,8 +184,11 @@ mod tests {
             let weight = |name| block.weight(WeightRef::from(name), format, &[8, 64]);
             [x.matmul(weight("projection")) + x.in_f32().matmul(weight("router"))]
         });
-        let block =
-            &round_activations(&model.finish(output), InputRounding { float, int8, splits_head: false }).blocks[0];
+        let block = &round_activations(
+            &model.finish(output),
+            InputRounding { float, int8, splits_head: false, attention: Products::F32 },
+        )
+        .blocks[0];
         let matmuls = block.insts().filter(|(_, inst)| inst.op == Op::Matmul);
         matmuls.map(|(_, inst)| block[inst.operands[0]].op.to_string()).collect()
     }

@@ -14,7 +14,7 @@ use crate::{Kernel, Schedule, Switch};
 
 /// The words that keys spell in a way of their own. Stored keys are hashes, which no migration can rewrite, so a word
 /// that changes in the IR's text has to be listed here with the spelling that was hashed.
-const KEY_SPELLINGS: [(&str, &str); 7] = [
+const KEY_SPELLINGS: [(&str, &str); 9] = [
     ("routed_matmul", "contract_chosen"),
     ("grouped_matmul", "contract_groups"),
     ("matmul", "contract"),
@@ -22,6 +22,8 @@ const KEY_SPELLINGS: [(&str, &str); 7] = [
     (": q8 ", ": i8_bf16_1x32 "),
     (": q4 ", ": l4_bf16_1x32 "),
     ("quantize int8", "quantize i8_f32_1x32"),
+    (" in f16", ""),
+    (" in int16", ""),
 ];
 
 /// The measured choices for one device.

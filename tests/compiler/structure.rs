@@ -119,7 +119,7 @@ fn transformer(layers: usize, norm: Part, activation: for<'b> fn(Tensor<'b>) -> 
     let [logits] = builder.call("head", |block| [block.import(x).restrict(TokenDim::Outputs)]);
     round_activations(
         &builder.finish(logits),
-        InputRounding { float: FAST.activations, int8: false, splits_head: false },
+        InputRounding { float: FAST.activations, int8: false, splits_head: false, attention: FAST.attention },
     )
 }
 

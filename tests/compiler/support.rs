@@ -31,7 +31,11 @@ pub(crate) fn data(name: &str) -> PathBuf {
 }
 
 pub(crate) fn tiny(case: &str) -> Architecture {
-    Config::load(&data(case).join("config.json"), &Default::default()).unwrap().architecture().clone()
+    tiny_config(case).architecture().clone()
+}
+
+pub(crate) fn tiny_config(case: &str) -> Config {
+    Config::load(&data(case).join("config.json"), &Default::default()).unwrap()
 }
 
 pub(crate) fn built_in(name: &str) -> Architecture {
@@ -40,8 +44,12 @@ pub(crate) fn built_in(name: &str) -> Architecture {
 
 /// A built-in model in which the keys of `changes` are replaced.
 pub(crate) fn built_in_with(name: &str, changes: Value) -> Architecture {
-    let released = Config::from_builtin(builtin::find(name).unwrap(), &Default::default()).unwrap();
-    let mut keys: Map<String, Value> = serde_json::from_str(&released.canonical()).unwrap();
+    changed(&Config::from_builtin(builtin::find(name).unwrap(), &Default::default()).unwrap(), &changes)
+}
+
+/// The model of `config`, in which the keys of `changes` are replaced.
+pub(crate) fn changed(config: &Config, changes: &Value) -> Architecture {
+    let mut keys: Map<String, Value> = serde_json::from_str(&config.canonical()).unwrap();
     keys.extend(changes.as_object().unwrap().clone());
     Config::from_canonical(&Value::Object(keys).to_string()).unwrap().architecture().clone()
 }

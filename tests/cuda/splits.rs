@@ -7,8 +7,8 @@ use dsc_abi::Limits;
 use dsc_driver::compile::{CompileOptions, costs, generate};
 use dsc_ir::interp::{Segment, Step};
 use dsc_ir::{
-    Attend, BlockFloat, Code, Encoding, Format, Map, Op, Program, ProgramBuilder, Real, Reduction, Retention, Scale,
-    Tensor, TokenDim, WeightRef,
+    Attend, BlockFloat, Code, Encoding, Format, Map, Op, Program, ProgramBuilder, Reduction, Retention, Scale, Tensor,
+    TokenDim, WeightRef,
 };
 use dsc_passes::{Passes, Switch, Switches, Target};
 use dsc_runtime::Weights;
@@ -105,7 +105,7 @@ fn attention_has_the_same_bits_however_many_blocks_share_the_cache() {
             let [keys, values] = [(); 2].map(|()| block.cache(Format::F16, 2, 32).write(embedded(&[2, 32])));
             let ring = |len| block.cache_keeping(Retention::Last(len), Format::F16, 32);
             let rings = [200, 300].map(|len| ring(len).write(embedded(&[1, 32])));
-            let absorbed = Attend { scale: Real::new(0.2), value_width: 512, split: None };
+            let absorbed = Attend::new(0.2, 512);
             // Only the outputs' queries are computed, as the simulator would take long over those of the whole prompt.
             let own = embedded(&[]).restrict(TokenDim::Outputs);
             let queries = |shape: &[usize]| {

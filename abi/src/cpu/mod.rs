@@ -6,6 +6,7 @@
 
 mod best;
 mod encoded;
+pub mod int16;
 
 use serde::{Deserialize, Serialize};
 
@@ -100,6 +101,12 @@ pub enum Primitive {
     BestOffer,
     /// [`BestEnd`].
     BestEnd,
+    /// [`AttendNextPart`].
+    AttendNextPart,
+    /// [`AttendBegin`] of a softmax whose products are in [`int16`].
+    AttendBeginInt16,
+    /// [`AttendTile`] of a softmax whose products are in [`int16`], over keys and values stored this way.
+    AttendTileInt16(Storage),
 }
 
 /// The functions that are too long to emit in line.
@@ -131,9 +138,13 @@ pub struct Dot {
     pub workspace: *mut u8,
 }
 
-/// The size of the state that [`AttendBegin`] sets up for up to `queries` (rows times heads).
-pub const fn attend_state_bytes(queries: usize, key_width: usize, value_width: usize) -> usize {
-    256 + 4 * queries.next_multiple_of(16) * (key_width.next_multiple_of(16) + value_width.next_multiple_of(16) + 4)
+/// The most parts that one softmax can have: see [`AttendNextPart`].
+pub const MOST_JOINED_PARTS: usize = 4;
+
+/// The size of the state that [`AttendBegin`] sets up for up to `queries` (rows times heads), in so many `parts`.
+pub const fn attend_state_bytes(queries: usize, key_width: usize, value_width: usize, parts: usize) -> usize {
+    let sums = value_width.next_multiple_of(16) + 2;
+    256 + 4 * queries.next_multiple_of(16) * (key_width.next_multiple_of(16) + 2 + parts * sums)
 }
 
 /// Starts a causal online softmax for `rows` consecutive positions, each with `heads` queries that share their keys.
@@ -170,6 +181,14 @@ pub struct AttendTile {
     /// The position of the first key.
     pub position: usize,
     pub workspace: *mut u8,
+}
+
+/// Sets the sums so far aside, and starts others for the same queries. [`AttendEnd`] joins such parts with the very
+/// arithmetic that combines the results of split-KV attention.
+#[repr(C)]
+#[derive(Debug)]
+pub struct AttendNextPart {
+    pub state: *mut u8,
 }
 
 /// Writes each query's weighted mean of values: zeros if it saw no key.

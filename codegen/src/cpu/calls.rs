@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{InstBuilder, MemFlagsData, StackSlotData, StackSlotKind, Value};
 use dsc_abi::cpu::{self as abi, EncodedDot, Primitive, PrimitiveFn, WorkItem};
-use dsc_ir::{BlockFloat, Format, Real, intern};
+use dsc_ir::{BlockFloat, Format, Products, Real, intern};
 
 use super::storage;
 use super::translate::Translator;
@@ -153,7 +153,11 @@ impl Translator<'_> {
     ) {
         call!(
             self,
-            Primitive::AttendBegin,
+            if self.routine.products(state) == Products::Int16 {
+                Primitive::AttendBeginInt16
+            } else {
+                Primitive::AttendBegin
+            },
             AttendBegin {
                 state: self.stage(state),
                 queries: self.pointer(&queries.first.address),
@@ -177,9 +181,11 @@ impl Translator<'_> {
         count: &Index,
         position: &Index,
     ) {
+        let is_int16 = self.routine.products(state) == Products::Int16;
+        let primitive = if is_int16 { Primitive::AttendTileInt16 } else { Primitive::AttendTile };
         call!(
             self,
-            Primitive::AttendTile(storage(keys.first.address.format)),
+            primitive(storage(keys.first.address.format)),
             AttendTile {
                 state: self.stage(state),
                 keys: self.pointer(&keys.first.address),
@@ -191,6 +197,10 @@ impl Translator<'_> {
                 workspace: self.item_field(offset_of!(WorkItem, workspace)),
             }
         );
+    }
+
+    pub(super) fn attend_next_part(&mut self, state: StageId) {
+        call!(self, Primitive::AttendNextPart, AttendNextPart { state: self.stage(state) });
     }
 
     pub(super) fn attend_end(&mut self, state: StageId, output: &Strided) {

@@ -14,7 +14,7 @@ use cranelift_codegen::control::ControlPlane;
 use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
 use dsc_abi::PAGE_POSITIONS;
-use dsc_abi::cpu::{Primitive, Storage};
+use dsc_abi::cpu::{MOST_JOINED_PARTS, Primitive, Storage};
 use dsc_abi::executable::{CpuCode, CpuKernel};
 use dsc_ir::Format;
 use dsc_passes::Target;
@@ -41,7 +41,7 @@ pub fn target() -> Target {
         gpu: None,
         row_kernel_rows: 8,
         attention_parts: 8,
-        invariant_attention_parts: 4,
+        invariant_attention_parts: MOST_JOINED_PARTS,
         page_positions: PAGE_POSITIONS,
         block_rows: 256,
         tile_columns: [32, 64],

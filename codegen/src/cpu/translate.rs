@@ -108,6 +108,7 @@ impl Translator<'_> {
                 Statement::AttendTile { state, keys, values, count, position } => {
                     self.attend_tile(*state, keys, values, count, position);
                 }
+                Statement::AttendNextPart { state } => self.attend_next_part(*state),
                 Statement::AttendEnd { state, output } => self.attend_end(*state, output),
             }
         }
@@ -205,7 +206,9 @@ impl Translator<'_> {
     pub(super) fn add_stage(&mut self, stage: Stage) -> StageId {
         let bytes = match stage {
             Stage::Numbers { format, count } => count * format.bytes(),
-            Stage::Softmax { queries, key_width, value_width } => attend_state_bytes(queries, key_width, value_width),
+            Stage::Softmax { queries, key_width, value_width, parts, .. } => {
+                attend_state_bytes(queries, key_width, value_width, parts)
+            }
             Stage::Best { k } => best_state_bytes(k),
         };
         self.stages.push(self.scratch_bytes);

@@ -18,7 +18,7 @@ pub(super) fn candidates(k: usize) -> usize {
 
 impl Translator<'_> {
     pub(super) fn attend_begin(&mut self, state: StageId, from: &Strided, rows: &Index, position: &Index, scale: Real) {
-        let Stage::Softmax { queries, key_width, value_width } = self.routine.stages[state.0] else {
+        let Stage::Softmax { queries, key_width, value_width, .. } = self.routine.stages[state.0] else {
             unreachable!("attention keeps its state in a softmax")
         };
         self.note_use(state);

@@ -43,7 +43,7 @@ impl Storage {
         let (format, count, need) = match stage {
             Stage::Numbers { format, count } => (format, count, Need::Plain),
             // This size follows the layout of the prelude's `Softmax`.
-            Stage::Softmax { queries, key_width, value_width } => {
+            Stage::Softmax { queries, key_width, value_width, .. } => {
                 (Format::F32, queries * (key_width + value_width + PAGE_POSITIONS + 3), Need::Hot)
             }
             // A search gets its memory when it begins.

@@ -190,6 +190,7 @@ impl Translator<'_> {
                 Statement::AttendTile { state, keys, values, count, position } => {
                     self.attend_tile(*state, keys, values, count, position);
                 }
+                Statement::AttendNextPart { .. } => unreachable!("invariant plans leave a GPU to split by itself"),
                 Statement::AttendEnd { state, output } => self.attend_end(*state, output),
             }
         }

@@ -20,7 +20,7 @@ pub(crate) use encoded::{DotEncoded, Encoded};
 pub(crate) use index::{Index, Item, Operator, Var};
 pub(crate) use window::{Address, Axis, Memory, Window, merged_axes};
 
-use dsc_ir::{Format, Map, Real, Reduction, TokenDim, entity};
+use dsc_ir::{Format, Map, Products, Real, Reduction, TokenDim, entity};
 use dsc_passes::Switches;
 
 entity!(
@@ -63,6 +63,12 @@ impl Routine {
         value_width
     }
 
+    /// The precision of the products of the softmax whose state is in the stage `state`.
+    pub(crate) fn products(&self, state: StageId) -> Products {
+        let Stage::Softmax { products, .. } = self.stages[state.0] else { unreachable!("not a softmax") };
+        products
+    }
+
     /// How many entries are kept by the search whose `state` this is.
     pub(crate) fn kept_entries(&self, state: StageId) -> usize {
         let Stage::Best { k } = self.stages[state.0] else { unreachable!("not a search") };
@@ -97,6 +103,9 @@ pub(crate) enum Stage {
         queries: usize,
         key_width: usize,
         value_width: usize,
+        products: Products,
+        /// One more than the times that [`Statement::AttendNextPart`] may be used on it.
+        parts: usize,
     },
     /// The best `k` entries so far, laid out as the back end likes.
     Best {
@@ -197,6 +206,10 @@ pub(crate) enum Statement {
         values: Strided,
         count: Index,
         position: Index,
+    },
+    /// Sets the sums so far aside and starts others, to be joined with them at the end.
+    AttendNextPart {
+        state: StageId,
     },
     /// Writes `[heads, value_width]` for each row. A window that is one wider gets the logarithm of the denominator
     /// too.

@@ -17,8 +17,9 @@ impl Display for Kernel {
         for (index, stage) in self.routine.stages.iter().enumerate() {
             match stage {
                 Stage::Numbers { format, count } => writeln!(f, "  stage{index} = {count} x {format}")?,
-                Stage::Softmax { queries, key_width, value_width } => {
-                    writeln!(f, "  stage{index} = softmax of {queries} queries, widths {key_width} and {value_width}")?;
+                Stage::Softmax { queries, key_width, value_width, products, .. } => {
+                    let widths = format_args!("widths {key_width} and {value_width}");
+                    writeln!(f, "  stage{index} = softmax of {queries} queries in {products}, {widths}")?;
                 }
                 Stage::Best { k } => writeln!(f, "  stage{index} = best {k}")?,
             }
@@ -88,6 +89,7 @@ fn write_statement(f: &mut Formatter<'_>, depth: usize, statement: &Statement) -
         Statement::AttendTile { state, keys, values, count, position } => {
             format!("{state} += {count} positions from {position}: {keys}, {values}")
         }
+        Statement::AttendNextPart { state } => format!("next part of {state}"),
         Statement::AttendEnd { state, output } => format!("{output} = finish {state}"),
     };
     writeln!(f, "{}{line}", "  ".repeat(depth))

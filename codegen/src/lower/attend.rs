@@ -1,10 +1,11 @@
 //! Lowers attention to an online softmax over the pages of one sequence.
 
 use dsc_abi::PAGE_POSITIONS;
+use dsc_abi::cpu::MOST_JOINED_PARTS;
 use dsc_ir::{Attend, Format, Value};
 
 use super::{Lowered, Lowering};
-use crate::kernel::{Attention, EntrySet, Index, Item, Stage, Statement, Strided, Whole};
+use crate::kernel::{Attention, EntrySet, Index, Item, Stage, StageId, Statement, Strided, Whole};
 
 /// One softmax: the queries that share their keys, and the pages that they see.
 #[derive(Clone)]
@@ -27,8 +28,11 @@ impl Lowering<'_> {
         let some = |rows: &Strided, nth: Index, len: usize| rows.map(|window| window.slice(0, nth * len, len));
 
         let (parts, is_projected) = (options.split.map_or(1, |split| split.parts), operands.len() > 3);
-        if options.split.is_some_and(|split| split.span != PAGE_POSITIONS) {
+        if options.split.or(options.joined).is_some_and(|split| split.span != PAGE_POSITIONS) {
             return Err("attention is split at other than page boundaries");
+        }
+        if options.joined.is_some_and(|split| !(1..=MOST_JOINED_PARTS).contains(&split.parts)) {
+            return Err("attention cannot join that number of parts");
         }
         // A tile may have only some of the heads that share their keys.
         let sharing = match options.split {
@@ -94,32 +98,46 @@ impl Lowering<'_> {
     }
 
     fn softmax(&mut self, hero: Value, options: Attend, pass: Pass) -> Lowered<()> {
-        let operands = &self.function[hero].operands;
         let (heads, key_width) = (pass.queries.first.shape[0], pass.queries.first.shape[1]);
         let queries = self.fused.schedule.rows_per_block * heads;
-        let state = self.out.stage(Stage::Softmax { queries, key_width, value_width: options.value_width });
+        let (Attend { scale, value_width, products, .. }, parts) =
+            (options, options.joined.map_or(1, |split| split.parts));
+        let state = self.out.stage(Stage::Softmax { queries, key_width, value_width, products, parts });
 
         let position = self.position(Item::FirstRow.into());
         let end = position.clone() + Item::Rows;
-        let (rows, scale) = (Item::Rows.into(), options.scale);
-        self.out.push(Statement::AttendBegin { state, queries: pass.queries, rows, position, scale });
+        let (queries, rows) = (pass.queries.clone(), Item::Rows.into());
+        self.out.push(Statement::AttendBegin { state, queries, rows, position, scale });
 
+        self.pages(hero, state, &Pass { page_step: pass.page_step * parts, ..pass.clone() }, &end)?;
+        if parts > 1 {
+            let pages = (end.clone() + (PAGE_POSITIONS - 1)) / PAGE_POSITIONS;
+            self.for_range((1.into(), pages.min(parts), 1), |this, first_page| {
+                this.out.push(Statement::AttendNextPart { state });
+                this.pages(hero, state, &Pass { first_page, page_step: parts, ..pass.clone() }, &end)
+            })?;
+        }
+        self.out.push(Statement::AttendEnd { state, output: pass.output });
+        Ok(())
+    }
+
+    /// Adds the pages of `pass` to a softmax, up to the position `end`.
+    fn pages(&mut self, hero: Value, state: StageId, pass: &Pass, end: &Index) -> Lowered<()> {
+        let operands = &self.function[hero].operands;
         let pages = (end.clone() + (PAGE_POSITIONS - 1)) / PAGE_POSITIONS;
-        self.for_range((pass.first_page, pages, pass.page_step), |this, nth| {
+        self.for_range((pass.first_page.clone(), pages, pass.page_step), |this, nth| {
             let page = this.page(Item::FirstRow.into(), nth.clone());
             let position = nth * PAGE_POSITIONS;
-            let count = this.out.bind((end - position.clone()).min(PAGE_POSITIONS));
+            let count = this.out.bind((end.clone() - position.clone()).min(PAGE_POSITIONS));
             let mut cached =
                 |cache| this.entries(cache, page.clone()).map(|rows| rows.map(|all| all.at(pass.group.clone())));
             let (mut keys, mut values) = (cached(operands[1])?, cached(operands[2])?);
-            if let Some(head) = pass.projected {
+            if let Some(head) = pass.projected.clone() {
                 (keys, values) = this.project(&operands[3..], head, &keys, &values, &count)?;
             }
             this.out.push(Statement::AttendTile { state, keys, values, count, position });
             Ok(())
-        })?;
-        self.out.push(Statement::AttendEnd { state, output: pass.output });
-        Ok(())
+        })
     }
 
     /// Projects one head's keys and values from the MLA latents of `count` positions of a page. They never exist for

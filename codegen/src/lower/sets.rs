@@ -57,11 +57,11 @@ impl Lowering<'_> {
         staged: &[Strided],
         output: &Strided,
     ) -> Lowered<()> {
-        let Sets { scale, value_width } = options;
+        let Sets { scale, value_width, products } = options;
         let (heads, key_width) = (staged[0].first.shape[0], staged[0].first.shape[1]);
         let at_once = (STAGED_BYTES / (4 * key_width)).clamp(LEAST_STAGED_ENTRIES, PAGE_POSITIONS);
         let entries = self.out.rows(at_once, Format::F32, &[key_width]);
-        let state = self.out.stage(Stage::Softmax { queries: heads, key_width, value_width });
+        let state = self.out.stage(Stage::Softmax { queries: heads, key_width, value_width, products, parts: 1 });
 
         // Entries are numbered from zero in each turn, so a query that stands a page on sees them all.
         let (queries, position) = (staged[0].clone(), PAGE_POSITIONS.into());

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::{self, Range};
 
 use super::{Block, Draft};
-use crate::{Attend, BlockFloat, Class, Format, Map, Op, Real, Reduction, Repeat, Sets, TokenDim, Type, Value, View};
+use crate::{Attend, BlockFloat, Class, Format, Map, Op, Reduction, Repeat, Sets, TokenDim, Type, Value, View};
 
 /// A value of a block that is being described. Methods are named after the [`Op`] that they add.
 #[derive(Clone, Copy, Debug)]
@@ -149,14 +149,14 @@ impl<'b> Tensor<'b> {
     /// Attends from these queries to whole entries. `sets` are the other operands of [`Sets`].
     #[track_caller]
     pub fn attend_sets(self, sets: &[Self], scale: f32) -> Self {
-        let options = Sets { scale: Real::new(scale), value_width: self.width() };
+        let options = Sets::new(scale, self.width());
         self.block.apply(Op::AttendSets(options), &[&[self], sets].concat())
     }
 
     /// Attends from these queries to the keys and values in a KV cache.
     #[track_caller]
     pub fn attend(self, keys: Self, values: Self, scale: f32) -> Self {
-        let options = Attend { scale: Real::new(scale), value_width: values.width(), split: None };
+        let options = Attend::new(scale, values.width());
         self.block.apply(Op::Attend(options), &[self, keys, values])
     }
 
@@ -164,7 +164,7 @@ impl<'b> Tensor<'b> {
     /// cached latent.
     #[track_caller]
     pub fn attend_projected(self, cache: Self, key_up: Self, value_up: Self, scale: f32) -> Self {
-        let options = Attend { scale: Real::new(scale), value_width: value_up.shape()[1], split: None };
+        let options = Attend::new(scale, value_up.shape()[1]);
         self.block.apply(Op::Attend(options), &[self, cache, cache, key_up, value_up])
     }
 }

@@ -26,7 +26,7 @@ pub(super) fn attend(options: &Attend, operands: &[Typed], step: &Step) -> Vec<f
             for group in 0..groups {
                 for part in 0..parts {
                     for (head, history) in histories.iter().enumerate().skip(group * per_group).take(per_group) {
-                        let query = queries.run(row * heads + head, width(query_ty));
+                        let query = options.products.round_key(&queries.run(row * heads + head, width(query_ty)));
                         let positions = (0..=token.position).filter(|position| position / span % parts == part);
                         let seen: Vec<&Entry> = positions.map(|position| &history[position]).collect();
                         result.extend(weighted_mean(options, &query, &seen));
@@ -54,7 +54,9 @@ fn entries(options: &Attend, operands: &[Typed], sequence: usize, len: usize, he
         };
         Entry { key: [&project(key_up, &key)[..], &key[latent..]].concat(), value: project(value_up, &value) }
     };
-    (0..len).map(entry).collect()
+    let products = options.products;
+    let rounded = |Entry { key, value }| Entry { key: products.round_key(&key), value: products.round_value(&value) };
+    (0..len).map(entry).map(rounded).collect()
 }
 
 fn weighted_mean(options: &Attend, query: &[f64], seen: &[&Entry]) -> Vec<f64> {

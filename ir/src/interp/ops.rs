@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{Cached, Data, Evaluation, Precision, Sorted, Step, attend::attend, sparse};
-use crate::{Class, Format, Inst, Map, Op, Reduction, Retention, TokenDim, Type, View};
+use crate::{Attend, Class, Format, Inst, Map, Op, Products, Reduction, Retention, Sets, TokenDim, Type, View};
 
 /// The columns that a matmul computes together: few enough that their weights stay in a core's cache while every vector
 /// passes by.
@@ -31,6 +31,10 @@ pub(super) fn apply<'w>(
             (Precision::F64, _) => {}
         }
         numbers
+    };
+    let products = |stated| match precision {
+        Precision::Typed => stated,
+        Precision::F64 => Products::F32,
     };
     let numbers = match &inst.op {
         Op::Param(index, _) => return arguments[*index].clone(),
@@ -109,8 +113,10 @@ pub(super) fn apply<'w>(
             return operands[0].1.clone();
         }
         Op::Recall(dim) => step.rows(*dim).iter().flat_map(|token| sparse::recall(operands[0], token, ty)).collect(),
-        Op::Attend(options) => attend(options, operands, step),
-        Op::AttendSets(options) => sparse::attend(options, operands, step),
+        Op::Attend(options) => attend(&Attend { products: products(options.products), ..*options }, operands, step),
+        Op::AttendSets(options) => {
+            sparse::attend(&Sets { products: products(options.products), ..*options }, operands, step)
+        }
         Op::Select(options) => sparse::select(options, operands, step),
     };
     // A view of an encoded weight has an encoded type, but its numbers are rounded already.

@@ -30,11 +30,15 @@ pub(super) fn attend(options: &Sets, operands: &[Typed], step: &Step) -> Vec<f64
                 None => entries.extend(all),
             }
         }
+        let products = options.products;
+        let keys: Vec<_> = entries.iter().map(|entry| products.round_key(entry)).collect();
+        let values: Vec<_> = entries.iter().map(|entry| products.round_value(&entry[..options.value_width])).collect();
         for (head, query) in operands[0].1.row(types[0], row).chunks(width(types[0])).enumerate() {
-            let scores = entries.iter().map(|key| dot(query, key) * f64::from(options.scale.get()));
+            let query = products.round_key(query);
+            let scores = keys.iter().map(|key| dot(&query, key) * f64::from(options.scale.get()));
             let scores: Vec<f64> = scores.chain(sink.as_ref().map(|sink| sink[head])).collect();
             // The sink has no value, so it adds only to the denominator.
-            let (mean, _) = softmax_mean(&scores, entries.iter().map(|entry| &entry[..]), options.value_width);
+            let (mean, _) = softmax_mean(&scores, values.iter().map(Vec::as_slice), options.value_width);
             result.extend(mean);
         }
     }

@@ -1,7 +1,9 @@
 //! The shape rules of the operations on KV caches.
 
+use dsc_abi::cpu::int16;
+
 use super::{Checked, dim, require};
-use crate::{Attend, Cache, Class, Format, Retention, Select, Sets, TokenDim, Type};
+use crate::{Attend, Cache, Class, Format, Products, Retention, Select, Sets, TokenDim, Type};
 
 pub(super) fn well_formed(ty: &Type, keep: Retention) -> Checked<()> {
     require(ty.shape.len() == 2 && ty.format != Format::I32, "a cache holds [groups, width], and no i32")?;
@@ -47,10 +49,12 @@ pub(super) fn attend(options: &Attend, queries: &Type, keys: &Type, values: &Typ
             require(latent <= key_row.min(value_row), "the latent must fit the caches")?;
             require(key_heads == heads && width == n + key_row - latent, "key_up must fit the queries")?;
             require(value_up.shape == [heads, options.value_width, latent], "value_up is [heads, value_width, r]")?;
-            require(options.split.is_none(), "projected attention cannot be split")?;
+            require(options.split.or(options.joined).is_none(), "projected attention cannot be split")?;
         }
         _ => return Err("wrong number of operands"),
     }
+    fits(options.products, width.max(key_row).max(options.value_width))?;
+    require(options.split.and(options.joined).is_none(), "parts are either given apart or joined")?;
     let shape = match options.split {
         None => vec![heads, options.value_width],
         Some(split) => {
@@ -73,6 +77,7 @@ pub(super) fn attend_sets(options: &Sets, operands: &[&Type]) -> Checked<Type> {
         set.selection.map(|selection| indices(operands[selection], queries)).transpose()?;
     }
     require(options.value_width <= width, "the values must fit the caches")?;
+    fits(options.products, width)?;
     Ok(Type::over(dim(queries)?, Format::F32, &[heads, options.value_width]))
 }
 
@@ -112,4 +117,8 @@ fn indices(list: &Type, queries: &Type) -> Checked<usize> {
         [len] if list.format == Format::I32 && list.class == queries.class => Ok(len),
         _ => Err("needs a list of integers for each row"),
     }
+}
+
+fn fits(products: Products, width: usize) -> Checked<()> {
+    require(products != Products::Int16 || width <= int16::MOST_WIDTH, "keys or values are too wide for int16")
 }

@@ -6,8 +6,8 @@ use super::tokens::{ParseError, Parsed, Parser, lookup};
 use super::{PLAIN_OPS, REDUCTIONS};
 use crate::{
     Attend, BlockFloat, BlockId, Cache, Call, Class, Collective, Format, Function, Global, GlobalId, Map, Op, Operand,
-    ParallelConfig, Pool, Program, Repeat, Retention, Rounding, Rows, Select, Sets, Slice, Source, Split, TokenDim,
-    Type, Value, View, WeightRef,
+    ParallelConfig, Pool, Products, Program, Repeat, Retention, Rounding, Rows, Select, Sets, Slice, Source, Split,
+    TokenDim, Type, Value, View, WeightRef,
 };
 
 impl FromStr for Program {
@@ -151,17 +151,17 @@ impl Parser<'_> {
             "attend" => Op::Attend(Attend {
                 scale: self.real()?,
                 value_width: self.number()?,
-                split: if self.eat("split") {
-                    Some(Split { parts: self.number()?, span: self.number()? })
-                } else {
-                    None
-                },
+                products: self.products()?,
+                split: self.split("split")?,
+                joined: self.split("joined")?,
             }),
             "quantize" => Op::Quantize(self.token("a rounding", rounding)?),
             "repeat" => Op::Repeat(self.repeat()?),
             "reduce_scatter" => Op::Collective(Collective::ReduceScatter(self.dim()?)),
             "recall" => Op::Recall(self.dim()?),
-            "attend_sets" => Op::AttendSets(Sets { scale: self.real()?, value_width: self.number()? }),
+            "attend_sets" => {
+                Op::AttendSets(Sets { scale: self.real()?, value_width: self.number()?, products: self.products()? })
+            }
             "select" => {
                 Op::Select(Select { k: self.number()?, within: self.pool("within")?, picks: self.pool("picks")? })
             }
@@ -176,6 +176,15 @@ impl Parser<'_> {
         let repeat = Repeat { times: self.number()?, body: self.function()?.into() };
         self.is_in_loop = false;
         Ok(repeat)
+    }
+
+    fn products(&mut self) -> Parsed<Products> {
+        let named = |word: &str| [Products::F16, Products::Int16].into_iter().find(|known| known.to_string() == word);
+        if self.eat("in") { self.token("`f16` or `int16`", named) } else { Ok(Products::F32) }
+    }
+
+    fn split(&mut self, word: &str) -> Parsed<Option<Split>> {
+        Ok(if self.eat(word) { Some(Split { parts: self.number()?, span: self.number()? }) } else { None })
     }
 
     fn pool(&mut self, word: &str) -> Parsed<Option<Pool>> {

@@ -4,8 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{PLAIN_OPS, REDUCTIONS, name_in};
 use crate::{
-    Attend, Cache, Class, Collective, Function, Inst, Map, Op, Operand, ParallelConfig, Pool, Program, Real, Reduction,
-    Repeat, Retention, Rows, Select, Sets, Source, TokenDim, Type, View, WeightRef,
+    Attend, Cache, Class, Collective, Function, Inst, Map, Op, Operand, ParallelConfig, Pool, Products, Program, Real,
+    Reduction, Repeat, Retention, Rows, Select, Sets, Source, TokenDim, Type, View, WeightRef,
 };
 
 fn quoted(name: &str) -> String {
@@ -98,16 +98,22 @@ impl Display for Op {
             Self::TopK(k) => write!(f, "top_k {k}"),
             Self::Sort(count) => write!(f, "sort {count}"),
             Self::Restrict(dim) => write!(f, "restrict {dim}"),
-            Self::Attend(Attend { scale, value_width, split }) => {
+            Self::Attend(Attend { scale, value_width, products, split, joined }) => {
                 write!(f, "attend {scale} {value_width}")?;
-                split.map_or(Ok(()), |split| write!(f, " split {} {}", split.parts, split.span))
+                write_products(f, *products)?;
+                [("split", split), ("joined", joined)].into_iter().try_for_each(|(word, split)| {
+                    split.map_or(Ok(()), |split| write!(f, " {word} {} {}", split.parts, split.span))
+                })
             }
             Self::Quantize(rounding) => write!(f, "quantize {rounding}"),
             Self::Repeat(Repeat { times, body }) => {
                 write!(f, "repeat {times} {}", body.to_string().trim_end().replace('\n', "\n    "))
             }
             Self::Recall(dim) => write!(f, "recall {dim}"),
-            Self::AttendSets(Sets { scale, value_width }) => write!(f, "attend_sets {scale} {value_width}"),
+            Self::AttendSets(Sets { scale, value_width, products }) => {
+                write!(f, "attend_sets {scale} {value_width}")?;
+                write_products(f, *products)
+            }
             Self::Select(Select { k, within, picks }) => {
                 write!(f, "select {k}")?;
                 [("within", within), ("picks", picks)].into_iter().try_for_each(|(word, pool)| {
@@ -171,4 +177,8 @@ impl Display for Real {
         // `Debug` gives the shortest digits that read back exactly.
         write!(f, "{:?}", self.get())
     }
+}
+
+fn write_products(f: &mut fmt::Formatter<'_>, products: Products) -> fmt::Result {
+    if products == Products::F32 { Ok(()) } else { write!(f, " in {products}") }
 }

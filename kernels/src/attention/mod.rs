@@ -1,26 +1,28 @@
 //! Causal attention as an online softmax over tiles of positions.
 //!
 //! For each query the state keeps the largest score so far, and the sums of weights and of weighted values relative to
-//! it. A tile is two products around a softmax. Many queries are stored transposed, in panels, so that they run across
-//! the lanes of both the scores and the softmax. Few would leave lanes empty, so there the positions run across them.
-//! A query gets the same bits in either layout, and so whichever other queries it has.
+//! it. A tile is two products around a softmax, in [`floats`] or in [`int16`]. Queries are stored transposed, in *panels*,
+//! so that they run across the lanes of both the scores and the softmax.
 
+pub(crate) mod floats;
+pub(crate) mod int16;
+mod join;
 mod softmax;
 mod tile;
 
-use dsc_abi::cpu::{AttendBegin, AttendEnd};
+use dsc_abi::cpu::{AttendBegin, AttendNextPart};
 
-use super::matrix::{F32, Matrix};
-use super::outer;
-use super::simd::{MAX_LANES, Vector};
-pub(super) use tile::tile;
+pub(crate) use self::join::end;
+use crate::matrix::{F32, Matrix};
+use crate::outer;
+use crate::simd::{MAX_LANES, Vector};
 
 /// Bytes that [`dsc_abi::cpu::attend_state_bytes`] sets aside for the [`State`] itself.
 const HEADER_BYTES: usize = 256;
 
 const _: () = assert!(size_of::<State>() <= HEADER_BYTES);
 
-/// The start of a state. The arrays follow it, with room for a multiple of [`MAX_LANES`] queries.
+/// The start of a state. The arrays follow it, with [room](Self::room) for whole vectors of queries.
 #[derive(Clone, Copy)]
 struct State {
     rows: usize,
@@ -28,16 +30,16 @@ struct State {
     key_width: usize,
     value_width: usize,
     position: usize,
-    /// Whether `queries` is a run of panels, each `[key_width, queries of the panel]`, or one row for each query.
-    in_panels: bool,
-    /// Already multiplied by the scale.
+    /// One row: what the current tile's larger scores multiply the earlier sums by.
+    corrections: Matrix<F32>,
+    /// A run of panels, or a row for each query. The scale of the scores is in it.
     queries: Matrix<F32>,
+    /// How many parts have been set aside. Their three arrays lie before those of the current part, which follow.
+    parts_before: usize,
     /// One row. It starts finite, so that subtracting it from a masked score is not NaN.
     largest: Matrix<F32>,
     /// One row.
     weight_sums: Matrix<F32>,
-    /// One row: what the current tile's larger scores multiply the earlier sums by.
-    corrections: Matrix<F32>,
     /// One row for each query.
     value_sums: Matrix<F32>,
     /// Where the last tile's keys were, and where the next were guessed to be and so were prefetched.
@@ -45,88 +47,88 @@ struct State {
     expected_keys: Option<usize>,
 }
 
-pub(super) unsafe extern "C" fn begin<V: Vector>(arguments: *const u8) {
-    // SAFETY: the caller passes an `AttendBegin`.
-    let begin = unsafe { arguments.cast::<AttendBegin>().read_unaligned() };
-    let AttendBegin { rows, heads, key_width, value_width, position, .. } = begin;
-    let count = rows * heads;
-    let [room, key_stride, value_stride] = [count, key_width, value_width].map(|size| size.next_multiple_of(MAX_LANES));
-    let array = |offset: usize, stride| Matrix::new(begin.state.wrapping_add(HEADER_BYTES + 4 * room * offset), stride);
-    let state = State {
-        rows,
-        heads,
-        key_width,
-        value_width,
-        position,
-        in_panels: count > V::LANES / 2 || key_width > tile::MOST_TRANSPOSED_WIDTH,
-        last_keys: None,
-        expected_keys: None,
-        largest: array(0, 0),
-        weight_sums: array(1, 0),
-        corrections: array(2, 0),
-        value_sums: array(3, value_stride),
-        queries: array(3 + value_stride, key_stride),
-    };
-    let scale = f32::from_bits(begin.scale_bits as u32);
-    // SAFETY: the arrays fit `attend_state_bytes`, and the caller describes its queries.
+pub(crate) unsafe extern "C" fn next_part(arguments: *const u8) {
+    // SAFETY: the caller passes an `AttendNextPart`, whose state has been begun and has room for another part.
     unsafe {
-        begin.state.cast::<State>().write(state);
-        V::enable(
-            #[inline(always)]
-            move || {
-                for query in 0..room {
-                    state.largest.set(0, query, f32::MIN);
-                    state.weight_sums.set(0, query, 0.0);
-                }
-                state.value_sums.address(0, 0).write_bytes(0, 4 * count * value_stride);
-                let source = |query: usize| {
-                    let offset = query / heads * begin.row_stride + query % heads * begin.head_stride;
-                    Matrix::<F32>::new(begin.queries.wrapping_add(offset), 0)
-                };
-                if state.in_panels {
-                    state.fill_panels::<V>(source, scale);
-                } else {
-                    for query in 0..count {
-                        let source = source(query);
-                        for d in 0..key_width {
-                            state.queries.set(query, d, source.get(0, d) * scale);
-                        }
-                    }
-                }
-            },
-        );
+        let state = &mut *arguments.cast::<AttendNextPart>().read_unaligned().state.cast::<State>();
+        *state = State { last_keys: None, ..state.at_part(state.parts_before + 1) };
+        state.clear();
     }
 }
 
-pub(super) unsafe extern "C" fn end<V: Vector>(arguments: *const u8) {
-    // SAFETY: the caller passes an `AttendEnd` that describes its memory, with a state from `begin`.
-    unsafe {
-        let end = arguments.cast::<AttendEnd>().read_unaligned();
-        let state = end.state.cast::<State>().read();
-        V::enable(
-            #[inline(always)]
-            move || {
-                for query in 0..state.count() {
-                    let offset = query / state.heads * end.row_stride + query % state.heads * end.head_stride;
-                    let output = Matrix::<F32>::new(end.output.add(offset), 0);
-                    let sum = state.weight_sums.get(0, query);
-                    let factor = if sum == 0.0 { 0.0 } else { sum.recip() };
-                    for d in 0..state.value_width {
-                        output.set(0, d, state.value_sums.get(query, d) * factor);
-                    }
-                    if end.with_log_sum != 0 {
-                        let log_sum = if sum == 0.0 { f32::MIN } else { state.largest.get(0, query) + sum.ln() };
-                        output.set(0, state.value_width, log_sum);
-                    }
-                }
-            },
-        );
-    }
+/// One of the queries that `begin` describes, by its number.
+#[inline(always)]
+fn query_of(begin: &AttendBegin, query: usize) -> Matrix<F32> {
+    let offset = query / begin.heads * begin.row_stride + query % begin.heads * begin.head_stride;
+    Matrix::new(begin.queries.wrapping_add(offset), 0)
 }
 
 impl State {
+    /// Writes a state that lacks only its queries. Each of those has `spare` more lanes than its numbers take, at most one.
+    unsafe fn begin(begin: &AttendBegin, spare: usize) -> Self {
+        let &AttendBegin { rows, heads, key_width, value_width, position, .. } = begin;
+        let [room, key_stride, value_stride] =
+            [rows * heads, key_width, value_width].map(|size| size.next_multiple_of(MAX_LANES));
+        let array =
+            |offset: usize, stride| Matrix::new(begin.state.wrapping_add(HEADER_BYTES + 4 * room * offset), stride);
+        let state = Self {
+            rows,
+            heads,
+            key_width,
+            value_width,
+            position,
+            corrections: array(0, 0),
+            queries: array(1, key_stride + spare),
+            parts_before: 0,
+            largest: array(key_stride + 2, 0),
+            weight_sums: array(key_stride + 3, 0),
+            value_sums: array(key_stride + 4, value_stride),
+            last_keys: None,
+            expected_keys: None,
+        };
+        // SAFETY: the arrays fit `attend_state_bytes`, for which the caller vouches.
+        unsafe {
+            begin.state.cast::<Self>().write(state);
+            state.clear();
+        }
+        state
+    }
+
+    /// Starts the current part's sums.
+    unsafe fn clear(&self) {
+        // SAFETY: the caller vouches that the state has room for this part.
+        unsafe {
+            for query in 0..self.room() {
+                self.largest.set(0, query, f32::MIN);
+                self.weight_sums.set(0, query, 0.0);
+            }
+            // A register tile has up to eight queries.
+            self.value_sums
+                .address(0, 0)
+                .write_bytes(0, self.count().next_multiple_of(8) * self.value_sums.row_bytes());
+        }
+    }
+
+    /// This state, with the sums of another part for the current ones.
+    #[inline(always)]
+    fn at_part(&self, part: usize) -> Self {
+        let part_bytes = self.room() * (2 * size_of::<f32>() + self.value_sums.row_bytes());
+        let bytes = part.wrapping_sub(self.parts_before).wrapping_mul(part_bytes);
+        Self {
+            parts_before: part,
+            largest: self.largest.shifted(bytes),
+            weight_sums: self.weight_sums.shifted(bytes),
+            value_sums: self.value_sums.shifted(bytes),
+            ..*self
+        }
+    }
+
     fn count(&self) -> usize {
         self.rows * self.heads
+    }
+
+    fn room(&self) -> usize {
+        self.count().next_multiple_of(MAX_LANES)
     }
 
     /// The panel that starts at query `first`, and its width: a multiple of the lanes.
@@ -135,34 +137,9 @@ impl State {
         (Matrix::new(self.queries.address(first, 0), width), width)
     }
 
-    /// Stores the queries, which `source` finds by number, scaled and transposed.
-    #[inline(always)]
-    unsafe fn fill_panels<V: Vector>(&self, source: impl Fn(usize) -> Matrix<F32>, scale: f32) {
-        let (count, key_width) = (self.count(), self.key_width);
-        // SAFETY: the caller vouches for the queries, and the panels have room for whole vectors of them.
-        unsafe {
-            let whole = key_width - key_width % V::LANES;
-            for first in (0..count).step_by(V::LANES) {
-                // Spare lanes repeat the last query.
-                let sources: [_; MAX_LANES] = std::array::from_fn(|lane| source((first + lane).min(count - 1)));
-                let lane = first % outer::tile_columns::<V>();
-                let target = self.panel::<V>(first - lane).0.at(0, lane);
-                for d in (0..whole).step_by(V::LANES) {
-                    let mut square = [V::splat(scale); MAX_LANES];
-                    for (vector, source) in square[..V::LANES].iter_mut().zip(&sources) {
-                        *vector = vector.mul(source.load(0, d));
-                    }
-                    V::transpose(&mut square);
-                    for (row, vector) in square[..V::LANES].iter().enumerate() {
-                        vector.store(target.address(d + row, 0));
-                    }
-                }
-                for d in whole..key_width {
-                    for (lane, source) in sources[..V::LANES].iter().enumerate() {
-                        target.set(d, lane, source.get(0, d) * scale);
-                    }
-                }
-            }
-        }
+    /// The first query of each panel in which some query sees this position.
+    fn panels_from<V: Vector>(&self, position: usize) -> impl Iterator<Item = usize> + use<V> {
+        let (first, width) = (self.first_to_see(position), outer::tile_columns::<V>());
+        (first - first % width..self.count()).step_by(width)
     }
 }

@@ -1,9 +1,10 @@
 //! A tile's softmax, in each layout of scores. It also updates the state's largest scores and sums of weights.
 
 use super::State;
+use super::tile::Tile;
 use crate::math::softmax_weight;
 use crate::matrix::{F32, Matrix};
-use crate::simd::{MAX_LANES, Vector};
+use crate::simd::Vector;
 
 /// Both layouts deal a query's weights out to this many sums in turn, so that their totals have the same bits.
 const CHAINS: usize = 4;
@@ -29,7 +30,7 @@ impl State {
             for key in (0..count).step_by(V::LANES) {
                 largest = largest.max(scores.load(0, key));
             }
-            let largest = lanes(largest)[..V::LANES].iter().copied().fold(f32::MIN, f32::max);
+            let largest = largest.to_array()[..V::LANES].iter().copied().fold(f32::MIN, f32::max);
             for key in (0..count).step_by(V::LANES) {
                 softmax_weight(scores.load::<V>(0, key).sub(V::splat(largest))).store(scores.address(0, key));
             }
@@ -40,14 +41,41 @@ impl State {
             let sum = V::splat((sums[0] + sums[1]) + (sums[2] + sums[3]));
             let correction = softmax_weight(before.sub(V::splat(largest)));
             self.largest.set(0, query, largest);
-            self.corrections.set(0, query, lanes(correction)[0]);
-            self.weight_sums.set(0, query, lanes(V::splat(self.weight_sums.get(0, query)).mul_add(correction, sum))[0]);
+            self.corrections.set(0, query, correction.to_array()[0]);
+            self.weight_sums.set(
+                0,
+                query,
+                V::splat(self.weight_sums.get(0, query)).mul_add(correction, sum).to_array()[0],
+            );
+        }
+    }
+
+    /// Turns the scores of the panel that starts at query `first` into weights. They have a row for each position that
+    /// its last query sees.
+    pub(super) unsafe fn softmax_of_panel<V: Vector, S>(&self, first: usize, scores: Matrix<F32>, tile: &Tile<S>) {
+        let width = self.panel::<V>(first).1;
+        let seen = self.seen(self.count().min(first + width) - 1, tile);
+        // SAFETY: the caller vouches for the scores.
+        unsafe {
+            V::enable(
+                #[inline(always)]
+                move || {
+                    for key in self.seen(first, tile)..seen {
+                        for lane in 0..self.first_to_see(tile.position + key) - first {
+                            scores.set(key, lane, f32::NEG_INFINITY);
+                        }
+                    }
+                    for lane in (0..width).step_by(V::LANES) {
+                        self.softmax_across_lanes::<V>(first + lane, scores.at(0, lane), seen);
+                    }
+                },
+            );
         }
     }
 
     /// Turns `count` rows of scores, for the vector of queries that starts at `query`, into weights.
     #[inline(always)]
-    pub(super) unsafe fn softmax_across_lanes<V: Vector>(&self, query: usize, scores: Matrix<F32>, count: usize) {
+    unsafe fn softmax_across_lanes<V: Vector>(&self, query: usize, scores: Matrix<F32>, count: usize) {
         // SAFETY: the caller vouches for the scores, and the state has room for whole vectors of queries.
         unsafe {
             let before = self.largest.load::<V>(0, query);
@@ -72,12 +100,4 @@ impl State {
             self.weight_sums.load::<V>(0, query).mul_add(correction, sum).store(self.weight_sums.address(0, query));
         }
     }
-}
-
-#[inline(always)]
-fn lanes<V: Vector>(vector: V) -> [f32; MAX_LANES] {
-    let mut lanes = [0.0; MAX_LANES];
-    // SAFETY: no vector has more lanes.
-    unsafe { vector.store(lanes.as_mut_ptr().cast()) };
-    lanes
 }

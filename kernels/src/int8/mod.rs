@@ -31,16 +31,12 @@ pub(crate) fn all_kernels<W: IntegerCodes>(request: Request) -> encodings::Kerne
         let floats = with_vector!(isa, V => decoded::kernels::<V, Packed<W, GROUP>>());
         encodings::Kernels { int8: Some(kernels::<W, GROUP>(isa)), ..floats }
     }
-    let fastest = if has_vnni(request.isa) { Packing::Interleaved16 } else { Packing::Interleaved8 };
+    let fastest = if request.isa.has_vnni() { Packing::Interleaved16 } else { Packing::Interleaved8 };
     match request.packing.unwrap_or(fastest) {
         Packing::AsStored => packed::<W, 1>(request.isa),
         Packing::Interleaved8 => packed::<W, 8>(request.isa),
         Packing::Interleaved16 => packed::<W, 16>(request.isa),
     }
-}
-
-fn has_vnni(isa: Isa) -> bool {
-    matches!(isa, Isa::Avx512Vnni | Isa::Avx512Bf16)
 }
 
 /// The integer kernels for weights whose rows lie together in groups of `GROUP`.
@@ -51,7 +47,7 @@ pub(crate) fn kernels<W: IntegerCodes, const GROUP: usize>(isa: Isa) -> Kernels 
     match isa {
         #[cfg(target_arch = "x86_64")]
         // A group of eight rows would fill half a vector.
-        _ if const { GROUP != 8 } && has_vnni(isa) => on::<simd::Avx512Vnni, W, GROUP>(),
+        _ if const { GROUP != 8 } && isa.has_vnni() => on::<simd::Avx512Vnni, W, GROUP>(),
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2 | Isa::Avx512 | Isa::Avx512Vnni | Isa::Avx512Bf16 => on::<simd::Avx2, W, GROUP>(),
         #[cfg(target_arch = "aarch64")]

@@ -5,7 +5,8 @@ use std::arch::x86_64::*;
 use super::bytes::{self, ByteVector};
 use super::int8::scale_for;
 use super::{
-    CodeVector, INPUT_SCALE, INPUT_START, Int8Vector, MAX_LANES, MAX_QUADS, Portable, QUAD, QuadVector, Vector,
+    CodeVector, INPUT_SCALE, INPUT_START, Int8Vector, Int16Vector, MAX_LANES, MAX_QUADS, Portable, QUAD, QuadVector,
+    Vector,
 };
 use crate::minifloat::E2M1_VALUES;
 
@@ -278,5 +279,23 @@ pub(super) unsafe fn e4m3_to_f16(codes: __m256i) -> __m256i {
         let shifted = _mm256_slli_epi16::<7>(codes);
         let carried = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
         _mm256_xor_si256(shifted, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)))
+    }
+}
+
+impl Int16Vector for Avx2 {
+    intrinsics! {
+        fn pair_with(self, second: Self) -> Self {
+            Self::of_bits(_mm256_blend_epi16::<0xaa>(self.bits(), _mm256_slli_epi32::<16>(second.bits())))
+        }
+
+        fn add_pairs(self, left: Self, right: Self) -> Self {
+            Self::of_bits(_mm256_add_epi32(self.bits(), _mm256_madd_epi16(left.bits(), right.bits())))
+        }
+
+        fn total_of_pairs(self) -> Self { Self(_mm256_cvtepi32_ps(self.bits())) }
+
+        fn max_magnitude(self, other: Self) -> Self {
+            Self::of_bits(_mm256_max_epu32(self.bits(), _mm256_and_si256(other.bits(), _mm256_set1_epi32(i32::MAX))))
+        }
     }
 }

@@ -18,6 +18,7 @@ mod avx2;
 mod avx512;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod bytes;
+mod int16;
 mod int8;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -27,6 +28,7 @@ mod quad;
 mod vnni;
 
 pub(crate) use int8::{BLOCK_WORDS, INPUT_SCALE, INPUT_START, Int8Vector, WORD_BYTES};
+pub(crate) use int16::{Int16Vector, ROUNDER};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
@@ -81,6 +83,26 @@ pub(crate) trait Vector: Copy {
 
     /// Transposes the first [`Self::LANES`] vectors, keeping the bits of each lane.
     fn transpose(square: &mut [Self; MAX_LANES]);
+
+    /// The lanes, and zeros after them.
+    #[inline(always)]
+    fn to_array(self) -> [f32; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: no vector has more lanes.
+        unsafe { self.store(lanes.as_mut_ptr().cast()) };
+        lanes
+    }
+
+    /// Applies `function` to each lane. The optimiser makes vector code of a simple one.
+    #[inline(always)]
+    fn map(self, function: impl Fn(f32) -> f32) -> Self {
+        let mut lanes = self.to_array();
+        for lane in &mut lanes[..Self::LANES] {
+            *lane = function(*lane);
+        }
+        // SAFETY: `self` shows that the CPU has the instructions, and no vector has more lanes.
+        unsafe { Self::load(lanes.as_ptr().cast()) }
+    }
 
     /// Reads each lane as two bf16 numbers, and widens the first and the second ones.
     fn split_pairs(self) -> [Self; 2];

@@ -7,11 +7,11 @@ use crate::minifloat::{E2M1_VALUES, E4M3_VALUES};
 
 /// With `FUSES`, a multiply-add is rounded once, whatever that costs.
 #[derive(Clone, Copy)]
-pub(crate) struct Portable<const LANES: usize, const FUSES: bool = false>([f32; LANES]);
+pub(crate) struct Portable<const LANES: usize, const FUSES: bool = false>(pub(super) [f32; LANES]);
 
 impl<const LANES: usize, const FUSES: bool> Portable<LANES, FUSES> {
     #[inline(always)]
-    fn lanes(lane: impl FnMut(usize) -> f32) -> Self {
+    pub(super) fn lanes(lane: impl FnMut(usize) -> f32) -> Self {
         Self(array::from_fn(lane))
     }
 }

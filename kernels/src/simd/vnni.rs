@@ -1,4 +1,4 @@
-//! Products of bytes in sixteen lanes, with AVX-512 VNNI.
+//! Products of bytes and of 16-bit integers in sixteen lanes, with AVX-512 VNNI.
 //!
 //! `vpdpbusd` takes one unsigned factor, so every weight is held [`BIAS`] higher. A block's sums start from minus what
 //! that bias will add, which is worked out once, as its inputs are rounded.
@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 
 use super::avx512::{Avx512, Avx512Vnni};
 use super::int8::scale_for;
-use super::{INPUT_SCALE, INPUT_START, Int8Vector};
+use super::{INPUT_SCALE, INPUT_START, Int8Vector, Int16Vector};
 
 const BIAS: u8 = 128;
 
@@ -68,6 +68,24 @@ impl Int8Vector for Avx512Vnni {
             _mm256_storeu_si256(target.cast(), bytes);
             target.add(INPUT_SCALE).cast::<f32>().write_unaligned(scale);
             target.add(INPUT_START).cast::<i32>().write_unaligned(start);
+        }
+    }
+}
+
+impl Int16Vector for Avx512Vnni {
+    intrinsics! {
+        fn pair_with(self, second: Self) -> Self {
+            Self::of_bits(_mm512_mask_blend_epi16(0xaaaa_aaaa, self.bits(), _mm512_slli_epi32::<16>(second.bits())))
+        }
+
+        fn add_pairs(self, left: Self, right: Self) -> Self {
+            Self::of_bits(_mm512_dpwssd_epi32(self.bits(), left.bits(), right.bits()))
+        }
+
+        fn total_of_pairs(self) -> Self { Avx512(_mm512_cvtepi32_ps(self.bits())) }
+
+        fn max_magnitude(self, other: Self) -> Self {
+            Self::of_bits(_mm512_max_epu32(self.bits(), _mm512_castps_si512(_mm512_abs_ps(other.0))))
         }
     }
 }

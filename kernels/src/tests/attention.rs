@@ -1,7 +1,20 @@
 use dsc_abi::PAGE_POSITIONS;
-use dsc_abi::cpu::{AttendBegin, AttendEnd, AttendTile, WORKSPACE_BYTES, attend_state_bytes};
+use dsc_abi::cpu::{
+    AttendBegin, AttendEnd, AttendNextPart, AttendTile, MOST_JOINED_PARTS, WORKSPACE_BYTES, attend_state_bytes, int16,
+};
 
 use super::*;
+
+/// The primitives for one precision of products, and the error that it may have for each unit of spread in the scores.
+#[derive(Clone, Copy, Debug)]
+struct Products {
+    begin: Primitive,
+    tile: fn(Storage) -> Primitive,
+    error: f64,
+}
+
+const FLOATS: Products = Products { begin: Primitive::AttendBegin, tile: Primitive::AttendTile, error: 2e-5 };
+const INT16: Products = Products { begin: Primitive::AttendBeginInt16, tile: Primitive::AttendTileInt16, error: 1e-3 };
 
 #[derive(Clone, Debug)]
 struct Case {
@@ -17,29 +30,56 @@ struct Case {
     /// The standard deviation of the scores, roughly.
     spread: f32,
     nan_key: Option<usize>,
+    /// If set, this is every number of every query, key and value.
+    constant: Option<f32>,
 }
 
 impl Case {
     fn new(rows: usize, heads: usize, key_width: usize, value_width: usize, position: usize) -> Self {
         let keys = 0..position + rows;
-        Self { rows, heads, key_width, value_width, position, keys, values_are_keys: false, spread: 2.0, nan_key: None }
+        Self {
+            rows,
+            heads,
+            key_width,
+            value_width,
+            position,
+            keys,
+            values_are_keys: false,
+            spread: 2.0,
+            nan_key: None,
+            constant: None,
+        }
     }
 
     fn check(&self, isa: Isa, rng: &mut ChaCha8Rng) {
-        STORAGES.into_iter().for_each(|storage| self.check_stored(isa, rng, storage));
+        for storage in STORAGES {
+            self.check_stored(isa, rng, storage, FLOATS);
+        }
+        if self.key_width <= int16::MOST_WIDTH {
+            let storage = STORAGES[rng.random_range(0..STORAGES.len())];
+            self.check_stored(isa, rng, storage, INT16);
+        }
     }
 
-    fn check_stored(&self, isa: Isa, rng: &mut ChaCha8Rng, storage: Storage) {
+    fn check_stored(&self, isa: Isa, rng: &mut ChaCha8Rng, storage: Storage, products: Products) {
         let Self { rows, heads, key_width, value_width, position, .. } = *self;
-        let (mut queries, q) = Table::random(rng, Storage::F32, rows * heads, key_width);
+        let (mut queries, mut q) = Table::random(rng, Storage::F32, rows * heads, key_width);
         let (mut keys, mut k) = Table::random(rng, storage, self.keys.end, key_width);
-        let (mut values, v) = Table::random(rng, storage, self.keys.end, value_width);
+        let (mut values, mut v) = Table::random(rng, storage, self.keys.end, value_width);
+        if let Some(constant) = self.constant {
+            for (table, rows) in [(&mut queries, &mut q), (&mut keys, &mut k), (&mut values, &mut v)] {
+                for (row, numbers) in rows.iter_mut().enumerate() {
+                    *numbers = (0..numbers.len()).map(|column| table.set(row, column, constant)).collect();
+                }
+            }
+        }
+        let parts = rng.random_range(1..=MOST_JOINED_PARTS);
         if let Some(key) = self.nan_key {
             k[key][0] = keys.set(key, 0, f32::NAN);
         }
         let with_log_sum = rng.random_range(0..2);
         let mut output = Table::blank(rng, Storage::F32, rows * heads, value_width + with_log_sum);
-        let mut state = Buffer::new(attend_state_bytes(rows * heads, key_width, value_width), 0);
+        let mut state = Buffer::new(attend_state_bytes(rows * heads, key_width, value_width, parts), 0);
         let mut workspace = Buffer::new(WORKSPACE_BYTES, 0);
         let (state, workspace) = (state.pointer(), workspace.pointer());
         let scale = 3.0 * self.spread / (key_width as f32).sqrt();
@@ -61,8 +101,8 @@ impl Case {
                 position,
                 scale_bits,
             };
-            call(Primitive::AttendBegin, isa, begin);
-            let mut position = self.keys.start;
+            call(products.begin, isa, begin);
+            let (mut position, mut part) = (self.keys.start, 1);
             while position < self.keys.end {
                 let count = rng.random_range(1..2 * PAGE_POSITIONS).min(PAGE_POSITIONS).min(self.keys.end - position);
                 let (key_stride, key_rows) = (keys.stride, keys.row_pointer(position));
@@ -70,7 +110,11 @@ impl Case {
                 let (value_stride, values) = (values.stride, values.row_pointer(position));
                 let tile =
                     AttendTile { state, keys: key_rows, key_stride, values, value_stride, count, position, workspace };
-                call(Primitive::AttendTile(storage), isa, tile);
+                call((products.tile)(storage), isa, tile);
+                if part < parts && rng.random() {
+                    call(Primitive::AttendNextPart, isa, AttendNextPart { state });
+                    part += 1;
+                }
                 position += count;
             }
             let (row_stride, head_stride) = (heads * output.stride, output.stride);
@@ -88,10 +132,10 @@ impl Case {
             let expected = attend(&q[head * rows + row], &k[seen.clone()], &v[seen], scale.into(), value_width);
             for (d, (found, expected)) in found.into_iter().zip(expected).enumerate() {
                 // The rounding of a score grows with its size, and becomes the relative error of its weight.
-                let tolerance = 2e-5 * f64::from(self.spread);
+                let tolerance = products.error * f64::from(self.spread);
                 assert!(
                     is_close(found, expected, tolerance),
-                    "{isa}, {storage:?}, {self:?}, at [{query}, {d}]: {found} is not {expected}"
+                    "{isa}, {storage:?}, {products:?}, {self:?}, at [{query}, {d}]: {found} is not {expected}"
                 );
             }
         }
@@ -144,6 +188,17 @@ fn scores_beyond_the_range_of_exp() {
     });
 }
 
+/// Equal numbers give the largest sums that their scales allow, and these lie on both sides of a change of scale.
+#[test]
+fn no_sum_of_integers_overflows() {
+    for_each_isa(|isa, rng| {
+        for constant in [0.0, 0.646, 0.648, -0.998, 1.0] {
+            let case = Case { constant: Some(constant), spread: 0.5, ..Case::new(2, 8, 128, 40, 127) };
+            case.check_stored(isa, rng, Storage::F32, Products { error: 1e-2, ..INT16 });
+        }
+    });
+}
+
 #[test]
 fn a_nan_key_reaches_the_rows_that_see_it() {
     for_each_isa(|isa, rng| {
@@ -157,10 +212,11 @@ fn a_nan_key_reaches_the_rows_that_see_it() {
 fn a_query_has_the_same_bits_among_any_others() {
     const END: usize = 150;
     for_each_isa(|isa, rng| {
-        for (storage, width) in STORAGES.into_iter().flat_map(|storage| [40, 64].map(|width| (storage, width))) {
+        let cases = [(40, FLOATS), (64, FLOATS), (150, INT16)];
+        for (storage, (width, products)) in STORAGES.into_iter().flat_map(|storage| cases.map(|case| (storage, case))) {
             let ((mut queries, _), (mut keys, _)) =
                 (Table::random(rng, Storage::F32, END, width), Table::random(rng, storage, END, width));
-            let mut state = Buffer::new(attend_state_bytes(END, width, width), 0);
+            let mut state = Buffer::new(attend_state_bytes(END, width, width, 1), 0);
             let mut workspace = Buffer::new(WORKSPACE_BYTES, 0);
             let (state, workspace) = (state.pointer(), workspace.pointer());
             let resolve = |primitive| Selection::from(isa).resolve(primitive);
@@ -183,7 +239,7 @@ fn a_query_has_the_same_bits_among_any_others() {
                     let end = AttendEnd { state, output, row_stride, head_stride: 0, with_log_sum: 1 };
                     // SAFETY: the tables have these sizes.
                     unsafe {
-                        resolve(Primitive::AttendBegin)((&raw const begin).cast());
+                        resolve(products.begin)((&raw const begin).cast());
                         for position in (0..END).step_by(PAGE_POSITIONS) {
                             let (key_stride, keys) = (keys.stride, keys.row_pointer(position));
                             let (values, value_stride, count) = (keys, key_stride, PAGE_POSITIONS.min(END - position));
@@ -197,7 +253,7 @@ fn a_query_has_the_same_bits_among_any_others() {
                                 position,
                                 workspace,
                             };
-                            resolve(Primitive::AttendTile(storage))((&raw const tile).cast());
+                            resolve((products.tile)(storage))((&raw const tile).cast());
                         }
                         resolve(Primitive::AttendEnd)((&raw const end).cast());
                     }

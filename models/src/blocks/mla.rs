@@ -2,7 +2,7 @@
 //!
 //! With an indexer it is DeepSeek sparse attention (DSA), in which each query sees only the positions that it selects.
 
-use dsc_ir::{Op, Real, Retention, Select, Sets, Tensor, View};
+use dsc_ir::{Op, Retention, Select, Sets, Tensor, View};
 use serde_json::Value;
 
 use super::{Rotation, Scope, layer_norm, rms_norm};
@@ -115,7 +115,7 @@ impl Mla {
             Some((indexer, lowered)) => {
                 let selection = indexer.select(&scope.at("indexer"), h, lowered, rotation);
                 let queries = plain.in_f32().matmul(key_up.view(View::Transpose(1, 2))).concat(1, rotated);
-                let sets = Sets { scale: Real::new(scale), value_width: kv_rank };
+                let sets = Sets::new(scale, kv_rank);
                 scope.block().apply(Op::AttendSets(sets), &[queries, cache, selection]).in_f32().matmul(value_up)
             }
         };

@@ -10,8 +10,8 @@ pub(super) const RULES: [Rule; 8] =
 
 /// The rules of batch-invariant plans. With these, and attention always absorbed and anything split that can be, all
 /// forms of a value have the same bits, provided that a matmul's sum does not depend on its count of rows.
-pub(super) const INVARIANT_RULES: [Rule; 7] =
-    [SLICE_JOINED, ABSORB, SPLIT, SPLIT_DEPTH, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
+pub(super) const INVARIANT_RULES: [Rule; 8] =
+    [SLICE_JOINED, ABSORB, SPLIT, SPLIT_IN_TURN, SPLIT_DEPTH, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
 
 /// A slice that lies within one side of a join needs only that side. Keeps bits.
 pub(super) const SLICE_JOINED: Rule = Rule {
@@ -30,6 +30,10 @@ pub(super) const BY_LENGTH: Rule = Rule { name: "attend-by-length", head: is_att
 /// Split-KV: attends to parts of the KV cache at once and combines them, for when there are too few queries to share
 /// out. Changes bits, but each position has its part whatever the step, and the parts are joined in order.
 pub(super) const SPLIT: Rule = Rule { name: "split-positions", head: is_attend, derive: split };
+
+/// Takes the parts of [`SPLIT`] in turn within one work item, for when there are queries enough to share out. Their
+/// results then never go through memory. Has the bits of that rule.
+pub(super) const SPLIT_IN_TURN: Rule = Rule { name: "split-in-turn", head: is_attend, derive: split_in_turn };
 
 /// Split-K: multiplies parts of a long row at once and adds their sums, for a matrix with too few columns to share out.
 /// Changes bits, but the parts depend only on the shape of the weights.
@@ -115,19 +119,27 @@ fn by_length(graph: &mut Builder, term: &Term) -> Vec<Id> {
     vec![graph.value(Op::Merge, &parts)]
 }
 
-fn split(graph: &mut Builder, term: &Term) -> Vec<Id> {
-    let (Head::Value(Op::Attend(options @ Attend { split: None, .. })), &[queries, keys, _]) =
+/// The options of an attention that can be split, and how it would be.
+fn splittable(graph: &Builder, term: &Term) -> Option<(Attend, Split)> {
+    let (&Head::Value(Op::Attend(options @ Attend { split: None, joined: None, .. })), &[_, keys, _]) =
         (&term.head, &term.children[..])
     else {
-        return Vec::new();
+        return None;
     };
-    let (heads, groups, width) = (graph.ty(queries).shape[0], graph.ty(keys).shape[0], options.value_width);
-    let (parts, per_group) = (attention_parts(graph, keys), heads / groups);
-    if parts == 1 {
-        return Vec::new();
-    }
-    let split = Some(Split { parts, span: graph.target.page_positions });
-    let partial = graph.value(Op::Attend(Attend { split, ..*options }), &term.children);
+    let parts = attention_parts(graph, keys);
+    (parts > 1).then_some((options, Split { parts, span: graph.target.page_positions }))
+}
+
+fn split_in_turn(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let Some((options, split)) = splittable(graph, term) else { return Vec::new() };
+    vec![graph.value(Op::Attend(Attend { joined: Some(split), ..options }), &term.children)]
+}
+
+fn split(graph: &mut Builder, term: &Term) -> Vec<Id> {
+    let Some((options, split @ Split { parts, .. })) = splittable(graph, term) else { return Vec::new() };
+    let [heads, groups] = [0, 1].map(|operand| graph.ty(term.children[operand]).shape[0]);
+    let (width, per_group) = (options.value_width, heads / groups);
+    let partial = graph.value(Op::Attend(Attend { split: Some(split), ..options }), &term.children);
     let partial = view(graph, partial, View::Reshape(vec![groups, parts, per_group, width + 1]));
     let means = slice(graph, partial, 3, 0, width);
     let log_sums = slice(graph, partial, 3, width, 1);

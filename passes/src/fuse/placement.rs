@@ -33,7 +33,8 @@ const COMPUTE_INVARIANT: Rule = Rule {
     derive: |graph, term| {
         compute(graph, term, |graph, op, operands| match op {
             Op::Attend(options) => {
-                operands.len() == 3 && (options.split.is_some() || attention_parts(graph, operands[1]) == 1)
+                operands.len() == 3
+                    && (options.split.or(options.joined).is_some() || attention_parts(graph, operands[1]) == 1)
             }
             Op::Matmul => depth_parts(graph, operands[1]) == 1,
             _ => true,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use dsc_ir::{BlockFloat, Format, Function, Inst, Map, Op, Rounding, Value, View};
+use dsc_ir::{Attend, BlockFloat, Format, Function, Inst, Map, Op, Products, Rounding, Sets, Value, View};
 
 /// The relative error allowed for the order of summation. Sums in f32, in any order, of up to some ten thousand terms
 /// of mixed sign stay within a tenth of this.
@@ -104,6 +104,11 @@ pub(super) fn rounding(inst: &Inst) -> Option<Coarse> {
     match (&inst.op, inst.ty.format) {
         (Op::Map(Map::Round(_)) | Op::Write, format @ (Format::F16 | Format::Bf16)) => Some(Coarse::Float(format)),
         (Op::Write, format) => format.block_float().map(|format| Coarse::Blocks(format.into())),
+        (Op::Attend(Attend { products, .. }) | Op::AttendSets(Sets { products, .. }), _) => match products {
+            Products::F32 => None,
+            // The two have about the same error.
+            Products::F16 | Products::Int16 => Some(Coarse::Float(Format::F16)),
+        },
         (&Op::Quantize(rounding), _) => Some(Coarse::Blocks(rounding)),
         _ => None,
     }

@@ -2,8 +2,7 @@
 
 use dsc_ir::interp::{Cached, Data, Segment, Step, evaluate};
 use dsc_ir::{
-    BlockFloat, Class, Code, Format, Function, Map, Op, Pool, Real, Retention, Scale, Select, Sets, TokenDim, Type,
-    Value,
+    BlockFloat, Class, Code, Format, Function, Map, Op, Pool, Retention, Scale, Select, Sets, TokenDim, Type, Value,
 };
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -202,8 +201,7 @@ fn a_dropped_sink_shows_through_a_rounded_result() {
             let sink = kernel.param(Type::new(Class::Fixed, Format::F32, &[2])).unwrap();
             let window = kernel.param(Type::new(Retention::Last(128).into(), Format::F32, &[1, 8])).unwrap();
             let operands = if has_sink { vec![queries, sink, window] } else { vec![queries, window] };
-            let mixed =
-                kernel.push(Op::AttendSets(Sets { scale: Real::new(0.35), value_width: 8 }), &operands).unwrap();
+            let mixed = kernel.push(Op::AttendSets(Sets::new(0.35, 8)), &operands).unwrap();
             kernel.push(Op::Map(Map::Round(Format::Bf16)), &[mixed]).unwrap()
         })
     };
