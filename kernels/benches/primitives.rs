@@ -254,7 +254,7 @@ fn main() {
         workspace: numbers(WORKSPACE_BYTES),
     };
     for isa in Isa::supported() {
-        let dot = if isa == Isa::Avx512Bf16 { Primitive::DotBf16 } else { Primitive::Dot(Storage::Bf16) };
+        let dot = if isa.has_bf16() { Primitive::DotBf16 } else { Primitive::Dot(Storage::Bf16) };
         for rows in [1, 2, 5, 8, 12, 16, 25, 48, 128, 256] {
             for depth in [576, 1408, 2048, 10944] {
                 bench.dot(isa, dot, rows, if rows == 1 { 32 } else { 64 }, depth);

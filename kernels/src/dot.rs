@@ -7,6 +7,12 @@ use super::matrix::{F32, Format, Matrix};
 use super::outer::{OuterProduct, Start};
 use super::prefetch::Prefetcher;
 use super::simd::{QuadVector, Vector};
+#[cfg(target_arch = "x86_64")]
+use super::{
+    amx::{Tiles, pairs},
+    matrix::{Bf16, Pair},
+    simd::PairVector,
+};
 
 /// [`Dot`] with weights stored as `[columns, depth]`.
 pub(crate) unsafe extern "C" fn dot<V: QuadVector, I: Format, W: Format<Lane = I::Lane>>(arguments: *const u8) {
@@ -20,7 +26,6 @@ pub(crate) unsafe extern "C" fn dot<V: QuadVector, I: Format, W: Format<Lane = I
 /// [`Dot`] of bf16 with bf16, in pairs if the depth is even.
 #[cfg(target_arch = "x86_64")]
 pub(crate) unsafe extern "C" fn dot_pairs<V: QuadVector>(arguments: *const u8) {
-    use super::matrix::{Bf16, Pair};
     // SAFETY: the caller passes a `Dot` that describes its memory, and the pairs make up its depth.
     unsafe {
         let described = arguments.cast::<Dot>().read_unaligned();
@@ -28,6 +33,20 @@ pub(crate) unsafe extern "C" fn dot_pairs<V: QuadVector>(arguments: *const u8) {
         match matmul(&described).in_pairs() {
             Some(matmul) => matmul.run::<V, _>(weights.cast::<Pair>()),
             None => dot::<super::simd::Avx512F, Bf16, Bf16>(arguments),
+        }
+    }
+}
+
+/// [`Dot`] of bf16 with bf16, on tiles if the depth is even.
+#[cfg(target_arch = "x86_64")]
+pub(crate) unsafe extern "C" fn dot_on_tiles<V: PairVector, T: Tiles>(arguments: *const u8) {
+    // SAFETY: the caller passes a `Dot` that describes its memory, and the pairs make up its depth.
+    unsafe {
+        let described = arguments.cast::<Dot>().read_unaligned();
+        let weights = Matrix::<Bf16>::new(described.weights, described.weight_stride);
+        match matmul(&described).in_pairs() {
+            Some(matmul) => pairs::multiply::<V, T, _>(matmul, weights.cast::<Pair>(), None),
+            None => dot::<V, Bf16, Bf16>(arguments),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 /// An instruction set that the primitives are compiled for.
-// Each has the instructions of those before it that its architecture has.
+// Each has the instructions of those before it that its architecture has, but AVX-512 does not imply AVX-VNNI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Isa {
@@ -14,21 +14,34 @@ pub enum Isa {
     Neon,
     /// AVX2, FMA and F16C.
     Avx2,
+    /// AVX2 with VNNI's products of bytes.
+    AvxVnni,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
     /// AVX-512 with VNNI's products of bytes.
     Avx512Vnni,
     /// AVX-512 with VNNI and with products of bf16 pairs.
     Avx512Bf16,
+    /// All of those for AVX-512, and matmuls on AMX's tiles.
+    Amx,
 }
 
 impl Isa {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Portable, Self::Neon, Self::Avx2, Self::Avx512, Self::Avx512Vnni, Self::Avx512Bf16];
+    pub(crate) const ALL: [Self; 8] = [
+        Self::Portable,
+        Self::Neon,
+        Self::Avx2,
+        Self::AvxVnni,
+        Self::Avx512,
+        Self::Avx512Vnni,
+        Self::Avx512Bf16,
+        Self::Amx,
+    ];
 
-    /// The fastest that this CPU can run.
+    /// The fastest that this CPU can run. That is never [`Self::Amx`], whose speed has not been measured.
     pub fn detect() -> Self {
         match Self::widest() {
+            Self::Amx => Self::Avx512Vnni,
             Self::Avx512Bf16 if !has_quick_pairs() => Self::Avx512Vnni,
             widest => widest,
         }
@@ -44,9 +57,17 @@ impl Isa {
         Self::ALL.into_iter().filter(|isa| isa.is_supported()).collect()
     }
 
+    /// Whether this CPU has AMX, but the system does not let programs use it.
+    pub fn is_amx_refused() -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return crate::amx::is_present() && !crate::amx::is_allowed();
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
     /// Whether one instruction multiplies bytes, or pairs of 16-bit integers, and adds the products to a sum.
     pub fn has_vnni(self) -> bool {
-        self >= Self::Avx512Vnni
+        self == Self::AvxVnni || self >= Self::Avx512Vnni
     }
 
     /// Whether one instruction multiplies pairs of bf16.
@@ -61,11 +82,13 @@ impl Isa {
             Self::Portable => true,
             Self::Neon => false,
             Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            Self::AvxVnni => Self::Avx2.is_supported() && has!("avxvnni"),
             Self::Avx512 => {
                 Self::Avx2.is_supported() && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl")
             }
             Self::Avx512Vnni => Self::Avx512.is_supported() && has!("avx512vnni"),
             Self::Avx512Bf16 => Self::Avx512Vnni.is_supported() && has!("avx512bf16"),
+            Self::Amx => Self::Avx512Bf16.is_supported() && crate::amx::is_allowed(),
         }
     }
 
@@ -83,9 +106,11 @@ impl Isa {
             Self::Portable => "portable",
             Self::Neon => "neon",
             Self::Avx2 => "avx2",
+            Self::AvxVnni => "avx-vnni",
             Self::Avx512 => "avx512",
             Self::Avx512Vnni => "avx512-vnni",
             Self::Avx512Bf16 => "avx512-bf16",
+            Self::Amx => "amx",
         }
     }
 }
@@ -118,7 +143,7 @@ impl FromStr for Isa {
 /// A name that no [`Isa`] has.
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
 #[error("`{0}` is not a known instruction set")]
-#[diagnostic(help("use portable, neon, avx2, avx512, avx512-vnni or avx512-bf16"))]
+#[diagnostic(help("use portable, neon, avx2, avx-vnni, avx512, avx512-vnni, avx512-bf16 or amx"))]
 pub struct UnknownIsa(String);
 
 /// Evaluates an expression in which a name stands for the vector of f32 that an [`Isa`] has.
@@ -126,12 +151,12 @@ macro_rules! with_vector {
     ($isa:expr, $vector:ident => $body:expr) => {
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx512 | $crate::Isa::Avx512Vnni | $crate::Isa::Avx512Bf16 => {
+            isa if isa >= $crate::Isa::Avx512 => {
                 type $vector = $crate::simd::Avx512F;
                 $body
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx2 => {
+            $crate::Isa::Avx2 | $crate::Isa::AvxVnni => {
                 type $vector = $crate::simd::Avx2;
                 $body
             }
@@ -152,6 +177,11 @@ macro_rules! with_vector {
 macro_rules! with_integers {
     ($isa:expr, $vector:ident => $body:expr) => {
         match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::AvxVnni => {
+                type $vector = $crate::simd::AvxVnni;
+                $body
+            }
             #[cfg(target_arch = "x86_64")]
             isa if isa.has_vnni() => {
                 type $vector = $crate::simd::Avx512Vnni;

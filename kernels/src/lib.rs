@@ -3,7 +3,7 @@
 //! Each algorithm is written once, over `simd::Vector`. `dot` and `attention` are built from two register-tiled loops,
 //! `matmul` and `outer`. `encodings` has a module for each encoding of weights, and the table that leads from an encoding
 //! and an instruction set to a packing and its kernels. Those build on `decoded`, which multiplies floats with any
-//! encoding, and `int8`, which multiplies in integers.
+//! encoding, and `int8`, which multiplies in integers. `amx` has the matmuls of tile registers.
 //!
 //! A result has the same bits however many rows, columns or queries are computed beside it.
 //!
@@ -16,6 +16,8 @@
 #[macro_use]
 mod unroll;
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod attention;
 mod best;
 mod decoded;
@@ -84,6 +86,8 @@ impl Selection {
             Primitive::Dot(Storage::Bf16) => dot::dot::<V, F32, Bf16>,
             #[cfg(target_arch = "x86_64")]
             Primitive::DotBf16 if self.isa == Isa::Avx512Bf16 => dot::dot_pairs::<simd::Avx512Bf16>,
+            #[cfg(target_arch = "x86_64")]
+            Primitive::DotBf16 if self.isa == Isa::Amx => dot::dot_on_tiles::<simd::Avx512F, amx::Amx>,
             Primitive::DotBf16 => dot::dot::<V, Bf16, Bf16>,
             Primitive::DotTransposed(Storage::F32) => dot::dot_transposed::<V, F32>,
             Primitive::DotTransposed(Storage::F16) => dot::dot_transposed::<V, F16>,

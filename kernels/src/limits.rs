@@ -6,6 +6,11 @@ use crate::Isa;
 use crate::isa::with_vector;
 use crate::prefetch::{LINE, prefetch_near};
 use crate::simd::{self, Int8Vector, MAX_LANES, Vector, WORD_BYTES};
+#[cfg(target_arch = "x86_64")]
+use crate::{
+    amx::{Amx, SIDE, Shape, Tiles},
+    matrix::Matrix,
+};
 
 /// Enough independent sums to hide the latency of two multipliers, and few enough for sixteen registers.
 const SUMS: usize = 12;
@@ -28,6 +33,8 @@ impl Multiplier {
         let pairs = match widest {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Bf16 => Some(Self(pairs::<simd::Avx512Bf16>)),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Amx => Some(Self(tiles::<Amx, false>)),
             _ => None,
         };
         [with_vector!(widest, V => Self(singles::<V>))].into_iter().chain(pairs).collect()
@@ -38,6 +45,10 @@ impl Multiplier {
         Self(match Isa::widest() {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni | Isa::Avx512Bf16 => bytes::<simd::Avx512Vnni>,
+            #[cfg(target_arch = "x86_64")]
+            Isa::Amx => tiles::<Amx, true>,
+            #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni => bytes::<simd::AvxVnni>,
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 | Isa::Avx512 => bytes::<simd::Avx2>,
             #[cfg(target_arch = "aarch64")]
@@ -84,6 +95,32 @@ unsafe fn bytes<V: Int8Vector>() -> usize {
                 |sum, operand| sum.add_levels(sum, operand),
             )
         }
+}
+
+/// Multiplies whole tiles of bytes, or else of pairs.
+#[cfg(target_arch = "x86_64")]
+unsafe fn tiles<T: Tiles, const OF_BYTES: bool>() -> usize {
+    #[inline(always)]
+    unsafe fn add<T: Tiles, const OF_BYTES: bool, const SUMS: usize>(tiles: &mut T) {
+        // SAFETY: all shapes are equal.
+        unsafe { if OF_BYTES { tiles.add_bytes::<SUMS, 4, 5>() } else { tiles.add_pairs::<SUMS, 4, 5>() } }
+    }
+    const TILE_TURNS: usize = TURNS / 8;
+    // Zeros would take less power, and so perhaps less time.
+    let operand = [0x3c3d_3e3f_u32; SIDE];
+    // SAFETY: the caller vouches for the CPU, and every row of a tile is read from the same array.
+    unsafe {
+        let mut tiles = T::configure([Shape::FULL; 8]);
+        tiles.load::<4>(Matrix::new(operand.as_ptr(), 0));
+        tiles.load::<5>(Matrix::new(operand.as_ptr(), 0));
+        for _ in 0..TILE_TURNS {
+            add::<T, OF_BYTES, 0>(&mut tiles);
+            add::<T, OF_BYTES, 1>(&mut tiles);
+            add::<T, OF_BYTES, 2>(&mut tiles);
+            add::<T, OF_BYTES, 3>(&mut tiles);
+        }
+    }
+    TILE_TURNS * 4 * SIDE.pow(3) * if OF_BYTES { 4 } else { 2 }
 }
 
 /// Returns the lanes that `step` worked on.

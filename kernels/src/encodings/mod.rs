@@ -4,8 +4,8 @@
 //! [`crate::decoded::RowDecoder`], from which [`crate::decoded::kernels`] makes all that a model needs.
 
 pub(crate) mod block_float;
-mod q4;
-mod q8;
+pub(crate) mod q4;
+pub(crate) mod q8;
 
 use dsc_abi::cpu::PrimitiveFn;
 use dsc_abi::{Encoding, Packing};

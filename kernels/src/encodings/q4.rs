@@ -2,7 +2,7 @@
 
 use crate::int8::{IntegerCodes, ScaleType};
 
-pub(super) enum Q4 {}
+pub(crate) enum Q4 {}
 
 impl IntegerCodes for Q4 {
     const CODEBOOK: Option<[i8; 16]> = Some(dsc_abi::encoding::Q4::CODEBOOK);

@@ -2,7 +2,7 @@
 
 use crate::int8::{IntegerCodes, ScaleType};
 
-pub(super) enum Q8 {}
+pub(crate) enum Q8 {}
 
 impl IntegerCodes for Q8 {
     const CODEBOOK: Option<[i8; 16]> = None;

@@ -12,8 +12,12 @@ use dsc_abi::Packing;
 use dsc_abi::cpu::{INT8_BLOCK_BYTES, PrimitiveFn, RoundToInt8};
 use dsc_abi::encoding::INT8_BLOCK;
 
-use self::weights::Packed;
-pub(crate) use self::weights::{IntegerCodes, ScaleType};
+pub(crate) use self::product::dot;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::weights::{Block, Row};
+pub(crate) use self::weights::{IntegerCodes, Packed, ScaleType};
+#[cfg(target_arch = "x86_64")]
+use crate::amx;
 use crate::encodings::{self, Request};
 use crate::isa::with_vector;
 use crate::simd::{self, Int8Vector};
@@ -31,7 +35,7 @@ pub(crate) fn all_kernels<W: IntegerCodes>(request: Request) -> encodings::Kerne
         let floats = with_vector!(isa, V => decoded::kernels::<V, Packed<W, GROUP>>());
         encodings::Kernels { int8: Some(kernels::<W, GROUP>(isa)), ..floats }
     }
-    let fastest = if request.isa.has_vnni() { Packing::Interleaved16 } else { Packing::Interleaved8 };
+    let fastest = if request.isa >= Isa::Avx512Vnni { Packing::Interleaved16 } else { Packing::Interleaved8 };
     match request.packing.unwrap_or(fastest) {
         Packing::AsStored => packed::<W, 1>(request.isa),
         Packing::Interleaved8 => packed::<W, 8>(request.isa),
@@ -42,14 +46,21 @@ pub(crate) fn all_kernels<W: IntegerCodes>(request: Request) -> encodings::Kerne
 /// The integer kernels for weights whose rows lie together in groups of `GROUP`.
 pub(crate) fn kernels<W: IntegerCodes, const GROUP: usize>(isa: Isa) -> Kernels {
     fn on<V: Int8Vector, W: IntegerCodes, const GROUP: usize>() -> Kernels {
-        Kernels { round: round::<V, W>, dot: product::dot::<V, W, GROUP> }
+        Kernels { round: round::<V, W>, dot: dot::<V, W, GROUP> }
     }
     match isa {
+        // A group of eight rows would fill half a vector of AVX-512.
         #[cfg(target_arch = "x86_64")]
-        // A group of eight rows would fill half a vector.
-        _ if const { GROUP != 8 } && isa.has_vnni() => on::<simd::Avx512Vnni, W, GROUP>(),
+        Isa::Amx if const { GROUP != 8 } => Kernels {
+            dot: amx::bytes::dot::<simd::Avx512Vnni, amx::Amx, W, GROUP>,
+            ..on::<simd::Avx512Vnni, W, GROUP>()
+        },
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2 | Isa::Avx512 | Isa::Avx512Vnni | Isa::Avx512Bf16 => on::<simd::Avx2, W, GROUP>(),
+        Isa::Avx512Vnni | Isa::Avx512Bf16 if const { GROUP != 8 } => on::<simd::Avx512Vnni, W, GROUP>(),
+        #[cfg(target_arch = "x86_64")]
+        Isa::AvxVnni => on::<simd::AvxVnni, W, GROUP>(),
+        #[cfg(target_arch = "x86_64")]
+        _ if isa >= Isa::Avx2 => on::<simd::Avx2, W, GROUP>(),
         #[cfg(target_arch = "aarch64")]
         Isa::Neon => on::<simd::Neon, W, GROUP>(),
         _ => on::<simd::Portable<4>, W, GROUP>(),

@@ -23,7 +23,7 @@ const RESIDENT_BYTES: usize = 16 << 10;
 
 const _: () = assert!(4 * PASS_ROWS * PASS_COLUMNS <= WORKSPACE_BYTES);
 
-pub(super) unsafe extern "C" fn dot<V: Int8Vector, W: IntegerCodes, const GROUP: usize>(arguments: *const u8) {
+pub(crate) unsafe extern "C" fn dot<V: Int8Vector, W: IntegerCodes, const GROUP: usize>(arguments: *const u8) {
     // SAFETY: the caller passes a `DotEncoded` that describes its memory. An interleaved matrix is padded to whole
     // strips, and the rows of any other are read only if they are asked for.
     unsafe {

@@ -34,7 +34,7 @@ pub(crate) enum ScaleType {
 
 /// Where a row of a matrix starts.
 #[derive(Clone, Copy)]
-pub(super) struct Row {
+pub(crate) struct Row {
     pub codes: *const u8,
     pub scales: *const u8,
     /// The blocks in each row.
@@ -49,18 +49,18 @@ impl From<Planes> for Row {
 
 /// One block of a strip, in registers. Each vector has four weights of each row.
 #[derive(Clone, Copy)]
-pub(super) struct Block<V> {
+pub(crate) struct Block<V> {
     pub words: [V; BLOCK_WORDS],
     pub scales: V,
 }
 
 /// The encoding `W`, in the packing whose rows lie together in groups of `GROUP`.
-pub(super) struct Packed<W, const GROUP: usize>(PhantomData<W>);
+pub(crate) struct Packed<W, const GROUP: usize>(PhantomData<W>);
 
 impl<W: IntegerCodes, const GROUP: usize> Packed<W, GROUP> {
     /// The row that is `row` past the first of a matrix.
     #[inline(always)]
-    pub(super) fn row(first: Row, row: usize) -> Row {
+    pub(crate) fn row(first: Row, row: usize) -> Row {
         let (before, within) = ((row - row % GROUP) * first.blocks, row % GROUP);
         Row {
             codes: first.codes.wrapping_add(before * W::BYTES + within * WORD_BYTES),
@@ -72,7 +72,7 @@ impl<W: IntegerCodes, const GROUP: usize> Packed<W, GROUP> {
     /// `table` holds the codebook. Rows that are as stored are interleaved as they are read, and lie `lane_step` blocks
     /// apart.
     #[inline(always)]
-    pub(super) unsafe fn load<V: Int8Vector>(strip: Row, lane_step: usize, block: usize, table: V) -> Block<V> {
+    pub(crate) unsafe fn load<V: Int8Vector>(strip: Row, lane_step: usize, block: usize, table: V) -> Block<V> {
         // SAFETY: the caller vouches for the block.
         unsafe {
             let (codes, scales) =

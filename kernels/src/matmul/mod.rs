@@ -21,7 +21,7 @@ use dsc_abi::cpu::WORKSPACE_BYTES;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::paired::Paired;
-pub(crate) use self::weights::{MAX_READ, Part, STEP, Staged, Weights};
+pub(crate) use self::weights::{MAX_READ, Part, STEP, Scratch, Staged, Weights};
 use crate::matrix::{F32, Format, Matrix};
 use crate::simd::{QuadVector, Vector};
 
@@ -83,7 +83,11 @@ impl<I: Format> Matmul<I> {
     }
 
     /// `tail` is shorter than a step.
-    unsafe fn add_one_by_one<V: QuadVector, W: Weights<V, Lane = I::Lane>>(self, weights: W, tail: Range<usize>) {
+    pub(crate) unsafe fn add_one_by_one<V: QuadVector, W: Weights<V, Lane = I::Lane>>(
+        self,
+        weights: W,
+        tail: Range<usize>,
+    ) {
         let mut lanes = [0.0f32; STEP];
         let lanes = Matrix::<I::Lane>::new(lanes.as_mut_ptr(), 0);
         // SAFETY: the caller vouches for the operands, and the tail fits the array.

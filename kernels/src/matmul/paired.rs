@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{MAX_READ, Matmul, Part, Weights};
 use crate::matrix::{Bf16, F32, Matrix, Pair};
-use crate::simd::{Avx512, MAX_QUADS};
+use crate::simd::{MAX_QUADS, PairVector};
 
 impl Matmul<Bf16> {
     /// This matmul with two bf16 inputs in each lane, and so half the depth. An odd depth gives `None`.
@@ -17,7 +17,7 @@ impl Matmul<Bf16> {
 #[derive(Clone, Copy)]
 pub(crate) struct Paired<W>(pub(crate) W);
 
-impl<const EXTENSION: u8, W: Weights<Avx512<EXTENSION>, Lane = F32>> Weights<Avx512<EXTENSION>> for Paired<W> {
+impl<V: PairVector, W: Weights<V, Lane = F32>> Weights<V> for Paired<W> {
     type Lane = Pair;
     type Column = W::Column;
     const READ: usize = W::READ / 2;
@@ -40,7 +40,7 @@ impl<const EXTENSION: u8, W: Weights<Avx512<EXTENSION>, Lane = F32>> Weights<Avx
     }
 
     #[inline(always)]
-    unsafe fn read(part: &Part, step: usize, index: usize) -> [Avx512<EXTENSION>; MAX_READ] {
+    unsafe fn read(part: &Part, step: usize, index: usize) -> [V; MAX_READ] {
         let reads = MAX_READ / W::READ;
         // SAFETY: a step of pairs is two steps of numbers, for which the caller vouches.
         let mut quads = unsafe { W::read(part, 2 * step + index / reads, index % reads) };

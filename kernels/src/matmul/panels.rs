@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use dsc_abi::cpu::WORKSPACE_BYTES;
 
-use super::weights::Scratch;
-use super::{MAX_READ, Matmul, PART_DEPTH, STEP, Weights};
+use super::{MAX_READ, Matmul, PART_DEPTH, STEP, Scratch, Weights};
 use crate::matrix::{F32, Format, Matrix};
 use crate::prefetch::{LINE, Prefetcher};
 use crate::simd::{MAX_LANES, MAX_QUADS, QUAD, QuadVector};

@@ -6,8 +6,7 @@
 use std::ops::Range;
 use std::ptr::null;
 
-use super::weights::Scratch;
-use super::{MAX_READ, Matmul, Part, STEP, Weights};
+use super::{MAX_READ, Matmul, Part, STEP, Scratch, Weights};
 use crate::matrix::{F32, Format, Matrix};
 use crate::prefetch::{LINE, prefetch_near};
 use crate::simd::{MAX_LANES, MAX_QUADS, QUAD, QuadVector};

@@ -14,13 +14,13 @@ pub(crate) const STEP: usize = 32;
 pub(crate) const MAX_READ: usize = STEP / QUAD;
 
 /// Memory for [`Weights::open`] to use as it likes.
-pub(super) struct Scratch<V>(MaybeUninit<[V; PART_DEPTH / QUAD]>);
+pub(crate) struct Scratch<V>(MaybeUninit<[V; PART_DEPTH / QUAD]>);
 
 impl<V> Scratch<V> {
-    pub(super) const NEW: Self = Self(MaybeUninit::uninit());
+    pub(crate) const NEW: Self = Self(MaybeUninit::uninit());
 
     #[inline(always)]
-    pub(super) fn pointer(&mut self) -> *mut u8 {
+    pub(crate) fn pointer(&mut self) -> *mut u8 {
         self.0.as_mut_ptr().cast()
     }
 }

@@ -4,34 +4,47 @@ use std::arch::x86_64::*;
 
 use super::bytes::{self, ByteVector};
 use super::int8::scale_for;
+use super::vnni;
 use super::{
     CodeVector, INPUT_SCALE, INPUT_START, Int8Vector, Int16Vector, MAX_LANES, MAX_QUADS, Portable, QUAD, QuadVector,
     Vector,
 };
 use crate::minifloat::E2M1_VALUES;
 
+/// A vector on a CPU that has those, and perhaps AVX-VNNI.
 #[derive(Clone, Copy)]
-pub(crate) struct Avx2(__m256);
+pub(crate) struct Avx<const VNNI: bool>(__m256);
 
-impl Avx2 {
+pub(crate) type Avx2 = Avx<false>;
+pub(crate) type AvxVnni = Avx<true>;
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn without_vnni(body: impl FnOnce()) {
+    body();
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+fn with_vnni(body: impl FnOnce()) {
+    body();
+}
+
+impl<const VNNI: bool> Avx<VNNI> {
     intrinsics! {
         fn bits(self) -> __m256i { _mm256_castps_si256(self.0) }
         unsafe fn of_bits(bits: __m256i) -> Self { Self(_mm256_castsi256_ps(bits)) }
     }
 }
 
-impl Vector for Avx2 {
+impl<const VNNI: bool> Vector for Avx<VNNI> {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
     type Single = Portable<1, true>;
 
-    #[inline(never)]
-    #[target_feature(enable = "avx2,fma,f16c")]
-    unsafe fn enable(body: impl FnOnce()) {
-        body();
-    }
-
     intrinsics! {
+        unsafe fn enable(body: impl FnOnce()) { if VNNI { with_vnni(body) } else { without_vnni(body) } }
+
         unsafe fn splat(value: f32) -> Self { Self(_mm256_set1_ps(value)) }
         unsafe fn load(source: *const u8) -> Self { Self(_mm256_loadu_ps(source.cast())) }
         unsafe fn load_f16(source: *const u8) -> Self { Self(_mm256_cvtph_ps(_mm_loadu_si128(source.cast()))) }
@@ -92,7 +105,7 @@ impl Vector for Avx2 {
     }
 }
 
-impl QuadVector for Avx2 {
+impl<const VNNI: bool> QuadVector for Avx<VNNI> {
     intrinsics! {
         unsafe fn splat_quad(source: *const u8) -> Self { Self::load_quads([source; MAX_QUADS]) }
         unsafe fn load_quads(sources: [*const u8; MAX_QUADS]) -> Self {
@@ -141,7 +154,7 @@ impl QuadVector for Avx2 {
     }
 }
 
-impl ByteVector for Avx2 {
+impl<const VNNI: bool> ByteVector for Avx<VNNI> {
     intrinsics! {
         unsafe fn of_table(bytes: [u8; 16]) -> Self { Self::splat_quad(bytes.as_ptr()) }
 
@@ -167,7 +180,7 @@ impl ByteVector for Avx2 {
     }
 }
 
-impl CodeVector for Avx2 {
+impl<const VNNI: bool> CodeVector for Avx<VNNI> {
     intrinsics! {
         unsafe fn load_e4m3(source: *const u8) -> Self {
             let halves = e4m3_to_f16(_mm256_cvtepi8_epi16(_mm_loadl_epi64(source.cast())));
@@ -193,8 +206,9 @@ impl CodeVector for Avx2 {
 /// The quick product of bytes has one unsigned factor, so levels are held this much higher.
 const BIAS: i8 = 16;
 
-/// Sums of levels are two i16 in each lane. They start from minus what the bias will add, and may wrap on the way.
-impl Int8Vector for Avx2 {
+/// Sums of levels are two i16 in each lane. They start from minus what the bias will add, and may wrap on the way. With
+/// VNNI, levels and bytes alike are held and summed as in [`super::vnni`].
+impl<const VNNI: bool> Int8Vector for Avx<VNNI> {
     intrinsics! {
         unsafe fn load_interleaving(first: *const u8, row_bytes: usize) -> [Self; 4] {
             let mut rows = [_mm256_setzero_ps(); 4];
@@ -214,8 +228,10 @@ impl Int8Vector for Avx2 {
 
         unsafe fn level_table(levels: [i8; 16]) -> Self {
             let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(levels.as_ptr().cast()));
-            Self::of_bits(_mm256_add_epi8(twice, _mm256_set1_epi8(BIAS)))
+            if VNNI { Self::of_bits(twice).hold_bytes() } else { Self::of_bits(_mm256_add_epi8(twice, _mm256_set1_epi8(BIAS))) }
         }
+
+        fn hold_bytes(self) -> Self { if VNNI { self.xor(Self::of_table([vnni::BIAS; 16])) } else { self } }
 
         fn look_up(self, table: Self) -> [Self; 2] {
             let mask = _mm256_set1_epi8(0xf);
@@ -225,12 +241,20 @@ impl Int8Vector for Avx2 {
         }
 
         fn add_levels(self, levels: Self, inputs: Self) -> Self {
+            if VNNI {
+                return self.add_bytes(levels, inputs);
+            }
             Self::of_bits(_mm256_add_epi16(self.bits(), _mm256_maddubs_epi16(levels.bits(), inputs.bits())))
         }
 
-        fn total_of_levels(self) -> Self { Self(_mm256_cvtepi32_ps(_mm256_madd_epi16(self.bits(), _mm256_set1_epi16(1)))) }
+        fn total_of_levels(self) -> Self {
+            Self(_mm256_cvtepi32_ps(if VNNI { self.bits() } else { _mm256_madd_epi16(self.bits(), _mm256_set1_epi16(1)) }))
+        }
 
         fn add_bytes(self, weights: Self, inputs: Self) -> Self {
+            if VNNI {
+                return Self::of_bits(_mm256_dpbusd_avx_epi32(self.bits(), weights.bits(), inputs.bits()));
+            }
             // No bias would fit, so the inputs take the weights' signs instead.
             let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights.bits()), _mm256_sign_epi8(inputs.bits(), weights.bits()));
             Self::of_bits(_mm256_add_epi32(self.bits(), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
@@ -256,6 +280,13 @@ impl Int8Vector for Avx2 {
             if for_nibbles {
                 let order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
                 bytes = _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
+            }
+            if VNNI {
+                let added = _mm256_dpbusd_avx_epi32(_mm256_setzero_si256(), Self::of_table([vnni::BIAS; 16]).bits(), bytes);
+                let added = _mm_add_epi32(_mm256_castsi256_si128(added), _mm256_extracti128_si256::<1>(added));
+                let added = _mm_add_epi32(added, _mm_shuffle_epi32::<0x4e>(added));
+                start = _mm_sub_epi32(start, _mm_add_epi32(added, _mm_shuffle_epi32::<0xb1>(added)));
+            } else if for_nibbles {
                 let added = _mm256_maddubs_epi16(_mm256_set1_epi8(BIAS), bytes);
                 let added = _mm_add_epi16(_mm256_castsi256_si128(added), _mm256_extracti128_si256::<1>(added));
                 let added = _mm_add_epi16(added, _mm_shuffle_epi32::<0x4e>(added));
@@ -282,13 +313,16 @@ pub(super) unsafe fn e4m3_to_f16(codes: __m256i) -> __m256i {
     }
 }
 
-impl Int16Vector for Avx2 {
+impl<const VNNI: bool> Int16Vector for Avx<VNNI> {
     intrinsics! {
         fn pair_with(self, second: Self) -> Self {
             Self::of_bits(_mm256_blend_epi16::<0xaa>(self.bits(), _mm256_slli_epi32::<16>(second.bits())))
         }
 
         fn add_pairs(self, left: Self, right: Self) -> Self {
+            if VNNI {
+                return Self::of_bits(_mm256_dpwssd_avx_epi32(self.bits(), left.bits(), right.bits()));
+            }
             Self::of_bits(_mm256_add_epi32(self.bits(), _mm256_madd_epi16(left.bits(), right.bits())))
         }
 

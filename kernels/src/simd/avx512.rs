@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::bytes::{self, ByteVector};
-use super::{CodeVector, MAX_LANES, MAX_QUADS, QUAD, QuadVector, Vector};
+use super::{CodeVector, MAX_LANES, MAX_QUADS, PairVector, QUAD, QuadVector, Vector};
 use crate::minifloat::{E2M1_VALUES, E4M3_VALUES};
 
 /// A vector on a CPU that has AVX-512 F, BW, DQ and VL, and the given [extension].
@@ -80,18 +80,6 @@ impl<const EXTENSION: u8> Avx512<EXTENSION> {
         // SAFETY: the caller vouches for the CPU.
         unsafe { Self(_mm512_castsi512_ps(bits)) }
     }
-
-    /// Undoes [`QuadVector::widen_bf16`].
-    #[inline(always)]
-    pub(crate) fn narrow_to_bf16(self, last: Self) -> Self {
-        // SAFETY: the vector proves the instructions.
-        unsafe {
-            Self::of_bits(_mm512_packus_epi32(
-                _mm512_srli_epi32::<16>(self.bits()),
-                _mm512_srli_epi32::<16>(last.bits()),
-            ))
-        }
-    }
 }
 
 impl<const EXTENSION: u8> Vector for Avx512<EXTENSION> {
@@ -134,13 +122,7 @@ impl<const EXTENSION: u8> Vector for Avx512<EXTENSION> {
         fn transpose(square: &mut [Self; MAX_LANES]) {
             // Each 4 x 4 block is transposed where it lies, and then the blocks change places.
             for four in square.as_chunks_mut::<4>().0 {
-                let [a, b, c, d] = *four;
-                let (ab_low, ab_high) = (_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
-                let (cd_low, cd_high) = (_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
-                four[0].0 = _mm512_shuffle_ps::<0x44>(ab_low, cd_low);
-                four[1].0 = _mm512_shuffle_ps::<0xee>(ab_low, cd_low);
-                four[2].0 = _mm512_shuffle_ps::<0x44>(ab_high, cd_high);
-                four[3].0 = _mm512_shuffle_ps::<0xee>(ab_high, cd_high);
+                *four = Self::transpose_quads(*four);
             }
             for i in 0..4 {
                 let (a, b, c, d) = (square[i].0, square[i + 4].0, square[i + 8].0, square[i + 12].0);
@@ -226,6 +208,26 @@ impl<const EXTENSION: u8> QuadVector for Avx512<EXTENSION> {
     #[inline(always)]
     fn e2m1_to_bf16(self) -> [Self; 4] {
         bytes::e2m1_to_bf16(self)
+    }
+}
+
+impl<const EXTENSION: u8> PairVector for Avx512<EXTENSION> {
+    intrinsics! {
+        fn narrow_to_bf16(self, last: Self) -> Self {
+            Self::of_bits(_mm512_packus_epi32(_mm512_srli_epi32::<16>(self.bits()), _mm512_srli_epi32::<16>(last.bits())))
+        }
+
+        fn transpose_quads(vectors: [Self; QUAD]) -> [Self; QUAD] {
+            let [a, b, c, d] = vectors;
+            let (ab_low, ab_high) = (_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
+            let (cd_low, cd_high) = (_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
+            [
+                Self(_mm512_shuffle_ps::<0x44>(ab_low, cd_low)),
+                Self(_mm512_shuffle_ps::<0xee>(ab_low, cd_low)),
+                Self(_mm512_shuffle_ps::<0x44>(ab_high, cd_high)),
+                Self(_mm512_shuffle_ps::<0xee>(ab_high, cd_high)),
+            ]
+        }
     }
 }
 

@@ -35,8 +35,9 @@ pub(crate) use portable::Portable;
 pub(crate) use quad::{MAX_QUADS, QUAD, QUAD_BYTES, QuadVector};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {
-    avx2::Avx2,
+    avx2::{Avx2, AvxVnni},
     avx512::{Avx512, Avx512Bf16, Avx512F, Avx512Vnni, extension},
+    quad::PairVector,
 };
 
 /// One lane. The elements that do not fill a vector go through the same code as this type.

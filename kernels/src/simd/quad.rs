@@ -35,3 +35,24 @@ pub(crate) trait QuadVector: Vector {
     /// Lane `v` of each quad is `(a + c) + (b + d)`, for the lanes `[a, b, c, d]` of that quad of vector `v`.
     fn sum_quads(vectors: [Self; QUAD]) -> Self;
 }
+
+/// A [`QuadVector`] that can arrange pairs of bf16 for the instructions that multiply them.
+#[cfg(target_arch = "x86_64")]
+pub(crate) trait PairVector: QuadVector {
+    /// Undoes [`QuadVector::widen_bf16`].
+    fn narrow_to_bf16(self, last: Self) -> Self;
+    /// Lane `v` of each quad of result `l` is lane `l` of that quad of vector `v`.
+    fn transpose_quads(vectors: [Self; QUAD]) -> [Self; QUAD];
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+impl PairVector for super::Portable<4> {
+    fn narrow_to_bf16(self, last: Self) -> Self {
+        let half = |index: usize| [self, last][index / QUAD].0[index % QUAD].to_bits() >> 16;
+        Self::lanes(|lane| f32::from_bits(half(2 * lane) | half(2 * lane + 1) << 16))
+    }
+
+    fn transpose_quads(vectors: [Self; QUAD]) -> [Self; QUAD] {
+        std::array::from_fn(|lane| Self::lanes(|vector| vectors[vector].0[lane]))
+    }
+}

@@ -7,9 +7,9 @@ use std::arch::x86_64::*;
 
 use super::avx512::{Avx512, Avx512Vnni};
 use super::int8::scale_for;
-use super::{INPUT_SCALE, INPUT_START, Int8Vector, Int16Vector};
+use super::{INPUT_SCALE, INPUT_START, Int8Vector, Int16Vector, PairVector};
 
-const BIAS: u8 = 128;
+pub(super) const BIAS: u8 = 128;
 
 impl Int8Vector for Avx512Vnni {
     intrinsics! {
@@ -22,15 +22,7 @@ impl Int8Vector for Avx512Vnni {
                 *four = _mm512_insertf32x4::<2>(*four, _mm_loadu_ps(start.add(2 * step).cast()));
                 *four = _mm512_insertf32x4::<3>(*four, _mm_loadu_ps(start.add(3 * step).cast()));
             }
-            let [a, b, c, d] = rows;
-            let (ab_low, ab_high) = (_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
-            let (cd_low, cd_high) = (_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-            [
-                Avx512(_mm512_shuffle_ps::<0x44>(ab_low, cd_low)),
-                Avx512(_mm512_shuffle_ps::<0xee>(ab_low, cd_low)),
-                Avx512(_mm512_shuffle_ps::<0x44>(ab_high, cd_high)),
-                Avx512(_mm512_shuffle_ps::<0xee>(ab_high, cd_high)),
-            ]
+            Self::transpose_quads([Avx512(rows[0]), Avx512(rows[1]), Avx512(rows[2]), Avx512(rows[3])])
         }
 
         unsafe fn level_table(levels: [i8; 16]) -> Self {

@@ -1,6 +1,12 @@
 use dsc_abi::cpu::{Dot, PrimitiveFn, WORKSPACE_BYTES};
 
 use super::*;
+#[cfg(target_arch = "x86_64")]
+use crate::{
+    amx::twin::Twin,
+    dot::{dot_on_tiles, dot_pairs},
+    simd::{Avx512F, Portable},
+};
 
 #[derive(Clone, Copy)]
 struct Implementation {
@@ -28,7 +34,11 @@ fn all_dots(isa: Isa) -> impl Iterator<Item = Implementation> {
     let in_pairs = match isa {
         // Plain AVX-512 runs the loops for pairs without their one instruction, so more machines can test them.
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512 => Some(Implementation { function: crate::dot::dot_pairs::<crate::simd::Avx512F>, ..of_bf16 }),
+        Isa::Avx512 => Some(Implementation { function: dot_pairs::<Avx512F>, ..of_bf16 }),
+        #[cfg(target_arch = "x86_64")]
+        Isa::Portable => Some(Implementation { function: dot_on_tiles::<Portable<4>, Twin>, ..of_bf16 }),
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512Vnni => Some(Implementation { function: dot_on_tiles::<Avx512F, Twin>, ..of_bf16 }),
         _ => None,
     };
     STORAGES.map(with_f32_inputs).into_iter().flatten().chain([of_bf16]).chain(in_pairs)

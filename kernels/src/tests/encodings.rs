@@ -1,6 +1,6 @@
 //! The kernels of each encoding that has whole codes, in each packing, against its reference decoder.
 
-use dsc_abi::cpu::{DecodeRow, DotEncoded, EncodedDot, INT8_BLOCK_BYTES, RoundToInt8, WORKSPACE_BYTES};
+use dsc_abi::cpu::{DecodeRow, DotEncoded, EncodedDot, INT8_BLOCK_BYTES, PrimitiveFn, RoundToInt8, WORKSPACE_BYTES};
 use dsc_abi::encoding::{BlockFloat, INT8_BLOCK};
 use dsc_abi::{Encoding, Packing, PlaneShape};
 
@@ -58,7 +58,7 @@ impl Stored {
     /// The matrix from `first` on must be large enough for `depth` and for `output`, and `input` must have its rows.
     unsafe fn dot(
         &mut self,
-        kind: EncodedDot,
+        function: PrimitiveFn,
         (input, input_stride, depth): (*const u8, usize, usize),
         [first_row, first_column]: [usize; 2],
         mut output: Table,
@@ -84,8 +84,34 @@ impl Stored {
             workspace: workspace.pointer(),
         };
         // SAFETY: the caller vouches for the sizes.
-        unsafe { self.call(Primitive::DotEncoded(self.encoding, kind), arguments) };
+        unsafe { function((&raw const arguments).cast()) };
         output.read()
+    }
+
+    fn product(&self, kind: EncodedDot) -> PrimitiveFn {
+        self.selection.resolve(Primitive::DotEncoded(self.encoding, kind))
+    }
+
+    /// The int8 product on the twin of AMX's tiles, if that can take this instruction set's inputs.
+    #[cfg(target_arch = "x86_64")]
+    fn product_on_twin(&self) -> Option<PrimitiveFn> {
+        use crate::amx::bytes::{TileVector, dot};
+        use crate::amx::twin::Twin;
+        use crate::encodings::{block_float::Mxfp4, q4::Q4, q8::Q8};
+        fn of<V: TileVector, const GROUP: usize>(encoding: Encoding) -> PrimitiveFn {
+            match encoding {
+                Encoding::Q8 => dot::<V, Twin, Q8, GROUP>,
+                Encoding::Q4 => dot::<V, Twin, Q4, GROUP>,
+                Encoding::BlockFloat(_) => dot::<V, Twin, Mxfp4, 1>,
+            }
+        }
+        match (self.selection.isa, self.selection.packings.of(dsc_abi::Format::Encoded(self.encoding))) {
+            (Isa::Portable, Packing::AsStored) => Some(of::<crate::simd::Portable<4>, 1>(self.encoding)),
+            (Isa::Portable, Packing::Interleaved16) => Some(of::<crate::simd::Portable<4>, 16>(self.encoding)),
+            (Isa::Avx512Vnni, Packing::AsStored) => Some(of::<crate::simd::Avx512Vnni, 1>(self.encoding)),
+            (Isa::Avx512Vnni, Packing::Interleaved16) => Some(of::<crate::simd::Avx512Vnni, 16>(self.encoding)),
+            _ => None,
+        }
     }
 
     /// `arguments` must be the struct of `primitive`, and describe live memory.
@@ -132,8 +158,15 @@ fn check_int8(isa: Isa, rng: &mut ChaCha8Rng, [rows, first_row, columns, depth]:
             let [all, alone] = [rows, 1].map(|rows| {
                 let output = Table::blank(rng, Storage::F32, rows, columns);
                 // SAFETY: the operands have these sizes.
-                unsafe { stored.dot(EncodedDot::Int8, (input, stride, depth), [first_row, 0], output) }
+                unsafe { stored.dot(stored.product(EncodedDot::Int8), (input, stride, depth), [first_row, 0], output) }
             });
+            #[cfg(target_arch = "x86_64")]
+            if let Some(on_tiles) = stored.product_on_twin() {
+                let output = Table::blank(rng, Storage::F32, rows, columns);
+                // SAFETY: the operands have these sizes.
+                let found = unsafe { stored.dot(on_tiles, (input, stride, depth), [first_row, 0], output) };
+                assert!(found == all, "{encoding} on {isa}: tiles give other bits than vectors");
+            }
             assert_eq!(all[0], alone[0], "{encoding} on {isa}: a row depends on its neighbours");
             for (x, found) in x.iter().map(|row| rounded(row)).zip(&all) {
                 for (w, &found) in stored.numbers[first_row..].iter().zip(found) {
@@ -159,6 +192,8 @@ fn int8_products_are_right_at_any_size_and_start() {
             [1, 0, 40, 4256],
             [1, 7, 19, 512],
             [40, 8, 300, 1408],
+            [16, 16, 64, 32],
+            [37, 32, 130, 800],
             [3, 5, 9, 10944],
             [517, 0, 70, 544],
         ] {
@@ -192,7 +227,7 @@ fn float_products_read_any_part_of_a_matrix_either_way() {
                     Table::blank(rng, Storage::F32, rows, columns),
                 );
                 // SAFETY: the operands have these sizes.
-                let found = unsafe { stored.dot(kind, input, [first_row, first_column], output) };
+                let found = unsafe { stored.dot(stored.product(kind), input, [first_row, first_column], output) };
                 let weight = |[row, column]: [usize; 2]| stored.numbers[first_row + row][first_column + column];
                 for (x, found) in x.iter().zip(found) {
                     for (column, found) in found.into_iter().enumerate() {

@@ -10,6 +10,8 @@ mod pack;
 mod quads;
 mod stored;
 #[cfg(target_arch = "x86_64")]
+pub(crate) mod tiles;
+#[cfg(target_arch = "x86_64")]
 pub(crate) mod vbmi;
 
 use dsc_abi::Packing;
@@ -64,7 +66,7 @@ impl ScaleKind for F32 {
 }
 
 /// [`BlockFloat::MXFP4`], whose codes are whole numbers once they are doubled.
-enum Mxfp4 {}
+pub(crate) enum Mxfp4 {}
 
 impl IntegerCodes for Mxfp4 {
     const CODEBOOK: Option<[i8; 16]> = Some([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);

@@ -12,16 +12,16 @@ use crate::matmul::{MAX_READ, Part, STEP, Weights};
 use crate::matrix::{F32, Matrix};
 use crate::simd::{CodeVector, MAX_QUADS, QUAD_BYTES};
 
-/// Codes of which each step has one scale.
+/// Codes of which each step has one scale. Unless they are `SCALED`, they are read without it.
 #[derive(Clone, Copy)]
-pub(super) struct Aligned<C> {
+pub(super) struct Aligned<C, const SCALED: bool = true> {
     stored: Stored,
     /// The logarithm of the codes in a block.
     block_shift: u32,
     code: PhantomData<C>,
 }
 
-impl<C> Aligned<C> {
+impl<C, const SCALED: bool> Aligned<C, SCALED> {
     pub(super) fn new(stored: Stored) -> Option<Self> {
         let Stored { block_columns, first_column, .. } = stored;
         let is_aligned = block_columns.is_power_of_two() && block_columns >= STEP && first_column.is_multiple_of(STEP);
@@ -35,7 +35,7 @@ pub(super) struct Column {
     scales: *const u8,
 }
 
-impl<V: CodeVector, C: CodeKind> Weights<V> for Aligned<C> {
+impl<V: CodeVector, C: CodeKind, const SCALED: bool> Weights<V> for Aligned<C, SCALED> {
     type Lane = F32;
     type Column = Column;
     const READ: usize = MAX_READ * QUAD_BYTES / C::CODE.bytes(STEP);
@@ -59,7 +59,7 @@ impl<V: CodeVector, C: CodeKind> Weights<V> for Aligned<C> {
         let (mut target, mut stored) = (Matrix::<F32>::new(scratch, V::LANES), [0.0; MAX_QUADS]);
         // SAFETY: the caller vouches for these depths, whose scales these are, and for the scratch memory.
         unsafe {
-            while scale == Scale::E8M0 && block_columns == STEP && d + 4 * STEP <= end {
+            while SCALED && scale == Scale::E8M0 && block_columns == STEP && d + 4 * STEP <= end {
                 for (four, column) in stored[..V::QUADS].iter_mut().zip(columns) {
                     *four = column.scales.add(d / STEP).cast::<f32>().read_unaligned();
                 }
@@ -69,7 +69,7 @@ impl<V: CodeVector, C: CodeKind> Weights<V> for Aligned<C> {
                     (d, target) = (d + STEP, target.at(1, 0));
                 }
             }
-            while d < end {
+            while SCALED && d < end {
                 let block = d >> self.block_shift;
                 for (scale, column) in stored[..V::QUADS].iter_mut().zip(columns) {
                     *scale = Scales { start: column.scales, ..first_scales }.get(block);
@@ -88,7 +88,7 @@ impl<V: CodeVector, C: CodeKind> Weights<V> for Aligned<C> {
         // SAFETY: the caller vouches for the step.
         unsafe {
             let codes: V = part.load(step * C::CODE.bytes(STEP) + index * QUAD_BYTES);
-            let scales = Matrix::<F32>::new(part.scratch, V::LANES).load(step, 0);
+            let scales = if SCALED { Matrix::<F32>::new(part.scratch, V::LANES).load(step, 0) } else { V::splat(1.0) };
             let mut halves = [codes; MAX_READ / 2];
             match C::CODE {
                 Code::E4M3 => [halves[0], halves[1]] = codes.e4m3_to_bf16(),

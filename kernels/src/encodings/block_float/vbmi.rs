@@ -1,11 +1,13 @@
-//! The products of CPUs with AVX-512 VBMI, and of those with BF16 as well.
+//! The products of CPUs with AVX-512 VBMI, and of those with BF16 or AMX as well.
 
 use dsc_abi::cpu::{DotEncoded, PrimitiveFn};
 use dsc_abi::encoding::{BlockFloat, Code, Scale};
 
 use super::quads::Aligned;
 use super::stored::Stored;
+use super::tiles::dot_on_tiles;
 use super::{CodeKind, E2M1, E4M3, E8M0, ScaleKind, dot};
+use crate::amx::Amx;
 use crate::encodings::Kernels;
 use crate::matmul::Paired;
 use crate::matrix::{Bf16, F32};
@@ -22,7 +24,11 @@ pub(super) fn improve(kernels: Kernels, format: BlockFloat, isa: Isa) -> Kernels
         (Code::E4M3, Scale::F32) => dots::<F32>(),
         (Code::E2M1, _) => [kernels.dot_f32, kernels.dot_bf16],
     };
-    let in_pairs = dot_in_pairs::<{ extension::BF16_VBMI }>(format).filter(|_| isa == Isa::Avx512Bf16);
+    let in_pairs = match isa {
+        Isa::Amx => Some(dot_on_tiles::<Vbmi, Amx>(format)),
+        Isa::Avx512Bf16 => dot_in_pairs::<{ extension::BF16_VBMI }>(format),
+        _ => None,
+    };
     Kernels { dot_f32, dot_bf16: in_pairs.unwrap_or(dot_bf16), ..kernels }
 }
 

@@ -37,6 +37,10 @@ fn implementations(primitive: Primitive) -> Vec<(Isa, PrimitiveFn)> {
             (Isa::Avx512, Primitive::DotEncoded(Encoding::BlockFloat(format), EncodedDot::Bf16)) => {
                 crate::block_float::vbmi::dot_in_pairs::<{ crate::simd::extension::NONE }>(format)
             }
+            #[cfg(target_arch = "x86_64")]
+            (Isa::Portable, Primitive::DotEncoded(Encoding::BlockFloat(format), EncodedDot::Bf16)) => Some(
+                crate::block_float::tiles::dot_on_tiles::<crate::simd::Portable<4>, crate::amx::twin::Twin>(format),
+            ),
             _ => None,
         };
         [Selection::from(isa).resolve(primitive)].into_iter().chain(in_pairs).map(move |function| (isa, function))
