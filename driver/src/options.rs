@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::thread;
 
 use dsc_abi::executable::Weight;
 use dsc_abi::{MAX_RANKS, Packings, ParallelConfig};
 use dsc_kernels::Isa;
 use dsc_models::Settings;
 use dsc_models::manifest::Count;
-use dsc_runtime::World;
+use dsc_runtime::{Topology, World};
 
 use crate::compile::{self, Numerics};
 use crate::{Error, Notify, Result, Target, TuningStore};
@@ -81,7 +80,7 @@ pub enum Workload {
 impl Options {
     /// The number of threads that will run the model in this process.
     pub fn thread_count(&self) -> usize {
-        let cores = || thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let cores = || Topology::detect().default_threads();
         self.threads.map_or_else(|| self.world.as_ref().map_or_else(cores, World::cores), NonZeroUsize::get)
     }
 

@@ -15,23 +15,9 @@ pub fn cpu_name() -> String {
     name.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).to_owned()
 }
 
-/// The number of cores that this process may use.
-pub(crate) fn cores() -> usize {
+/// How many threads this process can run at once.
+pub(crate) fn parallelism() -> usize {
     std::thread::available_parallelism().map_or(1, NonZero::get)
-}
-
-/// The process's CPU affinity mask, with a byte for each possible core: 1 if it may run there.
-#[cfg(feature = "mpi")]
-pub(crate) fn allowed_cores() -> Vec<u8> {
-    const MOST_CORES: usize = 1024;
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed:"));
-    let digits: Vec<u32> = mask.unwrap_or_default().chars().rev().filter_map(|digit| digit.to_digit(16)).collect();
-    let is_allowed = |core: usize| match digits.get(core / 4) {
-        Some(digit) => digit >> (core % 4) & 1 == 1,
-        None => digits.is_empty() && core < cores(),
-    };
-    (0..MOST_CORES).map(|core| is_allowed(core).into()).collect()
 }
 
 /// Refuses code that this CPU cannot run.

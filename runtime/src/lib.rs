@@ -24,6 +24,7 @@ mod sampling;
 mod session;
 mod tables;
 mod threads;
+mod topology;
 mod weights;
 
 pub use crate::artifact::{Artifact, Bundled, partial};
@@ -39,6 +40,7 @@ pub use crate::sampling::{
     Adjustment, Logprobs, MAX_GUESSES, MAX_TOP_LOGPROBS, NonFinite, Sample, Sampler, Sampling, TokenLogprob,
 };
 pub use crate::session::{Hit, Session, Snapshot};
+pub use crate::topology::Topology;
 pub use crate::weights::{Random, Weights};
 
 #[cfg(test)]
@@ -57,8 +59,8 @@ mod tests {
 
     #[test]
     fn imports_run_one_way() {
-        const LAYERS: &str = "threads footprint error host region fixtures artifact weights kv options tables buffers \
-                              sampling comm backend cpu cuda backends ranks session";
+        const LAYERS: &str = "topology threads footprint error host region fixtures artifact weights kv options \
+                              tables buffers sampling comm backend cpu cuda backends ranks session";
         let layers: Vec<&str> = LAYERS.split_whitespace().collect();
         let source = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
         for (height, layer) in layers.iter().enumerate() {

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::host;
 use crate::kv::PagePolicy;
 use crate::threads::MAX_THREADS;
+use crate::topology::Topology;
 
 /// How a [`crate::Session`] runs its executable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +31,7 @@ impl Options {
     /// was compiled for.
     pub fn new(executable: &Executable) -> Self {
         Self {
-            threads: (host::cores() / executable.layout.ranks()).clamp(1, MAX_THREADS),
+            threads: (Topology::detect().default_threads() / executable.layout.ranks()).clamp(1, MAX_THREADS),
             isa: Isa::detect(),
             limits: executable.limits,
             shared: None,

@@ -5,7 +5,7 @@ use dsc_codegen::cuda::chip_for;
 use dsc_driver::choose_target;
 use dsc_driver::compile::{self, CompileError};
 use dsc_runtime::cuda::{DeviceInfo, chip, driver_version, nccl_version, probe};
-use dsc_runtime::{available_memory, cpu_name};
+use dsc_runtime::{Topology, available_memory, cpu_name};
 use indicatif::DecimalBytes;
 use miette::Diagnostic;
 use serde_json::{Value, json};
@@ -30,7 +30,7 @@ struct Finding {
 
 /// Prints the report, which succeeds whatever is missing.
 pub(super) fn main(args: Args) -> Outcome {
-    let findings = [cpu(), memory(), driver(), nvrtc(), nccl(), mpi(), default_target()?];
+    let findings = [cpu(), topology(), memory(), driver(), nvrtc(), nccl(), mpi(), default_target()?];
     if args.json {
         return print_json(&findings.into_iter().map(|finding| (finding.key, finding.json)).collect());
     }
@@ -48,6 +48,30 @@ fn cpu() -> Finding {
         ],
         json: json!({"name": name, "threads": threads, "isa": Isa::detect().to_string(), "supported": supported}),
     }
+}
+
+fn topology() -> Finding {
+    let topology = Topology::detect();
+    let (nodes, cores, efficiency) = (topology.nodes(), topology.cores(), topology.efficiency_cores());
+    let (cpus, pinned) = (topology.cpus(), topology.pinned_threads(topology.default_threads()));
+    let text = format!(
+        "{}, {}{}, {}; {} pinned; huge pages {}",
+        counted(nodes, "NUMA node"),
+        counted(cores, "core"),
+        if efficiency > 0 { format!(" ({efficiency} for efficiency)") } else { String::new() },
+        counted(cpus, "CPU"),
+        counted(pinned, "thread"),
+        if topology.huge_page_bytes().is_some() { "allowed" } else { "off" },
+    );
+    let json = json!({
+        "nodes": nodes,
+        "cores": cores,
+        "efficiency_cores": efficiency,
+        "cpus": cpus,
+        "pinned_threads": pinned,
+        "huge_page_bytes": topology.huge_page_bytes(),
+    });
+    Finding { key: "topology", rows: vec![row!["topology", text]], json }
 }
 
 fn memory() -> Finding {

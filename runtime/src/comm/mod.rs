@@ -11,16 +11,19 @@ pub(crate) use self::collective::{CollectiveCall, Kind};
 pub use self::launch::Launch;
 pub(crate) use self::mpi::{Communicators, Mpi};
 use crate::error::Result;
+use crate::topology::Sharing;
 
 /// A rank's index among the ranks on its machine, and the number of those ranks.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LocalRank {
     pub(crate) local_rank: usize,
     pub(crate) local_ranks: usize,
+    /// The rank's place among those that may use the same CPUs: all of them, unless a launcher has bound them.
+    pub(crate) sharing: Sharing,
 }
 
 impl LocalRank {
-    pub(crate) const ALONE: Self = Self { local_rank: 0, local_ranks: 1 };
+    pub(crate) const ALONE: Self = Self { local_rank: 0, local_ranks: 1, sharing: Sharing::ALONE };
 }
 
 /// What a back end needs to connect to those of the other ranks.

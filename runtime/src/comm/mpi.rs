@@ -15,7 +15,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Root, Sour
 
 use super::{Alarm, CollectiveCall, GiveUp, Kind, Launch, LocalRank};
 use crate::error::{Error, Result};
-use crate::host;
+use crate::topology::{Mask, Sharing, Topology};
 
 const MESSAGE: i32 = 0;
 /// The tag of a heartbeat message, whose one byte says whether it is its sender's last.
@@ -31,7 +31,7 @@ const NAP: Duration = Duration::from_millis(1);
 pub(crate) struct Mpi {
     launch: Launch,
     local: LocalRank,
-    local_cores: usize,
+    local_cpus: Mask,
     alarm: Alarm,
     is_ending: Arc<AtomicBool>,
     watch: Option<JoinHandle<()>>,
@@ -50,17 +50,20 @@ impl Mpi {
         if threading != Threading::Multiple {
             return Err(unusable("it allows only one thread"));
         }
-        let (local, own_cores) = (world.split_shared(world.rank()), host::allowed_cores());
-        let mut any_cores = own_cores.clone();
-        local.all_reduce_into(&own_cores[..], &mut any_cores[..], SystemOperation::bitwise_or());
+        let (local, own) = (world.split_shared(world.rank()), Topology::detect().mask());
+        let (local_rank, local_ranks) = (local.rank() as usize, local.size() as usize);
+        let mut masks = vec![own.0; local_ranks];
+        local.all_gather_into(&own.0[..], masks.as_flattened_mut());
+        let alike = |masks: &[_]| masks.iter().filter(|&&mask| Mask(mask) == own).count();
+        let sharing = Sharing { index: alike(&masks[..local_rank]), ranks: alike(&masks) };
 
         let is_ending = Arc::new(AtomicBool::new(false));
         let flag = Arc::clone(&is_ending);
         let watch = thread::Builder::new().name("dsc-watch".into()).spawn(move || watch(launch, &flag, on_loss));
         Ok(Self {
             launch,
-            local: LocalRank { local_rank: local.rank() as usize, local_ranks: local.size() as usize },
-            local_cores: any_cores.iter().map(|&is_allowed| usize::from(is_allowed)).sum(),
+            local: LocalRank { local_rank, local_ranks, sharing },
+            local_cpus: masks.into_iter().fold(own, |cpus, mask| cpus | Mask(mask)),
             alarm,
             is_ending,
             watch: Some(watch.map_err(|cause| Error::ThreadsRefused { threads: 1, cause })?),
@@ -76,9 +79,9 @@ impl Mpi {
         self.local
     }
 
-    /// The number of cores that at least one rank of this machine may use.
-    pub(crate) fn local_cores(&self) -> usize {
-        self.local_cores
+    /// The CPUs that at least one rank of this machine may use.
+    pub(crate) fn local_cpus(&self) -> Mask {
+        self.local_cpus
     }
 
     pub(crate) fn send(&self, to: usize, bytes: &[u8]) {

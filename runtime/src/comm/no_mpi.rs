@@ -4,6 +4,7 @@ use dsc_abi::ParallelConfig;
 
 use super::{Alarm, CollectiveCall, GiveUp, Launch, LocalRank};
 use crate::error::{Error, Result};
+use crate::topology::Mask;
 
 pub(crate) enum Mpi {}
 
@@ -22,7 +23,7 @@ impl Mpi {
         match *self {}
     }
 
-    pub(crate) fn local_cores(&self) -> usize {
+    pub(crate) fn local_cpus(&self) -> Mask {
         match *self {}
     }
 

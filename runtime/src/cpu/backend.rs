@@ -70,7 +70,7 @@ impl Backend for CpuBackend {
     }
 
     fn touch_weights(&self, is_enough: &dyn Fn() -> bool) {
-        self.cpu.weights.touch(0..self.cpu.executable.weights.len(), is_enough);
+        self.cpu.touch_weights(is_enough);
     }
 
     fn touch_caches(&mut self) {

@@ -14,7 +14,8 @@ use super::program::{BoundCall, Program};
 use crate::error::{Error, Result};
 use crate::region::{Address, Paging, Region};
 use crate::tables::Tables;
-use crate::threads::{Claimant, Padded, SharedTeam, Team};
+use crate::threads::{Claimant, Grid, Padded, SharedTeam, Team};
+use crate::topology::Placement;
 
 pub(super) struct Executor {
     pub(super) team: SharedTeam,
@@ -35,7 +36,7 @@ struct Worker {
 }
 
 impl Executor {
-    pub(super) fn new(executable: &Executable, max_batch: usize, threads: usize) -> Result<Self> {
+    pub(super) fn new(executable: &Executable, max_batch: usize, placement: &Placement) -> Result<Self> {
         let launches = || executable.plans.iter().flat_map(|plan| &plan.launches);
         let max_calls = launches().map(Vec::len).max().unwrap_or(0);
         let runs = launches().flatten().map(|call| match call.blocks {
@@ -45,9 +46,9 @@ impl Executor {
         });
         let max_runs = runs.max().unwrap_or(0);
 
-        let stride = bytes_per_thread(executable);
+        let (threads, stride) = (placement.threads(), bytes_per_thread(executable));
         let memory = Region::new(stride * threads, Paging::Huge, "scratch")?;
-        let workers = Claimant::team(threads, max_calls).enumerate().map(|(thread, claimant)| {
+        let workers = Claimant::team(placement, max_calls).enumerate().map(|(thread, claimant)| {
             let workspace = memory.address().plus(thread * stride);
             let scratch = workspace.plus(WORKSPACE_BYTES);
             Padded(Mutex::new(Worker {
@@ -58,7 +59,7 @@ impl Executor {
                 times: Vec::new(),
             }))
         });
-        let team = Team::new(threads).map_err(|cause| Error::ThreadsRefused { threads, cause })?;
+        let team = Team::new(placement).map_err(|cause| Error::ThreadsRefused { threads, cause })?;
         Ok(Self { team: Arc::new(Mutex::new(team)), workers: workers.collect(), _memory: memory })
     }
 
@@ -157,7 +158,7 @@ impl Worker {
         };
         // These are the work items of the block whose prologue results are in the scratch memory.
         let mut staged = 0..0;
-        self.claimant.work(index, blocks * call.tiles, call.threads, |number| {
+        self.claimant.work(index, Grid { blocks, tiles: call.tiles }, call.threads, |number| {
             let is_new_block = !staged.contains(&number);
             if is_new_block {
                 let block = number / call.tiles;

@@ -9,7 +9,7 @@ mod program;
 use std::ops::Range;
 use std::sync::Arc;
 
-use dsc_abi::executable::{CpuCode, Executable, Filled};
+use dsc_abi::executable::{Code, CpuCode, Executable, Filled};
 use dsc_abi::{Limits, Pools};
 
 pub(crate) use self::backend::CpuBackend;
@@ -22,7 +22,8 @@ use crate::footprint::{Footprint, sum};
 use crate::host;
 use crate::tables::{Tables, table_bytes};
 use crate::threads::SharedTeam;
-use crate::weights::Weights;
+use crate::topology::{Placement, Topology};
+use crate::weights::{HugePages, Weights, distribute};
 
 /// CPU code that is bound to its memory, and the threads that run it.
 pub(crate) struct Cpu {
@@ -30,6 +31,7 @@ pub(crate) struct Cpu {
     /// Whether the CPU's weights exceed its memory. Only then are experts read ahead, as asking for pages that are
     /// resident already would only cost time.
     pub(crate) is_paging: bool,
+    huge_pages: HugePages,
     program: Program,
     executor: Executor,
     executable: Arc<Executable>,
@@ -41,14 +43,33 @@ impl Cpu {
         let Setup { executable, weights, options, kv_manager, tables, local } = setup;
         let operands = Operands { executable, weights, buffers: &buffers, kv_manager, tables };
         let needed = executable.host_weights(local.local_ranks).mapped;
+        let is_paging = host::available_memory().is_some_and(|available| available < needed);
+        let (topology, program) = (Topology::detect(), Program::bind(code, operands, options.isa)?);
+        let placement = Placement::choose(&topology, options.threads, local.sharing);
+        let executor = Executor::new(executable, options.limits.max_batch, &placement)?;
+
+        // Weights that come and go would lose their place, and a huge page would evict more than it brings.
+        let staying = read_whole(executable, weights).filter(|_| !is_paging);
+        let staying: Vec<_> = staying.map(|weight| weights.bytes(weight)).collect();
+        let huge_pages = topology.huge_page_bytes().map(|bytes| HugePages::new(&staying, &placement, bytes));
+        let huge_pages = huge_pages.unwrap_or_default();
+        huge_pages.advise();
+        distribute(&staying, &placement, &mut executor.team.lock().expect("a job that panics aborts"));
         Ok(Self {
-            is_paging: host::available_memory().is_some_and(|available| available < needed),
-            program: Program::bind(code, operands, options.isa)?,
-            executor: Executor::new(executable, options.limits.max_batch, options.threads)?,
+            is_paging,
+            huge_pages,
+            program,
+            executor,
             buffers,
             executable: Arc::clone(executable),
             weights: Arc::clone(weights),
         })
+    }
+
+    /// Pages in the weights that the CPU reads whole, stopping early if `is_enough` returns true.
+    pub(crate) fn touch_weights(&self, is_enough: &dyn Fn() -> bool) {
+        self.weights.touch(read_whole(&self.executable, &self.weights), is_enough);
+        self.huge_pages.collapse(is_enough);
     }
 
     /// # Safety
@@ -82,6 +103,12 @@ impl Cpu {
     pub(crate) fn lap(&mut self) -> Vec<Vec<f64>> {
         self.executor.lap(&self.program)
     }
+}
+
+/// The weights of which the CPU reads all, and not a few rows.
+fn read_whole(executable: &Executable, weights: &Weights) -> impl Iterator<Item = usize> {
+    let (homes, is_alone) = (executable.homes(), matches!(executable.code, Code::Cpu(_)));
+    (0..homes.len()).filter(move |&weight| (is_alone || homes[weight].host) && weights.is_read_whole(weight))
 }
 
 pub(crate) fn footprint(executable: &Executable, limits: Limits, pools: Pools, threads: usize) -> Footprint {

@@ -124,9 +124,8 @@ impl Backend for CudaBackend {
     }
 
     fn touch_weights(&self, is_enough: &dyn Fn() -> bool) {
-        if self.host.as_ref().is_some_and(|host| !host.is_paging) {
-            let homes = self.executable.homes();
-            self.weights.touch((0..homes.len()).filter(|&weight| homes[weight].host), is_enough);
+        if let Some(host) = self.host.as_ref().filter(|host| !host.is_paging) {
+            host.touch_weights(is_enough);
         }
     }
 

@@ -134,7 +134,7 @@ impl Driver {
 
     /// The device of a rank. A launcher may have made only one GPU visible to each rank of a machine. If that is the
     /// same GPU for several ranks, NCCL refuses them.
-    pub(super) fn device_at(self, LocalRank { local_rank, local_ranks }: LocalRank) -> Result<Device> {
+    pub(super) fn device_at(self, LocalRank { local_rank, local_ranks, .. }: LocalRank) -> Result<Device> {
         match self.devices as usize {
             1 if env::var_os("CUDA_VISIBLE_DEVICES").is_some() => self.device(0),
             devices if devices < local_ranks => Err(CudaError::TooFewDevices { ranks: local_ranks, devices }.into()),

@@ -10,6 +10,7 @@ use super::World;
 use crate::backend::Backend;
 use crate::comm::{Alarm, Connection, LocalRank};
 use crate::error::{Error, Result};
+use crate::topology::Sharing;
 
 /// One rank's connection to the others.
 pub(super) struct Link {
@@ -42,7 +43,7 @@ impl Link {
         let alarm = Alarm::default();
         let link = |(rank, channels)| Self {
             rank,
-            local: LocalRank { local_rank: rank, local_ranks: ranks },
+            local: LocalRank { local_rank: rank, local_ranks: ranks, sharing: Sharing { index: rank, ranks } },
             alarm: alarm.clone(),
             carrier: Carrier::Threads(channels),
         };

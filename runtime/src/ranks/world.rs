@@ -9,7 +9,7 @@ use super::link::encode;
 use super::{Link, Order, Readiness};
 use crate::comm::{Alarm, Launch, LocalRank, Mpi, after_rank_failure};
 use crate::error::{Error, Result};
-use crate::host;
+use crate::topology::Topology;
 
 /// A handle on the MPI processes that together run one model. When rank 0 drops its last handle, the others end too.
 #[derive(Clone)]
@@ -50,9 +50,10 @@ impl World {
         self.local().local_ranks
     }
 
-    /// This rank's share of the machine's cores, or those that its launcher has bound it to if they are fewer.
+    /// This rank's share of the machine's cores, or of those that its launcher has bound it to if that is less.
     pub fn cores(&self) -> usize {
-        (self.mpi().local_cores() / self.local_ranks()).clamp(1, host::cores())
+        let of_machine = Topology::of(self.mpi().local_cpus()).default_threads() / self.local_ranks();
+        of_machine.min(Topology::detect().default_threads() / self.local().sharing.ranks).max(1)
     }
 
     /// Claims the ranks for one session, as leader or follower. The leader then has to stop the others, and a follower

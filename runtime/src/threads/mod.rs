@@ -1,5 +1,6 @@
 //! Persistent threads, and how they meet and share work without allocating.
 
+mod affinity;
 mod barrier;
 mod shares;
 mod team;
@@ -7,7 +8,7 @@ mod wait;
 
 use std::sync::{Arc, Mutex};
 
-pub(crate) use self::shares::Claimant;
+pub(crate) use self::shares::{Claimant, Grid};
 pub(crate) use self::team::Team;
 
 /// A team on which several sessions can take turns. Two teams would compete for the cores, as idle threads spin.

@@ -9,8 +9,10 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::Padded;
+use super::affinity::Affinity;
 use super::barrier::Barrier;
 use super::wait::Waiter;
+use crate::topology::Placement;
 
 /// How long an idle worker yields before it parks: enough for the caller to sample a token and come back.
 const PATIENCE: Duration = Duration::from_millis(3);
@@ -19,6 +21,8 @@ const PATIENCE: Duration = Duration::from_millis(3);
 pub(crate) struct Team {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    /// Where the caller should run.
+    affinity: Option<Affinity>,
 }
 
 /// One thread's part in a job.
@@ -42,18 +46,19 @@ struct Shared {
 unsafe impl Sync for Shared {}
 
 impl Team {
-    pub(crate) fn new(threads: usize) -> io::Result<Self> {
+    pub(crate) fn new(placement: &Placement) -> io::Result<Self> {
+        let (threads, affinity) = (placement.threads(), |thread: usize| placement.pins[thread].map(Affinity::new));
         let shared = Shared {
             job: UnsafeCell::new(None),
             posted: Padded::default(),
-            barrier: Barrier::new(threads),
+            barrier: Barrier::new(placement),
             waiter: Waiter::among(threads),
         };
-        let mut team = Self { shared: Arc::new(shared), workers: Vec::new() };
+        let mut team = Self { shared: Arc::new(shared), workers: Vec::new(), affinity: affinity(0) };
         for number in 1..threads {
-            let shared = Arc::clone(&team.shared);
-            team.workers
-                .push(thread::Builder::new().name(format!("dsc-{number}")).spawn(move || shared.serve(number))?);
+            let (shared, affinity) = (Arc::clone(&team.shared), affinity(number));
+            let builder = thread::Builder::new().name(format!("dsc-{number}"));
+            team.workers.push(builder.spawn(move || shared.serve(number, affinity))?);
         }
         // A thread allocates as it starts, and that must be over before the first step.
         team.run(&|_| {});
@@ -62,6 +67,9 @@ impl Team {
 
     /// Runs `job` on every thread and returns when all have finished. A panic in it aborts the process.
     pub(crate) fn run(&mut self, job: Job<'_>) {
+        if let Some(affinity) = &mut self.affinity {
+            affinity.visit();
+        }
         // SAFETY: workers use the job only until the barrier that ends `perform`, which this thread cannot get past,
         // even by unwinding, before they reach it.
         self.post(Some(unsafe { std::mem::transmute::<Job<'_>, Job<'static>>(job) }));
@@ -87,7 +95,7 @@ impl Drop for Team {
 }
 
 impl Shared {
-    fn serve(&self, thread: usize) {
+    fn serve(&self, thread: usize, mut affinity: Option<Affinity>) {
         for done in 0.. {
             let is_posted = || self.posted.0.load(Ordering::Acquire) != done;
             if !self.waiter.stay_awake_until(is_posted, PATIENCE) {
@@ -97,6 +105,9 @@ impl Shared {
             }
             // SAFETY: the job was written before `posted` rose, and stays until this thread has finished it.
             let Some(job) = (unsafe { self.job.get().read() }) else { return };
+            if let Some(affinity) = &mut affinity {
+                affinity.update();
+            }
             self.perform(job, thread);
         }
     }
@@ -114,7 +125,7 @@ impl Shared {
 impl Member<'_> {
     /// Waits at a barrier for all the other threads, which must call this equally often in one job.
     pub(crate) fn meet(&self) {
-        self.shared.barrier.wait(self.shared.waiter);
+        self.shared.barrier.wait(self.thread, self.shared.waiter);
     }
 }
 
@@ -125,7 +136,7 @@ mod tests {
     #[test]
     fn every_thread_runs_every_job_even_after_parking() {
         for threads in 1..=5 {
-            let mut team = Team::new(threads).unwrap();
+            let mut team = Team::new(&Placement::unpinned(threads)).unwrap();
             let runs: Vec<_> = (0..threads).map(|_| AtomicUsize::new(0)).collect();
             for job in 1..=20 {
                 if job % 10 == 0 {

@@ -2,9 +2,11 @@
 
 mod distribution;
 mod lookup;
+mod pages;
 mod part;
 mod random;
 mod repeat;
+mod residence;
 #[cfg(test)]
 mod tests;
 
@@ -22,6 +24,7 @@ use self::lookup::Located;
 pub(crate) use self::part::Runs;
 pub use self::random::Random;
 use self::random::RandomWeights;
+pub(crate) use self::residence::{HugePages, distribute};
 use crate::error::{Error, Result};
 
 /// The size above which read-ahead is turned off for a lookup table. A smaller table is soon wholly in memory, and
@@ -248,20 +251,18 @@ impl Weights {
         stack.iter().copied().filter(|&index| self.table[index].is_held_by(self.rank()))
     }
 
-    /// Pages in the `entries` that the rank holds, stopping early if `is_enough` returns true.
+    /// Whether the rank holds the entry `index`, and steps read all of it. They read only a few rows of a table, and
+    /// some tables are far larger than any memory.
+    pub(crate) fn is_read_whole(&self, index: usize) -> bool {
+        self.table[index].is_held_by(self.rank()) && owner(&self.table[index], &self.table).role != Role::Table
+    }
+
+    /// Pages in the `entries`, stopping early if `is_enough` returns true.
     pub(crate) fn touch(&self, entries: impl Iterator<Item = usize>, is_enough: impl Fn() -> bool) {
-        /// The smallest page of any system.
-        const PAGE_BYTES: usize = 4096;
         /// The bytes read between checks of `is_enough`: little enough to read in a moment, even from a disk.
         const STRETCH_BYTES: usize = 1 << 20;
-        // A step reads a few rows of a table, and some are far larger than any memory.
-        let is_read = |&index: &usize| {
-            self.table[index].is_held_by(self.rank()) && owner(&self.table[index], &self.table).role != Role::Table
-        };
-        let stretches = entries.filter(is_read).flat_map(|index| self.bytes(index).chunks(STRETCH_BYTES));
-        for stretch in stretches.take_while(|_| !is_enough()) {
-            black_box(stretch.iter().step_by(PAGE_BYTES).chain(stretch.last()).fold(0, |sum, byte| sum ^ byte));
-        }
+        let weights = entries.map(|index| self.bytes(index));
+        weights.flat_map(|bytes| bytes.chunks(STRETCH_BYTES)).take_while(|_| !is_enough()).for_each(touch_pages);
     }
 
     /// Has the system start to read an entry from its file.
@@ -316,6 +317,12 @@ impl fmt::Debug for Weights {
             Source::Random(_) => write!(formatter, "{} random weights", self.table.len()),
         }
     }
+}
+
+fn touch_pages(bytes: &[u8]) {
+    /// The smallest page of any system.
+    const PAGE_BYTES: usize = 4096;
+    black_box(bytes.iter().step_by(PAGE_BYTES).chain(bytes.last()).fold(0, |sum, byte| sum ^ byte));
 }
 
 fn validate(table: &[Weight]) -> Result<()> {

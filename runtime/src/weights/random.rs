@@ -12,6 +12,7 @@ use dsc_abi::executable::{Role, Weight};
 use memmap2::{Mmap, MmapMut};
 
 use super::distribution::Distribution;
+use super::pages::{self, Advice};
 use super::{owner, repeat};
 use crate::error::{Error, Result};
 use crate::{host, region};
@@ -86,6 +87,7 @@ impl RandomWeights {
         let unrepeated = pools.iter().filter(|pool| pool.period().is_none());
         let common_bytes = unrepeated.map(Pool::memory_bytes).fold(0, usize::saturating_add);
         let mut common = region::map(common_bytes, PURPOSE)?;
+        pages::advise(pages::addresses(&common), Advice::HugePage);
         let (mut homes, mut pieces, mut rest) = (Vec::new(), Vec::new(), &mut common[..]);
         for pool in &pools {
             if let Some(period) = pool.period() {
@@ -194,7 +196,7 @@ fn in_parallel<T>(jobs: impl Iterator<Item = T> + Send, run: impl Fn(T) + Sync) 
     let next = || queue.lock().expect("taking a piece does not panic").next();
     let work = || std::iter::from_fn(next).for_each(&run);
     thread::scope(|scope| {
-        for _ in 1..host::cores() {
+        for _ in 1..host::parallelism() {
             // If a thread cannot start, the others take its pieces.
             let _ = thread::Builder::new().spawn_scoped(scope, work);
         }
