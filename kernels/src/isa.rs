@@ -40,11 +40,8 @@ impl Isa {
 
     /// The fastest that this CPU can run. That is never [`Self::Amx`], whose speed has not been measured.
     pub fn detect() -> Self {
-        match Self::widest() {
-            Self::Amx => Self::Avx512Vnni,
-            Self::Avx512Bf16 if !has_quick_pairs() => Self::Avx512Vnni,
-            widest => widest,
-        }
+        let pays = |isa| isa != Self::Amx && (isa != Self::Avx512Bf16 || has_quick_pairs());
+        Self::ALL.into_iter().rfind(|&isa| pays(isa) && isa.is_supported()).unwrap_or(Self::Portable)
     }
 
     /// The one with the most instructions that this CPU can run.
@@ -66,8 +63,14 @@ impl Isa {
     }
 
     /// Whether one instruction multiplies bytes, or pairs of 16-bit integers, and adds the products to a sum.
-    pub fn has_vnni(self) -> bool {
+    pub(crate) fn has_vnni(self) -> bool {
         self == Self::AvxVnni || self >= Self::Avx512Vnni
+    }
+
+    /// Whether products of 16-bit integers are faster than those of f32. AVX2 needs an addition after each, but has
+    /// ports to spare for that.
+    pub fn has_quick_int16(self) -> bool {
+        self == Self::Avx2 || self.has_vnni()
     }
 
     /// Whether one instruction multiplies pairs of bf16.

@@ -40,13 +40,15 @@ pub(super) fn main(args: Args) -> Outcome {
 fn cpu() -> Finding {
     let (name, threads) = (cpu_name(), Options::default().thread_count());
     let supported: Vec<String> = Isa::supported().iter().map(ToString::to_string).collect();
+    let (isa, amx_refused) = (Isa::detect().to_string(), Isa::is_amx_refused());
+    let refusal = if amx_refused { "; the system does not let programs use this CPU's AMX" } else { "" };
     Finding {
         key: "cpu",
         rows: vec![
             row!["cpu", format!("{name}, {}", counted(threads, "thread"))],
-            row!["features", format!("{}; {} is used", supported.join(", "), Isa::detect())],
+            row!["features", format!("{}; {isa} is used{refusal}", supported.join(", "))],
         ],
-        json: json!({"name": name, "threads": threads, "isa": Isa::detect().to_string(), "supported": supported}),
+        json: json!({"name": name, "threads": threads, "isa": isa, "supported": supported, "amx_refused": amx_refused}),
     }
 }
 

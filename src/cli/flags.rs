@@ -67,8 +67,8 @@ pub(super) struct ModelFlags {
     /// Threads that run the model on the CPU in each rank [default: the cores, shared out]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_THREADS))]
     threads: Option<u16>,
-    /// The CPU's primitives: portable, neon, avx2, avx512, avx512-vnni or avx512-bf16
-    /// [default: the fastest that this CPU has]
+    /// The CPU's primitives: portable, neon, avx2, avx-vnni, avx512, avx512-vnni, avx512-bf16 or amx
+    /// [default: the fastest that this CPU has, but never amx]
     #[arg(long)]
     isa: Option<Isa>,
 

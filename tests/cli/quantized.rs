@@ -78,7 +78,7 @@ fn each_packing_has_a_file_of_its_own_and_every_isa_runs_a_bundle_in_any() {
     let (sandbox, isas) = (Sandbox::with(&["llama"]), Isa::supported());
     let flags = "--weights q4 --activations auto --max-context 64 --prefill-chunk 4";
     let expected = sandbox.tokens(&format!("llama {flags} --isa portable"));
-    for isa in isas.iter().filter(|&&isa| isa != Isa::Avx512Bf16) {
+    for isa in isas.iter().filter(|isa| !isa.has_bf16()) {
         sandbox.dsc(&format!("compile llama {flags} --isa {isa} --bundle --force -o all.dsc")).succeeded();
         for other in &isas {
             assert_eq!(sandbox.tokens(&format!("all.dsc --isa {other}")), expected, "{isa} on {other}");

@@ -1,4 +1,4 @@
-//! Attention whose products are in 16-bit integers, of which a CPU with VNNI does twice as many as of f32.
+//! Attention whose products are in 16-bit integers, of which a CPU with AVX2 or VNNI does up to twice as many as of f32.
 //!
 //! A tile's keys and values are rounded into the workspace once, for all queries. Those always lie in panels, which have
 //! the pairs of each block and then its scales.
