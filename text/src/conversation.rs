@@ -1,12 +1,15 @@
 //! A chat's messages and tools, checked once and kept in the form that templates expect.
 
 mod placement;
+mod prefill;
 
 use std::path::Path;
 
+use deepseek_recipe_core::json::stringify_python_style;
 use serde_json::{Value, json};
 
 pub(crate) use self::placement::as_reminder;
+pub(crate) use self::prefill::{Prefill, has_reasoning};
 use crate::files::{bad_field, one_or_many, parse_json, read_text_file};
 use crate::{Error, Thinking, ToolRule, replace_lone_surrogates};
 
@@ -24,6 +27,8 @@ pub struct Conversation {
     pub(crate) messages: Vec<Value>,
     pub(crate) tools: Vec<Value>,
     pub(crate) thinking: Thinking,
+    /// The JSON schema that the model is told to answer in.
+    pub(crate) response_schema: Option<Value>,
     /// How many messages were put before the user's own, which errors must not count.
     pub(crate) prepended: usize,
 }
@@ -40,8 +45,8 @@ impl Conversation {
 
     /// Reads a JSON array of messages, or an object with `messages` and optionally `tools`.
     ///
-    /// A message's content is a string or a list of text parts, which are joined with nothing between them. An
-    /// image is refused.
+    /// A message's content is a string or a list of text parts, which are joined by an empty line. An image
+    /// is refused.
     pub fn from_file(path: &Path) -> Result<Self, Error> {
         let mut json = read_text_file(path)?.into_bytes();
         replace_lone_surrogates(&mut json);
@@ -73,6 +78,18 @@ impl Conversation {
         self.thinking = thinking;
     }
 
+    /// Tells the model to answer in JSON that follows `schema`. It takes a request's own schema to enforce that.
+    pub fn set_response_schema(&mut self, schema: Value) {
+        self.response_schema = Some(schema);
+    }
+
+    /// Has the prompt open a new answer whatever the last message is, unless that is one to be continued.
+    pub fn open_answer(&mut self) {
+        if !self.messages.last().is_some_and(prefill::is_continued) {
+            self.messages.push(json!({"role": "assistant", "content": "", "prefix": true}));
+        }
+    }
+
     /// Whether the model has tools to call.
     pub fn offers_tools(&self) -> bool {
         !self.tools.is_empty()
@@ -89,8 +106,12 @@ impl Conversation {
     }
 
     pub(crate) fn uses_tools(&self) -> bool {
-        let is_about_tools = |message: &Value| message["role"] == "tool" || message.get("tool_calls").is_some();
-        self.offers_tools() || self.messages.iter().any(is_about_tools)
+        self.offers_tools() || self.has_used_tools()
+    }
+
+    /// Whether any message has calls or is a result.
+    pub(crate) fn has_used_tools(&self) -> bool {
+        self.messages.iter().any(|message| message["role"] == "tool" || message.get("tool_calls").is_some())
     }
 
     /// Adds a paragraph to the opening system message, which is made if there is none.
@@ -100,27 +121,42 @@ impl Conversation {
         self.set_system(&own.map_or_else(|| text.into(), |own| format!("{own}\n\n{text}")));
     }
 
-    /// The arguments of each earlier call.
-    pub(crate) fn arguments_mut(&mut self) -> impl Iterator<Item = &mut Value> {
-        let calls = self.messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut());
-        calls.flatten().filter_map(|call| call.pointer_mut("/function/arguments"))
+    /// The words with which DeepSeek's encoders ask for the response schema.
+    pub(crate) fn response_format(&self) -> Option<String> {
+        let schema = stringify_python_style(self.response_schema.as_ref()?);
+        Some(format!("## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n{schema}"))
     }
 
-    /// Turns the arguments of earlier calls from JSON text into objects, where they are such.
-    pub(crate) fn parse_arguments(&mut self) {
+    /// Turns the arguments of earlier calls into JSON text.
+    pub(crate) fn arguments_as_text(&mut self) {
+        for arguments in self.arguments_mut().filter(|arguments| !arguments.is_string()) {
+            *arguments = Value::from(stringify_python_style(arguments));
+        }
+    }
+
+    /// Turns the arguments of earlier calls into objects. A model can write text that is none, and a client then sends
+    /// that back; it becomes one argument, as in DeepSeek's encoders.
+    pub(crate) fn arguments_as_objects(&mut self) {
         for arguments in self.arguments_mut() {
-            if let Some(Ok(parsed @ Value::Object(_))) = arguments.as_str().map(serde_json::from_str) {
-                *arguments = parsed;
+            match arguments.as_str().map(serde_json::from_str) {
+                None => {}
+                Some(Ok(parsed @ Value::Object(_))) => *arguments = parsed,
+                Some(_) => *arguments = json!({"arguments": arguments}),
             }
         }
+    }
+
+    fn arguments_mut(&mut self) -> impl Iterator<Item = &mut Value> {
+        let calls = self.messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut());
+        calls.flatten().filter_map(|call| call.pointer_mut("/function/arguments"))
     }
 
     pub(crate) fn ends_with_empty_question(&self) -> bool {
         self.messages.last().is_some_and(|last| last["role"] == "user" && last["content"] == "")
     }
 
-    fn new(messages: Vec<Value>, tools: Vec<Value>) -> Self {
-        Self { messages, tools, thinking: Thinking::default(), prepended: 0 }
+    pub(crate) fn new(messages: Vec<Value>, tools: Vec<Value>) -> Self {
+        Self { messages, tools, thinking: Thinking::default(), response_schema: None, prepended: 0 }
     }
 
     fn from_json(root: &Value, path: &Path) -> Result<Self, Error> {
@@ -174,6 +210,9 @@ fn parse_message(message: &Value, place: &str, path: &Path) -> Result<Value, Err
         Value::Array(calls) => !calls.is_empty(),
         _ => return Err(bad("tool_calls", "an array")),
     };
+    if calls_tools && message["role"] != "assistant" {
+        return Err(bad("tool_calls", "left out, as only the assistant calls tools"));
+    }
     if !calls_tools {
         // Client libraries write out an empty field, and R1's template takes its mere presence for a call.
         fields.shift_remove("tool_calls");
@@ -212,7 +251,8 @@ fn join_text_parts(parts: &[Value], place: &str, path: &Path) -> Result<String, 
             let text = part["text"].as_str().filter(|_| part["type"] == "text");
             text.ok_or_else(|| bad_field(path, &format!("{place}.content[{index}]"), Some(part), TEXT_PART))
         })
-        .collect()
+        .collect::<Result<Vec<_>, _>>()
+        .map(|texts| texts.join("\n\n"))
 }
 
 #[cfg(test)]
@@ -225,14 +265,14 @@ mod tests {
 
     #[test]
     fn every_form_gives_the_same_conversation() {
-        let plain = json!([{"role": "user", "content": "Hi there"}]);
-        let parts = json!([{"type": "text", "text": "Hi"}, {"type": "text", "text": " there"}]);
+        let plain = json!([{"role": "user", "content": "Hi\n\nthere"}]);
+        let parts = json!([{"type": "text", "text": "Hi"}, {"type": "text", "text": "there"}]);
         for root in [
             plain.clone(),
             json!({"messages": plain, "tools": null}),
             json!({"messages": [{"role": "user", "content": parts, "tool_calls": null}], "tools": []}),
         ] {
-            assert_eq!(parse(root).unwrap(), Conversation::from_prompt(None, "Hi there"));
+            assert_eq!(parse(root).unwrap(), Conversation::from_prompt(None, "Hi\n\nthere"));
         }
     }
 

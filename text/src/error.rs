@@ -95,6 +95,10 @@ pub enum Error {
     #[diagnostic(help("end the conversation with a user's message"))]
     CannotContinue { path: PathBuf },
 
+    #[error("the message that is to be continued has reasoning, but thinking is off or this model has none")]
+    #[diagnostic(help("turn thinking on, or take the reasoning out"))]
+    CannotContinueReasoning,
+
     #[error("the conversation has every character of Unicode's private plane 15")]
     #[diagnostic(help("take two of them out"))]
     PrivateLetters,

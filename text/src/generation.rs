@@ -10,8 +10,8 @@ pub use self::bans::Bans;
 use crate::files::{ConfigFile, one_or_many};
 use crate::{Error, Tokenizer};
 
-/// Keys by which transformers would choose other tokens than we do, each with any number that turns it off.
-const UNSUPPORTED_KEYS: [(&str, Option<f64>); 17] = [
+/// Keys by which transformers or vLLM would choose other tokens than we do, each with any number that turns it off.
+const UNSUPPORTED_KEYS: [(&str, Option<f64>); 20] = [
     ("num_beams", Some(1.0)),
     ("penalty_alpha", Some(0.0)),
     ("guidance_scale", Some(1.0)),
@@ -29,6 +29,9 @@ const UNSUPPORTED_KEYS: [(&str, Option<f64>); 17] = [
     ("epsilon_cutoff", Some(0.0)),
     ("eta_cutoff", Some(0.0)),
     ("top_h", None),
+    ("presence_penalty", Some(0.0)),
+    ("frequency_penalty", Some(0.0)),
+    ("max_new_tokens", None),
 ];
 
 /// The sampling settings that the user chose. They apply in the order of the fields.

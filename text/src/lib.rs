@@ -33,4 +33,8 @@ pub use recipe::FORMAT_FILES;
 pub use reply::{Delta, Message, Piece, ReplyStream, Stage, ToolCall};
 pub use surrogates::replace_lone_surrogates;
 pub use thinking::{Effort, ParseEffortError, Thinking};
-pub use tokenizer::{LONG_TEXT_BYTES, Tokenizer, folded_ids, open_tokenizer_for, tokens_beyond};
+pub use tokenizer::{
+    LONG_TEXT_BYTES, Tokenizer, decode_all, encode_infill, folded_ids, medium_effort, named_tokens, open_tokenizer_for,
+    tokens_beyond,
+};
+pub use tools::announce_tools;

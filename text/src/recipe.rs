@@ -11,13 +11,14 @@ mod v32;
 
 use std::path::Path;
 
-use deepseek_recipe_core::conversation::{Conversation as Request, ReasoningEffort};
+use deepseek_recipe_core::conversation::{Conversation as Request, ReasoningEffort, ResponseFormat};
 use deepseek_recipe_core::messages::InputMessage;
 use deepseek_recipe_core::prompt::Prompt;
 use deepseek_recipe_core::special_tokens::SpecialToken;
 use deepseek_recipe_encoding::PromptEncoding;
 use deepseek_recipe_encoding::dsv4::DeepseekV4Encoding;
 use deepseek_recipe_encoding::dsv41::DeepseekV41Encoding;
+use serde_json::json;
 
 use self::parts::Parts;
 use crate::files::{ConfigFile, read_optional};
@@ -33,6 +34,8 @@ pub(crate) struct Recipe {
     version: Version,
     /// Whether this is V4's first release. Its `high` adds nothing, and its `max` is what later ones call `high`.
     is_first_v4: bool,
+    /// The effort that this revision means by `medium`.
+    pub(crate) medium: Effort,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,7 +54,8 @@ impl Recipe {
             "deepseek_v41" | "deepseek_v41_text" => Version::V41,
             _ => return Ok(None),
         };
-        Ok(Some(Self { version, is_first_v4: version == Version::V4 && is_first_v4(dir)? }))
+        let medium = if version == Version::V41 { medium_of_v41(dir) } else { None }.unwrap_or(Effort::HIGH);
+        Ok(Some(Self { version, is_first_v4: version == Version::V4 && is_first_v4(dir)?, medium }))
     }
 
     /// Whether a template that the checkpoint carries is used instead. V4.1's format is known to the letter.
@@ -68,15 +72,9 @@ impl Recipe {
     }
 
     pub(crate) fn render(&self, conversation: &Conversation) -> Result<Prompt, Error> {
-        let ordered = || {
-            let mut conversation = conversation.clone();
-            conversation.order_results();
-            conversation
-        };
         match self.version {
-            Version::V32 => v32::render(&ordered()),
-            Version::V4 => self.render_by(&DeepseekV4Encoding::new(), &ordered()),
-            // This encoder puts results in order itself.
+            Version::V32 => v32::render(conversation),
+            Version::V4 => self.render_by(&DeepseekV4Encoding::new(), conversation),
             Version::V41 => self.render_by(&DeepseekV41Encoding::new(), conversation),
         }
     }
@@ -95,12 +93,17 @@ impl Recipe {
             tools: messages::tools(conversation)?,
             thinking_mode: effort.is_some(),
             reasoning_effort: effort.map(|effort| self.level(effort)).transpose()?,
+            response_format: match &conversation.response_schema {
+                None => ResponseFormat::Text,
+                Some(schema) if *schema == json!({"type": "object"}) => ResponseFormat::JsonObject,
+                Some(schema) => ResponseFormat::JsonSchema(schema.clone()),
+            },
             ..Request::default()
         };
+        messages::forget_ids(&mut request.messages);
         if self.version == Version::V4 {
             let is_own = |message: &InputMessage| matches!(message, InputMessage::LatestReminder { .. });
             messages::remind_in_place(&mut request.messages, is_own);
-            messages::forget_ids(&mut request.messages);
         }
         let ending = Ending::of(&request.messages);
         // With no tools, the library writes the reasoning of a last answer only if that is to be continued.
@@ -146,6 +149,14 @@ fn is_first_v4(dir: &Path) -> Result<bool, Error> {
         Some(encoder) => !encoder.contains("REASONING_EFFORT_PROMPTS"),
         None => ConfigFile::open(dir, "config.json")?.get("dspark_block_size").is_none(),
     })
+}
+
+/// V4.1's revisions differ in their `medium`, which only the table of efforts in their templates states. The template is
+/// not otherwise used, so a fault in it is no error.
+fn medium_of_v41(dir: &Path) -> Option<Effort> {
+    let template = read_optional(&dir.join("chat_template.jinja")).ok()??;
+    let (_, score) = template.split_once(r#""medium":"#)?;
+    score.split([',', '}']).next()?.trim().parse().ok()
 }
 
 /// How a conversation ends. The library would open a new answer in every case but that of a prefix.

@@ -4,6 +4,7 @@
 
 mod dialect;
 mod methods;
+mod probes;
 mod python;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,8 @@ use serde_json::{Value, json};
 
 use self::dialect::Failure;
 pub(crate) use self::dialect::Rendering;
+pub(crate) use self::probes::ToolHistory;
+use crate::conversation::Prefill;
 use crate::files::{ConfigFile, read_optional, unify_line_endings};
 use crate::{Conversation, Error, Thinking};
 
@@ -62,26 +65,67 @@ impl ChatTemplate {
         self.tool_use.as_ref().unwrap_or(&self.default).text.contains(text)
     }
 
-    /// Like [`Self::render`], but stops within a last answer that is to be continued. Templates have no switch for
-    /// that, so the place is marked with `end`, which the conversation must not have.
-    pub(crate) fn render_continuing(&self, mut conversation: Conversation, end: char) -> Result<String, Error> {
+    /// Whether the model reasons. R1 opens its own reasoning, and its template shows that only by cutting the reasoning
+    /// from earlier replies.
+    pub(crate) fn knows_reasoning(&self) -> bool {
+        self.default.text.contains("think>")
+    }
+
+    pub(crate) fn cannot_continue(&self, conversation: &Conversation) -> Error {
+        Error::CannotContinue { path: self.source_for(conversation).path.clone() }
+    }
+
+    /// Renders the prompt, which stops within a last answer that is to be continued. Templates have no switch for that,
+    /// so the place is marked with `end`, which the conversation must not have.
+    pub(crate) fn render(&self, mut conversation: Conversation, end: char) -> Result<String, Error> {
         self.place_system_messages(&mut conversation);
-        let is_prefix =
-            |last: &mut Value| last["role"] == "assistant" && (last["prefix"] == true || last["wo_eos"] == true);
-        let Some(mut last) = conversation.messages.pop_if(is_prefix) else { return self.render(&conversation) };
-        let content = last["content"].as_str().unwrap_or_default();
-        if content.is_empty() && last["reasoning_content"].as_str().is_some_and(|reasoning| !reasoning.is_empty()) {
-            return Err(Error::CannotContinue { path: self.source_for(&conversation).path.clone() });
+        match conversation.pop_prefill(self.knows_reasoning()) {
+            None => self.render_all(&conversation),
+            Some(Prefill { reasoning: Some(reasoning), answer }) if !conversation.messages.is_empty() => {
+                self.continue_reasoning(conversation, &reasoning, answer)
+            }
+            Some(Prefill { reasoning: Some(_), .. }) => Err(self.cannot_continue(&conversation)),
+            Some(Prefill { answer: None, .. }) if !conversation.messages.is_empty() => self.open_answer(&conversation),
+            Some(Prefill { answer, .. }) => {
+                let content = format!("{}{end}", answer.unwrap_or_default());
+                conversation.messages.push(json!({"role": "assistant", "content": content}));
+                let mut prompt = self.render_all(&conversation)?;
+                prompt.truncate(prompt.rfind(end).ok_or_else(|| self.cannot_continue(&conversation))?);
+                Ok(prompt)
+            }
         }
-        if content.is_empty() && !conversation.messages.is_empty() {
-            return self.render(&conversation);
+    }
+
+    /// Most templates drop an answer's reasoning, so it is added to the prompt that opens the answer.
+    fn continue_reasoning(
+        &self,
+        mut conversation: Conversation,
+        reasoning: &str,
+        answer: Option<String>,
+    ) -> Result<String, Error> {
+        conversation.require_thinking()?;
+        if !self.knows_reasoning() {
+            return Err(Error::CannotContinueReasoning);
         }
-        last["content"] = format!("{content}{end}").into();
-        conversation.messages.push(last);
-        let mut prompt = self.render(&conversation)?;
-        let path = &self.source_for(&conversation).path;
-        prompt.truncate(prompt.rfind(end).ok_or_else(|| Error::CannotContinue { path: path.clone() })?);
+        let mut prompt = self.open_answer(&conversation)?;
+        if !prompt.trim_end().ends_with("<think>") {
+            prompt += "<think>\n";
+        }
+        // A model that breaks the line after one tag does so around the other too.
+        let gap = if prompt.ends_with('\n') { "\n" } else { "" };
+        prompt += reasoning;
+        prompt.extend(answer.map(|answer| format!("{gap}</think>{gap}{gap}{answer}")));
         Ok(prompt)
+    }
+
+    /// Renders a prompt that ends with the header of a new answer. Some templates write one only after a question.
+    fn open_answer(&self, conversation: &Conversation) -> Result<String, Error> {
+        let prompt = self.render_all(conversation)?;
+        if conversation.messages.last().is_some_and(|last| last["role"] == "user" || last["role"] == "tool") {
+            return Ok(prompt);
+        }
+        let header = self.header(conversation, self.thinking_variables(conversation)?);
+        Ok(if prompt.ends_with(&header) { prompt } else { prompt + &header })
     }
 
     /// Rewrites the system messages that the template would drop, refuse or move.
@@ -99,55 +143,56 @@ impl ChatTemplate {
         }
     }
 
-    /// Whether the template for `conversation` writes each system message in its place. Only trying it can tell.
-    fn keeps_system_messages(&self, conversation: &Conversation) -> bool {
-        const ROLES: [&str; 6] = ["system", "system", "user", "assistant", "system", "user"];
-        let text = |index| format!("message-{index}");
-        let messages = ROLES.iter().enumerate().map(|(index, role)| json!({"role": role, "content": text(index)}));
-        let tools = conversation.tools.iter().take(1).cloned().collect();
-        let probe = Conversation { messages: messages.collect(), tools, thinking: Thinking::Usual, prepended: 0 };
-        self.render(&probe).is_ok_and(|prompt| {
-            let places: Option<Vec<_>> = (0..ROLES.len()).map(|index| prompt.find(&text(index))).collect();
-            places.is_some_and(|places| places.is_sorted())
-        })
+    /// Renders all messages. A template that drops the system message, or refuses it or a role twice in a row, gets
+    /// turns that alternate.
+    fn render_all(&self, conversation: &Conversation) -> Result<String, Error> {
+        let variables = self.thinking_variables(conversation)?;
+        let first = &conversation.messages[0];
+        let system = first["content"].as_str().filter(|_| first["role"] == "system").unwrap_or_default().trim();
+        match self.render_with(conversation, variables.clone()) {
+            Ok(prompt) if prompt.contains(system) => Ok(prompt),
+            first_try @ (Ok(_) | Err(Error::ConversationRefused { .. })) => {
+                let mut alternating = conversation.clone();
+                alternating.alternate_turns();
+                let second_try = self.render_with(&alternating, variables).ok();
+                second_try.filter(|prompt| prompt.contains(system)).map_or(first_try, Ok)
+            }
+            Err(error) => Err(error),
+        }
     }
 
-    /// Renders the prompt. Fails if the template would pay no heed to what the conversation says about thinking.
-    fn render(&self, conversation: &Conversation) -> Result<String, Error> {
+    /// The variables that say what the conversation asks about thinking. Fails if the template would pay them no heed.
+    fn thinking_variables(&self, conversation: &Conversation) -> Result<minijinja::Value, Error> {
         let Source { path, text } = self.source_for(conversation);
         let on = match conversation.thinking {
-            Thinking::Usual => return self.render_with(conversation, context! {}),
+            Thinking::Usual => return Ok(context! {}),
             Thinking::With(_) if !text.contains("reasoning_effort") => {
                 return Err(Error::NoEffort { path: path.clone() });
             }
             Thinking::With(effort) => {
                 let reasoning_effort = effort.name().map_or(effort.score().into(), minijinja::Value::from);
-                return self.render_with(conversation, context! { reasoning_effort, ..thinking_switch(true) });
+                return Ok(context! { reasoning_effort, ..thinking_switch(true) });
             }
             Thinking::On => true,
             Thinking::Off => false,
         };
-        let prompt = self.render_with(conversation, thinking_switch(on))?;
-        let has_switch = !self.render_with(conversation, thinking_switch(!on)).is_ok_and(|other| other == prompt);
-        // R1 opens its own reasoning, and its template shows that only by cutting the reasoning from earlier replies.
-        let always_thinks = text.contains("think>") && !prompt.trim_end().ends_with("</think>");
-        if has_switch || on == always_thinks {
-            Ok(prompt)
-        } else {
-            Err(Error::NoThinkingSwitch { path: path.clone(), on })
+        match self.heeds_thinking(conversation, on)? {
+            true => Ok(thinking_switch(on)),
+            false => Err(Error::NoThinkingSwitch { path: path.clone(), on }),
         }
     }
 
-    fn render_with(&self, conversation: &Conversation, options: minijinja::Value) -> Result<String, Error> {
+    /// Runs the template. `variables` add to those that transformers sets, or replace them.
+    fn render_with(&self, conversation: &Conversation, variables: minijinja::Value) -> Result<String, Error> {
         let Source { path, text } = self.source_for(conversation);
-        let variables = context! {
+        let usual = context! {
             messages => &conversation.messages,
             tools => Some(&conversation.tools).filter(|tools| !tools.is_empty()),
             documents => (),
             add_generation_prompt => true,
-            ..context! { ..options, ..minijinja::Value::from_serialize(&self.named_tokens) }
+            ..minijinja::Value::from_serialize(&self.named_tokens)
         };
-        dialect::render(text, variables).map_err(|failure| match failure {
+        dialect::render(text, context! { ..variables, ..usual }).map_err(|failure| match failure {
             Failure::Raised(reason) => Error::ConversationRefused { path: path.clone(), reason },
             Failure::Broken(problem) => Error::Template { path: path.clone(), problem },
         })

@@ -5,10 +5,12 @@ mod chat;
 mod encoding;
 mod fold;
 mod guard;
+mod infill;
 mod load;
 mod spelling;
 mod tiktoken;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -16,10 +18,11 @@ use serde_json::Value;
 use tokenizers::{Decoder, DecoderWrapper};
 
 use self::guard::Guard;
-use crate::Error;
+pub use self::infill::encode_infill;
 use crate::files::{ConfigFile, one_or_many, read_optional};
 use crate::recipe::Recipe;
 use crate::template::ChatTemplate;
+use crate::{Effort, Error};
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
 const TIKTOKEN_FILE: &str = "tiktoken.model";
@@ -42,6 +45,7 @@ pub struct Tokenizer {
     /// The token that plain text starts with, if the model expects one.
     bos: Option<u32>,
     end_tokens: Vec<u32>,
+    named_tokens: BTreeMap<&'static str, String>,
     chat: Option<ChatFormat>,
     guard: Guard,
 }
@@ -89,14 +93,25 @@ impl Tokenizer {
             let token = one_or_many(file_naming(key).get(key)?).first()?;
             Some((key, token_text(token).map(String::from).or_else(|| inner.id_to_token(token_id(token, &inner)?))?))
         });
+        let named_tokens: BTreeMap<_, _> = named_tokens.collect();
         let recipe = Recipe::open(dir, model_type)?;
         let template = match recipe.as_ref().is_none_or(Recipe::yields_to_template) {
-            true => ChatTemplate::open(dir, &config, named_tokens.collect())?,
+            true => ChatTemplate::open(dir, &config, named_tokens.clone())?,
             false => None,
         };
         let chat = template.map(ChatFormat::Template).or(recipe.map(ChatFormat::Recipe));
         let cuts_long_text = path.ends_with(TIKTOKEN_FILE);
-        Ok(Self { dir: dir.into(), path, guard: Guard::new(&inner), inner, cuts_long_text, bos, end_tokens, chat })
+        Ok(Self {
+            dir: dir.into(),
+            path,
+            guard: Guard::new(&inner),
+            inner,
+            cuts_long_text,
+            bos,
+            end_tokens,
+            named_tokens,
+            chat,
+        })
     }
 
     /// The ids of `text`, with nothing added. Special tokens that it spells out become their ids.
@@ -191,6 +206,30 @@ impl fmt::Debug for Tokenizer {
 /// Like [`Tokenizer::open`], for a model of this type, whatever the folder says.
 pub fn open_tokenizer_for(dir: &Path, model_type: Option<&str>) -> Result<Tokenizer, Error> {
     Tokenizer::open_for(dir, model_type)
+}
+
+/// The special tokens that the checkpoint names, such as `eos_token`, each with its text.
+pub fn named_tokens(tokenizer: &Tokenizer) -> &BTreeMap<&'static str, String> {
+    &tokenizer.named_tokens
+}
+
+/// The effort that the model's makers mean by `medium`. Most have none between low and high.
+pub fn medium_effort(tokenizer: &Tokenizer) -> Effort {
+    match &tokenizer.chat {
+        Some(ChatFormat::Recipe(recipe)) => recipe.medium,
+        Some(ChatFormat::Template(_)) | None => Effort::HIGH,
+    }
+}
+
+/// Like [`Tokenizer::decode`], but special tokens are spelled out.
+pub fn decode_all(tokenizer: &Tokenizer, ids: &[u32]) -> Result<String, Error> {
+    let is_special = |&id: &u32| tokenizer.is_added(id) && tokenizer.visible_spelling(id).is_none();
+    let mut text = String::new();
+    for run in ids.split_inclusive(is_special) {
+        text += &tokenizer.decode(run)?;
+        text.extend(run.last().filter(|last| is_special(last)).and_then(|&last| tokenizer.inner.id_to_token(last)));
+    }
+    Ok(text)
 }
 
 /// A lower bound on the tokens of a very long text, if its start alone has over `limit`.

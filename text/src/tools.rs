@@ -5,9 +5,12 @@ pub(crate) mod listed;
 pub(crate) mod tagged;
 
 use deepseek_recipe_core::json::stringify_python_style;
-use deepseek_recipe_core::messages::ToolCall;
+use deepseek_recipe_core::messages::{InputMessage, ToolCall};
 use deepseek_recipe_core::tools::ToolDefinition;
 use serde_json::{Value, json};
+
+use crate::recipe::messages;
+use crate::{Conversation, Error};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ToolFormat {
@@ -49,6 +52,27 @@ impl DsmlNames {
     pub(crate) const V32: Self = Self { calls: "function_calls", invoke: "invoke", parameter: "parameter" };
     pub(crate) const V4: Self = Self { calls: "tool_calls", ..Self::V32 };
     pub(crate) const V41: Self = Self { calls: " calls", invoke: " invoke", parameter: " parameter" };
+}
+
+/// The text with which a system message offers more `tools` in the midst of a conversation, as V4.1's encoder writes it.
+/// Each is an object with a name, a description and parameters.
+pub fn announce_tools<'a>(tools: impl IntoIterator<Item = &'a Value>) -> String {
+    let lines: Vec<String> = tools.into_iter().map(stringify_python_style).collect();
+    format!("### Updated Tool Schemas\n\n{}", lines.join("\n"))
+}
+
+/// Takes the calls out of each message that has any, and gives it the content that `write` makes of its content and them.
+fn move_calls(conversation: &mut Conversation, write: impl Fn(&str, &[ToolCall]) -> String) -> Result<(), Error> {
+    if !conversation.has_used_tools() {
+        return Ok(());
+    }
+    let read = messages::messages(conversation, false)?;
+    for (message, read) in conversation.messages.iter_mut().zip(read) {
+        if let InputMessage::Assistant { content, tool_calls: Some(calls), .. } = read {
+            *message = json!({"role": "assistant", "content": write(&content, &calls)});
+        }
+    }
+    Ok(())
 }
 
 /// A call as the formats that are all JSON write it.

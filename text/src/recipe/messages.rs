@@ -48,7 +48,8 @@ pub(super) fn remind_in_place(messages: &mut [InputMessage], can_write: impl Fn(
     }
 }
 
-/// Takes the ids out, since V4's encoder sorts calls by them, and would shuffle those whose ids are random.
+/// Takes the ids out, since calls and results are in order already and the encoders would sort by them. V4's would shuffle
+/// calls whose ids are random.
 pub(super) fn forget_ids(messages: &mut [InputMessage]) {
     for message in messages {
         match message {

@@ -9,6 +9,7 @@ use deepseek_recipe_core::special_tokens::SpecialToken::{Assistant, Bos, Eos, Th
 
 use super::messages::{self, instruction, instructions};
 use super::push;
+use crate::template::ChatTemplate;
 use crate::tools::listing;
 use crate::{Conversation, Error, Thinking};
 
@@ -20,15 +21,20 @@ pub(crate) const CALLS_END: &str = "<｜tool▁calls▁end｜>";
 pub(crate) const CALL_TOKENS: [&str; 5] = [CALLS_BEGIN, CALL_BEGIN, SEPARATOR, CALL_END, CALLS_END];
 pub(crate) const FENCE: &str = "```json";
 
-/// Renders the prompt. `thinks` says whether the model's template opens each answer with `<think>`.
-pub(crate) fn render(conversation: &Conversation, thinks: bool) -> Result<Prompt, Error> {
+/// Renders the prompt for a model that has this `template`.
+pub(crate) fn render(mut conversation: Conversation, template: &ChatTemplate) -> Result<Prompt, Error> {
+    let reasons = template.knows_reasoning();
+    let prefill = conversation.pop_prefill(reasons);
     match conversation.thinking {
+        _ if !reasons && prefill.as_ref().is_some_and(|prefill| prefill.reasoning.is_some()) => {
+            return Err(Error::CannotContinueReasoning);
+        }
         Thinking::With(_) => return Err(Error::NoEffortLevels),
-        Thinking::On if !thinks => return Err(Error::FixedThinking { on: true }),
-        Thinking::Off if thinks => return Err(Error::FixedThinking { on: false }),
+        Thinking::On if !reasons => return Err(Error::FixedThinking { on: true }),
+        Thinking::Off if reasons => return Err(Error::FixedThinking { on: false }),
         _ => {}
     }
-    let (mut messages, tools) = (messages::messages(conversation, false)?, messages::tools(conversation)?);
+    let (mut messages, tools) = (messages::messages(&conversation, true)?, messages::tools(&conversation)?);
     messages::remind_in_place(&mut messages, |_| false);
     let mut prompt = Prompt::new();
     let system = instructions(&messages);
@@ -39,6 +45,9 @@ pub(crate) fn render(conversation: &Conversation, thinks: bool) -> Result<Prompt
         prompt.push_plain("\nTo call them, write:\n");
         let example = ToolCall { id: String::new(), name: "NAME".into(), arguments: r#"{"KEY": "VALUE"}"#.into() };
         push_calls(&mut prompt, &[example]);
+    }
+    if let Some(format) = conversation.response_format() {
+        prompt.push_plain(format!("\n\n{format}"));
     }
 
     let mut in_results = false;
@@ -59,14 +68,13 @@ pub(crate) fn render(conversation: &Conversation, thinks: bool) -> Result<Prompt
                 prompt.push_plain(content.as_str());
                 prompt.push_special("<｜tool▁output▁end｜>");
             }
-            InputMessage::Assistant { content, tool_calls, prefix, .. } => {
-                let answer = content.rsplit(ThinkingEnd.default_str()).next().unwrap_or_default();
+            InputMessage::Assistant { content, reasoning_content, tool_calls, .. } => {
+                let may_have_reasoning = reasons && reasoning_content.as_deref().is_none_or(str::is_empty);
+                let cut = content.rsplit_once(ThinkingEnd.default_str()).filter(|_| may_have_reasoning);
+                let answer = cut.map_or(&**content, |(_, answer)| answer);
                 push(&mut prompt, if follows_results { &[] } else { &[Assistant] }, answer);
                 if let Some(calls) = tool_calls {
                     push_calls(&mut prompt, calls);
-                }
-                if *prefix {
-                    return Ok(prompt);
                 }
                 push(&mut prompt, &[Eos], "");
             }
@@ -75,8 +83,19 @@ pub(crate) fn render(conversation: &Conversation, thinks: bool) -> Result<Prompt
     }
     match in_results {
         true => prompt.push_special("<｜tool▁outputs▁end｜>"),
-        false if thinks => push(&mut prompt, &[Assistant, ThinkingStart], "\n"),
         false => push(&mut prompt, &[Assistant], ""),
+    }
+    match prefill.map_or((None, None), |prefill| (prefill.reasoning, prefill.answer)) {
+        (Some(reasoning), None) => push(&mut prompt, &[ThinkingStart], &format!("\n{reasoning}")),
+        (Some(reasoning), Some(answer)) => {
+            push(&mut prompt, &[ThinkingStart], &format!("\n{reasoning}\n"));
+            push(&mut prompt, &[ThinkingEnd], &format!("\n\n{answer}"));
+        }
+        (None, Some(answer)) => prompt.push_plain(answer),
+        (None, None) if !in_results && template.mentions("<｜Assistant｜><think>") => {
+            push(&mut prompt, &[ThinkingStart], "\n");
+        }
+        (None, None) => {}
     }
     Ok(prompt)
 }

@@ -62,6 +62,9 @@ pub(super) fn render(conversation: &Conversation) -> Result<Prompt, Error> {
         push(&mut prompt, &[ThinkingEnd], "\n\nHere are the functions available in JSONSchema format:\n");
         prompt.push_plain(format!("<functions>\n{}</functions>\n", listing(&tools)));
     }
+    if let Some(format) = conversation.response_format() {
+        prompt.push_plain(format!("\n\n{format}"));
+    }
     // This is the kind of the latest turn, if it awaits an answer.
     let mut asked = None;
     for (index, message) in messages.iter().enumerate() {

@@ -5,7 +5,7 @@ use deepseek_recipe_core::prompt::Prompt;
 use super::{ChatFormat, Tokenizer, guard, unusable};
 use crate::recipe::v3;
 use crate::reply::Marker;
-use crate::template::ChatTemplate;
+use crate::template::{ChatTemplate, ToolHistory};
 use crate::tools::{DsmlNames, SectionForm, ToolFormat, bare, listed, tagged};
 use crate::{Conversation, Error};
 
@@ -88,31 +88,53 @@ impl Tokenizer {
         if conversation.ends_with_empty_question() {
             return Err(Error::EmptyPrompt);
         }
-        let template = match format {
-            ChatFormat::Recipe(recipe) => return recipe.render(conversation).map(Rendered::Marked),
-            ChatFormat::Template(template) => template,
-        };
-        let (calls, needs_tools) = (self.tool_format(), conversation.uses_tools() && !template.lists_tools());
         let mut conversation = conversation.clone();
         conversation.order_results();
-        if needs_tools && calls == Some(ToolFormat::Sections(SectionForm::Fenced)) {
-            return v3::render(&conversation, template.mentions("<｜Assistant｜><think>")).map(Rendered::Marked);
+        conversation.think_if_prefilled()?;
+        match format {
+            ChatFormat::Recipe(recipe) => recipe.render(&conversation).map(Rendered::Marked),
+            ChatFormat::Template(template) => self.render_by(template, conversation),
+        }
+    }
+
+    /// Renders by a template, after moving all that it would drop into messages that it writes.
+    fn render_by(&self, template: &ChatTemplate, mut conversation: Conversation) -> Result<Rendered, Error> {
+        if conversation.continues_calls() {
+            return Err(template.cannot_continue(&conversation));
+        }
+        let (format, lists_tools) = (self.tool_format(), template.lists_tools());
+        if conversation.uses_tools() && !lists_tools && format == Some(ToolFormat::Sections(SectionForm::Fenced)) {
+            return v3::render(conversation, template).map(Rendered::Marked);
+        }
+        let history = match format {
+            Some(ToolFormat::Tagged) if !lists_tools => ToolHistory::UNWRITTEN,
+            _ => template.tool_history(&conversation),
+        };
+        // An escape could hide a control token, so arguments are parsed before the guard sees them.
+        if history.takes_text {
+            conversation.arguments_as_text()
+        } else {
+            conversation.arguments_as_objects()
+        }
+        if let Some(format) = conversation.response_format() {
+            conversation.add_to_system(&format);
         }
         let [wedge, end] = guard::unused_letters(&conversation).ok_or(Error::PrivateLetters)?;
-        match calls {
-            // These templates expect objects. An escape could hide a control token, so this comes before the guard.
-            Some(ToolFormat::Tagged | ToolFormat::Listed | ToolFormat::Dsml(_)) => conversation.parse_arguments(),
-            Some(ToolFormat::Sections(_)) if !template.mentions("tojson") => bare::arguments_as_text(&mut conversation),
-            Some(ToolFormat::Sections(_)) | None => {}
-        }
         self.guard.break_spellings(&mut conversation, wedge);
-        match calls {
-            Some(ToolFormat::Sections(_)) if needs_tools => bare::tools_in_system_message(&mut conversation)?,
-            Some(ToolFormat::Listed) if conversation.uses_tools() => listed::calls_in_content(&mut conversation)?,
-            _ if needs_tools => conversation = tagged::in_plain_messages(conversation)?,
-            _ => {}
+        match format {
+            _ if history.has_calls => {}
+            Some(ToolFormat::Listed) => listed::calls_in_content(&mut conversation)?,
+            _ => tagged::calls_in_content(&mut conversation)?,
         }
-        Ok(Rendered::Broken { text: template.render_continuing(conversation, end)?, wedge })
+        if !history.has_results {
+            tagged::results_as_questions(&mut conversation);
+        }
+        match format {
+            _ if lists_tools => {}
+            Some(ToolFormat::Sections(_)) => bare::tools_in_system_message(&mut conversation)?,
+            _ => tagged::tools_in_system_message(&mut conversation)?,
+        }
+        Ok(Rendered::Broken { text: template.render(conversation, end)?, wedge })
     }
 
     fn encode_marked(&self, prompt: &Prompt) -> tokenizers::Result<Vec<u32>> {

@@ -7,8 +7,9 @@ use serde_json::Value;
 use tokenizers::{AddedToken, Result, Tokenizer};
 
 use crate::Conversation;
+use crate::conversation::has_reasoning;
 
-/// The control tokens that are left whole in an earlier answer. Templates look for them to cut its reasoning off.
+/// The control tokens that are left whole in the content of an answer. Templates look for them to cut its reasoning off.
 const ANSWER_MARKUP: [&str; 2] = ["<think>", "</think>"];
 
 /// Whether an added token is a control token. Some vocabularies add plain words or runs of spaces too.
@@ -34,8 +35,12 @@ impl Guard {
     /// Puts `wedge` into every spelling in the conversation.
     pub(super) fn break_spellings(&self, conversation: &mut Conversation, wedge: char) {
         for message in &mut conversation.messages {
-            let spared = if message["role"] == "assistant" { &ANSWER_MARKUP[..] } else { &[] };
-            self.break_value(message, wedge, spared);
+            let spared =
+                if message["role"] == "assistant" && !has_reasoning(message) { &ANSWER_MARKUP[..] } else { &[] };
+            let mut content = message["content"].take();
+            self.break_value(message, wedge, &[]);
+            self.break_value(&mut content, wedge, spared);
+            message["content"] = content;
         }
         conversation.tools.iter_mut().for_each(|tool| self.break_value(tool, wedge, &[]));
     }

@@ -1,8 +1,5 @@
 //! Tools for DeepSeek-V3.1 and V3.2-Exp, whose templates write calls and results, but list no tools.
 
-use deepseek_recipe_core::json::stringify_python_style;
-use serde_json::Value;
-
 use super::listing;
 use crate::recipe::messages;
 use crate::recipe::v3::{CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEPARATOR};
@@ -20,11 +17,4 @@ pub(crate) fn tools_in_system_message(conversation: &mut Conversation) -> Result
         ));
     }
     Ok(())
-}
-
-/// Turns the arguments of earlier calls into JSON text, for a template that adds them to a string.
-pub(crate) fn arguments_as_text(conversation: &mut Conversation) {
-    for arguments in conversation.arguments_mut().filter(|arguments| !arguments.is_string()) {
-        *arguments = Value::from(stringify_python_style(arguments));
-    }
 }

@@ -191,6 +191,8 @@ fn generation(file: Value) -> Result<GenerationConfig, Error> {
 fn what_is_not_implemented_is_named_if_it_is_in_force() {
     for (file, key) in [
         (json!({"num_beams": 2}), "num_beams"),
+        (json!({"presence_penalty": 1.5}), "presence_penalty"),
+        (json!({"max_new_tokens": 2048}), "max_new_tokens"),
         (json!({"forced_bos_token_id": 0}), "forced_bos_token_id"),
         (json!({"sequence_bias": [[[5], 1.0]]}), "sequence_bias"),
         (json!({"typical_p": 0.9, "do_sample": true}), "typical_p"),

@@ -1,6 +1,7 @@
 //! The crate's public API.
 
 mod checkpoints;
+mod fidelity;
 mod folded;
 mod folder;
 mod grammars;

@@ -75,3 +75,12 @@ fn a_system_message_amid_calls_does_not_cost_v32_its_reasoning() {
     assert_eq!(marks(&prompt), [0, 1, 2]);
     assert!(prompt.contains("<think>Hm</think>"), "{prompt}");
 }
+
+#[test]
+fn a_call_with_no_result_does_not_take_that_of_the_next() {
+    let chat = [say("user", "Q"), calling(&["a", "b"]), result("b", "#2"), calling(&["c"]), result("c", "#3")];
+    for (name, tokenizer) in formats() {
+        let prompt = render(&tokenizer, &chat, Thinking::Usual).replace("[no result]", "#9");
+        assert_eq!(marks(&prompt), [0, 1, 9, 2, 0, 3], "{name}");
+    }
+}

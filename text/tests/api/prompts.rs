@@ -187,6 +187,13 @@ fn each_revision_of_v4_has_its_own_efforts() {
 }
 
 #[test]
+fn each_revision_of_v41_has_its_own_medium() {
+    let medium = |folder: Folder| Thinking::With(dsc_text::medium_effort(&folder.tokenizer()));
+    let stating = |score| Folder::v41().with("chat_template.jinja", format!(r#"{{"medium": {score}, "max": 100}}"#));
+    assert_eq!([stating(62), stating(75), Folder::v41()].map(medium), ["62", "75", "75"].map(effort));
+}
+
+#[test]
 fn v32_marks_each_answer_and_thinks_only_when_told() {
     let tokenizer = Folder::v32().tokenizer();
     let question = say("user", "Q");

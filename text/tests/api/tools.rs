@@ -274,3 +274,28 @@ fn a_template_that_lists_tools_gets_arguments_as_objects_and_cannot_be_forged_by
     assert_eq!(tokenizer.render_chat(&chat).unwrap(), r#"1<tool_call>{"a": "<｜User｜>"}"#);
     assert!(tokenizer.reads_tool_calls() && tokenizer.encode_chat(&chat).unwrap().iter().all(|&id| id < 378));
 }
+
+#[test]
+fn a_template_of_an_unknown_form_gets_arguments_as_it_writes_them() {
+    let chat = conversation(&with_tool(&[say("user", "Q"), calling("", &[r#"{"p": 1}"#])]));
+    for written in ["arguments | tojson", "arguments + ''"] {
+        let template = format!("{{# tools #}}{{{{ messages[1].tool_calls[0].function.{written} }}}}");
+        let tokenizer = Folder::llama().with("chat_template.jinja", template).tokenizer();
+        assert_eq!(tokenizer.render_chat(&chat).unwrap(), r#"{"p": 1}"#);
+    }
+}
+
+/// R1-0528's template only cuts the reasoning from earlier answers, and the model writes `<think>` itself.
+#[test]
+fn a_model_that_opens_its_own_reasoning_thinks_with_tools_too() {
+    let tokenizer = Folder::v3("{# </think> #}").tokenizer();
+    assert_eq!(turns(&tokenizer, &[say("user", "Q")], Thinking::On), "<|User|>Q<|Assistant|>");
+}
+
+#[test]
+fn reasoning_within_an_answer_that_is_continued_is_kept() {
+    let tokenizer = Folder::v3("{# </think> #}").tokenizer();
+    let prefix = json!({"role": "assistant", "content": "<think>\nSo\n</think>\n\nIt", "prefix": true});
+    let prompt = turns(&tokenizer, &[say("user", "Q"), prefix], Thinking::Usual);
+    assert_eq!(prompt, "<|User|>Q<|Assistant|><think>\nSo\n</think>\n\nIt");
+}
