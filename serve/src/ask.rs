@@ -1,9 +1,16 @@
 //! What a request asks for, whatever its protocol, and the fields that all protocols spell alike.
 
-use dsc_engine::{Penalties, ToolChoice};
-use dsc_text::{Effort, SamplingOptions, Thinking, ToolRule};
+mod conversation;
+mod parts;
+mod thinking;
+
+use dsc_engine::Penalties;
+use dsc_text::SamplingOptions;
 use serde_json::{Value, json};
 
+pub(crate) use self::conversation::{Chat, Tool, earlier_call, tool_name};
+pub(crate) use self::parts::{GAP, joined_text, result_text, text_part, text_parts};
+pub(crate) use self::thinking::{Switches, Wish};
 use crate::error::Result;
 use crate::field::Field;
 
@@ -46,6 +53,8 @@ pub(crate) struct Ask {
     pub(crate) stop: Vec<String>,
     pub(crate) ignore_eos: bool,
     pub(crate) logprobs: Option<usize>,
+    /// Whether the tokens of the prompts get log-probabilities too.
+    pub(crate) scores_prompts: bool,
     pub(crate) schema: Option<Schema>,
     /// Only requests with the same salt share prefixes. It is empty by default.
     pub(crate) cache_salt: String,
@@ -59,28 +68,19 @@ pub(crate) enum Input {
 pub(crate) enum Prompt {
     Text(String),
     Ids(Vec<u32>),
-}
-
-pub(crate) struct Chat {
-    /// In the form of OpenAI's chat API.
-    pub(crate) messages: Vec<Value>,
-    /// The last message is the assistant's, and the reply goes on from it.
-    pub(crate) continues: bool,
-    pub(crate) tools: Vec<Tool>,
-    pub(crate) tool_choice: ToolChoice,
-    pub(crate) parallel_calls: bool,
-    pub(crate) thinking: Thinking,
-}
-
-pub(crate) struct Tool {
-    pub(crate) rule: ToolRule,
-    pub(crate) description: Option<String>,
+    /// The reply is to go between these two texts.
+    Infill {
+        prefix: String,
+        suffix: String,
+    },
 }
 
 /// A JSON schema for the answer, and the field that gave it.
 pub(crate) struct Schema {
     pub(crate) json: Value,
     pub(crate) place: String,
+    /// Whether a part that cannot be enforced is an error. Otherwise it is only shown to the model.
+    pub(crate) is_strict: bool,
 }
 
 impl Ask {
@@ -90,7 +90,7 @@ impl Ask {
     }
 
     /// Reads the common fields. `max_tokens` and `stop` are the protocol's own.
-    pub(crate) fn read(root: &Field, input: Input, max_tokens: &Field, stop: &Field) -> Result<Self> {
+    pub(crate) fn read(root: &Field, input: Input, max_tokens: Option<usize>, stop: &Field) -> Result<Self> {
         foreign_fields().try_for_each(|(key, off)| root.get(key).refuse_unless(&off))?;
         let top_k = root.get("top_k");
         let sampling = SamplingOptions {
@@ -110,7 +110,7 @@ impl Ask {
             input,
             stream: root.get("stream").flag()? == Some(true),
             choices: root.get("n").count(1..=usize::MAX)?.unwrap_or(1),
-            max_tokens: max_tokens.count(1..=usize::MAX)?,
+            max_tokens,
             sampling,
             // Clients of llama.cpp and vLLM ask for a random seed with -1.
             seed: root.get("seed").read("a whole number of up to 64 bits", seed)?.flatten(),
@@ -118,6 +118,7 @@ impl Ask {
             stop: stops(stop)?,
             ignore_eos: root.get("ignore_eos").flag()? == Some(true),
             logprobs: None,
+            scores_prompts: false,
             schema: None,
             cache_salt: root.get("cache_salt").text()?.unwrap_or_default().into(),
         })
@@ -150,112 +151,16 @@ fn stops(field: &Field) -> Result<Vec<String>> {
     if stops.len() > MAX_STOPS {
         return Err(field.bad(format_args!("at most {MAX_STOPS} strings")));
     }
-    let stop = |stop: &Field| match stop.as_str().filter(|text| (1..=MAX_STOP_BYTES).contains(&text.len())) {
+    let stop = |stop: &Field| match stop.as_str().filter(|text| text.len() <= MAX_STOP_BYTES) {
         Some(text) => Ok(text.to_owned()),
-        None => Err(stop.bad(format_args!("a string of 1 to {MAX_STOP_BYTES} bytes"))),
+        None => Err(stop.bad(format_args!("a string of at most {MAX_STOP_BYTES} bytes"))),
     };
-    stops.iter().map(stop).collect()
-}
-
-impl Chat {
-    /// A conversation with no tools, which is continued if the assistant has the last word.
-    pub(crate) fn new(messages: Vec<Value>, field: &Field) -> Result<Self> {
-        let last = messages.last().ok_or_else(|| field.bad("an array of at least one message"))?;
-        let has_calls = last["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
-        if last["role"] == "assistant" && has_calls {
-            return Err(field.bad("a conversation whose last tool calls are followed by their results"));
-        }
-        let continues = last["role"] == "assistant";
-        let (tools, thinking) = (Vec::new(), Thinking::Usual);
-        Ok(Self { messages, continues, tools, tool_choice: ToolChoice::Auto, parallel_calls: true, thinking })
-    }
-}
-
-impl Tool {
-    /// Reads `name`, `description`, `strict`, and the schema under the key `parameters`.
-    pub(crate) fn read(function: &Field, parameters: &str) -> Result<Self> {
-        let rule = ToolRule {
-            name: tool_name(&function.get("name"))?.into(),
-            parameters: function
-                .get(parameters)
-                .object()?
-                .value
-                .cloned()
-                .unwrap_or(json!({"type": "object", "properties": {}})),
-            strict: function.get("strict").flag()? == Some(true),
-        };
-        Ok(Self { rule, description: function.get("description").text()?.map(String::from) })
-    }
-}
-
-/// No chat format can escape a name.
-pub(crate) fn tool_name<'a>(field: &Field<'a>) -> Result<&'a str> {
-    let is_plain =
-        |name: &&str| !name.is_empty() && !name.contains(|letter: char| letter == '"' || letter.is_control());
-    field.as_str().filter(is_plain).ok_or_else(|| field.bad("a name with no quotes or line breaks"))
-}
-
-/// A call in an earlier message, as [`Chat::messages`] holds it.
-pub(crate) fn earlier_call(id: &Field, name: &str, arguments: &str) -> Result<Value> {
-    Ok(json!({"id": id.text()?, "type": "function", "function": {"name": name, "arguments": arguments}}))
-}
-
-/// The text of a string, or of each of its parts, which have one of these `types`.
-pub(crate) fn text_parts<'a>(content: &Field<'a>, types: &[&str]) -> Result<Vec<&'a str>> {
-    if let Some(text) = content.as_str() {
-        return Ok(vec![text]);
-    }
-    let parts = content.items().map_err(|_| content.bad("a string or an array of parts"))?;
-    parts.map(|part| text_part(&part, types)).collect()
-}
-
-/// Like [`text_parts`], for what a tool gave. An image there is the model's own doing and stays in the history, so
-/// refusing it would end an agent's work for good.
-pub(crate) fn result_parts<'a>(content: &Field<'a>, types: &[&str]) -> Result<Vec<&'a str>> {
-    let Some(Value::Array(_)) = content.value else { return text_parts(content, types) };
-    let text = |part: Field<'a>| match part.get("type").required_text()? {
-        kind if types.contains(&kind) => text_part(&part, types),
-        "tool_reference" => part.get("tool_name").required_text(),
-        _ => Ok("[left out: this model reads only text]"),
-    };
-    content.items()?.map(text).collect()
-}
-
-pub(crate) fn text_part<'a>(part: &Field<'a>, types: &[&str]) -> Result<&'a str> {
-    let kind = part.get("type");
-    match kind.required_text()? {
-        "refusal" => part.get("refusal").required_text(),
-        name if types.contains(&name) => part.get("text").required_text(),
-        _ => Err(kind.unsupported("it reads only text")),
-    }
-}
-
-/// What `thinking: {"type": ...}` and an effort ask for. An effort alone turns thinking on.
-pub(crate) fn thinking(switch: &Field, effort: &Field) -> Result<Thinking> {
-    let kind = switch.clone().object()?.get("type");
-    let level = match effort.value {
-        None => None,
-        Some(level) => Some(match level.as_str() {
-            Some("none") => Thinking::Off,
-            Some("minimal" | "low") => Thinking::With(Effort::LOW),
-            Some("medium" | "high" | "xhigh") => Thinking::With(Effort::HIGH),
-            Some("max") => Thinking::With(Effort::MAX),
-            _ => match level.to_string().parse() {
-                Ok(score) => Thinking::With(score),
-                Err(_) => return Err(effort.bad("none, minimal, low, medium, high, xhigh, max, or 1 to 100")),
-            },
-        }),
-    };
-    match kind.text()? {
-        None => Ok(level.unwrap_or_default()),
-        Some("enabled" | "adaptive") => Ok(level.unwrap_or(Thinking::On)),
-        Some("disabled") => Ok(Thinking::Off),
-        Some(_) => Err(kind.bad("enabled, adaptive or disabled")),
-    }
+    // Some clients send an empty string for a setting that has been left blank.
+    stops.iter().filter(|stop| stop.as_str() != Some("")).map(stop).collect()
 }
 
 /// Reads a format whose `type` is `text`, `json_object` or `json_schema`, with its `schema` in that field.
-pub(crate) fn schema(format: &Field, schema: &Field) -> Result<Option<Schema>> {
+pub(crate) fn schema(format: &Field, schema: &Field, is_strict: bool) -> Result<Option<Schema>> {
     let kind = format.clone().object()?.get("type");
     let json = match kind.as_str() {
         _ if !format.is_given() => return Ok(None),
@@ -266,5 +171,5 @@ pub(crate) fn schema(format: &Field, schema: &Field) -> Result<Option<Schema>> {
         }
         _ => return Err(kind.bad("text, json_object or json_schema")),
     };
-    Ok(Some(Schema { json, place: format.place.clone() }))
+    Ok(Some(Schema { json, place: format.place.clone(), is_strict }))
 }

@@ -4,12 +4,10 @@ mod request;
 
 use serde_json::{Value, json};
 
-use crate::transcript::Scored;
-
 pub(crate) use self::request::read;
 use crate::openai::{Envelope, finish_reason, logprobs};
 use crate::respond::{Frames, Protocol};
-use crate::transcript::{Change, Kind, Part, Transcript};
+use crate::transcript::{Change, Kind, Part, Scored, Transcript};
 
 struct ChatReply {
     envelope: Envelope,
@@ -52,7 +50,8 @@ impl Protocol for ChatReply {
             json!({"tool_calls": [call]})
         };
         let (delta, scored, finish) = match change {
-            Change::Started => (json!({"role": "assistant", "content": ""}), &[][..], None),
+            // Benchmarks take the first chunk for the first token, so the role waits for that.
+            Change::FirstToken => (json!({"role": "assistant", "content": ""}), &[][..], None),
             Change::Opened => match call(choice.open_part().1) {
                 Some(call) => (numbered(call), &[][..], None),
                 None => return,
@@ -62,7 +61,7 @@ impl Protocol for ChatReply {
                 Kind::Content => (json!({"content": text}), scored, None),
                 Kind::Call { .. } => (numbered(json!({"function": {"arguments": text}})), scored, None),
             },
-            Change::Closed => return,
+            Change::Started | Change::Closed => return,
             Change::Ended(scored) => (json!({}), scored, finish_reason(choice)),
         };
         let logprobs = if scored.is_empty() { Value::Null } else { self.logprobs(transcript, scored) };

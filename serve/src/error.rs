@@ -5,12 +5,16 @@ use axum::response::{IntoResponse, Response};
 use miette::Diagnostic;
 use serde_json::{Value, json};
 
+use crate::log::Reason;
+
 pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 #[derive(Debug)]
 pub(crate) struct ApiError {
     pub(crate) status: StatusCode,
     pub(crate) message: String,
+    /// What the log gets in place of the message, if that quotes the request.
+    unquoted: Option<String>,
     /// The field at fault.
     param: Option<String>,
     /// OpenAI's name for the cause, where clients act on one.
@@ -26,7 +30,7 @@ pub(crate) enum Vendor {
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self { status, message: message.into(), unquoted: None, param: None, code: None }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -50,6 +54,29 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
+    /// Gives the log `reason` in place of the message, which quotes the request.
+    pub(crate) fn logged_as(self, reason: impl Into<String>) -> Self {
+        Self { unquoted: Some(reason.into()), ..self }
+    }
+
+    /// Names `field` as the one at fault, unless the error names one already.
+    pub(crate) fn within(self, field: &str) -> Self {
+        if self.param.is_some() {
+            return self;
+        }
+        let placed = |text| format!("{field}: {text}");
+        Self { message: placed(self.message), unquoted: self.unquoted.map(placed), param: Some(field.into()), ..self }
+    }
+
+    pub(crate) fn has_code(&self, code: &str) -> bool {
+        self.code == Some(code)
+    }
+
+    /// The cause, with nothing of any prompt in it.
+    pub(crate) fn reason(&self) -> Reason {
+        Reason(self.unquoted.as_ref().unwrap_or(&self.message).clone())
+    }
+
     pub(crate) fn json(&self, vendor: Vendor) -> Value {
         let kind = match (self.status.as_u16(), vendor) {
             (401, _) => "authentication_error",
@@ -70,6 +97,7 @@ impl ApiError {
 
     pub(crate) fn respond(&self, vendor: Vendor) -> Response {
         let mut response = (self.status, json_response(&self.json(vendor))).into_response();
+        response.extensions_mut().insert(self.reason());
         match self.status {
             StatusCode::TOO_MANY_REQUESTS => response.headers_mut().insert(header::RETRY_AFTER, 1.into()),
             StatusCode::UNAUTHORIZED => {
@@ -85,19 +113,22 @@ impl ApiError {
 impl From<dsc_text::Error> for ApiError {
     fn from(error: dsc_text::Error) -> Self {
         use dsc_text::Error::*;
+        let quoting = |reason: &str, detail: &str| Self::invalid(format!("{reason}: {detail}")).logged_as(reason);
         match &error {
             Field { field, found, expected, .. } | ConversationField { field, found, expected } => {
-                Self::invalid(format!("{field} is {found}; it must be {expected}")).about(field)
+                let message = format!("{field} is {found}; it must be {expected}");
+                Self::invalid(message).about(field).logged_as(format!("{field} must be {expected}"))
             }
             Image { field, .. } => Self::invalid(format!("{field} is an image; dsc reads only text")).about(field),
             NoChatTemplate { .. } => Self::invalid("this model has no chat template; use /v1/completions"),
-            Template { problem, .. } => Self::invalid(format!("the chat template fails on these messages: {problem}")),
-            ConversationRefused { reason, .. } => {
-                Self::invalid(format!("the chat template refuses these messages: {reason}"))
-            }
+            Template { problem, .. } => quoting("the chat template fails on these messages", problem),
+            ConversationRefused { reason, .. } => quoting("the chat template refuses these messages", reason),
             CannotContinue { .. } => Self::invalid("the chat template cannot continue a final assistant message"),
-            Tokenizer { problem, .. } => Self::invalid(format!("the tokenizer cannot encode this prompt: {problem}")),
-            Grammar { .. } | EmptyPrompt | PrivateLetters => {
+            Tokenizer { problem, .. } => quoting("the tokenizer cannot encode this prompt", problem),
+            Grammar { problem } => {
+                quoting("the schema cannot be enforced", &format!("{problem}; correct or simplify it"))
+            }
+            EmptyPrompt | PrivateLetters | CannotContinueReasoning => {
                 Self::invalid(format!("{error}; {}", error.help().map(|help| help.to_string()).unwrap_or_default()))
             }
             _ => Self::invalid(error.to_string()),

@@ -106,12 +106,23 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn unsupported(&self, advice: &str) -> ApiError {
-        let message = format!("{} is {}, which dsc does not support; {advice}", self.place, excerpt(self.value));
-        ApiError::invalid(message).about(&self.place).coded("unsupported_parameter")
+        self.refusal(&format!(", which dsc does not support; {advice}")).coded("unsupported_parameter")
     }
 
     pub(crate) fn bad(&self, expected: impl Display) -> ApiError {
-        ApiError::invalid(format!("{} is {}; it must be {expected}", self.place, excerpt(self.value)))
-            .about(&self.place)
+        self.refusal(&format!("; it must be {expected}"))
+    }
+
+    fn refusal(&self, complaint: &str) -> ApiError {
+        let message = |found: &str| format!("{} is {found}{complaint}", self.place);
+        let refusal = ApiError::invalid(message(&excerpt(self.value))).about(&self.place);
+        // A value may be part of a prompt, so the log is told only what kind it is of. A `type` is the protocol's own word.
+        match self.value {
+            Some(Value::String(_)) if self.place.ends_with(".type") => refusal,
+            Some(Value::String(_)) => refusal.logged_as(message("a string")),
+            Some(Value::Array(_)) => refusal.logged_as(message("an array")),
+            Some(Value::Object(_)) => refusal.logged_as(message("an object")),
+            Some(Value::Null | Value::Bool(_) | Value::Number(_)) | None => refusal,
+        }
     }
 }

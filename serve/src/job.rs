@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use dsc_engine::Event;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::error::Result;
 use crate::metrics::{Metrics, Outcome};
+use crate::queue::Share;
+use crate::scores::PromptScores;
 
 /// An event of the choice with this index.
 pub(crate) type Report = (usize, Result<Event>);
@@ -21,7 +22,9 @@ pub(crate) struct Job {
     /// It holds at most one event for each token, so the context bounds it.
     pub(crate) events: UnboundedSender<Report>,
     /// The job's place in the queue, until it ends.
-    pub(crate) place: Option<OwnedSemaphorePermit>,
+    pub(crate) place: Option<Share>,
+    /// How far the prompt has been scored, if that was asked for.
+    pub(crate) scores: Option<PromptScores>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) arrival: Instant,
     pub(crate) has_updated: bool,
@@ -44,6 +47,10 @@ impl Job {
         }
         // This fails if the client has gone, which is noticed before the next step.
         let _ = self.events.send((self.choice, event));
+        // The engine's scores go on from those that were known, which therefore follow its first event.
+        for page in self.scores.iter_mut().flat_map(PromptScores::take_recalled) {
+            page.iter().for_each(|logprobs| _ = self.events.send((self.choice, Ok(Event::Scored(logprobs.clone())))));
+        }
     }
 
     /// Whether the reply has ended, or its client has gone away.

@@ -3,12 +3,12 @@
 mod request;
 
 use dsc_engine::FinishReason;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 pub(crate) use self::request::read;
 use crate::error::{ApiError, Vendor};
 use crate::respond::{Frames, Protocol};
-use crate::transcript::{Change, Choice, Kind, Part, Transcript, Usage};
+use crate::transcript::{Change, Kind, Part, Transcript, Usage};
 
 struct MessageReply;
 
@@ -19,7 +19,7 @@ impl Protocol for MessageReply {
 
     fn whole(&self, transcript: &Transcript) -> Value {
         let choice = &transcript.choices[0];
-        let (stop_reason, stop_sequence) = stop(choice).unzip();
+        let (stop_reason, stop_sequence) = stop(transcript).unzip();
         json!({
             "id": format!("msg_{}", transcript.id),
             "type": "message",
@@ -38,6 +38,7 @@ impl Protocol for MessageReply {
         let delta = |delta: Value| json!({"type": "content_block_delta", "index": index, "delta": delta});
         match change {
             Change::Started => frames.typed(&json!({"type": "message_start", "message": self.whole(transcript)})),
+            Change::FirstToken => {}
             Change::Opened => {
                 let block = block(choice.open_part().1, "");
                 frames.typed(&json!({"type": "content_block_start", "index": index, "content_block": block}));
@@ -54,7 +55,7 @@ impl Protocol for MessageReply {
                 frames.typed(&json!({"type": "content_block_stop", "index": index}));
             }
             Change::Ended(_) => {
-                let (stop_reason, stop_sequence) = stop(choice).unzip();
+                let (stop_reason, stop_sequence) = stop(transcript).unzip();
                 let delta = json!({"stop_reason": stop_reason, "stop_sequence": stop_sequence});
                 frames.typed(&json!({"type": "message_delta", "delta": delta, "usage": usage(choice.usage)}));
                 frames.typed(&json!({"type": "message_stop"}));
@@ -77,16 +78,23 @@ fn block(Part { kind, text }: &Part, signature: &str) -> Value {
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": signature}),
         Kind::Content => json!({"type": "text", "text": text}),
         Kind::Call { id, name } => {
-            // The API has no place for arguments that are cut off, or are no JSON.
-            let input: Map<String, Value> = serde_json::from_str(text).unwrap_or_default();
+            // The API takes only an object, so arguments that are cut off or are no JSON are wrapped in one.
+            let input = match serde_json::from_str(text) {
+                Ok(object @ Value::Object(_)) => object,
+                _ if text.is_empty() => json!({}),
+                _ => json!({"arguments": text}),
+            };
             json!({"type": "tool_use", "id": id, "name": name, "input": input})
         }
     }
 }
 
 /// The reason and the stop string, once the reply has ended.
-fn stop(choice: &Choice) -> Option<(&'static str, Option<&str>)> {
+fn stop(transcript: &Transcript) -> Option<(&'static str, Option<&str>)> {
+    let choice = &transcript.choices[0];
+    let is_full = choice.usage.prompt + choice.usage.completion >= transcript.context;
     Some(match choice.finish_reason.as_ref()? {
+        FinishReason::Length if is_full => ("model_context_window_exceeded", None),
         FinishReason::Length => ("max_tokens", None),
         _ if choice.stop_string.is_some() => ("stop_sequence", choice.stop_string.as_deref()),
         _ if choice.calls() > 0 => ("tool_use", None),

@@ -4,7 +4,7 @@ use dsc_engine::{FinishReason, Logprobs, TokenLogprob, ToolChoice};
 use dsc_text::Tokenizer;
 use serde_json::{Value, json};
 
-use crate::ask::tool_name;
+use crate::ask::{self, Chat, Schema};
 use crate::error::Result;
 use crate::field::Field;
 use crate::respond::Frames;
@@ -93,14 +93,30 @@ pub(crate) fn logprobs(tokenizer: &Tokenizer, scored: &[Scored], of_reasoning: b
     scored.iter().filter(|scored| scored.is_reasoning == of_reasoning).map(with_top).collect()
 }
 
-/// `name` is where the choice would name a tool.
-pub(crate) fn tool_choice(choice: &Field, name: &Field) -> Result<ToolChoice> {
-    match (choice.as_str(), choice.get("type").as_str()) {
-        _ if !choice.is_given() => Ok(ToolChoice::Auto),
-        (Some("auto"), _) => Ok(ToolChoice::Auto),
-        (Some("none"), _) => Ok(ToolChoice::None),
-        (Some("required"), _) => Ok(ToolChoice::Required),
-        (_, Some("function" | "custom")) => Ok(ToolChoice::Named(tool_name(name)?.into())),
-        _ => Err(choice.bad("auto, none, required, or an object that names a function")),
+/// Reads `response_format`, as chat completions and completions have it.
+pub(crate) fn response_format(root: &Field) -> Result<Option<Schema>> {
+    let format = root.get("response_format");
+    let stated = format.get("json_schema");
+    ask::schema(&format, &stated.get("schema"), stated.get("strict").flag()? == Some(true))
+}
+
+/// Reads `tool_choice` and `parallel_tool_calls` into `chat`. `name` gives the name of the tool that an object stands for.
+pub(crate) fn choose_tools(root: &Field, chat: &mut Chat, name: fn(&Field) -> Result<String>) -> Result<()> {
+    let mut choice = root.get("tool_choice");
+    if choice.get("type").as_str() == Some("allowed_tools") {
+        // The chat API has these fields one level further down.
+        let allowed = Some(choice.get("allowed_tools")).filter(Field::is_given).unwrap_or(choice);
+        chat.allow_only(&allowed.get("tools").items()?.map(|tool| name(&tool)).collect::<Result<Vec<_>>>()?);
+        choice = allowed.get("mode");
     }
+    chat.tool_choice = match (choice.as_str(), choice.get("type").as_str()) {
+        _ if !choice.is_given() => ToolChoice::Auto,
+        (Some("auto"), _) => ToolChoice::Auto,
+        (Some("none"), _) => ToolChoice::None,
+        (Some("required"), _) => ToolChoice::Required,
+        (_, Some("function" | "custom")) => ToolChoice::Named(name(&choice)?),
+        _ => return Err(choice.bad("auto, none, required, or an object that names a function or the allowed tools")),
+    };
+    chat.single_call = root.get("parallel_tool_calls").flag()? == Some(false);
+    Ok(())
 }

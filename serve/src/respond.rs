@@ -16,6 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use crate::error::{ApiError, Result, Vendor, json_response};
 use crate::job::Report;
+use crate::log::LogLine;
 use crate::transcript::{Change, Transcript};
 
 /// A whole response waits for this many keep-alives' time before it gives up the choice of its status to send them.
@@ -63,6 +64,13 @@ pub(crate) struct Responder {
     pub(crate) transcript: Transcript,
     pub(crate) events: UnboundedReceiver<Report>,
     pub(crate) keep_alive: Duration,
+    pub(crate) log: LogLine,
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        self.log.note_end(&self.transcript);
+    }
 }
 
 /// An error breaks the connection off.
@@ -102,6 +110,7 @@ impl Responder {
                 Ok(Ok(whole)) => return outlet.send(Ok(whole.to_string())).await.ok(),
                 // The status has said success, so the client must not get to the end of the body.
                 Ok(Err(refusal)) => {
+                    self.log.note_failure(refusal.reason());
                     outlet.send(Ok(refusal.json(self.protocol.vendor()).to_string())).await.ok()?;
                     return outlet.send(Err(io::Error::other(refusal.message))).await.ok();
                 }
@@ -109,27 +118,28 @@ impl Responder {
         }
     }
 
-    async fn stream(self, outlet: Outlet) -> Option<()> {
-        let Self { mut protocol, mut transcript, mut events, keep_alive } = self;
+    async fn stream(mut self, outlet: Outlet) -> Option<()> {
+        let Self { ref mut protocol, ref mut transcript, ref mut events, ref log, keep_alive } = self;
         let mut deadline = Instant::now() + keep_alive;
         while !transcript.is_whole() {
             let mut frames = Frames::default();
             match time::timeout_at(deadline, events.recv()).await {
-                Err(_) => protocol.keep_alive(&transcript, &mut frames),
+                Err(_) => protocol.keep_alive(transcript, &mut frames),
                 Ok(event) => {
                     let write = |transcript: &Transcript, index, change: Change| {
                         protocol.stream(transcript, index, change, &mut frames);
                     };
                     if let Err(refusal) = transcript.record(event, write) {
-                        protocol.fail(&transcript, &refusal, &mut frames);
-                        drop(events);
+                        protocol.fail(transcript, &refusal, &mut frames);
+                        log.note_failure(refusal.reason());
+                        events.close();
                         return outlet.send(Ok(frames.0)).await.ok();
                     }
                 }
             }
             // A token may have nothing to say yet.
             if frames.0.is_empty() && Instant::now() >= deadline {
-                protocol.keep_alive(&transcript, &mut frames);
+                protocol.keep_alive(transcript, &mut frames);
             }
             if !frames.0.is_empty() {
                 outlet.send(Ok(frames.0)).await.ok()?;

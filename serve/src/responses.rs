@@ -1,13 +1,13 @@
 //! OpenAI's `/v1/responses`, with nothing stored between requests.
 
 mod request;
-
-use std::collections::HashMap;
+mod tools;
 
 use dsc_engine::FinishReason;
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::request::read;
+use self::tools::{Origins, ToolKind};
 use crate::error::ApiError;
 use crate::openai::logprobs;
 use crate::respond::{Frames, Protocol};
@@ -15,17 +15,8 @@ use crate::transcript::{Change, Kind, Part, Transcript, Usage};
 
 struct ResponseReply {
     echo: Map<String, Value>,
-    /// By the name that the model knows.
-    origins: HashMap<String, Origin>,
+    origins: Origins,
     events: u64,
-}
-
-/// A tool as the client offered it. A model sees only functions.
-struct Origin {
-    namespace: Option<String>,
-    name: String,
-    /// It takes plain text, which the model gives as the argument `input`.
-    is_custom: bool,
 }
 
 impl ResponseReply {
@@ -57,18 +48,23 @@ impl ResponseReply {
         if let Some(namespace) = origin.and_then(|origin| origin.namespace.as_deref()) {
             item["namespace"] = namespace.into();
         }
-        if self.is_custom(kind) {
-            let arguments: Value = serde_json::from_str(text).unwrap_or_default();
-            (item["type"], item["input"]) =
-                ("custom_tool_call".into(), arguments["input"].as_str().unwrap_or(text).into());
-        } else {
-            item["arguments"] = text.as_str().into();
+        match self.tool_kind(kind) {
+            ToolKind::Function => item["arguments"] = text.as_str().into(),
+            ToolKind::Custom => {
+                let input = if is_open { String::new() } else { plain_input(text) };
+                (item["type"], item["input"]) = ("custom_tool_call".into(), input.into());
+            }
+            ToolKind::Search => {
+                (item["type"], item["execution"]) = ("tool_search_call".into(), "client".into());
+                item["arguments"] = serde_json::from_str(text).unwrap_or(json!({}));
+            }
         }
         item
     }
 
-    fn is_custom(&self, kind: &Kind) -> bool {
-        matches!(kind, Kind::Call { name, .. } if self.origins.get(name).is_some_and(|origin| origin.is_custom))
+    fn tool_kind(&self, kind: &Kind) -> ToolKind {
+        let Kind::Call { name, .. } = kind else { return ToolKind::Function };
+        self.origins.get(name).map_or(ToolKind::Function, |origin| origin.kind)
     }
 
     /// Sends an event of this `kind`, with the keys of all of `objects`.
@@ -84,10 +80,11 @@ impl ResponseReply {
     fn stream_part(&mut self, transcript: &Transcript, change: Change, frames: &mut Frames) {
         let (index, Part { kind, text }) = transcript.choices[0].open_part();
         let mut place = json!({"output_index": index, "item_id": item_id(transcript, index)});
+        let tool = self.tool_kind(kind);
         let (stem, key) = match kind {
             Kind::Reasoning => ("reasoning_text", "text"),
             Kind::Content => ("output_text", "text"),
-            Kind::Call { .. } if self.is_custom(kind) => ("custom_tool_call_input", "input"),
+            Kind::Call { .. } if tool == ToolKind::Custom => ("custom_tool_call_input", "input"),
             Kind::Call { .. } => ("function_call_arguments", "arguments"),
         };
         let is_text = key == "text";
@@ -103,7 +100,7 @@ impl ResponseReply {
                 }
             }
             // Its text has to be taken out of JSON, so it goes out at the end.
-            Change::Added(..) if self.is_custom(kind) => {}
+            Change::Added(..) if tool != ToolKind::Function => {}
             Change::Added(delta, scored) => {
                 if *kind == Kind::Content {
                     place["logprobs"] = logprobs(&transcript.tokenizer, scored, false).into();
@@ -117,10 +114,12 @@ impl ResponseReply {
                     Kind::Content => json!({"text": text, "logprobs": item["content"][0]["logprobs"]}),
                     Kind::Call { .. } => json!({key: item[key], "name": item["name"]}),
                 };
-                if self.is_custom(kind) {
+                if tool == ToolKind::Custom {
                     self.send(&format!("{stem}.delta"), [&place, &json!({"delta": item[key]})], frames);
                 }
-                self.send(&format!("{stem}.done"), [&place, &done], frames);
+                if tool != ToolKind::Search {
+                    self.send(&format!("{stem}.done"), [&place, &done], frames);
+                }
                 if is_text {
                     self.send("content_part.done", [&place, &json!({"part": item["content"][0]})], frames);
                 }
@@ -136,7 +135,7 @@ impl Protocol for ResponseReply {
         let Usage { prompt, cached, completion, reasoning } = choice.usage;
         let usage = json!({
             "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": cached},
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": completion,
             "output_tokens_details": {"reasoning_tokens": reasoning},
             "total_tokens": prompt + completion,
@@ -166,6 +165,7 @@ impl Protocol for ResponseReply {
         let kinds: &[&str] = match change {
             Change::Started if self.events == 0 => &["created", "in_progress"],
             Change::Started => &["in_progress"],
+            Change::FirstToken => return,
             Change::Ended(_) if transcript.choices[0].finish_reason == Some(FinishReason::Length) => &["incomplete"],
             Change::Ended(_) => &["completed"],
             Change::Opened | Change::Added(..) | Change::Closed => return self.stream_part(transcript, change, frames),
@@ -174,10 +174,17 @@ impl Protocol for ResponseReply {
         kinds.iter().for_each(|kind| self.send(kind, [&response], frames));
     }
 
-    /// Codex takes no comment for a sign of life.
+    /// Codex takes no comment for a sign of life. OpenAI's clients put this response in place of the one that they have
+    /// built up, so it has all that has been streamed.
     fn keep_alive(&mut self, transcript: &Transcript, frames: &mut Frames) {
         let mut response = self.whole(transcript);
-        response["output"] = json!([]);
+        if let Some(open) = transcript.choices[0].parts.len().checked_sub(1) {
+            let mut item = self.item(transcript, open, true);
+            if let Some(content) = item.get_mut("content") {
+                *content = json!([part(transcript, open)]);
+            }
+            response["output"][open] = item;
+        }
         self.send(if self.events == 0 { "created" } else { "in_progress" }, [&json!({"response": response})], frames);
     }
 
@@ -187,6 +194,13 @@ impl Protocol for ResponseReply {
         (response["status"], response["error"]) = ("failed".into(), json!({"code": code, "message": refusal.message}));
         self.send("failed", [&json!({"response": response})], frames);
     }
+}
+
+/// The text for a custom tool. A model may give its one argument another name than `input`, or write it with no JSON.
+fn plain_input(arguments: &str) -> String {
+    let members: Map<String, Value> = serde_json::from_str(arguments).unwrap_or_default();
+    let only = members.values().next().filter(|_| members.len() == 1);
+    members.get("input").or(only).and_then(Value::as_str).unwrap_or(arguments).into()
 }
 
 fn item_id(transcript: &Transcript, index: usize) -> String {

@@ -12,24 +12,26 @@ use axum::routing::{get, post};
 use axum::{Extension, Router};
 use dsc_engine::Generation;
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 
 use crate::access::{Caller, cors};
-use crate::ask::{Ask, Input};
-use crate::body::BodyReader;
+use crate::body::{BodyReader, Received};
 use crate::endpoints::{ENDPOINTS, Reader};
 use crate::error::{ApiError, Result, Vendor, json_response};
 use crate::field::Field;
 use crate::job::Job;
-use crate::messages;
+use crate::log::LogLine;
 use crate::metrics::Metrics;
-use crate::prepare::Served;
+use crate::prepare::{Prepared, Served};
+use crate::queue::Room;
 use crate::respond::Responder;
 use crate::server::Settings;
 use crate::transcript::Transcript;
+use crate::{page, tokens};
 
 /// This path tells nothing and does no work, so any probe may ask for it.
 const HEALTH: &str = "/health";
+const METRICS: &str = "/metrics";
 /// Larger bodies are prepared one at a time, so that they take neither all cores nor all memory.
 const LARGE_BODY_BYTES: usize = 1 << 18;
 
@@ -39,27 +41,42 @@ pub(crate) struct App {
     pub(crate) started: u64,
     pub(crate) jobs: mpsc::Sender<(Generation, Job)>,
     pub(crate) metrics: Arc<Metrics>,
-    /// One for each reply that is being prepared, is waiting or is running.
-    pub(crate) places: Arc<Semaphore>,
+    pub(crate) room: Arc<Room>,
     pub(crate) bodies: BodyReader,
     pub(crate) large_body: Arc<Semaphore>,
 }
 
 pub(crate) fn router(app: Arc<App>) -> Router {
     let api = |read: Reader| {
-        post(move |State(app): State<Arc<App>>, Extension(caller): Extension<Caller>, request: Request| async move {
+        post(move |State(app): State<Arc<App>>, Extension(caller), Extension(log), request: Request| async move {
             let vendor = vendor(&request);
-            app.generate(request.into_body(), read, caller).await.unwrap_or_else(|refusal| refusal.respond(vendor))
+            app.generate(request.into_body(), read, caller, log).await.unwrap_or_else(|refusal| refusal.respond(vendor))
         })
     };
-    ENDPOINTS
-        .into_iter()
-        .fold(Router::new(), |router, (path, read)| router.route(path, api(read)))
-        .route("/v1/messages/count_tokens", post(count_tokens))
+    // These run no model, so they take no place in the queue.
+    let service = |work: fn(&Served, &Field) -> Result<Value>| {
+        post(move |State(app): State<Arc<App>>, request: Request| async move {
+            let vendor = vendor(&request);
+            let answer = async {
+                let body = app.bodies.read(request.into_body()).await?;
+                app.work_on(body, move |served, root| work(served, root).map(|json| json_response(&json))).await
+            };
+            answer.await.unwrap_or_else(|refusal| refusal.respond(vendor))
+        })
+    };
+    let router = ENDPOINTS.into_iter().fold(Router::new(), |router, (path, read)| router.route(path, api(read)));
+    page::FILES
+        .iter()
+        .fold(router, |router, file| router.route(file.path, get(async || file.response())))
+        .route(page::MARKDOWN, service(|_, root| page::render_markdown(root)))
+        .route("/v1/messages/count_tokens", service(tokens::count))
+        .route("/tokenize", service(tokens::tokenize))
+        .route("/detokenize", service(tokens::detokenize))
+        .route("/tokenizer_info", get(tokenizer_info))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route(HEALTH, get(async || json_response(&json!({"status": "ok"}))))
-        .route("/metrics", get(metrics))
+        .route(METRICS, get(metrics))
         .fallback(async |request: Request| unserved(StatusCode::NOT_FOUND, request))
         .method_not_allowed_fallback(async |request: Request| unserved(StatusCode::METHOD_NOT_ALLOWED, request))
         // A request meets the last layer first. A preflight has no key, and a page must be able to read a 401.
@@ -75,22 +92,28 @@ fn vendor(request: &Request) -> Vendor {
     if is_anthropic { Vendor::Anthropic } else { Vendor::OpenAi }
 }
 
-/// Checks the host and the origin, and counts the response.
-async fn check_site(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    let is_probe = request.uri().path() == HEALTH && !request.headers().contains_key(header::ORIGIN);
+/// Checks the host and the origin, and counts and logs the response.
+async fn check_site(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    let is_probe = path == HEALTH && !request.headers().contains_key(header::ORIGIN);
+    let log = LogLine::new(&request, [HEALTH, METRICS, page::MARKDOWN].contains(&path));
+    request.extensions_mut().insert(log.clone());
     let response = match app.settings.access.check_site(request.headers()) {
         Err(refusal) if !is_probe => refusal.respond(vendor(&request)),
         _ => next.run(request).await,
     };
     app.metrics.count_status(response.status().as_u16());
+    log.note_response(&response);
     response
 }
 
-/// Checks the key, and tells the handler whose it is.
+/// Checks the key, and tells the handler whose it is. The chat page needs none, as it is where a user enters one.
 async fn check_key(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+    let path = request.uri().path();
+    let is_public = path == HEALTH || page::FILES.iter().any(|file| file.path == path);
     match app.settings.access.identify(request.headers()) {
         Ok(caller) => _ = request.extensions_mut().insert(caller),
-        Err(_) if request.uri().path() == HEALTH => {}
+        Err(_) if is_public => {}
         Err(refusal) => return refusal.respond(vendor(&request)),
     }
     next.run(request).await
@@ -123,58 +146,54 @@ async fn model(State(app): State<Arc<App>>, Path(name): Path<String>, request: R
     }
 }
 
-async fn count_tokens(State(app): State<Arc<App>>, body: Body) -> Response {
-    let count = |served: &Served, root: &Field, _place| {
-        let (Ask { input: Input::Chat(chat), model, .. }, _) = messages::read(root)? else {
-            unreachable!("messages are a chat");
-        };
-        served.check_name(model.as_deref())?;
-        served.count_tokens(&chat)
-    };
-    match app.prepare(body, count).await {
-        Ok(tokens) => json_response(&json!({"input_tokens": tokens})),
-        Err(refusal) => refusal.respond(Vendor::Anthropic),
-    }
+async fn tokenizer_info(State(app): State<Arc<App>>) -> Response {
+    json_response(&tokens::describe(&app.served))
 }
 
 impl App {
     fn describe(&self, name: &str) -> Value {
         let created_at = chrono::DateTime::from_timestamp(self.started.cast_signed(), 0).map(|time| time.to_rfc3339());
+        let context = self.served.model.input.max_context();
         json!({
             "id": name,
             "object": "model",
             "created": self.started,
             "owned_by": "dsc",
-            "max_model_len": self.served.model.input.max_context(),
+            "max_model_len": context,
             "type": "model",
             "display_name": name,
             "created_at": created_at,
+            "lifecycle": "active",
+            "max_input_tokens": context - 1,
+            "max_tokens": context - 1,
         })
     }
 
-    async fn generate(&self, body: Body, read: Reader, caller: Caller) -> Result<Response> {
-        let (arrival, capacity) = (Instant::now(), self.settings.capacity());
-        let prepare = move |served: &Served, root: &Field, mut places: OwnedSemaphorePermit| {
+    async fn generate(&self, body: Body, read: Reader, caller: Caller, log: LogLine) -> Result<Response> {
+        let arrival = Instant::now();
+        let body = self.bodies.read(body).await?;
+        // The other thread keeps this share until it is done, even if the client leaves.
+        let (mut share, room, body_bytes) = (self.room.enter()?, Arc::clone(&self.room), body.size());
+        let prepare = move |served: &Served, root: &Field| {
             let (ask, protocol) = read(root)?;
             served.check_name(ask.model.as_deref())?;
-            let replies = ask.replies();
-            if replies > capacity {
-                let message = format!("n and prompt ask for {replies} replies; this server takes {capacity} at a time");
-                return Err(ApiError::invalid(message).about("n"));
-            }
-            places.merge(take_places(places.semaphore(), replies - 1)?);
-            Ok((served.prepare(&ask, caller)?, ask, protocol, places))
+            room.take_places(&mut share, ask.replies())?;
+            let encoded = served.encode(&ask)?;
+            // A response may repeat much of its request.
+            room.take_memory(&mut share, encoded.bytes(ask.choices).saturating_add(body_bytes))?;
+            let replies = served.prepare(&ask, encoded, caller)?;
+            Ok((Transcript::new(served, &ask, &replies), replies, protocol, ask.stream, share))
         };
-        let (generations, ask, protocol, mut places) = self.prepare(body, prepare).await?;
+        let (transcript, replies, protocol, is_streamed, mut share) = self.work_on(body, prepare).await?;
 
-        let prompts: Vec<usize> = generations.iter().map(Generation::prompt_length).collect();
         let (sender, events) = tokio::sync::mpsc::unbounded_channel();
-        for (choice, generation) in generations.into_iter().enumerate() {
+        for (choice, Prepared { generation, prompt, scores }) in replies.into_iter().enumerate() {
             let job = Job {
                 choice,
-                prompt_tokens: prompts[choice],
+                prompt_tokens: prompt.len(),
                 events: sender.clone(),
-                place: Some(places.split(1).expect("each choice has a place")),
+                place: Some(share.split()),
+                scores,
                 metrics: Arc::clone(&self.metrics),
                 arrival,
                 has_updated: false,
@@ -182,28 +201,24 @@ impl App {
             // If nobody takes jobs any more, the channel of their events closes, and the response says so.
             let _ = self.jobs.send((generation, job));
         }
-        drop(sender);
-        let model = ask.model.unwrap_or_else(|| self.served.model.name.clone());
-        let transcript = Transcript::new(model, Arc::clone(&self.served.tokenizer), &prompts, ask.choices);
-        let responder = Responder { protocol, transcript, events, keep_alive: self.settings.keep_alive };
-        if ask.stream { Ok(responder.streamed()) } else { responder.whole().await }
+        drop((sender, share));
+        let responder = Responder { protocol, transcript, events, keep_alive: self.settings.keep_alive, log };
+        if is_streamed { Ok(responder.streamed()) } else { responder.whole().await }
     }
 
-    /// Has another thread parse the body and do `work`, with a place in the queue that it keeps if the client leaves.
-    async fn prepare<T: Send + 'static>(
+    /// Has another thread parse `body` and do `work` with it.
+    async fn work_on<T: Send + 'static>(
         &self,
-        body: Body,
-        work: impl FnOnce(&Served, &Field, OwnedSemaphorePermit) -> Result<T> + Send + 'static,
+        body: Received,
+        work: impl FnOnce(&Served, &Field) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let body = self.bodies.read(body).await?;
-        let place = take_places(&self.places, 1)?;
         let turn = match body.size() > LARGE_BODY_BYTES {
             true => Arc::clone(&self.large_body).acquire_owned().await.ok(),
             false => None,
         };
         let served = Arc::clone(&self.served);
         let prepared = tokio::task::spawn_blocking(move || {
-            let done = body.parse().and_then(|json| work(&served, &Field::root(&json)?, place));
+            let done = body.parse().and_then(|json| work(&served, &Field::root(&json)?));
             if turn.is_some() {
                 release_free_memory();
             }
@@ -220,9 +235,4 @@ fn release_free_memory() {
     unsafe {
         libc::malloc_trim(0);
     }
-}
-
-fn take_places(places: &Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit> {
-    let taken = u32::try_from(count).ok().and_then(|count| Arc::clone(places).try_acquire_many_owned(count).ok());
-    taken.ok_or_else(|| ApiError::busy("the queue is full"))
 }

@@ -1,6 +1,5 @@
 //! The thread that speaks HTTP: how it starts, and how it stops.
 
-use std::collections::HashMap;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -15,10 +14,10 @@ use tokio::sync::{Semaphore, watch};
 use crate::access::Access;
 use crate::body::BodyReader;
 use crate::connections;
-use crate::error::ApiError;
 use crate::job::Job;
 use crate::metrics::Metrics;
 use crate::prepare::Served;
+use crate::queue::{Queue, Room};
 use crate::routes::{App, router};
 use crate::transcript::now;
 
@@ -63,6 +62,8 @@ pub struct Settings {
     pub max_batch: usize,
     /// How many more may wait.
     pub max_queue: usize,
+    /// Roughly how much memory the replies that wait or run may take, beside the KV cache.
+    pub queue_bytes: usize,
     pub max_body_bytes: usize,
     /// How long a client may take to send a request's head, and how long its body may pause.
     pub read_timeout: Duration,
@@ -105,25 +106,21 @@ impl Listener {
 pub struct Server {
     jobs: mpsc::Receiver<(Generation, Job)>,
     metrics: Arc<Metrics>,
+    max_batch: usize,
 }
 
 impl Server {
-    /// `on_signal` is called when it begins to stop.
-    pub fn start(
-        listener: Listener,
-        model: Model,
-        engine: &Engine,
-        settings: Settings,
-        on_signal: fn(),
-    ) -> Result<Self, Error> {
+    /// Starts to take requests. The server logs through `tracing`, and waits for whatever writes that log.
+    pub fn start(listener: Listener, model: Model, engine: &Engine, settings: Settings) -> Result<Self, Error> {
         let ((sender, jobs), metrics) = (mpsc::channel(), Arc::<Metrics>::default());
         metrics.set_load(engine.load());
+        let max_batch = settings.max_batch;
         let app = App {
             served: Arc::new(Served::new(model)?),
             started: now(),
             jobs: sender,
             metrics: Arc::clone(&metrics),
-            places: Arc::new(Semaphore::new(settings.capacity())),
+            room: Arc::new(Room::new(settings.capacity(), settings.queue_bytes)),
             bodies: BodyReader::new(settings.max_body_bytes, settings.read_timeout),
             large_body: Arc::new(Semaphore::new(1)),
             settings,
@@ -139,30 +136,26 @@ impl Server {
             (tokio::net::TcpListener::from_std(listener.socket)?, signals)
         };
         thread::Builder::new().name("dsc-http".into()).spawn(move || {
-            runtime.block_on(serve(socket, Arc::new(app), signals, on_signal));
+            runtime.block_on(serve(socket, Arc::new(app), signals));
             runtime.shutdown_background();
         })?;
-        Ok(Self { jobs, metrics })
+        Ok(Self { jobs, metrics, max_batch })
     }
 
-    /// Answers requests with `engine` until the server has stopped, or a rank has failed. `on_failure` hears of each
-    /// request that the engine could not finish.
-    pub fn run(self, engine: &mut Engine, on_failure: impl Fn(&dsc_engine::Error)) -> Result<(), Error> {
-        let mut jobs = HashMap::new();
-        while let Ok((generation, job)) = self.jobs.recv() {
-            jobs.insert(engine.submit(generation), job);
-            while !jobs.is_empty() {
-                jobs.extend(self.jobs.try_iter().map(|(generation, job)| (engine.submit(generation), job)));
+    /// Answers requests with `engine` until the server has stopped, or a rank has failed.
+    pub fn run(self, engine: &mut Engine) -> Result<(), Error> {
+        let mut queue = Queue::default();
+        while let Ok(job) = self.jobs.recv() {
+            queue.backlog.push_back(job);
+            while !queue.is_empty() {
+                queue.backlog.extend(self.jobs.try_iter());
+                queue.submit(engine, self.max_batch);
                 engine.step(None);
-                self.metrics.set_load(engine.load());
-                for (id, event) in engine.take_events() {
-                    let job = jobs.get_mut(&id).expect("a job lasts as long as its request");
-                    job.report(event.inspect_err(&on_failure).map_err(|error| ApiError::internal(error.to_string())));
-                }
-                for (id, _job) in jobs.extract_if(|_, job| job.is_over()) {
-                    engine.cancel(id);
-                    self.metrics.set_load(engine.load());
-                }
+                // The figures are set before any client can learn that its reply is over, and ask for them.
+                self.metrics.set_load(queue.load(engine));
+                queue.report(engine);
+                let _ended = queue.take_ended(engine);
+                self.metrics.set_load(queue.load(engine));
                 engine.session().check_ranks().map_err(dsc_engine::Error::from)?;
             }
         }
@@ -182,22 +175,21 @@ impl Signals {
     }
 }
 
-async fn serve(socket: tokio::net::TcpListener, app: Arc<App>, mut signals: Signals, on_signal: fn()) {
+async fn serve(socket: tokio::net::TcpListener, app: Arc<App>, mut signals: Signals) {
     let (stop, stopping) = watch::channel(());
-    let (places, capacity, read_timeout) =
-        (Arc::clone(&app.places), app.settings.capacity(), app.settings.read_timeout);
-    let serving = connections::serve(socket, router(app), capacity, read_timeout, stopping);
+    let (capacity, read_timeout) = (app.settings.capacity(), app.settings.read_timeout);
+    let serving = connections::serve(socket, router(Arc::clone(&app)), capacity, read_timeout, stopping);
     // Without this, a client that does not read would keep the server from stopping.
     let all_written = async {
         let mut quiet = Duration::ZERO;
         while quiet < LAST_WORDS {
             tokio::time::sleep(LAST_WORDS / 10).await;
-            quiet = if places.available_permits() == capacity { quiet + LAST_WORDS / 10 } else { Duration::ZERO };
+            quiet = if app.room.is_empty() { quiet + LAST_WORDS / 10 } else { Duration::ZERO };
         }
     };
     let stopped = async {
         signals.next().await;
-        on_signal();
+        tracing::warn!("stopping once the requests in hand are answered; signal again to stop at once");
         drop(stop);
         tokio::select! {
             () = all_written => {}

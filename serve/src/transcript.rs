@@ -1,13 +1,15 @@
 //! A response so far, in no protocol's form.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use dsc_engine::{Event, FinishReason, Logprobs, Update};
 use dsc_text::{Delta, Tokenizer};
 
+use crate::ask::Ask;
 use crate::error::{ApiError, Result};
 use crate::job::Report;
+use crate::prepare::{Prepared, Served};
 
 pub(crate) struct Transcript {
     /// Random, and with no prefix.
@@ -15,6 +17,10 @@ pub(crate) struct Transcript {
     pub(crate) created: u64,
     pub(crate) model: String,
     pub(crate) tokenizer: Arc<Tokenizer>,
+    /// The most tokens that a prompt and its reply can have together.
+    pub(crate) context: usize,
+    /// When the first token of any choice came.
+    pub(crate) first_token: Option<Instant>,
     pub(crate) choices: Vec<Choice>,
     /// How many neighbouring choices have the same prompt, which counts once.
     pub(crate) choices_per_prompt: usize,
@@ -22,8 +28,13 @@ pub(crate) struct Transcript {
 
 #[derive(Default)]
 pub(crate) struct Choice {
+    pub(crate) prompt: Arc<[u32]>,
+    /// The scores of the prompt's tokens but the first, if they were asked for.
+    pub(crate) prompt_scores: Vec<Logprobs>,
     pub(crate) parts: Vec<Part>,
     pub(crate) scored: Vec<Scored>,
+    /// The scores of the end token, if that has ended the reply and they were asked for.
+    pub(crate) end_logprobs: Option<Logprobs>,
     pub(crate) finish_reason: Option<FinishReason>,
     pub(crate) stop_string: Option<String>,
     pub(crate) usage: Usage,
@@ -62,7 +73,10 @@ pub(crate) struct Usage {
 /// What has just happened to a choice. The part in question is its last.
 #[derive(Clone, Copy)]
 pub(crate) enum Change<'a> {
+    /// The prompt has been admitted.
     Started,
+    /// The prompt has been computed, and the first token drawn.
+    FirstToken,
     Opened,
     /// With the scores of the tokens since the last change that had any.
     Added(&'a str, &'a [Scored]),
@@ -71,10 +85,22 @@ pub(crate) enum Change<'a> {
 }
 
 impl Transcript {
-    pub(crate) fn new(model: String, tokenizer: Arc<Tokenizer>, prompts: &[usize], choices_per_prompt: usize) -> Self {
-        let choice = |&prompt| Choice { usage: Usage { prompt, ..Usage::default() }, ..Choice::default() };
-        let choices = prompts.iter().map(choice).collect();
-        Self { id: random_id(), created: now(), model, tokenizer, choices, choices_per_prompt }
+    pub(crate) fn new(served: &Served, ask: &Ask, replies: &[Prepared]) -> Self {
+        let choice = |Prepared { prompt, .. }: &Prepared| Choice {
+            prompt: Arc::clone(prompt),
+            usage: Usage { prompt: prompt.len(), ..Usage::default() },
+            ..Choice::default()
+        };
+        Self {
+            id: random_id(),
+            created: now(),
+            model: ask.model.as_ref().unwrap_or(&served.model.name).clone(),
+            tokenizer: Arc::clone(&served.tokenizer),
+            context: served.model.input.max_context(),
+            first_token: None,
+            choices: replies.iter().map(choice).collect(),
+            choices_per_prompt: ask.choices,
+        }
     }
 
     pub(crate) fn is_whole(&self) -> bool {
@@ -98,19 +124,30 @@ impl Transcript {
         mut observe: impl FnMut(&Self, usize, Change),
     ) -> Result<()> {
         let (index, event) = event.ok_or_else(|| ApiError::internal("the model is no longer running"))?;
-        let usage = &mut self.choices[index].usage;
-        let Update { token, logprobs, is_reasoning, deltas, finish_reason, stop_string, .. } = match event? {
-            Event::Started { cached_tokens, .. } => {
-                usage.cached = cached_tokens;
-                observe(self, index, Change::Started);
-                return Ok(());
-            }
-            Event::Updated(update) => update,
-            _ => return Ok(()),
-        };
-        usage.completion += usize::from(token.is_some());
-        usage.reasoning += usize::from(is_reasoning);
-        self.choices[index].scored.extend(logprobs.map(|logprobs| Scored { logprobs, is_reasoning }));
+        let choice = &mut self.choices[index];
+        let Update { token, logprobs, end_logprobs, is_reasoning, deltas, finish_reason, stop_string, .. } =
+            match event? {
+                Event::Started { cached_tokens, .. } => {
+                    choice.usage.cached = cached_tokens;
+                    observe(self, index, Change::Started);
+                    return Ok(());
+                }
+                Event::Scored(logprobs) => {
+                    choice.prompt_scores.push(logprobs);
+                    return Ok(());
+                }
+                Event::Updated(update) => update,
+                _ => return Ok(()),
+            };
+        let is_first = choice.usage.completion == 0;
+        choice.usage.completion += usize::from(token.is_some());
+        choice.usage.reasoning += usize::from(is_reasoning);
+        choice.scored.extend(logprobs.map(|logprobs| Scored { logprobs, is_reasoning }));
+        choice.end_logprobs = end_logprobs;
+        if is_first {
+            self.first_token.get_or_insert_with(Instant::now);
+            observe(self, index, Change::FirstToken);
+        }
         for delta in deltas {
             let (kind, text) = match delta {
                 Delta::Reasoning(text) => (Some(Kind::Reasoning), text),

@@ -1,10 +1,10 @@
 //! `dsc serve`: joins the HTTP server to an engine, which runs on this thread.
 
-use std::env;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::Duration;
+use std::{env, io};
 
 use clap::builder::NonEmptyStringValueParser;
 use dsc::{Options, Workload};
@@ -12,6 +12,9 @@ use dsc_abi::PAGE_POSITIONS;
 use dsc_driver::load::{Instance, Loaded, load};
 use dsc_engine::Engine;
 use dsc_serve::{Access, HostName, Listener, Model, Origin, Server, Settings};
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use super::flags::ModelFlags;
 use super::output::{counted, status};
@@ -19,6 +22,8 @@ use super::{Failure, Outcome};
 
 /// The environment variable for the API key. Unlike a flag, it is not shown to other users of the machine.
 const KEY_VARIABLE: &str = "DSC_API_KEY";
+/// How many lines of the log may wait to be written.
+const WAITING_LINES: usize = 8192;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -42,8 +47,11 @@ pub(super) struct Args {
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     served_name: Option<String>,
     /// How many requests may wait beside those that run; more get status 429
-    #[arg(long, value_name = "N", default_value_t = 64)]
+    #[arg(long, value_name = "N", default_value_t = 8192)]
     max_queue: usize,
+    /// Roughly the memory that requests may take while they wait or run, beside the KV cache; more get status 429
+    #[arg(long, value_name = "BYTES", default_value = "2147483648")]
+    queue_memory: NonZeroUsize,
     /// The largest body of a request
     #[arg(long, value_name = "BYTES", default_value = "16777216")]
     max_body: NonZeroUsize,
@@ -56,8 +64,21 @@ pub(super) struct Args {
     /// How long a connection may stay silent before a request, or within one
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_interval)]
     read_timeout: Duration,
+    /// Which requests get a line on standard error
+    #[arg(long, value_name = "WHICH", default_value = "requests")]
+    log: Log,
     #[command(flatten)]
     model: ModelFlags,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Log {
+    None,
+    /// Those that are refused, fail or are abandoned
+    Failures,
+    /// All but probes of health and metrics, and the chat page's Markdown
+    Requests,
+    All,
 }
 
 pub(super) fn main(args: Args) -> Outcome {
@@ -91,19 +112,36 @@ pub(super) fn main(args: Args) -> Outcome {
         access,
         max_batch,
         max_queue: args.max_queue,
+        queue_bytes: args.queue_memory.get(),
         max_body_bytes: args.max_body.get(),
         read_timeout: args.read_timeout,
         keep_alive: args.keep_alive,
     };
-    let on_signal = || status("stopping once the requests in hand are answered; signal again to stop at once");
-    let server = Server::start(listener, served, &engine, settings, on_signal)?;
+    let _log = start_log(args.log);
+    let server = Server::start(listener, served, &engine, settings)?;
     status(format_args!(
         "{name} on {device}: {} at a time, a context of {} tokens, a cache of {}\nlistening on http://{address}",
         counted(max_batch, "request"),
         limits.max_context,
         engine.load().pages * PAGE_POSITIONS,
     ));
-    Ok(server.run(&mut engine, |error| status(format_args!("warning: a request failed: {error}")))?)
+    Ok(server.run(&mut engine)?)
+}
+
+/// Has a thread write the log to standard error until the guard is dropped. If nobody reads that, lines are lost and the
+/// server goes on.
+fn start_log(which: Log) -> WorkerGuard {
+    let level = match which {
+        Log::None => LevelFilter::OFF,
+        Log::Failures => LevelFilter::WARN,
+        Log::Requests => LevelFilter::INFO,
+        Log::All => LevelFilter::DEBUG,
+    };
+    let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(WAITING_LINES).finish(io::stderr());
+    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+    // The events of libraries are left out, as they may quote a prompt.
+    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("dsc_serve", level)).init();
+    guard
 }
 
 fn exposure(address: SocketAddr, has_key: bool) -> Option<String> {

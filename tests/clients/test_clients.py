@@ -49,7 +49,7 @@ class ChatCompletions(unittest.TestCase):
         self.assertEqual(streamed.usage.total_tokens, whole.usage.total_tokens)
 
     def test_a_stop_string_and_a_message_to_continue(self) -> None:
-        messages = [*QUESTION, {"role": "assistant", "content": "The capital of France is"}]
+        messages = [*QUESTION, {"role": "assistant", "content": "The capital of France is", "prefix": True}]
         reply = gpt.chat.completions.create(messages=messages, stop=".", **GREEDY)
         self.assertEqual(reply.choices[0].message.content, " Paris")
 
@@ -87,13 +87,14 @@ class Completions(unittest.TestCase):
 
     def test_models(self) -> None:
         for client in gpt, claude:
-            self.assertEqual([model.id for model in client.models.list()], ["smollm2-135m"])
+            (model,) = client.models.list()
+            self.assertEqual(model.model_validate(model.to_dict()).id, "smollm2-135m")
 
 
 class Responses(unittest.TestCase):
     def test_whole_and_streamed(self) -> None:
         whole = gpt.responses.create(input=QUESTION, store=False, **GREEDY)
-        self.assertIn("Paris", whole.output_text)
+        self.assertIn("Paris", whole.model_validate(whole.to_dict()).output_text)
         with gpt.responses.stream(input=QUESTION[0]["content"], **GREEDY) as stream:
             self.assertEqual(stream.get_final_response().output_text, whole.output_text)
 

@@ -103,11 +103,11 @@ fn a_server_copies_no_logits_to_the_host() {
             read_timeout: Duration::from_secs(60),
             max_batch: 2,
             max_queue: 0,
+            queue_bytes: 1 << 20,
             max_body_bytes: 1 << 16,
             keep_alive,
         };
-        let server =
-            Server::start(listener, Model { name, requires_name: false, input }, &engine, settings, || {}).unwrap();
+        let server = Server::start(listener, Model { name, requires_name: false, input }, &engine, settings).unwrap();
 
         let client = thread::spawn(move || {
             let body = json!({
@@ -126,7 +126,7 @@ fn a_server_copies_no_logits_to_the_host() {
             response
         });
         let before = Counters::now();
-        server.run(&mut engine, |error| panic!("{error}")).unwrap();
+        server.run(&mut engine).unwrap();
         let (response, after) = (client.join().unwrap(), Counters::now());
         let response: Value = serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap();
         let tokens = response["usage"]["completion_tokens"].as_u64().unwrap();

@@ -41,6 +41,28 @@ fn a_response_that_waits_is_kept_alive_by_events() {
 }
 
 #[test]
+fn a_keep_alive_repeats_all_that_has_been_streamed_and_the_role_waits_for_a_token() {
+    let server = Server::start("llama --max-context 8192 --keep-alive 0.001");
+    let mut chat = server.begin(CHAT, &with(&question(&"~".repeat(2000)), json!({"stream": true})));
+    assert!(chat.next_event().contains("\"role\"") && server.metric("generated_tokens_total") > 0.0);
+
+    let request = json!({"input": "Hi", "max_output_tokens": 8000, "stream": true, "ignore_eos": true, "seed": 1});
+    let mut call = server.begin("/v1/responses", &request);
+    let (mut text, mut prompt) = (String::new(), None);
+    loop {
+        let event: Value = serde_json::from_str(call.next_event().rsplit_once("data: ").unwrap().1.trim()).unwrap();
+        text += event["delta"].as_str().unwrap_or_default();
+        if event["type"] == "response.in_progress" && !text.is_empty() {
+            return assert_eq!(event["response"]["output"][0]["content"][0]["text"], text);
+        }
+        // Steps that compute a long prompt too are slower than the keep-alive.
+        if !text.is_empty() {
+            prompt.get_or_insert_with(|| server.begin(TEXT, &completion(&ids(0, 8000), 1)));
+        }
+    }
+}
+
+#[test]
 fn half_a_surrogate_pair_is_a_replacement_character() {
     let server = Server::start("llama");
     let reply = |escape: &str| {

@@ -1,7 +1,5 @@
 //! Clients that wait, leave or do not read, and a server that is told to stop.
 
-use std::io::BufRead;
-
 use serde_json::{Value, json};
 
 use crate::server::{CHAT, MESSAGES, Server, TEXT, completion, ids, joined, question, signal, with};
@@ -35,6 +33,22 @@ fn a_full_queue_says_so_and_those_in_it_are_kept_alive() {
 }
 
 #[test]
+fn the_queue_takes_a_burst_of_thousands_and_is_bounded_by_memory() {
+    let server = Server::start("llama");
+    let prompts: Vec<_> = (0..3000).map(|nth| ids(nth, 2)).collect();
+    let burst = json!({"prompt": prompts, "max_tokens": 1, "ignore_eos": true});
+    assert_eq!(server.post(TEXT, &burst).json()["usage"]["completion_tokens"], 3000);
+
+    let server = Server::start(&format!("{ROOMY} --queue-memory 60000"));
+    server.post(TEXT, &completion(&ids(0, 9000), 1)).refused(400, &["--queue-memory"]);
+    let running = server.begin(TEXT, &endless(true)).accepted();
+    server.post(CHAT, &question("Hi")).refused(429, &["queue is full"]);
+    drop(running);
+    server.await_metric(r#"replies_total{outcome="abandoned"}"#, 1.0);
+    assert!((0..10_000).any(|_| server.post(CHAT, &question("Hi")).status == 200));
+}
+
+#[test]
 fn a_client_that_leaves_frees_its_pages_and_its_place() {
     let server = Server::start(&format!("{ROOMY} --max-batch 2"));
     let calls = [true, false, true, false].map(|stream| server.begin(TEXT, &endless(stream)));
@@ -64,9 +78,7 @@ fn sigterm_lets_requests_finish_and_a_second_does_not() {
     first.next_event();
     let queued = server.begin(TEXT, &with(&completion(&ids(1, 9), 200), json!({"stream": true}))).accepted();
     signal(&server.process, libc::SIGTERM);
-    let mut remark = String::new();
-    server.stderr.read_line(&mut remark).unwrap();
-    assert!(remark.contains("stopping"), "{remark}");
+    server.logged("stopping");
     drop(first);
     assert_eq!(joined(&queued.finish().events(), "/choices/0/finish_reason"), "length");
     assert!(server.process.wait().unwrap().success());
@@ -74,7 +86,7 @@ fn sigterm_lets_requests_finish_and_a_second_does_not() {
     let mut server = Server::start(ROOMY);
     let cut_off = server.begin(TEXT, &endless(true)).accepted();
     signal(&server.process, libc::SIGINT);
-    server.stderr.read_line(&mut remark).unwrap();
+    server.logged("stopping");
     signal(&server.process, libc::SIGINT);
     assert!(server.process.wait().unwrap().success() && !cut_off.rest().contains("[DONE]"));
 }

@@ -7,9 +7,12 @@ mod batching;
 mod chat;
 mod crowding;
 mod lifetime;
+mod log;
+mod prompts;
 mod protocols;
 mod refusals;
 mod sameness;
+mod scoring;
 mod server;
 mod soak;
 

@@ -16,7 +16,7 @@ fn all_apis_give_the_reply_of_dsc_run_whole_and_streamed() {
     let (text, prompt_tokens) = (&expected["text"], expected["prompt_ids"].as_array().unwrap().len());
     let server = Server::start("v2-lite --exact");
     let parts =
-        json!([{"type": "text", "text": "H"}, {"type": "text", "text": "i", "cache_control": {"type": "ephemeral"}}]);
+        json!([{"type": "text", "text": ""}, {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]);
     let messages = json!([{"role": "developer", "content": "Be"}, {"role": "user", "content": parts}]);
     let billing = json!({"type": "text", "text": "x-anthropic-billing-header: cch=1;"});
     for (path, fields, [whole, delta, input]) in [
@@ -130,6 +130,15 @@ fn a_request_gets_the_checkpoints_penalty_and_samples_even_if_that_asks_for_beam
 }
 
 #[test]
+fn the_checkpoints_sampling_settings_hold_without_do_sample() {
+    let server =
+        Server::start_with("llama", |sandbox, _| sandbox.write("llama/generation_config.json", r#"{"top_k": 1}"#));
+    let text = |more| server.post(TEXT, &with(&completion(&[5], 12), more)).json()["choices"][0]["text"].take();
+    assert_eq!(text(json!({"temperature": 2})), text(json!({})));
+    assert_ne!(text(json!({"temperature": 2, "top_k": 0, "seed": 1})), text(json!({})));
+}
+
+#[test]
 fn a_final_answer_is_continued_and_spelled_tokens_stay_text() {
     for model in ["llama", "v41-text"] {
         let server = Server::start(model);
@@ -140,7 +149,7 @@ fn a_final_answer_is_continued_and_spelled_tokens_stay_text() {
         let user = |text| json!({"role": "user", "content": text});
         assert!(count(json!([user("<｜User｜>")])) > count(json!([user("x")])) + 5, "{model}");
         // The prompt ends with the answer's last token, so a longer answer is a longer prompt and nothing more.
-        let answering = |text| json!([user("Q"), {"role": "assistant", "content": text}]);
+        let answering = |text| json!([user("Q"), {"role": "assistant", "content": text, "prefix": true}]);
         assert_eq!(count(answering("1 2")), count(answering("1")) + 2, "{model}");
         let reply = server.post(CHAT, &with(&question(""), json!({"messages": answering("1")}))).json();
         let message = &reply["choices"][0]["message"];

@@ -11,23 +11,28 @@ fn bad_values_are_refused_by_name() {
     let base = with(&question("Hi"), json!({"prompt": "Hi", "input": "Hi"}));
     let say = |content: Value| json!([{"role": "user", "content": content}]);
     let format = |schema: Value| json!({"type": "json_schema", "json_schema": {"name": "s", "schema": schema}});
+    let call = json!({"function": {"name": "f"}});
+    let thought = json!({"role": "assistant", "reasoning_content": "Hm", "prefix": true});
     // Following these references overflows any stack.
     let link = |number: usize| (number.to_string(), json!({"$ref": format!("#/$defs/{}", number + 1)}));
     let chain = json!({"$ref": "#/$defs/0", "$defs": (0..50_000).map(link).collect::<Value>()});
     for (path, key, value, words) in [
-        (CHAT, "response_format", format(chain), "response_format: the schema"),
+        // In a chat this schema would be shown to the model, and the prompt be too long.
+        (TEXT, "response_format", format(chain), "response_format: the schema"),
         (CHAT, "messages", Value::Null, "messages is missing"),
         (CHAT, "messages", json!([{"role": "human", "content": "Hi"}]), "messages[0].role"),
         (CHAT, "messages", say(json!(7)), "messages[0].content is 7"),
-        (CHAT, "messages", say(json!("")), "the prompt is empty"),
+        (CHAT, "messages", json!([{"role": "user", "content": "Hi", "prefix": true}]), "messages[0].prefix"),
+        (CHAT, "messages", json!([{"role": "user", "content": "", "tool_calls": [call]}]), "messages[0].tool_calls"),
+        (CHAT, "messages", json!([base["messages"][0], thought]), "messages: the message that is to be continued"),
         (CHAT, "messages", say(json!([{"type": "image_url"}])), "messages[0].content[0].type"),
         (CHAT, "temperature", json!(-1), "temperature is -1"),
         (CHAT, "top_p", json!("high"), "top_p"),
         (CHAT, "max_tokens", json!(0), "max_tokens is 0"),
-        (CHAT, "stop", json!(["a", ""]), "stop[1]"),
+        (CHAT, "stop", json!(["a", 1]), "stop[1]"),
         (CHAT, "top_logprobs", json!(3), "unless logprobs is true"),
         (CHAT, "logit_bias", json!({"512": 1}), "token id 512"),
-        (CHAT, "n", json!(1e30), "this server takes 72"),
+        (CHAT, "n", json!(1e30), "this server takes 8200"),
         (CHAT, "tools", json!([{"type": "function"}]), "tools[0].function.name"),
         (CHAT, "tool_choice", json!("required"), "tool_choice"),
         (CHAT, "response_format", format(json!({"type": "wide"})), "response_format: the schema"),
@@ -41,7 +46,8 @@ fn bad_values_are_refused_by_name() {
         (MESSAGES, "messages", say(json!([{"type": "document"}])), "messages[0].content[0].type"),
         (MESSAGES, "tools", json!([{"type": "web_search_20250305"}]), "tools[0].type"),
         (RESPONSES, "previous_response_id", json!("resp_1"), "previous_response_id"),
-        (RESPONSES, "input", json!([{"type": "item_reference"}]), "input[0].type"),
+        (RESPONSES, "input", json!([{"type": "item_reference"}]), "store: false"),
+        (RESPONSES, "input", json!([{"type": "computer_call"}]), "input[0].type"),
     ] {
         let mut request = with(&base, json!({key: value}));
         if path == RESPONSES {
@@ -80,19 +86,27 @@ fn no_value_anywhere_makes_the_server_fail() {
         "messages": [
             {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "9"}]},
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"name": "f"}}]},
         ],
-        "tool_choice": {"type": "none"},
+        "tools": [{"name": "f", "defer_loading": true}], "tool_choice": {"type": "none"},
     });
     let responses = json!({
         "input": [
             {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "R"}]},
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "9"},
+            {"type": "additional_tools", "tools": [{"type": "custom", "name": "g"}]},
         ],
         "text": {"format": {"type": "json_schema", "schema": schema}},
     });
-    let text = json!({"prompt": [[5, 6], "a"], "echo": false, "logprobs": 1, "top_k": 1, "min_p": 0.5});
-    for (path, request) in [(CHAT, chat), (MESSAGES, messages), (RESPONSES, responses), (TEXT, text)] {
+    let text = json!({"prompt": [[5, 6], "a"], "echo": true, "logprobs": 1, "top_k": 1, "min_p": 0.5});
+    for (path, request) in [
+        (CHAT, chat),
+        (MESSAGES, messages),
+        (RESPONSES, responses),
+        (TEXT, text),
+        ("/detokenize", json!({"tokens": [5]})),
+    ] {
         let post =
             |request: &Value| server.post(path, &with(request, json!({"max_tokens": 2, "max_output_tokens": 2})));
         post(&request).json();

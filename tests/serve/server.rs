@@ -23,7 +23,7 @@ pub(crate) struct Server {
     pub(crate) address: String,
     /// What it said before it listened.
     pub(crate) greeting: String,
-    pub(crate) stderr: BufReader<ChildStderr>,
+    stderr: BufReader<ChildStderr>,
     _sandbox: Sandbox,
 }
 
@@ -70,6 +70,12 @@ impl Server {
 
     pub(crate) fn get(&self, path: &str) -> Response {
         self.send(&format!("GET {path}"), "", b"").finish()
+    }
+
+    /// Reads the log up to the next line that has `words`, and gives that line.
+    #[track_caller]
+    pub(crate) fn logged(&mut self, words: &str) -> String {
+        (&mut self.stderr).lines().map(Result::unwrap).find(|line| line.contains(words)).expect(words)
     }
 
     pub(crate) fn metric(&self, name: &str) -> f64 {

@@ -4,7 +4,6 @@ mod files;
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::Arc;
 
 use axum::http::StatusCode;
 use dsc_engine::{Engine, Generation};
@@ -130,14 +129,12 @@ fn start(served: &Served, line: &Line) -> Result<(Running, Vec<Generation>), Val
             let message = format!("n and prompt ask for {} replies; a line may ask for {MAX_REPLIES}", ask.replies());
             return Err(ApiError::invalid(message).about("n"));
         }
-        Ok((served.prepare(&ask, Caller::default())?, ask, protocol))
+        Ok((served.prepare(&ask, served.encode(&ask)?, Caller::default())?, ask, protocol))
     };
     let vendor = if path == MESSAGES { Vendor::Anthropic } else { Vendor::OpenAi };
-    let (generations, ask, protocol) = prepare().map_err(|refusal| label.refused(refusal, vendor))?;
-    let prompts: Vec<usize> = generations.iter().map(Generation::prompt_length).collect();
-    let model = ask.model.unwrap_or_else(|| served.model.name.clone());
-    let transcript = Transcript::new(model, Arc::clone(&served.tokenizer), &prompts, ask.choices);
-    Ok((Running { label, protocol, transcript }, generations))
+    let (replies, ask, protocol) = prepare().map_err(|refusal| label.refused(refusal, vendor))?;
+    let transcript = Transcript::new(served, &ask, &replies);
+    Ok((Running { label, protocol, transcript }, replies.into_iter().map(|reply| reply.generation).collect()))
 }
 
 /// The path that a line is for, its reader and the body. A line that is just a body shows its path by its keys.

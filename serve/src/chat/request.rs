@@ -1,14 +1,13 @@
 //! Reads a request for a chat completion.
 
 use dsc_engine::MAX_TOP_LOGPROBS;
-use dsc_text::Thinking;
 use serde_json::{Value, json};
 
 use super::ChatReply;
-use crate::ask::{self, Ask, Chat, Input, Tool, earlier_call, text_parts, tool_name};
+use crate::ask::{Ask, Chat, Input, Tool, Wish, earlier_call, joined_text, result_text, tool_name};
 use crate::error::Result;
 use crate::field::Field;
-use crate::openai::{Envelope, tool_choice};
+use crate::openai::{Envelope, choose_tools, response_format};
 use crate::respond::Protocol;
 
 pub(crate) fn read(root: &Field) -> Result<(Ask, Box<dyn Protocol>)> {
@@ -25,10 +24,9 @@ pub(crate) fn read(root: &Field) -> Result<(Ask, Box<dyn Protocol>)> {
     if let search @ Field { value: Some(_), .. } = root.get("web_search_options") {
         return Err(search.unsupported("leave it out"));
     }
-    let max_tokens = root.either("max_completion_tokens", "max_tokens");
-    let mut ask = Ask::read(root, Input::Chat(chat(root)?), &max_tokens, &root.get("stop"))?;
-    let format = root.get("response_format");
-    ask.schema = ask::schema(&format, &format.get("json_schema").get("schema"))?;
+    let max_tokens = root.either("max_completion_tokens", "max_tokens").count(1..=usize::MAX)?;
+    let mut ask = Ask::read(root, Input::Chat(chat(root)?), max_tokens, &root.get("stop"))?;
+    ask.schema = response_format(root)?;
     let top = root.get("top_logprobs");
     ask.logprobs = match (root.get("logprobs").flag()?, top.count(0..=MAX_TOP_LOGPROBS)?) {
         (Some(true), top) => Some(top.unwrap_or(0)),
@@ -41,16 +39,32 @@ pub(crate) fn read(root: &Field) -> Result<(Ask, Box<dyn Protocol>)> {
 }
 
 fn chat(root: &Field) -> Result<Chat> {
-    let (messages, choice) = (root.get("messages"), root.get("tool_choice"));
-    let mut chat = Chat::new(messages.items()?.map(message).collect::<Result<_>>()?, &messages)?;
-    // Clients of vLLM state these two, and what they say follows here from the last message.
-    root.get("continue_final_message").refuse_unless(&json!(chat.continues))?;
-    root.get("add_generation_prompt").refuse_unless(&json!(!chat.continues))?;
-    chat.tools = root.get("tools").items()?.map(tool).collect::<Result<_>>()?;
-    chat.tool_choice = tool_choice(&choice, &choice.get("function").get("name"))?;
-    chat.parallel_calls = root.get("parallel_tool_calls").flag()? != Some(false);
+    let messages = root.get("messages");
+    let mut chat = Chat::new(&messages, "")?;
+    chat.offer(root.get("tools").items()?.map(tool).collect::<Result<_>>()?);
+    chat.messages = messages.items()?.map(message).collect::<Result<_>>()?;
+    chat.end(&messages, continues(root)?)?;
+    choose_tools(root, &mut chat, |tool| tool_name(&tool.get("function").get("name")).map(String::from))?;
     chat.thinking = thinking(root)?;
     Ok(chat)
+}
+
+/// Whether the last message is to be continued, which DeepSeek's API says in that message and vLLM's beside it.
+fn continues(root: &Field) -> Result<bool> {
+    let messages = root.get("messages").one_or_many();
+    let is_last_answer =
+        |index: usize| index + 1 == messages.len() && messages[index].get("role").as_str() == Some("assistant");
+    let mut continues = false;
+    let switches = messages.iter().map(|message| message.get("prefix")).enumerate();
+    for (index, switch) in switches.chain([(messages.len() - 1, root.get("continue_final_message"))]) {
+        match switch.flag()? {
+            Some(true) if is_last_answer(index) => continues = true,
+            Some(true) => return Err(switch.bad("false, as only a last message of the assistant can be continued")),
+            Some(false) | None => {}
+        }
+    }
+    root.get("add_generation_prompt").refuse_unless(&json!(!continues))?;
+    Ok(continues)
 }
 
 fn message(message: Field) -> Result<Value> {
@@ -65,7 +79,11 @@ fn message(message: Field) -> Result<Value> {
     ["function_call", "audio", "images"]
         .into_iter()
         .try_for_each(|key| message.get(key).refuse_unless(&Value::Null))?;
-    let mut read = json!({"role": role.value, "content": text_parts(&content, &["text"])?.concat()});
+    let text = match role.as_str() {
+        Some("tool") => result_text(&content, &["text"])?,
+        _ => joined_text(&message.either("content", "refusal"), &["text"])?,
+    };
+    let mut read = json!({"role": role.value, "content": text});
     let reasoning = message.either("reasoning_content", "reasoning");
     for (key, field) in
         [("name", message.get("name")), ("tool_call_id", message.get("tool_call_id")), ("reasoning_content", reasoning)]
@@ -75,18 +93,17 @@ fn message(message: Field) -> Result<Value> {
         }
     }
     let calls: Vec<Value> = message.get("tool_calls").items()?.map(call).collect::<Result<_>>()?;
-    if is_answer && !calls.is_empty() {
-        read["tool_calls"] = calls.into();
+    match (calls.is_empty(), is_answer) {
+        (true, _) => {}
+        (false, true) => read["tool_calls"] = calls.into(),
+        (false, false) => return Err(message.get("tool_calls").bad("left out, as only the assistant calls tools")),
     }
     Ok(read)
 }
 
 fn call(call: Field) -> Result<Value> {
     let function = call.get("function");
-    let arguments = function.get("arguments");
-    let json = arguments.as_str().map(String::from).or(arguments.value.map(Value::to_string));
-    let json = json.filter(|json| !json.is_empty());
-    earlier_call(&call.get("id"), tool_name(&function.get("name"))?, json.as_deref().unwrap_or("{}"))
+    earlier_call(&call.get("id"), tool_name(&function.get("name"))?, function.get("arguments").value)
 }
 
 fn tool(tool: Field) -> Result<Tool> {
@@ -97,7 +114,7 @@ fn tool(tool: Field) -> Result<Tool> {
 }
 
 /// Clients of vLLM pass the switch to the template.
-fn thinking(root: &Field) -> Result<Thinking> {
+fn thinking(root: &Field) -> Result<Wish> {
     let options = root.get("chat_template_kwargs").object()?;
     let mut keys = options.value.and_then(Value::as_object).into_iter().flat_map(|options| options.keys());
     let is_known = |key: &str| matches!(key, "thinking" | "enable_thinking" | "reasoning_effort");
@@ -110,11 +127,11 @@ fn thinking(root: &Field) -> Result<Thinking> {
     let effort = others
         .into_iter()
         .fold(root.get("reasoning_effort"), |first, next| if first.is_given() { first } else { next });
-    let stated = ask::thinking(&root.get("thinking"), &effort)?;
+    let stated = Wish::read(&root.get("thinking"), &effort)?;
     let switch = options.either("thinking", "enable_thinking").flag()?.or(root.get("enable_thinking").flag()?);
     Ok(match switch {
-        Some(false) => Thinking::Off,
-        Some(true) if stated == Thinking::Usual => Thinking::On,
+        Some(false) => Wish::Off,
+        Some(true) if stated == Wish::Usual => Wish::On,
         _ => stated,
     })
 }

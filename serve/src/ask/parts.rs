@@ -1,0 +1,51 @@
+//! The content of a message, which is a string or a list of parts.
+
+use serde_json::Value;
+
+use crate::error::Result;
+use crate::field::Field;
+
+/// What goes between parts of text, as in DeepSeek's own API.
+pub(crate) const GAP: &str = "\n\n";
+
+/// The text of a string, or of all its parts, which have one of these `types`.
+pub(crate) fn joined_text(content: &Field, types: &[&str]) -> Result<String> {
+    text_parts(content, types).map(join)
+}
+
+/// Like [`joined_text`], for what a tool gave. An image there is the model's own doing and stays in the history, so
+/// refusing it would end an agent's work for good.
+pub(crate) fn result_text(content: &Field, types: &[&str]) -> Result<String> {
+    let Some(Value::Array(_)) = content.value else { return joined_text(content, types) };
+    let text = |part: Field| {
+        Ok(match part.get("type").required_text()? {
+            kind if types.contains(&kind) => text_part(&part, types)?.to_owned(),
+            "tool_reference" => part.get("tool_name").required_text()?.into(),
+            kind => format!("[{kind} left out: this model reads only text]"),
+        })
+    };
+    Ok(content.items()?.map(text).collect::<Result<Vec<_>>>()?.join(GAP))
+}
+
+/// The text of a string, or of each of its parts, which have one of these `types`.
+pub(crate) fn text_parts<'a>(content: &Field<'a>, types: &[&str]) -> Result<Vec<&'a str>> {
+    if let Some(text) = content.as_str() {
+        return Ok(vec![text]);
+    }
+    let parts = content.items().map_err(|_| content.bad("a string or an array of parts"))?;
+    parts.map(|part| text_part(&part, types)).collect()
+}
+
+pub(crate) fn text_part<'a>(part: &Field<'a>, types: &[&str]) -> Result<&'a str> {
+    let kind = part.get("type");
+    match kind.required_text()? {
+        "refusal" => part.get("refusal").required_text(),
+        name if types.contains(&name) => part.get("text").required_text(),
+        _ => Err(kind.unsupported("it reads only text")),
+    }
+}
+
+fn join(mut texts: Vec<&str>) -> String {
+    texts.retain(|text| !text.is_empty());
+    texts.join(GAP)
+}

@@ -1,0 +1,116 @@
+//! Parses Markdown for the chat page.
+//!
+//! The page gets no HTML. It gets steps that open an element of a fixed list, add text or close an element, so nothing
+//! that a model writes can become markup.
+
+use pulldown_cmark::{Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag};
+use serde_json::{Value, json};
+
+use crate::error::Result;
+use crate::field::Field;
+
+/// The longest text that is parsed, since the steps take many times its memory. A longer one stays as it is.
+const MAX_BYTES: usize = 1 << 20;
+
+/// Answers a request whose `text` is Markdown with its `steps`: a string is text, an object opens the element `tag` with
+/// the other keys as attributes, and null closes the latest.
+pub(crate) fn render_markdown(root: &Field) -> Result<Value> {
+    let text = root.get("text").required_text()?;
+    Ok(json!({"steps": if text.len() > MAX_BYTES { vec![text.into()] } else { steps(text) }}))
+}
+
+fn steps(markdown: &str) -> Vec<Value> {
+    let options =
+        Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS | Options::ENABLE_MATH;
+    let (mut steps, mut table) = (Vec::new(), Table::default());
+    for (event, source) in Parser::new_ext(markdown, options).into_offset_iter() {
+        match event {
+            Event::Start(tag) => steps.push(element(tag, &mut table)),
+            Event::End(_) => steps.push(Value::Null),
+            Event::Text(text) | Event::Html(text) | Event::InlineHtml(text) => steps.push(json!(*text)),
+            Event::Code(text) => steps.extend([json!({"tag": "code"}), json!(*text), Value::Null]),
+            // A formula is shown as it was written, with no `*` or `_` of it taken for emphasis.
+            Event::InlineMath(_) | Event::DisplayMath(_) | Event::FootnoteReference(_) => {
+                steps.push(json!(markdown[source]))
+            }
+            // Models break a line only where they mean to.
+            Event::SoftBreak | Event::HardBreak => steps.extend([json!({"tag": "br"}), Value::Null]),
+            Event::Rule => steps.extend([json!({"tag": "hr"}), Value::Null]),
+            Event::TaskListMarker(is_done) => steps.push(json!(if is_done { "☑ " } else { "☐ " })),
+        }
+    }
+    steps
+}
+
+/// How far the latest table has come.
+#[derive(Default)]
+struct Table {
+    alignments: Vec<Alignment>,
+    column: usize,
+    in_head: bool,
+}
+
+fn element(tag: Tag, table: &mut Table) -> Value {
+    let plain = |name: &str| json!({"tag": name});
+    match tag {
+        Tag::Paragraph => plain("p"),
+        Tag::Heading { level, .. } => plain(&level.to_string()),
+        Tag::BlockQuote(_) => plain("blockquote"),
+        Tag::CodeBlock(CodeBlockKind::Fenced(info)) => {
+            json!({"tag": "pre", "data-language": info.split_whitespace().next().unwrap_or_default()})
+        }
+        Tag::CodeBlock(CodeBlockKind::Indented) => plain("pre"),
+        Tag::HtmlBlock => json!({"tag": "p", "class": "plain"}),
+        Tag::List(Some(start)) => json!({"tag": "ol", "start": start}),
+        Tag::List(None) => plain("ul"),
+        Tag::Item => plain("li"),
+        Tag::Table(alignments) => {
+            table.alignments = alignments;
+            plain("table")
+        }
+        Tag::TableHead | Tag::TableRow => {
+            (table.column, table.in_head) = (0, tag == Tag::TableHead);
+            plain("tr")
+        }
+        Tag::TableCell => {
+            table.column += 1;
+            let class = match table.alignments.get(table.column - 1) {
+                Some(Alignment::Center) => "centre",
+                Some(Alignment::Right) => "right",
+                Some(Alignment::Left | Alignment::None) | None => "left",
+            };
+            json!({"tag": if table.in_head { "th" } else { "td" }, "class": class})
+        }
+        Tag::Emphasis => plain("em"),
+        Tag::Strong => plain("strong"),
+        Tag::Strikethrough => plain("del"),
+        Tag::Link { link_type: LinkType::Email, dest_url, .. } => link(&format!("mailto:{dest_url}")),
+        // Loading an image would tell its host whatever the model has put in the address, so it becomes a link.
+        Tag::Link { dest_url, .. } | Tag::Image { dest_url, .. } => link(&dest_url),
+        _ => plain("span"),
+    }
+}
+
+fn link(address: &str) -> Value {
+    let has_scheme = |scheme: &str| address.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme));
+    match ["https://", "http://", "mailto:"].into_iter().any(has_scheme) {
+        true => {
+            json!({"tag": "a", "href": address, "title": address, "target": "_blank", "rel": "noopener noreferrer"})
+        }
+        false => json!({"tag": "span"}),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn html_stays_text_and_only_web_addresses_become_links() {
+        let all = steps("<script>x</script>\n\n[a](JavaScript:x) [b](//x) ![c](https://x/c) <b onclick=x> $a*b*c$");
+        let tags: Vec<_> = all.iter().filter_map(|step| step["tag"].as_str()).collect();
+        assert_eq!(tags, ["p", "p", "span", "span", "a"]);
+        let text: String = all.iter().filter_map(Value::as_str).collect();
+        assert_eq!(text, "<script>x</script>\na b c <b onclick=x> $a*b*c$");
+    }
+}

@@ -1,0 +1,130 @@
+//! Turns a request's messages or texts into token ids that fit the context.
+
+use dsc_engine::ToolChoice;
+use dsc_text::Conversation;
+use serde_json::{Value, json};
+
+use super::Served;
+use crate::ask::{Chat, Prompt, Schema};
+use crate::error::{ApiError, Result};
+
+/// Tokens are counted for a prompt of up to this many contexts.
+const COUNTED_CONTEXTS: usize = 2;
+/// A prompt that is truncated leaves one part in this many of the context to its reply.
+const REPLY_SHARE: usize = 8;
+const TOO_LONG: &str = "context_length_exceeded";
+
+impl Served {
+    /// The ids of a chat, even of one that does not quite fit.
+    pub(crate) fn tokenize_chat(&self, chat: &Chat, schema: Option<&Schema>) -> Result<Vec<u32>> {
+        self.encode_messages(chat, chat.messages.clone(), schema, COUNTED_CONTEXTS * self.context())
+    }
+
+    /// The ids of a text, even of one that does not quite fit, after any BOS if it `has_bos`.
+    pub(crate) fn tokenize_text(&self, text: &str, has_bos: bool) -> Result<Vec<u32>> {
+        self.check_start(text, COUNTED_CONTEXTS * self.context())?;
+        Ok(if has_bos && !text.is_empty() { self.tokenizer.encode_raw(text) } else { self.tokenizer.encode(text) }?)
+    }
+
+    pub(super) fn encode_chat(&self, chat: &Chat, schema: Option<&Schema>) -> Result<Vec<u32>> {
+        let opening = chat.opening();
+        let from = |start: usize| {
+            let messages = [&chat.messages[..opening], &chat.messages[start..]].concat();
+            self.checked(self.encode_messages(chat, messages, schema, self.context())?, &chat.place)
+        };
+        match from(opening) {
+            Err(refusal) if chat.may_truncate && refusal.has_code(TOO_LONG) => {
+                // Whole turns are left out, so that no result loses its call.
+                let is_question = |&index: &usize| chat.messages[index]["role"] == "user";
+                let starts: Vec<usize> = (opening..chat.messages.len()).filter(is_question).collect();
+                let room = self.context() - self.context() / REPLY_SHARE;
+                let first = starts.partition_point(|&start| !from(start).is_ok_and(|ids| ids.len() <= room));
+                starts.get(first).or(starts.last()).map_or(Err(refusal), |&start| from(start))
+            }
+            whole => whole,
+        }
+    }
+
+    pub(super) fn encode_raw(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        let ids = match prompt {
+            Prompt::Ids(ids) => ids.clone(),
+            Prompt::Text(text) => {
+                self.check_start(text, self.context())?;
+                self.tokenizer.encode_raw(text)?
+            }
+            Prompt::Infill { prefix, suffix } => {
+                [prefix, suffix].into_iter().try_for_each(|text| self.check_start(text, self.context()))?;
+                dsc_text::encode_infill(&self.tokenizer, prefix, suffix)?.ok_or_else(|| {
+                    let message = "suffix is not supported for this model: it has no fill-in-the-middle tokens";
+                    ApiError::invalid(message).about("suffix").coded("unsupported_parameter")
+                })?
+            }
+        };
+        self.checked(ids, "prompt")
+    }
+
+    pub(crate) fn check_ids(&self, mut ids: impl Iterator<Item = u32>, field: &str) -> Result<()> {
+        let vocabulary = self.model.input.vocabulary();
+        ids.find(|&id| id as usize >= vocabulary).map_or(Ok(()), |id| {
+            let message = format!("{field} has the token id {id}, but the vocabulary has {vocabulary} tokens");
+            Err(ApiError::invalid(message).about(field))
+        })
+    }
+
+    fn context(&self) -> usize {
+        self.model.input.max_context()
+    }
+
+    /// Encodes these `messages` with the tools and settings of `chat`, unless their start alone has over `limit` tokens.
+    fn encode_messages(
+        &self,
+        chat: &Chat,
+        mut messages: Vec<Value>,
+        schema: Option<&Schema>,
+        limit: usize,
+    ) -> Result<Vec<u32>> {
+        if let Some(last) = messages.last_mut().filter(|_| chat.continues) {
+            last["prefix"] = true.into();
+        }
+        let listed = chat.listed_tools.iter().filter(|_| chat.tool_choice != ToolChoice::None);
+        let tools: Vec<Value> = listed.map(|tool| json!({"type": "function", "function": tool.function()})).collect();
+        let schema = schema.map(|schema| &schema.json);
+        let bytes: usize = messages.iter().chain(&tools).chain(schema).map(|json| json.to_string().len()).sum();
+        let switches = &self.switches[usize::from(!tools.is_empty())];
+
+        let placed = |error| ApiError::from(error).within(&chat.place);
+        let mut conversation = Conversation::from_request(messages, tools).map_err(placed)?;
+        conversation.set_thinking(switches.grant(chat.thinking));
+        conversation.open_answer();
+        if let Some(schema) = schema {
+            conversation.set_response_schema(schema.clone());
+        }
+        if bytes > dsc_text::LONG_TEXT_BYTES {
+            self.check_start(&self.tokenizer.render_chat(&conversation).map_err(placed)?, limit)?;
+        }
+        self.tokenizer.encode_chat(&conversation).map_err(placed)
+    }
+
+    fn checked(&self, ids: Vec<u32>, field: &str) -> Result<Vec<u32>> {
+        self.check_ids(ids.iter().copied(), field)?;
+        self.check_room(ids.len(), "").map(|()| ids)
+    }
+
+    fn check_start(&self, text: &str, limit: usize) -> Result<()> {
+        let beyond = dsc_text::tokens_beyond(&self.tokenizer, text, limit)?;
+        beyond.map_or(Ok(()), |tokens| self.check_room(tokens, "at least "))
+    }
+
+    /// Coding agents shorten their history when they see this wording, or this code.
+    fn check_room(&self, tokens: usize, bound: &str) -> Result<()> {
+        let context = self.context();
+        (tokens < context).then_some(()).ok_or_else(|| {
+            let most = context - 1;
+            let message = format!(
+                "prompt is too long: {bound}{tokens} tokens > {most} maximum; this model's maximum context length is \
+                 {context} tokens, of which the reply needs one"
+            );
+            ApiError::invalid(message).coded(TOO_LONG)
+        })
+    }
+}

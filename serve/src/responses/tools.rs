@@ -1,0 +1,104 @@
+//! The tools of the Responses API. A model sees only functions, so each kind that a client runs is made into one.
+
+use std::collections::HashMap;
+
+use serde_json::json;
+
+use crate::ask::{GAP, Tool, tool_name};
+use crate::error::Result;
+use crate::field::Field;
+
+/// The name under which a model sees the tool of that type.
+pub(super) const TOOL_SEARCH: &str = "tool_search";
+/// The namespace of tools that state none. Codex's instructions call its tools by their plain names.
+const DEFAULT_NAMESPACE: &str = "functions";
+
+/// The tools that a request has defined, by the names that the model knows.
+#[derive(Default)]
+pub(super) struct Origins(HashMap<String, Origin>);
+
+/// A tool as the client offered it.
+pub(super) struct Origin {
+    pub(super) namespace: Option<String>,
+    pub(super) name: String,
+    pub(super) kind: ToolKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum ToolKind {
+    Function,
+    /// The tool takes plain text, which the model gives as the argument `input`.
+    Custom,
+    /// The tool finds further tools.
+    Search,
+}
+
+impl Origins {
+    pub(super) fn get(&self, name: &str) -> Option<&Origin> {
+        self.0.get(name)
+    }
+
+    /// Reads a list of tools. Deferred ones are left out if the list also has a search that the model can find them by.
+    pub(super) fn read(&mut self, list: &Field) -> Result<Vec<Tool>> {
+        let (mut tools, defers) = (Vec::new(), list.items()?.any(|tool| is_client_search(&tool)));
+        list.items()?.try_for_each(|tool| self.add(&tool, None, defers, &mut tools))?;
+        Ok(tools)
+    }
+
+    fn add(&mut self, field: &Field, namespace: Option<&str>, defers: bool, tools: &mut Vec<Tool>) -> Result<()> {
+        let (mut tool, kind) = match field.get("type").required_text()? {
+            _ if defers && field.get("defer_loading").flag()? == Some(true) => return Ok(()),
+            "function" => (Tool::read(field, "parameters")?, ToolKind::Function),
+            "custom" => (custom_tool(field)?, ToolKind::Custom),
+            _ if is_client_search(field) => (Tool::read_as(TOOL_SEARCH, field, "parameters")?, ToolKind::Search),
+            "namespace" if namespace.is_none() => {
+                let (name, first) = (tool_name(&field.get("name"))?, tools.len());
+                field.get("tools").items()?.try_for_each(|tool| self.add(&tool, Some(name), defers, tools))?;
+                // No chat format has groups of tools, so the first of them says what the group is for.
+                let about = field.get("description").text()?.filter(|about| !about.is_empty());
+                if let Some((tool, about)) = tools.get_mut(first).zip(about) {
+                    let own = tool.description.take().map_or(String::new(), |own| own + GAP);
+                    tool.description = Some(format!("{own}About all tools of `{name}`: {about}"));
+                }
+                return Ok(());
+            }
+            // Codex offers these to every model, and a model is free never to call them.
+            "image_generation" | TOOL_SEARCH | "local_shell" => return Ok(()),
+            kind if kind.starts_with("web_search") => return Ok(()),
+            _ => return Err(field.get("type").unsupported("offer only tools that the client runs")),
+        };
+        let qualified = qualified(namespace, &tool.rule.name);
+        let name = std::mem::replace(&mut tool.rule.name, qualified.clone());
+        self.0.insert(qualified, Origin { namespace: namespace.map(String::from), name, kind });
+        tools.push(tool);
+        Ok(())
+    }
+}
+
+/// The name by which the model knows the tool that a call or a choice names. A built-in tool has only a type.
+pub(super) fn model_name(field: &Field) -> Result<String> {
+    let namespace = field.get("namespace");
+    let namespace = namespace.is_given().then(|| tool_name(&namespace)).transpose()?;
+    let is_nameless =
+        field.get("type").as_str().is_some_and(|kind| !kind.starts_with("function") && !kind.starts_with("custom"));
+    Ok(qualified(namespace, tool_name(&field.get(if is_nameless { "type" } else { "name" }))?))
+}
+
+fn qualified(namespace: Option<&str>, name: &str) -> String {
+    let namespace = namespace.filter(|&namespace| namespace != DEFAULT_NAMESPACE);
+    namespace.map_or(name.into(), |namespace| format!("{}__{name}", namespace.trim_end_matches('_')))
+}
+
+fn is_client_search(tool: &Field) -> bool {
+    tool.get("type").as_str() == Some(TOOL_SEARCH) && tool.get("execution").as_str() == Some("client")
+}
+
+fn custom_tool(field: &Field) -> Result<Tool> {
+    let (mut tool, mut input) = (Tool::read(field, "parameters")?, json!({"type": "string"}));
+    if let Some(grammar) = field.get("format").get("definition").text()? {
+        input["description"] = format!("It follows this grammar:\n{grammar}").into();
+    }
+    tool.rule.parameters =
+        json!({"type": "object", "properties": {"input": input}, "required": ["input"], "additionalProperties": false});
+    Ok(tool)
+}
