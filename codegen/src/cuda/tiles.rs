@@ -4,14 +4,16 @@
 //! store or the reduction that uses it.
 
 use std::collections::BTreeSet;
+use std::iter::zip;
 
 use dsc_ir::{Format, Real, Reduction};
 use dsc_passes::Switch;
 
+use super::loops::{AT_ONCE, EachRow, Held, Offset, VECTOR, at_once, has_vectors};
 use super::numbers::{function_name, integer_map, literal, map, number_type, rounded, widened};
 use super::translate::{Team, Translator};
 use super::{THREADS, WARP, WARPS};
-use crate::kernel::{Address, Axis, Memory, Tile, TileOp, Window, merged_axes};
+use crate::kernel::{Index, Memory, Statement, Tile, TileOp, Var, Window, merged_axes};
 
 /// The shortest axis that a warp reduces together. A shorter one is reduced by one thread for each result.
 pub(super) const LEAST_FOR_A_WARP: usize = 16;
@@ -19,14 +21,12 @@ pub(super) const LEAST_FOR_A_WARP: usize = 16;
 /// and so gets the same bits as a whole block.
 const LEAST_FOR_A_BLOCK: usize = 2 * THREADS;
 
-/// Elements that a thread loads before it stores any, so that their waits overlap.
-const AT_ONCE: usize = 4;
-/// The fewest turns of a thread's loop, in one work item, that are worth the longer code that loads [`AT_ONCE`]
-/// elements together.
-const LEAST_TURNS_AT_ONCE: usize = 16;
-/// The most elements that a thread loads together where a whole block works on one row. Such a block has few others
-/// beside it to hide its waits.
-const MOST_AT_ONCE: usize = 10;
+/// How one load moves along a reduced axis.
+#[derive(Clone, Copy)]
+struct Along {
+    stride: usize,
+    has_vectors: bool,
+}
 
 impl Translator<'_> {
     pub(super) fn define(&mut self, tile: Tile, op: &TileOp) {
@@ -43,15 +43,36 @@ impl Translator<'_> {
     }
 
     pub(super) fn store(&mut self, to: &Window, tile: Tile) {
+        self.store_rows(to, tile, None);
+    }
+
+    /// Emits a loop of `var` over `count` rows as one loop over all their elements, if its `body` only stores one tile
+    /// that has no reduction. A thread then has loads of several rows in flight. Returns whether it has done so.
+    pub(super) fn flatten(&mut self, var: Var, count: &Index, body: &[Statement]) -> bool {
+        let Some((Statement::Store(to, tile), before)) = body.split_last() else { return false };
+        let is_plain = |statement: &Statement| match statement {
+            Statement::Define(_, op) => !matches!(op, TileOp::Reduce(..)),
+            other => matches!(other, Statement::Let(..)),
+        };
+        if !before.iter().all(is_plain) || !self.setting.uses(Switch::WideLoops) {
+            return false;
+        }
+        let (lets, definitions): (Vec<_>, Vec<_>) =
+            before.iter().cloned().partition(|statement| matches!(statement, Statement::Let(..)));
+        self.statements(&definitions);
+        self.store_rows(to, *tile, Some(&EachRow { var, count, lets: &lets }));
+        true
+    }
+
+    fn store_rows(&mut self, to: &Window, tile: Tile, rows: Option<&EachRow>) {
         let tiles = self.needed_for(tile);
         let windows: Vec<Window> = std::iter::once(to.clone()).chain(self.loads(&tiles)).collect();
-        let axes = merged_axes(&windows.iter().collect::<Vec<_>>());
         self.note_write(&to.address);
-        let compute = |this: &mut Self, offsets: &[String]| {
-            this.evaluate(&tiles, &offsets[1..]);
-            rounded(to.address.format, &this.name(tile))
-        };
-        self.fill(&to.address, &axes, windows.len(), compute);
+        self.fill(&windows, rows, |this, offsets, Held { name, width }| {
+            this.evaluate(tile, &offsets[1..], width, |value| {
+                format!("{name} = {};", rounded(to.address.format, value))
+            });
+        });
         self.meet();
     }
 
@@ -61,7 +82,10 @@ impl Translator<'_> {
         let (mut windows, mut along) = (vec![totals.clone()], Vec::new());
         for mut window in self.loads(&tiles) {
             window.shape.remove(axis);
-            along.push(window.strides.remove(axis));
+            let stride = window.strides.remove(axis);
+            let others = zip(&window.shape, &window.strides).filter(|&(&len, _)| len > 1).map(|(_, &stride)| stride);
+            let has_vectors = self.setting.uses(Switch::WideLoops) && has_vectors(&window.address, stride, others);
+            along.push(Along { stride, has_vectors });
             windows.push(window);
         }
         let axes = merged_axes(&windows.iter().collect::<Vec<_>>());
@@ -71,11 +95,15 @@ impl Translator<'_> {
         let combine = function_name(reduction);
         let is_free = !self.setting.is_invariant;
         if len <= AT_ONCE && results >= THREADS / 2 {
-            let compute = |this: &mut Self, offsets: &[String]| {
-                this.add_up(reduction, operand, len, ("0", "1"), &offsets[1..], &along);
-                "total".to_owned()
-            };
-            self.fill(&totals.address, &axes, windows.len(), compute);
+            self.fill(&windows, None, |this, offsets, total| {
+                this.each_of_vector(total.width, |this| {
+                    this.line(format!("{} = {};", total.name, identity(reduction)))
+                });
+                this.line("#pragma unroll");
+                this.block(format!("for (int r = 0; r < {len}; ++r)"), |this| {
+                    this.add_turn(total, reduction, operand, len, &offsets[1..], &along);
+                });
+            });
             return self.meet();
         }
         let by_warps = if self.team == Team::Block { ("warp()", "WARPS") } else { ("0", "1") };
@@ -98,7 +126,7 @@ impl Translator<'_> {
             } else {
                 this.add_up(reduction, operand, len, (member, members), &offsets[1..], &along);
             }
-            let element = this.element(&totals.address, &offsets[0]);
+            let element = this.element_at(&totals.address, &offsets[0]);
             match gathered {
                 Some(gathered) => {
                     this.line(format!("const float whole = {gathered};"));
@@ -110,146 +138,75 @@ impl Translator<'_> {
         self.meet();
     }
 
-    /// Declares `total`, from this member's share of the axis. Each load has an offset, and a stride `along` the axis.
+    /// Declares `total`, from this member's share of the axis. Each load has an offset, and a way `along` the axis.
     fn add_up(
         &mut self,
         reduction: Reduction,
         operand: Tile,
         len: usize,
         team: (&str, &str),
-        offsets: &[String],
-        along: &[usize],
+        offsets: &[Offset],
+        along: &[Along],
     ) {
-        self.line(format!("float total = {};", literal(Real::new(reduction.identity()))));
-        let (is_wide, name) = (self.setting.uses(Switch::WideLoops), function_name(reduction));
-        let add = |this: &mut Self| {
-            let element = this.element_along(operand, offsets, along);
-            this.line(format!("total = {name}(total, {element});"));
-        };
+        self.line(format!("float total = {};", identity(reduction)));
+        let add =
+            |this: &mut Self| this.add_turn(Held { name: "total", width: 1 }, reduction, operand, len, offsets, along);
         if len >= LEAST_FOR_A_BLOCK {
-            self.line(format!("#pragma unroll {}", at_once(len.div_ceil(THREADS))));
-            return self.block(format!("for (int first = 0; first < {len}; first += THREADS)"), |this| {
+            let (width, turns) = (turn_width(len), len / turn_width(len));
+            self.line(format!("#pragma unroll {}", at_once(turns.div_ceil(THREADS), width)));
+            return self.block(format!("for (int first = 0; first < {turns}; first += THREADS)"), |this| {
                 this.line("const int r = first + thread();");
-                this.skip_beyond("r", len, THREADS);
+                this.skip_beyond(turns);
                 add(this);
             });
         }
+        let is_wide = self.setting.uses(Switch::WideLoops);
         let is_unrolled = if team.1 == "1" { len <= WARP } else { is_wide && len > 2 * WARP };
         self.line(format!("#pragma unroll {}", if is_unrolled { AT_ONCE } else { 1 }));
         self.block(format!("for (int r = {}; r < {len}; r += {})", team.0, team.1), add);
     }
 
     /// Like [`Self::add_up`], but declares the `strands` that the threads of a block would have at this lane's place.
-    fn add_up_strands(&mut self, reduction: Reduction, operand: Tile, len: usize, offsets: &[String], along: &[usize]) {
-        let identity = literal(Real::new(reduction.identity()));
+    fn add_up_strands(&mut self, reduction: Reduction, operand: Tile, len: usize, offsets: &[Offset], along: &[Along]) {
+        let (identity, turns) = (identity(reduction), len / turn_width(len));
         self.line(format!("float strands[WARPS] = {{{}}};", [identity.as_str(); WARPS].join(", ")));
         self.line("#pragma unroll 1");
-        self.block(format!("for (int first = lane(); first < {len}; first += THREADS)"), |this| {
+        self.block(format!("for (int first = lane(); first < {turns}; first += THREADS)"), |this| {
             this.line("#pragma unroll");
             this.block("for (int u = 0; u < WARPS; ++u)", |this| {
                 this.line("const int r = first + u * WARP;");
-                this.skip_beyond("r", len, THREADS);
-                let element = this.element_along(operand, offsets, along);
-                this.line(format!("strands[u] = {}(strands[u], {element});", function_name(reduction)));
+                this.skip_beyond(turns);
+                this.add_turn(Held { name: "strands[u]", width: 1 }, reduction, operand, len, offsets, along);
             });
         });
     }
 
-    /// Computes the element `r` along a reduced axis, and returns its name.
-    fn element_along(&mut self, operand: Tile, offsets: &[String], along: &[usize]) -> String {
-        let offset = |(outer, &stride): (&String, _)| sum([outer.clone(), term("r", stride)]);
-        self.evaluate(&self.needed_for(operand), &offsets.iter().zip(along).map(offset).collect::<Vec<_>>());
-        self.name(operand)
-    }
-
-    /// Skips the turns of a loop in which `counter` is past `count`, if it has any when it takes `step` at a time.
-    fn skip_beyond(&mut self, counter: &str, count: usize, step: usize) {
-        if !count.is_multiple_of(step) {
-            self.line(format!("if ({counter} >= {count}) continue;"));
-        }
-    }
-
-    /// Has the team store what `compute` gives for each element. The first of the `windows` is at `to`.
-    fn fill(
+    /// Adds to `total` the elements of the turn `r` along a reduced axis of `len`. A vector may be one of totals or one
+    /// of elements, but never both, as only short axes have the first.
+    fn add_turn(
         &mut self,
-        to: &Address,
-        axes: &[Axis],
-        windows: usize,
-        compute: impl FnOnce(&mut Self, &[String]) -> String,
+        total: Held,
+        reduction: Reduction,
+        operand: Tile,
+        len: usize,
+        offsets: &[Offset],
+        along: &[Along],
     ) {
-        let (count, (member, members)) = (axes.iter().map(|axis| axis.len).product::<usize>(), self.team.names());
-        let (size, rows) =
-            if self.team == Team::Block { (THREADS, 1) } else { (WARP, self.setting.rows_per_block / WARPS) };
-        let batch = match self.team {
-            Team::Block if self.setting.uses(Switch::WideLoops) && count >= 2 * THREADS => {
-                at_once(count.div_ceil(THREADS))
-            }
-            _ if count >= AT_ONCE * size && count / size * rows >= LEAST_TURNS_AT_ONCE => AT_ONCE,
-            _ => 1,
+        let width = turn_width(len);
+        let moved = |(outer, &Along { stride, has_vectors }): (&Offset, _)| {
+            let first = outer.moved("r", width * stride);
+            if width == 1 { first } else { first.spread(stride, has_vectors) }
         };
-        if batch == 1 {
-            return self.each_element(axes, windows, (member, members), |this, offsets| {
-                let (value, element) = (compute(this, offsets), this.element(to, &offsets[0]));
-                this.line(format!("{element} = {value};"));
-            });
-        }
-        let open = |this: &mut Self| {
-            this.line(format!("const int e = first + u * {members};"));
-            this.skip_beyond("e", count, batch * size);
-            this.offsets(axes, windows)
-        };
-        let each = format!("for (int u = 0; u < {batch}; ++u)");
-        self.line("#pragma unroll 1");
-        self.block(format!("for (int first = {member}; first < {count}; first += {batch} * {members})"), |this| {
-            this.line(format!("{} values[{batch}];", number_type(to.format)));
-            this.line("#pragma unroll");
-            this.block(each.clone(), |this| {
-                let offsets = open(this);
-                let value = compute(this, &offsets);
-                this.line(format!("values[u] = {value};"));
-            });
-            this.line("#pragma unroll");
-            this.block(each, |this| {
-                let offsets = open(this);
-                let element = this.element(to, &offsets[0]);
-                this.line(format!("{element} = values[u];"));
-            });
-        });
+        let (offsets, name): (Vec<Offset>, _) = (zip(offsets, along).map(moved).collect(), total.name);
+        let add = |value: &str| format!("{name} = {}({name}, {value});", function_name(reduction));
+        self.evaluate(operand, &offsets, width.max(total.width), add);
     }
 
-    /// Shares the elements of `axes` out. `body` gets the offset of the element in each window.
-    fn each_element(
-        &mut self,
-        axes: &[Axis],
-        windows: usize,
-        (member, members): (&str, &str),
-        body: impl FnOnce(&mut Self, &[String]),
-    ) {
-        let count: usize = axes.iter().map(|axis| axis.len).product();
-        self.line("#pragma unroll 1");
-        self.block(format!("for (int e = {member}; e < {count}; e += {members})"), |this| {
-            let offsets = this.offsets(axes, windows);
-            body(this, &offsets);
-        });
-    }
-
-    /// The offset of the element `e` in each window.
-    fn offsets(&mut self, axes: &[Axis], windows: usize) -> Vec<String> {
-        let mut counters = vec!["e".to_owned()];
-        if axes.len() > 1 {
-            counters = (0..axes.len()).map(|axis| format!("e{axis}")).collect();
-            let mut inner: usize = axes.iter().map(|axis| axis.len).product();
-            let mut counter = |(index, axis): (usize, &Axis)| {
-                inner /= axis.len;
-                let divided = if inner > 1 { format!("e / {inner}u") } else { "e".to_owned() };
-                if index == 0 { format!("e0 = {divided}") } else { format!("e{index} = {divided} % {}u", axis.len) }
-            };
-            let counters: Vec<String> = axes.iter().enumerate().map(&mut counter).collect();
-            self.line(format!("const int {};", counters.join(", ")));
+    /// Skips each turn `r` that is past the last of `turns`, if the threads of a block do not divide those.
+    fn skip_beyond(&mut self, turns: usize) {
+        if !turns.is_multiple_of(THREADS) {
+            self.line(format!("if (r >= {turns}) continue;"));
         }
-        let offset =
-            |window| sum(axes.iter().zip(&counters).map(|(axis, counter)| term(counter, axis.strides[window])));
-        (0..windows).map(offset).collect()
     }
 
     /// `tile` and all that it is computed from, in order of definition.
@@ -277,15 +234,15 @@ impl Translator<'_> {
         }
     }
 
-    /// Declares one element of each of `tiles`, given its offset in each that is a load.
-    fn evaluate(&mut self, tiles: &BTreeSet<Tile>, offsets: &[String]) {
-        let mut offsets = offsets.iter();
-        for tile in tiles {
-            let value = match self.tiles[tile].clone() {
-                TileOp::Load(window) => widened(
-                    window.address.format,
-                    self.element(&window.address, offsets.next().expect("one for each load")),
-                ),
+    /// Computes `width` elements of `result`, given the offset in each of its loads. `using` gives the statement that
+    /// takes each of them.
+    fn evaluate(&mut self, result: Tile, offsets: &[Offset], width: usize, using: impl FnOnce(&str) -> String) {
+        let (mut offsets, mut declarations) = (offsets.iter(), Vec::new());
+        for tile in self.needed_for(result) {
+            let value = match self.tiles[&tile].clone() {
+                TileOp::Load(Window { address, .. }) => {
+                    widened(address.format, self.load(tile, &address, offsets.next().expect("one for each load")))
+                }
                 TileOp::Splat(_) => continue,
                 TileOp::Map(function, operands) => {
                     let operands: Vec<String> = operands.iter().map(|&tile| self.name(tile)).collect();
@@ -297,26 +254,21 @@ impl Translator<'_> {
                 }
                 TileOp::Reduce(..) => unreachable!("a reduction is listed as a load"),
             };
-            let ty = number_type(self.routine.tiles[tile.0].format);
-            self.line(format!("const {ty} {tile} = {value};"));
+            declarations.push(format!("const {} {tile} = {value};", number_type(self.routine.tiles[tile.0].format)));
         }
+        self.each_of_vector(width, |this| {
+            declarations.iter().for_each(|declaration| this.line(declaration));
+            this.line(using(&this.name(result)));
+        });
     }
 }
 
-/// How many of a thread's `turns` to take together, so that they make few batches of about one size.
-fn at_once(turns: usize) -> usize {
-    turns.div_ceil(turns.div_ceil(MOST_AT_ONCE))
+fn identity(reduction: Reduction) -> String {
+    literal(Real::new(reduction.identity()))
 }
 
-/// `counter · stride`, which is empty if it is zero.
-fn term(counter: &str, stride: usize) -> String {
-    match stride {
-        0 => String::new(),
-        1 => counter.to_owned(),
-        _ => format!("{counter} * {stride}"),
-    }
-}
-
-fn sum(terms: impl IntoIterator<Item = String>) -> String {
-    terms.into_iter().filter(|term| !term.is_empty()).collect::<Vec<_>>().join(" + ")
+/// The adjacent elements that a thread adds in one turn along a reduced axis. This decides the order of the sum, so it
+/// depends on nothing but `len`.
+fn turn_width(len: usize) -> usize {
+    if len >= LEAST_FOR_A_BLOCK && len.is_multiple_of(VECTOR) { VECTOR } else { 1 }
 }

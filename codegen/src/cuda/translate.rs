@@ -220,6 +220,9 @@ impl Translator<'_> {
     }
 
     fn parallel(&mut self, var: Var, count: &Index, private: &[StageId], body: &[Statement]) {
+        if self.team == Team::Block && self.most_rows(count) > 1 && self.flatten(var, count, body) {
+            return;
+        }
         if self.most_rows(count) < LEAST_ROWS_FOR_WARPS || self.team == Team::Warp {
             return self.counted(var, "0", count, "1", body);
         }

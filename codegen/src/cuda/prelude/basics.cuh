@@ -67,12 +67,53 @@ DEVICE unsigned narrow_pair(const f16*, const float* pair) {
   return word;
 }
 
-// Multiplies two pairs of bf16. It is a fused multiply-add with -0, which changes nothing, as sm_80 has no plain
-// multiply.
-DEVICE unsigned multiply_pairs(unsigned a, unsigned b) {
-  unsigned product;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
-  return product;
+// Computes a * b + c for pairs of bf16, with one rounding.
+DEVICE unsigned multiply_add_pairs(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// Multiplies two pairs of bf16. Adding -0 changes nothing, and sm_80 has no plain multiply.
+DEVICE unsigned multiply_pairs(unsigned a, unsigned b) { return multiply_add_pairs(a, b, 0x80008000u); }
+
+constexpr unsigned PAIR_OF_ONES = 0x3f803f80u;
+
+// Four adjacent numbers, which one instruction loads or stores.
+template <typename T>
+struct alignas(4 * sizeof(T)) Vector {
+  T numbers[4];
+
+  DEVICE T& operator[](int nth) { return numbers[nth]; }
+};
+
+// The vector that starts with `first`, in any memory.
+template <typename T>
+DEVICE Vector<T>& vector_at(const T& first) { return *(Vector<T>*)&first; }
+
+// The compiler often takes a vector in global memory apart, so these name their instructions.
+template <typename T>
+DEVICE Vector<T> load_global(const T& first) {
+  Vector<T> vector;
+  unsigned* const words = (unsigned*)&vector;
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(&first) : "memory");
+  } else {
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(&first) : "memory");
+  }
+  return vector;
+}
+
+template <typename T>
+DEVICE void store_global(T& first, const Vector<T> vector) {
+  const unsigned* const words = (const unsigned*)&vector;
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :: "l"(&first), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+  } else {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" :: "l"(&first), "r"(words[0]), "r"(words[1]) : "memory");
+  }
 }
 
 // Reads N adjacent numbers: one, or whole aligned pieces of 16 bytes.

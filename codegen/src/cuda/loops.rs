@@ -1,0 +1,253 @@
+//! The loops in which a team's threads share out the elements of windows.
+//!
+//! A thread takes a vector of adjacent elements where the windows allow, and loads several before it stores any. The
+//! compiler would do neither by itself, as it knows neither how memory is aligned nor that stores and loads are apart.
+
+use std::iter::zip;
+
+use dsc_passes::Switch;
+
+use super::numbers::number_type;
+use super::translate::{Team, Translator};
+use super::{THREADS, WARP, WARPS};
+use crate::kernel::{Address, Axis, Index, Memory, Statement, Tile, Var, Window, merged_axes};
+
+/// The elements of the prelude's `Vector`. Generated code counts through them with `v`.
+pub(super) const VECTOR: usize = 4;
+/// Elements that a thread loads before it stores any, so that their waits overlap.
+pub(super) const AT_ONCE: usize = 4;
+/// The fewest turns of a thread's loop, in one work item, that are worth the longer code that loads [`AT_ONCE`]
+/// elements together.
+const LEAST_TURNS_AT_ONCE: usize = 16;
+/// The most elements, and the most vectors, that a thread loads together where a whole block shares a loop. Such a
+/// block has few others beside it to hide its waits.
+const MOST_AT_ONCE: usize = 10;
+const MOST_VECTORS_AT_ONCE: usize = 5;
+
+/// Where a thread's current element lies in a window.
+#[derive(Clone)]
+pub(super) struct Offset {
+    /// A sum in C++, which may be empty.
+    sum: String,
+    /// Whether the sum leads to an aligned vector, of which the element is the number `v`.
+    is_vector: bool,
+}
+
+/// The variable in which a thread keeps what it computes for its current element.
+#[derive(Clone, Copy)]
+pub(super) struct Held<'n> {
+    pub(super) name: &'n str,
+    /// How many elements `v` the thread computes together.
+    pub(super) width: usize,
+}
+
+/// Rows that one loop goes through, beside the elements of each.
+pub(super) struct EachRow<'s> {
+    pub(super) var: Var,
+    pub(super) count: &'s Index,
+    /// The statements that work out a row's addresses.
+    pub(super) lets: &'s [Statement],
+}
+
+impl Offset {
+    /// The offset that lies `counter` times `stride` further on.
+    pub(super) fn moved(&self, counter: &str, stride: usize) -> Self {
+        let is_vector = self.is_vector && stride.is_multiple_of(VECTOR);
+        let within = term("v", usize::from(self.is_vector && !is_vector));
+        Self { sum: sum([self.sum.clone(), term(counter, stride), within]), is_vector }
+    }
+
+    /// The offset of the element `v` of those that follow this one at `stride`, which `is_vector` or not.
+    pub(super) fn spread(&self, stride: usize, is_vector: bool) -> Self {
+        if is_vector { Self { is_vector, ..self.clone() } } else { self.moved("v", stride) }
+    }
+}
+
+/// Whether numbers from `address` on, at a `stride`, are aligned vectors however far they move by `other_strides`.
+pub(super) fn has_vectors(address: &Address, stride: usize, mut other_strides: impl Iterator<Item = usize>) -> bool {
+    let is_aligned = address.offset.is_multiple_of(VECTOR) && other_strides.all(|it| it.is_multiple_of(VECTOR));
+    address.format.is_real() && stride == 1 && is_aligned
+}
+
+/// How many of a thread's `turns`, of `width` elements each, to take together, so that they make few batches of about
+/// one size.
+pub(super) fn at_once(turns: usize, width: usize) -> usize {
+    turns.div_ceil(turns.div_ceil(if width == 1 { MOST_AT_ONCE } else { MOST_VECTORS_AT_ONCE }))
+}
+
+impl Translator<'_> {
+    /// The C++ expression for the number at `offset` from `address`, or for the first of a vector there.
+    pub(super) fn element_at(&mut self, address: &Address, offset: &Offset) -> String {
+        self.element(address, &offset.sum)
+    }
+
+    /// The C++ expression for the number that `tile` loads at `offset` from `address`. If that is one of a vector, this
+    /// emits the load of the vector.
+    pub(super) fn load(&mut self, tile: Tile, address: &Address, offset: &Offset) -> String {
+        let first = self.element_at(address, offset);
+        if !offset.is_vector {
+            return first;
+        }
+        let reader = if let Memory::Stage(_) = address.memory { "vector_at" } else { "load_global" };
+        self.line(format!("auto {tile}_vector = {reader}({first});"));
+        format!("{tile}_vector[v]")
+    }
+
+    /// Has the team store in the first of `windows` what `compute` gives for each element, in all `rows` if there are
+    /// any.
+    pub(super) fn fill(
+        &mut self,
+        windows: &[Window],
+        rows: Option<&EachRow>,
+        compute: impl FnOnce(&mut Self, &[Offset], Held),
+    ) {
+        let (to, axes) = (&windows[0].address, merged_axes(&windows.iter().collect::<Vec<_>>()));
+        let (count, (member, members)) = (axes.iter().map(|axis| axis.len).product::<usize>(), self.team.names());
+        let vectors: Vec<bool> = (0..windows.len()).map(|nth| is_in_vectors(windows, &axes, nth)).collect();
+        let (width, batch) = self.batches(count * rows.map_or(1, |rows| self.most_rows(rows.count)), vectors[0]);
+        let ty = number_type(to.format);
+        if width * batch == 1 && rows.is_none() {
+            return self.each_element(&axes, windows.len(), (member, members), |this, offsets| {
+                this.line(format!("{ty} value;"));
+                compute(this, offsets, Held { name: "value", width });
+                let element = this.element_at(to, &offsets[0]);
+                this.line(format!("{element} = value;"));
+            });
+        }
+
+        let per_row = count / width;
+        let (end, is_whole) = match rows {
+            Some(rows) => (format!("(int)({}) * {per_row}", self.index(rows.count)), batch == 1),
+            None => (per_row.to_string(), batch == 1 || per_row.is_multiple_of(batch * self.team_size())),
+        };
+        let nth = format!("first + u * {members}");
+        let open = |this: &mut Self, nth: &str| {
+            this.line(format!("const unsigned nth = {nth};"));
+            if let Some(rows) = rows {
+                this.line(format!("const i64 {} = nth / {per_row};", rows.var));
+                this.statements(rows.lets);
+            }
+            let within = if rows.is_some() { format!("nth % {per_row}") } else { "nth".to_owned() };
+            this.line(format!("const int e = {};", term(&within, width)));
+            this.offsets(&axes, windows.len())
+        };
+        let each = format!("for (int u = 0; u < {batch}; ++u)");
+        self.line("#pragma unroll 1");
+        self.block(format!("for (int first = {member}; first < {end}; first += {batch} * {members})"), |this| {
+            let ty = if width == 1 { ty.to_owned() } else { format!("Vector<{ty}>") };
+            this.line(format!("{ty} values[{batch}];"));
+            this.line("#pragma unroll");
+            this.block(&each, |this| {
+                // A turn past the end repeats the first one, as a branch would keep the loads apart.
+                let within = if is_whole { nth.clone() } else { format!("{nth} < {end} ? {nth} : first") };
+                let offsets = open(this, &within);
+                let (offsets, name) = match axes.last().filter(|_| width > 1) {
+                    Some(inner) => (spread(&offsets, &inner.strides, &vectors), "values[u][v]"),
+                    None => (offsets, "values[u]"),
+                };
+                compute(this, &offsets, Held { name, width });
+            });
+            this.line("#pragma unroll");
+            this.block(&each, |this| {
+                if !is_whole {
+                    this.line(format!("if ({nth} >= {end}) break;"));
+                }
+                let offsets = open(this, &nth);
+                let first = this.element_at(to, &offsets[0]);
+                this.line(match to.memory {
+                    _ if width == 1 => format!("{first} = values[u];"),
+                    Memory::Stage(_) => format!("vector_at({first}) = values[u];"),
+                    _ => format!("store_global({first}, values[u]);"),
+                });
+            });
+        });
+    }
+
+    fn team_size(&self) -> usize {
+        if self.team == Team::Block { THREADS } else { WARP }
+    }
+
+    /// For a loop over `count` elements: how many adjacent ones a thread takes, and how many of those turns together.
+    fn batches(&self, count: usize, has_vectors: bool) -> (usize, usize) {
+        let (size, is_wide) = (self.team_size(), self.setting.uses(Switch::WideLoops));
+        let width = if is_wide && has_vectors && count >= VECTOR * size { VECTOR } else { 1 };
+        let rows = if self.team == Team::Block { 1 } else { self.setting.rows_per_block / WARPS };
+        let batch = match self.team {
+            Team::Block if is_wide && count >= 2 * THREADS => at_once(count.div_ceil(width * THREADS), width),
+            _ if count >= AT_ONCE * size && count / size * rows >= LEAST_TURNS_AT_ONCE => AT_ONCE / width,
+            _ => 1,
+        };
+        (width, batch)
+    }
+
+    /// Emits `body` for each element `v` of a vector, or once if the `width` is one.
+    pub(super) fn each_of_vector(&mut self, width: usize, body: impl FnOnce(&mut Self)) {
+        if width == 1 {
+            return body(self);
+        }
+        self.line("#pragma unroll");
+        self.block(format!("for (int v = 0; v < {width}; ++v)"), body);
+    }
+
+    /// Shares the elements of `axes` out. `body` gets the offset of the element in each window.
+    pub(super) fn each_element(
+        &mut self,
+        axes: &[Axis],
+        windows: usize,
+        (member, members): (&str, &str),
+        body: impl FnOnce(&mut Self, &[Offset]),
+    ) {
+        let count: usize = axes.iter().map(|axis| axis.len).product();
+        self.line("#pragma unroll 1");
+        self.block(format!("for (int e = {member}; e < {count}; e += {members})"), |this| {
+            let offsets = this.offsets(axes, windows);
+            body(this, &offsets);
+        });
+    }
+
+    /// The offset of the element `e` in each window.
+    fn offsets(&mut self, axes: &[Axis], windows: usize) -> Vec<Offset> {
+        let mut counters = vec!["e".to_owned()];
+        if axes.len() > 1 {
+            counters = (0..axes.len()).map(|axis| format!("e{axis}")).collect();
+            let mut inner: usize = axes.iter().map(|axis| axis.len).product();
+            let mut counter = |(index, axis): (usize, &Axis)| {
+                inner /= axis.len;
+                let divided = if inner > 1 { format!("e / {inner}u") } else { "e".to_owned() };
+                if index == 0 { format!("e0 = {divided}") } else { format!("e{index} = {divided} % {}u", axis.len) }
+            };
+            let counters: Vec<String> = axes.iter().enumerate().map(&mut counter).collect();
+            self.line(format!("const int {};", counters.join(", ")));
+        }
+        let offset =
+            |window| sum(axes.iter().zip(&counters).map(|(axis, counter)| term(counter, axis.strides[window])));
+        (0..windows).map(|window| Offset { sum: offset(window), is_vector: false }).collect()
+    }
+}
+
+/// Whether the `nth` of `windows` has whole vectors along the last of their merged `axes`.
+fn is_in_vectors(windows: &[Window], axes: &[Axis], nth: usize) -> bool {
+    axes.split_last().is_some_and(|(inner, outer)| {
+        let others = outer.iter().map(|axis| axis.strides[nth]);
+        inner.len.is_multiple_of(VECTOR) && has_vectors(&windows[nth].address, inner.strides[nth], others)
+    })
+}
+
+fn spread(offsets: &[Offset], strides: &[usize], vectors: &[bool]) -> Vec<Offset> {
+    zip(offsets, zip(strides, vectors))
+        .map(|(offset, (&stride, &is_vector))| offset.spread(stride, is_vector))
+        .collect()
+}
+
+/// `counter · stride`, which is empty if it is zero.
+fn term(counter: &str, stride: usize) -> String {
+    match stride {
+        0 => String::new(),
+        1 => counter.to_owned(),
+        _ => format!("{counter} * {stride}"),
+    }
+}
+
+fn sum(terms: impl IntoIterator<Item = String>) -> String {
+    terms.into_iter().filter(|term| !term.is_empty()).collect::<Vec<_>>().join(" + ")
+}
