@@ -9,7 +9,7 @@ use super::encoded::bf16_holds;
 use super::numbers::number_type;
 use super::translate::Translator;
 use super::{ROOM_BYTES, STAGE_BYTES, THREADS, WARPS};
-use crate::kernel::{Address, Dot, DotEncoded, Index, Item, Statement, Strided, Var};
+use crate::kernel::{Address, Dot, DotEncoded, Index, Item, Memory, Statement, Strided, Var};
 
 /// How much of the reduction dimension a warp takes at a time.
 const SPAN: usize = 64;
@@ -19,7 +19,7 @@ const MOST_LINES: usize = 128;
 /// shared memory and instructions.
 const MOST_ROWS_OF_TERMS: usize = 32;
 const MOST_COLUMNS_OF_TERMS: usize = 64;
-/// The rows and the columns of one `wgmma`.
+/// The columns of one `wgmma`, and the rows from which it reaches its full rate.
 const GROUP_LINES: usize = 64;
 /// The most sums of a tile whose warps take turns along the reduction dimension. Each span's sums then go through
 /// shared memory, where a larger tile does better to share out its rows.
@@ -43,6 +43,8 @@ struct Operand {
     ty: String,
     fields: String,
     form: Form,
+    /// Whether it is the matrix of a block's group. Such a block has one expert's rows, which seldom fill it.
+    is_of_group: bool,
 }
 
 enum Form {
@@ -104,6 +106,10 @@ pub(super) fn terms(format: Format) -> usize {
     }
 }
 
+fn is_of_group(address: &Address) -> bool {
+    matches!(&address.memory, Memory::Stacked(_, entry) if **entry == Index::Item(Item::Group))
+}
+
 impl Translator<'_> {
     /// Emits a dot, or all `turns` of a loop around it as one pipeline.
     pub(super) fn dots(&mut self, statement: &Statement, turns: Turns) {
@@ -142,7 +148,13 @@ impl Translator<'_> {
             Form::Planes { terms: terms(Format::Encoded(format)), is_wide, copied: false.to_string(), is_transposed }
         };
         let (ty, fields) = self.packed(matrix, first_row, first_column);
-        self.multiply(input, Operand { ty, fields, form }, output, rows, turns);
+        self.multiply(
+            input,
+            Operand { ty, fields, form, is_of_group: is_of_group(&matrix.codes) },
+            output,
+            rows,
+            turns,
+        );
     }
 
     fn plain(&mut self, address: &Address, stride: usize, len: usize, is_transposed: bool) -> Operand {
@@ -152,6 +164,7 @@ impl Translator<'_> {
             ty: format!("Plain<{}>", number_type(address.format)),
             fields: format!("{}, {stride}", self.pointer(address)),
             form: Form::Planes { terms: terms(address.format), is_wide, copied, is_transposed },
+            is_of_group: is_of_group(address),
         }
     }
 
@@ -207,7 +220,8 @@ impl Translator<'_> {
         self.note_write(&output.first.address);
         let (to, stride, rows) = (self.pointer(&output.first.address), output.row_stride, self.index(rows));
         self.line(format!("multiply<{count}, {is_tall}, {room}>({rows}, {stride}, shared, LAMBDA(i64{counter}) {{"));
-        self.line(format!("  return Dot<{columns}, {depth}, {step}, {stages}, Order::{order:?}, {by_groups},"));
+        let forms = format!("Order::{order:?}, {by_groups}, {}", weights.is_of_group);
+        self.line(format!("  return Dot<{columns}, {depth}, {step}, {stages}, {forms},"));
         self.line(format!("      {},", inputs.text(lines, depth, step)));
         self.line(format!("      {}>{{", weights.text(tile, depth, step)));
         self.line(format!("      {{{}}},", inputs.fields));

@@ -13,6 +13,7 @@ mod entry;
 mod lanes;
 mod launches;
 mod link;
+mod loops;
 mod numbers;
 mod nvrtc;
 mod prefetch;
@@ -33,6 +34,7 @@ pub const PRELUDE: &str = concat!(
     include_str!("prelude/overlap.cuh"),
     include_str!("prelude/packed.cuh"),
     include_str!("prelude/tensor.cuh"),
+    include_str!("prelude/wgmma.cuh"),
     include_str!("prelude/operands.cuh"),
     include_str!("prelude/dot.cuh"),
     include_str!("prelude/flash.cuh"),

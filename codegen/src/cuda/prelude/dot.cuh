@@ -15,7 +15,10 @@ enum class Order {
 // on their way. The weights are the left matrix, so that encoded ones are decoded once and few rows waste little. A warp
 // has a strip of 16 columns. Where there are few strips, several teams of warps share out the spans or else the rows.
 // Unless it is Chained, the order of a sum depends on nothing but the formats.
-template <int COLUMNS, int DEPTH, int STEP, int STAGES, Order ORDER, bool BY_GROUPS, typename Inputs, typename Weights>
+//
+// Rows are RAGGED if most blocks have fewer than they have room for, as those of experts do. The dot then has code for
+// more counts of rows, and so multiplies less padding.
+template <int COLUMNS, int DEPTH, int STEP, int STAGES, Order ORDER, bool BY_GROUPS, bool RAGGED, typename Inputs, typename Weights>
 struct Dot {
   static constexpr bool IS_SPLIT = ORDER == Order::Split, IS_CHAINED = ORDER == Order::Chained;
   static constexpr int ROWS = Inputs::LINES, TILE = Weights::LINES, SPAN = Weights::SPAN, SIXTEENS = SPAN / 16;
@@ -158,40 +161,51 @@ struct Dot {
       if constexpr (BY_GROUPS && HAS_WGMMA) {
         // The swizzle goes by address, so a stage that is out of line would give wrong sums and no fault.
         if (shared_address(stage) % 1024 != 0) __trap();
-        const char* const right = stage + Inputs::place(first_row(), d / 8);
-        if (OCTETS > 8 && rows > 64) {
-          add_by_groups<OCTETS / 8>(sums, span, right);
-        } else {
-          add_by_groups<1>(sums, span, right);
-        }
+        add_by_groups<OCTETS>(sums, span, stage + Inputs::place(first_row(), d / 8), rows);
       } else {
-        constexpr int AT_ONCE = lesser(OCTETS, 4);
-#pragma unroll
-        for (int first = 0; first < OCTETS; first += AT_ONCE) {
-          if (first > 0 && 8 * first >= rows) break;
-          float fresh[AT_ONCE][4] = {};
-#pragma unroll
-          for (int j = 0; j < lesser(AT_ONCE, OCTETS - first); ++j) {
-            add_octet(IS_CHAINED ? sums[first + j] : fresh[j], span, stage, first_row() + 8 * (first + j), d);
-          }
-#pragma unroll
-          for (int j = 0; j < lesser(AT_ONCE, OCTETS - first); ++j) add_fresh(sums[first + j], fresh[j], span);
-        }
+        add_by_warps<0>(sums, span, stage, rows, d);
       }
     }
   }
 
-  // Adds one span for GROUPS times 64 rows. The second group is multiplied while the first one's sums are added.
-  template <int GROUPS>
-  static DEVICE void add_by_groups(float (&sums)[OCTETS][4], Span& span, const char* right) {
-    static_assert(GROUPS <= 2);
-    float fresh[8 * GROUPS][4];
-    float (*const to)[4] = IS_CHAINED ? sums : fresh;
-    start_wgmmas<SIXTEENS, GROUPS, IS_CHAINED>(to, span.left, right);
-    wait_for_wgmma<GROUPS - 1>(to);
+  // Adds one span for the rows from the octet FIRST on. Several octets go together, so that their waits overlap.
+  template <int FIRST, int AT_ONCE = 4>
+  static DEVICE void add_by_warps(float (&sums)[OCTETS][4], const Span& span, const char* stage, int rows, int d) {
+    constexpr int COUNT = lesser(AT_ONCE, OCTETS - FIRST);
+    if constexpr (RAGGED && COUNT > 1) {
+      if (rows <= 8 * (FIRST + COUNT - 1)) return add_by_warps<FIRST, 1>(sums, span, stage, rows, d);
+    }
+    float fresh[COUNT][4] = {};
 #pragma unroll
-    for (int j = 0; j < 8 * GROUPS; ++j) {
-      if (j == 8) wait_for_wgmma<0>(to + 8);
+    for (int j = 0; j < COUNT; ++j) {
+      add_octet(IS_CHAINED ? sums[FIRST + j] : fresh[j], span, stage, first_row() + 8 * (FIRST + j), d);
+    }
+#pragma unroll
+    for (int j = 0; j < COUNT; ++j) add_fresh(sums[FIRST + j], fresh[j], span);
+    // Single octets are only ever the first three of four.
+    if constexpr (FIRST + COUNT < OCTETS && (AT_ONCE > 1 || FIRST % 4 < 2)) {
+      if (rows > 8 * (FIRST + COUNT)) add_by_warps<FIRST + COUNT, AT_ONCE>(sums, span, stage, rows, d);
+    }
+  }
+
+  // Adds one span with the narrowest wgmmas that cover `rows`, of at most COUNT octets. Sums that are added outside the
+  // tensor cores come in two groups, and the second is multiplied while the first is added.
+  template <int COUNT>
+  static DEVICE void add_by_groups(float (&sums)[OCTETS][4], Span& span, const char* right, int rows) {
+    constexpr int FEWER = COUNT - (RAGGED ? 2 : 8), FIRST = IS_CHAINED ? COUNT : lesser(COUNT, 8), SECOND = COUNT - FIRST;
+    if constexpr (FEWER > 0) {
+      if (rows <= 8 * FEWER) return add_by_groups<FEWER>(sums, span, right, rows);
+    }
+    float fresh[COUNT][4];
+    float (*const to)[4] = IS_CHAINED ? sums : fresh;
+    if constexpr (IS_CHAINED) pin<COUNT>(sums);
+    fence_for_wgmma<SIXTEENS>(span.left);
+    start_group<FIRST, SIXTEENS, IS_CHAINED>(to, span.left, right);
+    if constexpr (SECOND > 0) start_group<SECOND, SIXTEENS, false>(to + FIRST, span.left, right + 8 * FIRST * 128);
+    wait_for_group<FIRST, (SECOND > 0)>(to);
+#pragma unroll
+    for (int j = 0; j < COUNT; ++j) {
+      if (j == FIRST) wait_for_group<SECOND, 0>(to + FIRST);
       add_fresh(sums[j], fresh[j], span);
     }
   }

@@ -142,9 +142,9 @@ struct Codes {
       if (line < lines) copy_async<16>(to + line * STRIDE + e % PIECES * 16, from, is_real ? 16 : 0);
     }
 #pragma unroll 1
-    for (int e = thread(); e < lines * WORDS; e += THREADS) {
-      const i64 start = scales_of(first + e / WORDS) + skipped;
-      const int filled = min(start % 4 + min(SCALE_BYTES, Matrix::SCALE_BYTES - skipped) - e % WORDS * 4, 4ll);
+    for (unsigned e = threadIdx.x; e < lines * WORDS; e += THREADS) {
+      const unsigned long long start = scales_of(first + e / WORDS) + skipped;
+      const int filled = min((int)(start % 4 - e % WORDS * 4) + min(SCALE_BYTES, Matrix::SCALE_BYTES - skipped), 4);
       char* const word = to + LINES * STRIDE + (e / WORDS * (WORDS | 1) + e % WORDS) * 4;
       copy_async<4>(word, matrix.scales + (start / 4 + (filled > 0 ? e % WORDS : 0)) * 4, max(filled, 0));
     }
@@ -155,14 +155,17 @@ struct Codes {
     for (int half = 0; half < 2; ++half) {
       const int own = min(line + half * 8 + lane() / 4, LINES - 1);
       const int lead = (unsigned)(scales_of(first + own) + first_d / BLOCK * Scale::BYTES) % 4;
-      unsigned pairs[4], bits;
-      Code::pairs(from + own * STRIDE + d * Code::BITS / 8, pairs);
+      unsigned pairs[4], bits, both = PAIR_OF_ONES;
       const char* const scales = from + LINES * STRIDE + own * (WORDS | 1) * 4 + lead;
       load_words<Scale::BYTES>((const unsigned char*)scales + d / BLOCK * Scale::BYTES, &bits);
-      if constexpr (!FOLDED) factors[half] = Scale::value(bits);
-      const unsigned both = __byte_perm(__float_as_uint(Scale::value(bits)), 0, 0x3232);
+      if constexpr (FOLDED) {
+        both = Scale::pair(bits);
+      } else {
+        factors[half] = Scale::value(bits);
+      }
+      Code::template pairs<FOLDED>(from + own * STRIDE + d * Code::BITS / 8, both, pairs);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) to[i / 2][i % 2 * 2 + half] = FOLDED ? multiply_pairs(pairs[i], both) : pairs[i];
+      for (int i = 0; i < 4; ++i) to[i / 2][i % 2 * 2 + half] = pairs[i];
     }
   }
 };

@@ -54,27 +54,43 @@ struct Minifloat {
 // FP4, which is decoded in software: a chip's own conversion would keep the code from running on later chips of its
 // generation.
 struct E2M1 : Minifloat<4, 1, 0, 6> {
-  // Decodes to bf16 this lane's tensor-core operands, out of 32 codes in shared memory. Each moves into the low bits of
-  // the exponent and the high one of the mantissa, and a multiplication mends the bias.
-  static DEVICE void pairs(const char* codes, unsigned (&to)[4]) {
+  // Twice the magnitude of each of the four lowest codes, as a byte, or zero for a negative code. `prmt` takes a code's
+  // sign as an order to repeat the top bit of the byte that it chooses, which `__byte_perm` would ignore.
+  static DEVICE unsigned doubled_if_positive(unsigned codes) {
+    unsigned bytes;
+    // `threadIdx.y` is zero. It keeps half of the table in a register, where the assembler would load it for each use.
+    asm("prmt.b32 %0, %1, 0x0c080604, %2;" : "=r"(bytes) : "r"(0x03020100u + threadIdx.y), "r"(codes));
+    return bytes;
+  }
+
+  // Decodes to bf16 this lane's tensor-core operands, out of 32 codes in shared memory, times a pair of `scales`. Those
+  // are ones unless it is SCALED. Near 96 a step of bf16 is a half, so a doubled number added to the low byte gives 96
+  // more than the number. One exact multiply-add scales that and takes the 96 off. A scale from 2^122 on overflows.
+  template <bool SCALED>
+  static DEVICE void pairs(const char* codes, unsigned scales, unsigned (&to)[4]) {
+    constexpr unsigned HIGH_BYTE = 0x42u, LOW_BYTES = 0xc0c0c0c0u, MINUS_96 = 0xc2c0c2c0u;
+    const unsigned excess = multiply_pairs(scales, MINUS_96);
     unsigned words[4];
     load_words<16>((const unsigned char*)codes, words);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const unsigned apart = __byte_perm(words[i], 0, 0x4440 + lane() % 4) * 0x1001u & 0x000f000fu;
-      to[i] = multiply_pairs(apart * 0x1040u & 0x81c081c0u, 0x7e807e80u);
+    for (int i = 0; i < 4; i += 2) {
+      const unsigned four = __byte_perm(words[i], words[i + 1], 0x40 + lane() % 4 * 0x11);
+      const unsigned low = LOW_BYTES + doubled_if_positive(four) - doubled_if_positive(four ^ 0x8888u);
+      to[i] = multiply_add_pairs(__byte_perm(low, HIGH_BYTE, 0x4140), scales, excess);
+      to[i + 1] = multiply_add_pairs(__byte_perm(low, HIGH_BYTE, 0x4342), scales, excess);
     }
   }
 };
 
 // FP8, which serves as a code and as a scale. Each type of scale has `scale_for`, which rounds an exact quotient to a
-// scale's bits, and `value`, which decodes them.
+// scale's bits, and `value`, which decodes them. Those that bf16 holds also have `pair`, which gives that twice.
 struct E4M3 : Minifloat<8, 3, -6, 448> {
   static constexpr int BYTES = 1;
 
   // Gives a tensor core this lane's codes, as `E2M1::pairs` does. A NaN carries out of its magnitude, which makes the
   // factor NaN.
-  static DEVICE void pairs(const char* codes, unsigned (&to)[4]) {
+  template <bool SCALED>
+  static DEVICE void pairs(const char* codes, unsigned scales, unsigned (&to)[4]) {
     unsigned words[8], carries = 0;
     load_words<16>((const unsigned char*)codes, words);
     load_words<16>((const unsigned char*)codes + 16, words + 4);
@@ -86,7 +102,10 @@ struct E4M3 : Minifloat<8, 3, -6, 448> {
       to[i] = sizes | (high & 0x80008000u);
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) to[i] = multiply_pairs(to[i], carries & 0x08000800u ? 0x7fff7fffu : 0x7b807b80u);
+    for (int i = 0; i < 4; ++i) {
+      to[i] = multiply_pairs(to[i], carries & 0x08000800u ? 0x7fff7fffu : 0x7b807b80u);
+      if constexpr (SCALED) to[i] = multiply_pairs(to[i], scales);
+    }
   }
 
 #if __CUDA_ARCH__ >= 890
@@ -106,6 +125,7 @@ struct E4M3 : Minifloat<8, 3, -6, 448> {
     decode(bits, all);
     return all[0];
   }
+  static DEVICE unsigned pair(unsigned bits) { return __byte_perm(__float_as_uint(value(bits)), 0, 0x3232); }
 };
 
 struct E8M0 {
@@ -116,6 +136,8 @@ struct E8M0 {
   }
   // The first bit of the mantissa makes 2^-127 of a zero, and NaN of an infinity.
   static DEVICE float value(unsigned bits) { return __uint_as_float(bits << 23 | (bits - 1 >= 254) << 22); }
+  // An infinity stands for NaN here, as no sum that it enters is finite either.
+  static DEVICE unsigned pair(unsigned bits) { return max(bits * 0x00800080u, 0x00400040u); }
 };
 
 struct F32 {
@@ -134,19 +156,20 @@ struct I8 {
     for (int i = 0; i < 4; ++i) to[i] = (int)(word << (24 - 8 * i)) >> 24;
   }
 
-  // The two lowest bytes as bf16, which holds them exactly.
+  // The first and the third byte as bf16, which holds them exactly. Their low seven bits are added to 128, and the top
+  // one decides between taking off 128 and 256. The chip's own conversions of integers are several times slower.
   static DEVICE unsigned pair(unsigned word) {
-    float numbers[4];
-    decode(word, numbers);
-    return narrow_pair((const bf16*)nullptr, numbers);
+    return multiply_add_pairs((word & 0x007f007fu) | 0x43004300u, PAIR_OF_ONES, (word & 0x00800080u) | 0xc300c300u);
   }
 
-  static DEVICE void pairs(const char* codes, unsigned (&to)[4]) {
+  template <bool SCALED>
+  static DEVICE void pairs(const char* codes, unsigned, unsigned (&to)[4]) {
+    static_assert(!SCALED);
     unsigned words[8];
     load_words<16>((const unsigned char*)codes, words);
     load_words<16>((const unsigned char*)codes + 16, words + 4);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) to[i] = pair(__byte_perm(words[2 * i], words[2 * i + 1], 0x10 + lane() % 4 * 0x22));
+    for (int i = 0; i < 4; ++i) to[i] = pair(__byte_perm(words[2 * i], words[2 * i + 1], 0x100 + lane() % 4 * 0x202));
   }
 };
 
@@ -169,14 +192,16 @@ struct Codebook {
     I8::decode(levels(word >> 16), to + 4);
   }
 
-  static DEVICE void pairs(const char* codes, unsigned (&to)[4]) {
+  template <bool SCALED>
+  static DEVICE void pairs(const char* codes, unsigned, unsigned (&to)[4]) {
+    static_assert(!SCALED);
     unsigned words[4];
     load_words<16>((const unsigned char*)codes, words);
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
       const unsigned bytes = levels(__byte_perm(words[i], words[i + 1], 0x40 + lane() % 4 * 0x11));
-      to[i] = I8::pair(bytes);
-      to[i + 1] = I8::pair(bytes >> 16);
+      to[i] = I8::pair(__byte_perm(bytes, 0, 0x100));
+      to[i + 1] = I8::pair(__byte_perm(bytes, 0, 0x302));
     }
   }
 };
