@@ -4,10 +4,12 @@ use dsc_abi::Limits;
 use dsc_models::manifest::Count;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Notice, Options, Result, Workload, parallel_config};
+use crate::{Error, Notice, Options, Result, Target, Workload, parallel_config};
 
 const DEFAULT_MAX_CONTEXT: usize = 16384;
 const DEFAULT_PREFILL_CHUNK: usize = 512;
+/// In a shorter chunk, each expert has so few rows that a GPU waits for its weights.
+const GPU_PREFILL_CHUNK: usize = 2048;
 const SERVER_BATCH: usize = 8;
 
 /// The most cached positions in all. Kernels hold positions and rows as i32.
@@ -24,7 +26,7 @@ pub(crate) struct Sizes {
 
 impl Sizes {
     /// The sizes to compile for, given the context that the model was `trained` with.
-    pub(crate) fn choose(options: &Options, trained: usize) -> Result<Self> {
+    pub(crate) fn choose(options: &Options, target: Target, trained: usize) -> Result<Self> {
         let groups = parallel_config(&options.settings)?.dp;
         let usual_context = DEFAULT_MAX_CONTEXT.min(trained);
         let (max_batch, max_context) = match options.workload {
@@ -39,8 +41,10 @@ impl Sizes {
             // The usual context for each of many sequences might not fit, and would go unused.
             Workload::Fixed { sequences, tokens } => (sequences.div_ceil(groups), tokens.max(1)),
         };
-        Self { max_context, max_batch, prefill_chunk: DEFAULT_PREFILL_CHUNK, all_logits: false }
-            .revised(options, groups, trained)
+        // The logits of every row of a long chunk would take a gigabyte.
+        let is_long = target != Target::Cpu && !options.all_logits;
+        let prefill_chunk = if is_long { GPU_PREFILL_CHUNK } else { DEFAULT_PREFILL_CHUNK };
+        Self { max_context, max_batch, prefill_chunk, all_logits: false }.revised(options, groups, trained)
     }
 
     /// The sizes to compile for, if these are to hold wherever `options` state none.

@@ -32,7 +32,7 @@ pub use switches::{Switch, Switches, UnknownSwitch};
 pub use target::{Gpu, Host, Target};
 pub use tuning::{Form, Keys, Tuning};
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::{panic, thread};
 
@@ -46,6 +46,8 @@ use target::Workload;
 
 /// The sizes of step that get a plan of their own, below the largest.
 const PLAN_ROWS: [usize; 3] = [1, 16, 128];
+/// A further size for a GPU, which the tiles of a much longer chunk would not fill.
+const GPU_PLAN_ROWS: usize = 512;
 
 /// A program, ready for a code generator.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -210,14 +212,15 @@ fn workloads(
     // Without a plan for the longest step whose experts stay on the host, the short end of a prompt would pay for
     // copying every expert.
     let on_host = placer.most_host_rows(program).filter(|rows| PLAN_ROWS.iter().all(|usual| usual < rows));
-    let sizes = PLAN_ROWS.into_iter().chain(on_host).filter(|&rows| rows < limits.max_rows);
+    let on_gpu = (target.gpu.is_some() && 2 * GPU_PLAN_ROWS < limits.max_rows).then_some(GPU_PLAN_ROWS);
+    let sizes = PLAN_ROWS.into_iter().chain(on_host).chain(on_gpu).filter(|&rows| rows < limits.max_rows);
     let step = |rows| {
         let workload = Workload { groups: program.layout.dp, ..Workload::new(rows, limits) };
         // Where every row may be an output, picking rows out early only costs launches.
         let program = if passes.skip && workload.outputs < rows { &pruned } else { program };
         (placer.place(program, &workload), workload)
     };
-    Ok(sizes.chain([limits.max_rows]).map(step).collect())
+    Ok(BTreeSet::from_iter(sizes.chain([limits.max_rows])).into_iter().map(step).collect())
 }
 
 impl Planned {

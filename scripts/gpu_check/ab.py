@@ -16,7 +16,7 @@ from .report import figure, table
 from .step import Ended, Record, Run, Step
 from .switches import SWITCHES
 
-CHUNKS = (512, 2048, 4096)
+CHUNKS = (512, 4096)
 DEFAULT = "default"
 # The default is timed at both ends of a round. The difference between the two is the noise.
 AGAIN = "default again"

@@ -37,7 +37,7 @@ class Sizes:
     gen_tokens: int
 
 
-REAL = Sizes(depth=8192, batch=8, prompt_tokens=512, gen_tokens=128)
+REAL = Sizes(depth=8192, batch=8, prompt_tokens=2048, gen_tokens=128)
 SMALL = Sizes(depth=3, batch=2, prompt_tokens=2, gen_tokens=2)
 
 

@@ -55,7 +55,7 @@ pub(super) struct ModelFlags {
     /// Sequences in flight [default: 1; serve and batch: 8]
     #[arg(long, value_name = "N")]
     max_batch: Option<Count>,
-    /// Prompt tokens in one step [default: 512]
+    /// Prompt tokens in one step [default: 512; on a GPU: 2048]
     #[arg(long, value_name = "N")]
     prefill_chunk: Option<Count>,
     /// Turn the compiler's rewrites off

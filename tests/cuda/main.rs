@@ -6,6 +6,7 @@ mod conformance;
 mod counts;
 mod decode;
 mod gpu_check;
+mod launches;
 mod machines;
 mod primitives;
 mod random_graphs;

@@ -85,7 +85,7 @@ impl Definition {
         let recipe = Recipe {
             target,
             numerics: options.numerics(target),
-            limits: Sizes::choose(options, config.architecture().max_positions)?,
+            limits: Sizes::choose(options, target, config.architecture().max_positions)?,
             layout: parallel_config(&options.settings)?,
             passes: Passes {
                 experts: place_experts(target, options),

@@ -21,7 +21,7 @@ BF16 = {
 }
 FP8 = {"V4.1 queries": (32768, 1280), "V4.1 attention output": (5120, 8192), "V4.1 shared gate and up": (4608, 5120)}
 EXPERTS = {"V2-Lite experts' gate and up": (2816, 2048), "V2-Lite experts' down": (2048, 1408)}
-CHUNKS = (512, 4096)
+CHUNKS = (512, 2048)
 
 # A step reads each weight once, so the timed weights take turns until they have pushed each other out of the L2 cache.
 BEYOND_L2_BYTES = 400_000_000
