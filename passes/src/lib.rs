@@ -42,6 +42,7 @@ use serde::{Deserialize, Serialize};
 
 use fuse::Fuser;
 use sites::{Placed, Placer, Site};
+use switches::Scope;
 use target::Workload;
 
 /// The sizes of step that get a plan of their own, below the largest.
@@ -57,8 +58,6 @@ pub struct Planned {
     pub plans: Vec<Plan>,
     /// Whether it was planned with [`Passes::invariant`], which leaves the same duty to the back end.
     pub invariant: bool,
-    /// The [`Passes::without`] that it was planned with, most of which concern the back end.
-    pub without: Switches,
 }
 
 /// Why a program has no plan.
@@ -153,9 +152,10 @@ pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes<&
     for ((placed, workload), blocks) in steps.iter().zip(fused) {
         let plan = schedule::schedule(placed, &blocks?, workload, passes.fuse, &mut kernels);
         memory::verify(&plan.buffers)?;
-        plans.push(plan);
+        let measured = passes.tuning.steps.get(&*plan.key()).copied().unwrap_or_default();
+        plans.push(Plan { without: passes.without.union(measured.within(Scope::Step)), ..plan });
     }
-    Ok(Planned { kernels, plans, invariant: passes.invariant, without: passes.without })
+    Ok(Planned { kernels, plans, invariant: passes.invariant })
 }
 
 /// For each block of the plan for so many `rows`, by its key: the other forms that cost little more than the

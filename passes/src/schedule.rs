@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::fuse::{FusedBlock, Slot};
 use crate::sites::{Placed, Site};
 use crate::target::Workload;
-use crate::{Kernel, KernelId, Keys, Work, memory};
+use crate::{Kernel, KernelId, Keys, Switches, Work, memory};
 
 /// A transfer whose buffers have no place in the arena yet.
 pub type Transfer = executable::Transfer<BufferId, GlobalId>;
@@ -34,6 +34,8 @@ pub struct Plan {
     /// The buffer for each of [`dsc_ir::Program::layers`]. A buffer holds its value from the first launch of its life
     /// to the last.
     pub layers: Vec<BufferId>,
+    /// The optimisations for GPUs that all its kernels go without, most of which concern the back end.
+    pub without: Switches,
 }
 
 /// A kernel with its operands.
@@ -129,7 +131,8 @@ pub(crate) fn schedule(
     let Unrolled { launches, host_launches, mut transfers, buffers, .. } = unrolled;
     transfers.sort_by_key(|&(after, _)| after);
     let buffers = memory::place(buffers, &launches, &transfers, output);
-    Plan { rows: workload.rows, depth: workload.depth, launches, host_launches, transfers, buffers, output, layers }
+    let &Workload { rows, depth, .. } = workload;
+    Plan { rows, depth, launches, host_launches, transfers, buffers, output, layers, without: Switches::NONE }
 }
 
 impl Produced {

@@ -5,14 +5,14 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// An optimisation for GPUs. Only [`Self::SplitDepth`] changes a bit of an invariant plan's results.
+/// An optimisation for GPUs. Only [`Self::OneTerm`] changes a bit of an invariant plan's results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Switch {
     /// Several thread blocks share the KV cache of one attention.
     SplitKv,
     /// The warps of a thread block share the reduction dimension of a matmul with few rows.
     SplitK,
-    /// A matmul with few columns is cut along its reduction dimension into work items of their own.
+    /// A matmul with few columns has a work item for each part of its reduction dimension.
     SplitDepth,
     /// The copies of one expert's weights start while those of the last are multiplied.
     DotPipeline,
@@ -30,10 +30,28 @@ pub enum Switch {
     TwoBlocks,
     /// Stages use all the shared memory of the chip, and not only what every chip has.
     SharedMemory,
+    /// Attention takes each query and each weight as one f16, where the numerics allow that, and not as two.
+    OneTerm,
+    /// Several thread blocks share the element-wise work of one long row.
+    SplitRows,
+    /// A matmul's sums go from registers into its epilogue, and not by way of a stage.
+    RegisterEpilogue,
+}
+
+/// The least that a [`Switch`] can be flipped for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Kernel,
+    /// It decides which kernels a block has.
+    Block,
+    /// It decides how the launches of a plan follow each other.
+    Step,
+    /// It changes results, which no tuning may do.
+    Model,
 }
 
 /// Each switch with its name.
-const NAMES: [(Switch, &str); 11] = [
+const NAMES: [(Switch, &str); 14] = [
     (Switch::SplitKv, "split-kv"),
     (Switch::SplitK, "split-k"),
     (Switch::SplitDepth, "split-depth"),
@@ -45,6 +63,9 @@ const NAMES: [(Switch, &str); 11] = [
     (Switch::Wgmma, "wgmma"),
     (Switch::TwoBlocks, "two-blocks"),
     (Switch::SharedMemory, "shared-memory"),
+    (Switch::OneTerm, "one-term"),
+    (Switch::SplitRows, "split-rows"),
+    (Switch::RegisterEpilogue, "register-epilogue"),
 ];
 
 impl Switch {
@@ -53,10 +74,15 @@ impl Switch {
         NAMES.into_iter().map(|(switch, _)| switch)
     }
 
-    /// Whether it concerns the code of one kernel, so that tuning may flip it there. The others decide which kernels
-    /// there are, or how they are launched.
-    pub fn is_per_kernel(self) -> bool {
-        !matches!(self, Self::SplitDepth | Self::DependentLaunch)
+    fn scope(self) -> Scope {
+        match self {
+            Self::SplitKv | Self::SplitK | Self::SplitRows | Self::DotPipeline | Self::Prefetch => Scope::Kernel,
+            Self::WideLoops | Self::WarpLoops | Self::Wgmma | Self::RegisterEpilogue => Scope::Kernel,
+            Self::TwoBlocks | Self::SharedMemory => Scope::Kernel,
+            Self::SplitDepth => Scope::Block,
+            Self::DependentLaunch => Scope::Step,
+            Self::OneTerm => Scope::Model,
+        }
     }
 }
 
@@ -88,6 +114,11 @@ impl Switches {
 
     pub fn union(self, other: Self) -> Self {
         Self(self.0 | other.0)
+    }
+
+    /// Those that have this `scope`. A file of measured choices may name any others.
+    pub(crate) fn within(self, scope: Scope) -> Self {
+        Switch::all().filter(|&switch| self.has(switch) && switch.scope() == scope).collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the passes assume about the machine and about the steps that it will run.
 
 use dsc_abi::Limits;
-use dsc_ir::{Rows, TokenDim};
+use dsc_ir::{Products, Rows, TokenDim};
 
 use crate::{Switch, Switches, Work};
 
@@ -54,9 +54,11 @@ pub struct Gpu {
     pub latency_seconds: f64,
     /// The most workers among which the back end divides the KV cache of one work item.
     pub attention_workers: usize,
+    /// The most queries that go over the keys together, however narrow they are.
+    pub attention_queries: usize,
     /// Whether the matmuls of one row with several matrices wait for their first weights only once.
     pub pipelines_matmuls: bool,
-    /// Whether a matmul with few columns is cut along its reduction dimension.
+    /// Whether each part of a matmul that is cut along its reduction dimension may be a work item of its own.
     pub splits_depth: bool,
 }
 
@@ -88,6 +90,16 @@ impl Target {
             heads /= 2;
         }
         heads
+    }
+
+    /// How many queries a work item of attention should hold, if a key and a value are together `width` wide. A GPU
+    /// holds twice as many of those that it takes as one term.
+    pub(crate) fn queries_together(&self, width: usize, products: Products) -> usize {
+        let fitting = self.attention_bytes / (4 * width);
+        match self.gpu {
+            Some(gpu) if products == Products::F16 => (2 * fitting).min(gpu.attention_queries),
+            _ => fitting,
+        }
     }
 
     /// The time of a launch: its fixed cost plus the time of its kernels, or of its longest work item if that is more.

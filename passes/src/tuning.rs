@@ -3,14 +3,15 @@
 //! A key names what a choice is for by its contents, so a choice for something that the compiler no longer makes is
 //! simply not found.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::sync::Arc;
 
 use dsc_ir::Op;
 use serde::{Deserialize, Serialize};
 
-use crate::{Kernel, Schedule, Switch};
+use crate::switches::Scope;
+use crate::{Kernel, Plan, Schedule, Switches};
 
 /// The words that keys spell in a way of their own. Stored keys are hashes, which no migration can rewrite, so a word
 /// that changes in the IR's text has to be listed here with the spelling that was hashed.
@@ -34,6 +35,9 @@ pub struct Tuning {
     pub forms: BTreeMap<String, Form>,
     /// The measured schedule of each kernel, by [`Keys::kernel`].
     pub schedules: BTreeMap<String, Schedule>,
+    /// The optimisations for GPUs that each plan is faster without, by [`Plan::key`].
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub steps: BTreeMap<String, Switches>,
 }
 
 /// One way to cut a block into kernels.
@@ -41,6 +45,9 @@ pub struct Tuning {
 pub struct Form {
     /// How many parts split-KV attention may have, if not the target's usual number.
     pub parts: Option<usize>,
+    /// The optimisations for GPUs that the block goes without.
+    #[serde(default, skip_serializing_if = "Switches::is_empty")]
+    pub without: Switches,
     /// A fingerprint of its kernels.
     pub kernels: String,
 }
@@ -54,7 +61,16 @@ pub struct Keys {
 
 impl Tuning {
     /// Leaves every choice to the cost model.
-    pub const NONE: &'static Self = &Self { forms: BTreeMap::new(), schedules: BTreeMap::new() };
+    pub const NONE: &'static Self =
+        &Self { forms: BTreeMap::new(), schedules: BTreeMap::new(), steps: BTreeMap::new() };
+}
+
+impl Plan {
+    /// What the choices for a whole step are stored under. It depends on the plan's blocks, and not on their forms.
+    pub fn key(&self) -> Arc<str> {
+        let blocks: BTreeSet<&str> = self.launches.iter().flatten().map(|call| &*call.keys.block).collect();
+        key("step", self.rows, &fingerprint(String::from_iter(blocks)))
+    }
 }
 
 impl Kernel {
@@ -68,7 +84,7 @@ impl Kernel {
             rows_per_block: wanted.rows_per_block.clamp(1, capacity),
             units,
             units_per_tile: wanted.units_per_tile.clamp(1, units),
-            without: Switch::all().filter(|&switch| switch.is_per_kernel() && wanted.without.has(switch)).collect(),
+            without: wanted.without.within(Scope::Kernel),
             ..wanted
         }
     }

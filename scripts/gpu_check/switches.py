@@ -12,4 +12,7 @@ SWITCHES = (
     "wgmma",
     "two-blocks",
     "shared-memory",
+    "one-term",
+    "split-rows",
+    "register-epilogue",
 )

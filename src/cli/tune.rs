@@ -29,7 +29,7 @@ pub(super) struct Args {
     /// How long to go on for; another run takes up where this one stops
     #[arg(long, value_name = "SECONDS", default_value_t = 120)]
     budget: u32,
-    /// Tune only this kernel, as `dsc plan` names it, and the blocks that it is in
+    /// Tune only this kernel, as `dsc plan` names it, and the blocks and steps that it is in
     #[arg(long, value_name = "NAME")]
     kernel: Option<String>,
     /// Cached tokens that each timed step starts from [default: 256, if the context has room]

@@ -34,6 +34,9 @@ fn v2_lite_reads_what_it_must_and_multiplies_on_tensor_cores() {
         assert!(number(kernel, "main_loop_ways") <= 2.0, "{kernel}");
     }
     assert!(on_tensor_cores >= 0.95 * all);
+    let [executed, needed] =
+        ["executed", "needed"].map(|it| number(&report["prefill"], &format!("{it}_multiply_adds")));
+    assert!(executed <= 1.25 * needed, "{executed} multiply-adds for {needed}");
     sandbox.simulate("count deepseek-v2-lite --target cpu", &[]).failed(&["simulator"]);
 }
 

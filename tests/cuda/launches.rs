@@ -8,20 +8,23 @@ use dsc_driver::compile::{CompileOptions, numerics, plan};
 use dsc_kernels::Isa;
 use dsc_models::families::deepseek_v41::{DeepseekV41, LayerMode};
 use dsc_models::{Architecture, Settings};
-use dsc_passes::Passes;
+use dsc_passes::{Invocation, Passes};
 
 use crate::support::{DEFAULT, built_in, program};
 
 const CHIPS: [u16; 3] = [80, 90, 120];
 
-/// The launches of a default decode step on `chip`, and those of each layer but the first.
+/// The launches of a default decode step on `chip`, and those of each layer but the first. Engram's lookups and their
+/// projections run between two layers, and count for neither.
 fn launches(model: &Architecture, chip: u16) -> (usize, Vec<usize>) {
     let target = Target::Cuda(Chips::new(&[chip]).unwrap());
     let (limits, passes) = (Limits { max_rows: 1, ..DEFAULT.limits }, Passes { invariant: true, ..Passes::ALL });
     let program = program(model, numerics(target, &Settings::default(), Isa::Portable));
     let step = &plan(&program, CompileOptions { target, limits, passes }).unwrap().plans[0];
     let ends = step.layers.iter().map(|state| *step.buffers[state.0].live.start());
-    (step.launches.len(), zip(ends.clone(), ends.skip(1)).map(|(before, end)| end - before).collect())
+    let is_own = |launch: &&Vec<Invocation>| !launch.iter().any(|call| call.keys.block.starts_with("lookup"));
+    let between = |(before, end): (usize, usize)| step.launches[before + 1..=end].iter().filter(is_own).count();
+    (step.launches.len(), zip(ends.clone(), ends.skip(1)).map(between).collect())
 }
 
 #[test]

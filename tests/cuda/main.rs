@@ -30,7 +30,6 @@ mod rollback;
 #[expect(dead_code, reason = "the tests of the command line use the rest")]
 mod sandbox;
 #[path = "../compiler/support.rs"]
-#[expect(dead_code, reason = "the tests of the compiler use the rest")]
 mod support;
 #[path = "../compiler/variations.rs"]
 mod variations;

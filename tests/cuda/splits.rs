@@ -7,8 +7,8 @@ use dsc_abi::Limits;
 use dsc_driver::compile::{CompileOptions, costs, generate};
 use dsc_ir::interp::{Segment, Step};
 use dsc_ir::{
-    Attend, BlockFloat, Code, Encoding, Format, Map, Op, Program, ProgramBuilder, Reduction, Retention, Scale, Tensor,
-    TokenDim, WeightRef,
+    Attend, BlockFloat, Code, Encoding, Format, Map, Op, Products, Program, ProgramBuilder, Reduction, Retention,
+    Scale, Sets, Tensor, TokenDim, WeightRef,
 };
 use dsc_passes::{Passes, Switch, Switches, Target};
 use dsc_runtime::Weights;
@@ -33,9 +33,9 @@ struct Variant<'a> {
     marks: &'a [&'a str],
 }
 
-/// Every switch that changes no bit.
+/// Every switch that the passes and the back end read. None of them may change a bit.
 fn all_neutral() -> Switches {
-    Switch::all().filter(|&switch| switch != Switch::SplitDepth).collect()
+    Switch::all().filter(|&switch| switch != Switch::OneTerm).collect()
 }
 
 /// The steps that read `prompt`. Those that bring its last [`COMPARED`] tokens have `last` tokens each, and ask for up to
@@ -52,7 +52,7 @@ fn steps(prompt: &[u32], last: usize, outputs: usize) -> Vec<Step> {
 }
 
 /// Wants the interpreter's logits at the end of a prompt of each of `lens`, and the same bits from every variant.
-fn assert_same_bits(program: &Program, lens: &[usize], outputs: usize, variants: &[Variant]) {
+fn assert_same_bits(program: &Program, lens: &[usize], outputs: usize, tolerance: f64, variants: &[Variant]) {
     let max_context = lens.iter().max().unwrap().next_multiple_of(MOST_ROWS);
     let limits = Limits { max_context, max_rows: MOST_ROWS, max_outputs: MOST_ROWS, ..LIMITS };
     let mut random = ChaCha8Rng::seed_from_u64(0);
@@ -75,7 +75,7 @@ fn assert_same_bits(program: &Program, lens: &[usize], outputs: usize, variants:
             let expected = first_bits.entry(len).or_insert_with(|| {
                 let exact = interpret(program, &executable, &weights, &steps(&tokens[..len], COMPARED, COMPARED));
                 let error = largest_difference(logits, exact.into_iter());
-                assert!(error <= TOLERANCE, "off by {error} after {len} tokens");
+                assert!(error <= tolerance, "off by {error} after {len} tokens");
                 bits.clone()
             });
             assert!(*expected == bits, "variant {number} differs after {len} tokens, in steps of {last}");
@@ -89,42 +89,91 @@ fn joined<'b>(results: impl IntoIterator<Item = Tensor<'b>>) -> Tensor<'b> {
     flat.map(|x| x / x.map(Map::Abs).reduce(Reduction::Max, 0)).reduce(|all, next| all.concat(0, next)).unwrap()
 }
 
+/// Absorbed MLA, grouped-query attention, and attention over two sliding windows.
+fn attentions(products: Products) -> Program {
+    let mut builder = ProgramBuilder::default();
+    let results = builder.call("attend", |block| {
+        let mut random = ChaCha8Rng::seed_from_u64(1);
+        let mut embedded = |shape: &[usize]| {
+            let numbers = (0..VOCABULARY * shape.iter().product::<usize>()).map(|_| random.random_range(-1.0..1.0));
+            block.constant(numbers).reshape(&[&[VOCABULARY], shape].concat()).gather(block.tokens())
+        };
+        let latents = block.cache(Format::F16, 1, 576).write(embedded(&[1, 576]));
+        let [keys, values] = [(); 2].map(|()| block.cache(Format::F16, 2, 32).write(embedded(&[2, 32])));
+        let ring = |len| block.cache_keeping(Retention::Last(len), Format::F16, 32);
+        let rings = [200, 300].map(|len| ring(len).write(embedded(&[1, 32])));
+        let attend = |scale, width| Op::Attend(Attend { products, ..Attend::new(scale, width) });
+        // Only the outputs' queries are computed, as the simulator would take long over those of the whole prompt.
+        let own = embedded(&[]).restrict(TokenDim::Outputs);
+        let queries = |shape: &[usize]| {
+            let count: usize = shape.iter().product();
+            (block.constant((0..count).map(|nth| (nth as f32 * 0.7).sin() * 0.5)) * own).reshape(shape)
+        };
+        [
+            block.apply(attend(0.2, 512), &[queries(&[32, 576]), latents, latents]),
+            block.apply(attend(1.0, 32), &[queries(&[6, 32]), keys, values]),
+            block.apply(
+                Op::AttendSets(Sets { products, ..Sets::new(1.0, 32) }),
+                &[queries(&[4, 32]), rings[0], rings[1]],
+            ),
+        ]
+    });
+    let [logits] = builder.call("join", |block| [joined(results.map(|result| block.import(result)))]);
+    builder.finish(logits)
+}
+
 /// Only the last position sees the last run of entries. That starts a new part in the short prompt, and adds to an old
 /// one in the long prompt.
 #[test]
 fn attention_has_the_same_bits_however_many_blocks_share_the_cache() {
     isolated("splits::attention_has_the_same_bits_however_many_blocks_share_the_cache", || {
+        let variant = |without, last_steps, marks| Variant { target: costs(sm_90()), without, last_steps, marks };
+        let variants = [
+            variant(Switches::NONE, &[1, 9], &["SplitGroup<32>", "SplitGroup<4>", "Flash<16, 576, 512, 2,"]),
+            variant(all_neutral(), &[40], &["SplitGroup<1>"]),
+        ];
+        assert_same_bits(&attentions(Products::F32), &[129, 33 * 128 + 1], COMPARED, TOLERANCE, &variants);
+    });
+}
+
+/// A block then has room for the heads of two rows, of which the first sees one entry less.
+#[test]
+fn so_has_attention_with_one_term() {
+    isolated("splits::so_has_attention_with_one_term", || {
+        let variant = |without, last_steps, marks| Variant { target: costs(sm_90()), without, last_steps, marks };
+        let variants = [
+            variant(Switches::NONE, &[1, 9], &["SplitGroup<32>", "Flash<16, 576, 512, 1, 4,"]),
+            variant(all_neutral(), &[40], &["SplitGroup<1>"]),
+        ];
+        // The interpreter does not round the weights of the softmax, which moves each by up to half a unit of f16.
+        let tolerance = TOLERANCE + 2f64.powi(-11);
+        assert_same_bits(&attentions(Products::F16), &[257], COMPARED, tolerance, &variants);
+    });
+}
+
+#[test]
+fn a_long_row_has_the_same_bits_however_many_blocks_share_it() {
+    isolated("splits::a_long_row_has_the_same_bits_however_many_blocks_share_it", || {
+        const WIDTH: usize = 2560;
         let mut builder = ProgramBuilder::default();
-        let results = builder.call("attend", |block| {
-            let mut random = ChaCha8Rng::seed_from_u64(1);
-            let mut embedded = |shape: &[usize]| {
-                let numbers = (0..VOCABULARY * shape.iter().product::<usize>()).map(|_| random.random_range(-1.0..1.0));
-                block.constant(numbers).reshape(&[&[VOCABULARY], shape].concat()).gather(block.tokens())
-            };
-            let latents = block.cache(Format::F16, 1, 576).write(embedded(&[1, 576]));
-            let [keys, values] = [(); 2].map(|()| block.cache(Format::F16, 2, 32).write(embedded(&[2, 32])));
-            let ring = |len| block.cache_keeping(Retention::Last(len), Format::F16, 32);
-            let rings = [200, 300].map(|len| ring(len).write(embedded(&[1, 32])));
-            let absorbed = Attend::new(0.2, 512);
-            // Only the outputs' queries are computed, as the simulator would take long over those of the whole prompt.
-            let own = embedded(&[]).restrict(TokenDim::Outputs);
-            let queries = |shape: &[usize]| {
-                let count: usize = shape.iter().product();
-                (block.constant((0..count).map(|nth| (nth as f32 * 0.7).sin() * 0.5)) * own).reshape(shape)
-            };
-            [
-                block.apply(Op::Attend(absorbed), &[queries(&[32, 576]), latents, latents]),
-                queries(&[6, 32]).attend(keys, values, 1.0),
-                queries(&[4, 32]).attend_sets(&rings, 1.0),
-            ]
+        let inputs = builder.call("embed", |block| {
+            [("streams", 4 * WIDTH), ("shares", 4)].map(|(name, len)| {
+                block.weight(name, Format::F32, &[VOCABULARY, len]).gather(block.tokens()).restrict(TokenDim::Outputs)
+            })
+        });
+        let [streams] = builder.call("reshape", |block| [(block.import(inputs[0]) + 0.5).reshape(&[4, WIDTH])]);
+        let results = builder.call("collapse", |block| {
+            let scaled = block.import(streams) * block.import(inputs[1]).spread(WIDTH);
+            let collapsed = scaled.reduce(Reduction::Sum, 0);
+            [scaled, collapsed / (collapsed * collapsed).reduce(Reduction::Sum, 0)]
         });
         let [logits] = builder.call("join", |block| [joined(results.map(|result| block.import(result)))]);
         let variant = |without, last_steps, marks| Variant { target: costs(sm_90()), without, last_steps, marks };
         let variants = [
-            variant(Switches::NONE, &[1, 9], &["SplitGroup<32>", "SplitGroup<4>", "Flash<16, 576, 512,"]),
-            variant(all_neutral(), &[40], &["SplitGroup<1>"]),
+            variant(Switches::NONE, &[1, 13, 20], &["is_last_of(10)", "is_last_of(8)", "of_first(scratch)"]),
+            variant(all_neutral(), &[1], &[]),
         ];
-        assert_same_bits(&builder.finish(logits), &[129, 33 * 128 + 1], COMPARED, &variants);
+        assert_same_bits(&builder.finish(logits), &[20], 20, TOLERANCE, &variants);
     });
 }
 
@@ -161,7 +210,15 @@ fn sums_have_the_same_bits_whatever_the_tiles_and_the_switches() {
                 target: usual.clone(),
                 without: Switches::NONE,
                 last_steps: &[1, 13],
-                marks: &["Order::Split", "Dot<4, 256,", "multiply<2,", "across_block", "from_lane", "prefetch<"],
+                marks: &[
+                    "Order::Split",
+                    "Dot<4, 256,",
+                    "return t",
+                    "multiply<2,",
+                    "across_block",
+                    "from_lane",
+                    "prefetch<",
+                ],
             },
             // With so few workers, tiles stay as large as those of a real prefill.
             Variant {
@@ -172,6 +229,6 @@ fn sums_have_the_same_bits_whatever_the_tiles_and_the_switches() {
             },
             Variant { target: usual, without: all_neutral(), last_steps: &[1], marks: &["across_strands"] },
         ];
-        assert_same_bits(&builder.finish(logits), &[100], 100, &variants);
+        assert_same_bits(&builder.finish(logits), &[100], 100, TOLERANCE, &variants);
     });
 }

@@ -24,7 +24,8 @@ fn each_switch_changes_the_code() {
     let usual = [false, true].map(|streams| text("", streams));
     for switch in Switch::all() {
         let name = [switch].into_iter().collect::<dsc_passes::Switches>().to_string();
-        let streams = matches!(switch, Switch::SplitDepth | Switch::WarpLoops | Switch::SharedMemory);
+        let streams =
+            matches!(switch, Switch::SplitDepth | Switch::SplitRows | Switch::WarpLoops | Switch::SharedMemory);
         assert!(text(&name, streams) != usual[usize::from(streams)], "{name} changes nothing");
     }
 }

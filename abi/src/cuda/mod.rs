@@ -9,6 +9,9 @@ use std::fmt;
 pub use self::cubin::{Cubin, EntryPoint};
 pub use self::places::{installed_libraries, libraries_in};
 
+/// The first chip that has programmatic dependent launch.
+pub const FIRST_DEPENDENT_CHIP: u16 = 90;
+
 /// A release of CUDA. It displays as NVIDIA writes it, such as `12.8`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version {

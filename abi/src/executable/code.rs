@@ -47,8 +47,6 @@ pub struct CudaCode {
     pub host: Option<CpuCode>,
     /// The module with the functions that the runtime launches by name, such as the sampling of a token.
     pub support_module: usize,
-    /// Whether each function itself waits for the launch before it, on chips that have programmatic dependent launch.
-    pub is_dependent: bool,
     /// The size of [`Argument::Scratch`].
     pub scratch_bytes: usize,
     /// An estimate for each kernel of each plan, made at its first call. Nothing that runs depends on them.
@@ -72,6 +70,8 @@ pub struct CudaFunction {
     pub threads: u32,
     /// Dynamic shared memory, which may be over the 48 KB that need no opting in.
     pub shared_bytes: u32,
+    /// Whether it waits for the launch before it by itself, on chips that have programmatic dependent launch.
+    pub is_dependent: bool,
 }
 
 /// A launch that is the same in every step: the function reads row counts from the device.

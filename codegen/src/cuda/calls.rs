@@ -1,6 +1,6 @@
 //! Statements that are calls to the prelude's templates.
 
-use dsc_ir::{Format, Real};
+use dsc_ir::{Format, Products, Real};
 
 use super::numbers::literal;
 use super::stages::Need;
@@ -18,13 +18,14 @@ pub(super) fn candidates(k: usize) -> usize {
 
 impl Translator<'_> {
     pub(super) fn attend_begin(&mut self, state: StageId, from: &Strided, rows: &Index, position: &Index, scale: Real) {
-        let Stage::Softmax { queries, key_width, value_width, .. } = self.routine.stages[state.0] else {
+        let Stage::Softmax { queries, key_width, value_width, products, .. } = self.routine.stages[state.0] else {
             unreachable!("attention keeps its state in a softmax")
         };
         self.note_use(state);
+        let in_f16 = products == Products::F16;
         let (heads, rows, position) = (from.first.shape[0], self.index(rows), self.index(position));
         self.line(format!(
-            "const Softmax<{queries}, {heads}, {key_width}, {value_width}> softmax{}{{{state}, \
+            "const Softmax<{queries}, {heads}, {key_width}, {value_width}, {in_f16}> softmax{}{{{state}, \
              (int)({rows}) * {heads}, (int)({position}), {}}};",
             state.0,
             literal(scale)

@@ -95,6 +95,7 @@ pub fn target(chips: &[u16]) -> Target {
             scalar_multiply_adds_per_second: multiply_adds(scalar),
             latency_seconds: 1e-6,
             attention_workers: streams::MOST_PARTS,
+            attention_queries: streams::WARP_QUERIES * WARPS,
             pipelines_matmuls: true,
             splits_depth: true,
         }),
@@ -105,7 +106,7 @@ pub fn target(chips: &[u16]) -> Target {
         page_positions: PAGE_POSITIONS,
         block_rows: 128,
         tile_columns: [64, 128],
-        attention_bytes: 4 * 16 * WARPS * streams::WARP_WIDTH,
+        attention_bytes: 4 * streams::WARP_QUERIES * WARPS * streams::WARP_WIDTH,
         prefetch: 2 * STAGE_BYTES,
         // This is the bandwidth of sixteen lanes of PCIe 4.
         host: Some(Box::new(Host { target: crate::cpu::target(), link_bytes_per_second: 25e9 })),

@@ -6,6 +6,7 @@ use dsc_passes::Switch;
 
 use super::calls::is_wide;
 use super::encoded::bf16_holds;
+use super::epilogues::Epilogue;
 use super::numbers::number_type;
 use super::translate::Translator;
 use super::{ROOM_BYTES, STAGE_BYTES, THREADS, WARPS};
@@ -111,16 +112,20 @@ fn is_of_group(address: &Address) -> bool {
 }
 
 impl Translator<'_> {
-    /// Emits a dot, or all `turns` of a loop around it as one pipeline.
-    pub(super) fn dots(&mut self, statement: &Statement, turns: Turns) {
-        match statement {
-            Statement::Dot(dot) => self.dot(dot, turns),
-            Statement::DotEncoded(dot) => self.dot_encoded(dot, turns),
+    /// Emits a dot, or all `turns` of a loop around it as one pipeline. With an `epilogue`, it leaves its stage unused.
+    pub(super) fn dots(&mut self, statement: &Statement, turns: Turns, epilogue: Option<Epilogue>) {
+        let (weights, input, output, rows) = match statement {
+            Statement::Dot(dot) => (self.plain_weights(dot), &dot.input, &dot.output, &dot.rows),
+            Statement::DotEncoded(dot) => (self.encoded_weights(dot), &dot.input, &dot.output, &dot.rows),
             _ => unreachable!("it is a dot"),
-        }
+        };
+        let counter = turns.map_or(String::new(), |(var, _)| format!(" {var}"));
+        self.multiply(input, weights, output.first.shape[0], rows, (&counter, turns.map_or(1, |(_, count)| count)));
+        self.finish_sums(&output.first, output.row_stride, &counter, epilogue);
+        self.meet();
     }
 
-    fn dot(&mut self, Dot { input, weights, output, rows }: &Dot, turns: Turns) {
+    fn plain_weights(&mut self, Dot { weights, .. }: &Dot) -> Operand {
         let is_transposed = !weights.is_adjacent(1);
         let (stride, len) = (weights.strides[usize::from(is_transposed)], weights.shape[usize::from(!is_transposed)]);
         let mut operand = self.plain(&weights.address, stride, len, is_transposed);
@@ -128,12 +133,11 @@ impl Translator<'_> {
         if weights.address.format == Format::F32 && is_wide && !is_transposed && len.is_multiple_of(16) {
             operand.ty = "Paired".to_owned();
         }
-        self.multiply(input, operand, output, rows, turns);
+        operand
     }
 
-    fn dot_encoded(&mut self, dot: &DotEncoded, turns: Turns) {
-        let &DotEncoded { ref input, ref matrix, ref first_row, ref first_column, is_transposed, ref output, ref rows } =
-            dot;
+    fn encoded_weights(&mut self, dot: &DotEncoded) -> Operand {
+        let &DotEncoded { ref input, ref matrix, ref first_row, ref first_column, is_transposed, ref output, .. } = dot;
         let (format, len) = (matrix.format, if is_transposed { output } else { input }.first.shape[0]);
         let (geometry, block) = (format.geometry(), format.geometry().block_columns);
         let has_whole_pieces =
@@ -148,13 +152,7 @@ impl Translator<'_> {
             Form::Planes { terms: terms(Format::Encoded(format)), is_wide, copied: false.to_string(), is_transposed }
         };
         let (ty, fields) = self.packed(matrix, first_row, first_column);
-        self.multiply(
-            input,
-            Operand { ty, fields, form, is_of_group: is_of_group(&matrix.codes) },
-            output,
-            rows,
-            turns,
-        );
+        Operand { ty, fields, form, is_of_group: is_of_group(&matrix.codes) }
     }
 
     fn plain(&mut self, address: &Address, stride: usize, len: usize, is_transposed: bool) -> Operand {
@@ -168,8 +166,16 @@ impl Translator<'_> {
         }
     }
 
-    fn multiply(&mut self, input: &Strided, weights: Operand, output: &Strided, rows: &Index, turns: Turns) {
-        let (columns, depth) = (output.first.shape[0], input.first.shape[0]);
+    /// Opens a call of the prelude's `multiply`, for `count` dots whose number is named by `counter`.
+    fn multiply(
+        &mut self,
+        input: &Strided,
+        weights: Operand,
+        columns: usize,
+        rows: &Index,
+        (counter, count): (&str, usize),
+    ) {
+        let depth = input.first.shape[0];
         let inputs = self.plain(&input.first.address, input.row_stride, depth, false);
         let has_terms = inputs.form.terms() * weights.form.terms() > 1;
         let lines = self.most_rows(rows).min(if has_terms { MOST_ROWS_OF_TERMS } else { MOST_LINES });
@@ -201,7 +207,6 @@ impl Translator<'_> {
         };
 
         let is_tall = !matches!(rows, Index::Constant(_) | Index::Item(Item::Rows)) || self.most_rows(rows) > lines;
-        let (counter, count) = turns.map_or((String::new(), 1), |(var, count)| (format!(" {var}"), count));
         let all_steps = if is_tall { usize::MAX } else { count * columns.div_ceil(tile) * steps };
         let ahead = (self.routine.prefetch / STAGE_BYTES).clamp(1, all_steps);
         let stages = (1 + ahead).min((ROOM_BYTES - partial_bytes) / stage_bytes(step));
@@ -217,16 +222,13 @@ impl Translator<'_> {
         };
         self.hold(sums + fresh + 16 * weights.form.terms() + if has_terms { 32 } else { 0 });
 
-        self.note_write(&output.first.address);
-        let (to, stride, rows) = (self.pointer(&output.first.address), output.row_stride, self.index(rows));
-        self.line(format!("multiply<{count}, {is_tall}, {room}>({rows}, {stride}, shared, LAMBDA(i64{counter}) {{"));
+        let rows = self.index(rows);
+        self.line(format!("multiply<{count}, {is_tall}, {room}>({rows}, shared, LAMBDA(i64{counter}) {{"));
         let forms = format!("Order::{order:?}, {by_groups}, {}", weights.is_of_group);
         self.line(format!("  return Dot<{columns}, {depth}, {step}, {stages}, {forms},"));
         self.line(format!("      {},", inputs.text(lines, depth, step)));
         self.line(format!("      {}>{{", weights.text(tile, depth, step)));
         self.line(format!("      {{{}}},", inputs.fields));
-        self.line(format!("      {{{}}},", weights.fields));
-        self.line(format!("      {to}}};"));
-        self.call("});".to_owned());
+        self.line(format!("      {{{}}}}};", weights.fields));
     }
 }

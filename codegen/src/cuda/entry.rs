@@ -88,7 +88,7 @@ pub(super) struct Entry<'p> {
     wanted_blocks: usize,
     chip: Profile,
     /// Whether it may be launched while the launch before it still runs.
-    is_dependent: bool,
+    pub(super) is_dependent: bool,
 }
 
 impl<'p> Entry<'p> {
@@ -101,7 +101,8 @@ impl<'p> Entry<'p> {
     }
 
     /// An entry point that serves the launches of both, and the length of the code that this saves. `None` if they have
-    /// nothing in common, or if one's registers or shared memory would crowd out the other's blocks.
+    /// nothing in common, if only one is dependent, or if one's registers or shared memory would crowd out the other's
+    /// blocks.
     pub(super) fn joined(&self, other: &Self) -> Option<(Self, usize)> {
         let wanted_blocks = self.wanted_blocks.max(other.wanted_blocks);
         let (mut both, mut saved) = (Self { wanted_blocks, ..self.clone() }, 0);
@@ -113,7 +114,7 @@ impl<'p> Entry<'p> {
         }
         let is_small =
             both.slots.len() <= MOST_PARTS && both.slots.iter().map(|part| part.params()).sum::<usize>() <= MOST_PARAMS;
-        let fits = is_small || both.slots.len() == self.slots.len();
+        let fits = (is_small || both.slots.len() == self.slots.len()) && self.is_dependent == other.is_dependent;
         (saved > 0 && fits && both.resident_blocks() >= wanted_blocks).then_some((both, saved))
     }
 

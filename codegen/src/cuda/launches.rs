@@ -6,7 +6,7 @@ use std::iter::{repeat_n, zip};
 use dsc_abi::Limits;
 use dsc_abi::executable::{Argument, Blocks, Call, CudaCode, CudaEstimate, CudaFunction, CudaLaunch, Plan};
 use dsc_ir::intern;
-use dsc_passes::{Invocation, Planned, Switch};
+use dsc_passes::{Invocation, Planned, Switch, Switches};
 
 use super::THREADS;
 use super::chips::Profile;
@@ -28,27 +28,27 @@ pub(super) fn code(
 ) -> (CudaCode, Vec<String>) {
     // Most launches are like one of an earlier layer.
     let (mut shapes, mut distinct, mut parts) = (Vec::new(), Vec::new(), Vec::new());
-    let mut number = |(calls, invocations): (&Vec<Call>, &Vec<Invocation>)| {
-        let shape = |(call, invocation)| intern(&mut shapes, Shape::of(call, invocation, limits));
-        intern(&mut distinct, zip(calls, invocations).map(shape).collect::<Vec<usize>>())
+    let mut number = |(calls, invocations): (&Vec<Call>, &Vec<Invocation>), without: Switches| {
+        let shape = |(call, invocation)| intern(&mut shapes, Shape::of(call, invocation, limits, without));
+        let calls: Vec<usize> = zip(calls, invocations).map(shape).collect();
+        intern(&mut distinct, (calls, !without.has(Switch::DependentLaunch)))
     };
-    let numbers =
-        zip(plans, &planned.plans).map(|(plan, fused)| device_launches(plan, fused).map(&mut number).collect());
+    let numbers = zip(plans, &planned.plans)
+        .map(|(plan, fused)| device_launches(plan, fused).map(|launch| number(launch, fused.without)).collect());
     let numbers: Vec<Vec<usize>> = numbers.collect();
-    let part = |&Shape { kernel, blocks, rows_per_block, tiles, items }: &Shape| {
+    let part = |&Shape { kernel, blocks, rows_per_block, tiles, items, without }: &Shape| {
         let (kernel, is_invariant) = (&kernels[kernel], planned.invariant);
-        let without = planned.without.union(kernel.routine.without);
+        let without = without.union(kernel.routine.without);
         let most_members = 1 << (chip.multiprocessors / items).max(1).ilog2();
         let setting = Setting { rows_per_block, tiles, most_members, is_invariant, without, chip };
         intern(&mut parts, Part::new(kernel, blocks, setting))
     };
     let part_of: Vec<usize> = shapes.iter().map(part).collect();
-    let grid = |calls: &Vec<usize>| {
-        Grid::new(calls.iter().map(|&shape| (&parts[part_of[shape]], shapes[shape].items)).collect())
+    let grid = |(calls, is_dependent): &(Vec<usize>, bool)| {
+        Grid::new(calls.iter().map(|&shape| (&parts[part_of[shape]], shapes[shape].items)).collect(), *is_dependent)
     };
     let grids: Vec<Grid> = distinct.iter().map(grid).collect();
-    let is_dependent = !planned.without.has(Switch::DependentLaunch);
-    let (entries, used) = share_entries(&grids, chip, is_dependent);
+    let (entries, used) = share_entries(&grids, chip);
 
     let (mut launches, mut estimates) = (vec![Vec::new(); plans.len()], Vec::<CudaEstimate>::new());
     for (plan, numbers) in numbers.iter().enumerate() {
@@ -79,6 +79,7 @@ pub(super) fn code(
         module: number % modules,
         threads: THREADS as u32,
         shared_bytes: entry.shared_bytes(),
+        is_dependent: entry.is_dependent,
     };
     let code = CudaCode {
         chips: Vec::new(),
@@ -86,7 +87,6 @@ pub(super) fn code(
         functions: entries.iter().enumerate().map(function).collect(),
         launches,
         support_module: modules,
-        is_dependent,
         scratch_bytes: grids.iter().map(|grid| grid.scratch_bytes(usize::MAX)).max().unwrap_or(0),
         estimates,
     };
@@ -102,16 +102,17 @@ struct Shape {
     tiles: usize,
     /// The most work items that any step can have.
     items: usize,
+    without: Switches,
 }
 
 impl Shape {
-    fn of(call: &Call, invocation: &Invocation, limits: Limits) -> Self {
+    fn of(call: &Call, invocation: &Invocation, limits: Limits, without: Switches) -> Self {
         let &Call { kernel, mut blocks, rows_per_block, tiles, .. } = call;
         if let Blocks::Groups { argument, .. } = &mut blocks {
             *argument = 0;
         }
         let items = most_blocks(blocks, rows_per_block, invocation.rows, limits.max_batch) * tiles;
-        Self { kernel, blocks, rows_per_block, tiles, items }
+        Self { kernel, blocks, rows_per_block, tiles, items, without }
     }
 }
 
@@ -119,13 +120,15 @@ impl Shape {
 struct Grid<'p> {
     parts: Vec<&'p Part>,
     blocks: Vec<usize>,
+    /// Whether it may start while the launch before it still runs.
+    is_dependent: bool,
 }
 
 impl<'p> Grid<'p> {
-    fn new(calls: Vec<(&'p Part, usize)>) -> Self {
+    fn new(calls: Vec<(&'p Part, usize)>, is_dependent: bool) -> Self {
         let scratch_users = calls.iter().filter(|(part, _)| part.scratch_bytes() > 0).count();
         let (parts, blocks) = calls.into_iter().map(|(part, items)| (part, part.grid(items, scratch_users))).unzip();
-        Self { parts, blocks }
+        Self { parts, blocks, is_dependent }
     }
 
     /// The scratch memory that the first `calls` calls need.
@@ -157,8 +160,8 @@ impl<'p> Grid<'p> {
 
 /// Entry points for all `grids`, and which each of those uses. The longest come first, and each later one joins the
 /// entry that it has most code in common with.
-fn share_entries<'p>(grids: &[Grid<'p>], chip: Profile, is_dependent: bool) -> (Vec<Entry<'p>>, Vec<usize>) {
-    let own = |grid: &Grid<'p>| Entry::new(grid.parts.clone(), grid.blocks.iter().sum(), chip, is_dependent);
+fn share_entries<'p>(grids: &[Grid<'p>], chip: Profile) -> (Vec<Entry<'p>>, Vec<usize>) {
+    let own = |grid: &Grid<'p>| Entry::new(grid.parts.clone(), grid.blocks.iter().sum(), chip, grid.is_dependent);
     let mut waiting: Vec<(usize, Entry)> = grids.iter().map(own).enumerate().collect();
     waiting.sort_by_key(|(_, entry)| Reverse(entry.code_len()));
     let (mut entries, mut used) = (Vec::<Entry>::new(), vec![0; grids.len()]);

@@ -84,6 +84,9 @@ impl Translator<'_> {
     /// The C++ expression for the number that `tile` loads at `offset` from `address`. If that is one of a vector, this
     /// emits the load of the vector.
     pub(super) fn load(&mut self, tile: Tile, address: &Address, offset: &Offset) -> String {
+        if self.sums.as_ref() == Some(&address.memory) {
+            return "sum".to_owned();
+        }
         let first = self.element_at(address, offset);
         if !offset.is_vector {
             return first;
@@ -206,7 +209,7 @@ impl Translator<'_> {
     }
 
     /// The offset of the element `e` in each window.
-    fn offsets(&mut self, axes: &[Axis], windows: usize) -> Vec<Offset> {
+    pub(super) fn offsets(&mut self, axes: &[Axis], windows: usize) -> Vec<Offset> {
         let mut counters = vec!["e".to_owned()];
         if axes.len() > 1 {
             counters = (0..axes.len()).map(|axis| format!("e{axis}")).collect();

@@ -29,6 +29,8 @@ pub(super) enum Need {
     Plain,
     /// Other blocks read the stage, so it has to lie in global memory.
     Global,
+    /// The blocks of a split group fill the stage together, so all use the copy in the first one's scratch memory.
+    Joint,
 }
 
 /// Where the stages lie.
@@ -69,8 +71,9 @@ pub(super) fn lay_out(stages: &[Storage], room_bytes: usize, most_bytes: usize) 
     let (mut lines, mut shared, mut scratch) = (vec![String::new(); stages.len()], room_bytes, 0);
     for index in order {
         let stage = &stages[index];
-        let is_global = stage.need == Need::Global || shared + stage.bytes() > most_bytes;
+        let is_global = stage.need >= Need::Global || shared + stage.bytes() > most_bytes;
         let (memory, used) = if is_global { ("scratch", &mut scratch) } else { ("shared", &mut shared) };
+        let memory = if stage.need == Need::Joint { "split_group.of_first(scratch)" } else { memory };
         let own = if stage.is_per_warp { format!(" + warp() * {}", stage.copy_bytes()) } else { String::new() };
         let ty = number_type(stage.format);
         lines[index] = format!("  {ty}* const stage{index} = ({ty}*)({memory} + {used}{own});\n");

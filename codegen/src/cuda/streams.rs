@@ -1,7 +1,7 @@
 //! Attention and selection as whole streams of entries, on tensor cores. The sizes here are those of the prelude's
 //! `Flash` and `Scorer`, which check that they are given room enough.
 
-use dsc_ir::{Format, Real};
+use dsc_ir::{Format, Products, Real};
 use dsc_passes::Switch;
 
 use super::calls::is_wide;
@@ -12,8 +12,12 @@ use super::translate::Translator;
 use super::{ROOM_BYTES, THREADS, WARPS};
 use crate::kernel::{Attention, Composite, Entries, EntrySet, Search, Strided, Whole};
 
-/// The most that a warp's slice of the key's and the value's width may come to. Each number takes half a register, and
-/// twice as many would leave the assembler none to spare.
+/// The most registers for a thread's part of the queries and their sums, with one set of entries and with several. The
+/// assembler needs the rest.
+const MOST_HELD: [usize; 2] = [168, 128];
+/// The queries of one warp.
+pub(super) const WARP_QUERIES: usize = 16;
+/// About the widest key and value, taken together, that a warp holds with two terms. With one it holds twice as much.
 pub(super) const WARP_WIDTH: usize = 144;
 const TILE_ENTRIES: usize = 32;
 /// The most parts of a set of entries, and so the most blocks in the split group of an attention. One block has to join
@@ -50,13 +54,13 @@ impl Translator<'_> {
     }
 
     fn attention(&mut self, attention: &Attention, room: usize, members: usize) {
-        let &Attention { ref queries, ref rows, ref position, scale, ref sets, ref sink, value_width, ref output } =
-            attention;
+        let &Attention {
+            ref queries, ref rows, ref position, scale, ref sets, ref sink, value_width, ref output, ..
+        } = attention;
         let (heads, key_width, slices) = (queries.first.shape[0], queries.first.shape[1], slices(attention));
         let parts = if self.setting.is_invariant { MOST_PARTS } else { members };
-        let joined = if members == 1 && parts > 1 { value_width } else { 0 };
-        self.hold((key_width + value_width + joined) / slices / 2 + 64);
-        let passes = (self.most_rows(rows) * heads).div_ceil(16 * WARPS / slices);
+        self.hold(held(attention, members == 1 && parts > 1) / slices + 64);
+        let passes = (self.most_rows(rows) * heads).div_ceil(WARP_QUERIES * WARPS / slices);
         let part_words = (2 * value_width.div_ceil(16 * slices) + 1) * THREADS * 4;
         let split_group =
             self.split_group(members, "float4", passes * (sets.len() * parts).div_ceil(members) * part_words);
@@ -68,7 +72,7 @@ impl Translator<'_> {
         let (with_log_sum, from, to) = (output.first.shape[1] > value_width, by_head(queries), by_head(output));
         self.note_write(&output.first.address);
 
-        let state = format!("Flash<{heads}, {key_width}, {value_width}, {slices}, {room}>");
+        let state = format!("Flash<{heads}, {key_width}, {value_width}, {}, {slices}, {room}>", f16_terms(attention));
         let (rows, position) = (self.index(rows), self.index(position));
         self.line(format!("if (!attend<{state}, {heads}, {parts}, {with_log_sum}>("));
         self.line(format!("    {split_group}, shared, {from}, {rows}, {position}, {},", literal(scale)));
@@ -134,9 +138,21 @@ fn entry_bytes(Entries { address, len, .. }: &Entries) -> usize {
     address.format.block_float().map_or(len * address.format.bytes(), |format| format.row_bytes(*len))
 }
 
-/// Into how many slices the warps that share a query cut its width.
+/// How many terms of f16 stand for each query and each weight of the softmax.
+fn f16_terms(attention: &Attention) -> usize {
+    if attention.products == Products::F16 { 1 } else { 2 }
+}
+
+/// The registers that queries and sums would take in each thread, if one warp had their whole width. A block that
+/// `joins` parts as it goes has two sets of sums.
+fn held(attention: &Attention, joins: bool) -> usize {
+    f16_terms(attention) * attention.queries.first.shape[1] / 4 + attention.value_width * (1 + usize::from(joins)) / 2
+}
+
+/// Into how many slices the warps that share a query cut its width. That decides the order of a sum, so it is the same
+/// for every size of step.
 fn slices(attention: &Attention) -> usize {
-    (attention.queries.first.shape[1] + attention.value_width).div_ceil(WARP_WIDTH).next_power_of_two()
+    held(attention, true).div_ceil(MOST_HELD[usize::from(attention.sets.len() > 1)]).next_power_of_two()
 }
 
 /// The shared memory that the attention template needs, if it can take these entries.

@@ -28,13 +28,46 @@ struct Along {
     has_vectors: bool,
 }
 
+/// The body of a loop that only stores one tile, which has no reduction.
+#[derive(Clone, Copy)]
+pub(super) struct PlainStore<'s> {
+    /// The statements that define its indices and its tiles.
+    pub(super) before: &'s [Statement],
+    pub(super) to: &'s Window,
+    pub(super) tile: Tile,
+}
+
+impl<'s> PlainStore<'s> {
+    pub(super) fn of(body: &'s [Statement]) -> Option<Self> {
+        let (&Statement::Store(ref to, tile), before) = body.split_last()? else { return None };
+        let is_plain = |statement: &Statement| match statement {
+            Statement::Define(_, op) => !matches!(op, TileOp::Reduce(..)),
+            other => matches!(other, Statement::Let(..)),
+        };
+        before.iter().all(is_plain).then_some(Self { before, to, tile })
+    }
+
+    pub(super) fn lets(self) -> Vec<Statement> {
+        self.before.iter().filter(|statement| matches!(statement, Statement::Let(..))).cloned().collect()
+    }
+}
+
 impl Translator<'_> {
+    /// Defines the tiles among `statements`, and leaves the rest.
+    pub(super) fn define_all(&mut self, statements: &[Statement]) {
+        for statement in statements {
+            if let Statement::Define(tile, op) = statement {
+                self.define(*tile, op);
+            }
+        }
+    }
+
     pub(super) fn define(&mut self, tile: Tile, op: &TileOp) {
         let op = match op {
             TileOp::Reduce(reduction, axis, operand) => {
                 let shape = &self.routine.tiles[tile.0].shape;
                 let totals = Window::dense(Memory::Stage(self.add_stage(shape.iter().product())), Format::F32, shape);
-                self.reduce(&totals, *reduction, *axis, *operand);
+                self.reduce(&self.own_part(&totals), *reduction, *axis, *operand);
                 TileOp::Load(totals)
             }
             other => other.clone(),
@@ -46,27 +79,17 @@ impl Translator<'_> {
         self.store_rows(to, tile, None);
     }
 
-    /// Emits a loop of `var` over `count` rows as one loop over all their elements, if its `body` only stores one tile
-    /// that has no reduction. A thread then has loads of several rows in flight. Returns whether it has done so.
+    /// Emits a loop of `var` over `count` rows as one loop over all their elements, if its `body` is a [`PlainStore`].
+    /// A thread then has loads of several rows in flight. Returns whether it has done so.
     pub(super) fn flatten(&mut self, var: Var, count: &Index, body: &[Statement]) -> bool {
-        let Some((Statement::Store(to, tile), before)) = body.split_last() else { return false };
-        let is_plain = |statement: &Statement| match statement {
-            Statement::Define(_, op) => !matches!(op, TileOp::Reduce(..)),
-            other => matches!(other, Statement::Let(..)),
-        };
-        if !before.iter().all(is_plain) || !self.setting.uses(Switch::WideLoops) {
-            return false;
-        }
-        let (lets, definitions): (Vec<_>, Vec<_>) =
-            before.iter().cloned().partition(|statement| matches!(statement, Statement::Let(..)));
-        self.statements(&definitions);
-        self.store_rows(to, *tile, Some(&EachRow { var, count, lets: &lets }));
+        let Some(store) = PlainStore::of(body).filter(|_| self.setting.uses(Switch::WideLoops)) else { return false };
+        self.define_all(store.before);
+        self.store_rows(store.to, store.tile, Some(&EachRow { var, count, lets: &store.lets() }));
         true
     }
 
     fn store_rows(&mut self, to: &Window, tile: Tile, rows: Option<&EachRow>) {
-        let tiles = self.needed_for(tile);
-        let windows: Vec<Window> = std::iter::once(to.clone()).chain(self.loads(&tiles)).collect();
+        let windows: Vec<Window> = std::iter::once(self.own_part(to)).chain(self.loads_for(tile)).collect();
         self.note_write(&to.address);
         self.fill(&windows, rows, |this, offsets, Held { name, width }| {
             this.evaluate(tile, &offsets[1..], width, |value| {
@@ -78,9 +101,8 @@ impl Translator<'_> {
 
     fn reduce(&mut self, totals: &Window, reduction: Reduction, axis: usize, operand: Tile) {
         let (len, results) = (self.routine.tiles[operand.0].shape[axis], totals.shape.iter().product::<usize>());
-        let tiles = self.needed_for(operand);
         let (mut windows, mut along) = (vec![totals.clone()], Vec::new());
-        for mut window in self.loads(&tiles) {
+        for mut window in self.loads_for(operand) {
             window.shape.remove(axis);
             let stride = window.strides.remove(axis);
             let others = zip(&window.shape, &window.strides).filter(|&(&len, _)| len > 1).map(|(_, &stride)| stride);
@@ -220,9 +242,11 @@ impl Translator<'_> {
         needed
     }
 
-    fn loads(&self, tiles: &BTreeSet<Tile>) -> Vec<Window> {
-        let window = |tile| if let TileOp::Load(window) = &self.tiles[tile] { Some(window.clone()) } else { None };
-        tiles.iter().filter_map(window).collect()
+    /// This block's part of each window that `result` is computed from.
+    pub(super) fn loads_for(&self, result: Tile) -> Vec<Window> {
+        let window =
+            |tile| if let TileOp::Load(window) = &self.tiles[&tile] { Some(self.own_part(window)) } else { None };
+        self.needed_for(result).into_iter().filter_map(window).collect()
     }
 
     /// How an element of `tile` is written once it is evaluated.
@@ -236,11 +260,18 @@ impl Translator<'_> {
 
     /// Computes `width` elements of `result`, given the offset in each of its loads. `using` gives the statement that
     /// takes each of them.
-    fn evaluate(&mut self, result: Tile, offsets: &[Offset], width: usize, using: impl FnOnce(&str) -> String) {
+    pub(super) fn evaluate(
+        &mut self,
+        result: Tile,
+        offsets: &[Offset],
+        width: usize,
+        using: impl FnOnce(&str) -> String,
+    ) {
         let (mut offsets, mut declarations) = (offsets.iter(), Vec::new());
         for tile in self.needed_for(result) {
             let value = match self.tiles[&tile].clone() {
-                TileOp::Load(Window { address, .. }) => {
+                TileOp::Load(window) => {
+                    let address = self.own_part(&window).address;
                     widened(address.format, self.load(tile, &address, offsets.next().expect("one for each load")))
                 }
                 TileOp::Splat(_) => continue,

@@ -1,6 +1,7 @@
 //! Translates a kernel's control flow and addresses to a device function.
 
 use std::collections::BTreeMap;
+use std::mem;
 
 use dsc_abi::PAGE_POSITIONS;
 use dsc_ir::Format;
@@ -10,6 +11,7 @@ use super::SHARED_BYTES;
 use super::chips::Profile;
 use super::numbers::number_type;
 use super::prefetch::Prefetch;
+use super::split_rows::Share;
 use super::stages::{Need, StageLayout, Storage, lay_out};
 use crate::kernel::{Address, Index, Item, Memory, Operator, Routine, StageId, Statement, Tile, TileOp, Var};
 
@@ -74,6 +76,8 @@ pub(super) fn translate(routine: &Routine, setting: Setting) -> Function {
         routine,
         setting,
         members: 1,
+        share: None,
+        sums: None,
         room_bytes: 0,
         registers: PLAIN_REGISTERS,
         team: Team::Block,
@@ -84,8 +88,14 @@ pub(super) fn translate(routine: &Routine, setting: Setting) -> Function {
         body: String::new(),
         depth: 1,
     };
-    translator.statements(&routine.prologue);
-    translator.statements(&routine.body);
+    let is_split = match (&routine.prologue[..], &routine.body[..], setting.rows_per_block) {
+        ([], [Statement::Parallel { var, body, .. }], 1) => translator.split_row(*var, body),
+        _ => false,
+    };
+    if !is_split {
+        translator.statements(&routine.prologue);
+        translator.statements(&routine.body);
+    }
 
     let params: Vec<String> = translator.params.iter().map(Pointee::pointer_type).collect();
     let named: String = params.iter().enumerate().map(|(index, ty)| format!("\n    {ty} param{index},")).collect();
@@ -123,7 +133,10 @@ pub(super) struct Translator<'k> {
     pub(super) routine: &'k Routine,
     pub(super) setting: Setting,
     /// How many blocks share a work item.
-    members: usize,
+    pub(super) members: usize,
+    pub(super) share: Option<Share>,
+    /// While an epilogue is emitted: the stage whose numbers it finds in the variable `sum` instead.
+    pub(super) sums: Option<Memory>,
     room_bytes: usize,
     registers: usize,
     pub(super) team: Team,
@@ -156,7 +169,10 @@ impl Pointee {
 
 impl Translator<'_> {
     pub(super) fn statements(&mut self, statements: &[Statement]) {
-        for statement in statements {
+        for (nth, statement) in statements.iter().enumerate() {
+            if self.dot_with_epilogue(&statements[nth..]) {
+                return;
+            }
             match statement {
                 Statement::Let(var, index) => {
                     let index = self.index(index);
@@ -174,7 +190,7 @@ impl Translator<'_> {
                 Statement::Composite(composite) => self.composite(composite),
                 Statement::Define(tile, op) => self.define(*tile, op),
                 Statement::Store(window, tile) => self.store(window, *tile),
-                Statement::Dot(_) | Statement::DotEncoded(_) => self.dots(statement, None),
+                Statement::Dot(_) | Statement::DotEncoded(_) => self.dots(statement, None, None),
                 Statement::Pack { numbers, to } => self.pack(numbers, to),
                 Statement::Unpack { from, numbers } => self.unpack(from, &Index::ZERO, numbers),
                 Statement::DecodeRow { matrix, row, numbers } => self.unpack(matrix, row, numbers),
@@ -202,7 +218,7 @@ impl Translator<'_> {
             (&Index::Constant(count), [only @ (Statement::Dot(_) | Statement::DotEncoded(_))])
                 if counts_up && self.setting.uses(Switch::DotPipeline) =>
             {
-                self.dots(only, Some((var, count)));
+                self.dots(only, Some((var, count)), None);
             }
             (&Index::Constant(count), _) if counts_up && self.fits_lanes(body) => self.loop_in_lanes(count, body),
             _ => {
@@ -307,6 +323,17 @@ impl Translator<'_> {
 
     pub(super) fn note_use(&mut self, stage: StageId) {
         self.stages[stage.0].is_used = true;
+    }
+
+    /// Emits the `rest` of a kernel, for the last block of a split group. Any earlier stage that it uses becomes joint.
+    pub(super) fn join_stages(&mut self, rest: impl FnOnce(&mut Self)) {
+        let were_used: Vec<bool> = self.stages.iter_mut().map(|stage| mem::take(&mut stage.is_used)).collect();
+        rest(self);
+        for (stage, _) in self.stages.iter_mut().zip(were_used).filter(|&(_, was_used)| was_used) {
+            if mem::replace(&mut stage.is_used, true) {
+                stage.need = Need::Joint;
+            }
+        }
     }
 
     /// A constant of C++ that says whether these numbers of bf16 lie in global memory.

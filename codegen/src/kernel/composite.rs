@@ -3,7 +3,7 @@
 //! A back end that pipelines its loads has to see a whole stream of entries, where the statements show it a tile at a
 //! time.
 
-use dsc_ir::{Real, Select};
+use dsc_ir::{Products, Real, Select};
 
 use super::{Address, Index, Statement, Strided, Var, Window};
 
@@ -33,6 +33,7 @@ pub(crate) struct Attention {
     /// The position of the first row. A row sees no entry at a later position than its own.
     pub(crate) position: Index,
     pub(crate) scale: Real,
+    pub(crate) products: Products,
     pub(crate) sets: Vec<EntrySet>,
     /// The attention sink of each head, as `[heads]`.
     pub(crate) sink: Option<Window>,

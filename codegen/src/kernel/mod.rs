@@ -47,6 +47,8 @@ pub struct Routine {
     pub(crate) params: Vec<Param>,
     pub(crate) stages: Vec<Stage>,
     pub(crate) tiles: Vec<TileType>,
+    /// How many [`Var`]s it names.
+    pub(crate) vars: usize,
     /// Fills the stages that are the same for all tiles of a block. A worker that stays in one block runs it once.
     pub(crate) prologue: Vec<Statement>,
     pub(crate) body: Vec<Statement>,

@@ -90,6 +90,7 @@ impl Lowering<'_> {
             rows: Item::Rows.into(),
             position,
             scale: options.scale,
+            products: options.products,
             sets: vec![EntrySet { count: self.out.bind(count), keys, values, position: position_of_key }],
             sink: None,
             value_width: options.value_width,

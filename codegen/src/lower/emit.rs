@@ -15,7 +15,6 @@ const ALIASING_STRIDE: usize = 1024;
 pub(super) struct Emitter {
     routine: Routine,
     statements: Vec<Statement>,
-    vars: usize,
 }
 
 impl Emitter {
@@ -34,8 +33,8 @@ impl Emitter {
     }
 
     pub(super) fn var(&mut self) -> Var {
-        self.vars += 1;
-        Var(self.vars - 1)
+        self.routine.vars += 1;
+        Var(self.routine.vars - 1)
     }
 
     /// Computes `index` once, at this point, and returns the variable that holds it.

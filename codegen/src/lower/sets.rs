@@ -104,6 +104,7 @@ impl Lowering<'_> {
             rows: 1.into(),
             position: PAGE_POSITIONS.into(),
             scale: options.scale,
+            products: options.products,
             sets,
             sink: self.sink(hero)?,
             value_width: options.value_width,

@@ -12,11 +12,11 @@ use std::collections::BTreeMap;
 
 use dsc_abi::ParallelConfig;
 use dsc_checkpoint::{Checkpoint, Dtype};
-use dsc_ir::Program;
+use dsc_ir::{Products, Program};
 use dsc_models::manifest::ExpertPlacement;
 use dsc_models::tensors::TensorLayout;
 use dsc_models::{Config, Found, Source};
-use dsc_passes::{Experts, Passes, Switches, Tuning};
+use dsc_passes::{Experts, Passes, Switch, Switches, Tuning};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::json::Canonical;
@@ -131,7 +131,9 @@ impl Definition {
 
     /// The formats of activations and KV caches, with `auto` resolved.
     pub fn numerics(&self) -> Numerics {
-        self.recipe.numerics
+        let Recipe { numerics, ref passes, .. } = self.recipe;
+        let keeps_two_terms = numerics.attention == Products::F16 && passes.without.has(Switch::OneTerm);
+        if keeps_two_terms { Numerics { attention: Products::F32, ..numerics } } else { numerics }
     }
 
     /// The model as tensor IR, as each rank runs it.

@@ -1,6 +1,6 @@
 //! Rules that give a value another form. Cost decides between the forms.
 
-use dsc_ir::{Attend, Map, Op, Reduction, Rounding, Split, TokenDim, View};
+use dsc_ir::{Attend, Map, Op, Reduction, Rounding, Split, TokenDim, Type, View};
 use egg::Id;
 
 use super::graph::{Builder, Head, Rule, Term};
@@ -180,10 +180,14 @@ fn split_depth(graph: &mut Builder, term: &Term) -> Vec<Id> {
 
 /// The number of parts that a matmul with these `weights` can be split into.
 pub(super) fn depth_parts(graph: &Builder, weights: Id) -> usize {
-    let (ty, is_wanted) = (graph.ty(weights), graph.target.gpu.is_some_and(|gpu| gpu.splits_depth));
+    if graph.target.gpu.is_some() { parts_on_gpu(graph.ty(weights)) } else { 1 }
+}
+
+/// Like [`depth_parts`] on a GPU, for weights of this type.
+pub(super) fn parts_on_gpu(ty: &Type) -> usize {
     let [columns, depth] = ty.shape[..] else { return 1 };
     let is_deep = depth.is_multiple_of(PART_DEPTH) && depth / PART_DEPTH >= columns;
-    if is_wanted && is_deep && !ty.format.is_encoded() { depth / PART_DEPTH } else { 1 }
+    if is_deep && !ty.format.is_encoded() { depth / PART_DEPTH } else { 1 }
 }
 
 fn sort_choices(graph: &mut Builder, term: &Term) -> Vec<Id> {

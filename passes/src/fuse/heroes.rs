@@ -1,6 +1,6 @@
 //! What each kind of hero (a matmul, an attention or a selection) costs, and how large a work item it suits.
 
-use dsc_ir::{Class, Format, Op, Rows, Sets, TokenDim, Type};
+use dsc_ir::{Attend, Class, Format, Op, Products, Rows, Sets, TokenDim, Type};
 
 use super::choices::{Choice, GoalId};
 use super::cost::{CostModel, rows_written};
@@ -12,9 +12,8 @@ pub(super) const FEW_ROWS: usize = 16;
 /// The fewest heads in a tile of sparse attention. Each tile decodes its cache entries anew, which this many heads
 /// repay.
 const LEAST_SHARING_HEADS: usize = 16;
-/// The terms in which a GPU's tensor cores take an f32: of bf16 in a matmul, and of f16 in attention.
+/// The terms of bf16 in which a GPU's tensor cores take an f32 in a matmul.
 const MATMUL_TERMS: f64 = 3.0;
-const ATTENTION_TERMS: f64 = 2.0;
 
 /// What one hero does in the typical step.
 pub(super) struct HeroWork {
@@ -36,15 +35,16 @@ impl CostModel<'_> {
             Step::Compute(_, Op::Attend(options)) => {
                 let projected = choice.needs.len() > 3;
                 let sharing = self.sharing_heads(choice, options.value_width);
-                let row_bytes = 4 * sharing * (operand(0).shape[1] + options.value_width);
-                let fitting = (self.target.attention_bytes / row_bytes).max(1);
+                let queries = self.target.queries_together(operand(0).shape[1] + options.value_width, options.products);
+                let fitting = (queries / sharing).max(1);
                 // Projecting a page pays only if many rows use it. Otherwise, short blocks skip more masked positions.
                 let most = if projected { fitting } else { fitting.min(self.target.page_positions) };
                 (capacity.min(1 << most.ilog2()), 1)
             }
             Step::Compute(_, Op::AttendSets(options)) => {
                 let (heads, width) = (operand(0).shape[0], operand(0).shape[1]);
-                let fitting = 1 << (self.target.attention_bytes / (4 * (width + options.value_width))).max(1).ilog2();
+                let fitting =
+                    1 << self.target.queries_together(width + options.value_width, options.products).max(1).ilog2();
                 let most = (heads * capacity / self.target.workers).max(LEAST_SHARING_HEADS).min(fitting);
                 (self.rows_apart(capacity), (most * units / heads).clamp(1, units))
             }
@@ -66,8 +66,7 @@ impl CostModel<'_> {
         match op_of(choice) {
             Op::Attend(options) => {
                 let one_cache = choice.needs[1] == choice.needs[2];
-                let mut work =
-                    self.attention_work(options.value_width, &operands(), one_cache, rows.dim, rows_per_block);
+                let mut work = self.attention_work(options, &operands(), one_cache, rows.dim, rows_per_block);
                 if self.target.gpu.is_some() {
                     let per_group = operand(0).shape[0] / operand(1).shape[0];
                     let passes = (per_group / self.sharing_heads(choice, options.value_width)) as f64;
@@ -81,8 +80,10 @@ impl CostModel<'_> {
                 let cache_bytes = (sequences * bytes) as f64;
                 let (bytes, multiply_adds) = (count * bytes as f64, count * multiply_adds as f64);
                 let least = Work { cache_bytes, cache_multiply_adds: multiply_adds, ..Work::default() };
-                let terms =
-                    if self.target.gpu.is_some() && !matches!(op, Op::Select(_)) { ATTENTION_TERMS } else { 1.0 };
+                let terms = match op {
+                    Op::AttendSets(options) if self.target.gpu.is_some() => attention_terms(options.products),
+                    _ => 1.0,
+                };
                 return HeroWork { blocks, bytes, multiply_adds: terms * multiply_adds, least };
             }
             _ => {}
@@ -132,7 +133,7 @@ impl CostModel<'_> {
 
     fn attention_work(
         &self,
-        value_width: usize,
+        &Attend { value_width, products, .. }: &Attend,
         operands: &[&Type],
         one_cache: bool,
         dim: TokenDim,
@@ -146,7 +147,7 @@ impl CostModel<'_> {
         // On a GPU, attention that projects its keys as it goes has no form for the tensor cores.
         let (product_cost, projection_cost) = match self.target.gpu {
             None => (1.0, 1.0),
-            Some(_) if operands.len() == 3 => (ATTENTION_TERMS, 1.0),
+            Some(_) if operands.len() == 3 => (attention_terms(products), 1.0),
             Some(gpu) => (self.target.multiply_adds_per_second / gpu.scalar_multiply_adds_per_second, MATMUL_TERMS),
         };
 
@@ -182,6 +183,11 @@ impl CostModel<'_> {
             (bytes + entries * cache.bytes(), multiply_adds + entries * heads * (width + options.value_width))
         })
     }
+}
+
+/// The terms of f16 in which a GPU's tensor cores take a query or a weight of the softmax.
+fn attention_terms(products: Products) -> f64 {
+    if products == Products::F16 { 1.0 } else { 2.0 }
 }
 
 pub(super) fn op_of(choice: &Choice) -> &Op {

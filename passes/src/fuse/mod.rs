@@ -29,12 +29,13 @@ pub use locality::operand_places;
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::Arc;
 
-use dsc_ir::{Function, Op};
+use dsc_ir::{Function, Inst, Op};
 use egg::Id;
 
+use crate::switches::Scope;
 use crate::target::Workload;
 use crate::tuning::{fingerprint, key};
-use crate::{Error, Form, Passes, Schedule, Target, Tuning};
+use crate::{Error, Form, Passes, Schedule, Switch, Switches, Target, Tuning};
 use assemble::FusedKernel;
 use choices::{Choices, Selection};
 use cost::CostModel;
@@ -46,12 +47,19 @@ const TRIED_PARTS: [usize; 4] = [1, 2, 4, 16];
 /// The most parts of split-KV attention. A file of measured choices may ask for any count, and gets no more than this.
 const MOST_PARTS: usize = 256;
 
+/// What a [`Form`] has the rules do otherwise than usual.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Variant {
+    parts: Option<usize>,
+    without: Switches,
+}
+
 /// Fuses blocks, saturating each kind once however many plans use it.
 pub(crate) struct Fuser<'t> {
     target: Target,
     passes: Passes<&'t Tuning>,
-    /// The saturated e-graphs, keyed by the block and by [`Form::parts`].
-    kinds: BTreeMap<(Function, Option<usize>), Choices>,
+    /// The saturated e-graph of each variant of each block.
+    kinds: BTreeMap<(Function, Variant), Choices>,
     /// The blocks that have been fused so far, by their keys.
     fused: BTreeMap<Arc<str>, FusedBlock>,
 }
@@ -69,12 +77,13 @@ impl<'t> Fuser<'t> {
         if !self.fused.contains_key(&key) {
             let mut measured = None;
             if let Some(form) = tuning.forms.get(&*key) {
-                let ways = self.ways(&block, workload, form.parts, true)?;
+                let variant = Variant { parts: form.parts, without: form.without.within(Scope::Block) };
+                let ways = self.ways(&block, workload, variant, true)?;
                 measured = ways.into_iter().find(|way| way.fingerprint() == form.kernels);
             }
             let fused = match measured {
                 Some(way) => way,
-                None => self.ways(&block, workload, None, false)?.remove(0),
+                None => self.ways(&block, workload, Variant::default(), false)?.remove(0),
             };
             self.fused.insert(key.clone(), fused);
         }
@@ -94,17 +103,21 @@ impl<'t> Fuser<'t> {
         Ok(())
     }
 
-    /// The cheapest way, those close to it, and those with attention in other counts of parts. No two are the same.
+    /// The cheapest way, those close to it, and the cheapest of each other variant. No two are the same.
     fn close_ways(&mut self, block: &Function, workload: &Workload) -> Result<Vec<(Form, FusedBlock)>, Error> {
         let attends = block.insts().any(|(_, inst)| matches!(inst.op, Op::Attend(_)));
         let may_split = attends && !self.passes.invariant;
-        let splits = TRIED_PARTS.map(Some).into_iter().filter(|_| may_split);
+        let usual = Variant::default();
+        let splits = TRIED_PARTS.map(|parts| Variant { parts: Some(parts), ..usual }).into_iter().filter(|_| may_split);
+        let is_deep = |inst: &Inst| inst.op == Op::Matmul && algebra::parts_on_gpu(&block[inst.operands[1]].ty) > 1;
+        let splits_depth = self.target.gpu.is_some() && block.insts().any(|(_, inst)| is_deep(inst));
+        let in_turn = splits_depth.then(|| Variant { without: Switches::NONE.flipped(Switch::SplitDepth), ..usual });
         let mut found: Vec<(Form, FusedBlock)> = Vec::new();
-        for parts in std::iter::once(None).chain(splits) {
-            for way in self.ways(block, workload, parts, parts.is_none())? {
+        for variant @ Variant { parts, without } in std::iter::once(usual).chain(splits).chain(in_turn) {
+            for way in self.ways(block, workload, variant, variant == usual)? {
                 let kernels = way.fingerprint();
                 if found.iter().all(|(known, _)| known.kernels != kernels) {
-                    found.push((Form { parts, kernels }, way));
+                    found.push((Form { parts, without, kernels }, way));
                 }
             }
         }
@@ -116,13 +129,14 @@ impl<'t> Fuser<'t> {
         &mut self,
         block: &Function,
         workload: &Workload,
-        parts: Option<usize>,
+        variant: Variant,
         with_close: bool,
     ) -> Result<Vec<FusedBlock>, Error> {
-        let choices = match self.kinds.entry((block.clone(), parts)) {
+        let choices = match self.kinds.entry((block.clone(), variant)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                new.insert(saturate(block, &splitting(&self.target, self.passes, parts), self.passes)?)
+                let target = splitting(&self.target, self.passes, variant.parts).without(variant.without);
+                new.insert(saturate(block, &target, self.passes)?)
             }
         };
         let mut model = CostModel::new(choices, &self.target, workload, self.passes.fuse);

@@ -107,6 +107,10 @@ fn compute(graph: &mut Builder, term: &Term, allows: fn(&Builder, &Op, &[Id]) ->
     let (place, value) = subject(term);
     let mut forms = graph.forms(value);
     forms.retain(|(op, operands)| allows(graph, op, operands));
+    if place == Place::Tile(0) && graph.target.gpu.is_some_and(|gpu| !gpu.splits_depth) {
+        // One work item then takes the parts in turn, which gives the same bits.
+        forms.retain(|(op, operands)| *op != Op::Matmul || !is_cut_along_depth(graph, operands[1]));
+    }
     let body = |(op, operands): (Op, Vec<Id>)| {
         let types: Vec<_> = operands.iter().map(|&operand| graph.ty(operand)).collect();
         let places = operand_places(&op, &types, graph.ty(value), place)?;
@@ -115,6 +119,14 @@ fn compute(graph: &mut Builder, term: &Term, allows: fn(&Builder, &Op, &[Id]) ->
         Some(graph.step(Step::Compute(place, op), &uses))
     };
     forms.into_iter().filter_map(body).collect()
+}
+
+/// Whether these `weights` are the parts that [`super::algebra::SPLIT_DEPTH`] has cut a matrix into.
+fn is_cut_along_depth(graph: &Builder, weights: Id) -> bool {
+    graph.forms(weights).iter().any(|(op, operands)| {
+        *op == Op::View(View::Transpose(0, 1))
+            && reshaped(graph, operands[0]).is_some_and(|whole| depth_parts(graph, whole) > 1)
+    })
 }
 
 fn load(graph: &mut Builder, term: &Term) -> Vec<Id> {

@@ -63,10 +63,15 @@ fn each_inconsistency_in_cuda_code_is_named() {
         estimates: Vec::new(),
         host: None,
         chips: [80, 90].map(|sm| Chip { sm, modules: vec![b"\x7fELF".to_vec()] }).into(),
-        functions: vec![CudaFunction { name: "entry".into(), module: 0, threads: 32, shared_bytes: 0 }],
+        functions: vec![CudaFunction {
+            name: "entry".into(),
+            module: 0,
+            threads: 32,
+            shared_bytes: 0,
+            is_dependent: false,
+        }],
         launches: vec![vec![launch]; 2],
         support_module: 0,
-        is_dependent: false,
         scratch_bytes: 0,
     };
     type Spoil = fn(&mut CudaCode);

@@ -1,6 +1,6 @@
 //! Loads a chip's cubins, and turns every index in a launch into an address.
 
-use dsc_abi::cuda::Version;
+use dsc_abi::cuda::{FIRST_DEPENDENT_CHIP, Version};
 use std::ffi::{CString, c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
@@ -19,9 +19,7 @@ use crate::tables::{Tables, runs_len};
 /// The name of the support module's sampling kernel, and the thread block size that it is written for.
 const SAMPLE: (&str, u32) = ("dsc_sample", 1024);
 
-/// The first chip that has programmatic dependent launch.
-const FIRST_DEPENDENT_CHIP: u16 = 90;
-/// The first driver whose graphs have the edges that such launches need.
+/// The first driver whose graphs have the edges that programmatic dependent launches need.
 const FIRST_DEPENDENT_DRIVER: Version = Version { major: 12, minor: 3 };
 
 /// Picks the newest of `chips` whose cubins run on `device`.
@@ -70,13 +68,14 @@ impl Modules {
         };
         let modules: Vec<_> = chip.modules.iter().map(load).collect::<Result<_>>()?;
         let find = |function: &CudaFunction| Function::find(&modules[function.module], function);
-        let is_dependent =
-            code.is_dependent && chip.sm >= FIRST_DEPENDENT_CHIP && context.driver.version >= FIRST_DEPENDENT_DRIVER;
-        let generated = |function| Ok(Function { is_dependent, ..find(function)? });
-        let (name, threads) = SAMPLE;
+        let may_overlap = chip.sm >= FIRST_DEPENDENT_CHIP && context.driver.version >= FIRST_DEPENDENT_DRIVER;
+        let generated = |function: &CudaFunction| {
+            Ok(Function { is_dependent: function.is_dependent && may_overlap, ..find(function)? })
+        };
+        let ((name, threads), module) = (SAMPLE, code.support_module);
         Ok(Self {
             functions: code.functions.iter().map(generated).collect::<Result<_>>()?,
-            sample: find(&CudaFunction { name: name.into(), module: code.support_module, threads, shared_bytes: 0 })?,
+            sample: find(&CudaFunction { name: name.into(), module, threads, shared_bytes: 0, is_dependent: false })?,
             _modules: modules,
         })
     }

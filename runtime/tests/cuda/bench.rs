@@ -108,7 +108,8 @@ pub(crate) fn executable() -> Executable {
             CudaLaunch { function: 1, blocks: vec![rows as u32], arguments: [own, cached(TokenDim::Outputs)].concat() },
         ]
     };
-    let function = |name: &str| CudaFunction { name: name.into(), module: 0, threads: 64, shared_bytes: 0 };
+    let function =
+        |name: &str| CudaFunction { name: name.into(), module: 0, threads: 64, shared_bytes: 0, is_dependent: false };
     let weight = |name: &str, shape: &[usize]| Weight {
         name: name.into(),
         slice: None,
@@ -140,7 +141,6 @@ pub(crate) fn executable() -> Executable {
             functions: ["remember", "look_up", "keep_in_ring"].map(function).into(),
             launches: sizes.map(launches).into(),
             support_module: 1,
-            is_dependent: false,
             scratch_bytes: 0,
         }),
         kernels: Vec::new(),

@@ -1,4 +1,4 @@
-//! What is worth trying for a block or a kernel.
+//! What is worth trying for a step, a block or a kernel.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,10 +6,11 @@ use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use dsc_driver::Target;
+use dsc_abi::cuda::FIRST_DEPENDENT_CHIP;
 use dsc_driver::compile::{self, CompileOptions};
+use dsc_driver::{Chips, Target};
 use dsc_ir::{Op, Program};
-use dsc_passes::{Form, Invocation, Kernel, Schedule, Switch, Tuning, is_hero};
+use dsc_passes::{Form, Invocation, Kernel, Schedule, Switch, Switches, Tuning, is_hero};
 
 use super::Sweep;
 use super::race::{DECODE_STEPS, Lap, Listing};
@@ -36,9 +37,11 @@ pub enum Candidate {
     Form(Form),
     /// Another schedule for a kernel.
     Schedule(Schedule),
+    /// The optimisations that a whole step goes without.
+    Step(Switches),
 }
 
-/// The candidates that are timed together: at most one for the key of each block or kernel.
+/// The candidates that are timed together: at most one for the key of each step, block or kernel.
 pub(super) type Trial = BTreeMap<Arc<str>, Candidate>;
 
 /// The candidates of one phase.
@@ -49,6 +52,8 @@ pub(super) struct Field<'a> {
     pub(super) tokens: usize,
     sweep: &'a Sweep,
     target: Target,
+    /// The optimisations that the user has turned off.
+    without: Switches,
     threads: usize,
     forms: BTreeMap<Arc<str>, Vec<Form>>,
 }
@@ -69,7 +74,16 @@ impl<'a> Field<'a> {
             {
                 let forms =
                     compile::close_forms(program, options.tuned(Tuning::NONE), listing.planned.plans[plan].rows)?;
-                fields.push(Self { phase, plan, tokens, sweep, target, threads, forms });
+                fields.push(Self {
+                    phase,
+                    plan,
+                    tokens,
+                    sweep,
+                    target,
+                    without: options.passes.without,
+                    threads,
+                    forms,
+                });
             }
         }
         match &sweep.kernel {
@@ -78,10 +92,16 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// The next candidate of each block or, once those are used up, of each kernel: a form decides which kernels there
+    /// The next candidate of the step, or else of each block, or else of each kernel: a form decides which kernels there
     /// are. `usual` is a round of `best`.
     pub(super) fn next(&self, best: &Listing, usual: &Lap, is_tried: impl Fn(&str, &Candidate) -> bool) -> Trial {
-        let total = usual.seconds.values().sum::<f64>() / 2.0;
+        let plan = &best.planned.plans[self.plan];
+        let flipped = [Switch::DependentLaunch].into_iter().filter(|&switch| !plan.without.has(switch)).collect();
+        let (step, other_way) = (plan.key(), Candidate::Step(flipped));
+        if self.may_overlap_launches() && !is_tried(&step, &other_way) {
+            return Trial::from([(step, other_way)]);
+        }
+        let total = usual.seconds[&step];
         let first_untried = |key: &Arc<str>, all: Vec<Candidate>| {
             let matters = self.sweep.kernel.is_some() || usual.seconds[key] > LEAST_SHARE * total;
             Some((key.clone(), all.into_iter().find(|candidate| matters && !is_tried(key, candidate))?))
@@ -106,6 +126,12 @@ impl<'a> Field<'a> {
         };
         calls().filter_map(|call| first_untried(&call.keys.kernel, schedules(call))).collect()
     }
+
+    /// Whether the sweep is to judge programmatic dependent launch.
+    fn may_overlap_launches(&self) -> bool {
+        let has_it = |chips: Chips| chips.numbers().iter().any(|&chip| chip >= FIRST_DEPENDENT_CHIP);
+        matches!(self.target, Target::Cuda(chips) if has_it(chips)) && !self.without.has(Switch::DependentLaunch)
+    }
 }
 
 /// Returns `tuning` with the candidates of `trial` entered in it.
@@ -122,6 +148,7 @@ impl Candidate {
         match self {
             Self::Form(form) => _ = tuning.forms.insert(key.to_owned(), form.clone()),
             Self::Schedule(schedule) => _ = tuning.schedules.insert(key.to_owned(), *schedule),
+            Self::Step(without) => _ = tuning.steps.insert(key.to_owned(), *without),
         }
     }
 }
@@ -129,19 +156,22 @@ impl Candidate {
 impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Form(Form { parts: None, kernels }) => write!(f, "form {kernels}"),
-            Self::Form(Form { parts: Some(parts), kernels }) => {
-                write!(f, "form {kernels} with attention in {parts} parts")
+            Self::Form(Form { parts, without, kernels }) => {
+                write!(f, "form {kernels}{}", lacking(*without))?;
+                parts.map_or(Ok(()), |parts| write!(f, " with attention in {parts} parts"))
             }
             Self::Schedule(Schedule { rows_per_block, units_per_tile, prefetch, threads, without, .. }) => {
-                write!(f, "rows {rows_per_block} tile {units_per_tile} prefetch {prefetch}")?;
-                if !without.is_empty() {
-                    write!(f, " without {without}")?;
-                }
+                write!(f, "rows {rows_per_block} tile {units_per_tile} prefetch {prefetch}{}", lacking(*without))?;
                 threads.map_or(Ok(()), |threads| write!(f, " threads {threads}"))
             }
+            Self::Step(without) => write!(f, "step{}", lacking(*without)),
         }
     }
+}
+
+/// How a candidate's text says what it goes without. It has no comma, as it may be a field of a CSV file.
+fn lacking(without: Switches) -> String {
+    if without.is_empty() { String::new() } else { format!(" without {without}").replace(',', " and ") }
 }
 
 /// The schedules that differ from that of `kernel` in one size or switch, the likeliest first. It has up to `capacity`
@@ -175,6 +205,8 @@ fn may_matter(switch: Switch, kernel: &Kernel) -> bool {
         Switch::WarpLoops => has(|op| matches!(op, Op::Repeat(_))),
         Switch::Wgmma => multiplies && has_many_rows,
         Switch::SharedMemory => has_many_rows || !multiplies,
-        Switch::SplitDepth | Switch::DependentLaunch => false,
+        Switch::SplitRows => kernel.schedule.rows_per_block == 1 && !has(is_hero),
+        Switch::RegisterEpilogue => has(|op| matches!(op, Op::Matmul | Op::GroupedMatmul)),
+        Switch::SplitDepth | Switch::DependentLaunch | Switch::OneTerm => false,
     }
 }

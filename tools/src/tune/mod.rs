@@ -3,6 +3,7 @@
 //! Kernels are timed where they run: within whole steps of the model, so that they meet the caches as they will in use.
 //! One *trial* gives every block, or every kernel, its next untried candidate, and races that build against the best so
 //! far. Each call is timed alone, so each candidate wins or loses for itself. What a trial finds is stored at once.
+//! Only whole steps can show whether launches should overlap, so that has a trial of its own.
 
 mod candidates;
 mod race;
@@ -29,7 +30,7 @@ const USUAL_DEPTH: usize = 256;
 pub struct Sweep {
     /// The time allowed. No trial starts that would overrun it, once the last comparison is counted in.
     pub budget: Duration,
-    /// Limits tuning to the compiled kernel of this name, and the blocks that it is in.
+    /// Limits tuning to the compiled kernel of this name, and the blocks and steps that it is in.
     pub kernel: Option<String>,
     /// Cached tokens that each timed step starts from. By default a few hundred, if the context has room.
     pub depth: Option<usize>,
@@ -41,7 +42,7 @@ pub struct Sweep {
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub phase: Phase,
-    /// The key of the candidate's block or kernel.
+    /// The key of the candidate's step, block or kernel.
     pub key: Arc<str>,
     pub candidate: Candidate,
     /// The median time in a round of all calls of the block or kernel: with the choice in use, and with the candidate.

@@ -7,7 +7,7 @@ use dsc_abi::executable::Executable;
 use dsc_driver::Result;
 use dsc_passes::{Invocation, Planned};
 
-use super::runner::Runner;
+use super::runner::{Clock, Runner};
 use crate::measure::{Phase, calls, median};
 
 /// The number of rounds in one race.
@@ -39,7 +39,7 @@ pub(super) struct Build {
 #[derive(Default)]
 pub(super) struct Lap {
     pub(super) seconds_per_token: f64,
-    /// The time spent in each block and each kernel, by key.
+    /// The time spent in the steps, and in each block and each kernel if calls were timed, by key.
     pub(super) seconds: BTreeMap<Arc<str>, f64>,
 }
 
@@ -47,6 +47,12 @@ impl Listing {
     /// The calls of a plan, each with the name of its kernel.
     pub(super) fn calls(&self, plan: usize) -> impl Iterator<Item = (&str, &Invocation)> {
         calls(&self.executable, &self.planned, plan).map(|(kernel, call)| (&*self.executable.kernels[kernel], call))
+    }
+
+    /// The keys of a plan, and of its blocks and kernels.
+    pub(super) fn keys(&self, plan: usize) -> impl Iterator<Item = Arc<str>> {
+        let of_calls = self.calls(plan).flat_map(|(_, call)| [call.keys.block.clone(), call.keys.kernel.clone()]);
+        of_calls.chain([self.planned.plans[plan].key()])
     }
 }
 
@@ -57,11 +63,16 @@ impl Lap {
 }
 
 impl Build {
-    pub(super) fn lap(&mut self, phase: Phase, plan: usize, tokens: usize) -> Result<Lap> {
-        let timing = self.runner.time_calls(phase, tokens)?;
+    pub(super) fn lap(&mut self, phase: Phase, plan: usize, tokens: usize, clock: Clock) -> Result<Lap> {
+        let (timing, step) = (self.runner.time(phase, tokens, clock)?, self.listing.planned.plans[plan].key());
         let mut lap = Lap { seconds_per_token: timing.tokens_per_s.recip(), ..Lap::default() };
-        for ((_, call), &seconds) in self.listing.calls(plan).zip(&timing.calls[plan]) {
-            [&call.keys.block, &call.keys.kernel].into_iter().for_each(|key| lap.add(key, seconds));
+        match clock {
+            Clock::Steps => lap.add(&step, timing.seconds),
+            Clock::Calls => {
+                for ((_, call), &seconds) in self.listing.calls(plan).zip(&timing.calls[plan]) {
+                    [&step, &call.keys.block, &call.keys.kernel].into_iter().for_each(|key| lap.add(key, seconds));
+                }
+            }
         }
         Ok(lap)
     }

@@ -66,9 +66,10 @@ pub fn rank(
 /// The cost model's times for one step. A kernel counts as if it had a launch to itself, and a block has its share of
 /// the real launches.
 fn estimate(plan: &Plan, target: dsc_driver::Target) -> Lap {
-    let (target, mut lap) = (compile::costs(target), Lap::default());
+    let (target, step, mut lap) = (compile::costs(target), plan.key(), Lap::default());
     for launch in &plan.launches {
         let share = target.seconds(launch.iter().map(|call| call.work)) / launch.len() as f64;
+        lap.add(&step, share * launch.len() as f64);
         for call in launch {
             lap.add(&call.keys.block, share);
             lap.add(&call.keys.kernel, target.seconds(iter::once(call.work)));

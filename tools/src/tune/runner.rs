@@ -1,4 +1,4 @@
-//! Runs single plans of a model on random tokens, with each call timed. It samples nothing.
+//! Runs single plans of a model on random tokens, and times them. It samples nothing.
 
 use std::time::Instant;
 
@@ -18,10 +18,20 @@ pub(super) struct Runner {
     rng: ChaCha8Rng,
 }
 
+/// What a run times.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Clock {
+    /// Each call. A runner goes on timing calls once it has begun, and that keeps a GPU's launches from overlapping.
+    Calls,
+    /// Only whole steps.
+    Steps,
+}
+
 /// How long one run took.
 pub(super) struct Timing {
+    pub(super) seconds: f64,
     pub(super) tokens_per_s: f64,
-    /// The seconds of each call of each plan.
+    /// The seconds of each call of each plan, if calls were timed.
     pub(super) calls: Vec<Vec<f64>>,
 }
 
@@ -45,17 +55,19 @@ impl Runner {
     }
 
     /// Runs `phase` for so many `tokens` of each sequence.
-    pub(super) fn time_calls(&mut self, phase: Phase, tokens: usize) -> Result<Timing> {
-        self.session.lap()?;
+    pub(super) fn time(&mut self, phase: Phase, tokens: usize, clock: Clock) -> Result<Timing> {
+        let lap = |session: &mut Session| if clock == Clock::Calls { session.lap() } else { Ok(Vec::new()) };
+        lap(&mut self.session)?;
         let start = Instant::now();
         match phase {
             Phase::Prefill => self.prefill(tokens)?,
             Phase::Decode => self.decode(tokens)?,
         }
-        let tokens_per_s = (tokens * self.sequences.len()) as f64 / start.elapsed().as_secs_f64();
-        let calls = self.session.lap()?;
+        let seconds = start.elapsed().as_secs_f64();
+        let tokens_per_s = (tokens * self.sequences.len()) as f64 / seconds;
+        let calls = lap(&mut self.session)?;
         self.rewind()?;
-        Ok(Timing { tokens_per_s, calls })
+        Ok(Timing { seconds, tokens_per_s, calls })
     }
 
     fn rewind(&mut self) -> Result<()> {

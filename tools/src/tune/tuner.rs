@@ -15,7 +15,7 @@ use dsc_runtime::{Session, Weights};
 
 use super::candidates::{Candidate, Field, Trial, entered};
 use super::race::{Build, DECODE_STEPS, Lap, Listing, Pairs, ROUNDS};
-use super::runner::Runner;
+use super::runner::{Clock, Runner};
 use super::{Entry, Gain, Sweep, USUAL_DEPTH, Verdict, screen};
 use crate::check::{self, CheckError};
 use crate::{Error, Result, ensure_single_rank};
@@ -69,7 +69,7 @@ pub fn tune(
         progress(&entries)?;
         if entries.iter().any(|entry| entry.verdict == Verdict::Faster) {
             best = tuner.build(&tuner.results.winners)?;
-            course.usual = best.lap(course.field.phase, course.field.plan, course.field.tokens)?;
+            course.usual = best.lap(course.field.phase, course.field.plan, course.field.tokens, Clock::Calls)?;
         }
         (course.trial, course.spent) = (began.elapsed(), course.spent + began.elapsed());
     }
@@ -79,6 +79,7 @@ pub fn tune(
             .map(|course| course.gain([course.usual.seconds_per_token; 2], 0, overhead))
             .collect());
     }
+    best.runner = tuner.runner(&best.listing.executable)?;
     let mut untuned = tuner.build(Tuning::NONE)?;
     courses.iter().map(|course| tuner.conclude(course, [&mut untuned, &mut best], overhead)).collect()
 }
@@ -111,7 +112,7 @@ struct Course<'a> {
 impl<'a> Course<'a> {
     fn new(field: Field<'a>, best: &mut Build, building: Duration) -> Result<Self> {
         let began = Instant::now();
-        let usual = best.lap(field.phase, field.plan, field.tokens)?;
+        let usual = best.lap(field.phase, field.plan, field.tokens, Clock::Calls)?;
         let trial = building + began.elapsed() * 2 * (ROUNDS as u32 + 1);
         Ok(Self { field, usual, trial, spent: Duration::ZERO, is_complete: false })
     }
@@ -129,11 +130,11 @@ impl<'a> Course<'a> {
     }
 
     /// Runs the two builds in turn, each going first in every other round.
-    fn race(&self, mut builds: [&mut Build; 2]) -> Result<Vec<[Lap; 2]>> {
+    fn race(&self, mut builds: [&mut Build; 2], clock: Clock) -> Result<Vec<[Lap; 2]>> {
         let round = |round: usize| {
             let mut laps = [Lap::default(), Lap::default()];
             for side in [round % 2, 1 - round % 2] {
-                laps[side] = builds[side].lap(self.field.phase, self.field.plan, self.field.tokens)?;
+                laps[side] = builds[side].lap(self.field.phase, self.field.plan, self.field.tokens, clock)?;
             }
             Ok(laps)
         };
@@ -150,11 +151,14 @@ impl Tuner<'_> {
         Ok(Session::new(build.clone(), self.weights.clone(), self.running)?)
     }
 
+    fn runner(&self, build: &Arc<Executable>) -> Result<Runner> {
+        Ok(Runner::new(self.session(build)?, self.chunk, self.sweep.batch, self.depth)?)
+    }
+
     fn build(&self, tuning: &Tuning) -> Result<Build> {
         let planned = compile::plan(&self.program, self.options(tuning))?;
         let executable = Arc::new(compile::generate(&self.program, &planned, self.options(tuning))?);
-        let runner = Runner::new(self.session(&executable)?, self.chunk, self.sweep.batch, self.depth)?;
-        Ok(Build { listing: Listing { planned, executable }, runner })
+        Ok(Build { runner: self.runner(&executable)?, listing: Listing { planned, executable } })
     }
 
     /// The label under which a tried candidate is stored. It names the depth and batch, as others may favour another
@@ -186,6 +190,11 @@ impl Tuner<'_> {
         if candidates.is_empty() {
             return Ok(Vec::new());
         }
+        let is_of_step = candidates.values().any(|candidate| matches!(candidate, Candidate::Step(_)));
+        if is_of_step {
+            best.runner = self.runner(&best.listing.executable)?;
+        }
+        let clock = if is_of_step { Clock::Steps } else { Clock::Calls };
         let tuning = entered(self.results.winners.clone(), &candidates);
         let mut challenger = match self.build(&tuning) {
             Err(Error::Driver(dsc_driver::Error::Compile(error))) if screen::is_refusal(&error) => {
@@ -199,7 +208,7 @@ impl Tuner<'_> {
             built => built?,
         };
         let is_right = self.is_right(course, best, &mut challenger, &candidates)?;
-        let laps = if is_right { course.race([best, &mut challenger])? } else { Vec::new() };
+        let laps = if is_right { course.race([best, &mut challenger], clock)? } else { Vec::new() };
         let entry = |(key, candidate): (Arc<str>, Candidate)| {
             let pairs = Pairs(laps.iter().map(|laps| laps.each_ref().map(|lap| lap.seconds[&key])).collect());
             let verdict = match [0, 1].map(|side| pairs.is_won_by(side)) {
@@ -263,20 +272,22 @@ impl Tuner<'_> {
 
     /// Races whole steps, and drops the phase's choices if together they lose.
     fn conclude(&mut self, course: &Course, builds: [&mut Build; 2], overhead: Duration) -> Result<Gain> {
-        let laps = course.race(builds)?;
+        let used: BTreeSet<_> = builds.iter().flat_map(|build| build.listing.keys(course.field.plan)).collect();
+        let laps = course.race(builds, Clock::Steps)?;
         let pairs = Pairs(laps.iter().map(|laps| laps.each_ref().map(|lap| lap.seconds_per_token)).collect());
         let [before, after] = pairs.medians();
-        let is_used = |key: &String| laps[0].iter().any(|lap| lap.seconds.contains_key(key.as_str()));
+        let is_used = |key: &String| used.contains(key.as_str());
         if after > before {
             self.change_results(|results| {
                 results.winners.forms.retain(|key, _| !is_used(key));
                 results.winners.schedules.retain(|key, _| !is_used(key));
+                results.winners.steps.retain(|key, _| !is_used(key));
                 // The race may have been unlucky, so a later sweep may try again.
                 results.tried.retain(|key, _| !is_used(key));
             })?;
         }
-        let Tuning { forms, schedules } = &self.results.winners;
-        let choices = forms.keys().chain(schedules.keys()).filter(|key| is_used(key)).count();
+        let Tuning { forms, schedules, steps } = &self.results.winners;
+        let choices = forms.keys().chain(schedules.keys()).chain(steps.keys()).filter(|key| is_used(key)).count();
         Ok(course.gain([before, if choices == 0 { before } else { after }], choices, overhead))
     }
 }

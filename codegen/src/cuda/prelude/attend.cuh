@@ -1,6 +1,7 @@
 // A causal online softmax, by the whole block, for rows at consecutive positions. A row has HEADS queries that share
-// their keys, and there is room for QUERIES in all. The block must synchronise after each method.
-template <int QUERIES, int HEADS, int KEY_WIDTH, int VALUE_WIDTH>
+// their keys, and there is room for QUERIES in all. The block must synchronise after each method. IN_F16
+// rounds queries, keys and values to that format.
+template <int QUERIES, int HEADS, int KEY_WIDTH, int VALUE_WIDTH, bool IN_F16>
 struct Softmax {
   static constexpr int PAGE = 2 * WARP;
   // Lanes that share a key: together they read 128 adjacent bytes.
@@ -13,6 +14,8 @@ struct Softmax {
   int position;
   float scale;
 
+  static DEVICE float rounded(float x) { return IN_F16 ? widen(to_f16(x)) : x; }
+
   DEVICE float* queries() const { return state; }
   DEVICE float* means() const { return queries() + QUERIES * KEY_WIDTH; }
   DEVICE float* scores() const { return means() + QUERIES * VALUE_WIDTH; }
@@ -23,7 +26,7 @@ struct Softmax {
   DEVICE void begin(const float* from, int row_stride, int head_stride) const {
     for (int e = thread(); e < count * KEY_WIDTH; e += THREADS) {
       const int query = e / KEY_WIDTH;
-      queries()[e] = from[query / HEADS * row_stride + query % HEADS * head_stride + e % KEY_WIDTH];
+      queries()[e] = rounded(from[query / HEADS * row_stride + query % HEADS * head_stride + e % KEY_WIDTH]);
     }
     for (int e = thread(); e < count * VALUE_WIDTH; e += THREADS) means()[e] = 0.0f;
     for (int query = thread(); query < count; query += THREADS) {
@@ -80,7 +83,7 @@ struct Softmax {
               float q[V];
               load(queries() + min(query + s, count - 1) * KEY_WIDTH + d, q);
 #pragma unroll
-              for (int i = 0; i < V; ++i) sums[s] = fmaf(q[i], k[i], sums[s]);
+              for (int i = 0; i < V; ++i) sums[s] = fmaf(q[i], rounded(k[i]), sums[s]);
             }
           }
         }
@@ -129,7 +132,7 @@ struct Softmax {
         load(values + key * stride + column, value);
         const float weight = scores()[query * PAGE + key];
 #pragma unroll
-        for (int i = 0; i < V; ++i) sums[i] = fmaf(weight, value[i], sums[i]);
+        for (int i = 0; i < V; ++i) sums[i] = fmaf(weight, rounded(value[i]), sums[i]);
       }
       float* const mean = means() + query * VALUE_WIDTH + column;
       const float fade = fading()[query];

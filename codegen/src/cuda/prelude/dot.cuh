@@ -9,6 +9,11 @@ enum class Order {
   Split,
 };
 
+// The epilogue that leaves a sum as it is.
+struct Unchanged {
+  DEVICE float operator()(int, int, float sum) const { return sum; }
+};
+
 // output[r, c] = sum of input[r, d] * weights[c, d], by the whole block, on tensor cores.
 //
 // The operands come through shared memory a STEP of the reduction dimension at a time, with up to STAGES - 1 more steps
@@ -34,7 +39,6 @@ struct Dot {
 
   Inputs inputs;
   Weights weights;
-  float* output;
 
   // A warp's part of the weights for one span, and what the sums of a lane's two columns have to be multiplied by.
   struct Span {
@@ -64,10 +68,11 @@ struct Dot {
   static DEVICE int depth_of(int step) { return DEPTH % STEP ? min(STEP, DEPTH - step * STEP) : lesser(STEP, DEPTH); }
 
   // See `multiply`.
-  template <int COUNT, bool TALL, int ROOM, typename Each>
-  static DEVICE void run(int rows, int stride, char* room, const Each each) {
+  template <int COUNT, bool TALL, int ROOM, typename Each, typename Finish, typename Store>
+  static DEVICE void run(int rows, char* room, const Each each, const Finish finish, const Store store) {
     static_assert((TALL ? STAGES : lesser(STAGES, COUNT * parts_of(COLUMNS, TILE) * STEPS)) * STAGE_BYTES + PARTIAL_BYTES <= ROOM);
     const auto partial = LAMBDA(int step) { return (float*)(room + ROOM - PARTIAL_BYTES) + step % 2 * (STEP / SPAN * PARTIAL); };
+    using Value = decltype(finish(0, 0, 0.0f));
     if (TALL && rows <= 0) return;
     Cursor<TALL> ahead;
     // The first tile has steps before its first, in which the pipeline fills.
@@ -99,17 +104,24 @@ struct Dot {
           dot.add_spans(sums, room + slot * STAGE_BYTES, own_rows - first_row(), at.column, step);
         }
       }
-      float* const to = dot.output + at.row * stride + at.column;
+      // Loads for several numbers start before any is stored. Those past an edge repeat the last one, as a branch would
+      // keep the loads apart.
+      const auto finished = LAMBDA(int row, int column, float sum) {
+        return finish(at.row + min(row, own_rows - 1), at.column + min(column, columns - 1), sum);
+      };
+      const auto keep = LAMBDA(int row, int column, Value value) {
+        if (row < own_rows && column < columns) store(at.nth, at.row + row, at.column + column, value);
+      };
       if constexpr (IS_SPLIT) {
         __syncthreads();
         add_partials(totals, partial(STEPS - 1), own_rows, parts_of(DEPTH - (STEPS - 1) * STEP, SPAN));
+        Value values[TOTALS];
 #pragma unroll
-        for (int i = 0; i < TOTALS; ++i) {
-          const int e = i * THREADS + thread();
-          if (e / TILE < own_rows && e % TILE < columns) to[e / TILE * stride + e % TILE] = totals[i];
-        }
+        for (int i = 0; i < TOTALS; ++i) values[i] = finished((i * THREADS + thread()) / TILE, (i * THREADS + thread()) % TILE, totals[i]);
+#pragma unroll
+        for (int i = 0; i < TOTALS; ++i) keep((i * THREADS + thread()) / TILE, (i * THREADS + thread()) % TILE, values[i]);
       } else {
-        store(sums, to + first_row() * stride, stride, own_rows - first_row(), columns);
+        hand_over(sums, own_rows, finished, keep);
       }
     }
   }
@@ -132,7 +144,9 @@ struct Dot {
 #pragma unroll
       for (int j = 0; j < OCTETS; ++j) add_octet(fresh[j], span, stage, 8 * j, d);
       float* const own = partial + d / SPAN * PARTIAL;
-      store(fresh, own, PARTIAL_STRIDE, rows, TILE);
+      hand_over(fresh, rows, Unchanged{}, LAMBDA(int row, int column, float sum) {
+        if (row < rows && column < TILE) own[row * PARTIAL_STRIDE + column] = sum;
+      });
       if constexpr (Weights::HAS_FACTORS) {
         const int half = lane() % 4, line = strip() + lane() / 4 + 8 * half;
         if (half < 2 && line < TILE) own[ROWS * PARTIAL_STRIDE + line] = half ? span.factors[1] : span.factors[0];
@@ -172,7 +186,8 @@ struct Dot {
   template <int FIRST, int AT_ONCE = 4>
   static DEVICE void add_by_warps(float (&sums)[OCTETS][4], const Span& span, const char* stage, int rows, int d) {
     constexpr int COUNT = lesser(AT_ONCE, OCTETS - FIRST);
-    if constexpr (RAGGED && COUNT > 1) {
+    // Beyond 64 rows, a few octets of padding matter less than the registers that more branches take.
+    if constexpr (RAGGED && COUNT > 1 && FIRST < 8) {
       if (rows <= 8 * (FIRST + COUNT - 1)) return add_by_warps<FIRST, 1>(sums, span, stage, rows, d);
     }
     float fresh[COUNT][4] = {};
@@ -234,22 +249,30 @@ struct Dot {
     }
   }
 
-  static DEVICE void store(const float (&sums)[OCTETS][4], float* to, int stride, int rows, int columns) {
-    const int row = lane() % 4 * 2, column = strip() + lane() / 4;
-    to += row * stride + column;
+  // Has `keep` take what `finished` makes of each of a warp's sums, a few octets of the tile's `rows` at a time.
+  template <typename Finished, typename Keep>
+  static DEVICE void hand_over(const float (&sums)[OCTETS][4], int rows, const Finished finished, const Keep keep) {
+    constexpr int AT_ONCE = 4 * lesser(OCTETS, 4);
+    const int top = first_row();
+    const auto row = LAMBDA(int i) { return top + lane() % 4 * 2 + i / 4 * 8 + i % 2; };
+    const auto column = LAMBDA(int i) { return strip() + lane() / 4 + i % 4 / 2 * 8; };
 #pragma unroll
-    for (int i = 0; i < 4 * OCTETS; ++i) {
-      const int down = i / 4 * 8 + i % 2, across = i % 4 / 2 * 8;
-      if (down < rows - row && column + across < columns) to[down * stride + across] = sums[i / 4][i % 4];
+    for (int first = 0; first < 4 * OCTETS; first += AT_ONCE) {
+      if (top + 2 * first >= rows) break;
+      decltype(finished(0, 0, 0.0f)) values[AT_ONCE];
+#pragma unroll
+      for (int i = first; i < lesser(first + AT_ONCE, 4 * OCTETS); ++i) values[i - first] = finished(row(i), column(i), sums[i / 4][i % 4]);
+#pragma unroll
+      for (int i = first; i < lesser(first + AT_ONCE, 4 * OCTETS); ++i) keep(row(i), column(i), values[i - first]);
     }
   }
 };
 
 // Computes the COUNT dots that `each` gives by their numbers, as one pipeline: the copies for a tile start while the
-// tile before it is multiplied. If they are TALL, they may have more rows than a tile. The block must synchronise after
-// this.
-template <int COUNT, bool TALL, int ROOM, typename Each>
-DEVICE void multiply(int rows, int stride, char* room, const Each each) {
-  decltype(each(0))::template run<COUNT, TALL, ROOM>(rows, stride, room, each);
+// tile before it is multiplied. If they are TALL, they may have more rows than a tile. Each sum goes through
+// `finish(row, column, sum)`, and then to `store(dot, row, column, value)`. The block must synchronise after this.
+template <int COUNT, bool TALL, int ROOM, typename Each, typename Finish, typename Store>
+DEVICE void multiply(int rows, char* room, const Each each, const Finish finish, const Store store) {
+  decltype(each(0))::template run<COUNT, TALL, ROOM>(rows, room, each, finish, store);
 }
 

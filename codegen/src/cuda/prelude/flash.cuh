@@ -2,7 +2,7 @@
 //
 // Entries come through shared memory a tile at a time, while the next is on its way, and all queries share a tile. A
 // warp has 16 queries and one of SLICES of the widths, and keeps both the queries and their sums in registers. Queries
-// and weights are each two terms of f16, so neither is rounded to speak of.
+// and weights are each TERMS of f16. With two, neither is rounded to speak of.
 
 // A set of entries, of BYTES each. Its functions give the key, the value and the position of the nth. If they are not
 // APART, a value is the start of its key.
@@ -75,7 +75,7 @@ struct SoftmaxSums {
   }
 };
 
-template <int HEADS, int KEY_WIDTH, int VALUE_WIDTH, int SLICES, int ROOM>
+template <int HEADS, int KEY_WIDTH, int VALUE_WIDTH, int TERMS, int SLICES, int ROOM>
 struct Flash {
   static constexpr int TILE = 32, OWN_ENTRIES = TILE / WARPS, QUERIES = 16 * WARPS / SLICES;
   // How many steps of 16 numbers a warp has of the key's width, and of the value's.
@@ -91,7 +91,9 @@ struct Flash {
   // The last position that the first row sees.
   int position;
   char* room;
-  unsigned queries[KEY_STEPS][2][4];
+  // What makes a product of a query and a key a score to base 2.
+  float factor;
+  unsigned queries[KEY_STEPS][TERMS][4];
   Sums sums;
 
   static DEVICE int slice() { return warp() % SLICES; }
@@ -106,16 +108,17 @@ struct Flash {
   }
 
   DEVICE void begin(const ByHead<const float> from, float scale) {
+    factor = scale * LOG2_E;
 #pragma unroll
     for (int i = 0; i < 4 * KEY_STEPS; ++i) {
       const int d = slice() * KEY_STEPS * 16 + i / 2 * 8 + lane() % 4 * 2;
       float pair[2] = {};
       if (KEY_WIDTH % (16 * SLICES) == 0 || d < KEY_WIDTH) {
-        pair[0] = of_query(from, i % 2)[d] * (scale * LOG2_E);
-        pair[1] = of_query(from, i % 2)[d + 1] * (scale * LOG2_E);
+        pair[0] = of_query(from, i % 2)[d];
+        pair[1] = of_query(from, i % 2)[d + 1];
       }
-      queries[i / 4][0][i % 4] = take_term<f16>(pair);
-      queries[i / 4][1][i % 4] = take_term<f16>(pair);
+#pragma unroll
+      for (int term = 0; term < TERMS; ++term) queries[i / 4][term][i % 4] = take_term<f16>(pair);
     }
   }
 
@@ -129,38 +132,45 @@ struct Flash {
     char *now = room + EXCHANGE_BYTES, *later = now + BUFFER;
     const int own_row = warp() * OWN_ENTRIES;
     // One tile is multiplied, the next is copied, and the last is looked up, which takes loads of its own.
+    int tile = -1, next = -1, last = walk.first();
 #pragma unroll 1
-    for (int tile = -1, next = -1, last = walk.first(); max(tile, max(next, last)) >= 0; tile = next, next = last, last = walk.after(last)) {
-      wait_for_copies<0>();
-      if constexpr (PACKED) {
+    while (max(tile, last) >= 0) {
+      // A part ends outside the loop over its tiles, which saves the assembler registers.
+      int ended = -1;
+#pragma unroll 1
+      for (; ended < 0; tile = next, next = last, last = walk.after(last)) {
+        wait_for_copies<0>();
+        if constexpr (PACKED) {
+          __syncthreads();
+          if (tile >= 0) unpack_entries<Format>(later + own_row * KEY_STRIDE, now + own_row * KEY_STRIDE);
+        }
         __syncthreads();
-        if (tile >= 0) unpack_entries<Format>(later + own_row * KEY_STRIDE, now + own_row * KEY_STRIDE);
+        if (next >= 0) {
+          const int left = set.count - next * TILE - own_row;
+          constexpr int PADDED = PACKED ? BYTES : KEY_STRIDE - 16, VALUE_BYTES = 2 * padded(VALUE_WIDTH, 8);
+          gather_async<OWN_ENTRIES, BYTES, PADDED, BYTES % 16 ? 4 : 16>(later + own_row * KEY_STRIDE, KEY_STRIDE, key, left);
+          char* const values = later + TILE * KEY_STRIDE + own_row * VALUE_STRIDE;
+          if constexpr (APART) gather_async<OWN_ENTRIES, VALUE_BYTES, VALUE_BYTES, 16>(values, VALUE_STRIDE, value, left);
+        }
+        commit_copies();
+        if (last >= 0) {
+          const int nth = min(last * TILE + own_row + lane() % OWN_ENTRIES, set.count - 1);
+          key = set.key_at(nth);
+          if constexpr (APART) value = set.value_at(nth);
+        }
+        if (tile >= 0) {
+          float scores[4][4] = {};
+          score(now, scores);
+          const int here = set.count - tile * TILE, from = set.position_of(tile * TILE);
+          if (first < count) mix<APART ? VALUE_STRIDE : KEY_STRIDE>(now + (APART ? TILE * KEY_STRIDE : 0), scores, here, from);
+          if (next < 0 || walk.part_of(next) != walk.part_of(tile)) ended = walk.part_of(tile);
+        }
+        if constexpr (!PACKED) {
+          char* const done = now;
+          now = later, later = done;
+        }
       }
-      __syncthreads();
-      if (next >= 0) {
-        const int left = set.count - next * TILE - own_row;
-        constexpr int PADDED = PACKED ? BYTES : KEY_STRIDE - 16, VALUE_BYTES = 2 * padded(VALUE_WIDTH, 8);
-        gather_async<OWN_ENTRIES, BYTES, PADDED, BYTES % 16 ? 4 : 16>(later + own_row * KEY_STRIDE, KEY_STRIDE, key, left);
-        char* const values = later + TILE * KEY_STRIDE + own_row * VALUE_STRIDE;
-        if constexpr (APART) gather_async<OWN_ENTRIES, VALUE_BYTES, VALUE_BYTES, 16>(values, VALUE_STRIDE, value, left);
-      }
-      commit_copies();
-      if (last >= 0) {
-        const int nth = min(last * TILE + own_row + lane() % OWN_ENTRIES, set.count - 1);
-        key = set.key_at(nth);
-        if constexpr (APART) value = set.value_at(nth);
-      }
-      if (tile >= 0) {
-        float scores[4][4] = {};
-        score(now, scores);
-        const int here = set.count - tile * TILE, from = set.position_of(tile * TILE);
-        if (first < count) mix<APART ? VALUE_STRIDE : KEY_STRIDE>(now + (APART ? TILE * KEY_STRIDE : 0), scores, here, from);
-        if (next < 0 || walk.part_of(next) != walk.part_of(tile)) end_part(walk.part_of(tile));
-      }
-      if constexpr (!PACKED) {
-        char* const done = now;
-        now = later, later = done;
-      }
+      end_part(ended);
     }
     __syncthreads();
   }
@@ -188,7 +198,9 @@ struct Flash {
         unsigned right[4];
         load_matrices(keys + i % 2 * 16 * KEY_STRIDE + i / 2 * 32, right);
 #pragma unroll
-        for (int j = 0; j < 4; ++j) mma_f16(scores[i % 2 * 2 + j % 2], queries[i / 2][1 - j / 2], right[j % 2 * 2], right[j % 2 * 2 + 1]);
+        for (int j = 0; j < 2 * TERMS; ++j) {
+          mma_f16(scores[i % 2 * 2 + j % 2], queries[i / 2][TERMS - 1 - j / 2], right[j % 2 * 2], right[j % 2 * 2 + 1]);
+        }
       }
     }
     if constexpr (SLICES > 1) {
@@ -230,7 +242,7 @@ struct Flash {
   // Turns the scores of up to `here` entries, at positions from `from` on, into weights, and adds their values.
   template <int STRIDE>
   DEVICE void mix(const char* values, float (&scores)[4][4], int here, int from) {
-    unsigned weights[2][2][4];
+    unsigned weights[2][TERMS][4];
     float fading[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -238,7 +250,7 @@ struct Flash {
       float own[8], most = sums.largest[half];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        own[i] = i / 2 * 8 + i % 2 < seen ? scores[i / 2][2 * half + i % 2] : -infinity();
+        own[i] = i / 2 * 8 + i % 2 < seen ? __fmul_rn(scores[i / 2][2 * half + i % 2], factor) : -infinity();
         most = maximum(most, own[i]);
       }
       most = across_lanes<maximum, 1, 4>(most);
@@ -248,25 +260,33 @@ struct Flash {
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums.totals[half] += own[i] = two_to(own[i] - shift_for(most));
 #pragma unroll
-      for (int i = 0; i < 8; ++i) weights[i / 4][i % 2][i / 2 % 2 * 2 + half] = take_term<f16>(own + i / 2 * 2);
+      for (int i = 0; i < 4 * TERMS; ++i) {
+        const int pair = i / TERMS;
+        weights[pair / 2][i % TERMS][pair % 2 * 2 + half] = take_term<f16>(own + 2 * pair);
+      }
     }
     values += lane() % 16 * STRIDE + lane() / 16 * 16 + slice() * VALUE_STEPS * 32;
 #pragma unroll
     for (int step = 0; step < VALUE_STEPS; ++step) {
       if (VALUE_WIDTH % (16 * SLICES) && (slice() * VALUE_STEPS + step) * 16 >= VALUE_WIDTH) break;
-      // Tensor cores round toward zero, which a long context would show if they added to the means themselves.
+      // Tensor cores round toward zero. With two terms, a long context would show that if they added to the means
+      // themselves. One term is rounded by more, and leaves no registers for sums apart.
       float fresh[2][4] = {};
+      float (*const means)[4] = sums.means + 2 * step, (*const to)[4] = TERMS == 1 ? means : fresh;
+      if constexpr (TERMS == 1) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) means[i / 4][i % 4] *= fading[i % 4 / 2];
+      }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         unsigned right[4];
         load_matrices<true>(values + i * 16 * STRIDE + step * 32, right);
 #pragma unroll
-        for (int j = 0; j < 4; ++j) mma_f16(fresh[j % 2], weights[i][1 - j / 2], right[j % 2 * 2], right[j % 2 * 2 + 1]);
+        for (int j = 0; j < 2 * TERMS; ++j) mma_f16(to[j % 2], weights[i][TERMS - 1 - j / 2], right[j % 2 * 2], right[j % 2 * 2 + 1]);
       }
+      if constexpr (TERMS > 1) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        float& mean = sums.means[2 * step + i / 4][i % 4];
-        mean = fmaf(mean, fading[i % 4 / 2], fresh[i / 4][i % 4]);
+        for (int i = 0; i < 8; ++i) means[i / 4][i % 4] = fmaf(means[i / 4][i % 4], fading[i % 4 / 2], fresh[i / 4][i % 4]);
       }
     }
   }

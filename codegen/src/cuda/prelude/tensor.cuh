@@ -103,6 +103,9 @@ struct SplitGroup {
     return is_last;
   }
 
+  // The scratch memory of the first member, given this one's.
+  DEVICE char* of_first(char* scratch) const { return scratch - (i64)member * scratch_bytes; }
+
   // Reads what the member `other` has in its scratch memory, at the place where this member has `own`.
   template <typename T>
   DEVICE T read(const T* own, int other) const {

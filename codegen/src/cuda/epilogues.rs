@@ -1,0 +1,78 @@
+//! What becomes of a dot's sums: they go to a stage, or straight from registers through the kernel's epilogue.
+
+use std::iter::once;
+
+use dsc_passes::Switch;
+
+use super::numbers::{number_type, rounded};
+use super::tiles::PlainStore;
+use super::translate::Translator;
+use crate::kernel::{Dot, DotEncoded, Index, Item, Statement, TileOp, Var, Window, merged_axes};
+
+/// A last loop over the rows, whose every number needs only the sum in its own place.
+#[derive(Clone, Copy)]
+pub(super) struct Epilogue<'s> {
+    row: Var,
+    store: PlainStore<'s>,
+}
+
+impl Translator<'_> {
+    /// Emits `statements` as one call, if they are a dot and an [`Epilogue`] of it. Returns whether it has done so.
+    pub(super) fn dot_with_epilogue(&mut self, statements: &[Statement]) -> bool {
+        let [dot, Statement::Parallel { var, count: count @ Index::Item(Item::Rows), body, .. }] = statements else {
+            return false;
+        };
+        let (Statement::Dot(Dot { output, rows, .. }) | Statement::DotEncoded(DotEncoded { output, rows, .. })) = dot
+        else {
+            return false;
+        };
+        let Some(store) = PlainStore::of(body).filter(|_| self.setting.uses(Switch::RegisterEpilogue)) else {
+            return false;
+        };
+        let sums = output.row((*var).into());
+        let mut reads = store.before.iter().filter_map(|statement| match statement {
+            Statement::Define(_, TileOp::Load(from)) if from.address.memory == sums.address.memory => Some(from),
+            _ => None,
+        });
+        let is_in_place = |from: &Window| sums.reshape(&from.shape).as_ref() == Some(from);
+        let suits = rows == count && reads.next().is_some_and(is_in_place) && reads.all(is_in_place);
+        if suits {
+            self.dots(dot, None, Some(Epilogue { row: *var, store }));
+        }
+        suits
+    }
+
+    /// Ends a call with the last two arguments of the prelude's `multiply`: what to make of a sum, and how to store that. The dot
+    /// would leave its results in `sums`, with `row_stride` between rows. `counter` names the dot's number, if needed.
+    pub(super) fn finish_sums(&mut self, sums: &Window, row_stride: usize, counter: &str, epilogue: Option<Epilogue>) {
+        let Some(Epilogue { row, store }) = epilogue else {
+            self.note_write(&sums.address);
+            let element = self.element(&sums.address, &format!("(row * {row_stride} + e)"));
+            let store = format!("LAMBDA(i64{counter}, int row, int e, float value) {{ {element} = value; }}");
+            return self.line(format!("}}, Unchanged{{}}, {store});"));
+        };
+        self.define_all(store.before);
+        self.note_write(&store.to.address);
+        let windows: Vec<Window> = once(store.to.clone()).chain(self.loads_for(store.tile)).collect();
+        let (axes, lets) = (merged_axes(&windows.iter().collect::<Vec<_>>()), store.lets());
+
+        self.line(format!("}}, LAMBDA(i64 {row}, int e, float sum) {{"));
+        self.indented(1, |this| {
+            this.statements(&lets);
+            let offsets = this.offsets(&axes, windows.len());
+            this.sums = Some(sums.address.memory.clone());
+            this.evaluate(store.tile, &offsets[1..], 1, |value| {
+                format!("return {};", rounded(store.to.address.format, value))
+            });
+            this.sums = None;
+        });
+        self.line(format!("}}, LAMBDA(i64, i64 {row}, int e, {} value) {{", number_type(store.to.address.format)));
+        self.indented(1, |this| {
+            this.statements(&lets);
+            let offsets = this.offsets(&axes, windows.len());
+            let element = this.element_at(&store.to.address, &offsets[0]);
+            this.line(format!("{element} = value;"));
+        });
+        self.line("});");
+    }
+}
