@@ -9,7 +9,7 @@ use dsc_text::SamplingOptions;
 use serde_json::{Value, json};
 
 pub(crate) use self::conversation::{Chat, Tool, earlier_call, tool_name};
-pub(crate) use self::parts::{GAP, joined_text, result_text, text_part, text_parts};
+pub(crate) use self::parts::{GAP, document, joined_text, result_text, text_part, text_parts};
 pub(crate) use self::thinking::{Switches, Wish};
 use crate::error::Result;
 use crate::field::Field;

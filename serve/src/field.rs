@@ -120,9 +120,10 @@ impl<'a> Field<'a> {
         match self.value {
             Some(Value::String(_)) if self.place.ends_with(".type") => refusal,
             Some(Value::String(_)) => refusal.logged_as(message("a string")),
+            Some(Value::Number(_)) => refusal.logged_as(message("a number")),
             Some(Value::Array(_)) => refusal.logged_as(message("an array")),
             Some(Value::Object(_)) => refusal.logged_as(message("an object")),
-            Some(Value::Null | Value::Bool(_) | Value::Number(_)) | None => refusal,
+            Some(Value::Null | Value::Bool(_)) | None => refusal,
         }
     }
 }

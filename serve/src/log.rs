@@ -1,10 +1,9 @@
-//! The log's line for each request. It has no text of a prompt or a reply, no header and no query.
+//! The log's line for each request. It has no text of a prompt or a reply, no key and no query.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use axum::extract::Request;
-use axum::http::Method;
 use axum::response::Response;
 use tracing::Level;
 use tracing::field::display;
@@ -13,6 +12,8 @@ use crate::transcript::{Transcript, Usage};
 
 /// The status that proxies log for a client that has left before its response began.
 const CLIENT_LEFT: u16 = 499;
+/// A client chooses the length of paths and of the keys that reasons name, and thousands of lines may wait to be written.
+const MAX_TEXT_BYTES: usize = 400;
 
 /// Why a request was refused or failed, in words that the log may have.
 #[derive(Clone)]
@@ -23,7 +24,7 @@ pub(crate) struct Reason(pub(crate) String);
 pub(crate) struct LogLine(Arc<Mutex<Figures>>);
 
 struct Figures {
-    method: Method,
+    method: String,
     path: String,
     /// Whether programs ask for this path all the time, so that only a failure is worth a line.
     is_routine: bool,
@@ -37,8 +38,8 @@ struct Figures {
 impl LogLine {
     pub(crate) fn new(request: &Request, is_routine: bool) -> Self {
         Self(Arc::new(Mutex::new(Figures {
-            method: request.method().clone(),
-            path: request.uri().path().into(),
+            method: clipped(request.method().as_str()),
+            path: clipped(request.uri().path()),
             is_routine,
             arrival: Instant::now(),
             status: CLIENT_LEFT,
@@ -54,7 +55,7 @@ impl LogLine {
     }
 
     pub(crate) fn note_failure(&self, reason: Reason) {
-        self.figures().reason = Some(reason);
+        self.figures().reason = Some(Reason(clipped(&reason.0)));
     }
 
     /// Takes the figures of a response that has ended, whole or not.
@@ -102,4 +103,9 @@ impl Drop for Figures {
             (None, true) => write_at!(Level::DEBUG),
         }
     }
+}
+
+fn clipped(text: &str) -> String {
+    let (start, rest) = text.split_at(text.floor_char_boundary(MAX_TEXT_BYTES));
+    if rest.is_empty() { start.into() } else { format!("{start}...") }
 }

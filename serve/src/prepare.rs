@@ -22,6 +22,9 @@ const GRAMMAR_BYTES: usize = 256 << 10;
 const TOKEN_BYTES: usize = 3 * size_of::<u32>();
 /// Roughly what the log-probability of a prompt's token takes, with as many alternatives as can be asked for.
 const SCORE_BYTES: usize = 256;
+/// Roughly what that takes while its response is turned into JSON, by itself and for each alternative.
+const WRITTEN_SCORE_BYTES: usize = 1024;
+const WRITTEN_ALTERNATIVE_BYTES: usize = 320;
 
 /// A model, and what has been found out about it.
 pub(crate) struct Served {
@@ -148,6 +151,13 @@ impl Encoded {
         let reply = REPLY_BYTES + settings + usize::from(has_grammar) * GRAMMAR_BYTES;
         let token = TOKEN_BYTES + prompt_logprobs.map_or(0, |_| SCORE_BYTES);
         self.prompts.iter().map(|prompt| reply + token * prompt.len()).sum::<usize>().saturating_mul(choices)
+    }
+
+    /// Roughly the further memory that writing the prompts' scores takes. Only one response is written at a time.
+    pub(crate) fn writing_bytes(&self, choices: usize) -> usize {
+        let score = |alternatives| WRITTEN_SCORE_BYTES + alternatives * WRITTEN_ALTERNATIVE_BYTES;
+        let tokens: usize = self.prompts.iter().map(|prompt| prompt.len()).sum();
+        tokens.saturating_mul(choices).saturating_mul(self.request.prompt_logprobs.map_or(0, score))
     }
 }
 

@@ -54,14 +54,15 @@ impl Room {
         take(&self.places, replies - 1).map(|more| share.places.merge(more))
     }
 
-    /// Adds this many `bytes` to a request's `share`, until the last of its replies has ended.
-    pub(crate) fn take_memory(&self, share: &mut Share, bytes: usize) -> Result<()> {
-        let (kib, most) = (bytes.div_ceil(1024), self.most_kib);
+    /// Adds this many `bytes` to a request's `share`, until the last of its replies has ended. The request must also fit
+    /// with the `writing_bytes` of its response, which are needed too briefly to keep others out.
+    pub(crate) fn take_memory(&self, share: &mut Share, bytes: usize, writing_bytes: usize) -> Result<()> {
+        let (kib, most) = (bytes.saturating_add(writing_bytes).div_ceil(1024), self.most_kib);
         if kib > most {
             let message = format!("the request needs {kib} KiB in the queue, and --queue-memory allows {most} KiB");
             return Err(ApiError::invalid(message));
         }
-        take(&self.memory, kib).map(|memory| share.memory = Some(Arc::new(memory)))
+        take(&self.memory, bytes.div_ceil(1024)).map(|memory| share.memory = Some(Arc::new(memory)))
     }
 }
 

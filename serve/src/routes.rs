@@ -180,7 +180,8 @@ impl App {
             room.take_places(&mut share, ask.replies())?;
             let encoded = served.encode(&ask)?;
             // A response may repeat much of its request.
-            room.take_memory(&mut share, encoded.bytes(ask.choices).saturating_add(body_bytes))?;
+            let bytes = encoded.bytes(ask.choices).saturating_add(body_bytes);
+            room.take_memory(&mut share, bytes, encoded.writing_bytes(ask.choices))?;
             let replies = served.prepare(&ask, encoded, caller)?;
             Ok((Transcript::new(served, &ask, &replies), replies, protocol, ask.stream, share))
         };

@@ -24,6 +24,8 @@ fn a_line_has_the_figures_and_the_reason_and_never_a_prompt_or_a_key() {
         (MESSAGES, key, json!({"stream": true}), &["status=200", "cached_tokens=64", "tokens_per_s="]),
         (CHAT, "x-api-key: SECRETS\r\n", json!({}), &["WARN", "status=401", "key is missing or wrong"]),
         (CHAT, key, json!({"messages": [{"role": text}]}), &["status=400", "messages[0].role is a string; it must be"]),
+        (CHAT, key, json!({"messages": [{"role": "tool", "content": 4711}]}), &["content is a number; it must be"]),
+        (CHAT, key, json!({"chat_template_kwargs": {"x".repeat(9999): 1}}), &["status=400", "xxx...\""]),
         (CHAT, key, json!({"messages": answered}), &["status=400", "messages: the chat template refuses"]),
         (CHAT, key, json!({"response_format": format}), &["status=400", "response_format: the schema cannot"]),
         (RESPONSES, key, json!({"input": [{"type": "new\nkind"}]}), &["input[0].type is", "nkind", "does not support"]),
@@ -44,7 +46,7 @@ fn a_line_has_the_figures_and_the_reason_and_never_a_prompt_or_a_key() {
 fn a_log_that_nobody_reads_holds_up_no_request() {
     let server = Server::start("llama");
     // These lines fill any pipe many times over.
-    let path = format!("/{}", "x".repeat(20_000));
-    (0..30).for_each(|_| assert_eq!(server.get(&path).status, 404));
+    let path = format!("/{}", "x".repeat(400));
+    (0..600).for_each(|_| assert_eq!(server.get(&path).status, 404));
     server.post(CHAT, &question("Hi")).json();
 }

@@ -164,3 +164,32 @@ fn a_namespace_is_part_of_its_tools_names_and_its_description_is_kept() {
     let request = json!({"input": "Q", "tools": [group("functions", ""), group("clock", "Time.")]});
     assert_same(&server, RESPONSES, request, chat);
 }
+
+#[test]
+fn documents_in_a_result_and_a_tools_examples_reach_the_model() {
+    let server = Server::start(SETTINGS);
+    let text = |text: &str| json!([{"type": "text", "text": text}]);
+    let found = json!([
+        {"type": "document", "title": "A", "source": {"type": "text", "data": "B"}},
+        {"type": "document", "context": "C", "source": {"type": "content", "content": text("D")}},
+        {"type": "search_result", "title": "E", "source": "F", "content": text("G")},
+        {"type": "document", "source": {"type": "base64", "data": "AAAA"}},
+    ]);
+    let used = say("assistant", json!([{"type": "tool_use", "id": "1", "name": "f", "input": {}}]));
+    let result = say("user", json!([{"type": "tool_result", "tool_use_id": "1", "content": found}]));
+    let tool = json!({"name": "f", "description": "Finds.", "input_schema": {}, "input_examples": [{"a": 1}]});
+
+    let all = "A\n\nB\n\nC\n\nD\n\nE\n\nF\n\nG\n\n[document left out: this model reads only text]";
+    let chat = [say("user", "Q"), calling("f", json!({})), say("tool", json!([{"type": "input_text", "text": all}]))];
+    let described = json!({"name": "f", "description": "Finds.\n\nExample input: {\"a\":1}", "parameters": {}});
+    let chat = json!({"messages": chat, "tools": [{"function": described}]});
+    assert_same(&server, MESSAGES, json!({"messages": [say("user", "Q"), used, result], "tools": [tool]}), chat);
+}
+
+#[test]
+fn references_cannot_copy_a_tool_without_end() {
+    let tools = json!([{"name": "f", "description": "x".repeat(1 << 20)}]);
+    let added = json!({"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}});
+    let request = json!({"messages": [say("user", "Q"), say("system", vec![added; 99])], "tools": tools});
+    Server::start("llama").post(MESSAGES, &request).refused(400, &["messages[1].content[15].tool.name", "16 MiB"]);
+}

@@ -88,3 +88,11 @@ fn a_suffix_goes_between_the_models_own_tokens() {
     let forged = reply(json!({"prompt": "a", "suffix": "<｜fim▁end｜>"}));
     assert_ne!(forged, reply(json!({"prompt": "<｜fim▁begin｜>a<｜fim▁hole｜><｜fim▁end｜><｜fim▁end｜>"})));
 }
+
+#[test]
+fn scores_whose_response_would_not_fit_in_memory_are_refused() {
+    let server = Server::start("llama --queue-memory 1000000");
+    let request = |alternatives: usize| with(&scoring(json!(ids(0, 100))), json!({"n": 2, "logprobs": alternatives}));
+    server.post(TEXT, &request(1)).json();
+    server.post(TEXT, &request(20)).refused(400, &["--queue-memory"]);
+}

@@ -86,9 +86,10 @@ impl Chat {
 
     /// Adds a paragraph to a system message at the end, which is made if there is none.
     fn remark(&mut self, text: &str) {
-        let last = self.messages.pop_if(|last| last["role"] == "system").unwrap_or_default();
-        let content = format!("{}{GAP}{text}", last["content"].as_str().unwrap_or_default());
-        self.messages.push(json!({"role": "system", "content": content}));
+        match self.messages.last_mut().filter(|last| last["role"] == "system").map(|last| &mut last["content"]) {
+            Some(Value::String(content)) => content.extend([GAP, text]),
+            _ => self.messages.push(json!({"role": "system", "content": format!("{GAP}{text}")})),
+        }
     }
 }
 
@@ -107,6 +108,14 @@ impl Tool {
             strict: function.get("strict").flag()? == Some(true),
         };
         Ok(Self { rule, description: function.get("description").text()?.map(String::from) })
+    }
+
+    /// Adds a paragraph to the description.
+    pub(crate) fn describe_further(&mut self, text: &str) {
+        match &mut self.description {
+            Some(own) => own.extend([GAP, text]),
+            none => *none = Some(text.into()),
+        }
     }
 
     /// The tool as the chat API has it under `function`.

@@ -13,18 +13,31 @@ pub(crate) fn joined_text(content: &Field, types: &[&str]) -> Result<String> {
     text_parts(content, types).map(join)
 }
 
-/// Like [`joined_text`], for what a tool gave. An image there is the model's own doing and stays in the history, so
-/// refusing it would end an agent's work for good.
-pub(crate) fn result_text(content: &Field, types: &[&str]) -> Result<String> {
-    let Some(Value::Array(_)) = content.value else { return joined_text(content, types) };
+/// The text of what a tool gave. An image there is the model's own doing and stays in the history, so refusing it would
+/// end an agent's work for good.
+pub(crate) fn result_text(content: &Field) -> Result<String> {
+    let Some(Value::Array(_)) = content.value else { return joined_text(content, &[]) };
     let text = |part: Field| {
         Ok(match part.get("type").required_text()? {
-            kind if types.contains(&kind) => text_part(&part, types)?.to_owned(),
+            "text" | "input_text" | "output_text" => part.get("text").required_text()?.into(),
             "tool_reference" => part.get("tool_name").required_text()?.into(),
-            kind => format!("[{kind} left out: this model reads only text]"),
+            kind => document(&part)?.map_or_else(|| format!("[{kind} left out: this model reads only text]"), join),
         })
     };
     Ok(content.items()?.map(text).collect::<Result<Vec<_>>>()?.join(GAP))
+}
+
+/// The texts of Anthropic's `document` or `search_result`, if `part` is one and is all text.
+pub(crate) fn document<'a>(part: &Field<'a>) -> Result<Option<Vec<&'a str>>> {
+    let source = part.get("source");
+    let (about, body) = match (part.get("type").as_str(), source.get("type").as_str()) {
+        (Some("document"), Some("text")) => ("context", Some(vec![source.get("data").required_text()?])),
+        (Some("document"), Some("content")) => ("context", text_parts(&source.get("content"), &["text"]).ok()),
+        (Some("search_result"), _) => ("source", text_parts(&part.get("content"), &["text"]).ok()),
+        _ => return Ok(None),
+    };
+    let heading = [part.get("title").text()?, part.get(about).text()?];
+    Ok(body.map(|body| heading.into_iter().flatten().chain(body).collect()))
 }
 
 /// The text of a string, or of each of its parts, which have one of these `types`.

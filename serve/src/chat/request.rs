@@ -55,7 +55,7 @@ fn continues(root: &Field) -> Result<bool> {
     let is_last_answer =
         |index: usize| index + 1 == messages.len() && messages[index].get("role").as_str() == Some("assistant");
     let mut continues = false;
-    let switches = messages.iter().map(|message| message.get("prefix")).enumerate();
+    let switches = messages.iter().map(|message| message.either("prefix", "wo_eos")).enumerate();
     for (index, switch) in switches.chain([(messages.len() - 1, root.get("continue_final_message"))]) {
         match switch.flag()? {
             Some(true) if is_last_answer(index) => continues = true,
@@ -76,11 +76,12 @@ fn message(message: Field) -> Result<Value> {
     if !is_answer && !content.is_given() {
         return Err(content.bad("a string or an array of parts"));
     }
-    ["function_call", "audio", "images"]
+    // The last four would change the prompt of DeepSeek's encoders.
+    ["function_call", "audio", "images", "tools", "response_format", "task", "content_blocks"]
         .into_iter()
         .try_for_each(|key| message.get(key).refuse_unless(&Value::Null))?;
     let text = match role.as_str() {
-        Some("tool") => result_text(&content, &["text"])?,
+        Some("tool") => result_text(&content)?,
         _ => joined_text(&message.either("content", "refusal"), &["text"])?,
     };
     let mut read = json!({"role": role.value, "content": text});

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::MessageReply;
 use crate::ask::{
-    self, Ask, Chat, GAP, Input, Tool, Wish, earlier_call, result_text, text_part, text_parts, tool_name,
+    self, Ask, Chat, GAP, Input, Tool, Wish, document, earlier_call, result_text, text_part, text_parts, tool_name,
 };
 use crate::error::Result;
 use crate::field::Field;
@@ -16,6 +16,8 @@ use crate::respond::Protocol;
 /// Claude Code opens its system prompt with a block for Anthropic's accounts. It differs from request to request, so it
 /// would make the prefix cache useless.
 const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
+/// Each reference copies its tool, so without a limit a small request could take any amount of memory.
+const MAX_REFERENCED_MIB: usize = 16;
 
 pub(crate) fn read(root: &Field) -> Result<(Ask, Box<dyn Protocol>)> {
     ["mcp_servers", "container"].into_iter().try_for_each(|key| root.get(key).refuse_unless(&Value::Null))?;
@@ -32,7 +34,8 @@ fn chat(root: &Field) -> Result<Chat> {
     let (turns, choice) = (root.get("messages"), root.get("tool_choice").object()?);
     let mut system = text_parts(&root.get("system"), &["text"])?;
     system.retain(|text| !text.is_empty() && (!text.starts_with(BILLING_BLOCK) || text.contains('\n')));
-    let mut reader = Reader { chat: Chat::new(&turns, &system.join(GAP))?, declared: HashMap::new() };
+    let mut reader =
+        Reader { chat: Chat::new(&turns, &system.join(GAP))?, declared: HashMap::new(), referenced_bytes: 0 };
     for field in root.get("tools").items()? {
         let tool = reader.declare(&field)?;
         if field.get("defer_loading").flag()? != Some(true) {
@@ -70,6 +73,7 @@ struct Reader {
     chat: Chat,
     /// The tools that have been defined, by name. A deferred one is offered once a message refers to it.
     declared: HashMap<String, Tool>,
+    referenced_bytes: usize,
 }
 
 /// The blocks of one turn, by kind.
@@ -128,44 +132,55 @@ impl Reader {
                 let (id, content) = (block.get("tool_use_id").required_text()?, block.get("content"));
                 // No chat format has a mark for a tool that has failed.
                 let mark = if block.get("is_error").flag()? == Some(true) { "Error: " } else { "" };
-                let text = format!("{mark}{}", result_text(&content, &["text"])?);
+                let text = format!("{mark}{}", result_text(&content)?);
                 turn.results.push(json!({"role": "tool", "tool_call_id": id, "content": text}));
                 for part in content.one_or_many().iter().filter(|part| is_of_type(part, "tool_reference")) {
                     // The tool may be gone by now, and the result still says its name.
-                    turn.added_tools.extend(self.declared.get(part.get("tool_name").required_text()?).cloned());
+                    turn.added_tools.extend(self.referenced(&part.get("tool_name"))?);
                 }
             }
             (Some("tool_addition"), "system") => {
                 let tool = block.get("tool");
                 turn.added_tools.push(match is_of_type(&tool, "tool_definition") {
                     true => self.declare(&tool.get("definition"))?,
-                    false => self.referenced(&tool)?.clone(),
+                    false => {
+                        let name = tool.get("name");
+                        self.referenced(&name)?.ok_or_else(|| name.bad("the name of a tool that has been defined"))?
+                    }
                 });
             }
             (Some("tool_removal"), "system") => turn.removed_tools.push(tool_name(&block.get("tool").get("name"))?),
-            (Some("document"), _) if is_of_type(&block.get("source"), "text") => {
-                for key in ["title", "context"] {
-                    turn.texts.extend(block.get(key).text()?);
-                }
-                turn.texts.push(block.get("source").get("data").required_text()?);
-            }
-            _ => turn.texts.push(text_part(block, &["text"])?),
+            _ => match document(block)? {
+                Some(texts) => turn.texts.extend(texts),
+                None => turn.texts.push(text_part(block, &["text"])?),
+            },
         }
         Ok(())
     }
 
     fn declare(&mut self, field: &Field) -> Result<Tool> {
-        let tool = match field.get("type").text()? {
+        let mut tool = match field.get("type").text()? {
             None | Some("custom") => Tool::read(field, "input_schema")?,
             Some(_) => return Err(field.get("type").unsupported("offer only tools with an input_schema of their own")),
         };
+        // No chat format has a place for examples but the description.
+        for example in field.get("input_examples").items()?.filter_map(|example| example.value) {
+            tool.describe_further(&format!("Example input: {example}"));
+        }
         self.declared.insert(tool.rule.name.clone(), tool.clone());
         Ok(tool)
     }
 
-    fn referenced(&self, reference: &Field) -> Result<&Tool> {
-        let name = reference.get("name");
-        self.declared.get(name.required_text()?).ok_or_else(|| name.bad("the name of a tool that has been defined"))
+    /// The tool that has been defined with this `name`, if any.
+    fn referenced(&mut self, name: &Field) -> Result<Option<Tool>> {
+        let Some(tool) = self.declared.get(name.required_text()?) else { return Ok(None) };
+        self.referenced_bytes += tool.function().to_string().len();
+        if self.referenced_bytes > MAX_REFERENCED_MIB << 20 {
+            return Err(
+                name.bad(format_args!("left out, as references may add {MAX_REFERENCED_MIB} MiB of tools in all"))
+            );
+        }
+        Ok(Some(tool.clone()))
     }
 }
 

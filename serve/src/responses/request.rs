@@ -91,7 +91,7 @@ impl<'a> Reader<'a> {
             }
             "tool_search_call" => self.add_call(item, TOOL_SEARCH, item.get("arguments").value)?,
             "function_call_output" | "custom_tool_call_output" => {
-                self.add_result(item.get("call_id").required_text()?, result_text(&item.get("output"), &TEXT_PARTS)?);
+                self.add_result(item.get("call_id").required_text()?, result_text(&item.get("output"))?);
             }
             "tool_search_output" => {
                 let tools = self.origins.read(&item.get("tools"))?;

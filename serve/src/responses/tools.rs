@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::json;
 
-use crate::ask::{GAP, Tool, tool_name};
+use crate::ask::{Tool, tool_name};
 use crate::error::Result;
 use crate::field::Field;
 
@@ -12,6 +12,8 @@ use crate::field::Field;
 pub(super) const TOOL_SEARCH: &str = "tool_search";
 /// The namespace of tools that state none. Codex's instructions call its tools by their plain names.
 const DEFAULT_NAMESPACE: &str = "functions";
+/// A namespace is copied into the name of each of its tools, so a long one could take any amount of memory.
+const MAX_NAMESPACE_BYTES: usize = 128;
 
 /// The tools that a request has defined, by the names that the model knows.
 #[derive(Default)]
@@ -53,12 +55,14 @@ impl Origins {
             _ if is_client_search(field) => (Tool::read_as(TOOL_SEARCH, field, "parameters")?, ToolKind::Search),
             "namespace" if namespace.is_none() => {
                 let (name, first) = (tool_name(&field.get("name"))?, tools.len());
+                if name.len() > MAX_NAMESPACE_BYTES {
+                    return Err(field.get("name").bad(format_args!("at most {MAX_NAMESPACE_BYTES} bytes long")));
+                }
                 field.get("tools").items()?.try_for_each(|tool| self.add(&tool, Some(name), defers, tools))?;
                 // No chat format has groups of tools, so the first of them says what the group is for.
                 let about = field.get("description").text()?.filter(|about| !about.is_empty());
                 if let Some((tool, about)) = tools.get_mut(first).zip(about) {
-                    let own = tool.description.take().map_or(String::new(), |own| own + GAP);
-                    tool.description = Some(format!("{own}About all tools of `{name}`: {about}"));
+                    tool.describe_further(&format!("About all tools of `{name}`: {about}"));
                 }
                 return Ok(());
             }

@@ -6,6 +6,7 @@ use std::mem;
 use serde_json::{Value, json};
 
 use super::Conversation;
+use super::prefill::REASONING_KEYS;
 
 /// What stands in for the result of a call that the client has not answered.
 const NO_RESULT: &str = "[no result]";
@@ -19,7 +20,7 @@ pub(crate) fn as_reminder(text: &str) -> String {
 impl Conversation {
     /// Puts a result for each call right after the calls, and in their order, since few formats write a call's id.
     pub(crate) fn order_results(&mut self) {
-        let messages = mem::take(&mut self.messages);
+        let messages = with_whole_answers(mem::take(&mut self.messages));
         let mut turns = messages.chunk_by(|_, next| next["role"] != "assistant").peekable();
         while let Some(turn) = turns.next() {
             let goes_on = turn.len() > 1 || turns.peek().is_some();
@@ -73,21 +74,53 @@ impl Conversation {
     }
 }
 
-/// The `results` in the order of their `calls`, and a note for each call that has none. If the ids do not say which call
-/// each result answers, only their order can, so they keep that.
+/// Joins the messages over which a client has spread the calls of one answer. Otherwise the first calls would seem to have
+/// no results, and the last would get them all.
+fn with_whole_answers(messages: Vec<Value>) -> Vec<Value> {
+    let (mut joined, mut answers_in_a_row) = (Vec::<Value>::new(), 0);
+    for message in messages {
+        if message["role"] == "tool" {
+            let run = joined.len() - answers_in_a_row;
+            if let Some(first) = joined[run..].iter().position(|answer| answer.get("tool_calls").is_some()) {
+                let later = joined.split_off(run + first + 1);
+                later.into_iter().for_each(|next| append_answer(&mut joined[run + first], next));
+            }
+        }
+        answers_in_a_row = if message["role"] == "assistant" { answers_in_a_row + 1 } else { 0 };
+        joined.push(message);
+    }
+    joined
+}
+
+fn append_answer(answer: &mut Value, mut next: Value) {
+    for key in ["content"].into_iter().chain(REASONING_KEYS) {
+        let Some(more) = next[key].as_str().filter(|more| !more.is_empty()) else { continue };
+        match &mut answer[key] {
+            Value::String(text) if !text.is_empty() => text.extend(["\n\n", more]),
+            none => *none = more.into(),
+        }
+    }
+    if let (Value::Array(calls), Value::Array(more)) = (&mut answer["tool_calls"], next["tool_calls"].take()) {
+        calls.extend(more);
+    }
+}
+
+/// The `results` in the order of their `calls`, and a note for each call that has none. Results whose ids do not say which
+/// call they answer go to the calls that are left, in their order.
 fn in_order_of(calls: &[Value], results: &[&Value]) -> Vec<Value> {
     let places: HashMap<&str, usize> =
         calls.iter().enumerate().filter_map(|(place, call)| Some((call["id"].as_str()?, place))).collect();
-    let place = |result: &&Value| places.get(result["tool_call_id"].as_str()?).copied();
-    let known = results.iter().map(place).collect::<Option<Vec<_>>>().filter(|_| places.len() == calls.len());
-    let mut slots = vec![Vec::new(); calls.len()];
-    for (index, &result) in results.iter().enumerate() {
-        slots[known.as_ref().map_or(index.min(calls.len() - 1), |known| known[index])].push(result.clone());
+    let place = |result: &Value| places.get(result["tool_call_id"].as_str()?).filter(|_| places.len() == calls.len());
+    let (mut slots, mut unplaced) = (vec![Vec::new(); calls.len()], Vec::new());
+    for &result in results {
+        place(result).map_or(&mut unplaced, |&place| &mut slots[place]).push(result.clone());
     }
+    let mut unplaced = unplaced.into_iter();
+    slots.iter_mut().filter(|slot| slot.is_empty()).for_each(|slot| slot.extend(unplaced.next()));
     for (slot, call) in slots.iter_mut().zip(calls).filter(|(slot, _)| slot.is_empty()) {
         slot.push(json!({"role": "tool", "tool_call_id": call["id"], "content": NO_RESULT}));
     }
-    slots.concat()
+    slots.into_iter().flatten().chain(unplaced).collect()
 }
 
 fn append_text(message: &mut Value, next: &Value) {

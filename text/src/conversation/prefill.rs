@@ -6,7 +6,7 @@ use super::Conversation;
 use crate::reply::Marker;
 use crate::{Error, Thinking};
 
-const REASONING_KEYS: [&str; 2] = ["reasoning_content", "reasoning"];
+pub(super) const REASONING_KEYS: [&str; 2] = ["reasoning_content", "reasoning"];
 
 /// How far an answer has come. With neither part, it has only been opened.
 #[derive(Debug)]

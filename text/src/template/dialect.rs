@@ -191,7 +191,7 @@ mod tests {
             ("{{ missing | tojson }}", "has no JSON form"),
             ("{% set ns = namespace() %}{% set ns.me = ns %}{{ ns | tojson }}", "nested too deeply"),
             ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion limit"),
-            ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "did not finish"),
+            ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "10000000 steps"),
             ("{% for i in range(99999) %}{{ 'x' * 99999 }}{% endfor %}", "more than 64 MiB"),
             ("{{ 'a'.index('b') }}", "substring not found"),
             ("{{ range(10**12) | length }}", "too many elements"),

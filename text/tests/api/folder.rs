@@ -12,13 +12,16 @@ pub(crate) fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
-/// A path within other people's data, which is kept beside the repository. Says so if it is absent.
+/// A path within the files of released models, which are not ours to keep in the repository. The checks that need them
+/// run only if `DSC_TEST_PUBLIC` names their folder, and then a file that is absent is a failure.
 pub(crate) fn public(path: &str) -> Option<PathBuf> {
-    let path = repository("../shared/public").join(path);
-    if !path.exists() {
-        println!("skipped: {} is absent", path.display());
-    }
-    path.exists().then_some(path)
+    let Some(folder) = std::env::var_os("DSC_TEST_PUBLIC") else {
+        println!("skipped: {path} needs DSC_TEST_PUBLIC");
+        return None;
+    };
+    let path = repository("").join(folder).join(path);
+    assert!(path.exists(), "{} is absent", path.display());
+    Some(path)
 }
 
 /// The seeds of a property test: this many, unless `DSC_TEST_SEEDS` asks for another number.

@@ -84,3 +84,16 @@ fn a_call_with_no_result_does_not_take_that_of_the_next() {
         assert_eq!(marks(&prompt), [0, 1, 9, 2, 0, 3], "{name}");
     }
 }
+
+#[test]
+fn a_stray_result_swaps_no_others_and_calls_may_be_spread_over_messages() {
+    let stray = [say("user", "Q"), calling(&["a", "b"]), result("b", "#3"), result("x", "#4"), result("a", "#2")];
+    let spread = [say("user", "Q"), calling(&["a"]), calling(&["b"]), result("b", "#3"), result("a", "#2")];
+    let remarked = [say("user", "Q"), calling(&["a"]), say("assistant", "#1"), result("a", "#2")];
+    for (name, tokenizer) in formats() {
+        let marks = |chat: &[Value]| marks(&render(&tokenizer, chat, Thinking::Usual).replace("[no result]", "#9"));
+        assert_eq!(marks(&stray), [0, 1, 2, 3, 4], "{name}");
+        assert_eq!(marks(&spread), [0, 0, 2, 3], "{name}");
+        assert_eq!(marks(&remarked), [1, 0, 2], "{name}");
+    }
+}
