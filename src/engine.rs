@@ -24,12 +24,7 @@ pub struct Engine {
 
 impl From<Loaded> for Engine {
     fn from(Loaded { name, instance, text }: Loaded) -> Self {
-        Self {
-            name,
-            input: text.input_processor(&instance.session),
-            text,
-            engine: dsc_engine::Engine::new(instance.session),
-        }
+        Self { name, input: text.input_processor(&instance.session), text, engine: instance.into_engine() }
     }
 }
 

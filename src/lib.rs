@@ -61,13 +61,14 @@ mod reply;
 /// The values of the fields of [`Settings`].
 pub mod settings {
     pub use dsc_models::manifest::{
-        Activations, CacheFormat, Count, CudaChip, Device, ExpertPlacement, ValueError, WeightFormat,
+        Activations, CacheFormat, Count, CudaChip, Device, Draft, DraftTokens, ExpertPlacement, ValueError,
+        WeightFormat,
     };
 }
 
 pub use dsc_driver::{Chips, Error, Notice, Notify, Options, Result, Target, TuningStore, Workload};
 pub use dsc_engine::{
-    Completion, Event, FinishReason, Logprobs, Penalties, Request, RequestId, TokenLogprob, ToolChoice, Update,
+    Completion, Event, FinishReason, Logprobs, Penalties, Request, RequestId, Round, TokenLogprob, ToolChoice, Update,
 };
 pub use dsc_kernels::Isa;
 pub use dsc_models::Settings;

@@ -3,18 +3,19 @@
 use dsc_engine::Engine;
 
 use crate::observe::Feeder;
-use crate::{Completion, Delta, Event, FinishReason, Message, RequestId, Result};
+use crate::{Completion, Delta, Event, FinishReason, Message, RequestId, Result, Round};
 
 /// A reply as it is written. Each item is the text that one more token has made final, which may be none.
 /// That text has the markup of reasoning and tool calls in it, which [`Self::deltas`] and [`Self::message`] resolve.
 ///
-/// The model runs only when the next item is asked for, so no step follows the last token. An error ends the reply,
-/// and dropping it cancels the rest.
+/// The model runs only when an item is asked for that no step has made yet, so no step follows the last token. An
+/// error ends the reply, and dropping it cancels the rest.
 pub struct Reply<'a> {
     engine: &'a mut Engine,
     id: RequestId,
     completion: Completion,
     deltas: Vec<Delta>,
+    rounds: Vec<Round>,
     /// The first update, which comes with the end of the prompt.
     first: Option<Event>,
     has_failed: bool,
@@ -23,8 +24,15 @@ pub struct Reply<'a> {
 impl<'a> Reply<'a> {
     /// Runs the model until it has read the prompt of a request.
     pub(crate) fn start(engine: &'a mut Engine, id: RequestId, mut feeder: Feeder<'_>) -> Result<Self> {
-        let mut reply =
-            Self { engine, id, completion: Completion::default(), deltas: Vec::new(), first: None, has_failed: false };
+        let mut reply = Self {
+            engine,
+            id,
+            completion: Completion::default(),
+            deltas: Vec::new(),
+            rounds: Vec::new(),
+            first: None,
+            has_failed: false,
+        };
         while reply.first.is_none() {
             match reply.engine.take_event(id).transpose()? {
                 None => reply.engine.step(Some(&mut feeder)),
@@ -49,6 +57,11 @@ impl<'a> Reply<'a> {
     /// What the latest item added to [`Self::message`].
     pub fn deltas(&self) -> &[Delta] {
         &self.deltas
+    }
+
+    /// How the guesses of each step did so far. There are none if drafting is off.
+    pub fn rounds(&self) -> &[Round] {
+        &self.rounds
     }
 
     /// Why the reply ended, once it has.
@@ -81,6 +94,7 @@ impl<'a> Reply<'a> {
             self.completion.record(&event);
             if let Event::Updated(update) = event {
                 self.deltas = update.deltas;
+                self.rounds.extend(update.round);
                 return Ok(update.text);
             }
         }

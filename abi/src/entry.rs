@@ -47,6 +47,15 @@ impl Entry {
             Self::DraftHead => "draft_head",
         }
     }
+
+    /// The words that follow a noun such as "plan" in a report. The main model needs none.
+    pub fn qualifier(self) -> &'static str {
+        match self {
+            Self::Main => "",
+            Self::Draft => " of the drafter",
+            Self::DraftHead => " of the drafter's head",
+        }
+    }
 }
 
 impl NativeDrafter {
@@ -63,6 +72,13 @@ impl NativeDrafter {
             None => &[Entry::Main],
             Some(Self::Mtp) => &[Entry::Main, Entry::Draft],
             Some(Self::Dspark { .. }) => &Entry::ALL,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Mtp => "MTP",
+            Self::Dspark { .. } => "DSpark",
         }
     }
 

@@ -1,5 +1,7 @@
 //! Lists a program's weights, constants and caches as the runtime wants them.
 
+use std::collections::BTreeMap;
+
 use dsc_abi::executable::{Argument, Cache, Part, Role, Weight};
 use dsc_ir::{Class, Format, Global, Op, Operand, ParallelConfig, Program, RANK, Source, WeightRef};
 
@@ -16,6 +18,7 @@ pub(crate) struct Globals {
     pub(crate) stacks: Vec<Vec<usize>>,
     pub(crate) constants: Vec<Vec<u32>>,
     pub(crate) caches: Vec<Cache>,
+    pub(crate) cache_names: BTreeMap<String, usize>,
     /// The arguments that stand for each global of the program.
     pub(crate) arguments: Vec<Declared>,
 }
@@ -70,7 +73,10 @@ impl Globals {
             Source::Integers(values) => {
                 self.constant(values.iter().flat_map(|&value| [value as u32, (value >> 32) as u32]))
             }
-            Source::Cache => Argument::Cache(push(&mut self.caches, pool(ty, max_rows))),
+            Source::Cache(name) => {
+                self.cache_names.extend(name.clone().map(|name| (name, self.caches.len())));
+                Argument::Cache(push(&mut self.caches, pool(ty, max_rows)))
+            }
         };
         Declared { numbers, scales: None }
     }

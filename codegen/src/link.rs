@@ -56,7 +56,8 @@ impl<'p> Lowered<'p> {
         limits: Limits,
         compile: impl FnOnce(&[executable::Plan]) -> Result<Code, Error>,
     ) -> Result<Executable, Error> {
-        let Globals { weights, stacks, constants, caches, arguments } = Globals::of(program, limits.max_rows);
+        let Globals { weights, stacks, constants, caches, cache_names, arguments } =
+            Globals::of(program, limits.max_rows);
         let linker = Linker { planned: self.planned, globals: arguments, uses: &self.uses };
         let plans: Vec<_> = self.planned.plans.iter().map(|plan| linker.plan(plan)).collect();
         Ok(Executable {
@@ -66,9 +67,9 @@ impl<'p> Lowered<'p> {
             stacks,
             constants,
             caches,
-            cache_names: Default::default(),
+            cache_names,
             plans,
-            drafter: None,
+            drafter: program.drafter.as_ref().map(|drafter| drafter.kind),
             arena_bytes: self.planned.arena_bytes(),
             vocabulary: program.type_of(program.output).expect("a verified program").elements(),
             limits,
@@ -95,7 +96,7 @@ impl Linker<'_> {
         let work = || plan.launches.iter().flatten().map(|invocation| invocation.work);
         let hosted = plan.host_launches.iter().flat_map(|&launch| &plan.launches[launch]);
         executable::Plan {
-            entry: dsc_abi::Entry::Main,
+            entry: plan.entry,
             host_launches: plan.host_launches.clone(),
             transfers: plan.transfers.iter().map(|(after, transfer)| (*after, self.transfer(plan, transfer))).collect(),
             host_weight_traffic: hosted.map(|invocation| invocation.work.weight_bytes).sum::<f64>().round() as u64,

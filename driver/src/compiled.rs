@@ -58,7 +58,7 @@ impl Compiled {
     pub(crate) fn load_revised(path: &Path, options: &Options) -> Result<(Self, Option<Bundled>)> {
         let (definition, bundle) = Artifact::load_lasting(path)?;
         let old = Definition::from_json(&definition, path)?;
-        let new = old.clone().revised(options)?;
+        let new = old.clone().revised(options, path)?;
         if bundle.is_some() && options.checkpoint.is_none() && new.weight_format() != old.weight_format() {
             let [held, asked] = [&old, &new].map(|definition| definition.weight_format().to_string());
             return Err(Error::BundledFormat { bundle: path.to_owned(), held, asked });

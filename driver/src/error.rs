@@ -111,6 +111,24 @@ pub enum Error {
     #[non_exhaustive]
     Conflict { artifact: String, flag: String, compiled: String },
 
+    /// The checkpoint's own drafter is asked for, and there is none.
+    #[error("{model} has no drafter of its own: {reason}")]
+    #[diagnostic(help("use --draft lookup, which needs no weights, or a --draft-model"))]
+    #[non_exhaustive]
+    NoDrafter { model: String, reason: String },
+
+    /// A draft model is named, and so is another way of drafting.
+    #[error("--draft-model cannot be used with --draft {draft}")]
+    #[diagnostic(help("leave one of them out; --draft auto overrides the key in a model.toml"))]
+    #[non_exhaustive]
+    TwoDrafters { draft: String },
+
+    /// The ids of a draft model do not mean the same tokens as the model's.
+    #[error("the draft model {draft_model} has another vocabulary than {model}: {difference}")]
+    #[diagnostic(help("choose a draft model with the same tokenizer, such as a smaller one of the same series"))]
+    #[non_exhaustive]
+    OtherVocabulary { draft_model: String, model: String, difference: String },
+
     /// The definition in a `.dsc` file is damaged, or is of a version that this release does not read.
     #[error("cannot read the model definition in {}: {problem}", artifact.display())]
     #[diagnostic(help("compile the model again with this release of dsc"))]

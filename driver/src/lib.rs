@@ -13,6 +13,7 @@ pub mod compile;
 mod compiled;
 mod definition;
 mod digest;
+mod drafting;
 mod error;
 mod files;
 pub mod load;

@@ -62,6 +62,11 @@ pub enum Notice {
     UntiedHead { embedding: String, head: String },
     /// The weights at hand could not be run. Compiling does not need them.
     UnusableWeights(String),
+    /// The checkpoint's drafter has this problem, so the model runs without it.
+    UnusableDrafter(String),
+    /// Memory is short, so the model runs without the checkpoint's drafter, or with no drafting at all.
+    #[non_exhaustive]
+    LessDrafting { has_lookup: bool },
     /// The checkpoint has these tensors, which its configuration gives no use.
     UnreadTensors(Vec<String>),
     /// The context is longer than the one that the model was trained for.
@@ -106,6 +111,7 @@ impl Notice {
         let kind = match self {
             Self::DefaultModel(_) | Self::Download { .. } | Self::Quantizing { .. } | Self::Rebuilding { .. } => "note",
             Self::UnlikeBuiltin { .. } | Self::Overridden { .. } | Self::Hashing { .. } => "note",
+            Self::LessDrafting { .. } => "note",
             _ => "warning",
         };
         let _ = writeln!(io::stderr(), "{kind}: {self}");
@@ -156,6 +162,11 @@ impl fmt::Display for Notice {
                 write!(f, "`tie_word_embeddings` is true, but `{head}` differs from `{embedding}`, so using both")
             }
             Self::UnusableWeights(ref problem) => write!(f, "the model will not run with these weights: {problem}"),
+            Self::UnusableDrafter(ref problem) => write!(f, "leaving the checkpoint's drafter out: {problem}"),
+            Self::LessDrafting { has_lookup: true } => {
+                write!(f, "leaving the checkpoint's drafter out, as memory is short")
+            }
+            Self::LessDrafting { has_lookup: false } => write!(f, "not drafting, as memory is short"),
             Self::UnreadTensors(ref names) => write!(
                 f,
                 "the configuration has no use for {} of the checkpoint's tensors, such as `{}`",

@@ -8,7 +8,7 @@ use dsc_abi::executable::Weight;
 use dsc_abi::{MAX_RANKS, Packings, ParallelConfig};
 use dsc_kernels::Isa;
 use dsc_models::Settings;
-use dsc_models::manifest::Count;
+use dsc_models::manifest::{Count, Draft};
 use dsc_runtime::{Topology, World};
 
 use crate::compile::{self, Numerics};
@@ -23,6 +23,9 @@ pub struct Options {
     pub settings: Settings,
     /// A folder that supplies the weights and the tokenizer in place of the model's source.
     pub checkpoint: Option<PathBuf>,
+    /// A smaller model with the same vocabulary, which drafts in place of the checkpoint's own drafter. It is named as
+    /// for `Model::open`, and runs on the same device and threads.
+    pub draft_model: Option<PathBuf>,
     /// Uses random weights, so that no checkpoint is needed.
     pub random_weights: bool,
     /// Lets [random weights](Self::random_weights) overlap in memory, so that a model of any size fits. Timings then
@@ -112,8 +115,11 @@ impl Options {
         self.world.as_ref().map_or(1, World::local_ranks) as u64
     }
 
-    /// Refuses what this CPU cannot do.
+    /// Refuses what this CPU cannot do, and options that contradict each other.
     pub(crate) fn validate(&self) -> Result<()> {
+        if self.draft_model.is_some() && self.draft() != Draft::Auto {
+            return Err(Error::TwoDrafters { draft: self.draft().to_string() });
+        }
         match self.isa {
             Some(isa) if !Isa::supported().contains(&isa) => Err(dsc_runtime::Error::UnsupportedIsa { isa }.into()),
             _ => Ok(()),

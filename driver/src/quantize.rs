@@ -29,22 +29,43 @@ const PIECE_NUMBERS: usize = 1 << 20;
 
 const BAR: &str = "quantising {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left";
 
-/// The quantised tensors that `definition` reads, if it reads any. They are made unless the cache has them.
+/// The files of the quantised tensors that `definition` reads. They are made unless the cache has them.
+///
+/// A drafter has a file of its own, so that the model's serves both with and without it.
 pub(crate) fn get_or_make(
     checkpoint: &Checkpoint,
     definition: &Definition,
     options: &Options,
-) -> Result<Option<Checkpoint>> {
+) -> Result<Vec<Checkpoint>> {
     if definition.numerics().weights.is_none() {
-        return Ok(None);
+        return Ok(Vec::new());
     }
-    let [native, table] = [definition.native_program(), definition.whole_program()].map(|it| weight_table(&it));
+    let [native, mut table] = [definition.native_program(), definition.whole_program()].map(|it| weight_table(&it));
     Weights::check(&native, checkpoint)?;
-    let (listing, matrices) = lay_out(checkpoint, &native, &table, &options.packings(definition.target(), &table));
+    let packings = options.packings(definition.target(), &table);
+    let file_of = |table: &[Weight]| get_or_make_file(checkpoint, &native, table, &packings, options);
+    if definition.drafter().is_none() {
+        return Ok(vec![file_of(&table)?]);
+    }
+    let main = weight_table(&definition.without_drafter().whole_program());
+    let labels: BTreeSet<String> = main.iter().map(Weight::label).collect();
+    table.retain(|weight| !labels.contains(&weight.label()));
+    Ok(vec![file_of(&main)?, file_of(&table)?])
+}
+
+/// The file for the quantised weights of `table`. `native` lists the weights as the checkpoint has them.
+fn get_or_make_file(
+    checkpoint: &Checkpoint,
+    native: &[Weight],
+    table: &[Weight],
+    packings: &Packings,
+    options: &Options,
+) -> Result<Checkpoint> {
+    let (listing, matrices) = lay_out(checkpoint, native, table, packings);
     let path = entry_path(checkpoint, &listing, &matrices, options)?;
     cache::clear_leftovers();
     if let Ok(known) = open_verified(&path, options) {
-        return Ok(Some(known));
+        return Ok(known);
     }
 
     let dir = path.parent().expect("it lies in the cache");
@@ -53,11 +74,11 @@ pub(crate) fn get_or_make(
     let lock = File::create(path.with_extension("lock")).map_err(failed)?;
     lock.lock().map_err(failed)?;
     match open_verified(&path, options) {
-        Ok(made_meanwhile) => return Ok(Some(made_meanwhile)),
+        Ok(made_meanwhile) => return Ok(made_meanwhile),
         Err(problem) if path.exists() => options.notify.send(Notice::DamagedWeights(problem)),
         Err(_) => {}
     }
-    check_kept(checkpoint, &table)?;
+    check_kept(checkpoint, table)?;
     let partial = Partial(path.with_extension("partial"));
     let file = File::create(&partial.0).map_err(failed)?;
     ensure_room(dir, listing.data_bytes())?;
@@ -72,7 +93,7 @@ pub(crate) fn get_or_make(
     file.sync_data().and_then(|()| fs::rename(&partial.0, &path)).map_err(failed)?;
     let made = Checkpoint::open_part(&path, 0)?;
     digest::remember_written(&made, checksum);
-    Ok(Some(made))
+    Ok(made)
 }
 
 fn open_verified(path: &Path, options: &Options) -> Result<Checkpoint, String> {

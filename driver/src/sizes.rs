@@ -1,16 +1,16 @@
 //! The limits that a model is compiled for and run with, as they follow from the options.
 
-use dsc_abi::Limits;
-use dsc_models::manifest::Count;
+use dsc_abi::{Limits, MAX_GUESSES};
+use dsc_models::manifest::{Count, Draft};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Notice, Options, Result, Target, Workload, parallel_config};
 
-const DEFAULT_MAX_CONTEXT: usize = 16384;
+pub(crate) const DEFAULT_MAX_CONTEXT: usize = 16384;
 const DEFAULT_PREFILL_CHUNK: usize = 512;
 /// In a shorter chunk, each expert has so few rows that a GPU waits for its weights.
 const GPU_PREFILL_CHUNK: usize = 2048;
-const SERVER_BATCH: usize = 8;
+pub(crate) const SERVER_BATCH: usize = 8;
 
 /// The most cached positions in all. Kernels hold positions and rows as i32.
 const MAX_POSITIONS: usize = 1 << 30;
@@ -22,6 +22,9 @@ pub(crate) struct Sizes {
     pub(crate) max_batch: usize,
     pub(crate) prefill_chunk: usize,
     pub(crate) all_logits: bool,
+    /// Whether steps have rows of logits for guesses.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) guesses: bool,
 }
 
 impl Sizes {
@@ -44,7 +47,8 @@ impl Sizes {
         // The logits of every row of a long chunk would take a gigabyte.
         let is_long = target != Target::Cpu && !options.all_logits;
         let prefill_chunk = if is_long { GPU_PREFILL_CHUNK } else { DEFAULT_PREFILL_CHUNK };
-        Self { max_context, max_batch, prefill_chunk, all_logits: false }.revised(options, groups, trained)
+        let guesses = options.wants_guesses(options.settings.invariant.unwrap_or(true));
+        Self { max_context, max_batch, prefill_chunk, all_logits: false, guesses }.revised(options, groups, trained)
     }
 
     /// The sizes to compile for, if these are to hold wherever `options` state none.
@@ -69,7 +73,17 @@ impl Sizes {
                 return Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
             }
         }
-        self.overridden_by(options, groups)
+        let conflict = |flag, compiled| Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
+        match (options.drafting_flag(), options.draft_tokens()) {
+            (Some(flag), _) if !self.guesses => return conflict(flag, "--draft none".to_owned()),
+            (_, Some(count)) if count >= self.prefill_chunk.max(self.max_batch) => {
+                return conflict(format!("--draft-tokens {count}"), format!("--prefill-chunk {}", self.prefill_chunk));
+            }
+            _ => {}
+        }
+        let sizes = self.overridden_by(options, groups)?;
+        let guesses = self.guesses && options.draft() != Draft::None;
+        Ok(Self { prefill_chunk: sizes.prefill_chunk.min(self.prefill_chunk), guesses, ..sizes })
     }
 
     pub(crate) fn is_valid(self) -> bool {
@@ -77,15 +91,23 @@ impl Sizes {
     }
 
     pub(crate) fn limits(self) -> Limits {
-        let Self { max_context, max_batch, prefill_chunk, all_logits } = self;
+        let Self { max_context, max_batch, prefill_chunk, all_logits, guesses } = self;
         let max_rows = prefill_chunk.max(max_batch).min(max_context * max_batch);
-        Limits { max_context, max_batch, max_rows, max_outputs: if all_logits { max_rows } else { max_batch } }
+        let round = 1 + MAX_GUESSES;
+        let max_outputs = match (all_logits, guesses) {
+            (true, _) => max_rows,
+            // Rows of logits are large, and guesses do not pay in a step that is nearly as long as a prefill chunk.
+            (false, true) => (max_rows / 4).max(round.min(max_rows)).clamp(max_batch, round * max_batch),
+            (false, false) => max_batch,
+        };
+        Limits { max_context, max_batch, max_rows, max_outputs }
     }
 
     fn overridden_by(self, options: &Options, groups: usize) -> Result<Self> {
         let max_context = options.settings.max_context.map_or(self.max_context, Count::get);
         let max_batch = options.settings.max_batch.map_or(self.max_batch, Count::get);
-        let prefill_chunk = options.settings.prefill_chunk.map_or(self.prefill_chunk, Count::get);
+        let prefill_chunk =
+            options.settings.prefill_chunk.map_or(self.prefill_chunk, Count::get).max(options.least_rows());
         if max_context.saturating_mul(max_batch) > MAX_POSITIONS {
             return Err(Error::TooManyPositions { max_batch, max_context, limit: MAX_POSITIONS });
         }

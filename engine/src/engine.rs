@@ -7,48 +7,47 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
-use dsc_runtime::{MAX_GUESSES, Sample, Sampling, Session};
+use dsc_runtime::{Sample, Sampling, Session};
 
+use crate::draft::{Drafting, Guesser};
 use crate::error::{Error, Result};
-use crate::event::{Event, RequestId};
+use crate::event::{Event, RequestId, Round};
 use crate::generation::Generation;
 use crate::observe::{self, Observer};
 use crate::scheduler::{Load, Scheduler, Turn};
 
-/// Guesses at how replies go on.
-pub trait Drafter: Send {
-    /// Guesses at up to `most` of the tokens that follow `tokens`, which are a request's prompt and its reply so far.
-    fn propose(&mut self, request: RequestId, tokens: &[u32], most: usize) -> Vec<u32>;
-}
-
 /// Runs many requests on one session.
 pub struct Engine {
     scheduler: Scheduler,
-    drafter: Option<Box<dyn Drafter>>,
+    guesser: Guesser,
     /// The events that have not been taken. No queue is empty.
     events: BTreeMap<RequestId, VecDeque<Result<Event>>>,
     /// The positions that each request had in the latest step.
     computed: Vec<Range<usize>>,
     steps: u64,
+    /// The guesses that have been verified, and those of them that stood.
+    guesses: [u64; 2],
 }
 
 impl Engine {
     /// Takes over `session`, which must have no open sequence. There is a prefix cache if the session has
     /// [shared](dsc_runtime::Options::shared) pools.
     pub fn new(session: Session) -> Self {
+        Self::with_drafting(session, Drafting::default())
+    }
+
+    /// Like [`Self::new`], but steps verify guesses, as far as the session's limits leave rows and outputs for them.
+    pub fn with_drafting(session: Session, drafting: Drafting) -> Self {
         Self {
             scheduler: Scheduler::new(session),
-            drafter: None,
+            guesser: Guesser::new(drafting),
             events: BTreeMap::new(),
             computed: Vec::new(),
             steps: 0,
+            guesses: [0; 2],
         }
-    }
-
-    /// Has every step check the guesses of `drafter`, as far as the session's limits leave rows and outputs for them.
-    pub fn set_drafter(&mut self, drafter: Box<dyn Drafter>) {
-        self.drafter = Some(drafter);
     }
 
     pub fn session(&self) -> &Session {
@@ -77,12 +76,18 @@ impl Engine {
     }
 
     pub fn load(&self) -> Load {
-        self.scheduler.load(self.steps)
+        let [proposed_guesses, accepted_guesses] = self.guesses;
+        Load { steps: self.steps, proposed_guesses, accepted_guesses, ..self.scheduler.load() }
     }
 
     /// The positions that the latest step computed for each of its requests, guesses included.
     pub fn last_step(&self) -> &[Range<usize>] {
         &self.computed
+    }
+
+    /// The part of the latest step's time that went to a drafter's guesses.
+    pub fn last_draft_time(&self) -> Duration {
+        self.guesser.draft_time()
     }
 
     /// Takes the events of all requests, those of each in their order.
@@ -109,30 +114,37 @@ impl Engine {
     pub fn step(&mut self, observer: Option<&mut dyn Observer>) {
         self.scheduler.admit(|request, event| self.events.entry(request).or_default().push_back(event));
         let mut turns = self.scheduler.schedule();
-        let rows = self.propose(&mut turns);
+        for (nth, error) in self.guesser.propose(&mut self.scheduler, &mut turns) {
+            self.fail(&turns[nth], error);
+        }
+        let (start, scheduled, steps) = (Instant::now(), turns.len(), self.steps);
+        let rows = self.prepare(&mut turns);
         self.computed.clear();
         if !turns.is_empty() {
             self.compute_and_commit(&turns, &rows, observer);
+            let is_whole = self.computed.len() == scheduled && self.steps == steps + 1;
+            self.guesser.learn(&self.scheduler, &turns, is_whole.then(|| start.elapsed()));
         }
         self.scheduler.retire();
     }
 
-    /// Adds guesses to the turns of replies, and says how to sample each output row.
-    fn propose(&mut self, turns: &mut Vec<Turn>) -> Vec<Sampling> {
-        if let Some(drafter) = &mut self.drafter {
-            let vocabulary = self.scheduler.session.executable().vocabulary;
-            for nth in 0..turns.len() {
-                let most = self.scheduler.room_for_guesses(turns, nth).min(MAX_GUESSES);
-                let running = &self.scheduler.running[turns[nth].index];
-                let guesses =
-                    if most > 0 { drafter.propose(running.id, running.generation.tokens(), most) } else { Vec::new() };
-                turns[nth].add_guesses(guesses.into_iter().take(most).take_while(|&id| (id as usize) < vocabulary));
-            }
-        }
+    /// Says how to sample each output row. Drops the turns that fail, and the guesses that a grammar rules out.
+    fn prepare(&mut self, turns: &mut Vec<Turn>) -> Vec<Sampling> {
         let mut rows = Vec::new();
-        turns.retain(|turn| {
-            let sampling = self.scheduler.running[turn.index].generation.sampling(turn.outputs, turn.guesses());
-            sampling.map(|own| rows.extend(own)).map_err(|error| self.fail(turn, error)).is_ok()
+        turns.retain_mut(|turn| {
+            let Scheduler { session, running, .. } = &mut self.scheduler;
+            let running = &mut running[turn.index];
+            if running.generation.has_ended() {
+                return false;
+            }
+            let own = running.generation.sampling(turn.outputs, turn.guesses()).and_then(|own| {
+                turn.drop_guesses(turn.outputs - own.len());
+                if let Some(drafter) = self.guesser.drafter() {
+                    drafter.before_step(session, running.sequence, running.generation.tokens(), turn.tokens.len())?;
+                }
+                Ok(own)
+            });
+            own.map(|own| rows.extend(own)).map_err(|error| self.fail(turn, error)).is_ok()
         });
         rows
     }
@@ -176,16 +188,26 @@ impl Engine {
         let running = &mut running[turn.index];
         let computed = running.length..running.length + turn.tokens.len();
         self.computed.push(computed.clone());
-        for (nth, sample) in samples.into_iter().enumerate() {
-            let is_wrong = turn.guesses().get(nth).is_some_and(|&guess| guess != sample.token);
-            if let Some(event) = running.generation.accept(sample)? {
-                self.events.entry(running.id).or_default().push_back(Ok(event));
-            }
-            if is_wrong || running.generation.has_ended() {
+        let (masked_in, mut accepted, mut events) = (running.generation.grammar_stage(), 0, Vec::new());
+        let mut outcome = Ok(());
+        for sample in samples {
+            let is_right = turn.guesses().get(accepted) == Some(&sample.token);
+            accepted += usize::from(is_right);
+            outcome = running.generation.accept(sample).map(|event| events.extend(event));
+            // The masks of later rows are those of the stage that the reply was in.
+            let can_go_on = turn.guesses().is_empty() || is_right && running.generation.grammar_stage() == masked_in;
+            if !can_go_on || outcome.is_err() || running.generation.has_ended() {
                 break;
             }
         }
-        let kept = running.keep(session, computed.end);
+        if let Some(Event::Updated(update)) = events.last_mut().filter(|_| turn.is_round && self.guesser.is_on()) {
+            let (proposed, logits) = (turn.guesses().len(), turn.draft_logits.clone());
+            update.round = Some(Round { position: computed.start - 1, proposed, accepted, logits });
+            self.guesses = [self.guesses[0] + proposed as u64, self.guesses[1] + accepted as u64];
+        }
+        events.into_iter().for_each(|event| self.events.entry(running.id).or_default().push_back(Ok(event)));
+        outcome?;
+        let kept = running.keep(session, computed.end, self.guesser.drafter());
         // A reply that is whole does not fail for want of a place in the prefix cache.
         if running.generation.has_ended() { Ok(()) } else { Ok(kept?) }
     }

@@ -20,6 +20,12 @@ pub enum Error {
     #[diagnostic(help("ask for fewer, or read whole rows of logits"))]
     TooManyLogprobs { found: usize },
 
+    #[error("the drafter failed: {cause}")]
+    #[diagnostic(help(
+        "its weights may be damaged; the model itself runs without them, if drafting is set to lookup or none"
+    ))]
+    Drafter { cause: String },
+
     #[error("reading the reply failed")]
     #[diagnostic(help("this is a bug in dsc; please report it"))]
     Panicked,

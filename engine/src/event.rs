@@ -45,6 +45,24 @@ pub struct Update {
     pub finish_reason: Option<FinishReason>,
     /// The stop string before which it has ended, if any.
     pub stop_string: Option<String>,
+    /// What became of the guesses of the step that this token is the last of, if the engine drafts.
+    pub round: Option<Round>,
+}
+
+/// One step of a reply after its first token, with the guesses that it verified.
+///
+/// Unless the number of guesses is fixed, rounds depend on the clock. The reply does not.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Round {
+    /// The last position that the model had read. The token after it was known, and the guesses are for those that follow.
+    pub position: usize,
+    /// How many guesses were verified, which may be none.
+    pub proposed: usize,
+    /// How many of them stood.
+    pub accepted: usize,
+    /// The drafter's row of logits for each guess that it made, if the request asked for those.
+    pub logits: Vec<f32>,
 }
 
 /// Why a reply ended.

@@ -3,6 +3,7 @@
 use std::panic::{self, AssertUnwindSafe};
 
 use dsc_runtime::{Sample, Sampling};
+use dsc_text::Stage;
 
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -25,6 +26,7 @@ pub struct Generation {
     penalizer: Penalizer,
     output: OutputProcessor,
     is_observed: bool,
+    keeps_draft_logits: bool,
     has_ended: bool,
 }
 
@@ -50,6 +52,7 @@ impl Generation {
             penalizer,
             output,
             is_observed,
+            keeps_draft_logits: false,
             has_ended,
         }
     }
@@ -57,6 +60,10 @@ impl Generation {
     /// Has every position of the prompt computed in full, for the [`Observer`](crate::Observer) of its steps.
     pub fn observed(self) -> Self {
         Self { next_output: 0, is_observed: true, ..self }
+    }
+
+    pub(crate) fn with_draft_logits(self, keeps_draft_logits: bool) -> Self {
+        Self { keeps_draft_logits, ..self }
     }
 
     /// Leaves out the scores of the `known` tokens that follow the prompt's first, which the caller has from an earlier
@@ -118,11 +125,32 @@ impl Generation {
         (self.sampling.temperature > 0.0).then_some(self.sampling.seed)
     }
 
+    /// How many tokens past the next one the reply may still have.
     pub(crate) fn room_for_guesses(&self) -> usize {
-        if self.is_observed() { 0 } else { self.output.room_for_guesses() }
+        self.output.room_for_guesses()
+    }
+
+    /// Whether `token` would end the reply.
+    pub(crate) fn ends_with(&self, token: u32) -> bool {
+        self.output.is_end_token(token)
+    }
+
+    pub(crate) fn keeps_draft_logits(&self) -> bool {
+        self.keeps_draft_logits
+    }
+
+    /// How the reply is drawn, but for its penalties and its grammar.
+    pub(crate) fn draft_sampling(&self) -> Sampling {
+        Sampling { logprobs: None, ..self.sampling.clone() }
+    }
+
+    /// The stage of the reply that its grammar's mask is for, if it has a grammar.
+    pub(crate) fn grammar_stage(&self) -> Option<Stage> {
+        self.output.grammar_stage()
     }
 
     /// How to sample the next `count` outputs. Each row after a guess is sampled as if the guesses so far were right.
+    /// There are fewer rows if the grammar lets nothing follow one of the guesses.
     pub(crate) fn sampling(&mut self, count: usize, guesses: &[u32]) -> Result<Vec<Sampling>> {
         let scored = self.tokens[self.next_output + 1..].iter().take(count);
         let score = |&token| Sampling { given: Some(token), logprobs: self.prompt_logprobs, ..Sampling::default() };
@@ -134,13 +162,14 @@ impl Generation {
                 adjustments: penalizer.adjustments(so_far),
                 ..self.sampling.clone()
             };
+            let later = contained(|| Ok(self.output.allowed_after(allowed.as_deref(), guesses))).unwrap_or_default();
             rows.push(Sampling { allowed, ..draw(&self.penalizer, &self.tokens) });
             let mut ahead = None;
-            for &guess in guesses {
+            for (&guess, allowed) in guesses.iter().zip(later) {
                 let (penalizer, so_far) = ahead.get_or_insert_with(|| (self.penalizer.clone(), self.tokens.clone()));
                 penalizer.count(guess);
                 so_far.push(guess);
-                rows.push(draw(penalizer, so_far));
+                rows.push(Sampling { allowed, ..draw(penalizer, so_far) });
             }
         }
         Ok(rows)

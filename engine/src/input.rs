@@ -82,7 +82,8 @@ impl InputProcessor {
             let sampling = Sampling { logprobs, temperature, top_k, top_p, min_p, seed, ..Sampling::default() };
             let output = OutputProcessor::new(self.stream(prompt, request)?, grammar.clone(), limits.clone());
             let penalizer = Penalizer::new(&request.penalties, repetition, Arc::clone(&self.banned), prompt);
-            Ok(Generation::new(prompt.to_vec(), request.prompt_logprobs, sampling, penalizer, output))
+            let generation = Generation::new(prompt.to_vec(), request.prompt_logprobs, sampling, penalizer, output);
+            Ok(generation.with_draft_logits(request.draft_logits))
         };
         (0..count as u64).map(choice).collect()
     }

@@ -3,6 +3,7 @@
 //! An [`InputProcessor`] turns a prompt and a [`Request`] into a [`Generation`], on any thread. An [`Engine`] runs many
 //! of those on one session, a step at a time, and reports what each step adds to them as [`Event`]s.
 
+mod draft;
 mod engine;
 mod error;
 mod event;
@@ -18,9 +19,10 @@ mod tests;
 
 pub use dsc_runtime::{Logprobs, MAX_TOP_LOGPROBS, TokenLogprob};
 
-pub use crate::engine::{Drafter, Engine};
+pub use crate::draft::{Ask, Draft, DraftModel, Drafter, Drafting, native_drafter};
+pub use crate::engine::Engine;
 pub use crate::error::{Error, Result};
-pub use crate::event::{Completion, Event, FinishReason, RequestId, Update};
+pub use crate::event::{Completion, Event, FinishReason, RequestId, Round, Update};
 pub use crate::generation::Generation;
 pub use crate::input::InputProcessor;
 pub use crate::observe::Observer;

@@ -31,18 +31,47 @@ impl OutputProcessor {
         Self { stream, grammar, limits, tokens: 0, calls: 0 }
     }
 
-    /// How many tokens past the next one are worth guessing. A grammar's mask is known only for the next one.
+    /// How many tokens past the next one the reply may still have.
     pub(crate) fn room_for_guesses(&self) -> usize {
-        if self.grammar.is_some() { 0 } else { (self.limits.max_tokens - self.tokens).saturating_sub(1) }
+        (self.limits.max_tokens - self.tokens).saturating_sub(1)
+    }
+
+    pub(crate) fn is_end_token(&self, token: u32) -> bool {
+        self.limits.end_tokens.contains(&token)
+    }
+
+    /// The stage that the grammar's next mask is for, if there is a grammar.
+    pub(crate) fn grammar_stage(&self) -> Option<Stage> {
+        self.grammar.as_ref().map(|_| match self.stage() {
+            Stage::Undecided if self.tokens > 0 => Stage::Answer,
+            stage => stage,
+        })
     }
 
     /// The tokens that may come next, unless all may.
     pub(crate) fn allowed(&mut self) -> Result<Option<Vec<u32>>> {
-        let stage = match self.stage() {
-            Stage::Undecided if self.tokens > 0 => Stage::Answer,
-            stage => stage,
+        let stage = self.grammar_stage();
+        Ok(self.grammar.as_mut().zip(stage).map(|(grammar, stage)| grammar.mask(stage)).transpose()?)
+    }
+
+    /// What would be [allowed](Self::allowed) after each of `guesses`, if the reply stayed in its stage. `first` is what
+    /// is allowed now. It stops at a guess that the grammar rules out, or lets nothing follow.
+    pub(crate) fn allowed_after(&self, first: Option<&[u32]>, guesses: &[u32]) -> Vec<Option<Vec<u32>>> {
+        let Some(((grammar, stage), first)) = self.grammar.as_ref().zip(self.grammar_stage()).zip(first) else {
+            return vec![None; guesses.len()];
         };
-        Ok(self.grammar.as_mut().map(|grammar| grammar.mask(stage)).transpose()?)
+        let (mut ahead, mut mask) = (None, first.to_vec());
+        let after = |&guess: &u32| {
+            (mask[guess as usize / 32] >> (guess % 32) & 1 == 1).then_some(())?;
+            // Reasoning does not move the grammar on. A copy takes the guesses, so their failures are not the reply's.
+            if stage != Stage::Reasoning {
+                let ahead = ahead.get_or_insert_with(|| grammar.clone());
+                ahead.accept(guess).ok().filter(|is_complete| !is_complete)?;
+                mask = ahead.mask(stage).ok()?;
+            }
+            Some(Some(mask.clone()))
+        };
+        guesses.iter().map_while(after).collect()
     }
 
     /// Takes the next token of a reply that has not ended.
@@ -50,7 +79,7 @@ impl OutputProcessor {
         if self.limits.max_tokens == 0 {
             return self.finish(FinishReason::Length, Update::default());
         }
-        if self.limits.end_tokens.contains(&token) {
+        if self.is_end_token(token) {
             self.stream.iter_mut().for_each(|(_, stream)| stream.push_end_token());
             return self.finish(FinishReason::Stop, Update { end_logprobs: logprobs, ..Update::default() });
         }

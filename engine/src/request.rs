@@ -27,6 +27,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Asks the same for each token of the prompt but the first. Such a prompt is never taken from the prefix cache.
     pub prompt_logprobs: Option<usize>,
+    /// Asks for the drafter's logits in each [`Round`](crate::Round). The drafter then runs in every round.
+    pub draft_logits: bool,
     /// Takes all of the text as content, with any markup of reasoning and tool calls in it.
     pub verbatim: bool,
     /// A JSON schema that the answer is held to, once any reasoning has ended.

@@ -27,12 +27,16 @@ struct Bench {
 
 impl Bench {
     fn new(caches: &[Cache], pages: usize) -> Self {
+        Self::with_drafting(caches, pages, Drafting::default())
+    }
+
+    fn with_drafting(caches: &[Cache], pages: usize, drafting: Drafting) -> Self {
         let executable = Executable { caches: caches.to_vec(), limits: LIMITS, ..fixtures::executable() };
         let options = Options { threads: 1, shared: Some(Pools { pages, snapshots: 8 }), ..Options::new(&executable) };
         let weights = Weights::random(&executable.weights, 1, Vec::new()).unwrap();
         let session = Session::new(Arc::new(executable), Arc::new(weights), options).unwrap();
         let input = InputProcessor::new(&session, None, GenerationConfig::default(), Vec::new());
-        Self { engine: Engine::new(session), input, replies: HashMap::new(), failures: Vec::new() }
+        Self { engine: Engine::with_drafting(session, drafting), input, replies: HashMap::new(), failures: Vec::new() }
     }
 
     fn submit(&mut self, prompt: &[u32], tokens: usize) -> RequestId {
@@ -221,19 +225,36 @@ fn a_scored_prompt_shares_the_outputs_and_is_not_taken_from_the_cache() {
 struct Coin(ChaCha8Rng);
 
 impl Drafter for Coin {
-    fn propose(&mut self, _: RequestId, _: &[u32], most: usize) -> Vec<u32> {
-        (0..most + 1).map(|_| [0, 0, 1, 99][self.0.random_range(0..4)]).collect()
+    fn propose(&mut self, _: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> dsc_runtime::Result<()> {
+        for (ask, draft) in asks.iter().zip(drafts) {
+            draft.guesses = (0..ask.count + 1).map(|_| [0, 0, 1, 99][self.0.random_range(0..4)]).collect();
+        }
+        Ok(())
     }
+}
+
+#[test]
+fn guesses_stop_at_the_token_limit_the_context_and_an_end_token() {
+    let guesses = |prompt: &[u32], tokens, end_tokens| {
+        let bench = &mut Bench::with_drafting(&[PAGED], 16, Drafting { lookup: true, drafter: None, tokens: Some(2) });
+        bench.input = InputProcessor::new(bench.engine.session(), None, GenerationConfig::default(), end_tokens);
+        let id = bench.submit(prompt, tokens);
+        bench.drain();
+        let load = bench.engine.load();
+        (bench[id].token_ids.len(), load.proposed_guesses, load.accepted_guesses)
+    };
+    assert_eq!(guesses(&[0; 9], 6, vec![]), (6, 3, 3));
+    assert_eq!(guesses(&[0; 1021], 99, vec![]), (3, 1, 1));
+    assert_eq!(guesses(&[1, 0, 2, 7, 1], 4, vec![]).1, 2);
+    assert_eq!(guesses(&[1, 0, 2, 7, 1], 4, vec![7]).1, 1);
 }
 
 #[test]
 fn every_request_ends_in_a_pool_of_one_context() {
     let mut random = ChaCha8Rng::seed_from_u64(8);
     for (caches, guesses) in [(&[PAGED][..], false), (&[PAGED, RING], false), (&[PAGED, RING], true)] {
-        let bench = &mut Bench::new(caches, 16);
-        if guesses {
-            bench.engine.set_drafter(Box::new(Coin(random.clone())));
-        }
+        let drafter = guesses.then(|| Box::new(Coin(random.clone())) as _);
+        let bench = &mut Bench::with_drafting(caches, 16, Drafting { lookup: false, drafter, tokens: Some(8) });
         let mut asked: Vec<(RequestId, usize)> = Vec::new();
         for _ in 0..60 {
             let mut prompt = vec![1; random.random_range(0..300)];

@@ -21,6 +21,7 @@
 //! ```
 
 mod builder;
+mod entries;
 mod function;
 pub mod interp;
 mod op;
@@ -34,9 +35,13 @@ mod verify;
 
 pub use builder::{Block, ProgramBuilder, Tensor};
 pub use dsc_abi::encoding::{BlockFloat, Code, Scale};
-pub use dsc_abi::{Collective, Encoding, Format, LocalDim, ParallelConfig, Slice, TokenDim, WeightRef};
+pub use dsc_abi::{
+    Collective, Encoding, Entry, Format, LocalDim, MAX_GUESSES, NativeDrafter, ParallelConfig, Slice, TokenDim,
+    WeightRef,
+};
+pub use entries::{Drafter, EntryPoint};
 pub use function::{Function, Inst, Value};
-pub use op::{Attend, Map, Op, Pool, Real, Reduction, Repeat, Select, Set, Sets, Split, View};
+pub use op::{Attend, Map, Mask, Op, Pool, Real, Reduction, Repeat, Select, Set, Sets, Split, View};
 pub use products::Products;
 pub use program::{BlockId, Call, Global, GlobalId, Operand, Program, RANK, Source};
 pub use rounding::Rounding;

@@ -115,6 +115,16 @@ pub struct Sets {
     pub scale: Real,
     pub value_width: usize,
     pub products: Products,
+    pub mask: Mask,
+}
+
+/// The position from which a row looks at a cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Mask {
+    /// Its own.
+    Causal,
+    /// That of the last token which its sequence brings to the step. Those tokens then all see the same entries.
+    Block,
 }
 
 /// Where one set is among the operands of [`Op::AttendSets`].
@@ -127,7 +137,7 @@ pub struct Set {
 impl Sets {
     /// An attention whose products are in f32.
     pub fn new(scale: f32, value_width: usize) -> Self {
-        Self { scale: Real::new(scale), value_width, products: Products::F32 }
+        Self { scale: Real::new(scale), value_width, products: Products::F32, mask: Mask::Causal }
     }
 
     /// Where the sink is among `operands`.

@@ -1,6 +1,6 @@
 //! Programs: one step of a whole model, as calls to its kinds of block.
 
-use crate::{Function, ParallelConfig, Real, Type, WeightRef, entity};
+use crate::{Drafter, Function, ParallelConfig, Real, Type, WeightRef, entity};
 
 /// The name of the supplied i32 that tells a rank its number.
 pub const RANK: &str = "rank";
@@ -16,18 +16,20 @@ entity!(
     "$"
 );
 
-/// One step of a model.
+/// One step of a model, and of its drafter if it has one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Program {
     pub globals: Vec<Global>,
     /// The function for each kind of block. No two are equal, so more layers add calls and no blocks.
     pub blocks: Vec<Function>,
+    /// The calls of all [entry points](Self::entries), one entry point after another.
     pub calls: Vec<Call>,
-    /// The logits.
+    /// The main model's logits.
     pub output: Operand,
     /// The residual stream after each layer, for the tools that look into a step.
     pub layers: Vec<Operand>,
     pub layout: ParallelConfig,
+    pub drafter: Option<Drafter>,
 }
 
 /// A tensor that outlives a step: a weight, a constant or a KV cache.
@@ -53,8 +55,8 @@ pub enum Source {
     Supplied(String),
     Constant(Vec<Real>),
     Integers(Vec<i64>),
-    /// A KV cache, which earlier steps have written.
-    Cache,
+    /// A KV cache, which earlier steps have written. One that several entry points use has a name.
+    Cache(Option<String>),
 }
 
 impl Global {
@@ -63,7 +65,7 @@ impl Global {
         match &self.source {
             Source::Weight(named) | Source::SparseTable(named) => (std::slice::from_ref(named), &self.ty.shape),
             Source::Stack(named) => (named, &self.ty.shape[1..]),
-            Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Cache => (&[], &[]),
+            Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Cache(_) => (&[], &[]),
         }
     }
 

@@ -49,6 +49,9 @@ pub enum Retention {
     Every(usize),
     /// A sliding window, kept in a ring: the entries of this many positions, up to the row's own.
     Last(usize),
+    /// Only the row's own entry, which another entry point has left or will find. The ring has room for every row of a
+    /// step, or else for this many positions, and then no more rows of a sequence may write in one step.
+    Handover(Option<usize>),
 }
 
 impl Retention {
@@ -60,6 +63,16 @@ impl Retention {
         match self {
             Self::Every(run) => (run - 1..=position).step_by(run),
             Self::Last(window) => (position.saturating_sub(window - 1)..=position).step_by(1),
+            Self::Handover(_) => (position..=position).step_by(1),
+        }
+    }
+
+    /// How many entries a row sees at most, if the cache is a ring.
+    pub fn window(self) -> Option<usize> {
+        match self {
+            Self::Every(_) => None,
+            Self::Last(window) => Some(window),
+            Self::Handover(_) => Some(1),
         }
     }
 

@@ -2,14 +2,17 @@
 //!
 //! - Parameters are numbered in order, and results exist.
 //! - A cache has one history: a version that is written to has no other use, so a write can happen in place.
-//! - A call's operands come before it and have its block's parameter types.
+//! - A call's operands come before it in its entry point, and have its block's parameter types.
 //! - A global's source fits its type, and a slice lies within its tensor.
-//! - The output is a vector of f32 for each output row.
+//! - A drafter has the entry points of its kind, and no two caches have the same name.
+//! - The output of each entry point is the same vector of f32 for each output row.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use crate::{
-    Class, Format, Function, Global, Op, Operand, ParallelConfig, Program, Source, TokenDim, Value, WeightRef,
+    Class, Format, Function, Global, NativeDrafter, Op, Operand, ParallelConfig, Program, Source, TokenDim, Value,
+    WeightRef,
 };
 
 /// A broken invariant.
@@ -64,18 +67,42 @@ impl Program {
             }
         }
 
+        let mut names = BTreeSet::new();
+        for global in &self.globals {
+            if let Source::Cache(Some(name)) = &global.source {
+                ensure(names.insert(name), "the globals", || format!("two caches are called `{name}`"))?;
+            }
+        }
+        let is_whole = self.drafter.as_ref().is_none_or(|drafter| {
+            drafter.entries.len() + 1 == NativeDrafter::entries(Some(drafter.kind)).len()
+                && self.entries().all(|(_, calls, _)| !calls.is_empty())
+        });
+        ensure(is_whole, "the drafter", || "it does not have calls for each of its entry points, in order".to_owned())?;
+        self.entries().try_for_each(|(_, calls, output)| self.verify_entry(calls, output))?;
+
+        let main_calls = self.entries().next().map_or(0..0, |(_, calls, _)| calls);
+        for &layer in &self.layers {
+            let is_state = self.type_of(layer).is_some_and(|ty| ty.rows().is_some() && ty.format == Format::F32);
+            ensure(is_state && is_among(layer, &main_calls), "the layers", || {
+                format!("{layer} is not an activation in f32")
+            })?;
+        }
+        Ok(())
+    }
+
+    fn verify_entry(&self, calls: Range<usize>, output: Operand) -> Result<(), VerifyError> {
         let mut uses: BTreeMap<Operand, usize> = BTreeMap::new();
-        for &operand in self.calls.iter().flat_map(|call| &call.operands) {
+        for &operand in self.calls[calls.clone()].iter().flat_map(|call| &call.operands) {
             *uses.entry(operand).or_default() += 1;
         }
-        for (index, call) in self.calls.iter().enumerate() {
+        for (index, call) in calls.clone().zip(&self.calls[calls.clone()]) {
             let place = format!("call {index}");
             ensure(call.block.0 < self.blocks.len(), &place, || format!("there is no block {}", call.block))?;
             let block = &self.blocks[call.block.0];
             let count = block.params().len();
             ensure(call.operands.len() == count, &place, || format!("`{}` takes {count} operands", block.name))?;
             for (&operand, &param) in call.operands.iter().zip(block.params()) {
-                let earlier = !matches!(operand, Operand::Result { call, .. } if call >= index);
+                let earlier = is_among(operand, &(calls.start..index));
                 let ty = &block[param].ty;
                 let fits = earlier && self.type_of(operand) == Some(ty);
                 ensure(fits, &place, || format!("{operand} is not an earlier {ty}"))?;
@@ -84,20 +111,22 @@ impl Program {
             }
         }
 
-        for &layer in &self.layers {
-            let is_state = self.type_of(layer).is_some_and(|ty| ty.rows().is_some() && ty.format == Format::F32);
-            ensure(is_state, "the layers", || format!("{layer} is not an activation in f32"))?;
-        }
-        let is_logits = self.type_of(self.output).is_some_and(|ty| {
+        let is_logits = self.type_of(output).is_some_and(|ty| {
             ty.rows() == Some(TokenDim::Outputs.into()) && ty.format == Format::F32 && ty.shape.len() == 1
         });
-        ensure(is_logits, "the output", || format!("{} is not a vector of f32 for each output row", self.output))
+        let fits = is_logits && is_among(output, &calls) && self.type_of(output) == self.type_of(self.output);
+        ensure(fits, "the output", || format!("{output} is not a vector of f32 for each output row"))
     }
+}
+
+/// Whether `operand` is a global, or a result of one of these `calls`.
+fn is_among(operand: Operand, calls: &Range<usize>) -> bool {
+    !matches!(operand, Operand::Result { call, .. } if !calls.contains(&call))
 }
 
 fn source_fits(Global { ty, source, cut }: &Global, layout: ParallelConfig) -> bool {
     let can_cut = |axis| match source {
-        Source::Weight(_) | Source::SparseTable(_) | Source::Cache => axis < ty.shape.len(),
+        Source::Weight(_) | Source::SparseTable(_) | Source::Cache(_) => axis < ty.shape.len(),
         Source::Stack(_) => (1..ty.shape.len()).contains(&axis),
         Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) => false,
     };
@@ -124,6 +153,6 @@ fn source_fits(Global { ty, source, cut }: &Global, layout: ParallelConfig) -> b
         Source::Supplied(_) => ty.class == Class::Fixed && !ty.format.is_encoded(),
         Source::Constant(values) => is_constant(Format::F32, values.len()),
         Source::Integers(values) => is_constant(Format::I64, values.len()),
-        Source::Cache => ty.keep().is_some_and(|keep| ty.class == keep.into()),
+        Source::Cache(_) => ty.keep().is_some_and(|keep| ty.class == keep.into()),
     }
 }

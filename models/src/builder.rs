@@ -1,6 +1,6 @@
 //! Builds a model's program, block by block.
 
-use dsc_ir::{Format, Operand, Program, ProgramBuilder, Tensor};
+use dsc_ir::{Format, NativeDrafter, Operand, Program, ProgramBuilder, Tensor};
 
 use crate::blocks::{Formats, Found, Rotation, Scope, Stored};
 use crate::config::{Architecture, Rope, StoredType};
@@ -59,6 +59,20 @@ impl<'a> ModelBuilder<'a> {
     /// Marks `state` as the residual stream after the next layer.
     pub(crate) fn end_layer(&mut self, state: Operand) {
         self.program.end_layer(state);
+    }
+
+    /// The residual stream after each layer so far.
+    pub(crate) fn layers(&self) -> &[Operand] {
+        self.program.layers()
+    }
+
+    /// Ends an entry point with its `logits`. Further calls belong to the next.
+    pub(crate) fn end_entry(&mut self, logits: Operand) {
+        self.program.end_entry(logits);
+    }
+
+    pub(crate) fn finish_drafter(self, kind: NativeDrafter, logits: Operand) -> Program {
+        self.program.finish_drafter(kind, logits)
     }
 
     pub(crate) fn finish(self, logits: Operand) -> Program {

@@ -10,6 +10,7 @@ use dsc_ir::Program;
 use crate::builder::ModelBuilder;
 use crate::builtin::Builtin;
 use crate::config::{ConfigError, Keys, Map, Quantization};
+use crate::drafter::Offer;
 use crate::tensors::{Convention, ExpertTable, FoldedTokens};
 
 /// Models that share their maths and the names of their tensors.
@@ -62,8 +63,13 @@ pub(crate) struct Dimensions {
 
 /// A family's validated configuration. Building a model from it cannot fail.
 pub(crate) trait Network: Any + Debug + RefUnwindSafe + Send + Sync {
-    /// Writes the model's maths as tensor IR.
+    /// Writes the model's maths as tensor IR, with those of the drafter if its architecture has one.
     fn build(&self, builder: ModelBuilder) -> Program;
+
+    /// The drafters that a checkpoint with so many `layers` may have. DSpark comes before MTP.
+    fn drafters(&self, _layers: usize) -> Vec<Offer> {
+        Vec::new()
+    }
 
     /// Removes from `unread` the tensors that its releases are known to hold for other uses, such as draft layers.
     fn drop_spare(&self, _unread: &mut Vec<&str>) {}

@@ -11,6 +11,7 @@ pub mod blocks;
 mod builder;
 pub mod builtin;
 pub mod config;
+pub mod drafter;
 pub mod families;
 mod family;
 pub mod manifest;
@@ -23,7 +24,7 @@ pub use manifest::{Manifest, ManifestError, Settings, Source};
 
 use dsc_ir::Program;
 
-/// Builds the program for one step of the model.
+/// Builds the program for one step of the model, and of any drafter that it has been [given](Architecture::with_drafter).
 ///
 /// `found` says how the checkpoint stores a tensor. Where it does not know, the configuration decides.
 pub fn build(architecture: &Architecture, formats: Formats, found: &dyn Fn(&str) -> Option<Found>) -> Program {

@@ -20,7 +20,13 @@ pub(crate) fn prune(program: &Program, max_context: usize) -> Program {
     let mut of_values = vec![Vec::new(); program.calls.len()];
     for (call, Call { block, operands }) in program.calls.iter().enumerate().rev() {
         let block = &program.blocks[block.0];
-        let reaches = reaches(block, |index| of_operands.get(&Operand::Result { call, index }).copied().unwrap_or(0));
+        // A ring that nothing reads here is written for another entry point, which reads its window from an output on.
+        let unread = |index: usize| {
+            block[block.results[index]].ty.keep().and_then(Retention::window).map_or(0, |window| window - 1)
+        };
+        let reaches = reaches(block, |index| {
+            of_operands.get(&Operand::Result { call, index }).copied().unwrap_or_else(|| unread(index))
+        });
         for (&operand, param) in operands.iter().zip(block.params()) {
             raise(of_operands.entry(operand).or_default(), reaches[param.0]);
         }

@@ -54,7 +54,7 @@ const GPU_PLAN_ROWS: usize = 512;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Planned {
     pub kernels: Vec<Kernel>,
-    /// A plan for each size of step, smallest first.
+    /// A plan for each entry point and size of step, in order of entry point and then smallest first.
     pub plans: Vec<Plan>,
     /// Whether it was planned with [`Passes::invariant`], which leaves the same duty to the back end.
     pub invariant: bool,
@@ -199,7 +199,7 @@ impl<'t> Fusers<'t> {
     }
 }
 
-/// Each size of step that gets a plan, with the program that it runs.
+/// Each entry point and size of step that gets a plan, with the program that it runs.
 fn workloads(
     program: &Program,
     target: &Target,
@@ -207,20 +207,29 @@ fn workloads(
     passes: Passes<&Tuning>,
 ) -> Result<Vec<(Placed, Workload)>, Error> {
     program.verify()?;
-    let pruned = dead_rows::prune(program, limits.max_context);
     let placer = Placer { host: target.host.as_deref(), experts: passes.experts, may_stream: !passes.invariant };
-    // Without a plan for the longest step whose experts stay on the host, the short end of a prompt would pay for
-    // copying every expert.
-    let on_host = placer.most_host_rows(program).filter(|rows| PLAN_ROWS.iter().all(|usual| usual < rows));
-    let on_gpu = (target.gpu.is_some() && 2 * GPU_PLAN_ROWS < limits.max_rows).then_some(GPU_PLAN_ROWS);
-    let sizes = PLAN_ROWS.into_iter().chain(on_host).chain(on_gpu).filter(|&rows| rows < limits.max_rows);
-    let step = |rows| {
-        let workload = Workload { groups: program.layout.dp, ..Workload::new(rows, limits) };
-        // Where every row may be an output, picking rows out early only costs launches.
-        let program = if passes.skip && workload.outputs < rows { &pruned } else { program };
-        (placer.place(program, &workload), workload)
-    };
-    Ok(BTreeSet::from_iter(sizes.chain([limits.max_rows])).into_iter().map(step).collect())
+    let mut steps = Vec::new();
+    for (entry, alone) in program.separated() {
+        let pruned = dead_rows::prune(&alone, limits.max_context);
+        let sizes: BTreeSet<usize> = match program.drafter.as_ref().and_then(|drafter| drafter.kind.tokens_in(entry)) {
+            Some(each) => [each, each * limits.max_batch.min(limits.max_outputs / each).max(1)].into(),
+            None => {
+                // Without a plan for the longest step whose experts stay on the host, the short end of a prompt would
+                // pay for copying every expert.
+                let on_host = placer.most_host_rows(&alone).filter(|rows| PLAN_ROWS.iter().all(|usual| usual < rows));
+                let on_gpu = (target.gpu.is_some() && 2 * GPU_PLAN_ROWS < limits.max_rows).then_some(GPU_PLAN_ROWS);
+                let smaller = PLAN_ROWS.into_iter().chain(on_host).chain(on_gpu).filter(|&rows| rows < limits.max_rows);
+                smaller.chain([limits.max_rows]).collect()
+            }
+        };
+        steps.extend(sizes.into_iter().map(|rows| {
+            let workload = Workload { entry, groups: program.layout.dp, ..Workload::new(rows, limits) };
+            // Where every row may be an output, picking rows out early only costs launches.
+            let program = if passes.skip && workload.outputs < rows { &pruned } else { &alone };
+            (placer.place(program, &workload), workload)
+        }));
+    }
+    Ok(steps)
 }
 
 impl Planned {

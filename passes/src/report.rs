@@ -12,7 +12,7 @@ impl Planned {
     pub fn fused_text(&self) -> impl Display {
         fmt::from_fn(|f| {
             for plan in &self.plans {
-                writeln!(f, "; steps of up to {} tokens\n", plan.rows)?;
+                writeln!(f, "; steps{} of up to {} tokens\n", plan.entry.qualifier(), plan.rows)?;
                 let mut shown: Vec<KernelId> = Vec::new();
                 for id in plan.launches.iter().flatten().map(|invocation| invocation.kernel) {
                     if !shown.contains(&id) {
@@ -31,9 +31,12 @@ impl Planned {
     }
 
     fn write_plan(&self, f: &mut Formatter<'_>, plan: &Plan) -> fmt::Result {
-        let (rows, launches) = (plan.rows, plan.launches.len());
+        let (entry, rows, launches) = (plan.entry.qualifier(), plan.rows, plan.launches.len());
         let (arena, peak) = (plan.arena_bytes(), plan.peak_live_bytes());
-        writeln!(f, "plan for up to {rows} tokens: {launches} launches, arena {arena} bytes, peak live {peak} bytes")?;
+        writeln!(
+            f,
+            "plan{entry} for up to {rows} tokens: {launches} launches, arena {arena} bytes, peak live {peak} bytes"
+        )?;
         let list = |locations: &[Location]| locations.iter().map(Location::to_string).collect::<Vec<_>>().join(", ");
         for (index, launch) in plan.launches.iter().enumerate() {
             for invocation in launch {

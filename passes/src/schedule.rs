@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use dsc_abi::executable::{self, Buffer, BufferId, CallId, Contents, Filled};
-use dsc_ir::{Class, Function, GlobalId, Op, Operand, Type, intern};
+use dsc_ir::{Class, Entry, Function, GlobalId, Op, Operand, Type, intern};
 use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
 use serde::{Deserialize, Serialize};
@@ -16,9 +16,10 @@ use crate::{Kernel, KernelId, Keys, Switches, Work, memory};
 /// A transfer whose buffers have no place in the arena yet.
 pub type Transfer = executable::Transfer<BufferId, GlobalId>;
 
-/// How to run a step of up to `rows` tokens.
+/// How to run a step of `entry` with up to `rows` tokens.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
+    pub entry: Entry,
     pub rows: usize,
     /// The context length, in cached positions, that the plan's [`Work`] is estimated for.
     pub depth: usize,
@@ -131,8 +132,8 @@ pub(crate) fn schedule(
     let Unrolled { launches, host_launches, mut transfers, buffers, .. } = unrolled;
     transfers.sort_by_key(|&(after, _)| after);
     let buffers = memory::place(buffers, &launches, &transfers, output);
-    let &Workload { rows, depth, .. } = workload;
-    Plan { rows, depth, launches, host_launches, transfers, buffers, output, layers, without: Switches::NONE }
+    let &Workload { entry, rows, depth, .. } = workload;
+    Plan { entry, rows, depth, launches, host_launches, transfers, buffers, output, layers, without: Switches::NONE }
 }
 
 impl Produced {

@@ -1,6 +1,6 @@
 //! What the passes assume about the machine and about the steps that it will run.
 
-use dsc_abi::Limits;
+use dsc_abi::{Entry, Limits};
 use dsc_ir::{Products, Rows, TokenDim};
 
 use crate::{Switch, Switches, Work};
@@ -113,6 +113,7 @@ impl Target {
 /// The step that a plan is chosen for: one sequence brings a chunk, and each other one brings a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Workload {
+    pub(crate) entry: Entry,
     pub(crate) rows: usize,
     pub(crate) outputs: usize,
     pub(crate) sequences: usize,
@@ -129,6 +130,7 @@ impl Workload {
 
     pub(crate) fn new(rows: usize, limits: Limits) -> Self {
         Self {
+            entry: Entry::Main,
             rows,
             outputs: limits.max_outputs.min(rows),
             sequences: limits.max_batch.min(rows),

@@ -35,10 +35,8 @@ pub use crate::footprint::Footprint;
 pub use crate::host::{available_memory, cpu_name};
 pub use crate::kv::{Segment, SequenceId};
 pub use crate::options::Options;
-pub use crate::ranks::{Member, World, ensure_ranks, follow};
-pub use crate::sampling::{
-    Adjustment, Logprobs, MAX_GUESSES, MAX_TOP_LOGPROBS, NonFinite, Sample, Sampler, Sampling, TokenLogprob,
-};
+pub use crate::ranks::{Lead, Member, World, ensure_ranks, follow};
+pub use crate::sampling::{Adjustment, Logprobs, MAX_TOP_LOGPROBS, NonFinite, Sample, Sampler, Sampling, TokenLogprob};
 pub use crate::session::{Hit, Session, Snapshot};
 pub use crate::topology::Topology;
 pub use crate::weights::{Random, Weights};

@@ -82,11 +82,11 @@ impl Histogram {
 impl Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let figures = self.figures();
-        let Load { waiting, running, pages, free_pages, cached_pages, steps, preemptions } = figures.load;
+        let Load { waiting, running, pages, free_pages, cached_pages, steps, preemptions, .. } = figures.load;
         let head = |f: &mut fmt::Formatter<'_>, name: &str, kind: &str, help: &str| {
             writeln!(f, "# HELP dsc_{name} {help}\n# TYPE dsc_{name} {kind}")
         };
-        let plain: [(&str, &dyn Display, &str); 10] = [
+        let plain: [(&str, &dyn Display, &str); 12] = [
             ("requests_running", &running, "Replies that hold a slot."),
             ("requests_waiting", &waiting, "Replies in the queue."),
             ("cache_pages", &pages, "Cache pages of 64 tokens."),
@@ -97,6 +97,8 @@ impl Display for Metrics {
             ("prompt_tokens_total", &figures.prompt_tokens, "Tokens of prompts, cached or not."),
             ("cached_tokens_total", &figures.cached_tokens, "Tokens of prompts that the prefix cache had."),
             ("generated_tokens_total", &figures.generated_tokens, "Tokens of replies."),
+            ("draft_tokens_proposed_total", &figures.load.proposed_guesses, "Guessed tokens that were verified."),
+            ("draft_tokens_accepted_total", &figures.load.accepted_guesses, "Guessed tokens that stood."),
         ];
         for (name, value, help) in plain {
             head(f, name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;

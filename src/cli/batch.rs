@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use dsc::{Options, Workload};
 use dsc_driver::load::{Loaded, load};
-use dsc_engine::Engine;
 use dsc_serve::{Batch, Model};
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -44,7 +43,7 @@ pub(super) fn main(args: Args) -> Outcome {
         let served = Model { name, requires_name: false, input: text.input_processor(&instance.session) };
         let bar = ProgressBar::new(pending as u64).with_style(ProgressStyle::with_template(BAR).expect("it is valid"));
         bar.tick();
-        batch.run(served, &mut Engine::new(instance.session), |is_success| {
+        batch.run(served, &mut instance.into_engine(), |is_success| {
             failed += usize::from(!is_success);
             bar.inc(1);
         })?;

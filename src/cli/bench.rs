@@ -5,11 +5,11 @@ use dsc_driver::is_simulator;
 use dsc_driver::load::{Instance, start};
 use dsc_models::manifest::Count;
 use dsc_tools::machine::Limits;
-use dsc_tools::measure::{KernelProfile, Phase, Runner, bytes_per_token, median};
+use dsc_tools::measure::{KernelProfile, Phase, RoundCosts, Runner, bytes_per_token, median};
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
-use super::flags::ModelFlags;
+use super::flags::{ModelFlags, without_drafting};
 use super::output::{counted, print, print_json, row, status, table};
 use super::{Failure, Outcome};
 
@@ -51,9 +51,13 @@ pub(super) fn main(args: Args) -> Outcome {
         return Err(Failure::Usage("there is nothing to time when --prompt-tokens and --gen-tokens are both 0"));
     }
     let workload = Workload::Fixed { sequences: batch, tokens: Runner::context(depth, prompt_tokens, gen_tokens) };
-    let model = args.model.open_with_prefix_cache(Options { workload, ..Options::default() })?;
+    let model = args.model.open_with_prefix_cache(Options { workload, ..without_drafting() })?;
     let model = model.with_overlap_for_gpus();
-    let Instance { compiled, mut session } = start(&model)?;
+    let Instance { compiled, mut session, drafting } = start(&model)?;
+    let drafts = drafting.lookup || drafting.drafter.is_some();
+    if drafts && args.profile {
+        return Err(Failure::Usage("--profile cannot be used with drafting"));
+    }
     status("warming up");
     // Running the model would leave out the experts that no token happened to choose.
     session.warm_up()?;
@@ -62,7 +66,7 @@ pub(super) fn main(args: Args) -> Outcome {
 
     let (executable, chunk) = (compiled.executable(), compiled.prefill_chunk());
     let phases = [(Phase::Prefill, prompt_tokens), (Phase::Decode, gen_tokens)];
-    let mut runner = Runner::new(session, batch, depth)?;
+    let mut runner = Runner::new(session, drafting, batch, depth)?;
     let [prefill, decode] = if is_simulated {
         // Each phase runs once, to show that it can.
         phases
@@ -76,6 +80,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let profiled = phases.into_iter().filter(|&(_, tokens)| args.profile && tokens > 0);
     let profiles = profiled.map(|(phase, tokens)| Ok((phase, runner.profile(phase, tokens)?)));
     let profiles = profiles.collect::<Result<Vec<_>>>()?;
+    let rounds = runner.round_costs().filter(|_| !is_simulated);
     // The runner's threads have to be gone before the machine is measured.
     drop(runner);
 
@@ -85,7 +90,8 @@ pub(super) fn main(args: Args) -> Outcome {
     let (bandwidth, peak) = (limits.as_ref().map(|limits| limits.bandwidth), limits.as_ref().map(Limits::peak));
     let prefill_plan = &executable.plans[executable.plan_for(prompt_tokens.min(chunk))];
     let operations = prefill.map(|speed| speed * prefill_plan.operations as f64 / prefill_plan.max_rows as f64);
-    let traffic = decode.map(|speed| speed * bytes_per_token(executable, batch));
+    // A round of drafting reads the weights once for several tokens.
+    let traffic = decode.filter(|_| !drafts).map(|speed| speed * bytes_per_token(executable, batch));
 
     if args.json {
         return print_json(&json!({
@@ -102,6 +108,7 @@ pub(super) fn main(args: Args) -> Outcome {
             "peak_operations_per_s": peak,
             "read_bytes_per_s": bandwidth,
             "profile": args.profile.then(|| profile_json(&profiles, limits.as_ref(), is_simulated)),
+            "draft": rounds,
             "note": is_simulated.then_some(NO_SPEED),
         }));
     }
@@ -109,10 +116,11 @@ pub(super) fn main(args: Args) -> Outcome {
         return print(format_args!("{} ran on {device}\n{NO_SPEED}\n", model.name()));
     }
     let line = |phase: &str, speed: Option<f64>, used: Option<f64>, limit: Option<f64>, unit, what| {
-        let (speed, used) = speed.zip(used)?;
+        let speed = format!("{:.1} tokens/s", speed?);
+        let Some(used) = used else { return Some(row![phase, speed]) };
         let share = |limit| format!("{:.0}% of the measured {what}, {:.1} {unit}", 100.0 * used / limit, limit / 1e9);
         let share = limit.map(share).unwrap_or_default();
-        Some(row![phase, format!("{speed:.1} tokens/s"), format!("{:.1} {unit}", used / 1e9), share])
+        Some(row![phase, speed, format!("{:.1} {unit}", used / 1e9), share])
     };
     let rows = [
         line("prefill", prefill, operations, peak, "Gop/s", "arithmetic peak"),
@@ -127,7 +135,18 @@ pub(super) fn main(args: Args) -> Outcome {
     };
     let kernels: String =
         profiles.iter().map(|(phase, kernels)| profile_table(*phase, kernels, limits.as_ref())).collect();
-    print(format_args!("{} on {device}{details}\n{rows}{kernels}", model.name()))
+    print(format_args!(
+        "{} on {device}{details}\n{rows}{}{kernels}",
+        model.name(),
+        rounds.map(round_line).unwrap_or_default()
+    ))
+}
+
+fn round_line(RoundCosts { draft_seconds, verify_seconds, proposed, accepted }: RoundCosts) -> String {
+    let [draft, verify] = [draft_seconds, verify_seconds].map(|seconds| 1e3 * seconds);
+    format!(
+        "a round drafts in {draft:.2} ms and verifies in {verify:.2} ms; {accepted:.2} of {proposed:.2} guesses stand\n"
+    )
 }
 
 /// The median tokens per second over all sequences, for each of the `phases` that has tokens.

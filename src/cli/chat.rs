@@ -16,7 +16,7 @@ use super::interrupt::Interruption;
 use super::output::{aside, counted, print, status};
 use super::prompt::ThinkingFlags;
 use super::run::ReplyFlags;
-use super::{Failure, Outcome};
+use super::{Failure, Outcome, drafts};
 
 const HELP: &str = "/clear starts a new conversation, and /exit or Ctrl-D leaves. Ctrl-C stops a reply. \
                     A line that ends with \\ goes on in the next.";
@@ -92,13 +92,14 @@ pub(super) fn main(args: Args) -> Outcome {
 /// Prints a reply as it comes, until it ends or Ctrl-C is pressed.
 fn reply(engine: &mut Engine, prompt: &[u32], request: &Request) -> Outcome<Message> {
     let (id, interruption) = (engine.submit(prompt, request)?, Interruption::catch());
-    let (mut reply, mut first_token) = (Completion::default(), None);
+    let (mut reply, mut first_token, mut rounds) = (Completion::default(), None, Vec::new());
     while !engine.is_idle() && !interruption.has_come() {
         for (_, event) in engine.step() {
             let event = event.inspect_err(|_| status(""))?;
             if let Event::Updated(update) = &event {
                 first_token.get_or_insert_with(Instant::now);
                 show(&update.deltas, &reply.message)?;
+                rounds.extend(update.round.clone());
             }
             reply.record(&event);
         }
@@ -117,7 +118,8 @@ fn reply(engine: &mut Engine, prompt: &[u32], request: &Request) -> Outcome<Mess
         Some(_) => "",
     };
     let (prompt, reply) = (counted(prompt.len(), "token"), counted(tokens, "token"));
-    dimmed(&format!("prompt: {prompt}, {cached} cached; reply: {reply}{rate}{remark}\n"));
+    let guesses = drafts::statistics(&rounds);
+    dimmed(&format!("prompt: {prompt}, {cached} cached; reply: {reply}{rate}{guesses}{remark}\n"));
     Ok(message)
 }
 

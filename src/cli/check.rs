@@ -125,7 +125,7 @@ fn options(tokens: Option<usize>) -> Options {
     Options { overlap_random_weights: true, workload, ..Options::default() }
 }
 
-fn print_report(Instance { compiled, session }: &Instance, mut report: Value) -> Outcome {
+fn print_report(Instance { compiled, session, .. }: &Instance, mut report: Value) -> Outcome {
     report["isa"] = (compiled.target() == Target::Cpu).then(|| session.options().isa.to_string()).into();
     if report["device"].is_null() {
         report["device"] = session.device_name().into();

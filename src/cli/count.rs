@@ -1,11 +1,10 @@
 //! `dsc count`: what each CUDA kernel reads and computes, as the simulator counts it.
 
-use dsc::Options;
 use dsc_tools::count::{KernelCounts, LaunchCounts, Report, Request, StepCounts, count};
 use indicatif::DecimalBytes;
 
 use super::Outcome;
-use super::flags::ModelFlags;
+use super::flags::{ModelFlags, without_drafting};
 use super::output::{counted, print, print_json, row, table};
 
 /// A decode kernel that reads more than this should fill the chip.
@@ -28,7 +27,7 @@ pub(super) struct Args {
 
 pub(super) fn main(args: Args) -> Outcome {
     let request = Request { depth: args.depth.map(|depth| depth as usize), all_blocks: args.all_blocks };
-    let report = count(&args.model.open(Options::default())?, request)?;
+    let report = count(&args.model.open(without_drafting())?, request)?;
     if args.json {
         return print_json(&serde_json::json!(report));
     }

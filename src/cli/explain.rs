@@ -7,7 +7,7 @@ use dsc::{Error, Options};
 use dsc_tools::explain::{HEADING, Profile, report};
 use indicatif::DecimalBytes;
 
-use super::flags::ModelFlags;
+use super::flags::{ModelFlags, without_drafting};
 use super::output::print;
 use super::{Outcome, replace};
 
@@ -26,7 +26,8 @@ pub(super) struct Args {
 pub(super) fn main(args: Args) -> Outcome {
     let path = &args.output;
     let failed = |cause| Error::Write { path: path.clone(), cause };
-    let model = args.model.open(Options::default())?;
+    // A profile is of the code that `dsc bench` runs.
+    let model = args.model.open(if args.profile.is_some() { without_drafting() } else { Options::default() })?;
     let profile = args.profile.as_deref().map(Profile::read).transpose()?;
     replace::only_text_that_starts(path, "a report", HEADING)?;
     // The file is made first, so that a bad path is refused before the long part.

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use clap::value_parser;
 use dsc::{Isa, Options, Settings, TuningStore};
 use dsc_driver::Model;
-use dsc_models::manifest::{Activations, CacheFormat, Count, Device, ExpertPlacement, WeightFormat};
+use dsc_models::manifest::{
+    Activations, CacheFormat, Count, Device, Draft, DraftTokens, ExpertPlacement, WeightFormat,
+};
 
 use super::{Failure, Outcome, ranks};
 
@@ -58,6 +60,16 @@ pub(super) struct ModelFlags {
     /// Prompt tokens in one step [default: 512; on a GPU: 2048]
     #[arg(long, value_name = "N")]
     prefill_chunk: Option<Count>,
+    /// Where guesses at the next tokens come from, which speed a reply up and never change it: auto, none, lookup, or
+    /// native for the checkpoint's MTP or DSpark [default: auto; bench: none]
+    #[arg(long, value_name = "SOURCE")]
+    draft: Option<Draft>,
+    /// Verify this many guesses in each round, from 1 to 8 [default: chosen anew in each round]
+    #[arg(long, value_name = "K")]
+    draft_tokens: Option<DraftTokens>,
+    /// A smaller model with the same vocabulary, to guess with
+    #[arg(long, value_name = "MODEL")]
+    draft_model: Option<PathBuf>,
     /// Turn the compiler's rewrites off
     #[arg(long)]
     no_fuse: bool,
@@ -120,6 +132,7 @@ impl ModelFlags {
         if self.exact && (self.activations == Some(Activations::Auto) || self.cache == Some(CacheFormat::Auto)) {
             return Err(Failure::Usage("--exact cannot be used with `--activations auto` or `--cache auto`"));
         }
+        let asks_for_guesses = self.draft_tokens.is_some() || self.draft_model.is_some();
         let settings = Settings {
             device: self.target.clone().or(options.settings.device),
             weights: self.weights,
@@ -133,10 +146,13 @@ impl ModelFlags {
             dp: self.dp,
             ep: self.ep,
             experts: self.experts,
+            draft: self.draft.or(options.settings.draft.filter(|_| !asks_for_guesses)),
+            draft_tokens: self.draft_tokens,
         };
         Ok(Options {
             settings,
             checkpoint: self.checkpoint.clone(),
+            draft_model: self.draft_model.clone(),
             random_weights: self.random_weights,
             no_fuse: self.no_fuse,
             no_skip: self.no_skip,
@@ -150,6 +166,11 @@ impl ModelFlags {
             ..options
         })
     }
+}
+
+/// Options for a command that drafts only if a flag asks for that.
+pub(super) fn without_drafting() -> Options {
+    Options { settings: Settings { draft: Some(Draft::None), ..Settings::default() }, ..Options::default() }
 }
 
 fn open(name: Option<&Path>, options: Options) -> dsc::Result<Model> {

@@ -13,6 +13,7 @@ mod compile;
 mod completions;
 mod count;
 mod doctor;
+mod drafts;
 mod examples;
 mod explain;
 mod fit;

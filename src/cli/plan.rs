@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use dsc::{Options, Target};
 use dsc_abi::executable::{Code, CudaEstimate, Executable, Plan};
+use dsc_abi::{Entry, NativeDrafter};
 use dsc_codegen::cuda;
 use dsc_driver::{Compiled, Model};
 use dsc_runtime::cuda::first_device;
@@ -36,19 +37,47 @@ pub(super) fn main(args: Args) -> Outcome {
     let model = args.model.open(Options::default())?;
     let compiled = model.outline()?;
     let footprint = compiled.footprint(model.options().thread_count());
+    let drafting = DraftingBytes::of(&model, &compiled)?;
     if args.json {
-        return print_json(&as_json(&compiled, &footprint));
+        return print_json(&as_json(&compiled, &footprint, drafting));
     }
     let executable = compiled.executable();
-    let parts = [summary(&model, &compiled), memory(&compiled, &footprint), steps(executable), kernels(executable)];
+    let parts = [
+        summary(&model, &compiled),
+        memory(&model, &compiled, &footprint, drafting),
+        steps(executable),
+        kernels(executable),
+    ];
     print(parts.into_iter().chain(estimates(&compiled)).collect::<Vec<_>>().join("\n"))
 }
 
-fn as_json(compiled: &Compiled, footprint: &Footprint) -> Value {
+/// The memory that drafters take.
+#[derive(Clone, Copy)]
+struct DraftingBytes {
+    /// The part of the model's own total that is for the checkpoint's drafter.
+    drafter: u64,
+    draft_model: u64,
+}
+
+impl DraftingBytes {
+    fn of(model: &Model, compiled: &Compiled) -> dsc::Result<Self> {
+        let total = |compiled: &Compiled| compiled.footprint(model.options().thread_count()).total();
+        let alone = || model.define()?.without_drafter().outline();
+        let alone = compiled.definition().drafter().map(|_| alone()).transpose()?;
+        let draft_model = model.draft_model()?.map(|draft| draft.outline()).transpose()?;
+        Ok(Self {
+            drafter: alone.map_or(0, |alone| total(compiled).saturating_sub(total(&alone))),
+            draft_model: draft_model.as_ref().map_or(0, total),
+        })
+    }
+}
+
+fn as_json(compiled: &Compiled, footprint: &Footprint, drafting: DraftingBytes) -> Value {
     let executable = compiled.executable();
     let decode = &executable.plans[0];
     let step = |plan: &Plan| {
         json!({
+            "entry": plan.entry.name(),
             "max_rows": plan.max_rows,
             "launches": plan.launches.len(),
             "kernel_calls": calls(plan).count(),
@@ -63,6 +92,9 @@ fn as_json(compiled: &Compiled, footprint: &Footprint) -> Value {
         "arena_bytes": footprint.arena_bytes,
         "thread_bytes": footprint.thread_bytes,
         "total_bytes": footprint.total(),
+        "drafter": executable.drafter.map(NativeDrafter::name),
+        "drafter_bytes": drafting.drafter,
+        "draft_model_bytes": drafting.draft_model,
         "host_weight_bytes": footprint.host_weight_bytes,
         "replicated_bytes": compiled.definition().undivided().iter().map(|(_, bytes)| bytes).sum::<u64>(),
         "layout": executable.layout,
@@ -96,6 +128,7 @@ fn summary(model: &Model, compiled: &Compiled) -> String {
         ],
         row!["limits", format!("{sequences}, prefilled in chunks of {}", compiled.prefill_chunk())],
     ];
+    rows.extend(definition.drafter().map(|drafter| row!["drafter", drafter.name()]));
     let (layout, decode) = (definition.layout(), &compiled.executable().plans[0]);
     if layout.ranks() > 1 {
         let (bytes, collectives) = (decode.exchanged_bytes(layout) as u64, counted(decode.collectives(), "collective"));
@@ -118,10 +151,12 @@ fn by_kind(weights: Vec<(String, u64)>) -> BTreeMap<String, u64> {
     kinds
 }
 
-fn memory(compiled: &Compiled, footprint: &Footprint) -> String {
+fn memory(model: &Model, compiled: &Compiled, footprint: &Footprint, drafting: DraftingBytes) -> String {
+    let together =
+        Footprint { weight_bytes: footprint.weight_bytes.saturating_add(drafting.draft_model), ..*footprint };
     let (rest, verdict) = match compiled.target() {
-        Target::Cpu => ("threads", fit_in_memory(footprint)),
-        _ => ("scratch", fit_on_gpu(footprint)),
+        Target::Cpu => ("threads", fit_in_memory(&together)),
+        _ => ("scratch", fit_on_gpu(&together)),
     };
     let parts = [
         ("weights", footprint.weight_bytes),
@@ -130,9 +165,16 @@ fn memory(compiled: &Compiled, footprint: &Footprint) -> String {
         (rest, footprint.thread_bytes),
         ("total", footprint.total()),
     ];
-    let hosted = Some(("on the host", footprint.host_weight_bytes)).filter(|&(_, bytes)| bytes > 0);
-    let rows: Vec<_> = parts.into_iter().chain(hosted).map(|(part, bytes)| row![part, DecimalBytes(bytes)]).collect();
-    table(&rows, 1) + &verdict.unwrap_or_default()
+    let others = [
+        ("of which the drafter", drafting.drafter),
+        ("on the host", footprint.host_weight_bytes),
+        ("the draft model", drafting.draft_model),
+    ];
+    let all = parts.into_iter().chain(others.into_iter().filter(|&(_, bytes)| bytes > 0));
+    let rows: Vec<_> = all.map(|(part, bytes)| row![part, DecimalBytes(bytes)]).collect();
+    let is_optional = compiled.definition().drafter().is_some() && model.may_drop_drafter();
+    let remark = if is_optional { "Where memory is short, the drafter is left out.\n" } else { "" };
+    table(&rows, 1) + &verdict.unwrap_or_default() + remark
 }
 
 fn fit_in_memory(footprint: &Footprint) -> Option<String> {
@@ -158,7 +200,13 @@ fn steps(executable: &Executable) -> String {
     let mut rows = vec![row!["step of up to", "launches", "kernel calls", "weights read", "GFLOP"]];
     rows.extend(executable.plans.iter().map(|plan| {
         let (traffic, work) = (DecimalBytes(plan.weight_traffic), format!("{:.2}", plan.operations as f64 / 1e9));
-        row![counted(plan.max_rows, "token"), plan.launches.len(), calls(plan).count(), traffic, work]
+        row![
+            counted(plan.max_rows, "token") + plan.entry.qualifier(),
+            plan.launches.len(),
+            calls(plan).count(),
+            traffic,
+            work
+        ]
     }));
     table(&rows, 1)
 }
@@ -168,7 +216,10 @@ fn kernels(executable: &Executable) -> String {
     let code = if let Code::Cpu(code) = &executable.code { Some(&code.kernels) } else { None };
     let mut heading = row![counted(executable.kernels.len(), "kernel")];
     heading.extend(code.map(|_| "code".to_owned()));
-    heading.extend(executable.plans.iter().map(|plan| format!("calls at {}", plan.max_rows)));
+    heading.extend(executable.plans.iter().map(|plan| match plan.entry {
+        Entry::Main => format!("calls at {}", plan.max_rows),
+        entry => format!("{entry} at {}", plan.max_rows),
+    }));
     let mut rows = vec![heading];
     for (index, name) in executable.kernels.iter().enumerate() {
         let mut row = row![name];
@@ -209,7 +260,10 @@ fn estimates(compiled: &Compiled) -> Option<String> {
                 bound
             ])
         };
-    let shown = code.estimates.iter().filter(|estimate| [0, executable.plans.len() - 1].contains(&estimate.plan));
+    let shown = code
+        .estimates
+        .iter()
+        .filter(|estimate| [0, executable.plan_for(executable.limits.max_rows)].contains(&estimate.plan));
     let heading = row!["estimates, not measured", "tokens", "blocks", "registers", "shared", "occupancy", "roofline"];
     Some(format!(
         "{}Occupancy is blocks on a multiprocessor of sm_{chip}. The roofline is for {} TB/s and {} TFLOP/s.\n",

@@ -13,7 +13,7 @@ use super::flags::ModelFlags;
 use super::output::{aside, counted, print, print_json, status};
 use super::prompt::{Prompt, PromptFlags};
 use super::tensors::TensorFile;
-use super::{Failure, Outcome, replace};
+use super::{Failure, Outcome, drafts, replace};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -38,6 +38,9 @@ struct OutputFlags {
     /// Write the residual state after each layer, at every position of the prompt, to this safetensors file
     #[arg(long, value_name = "FILE")]
     layers_out: Option<PathBuf>,
+    /// Write the drafter's logits for each guess of each round to this safetensors file
+    #[arg(long, value_name = "FILE")]
+    draft_logits_out: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -86,9 +89,16 @@ impl From<ReplyFlags> for Request {
 }
 
 pub(super) fn main(args: Args) -> Outcome {
-    let OutputFlags { logits_out, layers_out } = &args.outputs;
-    if logits_out.as_ref().zip(layers_out.as_ref()).is_some_and(|(one, other)| replace::is_same_place(one, other)) {
-        return Err(Failure::Usage("--logits-out and --layers-out name the same file"));
+    let OutputFlags { logits_out, layers_out, draft_logits_out } = &args.outputs;
+    let pairs = [
+        (logits_out, layers_out, "--logits-out and --layers-out name the same file"),
+        (logits_out, draft_logits_out, "--logits-out and --draft-logits-out name the same file"),
+        (layers_out, draft_logits_out, "--layers-out and --draft-logits-out name the same file"),
+    ];
+    for (one, other, problem) in pairs {
+        if one.as_ref().zip(other.as_ref()).is_some_and(|(one, other)| replace::is_same_place(one, other)) {
+            return Err(Failure::Usage(problem));
+        }
     }
     let all_logits = logits_out.is_some() || layers_out.is_some();
     let model = args.model.open_to_run(Options { all_logits, ..Options::default() })?;
@@ -97,10 +107,16 @@ pub(super) fn main(args: Args) -> Outcome {
         Prompt::Chat(conversation) => load_for(&model, conversation)?,
         Prompt::Ids(_) | Prompt::Raw(_) | Prompt::Text(_) => load(&model)?,
     };
+    if draft_logits_out.is_some() && loaded.instance.drafting.drafter.is_none() {
+        return Err(Failure::Usage(
+            "--draft-logits-out needs a drafter that has logits: --draft native or --draft-model",
+        ));
+    }
+    let draft_logits = draft_logits_out.as_deref().map(drafts::LogitsFile::create).transpose()?;
     let compiled = loaded.instance.compiled.clone();
     let mut engine = Engine::from(loaded);
     let prompt_ids = prompt.encode(&engine)?;
-    let request = match (&prompt, Request::from(args.reply)) {
+    let request = match (&prompt, Request { draft_logits: draft_logits.is_some(), ..args.reply.into() }) {
         (Prompt::Chat(conversation), request) => request.with_tools_of(conversation),
         (_, request) => Request { stop_anywhere: true, ..request },
     };
@@ -123,6 +139,7 @@ pub(super) fn main(args: Args) -> Outcome {
             "tool_calls": message.tool_calls.iter().map(tool_call_json).collect::<Value>(),
             "finish_reason": reply.finish_reason(),
             "seed": reply.seed(),
+            "draft": drafts::as_json(reply.rounds()),
             "device": device,
         }))?;
     } else if has_text {
@@ -132,6 +149,7 @@ pub(super) fn main(args: Args) -> Outcome {
     }
 
     let times = (!is_simulator(&device)).then(|| [prefill, start.elapsed() - prefill]);
+    draft_logits.map_or(Ok(()), |file| file.write(reply.rounds(), compiled.executable().vocabulary))?;
     status(statistics(prompt_ids.len(), &reply, times));
     let is_cut_off = reply.finish_reason() == Some(FinishReason::Length);
     let Message { reasoning, content, tool_calls, .. } = reply.message();
@@ -236,6 +254,7 @@ fn statistics(prompt_tokens: usize, reply: &Reply, times: Option<[Duration; 2]>)
     if tokens > 1 {
         line += &rate(tokens - 1, decode);
     }
+    line += &drafts::statistics(reply.rounds());
     if let Some(seed) = reply.seed() {
         line += &format!("; seed {seed}");
     }

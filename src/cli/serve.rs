@@ -98,13 +98,13 @@ pub(super) fn main(args: Args) -> Outcome {
     let address = listener.address();
     exposure(address, !access.api_keys.is_empty()).into_iter().for_each(status);
 
-    let Loaded { instance: Instance { compiled, mut session }, text, .. } = load(&model)?;
+    let Loaded { instance: Instance { compiled, mut session, drafting }, text, .. } = load(&model)?;
     text.tokenizer(model.name())?;
     session.warm_up()?;
     session.touch_caches();
     let (limits, device) = (compiled.limits(), session.device_name());
     let max_batch = limits.max_batch * compiled.definition().layout().dp;
-    let (input, mut engine) = (text.input_processor(&session), Engine::new(session));
+    let (input, mut engine) = (text.input_processor(&session), Engine::with_drafting(session, drafting));
 
     let name = args.served_name.clone().unwrap_or_else(|| public_name(model.name()));
     let served = Model { name: name.clone(), requires_name: args.served_name.is_some(), input };

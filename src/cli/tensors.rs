@@ -1,4 +1,4 @@
-//! The files of `--logits-out` and `--layers-out`. They can be larger than memory, so rows are written as they come.
+//! The files of `--logits-out` and its like. They can be larger than memory, so rows are written as they come.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -15,7 +15,7 @@ const LAYER: &str = "layer.";
 
 const NUMBERS_AT_ONCE: usize = 1 << 16;
 
-/// A safetensors file of F32 tensors with a row for each token. It has a temporary name until it is finished.
+/// A safetensors file whose tensors are written row by row. It has a temporary name until it is finished.
 pub(super) struct TensorFile {
     path: PathBuf,
     file: NamedTempFile,
@@ -25,35 +25,45 @@ pub(super) struct TensorFile {
 
 impl TensorFile {
     pub(super) fn logits(path: &Path, rows: usize, vocabulary: usize) -> Outcome<Self> {
-        replace::only_tensors(path, "a file of logits", |name| name == LOGITS)?;
-        Ok(Self::create(path, rows, [(LOGITS.to_owned(), vec![vocabulary])]).map_err(failure(path))?)
+        let mut file = Self::create(path, "a file of logits", |name| name == LOGITS)?;
+        file.list([(LOGITS.to_owned(), Dtype::F32, vec![rows, vocabulary])])?;
+        Ok(file)
     }
 
     pub(super) fn layers(path: &Path, rows: usize, shapes: Vec<Vec<usize>>) -> Outcome<Self> {
         let is_layer = |name: &str| name.strip_prefix(LAYER).is_some_and(|number| number.parse::<usize>().is_ok());
-        replace::only_tensors(path, "a file of layers", is_layer)?;
-        let tensors = shapes.into_iter().enumerate().map(|(layer, shape)| (format!("{LAYER}{layer}"), shape));
-        Ok(Self::create(path, rows, tensors).map_err(failure(path))?)
+        let mut file = Self::create(path, "a file of layers", is_layer)?;
+        let tensor = |(layer, row)| (format!("{LAYER}{layer}"), Dtype::F32, [vec![rows], row].concat());
+        file.list(shapes.into_iter().enumerate().map(tensor))?;
+        Ok(file)
     }
 
-    /// Creates the file and writes its header. `tensors` are names, each with the shape of one row.
-    fn create(path: &Path, rows: usize, tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> io::Result<Self> {
-        let file = replace::temporary_beside(path)?;
+    /// Makes an empty file, unless `path` holds anything but tensors of this `kind`.
+    pub(super) fn create(path: &Path, kind: &'static str, is_of_kind: fn(&str) -> bool) -> Outcome<Self> {
+        replace::only_tensors(path, kind, is_of_kind)?;
+        let file = replace::temporary_beside(path).map_err(failure(path))?;
+        Ok(Self { path: path.to_owned(), file, ends: Vec::new() })
+    }
+
+    /// Writes the header for `tensors`, each of which is a name, a type and a shape.
+    pub(super) fn list(&mut self, tensors: impl IntoIterator<Item = (String, Dtype, Vec<usize>)>) -> Result<()> {
         let mut listing = Listing::default();
-        let add = |(name, row): (String, Vec<usize>)| listing.add(&name, &Dtype::F32, &[vec![rows], row].concat());
-        let starts: Vec<u64> = tensors.into_iter().map(add).collect();
+        let starts = Vec::from_iter(tensors.into_iter().map(|(name, dtype, shape)| listing.add(&name, &dtype, &shape)));
         let header = listing.header();
-        file.as_file().write_all_at(&header, 0)?;
-        Ok(Self { path: path.to_owned(), file, ends: starts.iter().map(|start| header.len() as u64 + start).collect() })
+        self.ends = starts.iter().map(|start| header.len() as u64 + start).collect();
+        self.file.as_file().write_all_at(&header, 0).map_err(failure(&self.path))
     }
 
-    /// Adds whole rows to the tensor with this number.
+    /// Adds whole rows to the F32 tensor with this number.
     pub(super) fn append(&mut self, tensor: usize, numbers: &[f32]) -> Result<()> {
-        for numbers in numbers.chunks(NUMBERS_AT_ONCE) {
-            let bytes: Vec<u8> = numbers.iter().flat_map(|number| number.to_le_bytes()).collect();
-            self.file.as_file().write_all_at(&bytes, self.ends[tensor]).map_err(failure(&self.path))?;
-            self.ends[tensor] += bytes.len() as u64;
-        }
+        numbers.chunks(NUMBERS_AT_ONCE).try_for_each(|numbers| {
+            self.append_bytes(tensor, &Vec::from_iter(numbers.iter().flat_map(|number| number.to_le_bytes())))
+        })
+    }
+
+    pub(super) fn append_bytes(&mut self, tensor: usize, bytes: &[u8]) -> Result<()> {
+        self.file.as_file().write_all_at(bytes, self.ends[tensor]).map_err(failure(&self.path))?;
+        self.ends[tensor] += bytes.len() as u64;
         Ok(())
     }
 

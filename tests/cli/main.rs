@@ -10,6 +10,8 @@ mod cases;
 mod check;
 mod commands;
 mod decoding;
+mod drafting;
+mod drafts;
 mod explain;
 mod folders;
 mod foreign;

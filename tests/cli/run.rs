@@ -113,7 +113,9 @@ fn the_reported_seed_gives_the_same_reply() {
     let sandbox = Sandbox::with(&["llama"]);
     let sampling = json!({"do_sample": true, "temperature": 5, "repetition_penalty": 1.1});
     sandbox.write("llama/generation_config.json", sampling.to_string());
-    let run = |flags: &str| sandbox.dsc(&format!("run llama --prompt Hi --max-tokens 30 --ignore-eos --json {flags}"));
+    let run = |flags: &str| {
+        sandbox.dsc(&format!("run llama --prompt Hi --max-tokens 30 --ignore-eos --json --draft none {flags}"))
+    };
     let first = run("").said(&["seed "]).json();
     assert_eq!(run(&format!("--seed {}", first["seed"])).json(), first);
     assert_ne!(run("--seed 1").json()["token_ids"], run("--seed 2").json()["token_ids"]);

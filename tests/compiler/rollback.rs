@@ -3,10 +3,10 @@
 use std::fs;
 use std::sync::Arc;
 
-use dsc::{Completion, Penalties, Request, RequestId, SamplingOptions, Target};
+use dsc::{Completion, Penalties, Request, SamplingOptions, Target};
 use dsc_abi::{Limits, PAGE_POSITIONS, Pools};
 use dsc_driver::compile::{CompileOptions, compile};
-use dsc_engine::{Drafter, Engine, InputProcessor};
+use dsc_engine::{Ask, Draft, Drafter, Drafting, Engine, InputProcessor};
 use dsc_passes::Passes;
 use dsc_runtime::{Options, Session};
 use dsc_text::GenerationConfig;
@@ -22,11 +22,12 @@ struct Script {
 }
 
 impl Drafter for Script {
-    fn propose(&mut self, _: RequestId, so_far: &[u32], most: usize) -> Vec<u32> {
-        let mut guesses: Vec<u32> = self.tokens[so_far.len()..].iter().copied().take(GUESSES.min(most)).collect();
+    fn propose(&mut self, _: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> dsc_runtime::Result<()> {
+        let guesses = &mut drafts[0].guesses;
+        guesses.extend(self.tokens[asks[0].tokens.len()..].iter().take(asks[0].count));
         guesses.get_mut(self.round % (GUESSES + 1)).into_iter().for_each(|guess| *guess ^= 1);
         self.round += 1;
-        guesses
+        Ok(())
     }
 }
 
@@ -41,10 +42,11 @@ pub(crate) fn assert_rollback_changes_nothing(
     let options = CompileOptions { target, limits, passes: Passes { invariant: true, ..Passes::ALL } };
     let executable = Arc::new(compile(&case_program(case, FAST), options).unwrap());
     let weights = case_weights(case, &executable);
-    let fresh = || {
+    let fresh = |drafter| {
         let shared = Some(Pools { pages: 2 * limits.pages(), snapshots: 8 });
         let options = Options { threads: 1, shared, ..Options::new(&executable) };
-        Engine::new(Session::new(executable.clone(), weights.clone(), options).unwrap())
+        let session = Session::new(executable.clone(), weights.clone(), options).unwrap();
+        Engine::with_drafting(session, Drafting { lookup: false, drafter, tokens: Some(GUESSES) })
     };
     // What is banned after a guess depends on that guess.
     let folder = tempfile::tempdir().unwrap();
@@ -69,15 +71,14 @@ pub(crate) fn assert_rollback_changes_nothing(
         reply
     };
 
-    let (prompt, mut plain): (Vec<u32>, _) = ((5..).take(start).collect(), fresh());
+    let (prompt, mut plain): (Vec<u32>, _) = ((5..).take(start).collect(), fresh(None));
     let expected = generate(&mut plain, &prompt, end - start);
     let (tokens, plain_steps) = ([&prompt[..], &expected.token_ids].concat(), plain.load().steps);
     // A next turn reads the pages and the snapshot that the reply has published.
     let next_turn = generate(&mut plain, &tokens, 1);
     assert_eq!(next_turn.cached_tokens, (end - 1) / PAGE_POSITIONS * PAGE_POSITIONS, "{case}");
     for &round in first_rounds {
-        let mut engine = fresh();
-        engine.set_drafter(Box::new(Script { tokens: tokens.clone(), round }));
+        let mut engine = fresh(Some(Box::new(Script { tokens: tokens.clone(), round })));
         assert_eq!(generate(&mut engine, &prompt, end - start), expected, "{case}, from round {round}");
         assert!(plain_steps - engine.load().steps >= (end - start) as u64 / 2, "{case}: few guesses stood");
         assert_eq!(generate(&mut engine, &tokens, 1), next_turn, "{case}, from round {round}");

@@ -34,7 +34,7 @@ const TWO_CHIPS: &[Run] = &[("sm_90", 128, usize::MAX), ("sm_80", 67, 8)];
 
 fn conforms(name: &str, runs: &[Run]) {
     let sandbox = Sandbox::with(&[name]);
-    let limits = format!("--max-context 320 --prefill-chunk {} --all-logits", runs[0].1);
+    let limits = format!("--max-context 320 --prefill-chunk {} --all-logits --draft lookup", runs[0].1);
     let chips = runs.iter().map(|run| run.0).collect::<Vec<_>>().join(",");
     sandbox.simulate(&format!("compile {name} --exact --target cuda:{chips} {limits}"), &[]).succeeded();
 

@@ -5,6 +5,7 @@ mod commands;
 mod conformance;
 mod counts;
 mod decode;
+mod drafting;
 mod gpu_check;
 mod launches;
 mod machines;
@@ -20,6 +21,8 @@ mod tuned;
 
 #[path = "../cli/cases.rs"]
 mod cases;
+#[path = "../cli/drafts.rs"]
+mod drafts;
 #[path = "../compiler/generate/mod.rs"]
 mod generate;
 #[path = "../compiler/ragged.rs"]

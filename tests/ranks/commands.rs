@@ -62,3 +62,20 @@ fn a_server_fills_both_groups_and_finds_prefixes_in_either() {
     signal(&server.process, libc::SIGTERM);
     server.process.wait().unwrap();
 }
+
+#[test]
+fn both_groups_draft_and_the_metrics_count_their_guesses() {
+    let _alone = alone();
+    // These are the guesses that stand in the first 12 tokens of each case.
+    for (name, guesses, accepted) in [("v3-mtp", 3, 6.0), ("v41-dspark", 5, 8.0)] {
+        let sandbox = Sandbox::with(&[name]);
+        let case: Value = serde_json::from_slice(&sandbox.read(&format!("{name}/case.json"))).unwrap();
+        let flags = format!("--exact --max-context 128 --prefill-chunk 16 --max-batch 1 --draft-tokens {guesses}");
+        let server =
+            Server::spawn(&mut sandbox.launch(2, &format!("serve {name} --port 0 {flags} --dp 2 --ep 2")), sandbox);
+        let both = serde_json::json!({"prompt": [case["prompt_ids"], case["prompt_ids"]]});
+        server.post(TEXT, &crate::server::with(&completion(&[], 12), both)).json();
+        server.await_metric("draft_tokens_accepted_total", 2.0 * accepted);
+        assert!(server.metric("draft_tokens_proposed_total") > 2.0 * accepted);
+    }
+}

@@ -1,6 +1,7 @@
 //! Logits and greedy tokens against those of an independent implementation, or of a single rank.
 
 use crate::cases::assert_close;
+use crate::drafts::DRAFTING_CASES;
 use crate::launcher::alone;
 use crate::sandbox::{Done, Sandbox};
 use crate::simulator::equip;
@@ -27,6 +28,18 @@ fn each_generation_conforms_on_cpu_ranks() {
         let sandbox = Sandbox::with(&[name]);
         let flags = format!("--exact --prefill-chunk 16 --tp {tp} --dp {dp} --ep {ep}");
         sandbox.assert_conforms(name, 4, |reply| sandbox.ranks(tp * dp, &format!("run {name} {flags} {reply}")));
+    }
+}
+
+#[test]
+fn drafters_conform_on_cpu_ranks() {
+    let _alone = alone();
+    for ((name, guesses), [tp, dp, ep]) in DRAFTING_CASES.into_iter().zip([[2, 1, 1], [2, 1, 2]]) {
+        let sandbox = Sandbox::with(&[name]);
+        let flags = format!("--exact --max-context 128 --prefill-chunk 16 --tp {tp} --dp {dp} --ep {ep}");
+        sandbox.assert_drafts_conform(name, [guesses, 14], |reply| {
+            sandbox.ranks(tp * dp, &format!("run {name} {flags} {reply}"))
+        });
     }
 }
 

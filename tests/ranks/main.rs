@@ -8,6 +8,8 @@ mod steps;
 
 #[path = "../cli/cases.rs"]
 mod cases;
+#[path = "../cli/drafts.rs"]
+mod drafts;
 #[path = "../cli/sandbox.rs"]
 #[expect(dead_code, reason = "the tests of the command line use the rest")]
 mod sandbox;

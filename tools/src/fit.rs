@@ -58,6 +58,8 @@ pub struct Arrangement {
     /// Whether the GPUs are enough, the fullest needs no more than [`Machine::usable_bytes`], and the host can hold
     /// what ranks have to copy.
     pub fits: bool,
+    /// Whether the checkpoint's drafter is part of it.
+    pub has_drafter: bool,
     /// The memory needed on the fullest GPU.
     pub device_bytes: u64,
     /// The host memory of all ranks together: the weights that they copy, and those that stay mapped as far as memory
@@ -138,6 +140,18 @@ impl Machine {
         Err(dsc_runtime::Error::WrongLayout { layout, what: "GPU", found: self.gpus }.into())
     }
 
+    /// Assesses `compiled` or, if only that fits, the model with less drafting, as it would then run.
+    fn assess_fitted(&self, model: &Model, compiled: &Compiled) -> Result<Arrangement> {
+        let whole = self.assess(compiled);
+        // Without a drafter, only some rows of logits are left to save.
+        let is_hopeless =
+            !whole.has_drafter && whole.device_bytes - compiled.footprint(1).arena_bytes > self.usable_bytes();
+        match model.with_less_drafting(compiled.definition()).filter(|_| !whole.fits && !is_hopeless) {
+            Some(less) => Ok(Some(self.assess_fitted(model, &less.outline()?)?).filter(|it| it.fits).unwrap_or(whole)),
+            None => Ok(whole),
+        }
+    }
+
     fn assess(&self, compiled: &Compiled) -> Arrangement {
         let (executable, footprint, rates) = (compiled.executable(), compiled.footprint(1), self.rates);
         let (layout, decode) = (executable.layout, &executable.plans[0]);
@@ -156,6 +170,7 @@ impl Machine {
             layout,
             experts: compiled.definition().experts(),
             fits: footprint.total() <= self.usable_bytes() && layout.ranks() <= self.gpus && copied <= self.host_bytes,
+            has_drafter: executable.drafter.is_some(),
             device_bytes: footprint.total(),
             host_bytes: copied + resident,
             disk_bytes: mapped + tables - resident,
@@ -172,7 +187,7 @@ pub fn fit(model: Model, machine: &Machine) -> Result<Vec<Arrangement>> {
         return Err(Error::FitNeedsCuda);
     }
     if let Some(compiled) = model.artifact() {
-        return Ok(vec![machine.assess(compiled)]);
+        return Ok(vec![machine.assess_fitted(&model, compiled)?]);
     }
     // A layout that is stated in part is not one yet.
     let stated = model.options().settings.clone();
@@ -180,9 +195,9 @@ pub fn fit(model: Model, machine: &Machine) -> Result<Vec<Arrangement>> {
     let (definition, options) = (model.define()?, model.options());
     let has_experts = definition.whole_program().globals.iter().any(|it| matches!(it.ty.class, Class::Stack(_)));
     let layouts = machine.layouts(&stated, has_experts)?;
-    let mut found = assess_all(&definition, options, &layouts, stated.experts.unwrap_or_default(), machine)?;
+    let mut found = assess_all(&model, &definition, &layouts, stated.experts.unwrap_or_default(), machine)?;
     if has_experts && stated.experts.is_none() && found.iter().all(|it| !it.fits) {
-        found.extend(assess_all(&definition, options, &layouts, ExpertPlacement::Host, machine)?);
+        found.extend(assess_all(&model, &definition, &layouts, ExpertPlacement::Host, machine)?);
     }
     let rank = |it: &Arrangement| if it.fits { -it.predicted_decode_tokens_per_s } else { it.device_bytes as f64 };
     found.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
@@ -202,14 +217,15 @@ fn arrange(
 }
 
 fn assess_all(
+    model: &Model,
     definition: &Definition,
-    options: &Options,
     layouts: &[ParallelConfig],
     experts: ExpertPlacement,
     machine: &Machine,
 ) -> Result<Vec<Arrangement>> {
-    let assess =
-        |&layout: &ParallelConfig| Ok(machine.assess(&arrange(definition, options, layout, experts)?.outline()?));
+    let assess = |&layout: &ParallelConfig| {
+        machine.assess_fitted(model, &arrange(definition, model.options(), layout, experts)?.outline()?)
+    };
     thread::scope(|scope| {
         let threads: Vec<_> = layouts.iter().map(|layout| scope.spawn(|| assess(layout))).collect();
         threads.into_iter().map(|it| it.join().unwrap_or_else(|payload| panic::resume_unwind(payload))).collect()

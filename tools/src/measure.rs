@@ -8,7 +8,7 @@ use std::time::Instant;
 use dsc_abi::PAGE_POSITIONS;
 use dsc_abi::executable::{Code, Executable};
 use dsc_driver::{Result, compile};
-use dsc_engine::{Engine, InputProcessor, Request};
+use dsc_engine::{Drafting, Engine, Event, InputProcessor, Request};
 use dsc_ir::{Class, Op, TokenDim};
 use dsc_passes::{Invocation, Kernel, Planned};
 use dsc_runtime::Session;
@@ -17,7 +17,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
-/// The two phases of inference, whose speeds are bound by different limits of a machine.
+/// The phases of inference, whose speeds are bound by different limits of a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
@@ -25,11 +25,17 @@ pub enum Phase {
     Prefill,
     /// Each step has one token for every sequence.
     Decode,
+    /// Each step runs the layers of a drafter for every sequence. Only tuning times that alone.
+    Draft,
 }
 
 impl std::fmt::Display for Phase {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.pad(if *self == Self::Prefill { "prefill" } else { "decode" })
+        f.pad(match self {
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+            Self::Draft => "draft",
+        })
     }
 }
 
@@ -40,12 +46,27 @@ pub struct Runner {
     /// The start of each sequence's prompts.
     histories: Vec<Vec<u32>>,
     rng: ChaCha8Rng,
+    /// The steps of the latest decode that were rounds of drafting, each with its means over the sequences.
+    rounds: Vec<RoundCosts>,
+}
+
+/// What a round of drafting takes and gives.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct RoundCosts {
+    pub draft_seconds: f64,
+    /// The time of the model's own step.
+    pub verify_seconds: f64,
+    /// The guesses of a sequence that are verified.
+    pub proposed: f64,
+    pub accepted: f64,
 }
 
 /// The steps of one run that count, and how long they took.
 struct Run {
     /// The positions that each step computed for each sequence.
     steps: Vec<Vec<Range<usize>>>,
+    /// How many of those positions had guesses that did not stand.
+    refused: usize,
     seconds: f64,
 }
 
@@ -78,10 +99,10 @@ impl Runner {
     }
 
     /// Fills the prefix cache of `session` with `batch` histories of `depth` tokens.
-    pub fn new(session: Session, batch: usize, depth: usize) -> Result<Self> {
+    pub fn new(session: Session, drafting: Drafting, batch: usize, depth: usize) -> Result<Self> {
         let input = InputProcessor::new(&session, None, GenerationConfig::default(), Vec::new());
-        let mut runner =
-            Self { engine: Engine::new(session), input, histories: Vec::new(), rng: ChaCha8Rng::seed_from_u64(0) };
+        let (engine, rng) = (Engine::with_drafting(session, drafting), ChaCha8Rng::seed_from_u64(0));
+        let mut runner = Self { engine, input, histories: Vec::new(), rng, rounds: Vec::new() };
         runner.histories = (0..batch).map(|_| runner.random_tokens(depth)).collect();
         if depth >= PAGE_POSITIONS {
             runner.run(Phase::Prefill, 1, |_| Ok(()))?;
@@ -91,8 +112,20 @@ impl Runner {
 
     /// Runs `phase` for so many `tokens` of each sequence, and gives the tokens per second of all together.
     pub fn time(&mut self, phase: Phase, tokens: usize) -> Result<f64> {
-        let Run { steps, seconds } = self.run(phase, tokens, |_| Ok(()))?;
-        Ok(steps.iter().flatten().map(Range::len).sum::<usize>() as f64 / seconds)
+        let Run { steps, refused, seconds } = self.run(phase, tokens, |_| Ok(()))?;
+        Ok((steps.iter().flatten().map(Range::len).sum::<usize>() - refused) as f64 / seconds)
+    }
+
+    /// The median times and mean counts of the rounds in the latest decode, if that drafted.
+    pub fn round_costs(&self) -> Option<RoundCosts> {
+        let all = |part: fn(&RoundCosts) -> f64| self.rounds.iter().map(part);
+        let mean = |part| all(part).sum::<f64>() / self.rounds.len() as f64;
+        Some(RoundCosts {
+            draft_seconds: median(all(|round| round.draft_seconds).collect())?,
+            verify_seconds: median(all(|round| round.verify_seconds).collect())?,
+            proposed: mean(|round| round.proposed),
+            accepted: mean(|round| round.accepted),
+        })
     }
 
     /// Runs `phase` with each call timed, which slows a step a little from then on. Gives the figures of each kernel,
@@ -146,17 +179,34 @@ impl Runner {
                 Request { max_tokens: Some(max_tokens), sampling, seed: Some(self.rng.random()), ..Request::default() };
             self.engine.submit(self.input.process(&[&self.histories[nth][..], &added].concat(), &request)?);
         }
-        let mut run = Run { steps: Vec::new(), seconds: 0.0 };
+        let mut run = Run { steps: Vec::new(), refused: 0, seconds: 0.0 };
+        self.rounds.clear();
         while !self.engine.is_idle() {
             if run.steps.is_empty() {
                 begin(self.engine.session_mut())?;
             }
             let start = Instant::now();
             self.engine.step(None);
-            self.engine.take_events().try_for_each(|(_, event)| event.map(drop))?;
-            if phase == Phase::Prefill || self.engine.last_step().iter().all(|positions| positions.len() == 1) {
-                run.seconds += start.elapsed().as_secs_f64();
-                run.steps.push(self.engine.last_step().to_vec());
+            let mut rounds = Vec::new();
+            for (_, event) in self.engine.take_events() {
+                if let Event::Updated(update) = event? {
+                    rounds.extend(update.round);
+                }
+            }
+            let seconds = start.elapsed().as_secs_f64();
+            let [proposed, accepted] =
+                rounds.iter().fold([0; 2], |[all, right], it| [all + it.proposed, right + it.accepted]);
+            let step = self.engine.last_step();
+            if phase == Phase::Prefill || step.iter().map(Range::len).sum::<usize>() == step.len() + proposed {
+                let (draft_seconds, sequences) = (self.engine.last_draft_time().as_secs_f64(), rounds.len() as f64);
+                self.rounds.extend((!rounds.is_empty()).then(|| RoundCosts {
+                    draft_seconds,
+                    verify_seconds: seconds - draft_seconds,
+                    proposed: proposed as f64 / sequences,
+                    accepted: accepted as f64 / sequences,
+                }));
+                (run.seconds, run.refused) = (run.seconds + seconds, run.refused + proposed - accepted);
+                run.steps.push(step.to_vec());
             }
         }
         Ok(run)

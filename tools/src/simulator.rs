@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use dsc_driver::load::{self, Instance};
 use dsc_driver::{Model, Target, is_simulator};
+use dsc_engine::Drafting;
 use dsc_runtime::cuda::{CudaError, SpotChecker, first_device};
 
 use crate::{Result, check, ensure_single_rank};
@@ -18,7 +19,7 @@ pub fn start_sampled(model: &Model) -> Result<(Instance, SpotChecker)> {
     let stand_in = check::stand_in(compiled.executable())?;
     let session = load::session(model, &compiled, Arc::new(stand_in), weights)?;
     let spot_checker = session.spot_checker(Arc::clone(compiled.executable()))?;
-    Ok((Instance { compiled, session }, spot_checker))
+    Ok((Instance { compiled, session, drafting: Drafting::default() }, spot_checker))
 }
 
 /// Whether `model` would run on the simulator.

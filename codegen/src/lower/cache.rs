@@ -5,7 +5,7 @@
 
 use dsc_abi::PAGE_POSITIONS;
 use dsc_abi::executable::Cache;
-use dsc_ir::{Format, Retention, Type, Value};
+use dsc_ir::{Format, Mask, Retention, Type, Value};
 use dsc_passes::Place;
 
 use super::row::Row;
@@ -18,6 +18,9 @@ pub(crate) fn pool(ty: &Type, max_rows: usize) -> Cache {
         Retention::Every(run) => Cache::Paged { page_bytes: PAGE_POSITIONS.div_ceil(run) * ty.bytes() },
         // A step writes all its rows before the first of them reads its window.
         Retention::Last(window) => Cache::Ring { entry_bytes: ty.bytes(), positions: window - 1 + max_rows, window },
+        Retention::Handover(positions) => {
+            Cache::Ring { entry_bytes: ty.bytes(), positions: positions.unwrap_or(max_rows), window: 1 }
+        }
     }
 }
 
@@ -76,11 +79,14 @@ impl Lowering<'_> {
         Ok(recalled)
     }
 
-    pub(super) fn seen(&mut self, cache: Value, row: Index) -> Seen {
-        let position = self.position(row.clone());
+    pub(super) fn seen(&mut self, cache: Value, row: Index, mask: Mask) -> Seen {
+        let field = if mask == Mask::Block { Field::LastPosition } else { Field::Position };
+        let position = self.table(self.fused.rows.dim, field, row.clone()).read();
+        let position = self.out.bind(position);
         let count = self.out.bind(match keep(&self.function[cache].ty) {
             Retention::Every(run) => (position.clone() + 1) / run,
             Retention::Last(window) => (position.clone() + 1).min(window),
+            Retention::Handover(_) => 1.into(),
         });
         Seen { cache, row, position, count }
     }
@@ -111,7 +117,7 @@ impl Lowering<'_> {
     pub(super) fn seen_entry(&mut self, seen: &Seen, nth: Index) -> Lowered<Window> {
         let position = self.out.bind(match keep(&self.function[seen.cache].ty) {
             Retention::Every(run) => nth * run + (run - 1),
-            Retention::Last(_) => nth + seen.position.clone() + 1 - seen.count.clone(),
+            Retention::Last(_) | Retention::Handover(_) => nth + seen.position.clone() + 1 - seen.count.clone(),
         });
         Ok(self.entry(seen.cache, seen.row.clone(), position)?.at(0))
     }
@@ -160,7 +166,9 @@ impl Lowering<'_> {
             (_, Cache::Ring { positions, .. }) => {
                 (self.table(self.fused.rows.dim, Field::Slot, row).read(), position % positions)
             }
-            (Retention::Last(_), Cache::Paged { .. }) => unreachable!("a window is kept in a ring"),
+            (Retention::Last(_) | Retention::Handover(_), Cache::Paged { .. }) => {
+                unreachable!("a window is kept in a ring")
+            }
         };
         let (stretch, nth) = (self.out.bind(stretch), self.out.bind(nth));
         Ok(self.entries(cache, stretch)?.row(nth))

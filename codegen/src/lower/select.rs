@@ -1,7 +1,7 @@
 //! Lowers a selection. Each row streams its entries through a stage, and keeps only the best so far.
 
 use dsc_abi::PAGE_POSITIONS;
-use dsc_ir::{Format, Map, Pool, Reduction, Select, Value};
+use dsc_ir::{Format, Map, Mask, Pool, Reduction, Select, Value};
 
 use super::cache::Seen;
 use super::{Lowered, Lowering};
@@ -32,7 +32,8 @@ impl Lowering<'_> {
     pub(super) fn select(&mut self, hero: Value, options: Select, staged: &[Strided], output: &Strided) -> Lowered<()> {
         self.for_each(Item::Rows, |this, row| {
             let whole = |this: &mut Self| {
-                let seen = this.seen(this.function[hero].operands[2], Index::from(Item::FirstRow) + row.clone());
+                let seen =
+                    this.seen(this.function[hero].operands[2], Index::from(Item::FirstRow) + row.clone(), Mask::Causal);
                 let address = |rows: &Strided| rows.row(row.clone()).address;
                 Ok(Whole::Search(Box::new(kernel::Search {
                     options,
@@ -62,7 +63,7 @@ impl Lowering<'_> {
         let at_once = (PAGE_POSITIONS / size).max(1) * size;
         let (queries, output) = (staged[0].row(row.clone()), output.row(row.clone()));
         let search = Search {
-            seen: self.seen(self.function[hero].operands[2], Index::from(Item::FirstRow) + row.clone()),
+            seen: self.seen(self.function[hero].operands[2], Index::from(Item::FirstRow) + row.clone(), Mask::Causal),
             weights: staged[1].row(row.clone()),
             at_once,
             keys: self.out.rows(at_once, Format::F32, &queries.shape[1..]),

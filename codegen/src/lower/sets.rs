@@ -1,7 +1,7 @@
 //! Lowers attention over sets. Each row has a softmax of its own, to which its entries come by way of a stage.
 
 use dsc_abi::PAGE_POSITIONS;
-use dsc_ir::{Format, Map, Set, Sets, Value, View};
+use dsc_ir::{Format, Map, Mask, Set, Sets, Value, View};
 use dsc_passes::Place;
 
 use super::cache::Seen;
@@ -57,7 +57,7 @@ impl Lowering<'_> {
         staged: &[Strided],
         output: &Strided,
     ) -> Lowered<()> {
-        let Sets { scale, value_width, products } = options;
+        let Sets { scale, value_width, products, mask } = options;
         let (heads, key_width) = (staged[0].first.shape[0], staged[0].first.shape[1]);
         let at_once = (STAGED_BYTES / (4 * key_width)).clamp(LEAST_STAGED_ENTRIES, PAGE_POSITIONS);
         let entries = self.out.rows(at_once, Format::F32, &[key_width]);
@@ -66,7 +66,7 @@ impl Lowering<'_> {
         // Entries are numbered from zero in each turn, so a query that stands a page on sees them all.
         let (queries, position) = (staged[0].clone(), PAGE_POSITIONS.into());
         self.out.push(Statement::AttendBegin { state, queries, rows: 1.into(), position, scale });
-        for set in self.chosen(hero, row, &staged[1..]) {
+        for set in self.chosen(hero, mask, row, &staged[1..]) {
             self.for_range((Index::ZERO, set.count.clone(), at_once), |this, first| {
                 let count = this.out.bind((set.count.clone() - first.clone()).min(at_once));
                 this.fetch(&set.seen, &entries, count.clone(), |index| set.entry(first + index))?;
@@ -95,7 +95,7 @@ impl Lowering<'_> {
         output: &Strided,
     ) -> Lowered<Whole> {
         let mut sets = Vec::new();
-        for set in self.chosen(hero, row, &staged[1..]) {
+        for set in self.chosen(hero, options.mask, row, &staged[1..]) {
             let keys = self.numbered(|this, nth| this.seen_entry(&set.seen, set.entry(nth)))?;
             sets.push(EntrySet { count: set.count, keys, values: None, position: Index::ZERO });
         }
@@ -112,11 +112,11 @@ impl Lowering<'_> {
         })))
     }
 
-    fn chosen(&mut self, hero: Value, row: &Index, selections: &[Strided]) -> Vec<Chosen> {
+    fn chosen(&mut self, hero: Value, mask: Mask, row: &Index, selections: &[Strided]) -> Vec<Chosen> {
         let (operands, mut selections) = (&self.function[hero].operands, selections.iter());
         let sets = Sets::among(&self.function.types(operands));
         let chosen = |set: Set| {
-            let seen = self.seen(operands[set.cache], Index::from(Item::FirstRow) + row.clone());
+            let seen = self.seen(operands[set.cache], Index::from(Item::FirstRow) + row.clone(), mask);
             let selection = set.selection.and_then(|_| selections.next()).map(|rows| rows.first.clone());
             let count = selection.as_ref().map_or(seen.count.clone(), |list| seen.count.clone().min(list.shape[0]));
             Chosen { seen, selection, count }

@@ -1,7 +1,7 @@
 //! The options that cannot apply to a model that has been compiled already.
 
 use dsc_models::Settings;
-use dsc_models::manifest::{Activations, Count};
+use dsc_models::manifest::{Activations, Count, Draft};
 
 use super::Definition;
 use crate::compile::Numerics;
@@ -44,6 +44,9 @@ impl Definition {
         }
         if let Some(stated) = cache.filter(|_| asked.cache != compiled.cache) {
             return conflict(format!("--cache {stated}"), format!("an {} cache", self.cache_formats()));
+        }
+        if options.draft() == Draft::Native && self.drafter().is_none() {
+            return conflict("--draft native".to_owned(), "no drafter".to_owned());
         }
         if options.no_fuse && self.recipe.passes.fuse {
             return conflict("--no-fuse".to_owned(), "fusion".to_owned());

@@ -38,6 +38,9 @@ impl Definition {
         if let Some(format) = [activations, cache].into_iter().find(|format| !format.is_real()) {
             return Err(bad(format!("activations and caches cannot be {format}")));
         }
+        if let Err(problem) = definition.config().architecture().with_drafter(definition.recipe.drafter.clone()) {
+            return Err(bad(format!("its drafter does not suit it: {problem}")));
+        }
         let has_ranks = definition.layout().is_valid() && definition.layout().ranks() <= MAX_RANKS;
         match has_ranks && definition.recipe.limits.is_valid() {
             true => Ok(definition),

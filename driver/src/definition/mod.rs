@@ -10,9 +10,10 @@ mod revise;
 
 use std::collections::BTreeMap;
 
-use dsc_abi::ParallelConfig;
+use dsc_abi::{NativeDrafter, ParallelConfig};
 use dsc_checkpoint::{Checkpoint, Dtype};
 use dsc_ir::{Products, Program};
+use dsc_models::drafter::Drafter;
 use dsc_models::manifest::ExpertPlacement;
 use dsc_models::tensors::TensorLayout;
 use dsc_models::{Config, Found, Source};
@@ -58,6 +59,9 @@ pub(crate) struct Recipe {
     /// How the checkpoint arranges its tensors. The usual way is left out, as it was before this key existed.
     #[serde(default, skip_serializing_if = "TensorLayout::is_usual")]
     pub(crate) tensors: TensorLayout,
+    /// The checkpoint's drafter, if it is compiled too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) drafter: Option<Drafter>,
 }
 
 /// Where `options` put the routed experts. On a CPU they count as on the device.
@@ -97,6 +101,7 @@ impl Definition {
             },
             formats: BTreeMap::new(),
             tensors: TensorLayout::default(),
+            drafter: None,
             config: Canonical(config),
         };
         Ok(Self { version: json::VERSION, provenance, recipe })
@@ -120,6 +125,18 @@ impl Definition {
     /// Where the model's routed experts are kept.
     pub fn experts(&self) -> ExpertPlacement {
         if self.recipe.passes.experts == Experts::Device { ExpertPlacement::Device } else { ExpertPlacement::Host }
+    }
+
+    /// The kind of the checkpoint's drafter, if that is compiled too.
+    pub fn drafter(&self) -> Option<NativeDrafter> {
+        self.recipe.drafter.as_ref().map(Drafter::kind)
+    }
+
+    /// The same model, without the checkpoint's drafter.
+    pub fn without_drafter(&self) -> Self {
+        let mut alone = self.clone();
+        alone.recipe.drafter = None;
+        alone
     }
 
     /// The same model, with the ranks and the placement that `options` ask for.
@@ -153,6 +170,7 @@ impl Definition {
 
     fn program_with(&self, numerics: Numerics) -> Program {
         let architecture = self.config().architecture().with_layout(self.recipe.tensors);
+        let architecture = architecture.with_drafter(self.recipe.drafter.clone()).expect("the drafter was checked");
         compile::program(&architecture, numerics, &|name| self.recipe.formats.get(name).copied())
     }
 

@@ -1,15 +1,20 @@
 //! The definition that an artifact is compiled from again, when options ask for other code than it holds.
 
-use dsc_models::manifest::Activations;
+use std::path::Path;
+
+use dsc_abi::Entry;
+use dsc_models::manifest::{Activations, Draft};
 
 use super::{Definition, place_experts};
 use crate::compile::Numerics;
 use crate::options::parallel_config_over;
-use crate::{Options, Result, TuningStore, choose_target, tuning};
+use crate::{Error, Options, Result, TuningStore, choose_target, tuning};
 
 impl Definition {
     /// This definition with whatever `options` state. All else stays, but for the choices that belong to a target.
-    pub(crate) fn revised(mut self, options: &Options) -> Result<Self> {
+    ///
+    /// A drafter cannot be added to `artifact`, as its definition has none of the keys for one.
+    pub(crate) fn revised(mut self, options: &Options, artifact: &Path) -> Result<Self> {
         let (stated, old) = (&options.settings, self.numerics());
         let target = match &stated.device {
             Some(device) if !self.target().satisfies(device) => choose_target(Some(device), &options.notify)?,
@@ -44,6 +49,20 @@ impl Definition {
         if has_moved || options.tuning != TuningStore::Usual {
             let device = tuning::device_name(target, options);
             passes.tuning = tuning::read(&options.tuning, &device, &options.notify).winners;
+        }
+
+        if stated.draft.is_some()
+            || options.drafting_flag().is_some()
+            || !passes.invariant && stated.invariant.is_some()
+        {
+            recipe.limits.guesses = options.wants_guesses(passes.invariant);
+        }
+        let block = recipe.drafter.as_ref().and_then(|drafter| drafter.kind().tokens_in(Entry::Draft));
+        let has_room = recipe.limits.guesses && block.unwrap_or(0) <= recipe.limits.limits().max_outputs;
+        recipe.drafter.take_if(|_| !has_room || !options.wants_native_drafter());
+        if options.draft() == Draft::Native && recipe.drafter.is_none() {
+            let reason = "it was compiled with none, or these limits leave no room for it".to_owned();
+            return Err(Error::NoDrafter { model: artifact.display().to_string(), reason });
         }
         Ok(self)
     }

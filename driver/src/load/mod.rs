@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::{panic, thread};
 
 use dsc_abi::executable::Executable;
+use dsc_engine::{Drafting, Engine};
 use dsc_runtime::{Member, Session, Weights, World};
 use dsc_text::Conversation;
 use miette::Diagnostic;
@@ -16,9 +17,9 @@ use miette::Diagnostic;
 pub use self::room::ensure_device;
 pub use self::text::Text;
 use self::text::{fetch_text_files, text_dir};
-use self::weights::{packings, with_mapped};
+use self::weights::{Purpose, packings, with_mapped};
 pub use self::weights::{quantize_ahead, with_weights};
-use crate::{Compiled, Error, Model, Overwrite, Result, bundle};
+use crate::{Compiled, Error, Model, Overwrite, Result, bundle, drafting};
 
 /// A model in memory together with its tokenizer: all that generating text takes.
 pub struct Loaded {
@@ -36,6 +37,15 @@ pub struct Instance {
     pub compiled: Compiled,
     /// The session, which holds the model's memory and sequences.
     pub session: Session,
+    /// The sources of guesses that the options ask for.
+    pub drafting: Drafting,
+}
+
+impl Instance {
+    /// An engine that runs the model, and drafts as asked.
+    pub fn into_engine(self) -> Engine {
+        Engine::with_drafting(self.session, self.drafting)
+    }
 }
 
 impl Loaded {
@@ -70,23 +80,37 @@ pub fn load_for(model: &Model, conversation: &Conversation) -> Result<Loaded> {
 
 /// Like [`load`], but with no tokenizer.
 pub fn start(model: &Model) -> Result<Instance> {
+    // A draft model comes first, as a server's KV cache takes the memory that is left.
+    let draft_model = model.draft_model()?.map(|draft| start_draft_model(model, &draft)).transpose()?;
     let (compiled, weights) = with_weights(model)?;
-    let session = session(model, &compiled, Arc::clone(&compiled.executable), weights)?;
-    Ok(Instance { compiled, session })
+    let mut session = session(model, &compiled, Arc::clone(&compiled.executable), weights)?;
+    let drafting = drafting::sources(&model.options, &compiled, &mut session, draft_model);
+    Ok(Instance { compiled, session, drafting })
+}
+
+fn start_draft_model(model: &Model, draft: &Model) -> Result<Session> {
+    let text_of = |model: &Model| Text::open(text_dir(model)?.as_deref(), &model.config()?);
+    if let Some(id) = text_of(model)?.first_difference(&text_of(draft)?, model.config()?.architecture().vocab) {
+        return Err(model.other_vocabulary(draft, format!("the id {id} is another token")));
+    }
+    let mut session = start(draft)?.session;
+    // Otherwise the first draft would be timed with the reading of these weights.
+    session.warm_up()?;
+    Ok(session)
 }
 
 /// For a rank of `world` other than 0: runs its part of the model that `open` gives, until rank 0 has finished.
 /// Its [`Options::world`](crate::Options::world) need not be set. Rank 0 reports any failure to start.
 pub fn follow(world: &World, open: impl FnOnce() -> Result<Model>) -> Result<()> {
-    let member = || {
+    let member = |lead| {
         let mut model = open()?;
-        model.options.world = Some(world.clone());
+        (model.options.world, model.lead) = (Some(world.clone()), Some(lead));
         let (compiled, weights) = with_weights(&model)?;
         let (threads, isa) = (model.options.thread_count(), model.options.chosen_isa());
         Ok(Member { executable: compiled.executable, weights: Arc::new(weights), threads, isa })
     };
     let describe = |error: Error| error.help().map_or_else(|| error.to_string(), |help| format!("{error}; {help}"));
-    Ok(dsc_runtime::follow(world, || member().map_err(describe))?)
+    Ok(dsc_runtime::follow(world, |lead| member(lead).map_err(describe))?)
 }
 
 /// Starts a session with the limits of `compiled`. `executable` is its code, or other code that makes the same calls.
@@ -111,7 +135,7 @@ pub fn save_bundle(model: &Model, path: &Path, overwrite: Overwrite) -> Result<C
     // Another program's file is refused before the long part.
     overwrite.protects_bundle(path)?;
     let dir = fetch_text_files(model)?;
-    let (compiled, weights) = with_mapped(model, |_| Ok(None))?;
+    let (compiled, weights) = with_mapped(model, Purpose::Bundling)?;
     // A bundle that is made from itself keeps its weights, though perhaps in another packing.
     let must_match = overwrite.protects_bundle(path)? && !model.bundle.as_ref().is_some_and(|own| own.is_at(path));
     bundle::save(path, &compiled, &weights.repacked(packings(model, &compiled)), &dir, must_match)?;

@@ -1,11 +1,15 @@
 //! Whether a model fits this machine, which is found out before its weights are fetched or generated.
 
+use std::iter;
+
 use dsc_abi::Limits;
 use dsc_runtime::cuda::{CudaError, ensure_driver_loads, first_device, nccl_bytes};
-use dsc_runtime::{Footprint, available_memory, ensure_ranks};
+use dsc_runtime::{Footprint, Lead, available_memory, ensure_ranks};
 
+use crate::model::pools;
+use crate::sizes::DEFAULT_MAX_CONTEXT;
 use crate::target::local_chip;
-use crate::{Compiled, Error, Model, Notice, Result, Target};
+use crate::{Compiled, Definition, Error, Model, Notice, Result, Target, Workload};
 
 /// The memory that a model needs on its device, and the memory that is available there, in bytes.
 pub(super) struct Room {
@@ -22,6 +26,38 @@ pub fn ensure_device(model: &Model) -> Result<()> {
         local_chip()?;
     }
     Ok(ensure_ranks(model.layout()?, model.options.world.as_ref(), is_for_gpus)?)
+}
+
+/// Compiles `definition` with as much of its drafting as there is room for. A follower does as rank 0 has done.
+pub(super) fn compile_to_fit(model: &Model, definition: Definition) -> Result<Compiled> {
+    let is_right = |definition: &Definition, compiled: &Compiled| match model.lead {
+        Some(Lead { has_drafter, max_outputs }) => {
+            definition.drafter().is_some() == has_drafter && compiled.executable.limits.max_outputs == max_outputs
+        }
+        None => has_room(model, definition, compiled),
+    };
+    let whole = model.compile_as(definition.clone())?;
+    if is_right(&definition, &whole) {
+        return Ok(whole);
+    }
+    for less in iter::successors(Some(definition), |more| model.with_less_drafting(more)).skip(1) {
+        if is_right(&less, &pools::share(less.clone().outline()?, &model.options)?) {
+            model.notify(Notice::LessDrafting { has_lookup: less.recipe.limits.guesses });
+            return pools::share(less.compile(&model.options.notify)?, &model.options);
+        }
+    }
+    // It will be refused, with the sizes that `dsc plan` shows.
+    Ok(whole)
+}
+
+/// Whether the model fits. A drafter must also not make weights page, nor cut a server's context short.
+fn has_room(model: &Model, definition: &Definition, compiled: &Compiled) -> bool {
+    let Ok(Room { needed, available }) = ensure_fit(model, compiled) else { return false };
+    let for_nccl = || nccl_bytes(compiled.executable.layout);
+    let fits = model.target == Target::Cpu || available.is_none_or(|free| needed.saturating_add(for_nccl()) <= free);
+    let is_cut_short = compiled.limits().max_context < definition.recipe.limits.max_context.min(DEFAULT_MAX_CONTEXT)
+        && matches!(model.options.workload, Workload::Server { cache_tokens: None });
+    fits && (definition.drafter().is_none() || !is_cut_short && paging(model, compiled).is_none())
 }
 
 /// Refuses a model whose memory cannot be allocated. Mapped weights do not count, as the system can page them.
@@ -54,12 +90,11 @@ pub(super) fn ensure_fit(model: &Model, compiled: &Compiled) -> Result<Room> {
     }
 }
 
-pub(super) fn warn_of_paging(model: &Model, compiled: &Compiled) {
+/// The warning that mapped weights cannot all stay in memory, if that is so.
+pub(super) fn paging(model: &Model, compiled: &Compiled) -> Option<Notice> {
     let weights = compiled.executable.host_weights(local_ranks(model, compiled) as usize);
     let needed = weights.mapped + weights.copied + model.options.local_ranks() * working_bytes(model, compiled);
-    if let Some(available) = available_memory().filter(|&available| available < needed) {
-        model.notify(Notice::Paging { needed, available });
-    }
+    available_memory().filter(|&available| available < needed).map(|available| Notice::Paging { needed, available })
 }
 
 /// The number of ranks on this machine, be they processes or threads.

@@ -64,6 +64,12 @@ impl Text {
         InputProcessor::new(session, self.tokenizer.clone(), self.generation.clone(), self.end_tokens.clone())
     }
 
+    /// The first of so many ids that `other` spells differently, if both have a tokenizer.
+    pub(super) fn first_difference(&self, other: &Self, vocabulary: usize) -> Option<u32> {
+        let (own, other) = self.tokenizer.as_ref().zip(other.tokenizer.as_ref())?;
+        (0..vocabulary as u32).find(|&id| own.bytes(id) != other.bytes(id))
+    }
+
     pub(super) fn warn_of_ignored_keys(&self, notify: &Notify) {
         for key in self.generation.unsupported_keys() {
             notify.send(Notice::IgnoredSamplingKey { file: self.dir.join("generation_config.json"), key });

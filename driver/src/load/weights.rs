@@ -4,7 +4,7 @@ use dsc_abi::Packings;
 use dsc_checkpoint::Checkpoint;
 use dsc_runtime::{Random, Weights};
 
-use super::room::{Room, ensure_device, ensure_fit, warn_of_paging};
+use super::room::{Room, compile_to_fit, ensure_device, ensure_fit, paging};
 use crate::model::tensors;
 use crate::{Compiled, Definition, Model, Notice, Result, Target, digest, quantize};
 
@@ -17,11 +17,11 @@ pub fn with_weights(model: &Model) -> Result<(Compiled, Weights)> {
     if model.options.random_weights {
         return with_random(model);
     }
-    let (compiled, weights) = with_mapped(model, |compiled| ensure_fit(model, compiled).map(Some))?;
+    let (compiled, weights) = with_mapped(model, Purpose::Running)?;
     if model.target == Target::Cpu {
         ensure_fit(model, &compiled)?;
     }
-    warn_of_paging(model, &compiled);
+    paging(model, &compiled).into_iter().for_each(|warning| model.notify(warning));
     Ok((compiled, weights))
 }
 
@@ -38,7 +38,7 @@ pub fn quantize_ahead(model: &Model, definition: &Definition) -> Result<()> {
 }
 
 fn with_random(model: &Model) -> Result<(Compiled, Weights)> {
-    let compiled = model.compile()?;
+    let compiled = compile_to_fit(model, model.define()?)?;
     ensure_fit(model, &compiled)?;
     let (overlaps, packings) = (model.options.overlap_random_weights, packings(model, &compiled));
     let random = Random { seed: RANDOM_WEIGHTS_SEED, overlaps, packings };
@@ -50,14 +50,22 @@ pub(super) fn packings(model: &Model, compiled: &Compiled) -> Packings {
     model.options.packings(model.target, &compiled.executable.weights)
 }
 
-/// Compiles the model and maps its weights, fetching them if need be. `needs` is asked before a download, and
-/// answers as [`ensure_fit`] does if the model is to run here.
-pub(super) fn with_mapped(
-    model: &Model,
-    needs: impl Fn(&Compiled) -> Result<Option<Room>>,
-) -> Result<(Compiled, Weights)> {
+/// What weights are mapped for.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    /// The model is to run here, so it has to fit.
+    Running,
+    Bundling,
+}
+
+/// Compiles the model and maps its weights, fetching them if need be.
+pub(super) fn with_mapped(model: &Model, purpose: Purpose) -> Result<(Compiled, Weights)> {
+    let compile = |definition| match purpose {
+        Purpose::Running => compile_to_fit(model, definition),
+        Purpose::Bundling => model.compile_as(definition),
+    };
     if let Some(bundle) = &model.bundle {
-        let compiled = model.compile()?;
+        let compiled = compile(model.define()?)?;
         let supplied = tensors::from_tokenizer(compiled.definition.config().architecture(), &bundle.unpack_text()?)?;
         let weights = comparable(model, &compiled, bundle.open()?, |tensors| {
             Ok(Weights::from_bundle(&compiled.executable.weights, tensors, bundle.tensors.version, supplied)?)
@@ -71,9 +79,11 @@ pub(super) fn with_mapped(
     files.fetch_config()?;
     let mut definition = model.define_without_weights()?;
     let dir = files.fetch_weights(|bytes| {
-        let compiled = model.compile_as(definition.clone())?;
-        let Room { needed, available } =
-            needs(&compiled)?.unwrap_or(Room { needed: compiled.footprint(1).total(), available: None });
+        let compiled = compile(definition.clone())?;
+        let Room { needed, available } = match purpose {
+            Purpose::Running => ensure_fit(model, &compiled)?,
+            Purpose::Bundling => Room { needed: compiled.footprint(1).total(), available: None },
+        };
         model.notify(Notice::Download { source: files.source().to_string(), bytes, needed, available });
         Ok(())
     })?;
@@ -82,8 +92,8 @@ pub(super) fn with_mapped(
     model.adopt(&checkpoint, &mut definition)?;
     tensors::check_routes(&checkpoint, definition.config().architecture())?;
     let supplied = tensors::from_tokenizer(definition.config().architecture(), &dir)?;
-    let compiled = model.compile_as(definition)?;
-    if let Some(quantized) = quantize::get_or_make(&checkpoint, &compiled.definition, &model.options)? {
+    let compiled = compile(definition)?;
+    for quantized in quantize::get_or_make(&checkpoint, &compiled.definition, &model.options)? {
         checkpoint.extend(quantized);
     }
     let weights = comparable(model, &compiled, checkpoint, |tensors| {

@@ -23,7 +23,7 @@ impl Model {
             let adopted = Checkpoint::open(&dir).map_err(Error::from).and_then(|it| self.adopt(&it, &mut definition));
             adopted.or_else(|problem| self.tolerate(problem))?;
         }
-        Ok(definition)
+        self.require_drafter(&definition).map(|()| definition)
     }
 
     /// Like [`Self::define`], but takes the tensors to be as the configuration suggests.
@@ -36,8 +36,10 @@ impl Model {
                 }
                 self.warn_of_keys(&config);
                 let provenance = description.provenance(&config, self.files.as_ref());
-                Definition::new(config, provenance, self.target, &self.options)
-                    .inspect(|it| self.warn_of_replication(it))
+                let mut definition = Definition::new(config, provenance, self.target, &self.options)?;
+                self.assume_drafter(&mut definition)?;
+                self.warn_of_replication(&definition);
+                Ok(definition)
             }
             Origin::Artifact(compiled) => {
                 let mut definition = compiled.definition.clone();
@@ -65,6 +67,7 @@ impl Model {
         let layout = tensors::layout(checkpoint, definition.config().architecture())?;
         if let Origin::Described(_) = self.origin {
             definition.recipe.tensors = layout;
+            self.adopt_drafter(checkpoint, definition)?;
             definition.adopt_formats(checkpoint);
         } else if let Some(difference) = definition.recipe.tensors.conflict_with(layout) {
             let (artifact, dir) = (self.name.clone(), checkpoint.dir().to_owned());
@@ -77,7 +80,16 @@ impl Model {
             let [embedding, head] = definition.config().architecture().embedding_and_head();
             self.notify(Notice::UntiedHead { embedding, head });
         }
-        let unread = tensors::unread_tensors(checkpoint, definition)?;
+        let may_drop_drafter = self.artifact().is_none() && self.may_drop_drafter();
+        let unread = match tensors::unread_tensors(checkpoint, definition) {
+            Err(problem) if may_drop_drafter && definition.recipe.drafter.take().is_some() => {
+                definition.adopt_formats(checkpoint);
+                let unread = tensors::unread_tensors(checkpoint, definition)?;
+                self.notify(Notice::UnusableDrafter(problem.to_string()));
+                unread
+            }
+            other => other?,
+        };
         if !unread.is_empty() {
             self.notify(Notice::UnreadTensors(unread));
         }
@@ -85,12 +97,12 @@ impl Model {
     }
 
     /// Handles a `problem` with the weights. Compiling needs none, so it is only a warning, unless it shows that they
-    /// are of another model.
+    /// are of another model, or cannot give the drafter that is asked for.
     fn tolerate(&self, problem: Error) -> Result<()> {
         let is_on_hub = self.files.as_ref().is_some_and(Files::is_on_hub);
         match &problem {
             _ if self.options.random_weights => {}
-            Error::ForeignLayout { .. } => return Err(problem),
+            Error::ForeignLayout { .. } | Error::NoDrafter { .. } | Error::LimitTooLow { .. } => return Err(problem),
             Error::Checkpoint(cause) if cause.is_foreign() => return Err(problem),
             Error::Checkpoint(CheckpointError::NoWeights { .. } | CheckpointError::NoIndex { .. }) => {}
             // The rest of the download is still to come.

@@ -3,8 +3,9 @@
 mod code;
 mod configure;
 mod define;
+mod drafter;
 mod locate;
-mod pools;
+pub(crate) mod pools;
 pub(crate) mod tensors;
 
 use std::fmt;
@@ -13,7 +14,7 @@ use std::path::{Path, PathBuf};
 use dsc_abi::ParallelConfig;
 use dsc_models::manifest::{Activations, CacheFormat, ExpertPlacement, WeightFormat};
 use dsc_models::{Config, Manifest, builtin};
-use dsc_runtime::Bundled;
+use dsc_runtime::{Bundled, Lead};
 
 use self::configure::Description;
 pub use self::locate::find_builtin;
@@ -35,6 +36,8 @@ pub struct Model {
     pub(crate) bundle: Option<Bundle>,
     /// The caller's options, with the settings of a `model.toml` filled in.
     pub(crate) options: Options,
+    /// What rank 0 has settled on, if this is a follower.
+    pub(crate) lead: Option<Lead>,
 }
 
 enum Origin {
@@ -87,7 +90,15 @@ impl Model {
             Origin::Described(_) => choose_target(options.settings.device.as_ref(), &options.notify)?,
             Origin::Artifact(compiled) => compiled.target(),
         };
-        Ok(Self { name: name.display().to_string(), origin, target, files: supplied.or(own), bundle, options })
+        Ok(Self {
+            name: name.display().to_string(),
+            origin,
+            target,
+            files: supplied.or(own),
+            bundle,
+            options,
+            lead: None,
+        })
     }
 
     /// Opens `./model.toml` if there is one, or else a small built-in model, and gives notice of which.

@@ -10,11 +10,11 @@ use crate::{Compiled, Options, Result, Target, Workload};
 const SNAPSHOTS_PER_SEQUENCE: usize = 8;
 /// The KV cache tokens for each sequence on a CPU, whose memory has other users. The pool holds one whole context even
 /// if that is more.
-const CPU_TOKENS_PER_SEQUENCE: usize = 4096;
+pub(super) const CPU_TOKENS_PER_SEQUENCE: usize = 4096;
 
 /// Gives `compiled` its KV cache pools, and lowers a context that was not stated to what they hold. Rank 0 does so for
 /// all.
-pub(super) fn share(mut compiled: Compiled, options: &Options) -> Result<Compiled> {
+pub(crate) fn share(mut compiled: Compiled, options: &Options) -> Result<Compiled> {
     if options.no_prefix_cache || options.follows() {
         return Ok(compiled);
     }

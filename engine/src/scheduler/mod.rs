@@ -58,6 +58,10 @@ pub struct Load {
     pub steps: u64,
     /// How often a request has gone back to the queue for want of pages.
     pub preemptions: u64,
+    /// The guesses that steps have verified.
+    pub proposed_guesses: u64,
+    /// The guesses that have stood.
+    pub accepted_guesses: u64,
 }
 
 /// Whether a group can start a waiting request. The variants are ordered from best to worst.
@@ -107,15 +111,16 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    pub(crate) fn load(&self, steps: u64) -> Load {
+    /// The figures that are the scheduler's to know.
+    pub(crate) fn load(&self) -> Load {
         Load {
             waiting: self.waiting.len(),
             running: self.running.len(),
             pages: self.groups().len() * self.session.options().pools().pages,
             free_pages: self.groups().map(|group| self.session.free_pages(group)).sum(),
             cached_pages: self.groups().map(|group| self.session.cached_pages(group)).sum(),
-            steps,
             preemptions: self.preemptions,
+            ..Load::default()
         }
     }
 
@@ -165,7 +170,7 @@ impl Scheduler {
     /// How many guesses the `nth` of `turns` can bring. They take only the rows, outputs and pages that nothing needs.
     pub(crate) fn room_for_guesses(&self, turns: &[Turn], nth: usize) -> usize {
         let (running, limits) = (&self.running[turns[nth].index], self.session.options().limits);
-        if running.unread() > 1 {
+        if !turns[nth].is_round {
             return 0;
         }
         let group = running.sequence.group();
@@ -179,7 +184,7 @@ impl Scheduler {
         (end.next_multiple_of(PAGE_POSITIONS) - end + spare_pages * PAGE_POSITIONS)
             .min(limits.max_rows - own().map(|turn| turn.tokens.len()).sum::<usize>())
             .min(limits.max_outputs - own().map(|turn| turn.outputs).sum::<usize>())
-            .min(running.generation.room_for_guesses())
+            .min(limits.max_context - end)
     }
 
     fn groups(&self) -> Range<usize> {

@@ -3,6 +3,7 @@
 use dsc_abi::PAGE_POSITIONS;
 use dsc_runtime::{Hit, Result, SequenceId, Session, Snapshot};
 
+use crate::draft::Drafter;
 use crate::event::RequestId;
 use crate::generation::Generation;
 
@@ -17,7 +18,7 @@ const WAYPOINT_TOKENS: usize = 256 * PAGE_POSITIONS;
 pub(crate) struct Running {
     pub(crate) id: RequestId,
     pub(crate) generation: Generation,
-    pub(super) sequence: SequenceId,
+    pub(crate) sequence: SequenceId,
     /// How many of the request's tokens are in the KV cache.
     pub(crate) length: usize,
     /// How many tokens the request had when it last started running.
@@ -81,7 +82,12 @@ impl Running {
     }
 
     /// Keeps those of the first `computed` positions that hold the request's tokens, and only then publishes them.
-    pub(crate) fn keep(&mut self, session: &mut Session, computed: usize) -> Result<()> {
+    pub(crate) fn keep(
+        &mut self,
+        session: &mut Session,
+        computed: usize,
+        drafter: Option<&mut (dyn Drafter + 'static)>,
+    ) -> Result<()> {
         // The last token has not been fed back yet, and any position from there on holds a wrong guess.
         self.length = computed.min(self.generation.tokens().len() - 1);
         if self.length < computed {
@@ -91,6 +97,12 @@ impl Running {
             Some(_) => Some(Snapshot::Lasting),
             None => (self.length >= self.prompt_length).then_some(Snapshot::Passing),
         };
+        let may_draft = self.length >= self.prompt_length && !self.generation.has_ended();
+        if let Some(drafter) = drafter
+            && !drafter.before_publishing(session, self.sequence, self.generation.tokens(), may_draft)?
+        {
+            return Ok(());
+        }
         session.publish(self.sequence, self.generation.cache_keys(), snapshot)
     }
 }

@@ -4,6 +4,7 @@ use dsc_runtime::Segment;
 
 use super::Running;
 
+#[derive(Clone)]
 pub(crate) struct Turn {
     /// The request's place among those that run.
     pub(crate) index: usize,
@@ -11,6 +12,10 @@ pub(crate) struct Turn {
     pub(crate) tokens: Vec<u32>,
     /// How many of the last tokens need logits.
     pub(crate) outputs: usize,
+    /// Whether the turn feeds back a token of the reply and no other, so that guesses can follow it.
+    pub(crate) is_round: bool,
+    /// The logits that the guesses were drawn from, if the request has asked for them.
+    pub(crate) draft_logits: Vec<f32>,
     guesses: usize,
 }
 
@@ -20,7 +25,15 @@ impl Turn {
         let first_output = running.generation.next_output();
         let end = (running.length + rows).min(first_output + most_outputs);
         let tokens = running.generation.tokens()[running.length..end].to_vec();
-        Self { index, tokens, outputs: end.saturating_sub(first_output), guesses: 0 }
+        let is_round = running.unread() == 1 && running.length >= running.generation.prompt_length();
+        Self {
+            index,
+            tokens,
+            outputs: end.saturating_sub(first_output),
+            is_round,
+            draft_logits: Vec::new(),
+            guesses: 0,
+        }
     }
 
     pub(crate) fn guesses(&self) -> &[u32] {
@@ -34,9 +47,16 @@ impl Turn {
         }
     }
 
+    /// Drops so many of the last guesses.
+    pub(crate) fn drop_guesses(&mut self, count: usize) {
+        self.tokens.truncate(self.tokens.len() - count);
+        (self.outputs, self.guesses) = (self.outputs - count, self.guesses - count);
+    }
+
     pub(crate) fn without_guesses(&self) -> Self {
-        let tokens = self.tokens[..self.tokens.len() - self.guesses].to_vec();
-        Self { index: self.index, tokens, outputs: self.outputs - self.guesses, guesses: 0 }
+        let mut turn = self.clone();
+        turn.drop_guesses(self.guesses);
+        turn
     }
 
     pub(crate) fn segment(&self, running: &[Running]) -> Segment<'_> {

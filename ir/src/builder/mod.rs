@@ -10,14 +10,16 @@ use std::cell::RefCell;
 pub use tensor::Tensor;
 
 use crate::{
-    BlockId, Call, Class, Format, Function, Global, GlobalId, Map, Op, Operand, ParallelConfig, Program, Real,
-    Retention, Source, TokenDim, Type, Value, WeightRef, intern,
+    BlockId, Call, Class, Drafter, EntryPoint, Format, Function, Global, GlobalId, Map, NativeDrafter, Op, Operand,
+    ParallelConfig, Program, Real, Retention, Source, TokenDim, Type, Value, WeightRef, intern,
 };
 
 /// Collects a program call by call.
 #[derive(Debug)]
 pub struct ProgramBuilder {
     program: Program,
+    /// For each entry point that has ended: the end of its calls, and its logits.
+    ended: Vec<(usize, Operand)>,
 }
 
 impl Default for ProgramBuilder {
@@ -31,8 +33,9 @@ impl Default for ProgramBuilder {
             output,
             layers: Vec::new(),
             layout: ParallelConfig::SINGLE,
+            drafter: None,
         };
-        Self { program }
+        Self { program, ended: Vec::new() }
     }
 }
 
@@ -54,14 +57,31 @@ impl ProgramBuilder {
         std::array::from_fn(|index| Operand::Result { call, index })
     }
 
-    /// Records `state` as the residual stream at the end of a layer.
+    /// Records `state` as the residual stream at the end of a layer. A drafter's layers do not count.
     pub fn end_layer(&mut self, state: Operand) {
-        self.program.layers.push(state);
+        self.program.layers.extend(self.ended.is_empty().then_some(state));
+    }
+
+    /// The residual stream after each layer so far.
+    pub fn layers(&self) -> &[Operand] {
+        &self.program.layers
     }
 
     /// The program whose logits are `output`.
     pub fn finish(self, output: Operand) -> Program {
         Program { output, ..self.program }
+    }
+
+    /// Ends an entry point whose logits are `output`. Further calls belong to the next.
+    pub fn end_entry(&mut self, output: Operand) {
+        self.ended.push((self.program.calls.len(), output));
+    }
+
+    /// Ends the last entry point of a program with this `kind` of drafter.
+    pub fn finish_drafter(mut self, kind: NativeDrafter, output: Operand) -> Program {
+        self.end_entry(output);
+        let entries = self.ended.windows(2).map(|pair| EntryPoint { first_call: pair[0].0, output: pair[1].1 });
+        Program { output: self.ended[0].1, drafter: Some(Drafter { kind, entries: entries.collect() }), ..self.program }
     }
 }
 
@@ -94,13 +114,7 @@ impl<'b> Block<'b> {
 
     /// The checkpoint's tensor `name`. Naming one twice gives the same global.
     pub fn weight(&'b self, name: impl Into<WeightRef>, format: Format, shape: &[usize]) -> Tensor<'b> {
-        let global =
-            Global { ty: Type::new(Class::Fixed, format, shape), source: Source::Weight(name.into()), cut: None };
-        let known = self.program.globals.iter().chain(&self.draft.borrow().globals).position(|known| *known == global);
-        match known {
-            Some(index) => self.param(Operand::Global(GlobalId(index)), global.ty),
-            None => self.global(global.ty, global.source),
-        }
+        self.shared(Type::new(Class::Fixed, format, shape), Source::Weight(name.into()))
     }
 
     /// The checkpoint's `[out, in]` matrices with these names, as one stack.
@@ -132,12 +146,17 @@ impl<'b> Block<'b> {
 
     /// A new KV cache with an entry for every position, as it stands before this step.
     pub fn cache(&'b self, format: Format, groups: usize, width: usize) -> Tensor<'b> {
-        self.global(Type::new(Retention::ALL.into(), format, &[groups, width]), Source::Cache)
+        self.global(Type::new(Retention::ALL.into(), format, &[groups, width]), Source::Cache(None))
     }
 
     /// A new KV cache with one KV head, which keeps only the positions that `keep` says.
     pub fn cache_keeping(&'b self, keep: Retention, format: Format, width: usize) -> Tensor<'b> {
-        self.global(Type::new(keep.into(), format, &[1, width]), Source::Cache)
+        self.global(Type::new(keep.into(), format, &[1, width]), Source::Cache(None))
+    }
+
+    /// Like [`Self::cache_keeping`], for a cache that entry points share. Naming one twice gives the same global.
+    pub fn named_cache(&'b self, name: &str, keep: Retention, format: Format, width: usize) -> Tensor<'b> {
+        self.shared(Type::new(keep.into(), format, &[1, width]), Source::Cache(Some(name.to_owned())))
     }
 
     /// The id of each token of the step.
@@ -174,6 +193,16 @@ impl<'b> Block<'b> {
             missing.iter().rev().fold(*tensor, |tensor, &len| tensor.broadcast(0, len))
         };
         self.apply(Op::Map(function), &operands.iter().map(widen).collect::<Vec<_>>())
+    }
+
+    /// A global that may be known already.
+    fn shared(&'b self, ty: Type, source: Source) -> Tensor<'b> {
+        let global = Global { ty, source, cut: None };
+        let known = self.program.globals.iter().chain(&self.draft.borrow().globals).position(|known| *known == global);
+        match known {
+            Some(index) => self.param(Operand::Global(GlobalId(index)), global.ty),
+            None => self.global(global.ty, global.source),
+        }
     }
 
     fn global(&'b self, ty: Type, source: Source) -> Tensor<'b> {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::{self, Range};
 
 use super::{Block, Draft};
-use crate::{Attend, BlockFloat, Class, Format, Map, Op, Reduction, Repeat, Sets, TokenDim, Type, Value, View};
+use crate::{Attend, BlockFloat, Class, Format, Map, Mask, Op, Reduction, Repeat, Sets, TokenDim, Type, Value, View};
 
 /// A value of a block that is being described. Methods are named after the [`Op`] that they add.
 #[derive(Clone, Copy, Debug)]
@@ -149,7 +149,12 @@ impl<'b> Tensor<'b> {
     /// Attends from these queries to whole entries. `sets` are the other operands of [`Sets`].
     #[track_caller]
     pub fn attend_sets(self, sets: &[Self], scale: f32) -> Self {
-        let options = Sets::new(scale, self.width());
+        self.attend_sets_under(Mask::Causal, sets, scale)
+    }
+
+    /// Like [`Self::attend_sets`], with any `mask`.
+    pub fn attend_sets_under(self, mask: Mask, sets: &[Self], scale: f32) -> Self {
+        let options = Sets { mask, ..Sets::new(scale, self.width()) };
         self.block.apply(Op::AttendSets(options), &[&[self], sets].concat())
     }
 

@@ -38,7 +38,7 @@ impl<'w> Data<'w> {
             Source::Integers(values) => {
                 Self::Dense(values.iter().map(|value| f64::from_bits(value.cast_unsigned())).collect())
             }
-            Source::Cache => Self::Cache(Cached::default()),
+            Source::Cache(_) => Self::Cache(Cached::default()),
         }
     }
 

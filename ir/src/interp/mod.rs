@@ -16,7 +16,7 @@ pub use step::{Row, Segment, Step};
 
 use dsc_abi::PlaneBytes;
 
-use crate::{Function, Op, Operand, Program, Value};
+use crate::{Entry, Function, Op, Operand, Program, Value};
 
 /// What becomes of a result that has been computed in f64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,17 +95,26 @@ impl<'w> Interpreter<'w> {
         Self { program, globals: program.globals.iter().map(|global| Data::of_global(global, &weights)).collect() }
     }
 
-    /// Runs one step, and returns the output's rows, one after another.
+    /// Runs one step of the main model, and returns the output's rows, one after another.
     pub fn step(&mut self, step: &Step) -> Vec<f64> {
-        let mut results: Vec<Vec<Data<'w>>> = Vec::new();
+        self.step_entry(Entry::Main, step)
+    }
+
+    /// Like [`Self::step`], for any entry point.
+    ///
+    /// # Panics
+    /// If the program has no such entry point.
+    pub fn step_entry(&mut self, entry: Entry, step: &Step) -> Vec<f64> {
+        let (_, calls, output) = self.program.entries().find(|it| it.0 == entry).expect("the program has it");
+        let mut results: Vec<Vec<Data<'w>>> = vec![Vec::new(); calls.start];
         let fetch = |results: &[Vec<Data<'w>>], operand| match operand {
             Operand::Global(id) => self.globals[id.0].clone(),
             Operand::Result { call, index } => results[call][index].clone(),
         };
-        for call in &self.program.calls {
+        for call in &self.program.calls[calls] {
             let arguments: Vec<_> = call.operands.iter().map(|&operand| fetch(&results, operand)).collect();
             results.push(evaluate(&self.program.blocks[call.block.0], &arguments, step));
         }
-        fetch(&results, self.program.output).numbers().into_owned()
+        fetch(&results, output).numbers().into_owned()
     }
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::attend::softmax_mean;
 use super::ops::{Typed, cache, clamp, dim, dot, keep, top_k, width};
 use super::{Row, Step};
-use crate::{Pool, Select, Sets, Type};
+use crate::{Mask, Pool, Select, Sets, Type};
 
 /// The entries that `token` sees, oldest first.
 fn seen(operand: Typed, token: &Row) -> Vec<Rc<[f64]>> {
@@ -22,6 +22,10 @@ pub(super) fn attend(options: &Sets, operands: &[Typed], step: &Step) -> Vec<f64
     let sink = Sets::sink(&types).map(|sink| operands[sink].1.numbers());
     let mut result = Vec::new();
     for (row, token) in step.rows(dim(types[0])).iter().enumerate() {
+        let token = &match options.mask {
+            Mask::Causal => *token,
+            Mask::Block => Row { position: step.last_position(token.sequence), ..*token },
+        };
         let mut entries = Vec::new();
         for set in Sets::among(&types) {
             let all = seen(operands[set.cache], token);

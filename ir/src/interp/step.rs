@@ -33,6 +33,12 @@ impl Step {
         self.rows(rows.dim).len() * rows.fan_out()
     }
 
+    /// The position of the last token that `sequence`, which is in this step, brings to it.
+    pub(super) fn last_position(&self, sequence: usize) -> usize {
+        let segment = self.segments.iter().find(|segment| segment.sequence == sequence).expect("it has a row");
+        segment.start + segment.tokens.len() - 1
+    }
+
     /// The rows of `dim`, in order.
     pub fn rows(&self, dim: TokenDim) -> Vec<Row> {
         let mut rows = Vec::new();

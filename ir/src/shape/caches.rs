@@ -7,7 +7,8 @@ use crate::{Attend, Cache, Class, Format, Products, Retention, Select, Sets, Tok
 
 pub(super) fn well_formed(ty: &Type, keep: Retention) -> Checked<()> {
     require(ty.shape.len() == 2 && ty.format != Format::I32, "a cache holds [groups, width], and no i32")?;
-    require(!matches!(keep, Retention::Every(0) | Retention::Last(0)), "a cache keeps something")?;
+    let is_empty = matches!(keep, Retention::Every(0) | Retention::Last(0) | Retention::Handover(Some(0)));
+    require(!is_empty, "a cache keeps something")?;
     require(
         !ty.format.is_encoded() || ty.format.block_float().is_some_and(|format| format.rows == 1),
         "an encoded cache has block floats, row by row",
@@ -20,14 +21,14 @@ pub(super) fn write(cache: &Type, x: &Type) -> Checked<Type> {
     require(x.shape == cache.shape, "needs rows of the cache's shape")?;
     let fits = if cache.format.is_integer() { x.format == cache.format } else { x.format.is_real() };
     require(fits, "needs numbers of the cache's kind")?;
-    let may_skip = matches!((keep, written), (Retention::Last(_), TokenDim::Outputs | TokenDim::Reach(_)));
+    let may_skip = keep.window().is_some() && matches!(written, TokenDim::Outputs | TokenDim::Reach(_));
     require(written == TokenDim::Tokens || may_skip, "every token writes, unless a ring has no use for it")?;
     Ok(Type { class: Class::Cache(Cache { keep, written }), ..cache.clone() })
 }
 
 pub(super) fn recall(dim: TokenDim, ring: &Type) -> Checked<Type> {
-    match ring.keep() {
-        Some(Retention::Last(window)) if !ring.format.is_encoded() => {
+    match ring.keep().and_then(Retention::window) {
+        Some(window) if !ring.format.is_encoded() => {
             Ok(Type::over(dim, ring.format.widened(), &[window, ring.shape[1]]))
         }
         _ => Err("needs a ring that is not encoded"),

@@ -17,6 +17,9 @@
 //! An operation's name is followed by its attributes, then its operands. The type after the colon may be left out,
 //! except for a parameter. `@N` is the Nth function, and `C.I` is result I of call C. A semicolon starts a comment.
 //!
+//! A drafter follows the output, as `drafter mtp` or `drafter dspark BLOCK NOISE`. Each of its entry points then gives its
+//! first call and its logits: `entry draft 12 output 20.0`.
+//!
 //! A block float names its codes, its scales and its block: `e2m1_e8m0_1x32`. An encoded weight names its two tensors,
 //! `"w" * "w_scales"`, and a slice adds its first row and the shape of its tensor: `"w" from 64 of [8, 32, 16]`.
 

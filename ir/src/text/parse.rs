@@ -5,9 +5,9 @@ use std::str::FromStr;
 use super::tokens::{ParseError, Parsed, Parser, lookup};
 use super::{PLAIN_OPS, REDUCTIONS};
 use crate::{
-    Attend, BlockFloat, BlockId, Cache, Call, Class, Collective, Format, Function, Global, GlobalId, Map, Op, Operand,
-    ParallelConfig, Pool, Products, Program, Repeat, Retention, Rounding, Rows, Select, Sets, Slice, Source, Split,
-    TokenDim, Type, Value, View, WeightRef,
+    Attend, BlockFloat, BlockId, Cache, Call, Class, Collective, Drafter, EntryPoint, Format, Function, Global,
+    GlobalId, Map, Mask, NativeDrafter, Op, Operand, ParallelConfig, Pool, Products, Program, Repeat, Retention,
+    Rounding, Rows, Select, Sets, Slice, Source, Split, TokenDim, Type, Value, View, WeightRef,
 };
 
 impl FromStr for Program {
@@ -50,9 +50,26 @@ impl Parser<'_> {
         self.expect("output")?;
         let output = self.operand()?;
         let layers = if self.eat("layers") { self.separated(Self::operand)? } else { Vec::new() };
-        let program = Program { globals, blocks, calls, output, layers, layout };
+        let drafter = if self.eat("drafter") { Some(self.drafter()?) } else { None };
+        let program = Program { globals, blocks, calls, output, layers, layout, drafter };
         program.verify().map_err(|error| self.error(error))?;
         Ok(program)
+    }
+
+    fn drafter(&mut self) -> Parsed<Drafter> {
+        let kind = if self.eat("dspark") {
+            NativeDrafter::Dspark { block: self.number()?, noise: self.token("a token id", |id| id.parse().ok())? }
+        } else {
+            self.expect("mtp").map(|()| NativeDrafter::Mtp)?
+        };
+        let mut entries = Vec::new();
+        for entry in &NativeDrafter::entries(Some(kind))[1..] {
+            ["entry", entry.name()].into_iter().try_for_each(|word| self.expect(word))?;
+            let first_call = self.number()?;
+            self.expect("output")?;
+            entries.push(EntryPoint { first_call, output: self.operand()? });
+        }
+        Ok(Drafter { kind, entries })
     }
 
     fn global(&mut self) -> Parsed<Global> {
@@ -70,7 +87,7 @@ impl Parser<'_> {
             Source::Constant(self.bracketed(Self::real)?)
         } else {
             self.expect("cache")?;
-            Source::Cache
+            Source::Cache(if self.peek() == "\"" { Some(self.string()?) } else { None })
         };
         let cut = if self.eat("cut") { Some(self.number()?) } else { None };
         self.expect(":")?;
@@ -159,9 +176,12 @@ impl Parser<'_> {
             "repeat" => Op::Repeat(self.repeat()?),
             "reduce_scatter" => Op::Collective(Collective::ReduceScatter(self.dim()?)),
             "recall" => Op::Recall(self.dim()?),
-            "attend_sets" => {
-                Op::AttendSets(Sets { scale: self.real()?, value_width: self.number()?, products: self.products()? })
-            }
+            "attend_sets" => Op::AttendSets(Sets {
+                scale: self.real()?,
+                value_width: self.number()?,
+                products: self.products()?,
+                mask: if self.eat("block") { Mask::Block } else { Mask::Causal },
+            }),
             "select" => {
                 Op::Select(Select { k: self.number()?, within: self.pool("within")?, picks: self.pool("picks")? })
             }
@@ -226,6 +246,8 @@ impl Parser<'_> {
             Retention::Every(self.count()?)
         } else if self.eat("last") {
             Retention::Last(self.count()?)
+        } else if self.eat("handover") {
+            Retention::Handover(if self.peek() == "(" { Some(self.count()?) } else { None })
         } else {
             Retention::ALL
         };

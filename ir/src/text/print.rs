@@ -4,8 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{PLAIN_OPS, REDUCTIONS, name_in};
 use crate::{
-    Attend, Cache, Class, Collective, Function, Inst, Map, Op, Operand, ParallelConfig, Pool, Products, Program, Real,
-    Reduction, Repeat, Retention, Rows, Select, Sets, Source, TokenDim, Type, View, WeightRef,
+    Attend, Cache, Class, Collective, Function, Inst, Map, Mask, NativeDrafter, Op, Operand, ParallelConfig, Pool,
+    Products, Program, Real, Reduction, Repeat, Retention, Rows, Select, Sets, Source, TokenDim, Type, View, WeightRef,
 };
 
 fn quoted(name: &str) -> String {
@@ -31,7 +31,8 @@ impl Display for Program {
                 Source::Supplied(name) => format!("supplied {}", quoted(name)),
                 Source::Integers(values) => format!("integers [{}]", list(values)),
                 Source::Constant(values) => format!("constant [{}]", list(values)),
-                Source::Cache => "cache".to_owned(),
+                Source::Cache(None) => "cache".to_owned(),
+                Source::Cache(Some(name)) => format!("cache {}", quoted(name)),
             };
             let cut = global.cut.map(|axis| format!(" cut {axis}")).unwrap_or_default();
             writeln!(f, "${index} = {source}{cut} : {}", global.ty)?;
@@ -45,7 +46,17 @@ impl Display for Program {
             writeln!(f, "call {index} = {} {}  ; {name}", call.block, list(&call.operands))?;
         }
         writeln!(f, "output {}", self.output)?;
-        if self.layers.is_empty() { Ok(()) } else { writeln!(f, "layers {}", list(&self.layers)) }
+        if !self.layers.is_empty() {
+            writeln!(f, "layers {}", list(&self.layers))?;
+        }
+        match self.drafter.as_ref().map(|drafter| drafter.kind) {
+            None => {}
+            Some(NativeDrafter::Mtp) => writeln!(f, "drafter mtp")?,
+            Some(NativeDrafter::Dspark { block, noise }) => writeln!(f, "drafter dspark {block} {noise}")?,
+        }
+        self.entries()
+            .skip(1)
+            .try_for_each(|(entry, calls, output)| writeln!(f, "entry {entry} {} output {output}", calls.start))
     }
 }
 
@@ -110,9 +121,10 @@ impl Display for Op {
                 write!(f, "repeat {times} {}", body.to_string().trim_end().replace('\n', "\n    "))
             }
             Self::Recall(dim) => write!(f, "recall {dim}"),
-            Self::AttendSets(Sets { scale, value_width, products }) => {
+            Self::AttendSets(Sets { scale, value_width, products, mask }) => {
                 write!(f, "attend_sets {scale} {value_width}")?;
-                write_products(f, *products)
+                write_products(f, *products)?;
+                if *mask == Mask::Block { f.write_str(" block") } else { Ok(()) }
             }
             Self::Select(Select { k, within, picks }) => {
                 write!(f, "select {k}")?;
@@ -154,6 +166,8 @@ impl Display for Cache {
             Retention::ALL => f.write_str("cache")?,
             Retention::Every(run) => write!(f, "cache every({run})")?,
             Retention::Last(window) => write!(f, "cache last({window})")?,
+            Retention::Handover(None) => f.write_str("cache handover")?,
+            Retention::Handover(Some(positions)) => write!(f, "cache handover({positions})")?,
         }
         if self.written == TokenDim::Tokens { Ok(()) } else { write!(f, " of {}", self.written) }
     }

@@ -11,8 +11,8 @@ use crate::config::Rope;
 
 /// A decoder that is built up to some sublayer.
 pub(crate) struct Decoder<'a> {
-    builder: ModelBuilder<'a>,
-    multipliers: Multipliers,
+    pub(crate) builder: ModelBuilder<'a>,
+    pub(crate) multipliers: Multipliers,
     angles: Angles,
     /// The residual stream so far.
     x: Operand,
@@ -67,16 +67,37 @@ impl<'a> Decoder<'a> {
         self.builder.end_layer(self.x);
     }
 
+    /// Replaces the residual stream by what `body` makes of it, as a block called `name`.
+    pub(crate) fn transform(
+        &mut self,
+        name: &str,
+        body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
+    ) {
+        self.x = self.tap(name, body);
+    }
+
+    /// Adds a block called `name` that reads the residual stream, and gives its result.
+    pub(crate) fn tap(
+        &mut self,
+        name: &str,
+        body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
+    ) -> Operand {
+        self.builder.call(name, |scope| [body(scope, scope.block().import(self.x))])[0]
+    }
+
+    /// Applies the final norm, whose name is `norm`, and the output head.
+    pub(crate) fn logits(&mut self, norm: &str) -> Operand {
+        let (model, factor) = (self.builder.architecture, self.multipliers.logits);
+        self.tap("head", |scope, x| {
+            let h = rms_norm(&scope.at(norm), x.restrict(TokenDim::Outputs), model.norm_eps);
+            scaled(project_to_logits(scope, model, h), factor)
+        })
+    }
+
     /// Ends the model with the final norm and the output head.
-    pub(crate) fn head(self) -> Program {
-        let Self { mut builder, multipliers, x, .. } = self;
-        let model = builder.architecture;
-        let [logits] = builder.call("head", |scope| {
-            let h =
-                rms_norm(&scope.at("model.norm"), scope.block().import(x).restrict(TokenDim::Outputs), model.norm_eps);
-            [scaled(project_to_logits(scope, model, h), multipliers.logits)]
-        });
-        builder.finish(logits)
+    pub(crate) fn head(mut self) -> Program {
+        let logits = self.logits("model.norm");
+        self.builder.finish(logits)
     }
 
     fn sublayer(

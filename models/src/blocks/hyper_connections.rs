@@ -4,7 +4,7 @@
 //! A sublayer's block ends before its update of the streams. That update shares the next block with the following
 //! sublayer's sum and norm, so that they can fuse. Tensors have the names that DeepSeek's own code gives them.
 
-use dsc_ir::{Format, Map, Operand, Program, Reduction, Tensor, TokenDim};
+use dsc_ir::{Format, Map, Operand, Reduction, Tensor, TokenDim};
 
 use super::{Scope, embedding_table, inverse_rms, project_to_logits, rms_norm, sigmoid, softmax};
 use crate::builder::ModelBuilder;
@@ -82,15 +82,15 @@ impl<'a> Streams<'a> {
         Self { builder, config, x, pending: None, reading }
     }
 
-    /// Adds a sublayer. `body` is given its normed input, and returns its output.
+    /// Adds a sublayer of the `layer` with this name. `body` is given its normed input, and returns its output.
     pub(crate) fn sublayer(
         &mut self,
-        layer: usize,
+        layer: &str,
         kind: Sublayer,
         body: impl FnOnce(&mut ModelBuilder, Operand) -> Operand,
     ) {
         let (name, config) = (if kind == Sublayer::Attention { "attn" } else { "ffn" }, self.config);
-        let (norm, hc) = (format!("layers.{layer}.{name}_norm"), format!("layers.{layer}.hc_{name}"));
+        let (norm, hc) = (format!("{layer}.{name}_norm"), format!("{layer}.hc_{name}"));
         let eps = self.builder.architecture.norm_eps;
         let [h, post, mix] = match self.reading {
             Reading::Own => {
@@ -121,21 +121,43 @@ impl<'a> Streams<'a> {
         [_, self.x] = self.settle(name, |scope, x| [x, body(scope, x)]);
     }
 
-    pub(crate) fn head(mut self) -> Program {
-        let (model, config) = (self.builder.architecture, self.config);
-        let eps = model.norm_eps;
-        let h = match self.reading {
-            Reading::Lagged(pre) => self.collapse_by("norm", pre),
-            Reading::Own => self.settle("hc_head", |scope, x| {
-                let [logits] = logits(scope, "hc_head", [config.streams], x, eps);
-                [x, collapse(&scope.at("norm"), x, Some(sigmoid(logits) + config.eps as f32), eps)]
-            })[1],
-        };
+    /// The streams that the latest sublayer read, or after the head those that it read.
+    pub(crate) fn settled(&self) -> Operand {
+        self.x
+    }
+
+    /// Collapses the streams, and applies the final norm and the output head. The names of the parameters of the first
+    /// two start with `prefix`.
+    pub(crate) fn logits(&mut self, prefix: &str) -> Operand {
+        let (model, norm) = (self.builder.architecture, format!("{prefix}norm"));
+        let h = self.collapse_last(prefix, |scope, y| rms_norm(&scope.at(&norm), y, model.norm_eps));
         let [logits] = self.builder.call("head", |scope| {
             let h = scope.block().import(h).restrict(TokenDim::Outputs);
             [project_to_logits(scope, model, h)]
         });
-        self.builder.finish(logits)
+        logits
+    }
+
+    /// What [`Self::logits`] would apply the final norm to.
+    pub(crate) fn collapsed(&mut self, prefix: &str) -> Operand {
+        self.collapse_last(prefix, |_, y| y)
+    }
+
+    fn collapse_last(
+        &mut self,
+        prefix: &str,
+        then: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
+    ) -> Operand {
+        let (config, eps) = (self.config, self.builder.architecture.norm_eps);
+        match self.reading {
+            Reading::Lagged(pre) => self.settle("hc_norm", |scope, x| {
+                [x, then(scope, weighted_sum(x, pre.map(|pre| scope.block().import(pre))))]
+            })[1],
+            Reading::Own => self.settle("hc_head", |scope, x| {
+                let [logits] = logits(scope, &format!("{prefix}hc_head"), [config.streams], x, eps);
+                [x, then(scope, weighted_sum(x, Some(sigmoid(logits) + config.eps as f32)))]
+            })[1],
+        }
     }
 
     fn collapse_by(&mut self, norm: &str, pre: Option<Operand>) -> Operand {
@@ -175,11 +197,15 @@ impl Update {
 
 /// `norm(Σ pre[i] · x[i])`.
 fn collapse<'b>(norm: &Scope<'_, 'b>, x: Tensor<'b>, pre: Option<Tensor<'b>>, eps: f64) -> Tensor<'b> {
-    let collapsed = match pre {
+    rms_norm(norm, weighted_sum(x, pre), eps)
+}
+
+/// `Σ pre[i] · x[i]`, or with no `pre` the first stream.
+fn weighted_sum<'b>(x: Tensor<'b>, pre: Option<Tensor<'b>>) -> Tensor<'b> {
+    match pre {
         Some(pre) => (x * pre.spread(x.width())).reduce(Reduction::Sum, 0),
         None => x.slice(0, 0..1).reshape(&[x.width()]),
-    };
-    rms_norm(norm, collapsed, eps)
+    }
 }
 
 /// Computes `pre`, `post` and `mix` from the streams, with the parameters whose names start with `name`.

@@ -2,8 +2,10 @@
 
 mod clamped_moe;
 mod decoder;
+mod dspark;
 mod experts;
 mod gqa;
+mod handover;
 mod hyper_connections;
 mod mla;
 mod rope;
@@ -17,10 +19,12 @@ mod window_config;
 pub(crate) use clamped_moe::CLAMPED_MOE_KEYS;
 pub(crate) use decoder::Decoder;
 pub use decoder::Multipliers;
+pub(crate) use dspark::DsparkStages;
 pub use experts::DeepseekMoe;
 pub(crate) use experts::{DEEPSEEK_MOE_KEYS, MOE_KEYS, StackedNames, routed_experts, unify_expert_count};
 pub use gqa::Gqa;
 pub(crate) use gqa::{GQA_KEYS, GqaDefaults};
+pub(crate) use handover::{NEXT_STATE, STATE};
 pub use hyper_connections::HyperConfig;
 pub(crate) use hyper_connections::{HYPER_KEYS, Reading, Streams, Sublayer};
 pub(crate) use mla::MLA_KEYS;

@@ -133,8 +133,12 @@ impl<'f, 'b> Scope<'f, 'b> {
     /// A new KV cache, with this step's `[width]` rows written to it. It uses the encoding `encoded`, if there is one,
     /// unless caches are to be f32.
     pub(crate) fn cached_as(&self, keep: Retention, encoded: Option<BlockFloat>, rows: Tensor<'b>) -> Tensor<'b> {
-        let format = encoded.filter(|_| self.encodes_caches()).map_or(self.formats.cache, Format::from);
-        self.block.cache_keeping(keep, format, rows.width()).write(rows.broadcast(0, 1))
+        self.block.cache_keeping(keep, self.cache_format(encoded), rows.width()).write(rows.broadcast(0, 1))
+    }
+
+    /// The format of a KV cache that the model defines with the encoding `encoded`, or with none.
+    pub(crate) fn cache_format(&self, encoded: Option<BlockFloat>) -> Format {
+        encoded.filter(|_| self.encodes_caches()).map_or(self.formats.cache, Format::from)
     }
 
     /// `x`, rounded as it would be in a KV cache with the encoding `encoded`.

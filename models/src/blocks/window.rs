@@ -1,7 +1,7 @@
 //! Sliding-window attention in which one vector for each position is both key and value to all heads. A layer may
 //! also attend to compressed entries, each of which pools several earlier positions.
 
-use dsc_ir::{BlockFloat, Format, Reduction, Retention, Tensor};
+use dsc_ir::{BlockFloat, Format, Mask, Reduction, Retention, Tensor};
 
 use super::{Rotation, Scope, WindowConfig, rms_norm, softmax};
 
@@ -36,18 +36,40 @@ impl<'b> WindowAttention<'_, 'b> {
         encoded: Option<BlockFloat>,
         entries: &[Tensor<'b>],
     ) -> Tensor<'b> {
-        let &WindowConfig { heads, head_dim, out_groups, out_rank, window, .. } = self.config;
+        let write = |row| self.scope.cached_as(Retention::Last(self.config.window), encoded, row);
+        self.attend_with(h, queries, write, entries, Mask::Causal)
+    }
+
+    /// Like [`Self::attend`], with any mask. `write` stores the token's row in a ring, and gives that ring.
+    pub(crate) fn attend_with(
+        &self,
+        h: Tensor<'b>,
+        queries: Tensor<'b>,
+        write: impl FnOnce(Tensor<'b>) -> Tensor<'b>,
+        entries: &[Tensor<'b>],
+        mask: Mask,
+    ) -> Tensor<'b> {
+        let &WindowConfig { heads, head_dim, out_groups, out_rank, .. } = self.config;
         let Self { scope, rotation, .. } = *self;
-        let row = rms_norm(&scope.at("kv_norm"), scope.encoded("wkv").linear(h, head_dim), self.eps);
+        let row = self.unrotated_row(h);
         let sink = scope.tensor_in(Format::F32, "attn_sink", &[heads]);
-        let sets = [&[sink, scope.cached_as(Retention::Last(window), encoded, rotation.tail(row))], entries].concat();
-        let mixed = rotation.tail(queries).attend_sets(&sets, (head_dim as f64).powf(-0.5) as f32);
+        let sets = [&[sink, write(rotation.tail(row))], entries].concat();
+        let mixed = rotation.tail(queries).attend_sets_under(mask, &sets, (head_dim as f64).powf(-0.5) as f32);
 
         // The keys are also the values, so the result carries their RoPE, which has to be undone.
         let groups = rotation.inverse().tail(mixed).reshape(&[out_groups, heads * head_dim / out_groups]);
         let down = scope.encoded("wo_a").matrix([out_groups * out_rank, groups.width()]);
         let lowered = groups.matmul(down.reshape(&[out_groups, out_rank, groups.width()]));
         scope.encoded("wo_b").linear(lowered.reshape(&[out_groups * out_rank]), h.width())
+    }
+
+    /// The key and value that `h` leaves in the window.
+    pub(crate) fn row(&self, h: Tensor<'b>) -> Tensor<'b> {
+        self.rotation.tail(self.unrotated_row(h))
+    }
+
+    fn unrotated_row(&self, h: Tensor<'b>) -> Tensor<'b> {
+        rms_norm(&self.scope.at("kv_norm"), self.scope.encoded("wkv").linear(h, self.config.head_dim), self.eps)
     }
 }
 

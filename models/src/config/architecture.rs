@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::kinds::{Flag, HIDDEN, LAYERS, POSITIONS, Real, VOCAB};
 use super::{ConfigError, Keys, Quantization};
+use crate::drafter::{DraftKeys, Drafter};
 use crate::family::{Dimensions, Network};
 use crate::tensors::{Convention, TensorLayout};
 
@@ -34,6 +35,9 @@ pub struct Architecture {
     pub chat_format: Option<&'static str>,
     /// No key states this. It is the default until [`Self::with_layout`] sets it.
     pub(crate) layout: TensorLayout,
+    /// No key states this either, until [`Self::with_drafter`] sets it.
+    pub(crate) drafter: Option<Drafter>,
+    pub(crate) draft_keys: DraftKeys,
     pub(crate) convention: Convention,
     pub(crate) network: Arc<dyn Network>,
 }
@@ -94,6 +98,8 @@ impl Architecture {
             quantization,
             chat_format: model_type.chat_format,
             layout: TensorLayout::default(),
+            drafter: None,
+            draft_keys: keys.of_drafter(),
             convention: family.convention,
             network: (model_type.read)(keys, Dimensions { vocab, hidden, layers, max_positions, quantization })?,
         })

@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::error::shown;
 use super::kinds::{Kind, Size, VOCAB};
 use super::{ConfigError, Map, Overrides, known, styles};
+use crate::drafter::DraftKeys;
 use crate::families;
 use crate::family::{Family, ModelType};
 
@@ -42,6 +43,11 @@ impl<'a> Keys<'a> {
     /// The keys that are set and that the model's family does not know.
     pub(super) fn unknown(&self) -> Vec<String> {
         known::unknown_keys(self.family, self.map)
+    }
+
+    /// The keys that describe a drafter, which are neither checked nor recorded.
+    pub(super) fn of_drafter(&self) -> DraftKeys {
+        DraftKeys::within(self.map)
     }
 
     /// Reports all the absent keys among `keys` at once.

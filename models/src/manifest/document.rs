@@ -6,7 +6,7 @@ use std::str::FromStr;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
-use super::{Count, ManifestError, SECTIONS, ValueError};
+use super::{ManifestError, SECTIONS, ValueError};
 use crate::config::known;
 
 /// A parsed file whose sections, and whose keys outside `[architecture]`, are all known.
@@ -97,10 +97,10 @@ impl<'a> Entry<'a> {
         self.value.get_ref().as_bool().ok_or_else(|| self.invalid("true or false, without quotes"))
     }
 
-    pub(super) fn count(self) -> Result<Count, ManifestError> {
+    pub(super) fn count<T: TryFrom<usize, Error = ValueError>>(self) -> Result<T, ManifestError> {
         let number = self.value.get_ref().as_integer();
         let number = number.and_then(|number| usize::from_str_radix(number.as_str(), number.radix()).ok());
-        Count::try_from(number.unwrap_or(0)).map_err(|error| self.invalid(error.expected))
+        T::try_from(number.unwrap_or(0)).map_err(|error| self.invalid(error.expected))
     }
 
     pub(super) fn invalid(self, expected: impl Into<String>) -> ManifestError {

@@ -12,14 +12,16 @@ use std::path::Path;
 pub use error::ManifestError;
 pub use settings::Settings;
 pub use source::Source;
-pub use values::{Activations, CacheFormat, Count, CudaChip, Device, ExpertPlacement, ValueError, WeightFormat};
+pub use values::{
+    Activations, CacheFormat, Count, CudaChip, Device, Draft, DraftTokens, ExpertPlacement, ValueError, WeightFormat,
+};
 
 use crate::config::Overrides;
 use crate::text_file;
 use document::Document;
 
 /// The sections, each with its keys. Those of `[architecture]` belong to `config`.
-const SECTIONS: [(&str, &[&str]); 7] = [
+const SECTIONS: [(&str, &[&str]); 8] = [
     ("model", &["source", "revision"]),
     ("architecture", &[]),
     ("target", &["device"]),
@@ -27,6 +29,7 @@ const SECTIONS: [(&str, &[&str]); 7] = [
     ("limits", &["max_context", "max_batch", "prefill_chunk"]),
     ("parallel", &["tp", "dp", "ep"]),
     ("placement", &["experts"]),
+    ("drafting", &["draft", "draft_tokens"]),
 ];
 
 /// A `model.toml`. It has a source, some overrides, or both.

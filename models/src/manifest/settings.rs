@@ -1,9 +1,11 @@
 //! The choices that both a `model.toml` and command-line flags can make.
 
 use super::document::{Document, Entry};
-use super::{Activations, CacheFormat, Count, Device, ExpertPlacement, ManifestError, WeightFormat};
+use super::{
+    Activations, CacheFormat, Count, Device, Draft, DraftTokens, ExpertPlacement, ManifestError, WeightFormat,
+};
 
-/// `[target]`, `[numerics]`, `[limits]`, `[parallel]` and `[placement]`, each field named as its key.
+/// `[target]`, `[numerics]`, `[limits]`, `[parallel]`, `[placement]` and `[drafting]`, each field named as its key.
 ///
 /// `None` means not stated. Defaults depend on the command and the machine, so they are the caller's.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
@@ -27,6 +29,9 @@ pub struct Settings {
     /// Expert-parallel ranks.
     pub ep: Option<Count>,
     pub experts: Option<ExpertPlacement>,
+    pub draft: Option<Draft>,
+    /// The guesses to verify in each round. By default, their number is chosen anew in each.
+    pub draft_tokens: Option<DraftTokens>,
 }
 
 impl Settings {
@@ -46,6 +51,8 @@ impl Settings {
             dp: flags.dp.or(self.dp),
             ep: flags.ep.or(self.ep),
             experts: flags.experts.or(self.experts),
+            draft: flags.draft.or(self.draft),
+            draft_tokens: flags.draft_tokens.or(self.draft_tokens),
         }
     }
 
@@ -64,6 +71,8 @@ impl Settings {
             dp: count("parallel", "dp")?,
             ep: count("parallel", "ep")?,
             experts: document.get("placement", "experts").map(Entry::word).transpose()?,
+            draft: document.get("drafting", "draft").map(Entry::word).transpose()?,
+            draft_tokens: document.get("drafting", "draft_tokens").map(Entry::count).transpose()?,
         })
     }
 }

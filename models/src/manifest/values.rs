@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use dsc_ir::MAX_GUESSES;
 use miette::Diagnostic;
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
@@ -80,6 +81,50 @@ words! {
         #[default]
         Device = "device",
         Host = "host",
+    }
+}
+
+words! {
+    /// Where guesses at a reply's next tokens come from. They make it faster, and never change it.
+    Draft {
+        /// Whichever source is fastest in each round, or none.
+        #[default]
+        Auto = "auto",
+        None = "none",
+        /// Earlier occurrences of the last tokens, in the prompt or the reply.
+        Lookup = "lookup",
+        /// The checkpoint's own drafter, MTP or DSpark.
+        Native = "native",
+    }
+}
+
+/// A number of guesses for each round: from 1 to 8.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct DraftTokens(usize);
+
+impl DraftTokens {
+    /// The number.
+    pub fn get(self) -> usize {
+        self.0
+    }
+}
+
+impl TryFrom<usize> for DraftTokens {
+    type Error = ValueError;
+
+    fn try_from(number: usize) -> Result<Self, ValueError> {
+        match number {
+            1..=MAX_GUESSES => Ok(Self(number)),
+            _ => Err(ValueError { expected: format!("a whole number from 1 to {MAX_GUESSES}") }),
+        }
+    }
+}
+
+impl FromStr for DraftTokens {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        text.trim().parse::<usize>().unwrap_or(0).try_into()
     }
 }
 

@@ -1,6 +1,6 @@
 //! `model.toml`: its keys, its paths, its encodings and its errors.
 
-use dsc_models::manifest::{Activations, CacheFormat, Count, CudaChip, Device, ExpertPlacement, WeightFormat};
+use dsc_models::manifest::{Activations, CacheFormat, Count, CudaChip, Device, Draft, ExpertPlacement, WeightFormat};
 use dsc_models::{Settings, Source};
 
 use super::*;
@@ -28,6 +28,9 @@ dp = 3
 ep = 4
 [placement]
 experts = "host"
+[drafting]
+draft = "lookup"
+draft_tokens = 3
 "#;
 
 fn count(number: usize) -> Option<Count> {
@@ -53,6 +56,8 @@ fn every_key_is_read_however_the_file_is_saved() {
         dp: count(3),
         ep: count(4),
         experts: Some(ExpertPlacement::Host),
+        draft: Some(Draft::Lookup),
+        draft_tokens: Some(3.try_into().unwrap()),
     };
     let windows = format!("\u{FEFF}{}", EVERY_KEY.replace('\n', "\r\n"));
     let files: [Vec<u8>; 6] = [

@@ -42,9 +42,10 @@ fn rewritten(program: &Program, layout: ParallelConfig, invariant: bool, cuts: b
     for (number, call) in program.calls.iter().enumerate() {
         let block = &program.blocks[call.block.0];
         let writer = Writer::new(&block.name, &mut globals, invariant);
-        let is_output = |index| program.output == Operand::Result { call: number, index };
+        let is_output = |index| program.entries().any(|(.., output)| output == Operand::Result { call: number, index });
         let (block, operands) = Rewriter::new(program, call, writer, cuts).finish(is_output);
         calls.push(Call { block: BlockId(intern(&mut blocks, block)), operands });
     }
-    Program { globals: globals.list, blocks, calls, output: program.output, layers: program.layers.clone(), layout }
+    let (output, layers, drafter) = (program.output, program.layers.clone(), program.drafter.clone());
+    Program { globals: globals.list, blocks, calls, output, layers, layout, drafter }
 }

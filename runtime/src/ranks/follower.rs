@@ -6,6 +6,7 @@ use dsc_abi::TokenDim;
 use dsc_abi::executable::Executable;
 use dsc_kernels::Isa;
 use miette::Diagnostic;
+use serde::{Deserialize, Serialize};
 
 use super::{Link, Order, Readiness};
 use crate::artifact::fingerprint;
@@ -26,6 +27,13 @@ pub struct Member {
     pub isa: Isa,
 }
 
+/// What rank 0 has compiled for drafting. That depends on its free memory, so a follower cannot work it out.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Lead {
+    pub has_drafter: bool,
+    pub max_outputs: usize,
+}
+
 struct Follower {
     executable: Arc<Executable>,
     /// Holds a copy of the group's page table. A follower uses nothing else of it.
@@ -34,9 +42,9 @@ struct Follower {
     backend: Box<dyn Backend>,
 }
 
-pub(super) fn follow(link: &Link, prepare: impl FnOnce() -> Result<Member, String>) -> Result<()> {
-    let Order::Prepare { artifact, weights: identity, limits, shared } = link.receive(0)? else { return Ok(()) };
-    let started = prepare().map_err(Readiness::Failed).and_then(|Member { executable, weights, threads, isa }| {
+pub(super) fn follow(link: &Link, prepare: impl FnOnce(Lead) -> Result<Member, String>) -> Result<()> {
+    let Order::Prepare { artifact, lead, weights: identity, limits, shared } = link.receive(0)? else { return Ok(()) };
+    let started = prepare(lead).map_err(Readiness::Failed).and_then(|Member { executable, weights, threads, isa }| {
         if fingerprint(&executable) != artifact {
             return Err(Readiness::OtherArtifact);
         }

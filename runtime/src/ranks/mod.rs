@@ -14,7 +14,7 @@ use std::ops::Range;
 use dsc_abi::{Limits, Pools};
 use serde::{Deserialize, Serialize};
 
-pub use self::follower::Member;
+pub use self::follower::{Lead, Member};
 use self::link::Link;
 pub use self::peers::ensure_ranks;
 pub(crate) use self::peers::{Peers, rows_of};
@@ -28,6 +28,7 @@ enum Order {
     /// Asks the follower to load its model. It answers with a [`Readiness`].
     Prepare {
         artifact: [u8; 32],
+        lead: Lead,
         weights: crate::weights::Identity,
         limits: Limits,
         shared: Option<Pools>,

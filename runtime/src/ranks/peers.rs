@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use dsc_abi::ParallelConfig;
 use dsc_abi::executable::{Code, Executable};
 
-use super::follower::{self, Member};
+use super::follower::{self, Lead, Member};
 use super::{Link, Order, Readiness, World};
 use crate::artifact::fingerprint;
 use crate::backend::Backend;
@@ -59,9 +59,11 @@ impl Peers {
         let (link, executable) = (links.remove(0), Arc::clone(executable));
         let peers = Self { link, executable, threads, unheard: 1..layout.ranks(), logits: Vec::new() };
         let (artifact, weights) = (fingerprint(&peers.executable), weights.identity());
+        let Executable { drafter, limits, .. } = *peers.executable;
+        let lead = Lead { has_drafter: drafter.is_some(), max_outputs: limits.max_outputs };
         peers.order(
             0..layout.dp,
-            &Order::Prepare { artifact, weights, limits: options.limits, shared: options.shared },
+            &Order::Prepare { artifact, lead, weights, limits: options.limits, shared: options.shared },
         )?;
         Ok(Some(peers))
     }
@@ -193,7 +195,7 @@ pub(crate) fn rows_of<'a>(group: usize, step: &Step, rows: &'a [Sampling]) -> im
 
 /// Runs a follower on this thread. A failure, or even a panic, raises the alarm, which ends the other ranks' waits.
 fn follow_on_thread(link: &Link, member: Member) {
-    let follow = std::panic::AssertUnwindSafe(|| follower::follow(link, || Ok(member)));
+    let follow = std::panic::AssertUnwindSafe(|| follower::follow(link, |_| Ok(member)));
     if std::panic::catch_unwind(follow).is_err() {
         link.alarm.raise(link.rank, &Error::Inconsistent { problem: "a rank's thread panicked".to_owned() });
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, thread};
 
-use super::follower::{self, Member};
+use super::follower::{self, Lead, Member};
 use super::link::encode;
 use super::{Link, Order, Readiness};
 use crate::comm::{Alarm, Launch, LocalRank, Mpi, after_rank_failure};
@@ -82,7 +82,7 @@ impl World {
 ///
 /// `prepare` is called only once rank 0 has its own model, so a mistake that all ranks share is reported once. Its
 /// failure is reported by rank 0 too. This is no method, because the crate `dsc` re-exports [`World`] as stable.
-pub fn follow(world: &World, prepare: impl FnOnce() -> Result<Member, String>) -> Result<()> {
+pub fn follow(world: &World, prepare: impl FnOnce(Lead) -> Result<Member, String>) -> Result<()> {
     world.claim(false)?;
     follower::follow(&Link::in_world(world), prepare)
 }

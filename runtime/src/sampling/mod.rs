@@ -8,7 +8,7 @@ mod sampler;
 #[cfg(test)]
 mod tests;
 
-use dsc_abi::Limits;
+use dsc_abi::{Limits, MAX_GUESSES};
 use serde::{Deserialize, Serialize};
 
 pub use self::sampler::Sampler;
@@ -16,9 +16,6 @@ use crate::error::{Error, Result};
 
 /// The most rivals whose log-probabilities can be asked for.
 pub const MAX_TOP_LOGPROBS: usize = 20;
-
-/// The most guesses that one sequence may bring to a step.
-pub const MAX_GUESSES: usize = 7;
 
 /// How to get a token from one row of logits. The fields apply in their order. The default is greedy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

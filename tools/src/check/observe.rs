@@ -106,7 +106,7 @@ impl<'a> Observer<'a> {
     }
 
     fn cache_number(&self, id: GlobalId) -> usize {
-        self.program.globals[..id.0].iter().filter(|earlier| earlier.source == Source::Cache).count()
+        self.program.globals[..id.0].iter().filter(|earlier| matches!(earlier.source, Source::Cache(_))).count()
     }
 
     fn read_all(&self, types: Vec<&Type>, locations: &[Location], memory: &Memory) -> Vec<Data<'a>> {
@@ -132,14 +132,14 @@ impl<'a> Observer<'a> {
 
     fn global(&self, id: GlobalId, memory: &Memory) -> Data<'a> {
         let global = &self.program.globals[id.0];
-        if global.source != Source::Cache {
+        if !matches!(global.source, Source::Cache(_)) {
             return Data::of_global(global, |name| self.weights[name]);
         }
         let cache = self.cache_number(id);
         let (cached, ty) = (Cached::default(), &global.ty);
         let (keep, row_bytes) = (ty.keep().expect("it is a cache"), ty.bytes() / ty.shape[0]);
         for (sequence, new) in self.new_positions() {
-            let oldest = if let Retention::Last(window) = keep { new.start.saturating_sub(window - 1) } else { 0 };
+            let oldest = keep.window().map_or(0, |window| new.start.saturating_sub(window - 1));
             for position in (oldest..new.end).filter(|&position| keep.stores(position)) {
                 let bytes = memory.cached(cache, self.sequences[sequence], position);
                 let nth = if let Retention::Every(run) = keep { position % PAGE_POSITIONS / run } else { 0 };

@@ -37,11 +37,14 @@ pub fn repeat(
     for shape in shapes {
         let pair: [Step; 2] = [feeder.prepare(&shape)?, feeder.prepare(&shape)?];
         let rows = pair[0].segments.iter().map(|segment| segment.tokens.len()).sum();
-        let (plan_rows, depth) = (executable.plans[executable.plan_for(rows)].max_rows, pair[0].segments[0].start);
+        let (plan_rows, depth) = (
+            executable.plans[executable.plan_of(shape.entry, rows).unwrap_or(shape.plan)].max_rows,
+            pair[0].segments[0].start,
+        );
         let logits = |which: usize| {
             // This takes the last step back.
             feeder.prepare(&shape)?;
-            Ok(feeder.session.step(&segments(&pair[which], &feeder.sequences))?.to_vec())
+            Ok(feeder.session.step_entry(shape.entry, &segments(&pair[which], &feeder.sequences))?.to_vec())
         };
         if let Some((repeat, logits)) = first_difference(repeats, logits)? {
             return Err(CheckError::Unrepeatable { plan_rows, depth, repeat, logits });

@@ -1,7 +1,7 @@
 //! The steps that are checked, and the history before them.
 
 use dsc_abi::executable::Cache;
-use dsc_abi::{Limits, PAGE_POSITIONS};
+use dsc_abi::{Entry, Limits, NativeDrafter, PAGE_POSITIONS};
 use dsc_ir::interp::{self, Step};
 use dsc_ir::{Attend, Inst, Op, Program, Retention, TokenDim};
 use dsc_passes::{Kernel, Planned};
@@ -26,10 +26,11 @@ pub fn context_for(depth: usize) -> usize {
 /// A step in which a plan is checked.
 pub(super) struct Shape {
     pub(super) plan: usize,
+    pub(super) entry: Entry,
     /// The number of tokens that each sequence has cached.
     start: usize,
     /// The new tokens of each sequence: one long run, and a single token for each other sequence that there is room
-    /// for.
+    /// for. Some entry points take the same number from each.
     lengths: Vec<usize>,
     /// Whether the step opens a sequence. Such a step checks only the kernels that act differently while sliding
     /// windows and selections are not full. Every visible entry counts then, whereas a deep selection seldom shows that
@@ -46,19 +47,29 @@ impl Shape {
         depth: Option<usize>,
     ) -> Vec<Self> {
         let limits = session.options().limits;
+        let fixed = |plan: usize| program.drafter.as_ref()?.kind.tokens_in(planned.plans[plan].entry);
+        // A drafter of blocks needs room for a whole one, after some context.
+        let block = program.drafter.as_ref().and_then(|drafter| drafter.kind.tokens_in(Entry::Draft)).unwrap_or(0);
+        let at = |plan: usize, depth: usize, mut lengths: Vec<usize>, is_opening| {
+            let mut start = storing_position(program, depth, limits.max_context);
+            match fixed(plan) {
+                Some(each) => {
+                    start = start.max(1).min(limits.max_context.saturating_sub(block));
+                    let most = planned.plans[plan].rows.min(limits.max_outputs) / each;
+                    lengths = vec![each; most.min(limits.max_batch).clamp(1, 3)];
+                }
+                None => lengths[0] = lengths[0].min(limits.max_context - start),
+            }
+            Self { plan, entry: planned.plans[plan].entry, start, lengths, is_opening }
+        };
         let shape = |plan| {
-            let mut lengths = segment_lengths(planned, plan, limits);
+            let lengths = segment_lengths(planned, plan, limits);
             let usual =
                 || usual_depth(planned, plan, &session.executable().caches).min(limits.max_context - lengths[0]);
-            let start = storing_position(program, depth.unwrap_or_else(usual), limits.max_context);
-            lengths[0] = lengths[0].min(limits.max_context - start);
-            Self { plan, start, lengths, is_opening: false }
+            at(plan, depth.unwrap_or_else(usual), lengths, false)
         };
-        let opening = |plan: usize| {
-            let start = storing_position(program, 0, limits.max_context);
-            let len = OPENING_ROWS.min(planned.plans[plan].rows).min(limits.max_rows).min(limits.max_context - start);
-            Self { plan, start, lengths: vec![len], is_opening: true }
-        };
+        let opening =
+            |plan: usize| at(plan, 0, vec![OPENING_ROWS.min(planned.plans[plan].rows).min(limits.max_rows)], true);
         let plans = 0..planned.plans.len();
         let openings = plans.clone().filter(|&plan| depth.is_none() && kernels(planned, plan).any(reads_sets));
         let mut shapes: Vec<Self> = openings.map(opening).chain(plans.map(shape)).collect();
@@ -145,16 +156,50 @@ impl<'a> Feeder<'a> {
     }
 
     /// Takes back the last step, lengthens the histories, and draws the tokens of the next.
-    pub(super) fn prepare(&mut self, &Shape { start, ref lengths, .. }: &Shape) -> Result<Step, Error> {
+    pub(super) fn prepare(&mut self, &Shape { entry, start, ref lengths, .. }: &Shape) -> Result<Step, Error> {
         let mut outputs_left = self.session.options().limits.max_outputs.min(MOST_OUTPUTS);
         let mut step = Step::default();
         for (sequence, &len) in lengths.iter().enumerate() {
             self.fill(sequence, start)?;
-            let outputs = len.min(outputs_left.saturating_sub(lengths.len() - 1 - sequence).max(1)).min(outputs_left);
-            outputs_left -= outputs;
+            let outputs = match (entry, self.session.executable().drafter) {
+                (Entry::Main, _) | (_, None) => {
+                    let spare = outputs_left.saturating_sub(lengths.len() - 1 - sequence);
+                    let outputs = len.min(spare.max(1)).min(outputs_left);
+                    outputs_left -= outputs;
+                    outputs
+                }
+                (_, Some(drafter)) => self.ready_drafter(drafter, entry, self.sequences[sequence], len)?,
+            };
             step.segments.push(interp::Segment { sequence, start, tokens: self.draw(len), outputs });
         }
         Ok(step)
+    }
+
+    /// Runs the step that leaves what `entry` reads for its next `len` tokens. Gives how many of those are outputs.
+    fn ready_drafter(
+        &mut self,
+        drafter: NativeDrafter,
+        entry: Entry,
+        sequence: SequenceId,
+        len: usize,
+    ) -> Result<usize, Error> {
+        // A step that is repeated has to find the same inputs.
+        let vocabulary = self.session.executable().vocabulary;
+        let fixed = |count| Vec::from_iter((0..count).map(|nth: usize| (nth * 7919 % vocabulary) as u32));
+        self.session.end_draft(sequence);
+        match drafter {
+            NativeDrafter::Mtp => {
+                let tokens = &fixed(len);
+                self.session.step(&[Segment { sequence, tokens, outputs: 0 }]).map(|_| 1)
+            }
+            NativeDrafter::Dspark { block, .. } if entry == Entry::DraftHead => {
+                let tokens = &fixed(block);
+                self.session.step_entry(Entry::Draft, &[Segment { sequence, tokens, outputs: block }])?;
+                self.session.end_draft(sequence);
+                Ok(len)
+            }
+            NativeDrafter::Dspark { .. } => Ok(len),
+        }
     }
 
     fn fill(&mut self, number: usize, length: usize) -> Result<(), Error> {
@@ -165,7 +210,11 @@ impl<'a> Feeder<'a> {
         self.session.truncate(sequence, kept)?;
         self.session.hint_first_output(sequence, length);
         for tokens in self.draw(length - kept).chunks(self.session.options().limits.max_rows) {
-            self.session.step(&[Segment { sequence, tokens, outputs: 0 }])?;
+            let segments = &[Segment { sequence, tokens, outputs: 0 }];
+            self.session.step(segments)?;
+            if self.session.executable().drafter == Some(NativeDrafter::Mtp) {
+                self.session.step_entry(Entry::Draft, segments)?;
+            }
         }
         Ok(())
     }

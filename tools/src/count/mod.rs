@@ -131,6 +131,7 @@ pub fn count(model: &Model, request: Request) -> Result<Report> {
     let device = counter.device_name().to_owned();
     let mut steps = StepCounter { executable, planned: &planned, request, counter, surveyor, multiprocessors };
     // Decode comes first, because a survey leaves the tickets of split work items half counted.
-    let (decode, prefill) = (steps.count(0, true)?, steps.count(planned.plans.len() - 1, false)?);
+    let (decode, prefill) =
+        (steps.count(0, true)?, steps.count(executable.plan_for(executable.limits.max_rows), false)?);
     Ok(Report { device, multiprocessors, decode, prefill })
 }

@@ -63,6 +63,7 @@ pub fn report(name: &str, definition: &Definition, profile: Option<&Profile>) ->
         let step = Step { executable: &executable, planned: &planned, number };
         let launch_seconds = |launch: &Vec<dsc_passes::Invocation>| costs.seconds(launch.iter().map(|call| call.work));
         plans.push(json!({
+            "entry": plan.entry.name(),
             "rows": plan.rows,
             "depth": plan.depth,
             "launches": plan.launches.len(),

@@ -212,9 +212,9 @@ impl Run<'_> {
         let (fitting, unit): (Vec<usize>, _) = match self.phase {
             Phase::Prefill => {
                 let fits = |&plan: &usize| is_found(plans[plan].operations as f64 / plans[plan].max_rows as f64);
-                ((0..plans.len()).filter(fits).collect(), "operations")
+                ((0..=executable.plan_for(executable.limits.max_rows)).filter(fits).collect(), "operations")
             }
-            Phase::Decode => {
+            Phase::Decode | Phase::Draft => {
                 let fits = |batch| is_found(bytes_per_token(executable, batch)).then(|| executable.plan_for(batch));
                 ((1..=executable.limits.max_batch).filter_map(fits).collect(), "bytes")
             }

@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use dsc_abi::Entry;
 use dsc_abi::cuda::FIRST_DEPENDENT_CHIP;
 use dsc_driver::compile::{self, CompileOptions};
 use dsc_driver::{Chips, Target};
@@ -68,8 +69,13 @@ impl<'a> Field<'a> {
         [chunk, threads]: [usize; 2],
     ) -> Result<Vec<Self>> {
         let (target, mut fields) = (options.target, Vec::<Self>::new());
-        for (phase, rows, tokens) in [(Phase::Decode, sweep.batch, DECODE_STEPS), (Phase::Prefill, chunk, chunk)] {
-            let plan = listing.executable.plan_for(rows);
+        let block = program.drafter.as_ref().and_then(|drafter| drafter.kind.tokens_in(Entry::Draft)).unwrap_or(1);
+        for (phase, entry, rows, tokens) in [
+            (Phase::Decode, Entry::Main, sweep.batch, DECODE_STEPS),
+            (Phase::Prefill, Entry::Main, chunk, chunk),
+            (Phase::Draft, Entry::Draft, sweep.batch * block, DECODE_STEPS),
+        ] {
+            let Some(plan) = listing.executable.plan_of(entry, rows) else { continue };
             if fields.iter().all(|field| field.plan != plan) && listing.calls(plan).any(|(name, _)| sweep.covers(name))
             {
                 let forms =
@@ -114,7 +120,7 @@ impl<'a> Field<'a> {
         }
         let schedules = |call: &Invocation| {
             let count = calls().filter(|other| other.keys.kernel == call.keys.kernel).count();
-            let steps = if self.phase == Phase::Decode { self.tokens } else { 1 };
+            let steps = if self.phase == Phase::Prefill { 1 } else { self.tokens };
             let is_brief = usual.seconds[&call.keys.kernel] < BRIEF_SECONDS * (count * steps) as f64;
             let kernel = &best.planned.kernels[call.kernel.0];
             let mut all = neighbours(kernel, call.rows, self.target);

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use dsc_abi::{Entry, NativeDrafter};
 use dsc_driver::Result;
 use dsc_runtime::{Segment, SequenceId, Session};
 use rand::{Rng, SeedableRng};
@@ -47,21 +48,30 @@ impl Runner {
     /// The logits of one step of `phase`, on tokens that are the same for every runner.
     pub(super) fn logits(&mut self, phase: Phase) -> Result<Vec<f32>> {
         self.rng = ChaCha8Rng::seed_from_u64(1);
-        let (each, together) = if phase == Phase::Decode { (1, self.sequences.len()) } else { (self.chunk, 1) };
-        let tokens = self.random_tokens(each * together);
-        let logits = self.session.step(&segments(&self.sequences, &tokens, each))?.to_vec();
+        let logits = match phase {
+            Phase::Prefill => self.step(Entry::Main, [1, self.chunk, 1])?.to_vec(),
+            Phase::Decode => self.decode()?.to_vec(),
+            Phase::Draft => {
+                self.leave_state()?;
+                self.draft()?.to_vec()
+            }
+        };
         self.rewind()?;
         Ok(logits)
     }
 
     /// Runs `phase` for so many `tokens` of each sequence.
     pub(super) fn time(&mut self, phase: Phase, tokens: usize, clock: Clock) -> Result<Timing> {
+        if phase == Phase::Draft {
+            self.leave_state()?;
+        }
         let lap = |session: &mut Session| if clock == Clock::Calls { session.lap() } else { Ok(Vec::new()) };
         lap(&mut self.session)?;
         let start = Instant::now();
         match phase {
-            Phase::Prefill => self.prefill(tokens)?,
-            Phase::Decode => self.decode(tokens)?,
+            Phase::Prefill => self.prefill(tokens, false)?,
+            Phase::Decode => (0..tokens).try_for_each(|_| self.decode().map(drop))?,
+            Phase::Draft => (0..tokens).try_for_each(|_| self.draft().map(drop))?,
         }
         let seconds = start.elapsed().as_secs_f64();
         let tokens_per_s = (tokens * self.sequences.len()) as f64 / seconds;
@@ -81,12 +91,13 @@ impl Runner {
         // The sequences are new, or their sliding windows have moved on. Every runner gives them the same history.
         sequences.iter().try_for_each(|&sequence| session.truncate(sequence, 0))?;
         let later = std::mem::replace(&mut self.rng, ChaCha8Rng::seed_from_u64(2));
-        self.prefill(self.depth)?;
+        self.prefill(self.depth, self.session.executable().drafter == Some(NativeDrafter::Mtp))?;
         self.rng = later;
         Ok(())
     }
 
-    fn prefill(&mut self, count: usize) -> Result<()> {
+    /// With `feeds_drafter`, the drafter goes over the same positions, so that its cache has entries for them.
+    fn prefill(&mut self, count: usize, feeds_drafter: bool) -> Result<()> {
         for index in 0..self.sequences.len() {
             let (sequence, prompt) = (self.sequences[index], self.random_tokens(count));
             self.session.hint_first_output(sequence, (self.session.length(sequence) + count).saturating_sub(1));
@@ -94,29 +105,40 @@ impl Runner {
             while let Some(tokens) = chunks.next() {
                 let outputs = usize::from(chunks.peek().is_none());
                 self.session.step(&[Segment { sequence, tokens, outputs }])?;
+                if feeds_drafter {
+                    self.session.step_entry(Entry::Draft, &[Segment { sequence, tokens, outputs: 0 }])?;
+                }
             }
         }
         Ok(())
     }
 
-    fn decode(&mut self, steps: usize) -> Result<()> {
-        for _ in 0..steps {
-            let tokens = self.random_tokens(self.sequences.len());
-            self.session.step(&segments(&self.sequences, &tokens, 1))?;
-        }
-        Ok(())
+    fn decode(&mut self) -> Result<&[f32]> {
+        self.step(Entry::Main, [self.sequences.len(), 1, 1])
+    }
+
+    /// Has the main model leave the state that a drafter reads at the end of each sequence.
+    fn leave_state(&mut self) -> Result<()> {
+        self.decode()?;
+        self.rewind()
+    }
+
+    fn draft(&mut self) -> Result<&[f32]> {
+        self.sequences.iter().for_each(|&sequence| self.session.end_draft(sequence));
+        let block = self.session.executable().drafter.and_then(|kind| kind.tokens_in(Entry::Draft)).unwrap_or(1);
+        self.step(Entry::Draft, [self.sequences.len(), block, block])
+    }
+
+    /// Runs `entry` for the first so many `sequences`, with `each` random tokens and so many `outputs` for each.
+    fn step(&mut self, entry: Entry, [sequences, each, outputs]: [usize; 3]) -> Result<&[f32]> {
+        let tokens = self.random_tokens(sequences * each);
+        let segment = |(&sequence, tokens)| Segment { sequence, tokens, outputs };
+        let segments: Vec<Segment> = self.sequences.iter().zip(tokens.chunks(each)).map(segment).collect();
+        Ok(self.session.step_entry(entry, &segments)?)
     }
 
     fn random_tokens(&mut self, count: usize) -> Vec<u32> {
         let vocabulary = self.session.executable().vocabulary as u32;
         (0..count).map(|_| self.rng.random_range(0..vocabulary)).collect()
     }
-}
-
-fn segments<'a>(sequences: &[SequenceId], tokens: &'a [u32], each: usize) -> Vec<Segment<'a>> {
-    sequences
-        .iter()
-        .zip(tokens.chunks(each))
-        .map(|(&sequence, tokens)| Segment { sequence, tokens, outputs: 1 })
-        .collect()
 }

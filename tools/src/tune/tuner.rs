@@ -34,7 +34,7 @@ pub fn tune(
     let instance = load::start(model)?;
     instance.session.touch_weights(|| false);
     // The session keeps the weights on the GPU until the first build shares them.
-    let Instance { compiled, session } = instance;
+    let Instance { compiled, session, .. } = instance;
     let (weights, running) = (session.weights().clone(), *session.options());
 
     let device = tuning::device_name(compiled.target(), options);

@@ -3,6 +3,7 @@
 //! V3 changed V2's router, and V3.2 added an indexer. Kimi-K2 is V3 under another `model_type`.
 
 mod config;
+mod mtp;
 
 use dsc_ir::Program;
 
@@ -10,6 +11,7 @@ use self::config::Generation::{V2, V3, V32};
 use crate::blocks::{DEEPSEEK_MOE_KEYS, Decoder, DeepseekMoe, MLA_KEYS, MOE_KEYS, Mla, Multipliers, Swiglu};
 use crate::builder::ModelBuilder;
 use crate::builtin::builtin;
+use crate::drafter::Offer;
 use crate::family::{Defaults, Family, ModelType, Network};
 use crate::tensors::Convention;
 
@@ -73,25 +75,33 @@ impl DeepseekV3 {
     pub fn moe_at(&self, layer: usize) -> Option<&DeepseekMoe> {
         self.moe.as_ref().filter(|_| layer >= self.first_moe_layer && layer.is_multiple_of(self.moe_period))
     }
+
+    fn layer(&self, decoder: &mut Decoder, layer: usize) {
+        let is_stacked = decoder.builder.architecture.layout.stacked_experts;
+        decoder.attention(layer, |scope, h, rotation| self.attention.apply(scope, h, rotation));
+        match self.moe_at(layer) {
+            Some(moe) => decoder.feed_forward(layer, "moe", |scope, h| moe.apply(&scope.at("mlp"), h, is_stacked)),
+            None => decoder.feed_forward(layer, "dense", |scope, h| self.dense.dense(&scope.at("mlp"), h, false)),
+        }
+    }
 }
 
 impl Network for DeepseekV3 {
     fn build(&self, builder: ModelBuilder) -> Program {
-        let (layers, is_stacked) = (builder.architecture.layers, builder.architecture.layout.stacked_experts);
+        let model = builder.architecture;
         let mut decoder = Decoder::embed(builder, &self.attention.rope, Multipliers::NONE);
-        for layer in 0..layers {
-            decoder.attention(layer, |scope, h, rotation| self.attention.apply(scope, h, rotation));
-            match self.moe_at(layer) {
-                Some(moe) => decoder.feed_forward(layer, "moe", |scope, h| moe.apply(&scope.at("mlp"), h, is_stacked)),
-                None => decoder.feed_forward(layer, "dense", |scope, h| self.dense.dense(&scope.at("mlp"), h, false)),
-            }
-        }
-        decoder.head()
+        (0..model.layers).for_each(|layer| self.layer(&mut decoder, layer));
+        if model.drafter.is_some() { mtp::build(decoder, self) } else { decoder.head() }
     }
 
-    /// The layers for multi-token prediction are numbered after the model's own. Only they have an `eh_proj`.
+    fn drafters(&self, layers: usize) -> Vec<Offer> {
+        vec![Offer::Mtp { marker: format!("model.layers.{layers}.{}", mtp::MARKER) }]
+    }
+
     fn drop_spare(&self, unread: &mut Vec<&str>) {
-        let drafts: Vec<&str> = unread.iter().filter_map(|name| name.strip_suffix("eh_proj.weight")).collect();
-        unread.retain(|name| !drafts.iter().any(|layer| name.starts_with(layer)));
+        let drafts: Vec<&str> = unread.iter().filter_map(|name| name.strip_suffix(mtp::MARKER)).collect();
+        let is_copy =
+            |name: &str| name.starts_with("model.layers.") && mtp::COPIES.iter().any(|end| name.ends_with(end));
+        unread.retain(|name| !is_copy(name) && !drafts.iter().any(|layer| name.starts_with(layer)));
     }
 }

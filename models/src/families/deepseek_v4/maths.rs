@@ -2,40 +2,59 @@
 
 use dsc_ir::{Format, Map, Op, Program, Retention, Select, Tensor};
 
-use super::{Compressor, DeepseekV4, EXPERT_TABLE};
+use super::{Compressor, DeepseekV4, EXPERT_TABLE, drafters};
 use crate::blocks::{Reading, Rotation, Scope, Streams, Sublayer, WindowAttention, pooled, recent, rms, rms_norm};
-use crate::builder::ModelBuilder;
+use crate::builder::{Angles, ModelBuilder};
+use crate::drafter::Drafter;
 
-pub(super) fn build(builder: ModelBuilder, config: &DeepseekV4) -> Program {
-    let (vocab, eps, sizes) = (builder.architecture.vocab, builder.architecture.norm_eps, &config.attention);
-    let is_stacked = builder.architecture.layout.stacked_experts;
+/// What sets a layer apart from others.
+pub(super) struct LayerKind {
+    pub(super) compressor: Option<Compressor>,
+    /// Whether a table gives each token's experts.
+    pub(super) is_hashed: bool,
+    pub(super) angles: Angles,
+}
+
+pub(super) fn build<'a>(builder: ModelBuilder<'a>, config: &'a DeepseekV4) -> Program {
+    let (model, sizes) = (builder.architecture, &config.attention);
     let mut streams = Streams::embed(builder, &config.streams, Reading::Own);
     let angles = [&sizes.window_rope, &sizes.compressed_rope].map(|rope| streams.builder.angles(rope));
-
-    for (layer, &compressor) in config.compressors.iter().enumerate() {
-        streams.sublayer(layer, Sublayer::Attention, |builder, h| {
-            let [y] = builder.call("attention", |scope| {
-                let scope = &scope.at(&format!("layers.{layer}.attn"));
-                let rotation = angles[usize::from(compressor.is_some())].import(scope);
-                let window = WindowAttention { scope, config: sizes, eps, rotation };
-                [attention(&window, compressor, scope.block().import(h))]
-            });
-            y
-        });
-        streams.sublayer(layer, Sublayer::FeedForward, |builder, h| {
-            let [y] = builder.call("moe", |scope| {
-                let (scope, h) = (scope.at(&format!("layers.{layer}.ffn")), scope.block().import(h));
-                let (router, gate) = (&config.moe.router, scope.at("gate"));
-                let routing = match layer < config.hash_layers {
-                    true => router.weigh(router.affinity(&gate, h), hashed_choice(&gate, vocab, router.chosen)),
-                    false => router.route(&gate, h),
-                };
-                [config.moe.apply_routed(&scope, h, routing, is_stacked)]
-            });
-            y
-        });
+    for (number, &compressor) in config.compressors.iter().enumerate() {
+        let (is_hashed, angles) = (number < config.hash_layers, angles[usize::from(compressor.is_some())]);
+        layer(&mut streams, config, &format!("layers.{number}"), LayerKind { compressor, is_hashed, angles });
     }
-    streams.head()
+    let logits = streams.logits("");
+    match &model.drafter {
+        None => streams.builder.finish(logits),
+        Some(Drafter::Mtp) => drafters::mtp(streams, logits, config),
+        Some(Drafter::Dspark(sizes)) => drafters::dspark(streams, logits, config, sizes, angles[0]),
+    }
+}
+
+/// Adds the layer whose tensors are under `name`.
+pub(super) fn layer(streams: &mut Streams, config: &DeepseekV4, name: &str, kind: LayerKind) {
+    let model = streams.builder.architecture;
+    streams.sublayer(name, Sublayer::Attention, |builder, h| {
+        let [y] = builder.call("attention", |scope| {
+            let scope = &scope.at(name).at("attn");
+            let rotation = kind.angles.import(scope);
+            let window = WindowAttention { scope, config: &config.attention, eps: model.norm_eps, rotation };
+            [attention(&window, kind.compressor, scope.block().import(h))]
+        });
+        y
+    });
+    streams.sublayer(name, Sublayer::FeedForward, |builder, h| {
+        let [y] = builder.call("moe", |scope| {
+            let (scope, h) = (scope.at(name).at("ffn"), scope.block().import(h));
+            let (router, gate) = (&config.moe.router, scope.at("gate"));
+            let routing = match kind.is_hashed {
+                true => router.weigh(router.affinity(&gate, h), hashed_choice(&gate, model.vocab, router.chosen)),
+                false => router.route(&gate, h),
+            };
+            [config.moe.apply_routed(&scope, h, routing, model.layout.stacked_experts)]
+        });
+        y
+    });
 }
 
 /// Hash routing: a table in the checkpoint lists the experts for each token id.

@@ -3,6 +3,7 @@
 //! Most layers also attend to compressed entries that they pool themselves: to all of the coarse ones, or to a
 //! selection of the fine ones. An absent size or constant takes V4-Flash's value.
 
+mod drafters;
 mod maths;
 mod transformers5;
 
@@ -20,6 +21,7 @@ use crate::builtin::builtin;
 use crate::config::Keys;
 use crate::config::kinds::{LAYERS, List, SPAN};
 use crate::config::per_layer::refuse_untranslated;
+use crate::drafter::{DSPARK_KEYS, Offer};
 use crate::family::{Defaults, Dimensions, Family, ModelType, Network, ReadResult};
 use crate::tensors::{Convention, ExpertTable};
 
@@ -37,6 +39,7 @@ pub(super) const FAMILY: Family = Family {
         MOE_KEYS,
         DEEPSEEK_MOE_KEYS,
         CLAMPED_MOE_KEYS,
+        DSPARK_KEYS,
         "num_hash_layers rope_parameters.main rope_parameters.compress",
         transformers5::KEYS,
         LATER_KEYS,
@@ -103,6 +106,11 @@ fn read(keys: &mut Keys, model: Dimensions) -> ReadResult {
 impl Network for DeepseekV4 {
     fn build(&self, builder: ModelBuilder) -> Program {
         maths::build(builder, self)
+    }
+
+    fn drafters(&self, _: usize) -> Vec<Offer> {
+        let experts = [self.moe.router.experts, self.moe.router.chosen];
+        vec![Offer::Dspark { experts }, Offer::Mtp { marker: "mtp.0.e_proj.weight".to_owned() }]
     }
 
     /// The draft layers are under `mtp`.

@@ -3,9 +3,12 @@
 use dsc_ir::{BlockFloat, Code, Op, Operand, Pool, Program, Retention, Scale, Select, Tensor};
 
 use super::{DeepseekV41, LayerMode, engram};
-use crate::blocks::{Reading, Rotation, Scope, Streams, Sublayer, WindowAttention, pooled, recent, rms_norm};
+use crate::blocks::{
+    DsparkStages, Reading, Rotation, Scope, Streams, Sublayer, WindowAttention, pooled, recent, rms_norm,
+};
 use crate::builder::{Angles, ModelBuilder};
 use crate::config::Quantization;
+use crate::drafter::Drafter;
 
 // These are the encodings of the three kinds of KV cache, unless the numerics ask for f32.
 const WINDOW_ROWS: BlockFloat = BlockFloat::by_row(Code::E4M3, Scale::E8M0, 32);
@@ -13,9 +16,9 @@ const ENTRIES: BlockFloat = BlockFloat::by_row(Code::E2M1, Scale::E4M3, 16);
 /// The indexer's queries are rounded in the same way as its keys.
 const INDEX_ROWS: BlockFloat = BlockFloat::by_row(Code::E2M1, Scale::E8M0, 32);
 
-pub(super) fn build(builder: ModelBuilder, config: &DeepseekV41) -> Program {
-    let (vocab, eps) = (builder.architecture.vocab, builder.architecture.norm_eps);
-    let is_stacked = builder.architecture.layout.stacked_experts;
+pub(super) fn build<'a>(builder: ModelBuilder<'a>, config: &'a DeepseekV41) -> Program {
+    let model = builder.architecture;
+    let (vocab, eps, is_stacked) = (model.vocab, model.norm_eps, model.layout.stacked_experts);
     let mut streams = Streams::embed(builder, &config.streams, Reading::Lagged(None));
     let engram = config.engram.as_ref().map(|engram| {
         let [history] = streams.builder.call("history", |scope| [engram::history(scope.block(), engram, vocab)]);
@@ -25,6 +28,7 @@ pub(super) fn build(builder: ModelBuilder, config: &DeepseekV41) -> Program {
         [&config.attention.window_rope, &config.attention.compressed_rope].map(|rope| streams.builder.angles(rope));
     let mut attention = Attention { config, eps, angles, compressed: None, candidates: None, selection: None };
 
+    let mut inputs = Vec::new();
     for (layer, &mode) in config.layers.iter().enumerate() {
         if let Some((engram, history)) = engram
             && let Some(table) = engram.tables.iter().find(|table| table.layer == layer)
@@ -41,16 +45,35 @@ pub(super) fn build(builder: ModelBuilder, config: &DeepseekV41) -> Program {
             streams
                 .transform("engram", |scope, x| engram::gated(&scope.at(&name), x, scope.block().import(found), eps));
         }
-        streams.sublayer(layer, Sublayer::Attention, |builder, h| attention.layer(builder, layer, mode, h));
-        streams.sublayer(layer, Sublayer::FeedForward, |builder, h| {
+        let name = format!("layers.{layer}");
+        streams.sublayer(&name, Sublayer::Attention, |builder, h| attention.layer(builder, layer, mode, h));
+        inputs.push(streams.settled());
+        streams.sublayer(&name, Sublayer::FeedForward, |builder, h| {
             let [y] = builder.call("moe", |scope| {
-                let (scope, h) = (scope.at(&format!("layers.{layer}.ffn")), scope.block().import(h));
+                let (scope, h) = (scope.at(&name).at("ffn"), scope.block().import(h));
                 [config.moe.apply(&scope, h, is_stacked)]
             });
             y
         });
     }
-    streams.head()
+    let logits = streams.logits("");
+    let Some(Drafter::Dspark(sizes)) = &model.drafter else { return streams.builder.finish(logits) };
+
+    let mut moe = sizes.moe(&config.moe);
+    moe.router.normalize &= moe.router.chosen > 1;
+    let stages = DsparkStages {
+        sizes,
+        streams: &config.streams,
+        reading: Reading::Lagged(None),
+        attention: &config.attention,
+        window_rows: Some(WINDOW_ROWS),
+        norms_queries: false,
+        moe,
+        markov: ["embed", "head"],
+    };
+    // The context is read from the inputs of the target layers, after any Engram.
+    let targets: Vec<Operand> = sizes.targets.iter().map(|&layer| inputs[layer]).collect();
+    stages.build(streams.builder, logits, &targets, angles[0])
 }
 
 /// Builds each layer's attention, and keeps the caches and selections that later layers reuse.

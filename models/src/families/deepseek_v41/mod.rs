@@ -29,6 +29,7 @@ use crate::builtin::builtin;
 use crate::config::Keys;
 use crate::config::kinds::{LAYERS, Size};
 use crate::config::quantization::ensure_whole_groups;
+use crate::drafter::{DSPARK_KEYS, Offer};
 use crate::family::{Defaults, Dimensions, Family, ModelType, Network, ReadResult};
 use crate::tensors::{Convention, FoldedTokens};
 
@@ -49,6 +50,7 @@ pub(super) const FAMILY: Family = Family {
         CLAMPED_MOE_KEYS,
         schedule::KEYS,
         engram_config::KEYS,
+        DSPARK_KEYS,
         UNUSED_KEYS,
     ],
     width_key: "moe_intermediate_size",
@@ -59,12 +61,10 @@ pub(super) const FAMILY: Family = Family {
     )],
 };
 
-/// The keys of the vision tower and of the draft layers, neither of which is run.
-const UNUSED_KEYS: &str = "
-    vision_config image_token_id dspark_block_size dspark_noise_token_id dspark_target_layer_ids dspark_markov_rank
-    dspark_n_routed_experts dspark_num_experts_per_tok";
+/// The keys of the vision tower, which is not run.
+const UNUSED_KEYS: &str = "vision_config image_token_id";
 
-/// The names of their tensors start with one of these.
+/// The names of its tensors, and of those of a drafter that is left out, start with one of these.
 const UNUSED_TENSORS: [&str; 4] = ["vision.", "aligner.", "image_", "mtp."];
 
 /// Layers are numbered from 0.
@@ -103,6 +103,10 @@ fn read(keys: &mut Keys, model: Dimensions) -> ReadResult {
 impl Network for DeepseekV41 {
     fn build(&self, builder: ModelBuilder) -> Program {
         maths::build(builder, self)
+    }
+
+    fn drafters(&self, _: usize) -> Vec<Offer> {
+        vec![Offer::Dspark { experts: [self.moe.router.experts, self.moe.router.chosen] }]
     }
 
     /// Only image tokens are routed by `bias_vl`.

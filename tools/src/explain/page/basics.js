@@ -66,3 +66,8 @@ const bar = (share, text) =>
   html("span", { class: "bar" }, text, html("span", {}, html("span", { style: `width: ${100 * share}%` })));
 
 const swatch = (attributes, text) => html("span", {}, html("i", attributes), text);
+
+/** The part of an address that chooses `plan`. */
+function placeOf(plan) {
+  return { rows: plan.rows, entry: plan.entry === "main" ? null : plan.entry };
+}

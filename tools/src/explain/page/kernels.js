@@ -125,9 +125,8 @@ function measuredView() {
 function sourceSection(plan, kernel) {
   const [stage, text] = kernel.sources.find(([stage]) => stage === chosen().stage) ?? kernel.sources[0];
   const users = plan.blocks.filter((block) => block.ways[0].kernels.some((used) => used.compiled === kernel.compiled));
-  const rows = plan.rows;
   const blockLink = (block) =>
-    link({ view: "blocks", rows, block: blockLabel(plan, block), way: null }, false, blockLabel(plan, block));
+    link({ view: "blocks", ...placeOf(plan), block: blockLabel(plan, block), way: null }, false, blockLabel(plan, block));
   return html(
     "section",
     { class: "source" },

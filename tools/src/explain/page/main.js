@@ -29,17 +29,19 @@ function stepSummary(plan) {
 }
 
 function render() {
-  const plan = facts.plans.find((plan) => String(plan.rows) === chosen().rows) ?? facts.plans[0];
+  const isChosen = (plan) => String(plan.rows) === chosen().rows && plan.entry === (chosen().entry ?? "main");
+  const plan = facts.plans.find(isChosen) ?? facts.plans[0];
   const view = Object.keys(VIEWS).find((name) => name === chosen().view) ?? "blocks";
   // A profile is of phases, each of which may use several plans.
   const hasPlan = view !== "measured";
   const planLink = (other, index) => {
-    const isChunk = index > 0 && other === facts.plans.at(-1);
+    const isChunk = index > 0 && other === facts.plans.findLast((plan) => plan.entry === "main");
     return link(
-      { rows: other.rows, way: null },
+      { ...placeOf(other), way: null },
       other === plan,
       counted(other.rows, "row"),
       isChunk && html("small", {}, "chunk"),
+      other.entry !== "main" && html("small", {}, other.entry.replace("_", " ")),
     );
   };
   document.querySelector("nav").replaceChildren(

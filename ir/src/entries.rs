@@ -1,0 +1,59 @@
+//! The entry points of a program: the model itself, and those of its drafter.
+//!
+//! Each is a run of the program's calls. They share its globals, so a tensor passes from one to another through a cache
+//! that both name.
+
+use std::ops::Range;
+
+use dsc_abi::{Entry, NativeDrafter};
+
+use crate::{Call, Operand, Program};
+
+/// The part of a program that guesses its next tokens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Drafter {
+    /// How the entry points are to be run.
+    pub kind: NativeDrafter,
+    /// Each of the [entry points](NativeDrafter::entries) after the main one.
+    pub entries: Vec<EntryPoint>,
+}
+
+/// A drafter's entry point, whose calls go on until those of the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EntryPoint {
+    pub first_call: usize,
+    /// The logits.
+    pub output: Operand,
+}
+
+impl Program {
+    /// Each entry point, with its calls and its logits. The main one comes first.
+    pub fn entries(&self) -> impl Iterator<Item = (Entry, Range<usize>, Operand)> {
+        let later = self.drafter.as_ref().map_or(&[][..], |drafter| &drafter.entries);
+        let points = std::iter::once(EntryPoint { first_call: 0, output: self.output }).chain(later.iter().copied());
+        let ends = later.iter().map(|point| point.first_call).chain([self.calls.len()]);
+        let named = Entry::ALL.into_iter().zip(points).zip(ends);
+        named.map(|((entry, point), end)| (entry, point.first_call..end, point.output))
+    }
+
+    /// For each entry point of a verified program, a program of that alone, with the same globals and blocks.
+    pub fn separated(&self) -> impl Iterator<Item = (Entry, Self)> {
+        self.entries().map(|(entry, calls, output)| {
+            let moved = |&operand: &Operand| match operand {
+                Operand::Global(_) => operand,
+                Operand::Result { call, index } => Operand::Result { call: call - calls.start, index },
+            };
+            let copy = |call: &Call| Call { block: call.block, operands: call.operands.iter().map(moved).collect() };
+            let alone = Self {
+                globals: self.globals.clone(),
+                blocks: self.blocks.clone(),
+                calls: self.calls[calls.clone()].iter().map(copy).collect(),
+                output: moved(&output),
+                layers: if entry == Entry::Main { self.layers.clone() } else { Vec::new() },
+                layout: self.layout,
+                drafter: None,
+            };
+            (entry, alone)
+        })
+    }
+}
