@@ -29,7 +29,7 @@ pub use memory::Overlap;
 pub use schedule::{Invocation, Location, Plan, Transfer};
 pub use shard::{shard, undivided};
 pub use switches::{Switch, Switches, UnknownSwitch};
-pub use target::{Gpu, Host, Target};
+pub use target::{Gpu, Host, ProductCosts, Target};
 pub use tuning::{Form, Keys, Tuning};
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -49,6 +49,8 @@ use target::Workload;
 const PLAN_ROWS: [usize; 3] = [1, 16, 128];
 /// A further size for a GPU, which the tiles of a much longer chunk would not fill.
 const GPU_PLAN_ROWS: usize = 512;
+/// A further size for a CPU: that of a small batch, or of a token and its guesses.
+const CPU_PLAN_ROWS: usize = 8;
 
 /// A program, ready for a code generator.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -217,8 +219,11 @@ fn workloads(
                 // Without a plan for the longest step whose experts stay on the host, the short end of a prompt would
                 // pay for copying every expert.
                 let on_host = placer.most_host_rows(&alone).filter(|rows| PLAN_ROWS.iter().all(|usual| usual < rows));
-                let on_gpu = (target.gpu.is_some() && 2 * GPU_PLAN_ROWS < limits.max_rows).then_some(GPU_PLAN_ROWS);
-                let smaller = PLAN_ROWS.into_iter().chain(on_host).chain(on_gpu).filter(|&rows| rows < limits.max_rows);
+                let own = match target.gpu {
+                    Some(_) => (2 * GPU_PLAN_ROWS < limits.max_rows).then_some(GPU_PLAN_ROWS),
+                    None => Some(CPU_PLAN_ROWS),
+                };
+                let smaller = PLAN_ROWS.into_iter().chain(on_host).chain(own).filter(|&rows| rows < limits.max_rows);
                 smaller.chain([limits.max_rows]).collect()
             }
         };

@@ -12,8 +12,9 @@ pub struct Target {
     pub workers: usize,
     pub launch_seconds: f64,
     pub bytes_per_second: f64,
-    /// The rate of multiply-adds in matmuls and attention.
+    /// The rate of those multiply-adds in matmuls and attention whose cost is one.
     pub multiply_adds_per_second: f64,
+    pub product_costs: ProductCosts,
     /// The rate of operations in element-wise code.
     pub maps_per_second: f64,
     /// Whether a worker that takes several tiles of one block computes the block's prologue only once.
@@ -38,6 +39,30 @@ pub struct Target {
     pub prefetch: usize,
     /// The host, for a device with memory of its own.
     pub host: Option<Box<Host>>,
+}
+
+/// What a multiply-add costs, by the format of its activations. Numerics round those to what the instruction set
+/// multiplies best, so a plan is priced for the instructions that it will run on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ProductCosts {
+    pub f32: f64,
+    pub bf16: f64,
+    pub int8: f64,
+    /// Attention whose products are in f32.
+    pub attention_f32: f64,
+    /// Attention whose products are in f16 or int16.
+    pub attention_narrow: f64,
+    /// Decoding one encoded weight to a float, which is done once for each block of rows.
+    pub decoding: f64,
+}
+
+impl ProductCosts {
+    pub(crate) fn of_attention(&self, products: Products) -> f64 {
+        match products {
+            Products::F32 => self.attention_f32,
+            Products::F16 | Products::Int16 => self.attention_narrow,
+        }
+    }
 }
 
 /// What the cost model knows of a GPU besides.

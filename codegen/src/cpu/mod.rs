@@ -17,7 +17,7 @@ use dsc_abi::PAGE_POSITIONS;
 use dsc_abi::cpu::{MOST_JOINED_PARTS, Primitive, Storage};
 use dsc_abi::executable::{CpuCode, CpuKernel};
 use dsc_ir::Format;
-use dsc_passes::Target;
+use dsc_passes::{ProductCosts, Target};
 
 use crate::Error;
 use crate::kernel::Kernel;
@@ -36,6 +36,14 @@ pub fn target() -> Target {
         launch_seconds: 2e-6,
         bytes_per_second: 60e9,
         multiply_adds_per_second: 400e9,
+        product_costs: ProductCosts {
+            f32: 1.0,
+            bf16: 0.55,
+            int8: 0.35,
+            attention_f32: 1.2,
+            attention_narrow: 0.8,
+            decoding: 3.0,
+        },
         maps_per_second: 100e9,
         keeps_prologue: true,
         gpu: None,

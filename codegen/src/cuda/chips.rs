@@ -4,7 +4,7 @@
 //! of a sum.
 
 use dsc_abi::PAGE_POSITIONS;
-use dsc_passes::{Gpu, Host, Target};
+use dsc_passes::{Gpu, Host, ProductCosts, Target};
 
 use super::{STAGE_BYTES, THREADS, WARPS, streams};
 
@@ -85,6 +85,15 @@ pub fn target(chips: &[u16]) -> Target {
         launch_seconds: 2e-6,
         bytes_per_second: memory * 1e12,
         multiply_adds_per_second: multiply_adds(tensor),
+        // The tensor cores take an f32 as three terms of bf16 in a matmul, and as two of f16 in attention.
+        product_costs: ProductCosts {
+            f32: 3.0,
+            bf16: 1.0,
+            int8: 3.0,
+            attention_f32: 2.0,
+            attention_narrow: 1.0,
+            decoding: 0.0,
+        },
         maps_per_second: multiply_adds(scalar) / INSTRUCTIONS_PER_MAP,
         keeps_prologue: false,
         gpu: Some(Gpu {

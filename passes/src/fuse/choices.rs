@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Index;
 
-use dsc_ir::{Type, entity};
+use dsc_ir::{Op, Rounding, Type, entity};
 use egg::Id;
 
 use super::graph::{Graph, Head, Step};
@@ -23,6 +23,8 @@ pub(super) struct Choices {
     pub(super) goals: Vec<Alternatives>,
     /// The buffers of the block's results.
     pub(super) roots: Vec<GoalId>,
+    /// Whether the block's matmuls are in integers where their weights allow it.
+    pub(super) rounds_to_int8: bool,
 }
 
 #[derive(Debug)]
@@ -57,7 +59,7 @@ impl Choices {
             })
         };
         let roots = roots.iter().map(|&root| number(root, &mut classes)).collect();
-        let mut frozen = Self { goals: Vec::new(), roots };
+        let mut frozen = Self { goals: Vec::new(), roots, rounds_to_int8: false };
         while let Some(&class) = classes.get(frozen.goals.len()) {
             let (ty, mut choices) = (graph.egraph[class].data.clone(), Vec::new());
             for term in graph.egraph[class].iter() {
@@ -65,6 +67,7 @@ impl Choices {
                     let needs = term.children.iter().map(|&child| number(child, &mut classes)).collect();
                     let operand = term.children.first().map(|&child| &graph.egraph[child].data);
                     let maps = if let Step::Compute(_, op) = step { map_count(op, operand, &ty) } else { 0.0 };
+                    frozen.rounds_to_int8 |= matches!(step, Step::Compute(_, Op::Quantize(Rounding::Int8)));
                     choices.push(Choice { step: step.clone(), needs, maps });
                 }
             }

@@ -1,6 +1,6 @@
 //! What each kind of hero (a matmul, an attention or a selection) costs, and how large a work item it suits.
 
-use dsc_ir::{Attend, Class, Format, Op, Products, Rows, Sets, TokenDim, Type};
+use dsc_ir::{Attend, Class, Format, Op, Rows, Sets, TokenDim, Type};
 
 use super::choices::{Choice, GoalId};
 use super::cost::{CostModel, rows_written};
@@ -12,8 +12,6 @@ pub(super) const FEW_ROWS: usize = 16;
 /// The fewest heads in a tile of sparse attention. Each tile decodes its cache entries anew, which this many heads
 /// repay.
 const LEAST_SHARING_HEADS: usize = 16;
-/// The terms of bf16 in which a GPU's tensor cores take an f32 in a matmul.
-const MATMUL_TERMS: f64 = 3.0;
 
 /// What one hero does in the typical step.
 pub(super) struct HeroWork {
@@ -80,11 +78,11 @@ impl CostModel<'_> {
                 let cache_bytes = (sequences * bytes) as f64;
                 let (bytes, multiply_adds) = (count * bytes as f64, count * multiply_adds as f64);
                 let least = Work { cache_bytes, cache_multiply_adds: multiply_adds, ..Work::default() };
-                let terms = match op {
-                    Op::AttendSets(options) if self.target.gpu.is_some() => attention_terms(options.products),
+                let cost = match op {
+                    Op::AttendSets(options) => self.target.product_costs.of_attention(options.products),
                     _ => 1.0,
                 };
-                return HeroWork { blocks, bytes, multiply_adds: terms * multiply_adds, least };
+                return HeroWork { blocks, bytes, multiply_adds: cost * multiply_adds, least };
             }
             _ => {}
         }
@@ -107,9 +105,16 @@ impl CostModel<'_> {
             }
             _ => (blocks, self.with_rereads(blocks * all, all), all),
         };
-        let terms = if self.target.gpu.is_some() && operand(0).format == Format::F32 { MATMUL_TERMS } else { 1.0 };
+        let costs = self.target.product_costs;
+        let cost = if self.choices.rounds_to_int8 && weights.takes_int8() {
+            costs.int8 * multiply_adds
+        } else {
+            let each = if operand(0).format == Format::F32 { costs.f32 } else { costs.bf16 };
+            let decoded = if weights.format.is_encoded() { bytes / all * weights.elements() as f64 } else { 0.0 };
+            each * multiply_adds + costs.decoding * decoded
+        };
         let least = Work { weight_bytes, multiply_adds, ..Work::default() };
-        HeroWork { blocks, bytes, multiply_adds: terms * multiply_adds, least }
+        HeroWork { blocks, bytes, multiply_adds: cost, least }
     }
 
     /// How many heads of the attention `choice` go over the keys together.
@@ -145,10 +150,11 @@ impl CostModel<'_> {
         let weight_bytes = operands[3..].iter().map(|up| up.bytes() as f64).sum();
 
         // On a GPU, attention that projects its keys as it goes has no form for the tensor cores.
-        let (product_cost, projection_cost) = match self.target.gpu {
-            None => (1.0, 1.0),
-            Some(_) if operands.len() == 3 => (attention_terms(products), 1.0),
-            Some(gpu) => (self.target.multiply_adds_per_second / gpu.scalar_multiply_adds_per_second, MATMUL_TERMS),
+        let product_cost = match self.target.gpu {
+            Some(gpu) if operands.len() > 3 => {
+                self.target.multiply_adds_per_second / gpu.scalar_multiply_adds_per_second
+            }
+            _ => self.target.product_costs.of_attention(products),
         };
 
         let least = Work { weight_bytes, ..Work::default() };
@@ -163,7 +169,7 @@ impl CostModel<'_> {
             work.least.cache_bytes += (sequences * (self.workload.depth + len)) as f64 * position_bytes;
             work.least.cache_multiply_adds += products;
             work.multiply_adds += products * product_cost;
-            work.multiply_adds += blocks * per_block * projection * projection_cost;
+            work.multiply_adds += blocks * per_block * projection * self.target.product_costs.f32;
             work.least.multiply_adds += rows * projection;
         }
         work
@@ -183,11 +189,6 @@ impl CostModel<'_> {
             (bytes + entries * cache.bytes(), multiply_adds + entries * heads * (width + options.value_width))
         })
     }
-}
-
-/// The terms of f16 in which a GPU's tensor cores take a query or a weight of the softmax.
-fn attention_terms(products: Products) -> f64 {
-    if products == Products::F16 { 1.0 } else { 2.0 }
 }
 
 pub(super) fn op_of(choice: &Choice) -> &Op {
