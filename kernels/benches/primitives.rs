@@ -90,7 +90,11 @@ impl Bench {
                 input_stride: depth,
                 // A checkpoint aligns its tensors to eight bytes only.
                 weights: bench.take(bytes).wrapping_add(8),
-                weight_stride: if matches!(primitive, Primitive::DotTransposed(_)) { columns } else { depth },
+                weight_stride: if matches!(primitive, Primitive::DotTransposed(_) | Primitive::DotBf16Transposed) {
+                    columns
+                } else {
+                    depth
+                },
                 output: bench.output.cast(),
                 output_stride: columns,
                 rows,
@@ -281,6 +285,7 @@ fn main() {
         }
         for rows in [1, 4, 16, 128] {
             bench.dot(isa, Primitive::DotTransposed(Storage::Bf16), rows, 512, 128);
+            bench.dot(isa, Primitive::DotBf16Transposed, rows, 512, 128);
         }
         bench.packing(isa, FP8, 32, 512);
         bench.packing(isa, FP4, 32, 128);

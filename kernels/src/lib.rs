@@ -1,7 +1,8 @@
 //! The hand-written operations that the generated CPU kernels of dsc call, for each instruction set.
 //!
-//! Each algorithm is written once, over `simd::Vector`. `dot` and `attention` are built from two register-tiled loops,
-//! `matmul` and `outer`. `encodings` has a module for each encoding of weights, and the table that leads from an encoding
+//! Each algorithm is written once, over `simd::Vector`. `dot`, `transposed` and `attention` are built from two
+//! register-tiled loops, `matmul` and `outer`.
+//! `encodings` has a module for each encoding of weights, and the table that leads from an encoding
 //! and an instruction set to a packing and its kernels. Those build on `decoded`, which multiplies floats with any
 //! encoding, and `int8`, which multiplies in integers. `amx` has the matmuls of tile registers.
 //!
@@ -36,6 +37,7 @@ mod routing;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod transposed;
 
 use dsc_abi::cpu::{EncodedDot, Function, Primitive, PrimitiveFn, Storage};
 use dsc_abi::{Format, Packings};
@@ -89,9 +91,12 @@ impl Selection {
             #[cfg(target_arch = "x86_64")]
             Primitive::DotBf16 if self.isa == Isa::Amx => dot::dot_on_tiles::<simd::Avx512F, amx::Amx>,
             Primitive::DotBf16 => dot::dot::<V, Bf16, Bf16>,
-            Primitive::DotTransposed(Storage::F32) => dot::dot_transposed::<V, F32>,
-            Primitive::DotTransposed(Storage::F16) => dot::dot_transposed::<V, F16>,
-            Primitive::DotTransposed(Storage::Bf16) => dot::dot_transposed::<V, Bf16>,
+            Primitive::DotTransposed(Storage::F32) => transposed::dot::<V, F32>,
+            Primitive::DotTransposed(Storage::F16) => transposed::dot::<V, F16>,
+            Primitive::DotTransposed(Storage::Bf16) => transposed::dot::<V, Bf16>,
+            #[cfg(target_arch = "x86_64")]
+            Primitive::DotBf16Transposed if self.isa == Isa::Avx512Bf16 => transposed::dot_pairs::<simd::Avx512Bf16>,
+            Primitive::DotBf16Transposed => transposed::dot_pairs::<V>,
             Primitive::AttendBegin => attention::floats::begin::<V>,
             Primitive::AttendTile(Storage::F32) => attention::floats::tile::<V, F32>,
             Primitive::AttendTile(Storage::F16) => attention::floats::tile::<V, F16>,

@@ -21,8 +21,9 @@ pub(crate) const fn tile_columns<V: Vector>() -> usize {
 #[derive(Clone, Copy)]
 pub(crate) enum Start {
     Zero,
+    /// The output, whose chains of sums go on as if the product had not been cut there.
     Output,
-    /// The output, with each row times its element of this one-row matrix.
+    /// Zero. The output is added last, with each row times its element of this one-row matrix.
     ScaledOutput(Matrix<F32>),
 }
 
@@ -98,6 +99,13 @@ impl<R: Format> OuterProduct<R> {
                     let (left, mut right) = (self.left.at(row, 0).cast().separate_rows(), self.right.at(0, column));
                     let (mut d, left_step) = (0, self.left_step);
                     let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
+                    if let Start::Output = self.start {
+                        unrolled!(for r in 0..(ROWS) {
+                            unrolled!(for v in 0..(VECTORS) {
+                                sums[r][v] = self.output.load(row + r, column + v * V::LANES);
+                            });
+                        });
+                    }
                     let mut steps_left = self.depth;
                     while steps_left > 0 {
                         ahead.turn();
@@ -126,9 +134,8 @@ impl<R: Format> OuterProduct<R> {
         // SAFETY: the caller vouches that the tile lies within the output.
         unsafe {
             for (r, mut sums) in sums.into_iter().enumerate() {
-                if !matches!(start, Start::Zero) {
-                    let factor =
-                        V::splat(if let Start::ScaledOutput(factors) = start { factors.get(0, row + r) } else { 1.0 });
+                if let Start::ScaledOutput(factors) = start {
+                    let factor = V::splat(factors.get(0, row + r));
                     for (v, sum) in sums.iter_mut().enumerate() {
                         *sum = output.load::<V>(r, v * V::LANES).mul_add(factor, *sum);
                     }

@@ -43,7 +43,7 @@ pub fn round_activations(program: &Program, rounding: InputRounding) -> Program 
 struct Insertion {
     op: Op,
     source: Value,
-    /// The instruction that reads the result as its first operand: the matmul, or a broadcast on the way to it.
+    /// The instruction that reads the result as its first operand: the hero, or a broadcast on the way to it.
     reader: Value,
 }
 
@@ -65,6 +65,14 @@ impl<'b> Rewriter<'b> {
             Self { block, insertions: BTreeMap::new(), split: Vec::new(), marks: Vec::new(), attention, rewritten };
         for (matmul, _) in block.insts().filter(|(_, inst)| matches!(inst.op, Op::Matmul | Op::RoutedMatmul)) {
             this.decide(matmul, rounding);
+        }
+        for (attention, inst) in block.insts().filter(|(_, inst)| matches!(inst.op, Op::Attend(_))) {
+            // Queries in bf16 have their projections multiplied in pairs. A GPU would lose the finer f16 of its scores.
+            let is_paired = |up: &Value| [block[*up].ty.format, rounding.float] == [Format::Bf16; 2];
+            if rounding.attention == Products::Int16 && inst.operands.get(3).is_some_and(is_paired) {
+                let (op, source) = (Op::Map(Map::Round(Format::Bf16)), inst.operands[0]);
+                this.insertions.entry(source).or_default().push(Insertion { op, source, reader: attention });
+            }
         }
         this
     }

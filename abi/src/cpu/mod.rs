@@ -107,6 +107,8 @@ pub enum Primitive {
     AttendBeginInt16,
     /// [`AttendTile`] of a softmax whose products are in [`int16`], over keys and values stored this way.
     AttendTileInt16(Storage),
+    /// [`Dot`] of bf16 inputs with bf16 weights stored as `[depth, columns]`. The depth is even.
+    DotBf16Transposed,
 }
 
 /// The functions that are too long to emit in line.

@@ -24,7 +24,8 @@ impl Translator<'_> {
     pub(super) fn dot(&mut self, Dot { input, weights, output, rows }: &Dot) {
         let stored = storage(weights.address.format);
         let (primitive, weight_stride) = match input.first.address.format {
-            Format::Bf16 => (Primitive::DotBf16, weights.strides[0]),
+            Format::Bf16 if weights.is_adjacent(1) => (Primitive::DotBf16, weights.strides[0]),
+            Format::Bf16 => (Primitive::DotBf16Transposed, weights.strides[1]),
             _ if weights.is_adjacent(1) => (Primitive::Dot(stored), weights.strides[0]),
             _ => (Primitive::DotTransposed(stored), weights.strides[1]),
         };

@@ -81,7 +81,8 @@ impl Lowering<'_> {
         let takes_bf16 = |format: Format| format == Format::Bf16 || format.is_encoded();
         if is_product && format_of(inst.operands[0]) == Format::Bf16 && takes_bf16(format_of(inst.operands[1])) {
             let weights = self.memory(inst.operands[1])?.first;
-            if self.reads_along_rows(&weights) {
+            let has_pairs = weights.address.format == Format::Bf16 && weights.shape[weights.shape.len() - 1] % 2 == 0;
+            if has_pairs || self.reads_along_rows(&weights) {
                 wanted[0].2 = Format::Bf16;
             }
         }

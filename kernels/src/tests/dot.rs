@@ -18,7 +18,11 @@ struct Implementation {
 
 impl Implementation {
     fn is_transposed(self) -> bool {
-        matches!(self.primitive, Primitive::DotTransposed(_))
+        matches!(self.primitive, Primitive::DotTransposed(_) | Primitive::DotBf16Transposed)
+    }
+
+    fn takes(self, depth: usize) -> bool {
+        self.primitive != Primitive::DotBf16Transposed || depth.is_multiple_of(2)
     }
 }
 
@@ -31,6 +35,7 @@ fn all_dots(isa: Isa) -> impl Iterator<Item = Implementation> {
     };
     let with_f32_inputs = |w| [Primitive::Dot(w), Primitive::DotTransposed(w)].map(|dot| of(dot, Storage::F32, w));
     let of_bf16 = of(Primitive::DotBf16, Storage::Bf16, Storage::Bf16);
+    let transposed = of(Primitive::DotBf16Transposed, Storage::Bf16, Storage::Bf16);
     let in_pairs = match isa {
         // Plain AVX-512 runs the loops for pairs without their one instruction, so more machines can test them.
         #[cfg(target_arch = "x86_64")]
@@ -41,7 +46,7 @@ fn all_dots(isa: Isa) -> impl Iterator<Item = Implementation> {
         Isa::Avx512Vnni => Some(Implementation { function: dot_on_tiles::<Avx512F, Twin>, ..of_bf16 }),
         _ => None,
     };
-    STORAGES.map(with_f32_inputs).into_iter().flatten().chain([of_bf16]).chain(in_pairs)
+    STORAGES.map(with_f32_inputs).into_iter().flatten().chain([of_bf16, transposed]).chain(in_pairs)
 }
 
 /// For as many rows as `output` has.
@@ -65,7 +70,7 @@ fn arguments([input, weights, output]: [&mut Table; 3], workspace: &mut Buffer) 
 /// With `poison`, one input and one weight are NaN.
 fn check(isa: Isa, rng: &mut ChaCha8Rng, [rows, columns, depth]: [usize; 3], poison: bool) {
     let mut workspace = Buffer::new(WORKSPACE_BYTES, 0);
-    for dot in all_dots(isa) {
+    for dot in all_dots(isa).filter(|dot| dot.takes(depth)) {
         let (primitive, transposed) = (dot.primitive, dot.is_transposed());
         let (weight_rows, weight_columns) = if transposed { (depth, columns) } else { (columns, depth) };
         let (mut input, mut x) = Table::random(rng, dot.input, rows, depth);
@@ -115,6 +120,7 @@ fn sizes_around_the_blocks() {
         [67, 81, 1091],
         [37, 81, 1027],
         [530, 18, 70],
+        [2, 530, 22],
     ];
     for_each_isa(|isa, rng| shapes.into_iter().for_each(|shape| check(isa, rng, shape, false)));
 }
@@ -123,7 +129,8 @@ fn sizes_around_the_blocks() {
 fn a_result_has_the_same_bits_among_any_rows_and_columns() {
     let mut workspace = Buffer::new(WORKSPACE_BYTES, 0);
     for_each_isa(|isa, rng| {
-        for (dot, depth) in all_dots(isa).flat_map(|dot| [7, 64, 576, 1091, 2100].map(|depth| (dot, depth))) {
+        let cases = all_dots(isa).flat_map(|dot| [7, 64, 576, 1091, 2100].map(|depth| (dot, depth)));
+        for (dot, depth) in cases.filter(|&(dot, depth)| dot.takes(depth)) {
             let (mut input, _) = Table::random(rng, dot.input, 70, depth);
             let [height, width] = if dot.is_transposed() { [depth, 37] } else { [37, depth] };
             let (mut weights, _) = Table::random(rng, dot.weights, height, width);

@@ -94,7 +94,11 @@ fn absorb(graph: &mut Builder, term: &Term) -> Vec<Id> {
         }
         absorbed = graph.value(Op::Concat(1), &[absorbed, rest]);
     }
-    let mixed = graph.value(Op::Attend(Attend { value_width: latent, ..*options }), &[absorbed, keys, values]);
+    let mut mixed = graph.value(Op::Attend(Attend { value_width: latent, ..*options }), &[absorbed, keys, values]);
+    // Both projections take their inputs in the format of the queries.
+    if graph.ty(queries).format != graph.ty(mixed).format {
+        mixed = map(graph, Map::Round(graph.ty(queries).format), &[mixed]);
+    }
     vec![graph.value(Op::Matmul, &[mixed, value_up])]
 }
 
