@@ -10,6 +10,8 @@ pub(crate) trait Format: Copy {
     const BYTES: usize;
     /// Whether two neighbours can move as one lane, to be widened by [`Vector::split_pairs`].
     const SPLITS: bool = false;
+    /// Whether a lane holds two numbers.
+    const IS_PAIR: bool = false;
     /// What a loaded lane holds.
     type Lane: Format;
 
@@ -66,6 +68,8 @@ define_format!(Bf16: 2 bytes, load_bf16 into F32 {
 define_format!(
     /// Two neighbouring bf16 numbers, which stay as they are until they are multiplied.
     Pair: 4 bytes, load into Pair {
+        const IS_PAIR: bool = true;
+
         #[inline(always)]
         fn mul_add<V: Vector>(left: V, right: V, addend: V) -> V {
             left.mul_add_pairs(right, addend)

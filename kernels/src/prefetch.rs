@@ -8,6 +8,12 @@ pub(crate) const LINE: usize = 64;
 /// Bytes to ask for ahead of a loop that memory limits. Less leaves bandwidth unused.
 pub(crate) const DISTANCE: usize = 8 << 10;
 
+/// The bytes to ask for ahead of a single stream, which needs as many lines on their way as several have together.
+/// `prefetch` is the kernel's own distance.
+pub(crate) fn one_stream_lead(prefetch: usize) -> usize {
+    3 * prefetch.min(DISTANCE)
+}
+
 /// Asks for the line at `address`, which need not be mapped.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {

@@ -3,6 +3,8 @@
 //! Each lane is a column of the product, which is a row of the matrix. A block's products are summed in integers, and
 //! so exactly. The blocks are then scaled and added in order, so every loop gives the same bits.
 
+#[cfg(target_arch = "x86_64")]
+mod in_order;
 mod panels;
 mod product;
 mod streams;
@@ -55,6 +57,10 @@ pub(crate) fn kernels<W: IntegerCodes, const GROUP: usize>(isa: Isa) -> Kernels 
             dot: amx::bytes::dot::<simd::Avx512Vnni, amx::Amx, W, GROUP>,
             ..on::<simd::Avx512Vnni, W, GROUP>()
         },
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512Bf16 if const { GROUP == 16 } => {
+            Kernels { dot: in_order::dot::<simd::Avx512Vnni, W, GROUP>, ..on::<simd::Avx512Vnni, W, GROUP>() }
+        }
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512Vnni | Isa::Avx512Bf16 if const { GROUP != 8 } => on::<simd::Avx512Vnni, W, GROUP>(),
         #[cfg(target_arch = "x86_64")]

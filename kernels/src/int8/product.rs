@@ -28,9 +28,7 @@ pub(crate) unsafe extern "C" fn dot<V: Int8Vector, W: IntegerCodes, const GROUP:
     // strips, and the rows of any other are read only if they are asked for.
     unsafe {
         let dot = arguments.cast::<DotEncoded>().read_unaligned();
-        let matrix = Row::from(Planes { codes: dot.codes, scales: dot.scales, row_len: dot.row_len });
-        let product = Product::<V, W, GROUP> { dot: &dot, matrix, lane_step: matrix.blocks, types: PhantomData };
-        let end = dot.first_row + dot.columns;
+        let (product, end) = (Product::<V, W, GROUP>::new(&dot), dot.first_row + dot.columns);
         if GROUP > 1 {
             return product.run(dot.first_row - dot.first_row % V::LANES..end);
         }
@@ -61,11 +59,16 @@ struct Sweep {
     sums: Matrix<F32>,
 }
 
-impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP> {
+impl<'a, V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'a, V, W, GROUP> {
     pub(super) const CODEBOOK: [i8; 16] = if let Some(codebook) = W::CODEBOOK { codebook } else { [0; 16] };
 
     /// Whether there are the 32 registers of AVX-512, with which one word of input can serve several strips.
     pub(super) const IS_WIDE: bool = V::LANES == MAX_LANES;
+
+    pub(super) fn new(dot: &'a DotEncoded) -> Self {
+        let matrix = Row::from(Planes { codes: dot.codes, scales: dot.scales, row_len: dot.row_len });
+        Self { dot, matrix, lane_step: matrix.blocks, types: PhantomData }
+    }
 
     unsafe fn run(&self, mut columns: Range<usize>) {
         let rows = self.dot.rows;

@@ -1,14 +1,15 @@
 //! Few rows, for which reading the weights is the whole cost. They go from memory straight to the multipliers.
 //!
 //! A register tile takes one column from each of several streams, and a stream is a run of adjacent columns. One core
-//! gets more from memory out of several long ascending streams than out of one.
+//! of most CPUs gets more from memory out of several long ascending streams than out of one. For weights that are read
+//! [in order](Weights::IN_ORDER), a tile has adjacent columns instead, and hints run through the next tile as one stream.
 
 use std::ops::Range;
 use std::ptr::null;
 
 use super::{MAX_READ, Matmul, Part, STEP, Scratch, Weights};
 use crate::matrix::{F32, Format, Matrix};
-use crate::prefetch::{LINE, prefetch_near};
+use crate::prefetch::{LINE, one_stream_lead, prefetch, prefetch_near};
 use crate::simd::{MAX_LANES, MAX_QUADS, QUAD, QuadVector};
 
 /// The most rows for which this is faster than panels. With one sum for each row, it is so only if little is decoded.
@@ -22,10 +23,16 @@ pub(super) const fn most_rows<V: QuadVector, W: Weights<V>>() -> usize {
 
 impl<L: Format> Matmul<L> {
     /// The depth is whole steps, and there are at most [`most_rows`].
-    pub(super) unsafe fn by_streams<V: QuadVector, W: Weights<V, Lane = L>>(self, weights: W) {
+    pub(crate) unsafe fn by_streams<V: QuadVector, W: Weights<V, Lane = L>>(self, weights: W) {
         // SAFETY: the caller vouches for the operands, and each arm has their rows.
         unsafe {
             match self.rows {
+                // The fewer columns a tile has, the less is held for the next. Undecoded ones need no second sum.
+                1 if const { W::IN_ORDER && W::READ == 1 } => self.tiles::<V, W, 1, 1>(weights),
+                2 if const { W::IN_ORDER && W::READ == 1 } => self.tiles::<V, W, 2, 1>(weights),
+                3 if const { W::IN_ORDER && W::READ == 1 } => self.tiles::<V, W, 3, 1>(weights),
+                4 if const { W::IN_ORDER && W::READ == 1 } => self.tiles::<V, W, 4, 1>(weights),
+                5 if const { W::IN_ORDER && W::READ == 1 } => self.tiles::<V, W, 5, 1>(weights),
                 // Narrow vectors need more sums to keep the multipliers and the memory busy.
                 1 if const { V::QUADS < MAX_QUADS } => self.tiles::<V, W, 1, 4>(weights),
                 1 if const { V::QUADS == MAX_QUADS } => self.tiles::<V, W, 1, 2>(weights),
@@ -60,10 +67,14 @@ impl<L: Format> Matmul<L> {
                     // A part's hints run straight on, so they follow a stream's jumps only if they are whole parts ahead.
                     let part_bytes = self.parts().next().map_or(0, |part| part.len()) / STEP * W::STEP_BYTES;
                     ahead.skip((self.prefetch / 2).min(length * column_bytes).next_multiple_of(part_bytes));
+                    let lead = one_stream_lead(self.prefetch);
                     let mut scratch = [Scratch::<V>::NEW; VECTORS];
                     let (input, parts) = (self.input.separate_rows::<ROWS>(), self.parts());
                     for first in 0..length {
-                        let column = |vector: usize, quad: usize| first + (quad * VECTORS + vector) * length;
+                        let column = |vector: usize, quad: usize| match W::IN_ORDER {
+                            true => first * streams + quad * VECTORS + vector,
+                            false => first + (quad * VECTORS + vector) * length,
+                        };
                         let mut columns = [[weights.column(0); MAX_QUADS]; VECTORS];
                         for (vector, columns) in columns.iter_mut().enumerate() {
                             for (quad, found) in columns[..V::QUADS].iter_mut().enumerate() {
@@ -78,9 +89,15 @@ impl<L: Format> Matmul<L> {
                                 opened[vector] =
                                     weights.open(&columns[vector], depths.clone(), scratch[vector].pointer());
                             });
-                            let distance = ahead.address().addr().wrapping_sub(opened[0].sources[0].addr());
-                            ahead.skip(depths.len() / STEP * W::STEP_BYTES);
-                            let sums = multiply::<V, W, ROWS, VECTORS>(&input, &opened, depths, distance);
+                            let hints = if W::IN_ORDER {
+                                let next = weights.memory().at((first + 1) * streams, 0).shifted(lead);
+                                next.shifted(streams * depths.start / STEP * W::STEP_BYTES).address(0, 0).cast_const()
+                            } else {
+                                let hints = ahead.address();
+                                ahead.skip(depths.len() / STEP * W::STEP_BYTES);
+                                hints
+                            };
+                            let sums = multiply::<V, W, ROWS, VECTORS>(&input, &opened, depths, hints);
                             for (totals, sums) in totals.iter_mut().zip(sums) {
                                 let sums =
                                     V::sum_quads([sums[0], sums[1 % VECTORS], sums[2 % VECTORS], sums[3 % VECTORS]]);
@@ -101,20 +118,25 @@ impl<L: Format> Matmul<L> {
     }
 }
 
-/// The chains of one part of one register tile. Each stream is prefetched `distance` bytes ahead, wrapping.
+/// The chains of one part of one register tile. The `hints` of the first stream start at that address.
 #[inline(always)]
 unsafe fn multiply<V: QuadVector, W: Weights<V>, const ROWS: usize, const VECTORS: usize>(
     input: &[Matrix<W::Lane>; ROWS],
     weights: &[Part; VECTORS],
     depths: Range<usize>,
-    distance: usize,
+    hints: *const u8,
 ) -> [[V; VECTORS]; ROWS] {
     // SAFETY: the caller vouches for these depths of each row and column.
     unsafe {
         let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
+        let distance = hints.addr().wrapping_sub(weights[0].sources[0].addr());
         for step in 0..depths.len() / STEP {
             let (offset, first) = (step * W::STEP_BYTES, depths.start + step * STEP);
-            if offset.is_multiple_of(LINE) {
+            if W::IN_ORDER {
+                for line in 0..VECTORS * V::QUADS * W::STEP_BYTES / LINE {
+                    prefetch(hints.wrapping_add(VECTORS * V::QUADS * offset + line * LINE));
+                }
+            } else if offset.is_multiple_of(LINE) {
                 for source in weights.iter().flat_map(|part| &part.sources[..V::QUADS]) {
                     for line in 0..W::STEP_BYTES.div_ceil(LINE) {
                         prefetch_near(source.wrapping_add(distance.wrapping_add(offset + line * LINE)));

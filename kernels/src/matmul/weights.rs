@@ -61,6 +61,8 @@ pub(crate) trait Weights<V: QuadVector>: Copy {
     const STEP_BYTES: usize;
     /// Whether reading is quick enough to deserve loops of its own for few rows.
     const STREAMS: bool = true;
+    /// Whether they are for a CPU that gets most from memory out of one stream, as AMD's with AVX-512 do.
+    const IN_ORDER: bool = false;
 
     /// A row for each column, for hints alone.
     fn memory(self) -> Matrix<F32>;
@@ -82,6 +84,8 @@ impl<V: QuadVector, F: Format> Weights<V> for Matrix<F> {
     type Column = Self;
     const READ: usize = F32::BYTES / F::BYTES;
     const STEP_BYTES: usize = STEP * F::BYTES;
+    // The CPUs that multiply pairs in vectors by default are AMD's.
+    const IN_ORDER: bool = F::IS_PAIR && V::QUADS == MAX_QUADS;
 
     #[inline(always)]
     fn memory(self) -> Matrix<F32> {

@@ -70,13 +70,13 @@ const E4M3_BYTES: [[__m512i; 2]; 2] = {
 
 impl<const EXTENSION: u8> Avx512<EXTENSION> {
     #[inline(always)]
-    pub(super) fn bits(self) -> __m512i {
+    pub(crate) fn bits(self) -> __m512i {
         // SAFETY: the vector proves the instructions.
         unsafe { _mm512_castps_si512(self.0) }
     }
 
     #[inline(always)]
-    pub(super) unsafe fn of_bits(bits: __m512i) -> Self {
+    pub(crate) unsafe fn of_bits(bits: __m512i) -> Self {
         // SAFETY: the caller vouches for the CPU.
         unsafe { Self(_mm512_castsi512_ps(bits)) }
     }

@@ -6,6 +6,8 @@
 //! Only the entry points are compiled for each kind of scale; the loops take it as a value.
 
 mod decode;
+#[cfg(target_arch = "x86_64")]
+mod exponents;
 mod pack;
 mod quads;
 mod stored;

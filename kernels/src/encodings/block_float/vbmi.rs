@@ -6,7 +6,7 @@ use dsc_abi::encoding::{BlockFloat, Code, Scale};
 use super::quads::Aligned;
 use super::stored::Stored;
 use super::tiles::dot_on_tiles;
-use super::{CodeKind, E2M1, E4M3, E8M0, ScaleKind, dot};
+use super::{CodeKind, E2M1, E4M3, E8M0, ScaleKind, dot, exponents};
 use crate::amx::Amx;
 use crate::encodings::Kernels;
 use crate::matmul::Paired;
@@ -26,6 +26,7 @@ pub(super) fn improve(kernels: Kernels, format: BlockFloat, isa: Isa) -> Kernels
     };
     let in_pairs = match isa {
         Isa::Amx => Some(dot_on_tiles::<Vbmi, Amx>(format)),
+        Isa::Avx512Bf16 if (format.code, format.scale) == (Code::E4M3, Scale::E8M0) => Some(exponents::dot as _),
         Isa::Avx512Bf16 => dot_in_pairs::<{ extension::BF16_VBMI }>(format),
         _ => None,
     };
@@ -48,7 +49,7 @@ pub(crate) fn dot_in_pairs<const EXTENSION: u8>(format: BlockFloat) -> Option<Pr
     }
 }
 
-unsafe extern "C" fn dot_pairs<const EXTENSION: u8, C: CodeKind, S: ScaleKind>(arguments: *const u8) {
+pub(super) unsafe extern "C" fn dot_pairs<const EXTENSION: u8, C: CodeKind, S: ScaleKind>(arguments: *const u8) {
     // SAFETY: the caller passes a `DotEncoded` that describes its memory, and the pairs make up its depth.
     unsafe {
         let described = arguments.cast::<DotEncoded>().read_unaligned();

@@ -156,6 +156,29 @@ fn every_code_is_multiplied_exactly() {
 }
 
 #[test]
+fn every_code_meets_the_extreme_scales_alike_in_few_rows_and_in_many() {
+    let rng = &mut ChaCha8Rng::seed_from_u64(7);
+    for scale in [0, 1, 9, 10, 127, 246, 247, 254, 255] {
+        let mut stored = Stored::random(rng, FP8, [256, 64], [32, 32]);
+        stored.codes.fill(0);
+        for (code, row) in (0..=u8::MAX).zip(stored.codes.chunks_mut(64)) {
+            row[usize::from(code) % 64] = code;
+        }
+        stored.scales.iter_mut().skip(1).step_by(2).for_each(|every_other| *every_other = scale);
+        let (primitive, storage) = stored.dots()[1];
+        let (mut input, _) = Table::random(rng, storage, 20, 64);
+        for (isa, function) in implementations(primitive) {
+            let [few, many] = [1, 20].map(|rows| {
+                let mut output = Table::blank(rng, Storage::F32, rows, 251);
+                stored.dot(function, [5, 0], &mut input, &mut output);
+                output.read()[0].iter().map(|&sum| (!sum.is_nan()).then_some(sum)).collect::<Vec<_>>()
+            });
+            assert_eq!(few, many, "scale {scale} on {isa}");
+        }
+    }
+}
+
+#[test]
 fn a_result_has_the_same_bits_among_any_rows_and_columns() {
     let rng = &mut ChaCha8Rng::seed_from_u64(7);
     let blocks = [[4, 32], [1, 32], [128, 128], [1, 48]];
