@@ -13,6 +13,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("{answer}");
 
     conversation.push(&json!({"role": "assistant", "content": answer}))?;
+    conversation.push(&json!({"role": "user", "content": "Which river runs through it?"}))?;
+    let reply = engine.chat(&conversation, &request)?.complete()?;
+    println!("{}", reply.message.content);
+    println!("{} tokens of the second prompt came from the cache", reply.cached_tokens);
+
+    conversation.push(&json!({"role": "assistant", "content": reply.message.content}))?;
     conversation.push(&json!({"role": "user", "content": "Now give the name of that city, as JSON."}))?;
     let schema = json!({
         "type": "object",
@@ -22,6 +28,5 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     });
     let reply = engine.chat(&conversation, &Request { schema: Some(schema), ..request })?.complete()?;
     println!("{}", reply.message.content);
-    println!("{} tokens of the second prompt came from the cache", reply.cached_tokens);
     Ok(())
 }

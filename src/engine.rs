@@ -1,5 +1,6 @@
 //! A running model together with its tokenizer: prompts in, replies out.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use dsc_driver::load::{Loaded, Text};
@@ -64,8 +65,15 @@ impl Engine {
     }
 
     /// The next message of `conversation`, in which calls of its tools are read.
+    ///
+    /// The model is shown the request's schema, unless the conversation has [one](Conversation::set_response_schema).
+    /// That goes before the first turn, so the KV cache of a prompt without it is of no use.
     pub fn chat(&mut self, conversation: &Conversation, request: &Request) -> Result<Reply<'_>> {
-        self.generate(&self.encode_chat(conversation)?, &request.with_tools_of(conversation))
+        let mut conversation = Cow::Borrowed(conversation);
+        if let (Some(schema), None) = (&request.schema, conversation.response_schema()) {
+            conversation.to_mut().set_response_schema(schema.clone());
+        }
+        self.generate(&self.encode_chat(&conversation)?, &request.with_tools_of(&conversation))
     }
 
     /// Reads `prompt`, and returns the reply for the caller to pull, one token at a time.

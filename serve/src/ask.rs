@@ -159,15 +159,22 @@ fn stops(field: &Field) -> Result<Vec<String>> {
     stops.iter().filter(|stop| stop.as_str() != Some("")).map(stop).collect()
 }
 
-/// Reads a format whose `type` is `text`, `json_object` or `json_schema`, with its `schema` in that field.
-pub(crate) fn schema(format: &Field, schema: &Field, is_strict: bool) -> Result<Option<Schema>> {
-    let kind = format.clone().object()?.get("type");
+/// Reads a format whose `type` is `text`, `json_object` or `json_schema`, and whose `schema` and `description` are in `stated`.
+pub(crate) fn schema(format: &Field, stated: &Field, is_strict: bool) -> Result<Option<Schema>> {
+    let (kind, schema) = (format.clone().object()?.get("type"), stated.get("schema"));
     let json = match kind.as_str() {
         _ if !format.is_given() => return Ok(None),
         Some("text") => return Ok(None),
         Some("json_object") => json!({"type": "object"}),
         Some("json_schema") => {
-            schema.value.filter(|json| json.is_object()).ok_or_else(|| schema.bad("a JSON schema"))?.clone()
+            let mut json =
+                schema.value.filter(|json| json.is_object()).ok_or_else(|| schema.bad("a JSON schema"))?.clone();
+            // The model is shown only the schema, so the format's description has to go within that.
+            let (about, own) = (stated.get("description").as_str(), schema.get("description").as_str());
+            if let Some(about) = about.filter(|&about| !about.is_empty() && own != Some(about)) {
+                json["description"] = own.map_or_else(|| about.into(), |own| format!("{about}{GAP}{own}")).into();
+            }
+            json
         }
         _ => return Err(kind.bad("text, json_object or json_schema")),
     };

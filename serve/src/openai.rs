@@ -97,7 +97,7 @@ pub(crate) fn logprobs(tokenizer: &Tokenizer, scored: &[Scored], of_reasoning: b
 pub(crate) fn response_format(root: &Field) -> Result<Option<Schema>> {
     let format = root.get("response_format");
     let stated = format.get("json_schema");
-    ask::schema(&format, &stated.get("schema"), stated.get("strict").flag()? == Some(true))
+    ask::schema(&format, &stated, stated.get("strict").flag()? == Some(true))
 }
 
 /// Reads `tool_choice` and `parallel_tool_calls` into `chat`. `name` gives the name of the tool that an object stands for.
@@ -106,7 +106,7 @@ pub(crate) fn choose_tools(root: &Field, chat: &mut Chat, name: fn(&Field) -> Re
     if choice.get("type").as_str() == Some("allowed_tools") {
         // The chat API has these fields one level further down.
         let allowed = Some(choice.get("allowed_tools")).filter(Field::is_given).unwrap_or(choice);
-        chat.allow_only(&allowed.get("tools").items()?.map(|tool| name(&tool)).collect::<Result<Vec<_>>>()?);
+        chat.allow_only(&allowed.get("tools").items()?.map(|tool| name(&tool)).collect::<Result<_>>()?);
         choice = allowed.get("mode");
     }
     chat.tool_choice = match (choice.as_str(), choice.get("type").as_str()) {

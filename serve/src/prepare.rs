@@ -138,7 +138,12 @@ impl Served {
             return Err(ApiError::invalid(message).about("tools").coded("unsupported_parameter"));
         }
         let tool_choice = chat.tool_choice.clone();
-        Ok(Request { tools: tools.clone(), tool_choice, single_tool_call: chat.single_call, ..request })
+        Ok(Request {
+            tools: tools.values().cloned().collect(),
+            tool_choice,
+            single_tool_call: chat.single_call,
+            ..request
+        })
     }
 }
 

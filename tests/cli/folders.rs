@@ -125,7 +125,8 @@ fn a_template_without_end_or_bound_is_refused() {
     let sandbox = Sandbox::with(&["llama"]);
     for (template, problem) in [
         ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "did not finish"),
-        ("{% set n = namespace(s='x') %}{% for i in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}", "of memory"),
+        // This asks for its memory all at once, so the limit on time cannot come first on a busy machine.
+        ("{{ 'a\nb' | indent(10**12) }}", "of memory"),
     ] {
         sandbox.write("llama/chat_template.jinja", template);
         sandbox.dsc("run llama --prompt Hi").failed(&["chat_template.jinja", problem]);

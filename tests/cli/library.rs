@@ -87,8 +87,13 @@ fn a_schema_and_a_choice_of_tool_bind_the_answer() -> dsc::Result<()> {
     let bias = vec![(*engine.encode_raw("<think>")?.last().unwrap(), -100.0)];
     let unreasoned = Request { penalties: Penalties { bias, ..Penalties::default() }, seed: Some(1), ..lasting(200) };
     let request = Request { schema: Some(schema.clone()), ..unreasoned.clone() };
-    let message = engine.chat(&Conversation::from_prompt(None, "Hi"), &request)?.complete()?.message;
+    let mut conversation = Conversation::from_prompt(None, "Hi");
+    let Completion { message, logprobs, .. } = engine.chat(&conversation, &request)?.complete()?;
     assert!(is_bound(&message.content), "{message:?}");
+    // The model was shown the schema, since any other prompt would give other log-probabilities.
+    conversation.set_response_schema(schema.clone());
+    let shown = engine.encode_chat(&conversation)?;
+    assert_eq!(engine.generate(&shown, &request)?.complete()?.logprobs, logprobs);
 
     let tools =
         ["first", "second"].map(|name| json!({"type": "function", "function": {"name": name, "parameters": schema}}));

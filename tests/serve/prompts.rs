@@ -48,6 +48,8 @@ fn a_final_answer_is_continued_only_where_the_api_says_so() {
     let continued = with(&plain, json!({"continue_final_message": true, "add_generation_prompt": false}));
     assert_eq!(prompt(&server, &continued), start);
     assert_same(&server, MESSAGES, json!({"messages": plain["messages"]}), continued);
+    let history = |answer: Value| prompt(&server, &json!({"messages": [say("user", "Q"), answer, say("user", "R")]}));
+    assert_eq!(history(with(&say("assistant", "A"), json!({"prefix": true}))), history(say("assistant", "A")));
     assert_same(&server, RESPONSES, json!({"input": plain["messages"]}), plain);
     assert!(prompt(&server, &question("")).ends_with("<｜User｜><｜Assistant｜><think>"));
     assert!(prompt(&server, &with(&question("Q"), json!({"reasoning_effort": "ultra"}))).contains("Effort: 100"));
@@ -192,4 +194,21 @@ fn references_cannot_copy_a_tool_without_end() {
     let added = json!({"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}});
     let request = json!({"messages": [say("user", "Q"), say("system", vec![added; 99])], "tools": tools});
     Server::start("llama").post(MESSAGES, &request).refused(400, &["messages[1].content[15].tool.name", "16 MiB"]);
+}
+
+#[test]
+fn the_description_of_a_response_format_reaches_the_model() {
+    let server = Server::start(SETTINGS);
+    for (own, shown) in [(Value::Null, "A"), ("A".into(), "A"), ("B".into(), r"A\n\nB")] {
+        let stated = json!({"description": "A", "schema": {"description": own}});
+        let request = with(&question("Q"), json!({"response_format": {"type": "json_schema", "json_schema": stated}}));
+        assert!(prompt(&server, &request).contains(&format!("to reply:\n{{\"description\": \"{shown}\"}}")), "{own}");
+    }
+    let format = json!({"type": "json_schema", "description": "A", "schema": {"type": "string"}});
+    let chat = with(&question("Q"), json!({"response_format": {"type": "json_schema", "json_schema": format}}));
+    let request = json!({"input": "Q", "text": {"format": format}, "max_output_tokens": 1});
+    assert_eq!(
+        server.post(RESPONSES, &request).json()["usage"]["input_tokens"],
+        server.post("/tokenize", &chat).json()["count"]
+    );
 }

@@ -78,6 +78,11 @@ impl Conversation {
         self.thinking = thinking;
     }
 
+    /// The schema that the model is told to answer in, if one has been set.
+    pub fn response_schema(&self) -> Option<&Value> {
+        self.response_schema.as_ref()
+    }
+
     /// Tells the model to answer in JSON that follows `schema`. It takes a request's own schema to enforce that.
     pub fn set_response_schema(&mut self, schema: Value) {
         self.response_schema = Some(schema);

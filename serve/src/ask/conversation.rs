@@ -1,5 +1,7 @@
 //! A conversation and its tools, as each protocol builds them up from its own items.
 
+use std::collections::{BTreeMap, HashSet};
+
 use dsc_engine::ToolChoice;
 use dsc_text::{ToolRule, announce_tools};
 use serde_json::{Value, json};
@@ -20,8 +22,8 @@ pub(crate) struct Chat {
     pub(crate) may_truncate: bool,
     /// The tools that the prompt lists at its start.
     pub(crate) listed_tools: Vec<Tool>,
-    /// The tools that the reply may call, wherever the prompt has offered them.
-    pub(crate) callable_tools: Vec<ToolRule>,
+    /// The tools that the reply may call, by name, wherever the prompt has offered them.
+    pub(crate) callable_tools: BTreeMap<String, ToolRule>,
     pub(crate) tool_choice: ToolChoice,
     pub(crate) single_call: bool,
     pub(crate) thinking: Wish,
@@ -58,25 +60,27 @@ impl Chat {
     /// Once turns follow the list at the start, a system message announces them, so that the prefix cache keeps those
     /// turns. The first tools always go in that list, as it also teaches the form of a call.
     pub(crate) fn offer(&mut self, tools: Vec<Tool>) {
-        self.callable_tools.retain(|known| tools.iter().all(|tool| tool.rule.name != known.name));
-        self.callable_tools.extend(tools.iter().map(|tool| tool.rule.clone()));
+        if tools.is_empty() {
+            return;
+        }
+        self.callable_tools.extend(tools.iter().map(|tool| (tool.rule.name.clone(), tool.rule.clone())));
         if self.listed_tools.is_empty() || self.opening() == self.messages.len() {
             self.listed_tools.extend(tools);
-        } else if !tools.is_empty() {
+        } else {
             self.remark(&announce_tools(&tools.iter().map(Tool::function).collect::<Vec<_>>()));
         }
     }
 
     /// Withdraws a tool from this place in the conversation on.
     pub(crate) fn withdraw(&mut self, name: &str) {
-        self.callable_tools.retain(|tool| tool.name != name);
+        self.callable_tools.remove(name);
         self.remark(&format!("The tool `{name}` is no longer available."));
     }
 
     /// Leaves only the tools with these `names`.
-    pub(crate) fn allow_only(&mut self, names: &[String]) {
+    pub(crate) fn allow_only(&mut self, names: &HashSet<String>) {
         self.listed_tools.retain(|tool| names.contains(&tool.rule.name));
-        self.callable_tools.retain(|tool| names.contains(&tool.name));
+        self.callable_tools.retain(|name, _| names.contains(name));
     }
 
     /// How many system messages open the conversation.

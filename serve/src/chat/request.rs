@@ -52,13 +52,13 @@ fn chat(root: &Field) -> Result<Chat> {
 /// Whether the last message is to be continued, which DeepSeek's API says in that message and vLLM's beside it.
 fn continues(root: &Field) -> Result<bool> {
     let messages = root.get("messages").one_or_many();
-    let is_last_answer =
-        |index: usize| index + 1 == messages.len() && messages[index].get("role").as_str() == Some("assistant");
+    let is_answer = |index: usize| messages[index].get("role").as_str() == Some("assistant");
     let mut continues = false;
     let switches = messages.iter().map(|message| message.either("prefix", "wo_eos")).enumerate();
     for (index, switch) in switches.chain([(messages.len() - 1, root.get("continue_final_message"))]) {
         match switch.flag()? {
-            Some(true) if is_last_answer(index) => continues = true,
+            // A client may keep an answer that was continued in its history, with the flag still on it.
+            Some(true) if is_answer(index) => continues |= index + 1 == messages.len(),
             Some(true) => return Err(switch.bad("false, as only a last message of the assistant can be continued")),
             Some(false) | None => {}
         }

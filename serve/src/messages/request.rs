@@ -26,7 +26,7 @@ pub(crate) fn read(root: &Field) -> Result<(Ask, Box<dyn Protocol>)> {
     let mut ask = Ask::read(root, Input::Chat(chat(root)?), max_tokens, &root.get("stop_sequences"))?;
     let format = Some(root.get("output_config").get("format")).filter(Field::is_given);
     let format = format.unwrap_or(root.get("output_format"));
-    ask.schema = ask::schema(&format, &format.get("schema"), true)?;
+    ask.schema = ask::schema(&format, &format, true)?;
     Ok((ask, Box::new(MessageReply)))
 }
 

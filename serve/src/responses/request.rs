@@ -50,7 +50,7 @@ pub(crate) fn read(root: &Field) -> Result<(Ask, Box<dyn Protocol>)> {
 
     let max_tokens = root.get("max_output_tokens").count(1..=usize::MAX)?;
     let mut ask = Ask::read(root, Input::Chat(chat), max_tokens, &root.get("stop"))?;
-    ask.schema = ask::schema(&format, &format.get("schema"), format.get("strict").flag()? == Some(true))?;
+    ask.schema = ask::schema(&format, &format, format.get("strict").flag()? == Some(true))?;
     let is_included = root.get("include").items()?.any(|part| part.as_str() == Some("message.output_text.logprobs"));
     let top = root.get("top_logprobs").count(0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
     ask.logprobs = (is_included || top > 0).then_some(top);

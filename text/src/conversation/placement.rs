@@ -20,7 +20,8 @@ pub(crate) fn as_reminder(text: &str) -> String {
 impl Conversation {
     /// Puts a result for each call right after the calls, and in their order, since few formats write a call's id.
     pub(crate) fn order_results(&mut self) {
-        let messages = with_whole_answers(mem::take(&mut self.messages));
+        let mut messages = with_whole_answers(mem::take(&mut self.messages));
+        name_late_results(&mut messages);
         let mut turns = messages.chunk_by(|_, next| next["role"] != "assistant").peekable();
         while let Some(turn) = turns.next() {
             let goes_on = turn.len() > 1 || turns.peek().is_some();
@@ -92,6 +93,26 @@ fn with_whole_answers(messages: Vec<Value>) -> Vec<Value> {
     joined
 }
 
+/// Makes a user's message of each result that comes only after a further answer, and has it say which call it is for. As a
+/// result, it would be taken for that of another call.
+fn name_late_results(messages: &mut [Value]) {
+    // For the id of each call that has no result yet, this has the number of its answer, and the name of its tool.
+    let (mut unanswered, mut answers) = (HashMap::<String, (usize, String)>::new(), 0);
+    for message in messages {
+        answers += usize::from(message["role"] == "assistant");
+        for call in message["tool_calls"].as_array().into_iter().flatten() {
+            let name = call["function"]["name"].as_str().unwrap_or_default();
+            unanswered.extend(call["id"].as_str().map(|id| (id.into(), (answers, name.into()))));
+        }
+        let call =
+            message["tool_call_id"].as_str().filter(|_| message["role"] == "tool").and_then(|id| unanswered.remove(id));
+        if let Some((_, name)) = call.filter(|&(answer, _)| answer < answers) {
+            let text = message["content"].as_str().unwrap_or_default();
+            *message = json!({"role": "user", "content": format!("[result of an earlier call of {name}]\n{text}")});
+        }
+    }
+}
+
 fn append_answer(answer: &mut Value, mut next: Value) {
     for key in ["content"].into_iter().chain(REASONING_KEYS) {
         let Some(more) = next[key].as_str().filter(|more| !more.is_empty()) else { continue };
@@ -124,6 +145,7 @@ fn in_order_of(calls: &[Value], results: &[&Value]) -> Vec<Value> {
 }
 
 fn append_text(message: &mut Value, next: &Value) {
-    let texts = [&*message, next].map(|it| it["content"].as_str().unwrap_or_default());
-    message["content"] = texts.join("\n\n").into();
+    if let Value::String(text) = &mut message["content"] {
+        text.extend(["\n\n", next["content"].as_str().unwrap_or_default()]);
+    }
 }

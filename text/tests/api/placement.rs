@@ -97,3 +97,13 @@ fn a_stray_result_swaps_no_others_and_calls_may_be_spread_over_messages() {
         assert_eq!(marks(&remarked), [1, 0, 2], "{name}");
     }
 }
+
+#[test]
+fn a_result_that_comes_after_a_further_answer_is_not_taken_for_another() {
+    let chat = [say("user", "Q"), calling(&["a"]), say("user", "#1"), calling(&["b"]), result("a", "#2")];
+    for (name, tokenizer) in formats() {
+        let prompt = render(&tokenizer, &chat, Thinking::Usual).replace("[no result]", "#9");
+        assert_eq!(marks(&prompt), [0, 9, 1, 0, 9, 2], "{name}");
+        assert!(prompt.contains("[result of an earlier call of f]\n#2"), "{name}: {prompt}");
+    }
+}

@@ -25,6 +25,15 @@ fn no_argument_of_a_dsml_call_is_lost() {
         (r#"<parameter string=true name='word'>cat</¦parameter>"#, CAT),
         (r#"<¦parameter name="a > b">[1]</¦parameter>"#, r#"{"a > b": [1]}"#),
         (r#"{"a": "<b>"}<¦parameter name="b" string="true"><</</¦parameter>"#, r#"{"a": "<b>", "b": "<</"}"#),
+        (
+            r#"<parameter name="a" string="true">x</parameter><parameter name="b">1</parameter>"#,
+            r#"{"a": "x", "b": 1}"#,
+        ),
+        (r#"<¦parameter name="a">1</¦parameter><b>x</b><¦c>2</¦c>"#, r#"{"a": 1, "b": "x", "c": 2}"#),
+        (r#"<¦param name="word" string="true">cat</¦param>"#, CAT),
+        (r#"<arguments>{"word": "cat"}</arguments>"#, CAT),
+        (r#"<¦parameters><¦parameter name="word">cat</¦parameter></¦parameters>"#, CAT),
+        (r#"<¦parameters><¦a>1</¦a></¦parameters><¦b>2</¦b>"#, r#"{"a": 1, "b": 2}"#),
         ("word = cat", "word = cat"),
         ("", "{}"),
     ] {
@@ -43,6 +52,8 @@ fn dsml_calls_are_found_wherever_they_stand() {
         ("</think>", format!("A{block}\n{block} B"), ["", "A B"], 2),
         ("</think>", format!("{call}\n{call}"), ["", ""], 2),
         ("</think>", block.replace("</¦invoke>", ""), ["", ""], 1),
+        ("</think>", "<¦invoke name=\"f\" word=\"cat\"></¦invoke>".into(), ["", ""], 1),
+        ("</think>", block.replace(CAT, "<¦parameter name=\"word\">cat</¦parameter>\nb = 2\n"), ["", "b = 2"], 1),
     ] {
         assert_eq!(reply(&tokenizer, prompt, &text), message_of(reasoning, content, "f", &vec![CAT; calls]), "{text}");
     }
@@ -70,6 +81,9 @@ fn a_tagged_call_may_have_its_arguments_under_another_key_or_none() {
     let tokenizer = Folder::llama().tokenizer();
     for (members, expected) in [
         (r#""parameters": {"word": "cat"}"#, CAT),
+        (r#""type": "function", "parameters": {"word": "cat"}"#, CAT),
+        (r#""type": "tool_use", "id": "1", "input": {"word": "cat"}"#, CAT),
+        (r#""id": 1, "input": {}"#, r#"{"id": 1, "input": {}}"#),
         (r#""word": "cat""#, CAT),
         (r#""input": "cat""#, r#"{"input": "cat"}"#),
     ] {
@@ -196,7 +210,8 @@ fn any_markup_reads_the_same_however_it_is_cut_and_loses_no_prose() {
         "<think>", "</think>", "\n", " ", "<", "</", "{", "}", "[", "]", "\"", "'", "\\", ":", ",", "```", "é", "word",
         CAT,
     ];
-    let parameter = ["<¦parameter name=\"a\" string=\"true\">", "<¦parameter name=\"b\">", "</¦parameter>", "¦"];
+    let parameter =
+        ["<¦parameter name=\"a\" string=\"true\">", "<¦parameter name=\"b\">", "</¦parameter>", "¦", "<c>", "</c>"];
     for form in Form::all() {
         let pieces = [&common, &parameter[..], form.opening, form.opening, form.closing].concat();
         for seed in seeds(300) {

@@ -1,9 +1,9 @@
 //! Reads the calls of DeepSeek-V3.2, V4 and V4.1: elements whose names start with the DSML token.
 //!
-//! Beside the usual slips, models write a JSON object in place of the parameters, or leave out an attribute or the
-//! token in a tag.
+//! Beside the usual slips, models write a JSON object in place of the parameters, name an element or an attribute after
+//! its parameter, or leave out an attribute or the token in a tag.
 
-use std::mem;
+use std::{iter, mem};
 
 use serde_json::Value;
 
@@ -12,8 +12,8 @@ use crate::reply::message::Deltas;
 use crate::reply::parser::Ending;
 use crate::reply::{Delta, Marker, json};
 
-/// The end of a string is held back by this much, since it may be a closing tag that lacks its token.
-const HELD_BYTES: usize = "</ parameter>\n</".len();
+/// The end of a string is held back by this much and its element's name, since it may be a closing tag that lacks its token.
+const HELD_BYTES: usize = "</ >\n</".len();
 
 #[derive(Debug)]
 pub(in crate::reply) struct Dsml {
@@ -22,6 +22,13 @@ pub(in crate::reply) struct Dsml {
     held: String,
     /// The rest of a value, until the tag after it shows whether the value was closed as it should be.
     ended_value: Option<(Kind, String)>,
+    /// The element of the latest value.
+    element: String,
+    /// Whether that element was opened with no DSML token, so that a closing tag with none ends it too.
+    is_plain: bool,
+    /// Text within the open call that is no argument. It follows the call as content, unless the call is left open: a
+    /// client would take a call for whole if anything came after it.
+    prose: String,
     in_block: bool,
     /// How many arguments of the open call have been given out, if a call is open.
     arguments: Option<usize>,
@@ -32,6 +39,7 @@ enum Place {
     BetweenTags,
     Tag {
         is_closing: bool,
+        has_token: bool,
         in_quotes: bool,
     },
     /// This is text within a call that is in no parameter.
@@ -49,22 +57,31 @@ enum Kind {
 
 impl Dsml {
     pub(super) fn new() -> Self {
-        let place = Place::Tag { is_closing: false, in_quotes: false };
-        Self { place, held: String::new(), ended_value: None, in_block: false, arguments: None }
+        Self {
+            place: Place::Tag { is_closing: false, has_token: true, in_quotes: false },
+            held: String::new(),
+            ended_value: None,
+            element: String::new(),
+            is_plain: false,
+            prose: String::new(),
+            in_block: false,
+            arguments: None,
+        }
     }
 
     pub(super) fn push(&mut self, letter: char, deltas: &mut Deltas) -> Option<Exit> {
         match &mut self.place {
             // A tag counts here even if the model has forgotten its DSML token.
-            Place::BetweenTags if letter == '<' => self.begin_tag(false),
+            Place::BetweenTags if letter == '<' => self.begin_tag(false, false),
             Place::BetweenTags if letter.is_whitespace() => self.held.push(letter),
             Place::BetweenTags if self.arguments.is_none() => {
                 return Some(Exit::before(format!("{}{letter}", self.held)));
             }
             Place::BetweenTags => (self.place, self.held) = (Place::Body, letter.into()),
             Place::Tag { is_closing, .. } if letter == '/' && self.held.is_empty() => *is_closing = true,
-            &mut Place::Tag { is_closing, in_quotes: false } if matches!(letter, '>' | '<') => {
-                let (is_over, unread) = (self.end_tag(is_closing, deltas), (letter == '<').then_some(letter));
+            &mut Place::Tag { is_closing, has_token, in_quotes: false } if matches!(letter, '>' | '<') => {
+                let (is_over, unread) =
+                    (self.end_tag(is_closing, has_token, deltas), (letter == '<').then_some(letter));
                 if is_over {
                     return Some(Exit::before(String::from_iter(unread)));
                 }
@@ -75,12 +92,8 @@ impl Dsml {
                 *in_quotes = *in_quotes != (letter == '"') && letter != '\n';
                 self.held.push(letter);
             }
-            Place::Body | Place::Value(Kind::Json | Kind::Unstated) => self.held.push(letter),
-            Place::Value(Kind::String) => {
-                self.held.push(letter);
-                let certain = self.held.floor_char_boundary(self.held.len().saturating_sub(HELD_BYTES));
-                deltas.push_arguments(json::escape(self.held.drain(..certain).as_str()));
-            }
+            Place::Body => self.held.push(letter),
+            &mut Place::Value(kind) => self.push_value(kind, letter, deltas),
         }
         None
     }
@@ -89,7 +102,10 @@ impl Dsml {
     pub(super) fn push_marker(&mut self, deltas: &mut Deltas) -> Option<Exit> {
         let opener = ["</", "<"].into_iter().find(|opener| self.held.ends_with(opener));
         match (self.place, opener) {
-            (Place::BetweenTags | Place::Tag { .. }, _) => {}
+            (Place::BetweenTags, _) => {}
+            (Place::Tag { is_closing, in_quotes, .. }, _) => {
+                self.place = Place::Tag { is_closing, has_token: true, in_quotes };
+            }
             (Place::Body | Place::Value(_), None) => {
                 return Marker::Dsml.spelling().chars().find_map(|letter| self.push(letter, deltas));
             }
@@ -99,7 +115,7 @@ impl Dsml {
                     Place::Value(kind) => self.ended_value = Some((kind, mem::take(&mut self.held))),
                     _ => self.end_body(opener == "</", deltas),
                 }
-                self.begin_tag(opener == "</");
+                self.begin_tag(opener == "</", true);
             }
         }
         None
@@ -126,25 +142,53 @@ impl Dsml {
         Exit::default()
     }
 
-    fn has_plain_closing_tag(&self) -> bool {
-        self.ended_value.as_ref().is_some_and(|(_, rest)| without_closing_tag(rest.trim_end()).is_some())
+    fn push_value(&mut self, kind: Kind, letter: char, deltas: &mut Deltas) {
+        self.held.push(letter);
+        if let Some(value) = without_closing_tag(&self.held, &self.element).filter(|_| self.is_plain) {
+            (self.ended_value, self.place) = (Some((kind, value.into())), Place::BetweenTags);
+            self.held.clear();
+            self.end_value(true, deltas);
+        } else if kind == Kind::String {
+            let certain = self.held.len().saturating_sub(HELD_BYTES + self.element.len());
+            deltas.push_arguments(json::escape(self.held.drain(..self.held.floor_char_boundary(certain)).as_str()));
+        }
     }
 
-    fn begin_tag(&mut self, is_closing: bool) {
-        self.place = Place::Tag { is_closing, in_quotes: false };
+    fn has_plain_closing_tag(&self) -> bool {
+        self.ended_value.as_ref().is_some_and(|(_, rest)| without_closing_tag(rest.trim_end(), &self.element).is_some())
+    }
+
+    fn begin_tag(&mut self, is_closing: bool, has_token: bool) {
+        self.place = Place::Tag { is_closing, has_token, in_quotes: false };
         self.held.clear();
     }
 
     /// Acts on the tag that has been read, and says whether it ends the calls.
-    fn end_tag(&mut self, is_closing: bool, deltas: &mut Deltas) -> bool {
+    fn end_tag(&mut self, is_closing: bool, has_token: bool, deltas: &mut Deltas) -> bool {
         let tag = mem::take(&mut self.held);
-        let (element, attributes) = tag.trim().split_once(char::is_whitespace).unwrap_or((tag.trim(), ""));
-        let attribute = |wanted| attribute(attributes, wanted);
+        let (element, rest) = tag.trim().split_once(char::is_whitespace).unwrap_or((tag.trim(), ""));
+        let attribute = |wanted| attributes(rest).find_map(|(key, value)| (key == wanted).then_some(value));
+        let closes_value =
+            is_closing && (element == "parameter" || self.ended_value.is_some() && element == self.element);
         self.place = Place::BetweenTags;
-        self.end_value(is_closing && element == "parameter", deltas);
+        self.end_value(closes_value, deltas);
         match (element, is_closing) {
-            ("parameter", false) if self.arguments.is_some() => {
-                self.begin_argument(&Value::from(attribute("name").unwrap_or_default()).to_string(), deltas);
+            _ if closes_value => {}
+            // These only wrap a call's arguments.
+            ("arguments" | "parameters", _) if attribute("name").is_none() => {}
+            ("invoke", false) => {
+                self.end_call(deltas);
+                deltas.push(Delta::ToolCall(attribute("name").unwrap_or_default().into()));
+                self.arguments = Some(0);
+                for (key, value) in attributes(rest).filter(|(key, _)| !matches!(*key, "name" | "string")) {
+                    self.begin_argument(&Value::from(key).to_string(), deltas);
+                    self.ended_value = Some((Kind::Unstated, value.into()));
+                    self.end_value(true, deltas);
+                }
+            }
+            (_, false) if self.arguments.is_some() && !element.is_empty() && !element.ends_with("calls") => {
+                self.begin_argument(&Value::from(attribute("name").unwrap_or(element)).to_string(), deltas);
+                (self.element, self.is_plain) = (element.into(), !has_token);
                 self.place = Place::Value(match attribute("string") {
                     Some("true") => Kind::String,
                     Some("false") => Kind::Json,
@@ -154,12 +198,6 @@ impl Dsml {
                     deltas.push_arguments("\"");
                 }
             }
-            ("invoke", false) => {
-                self.end_call(deltas);
-                deltas.push(Delta::ToolCall(attribute("name").unwrap_or_default().into()));
-                self.arguments = Some(0);
-            }
-            ("parameter", true) => {}
             (_, false) => self.in_block = true,
             (_, true) => {
                 self.end_call(deltas);
@@ -173,7 +211,7 @@ impl Dsml {
     fn end_value(&mut self, is_closed: bool, deltas: &mut Deltas) {
         let Some((kind, rest)) = self.ended_value.take() else { return };
         let line = rest.strip_suffix('\n').unwrap_or(&rest);
-        let rest = if is_closed { &rest } else { without_closing_tag(line).unwrap_or(line) };
+        let rest = if is_closed { &rest } else { without_closing_tag(line, &self.element).unwrap_or(line) };
         deltas.push_arguments(match kind {
             Kind::String => json::escape(rest) + "\"",
             Kind::Unstated if !json::is_valid(rest) => Value::from(rest).to_string(),
@@ -181,7 +219,8 @@ impl Dsml {
         });
     }
 
-    /// Takes the members of a JSON object for arguments. Other text is given out as it is, if it is all of the call.
+    /// Takes the members of a JSON object for arguments. Other text is given out as it is if it is all of the call,
+    /// and else is kept as prose.
     fn end_body(&mut self, is_last: bool, deltas: &mut Deltas) {
         let body = mem::take(&mut self.held);
         let within_prose = || json::mend_object(body.get(body.find('{')?..=body.rfind('}')?)?);
@@ -194,7 +233,8 @@ impl Dsml {
                 deltas.push_arguments(json::arguments(&body));
                 self.arguments = None;
             }
-            None => {}
+            None if body.chars().all(json::is_surplus) => {}
+            None => self.prose += &body,
         }
     }
 
@@ -208,27 +248,26 @@ impl Dsml {
         if let Some(count) = self.arguments.take() {
             deltas.push_arguments(if count == 0 { "{}" } else { "}" });
         }
+        deltas.push(Delta::Content(mem::take(&mut self.prose).trim().into()));
     }
 }
 
 /// `value` without the closing tag that it ends with, if the model has written that with no DSML token.
-fn without_closing_tag(value: &str) -> Option<&str> {
-    value.strip_suffix("parameter>")?.trim_end_matches(' ').strip_suffix("</")
+fn without_closing_tag<'a>(value: &'a str, element: &str) -> Option<&'a str> {
+    value.strip_suffix('>')?.strip_suffix(element)?.trim_end_matches(' ').strip_suffix("</")
 }
 
-/// The value of the `wanted` one among a tag's `attributes`, which may be in either kind of quotes or in none.
-fn attribute<'a>(mut attributes: &'a str, wanted: &str) -> Option<&'a str> {
-    loop {
-        let (key, rest) = attributes.split_once('=')?;
+/// The keys and values in the `text` after a tag's name. A value may be in either kind of quotes or in none.
+fn attributes(mut text: &str) -> impl Iterator<Item = (&str, &str)> {
+    iter::from_fn(move || {
+        let (key, rest) = text.split_once('=')?;
         let rest = rest.trim_start();
         let (rest, end) = match rest.chars().next()? {
             quote @ ('"' | '\'') => (&rest[1..], quote),
             _ => (rest, ' '),
         };
-        let (value, rest) = rest.split_once(end).unwrap_or((rest, ""));
-        if key.trim() == wanted {
-            return Some(value);
-        }
-        attributes = rest;
-    }
+        let value;
+        (value, text) = rest.split_once(end).unwrap_or((rest, ""));
+        Some((key.trim(), value))
+    })
 }

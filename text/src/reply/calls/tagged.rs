@@ -118,13 +118,18 @@ fn read_call(call: &str) -> Option<[Delta; 2]> {
         members = json::members(take(&mut members, r#""function""#).filter(|inner| inner.starts_with('{'))?);
     }
     let name = serde_json::from_str(take(&mut members, r#""name""#)?).ok()?;
-    let stated = match members[..] {
+    let is_label = |&(key, _): &(&str, &str)| matches!(key, r#""id""# | r#""type""#);
+    let stated = match members.iter().copied().filter(|member| !is_label(member)).collect::<Vec<_>>()[..] {
         // These are Llama's word for the arguments, and Anthropic's.
-        [(r#""parameters""# | r#""input""#, value)] if value.starts_with('{') => members.pop().map(|_| value),
+        [(key @ (r#""parameters""# | r#""input""#), value)]
+            if value.starts_with('{') && is_labelled_as_call(&members) =>
+        {
+            take(&mut members, key)
+        }
         _ => take(&mut members, r#""arguments""#),
     };
     if stated.is_some() {
-        members.retain(|&(key, _)| !matches!(key, r#""id""# | r#""type""#));
+        members.retain(|member| !is_label(member));
     }
     // Any other members are arguments that the model has written beside the name.
     let stated = stated.unwrap_or("{}");
@@ -137,6 +142,12 @@ fn read_call(call: &str) -> Option<[Delta; 2]> {
         false => stated,
     };
     Some([Delta::ToolCall(name), Delta::Arguments(arguments)])
+}
+
+/// Whether what stands beside the one other member is an API's label for a call. Otherwise `id` and `type` may be arguments.
+fn is_labelled_as_call(members: &[(&str, &str)]) -> bool {
+    members.len() == 1
+        || members.iter().any(|member| matches!(*member, (r#""type""#, r#""function""# | r#""tool_use""#)))
 }
 
 /// Removes the member with this `key`, and gives its value.
