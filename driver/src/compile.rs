@@ -95,8 +95,8 @@ pub struct Numerics {
     /// See [`InputRounding::int8`].
     #[serde(rename = "byte_inputs")]
     pub int8_inputs: bool,
-    /// See [`InputRounding::attention`].
-    #[serde(default)]
+    /// See [`InputRounding::attention`]. f32 is left out, as it was before this key existed.
+    #[serde(default, skip_serializing_if = "is_unrounded")]
     pub attention: Products,
     /// See [`Formats::cache`].
     pub cache: Format,
@@ -113,6 +113,10 @@ impl Numerics {
         cache: Format::F32,
         weights: None,
     };
+}
+
+fn is_unrounded(products: &Products) -> bool {
+    *products == Products::F32
 }
 
 /// Resolves the settings, `auto` included, to formats for `target`. A CPU uses `isa`. Rounding activations to 16 bits
