@@ -83,7 +83,9 @@ impl Guesser {
         }
 
         let mut chances = self.look_up(scheduler, turns, &rooms);
-        let most: usize = rooms.iter().sum();
+        // Each turn's room is all that the step has left, so together they can promise more than it holds.
+        let on_offer: usize = chances.iter().zip(&reaches).map(|(own, &reach)| own.len().max(reach)).sum();
+        let most = on_offer.min(scheduler.spare_outputs(turns));
         let steps = if fixed.is_none() { self.costs.of_steps(turns.len(), most) } else { Vec::new() };
         let (counts, draft_cost) =
             if fixed.is_none() { self.plan_drafts(&chances, &reaches, &steps) } else { (reaches, 0.0) };

@@ -187,6 +187,12 @@ impl Scheduler {
             .min(limits.max_context - end)
     }
 
+    /// The rows of logits that `turns` leave over, in all groups together.
+    pub(crate) fn spare_outputs(&self, turns: &[Turn]) -> usize {
+        let all = self.groups().len() * self.session.options().limits.max_outputs;
+        all - turns.iter().map(|turn| turn.outputs).sum::<usize>()
+    }
+
     fn groups(&self) -> Range<usize> {
         0..self.session.executable().layout.dp
     }

@@ -32,6 +32,12 @@ fn greedy(tokens: usize) -> Request {
     Request { max_tokens: Some(tokens), sampling, ignore_eos: true, logprobs: Some(2), ..Request::default() }
 }
 
+/// A request whose reply starts with `tokens`, which must all differ, whatever the model.
+fn reciting(tokens: &[u32]) -> Request {
+    let bias = tokens.iter().rev().zip(1..).map(|(&token, rank)| (token, 100.0 * rank as f32)).collect();
+    Request { penalties: Penalties { bias, presence: 1e4, ..Penalties::default() }, ..greedy(12) }
+}
+
 fn prompt_of(sandbox: &Sandbox, name: &str) -> Vec<u32> {
     let case: Value = serde_json::from_slice(&sandbox.read(&format!("{name}/case.json"))).unwrap();
     serde_json::from_value::<Vec<u32>>(case["prompt_ids"].clone()).unwrap().into_iter().take(100).collect()
@@ -107,6 +113,36 @@ fn with_mtp() {
 fn with_dspark() {
     ["v41-dspark", "v41-engram"].into_iter().for_each(|name| assert_same(&Sandbox::with(&[name]), name, true));
     assert_same(&Sandbox::with_v4_dspark(), V4_DSPARK, true);
+}
+
+#[test]
+fn a_stop_string_ends_a_reply_among_guesses_that_stand() {
+    let sandbox = Sandbox::with(&["llama"]);
+    let artifact = compile(&sandbox, "llama");
+    let [mut plain, mut drafting] =
+        [(Draft::None, None), (Draft::Lookup, Some(8))].map(|(draft, count)| load(&artifact, options(draft, count)));
+    let (letters, tokens) = (["~", "@", "#", "$", "^", "|"], plain.encode_raw("~@#$^|").unwrap());
+    let tokens = &tokens[tokens.len() - letters.len()..];
+    for (nth, letter) in letters.into_iter().enumerate().skip(1) {
+        let request = [(tokens.repeat(2), Request { stop: vec![letter.into()], ..reciting(tokens) })];
+        let ((expected, _), (replies, rounds)) = (together(&mut plain, &request), together(&mut drafting, &request));
+        assert_eq!((&replies, &replies[0].text), (&expected, &letters[..nth].concat()));
+        assert_eq!(Vec::from_iter(rounds.iter().map(|round| (round.proposed, round.accepted))), [(8, nth)]);
+    }
+}
+
+#[test]
+fn guesses_that_end_the_reasoning_do_not_escape_the_schema() {
+    let sandbox = Sandbox::with(&["llama"]);
+    let (artifact, [think, end]) = (compile(&sandbox, "llama"), [380, 381]);
+    // The lookup goes on with 42, which the biases favour and only the schema forbids.
+    let prompt = vec![think, 40, 41, end, 42, 43, think];
+    let request = [(prompt, Request { schema: Some(json!({"const": [1]})), ..reciting(&[40, 41, end, 42, 43]) })];
+    let [(expected, _), (replies, rounds)] = [(Draft::None, None), (Draft::Lookup, Some(4))]
+        .map(|(draft, count)| together(&mut load(&artifact, options(draft, count)), &request));
+    assert_eq!((&replies, &replies[0].token_ids[..3]), (&expected, &[40, 41, end][..]));
+    assert!(replies[0].message.content.trim_start().starts_with('['), "{replies:?}");
+    assert_eq!((rounds[0].proposed, rounds[0].accepted), (4, 2));
 }
 
 #[test]
