@@ -24,13 +24,19 @@ const EXPECTATION_WEIGHT: f64 = 1.1;
 /// What a drafter's step is expected to cost at first. It is low, so that the drafter gets tried.
 const EXPECTED_DRAFT_STEP: f64 = 0.1;
 
+/// The shortest backlog whose reading is timed. It then takes most of the time of its draft.
+const LEAST_BACKLOG: usize = 64;
+
 /// The times of one round in which every request decoded.
+#[derive(Default)]
 pub(super) struct Timing {
     /// The guesses that the step verified, in all.
     pub(super) guesses: usize,
     pub(super) step_seconds: f64,
     /// For how many replies the drafter ran, and the most guesses that it made for one.
     pub(super) drafted: [usize; 2],
+    /// The tokens that the drafter had to read first, in all.
+    pub(super) backlog: usize,
     pub(super) draft_seconds: f64,
 }
 
@@ -47,6 +53,10 @@ pub(super) struct Costs {
     guesses: Measurements,
     /// The cost of a drafter's step.
     drafts: Measurements,
+    /// The least time that the drafter has taken for each token of a backlog.
+    backlog_seconds: Option<f64>,
+    /// The time of a plain step, when that was last known.
+    plain_seconds: Option<f64>,
 }
 
 /// Recent costs for each unit of some work, the oldest first.
@@ -82,8 +92,17 @@ impl Costs {
         guesses as f64 * median(&self.drafts.by_cost(self.round), [sequences, guesses], EXPECTED_DRAFT_STEP)
     }
 
+    /// The cost of having the drafter read so many `tokens`. It is nothing at first, so that it gets measured.
+    pub(super) fn of_backlog(&self, tokens: usize) -> f64 {
+        self.backlog_seconds.zip(self.plain_seconds).map_or(0.0, |(each, plain)| tokens as f64 * each / plain)
+    }
+
     pub(super) fn record(&mut self, requests: Vec<RequestId>, timing: &Timing) {
-        let &Timing { guesses, step_seconds, drafted, draft_seconds } = timing;
+        let &Timing { guesses, step_seconds, drafted, backlog, draft_seconds } = timing;
+        if backlog >= LEAST_BACKLOG {
+            let each = draft_seconds / backlog as f64;
+            self.backlog_seconds = Some(self.backlog_seconds.map_or(each, |least| least.min(each)));
+        }
         let (round, sequences) = (self.round + 1, requests.len());
         self.plain.retain(|&(then, _)| requests == self.requests && round - then <= PLAIN_LIFETIME);
         (self.round, self.requests) = (round, requests);
@@ -95,12 +114,12 @@ impl Costs {
         if !PLAIN_STEPS.contains(&self.plain.len()) {
             return;
         }
-        self.last_measured = Some(round);
+        (self.last_measured, self.plain_seconds) = (Some(round), Some(plain));
         if guesses > 0 {
             let cost = (step_seconds / plain - 1.0).max(0.0) * sequences as f64 / guesses as f64;
             self.guesses.add(Measurement { round, size: [sequences, guesses], cost });
         }
-        if let [_, steps @ (1..)] = drafted {
+        if let ([_, steps @ (1..)], ..LEAST_BACKLOG) = (drafted, backlog) {
             self.drafts.add(Measurement { round, size: drafted, cost: draft_seconds / plain / steps as f64 });
         }
     }
@@ -144,10 +163,7 @@ mod tests {
 
     fn record(costs: &mut Costs, request: u64, steps: &[(usize, f64)]) {
         for &(guesses, step_seconds) in steps {
-            costs.record(
-                vec![RequestId(request)],
-                &Timing { guesses, step_seconds, drafted: [0, 0], draft_seconds: 0.0 },
-            );
+            costs.record(vec![RequestId(request)], &Timing { guesses, step_seconds, ..Timing::default() });
         }
     }
 

@@ -1,6 +1,7 @@
 //! Gives the replies of each step their guesses, and learns from what becomes of them.
 
 use std::collections::BTreeMap;
+use std::iter::zip;
 use std::time::{Duration, Instant};
 
 use dsc_abi::MAX_GUESSES;
@@ -15,6 +16,9 @@ use crate::error::Error;
 use crate::event::RequestId;
 use crate::scheduler::{Scheduler, Turn};
 
+/// How many more tokens a reply is expected to have, until it is longer than that already.
+const EXPECTED_TOKENS: usize = 128;
+
 #[derive(Default)]
 pub(crate) struct Guesser {
     drafting: Drafting,
@@ -23,8 +27,17 @@ pub(crate) struct Guesser {
     costs: Costs,
     /// The drafts of the current round.
     drafts: Vec<Made>,
-    /// The most guesses that the drafter was asked for in the current round, and the time that it took.
-    effort: (usize, Duration),
+    effort: Effort,
+}
+
+/// What the drafter has done in the current round.
+#[derive(Default)]
+struct Effort {
+    /// The most guesses that it was asked for one reply.
+    guesses: usize,
+    /// The tokens that it had to read first.
+    backlog: usize,
+    time: Duration,
 }
 
 /// A draft that is yet to be judged.
@@ -51,7 +64,7 @@ impl Guesser {
 
     /// The time that the drafter took in the latest round.
     pub(crate) fn draft_time(&self) -> Duration {
-        self.effort.1
+        self.effort.time
     }
 
     /// Adds guesses to `turns`. Gives the places of those that fail, because the only source of guesses has.
@@ -87,8 +100,10 @@ impl Guesser {
         let on_offer: usize = chances.iter().zip(&reaches).map(|(own, &reach)| own.len().max(reach)).sum();
         let most = on_offer.min(scheduler.spare_outputs(turns));
         let steps = if fixed.is_none() { self.costs.of_steps(turns.len(), most) } else { Vec::new() };
-        let (counts, draft_cost) =
-            if fixed.is_none() { self.plan_drafts(&chances, &reaches, &steps) } else { (reaches, 0.0) };
+        let (counts, draft_cost) = match fixed {
+            Some(_) => (reaches, 0.0),
+            None => self.plan_drafts(&chances, &reaches, &steps, &self.burdens(scheduler, turns)),
+        };
         let failures = self.draft(scheduler, turns, &counts);
 
         self.drafts.iter().for_each(|made| chances[made.turn] = self.acceptance.chances(&made.draft));
@@ -120,8 +135,9 @@ impl Guesser {
         let timing = Timing {
             guesses: turns.iter().map(|turn| turn.guesses().len()).sum(),
             step_seconds: time.as_secs_f64(),
-            drafted: [self.drafts.len(), self.effort.0],
-            draft_seconds: self.effort.1.as_secs_f64(),
+            drafted: [self.drafts.len(), self.effort.guesses],
+            backlog: self.effort.backlog,
+            draft_seconds: self.effort.time.as_secs_f64(),
         };
         self.costs.record(turns.iter().map(|turn| scheduler.running[turn.index].id).collect(), &timing);
     }
@@ -140,8 +156,26 @@ impl Guesser {
         turns.iter().zip(rooms).map(of_turn).collect()
     }
 
+    /// For each turn, the cost of the drafter's backlog, spread over the tokens that the reply may yet have.
+    fn burdens(&self, scheduler: &Scheduler, turns: &[Turn]) -> Vec<f64> {
+        let of_turn = |turn: &Turn| {
+            let running = &scheduler.running[turn.index];
+            let (generation, drafter) = (&running.generation, self.drafting.drafter.as_ref());
+            let backlog = drafter.map_or(0, |drafter| drafter.backlog(running.id, generation.cache_keys()));
+            let written = generation.tokens().len() - generation.prompt_length();
+            self.costs.of_backlog(backlog) / written.max(EXPECTED_TOKENS).min(1 + generation.room_for_guesses()) as f64
+        };
+        turns.iter().map(of_turn).collect()
+    }
+
     /// How many guesses the drafter is to make for each turn, within its reach, and what that will cost.
-    fn plan_drafts(&self, looked_up: &[Vec<f64>], reaches: &[usize], steps: &[f64]) -> (Vec<usize>, f64) {
+    fn plan_drafts(
+        &self,
+        looked_up: &[Vec<f64>],
+        reaches: &[usize],
+        steps: &[f64],
+        burdens: &[f64],
+    ) -> (Vec<usize>, f64) {
         let (mut best, mut speed) = ((vec![0; reaches.len()], 0.0), choose(looked_up, steps, 0.0).speed);
         for length in 1..=reaches.iter().copied().max().unwrap_or(0) {
             let (mut chances, mut is_drafted) = (looked_up.to_vec(), Vec::new());
@@ -155,9 +189,11 @@ impl Guesser {
             }
             let cost = self.costs.of_draft(is_drafted.iter().sum(), length);
             let Choice { counts, speed: with_drafts } = choose(&chances, steps, cost);
+            let counts: Vec<usize> = zip(counts, is_drafted).map(|(count, is_drafted)| count * is_drafted).collect();
+            let burden: f64 = zip(&counts, burdens).filter(|(count, _)| **count > 0).map(|(_, burden)| burden).sum();
+            let with_drafts = (with_drafts.recip() + burden).recip();
             if with_drafts > speed {
-                let counts = counts.into_iter().zip(is_drafted).map(|(count, is_drafted)| count * is_drafted);
-                (best, speed) = ((counts.collect(), cost), with_drafts);
+                (best, speed) = ((counts, cost), with_drafts);
             }
         }
         best
@@ -182,9 +218,10 @@ impl Guesser {
             }
         };
         let (asks, mut drafts) = (Vec::from_iter(places.iter().map(ask)), vec![Draft::default(); places.len()]);
+        let backlog = asks.iter().map(|ask| drafter.backlog(ask.request, ask.cache_keys)).sum();
         let start = Instant::now();
         let outcome = drafter.propose(session, &asks, &mut drafts);
-        self.effort = (counts.iter().copied().max().unwrap_or(0), start.elapsed());
+        self.effort = Effort { guesses: counts.iter().copied().max().unwrap_or(0), backlog, time: start.elapsed() };
         let made = |((&turn, ask), draft): ((_, &Ask), _)| Made { turn, tokens: ask.tokens.len(), draft };
         self.drafts = places.iter().zip(&asks).zip(drafts).map(made).collect();
         match outcome {
@@ -194,5 +231,25 @@ impl Guesser {
             Err(_) if self.drafting.lookup => Vec::new(),
             Err(cause) => places.into_iter().map(|nth| (nth, Error::Drafter { cause: cause.to_string() })).collect(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drafter_is_not_started_on_a_prompt_that_it_would_take_too_long_to_read() {
+        let mut guesser = Guesser::default();
+        for (drafted, backlog, draft_seconds) in [([0, 0], 0, 0.0), ([0, 0], 0, 0.0), ([1, 1], 100, 20.0)] {
+            let timing = Timing { guesses: 0, step_seconds: 2.0, drafted, backlog, draft_seconds };
+            guesser.costs.record(vec![RequestId(1)], &timing);
+        }
+        assert_eq!(guesser.costs.of_backlog(50), 5.0);
+        let guesses = |backlog| {
+            let burden = guesser.costs.of_backlog(backlog) / EXPECTED_TOKENS as f64;
+            guesser.plan_drafts(&[Vec::new()], &[1], &[1.0, 1.1], &[burden]).0[0]
+        };
+        assert_eq!([0, 100, 2000].map(guesses), [1, 1, 0]);
     }
 }

@@ -38,6 +38,11 @@ pub trait Drafter: Send {
         MAX_GUESSES
     }
 
+    /// How many tokens it has to read before it can guess for a request with these `cache_keys`.
+    fn backlog(&self, _request: RequestId, _cache_keys: &[u32]) -> usize {
+        0
+    }
+
     /// Adds guesses to the one of `drafts` in the place of each of `asks`. Those that it has made count even if it fails.
     fn propose(&mut self, session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()>;
 

@@ -85,6 +85,15 @@ impl Drafter for DraftModel {
         self.session.options().limits.max_context.saturating_sub(session.length(sequence)).min(MAX_GUESSES)
     }
 
+    fn backlog(&self, request: RequestId, cache_keys: &[u32]) -> usize {
+        let held = match self.shadows.get(&request) {
+            Some(shadow) => self.session.length(shadow.sequence),
+            None => self.session.look_up(0, cache_keys).reused,
+        };
+        // Every draft starts by reading the last token.
+        cache_keys.len().saturating_sub(held + 1)
+    }
+
     fn propose(&mut self, _: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()> {
         let outcome = self.draft(asks, drafts);
         for (ask, draft) in asks.iter().zip(drafts).filter(|(_, draft)| !draft.guesses.is_empty()) {
