@@ -131,7 +131,7 @@ pub fn numerics(target: Target, settings: &Settings, isa: Isa) -> Numerics {
         int8_inputs: activations == Activations::Auto && target == Target::Cpu,
         attention: match (activations, target) {
             (Activations::Auto, Target::Cpu) if isa.has_quick_int16() => Products::Int16,
-            (Activations::Auto, Target::Cuda(_)) if settings.cache != Some(CacheFormat::F32) => Products::F16,
+            (Activations::Auto, Target::Cuda(_)) => Products::F16,
             _ => Products::F32,
         },
         activations: match activations {

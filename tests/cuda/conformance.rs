@@ -72,6 +72,12 @@ fn the_other_generations_conform() {
     ["v32", "v4"].into_iter().for_each(|name| conforms(name, &[("sm_90", 16, 3)]));
 }
 
+/// No other test runs code for sm_120, and none of the cases above has biases, norms of heads or FP8 with f32 scales.
+#[test]
+fn qwen_and_v3_conform_on_the_newest_chip() {
+    ["qwen2", "qwen3", "v3-fp8"].into_iter().for_each(|name| conforms(name, &[("sm_120", 16, 3)]));
+}
+
 /// It takes long to compile, so the other chip is left to the next test.
 #[test]
 fn v41_conforms() {

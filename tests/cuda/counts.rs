@@ -34,9 +34,13 @@ fn v2_lite_reads_what_it_must_and_multiplies_on_tensor_cores() {
         assert!(number(kernel, "main_loop_ways") <= 2.0, "{kernel}");
     }
     assert!(on_tensor_cores >= 0.95 * all);
-    let [executed, needed] =
-        ["executed", "needed"].map(|it| number(&report["prefill"], &format!("{it}_multiply_adds")));
-    assert!(executed <= 1.25 * needed, "{executed} multiply-adds for {needed}");
+    for depth in [0, 8192] {
+        let report =
+            sandbox.simulate(&format!("count deepseek-v2-lite --target cuda --depth {depth} --json"), &[]).json();
+        let [executed, needed] =
+            ["executed", "needed"].map(|it| number(&report["prefill"], &format!("{it}_multiply_adds")));
+        assert!(executed <= 1.25 * needed, "{executed} multiply-adds for {needed}, after {depth} tokens");
+    }
     sandbox.simulate("count deepseek-v2-lite --target cpu", &[]).failed(&["simulator"]);
 }
 

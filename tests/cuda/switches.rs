@@ -42,6 +42,23 @@ fn switches_key_the_compile_cache_and_an_unknown_one_is_refused() {
 }
 
 #[test]
+fn an_f32_cache_is_not_rounded_whatever_a_file_was_first_compiled_with() {
+    let sandbox = Sandbox::with(&["llama"]);
+    let rounds = |model: &str| {
+        let ir = sandbox.simulate(&format!("compile {model} --emit ir"), &[]).succeeded().stdout;
+        ir.contains(" in f16 ")
+    };
+    let fresh = "llama --target cuda --max-context 64 --prefill-chunk 1";
+    for first in ["auto", "f32"] {
+        sandbox.simulate(&format!("compile {fresh} --cache {first} -o {first}.dsc"), &[]).succeeded();
+    }
+    assert!(rounds(fresh) && rounds("f32.dsc --cache auto"));
+    for model in [&format!("{fresh} --cache f32"), "auto.dsc --cache f32", "f32.dsc --activations auto"] {
+        assert!(!rounds(model), "{model}");
+    }
+}
+
+#[test]
 fn attention_at_real_widths_is_flash_attention() {
     let sandbox = Sandbox::with(&[]);
     for model in ["v2-lite", "v2-lite --no-invariant", "v3 --tp 8 --ep 8 --no-invariant", "v4.1-flash"] {

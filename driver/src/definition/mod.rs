@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 use dsc_abi::{NativeDrafter, ParallelConfig};
 use dsc_checkpoint::{Checkpoint, Dtype};
-use dsc_ir::{Products, Program};
+use dsc_ir::{Format, Products, Program};
 use dsc_models::drafter::Drafter;
 use dsc_models::manifest::ExpertPlacement;
 use dsc_models::tensors::TensorLayout;
@@ -149,8 +149,14 @@ impl Definition {
     /// The formats of activations and KV caches, with `auto` resolved.
     pub fn numerics(&self) -> Numerics {
         let Recipe { numerics, ref passes, .. } = self.recipe;
-        let keeps_two_terms = numerics.attention == Products::F16 && passes.without.has(Switch::OneTerm);
-        if keeps_two_terms { Numerics { attention: Products::F32, ..numerics } } else { numerics }
+        // Products in f16 would round the entries of an f32 cache. The recipe does not record this, because a later
+        // revision may change the cache alone.
+        let is_too_coarse = numerics.cache == Format::F32 || passes.without.has(Switch::OneTerm);
+        if numerics.attention == Products::F16 && is_too_coarse {
+            Numerics { attention: Products::F32, ..numerics }
+        } else {
+            numerics
+        }
     }
 
     /// The model as tensor IR, as each rank runs it.

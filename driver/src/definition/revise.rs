@@ -15,7 +15,7 @@ impl Definition {
     ///
     /// A drafter cannot be added to `artifact`, as its definition has none of the keys for one.
     pub(crate) fn revised(mut self, options: &Options, artifact: &Path) -> Result<Self> {
-        let (stated, old) = (&options.settings, self.numerics());
+        let (stated, old) = (&options.settings, self.recipe.numerics);
         let target = match &stated.device {
             Some(device) if !self.target().satisfies(device) => choose_target(Some(device), &options.notify)?,
             _ => self.target(),
