@@ -11,9 +11,11 @@ use super::V4_DSPARK;
 use crate::drafts::DRAFTING_CASES;
 use crate::sandbox::Sandbox;
 
+const LIMITS: &str = "--max-batch 3 --max-context 192 --prefill-chunk 112";
+
 /// An artifact keeps this process away from the user's compile cache.
 fn compile(sandbox: &Sandbox, name: &str) -> std::path::PathBuf {
-    sandbox.dsc(&format!("compile {name} --max-batch 3 --max-context 192 --prefill-chunk 112")).succeeded();
+    sandbox.dsc(&format!("compile {name} {LIMITS}")).succeeded();
     sandbox.path(&format!("{name}.dsc"))
 }
 
@@ -77,7 +79,9 @@ fn together(engine: &mut Engine, requests: &[(Vec<u32>, Request)]) -> (Vec<Compl
 /// also its own draft model, whose guesses mostly stand.
 fn assert_same(sandbox: &Sandbox, name: &str, has_drafter: bool) {
     let (artifact, requests) = (compile(sandbox, name), requests(&prompt_of(sandbox, name)));
-    let (expected, none) = together(&mut load(&artifact, options(Draft::None, None)), &requests);
+    // A drafter and more rows of logits change how the model itself is compiled, which must not change a bit either.
+    sandbox.dsc(&format!("compile {name} {LIMITS} --draft none -o plain.dsc")).succeeded();
+    let (expected, none) = together(&mut load(&sandbox.path("plain.dsc"), options(Draft::None, None)), &requests);
     assert_eq!(none, []);
     let sources = [(Draft::Lookup, None), (Draft::Auto, Some(artifact.clone())), (Draft::Native, None)];
     for (draft, draft_model) in sources.into_iter().take(2 + usize::from(has_drafter)) {
