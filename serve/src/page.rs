@@ -1,5 +1,6 @@
 //! The chat page. Its files are part of the program, and it fetches nothing from anywhere else.
 
+mod colours;
 mod markdown;
 
 use axum::http::header;

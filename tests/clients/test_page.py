@@ -83,6 +83,7 @@ class ChatPage(unittest.TestCase):
             expect(self.answers.locator("h1, strong, pre, td")).to_have_text(
                 ["Title", "bold", "print('<b>')", "1", "2"]
             )
+            expect(self.answers.locator("pre .string")).to_have_text("'<b>'")
             expect(self.answers).to_contain_text(MARKUP)
             expect(self.answers.locator("footer")).to_contain_text("7 tokens")
             expect(page.locator("article.user, #chats .title")).to_have_text([MARKUP, MARKUP])

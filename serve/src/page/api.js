@@ -48,9 +48,9 @@ export async function modelName() {
   return (await (await request("v1/models")).json()).data[0].id;
 }
 
-/** The steps that build the elements of a text in Markdown. */
-export async function parseMarkdown(text) {
-  return (await (await request("page/markdown", { text })).json()).steps;
+/** The steps that build the elements of a text in Markdown, whose code may have `colours`. */
+export async function parseMarkdown({ text, colours }) {
+  return (await (await request("page/markdown", { text, colours })).json()).steps;
 }
 
 /** Yields the chunks of a chat completion, and throws if the stream fails or breaks off. */

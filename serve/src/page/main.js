@@ -147,6 +147,7 @@ async function reply(messages, typed = "") {
     showError(error.message);
   }
   [running, view.element.ariaBusy] = [null, "false"];
+  view.update();
   if (!own.isDeleted) save(own);
   showButtons();
 }

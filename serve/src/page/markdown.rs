@@ -3,30 +3,40 @@
 //! The page gets no HTML. It gets steps that open an element of a fixed list, add text or close an element, so nothing
 //! that a model writes can become markup.
 
-use pulldown_cmark::{Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag};
+use pulldown_cmark::{Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag, TextMergeWithOffset};
 use serde_json::{Value, json};
 
+use super::colours::coloured;
 use crate::error::Result;
 use crate::field::Field;
 
 /// The longest text that is parsed, since the steps take many times its memory. A longer one stays as it is.
 const MAX_BYTES: usize = 1 << 20;
+/// The most code that is coloured in one text, since that takes the model's cores.
+const MAX_COLOURED_BYTES: usize = 64 << 10;
 
 /// Answers a request whose `text` is Markdown with its `steps`: a string is text, an object opens the element `tag` with
-/// the other keys as attributes, and null closes the latest.
+/// the other keys as attributes, and null closes the latest. Code has colours if the request's `colours` is true.
 pub(crate) fn render_markdown(root: &Field) -> Result<Value> {
     let text = root.get("text").required_text()?;
-    Ok(json!({"steps": if text.len() > MAX_BYTES { vec![text.into()] } else { steps(text) }}))
+    let coloured_bytes = if root.get("colours").flag()? == Some(true) { MAX_COLOURED_BYTES } else { 0 };
+    Ok(json!({"steps": if text.len() > MAX_BYTES { vec![text.into()] } else { steps(text, coloured_bytes) }}))
 }
 
-fn steps(markdown: &str) -> Vec<Value> {
+fn steps(markdown: &str, mut coloured_bytes: usize) -> Vec<Value> {
     let options =
         Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS | Options::ENABLE_MATH;
     let (mut steps, mut table) = (Vec::new(), Table::default());
-    for (event, source) in Parser::new_ext(markdown, options).into_offset_iter() {
+    for (event, source) in TextMergeWithOffset::new(Parser::new_ext(markdown, options).into_offset_iter()) {
+        // A block's code is one text, which comes right after the block's start.
+        let language = steps.last().and_then(|step: &Value| step["data-language"].as_str()).unwrap_or_default();
         match event {
             Event::Start(tag) => steps.push(element(tag, &mut table)),
             Event::End(_) => steps.push(Value::Null),
+            Event::Text(code) if !language.is_empty() && code.len() <= coloured_bytes => {
+                coloured_bytes -= code.len();
+                steps.extend(coloured(&code, language).unwrap_or_else(|| vec![json!(*code)]));
+            }
             Event::Text(text) | Event::Html(text) | Event::InlineHtml(text) => steps.push(json!(*text)),
             Event::Code(text) => steps.extend([json!({"tag": "code"}), json!(*text), Value::Null]),
             // A formula is shown as it was written, with no `*` or `_` of it taken for emphasis.
@@ -107,10 +117,17 @@ mod tests {
 
     #[test]
     fn html_stays_text_and_only_web_addresses_become_links() {
-        let all = steps("<script>x</script>\n\n[a](JavaScript:x) [b](//x) ![c](https://x/c) <b onclick=x> $a*b*c$");
+        let all = steps("<script>x</script>\n\n[a](JavaScript:x) [b](//x) ![c](https://x/c) <b onclick=x> $a*b*c$", 0);
         let tags: Vec<_> = all.iter().filter_map(|step| step["tag"].as_str()).collect();
         assert_eq!(tags, ["p", "p", "span", "span", "a"]);
         let text: String = all.iter().filter_map(Value::as_str).collect();
         assert_eq!(text, "<script>x</script>\na b c <b onclick=x> $a*b*c$");
+    }
+
+    #[test]
+    fn blocks_of_code_are_coloured_as_far_as_the_limit_goes() {
+        let markdown = "> ```c\n> /* a\n> b */\n> ```\n\n```c\n// c\n```";
+        let spans = |limit| steps(markdown, limit).iter().filter(|step| step["class"] == "comment").count();
+        assert_eq!([0, 10, 15].map(spans), [0, 1, 2]);
     }
 }

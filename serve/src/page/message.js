@@ -49,21 +49,23 @@ function build(steps) {
 
 /** Keeps an element showing a text in Markdown, which may grow. */
 class Markdown {
-  #wanted = "";
+  #wanted = { text: "", colours: false };
   #isParsing = false;
 
   constructor(className) {
     this.element = element("div", { class: className, dir: "auto" });
   }
 
-  async show(text) {
-    const isNew = text !== this.#wanted;
-    this.#wanted = text;
-    if (this.#isParsing || !isNew) return;
+  /** Code gets its colours once the text `isWhole`. Colouring it at each parse would slow a model on the CPU. */
+  async show(text, isWhole) {
+    const colours = isWhole && text !== "";
+    if (text === this.#wanted.text && colours === this.#wanted.colours) return;
+    this.#wanted = { text, colours };
+    if (this.#isParsing) return;
     this.#isParsing = true;
     for (let shown = null; shown !== this.#wanted; ) {
       shown = this.#wanted;
-      const plain = () => [{ tag: "p", class: "plain" }, shown, null];
+      const plain = () => [{ tag: "p", class: "plain" }, shown.text, null];
       this.#replace([...build(await parseMarkdown(shown).catch(plain)).childNodes]);
       await new Promise((resolve) => setTimeout(resolve, PARSE_INTERVAL));
     }
@@ -101,9 +103,10 @@ export class AnswerView {
 
   update() {
     const { reasoning, content, figures } = this.answer;
+    const isWhole = this.element.ariaBusy !== "true";
     this.#fold.hidden = !reasoning;
-    if (this.#fold.open) this.#reasoning.show(reasoning);
-    this.#content.show(content);
+    if (this.#fold.open) this.#reasoning.show(reasoning, isWhole);
+    this.#content.show(content, isWhole);
     this.#figures.textContent = figures ?? "";
   }
 }
