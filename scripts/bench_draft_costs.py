@@ -98,8 +98,8 @@ def main(subject: Subject, flags: list[str], folder: Path) -> None:
 
     print(f"{'guesses':8}{'draft, ms':>12}{'layer':>12}{'stub':>12}{'whole':>12}  predicted speed-up")
     plain = 0.0
-    for guesses, lengths in ({0: []} | subject.published).items():
-        count = ["--draft-tokens", str(guesses)]
+    for guesses in (0, *subject.published):
+        count, lengths = ["--draft-tokens", str(guesses)], subject.published.get(guesses, [])
         _, of_layer = milliseconds(layer, flags + ([*count, "--draft-model", str(guesser)] if guesses else []))
         draft, of_stub = milliseconds(stub, flags + ([*count, "--draft", "native"] if guesses else []))
         whole = of_stub + subject.further_layers * of_layer
