@@ -1,5 +1,6 @@
 //! Samples on the CPU. Nothing is sorted, and few tokens cost more than a hash.
 
+use std::array;
 use std::cmp::Reverse;
 use std::f32::consts::LN_2;
 
@@ -7,6 +8,9 @@ use super::{Adjustment, Logprobs, NonFinite, Sample, Sampling, TokenLogprob, che
 
 /// The log-probability, relative to the best token's, below which no noise could make a token win.
 const NEGLIGIBLE_LOG_WEIGHT: f32 = -29.0;
+
+/// The logits that are looked at together, so that most need no look of their own.
+const BLOCK: usize = 64;
 
 /// Samples rows of logits that are on the host. It keeps nothing from row to row but its buffers.
 #[derive(Debug, Default)]
@@ -105,36 +109,57 @@ struct Row<'a> {
 }
 
 impl Row<'_> {
-    /// The tokens from `floor` up whose probabilities, relative to the best token's, have at least this logarithm,
-    /// each with that logarithm.
-    fn admitted(&self, floor: Rank, least_log_weight: f32) -> impl Iterator<Item = (u32, f32)> {
-        let ranked =
-            (0..).zip(self.logits).filter(move |&(id, &logit)| floor == Rank::LOWEST || Rank::new(logit, id) >= floor);
-        let weighed = ranked.map(|(id, logit)| (id, (logit - self.best) / self.temperature));
-        weighed.filter(move |&(_, log_weight)| log_weight >= least_log_weight)
+    /// The logarithm of a token's probability, relative to the best token's.
+    fn log_weight(&self, logit: f32) -> f32 {
+        (logit - self.best) / self.temperature
     }
 
     fn mass_from(&self, floor: Rank) -> f64 {
-        self.admitted(floor, NEGLIGIBLE_LOG_WEIGHT).map(|(_, log_weight)| f64::from(log_weight.exp())).sum()
+        let ranked =
+            (0..).zip(self.logits).filter(|&(id, &logit)| floor == Rank::LOWEST || Rank::new(logit, id) >= floor);
+        let weighed = ranked.map(|(_, &logit)| self.log_weight(logit));
+        weighed.filter(|&log_weight| log_weight >= NEGLIGIBLE_LOG_WEIGHT).map(|it| f64::from(it.exp())).sum()
     }
 
-    /// The admitted token whose log-weight plus Gumbel noise is largest.
+    /// The token whose log-weight plus Gumbel noise is largest, of those from `floor` up that have the least log-weight.
     fn race(&self, floor: Rank, least_log_weight: f32) -> u32 {
         let (mut winner, mut lead) = (0, f32::MIN);
-        self.admitted(floor, least_log_weight).for_each(|(id, log_weight)| {
-            let bits = (hash(self.stream, id) >> 32) as u32;
-            // The noise is below `-ln(uniform)`, which the leading zeros bound, so few tokens need its logarithms.
-            if log_weight + (bits.leading_zeros() + 1) as f32 * LN_2 > lead {
-                // The largest values would round to 1, whose noise is infinite.
-                let uniform = ((bits as f32 + 0.5) / 2f32.powi(32)).min(1f32.next_down());
-                let score = log_weight - (-(-uniform).ln_1p()).ln();
-                if score > lead {
-                    (winner, lead) = (id, score);
+        for (start, block) in (0..).step_by(BLOCK).zip(self.logits.chunks(BLOCK)) {
+            let heaviest = self.log_weight(largest(block));
+            if heaviest < least_log_weight {
+                continue;
+            }
+            // The noise is below `-ln(uniform)`, which the leading zeros bound, so few tokens need its logarithms. One
+            // zero fewer is asked for than would do, to allow for rounding.
+            let zeros = ((lead - heaviest) / LN_2 - 1.0) as u32;
+            let Some(most_bits) = u32::MAX.checked_shr(zeros.saturating_sub(1)) else { continue };
+            for (id, &logit) in (start..).zip(block) {
+                let bits = (hash(self.stream, id) >> 32) as u32;
+                if bits <= most_bits && Rank::new(logit, id) >= floor && self.log_weight(logit) >= least_log_weight {
+                    let score = self.log_weight(logit) + gumbel(bits);
+                    if score > lead {
+                        (winner, lead) = (id, score);
+                    }
                 }
             }
-        });
+        }
         winner
     }
+}
+
+fn gumbel(bits: u32) -> f32 {
+    // The largest values would round to 1, whose noise is infinite.
+    let uniform = ((bits as f32 + 0.5) / 2f32.powi(32)).min(1f32.next_down());
+    -(-(-uniform).ln_1p()).ln()
+}
+
+fn largest(logits: &[f32]) -> f32 {
+    // Separate maxima, and a comparison that ignores NaN, let this vectorise.
+    let larger = |one: f32, other: f32| if one > other { one } else { other };
+    let (chunks, rest) = logits.as_chunks::<8>();
+    let lanes =
+        chunks.iter().fold([f32::NEG_INFINITY; 8], |lanes, chunk| array::from_fn(|at| larger(lanes[at], chunk[at])));
+    lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, larger)
 }
 
 /// SplitMix64's output for one value of its counter.
@@ -147,7 +172,6 @@ fn hash(seed: u64, counter: u32) -> u64 {
 
 /// The first of the largest logits.
 fn best_token(logits: &[f32]) -> u32 {
-    const BLOCK: usize = 64;
     let mut best = (0, f32::NEG_INFINITY);
     for (start, block) in (0..).step_by(BLOCK).zip(logits.chunks(BLOCK)) {
         // This test has no branches, so it vectorises, and few blocks pass it.
@@ -179,4 +203,25 @@ fn select_best(logits: &[f32], count: usize, ranks: &mut Vec<Reverse<Rank>>) -> 
         }
     }
     cut(ranks)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+
+    use super::*;
+
+    #[test]
+    fn a_race_has_the_winner_that_scoring_every_token_gives() {
+        let random = &mut ChaCha8Rng::seed_from_u64(7);
+        for stream in 0..400 {
+            let (len, spread) = (random.random_range(1..3000), [0.1, 3.0, 20.0][stream as usize % 3]);
+            let logits: Vec<f32> = (0..len).map(|_| spread * random.random::<f32>().ln()).collect();
+            let row = Row { logits: &logits, best: largest(&logits), temperature: 0.7, stream };
+            let score = |id: &u32| row.log_weight(logits[*id as usize]) + gumbel((hash(stream, *id) >> 32) as u32);
+            let expected = (0..len).rev().max_by(|one, other| score(one).total_cmp(&score(other)));
+            assert_eq!(Some(row.race(Rank::LOWEST, NEGLIGIBLE_LOG_WEIGHT)), expected);
+        }
+    }
 }
