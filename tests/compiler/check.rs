@@ -87,7 +87,7 @@ fn the_command_names_a_kernel_with_a_wrong_constant() {
 fn a_kernel_that_the_limits_keep_from_running_is_no_pass() {
     // Real attention, whose mixed steps have kernels for the short sequences, in an otherwise small model.
     let sizes = json!({
-        "num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 50, "intermediate_size": 32, "num_attention_heads": 2,
+        "num_hidden_layers": 2, "hidden_size": 32, "vocab_size": 50, "intermediate_size": 32, "num_attention_heads": 8,
         "n_routed_experts": null,
     });
     let architecture = built_in_with("deepseek-v2-lite", sizes);
