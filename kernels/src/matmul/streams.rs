@@ -28,11 +28,11 @@ impl<L: Format> Matmul<L> {
         unsafe {
             match self.rows {
                 // The fewer columns a tile has, the less is held for the next. Undecoded ones need no second sum.
-                1 if const { W::IN_ORDER && W::READ == 1 } => self.tiles::<V, W, 1, 1>(weights),
-                2 if const { W::IN_ORDER && W::READ == 1 } => self.tiles::<V, W, 2, 1>(weights),
-                3 if const { W::IN_ORDER && W::READ == 1 } => self.tiles::<V, W, 3, 1>(weights),
-                4 if const { W::IN_ORDER && W::READ == 1 } => self.tiles::<V, W, 4, 1>(weights),
-                5 if const { W::IN_ORDER && W::READ == 1 } => self.tiles::<V, W, 5, 1>(weights),
+                1 if const { W::IN_ORDER && W::STEP_BYTES == 4 * STEP } => self.tiles::<V, W, 1, 1>(weights),
+                2 if const { W::IN_ORDER && W::STEP_BYTES == 4 * STEP } => self.tiles::<V, W, 2, 1>(weights),
+                3 if const { W::IN_ORDER && W::STEP_BYTES == 4 * STEP } => self.tiles::<V, W, 3, 1>(weights),
+                4 if const { W::IN_ORDER && W::STEP_BYTES == 4 * STEP } => self.tiles::<V, W, 4, 1>(weights),
+                5 if const { W::IN_ORDER && W::STEP_BYTES == 4 * STEP } => self.tiles::<V, W, 5, 1>(weights),
                 // Narrow vectors need more sums to keep the multipliers and the memory busy.
                 1 if const { V::QUADS < MAX_QUADS } => self.tiles::<V, W, 1, 4>(weights),
                 1 if const { V::QUADS == MAX_QUADS } => self.tiles::<V, W, 1, 2>(weights),

@@ -47,6 +47,13 @@ impl Part {
             ])
         }
     }
+
+    /// Two adjacent quads from this many bytes into each source.
+    #[inline(always)]
+    pub(crate) unsafe fn load_two<V: QuadVector>(&self, offset: usize) -> [V; 2] {
+        // SAFETY: the caller vouches for the offset.
+        unsafe { V::load_two_quads(self.sources.map(|source| source.wrapping_add(offset))) }
+    }
 }
 
 /// A matrix that is stored as `[columns, depth]`.
@@ -82,7 +89,7 @@ pub(crate) trait Weights<V: QuadVector>: Copy {
 impl<V: QuadVector, F: Format> Weights<V> for Matrix<F> {
     type Lane = F::Lane;
     type Column = Self;
-    const READ: usize = F32::BYTES / F::BYTES;
+    const READ: usize = if F::IS_PAIR { 2 } else { F32::BYTES / F::BYTES };
     const STEP_BYTES: usize = STEP * F::BYTES;
     // The CPUs that multiply pairs in vectors by default are AMD's.
     const IN_ORDER: bool = F::IS_PAIR && V::QUADS == MAX_QUADS;
@@ -105,9 +112,14 @@ impl<V: QuadVector, F: Format> Weights<V> for Matrix<F> {
     #[inline(always)]
     unsafe fn read(part: &Part, step: usize, index: usize) -> [V; MAX_READ] {
         // SAFETY: the caller vouches for the step.
-        let stored = unsafe { part.load(step * STEP * F::BYTES + index * QUAD_BYTES) };
-        let mut quads = [stored; MAX_READ];
-        [quads[0], quads[1]] = F::widen_quads(stored);
+        let [first, second] = unsafe {
+            match F::IS_PAIR {
+                true => part.load_two(step * STEP * F::BYTES + index * 2 * QUAD_BYTES),
+                false => F::widen_quads(part.load(step * STEP * F::BYTES + index * QUAD_BYTES)),
+            }
+        };
+        let mut quads = [first; MAX_READ];
+        quads[1] = second;
         quads
     }
 

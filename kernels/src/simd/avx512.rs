@@ -162,6 +162,13 @@ impl<const EXTENSION: u8> QuadVector for Avx512<EXTENSION> {
             Self(_mm512_mask_broadcast_f32x4(quads, 0xf000, _mm_loadu_ps(sources[3].cast())))
         }
 
+        unsafe fn load_two_quads(sources: [*const u8; MAX_QUADS]) -> [Self; 2] {
+            let [a, b, c, d] = sources;
+            let first = _mm512_insertf32x8::<1>(_mm512_castps256_ps512(_mm256_loadu_ps(a.cast())), _mm256_loadu_ps(b.cast()));
+            let last = _mm512_insertf32x8::<1>(_mm512_castps256_ps512(_mm256_loadu_ps(c.cast())), _mm256_loadu_ps(d.cast()));
+            [Self(_mm512_shuffle_f32x4::<0x88>(first, last)), Self(_mm512_shuffle_f32x4::<0xdd>(first, last))]
+        }
+
         unsafe fn fill_quads(numbers: [f32; MAX_QUADS]) -> Self {
             let four = _mm512_castps128_ps512(_mm_loadu_ps(numbers.as_ptr()));
             Self(_mm512_permutexvar_ps(_mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3), four))

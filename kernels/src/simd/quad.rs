@@ -18,6 +18,12 @@ pub(crate) trait QuadVector: Vector {
     unsafe fn splat_quad(source: *const u8) -> Self;
     /// Loads each quad from its own source.
     unsafe fn load_quads(sources: [*const u8; MAX_QUADS]) -> Self;
+    /// Like [`Self::load_quads`], for the first and the second quad of each source.
+    #[inline(always)]
+    unsafe fn load_two_quads(sources: [*const u8; MAX_QUADS]) -> [Self; 2] {
+        // SAFETY: the caller vouches for both quads.
+        unsafe { [Self::load_quads(sources), Self::load_quads(sources.map(|source| source.wrapping_add(QUAD_BYTES)))] }
+    }
     /// Each number in all the lanes of its quad.
     unsafe fn fill_quads(numbers: [f32; MAX_QUADS]) -> Self;
 

@@ -88,13 +88,11 @@ impl Weights<V> for Band {
     unsafe fn read(part: &Part, step: usize, index: usize) -> [V; MAX_READ] {
         // SAFETY: the caller vouches for the CPU and the step.
         unsafe {
-            let [a, b, c, d] = part.sources.map(|source| source.add((2 * step + index) * STEP).cast::<__m256i>());
-            let first = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(a.read_unaligned()), b.read_unaligned());
-            let last = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(c.read_unaligned()), d.read_unaligned());
+            let [first, last] = part.load_two::<V>((2 * step + index) * STEP);
             let addends = _mm512_set1_epi32(part.scratch.cast::<i32>().add(2 * step + index).read_unaligned());
             let mut pairs = [V::splat(0.0); MAX_READ];
-            [pairs[0], pairs[1]] = decode(_mm512_shuffle_i64x2::<0x88>(first, last), addends);
-            [pairs[2], pairs[3]] = decode(_mm512_shuffle_i64x2::<0xdd>(first, last), addends);
+            [pairs[0], pairs[1]] = decode(first.bits(), addends);
+            [pairs[2], pairs[3]] = decode(last.bits(), addends);
             pairs
         }
     }
