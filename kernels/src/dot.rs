@@ -3,8 +3,8 @@
 use dsc_abi::cpu::Dot;
 
 use super::matmul::Matmul;
-use super::matrix::{Format, Matrix};
-use super::simd::QuadVector;
+use super::matrix::{F32, Format, Matrix};
+use super::simd::{MAX_QUADS, QuadVector};
 #[cfg(target_arch = "x86_64")]
 use super::{
     amx::{Tiles, pairs},
@@ -18,6 +18,31 @@ pub(crate) unsafe extern "C" fn dot<V: QuadVector, I: Format, W: Format<Lane = I
     unsafe {
         let dot = arguments.cast::<Dot>().read_unaligned();
         matmul::<I>(&dot).run::<V, _>(Matrix::<W>::new(dot.weights, dot.weight_stride));
+    }
+}
+
+/// [`Dot`] of f32 with f32. So few columns that they would leave most of a panel empty change places with the rows,
+/// which gives the same bits.
+pub(crate) unsafe extern "C" fn dot_f32<V: QuadVector>(arguments: *const u8) {
+    const CHUNK_ROWS: usize = 64;
+    // SAFETY: the caller passes a `Dot` that describes its memory, and the results of a chunk fit the array.
+    unsafe {
+        let described = arguments.cast::<Dot>().read_unaligned();
+        if described.columns > V::QUADS || described.rows < V::LANES {
+            return dot::<V, F32, F32>(arguments);
+        }
+        let (whole, mut results) = (matmul::<F32>(&described), [0.0f32; MAX_QUADS * CHUNK_ROWS]);
+        let (input, output) = (
+            Matrix::<F32>::new(described.weights, described.weight_stride),
+            Matrix::new(results.as_mut_ptr(), CHUNK_ROWS),
+        );
+        for first in (0..whole.rows).step_by(CHUNK_ROWS) {
+            let (rows, columns) = (whole.columns, CHUNK_ROWS.min(whole.rows - first));
+            Matmul { input, output, rows, columns, ..whole }.run::<V, _>(whole.input.at(first, 0));
+            for column in 0..columns {
+                (0..rows).for_each(|row| whole.output.set(first + column, row, output.get(row, column)));
+            }
+        }
     }
 }
 

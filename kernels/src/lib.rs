@@ -83,7 +83,7 @@ impl Selection {
         };
         let int8 = |encoding| kernels(encoding).int8.expect("the codes are whole numbers");
         match primitive {
-            Primitive::Dot(Storage::F32) => dot::dot::<V, F32, F32>,
+            Primitive::Dot(Storage::F32) => dot::dot_f32::<V>,
             Primitive::Dot(Storage::F16) => dot::dot::<V, F32, F16>,
             Primitive::Dot(Storage::Bf16) => dot::dot::<V, F32, Bf16>,
             #[cfg(target_arch = "x86_64")]

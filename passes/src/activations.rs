@@ -14,6 +14,8 @@ use crate::experts::users;
 
 /// The fewest heads that must share their keys to repay rounding those to int16.
 const LEAST_INT16_HEADS: usize = 8;
+/// Sparse attention needs more, since a row shares its rounded entries with no other.
+const LEAST_SPARSE_INT16_HEADS: usize = 16;
 
 /// How far the inputs of matmuls and attention may be rounded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,13 +129,17 @@ impl<'b> Rewriter<'b> {
     fn with_products(&self, inst: &Inst) -> Op {
         let heads = |operand: usize| self.block[inst.operands[operand]].ty.shape[0];
         let is_wide = |value: &Value| self.block[*value].ty.shape.iter().skip(1).any(|&len| len > int16::MOST_WIDTH);
-        let products = |sharing| match self.attention {
-            Products::Int16 if sharing < LEAST_INT16_HEADS || inst.operands.iter().any(is_wide) => Products::F32,
+        let products = |repays: bool| match self.attention {
+            Products::Int16 if !repays || inst.operands.iter().any(is_wide) => Products::F32,
             allowed => allowed,
         };
         match inst.op {
-            Op::Attend(options) => Op::Attend(Attend { products: products(heads(0) / heads(1)), ..options }),
-            Op::AttendSets(options) => Op::AttendSets(Sets { products: products(heads(0)), ..options }),
+            Op::Attend(options) => {
+                Op::Attend(Attend { products: products(heads(0) / heads(1) >= LEAST_INT16_HEADS), ..options })
+            }
+            Op::AttendSets(options) => {
+                Op::AttendSets(Sets { products: products(heads(0) >= LEAST_SPARSE_INT16_HEADS), ..options })
+            }
             ref other => other.clone(),
         }
     }

@@ -131,7 +131,12 @@ impl State {
             start: Start::Zero,
         };
         let squares = tile.count * self.key_width * S::BYTES / (4 * V::LANES * V::LANES);
-        let mut ahead = Prefetcher::new(tile.next()[0], tile.count, self.key_width, squares + product.turns::<V>());
+        let mut ahead = Prefetcher::new(
+            tile.next()[0],
+            if tile.jump == 0 { 0 } else { tile.count },
+            self.key_width,
+            squares + product.turns::<V>(),
+        );
         // SAFETY: the caller vouches for the tile and the scores, and keys of this width fit the workspace.
         unsafe {
             tile.keys.transpose::<V>(keys, tile.count, self.key_width, &mut ahead);

@@ -3,6 +3,7 @@
 //! `vpdpbusd` takes one unsigned factor, so every weight is held [`BIAS`] higher. A block's sums start from minus what
 //! that bias will add, which is worked out once, as its inputs are rounded.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::avx512::{Avx512, Avx512Vnni};
@@ -64,6 +65,23 @@ impl Int8Vector for Avx512Vnni {
     }
 }
 
+/// `vpdpwssd`. The optimiser would cut its intrinsic into two instructions, to shorten chains that other sums hide anyway.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn add_pairs(mut sums: __m512i, left: __m512i, right: __m512i) -> __m512i {
+    // SAFETY: the CPU has the instruction, which touches only these registers.
+    unsafe {
+        asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) sums,
+            in(zmm_reg) left,
+            in(zmm_reg) right,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl Int16Vector for Avx512Vnni {
     intrinsics! {
         fn pair_with(self, second: Self) -> Self {
@@ -71,7 +89,7 @@ impl Int16Vector for Avx512Vnni {
         }
 
         fn add_pairs(self, left: Self, right: Self) -> Self {
-            Self::of_bits(_mm512_dpwssd_epi32(self.bits(), left.bits(), right.bits()))
+            Self::of_bits(add_pairs(self.bits(), left.bits(), right.bits()))
         }
 
         fn total_of_pairs(self) -> Self { Avx512(_mm512_cvtepi32_ps(self.bits())) }

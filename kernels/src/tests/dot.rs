@@ -142,7 +142,7 @@ fn a_result_has_the_same_bits_among_any_rows_and_columns() {
                 output.read()
             };
             let all = corner(70, 37);
-            for (rows, columns) in (1..=17).map(|rows| (rows, 39 - 2 * rows)) {
+            for (rows, columns) in (1..=17).map(|rows| (rows, 39 - 2 * rows)).chain([(70, 1), (69, 4)]) {
                 let expected: Vec<_> = all[..rows].iter().map(|row| &row[..columns]).collect();
                 assert_eq!(corner(rows, columns), expected, "{:?} on {isa}, depth {depth}", dot.primitive);
             }
