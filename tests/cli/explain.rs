@@ -176,8 +176,8 @@ fn the_figures_are_those_of_the_plan_and_need_no_weights() {
     let facts = facts(&sandbox, &format!("deepseek-v2-lite {SMALL}"));
     let planned = sandbox.dsc(&format!("plan deepseek-v2-lite {SMALL} --json")).json();
     assert_eq!(json!(list(&facts["kernelNames"]).len()), planned["kernels"]);
-    assert_eq!(facts["plans"][1]["memory"]["bytes"], planned["arena_bytes"]);
-    assert_eq!(list(&facts["plans"]).len(), 2);
+    assert_eq!(facts["plans"][2]["memory"]["bytes"], planned["arena_bytes"]);
+    assert_eq!(list(&facts["plans"]).len(), 3);
     for (plan, expected) in list(&facts["plans"]).iter().zip(list(&planned["plans"])) {
         assert_eq!((&plan["rows"], &plan["launches"]), (&expected["max_rows"], &expected["launches"]));
         let total = |of: &str, part: &dyn Fn(&Value) -> f64| list(&plan[of]).iter().map(part).sum::<f64>();
