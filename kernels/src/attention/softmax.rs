@@ -30,7 +30,7 @@ impl State {
             for key in (0..count).step_by(V::LANES) {
                 largest = largest.max(scores.load(0, key));
             }
-            let largest = largest.to_array()[..V::LANES].iter().copied().fold(f32::MIN, f32::max);
+            let largest = largest_lane(largest);
             for key in (0..count).step_by(V::LANES) {
                 softmax_weight(scores.load::<V>(0, key).sub(V::splat(largest))).store(scores.address(0, key));
             }
@@ -100,4 +100,17 @@ impl State {
             self.weight_sums.load::<V>(0, query).mul_add(correction, sum).store(self.weight_sums.address(0, query));
         }
     }
+}
+
+/// No lane may be NaN. Halving the lanes takes a few vector instructions, where a fold would take one for each.
+#[inline(always)]
+fn largest_lane<V: Vector>(vector: V) -> f32 {
+    let mut lanes = vector.to_array();
+    unrolled!(for level in 0..(V::LANES.ilog2() as usize) {
+        let half = V::LANES >> (level + 1);
+        for lane in 0..half {
+            lanes[lane] = if lanes[lane] > lanes[half + lane] { lanes[lane] } else { lanes[half + lane] };
+        }
+    });
+    lanes[0]
 }

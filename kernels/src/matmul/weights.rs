@@ -89,7 +89,7 @@ pub(crate) trait Weights<V: QuadVector>: Copy {
 impl<V: QuadVector, F: Format> Weights<V> for Matrix<F> {
     type Lane = F::Lane;
     type Column = Self;
-    const READ: usize = if F::IS_PAIR { 2 } else { F32::BYTES / F::BYTES };
+    const READ: usize = 2;
     const STEP_BYTES: usize = STEP * F::BYTES;
     // The CPUs that multiply pairs in vectors by default are AMD's.
     const IN_ORDER: bool = F::IS_PAIR && V::QUADS == MAX_QUADS;
@@ -113,7 +113,7 @@ impl<V: QuadVector, F: Format> Weights<V> for Matrix<F> {
     unsafe fn read(part: &Part, step: usize, index: usize) -> [V; MAX_READ] {
         // SAFETY: the caller vouches for the step.
         let [first, second] = unsafe {
-            match F::IS_PAIR {
+            match F::BYTES == F32::BYTES {
                 true => part.load_two(step * STEP * F::BYTES + index * 2 * QUAD_BYTES),
                 false => F::widen_quads(part.load(step * STEP * F::BYTES + index * QUAD_BYTES)),
             }
