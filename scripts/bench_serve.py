@@ -81,4 +81,5 @@ def main(model: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["smollm2-135m"])
+    # Replies to random prompts repeat themselves, so a lookup would flatter the server.
+    main([*(sys.argv[1:] or ["smollm2-135m"]), "--draft", "none"])
