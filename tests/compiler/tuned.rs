@@ -38,7 +38,7 @@ fn invariant_logits_depend_on_neither_chunks_nor_company_nor_threads() {
 #[test]
 fn attention_in_int16_agrees_with_the_interpreter_and_is_invariant() {
     let latent = json!({"num_attention_heads": 8, "num_key_value_heads": 8, "kv_lora_rank": 128});
-    for (seed, (case, changes)) in (0..).zip([("v2-lite", latent), ("v4", json!({"num_attention_heads": 12}))]) {
+    for (seed, (case, changes)) in (0..).zip([("v2-lite", latent), ("v4", json!({"num_attention_heads": 18}))]) {
         let program = program(&changed(&tiny_config(case), &changes), Numerics { attention: Products::Int16, ..FAST });
         assert!(program.to_string().contains(" in int16"));
         assert_tuned_kernels_agree(&program, Target::Cpu, 37, seed);

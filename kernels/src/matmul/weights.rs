@@ -137,7 +137,7 @@ pub(crate) struct Staged<'a>(pub(crate) &'a dyn Fn(usize, Range<usize>, Matrix<F
 impl<V: QuadVector> Weights<V> for Staged<'_> {
     type Lane = F32;
     type Column = usize;
-    const READ: usize = 1;
+    const READ: usize = <Matrix<F32> as Weights<V>>::READ;
     // Decoding is slow enough for the hardware to keep ahead of it.
     const STEP_BYTES: usize = 0;
     const STREAMS: bool = false;
