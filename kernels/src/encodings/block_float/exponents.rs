@@ -54,7 +54,7 @@ const MOST_STEPS: usize = 1024;
 #[derive(Clone, Copy)]
 struct Band {
     weights: Paired<Aligned<E4M3>>,
-    /// For each [`STEP`] codes, what is added to both numbers of a pair.
+    /// The scale of each [`STEP`] codes, as the integer to add to the bits of both bf16 numbers of a pair.
     addends: *const [i16; 2],
 }
 
