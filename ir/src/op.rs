@@ -121,9 +121,9 @@ pub struct Sets {
 /// The position from which a row looks at a cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Mask {
-    /// Its own.
+    /// A row sees the cache up to its own position.
     Causal,
-    /// That of the last token which its sequence brings to the step. Those tokens then all see the same entries.
+    /// A row sees the cache up to its sequence's last token in the step, so all those tokens see the same entries.
     Block,
 }
 

@@ -132,7 +132,7 @@ impl Definition {
         self.recipe.drafter.as_ref().map(Drafter::kind)
     }
 
-    /// The same model, without the checkpoint's drafter.
+    /// A copy of this definition that leaves out the checkpoint's drafter.
     pub fn without_drafter(&self) -> Self {
         let mut alone = self.clone();
         alone.recipe.drafter = None;

@@ -60,7 +60,7 @@ impl Acceptance {
         self.places.iter().take(count).scan(FIRST_GUESS, next).collect()
     }
 
-    /// The same for the guesses of `draft`, by its confidence if it has any.
+    /// The chance that each guess of `draft` is accepted if all before it are, by the drafter's confidence if given.
     pub(super) fn chances(&self, draft: &Draft) -> Vec<f64> {
         match &draft.confidences[..] {
             [] => self.expected(draft.guesses.len()),
