@@ -92,7 +92,8 @@ fn each_run_passes(pack: &Pack) {
     pack.script("sanitizer", WATCH);
     let two_gpus = [("DSC_CUDASIM", "2xsm_90"), ("COMPUTE_SANITIZER", "./sanitizer")];
     let correctness = pack.run("correctness", "", &two_gpus);
-    correctness.show(0, &["a simulator, not hardware", "ok logits llama tp,", "ok repeat", "ok racecheck"]);
+    correctness
+        .show(0, &["a simulator, not hardware", "ok logits llama tp,", "ok repeat", "ok invariance", "ok racecheck"]);
     let steps = pack.command("correctness results --list", &[]).succeeded().stdout;
     let has_passed = |step| correctness.records.iter().any(|it| it["step"] == step && it["verdict"] == "ok");
     assert!(steps.lines().count() > 8 && steps.lines().all(has_passed), "{}", correctness.text);
