@@ -16,7 +16,7 @@ pub enum Switch {
     SplitDepth,
     /// The copies of one expert's weights start while those of the last are multiplied.
     DotPipeline,
-    /// A thread block asks for its first weights before its prologue.
+    /// A thread block asks for its first weights or cache entries as soon as it knows where they lie.
     Prefetch,
     /// A launch starts while the one before it still runs.
     DependentLaunch,
@@ -26,13 +26,15 @@ pub enum Switch {
     WarpLoops,
     /// Matmuls of many rows use `wgmma` on sm_90.
     Wgmma,
+    /// The two warpgroups of such a matmul take turns at the tensor cores.
+    Turns,
     /// Light kernels are held to the registers that leave room for a second thread block.
     TwoBlocks,
     /// Stages use all the shared memory of the chip, and not only what every chip has.
     SharedMemory,
     /// Attention takes each query and each weight as one f16, where the numerics allow that, and not as two.
     OneTerm,
-    /// Several thread blocks share the element-wise work of one long row.
+    /// Several thread blocks share the element-wise work of one long row, or the columns of one tile of a matmul.
     SplitRows,
     /// A matmul's sums go from registers into its epilogue, and not by way of a stage.
     RegisterEpilogue,
@@ -51,7 +53,7 @@ pub(crate) enum Scope {
 }
 
 /// Each switch with its name.
-const NAMES: [(Switch, &str); 14] = [
+const NAMES: [(Switch, &str); 15] = [
     (Switch::SplitKv, "split-kv"),
     (Switch::SplitK, "split-k"),
     (Switch::SplitDepth, "split-depth"),
@@ -61,6 +63,7 @@ const NAMES: [(Switch, &str); 14] = [
     (Switch::WideLoops, "wide-loops"),
     (Switch::WarpLoops, "warp-loops"),
     (Switch::Wgmma, "wgmma"),
+    (Switch::Turns, "turns"),
     (Switch::TwoBlocks, "two-blocks"),
     (Switch::SharedMemory, "shared-memory"),
     (Switch::OneTerm, "one-term"),
@@ -78,7 +81,7 @@ impl Switch {
         match self {
             Self::SplitKv | Self::SplitK | Self::SplitRows | Self::DotPipeline | Self::Prefetch => Scope::Kernel,
             Self::WideLoops | Self::WarpLoops | Self::Wgmma | Self::RegisterEpilogue => Scope::Kernel,
-            Self::TwoBlocks | Self::SharedMemory => Scope::Kernel,
+            Self::Turns | Self::TwoBlocks | Self::SharedMemory => Scope::Kernel,
             Self::SplitDepth => Scope::Block,
             Self::DependentLaunch => Scope::Step,
             Self::OneTerm => Scope::Model,

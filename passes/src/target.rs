@@ -81,6 +81,8 @@ pub struct Gpu {
     pub attention_workers: usize,
     /// The most queries that go over the keys together, however narrow they are.
     pub attention_queries: usize,
+    /// The two counts of queries for which attention over wide latents has a form of its own, if it has any.
+    pub latent_queries: Option<[usize; 2]>,
     /// Whether the matmuls of one row with several matrices wait for their first weights only once.
     pub pipelines_matmuls: bool,
     /// Whether each part of a matmul that is cut along its reduction dimension may be a work item of its own.
@@ -118,10 +120,20 @@ impl Target {
     }
 
     /// How many queries a work item of attention should hold, if a key and a value are together `width` wide. A GPU
-    /// holds twice as many of those that it takes as one term.
-    pub(crate) fn queries_together(&self, width: usize, products: Products) -> usize {
+    /// holds twice as many of those that it takes as one term. A step has up to `all` queries.
+    pub(crate) fn queries_together(&self, width: usize, products: Products, all: usize) -> usize {
+        const LEAST_LATENT_WIDTH: usize = 1024;
         let fitting = self.attention_bytes / (4 * width);
         match self.gpu {
+            Some(Gpu { latent_queries: Some([few, many]), .. })
+                if products == Products::F16 && width >= LEAST_LATENT_WIDTH =>
+            {
+                if all / many >= self.workers / 2 {
+                    many
+                } else {
+                    few
+                }
+            }
             Some(gpu) if products == Products::F16 => (2 * fitting).min(gpu.attention_queries),
             _ => fitting,
         }

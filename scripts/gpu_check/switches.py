@@ -10,6 +10,7 @@ SWITCHES = (
     "wide-loops",
     "warp-loops",
     "wgmma",
+    "turns",
     "two-blocks",
     "shared-memory",
     "one-term",

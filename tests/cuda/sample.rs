@@ -57,8 +57,8 @@ fn a_planted_fault_is_named() {
 
         let mut check_edited = |right: &str, wrong: &str| {
             let Generated { mut executable, mut units, .. } = sound.clone();
-            assert!(units[0].contains(right), "{right}");
-            units[0] = units[0].replace(right, wrong);
+            assert!(units.iter().any(|unit| unit.contains(right)), "{right}");
+            units.iter_mut().for_each(|unit| *unit = unit.replace(right, wrong));
             let executable::Code::Cuda(code) = &mut executable.code else { unreachable!() };
             code.chips = nvrtc().unwrap().cubins(&units, &[90]).unwrap().0;
             let mut spot_checker = session.spot_checker(Arc::new(executable)).unwrap();

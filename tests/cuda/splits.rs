@@ -38,6 +38,11 @@ fn all_neutral() -> Switches {
     Switch::all().filter(|&switch| switch != Switch::OneTerm).collect()
 }
 
+/// With so few workers, tiles stay as large as those of a real prefill.
+fn crowded() -> Target {
+    Target { workers: 1, row_kernel_rows: 8, ..costs(sm_90()) }
+}
+
 /// The steps that read `prompt`. Those that bring its last [`COMPARED`] tokens have `last` tokens each, and ask for up to
 /// `outputs` rows.
 fn steps(prompt: &[u32], last: usize, outputs: usize) -> Vec<Step> {
@@ -136,18 +141,48 @@ fn attention_has_the_same_bits_however_many_blocks_share_the_cache() {
     });
 }
 
-/// A block then has room for the heads of two rows, of which the first sees one entry less.
+/// A warpgroup then has the heads of several rows, of which the first sees one entry less.
 #[test]
 fn so_has_attention_with_one_term() {
     isolated("splits::so_has_attention_with_one_term", || {
         let variant = |without, last_steps, marks| Variant { target: costs(sm_90()), without, last_steps, marks };
         let variants = [
-            variant(Switches::NONE, &[1, 9], &["SplitGroup<32>", "Flash<16, 576, 512, 1, 4,"]),
+            variant(Switches::NONE, &[1, 9], &["SplitGroup<32>", "LatentFlash<16, 576, 512, false,"]),
             variant(all_neutral(), &[40], &["SplitGroup<1>"]),
+            Variant { target: crowded(), ..variant(Switches::NONE, &[9, 40], &["LatentFlash<16, 576, 512, true,"]) },
         ];
         // The interpreter does not round the weights of the softmax, which moves each by up to half a unit of f16.
         let tolerance = TOLERANCE + 2f64.powi(-11);
         assert_same_bits(&attentions(Products::F16), &[257], COMPARED, tolerance, &variants);
+    });
+}
+
+/// The sets have three parts between them, and their scores are large enough for a later tile to make the sums fade.
+#[test]
+fn so_has_attention_over_encoded_latents() {
+    isolated("splits::so_has_attention_over_encoded_latents", || {
+        const SHAPE: [usize; 2] = [64, 512];
+        let mut builder = ProgramBuilder::default();
+        let [result] = builder.call("attend", |block| {
+            let latent = block.weight("latents", Format::F32, &[VOCABULARY, SHAPE[1]]).gather(block.tokens());
+            let ring = |len, format: BlockFloat| {
+                block.cache_keeping(Retention::Last(len), format.into(), SHAPE[1]).write(latent.reshape(&[1, SHAPE[1]]))
+            };
+            let near = ring(10, BlockFloat::by_row(Code::E4M3, Scale::E8M0, 32));
+            let far = ring(140, BlockFloat::by_row(Code::E2M1, Scale::E4M3, 16));
+            let own = latent.slice(0, 0..1).reshape(&[]).restrict(TokenDim::Outputs).map(Map::Abs) + 1.0;
+            let queries =
+                (block.constant((0..SHAPE[0] * SHAPE[1]).map(|nth| (nth as f32 * 0.7).sin())) * own).reshape(&SHAPE);
+            let options = Sets { products: Products::F16, ..Sets::new(4.0, SHAPE[1]) };
+            [block.apply(Op::AttendSets(options), &[queries, near, far])]
+        });
+        let [logits] = builder.call("join", |block| [joined([block.import(result)])]);
+        let variant = |target, last_steps, marks| Variant { target, without: Switches::NONE, last_steps, marks };
+        let variants = [
+            variant(costs(sm_90()), &[1], &["SplitGroup<32>", "LatentFlash<16, 512, 512, false,"]),
+            variant(crowded(), &[1, 40], &["LatentFlash<64, 512, 512, true,"]),
+        ];
+        assert_same_bits(&builder.finish(logits), &[150], COMPARED, TOLERANCE + 2f64.powi(-11), &variants);
     });
 }
 
@@ -196,6 +231,7 @@ fn sums_have_the_same_bits_whatever_the_tiles_and_the_switches() {
                 short.matmul(coded("fp4", fp4.into())),
                 short.matmul(coded("q4", Format::Encoded(Encoding::Q4))),
                 short.broadcast(0, 2).routed_matmul(stack, x.slice(0, 0..3).top_k(2)),
+                x.slice(0, 0..1024).reshape(&[8, 128]).matmul(block.weight("heads", Format::Bf16, &[8, 64, 128])),
                 x.slice(0, 0..2) / (x * x).reduce(Reduction::Sum, 0),
                 positive.reshape(&[2, 2]).repeat(3, |b| {
                     let b = b / b.reduce(Reduction::Sum, 0).broadcast(0, 2);
@@ -218,14 +254,14 @@ fn sums_have_the_same_bits_whatever_the_tiles_and_the_switches() {
                     "across_block",
                     "from_lane",
                     "prefetch<",
+                    "split_group.member",
                 ],
             },
-            // With so few workers, tiles stay as large as those of a real prefill.
             Variant {
-                target: Target { workers: 1, row_kernel_rows: 8, ..usual.clone() },
+                target: crowded(),
                 without: Switches::NONE,
                 last_steps: &[40, 100],
-                marks: &["Order::BySpans, true"],
+                marks: &["Order::BySpans, true, true"],
             },
             Variant { target: usual, without: all_neutral(), last_steps: &[1], marks: &["across_strands"] },
         ];

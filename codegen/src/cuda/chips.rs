@@ -6,7 +6,7 @@
 use dsc_abi::PAGE_POSITIONS;
 use dsc_passes::{Gpu, Host, ProductCosts, Target};
 
-use super::{STAGE_BYTES, THREADS, WARPS, streams};
+use super::{STAGE_BYTES, THREADS, WARPS, flash};
 
 /// The resources and the peak rates of a chip.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,8 @@ pub(super) struct Profile {
     /// TFLOP/s, of bf16 on those tensor-core instructions that we use, and of f32 outside them.
     rates: [f64; 2],
     pub(super) has_wgmma: bool,
+    /// Whether the code is for sm_90 alone, so that it may count on `wgmma` and on all its shared memory.
+    pub(super) is_all_hopper: bool,
 }
 
 #[rustfmt::skip]
@@ -45,7 +47,17 @@ impl Profile {
     const fn new(sm: u16, sizes: [usize; 4], bandwidths: [f64; 2], rates: [f64; 2]) -> Self {
         let [multiprocessors, threads, shared_kilobytes, l2_megabytes] = sizes;
         let (l2_bytes, has_wgmma) = (l2_megabytes << 20, sm == 90);
-        Self { sm, multiprocessors, threads, shared_kilobytes, l2_bytes, bandwidths, rates, has_wgmma }
+        Self {
+            sm,
+            multiprocessors,
+            threads,
+            shared_kilobytes,
+            l2_bytes,
+            bandwidths,
+            rates,
+            has_wgmma,
+            is_all_hopper: has_wgmma,
+        }
     }
 
     /// The profile for code that all of `chips` run: that of the oldest, with no more shared memory than any has.
@@ -54,7 +66,8 @@ impl Profile {
         let own = |&chip: &u16| PROFILES.into_iter().rfind(|profile| profile.sm <= chip).unwrap_or(PROFILES[0]);
         let oldest = own(chips.iter().min().expect("a target has a chip"));
         let least = chips.iter().map(|chip| own(chip).shared_kilobytes).fold(usize::MAX, usize::min);
-        Self { shared_kilobytes: least, has_wgmma: chips.iter().any(|chip| own(chip).has_wgmma), ..oldest }
+        let (has_wgmma, is_all_hopper) = (chips.contains(&90), chips.iter().all(|&chip| chip == 90));
+        Self { shared_kilobytes: least, has_wgmma, is_all_hopper, ..oldest }
     }
 
     /// The shared memory that each of so many `blocks` on one multiprocessor can have. The driver keeps a kilobyte for
@@ -77,7 +90,7 @@ pub fn resident_blocks(chip: u16, registers: u32, shared_bytes: u32) -> u32 {
 
 /// The cost model's view of `chips`, which share one plan.
 pub fn target(chips: &[u16]) -> Target {
-    let Profile { multiprocessors, l2_bytes, bandwidths: [memory, l2], rates: [tensor, scalar], .. } =
+    let Profile { multiprocessors, l2_bytes, bandwidths: [memory, l2], rates: [tensor, scalar], is_all_hopper, .. } =
         Profile::of(chips);
     let multiply_adds = |teraflops: f64| teraflops * 1e12 / 2.0;
     Target {
@@ -103,8 +116,9 @@ pub fn target(chips: &[u16]) -> Target {
             worker_bytes_per_second: 100e9,
             scalar_multiply_adds_per_second: multiply_adds(scalar),
             latency_seconds: 1e-6,
-            attention_workers: streams::MOST_PARTS,
-            attention_queries: streams::WARP_QUERIES * WARPS,
+            attention_workers: flash::MOST_PARTS,
+            attention_queries: flash::WARP_QUERIES * WARPS,
+            latent_queries: is_all_hopper.then_some([flash::WARP_QUERIES, flash::GROUP_QUERIES]),
             pipelines_matmuls: true,
             splits_depth: true,
         }),
@@ -115,7 +129,7 @@ pub fn target(chips: &[u16]) -> Target {
         page_positions: PAGE_POSITIONS,
         block_rows: 128,
         tile_columns: [64, 128],
-        attention_bytes: 4 * streams::WARP_QUERIES * WARPS * streams::WARP_WIDTH,
+        attention_bytes: 4 * flash::WARP_QUERIES * WARPS * flash::WARP_WIDTH,
         prefetch: 2 * STAGE_BYTES,
         // This is the bandwidth of sixteen lanes of PCIe 4.
         host: Some(Box::new(Host { target: crate::cpu::target(), link_bytes_per_second: 25e9 })),

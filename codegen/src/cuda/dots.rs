@@ -14,6 +14,8 @@ use crate::kernel::{Address, Dot, DotEncoded, Index, Item, Memory, Statement, St
 
 /// How much of the reduction dimension a warp takes at a time.
 const SPAN: usize = 64;
+/// The most of it in one stage: a piece of 16 bytes for each thread to copy.
+const LONGEST_STEP: usize = 8 * THREADS;
 /// The most rows, and the most columns, whose sums a thread block holds.
 const MOST_LINES: usize = 128;
 /// The limits on rows and columns where an operand is split into several bf16 terms. They are lower, as each term takes
@@ -26,6 +28,9 @@ const GROUP_LINES: usize = 64;
 /// shared memory, where a larger tile does better to share out its rows.
 const MOST_SPLIT_SUMS: usize = 4 * THREADS;
 const MOST_PARTIAL_BYTES: usize = 24 << 10;
+/// The most shared memory for warpgroups that take turns, which need two more stages. It leaves room for the sums of
+/// one tile.
+const TURNS_ROOM_BYTES: usize = 160 << 10;
 
 /// The counter and the count of a loop whose body is one dot.
 type Turns = Option<(Var, usize)>;
@@ -190,7 +195,7 @@ impl Translator<'_> {
             bytes.next_multiple_of(if by_groups { 1024 } else { 128 })
         };
         let mut step = SPAN;
-        while step < depth && stage_bytes(2 * step) <= STAGE_BYTES {
+        while step < depth.min(LONGEST_STEP) && stage_bytes(2 * step) <= STAGE_BYTES {
             step *= 2;
         }
         let (steps, scaled_span) = (depth.div_ceil(step), weights.form.scaled_span());
@@ -209,7 +214,9 @@ impl Translator<'_> {
         let is_tall = !matches!(rows, Index::Constant(_) | Index::Item(Item::Rows)) || self.most_rows(rows) > lines;
         let all_steps = if is_tall { usize::MAX } else { count * columns.div_ceil(tile) * steps };
         let ahead = (self.routine.prefetch / STAGE_BYTES).clamp(1, all_steps);
-        let stages = (1 + ahead).min((ROOM_BYTES - partial_bytes) / stage_bytes(step));
+        let takes_turns = by_groups && self.setting.chip.is_all_hopper && self.setting.uses(Switch::Turns);
+        let (wanted, most_room) = if takes_turns { (3 + ahead, TURNS_ROOM_BYTES) } else { (1 + ahead, ROOM_BYTES) };
+        let stages = wanted.min((most_room - partial_bytes) / stage_bytes(step));
         let room = stages.min(all_steps) * stage_bytes(step) + partial_bytes;
         self.reserve_room(room);
 
@@ -223,8 +230,8 @@ impl Translator<'_> {
         self.hold(sums + fresh + 16 * weights.form.terms() + if has_terms { 32 } else { 0 });
 
         let rows = self.index(rows);
-        self.line(format!("multiply<{count}, {is_tall}, {room}>({rows}, shared, LAMBDA(i64{counter}) {{"));
-        let forms = format!("Order::{order:?}, {by_groups}, {}", weights.is_of_group);
+        self.line(format!("multiply<{count}, {is_tall}, {room}>({rows}, shared, LAMBDA(int64{counter}) {{"));
+        let forms = format!("Order::{order:?}, {by_groups}, {takes_turns}, {}", weights.is_of_group);
         self.line(format!("  return Dot<{columns}, {depth}, {step}, {stages}, {forms},"));
         self.line(format!("      {},", inputs.text(lines, depth, step)));
         self.line(format!("      {}>{{", weights.text(tile, depth, step)));

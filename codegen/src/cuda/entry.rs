@@ -7,6 +7,7 @@
 use dsc_abi::executable::Blocks;
 
 use super::chips::Profile;
+use super::overlap::WAIT;
 use super::translate::{Function, Setting, translate};
 use crate::kernel::Kernel;
 
@@ -177,11 +178,11 @@ impl<'p> Entry<'p> {
             if let Blocks::Groups { .. } = part.blocks {
                 params.push(format!("const int* k{slot}_groups"));
             }
-            params.push(format!("i64 k{slot}_start, i64 k{slot}_blocks, i64 k{slot}_scratch"));
+            params.push(format!("int64 k{slot}_start, int64 k{slot}_blocks, int64 k{slot}_scratch"));
 
             let (found, tiles, arguments) = (part.find_block(slot), part.tiles, arguments.join(", "));
             let call = format!(
-                "{callee}({arguments}, shared, scratch + k{slot}_scratch + (i64)nth * {scratch_bytes}, block, item % {tiles}"
+                "{callee}({arguments}, shared, scratch + k{slot}_scratch + (int64)nth * {scratch_bytes}, block, item % {tiles}"
             );
             let work = if *members > 1 {
                 functions += &format!("__device__ unsigned {callee}_arrivals[{MOST_SHARED_ITEMS}];\n\n");
@@ -190,13 +191,13 @@ impl<'p> Entry<'p> {
             } else {
                 format!("for (int item = nth; {found}; item += (int)k{slot}_blocks) {{\n      {call});")
             };
-            let mut opening = part.function.prefetch.as_ref().map_or(String::new(), |prefetch| prefetch.source(slot));
-            if self.is_dependent {
-                opening += "follow_previous_launch();\n    ";
-            }
+            // The rows of a group follow from a sort. A block with no work waits too, so that a launch which has
+            // finished implies that all earlier ones have.
+            let closing = if self.is_dependent { format!("{WAIT}\n    ") } else { String::new() };
+            let opening = if let Blocks::Groups { .. } = part.blocks { &closing } else { "" };
             branches += &format!(
                 "  if (const unsigned nth = blockIdx.x - (int)k{slot}_start; nth < (unsigned)k{slot}_blocks) {{\n    \
-                     {opening}Block block;\n    {work}\n    }}\n    return;\n  }}\n"
+                     {opening}Block block;\n    {work}\n    }}\n    {closing}return;\n  }}\n"
             );
         }
         format!(

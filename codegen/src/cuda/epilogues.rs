@@ -13,33 +13,32 @@ use crate::kernel::{Dot, DotEncoded, Index, Item, Statement, TileOp, Var, Window
 #[derive(Clone, Copy)]
 pub(super) struct Epilogue<'s> {
     row: Var,
-    store: PlainStore<'s>,
+    pub(super) store: PlainStore<'s>,
 }
 
 impl Translator<'_> {
-    /// Emits `statements` as one call, if they are a dot and an [`Epilogue`] of it. Returns whether it has done so.
-    pub(super) fn dot_with_epilogue(&mut self, statements: &[Statement]) -> bool {
+    /// The second of `statements`, if they are a dot and an epilogue of it.
+    pub(super) fn epilogue_of<'s>(&self, statements: &'s [Statement]) -> Option<Epilogue<'s>> {
         let [dot, Statement::Parallel { var, count: count @ Index::Item(Item::Rows), body, .. }] = statements else {
-            return false;
+            return None;
         };
         let (Statement::Dot(Dot { output, rows, .. }) | Statement::DotEncoded(DotEncoded { output, rows, .. })) = dot
         else {
-            return false;
+            return None;
         };
-        let Some(store) = PlainStore::of(body).filter(|_| self.setting.uses(Switch::RegisterEpilogue)) else {
-            return false;
-        };
+        let store = PlainStore::of(body).filter(|_| self.setting.uses(Switch::RegisterEpilogue))?;
         let sums = output.row((*var).into());
         let mut reads = store.before.iter().filter_map(|statement| match statement {
             Statement::Define(_, TileOp::Load(from)) if from.address.memory == sums.address.memory => Some(from),
             _ => None,
         });
-        let is_in_place = |from: &Window| sums.reshape(&from.shape).as_ref() == Some(from);
+        let is_in_place = |from: &Window| {
+            let is_whole = from.shape.iter().product::<usize>() == sums.shape[0];
+            let is_in_order = merged_axes(&[from]).iter().all(|axis| axis.strides == [1]);
+            is_whole && is_in_order && from.address == sums.address
+        };
         let suits = rows == count && reads.next().is_some_and(is_in_place) && reads.all(is_in_place);
-        if suits {
-            self.dots(dot, None, Some(Epilogue { row: *var, store }));
-        }
-        suits
+        suits.then_some(Epilogue { row: *var, store })
     }
 
     /// Ends a call with the last two arguments of the prelude's `multiply`: what to make of a sum, and how to store that. The dot
@@ -48,7 +47,7 @@ impl Translator<'_> {
         let Some(Epilogue { row, store }) = epilogue else {
             self.note_write(&sums.address);
             let element = self.element(&sums.address, &format!("(row * {row_stride} + e)"));
-            let store = format!("LAMBDA(i64{counter}, int row, int e, float value) {{ {element} = value; }}");
+            let store = format!("LAMBDA(int64{counter}, int row, int e, float value) {{ {element} = value; }}");
             return self.line(format!("}}, Unchanged{{}}, {store});"));
         };
         self.define_all(store.before);
@@ -56,9 +55,9 @@ impl Translator<'_> {
         let windows: Vec<Window> = once(store.to.clone()).chain(self.loads_for(store.tile)).collect();
         let (axes, lets) = (merged_axes(&windows.iter().collect::<Vec<_>>()), store.lets());
 
-        self.line(format!("}}, LAMBDA(i64 {row}, int e, float sum) {{"));
+        self.line(format!("}}, LAMBDA(int64 {row}, int e, float sum) {{"));
         self.indented(1, |this| {
-            this.statements(&lets);
+            this.lets(&lets);
             let offsets = this.offsets(&axes, windows.len());
             this.sums = Some(sums.address.memory.clone());
             this.evaluate(store.tile, &offsets[1..], 1, |value| {
@@ -66,9 +65,9 @@ impl Translator<'_> {
             });
             this.sums = None;
         });
-        self.line(format!("}}, LAMBDA(i64, i64 {row}, int e, {} value) {{", number_type(store.to.address.format)));
+        self.line(format!("}}, LAMBDA(int64, int64 {row}, int e, {} value) {{", number_type(store.to.address.format)));
         self.indented(1, |this| {
-            this.statements(&lets);
+            this.lets(&lets);
             let offsets = this.offsets(&axes, windows.len());
             let element = this.element_at(&store.to.address, &offsets[0]);
             this.line(format!("{element} = value;"));

@@ -1,7 +1,7 @@
 //! Gives each launch of each plan an entry point, a grid and arguments.
 
 use std::cmp::Reverse;
-use std::iter::{repeat_n, zip};
+use std::iter::{once, repeat_n, zip};
 
 use dsc_abi::Limits;
 use dsc_abi::executable::{Argument, Blocks, Call, CudaCode, CudaEstimate, CudaFunction, CudaLaunch, Plan};
@@ -11,6 +11,8 @@ use dsc_passes::{Invocation, Planned, Switch, Switches};
 use super::THREADS;
 use super::chips::Profile;
 use super::entry::{Entry, Part};
+use super::overlap::Overlap;
+use super::prefetch::FEW_ROWS;
 use super::translate::Setting;
 use crate::kernel::Kernel;
 
@@ -28,19 +30,31 @@ pub(super) fn code(
 ) -> (CudaCode, Vec<String>) {
     // Most launches are like one of an earlier layer.
     let (mut shapes, mut distinct, mut parts) = (Vec::new(), Vec::new(), Vec::new());
-    let mut number = |(calls, invocations): (&Vec<Call>, &Vec<Invocation>), without: Switches| {
-        let shape = |(call, invocation)| intern(&mut shapes, Shape::of(call, invocation, limits, without));
+    let mut number = |(calls, invocations): (&Vec<Call>, &Vec<Invocation>), before: &[Call], without: Switches| {
+        let is_dependent = !without.has(Switch::DependentLaunch);
+        let shape = |(call, invocation): (&Call, _)| {
+            let overlap = match call.rows_per_block {
+                _ if !is_dependent => Overlap::None,
+                1..=FEW_ROWS => Overlap::beside(call, before, kernels),
+                _ => Overlap::Prefetch,
+            };
+            intern(&mut shapes, Shape::of(call, invocation, limits, overlap, without))
+        };
         let calls: Vec<usize> = zip(calls, invocations).map(shape).collect();
-        intern(&mut distinct, (calls, !without.has(Switch::DependentLaunch)))
+        intern(&mut distinct, (calls, is_dependent))
     };
-    let numbers = zip(plans, &planned.plans)
-        .map(|(plan, fused)| device_launches(plan, fused).map(|launch| number(launch, fused.without)).collect());
+    let numbers = zip(plans, &planned.plans).map(|(plan, fused)| {
+        let earlier = once(&[][..]).chain(device_launches(plan, fused).map(|(calls, _)| &calls[..]));
+        zip(device_launches(plan, fused), earlier)
+            .map(|(launch, before)| number(launch, before, fused.without))
+            .collect()
+    });
     let numbers: Vec<Vec<usize>> = numbers.collect();
-    let part = |&Shape { kernel, blocks, rows_per_block, tiles, items, without }: &Shape| {
+    let part = |&Shape { kernel, blocks, rows_per_block, tiles, items, overlap, without }: &Shape| {
         let (kernel, is_invariant) = (&kernels[kernel], planned.invariant);
         let without = without.union(kernel.routine.without);
         let most_members = 1 << (chip.multiprocessors / items).max(1).ilog2();
-        let setting = Setting { rows_per_block, tiles, most_members, is_invariant, without, chip };
+        let setting = Setting { rows_per_block, tiles, items, overlap, most_members, is_invariant, without, chip };
         intern(&mut parts, Part::new(kernel, blocks, setting))
     };
     let part_of: Vec<usize> = shapes.iter().map(part).collect();
@@ -102,17 +116,18 @@ struct Shape {
     tiles: usize,
     /// The most work items that any step can have.
     items: usize,
+    overlap: Overlap,
     without: Switches,
 }
 
 impl Shape {
-    fn of(call: &Call, invocation: &Invocation, limits: Limits, without: Switches) -> Self {
+    fn of(call: &Call, invocation: &Invocation, limits: Limits, overlap: Overlap, without: Switches) -> Self {
         let &Call { kernel, mut blocks, rows_per_block, tiles, .. } = call;
         if let Blocks::Groups { argument, .. } = &mut blocks {
             *argument = 0;
         }
         let items = most_blocks(blocks, rows_per_block, invocation.rows, limits.max_batch) * tiles;
-        Self { kernel, blocks, rows_per_block, tiles, items, without }
+        Self { kernel, blocks, rows_per_block, tiles, items, overlap, without }
     }
 }
 

@@ -127,8 +127,8 @@ impl Translator<'_> {
         let open = |this: &mut Self, nth: &str| {
             this.line(format!("const unsigned nth = {nth};"));
             if let Some(rows) = rows {
-                this.line(format!("const i64 {} = nth / {per_row};", rows.var));
-                this.statements(rows.lets);
+                this.line(format!("const int64 {} = nth / {per_row};", rows.var));
+                this.lets(rows.lets);
             }
             let within = if rows.is_some() { format!("nth % {per_row}") } else { "nth".to_owned() };
             this.line(format!("const int e = {};", term(&within, width)));

@@ -11,13 +11,16 @@ mod dots;
 mod encoded;
 mod entry;
 mod epilogues;
+mod flash;
 mod lanes;
 mod launches;
 mod link;
 mod loops;
 mod numbers;
 mod nvrtc;
+mod overlap;
 mod prefetch;
+mod split_columns;
 mod split_rows;
 mod stages;
 mod streams;
@@ -39,7 +42,9 @@ pub const PRELUDE: &str = concat!(
     include_str!("prelude/wgmma.cuh"),
     include_str!("prelude/operands.cuh"),
     include_str!("prelude/dot.cuh"),
+    include_str!("prelude/softmax.cuh"),
     include_str!("prelude/flash.cuh"),
+    include_str!("prelude/latent.cuh"),
     include_str!("prelude/split_kv.cuh"),
     include_str!("prelude/attend.cuh"),
     include_str!("prelude/best.cuh"),
@@ -62,3 +67,13 @@ const ROOM_BYTES: usize = 96 << 10;
 /// The most shared memory for one step of a dot along its reduction dimension. A schedule's prefetch says how many
 /// steps are in flight.
 const STAGE_BYTES: usize = 24 << 10;
+
+#[cfg(test)]
+mod tests {
+    /// Generated code numbers its indices from `i0` and its tiles from `t0`, with no limit.
+    #[test]
+    fn the_prelude_has_no_name_that_a_variable_may_get() {
+        let is_numbered = |word: &&str| word.strip_prefix(['i', 't']).is_some_and(|rest| rest.parse::<u32>().is_ok());
+        assert_eq!(super::PRELUDE.split(|letter: char| !letter.is_ascii_alphanumeric()).find(is_numbered), None);
+    }
+}

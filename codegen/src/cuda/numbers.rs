@@ -9,7 +9,7 @@ pub(super) fn number_type(format: Format) -> &'static str {
         Format::F16 => "f16",
         Format::Bf16 => "bf16",
         Format::I32 => "int",
-        Format::I64 => "i64",
+        Format::I64 => "int64",
         Format::Encoded(_) => "unsigned char",
     }
 }
@@ -51,7 +51,7 @@ pub(super) fn integer_map(function: Map, operands: &[String]) -> String {
         Map::Rem => '%',
         _ => unreachable!("these take real numbers"),
     };
-    format!("(i64)((unsigned long long){} {symbol} (unsigned long long){})", operands[0], operands[1])
+    format!("(int64)((unsigned long long){} {symbol} (unsigned long long){})", operands[0], operands[1])
 }
 
 /// `value` as it is stored in `format`. C++ converts the wide formats by itself.

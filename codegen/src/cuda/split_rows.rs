@@ -19,8 +19,14 @@ const COLUMN_STEP: usize = 64;
 /// The columns that are this block's own, while the blocks of a split group share a row.
 #[derive(Clone)]
 pub(super) struct Share {
-    first: Index,
-    len: usize,
+    pub(super) first: Index,
+    pub(super) len: usize,
+}
+
+impl Share {
+    pub(super) fn of(&self, window: &Window) -> Window {
+        window.slice(window.shape.len() - 1, self.first.clone(), self.len)
+    }
 }
 
 impl Translator<'_> {
@@ -33,9 +39,9 @@ impl Translator<'_> {
         let members = (LEAST_MEMBERS..=self.setting.most_members.min(columns / THREADS)).rfind(divides);
         let Some(members) = members.filter(|_| numbers(self.routine, shared) >= LEAST_NUMBERS) else { return false };
 
-        let (member, len) = (Var(self.routine.vars), columns / members);
+        let (member, len) = (self.member(), columns / members);
         self.members = members;
-        self.line(format!("const i64 {var} = 0, {member} = split_group.member;"));
+        self.line(format!("const int64 {var} = 0;"));
         self.share = Some(Share { first: Index::from(member) * len, len });
         self.statements(shared);
         self.share = None;
@@ -46,12 +52,14 @@ impl Translator<'_> {
         true
     }
 
+    /// The variable that says which member of its split group the block is.
+    pub(super) fn member(&self) -> Var {
+        Var(self.routine.vars)
+    }
+
     /// The part of `window` that this block works on.
     pub(super) fn own_part(&self, window: &Window) -> Window {
-        match &self.share {
-            Some(Share { first, len }) => window.slice(window.shape.len() - 1, first.clone(), *len),
-            None => window.clone(),
-        }
+        self.share.as_ref().map_or_else(|| window.clone(), |share| share.of(window))
     }
 }
 

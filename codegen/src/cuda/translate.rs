@@ -1,6 +1,6 @@
 //! Translates a kernel's control flow and addresses to a device function.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use dsc_abi::PAGE_POSITIONS;
@@ -10,7 +10,7 @@ use dsc_passes::{Switch, Switches};
 use super::SHARED_BYTES;
 use super::chips::Profile;
 use super::numbers::number_type;
-use super::prefetch::Prefetch;
+use super::overlap::{Overlap, WAIT, Waiting};
 use super::split_rows::Share;
 use super::stages::{Need, StageLayout, Storage, lay_out};
 use crate::kernel::{Address, Index, Item, Memory, Operator, Routine, StageId, Statement, Tile, TileOp, Var};
@@ -40,7 +40,6 @@ pub(super) struct Function {
     pub(super) registers: usize,
     /// Whether it may be held to the registers that leave room for a second block.
     pub(super) is_light: bool,
-    pub(super) prefetch: Option<Prefetch>,
     /// The blocks that share each work item. If there are several, the function also takes their `SplitGroup`.
     pub(super) members: usize,
 }
@@ -50,6 +49,9 @@ pub(super) struct Function {
 pub(super) struct Setting {
     pub(super) rows_per_block: usize,
     pub(super) tiles: usize,
+    /// The most work items that any step has.
+    pub(super) items: usize,
+    pub(super) overlap: Overlap,
     /// How many blocks could share a work item before the chip is full.
     pub(super) most_members: usize,
     /// Whether the order of each sum must depend only on the shapes of weights and on positions, whatever the rows of a
@@ -72,6 +74,13 @@ impl Setting {
 }
 
 pub(super) fn translate(routine: &Routine, setting: Setting) -> Function {
+    let eager = translate_with(routine, setting, setting.overlap == Overlap::Prefetch);
+    // The launch before may still be using the scratch memory.
+    if eager.scratch_bytes > 0 { translate_with(routine, setting, true) } else { eager }
+}
+
+/// If it `waits_first`, the function only prefetches before it waits for the previous launch.
+fn translate_with(routine: &Routine, setting: Setting, waits_first: bool) -> Function {
     let mut translator = Translator {
         routine,
         setting,
@@ -85,31 +94,29 @@ pub(super) fn translate(routine: &Routine, setting: Setting) -> Function {
         workspaces: Vec::new(),
         params: vec![Pointee::default(); routine.params.len()],
         stages: routine.stages.iter().map(|&stage| Storage::for_stage(stage)).collect(),
+        prologue_stages: BTreeSet::new(),
+        waiting: Waiting { is_over: setting.overlap == Overlap::None, is_due: false },
         body: String::new(),
         depth: 1,
     };
-    let is_split = match (&routine.prologue[..], &routine.body[..], setting.rows_per_block) {
-        ([], [Statement::Parallel { var, body, .. }], 1) => translator.split_row(*var, body),
-        _ => false,
-    };
-    if !is_split {
-        translator.statements(&routine.prologue);
-        translator.statements(&routine.body);
-    }
+    translator.after_any_wait(|this| this.waiting.is_due = waits_first);
+    translator.work_item();
 
     let params: Vec<String> = translator.params.iter().map(Pointee::pointer_type).collect();
     let named: String = params.iter().enumerate().map(|(index, ty)| format!("\n    {ty} param{index},")).collect();
-    let (members, registers, prefetch) = (translator.members, translator.registers, translator.prefetch());
+    let (members, registers) = (translator.members, translator.registers);
     let StageLayout { declarations, shared_bytes, scratch_bytes } =
         lay_out(&translator.stages, translator.room_bytes, setting.most_shared_bytes(registers));
     let is_light = registers <= LIGHT_REGISTERS && setting.uses(Switch::TwoBlocks);
     let split_group = if members > 1 { format!(", const SplitGroup<{members}> split_group") } else { String::new() };
+    let member = format!("  [[maybe_unused]] const int64 {} = split_group.member;\n", translator.member());
+    let declarations = declarations + if members > 1 { &member } else { "" };
     let text = format!(
-        "({named}\n    char* shared, char* scratch, const Block block, const i64 tile{split_group}) {{\n\
+        "({named}\n    char* shared, char* scratch, const Block block, const int64 tile{split_group}) {{\n\
          {declarations}{}}}\n",
         translator.body
     );
-    Function { text, params, shared_bytes, scratch_bytes, registers, is_light, prefetch, members }
+    Function { text, params, shared_bytes, scratch_bytes, registers, is_light, members }
 }
 
 /// The threads that carry out a statement together.
@@ -146,7 +153,10 @@ pub(super) struct Translator<'k> {
     workspaces: Vec<(usize, StageId)>,
     params: Vec<Pointee>,
     stages: Vec<Storage>,
-    body: String,
+    /// The stages that the prologue fills.
+    pub(super) prologue_stages: BTreeSet<StageId>,
+    pub(super) waiting: Waiting,
+    pub(super) body: String,
     depth: usize,
 }
 
@@ -168,47 +178,74 @@ impl Pointee {
 }
 
 impl Translator<'_> {
+    fn work_item(&mut self) {
+        let Routine { prologue, body, .. } = self.routine;
+        if let ([], [Statement::Parallel { var, body, .. }], 1) =
+            (&prologue[..], &body[..], self.setting.rows_per_block)
+            && self.split_row(*var, body)
+        {
+            return;
+        }
+        self.statements(prologue);
+        let has_prologue_run = !self.body.contains(WAIT);
+        let earliest = if has_prologue_run { self.body.len() } else { 0 };
+        self.prologue_stages = (0..self.stages.len()).filter(|&nth| self.stages[nth].is_used).map(StageId).collect();
+        let shared = self.split_columns(body);
+        let body = shared.as_ref().unwrap_or(body);
+        self.statements(body);
+        self.insert(earliest, |this| this.prefetch(body, has_prologue_run));
+    }
+
     pub(super) fn statements(&mut self, statements: &[Statement]) {
         for (nth, statement) in statements.iter().enumerate() {
-            if self.dot_with_epilogue(&statements[nth..]) {
-                return;
+            if let Some(epilogue) = self.epilogue_of(&statements[nth..]) {
+                return self.after_any_wait(|this| this.dots(statement, None, Some(epilogue)));
             }
-            match statement {
-                Statement::Let(var, index) => {
-                    let index = self.index(index);
-                    self.line(format!("const i64 {var} = {index};"));
-                }
-                Statement::Loop { var, start, end, step, body } => {
-                    self.repeat(*var, start, end, *step, body);
-                }
-                Statement::Parallel { var, count, private, body } => self.parallel(*var, count, private, body),
-                Statement::IfLess { left, right, then, otherwise } => {
-                    let (left, right) = (self.index(left), self.index(right));
-                    self.block(format!("if ({left} < {right})"), |this| this.statements(then));
-                    self.block("else", |this| this.statements(otherwise));
-                }
-                Statement::Composite(composite) => self.composite(composite),
-                Statement::Define(tile, op) => self.define(*tile, op),
-                Statement::Store(window, tile) => self.store(window, *tile),
-                Statement::Dot(_) | Statement::DotEncoded(_) => self.dots(statement, None, None),
-                Statement::Pack { numbers, to } => self.pack(numbers, to),
-                Statement::Unpack { from, numbers } => self.unpack(from, &Index::ZERO, numbers),
-                Statement::DecodeRow { matrix, row, numbers } => self.unpack(matrix, row, numbers),
-                Statement::RoundToInt8 { .. } => unreachable!("such kernels are refused before they are translated"),
-                Statement::BestBegin { state } => self.best_begin(*state),
-                Statement::BestOffer { state, scores, count, first } => self.best_offer(*state, scores, count, first),
-                Statement::BestEnd { state, output } => self.best_end(*state, output),
-                Statement::TopK { values, len, k, output } => self.top_k(values, *len, *k, output),
-                Statement::Sort { choices, slots, groups, output } => self.sort(choices, slots, *groups, output),
-                Statement::AttendBegin { state, queries, rows, position, scale } => {
-                    self.attend_begin(*state, queries, rows, position, *scale);
-                }
-                Statement::AttendTile { state, keys, values, count, position } => {
-                    self.attend_tile(*state, keys, values, count, position);
-                }
-                Statement::AttendNextPart { .. } => unreachable!("invariant plans leave a GPU to split by itself"),
-                Statement::AttendEnd { state, output } => self.attend_end(*state, output),
+            self.after_any_wait(|this| this.statement(statement));
+        }
+    }
+
+    /// Emits the indices within a statement. Any wait that they need goes before the whole.
+    pub(super) fn lets(&mut self, lets: &[Statement]) {
+        lets.iter().for_each(|statement| self.statement(statement));
+    }
+
+    fn statement(&mut self, statement: &Statement) {
+        match statement {
+            Statement::Let(var, index) => {
+                let index = self.index(index);
+                self.line(format!("const int64 {var} = {index};"));
             }
+            Statement::Loop { var, start, end, step, body } => {
+                self.repeat(*var, start, end, *step, body);
+            }
+            Statement::Parallel { var, count, private, body } => self.parallel(*var, count, private, body),
+            Statement::IfLess { left, right, then, otherwise } => {
+                let (left, right) = (self.index(left), self.index(right));
+                self.block(format!("if ({left} < {right})"), |this| this.statements(then));
+                self.block("else", |this| this.statements(otherwise));
+            }
+            Statement::Composite(composite) => self.composite(composite),
+            Statement::Define(tile, op) => self.define(*tile, op),
+            Statement::Store(window, tile) => self.store(window, *tile),
+            Statement::Dot(_) | Statement::DotEncoded(_) => self.dots(statement, None, None),
+            Statement::Pack { numbers, to } => self.pack(numbers, to),
+            Statement::Unpack { from, numbers } => self.unpack(from, &Index::ZERO, numbers),
+            Statement::DecodeRow { matrix, row, numbers } => self.unpack(matrix, row, numbers),
+            Statement::RoundToInt8 { .. } => unreachable!("such kernels are refused before they are translated"),
+            Statement::BestBegin { state } => self.best_begin(*state),
+            Statement::BestOffer { state, scores, count, first } => self.best_offer(*state, scores, count, first),
+            Statement::BestEnd { state, output } => self.best_end(*state, output),
+            Statement::TopK { values, len, k, output } => self.top_k(values, *len, *k, output),
+            Statement::Sort { choices, slots, groups, output } => self.sort(choices, slots, *groups, output),
+            Statement::AttendBegin { state, queries, rows, position, scale } => {
+                self.attend_begin(*state, queries, rows, position, *scale);
+            }
+            Statement::AttendTile { state, keys, values, count, position } => {
+                self.attend_tile(*state, keys, values, count, position);
+            }
+            Statement::AttendNextPart { .. } => unreachable!("invariant plans leave a GPU to split by itself"),
+            Statement::AttendEnd { state, output } => self.attend_end(*state, output),
         }
     }
 
@@ -232,7 +269,9 @@ impl Translator<'_> {
         let end = self.index(end);
         // The bodies are long, and unrolling them would only cost registers.
         self.line("#pragma unroll 1");
-        self.block(format!("for (i64 {var} = {start}; {var} < {end}; {var} += {step})"), |this| this.statements(body));
+        self.block(format!("for (int64 {var} = {start}; {var} < {end}; {var} += {step})"), |this| {
+            this.statements(body)
+        });
     }
 
     fn parallel(&mut self, var: Var, count: &Index, private: &[StageId], body: &[Statement]) {
@@ -263,11 +302,11 @@ impl Translator<'_> {
         match index {
             Index::Constant(constant) => constant.to_string(),
             Index::Var(var) => var.to_string(),
-            Index::Item(Item::FirstRow) => "(i64)block.first_row".to_owned(),
-            Index::Item(Item::Rows) => "(i64)block.rows".to_owned(),
-            Index::Item(Item::Group) => "(i64)block.group".to_owned(),
+            Index::Item(Item::FirstRow) => "(int64)block.first_row".to_owned(),
+            Index::Item(Item::Rows) => "(int64)block.rows".to_owned(),
+            Index::Item(Item::Group) => "(int64)block.group".to_owned(),
             Index::Item(Item::Tile) => "tile".to_owned(),
-            Index::Read(address) => format!("(i64){}", self.element(address, "")),
+            Index::Read(address) => format!("(int64){}", self.element(address, "")),
             Index::Binary(operator, operands) => {
                 let [left, right] = operands.each_ref().map(|operand| {
                     let needs_brackets = matches!(operand, Index::Binary(inner, _) if !binds_first(*inner, *operator));
@@ -290,6 +329,7 @@ impl Translator<'_> {
             }
             Memory::Param(param) => {
                 self.params[*param].format = Some(address.format);
+                self.waiting.is_due |= !self.setting.overlap.is_settled(*param);
                 format!("param{param}")
             }
             Memory::Stacked(param, entry) => {
@@ -318,6 +358,7 @@ impl Translator<'_> {
     pub(super) fn note_write(&mut self, address: &Address) {
         if let Memory::Param(param) = address.memory {
             self.params[param].is_written = true;
+            self.waiting.is_due = true;
         }
     }
 
@@ -393,7 +434,10 @@ impl Translator<'_> {
 
     pub(super) fn block(&mut self, header: impl AsRef<str>, body: impl FnOnce(&mut Self)) {
         self.line(format!("{} {{", header.as_ref()).trim_start());
+        // A wait inside counts for nothing afterwards, as the block may not run.
+        let had_waited = self.waiting.is_over;
         self.indented(1, body);
+        self.waiting.is_over = had_waited;
         self.line("}");
     }
 

@@ -39,7 +39,12 @@ impl Lowering<'_> {
         for hero in self.hero_values() {
             let (inst, place) = (&self.function[hero], self.place(hero));
             let staged: Vec<Strided> = self.row_operands(hero)?.iter().map(|key| self.staged[key].clone()).collect();
-            let output = self.out.rows(self.fused.schedule.rows_per_block, inst.ty.format, &self.shape(hero, place));
+            let output = if self.stores_itself() {
+                let all = self.result_rows(0);
+                Strided { first: self.narrow(&all.row(Item::FirstRow.into()), place), ..all }
+            } else {
+                self.out.rows(self.fused.schedule.rows_per_block, inst.ty.format, &self.shape(hero, place))
+            };
             match inst.op {
                 Op::Attend(options) => self.attend(hero, options, &staged[0], &output)?,
                 Op::AttendSets(options) => self.attend_sets(hero, options, &staged, &output)?,
@@ -57,6 +62,12 @@ impl Lowering<'_> {
             self.hero_results.insert(hero, output);
         }
         Ok(())
+    }
+
+    /// Whether the kernel's one result is an attention, which then needs no stage. Those have large results.
+    pub(super) fn stores_itself(&self) -> bool {
+        let is_attention = |result| matches!(self.function[result].op, Op::Attend(_));
+        matches!(self.function.results[..], [result] if is_attention(result) && self.hero_values() == [result])
     }
 
     pub(super) fn hero_values(&self) -> Vec<Value> {

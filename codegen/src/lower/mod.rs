@@ -99,6 +99,9 @@ impl Lowering<'_> {
         if let Op::Sort(groups) = self.function[results[0]].op {
             return self.sort(results[0], groups);
         }
+        if self.stores_itself() {
+            return Ok(());
+        }
         self.for_each_row(|this, row| {
             results.iter().enumerate().try_for_each(|(index, &result)| this.store_result(row, index, result))
         })
@@ -117,9 +120,15 @@ impl Lowering<'_> {
         if inst.op == Op::Write {
             return self.write(row, result);
         }
-        let output = Window::dense(self.out.param(Param::Output(index)), inst.ty.format, &inst.ty.shape);
-        let output = output.shifted(row.absolute() * inst.ty.elements());
+        let output = self.result_rows(index).row(row.absolute());
         self.store(row, result, place, &self.narrow(&output, place))
+    }
+
+    /// All rows of one of the kernel's results.
+    fn result_rows(&mut self, index: usize) -> Strided {
+        let ty = &self.function[self.function.results[index]].ty;
+        let first = Window::dense(self.out.param(Param::Output(index)), ty.format, &ty.shape);
+        Strided { first, row_stride: ty.elements() }
     }
 
     fn place(&self, value: Value) -> Place {

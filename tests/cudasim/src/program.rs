@@ -103,6 +103,8 @@ pub(crate) enum Action {
     Trap,
     /// Slots, with a tally: its result, the predicate.
     Barrier(Option<Tally>),
+    /// `barrier.sync` without `.aligned`, which warps may reach at different instructions.
+    LooseBarrier,
     /// The slot at this index holds the mask of the lanes that take part.
     Collective(Collective, usize),
 }

@@ -209,9 +209,11 @@ fn may_matter(switch: Switch, kernel: &Kernel) -> bool {
         Switch::DotPipeline => has(|op| *op == Op::RoutedMatmul),
         Switch::WideLoops => has(|op| matches!(op, Op::Reduce(..))) || !has(is_hero),
         Switch::WarpLoops => has(|op| matches!(op, Op::Repeat(_))),
-        Switch::Wgmma => multiplies && has_many_rows,
+        Switch::Wgmma | Switch::Turns => multiplies && has_many_rows,
         Switch::SharedMemory => has_many_rows || !multiplies,
-        Switch::SplitRows => kernel.schedule.rows_per_block == 1 && !has(is_hero),
+        Switch::SplitRows => {
+            kernel.schedule.rows_per_block == 1 && !has(is_hero) || !has_many_rows && has(|op| *op == Op::Matmul)
+        }
         Switch::RegisterEpilogue => has(|op| matches!(op, Op::Matmul | Op::GroupedMatmul)),
         Switch::SplitDepth | Switch::DependentLaunch | Switch::OneTerm => false,
     }

@@ -3,7 +3,7 @@
 #define DEVICE __device__ __forceinline__
 #define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
-typedef long long i64;
+typedef long long int64;
 
 constexpr int THREADS = 256;
 constexpr int WARP = 32;
@@ -20,17 +20,22 @@ DEVICE int warp() { return threadIdx.x / WARP; }
 __device__ constexpr int parts_of(int count, int size) { return (count + size - 1) / size; }
 __device__ constexpr int padded(int count, int size) { return parts_of(count, size) * size; }
 __device__ constexpr int lesser(int a, int b) { return a < b ? a : b; }
+__device__ constexpr int power_of_two_from(int least) { return least <= 1 ? 1 : 2 * power_of_two_from(parts_of(least, 2)); }
 
 // Returns `x`, which must be the same in every lane. The assembler then knows that the warp stays together when it
 // branches on it.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+
+// Hides where a pointer comes from. The compiler would otherwise work out each address near it from the start.
+template <typename T>
+DEVICE T* opaque(T* pointer) { asm("" : "+l"(pointer)); return pointer; }
 
 DEVICE float from_lane(float x, int source) { return __shfl_sync(ALL_LANES, x, source); }
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 
 // The lower of the two as unsigned numbers, so a negative index counts as too large.
-DEVICE i64 at_most(i64 index, i64 limit) {
+DEVICE int64 at_most(int64 index, int64 limit) {
   return (unsigned long long)index < (unsigned long long)limit ? index : limit;
 }
 

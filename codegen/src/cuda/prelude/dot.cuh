@@ -23,7 +23,10 @@ struct Unchanged {
 //
 // Rows are RAGGED if most blocks have fewer than they have room for, as those of experts do. The dot then has code for
 // more counts of rows, and so multiplies less padding.
-template <int COLUMNS, int DEPTH, int STEP, int STAGES, Order ORDER, bool BY_GROUPS, bool RAGGED, typename Inputs, typename Weights>
+//
+// If it TAKES_TURNS, its two warpgroups meet at different points of a step, so that one prepares its operands while the
+// other multiplies. They then meet for the next step's copies, and not for their own.
+template <int COLUMNS, int DEPTH, int STEP, int STAGES, Order ORDER, bool BY_GROUPS, bool TAKES_TURNS, bool RAGGED, typename Inputs, typename Weights>
 struct Dot {
   static constexpr bool IS_SPLIT = ORDER == Order::Split, IS_CHAINED = ORDER == Order::Chained;
   static constexpr int ROWS = Inputs::LINES, TILE = Weights::LINES, SPAN = Weights::SPAN, SIXTEENS = SPAN / 16;
@@ -35,7 +38,9 @@ struct Dot {
   static constexpr int PARTIAL_STRIDE = TILE + 4, PARTIAL = (ROWS + Weights::HAS_FACTORS) * PARTIAL_STRIDE;
   static constexpr int PARTIAL_BYTES = IS_SPLIT ? 4 * lesser(STEPS, 2) * STEP / SPAN * PARTIAL : 0;
   static constexpr int TOTALS = parts_of(ROWS * TILE, THREADS);
-  static_assert(STAGES >= 2 && !(IS_CHAINED && Weights::HAS_FACTORS));
+  // The steps that copies are ahead by.
+  static constexpr int LEAD = STAGES - 1 - TAKES_TURNS;
+  static_assert(LEAD > TAKES_TURNS && !(IS_CHAINED && Weights::HAS_FACTORS));
 
   Inputs inputs;
   Weights weights;
@@ -67,6 +72,9 @@ struct Dot {
   static DEVICE int first_row() { return IS_SPLIT ? 0 : team() * 8 * OCTETS; }
   static DEVICE int depth_of(int step) { return DEPTH % STEP ? min(STEP, DEPTH - step * STEP) : lesser(STEP, DEPTH); }
 
+  // Unlike `__syncthreads`, this barrier may be reached at different instructions.
+  static DEVICE void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
   // See `multiply`.
   template <int COUNT, bool TALL, int ROOM, typename Each, typename Finish, typename Store>
   static DEVICE void run(int rows, char* room, const Each each, const Finish finish, const Store store) {
@@ -76,7 +84,7 @@ struct Dot {
     if (TALL && rows <= 0) return;
     Cursor<TALL> ahead;
     // The first tile has steps before its first, in which the pipeline fills.
-    int step = 1 - STAGES, slot = 0;
+    int step = -LEAD, slot = 0;
 #pragma unroll 1
     for (Cursor<TALL> at; at.nth < COUNT; at.step = STEPS, at.advance(rows), step = 0) {
       const Dot dot = each(at.nth);
@@ -84,10 +92,10 @@ struct Dot {
       float sums[OCTETS][4] = {}, totals[TOTALS] = {};
 #pragma unroll 1
       for (; step < STEPS; ++step) {
-        if (step >= 0) {
-          wait_for_copies<STAGES - 2>();
+        if (step + TAKES_TURNS >= 0) {
+          wait_for_copies<LEAD - 1 - TAKES_TURNS>();
           if constexpr (BY_GROUPS) publish_to_wgmma();
-          __syncthreads();
+          if constexpr (!TAKES_TURNS) __syncthreads();
         }
         if (ahead.nth < COUNT) {
           const Dot next = each(ahead.nth);
@@ -97,11 +105,14 @@ struct Dot {
         }
         commit_copies();
         slot = slot + 1 < STAGES ? slot + 1 : 0;
+        const char* const stage = room + (TAKES_TURNS ? (slot + 1 < STAGES ? slot + 1 : 0) : slot) * STAGE_BYTES;
         if constexpr (IS_SPLIT) {
-          if (step >= 0) dot.leave_spans(partial(step), room + slot * STAGE_BYTES, own_rows, at.column, step);
+          if (step >= 0) dot.leave_spans(partial(step), stage, own_rows, at.column, step);
           if (step > 0) add_partials(totals, partial(step - 1), own_rows, STEP / SPAN);
         } else if (step >= 0 && first_row() < own_rows) {
-          dot.add_spans(sums, room + slot * STAGE_BYTES, own_rows - first_row(), at.column, step);
+          dot.add_spans(sums, stage, own_rows - first_row(), at.column, step);
+        } else if (TAKES_TURNS && step >= -1) {
+          meet();
         }
       }
       // Loads for several numbers start before any is stored. Those past an edge repeat the last one, as a branch would
@@ -175,7 +186,9 @@ struct Dot {
       if constexpr (BY_GROUPS && HAS_WGMMA) {
         // The swizzle goes by address, so a stage that is out of line would give wrong sums and no fault.
         if (shared_address(stage) % 1024 != 0) __trap();
-        add_by_groups<OCTETS>(sums, span, stage + Inputs::place(first_row(), d / 8), rows);
+        const bool meets = TAKES_TURNS && d == 0, goes_first = uniform(warp()) < WARPS / 2;
+        if (meets && !goes_first) meet();
+        add_by_groups<OCTETS>(sums, span, stage + Inputs::place(first_row(), d / 8), rows, meets && goes_first);
       } else {
         add_by_warps<0>(sums, span, stage, rows, d);
       }
@@ -204,12 +217,13 @@ struct Dot {
   }
 
   // Adds one span with the narrowest wgmmas that cover `rows`, of at most COUNT octets. Sums that are added outside the
-  // tensor cores come in two groups, and the second is multiplied while the first is added.
+  // tensor cores come in two groups, and the second is multiplied while the first is added. If it `meets` the other
+  // warpgroup, it does so as soon as the tensor cores are free.
   template <int COUNT>
-  static DEVICE void add_by_groups(float (&sums)[OCTETS][4], Span& span, const char* right, int rows) {
+  static DEVICE void add_by_groups(float (&sums)[OCTETS][4], Span& span, const char* right, int rows, bool meets) {
     constexpr int FEWER = COUNT - (RAGGED ? 2 : 8), FIRST = IS_CHAINED ? COUNT : lesser(COUNT, 8), SECOND = COUNT - FIRST;
     if constexpr (FEWER > 0) {
-      if (rows <= 8 * FEWER) return add_by_groups<FEWER>(sums, span, right, rows);
+      if (rows <= 8 * FEWER) return add_by_groups<FEWER>(sums, span, right, rows, meets);
     }
     float fresh[COUNT][4];
     float (*const to)[4] = IS_CHAINED ? sums : fresh;
@@ -218,9 +232,11 @@ struct Dot {
     start_group<FIRST, SIXTEENS, IS_CHAINED>(to, span.left, right);
     if constexpr (SECOND > 0) start_group<SECOND, SIXTEENS, false>(to + FIRST, span.left, right + 8 * FIRST * 128);
     wait_for_group<FIRST, (SECOND > 0)>(to);
+    if (SECOND == 0 && meets) meet();
 #pragma unroll
     for (int j = 0; j < COUNT; ++j) {
       if (j == FIRST) wait_for_group<SECOND, 0>(to + FIRST);
+      if (j == FIRST && meets) meet();
       add_fresh(sums[j], fresh[j], span);
     }
   }

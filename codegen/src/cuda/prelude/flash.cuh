@@ -4,118 +4,28 @@
 // warp has 16 queries and one of SLICES of the widths, and keeps both the queries and their sums in registers. Queries
 // and weights are each TERMS of f16. With two, neither is rounded to speak of.
 
-// A set of entries, of BYTES each. Its functions give the key, the value and the position of the nth. If they are not
-// APART, a value is the start of its key.
-template <typename Format, int BYTES, bool PACKED, bool APART, typename KeyAt, typename ValueAt, typename PositionOf>
-struct EntrySet {
-  int count;
-  KeyAt key_at;
-  ValueAt value_at;
-  PositionOf position_of;
-};
-
-template <typename Format, int BYTES, bool PACKED, bool APART, typename K, typename V, typename P>
-DEVICE EntrySet<Format, BYTES, PACKED, APART, K, V, P> entry_set(int count, K key_at, V value_at, P position_of) {
-  return {count, key_at, value_at, position_of};
-}
-
-// A strided array with a vector for each head of each row.
-template <typename T>
-struct ByHead {
-  T* numbers;
-  int row_stride, head_stride;
-};
-
-DEVICE float two_to(float x) { float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
-
-// The sums of a softmax over some entries, for a lane's two queries and its share of OCTETS times eight columns.
-template <int OCTETS>
-struct SoftmaxSums {
-  // How many float4 a thread saves.
-  static constexpr int SAVED = OCTETS + 1;
-
-  float means[OCTETS][4] = {};
-  // The largest score, scaled to base 2, and the lane's share of the denominator.
-  float largest[2] = {-infinity(), -infinity()}, totals[2] = {};
-
-  // What the sums have to be multiplied by when their largest score becomes `most`.
-  DEVICE float fading(int half, float most) const { return most == largest[half] ? 1.0f : two_to(largest[half] - most); }
-
-  // Adds the sums over other entries. Sums over no entry change no bit, on either side.
-  DEVICE void join(const SoftmaxSums& other) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float most = maximum(largest[half], other.largest[half]), own = fading(half, most), share = other.fading(half, most);
-      largest[half] = most;
-      totals[half] = fmaf(other.totals[half], share, __fmul_rn(totals[half], own));
-#pragma unroll
-      for (int i = 0; i < 2 * OCTETS; ++i) {
-        float& mean = means[i / 2][2 * half + i % 2];
-        mean = fmaf(other.means[i / 2][2 * half + i % 2], share, __fmul_rn(mean, own));
-      }
-    }
-  }
-
-  DEVICE void save(float4* saved) const {
-    saved[OCTETS * THREADS] = {largest[0], largest[1], totals[0], totals[1]};
-#pragma unroll
-    for (int i = 0; i < OCTETS; ++i) saved[i * THREADS] = {means[i][0], means[i][1], means[i][2], means[i][3]};
-  }
-
-  template <typename SplitGroup>
-  static DEVICE SoftmaxSums saved_by(const SplitGroup group, int member, const float4* saved) {
-    const float4 sizes = group.read(saved + OCTETS * THREADS, member);
-    SoftmaxSums sums{{}, {sizes.x, sizes.y}, {sizes.z, sizes.w}};
-#pragma unroll
-    for (int i = 0; i < OCTETS; ++i) {
-      const float4 some = group.read(saved + i * THREADS, member);
-      sums.means[i][0] = some.x, sums.means[i][1] = some.y, sums.means[i][2] = some.z, sums.means[i][3] = some.w;
-    }
-    return sums;
-  }
-};
-
 template <int HEADS, int KEY_WIDTH, int VALUE_WIDTH, int TERMS, int SLICES, int ROOM>
-struct Flash {
-  static constexpr int TILE = 32, OWN_ENTRIES = TILE / WARPS, QUERIES = 16 * WARPS / SLICES;
-  // How many steps of 16 numbers a warp has of the key's width, and of the value's.
-  static constexpr int KEY_STEPS = parts_of(KEY_WIDTH, 16 * SLICES), VALUE_STEPS = parts_of(VALUE_WIDTH, 16 * SLICES);
+struct Flash : WarpQueries<HEADS, VALUE_WIDTH, SLICES, false> {
+  using Base = WarpQueries<HEADS, VALUE_WIDTH, SLICES, false>;
+  using Base::count, Base::factor, Base::first, Base::query, Base::room, Base::slice, Base::sums, Base::VALUE_STEPS;
+  static constexpr int TILE = 32, OWN_ENTRIES = TILE / WARPS;
+  static constexpr bool JOINS_IN_REGISTERS = true;
+  // How many steps of 16 numbers a warp has of the key's width.
+  static constexpr int KEY_STEPS = parts_of(KEY_WIDTH, 16 * SLICES);
   // Strides are odd multiples of 16 bytes, to avoid bank conflicts.
   static constexpr int KEY_STRIDE = 2 * padded(KEY_WIDTH, 16) + 16, VALUE_STRIDE = 2 * padded(VALUE_WIDTH, 16) + 16;
   static constexpr int EXCHANGE_BYTES = SLICES > 1 ? THREADS * 64 : 0;
-  static constexpr float LOG2_E = 1.44269504f;
-  using Sums = SoftmaxSums<2 * VALUE_STEPS>;
 
-  // The warp's first query, and how many there are in all.
-  int first, count;
-  // The last position that the first row sees.
-  int position;
-  char* room;
-  // What makes a product of a query and a key a score to base 2.
-  float factor;
   unsigned queries[KEY_STEPS][TERMS][4];
-  Sums sums;
 
-  static DEVICE int slice() { return warp() % SLICES; }
-  static DEVICE float shift_for(float largest) { return largest == -infinity() ? 0.0f : largest; }
-
-  DEVICE int query(int half) const { return first + 8 * half + lane() / 4; }
-
-  template <typename T>
-  DEVICE T* of_query(const ByHead<T> all, int half) const {
-    const int own = min(query(half), count - 1);
-    return all.numbers + own / HEADS * all.row_stride + own % HEADS * all.head_stride;
-  }
-
-  DEVICE void begin(const ByHead<const float> from, float scale) {
-    factor = scale * LOG2_E;
+  DEVICE void begin(const ByHead<const float> from) {
 #pragma unroll
     for (int i = 0; i < 4 * KEY_STEPS; ++i) {
       const int d = slice() * KEY_STEPS * 16 + i / 2 * 8 + lane() % 4 * 2;
       float pair[2] = {};
       if (KEY_WIDTH % (16 * SLICES) == 0 || d < KEY_WIDTH) {
-        pair[0] = of_query(from, i % 2)[d];
-        pair[1] = of_query(from, i % 2)[d + 1];
+        pair[0] = this->of_query(from, query(i % 2))[d];
+        pair[1] = this->of_query(from, query(i % 2))[d + 1];
       }
 #pragma unroll
       for (int term = 0; term < TERMS; ++term) queries[i / 4][term][i % 4] = take_term<f16>(pair);
@@ -243,10 +153,10 @@ struct Flash {
   template <int STRIDE>
   DEVICE void mix(const char* values, float (&scores)[4][4], int here, int from) {
     unsigned weights[2][TERMS][4];
-    float fading[2];
+    float faded[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int seen = min(here, position + query(half) / HEADS + 1 - from) - lane() % 4 * 2;
+      const int seen = this->seen_by(query(half), here, from) - lane() % 4 * 2;
       float own[8], most = sums.largest[half];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -254,11 +164,11 @@ struct Flash {
         most = maximum(most, own[i]);
       }
       most = across_lanes<maximum, 1, 4>(most);
-      fading[half] = sums.fading(half, most);
+      faded[half] = fading(sums.largest[half], most);
       sums.largest[half] = most;
-      sums.totals[half] = __fmul_rn(sums.totals[half], fading[half]);
+      sums.totals[half] = __fmul_rn(sums.totals[half], faded[half]);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums.totals[half] += own[i] = two_to(own[i] - shift_for(most));
+      for (int i = 0; i < 8; ++i) sums.totals[half] += own[i] = two_to(own[i] - Base::shift_for(most));
 #pragma unroll
       for (int i = 0; i < 4 * TERMS; ++i) {
         const int pair = i / TERMS;
@@ -275,7 +185,7 @@ struct Flash {
       float (*const means)[4] = sums.means + 2 * step, (*const to)[4] = TERMS == 1 ? means : fresh;
       if constexpr (TERMS == 1) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) means[i / 4][i % 4] *= fading[i % 4 / 2];
+        for (int i = 0; i < 8; ++i) means[i / 4][i % 4] *= faded[i % 4 / 2];
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -286,29 +196,8 @@ struct Flash {
       }
       if constexpr (TERMS > 1) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) means[i / 4][i % 4] = fmaf(means[i / 4][i % 4], fading[i % 4 / 2], fresh[i / 4][i % 4]);
-      }
-    }
-  }
-
-  template <bool WITH_LOG_SUM, typename Sink>
-  DEVICE void finish(const ByHead<float> output, const Sink sink) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float total = across_lanes<sum, 1, 4>(sums.totals[half]);
-      if (query(half) >= count) continue;
-      const float drained = two_to(__fmul_rn(sink(query(half) % HEADS), LOG2_E) - sums.largest[half]);
-      const float share = total == 0.0f ? 0.0f : 1.0f / (total + drained);
-      float* const own = of_query(output, half);
-#pragma unroll
-      for (int i = 0; i < 4 * VALUE_STEPS; ++i) {
-        const int column = slice() * VALUE_STEPS * 16 + i / 2 * 8 + lane() % 4 * 2 + i % 2;
-        if (VALUE_WIDTH % (16 * SLICES) == 0 || column < VALUE_WIDTH) own[column] = sums.means[i / 2][2 * half + i % 2] * share;
-      }
-      if (WITH_LOG_SUM && slice() == 0 && lane() % 4 == 0) {
-        own[VALUE_WIDTH] = total == 0.0f ? -3.40282347e38f : __fmul_rn(sums.largest[half], 1.0f / LOG2_E) + logf(total);
+        for (int i = 0; i < 8; ++i) means[i / 4][i % 4] = fmaf(means[i / 4][i % 4], faded[i % 4 / 2], fresh[i / 4][i % 4]);
       }
     }
   }
 };
-

@@ -14,7 +14,7 @@ struct Plain {
 
   template <int V>
   DEVICE void read(int row, int column, float (&to)[V]) const {
-    load(numbers + (i64)row * stride + column, to);
+    load(numbers + (int64)row * stride + column, to);
   }
 };
 
@@ -68,25 +68,34 @@ struct Planes {
   static DEVICE int place(unsigned row, unsigned chunk) { return (chunk / 8 * DOWN + row) * 128 + (chunk ^ row) % 8 * 16; }
 
   DEVICE void fill(char* to, int first, int count, int first_d) const {
-    constexpr int TURNS = parts_of(DOWN * CHUNKS, THREADS), AT_ONCE = COPIED ? TURNS : WIDE && DEPTH > 64 ? lesser(TURNS, 4) : 1;
     const int first_row = TRANSPOSED ? first_d : first, first_column = TRANSPOSED ? first : first_d;
     const int rows = TRANSPOSED ? STEP : min(LINES, count - first);
-    const auto len = [&](int row) { return !TRANSPOSED ? DEPTH : first_d + row < DEPTH ? count : 0; };
-#pragma unroll 1
-    for (int turn = 0; turn < TURNS; turn += AT_ONCE) {
-      float numbers[AT_ONCE][8];
+    const auto len = [&](int row) { return !TRANSPOSED ? DEPTH : DEPTH % STEP == 0 || first_d + row < DEPTH ? count : 0; };
+    if constexpr (COPIED) {
+      // A thread keeps to one chunk of its rows, so that its addresses differ by constants.
+      constexpr int ACROSS = power_of_two_from(CHUNKS), TOGETHER = THREADS / ACROSS;
+      const unsigned own_row = threadIdx.x / ACROSS, chunk = threadIdx.x % ACROSS;
+      const int column = first_column + chunk * 8;
+      // A copy of no bytes still needs an address within the matrix.
+      const bool starts_real = (!TRANSPOSED && DEPTH % STEP == 0) || column < len(own_row);
+      const auto start = opaque(matrix.numbers + (starts_real || !TRANSPOSED ? (int64)(first_row + own_row) * matrix.stride : 0) + (starts_real ? column : 0));
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) {
-        const unsigned e = (turn + i) * THREADS + threadIdx.x, row = e / CHUNKS, column = first_column + e % CHUNKS * 8;
-        if constexpr (COPIED) {
-          const bool is_real = column < len(row);
-          const auto from = matrix.numbers + (is_real ? (i64)(first_row + row) * matrix.stride + column : 0);
-          if (row < rows) copy_async<16>(to + place(row, e % CHUNKS), from, is_real ? 16 : 0);
-        } else {
+      for (int skipped = 0; skipped < DOWN; skipped += TOGETHER) {
+        const int row = own_row + skipped;
+        const bool is_real = TRANSPOSED ? column < len(row) : starts_real;
+        char* const own = to + place(own_row + skipped % 8, chunk) + skipped / 8 * 1024;
+        if (row < rows && chunk < CHUNKS) copy_async<16>(own, start + (TRANSPOSED && !is_real ? 0 : skipped * matrix.stride), is_real ? 16 : 0);
+      }
+    } else {
+      constexpr int TURNS = parts_of(DOWN * CHUNKS, THREADS), AT_ONCE = WIDE && DEPTH > 64 ? lesser(TURNS, 4) : 1;
+#pragma unroll 1
+      for (int turn = 0; turn < TURNS; turn += AT_ONCE) {
+        float numbers[AT_ONCE][8];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i) {
+          const unsigned e = (turn + i) * THREADS + threadIdx.x, row = e / CHUNKS, column = first_column + e % CHUNKS * 8;
           read_eight<WIDE>(matrix, first_row + row, column, row < rows ? len(row) : 0, numbers[i]);
         }
-      }
-      if constexpr (!COPIED) {
 #pragma unroll
         for (int i = 0; i < AT_ONCE * TERMS; ++i) {
           const unsigned e = (turn + i / TERMS) * THREADS + threadIdx.x;
@@ -125,28 +134,36 @@ struct Codes {
   static constexpr int PIECES = STEP * Code::BITS / 128, STRIDE = (PIECES | 1) * 16;
   // The scales of a step come in the aligned words that cover them.
   static constexpr int SCALE_BYTES = parts_of(STEP, BLOCK) * Scale::BYTES;
-  static constexpr int WORDS = (SCALE_BYTES + (SCALE_BYTES % 4 || Matrix::SCALE_BYTES % 4 ? 6 : 0)) / 4;
+  static constexpr bool ARE_WORDS = SCALE_BYTES % 4 == 0 && Matrix::SCALE_BYTES % 4 == 0;
+  static constexpr int WORDS = (SCALE_BYTES + (ARE_WORDS ? 0 : 6)) / 4;
   static constexpr int BYTES = padded(LINES * (STRIDE + (WORDS | 1) * 4), 128);
 
   Matrix matrix;
 
-  DEVICE i64 scales_of(unsigned line) const { return (i64)((matrix.first_row + line) / Matrix::BLOCK_ROWS) * Matrix::SCALE_BYTES; }
+  // How far into its word a step's first scale lies.
+  static DEVICE unsigned lead_of(unsigned start) { return ARE_WORDS ? 0 : start % 4; }
+
+  DEVICE int64 scales_of(unsigned line) const { return (int64)((matrix.first_row + line) / Matrix::BLOCK_ROWS) * Matrix::SCALE_BYTES; }
 
   DEVICE void fill(char* to, int first, int count, int first_d) const {
     const int lines = min(LINES, count - first), skipped = first_d / BLOCK * Scale::BYTES;
+    static_assert(THREADS % PIECES == 0);
+    const int own_line = threadIdx.x / PIECES, byte = first_d / (8 / Code::BITS) + threadIdx.x % PIECES * 16;
+    const bool is_real = DEPTH % STEP == 0 || byte < DEPTH * Code::BITS / 8;
+    const auto start = opaque(matrix.codes + ((int64)(matrix.first_row + first + own_line) * Matrix::CODE_BYTES + (is_real ? byte : 0)));
+    char* const own = to + own_line * STRIDE + threadIdx.x % PIECES * 16;
 #pragma unroll
-    for (int turn = 0; turn < parts_of(LINES * PIECES, THREADS); ++turn) {
-      const unsigned e = turn * THREADS + threadIdx.x, line = e / PIECES, byte = first_d / (8 / Code::BITS) + e % PIECES * 16;
-      const bool is_real = byte < DEPTH * Code::BITS / 8;
-      const auto from = matrix.codes + (i64)(matrix.first_row + first + line) * Matrix::CODE_BYTES + (is_real ? byte : 0);
-      if (line < lines) copy_async<16>(to + line * STRIDE + e % PIECES * 16, from, is_real ? 16 : 0);
+    for (int line = 0; line < LINES; line += THREADS / PIECES) {
+      if (own_line + line < lines) copy_async<16>(own + line * STRIDE, start + line * Matrix::CODE_BYTES, is_real ? 16 : 0);
     }
-#pragma unroll 1
-    for (unsigned e = threadIdx.x; e < lines * WORDS; e += THREADS) {
+#pragma unroll
+    for (int turn = 0; turn < parts_of(LINES * WORDS, THREADS); ++turn) {
+      const unsigned e = turn * THREADS + threadIdx.x;
+      if (e >= lines * WORDS) break;
       const unsigned long long start = scales_of(first + e / WORDS) + skipped;
-      const int filled = min((int)(start % 4 - e % WORDS * 4) + min(SCALE_BYTES, Matrix::SCALE_BYTES - skipped), 4);
+      const int filled = min((int)(lead_of(start) - e % WORDS * 4) + min(SCALE_BYTES, Matrix::SCALE_BYTES - skipped), 4);
       char* const word = to + LINES * STRIDE + (e / WORDS * (WORDS | 1) + e % WORDS) * 4;
-      copy_async<4>(word, matrix.scales + (start / 4 + (filled > 0 ? e % WORDS : 0)) * 4, max(filled, 0));
+      copy_async<4>(word, matrix.scales + (start - lead_of(start)) + (filled > 0 ? e % WORDS * 4 : 0), max(filled, 0));
     }
   }
 
@@ -154,7 +171,7 @@ struct Codes {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = min(line + half * 8 + lane() / 4, LINES - 1);
-      const int lead = (unsigned)(scales_of(first + own) + first_d / BLOCK * Scale::BYTES) % 4;
+      const int lead = lead_of(scales_of(first + own) + first_d / BLOCK * Scale::BYTES);
       unsigned pairs[4], bits, both = PAIR_OF_ONES;
       const char* const scales = from + LINES * STRIDE + own * (WORDS | 1) * 4 + lead;
       load_words<Scale::BYTES>((const unsigned char*)scales + d / BLOCK * Scale::BYTES, &bits);

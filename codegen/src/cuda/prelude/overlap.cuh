@@ -1,7 +1,7 @@
 // What lets a launch overlap the one before it.
 
 // Waits until the previous launch has finished and its writes are visible, and then lets the next one start. Every
-// thread calls this before it touches memory, so a launch that has finished implies that all earlier ones have.
+// thread calls this at some time, so a launch that has finished implies that all earlier ones have.
 DEVICE void follow_previous_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -9,20 +9,28 @@ DEVICE void follow_previous_launch() {
 #endif
 }
 
-// Asks the L2 cache for the first BYTES of LINES lines, which are whole, aligned pieces of 16 bytes.
-template <int LINES, int BYTES>
-DEVICE void prefetch(const void* first, int stride) {
+// Asks the L2 cache for BYTES, which are whole, aligned pieces of 16.
+template <int BYTES>
+DEVICE void prefetch_line(const void* line) {
 #if __CUDA_ARCH__ >= 900
-#pragma unroll 1
-  for (int line = thread(); line < LINES; line += THREADS) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"((const char*)first + (i64)line * stride), "n"(BYTES));
-  }
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(line), "n"(BYTES));
 #else
-  constexpr int PIECES = parts_of(BYTES, 128);
 #pragma unroll 1
-  for (int e = thread(); e < LINES * PIECES; e += THREADS) {
-    asm volatile("prefetch.global.L2 [%0];" :: "l"((const char*)first + (i64)(e / PIECES) * stride + e % PIECES * 128));
-  }
+  for (int byte = 0; byte < BYTES; byte += 128) asm volatile("prefetch.global.L2 [%0];" :: "l"((const char*)line + byte));
 #endif
 }
 
+// Asks for the first BYTES of LINES lines. A warp issues its lanes' requests in turn, so neighbouring lines go to
+// different warps.
+template <int LINES, int BYTES>
+DEVICE void prefetch(const void* first, int stride) {
+#pragma unroll 1
+  for (int line = lane() * WARPS + warp(); line < LINES; line += THREADS) prefetch_line<BYTES>((const char*)first + (int64)line * stride);
+}
+
+// Asks for this `member`'s share of `count` entries.
+template <int MEMBERS, int BYTES, typename KeyAt>
+DEVICE void prefetch_entries(int count, int member, const KeyAt key_at) {
+#pragma unroll 1
+  for (int nth = member * THREADS + thread(); nth < count; nth += MEMBERS * THREADS) prefetch_line<BYTES>(key_at(nth));
+}

@@ -236,7 +236,7 @@ struct Packed {
     row += first_row;
     column += first_column;
     unsigned words[WORDS];
-    load_words<BYTES>(codes + (i64)row * CODE_BYTES + column / PER_BYTE, words);
+    load_words<BYTES>(codes + (int64)row * CODE_BYTES + column / PER_BYTE, words);
     if constexpr (V < PER_BYTE) words[0] >>= column % PER_BYTE * Code::BITS;
     float numbers[WORDS * 4 * PER_BYTE];
 #pragma unroll
@@ -247,7 +247,7 @@ struct Packed {
   }
 
   DEVICE float scale(unsigned down, unsigned across) const {
-    const unsigned char* from = scales + (i64)down * SCALE_BYTES + across * Scale::BYTES;
+    const unsigned char* from = scales + (int64)down * SCALE_BYTES + across * Scale::BYTES;
     unsigned bits = 0;
     if constexpr (ALIGNED) {
       load_words<Scale::BYTES>(from, &bits);

@@ -2,34 +2,27 @@
 // -inf.
 template <int LEN, int K>
 DEVICE void top_k(const float* values, int* output) {
-  const auto precedes = [](float a, int a_index, float b, int b_index) {
-    return a > b || (a == b && a_index < b_index);
-  };
-  float last = infinity();
-  int last_index = -1;
+  // Keys are in the order of the values, with one for both zeros. That of a value which has been taken is zero.
+  constexpr int OWN = parts_of(LEN, WARP);
+  unsigned keys[OWN];
+#pragma unroll
+  for (int i = 0; i < OWN; ++i) {
+    const int index = i * WARP + lane();
+    const unsigned bits = __float_as_uint(fmaxf(values[min(index, LEN - 1)], -infinity()));
+    keys[i] = index >= LEN ? 0 : bits >> 31 ? -bits : bits | 0x80000000u;
+  }
 #pragma unroll 1
   for (int rank = 0; rank < K; ++rank) {
-    float best = -infinity();
-    int best_index = LEN;
-    for (int index = lane(); index < LEN; index += WARP) {
-      const float value = fmaxf(values[index], -infinity());
-      if (precedes(last, last_index, value, index) && precedes(value, index, best, best_index)) {
-        best = value;
-        best_index = index;
-      }
-    }
+    unsigned best = 0, index = LEN;
 #pragma unroll
-    for (int distance = WARP / 2; distance > 0; distance /= 2) {
-      const float other = __shfl_xor_sync(ALL_LANES, best, distance);
-      const int other_index = __shfl_xor_sync(ALL_LANES, best_index, distance);
-      if (precedes(other, other_index, best, best_index)) {
-        best = other;
-        best_index = other_index;
-      }
-    }
-    if (lane() == 0) output[rank] = best_index;
-    last = best;
-    last_index = best_index;
+    for (int i = 0; i < OWN; ++i) best = max(best, keys[i]);
+    best = __reduce_max_sync(ALL_LANES, best);
+#pragma unroll
+    for (int i = OWN - 1; i >= 0; --i) index = keys[i] == best ? i * WARP + lane() : index;
+    index = __reduce_min_sync(ALL_LANES, index);
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) keys[i] = i * WARP + lane() == index ? 0 : keys[i];
+    if (lane() == 0) output[rank] = index;
   }
 }
 

@@ -1,15 +1,14 @@
 // Split-KV attention whose bits do not depend on how many blocks take part.
 //
 // The entries of a set are cut into runs, which are dealt out to PARTS parts. Each part has a softmax of its own, and
-// those are joined in order. A block that is alone joins each part in registers as it ends. The members of a split
-// group deal the parts out and save them, and the last to finish joins them all.
+// those are joined in order. A block that is alone joins each part in registers as it ends, or by way of
+// its scratch memory if they lack the room. The members of a split group deal the parts out and save them, and the last
+// to finish joins them all.
 
-// The tiles of the parts from `start` on, in steps of STEP, one part after another. -1 stands for no tile.
-template <int TILE, int PARTS, int STEP>
+// The tiles of the parts from `start` on, in steps of STEP, one part after another. A RUN is so many tiles, and
+// -1 stands for none.
+template <int TILE, int RUN, int PARTS, int STEP>
 struct Walk {
-  // The tiles of a run: enough to repay a block for its start, and the last block for joining it.
-  static constexpr int RUN = 4;
-
   int entries, start;
 
   static DEVICE int parts(int entries) { return min(PARTS, parts_of(entries, RUN * TILE)); }
@@ -26,31 +25,40 @@ struct Walk {
 };
 
 // Computes one attention, and returns whether this block has the result.
-template <typename State, int HEADS, int PARTS, bool WITH_LOG_SUM, typename SplitGroup, typename Sink, typename... Sets>
+template <typename State, int HEADS, int RUN, int PARTS, bool WITH_LOG_SUM, typename SplitGroup, typename Sink, typename... Sets>
 DEVICE bool attend(const SplitGroup group, float4* saved, char* room, const ByHead<const float> queries, int rows, int position,
                    float scale, const Sink sink, const ByHead<float> output, const Sets... sets) {
   using Sums = typename State::Sums;
   constexpr int SIZE = SplitGroup::SIZE, SLOT = Sums::SAVED * THREADS, SLOTS = parts_of(sizeof...(Sets) * PARTS, SIZE);
   constexpr bool JOINS_ALONE = SIZE == 1 && PARTS > 1;
-  using Tiles = Walk<State::TILE, PARTS, SIZE>;
+  using Tiles = Walk<State::TILE, RUN, PARTS, SIZE>;
   const int parts = (Tiles::parts(sets.count) + ...), members = SIZE == 1 ? 1 : max(1, min(SIZE, parts));
   if (group.member >= members) return false;
-  const int own_query = uniform(warp()) * State::QUERIES / WARPS / 16 * 16, count = rows * HEADS;
+  const int own_query = State::own_query(), count = rows * HEADS;
   const auto slot_of = LAMBDA(int pass, int part) { return saved + (pass * SLOTS + part / SIZE) * SLOT + thread(); };
+  const auto state_for = LAMBDA(int pass) {
+    return State{{pass * State::QUERIES + own_query, count, position, room, scale * State::LOG2_E}};
+  };
 #pragma unroll 1
   for (int pass = 0; pass * State::QUERIES < count; ++pass) {
-    State state{pass * State::QUERIES + own_query, count, position, room};
+    State state = state_for(pass);
     Sums joined;
     // The parts of the earlier sets.
     int before = 0;
     const auto end_part = LAMBDA(int part) {
-      if constexpr (JOINS_ALONE) joined.join(state.sums);
+      if constexpr (JOINS_ALONE && !State::JOINS_IN_REGISTERS) {
+        if (before + part > 0) state.sums.join(LAMBDA(int nth) { return slot_of(0, 0)[nth * THREADS]; }, state.sums);
+        if (before + part + 1 == parts) return;
+        state.sums.save(slot_of(0, 0));
+      } else if constexpr (JOINS_ALONE) {
+        joined.join(joined, state.sums);
+      }
       if (members > 1 && state.first < count) state.sums.save(slot_of(pass, before + part));
       if (JOINS_ALONE || members > 1) state.sums = Sums{};
     };
-    state.begin(queries, scale);
+    state.begin(queries);
     ((state.add(sets, Tiles{sets.count, (group.member - before) & (SIZE - 1)}, end_part), before += Tiles::parts(sets.count)), ...);
-    if constexpr (JOINS_ALONE) state.sums = joined;
+    if constexpr (JOINS_ALONE && State::JOINS_IN_REGISTERS) state.sums = joined;
     if (members == 1) state.template finish<WITH_LOG_SUM>(output, sink);
   }
   if constexpr (SIZE > 1) {
@@ -58,12 +66,14 @@ DEVICE bool attend(const SplitGroup group, float4* saved, char* room, const ByHe
     if (!group.is_last_of(members)) return false;
 #pragma unroll 1
     for (int pass = 0; pass * State::QUERIES + own_query < count; ++pass) {
-      State state{pass * State::QUERIES + own_query, count, position, room};
-#pragma unroll 2
-      for (int part = 0; part < parts; ++part) state.sums.join(Sums::saved_by(group, part % SIZE, slot_of(pass, part)));
+      State state = state_for(pass);
+      // The loads of several parts are in flight, as far as there are registers for them.
+#pragma unroll (Sums::SAVED < 12 ? 4 : Sums::SAVED < 24 ? 2 : 1)
+      for (int part = 0; part < parts; ++part) {
+        state.sums.join(state.sums, LAMBDA(int nth) { return group.read(slot_of(pass, part) + nth * THREADS, part % SIZE); });
+      }
       state.template finish<WITH_LOG_SUM>(output, sink);
     }
   }
   return true;
 }
-

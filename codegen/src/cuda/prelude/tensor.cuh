@@ -35,7 +35,7 @@ DEVICE void gather_async(char* to, int stride, const char* own_row, int count) {
 #pragma unroll 3
   for (int first = 0; first < ROWS * PIECES; first += WARP) {
     const int row = (first + lane()) / PIECES, byte = (first + lane()) % PIECES * PIECE;
-    const char* from = (const char*)__shfl_sync(ALL_LANES, (i64)own_row, row);
+    const char* from = (const char*)__shfl_sync(ALL_LANES, (int64)own_row, row);
     const bool is_real = row < count && byte < BYTES;
     if (row < ROWS) copy_async<PIECE>(to + row * stride + byte, from + (is_real ? byte : 0), is_real ? PIECE : 0);
   }
@@ -104,11 +104,11 @@ struct SplitGroup {
   }
 
   // The scratch memory of the first member, given this one's.
-  DEVICE char* of_first(char* scratch) const { return scratch - (i64)member * scratch_bytes; }
+  DEVICE char* of_first(char* scratch) const { return scratch - (int64)member * scratch_bytes; }
 
   // Reads what the member `other` has in its scratch memory, at the place where this member has `own`.
   template <typename T>
   DEVICE T read(const T* own, int other) const {
-    return __ldcg((const T*)((const char*)own + (i64)(other - member) * scratch_bytes));
+    return __ldcg((const T*)((const char*)own + (int64)(other - member) * scratch_bytes));
   }
 };

@@ -29,17 +29,24 @@ DEVICE void publish_to_wgmma() {
 #define SUMS_96(USE) SUMS_80(USE), SUMS(USE, 10), SUMS(USE, 11)
 #define SUMS_112(USE) SUMS_96(USE), SUMS(USE, 12), SUMS(USE, 13)
 #define SUMS_128(USE) SUMS_112(USE), SUMS(USE, 14), SUMS(USE, 15)
-#define WGMMA(ROWS, INPUTS, USE, ADDS)                                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #ROWS "k16.f32.bf16.bf16 {" NAMES_##ROWS "}, " INPUTS \
-               ", " #ADDS ", 1, 1, 0;"                                                                    \
-               : SUMS_##ROWS(USE) : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(descriptor))
-#define WGMMA_OF(ROWS, INPUTS)                                             \
-  if constexpr (8 * OCTETS == ROWS && ADDS) WGMMA(ROWS, INPUTS, "+f", 1); \
-  if constexpr (8 * OCTETS == ROWS && !ADDS) WGMMA(ROWS, INPUTS, "=f", 0);
+#define WGMMA(ROWS, NUMBER, REST, USE, ...)                                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #ROWS "k16.f32." #NUMBER "." #NUMBER " {" NAMES_##ROWS "}, " REST \
+               : SUMS_##ROWS(USE) : __VA_ARGS__, "l"(descriptor))
+#define LEFT_REGISTERS "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3])
+#define WGMMA_OF(ROWS, INPUTS)                                                                                 \
+  if constexpr (8 * OCTETS == ROWS && ADDS) WGMMA(ROWS, bf16, INPUTS ", 1, 1, 1, 0;", "+f", LEFT_REGISTERS); \
+  if constexpr (8 * OCTETS == ROWS && !ADDS) WGMMA(ROWS, bf16, INPUTS ", 0, 1, 1, 0;", "=f", LEFT_REGISTERS);
+
+// The descriptor of a matrix in shared memory that has rows of 128 bytes, swizzled as `Planes` are. Adding to it moves
+// its start, in steps of 16 bytes.
+DEVICE int64 describe(const char* matrix) {
+  constexpr int64 SWIZZLE_128 = 1ll << 62, NEXT_EIGHT_ROWS = 1024ll / 16 << 32;
+  return SWIZZLE_128 | NEXT_EIGHT_ROWS | 1 << 16 | (shared_address(matrix) & 0x3ffff) / 16;
+}
 
 // Starts the products of OCTETS calls of `mma_bf16` in each warp. Unless it ADDS, the sums start from zero.
 template <int OCTETS, bool ADDS>
-DEVICE void start_wgmma(float (*sums)[4], const unsigned (&left)[4], i64 descriptor) {
+DEVICE void start_wgmma(float (*sums)[4], const unsigned (&left)[4], int64 descriptor) {
   static_assert(OCTETS % 2 == 0 && OCTETS <= 16);
   WGMMA_OF(16, "{%8, %9, %10, %11}, %12")
   WGMMA_OF(32, "{%16, %17, %18, %19}, %20")
@@ -50,6 +57,25 @@ DEVICE void start_wgmma(float (*sums)[4], const unsigned (&left)[4], i64 descrip
   WGMMA_OF(112, "{%56, %57, %58, %59}, %60")
   WGMMA_OF(128, "{%64, %65, %66, %67}, %68")
 }
+
+// Starts the products of four calls of `mma_f16`, whose left matrix is in registers or has a descriptor.
+template <bool ADDS>
+DEVICE void start_scores_wgmma(float (*sums)[4], const unsigned (&left)[4], int64 descriptor) {
+  if constexpr (ADDS) WGMMA(32, f16, "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;", "+f", LEFT_REGISTERS);
+  if constexpr (!ADDS) WGMMA(32, f16, "{%16, %17, %18, %19}, %20, 0, 1, 1, 0;", "=f", LEFT_REGISTERS);
+}
+template <bool ADDS>
+DEVICE void start_scores_wgmma(float (*sums)[4], int64 left, int64 descriptor) {
+  if constexpr (ADDS) WGMMA(32, f16, "%16, %17, 1, 1, 1, 0, 0;", "+f", "l"(left));
+  if constexpr (!ADDS) WGMMA(32, f16, "%16, %17, 0, 1, 1, 0, 0;", "=f", "l"(left));
+}
+
+// Starts the products of eight calls of `mma_f16`, whose right matrix is transposed.
+DEVICE void start_values_wgmma(float (*sums)[4], const unsigned (&left)[4], int64 descriptor) {
+  WGMMA(64, f16, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "+f", LEFT_REGISTERS);
+}
+
+DEVICE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Keeps the compiler from moving any use of these registers past this point. It does not know when a wgmma uses them.
 template <int OCTETS>
@@ -66,12 +92,11 @@ DEVICE void fence_for_wgmma(unsigned (*left)[4]) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// Starts a group of STEPS wgmmas along the reduction dimension. `right` has rows of 128 bytes, swizzled as `Planes` are.
+// Starts a group of STEPS wgmmas along the reduction dimension.
 template <int OCTETS, int STEPS, bool ADDS>
 DEVICE void start_group(float (*sums)[4], unsigned (*left)[4], const char* right) {
   static_assert(STEPS == 2 || STEPS == 4);
-  constexpr i64 SWIZZLE_128 = 1ll << 62, NEXT_EIGHT_ROWS = 1024ll / 16 << 32;
-  const i64 descriptor = SWIZZLE_128 | NEXT_EIGHT_ROWS | 1 << 16 | (shared_address(right) & 0x3ffff) / 16;
+  const int64 descriptor = describe(right);
   // The compiler would not unroll a loop of these.
   start_wgmma<OCTETS, ADDS>(sums, left[0], descriptor);
   start_wgmma<OCTETS, true>(sums, left[1], descriptor + 2);
@@ -79,7 +104,7 @@ DEVICE void start_group(float (*sums)[4], unsigned (*left)[4], const char* right
     start_wgmma<OCTETS, true>(sums, left[2], descriptor + 4);
     start_wgmma<OCTETS, true>(sums, left[3], descriptor + 6);
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  commit_wgmmas();
 }
 
 // Waits for all groups but the last LEFT. `sums` are those of the group that this completes.

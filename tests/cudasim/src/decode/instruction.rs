@@ -191,8 +191,10 @@ impl<'a> Decoder<'a> {
     }
 
     fn barrier(&mut self, opcode: &mut Opcode, operands: &[Operand<'a>]) -> Option<()> {
-        while opcode.take_any(&["cta", "aligned"]).is_some() {}
+        opcode.take("cta");
+        let is_aligned = opcode.take("aligned") || opcode.name == "bar";
         match (opcode.take_first()?, operands) {
+            ("sync", [Operand::Number(0)]) if !is_aligned => self.emit(Action::LooseBarrier, 0, &[]),
             ("sync", [Operand::Number(0)]) => self.emit(Action::Barrier(None), 0, &[]),
             ("red", [result, Operand::Number(0), predicate]) => {
                 let tally = match opcode.take_first()? {

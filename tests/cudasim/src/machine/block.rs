@@ -128,7 +128,10 @@ impl<'a> Block<'a> {
         let mut live = self.warps.iter().enumerate().filter(|(_, warp)| warp.live != 0);
         let Some((_, first)) = live.next() else { return Ok(Progress::Ended) };
         let barrier = &program.code[first.stopped_at];
-        if let Some((index, stray)) = live.find(|(_, warp)| warp.stopped_at != first.stopped_at) {
+        let are_loose =
+            |stops: [usize; 2]| stops.iter().all(|&at| matches!(program.code[at].action, Action::LooseBarrier));
+        let is_apart = |at: usize| at != first.stopped_at && !are_loose([at, first.stopped_at]);
+        if let Some((index, stray)) = live.find(|(_, warp)| is_apart(warp.stopped_at)) {
             let cause = format!("divergent barrier: another warp waits at {}", program.quote(barrier.line));
             return Err(
                 self.locate(index, Fault::new(Status::LaunchFailed, stray.live.trailing_zeros() as usize, cause))

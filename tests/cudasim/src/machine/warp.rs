@@ -105,7 +105,7 @@ impl Warp {
                         continue 'groups;
                     }
                     Action::Trap => return Err(fault(lanes, "the kernel trapped")),
-                    Action::Barrier(_) if lanes == self.live => {
+                    Action::Barrier(_) | Action::LooseBarrier if lanes == self.live => {
                         self.queue(pc, lanes);
                         return Ok(Stop::Barrier);
                     }
@@ -117,7 +117,7 @@ impl Warp {
                     Action::GridTrigger => {
                         spaces.trigger = Some(spaces.trigger != Some(false) && spaces.clock.has_waited(self.index));
                     }
-                    Action::Barrier(_) | Action::Together(_) => {
+                    Action::Barrier(_) | Action::LooseBarrier | Action::Together(_) => {
                         self.park(pc - 1, lanes, active);
                         continue 'groups;
                     }

@@ -1,0 +1,73 @@
+//! Lets a kernel start on its work while the launch before it still runs.
+//!
+//! That launch let this one begin only once all earlier ones had finished. So a block may read anything that the previous
+//! launch does not write, and has to wait only before the first statement that reads one of its results, or that writes to a parameter.
+
+use std::mem::{replace, take};
+
+use dsc_abi::executable::{Argument, Call};
+
+use super::translate::Translator;
+use crate::kernel::{Kernel, Param};
+
+/// The prelude's wait. Passing it again costs nothing.
+pub(super) const WAIT: &str = "follow_previous_launch();";
+
+/// How a kernel follows the launch before its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Overlap {
+    /// It starts when that has finished.
+    None,
+    /// It starts early, and asks for its weights before it waits.
+    Prefetch,
+    /// It also works with the parameters that have their bits set here, which that launch leaves alone.
+    Settled(u64),
+}
+
+impl Overlap {
+    /// All that `call` may do beside the calls of the launch `before` it.
+    pub(super) fn beside(call: &Call, before: &[Call], kernels: &[Kernel]) -> Self {
+        let params = |call: &Call| std::iter::zip(&kernels[call.kernel].routine.params, call.arguments.clone());
+        let is_written = |(param, argument): &(&Param, Argument)| {
+            matches!(param, Param::Output(_)) || matches!(argument, Argument::Cache(_))
+        };
+        let written: Vec<Argument> = before.iter().flat_map(params).filter(is_written).map(|(_, it)| it).collect();
+        let settled = params(call).zip(0..u64::BITS).filter(|((_, argument), _)| !written.contains(argument));
+        Self::Settled(settled.fold(0, |bits, (_, nth)| bits | 1 << nth))
+    }
+
+    pub(super) fn is_settled(self, param: usize) -> bool {
+        matches!(self, Self::Settled(bits) if bits.checked_shr(param as u32).is_some_and(|bits| bits & 1 == 1))
+    }
+}
+
+/// Where the code so far stands with the wait.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Waiting {
+    /// Whether every thread that gets here has waited.
+    pub(super) is_over: bool,
+    /// Whether the current statement has done something that must follow the wait.
+    pub(super) is_due: bool,
+}
+
+impl Translator<'_> {
+    /// Emits a statement, after a wait if it needs one.
+    pub(super) fn after_any_wait(&mut self, emit: impl FnOnce(&mut Self)) {
+        let (start, outer) = (self.body.len(), self.waiting);
+        self.waiting.is_due = false;
+        emit(self);
+        let waits = replace(&mut self.waiting, outer).is_due && !outer.is_over;
+        if waits {
+            self.insert(start, |this| this.line(WAIT));
+            self.waiting.is_over = true;
+        }
+    }
+
+    /// Emits code at the byte `at` of the body.
+    pub(super) fn insert(&mut self, at: usize, emit: impl FnOnce(&mut Self)) {
+        let mut body = take(&mut self.body);
+        emit(self);
+        body.insert_str(at, &self.body);
+        self.body = body;
+    }
+}
