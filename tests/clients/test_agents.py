@@ -127,6 +127,28 @@ class Agents(unittest.TestCase):
                         with self.subTest(format=name, agent=agent.__name__):
                             self.check(agent, url)
 
+    def test_a_call_that_is_cut_off_is_incomplete(self) -> None:
+        form = scripted.FORMATS["V4.1"]
+        call = form.call("exec", "input", COMMAND)
+        with tempfile.TemporaryDirectory() as folder:
+            scripted.write(Path(folder), form, THOUGHT, [*call, scripted.EOS], [ANSWER, scripted.EOS])
+            with serving(folder, "--threads", "1", "--max-batch", "1", "--max-context", "8192") as url:
+                client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+                tools: Any = [{"type": "function", "name": "exec", "parameters": SCHEMA}]
+                # Two tokens of thought come first, and the call's last six close its elements.
+                for limit, status in (2 + len(call) - 6, "incomplete"), (100, "completed"):
+                    events = client.responses.create(
+                        model="model",
+                        input="Count.",
+                        tools=tools,
+                        reasoning={"effort": "low"},
+                        max_output_tokens=limit,
+                        stream=True,
+                    )
+                    done = [event.item.to_dict() for event in events if event.type == "response.output_item.done"]
+                    ends = [(item["type"], item["status"]) for item in done]
+                    self.assertEqual(ends, [("reasoning", "completed"), ("function_call", status)])
+
     def check(self, agent: Callable[[str, Wording], Iterator[Turn]], url: str) -> None:
         turns = list(agent(url, str))
         self.assertEqual([said for _, _, said in turns], [COMMAND] * TURNS + [scripted.FLAG + ANSWER])
