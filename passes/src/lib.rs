@@ -29,7 +29,7 @@ pub use memory::Overlap;
 pub use schedule::{Invocation, Location, Plan, Transfer};
 pub use shard::{shard, undivided};
 pub use switches::{Switch, Switches, UnknownSwitch};
-pub use target::{Gpu, Host, ProductCosts, Target};
+pub use target::{Gpu, Host, Latents, ProductCosts, Target};
 pub use tuning::{Form, Keys, Tuning};
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// An optimisation for GPUs. Only [`Self::OneTerm`] changes a bit of an invariant plan's results.
+/// An optimisation for GPUs. Only [`Self::OneTerm`] and [`Self::Latents`] change a bit of an invariant plan's results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Switch {
     /// Several thread blocks share the KV cache of one attention.
@@ -20,6 +20,8 @@ pub enum Switch {
     Prefetch,
     /// A launch starts while the one before it still runs.
     DependentLaunch,
+    /// A kernel does what it can before it waits for the launch before its own.
+    LateWait,
     /// Element-wise loops and reductions use the whole thread block, and have many loads in flight.
     WideLoops,
     /// A loop over a few numbers keeps them in the registers of one warp.
@@ -27,15 +29,21 @@ pub enum Switch {
     /// Matmuls of many rows use `wgmma` on sm_90.
     Wgmma,
     /// The two warpgroups of such a matmul take turns at the tensor cores.
-    Turns,
+    PingPong,
+    /// An expert's matmul has code for more counts of rows, and so multiplies less padding.
+    RaggedRows,
     /// Light kernels are held to the registers that leave room for a second thread block.
     TwoBlocks,
     /// Stages use all the shared memory of the chip, and not only what every chip has.
     SharedMemory,
     /// Attention takes each query and each weight as one f16, where the numerics allow that, and not as two.
     OneTerm,
-    /// Several thread blocks share the element-wise work of one long row, or the columns of one tile of a matmul.
+    /// Several thread blocks share the element-wise work of one long row.
     SplitRows,
+    /// Several thread blocks share the columns of one tile of a matmul.
+    SplitColumns,
+    /// On sm_90, attention over wide latents has a form of its own.
+    Latents,
     /// A matmul's sums go from registers into its epilogue, and not by way of a stage.
     RegisterEpilogue,
 }
@@ -53,21 +61,25 @@ pub(crate) enum Scope {
 }
 
 /// Each switch with its name.
-const NAMES: [(Switch, &str); 15] = [
+const NAMES: [(Switch, &str); 19] = [
     (Switch::SplitKv, "split-kv"),
     (Switch::SplitK, "split-k"),
     (Switch::SplitDepth, "split-depth"),
     (Switch::DotPipeline, "dot-pipeline"),
     (Switch::Prefetch, "prefetch"),
     (Switch::DependentLaunch, "dependent-launch"),
+    (Switch::LateWait, "late-wait"),
     (Switch::WideLoops, "wide-loops"),
     (Switch::WarpLoops, "warp-loops"),
     (Switch::Wgmma, "wgmma"),
-    (Switch::Turns, "turns"),
+    (Switch::PingPong, "ping-pong"),
+    (Switch::RaggedRows, "ragged-rows"),
     (Switch::TwoBlocks, "two-blocks"),
     (Switch::SharedMemory, "shared-memory"),
     (Switch::OneTerm, "one-term"),
     (Switch::SplitRows, "split-rows"),
+    (Switch::SplitColumns, "split-columns"),
+    (Switch::Latents, "latents"),
     (Switch::RegisterEpilogue, "register-epilogue"),
 ];
 
@@ -81,10 +93,11 @@ impl Switch {
         match self {
             Self::SplitKv | Self::SplitK | Self::SplitRows | Self::DotPipeline | Self::Prefetch => Scope::Kernel,
             Self::WideLoops | Self::WarpLoops | Self::Wgmma | Self::RegisterEpilogue => Scope::Kernel,
-            Self::Turns | Self::TwoBlocks | Self::SharedMemory => Scope::Kernel,
+            Self::PingPong | Self::RaggedRows | Self::TwoBlocks | Self::SharedMemory => Scope::Kernel,
+            Self::LateWait | Self::SplitColumns => Scope::Kernel,
             Self::SplitDepth => Scope::Block,
             Self::DependentLaunch => Scope::Step,
-            Self::OneTerm => Scope::Model,
+            Self::OneTerm | Self::Latents => Scope::Model,
         }
     }
 }
@@ -92,7 +105,7 @@ impl Switch {
 /// A set of switches. Its text is their names, with commas between.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Switches(u16);
+pub struct Switches(u32);
 
 /// A name that no switch has.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -103,7 +116,7 @@ impl Switches {
     pub const NONE: Self = Self(0);
 
     pub fn has(self, switch: Switch) -> bool {
-        self.0 >> switch as u16 & 1 == 1
+        self.0 >> switch as u32 & 1 == 1
     }
 
     pub fn is_empty(&self) -> bool {
@@ -112,7 +125,7 @@ impl Switches {
 
     /// This set with `switch` added if it lacks it, and else removed.
     pub fn flipped(self, switch: Switch) -> Self {
-        Self(self.0 ^ 1 << switch as u16)
+        Self(self.0 ^ 1 << switch as u32)
     }
 
     pub fn union(self, other: Self) -> Self {
@@ -127,7 +140,7 @@ impl Switches {
 
 impl FromIterator<Switch> for Switches {
     fn from_iter<I: IntoIterator<Item = Switch>>(switches: I) -> Self {
-        Self(switches.into_iter().fold(0, |bits, switch| bits | 1 << switch as u16))
+        Self(switches.into_iter().fold(0, |bits, switch| bits | 1 << switch as u32))
     }
 }
 

@@ -81,12 +81,26 @@ pub struct Gpu {
     pub attention_workers: usize,
     /// The most queries that go over the keys together, however narrow they are.
     pub attention_queries: usize,
-    /// The two counts of queries for which attention over wide latents has a form of its own, if it has any.
-    pub latent_queries: Option<[usize; 2]>,
+    pub latents: Option<Latents>,
     /// Whether the matmuls of one row with several matrices wait for their first weights only once.
     pub pipelines_matmuls: bool,
     /// Whether each part of a matmul that is cut along its reduction dimension may be a work item of its own.
     pub splits_depth: bool,
+}
+
+/// The attention for which a GPU has a form of its own, whose values are the starts of wide keys.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Latents {
+    pub key_widths: [usize; 2],
+    pub value_width: usize,
+    /// The queries that a worker takes together, in small steps and in large ones.
+    pub queries: [usize; 2],
+}
+
+impl Latents {
+    pub fn has(&self, key_width: usize, value_width: usize, products: Products) -> bool {
+        self.key_widths.contains(&key_width) && value_width == self.value_width && products == Products::F16
+    }
 }
 
 /// The CPU beside a GPU.
@@ -104,6 +118,7 @@ impl Target {
             attention_workers: if off.has(Switch::SplitKv) { 1 } else { gpu.attention_workers },
             pipelines_matmuls: gpu.pipelines_matmuls && !off.has(Switch::DotPipeline),
             splits_depth: gpu.splits_depth && !off.has(Switch::SplitDepth),
+            latents: gpu.latents.filter(|_| !off.has(Switch::Latents)),
             ..gpu
         };
         Self { gpu: self.gpu.map(reduced), ..self.clone() }
@@ -119,20 +134,14 @@ impl Target {
         heads
     }
 
-    /// How many queries a work item of attention should hold, if a key and a value are together `width` wide. A GPU
-    /// holds twice as many of those that it takes as one term. A step has up to `all` queries.
-    pub(crate) fn queries_together(&self, width: usize, products: Products, all: usize) -> usize {
-        const LEAST_LATENT_WIDTH: usize = 1024;
-        let fitting = self.attention_bytes / (4 * width);
+    /// How many queries a work item of attention should hold, of up to `all` in a step. A GPU holds twice as many of
+    /// those that it takes as one term.
+    pub(crate) fn queries_together(&self, [key, value]: [usize; 2], products: Products, all: usize) -> usize {
+        let fitting = self.attention_bytes / (4 * (key + value));
         match self.gpu {
-            Some(Gpu { latent_queries: Some([few, many]), .. })
-                if products == Products::F16 && width >= LEAST_LATENT_WIDTH =>
-            {
-                if all / many >= self.workers / 2 {
-                    many
-                } else {
-                    few
-                }
+            Some(Gpu { latents: Some(latents), .. }) if latents.has(key, value, products) => {
+                let [few, many] = latents.queries;
+                if all / many >= self.workers / 2 { many } else { few }
             }
             Some(gpu) if products == Products::F16 => (2 * fitting).min(gpu.attention_queries),
             _ => fitting,

@@ -33,9 +33,9 @@ struct Variant<'a> {
     marks: &'a [&'a str],
 }
 
-/// Every switch that the passes and the back end read. None of them may change a bit.
+/// Every switch that may change no bit.
 fn all_neutral() -> Switches {
-    Switch::all().filter(|&switch| switch != Switch::OneTerm).collect()
+    Switch::all().filter(|switch| !matches!(switch, Switch::OneTerm | Switch::Latents)).collect()
 }
 
 /// With so few workers, tiles stay as large as those of a real prefill.

@@ -118,7 +118,7 @@ pub fn target(chips: &[u16]) -> Target {
             latency_seconds: 1e-6,
             attention_workers: flash::MOST_PARTS,
             attention_queries: flash::WARP_QUERIES * WARPS,
-            latent_queries: is_all_hopper.then_some([flash::WARP_QUERIES, flash::GROUP_QUERIES]),
+            latents: is_all_hopper.then_some(flash::LATENTS),
             pipelines_matmuls: true,
             splits_depth: true,
         }),

@@ -30,7 +30,7 @@ const MOST_SPLIT_SUMS: usize = 4 * THREADS;
 const MOST_PARTIAL_BYTES: usize = 24 << 10;
 /// The most shared memory for warpgroups that take turns, which need two more stages. It leaves room for the sums of
 /// one tile.
-const TURNS_ROOM_BYTES: usize = 160 << 10;
+const PING_PONG_ROOM_BYTES: usize = 160 << 10;
 
 /// The counter and the count of a loop whose body is one dot.
 type Turns = Option<(Var, usize)>;
@@ -214,8 +214,9 @@ impl Translator<'_> {
         let is_tall = !matches!(rows, Index::Constant(_) | Index::Item(Item::Rows)) || self.most_rows(rows) > lines;
         let all_steps = if is_tall { usize::MAX } else { count * columns.div_ceil(tile) * steps };
         let ahead = (self.routine.prefetch / STAGE_BYTES).clamp(1, all_steps);
-        let takes_turns = by_groups && self.setting.chip.is_all_hopper && self.setting.uses(Switch::Turns);
-        let (wanted, most_room) = if takes_turns { (3 + ahead, TURNS_ROOM_BYTES) } else { (1 + ahead, ROOM_BYTES) };
+        let is_ping_pong = by_groups && self.setting.chip.is_all_hopper && self.setting.uses(Switch::PingPong);
+        let (wanted, most_room) =
+            if is_ping_pong { (3 + ahead, PING_PONG_ROOM_BYTES) } else { (1 + ahead, ROOM_BYTES) };
         let stages = wanted.min((most_room - partial_bytes) / stage_bytes(step));
         let room = stages.min(all_steps) * stage_bytes(step) + partial_bytes;
         self.reserve_room(room);
@@ -231,7 +232,8 @@ impl Translator<'_> {
 
         let rows = self.index(rows);
         self.line(format!("multiply<{count}, {is_tall}, {room}>({rows}, shared, LAMBDA(int64{counter}) {{"));
-        let forms = format!("Order::{order:?}, {by_groups}, {takes_turns}, {}", weights.is_of_group);
+        let is_ragged = weights.is_of_group && self.setting.uses(Switch::RaggedRows);
+        let forms = format!("Order::{order:?}, {by_groups}, {is_ping_pong}, {is_ragged}");
         self.line(format!("  return Dot<{columns}, {depth}, {step}, {stages}, {forms},"));
         self.line(format!("      {},", inputs.text(lines, depth, step)));
         self.line(format!("      {}>{{", weights.text(tile, depth, step)));

@@ -189,7 +189,13 @@ impl<'p> Entry<'p> {
                 let split_group = format!("{{(int)nth % {members}, {scratch_bytes}, {callee}_arrivals + item}}");
                 format!("if (const int item = nth / {members}; {found}) {{\n      {call}, {split_group});")
             } else {
-                format!("for (int item = nth; {found}; item += (int)k{slot}_blocks) {{\n      {call});")
+                // Later rows of a sequence attend to more. If those start first, the short ones fill the gaps at the end.
+                let first = if part.blocks == Blocks::Sequences {
+                    format!("(int)k{slot}_blocks - 1 - nth")
+                } else {
+                    "nth".into()
+                };
+                format!("for (int item = {first}; {found}; item += (int)k{slot}_blocks) {{\n      {call});")
             };
             // The rows of a group follow from a sort. A block with no work waits too, so that a launch which has
             // finished implies that all earlier ones have.

@@ -2,8 +2,6 @@
 
 use std::iter::once;
 
-use dsc_passes::Switch;
-
 use super::numbers::{number_type, rounded};
 use super::tiles::PlainStore;
 use super::translate::Translator;
@@ -16,9 +14,9 @@ pub(super) struct Epilogue<'s> {
     pub(super) store: PlainStore<'s>,
 }
 
-impl Translator<'_> {
+impl<'s> Epilogue<'s> {
     /// The second of `statements`, if they are a dot and an epilogue of it.
-    pub(super) fn epilogue_of<'s>(&self, statements: &'s [Statement]) -> Option<Epilogue<'s>> {
+    pub(super) fn of(statements: &'s [Statement]) -> Option<Self> {
         let [dot, Statement::Parallel { var, count: count @ Index::Item(Item::Rows), body, .. }] = statements else {
             return None;
         };
@@ -26,7 +24,7 @@ impl Translator<'_> {
         else {
             return None;
         };
-        let store = PlainStore::of(body).filter(|_| self.setting.uses(Switch::RegisterEpilogue))?;
+        let store = PlainStore::of(body)?;
         let sums = output.row((*var).into());
         let mut reads = store.before.iter().filter_map(|statement| match statement {
             Statement::Define(_, TileOp::Load(from)) if from.address.memory == sums.address.memory => Some(from),
@@ -38,9 +36,11 @@ impl Translator<'_> {
             is_whole && is_in_order && from.address == sums.address
         };
         let suits = rows == count && reads.next().is_some_and(is_in_place) && reads.all(is_in_place);
-        suits.then_some(Epilogue { row: *var, store })
+        suits.then_some(Self { row: *var, store })
     }
+}
 
+impl Translator<'_> {
     /// Ends a call with the last two arguments of the prelude's `multiply`: what to make of a sum, and how to store that. The dot
     /// would leave its results in `sums`, with `row_stride` between rows. `counter` names the dot's number, if needed.
     pub(super) fn finish_sums(&mut self, sums: &Window, row_stride: usize, counter: &str, epilogue: Option<Epilogue>) {

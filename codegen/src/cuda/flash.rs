@@ -2,7 +2,7 @@
 //! which check that they are given room enough.
 
 use dsc_ir::{Format, Products, Real};
-use dsc_passes::Switch;
+use dsc_passes::{Latents, Switch};
 
 use super::calls::is_wide;
 use super::encoded::bf16_holds;
@@ -16,9 +16,8 @@ use crate::kernel::{Attention, Entries, EntrySet, Strided};
 /// The most registers for a thread's part of the queries and their sums, with one set of entries and with several. The
 /// assembler needs the rest.
 const MOST_HELD: [usize; 2] = [168, 128];
-/// The queries of one warp, and those of a warpgroup.
+/// The queries of one warp.
 pub(super) const WARP_QUERIES: usize = 16;
-pub(super) const GROUP_QUERIES: usize = 64;
 /// About the widest key and value, taken together, that a warp holds with two terms. With one it holds twice as much.
 pub(super) const WARP_WIDTH: usize = 144;
 /// The most parts of a set of entries, and so the most blocks in the split group of an attention. One block has to join
@@ -27,9 +26,8 @@ pub(super) const MOST_PARTS: usize = 32;
 /// The fewest blocks that repay sending the sums of every part through memory.
 const LEAST_ATTENDING: usize = 4;
 
-/// The widths of the keys that `LatentFlash` takes, in steps of a panel, and the one width of their values.
-const LATENT_KEY_WIDTHS: [usize; 2] = [512, 576];
-const LATENT_VALUE_WIDTH: usize = 512;
+/// What `LatentFlash` takes.
+pub(super) const LATENTS: Latents = Latents { key_widths: [512, 576], value_width: 512, queries: [WARP_QUERIES, 64] };
 
 /// A template for one attention, with its sizes.
 pub(super) struct Flash {
@@ -85,24 +83,24 @@ impl Flash {
     }
 
     fn latent(attention: &Attention, translator: &Translator) -> Option<Self> {
-        const PANEL_BYTES: usize = 64 * 128;
+        const BAND_BYTES: usize = 64 * 128;
         const EXCHANGE_BYTES: usize = 12 << 10;
         let Attention { queries: Strided { first: queries, row_stride }, rows, value_width, .. } = attention;
         let (heads, key_width, setting) = (queries.shape[0], queries.shape[1], translator.setting);
-        let is_latent = LATENT_KEY_WIDTHS.contains(&key_width) && *value_width == LATENT_VALUE_WIDTH;
-        let suits = is_latent && !has_own_values(attention) && attention.products == Products::F16;
+        let is_latent = LATENTS.has(key_width, *value_width, attention.products);
+        let suits = is_latent && !has_own_values(attention) && setting.uses(Switch::Latents);
         (suits && setting.chip.is_all_hopper).then_some(())?;
 
         let by_groups = translator.most_rows(rows) * heads > 2 * WARP_QUERIES && setting.uses(Switch::Wgmma);
         let is_wide = [*row_stride, queries.strides[0]].iter().all(|&by| is_wide(&queries.address, by, key_width));
-        let panels = key_width / 64;
+        let bands = key_width / 64;
         // A warpgroup keeps as much of its queries in registers as leaves enough for finding and decoding entries.
         let is_plain = matches!(&attention.sets[..], [only] if !only.keys.address.format.is_encoded());
-        let held_panels = if by_groups { 1 + usize::from(is_plain) } else { panels };
-        let room = (3 * panels - held_panels) * PANEL_BYTES + EXCHANGE_BYTES;
+        let held_bands = if by_groups { 1 + usize::from(is_plain) } else { bands };
+        let room = (3 * bands - held_bands) * BAND_BYTES + EXCHANGE_BYTES;
         Some(Self {
             state: format!(
-                "LatentFlash<{heads}, {key_width}, {value_width}, {by_groups}, {held_panels}, {is_wide}, {room}>"
+                "LatentFlash<{heads}, {key_width}, {value_width}, {by_groups}, {held_bands}, {is_wide}, {room}>"
             ),
             room,
             slices: if by_groups { 2 } else { WARPS },

@@ -3,7 +3,7 @@
 //! That launch let this one begin only once all earlier ones had finished. So a block may read anything that the previous
 //! launch does not write, and has to wait only before the first statement that reads one of its results, or that writes to a parameter.
 
-use std::mem::{replace, take};
+use std::mem::replace;
 
 use dsc_abi::executable::{Argument, Call};
 
@@ -25,7 +25,7 @@ pub(super) enum Overlap {
 }
 
 impl Overlap {
-    /// All that `call` may do beside the calls of the launch `before` it.
+    /// The overlap of a call that may read whatever the launch `before` its own does not write.
     pub(super) fn beside(call: &Call, before: &[Call], kernels: &[Kernel]) -> Self {
         let params = |call: &Call| std::iter::zip(&kernels[call.kernel].routine.params, call.arguments.clone());
         let is_written = |(param, argument): &(&Param, Argument)| {
@@ -36,8 +36,13 @@ impl Overlap {
         Self::Settled(settled.fold(0, |bits, (_, nth)| bits | 1 << nth))
     }
 
+    /// Whether a parameter can be read before the wait.
     pub(super) fn is_settled(self, param: usize) -> bool {
-        matches!(self, Self::Settled(bits) if bits.checked_shr(param as u32).is_some_and(|bits| bits & 1 == 1))
+        match self {
+            Self::None => true,
+            Self::Prefetch => false,
+            Self::Settled(bits) => bits.checked_shr(param as u32).is_some_and(|bits| bits & 1 == 1),
+        }
     }
 }
 
@@ -61,13 +66,5 @@ impl Translator<'_> {
             self.insert(start, |this| this.line(WAIT));
             self.waiting.is_over = true;
         }
-    }
-
-    /// Emits code at the byte `at` of the body.
-    pub(super) fn insert(&mut self, at: usize, emit: impl FnOnce(&mut Self)) {
-        let mut body = take(&mut self.body);
-        emit(self);
-        body.insert_str(at, &self.body);
-        self.body = body;
     }
 }

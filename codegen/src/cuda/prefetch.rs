@@ -25,7 +25,8 @@ struct Outlook {
 }
 
 impl Translator<'_> {
-    /// Emits the prefetches for `body`, which may follow from the stages if the prologue has run.
+    /// Emits the prefetches for `body`. Once the prologue has run, their addresses may depend on the stages that it has
+    /// filled, such as the chosen experts.
     pub(super) fn prefetch(&mut self, body: &[Statement], has_prologue_run: bool) {
         if self.setting.uses(Switch::Prefetch) && self.setting.rows_per_block <= FEW_ROWS {
             let bytes = self.setting.chip.l2_bytes / CACHE_SHARES / (self.setting.tiles * self.members);
@@ -65,7 +66,8 @@ impl Translator<'_> {
                     if self.members > 1 =>
                 {
                     self.prefetch_for(setup, outlook);
-                    attention.sets.iter().for_each(|set| self.prefetch_entries(set, outlook));
+                    let share = outlook.bytes / attention.sets.len();
+                    attention.sets.iter().for_each(|set| self.prefetch_entries(set, share, outlook));
                 }
                 _ => self.prefetch_weights(statement, outlook),
             }
@@ -94,16 +96,16 @@ impl Translator<'_> {
         }
     }
 
-    /// The members of a split group share out the first entries of a set.
-    fn prefetch_entries(&mut self, EntrySet { count, keys, .. }: &EntrySet, outlook: &mut Outlook) {
+    /// The members of a split group share out the first entries of a set, with a `share` of the outlook's bytes each.
+    fn prefetch_entries(&mut self, EntrySet { count, keys, .. }: &EntrySet, share: usize, outlook: &mut Outlook) {
         let mut within = outlook.clone();
         within.vars.insert(keys.nth);
         let mut is_known = |step: &Statement| matches!(step, Statement::Let(var, index) if self.is_known(index, &within) && within.vars.insert(*var));
         let is_located = keys.steps.iter().all(&mut is_known) && self.is_located(&keys.address, &within);
         let (bytes, members) = (entry_bytes(keys), self.members);
-        let most = outlook.bytes * members / bytes * self.setting.tiles / self.setting.items;
+        let most = share * members / bytes * self.setting.tiles / self.setting.items;
         if is_located && self.is_known(count, outlook) && bytes.is_multiple_of(ALIGNMENT) && most > 0 {
-            outlook.bytes = 0;
+            outlook.bytes -= share;
             let count = self.index(count);
             self.line(format!("prefetch_entries<{members}, {bytes}>(at_most({count}, {most}), split_group.member,"));
             self.locator(keys, ");");

@@ -18,8 +18,8 @@ const LEAST_ADJACENT_COLUMNS: usize = 64;
 impl Translator<'_> {
     /// This block's share of `body`, if that is a dot and its epilogue, and suits a split group.
     pub(super) fn split_columns(&mut self, body: &[Statement]) -> Option<Vec<Statement>> {
-        (self.setting.uses(Switch::SplitRows) && self.setting.rows_per_block <= FEW_ROWS).then_some(())?;
-        let Epilogue { store, .. } = self.epilogue_of(body)?;
+        (self.setting.uses(Switch::SplitColumns) && self.setting.rows_per_block <= FEW_ROWS).then_some(())?;
+        let Epilogue { store, .. } = Epilogue::of(body)?;
         let (output, is_transposed) = match &body[0] {
             Statement::Dot(dot) => (&dot.output, !dot.weights.is_adjacent(1)),
             Statement::DotEncoded(dot) => (&dot.output, dot.is_transposed),

@@ -9,6 +9,7 @@ use dsc_passes::{Switch, Switches};
 
 use super::SHARED_BYTES;
 use super::chips::Profile;
+use super::epilogues::Epilogue;
 use super::numbers::number_type;
 use super::overlap::{Overlap, WAIT, Waiting};
 use super::split_rows::Share;
@@ -66,15 +67,17 @@ impl Setting {
         !self.without.has(switch)
     }
 
-    /// The most shared memory for a block with so many `registers`: all that costs no second block its place.
-    fn most_shared_bytes(&self, registers: usize) -> usize {
-        let blocks = self.chip.resident_blocks(registers, SHARED_BYTES).clamp(1, 2);
+    /// The most shared memory for a block with so many `registers`, whose templates take `room` bytes: all that
+    /// costs no second block its place.
+    fn most_shared_bytes(&self, registers: usize, room: usize) -> usize {
+        let blocks = self.chip.resident_blocks(registers, room.max(SHARED_BYTES)).clamp(1, 2);
         if self.uses(Switch::SharedMemory) { self.chip.shared_bytes(blocks) } else { SHARED_BYTES }
     }
 }
 
 pub(super) fn translate(routine: &Routine, setting: Setting) -> Function {
-    let eager = translate_with(routine, setting, setting.overlap == Overlap::Prefetch);
+    let eager =
+        translate_with(routine, setting, setting.overlap == Overlap::Prefetch || !setting.uses(Switch::LateWait));
     // The launch before may still be using the scratch memory.
     if eager.scratch_bytes > 0 { translate_with(routine, setting, true) } else { eager }
 }
@@ -106,7 +109,7 @@ fn translate_with(routine: &Routine, setting: Setting, waits_first: bool) -> Fun
     let named: String = params.iter().enumerate().map(|(index, ty)| format!("\n    {ty} param{index},")).collect();
     let (members, registers) = (translator.members, translator.registers);
     let StageLayout { declarations, shared_bytes, scratch_bytes } =
-        lay_out(&translator.stages, translator.room_bytes, setting.most_shared_bytes(registers));
+        lay_out(&translator.stages, translator.room_bytes, setting.most_shared_bytes(registers, translator.room_bytes));
     let is_light = registers <= LIGHT_REGISTERS && setting.uses(Switch::TwoBlocks);
     let split_group = if members > 1 { format!(", const SplitGroup<{members}> split_group") } else { String::new() };
     let member = format!("  [[maybe_unused]] const int64 {} = split_group.member;\n", translator.member());
@@ -187,7 +190,8 @@ impl Translator<'_> {
             return;
         }
         self.statements(prologue);
-        let has_prologue_run = !self.body.contains(WAIT);
+        // A prologue that needs no wait runs beside the previous launch, which keeps memory busy meanwhile.
+        let has_prologue_run = self.setting.overlap != Overlap::None && !self.body.contains(WAIT);
         let earliest = if has_prologue_run { self.body.len() } else { 0 };
         self.prologue_stages = (0..self.stages.len()).filter(|&nth| self.stages[nth].is_used).map(StageId).collect();
         let shared = self.split_columns(body);
@@ -198,7 +202,9 @@ impl Translator<'_> {
 
     pub(super) fn statements(&mut self, statements: &[Statement]) {
         for (nth, statement) in statements.iter().enumerate() {
-            if let Some(epilogue) = self.epilogue_of(&statements[nth..]) {
+            if let Some(epilogue) =
+                Epilogue::of(&statements[nth..]).filter(|_| self.setting.uses(Switch::RegisterEpilogue))
+            {
                 return self.after_any_wait(|this| this.dots(statement, None, Some(epilogue)));
             }
             self.after_any_wait(|this| this.statement(statement));
@@ -439,6 +445,14 @@ impl Translator<'_> {
         self.indented(1, body);
         self.waiting.is_over = had_waited;
         self.line("}");
+    }
+
+    /// Emits code at the byte `at` of the body.
+    pub(super) fn insert(&mut self, at: usize, emit: impl FnOnce(&mut Self)) {
+        let mut body = mem::take(&mut self.body);
+        emit(self);
+        body.insert_str(at, &self.body);
+        self.body = body;
     }
 
     pub(super) fn indented(&mut self, levels: usize, body: impl FnOnce(&mut Self)) {

@@ -64,7 +64,8 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Whether the kernel's one result is an attention, which then needs no stage. Those have large results.
+    /// Whether the kernel's one result is an attention, which then writes straight to it. A stage for so large a result
+    /// might not fit a GPU's shared memory.
     pub(super) fn stores_itself(&self) -> bool {
         let is_attention = |result| matches!(self.function[result].op, Op::Attend(_));
         matches!(self.function.results[..], [result] if is_attention(result) && self.hero_values() == [result])

@@ -33,17 +33,17 @@ impl CostModel<'_> {
             Step::Compute(_, Op::Attend(options)) => {
                 let projected = choice.needs.len() > 3;
                 let sharing = self.sharing_heads(choice, options.value_width);
-                let (all, width) = (operand(0).shape[0] * capacity, operand(0).shape[1] + options.value_width);
-                let queries = self.target.queries_together(width, options.products, all);
+                let (all, widths) = (operand(0).shape[0] * capacity, [operand(0).shape[1], options.value_width]);
+                let queries = self.target.queries_together(widths, options.products, all);
                 let fitting = (queries / sharing).max(1);
                 // Projecting a page pays only if many rows use it. Otherwise, short blocks skip more masked positions.
                 let most = if projected { fitting } else { fitting.min(self.target.page_positions) };
                 (capacity.min(1 << most.ilog2()), 1)
             }
             Step::Compute(_, Op::AttendSets(options)) => {
-                let (heads, width) = (operand(0).shape[0], operand(0).shape[1] + options.value_width);
+                let (heads, widths) = (operand(0).shape[0], [operand(0).shape[1], options.value_width]);
                 let fitting =
-                    1 << self.target.queries_together(width, options.products, heads * capacity).max(1).ilog2();
+                    1 << self.target.queries_together(widths, options.products, heads * capacity).max(1).ilog2();
                 let most = (heads * capacity / self.target.workers).max(LEAST_SHARING_HEADS);
                 let most = if self.target.gpu.is_some() { most.next_power_of_two() } else { most }.min(fitting);
                 (self.rows_apart(capacity), (most * units / heads).clamp(1, units))

@@ -113,7 +113,7 @@ fn a_matmul_is_split_only_on_a_gpu_and_only_if_it_has_few_columns() {
         latency_seconds: 1e-6,
         attention_workers: 1,
         attention_queries: 128,
-        latent_queries: None,
+        latents: None,
         pipelines_matmuls: true,
         splits_depth: true,
     };

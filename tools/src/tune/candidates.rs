@@ -202,19 +202,22 @@ pub fn neighbours(kernel: &Kernel, capacity: usize, target: Target) -> Vec<Sched
 fn may_matter(switch: Switch, kernel: &Kernel) -> bool {
     let has = |test: fn(&Op) -> bool| kernel.body.insts().any(|(_, inst)| test(&inst.op));
     let multiplies = has(|op| matches!(op, Op::Matmul | Op::RoutedMatmul | Op::GroupedMatmul));
+    let attends = has(|op| matches!(op, Op::Attend(_) | Op::AttendSets(_)));
     let has_many_rows = kernel.schedule.rows_per_block >= MANY_ROWS;
     match switch {
-        Switch::SplitKv => has(|op| matches!(op, Op::Attend(_) | Op::AttendSets(_))),
-        Switch::SplitK | Switch::Prefetch | Switch::TwoBlocks => multiplies && !has_many_rows,
+        Switch::SplitKv => attends,
+        Switch::SplitK | Switch::TwoBlocks | Switch::LateWait => multiplies && !has_many_rows,
+        Switch::Prefetch => (multiplies || attends) && !has_many_rows,
         Switch::DotPipeline => has(|op| *op == Op::RoutedMatmul),
         Switch::WideLoops => has(|op| matches!(op, Op::Reduce(..))) || !has(is_hero),
         Switch::WarpLoops => has(|op| matches!(op, Op::Repeat(_))),
-        Switch::Wgmma | Switch::Turns => multiplies && has_many_rows,
+        Switch::Wgmma => attends || multiplies && has_many_rows,
+        Switch::PingPong => multiplies && has_many_rows,
+        Switch::RaggedRows => has(|op| *op == Op::GroupedMatmul),
         Switch::SharedMemory => has_many_rows || !multiplies,
-        Switch::SplitRows => {
-            kernel.schedule.rows_per_block == 1 && !has(is_hero) || !has_many_rows && has(|op| *op == Op::Matmul)
-        }
+        Switch::SplitRows => kernel.schedule.rows_per_block == 1 && !has(is_hero),
+        Switch::SplitColumns => has(|op| *op == Op::Matmul) && !has_many_rows,
         Switch::RegisterEpilogue => has(|op| matches!(op, Op::Matmul | Op::GroupedMatmul)),
-        Switch::SplitDepth | Switch::DependentLaunch | Switch::OneTerm => false,
+        Switch::SplitDepth | Switch::DependentLaunch | Switch::OneTerm | Switch::Latents => false,
     }
 }

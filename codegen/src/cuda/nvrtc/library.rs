@@ -110,7 +110,9 @@ impl Nvrtc {
         let (source, name) = (c_string(unit), c_string(&format!("module{module}.cu")));
         // Only this variant has wgmma. It runs on no later chip, and its generation has none.
         let chip = if sm == 90 { "-arch=sm_90a".to_owned() } else { format!("-arch=sm_{sm}") };
-        let options: Vec<CString> = OPTIONS.into_iter().chain([&*chip]).map(c_string).collect();
+        // This leaves out built-in headers that the prelude has no use for, and saves a tenth of the time.
+        let minimal = (self.version.major >= 13).then_some("--minimal");
+        let options: Vec<CString> = OPTIONS.into_iter().chain(minimal).chain([&*chip]).map(c_string).collect();
         let pointers: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
         let product = match output {
             Output::Ptx => self.api.ptx,

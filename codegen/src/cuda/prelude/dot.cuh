@@ -24,9 +24,9 @@ struct Unchanged {
 // Rows are RAGGED if most blocks have fewer than they have room for, as those of experts do. The dot then has code for
 // more counts of rows, and so multiplies less padding.
 //
-// If it TAKES_TURNS, its two warpgroups meet at different points of a step, so that one prepares its operands while the
+// In PING_PONG, the two warpgroups meet at different points of a step, so that one prepares its operands while the
 // other multiplies. They then meet for the next step's copies, and not for their own.
-template <int COLUMNS, int DEPTH, int STEP, int STAGES, Order ORDER, bool BY_GROUPS, bool TAKES_TURNS, bool RAGGED, typename Inputs, typename Weights>
+template <int COLUMNS, int DEPTH, int STEP, int STAGES, Order ORDER, bool BY_GROUPS, bool PING_PONG, bool RAGGED, typename Inputs, typename Weights>
 struct Dot {
   static constexpr bool IS_SPLIT = ORDER == Order::Split, IS_CHAINED = ORDER == Order::Chained;
   static constexpr int ROWS = Inputs::LINES, TILE = Weights::LINES, SPAN = Weights::SPAN, SIXTEENS = SPAN / 16;
@@ -39,8 +39,8 @@ struct Dot {
   static constexpr int PARTIAL_BYTES = IS_SPLIT ? 4 * lesser(STEPS, 2) * STEP / SPAN * PARTIAL : 0;
   static constexpr int TOTALS = parts_of(ROWS * TILE, THREADS);
   // The steps that copies are ahead by.
-  static constexpr int LEAD = STAGES - 1 - TAKES_TURNS;
-  static_assert(LEAD > TAKES_TURNS && !(IS_CHAINED && Weights::HAS_FACTORS));
+  static constexpr int LEAD = STAGES - 1 - PING_PONG;
+  static_assert(LEAD > PING_PONG && !(IS_CHAINED && Weights::HAS_FACTORS));
 
   Inputs inputs;
   Weights weights;
@@ -92,10 +92,10 @@ struct Dot {
       float sums[OCTETS][4] = {}, totals[TOTALS] = {};
 #pragma unroll 1
       for (; step < STEPS; ++step) {
-        if (step + TAKES_TURNS >= 0) {
-          wait_for_copies<LEAD - 1 - TAKES_TURNS>();
+        if (step + PING_PONG >= 0) {
+          wait_for_copies<LEAD - 1 - PING_PONG>();
           if constexpr (BY_GROUPS) publish_to_wgmma();
-          if constexpr (!TAKES_TURNS) __syncthreads();
+          if constexpr (!PING_PONG) __syncthreads();
         }
         if (ahead.nth < COUNT) {
           const Dot next = each(ahead.nth);
@@ -105,13 +105,13 @@ struct Dot {
         }
         commit_copies();
         slot = slot + 1 < STAGES ? slot + 1 : 0;
-        const char* const stage = room + (TAKES_TURNS ? (slot + 1 < STAGES ? slot + 1 : 0) : slot) * STAGE_BYTES;
+        const char* const stage = room + (PING_PONG ? (slot + 1 < STAGES ? slot + 1 : 0) : slot) * STAGE_BYTES;
         if constexpr (IS_SPLIT) {
           if (step >= 0) dot.leave_spans(partial(step), stage, own_rows, at.column, step);
           if (step > 0) add_partials(totals, partial(step - 1), own_rows, STEP / SPAN);
         } else if (step >= 0 && first_row() < own_rows) {
           dot.add_spans(sums, stage, own_rows - first_row(), at.column, step);
-        } else if (TAKES_TURNS && step >= -1) {
+        } else if (PING_PONG && step >= -1) {
           meet();
         }
       }
@@ -184,9 +184,8 @@ struct Dot {
     for (int d = 0; d < depth_of(step); d += SPAN) {
       Span span = span_at(stage, column, step, d);
       if constexpr (BY_GROUPS && HAS_WGMMA) {
-        // The swizzle goes by address, so a stage that is out of line would give wrong sums and no fault.
-        if (shared_address(stage) % 1024 != 0) __trap();
-        const bool meets = TAKES_TURNS && d == 0, goes_first = uniform(warp()) < WARPS / 2;
+        ensure_aligned_for_wgmma(stage);
+        const bool meets = PING_PONG && d == 0, goes_first = uniform(warp()) < WARPS / 2;
         if (meets && !goes_first) meet();
         add_by_groups<OCTETS>(sums, span, stage + Inputs::place(first_row(), d / 8), rows, meets && goes_first);
       } else {

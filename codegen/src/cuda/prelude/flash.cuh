@@ -41,48 +41,37 @@ struct Flash : WarpQueries<HEADS, VALUE_WIDTH, SLICES, false> {
     const char *key = nullptr, *value = nullptr;
     char *now = room + EXCHANGE_BYTES, *later = now + BUFFER;
     const int own_row = warp() * OWN_ENTRIES;
-    // One tile is multiplied, the next is copied, and the last is looked up, which takes loads of its own.
-    int tile = -1, next = -1, last = walk.first();
-#pragma unroll 1
-    while (max(tile, last) >= 0) {
-      // A part ends outside the loop over its tiles, which saves the assembler registers.
-      int ended = -1;
-#pragma unroll 1
-      for (; ended < 0; tile = next, next = last, last = walk.after(last)) {
-        wait_for_copies<0>();
-        if constexpr (PACKED) {
-          __syncthreads();
-          if (tile >= 0) unpack_entries<Format>(later + own_row * KEY_STRIDE, now + own_row * KEY_STRIDE);
-        }
+    walk.each(LAMBDA(int tile, int next, int last) {
+      wait_for_copies<0>();
+      if constexpr (PACKED) {
         __syncthreads();
-        if (next >= 0) {
-          const int left = set.count - next * TILE - own_row;
-          constexpr int PADDED = PACKED ? BYTES : KEY_STRIDE - 16, VALUE_BYTES = 2 * padded(VALUE_WIDTH, 8);
-          gather_async<OWN_ENTRIES, BYTES, PADDED, BYTES % 16 ? 4 : 16>(later + own_row * KEY_STRIDE, KEY_STRIDE, key, left);
-          char* const values = later + TILE * KEY_STRIDE + own_row * VALUE_STRIDE;
-          if constexpr (APART) gather_async<OWN_ENTRIES, VALUE_BYTES, VALUE_BYTES, 16>(values, VALUE_STRIDE, value, left);
-        }
-        commit_copies();
-        if (last >= 0) {
-          const int nth = min(last * TILE + own_row + lane() % OWN_ENTRIES, set.count - 1);
-          key = set.key_at(nth);
-          if constexpr (APART) value = set.value_at(nth);
-        }
-        if (tile >= 0) {
-          float scores[4][4] = {};
-          score(now, scores);
-          const int here = set.count - tile * TILE, from = set.position_of(tile * TILE);
-          if (first < count) mix<APART ? VALUE_STRIDE : KEY_STRIDE>(now + (APART ? TILE * KEY_STRIDE : 0), scores, here, from);
-          if (next < 0 || walk.part_of(next) != walk.part_of(tile)) ended = walk.part_of(tile);
-        }
-        if constexpr (!PACKED) {
-          char* const done = now;
-          now = later, later = done;
-        }
+        if (tile >= 0) unpack_entries<Format>(later + own_row * KEY_STRIDE, now + own_row * KEY_STRIDE);
       }
-      end_part(ended);
-    }
-    __syncthreads();
+      __syncthreads();
+      if (next >= 0) {
+        const int left = set.count - next * TILE - own_row;
+        constexpr int PADDED = PACKED ? BYTES : KEY_STRIDE - 16, VALUE_BYTES = 2 * padded(VALUE_WIDTH, 8);
+        gather_async<OWN_ENTRIES, BYTES, PADDED, BYTES % 16 ? 4 : 16>(later + own_row * KEY_STRIDE, KEY_STRIDE, key, left);
+        char* const values = later + TILE * KEY_STRIDE + own_row * VALUE_STRIDE;
+        if constexpr (APART) gather_async<OWN_ENTRIES, VALUE_BYTES, VALUE_BYTES, 16>(values, VALUE_STRIDE, value, left);
+      }
+      commit_copies();
+      if (last >= 0) {
+        const int nth = min(last * TILE + own_row + lane() % OWN_ENTRIES, set.count - 1);
+        key = set.key_at(nth);
+        if constexpr (APART) value = set.value_at(nth);
+      }
+      if (tile >= 0) {
+        float scores[4][4] = {};
+        score(now, scores);
+        const int here = set.count - tile * TILE, from = set.position_of(tile * TILE);
+        if (first < count) mix<APART ? VALUE_STRIDE : KEY_STRIDE>(now + (APART ? TILE * KEY_STRIDE : 0), scores, here, from);
+      }
+      if constexpr (!PACKED) {
+        char* const done = now;
+        now = later, later = done;
+      }
+    }, end_part);
   }
 
   template <typename Format>

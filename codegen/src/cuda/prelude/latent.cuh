@@ -1,29 +1,29 @@
 // Flash attention for wide entries whose values are the starts of their keys, such as MLA's latents. It needs the shared
 // memory of sm_90, and takes queries and weights as one f16 each.
 //
-// It has two forms with the same bits: 16 queries on mma.sync, and 64 BY_GROUPS on wgmma. A score is the sum of the
-// even and of the odd steps along the key, each of which the tensor cores add up in order, as they do the values and the
-// denominator.
+// A block takes 16 queries with mma.sync or, if it goes BY_GROUPS, 64 with wgmma. Both give the same bits: a score is
+// the sum of the even and of the odd steps along the key, each of which the tensor cores add up in order, as they do the
+// values and the denominator.
 
-template <int HEADS, int KEY_WIDTH, int VALUE_WIDTH, bool BY_GROUPS, int HELD_PANELS, bool WIDE_QUERIES, int ROOM>
+template <int HEADS, int KEY_WIDTH, int VALUE_WIDTH, bool BY_GROUPS, int HELD_BANDS, bool WIDE_QUERIES, int ROOM>
 struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_GROUPS> {
   using Base = WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_GROUPS>;
   using Base::count, Base::factor, Base::first, Base::query, Base::QUERIES, Base::room, Base::slice, Base::sums, Base::VALUE_STEPS;
   static constexpr int TILE = 64, OWN_ENTRIES = TILE / WARPS;
   // The sums of 64 queries take half of all registers.
   static constexpr bool JOINS_IN_REGISTERS = !BY_GROUPS;
-  // Entries and queries lie in panels of 64 numbers, as those of `Planes` do.
-  static constexpr int PANELS = KEY_WIDTH / 64, PANEL_BYTES = TILE * 128, BUFFER = PANELS * PANEL_BYTES;
+  // Entries and queries lie in swizzled bands that are 64 numbers wide, as the matrices of `Planes` do.
+  static constexpr int BANDS = KEY_WIDTH / 64, BAND_BYTES = TILE * 128, BUFFER = BANDS * BAND_BYTES;
   // The steps of 16 numbers in a key, and those for which a warp keeps its queries in registers.
-  static constexpr int STEPS = KEY_WIDTH / 16, HELD = BY_GROUPS ? 4 * HELD_PANELS : STEPS / 2;
-  // The HELD_PANELS of the queries, which stay in registers, pass through the end of the second buffer. The others
+  static constexpr int STEPS = KEY_WIDTH / 16, HELD = BY_GROUPS ? 4 * HELD_BANDS : STEPS / 2;
+  // The HELD_BANDS of the queries, which stay in registers, pass through the end of the second buffer. The others
   // follow it.
-  static constexpr int QUERY_PANEL_BYTES = QUERIES * 128;
-  static constexpr int QUERIES_START = 2 * BUFFER - HELD_PANELS * QUERY_PANEL_BYTES;
-  static constexpr int EXCHANGE_START = QUERIES_START + PANELS * QUERY_PANEL_BYTES;
+  static constexpr int QUERY_BAND_BYTES = QUERIES * 128;
+  static constexpr int QUERIES_START = 2 * BUFFER - HELD_BANDS * QUERY_BAND_BYTES;
+  static constexpr int EXCHANGE_START = QUERIES_START + BANDS * QUERY_BAND_BYTES;
   // Scores that lie so far apart fall into different banks.
   static constexpr int SCORE_STRIDE = TILE + 8;
-  static_assert(KEY_WIDTH % 64 == 0 && VALUE_WIDTH % 128 == 0 && (BY_GROUPS || HELD_PANELS == PANELS));
+  static_assert(KEY_WIDTH % 64 == 0 && VALUE_WIDTH % 128 == 0 && (BY_GROUPS || HELD_BANDS == BANDS));
 
   // What the warps tell each other of a tile.
   struct WarpExchange {
@@ -39,8 +39,8 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
 
   unsigned queries[HELD][4];
 
-  static DEVICE int place(unsigned row, unsigned chunk, int panel_bytes = PANEL_BYTES) {
-    return chunk / 8 * panel_bytes + row * 128 + (chunk ^ row) % 8 * 16;
+  static DEVICE int place(unsigned row, unsigned chunk, int band_bytes = BAND_BYTES) {
+    return chunk / 8 * band_bytes + row * 128 + (chunk ^ row) % 8 * 16;
   }
 
   // The score that weights are measured from. It follows only a much larger one, so that the sums seldom have to fade.
@@ -49,72 +49,65 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
   DEVICE void begin(const ByHead<const float> from) {
     constexpr int CHUNKS = KEY_WIDTH / 8, TURNS = parts_of(QUERIES * CHUNKS, THREADS);
     const int top = first - Base::own_query();
+    if constexpr (BY_GROUPS) ensure_aligned_for_wgmma(room);
 #pragma unroll 9
     for (int turn = 0; turn < TURNS; ++turn) {
       const unsigned e = min(turn * THREADS + thread(), QUERIES * CHUNKS - 1);
       float numbers[8];
       read_eight<WIDE_QUERIES>(Plain<float>{this->of_query(from, top + e / CHUNKS)}, 0, e % CHUNKS * 8, KEY_WIDTH, numbers);
       const uint4 terms = take_terms<f16>(numbers);
-      if (turn * THREADS + thread() == e) *(uint4*)(room + QUERIES_START + place(e / CHUNKS, e % CHUNKS, QUERY_PANEL_BYTES)) = terms;
+      if (turn * THREADS + thread() == e) *(uint4*)(room + QUERIES_START + place(e / CHUNKS, e % CHUNKS, QUERY_BAND_BYTES)) = terms;
     }
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       const int step = BY_GROUPS ? i : 2 * i + warp() / 4;
-      const int at = place(Base::own_query() + lane() % 16, 2 * step + lane() / 16, QUERY_PANEL_BYTES);
+      const int at = place(Base::own_query() + lane() % 16, 2 * step + lane() / 16, QUERY_BAND_BYTES);
       load_matrices(room + QUERIES_START + at, queries[i]);
     }
   }
 
-  // See `Flash::add`.
+  // Adds the tiles of `walk`, and calls `end_part` with the number of each part that is complete. Encoded entries arrive
+  // in the second buffer and are decoded into the first. Others take turns in both.
   template <typename Walk, typename EndPart, typename Format, int BYTES, bool PACKED, typename... Functions>
   DEVICE void add(const EntrySet<Format, BYTES, PACKED, false, Functions...> set, const Walk walk, const EndPart end_part) {
     const char* key = nullptr;
     int now = 0;
     const int own_row = warp() * OWN_ENTRIES;
-    int tile = -1, next = -1, last = walk.first();
-#pragma unroll 1
-    while (max(tile, last) >= 0) {
-      int ended = -1;
-#pragma unroll 1
-      for (; ended < 0; tile = next, next = last, last = walk.after(last)) {
-        char* const later = room + (now ^ BUFFER);
-        wait_for_copies<0>();
-        if constexpr (PACKED) {
-          __syncthreads();
-          if (tile >= 0) unpack_entries<Format, padded(BYTES, 16)>(later, room);
-        }
-        if constexpr (BY_GROUPS) publish_to_wgmma();
+    walk.each(LAMBDA(int tile, int next, int last) {
+      char* const later = room + (now ^ BUFFER);
+      wait_for_copies<0>();
+      if constexpr (PACKED) {
         __syncthreads();
-        const auto fetch = LAMBDA() {
-          if (next >= 0) {
-            const int left = set.count - next * TILE - own_row;
-            if constexpr (PACKED) {
-              gather_async<OWN_ENTRIES, BYTES, BYTES, BYTES % 16 ? 4 : 16>(later + own_row * padded(BYTES, 16), padded(BYTES, 16), key, left);
-            } else {
-              copy_entries(later, key, left);
-            }
-          }
-          commit_copies();
-          if (last >= 0) key = set.key_at(min(last * TILE + own_row + lane() % OWN_ENTRIES, set.count - 1));
-        };
-        if (tile < 0) {
-          fetch();
-        } else {
-          const int here = set.count - tile * TILE, from = set.position_of(tile * TILE);
-          if constexpr (BY_GROUPS) {
-            add_by_groups(room + now, here, from, fetch);
-          } else {
-            fetch();
-            add_by_warps(room + now, here, from);
-          }
-          if (next < 0 || walk.part_of(next) != walk.part_of(tile)) ended = walk.part_of(tile);
-        }
-        if constexpr (!PACKED) now ^= BUFFER;
+        if (tile >= 0) unpack_entries<Format, padded(BYTES, 16)>(later, room);
       }
-      end_part(ended);
-    }
-    __syncthreads();
+      if constexpr (BY_GROUPS) publish_to_wgmma();
+      __syncthreads();
+      const auto fetch = LAMBDA() {
+        if (next >= 0) {
+          const int left = set.count - next * TILE - own_row;
+          if constexpr (PACKED) {
+            gather_async<OWN_ENTRIES, BYTES, BYTES, BYTES % 16 ? 4 : 16>(later + own_row * padded(BYTES, 16), padded(BYTES, 16), key, left);
+          } else {
+            copy_entries(later, key, left);
+          }
+        }
+        commit_copies();
+        if (last >= 0) key = set.key_at(min(last * TILE + own_row + lane() % OWN_ENTRIES, set.count - 1));
+      };
+      if (tile < 0) {
+        fetch();
+      } else {
+        const int here = set.count - tile * TILE, from = set.position_of(tile * TILE);
+        if constexpr (BY_GROUPS) {
+          add_by_groups(room + now, here, from, fetch);
+        } else {
+          fetch();
+          add_by_warps(room + now, here, from);
+        }
+      }
+      if constexpr (!PACKED) now ^= BUFFER;
+    }, end_part);
   }
 
   // A warp starts to copy its entries from where its first lanes point. Those from `count` on are zeros.
@@ -124,7 +117,7 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
       const int row = first + lane() / 8, at = place(warp() * OWN_ENTRIES + row, lane() % 8);
       const char* const from = (const char*)__shfl_sync(ALL_LANES, (int64)own_entry, row) + lane() % 8 * 16;
 #pragma unroll
-      for (int panel = 0; panel < PANELS; ++panel) copy_async<16>(to + at + panel * PANEL_BYTES, from + panel * 128, row < count ? 16 : 0);
+      for (int band = 0; band < BANDS; ++band) copy_async<16>(to + at + band * BAND_BYTES, from + band * 128, row < count ? 16 : 0);
     }
   }
 
@@ -170,7 +163,7 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       unsigned right[4];
-      load_matrices(entries + i / 2 * PANEL_BYTES + place(own_entry + lane() / 16 * 8 + lane() % 8, (i % 2 * 4 + own_half * 2 + lane() / 8 % 2) % 8u), right);
+      load_matrices(entries + i / 2 * BAND_BYTES + place(own_entry + lane() / 16 * 8 + lane() % 8, (i % 2 * 4 + own_half * 2 + lane() / 8 % 2) % 8u), right);
       mma_f16(scores[0], queries[i], right[0], right[1]);
       mma_f16(scores[1], queries[i], right[2], right[3]);
     }
@@ -212,7 +205,7 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
   // Starts the products of the queries with 32 entries, from the step I on.
   template <int I = 0>
   DEVICE void start_scores(float (&scores)[2][4][4], int64 queried, int64 entries) {
-    constexpr int SKIPPED = (I / 4 * PANEL_BYTES + I % 4 * 32) / 16;
+    constexpr int SKIPPED = (I / 4 * BAND_BYTES + I % 4 * 32) / 16;
     if constexpr (I < HELD) {
       start_scores_wgmma<(I > 1)>(scores[I % 2], queries[I], entries + SKIPPED);
     } else {
@@ -223,9 +216,9 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
 
   template <int I = 0>
   DEVICE void start_values(const unsigned (&weights)[4][4], int64 values) {
-    constexpr int OWN_PANELS = VALUE_STEPS / 4, SIXTEEN = I / OWN_PANELS, PANEL = I % OWN_PANELS;
-    start_values_wgmma(sums.means + 8 * PANEL, weights[SIXTEEN], values + (PANEL * PANEL_BYTES + SIXTEEN * 16 * 128) / 16);
-    if constexpr (I + 1 < 4 * OWN_PANELS) start_values<I + 1>(weights, values);
+    constexpr int OWN_BANDS = VALUE_STEPS / 4, SIXTEEN = I / OWN_BANDS, BAND = I % OWN_BANDS;
+    start_values_wgmma(sums.means + 8 * BAND, weights[SIXTEEN], values + (BAND * BAND_BYTES + SIXTEEN * 16 * 128) / 16);
+    if constexpr (I + 1 < 4 * OWN_BANDS) start_values<I + 1>(weights, values);
   }
 
   // Like `add_by_warps`. A warpgroup weighs half of the entries, and then adds half of the columns. The block does
@@ -276,11 +269,13 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
 
 #pragma unroll
     for (int i = 0; i < 4; ++i) load_words<16>((unsigned char*)&exchange.weights[i][thread() % (THREADS / 2)], weights[i]);
+    // Nothing may touch the weights while a wgmma reads them. The empty statement keeps this from moving there.
+    add_to_totals(weights);
+    asm volatile("" : "+f"(sums.totals[0]), "+f"(sums.totals[1]));
     pin<2 * VALUE_STEPS>(sums.means);
     fence_for_wgmma<4>(weights);
-    start_values(weights, describe(entries + group * (VALUE_STEPS / 4) * PANEL_BYTES));
+    start_values(weights, describe(entries + group * (VALUE_STEPS / 4) * BAND_BYTES));
     commit_wgmmas();
-    add_to_totals(weights);
     wait_for_group<2 * VALUE_STEPS, 0>(sums.means);
   }
 };

@@ -55,7 +55,7 @@ DEVICE void read_eight(const Paired matrix, int row, int column, int len, float 
 }
 
 // Any matrix, as the sum of TERMS planes of bf16. One that is bf16 in global memory is COPIED. Any other goes through
-// registers. A plane keeps the matrix's own order, in panels that are 128 bytes wide, swizzled against bank conflicts.
+// registers. A plane keeps the matrix's own order, in bands that are 128 bytes wide, swizzled against bank conflicts.
 template <typename Matrix, int LINE_COUNT, int DEPTH, int STEP, int TERM_COUNT, bool WIDE, bool COPIED, bool TRANSPOSED>
 struct Planes {
   static constexpr int LINES = LINE_COUNT, TERMS = TERM_COUNT, SPAN = 64;

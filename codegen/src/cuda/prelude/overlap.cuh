@@ -24,8 +24,11 @@ DEVICE void prefetch_line(const void* line) {
 // different warps.
 template <int LINES, int BYTES>
 DEVICE void prefetch(const void* first, int stride) {
+  constexpr int PIECE = __CUDA_ARCH__ >= 900 ? BYTES : 128, PIECES = parts_of(BYTES, PIECE);
 #pragma unroll 1
-  for (int line = lane() * WARPS + warp(); line < LINES; line += THREADS) prefetch_line<BYTES>((const char*)first + (int64)line * stride);
+  for (int e = lane() * WARPS + warp(); e < LINES * PIECES; e += THREADS) {
+    prefetch_line<PIECE>((const char*)first + (int64)(e / PIECES) * stride + e % PIECES * PIECE);
+  }
 }
 
 // Asks for this `member`'s share of `count` entries.

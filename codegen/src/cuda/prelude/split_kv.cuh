@@ -22,6 +22,25 @@ struct Walk {
     const int next = tile + 1 + (tile % RUN == RUN - 1 ? (PARTS - 1) * RUN : 0);
     return next * TILE < entries ? next : first_of(part_of(tile) + STEP);
   }
+
+  // Calls `step` with a tile to multiply, the next to copy, and the last to look up, which takes loads of its own. Calls
+  // `end_part` with the number of each part that is complete.
+  template <typename Step, typename EndPart>
+  DEVICE void each(const Step step, const EndPart end_part) const {
+    int tile = -1, next = -1, last = first();
+#pragma unroll 1
+    while (max(tile, last) >= 0) {
+      // A part ends outside the loop over its tiles, which saves the assembler registers.
+      int ended = -1;
+#pragma unroll 1
+      for (; ended < 0; tile = next, next = last, last = after(last)) {
+        step(tile, next, last);
+        if (tile >= 0 && (next < 0 || part_of(next) != part_of(tile))) ended = part_of(tile);
+      }
+      end_part(ended);
+    }
+    __syncthreads();
+  }
 };
 
 // Computes one attention, and returns whether this block has the result.

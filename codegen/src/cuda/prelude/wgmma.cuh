@@ -11,6 +11,11 @@ DEVICE void publish_to_wgmma() {
   if constexpr (HAS_WGMMA) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// The swizzle goes by address, so a matrix that is out of line would give wrong sums and no fault.
+DEVICE void ensure_aligned_for_wgmma(const char* matrix) {
+  if (shared_address(matrix) % 1024 != 0) __trap();
+}
+
 // An instruction names each register of its sums, so every width needs its own text and its own operands.
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"

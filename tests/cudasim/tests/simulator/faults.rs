@@ -131,6 +131,8 @@ fn a_barrier_that_not_all_reach_is_reported() {
     let body = "if (t < @) { out[t] = 2; __syncthreads(); } out[t] += __syncthreads_count(in[t] > 0);";
     planted(body, "64 * in[0]", "32", LaunchFailed, &["divergent barrier: another warp"]);
     planted(body, "64 * in[0]", "5", LaunchFailed, &["divergent barrier: other lanes"]);
+    let sides = r#"if (t < 32) { out[t] = 2; asm volatile("barrier.sync 0;"); out[t] += in[t]; } else { asm volatile("@ 0;"); }"#;
+    planted(sides, "barrier.cta.sync", "bar.sync", LaunchFailed, &["divergent barrier: another warp"]);
     planted("out[t] = __shfl_sync(@, in[t], 0);", "~0u", "0xffffu", LaunchFailed, &["thread 16", "member mask"]);
 }
 
