@@ -189,20 +189,19 @@ impl<'p> Entry<'p> {
                 let split_group = format!("{{(int)nth % {members}, {scratch_bytes}, {callee}_arrivals + item}}");
                 format!("if (const int item = nth / {members}; {found}) {{\n      {call}, {split_group});")
             } else {
-                // Later rows of a sequence attend to more. If those start first, the short ones fill the gaps at the end.
-                let first = if part.blocks == Blocks::Sequences {
-                    format!("(int)k{slot}_blocks - 1 - nth")
-                } else {
-                    "nth".into()
-                };
-                format!("for (int item = {first}; {found}; item += (int)k{slot}_blocks) {{\n      {call});")
+                format!("for (int item = nth; {found}; item += (int)k{slot}_blocks) {{\n      {call});")
             };
             // The rows of a group follow from a sort. A block with no work waits too, so that a launch which has
             // finished implies that all earlier ones have.
             let closing = if self.is_dependent { format!("{WAIT}\n    ") } else { String::new() };
             let opening = if let Blocks::Groups { .. } = part.blocks { &closing } else { "" };
+            // Later rows of a sequence attend to more. If those start first, the short ones fill the gaps at the end.
+            let nth = match (part.blocks, members) {
+                (Blocks::Sequences, 1) => format!("(int)(k{slot}_start + k{slot}_blocks) - 1 - blockIdx.x"),
+                _ => format!("blockIdx.x - (int)k{slot}_start"),
+            };
             branches += &format!(
-                "  if (const unsigned nth = blockIdx.x - (int)k{slot}_start; nth < (unsigned)k{slot}_blocks) {{\n    \
+                "  if (const unsigned nth = {nth}; nth < (unsigned)k{slot}_blocks) {{\n    \
                      {opening}Block block;\n    {work}\n    }}\n    {closing}return;\n  }}\n"
             );
         }
