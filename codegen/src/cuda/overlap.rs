@@ -1,7 +1,8 @@
-//! Lets a kernel start on its work while the launch before it still runs.
+//! Places a kernel's wait for the previous launch as late as is safe, under programmatic dependent launch.
 //!
-//! That launch let this one begin only once all earlier ones had finished. So a block may read anything that the previous
-//! launch does not write, and has to wait only before the first statement that reads one of its results, or that writes to a parameter.
+//! A launch lets its successor start only after its own wait, so at most two launches run at once. A kernel may
+//! therefore read, before it waits, anything that the previous launch does not write. The wait goes before the first
+//! statement that reads one of that launch's results, or that writes to a parameter.
 
 use std::mem::replace;
 

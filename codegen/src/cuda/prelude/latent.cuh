@@ -67,8 +67,7 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
     }
   }
 
-  // Adds the tiles of `walk`, and calls `end_part` with the number of each part that is complete. Encoded entries arrive
-  // in the second buffer and are decoded into the first. Others take turns in both.
+  // Adds the tiles of `walk` to the sums. It has the contract of `Flash::add`, and uses its two buffers in the same way.
   template <typename Walk, typename EndPart, typename Format, int BYTES, bool PACKED, typename... Functions>
   DEVICE void add(const EntrySet<Format, BYTES, PACKED, false, Functions...> set, const Walk walk, const EndPart end_part) {
     const char* key = nullptr;
