@@ -29,7 +29,7 @@ fn tokenizer(case: &str, model_type: &str, tokens: &[String]) -> Tokenizer {
     if !tokens.is_empty() {
         fs::write(dir.path().join("chat_template.jinja"), format!("{{# {} ```json #}}", tokens.concat())).unwrap();
     }
-    dsc_text::open_tokenizer_for(dir.path(), Some(model_type)).unwrap()
+    dsc_text::open_tokenizer_for(&dir.path().into(), Some(model_type)).unwrap()
 }
 
 static TOKENIZERS: LazyLock<Vec<Tokenizer>> = LazyLock::new(|| {

@@ -1,6 +1,8 @@
-//! Element types, as safetensors headers spell them.
+//! Element types, as the headers of checkpoints spell them.
 
 use std::fmt;
+
+use crate::encoding::Ggml;
 
 /// The type of a tensor's elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +25,8 @@ pub enum Dtype {
     I32,
     /// Signed 64-bit integers.
     I64,
+    /// One block of an encoding of GGUF files. The last extent of a tensor's shape then counts blocks.
+    Block(Ggml),
     /// Any other type, by its name in the header. A file opens even if the name is unknown, since the model may
     /// never use that tensor.
     Other(String),
@@ -41,7 +45,10 @@ impl Dtype {
             "U8" => Dtype::U8,
             "I32" => Dtype::I32,
             "I64" => Dtype::I64,
-            _ => Dtype::Other(name),
+            _ => match Ggml::ALL.iter().find(|encoding| encoding.label() == name) {
+                Some(&encoding) => Dtype::Block(encoding),
+                None => Dtype::Other(name),
+            },
         }
     }
 
@@ -52,6 +59,7 @@ impl Dtype {
             Dtype::F32 | Dtype::I32 => Some(4),
             Dtype::Bf16 | Dtype::F16 => Some(2),
             Dtype::F8E4M3 | Dtype::F8E8M0 | Dtype::I8 | Dtype::U8 => Some(1),
+            Dtype::Block(encoding) => Some(encoding.block_bytes()),
             Dtype::Other(_) => None,
         }
     }
@@ -68,6 +76,7 @@ impl Dtype {
             Dtype::U8 => "U8",
             Dtype::I32 => "I32",
             Dtype::I64 => "I64",
+            Dtype::Block(encoding) => encoding.label(),
             Dtype::Other(name) => name,
         }
     }

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use dsc_abi::encoding::Ggml;
 use miette::Diagnostic;
 use thiserror::Error;
 
@@ -24,9 +25,41 @@ pub enum CheckpointError {
     #[diagnostic(help("fetch the index that lists the shards or, if one file holds the model, name it {SINGLE_FILE}"))]
     NoIndex { dir: PathBuf, found: String },
 
-    #[error("{file} is a {format} file, and only safetensors checkpoints can be read")]
+    #[error("{file} is a {format} file, and only safetensors and GGUF checkpoints can be read")]
     #[diagnostic(help("download the model's safetensors release"))]
     ForeignFormat { file: PathBuf, format: &'static str },
+
+    #[error("{dir} has the GGUF models {}", files.join(", "))]
+    #[diagnostic(help("name the file of the one to use"))]
+    WhichGguf { dir: PathBuf, files: Vec<String> },
+
+    #[error("{file} is a GGUF file under the name of a safetensors file")]
+    #[diagnostic(help("rename it to end in .gguf"))]
+    MisnamedGguf { file: PathBuf },
+
+    #[error("{file} does not start as a GGUF file does")]
+    #[diagnostic(help("it may be a web page or another format under this name; fetch it again"))]
+    NotGguf { file: PathBuf },
+
+    #[error("{file} is a {version} GGUF file")]
+    #[diagnostic(help("dsc reads versions 2 and 3, in little-endian order"))]
+    GgufVersion { file: PathBuf, version: String },
+
+    #[error("{file} ends within its header")]
+    #[diagnostic(help("the download was cut off, or the header is damaged; fetch this file again"))]
+    EndsInHeader { file: PathBuf },
+
+    #[error("{file} is missing{}", if *count > 1 { format!(", which is one of the model's {count} parts") } else { String::new() })]
+    #[diagnostic(help("check the path; all parts of a split model have to be in one folder"))]
+    MissingPart { file: PathBuf, count: usize },
+
+    #[error("{file} says that it is part {number} of {count}, and its name does not")]
+    #[diagnostic(help("fetch every part, and keep the ends of their names, as in NAME-00001-of-00003.gguf"))]
+    MisnamedPart { file: PathBuf, number: u64, count: u64 },
+
+    #[error("{file} stores `{name}` as {encoding}, which dsc does not read")]
+    #[diagnostic(help("choose a file whose encodings are among F32, F16, BF16, {}", ggml_names()))]
+    UnknownEncoding { file: PathBuf, name: String, encoding: String },
 
     #[error("{file} {sign}, so this checkpoint is stored as {scheme}, which dsc does not read")]
     #[diagnostic(help("use the release that it was made from; `--weights q8` or `q4` quantises that"))]
@@ -100,6 +133,10 @@ impl CheckpointError {
     pub fn is_foreign(&self) -> bool {
         matches!(self, Self::ForeignScheme { .. } | Self::Adapter { .. })
     }
+}
+
+fn ggml_names() -> String {
+    Ggml::ALL.iter().map(|encoding| encoding.label()).collect::<Vec<_>>().join(", ")
 }
 
 /// Formats a byte count in the largest unit that leaves two digits or more.

@@ -4,8 +4,8 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::CheckpointError;
 use crate::mapped::Mapped;
+use crate::{CheckpointError, gguf};
 
 /// The name of a checkpoint that is one file.
 pub const SINGLE_FILE: &str = "model.safetensors";
@@ -75,8 +75,9 @@ pub(crate) fn explain_absence(dir: &Path) -> CheckpointError {
 
     if let Some(name) = with_extension(&["safetensors"]).and_then(|file| file.file_name()) {
         CheckpointError::NoIndex { dir: dir.to_owned(), found: name.display().to_string() }
-    } else if let Some(file) = with_extension(&["gguf"]) {
-        CheckpointError::ForeignFormat { file: file.clone(), format: "GGUF" }
+    } else if let models @ [_, ..] = &gguf::models_in(dir)[..] {
+        let names = models.iter().filter_map(|file| file.file_name()).map(|name| name.display().to_string());
+        CheckpointError::WhichGguf { dir: dir.to_owned(), files: names.collect() }
     } else if let Some(file) = with_extension(&["bin", "pt", "pth", "ckpt", "pkl"]) {
         CheckpointError::ForeignFormat { file: file.clone(), format: "PyTorch pickle" }
     } else {

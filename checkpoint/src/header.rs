@@ -36,7 +36,7 @@ pub(crate) fn parse(path: &Path, bytes: &[u8]) -> Result<(Vec<Entry>, Value), Ch
     let claimed = u64::from_le_bytes(*prefix);
     if claimed > JSON_LIMIT {
         return Err(match prefix {
-            [b'G', b'G', b'U', b'F', ..] => CheckpointError::ForeignFormat { file: file(), format: "GGUF" },
+            [b'G', b'G', b'U', b'F', ..] => CheckpointError::MisnamedGguf { file: file() },
             // These bytes start a zip archive or, from before PyTorch 1.6, a bare pickle.
             [b'P', b'K', 3, 4, ..] | [0x80, 2, ..] => {
                 CheckpointError::ForeignFormat { file: file(), format: "PyTorch pickle" }
@@ -134,8 +134,11 @@ impl<'de> Visitor<'de> for Header {
     }
 }
 
-/// The width of one element, if the safetensors format defines this type.
+/// The width of one element, if the safetensors format defines this type, or a bundle may have it.
 fn element_bits(dtype: &Dtype) -> Option<usize> {
+    if let Dtype::Block(encoding) = dtype {
+        return Some(8 * encoding.block_bytes());
+    }
     let dtype = safetensors::Dtype::deserialize(StrDeserializer::<value::Error>::new(dtype.name())).ok()?;
     Some(dtype.bitsize())
 }

@@ -1,4 +1,4 @@
-//! Safetensors checkpoints, mapped read-only.
+//! Safetensors and GGUF checkpoints, mapped read-only.
 //!
 //! Opening a checkpoint reads its index and its files' headers; the weights are paged in when they are first used.
 //! A checkpoint is untrusted, so all of it is checked on opening: every [`Tensor`] lies inside its file, shares no
@@ -14,6 +14,7 @@
 mod error;
 mod folder;
 mod foreign;
+pub mod gguf;
 mod header;
 mod index;
 mod lost_file;
@@ -52,6 +53,7 @@ pub struct Checkpoint {
     /// A file whose metadata says that MLX saved it. MLX keeps some models' tensors as they are, and renames others.
     saved_by_mlx: Option<PathBuf>,
     checksum: Option<String>,
+    is_gguf: bool,
 }
 
 /// One tensor, borrowed from its [`Checkpoint`].
@@ -80,10 +82,14 @@ struct Shard {
 
 impl Checkpoint {
     /// Opens `model.safetensors` in `dir` or, failing that, the shards that `model.safetensors.index.json` names.
+    /// `dir` may also be a GGUF file, or any part of a split one.
     ///
     /// A checkpoint that another tool has quantised or adapted is refused. The files must not be rewritten in place
     /// while the checkpoint is open.
     pub fn open(dir: &Path) -> Result<Checkpoint, CheckpointError> {
+        if gguf::is_gguf(dir) {
+            return Self::open_gguf(dir);
+        }
         refuse_marker_files(dir)?;
         let layout = Layout::of(dir).ok_or_else(|| folder::explain_absence(dir))?;
         let mut checkpoint = Checkpoint::empty(dir, dir.join(layout.file_name()));
@@ -103,6 +109,22 @@ impl Checkpoint {
         }
         checkpoint.entries.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
         Ok(checkpoint)
+    }
+
+    fn open_gguf(file: &Path) -> Result<Checkpoint, CheckpointError> {
+        let (header, files) = gguf::map(file, gguf::Reading::WithoutVocabulary)?;
+        let mut checkpoint = Checkpoint { is_gguf: true, ..Checkpoint::empty(&header.file, header.file.clone()) };
+        for (shard, entries) in header.parts.into_iter().enumerate() {
+            checkpoint.entries.extend(entries.into_iter().map(|entry| (entry, shard)));
+        }
+        checkpoint.entries.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+        checkpoint.shards.extend(files.into_iter().map(|(path, bytes)| Shard { path, bytes }));
+        Ok(checkpoint)
+    }
+
+    /// Whether it was opened from GGUF files, whose tensors have names of their own.
+    pub fn is_gguf(&self) -> bool {
+        self.is_gguf
     }
 
     /// Opens the safetensors file that makes up `file` from the byte `start` on.
@@ -171,7 +193,7 @@ impl Checkpoint {
         }
     }
 
-    /// The folder that was opened.
+    /// The folder that was opened, or the first file of a GGUF model.
     pub fn dir(&self) -> &Path {
         &self.dir
     }
@@ -234,8 +256,8 @@ impl Checkpoint {
     }
 
     fn empty(dir: &Path, listing: PathBuf) -> Checkpoint {
-        let (shards, entries, unlisted) = Default::default();
-        Checkpoint { dir: dir.to_owned(), listing, shards, entries, unlisted, saved_by_mlx: None, checksum: None }
+        let (shards, entries, unlisted, saved_by_mlx, checksum) = Default::default();
+        Checkpoint { dir: dir.to_owned(), listing, shards, entries, unlisted, saved_by_mlx, checksum, is_gguf: false }
     }
 
     /// Maps a file and takes the tensors that the index `listed` for it (sorted), or all of them without an index.

@@ -188,7 +188,7 @@ fn folders_without_a_checkpoint_say_what_they_hold() {
     for (name, expected) in [
         ("config.json", "has neither model.safetensors nor model.safetensors.index.json"),
         ("model-00001-of-00002.safetensors", "has model-00001-of-00002.safetensors, but neither"),
-        ("model-q4.gguf", "model-q4.gguf is a GGUF file"),
+        ("model-q4.gguf", "has the GGUF models model-q4.gguf"),
         ("pytorch_model.bin", "pytorch_model.bin is a PyTorch pickle file"),
     ] {
         let dir = folder(&[(name, b"x")]);

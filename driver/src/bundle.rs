@@ -5,17 +5,16 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::{self, Seek, SeekFrom, Write};
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::{env, fs};
 
 use blake3::Hash;
 use dsc_abi::executable::Role;
 use dsc_checkpoint::{Checkpoint, Dtype, Listing};
 use dsc_runtime::{Artifact, Bundled, Weights, partial};
-use tempfile::TempDir;
+use dsc_text::TextFiles;
 
 use crate::digest::{self, Digest};
 use crate::files::CONFIG_FILE;
@@ -26,28 +25,11 @@ const CACHE_LINE: usize = 64;
 
 /// The tensors at the end of an artifact.
 pub(crate) struct Bundle {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     pub(crate) tensors: Bundled,
     notify: Notify,
     /// The verdict on the checksum, so that a run reads the file at most once even if it has no cache.
     is_intact: OnceLock<bool>,
-}
-
-/// A folder with a model's text files.
-pub(crate) enum Folder {
-    Lasting(PathBuf),
-    Temporary(TempDir),
-}
-
-impl Deref for Folder {
-    type Target = Path;
-
-    fn deref(&self) -> &Path {
-        match self {
-            Self::Lasting(dir) => dir,
-            Self::Temporary(dir) => dir.path(),
-        }
-    }
 }
 
 impl Bundle {
@@ -70,15 +52,10 @@ impl Bundle {
         self.path.canonicalize().is_ok_and(|own| path.canonicalize().is_ok_and(|other| own == other))
     }
 
-    pub(crate) fn unpack_text(&self) -> Result<Folder> {
-        let (tensors, failed) = (self.open()?, |cause| Error::Write { path: env::temp_dir(), cause });
-        let dir = tempfile::tempdir().map_err(failed)?;
-        for file in text_files().filter_map(|name| tensors.get(name)) {
-            let path = dir.path().join(file.name);
-            fs::create_dir_all(path.parent().expect("it lies in the folder")).map_err(failed)?;
-            fs::write(path, file.data).map_err(failed)?;
-        }
-        Ok(Folder::Temporary(dir))
+    pub(crate) fn text_files(&self) -> Result<TextFiles> {
+        let tensors = self.open()?;
+        let files = text_names().filter_map(|name| Some((name, tensors.get(name)?.data.to_vec()))).collect();
+        Ok(TextFiles::Held { origin: self.path.clone(), files })
     }
 }
 
@@ -97,17 +74,19 @@ impl<'a> Contents<'a> {
     }
 }
 
-/// Writes `compiled` to `path`, with `weights` and the text files in `dir`. With `must_match`, `path` is a bundle that
+/// Writes `compiled` to `path`, with `weights` and `texts`. With `must_match`, `path` is a bundle that
 /// may be replaced only by one with the same tensors.
-pub(crate) fn save(path: &Path, compiled: &Compiled, weights: &Weights, dir: &Path, must_match: bool) -> Result<()> {
-    let mut texts = Vec::new();
-    for name in text_files() {
-        match fs::read(dir.join(name)) {
-            Ok(bytes) => texts.push((name, bytes)),
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
-            Err(cause) => return Err(dsc_runtime::Error::Unreadable { path: dir.join(name), cause }.into()),
-        }
-    }
+pub(crate) fn save(
+    path: &Path,
+    compiled: &Compiled,
+    weights: &Weights,
+    texts: &TextFiles,
+    must_match: bool,
+) -> Result<()> {
+    let texts = match texts {
+        TextFiles::Folder(dir) => &read_texts(dir)?,
+        TextFiles::Held { files, .. } => files,
+    };
     // Many weights may be slices of one tensor, which is written once.
     let mut tensors = BTreeMap::new();
     for (index, weight) in compiled.executable.weights.iter().enumerate().filter(|(_, it)| it.role != Role::Supplied) {
@@ -160,11 +139,23 @@ pub(crate) fn save(path: &Path, compiled: &Compiled, weights: &Weights, dir: &Pa
     Ok(())
 }
 
+fn read_texts(dir: &Path) -> Result<BTreeMap<&'static str, Vec<u8>>> {
+    let mut texts = BTreeMap::new();
+    for name in text_names() {
+        match fs::read(dir.join(name)) {
+            Ok(bytes) => drop(texts.insert(name, bytes)),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+            Err(cause) => return Err(dsc_runtime::Error::Unreadable { path: dir.join(name), cause }.into()),
+        }
+    }
+    Ok(texts)
+}
+
 /// The tensors of the bundle at `path`, unverified.
 fn tensors_in(path: &Path) -> Option<Checkpoint> {
     Checkpoint::open_part(path, Artifact::load_lasting(path).ok()?.1?.start).ok()
 }
 
-fn text_files() -> impl Iterator<Item = &'static str> {
+fn text_names() -> impl Iterator<Item = &'static str> {
     dsc_hub::TEXT_FILES.into_iter().chain([CONFIG_FILE]).chain(dsc_text::FORMAT_FILES.map(|(_, name)| name))
 }

@@ -34,7 +34,7 @@ impl Checksum {
     pub(crate) fn of(file: &RemoteFile) -> Option<Checksum> {
         let digest = if file.etag.is_hash(64) {
             Context::new(&SHA256)
-        } else if file.etag.is_hash(40) && !file.name.ends_with(".safetensors") {
+        } else if file.etag.is_hash(40) && !file.holds_weights() {
             // Weights are always in LFS, so an object id of theirs would be that of the pointer file.
             let mut digest = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
             digest.update(format!("blob {}\0", file.size).as_bytes());

@@ -36,7 +36,8 @@ impl Download<'_> {
         self.files.iter().map(|file| file.size).fold(self.cached_bytes, u64::saturating_add)
     }
 
-    /// Checks that the disk has room, fetches the files, and returns the snapshot folder.
+    /// Checks that the disk has room, fetches the files, and returns the snapshot folder, or the first file of a
+    /// GGUF model.
     pub fn run(self) -> Result<PathBuf, HubError> {
         if self.files.is_empty() {
             return Ok(self.snapshot);
@@ -57,7 +58,7 @@ impl Download<'_> {
     fn fetch(&self, index: usize, connections: &Connections, progress: &Progress) -> Result<(), HubError> {
         let file = &self.files[index];
         let _lock = self.cache.lock(&file.etag, || progress.announce_wait(&file.name))?;
-        if file.name.ends_with(".safetensors") && self.has_blob(file) && !self.cache.has(&file.commit, &file.name) {
+        if file.holds_weights() && self.has_blob(file) && !self.cache.has(&file.commit, &file.name) {
             // A new link vouches for its blob, which here is another snapshot's.
             match verify_weights(&self.cache.blob(&file.etag), &file.etag) {
                 Err(HubError::Damaged { blob }) => set_aside(blob).and_then(|()| self.cache.make_room(file.size))?,

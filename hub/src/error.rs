@@ -53,12 +53,22 @@ pub enum HubError {
     NoSuchRepoOrRevision { endpoint: String, repo: RepoId, revision: String },
 
     #[error("{repo} has no {file}")]
-    #[diagnostic(help("choose a repository that holds a whole model in the transformers format"))]
+    #[diagnostic(help(
+        "choose a repository with a whole model in the transformers format, or name a GGUF model as {repo}:Q4_K_M"
+    ))]
     NoSuchFile { repo: RepoId, file: String },
 
     #[error("{repo} has neither {SINGLE_FILE} nor {INDEX_FILE}")]
-    #[diagnostic(help("GGUF and pickle weights cannot be read; choose the model's safetensors release"))]
+    #[diagnostic(help("name a GGUF model by its quantisation, as in {repo}:Q4_K_M; pickle weights cannot be read"))]
     NoSafetensors { repo: RepoId },
+
+    #[error("{repo} has no GGUF model `{choice}`; it has {}", if models.is_empty() { "none".to_owned() } else { models.join(", ") })]
+    #[diagnostic(help("after the colon, give the end of a model's name, such as Q4_K_M, or the path of its file"))]
+    NoSuchQuant { repo: RepoId, choice: String, models: Vec<String> },
+
+    #[error("{repo} has several GGUF models `{choice}`: {}", models.join(", "))]
+    #[diagnostic(help("after the colon, give more of the name, or the path of the file"))]
+    AmbiguousQuant { repo: RepoId, choice: String, models: Vec<String> },
 
     #[error("{repo} is gated")]
     #[diagnostic(help(
@@ -120,7 +130,7 @@ pub enum HubError {
 
     #[error(transparent)]
     #[diagnostic(transparent)]
-    Index(#[from] CheckpointError),
+    Checkpoint(#[from] CheckpointError),
 }
 
 impl HubError {

@@ -80,6 +80,12 @@ pub(crate) fn is_revision(text: &str) -> bool {
         && !text.contains(|c: char| c == '\\' || c.is_whitespace() || c.is_control())
 }
 
+/// Whether a file that the hub lists would stay inside its snapshot.
+pub(crate) fn is_inner_path(path: &str) -> bool {
+    path.split('/').all(|part| !matches!(part, "" | "." | ".."))
+        && !path.contains(|c: char| c == '\\' || c.is_control())
+}
+
 fn is_plain(text: &str) -> bool {
     (1..=96).contains(&text.len())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))

@@ -1,16 +1,17 @@
 //! The hub's protocol for one repository.
 //!
-//! Only `/OWNER/NAME/resolve/REVISION/FILE` is used, because every mirror has that route: `HEAD` describes a file,
-//! and `GET` sends it.
+//! Every mirror has `/OWNER/NAME/resolve/REVISION/FILE`: `HEAD` describes a file, and `GET` sends it. Only GGUF models,
+//! whose files have any names, also need the list at `/api/models/OWNER/NAME/revision/REVISION`.
 
 use std::ops::Range;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
 use ureq::BodyReader;
 use ureq::http::Method;
 
 use crate::client::{Client, Response, blames_token, header};
-use crate::names::{Commit, Etag};
+use crate::names::{Commit, Etag, is_inner_path};
 use crate::retry::Retries;
 use crate::{HubError, RepoId};
 
@@ -31,7 +32,51 @@ pub(crate) struct RemoteFile {
     pub(crate) size: u64,
 }
 
+impl RemoteFile {
+    pub(crate) fn holds_weights(&self) -> bool {
+        [".safetensors", dsc_checkpoint::gguf::EXTENSION].iter().any(|end| self.name.ends_with(end))
+    }
+}
+
+/// What the hub says of a whole revision.
+#[derive(Deserialize)]
+struct Listing {
+    sha: String,
+    siblings: Vec<Listed>,
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    rfilename: String,
+}
+
 impl Remote {
+    /// The commit of a revision and the paths of its files, retrying after network failures.
+    pub(crate) fn list(&self, revision: &str) -> Result<(Commit, Vec<String>), HubError> {
+        let mut retries = Retries::new(&self.client);
+        loop {
+            match self.list_once(revision) {
+                Ok(listing) => return Ok(listing),
+                Err(error) => retries.absorb(error)?,
+            }
+        }
+    }
+
+    fn list_once(&self, revision: &str) -> Result<(Commit, Vec<String>), HubError> {
+        let escaped = utf8_percent_encode(revision, ESCAPED_IN_REVISION);
+        let url = format!("{}/api/models/{}/revision/{escaped}", self.client.config.endpoint, self.repo);
+        let response = self.client.send(Method::GET, &url, None, |_| false)?;
+        if !response.status().is_success() {
+            return Err(self.refusal(&response, revision, ""));
+        }
+        let text = response.into_body().read_to_vec();
+        let text = text.map_err(|cause| HubError::Network { url: url.clone(), cause: cause.to_string() })?;
+        let bad = |problem: String| HubError::BadResponse { url: url.clone(), problem };
+        let Listing { sha, siblings } = serde_json::from_slice(&text).map_err(|cause| bad(cause.to_string()))?;
+        let commit = Commit::parse(&sha).ok_or_else(|| bad("it has no valid commit".to_owned()))?;
+        Ok((commit, siblings.into_iter().map(|file| file.rfilename).filter(|path| is_inner_path(path)).collect()))
+    }
+
     /// Describes a file, retrying after network failures.
     pub(crate) fn describe(&self, revision: &str, name: &str) -> Result<RemoteFile, HubError> {
         let mut retries = Retries::new(&self.client);

@@ -37,9 +37,9 @@ const PARALLEL_LOOKUPS: usize = 8;
 
 /// A model repository at one revision. Every method gives the same snapshot folder.
 pub struct Repo {
-    remote: Remote,
-    cache: Cache,
-    revision: String,
+    pub(crate) remote: Remote,
+    pub(crate) cache: Cache,
+    pub(crate) revision: String,
     /// Kept, since another program may move the cached branch between two calls.
     commit: OnceLock<Commit>,
 }
@@ -117,8 +117,12 @@ impl Repo {
     /// It also deletes what interrupted downloads of this repository have left and none will resume.
     pub fn missing_weights(&self) -> Result<Download<'_>, HubError> {
         let download = self.find_weights()?;
-        self.cache.clear_leftovers(&Vec::from_iter(download.files.iter().map(|file| &file.etag)));
+        self.clear_leftovers(&download);
         Ok(download)
+    }
+
+    pub(crate) fn clear_leftovers(&self, wanted: &Download) {
+        self.cache.clear_leftovers(&Vec::from_iter(wanted.files.iter().map(|file| &file.etag)));
     }
 
     fn find_weights(&self) -> Result<Download<'_>, HubError> {
@@ -137,6 +141,12 @@ impl Repo {
 
         let names =
             if has(SINGLE_FILE) { vec![SINGLE_FILE.to_owned()] } else { shard_names(&snapshot.join(INDEX_FILE))? };
+        self.missing_files(commit, &names)
+    }
+
+    /// Finds what is left to fetch of some files of weights, which must exist.
+    pub(crate) fn missing_files(&self, commit: &Commit, names: &[String]) -> Result<Download<'_>, HubError> {
+        let (snapshot, has) = (self.cache.snapshot(commit), |name: &str| self.cache.has(commit, name));
         for name in names.iter().filter(|name| has(name)) {
             self.cache.verify_if_newer(commit, name, || self.describe(commit.as_str(), name).is_ok())?;
         }
@@ -211,7 +221,7 @@ impl Repo {
     }
 
     /// Every download starts from a description, so this is the one place that has to know about being offline.
-    fn describe(&self, revision: &str, name: &str) -> Result<RemoteFile, HubError> {
+    pub(crate) fn describe(&self, revision: &str, name: &str) -> Result<RemoteFile, HubError> {
         if self.remote.client.config.offline {
             let (repo, revision) = (self.remote.repo.clone(), self.revision.clone());
             return Err(HubError::Offline { repo, revision, file: name.to_owned() });

@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::{Op, ShapeError, Type, entity};
+use crate::{Op, ShapeError, Type, View, entity};
 
 entity!(
     /// The result of an instruction.
@@ -57,6 +57,19 @@ impl Function {
     /// Each instruction in order, with the value that it gives.
     pub fn insts(&self) -> impl DoubleEndedIterator<Item = (Value, &Inst)> + ExactSizeIterator {
         self.insts.iter().enumerate().map(|(index, inst)| (Value(index), inst))
+    }
+
+    /// Whether `weights` can be multiplied with [`crate::Rounding::Int8`] inputs in integers. They have to be whole stored
+    /// rows, which may be grouped by heads.
+    pub fn takes_int8(&self, weights: Value) -> bool {
+        let Inst { op, operands, ty } = &self[weights];
+        match op {
+            Op::Param(..) => ty.takes_int8(),
+            Op::View(View::Reshape(shape)) => {
+                shape.last() == self[operands[0]].ty.shape.last() && self.takes_int8(operands[0])
+            }
+            _ => false,
+        }
     }
 
     /// The type of each of `values`.

@@ -34,7 +34,7 @@ mod types;
 mod verify;
 
 pub use builder::{Block, ProgramBuilder, Tensor};
-pub use dsc_abi::encoding::{BlockFloat, Code, Scale};
+pub use dsc_abi::encoding::{BlockFloat, Code, Ggml, Scale};
 pub use dsc_abi::{
     Collective, Encoding, Entry, Format, LocalDim, MAX_GUESSES, NativeDrafter, ParallelConfig, Slice, TokenDim,
     WeightRef,

@@ -6,10 +6,10 @@
 use std::time::{Duration, Instant};
 
 use dsc_abi::cpu::{
-    AttendBegin, AttendEnd, AttendTile, BestBegin, BestEnd, BestOffer, Dot, DotEncoded, EncodedDot, INT8_BLOCK_BYTES,
-    Packed, Primitive, PrimitiveFn, Storage, WORKSPACE_BYTES,
+    AttendBegin, AttendEnd, AttendTile, BestBegin, BestEnd, BestOffer, Dot, DotEncoded, EncodedDot, Packed, Primitive,
+    PrimitiveFn, Storage, WORKSPACE_BYTES, int8_block_bytes,
 };
-use dsc_abi::encoding::{BlockFloat, Code, INT8_BLOCK, Scale};
+use dsc_abi::encoding::{BlockFloat, Code, Ggml, INT8_BLOCK, Scale};
 use dsc_abi::{Encoding, PAGE_POSITIONS};
 use dsc_kernels::{Isa, Selection, best_packing};
 use rand::{Rng, SeedableRng};
@@ -113,18 +113,18 @@ impl Bench {
         let name = format!("{isa}: DotEncoded({encoding}, {kind:?}) rows={rows}, columns={columns}, depth={depth},");
         let (function, geometry) = (resolve(Primitive::DotEncoded(encoding, kind), isa), encoding.geometry());
         let (bytes, code_bytes) = (geometry.matrix_bytes(columns, depth), columns * geometry.code_bytes(depth));
-        let input_stride = if kind == EncodedDot::Int8 { depth / INT8_BLOCK * INT8_BLOCK_BYTES + 64 } else { depth };
+        let input_stride =
+            if kind == EncodedDot::Int8 { depth / INT8_BLOCK * int8_block_bytes(encoding) + 64 } else { depth };
         // A checkpoint aligns its tensors to eight bytes only.
         let misalignment = if encoding.has_quantizer() { 0 } else { 8 };
         self.report(&name, bytes, 2 * rows * columns * depth, |bench| {
             let codes = bench.take(code_bytes);
+            let codes_per_scale = code_bytes.checked_div(bytes - code_bytes).unwrap_or(usize::MAX);
             let arguments = DotEncoded {
                 input: bench.input,
                 input_stride,
                 codes: codes.wrapping_add(misalignment),
-                scales: bench
-                    .scales
-                    .wrapping_add((codes.addr() - bench.pool.addr()) / (code_bytes / (bytes - code_bytes))),
+                scales: bench.scales.wrapping_add((codes.addr() - bench.pool.addr()) / codes_per_scale),
                 row_len: depth,
                 block_rows: geometry.block_rows,
                 block_columns: geometry.block_columns,
@@ -270,6 +270,13 @@ fn main() {
                     .into_iter()
                     .for_each(|depth| bench.dot_encoded(isa, weights, EncodedDot::Int8, [rows, 64, depth]));
             }
+        }
+        for weights in Ggml::ALL.iter().copied().map(Encoding::Ggml) {
+            for rows in [1, 2, 5, 48, 256] {
+                bench.dot_encoded(isa, weights, EncodedDot::Int8, [rows, 64, 2048]);
+            }
+            bench.dot_encoded(isa, weights, EncodedDot::F32, [1, 128, 512]);
+            bench.dot_encoded(isa, weights, EncodedDot::Transposed, [1, 512, 512]);
         }
         let v3 = BlockFloat { rows: 128, columns: 128, scale: Scale::F32, ..FP8 };
         let formats = [BlockFloat { rows: 32, ..FP8 }, v3, FP4].map(Encoding::BlockFloat);

@@ -14,3 +14,15 @@ macro_rules! unrolled {
         }
     )*};
 }
+
+/// The array of what `$item` gives for each index. `array::from_fn` might leave the closure a function of its own, which
+/// would lack the instruction set.
+macro_rules! array_of {
+    (2, |$index:ident| $item:expr) => { array_of!($index, $item, 0 1) };
+    (4, |$index:ident| $item:expr) => { array_of!($index, $item, 0 1 2 3) };
+    (8, |$index:ident| $item:expr) => { array_of!($index, $item, 0 1 2 3 4 5 6 7) };
+    ($index:ident, $item:expr, $($turn:literal)*) => {[$({
+        let $index: usize = std::convert::identity($turn);
+        $item
+    }),*]};
+}

@@ -36,7 +36,8 @@ impl<'a> ModelBuilder<'a> {
             StoredType::F32 => Format::F32,
         };
         let scales = architecture.convention.scales;
-        let stored = Stored { plain, quantization: architecture.quantization, scales, found };
+        let gguf = architecture.layout.gguf.map(|layout| (layout, architecture.dialect));
+        let stored = Stored { plain, quantization: architecture.quantization, scales, gguf, found };
         Self { architecture, formats, stored, program: ProgramBuilder::default() }
     }
 

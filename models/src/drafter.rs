@@ -112,12 +112,13 @@ impl Architecture {
     /// The drafter of a checkpoint that has the tensors `names`.
     pub fn drafter_among(&self, names: &[&str]) -> Result<Drafter, NoDrafter> {
         let offers = self.offers()?;
+        let marker = |offer: &Offer| self.stored_name(offer.marker().to_owned());
         let has_stage = |stage: &usize| names.contains(&format!("mtp.{stage}.attn_norm.weight").as_str());
-        match offers.iter().find(|offer| names.contains(&offer.marker())) {
+        match offers.iter().find(|offer| names.contains(&marker(offer).as_str())) {
             Some(Offer::Mtp { .. }) => Ok(Drafter::Mtp),
             // Releases of one family keep the number of draft layers of an earlier one, so the tensors are counted.
             Some(&Offer::Dspark { experts }) => self.read_dspark(1 + (1..).take_while(has_stage).count(), experts),
-            None => Err(NoDrafter::Absent(offers.iter().map(|offer| offer.marker().to_owned()).collect())),
+            None => Err(NoDrafter::Absent(offers.iter().map(marker).collect())),
         }
     }
 

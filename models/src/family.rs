@@ -11,6 +11,7 @@ use crate::builder::ModelBuilder;
 use crate::builtin::Builtin;
 use crate::config::{ConfigError, Keys, Map, Quantization};
 use crate::drafter::Offer;
+use crate::gguf::Dialect;
 use crate::tensors::{Convention, ExpertTable, FoldedTokens};
 
 /// Models that share their maths and the names of their tensors.
@@ -22,6 +23,7 @@ pub(crate) struct Family {
     /// The key for the feed-forward width, which a definition without a checkpoint has to state.
     pub(crate) width_key: &'static str,
     pub(crate) convention: Convention,
+    pub(crate) gguf: &'static Dialect,
     pub(crate) builtins: &'static [Builtin],
 }
 

@@ -14,6 +14,7 @@ pub mod config;
 pub mod drafter;
 pub mod families;
 mod family;
+pub mod gguf;
 pub mod manifest;
 pub mod tensors;
 mod text_file;

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Architecture;
 use crate::blocks::StackedNames;
+use crate::gguf::GgufLayout;
 
 /// The names that a family's checkpoints give to the tensors which every model has.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,9 +33,21 @@ pub struct TensorLayout {
     /// Whether a layer's experts are slices of `experts.gate_up_proj` and `experts.down_proj`, as in transformers 5.
     pub stacked_experts: bool,
     pub head: Head,
+    /// This is present if the checkpoint is a GGUF file. There, experts count as stacked if gate and up share a tensor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gguf: Option<GgufLayout>,
 }
 
 impl TensorLayout {
+    /// The layout of a GGUF file that has the tensors `names`.
+    pub fn of_gguf(names: &[&str]) -> Self {
+        let has = |end: &str| names.iter().any(|name| name.ends_with(end));
+        // ik_llama.cpp's files have both forms, and only the whole one is as llama.cpp has it.
+        let splits_kv_b = has("attn_k_b.weight") && !has("attn_kv_b.weight");
+        let gguf = Some(GgufLayout { splits_kv_b, has_rope_factors: has("rope_freqs.weight") });
+        Self { stacked_experts: has("ffn_gate_up_exps.weight"), head: Head::AsConfigured, gguf }
+    }
+
     /// Whether this is the default.
     pub fn is_usual(&self) -> bool {
         *self == Self::default()
@@ -42,6 +55,12 @@ impl TensorLayout {
 
     /// Says how a checkpoint with the layout `found` differs, if a model that was built for this one cannot run it.
     pub fn conflict_with(self, found: Self) -> Option<&'static str> {
+        match (self.gguf, found.gguf) {
+            (None, None) => {}
+            (None, Some(_)) => return Some("is a GGUF file"),
+            (Some(_), None) => return Some("is not a GGUF file"),
+            (Some(_), Some(_)) => return (self != found).then_some("was converted with other tensors"),
+        }
         match (found.stacked_experts, found.head) {
             (true, _) if !self.stacked_experts => Some("stacks its experts as `experts.gate_up_proj`"),
             (false, _) if self.stacked_experts => Some("does not stack its experts as `experts.gate_up_proj`"),
@@ -65,6 +84,9 @@ pub enum Head {
     /// The tied matrix is stored only under the head's name.
     Alone,
 }
+
+/// The tensors of GGUF files that repeat others, or serve only images. Draft layers are known by their numbers.
+const SPARE_IN_GGUF: [&str; 3] = ["attn_k_b.weight", "attn_v_b.weight", "exp_probs_b_vl.bias"];
 
 /// A tensor that lists the experts for each token id.
 #[derive(Clone, Debug)]
@@ -93,7 +115,7 @@ impl Architecture {
             _ => Head::AsConfigured,
         };
         let is_stacked = |name: &&str| name.ends_with(StackedNames::TRANSFORMERS.gate_up);
-        TensorLayout { stacked_experts: names.iter().any(is_stacked), head }
+        TensorLayout { stacked_experts: names.iter().any(is_stacked), head, gguf: None }
     }
 
     /// The names of the embedding's tensor and of the head's. A checkpoint that ties them may hold only one.
@@ -118,6 +140,11 @@ impl Architecture {
 
     /// Removes from `unread` the tensors that checkpoints are known to hold without the model having a use for them.
     pub fn drop_spare(&self, unread: &mut Vec<&str>) {
+        if self.layout.gguf.is_some() {
+            let layer = |name: &str| name.strip_prefix("blk.")?.split_once('.')?.0.parse::<usize>().ok();
+            let is_copy = |name: &str| SPARE_IN_GGUF.iter().any(|end| name.ends_with(end));
+            return unread.retain(|name| !is_copy(name) && layer(name).is_none_or(|layer| layer < self.layers));
+        }
         let [_, head] = self.embedding_and_head();
         // Old exports saved RoPE's frequencies, and many store a tied head a second time.
         unread.retain(|name| !(name.ends_with(".inv_freq") || self.tied_head && *name == head));
@@ -126,7 +153,13 @@ impl Architecture {
 
     /// The tensors whose elements are the numbers of experts. A loader has to check those.
     pub fn expert_tables(&self) -> Vec<ExpertTable> {
-        self.network.expert_tables()
+        let renamed = |table: ExpertTable| ExpertTable { name: self.stored_name(table.name), ..table };
+        self.network.expert_tables().into_iter().map(renamed).collect()
+    }
+
+    /// What the checkpoint calls the tensor that its release calls `name`.
+    pub(crate) fn stored_name(&self, name: String) -> String {
+        if self.layout.gguf.is_some() { self.dialect.rename(name) } else { name }
     }
 
     /// The tensor that a loader has to derive from the tokenizer, if there is one.

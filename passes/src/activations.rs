@@ -86,7 +86,7 @@ impl<'b> Rewriter<'b> {
             return self.marks.push(input);
         }
         let (parameter, stored) = (viewed(block, weights), block[weights].ty.format);
-        let insertion = if rounding.int8 && parameter == weights && block[weights].ty.takes_int8() {
+        let insertion = if rounding.int8 && block.takes_int8(weights) {
             if rounding.splits_head && block[matmul].op == Op::Matmul {
                 return self.split.push(matmul);
             }

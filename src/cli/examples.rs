@@ -105,6 +105,13 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
         ],
     ),
     (
+        "pull",
+        &[
+            ("dsc pull smollm2-135m", "fetch now, to run offline later"),
+            ("dsc pull unsloth/DeepSeek-R1-GGUF:Q2_K", "every part of one GGUF model"),
+        ],
+    ),
+    (
         "models",
         &[
             ("dsc models", "names that work as MODEL"),

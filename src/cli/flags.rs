@@ -17,11 +17,11 @@ const MAX_THREADS: i64 = 1024;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub(super) struct ModelFlags {
-    /// A model.toml, a checkpoint folder, a hub id, a built-in model or a .dsc file
+    /// A model.toml, a checkpoint folder, a .gguf file, a hub id, OWNER/REPO:QUANT, a built-in model or a .dsc file
     /// [default: ./model.toml if there is one, else smollm2-135m]
     #[arg(help_heading = None)]
     model: Option<PathBuf>,
-    /// Take weights and tokenizer from this folder, with no network
+    /// Take weights and tokenizer from this folder or GGUF file, with no network
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
     /// Make up the weights, so that no checkpoint is needed

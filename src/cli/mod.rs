@@ -24,6 +24,7 @@ mod output;
 mod perplexity;
 mod plan;
 mod prompt;
+mod pull;
 mod ranks;
 mod replace;
 mod run;
@@ -74,6 +75,8 @@ enum Command {
     Explain(explain::Args),
     /// On the CUDA simulator: count the bytes, bank conflicts and multiply-adds of each kernel
     Count(count::Args),
+    /// Download a model, and print where it is
+    Pull(pull::Args),
     /// List the built-in models, or print one as a model.toml
     Models(models::Args),
     /// Show what this machine offers and lacks
@@ -142,6 +145,7 @@ pub(crate) fn main() -> ExitCode {
         Command::Check(args) => check::main(args),
         Command::Explain(args) => explain::main(args),
         Command::Count(args) => count::main(args),
+        Command::Pull(args) => pull::main(args),
         Command::Models(args) => models::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Cache(args) => cache::main(args),

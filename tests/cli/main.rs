@@ -16,6 +16,7 @@ mod explain;
 mod folders;
 mod foreign;
 mod full_size;
+mod gguf;
 mod guide;
 mod held;
 mod help;

@@ -56,10 +56,7 @@ fn a_mistyped_name_gets_a_suggestion() {
 #[test]
 fn other_formats_are_refused_by_name() {
     let sandbox = Sandbox::with(&[]);
-    sandbox.write("gguf/model.gguf", "GGUF");
     sandbox.write("pytorch_model.bin", "PK");
-    sandbox.dsc("plan gguf/model.gguf").failed(&["GGUF"]);
-    sandbox.dsc("plan gguf").failed(&["GGUF"]);
     sandbox.dsc("plan pytorch_model.bin").failed(&["pickle"]);
 }
 

@@ -51,7 +51,7 @@ pub(crate) fn assert_rollback_changes_nothing(
     // What is banned after a guess depends on that guess.
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("generation_config.json"), r#"{"no_repeat_ngram_size": 2}"#).unwrap();
-    let defaults = GenerationConfig::open(folder.path(), None).unwrap();
+    let defaults = GenerationConfig::open(&folder.path().into(), None).unwrap();
     let generate = |engine: &mut Engine, prompt: &[u32], tokens: usize| {
         let request = Request {
             max_tokens: Some(tokens),

@@ -41,6 +41,10 @@ pub enum Error {
     #[diagnostic(help("the file may be damaged; fetch it again"))]
     Tokenizer { path: PathBuf, problem: String },
 
+    #[error("{}: `{key}` is {found}, which dsc does not know", path.display())]
+    #[diagnostic(help("a guess could cut text into the wrong tokens; dsc knows {known}"))]
+    UnknownGgufTokenizer { path: PathBuf, key: &'static str, found: String, known: String },
+
     #[error("{} needs a split pattern that dsc does not know: the tokenizer's class is {class}", path.display())]
     #[diagnostic(help(
         "dsc knows the TikTokenTokenizer of Kimi-K2 and Moonlight, if tokenizer_config.json names it; \

@@ -1,5 +1,6 @@
 //! Reads text and JSON files in the encodings that editors save them in.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -64,8 +65,47 @@ pub(crate) fn unify_line_endings(text: String) -> String {
     if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text }
 }
 
+/// A checkpoint's tokenizer, templates and settings, by the names that they have in a folder.
+#[derive(Clone, Debug)]
+pub enum TextFiles {
+    Folder(PathBuf),
+    /// Files that the one at `origin` holds or stands for, as a bundle or a GGUF file does.
+    Held {
+        origin: PathBuf,
+        files: BTreeMap<&'static str, Vec<u8>>,
+    },
+}
+
+impl TextFiles {
+    /// The folder, or the file that the others come from.
+    pub fn origin(&self) -> &Path {
+        let (Self::Folder(origin) | Self::Held { origin, .. }) = self;
+        origin
+    }
+
+    /// What messages call the file `name`.
+    pub fn path_of(&self, name: &str) -> PathBuf {
+        self.origin().join(name)
+    }
+
+    pub(crate) fn read(&self, name: &str) -> Result<Option<String>, Error> {
+        match self {
+            Self::Folder(_) => read_optional(&self.path_of(name)),
+            Self::Held { files, .. } => {
+                files.get(name).map(|bytes| read_text(&bytes[..], &self.path_of(name))).transpose()
+            }
+        }
+    }
+}
+
+impl From<&Path> for TextFiles {
+    fn from(dir: &Path) -> Self {
+        Self::Folder(dir.to_owned())
+    }
+}
+
 /// Reads a checkpoint's file, if it has one. A dangling link is a broken file, not an absent one.
-pub(crate) fn read_optional(path: &Path) -> Result<Option<String>, Error> {
+fn read_optional(path: &Path) -> Result<Option<String>, Error> {
     if path.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound) {
         return Ok(None);
     }
@@ -112,9 +152,9 @@ pub(crate) struct ConfigFile {
 }
 
 impl ConfigFile {
-    pub(crate) fn open(dir: &Path, name: &str) -> Result<Self, Error> {
-        let path = dir.join(name);
-        let root = match read_optional(&path)? {
+    pub(crate) fn open(files: &TextFiles, name: &str) -> Result<Self, Error> {
+        let path = files.path_of(name);
+        let root = match files.read(name)? {
             Some(text) => parse_json(&text, &path)?,
             None => Map::new().into(),
         };

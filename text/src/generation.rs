@@ -2,12 +2,10 @@
 
 mod bans;
 
-use std::path::Path;
-
 use serde_json::Value;
 
 pub use self::bans::Bans;
-use crate::files::{ConfigFile, one_or_many};
+use crate::files::{ConfigFile, TextFiles, one_or_many};
 use crate::{Error, Tokenizer};
 
 /// Keys by which transformers or vLLM would choose other tokens than we do, each with any number that turns it off.
@@ -91,12 +89,12 @@ pub struct GenerationConfig {
 }
 
 impl GenerationConfig {
-    /// Reads `config.json` and `generation_config.json` in `dir`, either of which may be absent.
+    /// Reads `config.json` and `generation_config.json`, either of which may be absent.
     ///
     /// `tokenizer_config.json` spells its end token as text, so that one counts only when `tokenizer` is given.
-    pub fn open(dir: &Path, tokenizer: Option<&Tokenizer>) -> Result<Self, Error> {
-        let model = ConfigFile::open(dir, "config.json")?;
-        let file = ConfigFile::open(dir, "generation_config.json")?;
+    pub fn open(files: &TextFiles, tokenizer: Option<&Tokenizer>) -> Result<Self, Error> {
+        let model = ConfigFile::open(files, "config.json")?;
+        let file = ConfigFile::open(files, "generation_config.json")?;
         let mut end_tokens = tokenizer.map_or(Vec::new(), |tokenizer| tokenizer.end_tokens().to_vec());
         for (config, key) in [(&model, "eos_token_id"), (&model, "text_config.eos_token_id"), (&file, "eos_token_id")] {
             end_tokens.extend(config.read(key, "a token id or a list of them", token_ids)?.unwrap_or_default());

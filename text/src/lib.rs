@@ -26,7 +26,7 @@ mod tools;
 
 pub use conversation::Conversation;
 pub use error::Error;
-pub use files::{excerpt, read_text, read_text_file};
+pub use files::{TextFiles, excerpt, read_text, read_text_file};
 pub use generation::{Bans, GenerationConfig, SamplingOptions, SamplingSettings};
 pub use grammar::{Constraint, Grammar, GrammarCompiler, ToolRule};
 pub use recipe::FORMAT_FILES;
@@ -34,7 +34,7 @@ pub use reply::{Delta, Message, Piece, ReplyStream, Stage, ToolCall};
 pub use surrogates::replace_lone_surrogates;
 pub use thinking::{Effort, ParseEffortError, Thinking};
 pub use tokenizer::{
-    LONG_TEXT_BYTES, Tokenizer, decode_all, encode_infill, folded_ids, medium_effort, named_tokens, open_tokenizer_for,
-    tokens_beyond,
+    LONG_TEXT_BYTES, Tokenizer, decode_all, encode_infill, files_of_gguf, folded_ids, medium_effort, named_tokens,
+    open_tokenizer_for, tokens_beyond,
 };
 pub use tools::announce_tools;

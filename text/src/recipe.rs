@@ -9,8 +9,6 @@ mod parts;
 pub(crate) mod v3;
 mod v32;
 
-use std::path::Path;
-
 use deepseek_recipe_core::conversation::{Conversation as Request, ReasoningEffort, ResponseFormat};
 use deepseek_recipe_core::messages::InputMessage;
 use deepseek_recipe_core::prompt::Prompt;
@@ -21,7 +19,7 @@ use deepseek_recipe_encoding::dsv41::DeepseekV41Encoding;
 use serde_json::json;
 
 use self::parts::Parts;
-use crate::files::{ConfigFile, read_optional};
+use crate::files::{ConfigFile, TextFiles};
 use crate::tools::{DsmlNames, ToolFormat};
 use crate::{Conversation, Effort, Error, Thinking};
 
@@ -46,16 +44,16 @@ enum Version {
 }
 
 impl Recipe {
-    /// The format of the checkpoint in `dir`, if its type of model is one of these.
-    pub(crate) fn open(dir: &Path, model_type: Option<&str>) -> Result<Option<Self>, Error> {
+    /// The format of the checkpoint with these `files`, if its type of model is one of these.
+    pub(crate) fn open(files: &TextFiles, model_type: Option<&str>) -> Result<Option<Self>, Error> {
         let version = match model_type.unwrap_or_default() {
             "deepseek_v32" => Version::V32,
             "deepseek_v4" => Version::V4,
             "deepseek_v41" | "deepseek_v41_text" => Version::V41,
             _ => return Ok(None),
         };
-        let medium = if version == Version::V41 { medium_of_v41(dir) } else { None }.unwrap_or(Effort::HIGH);
-        Ok(Some(Self { version, is_first_v4: version == Version::V4 && is_first_v4(dir)?, medium }))
+        let medium = if version == Version::V41 { medium_of_v41(files) } else { None }.unwrap_or(Effort::HIGH);
+        Ok(Some(Self { version, is_first_v4: version == Version::V4 && is_first_v4(files)?, medium }))
     }
 
     /// Whether a template that the checkpoint carries is used instead. V4.1's format is known to the letter.
@@ -144,17 +142,17 @@ impl Recipe {
 
 /// No key states V4's revision. The encoder that comes with it shows that, as later ones have a table of efforts. With
 /// no encoder at hand, the keys of the drafter that came with the 0731 revision are the best sign.
-fn is_first_v4(dir: &Path) -> Result<bool, Error> {
-    Ok(match read_optional(&dir.join(V4_ENCODER))? {
+fn is_first_v4(files: &TextFiles) -> Result<bool, Error> {
+    Ok(match files.read(V4_ENCODER)? {
         Some(encoder) => !encoder.contains("REASONING_EFFORT_PROMPTS"),
-        None => ConfigFile::open(dir, "config.json")?.get("dspark_block_size").is_none(),
+        None => ConfigFile::open(files, "config.json")?.get("dspark_block_size").is_none(),
     })
 }
 
 /// V4.1's revisions differ in their `medium`, which only the table of efforts in their templates states. The template is
 /// not otherwise used, so a fault in it is no error.
-fn medium_of_v41(dir: &Path) -> Option<Effort> {
-    let template = read_optional(&dir.join("chat_template.jinja")).ok()??;
+fn medium_of_v41(files: &TextFiles) -> Option<Effort> {
+    let template = files.read("chat_template.jinja").ok()??;
     let (_, score) = template.split_once(r#""medium":"#)?;
     score.split([',', '}']).next()?.trim().parse().ok()
 }

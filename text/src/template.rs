@@ -8,7 +8,7 @@ mod probes;
 mod python;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use minijinja::context;
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ use self::dialect::Failure;
 pub(crate) use self::dialect::Rendering;
 pub(crate) use self::probes::ToolHistory;
 use crate::conversation::Prefill;
-use crate::files::{ConfigFile, read_optional, unify_line_endings};
+use crate::files::{ConfigFile, TextFiles, unify_line_endings};
 use crate::{Conversation, Error, Thinking};
 
 pub(crate) struct ChatTemplate {
@@ -37,12 +37,12 @@ impl ChatTemplate {
     /// Finds the checkpoint's template, if it has one. As in transformers, `chat_template.jinja` wins over the key in
     /// `tokenizer_config.json`.
     pub(crate) fn open(
-        dir: &Path,
+        files: &TextFiles,
         config: &ConfigFile,
         named_tokens: BTreeMap<&'static str, String>,
     ) -> Result<Option<Self>, Error> {
-        let (default, tool_use) = match Source::from_file(dir.join("chat_template.jinja"))? {
-            Some(default) => (default, Source::from_file(dir.join("additional_chat_templates/tool_use.jinja"))?),
+        let (default, tool_use) = match Source::from_file(files, "chat_template.jinja")? {
+            Some(default) => (default, Source::from_file(files, "additional_chat_templates/tool_use.jinja")?),
             None => {
                 const EXPECTED: &str = "a string, or a list of named templates with one named `default`";
                 let named = |name| Source::from_config(config, name);
@@ -209,8 +209,8 @@ fn thinking_switch(on: bool) -> minijinja::Value {
 }
 
 impl Source {
-    fn from_file(path: PathBuf) -> Result<Option<Self>, Error> {
-        Ok(read_optional(&path)?.map(|text| Self { path, text }))
+    fn from_file(files: &TextFiles, name: &str) -> Result<Option<Self>, Error> {
+        Ok(files.read(name)?.map(|text| Self { path: files.path_of(name), text }))
     }
 
     fn from_config(config: &ConfigFile, name: &str) -> Option<Self> {

@@ -4,6 +4,7 @@
 mod chat;
 mod encoding;
 mod fold;
+mod gguf;
 mod guard;
 mod infill;
 mod load;
@@ -17,9 +18,10 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use tokenizers::{Decoder, DecoderWrapper};
 
+pub use self::gguf::files_of_gguf;
 use self::guard::Guard;
 pub use self::infill::encode_infill;
-use crate::files::{ConfigFile, one_or_many, read_optional};
+use crate::files::{ConfigFile, TextFiles, one_or_many};
 use crate::recipe::Recipe;
 use crate::template::ChatTemplate;
 use crate::{Effort, Error};
@@ -58,23 +60,24 @@ enum ChatFormat {
 impl Tokenizer {
     /// Loads the tokenizer and chat format in `dir`. It fails without a `tokenizer.json` or a `tiktoken.model`.
     pub fn open(dir: &Path) -> Result<Self, Error> {
-        Self::open_for(dir, ConfigFile::open(dir, "config.json")?.get("model_type").and_then(Value::as_str))
+        let files = &TextFiles::from(dir);
+        Self::open_for(files, ConfigFile::open(files, "config.json")?.get("model_type").and_then(Value::as_str))
     }
 
-    fn open_for(dir: &Path, model_type: Option<&str>) -> Result<Self, Error> {
-        let (json_path, ranks_path) = (dir.join(TOKENIZER_FILE), dir.join(TIKTOKEN_FILE));
-        let open_config = || ConfigFile::open(dir, "tokenizer_config.json");
-        let (inner, config, path) = if let Some(json) = read_optional(&json_path)? {
+    fn open_for(files: &TextFiles, model_type: Option<&str>) -> Result<Self, Error> {
+        let (json_path, ranks_path) = (files.path_of(TOKENIZER_FILE), files.path_of(TIKTOKEN_FILE));
+        let open_config = || ConfigFile::open(files, "tokenizer_config.json");
+        let (inner, config, path) = if let Some(json) = files.read(TOKENIZER_FILE)? {
             (load::parse(&json).map_err(|cause| unusable(&json_path, cause))?, open_config()?, json_path)
-        } else if let Some(ranks) = read_optional(&ranks_path)? {
+        } else if let Some(ranks) = files.read(TIKTOKEN_FILE)? {
             let config = open_config()?;
             (tiktoken::parse(&ranks, &ranks_path, &config)?, config, ranks_path)
         } else {
-            return Err(Error::NoTokenizer { dir: dir.into() });
+            return Err(Error::NoTokenizer { dir: files.origin().into() });
         };
 
         // Older checkpoints name their special tokens only here.
-        let token_map = ConfigFile::open(dir, "special_tokens_map.json")?;
+        let token_map = ConfigFile::open(files, "special_tokens_map.json")?;
         let file_naming =
             |key: &str| if token_map.get(key).is_none() || config.get(key).is_some() { &config } else { &token_map };
         let ids_of = |key: &str| {
@@ -94,15 +97,15 @@ impl Tokenizer {
             Some((key, token_text(token).map(String::from).or_else(|| inner.id_to_token(token_id(token, &inner)?))?))
         });
         let named_tokens: BTreeMap<_, _> = named_tokens.collect();
-        let recipe = Recipe::open(dir, model_type)?;
+        let recipe = Recipe::open(files, model_type)?;
         let template = match recipe.as_ref().is_none_or(Recipe::yields_to_template) {
-            true => ChatTemplate::open(dir, &config, named_tokens.clone())?,
+            true => ChatTemplate::open(files, &config, named_tokens.clone())?,
             false => None,
         };
         let chat = template.map(ChatFormat::Template).or(recipe.map(ChatFormat::Recipe));
         let cuts_long_text = path.ends_with(TIKTOKEN_FILE);
         Ok(Self {
-            dir: dir.into(),
+            dir: files.origin().into(),
             path,
             guard: Guard::new(&inner),
             inner,
@@ -203,9 +206,9 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-/// Like [`Tokenizer::open`], for a model of this type, whatever the folder says.
-pub fn open_tokenizer_for(dir: &Path, model_type: Option<&str>) -> Result<Tokenizer, Error> {
-    Tokenizer::open_for(dir, model_type)
+/// Like [`Tokenizer::open`], for a model of this type, whatever the files say.
+pub fn open_tokenizer_for(files: &TextFiles, model_type: Option<&str>) -> Result<Tokenizer, Error> {
+    Tokenizer::open_for(files, model_type)
 }
 
 /// The special tokens that the checkpoint names, such as `eos_token`, each with its text.

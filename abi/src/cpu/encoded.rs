@@ -5,10 +5,16 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::encoding::INT8_BLOCK;
+use crate::encoding::{Encoding, INT8_BLOCK};
 
-/// The size of a block of activations that are [rounded to int8](RoundToInt8). Its layout is the primitives' own.
-pub const INT8_BLOCK_BYTES: usize = INT8_BLOCK + 8;
+/// The size of a block of activations that are [rounded to int8](RoundToInt8) for `weights`. Its layout is the
+/// primitives' own.
+pub const fn int8_block_bytes(weights: Encoding) -> usize {
+    match weights {
+        Encoding::BlockFloat(_) | Encoding::Q8 | Encoding::Q4 => INT8_BLOCK + 8,
+        Encoding::Ggml(_) => INT8_BLOCK + 12,
+    }
+}
 
 /// What a [`DotEncoded`] takes as its input, and which way it reads its matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -53,7 +59,7 @@ pub struct DotEncoded {
     pub workspace: *mut u8,
 }
 
-/// Rounds adjacent numbers to [`INT8_BLOCK_BYTES`] for each block of them. The last block may be partial.
+/// Rounds adjacent numbers to [`int8_block_bytes`] for each block of them. The last block may be partial.
 ///
 /// A block's scale is its largest magnitude, or 2^-64 if that is more, over 127. Each number over the scale is rounded
 /// to a whole one, with ties to even. A block with a NaN or an infinity gets a NaN scale.

@@ -11,7 +11,7 @@ pub mod int16;
 use serde::{Deserialize, Serialize};
 
 pub use self::best::{BestBegin, BestEnd, BestOffer, best_state_bytes};
-pub use self::encoded::{DecodeRow, DotEncoded, EncodedDot, INT8_BLOCK_BYTES, Packed, RoundToInt8};
+pub use self::encoded::{DecodeRow, DotEncoded, EncodedDot, Packed, RoundToInt8, int8_block_bytes};
 use crate::Encoding;
 use crate::encoding::BlockFloat;
 

@@ -225,7 +225,7 @@ impl Declaration for BlockFloat {
         *self == Self::MXFP4
     }
 
-    fn make_typical(&self, codes: &mut [u8]) {
+    fn make_typical(&self, codes: &mut [u8], _: f32) {
         match self.code {
             // A quantiser mostly keeps to the upper eight exponents, and never gives NaN.
             Code::E4M3 => codes.iter_mut().for_each(|code| *code = if *code & 0x3f == 0x3f { 0 } else { *code | 0x40 }),
@@ -235,7 +235,7 @@ impl Declaration for BlockFloat {
 
     fn typical_mean_square(&self) -> f64 {
         let mut codes: [u8; 256] = std::array::from_fn(|bits| bits as u8);
-        self.make_typical(&mut codes);
+        self.make_typical(&mut codes, 1.0);
         codes.iter().map(|&code| self.code.decode(code).powi(2)).sum::<f64>() / 256.0
     }
 }

@@ -5,6 +5,7 @@
 //! tests of every kernel. How the bytes are arranged for a CPU is a separate matter: see [`crate::Packing`].
 
 mod block_float;
+pub mod ggml;
 mod q4;
 mod q8;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::block_float::{BlockFloat, Code, Scale};
+pub use self::ggml::Ggml;
 pub use self::q4::Q4;
 pub use self::q8::Q8;
 use crate::{Dtype, Packing, PlaneShape};
@@ -30,23 +32,27 @@ pub enum Encoding {
     BlockFloat(BlockFloat),
     Q8,
     Q4,
+    Ggml(Ggml),
 }
 
 impl Encoding {
     /// The encodings that have no parameters.
-    const FIXED: [Self; 2] = [Self::Q8, Self::Q4];
+    fn fixed() -> impl Iterator<Item = Self> {
+        [Self::Q8, Self::Q4].into_iter().chain(Ggml::ALL.iter().copied().map(Self::Ggml))
+    }
 
     pub fn declaration(&self) -> &dyn Declaration {
         match self {
             Self::BlockFloat(format) => format,
             Self::Q8 => &Q8,
             Self::Q4 => &Q4,
+            Self::Ggml(encoding) => encoding,
         }
     }
 
     /// The encoding that displays as `name`.
     pub fn named(name: &str) -> Option<Self> {
-        let fixed = Self::FIXED.into_iter().find(|encoding| encoding.to_string() == name);
+        let fixed = Self::fixed().find(|encoding| encoding.to_string() == name);
         fixed.or_else(|| BlockFloat::named(name).map(Self::BlockFloat))
     }
 
@@ -62,7 +68,9 @@ impl Encoding {
     /// Whether a matrix with rows of `len` numbers can be multiplied with int8 activations in integers.
     pub fn takes_int8(self, len: usize) -> bool {
         let geometry = self.geometry();
-        self.declaration().has_integer_codes() && geometry.padded_len(len).is_multiple_of(geometry.block_columns)
+        let stored = geometry.padded_len(len);
+        let has_same_padding = stored == len.next_multiple_of(INT8_BLOCK);
+        self.declaration().has_integer_codes() && has_same_padding && stored.is_multiple_of(geometry.block_columns)
     }
 
     /// See [`Declaration::decode_row`].
@@ -88,13 +96,14 @@ pub trait Declaration {
     /// they may be fewer than a whole block.
     fn decode(&self, codes: &[u8], scales: &[u8], numbers: &mut [f64]);
 
-    /// Whether each [`INT8_BLOCK`] of a row is small whole numbers times one scale.
+    /// Whether each [`INT8_BLOCK`] of a row, or each half of one, is small whole numbers times a scale, plus an offset.
     fn has_integer_codes(&self) -> bool;
 
-    /// Turns random bytes into codes that a trained model might have, for made-up weights.
-    fn make_typical(&self, codes: &mut [u8]);
+    /// Turns random bytes into codes that a trained model might have, for made-up weights. Blocks that keep their
+    /// scales among their codes get about this `scale`.
+    fn make_typical(&self, codes: &mut [u8], scale: f32);
 
-    /// The mean square of the codes that [`Self::make_typical`] gives, before they are scaled.
+    /// The mean square of the codes that [`Self::make_typical`] gives, with a scale of one.
     fn typical_mean_square(&self) -> f64;
 
     /// The function that rounds weights to this encoding, if dsc makes such weights itself.

@@ -44,7 +44,7 @@ impl Declaration for Q4 {
         true
     }
 
-    fn make_typical(&self, _: &mut [u8]) {}
+    fn make_typical(&self, _: &mut [u8], _: f32) {}
 
     fn typical_mean_square(&self) -> f64 {
         Self::CODEBOOK.iter().map(|&level| f64::from(level).powi(2)).sum::<f64>() / 16.0

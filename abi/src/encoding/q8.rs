@@ -35,7 +35,7 @@ impl Declaration for Q8 {
         true
     }
 
-    fn make_typical(&self, codes: &mut [u8]) {
+    fn make_typical(&self, codes: &mut [u8], _: f32) {
         codes.iter_mut().for_each(|code| *code = if code.cast_signed() == i8::MIN { 0 } else { *code });
     }
 

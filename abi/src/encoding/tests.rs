@@ -1,66 +1,4 @@
-use half::f16;
-
 use super::*;
-
-/// An encoding with all that GGUF's K-quants and I-quants have between them: one plane, two levels of scales, minima,
-/// and a codebook whose entries are vectors.
-///
-/// A block of 256 numbers is an f16 factor for its scales and another for its minima, a byte with a 4-bit scale and a
-/// 4-bit minimum for each 32 numbers, and a 2-bit index into the codebook for each pair.
-struct Layered;
-
-const PAIRS: [[f64; 2]; 4] = [[1.0, 1.0], [1.0, 3.0], [3.0, -1.0], [5.0, 7.0]];
-
-impl Declaration for Layered {
-    fn name(&self) -> String {
-        "layered".to_owned()
-    }
-
-    fn geometry(&self) -> Geometry {
-        let codes = Plane { dtypes: &[Dtype::U8], block_bytes: 4 + 8 + 32 };
-        Geometry { block_rows: 1, block_columns: 256, is_padded: true, codes, scales: None }
-    }
-
-    fn decode(&self, block: &[u8], _: &[u8], numbers: &mut [f64]) {
-        let [of_scales, of_minima] = [0, 2].map(|at| f16::from_le_bytes([block[at], block[at + 1]]).to_f64());
-        for (index, number) in numbers.iter_mut().enumerate() {
-            let (pair, both) = (index / 2, block[4 + index / 32]);
-            let entry = PAIRS[usize::from(block[12 + pair / 4] >> (pair % 4 * 2) & 3)];
-            *number = of_scales * f64::from(both & 0xf) * entry[index % 2] - of_minima * f64::from(both >> 4);
-        }
-    }
-
-    fn has_integer_codes(&self) -> bool {
-        false
-    }
-
-    fn make_typical(&self, codes: &mut [u8]) {
-        for block in codes.chunks_mut(self.geometry().codes.block_bytes) {
-            block[..4].copy_from_slice([f16::ONE, f16::ZERO].map(f16::to_le_bytes).as_flattened());
-        }
-    }
-
-    fn typical_mean_square(&self) -> f64 {
-        77.5 * 12.0
-    }
-}
-
-#[test]
-fn a_declaration_can_have_minima_two_levels_of_scales_and_a_codebook_in_one_plane() {
-    let geometry = Layered.geometry();
-    assert_eq!((geometry.code_bytes(300), geometry.scale_bytes(300), geometry.matrix_bytes(3, 300)), (88, 0, 264));
-    assert_eq!(geometry.code_bits(), 1.375);
-
-    let block = |of_scales: f32, of_minima: f32| {
-        let factors = [of_scales, of_minima].map(|factor| f16::from_f32(factor).to_le_bytes());
-        [factors.as_flattened(), &[0x12, 0x34, 0, 0, 0, 0, 0, 0xf1], &[0b1110_0100; 32]].concat()
-    };
-    let row = Layered.decode_row(&[block(0.5, 2.0), block(-1.0, 0.25)].concat(), &[], 300);
-    assert_eq!(row[..8], [-1.0, -1.0, -1.0, 1.0, 1.0, -3.0, 3.0, 5.0]);
-    assert_eq!([row[39], row[64], row[255]], [8.0, 0.0, -26.5]);
-    assert_eq!([row[256], row[299]], [-2.25, -12.75]);
-    assert_eq!(row.len(), 300);
-}
 
 fn round_trip(encoding: Encoding, numbers: &[f64]) -> Vec<f64> {
     let (geometry, quantize) = (encoding.geometry(), encoding.declaration().quantizer().unwrap());
@@ -100,8 +38,34 @@ fn numbers_that_an_encoding_holds_stay_as_they_are() {
 fn names_parse_back() {
     let fp8 = BlockFloat { code: Code::E4M3, scale: Scale::F32, rows: 128, columns: 64 };
     assert_eq!(fp8.to_string(), "e4m3_f32_128x64");
-    for encoding in Encoding::FIXED.into_iter().chain([fp8, BlockFloat::MXFP4].map(Encoding::BlockFloat)) {
+    for encoding in Encoding::fixed().chain([fp8, BlockFloat::MXFP4].map(Encoding::BlockFloat)) {
         assert_eq!(Encoding::named(&encoding.to_string()), Some(encoding));
     }
     assert_eq!(Encoding::named("e4m3_bf16_1x32"), None);
+}
+
+#[test]
+fn made_up_blocks_have_the_size_that_is_asked_for() {
+    for &ggml in Ggml::ALL {
+        let mut codes: Vec<u8> = (0..ggml.geometry().code_bytes(4096)).map(|i| (i * i * 31 / 7 + i) as u8).collect();
+        ggml.make_typical(&mut codes, (1e-3 / ggml.typical_mean_square()).sqrt() as f32);
+        let square = ggml.decode_row(&codes, &[], 4096).iter().map(|number| number * number).sum::<f64>() / 4096.0;
+        assert!((4e-4..2.5e-3).contains(&square), "{ggml:?} has a mean square of {square}");
+    }
+}
+
+/// `scripts/ggml_cases.py` draws the same blocks, and hashes the bits of what the `gguf` package makes of them.
+#[test]
+fn the_decoders_of_ggml_equal_those_of_the_gguf_package() {
+    const NUMBERS: usize = 1 << 18;
+    const MULTIPLIER: u64 = 6364136223846793005;
+    let line = |&ggml: &Ggml| {
+        let states = std::iter::successors(Some(1u64), |state| Some(state.wrapping_mul(MULTIPLIER).wrapping_add(1)));
+        let codes: Vec<u8> = states.skip(1).take(ggml.geometry().code_bytes(NUMBERS)).map(|state| (state >> 56) as u8).collect();
+        let bits = |number: f64| if number.is_nan() { 1 } else { u64::from((number as f32).to_bits()) };
+        let add = |state: u64, bits| state.rotate_left(5).wrapping_add(bits).wrapping_mul(MULTIPLIER);
+        let hash = ggml.decode_row(&codes, &[], NUMBERS).into_iter().map(bits).fold(0, add);
+        format!("{} {} {hash:016x}", ggml.label(), ggml.id())
+    };
+    assert_eq!(Vec::from_iter(Ggml::ALL.iter().map(line)), Vec::from_iter(include_str!("ggml/hashes.txt").lines()));
 }

@@ -1,6 +1,9 @@
 //! Encoded numbers, as the prelude's templates read and write them.
 
-use dsc_abi::encoding::{Geometry, Q4};
+use std::collections::BTreeMap;
+
+use dsc_abi::encoding::ggml::{IQ4_LEVELS, MXFP4_LEVELS, grids};
+use dsc_abi::encoding::{Geometry, Ggml, Q4};
 use dsc_ir::{BlockFloat, Encoding, Scale};
 
 use super::WARP;
@@ -72,6 +75,15 @@ impl Decoder {
             }
             Encoding::Q8 => Self { template: "Packed<I8, BF16".to_owned(), bf16_holds: false },
             Encoding::Q4 => Self { template: format!("Packed<{}, BF16", codebook(Q4::CODEBOOK)), bf16_holds: false },
+            Encoding::Ggml(encoding) => {
+                let table = match table_of(encoding) {
+                    Table::None => String::new(),
+                    Table::Levels(levels) => format!("<{}>", codebook(levels)),
+                    Table::Grid(name, _) => format!("<{name}>"),
+                };
+                let template = format!("Blocks<ggml::{}{table}, {}", encoding.label(), encoding.block_bytes());
+                Self { template, bf16_holds: encoding == Ggml::Mxfp4 }
+            }
         }
     }
 
@@ -87,8 +99,44 @@ impl Encoded {
         let geometry = self.format.geometry();
         self.len.is_multiple_of(width)
             && geometry.block_columns.is_multiple_of(width)
-            && self.codes.offset.is_multiple_of(geometry.code_bytes(width))
+            && (geometry.scales.is_none() || self.codes.offset.is_multiple_of(geometry.code_bytes(width)))
     }
+}
+
+/// What the prelude's type for an encoding of GGUF files takes as its argument.
+enum Table {
+    None,
+    Levels([i8; 16]),
+    /// The name of an array, and its points.
+    Grid(&'static str, &'static [u16]),
+}
+
+fn table_of(encoding: Ggml) -> Table {
+    match encoding {
+        Ggml::Q4_0 | Ggml::Q4_1 | Ggml::Q5_0 | Ggml::Q5_1 | Ggml::Q8_0 => Table::None,
+        Ggml::Q2K | Ggml::Q3K | Ggml::Q4K | Ggml::Q5K | Ggml::Q6K => Table::None,
+        Ggml::Iq4Nl | Ggml::Iq4Xs => Table::Levels(IQ4_LEVELS),
+        Ggml::Mxfp4 => Table::Levels(MXFP4_LEVELS),
+        Ggml::Iq1S | Ggml::Iq1M => Table::Grid("IQ1_GRID", &grids::IQ1.points),
+        Ggml::Iq2Xxs => Table::Grid("IQ2_XXS_GRID", &grids::IQ2_XXS.points),
+        Ggml::Iq2Xs => Table::Grid("IQ2_XS_GRID", &grids::IQ2_XS.points),
+        Ggml::Iq2S => Table::Grid("IQ2_S_GRID", &grids::IQ2_S.points),
+        Ggml::Iq3Xxs => Table::Grid("IQ3_XXS_GRID", &grids::IQ3_XXS.points),
+        Ggml::Iq3S => Table::Grid("IQ3_S_GRID", &grids::IQ3_S.points),
+    }
+}
+
+/// The definitions of the grids that `source` names. They are not in the prelude, as most models need none.
+pub(super) fn grids_for(source: &str) -> String {
+    let grids = Ggml::ALL.iter().filter_map(|&encoding| match table_of(encoding) {
+        Table::Grid(name, points) if source.contains(name) => Some((name, points)),
+        Table::Grid(..) | Table::Levels(_) | Table::None => None,
+    });
+    let define = |(name, points): (&str, &[u16])| {
+        let lines = points.chunks(16).map(|line| line.iter().map(|point| format!(" {point},")).collect::<String>());
+        format!("\n__device__ const unsigned short {name}[] = {{\n {}\n}};\n", lines.collect::<Vec<_>>().join("\n "))
+    };
+    BTreeMap::from_iter(grids).into_iter().map(define).collect()
 }
 
 /// The prelude names the codes and the scales of block floats as the ABI does.

@@ -9,6 +9,7 @@ use dsc_ir::{Op, Program, Rounding};
 use dsc_passes::Planned;
 
 use super::chips::Profile;
+use super::encoded::grids_for;
 use super::launches::{code, on_device};
 use super::{Nvrtc, PRELUDE, Slowdown};
 use crate::link::Lowered;
@@ -64,8 +65,9 @@ pub fn generate(program: &Program, planned: &Planned, limits: Limits, chips: &[u
         if !hosted.is_empty() {
             code.host = Some(cpu::compile(&lowered.distinct, |kernel| hosted.contains(&kernel))?);
         }
-        units = vec![PRELUDE.to_owned(); code.support_module];
+        units = vec![String::new(); code.support_module];
         zip(&code.functions, &sources).for_each(|(function, source)| units[function.module].extend(["\n", source]));
+        units.iter_mut().for_each(|unit| *unit = with_prelude(unit));
         entries = sources;
         Ok(Code::Cuda(code))
     })?;
@@ -76,6 +78,10 @@ pub fn generate(program: &Program, planned: &Planned, limits: Limits, chips: &[u
 impl Generated {
     /// The generated code as one file.
     pub fn text(&self) -> String {
-        format!("{PRELUDE}\n{}", self.entries.join("\n"))
+        with_prelude(&format!("\n{}", self.entries.join("\n")))
     }
+}
+
+fn with_prelude(entries: &str) -> String {
+    [PRELUDE, &grids_for(entries), entries].concat()
 }

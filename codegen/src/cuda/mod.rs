@@ -38,6 +38,7 @@ pub const PRELUDE: &str = concat!(
     include_str!("prelude/basics.cuh"),
     include_str!("prelude/overlap.cuh"),
     include_str!("prelude/packed.cuh"),
+    include_str!("prelude/ggml.cuh"),
     include_str!("prelude/tensor.cuh"),
     include_str!("prelude/wgmma.cuh"),
     include_str!("prelude/operands.cuh"),

@@ -161,7 +161,7 @@ pub(crate) enum Statement {
         to: Encoded,
     },
     /// Rounds `len` adjacent f32 as [`dsc_ir::Rounding::Int8`] does, for a matmul with weights of the format that `to`
-    /// has. The back end lays them out as it likes, in [`dsc_abi::cpu::INT8_BLOCK_BYTES`] for each block.
+    /// has. The back end lays them out as it likes, in [`dsc_abi::cpu::int8_block_bytes`] for each block.
     RoundToInt8 {
         numbers: Address,
         len: usize,

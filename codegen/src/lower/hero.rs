@@ -1,8 +1,8 @@
 //! Stages the operands of heroes, and has each hero leave its result in a stage.
 
-use dsc_abi::cpu::INT8_BLOCK_BYTES;
+use dsc_abi::cpu::int8_block_bytes;
 use dsc_abi::encoding::INT8_BLOCK;
-use dsc_ir::{Format, Inst, Op, Rounding, Value, View};
+use dsc_ir::{Format, Op, Rounding, Value, View};
 use dsc_passes::Place;
 
 use super::row::local_view;
@@ -85,10 +85,9 @@ impl Lowering<'_> {
         let is_product = matches!(inst.op, Op::Matmul | Op::RoutedMatmul | Op::GroupedMatmul);
         if is_product
             && self.function[inst.operands[0]].op == Op::Quantize(Rounding::Int8)
-            && let weights @ Inst { op: Op::Param(..), .. } = &self.function[inst.operands[1]]
-            && weights.ty.takes_int8()
+            && self.function.takes_int8(inst.operands[1])
         {
-            wanted[0].2 = weights.ty.format;
+            wanted[0].2 = format_of(inst.operands[1]);
         }
         let takes_bf16 = |format: Format| format == Format::Bf16 || format.is_encoded();
         if is_product && format_of(inst.operands[0]) == Format::Bf16 && takes_bf16(format_of(inst.operands[1])) {
@@ -108,8 +107,8 @@ impl Lowering<'_> {
         }
         let (value, place, format) = wanted;
         let (inst, mut shape) = (&self.function[value], self.shape(value, place));
-        if let (Format::Encoded(_), Some(len)) = (format, shape.last_mut()) {
-            *len = len.div_ceil(INT8_BLOCK) * INT8_BLOCK_BYTES;
+        if let (Format::Encoded(weights), Some(len)) = (format, shape.last_mut()) {
+            *len = len.div_ceil(INT8_BLOCK) * int8_block_bytes(weights);
         }
         let usable = |rows: &Strided| rows.first.address.format == format && rows.first.is_adjacent(shape.len() - 1);
         let staged = match (self.in_place(value, place)?.filter(usable), &inst.op) {

@@ -11,12 +11,12 @@ mod revise;
 use std::collections::BTreeMap;
 
 use dsc_abi::{NativeDrafter, ParallelConfig};
-use dsc_checkpoint::{Checkpoint, Dtype};
+use dsc_checkpoint::Dtype;
 use dsc_ir::{Format, Products, Program};
 use dsc_models::drafter::Drafter;
 use dsc_models::manifest::ExpertPlacement;
 use dsc_models::tensors::TensorLayout;
-use dsc_models::{Config, Found, Source};
+use dsc_models::{Architecture, Config, Found, Source};
 use dsc_passes::{Experts, Passes, Switch, Switches, Tuning};
 use serde::{Deserialize, Serialize};
 
@@ -112,6 +112,11 @@ impl Definition {
         &self.recipe.config.0
     }
 
+    /// The model's architecture, which knows how the checkpoint arranges and names its tensors.
+    pub(crate) fn architecture(&self) -> Architecture {
+        self.config().architecture().with_layout(self.recipe.tensors)
+    }
+
     /// The device that the code is for.
     pub fn target(&self) -> Target {
         self.recipe.target
@@ -175,8 +180,8 @@ impl Definition {
     }
 
     fn program_with(&self, numerics: Numerics) -> Program {
-        let architecture = self.config().architecture().with_layout(self.recipe.tensors);
-        let architecture = architecture.with_drafter(self.recipe.drafter.clone()).expect("the drafter was checked");
+        let architecture =
+            self.architecture().with_drafter(self.recipe.drafter.clone()).expect("the drafter was checked");
         compile::program(&architecture, numerics, &|name| self.recipe.formats.get(name).copied())
     }
 
@@ -208,16 +213,16 @@ impl Definition {
         Ok(Compiled::new(self, executable))
     }
 
-    /// Takes each tensor's format from the headers of `checkpoint`.
-    pub(crate) fn adopt_formats(&mut self, checkpoint: &Checkpoint) {
+    /// Takes each tensor's format from the type that its checkpoint declares.
+    pub(crate) fn adopt_formats<'a>(&mut self, dtype_of: impl Fn(&str) -> Option<&'a Dtype>) {
         self.recipe.formats.clear();
         let mut formats = BTreeMap::new();
         for global in &self.native_program().globals {
             // A stack's matrices are stored alike, or are refused.
             let Some(named) = global.weights().0.first() else { continue };
-            let Some(tensor) = checkpoint.get(&named.name) else { continue };
-            let scales = named.scales.as_ref().and_then(|name| checkpoint.get(name));
-            let found = match (tensor.dtype, scales.map(|scales| scales.dtype)) {
+            let Some(dtype) = dtype_of(&named.name) else { continue };
+            let found = match (dtype, named.scales.as_deref().and_then(&dtype_of)) {
+                (&Dtype::Block(encoding), _) => Found::Blocks(encoding),
                 (Dtype::Bf16, _) => Found::Bf16,
                 (Dtype::F16, _) => Found::F16,
                 (Dtype::F32, _) => Found::F32,
@@ -228,7 +233,7 @@ impl Definition {
                 _ => continue,
             };
             if found.in_place_of(global.ty.format) != global.ty.format {
-                formats.insert(tensor.name.to_owned(), found);
+                formats.insert(named.name.clone(), found);
             }
         }
         self.recipe.formats = formats;

@@ -16,7 +16,7 @@ use miette::Diagnostic;
 
 pub use self::room::ensure_device;
 pub use self::text::Text;
-use self::text::{fetch_text_files, text_dir};
+use self::text::{fetch_text_files, text_files};
 use self::weights::{Purpose, packings, with_mapped};
 pub use self::weights::{quantize_ahead, with_weights};
 use crate::{Compiled, Error, Model, Overwrite, Result, bundle, drafting};
@@ -57,9 +57,9 @@ impl Loaded {
 
 /// Downloads what is missing, compiles `model` and maps its weights, while another thread reads its tokenizer.
 pub fn load(model: &Model) -> Result<Loaded> {
-    let (dir, config) = (text_dir(model)?, model.config()?);
+    let (files, config) = (text_files(model)?, model.config()?);
     thread::scope(|scope| {
-        let text = scope.spawn(|| Text::open(dir.as_deref(), &config));
+        let text = scope.spawn(|| Text::open(files.as_ref(), &config));
         let instance = start(model)?;
         instance.session.touch_weights(|| text.is_finished());
         let text = text.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
@@ -69,7 +69,7 @@ pub fn load(model: &Model) -> Result<Loaded> {
 
 /// Like [`load`], but reads the tokenizer first, and goes no further if it cannot write `conversation`.
 pub fn load_for(model: &Model, conversation: &Conversation) -> Result<Loaded> {
-    let text = Text::open(text_dir(model)?.as_deref(), &model.config()?)?;
+    let text = Text::open(text_files(model)?.as_ref(), &model.config()?)?;
     // A long conversation is tokenised only once the context is known.
     let tokenizer = text.tokenizer(&model.name)?;
     if dsc_text::tokens_beyond(tokenizer, &tokenizer.render_chat(conversation)?, 0)?.is_none() {
@@ -89,7 +89,7 @@ pub fn start(model: &Model) -> Result<Instance> {
 }
 
 fn start_draft_model(model: &Model, draft: &Model) -> Result<Session> {
-    let text_of = |model: &Model| Text::open(text_dir(model)?.as_deref(), &model.config()?);
+    let text_of = |model: &Model| Text::open(text_files(model)?.as_ref(), &model.config()?);
     if let Some(id) = text_of(model)?.first_difference(&text_of(draft)?, model.config()?.architecture().vocab) {
         return Err(model.other_vocabulary(draft, format!("the id {id} is another token")));
     }
@@ -134,10 +134,10 @@ pub fn session(model: &Model, compiled: &Compiled, executable: Arc<Executable>, 
 pub fn save_bundle(model: &Model, path: &Path, overwrite: Overwrite) -> Result<Compiled> {
     // Another program's file is refused before the long part.
     overwrite.protects_bundle(path)?;
-    let dir = fetch_text_files(model)?;
+    let texts = fetch_text_files(model)?;
     let (compiled, weights) = with_mapped(model, Purpose::Bundling)?;
     // A bundle that is made from itself keeps its weights, though perhaps in another packing.
     let must_match = overwrite.protects_bundle(path)? && !model.bundle.as_ref().is_some_and(|own| own.is_at(path));
-    bundle::save(path, &compiled, &weights.repacked(packings(model, &compiled)), &dir, must_match)?;
+    bundle::save(path, &compiled, &weights.repacked(packings(model, &compiled)), &texts, must_match)?;
     Ok(compiled)
 }

@@ -1,17 +1,15 @@
 //! Finds and reads the files that say how a model's tokens and text turn into each other.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use dsc_engine::InputProcessor;
 use dsc_models::Config;
 use dsc_runtime::Session;
-use dsc_text::{GenerationConfig, Tokenizer};
+use dsc_text::{GenerationConfig, TextFiles, Tokenizer};
 use serde_json::Value;
 
 use super::room::ensure_device;
-use crate::bundle::Folder;
-use crate::files::Files;
 use crate::{Error, Model, Notice, Notify, Result};
 
 /// A checkpoint's tokenizer, sampling defaults and end tokens. A model can do without any of them.
@@ -24,22 +22,22 @@ pub struct Text {
 }
 
 impl Text {
-    /// Reads the tokenizer and generation settings in `dir`. `config` is the model's, which a `model.toml` or an
+    /// Reads the tokenizer and generation settings in `files`. `config` is the model's, which a `model.toml` or an
     /// artifact may state in place of the folder.
-    pub(super) fn open(dir: Option<&Path>, config: &Config) -> Result<Self> {
+    pub(super) fn open(files: Option<&TextFiles>, config: &Config) -> Result<Self> {
         let configured = match config.get("eos_token_id") {
             Some(Value::Array(ids)) => &ids[..],
             id => id.map_or(&[][..], std::slice::from_ref),
         };
         let mut text = Self::default();
-        if let Some(dir) = dir {
-            let tokenizer = match dsc_text::open_tokenizer_for(dir, config.architecture().chat_format) {
+        if let Some(files) = files {
+            let tokenizer = match dsc_text::open_tokenizer_for(files, config.architecture().chat_format) {
                 Err(dsc_text::Error::NoTokenizer { .. }) => None,
                 other => Some(other?),
             };
-            let generation = GenerationConfig::open(dir, tokenizer.as_ref())?;
+            let generation = GenerationConfig::open(files, tokenizer.as_ref())?;
             let end_tokens = generation.end_tokens().to_vec();
-            text = Self { dir: dir.to_owned(), tokenizer: tokenizer.map(Arc::new), end_tokens, generation };
+            text = Self { dir: files.origin().to_owned(), tokenizer: tokenizer.map(Arc::new), end_tokens, generation };
         }
         for id in configured {
             let parsed = id.as_u64().and_then(|id| u32::try_from(id).ok());
@@ -84,20 +82,18 @@ impl Text {
     }
 }
 
-/// The folder with the tokenizer, which is fetched unless the weights are random.
-pub(super) fn text_dir(model: &Model) -> Result<Option<Folder>> {
+/// The tokenizer and the like, which are fetched unless the weights are random.
+pub(super) fn text_files(model: &Model) -> Result<Option<TextFiles>> {
     ensure_device(model)?;
     match model.options.random_weights && model.bundle.is_none() {
-        true => Ok(model.files.as_ref().and_then(Files::dir).map(Folder::Lasting)),
+        true => model.files.as_ref().map_or(Ok(None), |files| files.text_files()),
         false => fetch_text_files(model).map(Some),
     }
 }
 
-pub(super) fn fetch_text_files(model: &Model) -> Result<Folder> {
+pub(super) fn fetch_text_files(model: &Model) -> Result<TextFiles> {
     match &model.bundle {
-        Some(bundle) => bundle.unpack_text(),
-        None => {
-            model.required_files()?.fetch_text_files(model.config()?.architecture().chat_format).map(Folder::Lasting)
-        }
+        Some(bundle) => bundle.text_files(),
+        None => model.required_files()?.fetch_text_files(model.config()?.architecture().chat_format),
     }
 }

@@ -27,7 +27,7 @@ pub fn with_weights(model: &Model) -> Result<(Compiled, Weights)> {
 
 /// Quantises the weights, if `definition` asks for that and they are at hand. A first run would otherwise do it.
 pub fn quantize_ahead(model: &Model, definition: &Definition) -> Result<()> {
-    let dir = model.weights_dir();
+    let dir = model.weights_path();
     // `Model::define` has warned of weights that cannot be used.
     match dir.filter(|_| definition.numerics().weights.is_some()).and_then(|dir| Checkpoint::open(&dir).ok()) {
         Some(checkpoint) if tensors::unread_tensors(&checkpoint, definition).is_ok() => {
@@ -66,7 +66,7 @@ pub(super) fn with_mapped(model: &Model, purpose: Purpose) -> Result<(Compiled, 
     };
     if let Some(bundle) = &model.bundle {
         let compiled = compile(model.define()?)?;
-        let supplied = tensors::from_tokenizer(compiled.definition.config().architecture(), &bundle.unpack_text()?)?;
+        let supplied = tensors::from_tokenizer(compiled.definition.config().architecture(), || bundle.text_files())?;
         let weights = comparable(model, &compiled, bundle.open()?, |tensors| {
             Ok(Weights::from_bundle(&compiled.executable.weights, tensors, bundle.tensors.version, supplied)?)
         })?;
@@ -90,8 +90,10 @@ pub(super) fn with_mapped(model: &Model, purpose: Purpose) -> Result<(Compiled, 
 
     let mut checkpoint = Checkpoint::open(&dir)?;
     model.adopt(&checkpoint, &mut definition)?;
-    tensors::check_routes(&checkpoint, definition.config().architecture())?;
-    let supplied = tensors::from_tokenizer(definition.config().architecture(), &dir)?;
+    tensors::check_routes(&checkpoint, &definition.architecture())?;
+    let supplied = tensors::from_tokenizer(definition.config().architecture(), || {
+        Ok(files.text_files()?.unwrap_or(dir.as_path().into()))
+    })?;
     let compiled = compile(definition)?;
     for quantized in quantize::get_or_make(&checkpoint, &compiled.definition, &model.options)? {
         checkpoint.extend(quantized);

@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use dsc_checkpoint::gguf::{self, Header, Reading};
 use dsc_checkpoint::{Checkpoint, CheckpointError};
 use dsc_models::Config;
 use dsc_models::builtin::Builtin;
 use dsc_models::config::Overrides;
+use dsc_models::gguf::GgufHeader;
 
 use crate::definition::{Canonical, Provenance};
 use crate::files::{CONFIG_FILE, Files};
@@ -24,7 +26,10 @@ impl Description {
     /// The configuration, for weights that are in `files`.
     pub(super) fn resolve(&self, files: Option<&Files>) -> Result<Config> {
         if let Some(file) = self.file.clone().or_else(|| files?.config_file()) {
-            return Ok(Config::load(&file, &self.overrides)?);
+            return load(&file, &self.overrides);
+        }
+        if let Some(header) = files.map(Files::fetch_header).transpose()?.flatten() {
+            return of_gguf(header, &self.overrides);
         }
         if let Some(builtin) = self.builtin {
             return Ok(Config::from_builtin(builtin, &self.overrides)?);
@@ -40,7 +45,8 @@ impl Description {
         };
         let dir = files.fetch_config()?;
         if !files.is_on_hub()
-            && let Err(error @ CheckpointError::ForeignFormat { .. }) = Checkpoint::open(&dir)
+            && let Err(error @ (CheckpointError::ForeignFormat { .. } | CheckpointError::WhichGguf { .. })) =
+                Checkpoint::open(&dir)
         {
             return Err(error.into());
         }
@@ -50,9 +56,12 @@ impl Description {
     /// What an artifact with this `config` remembers of its checkpoint.
     pub(super) fn provenance(&self, config: &Config, files: Option<&Files>) -> Provenance {
         let expected = match (files.and_then(Files::config_file).or_else(|| self.file.clone()), self.builtin) {
-            (Some(file), _) => Config::load(&file, &Overrides::default()).ok(),
+            (Some(file), _) => load(&file, &Overrides::default()).ok(),
             (None, Some(builtin)) => Config::from_builtin(builtin, &Overrides::default()).ok(),
-            (None, None) => Some(config.clone()),
+            (None, None) => match files.and_then(|files| files.fetch_header().ok()?) {
+                Some(header) => of_gguf(header, &Overrides::default()).ok(),
+                None => Some(config.clone()),
+            },
         };
         Provenance { source: files.and_then(Files::lasting_source), config: expected.map(Canonical) }
     }
@@ -69,7 +78,7 @@ impl Description {
         {
             notices.push(Notice::UnlikeBuiltin { file: file.to_owned(), key, found, builtin: builtin.name, assumed });
         }
-        if let Ok(stated) = Config::load(file, &Overrides::default())
+        if let Ok(stated) = load(file, &Overrides::default())
             && let Some((key, found, used)) = difference(&stated, config)
         {
             notices.push(Notice::Overridden { file: file.to_owned(), key, found, used });
@@ -78,9 +87,23 @@ impl Description {
     }
 }
 
+/// Reads a `config.json`, or the metadata of a GGUF file.
+fn load(file: &Path, overrides: &Overrides) -> Result<Config> {
+    match gguf::is_gguf(file) {
+        true => of_gguf(&Header::open(file, Reading::WithoutVocabulary)?, overrides),
+        false => Ok(Config::load(file, overrides)?),
+    }
+}
+
+fn of_gguf(header: &Header, overrides: &Overrides) -> Result<Config> {
+    let tensors = &header.tensors().into_iter().map(|(name, (_, shape))| (name, shape[0])).collect();
+    let file = &header.file.display().to_string();
+    Ok(Config::from_gguf(GgufHeader { file, metadata: &header.metadata, tensors }, overrides)?)
+}
+
 /// Refuses a `config.json` that, under `overrides`, describes other maths than `expected`.
 pub(super) fn ensure_same(file: &Path, overrides: &Overrides, expected: &Config) -> Result<()> {
-    match difference(&Config::load(file, overrides)?, expected) {
+    match difference(&load(file, overrides)?, expected) {
         None => Ok(()),
         Some((key, found, expected)) => Err(Error::CheckpointDiffers { file: file.to_owned(), key, found, expected }),
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use dsc_checkpoint::{Checkpoint, CheckpointError};
 use dsc_models::Config;
 use dsc_models::config::Overrides;
-use dsc_models::tensors::Head;
+use dsc_models::tensors::{Head, TensorLayout};
 
 use super::configure::ensure_same;
 use super::{Model, Origin, tensors};
@@ -19,14 +19,15 @@ impl Model {
     /// For a `.dsc` file, this is the definition that it holds, with any lowered limits.
     pub fn define(&self) -> Result<Definition> {
         let mut definition = self.define_without_weights()?;
-        if let (Origin::Described(_), Some(dir)) = (&self.origin, self.files.as_ref().and_then(Files::dir)) {
+        if let (Origin::Described(_), Some(dir)) = (&self.origin, self.files.as_ref().and_then(Files::path)) {
             let adopted = Checkpoint::open(&dir).map_err(Error::from).and_then(|it| self.adopt(&it, &mut definition));
             adopted.or_else(|problem| self.tolerate(problem))?;
         }
         self.require_drafter(&definition).map(|()| definition)
     }
 
-    /// Like [`Self::define`], but takes the tensors to be as the configuration suggests.
+    /// Like [`Self::define`], but takes the tensors to be as the configuration suggests, or as the header of a
+    /// GGUF model on the hub lists them.
     pub(crate) fn define_without_weights(&self) -> Result<Definition> {
         match &self.origin {
             Origin::Described(description) => {
@@ -38,6 +39,13 @@ impl Model {
                 let provenance = description.provenance(&config, self.files.as_ref());
                 let mut definition = Definition::new(config, provenance, self.target, &self.options)?;
                 self.assume_drafter(&mut definition)?;
+                if let Some(header) = self.files.as_ref().map(Files::fetch_header).transpose()?.flatten() {
+                    let tensors = header.tensors();
+                    let names = Vec::from_iter(tensors.keys().copied());
+                    definition.recipe.tensors = TensorLayout::of_gguf(&names);
+                    self.adopt_drafter(&names, &mut definition)?;
+                    definition.adopt_formats(|name| Some(tensors.get(name)?.0));
+                }
                 self.warn_of_replication(&definition);
                 Ok(definition)
             }
@@ -64,11 +72,12 @@ impl Model {
     ///
     /// Fails if a tensor is missing or misshapen, and warns of those that will not be read.
     pub(crate) fn adopt(&self, checkpoint: &Checkpoint, definition: &mut Definition) -> Result<()> {
+        let dtype_of = |name: &str| Some(checkpoint.get(name)?.dtype);
         let layout = tensors::layout(checkpoint, definition.config().architecture())?;
         if let Origin::Described(_) = self.origin {
             definition.recipe.tensors = layout;
-            self.adopt_drafter(checkpoint, definition)?;
-            definition.adopt_formats(checkpoint);
+            self.adopt_drafter(&Vec::from_iter(checkpoint.tensors().map(|tensor| tensor.name)), definition)?;
+            definition.adopt_formats(dtype_of);
         } else if let Some(difference) = definition.recipe.tensors.conflict_with(layout) {
             let (artifact, dir) = (self.name.clone(), checkpoint.dir().to_owned());
             return Err(Error::LayoutDiffers { artifact, dir, difference });
@@ -83,7 +92,7 @@ impl Model {
         let may_drop_drafter = self.artifact().is_none() && self.may_drop_drafter();
         let unread = match tensors::unread_tensors(checkpoint, definition) {
             Err(problem) if may_drop_drafter && definition.recipe.drafter.take().is_some() => {
-                definition.adopt_formats(checkpoint);
+                definition.adopt_formats(dtype_of);
                 let unread = tensors::unread_tensors(checkpoint, definition)?;
                 self.notify(Notice::UnusableDrafter(problem.to_string()));
                 unread

@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 
-use dsc_checkpoint::Checkpoint;
 use dsc_models::Settings;
 use dsc_models::drafter::{Drafter, NoDrafter};
 use dsc_models::manifest::{Count, Draft};
@@ -87,14 +86,13 @@ impl Model {
         }
     }
 
-    /// Gives `definition` the drafter that `checkpoint` has, if that is wanted.
-    pub(super) fn adopt_drafter(&self, checkpoint: &Checkpoint, definition: &mut Definition) -> Result<()> {
+    /// Gives `definition` the drafter of a checkpoint with the tensors `names`, if that is wanted.
+    pub(super) fn adopt_drafter(&self, names: &[&str], definition: &mut Definition) -> Result<()> {
         let is_useless = self.options.random_weights && self.may_drop_drafter();
         if is_useless || !self.options.wants_native_drafter() || !definition.recipe.limits.guesses {
             return Ok(());
         }
-        let names: Vec<&str> = checkpoint.tensors().map(|tensor| tensor.name).collect();
-        match definition.config().architecture().drafter_among(&names) {
+        match definition.architecture().drafter_among(names) {
             Ok(drafter) => return self.give_drafter(definition, drafter),
             Err(_) if self.options.random_weights => {}
             Err(reason) if !self.may_drop_drafter() => return Err(self.no_drafter(reason)),

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use dsc_checkpoint::{Checkpoint, CheckpointError, INDEX_FILE};
+use dsc_checkpoint::{Checkpoint, CheckpointError, INDEX_FILE, gguf};
 use dsc_models::builtin::{self, Builtin};
 use dsc_models::{Manifest, Source};
 
@@ -14,7 +14,7 @@ use crate::{Error, Notice, Notify, Result};
 pub(super) const MANIFEST_FILE: &str = "model.toml";
 
 /// A missing file with one of these extensions is not taken for a hub id, although `out/model.dsc` has the form of one.
-const FILE_EXTENSIONS: [&str; 4] = ["dsc", "json", "safetensors", "toml"];
+const FILE_EXTENSIONS: [&str; 5] = ["dsc", "gguf", "json", "safetensors", "toml"];
 
 /// The least Jaro-Winkler similarity at which a name is suggested. Unrelated names come to about a half.
 const SIMILAR_ENOUGH: f64 = 0.8;
@@ -75,6 +75,7 @@ fn elsewhere(name: &Path) -> Result<Found> {
     let is_missing_file = FILE_EXTENSIONS.contains(&extension(name).as_str()) && text.matches('/').count() == 1;
     match Source::resolve(text, None) {
         Ok(source @ Source::Hub { .. }) if !is_missing_file => Ok(Manifest::from(source).into()),
+        Ok(source @ Source::HubGguf { .. }) => Ok(Manifest::from(source).into()),
         Ok(_) => Err(not_found(name)),
         Err(error) => Err(Error::NoSuchModel { name: text.to_owned(), advice: error.to_string() }),
     }
@@ -94,7 +95,9 @@ fn on_disk(path: &Path) -> Result<Found> {
         let is_project = path.join(MANIFEST_FILE).exists() && !path.join(CONFIG_FILE).exists();
         return if is_project { on_disk(&path.join(MANIFEST_FILE)) } else { Ok(checkpoint_in(path).into()) };
     }
-    let foreign = |format| Err(CheckpointError::ForeignFormat { file: path.to_owned(), format }.into());
+    if gguf::is_gguf(path) {
+        return Ok(checkpoint_in(path).into());
+    }
     match extension(path).as_str() {
         // Notepad adds `.txt` unless it is told not to.
         "toml" | "txt" => Ok(Manifest::load(path)?.into()),
@@ -106,8 +109,9 @@ fn on_disk(path: &Path) -> Result<Found> {
             Checkpoint::ensure_shard(folder_of(path), path)?;
             Ok(checkpoint_in(folder_of(path)).into())
         }
-        "gguf" => foreign("GGUF"),
-        "bin" | "ckpt" | "pkl" | "pt" | "pth" => foreign("PyTorch pickle"),
+        "bin" | "ckpt" | "pkl" | "pt" | "pth" => {
+            Err(CheckpointError::ForeignFormat { file: path.to_owned(), format: "PyTorch pickle" }.into())
+        }
         _ => Ok(Found::Artifact(path.to_owned())),
     }
 }

@@ -46,8 +46,8 @@ enum Origin {
 }
 
 impl Model {
-    /// Finds a `model.toml`, a checkpoint folder or one of its files, a `.dsc` file, a built-in definition, or a hub
-    /// id or address. Uses no network, and compiles only a `.dsc` file of another format version.
+    /// Finds a `model.toml`, a checkpoint folder or one of its files, a GGUF file, a `.dsc` file, a built-in
+    /// definition, or a hub id or address. Uses no network, and compiles only a `.dsc` file of another format version.
     ///
     /// A `.dsc` file holds machine code: load one only if you would run it as a program.
     pub fn open(name: impl AsRef<Path>, options: Options) -> Result<Self> {
@@ -64,7 +64,7 @@ impl Model {
         mut options: Options,
         load: impl FnOnce(&Path, &Options) -> Result<(Compiled, Option<Bundled>)>,
     ) -> Result<Self> {
-        let supplied = options.checkpoint.as_deref().map(Files::in_folder).transpose()?;
+        let supplied = options.checkpoint.as_deref().map(Files::at).transpose()?;
         let mut bundle = None;
         let (origin, own) = match locate::locate(name, &options.notify)? {
             Found::Manifest { manifest, config } => {
@@ -165,6 +165,19 @@ impl Model {
         Ok(format!("{weights} {format} {}", self.config()?.canonical()))
     }
 
+    /// Downloads whatever a run would need, and gives the path of the weights.
+    pub fn pull(&self) -> Result<PathBuf> {
+        if let Some(bundle) = &self.bundle {
+            return Ok(bundle.path.clone());
+        }
+        let files = self.required_files()?;
+        files.fetch_config()?;
+        files.fetch_text_files(self.config()?.architecture().chat_format)?;
+        let path = files.fetch_weights(|_| Ok(()))?;
+        dsc_checkpoint::Checkpoint::open(&path)?;
+        Ok(path)
+    }
+
     /// The options that the model was opened with, and the settings of its `model.toml` where those state none.
     pub fn options(&self) -> &Options {
         &self.options
@@ -206,7 +219,7 @@ impl Model {
             Origin::Described(description) => {
                 let config = description.resolve(self.files.as_ref());
                 // This comes second as resolving may fetch the files, but its error is the one that names the cause.
-                if let Some(dir) = self.weights_dir() {
+                if let Some(dir) = self.weights_path() {
                     dsc_checkpoint::refuse_marker_files(&dir)?;
                 }
                 Ok(config?)
@@ -219,9 +232,9 @@ impl Model {
         self.files.as_ref().ok_or_else(|| Error::NoSource { model: self.name.clone() })
     }
 
-    /// The folder of the weights that will be used, if there are such and it is at hand.
-    pub(crate) fn weights_dir(&self) -> Option<PathBuf> {
-        self.files.as_ref().filter(|_| !self.options.random_weights)?.dir()
+    /// The path of the weights that will be used, if there are such and it is at hand.
+    pub(crate) fn weights_path(&self) -> Option<PathBuf> {
+        self.files.as_ref().filter(|_| !self.options.random_weights)?.path()
     }
 }
 

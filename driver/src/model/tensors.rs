@@ -1,7 +1,6 @@
 //! Compares the tensors that a checkpoint has with those that a definition reads, and works out those that it lacks.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use dsc_abi::executable::Role;
 use dsc_checkpoint::{Checkpoint, Dtype};
@@ -9,13 +8,16 @@ use dsc_ir::Program;
 use dsc_models::Architecture;
 use dsc_models::tensors::{ExpertTable, TensorLayout};
 use dsc_runtime::Weights;
-use dsc_text::Tokenizer;
+use dsc_text::TextFiles;
 
 use crate::{Definition, Error, Result, digest};
 
 /// How `checkpoint` arranges the tensors of this model, unless that is in a way that cannot be read.
 pub(crate) fn layout(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<TensorLayout> {
     let names: Vec<&str> = checkpoint.tensors().map(|tensor| tensor.name).collect();
+    if checkpoint.is_gguf() {
+        return Ok(TensorLayout::of_gguf(&names));
+    }
     if let Some((name, layout)) = architecture.unreadable_layout(&names) {
         return Err(Error::ForeignLayout { dir: checkpoint.dir().to_owned(), name: name.to_owned(), layout });
     }
@@ -36,7 +38,7 @@ pub(crate) fn unread_tensors(checkpoint: &Checkpoint, definition: &Definition) -
     let read: HashSet<&str> = table.iter().map(|weight| weight.name.as_str()).collect();
     let held = checkpoint.tensors().map(|tensor| tensor.name).chain(checkpoint.unlisted());
     let mut unread: Vec<&str> = held.filter(|name| !read.contains(name)).collect();
-    definition.config().architecture().drop_spare(&mut unread);
+    definition.architecture().drop_spare(&mut unread);
     Ok(unread.into_iter().map(str::to_owned).collect())
 }
 
@@ -68,16 +70,20 @@ pub(crate) fn check_routes(checkpoint: &Checkpoint, architecture: &Architecture)
     Ok(())
 }
 
-/// The tensors that a model derives from the tokenizer in `dir`.
-pub(crate) fn from_tokenizer(architecture: &Architecture, dir: &Path) -> Result<Vec<(String, Vec<u8>)>> {
+/// The tensors that a model derives from its tokenizer. The `files` are asked for only if there are such.
+pub(crate) fn from_tokenizer(
+    architecture: &Architecture,
+    files: impl FnOnce() -> Result<TextFiles>,
+) -> Result<Vec<(String, Vec<u8>)>> {
     let Some(folded) = architecture.folded_tokens() else { return Ok(Vec::new()) };
-    let mut ids = match Tokenizer::open(dir) {
+    let files = files()?;
+    let mut ids = match dsc_text::open_tokenizer_for(&files, architecture.chat_format) {
         Err(dsc_text::Error::NoTokenizer { dir }) => return Err(Error::EngramNeedsTokenizer { dir }),
         tokenizer => dsc_text::folded_ids(&tokenizer?),
     };
     let found = ids.iter().max().map_or(0, |&largest| largest as usize + 1);
     if found != folded.distinct {
-        return Err(Error::EngramVocabulary { dir: dir.to_owned(), found, expected: folded.distinct });
+        return Err(Error::EngramVocabulary { dir: files.origin().to_owned(), found, expected: folded.distinct });
     }
     // An embedding may have spare rows, which no text gives.
     ids.resize(architecture.vocab, 0);

@@ -5,14 +5,14 @@
 
 use std::ops::Range;
 
-use dsc_abi::cpu::{DotEncoded, INT8_BLOCK_BYTES, WORKSPACE_BYTES};
+use dsc_abi::cpu::{DotEncoded, WORKSPACE_BYTES};
 
 use super::{SIDE, Shape, Tiles};
 use crate::decoded::Planes;
 use crate::int8::{self, Block, IntegerCodes, Packed, Row};
 use crate::matrix::{F32, Matrix};
 use crate::prefetch::Prefetcher;
-use crate::simd::{BLOCK_WORDS, INPUT_SCALE, Int8Vector, Int16Vector};
+use crate::simd::{BLOCK_WORDS, INPUT_BYTES, INPUT_SCALE, Int8Vector, Int16Vector};
 
 /// The columns of a panel: four tiles.
 const COLUMNS: usize = 4 * SIDE;
@@ -112,8 +112,7 @@ impl Pass {
                         self.fill::<V, W, GROUP>(first_block, count);
                         for row in (0..self.rows).step_by(SIDE) {
                             let tile_row = row.min(self.rows - SIDE);
-                            let input =
-                                |index| self.input.at(tile_row, 0).shifted((first_block + index) * INT8_BLOCK_BYTES);
+                            let input = |index| self.input.at(tile_row, 0).shifted((first_block + index) * INPUT_BYTES);
                             self.multiply(tiles, input(0), 0);
                             for index in 0..count {
                                 if index + 1 < count {

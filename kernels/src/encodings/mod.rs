@@ -4,6 +4,7 @@
 //! [`crate::decoded::RowDecoder`], from which [`crate::decoded::kernels`] makes all that a model needs.
 
 pub(crate) mod block_float;
+mod ggml;
 pub(crate) mod q4;
 pub(crate) mod q8;
 
@@ -37,6 +38,7 @@ pub(crate) fn kernels(encoding: Encoding, request: Request) -> Option<Kernels> {
         Encoding::BlockFloat(format) => block_float::kernels(format, request.isa),
         Encoding::Q8 => int8::all_kernels::<q8::Q8>(request),
         Encoding::Q4 => int8::all_kernels::<q4::Q4>(request),
+        Encoding::Ggml(encoding) => ggml::kernels(encoding, request.isa),
     };
     request.packing.is_none_or(|packing| packing == kernels.packing).then_some(kernels)
 }

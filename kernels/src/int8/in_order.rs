@@ -3,13 +3,13 @@
 
 use std::ops::Range;
 
-use dsc_abi::cpu::{DotEncoded, INT8_BLOCK_BYTES};
+use dsc_abi::cpu::DotEncoded;
 
 use super::product::{self, Product};
 use super::weights::{IntegerCodes, Packed};
 use crate::matrix::{F32, Matrix};
 use crate::prefetch::one_stream_lead;
-use crate::simd::{INPUT_SCALE, Int8Vector};
+use crate::simd::{INPUT_BYTES, INPUT_SCALE, Int8Vector};
 
 /// For weights that are interleaved in groups of one strip.
 pub(super) unsafe extern "C" fn dot<V: Int8Vector, W: IntegerCodes, const GROUP: usize>(arguments: *const u8) {
@@ -50,7 +50,7 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
                             Self::prefetch_block(strip, block + lead);
                             let weights = [Packed::<W, GROUP>::load(strip, lane_step, block, table)];
                             unrolled!(for row in 0..(ROWS) {
-                                let input = input[row].address(0, 0).add(block * INT8_BLOCK_BYTES);
+                                let input = input[row].address(0, 0).add(block * INPUT_BYTES);
                                 let scale = weights[0].scales.mul(V::load_word(input.add(INPUT_SCALE)));
                                 sums[row] = Self::multiply(&weights, input)[0].mul_add(scale, sums[row]);
                             });

@@ -11,7 +11,7 @@ mod streams;
 mod weights;
 
 use dsc_abi::Packing;
-use dsc_abi::cpu::{INT8_BLOCK_BYTES, PrimitiveFn, RoundToInt8};
+use dsc_abi::cpu::{PrimitiveFn, RoundToInt8};
 use dsc_abi::encoding::INT8_BLOCK;
 
 pub(crate) use self::product::dot;
@@ -22,7 +22,7 @@ pub(crate) use self::weights::{IntegerCodes, Packed, ScaleType};
 use crate::amx;
 use crate::encodings::{self, Request};
 use crate::isa::with_vector;
-use crate::simd::{self, Int8Vector};
+use crate::simd::{self, INPUT_BYTES, Int8Vector};
 use crate::{Isa, decoded};
 
 /// The two halves of a product. They agree on a layout of the activations.
@@ -82,11 +82,7 @@ unsafe extern "C" fn round<V: Int8Vector, W: IntegerCodes>(arguments: *const u8)
             move || {
                 let whole = len / INT8_BLOCK;
                 for block in 0..whole {
-                    V::round_block(
-                        numbers.add(block * INT8_BLOCK),
-                        W::HAS_NIBBLES,
-                        output.add(block * INT8_BLOCK_BYTES),
-                    );
+                    V::round_block(numbers.add(block * INT8_BLOCK), W::HAS_NIBBLES, output.add(block * INPUT_BYTES));
                 }
                 if whole * INT8_BLOCK < len {
                     let mut padded = [0.0f32; INT8_BLOCK];
@@ -94,7 +90,7 @@ unsafe extern "C" fn round<V: Int8Vector, W: IntegerCodes>(arguments: *const u8)
                         .as_mut_ptr()
                         .cast::<u8>()
                         .copy_from(numbers.add(whole * INT8_BLOCK).cast(), len % INT8_BLOCK * 4);
-                    V::round_block(padded.as_ptr(), W::HAS_NIBBLES, output.add(whole * INT8_BLOCK_BYTES));
+                    V::round_block(padded.as_ptr(), W::HAS_NIBBLES, output.add(whole * INPUT_BYTES));
                 }
             },
         );

@@ -3,13 +3,13 @@
 
 use std::ops::Range;
 
-use dsc_abi::cpu::{INT8_BLOCK_BYTES, WORKSPACE_BYTES};
+use dsc_abi::cpu::WORKSPACE_BYTES;
 
 use super::product::Product;
 use super::weights::{Block, IntegerCodes, Packed};
 use crate::matrix::{F32, Matrix};
 use crate::prefetch::Prefetcher;
-use crate::simd::{BLOCK_WORDS, INPUT_SCALE, INPUT_START, Int8Vector, MAX_LANES, WORD_BYTES};
+use crate::simd::{BLOCK_WORDS, INPUT_BYTES, INPUT_SCALE, INPUT_START, Int8Vector, MAX_LANES, WORD_BYTES};
 
 /// The strips of a panel. A broadcast word of input is dearer to load than a vector of weights, so a tile is wide.
 pub(super) const STRIPS: usize = 4;
@@ -124,7 +124,7 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
                             if block.is_multiple_of(TURN_BLOCKS) {
                                 ahead.iter_mut().for_each(Prefetcher::turn);
                             }
-                            Self::add_block(&mut sums, &input, block * INT8_BLOCK_BYTES, panel.at(index, 0));
+                            Self::add_block(&mut sums, &input, block * INPUT_BYTES, panel.at(index, 0));
                         }
                         unrolled!(for row in 0..(ROWS) {
                             unrolled!(for strip in 0..(STRIPS) {

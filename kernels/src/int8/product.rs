@@ -3,14 +3,14 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use dsc_abi::cpu::{DotEncoded, INT8_BLOCK_BYTES, WORKSPACE_BYTES};
+use dsc_abi::cpu::{DotEncoded, WORKSPACE_BYTES};
 
 use super::panels;
 use super::weights::{Block, IntegerCodes, Packed, Row};
 use crate::decoded::Planes;
 use crate::matrix::{F32, Matrix};
 use crate::prefetch::{LINE, prefetch_near};
-use crate::simd::{BLOCK_WORDS, INPUT_SCALE, INPUT_START, Int8Vector, MAX_LANES, WORD_BYTES};
+use crate::simd::{BLOCK_WORDS, INPUT_BYTES, INPUT_SCALE, INPUT_START, Int8Vector, MAX_LANES, WORD_BYTES};
 
 /// The most rows of one pass. They repay unpacking a block many times over.
 const PASS_ROWS: usize = 64;
@@ -115,7 +115,7 @@ impl<'a, V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'a, V, W, G
     unsafe fn pass(&self, rows: Range<usize>, columns: Range<usize>) {
         let (matrix, count, first_column) = (self.matrix, rows.len(), columns.start);
         let (input, workspace) = (self.dot.input.wrapping_add(rows.start * self.dot.input_stride), self.dot.workspace);
-        let part = matrix.blocks.div_ceil((matrix.blocks * count * INT8_BLOCK_BYTES).div_ceil(RESIDENT_BYTES));
+        let part = matrix.blocks.div_ceil((matrix.blocks * count * INPUT_BYTES).div_ceil(RESIDENT_BYTES));
         // Parts jump about in these columns, so their hints are for the next ones.
         let mut ahead = Packed::<W, GROUP>::row(matrix, columns.end);
         let sums = Matrix::<F32>::new(workspace, count * V::LANES);
@@ -177,7 +177,7 @@ impl<'a, V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'a, V, W, G
                     }
                     *weights = Packed::<W, GROUP>::load(strip, lane_step, block, table);
                 }
-                let mut input = input.add(block * INT8_BLOCK_BYTES);
+                let mut input = input.add(block * INPUT_BYTES);
                 for row in 0..rows {
                     let (products, scale) = (Self::multiply(&weights, input), V::load_word(input.add(INPUT_SCALE)));
                     for strip in 0..STRIPS {

@@ -6,13 +6,13 @@
 use std::array;
 use std::ops::Range;
 
-use dsc_abi::cpu::{INT8_BLOCK_BYTES, WORKSPACE_BYTES};
+use dsc_abi::cpu::WORKSPACE_BYTES;
 
 use super::product::Product;
 use super::weights::{IntegerCodes, Packed, Row};
 use crate::matrix::{F32, Matrix};
 use crate::prefetch::{LINE, prefetch_near};
-use crate::simd::{INPUT_SCALE, Int8Vector, QUAD_BYTES, WORD_BYTES};
+use crate::simd::{INPUT_BYTES, INPUT_SCALE, Int8Vector, QUAD_BYTES, WORD_BYTES};
 
 /// The most blocks of a segment. The sums of all segments then fit the first-level cache.
 const SEGMENT_BLOCKS: usize = 32;
@@ -59,7 +59,7 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
                             }
                             for block in start..base + QUAD_BYTES {
                                 Self::prefetch_rows(strip, block, lead);
-                                let input = input.add(block * INT8_BLOCK_BYTES);
+                                let input = input.add(block * INPUT_BYTES);
                                 let scale = scales.load::<V>(block - base, 0).mul(V::load_word(input.add(INPUT_SCALE)));
                                 let weights = [Packed::<W, GROUP>::load(strip, lane_step, block, table)];
                                 sums = Self::multiply(&weights, input)[0].mul_add(scale, sums);
@@ -122,7 +122,7 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
                                     if block >= end {
                                         continue;
                                     }
-                                    let input = input.add(block * INT8_BLOCK_BYTES);
+                                    let input = input.add(block * INPUT_BYTES);
                                     unrolled!(for strip in 0..(STRIPS) {
                                         let weights =
                                             [Packed::<W, GROUP>::load(strips[strip], lane_step, block, table)];

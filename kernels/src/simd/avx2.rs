@@ -31,9 +31,16 @@ fn with_vnni(body: impl FnOnce()) {
 }
 
 impl<const VNNI: bool> Avx<VNNI> {
-    intrinsics! {
-        fn bits(self) -> __m256i { _mm256_castps_si256(self.0) }
-        unsafe fn of_bits(bits: __m256i) -> Self { Self(_mm256_castsi256_ps(bits)) }
+    #[inline(always)]
+    pub(super) fn bits(self) -> __m256i {
+        // SAFETY: the vector proves the instructions.
+        unsafe { _mm256_castps_si256(self.0) }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn of_bits(bits: __m256i) -> Self {
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { Self(_mm256_castsi256_ps(bits)) }
     }
 }
 

@@ -1,7 +1,8 @@
 //! Vectors as four bytes in each lane, and a block of inputs in that form.
 
-use dsc_abi::Packing;
+use dsc_abi::cpu::int8_block_bytes;
 use dsc_abi::encoding::INT8_BLOCK;
+use dsc_abi::{Encoding, Packing};
 
 use super::CodeVector;
 
@@ -13,6 +14,7 @@ pub(crate) const BLOCK_WORDS: usize = INT8_BLOCK / WORD_BYTES;
 /// A block of inputs is its bytes, then its scale as an f32, then the lane that its integer sums start from.
 pub(crate) const INPUT_SCALE: usize = INT8_BLOCK;
 pub(crate) const INPUT_START: usize = INT8_BLOCK + 4;
+pub(crate) const INPUT_BYTES: usize = int8_block_bytes(Encoding::Q8);
 
 /// The largest byte.
 const LARGEST: f32 = 127.0;

@@ -3,9 +3,9 @@
 /// Defines always-inlined methods whose bodies may use the instructions of the type that they belong to.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
-    ($($($keyword:ident)+ ($($parameter:tt)*) $(-> $result:ty)? $body:block)*) => {$(
+    ($($($keyword:ident)+ $(<const $constant:ident: usize>)? ($($parameter:tt)*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
-        $($keyword)+ ($($parameter)*) $(-> $result)? {
+        $($keyword)+ $(<const $constant: usize>)? ($($parameter)*) $(-> $result)? {
             // SAFETY: a vector exists only on a CPU with its instructions, and callers vouch for their pointers.
             unsafe { $body }
         }
@@ -26,13 +26,15 @@ mod portable;
 mod quad;
 #[cfg(target_arch = "x86_64")]
 mod vnni;
+mod words;
 
-pub(crate) use int8::{BLOCK_WORDS, INPUT_SCALE, INPUT_START, Int8Vector, WORD_BYTES};
+pub(crate) use int8::{BLOCK_WORDS, INPUT_BYTES, INPUT_SCALE, INPUT_START, Int8Vector, WORD_BYTES};
 pub(crate) use int16::{Int16Vector, ROUNDER};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 pub(crate) use quad::{MAX_QUADS, QUAD, QUAD_BYTES, QuadVector};
+pub(crate) use words::{Codes, WordVector};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {
     avx2::{Avx2, AvxVnni},

@@ -8,7 +8,7 @@ use super::{CodeVector, Int8Vector, MAX_LANES, MAX_QUADS, QUAD, QuadVector, Vect
 use crate::minifloat::E2M1_VALUES;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Neon(float32x4_t);
+pub(crate) struct Neon(pub(super) float32x4_t);
 
 impl Neon {
     intrinsics! {

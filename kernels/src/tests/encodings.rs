@@ -1,12 +1,20 @@
 //! The kernels of each encoding that has whole codes, in each packing, against its reference decoder.
 
-use dsc_abi::cpu::{DecodeRow, DotEncoded, EncodedDot, INT8_BLOCK_BYTES, PrimitiveFn, RoundToInt8, WORKSPACE_BYTES};
-use dsc_abi::encoding::{BlockFloat, INT8_BLOCK};
+use dsc_abi::cpu::{DecodeRow, DotEncoded, EncodedDot, PrimitiveFn, RoundToInt8, WORKSPACE_BYTES, int8_block_bytes};
+use dsc_abi::encoding::{BlockFloat, Ggml, INT8_BLOCK};
 use dsc_abi::{Encoding, Packing, PlaneShape};
 
 use super::*;
 
-const ENCODINGS: [Encoding; 3] = [Encoding::Q8, Encoding::Q4, Encoding::BlockFloat(BlockFloat::MXFP4)];
+const OF_TWO_PLANES: [Encoding; 3] = [Encoding::Q8, Encoding::Q4, Encoding::BlockFloat(BlockFloat::MXFP4)];
+
+fn of_gguf() -> Vec<Encoding> {
+    Ggml::ALL.iter().copied().map(Encoding::Ggml).collect()
+}
+
+fn encodings() -> impl Iterator<Item = Encoding> {
+    OF_TWO_PLANES.into_iter().chain(of_gguf())
+}
 
 /// A stored matrix, and the numbers that it stands for.
 struct Stored {
@@ -28,11 +36,15 @@ impl Stored {
         is_extreme: bool,
     ) -> Vec<Self> {
         let geometry = encoding.geometry();
-        let shapes = [geometry.code_plane(rows, len), geometry.scale_plane(rows, len).unwrap()];
+        let unused = PlaneShape { rows, row_bytes: len.div_ceil(INT8_BLOCK), word_bytes: 1 };
+        let shapes = [geometry.code_plane(rows, len), geometry.scale_plane(rows, len).unwrap_or(unused)];
         let largest = if encoding == Encoding::Q8 { 0x7f } else { 0xff };
         let mut codes: Vec<u8> =
             (0..rows * shapes[0].row_bytes).map(|_| if is_extreme { largest } else { rng.random() }).collect();
-        encoding.declaration().make_typical(&mut codes);
+        for block in codes.chunks_mut(geometry.codes.block_bytes) {
+            // Some of these are subnormal in f16.
+            encoding.declaration().make_typical(block, rng.random_range(-16.0f32..-8.0).exp2());
+        }
         let scale = |_| match shapes[1].word_bytes {
             1 => vec![rng.random_range(124..128)],
             _ => bf16::from_f32(rng.random_range(-1.0..1.0)).to_le_bytes().to_vec(),
@@ -98,18 +110,19 @@ impl Stored {
         use crate::amx::bytes::{TileVector, dot};
         use crate::amx::twin::Twin;
         use crate::encodings::{block_float::Mxfp4, q4::Q4, q8::Q8};
-        fn of<V: TileVector, const GROUP: usize>(encoding: Encoding) -> PrimitiveFn {
+        fn of<V: TileVector, const GROUP: usize>(encoding: Encoding) -> Option<PrimitiveFn> {
             match encoding {
-                Encoding::Q8 => dot::<V, Twin, Q8, GROUP>,
-                Encoding::Q4 => dot::<V, Twin, Q4, GROUP>,
-                Encoding::BlockFloat(_) => dot::<V, Twin, Mxfp4, 1>,
+                Encoding::Q8 => Some(dot::<V, Twin, Q8, GROUP>),
+                Encoding::Q4 => Some(dot::<V, Twin, Q4, GROUP>),
+                Encoding::BlockFloat(_) => Some(dot::<V, Twin, Mxfp4, 1>),
+                Encoding::Ggml(_) => None,
             }
         }
         match (self.selection.isa, self.selection.packings.of(dsc_abi::Format::Encoded(self.encoding))) {
-            (Isa::Portable, Packing::AsStored) => Some(of::<crate::simd::Portable<4>, 1>(self.encoding)),
-            (Isa::Portable, Packing::Interleaved16) => Some(of::<crate::simd::Portable<4>, 16>(self.encoding)),
-            (Isa::Avx512Vnni, Packing::AsStored) => Some(of::<crate::simd::Avx512Vnni, 1>(self.encoding)),
-            (Isa::Avx512Vnni, Packing::Interleaved16) => Some(of::<crate::simd::Avx512Vnni, 16>(self.encoding)),
+            (Isa::Portable, Packing::AsStored) => of::<crate::simd::Portable<4>, 1>(self.encoding),
+            (Isa::Portable, Packing::Interleaved16) => of::<crate::simd::Portable<4>, 16>(self.encoding),
+            (Isa::Avx512Vnni, Packing::AsStored) => of::<crate::simd::Avx512Vnni, 1>(self.encoding),
+            (Isa::Avx512Vnni, Packing::Interleaved16) => of::<crate::simd::Avx512Vnni, 16>(self.encoding),
             _ => None,
         }
     }
@@ -139,12 +152,13 @@ fn rounded(row: &[f32]) -> Vec<f64> {
     row.chunks(INT8_BLOCK).flat_map(block).collect()
 }
 
-fn check_int8(isa: Isa, rng: &mut ChaCha8Rng, [rows, first_row, columns, depth]: [usize; 4], is_extreme: bool) {
-    for encoding in ENCODINGS {
-        let depth = if encoding.takes_int8(depth) { depth } else { depth.next_multiple_of(INT8_BLOCK) };
+fn check_int8(encodings: &[Encoding], isa: Isa, rng: &mut ChaCha8Rng, shape: [usize; 4], is_extreme: bool) {
+    let [rows, first_row, columns, depth] = shape;
+    for &encoding in encodings {
+        let depth = (depth..).find(|&depth| encoding.takes_int8(depth)).unwrap();
         let mut number = || if is_extreme { -3.0 } else { rng.random_range(-1.0..1.0) };
         let x: Vec<Vec<f32>> = (0..rows).map(|_| (0..depth).map(|_| number()).collect()).collect();
-        let stride = depth.div_ceil(INT8_BLOCK) * INT8_BLOCK_BYTES;
+        let stride = depth.div_ceil(INT8_BLOCK) * int8_block_bytes(encoding);
         let mut results = Vec::new();
         for mut stored in Stored::random(rng, isa, encoding, [first_row + columns, depth], is_extreme) {
             let mut input = Buffer::new(rows * stride, 4);
@@ -184,7 +198,7 @@ fn int8_products_are_right_at_any_size_and_start() {
     for_each_isa(|isa, rng| {
         for rows in (1..20).chain([63, 64, 65, 130]) {
             let shape = [rows, rng.random_range(0..20), rng.random_range(1..100), rng.random_range(1..200)];
-            check_int8(isa, rng, shape, false);
+            check_int8(&OF_TWO_PLANES, isa, rng, shape, false);
         }
         for shape in [
             [1, 0, 64, 2048],
@@ -197,14 +211,26 @@ fn int8_products_are_right_at_any_size_and_start() {
             [3, 5, 9, 10944],
             [517, 0, 70, 544],
         ] {
-            check_int8(isa, rng, shape, false);
+            check_int8(&OF_TWO_PLANES, isa, rng, shape, false);
         }
     });
 }
 
 #[test]
 fn the_largest_codes_do_not_overflow() {
-    for_each_isa(|isa, rng| check_int8(isa, rng, [5, 0, 16, 96], true));
+    for_each_isa(|isa, rng| check_int8(&Vec::from_iter(encodings()), isa, rng, [5, 0, 16, 96], true));
+}
+
+#[test]
+fn int8_products_with_the_encodings_of_gguf_are_right_at_any_size_and_start() {
+    for_each_isa(|isa, rng| {
+        for rows in 1..=9 {
+            let shape = [rows, rng.random_range(0..20), rng.random_range(1..100), rng.random_range(1..700)];
+            check_int8(&of_gguf(), isa, rng, shape, false);
+        }
+        check_int8(&of_gguf(), isa, rng, [4, 1, 3, 1408], false);
+        check_int8(&[Ggml::Q2K, Ggml::Q8_0].map(Encoding::Ggml), isa, rng, [517, 0, 70, 544], false);
+    });
 }
 
 #[test]
@@ -213,10 +239,10 @@ fn float_products_read_any_part_of_a_matrix_either_way() {
         [(EncodedDot::F32, Storage::F32), (EncodedDot::Bf16, Storage::Bf16), (EncodedDot::Transposed, Storage::F32)];
     for_each_isa(|isa, rng| {
         for (encoding, (kind, storage)) in
-            ENCODINGS.into_iter().flat_map(|it| kinds.repeat(6).into_iter().map(move |kind| (it, kind)))
+            encodings().flat_map(|it| kinds.repeat(6).into_iter().map(move |kind| (it, kind)))
         {
             let [rows, columns, depth, first_row, first_column] =
-                [1..9, 1..50, 1..150, 0..20, 0..40].map(|range| rng.random_range(range));
+                [1..9, 1..80, 1..300, 0..20, 0..300].map(|range| rng.random_range(range));
             let place = |column, step| if kind == EncodedDot::Transposed { [step, column] } else { [column, step] };
             let [height, width]: [usize; 2] = place(columns, depth);
             let shape = [first_row + height, (first_column + width).next_multiple_of(2)];
@@ -241,9 +267,9 @@ fn float_products_read_any_part_of_a_matrix_either_way() {
 
 #[test]
 fn rows_are_decoded_exactly() {
-    let [rows, row_len] = [19, 70];
+    let [rows, row_len] = [19, 326];
     for_each_isa(|isa, rng| {
-        for mut stored in ENCODINGS.into_iter().flat_map(|it| Stored::random(rng, isa, it, [rows, row_len], false)) {
+        for mut stored in encodings().flat_map(|it| Stored::random(rng, isa, it, [rows, row_len], false)) {
             for row in 0..rows {
                 let (codes, scales, mut found) = (stored.codes.pointer(), stored.scales.pointer(), vec![0f32; row_len]);
                 let numbers = found.as_mut_ptr();

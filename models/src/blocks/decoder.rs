@@ -8,6 +8,7 @@ use dsc_ir::{Format, Map, Operand, Program, Tensor, TokenDim};
 use super::{Rotation, Scope, embedding_table, project_to_logits, rms_norm};
 use crate::builder::{Angles, ModelBuilder};
 use crate::config::Rope;
+use crate::gguf::GgufLayout;
 
 /// A decoder that is built up to some sublayer.
 pub(crate) struct Decoder<'a> {
@@ -37,7 +38,12 @@ impl<'a> Decoder<'a> {
         let model = builder.architecture;
         let [x, cos, sin] = builder.call("embed", |scope| {
             let table = embedding_table(scope, model);
-            let Rotation { cos, sin } = Rotation::new(scope.block(), rope);
+            let Rotation { cos, sin } = match scope.gguf() {
+                Some(GgufLayout { has_rope_factors: true, .. }) => {
+                    Rotation::slowed(rope, scope.tensor_in(Format::F32, "rope_freqs.weight", &[rope.frequencies.len()]))
+                }
+                _ => Rotation::new(scope.block(), rope),
+            };
             let x = table.gather(scope.block().tokens()).map(Map::Round(Format::F32));
             [scaled(x, multipliers.embedding), cos, sin]
         });

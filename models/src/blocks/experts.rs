@@ -31,7 +31,8 @@ impl StackedNames {
 
 /// `Σ weight · expert(x)` over the chosen ones of `count` experts.
 ///
-/// Their matrices are slices of the `stacked` tensors in `scope`, or else tensors of their own under `experts.N`.
+/// Their matrices are slices of the `stacked` tensors in `scope`, or else tensors of their own under `experts.N`. A GGUF
+/// file then has one tensor for each projection.
 pub(crate) fn routed_experts<'b>(
     scope: &Scope<'_, 'b>,
     x: Tensor<'b>,
@@ -40,7 +41,8 @@ pub(crate) fn routed_experts<'b>(
     stacked: Option<StackedNames>,
 ) -> Tensor<'b> {
     let ([gate, up, _], width, hidden) = (expert.names, expert.width, x.width());
-    let weights = |name: &str, shape| match stacked {
+    let weights = |name: &str, shape: [usize; 2]| match stacked {
+        None if scope.gguf().is_some() => scope.at("experts").slices(name, [count, shape[0], shape[1]], 0..shape[0]),
         None => scope.encoded_as("experts", Quantization::experts).stack(count, name, shape),
         Some(names) if name == gate => scope.slices(names.gate_up, [count, 2 * width, hidden], 0..width),
         Some(names) if name == up => scope.slices(names.gate_up, [count, 2 * width, hidden], width..2 * width),

@@ -27,6 +27,8 @@ pub struct Gqa {
     pub softmax_scale: f64,
     /// RoPE turns whole heads, in half-split pairs.
     pub rope: Rope,
+    /// Whether GGUF's converter reorders the rows of queries and keys, so that RoPE's pairs are neighbours.
+    pub is_interleaved_in_gguf: bool,
 }
 
 /// A family's constants for absent keys. Where it has none, the value follows from the number of heads.
@@ -62,6 +64,7 @@ impl Gqa {
             qk_norm: false,
             softmax_scale: (head_dim as f64).powf(-0.5),
             rope: RopeKeys::read(keys, head_dim, model.max_positions)?.for_gqa(keys)?,
+            is_interleaved_in_gguf: true,
         })
     }
 
@@ -76,8 +79,14 @@ impl Gqa {
         let &Self { heads, kv_heads, head_dim, qkv_bias, .. } = self;
         let project =
             |name: &str, heads| scope.encoded(name).affine(h, heads * head_dim, qkv_bias).reshape(&[heads, head_dim]);
-        let rotate =
-            |norm: &str, x| rotation.half_split(if self.qk_norm { rms_norm(&scope.at(norm), x, eps) } else { x });
+        let rotate = |norm: &str, x| {
+            let x = if self.qk_norm { rms_norm(&scope.at(norm), x, eps) } else { x };
+            if self.is_interleaved_in_gguf && scope.gguf().is_some() {
+                rotation.interleaved(x)
+            } else {
+                rotation.half_split(x)
+            }
+        };
 
         let queries = rotate("q_norm", project("q_proj", heads));
         let keys = scope.cached(rotate("k_norm", project("k_proj", kv_heads)));

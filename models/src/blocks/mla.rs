@@ -2,7 +2,7 @@
 //!
 //! With an indexer it is DeepSeek sparse attention (DSA), in which each query sees only the positions that it selects.
 
-use dsc_ir::{Op, Retention, Select, Sets, Tensor, View};
+use dsc_ir::{Attend, Op, Retention, Select, Sets, Tensor, View};
 use serde_json::Value;
 
 use super::{Rotation, Scope, layer_norm, rms_norm};
@@ -88,6 +88,7 @@ impl Mla {
     ///
     /// Dense attention is written in the expanded form, from which the compiler derives the absorbed one. Sparse
     /// attention is absorbed in its paper already, as queries that select their own positions share no projected keys.
+    /// So is any attention whose weights a GGUF file stores for that form.
     pub(crate) fn apply<'b>(&self, scope: &Scope<'_, 'b>, h: Tensor<'b>, rotation: Rotation<'b>) -> Tensor<'b> {
         let &Self { heads, q_rank, kv_rank, nope_dim, rope_dim, v_dim, softmax_scale, .. } = self;
         let (query_dim, scale) = (nope_dim + rope_dim, softmax_scale as f32);
@@ -106,20 +107,31 @@ impl Mla {
         let shared_key = rotation.interleaved(a.slice(0, kv_rank..kv_rank + rope_dim));
         let cache = scope.cached(latent.concat(0, shared_key).broadcast(0, 1)); // [1, kv_rank + rope_dim]
 
+        let project = |mixed: Tensor<'b>| scope.encoded("o_proj").linear(mixed.reshape(&[heads * v_dim]), h.width());
+        let select = |(indexer, lowered): (Indexer, _)| indexer.select(&scope.at("indexer"), h, lowered, rotation);
+        let attend_to = |queries, selection| {
+            scope.block().apply(Op::AttendSets(Sets::new(scale, kv_rank)), &[queries, cache, selection])
+        };
+        if scope.gguf().is_some_and(|layout| layout.splits_kv_b) {
+            let queries = plain.matmul(scope.at("k_b_proj").matrices([heads, kv_rank, nope_dim])).concat(1, rotated);
+            let mixed = match self.indexer.zip(lowered).map(select) {
+                None => scope.block().apply(Op::Attend(Attend::new(scale, kv_rank)), &[queries, cache, cache]),
+                Some(selection) => attend_to(queries, selection),
+            };
+            return project(mixed.matmul(scope.at("v_b_proj").matrices([heads, v_dim, kv_rank])));
+        }
+
         let up = scope.encoded("kv_b_proj").matrix([heads * (nope_dim + v_dim), kv_rank]);
         let up = up.reshape(&[heads, nope_dim + v_dim, kv_rank]);
         let (key_up, value_up) = (up.slice(1, 0..nope_dim), up.slice(1, nope_dim..nope_dim + v_dim));
 
-        let mixed = match self.indexer.zip(lowered) {
+        project(match self.indexer.zip(lowered).map(select) {
             None => plain.concat(1, rotated).attend_projected(cache, key_up, value_up, scale),
-            Some((indexer, lowered)) => {
-                let selection = indexer.select(&scope.at("indexer"), h, lowered, rotation);
+            Some(selection) => {
                 let queries = plain.in_f32().matmul(key_up.view(View::Transpose(1, 2))).concat(1, rotated);
-                let sets = Sets::new(scale, kv_rank);
-                scope.block().apply(Op::AttendSets(sets), &[queries, cache, selection]).in_f32().matmul(value_up)
+                attend_to(queries, selection).in_f32().matmul(value_up)
             }
-        };
-        scope.encoded("o_proj").linear(mixed.reshape(&[heads * v_dim]), h.width())
+        })
     }
 }
 

@@ -4,6 +4,7 @@ mod clamped_moe;
 mod decoder;
 mod dspark;
 mod experts;
+pub(crate) mod gguf;
 mod gqa;
 mod handover;
 mod hyper_connections;

@@ -16,15 +16,27 @@ impl<'b> Rotation<'b> {
         Self::at(block.positions().map(Map::Round(Format::F32)), rope)
     }
 
+    /// The rotation whose frequencies are those of `rope` over `factors`.
+    pub(crate) fn slowed(rope: &Rope, factors: Tensor<'b>) -> Self {
+        let block = factors.block();
+        Self::of_angles(Self::angles(block.positions().map(Map::Round(Format::F32)), rope) / factors, rope)
+    }
+
     /// The rotation at the start of the group of `ratio` positions that ends with each token.
     pub(crate) fn of_group(block: &'b Block<'b>, rope: &Rope, ratio: usize) -> Self {
         Self::at(block.positions().map(Map::Round(Format::F32)) - (ratio - 1) as f32, rope)
     }
 
     fn at(position: Tensor<'b>, rope: &Rope) -> Self {
-        // The angle is rounded to f32, as it was in training.
-        let frequencies = position.block().constant(rope.frequencies.iter().map(|&frequency| frequency as f32));
-        let angles = position * frequencies;
+        Self::of_angles(Self::angles(position, rope), rope)
+    }
+
+    /// Each angle is rounded to f32, as it was in training.
+    fn angles(position: Tensor<'b>, rope: &Rope) -> Tensor<'b> {
+        position * position.block().constant(rope.frequencies.iter().map(|&frequency| frequency as f32))
+    }
+
+    fn of_angles(angles: Tensor<'b>, rope: &Rope) -> Self {
         let amplitude = rope.amplitude as f32;
         Self { cos: angles.map(Map::Cos) * amplitude, sin: angles.map(Map::Sin) * amplitude }
     }

@@ -6,6 +6,7 @@ use dsc_ir::{Block, BlockFloat, Encoding, Format, Retention, Slice, Tensor, Weig
 
 use super::Stored;
 use crate::config::Quantization;
+use crate::gguf::GgufLayout;
 
 /// How a model's weights and KV caches are to be held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,13 +65,27 @@ impl<'f, 'b> Scope<'f, 'b> {
         self.block
     }
 
+    /// The converter's choices, if the checkpoint is a GGUF file.
+    pub(crate) fn gguf(&self) -> Option<GgufLayout> {
+        self.stored.gguf.map(|(layout, _)| layout)
+    }
+
     /// A tensor that the checkpoint never stores encoded.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Tensor<'b> {
-        self.tensor_in(self.stored.plain, name, shape)
+        self.plain_tensor(self.stored.plain, name, shape)
+    }
+
+    /// If the checkpoint has it encoded all the same, it is refused when the weights are bound.
+    fn plain_tensor(&self, format: Format, name: &str, shape: &[usize]) -> Tensor<'b> {
+        let (reference, found) = self.refer(name, format);
+        self.block.weight(reference, if found.is_encoded() { format } else { found }, shape)
     }
 
     /// A tensor that is in `format` unless the checkpoint shows otherwise.
     pub(crate) fn tensor_in(&self, format: Format, name: &str, shape: &[usize]) -> Tensor<'b> {
+        if shape.len() != 2 {
+            return self.plain_tensor(format, name, shape);
+        }
         let (reference, format) = self.refer(name, format);
         self.block.weight(reference, format, shape)
     }
@@ -80,16 +95,23 @@ impl<'f, 'b> Scope<'f, 'b> {
         self.tensor_in(self.matrix_format(), "weight", &shape)
     }
 
+    /// The scope's weight, which is stored with a matrix for each head.
+    pub(crate) fn matrices(&self, shape @ [heads, rows, len]: [usize; 3]) -> Tensor<'b> {
+        let (whole, format) = self.refer("weight", self.matrix_format());
+        let slice = Some(Slice { tensor_shape: shape.to_vec(), first_row: 0 });
+        self.block.weight(WeightRef { slice, ..whole }, format, &[heads * rows, len]).reshape(&shape)
+    }
+
     /// The scope's `[out, in]` weight, quantised if the formats ask for that.
     pub(crate) fn table(&self, shape: [usize; 2]) -> Tensor<'b> {
         let (reference, stored) = self.refer("weight", self.matrix_format());
         self.block.weight(self.quantized_ref(reference, stored), self.quantized(stored), &shape)
     }
 
-    /// The scope's weight, in its stored format, as a [`dsc_ir::Source::SparseTable`].
-    pub(crate) fn sparse_table(&self, shape: [usize; 2]) -> Tensor<'b> {
-        let (reference, format) = self.refer("weight", self.matrix_format());
-        self.block.sparse_table(reference, format, &shape)
+    /// The scope's weight or a `slice` of it, in its stored format, as a [`dsc_ir::Source::SparseTable`].
+    pub(crate) fn sparse_table(&self, shape: [usize; 2], slice: Option<Slice>) -> Tensor<'b> {
+        let (whole, format) = self.refer("weight", self.matrix_format());
+        self.block.sparse_table(WeightRef { slice, ..whole }, format, &shape)
     }
 
     /// The matmul `weight · x`, with `out` output features.
@@ -149,6 +171,7 @@ impl<'f, 'b> Scope<'f, 'b> {
     /// The tensor `name` and its format, which is `expected` unless the checkpoint shows otherwise.
     fn refer(&self, name: &str, expected: Format) -> (WeightRef, Format) {
         let name = format!("{}{name}", self.prefix);
+        let name = if let Some((_, dialect)) = self.stored.gguf { dialect.rename(name) } else { name };
         let format = self.stored.format(&name, expected);
         (self.stored.reference(name, format), format)
     }
@@ -158,9 +181,16 @@ impl<'f, 'b> Scope<'f, 'b> {
         self.block.stack(matrices, self.quantized(stored), shape)
     }
 
-    /// The encoding that a matrix is quantised to, if any. Weights of four bits would only lose by being rounded again.
+    /// The encoding that a matrix is quantised to, if any. Weights of four bits would only lose by being rounded again,
+    /// and so would any of GGUF's that got no smaller.
     fn encoding_for(&self, stored: Format) -> Option<Encoding> {
-        self.formats.weights.filter(|_| stored.encoding().is_none_or(|encoding| encoding.geometry().code_bits() > 4.0))
+        const ROW: usize = 256;
+        let bytes = |encoding: Encoding| encoding.geometry().matrix_bytes(1, ROW);
+        self.formats.weights.filter(|&wanted| match stored.encoding() {
+            None => true,
+            Some(own @ Encoding::Ggml(_)) => bytes(own) > bytes(wanted),
+            Some(own @ (Encoding::BlockFloat(_) | Encoding::Q8 | Encoding::Q4)) => own.geometry().code_bits() > 4.0,
+        })
     }
 
     fn quantized(&self, stored: Format) -> Format {

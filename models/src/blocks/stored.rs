@@ -1,9 +1,10 @@
 //! How a checkpoint stores its tensors: what the configuration suggests, and what its headers show.
 
-use dsc_ir::{BlockFloat, Format, Scale, WeightRef};
+use dsc_ir::{BlockFloat, Encoding, Format, Ggml, Scale, WeightRef};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Quantization;
+use crate::gguf::{Dialect, GgufLayout};
 
 /// How a tensor turned out to be stored.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -15,6 +16,7 @@ pub enum Found {
     /// The expected encoding, but with f32 scales.
     F32Scales,
     E8m0Scales,
+    Blocks(Ggml),
 }
 
 impl Found {
@@ -29,6 +31,7 @@ impl Found {
             (Self::F32, _) => Format::F32,
             (Self::F16, _) => Format::F16,
             (Self::Bf16, _) => Format::Bf16,
+            (Self::Blocks(encoding), _) => Format::Encoded(Encoding::Ggml(encoding)),
             (Self::F32Scales, _) => with_scales(Scale::F32),
             (Self::E8m0Scales, _) => with_scales(Scale::E8M0),
         }
@@ -43,6 +46,8 @@ pub struct Stored<'f> {
     pub(crate) quantization: Option<Quantization>,
     /// The suffix that replaces `weight` in an encoded matrix's name to give the name of its scales.
     pub(crate) scales: &'static str,
+    /// This is present if the checkpoint is a GGUF file.
+    pub(crate) gguf: Option<(GgufLayout, &'static Dialect)>,
     /// Looks up, by name, a tensor that is stored otherwise than the configuration suggests.
     pub(crate) found: &'f dyn Fn(&str) -> Option<Found>,
 }
@@ -50,7 +55,7 @@ pub struct Stored<'f> {
 impl Stored<'_> {
     /// A checkpoint whose tensors are all in one format.
     pub fn all(plain: Format) -> Self {
-        Self { plain, quantization: None, scales: "", found: &|_| None }
+        Self { plain, quantization: None, scales: "", gguf: None, found: &|_| None }
     }
 
     pub(super) fn format(&self, name: &str, expected: Format) -> Format {
@@ -58,7 +63,8 @@ impl Stored<'_> {
     }
 
     pub(super) fn reference(&self, name: String, format: Format) -> WeightRef {
-        let scales = format.is_encoded().then(|| name.trim_end_matches("weight").to_owned() + self.scales);
+        let has_scales = format.encoding().is_some_and(|encoding| encoding.geometry().scales.is_some());
+        let scales = has_scales.then(|| name.trim_end_matches("weight").to_owned() + self.scales);
         WeightRef { name, scales, slice: None }
     }
 }

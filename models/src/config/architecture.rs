@@ -9,6 +9,7 @@ use super::kinds::{Flag, HIDDEN, LAYERS, POSITIONS, Real, VOCAB};
 use super::{ConfigError, Keys, Quantization};
 use crate::drafter::{DraftKeys, Drafter};
 use crate::family::{Dimensions, Network};
+use crate::gguf::Dialect;
 use crate::tensors::{Convention, TensorLayout};
 
 /// The keys that are read here, for every family.
@@ -39,6 +40,7 @@ pub struct Architecture {
     pub(crate) drafter: Option<Drafter>,
     pub(crate) draft_keys: DraftKeys,
     pub(crate) convention: Convention,
+    pub(crate) dialect: &'static Dialect,
     pub(crate) network: Arc<dyn Network>,
 }
 
@@ -101,6 +103,7 @@ impl Architecture {
             drafter: None,
             draft_keys: keys.of_drafter(),
             convention: family.convention,
+            dialect: family.gguf,
             network: (model_type.read)(keys, Dimensions { vocab, hidden, layers, max_positions, quantization })?,
         })
     }

@@ -22,6 +22,10 @@ pub enum ConfigError {
     ))]
     MissingKeys { place: String, keys: Vec<String> },
 
+    #[error("{file} lacks `{what}`")]
+    #[diagnostic(help("it is not a whole model, or a converter that dsc does not know has made it"))]
+    NotInGguf { file: String, what: String },
+
     #[error("{place}: `{key}` is {found}, but must be {expected}")]
     #[diagnostic(help("correct the value; a key under [architecture] in a model.toml overrides the checkpoint's"))]
     Invalid { place: String, key: String, found: String, expected: String },
@@ -51,7 +55,7 @@ impl ConfigError {
 }
 
 /// A value as a message shows it: on one line, and cut short if it is long.
-pub(super) fn shown(value: &serde_json::Value) -> String {
+pub(crate) fn shown(value: &serde_json::Value) -> String {
     const MAX_CHARS: usize = 60;
     let text = value.to_string();
     match text.char_indices().nth(MAX_CHARS) {

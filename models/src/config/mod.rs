@@ -23,11 +23,13 @@ use serde_json::Value;
 pub(crate) use architecture::refuse_sliding_window;
 pub use architecture::{Architecture, StoredType};
 pub use error::ConfigError;
+pub(crate) use error::shown;
 pub(crate) use keys::Keys;
 pub use quantization::Quantization;
 pub use rope::Rope;
 
 use crate::builtin::Builtin;
+use crate::gguf::{self, GgufHeader};
 use crate::text_file;
 
 pub(crate) type Map = serde_json::Map<String, Value>;
@@ -55,6 +57,18 @@ impl Config {
     pub fn parse(text: &str, file: &str, overrides: &Overrides) -> Result<Self, ConfigError> {
         let map = serde_json::from_str(text.trim_start_matches('\u{FEFF}'))
             .map_err(|cause| ConfigError::Syntax { file: file.to_owned(), cause })?;
+        Self::overridden(map, file, overrides)
+    }
+
+    /// Like [`Self::load`], for the metadata of a GGUF file.
+    pub fn from_gguf(header: GgufHeader, overrides: &Overrides) -> Result<Self, ConfigError> {
+        let (map, unknown) = gguf::restate(header)?;
+        let mut config = Self::overridden(map, header.file, overrides)?;
+        config.unknown.extend(unknown);
+        Ok(config)
+    }
+
+    fn overridden(map: Map, file: &str, overrides: &Overrides) -> Result<Self, ConfigError> {
         let mut map = styles::normalize(map, file)?;
         styles::overlay(&mut map, &overrides.map);
         Self::read(Keys::new(&map, file, overrides))

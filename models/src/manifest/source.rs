@@ -14,16 +14,18 @@ const DEFAULT_REVISION: &str = "main";
 /// The place of a model's weights and tokenizer.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub enum Source {
-    /// A local path. It need not exist: a complete `[architecture]` compiles without it.
+    /// A local folder or GGUF file. It need not exist: a complete `[architecture]` compiles without it.
     Folder(PathBuf),
     /// A repository `owner/name`, at a branch, tag or commit.
     Hub { id: String, revision: String },
+    /// One GGUF model of a repository. `choice` is its quantisation, as in `Q4_K_M`, or the path of one of its files.
+    HubGguf { id: String, revision: String, choice: String },
 }
 
 impl Source {
     /// Interprets a path (relative to `base`, or starting with `~`), a hub id or a huggingface.co address.
     ///
-    /// `owner/name` is a path if it exists under `base`, and a hub id otherwise.
+    /// `owner/name` and `owner/name:QUANT` are paths if they exist under `base`, and are on the hub otherwise.
     pub fn resolve(text: &str, base: Option<&Path>) -> Result<Self, ValueError> {
         let expected = |what: &str| ValueError { expected: what.to_owned() };
         let text = text.trim();
@@ -43,22 +45,33 @@ impl Source {
             return Ok(Self::Folder(home.join(rest)));
         }
         let path = base.unwrap_or(Path::new("")).join(text);
-        if is_hub_id(text) && !(base.is_some() && path.exists()) {
-            return Ok(Self::Hub { id: text.to_owned(), revision: DEFAULT_REVISION.to_owned() });
-        }
-        Ok(Self::Folder(path.components().collect()))
+        let on_hub = Self::on_hub(text, DEFAULT_REVISION).filter(|_| !(base.is_some() && path.exists()));
+        Ok(on_hub.unwrap_or_else(|| Self::Folder(path.components().collect())))
+    }
+
+    /// From `owner/name` or `owner/name:choice`.
+    fn on_hub(name: &str, revision: &str) -> Option<Self> {
+        let (id, choice) = name.split_once(':').map_or((name, None), |(id, choice)| (id, Some(choice.to_owned())));
+        let (id, revision) = (is_hub_id(id).then(|| id.to_owned())?, revision.replace("%2F", "/"));
+        Some(match choice {
+            None => Self::Hub { id, revision },
+            Some(choice) => Self::HubGguf { id, revision, choice },
+        })
     }
 
     /// From the path of a model's page, of its file list or of one of its files.
     fn from_page(path: &str) -> Option<Self> {
         let parts: Vec<&str> = path.split(['?', '#']).next()?.split('/').filter(|part| !part.is_empty()).collect();
-        let (owner, name, revision) = match parts[..] {
-            [owner, name] => (owner, name, DEFAULT_REVISION),
-            [owner, name, "tree" | "blob" | "resolve", revision, ..] => (owner, name, revision),
-            _ => return None,
-        };
-        let id = format!("{owner}/{name}");
-        is_hub_id(&id).then(|| Self::Hub { id, revision: revision.replace("%2F", "/") })
+        match parts[..] {
+            [owner, name] => Self::on_hub(&format!("{owner}/{name}"), DEFAULT_REVISION),
+            [owner, name, "blob" | "resolve", revision, .., file] if file.ends_with(".gguf") => {
+                Self::on_hub(&format!("{owner}/{name}:{}", parts[4..].join("/")), revision)
+            }
+            [owner, name, "tree" | "blob" | "resolve", revision, ..] => {
+                Self::on_hub(&format!("{owner}/{name}"), revision)
+            }
+            _ => None,
+        }
     }
 
     pub(super) fn read(document: &Document, folder: Option<&Path>) -> Result<Option<Self>, ManifestError> {
@@ -76,10 +89,12 @@ impl Source {
         if let Some(entry) = document.get("model", "revision") {
             match (&mut source, entry.text()?.trim()) {
                 (_, "") => return Err(entry.invalid("a branch, a tag or a commit")),
-                (Some(Self::Hub { revision, .. }), stated) if revision == DEFAULT_REVISION || revision == stated => {
+                (Some(Self::Hub { revision, .. } | Self::HubGguf { revision, .. }), stated)
+                    if revision == DEFAULT_REVISION || revision == stated =>
+                {
                     *revision = stated.to_owned();
                 }
-                (Some(Self::Hub { revision, .. }), _) => {
+                (Some(Self::Hub { revision, .. } | Self::HubGguf { revision, .. }), _) => {
                     return Err(entry.invalid(format!("\"{revision}\", which the address in `source` names")));
                 }
                 // Left behind when a hub id was changed to a folder; it asks for nothing.
@@ -106,6 +121,9 @@ impl fmt::Display for Source {
             Self::Folder(path) => path.display().fmt(f),
             Self::Hub { id, revision } if revision == DEFAULT_REVISION => f.pad(id),
             Self::Hub { id, revision } => f.pad(&format!("{id} at {revision}")),
+            Self::HubGguf { id, revision, choice } => {
+                Self::Hub { id: format!("{id}:{choice}"), revision: revision.clone() }.fmt(f)
+            }
         }
     }
 }

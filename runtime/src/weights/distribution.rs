@@ -16,8 +16,8 @@ pub(super) enum Distribution {
         centre: f32,
         radius: f32,
     },
-    /// The codes of an encoded weight. Its scales give the values their size.
-    Codes(Encoding),
+    /// The codes of an encoded weight, with the scale of each block if that lies among them.
+    Codes(Encoding, f32),
     /// One-byte scales: `lowest`, plus one at even odds, plus one more with a chance of `chance` in 2^15.
     Exponents {
         lowest: u8,
@@ -32,11 +32,13 @@ pub(super) enum Distribution {
 impl Distribution {
     /// The distribution for `weight`, which is an entry of a valid table.
     pub(super) fn of(weight: &Weight) -> Self {
+        let square_for = |encoding: Encoding| wanted_square(weight) / encoding.declaration().typical_mean_square();
         let scale_square = match (weight.format.encoding(), weight.role) {
-            (Some(encoding), Role::Scales(_)) => {
-                Some(wanted_square(weight) / encoding.declaration().typical_mean_square())
+            (Some(encoding), Role::Scales(_)) => Some(square_for(encoding)),
+            (Some(encoding), Role::Plain | Role::Table | Role::Supplied) => {
+                let scale = if encoding.geometry().scales.is_some() { 1.0 } else { square_for(encoding).sqrt() };
+                return Self::Codes(encoding, scale as f32);
             }
-            (Some(encoding), Role::Plain | Role::Table | Role::Supplied) => return Self::Codes(encoding),
             (None, _) => None,
         };
         let uniform = |storage| {
@@ -59,7 +61,7 @@ impl Distribution {
             Dtype::F8E8M0 => Self::exponents(scale_square.unwrap_or(1.0)),
             Dtype::I32 => Self::Bits,
             Dtype::I64 => Self::WideBits,
-            Dtype::I8 | Dtype::U8 | Dtype::Other(_) => unreachable!("only codes are stored as bytes"),
+            Dtype::I8 | Dtype::U8 | Dtype::Block(_) | Dtype::Other(_) => unreachable!("only codes are stored as bytes"),
         }
     }
 
@@ -89,9 +91,9 @@ impl Distribution {
                     Storage::Bf16 => fill_elements(bytes, noise, |bits| bf16::from_f32(value(bits)).to_le_bytes()),
                 }
             }
-            Self::Codes(encoding) => {
+            Self::Codes(encoding, scale) => {
                 fill_codes(bytes, noise);
-                encoding.declaration().make_typical(bytes);
+                encoding.declaration().make_typical(bytes, scale);
             }
             Self::Exponents { lowest, chance } => {
                 fill_elements(bytes, noise, |bits| [lowest + (bits & 1) as u8 + u8::from(bits >> 1 < chance)]);

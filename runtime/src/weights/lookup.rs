@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dsc_abi::executable::{Role, Weight};
-use dsc_abi::{Packing, Packings};
+use dsc_abi::{Dtype, Packing, Packings};
 use dsc_checkpoint::{Checkpoint, Tensor, TensorId};
 
 use crate::error::{Error, Result};
@@ -68,10 +68,18 @@ fn find_all(
     table.iter().map(|weight| (weight.role != Role::Supplied).then(|| find(weight)).transpose()).collect()
 }
 
+/// A tensor's type and shape. Blocks are counted in numbers, as GGUF's tools do.
+fn described(dtype: &Dtype, shape: &[usize]) -> String {
+    let mut shape = shape.to_vec();
+    if let (Dtype::Block(encoding), Some(len)) = (dtype, shape.last_mut()) {
+        *len = len.saturating_mul(encoding.block_len());
+    }
+    format!("{dtype} {shape:?}")
+}
+
 fn mismatch(tensor: Tensor<'_>, weight: &Weight, shape: &[usize], table: &[Weight]) -> Error {
     let (file, name) = (tensor.file.to_owned(), weight.name.clone());
-    let found = format!("{} {:?}", tensor.dtype, tensor.shape);
-    let mut expected = format!("{} {shape:?}", weight.dtypes()[0]);
+    let (found, mut expected) = (described(tensor.dtype, tensor.shape), described(&weight.dtypes()[0], shape));
     match weight.role {
         Role::Scales(owner) => {
             Error::WrongScales { file, name, owner: table[owner].name.as_str().into(), found, expected }

@@ -144,14 +144,14 @@ fn lay_out<'a>(table: &'a [Weight], random: &Random) -> (Vec<Pool<'a>>, Vec<(usi
 
 impl Pool<'_> {
     fn add_window(&mut self, bytes: usize) -> Range<usize> {
-        let start = self.windows * WINDOW_STEP;
+        let start = self.windows * WINDOW_STEP * unit_bytes(self.first);
         let end = start.saturating_add(bytes);
         (self.windows, self.bytes) = (self.windows + 1, self.bytes.max(end));
         start..end
     }
 
     fn period(&self) -> Option<usize> {
-        repeat::period(self.bytes).filter(|_| self.kind.may_repeat)
+        repeat::period(self.bytes).filter(|_| self.kind.may_repeat && unit_bytes(self.first) == 1)
     }
 
     fn memory_bytes(&self) -> usize {
@@ -177,6 +177,12 @@ impl Piece<'_> {
         key.update(&seed.to_le_bytes()).update(&(self.number as u64).to_le_bytes());
         self.pool.kind.distribution.fill(self.bytes, key.update(self.pool.first.label().as_bytes()));
     }
+}
+
+/// The size of a block, if that has its scales among its codes and so must not be cut, and otherwise one.
+fn unit_bytes(weight: &Weight) -> usize {
+    let geometry = weight.format.encoding().map(|encoding| encoding.geometry());
+    geometry.filter(|geometry| geometry.scales.is_none()).map_or(1, |geometry| geometry.codes.block_bytes)
 }
 
 /// The size of [`PIECE_ELEMENTS`] of a weight.

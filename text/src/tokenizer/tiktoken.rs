@@ -128,7 +128,7 @@ fn merges(vocab: &Vocab) -> Merges {
 
 /// The regular expression that splits text into words. Moonshot's pattern is that of OpenAI's `o200k_base` with Han set
 /// apart, and with no slash after a line break.
-fn split_pattern() -> String {
+pub(super) fn split_pattern() -> String {
     const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
     const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
     const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";

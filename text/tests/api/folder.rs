@@ -97,7 +97,7 @@ impl Folder {
     }
 
     pub(crate) fn generation(&self) -> Result<GenerationConfig, Error> {
-        GenerationConfig::open(self.0.path(), Tokenizer::open(self.0.path()).ok().as_ref())
+        GenerationConfig::open(&self.0.path().into(), Tokenizer::open(self.0.path()).ok().as_ref())
     }
 }
 

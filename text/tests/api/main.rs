@@ -4,6 +4,7 @@ mod checkpoints;
 mod fidelity;
 mod folded;
 mod folder;
+mod gguf;
 mod grammars;
 mod placement;
 mod prompts;

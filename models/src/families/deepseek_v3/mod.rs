@@ -3,6 +3,7 @@
 //! V3 changed V2's router, and V3.2 added an indexer. Kimi-K2 is V3 under another `model_type`.
 
 mod config;
+mod gguf;
 mod mtp;
 
 use dsc_ir::Program;
@@ -37,6 +38,7 @@ pub(super) const FAMILY: Family = Family {
     keys: &["intermediate_size", MLA_KEYS, MOE_KEYS, DEEPSEEK_MOE_KEYS],
     width_key: "intermediate_size",
     convention: Convention::TRANSFORMERS,
+    gguf: &gguf::DIALECT,
     builtins: &[
         builtin!("deepseek-r1", "DeepSeek-R1, V3 trained to reason: 671B weights in FP8, 37B used per token, 673 GB"),
         builtin!("deepseek-v2", "DeepSeek-V2, base model: 236B weights, 21B used per token, 471 GB"),

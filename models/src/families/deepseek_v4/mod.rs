@@ -4,6 +4,7 @@
 //! selection of the fine ones. An absent size or constant takes V4-Flash's value.
 
 mod drafters;
+mod gguf;
 mod maths;
 mod transformers5;
 
@@ -46,6 +47,7 @@ pub(super) const FAMILY: Family = Family {
     ],
     width_key: "moe_intermediate_size",
     convention: Convention::DEEPSEEK,
+    gguf: &gguf::DIALECT,
     builtins: &[builtin!(
         "deepseek-v4-flash",
         "DeepSeek-V4-Flash: 284B weights in FP8 and FP4, 13B used per token, 156 GB"

@@ -1,9 +1,10 @@
 //! Engram: embeddings of the last few tokens, which are looked up by hash and added to the streams through a gate.
 
-use dsc_ir::{Block, Format, Map, Reduction, Retention, Tensor};
+use dsc_ir::{Block, Format, Map, Reduction, Retention, Slice, Tensor};
 
-use super::{EngramConfig, EngramTable};
+use super::{EngramConfig, EngramTable, gguf};
 use crate::blocks::{Scope, rms, sigmoid};
+use crate::config::Quantization;
 
 /// The supplied tensor that gives each token its id once case, accents and spacing are folded away.
 pub const FOLDED_IDS: &str = "folded_ids";
@@ -31,13 +32,33 @@ pub(super) fn rows<'b>(history: Tensor<'b>, config: &EngramConfig, table: &Engra
     columns.zip(Map::Rem, block.integers(&table.primes)) + block.integers(&table.offsets)
 }
 
+/// The matrix of the `table` whose tensors are under `name`. `root` is the scope of the whole checkpoint.
+pub(super) fn embedding<'b>(
+    root: &Scope<'_, 'b>,
+    name: &str,
+    config: &EngramConfig,
+    table: &EngramTable,
+) -> Tensor<'b> {
+    let shape = [table.rows, config.head_dim];
+    if root.gguf().is_none() {
+        return root.at(name).encoded_as("embed", |_| Quantization::TABLE).sparse_table(shape, None);
+    }
+    let rows_before = |layer| config.tables.iter().filter(|other| other.layer < layer).map(|other| other.rows).sum();
+    let slice =
+        Slice { tensor_shape: vec![rows_before(usize::MAX), config.head_dim], first_row: rows_before(table.layer) };
+    root.at(gguf::TABLES).sparse_table(shape, Some(slice))
+}
+
 /// Adds a value to each of the streams `x`, gated by how well the stream agrees with its key. `found` holds a key for
 /// each stream, and then the value.
 pub(super) fn gated<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, found: Tensor<'b>, eps: f64) -> Tensor<'b> {
     let (block, shape, keys_end) = (scope.block(), x.shape(), x.ty().elements());
     let (keys, value) = (found.slice(0, 0..keys_end).reshape(&shape), found.slice(0, keys_end..found.width()));
-    let products =
-        (rms(x, eps) * scope.tensor("q_weight", &shape)) * (rms(keys, eps) * scope.tensor("k_weight", &shape));
+    let products = match scope.gguf() {
+        None => (rms(x, eps) * scope.tensor("q_weight", &shape)) * (rms(keys, eps) * scope.tensor("k_weight", &shape)),
+        // The converter multiplies the two weights.
+        Some(_) => rms(x, eps) * scope.tensor("qk_weight", &shape) * rms(keys, eps),
+    };
     let agreement = products.reduce(Reduction::Sum, 1) / (x.width() as f32).sqrt();
     let root = agreement.map(Map::Abs).zip(Map::Max, block.scalar(1e-6)).map(Map::Sqrt);
     let signed = block.map(Map::Where, &[agreement.zip(Map::AtLeast, block.scalar(0.0)), root, -root]);

@@ -7,7 +7,6 @@ use crate::blocks::{
     DsparkStages, Reading, Rotation, Scope, Streams, Sublayer, WindowAttention, pooled, recent, rms_norm,
 };
 use crate::builder::{Angles, ModelBuilder};
-use crate::config::Quantization;
 use crate::drafter::Drafter;
 
 // These are the encodings of the three kinds of KV cache, unless the numerics ask for f32.
@@ -36,11 +35,9 @@ pub(super) fn build<'a>(builder: ModelBuilder<'a>, config: &'a DeepseekV41) -> P
             let name = format!("layers.{layer}.engram");
             let width = (config.streams.streams + 1) * streams.builder.architecture.hidden;
             let [found] = streams.builder.call("lookup", |scope| {
-                let scope = scope.at(&name);
                 let rows = engram::rows(scope.block().import(history), engram, table);
-                let embed = scope.encoded_as("embed", |_| Quantization::TABLE);
-                let found = embed.sparse_table([table.rows, engram.head_dim]).gather(rows);
-                [scope.encoded("wkv").linear(found.reshape(&[found.ty().elements()]), width)]
+                let found = engram::embedding(scope, &name, engram, table).gather(rows);
+                [scope.at(&name).encoded("wkv").linear(found.reshape(&[found.ty().elements()]), width)]
             });
             streams
                 .transform("engram", |scope, x| engram::gated(&scope.at(&name), x, scope.block().import(found), eps));

@@ -8,6 +8,7 @@
 
 mod engram;
 mod engram_config;
+mod gguf;
 mod maths;
 mod multipliers;
 mod schedule;
@@ -55,6 +56,7 @@ pub(super) const FAMILY: Family = Family {
     ],
     width_key: "moe_intermediate_size",
     convention: Convention::DEEPSEEK,
+    gguf: &gguf::DIALECT,
     builtins: &[builtin!(
         "deepseek-v4.1-flash",
         "DeepSeek-V4.1-Flash, text only: FP8 and FP4 weights, 13 GB read per token, 501 GB"

@@ -1,5 +1,7 @@
 //! IBM's Granite MoE: GQA and a mixture of experts in every layer, with four constant multipliers.
 
+mod gguf;
+
 use std::sync::Arc;
 
 use dsc_ir::Program;
@@ -30,6 +32,7 @@ pub(super) const FAMILY: Family = Family {
     ],
     width_key: "intermediate_size",
     convention: Convention::TRANSFORMERS,
+    gguf: &gguf::DIALECT,
     builtins: &[builtin!(
         "granite-3.1-1b-a400m",
         "Granite 3.1, a small mixture of experts tuned for chat: 1.3B weights, 0.4B used per token, 2.7 GB"
@@ -75,9 +78,12 @@ impl Network for GraniteMoe {
     fn build(&self, builder: ModelBuilder) -> Program {
         let model = builder.architecture;
         // IBM's releases stack their experts too, but under other names than transformers 5 gives them.
-        let (router, stacked) = match model.layout.stacked_experts {
-            true => ("router", StackedNames::TRANSFORMERS),
-            false => ("router.layer", StackedNames { gate_up: "input_linear.weight", down: "output_linear.weight" }),
+        let (router, stacked) = match (model.layout.stacked_experts, model.layout.gguf) {
+            (true, _) => ("router", Some(StackedNames::TRANSFORMERS)),
+            (false, Some(_)) => ("router", None),
+            (false, None) => {
+                ("router.layer", Some(StackedNames { gate_up: "input_linear.weight", down: "output_linear.weight" }))
+            }
         };
         let mut decoder = Decoder::embed(builder, &self.attention.rope, self.multipliers);
         for layer in 0..model.layers {
@@ -85,7 +91,7 @@ impl Network for GraniteMoe {
             decoder.feed_forward(layer, "moe", |scope, h| {
                 let scope = scope.at("block_sparse_moe");
                 let routing = self.router.route(&scope.at(router), h);
-                routed_experts(&scope, h, routing, (self.router.experts, self.expert), Some(stacked))
+                routed_experts(&scope, h, routing, (self.router.experts, self.expert), stacked)
             });
         }
         decoder.head()

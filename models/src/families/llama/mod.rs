@@ -1,5 +1,7 @@
 //! Llama, Qwen2 and Qwen3: GQA and a dense SwiGLU in every layer.
 
+mod gguf;
+
 use std::sync::Arc;
 
 use dsc_ir::Program;
@@ -26,6 +28,7 @@ pub(super) const FAMILY: Family = Family {
     ],
     width_key: "intermediate_size",
     convention: Convention::TRANSFORMERS,
+    gguf: &gguf::DIALECT,
     builtins: &[
         builtin!("deepseek-r1-distill-llama-8b", "A Llama trained on R1's reasoning: 8.0B weights, 16 GB"),
         builtin!("deepseek-r1-distill-qwen-1.5b", "A Qwen2 trained on R1's reasoning: 1.8B weights, 3.6 GB"),
@@ -86,7 +89,7 @@ fn read_qwen(keys: &mut Keys, model: Dimensions, version: Qwen) -> ReadResult {
             Gqa { qkv_bias: bias, output_bias: bias, qk_norm: true, ..plain }
         }
     };
-    with_ffn(keys, attention, 22016)
+    with_ffn(keys, Gqa { is_interleaved_in_gguf: false, ..attention }, 22016)
 }
 
 fn with_ffn(keys: &mut Keys, attention: Gqa, default_width: usize) -> ReadResult {

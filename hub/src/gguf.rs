@@ -1,0 +1,169 @@
+//! One GGUF model among the several that a repository has.
+
+use std::fs;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use dsc_checkpoint::gguf::{self, Header, Part, Reading};
+
+use crate::names::{Commit, is_revision};
+use crate::remote::RemoteFile;
+use crate::retry::Retries;
+use crate::{Download, HubError, Repo};
+
+/// How much of a file is asked for first. Only the first part of a model has a longer header, as it has the tokenizer.
+const FIRST_BYTES: u64 = 256 << 10;
+
+/// How many folders deep the cache is searched. Repositories give each large quantisation one.
+const MOST_DEPTH: usize = 4;
+
+/// The model of a repository that has one quantisation, or one file.
+pub struct GgufModel {
+    repo: Repo,
+    choice: String,
+    found: OnceLock<Found>,
+}
+
+struct Found {
+    commit: Commit,
+    /// The names of the model's files, in order.
+    parts: Vec<String>,
+}
+
+impl GgufModel {
+    /// `choice` is the end of the model's name, such as `Q4_K_M` in any case, or the path of one of its files.
+    pub fn new(repo: Repo, choice: &str) -> Self {
+        Self { repo, choice: choice.to_owned(), found: OnceLock::new() }
+    }
+
+    /// The model's first file, if the cache has all of them. Makes no request.
+    pub fn cached_file(&self) -> Option<PathBuf> {
+        let cache = &self.repo.cache;
+        let is_whole = |found: &Found| found.parts.iter().all(|part| cache.has(&found.commit, part));
+        let found = match self.found.get() {
+            Some(found) => Some(found).filter(|found| is_whole(found))?,
+            None => {
+                let commit = self.cached_commit()?;
+                let parts = self.choose(&files_under(&cache.snapshot(&commit), MOST_DEPTH)).ok()?;
+                let found = Some(Found { commit, parts }).filter(is_whole)?;
+                self.found.get_or_init(|| found)
+            }
+        };
+        Some(self.first_file(found))
+    }
+
+    /// Finds the model, and gives the snapshot folder that it belongs in.
+    pub fn fetch_snapshot(&self) -> Result<PathBuf, HubError> {
+        Ok(self.repo.cache.snapshot(&self.find()?.commit))
+    }
+
+    /// Reads the headers of the model's files from the hub, and none of their tensors.
+    pub fn fetch_header(&self) -> Result<Header, HubError> {
+        let Found { commit, parts } = self.find()?;
+        let parts = parts.iter().map(|name| self.fetch_part(&self.repo.describe(commit.as_str(), name)?));
+        Ok(Header::join(parts.collect::<Result<_, _>>()?)?)
+    }
+
+    /// Like [`Repo::missing_weights`]. The download gives the model's first file.
+    pub fn missing_weights(&self) -> Result<Download<'_>, HubError> {
+        let found = self.find()?;
+        let download = self.repo.missing_files(&found.commit, &found.parts)?;
+        self.repo.clear_leftovers(&download);
+        Ok(Download { snapshot: self.first_file(found), ..download })
+    }
+
+    fn first_file(&self, found: &Found) -> PathBuf {
+        self.repo.cache.snapshot(&found.commit).join(&found.parts[0])
+    }
+
+    fn cached_commit(&self) -> Option<Commit> {
+        let revision = Some(&self.repo.revision).filter(|revision| is_revision(revision))?;
+        Commit::parse(revision).or_else(|| self.repo.cache.read_ref(revision))
+    }
+
+    fn find(&self) -> Result<&Found, HubError> {
+        self.cached_file();
+        if let Some(found) = self.found.get() {
+            return Ok(found);
+        }
+        let Repo { remote, cache, revision, .. } = &self.repo;
+        if !is_revision(revision) {
+            return Err(HubError::BadRevision { revision: revision.clone() });
+        }
+        if remote.client.config.offline {
+            let file = format!("the GGUF model {}", self.choice);
+            return Err(HubError::Offline { repo: remote.repo.clone(), revision: revision.clone(), file });
+        }
+        // A branch stays where it was first fetched, unless this model has been added since.
+        if let Some(commit) = self.cached_commit()
+            && let Ok(parts) = remote.list(commit.as_str()).and_then(|(_, files)| self.choose(&files))
+        {
+            return Ok(self.found.get_or_init(|| Found { commit, parts }));
+        }
+        let (commit, files) = remote.list(revision)?;
+        let parts = self.choose(&files)?;
+        if self.cached_commit().is_none() {
+            cache.write_ref(revision, &commit)?;
+        }
+        Ok(self.found.get_or_init(|| Found { commit, parts }))
+    }
+
+    fn choose(&self, files: &[String]) -> Result<Vec<String>, HubError> {
+        if files.contains(&self.choice) && self.choice.ends_with(gguf::EXTENSION) {
+            return Ok(gguf::part_names(&self.choice));
+        }
+        let (models, choice) = (gguf::models_among(files.iter().map(String::as_str)), self.choice.to_lowercase());
+        let is_chosen = |(name, _): &&(&str, &str)| {
+            name.to_lowercase()
+                .strip_suffix(&choice)
+                .is_some_and(|start| start.is_empty() || start.ends_with(['-', '.', '/']))
+        };
+        let chosen: Vec<_> = models.iter().filter(is_chosen).copied().collect();
+        let names = |models: &[(&str, &str)]| models.iter().map(|(name, _)| name.escape_debug().to_string()).collect();
+        let (repo, choice) = (self.repo.remote.repo.clone(), self.choice.clone());
+        match chosen[..] {
+            [(_, file)] => Ok(gguf::part_names(file)),
+            [] => Err(HubError::NoSuchQuant { repo, choice, models: names(&models) }),
+            _ => Err(HubError::AmbiguousQuant { repo, choice, models: names(&chosen) }),
+        }
+    }
+
+    /// Asks for more and more of the start of `file`, until that has the header.
+    fn fetch_part(&self, file: &RemoteFile) -> Result<Part, HubError> {
+        let (remote, mut start) = (&self.repo.remote, Vec::new());
+        let (name, mut retries) = (Path::new(&remote.repo.to_string()).join(&file.name), Retries::new(&remote.client));
+        loop {
+            if let Some(part) = Part::parse(&name, &start, file.size, Reading::Whole)? {
+                return Ok(part);
+            }
+            let range = start.len() as u64..(4 * start.len() as u64).max(FIRST_BYTES).min(file.size);
+            let body = remote.open(file, range.clone()).transpose().unwrap_or_else(|| {
+                start.clear();
+                remote.open_whole(file)
+            });
+            let failed = |cause: String| HubError::Network { url: remote.url_of(file), cause };
+            let outcome =
+                body.and_then(|body| match body.take(range.end - start.len() as u64).read_to_end(&mut start) {
+                    Err(cause) => Err(failed(cause.to_string())),
+                    Ok(_) if (start.len() as u64) < range.end => Err(failed("it ended early".to_owned())),
+                    Ok(_) => Ok(()),
+                });
+            outcome.or_else(|error| retries.absorb(error))?;
+        }
+    }
+}
+
+/// The paths of the files in `dir`, and in so many levels of folders below it.
+fn files_under(dir: &Path, depth: usize) -> Vec<String> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let name = entry.file_name().display().to_string();
+        if entry.path().is_file() {
+            files.push(name);
+        } else if depth > 0 {
+            files.extend(files_under(&entry.path(), depth - 1).iter().map(|file| format!("{name}/{file}")));
+        }
+    }
+    files
+}

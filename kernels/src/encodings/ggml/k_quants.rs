@@ -1,0 +1,134 @@
+//! The K-quants.
+
+use dsc_abi::encoding::Ggml;
+
+use super::layout::{Block, Layout, Part, Small, SmallWithOffsets, Unsigned, UnsignedWithOffsets, scale_of};
+use crate::simd::WordVector;
+
+#[inline(always)]
+fn negated<V: WordVector>(numbers: V) -> V {
+    numbers.xor(numbers.filled(1 << 31))
+}
+
+pub(super) enum Q2 {}
+
+impl Layout for Q2 {
+    const ENCODING: Ggml = Ggml::Q2K;
+    type Form = SmallWithOffsets<2>;
+
+    #[inline(always)]
+    fn unpack<V: WordVector>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
+        let (both, [of_scales, of_minima]) = (block.four(0), block.four(68)[3].halves());
+        unrolled!(for half in 0..(2) {
+            let codes = block.eight(16 + 32 * half);
+            unrolled!(for quarter in 0..(4) {
+                let (part, byte) = (4 * half + quarter, quarter % 2 * 2);
+                let [scales, minima] = array_of!(2, |kind| both[part / 2].fields(4 * kind, 4, 0));
+                emit(
+                    part,
+                    Part {
+                        words: array_of!(8, |word| codes[word].fields(2 * quarter, 2, 0)),
+                        scales: array_of!(2, |group| of_scales.mul(scales.byte(byte + group))),
+                        offsets: array_of!(2, |group| negated(of_minima).mul(minima.byte(byte + group))),
+                    },
+                );
+            });
+        });
+    }
+}
+
+pub(super) enum Q3 {}
+
+impl Layout for Q3 {
+    const ENCODING: Ggml = Ggml::Q3K;
+    type Form = Small<2>;
+    const BIAS: u8 = 4;
+
+    #[inline(always)]
+    fn unpack<V: WordVector>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
+        let (high, packed, factor) = (block.eight(0), block.four(92), block.four(94)[3].halves()[1]);
+        let scales =
+            array_of!(4, |four| packed[1 + four % 2].fields(four / 2 * 4, 4, 0).or(packed[3].fields(2 * four, 2, 4)));
+        unrolled!(for half in 0..(2) {
+            let low = block.eight(32 + 32 * half);
+            unrolled!(for quarter in 0..(4) {
+                let part = 4 * half + quarter;
+                let words = array_of!(8, |word| low[word].fields(2 * quarter, 2, 0).or(high[word].fields(part, 1, 2)));
+                let scales = array_of!(2, |group| scale_of(factor, scales[part / 2].byte(part % 2 * 2 + group), 32.0));
+                emit(part, Part::of_halves(words, scales));
+            });
+        });
+    }
+}
+
+/// Q4_K, or with `HAS_FIFTH` bits Q5_K.
+#[inline(always)]
+fn with_six_bit_scales<V: WordVector, const HAS_FIFTH: bool>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
+    let head = block.four(0);
+    let [of_scales, of_minima] = head[0].halves();
+    let [scales, minima] = array_of!(2, |kind| {
+        [head[1 + kind].fields(0, 6, 0), head[3].fields(4 * kind, 4, 0).or(head[1 + kind].fields(6, 2, 4))]
+    });
+    let high = block.eight(16);
+    unrolled!(for pair in 0..(4) {
+        let low = block.eight(if HAS_FIFTH { 48 } else { 16 } + 32 * pair);
+        unrolled!(for nibble in 0..(2) {
+            let part = 2 * pair + nibble;
+            let words = array_of!(8, |word| {
+                let low = low[word].fields(4 * nibble, 4, 0);
+                if HAS_FIFTH { low.or(high[word].fields(part, 1, 4)) } else { low }
+            });
+            let offset = negated(of_minima).mul(minima[part / 4].byte(part % 4));
+            emit(part, Part::new(words, of_scales.mul(scales[part / 4].byte(part % 4))).with_offset(offset));
+        });
+    });
+}
+
+pub(super) enum Q4 {}
+
+impl Layout for Q4 {
+    const ENCODING: Ggml = Ggml::Q4K;
+    type Form = SmallWithOffsets<1>;
+
+    #[inline(always)]
+    fn unpack<V: WordVector>(block: Block<V>, emit: impl FnMut(usize, Part<V>)) {
+        with_six_bit_scales::<V, false>(block, emit);
+    }
+}
+
+pub(super) enum Q5 {}
+
+impl Layout for Q5 {
+    const ENCODING: Ggml = Ggml::Q5K;
+    type Form = UnsignedWithOffsets<1>;
+
+    #[inline(always)]
+    fn unpack<V: WordVector>(block: Block<V>, emit: impl FnMut(usize, Part<V>)) {
+        with_six_bit_scales::<V, true>(block, emit);
+    }
+}
+
+pub(super) enum Q6 {}
+
+impl Layout for Q6 {
+    const ENCODING: Ggml = Ggml::Q6K;
+    type Form = Unsigned<2>;
+    const BIAS: u8 = 32;
+
+    #[inline(always)]
+    fn unpack<V: WordVector>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
+        let (scales, factor) = (block.four(192), block.four(194)[3].halves()[1]);
+        unrolled!(for half in 0..(2) {
+            let (low, high) = (array_of!(2, |run| block.eight(64 * half + 32 * run)), block.eight(128 + 32 * half));
+            unrolled!(for quarter in 0..(4) {
+                let part = 4 * half + quarter;
+                let words = array_of!(8, |word| {
+                    low[quarter % 2][word].fields(quarter / 2 * 4, 4, 0).or(high[word].fields(2 * quarter, 2, 4))
+                });
+                let raised = scales[part / 2].xor(factor.filled(0x8080_8080));
+                let scales = array_of!(2, |group| scale_of(factor, raised.byte(part % 2 * 2 + group), 128.0));
+                emit(part, Part::of_halves(words, scales));
+            });
+        });
+    }
+}

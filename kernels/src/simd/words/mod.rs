@@ -1,0 +1,108 @@
+//! Vectors as words of 32 bits, from which the fields of packed weights are cut.
+
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use super::Int8Vector;
+
+/// How large the codes of a product are. Without VNNI, smaller ones are multiplied faster.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Codes {
+    /// They are not negative, and the largest times the words of a sum is at most 129. Half of a lane then holds the sum.
+    Small,
+    /// They are from 0 to 127.
+    Unsigned,
+    /// They are any bytes, as [`Int8Vector::hold_bytes`] gives them.
+    Signed,
+}
+
+/// An [`Int8Vector`] with operations on the bits of its lanes.
+pub(crate) trait WordVector: Int8Vector {
+    /// What [`Int8Vector::hold_bytes`] adds to each byte.
+    const SIGNED_BIAS: i32;
+
+    /// Like [`Int8Vector::load_interleaving`], for eight words of each row.
+    #[inline(always)]
+    unsafe fn load_eight_words(first: *const u8, row_bytes: usize) -> [Self; 8] {
+        // SAFETY: the caller vouches for the words.
+        let halves = array_of!(2, |half| unsafe { Self::load_interleaving(first.add(16 * half), row_bytes) });
+        array_of!(8, |word| halves[word / 4][word % 4])
+    }
+
+    /// A vector that has `word` in every lane. Having `self` proves that the CPU has the instructions.
+    fn filled(self, word: u32) -> Self;
+    /// A vector that has `bytes` in every quad.
+    fn table(self, bytes: [u8; 16]) -> Self;
+
+    fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
+    fn xor(self, other: Self) -> Self;
+    fn shl(self, bits: usize) -> Self;
+    fn shr(self, bits: usize) -> Self;
+    fn add_words(self, other: Self) -> Self;
+    /// Each byte is all ones if it has the bit that its byte of `bits` has, and otherwise zero.
+    fn has_bits(self, bits: Self) -> Self;
+    /// The byte of the same quad of `table` that each byte counts to. That must be below 16, or from 128 on for zero.
+    fn select(self, table: Self) -> Self;
+    /// Replaces each half of a lane by the entry that it counts to, which must exist. `N` is a power of two from 256 on.
+    fn look_up_halves<const N: usize>(self, entries: &[u16; N]) -> Self;
+    /// Converts each lane from an i32.
+    fn to_float(self) -> Self;
+
+    /// The sum that [`Self::add_codes`] begins with. Each lane of `start` is an i32 that the total is to include.
+    #[inline(always)]
+    fn first_sum(start: Self, _: Codes) -> Self {
+        start
+    }
+
+    /// Adds each lane's four products to a sum.
+    #[inline(always)]
+    fn add_codes(self, codes: Self, inputs: Self, _: Codes) -> Self {
+        self.add_bytes(codes, inputs)
+    }
+
+    /// The sum as an f32.
+    #[inline(always)]
+    fn total_of_codes(self, _start: Self, _: Codes) -> Self {
+        self.to_float()
+    }
+
+    /// The bits of `mask`, once the lane has moved down by `from` bits and up by `to`.
+    #[inline(always)]
+    fn moved(self, from: usize, to: usize, mask: u32) -> Self {
+        (if from < to { self.shl(to - from) } else { self.shr(from - to) }).and(self.filled(mask))
+    }
+
+    /// In each byte, the `count` bits from bit `from` on, moved to bit `to`.
+    #[inline(always)]
+    fn fields(self, from: usize, count: usize, to: usize) -> Self {
+        self.moved(from, to, (((1 << count) - 1) << to) * 0x0101_0101)
+    }
+
+    /// Rearranges the bytes of each lane. `None` gives a zero.
+    #[inline(always)]
+    fn pick(self, bytes: [Option<usize>; 4]) -> Self {
+        let mut places = [0x80; 16];
+        for (at, place) in places.iter_mut().enumerate() {
+            if let Some(byte) = bytes[at % 4] {
+                *place = (at / 4 * 4 + byte) as u8;
+            }
+        }
+        self.table(places).select(self)
+    }
+
+    /// One byte of each lane, as an f32.
+    #[inline(always)]
+    fn byte(self, byte: usize) -> Self {
+        self.pick([Some(byte), None, None, None]).to_float()
+    }
+
+    /// Widens the f16 numbers in the low halves of the lanes, and those in the high halves.
+    #[inline(always)]
+    fn halves(self) -> [Self; 2] {
+        self.table([0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]).select(self).widen_f16()
+    }
+}
