@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
-use crate::sandbox::{Done, Sandbox};
+use crate::sandbox::{Done, Sandbox, data};
 use crate::shell::bash;
 
 const README: &str = include_str!("../../README.md");
@@ -20,6 +20,7 @@ fn commands() -> Vec<String> {
 #[test]
 fn each_command_works() {
     let sandbox = Sandbox::with(&["llama"]);
+    sandbox.write("model.gguf", std::fs::read(data("gguf/llama.gguf")).unwrap());
     sandbox.copy("llama", "DIR");
     sandbox.copy("llama", "granite-3.1-1b-a400m");
     sandbox.write("model.toml", "[model]\nsource = 'llama'\n[limits]\nmax_context = 128\nprefill_chunk = 16\n");

@@ -61,7 +61,8 @@ fn the_decoders_of_ggml_equal_those_of_the_gguf_package() {
     const MULTIPLIER: u64 = 6364136223846793005;
     let line = |&ggml: &Ggml| {
         let states = std::iter::successors(Some(1u64), |state| Some(state.wrapping_mul(MULTIPLIER).wrapping_add(1)));
-        let codes: Vec<u8> = states.skip(1).take(ggml.geometry().code_bytes(NUMBERS)).map(|state| (state >> 56) as u8).collect();
+        let codes: Vec<u8> =
+            states.skip(1).take(ggml.geometry().code_bytes(NUMBERS)).map(|state| (state >> 56) as u8).collect();
         let bits = |number: f64| if number.is_nan() { 1 } else { u64::from((number as f32).to_bits()) };
         let add = |state: u64, bits| state.rotate_left(5).wrapping_add(bits).wrapping_mul(MULTIPLIER);
         let hash = ggml.decode_row(&codes, &[], NUMBERS).into_iter().map(bits).fold(0, add);

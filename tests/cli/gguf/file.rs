@@ -102,7 +102,8 @@ impl Gguf {
         for Tensor { shape, type_id, data, .. } in &mut self.tensors {
             if let Some(encoding) = Ggml::with_id(*type_id) {
                 let numbers = encoding.decode_row(data, &[], shape.iter().product());
-                (*type_id, *data) = (F32, numbers.into_iter().flat_map(|number| (number as f32).to_le_bytes()).collect());
+                (*type_id, *data) =
+                    (F32, numbers.into_iter().flat_map(|number| (number as f32).to_le_bytes()).collect());
             }
         }
         self
@@ -119,7 +120,10 @@ impl Gguf {
             let tensors = self.tensors.iter().skip(number.saturating_sub(1)).step_by(count - 1).filter(|_| number > 0);
             let metadata = if number == 0 { self.metadata.clone() } else { Map::new() };
             let part = Self { metadata, tensors: tensors.cloned().collect() };
-            let part = part.with("split.no", number).with("split.count", count).with("split.tensors.count", self.tensors.len());
+            let part = part
+                .with("split.no", number)
+                .with("split.count", count)
+                .with("split.tensors.count", self.tensors.len());
             (format!("{stem}-{:05}-of-{count:05}.gguf", number + 1), part.bytes())
         };
         (0..count).map(part).collect()
@@ -161,6 +165,8 @@ fn typed(value: &Value) -> (u32, Vec<u8>) {
             let bytes = items.iter().flat_map(|item| typed(item).1).collect();
             (9, [typed(&items[0]).0.to_le_bytes().into(), count(items.len()), bytes].concat())
         }
-        _ => value.as_u64().map_or_else(|| (12, value.as_f64().unwrap().to_le_bytes().into()), |whole| (10, count(whole as usize))),
+        _ => value
+            .as_u64()
+            .map_or_else(|| (12, value.as_f64().unwrap().to_le_bytes().into()), |whole| (10, count(whole as usize))),
     }
 }

@@ -34,7 +34,8 @@ fn gate_and_up_may_share_a_tensor() {
     let ups: Vec<_> = model.tensors.extract_if(.., |tensor| tensor.name.contains("ffn_up_exps")).collect();
     for (gate, up) in model.tensors.iter_mut().filter(|tensor| tensor.name.contains("ffn_gate_exps")).zip(ups) {
         let expert = up.data.len() / up.shape[0];
-        gate.data = gate.data.chunks(expert).zip(up.data.chunks(expert)).flat_map(|(gate, up)| [gate, up].concat()).collect();
+        gate.data =
+            gate.data.chunks(expert).zip(up.data.chunks(expert)).flat_map(|(gate, up)| [gate, up].concat()).collect();
         (gate.name, gate.shape[1]) = (gate.name.replace("gate", "gate_up"), 2 * up.shape[1]);
     }
     sandbox.write("fused.gguf", model.bytes());
@@ -45,7 +46,8 @@ fn gate_and_up_may_share_a_tensor() {
 fn the_tokenizer_and_the_template_come_from_the_file() {
     let sandbox = Sandbox::with(&["llama", "gguf"]);
     let reply = |model: &str| {
-        let mut reply = sandbox.dsc(&format!("run {model} --exact --prompt é1<b> --max-tokens 9 --temperature 0 --json")).json();
+        let mut reply =
+            sandbox.dsc(&format!("run {model} --exact --prompt é1<b> --max-tokens 9 --temperature 0 --json")).json();
         ["text", "prompt_tokens", "token_ids"].map(|key| reply[key].take())
     };
     assert!(!reply("llama").contains(&json!(null)));
@@ -64,9 +66,14 @@ fn a_model_is_found_by_any_part_its_folder_a_manifest_or_an_artifact() {
     sandbox.write("model.toml", "[model]\nsource = \"gguf/llama.gguf\"\n");
     sandbox.dsc("compile parts/tiny-00003-of-00003.gguf -o code.dsc").succeeded();
     let expected = sandbox.tokens("gguf/llama.gguf");
-    for name in
-        ["parts/tiny-00002-of-00003.gguf", "parts", "blobs/sha256-12ab", "model.toml", "code.dsc", "code.dsc --checkpoint gguf/llama.gguf"]
-    {
+    for name in [
+        "parts/tiny-00002-of-00003.gguf",
+        "parts",
+        "blobs/sha256-12ab",
+        "model.toml",
+        "code.dsc",
+        "code.dsc --checkpoint gguf/llama.gguf",
+    ] {
         assert_eq!(sandbox.tokens(name), expected, "{name}");
     }
     sandbox.dsc("plan gguf").failed(&["has the GGUF models granite-moe.gguf, llama.gguf,"]);
@@ -99,7 +106,8 @@ fn encoded_weights_are_used_in_place_and_give_the_same_bits_in_any_chunks() {
     assert_eq!(sandbox.dsc("plan mixed.gguf --json").json()["weight_bytes"], stored);
     let prompt = (1..40).map(|id| id.to_string()).collect::<Vec<_>>().join(",");
     let [first, others @ ..] = [1, 7, 64].map(|chunk| {
-        let flags = format!("--prefill-chunk {chunk} --prompt-ids {prompt} --max-tokens 1 --logits-out out.safetensors");
+        let flags =
+            format!("--prefill-chunk {chunk} --prompt-ids {prompt} --max-tokens 1 --logits-out out.safetensors");
         sandbox.dsc(&format!("run mixed.gguf --json {flags}")).succeeded();
         sandbox.logits("out.safetensors")
     });
@@ -111,7 +119,8 @@ fn encoded_weights_are_used_in_place_and_give_the_same_bits_in_any_chunks() {
 fn other_commands_and_options_take_such_a_model() {
     let sandbox = Sandbox::with(&[]);
     sandbox.write("mixed.gguf", Gguf::of_every_encoding(true).bytes());
-    let bytes = |flags: &str| sandbox.dsc(&format!("plan mixed.gguf {flags} --json")).json()["weight_bytes"].as_u64().unwrap();
+    let bytes =
+        |flags: &str| sandbox.dsc(&format!("plan mixed.gguf {flags} --json")).json()["weight_bytes"].as_u64().unwrap();
     assert!(bytes("--weights q4") < bytes("") && bytes("--weights q8") == bytes(""));
     sandbox.dsc("compile mixed.gguf --bundle -o whole.dsc").succeeded();
     assert_eq!(sandbox.tokens("whole.dsc"), sandbox.tokens("mixed.gguf"));

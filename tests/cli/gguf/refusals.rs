@@ -42,7 +42,10 @@ fn impossible_counts_sizes_and_offsets_are_refused() {
     assert_refused(with_number(8, 1 << 60), &["claims 1152921504606846976 tensors"]);
     assert_refused(with_number(16, u64::MAX), &["keys, and the limit is"]);
     assert_refused(with_number(24, 1 << 40), &["bytes or more, and the limit is"]);
-    assert_refused(with_tensor("output.weight", |it| it.shape = vec![1 << 40, 1 << 40]), &["`output.weight`", "overflows"]);
+    assert_refused(
+        with_tensor("output.weight", |it| it.shape = vec![1 << 40, 1 << 40]),
+        &["`output.weight`", "overflows"],
+    );
     assert_refused(with_tensor("output.weight", |it| it.shape[0] += 1), &["overlap"]);
     assert_refused(with_tensor("output.weight", |it| it.shape = vec![1; 5]), &["5 axes"]);
     assert_refused(with_tensor("output.weight", |it| it.type_id = 12), &["rows of 96 numbers", "Q4_K"]);
@@ -53,7 +56,9 @@ fn impossible_counts_sizes_and_offsets_are_refused() {
 
 #[test]
 fn an_unknown_encoding_architecture_or_tokenizer_is_never_guessed_at() {
-    for (id, name) in [(139, "ik_llama.cpp's own IQ4_K"), (212, "ik_llama.cpp's repacked"), (35, "TQ2_0"), (77, "type 77")] {
+    for (id, name) in
+        [(139, "ik_llama.cpp's own IQ4_K"), (212, "ik_llama.cpp's repacked"), (35, "TQ2_0"), (77, "type 77")]
+    {
         assert_refused(with_tensor("blk.1.attn_v.weight", |it| it.type_id = id), &["`blk.1.attn_v.weight`", name]);
     }
     for (key, value, known) in [
@@ -74,7 +79,10 @@ fn an_unknown_encoding_architecture_or_tokenizer_is_never_guessed_at() {
 
 #[test]
 fn tensors_that_do_not_suit_the_model_are_named() {
-    assert_refused(with_tensor("blk.2.ffn_up.weight", |it| it.name = "other".into()), &["no tensor `blk.2.ffn_up.weight`"]);
+    assert_refused(
+        with_tensor("blk.2.ffn_up.weight", |it| it.name = "other".into()),
+        &["no tensor `blk.2.ffn_up.weight`"],
+    );
     assert_refused(with_tensor("output_norm.weight", |it| it.type_id = 8), &["`output_norm.weight`", "Q8_0 [96]"]);
     let wider = Gguf::of_every_encoding(true).with("deepseek2.feed_forward_length", 288);
     assert_refused(wider.bytes(), &["`blk.0.ffn_", "[256, 256]"]);

@@ -25,14 +25,19 @@ fn tokenizer(metadata: &Value) -> Tokenizer {
 
 /// What llama.cpp's converter keeps of a `tokenizer.json`.
 fn converted(file: &Value, pre_tokenizer: &str) -> Value {
-    let vocabulary = file["model"]["vocab"].as_object().unwrap().iter().map(|(token, id)| (id.as_u64(), (&token[..], 1)));
+    let vocabulary =
+        file["model"]["vocab"].as_object().unwrap().iter().map(|(token, id)| (id.as_u64(), (&token[..], 1)));
     let added = file["added_tokens"].as_array().unwrap().iter().map(|token| {
         let content = token["content"].as_str().unwrap();
         (token["id"].as_u64(), (content, if token["special"] == true || content.starts_with("<｜") { 3 } else { 4 }))
     });
     let by_id = std::collections::BTreeMap::from_iter(vocabulary.chain(added));
     let (tokens, kinds): (Vec<_>, Vec<_>) = by_id.into_values().chain([("[PAD]", 5)]).unzip();
-    let joined = |merge: &Value| merge.as_array().map_or(merge.clone(), |pair| format!("{} {}", pair[0].as_str().unwrap(), pair[1].as_str().unwrap()).into());
+    let joined = |merge: &Value| {
+        merge
+            .as_array()
+            .map_or(merge.clone(), |pair| format!("{} {}", pair[0].as_str().unwrap(), pair[1].as_str().unwrap()).into())
+    };
     json!({
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": pre_tokenizer,
@@ -44,11 +49,13 @@ fn converted(file: &Value, pre_tokenizer: &str) -> Value {
 
 #[test]
 fn ids_equal_those_of_the_models_own_tokenizer() {
-    let published = [("DeepSeek-V2-Lite", "deepseek-llm"), ("DeepSeek-V3", "deepseek-v3"), ("DeepSeek-V4-Flash", "joyai-llm")];
+    let published =
+        [("DeepSeek-V2-Lite", "deepseek-llm"), ("DeepSeek-V3", "deepseek-v3"), ("DeepSeek-V4-Flash", "joyai-llm")];
     let published = published.into_iter().filter_map(|(model, name)| Some((Folder::published(model)?, name)));
     let (pieces, mut rng) = (Vec::from_iter(PIECES.split('|')), ChaCha8Rng::seed_from_u64(0));
     for (folder, name) in published.chain([(Folder::llama(), "gpt-2")]) {
-        let (own, found) = (folder.tokenizer(), tokenizer(&converted(&read_json(&folder.path().join("tokenizer.json")), name)));
+        let (own, found) =
+            (folder.tokenizer(), tokenizer(&converted(&read_json(&folder.path().join("tokenizer.json")), name)));
         for _ in 0..2000 {
             let text: String = (0..rng.random_range(1..12)).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
             assert_eq!(found.encode(&text).unwrap(), own.encode(&text).unwrap(), "{name}: {text:?}");
@@ -60,7 +67,12 @@ fn ids_equal_those_of_the_models_own_tokenizer() {
 #[test]
 fn each_name_cuts_words_in_its_own_way() {
     let merges = ["1 2", "12 3", "123 4", "Ġ Ġ", ". a", "a B"];
-    let tokens = Vec::from_iter(["1", "2", "3", "4", "Ġ", ".", "a", "B"].map(String::from).into_iter().chain(merges.map(|it| it.replace(' ', ""))));
+    let tokens = Vec::from_iter(
+        ["1", "2", "3", "4", "Ġ", ".", "a", "B"]
+            .map(String::from)
+            .into_iter()
+            .chain(merges.map(|it| it.replace(' ', ""))),
+    );
     for (architecture, name, expected) in [
         ("llama", "gpt-2", "aB Ġ Ġ 1234 . a"),
         ("granitemoe", "refact", "aB Ġ Ġ 1234 . a"),

@@ -98,7 +98,7 @@ impl Strip {
     #[inline(always)]
     pub(super) unsafe fn block<V, L: Layout>(self, block: usize) -> Block<V> {
         let start = self.start.wrapping_add(block * L::BYTES);
-        Block { strip: Self { start, ..self }, bytes: L::BYTES, vector: PhantomData }
+        Block { strip: Self { start, ..self }, bytes: L::BYTES, is_first: block == 0, vector: PhantomData }
     }
 }
 
@@ -107,6 +107,7 @@ impl Strip {
 pub(super) struct Block<V> {
     strip: Strip,
     bytes: usize,
+    is_first: bool,
     vector: PhantomData<V>,
 }
 
@@ -116,7 +117,7 @@ impl<V: WordVector> Block<V> {
     pub(super) fn four(self, at: usize) -> [V; 4] {
         assert!(at + 16 <= self.bytes);
         // SAFETY: the bytes are within the blocks.
-        unsafe { V::load_interleaving(self.strip.start.add(at), self.strip.row_bytes) }
+        unsafe { V::load_four_words(self.strip.start.add(at), self.strip.row_bytes) }
     }
 
     #[inline(always)]
@@ -124,6 +125,23 @@ impl<V: WordVector> Block<V> {
         assert!(at + 32 <= self.bytes);
         // SAFETY: the bytes are within the blocks.
         unsafe { V::load_eight_words(self.strip.start.add(at), self.strip.row_bytes) }
+    }
+
+    /// For a block of at most 24 bytes: its last sixteen, and before them two words that end with its others.
+    #[inline(always)]
+    pub(super) fn head_and_codes(self) -> ([V; 2], [V; 4]) {
+        if self.is_first {
+            let ([low, high, ..], gap) = (self.four(0), 8 * (24 - self.bytes));
+            let head = match gap {
+                0 => [low, high],
+                1..32 => [low.shl(gap), high.shl(gap).or(low.shr(32 - gap))],
+                _ => [low, low.shl(gap - 32)],
+            };
+            return (head, self.four(self.bytes - 16));
+        }
+        // SAFETY: these bytes end with the blocks, and start within those before them. One load is half the work of two.
+        let words = unsafe { V::load_eight_words(self.strip.start.add(self.bytes).sub(32), self.strip.row_bytes) };
+        ([words[2], words[3]], array_of!(4, |word| words[4 + word]))
     }
 
     /// The f16 that starts the block.

@@ -53,6 +53,7 @@ unsafe fn one_row<V: WordVector, L: Layout>(dot: &DotEncoded, weights: Weights) 
                                     total =
                                         inputs.end::<L::Form>(total, products, part.scales[group], part.offsets[group]);
                                 }
+                                total = total.settled();
                             },
                         );
                     }

@@ -17,7 +17,8 @@ impl Layout for Q4_0 {
 
     #[inline(always)]
     fn unpack<V: WordVector>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
-        emit(0, Part::new(nibbles(block.four(2)), block.first_f16()));
+        let ([_, head], codes) = block.head_and_codes();
+        emit(0, Part::new(nibbles(codes), head.halves()[1]));
     }
 }
 
@@ -29,17 +30,18 @@ impl Layout for Q4_1 {
 
     #[inline(always)]
     fn unpack<V: WordVector>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
-        let [scale, offset] = block.four(0)[0].halves();
-        emit(0, Part::new(nibbles(block.four(4)), scale).with_offset(offset));
+        let ([_, head], codes) = block.head_and_codes();
+        let [scale, offset] = head.halves();
+        emit(0, Part::new(nibbles(codes), scale).with_offset(offset));
     }
 }
 
-/// Gives each nibble a fifth bit. Each of `bytes` is a word and the index of its byte that has those of eight numbers.
+/// The nibbles of `codes`, each with a fifth bit from `high`.
 #[inline(always)]
-fn with_fifth_bits<V: WordVector>(low: [V; BLOCK_WORDS], bytes: [(V, usize); 4]) -> [V; BLOCK_WORDS] {
+fn with_fifth_bits<V: WordVector>(codes: [V; 4], high: V) -> [V; BLOCK_WORDS] {
+    let low = nibbles(codes);
     array_of!(8, |word| {
-        let (source, byte) = bytes[word / 2];
-        let is_set = source.pick([Some(byte); 4]).has_bits(source.filled(0x0804_0201 << (word % 2 * 4)));
+        let is_set = high.pick([Some(word / 2); 4]).has_bits(high.filled(0x0804_0201 << (word % 2 * 4)));
         low[word].or(is_set.fields(4, 1, 4))
     })
 }
@@ -53,9 +55,8 @@ impl Layout for Q5_0 {
 
     #[inline(always)]
     fn unpack<V: WordVector>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
-        let [first, second, ..] = block.four(0);
-        let words = with_fifth_bits(nibbles(block.four(6)), [(first, 2), (first, 3), (second, 0), (second, 1)]);
-        emit(0, Part::new(words, first.halves()[0]));
+        let ([factor, high], codes) = block.head_and_codes();
+        emit(0, Part::new(with_fifth_bits(codes, high), factor.halves()[1]));
     }
 }
 
@@ -67,9 +68,9 @@ impl Layout for Q5_1 {
 
     #[inline(always)]
     fn unpack<V: WordVector>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
-        let [factors, high, ..] = block.four(0);
-        let ([scale, offset], high) = (factors.halves(), array_of!(4, |byte| (high, byte)));
-        emit(0, Part::new(with_fifth_bits(nibbles(block.four(8)), high), scale).with_offset(offset));
+        let ([factors, high], codes) = block.head_and_codes();
+        let [scale, offset] = factors.halves();
+        emit(0, Part::new(with_fifth_bits(codes, high), scale).with_offset(offset));
     }
 }
 
@@ -109,7 +110,8 @@ impl Layout for Iq4Nl {
 
     #[inline(always)]
     fn unpack<V: WordVector>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
-        emit(0, Part::new(iq4_levels(block.four(2)), block.first_f16()));
+        let ([_, head], codes) = block.head_and_codes();
+        emit(0, Part::new(iq4_levels(codes), head.halves()[1]));
     }
 }
 
@@ -124,9 +126,10 @@ impl Layout for Mxfp4 {
     #[inline(always)]
     fn unpack<V: WordVector>(block: Block<V>, mut emit: impl FnMut(usize, Part<V>)) {
         const ONE_EXPONENT: u32 = 1 << 23;
-        let power = block.four(0)[0].moved(0, 23, 0xff << 23);
+        let ([_, head], codes) = block.head_and_codes();
+        let power = head.moved(24, 23, 0xff << 23);
         let halved = power.max(power.filled(ONE_EXPONENT)).add_words(power.filled(ONE_EXPONENT.wrapping_neg()));
         let table = power.table(const { biased(MXFP4_LEVELS, Self::BIAS) });
-        emit(0, Part::new(levels(nibbles(block.four(1)), table), halved));
+        emit(0, Part::new(levels(nibbles(codes), table), halved));
     }
 }

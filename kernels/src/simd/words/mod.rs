@@ -24,7 +24,14 @@ pub(crate) trait WordVector: Int8Vector {
     /// What [`Int8Vector::hold_bytes`] adds to each byte.
     const SIGNED_BIAS: i32;
 
-    /// Like [`Int8Vector::load_interleaving`], for eight words of each row.
+    /// See [`Int8Vector::load_interleaving`].
+    #[inline(always)]
+    unsafe fn load_four_words(first: *const u8, row_bytes: usize) -> [Self; 4] {
+        // SAFETY: the caller vouches for the words.
+        unsafe { Self::load_interleaving(first, row_bytes) }
+    }
+
+    /// Like [`Self::load_four_words`], for eight words of each row.
     #[inline(always)]
     unsafe fn load_eight_words(first: *const u8, row_bytes: usize) -> [Self; 8] {
         // SAFETY: the caller vouches for the words.
@@ -47,10 +54,21 @@ pub(crate) trait WordVector: Int8Vector {
     fn has_bits(self, bits: Self) -> Self;
     /// The byte of the same quad of `table` that each byte counts to. That must be below 16, or from 128 on for zero.
     fn select(self, table: Self) -> Self;
-    /// Replaces each half of a lane by the entry that it counts to, which must exist. `N` is a power of two from 256 on.
-    fn look_up_halves<const N: usize>(self, entries: &[u16; N]) -> Self;
+    /// The same vector, which is computed before any later load or hint. The optimiser would otherwise mix the steps of a
+    /// long loop until they spill, and gather its hints into one burst.
+    #[inline(always)]
+    fn settled(self) -> Self {
+        self
+    }
+
     /// Converts each lane from an i32.
     fn to_float(self) -> Self;
+
+    /// Replaces each half of each lane by the entry that it counts to, which must exist. `N` is a power of two from 256 on.
+    #[inline(always)]
+    fn look_up_halves<const N: usize>(vectors: &mut [Self], entries: &[u16; N]) {
+        look_up_in_memory(vectors, entries);
+    }
 
     /// The sum that [`Self::add_codes`] begins with. Each lane of `start` is an i32 that the total is to include.
     #[inline(always)]
@@ -82,6 +100,12 @@ pub(crate) trait WordVector: Int8Vector {
         self.moved(from, to, (((1 << count) - 1) << to) * 0x0101_0101)
     }
 
+    /// The bits of `self` that `mask` has, and the other bits of `other`.
+    #[inline(always)]
+    fn merge(self, other: Self, mask: u32) -> Self {
+        self.and(self.filled(mask)).or(other.and(self.filled(!mask)))
+    }
+
     /// Rearranges the bytes of each lane. `None` gives a zero.
     #[inline(always)]
     fn pick(self, bytes: [Option<usize>; 4]) -> Self {
@@ -104,5 +128,19 @@ pub(crate) trait WordVector: Int8Vector {
     #[inline(always)]
     fn halves(self) -> [Self; 2] {
         self.table([0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]).select(self).widen_f16()
+    }
+}
+
+/// Single loads are faster than a gather on many CPUs. Doing a whole block's at once leaves their stores time to finish
+/// before they are read as vectors.
+#[inline(never)]
+fn look_up_in_memory<V: WordVector, const N: usize>(vectors: &mut [V], entries: &[u16; N]) {
+    // SAFETY: a vector is plain bits, with no padding and at least the alignment of these words.
+    let words =
+        unsafe { std::slice::from_raw_parts_mut(vectors.as_mut_ptr().cast::<[u32; 4]>(), size_of_val(vectors) / 16) };
+    for word in words.as_flattened_mut() {
+        let [low, high] = [*word, *word >> 16].map(|index| u32::from(entries[index as usize % N]));
+        // SAFETY: it is a reference. A volatile store keeps the optimiser from assembling vectors, which is slower.
+        unsafe { std::ptr::write_volatile(word, low | high << 16) };
     }
 }

@@ -29,11 +29,5 @@ impl WordVector for Neon {
         fn has_bits(self, bits: Self) -> Self { Self(vreinterpretq_f32_u8(vtstq_u8(self.octets(), bits.octets()))) }
         fn select(self, table: Self) -> Self { Self(vreinterpretq_f32_u8(vqtbl1q_u8(table.octets(), self.octets()))) }
         fn to_float(self) -> Self { Self(vcvtq_f32_s32(vreinterpretq_s32_f32(self.0))) }
-
-        fn look_up_halves<const N: usize>(self, entries: &[u16; N]) -> Self {
-            let mut halves = [0; 8];
-            vst1q_u16(halves.as_mut_ptr(), vreinterpretq_u16_f32(self.0));
-            Self(vreinterpretq_f32_u16(vld1q_u16(halves.map(|index| entries[usize::from(index) % N]).as_ptr())))
-        }
     }
 }

@@ -62,12 +62,6 @@ impl WordVector for Portable<4> {
         self.table(self.to_bytes().map(|index| entries.get(usize::from(index)).copied().unwrap_or(0)))
     }
 
-    #[inline(never)]
-    fn look_up_halves<const N: usize>(self, entries: &[u16; N]) -> Self {
-        let entry = |index: u32| u32::from(entries[index as usize % N]);
-        self.zip_words(self, |word, _| entry(word) | entry(word >> 16) << 16)
-    }
-
     fn to_float(self) -> Self {
         Self(self.0.map(|word| word.to_bits().cast_signed() as f32))
     }

@@ -1,8 +1,9 @@
 //! Words with AVX2 and with AVX-512.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Codes, WordVector};
+use super::{Codes, WordVector, look_up_in_memory};
 use crate::simd::avx2::Avx;
 use crate::simd::{Avx512, Avx512Vnni, Int8Vector, PairVector, vnni};
 
@@ -25,15 +26,7 @@ impl<const VNNI: bool> WordVector for Avx<VNNI> {
         fn select(self, table: Self) -> Self { Self::of_bits(_mm256_shuffle_epi8(table.bits(), self.bits())) }
         fn to_float(self) -> Self { Self::of_bits(_mm256_castps_si256(_mm256_cvtepi32_ps(self.bits()))) }
 
-        fn look_up_halves<const N: usize>(self, entries: &[u16; N]) -> Self {
-            // Whole pairs of entries are gathered, so that nothing past the last is read.
-            let [low, high] = array_of!(2, |half| {
-                let pairs = self.moved(16 * half + 1, 0, N as u32 / 2 - 1).bits();
-                let pairs = _mm256_i32gather_epi32::<4>(entries.as_ptr().cast(), pairs);
-                _mm256_srlv_epi32(pairs, self.moved(16 * half, 4, 16).bits())
-            });
-            Self::of_bits(_mm256_blend_epi16::<0xaa>(low, _mm256_slli_epi32::<16>(high)))
-        }
+        fn settled(self) -> Self { Self::of_bits(settle_256(self.bits())) }
 
         fn first_sum(start: Self, codes: Codes) -> Self {
             if !VNNI && codes == Codes::Small { Self::of_bits(_mm256_setzero_si256()) } else { start }
@@ -59,12 +52,20 @@ impl WordVector for Avx512Vnni {
     const SIGNED_BIAS: i32 = vnni::BIAS as i32;
 
     intrinsics! {
+        unsafe fn load_four_words(first: *const u8, row_bytes: usize) -> [Self; 4] {
+            let bases = two_bases(first, row_bytes);
+            Self::transpose_quads(array_of!(4, |row| {
+                let [a, b, c, d] = array_of!(4, |quad| _mm_loadu_ps(bases[quad / 2].add((quad % 2 * 4 + row) * row_bytes).cast()));
+                Avx512(_mm512_insertf32x4::<3>(_mm512_insertf32x4::<2>(_mm512_insertf32x4::<1>(_mm512_castps128_ps512(a), b), c), d))
+            }))
+        }
+
         unsafe fn load_eight_words(first: *const u8, row_bytes: usize) -> [Self; 8] {
+            let bases = two_bases(first, row_bytes);
             // Loads limit a matmul of one row, and these are half as many as those of single quads.
             let rows = array_of!(8, |pair| {
-                let start = first.add((pair / 4 * 8 + pair % 4) * row_bytes);
-                let low = _mm512_castps256_ps512(_mm256_loadu_ps(start.cast()));
-                _mm512_insertf32x8::<1>(low, _mm256_loadu_ps(start.add(4 * row_bytes).cast()))
+                let [low, high] = array_of!(2, |half| _mm256_loadu_ps(bases[pair / 4].add((half * 4 + pair % 4) * row_bytes).cast()));
+                _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high)
             });
             let early = Self::transpose_quads(array_of!(4, |row| Avx512(_mm512_shuffle_f32x4::<0x88>(rows[row], rows[row + 4]))));
             let late = Self::transpose_quads(array_of!(4, |row| Avx512(_mm512_shuffle_f32x4::<0xdd>(rows[row], rows[row + 4]))));
@@ -86,21 +87,58 @@ impl WordVector for Avx512Vnni {
         fn select(self, table: Self) -> Self { Self::of_bits(_mm512_shuffle_epi8(table.bits(), self.bits())) }
         fn to_float(self) -> Self { Avx512(_mm512_cvtepi32_ps(self.bits())) }
 
-        fn look_up_halves<const N: usize>(self, entries: &[u16; N]) -> Self {
+        fn settled(self) -> Self { Self::of_bits(settle_512(self.bits())) }
+
+        fn look_up_halves<const N: usize>(vectors: &mut [Self], entries: &[u16; N]) {
+            if N > MOST_PERMUTED {
+                return look_up_in_memory(vectors, entries);
+            }
             // A permutation covers 64 entries, and each further bit of an index chooses between two results.
-            let has_bit = |bit: u32| _mm512_test_epi16_mask(self.bits(), _mm512_set1_epi16(1 << bit));
-            let [sixth, seventh, eighth, ninth, tenth] = [has_bit(6), has_bit(7), has_bit(8), has_bit(9), has_bit(10)];
-            let found = array_of!(8, |page| {
-                let [a, b, c, d] = array_of!(4, |quarter| {
-                    let pair = entries.as_ptr().add((256 * page + 64 * quarter) % N).cast::<__m512i>();
-                    _mm512_permutex2var_epi16(pair.read_unaligned(), self.bits(), pair.add(1).read_unaligned())
+            for vector in vectors {
+                let indices = vector.bits();
+                let has = array_of!(4, |bit| _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64 << bit)));
+                let pages = array_of!(4, |page| {
+                    let [a, b, c, d] = array_of!(4, |quarter| {
+                        let pair = entries.as_ptr().add((256 * page + 64 * quarter) % N).cast::<__m512i>();
+                        _mm512_permutex2var_epi16(pair.read_unaligned(), indices, pair.add(1).read_unaligned())
+                    });
+                    _mm512_mask_blend_epi16(has[1], _mm512_mask_blend_epi16(has[0], a, b), _mm512_mask_blend_epi16(has[0], c, d))
                 });
-                _mm512_mask_blend_epi16(seventh, _mm512_mask_blend_epi16(sixth, a, b), _mm512_mask_blend_epi16(sixth, c, d))
-            });
-            // Pages past the last repeat the first ones, and the optimiser drops a choice between equals.
-            let found = array_of!(4, |pair| _mm512_mask_blend_epi16(eighth, found[2 * pair], found[2 * pair + 1]));
-            let [low, high] = array_of!(2, |pair| _mm512_mask_blend_epi16(ninth, found[2 * pair], found[2 * pair + 1]));
-            Self::of_bits(_mm512_mask_blend_epi16(tenth, low, high))
+                // Pages past the last repeat the first ones, and the optimiser drops a choice between equals.
+                let [low, high] = array_of!(2, |pair| _mm512_mask_blend_epi16(has[2], pages[2 * pair], pages[2 * pair + 1]));
+                *vector = Self::of_bits(_mm512_mask_blend_epi16(has[3], low, high));
+            }
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settle_256(mut vector: __m256i) -> __m256i {
+    // SAFETY: it is no instruction at all.
+    unsafe { asm!("/* {} */", inout(ymm_reg) vector, options(nostack, preserves_flags)) };
+    vector
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settle_512(mut vector: __m512i) -> __m512i {
+    // SAFETY: it is no instruction at all.
+    unsafe { asm!("/* {} */", inout(zmm_reg) vector, options(nostack, preserves_flags)) };
+    vector
+}
+
+/// The most entries that permutations look up faster than loads do.
+const MOST_PERMUTED: usize = 1024;
+
+/// The first and the ninth of sixteen rows. If the optimiser knew how they are related, it would keep an address for each
+/// row, which takes more registers than there are.
+#[inline(always)]
+fn two_bases(first: *const u8, row_bytes: usize) -> [*const u8; 2] {
+    array_of!(2, |half| {
+        let mut address = first.expose_provenance() + 8 * half * row_bytes;
+        // SAFETY: it is no instruction at all.
+        unsafe { asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags)) };
+        std::ptr::with_exposed_provenance(address)
+    })
 }
