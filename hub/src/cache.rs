@@ -20,8 +20,10 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
 use crate::checksum::verify_weights;
-use crate::names::{Commit, Etag};
+use crate::names::{Commit, Etag, is_inner_path};
 use crate::{HubError, RepoId, progress};
 
 /// How the name of each unfinished file of ours ends. `huggingface_hub` too knows `.incomplete` files as leftovers.
@@ -48,6 +50,24 @@ impl Cache {
     pub(crate) fn write_ref(&self, revision: &str, commit: &Commit) -> Result<(), HubError> {
         let path = self.dir.join("refs").join(revision);
         self.write_whole(&path, |file| file.write_all(commit.as_str().as_bytes())).map_err(HubError::disk(&path))
+    }
+
+    /// The commit and the file that `choice` of a GGUF model has meant while its branch was at `branch`.
+    pub(crate) fn read_choice(&self, branch: &Commit, choice: &str) -> Option<(Commit, String)> {
+        let record = fs::read_to_string(self.choice_record(branch, choice)).ok()?;
+        let (commit, file) = record.split_once('/').filter(|(_, file)| is_inner_path(file))?;
+        Some((Commit::parse(commit)?, file.to_owned()))
+    }
+
+    /// The record only saves a request, so a read-only cache goes without.
+    pub(crate) fn write_choice(&self, branch: &Commit, choice: &str, commit: &Commit, file: &str) {
+        let _ = self
+            .write_whole(&self.choice_record(branch, choice), |record| write!(record, "{}/{file}", commit.as_str()));
+    }
+
+    fn choice_record(&self, branch: &Commit, choice: &str) -> PathBuf {
+        let name = utf8_percent_encode(&choice.to_lowercase(), NON_ALPHANUMERIC).to_string();
+        self.dir.join(".gguf_choices").join(branch.as_str()).join(name)
     }
 
     pub(crate) fn snapshot(&self, commit: &Commit) -> PathBuf {
@@ -179,6 +199,7 @@ impl Cache {
     /// Writes a file that appears at `path` only once it is whole.
     fn write_whole(&self, path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
         create_parent(path)?;
+        fs::create_dir_all(self.dir.join("blobs"))?;
         // Temporary files are private by default, and a cache may be shared.
         let mut file = tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o666))

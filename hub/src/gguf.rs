@@ -44,9 +44,7 @@ impl GgufModel {
         let found = match self.found.get() {
             Some(found) => Some(found).filter(|found| is_whole(found))?,
             None => {
-                let commit = self.cached_commit()?;
-                let parts = self.choose(&files_under(&cache.snapshot(&commit), MOST_DEPTH)).ok()?;
-                let found = Some(Found { commit, parts }).filter(is_whole)?;
+                let found = self.found_before().filter(is_whole)?;
                 self.found.get_or_init(|| found)
             }
         };
@@ -96,17 +94,35 @@ impl GgufModel {
             return Err(HubError::Offline { repo: remote.repo.clone(), revision: revision.clone(), file });
         }
         // A branch stays where it was first fetched, unless this model has been added since.
-        if let Some(commit) = self.cached_commit()
-            && let Ok(parts) = remote.list(commit.as_str()).and_then(|(_, files)| self.choose(&files))
-        {
-            return Ok(self.found.get_or_init(|| Found { commit, parts }));
-        }
-        let (commit, files) = remote.list(revision)?;
-        let parts = self.choose(&files)?;
+        let find_in = |revision: &str| {
+            let (commit, files) = remote.list(revision)?;
+            Ok::<_, HubError>(Found { commit, parts: self.choose(&files)? })
+        };
+        let found = self
+            .cached_commit()
+            .and_then(|commit| find_in(commit.as_str()).ok())
+            .map_or_else(|| find_in(revision), Ok)?;
         if self.cached_commit().is_none() {
-            cache.write_ref(revision, &commit)?;
+            cache.write_ref(revision, &found.commit)?;
         }
-        Ok(self.found.get_or_init(|| Found { commit, parts }))
+        cache.write_choice(
+            self.cached_commit().as_ref().unwrap_or(&found.commit),
+            &self.choice,
+            &found.commit,
+            &found.parts[0],
+        );
+        Ok(self.found.get_or_init(|| found))
+    }
+
+    /// What the choice has meant before. The files in the cache say that only offline, as the hub may have a better match.
+    fn found_before(&self) -> Option<Found> {
+        let (cache, commit) = (&self.repo.cache, self.cached_commit()?);
+        if let Some((commit, file)) = cache.read_choice(&commit, &self.choice) {
+            return Some(Found { commit, parts: gguf::part_names(&file) });
+        }
+        let files =
+            self.repo.remote.client.config.offline.then(|| files_under(&cache.snapshot(&commit), MOST_DEPTH))?;
+        Some(Found { parts: self.choose(&files).ok()?, commit })
     }
 
     fn choose(&self, files: &[String]) -> Result<Vec<String>, HubError> {
@@ -119,7 +135,17 @@ impl GgufModel {
                 .strip_suffix(&choice)
                 .is_some_and(|start| start.is_empty() || start.ends_with(['-', '.', '/']))
         };
-        let chosen: Vec<_> = models.iter().filter(is_chosen).copied().collect();
+        let matching: Vec<_> = models.iter().filter(is_chosen).copied().collect();
+        // `NAME-Q4_K_M` is meant rather than `NAME-UD-Q4_K_M`.
+        let start = |name: &str| {
+            name.rsplit('/').next().unwrap_or_default().to_lowercase().trim_end_matches(&choice).to_owned()
+        };
+        let extends = |name: &str, other: &str| start(name) != start(other) && start(name).starts_with(&start(other));
+        let chosen: Vec<_> = matching
+            .iter()
+            .filter(|(name, _)| !matching.iter().any(|(other, _)| extends(name, other)))
+            .copied()
+            .collect();
         let names = |models: &[(&str, &str)]| models.iter().map(|(name, _)| name.escape_debug().to_string()).collect();
         let (repo, choice) = (self.repo.remote.repo.clone(), self.choice.clone());
         match chosen[..] {

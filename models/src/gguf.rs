@@ -99,6 +99,10 @@ pub(crate) fn restate(header: GgufHeader) -> Result<(Map, Vec<String>), ConfigEr
 impl<'a> Metadata<'a> {
     /// Restates the keys of every family.
     fn shared(&mut self) -> Result<(), ConfigError> {
+        // llama.cpp takes a zero in these as their absence.
+        let zero_is_unset =
+            ["rope.scaling.factor", "rope.scale_linear", "expert_group_count", "expert_group_used_count"];
+        self.unread.retain(|key, value| !zero_is_unset.contains(key) || value.as_f64() != Some(0.0));
         self.require(&[
             ("hidden_size", "embedding_length"),
             ("max_position_embeddings", "context_length"),
@@ -126,7 +130,9 @@ impl<'a> Metadata<'a> {
             .is_none_or(|kind| kind == "none")
         {
             self.set("rope_scaling", Value::Null);
-            self.ignore(&["rope.scaling.original_context_length", "rope.scaling.yarn_log_multiplier"]);
+            self.unread.retain(|key, _| {
+                !key.starts_with("rope.scaling.yarn_") && *key != "rope.scaling.original_context_length"
+            });
             return self.only("rope.scaling.factor", 1);
         }
         self.copy(&[

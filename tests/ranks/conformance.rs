@@ -32,6 +32,17 @@ fn each_generation_conforms_on_cpu_ranks() {
 }
 
 #[test]
+fn gguf_files_conform_on_cpu_ranks() {
+    let _alone = alone();
+    for (name, [tp, dp, ep]) in [("v32", [2, 1, 1]), ("v41-engram", [2, 1, 2]), ("granite-moe", [2, 1, 1])] {
+        let sandbox = Sandbox::with(&[name, "gguf"]);
+        let flags = format!("--exact --prefill-chunk 16 --tp {tp} --dp {dp} --ep {ep}");
+        sandbox
+            .assert_conforms(name, 4, |reply| sandbox.ranks(tp * dp, &format!("run gguf/{name}.gguf {flags} {reply}")));
+    }
+}
+
+#[test]
 fn drafters_conform_on_cpu_ranks() {
     let _alone = alone();
     for ((name, guesses), [tp, dp, ep]) in DRAFTING_CASES.into_iter().zip([[2, 1, 1], [2, 1, 2]]) {

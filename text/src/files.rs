@@ -65,6 +65,9 @@ pub(crate) fn unify_line_endings(text: String) -> String {
     if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text }
 }
 
+/// The key of `tokenizer_config.json` that marks the files which a GGUF file stands for. A bundle keeps it.
+pub(crate) const FROM_GGUF: &str = "from_gguf";
+
 /// A checkpoint's tokenizer, templates and settings, by the names that they have in a folder.
 #[derive(Clone, Debug)]
 pub enum TextFiles {
@@ -85,7 +88,10 @@ impl TextFiles {
 
     /// What messages call the file `name`.
     pub fn path_of(&self, name: &str) -> PathBuf {
-        self.origin().join(name)
+        match self {
+            Self::Folder(dir) => dir.join(name),
+            Self::Held { origin, .. } => origin.clone(),
+        }
     }
 
     pub(crate) fn read(&self, name: &str) -> Result<Option<String>, Error> {

@@ -19,7 +19,7 @@ use deepseek_recipe_encoding::dsv41::DeepseekV41Encoding;
 use serde_json::json;
 
 use self::parts::Parts;
-use crate::files::{ConfigFile, TextFiles};
+use crate::files::{ConfigFile, FROM_GGUF, TextFiles};
 use crate::tools::{DsmlNames, ToolFormat};
 use crate::{Conversation, Effort, Error, Thinking};
 
@@ -32,6 +32,7 @@ pub(crate) struct Recipe {
     version: Version,
     /// Whether this is V4's first release. Its `high` adds nothing, and its `max` is what later ones call `high`.
     is_first_v4: bool,
+    yields_to_template: bool,
     /// The effort that this revision means by `medium`.
     pub(crate) medium: Effort,
 }
@@ -53,12 +54,16 @@ impl Recipe {
             _ => return Ok(None),
         };
         let medium = if version == Version::V41 { medium_of_v41(files) } else { None }.unwrap_or(Effort::HIGH);
-        Ok(Some(Self { version, is_first_v4: version == Version::V4 && is_first_v4(files)?, medium }))
+        let is_from_gguf = ConfigFile::open(files, "tokenizer_config.json")?.get(FROM_GGUF).is_some();
+        let is_first_v4 = version == Version::V4 && is_first_v4(files, is_from_gguf)?;
+        let yields_to_template = version == Version::V32 || version == Version::V4 && !is_from_gguf;
+        Ok(Some(Self { version, is_first_v4, yields_to_template, medium }))
     }
 
-    /// Whether a template that the checkpoint carries is used instead. V4.1's format is known to the letter.
+    /// Whether a template that the checkpoint carries is used instead. V4.1's format is known to the letter. The
+    /// template in a GGUF file of V4 is the converter's own, which by default does not think.
     pub(crate) fn yields_to_template(&self) -> bool {
-        self.version != Version::V41
+        self.yields_to_template
     }
 
     pub(crate) fn tool_format(&self) -> ToolFormat {
@@ -141,8 +146,12 @@ impl Recipe {
 }
 
 /// No key states V4's revision. The encoder that comes with it shows that, as later ones have a table of efforts. With
-/// no encoder at hand, the keys of the drafter that came with the 0731 revision are the best sign.
-fn is_first_v4(files: &TextFiles) -> Result<bool, Error> {
+/// no encoder at hand, the keys of the drafter that came with the 0731 revision are the best sign. A GGUF file has
+/// neither, but its template has the text of the later revisions' highest effort.
+fn is_first_v4(files: &TextFiles, is_from_gguf: bool) -> Result<bool, Error> {
+    if is_from_gguf {
+        return Ok(files.read("chat_template.jinja")?.is_none_or(|template| !template.contains("Beyond maximum")));
+    }
     Ok(match files.read(V4_ENCODER)? {
         Some(encoder) => !encoder.contains("REASONING_EFFORT_PROMPTS"),
         None => ConfigFile::open(files, "config.json")?.get("dspark_block_size").is_none(),

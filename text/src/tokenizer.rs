@@ -67,11 +67,11 @@ impl Tokenizer {
     fn open_for(files: &TextFiles, model_type: Option<&str>) -> Result<Self, Error> {
         let (json_path, ranks_path) = (files.path_of(TOKENIZER_FILE), files.path_of(TIKTOKEN_FILE));
         let open_config = || ConfigFile::open(files, "tokenizer_config.json");
-        let (inner, config, path) = if let Some(json) = files.read(TOKENIZER_FILE)? {
-            (load::parse(&json).map_err(|cause| unusable(&json_path, cause))?, open_config()?, json_path)
+        let (inner, config, path, cuts_long_text) = if let Some(json) = files.read(TOKENIZER_FILE)? {
+            (load::parse(&json).map_err(|cause| unusable(&json_path, cause))?, open_config()?, json_path, false)
         } else if let Some(ranks) = files.read(TIKTOKEN_FILE)? {
             let config = open_config()?;
-            (tiktoken::parse(&ranks, &ranks_path, &config)?, config, ranks_path)
+            (tiktoken::parse(&ranks, &ranks_path, &config)?, config, ranks_path, true)
         } else {
             return Err(Error::NoTokenizer { dir: files.origin().into() });
         };
@@ -103,7 +103,6 @@ impl Tokenizer {
             false => None,
         };
         let chat = template.map(ChatFormat::Template).or(recipe.map(ChatFormat::Recipe));
-        let cuts_long_text = path.ends_with(TIKTOKEN_FILE);
         Ok(Self {
             dir: files.origin().into(),
             path,

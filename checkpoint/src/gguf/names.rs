@@ -10,8 +10,8 @@ pub const EXTENSION: &str = ".gguf";
 
 const DIGITS: usize = 5;
 
-/// The files that lie beside a model without being one: a vision tower, a drafter, and statistics for quantising.
-const COMPANIONS: [&str; 3] = ["mmproj", "mtp-", "imatrix"];
+/// The files that lie beside a model without being one: vision towers, drafters, and statistics for quantising.
+const COMPANIONS: [&str; 6] = ["mmproj", "mtp-", "dspark-", "dflash-", "eagle3-", "imatrix"];
 
 /// Whether `path` is named as a GGUF file, or starts as one.
 pub fn is_gguf(path: &Path) -> bool {
@@ -46,7 +46,9 @@ pub fn part_names(name: &str) -> Vec<String> {
 pub fn models_among<'a>(files: impl IntoIterator<Item = &'a str>) -> Vec<(&'a str, &'a str)> {
     let is_model = |file: &&str| {
         let name = file.rsplit('/').next().unwrap_or_default();
-        !name.starts_with('.') && !COMPANIONS.iter().any(|start| name.starts_with(start))
+        !name.starts_with('.')
+            && !name.ends_with("imatrix.gguf")
+            && !COMPANIONS.iter().any(|start| name.starts_with(start))
     };
     let named = |file| Some((split(file).map(|(model, _)| model).or(stem(file))?, file));
     let mut models: Vec<_> = files.into_iter().filter(is_model).filter_map(named).collect();

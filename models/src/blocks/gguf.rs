@@ -77,8 +77,9 @@ pub(crate) fn gqa(metadata: &mut Metadata) -> Result<(), ConfigError> {
     metadata.only("rope.dimension_count", head_dim)
 }
 
-/// Restates the keys of DeepSeekMoE, and gives the router's function. Files that state none have a softmax.
-pub(crate) fn deepseek_moe(metadata: &mut Metadata) -> Result<&'static str, ConfigError> {
+/// Restates the keys of DeepSeekMoE, and gives the router's function. Files that state none have a softmax, and
+/// those that state no groups of experts have these.
+pub(crate) fn deepseek_moe(metadata: &mut Metadata, [groups, kept]: [u64; 2]) -> Result<&'static str, ConfigError> {
     const SCORING: &str = "expert_gating_func";
     metadata.require(&[
         ("moe_intermediate_size", "expert_feed_forward_length"),
@@ -88,8 +89,8 @@ pub(crate) fn deepseek_moe(metadata: &mut Metadata) -> Result<&'static str, Conf
     metadata.copy(&[("num_experts_per_tok", "expert_used_count")]);
     metadata.copy_or("routed_scaling_factor", "expert_weights_scale", 1);
     metadata.copy_or("norm_topk_prob", "expert_weights_norm", false);
-    metadata.copy_or("n_group", "expert_group_count", 1);
-    metadata.copy_or("topk_group", "expert_group_used_count", 1);
+    metadata.copy_or("n_group", "expert_group_count", groups);
+    metadata.copy_or("topk_group", "expert_group_used_count", kept);
     let scoring = match metadata.count_or(SCORING, 1)? {
         0 | 1 => "softmax",
         2 => "sigmoid",
@@ -130,7 +131,7 @@ pub(crate) fn streams(metadata: &mut Metadata) -> Result<(), ConfigError> {
         "feed_forward_length",
         "rope.scaling.finetuned",
     ]);
-    deepseek_moe(metadata)?;
+    deepseek_moe(metadata, [1, 1])?;
     let limits = metadata.take(CLAMP).cloned().unwrap_or_default();
     if limits.as_array().is_some_and(|all| all.iter().any(|limit| *limit != all[0])) {
         return Err(metadata.unsupported(CLAMP, "one limit for all layers"));

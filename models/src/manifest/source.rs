@@ -55,6 +55,7 @@ impl Source {
         let (id, revision) = (is_hub_id(id).then(|| id.to_owned())?, revision.replace("%2F", "/"));
         Some(match choice {
             None => Self::Hub { id, revision },
+            Some(choice) if choice.is_empty() => return None,
             Some(choice) => Self::HubGguf { id, revision, choice },
         })
     }

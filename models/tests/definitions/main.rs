@@ -4,6 +4,7 @@ mod config;
 mod deepseek_v41;
 mod engram;
 mod foreign;
+mod gguf;
 mod manifest;
 mod mutations;
 mod per_layer;

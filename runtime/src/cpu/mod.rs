@@ -30,7 +30,7 @@ pub(crate) struct Cpu {
     pub(crate) buffers: Buffers,
     /// Whether the CPU's weights exceed its memory. Only then are experts read ahead, as asking for pages that are
     /// resident already would only cost time.
-    pub(crate) is_paging: bool,
+    is_paging: bool,
     huge_pages: HugePages,
     program: Program,
     executor: Executor,
@@ -66,8 +66,12 @@ impl Cpu {
         })
     }
 
-    /// Pages in the weights that the CPU reads whole, stopping early if `is_enough` returns true.
+    /// Pages in the weights that the CPU reads whole, stopping early if `is_enough` returns true. Weights that exceed the
+    /// memory are left alone, as the last would evict the first.
     pub(crate) fn touch_weights(&self, is_enough: &dyn Fn() -> bool) {
+        if self.is_paging {
+            return;
+        }
         self.weights.touch(read_whole(&self.executable, &self.weights), is_enough);
         self.huge_pages.collapse(is_enough);
     }

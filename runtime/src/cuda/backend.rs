@@ -124,7 +124,7 @@ impl Backend for CudaBackend {
     }
 
     fn touch_weights(&self, is_enough: &dyn Fn() -> bool) {
-        if let Some(host) = self.host.as_ref().filter(|host| !host.is_paging) {
+        if let Some(host) = &self.host {
             host.touch_weights(is_enough);
         }
     }

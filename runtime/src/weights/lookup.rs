@@ -62,24 +62,28 @@ fn find_all(
         let id = checkpoint.find(&weight.name).ok_or_else(missing)?;
         let tensor = checkpoint.tensor(id);
         let shape = expected_shape(weight, tensor);
-        let fits = weight.dtypes().contains(tensor.dtype) && tensor.shape == shape;
+        // A file cannot say how much of a last block is padding, so it has none.
+        let is_padded =
+            matches!(tensor.dtype, Dtype::Block(it) if weight.shape.last().is_some_and(|len| len % it.block_len() > 0));
+        let fits = !is_padded && weight.dtypes().contains(tensor.dtype) && tensor.shape == shape;
         if fits { Ok(id) } else { Err(mismatch(tensor, weight, &shape, table)) }
     };
     table.iter().map(|weight| (weight.role != Role::Supplied).then(|| find(weight)).transpose()).collect()
 }
 
-/// A tensor's type and shape. Blocks are counted in numbers, as GGUF's tools do.
-fn described(dtype: &Dtype, shape: &[usize]) -> String {
+/// A tensor's type and shape. Blocks are counted in numbers, as GGUF's tools do, and give rows of `row_len` if that is known.
+fn described(dtype: &Dtype, shape: &[usize], row_len: Option<usize>) -> String {
     let mut shape = shape.to_vec();
     if let (Dtype::Block(encoding), Some(len)) = (dtype, shape.last_mut()) {
-        *len = len.saturating_mul(encoding.block_len());
+        *len = row_len.unwrap_or(len.saturating_mul(encoding.block_len()));
     }
     format!("{dtype} {shape:?}")
 }
 
 fn mismatch(tensor: Tensor<'_>, weight: &Weight, shape: &[usize], table: &[Weight]) -> Error {
     let (file, name) = (tensor.file.to_owned(), weight.name.clone());
-    let (found, mut expected) = (described(tensor.dtype, tensor.shape), described(&weight.dtypes()[0], shape));
+    let found = described(tensor.dtype, tensor.shape, None);
+    let mut expected = described(&weight.dtypes()[0], shape, weight.shape.last().copied());
     match weight.role {
         Role::Scales(owner) => {
             Error::WrongScales { file, name, owner: table[owner].name.as_str().into(), found, expected }

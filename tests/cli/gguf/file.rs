@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use dsc_abi::Format;
 use dsc_abi::encoding::{Declaration, Ggml};
 use dsc_checkpoint::gguf::{Header, Reading};
 use dsc_checkpoint::{Checkpoint, Dtype};
@@ -11,6 +12,7 @@ use serde_json::{Map, Value, json};
 
 const ALIGNMENT: usize = 32;
 const F32: u32 = 0;
+const BF16: u32 = 30;
 
 #[derive(Clone)]
 pub(crate) struct Gguf {
@@ -32,7 +34,7 @@ impl Gguf {
         let tensor = |tensor: dsc_checkpoint::Tensor| {
             let (type_id, block) = match tensor.dtype {
                 Dtype::Block(encoding) => (encoding.id(), encoding.block_len()),
-                Dtype::Bf16 => (30, 1),
+                Dtype::Bf16 => (BF16, 1),
                 Dtype::I32 => (26, 1),
                 _ => (F32, 1),
             };
@@ -95,6 +97,28 @@ impl Gguf {
             Tensor { name, shape, type_id: encoding.id(), data }
         };
         Self { metadata, tensors: shapes.into_iter().map(tensor).collect() }
+    }
+
+    /// The model with every matrix in Q8_0 that can be, as llama.cpp's quantiser may leave it.
+    pub(crate) fn in_q8_0(mut self) -> Self {
+        for Tensor { name, shape, type_id, data } in &mut self.tensors {
+            let Some((_, format)) =
+                [(F32, Format::F32), (BF16, Format::Bf16)].into_iter().find(|(id, _)| id == type_id)
+            else {
+                continue;
+            };
+            if shape.len() > 1 && shape[shape.len() - 1] % 32 == 0 && !name.contains("engram_gate") {
+                let block = |numbers: &[f64]| {
+                    // A power of two above the largest magnitude, over 128, is exact in f16.
+                    let exponent =
+                        numbers.iter().fold(1e-2f64, |most, it| most.max(it.abs() * 1.01)).log2().ceil() - 7.0;
+                    let codes = numbers.iter().map(|number| ((number / exponent.exp2()).round() as i8).cast_unsigned());
+                    (((exponent + 15.0) as u16) << 10).to_le_bytes().into_iter().chain(codes).collect::<Vec<_>>()
+                };
+                (*type_id, *data) = (Ggml::Q8_0.id(), format.decode(data).chunks(32).flat_map(block).collect());
+            }
+        }
+        self
     }
 
     /// The same numbers in F32, by the reference decoders.

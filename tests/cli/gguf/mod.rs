@@ -48,7 +48,7 @@ fn the_tokenizer_and_the_template_come_from_the_file() {
     let reply = |model: &str| {
         let mut reply =
             sandbox.dsc(&format!("run {model} --exact --prompt é1<b> --max-tokens 9 --temperature 0 --json")).json();
-        ["text", "prompt_tokens", "token_ids"].map(|key| reply[key].take())
+        ["text", "prompt_ids", "token_ids"].map(|key| reply[key].take())
     };
     assert!(!reply("llama").contains(&json!(null)));
     assert_eq!(reply("gguf/llama.gguf"), reply("llama"));
@@ -82,20 +82,51 @@ fn a_model_is_found_by_any_part_its_folder_a_manifest_or_an_artifact() {
 }
 
 #[test]
-fn every_encoding_gives_what_its_numbers_give_in_f32() {
-    for is_split in [false, true] {
-        let (sandbox, model) = (Sandbox::with(&[]), Gguf::of_every_encoding(is_split));
-        sandbox.write("mixed.gguf", model.bytes());
-        sandbox.write("plain.gguf", model.decoded().bytes());
-        let [found, expected] = ["mixed", "plain"].map(|name| {
-            sandbox.dsc(&format!("run {name}.gguf --exact {SHORT} --logits-out {name}.safetensors")).succeeded();
+fn encoded_models_give_what_their_numbers_give_in_f32() {
+    let quantized = ["v32", "v4", "v41-engram"].map(|case| Gguf::read(&data(&format!("gguf/{case}.gguf"))).in_q8_0());
+    for model in [false, true].map(Gguf::of_every_encoding).into_iter().chain(quantized) {
+        let sandbox = Sandbox::with(&[]);
+        sandbox.write("encoded.gguf", model.bytes());
+        sandbox.write("plain.gguf", model.clone().decoded().bytes());
+        let [found, expected] = ["encoded", "plain"].map(|name| {
+            let flags = format!("--exact --max-context 64 --prefill-chunk 8 {SHORT} --logits-out {name}.safetensors");
+            sandbox.dsc(&format!("run {name}.gguf {flags}")).succeeded();
             sandbox.logits(&format!("{name}.safetensors"))
         });
-        assert_close(&found, &expected, 1e-4, "every encoding");
-        for isa in Isa::supported() {
-            sandbox.dsc(&format!("check mixed.gguf --isa {isa} --prefill-chunk 16 --max-context 64")).succeeded();
-        }
+        assert_close(&found, &expected, 1e-4, &model.metadata["general.architecture"].to_string());
+        sandbox.dsc("check encoded.gguf --prefill-chunk 16 --max-context 64").succeeded();
     }
+}
+
+#[test]
+fn every_encoding_passes_the_check_on_each_instruction_set() {
+    let sandbox = Sandbox::with(&[]);
+    sandbox.write("mixed.gguf", Gguf::of_every_encoding(false).bytes());
+    for isa in Isa::supported() {
+        sandbox.dsc(&format!("check mixed.gguf --isa {isa} --prefill-chunk 16 --max-context 64")).succeeded();
+    }
+}
+
+#[test]
+fn the_mtp_layer_of_a_file_drafts() {
+    let sandbox = Sandbox::with(&["gguf"]);
+    let reply = sandbox.dsc(&format!("run gguf/v32.gguf --draft native --draft-tokens 1 {SHORT}")).json();
+    assert_eq!(reply["draft"]["proposed"][0], 1);
+    assert_eq!(reply["token_ids"], sandbox.tokens("gguf/v32.gguf --draft none"));
+}
+
+#[test]
+fn v4_has_the_format_of_its_release_whatever_template_the_converter_adds() {
+    let sandbox = Sandbox::with(&["v4"]);
+    sandbox
+        .edit_json("v4/tokenizer_config.json", |config| drop(config.as_object_mut().unwrap().remove("chat_template")));
+    let model = Gguf::read(&data("gguf/v4.gguf")).with("tokenizer.chat_template", "{{ messages[0].content }}");
+    sandbox.write("v4.gguf", model.bytes());
+    let prompt = |name: &str| {
+        sandbox.dsc(&format!("run {name} --prompt Hi --max-tokens 1 --max-context 64 --json")).json()["prompt_ids"]
+            .take()
+    };
+    assert_eq!(prompt("v4.gguf"), prompt("v4"));
 }
 
 #[test]

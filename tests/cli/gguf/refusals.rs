@@ -86,6 +86,13 @@ fn tensors_that_do_not_suit_the_model_are_named() {
     assert_refused(with_tensor("output_norm.weight", |it| it.type_id = 8), &["`output_norm.weight`", "Q8_0 [96]"]);
     let wider = Gguf::of_every_encoding(true).with("deepseek2.feed_forward_length", 288);
     assert_refused(wider.bytes(), &["`blk.0.ffn_", "[256, 256]"]);
+    let mut narrower = Gguf::of_every_encoding(true).with("deepseek2.feed_forward_length", 250);
+    for tensor in
+        narrower.tensors.iter_mut().filter(|it| ["blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"].contains(&&*it.name))
+    {
+        tensor.shape[0] = 250;
+    }
+    assert_refused(narrower.bytes(), &["`blk.0.ffn_down.weight`", "[256, 256]", "[256, 250]"]);
 
     let (sandbox, mut model) = (Sandbox::with(&[]), llama().with("llama.attention.novelty", 3));
     model.tensors.push(super::file::Tensor { name: "blk.0.novelty.weight".into(), ..model.tensors[0].clone() });

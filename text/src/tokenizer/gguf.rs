@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use self::splitting::{Splitting, byte_level};
 use super::TOKENIZER_FILE;
-use crate::files::{bad_field, excerpt};
+use crate::files::{FROM_GGUF, bad_field, excerpt};
 use crate::{Error, TextFiles};
 
 const MODEL: &str = "tokenizer.ggml.model";
@@ -58,6 +58,12 @@ pub fn files_of_gguf(metadata: &Map<String, Value>, path: &Path) -> Result<TextF
         files.extend(metadata.keys.get(key).and_then(Value::as_str).map(|template| (name, template.into())));
     }
     Ok(TextFiles::Held { origin: path.to_owned(), files })
+}
+
+/// Whether `token` is one of DeepSeek's markers of roles and tool calls. The converter takes those for special tokens, which
+/// have no text, and the models' own tokenizers do not.
+fn is_deepseek_markup(token: &str) -> bool {
+    token.starts_with("<｜") && !["▁sentence", "▁pad▁", "place▁holder"].iter().any(|special| token.contains(special))
 }
 
 struct Metadata<'a> {
@@ -125,7 +131,7 @@ impl<'a> Metadata<'a> {
         let firsts =
             || vocabulary.tokens.iter().enumerate().filter(|&(id, (spelling, _))| vocabulary.ids[spelling] == id);
         let added = firsts().filter(|(_, (_, kind))| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind)).map(|(id, &(content, kind))| {
-            let special = kind != USER_DEFINED;
+            let special = kind != USER_DEFINED && !is_deepseek_markup(content);
             json!({"id": id, "content": content, "special": special, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false})
         });
         tokenizer["added_tokens"] = added.collect();
@@ -154,12 +160,15 @@ impl<'a> Metadata<'a> {
     /// SentencePiece joins the two neighbours that make the token with the best score, which orders the merges.
     fn sentencepiece(&self, vocabulary: &Vocabulary) -> Result<Value, Error> {
         const SPACE: &str = "\u{2581}";
-        /// Trying every cut of a token takes time as the square of its length. SentencePiece's own limit is far lower.
-        const LONGEST_BYTES: usize = 512;
+        /// Merges take time and memory as the square of a token's length. Published vocabularies have a few million.
+        const MOST_SQUARES: usize = 1 << 25;
+        const TOKENS: &str = "tokenizer.ggml.tokens";
         let scores = self.list("tokenizer.ggml.scores", "a list of numbers", Value::as_f64)?;
-        let is_merged =
-            |&(&(spelling, kind), _): &(&(&str, u64), f64)| kind == NORMAL && spelling.len() <= LONGEST_BYTES;
-        let mut tokens: Vec<_> = vocabulary.tokens.iter().zip(scores).filter(is_merged).collect();
+        let mut tokens: Vec<_> =
+            vocabulary.tokens.iter().zip(scores).filter(|((_, kind), _)| *kind == NORMAL).collect();
+        if tokens.iter().map(|((spelling, _), _)| spelling.len().pow(2)).sum::<usize>() > MOST_SQUARES {
+            return Err(bad_field(self.path, TOKENS, self.keys.get(TOKENS), "a list of fewer or shorter tokens"));
+        }
         tokens.sort_by(|a, b| b.1.total_cmp(&a.1));
         let cuts =
             tokens.iter().flat_map(|&(&(token, _), _)| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
@@ -184,6 +193,7 @@ impl<'a> Metadata<'a> {
     fn tokenizer_config(&self, vocabulary: &Vocabulary, adds_bos: bool) -> Value {
         let named = |&(name, key): &(&str, &'static str)| Some((key, vocabulary.tokens[self.id(name, vocabulary)?].0));
         let mut config: Value = NAMED_TOKENS.iter().filter_map(named).collect();
+        config[FROM_GGUF] = true.into();
         config["add_bos_token"] = self.keys.get("tokenizer.ggml.add_bos_token").cloned().unwrap_or(adds_bos.into());
         config
     }

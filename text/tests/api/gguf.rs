@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, read_json};
+use crate::folder::{Folder, assert_fails, read_json};
 
 /// Words of several scripts, digits, code, white space and control tokens.
 const PIECES: &str = "The|quick|don't|I'LL|naïve|e\u{301}|Straße|ǅ|Ωμέγα|привет|你好，世界。|かなカナ|한국어|العربية|हिन्दी|ไทย|ﬁ|Ｆｕｌｌ|𐐀|🦀|👩‍💻|\
@@ -53,12 +53,14 @@ fn ids_equal_those_of_the_models_own_tokenizer() {
         [("DeepSeek-V2-Lite", "deepseek-llm"), ("DeepSeek-V3", "deepseek-v3"), ("DeepSeek-V4-Flash", "joyai-llm")];
     let published = published.into_iter().filter_map(|(model, name)| Some((Folder::published(model)?, name)));
     let (pieces, mut rng) = (Vec::from_iter(PIECES.split('|')), ChaCha8Rng::seed_from_u64(0));
-    for (folder, name) in published.chain([(Folder::llama(), "gpt-2")]) {
+    for (folder, name) in published.chain([(Folder::llama(), "deepseek-v3")]) {
         let (own, found) =
             (folder.tokenizer(), tokenizer(&converted(&read_json(&folder.path().join("tokenizer.json")), name)));
         for _ in 0..2000 {
             let text: String = (0..rng.random_range(1..12)).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
-            assert_eq!(found.encode(&text).unwrap(), own.encode(&text).unwrap(), "{name}: {text:?}");
+            let ids = own.encode(&text).unwrap();
+            assert_eq!(found.encode(&text).unwrap(), ids, "{name}: {text:?}");
+            assert_eq!(found.decode(&ids).unwrap(), own.decode(&ids).unwrap(), "{name}: {text:?}");
         }
     }
 }
@@ -107,7 +109,19 @@ fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
     let ids = tokenizer.encode("abc abé").unwrap();
     assert_eq!(ids, [7, 6, 8, 5, 3, 4]);
     assert_eq!(tokenizer.decode(&ids).unwrap(), "abc abé");
+    let mut long = metadata.clone();
+    long["tokenizer.ggml.tokens"][5] = "a".repeat(6000).into();
+    assert_fails(dsc_text::files_of_gguf(long.as_object().unwrap(), Path::new("long.gguf")), "tokenizer.ggml.tokens");
     let generation = GenerationConfig::open(&files(&metadata), Some(&tokenizer)).unwrap();
     assert_eq!(generation.end_tokens(), [2, 12]);
     assert_eq!(generation.sampling(&SamplingOptions::default()).unwrap().temperature, 0.6);
+}
+
+#[test]
+fn deepseeks_markers_of_tools_keep_their_text() {
+    let tokenizer = tokenizer(&json!({
+        "tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "deepseek-v3", "tokenizer.ggml.merges": ["a a"],
+        "tokenizer.ggml.tokens": ["a", "aa", "<｜tool▁sep｜>", "<｜end▁of▁sentence｜>"], "tokenizer.ggml.token_type": [1, 1, 3, 3],
+    }));
+    assert_eq!(tokenizer.decode(&[0, 2, 3]).unwrap(), "a<｜tool▁sep｜>");
 }

@@ -40,6 +40,10 @@ const TENSORS: Names = &[
     ("shared_head.norm", "nextn.shared_head_norm"),
 ];
 
+/// Files from before late 2025 do not state their groups of experts. These are the layers, hidden width and heads of V2
+/// and of V3, with their `n_group` and `topk_group`. Kimi-K2 has fewer heads than V3, and no groups.
+const RELEASED_GROUPS: [([u64; 3], [u64; 2]); 2] = [([60, 5120, 128], [8, 3]), ([61, 7168, 128], [8, 4])];
+
 fn restate(metadata: &mut Metadata) -> Result<(), ConfigError> {
     metadata.require(&[("intermediate_size", "feed_forward_length"), ("kv_lora_rank", "attention.kv_lora_rank")])?;
     metadata.copy_or("q_lora_rank", "attention.q_lora_rank", Value::Null);
@@ -61,7 +65,9 @@ fn restate(metadata: &mut Metadata) -> Result<(), ConfigError> {
         metadata.set("rope_scaling.mscale", if all_dim > 0.0 { all_dim } else { 1.0 });
     }
 
-    let is_v2 = deepseek_moe(metadata)? == "softmax";
+    let sizes = ["num_hidden_layers", "hidden_size", "num_attention_heads"].map(|key| metadata.restated(key).as_u64());
+    let groups = RELEASED_GROUPS.iter().find(|(released, _)| released.map(Some) == sizes).map_or([1, 1], |row| row.1);
+    let is_v2 = deepseek_moe(metadata, groups)? == "softmax";
     metadata.set("model_type", if is_v2 { "deepseek_v2" } else { "deepseek_v3" });
     if is_v2 {
         let has_groups = metadata.restated("n_group") != metadata.restated("topk_group");
