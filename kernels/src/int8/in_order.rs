@@ -48,6 +48,10 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
                         let (strip, mut sums) = (Packed::<W, GROUP>::row(matrix, first), [V::splat(0.0); ROWS]);
                         for block in 0..matrix.blocks {
                             Self::prefetch_block(strip, block + lead);
+                            // Several rows of bytes leave gaps in the stream, which a second round of hints fills.
+                            if ROWS > 1 && !W::HAS_NIBBLES {
+                                Self::prefetch_block(strip, block + 2 * lead / 3);
+                            }
                             let weights = [Packed::<W, GROUP>::load(strip, lane_step, block, table)];
                             unrolled!(for row in 0..(ROWS) {
                                 let input = input[row].address(0, 0).add(block * INPUT_BYTES);

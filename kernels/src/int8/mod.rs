@@ -7,6 +7,7 @@
 mod in_order;
 mod panels;
 mod product;
+mod stored;
 mod streams;
 mod weights;
 

@@ -74,6 +74,9 @@ impl<'a, V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'a, V, W, G
         let rows = self.dot.rows;
         // SAFETY: the caller vouches for the operands, and the passes divide them between them.
         unsafe {
+            if const { GROUP == 1 && W::HAS_NIBBLES && W::SCALE_BYTES == 1 } && self.try_as_stored(columns.clone()) {
+                return;
+            }
             if rows == 1 {
                 return self.by_streams(columns);
             }

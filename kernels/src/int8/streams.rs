@@ -9,10 +9,9 @@ use std::ops::Range;
 use dsc_abi::cpu::WORKSPACE_BYTES;
 
 use super::product::Product;
-use super::weights::{IntegerCodes, Packed, Row};
+use super::weights::{IntegerCodes, Packed};
 use crate::matrix::{F32, Matrix};
-use crate::prefetch::{LINE, prefetch_near};
-use crate::simd::{INPUT_BYTES, INPUT_SCALE, Int8Vector, QUAD_BYTES, WORD_BYTES};
+use crate::simd::{INPUT_BYTES, INPUT_SCALE, Int8Vector};
 
 /// The most blocks of a segment. The sums of all segments then fit the first-level cache.
 const SEGMENT_BLOCKS: usize = 32;
@@ -22,9 +21,6 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
         // SAFETY: the caller vouches for the operands.
         unsafe {
             match const { (GROUP, Self::IS_WIDE) } {
-                (1, _) if const { W::SCALE_BYTES == 1 } && self.matrix.blocks >= QUAD_BYTES => {
-                    return self.stream_stored(columns);
-                }
                 (1, _) => {}
                 // Narrow strips are many, and their arithmetic leaves no time for waiting sums.
                 (_, false) => self.stream::<4, 1>(&mut columns),
@@ -32,58 +28,6 @@ impl<V: Int8Vector, W: IntegerCodes, const GROUP: usize> Product<'_, V, W, GROUP
             }
             self.stream::<1, 1>(&mut columns);
         }
-    }
-
-    /// For strips that are as stored, each of whose rows is a stream already. Collecting their scales one by one would
-    /// take as long as all else, so a quad of them is interleaved at a time. They are E8M0, and a row has that many.
-    unsafe fn stream_stored(&self, columns: Range<usize>) {
-        let (matrix, input, lane_step, output) = (self.matrix, self.dot.input, self.lane_step, self.output());
-        let scales = Matrix::<F32>::new(self.dot.workspace, V::LANES);
-        let lead = (self.dot.prefetch / 2 / W::BYTES).min(matrix.blocks);
-        // SAFETY: the caller vouches for the operands, and the last quad of scales ends where its row does.
-        unsafe {
-            V::enable(
-                #[inline(always)]
-                move || {
-                    let table = V::level_table(Self::CODEBOOK);
-                    for first in columns.step_by(V::LANES) {
-                        let (strip, mut sums) = (Packed::<W, GROUP>::row(matrix, first), V::splat(0.0));
-                        for start in (0..matrix.blocks).step_by(QUAD_BYTES) {
-                            let base = start.min(matrix.blocks - QUAD_BYTES);
-                            for (word, four) in
-                                V::load_interleaving(strip.scales.add(base), lane_step).into_iter().enumerate()
-                            {
-                                for (byte, powers) in four.bytes_to_exponents().into_iter().enumerate() {
-                                    powers.store(scales.address(word * WORD_BYTES + byte, 0));
-                                }
-                            }
-                            for block in start..base + QUAD_BYTES {
-                                Self::prefetch_rows(strip, block, lead);
-                                let input = input.add(block * INPUT_BYTES);
-                                let scale = scales.load::<V>(block - base, 0).mul(V::load_word(input.add(INPUT_SCALE)));
-                                let weights = [Packed::<W, GROUP>::load(strip, lane_step, block, table)];
-                                sums = Self::multiply(&weights, input)[0].mul_add(scale, sums);
-                            }
-                        }
-                        output.write::<V, W>(0, first, sums);
-                    }
-                },
-            );
-        }
-    }
-
-    /// Asks for the line that is `lead` blocks ahead in some rows of a strip that is as stored. The blocks of a line take
-    /// the rows in turn, and a row goes on in the next strip.
-    #[inline(always)]
-    fn prefetch_rows(strip: Row, block: usize, lead: usize) {
-        let line_blocks = LINE / W::BYTES;
-        let (turn, rows) = (block % line_blocks, V::LANES / line_blocks);
-        let ahead = block - turn + lead;
-        let skipped = if ahead < strip.blocks { 0 } else { V::LANES - 1 };
-        for row in turn * rows..(turn + 1) * rows {
-            prefetch_near(strip.codes.wrapping_add(((skipped + row) * strip.blocks + ahead) * W::BYTES));
-        }
-        prefetch_near(strip.scales.wrapping_add((strip.blocks + block) * V::LANES * W::SCALE_BYTES));
     }
 
     /// Takes `STRIPS` at a time from `columns`, for as long as there are so many.

@@ -9,7 +9,7 @@ use std::ptr::null;
 
 use super::{MAX_READ, Matmul, Part, STEP, Scratch, Weights};
 use crate::matrix::{F32, Format, Matrix};
-use crate::prefetch::{LINE, one_stream_lead, prefetch, prefetch_near};
+use crate::prefetch::{LINE, insistent_lead, prefetch_insistently, prefetch_near};
 use crate::simd::{MAX_LANES, MAX_QUADS, QUAD, QuadVector};
 
 /// The most rows for which this is faster than panels. With one sum for each row, it is so only if little is decoded.
@@ -67,7 +67,7 @@ impl<L: Format> Matmul<L> {
                     // A part's hints run straight on, so they follow a stream's jumps only if they are whole parts ahead.
                     let part_bytes = self.parts().next().map_or(0, |part| part.len()) / STEP * W::STEP_BYTES;
                     ahead.skip((self.prefetch / 2).min(length * column_bytes).next_multiple_of(part_bytes));
-                    let lead = one_stream_lead(self.prefetch);
+                    let lead = insistent_lead(self.prefetch);
                     let mut scratch = [Scratch::<V>::NEW; VECTORS];
                     let (input, parts) = (self.input.separate_rows::<ROWS>(), self.parts());
                     for first in 0..length {
@@ -134,7 +134,7 @@ unsafe fn multiply<V: QuadVector, W: Weights<V>, const ROWS: usize, const VECTOR
             let (offset, first) = (step * W::STEP_BYTES, depths.start + step * STEP);
             if W::IN_ORDER {
                 for line in 0..VECTORS * V::QUADS * W::STEP_BYTES / LINE {
-                    prefetch(hints.wrapping_add(VECTORS * V::QUADS * offset + line * LINE));
+                    prefetch_insistently(hints.wrapping_add(VECTORS * V::QUADS * offset + line * LINE));
                 }
             } else if offset.is_multiple_of(LINE) {
                 for source in weights.iter().flat_map(|part| &part.sources[..V::QUADS]) {

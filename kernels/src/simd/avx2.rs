@@ -1,5 +1,6 @@
 //! Vectors of eight lanes, with AVX2, FMA and F16C.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::bytes::{self, ByteVector};
@@ -233,6 +234,8 @@ impl<const VNNI: bool> Int8Vector for Avx<VNNI> {
             ]
         }
 
+        fn settled(self) -> Self { Self::of_bits(settle_256(self.bits())) }
+
         unsafe fn level_table(levels: [i8; 16]) -> Self {
             let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(levels.as_ptr().cast()));
             if VNNI { Self::of_bits(twice).hold_bytes() } else { Self::of_bits(_mm256_add_epi8(twice, _mm256_set1_epi8(BIAS))) }
@@ -339,4 +342,12 @@ impl<const VNNI: bool> Int16Vector for Avx<VNNI> {
             Self::of_bits(_mm256_max_epu32(self.bits(), _mm256_and_si256(other.bits(), _mm256_set1_epi32(i32::MAX))))
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settle_256(mut vector: __m256i) -> __m256i {
+    // SAFETY: it is no instruction at all.
+    unsafe { asm!("/* {} */", inout(ymm_reg) vector, options(nostack, preserves_flags)) };
+    vector
 }

@@ -34,6 +34,21 @@ pub(crate) trait Int8Vector: CodeVector {
     /// Four words from each of as many rows as there are lanes: the first words, the second ones, and so on.
     unsafe fn load_interleaving(first: *const u8, row_bytes: usize) -> [Self; 4];
 
+    /// Like [`Self::load_interleaving`], for eight words of each row.
+    #[inline(always)]
+    unsafe fn load_eight_words(first: *const u8, row_bytes: usize) -> [Self; 8] {
+        // SAFETY: the caller vouches for the words.
+        let halves = array_of!(2, |half| unsafe { Self::load_interleaving(first.add(16 * half), row_bytes) });
+        array_of!(8, |word| halves[word / 4][word % 4])
+    }
+
+    /// Has this vector computed before any later load or hint. The optimiser would otherwise mix the steps of a
+    /// long loop until they spill, and gather its hints into one burst.
+    #[inline(always)]
+    fn settled(self) -> Self {
+        self
+    }
+
     /// No level may be beyond ±16.
     unsafe fn level_table(levels: [i8; 16]) -> Self;
     /// The levels of the low nibbles, and those of the high ones.

@@ -15,16 +15,26 @@ pub(super) const BIAS: u8 = 128;
 impl Int8Vector for Avx512Vnni {
     intrinsics! {
         unsafe fn load_interleaving(first: *const u8, row_bytes: usize) -> [Self; 4] {
-            let mut rows = [_mm512_setzero_ps(); 4];
-            for (row, four) in rows.iter_mut().enumerate() {
-                let (start, step) = (first.add(row * row_bytes), 4 * row_bytes);
-                *four = _mm512_castps128_ps512(_mm_loadu_ps(start.cast()));
-                *four = _mm512_insertf32x4::<1>(*four, _mm_loadu_ps(start.add(step).cast()));
-                *four = _mm512_insertf32x4::<2>(*four, _mm_loadu_ps(start.add(2 * step).cast()));
-                *four = _mm512_insertf32x4::<3>(*four, _mm_loadu_ps(start.add(3 * step).cast()));
-            }
-            Self::transpose_quads([Avx512(rows[0]), Avx512(rows[1]), Avx512(rows[2]), Avx512(rows[3])])
+            let bases = two_bases(first, row_bytes);
+            Self::transpose_quads(array_of!(4, |row| {
+                let [a, b, c, d] = array_of!(4, |quad| _mm_loadu_ps(bases[quad / 2].add((quad % 2 * 4 + row) * row_bytes).cast()));
+                Avx512(_mm512_insertf32x4::<3>(_mm512_insertf32x4::<2>(_mm512_insertf32x4::<1>(_mm512_castps128_ps512(a), b), c), d))
+            }))
         }
+
+        unsafe fn load_eight_words(first: *const u8, row_bytes: usize) -> [Self; 8] {
+            let bases = two_bases(first, row_bytes);
+            // Loads limit a matmul of one row, and these are half as many as those of single quads.
+            let rows = array_of!(8, |pair| {
+                let [low, high] = array_of!(2, |half| _mm256_loadu_ps(bases[pair / 4].add((half * 4 + pair % 4) * row_bytes).cast()));
+                _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high)
+            });
+            let early = Self::transpose_quads(array_of!(4, |row| Avx512(_mm512_shuffle_f32x4::<0x88>(rows[row], rows[row + 4]))));
+            let late = Self::transpose_quads(array_of!(4, |row| Avx512(_mm512_shuffle_f32x4::<0xdd>(rows[row], rows[row + 4]))));
+            array_of!(8, |word| if word < 4 { early[word % 4] } else { late[word % 4] })
+        }
+
+        fn settled(self) -> Self { Self::of_bits(settle_512(self.bits())) }
 
         unsafe fn level_table(levels: [i8; 16]) -> Self {
             Self::of_bits(_mm512_broadcast_i32x4(_mm_loadu_si128(levels.as_ptr().cast()))).hold_bytes()
@@ -63,6 +73,26 @@ impl Int8Vector for Avx512Vnni {
             target.add(INPUT_START).cast::<i32>().write_unaligned(start);
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settle_512(mut vector: __m512i) -> __m512i {
+    // SAFETY: it is no instruction at all.
+    unsafe { asm!("/* {} */", inout(zmm_reg) vector, options(nostack, preserves_flags)) };
+    vector
+}
+
+/// The first and the ninth of sixteen rows. If the optimiser knew how they are related, it would keep an address for each
+/// row, which takes more registers than there are.
+#[inline(always)]
+fn two_bases(first: *const u8, row_bytes: usize) -> [*const u8; 2] {
+    array_of!(2, |half| {
+        let mut address = first.expose_provenance() + 8 * half * row_bytes;
+        // SAFETY: it is no instruction at all.
+        unsafe { asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags)) };
+        std::ptr::with_exposed_provenance(address)
+    })
 }
 
 /// `vpdpwssd`. The optimiser would cut its intrinsic into two instructions, to shorten chains that other sums hide anyway.

@@ -117,7 +117,7 @@ impl<V: WordVector> Block<V> {
     pub(super) fn four(self, at: usize) -> [V; 4] {
         assert!(at + 16 <= self.bytes);
         // SAFETY: the bytes are within the blocks.
-        unsafe { V::load_four_words(self.strip.start.add(at), self.strip.row_bytes) }
+        unsafe { V::load_interleaving(self.strip.start.add(at), self.strip.row_bytes) }
     }
 
     #[inline(always)]

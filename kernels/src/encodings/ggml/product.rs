@@ -6,7 +6,7 @@ use super::inputs::{Group, INPUT_BYTES};
 use super::layout::{Form, Layout, Strip};
 use super::panels::{self, Weights};
 use crate::matrix::{F32, Matrix};
-use crate::prefetch::{DISTANCE, LINE, prefetch_near};
+use crate::prefetch::{LINE, insistent_lead, prefetch_insistently};
 use crate::simd::WordVector;
 
 pub(super) unsafe extern "C" fn dot<V: WordVector, L: Layout>(arguments: *const u8) {
@@ -24,7 +24,8 @@ pub(super) unsafe extern "C" fn dot<V: WordVector, L: Layout>(arguments: *const 
 unsafe fn one_row<V: WordVector, L: Layout>(dot: &DotEncoded, weights: Weights) {
     let (input, output, blocks) = (dot.input, Matrix::<F32>::new(dot.output, 0), weights.parts / L::PARTS);
     // The rows of a strip are read all at once, so the hints have to be a whole strip ahead.
-    let (lead, strips) = (V::LANES * weights.row_bytes + dot.prefetch.min(DISTANCE), weights.strips::<V>(dot.columns));
+    let (lead, strips) =
+        (V::LANES * weights.row_bytes + insistent_lead(dot.prefetch), weights.strips::<V>(dot.columns));
     // SAFETY: the caller vouches for the operands, and each strip is within them.
     unsafe {
         V::enable(
@@ -39,8 +40,8 @@ unsafe fn one_row<V: WordVector, L: Layout>(dot: &DotEncoded, weights: Weights) 
                             strip.block::<V, L>(block),
                             #[inline(always)]
                             |nth, part| {
-                                for line in 0..lines.div_ceil(L::PARTS) {
-                                    prefetch_near(ahead.wrapping_add((nth * lines / L::PARTS + line) * LINE));
+                                for line in nth * lines / L::PARTS..(nth + 1) * lines / L::PARTS {
+                                    prefetch_insistently(ahead.wrapping_add(line * LINE));
                                 }
                                 for group in 0..L::Form::GROUPS {
                                     let inputs = input.add((block * L::PARTS + nth) * INPUT_BYTES);

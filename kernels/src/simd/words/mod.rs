@@ -24,21 +24,6 @@ pub(crate) trait WordVector: Int8Vector {
     /// What [`Int8Vector::hold_bytes`] adds to each byte.
     const SIGNED_BIAS: i32;
 
-    /// See [`Int8Vector::load_interleaving`].
-    #[inline(always)]
-    unsafe fn load_four_words(first: *const u8, row_bytes: usize) -> [Self; 4] {
-        // SAFETY: the caller vouches for the words.
-        unsafe { Self::load_interleaving(first, row_bytes) }
-    }
-
-    /// Like [`Self::load_four_words`], for eight words of each row.
-    #[inline(always)]
-    unsafe fn load_eight_words(first: *const u8, row_bytes: usize) -> [Self; 8] {
-        // SAFETY: the caller vouches for the words.
-        let halves = array_of!(2, |half| unsafe { Self::load_interleaving(first.add(16 * half), row_bytes) });
-        array_of!(8, |word| halves[word / 4][word % 4])
-    }
-
     /// A vector that has `word` in every lane. Having `self` proves that the CPU has the instructions.
     fn filled(self, word: u32) -> Self;
     /// A vector that has `bytes` in every quad.
@@ -54,13 +39,6 @@ pub(crate) trait WordVector: Int8Vector {
     fn has_bits(self, bits: Self) -> Self;
     /// The byte of the same quad of `table` that each byte counts to. That must be below 16, or from 128 on for zero.
     fn select(self, table: Self) -> Self;
-    /// The same vector, which is computed before any later load or hint. The optimiser would otherwise mix the steps of a
-    /// long loop until they spill, and gather its hints into one burst.
-    #[inline(always)]
-    fn settled(self) -> Self {
-        self
-    }
-
     /// Converts each lane from an i32.
     fn to_float(self) -> Self;
 
