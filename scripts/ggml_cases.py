@@ -6,10 +6,13 @@ Needs:  pip install gguf
 """
 
 import importlib
+import math
 import struct
 
-NAMES = """Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K
-IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4""".split()
+NAMES = [
+    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4"),
+]
 
 # This many numbers reach every point of the largest grid.
 NUMBERS = 1 << 18
@@ -28,7 +31,7 @@ def random_bytes(count: int) -> bytes:
 def hash_of(numbers: list[float]) -> int:
     state = 0
     for number in numbers:
-        bits = 1 if number != number else struct.unpack("<I", struct.pack("<f", number))[0]
+        bits = 1 if math.isnan(number) else struct.unpack("<I", struct.pack("<f", number))[0]
         state = ((state << 5 | state >> 59) + bits) * MULTIPLIER & MASK
     return state
 
