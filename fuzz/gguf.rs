@@ -21,6 +21,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     assert!(sizes.sum::<usize>() as u64 <= FILE_BYTES);
 
     let tensors = &tensors.into_iter().map(|(name, (_, shape))| (name, shape[0])).collect();
-    let _ = Config::from_gguf(GgufHeader { file: "fuzz.gguf", metadata: &header.metadata, tensors }, &Default::default());
+    let _ =
+        Config::from_gguf(GgufHeader { file: "fuzz.gguf", metadata: &header.metadata, tensors }, &Default::default());
     let _ = dsc_text::files_of_gguf(&header.metadata, &header.file);
 });
