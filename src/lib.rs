@@ -60,6 +60,7 @@ mod reply;
 
 /// The values of the fields of [`Settings`].
 pub mod settings {
+    pub use dsc_abi::{ExpertBudget, Split};
     pub use dsc_models::manifest::{
         Activations, CacheFormat, Count, CudaChip, Device, Draft, DraftTokens, ExpertPlacement, ValueError,
         WeightFormat,

@@ -11,6 +11,7 @@
 //! # Ok::<(), dsc_checkpoint::CheckpointError>(())
 //! ```
 
+mod direct;
 mod error;
 mod folder;
 mod foreign;
@@ -29,6 +30,7 @@ use std::path::{Path, PathBuf};
 pub use dsc_abi::Dtype;
 use memmap2::Advice;
 
+pub use crate::direct::{DIRECT_ALIGNMENT, DirectReader, Extent};
 pub use crate::error::CheckpointError;
 use crate::folder::Layout;
 pub use crate::folder::{INDEX_FILE, SINGLE_FILE};

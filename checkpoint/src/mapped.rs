@@ -66,6 +66,11 @@ impl Stamp {
         now.inode == self.inode && (now.size, now.modified) != (self.size, self.modified)
     }
 
+    /// Whether `now` describes the same file, with the same contents.
+    pub(crate) fn is_unchanged(self, now: &Metadata) -> bool {
+        now.ino() == self.inode && !self.is_rewritten(now)
+    }
+
     /// Whether the time of change is in whole seconds. It is so in read-only images, which also make their times up.
     pub(crate) fn is_coarse(self) -> bool {
         self.changed[1] == 0

@@ -98,6 +98,7 @@ impl Linker<'_> {
         executable::Plan {
             entry: plan.entry,
             host_launches: plan.host_launches.clone(),
+            device_starts: plan.device_starts.clone(),
             transfers: plan.transfers.iter().map(|(after, transfer)| (*after, self.transfer(plan, transfer))).collect(),
             host_weight_traffic: hosted.map(|invocation| invocation.work.weight_bytes).sum::<f64>().round() as u64,
             max_rows: plan.rows,

@@ -21,6 +21,9 @@ pub use self::entries::{CacheError, Entry, Kind, entries, folder};
 use crate::compile::{generate_with_slowdowns, plan};
 use crate::{Definition, Notice, Notify, Result, Target};
 
+/// The folder of the cache that has the counts of experts' uses.
+pub(crate) const USAGE_FOLDER: &str = "usage";
+
 pub(crate) fn get_or_compile(definition: &Definition, notify: &Notify) -> Result<Executable> {
     clear_leftovers();
     let recipe = definition.recipe_json();

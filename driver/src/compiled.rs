@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use dsc_abi::executable::Executable;
-use dsc_abi::{Limits, Pools};
+use dsc_abi::{ExpertBudget, Limits, Pools};
 use dsc_runtime::{Artifact, Bundled, Footprint};
 
 use crate::sizes::Sizes;
@@ -19,11 +19,19 @@ pub struct Compiled {
     pub(crate) sizes: Sizes,
     /// The sizes of the KV cache pools, if sequences share them.
     pub(crate) pools: Option<Pools>,
+    /// How much of its experts the CPU keeps in memory, if it leaves some on disk.
+    pub(crate) resident_experts: Option<ExpertBudget>,
 }
 
 impl Compiled {
     pub(crate) fn new(definition: Definition, executable: Executable) -> Self {
-        Self { sizes: definition.recipe.limits, definition, executable: Arc::new(executable), pools: None }
+        Self {
+            sizes: definition.recipe.limits,
+            definition,
+            executable: Arc::new(executable),
+            pools: None,
+            resident_experts: None,
+        }
     }
 
     /// Reads a `.dsc` file, to be run with `options`. Also says where its bundled tensors start, if it has any.

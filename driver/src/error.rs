@@ -99,6 +99,12 @@ pub enum Error {
     #[non_exhaustive]
     ExpertRanks { tp: usize, dp: usize, ep: usize },
 
+    /// The model's layers cannot be split in this way.
+    #[error("the split {split} cannot be used: {problem}")]
+    #[diagnostic(help("give the layers of the host and then of each GPU, or leave the split to dsc"))]
+    #[non_exhaustive]
+    BadSplit { split: dsc_abi::Split, problem: String },
+
     /// A [fixed workload](crate::Workload::Fixed) needs more than a limit allows. The limit is spelled as its `flag`.
     #[error("this needs {flag} {needed}, but the limit is {limit}")]
     #[diagnostic(help("ask for less, or raise the limit; a .dsc file has to be compiled again for that"))]

@@ -21,6 +21,7 @@ mod model;
 mod notice;
 mod options;
 mod overwrite;
+pub mod placement;
 mod quantize;
 mod sizes;
 mod target;

@@ -75,6 +75,8 @@ pub enum Notice {
     /// So many weights, of so many bytes in all, do not divide among `tp` ranks. `example` is the largest.
     #[non_exhaustive]
     Replicated { tp: usize, weights: usize, example: String, bytes: u64 },
+    /// The model is not wholly on one device, but lies as this says.
+    Placed(String),
     /// The mapped weights cannot all stay in memory.
     #[non_exhaustive]
     Paging { needed: u64, available: u64 },
@@ -111,7 +113,7 @@ impl Notice {
         let kind = match self {
             Self::DefaultModel(_) | Self::Download { .. } | Self::Quantizing { .. } | Self::Rebuilding { .. } => "note",
             Self::UnlikeBuiltin { .. } | Self::Overridden { .. } | Self::Hashing { .. } => "note",
-            Self::LessDrafting { .. } => "note",
+            Self::LessDrafting { .. } | Self::Placed(_) => "note",
             _ => "warning",
         };
         let _ = writeln!(io::stderr(), "{kind}: {self}");
@@ -183,6 +185,7 @@ impl fmt::Display for Notice {
                 DecimalBytes(bytes),
                 DecimalBytes(bytes / tp as u64)
             ),
+            Self::Placed(ref places) => f.write_str(places),
             Self::Paging { needed, available } => write!(
                 f,
                 "the model needs {} of memory and {} is available, so it will be slow, rereading weights from disk",

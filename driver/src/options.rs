@@ -8,7 +8,7 @@ use dsc_abi::executable::Weight;
 use dsc_abi::{MAX_RANKS, Packings, ParallelConfig};
 use dsc_kernels::Isa;
 use dsc_models::Settings;
-use dsc_models::manifest::{Count, Draft};
+use dsc_models::manifest::{Count, Device, Draft};
 use dsc_runtime::{Topology, World};
 
 use crate::compile::{self, Numerics};
@@ -103,6 +103,11 @@ impl Options {
         let encodings: BTreeSet<_> = table.iter().filter_map(|weight| weight.format.encoding()).collect();
         let for_cpu = encodings.into_iter().filter(|_| target == Target::Cpu);
         for_cpu.map(|encoding| (encoding, dsc_kernels::best_packing(encoding, self.chosen_isa()))).collect()
+    }
+
+    /// Whether the chips to compile for are named, and not left to this machine's GPUs.
+    pub(crate) fn states_chips(&self) -> bool {
+        matches!(&self.settings.device, Some(Device::Cuda(chips)) if !chips.is_empty())
     }
 
     /// Whether this process is a follower: a rank other than 0.

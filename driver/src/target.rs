@@ -94,8 +94,13 @@ pub(crate) fn local_chip() -> Result<u16> {
         sm if sm < CHIPS[0] => {
             Err(dsc_runtime::Error::from(CudaError::OldChip { device: cuda::device_name()?, sm }).into())
         }
-        sm => chip_for(sm).ok_or(Error::UnsupportedGpu { sm }),
+        sm => chip_of(sm).ok_or(Error::UnsupportedGpu { sm }),
     }
+}
+
+/// The chip whose code a GPU of this compute capability runs, if there is one.
+pub(crate) fn chip_of(sm: u16) -> Option<u16> {
+    chip_for(sm).filter(|_| sm >= CHIPS[0])
 }
 
 /// Whether `problem` only says that there is no GPU. Most machines have none, and their users need not hear of it.

@@ -36,8 +36,8 @@ mod verify;
 pub use builder::{Block, ProgramBuilder, Tensor};
 pub use dsc_abi::encoding::{BlockFloat, Code, Ggml, Scale};
 pub use dsc_abi::{
-    Collective, Encoding, Entry, Format, LocalDim, MAX_GUESSES, NativeDrafter, ParallelConfig, Slice, TokenDim,
-    WeightRef,
+    Collective, Encoding, Entry, ExpertBudget, Format, LocalDim, MAX_GUESSES, NativeDrafter, ParallelConfig, Slice,
+    Split as LayerSplit, TokenDim, WeightRef,
 };
 pub use entries::{Drafter, EntryPoint};
 pub use function::{Function, Inst, Value};

@@ -73,6 +73,11 @@ impl Isa {
         self == Self::Avx2 || self.has_vnni()
     }
 
+    /// Whether a multiply-add is rounded once, as on a GPU.
+    pub fn fuses_multiply_adds(self) -> bool {
+        self != Self::Portable || cfg!(any(target_arch = "aarch64", target_feature = "fma"))
+    }
+
     /// Whether one instruction multiplies pairs of bf16.
     pub fn has_bf16(self) -> bool {
         self >= Self::Avx512Bf16

@@ -33,6 +33,21 @@ impl Mixture {
         (is_one && scales_a_product(block, block[sum].operands[0])).then_some(mixture)
     }
 
+    /// Whether a CPU and a GPU give each expert's term the same bits, if both round the inputs of matmuls to int8.
+    pub(crate) fn is_portable(&self, block: &Function) -> bool {
+        self.terms().iter().all(|&member| match block[member].op {
+            Op::RoutedMatmul => block.takes_int8(block[member].operands[1]),
+            Op::Map(function) => !matches!(function, Map::Log | Map::Sin | Map::Cos | Map::Tanh),
+            Op::View(_) => true,
+            _ => false,
+        })
+    }
+
+    /// The values that lead to the terms of the sum, one for each chosen expert.
+    pub(crate) fn terms(&self) -> &[Value] {
+        &self.0[..self.0.len() - 1]
+    }
+
     pub(crate) fn has(&self, value: impl Into<Option<Value>>) -> bool {
         value.into().is_some_and(|value| self.0.contains(&value))
     }

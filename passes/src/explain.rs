@@ -20,9 +20,11 @@ pub fn blocks(
     let mut plans = Vec::new();
     for (placed, workload) in &workloads(program, target, limits, passes)? {
         let mut kinds: Vec<Block> = Vec::new();
-        for (call, &site) in placed.program.calls.iter().zip(&placed.sites) {
-            let Some((fuser, plain)) = fusers.at(site).zip(plain.at(site)) else { continue };
-            let function = &placed.program.blocks[call.block.0];
+        let forms: Vec<_> = placed.blocks().collect();
+        let calls =
+            placed.program.calls.iter().flat_map(|call| forms[call.block.0].iter().map(move |form| (call, form)));
+        for (call, (function, side)) in calls {
+            let (fuser, plain) = (fusers.at(*side), plain.at(*side));
             let key = key_of(function, workload);
             if let Some(known) = kinds.iter_mut().find(|kind| kind.key == key) {
                 known.calls += 1;

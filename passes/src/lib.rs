@@ -17,6 +17,7 @@ mod report;
 mod schedule;
 mod shard;
 mod sites;
+mod split;
 mod switches;
 mod target;
 mod tuning;
@@ -28,6 +29,7 @@ pub use kernel::{Kernel, KernelId, Place, Schedule, Work, is_hero};
 pub use memory::Overlap;
 pub use schedule::{Invocation, Location, Plan, Transfer};
 pub use shard::{shard, undivided};
+pub use split::{LayerUse, layer_uses};
 pub use switches::{Switch, Switches, UnknownSwitch};
 pub use target::{Gpu, Host, Latents, ProductCosts, Target};
 pub use tuning::{Form, Keys, Tuning};
@@ -36,12 +38,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::{panic, thread};
 
-use dsc_abi::Limits;
-use dsc_ir::{Program, VerifyError};
+use dsc_abi::{Limits, Side, Split};
+use dsc_ir::{Function, Program, VerifyError};
 use serde::{Deserialize, Serialize};
 
 use fuse::Fuser;
-use sites::{Placed, Placer, Site};
+use sites::{Placed, Placer};
 use switches::Scope;
 use target::Workload;
 
@@ -81,8 +83,11 @@ pub enum Error {
 /// `T` is a [`Tuning`] where this is stored, and a reference to one where it is passed around.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Passes<T> {
-    /// Where routed experts are kept, which matters only to a target that has a [`Host`].
+    /// Where routed experts are kept.
     pub experts: Experts,
+    /// How the layers are split between the host and several GPUs, unless one device has them all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub split: Option<Split>,
     /// Whether to fuse. If not, every operation but a view is a launch of its own.
     pub fuse: bool,
     /// Whether to skip dead rows. If not, rows are computed even if nothing needs them.
@@ -101,7 +106,10 @@ pub struct Passes<T> {
 pub enum Experts {
     /// On the device that runs the rest of the model, which may be a CPU.
     Device,
-    /// A GPU's host computes them. A step with enough tokens copies them to the GPU instead.
+    /// On a CPU whose memory holds only some. The others are read from disk once the router has chosen them.
+    Disk,
+    /// With a GPU's host, which computes those that the GPU has not cached. A step with enough tokens copies them to the
+    /// GPU instead.
     Host {
         /// Whether the host rounds their inputs to int8, if the weights take that.
         #[serde(rename = "byte_inputs")]
@@ -112,8 +120,8 @@ pub enum Experts {
 impl<T> Passes<T> {
     /// The same passes with this `tuning`.
     pub fn tuned<'t>(&self, tuning: &'t Tuning) -> Passes<&'t Tuning> {
-        let &Self { experts, fuse, skip, invariant, without, .. } = self;
-        Passes { experts, fuse, skip, invariant, without, tuning }
+        let &Self { experts, split, fuse, skip, invariant, without, .. } = self;
+        Passes { experts, split, fuse, skip, invariant, without, tuning }
     }
 }
 
@@ -130,6 +138,7 @@ impl Passes<&Tuning> {
             without: Switches::NONE,
             tuning: Tuning::NONE,
             experts: Experts::Device,
+            split: None,
         }
     }
 }
@@ -138,8 +147,8 @@ impl Passes<&Tuning> {
 pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes<&Tuning>) -> Result<Planned, Error> {
     let fuse = |(placed, workload): &(Placed, Workload)| {
         let mut fusers = Fusers::new(target, passes);
-        let fuse = |(block, site)| fusers.at(site).map(|fuser| fuser.fuse(block, workload)).transpose();
-        placed.blocks().map(fuse).collect::<Result<Vec<_>, _>>()
+        let mut fuse = |(block, side): (Function, Side)| fusers.at(side).fuse(&block, workload);
+        placed.blocks().map(|forms| forms.into_iter().map(&mut fuse).collect()).collect::<Result<Vec<Vec<_>>, _>>()
     };
     let steps = workloads(program, target, limits, passes)?;
     // Extraction takes most of a compilation, and that of one plan does not depend on another's.
@@ -171,9 +180,9 @@ pub fn close_forms(
 ) -> Result<BTreeMap<Arc<str>, Vec<Form>>, Error> {
     let (mut fusers, mut forms) = (Fusers::new(target, passes), BTreeMap::new());
     for (placed, workload) in workloads(program, target, limits, passes)? {
-        placed.blocks().filter(|_| workload.rows == rows).try_for_each(|(block, site)| {
-            fusers.at(site).map_or(Ok(()), |fuser| fuser.add_close_forms(block, &workload, &mut forms))
-        })?;
+        for (block, side) in placed.blocks().filter(|_| workload.rows == rows).flatten() {
+            fusers.at(side).add_close_forms(&block, &workload, &mut forms)?;
+        }
     }
     Ok(forms)
 }
@@ -192,11 +201,10 @@ impl<'t> Fusers<'t> {
         }
     }
 
-    fn at(&mut self, site: Site) -> Option<&mut Fuser<'t>> {
-        match site {
-            Site::Device | Site::Streamed => Some(&mut self.device),
-            Site::Host => self.host.as_mut(),
-            Site::Collective => None,
+    fn at(&mut self, side: Side) -> &mut Fuser<'t> {
+        match side {
+            Side::Device(_) => &mut self.device,
+            Side::Host => self.host.as_mut().expect("only a target with a host leaves work to one"),
         }
     }
 }
@@ -209,7 +217,12 @@ fn workloads(
     passes: Passes<&Tuning>,
 ) -> Result<Vec<(Placed, Workload)>, Error> {
     program.verify()?;
-    let placer = Placer { host: target.host.as_deref(), experts: passes.experts, may_stream: !passes.invariant };
+    let placer = Placer {
+        host: target.host.as_deref(),
+        experts: passes.experts,
+        split: passes.split,
+        invariant: passes.invariant,
+    };
     let mut steps = Vec::new();
     for (entry, alone) in program.separated() {
         let pruned = dead_rows::prune(&alone, limits.max_context);

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use dsc_abi::executable::Blocks;
+use dsc_abi::executable::{Blocks, BufferId, Routing};
 use dsc_ir::{GlobalId, Op};
 
 use crate::{Kernel, KernelId, Location, Place, Plan, Planned, Transfer};
@@ -75,15 +75,20 @@ impl Display for Kernel {
 }
 
 fn transfer_text(transfer: &Transfer) -> String {
-    let list = |stacks: &[GlobalId]| stacks.iter().map(GlobalId::to_string).collect::<Vec<_>>().join(", ");
+    let chosen = |Routing { choices, stacks }: &Routing<BufferId, GlobalId>| {
+        format!("{} by {}", stacks.iter().map(GlobalId::to_string).collect::<Vec<_>>().join(", "), choices.buffer)
+    };
     match transfer {
         Transfer::Collective { collective, from, to } => {
             format!("{to} = {} {}", Op::Collective(*collective), from.buffer)
         }
-        Transfer::Fetch(rows) => format!("fetch {}", rows.buffer),
-        Transfer::Send(rows) => format!("send {}", rows.buffer),
-        Transfer::ReadAhead { choices, stacks } => format!("read ahead {} by {}", list(stacks), choices.buffer),
-        Transfer::Stream { stacks, .. } => format!("stream {}", list(stacks)),
+        Transfer::Fetch { device, rows } => format!("fetch {} from device {device}", rows.buffer),
+        Transfer::Send { device, rows } => format!("send {} to device {device}", rows.buffer),
+        Transfer::Load(routing) => format!("load {}", chosen(routing)),
+        Transfer::Divide { routing, for_device, for_host, .. } => {
+            format!("{for_device}, {for_host} = divide {}", chosen(routing))
+        }
+        Transfer::Stream { routing, .. } => format!("stream {}", chosen(routing)),
     }
 }
 

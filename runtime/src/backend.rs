@@ -8,6 +8,7 @@ use dsc_abi::executable::Executable;
 use crate::buffers::Buffers;
 use crate::comm::{Connection, LocalRank};
 use crate::error::Result;
+use crate::experts::ExpertStatistics;
 use crate::kv::{KvCacheManager, Move};
 use crate::options::Options;
 use crate::sampling::{Samples, Sampling};
@@ -51,6 +52,8 @@ pub(crate) trait Backend: Send {
 
     /// See [`crate::Session::lap`].
     fn lap(&mut self) -> Result<Vec<Vec<f64>>>;
+
+    fn expert_statistics(&self) -> ExpertStatistics;
 
     /// Copies within the KV caches.
     fn copy(&mut self, moves: &mut dyn Iterator<Item = Move>) -> Result<()>;

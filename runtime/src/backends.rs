@@ -37,9 +37,14 @@ impl Footprint {
 
     /// Like [`Self::of`], for a session whose sequences share these pools.
     pub fn with_pools(executable: &Executable, limits: Limits, pools: Pools, threads: usize) -> Self {
+        Self::on_device(executable, limits, pools, threads, 0)
+    }
+
+    /// Like [`Self::with_pools`], for any of the devices that the layers are split over.
+    pub fn on_device(executable: &Executable, limits: Limits, pools: Pools, threads: usize, device: usize) -> Self {
         match &executable.code {
             Code::Cpu(_) => cpu::footprint(executable, limits, pools, threads),
-            Code::Cuda(code) => cuda::footprint(executable, code, limits, pools),
+            Code::Cuda(code) => cuda::footprint(executable, code, limits, pools, device),
         }
     }
 }

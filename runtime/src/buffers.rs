@@ -1,7 +1,7 @@
 //! The memory that kernels write, and views of it for when they are not running.
 
-use dsc_abi::PAGE_POSITIONS;
-use dsc_abi::executable::{Argument, Cache, Executable};
+use dsc_abi::executable::{Argument, Cache, Executable, Home};
+use dsc_abi::{PAGE_POSITIONS, Side};
 
 use crate::error::Result;
 use crate::kv::{KvCacheManager, Move, SequenceId};
@@ -23,9 +23,16 @@ impl Buffers {
         })
     }
 
-    /// The buffers of a GPU's host, which has an arena but no KV cache.
-    pub(crate) fn arena_only(executable: &Executable) -> Result<Self> {
-        Ok(Self { arena: Region::new(executable.arena_bytes, Paging::Small, "the arena")?, pools: Vec::new() })
+    /// The buffers of a GPU's host, which has an arena, and the KV caches of any layers that it runs.
+    pub(crate) fn of_host(executable: &Executable, options: &Options) -> Result<Self> {
+        let pool = |(&cache, home): (&Cache, Home)| {
+            let bytes = if home.has(Side::Host) { options.limits.pool_bytes(options.pools(), cache) } else { 0 };
+            Region::new(bytes, Paging::Small, "a cache")
+        };
+        Ok(Self {
+            arena: Region::new(executable.arena_bytes, Paging::Small, "the arena")?,
+            pools: executable.caches.iter().zip(executable.homes().caches).map(pool).collect::<Result<_>>()?,
+        })
     }
 
     /// The bytes of an arena buffer or of a KV cache.
@@ -61,7 +68,7 @@ impl Buffers {
 }
 
 /// A view of a session's memory between two launches. For CUDA it is a copy or, after a launch on the host, the host's
-/// arena.
+/// own memory.
 pub struct Memory<'a> {
     pub(crate) executable: &'a Executable,
     pub(crate) buffers: &'a Buffers,

@@ -31,6 +31,7 @@ pub fn executable() -> Executable {
         weight_traffic: 0,
         host_weight_traffic: 0,
         host_launches: Vec::new(),
+        device_starts: Vec::new(),
         transfers: Vec::new(),
         operations: 0,
     };

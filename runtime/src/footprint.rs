@@ -2,28 +2,31 @@
 //!
 //! Sizes saturate, so that an absurd model is refused for its size instead of overflowing.
 
-use dsc_abi::executable::{Executable, Home};
-use dsc_abi::{Limits, Pools};
+use dsc_abi::executable::{Executable, Homes};
+use dsc_abi::{Limits, Pools, Side};
 
 /// The memory that a [`crate::Session`] maps or, for CUDA, allocates on the device.
 ///
-/// The figures are for rank 0, which holds the most. Code and launch lists, which are small, are not counted.
+/// The figures are for rank 0, which holds the most. Code and launch lists, which are small, are not counted. Of a cache
+/// of experts, which takes what is left, they have only the room that streaming needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
     /// The weights. A CPU maps them from the checkpoint, so they may exceed the machine's memory.
     pub weight_bytes: u64,
-    /// The experts and tables that a GPU's host keeps mapped from the checkpoint. They are not part of the total.
+    /// The experts, tables and layers that a GPU's host keeps mapped from the checkpoint. They are not part of the total.
     pub host_weight_bytes: u64,
-    /// The pools of all KV caches, both paged caches and rings.
+    /// The KV caches of the layers that a GPU's host runs. They are not part of the total either.
+    pub host_cache_bytes: u64,
+    /// The pools of all other KV caches, both paged caches and rings.
     pub cache_bytes: u64,
     /// The arena, which holds the values that pass between kernels.
     pub arena_bytes: u64,
-    /// Scratch, workspaces and the tables of a step. For CUDA, also constants, padding and room for streamed stacks.
+    /// Scratch, workspaces and the tables of a step. For CUDA, also constants, padding and room for streamed experts.
     pub thread_bytes: u64,
 }
 
 impl Footprint {
-    /// The sum of all parts except `host_weight_bytes`.
+    /// The sum of all parts except the host's.
     pub fn total(&self) -> u64 {
         self.weight_bytes.saturating_add(self.working_bytes())
     }
@@ -34,20 +37,16 @@ impl Footprint {
     }
 
     /// The memory for the tensors alone. Each back end adds its own `thread_bytes`.
-    pub(crate) fn of_tensors(executable: &Executable, limits: Limits, pools: Pools) -> Self {
-        let homes = executable.homes();
-        let held = |is_there: fn(&Home) -> bool| {
-            sum(executable
-                .weights
-                .iter()
-                .zip(&homes)
-                .filter(|(_, home)| is_there(home))
-                .map(|(it, _)| it.held_bytes(0)))
-        };
-        let (weight_bytes, host_weight_bytes) = (held(|home| home.device), held(|home| home.host));
-        let cache_bytes = sum(executable.caches.iter().map(|&cache| limits.pool_bytes(pools, cache)));
+    pub(crate) fn of_tensors(executable: &Executable, limits: Limits, pools: Pools, device: usize) -> Self {
+        let Homes { weights, caches } = executable.homes();
+        let [[weight_bytes, cache_bytes], [host_weight_bytes, host_cache_bytes]] = [Side::Device(device), Side::Host]
+            .map(|side| {
+                let weights = executable.weights.iter().zip(&weights).filter(|(_, home)| home.has(side));
+                let caches = executable.caches.iter().zip(&caches).filter(|(_, home)| home.has(side));
+                [sum(weights.map(|(it, _)| it.held_bytes(0))), sum(caches.map(|(&it, _)| limits.pool_bytes(pools, it)))]
+            });
         let arena_bytes = executable.arena_bytes as u64;
-        Self { weight_bytes, host_weight_bytes, cache_bytes, arena_bytes, thread_bytes: 0 }
+        Self { weight_bytes, host_weight_bytes, host_cache_bytes, cache_bytes, arena_bytes, thread_bytes: 0 }
     }
 }
 

@@ -12,6 +12,7 @@ mod comm;
 mod cpu;
 pub mod cuda;
 mod error;
+mod experts;
 #[cfg(any(test, feature = "fixtures"))]
 pub mod fixtures;
 mod footprint;
@@ -30,7 +31,9 @@ mod weights;
 pub use crate::artifact::{Artifact, Bundled, partial};
 pub use crate::buffers::Memory;
 pub use crate::comm::Launch;
+pub use crate::cpu::least_resident_bytes;
 pub use crate::error::{Error, Result};
+pub use crate::experts::{Arrival, Directory, ExpertStatistics, LayerShape, PoolStatistics};
 pub use crate::footprint::Footprint;
 pub use crate::host::{available_memory, cpu_name};
 pub use crate::kv::{Segment, SequenceId};
@@ -57,8 +60,8 @@ mod tests {
 
     #[test]
     fn imports_run_one_way() {
-        const LAYERS: &str = "topology threads footprint error host region fixtures artifact weights kv options \
-                              tables buffers sampling comm backend cpu cuda backends ranks session";
+        const LAYERS: &str = "topology threads footprint error host region fixtures artifact weights experts kv \
+                              options tables buffers sampling comm backend cpu cuda backends ranks session";
         let layers: Vec<&str> = LAYERS.split_whitespace().collect();
         let source = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
         for (height, layer) in layers.iter().enumerate() {

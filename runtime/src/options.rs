@@ -1,7 +1,8 @@
 //! The choices that are left until a model is run.
 
-use dsc_abi::executable::{Code, Executable};
-use dsc_abi::{Limits, Pools};
+use dsc_abi::cpu::Primitive;
+use dsc_abi::executable::{Code, CudaCode, Executable};
+use dsc_abi::{ExpertBudget, Limits, Pools};
 use dsc_kernels::Isa;
 
 use crate::error::{Error, Result};
@@ -22,6 +23,11 @@ pub struct Options {
     /// The sizes of KV cache pools that sequences share, which also turns the prefix cache on. With `None`, each
     /// sequence has room for a whole context.
     pub shared: Option<Pools>,
+    /// How much of their host's experts the GPUs cache. With `None`, as much as they have room for.
+    pub expert_cache: Option<ExpertBudget>,
+    /// How much of its experts the CPU keeps in memory of its own, reading the others from disk. With `None`, it uses them
+    /// where they are mapped.
+    pub resident_experts: Option<ExpertBudget>,
     /// Whether to show a progress bar on a terminal while weights are uploaded to a GPU.
     pub show_progress: bool,
 }
@@ -35,6 +41,8 @@ impl Options {
             isa: Isa::detect(),
             limits: executable.limits,
             shared: None,
+            expert_cache: None,
+            resident_experts: None,
             show_progress: false,
         }
     }
@@ -59,6 +67,15 @@ impl Options {
         }
         if !Isa::supported().contains(&isa) {
             return Err(Error::UnsupportedIsa { isa });
+        }
+        if let Code::Cuda(CudaCode { host: Some(host), .. }) = &executable.code
+            && host.imports.iter().any(|primitive| matches!(primitive, Primitive::RoundToInt8(_)))
+            && !isa.fuses_multiply_adds()
+        {
+            return Err(Error::UnlikeHost { isa });
+        }
+        if self.resident_experts.is_some() && executable.layout.ranks() > 1 {
+            return Err(Error::ExpertsNotInFiles);
         }
         for ((name, requested), (_, compiled)) in limits.by_name().into_iter().zip(executable.limits.by_name()) {
             if !(1..=compiled).contains(&requested) {

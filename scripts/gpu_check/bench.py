@@ -8,13 +8,15 @@ from .step import Json
 PHASES = ("prefill", "decode")
 
 
-def bench(build: Build, sizes: Sizes, job: Job) -> str:
-    flags = f"--depth {sizes.depth} --batch {sizes.batch} --prompt-tokens {sizes.prompt_tokens}"
+def bench(build: Build, sizes: Sizes, job: Job, more: str = "") -> str:
+    flags = f"{more} --depth {sizes.depth} --batch {sizes.batch} --prompt-tokens {sizes.prompt_tokens}"
     report = job.record.data = job.dsc_json("bench", build, f"{flags} --gen-tokens {sizes.gen_tokens} --profile")
     for phase in PHASES:
         job.record.log += ["", *launches(phase, report["profile"][phase], job.earlier.get("ceilings", {}))]
     speeds = ", ".join(f"{phase} {figure(report[f'{phase}_tokens_per_s'])}" for phase in PHASES)
-    return str(report["note"] or f"{speeds} tokens/s")
+    cache = report["experts"]["cached"]
+    hits = f", {cache['hits'] / cache['choices']:.0%} of experts cached" if cache and cache["choices"] else ""
+    return str(report["note"] or f"{speeds} tokens/s{hits}")
 
 
 def launches(phase: str, profile: list[Json], ceilings: Json) -> list[str]:

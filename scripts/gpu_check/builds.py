@@ -59,3 +59,4 @@ EVERY_KERNEL = 3
 
 # What stands for all the models above in a small pack.
 MINIATURE = Build("miniature", "llama", "--max-context 320 --max-batch 2 --prefill-chunk 2", is_case=True)
+MINIATURE_MIXED = Build("mixed", "v2-lite", "--max-context 320 --prefill-chunk 1 --experts host", is_case=True)

@@ -9,7 +9,19 @@ from functools import partial
 from importlib.util import find_spec
 
 from .bench import bench
-from .builds import EVERY_KERNEL, MINIATURE, REAL, SMALL, SMOLLM2, V2_LITE, V2_LITE_Q4, V41, Build, Sizes
+from .builds import (
+    EVERY_KERNEL,
+    MINIATURE,
+    MINIATURE_MIXED,
+    REAL,
+    SMALL,
+    SMOLLM2,
+    V2_LITE,
+    V2_LITE_Q4,
+    V41,
+    Build,
+    Sizes,
+)
 from .job import Job
 from .machine import DSC, HERE
 from .report import figure, table
@@ -31,11 +43,11 @@ def run(is_small: bool, peers: Sequence[str] = ()) -> Run:
     """`peers` are the user's own commands, which time some other engine."""
     sizes = SMALL if is_small else REAL
     if is_small:
-        timed, counted, least = [MINIATURE], MINIATURE, MINIATURE
+        timed, counted, least, mixed = [MINIATURE], MINIATURE, MINIATURE, MINIATURE_MIXED
     else:
         timed, counted = [V2_LITE, V41, V2_LITE_Q4], V2_LITE.cut(EVERY_KERNEL)
         # The server and the tuner make up all their random weights, which would take too long for a larger model.
-        least = SMOLLM2
+        least, mixed = SMOLLM2, V2_LITE_Q4.varied("on the host", "--experts host")
 
     def benches(build: Build, depths: Sequence[int], batches: Sequence[int]) -> list[Step]:
         points = [replace(sizes, depth=depth, batch=batch) for batch in batches for depth in depths]
@@ -50,6 +62,9 @@ def run(is_small: bool, peers: Sequence[str] = ()) -> Run:
     decode = ("decode", sizes.depth, sizes.gen_tokens)
     steps = [of_pytorch("ceilings", 6, "ceilings")]
     steps += [step for build in timed for step in benches(build, (0, sizes.depth), (1, sizes.batch))]
+    for share in ("0", "0.25", "1"):
+        action = partial(bench, mixed, replace(sizes, depth=0, batch=1), more=f"--expert-cache {share}")
+        steps.append(Step(f"bench {mixed.name}, cache {share}", action, 120, (mixed,)))
     steps += [of_pytorch("peer libraries", 8, "libraries", sizes.depth), of_pytorch("peer decode", 35, *decode)]
     steps += [Step(f"peer {number}", partial(own_peer, line), 120) for number, line in enumerate(peers, 1)]
     steps += [] if least in timed else benches(least, (0,), (1, sizes.batch))

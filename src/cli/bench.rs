@@ -4,6 +4,7 @@ use dsc::{Options, Result, Target, Workload};
 use dsc_driver::is_simulator;
 use dsc_driver::load::{Instance, start};
 use dsc_models::manifest::Count;
+use dsc_runtime::{ExpertStatistics, PoolStatistics};
 use dsc_tools::machine::Limits;
 use dsc_tools::measure::{KernelProfile, Phase, RoundCosts, Runner, bytes_per_token, median};
 use indicatif::DecimalBytes;
@@ -81,6 +82,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let profiles = profiled.map(|(phase, tokens)| Ok((phase, runner.profile(phase, tokens)?)));
     let profiles = profiles.collect::<Result<Vec<_>>>()?;
     let rounds = runner.round_costs().filter(|_| !is_simulated);
+    let experts = runner.expert_statistics();
     // The runner's threads have to be gone before the machine is measured.
     drop(runner);
 
@@ -109,6 +111,7 @@ pub(super) fn main(args: Args) -> Outcome {
             "read_bytes_per_s": bandwidth,
             "profile": args.profile.then(|| profile_json(&profiles, limits.as_ref(), is_simulated)),
             "draft": rounds,
+            "experts": experts,
             "note": is_simulated.then_some(NO_SPEED),
         }));
     }
@@ -136,10 +139,20 @@ pub(super) fn main(args: Args) -> Outcome {
     let kernels: String =
         profiles.iter().map(|(phase, kernels)| profile_table(*phase, kernels, limits.as_ref())).collect();
     print(format_args!(
-        "{} on {device}{details}\n{rows}{}{kernels}",
+        "{} on {device}{details}\n{rows}{}{}{kernels}",
         model.name(),
-        rounds.map(round_line).unwrap_or_default()
+        rounds.map(round_line).unwrap_or_default(),
+        pool_lines(experts)
     ))
+}
+
+fn pool_lines(ExpertStatistics { cached, resident }: ExpertStatistics) -> String {
+    let line = |(name, pool): (&str, Option<PoolStatistics>)| {
+        let PoolStatistics { choices, hits, moved_bytes, .. } = pool?;
+        let share = 100.0 * hits as f64 / choices.max(1) as f64;
+        Some(format!("{share:.0}% of the chosen experts were {name}, and {} were moved\n", DecimalBytes(moved_bytes)))
+    };
+    [("cached", cached), ("resident", resident)].into_iter().filter_map(line).collect()
 }
 
 fn round_line(RoundCosts { draft_seconds, verify_seconds, proposed, accepted }: RoundCosts) -> String {

@@ -27,7 +27,7 @@ enum Action {
     /// Remove files that dsc keeps; finished downloads and other programs' files stay
     Clear {
         /// What to remove
-        #[arg(value_name = "KIND", default_values = ["artifacts", "weights", "digests"])]
+        #[arg(value_name = "KIND", default_values = ["artifacts", "weights", "digests", "usage"])]
         kinds: Vec<KindName>,
     },
 }
@@ -40,6 +40,8 @@ enum KindName {
     Weights,
     /// Hashes of weights, which are then read and verified again
     Digests,
+    /// Counts of the uses of experts
+    Usage,
     /// What `dsc tune` has measured
     Tuning,
     /// Unfinished downloads, which then start again from nothing
@@ -52,6 +54,7 @@ impl From<KindName> for Kind {
             KindName::Artifacts => Self::Artifacts,
             KindName::Weights => Self::Weights,
             KindName::Digests => Self::Digests,
+            KindName::Usage => Self::Usage,
             KindName::Tuning => Self::Tuning,
             KindName::Downloads => Self::Downloads,
         }

@@ -58,7 +58,10 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
         &[
             ("dsc plan deepseek-v2-lite", "downloads nothing"),
             ("dsc plan deepseek-v3 --weights q4 --max-context 65536 --json", "what other choices cost"),
-            ("dsc plan deepseek-v4.1-flash --fit 1x24GB+512GB", "find a layout for these GPUs and this host"),
+            (
+                "dsc plan deepseek-v4.1-flash --fit 1x24GB+512GB",
+                "find out whether it fits this GPU and this host, and how",
+            ),
         ],
     ),
     (

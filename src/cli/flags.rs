@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::value_parser;
+use dsc::settings::{ExpertBudget, Split};
 use dsc::{Isa, Options, Settings, TuningStore};
 use dsc_driver::Model;
 use dsc_models::manifest::{
@@ -93,9 +94,19 @@ pub(super) struct ModelFlags {
     /// Ranks that share the experts out: 1, or all of them [default: 1]
     #[arg(long, value_name = "N")]
     ep: Option<Count>,
-    /// Where a GPU's routed experts are kept and computed: device or host [default: device]
+    /// Where a GPU's routed experts are kept and computed: device, host, or auto for the host if they do not fit
+    /// [default: auto]
     #[arg(long, value_name = "PLACE")]
     experts: Option<ExpertPlacement>,
+    /// How much of its host's experts a GPU caches, as in 12GB, or 0.4 of them [default: all that it has room for]
+    #[arg(long, value_name = "SIZE")]
+    expert_cache: Option<ExpertBudget>,
+    /// How much of its experts the CPU keeps in memory, reading the others from disk [default: all that fit]
+    #[arg(long, value_name = "SIZE")]
+    resident_experts: Option<ExpertBudget>,
+    /// The layers of the host and then of each GPU, as in 7,20 [default: split only if one GPU is too small]
+    #[arg(long, value_name = "COUNTS")]
+    split: Option<Split>,
 }
 
 impl ModelFlags {
@@ -146,6 +157,9 @@ impl ModelFlags {
             dp: self.dp,
             ep: self.ep,
             experts: self.experts,
+            expert_cache: self.expert_cache.or(options.settings.expert_cache),
+            resident_experts: self.resident_experts,
+            split: self.split,
             draft: self.draft.or(options.settings.draft.filter(|_| !asks_for_guesses)),
             draft_tokens: self.draft_tokens,
         };
@@ -171,6 +185,11 @@ impl ModelFlags {
 /// Options for a command that drafts only if a flag asks for that.
 pub(super) fn without_drafting() -> Options {
     Options { settings: Settings { draft: Some(Draft::None), ..Settings::default() }, ..Options::default() }
+}
+
+/// `options` for a command that starts several sessions at once, of which the first must not fill the GPU with experts.
+pub(super) fn sharing_the_gpu(options: Options) -> Options {
+    Options { settings: Settings { expert_cache: Some(ExpertBudget::NONE), ..options.settings }, ..options }
 }
 
 fn open(name: Option<&Path>, options: Options) -> dsc::Result<Model> {

@@ -10,7 +10,7 @@ use dsc_tools::ensure_single_rank;
 use serde_json::json;
 
 use super::Outcome;
-use super::flags::{ModelFlags, without_drafting};
+use super::flags::{ModelFlags, sharing_the_gpu, without_drafting};
 use super::output::{print, print_json, row, status, table};
 use super::score::{Score, score};
 
@@ -33,7 +33,8 @@ pub(super) struct Args {
 }
 
 pub(super) fn main(args: Args) -> Outcome {
-    let model = args.model.open_to_run(Options { all_logits: true, ..without_drafting() })?;
+    let options = Options { all_logits: true, ..without_drafting() };
+    let model = args.model.open_to_run(if args.against_exact { sharing_the_gpu(options) } else { options })?;
     let text = read_text_file(&args.file)?;
     if args.against_exact {
         ensure_single_rank(&model, "--against-exact")?;

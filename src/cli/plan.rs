@@ -23,8 +23,8 @@ pub(super) struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// Find the layouts that fit these GPUs, as in 8x80GB, or 1x24GB+512GB to give the host's memory too
-    #[arg(long, value_name = "GPUS")]
+    /// Find the layouts that fit a machine: GPUs as in 8x80GB, with the host's memory as in 1x24GB+512GB, or cpu+64GB
+    #[arg(long, value_name = "MACHINE")]
     fit: Option<Machine>,
     #[command(flatten)]
     model: ModelFlags,
@@ -99,6 +99,7 @@ fn as_json(compiled: &Compiled, footprint: &Footprint, drafting: DraftingBytes) 
         "replicated_bytes": compiled.definition().undivided().iter().map(|(_, bytes)| bytes).sum::<u64>(),
         "layout": executable.layout,
         "experts": compiled.definition().experts(),
+        "split": compiled.definition().split(),
         "decode_collectives": decode.collectives(),
         "exchanged_bytes_per_token": decode.exchanged_bytes(executable.layout),
         "kernels": executable.kernels.len(),
@@ -129,6 +130,7 @@ fn summary(model: &Model, compiled: &Compiled) -> String {
         row!["limits", format!("{sequences}, prefilled in chunks of {}", compiled.prefill_chunk())],
     ];
     rows.extend(definition.drafter().map(|drafter| row!["drafter", drafter.name()]));
+    rows.extend(definition.split().map(|split| row!["split", format!("{split}; memory below is the first GPU's")]));
     let (layout, decode) = (definition.layout(), &compiled.executable().plans[0]);
     if layout.ranks() > 1 {
         let (bytes, collectives) = (decode.exchanged_bytes(layout) as u64, counted(decode.collectives(), "collective"));
@@ -167,7 +169,7 @@ fn memory(model: &Model, compiled: &Compiled, footprint: &Footprint, drafting: D
     ];
     let others = [
         ("of which the drafter", drafting.drafter),
-        ("on the host", footprint.host_weight_bytes),
+        ("on the host", footprint.host_weight_bytes + footprint.host_cache_bytes),
         ("the draft model", drafting.draft_model),
     ];
     let all = parts.into_iter().chain(others.into_iter().filter(|&(_, bytes)| bytes > 0));

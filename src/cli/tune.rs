@@ -15,7 +15,7 @@ use dsc_tools::tune::{Entry, Gain, Ranking, Sweep, Verdict, rank, tune};
 use serde_json::json;
 
 use super::bench::NO_SPEED;
-use super::flags::ModelFlags;
+use super::flags::{ModelFlags, sharing_the_gpu};
 use super::output::{counted, print, print_json, row, status, table};
 use super::{Outcome, replace};
 
@@ -52,7 +52,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let (budget, start) = (Duration::from_secs(args.budget.into()), Instant::now());
     let sweep =
         Sweep { budget, kernel: args.kernel, depth: args.depth.map(|depth| depth as usize), batch: args.batch.get() };
-    let model = args.model.open(Options { workload: sweep.workload(), ..Options::default() })?;
+    let model = args.model.open(sharing_the_gpu(Options { workload: sweep.workload(), ..Options::default() }))?;
     ensure_single_rank(&model, "tuning")?;
     let mut csv = args.sweep_out.as_deref().map(Csv::create).transpose()?;
 

@@ -13,16 +13,56 @@ fn v41_fits_eight_large_gpus_or_one_small_one_with_its_experts_on_the_host() {
     assert!((299e9 / 8.0..45e9).contains(&reference["device_bytes"].as_f64().unwrap()), "{reference}");
     assert!((202e9..203e9).contains(&reference["host_bytes"].as_f64().unwrap()), "Engram's tables: {reference}");
 
-    let small = fit("1x24GB+256GB");
+    let small = fit("1x24GB+512GB");
     let (best, other) = (&small["recommended"], &small["layouts"][1]);
     assert_eq!(
         [&best["experts"], &other["experts"], &other["fits"]],
         [&json!("host"), &json!("device"), &json!(false)]
     );
-    let sum =
-        |it: &serde_json::Value| ["device_bytes", "host_bytes", "disk_bytes"].map(|key| it[key].as_f64().unwrap());
-    assert_eq!(sum(best)[1], 256e9);
-    assert!((sum(best).iter().sum::<f64>() - sum(other).iter().sum::<f64>()).abs() < 1e8, "{small}");
+    let fixed = |it: &serde_json::Value| {
+        let [device, host, cache] =
+            ["device_bytes", "host_bytes", "expert_cache_bytes"].map(|key| it[key].as_f64().unwrap());
+        device + host - cache
+    };
+    assert!((fixed(best) - fixed(other)).abs() < 1e8, "{small}");
+}
+
+#[test]
+fn a_model_fits_only_if_nothing_is_left_on_disk() {
+    let sandbox = Sandbox::with(&[]);
+    let fit = |line: &str| sandbox.dsc(&format!("plan {line} --json")).json();
+    let flash = fit("deepseek-v4-flash --fit 1x24GB+256GB");
+    assert!((0.9 * 24e9..24e9).contains(&flash["recommended"]["device_bytes"].as_f64().unwrap()), "{flash}");
+    assert_eq!(flash["command"], "dsc run deepseek-v4-flash --experts host --prompt Hello");
+    assert_eq!(fit("deepseek-r1 --prefill-chunk 1 --fit 1x24GB+1GB")["fits"], false);
+    assert_eq!(fit("deepseek-v2-lite --fit cpu+32GB --weights q4")["fits"], true);
+
+    let quantized = fit("deepseek-v2-lite --fit=cpu+24GB");
+    assert_eq!(quantized["command"], "dsc run deepseek-v2-lite --target cpu --weights q8 --prompt Hello");
+    let [small, smaller] =
+        [16, 8].map(|memory| fit(&format!("deepseek-v2-lite --weights native --fit cpu+{memory}GB")));
+    let speed = |it: &serde_json::Value| it["from_disk"]["predicted_decode_tokens_per_s"].as_f64().unwrap();
+    assert!(small["recommended"].is_null() && speed(&smaller) < speed(&small), "{small}");
+    assert_eq!(fit("deepseek-v2-lite --weights q4 --resident-experts 0.5 --fit cpu+64GB")["fits"], false);
+    sandbox.dsc("plan deepseek-v2-lite --target cuda --fit cpu+8GB").failed(&["has none"]);
+}
+
+#[test]
+fn layers_are_split_over_unequal_gpus_and_only_then_with_the_host() {
+    let sandbox = Sandbox::with(&["v41-text"]);
+    let split = |gpus: &str| {
+        let found =
+            sandbox.dsc(&format!("plan qwen3-8b --prefill-chunk 1 --max-context 64 --json --fit {gpus}+64GB")).json();
+        let counts = found["recommended"]["split"].as_str().unwrap().split(',');
+        counts.map(|count| count.parse().unwrap()).collect::<Vec<usize>>()
+    };
+    assert!(matches!(split("1x16GB,1x6GB")[..], [0, 26..=31, 5..=10]));
+    assert!(matches!(split("1x12GB")[..], [11, 25]));
+
+    let plan = |flags: &str| sandbox.dsc(&format!("plan v41-text --target cuda:sm_90 {flags}"));
+    plan("--split 2,6").failed(&["share a KV cache", "[1, 3, 4, 8]"]);
+    plan("--split 1,6").failed(&["adds up to 7 layers", "has 8"]);
+    plan("--split 1,7 --tp 2").failed(&["only a single rank"]);
 }
 
 #[test]
@@ -36,21 +76,27 @@ fn the_search_may_leave_gpus_out_and_completes_a_layout_that_is_stated_in_part()
     sandbox.dsc("plan v2-lite --fit 4x24GB --ep 8").failed(&["--tp 8 --dp 1 --ep 8", "there are 4"]);
     sandbox.dsc("plan v2-lite --fit 4x24GB --ep 4 --tp 3").failed(&["--ep is 4", "make that product 4"]);
 
-    let small = sandbox.dsc("plan qwen3-8b --prefill-chunk 1 --weights q4 --fit 1x1024MiB+1TiB").succeeded().stdout;
-    assert!(small.contains("of 1.07 GB. Try compiling with a lower") && small.contains("has 1.10 TB"), "{small}");
+    let small = sandbox
+        .dsc("plan qwen3-8b --prefill-chunk 1 --weights q4 --experts device --fit 1x1024MiB+1TiB")
+        .succeeded()
+        .stdout;
+    assert!(small.contains("of 1.07 GB and 1.10 TB of memory. Try compiling with a lower"), "{small}");
 }
 
 #[test]
 fn experts_that_are_split_on_the_host_are_copied_in_part_and_that_part_has_to_fit() {
     let sandbox = Sandbox::with(&[]);
     let fit = |flags: &str| {
-        let line = format!("plan deepseek-v2-lite --prefill-chunk 1 --experts host --tp 2 --dp 1 --json --fit {flags}");
+        let line = format!(
+            "plan deepseek-v2-lite --prefill-chunk 1 --weights native --experts host --tp 2 --dp 1 --json --fit {flags}"
+        );
         sandbox.dsc(&line).json()["layouts"][0].take()
     };
     let (split, whole) = (fit("4x24GB+8GB --ep 1"), fit("4x24GB+8GB --ep 2"));
-    assert_eq!([&split["fits"], &whole["fits"]], [false, true]);
+    assert_eq!([&split["runs"], &whole["runs"]], [false, true]);
     let down_projections = 26_u64 * 64 * 2048 * 1408 * 2;
-    assert_eq!([&split["host_bytes"], &split["disk_bytes"]], [down_projections, 2 * down_projections]);
+    let arenas = split["host_bytes"].as_u64().unwrap() - down_projections;
+    assert!((1..20_000_000).contains(&arenas) && split["disk_bytes"] == 2 * down_projections, "{split}");
 }
 
 #[test]

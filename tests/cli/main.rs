@@ -10,6 +10,7 @@ mod cases;
 mod check;
 mod commands;
 mod decoding;
+mod disk;
 mod drafting;
 mod drafts;
 mod explain;

@@ -55,7 +55,7 @@ fn the_device_has_the_shared_expert_to_do_while_the_host_has_the_others() {
         CompileOptions { target: Target::Cuda(Chips::ALL), limits: Limits { max_rows: 1, ..DEFAULT.limits }, passes };
     let planned = plan(&program(&built_in("deepseek-v2-lite"), FAST), options).unwrap();
     let decode = &planned.plans[0];
-    let told = decode.transfers.iter().filter(|(_, transfer)| matches!(transfer, Transfer::ReadAhead { .. }));
+    let told = decode.transfers.iter().filter(|(_, transfer)| matches!(transfer, Transfer::Divide { .. }));
     assert_eq!(told.clone().count(), 26);
     for (routed, _) in told {
         let on_host = decode.host_launches.iter().find(|&launch| launch > routed).unwrap();
@@ -63,6 +63,6 @@ fn the_device_has_the_shared_expert_to_do_while_the_host_has_the_others() {
             decode.launches[routed + 1..*on_host].iter().flatten().map(|it| it.work.weight_bytes).sum();
         assert_eq!(meanwhile, (3 * 2816 * 2048 * 2) as f64);
     }
-    let fetches = decode.transfers.iter().filter(|(_, transfer)| matches!(transfer, Transfer::Fetch(_)));
+    let fetches = decode.transfers.iter().filter(|(_, transfer)| matches!(transfer, Transfer::Fetch { .. }));
     assert_eq!(fetches.count(), 3 * 26, "the input, the choices and their weights cross once each");
 }

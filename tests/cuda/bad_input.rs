@@ -71,7 +71,8 @@ fn too_little_device_memory_is_told_with_a_context_that_fits() {
 /// Making up 31 GB of weights, or fetching them, would fail with another message.
 #[test]
 fn too_little_device_memory_is_told_before_there_are_any_weights() {
-    let line = format!("run deepseek-v2-lite --target cuda --random-weights --prefill-chunk 1 {SHORT}");
+    let line =
+        format!("run deepseek-v2-lite --target cuda --random-weights --experts device --prefill-chunk 1 {SHORT}");
     let small = ("DSC_CUDASIM_MEMORY", "24000000000");
     let words = ["31.4", "24.0", "GB too large", "weights", "caches", "arena"];
     Sandbox::with(&[]).simulate(&line, &[small]).failed(&words);

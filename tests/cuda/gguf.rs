@@ -2,7 +2,7 @@
 
 #[path = "../cli/gguf/file.rs"]
 #[expect(dead_code, reason = "the tests of the command line use the rest")]
-mod file;
+pub(crate) mod file;
 
 use self::file::Gguf;
 use crate::sandbox::Sandbox;

@@ -21,7 +21,7 @@ const TIMED_DSC: &str = r#"[ "$1" = bench ] || exec "$0.real" "$@"
 [ "$DSC_CUDA_WITHOUT" ] && decode=400 || decode=500
 case $2 in *exact*) decode=250 ;; esac
 launch='[{"kernel": "gate + up", "calls": 4, "seconds": 8e-5, "bytes": 2e8, "operations": 4e8}]'
-echo '{"prefill_tokens_per_s": 9000, "decode_tokens_per_s": '$decode', "note": null,
+echo '{"prefill_tokens_per_s": 9000, "decode_tokens_per_s": '$decode', "note": null, "experts": {"cached": null},
        "profile": {"prefill": [], "decode": '"$launch"'}}'"#;
 
 /// A small pack, unpacked in a sandbox.

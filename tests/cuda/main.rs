@@ -10,6 +10,7 @@ mod gguf;
 mod gpu_check;
 mod launches;
 mod machines;
+mod placement;
 mod primitives;
 mod random_graphs;
 mod resources;

@@ -40,7 +40,7 @@ fn four_gpus_conform_with_both_groups_busy_and_fail_together() {
             "--tp 2 --dp 1, or --tp 1 --dp 2",
         ]);
         let crowded = sandbox.dsc("plan v2-lite.dsc --fit 2x80GB").succeeded().stdout;
-        assert!(crowded.contains("it is compiled for 4"), "{crowded}");
+        assert!(crowded.contains("it is for 4"), "{crowded}");
         run(SHORT, ("DSC_NCCL", "absent")).failed(&["need NCCL", "DSC_NCCL"]);
         // Rank 0 is then blocked within NCCL.
         run(SHORT, ("DSC_CUDASIM_CUT_OFF", "1")).failed(&["rank 1 failed", "ncclCommInitRank"]);
@@ -54,7 +54,7 @@ fn four_gpus_conform_with_both_groups_busy_and_fail_together() {
 #[test]
 fn experts_on_the_host_conform_whether_computed_there_or_streamed() {
     let sandbox = Sandbox::with(&["v2-lite"]);
-    let flags = "--exact --max-context 128 --prefill-chunk 96 --experts host --no-invariant";
+    let flags = "--exact --max-context 128 --prefill-chunk 96 --experts host --expert-cache 0 --no-invariant";
     let plans = sandbox.simulate(&format!("compile v2-lite {flags} --all-logits --emit plan"), &[]).succeeded().stdout;
     let (short, long) = plans.split_once("plan for up to 96").unwrap();
     assert!(
@@ -67,8 +67,12 @@ fn experts_on_the_host_conform_whether_computed_there_or_streamed() {
 #[test]
 fn the_hosts_kernels_are_checked_too() {
     let sandbox = Sandbox::with(&["v2-lite"]);
-    let report =
-        sandbox.simulate("check v2-lite --weights q4 --experts host --max-context 128 --prefill-chunk 1 --json", &[]);
+    let report = sandbox.simulate(
+        "check v2-lite --weights q4 --experts host --expert-cache 0.5 --max-context 128 --prefill-chunk 1 --json",
+        &[],
+    );
     let report = report.json();
-    assert!(report["kernels"].as_array().unwrap().iter().any(|it| it["kernel"].as_str().unwrap().contains("host")));
+    for side in ["host", "cached"] {
+        assert!(report["kernels"].as_array().unwrap().iter().any(|it| it["kernel"].as_str().unwrap().contains(side)));
+    }
 }

@@ -19,8 +19,12 @@ pub enum Error {
     SingleRankOnly { what: &'static str, layout: ParallelConfig },
 
     #[error("a model for the CPU cannot be fitted to GPUs")]
-    #[diagnostic(help("use --target cuda, or leave --fit out to see whether it fits this machine's memory"))]
+    #[diagnostic(help("use --target cuda, or describe a machine without GPUs, as in --fit cpu+64GB"))]
     FitNeedsCuda,
+
+    #[error("a model for GPUs cannot be fitted to a machine that has none")]
+    #[diagnostic(help("use --target cpu, or name the GPUs, as in --fit 1x24GB+64GB"))]
+    FitNeedsCpu,
 
     #[error("neither decode nor a whole chunk of prefill runs a kernel called `{name}`")]
     #[diagnostic(help("`dsc bench --profile` with the same flags lists the kernels"))]

@@ -11,7 +11,7 @@ use dsc_driver::{Result, compile};
 use dsc_engine::{Drafting, Engine, Event, InputProcessor, Request};
 use dsc_ir::{Class, Op, TokenDim};
 use dsc_passes::{Invocation, Kernel, Planned};
-use dsc_runtime::Session;
+use dsc_runtime::{ExpertStatistics, Session};
 use dsc_text::{GenerationConfig, SamplingOptions};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -114,6 +114,11 @@ impl Runner {
     pub fn time(&mut self, phase: Phase, tokens: usize) -> Result<f64> {
         let Run { steps, refused, seconds } = self.run(phase, tokens, |_| Ok(()))?;
         Ok((steps.iter().flatten().map(Range::len).sum::<usize>() - refused) as f64 / seconds)
+    }
+
+    /// How well the pools of experts have served in all runs so far.
+    pub fn expert_statistics(&self) -> ExpertStatistics {
+        self.engine.session().expert_statistics()
     }
 
     /// The median times and mean counts of the rounds in the latest decode, if that drafted.

@@ -1,7 +1,9 @@
 //! Whose memory holds each weight, and how much memory a KV cache takes. Sizes saturate.
 
-use super::{Argument, Cache, Code, Executable, Part, Role, Transfer};
-use crate::{Limits, Pools};
+use std::collections::BTreeSet;
+
+use super::{Argument, Cache, Code, Executable, Part, Role, Routing, Transfer};
+use crate::{Limits, Pools, Side};
 
 /// The bytes of weights that the CPUs of some ranks on one machine read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -14,18 +16,38 @@ pub struct HostWeights {
     pub copied: u64,
 }
 
-/// Whose memory holds a weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Home {
-    pub device: bool,
-    pub host: bool,
+/// The sides whose memory holds something.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Home(u16);
+
+impl Home {
+    fn bit(side: Side) -> u16 {
+        if let Side::Device(device) = side { 2 << device } else { 1 }
+    }
+
+    fn only(side: Side) -> Self {
+        Self(Self::bit(side))
+    }
+
+    pub fn has(self, side: Side) -> bool {
+        self.0 & Self::bit(side) != 0
+    }
+}
+
+/// The home of each weight and of each KV cache.
+#[derive(Clone, Debug)]
+pub struct Homes {
+    pub weights: Vec<Home>,
+    pub caches: Vec<Home>,
 }
 
 impl Executable {
     /// The host memory that weights take on a machine that runs `ranks` of the executable's ranks.
     pub fn host_weights(&self, ranks: usize) -> HostWeights {
         let (mut all, is_cpu) = (HostWeights::default(), matches!(self.code, Code::Cpu(_)));
-        for (weight, _) in self.weights.iter().zip(self.homes()).filter(|(_, home)| home.host || is_cpu) {
+        for (weight, _) in
+            self.weights.iter().zip(self.homes().weights).filter(|(_, home)| home.has(Side::Host) || is_cpu)
+        {
             let role = if let Role::Scales(owner) = weight.role { self.weights[owner].role } else { weight.role };
             let in_place = if role == Role::Table { &mut all.tables } else { &mut all.mapped };
             let (total, holders) = match weight.part {
@@ -40,38 +62,76 @@ impl Executable {
         all
     }
 
-    /// The home of each weight. A CPU counts as the device.
-    pub fn homes(&self) -> Vec<Home> {
-        let mut homes = vec![Home { device: false, host: false }; self.weights.len()];
-        let mut of_stacks = vec![Home { device: false, host: false }; self.stacks.len()];
+    /// Where the weights and the KV caches lie. What no kernel reads is with the last device.
+    pub fn homes(&self) -> Homes {
+        let [mut weights, mut stacks, mut caches] =
+            [self.weights.len(), self.stacks.len(), self.caches.len()].map(|len| vec![Home::default(); len]);
         for plan in self.plans.iter().filter(|_| matches!(self.code, Code::Cuda(_))) {
             for (launch, calls) in plan.launches.iter().enumerate() {
                 for argument in calls.iter().flat_map(|call| &call.arguments) {
                     let home = match *argument {
-                        Argument::Weight(weight) => &mut homes[weight],
-                        Argument::Stack(stack) => &mut of_stacks[stack],
+                        Argument::Weight(weight) => &mut weights[weight],
+                        Argument::Stack(stack) => &mut stacks[stack],
+                        Argument::Cache(cache) => &mut caches[cache],
                         _ => continue,
                     };
-                    *if plan.is_on_host(launch) { &mut home.host } else { &mut home.device } = true;
+                    home.0 |= Home::bit(plan.side_of(launch));
                 }
             }
         }
-        // Weights that are streamed to the device live on the host.
-        for &stack in self.streams().flatten() {
-            of_stacks[stack] = Home { device: false, host: true };
+        // A device only borrows the experts that it caches, or that are streamed to it.
+        for &stack in (0..self.devices()).flat_map(|device| self.borrowed_experts(device)).flatten() {
+            stacks[stack] = Home::only(Side::Host);
         }
-        for (stack, home) in self.stacks.iter().zip(of_stacks) {
-            stack.iter().for_each(|&weight| homes[weight] = home);
+        for (stack, home) in self.stacks.iter().zip(stacks) {
+            stack.iter().for_each(|&weight| weights[weight] = home);
         }
-        homes.into_iter().map(|home| Home { device: home.device || !home.host, ..home }).collect()
+        for home in weights.iter_mut().chain(&mut caches).filter(|home| home.0 == 0) {
+            *home = Home::only(Side::Device(self.devices() - 1));
+        }
+        Homes { weights, caches }
     }
 
-    /// The stacks of each [`Transfer::Stream`].
-    pub fn streams(&self) -> impl Iterator<Item = &Vec<usize>> {
-        self.plans.iter().flat_map(|plan| &plan.transfers).filter_map(|(_, transfer)| match transfer {
-            Transfer::Stream { stacks, .. } => Some(stacks),
+    /// The stacks of each layer whose experts are the host's, and which `device` may cache.
+    pub fn borrowed_experts(&self, device: usize) -> Vec<&[usize]> {
+        self.distinct_stacks(|transfer| match transfer {
+            Transfer::Divide { device: own, routing, .. } | Transfer::Stream { device: own, routing } => {
+                Some(routing).filter(|_| *own == device)
+            }
             _ => None,
         })
+    }
+
+    /// The stacks of each layer whose experts are ever streamed to `device`.
+    pub fn streamed_experts(&self, device: usize) -> Vec<&[usize]> {
+        self.distinct_stacks(|transfer| match transfer {
+            Transfer::Stream { device: own, routing } if *own == device => Some(routing),
+            _ => None,
+        })
+    }
+
+    /// The stacks of each layer whose experts the CPU need not keep resident.
+    pub fn loaded_experts(&self) -> Vec<&[usize]> {
+        self.distinct_stacks(|transfer| if let Transfer::Load(routing) = transfer { Some(routing) } else { None })
+    }
+
+    /// The bytes of all experts of these layers, which are given by their stacks, on all ranks together.
+    pub fn expert_bytes(&self, layers: &[&[usize]]) -> u64 {
+        let weights = layers.iter().copied().flatten().flat_map(|&stack| &self.stacks[stack]);
+        weights.fold(0, |total, &weight| total.saturating_add(self.weights[weight].stored_bytes() as u64))
+    }
+
+    /// Whether experts may enter and leave the caches of devices during a run.
+    pub fn experts_may_move(&self) -> bool {
+        !self.transfers().any(|transfer| matches!(transfer, Transfer::Divide { may_move: false, .. }))
+    }
+
+    fn distinct_stacks<'a>(&'a self, select: impl Fn(&'a Transfer) -> Option<&'a Routing>) -> Vec<&'a [usize]> {
+        Vec::from_iter(BTreeSet::from_iter(self.transfers().filter_map(select).map(|routing| &routing.stacks[..])))
+    }
+
+    fn transfers(&self) -> impl Iterator<Item = &Transfer> {
+        self.plans.iter().flat_map(|plan| &plan.transfers).map(|(_, transfer)| transfer)
     }
 }
 

@@ -16,9 +16,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::buffer::{Buffer, BufferId, Contents};
 pub use self::code::{Chip, Code, CpuCode, CpuKernel, CudaCode, CudaEstimate, CudaFunction, CudaLaunch};
-pub use self::memory::{Home, HostWeights};
+pub use self::memory::{Home, Homes, HostWeights};
 pub use self::plan::{Argument, Blocks, Call, CallId, Field, Plan};
-pub use self::transfer::{Filled, GraphSegment, Transfer};
+pub use self::transfer::{Filled, GraphSegment, Routing, Transfer};
 pub use self::validate::validate_weights;
 pub use self::weight::{Part, Role, Weight};
 use crate::{Entry, Limits, NativeDrafter, ParallelConfig};
@@ -66,6 +66,11 @@ impl Executable {
     /// The number of the smallest plan of `entry` that takes a step of `rows` tokens, if any does.
     pub fn plan_of(&self, entry: Entry, rows: usize) -> Option<usize> {
         self.plans.iter().position(|plan| plan.entry == entry && plan.max_rows >= rows)
+    }
+
+    /// How many devices the layers are split over.
+    pub fn devices(&self) -> usize {
+        1 + self.plans[0].device_starts.len()
     }
 
     /// All of a CPU's code, or that of a GPU's host.

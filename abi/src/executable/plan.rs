@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use serde::{Deserialize, Serialize};
 
 use super::{Buffer, BufferId, Transfer};
-use crate::{Entry, TokenDim};
+use crate::{Entry, Side, TokenDim};
 
 /// How to run a step of `entry` with up to `max_rows` tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +16,8 @@ pub struct Plan {
     pub launches: Vec<Vec<Call>>,
     /// The indices of the launches that a GPU leaves to its host, in order.
     pub host_launches: Vec<usize>,
+    /// If layers are split over several devices, the first launch of each after the first.
+    pub device_starts: Vec<usize>,
     /// The transfers in order, each with the index of the launch that it follows.
     pub transfers: Vec<(usize, Transfer)>,
     pub buffers: Vec<Buffer>,
@@ -43,7 +45,14 @@ impl Plan {
         self.host_launches.binary_search(&launch).is_ok()
     }
 
-    /// Where a launch of the device is among [`super::CudaCode::launches`].
+    pub fn side_of(&self, launch: usize) -> Side {
+        match self.is_on_host(launch) {
+            true => Side::Host,
+            false => Side::Device(self.device_starts.partition_point(|&start| start <= launch)),
+        }
+    }
+
+    /// Where a launch of a device is among [`super::CudaCode::launches`].
     pub fn device_launch(&self, launch: usize) -> usize {
         launch - self.host_launches.partition_point(|&hosted| hosted < launch)
     }

@@ -15,8 +15,8 @@ pub struct Filled<Buffer = usize> {
     pub row_bytes: usize,
 }
 
-/// Data that moves between two launches. A GPU's host has an arena of its own, in which each buffer has the same
-/// place. A CPU needs only the collectives.
+/// Data that moves between two launches. Each device and their host have an arena of their own, in which a buffer has
+/// the same place. A CPU needs only collectives and loads.
 ///
 /// An executable names a buffer by its offset in the arena, and a stack by its index. The compiler has names of its own
 /// for both until it links.
@@ -27,20 +27,43 @@ pub enum Transfer<Buffer = usize, Stack = usize> {
         from: Filled<Buffer>,
         to: Buffer,
     },
-    /// Copies rows from the device to the host.
-    Fetch(Filled<Buffer>),
-    /// Copies rows from the host to the device.
-    Send(Filled<Buffer>),
-    /// Announces that the host is about to read some experts of these stacks. `choices` holds their top-k ids, as i32.
-    ReadAhead {
-        choices: Filled<Buffer>,
-        stacks: Vec<Stack>,
+    /// Copies rows from a device to the host.
+    Fetch {
+        device: usize,
+        rows: Filled<Buffer>,
     },
-    /// Copies these stacks to the device, over the last that were copied, if `dim` has any rows.
+    /// Copies rows from the host to a device.
+    Send {
+        device: usize,
+        rows: Filled<Buffer>,
+    },
+    /// Brings the chosen experts into the CPU's memory, from disk if they are not resident.
+    Load(Routing<Buffer, Stack>),
+    /// Divides the chosen experts between a device, which takes those in its cache, and the host. Each of the two gets a
+    /// copy of the choices in the host's arena, with the id `absent` in place of those that the other takes.
+    Divide {
+        device: usize,
+        routing: Routing<Buffer, Stack>,
+        for_device: Buffer,
+        for_host: Buffer,
+        absent: usize,
+        /// Whether an expert may change sides during a run: both give the same bits, or none were promised.
+        may_move: bool,
+    },
+    /// Copies the chosen experts that a device's cache lacks into that cache, over its least used.
     Stream {
-        dim: TokenDim,
-        stacks: Vec<Stack>,
+        device: usize,
+        routing: Routing<Buffer, Stack>,
     },
+}
+
+/// What the router of one layer has chosen.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Routing<Buffer = usize, Stack = usize> {
+    /// The top-k ids, as i32 in the CPU's arena.
+    pub choices: Filled<Buffer>,
+    /// An expert is the entry with its id in each of these.
+    pub stacks: Vec<Stack>,
 }
 
 impl<Buffer: Copy, Stack> Transfer<Buffer, Stack> {
@@ -48,8 +71,11 @@ impl<Buffer: Copy, Stack> Transfer<Buffer, Stack> {
     pub fn buffers(&self) -> Vec<Buffer> {
         match *self {
             Self::Collective { from, to, .. } => vec![from.buffer, to],
-            Self::Fetch(rows) | Self::Send(rows) | Self::ReadAhead { choices: rows, .. } => vec![rows.buffer],
-            Self::Stream { .. } => Vec::new(),
+            Self::Fetch { rows, .. } | Self::Send { rows, .. } => vec![rows.buffer],
+            Self::Load(ref routing) | Self::Stream { ref routing, .. } => vec![routing.choices.buffer],
+            Self::Divide { ref routing, for_device, for_host, .. } => {
+                vec![routing.choices.buffer, for_device, for_host]
+            }
         }
     }
 
@@ -57,16 +83,19 @@ impl<Buffer: Copy, Stack> Transfer<Buffer, Stack> {
     pub fn renamed<B, S>(&self, buffer: impl Fn(Buffer) -> B, list: impl Fn(&[Stack]) -> Vec<S>) -> Transfer<B, S> {
         let filled =
             |rows: Filled<Buffer>| Filled { buffer: buffer(rows.buffer), dim: rows.dim, row_bytes: rows.row_bytes };
+        let routed = |old: &Routing<Buffer, Stack>| Routing { choices: filled(old.choices), stacks: list(&old.stacks) };
         match *self {
             Self::Collective { collective, from, to } => {
                 Transfer::Collective { collective, from: filled(from), to: buffer(to) }
             }
-            Self::Fetch(rows) => Transfer::Fetch(filled(rows)),
-            Self::Send(rows) => Transfer::Send(filled(rows)),
-            Self::ReadAhead { choices, ref stacks } => {
-                Transfer::ReadAhead { choices: filled(choices), stacks: list(stacks) }
+            Self::Fetch { device, rows } => Transfer::Fetch { device, rows: filled(rows) },
+            Self::Send { device, rows } => Transfer::Send { device, rows: filled(rows) },
+            Self::Load(ref routing) => Transfer::Load(routed(routing)),
+            Self::Divide { device, ref routing, for_device, for_host, absent, may_move } => {
+                let [for_device, for_host] = [for_device, for_host].map(&buffer);
+                Transfer::Divide { device, routing: routed(routing), for_device, for_host, absent, may_move }
             }
-            Self::Stream { dim, ref stacks } => Transfer::Stream { dim, stacks: list(stacks) },
+            Self::Stream { device, ref routing } => Transfer::Stream { device, routing: routed(routing) },
         }
     }
 }
@@ -85,7 +114,7 @@ impl Plan {
         for launch in 0..self.launches.len() {
             let own = self.segment_of(launch);
             match segments.last_mut() {
-                Some(last) if last.transfers.is_empty() && self.is_on_host(launch - 1) == self.is_on_host(launch) => {
+                Some(last) if last.transfers.is_empty() && self.side_of(launch - 1) == self.side_of(launch) => {
                     (last.launches.end, last.transfers) = (launch + 1, own.transfers);
                 }
                 _ => segments.push(own),

@@ -119,13 +119,25 @@ fn is_of_group(address: &Address) -> bool {
 impl Translator<'_> {
     /// Emits a dot, or all `turns` of a loop around it as one pipeline. With an `epilogue`, it leaves its stage unused.
     pub(super) fn dots(&mut self, statement: &Statement, turns: Turns, epilogue: Option<Epilogue>) {
-        let (weights, input, output, rows) = match statement {
-            Statement::Dot(dot) => (self.plain_weights(dot), &dot.input, &dot.output, &dot.rows),
-            Statement::DotEncoded(dot) => (self.encoded_weights(dot), &dot.input, &dot.output, &dot.rows),
+        let counter = turns.map_or(String::new(), |(var, _)| format!(" {var}"));
+        let turns = (&counter[..], turns.map_or(1, |(_, count)| count));
+        let output = match statement {
+            Statement::Dot(dot) => {
+                let weights = self.plain_weights(dot);
+                self.multiply(&dot.input, weights, dot.output.first.shape[0], &dot.rows, turns);
+                &dot.output
+            }
+            Statement::DotEncoded(dot) if dot.input.first.address.format.is_encoded() => {
+                self.multiply_integers(dot, turns);
+                &dot.output
+            }
+            Statement::DotEncoded(dot) => {
+                let weights = self.encoded_weights(dot);
+                self.multiply(&dot.input, weights, dot.output.first.shape[0], &dot.rows, turns);
+                &dot.output
+            }
             _ => unreachable!("it is a dot"),
         };
-        let counter = turns.map_or(String::new(), |(var, _)| format!(" {var}"));
-        self.multiply(input, weights, output.first.shape[0], rows, (&counter, turns.map_or(1, |(_, count)| count)));
         self.finish_sums(&output.first, output.row_stride, &counter, epilogue);
         self.meet();
     }

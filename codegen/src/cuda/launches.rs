@@ -194,7 +194,7 @@ fn share_entries<'p>(grids: &[Grid<'p>], chip: Profile) -> (Vec<Entry<'p>>, Vec<
 }
 
 /// The launches whose indices are not listed in `on_host`.
-pub(super) fn on_device<'a, T>(launches: &'a [T], on_host: &'a [usize]) -> impl Iterator<Item = &'a T> {
+fn on_device<'a, T>(launches: &'a [T], on_host: &'a [usize]) -> impl Iterator<Item = &'a T> {
     launches.iter().enumerate().filter(|(launch, _)| !on_host.contains(launch)).map(|(_, calls)| calls)
 }
 

@@ -5,12 +5,12 @@ use std::iter::zip;
 
 use dsc_abi::Limits;
 use dsc_abi::executable::{Code, Executable};
-use dsc_ir::{Op, Program, Rounding};
+use dsc_ir::Program;
 use dsc_passes::Planned;
 
 use super::chips::Profile;
 use super::encoded::grids_for;
-use super::launches::{code, on_device};
+use super::launches::code;
 use super::{Nvrtc, PRELUDE, Slowdown};
 use crate::link::Lowered;
 use crate::{Error, cpu};
@@ -46,16 +46,6 @@ pub fn link(
 
 /// All of [`link`] that needs no NVRTC.
 pub fn generate(program: &Program, planned: &Planned, limits: Limits, chips: &[u16]) -> Result<Generated, Error> {
-    let rounds_to_int8 =
-        |body: &&dsc_ir::Function| body.insts().any(|(_, inst)| inst.op == Op::Quantize(Rounding::Int8));
-    let calls = planned.plans.iter().flat_map(|plan| on_device(&plan.launches, &plan.host_launches)).flatten();
-    let kernels: BTreeSet<usize> = calls.map(|invocation| invocation.kernel.0).collect();
-    if let Some(body) = kernels.into_iter().map(|kernel| &planned.kernels[kernel].body).find(rounds_to_int8) {
-        return Err(Error::Unsupported {
-            kernel: body.name.clone(),
-            reason: "only the CPU multiplies int8 activations",
-        });
-    }
     let lowered = Lowered::new(planned, limits)?;
     let (mut units, mut entries) = (Vec::new(), Vec::new());
     let executable = lowered.link(program, limits, |plans| {

@@ -12,6 +12,7 @@ mod encoded;
 mod entry;
 mod epilogues;
 mod flash;
+mod integer_dots;
 mod lanes;
 mod launches;
 mod link;
@@ -43,6 +44,7 @@ pub const PRELUDE: &str = concat!(
     include_str!("prelude/wgmma.cuh"),
     include_str!("prelude/operands.cuh"),
     include_str!("prelude/dot.cuh"),
+    include_str!("prelude/integer_dot.cuh"),
     include_str!("prelude/softmax.cuh"),
     include_str!("prelude/flash.cuh"),
     include_str!("prelude/latent.cuh"),

@@ -21,7 +21,7 @@ pub(super) fn map(function: Map, operands: &[String]) -> String {
         Map::Neg => format!("-{x}"),
         Map::Abs => format!("fabsf({x})"),
         Map::Sqrt => format!("sqrtf({x})"),
-        Map::Exp => format!("expf({x})"),
+        Map::Exp => format!("exponential({x})"),
         Map::Log => format!("logf({x})"),
         Map::Sin => format!("sinf({x})"),
         Map::Cos => format!("cosf({x})"),

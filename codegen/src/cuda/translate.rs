@@ -238,7 +238,7 @@ impl Translator<'_> {
             Statement::Pack { numbers, to } => self.pack(numbers, to),
             Statement::Unpack { from, numbers } => self.unpack(from, &Index::ZERO, numbers),
             Statement::DecodeRow { matrix, row, numbers } => self.unpack(matrix, row, numbers),
-            Statement::RoundToInt8 { .. } => unreachable!("such kernels are refused before they are translated"),
+            Statement::RoundToInt8 { numbers, len, to } => self.round_to_int8(numbers, *len, to),
             Statement::BestBegin { state } => self.best_begin(*state),
             Statement::BestOffer { state, scores, count, first } => self.best_offer(*state, scores, count, first),
             Statement::BestEnd { state, output } => self.best_end(*state, output),

@@ -42,6 +42,8 @@ pub enum Kind {
     Weights,
     /// A hash of some weights, which spares them from being read again until they may have changed.
     Digests,
+    /// How often each expert of a model has been chosen, which decides those that a run starts with.
+    Usage,
     /// What `dsc tune` has measured, which only another sweep brings back.
     Tuning,
     /// Part of a download that is not whole, from which the next attempt goes on. It lies in the hub's cache.
@@ -81,10 +83,11 @@ pub fn folder() -> Result<PathBuf, CacheError> {
 /// All that dsc has written to the cache in `folder`, by kind and then by name, and then its unfinished downloads.
 pub fn entries(folder: &Path) -> Result<Vec<Entry>, CacheError> {
     let mut entries = Vec::new();
-    let places: [(_, _, Describe); 4] = [
+    let places: [(_, _, Describe); 5] = [
         (Kind::Artifacts, folder.join("artifacts"), artifact),
         (Kind::Weights, folder.join("weights"), weights),
         (Kind::Digests, folder.join("digests"), digest),
+        (Kind::Usage, folder.join(super::USAGE_FOLDER), usage),
         (Kind::Tuning, folder.to_owned(), tuning),
     ];
     for (kind, dir, describe) in places {
@@ -206,6 +209,13 @@ fn digest(name: &str, path: &Path) -> Option<String> {
     const DIGITS: u64 = 2 * blake3::OUT_LEN as u64;
     after_key(name).filter(|end| end.is_empty() && regular_size(path) == Some(DIGITS))?;
     blake3::Hash::from_hex(fs::read(path).ok()?).ok().map(|_| "hash of weights".to_owned())
+}
+
+fn usage(name: &str, _: &Path) -> Option<String> {
+    match partial::is_partial(name) {
+        true => Some(UNFINISHED.to_owned()),
+        false => (after_key(name)? == ".uses").then(|| "uses of experts".to_owned()),
+    }
 }
 
 fn tuning(name: &str, path: &Path) -> Option<String> {

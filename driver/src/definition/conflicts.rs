@@ -1,7 +1,7 @@
 //! The options that cannot apply to a model that has been compiled already.
 
 use dsc_models::Settings;
-use dsc_models::manifest::{Activations, Count, Draft};
+use dsc_models::manifest::{Activations, Count, Draft, ExpertPlacement};
 
 use super::Definition;
 use crate::compile::Numerics;
@@ -36,7 +36,16 @@ impl Definition {
                 return conflict(format!("{flag} {stated}"), layout.to_string());
             }
         }
-        if let Some(stated) = experts.filter(|&stated| stated != self.experts() && self.target() != Target::Cpu) {
+        let is_for_gpus = self.target() != Target::Cpu;
+        if let Some(stated) = options.settings.split.filter(|&stated| Some(stated) != self.split() && is_for_gpus) {
+            return conflict(
+                format!("--split {stated}"),
+                self.split().map_or("no split".to_owned(), |it| format!("--split {it}")),
+            );
+        }
+        if let Some(stated) =
+            experts.filter(|stated| ![ExpertPlacement::Auto, self.experts()].contains(stated) && is_for_gpus)
+        {
             return conflict(format!("--experts {stated}"), format!("--experts {}", self.experts()));
         }
         if let TuningStore::File(path) = &options.tuning {

@@ -10,7 +10,7 @@ mod revise;
 
 use std::collections::BTreeMap;
 
-use dsc_abi::{NativeDrafter, ParallelConfig};
+use dsc_abi::{NativeDrafter, ParallelConfig, Split};
 use dsc_checkpoint::Dtype;
 use dsc_ir::{Format, Products, Program};
 use dsc_models::drafter::Drafter;
@@ -66,11 +66,18 @@ pub(crate) struct Recipe {
 
 /// Where `options` put the routed experts. On a CPU they count as on the device.
 fn place_experts(target: Target, options: &Options) -> Experts {
-    match (target, options.settings.experts) {
-        (Target::Cuda(_), Some(ExpertPlacement::Host)) => {
-            Experts::Host { int8_inputs: options.numerics(Target::Cpu).int8_inputs }
-        }
+    let has_layers = options.settings.split.is_some_and(|split| split.counts().next() != Some(0));
+    match (target, options.settings.experts.unwrap_or_default()) {
+        (Target::Cuda(_), ExpertPlacement::Host) => on_host(options),
+        (Target::Cuda(_), ExpertPlacement::Auto) if has_layers => on_host(options),
         _ => Experts::Device,
+    }
+}
+
+/// Integers are of use to a host only if it adds them up as a GPU does.
+fn on_host(options: &Options) -> Experts {
+    Experts::Host {
+        int8_inputs: options.numerics(Target::Cpu).int8_inputs && options.chosen_isa().fuses_multiply_adds(),
     }
 }
 
@@ -93,6 +100,7 @@ impl Definition {
             layout: parallel_config(&options.settings)?,
             passes: Passes {
                 experts: place_experts(target, options),
+                split: options.settings.split.filter(|_| target != Target::Cpu),
                 fuse: !options.no_fuse,
                 skip: !options.no_skip,
                 invariant: options.settings.invariant.unwrap_or(true),
@@ -129,7 +137,76 @@ impl Definition {
 
     /// Where the model's routed experts are kept.
     pub fn experts(&self) -> ExpertPlacement {
-        if self.recipe.passes.experts == Experts::Device { ExpertPlacement::Device } else { ExpertPlacement::Host }
+        if let Experts::Host { .. } = self.recipe.passes.experts {
+            ExpertPlacement::Host
+        } else {
+            ExpertPlacement::Device
+        }
+    }
+
+    /// The layers of the host and of each GPU, unless one device has them all.
+    pub fn split(&self) -> Option<Split> {
+        self.recipe.passes.split
+    }
+
+    /// How many devices the layers are split over.
+    pub fn devices(&self) -> usize {
+        self.split().map_or(1, Split::devices)
+    }
+
+    pub(crate) fn with_split(&self, split: Split) -> Self {
+        let mut changed = self.clone();
+        changed.recipe.passes.split =
+            Some(split).filter(|split| split.devices() > 1 || split.counts().next() != Some(0));
+        changed
+    }
+
+    pub(crate) fn with_experts_on_host(&self, options: &Options) -> Self {
+        let mut changed = self.clone();
+        changed.recipe.passes.experts = on_host(options);
+        changed
+    }
+
+    /// The same model for a CPU, whose steps stop at each router so that the chosen experts can be read from disk.
+    pub fn with_experts_on_disk(&self) -> Self {
+        let mut changed = self.clone();
+        changed.recipe.passes.experts = Experts::Disk;
+        changed
+    }
+
+    pub(crate) fn with_target(mut self, target: Target) -> Self {
+        self.recipe.target = target;
+        self
+    }
+
+    /// The same model, with its weights quantised as `options` ask. A GGUF file is run as it is.
+    pub fn quantized(&self, options: &Options) -> Option<Self> {
+        let mut changed = self.clone();
+        changed.recipe.numerics.weights = options.numerics(self.target()).weights;
+        self.recipe.tensors.gguf.is_none().then_some(changed)
+    }
+
+    /// Refuses a split that the model or its ranks do not allow.
+    pub(crate) fn check_split(&self) -> Result<()> {
+        let Some(split) = self.split() else { return Ok(()) };
+        let (uses, refuse) =
+            (dsc_passes::layer_uses(&self.whole_program()), |problem| Err(Error::BadSplit { split, problem }));
+        let (layers, found) = (uses.len() - 1, split.counts().sum::<usize>());
+        let parts_a_cache =
+            |&layer: &usize| split.side_of(layer - 1) != split.side_of(layer) && !uses[layer].may_start_side;
+        if self.layout().ranks() > 1 {
+            return refuse(format!("the model is for {}, and only a single rank splits its layers", self.layout()));
+        }
+        if found != layers {
+            return refuse(format!("it adds up to {found} layers, and the model has {layers}"));
+        }
+        let Some(layer) = (1..=layers).find(parts_a_cache) else { return Ok(()) };
+        let allowed: Vec<String> =
+            (1..=layers).filter(|&it| uses[it].may_start_side).map(|it| it.to_string()).collect();
+        refuse(format!(
+            "layers on both sides of the first {layer} share a KV cache; it may cut after [{}]",
+            allowed.join(", ")
+        ))
     }
 
     /// The kind of the checkpoint's drafter, if that is compiled too.
@@ -202,12 +279,14 @@ impl Definition {
 
     /// Compiles the program, unless the compile cache has it.
     pub fn compile(self, notify: &Notify) -> Result<Compiled> {
+        self.check_split()?;
         let executable = cache::get_or_compile(&self, notify)?;
         Ok(Compiled::new(self, executable))
     }
 
     /// Compiles all but the cubins. That is quick, so the cache is not used.
     pub fn outline(self) -> Result<Compiled> {
+        self.check_split()?;
         let (program, options) = (self.program(), self.compile_options());
         let executable = compile::outline(&program, &compile::plan(&program, options)?, options)?;
         Ok(Compiled::new(self, executable))

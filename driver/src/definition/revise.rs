@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use dsc_abi::Entry;
-use dsc_models::manifest::{Activations, Draft};
+use dsc_models::manifest::{Activations, Draft, ExpertPlacement};
 
 use super::{Definition, place_experts};
 use crate::compile::Numerics;
 use crate::options::parallel_config_over;
-use crate::{Error, Options, Result, TuningStore, choose_target, tuning};
+use crate::{Error, Options, Result, Target, TuningStore, choose_target, tuning};
 
 impl Definition {
     /// This definition with whatever `options` state. All else stays, but for the choices that belong to a target.
@@ -26,7 +26,9 @@ impl Definition {
         let was_exact = old.activations == Numerics::EXACT.activations && !old.int8_inputs;
         let mut filled = options.clone();
         filled.settings.activations = stated.activations.or(was_exact.then_some(Activations::F32));
-        filled.settings.experts = stated.experts.or(Some(self.experts()));
+        filled.settings.experts = stated
+            .experts
+            .or(Some(self.experts()).filter(|_| stated.split.is_none() || self.experts() == ExpertPlacement::Host));
         let (asked, renews_inputs) = (filled.numerics(target), has_moved || stated.activations.is_some());
 
         let (trained, recipe) = (self.config().architecture().max_positions, &mut self.recipe);
@@ -43,7 +45,8 @@ impl Definition {
         passes.fuse &= !options.no_fuse;
         passes.skip &= !options.no_skip;
         passes.invariant = stated.invariant.unwrap_or(passes.invariant);
-        if renews_inputs || stated.experts.is_some() {
+        passes.split = stated.split.or(passes.split).filter(|_| target != Target::Cpu);
+        if renews_inputs || stated.experts.is_some() || stated.split.is_some() {
             passes.experts = place_experts(target, &filled);
         }
         if has_moved || options.tuning != TuningStore::Usual {

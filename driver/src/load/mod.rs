@@ -2,6 +2,7 @@
 
 mod room;
 mod text;
+mod tiers;
 mod weights;
 
 use std::path::Path;
@@ -84,6 +85,7 @@ pub fn start(model: &Model) -> Result<Instance> {
     let draft_model = model.draft_model()?.map(|draft| start_draft_model(model, &draft)).transpose()?;
     let (compiled, weights) = with_weights(model)?;
     let mut session = session(model, &compiled, Arc::clone(&compiled.executable), weights)?;
+    tiers::announce(model, &compiled, &session);
     let drafting = drafting::sources(&model.options, &compiled, &mut session, draft_model);
     Ok(Instance { compiled, session, drafting })
 }
@@ -107,7 +109,13 @@ pub fn follow(world: &World, open: impl FnOnce() -> Result<Model>) -> Result<()>
         (model.options.world, model.lead) = (Some(world.clone()), Some(lead));
         let (compiled, weights) = with_weights(&model)?;
         let (threads, isa) = (model.options.thread_count(), model.options.chosen_isa());
-        Ok(Member { executable: compiled.executable, weights: Arc::new(weights), threads, isa })
+        Ok(Member {
+            executable: compiled.executable,
+            weights: Arc::new(weights),
+            threads,
+            isa,
+            expert_cache: model.options.settings.expert_cache,
+        })
     };
     let describe = |error: Error| error.help().map_or_else(|| error.to_string(), |help| format!("{error}; {help}"));
     Ok(dsc_runtime::follow(world, |lead| member(lead).map_err(describe))?)
@@ -122,6 +130,8 @@ pub fn session(model: &Model, compiled: &Compiled, executable: Arc<Executable>, 
         isa: model.options.chosen_isa(),
         limits: compiled.limits(),
         shared: compiled.pools,
+        expert_cache: model.options.settings.expert_cache,
+        resident_experts: compiled.resident_experts,
         show_progress: model.options.show_progress,
     };
     Ok(match world {

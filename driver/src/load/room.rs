@@ -3,13 +3,14 @@
 use std::iter;
 
 use dsc_abi::Limits;
-use dsc_runtime::cuda::{CudaError, ensure_driver_loads, first_device, nccl_bytes};
+use dsc_runtime::cuda::{CudaError, device_of_split, ensure_driver_loads, first_device, nccl_bytes, usable_bytes};
 use dsc_runtime::{Footprint, Lead, available_memory, ensure_ranks};
 
+use super::tiers::{can_place, for_gpus_here, place_here};
 use crate::model::pools;
 use crate::sizes::DEFAULT_MAX_CONTEXT;
 use crate::target::local_chip;
-use crate::{Compiled, Definition, Error, Model, Notice, Result, Target, Workload};
+use crate::{Compiled, Definition, Error, Model, Notice, Result, Target, Workload, placement};
 
 /// The memory that a model needs on its device, and the memory that is available there, in bytes.
 pub(super) struct Room {
@@ -28,33 +29,71 @@ pub fn ensure_device(model: &Model) -> Result<()> {
     Ok(ensure_ranks(model.layout()?, model.options.world.as_ref(), is_for_gpus)?)
 }
 
-/// Compiles `definition` with as much of its drafting as there is room for. A follower does as rank 0 has done.
+/// Compiles `definition` with as much of its drafting as there is room for, and with as little on the host.
 pub(super) fn compile_to_fit(model: &Model, definition: Definition) -> Result<Compiled> {
+    let definition = for_gpus_here(model, definition)?;
+    // Compiling for CUDA takes long, so a model that is plainly too large is placed first.
+    let is_open = can_place(model) && definition.devices() == 1;
+    let may_fit = !is_open || definition.least_device_bytes() <= first_device()?.free_bytes;
+    if may_fit && let Some(compiled) = with_drafting_that_fits(model, definition.clone(), Context::Usual)? {
+        return Ok(compiled);
+    }
+    if let Some(placed) = place_here(model, &definition)? {
+        if placed.drafter() != definition.drafter() || placed.recipe.limits.guesses != definition.recipe.limits.guesses
+        {
+            model.notify(Notice::LessDrafting { has_lookup: placed.recipe.limits.guesses });
+        }
+        return with_drafting_that_fits(model, placed.clone(), Context::Usual)?
+            .map_or_else(|| model.compile_as(placed), Ok);
+    }
+    let is_server = matches!(model.options.workload, Workload::Server { cache_tokens: None });
+    if may_fit
+        && is_server
+        && let Some(compiled) = with_drafting_that_fits(model, definition.clone(), Context::Any)?
+    {
+        return Ok(compiled);
+    }
+    // It will be refused, with the sizes that `dsc plan` shows.
+    model.compile_as(definition)
+}
+
+/// The context that a server has to have room for, where none is stated.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Context {
+    Usual,
+    Any,
+}
+
+/// A follower does as rank 0 has done.
+fn with_drafting_that_fits(model: &Model, definition: Definition, context: Context) -> Result<Option<Compiled>> {
     let is_right = |definition: &Definition, compiled: &Compiled| match model.lead {
         Some(Lead { has_drafter, max_outputs }) => {
             definition.drafter().is_some() == has_drafter && compiled.executable.limits.max_outputs == max_outputs
         }
-        None => has_room(model, definition, compiled),
+        None => has_room(model, definition, compiled, context),
     };
     let whole = model.compile_as(definition.clone())?;
     if is_right(&definition, &whole) {
-        return Ok(whole);
+        return Ok(Some(whole));
     }
     for less in iter::successors(Some(definition), |more| model.with_less_drafting(more)).skip(1) {
         if is_right(&less, &pools::share(less.clone().outline()?, &model.options)?) {
             model.notify(Notice::LessDrafting { has_lookup: less.recipe.limits.guesses });
-            return pools::share(less.compile(&model.options.notify)?, &model.options);
+            return pools::share(less.compile(&model.options.notify)?, &model.options).map(Some);
         }
     }
-    // It will be refused, with the sizes that `dsc plan` shows.
-    Ok(whole)
+    Ok(None)
 }
 
 /// Whether the model fits. A drafter must also not make weights page, nor cut a server's context short.
-fn has_room(model: &Model, definition: &Definition, compiled: &Compiled) -> bool {
-    let Ok(Room { needed, available }) = ensure_fit(model, compiled) else { return false };
-    let for_nccl = || nccl_bytes(compiled.executable.layout);
-    let fits = model.target == Target::Cpu || available.is_none_or(|free| needed.saturating_add(for_nccl()) <= free);
+fn has_room(model: &Model, definition: &Definition, compiled: &Compiled, context: Context) -> bool {
+    // A server's context has been lowered to what its KV cache holds.
+    let sizes = if context == Context::Usual { definition.recipe.limits } else { compiled.sizes };
+    let is_held = |(nth, need): (usize, &Footprint)| {
+        device_of_split(nth).is_ok_and(|gpu| need.total() <= usable_bytes(gpu.free_bytes, definition.layout()))
+    };
+    let fits_gpus = || placement::needs(model, &Compiled { sizes, ..compiled.clone() }).iter().enumerate().all(is_held);
+    let fits = ensure_fit(model, compiled).is_ok() && (model.target == Target::Cpu || fits_gpus());
     let is_cut_short = compiled.limits().max_context < definition.recipe.limits.max_context.min(DEFAULT_MAX_CONTEXT)
         && matches!(model.options.workload, Workload::Server { cache_tokens: None });
     fits && (definition.drafter().is_none() || !is_cut_short && paging(model, compiled).is_none())
@@ -92,9 +131,14 @@ pub(super) fn ensure_fit(model: &Model, compiled: &Compiled) -> Result<Room> {
 
 /// The warning that mapped weights cannot all stay in memory, if that is so.
 pub(super) fn paging(model: &Model, compiled: &Compiled) -> Option<Notice> {
-    let weights = compiled.executable.host_weights(local_ranks(model, compiled) as usize);
-    let needed = weights.mapped + weights.copied + model.options.local_ranks() * working_bytes(model, compiled);
+    let needed = host_needs(model, compiled);
     available_memory().filter(|&available| available < needed).map(|available| Notice::Paging { needed, available })
+}
+
+/// The memory of this machine that steps range over. Tables do not count, as they read only a few rows of those.
+pub(super) fn host_needs(model: &Model, compiled: &Compiled) -> u64 {
+    let weights = compiled.executable.host_weights(local_ranks(model, compiled) as usize);
+    weights.mapped + weights.copied + model.options.local_ranks() * working_bytes(model, compiled)
 }
 
 /// The number of ranks on this machine, be they processes or threads.
@@ -104,7 +148,7 @@ fn local_ranks(model: &Model, compiled: &Compiled) -> u64 {
 
 /// The bytes of KV caches and activations that this process keeps on the host.
 fn working_bytes(model: &Model, compiled: &Compiled) -> u64 {
-    if model.target == Target::Cpu { compiled.footprint(model.options.thread_count()).working_bytes() } else { 0 }
+    placement::host_working_bytes(compiled, &compiled.footprint(model.options.thread_count()))
 }
 
 /// Refuses a model that no context would make fit. The session sees to the rest. Also gives the least that the GPU will
@@ -117,7 +161,8 @@ fn ensure_weights_fit_on_gpu(compiled: &Compiled) -> Result<(Room, u64)> {
     let room = free.saturating_sub(for_nccl);
     if least.total() > room {
         let (device, excess) = (gpu.name, needed.total() - room);
-        let refusal = CudaError::DoesNotFit { needed, device, free, for_nccl, excess, fitting_context: None };
+        let refusal =
+            CudaError::DoesNotFit { needed: needed.into(), device, free, for_nccl, excess, fitting_context: None };
         return Err(dsc_runtime::Error::from(refusal).into());
     }
     Ok((Room { needed: needed.total(), available: Some(free) }, if gpu.is_unified { least.total() } else { 0 }))

@@ -4,9 +4,10 @@ use dsc_abi::Packings;
 use dsc_checkpoint::Checkpoint;
 use dsc_runtime::{Random, Weights};
 
-use super::room::{Room, compile_to_fit, ensure_device, ensure_fit, paging};
+use super::room::{Room, compile_to_fit, ensure_device, ensure_fit};
+use super::tiers::with_disk;
 use crate::model::tensors;
-use crate::{Compiled, Definition, Model, Notice, Result, Target, digest, quantize};
+use crate::{Compiled, Definition, Model, Notice, Result, Target, cache, digest, quantize};
 
 /// The seed of random weights. It is fixed, so that a run with them can be repeated.
 const RANDOM_WEIGHTS_SEED: u64 = 0;
@@ -21,8 +22,11 @@ pub fn with_weights(model: &Model) -> Result<(Compiled, Weights)> {
     if model.target == Target::Cpu {
         ensure_fit(model, &compiled)?;
     }
-    paging(model, &compiled).into_iter().for_each(|warning| model.notify(warning));
-    Ok((compiled, weights))
+    let weights = match cache::root() {
+        Ok(root) => weights.with_usage_folder(root.join(cache::USAGE_FOLDER)),
+        Err(_) => weights,
+    };
+    Ok((with_disk(model, compiled)?, weights))
 }
 
 /// Quantises the weights, if `definition` asks for that and they are at hand. A first run would otherwise do it.
@@ -43,7 +47,7 @@ fn with_random(model: &Model) -> Result<(Compiled, Weights)> {
     let (overlaps, packings) = (model.options.overlap_random_weights, packings(model, &compiled));
     let random = Random { seed: RANDOM_WEIGHTS_SEED, overlaps, packings };
     let weights = Weights::random_with(&compiled.executable.weights, random, Vec::new())?;
-    Ok((compiled, weights))
+    Ok((with_disk(model, compiled)?, weights))
 }
 
 pub(super) fn packings(model: &Model, compiled: &Compiled) -> Packings {

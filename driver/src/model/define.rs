@@ -23,6 +23,7 @@ impl Model {
             let adopted = Checkpoint::open(&dir).map_err(Error::from).and_then(|it| self.adopt(&it, &mut definition));
             adopted.or_else(|problem| self.tolerate(problem))?;
         }
+        definition.check_split()?;
         self.require_drafter(&definition).map(|()| definition)
     }
 

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use dsc_models::Settings;
 use dsc_models::drafter::{Drafter, NoDrafter};
-use dsc_models::manifest::{Count, Draft};
+use dsc_models::manifest::{Count, Draft, ExpertPlacement};
 
 use super::pools::CPU_TOKENS_PER_SEQUENCE;
 use super::{Model, Origin};
@@ -22,7 +22,9 @@ impl Model {
             tp: None,
             dp: None,
             ep: None,
-            experts: None,
+            experts: Some(ExpertPlacement::Device),
+            resident_experts: None,
+            split: None,
             ..own.clone()
         };
         let workload = match self.options.workload {

@@ -134,8 +134,13 @@ impl Model {
     /// so its times stay fair, and the model need not fit the host as well.
     pub fn with_overlap_for_gpus(mut self) -> Self {
         if self.options.random_weights && self.target != Target::Cpu {
-            let experts = self.artifact().map_or(self.options.settings.experts, |code| Some(code.definition.experts()));
-            self.options.overlap_random_weights |= experts != Some(ExpertPlacement::Host);
+            let compiled = self.artifact().map(|code| (code.definition.experts(), code.definition.split()));
+            let Options { settings, overlap_random_weights, .. } = &mut self.options;
+            let (experts, split) =
+                compiled.unwrap_or((settings.experts.unwrap_or(ExpertPlacement::Device), settings.split));
+            if experts == ExpertPlacement::Device && split.is_none_or(|split| split.counts().next() == Some(0)) {
+                (*overlap_random_weights, settings.experts) = (true, Some(ExpertPlacement::Device));
+            }
         }
         self
     }

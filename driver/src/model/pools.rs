@@ -1,9 +1,10 @@
 //! How large a KV cache to give sequences that share it.
 
 use dsc_abi::{Limits, PAGE_POSITIONS, Pools};
-use dsc_runtime::cuda::{first_device, nccl_bytes};
+use dsc_runtime::cuda::{CacheSize, device_of_split, nccl_bytes};
 use dsc_runtime::{Footprint, available_memory};
 
+use crate::sizes::DEFAULT_MAX_CONTEXT;
 use crate::{Compiled, Options, Result, Target, Workload};
 
 /// The snapshots to make room for, for each sequence in flight. A prompt leaves up to four, and a reply one.
@@ -26,28 +27,34 @@ pub(crate) fn share(mut compiled: Compiled, options: &Options) -> Result<Compile
         Workload::Server { cache_tokens: Some(tokens) } => tokens.get().div_ceil(PAGE_POSITIONS),
         Workload::Server { cache_tokens: None } => {
             let threads = options.thread_count();
-            let footprint =
-                |pages| Footprint::with_pools(&compiled.executable, limits, Pools { pages, snapshots }, threads);
-            let empty = footprint(0);
-            let (wanted, room) = match compiled.target() {
-                Target::Cpu => {
-                    // Weights that do not fit are paged, and every byte of KV cache then slows them.
-                    let room = |free: u64| (free.saturating_sub(empty.total()) / 2).max(free / 8);
-                    let usual = max_batch * max_context.min(CPU_TOKENS_PER_SEQUENCE).div_ceil(PAGE_POSITIONS);
-                    (
-                        context_pages.max(usual),
-                        available_memory().map_or(u64::MAX, |free| room(free / options.local_ranks())),
-                    )
+            let usual = max_batch * max_context.min(CPU_TOKENS_PER_SEQUENCE).div_ceil(PAGE_POSITIONS);
+            let mut fitting = match compiled.target() {
+                Target::Cpu => context_pages.max(usual),
+                Target::Cuda(_) => max_batch * context_pages,
+            } as u64;
+            let mut limit =
+                |room: u64, page_bytes: u64| fitting = fitting.min(room.checked_div(page_bytes).unwrap_or(u64::MAX));
+            for device in 0..compiled.executable.devices() {
+                let [empty, one] = [0, 1].map(|pages| {
+                    Footprint::on_device(&compiled.executable, limits, Pools { pages, snapshots }, threads, device)
+                });
+                // Weights that do not fit are paged, and every byte of KV cache then slows them.
+                let on_cpu = |taken: u64| {
+                    let free = available_memory().map_or(u64::MAX, |free| free / options.local_ranks());
+                    (free.saturating_sub(taken) / 2).max(free / 8)
+                };
+                let page_bytes = one.cache_bytes - empty.cache_bytes;
+                match compiled.target() {
+                    Target::Cpu => limit(on_cpu(empty.total()), page_bytes),
+                    Target::Cuda(_) => {
+                        limit(on_cpu(empty.host_weight_bytes), one.host_cache_bytes - empty.host_cache_bytes);
+                        let least = context_pages.min(DEFAULT_MAX_CONTEXT / PAGE_POSITIONS) as u64 * page_bytes;
+                        limit(on_gpu(&compiled, options, device, empty.total(), least)?, page_bytes);
+                    }
                 }
-                // The rest is for the driver's own graphs and modules.
-                Target::Cuda(_) => {
-                    let taken = empty.total().saturating_add(nccl_bytes(compiled.executable.layout));
-                    (max_batch * context_pages, first_device()?.free_bytes.saturating_sub(taken) / 10 * 9)
-                }
-            };
-            let fitting = room.checked_div(footprint(1).cache_bytes - empty.cache_bytes).unwrap_or(u64::MAX);
+            }
             // What does not fit even so is refused when the model starts.
-            (fitting.min(wanted as u64) as usize).max(if is_context_stated { context_pages } else { 1 })
+            (fitting as usize).max(if is_context_stated { context_pages } else { 1 })
         }
     };
     if !is_context_stated {
@@ -55,4 +62,15 @@ pub(crate) fn share(mut compiled: Compiled, options: &Options) -> Result<Compile
     }
     compiled.pools = Some(Pools { pages, snapshots });
     Ok(compiled)
+}
+
+/// The bytes for the KV cache on a GPU of which so much is `taken`. Beyond the `least` that a usual context needs, it shares
+/// what is left with any cache of experts.
+fn on_gpu(compiled: &Compiled, options: &Options, device: usize, taken: u64, least: u64) -> Result<u64> {
+    let executable = &compiled.executable;
+    let left = device_of_split(device)?.free_bytes.saturating_sub(taken.saturating_add(nccl_bytes(executable.layout)));
+    let cache = CacheSize::of(executable, device, options.settings.expert_cache);
+    let for_experts = cache.stated.unwrap_or(cache.all.min(cache.least + left.saturating_sub(least) / 2)) - cache.least;
+    // The rest is for the driver's own graphs and modules.
+    Ok(left.saturating_sub(for_experts) / 10 * 9)
 }

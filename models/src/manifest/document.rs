@@ -93,6 +93,12 @@ impl<'a> Entry<'a> {
         word.parse().map_err(|error: ValueError| self.invalid(error.expected))
     }
 
+    /// A value that is spelled as on the command line. A number needs no quotes.
+    pub(super) fn spelled<T: FromStr<Err = String>>(self) -> Result<T, ManifestError> {
+        let written = self.document.text.get(self.value.span()).unwrap_or_default();
+        self.value.get_ref().as_str().unwrap_or(written).parse().map_err(|expected| self.invalid(expected))
+    }
+
     pub(super) fn flag(self) -> Result<bool, ManifestError> {
         self.value.get_ref().as_bool().ok_or_else(|| self.invalid("true or false, without quotes"))
     }

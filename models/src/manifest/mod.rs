@@ -28,7 +28,7 @@ const SECTIONS: [(&str, &[&str]); 8] = [
     ("numerics", &["weights", "activations", "cache", "invariant"]),
     ("limits", &["max_context", "max_batch", "prefill_chunk"]),
     ("parallel", &["tp", "dp", "ep"]),
-    ("placement", &["experts"]),
+    ("placement", &["experts", "expert_cache", "resident_experts", "split"]),
     ("drafting", &["draft", "draft_tokens"]),
 ];
 

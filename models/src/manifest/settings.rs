@@ -1,5 +1,7 @@
 //! The choices that both a `model.toml` and command-line flags can make.
 
+use dsc_ir::{ExpertBudget, LayerSplit};
+
 use super::document::{Document, Entry};
 use super::{
     Activations, CacheFormat, Count, Device, Draft, DraftTokens, ExpertPlacement, ManifestError, WeightFormat,
@@ -29,6 +31,12 @@ pub struct Settings {
     /// Expert-parallel ranks.
     pub ep: Option<Count>,
     pub experts: Option<ExpertPlacement>,
+    /// How much of its host's experts a GPU caches. By default, as much as it has room for.
+    pub expert_cache: Option<ExpertBudget>,
+    /// How much of its experts the CPU keeps in memory, with the others on disk. By default, as much as fits.
+    pub resident_experts: Option<ExpertBudget>,
+    /// The layers of the host and of each GPU. By default they are split only if one GPU is too small.
+    pub split: Option<LayerSplit>,
     pub draft: Option<Draft>,
     /// The guesses to verify in each round. By default, their number is chosen anew in each.
     pub draft_tokens: Option<DraftTokens>,
@@ -51,6 +59,9 @@ impl Settings {
             dp: flags.dp.or(self.dp),
             ep: flags.ep.or(self.ep),
             experts: flags.experts.or(self.experts),
+            expert_cache: flags.expert_cache.or(self.expert_cache),
+            resident_experts: flags.resident_experts.or(self.resident_experts),
+            split: flags.split.or(self.split),
             draft: flags.draft.or(self.draft),
             draft_tokens: flags.draft_tokens.or(self.draft_tokens),
         }
@@ -71,6 +82,9 @@ impl Settings {
             dp: count("parallel", "dp")?,
             ep: count("parallel", "ep")?,
             experts: document.get("placement", "experts").map(Entry::word).transpose()?,
+            expert_cache: document.get("placement", "expert_cache").map(Entry::spelled).transpose()?,
+            resident_experts: document.get("placement", "resident_experts").map(Entry::spelled).transpose()?,
+            split: document.get("placement", "split").map(Entry::spelled).transpose()?,
             draft: document.get("drafting", "draft").map(Entry::word).transpose()?,
             draft_tokens: document.get("drafting", "draft_tokens").map(Entry::count).transpose()?,
         })

@@ -78,7 +78,9 @@ words! {
 words! {
     /// Where routed experts live and run.
     ExpertPlacement {
+        /// On the device if they fit there, and else on its host.
         #[default]
+        Auto = "auto",
         Device = "device",
         Host = "host",
     }

@@ -28,6 +28,9 @@ dp = 3
 ep = 4
 [placement]
 experts = "host"
+expert_cache = 0.4
+resident_experts = "12GB"
+split = "7,20"
 [drafting]
 draft = "lookup"
 draft_tokens = 3
@@ -56,6 +59,9 @@ fn every_key_is_read_however_the_file_is_saved() {
         dp: count(3),
         ep: count(4),
         experts: Some(ExpertPlacement::Host),
+        expert_cache: Some(dsc_ir::ExpertBudget::Millionths(400_000)),
+        resident_experts: Some(dsc_ir::ExpertBudget::Bytes(12_000_000_000)),
+        split: dsc_ir::LayerSplit::new(&[7, 20]),
         draft: Some(Draft::Lookup),
         draft_tokens: Some(3.try_into().unwrap()),
     };

@@ -17,6 +17,8 @@ const STRIP: usize = 16;
 const FULL_RATE_COLUMNS: usize = 64;
 /// The fewest cached positions that a GPU's back end gives to a worker that shares an attention.
 const LEAST_SHARED_POSITIONS: usize = 128;
+/// The most rows of a matmul in integers. It uses no tensor cores, and its rounded inputs should fit shared memory.
+const INT8_ROWS: usize = 8;
 
 /// What a unit of a kernel's tiles reads.
 struct Unit {
@@ -47,6 +49,9 @@ impl CostModel<'_> {
             // A block has room for twice an expert's usual rows, so that few experts' weights are read a second time.
             let ample = (2 * count.div_ceil(unit.groups)).next_power_of_two().max(FEW_ROWS / 2);
             schedule.rows_per_block = schedule.rows_per_block.min(ample);
+        }
+        if self.choices.rounds_to_int8 && !survey.heroes.is_empty() {
+            schedule.rows_per_block = schedule.rows_per_block.min(INT8_ROWS);
         }
         while schedule.units_per_tile as f64 * unit.bytes > LEAST_CUT_BYTES {
             let Schedule { rows_per_block, units_per_tile, .. } = schedule;

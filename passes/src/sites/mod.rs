@@ -4,21 +4,29 @@ mod pieces;
 
 use std::collections::BTreeMap;
 
+use dsc_abi::{Entry, Side, Split};
 use dsc_ir::{BlockId, Call, Class, Function, Op, Operand, Program, Source, TokenDim, Value, View, intern};
 
-use self::pieces::{Draft, Piece, pieces, without_repeats};
+use self::pieces::{Adaptation, Draft, Piece, pieces, without_repeats};
 use crate::experts::Mixture;
+use crate::split::layers_of_calls;
 use crate::target::Workload;
 use crate::{Experts, Host};
 
 /// Where a call runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Site {
-    Device,
-    /// On the CPU of a GPU's host.
-    Host,
-    /// On the device, once its stacks have been copied there from the host.
-    Streamed,
+    On(Side),
+    /// Routed experts that a CPU computes, once it has loaded the chosen ones.
+    Loaded(Side),
+    /// Routed experts, of which this device computes those that it has cached, and the host the others. Each result is
+    /// the sum of what the two give, and the call has them as separate results, the device's first.
+    Divided {
+        device: usize,
+        may_move: bool,
+    },
+    /// Routed experts that this device computes, once the chosen ones have been copied there from the host.
+    Streamed(usize),
     /// Among ranks. The call's block is one collective, and has no kernel.
     Collective,
 }
@@ -27,6 +35,7 @@ pub(crate) enum Site {
 pub(crate) struct Placed {
     pub(crate) program: Program,
     pub(crate) sites: Vec<Site>,
+    pub(crate) devices: usize,
 }
 
 /// What decides where values are computed.
@@ -34,29 +43,32 @@ pub(crate) struct Placed {
 pub(crate) struct Placer<'a> {
     pub(crate) host: Option<&'a Host>,
     pub(crate) experts: Experts,
-    /// Whether large steps may copy the host's experts to the device. The two round differently, so an invariant step
-    /// cannot choose between them.
-    pub(crate) may_stream: bool,
+    pub(crate) split: Option<Split>,
+    /// Whether an expert has to give the same bits in every step.
+    pub(crate) invariant: bool,
 }
 
 impl Placer<'_> {
     pub(crate) fn place(self, program: &Program, workload: &Workload) -> Placed {
-        let mut placed =
-            Placed { program: Program { blocks: Vec::new(), calls: Vec::new(), ..program.clone() }, sites: Vec::new() };
+        let devices = self.split.map_or(1, Split::devices);
+        let empty = Program { blocks: Vec::new(), calls: Vec::new(), ..program.clone() };
+        let mut placed = Placed { program: empty, sites: Vec::new(), devices };
         let mut results: Vec<Vec<Operand>> = Vec::new();
         let moved = |results: &[Vec<Operand>], operand| match operand {
             Operand::Global(_) => operand,
             Operand::Result { call, index } => results[call][index],
         };
-        for call in &program.calls {
+        for (call, layer) in program.calls.iter().zip(layers_of_calls(program)) {
+            let split = self.split.filter(|_| workload.entry == Entry::Main);
+            let side = split.map_or(Side::Device(devices - 1), |split| split.side_of(layer));
             let block = &program.blocks[call.block.0];
             let operands: Vec<Operand> = call.operands.iter().map(|&operand| moved(&results, operand)).collect();
             // A value that the block computes twice would be transferred twice.
             let distinct = &without_repeats(block);
-            let partitions = self.partitions(program, (distinct, &call.operands), workload);
-            results.push(match partitions.is_empty() {
-                true => placed.add(block.clone(), operands, Site::Device),
-                false => self.add_pieces(&mut placed, distinct, &operands, &pieces(distinct, partitions)),
+            let partitions = self.partitions(program, (distinct, &call.operands), side, workload);
+            results.push(match partitions.is_empty() && side != Side::Host {
+                true => placed.add(block.clone(), operands, Site::On(side)),
+                false => self.add_pieces(&mut placed, distinct, &operands, &pieces(distinct, partitions, side)),
             });
         }
         placed.program.output = moved(&results, program.output);
@@ -73,9 +85,14 @@ impl Placer<'_> {
         )
     }
 
+    /// Whether the mixture's experts may run on a device in one step, and on its host in the next.
+    fn may_move(self, block: &Function, mixture: &Mixture) -> bool {
+        !self.invariant || self.experts == (Experts::Host { int8_inputs: true }) && mixture.is_portable(block)
+    }
+
     /// The rows that the host computes in the time that it takes to copy the mixture's matrices to the device.
     fn break_even(self, block: &Function, mixture: &Mixture) -> Option<usize> {
-        let host = self.host.filter(|_| self.may_stream && self.experts != Experts::Device)?;
+        let host = self.host.filter(|_| self.experts != Experts::Device && self.may_move(block, mixture))?;
         let (mut bytes, mut multiply_adds) = (0.0, 0.0);
         for product in mixture.products(block) {
             let (stack, choices) = (&block[block[product].operands[1]].ty, block[product].ty.shape[0]);
@@ -86,12 +103,13 @@ impl Placer<'_> {
         Some((bytes / host.link_bytes_per_second * host.target.multiply_adds_per_second / multiply_adds) as usize)
     }
 
-    /// The pieces of a block that are not ordinary work of the device: collectives, and the lookups and experts that
-    /// its host holds.
+    /// The pieces of a block that are not ordinary work of its `side`: collectives, and the lookups and experts that
+    /// lie elsewhere.
     fn partitions(
         self,
         program: &Program,
         (block, operands): (&Function, &[Operand]),
+        side: Side,
         workload: &Workload,
     ) -> Vec<Piece> {
         let is_sparse = |value: Value| {
@@ -107,63 +125,107 @@ impl Placer<'_> {
                     partitions.iter_mut().filter(|it| it.values[0] == x).for_each(|it| it.values.push(value));
                 }
                 (Op::Gather, &[table, _]) if self.host.is_some() && is_sparse(table) => {
-                    partitions.push(Piece { values: vec![value], site: Site::Host });
+                    partitions.push(Piece { values: vec![value], site: Site::On(Side::Host) });
                 }
                 _ => {}
             }
         }
-        let is_hosted = self.host.is_some() && self.experts != Experts::Device;
-        for mixture in Mixture::all(block).into_iter().filter(|_| is_hosted) {
-            let dim = block[mixture.sum()].ty.rows().expect("choices have rows").dim;
-            let share = if let TokenDim::Reach(reach) = dim.own() { workload.share_within(reach) } else { 1.0 };
-            let rows = workload.typical(dim.into()) as f64 * share;
-            let streams = self.break_even(block, &mixture).is_some_and(|most| rows > most as f64);
-            partitions.push(Piece { values: mixture.0, site: if streams { Site::Streamed } else { Site::Host } });
+        for mixture in Mixture::all(block) {
+            let site = match (self.experts, side) {
+                (Experts::Disk, _) | (_, Side::Host) => Site::Loaded(side),
+                (Experts::Host { .. }, Side::Device(device)) if self.host.is_some() => {
+                    let dim = block[mixture.sum()].ty.rows().expect("choices have rows").dim;
+                    let share = if let TokenDim::Reach(reach) = dim.own() { workload.share_within(reach) } else { 1.0 };
+                    let rows = workload.typical(dim.into()) as f64 * share;
+                    match self.break_even(block, &mixture).is_some_and(|most| rows > most as f64) {
+                        true => Site::Streamed(device),
+                        false => Site::Divided { device, may_move: self.may_move(block, &mixture) },
+                    }
+                }
+                _ => continue,
+            };
+            // The sum is left to the next piece, so its order does not depend on who computes each term.
+            partitions.push(Piece { values: mixture.terms().to_vec(), site });
         }
         partitions
     }
 
+    /// What a piece has to change in its operations to suit its site.
+    fn adaptation(self, site: Site) -> Adaptation {
+        let int8_inputs = self.experts == Experts::Host { int8_inputs: true };
+        match site {
+            Site::On(Side::Host) | Site::Loaded(Side::Host) => {
+                Adaptation { int8_inputs, is_host: true, is_divided: false }
+            }
+            Site::Divided { .. } => Adaptation { int8_inputs, is_host: false, is_divided: true },
+            // Tensor cores are faster, but only integers give the bits that the host would.
+            Site::Streamed(_) => Adaptation { int8_inputs: int8_inputs && self.invariant, ..Adaptation::default() },
+            Site::On(_) | Site::Loaded(_) | Site::Collective => Adaptation::default(),
+        }
+    }
+
     /// Adds a call for each piece, and returns the results of the whole block.
     fn add_pieces(self, placed: &mut Placed, block: &Function, operands: &[Operand], pieces: &[Piece]) -> Vec<Operand> {
-        let mut stored: BTreeMap<Value, Operand> =
-            block.params().iter().copied().zip(operands.iter().copied()).collect();
-        let rounds_to_int8 =
-            |piece: &Piece| piece.site == Site::Host && self.experts == Experts::Host { int8_inputs: true };
+        let mut stored: BTreeMap<Value, Vec<Operand>> =
+            block.params().iter().zip(operands).map(|(&param, &operand)| (param, vec![operand])).collect();
         // Later pieces say what earlier ones have to store.
         let (mut wanted, mut drafts) = (block.results.clone(), Vec::new());
         for piece in pieces.iter().rev() {
             let results: Vec<Value> = piece.values.iter().copied().filter(|value| wanted.contains(value)).collect();
-            let mut draft = Draft::new(block, piece, rounds_to_int8(piece));
+            let mut draft = Draft::new(block, pieces, piece, self.adaptation(piece.site));
             draft.function.results = results.iter().map(|&result| draft.copy(result)).collect();
-            wanted.extend(&draft.inputs);
+            wanted.extend(draft.inputs.iter().map(|&(value, _)| value));
             drafts.extend((!results.is_empty()).then_some((draft, results)));
         }
         for (nth, (mut draft, results)) in drafts.into_iter().rev().enumerate() {
-            draft.function.name = match draft.piece.site {
-                Site::Host => format!("{}_host", block.name),
-                _ if nth == 0 => block.name.clone(),
-                _ => format!("{}_part{}", block.name, nth + 1),
+            let site = draft.piece.site;
+            let part = if nth == 0 { block.name.clone() } else { format!("{}_part{}", block.name, nth + 1) };
+            draft.function.name = match site {
+                Site::On(Side::Host) | Site::Loaded(Side::Host) => format!("{part}_host"),
+                Site::Divided { .. } => format!("{}_experts", block.name),
+                _ => part,
             };
-            let inputs = draft.inputs.iter().map(|input| stored[input]).collect();
-            stored.extend(results.into_iter().zip(placed.add(draft.function, inputs, draft.piece.site)));
+            let inputs = draft.inputs.iter().map(|&(value, term)| stored[&value][term]).collect();
+            for (&value, operand) in results.iter().cycle().zip(placed.add(draft.function, inputs, site)) {
+                stored.entry(value).or_default().push(operand);
+            }
         }
-        block.results.iter().map(|result| stored[result]).collect()
+        block.results.iter().map(|result| stored[result][0]).collect()
+    }
+}
+
+impl Site {
+    /// The terms that each result of a block comes in.
+    fn terms(self) -> usize {
+        if let Self::Divided { .. } = self { 2 } else { 1 }
     }
 }
 
 impl Placed {
     fn add(&mut self, block: Function, operands: Vec<Operand>, site: Site) -> Vec<Operand> {
-        let (call, results) = (self.program.calls.len(), 0..block.results.len());
+        let (call, results) = (self.program.calls.len(), 0..site.terms() * block.results.len());
         self.program.calls.push(Call { block: BlockId(intern(&mut self.program.blocks, block)), operands });
         self.sites.push(site);
         results.map(|index| Operand::Result { call, index }).collect()
     }
 
-    /// Each block with its site, in order of first use.
-    pub(crate) fn blocks(&self) -> impl Iterator<Item = (&Function, Site)> {
+    /// For each block, the sides that need kernels for it, and the block as each names it.
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = Vec<(Function, Side)>> {
         self.program.blocks.iter().enumerate().map(|(id, block)| {
             let call = self.program.calls.iter().position(|call| call.block.0 == id);
-            (block, self.sites[call.expect("a block is added with its call")])
+            let named = |suffix| {
+                let mut named = block.clone();
+                named.name += suffix;
+                named
+            };
+            match self.sites[call.expect("a block is added with its call")] {
+                Site::On(side) | Site::Loaded(side) => vec![(named(""), side)],
+                Site::Streamed(device) => vec![(named(""), Side::Device(device))],
+                Site::Divided { device, .. } => {
+                    vec![(named("_cached"), Side::Device(device)), (named("_host"), Side::Host)]
+                }
+                Site::Collective => Vec::new(),
+            }
         })
     }
 }

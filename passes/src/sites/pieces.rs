@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use dsc_ir::{Class, Function, Inst, Op, Rounding, Value};
+use dsc_abi::Side;
+use dsc_ir::{Attend, Class, Format, Function, Inst, Map, Op, Products, Rounding, Sets, Type, Value};
 
 use super::Site;
 
@@ -25,8 +26,8 @@ pub(super) fn without_repeats(block: &Function) -> Function {
     distinct
 }
 
-/// The partitions, and the other values in as few pieces as can run between them, in order.
-pub(super) fn pieces(block: &Function, partitions: Vec<Piece>) -> Vec<Piece> {
+/// The partitions, and the other values in as few pieces as can run between them on `side`, in order.
+pub(super) fn pieces(block: &Function, partitions: Vec<Piece>, side: Side) -> Vec<Piece> {
     let partition_of = |value: Value| partitions.iter().find(|partition| partition.values.contains(&value));
     // Partitions are at odd levels. A whole partition waits for its latest operand, which may raise values that came
     // before it.
@@ -49,34 +50,40 @@ pub(super) fn pieces(block: &Function, partitions: Vec<Piece>) -> Vec<Piece> {
         ordinary.entry(levels[value.0]).or_default().push(value);
     }
     let mut all: Vec<Piece> =
-        ordinary.into_values().map(|values| Piece { values, site: Site::Device }).chain(partitions).collect();
+        ordinary.into_values().map(|values| Piece { values, site: Site::On(side) }).chain(partitions).collect();
     // Other pieces read only the last value of a mixture, and the first of a collective.
     let read_at = |piece: &Piece| piece.values[if piece.site == Site::Collective { 0 } else { piece.values.len() - 1 }];
     all.sort_by_key(|piece| (levels[piece.values[0].0], read_at(piece)));
     all
 }
 
+/// How the operations of a piece differ from those of its block.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Adaptation {
+    /// Whether the inputs of matmuls are rounded to int8, where they were rounded at all and the weights take that.
+    pub(super) int8_inputs: bool,
+    /// Whether it runs on a GPU's host, which has no products in f16.
+    pub(super) is_host: bool,
+    /// Whether a side computes only some of the chosen experts, and gives zeros for the others.
+    pub(super) is_divided: bool,
+}
+
 /// The block of a piece, while it is being written.
 pub(super) struct Draft<'b> {
     block: &'b Function,
+    pieces: &'b [Piece],
     pub(super) piece: &'b Piece,
-    rounds_to_int8: bool,
+    adaptation: Adaptation,
     pub(super) function: Function,
-    /// The value of the original block that each parameter stands for.
-    pub(super) inputs: Vec<Value>,
+    /// The value of the original block that each parameter stands for, and which of its terms that is.
+    pub(super) inputs: Vec<(Value, usize)>,
     copies: BTreeMap<Value, Value>,
 }
 
 impl<'b> Draft<'b> {
-    pub(super) fn new(block: &'b Function, piece: &'b Piece, rounds_to_int8: bool) -> Self {
-        Self {
-            block,
-            piece,
-            rounds_to_int8,
-            function: Function::default(),
-            inputs: Vec::new(),
-            copies: BTreeMap::new(),
-        }
+    pub(super) fn new(block: &'b Function, pieces: &'b [Piece], piece: &'b Piece, adaptation: Adaptation) -> Self {
+        let (function, inputs, copies) = Default::default();
+        Self { block, pieces, piece, adaptation, function, inputs, copies }
     }
 
     pub(super) fn copy(&mut self, value: Value) -> Value {
@@ -84,18 +91,51 @@ impl<'b> Draft<'b> {
             return copy;
         }
         let inst = &self.block[value];
-        let copy = if self.piece.values.contains(&value) || self.piece.site != Site::Collective && is_free(inst) {
-            let mut operands: Vec<Value> = inst.operands.iter().map(|&operand| self.copy(operand)).collect();
-            if self.rounds_to_int8 && inst.op == Op::RoutedMatmul && self.function[operands[1]].ty.takes_int8() {
-                operands[0] =
-                    self.function.push(Op::Quantize(Rounding::Int8), &operands[..1]).expect("an input is real");
-            }
-            self.function.push(inst.op.clone(), &operands)
-        } else {
-            self.inputs.push(value);
-            self.function.param(inst.ty.clone())
+        // Transfers read the top-k ids, so those have to be in a buffer.
+        let chooses = |&own: &Value| self.block[own].op == Op::RoutedMatmul && self.block[own].operands[2] == value;
+        let is_loaded = self.piece.site == Site::Collective || self.piece.values.iter().any(chooses);
+        let is_own = self.piece.values.contains(&value) || !is_loaded && is_free(inst);
+        let copy = if is_own { self.compute(inst) } else { self.load(value) };
+        *self.copies.entry(value).or_insert(copy)
+    }
+
+    fn compute(&mut self, inst: &Inst) -> Value {
+        let mut operands: Vec<Value> = inst.operands.iter().map(|&operand| self.copy(operand)).collect();
+        let may_round = match inst.op {
+            Op::RoutedMatmul => true,
+            Op::Matmul => self.function[operands[0]].ty.format != Format::F32,
+            _ => false,
         };
-        *self.copies.entry(value).or_insert(copy.expect("the operands have the types that they had"))
+        if may_round && self.adaptation.int8_inputs && self.function.takes_int8(operands[1]) {
+            operands[0] = self.push(Op::Quantize(Rounding::Int8), &operands[..1]);
+        }
+        let (is_host, products) = (self.adaptation.is_host, Products::F32);
+        let op = match inst.op {
+            Op::Attend(options) if is_host => Op::Attend(Attend { products, ..options }),
+            Op::AttendSets(options) if is_host => Op::AttendSets(Sets { products, ..options }),
+            ref other => other.clone(),
+        };
+        self.push(op, &operands)
+    }
+
+    /// Takes `value` from another piece, or from the block's caller.
+    fn load(&mut self, value: Value) -> Value {
+        let mut ty: Type = self.block[value].ty.clone();
+        if self.adaptation.is_divided && ty.class == Class::Stack(None) {
+            ty.class = Class::Stack(Some(ty.shape[0]));
+        }
+        let terms = self.pieces.iter().find(|piece| piece.values.contains(&value)).map_or(1, |it| it.site.terms());
+        let param = |term| {
+            self.inputs.push((value, term));
+            self.function.param(ty.clone()).expect("the type is that of a value")
+        };
+        let params: Vec<Value> = (0..terms).map(param).collect();
+        // One of two terms is zero, so adding them is exact.
+        if let [only] = params[..] { only } else { self.push(Op::Map(Map::Add), &params) }
+    }
+
+    fn push(&mut self, op: Op, operands: &[Value]) -> Value {
+        self.function.push(op, operands).expect("the operands have the types that they had")
     }
 }
 

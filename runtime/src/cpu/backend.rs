@@ -2,7 +2,7 @@
 
 use std::mem;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use dsc_abi::executable::{CpuCode, GraphSegment, Transfer};
 
@@ -11,6 +11,7 @@ use crate::backend::{Backend, Portion, Setup};
 use crate::buffers::Buffers;
 use crate::comm::{CollectiveCall, Communicators, Connection};
 use crate::error::Result;
+use crate::experts::ExpertStatistics;
 use crate::host;
 use crate::kv::{KvCacheManager, Move};
 use crate::region::Region;
@@ -41,21 +42,27 @@ impl CpuBackend {
 
     /// # Safety
     /// As for [`Cpu::run`].
-    unsafe fn run_segment(&mut self, plan: usize, GraphSegment { launches, transfers }: GraphSegment, tables: &Tables) {
+    unsafe fn run_segment(
+        &mut self,
+        plan: usize,
+        GraphSegment { launches, transfers }: GraphSegment,
+        tables: &Tables,
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.cpu.run(plan, launches, tables) };
         for nth in transfers {
-            let Cpu { executable, weights, .. } = &self.cpu;
+            let (executable, rank) = (Arc::clone(&self.cpu.executable), self.cpu.weights.rank());
             match executable.plans[plan].transfers[nth].1 {
                 Transfer::Collective { collective, from, to } => {
                     let communicators = self.communicators.as_ref().expect("ranks connect at their start");
-                    CollectiveCall::calls(collective, from, to, executable.layout, weights.rank(), tables)
+                    CollectiveCall::calls(collective, from, to, executable.layout, rank, tables)
                         .for_each(|call| communicators.run(call, &mut self.cpu.buffers.arena));
                 }
-                Transfer::ReadAhead { choices, ref stacks } => self.cpu.read_ahead(choices, stacks, tables),
-                Transfer::Fetch(_) | Transfer::Send(_) | Transfer::Stream { .. } => {}
+                Transfer::Load(ref routing) => self.cpu.load(routing, tables)?,
+                Transfer::Fetch { .. } | Transfer::Send { .. } | Transfer::Divide { .. } | Transfer::Stream { .. } => {}
             }
         }
+        Ok(())
     }
 }
 
@@ -79,6 +86,10 @@ impl Backend for CpuBackend {
 
     fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
         Ok(self.cpu.lap())
+    }
+
+    fn expert_statistics(&self) -> ExpertStatistics {
+        ExpertStatistics { cached: None, resident: self.cpu.resident_statistics() }
     }
 
     fn copy(&mut self, moves: &mut dyn Iterator<Item = Move>) -> Result<()> {
@@ -107,10 +118,9 @@ impl Backend for CpuBackend {
                     self.run_segment(plan, self.cpu.executable.plans[plan].segment_of(launch), tables)
                 }
                 Portion::Whole => (0..self.segments[plan].len())
-                    .for_each(|nth| self.run_segment(plan, self.segments[plan][nth].clone(), tables)),
+                    .try_for_each(|nth| self.run_segment(plan, self.segments[plan][nth].clone(), tables)),
             }
         }
-        Ok(())
     }
 
     unsafe fn run_sampling(&mut self, plan: usize, tables: &Tables, rows: &[Sampling]) -> Result<Samples> {

@@ -1,5 +1,7 @@
 //! An executable's plans with every index turned into an address, so that a step looks nothing up.
 
+use std::sync::atomic::{AtomicPtr, Ordering};
+
 use dsc_abi::cpu::{KernelFn, PrimitiveFn};
 use dsc_abi::executable::{Argument, Blocks, Call, CpuCode, Executable};
 use dsc_kernels::{Isa, Selection};
@@ -19,7 +21,7 @@ pub(super) struct Program {
     pub(super) primitives: Vec<PrimitiveFn>,
     // The calls point into these two.
     _code: Code,
-    _stacks: Vec<Vec<Address>>,
+    stacks: Vec<Vec<AtomicPtr<u8>>>,
 }
 
 /// A [`Call`] that is ready to run.
@@ -48,7 +50,9 @@ pub(super) struct Operands<'a> {
 impl Program {
     pub(super) fn bind(code: &CpuCode, operands: Operands<'_>, isa: Isa) -> Result<Self> {
         let Operands { executable, weights, .. } = operands;
-        let stack = |stack: &Vec<usize>| weights.held(stack).map(|weight| Address::of(weights.bytes(weight))).collect();
+        let stack = |stack: &Vec<usize>| {
+            weights.held(stack).map(|weight| Address::of(weights.bytes(weight)).0.into()).collect()
+        };
         let binder = Binder {
             operands,
             code: Code::load(&code.kernels)?,
@@ -59,15 +63,21 @@ impl Program {
             plans: (0..executable.plans.len()).map(|plan| binder.plan(plan)).collect(),
             primitives: code.imports.iter().map(|&primitive| selection.resolve(primitive)).collect(),
             _code: binder.code,
-            _stacks: binder.stacks,
+            stacks: binder.stacks,
         })
+    }
+
+    /// Has later launches find an entry of a stack at `address`.
+    pub(super) fn point(&self, stack: usize, entry: usize, address: Address) {
+        // Starting the threads on a launch orders this before their reads.
+        self.stacks[stack][entry].store(address.0, Ordering::Relaxed);
     }
 }
 
 struct Binder<'a> {
     operands: Operands<'a>,
     code: Code,
-    stacks: Vec<Vec<Address>>,
+    stacks: Vec<Vec<AtomicPtr<u8>>>,
 }
 
 impl Binder<'_> {

@@ -1,12 +1,13 @@
-//! The back end for CUDA code: a GPU and, if experts or tables stay there, its host.
+//! The back end for CUDA code: a GPU, or several that have the layers between them, and their host if that has work too.
 //!
-//! Launches on the GPU are only enqueued, so it goes on with them while the host runs the next ones of the plan.
+//! Launches on a GPU are only enqueued, so it goes on with them while the host runs the next ones of the plan.
 
 use std::iter::repeat_n;
 use std::ops::Range;
 use std::sync::Arc;
 
-use dsc_abi::executable::{CudaCode, Executable, GraphSegment, Transfer};
+use dsc_abi::Side;
+use dsc_abi::executable::{CudaCode, Executable, Filled, GraphSegment, Home, Routing, Transfer};
 
 use super::gpu::Gpu;
 use crate::backend::{Backend, Portion, Setup};
@@ -14,8 +15,10 @@ use crate::buffers::Buffers;
 use crate::comm::{CollectiveCall, Connection};
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
+use crate::experts::ExpertStatistics;
 use crate::kv::{KvCacheManager, Move};
 use crate::options::Options;
+use crate::region::{Paging, Region};
 use crate::sampling::{Samples, Sampling, check_finite};
 use crate::tables::Tables;
 use crate::threads::SharedTeam;
@@ -24,11 +27,17 @@ use crate::weights::Weights;
 const HAS_HOST_CODE: &str = "validation found code for every launch";
 
 pub(crate) struct CudaBackend {
-    gpu: Gpu,
+    /// The GPUs in order of their layers. The last has the logits.
+    gpus: Vec<Gpu>,
     host: Option<Cpu>,
+    /// The arena of a host that has no code, through which values pass between GPUs.
+    relay: Region<u8>,
     executable: Arc<Executable>,
     weights: Arc<Weights>,
     options: Options,
+    cache_homes: Vec<Home>,
+    /// Room for the ranges of the page table that every GPU is to be sent.
+    stale_pages: Vec<Range<usize>>,
     /// The graph segments of each plan.
     segments: Vec<Vec<GraphSegment>>,
     /// The copy of the device's memory that an observer is shown, once there has been one.
@@ -38,26 +47,76 @@ pub(crate) struct CudaBackend {
 impl CudaBackend {
     pub(crate) fn new(setup: Setup<'_>, code: &CudaCode) -> Result<Self> {
         let Setup { executable, weights, options, .. } = setup;
-        let gpu = Gpu::new(setup, code)?;
+        // The last comes first, so that too few GPUs are refused before any is filled.
+        let gpus = (0..executable.devices()).rev().map(|nth| Gpu::new(setup, code, nth));
+        let (mut gpus, homes) = (gpus.collect::<Result<Vec<_>>>()?, executable.homes());
+        gpus.reverse();
         let host = code.host.as_ref().map(|code| {
-            // A table that is sent to the GPU whole gains from reading ahead.
-            let homes = executable.homes();
-            weights.advise_random_access_to_tables(|weight| homes[weight].host);
-            Cpu::new(setup, code, Buffers::arena_only(executable)?)
+            // A table that is sent to a GPU whole gains from reading ahead.
+            weights.advise_random_access_to_tables(|weight| homes.weights[weight].has(Side::Host));
+            Cpu::new(setup, code, Buffers::of_host(executable, options)?)
         });
         Ok(Self {
-            gpu,
+            gpus,
+            relay: Region::new(if host.is_none() { executable.arena_bytes } else { 0 }, Paging::Small, "the arena")?,
             host: host.transpose()?,
             executable: Arc::clone(executable),
             weights: Arc::clone(weights),
             options: *options,
+            cache_homes: homes.caches,
+            stale_pages: Vec::with_capacity(options.limits.max_batch),
             segments: executable.plans.iter().map(|plan| plan.segments()).collect(),
             downloaded: None,
         })
     }
 
+    fn gpu(&mut self, device: usize) -> Result<&mut Gpu> {
+        bound(&mut self.gpus, device)
+    }
+
+    fn last_gpu(&mut self) -> Result<&mut Gpu> {
+        self.gpu(self.gpus.len() - 1)
+    }
+
+    fn host(&mut self) -> &mut Cpu {
+        self.host.as_mut().expect(HAS_HOST_CODE)
+    }
+
+    fn side_of_cache(&self, cache: usize) -> Side {
+        (0..self.gpus.len()).map(Side::Device).find(|&side| self.cache_homes[cache].has(side)).unwrap_or(Side::Host)
+    }
+
+    /// Has every GPU [begin](Gpu::begin) a step, or go on with one.
+    ///
     /// # Safety
-    /// As for [`Backend::run`], and the GPU must have [begun](Gpu::begin) the step.
+    /// As for [`Backend::run`], and [`Self::finish`] must follow.
+    unsafe fn begin(
+        &mut self,
+        plan: usize,
+        portion: Portion,
+        tables: &Tables,
+        rows: Option<&[Sampling]>,
+    ) -> Result<()> {
+        let last = self.gpus.len() - 1;
+        self.gpus.iter_mut().enumerate().try_for_each(|(nth, gpu)| {
+            if let Portion::Whole | Portion::Launch(0) = portion {
+                gpu.exchange_experts()?;
+            }
+            // SAFETY: the caller's promise.
+            unsafe { gpu.begin(plan, tables, rows.filter(|_| nth == last)) }
+        })
+    }
+
+    fn finish(&mut self, mut outcome: Result<()>) -> Result<()> {
+        for device in 0..self.gpus.len() {
+            outcome = outcome.and(self.gpu(device).map(drop));
+            outcome = self.gpus[device].finish(outcome);
+        }
+        outcome
+    }
+
+    /// # Safety
+    /// As for [`Backend::run`], and the step must have [begun](Self::begin).
     unsafe fn enqueue(&mut self, number: usize, portion: Portion, tables: &Tables) -> Result<()> {
         let executable = Arc::clone(&self.executable);
         let plan = &executable.plans[number];
@@ -68,9 +127,9 @@ impl CudaBackend {
             };
             // SAFETY: the caller's promise. The plan's launches and transfers run in their order.
             unsafe {
-                match plan.is_on_host(launches.start) {
-                    true => self.host.as_mut().expect(HAS_HOST_CODE).run(number, launches, tables),
-                    false => self.gpu.enqueue(number, plan.device_launch(launches.start), portion)?,
+                match plan.side_of(launches.start) {
+                    Side::Host => self.host().run(number, launches, tables),
+                    Side::Device(nth) => self.gpu(nth)?.enqueue(number, plan.device_launch(launches.start), portion)?,
                 }
                 plan.transfers[transfers].iter().try_for_each(|(_, transfer)| self.transfer(transfer, tables))?;
             }
@@ -81,46 +140,89 @@ impl CudaBackend {
     /// # Safety
     /// As for [`Self::enqueue`].
     unsafe fn transfer(&mut self, transfer: &Transfer, tables: &Tables) -> Result<()> {
-        let Self { gpu, host, executable, weights, .. } = self;
+        let Self { gpus, host, relay, executable, weights, .. } = self;
+        let arena = &mut host.as_mut().map_or(relay, |host| &mut host.buffers.arena)[..];
         match *transfer {
             Transfer::Collective { collective, from, to } => {
                 let calls = CollectiveCall::calls(collective, from, to, executable.layout, weights.rank(), tables);
                 // SAFETY: the caller's promise.
-                unsafe { gpu.enqueue_collectives(calls) }
+                unsafe { gpus[0].enqueue_collectives(calls) }
             }
-            Transfer::Fetch(rows) => gpu.fetch(rows.buffer, host.as_mut().expect(HAS_HOST_CODE).filled(rows, tables)),
-            Transfer::Send(rows) => gpu.send(rows.buffer, host.as_mut().expect(HAS_HOST_CODE).filled(rows, tables)),
-            Transfer::Stream { dim, .. } if tables.count(dim) == 0 => Ok(()),
-            Transfer::Stream { ref stacks, .. } => gpu.stream_stacks(executable, weights, stacks),
-            Transfer::ReadAhead { choices, ref stacks } => {
-                host.as_ref().expect(HAS_HOST_CODE).read_ahead(choices, stacks, tables);
+            Transfer::Fetch { device, rows } => bound(gpus, device)?.fetch(rows.buffer, filled(arena, rows, tables)),
+            Transfer::Send { device, rows } => bound(gpus, device)?.send(rows.buffer, filled(arena, rows, tables)),
+            Transfer::Load(ref routing) => self.host().load(routing, tables),
+            Transfer::Divide { device, ref routing, for_device, for_host, absent, .. } => {
+                divide(&mut gpus[device], arena, routing, [for_device, for_host], absent, tables);
                 Ok(())
+            }
+            Transfer::Stream { device, ref routing } => {
+                let choices = filled(arena, routing.choices, tables).to_vec();
+                if choices.is_empty() {
+                    Ok(())
+                } else {
+                    bound(gpus, device)?.stream_experts(routing, &choices, host.as_mut())
+                }
             }
         }
     }
 
     /// # Safety
-    /// As for [`Backend::run_sampling`], and the GPU has to [finish](Gpu::finish) before anything else is done with it.
+    /// As for [`Backend::run_sampling`], and [`Self::finish`] must follow.
     unsafe fn enqueue_with_sampling(&mut self, plan: usize, tables: &Tables, rows: &[Sampling]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.gpu.begin(plan, tables, Some(rows))?;
-            if self.gpu.enqueue_with_sampling(plan)? {
+            self.begin(plan, Portion::Whole, tables, Some(rows))?;
+            if self.last_gpu()?.enqueue_with_sampling(plan)? {
                 return Ok(());
             }
             self.enqueue(plan, Portion::Whole, tables)?;
-            self.gpu.enqueue_sampling(plan)
+            self.last_gpu()?.enqueue_sampling(plan)
         }
+    }
+}
+
+/// One of `gpus`, to which the thread's calls now go. The only one is bound from the beginning of a step.
+fn bound(gpus: &mut [Gpu], device: usize) -> Result<&mut Gpu> {
+    if gpus.len() > 1 {
+        gpus[device].bind()?;
+    }
+    Ok(&mut gpus[device])
+}
+
+/// The bytes of the host's arena that hold this step's `rows`.
+fn filled<'a>(arena: &'a mut [u8], rows: Filled, tables: &Tables) -> &'a mut [u8] {
+    &mut arena[rows.buffer..][..tables.count(rows.dim) * rows.row_bytes]
+}
+
+/// See [`Transfer::Divide`]. `copies` are the device's and the host's.
+fn divide(gpu: &mut Gpu, arena: &mut [u8], routing: &Routing, copies: [usize; 2], absent: usize, tables: &Tables) {
+    let (borrowed, choices) =
+        (gpu.borrowed.as_mut().expect("the plan names it"), filled(arena, routing.choices, tables));
+    let (is_cached, bytes) = (borrowed.consult(routing, choices), choices.len());
+    for at in (0..bytes).step_by(size_of::<u32>()) {
+        let id = *arena[routing.choices.buffer + at..].first_chunk().expect("it is within the choices");
+        let (absent, [taker, other]) = (
+            (absent as u32).to_le_bytes(),
+            if is_cached(u32::from_le_bytes(id) as usize) { copies } else { [copies[1], copies[0]] },
+        );
+        arena[taker + at..][..id.len()].copy_from_slice(&id);
+        arena[other + at..][..id.len()].copy_from_slice(&absent);
     }
 }
 
 impl Backend for CudaBackend {
     fn name(&self) -> String {
-        self.gpu.name().to_owned()
+        self.gpus.iter().map(Gpu::name).collect::<Vec<_>>().join(" and ")
     }
 
     fn connect(&mut self, connection: Connection<'_>) -> Result<()> {
-        self.gpu.connect(self.executable.layout, self.weights.rank(), &connection)
+        self.gpus[0].connect(self.executable.layout, self.weights.rank(), &connection)
+    }
+
+    fn expert_statistics(&self) -> ExpertStatistics {
+        let mut caches = self.gpus.iter().filter_map(|gpu| Some(gpu.borrowed.as_ref()?.statistics())).peekable();
+        let resident = self.host.as_ref().and_then(Cpu::resident_statistics);
+        ExpertStatistics { cached: caches.peek().is_some().then(|| caches.sum()), resident }
     }
 
     fn touch_weights(&self, is_enough: &dyn Fn() -> bool) {
@@ -134,13 +236,15 @@ impl Backend for CudaBackend {
 
     fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
         let mut of_host = self.host.as_mut().map(Cpu::lap).into_iter().flatten().flatten();
-        let mut of_gpu = self.gpu.lap()?.into_iter();
+        let mut of_gpus = self.gpus.iter_mut().map(|gpu| Ok(gpu.lap()?.into_iter())).collect::<Result<Vec<_>>>()?;
         let mut laps = vec![Vec::new(); self.executable.plans.len()];
         for (plan, seconds) in self.executable.plans.iter().zip(&mut laps) {
             for (launch, calls) in plan.launches.iter().map(Vec::len).enumerate() {
-                match plan.is_on_host(launch) {
-                    true => seconds.extend(of_host.by_ref().take(calls)),
-                    false => seconds.extend(repeat_n(of_gpu.next().unwrap_or(0.0) / calls as f64, calls)),
+                match plan.side_of(launch) {
+                    Side::Host => seconds.extend(of_host.by_ref().take(calls)),
+                    Side::Device(nth) => {
+                        seconds.extend(repeat_n(of_gpus[nth].next().unwrap_or(0.0) / calls as f64, calls))
+                    }
                 }
             }
         }
@@ -148,11 +252,17 @@ impl Backend for CudaBackend {
     }
 
     fn copy(&mut self, moves: &mut dyn Iterator<Item = Move>) -> Result<()> {
-        self.gpu.copy(moves)
+        let moves: Vec<(Side, Move)> = moves.map(|part| (self.side_of_cache(part.from_cache), part)).collect();
+        let on = |side| moves.iter().filter(move |(own, _)| *own == side).map(|(_, part)| part.clone());
+        on(Side::Host).for_each(|part| self.host().buffers.copy(part));
+        self.gpus.iter_mut().zip(0..).try_for_each(|(gpu, nth)| gpu.copy(on(Side::Device(nth))))
     }
 
     fn read(&mut self, cache: usize, bytes: Range<usize>) -> Result<Vec<u8>> {
-        self.gpu.read(cache, bytes)
+        match self.side_of_cache(cache) {
+            Side::Host => Ok(self.host().buffers.pools[cache][bytes].to_vec()),
+            Side::Device(nth) => self.gpus[nth].read(cache, bytes),
+        }
     }
 
     fn team(&mut self) -> Option<&mut SharedTeam> {
@@ -160,21 +270,26 @@ impl Backend for CudaBackend {
     }
 
     fn send_pages(&mut self, table: &[u32], stale: &mut dyn Iterator<Item = Range<usize>>) -> Result<()> {
-        let mut stale = stale.peekable();
-        if stale.peek().is_some() { self.gpu.send_pages(table, stale) } else { Ok(()) }
+        let Self { gpus, stale_pages, .. } = self;
+        stale_pages.clear();
+        stale_pages.extend(stale);
+        gpus.iter_mut()
+            .filter(|_| !stale_pages.is_empty())
+            .try_for_each(|gpu| gpu.send_pages(table, stale_pages.iter().cloned()))
     }
 
     unsafe fn run(&mut self, plan: usize, portion: Portion, tables: &Tables) -> Result<()> {
-        // SAFETY: the caller's promise, and the GPU is waited for whatever happens.
-        let outcome = unsafe { self.gpu.begin(plan, tables, None).and_then(|()| self.enqueue(plan, portion, tables)) };
-        self.gpu.finish(outcome)
+        // SAFETY: the caller's promise, and the GPUs are waited for whatever happens.
+        let outcome =
+            unsafe { self.begin(plan, portion, tables, None).and_then(|()| self.enqueue(plan, portion, tables)) };
+        self.finish(outcome)
     }
 
     unsafe fn run_sampling(&mut self, plan: usize, tables: &Tables, rows: &[Sampling]) -> Result<Samples> {
-        // SAFETY: the caller's promise, and the GPU is waited for whatever happens.
+        // SAFETY: the caller's promise, and the GPUs are waited for whatever happens.
         let outcome = unsafe { self.enqueue_with_sampling(plan, tables, rows) };
-        self.gpu.finish(outcome)?;
-        if let Some(samples) = self.gpu.samples(plan, tables, rows)? {
+        self.finish(outcome)?;
+        if let Some(samples) = self.last_gpu()?.samples(plan, tables, rows)? {
             return Ok(Ok(samples));
         }
         // Only now do the logits come to the host, to name the one at fault.
@@ -186,22 +301,23 @@ impl Backend for CudaBackend {
     }
 
     fn fetch_logits(&mut self, plan: usize, rows: usize) -> Result<()> {
-        self.gpu.fetch_logits(plan, rows * self.executable.vocabulary)
+        let len = rows * self.executable.vocabulary;
+        self.last_gpu()?.fetch_logits(plan, len)
     }
 
     fn logits(&self, _: usize, rows: usize) -> &[f32] {
-        &self.gpu.logits()[..rows * self.executable.vocabulary]
+        &self.gpus[self.gpus.len() - 1].logits()[..rows * self.executable.vocabulary]
     }
 
     fn buffers(&mut self, plan: usize, launch: usize, kv_manager: &KvCacheManager) -> Result<&mut Buffers> {
-        if self.executable.plans[plan].is_on_host(launch) {
-            return Ok(&mut self.host.as_mut().expect(HAS_HOST_CODE).buffers);
-        }
+        let Side::Device(nth) = self.executable.plans[plan].side_of(launch) else {
+            return Ok(&mut self.host().buffers);
+        };
         let copy = match &mut self.downloaded {
             Some(copy) => copy,
             none => none.insert(Buffers::new(&self.executable, &self.options)?),
         };
-        self.gpu.fetch_memory(&self.executable, kv_manager, copy)?;
+        self.gpus[nth].fetch_memory(&self.executable, kv_manager, copy)?;
         Ok(copy)
     }
 }

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::host::available_memory;
 
 /// See [`Context::park`].
-static PARKED: Mutex<Option<Arc<Context>>> = Mutex::new(None);
+static PARKED: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
 
 /// A hold on a device's primary context. A thread must [`bind`](Self::bind) it before any other call.
 pub(super) struct Context {
@@ -34,7 +34,7 @@ impl Context {
         // SAFETY: the pointer is to a local, and the device is the driver's.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, device.handle))? };
         let context = Arc::new(Self { driver, device: device.handle, raw, unified_bytes });
-        PARKED.lock().unwrap_or_else(PoisonError::into_inner).take_if(|parked| parked.device == device.handle);
+        PARKED.lock().unwrap_or_else(PoisonError::into_inner).retain(|parked| parked.device != device.handle);
         context.bind()?;
         Ok(context)
     }
@@ -42,7 +42,7 @@ impl Context {
     /// Keeps this hold until the device is next opened. The driver destroys a context that nobody holds, and making one
     /// takes a large part of a second.
     pub(super) fn park(self: Arc<Self>) {
-        *PARKED.lock().unwrap_or_else(PoisonError::into_inner) = Some(self);
+        PARKED.lock().unwrap_or_else(PoisonError::into_inner).push(self);
     }
 
     pub(super) fn bind(&self) -> Result<()> {

@@ -142,6 +142,14 @@ impl Driver {
         }
     }
 
+    /// One of the devices that layers are split over, which are the first so many.
+    pub(super) fn device_of_split(self, nth: usize, wanted: usize) -> Result<Device> {
+        match self.devices as usize {
+            devices if devices < wanted => Err(CudaError::TooFewForSplit { wanted, devices }.into()),
+            _ => self.device(nth as c_int),
+        }
+    }
+
     pub(super) fn device(self, ordinal: c_int) -> Result<Device> {
         use CUdevice_attribute::{
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,

@@ -8,29 +8,30 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use dsc_abi::ParallelConfig;
-use dsc_abi::executable::{Cache, CudaCode, Executable};
+use dsc_abi::executable::{Cache, CudaCode, Executable, Routing};
 
+use super::borrowed::Borrowed;
 use super::context::{Context, Span, Stream};
 use super::driver::Driver;
 use super::launches::{self, Binder, Modules};
 use super::memory::{Allocation, Pinned};
 use super::mirror::Mirror;
 use super::nccl::Communicators;
-use super::placement::{Place, Placement, check_fit};
+use super::placement::{Placement, check_fit};
 use super::recorded::{RecordedPlan, RecordedSegment};
 use super::sampling::DeviceSampler;
 use super::stopwatch::Stopwatch;
-use super::upload::{Stages, stream_weights, upload_tables, upload_weights, uploaded};
+use super::upload::{upload_tables, upload_weights, uploaded};
 use crate::backend::{Portion, Setup};
 use crate::buffers::Buffers;
 use crate::comm::{CollectiveCall, Connection};
+use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::kv::{KvCacheManager, Move};
 use crate::sampling::{Sample, Sampling};
 use crate::tables::Tables;
-use crate::weights::Weights;
 
-/// One rank's GPU, with its memory and recorded plans. The device is idle between method calls, except from
+/// One GPU of a rank, with its memory and recorded plans. The device is idle between method calls, except from
 /// [`Gpu::begin`] to [`Gpu::finish`].
 pub(super) struct Gpu {
     name: String,
@@ -45,38 +46,33 @@ pub(super) struct Gpu {
     arena: Span,
     pools: Vec<Span>,
     page_table: Span,
-    streaming: Option<Streaming>,
+    pub(super) borrowed: Option<Borrowed>,
     // The plans point into these, and are dropped first.
     _weights: Arc<Allocation>,
     _allocations: [Allocation; 2],
     _modules: Modules,
 }
 
-/// The device buffer that streamed stacks of experts are copied to, each in its turn.
-struct Streaming {
-    room: Span,
-    /// The place of each weight within `room`, or `None` if it is not streamed.
-    places: Vec<Option<Place>>,
-    stages: Stages,
-}
-
 impl Gpu {
-    /// Opens the rank's GPU, uploads the weights and records the plans. The executable must be valid. Any change to the
-    /// KV cache manager's page table must go through [`Self::send_pages`].
-    pub(super) fn new(setup: Setup<'_>, code: &CudaCode) -> Result<Self> {
+    /// Opens the rank's `nth` GPU, uploads the weights and records the plans. The executable must be valid. Any change
+    /// to the KV cache manager's page table must go through [`Self::send_pages`].
+    pub(super) fn new(setup: Setup<'_>, code: &CudaCode, nth: usize) -> Result<Self> {
         let Setup { executable, weights, options, kv_manager, tables, local } = setup;
         let limits = options.limits;
         let driver = Driver::load()?;
-        let device = driver.device_at(local)?;
+        let device = match executable.devices() {
+            1 => driver.device_at(local)?,
+            several => driver.device_of_split(nth, several)?,
+        };
         super::ensure_driver_loads(executable)?;
         let chip = launches::best_chip(&code.chips, &device)?;
         let context = Context::new(driver, &device)?;
         let stream = Stream::new(&context)?;
         let modules = Modules::load(&context, code, chip)?;
-        let placement = Placement::new(executable, code, limits, options.pools(), weights.rank());
+        let placement = Placement::new(executable, code, limits, options.pools(), weights.rank(), nth);
         let uploaded = uploaded(weights, &placement);
         let held = uploaded.as_ref().map_or(0, |allocation| allocation.span().bytes);
-        check_fit(executable, code, options, &device.name, context.free_bytes()? + held)?;
+        let cache_bytes = check_fit(executable, code, options, (nth, &device.name), context.free_bytes()? + held)?;
 
         let uploaded =
             uploaded.map_or_else(|| upload_weights(&stream, weights, &placement, options.show_progress), Ok)?;
@@ -98,15 +94,17 @@ impl Gpu {
         let buffers = places.sampling.map(|place| binder.working(&place));
         let mut sampler = DeviceSampler::new(&context, buffers, executable.vocabulary)?;
         let record = |plan| RecordedPlan::new(&stream, &binder, code, plan, &mut sampler.tokens);
-        let room = Some(binder.working(&places.streamed)).filter(|room| room.bytes > 0);
-        let streaming = room.map(|room| {
-            Stages::new(&stream, room).map(|stages| Streaming { room, places: placement.streamed.clone(), stages })
-        });
+        let borrow = || {
+            // The graphs may have taken more than was left to them, and the driver allocates in steps of some megabytes.
+            let free = context.free_bytes()?;
+            let most = if options.expert_cache.is_some() { u64::MAX } else { free - (free / 64).min(16 << 20) };
+            Borrowed::new(&stream, &binder, weights, cache_bytes.min(most), options)
+        };
         Ok(Self {
             name: device.name,
             communicators: None,
-            streaming: streaming.transpose()?,
             plans: (0..executable.plans.len()).map(record).collect::<Result<_>>()?,
+            borrowed: (!executable.borrowed_experts(nth).is_empty()).then(borrow).transpose()?,
             stream,
             tables: Mirror::new(&context, binder.working(&places.tables))?,
             sampler,
@@ -122,6 +120,17 @@ impl Gpu {
 
     pub(super) fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Makes this the GPU that the thread's calls go to.
+    pub(super) fn bind(&self) -> Result<()> {
+        self.stream.context().bind()
+    }
+
+    /// Lets the cache of experts change. No step may be under way.
+    pub(super) fn exchange_experts(&mut self) -> Result<()> {
+        let Some(borrowed) = &mut self.borrowed else { return Ok(()) };
+        self.stream.context().bind().and_then(|()| borrowed.exchange(&self.stream))
     }
 
     pub(super) fn connect(&mut self, layout: ParallelConfig, rank: usize, connection: &Connection<'_>) -> Result<()> {
@@ -210,12 +219,9 @@ impl Gpu {
     }
 
     /// See [`dsc_abi::executable::Transfer::Stream`].
-    pub(super) fn stream_stacks(&mut self, executable: &Executable, weights: &Weights, stacks: &[usize]) -> Result<()> {
+    pub(super) fn stream_experts(&mut self, routing: &Routing, choices: &[u8], host: Option<&mut Cpu>) -> Result<()> {
         self.wait()?;
-        let Some(Streaming { room, places, stages }) = &mut self.streaming else { return Ok(()) };
-        let held = stacks.iter().flat_map(|&stack| weights.held(&executable.stacks[stack]));
-        let places: Vec<_> = held.filter_map(|weight| Some((weight, places[weight].as_ref()?))).collect();
-        stream_weights(&self.stream, weights, &places, *room, stages)
+        self.borrowed.as_mut().map_or(Ok(()), |borrowed| borrowed.stream(&self.stream, routing, choices, host))
     }
 
     /// Waits for whatever has been enqueued, even if the `outcome` of that is a failure.
@@ -304,7 +310,8 @@ impl Gpu {
             // SAFETY: `complete` waits.
             let download = |source, target: &mut [u8]| unsafe { gpu.stream.download(source, target) };
             download(gpu.arena, &mut copy.arena)?;
-            for ((pool, copy), &cache) in gpu.pools.iter().zip(&mut copy.pools).zip(&executable.caches) {
+            let pools = gpu.pools.iter().zip(&mut copy.pools).zip(&executable.caches);
+            for ((pool, copy), &cache) in pools.filter(|((pool, _), _)| pool.bytes > 0) {
                 let mut fetch = |number: usize, bytes: usize| {
                     download(pool.part(number * bytes, bytes), &mut copy[number * bytes..][..bytes])
                 };

@@ -4,6 +4,8 @@
 //! machine take the devices in the order in which it lists them.
 
 mod backend;
+mod borrowed;
+mod cache_size;
 mod context;
 mod counter;
 mod driver;
@@ -11,6 +13,7 @@ mod gpu;
 mod launches;
 mod memory;
 mod mirror;
+mod mover;
 mod nccl;
 mod placement;
 mod recorded;
@@ -24,12 +27,14 @@ use dsc_abi::cuda::{Cubin, Version};
 use dsc_abi::executable::{Code, Executable};
 
 pub(crate) use self::backend::CudaBackend;
+pub use self::cache_size::CacheSize;
 use self::context::Context;
 pub use self::counter::{Counter, Counts, Reads, Totals};
 use self::driver::{Device, Driver};
 pub(crate) use self::nccl::{communicator_ids, ensure_nccl};
 pub use self::nccl::{nccl_bytes, nccl_version};
 pub(crate) use self::placement::footprint;
+pub use self::placement::usable_bytes;
 pub use self::spot_check::{CallSite, Sampled, SpotChecker};
 use crate::comm::LocalRank;
 pub use crate::error::CudaError;
@@ -73,8 +78,13 @@ pub fn probe() -> Result<DriverInfo> {
 
 /// Describes the device that a session would run on, and leaves the others alone. It stays open for that session.
 pub fn first_device() -> Result<DeviceInfo> {
+    device_of_split(0)
+}
+
+/// Like [`first_device`], for any of the devices that layers are split over.
+pub fn device_of_split(nth: usize) -> Result<DeviceInfo> {
     let driver = Driver::load()?;
-    let device = driver.device(0)?;
+    let device = driver.device_of_split(nth, nth + 1)?;
     let context = Context::new(driver, &device)?;
     let free_bytes = context.free_bytes()?;
     context.park();

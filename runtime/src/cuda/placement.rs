@@ -5,9 +5,10 @@
 
 use std::ops::Range;
 
-use dsc_abi::executable::{CudaCode, Executable, Home, Weight};
-use dsc_abi::{Limits, PAGE_POSITIONS, Pools};
+use dsc_abi::executable::{Cache, CudaCode, Executable, Home, Homes, Weight};
+use dsc_abi::{Limits, PAGE_POSITIONS, ParallelConfig, Pools, Side};
 
+use super::cache_size::CacheSize;
 use super::nccl::nccl_bytes;
 use super::sampling;
 use crate::error::CudaError;
@@ -16,16 +17,16 @@ use crate::options::Options;
 use crate::tables::table_bytes;
 
 /// The alignment of every place. It is what the driver gives an allocation, and is enough for any load instruction.
-const ALIGNMENT: usize = 256;
+pub(super) const ALIGNMENT: usize = 256;
 
 /// A range of bytes within an allocation.
 pub(super) type Place = Range<usize>;
 
 pub(super) struct Placement {
-    /// The place of each weight. It is empty for a weight that the rank keeps on its host, or does not hold.
+    /// Which of the devices that the layers are split over it is for.
+    pub(super) device: usize,
+    /// The place of each weight. It is empty for a weight that lies elsewhere.
     pub(super) weights: Vec<Place>,
-    /// The place within [`Working::streamed`] of each weight that belongs to a streamed stack.
-    pub(super) streamed: Vec<Option<Place>>,
     pub(super) weight_bytes: usize,
     pub(super) fixed: Fixed,
     pub(super) working: Working,
@@ -42,30 +43,31 @@ pub(super) struct Fixed {
 pub(super) struct Working {
     pub(super) arena: Place,
     pub(super) scratch: Place,
+    /// The place of each KV cache. It is empty for one that lies elsewhere.
     pub(super) pools: Vec<Place>,
     pub(super) tables: Place,
     pub(super) sampling: sampling::Buffers<Place>,
-    pub(super) streamed: Place,
     pub(super) bytes: usize,
 }
 
 impl Placement {
-    pub(super) fn new(executable: &Executable, code: &CudaCode, limits: Limits, pools: Pools, rank: usize) -> Self {
-        let mut weight_bytes = 0;
+    pub(super) fn new(
+        executable: &Executable,
+        code: &CudaCode,
+        limits: Limits,
+        pools: Pools,
+        rank: usize,
+        device: usize,
+    ) -> Self {
+        let (Homes { weights, caches }, side, mut weight_bytes) = (executable.homes(), Side::Device(device), 0);
         let resident = |(weight, home): (&Weight, Home)| match weight.held_bytes(rank) {
-            bytes @ 1.. if home.device => take(&mut weight_bytes, bytes),
+            bytes @ 1.. if home.has(side) => take(&mut weight_bytes, bytes),
             _ => weight_bytes..weight_bytes,
         };
-        let weights = executable.weights.iter().zip(executable.homes()).map(resident).collect();
+        let weights = executable.weights.iter().zip(weights).map(resident).collect();
 
-        let (mut streamed, mut streamed_bytes) = (vec![None; executable.weights.len()], 0);
-        for stacks in executable.streams() {
-            let mut end = 0;
-            for &weight in stacks.iter().flat_map(|&stack| &executable.stacks[stack]) {
-                streamed[weight] = Some(take(&mut end, executable.weights[weight].held_bytes(rank)));
-            }
-            streamed_bytes = end.max(streamed_bytes);
-        }
+        let pool_bytes =
+            |(&cache, home): (&Cache, Home)| if home.has(side) { limits.pool_bytes(pools, cache) } else { 0 };
         let mut end = 0;
         let fixed = Fixed {
             constants: executable.constants.iter().map(|numbers| take(&mut end, size_of_val(&numbers[..]))).collect(),
@@ -77,45 +79,58 @@ impl Placement {
         let working = Working {
             arena: take(&mut end, executable.arena_bytes),
             scratch: take(&mut end, code.scratch_bytes),
-            pools: executable.caches.iter().map(|&cache| take(&mut end, limits.pool_bytes(pools, cache))).collect(),
+            pools: executable.caches.iter().zip(caches).map(|cache| take(&mut end, pool_bytes(cache))).collect(),
             tables: take(&mut end, table_bytes(executable, limits)),
             sampling: sampling::sizes(limits, executable.vocabulary).map(|bytes| take(&mut end, bytes)),
-            streamed: if streamed_bytes > 0 { take(&mut end, streamed_bytes) } else { 0..0 },
             bytes: end,
         };
-        Self { weights, streamed, weight_bytes, fixed, working }
+        Self { device, weights, weight_bytes, fixed, working }
     }
 }
 
-/// The memory of rank 0's three allocations.
-pub(crate) fn footprint(executable: &Executable, code: &CudaCode, limits: Limits, pools: Pools) -> Footprint {
-    let Placement { weight_bytes, fixed, working, .. } = Placement::new(executable, code, limits, pools, 0);
-    let (all, tensors) =
-        (sum([weight_bytes, fixed.bytes, working.bytes]), Footprint::of_tensors(executable, limits, pools));
+/// The memory of rank 0's three allocations on `device`, and of the least cache of experts that it can do with.
+pub(crate) fn footprint(
+    executable: &Executable,
+    code: &CudaCode,
+    limits: Limits,
+    pools: Pools,
+    device: usize,
+) -> Footprint {
+    let Placement { weight_bytes, fixed, working, .. } = Placement::new(executable, code, limits, pools, 0, device);
+    let (all, tensors) = (
+        sum([weight_bytes, fixed.bytes, working.bytes, CacheSize::of(executable, device, None).least as usize]),
+        Footprint::of_tensors(executable, limits, pools, device),
+    );
     Footprint { thread_bytes: all.saturating_sub(tensors.total()), ..tensors }
 }
 
-/// Refuses a session that needs more than `free` bytes, and names the longest context that would fit.
+/// How much of a GPU's `free` memory a rank of `layout` may take.
+pub fn usable_bytes(free: u64, layout: ParallelConfig) -> u64 {
+    // The driver rounds allocations up and keeps graphs on the device, so it is left some room.
+    (free - (free / 64).min(64 << 20)).saturating_sub(nccl_bytes(layout))
+}
+
+/// Refuses a session that needs more than `free` bytes, and names the longest context that would fit. Gives the
+/// size of its cache of experts otherwise.
 pub(super) fn check_fit(
     executable: &Executable,
     code: &CudaCode,
     options: &Options,
-    device: &str,
+    (device, name): (usize, &str),
     free: u64,
-) -> Result<(), CudaError> {
+) -> Result<u64, CudaError> {
     let limits = options.limits;
-    let needed = footprint(executable, code, limits, options.pools());
-    let for_nccl = nccl_bytes(executable.layout);
-    // The driver rounds allocations up and keeps graphs on the device, so it is left some room.
-    let room = (free - (free / 64).min(64 << 20)).saturating_sub(for_nccl);
-    if needed.total() <= room {
-        return Ok(());
+    let needed = footprint(executable, code, limits, options.pools(), device);
+    let (for_nccl, room) = (nccl_bytes(executable.layout), usable_bytes(free, executable.layout));
+    if let Some(left) = room.checked_sub(needed.total()) {
+        return CacheSize::of(executable, device, options.expert_cache).within(left, name);
     }
     // Shared pools that hold just the contexts in flight shrink with them.
     let follows_context = options.pools().pages == limits.pools().pages;
     let fits = |pages| {
         let limits = Limits { max_context: pages * PAGE_POSITIONS, ..limits };
-        footprint(executable, code, limits, Pools { pages: limits.pools().pages, ..options.pools() }).total() <= room
+        footprint(executable, code, limits, Pools { pages: limits.pools().pages, ..options.pools() }, device).total()
+            <= room
     };
     let (mut fitting, mut too_many) = (0, limits.pages_per_sequence());
     while too_many - fitting > 1 {
@@ -124,7 +139,14 @@ pub(super) fn check_fit(
     }
     let fitting_context = (fitting > 0 && follows_context).then_some(fitting * PAGE_POSITIONS);
     let excess = needed.total() - room;
-    Err(CudaError::DoesNotFit { needed, device: device.to_owned(), free, for_nccl, excess, fitting_context })
+    Err(CudaError::DoesNotFit {
+        needed: needed.into(),
+        device: name.to_owned(),
+        free,
+        for_nccl,
+        excess,
+        fitting_context,
+    })
 }
 
 fn take(end: &mut usize, bytes: usize) -> Place {

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use dsc_abi::Side;
 use dsc_abi::executable::{CudaCode, GraphSegment};
 
 use super::context::{Graph, Span, Stream};
@@ -18,7 +19,7 @@ pub(super) struct RecordedPlan {
     pub(super) segments: Vec<RecordedSegment>,
     /// The graph that samples tokens and copies them to the host.
     pub(super) sampling: Graph,
-    /// One graph of all the launches and then `sampling`, if the plan has no transfers and no launches on the host.
+    /// One graph of all the launches and then `sampling`, if the plan has no transfers and no launches elsewhere.
     pub(super) with_sampling: Option<Graph>,
 }
 
@@ -52,9 +53,10 @@ impl RecordedPlan {
             let graph = stream.capture(|| enqueue(&launches[own.clone()]))?;
             Ok(RecordedSegment { launches: own, graph, stopwatch: None })
         };
-        let segments = whole.segments().into_iter().filter(|segment| !whole.is_on_host(segment.launches.start));
+        let is_own = |launch| whole.side_of(launch) == Side::Device(binder.placement.device);
+        let segments = whole.segments().into_iter().filter(|segment| is_own(segment.launches.start));
         let (segments, sampling) = (segments.map(record).collect::<Result<_>>()?, stream.capture(&mut sample)?);
-        let is_unbroken = whole.transfers.is_empty() && whole.host_launches.is_empty();
+        let is_unbroken = whole.transfers.is_empty() && (0..whole.launches.len()).all(is_own);
         let with_sampling =
             is_unbroken.then(|| stream.capture(|| enqueue(&launches).and_then(|()| sample()))).transpose()?;
         Ok(Self { launches, logits: binder.logits(plan), segments, sampling, with_sampling })

@@ -8,7 +8,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::context::{Span, Stream};
 use super::launches::Binder;
 use super::memory::{Allocation, Pinned};
-use super::placement::{Place, Placement};
+use super::placement::{ALIGNMENT, Place, Placement};
 use crate::error::Result;
 use crate::weights::{Runs, Weights};
 
@@ -23,13 +23,13 @@ const SHARE_BYTES: usize = 4 << 20;
 
 /// The contents of an allocation, as pieces in order of address.
 struct Image<'a> {
-    pieces: Vec<(&'a Place, Runs<'a>)>,
+    pieces: Vec<(Place, Runs<'a>)>,
     target: Span,
 }
 
 /// The copy of `weights` that another session has on the device, if it has the size that `placement` needs.
 pub(super) fn uploaded(weights: &Weights, placement: &Placement) -> Option<Arc<Allocation>> {
-    let known = weights.uploaded.lock().unwrap_or_else(PoisonError::into_inner).as_ref()?.upgrade()?;
+    let known = weights.uploaded.lock().unwrap_or_else(PoisonError::into_inner).get(&placement.device)?.upgrade()?;
     known.downcast::<Allocation>().ok().filter(|known| known.span().bytes == placement.weight_bytes.max(1) as u64)
 }
 
@@ -41,36 +41,31 @@ pub(super) fn upload_weights(
 ) -> Result<Arc<Allocation>> {
     // The driver makes no empty allocation.
     let allocation = Arc::new(Allocation::new(stream.context(), placement.weight_bytes.max(1))?);
-    let (places, target) =
-        (placement.weights.iter().enumerate().filter(|(_, place)| !place.is_empty()), allocation.span());
-    places.clone().for_each(|(_, place)| _ = target.part(place.start, place.len()).declared(stream));
-    let pieces = places.map(|(index, place)| (place, weights.runs(index))).collect();
-    Image { pieces, target }.upload(stream, &mut Stages::new(stream, target)?, show_progress)?;
-    *weights.uploaded.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::<Allocation>::downgrade(&allocation));
+    let places = placement.weights.iter().cloned().enumerate().filter(|(_, place)| !place.is_empty());
+    let (pieces, target) = (places.map(|(index, place)| (place, weights.runs(index))).collect(), allocation.span());
+    upload_into(stream, pieces, target, &mut Stages::new(stream, target)?, show_progress)?;
+    let known = Arc::<Allocation>::downgrade(&allocation);
+    weights.uploaded.lock().unwrap_or_else(PoisonError::into_inner).insert(placement.device, known);
     Ok(allocation)
 }
 
-/// Copies these weights of streamed stacks to their places in `target`, which nothing may be reading.
-pub(super) fn stream_weights(
+/// Copies weights to their places in `target`, which nothing may be reading.
+pub(super) fn upload_into(
     stream: &Stream,
-    weights: &Weights,
-    places: &[(usize, &Place)],
+    mut pieces: Vec<(Place, Runs<'_>)>,
     target: Span,
     stages: &mut Stages,
+    show_progress: bool,
 ) -> Result<()> {
-    places.iter().for_each(|(_, place)| _ = target.part(place.start, place.len()).declared(stream));
-    let pieces = places.iter().map(|&(index, place)| (place, weights.runs(index))).collect();
-    let target = target.part(0, places.last().map_or(0, |(_, place)| place.end));
-    Image { pieces, target }.upload(stream, stages, false)
+    pieces.sort_by_key(|(place, _)| place.start);
+    pieces.iter().for_each(|(place, _)| _ = target.part(place.start, place.len()).declared(stream));
+    Image { pieces, target }.upload(stream, stages, show_progress)
 }
 
 /// Fills the fixed allocation.
 pub(super) fn upload_tables(stream: &Stream, binder: &Binder<'_>, held: &Weights, page_table: &[u32]) -> Result<()> {
-    let &Binder { executable, placement: Placement { weights, streamed, fixed, working, .. }, .. } = binder;
-    let address = |weight: usize| match &streamed[weight] {
-        Some(place) => binder.working(&working.streamed).address + place.start as u64,
-        None => binder.weights.address + weights[weight].start as u64,
-    };
+    let &Binder { executable, placement: Placement { weights, fixed, .. }, .. } = binder;
+    let address = |weight: usize| binder.weights.address + weights[weight].start as u64;
     let stack = |stack: &Vec<usize>| {
         let mut table: Vec<u8> = held.held(stack).map(address).flat_map(u64::to_le_bytes).collect();
         table.resize(stack.len() * size_of::<u64>(), 0);
@@ -81,7 +76,7 @@ pub(super) fn upload_tables(stream: &Stream, binder: &Binder<'_>, held: &Weights
         .chain([page_table.iter().flat_map(|page| page.to_le_bytes()).collect()]);
     let (tables, places): (Vec<Vec<u8>>, _) =
         (tables.collect(), fixed.constants.iter().chain(&fixed.stacks).chain([&fixed.pages]));
-    let pieces = places.zip(tables.iter().map(|table| table[..].into())).collect();
+    let pieces = places.cloned().zip(tables.iter().map(|table| table[..].into())).collect();
     Image { pieces, target: binder.fixed }.upload(stream, &mut Stages::new(stream, binder.fixed)?, false)
 }
 
@@ -97,12 +92,15 @@ impl Stages {
 }
 
 impl Image<'_> {
-    /// Uploads the image, filling one staging buffer while the device reads the other.
+    /// Uploads the image, filling one staging buffer while the device reads the other. Of the gaps between its pieces, it
+    /// overwrites only padding.
     fn upload(&self, stream: &Stream, Stages(stages): &mut Stages, show_progress: bool) -> Result<()> {
-        let total = self.target.bytes as usize;
-        let bar = progress_bar(self.target.bytes, show_progress);
-        for (number, start) in (0..total).step_by(STAGE_BYTES).enumerate() {
-            let stage = &mut stages[number % 2][..STAGE_BYTES.min(total - start)];
+        let runs = self.pieces.chunk_by(|(one, _), (next, _)| next.start < one.end + ALIGNMENT);
+        let runs = runs.map(|run| run[0].0.start..run[run.len() - 1].0.end);
+        let bar = progress_bar(runs.clone().map(|run| run.len() as u64).sum(), show_progress);
+        let windows = runs.flat_map(|run| run.clone().step_by(STAGE_BYTES).map(move |start| (start, run.end - start)));
+        for (number, (start, rest)) in windows.enumerate() {
+            let stage = &mut stages[number % 2][..STAGE_BYTES.min(rest)];
             self.fill_in_parallel(stage, start);
             stream.wait()?;
             // SAFETY: the staging buffer is next touched, or freed, after another wait.
@@ -150,8 +148,10 @@ mod tests {
     fn windows_of_any_size_add_up_to_the_image() {
         let places = [0..3, 4..4, 4..9, 11..12];
         let contents: [&[u8]; 4] = [&[1, 2, 3], &[], &[4, 5, 6, 7, 8], &[9]];
-        let image =
-            Image { pieces: places.iter().zip(contents.map(|bytes| bytes.into())).collect(), target: Span::number(0) };
+        let image = Image {
+            pieces: places.into_iter().zip(contents.map(|bytes| bytes.into())).collect(),
+            target: Span::number(0),
+        };
         for size in 1..=12 {
             let mut bytes = [0; 12];
             bytes.chunks_mut(size).enumerate().for_each(|(number, window)| image.fill(window, number * size));

@@ -60,13 +60,21 @@ pub enum CudaError {
     )]
     #[diagnostic(help("{}", how_to_fit(*fitting_context)))]
     DoesNotFit {
-        needed: Footprint,
+        needed: Box<Footprint>,
         device: String,
         free: u64,
         for_nccl: u64,
         excess: u64,
         fitting_context: Option<usize>,
     },
+
+    #[error("an expert cache of {} does not fit {device}, which has {} left", size(*asked), size(*left))]
+    #[diagnostic(help("`expert_cache = {}kB` is the largest that fits", largest / 1000))]
+    CacheDoesNotFit { asked: u64, device: String, left: u64, largest: u64 },
+
+    #[error("the layers are split over {wanted} GPUs, and this machine has {devices}")]
+    #[diagnostic(help("give `split` a count for the host and for each GPU, or leave it out"))]
+    TooFewForSplit { wanted: usize, devices: usize },
 
     #[error("only CUDA code on the simulator can be run for a sample of its blocks")]
     #[diagnostic(help("use `target = cuda` and name the simulator in DSC_CUDA_DRIVER, or check whole kernels"))]

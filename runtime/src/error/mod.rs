@@ -246,6 +246,24 @@ pub enum Error {
     #[error(transparent)]
     #[diagnostic(forward(0))]
     WeightsChanged(dsc_checkpoint::CheckpointError),
+
+    #[error(transparent)]
+    #[diagnostic(forward(0))]
+    WeightsUnreadable(dsc_checkpoint::CheckpointError),
+
+    #[error("{} of resident experts are too few, as a step may need all those of a layer", size(*asked))]
+    #[diagnostic(help("`resident_experts = {}kB` is the least", least.div_ceil(1000)))]
+    TooFewResident { asked: u64, least: u64 },
+
+    #[error("these experts cannot be left on disk, as they are made up, rearranged in memory or shared among ranks")]
+    #[diagnostic(help("leave `resident_experts` out"))]
+    ExpertsNotInFiles,
+
+    #[error(
+        "this model's experts have to give the same bits on the GPU and on its host, and with {isa} they would not"
+    )]
+    #[diagnostic(help("use another instruction set, or compile again with this one"))]
+    UnlikeHost { isa: Isa },
 }
 
 const START_AGAIN: &str = "cut it back to 0, and run the tokens again";

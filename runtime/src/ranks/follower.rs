@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use dsc_abi::ExpertBudget;
 use dsc_abi::TokenDim;
 use dsc_abi::executable::Executable;
 use dsc_kernels::Isa;
@@ -25,6 +26,7 @@ pub struct Member {
     pub weights: Arc<Weights>,
     pub threads: usize,
     pub isa: Isa,
+    pub expert_cache: Option<ExpertBudget>,
 }
 
 /// What rank 0 has compiled for drafting. That depends on its free memory, so a follower cannot work it out.
@@ -44,14 +46,16 @@ struct Follower {
 
 pub(super) fn follow(link: &Link, prepare: impl FnOnce(Lead) -> Result<Member, String>) -> Result<()> {
     let Order::Prepare { artifact, lead, weights: identity, limits, shared } = link.receive(0)? else { return Ok(()) };
-    let started = prepare(lead).map_err(Readiness::Failed).and_then(|Member { executable, weights, threads, isa }| {
+    let started = prepare(lead).map_err(Readiness::Failed).and_then(|member| {
+        let Member { executable, weights, threads, isa, expert_cache } = member;
         if fingerprint(&executable) != artifact {
             return Err(Readiness::OtherArtifact);
         }
         if !weights.identity().agrees_with(identity) {
             return Err(Readiness::OtherWeights);
         }
-        let options = Options { threads, isa, limits, shared, show_progress: false };
+        let options =
+            Options { threads, isa, limits, shared, expert_cache, resident_experts: None, show_progress: false };
         Follower::new(link, executable, &weights, &options).map_err(|error| {
             Readiness::Failed(error.help().map_or_else(|| error.to_string(), |help| format!("{error}; {help}")))
         })

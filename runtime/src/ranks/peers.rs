@@ -49,7 +49,13 @@ impl Peers {
         };
         let spawn = |link: Link| {
             let (executable, weights) = (Arc::clone(executable), Arc::clone(weights));
-            let member = Member { executable, weights, threads: options.threads, isa: options.isa };
+            let member = Member {
+                executable,
+                weights,
+                threads: options.threads,
+                isa: options.isa,
+                expert_cache: options.expert_cache,
+            };
             thread::Builder::new()
                 .name(format!("dsc-rank-{}", link.rank))
                 .spawn(move || follow_on_thread(&link, member))

@@ -22,6 +22,7 @@ use crate::backends;
 use crate::comm::LocalRank;
 use crate::cuda::SpotChecker;
 use crate::error::{Error, Result};
+use crate::experts::ExpertStatistics;
 use crate::kv::{KvCacheManager, SequenceId, Snapshots};
 use crate::options::Options;
 use crate::ranks::{Peers, World};
@@ -125,6 +126,11 @@ impl Session {
     /// The name that the CPU or the GPU's driver reports.
     pub fn device_name(&self) -> String {
         self.backend.name()
+    }
+
+    /// The pools of experts of rank 0, and how often they have had the chosen ones.
+    pub fn expert_statistics(&self) -> ExpertStatistics {
+        self.backend.expert_statistics()
     }
 
     /// Loads CUDA code for which this session's stands in. The two must have the same plans.

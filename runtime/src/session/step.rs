@@ -18,7 +18,7 @@ use crate::sampling::{Sample, Sampling, check_finite};
 impl Session {
     /// Appends each segment's tokens to its sequence, and returns the output rows of logits in segment order.
     ///
-    /// The limits hold for each group of ranks. On a single rank it allocates nothing, unless experts are streamed.
+    /// The limits hold for each group of ranks. On a single rank it allocates nothing, unless experts move.
     /// After an error, every sequence is as it was.
     pub fn step(&mut self, segments: &[Segment<'_>]) -> Result<&[f32]> {
         self.step_entry(Entry::Main, segments)

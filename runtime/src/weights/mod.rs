@@ -12,8 +12,10 @@ mod tests;
 
 use std::any::Any;
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::hint::black_box;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use dsc_abi::executable::{Part, Role, Weight, validate_weights};
@@ -49,8 +51,10 @@ pub struct Weights {
     rank: [u8; 4],
     /// For each entry that cannot be used where it lies, a copy of the rank's part, once something needs it.
     gathered: Vec<OnceLock<Vec<u8>>>,
-    /// A back end's copy of these weights on its device, for as long as any session uses it.
-    pub(crate) uploaded: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
+    /// Where counts of the experts' uses are kept between runs.
+    usage_folder: Option<PathBuf>,
+    /// A back end's copy of these weights on each device, for as long as any session uses it.
+    pub(crate) uploaded: Mutex<BTreeMap<usize, Weak<dyn Any + Send + Sync>>>,
 }
 
 /// What tells one rank's weights from another's.
@@ -195,8 +199,7 @@ impl Weights {
 
     /// Fails if a file that the weights are mapped from has been written to.
     pub(crate) fn ensure_unchanged(&self) -> Result<()> {
-        let Source::Checkpoint { checkpoint, .. } = &*self.source else { return Ok(()) };
-        checkpoint.ensure_unchanged().map_err(Error::WeightsChanged)
+        self.checkpoint().map_or(Ok(()), Checkpoint::ensure_unchanged).map_err(Error::WeightsChanged)
     }
 
     /// Adds a hash of all the tensors that the weights come from, which ranks then compare.
@@ -204,12 +207,25 @@ impl Weights {
         Self { digest: Some(digest), ..self }
     }
 
+    /// Has sessions keep their counts of the experts' uses in `folder`, so that the next starts with the right ones.
+    pub fn with_usage_folder(self, folder: PathBuf) -> Self {
+        Self { usage_folder: Some(folder), ..self }
+    }
+
+    pub(crate) fn usage_folder(&self) -> Option<&Path> {
+        self.usage_folder.as_deref()
+    }
+
+    pub(crate) fn checkpoint(&self) -> Option<&Checkpoint> {
+        if let Source::Checkpoint { checkpoint, .. } = &*self.source { Some(checkpoint) } else { None }
+    }
+
     pub(crate) fn identity(&self) -> Identity {
         Identity { sample: self.sample(), digest: self.digest }
     }
 
     /// A hash of a few bytes of a few tensors.
-    fn sample(&self) -> [u8; 32] {
+    pub(crate) fn sample(&self) -> [u8; 32] {
         const TENSORS: usize = 64;
         const BYTES: usize = 64;
         let mut hasher = blake3::Hasher::new();
@@ -238,6 +254,7 @@ impl Weights {
             packings,
             rank,
             gathered,
+            usage_folder: self.usage_folder.clone(),
             uploaded: Mutex::default(),
         }
     }
@@ -303,6 +320,7 @@ impl Weights {
             packings,
             rank: [0; 4],
             gathered: vec![OnceLock::new(); table.len()],
+            usage_folder: None,
             uploaded: Mutex::default(),
         }
     }

@@ -113,7 +113,7 @@ fn a_drafter_is_left_out_where_only_the_model_fits() {
     let [whole, alone] = ["auto", "lookup"].map(|it| plan(&format!("--target cuda:sm_90 --draft {it}")).json());
     let between = whole["total_bytes"].as_f64().unwrap().midpoint(alone["total_bytes"].as_f64().unwrap());
     // An eighth of a small GPU is kept back.
-    let fit = format!("--target cuda:sm_90 --fit 1x{}MB", between * 8.0 / 7.0 / 1e6);
+    let fit = format!("--target cuda:sm_90 --weights native --fit 1x{}MB", between * 8.0 / 7.0 / 1e6);
     assert_eq!(plan(&fit).json()["recommended"]["has_drafter"], false);
     assert_eq!(plan(&format!("{fit} --draft native")).json()["fits"], false);
 }

@@ -48,9 +48,19 @@ impl Gguf {
 
     /// A V2-Lite of three layers whose matrices take the encodings in turn. `kv_b` is whole unless it `is_split`.
     pub(crate) fn of_every_encoding(is_split: bool) -> Self {
+        Self::random(3, is_split, |_| true)
+    }
+
+    /// A V2-Lite in Q5_0 but for its experts, which take the encodings in turn.
+    #[allow(dead_code, reason = "only the tests of CUDA use it")]
+    pub(crate) fn with_experts_of_every_encoding() -> Self {
+        Self::random(1 + Ggml::ALL.len().div_ceil(3), true, |name| name.contains("_exps"))
+    }
+
+    fn random(layers: usize, is_split: bool, takes_turn: fn(&str) -> bool) -> Self {
         const WIDE: usize = 256;
         let keys = json!({
-            "block_count": 3, "context_length": 256, "embedding_length": WIDE, "feed_forward_length": WIDE,
+            "block_count": layers, "context_length": 256, "embedding_length": WIDE, "feed_forward_length": WIDE,
             "attention.head_count": 2, "attention.layer_norm_rms_epsilon": 1e-6, "attention.kv_lora_rank": WIDE,
             "attention.key_length": 48, "attention.value_length": 128, "rope.dimension_count": 16,
             "leading_dense_block_count": 1, "expert_count": 3, "expert_used_count": 2, "expert_shared_count": 1,
@@ -62,7 +72,7 @@ impl Gguf {
 
         let mut shapes = vec![("token_embd".to_owned(), vec![211, WIDE]), ("output".to_owned(), vec![211, WIDE])];
         shapes.push(("output_norm".to_owned(), vec![WIDE]));
-        for layer in 0..3 {
+        for layer in 0..layers {
             let mut add = |name: &str, shape: &[usize]| shapes.push((format!("blk.{layer}.{name}"), shape.to_vec()));
             ["attn_norm", "attn_kv_a_norm", "ffn_norm"].into_iter().for_each(|name| add(name, &[WIDE]));
             add("attn_q", &[96, WIDE]);
@@ -88,7 +98,7 @@ impl Gguf {
                 let data = (0..count).flat_map(|_| rng.random_range(0.8f32..1.2).to_le_bytes()).collect();
                 return Tensor { name, shape, type_id: F32, data };
             }
-            let encoding = if len == WIDE { *encodings.next().unwrap() } else { Ggml::Q5_0 };
+            let encoding = if len == WIDE && takes_turn(&name) { *encodings.next().unwrap() } else { Ggml::Q5_0 };
             let mut data: Vec<u8> = (0..encoding.geometry().code_bytes(count)).map(|_| rng.random()).collect();
             let scale = (encoding.typical_mean_square() * len as f64).powf(-0.5) as f32;
             for block in data.chunks_mut(encoding.block_bytes()) {

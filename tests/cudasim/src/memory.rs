@@ -141,6 +141,8 @@ impl Memory {
     }
 
     pub(crate) fn declare_tensor(&mut self, address: u64, bytes: u64) {
+        // The memory may have held other tensors before.
+        self.tensors.extract_if(address..address + bytes, |_, _| true).for_each(drop);
         self.tensors.insert(address, bytes);
     }
 

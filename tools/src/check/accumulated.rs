@@ -10,7 +10,7 @@ use dsc_abi::executable::BufferId;
 use dsc_driver::compile;
 use dsc_ir::interp::{Cached, Data, Evaluation, Precision, Segment, Step};
 use dsc_ir::{Function, GlobalId};
-use dsc_passes::{DebugInfo, Invocation, Location, Plan};
+use dsc_passes::{DebugInfo, Invocation, Location, Plan, Transfer};
 use dsc_runtime::{Memory, Session};
 
 use super::growth::{Growth, Stage, Tally};
@@ -93,6 +93,9 @@ pub fn accumulated(
                         progress(name(stage), start..start + outputs);
                     }
                 }
+                for (_, transfer) in plan.transfers.iter().filter(|(after, _)| *after == launch) {
+                    reference.follow_transfer(transfer);
+                }
                 reference.buffers.retain(|id, _| *plan.buffers[id.0].live.end() > launch);
                 ControlFlow::Continue(())
             });
@@ -121,7 +124,13 @@ fn first_needs(plan: &Plan, states: &[BufferId]) -> Vec<Vec<usize>> {
         lower(Location::Buffer(state), stage);
     }
     let mut needs = vec![Vec::new(); plan.launches.len()];
-    for (launch, needs) in plan.launches.iter().zip(&mut needs).rev() {
+    for (number, (launch, needs)) in plan.launches.iter().zip(&mut needs).enumerate().rev() {
+        for (_, transfer) in plan.transfers.iter().filter(|(after, _)| *after == number) {
+            if let Transfer::Divide { routing, for_host, .. } = transfer {
+                let need = lower(Location::Buffer(*for_host), usize::MAX);
+                lower(Location::Buffer(routing.choices.buffer), need);
+            }
+        }
         for Invocation { inputs, outputs, .. } in launch {
             let need = outputs.iter().fold(usize::MAX, |need, &output| need.min(lower(output, usize::MAX)));
             for &input in inputs {
@@ -141,6 +150,16 @@ struct Reference {
 }
 
 impl Reference {
+    /// The reference routes for itself, and leaves all its experts to the host.
+    fn follow_transfer(&mut self, transfer: &Transfer) {
+        if let Transfer::Divide { routing, for_device, for_host, absent, .. } = transfer
+            && let Some(choices) = self.buffers.get(&routing.choices.buffer).cloned()
+        {
+            self.buffers.insert(*for_device, Data::Dense(vec![*absent as f64; choices.numbers().len()].into()));
+            self.buffers.insert(*for_host, choices);
+        }
+    }
+
     fn follow(&mut self, body: &Function, invocation: &Invocation, observer: &Observer, memory: &Memory, step: &Step) {
         for &output in &invocation.outputs {
             if let Location::Global(cache) = output {

@@ -5,9 +5,10 @@
 mod code;
 
 use super::{
-    Argument, Blocks, Buffer, Cache, Call, Code, Contents, Executable, Filled, Part, Plan, Role, Transfer, Weight,
+    Argument, Blocks, Buffer, Cache, Call, Code, Contents, Executable, Filled, Part, Plan, Role, Routing, Transfer,
+    Weight,
 };
-use crate::{Collective, Entry, Format, MAX_RANKS, NativeDrafter, ParallelConfig, TokenDim};
+use crate::{Collective, Entry, Format, MAX_RANKS, MAX_SPLIT_DEVICES, NativeDrafter, ParallelConfig, TokenDim};
 
 /// The limit on any count. Tables hold rows, positions, pages and tokens as i32, and work items are counted in 32 bits.
 const MAX_COUNT: usize = i32::MAX as usize;
@@ -98,6 +99,10 @@ impl Executable {
         if !plan.host_launches.is_sorted_by(|a, b| a < b) || !plan.transfers.is_sorted_by_key(|(after, _)| after) {
             return Err("host launches or transfers are out of order".into());
         }
+        if !plan.device_starts.is_sorted() || 1 + plan.device_starts.len() != self.devices() {
+            return Err("its devices are out of order, or are not those of the other plans".into());
+        }
+        at_most("the number of devices", self.devices(), MAX_SPLIT_DEVICES)?;
         let mut named = plan.host_launches.iter().chain(plan.transfers.iter().map(|(after, _)| after));
         named.try_for_each(|&launch| index("launch", launch, &plan.launches))?;
         plan.transfers.iter().try_for_each(|(_, transfer)| self.validate_transfer(transfer, plan.max_rows))?;
@@ -130,7 +135,15 @@ impl Executable {
             at_most("the end of a transfer", row_bytes.saturating_mul(rows).saturating_add(offset), self.arena_bytes)
         };
         let groups = |rows: Filled| if let TokenDim::Pooled(_) = rows.dim { self.layout.dp } else { 1 };
-        let known = |stacks: &[usize]| stacks.iter().try_for_each(|&stack| index("stack", stack, &self.stacks));
+        let is_known = |device: usize| at_most("the number of a device", device, self.devices() - 1);
+        let is_routing = |Routing { choices, stacks }: &Routing| {
+            count("the number of a layer's stacks", stacks.len())?;
+            stacks.iter().try_for_each(|&stack| index("stack", stack, &self.stacks))?;
+            if stacks.iter().any(|&stack| self.stacks[stack].len() != self.stacks[stacks[0]].len()) {
+                return Err("the stacks of a layer differ in length".to_owned());
+            }
+            fits(choices.buffer, *choices, groups(*choices))
+        };
         match *transfer {
             Transfer::Collective { collective, from, to } => {
                 let (ranks, to_groups) = match collective {
@@ -141,11 +154,16 @@ impl Executable {
                 count("the number of a collective's other ranks", ranks - 1)?;
                 fits(from.buffer, from, groups(from)).and(fits(to, from, to_groups))
             }
-            Transfer::Fetch(rows) | Transfer::Send(rows) => fits(rows.buffer, rows, groups(rows)),
-            Transfer::ReadAhead { choices, ref stacks } => {
-                fits(choices.buffer, choices, groups(choices)).and(known(stacks))
+            Transfer::Fetch { device, rows } | Transfer::Send { device, rows } => {
+                is_known(device).and(fits(rows.buffer, rows, groups(rows)))
             }
-            Transfer::Stream { ref stacks, .. } => known(stacks),
+            Transfer::Load(ref routing) => is_routing(routing),
+            Transfer::Divide { device, ref routing, for_device, for_host, .. } => {
+                let choices = routing.choices;
+                [for_device, for_host].into_iter().try_for_each(|copy| fits(copy, choices, groups(choices)))?;
+                is_known(device).and(is_routing(routing))
+            }
+            Transfer::Stream { device, ref routing } => is_known(device).and(is_routing(routing)),
         }
     }
 

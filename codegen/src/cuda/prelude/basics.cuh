@@ -44,6 +44,21 @@ DEVICE float maximum(float a, float b) { float r; asm("max.NaN.f32 %0, %1, %2;" 
 DEVICE float minimum(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 DEVICE float sum(float a, float b) { return a + b; }
 
+// e^x by the very steps that the CPU takes, so that an expert's activation has the same bits on both.
+DEVICE float exponential(float x) {
+  constexpr float ROUNDER = 0x1.8p23f, LN_2_HIGH = 355.0f / 512, LN_2_LOW = 0.6931471805599453 - LN_2_HIGH;
+  constexpr float SERIES[] = {1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  x = minimum(maximum(x, -104.0f), 89.0f);
+  const float shifted = fmaf(x, 1.4426950408889634f, ROUNDER), n = shifted - ROUNDER;
+  const float rest = fmaf(n, -LN_2_LOW, fmaf(n, -LN_2_HIGH, x));
+  float power = SERIES[0];
+#pragma unroll
+  for (int i = 1; i < 8; ++i) power = fmaf(power, rest, SERIES[i]);
+  // Two factors, because 2^n may not be a normal number.
+  const unsigned biased = __float_as_uint(shifted) - __float_as_uint(ROUNDER) + 2 * 127, half = biased >> 1;
+  return __fmul_rn(__fmul_rn(power, __uint_as_float(half << 23)), __uint_as_float((biased - half) << 23));
+}
+
 DEVICE float widen(float x) { return x; }
 DEVICE float widen(bf16 x) { return __uint_as_float((unsigned)x.bits << 16); }
 DEVICE float widen(f16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x.bits)); return r; }

@@ -21,6 +21,21 @@ struct Block {
   }
 };
 
+// Eight numbers, each `scale * code + offset` for a signed byte of `words`.
+struct Scaled {
+  unsigned words[2];
+  float scale, offset;
+
+  DEVICE float operator[](int i) const { return fmaf(scale, (int)(words[i / 4] << (24 - i % 4 * 8)) >> 24, offset); }
+};
+
+// The groups with scales of their own that 32 numbers have, and whether those have offsets.
+template <int COUNT, bool OFFSETS = false>
+struct Form {
+  static constexpr int GROUPS = COUNT;
+  static constexpr bool HAS_OFFSETS = OFFSETS;
+};
+
 // Eight codes, a byte each.
 struct Octet {
   unsigned words[2];
@@ -47,10 +62,10 @@ struct Octet {
     return {{of(words[0]), of(words[1])}};
   }
 
-  // Gives `scale * (code - bias) + offset`, for signed codes.
-  DEVICE void scaled(float scale, int bias, float offset, float (&to)[8]) const {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) to[i] = fmaf(scale, ((int)(words[i / 4] << (24 - i % 4 * 8)) >> 24) - bias, offset);
+  // Gives `scale * (code - bias) + offset`. Codes are signed, and below 128 if there is a bias.
+  DEVICE Scaled scaled(float scale, int bias, float offset) const {
+    const auto less = [&](unsigned word) { return bias ? ((word | 0x80808080u) - bias * 0x01010101u) ^ 0x80808080u : word; };
+    return {{less(words[0]), less(words[1])}, scale, offset};
   }
 };
 
@@ -65,11 +80,11 @@ DEVICE Octet striped(Block block, int at, int octet) {
 }
 
 // A scale and a minimum of Q4_K or Q5_K.
-DEVICE void with_six_bit_scales(Block block, int octet, Octet codes, float (&to)[8]) {
+DEVICE Scaled with_six_bit_scales(Block block, int octet, Octet codes) {
   const int group = octet / 4;
   const unsigned a = block.u8(4 + group % 4), b = block.u8(8 + group % 4), c = block.u8(12 + group % 4);
   const unsigned scale = group < 4 ? a & 63 : (c & 15) | a >> 6 << 4, minimum = group < 4 ? b & 63 : c >> 4 | b >> 6 << 4;
-  codes.scaled(block.half(0) * scale, 0, -block.half(2) * minimum, to);
+  return codes.scaled(block.half(0) * scale, 0, -block.half(2) * minimum);
 }
 
 // Seven signs, and an eighth that makes an even number of them negative.
@@ -77,171 +92,179 @@ DEVICE unsigned with_parity(unsigned seven) { return (seven & 127) | (__popc(sev
 
 // Gives levels from a table of eight bytes. `indices` has a field of BITS for each number.
 template <int BITS>
-DEVICE void signed_levels(float scale, unsigned indices, unsigned low, unsigned high, unsigned signs, float (&to)[8]) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const float size = scale * (__byte_perm(low, high, indices >> BITS * i & (BITS == 2 ? 3 : 7)) & 0xff);
-    to[i] = signs >> i & 1 ? -size : size;
-  }
+DEVICE Octet looked_up(unsigned indices, unsigned low, unsigned high) {
+  const auto four = [&](unsigned fields) {
+    // Fields of two bits move apart, into the nibbles that choose bytes.
+    if constexpr (BITS == 2) fields = (fields & 0xf) | (fields & 0xf0) << 4, fields = (fields | fields << 2) & 0x3333;
+    return __byte_perm(low, high, fields & 0x7777);
+  };
+  return {{four(indices), four(indices >> 4 * BITS)}};
 }
 
-DEVICE void iq2(Block block, unsigned scale, unsigned point, unsigned signs, float (&to)[8]) {
-  signed_levels<2>(block.half(0) * 0.125f * (2 * (scale & 15) + 1), point, 0x002b1908u, 0, signs, to);
+// Negates the levels whose bits are set in `signs`. No level is zero, so no carry leaves its byte.
+DEVICE Scaled with_signs(Octet levels, unsigned signs, float scale) {
+  const Octet ones = Octet::spread(signs);
+  const auto of = [&](int i) { return (levels.words[i] ^ ones.words[i] * 255) + ones.words[i]; };
+  return {{of(0), of(1)}, scale, 0};
 }
 
-DEVICE void iq1(float factor, unsigned scale, unsigned point, bool is_lowered, float (&to)[8]) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) to[i] = factor * (2 * (scale & 7) + 1) * ((point >> 2 * i & 3) - (is_lowered ? 1.125f : 0.875f));
+DEVICE Scaled iq2(Block block, unsigned scale, unsigned point, unsigned signs) {
+  return with_signs(looked_up<2>(point, 0x002b1908u, 0), signs, block.half(0) * 0.125f * (2 * (scale & 15) + 1));
 }
 
-struct Q4_0 {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) { nibbles(block, 2, octet).scaled(block.half(0), 8, 0, to); }
+// The levels are -1, 0 and 1 in eighths, all raised or lowered by one.
+DEVICE Scaled iq1(float factor, unsigned scale, unsigned point, bool is_lowered) {
+  return looked_up<2>(point, is_lowered ? 0x0f07fff7u : 0x110901f9u, 0).scaled(factor * 0.125f * (2 * (scale & 7) + 1), 0, 0);
+}
+
+struct Q4_0 : Form<1> {
+  static DEVICE Scaled decode(Block block, int octet) { return nibbles(block, 2, octet).scaled(block.half(0), 8, 0); }
 };
 
-struct Q4_1 {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
-    nibbles(block, 4, octet).scaled(block.half(0), 0, block.half(2), to);
+struct Q4_1 : Form<1, true> {
+  static DEVICE Scaled decode(Block block, int octet) {
+    return nibbles(block, 4, octet).scaled(block.half(0), 0, block.half(2));
   }
 };
 
-struct Q5_0 {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
-    nibbles(block, 6, octet).below(Octet::spread(block.u8(2 + octet)), 4).scaled(block.half(0), 16, 0, to);
+struct Q5_0 : Form<1> {
+  static DEVICE Scaled decode(Block block, int octet) {
+    return nibbles(block, 6, octet).below(Octet::spread(block.u8(2 + octet)), 4).scaled(block.half(0), 16, 0);
   }
 };
 
-struct Q5_1 {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
-    nibbles(block, 8, octet).below(Octet::spread(block.u8(4 + octet)), 4).scaled(block.half(0), 0, block.half(2), to);
+struct Q5_1 : Form<1, true> {
+  static DEVICE Scaled decode(Block block, int octet) {
+    return nibbles(block, 8, octet).below(Octet::spread(block.u8(4 + octet)), 4).scaled(block.half(0), 0, block.half(2));
   }
 };
 
-struct Q8_0 {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
-    Octet::cut(block, 2 + 8 * octet, 0, 8).scaled(block.half(0), 0, 0, to);
+struct Q8_0 : Form<1> {
+  static DEVICE Scaled decode(Block block, int octet) {
+    return Octet::cut(block, 2 + 8 * octet, 0, 8).scaled(block.half(0), 0, 0);
   }
 };
 
 template <typename Levels>
-struct IQ4_NL {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
-    nibbles(block, 2, octet).template levels<Levels>().scaled(block.half(0), 0, 0, to);
+struct IQ4_NL : Form<1> {
+  static DEVICE Scaled decode(Block block, int octet) {
+    return nibbles(block, 2, octet).template levels<Levels>().scaled(block.half(0), 0, 0);
   }
 };
 
 template <typename Levels>
-struct MXFP4 {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct MXFP4 : Form<1> {
+  static DEVICE Scaled decode(Block block, int octet) {
     Octet codes{};
 #pragma unroll
     for (int i = 0; i < 8; ++i) codes.words[i / 4] |= (block.u8(1 + octet % 2 * 8 + i) >> octet / 2 * 4 & 15) << i % 4 * 8;
     const unsigned exponent = block.u8(0);
-    codes.levels<Levels>().scaled(__uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23), 0, 0, to);
+    return codes.levels<Levels>().scaled(__uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23), 0, 0);
   }
 };
 
-struct Q2_K {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct Q2_K : Form<2, true> {
+  static DEVICE Scaled decode(Block block, int octet) {
     const unsigned both = block.u8(octet / 2);
-    striped<32, 2>(block, 16, octet).scaled(block.half(80) * (both & 15), 0, -block.half(82) * (both >> 4), to);
+    return striped<32, 2>(block, 16, octet).scaled(block.half(80) * (both & 15), 0, -block.half(82) * (both >> 4));
   }
 };
 
-struct Q3_K {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct Q3_K : Form<2> {
+  static DEVICE Scaled decode(Block block, int octet) {
     const int group = octet / 2;
     const int scale = (block.u8(96 + group % 8) >> group / 8 * 4 & 15) | (block.u8(104 + group % 4) >> group / 4 * 2 & 3) << 4;
-    striped<32, 2>(block, 32, octet).below(striped<32, 1>(block, 0, octet), 2).scaled(block.half(108) * (scale - 32), 4, 0, to);
+    return striped<32, 2>(block, 32, octet).below(striped<32, 1>(block, 0, octet), 2).scaled(block.half(108) * (scale - 32), 4, 0);
   }
 };
 
-struct Q4_K {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
-    with_six_bit_scales(block, octet, striped<32, 4>(block, 16, octet), to);
+struct Q4_K : Form<1, true> {
+  static DEVICE Scaled decode(Block block, int octet) {
+    return with_six_bit_scales(block, octet, striped<32, 4>(block, 16, octet));
   }
 };
 
-struct Q5_K {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
-    with_six_bit_scales(block, octet, striped<32, 4>(block, 48, octet).below(striped<32, 1>(block, 16, octet), 4), to);
+struct Q5_K : Form<1, true> {
+  static DEVICE Scaled decode(Block block, int octet) {
+    return with_six_bit_scales(block, octet, striped<32, 4>(block, 48, octet).below(striped<32, 1>(block, 16, octet), 4));
   }
 };
 
-struct Q6_K {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct Q6_K : Form<2> {
+  static DEVICE Scaled decode(Block block, int octet) {
     const float scale = block.half(208) * (signed char)block.u8(192 + octet / 2);
-    striped<64, 4>(block, 0, octet).below(striped<32, 2>(block, 128, octet), 4).scaled(scale, 32, 0, to);
+    return striped<64, 4>(block, 0, octet).below(striped<32, 2>(block, 128, octet), 4).scaled(scale, 32, 0);
   }
 };
 
 template <typename Levels>
-struct IQ4_XS {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct IQ4_XS : Form<1> {
+  static DEVICE Scaled decode(Block block, int octet) {
     const int group = octet / 4;
     const int scale = (block.u8(4 + group / 2) >> group % 2 * 4 & 15) | (block.u16(2) >> 2 * group & 3) << 4;
-    striped<16, 4>(block, 8, octet).template levels<Levels>().scaled(block.half(0) * (scale - 32), 0, 0, to);
+    return striped<16, 4>(block, 8, octet).template levels<Levels>().scaled(block.half(0) * (scale - 32), 0, 0);
   }
 };
 
 template <const unsigned short* GRID>
-struct IQ1_S {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct IQ1_S : Form<1> {
+  static DEVICE Scaled decode(Block block, int octet) {
     const unsigned rest = block.u16(34 + octet / 4 * 2);
-    iq1(block.half(0), rest >> 12, GRID[block.u8(2 + octet) | (rest >> octet % 4 * 3 & 7) << 8], rest >> 15, to);
+    return iq1(block.half(0), rest >> 12, GRID[block.u8(2 + octet) | (rest >> octet % 4 * 3 & 7) << 8], rest >> 15);
   }
 };
 
 template <const unsigned short* GRID>
-struct IQ1_M {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct IQ1_M : Form<2> {
+  static DEVICE Scaled decode(Block block, int octet) {
     unsigned factor = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) factor |= block.u16(48 + 2 * i) >> 12 << 4 * i;
     const unsigned high = block.u8(32 + octet / 2) >> octet % 2 * 4, scale = block.u16(48 + octet / 8 * 2) >> octet / 2 % 4 * 3;
-    iq1(Block::widened(factor), scale, GRID[block.u8(octet) | (high & 7) << 8], high & 8, to);
+    return iq1(Block::widened(factor), scale, GRID[block.u8(octet) | (high & 7) << 8], high & 8);
   }
 };
 
 template <const unsigned short* GRID>
-struct IQ2_XXS {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct IQ2_XXS : Form<1> {
+  static DEVICE Scaled decode(Block block, int octet) {
     const unsigned at = 2 + octet / 4 * 8, rest = block.u32(at + 4);
-    iq2(block, rest >> 28, GRID[block.u8(at + octet % 4)], with_parity(rest >> octet % 4 * 7), to);
+    return iq2(block, rest >> 28, GRID[block.u8(at + octet % 4)], with_parity(rest >> octet % 4 * 7));
   }
 };
 
 template <const unsigned short* GRID>
-struct IQ2_XS {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct IQ2_XS : Form<2> {
+  static DEVICE Scaled decode(Block block, int octet) {
     const unsigned code = block.u16(2 + 2 * octet);
-    iq2(block, block.u8(66 + octet / 4) >> octet / 2 % 2 * 4, GRID[code & 511], with_parity(code >> 9), to);
+    return iq2(block, block.u8(66 + octet / 4) >> octet / 2 % 2 * 4, GRID[code & 511], with_parity(code >> 9));
   }
 };
 
 template <const unsigned short* GRID>
-struct IQ2_S {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct IQ2_S : Form<2> {
+  static DEVICE Scaled decode(Block block, int octet) {
     const unsigned point = block.u8(2 + octet) | (block.u8(66 + octet / 4) >> octet % 4 * 2 & 3) << 8;
-    iq2(block, block.u8(74 + octet / 4) >> octet / 2 % 2 * 4, GRID[point], block.u8(34 + octet), to);
+    return iq2(block, block.u8(74 + octet / 4) >> octet / 2 % 2 * 4, GRID[point], block.u8(34 + octet));
   }
 };
 
 template <const unsigned short* GRID>
-struct IQ3_XXS {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct IQ3_XXS : Form<1> {
+  static DEVICE Scaled decode(Block block, int octet) {
     const unsigned rest = block.u32(66 + octet / 4 * 4);
     const unsigned indices = GRID[block.u8(2 + 2 * octet)] | GRID[block.u8(3 + 2 * octet)] << 16;
     const float scale = block.half(0) * 0.25f * (2 * (rest >> 28) + 1);
-    signed_levels<4>(scale, indices, 0x1c140c04u, 0x3e342c24u, with_parity(rest >> octet % 4 * 7), to);
+    return with_signs(looked_up<4>(indices, 0x1c140c04u, 0x3e342c24u), with_parity(rest >> octet % 4 * 7), scale);
   }
 };
 
 template <const unsigned short* GRID>
-struct IQ3_S {
-  static DEVICE void decode(Block block, int octet, float (&to)[8]) {
+struct IQ3_S : Form<1> {
+  static DEVICE Scaled decode(Block block, int octet) {
     const unsigned high = block.u8(66 + octet / 4) >> octet % 4 * 2, scale = block.u8(106 + octet / 8) >> octet / 4 % 2 * 4 & 15;
     const unsigned indices = GRID[block.u8(2 + 2 * octet) | (high & 1) << 8] | GRID[block.u8(3 + 2 * octet) | (high & 2) << 7] << 16;
-    signed_levels<4>(block.half(0) * (2 * scale + 1), indices, 0x07050301u, 0x0f0d0b09u, block.u8(74 + octet), to);
+    return with_signs(looked_up<4>(indices, 0x07050301u, 0x0f0d0b09u), block.u8(74 + octet), block.half(0) * (2 * scale + 1));
   }
 };
 
@@ -258,13 +281,38 @@ struct Blocks {
   template <int V>
   DEVICE void read(unsigned row, unsigned column, float (&to)[V]) const {
     column += first_column;
-    float numbers[8];
-    const ggml::Block block{codes + ((int64)(row + first_row) * (LEN / COLUMNS) + column / COLUMNS) * BYTES};
-    Type::decode(block, column % COLUMNS / 8, numbers);
+    const ggml::Scaled numbers = octet(row, column);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (i < V || i / V == column % 8 / V) to[i % V] = numbers[i];
     }
+  }
+
+  DEVICE ggml::Scaled octet(unsigned row, unsigned column) const {
+    const ggml::Block block{codes + ((int64)(row + first_row) * (LEN / COLUMNS) + column / COLUMNS) * BYTES};
+    return Type::decode(block, column % COLUMNS / 8);
+  }
+
+  // What an `IntegerDot` needs.
+  static constexpr int GROUPS = Type::GROUPS;
+  static constexpr bool HAS_OFFSETS = Type::HAS_OFFSETS;
+  static DEVICE float factor() { return 1.0f; }
+
+  DEVICE Part part(unsigned row, int block) const {
+    Part part;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const ggml::Scaled numbers = octet(row, 32 * block + 8 * i);
+      part.words[2 * i] = numbers.words[0], part.words[2 * i + 1] = numbers.words[1];
+      // The CPU takes a subnormal scale for zero.
+      part.scales[i * GROUPS / 4] = fabsf(numbers.scale) < 0x1p-126f ? 0.0f : numbers.scale;
+      part.offsets[i * GROUPS / 4] = numbers.offset;
+    }
+    return part;
+  }
+
+  static DEVICE float2 term(int products, float scale, float offsets, float input_scale) {
+    return make_float2(HAS_OFFSETS ? fmaf(products, scale, offsets) : __fmul_rn(products, scale), input_scale);
   }
 };
 

@@ -18,6 +18,12 @@ DEVICE void load_words(const unsigned char* from, unsigned* words) {
   }
 }
 
+// 32 numbers of a row as signed bytes, in one or two groups. A number is `scale * code + offset`, with those of its group.
+struct Part {
+  unsigned words[8];
+  float scales[2], offsets[2] = {};
+};
+
 // A float with no infinity. LEAST is the exponent of its smallest normal number.
 template <int CODE_BITS, int MANTISSA_BITS, int LEAST, int LARGEST_NUMBER>
 struct Minifloat {
@@ -61,6 +67,13 @@ struct E2M1 : Minifloat<4, 1, 0, 6> {
     // `threadIdx.y` is zero. It keeps half of the table in a register, where the assembler would load it for each use.
     asm("prmt.b32 %0, %1, 0x0c080604, %2;" : "=r"(bytes) : "r"(0x03020100u + threadIdx.y), "r"(codes));
     return bytes;
+  }
+
+  // The four lowest codes as bytes, which are left to be multiplied by FACTOR.
+  static constexpr float FACTOR = 0.5f;
+  static DEVICE unsigned levels(unsigned codes) {
+    const unsigned negative = doubled_if_positive(codes ^ 0x8888u);
+    return ((doubled_if_positive(codes) | 0x80808080u) - negative) ^ 0x80808080u;
   }
 
   // Decodes to bf16 this lane's tensor-core operands, out of 32 codes in shared memory, times a pair of `scales`. Those
@@ -150,6 +163,7 @@ struct F32 {
 // Codes that are signed bytes.
 struct I8 {
   static constexpr int BITS = 8;
+  static constexpr float FACTOR = 1.0f;
 
   static DEVICE void decode(unsigned word, float* to) {
 #pragma unroll
@@ -178,6 +192,7 @@ struct I8 {
 template <unsigned A, unsigned B, unsigned C, unsigned D>
 struct Codebook {
   static constexpr int BITS = 4;
+  static constexpr float FACTOR = 1.0f;
 
   // What the four lowest codes stand for, as bytes. Three bits of a code choose a byte in both halves of the table, and
   // the fourth chooses between those.
@@ -246,7 +261,35 @@ struct Packed {
     for (int i = 0; i < V; ++i) to[i] = __fmul_rn(numbers[i], factor);
   }
 
-  DEVICE float scale(unsigned down, unsigned across) const {
+  // What an `IntegerDot` needs, if the codes are whole numbers.
+  static constexpr int GROUPS = 1;
+  static constexpr bool HAS_OFFSETS = false;
+  static DEVICE float factor() { return Code::FACTOR; }
+
+  DEVICE Part part(unsigned row, int block) const {
+    const unsigned char* const from = codes + (int64)(row + first_row) * CODE_BYTES + block * 4 * Code::BITS;
+    Part part;
+    if constexpr (Code::BITS == 8) {
+      load_words<16>(from, part.words);
+      load_words<16>(from + 16, part.words + 4);
+    } else {
+      unsigned nibbles[4];
+      load_words<16>(from, nibbles);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) part.words[i] = Code::levels(nibbles[i / 2] >> i % 2 * 16);
+    }
+    // The CPU moves either type of scale into the upper bits of an f32.
+    part.scales[0] = __uint_as_float(scale_bits(row + first_row, block) << (Scale::BYTES == 1 ? 23 : 16));
+    return part;
+  }
+
+  static DEVICE float2 term(int products, float scale, float, float input_scale) {
+    return make_float2(products, __fmul_rn(scale, input_scale));
+  }
+
+  DEVICE float scale(unsigned down, unsigned across) const { return Scale::value(scale_bits(down, across)); }
+
+  DEVICE unsigned scale_bits(unsigned down, unsigned across) const {
     const unsigned char* from = scales + (int64)down * SCALE_BYTES + across * Scale::BYTES;
     unsigned bits = 0;
     if constexpr (ALIGNED) {
@@ -255,7 +298,7 @@ struct Packed {
 #pragma unroll
       for (int i = 0; i < Scale::BYTES; ++i) bits |= (unsigned)from[i] << 8 * i;
     }
-    return Scale::value(bits);
+    return bits;
   }
 };
 

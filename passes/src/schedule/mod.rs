@@ -1,15 +1,18 @@
 //! Unrolls a program's calls into kernels, and groups those into launches.
 
+mod crossings;
+
 use std::collections::BTreeSet;
 
+use dsc_abi::Side;
 use dsc_abi::executable::{self, Buffer, BufferId, CallId, Contents, Filled};
-use dsc_ir::{Class, Entry, Function, GlobalId, Op, Operand, Type, intern};
+use dsc_ir::{Entry, Function, GlobalId, Op, Operand, Type, intern};
 use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
 use serde::{Deserialize, Serialize};
 
 use crate::fuse::{FusedBlock, Slot};
-use crate::sites::{Placed, Site};
+use crate::sites::Placed;
 use crate::target::Workload;
 use crate::{Kernel, KernelId, Keys, Switches, Work, memory};
 
@@ -28,6 +31,8 @@ pub struct Plan {
     /// The indices of the launches that a GPU leaves to its host, in order. The GPU goes on with earlier launches
     /// meanwhile.
     pub host_launches: Vec<usize>,
+    /// See [`executable::Plan::device_starts`].
+    pub device_starts: Vec<usize>,
     /// The transfers in order, each with the index of the launch that it follows.
     pub transfers: Vec<(usize, Transfer)>,
     pub buffers: Vec<Buffer>,
@@ -89,7 +94,12 @@ struct Unrolled<'a> {
     /// For each task that has its place, when its results can be read.
     ready: Vec<Option<Ready>>,
     launches: Vec<Vec<Invocation>>,
-    host_launches: Vec<usize>,
+    /// The side of each launch.
+    sides: Vec<Side>,
+    /// The side of the tasks that have no place yet.
+    side: Side,
+    /// For each buffer, the sides whose arenas have its value. The first is the one that computed it.
+    holders: Vec<Vec<Side>>,
     transfers: Vec<(usize, Transfer)>,
     share_launches: bool,
     /// What each buffer holds, and for how many rows.
@@ -98,18 +108,29 @@ struct Unrolled<'a> {
     workload: &'a Workload,
 }
 
-/// Schedules a program whose blocks were fused into `blocks`, all but its collectives. Adds the kernels that it uses to
-/// `kernels`.
+/// Schedules a program whose blocks were fused into `blocks`, once for each side that runs them. Adds the kernels that
+/// it uses to `kernels`.
 pub(crate) fn schedule(
-    Placed { program, sites }: &Placed,
-    blocks: &[Option<FusedBlock>],
+    Placed { program, sites, devices }: &Placed,
+    blocks: &[Vec<FusedBlock>],
     workload: &Workload,
     share_launches: bool,
     kernels: &mut Vec<Kernel>,
 ) -> Plan {
-    let (graph, ready, launches, host_launches, transfers, buffers) = Default::default();
-    let mut unrolled =
-        Unrolled { graph, ready, launches, host_launches, transfers, share_launches, buffers, kernels, workload };
+    let ((graph, ready, launches, sides, holders, transfers, buffers), side) = (Default::default(), Side::Device(0));
+    let mut unrolled = Unrolled {
+        graph,
+        ready,
+        launches,
+        sides,
+        side,
+        holders,
+        transfers,
+        share_launches,
+        buffers,
+        kernels,
+        workload,
+    };
     let mut results: Vec<Vec<Produced>> = Vec::new();
     let find = |results: &[Vec<Produced>], operand| match operand {
         Operand::Global(id) => Produced { location: Location::Global(id), by: None },
@@ -117,23 +138,30 @@ pub(crate) fn schedule(
     };
     for (call, site) in program.calls.iter().zip(sites) {
         let operands: Vec<Produced> = call.operands.iter().map(|&operand| find(&results, operand)).collect();
-        let block = &program.blocks[call.block.0];
-        results.push(match (&blocks[call.block.0], site) {
-            (None, _) => unrolled.collective(block, operands[0]),
-            (Some(fused), Site::Host) => unrolled.on_host(block, fused, &operands),
-            (Some(fused), Site::Streamed) => unrolled.streamed(block, fused, &operands),
-            (Some(fused), _) => unrolled.call(fused, &operands),
-        });
+        let (block, fused) = (&program.blocks[call.block.0], &blocks[call.block.0]);
+        results.push(unrolled.at_site(*site, block, fused, operands));
     }
     let buffer = |&operand: &Operand| find(&results, operand).buffer();
     let (output, layers) = (buffer(&program.output), program.layers.iter().map(buffer).collect());
 
     unrolled.place(|_| true);
-    let Unrolled { launches, host_launches, mut transfers, buffers, .. } = unrolled;
+    let Unrolled { launches, sides, mut transfers, buffers, .. } = unrolled;
     transfers.sort_by_key(|&(after, _)| after);
-    let buffers = memory::place(buffers, &launches, &transfers, output);
     let &Workload { entry, rows, depth, .. } = workload;
-    Plan { entry, rows, depth, launches, host_launches, transfers, buffers, output, layers, without: Switches::NONE }
+    let start = |device| sides.iter().position(|&side| side >= Side::Device(device)).unwrap_or(sides.len());
+    Plan {
+        entry,
+        rows,
+        depth,
+        host_launches: (0..sides.len()).filter(|&launch| sides[launch] == Side::Host).collect(),
+        device_starts: (1..*devices).map(start).collect(),
+        buffers: memory::place(buffers, &launches, &transfers, output),
+        launches,
+        transfers,
+        output,
+        layers,
+        without: Switches::NONE,
+    }
 }
 
 impl Produced {
@@ -150,14 +178,6 @@ impl Produced {
     }
 }
 
-fn stacks(block: &Function, operands: &[Produced]) -> Vec<GlobalId> {
-    let stack = |(ty, operand): (&Type, &Produced)| match (ty.class, operand.location) {
-        (Class::Stack(_), Location::Global(id)) => Some(id),
-        _ => None,
-    };
-    block.types(block.params()).into_iter().zip(operands).filter_map(stack).collect()
-}
-
 impl Unrolled<'_> {
     fn collective(&mut self, block: &Function, operand: Produced) -> Vec<Produced> {
         let mut collectives = block.insts().filter_map(|(_, inst)| match inst.op {
@@ -168,42 +188,6 @@ impl Unrolled<'_> {
         let to = self.buffer(ty, ty.rows().expect("ranks exchange rows"));
         let by = Some(self.add(Task::Collective(Transfer::Collective { collective, from, to }), &[operand]));
         vec![Produced { location: Location::Buffer(to), by }; block.results.len()]
-    }
-
-    /// Schedules a block on the host, with its transfers. The host is sent its operands as early as it can be, so that
-    /// the device has the rest to do meanwhile.
-    fn on_host(&mut self, block: &Function, fused: &FusedBlock, operands: &[Produced]) -> Vec<Produced> {
-        let mut is_needed = vec![false; self.graph.node_count()];
-        let mut unvisited: Vec<NodeIndex> = operands.iter().filter_map(|operand| operand.by).collect();
-        while let Some(task) = unvisited.pop() {
-            if self.ready[task.index()].is_none() && !std::mem::replace(&mut is_needed[task.index()], true) {
-                unvisited.extend(self.graph.neighbors_directed(task, Direction::Incoming));
-            }
-        }
-        self.place(|task| is_needed[task.index()]);
-        let given = |param| {
-            let index = block.params().iter().position(|&known| known == param)?;
-            operands[index].filled(&block[param].ty)
-        };
-        self.transfer(block.params().iter().copied().filter_map(given).map(Transfer::Fetch));
-        let product = block.insts().find(|(_, inst)| inst.op == Op::RoutedMatmul);
-        let choices = product.and_then(|(_, inst)| given(inst.operands[2]));
-        self.transfer(choices.map(|choices| Transfer::ReadAhead { choices, stacks: stacks(block, operands) }));
-        self.place(|_| true);
-
-        let (first, results) = (self.launches.len(), self.call(fused, operands));
-        self.place(|_| true);
-        self.host_launches.extend(first..self.launches.len());
-        let sent = results.iter().zip(block.types(&block.results)).filter_map(|(result, ty)| result.filled(ty));
-        self.transfer(sent.map(Transfer::Send));
-        results
-    }
-
-    fn streamed(&mut self, block: &Function, fused: &FusedBlock, operands: &[Produced]) -> Vec<Produced> {
-        self.place(|_| true);
-        let dim = block[block.results[0]].ty.rows().expect("choices have rows").dim;
-        self.transfer([Transfer::Stream { dim, stacks: stacks(block, operands) }]);
-        self.call(fused, operands)
     }
 
     fn call(&mut self, block: &FusedBlock, operands: &[Produced]) -> Vec<Produced> {
@@ -244,6 +228,7 @@ impl Unrolled<'_> {
     }
 
     fn buffer(&mut self, ty: &Type, rows: dsc_ir::Rows) -> BufferId {
+        self.holders.push(vec![self.side]);
         self.buffers.push((memory::contents(ty), self.workload.capacity(rows)));
         BufferId(self.buffers.len() - 1)
     }
@@ -280,6 +265,7 @@ impl Unrolled<'_> {
                 Task::Kernel(invocation) => {
                     let launch = if self.share_launches { earliest } else { self.launches.len() };
                     self.launches.resize(self.launches.len().max(launch + 1), Vec::new());
+                    self.sides.resize(self.launches.len(), self.side);
                     let id = CallId { launch, call: self.launches[launch].len() };
                     self.launches[launch].push(Invocation { depends_on, ..invocation.clone() });
                     Ready { launches: launch + 1, calls: vec![id] }

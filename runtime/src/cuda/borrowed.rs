@@ -1,0 +1,162 @@
+//! The experts that a GPU borrows from its host: a cache of the most used, through which a long step also streams.
+
+use std::collections::BTreeSet;
+use std::iter;
+use std::sync::Arc;
+
+use dsc_abi::executable::Routing;
+
+use super::cache_size::{borrowed_experts, directory, must_match_replicas};
+use super::context::{Span, Stream};
+use super::launches::Binder;
+use super::memory::Allocation;
+use super::mover::Mover;
+use super::placement::Place;
+use super::upload::{Stages, upload_into};
+use crate::cpu::Cpu;
+use crate::error::Result;
+use crate::experts::{Arrival, Directory, Experts, Ledger, PoolStatistics, ids};
+use crate::options::Options;
+use crate::weights::Weights;
+
+/// The most experts that are on their way at a time. Their slots serve no step meanwhile.
+const MOST_ARRIVING: usize = 8;
+
+pub(super) struct Borrowed {
+    /// It is dropped first, as it may be writing to the cache.
+    mover: Option<Mover>,
+    arriving: Vec<Arrival>,
+    cache: Allocation,
+    /// The buffers that experts go through when they are waited for.
+    stages: Stages,
+    /// The table of addresses of each stack.
+    tables: Vec<Span>,
+    experts: Experts,
+    ledger: Ledger,
+    weights: Arc<Weights>,
+}
+
+impl Borrowed {
+    /// Fills a cache of up to `bytes` with the experts that earlier runs have used most.
+    pub(super) fn new(
+        stream: &Stream,
+        binder: &Binder<'_>,
+        weights: &Arc<Weights>,
+        bytes: u64,
+        options: &Options,
+    ) -> Result<Self> {
+        let Binder { executable, placement, .. } = binder;
+        let experts = borrowed_experts(executable, weights.rank(), placement.device);
+        let directory = directory(executable, &experts, placement.device, bytes);
+        let PoolStatistics { bytes, all_bytes, .. } = directory.statistics();
+        let moves = executable.experts_may_move() && (1..all_bytes).contains(&bytes);
+        // The driver makes no empty allocation.
+        let cache = Allocation::new(stream.context(), bytes.max(1) as usize)?;
+        let mut this = Self {
+            mover: moves.then(|| Mover::start(stream.context(), Arc::clone(weights), options)).transpose()?,
+            arriving: Vec::new(),
+            stages: Stages::new(stream, cache.span())?,
+            cache,
+            tables: placement.fixed.stacks.iter().map(|place| binder.fixed(place)).collect(),
+            ledger: Ledger::open(directory, &experts, weights, (!must_match_replicas(executable)).then_some("cached")),
+            experts,
+            weights: Arc::clone(weights),
+        };
+        let first = this.ledger.directory.fill();
+        this.upload(stream, &first, None, options.show_progress)?;
+        (0..this.experts.shapes().len()).try_for_each(|layer| this.write_tables(stream, layer))?;
+        Ok(this)
+    }
+
+    pub(super) fn statistics(&self) -> PoolStatistics {
+        self.ledger.directory.statistics()
+    }
+
+    /// Lets the experts that have arrived serve, and sends for the next. It waits for nothing. The device must be idle,
+    /// between two steps.
+    pub(super) fn exchange(&mut self, stream: &Stream) -> Result<()> {
+        self.receive(stream, false)?;
+        let Some(mover) = self.mover.as_ref().filter(|_| self.arriving.is_empty()) else { return Ok(()) };
+        self.arriving.extend(iter::from_fn(|| self.ledger.directory.promote()).take(MOST_ARRIVING));
+        if !self.arriving.is_empty() {
+            let target = |(weight, place): (usize, Place)| (weight, self.cache.span().part(place.start, place.len()));
+            // SAFETY: the cache outlives the mover, and no step is given an expert until it has arrived.
+            unsafe { mover.order(self.places(&self.arriving).into_iter().map(target).collect()) };
+        }
+        Ok(())
+    }
+
+    /// Counts the `choices`, and gives the test of whether the cache has an expert of that layer.
+    pub(super) fn consult(&mut self, routing: &Routing, choices: &[u8]) -> impl Fn(usize) -> bool + use<'_> {
+        let layer = self.experts.layer_of(routing);
+        self.ledger.record(layer, choices);
+        let directory = &self.ledger.directory;
+        move |expert| directory.offset(layer, expert).is_some()
+    }
+
+    /// See [`dsc_abi::executable::Transfer::Stream`]. The device must be idle.
+    pub(super) fn stream(
+        &mut self,
+        stream: &Stream,
+        routing: &Routing,
+        choices: &[u8],
+        host: Option<&mut Cpu>,
+    ) -> Result<()> {
+        self.receive(stream, true)?;
+        let layer = self.experts.layer_of(routing);
+        self.ledger.record(layer, choices);
+        let admitted = self.ledger.directory.admit(layer, &self.experts.chosen(layer, ids(choices)));
+        let arrivals: Vec<Arrival> = admitted.into_iter().map(|(arrival, _)| arrival).collect();
+        // What the host has on disk goes through its memory, where it may be already.
+        let lacking: Vec<u8> = arrivals.iter().flat_map(|arrival| (arrival.expert as u32).to_le_bytes()).collect();
+        let host = host.map(|host| host.load_chosen(routing, &lacking).map(|()| &*host)).transpose();
+        let outcome = host.and_then(|host| self.upload(stream, &arrivals, host, false));
+        self.settle(stream, &arrivals, outcome)
+    }
+
+    /// Takes in the experts that the mover has finished with. Only if it `waits` is that all of them.
+    fn receive(&mut self, stream: &Stream, waits: bool) -> Result<()> {
+        let outcome = self.mover.as_ref().filter(|_| !self.arriving.is_empty()).and_then(|mover| mover.outcome(waits));
+        let Some(outcome) = outcome else { return Ok(()) };
+        let arrivals = std::mem::take(&mut self.arriving);
+        self.settle(stream, &arrivals, outcome)
+    }
+
+    /// Lets `arrivals` serve, if that is the `outcome` of copying them.
+    fn settle(&mut self, stream: &Stream, arrivals: &[Arrival], outcome: Result<()>) -> Result<()> {
+        let enter = if outcome.is_ok() { Directory::arrive } else { Directory::abandon };
+        arrivals.iter().for_each(|&arrival| enter(&mut self.ledger.directory, arrival));
+        let layers = BTreeSet::from_iter(arrivals.iter().map(|arrival| arrival.layer));
+        outcome.and_then(|()| layers.into_iter().try_for_each(|layer| self.write_tables(stream, layer)))
+    }
+
+    fn upload(&mut self, stream: &Stream, arrivals: &[Arrival], host: Option<&Cpu>, show_progress: bool) -> Result<()> {
+        let source =
+            |weight| host.and_then(|host| host.resident(weight)).map_or_else(|| self.weights.runs(weight), Into::into);
+        let pieces = self.places(arrivals).into_iter().map(|(weight, place)| (place, source(weight))).collect();
+        upload_into(stream, pieces, self.cache.span(), &mut self.stages, show_progress)
+    }
+
+    /// The weights of these experts, each with its place in their pool.
+    fn places(&self, arrivals: &[Arrival]) -> Vec<(usize, Place)> {
+        let of_expert = |&Arrival { layer, expert, offset }: &Arrival| {
+            self.experts.planes(layer).map(move |(_, all, place)| {
+                let (start, bytes) =
+                    (offset + place.start, self.weights.table()[all[expert]].held_bytes(self.weights.rank()));
+                (all[expert], start..start + bytes)
+            })
+        };
+        arrivals.iter().flat_map(of_expert).collect()
+    }
+
+    /// Points the tables of `layer` at its experts in the cache. No step reads the entries of the others.
+    fn write_tables(&self, stream: &Stream, layer: usize) -> Result<()> {
+        self.experts.planes(layer).filter(|(_, all, _)| !all.is_empty()).try_for_each(|(stack, all, place)| {
+            let offset = |expert| self.ledger.directory.offset(layer, expert).unwrap_or(0) + place.start;
+            let table: Vec<u64> =
+                (0..all.len()).map(|expert| self.cache.span().address + offset(expert) as u64).collect();
+            // SAFETY: a copy from ordinary memory has read it when its call returns.
+            unsafe { stream.upload(&table, self.tables[stack]) }
+        })
+    }
+}
