@@ -35,7 +35,8 @@ pub enum Op {
     Take,
     /// `(table: fixed [n, ...], indices: [i...]) -> [i..., ...]`.
     Gather,
-    /// `(x: [k], w: fixed [n, k]) -> [n]`, or with one more leading axis on all three: a matrix for each head.
+    /// `(x: [k], w: fixed [n, k]) -> [n]`, or with one more leading axis on all three: a matrix for each head. If only
+    /// `x` and the result have that axis, its vectors share the matrix.
     Matmul,
     /// `(x: [choices, k], w: stack [count, n, k], indices: [choices]) -> [choices, n]`: a matmul with the expert that
     /// each top-k id names.

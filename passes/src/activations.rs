@@ -24,7 +24,7 @@ pub struct InputRounding {
     pub float: Format,
     /// Whether inputs are rounded to int8 instead, where the weights can take int8 activations.
     pub int8: bool,
-    /// Whether the outliers of the output head's input get an int8 matmul of their own, where they coarsen no other
+    /// Whether the outliers of the output head's input are rounded to int8 by themselves, where they coarsen no other
     /// number. With weights of eight bits, rounding that input would otherwise be a fifth of the model's whole error.
     pub splits_head: bool,
     /// What attention may take its products in.
@@ -87,7 +87,7 @@ impl<'b> Rewriter<'b> {
         }
         let (parameter, stored) = (viewed(block, weights), block[weights].ty.format);
         let insertion = if rounding.int8 && block.takes_int8(weights) {
-            if rounding.splits_head && block[matmul].op == Op::Matmul {
+            if rounding.splits_head && block[matmul].op == Op::Matmul && block[input].ty.shape.len() == 1 {
                 return self.split.push(matmul);
             }
             Insertion { op: Op::Quantize(Rounding::Int8), source: input, reader: matmul }
@@ -154,15 +154,12 @@ impl<'b> Rewriter<'b> {
         let upper = self.push(Op::View(View::Broadcast { axis: 0, len }), &[limit]);
         let (capped, lower) = (self.map(Map::Min, &[x, upper]), self.map(Map::Neg, &[upper]));
         let usual = self.map(Map::Max, &[capped, lower]);
-        let most = self.int8_matmul(usual, weights);
         let outliers = self.map(Map::Sub, &[x, usual]);
-        let rest = self.int8_matmul(outliers, weights);
-        self.map(Map::Add, &[most, rest])
-    }
-
-    fn int8_matmul(&mut self, x: Value, weights: Value) -> Value {
-        let input = self.push(Op::Quantize(Rounding::Int8), &[x]);
-        self.push(Op::Matmul, &[input, weights])
+        let parts = [usual, outliers].map(|part| self.push(Op::View(View::Reshape(vec![1, len])), &[part]));
+        let both = self.push(Op::Concat(0), &parts);
+        let input = self.push(Op::Quantize(Rounding::Int8), &[both]);
+        let products = self.push(Op::Matmul, &[input, weights]);
+        self.push(Op::Reduce(Reduction::Sum, 0), &[products])
     }
 
     fn with_scalar(&mut self, function: Map, x: Value, scalar: f32) -> Value {

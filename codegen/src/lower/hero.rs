@@ -55,6 +55,7 @@ impl Lowering<'_> {
                 }
                 Op::Matmul => {
                     let weights = self.memory(inst.operands[1])?.first;
+                    let place = if weights.shape.len() == 2 { Place::Tile(0) } else { place };
                     self.matmul(&staged[0], &self.narrow(&weights, place), &output)?;
                 }
                 _ => unreachable!("`{}` is a hero with no lowering", inst.op),

@@ -9,10 +9,17 @@ use crate::kernel::{Dot, DotEncoded, Index, Item, Statement, Strided, Window};
 impl Lowering<'_> {
     /// Lowers a matmul with one matrix, or with one for each head.
     pub(super) fn matmul(&mut self, input: &Strided, weights: &Window, output: &Strided) -> Lowered<()> {
-        let [heads, _, _] = weights.shape[..] else { return self.dot(input, weights, output, Item::Rows.into()) };
-        self.for_each(heads, |this, head| {
-            let of_head = |window: &Window| window.at(head.clone());
-            this.dot(&input.map(of_head), &of_head(weights), &output.map(of_head), Item::Rows.into())
+        let [vectors, _] = input.first.shape[..] else { return self.dot(input, weights, output, Item::Rows.into()) };
+        let is_shared = weights.shape.len() == 2;
+        // The vectors of a single row are the rows of one dot, so the weights stream past all of them at once.
+        if is_shared && self.fused.schedule.rows_per_block == 1 {
+            let as_rows = |all: &Strided| Strided { first: all.first.at(Index::ZERO), row_stride: all.first.strides[0] };
+            return self.dot(&as_rows(input), weights, &as_rows(output), vectors.into());
+        }
+        self.for_each(vectors, |this, nth| {
+            let own = |window: &Window| window.at(nth.clone());
+            let weights = if is_shared { weights.clone() } else { own(weights) };
+            this.dot(&input.map(own), &weights, &output.map(own), Item::Rows.into())
         })
     }
 

@@ -82,7 +82,7 @@ pub(super) fn apply<'w>(
             row(1, r).iter().flat_map(entry).collect()
         }),
         Op::Matmul => {
-            let heads = ty.elements() / width(ty);
+            let heads = if let [heads, _, _] = operands[1].0.shape[..] { heads } else { 1 };
             matmul(operands[0], operands[1], |vector| vector % heads)
         }
         Op::RoutedMatmul => {

@@ -92,7 +92,8 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             match (&x.shape[..], &w.shape[..]) {
                 (&[k], &[n, depth]) if k == depth => product(x, w, &[n]),
                 (&[h, k], &[heads, n, depth]) if (h, k) == (heads, depth) => product(x, w, &[h, n]),
-                _ => Err("needs [k] and [n, k], or [h, k] and [h, n, k]"),
+                (&[m, k], &[n, depth]) if k == depth => product(x, w, &[m, n]),
+                _ => Err("needs [k] or [m, k] and [n, k], or [h, k] and [h, n, k]"),
             }
         }
         (Op::RoutedMatmul, [x, w, indices]) => {

@@ -174,6 +174,9 @@ fn split_depth(graph: &mut Builder, term: &Term) -> Vec<Id> {
     let (&[x, weights], parts @ 2..) = (&term.children[..], depth_parts(graph, term.children[1])) else {
         return Vec::new();
     };
+    if graph.ty(x).shape.len() > 1 {
+        return Vec::new();
+    }
     let columns = graph.ty(weights).shape[0];
     let x = view(graph, x, View::Reshape(vec![parts, PART_DEPTH]));
     let weights = view(graph, weights, View::Reshape(vec![columns, parts, PART_DEPTH]));

@@ -164,14 +164,8 @@ impl<'a> CostModel<'a> {
         let stored: f64 = buffers.iter().map(|&buffer| stored_bytes(&self.choices[buffer].ty)).sum();
         let mut blocks = (count / rows_per_block as f64).ceil();
         let (mut bytes, mut multiply_adds, mut work) = (count * (survey.bytes + stored), 0.0, Work::default());
-        for (nth, (goal, choice)) in heroes().enumerate() {
-            let mut hero = self.hero_work(goal, choice, rows_per_block);
-            // A second matmul with the same weights finds their tile in the processor's cache.
-            let has_its_weights =
-                |(_, other): (_, &Choice)| *op_of(other) == Op::Matmul && other.needs[1] == choice.needs[1];
-            if heroes().take(nth).any(has_its_weights) {
-                (hero.bytes, hero.least.weight_bytes) = (0.0, 0.0);
-            }
+        for (goal, choice) in heroes() {
+            let hero = self.hero_work(goal, choice, rows_per_block);
             blocks = blocks.max(hero.blocks);
             bytes += hero.bytes;
             multiply_adds += hero.multiply_adds;

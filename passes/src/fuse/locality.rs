@@ -39,7 +39,7 @@ pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) 
         Op::Write if result.format.is_encoded() && place != Row => None,
         Op::Write => Some(vec![Memory, place]),
         Op::Matmul if place == Tile(result.shape.len() - 1) => Some(vec![Whole, Memory]),
-        Op::Matmul => (place == Tile(0)).then(|| vec![Operand(0), Memory]),
+        Op::Matmul => (place == Tile(0) && operands[1].shape.len() == 3).then(|| vec![Operand(0), Memory]),
         Op::RoutedMatmul => (place == Tile(1)).then(|| vec![Whole, Memory, Whole]),
         Op::GroupedMatmul => (place == Tile(0)).then(|| vec![Whole, Memory, Memory]),
         Op::Attend(options) => {

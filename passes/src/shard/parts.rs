@@ -62,7 +62,8 @@ impl Parts<'_> {
             Op::Quantize(rounding) if is_last => self.keeps_blocks(len, rounding.block()).then(|| vec![same]),
             Op::Restrict(_) => Some(vec![same]),
             Op::Write => (axis == 0).then(|| vec![same; 2]),
-            Op::Matmul => (axis == 0).then(|| vec![same.filter(|_| !is_last), same]),
+            Op::Matmul if types[1].shape.len() == 2 => is_last.then(|| vec![None, Some(0)]),
+            Op::Matmul => (axis == 0).then(|| vec![same; 2]),
             Op::RoutedMatmul => (is_last && self.layout.ep == 1).then(|| vec![None, Some(1), None]),
             Op::Attend(options) if axis == 0 && options.split.is_none() => {
                 Some(types.iter().map(|ty| same.filter(|_| ty.keep().is_none() || ty.shape[0] > 1)).collect())

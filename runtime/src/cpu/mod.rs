@@ -94,13 +94,14 @@ impl Cpu {
         })
     }
 
-    /// Pages in the weights that the CPU reads whole, stopping early if `is_enough` returns true. Weights that exceed the
+    /// Pages in the weights that the CPU reads whole, and its small tables, stopping early if `is_enough` returns true. Weights that exceed the
     /// memory are left alone, as the last would evict the first.
     pub(crate) fn touch_weights(&self, is_enough: &dyn Fn() -> bool) {
         if self.pager.is_paging {
             return;
         }
         self.weights.touch(read_whole(&self.executable, &self.weights, self.pager.resident.as_ref()), is_enough);
+        self.weights.touch(small_tables(&self.executable, &self.weights), is_enough);
         self.huge_pages.collapse(is_enough);
     }
 
@@ -149,6 +150,12 @@ fn read_whole(executable: &Executable, weights: &Weights, resident: Option<&Resi
     (0..homes.len())
         .filter(is_mapped)
         .filter(move |&it| (is_alone || homes[it].has(Side::Host)) && weights.is_read_whole(it))
+}
+
+/// The CPU's tables that are worth having wholly in memory. Each new token would otherwise wait for the disk.
+fn small_tables(executable: &Executable, weights: &Weights) -> impl Iterator<Item = usize> {
+    let is_alone = matches!(executable.code, Code::Cpu(_));
+    (0..executable.weights.len()).filter(move |&weight| is_alone && weights.is_small_table(weight))
 }
 
 pub(crate) fn footprint(executable: &Executable, limits: Limits, pools: Pools, threads: usize) -> Footprint {

@@ -274,6 +274,12 @@ impl Weights {
         self.table[index].is_held_by(self.rank()) && owner(&self.table[index], &self.table).role != Role::Table
     }
 
+    /// Whether the entry `index` is a table that the rank holds, and that is [not large](LARGE_TABLE_BYTES).
+    pub(crate) fn is_small_table(&self, index: usize) -> bool {
+        let owner = owner(&self.table[index], &self.table);
+        self.table[index].is_held_by(self.rank()) && owner.role == Role::Table && owner.stored_bytes() <= LARGE_TABLE_BYTES
+    }
+
     /// Pages in the `entries`, stopping early if `is_enough` returns true.
     pub(crate) fn touch(&self, entries: impl Iterator<Item = usize>, is_enough: impl Fn() -> bool) {
         /// The bytes read between checks of `is_enough`: little enough to read in a moment, even from a disk.
