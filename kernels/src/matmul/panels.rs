@@ -14,8 +14,8 @@ use crate::simd::{MAX_LANES, MAX_QUADS, QUAD, QuadVector};
 /// the lane that [`QuadVector::sum_quads`] gives it.
 const VECTORS: usize = QUAD;
 
-/// The depth between two turns of the prefetcher.
-const TURN_DEPTH: usize = 64;
+/// The depth between two turns of the prefetcher. Hints that come in longer bursts stall the multipliers.
+const TURN_DEPTH: usize = 32;
 
 /// The most rows of 16-bit inputs that are widened at a time.
 const WIDENED_ROWS: usize = 192;
@@ -30,6 +30,11 @@ const _: () = assert!(WIDENED_OFFSET + F32::BYTES * WIDENED_ROWS * WIDENED_STRID
 
 const fn tile_rows<V: QuadVector>() -> usize {
     if V::REGISTERS >= 32 { 6 } else { 3 }
+}
+
+/// Whether filling a panel takes long enough to give hints. A plain copy is so quick that its share would be one burst.
+const fn hints_while_filling<V: QuadVector, W: Weights<V>>() -> bool {
+    W::STEP_BYTES < F32::BYTES * STEP
 }
 
 impl<I: Format> Matmul<I> {
@@ -63,7 +68,8 @@ impl<I: Format> Matmul<I> {
                         false => (self.columns, 0),
                     };
                     let next = weights.memory().at(next_column, 0).shifted(next_depth / STEP * W::STEP_BYTES);
-                    let turns = (VECTORS + rows.div_ceil(tile_rows::<V>())) * part.len().div_ceil(TURN_DEPTH);
+                    let passes = if hints_while_filling::<V, W>() { VECTORS } else { 0 };
+                    let turns = (passes + rows.div_ceil(tile_rows::<V>())) * part.len().div_ceil(TURN_DEPTH);
                     let mut ahead =
                         Prefetcher::new(next, V::LANES, part.len() / STEP * W::STEP_BYTES / F32::BYTES, turns);
                     // SAFETY: the panel lies within the weights, and fits the workspace.
@@ -100,7 +106,7 @@ unsafe fn fill<V: QuadVector, W: Weights<V>>(
                     let mut target = Matrix::<F32>::new(panel, VECTORS * V::LANES).at(0, vector * V::LANES);
                     let opened = weights.open(&sources, part.clone(), scratch.pointer());
                     for step in 0..part.len() / STEP {
-                        if step.is_multiple_of(TURN_DEPTH / STEP) {
+                        if const { hints_while_filling::<V, W>() } && step.is_multiple_of(TURN_DEPTH / STEP) {
                             ahead.turn();
                         }
                         unrolled!(for index in 0..(MAX_READ / W::READ) {
