@@ -65,7 +65,9 @@ pub struct RoundCosts {
 struct Run {
     /// The positions that each step computed for each sequence.
     steps: Vec<Vec<Range<usize>>>,
-    /// How many of those positions had guesses that did not stand.
+    /// For each step, whether it had outputs. The early chunks of a prompt have none.
+    has_outputs: Vec<bool>,
+    /// How many positions had guesses that did not stand.
     refused: usize,
     seconds: f64,
 }
@@ -112,7 +114,7 @@ impl Runner {
 
     /// Runs `phase` for so many `tokens` of each sequence, and gives the tokens per second of all together.
     pub fn time(&mut self, phase: Phase, tokens: usize) -> Result<f64> {
-        let Run { steps, refused, seconds } = self.run(phase, tokens, |_| Ok(()))?;
+        let Run { steps, refused, seconds, .. } = self.run(phase, tokens, |_| Ok(()))?;
         Ok((steps.iter().flatten().map(Range::len).sum::<usize>() - refused) as f64 / seconds)
     }
 
@@ -138,7 +140,7 @@ impl Runner {
     pub fn profile(&mut self, phase: Phase, tokens: usize) -> Result<Vec<KernelProfile>> {
         let executable = &self.engine.session().executable().clone();
         let planned = compile::debug_info(executable)?.planned;
-        let Run { steps, .. } = self.run(phase, tokens, |session| Ok(session.lap().map(drop)?))?;
+        let Run { steps, has_outputs, .. } = self.run(phase, tokens, |session| Ok(session.lap().map(drop)?))?;
         let mut profiles = BTreeMap::<Vec<usize>, KernelProfile>::new();
         for (plan, seconds) in self.engine.session_mut().lap()?.iter().enumerate() {
             let mut seconds = seconds.iter();
@@ -148,7 +150,7 @@ impl Runner {
                 profiles.entry(kernels).or_default().seconds += sum;
             }
         }
-        for step in &steps {
+        for (step, has_outputs) in zip(&steps, has_outputs) {
             // The figures are those of one rank.
             let step = &step[..step.len().div_ceil(executable.layout.dp)];
             let rows = step.iter().map(Range::len).sum::<usize>().min(executable.limits.max_rows);
@@ -157,7 +159,9 @@ impl Runner {
             for (kernels, invocations) in timed_together(executable, &planned, plan) {
                 let profile = profiles.entry(kernels).or_default();
                 profile.calls += 1;
-                for invocation in invocations {
+                let is_run =
+                    |it: &&Invocation| has_outputs || planned.kernels[it.kernel.0].rows.dim != TokenDim::Outputs;
+                for invocation in invocations.iter().filter(is_run) {
                     profile.count(&planned.kernels[invocation.kernel.0], invocation, step, filled);
                 }
             }
@@ -184,7 +188,7 @@ impl Runner {
                 Request { max_tokens: Some(max_tokens), sampling, seed: Some(self.rng.random()), ..Request::default() };
             self.engine.submit(self.input.process(&[&self.histories[nth][..], &added].concat(), &request)?);
         }
-        let mut run = Run { steps: Vec::new(), refused: 0, seconds: 0.0 };
+        let mut run = Run { steps: Vec::new(), has_outputs: Vec::new(), refused: 0, seconds: 0.0 };
         self.rounds.clear();
         while !self.engine.is_idle() {
             if run.steps.is_empty() {
@@ -192,10 +196,11 @@ impl Runner {
             }
             let start = Instant::now();
             self.engine.step(None);
-            let mut rounds = Vec::new();
+            let (mut rounds, mut has_outputs) = (Vec::new(), false);
             for (_, event) in self.engine.take_events() {
                 if let Event::Updated(update) = event? {
                     rounds.extend(update.round);
+                    has_outputs = true;
                 }
             }
             let seconds = start.elapsed().as_secs_f64();
@@ -212,6 +217,7 @@ impl Runner {
                 }));
                 (run.seconds, run.refused) = (run.seconds + seconds, run.refused + proposed - accepted);
                 run.steps.push(step.to_vec());
+                run.has_outputs.push(has_outputs);
             }
         }
         Ok(run)

@@ -13,7 +13,8 @@ impl Lowering<'_> {
         let is_shared = weights.shape.len() == 2;
         // The vectors of a single row are the rows of one dot, so the weights stream past all of them at once.
         if is_shared && self.fused.schedule.rows_per_block == 1 {
-            let as_rows = |all: &Strided| Strided { first: all.first.at(Index::ZERO), row_stride: all.first.strides[0] };
+            let as_rows =
+                |all: &Strided| Strided { first: all.first.at(Index::ZERO), row_stride: all.first.strides[0] };
             return self.dot(&as_rows(input), weights, &as_rows(output), vectors.into());
         }
         self.for_each(vectors, |this, nth| {

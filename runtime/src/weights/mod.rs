@@ -277,7 +277,9 @@ impl Weights {
     /// Whether the entry `index` is a table that the rank holds, and that is [not large](LARGE_TABLE_BYTES).
     pub(crate) fn is_small_table(&self, index: usize) -> bool {
         let owner = owner(&self.table[index], &self.table);
-        self.table[index].is_held_by(self.rank()) && owner.role == Role::Table && owner.stored_bytes() <= LARGE_TABLE_BYTES
+        self.table[index].is_held_by(self.rank())
+            && owner.role == Role::Table
+            && owner.stored_bytes() <= LARGE_TABLE_BYTES
     }
 
     /// Pages in the `entries`, stopping early if `is_enough` returns true.
