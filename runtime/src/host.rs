@@ -58,6 +58,15 @@ pub fn available_memory() -> Option<u64> {
     machine.into_iter().chain(cgroup_room(Path::new("/sys/fs/cgroup"), &membership)).min()
 }
 
+/// Gives the system back the heap that has been freed. Reading a tokenizer leaves tens of megabytes of it.
+pub fn release_free_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 fn installed_memory() -> Option<u64> {
     // SAFETY: `sysconf` has no preconditions.
     let [pages, page_bytes] = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });

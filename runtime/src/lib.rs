@@ -35,7 +35,7 @@ pub use crate::cpu::least_resident_bytes;
 pub use crate::error::{Error, Result};
 pub use crate::experts::{Arrival, Directory, ExpertStatistics, LayerShape, PoolStatistics};
 pub use crate::footprint::Footprint;
-pub use crate::host::{available_memory, cpu_name};
+pub use crate::host::{available_memory, cpu_name, release_free_heap};
 pub use crate::kv::{Segment, SequenceId};
 pub use crate::options::Options;
 pub use crate::ranks::{Lead, Member, World, ensure_ranks, follow};

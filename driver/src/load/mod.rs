@@ -11,7 +11,7 @@ use std::{panic, thread};
 
 use dsc_abi::executable::Executable;
 use dsc_engine::{Drafting, Engine};
-use dsc_runtime::{Member, Session, Weights, World};
+use dsc_runtime::{Member, Session, Weights, World, release_free_heap};
 use dsc_text::Conversation;
 use miette::Diagnostic;
 
@@ -52,6 +52,7 @@ impl Instance {
 impl Loaded {
     fn new(model: &Model, instance: Instance, text: Text) -> Self {
         text.warn_of_ignored_keys(&model.options.notify);
+        release_free_heap();
         Self { name: model.name.clone(), instance, text }
     }
 }
