@@ -278,3 +278,14 @@ fn only_a_report_is_overwritten() {
     assert_eq!(unfused["model"]["fused"], false);
     assert!(list(&unfused["plans"][0]["blocks"]).iter().all(|block| block["ways"][0]["cost"] == block["unfused"]));
 }
+
+#[test]
+fn a_profile_counts_the_head_only_for_the_chunk_that_has_an_output() {
+    let sandbox = Sandbox::with(&["llama"]);
+    let head_bytes = |chunk: usize| {
+        let bench = sandbox.dsc(&format!("bench llama {BENCH} --prefill-chunk {chunk}")).json();
+        let is_head = |kernel: &&Value| kernel["kernel"].as_str().unwrap().starts_with("head");
+        list(&bench["profile"]["prefill"]).iter().filter(is_head).map(|it| it["bytes"].as_f64().unwrap()).sum::<f64>()
+    };
+    assert!(head_bytes(20) > 0.0 && head_bytes(5) == head_bytes(20));
+}
