@@ -10,6 +10,7 @@ pub(crate) const DISTANCE: usize = 8 << 10;
 
 /// The bytes to ask for ahead of a single stream, which needs as many lines on their way as several have together.
 /// `prefetch` is the kernel's own distance.
+#[cfg(target_arch = "x86_64")]
 pub(crate) fn one_stream_lead(prefetch: usize) -> usize {
     3 * prefetch.min(DISTANCE)
 }
