@@ -17,7 +17,7 @@ use dsc_runtime::{Directory, LayerShape, Segment};
 /// The most experts that a GPU's cache sends for in one step. Here they always arrive by the next.
 const MOVES_PER_STEP: usize = 8;
 
-/// For each token, the experts that it chose in each layer.
+/// A text's routing: `trace[token][layer]` lists the experts that the router chose.
 type Trace = Vec<Vec<Vec<usize>>>;
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -7,9 +7,9 @@ use dsc_ir::{GlobalId, Operand, Program, Source};
 /// What one layer needs of the side that runs it.
 #[derive(Clone, Debug, Default)]
 pub struct LayerUse {
-    /// Its weights, constants and KV caches.
+    /// The weights, constants and KV caches that the layer uses.
     pub globals: BTreeSet<GlobalId>,
-    /// Whether it may be the first of a side. It may not if it, or a later one, shares a KV cache with an earlier one.
+    /// Whether a split may fall just before this layer. It may not if layers on both sides would share a KV cache.
     pub may_start_side: bool,
 }
 

@@ -167,7 +167,7 @@ impl Definition {
         changed
     }
 
-    /// The same model for a CPU, whose steps stop at each router so that the chosen experts can be read from disk.
+    /// A copy of this definition whose CPU steps pause after each router, to read the chosen experts from disk.
     pub fn with_experts_on_disk(&self) -> Self {
         let mut changed = self.clone();
         changed.recipe.passes.experts = Experts::Disk;
@@ -179,7 +179,7 @@ impl Definition {
         self
     }
 
-    /// The same model, with its weights quantised as `options` ask. A GGUF file is run as it is.
+    /// A copy of this definition with the weight format of `options`, or `None` for a GGUF file, which is run as it is.
     pub fn quantized(&self, options: &Options) -> Option<Self> {
         let mut changed = self.clone();
         changed.recipe.numerics.weights = options.numerics(self.target()).weights;

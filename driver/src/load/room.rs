@@ -64,7 +64,8 @@ enum Context {
     Any,
 }
 
-/// A follower does as rank 0 has done.
+/// Compiles `definition` with the most drafting that has room, if any has. Ranks must agree, so a follower takes what
+/// rank 0 chose.
 fn with_drafting_that_fits(model: &Model, definition: Definition, context: Context) -> Result<Option<Compiled>> {
     let is_right = |definition: &Definition, compiled: &Compiled| match model.lead {
         Some(Lead { has_drafter, max_outputs }) => {

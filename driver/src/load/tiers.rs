@@ -42,26 +42,34 @@ pub(super) fn for_gpus_here(model: &Model, definition: Definition) -> Result<Def
 
 /// `compiled`, made to leave some experts on disk if that is asked for or memory is short. Warns of any other paging.
 pub(super) fn with_disk(model: &Model, compiled: Compiled) -> Result<Compiled> {
-    let stated = model.options.settings.resident_experts;
-    let shortage = paging(model, &compiled).filter(|_| !model.options.random_weights);
+    if let Some(stated) = model.options.settings.resident_experts {
+        return Ok(Compiled { resident_experts: Some(stated), ..with_expert_loads(model, &compiled)? });
+    }
+    let Some(shortage) = paging(model, &compiled).filter(|_| !model.options.random_weights) else {
+        return Ok(compiled);
+    };
     // A bundle is repacked for a GPU, and ranks would each need a share of the memory.
     let is_in_files = model.bundle.is_none() || model.target == Target::Cpu;
-    let may_choose = shortage.is_some() && is_in_files && compiled.executable.layout.ranks() == 1;
-    if stated.is_some() || may_choose {
-        let mut paged = match model.target {
-            Target::Cpu if compiled.executable.layout.ranks() == 1 && !compiled.executable.stacks.is_empty() => {
-                let code = compiled.definition.with_experts_on_disk().compile(&model.options.notify)?;
-                Compiled { sizes: compiled.sizes, pools: compiled.pools, ..code }
-            }
-            _ => compiled.clone(),
-        };
-        paged.resident_experts = stated.or_else(|| room_for_experts(model, &paged));
-        if paged.resident_experts.is_some() && (stated.is_some() || !paged.executable.loaded_experts().is_empty()) {
-            return Ok(paged);
+    if is_in_files && compiled.executable.layout.ranks() == 1 {
+        let loading = with_expert_loads(model, &compiled)?;
+        if !loading.executable.loaded_experts().is_empty()
+            && let Some(room) = room_for_experts(model, &loading)
+        {
+            return Ok(Compiled { resident_experts: Some(room), ..loading });
         }
     }
-    shortage.into_iter().for_each(|warning| model.notify(warning));
+    model.notify(shortage);
     Ok(compiled)
+}
+
+/// `compiled` with plans that pause for experts to be read. A GPU's plans do so already for the experts on its host.
+fn with_expert_loads(model: &Model, compiled: &Compiled) -> Result<Compiled> {
+    let executable = &compiled.executable;
+    if model.target != Target::Cpu || executable.layout.ranks() > 1 || executable.stacks.is_empty() {
+        return Ok(compiled.clone());
+    }
+    let code = compiled.definition.with_experts_on_disk().compile(&model.options.notify)?;
+    Ok(Compiled { sizes: compiled.sizes, pools: compiled.pools, ..code })
 }
 
 /// The memory that all else leaves for experts, if that is enough for a step.

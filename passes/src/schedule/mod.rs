@@ -98,7 +98,7 @@ struct Unrolled<'a> {
     sides: Vec<Side>,
     /// The side of the tasks that have no place yet.
     side: Side,
-    /// For each buffer, the sides whose arenas have its value. The first is the one that computed it.
+    /// Which of the host and the GPUs have a copy of a buffer, by the buffer's id. The first is the one that wrote it.
     holders: Vec<Vec<Side>>,
     transfers: Vec<(usize, Transfer)>,
     share_launches: bool,

@@ -209,7 +209,8 @@ impl Placed {
         results.map(|index| Operand::Result { call, index }).collect()
     }
 
-    /// For each block, the sides that need kernels for it, and the block as each names it.
+    /// The program's blocks in order, with a copy for each side (the host or a GPU) that needs kernels for the block.
+    /// Where both do, the copies get different names, which tell their kernels apart.
     pub(crate) fn blocks(&self) -> impl Iterator<Item = Vec<(Function, Side)>> {
         self.program.blocks.iter().enumerate().map(|(id, block)| {
             let call = self.program.calls.iter().position(|call| call.block.0 == id);

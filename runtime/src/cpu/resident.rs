@@ -24,9 +24,9 @@ pub(super) struct Resident {
     ledger: Ledger,
     memory: Region<u8>,
     reader: DirectReader,
-    /// For each weight that belongs to an expert, where it lies on disk.
+    /// Where the experts' weights lie on disk, by the weight's index. Other weights have `None`.
     extents: Vec<Option<Extent>>,
-    /// For each weight that is resident, its bytes within the memory.
+    /// Where weights lie in `memory`, by the weight's index. A weight that is not resident has `None`.
     places: Vec<Option<Range<usize>>>,
 }
 

@@ -89,7 +89,7 @@ impl CudaBackend {
     /// Has every GPU [begin](Gpu::begin) a step, or go on with one.
     ///
     /// # Safety
-    /// As for [`Backend::run`], and [`Self::finish`] must follow.
+    /// The caller must meet the conditions of [`Backend::run`], and then call [`Self::finish`] to wait for the GPUs.
     unsafe fn begin(
         &mut self,
         plan: usize,
@@ -115,8 +115,10 @@ impl CudaBackend {
         outcome
     }
 
+    /// Starts a `portion` of plan `number`, which the GPUs may still be running when this returns.
+    ///
     /// # Safety
-    /// As for [`Backend::run`], and the step must have [begun](Self::begin).
+    /// The caller must meet the conditions of [`Backend::run`], and have called [`Self::begin`] for this step.
     unsafe fn enqueue(&mut self, number: usize, portion: Portion, tables: &Tables) -> Result<()> {
         let executable = Arc::clone(&self.executable);
         let plan = &executable.plans[number];
@@ -166,8 +168,10 @@ impl CudaBackend {
         }
     }
 
+    /// Starts a whole step, and the sampling of its output rows.
+    ///
     /// # Safety
-    /// As for [`Backend::run_sampling`], and [`Self::finish`] must follow.
+    /// The caller must meet the conditions of [`Backend::run_sampling`], and then call [`Self::finish`].
     unsafe fn enqueue_with_sampling(&mut self, plan: usize, tables: &Tables, rows: &[Sampling]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {

@@ -30,7 +30,8 @@ pub(crate) struct Experts {
 
 struct Layer {
     stacks: Vec<usize>,
-    /// For each stack, the weights that the rank holds, and where one lies in a slot.
+    /// One entry for each of `stacks`: the index of every expert's weight in that stack, as far as this rank holds
+    /// them, and the bytes that such a weight takes within an expert's slot.
     planes: Vec<(Vec<usize>, Range<usize>)>,
 }
 
