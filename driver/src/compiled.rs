@@ -44,7 +44,7 @@ impl Compiled {
             }
             Err(dsc_runtime::Error::OtherVersion { found, .. }) => {
                 let (definition, bundle) = Artifact::load_lasting(path)?;
-                let definition = Definition::from_json(&definition, path)?;
+                let definition = Definition::from_json(&definition, path)?.suited_to_host(options);
                 options.notify.send(Notice::Rebuilding { artifact: path.to_owned(), version: found });
                 let executable = cache::get_or_compile(&definition, &options.notify)?;
                 (definition, executable, bundle)

@@ -37,6 +37,23 @@ fn layers_may_be_split_between_the_host_and_two_gpus() {
     }
 }
 
+#[test]
+fn an_artifact_with_experts_on_the_host_can_be_made_anew_for_any_host() {
+    let sandbox = Sandbox::with(&["v2-lite"]);
+    let flags = "--target cuda --weights q4 --experts host --max-context 64 --prefill-chunk 16 --draft none";
+    sandbox.simulate(&format!("compile v2-lite {flags} -o usual.dsc"), &[]).succeeded();
+    sandbox.simulate("compile usual.dsc --isa portable -o renewed.dsc", &[]).succeeded();
+    // Only the definition of another format version is read, so the number alone makes the file an old one.
+    let mut old = sandbox.read("usual.dsc");
+    old[8..12].copy_from_slice(&1_u32.to_le_bytes());
+    sandbox.write("old.dsc", old);
+    let tokens = |model: &str| {
+        sandbox.simulate(&format!("run {model} {SHORT} --isa portable"), &[]).succeeded().json()["token_ids"].take()
+    };
+    let expected = tokens(&format!("v2-lite {flags}"));
+    assert_eq!([tokens("renewed.dsc"), tokens("old.dsc")], [expected.clone(), expected]);
+}
+
 /// The bits of the logits for a prompt in steps of `chunk`, and what the cache has done by then.
 fn logits(
     sandbox: &Sandbox,

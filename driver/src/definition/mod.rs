@@ -262,6 +262,14 @@ impl Definition {
         compile::program(&architecture, numerics, &|name| self.recipe.formats.get(name).copied())
     }
 
+    /// This definition with float inputs for a host's experts, if the host cannot add integers up as a GPU does.
+    pub(crate) fn suited_to_host(mut self, options: &Options) -> Self {
+        if let Experts::Host { int8_inputs } = &mut self.recipe.passes.experts {
+            *int8_inputs &= options.chosen_isa().fuses_multiply_adds();
+        }
+        self
+    }
+
     /// The same model on native weights, with no rounding.
     pub(crate) fn exact(mut self) -> Self {
         if let Experts::Host { int8_inputs } = &mut self.recipe.passes.experts {

@@ -67,6 +67,6 @@ impl Definition {
             let reason = "it was compiled with none, or these limits leave no room for it".to_owned();
             return Err(Error::NoDrafter { model: artifact.display().to_string(), reason });
         }
-        Ok(self)
+        Ok(self.suited_to_host(options))
     }
 }
