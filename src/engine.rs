@@ -25,7 +25,7 @@ pub struct Engine {
 
 impl From<Loaded> for Engine {
     fn from(Loaded { name, instance, text }: Loaded) -> Self {
-        Self { name, input: text.input_processor(&instance.session), text, engine: instance.into_engine() }
+        Self { name, input: text.input_processor(&instance), text, engine: instance.into_engine() }
     }
 }
 
@@ -40,6 +40,11 @@ impl Engine {
         self.input.vocabulary()
     }
 
+    /// Whether the model has a vision tower, so that conversations may have images.
+    pub fn sees_images(&self) -> bool {
+        self.input.image_format().is_some()
+    }
+
     /// The name that the GPU's driver or the CPU reports.
     pub fn device_name(&self) -> String {
         self.engine.session().device_name()
@@ -50,12 +55,13 @@ impl Engine {
         self.text.tokenizer(&self.name)
     }
 
-    /// The prompt that asks for the next message of `conversation`.
+    /// The prompt that asks for the next message of `conversation`. Each image takes a span of it, and the request has to
+    /// [bring those images](Request::with_images_of).
     ///
     /// A checkpoint's chat template is not trusted, so it runs in a worker process, with limits on time and memory.
     pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>> {
         self.text.check_start(&self.name, &self.tokenizer()?.render_chat(conversation)?, self.max_context())?;
-        Ok(self.tokenizer()?.encode_chat(conversation)?)
+        Ok(self.input.encode_chat(conversation)?)
     }
 
     /// The prompt that asks for `text` to be continued.
@@ -73,7 +79,10 @@ impl Engine {
         if let (Some(schema), None) = (&request.schema, conversation.response_schema()) {
             conversation.to_mut().set_response_schema(schema.clone());
         }
-        self.generate(&self.encode_chat(&conversation)?, &request.with_tools_of(&conversation))
+        self.generate(
+            &self.encode_chat(&conversation)?,
+            &request.with_tools_of(&conversation).with_images_of(&conversation),
+        )
     }
 
     /// Reads `prompt`, and returns the reply for the caller to pull, one token at a time.

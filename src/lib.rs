@@ -38,7 +38,7 @@
 //!
 //! An [`Error`] displays its cause, and [`Diagnostic::help`] says what to do about it. What is only worth a remark is a
 //! [`Notice`], which goes to standard error unless [`Options::notify`] says otherwise. The methods of [`Conversation`],
-//! [`Tokenizer`] and [`World`] fail with internal types, which `?` turns into an [`Error`].
+//! [`Image`], [`Tokenizer`] and [`World`] fail with internal types, which `?` turns into an [`Error`].
 //!
 //! Weights are mapped. If their file is cut short or unplugged within a step, the process ends with status 1 and a message
 //! that names it. A handler for SIGBUS sees to that, and passes any other such signal on to the one that it replaced.
@@ -71,6 +71,7 @@ pub use dsc_driver::{Chips, Error, Notice, Notify, Options, Result, Target, Tuni
 pub use dsc_engine::{
     Completion, Event, FinishReason, Logprobs, Penalties, Request, RequestId, Round, TokenLogprob, ToolChoice, Update,
 };
+pub use dsc_images::Image;
 pub use dsc_kernels::Isa;
 pub use dsc_models::Settings;
 pub use dsc_runtime::World;

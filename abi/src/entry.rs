@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 /// The most guesses that one sequence may bring to a step.
 pub const MAX_GUESSES: usize = 8;
 
-/// One of a model's programs. Each takes tokens at positions of a sequence, and gives logits.
+/// One of a model's programs. All but the vision tower take tokens at positions of a sequence, and give logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Entry {
     /// The model itself. Only its steps make a sequence longer.
@@ -19,6 +19,8 @@ pub enum Entry {
     Draft,
     /// The part of a drafter that turns one slot of a drafted block into a guess.
     DraftHead,
+    /// The [vision tower](crate::vision), which turns the patches of one image into embeddings.
+    Vision,
 }
 
 /// A drafter that comes with a checkpoint, and reads the main model's states.
@@ -38,13 +40,12 @@ pub enum NativeDrafter {
 }
 
 impl Entry {
-    pub const ALL: [Self; 3] = [Self::Main, Self::Draft, Self::DraftHead];
-
     pub fn name(self) -> &'static str {
         match self {
             Self::Main => "main",
             Self::Draft => "draft",
             Self::DraftHead => "draft_head",
+            Self::Vision => "vision",
         }
     }
 
@@ -54,6 +55,7 @@ impl Entry {
             Self::Main => "",
             Self::Draft => " of the drafter",
             Self::DraftHead => " of the drafter's head",
+            Self::Vision => " of the vision tower",
         }
     }
 }
@@ -71,7 +73,7 @@ impl NativeDrafter {
         match drafter {
             None => &[Entry::Main],
             Some(Self::Mtp) => &[Entry::Main, Entry::Draft],
-            Some(Self::Dspark { .. }) => &Entry::ALL,
+            Some(Self::Dspark { .. }) => &[Entry::Main, Entry::Draft, Entry::DraftHead],
         }
     }
 
@@ -85,7 +87,7 @@ impl NativeDrafter {
     /// How many tokens each sequence brings to a step of `entry`, if that is fixed.
     pub fn tokens_in(self, entry: Entry) -> Option<usize> {
         match (self, entry) {
-            (Self::Mtp, _) | (_, Entry::Main) => None,
+            (Self::Mtp, _) | (_, Entry::Main | Entry::Vision) => None,
             (Self::Dspark { block, .. }, Entry::Draft) => Some(block),
             (Self::Dspark { .. }, Entry::DraftHead) => Some(1),
         }

@@ -3,8 +3,8 @@
 //! This crate depends on no other of the workspace, so both sides use the same types and neither has to build the
 //! other. It holds how numbers are stored ([`Format`], [`encoding`], [`Packing`]), how a weight is found in a
 //! checkpoint ([`WeightRef`]), what a step ranges over ([`TokenDim`], [`Limits`], [`ParallelConfig`]), the compiled
-//! model ([`executable`]), the calling convention of CPU kernels ([`cpu`]) and the rules of NVIDIA's platform
-//! ([`cuda`]).
+//! model ([`executable`]), the protocol of a vision tower ([`vision`]), the calling convention of CPU kernels ([`cpu`]) and the
+//! rules of NVIDIA's platform ([`cuda`]).
 
 pub mod cpu;
 pub mod cuda;
@@ -20,6 +20,7 @@ mod placement;
 mod reference;
 mod tokens;
 mod view;
+pub mod vision;
 
 pub use dtype::Dtype;
 pub use encoding::Encoding;

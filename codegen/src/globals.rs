@@ -19,8 +19,8 @@ pub(crate) struct Globals {
     pub(crate) constants: Vec<Vec<u32>>,
     pub(crate) caches: Vec<Cache>,
     pub(crate) cache_names: BTreeMap<String, usize>,
-    /// The arguments that stand for each global of the program.
-    pub(crate) arguments: Vec<Declared>,
+    /// The arguments that stand for each global of the program. An input has none, as it lies in the arena.
+    pub(crate) arguments: Vec<Option<Declared>>,
 }
 
 /// How a kernel is given a global.
@@ -32,20 +32,27 @@ pub(crate) struct Declared {
 impl Globals {
     pub(crate) fn of(program: &Program, max_rows: usize) -> Self {
         let mut globals = Self::default();
-        for (global, role) in program.globals.iter().zip(roles(program)) {
-            let declared = globals.declare(global, role, program.layout, max_rows);
+        for ((global, role), whole) in program.globals.iter().zip(roles(program)).zip(holders(program)) {
+            let declared = globals.declare(global, (role, whole), program.layout, max_rows);
             globals.arguments.push(declared);
         }
         globals
     }
 
-    fn declare(&mut self, global: &Global, role: Role, layout: ParallelConfig, max_rows: usize) -> Declared {
+    /// `whole` says which ranks hold a weight that is not cut.
+    fn declare(
+        &mut self,
+        global: &Global,
+        (role, whole): (Role, Part),
+        layout: ParallelConfig,
+        max_rows: usize,
+    ) -> Option<Declared> {
         let (ty, shape) = (&global.ty, global.uncut_shape(layout));
-        let part = global.weight_cut().map_or(Part::Whole, |axis| Part::Cut { axis, parts: layout.tp });
+        let part = global.weight_cut().map_or(whole, |axis| Part::Cut { axis, parts: layout.tp });
         let numbers = match &global.source {
             Source::Weight(named) | Source::SparseTable(named) => {
                 let (numbers, scales) = self.weight(named, ty.format, &shape, role, part);
-                return Declared { numbers: Argument::Weight(numbers), scales: scales.map(Argument::Weight) };
+                return Some(Declared { numbers: Argument::Weight(numbers), scales: scales.map(Argument::Weight) });
             }
             Source::Stack(all) => {
                 let parts: Vec<Part> = match ty.class {
@@ -60,10 +67,10 @@ impl Globals {
                     .map(|(named, part)| self.weight(named, ty.format, &shape, role, part))
                     .unzip();
                 let mut stack = |weights| Argument::Stack(push(&mut self.stacks, weights));
-                return Declared {
+                return Some(Declared {
                     numbers: stack(numbers),
                     scales: scales.into_iter().collect::<Option<_>>().map(stack),
-                };
+                });
             }
             Source::Supplied(name) => {
                 let part = if name == RANK { Part::Number } else { Part::Whole };
@@ -77,8 +84,9 @@ impl Globals {
                 self.cache_names.extend(name.clone().map(|name| (name, self.caches.len())));
                 Argument::Cache(push(&mut self.caches, pool(ty, max_rows)))
             }
+            Source::Input(_) => return None,
         };
-        Declared { numbers, scales: None }
+        Some(Declared { numbers, scales: None })
     }
 
     fn constant(&mut self, words: impl Iterator<Item = u32>) -> Argument {
@@ -115,6 +123,20 @@ fn roles(program: &Program) -> Vec<Role> {
         }
     }
     roles
+}
+
+/// The ranks that hold each global, if it is not cut: all of them, or rank 0 if only the vision tower reads it.
+fn holders(program: &Program) -> Vec<Part> {
+    let Some(vision) = program.vision.filter(|_| program.layout.ranks() > 1) else {
+        return vec![Part::Whole; program.globals.len()];
+    };
+    let mut holders = vec![Part::Owner(0); program.globals.len()];
+    for &operand in program.calls[..vision.entry.first_call].iter().flat_map(|call| &call.operands) {
+        if let Operand::Global(id) = operand {
+            holders[id.0] = Part::Whole;
+        }
+    }
+    holders
 }
 
 fn push<T>(list: &mut Vec<T>, item: T) -> usize {

@@ -70,6 +70,7 @@ impl<'p> Lowered<'p> {
             cache_names,
             plans,
             drafter: program.drafter.as_ref().map(|drafter| drafter.kind),
+            vision: program.vision.map(|vision| vision.tower),
             arena_bytes: self.planned.arena_bytes(),
             vocabulary: program.type_of(program.output).expect("a verified program").elements(),
             limits,
@@ -86,11 +87,15 @@ fn unique_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
 
 struct Linker<'p> {
     planned: &'p Planned,
-    globals: Vec<Declared>,
+    globals: Vec<Option<Declared>>,
     uses: &'p [Use],
 }
 
 impl Linker<'_> {
+    fn global(&self, id: GlobalId) -> &Declared {
+        self.globals[id.0].as_ref().expect("a plan finds its inputs in buffers")
+    }
+
     fn plan(&self, plan: &dsc_passes::Plan) -> executable::Plan {
         let launch = |launch: &Vec<Invocation>| launch.iter().map(|invocation| self.call(plan, invocation)).collect();
         let work = || plan.launches.iter().flatten().map(|invocation| invocation.work);
@@ -104,16 +109,18 @@ impl Linker<'_> {
             max_rows: plan.rows,
             launches: plan.launches.iter().map(launch).collect(),
             buffers: plan.buffers.clone(),
+            inputs: plan.inputs.clone(),
             output: plan.output,
             layers: plan.layers.clone(),
             weight_traffic: work().map(|work| work.weight_bytes).sum::<f64>().round() as u64,
             operations: work().map(|work| 2.0 * work.multiply_adds).sum::<f64>().round() as u64,
+            attention_operations: work().map(|work| 2.0 * work.cache_multiply_adds).sum::<f64>().round() as u64,
         }
     }
 
     fn transfer(&self, plan: &dsc_passes::Plan, transfer: &Transfer) -> executable::Transfer {
         let stacks = |ids: &[GlobalId]| {
-            let arguments = ids.iter().flat_map(|id| [Some(self.globals[id.0].numbers), self.globals[id.0].scales]);
+            let arguments = ids.iter().flat_map(|&id| [Some(self.global(id).numbers), self.global(id).scales]);
             arguments.filter_map(|it| if let Some(Argument::Stack(stack)) = it { Some(stack) } else { None }).collect()
         };
         transfer.renamed(|buffer| plan.buffers[buffer.0].bytes.start, stacks)
@@ -122,7 +129,7 @@ impl Linker<'_> {
     fn call(&self, plan: &dsc_passes::Plan, invocation: &Invocation) -> executable::Call {
         let (fused, used) = (&self.planned.kernels[invocation.kernel.0], &self.uses[invocation.kernel.0]);
         let locate = |location| match location {
-            Location::Global(id) => self.globals[id.0].numbers,
+            Location::Global(id) => self.global(id).numbers,
             Location::Buffer(id) => {
                 let bytes = &plan.buffers[id.0].bytes;
                 Argument::Arena { offset: bytes.start, bytes: bytes.len() }
@@ -131,7 +138,7 @@ impl Linker<'_> {
         let argument = |param: &Param| match *param {
             Param::Input(index) => locate(invocation.inputs[index]),
             Param::Scales(index) => match invocation.inputs[index] {
-                Location::Global(id) => self.globals[id.0].scales.expect("the encoding has a plane of scales"),
+                Location::Global(id) => self.global(id).scales.expect("the encoding has a plane of scales"),
                 Location::Buffer(_) => unreachable!("no buffer is encoded"),
             },
             Param::Output(index) => locate(invocation.outputs[index]),

@@ -112,6 +112,12 @@ impl Compiled {
         self.sizes.limits()
     }
 
+    /// The same code, to be run with the limits and the pools of `other`.
+    #[must_use]
+    pub fn with_limits_of(self, other: &Self) -> Self {
+        Self { sizes: other.sizes, pools: other.pools, ..self }
+    }
+
     /// The most tokens of one prompt that go into one step.
     pub fn prefill_chunk(&self) -> usize {
         self.sizes.prefill_chunk.min(self.sizes.max_context)

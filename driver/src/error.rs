@@ -123,6 +123,12 @@ pub enum Error {
     #[non_exhaustive]
     NoDrafter { model: String, reason: String },
 
+    /// A vision tower is asked for, and there is none.
+    #[error("{model} has no vision tower: {reason}")]
+    #[diagnostic(help("run it on text alone, or use a checkpoint that has a tower"))]
+    #[non_exhaustive]
+    NoTower { model: String, reason: String },
+
     /// A draft model is named, and so is another way of drafting.
     #[error("--draft-model cannot be used with --draft {draft}")]
     #[diagnostic(help("leave one of them out; --draft auto overrides the key in a model.toml"))]
@@ -329,6 +335,12 @@ fn expert_advice(layout @ ParallelConfig { tp, dp, ep }: ParallelConfig) -> Stri
     match layout.ranks() {
         1 => format!("make --tp times --dp {ep}, or use --ep 1"),
         ranks => format!("use --ep 1 or --ep {ranks}, which is --tp {tp} times --dp {dp}; or make that product {ep}"),
+    }
+}
+
+impl From<dsc_images::Error> for Error {
+    fn from(error: dsc_images::Error) -> Self {
+        Self::Text(error.into())
     }
 }
 

@@ -64,6 +64,8 @@ pub enum Notice {
     UnusableWeights(String),
     /// The checkpoint's drafter has this problem, so the model runs without it.
     UnusableDrafter(String),
+    /// The checkpoint's vision tower has this problem, so the model runs without it.
+    UnusableTower(String),
     /// Memory is short, so the model runs without the checkpoint's drafter, or with no drafting at all.
     #[non_exhaustive]
     LessDrafting { has_lookup: bool },
@@ -165,6 +167,7 @@ impl fmt::Display for Notice {
             }
             Self::UnusableWeights(ref problem) => write!(f, "the model will not run with these weights: {problem}"),
             Self::UnusableDrafter(ref problem) => write!(f, "leaving the checkpoint's drafter out: {problem}"),
+            Self::UnusableTower(ref problem) => write!(f, "leaving the checkpoint's vision tower out: {problem}"),
             Self::LessDrafting { has_lookup: true } => {
                 write!(f, "leaving the checkpoint's drafter out, as memory is short")
             }

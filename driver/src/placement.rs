@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::iter;
 
 use dsc_abi::executable::Cache;
-use dsc_abi::{Limits, MAX_SPLIT_DEVICES, PAGE_POSITIONS, Pools, Split};
+use dsc_abi::{Entry, Limits, MAX_SPLIT_DEVICES, PAGE_POSITIONS, Pools, Split};
 use dsc_ir::{Class, GlobalId, Source};
 use dsc_models::manifest::ExpertPlacement;
 use dsc_passes::layer_uses;
@@ -66,11 +66,28 @@ pub fn needs(model: &Model, compiled: &Compiled) -> Vec<Footprint> {
 
 /// The part of `footprint` that lies on the host, and that no file backs.
 pub fn host_working_bytes(compiled: &Compiled, footprint: &Footprint) -> u64 {
+    // The vision tower's part of the arena is never touched on a GPU's host.
+    let plans = compiled.executable.plans.iter().filter(|plan| plan.entry != Entry::Vision);
+    let arena_bytes = plans.flat_map(|plan| &plan.buffers).map(|buffer| buffer.bytes.end as u64).max().unwrap_or(0);
     match (compiled.target(), compiled.executable.cpu_code()) {
         (Target::Cpu, _) => footprint.working_bytes(),
-        (_, Some(_)) => footprint.host_cache_bytes + footprint.arena_bytes,
-        (_, None) => 0,
+        (_, Some(_)) => footprint.host_cache_bytes + arena_bytes,
+        (_, None) => footprint.host_cache_bytes,
     }
+}
+
+/// The most that a process adds to [`host_working_bytes`], with its tokenizer, its tables of weights and its heap.
+///
+/// The sizes are rounded up from measurements, as the tokenizer need not be at hand.
+pub fn process_bytes(compiled: &Compiled, footprint: &Footprint) -> u64 {
+    const FIXED: u64 = 6_000_000;
+    const PER_WEIGHT: u64 = 900;
+    const PER_TOKEN: u64 = 160;
+    const PER_TOKEN_WHILE_READING: u64 = 480;
+    let [weights, tokens] = [compiled.executable.weights.len(), compiled.executable.vocabulary].map(|it| it as u64);
+    // Reading a tokenizer takes more than keeping it, and ends before any cache or arena is touched.
+    let reading = (PER_TOKEN_WHILE_READING * tokens).saturating_sub(host_working_bytes(compiled, footprint));
+    FIXED + PER_WEIGHT * weights + PER_TOKEN * tokens + reading
 }
 
 fn least_sizes(model: &Model, limits: Limits) -> (Limits, Pools) {

@@ -112,7 +112,9 @@ impl Engine {
 
     /// Starts the requests that fit, and takes one step. An `observer` sees it if it is of an observed prompt.
     pub fn step(&mut self, observer: Option<&mut dyn Observer>) {
-        self.scheduler.admit(|request, event| self.events.entry(request).or_default().push_back(event));
+        let mut report = |request, event| self.events.entry(request).or_default().push_back(event);
+        self.scheduler.admit(&mut report);
+        self.scheduler.encode_images(report);
         let mut turns = self.scheduler.schedule();
         for (nth, error) in self.guesser.propose(&mut self.scheduler, &mut turns) {
             self.fail(&turns[nth], error);

@@ -20,6 +20,14 @@ pub enum Error {
     #[diagnostic(help("ask for fewer, or read whole rows of logits"))]
     TooManyLogprobs { found: usize },
 
+    #[error("there are {found} images, and the limit is {}", crate::images::MAX_IMAGES)]
+    #[diagnostic(help("leave the oldest out"))]
+    TooManyImages { found: usize },
+
+    #[error("the image tokens of the prompt are not those of the request's {images} images")]
+    #[diagnostic(help("encode the conversation with the engine, and give the request that conversation's images"))]
+    UnmatchedImages { images: usize },
+
     #[error("the drafter failed: {cause}")]
     #[diagnostic(help(
         "its weights may be damaged; the model itself runs without them, if drafting is set to lookup or none"

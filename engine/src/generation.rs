@@ -1,12 +1,14 @@
 //! One request's tokens so far, and how its next rows of logits are to be sampled.
 
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 
 use dsc_runtime::{Sample, Sampling};
 use dsc_text::Stage;
 
 use crate::error::{Error, Result};
 use crate::event::Event;
+use crate::images::PromptImage;
 use crate::output::OutputProcessor;
 use crate::penalties::Penalizer;
 
@@ -14,10 +16,12 @@ use crate::penalties::Penalizer;
 pub struct Generation {
     /// The prompt, and then the reply so far.
     tokens: Vec<u32>,
-    /// What the prefix cache knows `tokens` by: the same ids, with `salt` mixed into the first.
+    /// What the prefix cache knows `tokens` by: the same ids, but a hash of each image in its span, and with `salt` mixed
+    /// into the first.
     cache_keys: Vec<u32>,
     salt: [u32; 8],
     prompt_length: usize,
+    images: Arc<[PromptImage]>,
     /// The first position whose logits are still needed.
     next_output: usize,
     prompt_logprobs: Option<usize>,
@@ -46,6 +50,7 @@ impl Generation {
             salt: [0; 8],
             tokens,
             prompt_length,
+            images: Arc::new([]),
             next_output,
             prompt_logprobs,
             sampling,
@@ -66,6 +71,10 @@ impl Generation {
         Self { keeps_draft_logits, ..self }
     }
 
+    pub(crate) fn with_images(self, images: Arc<[PromptImage]>) -> Self {
+        Self { images, ..self }.with_new_keys()
+    }
+
     /// Leaves out the scores of the `known` tokens that follow the prompt's first, which the caller has from an earlier
     /// request. Their positions can then come from the prefix cache.
     pub fn with_known_scores(self, known: usize) -> Self {
@@ -78,8 +87,30 @@ impl Generation {
     /// makes up for another salt, since ids leave the upper bits of each key alone.
     pub fn salted(mut self, salt: [u8; 32]) -> Self {
         self.salt = std::array::from_fn(|word| u32::from_le_bytes(salt.as_chunks().0[word]));
+        self.with_new_keys()
+    }
+
+    fn with_new_keys(mut self) -> Self {
         self.cache_keys = (0..self.tokens.len()).map(|position| self.cache_key(position)).collect();
+        for image in &*self.images {
+            let mut stream = image.key(self.salt).finalize_xof();
+            for key in &mut self.cache_keys[image.start..image.end()] {
+                let mut word = [0; 4];
+                stream.fill(&mut word);
+                // No id has the highest bit, so no text has the keys of an image.
+                *key ^= u32::from_le_bytes(word) | 1 << 31;
+            }
+        }
         self
+    }
+
+    pub(crate) fn images(&self) -> &[PromptImage] {
+        &self.images
+    }
+
+    /// What the embeddings of one of its images are kept under. They too are shared only within a salt.
+    pub(crate) fn image_key(&self, image: &PromptImage) -> blake3::Hash {
+        image.key(self.salt).finalize()
     }
 
     fn cache_key(&self, position: usize) -> u32 {

@@ -5,11 +5,13 @@ use std::sync::{Arc, OnceLock};
 
 use dsc_runtime::{MAX_TOP_LOGPROBS, Sampling};
 use dsc_text::{
-    Constraint, GenerationConfig, Grammar, GrammarCompiler, ReplyStream, SamplingOptions, SamplingSettings, Tokenizer,
+    Constraint, Conversation, GenerationConfig, Grammar, GrammarCompiler, ReplyStream, SamplingOptions,
+    SamplingSettings, Tokenizer,
 };
 
 use crate::error::{Error, Result};
 use crate::generation::Generation;
+use crate::images::{ImageFormat, ImageReader};
 use crate::output::{Limits, OutputProcessor};
 use crate::penalties::{Banned, Penalizer};
 use crate::request::{Request, ToolChoice};
@@ -20,6 +22,7 @@ pub struct InputProcessor {
     defaults: GenerationConfig,
     end_tokens: Vec<u32>,
     banned: Arc<Banned>,
+    images: ImageReader,
     vocabulary: usize,
     max_context: usize,
     /// It takes a moment to make, so it is made only when a request needs a grammar.
@@ -36,7 +39,26 @@ impl InputProcessor {
     ) -> Self {
         let (vocabulary, max_context) = (session.executable().vocabulary, session.options().limits.max_context);
         let banned = Arc::new(Banned { bans: defaults.bans().clone(), end_tokens: end_tokens.clone(), vocabulary });
-        Self { tokenizer, defaults, end_tokens, banned, vocabulary, max_context, grammars: OnceLock::new() }
+        let (images, grammars) = (ImageReader::default(), OnceLock::new());
+        Self { tokenizer, defaults, end_tokens, banned, images, vocabulary, max_context, grammars }
+    }
+
+    /// Has it take images in this `format`, if the model has a vision tower.
+    #[must_use]
+    pub fn with_images(mut self, format: Option<ImageFormat>) -> Self {
+        self.images.format = format;
+        self
+    }
+
+    /// How the model takes images, if it does.
+    pub fn image_format(&self) -> Option<ImageFormat> {
+        self.images.format
+    }
+
+    /// The prompt for `conversation`, in which each image has its whole span.
+    pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>> {
+        let tokenizer = self.tokenizer().ok_or(Error::NoTokenizer { what: "a conversation" })?;
+        Ok(dsc_text::encode_chat_with(tokenizer, conversation, &self.images.spans(&conversation.images())?)?)
     }
 
     pub fn tokenizer(&self) -> Option<&Arc<Tokenizer>> {
@@ -71,6 +93,7 @@ impl InputProcessor {
         // A default seed is short, so that it is easy to type again and exact in any reader of JSON.
         let seed = request.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
         let grammar = request.constraint()?.map(|constraint| self.compile(&constraint)).transpose()?;
+        let images = Arc::from(self.images.read(prompt, &request.images)?);
         let limits = Limits {
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(self.max_context - prompt.len()),
             max_calls: if request.is_single_call() { 1 } else { usize::MAX },
@@ -83,7 +106,7 @@ impl InputProcessor {
             let output = OutputProcessor::new(self.stream(prompt, request)?, grammar.clone(), limits.clone());
             let penalizer = Penalizer::new(&request.penalties, repetition, Arc::clone(&self.banned), prompt);
             let generation = Generation::new(prompt.to_vec(), request.prompt_logprobs, sampling, penalizer, output);
-            Ok(generation.with_draft_logits(request.draft_logits))
+            Ok(generation.with_draft_logits(request.draft_logits).with_images(Arc::clone(&images)))
         };
         (0..count as u64).map(choice).collect()
     }

@@ -1,5 +1,6 @@
 //! What a caller asks of a reply.
 
+use dsc_images::Image;
 use dsc_text::{Constraint, Conversation, SamplingOptions, ToolRule};
 use serde_json::Value;
 
@@ -44,6 +45,9 @@ pub struct Request {
     pub tool_choice: ToolChoice,
     /// Ends the reply before a second tool call.
     pub single_tool_call: bool,
+    /// The images whose spans the prompt has, in their order. [`Self::with_images_of`] sets this, and so does asking for
+    /// the next message of a conversation.
+    pub images: Vec<Image>,
 }
 
 /// Whether a reply may or must call a tool.
@@ -65,6 +69,12 @@ impl Request {
     /// This request, for a prompt that offers the tools of `conversation`.
     pub fn with_tools_of(&self, conversation: &Conversation) -> Self {
         Self { offers_tools: conversation.offers_tools(), tools: conversation.tool_rules(), ..self.clone() }
+    }
+
+    /// This request, for a prompt that has the images of `conversation`.
+    #[must_use]
+    pub fn with_images_of(self, conversation: &Conversation) -> Self {
+        Self { images: conversation.images(), ..self }
     }
 
     /// Whether the answer has to be a tool call.

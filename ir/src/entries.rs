@@ -1,10 +1,11 @@
-//! The entry points of a program: the model itself, and those of its drafter.
+//! The entry points of a program: the model itself, those of its drafter, and its vision tower.
 //!
 //! Each is a run of the program's calls. They share its globals, so a tensor passes from one to another through a cache
 //! that both name.
 
 use std::ops::Range;
 
+use dsc_abi::vision::VisionTower;
 use dsc_abi::{Entry, NativeDrafter};
 
 use crate::{Call, Operand, Program};
@@ -18,21 +19,30 @@ pub struct Drafter {
     pub entries: Vec<EntryPoint>,
 }
 
-/// A drafter's entry point, whose calls go on until those of the next.
+/// The part of a program that turns images into embeddings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Vision {
+    pub tower: VisionTower,
+    pub entry: EntryPoint,
+}
+
+/// An entry point after the main one, whose calls go on until those of the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EntryPoint {
     pub first_call: usize,
-    /// The logits.
+    /// The logits, or a vision tower's embeddings.
     pub output: Operand,
 }
 
 impl Program {
-    /// Each entry point, with its calls and its logits. The main one comes first.
+    /// Each entry point, with its calls and its output. The main one comes first.
     pub fn entries(&self) -> impl Iterator<Item = (Entry, Range<usize>, Operand)> {
-        let later = self.drafter.as_ref().map_or(&[][..], |drafter| &drafter.entries);
-        let points = std::iter::once(EntryPoint { first_call: 0, output: self.output }).chain(later.iter().copied());
-        let ends = later.iter().map(|point| point.first_call).chain([self.calls.len()]);
-        let named = Entry::ALL.into_iter().zip(points).zip(ends);
+        let drafts = self.drafter.iter().flat_map(|drafter| drafter.entries.iter().copied());
+        let drafts = NativeDrafter::entries(self.drafter.as_ref().map(|it| it.kind))[1..].iter().copied().zip(drafts);
+        let later = drafts.chain(self.vision.map(|vision| (Entry::Vision, vision.entry)));
+        let ends = later.clone().map(|(_, point)| point.first_call).chain([self.calls.len()]);
+        let named =
+            std::iter::once((Entry::Main, EntryPoint { first_call: 0, output: self.output })).chain(later).zip(ends);
         named.map(|((entry, point), end)| (entry, point.first_call..end, point.output))
     }
 
@@ -52,6 +62,7 @@ impl Program {
                 layers: if entry == Entry::Main { self.layers.clone() } else { Vec::new() },
                 layout: self.layout,
                 drafter: None,
+                vision: None,
             };
             (entry, alone)
         })

@@ -35,6 +35,9 @@ pub enum Op {
     Take,
     /// `(table: fixed [n, ...], indices: [i...]) -> [i..., ...]`.
     Gather,
+    /// `(x: tokens [...], indices: [k]) -> [k, ...]`: other rows of `x`, counted from the first that the row's sequence
+    /// brings to the step. Here an index out of range gives zeros.
+    GatherRows,
     /// `(x: [k], w: fixed [n, k]) -> [n]`, or with one more leading axis on all three: a matrix for each head. If only
     /// `x` and the result have that axis, its vectors share the matrix.
     Matmul,
@@ -59,7 +62,7 @@ pub enum Op {
     Write,
     /// `(ring: [1, width]) -> [window, width]`: the entries that each row sees, oldest first. Zeros precede position 0.
     Recall(TokenDim),
-    /// Causal softmax attention: see [`Attend`].
+    /// Softmax attention: see [`Attend`].
     Attend(Attend),
     /// Sparse attention, in which each row has its own sets of cache entries: see [`Sets`].
     AttendSets(Sets),
@@ -85,7 +88,7 @@ impl Op {
                 Class::Fixed | Class::Stack(_) => {}
             },
             Self::Scalar(_) | Self::Map(_) | Self::Quantize(_) | Self::Repeat(_) | Self::Reduce(..) => {}
-            Self::View(_) | Self::Concat(_) | Self::TopK(_) | Self::Take | Self::Gather => {}
+            Self::View(_) | Self::Concat(_) | Self::TopK(_) | Self::Take | Self::Gather | Self::GatherRows => {}
             Self::Matmul | Self::RoutedMatmul | Self::GroupedMatmul => {}
             Self::Sort(_) | Self::Dispatch | Self::Collect | Self::Merge | Self::Write => {}
             Self::Attend(_) | Self::AttendSets(_) | Self::Select(_) => {}
@@ -183,6 +186,9 @@ pub struct Pool {
 ///
 /// Each query sees its sequence's cached positions up to its own. Consecutive heads share a group of the caches (a KV
 /// head). A key is a whole cached row, and a value is the start of one.
+///
+/// Keys and values may also be activations, `tokens [groups, width]`. Then there is no cache and no mask: each query sees
+/// all the tokens that its sequence brings to the step.
 ///
 /// Multi-head latent attention (MLA) has two more operands, `key_up: [heads, n, r]` and
 /// `value_up: [heads, value_width, r]`. The first `r` numbers of a cached row are then a latent. A head's key is

@@ -1,6 +1,6 @@
 //! Programs: one step of a whole model, as calls to its kinds of block.
 
-use crate::{Drafter, Function, ParallelConfig, Real, Type, WeightRef, entity};
+use crate::{Drafter, Function, Input, ParallelConfig, Real, Type, Vision, WeightRef, entity};
 
 /// The name of the supplied i32 that tells a rank its number.
 pub const RANK: &str = "rank";
@@ -16,7 +16,7 @@ entity!(
     "$"
 );
 
-/// One step of a model, and of its drafter if it has one.
+/// One step of a model, and of its drafter and its vision tower if it has those.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Program {
     pub globals: Vec<Global>,
@@ -30,9 +30,10 @@ pub struct Program {
     pub layers: Vec<Operand>,
     pub layout: ParallelConfig,
     pub drafter: Option<Drafter>,
+    pub vision: Option<Vision>,
 }
 
-/// A tensor that outlives a step: a weight, a constant or a KV cache.
+/// A tensor that no call computes: a weight, a constant, a KV cache or an input.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Global {
     /// The type of the part that one rank holds.
@@ -57,6 +58,8 @@ pub enum Source {
     Integers(Vec<i64>),
     /// A KV cache, which earlier steps have written. One that several entry points use has a name.
     Cache(Option<String>),
+    /// An activation that each step is given.
+    Input(Input),
 }
 
 impl Global {
@@ -65,7 +68,9 @@ impl Global {
         match &self.source {
             Source::Weight(named) | Source::SparseTable(named) => (std::slice::from_ref(named), &self.ty.shape),
             Source::Stack(named) => (named, &self.ty.shape[1..]),
-            Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Cache(_) => (&[], &[]),
+            Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Cache(_) | Source::Input(_) => {
+                (&[], &[])
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Format, TokenDim};
+use crate::{Format, Input, TokenDim, VisionTower};
 
 /// The type of a value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -117,6 +117,12 @@ impl Type {
     /// An activation over `rows`.
     pub fn over(rows: impl Into<Rows>, format: Format, shape: &[usize]) -> Self {
         Self::new(Class::Rows(rows.into()), format, shape)
+    }
+
+    /// The type of an `input` of a program with this `tower`.
+    pub fn of_input(tower: VisionTower, input: Input) -> Self {
+        let (dim, format, len) = tower.layout(input);
+        Self::over(dim, format, &[len])
     }
 
     /// The type's leading axis, if it is an activation.

@@ -5,13 +5,14 @@
 //! - A call's operands come before it in its entry point, and have its block's parameter types.
 //! - A global's source fits its type, and a slice lies within its tensor.
 //! - A drafter has the entry points of its kind, and no two caches have the same name.
-//! - The output of each entry point is the same vector of f32 for each output row.
+//! - Inputs have the types that the vision tower gives them.
+//! - Each entry point gives a vector of f32 for each output row: the same logits, or the tower's embeddings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use crate::{
-    Class, Format, Function, Global, NativeDrafter, Op, Operand, ParallelConfig, Program, Source, TokenDim, Value,
+    Class, Entry, Format, Function, Global, NativeDrafter, Op, Operand, Program, Source, TokenDim, Type, Value,
     WeightRef,
 };
 
@@ -56,7 +57,7 @@ impl Program {
         ensure(self.layout.is_valid(), "the layout", || "`ep` is 1, or the number of ranks".to_owned())?;
         self.blocks.iter().try_for_each(Function::verify)?;
         for (index, global) in self.globals.iter().enumerate() {
-            ensure(source_fits(global, self.layout), "the globals", || format!("${index} cannot be a {}", global.ty))?;
+            ensure(source_fits(global, self), "the globals", || format!("${index} cannot be a {}", global.ty))?;
             let (references, shape) = (global.weights().0, global.uncut_shape(self.layout));
             let block_rows = global.ty.format.encoding().map_or(1, |encoding| encoding.geometry().block_rows);
             for WeightRef { name, slice, .. } in references {
@@ -78,7 +79,9 @@ impl Program {
                 && self.entries().all(|(_, calls, _)| !calls.is_empty())
         });
         ensure(is_whole, "the drafter", || "it does not have calls for each of its entry points, in order".to_owned())?;
-        self.entries().try_for_each(|(_, calls, output)| self.verify_entry(calls, output))?;
+        let has_calls = self.vision.is_none() || self.entries().all(|(_, calls, _)| !calls.is_empty());
+        ensure(has_calls, "the vision tower", || "its calls do not follow those of the model".to_owned())?;
+        self.entries().try_for_each(|(entry, calls, output)| self.verify_entry(entry, calls, output))?;
 
         let main_calls = self.entries().next().map_or(0..0, |(_, calls, _)| calls);
         for &layer in &self.layers {
@@ -90,7 +93,7 @@ impl Program {
         Ok(())
     }
 
-    fn verify_entry(&self, calls: Range<usize>, output: Operand) -> Result<(), VerifyError> {
+    fn verify_entry(&self, entry: Entry, calls: Range<usize>, output: Operand) -> Result<(), VerifyError> {
         let mut uses: BTreeMap<Operand, usize> = BTreeMap::new();
         for &operand in self.calls[calls.clone()].iter().flat_map(|call| &call.operands) {
             *uses.entry(operand).or_default() += 1;
@@ -114,7 +117,11 @@ impl Program {
         let is_logits = self.type_of(output).is_some_and(|ty| {
             ty.rows() == Some(TokenDim::Outputs.into()) && ty.format == Format::F32 && ty.shape.len() == 1
         });
-        let fits = is_logits && is_among(output, &calls) && self.type_of(output) == self.type_of(self.output);
+        let has_width = match self.vision.filter(|_| entry == Entry::Vision) {
+            Some(vision) => self.type_of(output).is_some_and(|ty| ty.shape == [vision.tower.width]),
+            None => self.type_of(output) == self.type_of(self.output),
+        };
+        let fits = is_logits && is_among(output, &calls) && has_width && !matches!(output, Operand::Global(_));
         ensure(fits, "the output", || format!("{output} is not a vector of f32 for each output row"))
     }
 }
@@ -124,11 +131,11 @@ fn is_among(operand: Operand, calls: &Range<usize>) -> bool {
     !matches!(operand, Operand::Result { call, .. } if !calls.contains(&call))
 }
 
-fn source_fits(Global { ty, source, cut }: &Global, layout: ParallelConfig) -> bool {
+fn source_fits(Global { ty, source, cut }: &Global, program: &Program) -> bool {
     let can_cut = |axis| match source {
         Source::Weight(_) | Source::SparseTable(_) | Source::Cache(_) => axis < ty.shape.len(),
         Source::Stack(_) => (1..ty.shape.len()).contains(&axis),
-        Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) => false,
+        Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Input(_) => false,
     };
     if !cut.is_none_or(can_cut) {
         return false;
@@ -145,7 +152,7 @@ fn source_fits(Global { ty, source, cut }: &Global, layout: ParallelConfig) -> b
         Source::Stack(all) => {
             let held = match ty.class {
                 Class::Stack(None) => all.len(),
-                Class::Stack(Some(count)) if count == all.len() => layout.share(0, count).len(),
+                Class::Stack(Some(count)) if count == all.len() => program.layout.share(0, count).len(),
                 _ => return false,
             };
             ty.shape[0] == held && all.iter().all(|named| is_stored(named, 2))
@@ -154,5 +161,6 @@ fn source_fits(Global { ty, source, cut }: &Global, layout: ParallelConfig) -> b
         Source::Constant(values) => is_constant(Format::F32, values.len()),
         Source::Integers(values) => is_constant(Format::I64, values.len()),
         Source::Cache(_) => ty.keep().is_some_and(|keep| ty.class == keep.into()),
+        Source::Input(input) => program.vision.is_some_and(|vision| *ty == Type::of_input(vision.tower, *input)),
     }
 }

@@ -1,6 +1,6 @@
 //! Builds a model's program, block by block.
 
-use dsc_ir::{Format, NativeDrafter, Operand, Program, ProgramBuilder, Tensor};
+use dsc_ir::{Format, NativeDrafter, Operand, Program, ProgramBuilder, Tensor, VisionTower};
 
 use crate::blocks::{Formats, Found, Rotation, Scope, Stored};
 use crate::config::{Architecture, Rope, StoredType};
@@ -41,6 +41,12 @@ impl<'a> ModelBuilder<'a> {
         Self { architecture, formats, stored, program: ProgramBuilder::default() }
     }
 
+    /// A builder for the same model, which goes on after `program` once it is given that.
+    pub(crate) fn successor(&self) -> impl FnOnce(Program) -> Self + use<'a> {
+        let &Self { architecture, formats, stored, .. } = self;
+        move |program| Self { architecture, formats, stored, program: ProgramBuilder::after(program) }
+    }
+
     /// Adds a call of the block that `body` describes. The scope that it is given covers the whole checkpoint.
     pub(crate) fn call<const N: usize>(
         &mut self,
@@ -74,6 +80,10 @@ impl<'a> ModelBuilder<'a> {
 
     pub(crate) fn finish_drafter(self, kind: NativeDrafter, logits: Operand) -> Program {
         self.program.finish_drafter(kind, logits)
+    }
+
+    pub(crate) fn finish_vision(self, tower: VisionTower, embeddings: Operand) -> Program {
+        self.program.finish_vision(tower, embeddings)
     }
 
     pub(crate) fn finish(self, logits: Operand) -> Program {

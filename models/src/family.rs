@@ -13,6 +13,7 @@ use crate::config::{ConfigError, Keys, Map, Quantization};
 use crate::drafter::Offer;
 use crate::gguf::Dialect;
 use crate::tensors::{Convention, ExpertTable, FoldedTokens};
+use crate::tower::TowerOffer;
 
 /// Models that share their maths and the names of their tensors.
 #[derive(Debug)]
@@ -65,12 +66,17 @@ pub(crate) struct Dimensions {
 
 /// A family's validated configuration. Building a model from it cannot fail.
 pub(crate) trait Network: Any + Debug + RefUnwindSafe + Send + Sync {
-    /// Writes the model's maths as tensor IR, with those of the drafter if its architecture has one.
+    /// Writes the model's maths as tensor IR, with those of the drafter and the vision tower if its architecture has them.
     fn build(&self, builder: ModelBuilder) -> Program;
 
     /// The drafters that a checkpoint with so many `layers` may have. DSpark comes before MTP.
     fn drafters(&self, _layers: usize) -> Vec<Offer> {
         Vec::new()
+    }
+
+    /// The vision tower that its checkpoints may have.
+    fn tower(&self) -> Option<TowerOffer> {
+        None
     }
 
     /// Removes from `unread` the tensors that its releases are known to hold for other uses, such as draft layers.

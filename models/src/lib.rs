@@ -18,6 +18,7 @@ pub mod gguf;
 pub mod manifest;
 pub mod tensors;
 mod text_file;
+pub mod tower;
 
 pub use blocks::{Formats, Found};
 pub use config::{Architecture, Config, ConfigError};
@@ -25,7 +26,8 @@ pub use manifest::{Manifest, ManifestError, Settings, Source};
 
 use dsc_ir::Program;
 
-/// Builds the program for one step of the model, and of any drafter that it has been [given](Architecture::with_drafter).
+/// Builds the program for one step of the model, and of any [drafter](Architecture::with_drafter) and
+/// [vision tower](Architecture::with_tower) that it has been given.
 ///
 /// `found` says how the checkpoint stores a tensor. Where it does not know, the configuration decides.
 pub fn build(architecture: &Architecture, formats: Formats, found: &dyn Fn(&str) -> Option<Found>) -> Program {

@@ -135,7 +135,12 @@ impl<'b> Rewriter<'b> {
         };
         match inst.op {
             Op::Attend(options) => {
-                Op::Attend(Attend { products: products(heads(0) / heads(1) >= LEAST_INT16_HEADS), ..options })
+                // Without a cache there is no decoding, so many rows always share their keys.
+                let is_fresh = self.block[inst.operands[1]].ty.keep().is_none();
+                Op::Attend(Attend {
+                    products: products(is_fresh || heads(0) / heads(1) >= LEAST_INT16_HEADS),
+                    ..options
+                })
             }
             Op::AttendSets(options) => {
                 Op::AttendSets(Sets { products: products(heads(0) >= LEAST_SPARSE_INT16_HEADS), ..options })

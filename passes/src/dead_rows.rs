@@ -55,7 +55,8 @@ fn raise(reach: &mut Reach, needed: Reach) {
 
 /// The reach of each value.
 fn reaches(block: &Function, of_result: impl Fn(usize) -> Reach) -> Vec<Reach> {
-    let mut reaches: Vec<Reach> = block.insts().map(|(_, inst)| if can_narrow(inst) { 0 } else { EVERY_ROW }).collect();
+    let mut reaches: Vec<Reach> =
+        block.insts().map(|(_, inst)| if can_narrow(block, inst) { 0 } else { EVERY_ROW }).collect();
     for (index, result) in block.results.iter().enumerate() {
         raise(&mut reaches[result.0], of_result(index));
     }
@@ -73,11 +74,14 @@ fn reaches(block: &Function, of_result: impl Fn(usize) -> Reach) -> Vec<Reach> {
 }
 
 /// Whether the result's rows can be computed apart, and no later step needs them all.
-fn can_narrow(inst: &Inst) -> bool {
+fn can_narrow(block: &Function, inst: &Inst) -> bool {
     let has_token_rows =
         inst.ty.rows().is_some_and(|rows| rows.choices.is_none() && rows.dim.own() == TokenDim::Tokens);
-    (has_token_rows && !matches!(inst.op, Op::Collect | Op::Merge | Op::Restrict(_)))
-        || matches!(inst.ty.keep(), Some(Retention::Last(_)))
+    let reads_other_rows = match inst.op {
+        Op::Attend(_) => block[inst.operands[1]].ty.keep().is_none(),
+        ref op => matches!(op, Op::Collect | Op::Merge | Op::Restrict(_) | Op::GatherRows),
+    };
+    (has_token_rows && !reads_other_rows) || matches!(inst.ty.keep(), Some(Retention::Last(_)))
 }
 
 fn narrow(block: &Function, dims: &[TokenDim], params: &[Type]) -> Function {

@@ -132,7 +132,7 @@ pub fn is_hero(op: &Op) -> bool {
         Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) => true,
         Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_) => false,
         Op::Map(_) | Op::Quantize(_) | Op::Repeat(_) | Op::Reduce(..) | Op::View(_) | Op::Concat(_) => false,
-        Op::TopK(_) | Op::Take | Op::Gather | Op::Sort(_) | Op::Dispatch | Op::Collect => false,
+        Op::TopK(_) | Op::Take | Op::Gather | Op::GatherRows | Op::Sort(_) | Op::Dispatch | Op::Collect => false,
         Op::Restrict(_) | Op::Merge | Op::Write | Op::Recall(_) | Op::Collective(_) => false,
     }
 }

@@ -39,7 +39,7 @@ use std::sync::Arc;
 use std::{panic, thread};
 
 use dsc_abi::{Limits, Side, Split};
-use dsc_ir::{Function, Program, VerifyError};
+use dsc_ir::{Entry, Function, Program, VerifyError, Vision};
 use serde::{Deserialize, Serialize};
 
 use fuse::Fuser;
@@ -161,7 +161,10 @@ pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes<&
     });
     let (mut kernels, mut plans) = (Vec::new(), Vec::new());
     for ((placed, workload), blocks) in steps.iter().zip(fused) {
-        let plan = schedule::schedule(placed, &blocks?, workload, passes.fuse, &mut kernels);
+        let mut plan = schedule::schedule(placed, &blocks?, workload, passes.fuse, &mut kernels);
+        if plan.entry == Entry::Vision {
+            plan.move_buffers_past(plans.iter().map(Plan::arena_bytes).max().unwrap_or(0));
+        }
         memory::verify(&plan.buffers)?;
         let measured = passes.tuning.steps.get(&*plan.key()).copied().unwrap_or_default();
         plans.push(Plan { without: passes.without.union(measured.within(Scope::Step)), ..plan });
@@ -225,6 +228,11 @@ fn workloads(
     };
     let mut steps = Vec::new();
     for (entry, alone) in program.separated() {
+        if let Some(Vision { tower, .. }) = program.vision.filter(|_| entry == Entry::Vision) {
+            let workload = Workload { entry, ..Workload::new(tower.limits().max_rows, tower.limits()) };
+            steps.push((placer.place(&alone, &workload), workload));
+            continue;
+        }
         let pruned = dead_rows::prune(&alone, limits.max_context);
         let sizes: BTreeSet<usize> = match program.drafter.as_ref().and_then(|drafter| drafter.kind.tokens_in(entry)) {
             Some(each) => [each, each * limits.max_batch.min(limits.max_outputs / each).max(1)].into(),

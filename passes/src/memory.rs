@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::{Range, RangeInclusive};
 
 use dsc_abi::executable::{Buffer, BufferId, Contents};
-use dsc_ir::{Class, Type};
+use dsc_ir::{Class, Input, Type};
 
 use crate::{Invocation, Location, Plan, Transfer};
 
@@ -20,6 +20,12 @@ impl Plan {
     /// The size of an arena that holds all its buffers.
     pub fn arena_bytes(&self) -> usize {
         extent(&self.buffers)
+    }
+
+    /// Moves all its buffers out of the first `taken` bytes of the arena.
+    pub(crate) fn move_buffers_past(&mut self, taken: usize) {
+        let start = taken.next_multiple_of(ALIGNMENT);
+        self.buffers.iter_mut().for_each(|it| it.bytes = it.bytes.start + start..it.bytes.end + start);
     }
 
     /// The most bytes that are live during any one launch: no arena can be smaller.
@@ -45,6 +51,7 @@ pub(crate) fn place(
     needs: Vec<(Contents, usize)>,
     launches: &[Vec<Invocation>],
     transfers: &[(usize, Transfer)],
+    inputs: &[(Input, BufferId)],
     output: BufferId,
 ) -> Vec<Buffer> {
     let sizes: &Vec<usize> = &needs.iter().map(|(contents, rows)| contents.bytes(*rows)).collect();
@@ -52,6 +59,7 @@ pub(crate) fn place(
     let mut touch = |id: BufferId, launch| {
         lives[id.0] = Some(lives[id.0].as_ref().map_or(launch, |life| *life.start())..=launch);
     };
+    inputs.iter().for_each(|&(_, id)| touch(id, 0));
     let mut transfers = transfers.iter().peekable();
     for (launch, invocations) in launches.iter().enumerate() {
         while let Some((_, transfer)) = transfers.next_if(|(after, _)| *after == launch) {

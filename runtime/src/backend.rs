@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use dsc_abi::executable::Executable;
+use dsc_abi::executable::{Executable, Plan};
+use dsc_abi::vision::Input;
 
 use crate::buffers::Buffers;
 use crate::comm::{Connection, LocalRank};
@@ -60,6 +61,24 @@ pub(crate) trait Backend: Send {
 
     /// Copies some bytes of a KV cache to the host.
     fn read(&mut self, cache: usize, bytes: Range<usize>) -> Result<Vec<u8>>;
+
+    /// Copies `bytes` to `offset` in the arena of every side.
+    fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Copies some bytes of the last device's arena to the host.
+    fn read_arena(&mut self, bytes: Range<usize>) -> Result<Vec<u8>>;
+
+    /// Fills an `input` of `plan` from `first_row` on, unless the plan does not read it. The rows must fit the plan.
+    fn supply(&mut self, plan: &Plan, input: Input, first_row: usize, rows: &[u8]) -> Result<()> {
+        let Some(&(_, id)) = plan.inputs.iter().find(|(read, _)| *read == input) else { return Ok(()) };
+        let buffer = &plan.buffers[id.0];
+        self.write_arena(buffer.bytes.start + buffer.contents.bytes(first_row), rows)
+    }
+
+    /// Fills the inputs of the step that `tables` describe.
+    fn supply_step(&mut self, plan: &Plan, tables: &Tables) -> Result<()> {
+        tables.embeddings().try_for_each(|(first_row, rows)| self.supply(plan, Input::Embeddings, first_row, rows))
+    }
 
     /// The threads that run the rank's CPU code, if it has any.
     fn team(&mut self) -> Option<&mut SharedTeam>;

@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::kv::{KvCacheManager, Move, SequenceId};
 use crate::options::Options;
 use crate::region::{Paging, Region};
+use crate::tables::Step;
 
 pub(crate) struct Buffers {
     pub(crate) arena: Region<u8>,
@@ -73,6 +74,7 @@ pub struct Memory<'a> {
     pub(crate) executable: &'a Executable,
     pub(crate) buffers: &'a Buffers,
     pub(crate) kv_manager: &'a KvCacheManager,
+    pub(crate) step: &'a Step,
 }
 
 impl<'a> Memory<'a> {

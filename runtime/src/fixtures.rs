@@ -26,6 +26,7 @@ pub fn executable() -> Executable {
         max_rows,
         launches: vec![vec![call.clone()]],
         buffers: vec![Buffer { contents: logits.clone(), bytes: 64..4096, live: 0..=1 }],
+        inputs: Vec::new(),
         output: BufferId(0),
         layers: Vec::new(),
         weight_traffic: 0,
@@ -34,6 +35,7 @@ pub fn executable() -> Executable {
         device_starts: Vec::new(),
         transfers: Vec::new(),
         operations: 0,
+        attention_operations: 0,
     };
     Executable {
         code: Code::Cpu(CpuCode {
@@ -50,6 +52,7 @@ pub fn executable() -> Executable {
         cache_names: Default::default(),
         plans: vec![plan(1), plan(80)],
         drafter: None,
+        vision: None,
         arena_bytes: 4096,
         vocabulary: 50,
         limits: Limits { max_context: 100, max_batch: 3, max_rows: 80, max_outputs: 4 },

@@ -2,7 +2,7 @@
 //!
 //! Sizes saturate, so that an absurd model is refused for its size instead of overflowing.
 
-use dsc_abi::executable::{Executable, Homes};
+use dsc_abi::executable::{Code, Executable, Homes};
 use dsc_abi::{Limits, Pools, Side};
 
 /// The memory that a [`crate::Session`] maps or, for CUDA, allocates on the device.
@@ -15,9 +15,10 @@ pub struct Footprint {
     pub weight_bytes: u64,
     /// The experts, tables and layers that a GPU's host keeps mapped from the checkpoint. They are not part of the total.
     pub host_weight_bytes: u64,
-    /// The KV caches of the layers that a GPU's host runs. They are not part of the total either.
+    /// The KV caches of the layers that a GPU's host runs, and the embeddings of recent images. They are not part of the
+    /// total either.
     pub host_cache_bytes: u64,
-    /// The pools of all other KV caches, both paged caches and rings.
+    /// The pools of all other KV caches, both paged caches and rings. On a CPU, also the embeddings of recent images.
     pub cache_bytes: u64,
     /// The arena, which holds the values that pass between kernels.
     pub arena_bytes: u64,
@@ -46,6 +47,11 @@ impl Footprint {
                 [sum(weights.map(|(it, _)| it.held_bytes(0))), sum(caches.map(|(&it, _)| limits.pool_bytes(pools, it)))]
             });
         let arena_bytes = executable.arena_bytes as u64;
+        let kept = executable.vision.map_or(0, |tower| tower.kept_bytes(limits) as u64);
+        let (cache_bytes, host_cache_bytes) = match executable.code {
+            Code::Cpu(_) => (cache_bytes.saturating_add(kept), host_cache_bytes),
+            Code::Cuda(_) => (cache_bytes, host_cache_bytes.saturating_add(kept)),
+        };
         Self { weight_bytes, host_weight_bytes, host_cache_bytes, cache_bytes, arena_bytes, thread_bytes: 0 }
     }
 }

@@ -17,6 +17,7 @@ mod experts;
 pub mod fixtures;
 mod footprint;
 mod host;
+mod images;
 mod kv;
 mod options;
 mod ranks;
@@ -36,6 +37,7 @@ pub use crate::error::{Error, Result};
 pub use crate::experts::{Arrival, Directory, ExpertStatistics, LayerShape, PoolStatistics};
 pub use crate::footprint::Footprint;
 pub use crate::host::{available_memory, cpu_name, release_free_heap};
+pub use crate::images::{Embeddings, Pixels, Span};
 pub use crate::kv::{Segment, SequenceId};
 pub use crate::options::Options;
 pub use crate::ranks::{Lead, Member, World, ensure_ranks, follow};
@@ -60,8 +62,8 @@ mod tests {
 
     #[test]
     fn imports_run_one_way() {
-        const LAYERS: &str = "topology threads footprint error host region fixtures artifact weights experts kv \
-                              options tables buffers sampling comm backend cpu cuda backends ranks session";
+        const LAYERS: &str = "topology threads footprint error host region fixtures artifact weights experts images \
+                              kv options tables buffers sampling comm backend cpu cuda backends ranks session";
         let layers: Vec<&str> = LAYERS.split_whitespace().collect();
         let source = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
         for (height, layer) in layers.iter().enumerate() {

@@ -1,6 +1,7 @@
 //! What a request asks for, whatever its protocol, and the fields that all protocols spell alike.
 
 mod conversation;
+mod images;
 mod parts;
 mod thinking;
 
@@ -9,7 +10,8 @@ use dsc_text::SamplingOptions;
 use serde_json::{Value, json};
 
 pub(crate) use self::conversation::{Chat, Tool, earlier_call, tool_name};
-pub(crate) use self::parts::{GAP, document, joined_text, result_text, text_part, text_parts};
+pub(crate) use self::images::{Images, content};
+pub(crate) use self::parts::{GAP, document, joined_text, question, result, text_part, text_parts};
 pub(crate) use self::thinking::{Switches, Wish};
 use crate::error::Result;
 use crate::field::Field;

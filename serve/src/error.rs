@@ -9,7 +9,7 @@ use crate::log::Reason;
 
 pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct ApiError {
     pub(crate) status: StatusCode,
     pub(crate) message: String,
@@ -114,12 +114,15 @@ impl From<dsc_text::Error> for ApiError {
     fn from(error: dsc_text::Error) -> Self {
         use dsc_text::Error::*;
         let quoting = |reason: &str, detail: &str| Self::invalid(format!("{reason}: {detail}")).logged_as(reason);
+        let advised =
+            || Self::invalid(format!("{error}; {}", error.help().map(|help| help.to_string()).unwrap_or_default()));
         match &error {
             Field { field, found, expected, .. } | ConversationField { field, found, expected } => {
                 let message = format!("{field} is {found}; it must be {expected}");
                 Self::invalid(message).about(field).logged_as(format!("{field} must be {expected}"))
             }
-            Image { field, .. } => Self::invalid(format!("{field} is an image; dsc reads only text")).about(field),
+            Image(dsc_images::Error { image, .. }) => advised().about(image).coded("invalid_image"),
+            NoVision { image } => Self::invalid(error.to_string()).about(image).coded("unsupported_parameter"),
             NoChatTemplate { .. } => Self::invalid("this model has no chat template; use /v1/completions"),
             Template { problem, .. } => quoting("the chat template fails on these messages", problem),
             ConversationRefused { reason, .. } => quoting("the chat template refuses these messages", reason),
@@ -128,10 +131,18 @@ impl From<dsc_text::Error> for ApiError {
             Grammar { problem } => {
                 quoting("the schema cannot be enforced", &format!("{problem}; correct or simplify it"))
             }
-            EmptyPrompt | PrivateLetters | CannotContinueReasoning => {
-                Self::invalid(format!("{error}; {}", error.help().map(|help| help.to_string()).unwrap_or_default()))
-            }
+            EmptyPrompt | PrivateLetters | CannotContinueReasoning => advised(),
             _ => Self::invalid(error.to_string()),
+        }
+    }
+}
+
+impl From<dsc_engine::Error> for ApiError {
+    fn from(error: dsc_engine::Error) -> Self {
+        match error {
+            dsc_engine::Error::NoSuchTool => Self::invalid(error.to_string()).about("tool_choice"),
+            dsc_engine::Error::Text(error) => error.into(),
+            other => Self::invalid(other.to_string()),
         }
     }
 }

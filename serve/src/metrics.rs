@@ -86,7 +86,7 @@ impl Display for Metrics {
         let head = |f: &mut fmt::Formatter<'_>, name: &str, kind: &str, help: &str| {
             writeln!(f, "# HELP dsc_{name} {help}\n# TYPE dsc_{name} {kind}")
         };
-        let plain: [(&str, &dyn Display, &str); 12] = [
+        let plain: [(&str, &dyn Display, &str); 13] = [
             ("requests_running", &running, "Replies that hold a slot."),
             ("requests_waiting", &waiting, "Replies in the queue."),
             ("cache_pages", &pages, "Cache pages of 64 tokens."),
@@ -99,6 +99,7 @@ impl Display for Metrics {
             ("generated_tokens_total", &figures.generated_tokens, "Tokens of replies."),
             ("draft_tokens_proposed_total", &figures.load.proposed_guesses, "Guessed tokens that were verified."),
             ("draft_tokens_accepted_total", &figures.load.accepted_guesses, "Guessed tokens that stood."),
+            ("images_encoded_total", &figures.load.encoded_images, "Images that the vision tower has run on."),
         ];
         for (name, value, help) in plain {
             head(f, name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;

@@ -23,13 +23,14 @@ pub(crate) struct File {
     text: &'static str,
 }
 
-pub(crate) static FILES: [File; 6] = [
+pub(crate) static FILES: [File; 7] = [
     File { path: "/", kind: "text/html; charset=utf-8", text: include_str!("page/index.html") },
     File { path: "/page/style.css", kind: "text/css; charset=utf-8", text: include_str!("page/style.css") },
     File { path: "/page/main.js", kind: SCRIPT, text: include_str!("page/main.js") },
     File { path: "/page/api.js", kind: SCRIPT, text: include_str!("page/api.js") },
     File { path: "/page/store.js", kind: SCRIPT, text: include_str!("page/store.js") },
     File { path: "/page/message.js", kind: SCRIPT, text: include_str!("page/message.js") },
+    File { path: "/page/images.js", kind: SCRIPT, text: include_str!("page/images.js") },
 ];
 
 impl File {

@@ -20,6 +20,8 @@ const REPLY_BYTES: usize = 32 << 10;
 const GRAMMAR_BYTES: usize = 256 << 10;
 /// A prompt's token is held as an id, as a key of the prefix cache, and for the response.
 const TOKEN_BYTES: usize = 3 * size_of::<u32>();
+const PIXEL_BYTES: usize = 3;
+
 /// Roughly what the log-probability of a prompt's token takes, with as many alternatives as can be asked for.
 const SCORE_BYTES: usize = 256;
 /// Roughly what that takes while its response is turned into JSON, by itself and for each alternative.
@@ -40,6 +42,8 @@ pub(crate) struct Served {
 pub(crate) struct Encoded {
     request: Request,
     prompts: Vec<Arc<[u32]>>,
+    /// The memory of its images once they are decoded, which all its replies share.
+    canvas_bytes: usize,
 }
 
 /// One reply that is ready for the engine.
@@ -89,11 +93,16 @@ impl Served {
             ..Request::default()
         };
         Ok(match &ask.input {
-            Input::Chat(chat) => Encoded {
-                request: self.with_tools(request, chat)?,
-                prompts: vec![self.encode_chat(chat, ask.schema.as_ref())?.into()],
-            },
+            Input::Chat(chat) => {
+                let request = self.with_tools(request, chat)?;
+                let (ids, images) = self.encode_chat(chat, ask.schema.as_ref())?;
+                let sizes = self.model.input.image_format().into_iter();
+                let sizes = sizes.flat_map(|format| images.iter().map(move |it| format.sizing.canvas_size(it.size())));
+                let canvas_bytes = sizes.map(|[width, height]| width * height * PIXEL_BYTES).sum();
+                Encoded { request: Request { images, ..request }, prompts: vec![ids.into()], canvas_bytes }
+            }
             Input::Prompts(prompts) => Encoded {
+                canvas_bytes: 0,
                 request: Request { verbatim: true, ..request },
                 prompts: prompts.iter().map(|prompt| self.encode_raw(prompt).map(Arc::from)).collect::<Result<_>>()?,
             },
@@ -104,7 +113,7 @@ impl Served {
     pub(crate) fn prepare(
         &self,
         ask: &Ask,
-        Encoded { request, prompts }: Encoded,
+        Encoded { request, prompts, .. }: Encoded,
         caller: Caller,
     ) -> Result<Vec<Prepared>> {
         let (field, salt) = (constraining_field(ask, &request)?, caller.salt(&ask.cache_salt));
@@ -112,12 +121,10 @@ impl Served {
         for prompt in prompts {
             let choices =
                 self.model.input.process_choices(&prompt, &request, ask.choices).map_err(|error| match error {
-                    dsc_engine::Error::NoSuchTool => ApiError::invalid(error.to_string()).about("tool_choice"),
                     dsc_engine::Error::Text(error @ dsc_text::Error::Grammar { .. }) => {
                         ApiError::from(error).within(field)
                     }
-                    dsc_engine::Error::Text(error) => error.into(),
-                    other => ApiError::invalid(other.to_string()),
+                    other => other.into(),
                 })?;
             replies.extend(choices.into_iter().map(|generation| Prepared {
                 generation: generation.salted(salt),
@@ -155,7 +162,8 @@ impl Encoded {
         let settings = penalties.bias.len() * 4 * size_of::<f32>() + stop.iter().map(String::len).sum::<usize>();
         let reply = REPLY_BYTES + settings + usize::from(has_grammar) * GRAMMAR_BYTES;
         let token = TOKEN_BYTES + prompt_logprobs.map_or(0, |_| SCORE_BYTES);
-        self.prompts.iter().map(|prompt| reply + token * prompt.len()).sum::<usize>().saturating_mul(choices)
+        let each: usize = self.prompts.iter().map(|prompt| reply + token * prompt.len()).sum();
+        each.saturating_mul(choices).saturating_add(self.canvas_bytes)
     }
 
     /// Roughly the further memory that writing the prompts' scores takes. Only one response is written at a time.

@@ -166,6 +166,7 @@ impl App {
             "lifecycle": "active",
             "max_input_tokens": context - 1,
             "max_tokens": context - 1,
+            "input_modalities": Vec::from_iter(["text"].into_iter().chain(self.served.model.input.image_format().map(|_| "image"))),
         })
     }
 

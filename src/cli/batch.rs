@@ -40,7 +40,7 @@ pub(super) fn main(args: Args) -> Outcome {
     if pending > 0 {
         let Loaded { instance, text, .. } = load(&model)?;
         text.tokenizer(model.name())?;
-        let served = Model { name, requires_name: false, input: text.input_processor(&instance.session) };
+        let served = Model { name, requires_name: false, input: text.input_processor(&instance) };
         let bar = ProgressBar::new(pending as u64).with_style(ProgressStyle::with_template(BAR).expect("it is valid"));
         bar.tick();
         batch.run(served, &mut instance.into_engine(), |is_success| {

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::flags::{ModelFlags, without_drafting};
 use super::output::{counted, print, print_json, row, status, table};
-use super::{Failure, Outcome};
+use super::{Failure, Outcome, bench_image};
 
 const WARM_UP_STEPS: usize = 4;
 
@@ -32,6 +32,9 @@ pub(super) struct Args {
     /// Sequences to run together
     #[arg(long, value_name = "N", default_value = "1")]
     batch: Count,
+    /// Time the vision tower on an image of this size, as in 1920x1080, and not the text model
+    #[arg(long, value_name = "WxH", value_parser = bench_image::parse_size, conflicts_with_all = ["prompt_tokens", "gen_tokens", "depth", "batch"])]
+    image: Option<[u32; 2]>,
     /// Timed rounds, of which the median counts
     #[arg(long, value_name = "N", default_value = "3")]
     repeat: Count,
@@ -51,9 +54,13 @@ pub(super) fn main(args: Args) -> Outcome {
     if prompt_tokens == 0 && gen_tokens == 0 {
         return Err(Failure::Usage("there is nothing to time when --prompt-tokens and --gen-tokens are both 0"));
     }
-    let workload = Workload::Fixed { sequences: batch, tokens: Runner::context(depth, prompt_tokens, gen_tokens) };
+    let tokens = if args.image.is_some() { 1 } else { Runner::context(depth, prompt_tokens, gen_tokens) };
+    let workload = Workload::Fixed { sequences: batch, tokens };
     let model = args.model.open_with_prefix_cache(Options { workload, ..without_drafting() })?;
     let model = model.with_overlap_for_gpus();
+    if let Some(size) = args.image {
+        return bench_image::main(&model, size, args.repeat.get(), [args.profile, args.json]);
+    }
     let Instance { compiled, mut session, drafting } = start(&model)?;
     let drafts = drafting.lookup || drafting.drafter.is_some();
     if drafts && args.profile {
@@ -179,7 +186,11 @@ fn measure(runner: &mut Runner, phases: [(Phase, usize); 2], chunk: usize, round
     Ok([prefill, decode].map(median))
 }
 
-fn profile_json(profiles: &[(Phase, Vec<KernelProfile>)], limits: Option<&Limits>, is_simulated: bool) -> Value {
+pub(super) fn profile_json(
+    profiles: &[(Phase, Vec<KernelProfile>)],
+    limits: Option<&Limits>,
+    is_simulated: bool,
+) -> Value {
     let kernel = |profile: &KernelProfile| {
         let mut entry = json!(profile);
         entry["seconds"] = json!((!is_simulated).then_some(profile.seconds));
@@ -189,13 +200,13 @@ fn profile_json(profiles: &[(Phase, Vec<KernelProfile>)], limits: Option<&Limits
     profiles.iter().map(|(phase, kernels)| (phase.to_string(), kernels.iter().map(kernel).collect::<Value>())).collect()
 }
 
-fn profile_table(phase: Phase, kernels: &[KernelProfile], limits: Option<&Limits>) -> String {
+pub(super) fn profile_table(phase: Phase, kernels: &[KernelProfile], limits: Option<&Limits>) -> String {
     let total: f64 = kernels.iter().map(|profile| profile.seconds).sum();
     let mut rows = vec![row![phase, "ms", "of time", "read", "GB/s", "Gop/s", "of limit"]];
     for profile @ KernelProfile { kernel, seconds, bytes, operations, .. } in kernels {
         let percent = |part: f64, whole: f64| format!("{:.0}%", 100.0 * part / whole);
         let mut row = row![kernel, format!("{:.2}", 1e3 * seconds), percent(*seconds, total)];
-        if *bytes > 0.0 {
+        if *bytes > 0.0 || *operations > 0.0 {
             let [read, work] = [bytes, operations].map(|amount| format!("{:.1}", amount / seconds / 1e9));
             row.extend(row![DecimalBytes(*bytes as u64), read, work]);
             row.extend(limits.map(|limits| percent(limits.least_seconds(profile), *seconds)));

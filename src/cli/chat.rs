@@ -1,15 +1,18 @@
 //! `dsc chat`: a conversation in the terminal.
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{env, fs};
 
-use dsc::{Completion, Conversation, Delta, Engine, Error, Event, FinishReason, Message, Options, Request, ToolChoice};
+use dsc::{
+    Completion, Conversation, Delta, Diagnostic, Engine, Error, Event, FinishReason, Image, Message, Options, Request,
+    RequestId, ToolChoice,
+};
 use dsc_driver::load::load_for;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::flags::ModelFlags;
 use super::interrupt::Interruption;
@@ -18,8 +21,8 @@ use super::prompt::ThinkingFlags;
 use super::run::ReplyFlags;
 use super::{Failure, Outcome, drafts};
 
-const HELP: &str = "/clear starts a new conversation, and /exit or Ctrl-D leaves. Ctrl-C stops a reply. \
-                    A line that ends with \\ goes on in the next.";
+const HELP: &str = "/image FILE adds an image to the next message, /clear starts a new conversation, and /exit or \
+                    Ctrl-D leaves. Ctrl-C stops a reply. A line that ends with \\ goes on in the next.";
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -44,13 +47,8 @@ struct InputError(#[from] ReadlineError);
 
 pub(super) fn main(args: Args) -> Outcome {
     let model = args.model.open_with_prefix_cache(Options::default())?;
-    let opening: Vec<Value> = args.system.iter().map(|text| json!({"role": "system", "content": text})).collect();
-    let conversation = |messages: &[Value]| {
-        let mut conversation = Conversation::from_request(messages.to_vec(), Vec::new())?;
-        conversation.set_thinking(args.thinking.thinking());
-        Ok::<_, Error>(conversation)
-    };
-    let probe = conversation(&[&opening[..], &[json!({"role": "user", "content": "Hi"})]].concat())?;
+    let mut probe = Conversation::from_prompt(args.system.as_deref(), "Hi");
+    probe.set_thinking(args.thinking.thinking());
     let mut engine = Engine::from(load_for(&model, &probe)?);
     let (max_context, request) = (engine.max_context(), Request { tool_choice: ToolChoice::None, ..args.reply.into() });
     // Flags that cannot work are refused before anything is typed.
@@ -61,27 +59,43 @@ pub(super) fn main(args: Args) -> Outcome {
     engine.cancel(trial);
 
     let mut input = Input::open(!args.no_history)?;
-    let mut messages = opening.clone();
+    // The conversation holds only the questions that have been answered, so that turns alternate.
+    let (mut so_far, mut images) = (None::<Conversation>, Vec::new());
     while let Some(line) = input.read()? {
-        match line.trim() {
-            "" => continue,
-            "/exit" | "/quit" => break,
-            "/help" => status(HELP),
-            "/clear" => messages.clone_from(&opening),
+        match line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), "")) {
+            ("", _) => continue,
+            ("/exit" | "/quit", "") => break,
+            ("/help", "") => status(HELP),
+            ("/clear", "") => (so_far, images) = (None, Vec::new()),
+            ("/image", "") => status("error: /image needs a file"),
+            ("/image", file) => match open_image(&engine, file.trim()) {
+                Ok(image) => images.push(image),
+                Err(error) => complain(&error),
+            },
             _ => {
-                messages.push(json!({"role": "user", "content": line}));
-                let prompt = engine.tokenizer()?.encode_chat(&conversation(&messages)?)?;
-                if prompt.len() >= max_context {
-                    let tokens = prompt.len();
-                    status(format_args!("error: {}", Error::PromptTooLong { tokens, max_context }));
-                    status("  help: send a shorter message, or start again with /clear");
-                    messages.pop();
-                    continue;
+                let mut conversation = Conversation::from_prompt(args.system.as_deref(), &line);
+                if let Some(earlier) = &so_far {
+                    conversation.clone_from(earlier);
+                    conversation.push(&json!({"role": "user", "content": line}))?;
                 }
-                match reply(&mut engine, &prompt, &request)? {
-                    // A question that got no answer is forgotten, so that turns still alternate.
-                    Message { content, .. } if content.is_empty() => drop(messages.pop()),
-                    Message { content, .. } => messages.push(json!({"role": "assistant", "content": content})),
+                conversation.set_thinking(args.thinking.thinking());
+                images.drain(..).for_each(|image| conversation.attach(image));
+                let (id, tokens) = match submit(&mut engine, &conversation, &request) {
+                    Err(Error::PromptTooLong { tokens, .. } | Error::PromptFarTooLong { tokens, .. }) => {
+                        status(format_args!("error: {}", Error::PromptTooLong { tokens, max_context }));
+                        status("  help: send a shorter message, or start again with /clear");
+                        continue;
+                    }
+                    Err(error @ (Error::Text(dsc_text::Error::Image(_)) | Error::Request(_))) => {
+                        complain(&error);
+                        continue;
+                    }
+                    submitted => submitted?,
+                };
+                let Message { content, .. } = reply(&mut engine, id, tokens)?;
+                if !content.is_empty() {
+                    conversation.push(&json!({"role": "assistant", "content": content}))?;
+                    so_far = Some(conversation);
                 }
             }
         }
@@ -89,9 +103,36 @@ pub(super) fn main(args: Args) -> Outcome {
     Ok(())
 }
 
+/// Opens the `file` that follows `/image`. A terminal quotes or escapes the name of a file that is dropped on it.
+fn open_image(engine: &Engine, file: &str) -> dsc::Result<Image> {
+    if !engine.sees_images() {
+        return Err(dsc_text::Error::NoVision { image: file.to_owned() }.into());
+    }
+    let name = match shlex::split(file).as_deref() {
+        Some([unquoted]) if !Path::new(file).exists() => unquoted.clone(),
+        _ => file.to_owned(),
+    };
+    let in_home = name.strip_prefix("~/").zip(dirs::home_dir()).map(|(rest, home)| home.join(rest));
+    Ok(Image::open(in_home.unwrap_or(name.into()))?)
+}
+
+fn complain(error: &Error) {
+    status(format_args!("error: {error}"));
+    error.help().into_iter().for_each(|help| status(format_args!("  help: {help}")));
+}
+
+/// Asks for the next message of `conversation`. Also gives the length of the prompt.
+fn submit(engine: &mut Engine, conversation: &Conversation, request: &Request) -> dsc::Result<(RequestId, usize)> {
+    let (prompt, max_context) = (engine.encode_chat(conversation)?, engine.max_context());
+    if prompt.len() >= max_context {
+        return Err(Error::PromptTooLong { tokens: prompt.len(), max_context });
+    }
+    Ok((engine.submit(&prompt, &request.clone().with_images_of(conversation))?, prompt.len()))
+}
+
 /// Prints a reply as it comes, until it ends or Ctrl-C is pressed.
-fn reply(engine: &mut Engine, prompt: &[u32], request: &Request) -> Outcome<Message> {
-    let (id, interruption) = (engine.submit(prompt, request)?, Interruption::catch());
+fn reply(engine: &mut Engine, id: RequestId, prompt_tokens: usize) -> Outcome<Message> {
+    let interruption = Interruption::catch();
     let (mut reply, mut first_token, mut rounds) = (Completion::default(), None, Vec::new());
     while !engine.is_idle() && !interruption.has_come() {
         for (_, event) in engine.step() {
@@ -117,7 +158,7 @@ fn reply(engine: &mut Engine, prompt: &[u32], request: &Request) -> Outcome<Mess
         Some(FinishReason::Length) => "; cut off by --max-tokens or a full context",
         Some(_) => "",
     };
-    let (prompt, reply) = (counted(prompt.len(), "token"), counted(tokens, "token"));
+    let (prompt, reply) = (counted(prompt_tokens, "token"), counted(tokens, "token"));
     let guesses = drafts::statistics(&rounds);
     dimmed(&format!("prompt: {prompt}, {cached} cached; reply: {reply}{rate}{guesses}{remark}\n"));
     Ok(message)

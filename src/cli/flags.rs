@@ -71,6 +71,12 @@ pub(super) struct ModelFlags {
     /// A smaller model with the same vocabulary, to guess with
     #[arg(long, value_name = "MODEL")]
     draft_model: Option<PathBuf>,
+    /// Fail unless the model has a vision tower [default: use the checkpoint's, if it has one]
+    #[arg(long)]
+    vision: bool,
+    /// Leave the vision tower out, which saves its memory
+    #[arg(long, overrides_with = "vision")]
+    no_vision: bool,
     /// Turn the compiler's rewrites off
     #[arg(long)]
     no_fuse: bool,
@@ -162,6 +168,7 @@ impl ModelFlags {
             split: self.split,
             draft: self.draft.or(options.settings.draft.filter(|_| !asks_for_guesses)),
             draft_tokens: self.draft_tokens,
+            vision: (self.vision || self.no_vision).then_some(self.vision),
         };
         Ok(Options {
             settings,

@@ -6,6 +6,7 @@
 mod advice;
 mod batch;
 mod bench;
+mod bench_image;
 mod cache;
 mod chat;
 mod check;

@@ -6,7 +6,8 @@ use dsc::{Options, Target};
 use dsc_abi::executable::{Code, CudaEstimate, Executable, Plan};
 use dsc_abi::{Entry, NativeDrafter};
 use dsc_codegen::cuda;
-use dsc_driver::{Compiled, Model};
+use dsc_driver::placement::{host_working_bytes, process_bytes};
+use dsc_driver::{Compiled, Definition, Model};
 use dsc_runtime::cuda::first_device;
 use dsc_runtime::{Footprint, available_memory};
 use dsc_tools::fit::Machine;
@@ -37,42 +38,49 @@ pub(super) fn main(args: Args) -> Outcome {
     let model = args.model.open(Options::default())?;
     let compiled = model.outline()?;
     let footprint = compiled.footprint(model.options().thread_count());
-    let drafting = DraftingBytes::of(&model, &compiled)?;
+    let optional = PartBytes::of(&model, &compiled)?;
     if args.json {
-        return print_json(&as_json(&compiled, &footprint, drafting));
+        return print_json(&as_json(&compiled, &footprint, optional));
     }
     let executable = compiled.executable();
     let parts = [
         summary(&model, &compiled),
-        memory(&model, &compiled, &footprint, drafting),
+        memory(&model, &compiled, &footprint, optional),
         steps(executable),
         kernels(executable),
     ];
     print(parts.into_iter().chain(estimates(&compiled)).collect::<Vec<_>>().join("\n"))
 }
 
-/// The memory that drafters take.
+/// The memory of the parts that a model can run without.
 #[derive(Clone, Copy)]
-struct DraftingBytes {
+struct PartBytes {
     /// The part of the model's own total that is for the checkpoint's drafter.
     drafter: u64,
+    /// The part of that total that is for the vision tower.
+    tower: u64,
     draft_model: u64,
 }
 
-impl DraftingBytes {
+impl PartBytes {
     fn of(model: &Model, compiled: &Compiled) -> dsc::Result<Self> {
         let total = |compiled: &Compiled| compiled.footprint(model.options().thread_count()).total();
-        let alone = || model.define()?.without_drafter().outline();
-        let alone = compiled.definition().drafter().map(|_| alone()).transpose()?;
+        let (definition, whole) = (compiled.definition(), total(compiled));
+        let saved = |less: Option<Definition>| {
+            less.map_or(Ok(0), |less| {
+                less.outline().map(|less| whole.saturating_sub(total(&less.with_limits_of(compiled))))
+            })
+        };
         let draft_model = model.draft_model()?.map(|draft| draft.outline()).transpose()?;
         Ok(Self {
-            drafter: alone.map_or(0, |alone| total(compiled).saturating_sub(total(&alone))),
+            drafter: saved(definition.drafter().map(|_| definition.without_drafter()))?,
+            tower: saved(definition.tower().map(|_| definition.without_tower()))?,
             draft_model: draft_model.as_ref().map_or(0, total),
         })
     }
 }
 
-fn as_json(compiled: &Compiled, footprint: &Footprint, drafting: DraftingBytes) -> Value {
+fn as_json(compiled: &Compiled, footprint: &Footprint, optional: PartBytes) -> Value {
     let executable = compiled.executable();
     let decode = &executable.plans[0];
     let step = |plan: &Plan| {
@@ -92,9 +100,13 @@ fn as_json(compiled: &Compiled, footprint: &Footprint, drafting: DraftingBytes) 
         "arena_bytes": footprint.arena_bytes,
         "thread_bytes": footprint.thread_bytes,
         "total_bytes": footprint.total(),
+        "process_bytes": process_bytes(compiled, footprint),
+        "private_bytes": (compiled.target() == Target::Cpu).then(|| private_bytes(compiled, footprint)),
         "drafter": executable.drafter.map(NativeDrafter::name),
-        "drafter_bytes": drafting.drafter,
-        "draft_model_bytes": drafting.draft_model,
+        "drafter_bytes": optional.drafter,
+        "vision": executable.vision.is_some(),
+        "vision_bytes": optional.tower,
+        "draft_model_bytes": optional.draft_model,
         "host_weight_bytes": footprint.host_weight_bytes,
         "replicated_bytes": compiled.definition().undivided().iter().map(|(_, bytes)| bytes).sum::<u64>(),
         "layout": executable.layout,
@@ -153,11 +165,11 @@ fn by_kind(weights: Vec<(String, u64)>) -> BTreeMap<String, u64> {
     kinds
 }
 
-fn memory(model: &Model, compiled: &Compiled, footprint: &Footprint, drafting: DraftingBytes) -> String {
+fn memory(model: &Model, compiled: &Compiled, footprint: &Footprint, optional: PartBytes) -> String {
     let together =
-        Footprint { weight_bytes: footprint.weight_bytes.saturating_add(drafting.draft_model), ..*footprint };
+        Footprint { weight_bytes: footprint.weight_bytes.saturating_add(optional.draft_model), ..*footprint };
     let (rest, verdict) = match compiled.target() {
-        Target::Cpu => ("threads", fit_in_memory(&together)),
+        Target::Cpu => ("threads", fit_in_memory(together.weight_bytes, private_bytes(compiled, footprint))),
         _ => ("scratch", fit_on_gpu(&together)),
     };
     let parts = [
@@ -168,9 +180,15 @@ fn memory(model: &Model, compiled: &Compiled, footprint: &Footprint, drafting: D
         ("total", footprint.total()),
     ];
     let others = [
-        ("of which the drafter", drafting.drafter),
+        ("of which the drafter", optional.drafter),
+        ("of which the vision tower", optional.tower),
         ("on the host", footprint.host_weight_bytes + footprint.host_cache_bytes),
-        ("the draft model", drafting.draft_model),
+        ("the draft model", optional.draft_model),
+        ("the process itself", process_bytes(compiled, footprint)),
+        (
+            "at most beyond mapped files",
+            if compiled.target() == Target::Cpu { private_bytes(compiled, footprint) } else { 0 },
+        ),
     ];
     let all = parts.into_iter().chain(others.into_iter().filter(|&(_, bytes)| bytes > 0));
     let rows: Vec<_> = all.map(|(part, bytes)| row![part, DecimalBytes(bytes)]).collect();
@@ -179,11 +197,16 @@ fn memory(model: &Model, compiled: &Compiled, footprint: &Footprint, drafting: D
     table(&rows, 1) + &verdict.unwrap_or_default() + remark
 }
 
-fn fit_in_memory(footprint: &Footprint) -> Option<String> {
+/// The peak of a CPU's memory that no file backs.
+fn private_bytes(compiled: &Compiled, footprint: &Footprint) -> u64 {
+    host_working_bytes(compiled, footprint).saturating_add(process_bytes(compiled, footprint))
+}
+
+fn fit_in_memory(weight_bytes: u64, private_bytes: u64) -> Option<String> {
     available_memory().map(|available| {
-        let verdict = if footprint.total() <= available {
+        let verdict = if weight_bytes.saturating_add(private_bytes) <= available {
             "It fits"
-        } else if footprint.total() - footprint.weight_bytes <= available {
+        } else if private_bytes <= available {
             "It will be slow, as its weights do not fit"
         } else {
             "It cannot run, as its caches and arena do not fit"

@@ -4,14 +4,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use clap::ArgGroup;
-use dsc::{Conversation, Effort, Engine, Error, Result, Thinking};
+use dsc::{Conversation, Effort, Engine, Error, Image, Result, Thinking};
 use dsc_text::{read_text, read_text_file};
+
+const TEXT_FLAGS: [&str; 4] = ["prompt", "prompt_file", "messages", "prompt_ids"];
 
 const THINKING_FLAGS: [&str; 3] = ["thinking", "no_thinking", "reasoning_effort"];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Prompt")]
-#[command(group = ArgGroup::new("input").required(true).args(["prompt", "prompt_file", "messages", "prompt_ids"]))]
+#[command(group = ArgGroup::new("input").args(TEXT_FLAGS))]
+#[command(group = ArgGroup::new("content").required(true).multiple(true).args(TEXT_FLAGS).arg("image"))]
 pub(super) struct PromptFlags {
     /// The user's message, or - to read it from standard input
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -25,6 +28,9 @@ pub(super) struct PromptFlags {
     /// Token ids such as 5,100,200, fed as they are: no template and no BOS
     #[arg(long, value_name = "IDS", allow_hyphen_values = true, value_parser = parse_ids, conflicts_with_all = THINKING_FLAGS)]
     prompt_ids: Option<Ids>,
+    /// A PNG, JPEG, WebP or GIF file to show the model after the user's message; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "prompt_ids"])]
+    image: Vec<PathBuf>,
     /// The system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["raw", "prompt_ids"])]
     system: Option<String>,
@@ -66,7 +72,10 @@ impl PromptFlags {
     /// Reads the prompt. This comes before the model is loaded, so that a mistake here costs no download.
     pub(super) fn read(self) -> Result<Prompt> {
         let thinking = self.thinking.thinking();
+        let images = self.image.iter().map(Image::open).collect::<Result<Vec<_>, _>>()?;
+        let has_images = !images.is_empty();
         let chat = |mut conversation: Conversation| {
+            images.into_iter().for_each(|image| conversation.attach(image));
             conversation.set_thinking(thinking);
             Prompt::Chat(conversation)
         };
@@ -87,12 +96,12 @@ impl PromptFlags {
             (_, Some(path)) => without_final_newline(read_text_file(&path)?),
             (text, None) => text.unwrap_or_default(),
         };
-        if text.is_empty() {
+        if text.is_empty() && !has_images {
             return Err(dsc_text::Error::EmptyPrompt.into());
         }
         Ok(match self.system {
             None if self.raw => Prompt::Raw(text),
-            None if thinking == Thinking::Usual => Prompt::Text(text),
+            None if thinking == Thinking::Usual && !has_images => Prompt::Text(text),
             system => chat(Conversation::from_prompt(system.as_deref(), &text)),
         })
     }

@@ -20,6 +20,10 @@ use super::flags::ModelFlags;
 use super::output::{counted, status};
 use super::{Failure, Outcome};
 
+/// The default limit on the bytes of a request's body.
+const MAX_BODY: usize = 16 << 20;
+/// An agent sends all its screenshots again in each turn.
+const MAX_BODY_WITH_IMAGES: usize = 64 << 20;
 /// The environment variable for the API key. Unlike a flag, it is not shown to other users of the machine.
 const KEY_VARIABLE: &str = "DSC_API_KEY";
 /// How many lines of the log may wait to be written.
@@ -52,9 +56,9 @@ pub(super) struct Args {
     /// Roughly the memory that requests may take while they wait or run, beside the KV cache; more get status 429
     #[arg(long, value_name = "BYTES", default_value = "2147483648")]
     queue_memory: NonZeroUsize,
-    /// The largest body of a request
-    #[arg(long, value_name = "BYTES", default_value = "16777216")]
-    max_body: NonZeroUsize,
+    /// The largest body of a request [default: 16777216; with a vision tower: 67108864]
+    #[arg(long, value_name = "BYTES")]
+    max_body: Option<NonZeroUsize>,
     /// Tokens in the cache that all requests of a --dp group share [default: chosen from the free memory]
     #[arg(long, value_name = "N")]
     cache_tokens: Option<NonZeroUsize>,
@@ -98,13 +102,15 @@ pub(super) fn main(args: Args) -> Outcome {
     let address = listener.address();
     exposure(address, !access.api_keys.is_empty()).into_iter().for_each(status);
 
-    let Loaded { instance: Instance { compiled, mut session, drafting }, text, .. } = load(&model)?;
+    let Loaded { instance, text, .. } = load(&model)?;
+    let (input, Instance { compiled, mut session, drafting }) = (text.input_processor(&instance), instance);
     text.tokenizer(model.name())?;
     session.warm_up()?;
     session.touch_caches();
     let (limits, device) = (compiled.limits(), session.device_name());
     let max_batch = limits.max_batch * compiled.definition().layout().dp;
-    let (input, mut engine) = (text.input_processor(&session), Engine::with_drafting(session, drafting));
+    let mut engine = Engine::with_drafting(session, drafting);
+    let usual_body = if input.image_format().is_some() { MAX_BODY_WITH_IMAGES } else { MAX_BODY };
 
     let name = args.served_name.clone().unwrap_or_else(|| public_name(model.name()));
     let served = Model { name: name.clone(), requires_name: args.served_name.is_some(), input };
@@ -113,7 +119,7 @@ pub(super) fn main(args: Args) -> Outcome {
         max_batch,
         max_queue: args.max_queue,
         queue_bytes: args.queue_memory.get(),
-        max_body_bytes: args.max_body.get(),
+        max_body_bytes: args.max_body.map_or(usual_body, NonZeroUsize::get),
         read_timeout: args.read_timeout,
         keep_alive: args.keep_alive,
     };

@@ -65,7 +65,7 @@ fn a_conversation_that_cannot_be_written() {
     let image = json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}});
     sandbox
         .write("image.json", json!([{"role": "user", "content": [{"type": "text", "text": "Hi"}, image]}]).to_string());
-    assert_refused(&sandbox, "--messages image.json", &["image.json", "messages[0].content[1] is an image"]);
+    assert_refused(&sandbox, "--messages image.json", &["messages[0].content[1] is not a PNG"]);
 
     let tools = json!({"messages": [{"role": "user", "content": "Hi"}], "tools": [{"type": "function"}]});
     sandbox.write("tools.json", tools.to_string());

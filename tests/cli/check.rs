@@ -17,7 +17,7 @@ fn depth_sets_where_steps_start_and_the_context_grows_to_suit() {
     let sandbox = Sandbox::with(&["v41-engram"]);
     sandbox.edit_json("v41-engram/config.json", |config| config["text_config"]["max_position_embeddings"] = 64.into());
     // A step starts with a token that ends a compressed entry, which the one at position 200 does not.
-    let report = sandbox.dsc("check v41-engram --prefill-chunk 16 --depth 200 --json").json();
+    let report = sandbox.dsc("check v41-engram --no-vision --prefill-chunk 16 --depth 200 --json").json();
     assert!(each(&report["kernels"], "depth").iter().all(|depth| depth == 201), "{report}");
     sandbox.dsc("check v41-engram --depth 200 --max-context 256").failed(&["--max-context 472", "256"]);
 }

@@ -73,6 +73,8 @@ fn the_keys_of_version_1_still_name_what_they_were_measured_for() {
         let (weights_format, invariant) = (Some(weights), Some(false));
         let settings =
             Settings { device, weights: weights_format, invariant, max_context, prefill_chunk, ..Settings::default() };
+        // A model that sees has another router, and the release ran none.
+        let settings = Settings { vision: Some(false), ..settings };
         let options = Options { settings, isa: Some(Isa::Portable), tuning: TuningStore::None, ..Options::default() };
         let definition = Model::open(data(case), options).unwrap().define().unwrap();
         let [untuned, tuned] = [Tuning::NONE, &winners].map(|tuning| {

@@ -87,7 +87,7 @@ fn flags_that_make_no_sense_are_wrong_usage() {
 }
 
 #[test]
-fn an_image_is_refused_before_the_model_is_touched() {
+fn a_bad_image_is_refused_before_the_model_is_touched() {
     let sandbox = Sandbox::with(&[]);
     // Neither compiling this nor opening its weights could succeed.
     sandbox.write("broken/config.json", r#"{"model_type": "llama", "hidden_size": "wide"}"#);
@@ -95,7 +95,7 @@ fn an_image_is_refused_before_the_model_is_touched() {
     let parts =
         json!([{"type": "text", "text": "What is this?"}, {"type": "image_url", "image_url": {"url": "cat.png"}}]);
     sandbox.write("chat.json", json!([{"role": "user", "content": parts}]).to_string());
-    sandbox.dsc("run broken --messages chat.json").failed(&["chat.json: messages[0].content[1] is an image"]);
+    sandbox.dsc("run broken --messages chat.json").failed(&["the image cat.png cannot be read"]);
 }
 
 #[test]

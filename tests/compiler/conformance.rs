@@ -144,6 +144,13 @@ fn greedy_decoding_gives_the_expected_tokens() {
 }
 
 #[test]
+fn the_vision_tower_gives_the_expected_embeddings() {
+    for fuse in [true, false] {
+        crate::tower::assert_tower_conforms(Target::Cpu, fuse);
+    }
+}
+
+#[test]
 #[ignore = "downloads SmolLM2-135M-Instruct, 270 MB, unless the hub's cache has it; scripts/test runs it"]
 fn real_weights_give_the_expected_replies() {
     assert_replies("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2.json", &[&[], &["--no-fuse"]]);

@@ -16,5 +16,6 @@ mod state;
 mod streams;
 mod structure;
 mod support;
+mod tower;
 mod tuned;
 mod variations;

@@ -1,5 +1,7 @@
 //! The arena, and sequences that share a step.
 
+use std::process::{Command, Stdio};
+
 use dsc::Target;
 use dsc_abi::Limits;
 use dsc_driver::compile::{CompileOptions, Numerics, compile, plan};
@@ -66,4 +68,28 @@ fn sequences_in_a_ragged_batch_give_what_each_gives_alone() {
             assert!(error <= 2e-4, "{name}, sequence {index}: off by {error}");
         }
     }
+}
+
+#[test]
+#[ignore = "downloads SmolLM2-135M-Instruct, 270 MB, unless the hub's cache has it; scripts/test runs it"]
+fn a_process_stays_within_the_private_memory_that_was_planned() {
+    let cache = tempfile::tempdir().unwrap();
+    let dsc = |arguments: &[&str]| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_dsc"));
+        command.args(arguments).args(["smollm2-135m", "--target", "cpu", "--max-context", "1024", "--json"]);
+        command.env("DSC_CACHE_DIR", cache.path()).stdout(Stdio::piped()).spawn().unwrap()
+    };
+    let run = ["run", "--max-tokens", "8", "--prompt", &"1,".repeat(480)];
+    assert!(dsc(&run).wait_with_output().unwrap().status.success());
+    let plan: serde_json::Value = serde_json::from_slice(&dsc(&["plan"]).wait_with_output().unwrap().stdout).unwrap();
+
+    let (mut child, mut peak) = (dsc(&run), 0);
+    while child.try_wait().unwrap().is_none() {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+        let kib =
+            status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
+        peak = peak.max(1024 * kib.unwrap_or(0));
+    }
+    let planned: u64 = plan["private_bytes"].as_u64().unwrap();
+    assert!((planned / 2..=planned).contains(&peak), "{peak} bytes, where {planned} were planned");
 }

@@ -60,13 +60,17 @@ pub(crate) fn program(architecture: &Architecture, numerics: Numerics) -> Progra
 
 /// With the formats that the case's checkpoint has.
 pub(crate) fn case_program(case: &str, numerics: Numerics) -> Program {
+    program_in_formats_of(case, &tiny(case), numerics)
+}
+
+pub(crate) fn program_in_formats_of(case: &str, architecture: &Architecture, numerics: Numerics) -> Program {
     let checkpoint = Checkpoint::open(&data(case)).unwrap();
     let found = |name: &str| match checkpoint.get(name)?.dtype {
         Dtype::F32 => Some(Found::F32),
         Dtype::Bf16 => Some(Found::Bf16),
         _ => None,
     };
-    dsc_driver::compile::program(&tiny(case), numerics, &found)
+    dsc_driver::compile::program(architecture, numerics, &found)
 }
 
 pub(crate) fn case_weights(case: &str, executable: &Executable) -> Arc<Weights> {

@@ -93,7 +93,7 @@ fn a_server_copies_no_logits_to_the_host() {
             .succeeded();
         let model = dsc_driver::Model::open(sandbox.path("llama.dsc"), Default::default()).unwrap();
         let Loaded { name, instance, text } = load(&model).unwrap();
-        let (input, mut engine) = (text.input_processor(&instance.session), Engine::new(instance.session));
+        let (input, mut engine) = (text.input_processor(&instance), Engine::new(instance.session));
         let (listener, row_bytes) = (Listener::bind("127.0.0.1", 0).unwrap(), 4 * input.vocabulary() as u64);
         let (address, keep_alive) = (listener.address(), Duration::from_secs(100));
         // Reasoning is free of the schema, and random weights never end it.

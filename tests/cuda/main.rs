@@ -8,6 +8,7 @@ mod decode;
 mod drafting;
 mod gguf;
 mod gpu_check;
+mod images;
 mod launches;
 mod machines;
 mod placement;
@@ -27,6 +28,8 @@ mod cases;
 mod drafts;
 #[path = "../compiler/generate/mod.rs"]
 mod generate;
+#[path = "../cli/pictures.rs"]
+mod pictures;
 #[path = "../compiler/ragged.rs"]
 mod ragged;
 #[path = "../compiler/rollback.rs"]
@@ -36,5 +39,7 @@ mod rollback;
 mod sandbox;
 #[path = "../compiler/support.rs"]
 mod support;
+#[path = "../compiler/tower.rs"]
+mod tower;
 #[path = "../compiler/variations.rs"]
 mod variations;

@@ -3,6 +3,7 @@
 use crate::cases::assert_close;
 use crate::drafts::DRAFTING_CASES;
 use crate::launcher::alone;
+use crate::pictures::VISION;
 use crate::sandbox::{Done, Sandbox};
 use crate::simulator::equip;
 
@@ -28,6 +29,16 @@ fn each_generation_conforms_on_cpu_ranks() {
         let sandbox = Sandbox::with(&[name]);
         let flags = format!("--exact --prefill-chunk 16 --tp {tp} --dp {dp} --ep {ep}");
         sandbox.assert_conforms(name, 4, |reply| sandbox.ranks(tp * dp, &format!("run {name} {flags} {reply}")));
+    }
+}
+
+#[test]
+fn images_are_seen_on_cpu_ranks() {
+    let _alone = alone();
+    for (chat, [tp, dp, ep]) in [(1, [2, 1, 1]), (2, [2, 2, 4])] {
+        let sandbox = Sandbox::with(&[VISION]);
+        let flags = format!("--exact --max-context 128 --prefill-chunk 16 --tp {tp} --dp {dp} --ep {ep}");
+        sandbox.assert_sees(chat, 4, |reply| sandbox.ranks(tp * dp, &format!("run {VISION} {flags} {reply}")));
     }
 }
 

@@ -10,6 +10,8 @@ mod steps;
 mod cases;
 #[path = "../cli/drafts.rs"]
 mod drafts;
+#[path = "../cli/pictures.rs"]
+mod pictures;
 #[path = "../cli/sandbox.rs"]
 #[expect(dead_code, reason = "the tests of the command line use the rest")]
 mod sandbox;

@@ -6,7 +6,7 @@ use crate::server::{CHAT, MESSAGES, Server, TEXT, completion, ids, question, wit
 
 #[test]
 fn odd_tools_and_results_do_not_end_a_conversation() {
-    let server = Server::start("v41-text --max-context 4096");
+    let server = Server::start("v41-text --no-vision --max-context 4096");
     let tools = ["image_generation", "tool_search", "local_shell"].map(|kind| json!({"type": kind}));
     server.post("/v1/responses", &json!({"input": "Hi", "tools": tools, "max_output_tokens": 1})).json();
 

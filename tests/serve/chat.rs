@@ -51,5 +51,5 @@ fn ctrl_c_stops_only_the_reply() {
     signal(&chat, libc::SIGINT);
     let output = chat.wait_with_output().unwrap();
     let stderr = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success() && stderr.contains("; stopped\n/clear starts"), "{stderr}");
+    assert!(output.status.success() && stderr.contains("; stopped\n/image FILE adds"), "{stderr}");
 }

@@ -6,6 +6,7 @@ mod batch;
 mod batching;
 mod chat;
 mod crowding;
+mod images;
 mod lifetime;
 mod log;
 mod prompts;

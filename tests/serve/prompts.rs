@@ -181,7 +181,7 @@ fn documents_in_a_result_and_a_tools_examples_reach_the_model() {
     let result = say("user", json!([{"type": "tool_result", "tool_use_id": "1", "content": found}]));
     let tool = json!({"name": "f", "description": "Finds.", "input_schema": {}, "input_examples": [{"a": 1}]});
 
-    let all = "A\n\nB\n\nC\n\nD\n\nE\n\nF\n\nG\n\n[document left out: this model reads only text]";
+    let all = "A\n\nB\n\nC\n\nD\n\nE\n\nF\n\nG\n\n[document left out: this model cannot read it]";
     let chat = [say("user", "Q"), calling("f", json!({})), say("tool", json!([{"type": "input_text", "text": all}]))];
     let described = json!({"name": "f", "description": "Finds.\n\nExample input: {\"a\":1}", "parameters": {}});
     let chat = json!({"messages": chat, "tools": [{"function": described}]});

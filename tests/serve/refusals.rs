@@ -25,7 +25,7 @@ fn bad_values_are_refused_by_name() {
         (CHAT, "messages", json!([{"role": "user", "content": "Hi", "prefix": true}]), "messages[0].prefix"),
         (CHAT, "messages", json!([{"role": "user", "content": "", "tool_calls": [call]}]), "messages[0].tool_calls"),
         (CHAT, "messages", json!([base["messages"][0], thought]), "messages: the message that is to be continued"),
-        (CHAT, "messages", say(json!([{"type": "image_url"}])), "messages[0].content[0].type"),
+        (CHAT, "messages", say(json!([{"type": "image_url"}])), "messages[0].content[0] is an image"),
         (CHAT, "messages", json!([{"role": "system", "content": "", "tools": [{}]}]), "messages[0].tools"),
         (RESPONSES, "tools", json!([{"type": "namespace", "name": "n".repeat(129)}]), "tools[0].name"),
         (CHAT, "temperature", json!(-1), "temperature is -1"),

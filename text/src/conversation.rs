@@ -1,13 +1,17 @@
 //! A chat's messages and tools, checked once and kept in the form that templates expect.
 
+mod content;
 mod placement;
 mod prefill;
 
 use std::path::Path;
 
 use deepseek_recipe_core::json::stringify_python_style;
+use dsc_images::Image;
 use serde_json::{Value, json};
 
+pub(crate) use self::content::GAP;
+use self::content::Origin;
 pub(crate) use self::placement::as_reminder;
 pub(crate) use self::prefill::{Prefill, has_reasoning};
 use crate::files::{bad_field, one_or_many, parse_json, read_text_file};
@@ -16,15 +20,13 @@ use crate::{Error, Thinking, ToolRule, replace_lone_surrogates};
 /// The roles that a message may have. Templates silently drop messages of other roles, so those are refused.
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "latest_reminder"];
 
-/// What the common chat APIs call a part that is an image, as its `type` or as its key.
-const IMAGE_PARTS: [&str; 3] = ["image", "image_url", "input_image"];
-
 /// The messages so far, the tools that the model may call, and whether it should think.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conversation {
-    /// The messages, of which there is at least one. Each is an object with a known `role`, and a `content` that is a
-    /// string or, beside tool calls, null. Other fields are the chat format's business.
+    /// The messages, of which there is at least one. Each is an object with a known `role`, and a `content` that is as
+    /// [`content`] says or, beside tool calls, null. Other fields are the chat format's business.
     pub(crate) messages: Vec<Value>,
+    images: Vec<Image>,
     pub(crate) tools: Vec<Value>,
     pub(crate) thinking: Thinking,
     /// The JSON schema that the model is told to answer in.
@@ -45,25 +47,54 @@ impl Conversation {
 
     /// Reads a JSON array of messages, or an object with `messages` and optionally `tools`.
     ///
-    /// A message's content is a string or a list of text parts, which are joined by an empty line. An image
-    /// is refused.
+    /// A message's content is a string or a list of `text` and `image_url` parts, which are joined by an empty line. An
+    /// image's `url` is a `data:` URL, or a path that is relative to this file.
     pub fn from_file(path: &Path) -> Result<Self, Error> {
         let mut json = read_text_file(path)?.into_bytes();
         replace_lone_surrogates(&mut json);
-        Self::from_json(&parse_json(&String::from_utf8_lossy(&json), path)?, path)
+        Self::from_json(&parse_json(&String::from_utf8_lossy(&json), path)?, path, Origin::Files, Vec::new())
     }
 
-    /// Like [`Self::from_file`], for messages and tools in the JSON of OpenAI's chat API.
+    /// Like [`Self::from_file`], for messages and tools in the JSON of OpenAI's chat API. Images have to be `data:` URLs.
     pub fn from_request(messages: Vec<Value>, tools: Vec<Value>) -> Result<Self, Error> {
         let root = Value::from_iter([("messages", messages), ("tools", tools)]);
-        Self::from_json(&root, Path::new("the request"))
+        Self::from_json(&root, Path::new("the request"), Origin::Nowhere, Vec::new())
     }
 
     /// Adds a message in the JSON of OpenAI's chat API.
     pub fn push(&mut self, message: &Value) -> Result<(), Error> {
         let place = format!("messages[{}]", self.messages.len() - self.prepended);
-        self.messages.push(parse_message(message, &place, Path::new("the conversation"))?);
+        self.messages.push(parse_message(
+            message,
+            &place,
+            Path::new("the conversation"),
+            Origin::Nowhere,
+            &mut self.images,
+        )?);
         Ok(())
+    }
+
+    /// Adds `image` to the end of the last message if that is the user's or a tool's, and else in a new one of the user's.
+    pub fn attach(&mut self, image: Image) {
+        let number = Value::from(self.images.len());
+        self.images.push(image);
+        match self.messages.last_mut().filter(|last| last["role"] == "user" || last["role"] == "tool") {
+            Some(last) => {
+                let parts = one_or_many(&last["content"]).iter().filter(|&part| part != "");
+                last["content"] = parts.cloned().chain([number]).collect();
+            }
+            None => self.messages.push(json!({"role": "user", "content": [number]})),
+        }
+    }
+
+    /// The images, in the order in which the prompt has them.
+    pub fn images(&self) -> Vec<Image> {
+        if self.images.is_empty() {
+            return Vec::new();
+        }
+        let mut ordered = Self::new(self.messages.clone(), Vec::new());
+        ordered.order_results();
+        ordered.messages.iter().flat_map(content::images_in).map(|number| self.images[number].clone()).collect()
     }
 
     /// Makes `text` the opening system message, in place of any that opens the conversation now.
@@ -161,10 +192,10 @@ impl Conversation {
     }
 
     pub(crate) fn new(messages: Vec<Value>, tools: Vec<Value>) -> Self {
-        Self { messages, tools, thinking: Thinking::default(), response_schema: None, prepended: 0 }
+        Self { messages, images: Vec::new(), tools, thinking: Thinking::default(), response_schema: None, prepended: 0 }
     }
 
-    fn from_json(root: &Value, path: &Path) -> Result<Self, Error> {
+    fn from_json(root: &Value, path: &Path, origin: Origin, mut images: Vec<Image>) -> Result<Self, Error> {
         const SHAPE: &str = "an array of messages, or an object with only `messages` and `tools`";
         let messages = match root {
             Value::Array(_) => Some(root),
@@ -188,18 +219,30 @@ impl Conversation {
             .ok_or_else(|| bad_field(path, "messages", messages, "an array of at least one message"))?
             .iter()
             .enumerate()
-            .map(|(index, message)| parse_message(message, &format!("messages[{index}]"), path))
+            .map(|(index, message)| parse_message(message, &format!("messages[{index}]"), path, origin, &mut images))
             .collect::<Result<_, _>>()?;
         let tools = match &root["tools"] {
             Value::Null => Vec::new(),
             Value::Array(tools) if tools.iter().all(Value::is_object) => tools.clone(),
             other => return Err(bad_field(path, "tools", Some(other), "an array of objects")),
         };
-        Ok(Self::new(messages, tools))
+        Ok(Self { images, ..Self::new(messages, tools) })
     }
 }
 
-fn parse_message(message: &Value, place: &str, path: &Path) -> Result<Value, Error> {
+/// Like [`Conversation::from_request`], where a part that is a number names one of `images`.
+pub fn conversation_with(messages: Vec<Value>, tools: Vec<Value>, images: Vec<Image>) -> Result<Conversation, Error> {
+    let root = Value::from_iter([("messages", messages), ("tools", tools)]);
+    Conversation::from_json(&root, Path::new("the request"), Origin::Attached, images)
+}
+
+fn parse_message(
+    message: &Value,
+    place: &str,
+    path: &Path,
+    origin: Origin,
+    images: &mut Vec<Image>,
+) -> Result<Value, Error> {
     let Some(mut fields) = message.as_object().cloned() else {
         return Err(bad_field(path, place, Some(message), "an object with `role` and `content`"));
     };
@@ -207,8 +250,8 @@ fn parse_message(message: &Value, place: &str, path: &Path) -> Result<Value, Err
     if !ROLES.iter().any(|&role| message["role"] == role) {
         return Err(bad("role", "system, developer, user, assistant, tool or latest_reminder"));
     }
-    if let Some(image) = find_image(message) {
-        return Err(Error::Image { path: path.into(), field: format!("{place}.{image}") });
+    if let Some(key) = content::stray_image(message) {
+        return Err(bad(key, "left out; give an image as an `image_url` part of `content`"));
     }
     let calls_tools = match &message["tool_calls"] {
         Value::Null => false,
@@ -224,40 +267,15 @@ fn parse_message(message: &Value, place: &str, path: &Path) -> Result<Value, Err
     }
     let content = match &message["content"] {
         Value::String(text) => text.as_str().into(),
-        Value::Array(parts) => join_text_parts(parts, place, path)?.into(),
+        Value::Array(parts) => content::read(parts, (path, place), origin, images)?,
         Value::Null if calls_tools => Value::Null,
-        _ => return Err(bad("content", "a string or an array of text parts")),
+        _ => return Err(bad("content", "a string or an array of parts")),
     };
+    if content.is_array() && (message["role"] == "assistant" || message["role"] == "latest_reminder") {
+        return Err(bad("content", "text, as a message of this role cannot have images"));
+    }
     fields.insert("content".into(), content);
     Ok(fields.into())
-}
-
-/// Where in `message`, or in a part that has parts of its own, the first image is.
-fn find_image(message: &Value) -> Option<String> {
-    if one_or_many(&message["images"]).iter().any(|image| !image.is_null()) {
-        return Some("images[0]".into());
-    }
-    let is_image = |part: &Value| IMAGE_PARTS.iter().any(|&name| part["type"] == name || !part[name].is_null());
-    ["content", "content_blocks"].into_iter().find_map(|key| match &message[key] {
-        Value::Array(parts) => parts.iter().enumerate().find_map(|(index, part)| match is_image(part) {
-            true => Some(format!("{key}[{index}]")),
-            false => find_image(part).map(|within| format!("{key}[{index}].{within}")),
-        }),
-        only => is_image(only).then(|| key.into()),
-    })
-}
-
-fn join_text_parts(parts: &[Value], place: &str, path: &Path) -> Result<String, Error> {
-    const TEXT_PART: &str = r#"a text part: {"type": "text", "text": "..."}"#;
-    parts
-        .iter()
-        .enumerate()
-        .map(|(index, part)| {
-            let text = part["text"].as_str().filter(|_| part["type"] == "text");
-            text.ok_or_else(|| bad_field(path, &format!("{place}.content[{index}]"), Some(part), TEXT_PART))
-        })
-        .collect::<Result<Vec<_>, _>>()
-        .map(|texts| texts.join("\n\n"))
 }
 
 #[cfg(test)]
@@ -265,7 +283,7 @@ mod tests {
     use super::*;
 
     fn parse(root: Value) -> Result<Conversation, Error> {
-        Conversation::from_json(&root, Path::new("m.json"))
+        Conversation::from_json(&root, Path::new("m.json"), Origin::Nowhere, Vec::new())
     }
 
     #[test]
@@ -307,23 +325,22 @@ mod tests {
     }
 
     #[test]
-    fn an_image_is_refused_in_every_form() {
-        let text = json!({"type": "text", "text": "What is this?"});
+    fn an_image_in_another_form_is_refused_and_never_dropped() {
         for (mut message, place) in [
-            (json!({"content": [text, {"type": "image_url", "image_url": {"url": "cat.png"}}]}), "content[1]"),
             (json!({"content": [{"type": "input_image"}]}), "content[0]"),
             (json!({"content": [{"image": "cat.png"}]}), "content[0]"),
             (json!({"content": [{"type": "text", "text": "", "image_url": "cat.png"}]}), "content[0]"),
+            (json!({"content": [0]}), "content[0]"),
             (json!({"content": {"type": "image"}}), "content"),
-            (json!({"content": [{"type": "tool_result", "content": [{"type": "image"}]}]}), "content[0].content[0]"),
-            (json!({"content": "Look", "content_blocks": [{"type": "image"}]}), "content_blocks[0]"),
-            (json!({"content": "Look", "images": ["cat.png"]}), "images[0]"),
+            (json!({"content": [{"type": "tool_result", "content": [{"type": "image"}]}]}), "content[0]"),
+            (json!({"content": "Look", "content_blocks": [{"type": "image"}]}), "content_blocks"),
+            (json!({"content": "Look", "images": ["cat.png"]}), "images"),
         ] {
             message["role"] = "user".into();
-            let error = parse(json!([message])).unwrap_err();
-            assert_eq!(error.to_string(), format!("m.json: messages[0].{place} is an image"));
+            let error = parse(json!([message])).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("m.json: messages[0].{place} is ")), "{error}");
         }
-        assert!(parse(json!([{"role": "user", "content": [text], "images": []}])).is_ok());
+        assert!(parse(json!([{"role": "user", "content": "Hi", "images": []}])).is_ok());
     }
 
     #[test]

@@ -75,9 +75,13 @@ pub enum Error {
     #[diagnostic(help("it must be {expected}"))]
     ConversationField { field: String, found: String, expected: &'static str },
 
-    #[error("{}: {field} is an image", path.display())]
-    #[diagnostic(help("dsc reads only text; take the image out of the message"))]
-    Image { path: PathBuf, field: String },
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Image(#[from] dsc_images::Error),
+
+    #[error("{image} is an image, and the model has no vision tower")]
+    #[diagnostic(help("take the image out, or use a model that has a tower and was not compiled without it"))]
+    NoVision { image: String },
 
     #[error("the chat template in {} has no way to turn thinking {}", path.display(), if *on { "on" } else { "off" })]
     #[diagnostic(help("leave out {}", if *on { "--thinking" } else { "--no-thinking" }))]

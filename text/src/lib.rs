@@ -24,7 +24,7 @@ mod thinking;
 mod tokenizer;
 mod tools;
 
-pub use conversation::Conversation;
+pub use conversation::{Conversation, conversation_with};
 pub use error::Error;
 pub use files::{TextFiles, excerpt, read_text, read_text_file};
 pub use generation::{Bans, GenerationConfig, SamplingOptions, SamplingSettings};
@@ -34,7 +34,7 @@ pub use reply::{Delta, Message, Piece, ReplyStream, Stage, ToolCall};
 pub use surrogates::replace_lone_surrogates;
 pub use thinking::{Effort, ParseEffortError, Thinking};
 pub use tokenizer::{
-    LONG_TEXT_BYTES, Tokenizer, decode_all, encode_infill, files_of_gguf, folded_ids, medium_effort, named_tokens,
-    open_tokenizer_for, tokens_beyond,
+    LONG_TEXT_BYTES, Tokenizer, decode_all, encode_chat_with, encode_infill, files_of_gguf, folded_ids, medium_effort,
+    named_tokens, open_tokenizer_for, tokens_beyond,
 };
 pub use tools::announce_tools;

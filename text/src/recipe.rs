@@ -23,6 +23,9 @@ use crate::files::{ConfigFile, FROM_GGUF, TextFiles};
 use crate::tools::{DsmlNames, ToolFormat};
 use crate::{Conversation, Effort, Error, Thinking};
 
+/// What stands for an image in the text of a prompt. The library has another spelling, which the vocabulary lacks.
+pub(crate) const IMAGE_PLACEHOLDER: &str = "<｜deepseek_image｜>";
+
 const V4_ENCODER: &str = "encoding/encoding_dsv4.py";
 
 /// The files beside the usual ones that a built-in format looks at, each after its `model_type`. None is ever run.
@@ -64,6 +67,10 @@ impl Recipe {
     /// template in a GGUF file of V4 is the converter's own, which by default does not think.
     pub(crate) fn yields_to_template(&self) -> bool {
         self.yields_to_template
+    }
+
+    pub(crate) fn writes_images(&self) -> bool {
+        self.version == Version::V41
     }
 
     pub(crate) fn tool_format(&self) -> ToolFormat {

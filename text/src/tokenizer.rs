@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use tokenizers::{Decoder, DecoderWrapper};
 
+pub use self::chat::encode_chat_with;
 pub use self::gguf::files_of_gguf;
 use self::guard::Guard;
 pub use self::infill::encode_infill;

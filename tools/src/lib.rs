@@ -9,6 +9,7 @@ pub mod explain;
 pub mod fit;
 pub mod machine;
 pub mod measure;
+pub mod noise;
 pub mod simulator;
 pub mod tune;
 

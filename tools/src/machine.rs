@@ -55,6 +55,11 @@ impl Limits {
         self.integer_peak.unwrap_or(self.float_peak)
     }
 
+    /// The peak operations per second on floats, in which a vision tower does all its work.
+    pub fn float_peak(&self) -> f64 {
+        self.float_peak
+    }
+
     /// How long a kernel would take at whichever limit bounds it.
     pub fn least_seconds(&self, kernel: &KernelProfile) -> f64 {
         let floats = kernel.operations - kernel.integer_operations;

@@ -9,9 +9,9 @@ use dsc_abi::PAGE_POSITIONS;
 use dsc_abi::executable::{Code, Executable};
 use dsc_driver::{Result, compile};
 use dsc_engine::{Drafting, Engine, Event, InputProcessor, Request};
-use dsc_ir::{Class, Op, TokenDim};
+use dsc_ir::{Class, Input, Op, TokenDim};
 use dsc_passes::{Invocation, Kernel, Planned};
-use dsc_runtime::{ExpertStatistics, Session};
+use dsc_runtime::{ExpertStatistics, Pixels, Session};
 use dsc_text::{GenerationConfig, SamplingOptions};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -27,6 +27,8 @@ pub enum Phase {
     Decode,
     /// Each step runs the layers of a drafter for every sequence. Only tuning times that alone.
     Draft,
+    /// The vision tower encodes an image.
+    Vision,
 }
 
 impl std::fmt::Display for Phase {
@@ -35,6 +37,7 @@ impl std::fmt::Display for Phase {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
             Self::Draft => "draft",
+            Self::Vision => "vision",
         })
     }
 }
@@ -141,15 +144,7 @@ impl Runner {
         let executable = &self.engine.session().executable().clone();
         let planned = compile::debug_info(executable)?.planned;
         let Run { steps, has_outputs, .. } = self.run(phase, tokens, |session| Ok(session.lap().map(drop)?))?;
-        let mut profiles = BTreeMap::<Vec<usize>, KernelProfile>::new();
-        for (plan, seconds) in self.engine.session_mut().lap()?.iter().enumerate() {
-            let mut seconds = seconds.iter();
-            // The shares that the calls of a launch were given add up to its measured time.
-            for (kernels, _) in timed_together(executable, &planned, plan) {
-                let sum: f64 = seconds.by_ref().take(kernels.len()).sum();
-                profiles.entry(kernels).or_default().seconds += sum;
-            }
-        }
+        let mut profiles = times_of_kernels(self.engine.session_mut(), &planned)?;
         for (step, has_outputs) in zip(&steps, has_outputs) {
             // The figures are those of one rank.
             let step = &step[..step.len().div_ceil(executable.layout.dp)];
@@ -166,13 +161,7 @@ impl Runner {
                 }
             }
         }
-        let named = |(kernels, profile): (Vec<usize>, KernelProfile)| {
-            let kernels: Vec<String> = kernels.into_iter().map(|kernel| executable.kernels[kernel].clone()).collect();
-            KernelProfile { kernel: kernels.join(" + "), kernels, ..profile }
-        };
-        let mut profiles: Vec<_> = profiles.into_iter().map(named).filter(|profile| profile.seconds > 0.0).collect();
-        profiles.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-        Ok(profiles)
+        Ok(slowest_first(executable, profiles))
     }
 
     /// `begin` is called whenever the steps that count may be about to begin.
@@ -226,6 +215,51 @@ impl Runner {
     fn random_tokens(&mut self, count: usize) -> Vec<u32> {
         (0..count).map(|_| self.rng.random_range(0..self.input.vocabulary() as u32)).collect()
     }
+}
+
+/// Runs the vision tower of `session` on `pixels` with each call timed, and gives its kernels as [`Runner::profile`] does.
+pub fn profile_tower(session: &mut Session, pixels: Pixels<'_>) -> Result<Vec<KernelProfile>> {
+    let executable = &session.executable().clone();
+    let planned = compile::debug_info(executable)?.planned;
+    session.lap()?;
+    session.encode(pixels)?;
+    let (mut profiles, plan) = (times_of_kernels(session, &planned)?, planned.plans.len() - 1);
+    let patches = pixels.rgb.len() / executable.vision.map_or(1, |tower| tower.layout(Input::Pixels).2);
+    let filled = patches as f64 / planned.plans[plan].rows as f64;
+    for (kernels, invocations) in timed_together(executable, &planned, plan) {
+        let profile = profiles.entry(kernels).or_default();
+        profile.calls += 1;
+        for Invocation { work, .. } in invocations {
+            profile.bytes += work.weight_bytes;
+            profile.operations += 2.0 * filled * (work.multiply_adds + filled * work.cache_multiply_adds);
+        }
+    }
+    Ok(slowest_first(executable, profiles))
+}
+
+/// The seconds since the last lap of `session`, for each set of kernels that is timed together.
+fn times_of_kernels(session: &mut Session, planned: &Planned) -> Result<BTreeMap<Vec<usize>, KernelProfile>> {
+    let executable = &session.executable().clone();
+    let mut profiles = BTreeMap::<Vec<usize>, KernelProfile>::new();
+    for (plan, seconds) in session.lap()?.iter().enumerate() {
+        let mut seconds = seconds.iter();
+        // The shares that the calls of a launch were given add up to its measured time.
+        for (kernels, _) in timed_together(executable, planned, plan) {
+            let sum: f64 = seconds.by_ref().take(kernels.len()).sum();
+            profiles.entry(kernels).or_default().seconds += sum;
+        }
+    }
+    Ok(profiles)
+}
+
+fn slowest_first(executable: &Executable, profiles: BTreeMap<Vec<usize>, KernelProfile>) -> Vec<KernelProfile> {
+    let named = |(kernels, profile): (Vec<usize>, KernelProfile)| {
+        let kernels: Vec<String> = kernels.into_iter().map(|kernel| executable.kernels[kernel].clone()).collect();
+        KernelProfile { kernel: kernels.join(" + "), kernels, ..profile }
+    };
+    let mut profiles: Vec<_> = profiles.into_iter().map(named).filter(|profile| profile.seconds > 0.0).collect();
+    profiles.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    profiles
 }
 
 /// The bytes of weights read for each token of a decode step. A plan counts the experts of its largest step, which a

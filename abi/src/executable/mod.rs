@@ -21,6 +21,7 @@ pub use self::plan::{Argument, Blocks, Call, CallId, Field, Plan};
 pub use self::transfer::{Filled, GraphSegment, Routing, Transfer};
 pub use self::validate::validate_weights;
 pub use self::weight::{Part, Role, Weight};
+use crate::vision::VisionTower;
 use crate::{Entry, Limits, NativeDrafter, ParallelConfig};
 
 /// One compiled model.
@@ -39,9 +40,12 @@ pub struct Executable {
     pub cache_names: BTreeMap<String, usize>,
     /// The plans, in order of entry point and then of `max_rows`. The first is the main model's for one token.
     pub plans: Vec<Plan>,
-    /// The drafter that the entry points after the first belong to.
+    /// The drafter whose entry points follow the main one.
     pub drafter: Option<NativeDrafter>,
-    /// The size of the one arena that all plans use.
+    /// The vision tower, whose one plan comes last.
+    pub vision: Option<VisionTower>,
+    /// The size of the one arena that all plans use. The vision tower has a part to itself, so that other steps can run
+    /// between its launches.
     pub arena_bytes: usize,
     /// Logits in one row of the output.
     pub vocabulary: usize,
@@ -66,6 +70,16 @@ impl Executable {
     /// The number of the smallest plan of `entry` that takes a step of `rows` tokens, if any does.
     pub fn plan_of(&self, entry: Entry, rows: usize) -> Option<usize> {
         self.plans.iter().position(|plan| plan.entry == entry && plan.max_rows >= rows)
+    }
+
+    /// The limits of a step of `entry`, in a session with these `limits`.
+    pub fn limits_of(&self, entry: Entry, limits: Limits) -> Limits {
+        self.vision.filter(|_| entry == Entry::Vision).map_or(limits, VisionTower::limits)
+    }
+
+    /// The numbers in one output row of `entry`.
+    pub fn output_width(&self, entry: Entry) -> usize {
+        self.vision.filter(|_| entry == Entry::Vision).map_or(self.vocabulary, |tower| tower.width)
     }
 
     /// How many devices the layers are split over.

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use serde::{Deserialize, Serialize};
 
 use super::{Buffer, BufferId, Transfer};
+use crate::vision::Input;
 use crate::{Entry, Side, TokenDim};
 
 /// How to run a step of `entry` with up to `max_rows` tokens.
@@ -21,7 +22,9 @@ pub struct Plan {
     /// The transfers in order, each with the index of the launch that it follows.
     pub transfers: Vec<(usize, Transfer)>,
     pub buffers: Vec<Buffer>,
-    /// The buffer in which the logits are left, as f32.
+    /// The buffers that the runtime fills before the first launch, on every side.
+    pub inputs: Vec<(Input, BufferId)>,
+    /// The buffer in which the logits, or a vision tower's embeddings, are left, as f32.
     pub output: BufferId,
     /// The buffer of the residual stream after each layer.
     pub layers: Vec<BufferId>,
@@ -32,9 +35,17 @@ pub struct Plan {
     /// The FLOPs of matmuls with weights, at two for a multiply-add, in a full step with one output row for each
     /// sequence.
     pub operations: u64,
+    /// The FLOPs of attention in that step.
+    pub attention_operations: u64,
 }
 
 impl Plan {
+    /// The FLOPs of a step of so many `rows`, with attention among those rows.
+    pub fn operations_on(&self, rows: usize) -> f64 {
+        let filled = rows as f64 / self.max_rows as f64;
+        filled * (self.operations as f64 + filled * self.attention_operations as f64)
+    }
+
     /// Where in the arena the logits start.
     pub fn logits_offset(&self) -> usize {
         self.buffers[self.output.0].bytes.start
@@ -132,6 +143,10 @@ pub enum Field {
     Position,
     /// The position of the last token that the row's sequence brings to the step.
     LastPosition,
+    /// The first row of the row's sequence in [`TokenDim::Tokens`].
+    FirstRow,
+    /// How many tokens the row's sequence brings to the step.
+    Length,
     /// Where the page numbers of the row's sequence start in [`Argument::Pages`].
     FirstPage,
     /// The slot of the row's sequence, which says where in a ring's pool its entries are.

@@ -30,7 +30,7 @@ pub enum Part {
         axis: usize,
         parts: usize,
     },
-    /// Only this rank holds the weight. The other ranks' stacks go without it.
+    /// Only this rank holds the weight. The other ranks' stacks go without it, and they run no plan that names it.
     Owner(usize),
     /// Each rank is supplied with its own rank number, as an i32.
     Number,

@@ -1,11 +1,13 @@
 //! Lowers attention to an online softmax over the pages of one sequence.
+//!
+//! Keys that are activations count as a cache that ends before the first query, so that no mask hides any of them.
 
 use dsc_abi::PAGE_POSITIONS;
 use dsc_abi::cpu::MOST_JOINED_PARTS;
-use dsc_ir::{Attend, Format, Value};
+use dsc_ir::{Attend, Format, TokenDim, Value};
 
 use super::{Lowered, Lowering};
-use crate::kernel::{Attention, EntrySet, Index, Item, Stage, StageId, Statement, Strided, Whole};
+use crate::kernel::{Attention, EntrySet, Field, Index, Item, Stage, StageId, Statement, Strided, Whole};
 
 /// One softmax: the queries that share their keys, and the pages that they see.
 #[derive(Clone)]
@@ -70,16 +72,16 @@ impl Lowering<'_> {
     }
 
     fn whole_softmax(&mut self, hero: Value, options: Attend, pass: &Pass) -> Lowered<Whole> {
-        let (operands, position) = (&self.function[hero].operands, self.position(Item::FirstRow.into()));
-        let (end, round) = (position.clone() + Item::Rows, pass.page_step * PAGE_POSITIONS);
+        let (operands, [position, end]) = (&self.function[hero].operands, self.horizon(hero));
+        let round = pass.page_step * PAGE_POSITIONS;
         let (rest, skipped) = (end.clone() % round, pass.first_page.clone() * PAGE_POSITIONS);
         let count = end / round * PAGE_POSITIONS + (rest.clone() - rest.min(skipped)).min(PAGE_POSITIONS);
 
         let page_of = |nth: Index| nth / PAGE_POSITIONS * pass.page_step + pass.first_page.clone();
         let mut cached = |cache| {
             self.numbered(|this, nth| {
-                let page = this.page(Item::FirstRow.into(), page_of(nth.clone()));
-                Ok(this.entries(cache, page)?.row(nth % PAGE_POSITIONS).at(pass.group.clone()))
+                let page = this.find_page(hero, page_of(nth.clone()));
+                Ok(this.page_entries(cache, page)?.row(nth % PAGE_POSITIONS).at(pass.group.clone()))
             })
         };
         let keys = cached(operands[1])?;
@@ -105,8 +107,7 @@ impl Lowering<'_> {
             (options, options.joined.map_or(1, |split| split.parts));
         let state = self.out.stage(Stage::Softmax { queries, key_width, value_width, products, parts });
 
-        let position = self.position(Item::FirstRow.into());
-        let end = position.clone() + Item::Rows;
+        let [position, end] = self.horizon(hero);
         let (queries, rows) = (pass.queries.clone(), Item::Rows.into());
         self.out.push(Statement::AttendBegin { state, queries, rows, position, scale });
 
@@ -122,16 +123,51 @@ impl Lowering<'_> {
         Ok(())
     }
 
+    fn is_cached(&self, hero: Value) -> bool {
+        self.function[self.function[hero].operands[1]].ty.keep().is_some()
+    }
+
+    /// The position of the block's first query, and the end of the positions that its last one sees.
+    fn horizon(&mut self, hero: Value) -> [Index; 2] {
+        if self.is_cached(hero) {
+            let position = self.position(Item::FirstRow.into());
+            [position.clone(), position + Item::Rows]
+        } else {
+            let [_, count] = self.own_tokens(Item::FirstRow.into());
+            [count.clone(), count]
+        }
+    }
+
+    /// Where the `nth` page of the block's sequence lies: its number in a cache, or its first row in an activation.
+    fn find_page(&mut self, hero: Value, nth: Index) -> Index {
+        if self.is_cached(hero) {
+            return self.page(Item::FirstRow.into(), nth);
+        }
+        self.table(TokenDim::Tokens, Field::FirstRow, Item::FirstRow.into()).read() + nth * PAGE_POSITIONS
+    }
+
+    /// The keys or values of a page that [`Self::find_page`] has found.
+    fn page_entries(&mut self, operand: Value, page: Index) -> Lowered<Strided> {
+        if self.function[operand].ty.keep().is_some() {
+            return self.entries(operand, page);
+        }
+        let all = self.memory(operand)?;
+        match all.first.is_adjacent(1) {
+            true => Ok(Strided { first: all.row(page), ..all }),
+            false => Err("it attends to keys or values whose numbers lie apart"),
+        }
+    }
+
     /// Adds the pages of `pass` to a softmax, up to the position `end`.
     fn pages(&mut self, hero: Value, state: StageId, pass: &Pass, end: &Index) -> Lowered<()> {
         let operands = &self.function[hero].operands;
         let pages = (end.clone() + (PAGE_POSITIONS - 1)) / PAGE_POSITIONS;
         self.for_range((pass.first_page.clone(), pages, pass.page_step), |this, nth| {
-            let page = this.page(Item::FirstRow.into(), nth.clone());
+            let page = this.find_page(hero, nth.clone());
             let position = nth * PAGE_POSITIONS;
             let count = this.out.bind((end.clone() - position.clone()).min(PAGE_POSITIONS));
             let mut cached =
-                |cache| this.entries(cache, page.clone()).map(|rows| rows.map(|all| all.at(pass.group.clone())));
+                |cache| this.page_entries(cache, page.clone()).map(|rows| rows.map(|all| all.at(pass.group.clone())));
             let (mut keys, mut values) = (cached(operands[1])?, cached(operands[2])?);
             if let Some(head) = pass.projected.clone() {
                 (keys, values) = this.project(&operands[3..], head, &keys, &values, &count)?;

@@ -37,6 +37,36 @@ impl Lowering<'_> {
         Ok(gathered.reshape(&inst.ty.shape).expect("it is dense"))
     }
 
+    pub(super) fn gather_rows(&mut self, row: &Row, value: Value, indices: &Window) -> Lowered<Window> {
+        let inst = &self.function[value];
+        let (source, gathered) = (self.memory(inst.operands[0])?, self.out.window(Format::F32, &inst.ty.shape));
+        let [first, count] = self.own_tokens(row.absolute());
+        self.for_each(indices.shape[0], |this, nth| {
+            // Indices are compared as unsigned numbers, so a negative one is too large.
+            let (index, to) =
+                (this.out.bind(indices.at(nth.clone()).address.read().min(count.clone())), gathered.at(nth));
+            let then = this.nested(|this| {
+                this.out.copy(&to, &source.row(first + index.clone()));
+                Ok(())
+            })?;
+            let otherwise = this.nested(|this| {
+                this.out.clear(to.clone());
+                Ok(())
+            })?;
+            this.out.push(Statement::IfLess { left: index, right: count, then, otherwise });
+            Ok(())
+        })?;
+        Ok(gathered)
+    }
+
+    /// The first row of the tokens that the sequence of `row` brings to the step, and their number.
+    pub(super) fn own_tokens(&mut self, row: Index) -> [Index; 2] {
+        [Field::FirstRow, Field::Length].map(|field| {
+            let entry = self.table(self.fused.rows.dim, field, row.clone()).read();
+            self.out.bind(entry)
+        })
+    }
+
     pub(super) fn top_k(&mut self, values: Window, k: usize, shape: &[usize]) -> Lowered<Window> {
         let values = self.adjacent_f32(values);
         let indices = self.out.window(Format::I32, shape);

@@ -157,6 +157,10 @@ impl<'k> Lowering<'k> {
                 let indices = self.window_of(row, operands[1], places[1])?;
                 self.gather(value, indices)?
             }
+            Op::GatherRows => {
+                let indices = self.window_of(row, operands[1], places[1])?;
+                self.gather_rows(row, value, &indices)?
+            }
             Op::Quantize(Rounding::Int8) => return Err("it rounds to int8 other than for a matmul in integers"),
             Op::Quantize(Rounding::BlockFloat(format)) => {
                 let tile = self.tile_of(row, operands[0], places[0])?;

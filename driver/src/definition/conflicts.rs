@@ -57,6 +57,10 @@ impl Definition {
         if options.draft() == Draft::Native && self.drafter().is_none() {
             return conflict("--draft native".to_owned(), "no drafter".to_owned());
         }
+        if let Some(stated) = options.settings.vision.filter(|&stated| stated != self.tower().is_some()) {
+            let flag = |is_on| if is_on { "--vision" } else { "--no-vision" }.to_owned();
+            return conflict(flag(stated), flag(!stated));
+        }
         if options.no_fuse && self.recipe.passes.fuse {
             return conflict("--no-fuse".to_owned(), "fusion".to_owned());
         }

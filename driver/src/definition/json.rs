@@ -41,6 +41,9 @@ impl Definition {
         if let Err(problem) = definition.config().architecture().with_drafter(definition.recipe.drafter.clone()) {
             return Err(bad(format!("its drafter does not suit it: {problem}")));
         }
+        if let Err(problem) = definition.config().architecture().with_tower(definition.tower()) {
+            return Err(bad(format!("its vision tower does not suit it: {problem}")));
+        }
         let has_ranks = definition.layout().is_valid() && definition.layout().ranks() <= MAX_RANKS;
         match has_ranks && definition.recipe.limits.is_valid() {
             true => Ok(definition),

@@ -12,10 +12,13 @@ use std::collections::BTreeMap;
 
 use dsc_abi::{NativeDrafter, ParallelConfig, Split};
 use dsc_checkpoint::Dtype;
+use dsc_engine::ImageFormat;
+use dsc_images::Sizing;
 use dsc_ir::{Format, Products, Program};
 use dsc_models::drafter::Drafter;
 use dsc_models::manifest::ExpertPlacement;
 use dsc_models::tensors::TensorLayout;
+use dsc_models::tower::Tower;
 use dsc_models::{Architecture, Config, Found, Source};
 use dsc_passes::{Experts, Passes, Switch, Switches, Tuning};
 use serde::{Deserialize, Serialize};
@@ -62,6 +65,9 @@ pub(crate) struct Recipe {
     /// The checkpoint's drafter, if it is compiled too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) drafter: Option<Drafter>,
+    /// The checkpoint's vision tower, if it is compiled too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) tower: Option<Tower>,
 }
 
 /// Where `options` put the routed experts. On a CPU they count as on the device.
@@ -110,6 +116,7 @@ impl Definition {
             formats: BTreeMap::new(),
             tensors: TensorLayout::default(),
             drafter: None,
+            tower: None,
             config: Canonical(config),
         };
         Ok(Self { version: json::VERSION, provenance, recipe })
@@ -221,6 +228,24 @@ impl Definition {
         alone
     }
 
+    /// The sizes of the checkpoint's vision tower, if that is compiled too.
+    pub fn tower(&self) -> Option<Tower> {
+        self.recipe.tower
+    }
+
+    /// How the model takes images, if it has its vision tower.
+    pub fn image_format(&self) -> Option<ImageFormat> {
+        let Tower { token, patch, cell, max_tokens, min_pixels, max_aspect, .. } = self.tower()?;
+        Some(ImageFormat { token: token as u32, sizing: Sizing { patch, cell, max_tokens, min_pixels, max_aspect } })
+    }
+
+    /// A copy of this definition that leaves out the checkpoint's vision tower.
+    pub fn without_tower(&self) -> Self {
+        let mut blind = self.clone();
+        blind.recipe.tower = None;
+        blind
+    }
+
     /// The same model, with the ranks and the placement that `options` ask for.
     pub fn arranged(mut self, options: &Options) -> Result<Self> {
         self.recipe.layout = parallel_config(&options.settings)?;
@@ -259,6 +284,7 @@ impl Definition {
     fn program_with(&self, numerics: Numerics) -> Program {
         let architecture =
             self.architecture().with_drafter(self.recipe.drafter.clone()).expect("the drafter was checked");
+        let architecture = architecture.with_tower(self.tower()).expect("the tower was checked");
         compile::program(&architecture, numerics, &|name| self.recipe.formats.get(name).copied())
     }
 

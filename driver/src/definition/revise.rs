@@ -13,7 +13,7 @@ use crate::{Error, Options, Result, Target, TuningStore, choose_target, tuning};
 impl Definition {
     /// This definition with whatever `options` state. All else stays, but for the choices that belong to a target.
     ///
-    /// A drafter cannot be added to `artifact`, as its definition has none of the keys for one.
+    /// A drafter or a vision tower cannot be added to `artifact`, as its definition has none of the keys for one.
     pub(crate) fn revised(mut self, options: &Options, artifact: &Path) -> Result<Self> {
         let (stated, old) = (&options.settings, self.recipe.numerics);
         let target = match &stated.device {
@@ -66,6 +66,11 @@ impl Definition {
         if options.draft() == Draft::Native && recipe.drafter.is_none() {
             let reason = "it was compiled with none, or these limits leave no room for it".to_owned();
             return Err(Error::NoDrafter { model: artifact.display().to_string(), reason });
+        }
+        recipe.tower.take_if(|_| stated.vision == Some(false));
+        if stated.vision == Some(true) && recipe.tower.is_none() {
+            let reason = "it was compiled without one".to_owned();
+            return Err(Error::NoTower { model: artifact.display().to_string(), reason });
         }
         Ok(self.suited_to_host(options))
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use dsc_engine::InputProcessor;
 use dsc_models::Config;
-use dsc_runtime::Session;
 use dsc_text::{GenerationConfig, TextFiles, Tokenizer};
 use serde_json::Value;
 
+use super::Instance;
 use super::room::ensure_device;
 use crate::{Error, Model, Notice, Notify, Result};
 
@@ -57,9 +57,10 @@ impl Text {
         beyond.map_or(Ok(()), |tokens| Err(Error::PromptFarTooLong { tokens, max_context }))
     }
 
-    /// What readies requests for an engine that runs on `session`.
-    pub fn input_processor(&self, session: &Session) -> InputProcessor {
+    /// What readies requests for the engine of `instance`.
+    pub fn input_processor(&self, Instance { session, compiled, .. }: &Instance) -> InputProcessor {
         InputProcessor::new(session, self.tokenizer.clone(), self.generation.clone(), self.end_tokens.clone())
+            .with_images(compiled.definition().image_format())
     }
 
     /// The first of so many ids that `other` spells differently, if both have a tokenizer.

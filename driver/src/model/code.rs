@@ -20,8 +20,9 @@ impl Model {
 
     pub(crate) fn compile_as(&self, definition: Definition) -> Result<Compiled> {
         let compiled = match &self.origin {
-            Origin::Described(_) => definition.compile(&self.options.notify)?,
-            Origin::Artifact(compiled) => (**compiled).clone(),
+            Origin::Artifact(compiled) if compiled.definition.tower() == definition.tower() => (**compiled).clone(),
+            // Code that was compiled with no weights at hand has a vision tower, which its checkpoint may turn out to lack.
+            Origin::Artifact(_) | Origin::Described(_) => definition.compile(&self.options.notify)?,
         };
         pools::share(compiled, &self.options)
     }

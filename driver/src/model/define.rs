@@ -24,6 +24,7 @@ impl Model {
             adopted.or_else(|problem| self.tolerate(problem))?;
         }
         definition.check_split()?;
+        self.require_tower(&definition)?;
         self.require_drafter(&definition).map(|()| definition)
     }
 
@@ -40,11 +41,13 @@ impl Model {
                 let provenance = description.provenance(&config, self.files.as_ref());
                 let mut definition = Definition::new(config, provenance, self.target, &self.options)?;
                 self.assume_drafter(&mut definition)?;
+                self.assume_tower(&mut definition)?;
                 if let Some(header) = self.files.as_ref().map(Files::fetch_header).transpose()?.flatten() {
                     let tensors = header.tensors();
                     let names = Vec::from_iter(tensors.keys().copied());
                     definition.recipe.tensors = TensorLayout::of_gguf(&names);
                     self.adopt_drafter(&names, &mut definition)?;
+                    self.adopt_tower(&names, &mut definition)?;
                     definition.adopt_formats(|name| Some(tensors.get(name)?.0));
                 }
                 self.warn_of_replication(&definition);
@@ -75,9 +78,11 @@ impl Model {
     pub(crate) fn adopt(&self, checkpoint: &Checkpoint, definition: &mut Definition) -> Result<()> {
         let dtype_of = |name: &str| Some(checkpoint.get(name)?.dtype);
         let layout = tensors::layout(checkpoint, definition.config().architecture())?;
+        let names = Vec::from_iter(checkpoint.tensors().map(|tensor| tensor.name));
+        self.adopt_tower(&names, definition)?;
         if let Origin::Described(_) = self.origin {
             definition.recipe.tensors = layout;
-            self.adopt_drafter(&Vec::from_iter(checkpoint.tensors().map(|tensor| tensor.name)), definition)?;
+            self.adopt_drafter(&names, definition)?;
             definition.adopt_formats(dtype_of);
         } else if let Some(difference) = definition.recipe.tensors.conflict_with(layout) {
             let (artifact, dir) = (self.name.clone(), checkpoint.dir().to_owned());
@@ -90,29 +95,54 @@ impl Model {
             let [embedding, head] = definition.config().architecture().embedding_and_head();
             self.notify(Notice::UntiedHead { embedding, head });
         }
-        let may_drop_drafter = self.artifact().is_none() && self.may_drop_drafter();
-        let unread = match tensors::unread_tensors(checkpoint, definition) {
-            Err(problem) if may_drop_drafter && definition.recipe.drafter.take().is_some() => {
-                definition.adopt_formats(dtype_of);
-                let unread = tensors::unread_tensors(checkpoint, definition)?;
-                self.notify(Notice::UnusableDrafter(problem.to_string()));
-                unread
-            }
-            other => other?,
-        };
+        let unread = self.drop_unusable_parts(checkpoint, definition)?;
         if !unread.is_empty() {
             self.notify(Notice::UnreadTensors(unread));
         }
         Ok(())
     }
 
+    /// Checks the tensors that `definition` reads, and leaves out a drafter or a vision tower whose tensors are at fault,
+    /// unless that is insisted on. Gives the names of the tensors that go unread.
+    fn drop_unusable_parts(&self, checkpoint: &Checkpoint, definition: &mut Definition) -> Result<Vec<String>> {
+        let problem = match tensors::unread_tensors(checkpoint, definition) {
+            Err(problem) if self.artifact().is_none() => problem,
+            checked => return checked,
+        };
+        let may_go = [
+            self.may_drop_drafter() && definition.drafter().is_some(),
+            self.may_drop_tower() && definition.tower().is_some(),
+        ];
+        for [drafter, tower] in [[true, false], [false, true], [true, true]] {
+            if drafter && !may_go[0] || tower && !may_go[1] {
+                continue;
+            }
+            let mut less = if drafter { definition.without_drafter() } else { definition.clone() };
+            less.recipe.tower.take_if(|_| tower);
+            less.adopt_formats(|name| Some(checkpoint.get(name)?.dtype));
+            if let Ok(unread) = tensors::unread_tensors(checkpoint, &less) {
+                let notices = [(drafter, Notice::UnusableDrafter as fn(_) -> _), (tower, Notice::UnusableTower)];
+                notices
+                    .iter()
+                    .filter(|(goes, _)| *goes)
+                    .for_each(|(_, notice)| self.notify(notice(problem.to_string())));
+                *definition = less;
+                return Ok(unread);
+            }
+        }
+        Err(problem)
+    }
+
     /// Handles a `problem` with the weights. Compiling needs none, so it is only a warning, unless it shows that they
-    /// are of another model, or cannot give the drafter that is asked for.
+    /// are of another model, or cannot give the drafter or the tower that is asked for.
     fn tolerate(&self, problem: Error) -> Result<()> {
         let is_on_hub = self.files.as_ref().is_some_and(Files::is_on_hub);
         match &problem {
             _ if self.options.random_weights => {}
-            Error::ForeignLayout { .. } | Error::NoDrafter { .. } | Error::LimitTooLow { .. } => return Err(problem),
+            Error::ForeignLayout { .. }
+            | Error::NoDrafter { .. }
+            | Error::NoTower { .. }
+            | Error::LimitTooLow { .. } => return Err(problem),
             Error::Checkpoint(cause) if cause.is_foreign() => return Err(problem),
             Error::Checkpoint(CheckpointError::NoWeights { .. } | CheckpointError::NoIndex { .. }) => {}
             // The rest of the download is still to come.

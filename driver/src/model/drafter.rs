@@ -25,6 +25,7 @@ impl Model {
             experts: Some(ExpertPlacement::Device),
             resident_experts: None,
             split: None,
+            vision: None,
             ..own.clone()
         };
         let workload = match self.options.workload {

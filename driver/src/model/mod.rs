@@ -7,6 +7,7 @@ mod drafter;
 mod locate;
 pub(crate) mod pools;
 pub(crate) mod tensors;
+mod tower;
 
 use std::fmt;
 use std::path::{Path, PathBuf};

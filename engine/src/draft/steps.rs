@@ -38,7 +38,7 @@ pub(super) fn guess(
         let logits = session.step_entry(entry, segments)?.to_vec();
         for (Part { index, segment, sampling }, row) in parts.iter().zip(logits.chunks(vocabulary)) {
             let end = match entry {
-                Entry::Main => session.length(segment.sequence),
+                Entry::Main | Entry::Vision => session.length(segment.sequence),
                 Entry::Draft | Entry::DraftHead => session.draft_position(segment.sequence),
             };
             drafts[*index].guesses.push(Sampler::default().sample(row, sampling, end - 1)?.token);

@@ -5,6 +5,7 @@
 //! queue, leaving its pages in the prefix cache. The pool holds a whole context, so the oldest always goes on. Each
 //! group of ranks has slots, a pool and rows of its own, and all share the queue.
 
+mod encoder;
 mod running;
 mod turn;
 
@@ -15,6 +16,7 @@ use std::ops::Range;
 use dsc_abi::PAGE_POSITIONS;
 use dsc_runtime::Session;
 
+use self::encoder::Encoder;
 use self::running::Running;
 pub(crate) use self::turn::Turn;
 use crate::error::Result;
@@ -32,6 +34,9 @@ pub(crate) struct Scheduler {
     /// The requests that wait to start. Like `running`, they are in order of arrival.
     waiting: VecDeque<Waiting>,
     pub(crate) running: Vec<Running>,
+    encoder: Encoder,
+    /// Whether the vision tower has had a part of the current step.
+    has_encoded: bool,
     arrivals: u64,
     /// For each group, the last request that it was given.
     last_given: Vec<Option<RequestId>>,
@@ -62,6 +67,8 @@ pub struct Load {
     pub proposed_guesses: u64,
     /// The guesses that have stood.
     pub accepted_guesses: u64,
+    /// The images that the vision tower has run on.
+    pub encoded_images: u64,
 }
 
 /// Whether a group can start a waiting request. The variants are ordered from best to worst.
@@ -84,7 +91,16 @@ enum Admission {
 impl Scheduler {
     pub(crate) fn new(session: Session) -> Self {
         let (waiting, running, last_given) = (VecDeque::new(), Vec::new(), vec![None; session.executable().layout.dp]);
-        Self { session, waiting, running, arrivals: 0, last_given, preemptions: 0 }
+        Self {
+            session,
+            waiting,
+            running,
+            encoder: Encoder::default(),
+            has_encoded: false,
+            arrivals: 0,
+            last_given,
+            preemptions: 0,
+        }
     }
 
     pub(crate) fn submit(&mut self, generation: Generation) -> RequestId {
@@ -120,6 +136,7 @@ impl Scheduler {
             free_pages: self.groups().map(|group| self.session.free_pages(group)).sum(),
             cached_pages: self.groups().map(|group| self.session.cached_pages(group)).sum(),
             preemptions: self.preemptions,
+            encoded_images: self.encoder.finished,
             ..Load::default()
         }
     }
@@ -151,12 +168,25 @@ impl Scheduler {
         }
     }
 
+    /// Gives the vision tower half of what prompts may take of the next step, if one of them waits for an image. A
+    /// request for which that fails is ended and reported.
+    pub(crate) fn encode_images(&mut self, mut report: impl FnMut(RequestId, Result<Event>)) {
+        let rows = self.step_rows(self.running.iter().filter(|running| running.unread() == 1).count()).div_ceil(2);
+        self.has_encoded =
+            self.encoder.advance(&mut self.session, &mut self.running, rows).unwrap_or_else(|(index, error)| {
+                report(self.running[index].id, Err(error.into()));
+                self.remove(self.running[index].id);
+                true
+            });
+    }
+
     /// The turns of the next step, for which there are pages once the youngest requests have been preempted.
     pub(crate) fn schedule(&mut self) -> Vec<Turn> {
         // An observer is shown whole buffers, so its prompt has its steps to itself. Its pages were free when it started.
         if let Some(index) = self.running.iter().position(|running| running.generation.is_observed()) {
             let (running, limits) = (&self.running[index], self.session.options().limits);
-            return vec![Turn::new(index, running, running.next_segment().min(limits.max_rows), limits.max_outputs)];
+            let rows = running.next_segment().min(limits.max_rows);
+            return Vec::from_iter((rows > 0).then(|| Turn::new(index, running, rows, limits.max_outputs)));
         }
         for group in self.groups() {
             // The pool holds a whole context, so one request alone never lacks pages.
@@ -237,6 +267,15 @@ impl Scheduler {
         self.preemptions += 1;
     }
 
+    /// The most rows of a step in which so many `replies` are running.
+    fn step_rows(&self, replies: usize) -> usize {
+        let most = self.session.options().limits.max_rows;
+        match replies {
+            0 => most,
+            _ => (most / CHUNK_DIVISOR).max(LEAST_SHARED_ROWS).max(2 * replies).min(most),
+        }
+    }
+
     /// Divides a step's rows among a group's running requests. Each reply gets one. The oldest prompt gets half of the
     /// spare rows, so that it ends. The shortest get the rest, so that they do not wait for a huge one.
     fn share_rows(&self, group: usize) -> Vec<Turn> {
@@ -244,15 +283,15 @@ impl Scheduler {
         let mut prompts = Vec::new();
         for (index, running) in self.running.iter().enumerate().filter(|(_, running)| running.sequence.group() == group)
         {
-            if running.unread() == 1 { turns.push((index, 1)) } else { prompts.push((index, 0)) }
+            if running.unread() == 1 && running.next_segment() == 1 {
+                turns.push((index, 1))
+            } else {
+                prompts.push((index, 0))
+            }
         }
-        let most = self.session.options().limits.max_rows;
-        let rows = match turns.len() {
-            0 => most,
-            replies => (most / CHUNK_DIVISOR).max(LEAST_SHARED_ROWS).max(2 * replies).min(most),
-        };
+        let rows = self.step_rows(turns.len());
         turns.truncate(rows);
-        let mut spare = rows - turns.len();
+        let mut spare = (rows - turns.len()).div_ceil(1 + usize::from(self.has_encoded));
         if let Some((oldest, rows)) = prompts.first_mut() {
             *rows = self.running[*oldest].next_segment().min(spare.div_ceil(2));
             spare -= *rows;

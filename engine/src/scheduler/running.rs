@@ -1,11 +1,14 @@
 //! One request's progress, and the positions in its prompt from which a later request can resume.
 
+use std::sync::Arc;
+
 use dsc_abi::PAGE_POSITIONS;
-use dsc_runtime::{Hit, Result, SequenceId, Session, Snapshot};
+use dsc_runtime::{Embeddings, Hit, Result, SequenceId, Session, Snapshot, Span};
 
 use crate::draft::Drafter;
 use crate::event::RequestId;
 use crate::generation::Generation;
+use crate::images::PromptImage;
 
 /// Where snapshots of the rings are taken, in pages before the end of a prompt's last full page. They serve the same
 /// prompt or its next turn, and the same text with another question, short or long. Each costs a step of its own, and
@@ -25,6 +28,10 @@ pub(crate) struct Running {
     prompt_length: usize,
     /// The positions still ahead at which to take a snapshot, the nearest last.
     marks: Vec<usize>,
+    /// The images that have their embeddings, and that prefill has not passed.
+    spans: Vec<Span>,
+    /// The number of the first image that is neither among those nor behind.
+    next_image: usize,
 }
 
 impl Running {
@@ -48,16 +55,32 @@ impl Running {
             marks.sort_unstable_by(|one, other| other.cmp(one));
             marks.dedup();
         }
-        Self { id, generation, sequence, length: hit.reused, prompt_length, marks }
+        let next_image = generation.images().partition_point(|image| image.end() <= hit.reused);
+        Self { id, generation, sequence, length: hit.reused, prompt_length, marks, spans: Vec::new(), next_image }
     }
 
     pub(super) fn unread(&self) -> usize {
         self.generation.tokens().len() - self.length
     }
 
-    /// The most tokens that its next step may take.
+    /// The most tokens that its next step may take. It stops before an image that has no embeddings yet.
     pub(super) fn next_segment(&self) -> usize {
-        self.marks.last().map_or(self.unread(), |mark| mark - self.length)
+        let image = self.generation.images().get(self.next_image);
+        let open = image.map_or(usize::MAX, |image| image.start.saturating_sub(self.length));
+        self.marks.last().map_or(self.unread(), |mark| mark - self.length).min(open)
+    }
+
+    /// The first image that has no embeddings yet, with its key, if it starts within a `chunk`.
+    pub(super) fn wanted_image(&self, chunk: usize) -> Option<(blake3::Hash, &PromptImage)> {
+        let image = self.generation.images().get(self.next_image).filter(|image| image.start < self.length + chunk)?;
+        Some((self.generation.image_key(image), image))
+    }
+
+    /// Gives the [wanted image](Self::wanted_image) its `embeddings`.
+    pub(super) fn place_image(&mut self, session: &mut Session, embeddings: Arc<Embeddings>) -> Result<()> {
+        self.spans.push(Span { start: self.generation.images()[self.next_image].start, embeddings });
+        self.next_image += 1;
+        session.place_images(self.sequence, self.spans.clone())
     }
 
     /// How many more pages the request needs for the tokens that are not yet in the KV cache.
@@ -92,6 +115,10 @@ impl Running {
         self.length = computed.min(self.generation.tokens().len() - 1);
         if self.length < computed {
             session.truncate(self.sequence, self.length)?;
+        }
+        if self.spans.first().is_some_and(|span| span.end() <= self.length) {
+            self.spans.retain(|span| span.end() > self.length);
+            session.place_images(self.sequence, self.spans.clone())?;
         }
         let snapshot = match self.marks.pop_if(|mark| *mark == self.length) {
             Some(_) => Some(Snapshot::Lasting),

@@ -10,8 +10,9 @@ use std::cell::RefCell;
 pub use tensor::Tensor;
 
 use crate::{
-    BlockId, Call, Class, Drafter, EntryPoint, Format, Function, Global, GlobalId, Map, NativeDrafter, Op, Operand,
-    ParallelConfig, Program, Real, Retention, Source, TokenDim, Type, Value, WeightRef, intern,
+    BlockId, Call, Class, Drafter, EntryPoint, Format, Function, Global, GlobalId, Input, Map, NativeDrafter, Op,
+    Operand, ParallelConfig, Program, Real, Retention, Source, TokenDim, Type, Value, Vision, VisionTower, WeightRef,
+    intern,
 };
 
 /// Collects a program call by call.
@@ -34,6 +35,7 @@ impl Default for ProgramBuilder {
             layers: Vec::new(),
             layout: ParallelConfig::SINGLE,
             drafter: None,
+            vision: None,
         };
         Self { program, ended: Vec::new() }
     }
@@ -75,6 +77,17 @@ impl ProgramBuilder {
     /// Ends an entry point whose logits are `output`. Further calls belong to the next.
     pub fn end_entry(&mut self, output: Operand) {
         self.ended.push((self.program.calls.len(), output));
+    }
+
+    /// Goes on after the entry points of a finished `program`, with that of its vision tower.
+    pub fn after(program: Program) -> Self {
+        Self { ended: vec![(program.calls.len(), program.output)], program }
+    }
+
+    /// Ends the entry point that [`Self::after`] has begun.
+    pub fn finish_vision(self, tower: VisionTower, embeddings: Operand) -> Program {
+        let entry = EntryPoint { first_call: self.ended[0].0, output: embeddings };
+        Program { vision: Some(Vision { tower, entry }), ..self.program }
     }
 
     /// Ends the last entry point of a program with this `kind` of drafter.
@@ -157,6 +170,11 @@ impl<'b> Block<'b> {
     /// Like [`Self::cache_keeping`], for a cache that entry points share. Naming one twice gives the same global.
     pub fn named_cache(&'b self, name: &str, keep: Retention, format: Format, width: usize) -> Tensor<'b> {
         self.shared(Type::new(keep.into(), format, &[1, width]), Source::Cache(Some(name.to_owned())))
+    }
+
+    /// An input of a program with this `tower`. Naming one twice gives the same global.
+    pub fn input(&'b self, tower: VisionTower, input: Input) -> Tensor<'b> {
+        self.shared(Type::of_input(tower, input), Source::Input(input))
     }
 
     /// The id of each token of the step.

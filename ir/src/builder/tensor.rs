@@ -122,6 +122,11 @@ impl<'b> Tensor<'b> {
     }
 
     #[track_caller]
+    pub fn gather_rows(self, indices: Self) -> Self {
+        self.block.apply(Op::GatherRows, &[self, indices])
+    }
+
+    #[track_caller]
     pub fn matmul(self, weights: Self) -> Self {
         self.block.apply(Op::Matmul, &[self, weights])
     }
@@ -158,7 +163,7 @@ impl<'b> Tensor<'b> {
         self.block.apply(Op::AttendSets(options), &[&[self], sets].concat())
     }
 
-    /// Attends from these queries to the keys and values in a KV cache.
+    /// Attends from these queries to the keys and values in a KV cache, or to those of the step's own tokens.
     #[track_caller]
     pub fn attend(self, keys: Self, values: Self, scale: f32) -> Self {
         let options = Attend::new(scale, values.width());

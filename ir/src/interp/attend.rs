@@ -1,5 +1,7 @@
 //! The meaning of [`Attend`]: form every key and value, then take a softmax.
 
+use std::ops::Range;
+
 use super::Step;
 use super::ops::{Typed, cache, dim, dot, width};
 use crate::{Attend, Split};
@@ -19,15 +21,17 @@ pub(super) fn attend(options: &Attend, operands: &[Typed], step: &Step) -> Vec<f
     let mut result = Vec::new();
     let mut row = 0;
     for run in step.rows(dim(query_ty)).chunk_by(|a, b| a.sequence == b.sequence) {
-        let length = run[run.len() - 1].position + 1;
-        let history = |head| entries(options, operands, run[0].sequence, length, head, head / per_group);
+        let (sequence, is_causal) = (run[0].sequence, operands[1].0.keep().is_some());
+        let held = if is_causal { 0..run[run.len() - 1].position + 1 } else { step.tokens_of(sequence) };
+        let history = |head| entries(options, operands, sequence, held.clone(), head, head / per_group);
         let histories: Vec<Vec<Entry>> = (0..heads).map(history).collect();
         for token in run {
             for group in 0..groups {
                 for part in 0..parts {
                     for (head, history) in histories.iter().enumerate().skip(group * per_group).take(per_group) {
                         let query = options.products.round_key(&queries.run(row * heads + head, width(query_ty)));
-                        let positions = (0..=token.position).filter(|position| position / span % parts == part);
+                        let end = if is_causal { token.position + 1 } else { history.len() };
+                        let positions = (0..end).filter(|position| position / span % parts == part);
                         let seen: Vec<&Entry> = positions.map(|position| &history[position]).collect();
                         result.extend(weighted_mean(options, &query, &seen));
                     }
@@ -39,10 +43,21 @@ pub(super) fn attend(options: &Attend, operands: &[Typed], step: &Step) -> Vec<f
     result
 }
 
-fn entries(options: &Attend, operands: &[Typed], sequence: usize, len: usize, head: usize, group: usize) -> Vec<Entry> {
+/// `held` are positions of a cache, or rows of an activation.
+fn entries(
+    options: &Attend,
+    operands: &[Typed],
+    sequence: usize,
+    held: Range<usize>,
+    head: usize,
+    group: usize,
+) -> Vec<Entry> {
     let stored = |operand: Typed, position| {
         let width = width(operand.0);
-        cache(operand).get(sequence, position)[group * width..][..width].to_vec()
+        match operand.0.keep() {
+            Some(_) => cache(operand).get(sequence, position)[group * width..][..width].to_vec(),
+            None => operand.1.row(operand.0, position)[group * width..][..width].to_vec(),
+        }
     };
     let up: Vec<_> = operands[3..].iter().map(|(ty, data)| data.run(head, ty.shape[1] * ty.shape[2])).collect();
     let entry = |position| {
@@ -56,7 +71,7 @@ fn entries(options: &Attend, operands: &[Typed], sequence: usize, len: usize, he
     };
     let products = options.products;
     let rounded = |Entry { key, value }| Entry { key: products.round_key(&key), value: products.round_value(&value) };
-    (0..len).map(entry).map(rounded).collect()
+    held.map(entry).map(rounded).collect()
 }
 
 fn weighted_mean(options: &Attend, query: &[f64], seen: &[&Entry]) -> Vec<f64> {

@@ -21,7 +21,7 @@ pub enum Data<'w> {
 }
 
 impl<'w> Data<'w> {
-    /// A global before the first step. `weights` gives the first rank's part of each plane, by its
+    /// A global before the first step, when an input has no rows. `weights` gives the first rank's part of each plane, by its
     /// [label](WeightRef::label).
     pub fn of_global(global: &Global, weights: impl Fn(&str) -> PlaneBytes<'w>) -> Self {
         let view = |reference: &WeightRef, shape: &[usize]| {
@@ -39,6 +39,7 @@ impl<'w> Data<'w> {
                 Self::Dense(values.iter().map(|value| f64::from_bits(value.cast_unsigned())).collect())
             }
             Source::Cache(_) => Self::Cache(Cached::default()),
+            Source::Input(_) => Self::Dense(Rc::new([])),
         }
     }
 

@@ -16,7 +16,7 @@ pub use step::{Row, Segment, Step};
 
 use dsc_abi::PlaneBytes;
 
-use crate::{Entry, Function, Op, Operand, Program, Value};
+use crate::{Class, Entry, Function, Input, Op, Operand, Program, Source, Type, Value};
 
 /// What becomes of a result that has been computed in f64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +95,14 @@ impl<'w> Interpreter<'w> {
         Self { program, globals: program.globals.iter().map(|global| Data::of_global(global, &weights)).collect() }
     }
 
+    /// Sets the rows that later steps find in `input`.
+    pub fn supply(&mut self, input: Input, numbers: &[f64]) {
+        let globals = self.program.globals.iter().zip(&mut self.globals);
+        globals
+            .filter(|(it, _)| it.source == Source::Input(input))
+            .for_each(|(_, it)| *it = Data::Dense(numbers.into()));
+    }
+
     /// Runs one step of the main model, and returns the output's rows, one after another.
     pub fn step(&mut self, step: &Step) -> Vec<f64> {
         self.step_entry(Entry::Main, step)
@@ -108,7 +116,15 @@ impl<'w> Interpreter<'w> {
         let (_, calls, output) = self.program.entries().find(|it| it.0 == entry).expect("the program has it");
         let mut results: Vec<Vec<Data<'w>>> = vec![Vec::new(); calls.start];
         let fetch = |results: &[Vec<Data<'w>>], operand| match operand {
-            Operand::Global(id) => self.globals[id.0].clone(),
+            Operand::Global(id) => match (&self.program.globals[id.0].ty, &self.globals[id.0]) {
+                // The rows of an input that were not supplied are undefined, and here they are zeros.
+                (ty @ Type { class: Class::Rows(rows), .. }, data) => {
+                    let mut numbers = data.numbers().into_owned();
+                    numbers.resize(step.count(*rows) * ty.elements(), 0.0);
+                    Data::Dense(numbers.into())
+                }
+                (_, data) => data.clone(),
+            },
             Operand::Result { call, index } => results[call][index].clone(),
         };
         for call in &self.program.calls[calls] {

@@ -81,6 +81,16 @@ pub(super) fn apply<'w>(
                 |&index: &f64| table.run(clamp(integer(operands[1].0, index) as f64, entries), len).into_owned();
             row(1, r).iter().flat_map(entry).collect()
         }),
+        Op::GatherRows => {
+            let tokens = step.rows(dim(ty));
+            each_row(&|r| {
+                let named = |&index: &f64| match step.tokens_of(tokens[r].sequence).nth(index as usize) {
+                    Some(source) if index >= 0.0 => row(0, source).into_owned(),
+                    _ => vec![0.0; operands[0].0.elements()],
+                };
+                row(1, r).iter().flat_map(named).collect()
+            })
+        }
         Op::Matmul => {
             let heads = if let [heads, _, _] = operands[1].0.shape[..] { heads } else { 1 };
             matmul(operands[0], operands[1], |vector| vector % heads)

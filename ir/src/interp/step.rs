@@ -1,5 +1,7 @@
 //! The tokens of a step, and the rows that they give each token dimension.
 
+use std::ops::Range;
+
 use crate::{Rows, TokenDim};
 
 /// The tokens of one step.
@@ -37,6 +39,13 @@ impl Step {
     pub(super) fn last_position(&self, sequence: usize) -> usize {
         let segment = self.segments.iter().find(|segment| segment.sequence == sequence).expect("it has a row");
         segment.start + segment.tokens.len() - 1
+    }
+
+    /// The rows of [`TokenDim::Tokens`] that `sequence`, which is in this step, brings to it.
+    pub(super) fn tokens_of(&self, sequence: usize) -> Range<usize> {
+        let nth = self.segments.iter().position(|segment| segment.sequence == sequence).expect("it has a row");
+        let first = self.segments[..nth].iter().map(|segment| segment.tokens.len()).sum();
+        first..first + self.segments[nth].tokens.len()
     }
 
     /// The rows of `dim`, in order.

@@ -36,8 +36,13 @@ pub(super) fn recall(dim: TokenDim, ring: &Type) -> Checked<Type> {
 }
 
 pub(super) fn attend(options: &Attend, queries: &Type, keys: &Type, values: &Type, up: &[&Type]) -> Checked<Type> {
-    let is_plain = |cache: &Type| cache.keep() == Some(Retention::ALL) && cache.format.is_real();
-    require(is_plain(keys) && is_plain(values), "keys and values are caches of real numbers for every position")?;
+    let is_cached = |cache: &Type| cache.keep() == Some(Retention::ALL) && cache.format.is_real();
+    let is_fresh = |x: &Type| x.rows() == Some(TokenDim::Tokens.into()) && x.format.is_real() && x.shape.len() == 2;
+    if [queries, keys, values].into_iter().all(is_fresh) {
+        require(up.is_empty() && options.split.or(options.joined).is_none(), "only a cache is projected or split")?;
+    } else {
+        require(is_cached(keys) && is_cached(values), "keys and values are real numbers for every position or token")?;
+    }
     require(keys.shape[0] == values.shape[0] && keys.format == values.format, "the caches must agree")?;
     let (groups, key_row, value_row) = (keys.shape[0], keys.shape[1], values.shape[1]);
     let &[heads, width] = &queries.shape[..] else { return Err("queries are [heads, width]") };

@@ -87,6 +87,12 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             let format = if table.format.is_encoded() { Format::F32 } else { table.format };
             Ok(Type::over(rows(index)?, format, &[&index.shape, &table.shape[1..]].concat()))
         }
+        (Op::GatherRows, [x, indices]) => {
+            require(dim(x)? == TokenDim::Tokens && x.format.is_real(), "needs real numbers for every token")?;
+            require(indices.format == Format::I32 && indices.shape.len() == 1, "needs a list of integers")?;
+            require(dim(indices)? == dim(indices)?.own(), "needs the rows of one replica")?;
+            Ok(Type::over(dim(indices)?, Format::F32, &[&indices.shape[..], &x.shape].concat()))
+        }
         (Op::Matmul, [x, w]) => {
             require(w.class == Class::Fixed, "the weights are fixed")?;
             match (&x.shape[..], &w.shape[..]) {
@@ -146,7 +152,7 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
         // Every operation is listed, so that a new one does not compile until it has a rule.
         (Op::Param(..) | Op::Token(_) | Op::Position(_) | Op::Scalar(_), _)
         | (Op::Map(_) | Op::Quantize(_) | Op::Repeat(_) | Op::Reduce(..) | Op::View(_) | Op::Concat(_), _)
-        | (Op::TopK(_) | Op::Take | Op::Gather | Op::Matmul | Op::RoutedMatmul, _)
+        | (Op::TopK(_) | Op::Take | Op::Gather | Op::GatherRows | Op::Matmul | Op::RoutedMatmul, _)
         | (Op::Sort(_) | Op::Dispatch | Op::GroupedMatmul | Op::Collect | Op::Restrict(_) | Op::Merge, _)
         | (Op::Write | Op::Recall(_) | Op::Attend(_) | Op::AttendSets(_) | Op::Select(_) | Op::Collective(_), _) => {
             Err("wrong number of operands")

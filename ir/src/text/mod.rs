@@ -18,7 +18,8 @@
 //! except for a parameter. `@N` is the Nth function, and `C.I` is result I of call C. A semicolon starts a comment.
 //!
 //! A drafter follows the output, as `drafter mtp` or `drafter dspark BLOCK NOISE`. Each of its entry points then gives its
-//! first call and its logits: `entry draft 12 output 20.0`.
+//! first call and its logits: `entry draft 12 output 20.0`. A vision tower comes last, as
+//! `tower PATCH CELL MAX_CELLS WIDTH` and its entry point.
 //!
 //! A block float names its codes, its scales and its block: `e2m1_e8m0_1x32`. An encoded weight names its two tensors,
 //! `"w" * "w_scales"`, and a slice adds its first row and the shape of its tensor: `"w" from 64 of [8, 32, 16]`.
@@ -35,7 +36,7 @@ use crate::{Collective, Map, Op, Reduction};
 const REDUCTIONS: [(&str, Reduction); 3] = [("sum", Reduction::Sum), ("max", Reduction::Max), ("min", Reduction::Min)];
 
 /// The operations that have no attributes.
-const PLAIN_OPS: [(&str, Op); 29] = [
+const PLAIN_OPS: [(&str, Op); 30] = [
     ("neg", Op::Map(Map::Neg)),
     ("abs", Op::Map(Map::Abs)),
     ("sqrt", Op::Map(Map::Sqrt)),
@@ -56,6 +57,7 @@ const PLAIN_OPS: [(&str, Op); 29] = [
     ("rem", Op::Map(Map::Rem)),
     ("take", Op::Take),
     ("gather", Op::Gather),
+    ("gather_rows", Op::GatherRows),
     ("matmul", Op::Matmul),
     ("routed_matmul", Op::RoutedMatmul),
     ("dispatch", Op::Dispatch),

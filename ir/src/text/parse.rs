@@ -5,9 +5,9 @@ use std::str::FromStr;
 use super::tokens::{ParseError, Parsed, Parser, lookup};
 use super::{PLAIN_OPS, REDUCTIONS};
 use crate::{
-    Attend, BlockFloat, BlockId, Cache, Call, Class, Collective, Drafter, EntryPoint, Format, Function, Global,
-    GlobalId, Map, Mask, NativeDrafter, Op, Operand, ParallelConfig, Pool, Products, Program, Repeat, Retention,
-    Rounding, Rows, Select, Sets, Slice, Source, Split, TokenDim, Type, Value, View, WeightRef,
+    Attend, BlockFloat, BlockId, Cache, Call, Class, Collective, Drafter, Entry, EntryPoint, Format, Function, Global,
+    GlobalId, Input, Map, Mask, NativeDrafter, Op, Operand, ParallelConfig, Pool, Products, Program, Repeat, Retention,
+    Rounding, Rows, Select, Sets, Slice, Source, Split, TokenDim, Type, Value, View, Vision, VisionTower, WeightRef,
 };
 
 impl FromStr for Program {
@@ -51,7 +51,8 @@ impl Parser<'_> {
         let output = self.operand()?;
         let layers = if self.eat("layers") { self.separated(Self::operand)? } else { Vec::new() };
         let drafter = if self.eat("drafter") { Some(self.drafter()?) } else { None };
-        let program = Program { globals, blocks, calls, output, layers, layout, drafter };
+        let vision = if self.eat("tower") { Some(self.vision()?) } else { None };
+        let program = Program { globals, blocks, calls, output, layers, layout, drafter, vision };
         program.verify().map_err(|error| self.error(error))?;
         Ok(program)
     }
@@ -62,14 +63,25 @@ impl Parser<'_> {
         } else {
             self.expect("mtp").map(|()| NativeDrafter::Mtp)?
         };
-        let mut entries = Vec::new();
-        for entry in &NativeDrafter::entries(Some(kind))[1..] {
-            ["entry", entry.name()].into_iter().try_for_each(|word| self.expect(word))?;
-            let first_call = self.number()?;
-            self.expect("output")?;
-            entries.push(EntryPoint { first_call, output: self.operand()? });
-        }
-        Ok(Drafter { kind, entries })
+        let entries = NativeDrafter::entries(Some(kind))[1..].iter().map(|&entry| self.entry_point(entry));
+        Ok(Drafter { kind, entries: entries.collect::<Parsed<_>>()? })
+    }
+
+    fn vision(&mut self) -> Parsed<Vision> {
+        let tower = VisionTower {
+            patch: self.number()?,
+            cell: self.number()?,
+            max_cells: self.number()?,
+            width: self.number()?,
+        };
+        Ok(Vision { tower, entry: self.entry_point(Entry::Vision)? })
+    }
+
+    fn entry_point(&mut self, entry: Entry) -> Parsed<EntryPoint> {
+        ["entry", entry.name()].into_iter().try_for_each(|word| self.expect(word))?;
+        let first_call = self.number()?;
+        self.expect("output")?;
+        Ok(EntryPoint { first_call, output: self.operand()? })
     }
 
     fn global(&mut self) -> Parsed<Global> {
@@ -81,6 +93,8 @@ impl Parser<'_> {
             Source::Stack(self.bracketed(Self::weight)?)
         } else if self.eat("supplied") {
             Source::Supplied(self.string()?)
+        } else if self.eat("input") {
+            Source::Input(self.token("an input", |name| Input::ALL.into_iter().find(|input| input.name() == name))?)
         } else if self.eat("integers") {
             Source::Integers(self.bracketed(|parser| parser.token("an integer", |token| token.parse().ok()))?)
         } else if self.eat("constant") {

@@ -4,8 +4,9 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{PLAIN_OPS, REDUCTIONS, name_in};
 use crate::{
-    Attend, Cache, Class, Collective, Function, Inst, Map, Mask, NativeDrafter, Op, Operand, ParallelConfig, Pool,
-    Products, Program, Real, Reduction, Repeat, Retention, Rows, Select, Sets, Source, TokenDim, Type, View, WeightRef,
+    Attend, Cache, Class, Collective, Entry, Function, Inst, Map, Mask, NativeDrafter, Op, Operand, ParallelConfig,
+    Pool, Products, Program, Real, Reduction, Repeat, Retention, Rows, Select, Sets, Source, TokenDim, Type, View,
+    Vision, WeightRef,
 };
 
 fn quoted(name: &str) -> String {
@@ -31,6 +32,7 @@ impl Display for Program {
                 Source::Supplied(name) => format!("supplied {}", quoted(name)),
                 Source::Integers(values) => format!("integers [{}]", list(values)),
                 Source::Constant(values) => format!("constant [{}]", list(values)),
+                Source::Input(input) => format!("input {input}"),
                 Source::Cache(None) => "cache".to_owned(),
                 Source::Cache(Some(name)) => format!("cache {}", quoted(name)),
             };
@@ -54,9 +56,13 @@ impl Display for Program {
             Some(NativeDrafter::Mtp) => writeln!(f, "drafter mtp")?,
             Some(NativeDrafter::Dspark { block, noise }) => writeln!(f, "drafter dspark {block} {noise}")?,
         }
-        self.entries()
-            .skip(1)
-            .try_for_each(|(entry, calls, output)| writeln!(f, "entry {entry} {} output {output}", calls.start))
+        for (entry, calls, output) in self.entries().skip(1) {
+            if let Some(Vision { tower, .. }) = self.vision.filter(|_| entry == Entry::Vision) {
+                writeln!(f, "tower {} {} {} {}", tower.patch, tower.cell, tower.max_cells, tower.width)?;
+            }
+            writeln!(f, "entry {entry} {} output {output}", calls.start)?;
+        }
+        Ok(())
     }
 }
 
@@ -134,7 +140,9 @@ impl Display for Op {
             }
             Self::Collective(Collective::ReduceScatter(dim)) => write!(f, "reduce_scatter {dim}"),
             Self::Collective(Collective::AllReduce | Collective::AllGather) => self.plain(f),
-            Self::Map(_) | Self::Take | Self::Gather | Self::Matmul | Self::RoutedMatmul => self.plain(f),
+            Self::Map(_) | Self::Take | Self::Gather | Self::GatherRows | Self::Matmul | Self::RoutedMatmul => {
+                self.plain(f)
+            }
             Self::Dispatch | Self::GroupedMatmul | Self::Collect | Self::Merge | Self::Write => self.plain(f),
         }
     }

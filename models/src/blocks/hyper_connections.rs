@@ -73,11 +73,21 @@ pub(crate) enum Sublayer {
 }
 
 impl<'a> Streams<'a> {
-    pub(crate) fn embed(mut builder: ModelBuilder<'a>, config: &'a HyperConfig, reading: Reading) -> Self {
+    pub(crate) fn embed(builder: ModelBuilder<'a>, config: &'a HyperConfig, reading: Reading) -> Self {
+        Self::embed_with(builder, config, reading, |_, found| found)
+    }
+
+    /// Like [`Self::embed`], but the streams start from what `merge` makes of each token's embedding.
+    pub(crate) fn embed_with(
+        mut builder: ModelBuilder<'a>,
+        config: &'a HyperConfig,
+        reading: Reading,
+        merge: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
+    ) -> Self {
         let model = builder.architecture;
         let [x] = builder.call("embed", |scope| {
             let found = embedding_table(scope, model).gather(scope.block().tokens());
-            [found.map(Map::Round(Format::F32)).broadcast(0, config.streams)]
+            [merge(scope, found.map(Map::Round(Format::F32))).broadcast(0, config.streams)]
         });
         Self { builder, config, x, pending: None, reading }
     }

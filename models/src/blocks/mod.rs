@@ -40,6 +40,8 @@ pub(crate) use window::{WindowAttention, pooled, recent};
 pub use window_config::WindowConfig;
 pub(crate) use window_config::{WINDOW_KEYS, ensure_few_ratios};
 
+use std::f32::consts::FRAC_1_SQRT_2;
+
 use dsc_ir::{Map, Reduction, Tensor};
 
 use crate::Architecture;
@@ -105,6 +107,17 @@ pub(crate) fn softmax(x: Tensor<'_>, axis: usize) -> Tensor<'_> {
 /// `x / (1 + e^-x)`.
 pub fn silu(x: Tensor<'_>) -> Tensor<'_> {
     x / ((-x).map(Map::Exp) + 1.0)
+}
+
+/// `x · Φ(x)`, the erf form of GELU.
+///
+/// The tail of Φ is formula 7.1.26 of Abramowitz and Stegun's handbook, whose error is below an f32's rounding of 1.
+pub(crate) fn gelu(x: Tensor<'_>) -> Tensor<'_> {
+    const COEFFICIENTS: [f32; 5] = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+    let (block, magnitude) = (x.block(), x.map(Map::Abs));
+    let t = block.scalar(1.0) / (magnitude * (0.327_591_1 * FRAC_1_SQRT_2) + 1.0);
+    let polynomial = COEFFICIENTS[1..].iter().fold(t * COEFFICIENTS[0], |sum, &next| (sum + next) * t);
+    x.zip(Map::Max, block.scalar(0.0)) - magnitude * polynomial * (x * x * -0.5).map(Map::Exp) * 0.5
 }
 
 /// `1 / (1 + e^-x)`.

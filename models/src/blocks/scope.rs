@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dsc_ir::{Block, BlockFloat, Encoding, Format, Retention, Slice, Tensor, WeightRef};
+use dsc_ir::{Block, BlockFloat, Encoding, Format, Map, Retention, Slice, Tensor, WeightRef};
 
 use super::Stored;
 use crate::config::Quantization;
@@ -95,6 +95,13 @@ impl<'f, 'b> Scope<'f, 'b> {
         self.tensor_in(self.matrix_format(), "weight", &shape)
     }
 
+    /// These `rows` of the scope's `[out, in]` weight, as it is stored.
+    pub(crate) fn matrix_rows(&self, shape: [usize; 2], rows: Range<usize>) -> Tensor<'b> {
+        let (whole, format) = self.refer("weight", self.matrix_format());
+        let slice = Some(Slice { tensor_shape: shape.to_vec(), first_row: rows.start });
+        self.block.weight(WeightRef { slice, ..whole }, format, &[rows.len(), shape[1]])
+    }
+
     /// The scope's weight, which is stored with a matrix for each head.
     pub(crate) fn matrices(&self, shape @ [heads, rows, len]: [usize; 3]) -> Tensor<'b> {
         let (whole, format) = self.refer("weight", self.matrix_format());
@@ -161,6 +168,11 @@ impl<'f, 'b> Scope<'f, 'b> {
     /// The format of a KV cache that the model defines with the encoding `encoded`, or with none.
     pub(crate) fn cache_format(&self, encoded: Option<BlockFloat>) -> Format {
         encoded.filter(|_| self.encodes_caches()).map_or(self.formats.cache, Format::from)
+    }
+
+    /// `x` in the format of a plain KV cache, for an attention that has no cache.
+    pub(crate) fn as_keys(&self, x: Tensor<'b>) -> Tensor<'b> {
+        x.map(Map::Round(self.formats.cache))
     }
 
     /// `x`, rounded as it would be in a KV cache with the encoding `encoded`.

@@ -11,6 +11,7 @@ use crate::drafter::{DraftKeys, Drafter};
 use crate::family::{Dimensions, Network};
 use crate::gguf::Dialect;
 use crate::tensors::{Convention, TensorLayout};
+use crate::tower::{Tower, TowerKeys};
 
 /// The keys that are read here, for every family.
 pub(super) const KEYS: &str = "
@@ -39,6 +40,9 @@ pub struct Architecture {
     /// No key states this either, until [`Self::with_drafter`] sets it.
     pub(crate) drafter: Option<Drafter>,
     pub(crate) draft_keys: DraftKeys,
+    /// This is `None` until [`Self::with_tower`] sets it.
+    pub(crate) tower: Option<Tower>,
+    pub(crate) tower_keys: TowerKeys,
     pub(crate) convention: Convention,
     pub(crate) dialect: &'static Dialect,
     pub(crate) network: Arc<dyn Network>,
@@ -102,6 +106,8 @@ impl Architecture {
             layout: TensorLayout::default(),
             drafter: None,
             draft_keys: keys.of_drafter(),
+            tower: None,
+            tower_keys: keys.of_tower(),
             convention: family.convention,
             dialect: family.gguf,
             network: (model_type.read)(keys, Dimensions { vocab, hidden, layers, max_positions, quantization })?,

@@ -8,6 +8,7 @@ use super::{ConfigError, Map, Overrides, known, styles};
 use crate::drafter::DraftKeys;
 use crate::families;
 use crate::family::{Family, ModelType};
+use crate::tower::TowerKeys;
 
 /// Reads keys of a normalised map. `table.key` names a key in a table, and null counts as absent.
 pub(crate) struct Keys<'a> {
@@ -48,6 +49,11 @@ impl<'a> Keys<'a> {
     /// The keys that describe a drafter, which are neither checked nor recorded.
     pub(super) fn of_drafter(&self) -> DraftKeys {
         DraftKeys::within(self.map)
+    }
+
+    /// The keys that describe a vision tower, which are neither checked nor recorded.
+    pub(super) fn of_tower(&self) -> TowerKeys {
+        TowerKeys::within(self.map)
     }
 
     /// Reports all the absent keys among `keys` at once.

@@ -21,7 +21,7 @@ use crate::text_file;
 use document::Document;
 
 /// The sections, each with its keys. Those of `[architecture]` belong to `config`.
-const SECTIONS: [(&str, &[&str]); 8] = [
+const SECTIONS: [(&str, &[&str]); 9] = [
     ("model", &["source", "revision"]),
     ("architecture", &[]),
     ("target", &["device"]),
@@ -30,6 +30,7 @@ const SECTIONS: [(&str, &[&str]); 8] = [
     ("parallel", &["tp", "dp", "ep"]),
     ("placement", &["experts", "expert_cache", "resident_experts", "split"]),
     ("drafting", &["draft", "draft_tokens"]),
+    ("images", &["vision"]),
 ];
 
 /// A `model.toml`. It has a source, some overrides, or both.

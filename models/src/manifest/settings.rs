@@ -7,7 +7,7 @@ use super::{
     Activations, CacheFormat, Count, Device, Draft, DraftTokens, ExpertPlacement, ManifestError, WeightFormat,
 };
 
-/// `[target]`, `[numerics]`, `[limits]`, `[parallel]`, `[placement]` and `[drafting]`, each field named as its key.
+/// `[target]`, `[numerics]`, `[limits]`, `[parallel]`, `[placement]`, `[drafting]` and `[images]`, each field named as its key.
 ///
 /// `None` means not stated. Defaults depend on the command and the machine, so they are the caller's.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
@@ -40,6 +40,8 @@ pub struct Settings {
     pub draft: Option<Draft>,
     /// The guesses to verify in each round. By default, their number is chosen anew in each.
     pub draft_tokens: Option<DraftTokens>,
+    /// Whether the vision tower is compiled and loaded. By default it is, if the checkpoint has one.
+    pub vision: Option<bool>,
 }
 
 impl Settings {
@@ -64,6 +66,7 @@ impl Settings {
             split: flags.split.or(self.split),
             draft: flags.draft.or(self.draft),
             draft_tokens: flags.draft_tokens.or(self.draft_tokens),
+            vision: flags.vision.or(self.vision),
         }
     }
 
@@ -87,6 +90,7 @@ impl Settings {
             split: document.get("placement", "split").map(Entry::spelled).transpose()?,
             draft: document.get("drafting", "draft").map(Entry::word).transpose()?,
             draft_tokens: document.get("drafting", "draft_tokens").map(Entry::count).transpose()?,
+            vision: document.get("images", "vision").map(Entry::flag).transpose()?,
         })
     }
 }

@@ -34,6 +34,8 @@ split = "7,20"
 [drafting]
 draft = "lookup"
 draft_tokens = 3
+[images]
+vision = false
 "#;
 
 fn count(number: usize) -> Option<Count> {
@@ -62,6 +64,7 @@ fn every_key_is_read_however_the_file_is_saved() {
         expert_cache: Some(dsc_ir::ExpertBudget::Millionths(400_000)),
         resident_experts: Some(dsc_ir::ExpertBudget::Bytes(12_000_000_000)),
         split: dsc_ir::LayerSplit::new(&[7, 20]),
+        vision: Some(false),
         draft: Some(Draft::Lookup),
         draft_tokens: Some(3.try_into().unwrap()),
     };

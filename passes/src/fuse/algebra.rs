@@ -167,7 +167,8 @@ fn split(graph: &mut Builder, term: &Term) -> Vec<Id> {
 
 /// The number of parts that attention to these `keys` can be split into.
 pub(super) fn attention_parts(graph: &Builder, keys: Id) -> usize {
-    graph.target.workers.div_ceil(graph.ty(keys).shape[0]).min(graph.target.attention_parts)
+    let most = if graph.ty(keys).keep().is_some() { graph.target.attention_parts } else { 1 };
+    graph.target.workers.div_ceil(graph.ty(keys).shape[0]).min(most)
 }
 
 fn split_depth(graph: &mut Builder, term: &Term) -> Vec<Id> {

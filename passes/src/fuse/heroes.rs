@@ -37,7 +37,11 @@ impl CostModel<'_> {
                 let queries = self.target.queries_together(widths, options.products, all);
                 let fitting = (queries / sharing).max(1);
                 // Projecting a page pays only if many rows use it. Otherwise, short blocks skip more masked positions.
-                let most = if projected { fitting } else { fitting.min(self.target.page_positions) };
+                let most = if projected || operand(1).keep().is_none() {
+                    fitting
+                } else {
+                    fitting.min(self.target.page_positions)
+                };
                 (capacity.min(1 << most.ilog2()), 1)
             }
             Step::Compute(_, Op::AttendSets(options)) => {
@@ -163,8 +167,11 @@ impl CostModel<'_> {
         let mut work = HeroWork { blocks: 0.0, bytes: weight_bytes, multiply_adds: 0.0, least };
         for (sequences, len) in self.workload.runs(dim) {
             let (rows, blocks) = ((sequences * len) as f64, (sequences * len.div_ceil(rows_per_block)) as f64);
-            let per_row = self.workload.depth as f64 + (len + 1) as f64 / 2.0;
-            let per_block = self.workload.depth as f64 + (len + len.min(rows_per_block)) as f64 / 2.0;
+            // These are the entries that a row and a block see, on average.
+            let [per_row, per_block] = [1, len.min(rows_per_block)].map(|together| match operands[1].keep() {
+                Some(_) => self.workload.depth as f64 + (len + together) as f64 / 2.0,
+                None => len as f64,
+            });
             work.blocks += blocks;
             work.bytes += blocks * per_block * position_bytes;
             let products = rows * per_row * (heads * (key_width + value_width)) as f64;

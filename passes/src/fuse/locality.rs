@@ -33,6 +33,7 @@ pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) 
             None
         }
         Op::Gather => Some(vec![Memory, if place == Row { Row } else { Whole }]),
+        Op::GatherRows => place.axis().is_none().then(|| vec![Memory, place]),
         Op::Collect | Op::Recall(_) if is_tiled_on(0) => None,
         Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge | Op::Recall(_) => all(Memory),
         Op::Sort(_) => (place == Row).then(|| vec![Memory]),

@@ -98,7 +98,16 @@ impl<'c> Surveyor<'c> {
             }
             Step::Compute(place, op) => {
                 survey.maps[frequency as usize] += choice.maps;
-                if matches!(op, Op::Gather | Op::Dispatch | Op::Collect | Op::Restrict(_) | Op::Merge | Op::Recall(_)) {
+                if matches!(
+                    op,
+                    Op::Gather
+                        | Op::GatherRows
+                        | Op::Dispatch
+                        | Op::Collect
+                        | Op::Restrict(_)
+                        | Op::Merge
+                        | Op::Recall(_)
+                ) {
                     survey.bytes += bytes;
                     survey.prologue_bytes += if frequency == Frequency::PerWorker { bytes } else { 0.0 };
                 }
@@ -155,7 +164,7 @@ pub(super) fn map_count(op: &Op, first_operand: Option<&Type>, result: &Type) ->
         Op::Quantize(Rounding::Int8) => 2 * written,
         Op::Quantize(_) => 8 * written,
         Op::Repeat(repeat) => repeat.times * repeat.body.insts().len() * written,
-        Op::Recall(_) => written,
+        Op::Recall(_) | Op::GatherRows => written,
         Op::Reduce(..) => read,
         Op::TopK(k) => read * k,
         Op::Sort(_) => 20 * read,

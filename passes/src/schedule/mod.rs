@@ -2,11 +2,11 @@
 
 mod crossings;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use dsc_abi::Side;
 use dsc_abi::executable::{self, Buffer, BufferId, CallId, Contents, Filled};
-use dsc_ir::{Entry, Function, GlobalId, Op, Operand, Type, intern};
+use dsc_ir::{Entry, Function, Global, GlobalId, Input, Op, Operand, Program, Source, Type, intern};
 use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,8 @@ pub struct Plan {
     /// The transfers in order, each with the index of the launch that it follows.
     pub transfers: Vec<(usize, Transfer)>,
     pub buffers: Vec<Buffer>,
+    /// See [`executable::Plan::inputs`].
+    pub inputs: Vec<(Input, BufferId)>,
     pub output: BufferId,
     /// The buffer for each of [`dsc_ir::Program::layers`]. A buffer holds its value from the first launch of its life
     /// to the last.
@@ -132,8 +134,12 @@ pub(crate) fn schedule(
         workload,
     };
     let mut results: Vec<Vec<Produced>> = Vec::new();
+    let given = unrolled.inputs(program, *devices);
     let find = |results: &[Vec<Produced>], operand| match operand {
-        Operand::Global(id) => Produced { location: Location::Global(id), by: None },
+        Operand::Global(id) => {
+            let location = given.get(&id).map_or(Location::Global(id), |&(_, buffer)| Location::Buffer(buffer));
+            Produced { location, by: None }
+        }
         Operand::Result { call, index } => results[call][index],
     };
     for (call, site) in program.calls.iter().zip(sites) {
@@ -147,7 +153,7 @@ pub(crate) fn schedule(
     unrolled.place(|_| true);
     let Unrolled { launches, sides, mut transfers, buffers, .. } = unrolled;
     transfers.sort_by_key(|&(after, _)| after);
-    let &Workload { entry, rows, depth, .. } = workload;
+    let (&Workload { entry, rows, depth, .. }, inputs) = (workload, Vec::from_iter(given.into_values()));
     let start = |device| sides.iter().position(|&side| side >= Side::Device(device)).unwrap_or(sides.len());
     Plan {
         entry,
@@ -155,9 +161,10 @@ pub(crate) fn schedule(
         depth,
         host_launches: (0..sides.len()).filter(|&launch| sides[launch] == Side::Host).collect(),
         device_starts: (1..*devices).map(start).collect(),
-        buffers: memory::place(buffers, &launches, &transfers, output),
+        buffers: memory::place(buffers, &launches, &transfers, &inputs, output),
         launches,
         transfers,
+        inputs,
         output,
         layers,
         without: Switches::NONE,
@@ -168,7 +175,7 @@ impl Produced {
     fn buffer(self) -> BufferId {
         match self.location {
             Location::Buffer(id) => id,
-            Location::Global(_) => unreachable!("it has rows, and no global does"),
+            Location::Global(_) => unreachable!("it has rows, so it has a buffer"),
         }
     }
 
@@ -179,6 +186,22 @@ impl Produced {
 }
 
 impl Unrolled<'_> {
+    /// Gives each input that `program` reads a buffer, which every side holds from the start.
+    fn inputs(&mut self, program: &Program, devices: usize) -> BTreeMap<GlobalId, (Input, BufferId)> {
+        let mut given = BTreeMap::new();
+        for operand in program.calls.iter().flat_map(|call| &call.operands) {
+            if let Operand::Global(id) = *operand
+                && let Global { ty, source: Source::Input(input), .. } = &program.globals[id.0]
+                && !given.contains_key(&id)
+            {
+                let buffer = self.buffer(ty, ty.rows().expect("an input has rows"));
+                self.holders[buffer.0] = (0..devices).map(Side::Device).chain([Side::Host]).collect();
+                given.insert(id, (*input, buffer));
+            }
+        }
+        given
+    }
+
     fn collective(&mut self, block: &Function, operand: Produced) -> Vec<Produced> {
         let mut collectives = block.insts().filter_map(|(_, inst)| match inst.op {
             Op::Collective(collective) => Some((collective, &inst.ty, operand.filled(&block[inst.operands[0]].ty)?)),

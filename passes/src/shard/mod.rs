@@ -3,7 +3,7 @@
 //! No model says how to shard it. A matmul whose input the ranks of a group can compute in [`parts`], with no
 //! collective, is cut along its reduction dimension: that finds heads and feed-forward widths. Each rank then has a
 //! partial sum, or term, of the result, and terms are all-reduced as late as the operations after them allow. Anything
-//! else is computed by every rank.
+//! else is computed by every rank. A vision tower is left whole, since only rank 0 runs it.
 
 mod parts;
 mod rewrite;
@@ -43,9 +43,10 @@ fn rewritten(program: &Program, layout: ParallelConfig, invariant: bool, cuts: b
         let block = &program.blocks[call.block.0];
         let writer = Writer::new(&block.name, &mut globals, invariant);
         let is_output = |index| program.entries().any(|(.., output)| output == Operand::Result { call: number, index });
+        let cuts = cuts && program.vision.is_none_or(|vision| number < vision.entry.first_call);
         let (block, operands) = Rewriter::new(program, call, writer, cuts).finish(is_output);
         calls.push(Call { block: BlockId(intern(&mut blocks, block)), operands });
     }
     let (output, layers, drafter) = (program.output, program.layers.clone(), program.drafter.clone());
-    Program { globals: globals.list, blocks, calls, output, layers, layout, drafter }
+    Program { globals: globals.list, blocks, calls, output, layers, layout, drafter, vision: program.vision }
 }

@@ -66,7 +66,8 @@ impl Parts<'_> {
             Op::Matmul => (axis == 0).then(|| vec![same; 2]),
             Op::RoutedMatmul => (is_last && self.layout.ep == 1).then(|| vec![None, Some(1), None]),
             Op::Attend(options) if axis == 0 && options.split.is_none() => {
-                Some(types.iter().map(|ty| same.filter(|_| ty.keep().is_none() || ty.shape[0] > 1)).collect())
+                let is_shared = |nth: usize| (1..=2).contains(&nth) && types[nth].shape[0] == 1;
+                Some((0..types.len()).map(|nth| same.filter(|_| !is_shared(nth))).collect())
             }
             Op::AttendSets(_) if axis == 0 => {
                 Some((0..types.len()).map(|nth| same.filter(|_| nth == 0 || Sets::sink(&types) == Some(nth))).collect())
@@ -85,7 +86,7 @@ impl Parts<'_> {
         let global = &self.program.globals[id.0];
         let Type { class, format, ref shape } = global.ty;
         match (&global.source, format) {
-            (Source::Supplied(_) | Source::Constant(_) | Source::Integers(_), _) => false,
+            (Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Input(_), _) => false,
             _ if matches!(class, Class::Stack(_)) && axis == 0 => false,
             (_, Format::Encoded(encoding)) => {
                 let Geometry { block_rows, block_columns, .. } = encoding.geometry();

@@ -35,7 +35,7 @@ const BUNDLE: &[u8] = b"bundled:";
 const BUNDLE_ALIGNMENT: u64 = 64;
 
 /// The version of the file format. It goes up with every change to [`dsc_abi`] that affects an encoded executable.
-pub(crate) const FORMAT_VERSION: u32 = 5;
+pub(crate) const FORMAT_VERSION: u32 = 6;
 
 /// A compiled model and what it was compiled from. It holds machine code: trust it only as you would a program.
 #[derive(Clone, Debug, PartialEq)]

@@ -101,6 +101,15 @@ impl Backend for CpuBackend {
         Ok(self.cpu.buffers.pools[cache][bytes].to_vec())
     }
 
+    fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.cpu.buffers.arena[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read_arena(&mut self, bytes: Range<usize>) -> Result<Vec<u8>> {
+        Ok(self.cpu.buffers.arena[bytes].to_vec())
+    }
+
     fn team(&mut self) -> Option<&mut SharedTeam> {
         Some(self.cpu.team())
     }

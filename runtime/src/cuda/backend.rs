@@ -269,6 +269,18 @@ impl Backend for CudaBackend {
         }
     }
 
+    fn write_arena(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        if let Some(host) = &mut self.host {
+            host.buffers.arena[offset..][..bytes.len()].copy_from_slice(bytes);
+        }
+        self.gpus.iter_mut().try_for_each(|gpu| gpu.bind().and_then(|()| gpu.send(offset, bytes)))
+    }
+
+    fn read_arena(&mut self, bytes: Range<usize>) -> Result<Vec<u8>> {
+        let (gpu, mut copy) = (self.last_gpu()?, vec![0; bytes.len()]);
+        gpu.bind().and_then(|()| gpu.fetch(bytes.start, &mut copy)).map(|()| copy)
+    }
+
     fn team(&mut self) -> Option<&mut SharedTeam> {
         self.host.as_mut().map(Cpu::team)
     }

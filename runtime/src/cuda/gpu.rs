@@ -190,7 +190,7 @@ impl Gpu {
     /// See [`Self::begin`].
     pub(super) unsafe fn enqueue_sampling(&mut self, plan: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.stream.replay(&self.plans[plan].sampling) }
+        unsafe { self.stream.replay(self.plans[plan].sampling.as_ref().expect("the plan gives logits")) }
     }
 
     /// # Safety

@@ -191,12 +191,14 @@ impl Binder<'_> {
     }
 
     pub(super) fn logits(&self, plan: usize) -> Span {
-        let bytes = self.most_outputs(plan) * self.executable.vocabulary * size_of::<f32>();
+        let bytes = self.most_outputs(plan)
+            * self.executable.output_width(self.executable.plans[plan].entry)
+            * size_of::<f32>();
         self.argument(plan, Argument::Arena { offset: self.executable.plans[plan].logits_offset(), bytes })
     }
 
     pub(super) fn most_outputs(&self, plan: usize) -> usize {
-        self.most_rows(plan).min(self.limits.max_outputs)
+        self.most_rows(plan).min(self.limits_of(plan).max_outputs)
     }
 
     pub(super) fn working(&self, place: &Place) -> Span {
@@ -208,7 +210,11 @@ impl Binder<'_> {
     }
 
     fn most_rows(&self, plan: usize) -> usize {
-        self.executable.plans[plan].max_rows.min(self.limits.max_rows)
+        self.executable.plans[plan].max_rows.min(self.limits_of(plan).max_rows)
+    }
+
+    fn limits_of(&self, plan: usize) -> Limits {
+        self.executable.limits_of(self.executable.plans[plan].entry, self.limits)
     }
 
     fn argument(&self, plan: usize, argument: Argument) -> Span {

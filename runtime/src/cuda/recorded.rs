@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use dsc_abi::Side;
 use dsc_abi::executable::{CudaCode, GraphSegment};
+use dsc_abi::{Entry, Side};
 
 use super::context::{Graph, Span, Stream};
 use super::launches::{Binder, Launch};
@@ -17,8 +17,8 @@ pub(super) struct RecordedPlan {
     pub(super) launches: Vec<Launch>,
     pub(super) logits: Span,
     pub(super) segments: Vec<RecordedSegment>,
-    /// The graph that samples tokens and copies them to the host.
-    pub(super) sampling: Graph,
+    /// The graph that samples tokens and copies them to the host, if the plan gives logits.
+    pub(super) sampling: Option<Graph>,
     /// One graph of all the launches and then `sampling`, if the plan has no transfers and no launches elsewhere.
     pub(super) with_sampling: Option<Graph>,
 }
@@ -55,8 +55,9 @@ impl RecordedPlan {
         };
         let is_own = |launch| whole.side_of(launch) == Side::Device(binder.placement.device);
         let segments = whole.segments().into_iter().filter(|segment| is_own(segment.launches.start));
-        let (segments, sampling) = (segments.map(record).collect::<Result<_>>()?, stream.capture(&mut sample)?);
-        let is_unbroken = whole.transfers.is_empty() && (0..whole.launches.len()).all(is_own);
+        let segments = segments.map(record).collect::<Result<_>>()?;
+        let sampling = (whole.entry != Entry::Vision).then(|| stream.capture(&mut sample)).transpose()?;
+        let is_unbroken = sampling.is_some() && whole.transfers.is_empty() && (0..whole.launches.len()).all(is_own);
         let with_sampling =
             is_unbroken.then(|| stream.capture(|| enqueue(&launches).and_then(|()| sample()))).transpose()?;
         Ok(Self { launches, logits: binder.logits(plan), segments, sampling, with_sampling })

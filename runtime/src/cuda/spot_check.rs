@@ -13,7 +13,6 @@ use super::memory::Allocation;
 use super::simulator::Simulator;
 use crate::buffers::{Buffers, Memory};
 use crate::error::{CudaError, Error, Result};
-use crate::kv::Segment;
 use crate::options::Options;
 use crate::tables::Tables;
 use crate::weights::Weights;
@@ -31,7 +30,6 @@ pub struct SpotChecker {
 /// A call that the session has just run.
 #[derive(Clone, Copy, Debug)]
 pub struct CallSite<'a> {
-    pub segments: &'a [Segment<'a>],
     pub plan: usize,
     pub launch: usize,
     /// The call's index within its launch.
@@ -82,7 +80,7 @@ impl SpotChecker {
     pub fn repeat<'a>(&'a mut self, site: CallSite<'_>, memory: &Memory<'a>) -> Result<Sampled<'a>> {
         let Simulator { executable, stream, modules, .. } = &self.simulator;
         stream.context().bind()?;
-        self.tables.fill(site.plan, site.segments, std::slice::from_ref(memory.kv_manager));
+        self.tables.adopt(site.plan, memory.step.clone());
         for &result in site.results {
             let inverted = memory.buffers.of(result).iter().map(|byte| !byte);
             self.before.of_mut(result).iter_mut().zip(inverted).for_each(|(byte, inverted)| *byte = inverted);

@@ -186,6 +186,14 @@ pub enum Error {
     #[diagnostic(help("compile it with `draft = native`, and give a drafter the steps that it is made for"))]
     NoEntryPoint { entry: Entry, rows: usize },
 
+    #[error("the model's vision tower does not take an image of {width} x {height}")]
+    #[diagnostic(help("give it whole patches, and no more than it was compiled for"))]
+    UnfitImage { width: usize, height: usize },
+
+    #[error("the vision tower gave numbers that are not finite")]
+    #[diagnostic(help("the weights may be damaged; if `exact` numerics give the same, fetch them again"))]
+    NonFiniteEmbeddings,
+
     #[error("the model has no ring called `{name}`")]
     #[diagnostic(help("compile it with `draft = native`"))]
     UnknownRing { name: String },

@@ -12,6 +12,7 @@ use super::history::History;
 use super::pages::{BlockHash, Pages};
 use super::sequence::{Segment, SequenceId};
 use crate::error::{Error, Result};
+use crate::images::Span;
 use crate::region::{Paging, Region};
 
 const NOT_OPEN: &str = "the sequence is closed, or belongs to another session";
@@ -31,6 +32,8 @@ pub(crate) struct KvCacheManager {
     slots: Vec<Option<Sequence>>,
     /// The history of the sequence in each slot.
     histories: Vec<History>,
+    /// The images of the sequence in each slot.
+    images: Vec<Vec<Span>>,
     pages_per_sequence: usize,
     /// The page table, which kernels read as [`dsc_abi::executable::Argument::Pages`]. Each slot has
     /// `pages_per_sequence` entries.
@@ -79,6 +82,7 @@ impl KvCacheManager {
             group,
             slots: vec![None; limits.max_batch],
             histories: (0..limits.max_batch).map(|_| History::new()).collect(),
+            images: vec![Vec::new(); limits.max_batch],
             pages_per_sequence: limits.pages_per_sequence(),
             page_table,
             pool,
@@ -106,6 +110,7 @@ impl KvCacheManager {
 
     pub(crate) fn close(&mut self, id: SequenceId) {
         self.truncate(id, 0);
+        self.images[id.slot].clear();
         self.slots[id.slot] = None;
     }
 
@@ -126,6 +131,15 @@ impl KvCacheManager {
     pub(crate) fn slot(&self, id: SequenceId) -> usize {
         assert!(self.is_open(id), "{NOT_OPEN}");
         id.slot
+    }
+
+    pub(crate) fn images(&self, id: SequenceId) -> &[Span] {
+        &self.images[self.slot(id)]
+    }
+
+    pub(crate) fn place_images(&mut self, id: SequenceId, spans: Vec<Span>) {
+        let slot = self.slot(id);
+        self.images[slot] = spans;
     }
 
     pub(crate) fn history(&self, id: SequenceId) -> &History {

@@ -97,6 +97,7 @@ impl Follower {
                 let mut stale = pages.iter().map(|(start, numbers)| *start..start + numbers.len());
                 backend.send_pages(kv_manager.page_table(), &mut stale)?;
                 tables.adopt(plan, step);
+                backend.supply_step(&executable.plans[plan], tables)?;
                 let rows = tables.count(TokenDim::Outputs);
                 let answers = rows > 0 && link.rank.is_multiple_of(executable.layout.tp);
                 if answers && is_sampled {

@@ -1,13 +1,15 @@
 //! A model that is ready to run: its memory, its threads and its open sequences.
 //!
 //! All allocation and all resolving of addresses happen in [`Session::new`]. [`crate::kv`] accounts for sequences,
-//! [`step`] runs the model on them, [`prefixes`] lets them share pages, and [`draft`] serves the model's drafter.
+//! [`step`] runs the model on them, [`prefixes`] lets them share pages, [`draft`] serves the model's drafter, and
+//! [`vision`] runs its vision tower.
 
 mod draft;
 mod prefixes;
 mod step;
 #[cfg(test)]
 mod tests;
+mod vision;
 
 use std::fmt;
 use std::sync::Arc;
@@ -40,6 +42,7 @@ pub struct Session {
     snapshots: Vec<Snapshots>,
     tables: Tables,
     peers: Option<Peers>,
+    encoding: Option<vision::Encoding>,
     /// When the weights' files are next looked at.
     next_watch: Instant,
     /// The back end of rank 0. It points into the fields above, so none of them may be replaced.
@@ -103,6 +106,7 @@ impl Session {
             snapshots,
             tables,
             peers,
+            encoding: None,
             next_watch: Instant::now(),
             backend,
         })

@@ -18,7 +18,8 @@ use crate::sampling::{Sample, Sampling, check_finite};
 impl Session {
     /// Appends each segment's tokens to its sequence, and returns the output rows of logits in segment order.
     ///
-    /// The limits hold for each group of ranks. On a single rank it allocates nothing, unless experts move.
+    /// The limits hold for each group of ranks. On a single rank it allocates nothing, unless experts move or a
+    /// position is an image's.
     /// After an error, every sequence is as it was.
     pub fn step(&mut self, segments: &[Segment<'_>]) -> Result<&[f32]> {
         self.step_entry(Entry::Main, segments)
@@ -84,9 +85,7 @@ impl Session {
                 // SAFETY: the step has been begun, and its launches run in order.
                 unsafe { session.run(plan, Portion::Launch(launch))? };
                 if flow.is_continue() {
-                    let (executable, kv_manager) = (&*session.executable, &session.kv_managers[0]);
-                    let buffers = session.backend.buffers(plan, launch, kv_manager)?;
-                    flow = observe(launch, &Memory { executable, buffers, kv_manager });
+                    flow = observe(launch, &session.memory(plan, launch)?);
                 }
                 // Other ranks would wait for the rest of the step.
                 if flow.is_break() && session.peers.is_none() {
@@ -98,7 +97,17 @@ impl Session {
         })
     }
 
+    /// The memory that `launch` has just worked on.
+    pub(super) fn memory(&mut self, plan: usize, launch: usize) -> Result<Memory<'_>> {
+        let (executable, kv_manager) = (&*self.executable, &self.kv_managers[0]);
+        let buffers = self.backend.buffers(plan, launch, kv_manager)?;
+        Ok(Memory { executable, buffers, kv_manager, step: self.tables.step() })
+    }
+
     fn check<'a>(&self, entry: Entry, segments: &'a [Segment<'a>]) -> Result<Batch<'a>> {
+        if entry == Entry::Vision {
+            return Err(Error::NoEntryPoint { entry, rows: segments.iter().map(|it| it.tokens.len()).sum() });
+        }
         Batch::new(entry, segments, &self.kv_managers, self.options.limits, self.executable.vocabulary)
     }
 
@@ -137,7 +146,7 @@ impl Session {
 
     /// Fails if the weights' files have been written to. A model may have hundreds, so looking at them is held to a
     /// hundredth of the time.
-    fn watch_weights(&mut self) -> Result<()> {
+    pub(super) fn watch_weights(&mut self) -> Result<()> {
         let start = Instant::now();
         if start >= self.next_watch {
             self.weights.ensure_unchanged()?;
@@ -146,12 +155,13 @@ impl Session {
         Ok(())
     }
 
-    /// Starts the other ranks on the step, and tells a GPU of its new pages.
+    /// Starts the other ranks on the step, and gives the device its new pages and its inputs.
     fn announce_step(&mut self, plan: usize, sampling: Option<&[Sampling]>) -> Result<()> {
         self.peers
             .as_ref()
             .map_or(Ok(()), |peers| peers.start_step(plan, self.tables.step(), &self.kv_managers, sampling))?;
         let sent = self.backend.send_pages(self.kv_managers[0].page_table(), &mut self.kv_managers[0].unsent_pages());
+        let sent = sent.and_then(|()| self.backend.supply_step(&self.executable.plans[plan], &self.tables));
         self.shared_fate(sent)?;
         self.kv_managers.iter_mut().for_each(KvCacheManager::record_sent);
         Ok(())
@@ -159,7 +169,7 @@ impl Session {
 
     /// # Safety
     /// See [`crate::backend::Backend::run`].
-    unsafe fn run(&mut self, plan: usize, portion: Portion) -> Result<()> {
+    pub(super) unsafe fn run(&mut self, plan: usize, portion: Portion) -> Result<()> {
         // SAFETY: the caller's promise.
         let outcome = unsafe { self.backend.run(plan, portion, &self.tables) };
         self.shared_fate(outcome)

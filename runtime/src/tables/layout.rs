@@ -35,7 +35,8 @@ impl Layout {
     /// The table layout of each plan.
     pub(crate) fn all(executable: &Executable, limits: Limits) -> Vec<Self> {
         let layout = |(number, plan): (usize, &Plan)| {
-            let (calls, rows) = (executable.cpu_calls(plan), plan.max_rows.min(limits.max_rows));
+            let calls = executable.cpu_calls(plan);
+            let rows = plan.max_rows.min(executable.limits_of(plan.entry, limits).max_rows);
             let (dims, arguments) = (calls.clone().map(|call| call.dim), calls.flat_map(|call| &call.arguments));
             match &executable.code {
                 Code::Cpu(_) => Self::new(plan.entry, dims, arguments, rows),

@@ -6,13 +6,15 @@ mod layout;
 use std::ops::Range;
 
 use dsc_abi::executable::{Argument, Executable, Field};
-use dsc_abi::{Limits, TokenDim};
+use dsc_abi::vision::Slot;
+use dsc_abi::{Entry, Limits, TokenDim};
 use serde::{Deserialize, Serialize};
 
 use self::extent::Extent;
 use self::layout::Layout;
 pub(crate) use self::layout::runs_len;
 use crate::error::Result;
+use crate::images::{Embeddings, Span};
 use crate::kv::{KvCacheManager, Segment};
 use crate::region::{Paging, Region};
 
@@ -23,12 +25,50 @@ pub(crate) struct Step {
     pub(crate) extents: Vec<Extent>,
     /// The tokens of all segments, one segment after another.
     tokens: Vec<u32>,
+    /// The embeddings of its image positions.
+    embedded: Vec<EmbeddedRows>,
+}
+
+/// Consecutive rows of one group that are cells of an image.
+#[derive(Clone, Serialize, Deserialize)]
+struct EmbeddedRows {
+    group: usize,
+    rows: Range<usize>,
+    bytes: Vec<u8>,
 }
 
 impl Step {
     /// The group of each output row.
     pub(crate) fn output_groups(&self) -> impl Iterator<Item = usize> {
         self.extents.iter().flat_map(|extent| std::iter::repeat_n(extent.group, extent.outputs))
+    }
+
+    /// Marks the positions of the latest segment that lie in `span`, and takes their embeddings.
+    fn merge(&mut self, span: &Span, vocabulary: usize) {
+        let Some(&Extent { group, start, len, .. }) = self.extents.last() else { return };
+        let Embeddings { cells, numbers } = &*span.embeddings;
+        let first_row = self.extents.iter().filter(|it| it.group == group).map(|it| it.len).sum::<usize>() - len;
+        let (first_token, mut embeddings) = (self.tokens.len() - len, numbers.chunks(numbers.len() / cells.count()));
+        for (position, slot) in (span.start..start + len).zip(cells.slots()) {
+            let embedding = if slot == Slot::Cell { embeddings.next() } else { None };
+            let Some(nth) = position.checked_sub(start) else { continue };
+            self.tokens[first_token + nth] = slot.token(vocabulary);
+            let (Some(embedding), row) = (embedding, first_row + nth) else { continue };
+            let bytes = embedding.iter().flat_map(|number| number.to_le_bytes());
+            match self.embedded.last_mut().filter(|run| (run.group, run.rows.end) == (group, row)) {
+                Some(run) => {
+                    run.rows.end += 1;
+                    run.bytes.extend(bytes);
+                }
+                None => self.embedded.push(EmbeddedRows { group, rows: row..row + 1, bytes: bytes.collect() }),
+            }
+        }
+    }
+
+    fn clear(&mut self) {
+        self.extents.clear();
+        self.tokens.clear();
+        self.embedded.clear();
     }
 
     /// The segments that have rows in `dim` for a rank of `group`, with their tokens.
@@ -46,6 +86,7 @@ pub(crate) struct Tables {
     entries: Region<i32>,
     /// The group of the rank whose kernels read the tables.
     group: usize,
+    vocabulary: usize,
     step: Step,
     /// For each token dimension: the first row of each segment, and then the number of rows.
     bounds: Vec<Vec<usize>>,
@@ -65,9 +106,11 @@ impl Tables {
             layouts,
             entries: Region::new(table_bytes(executable, limits) / size_of::<i32>(), Paging::Small, "tables")?,
             group,
+            vocabulary: executable.vocabulary,
             step: Step {
                 extents: Vec::with_capacity(groups * limits.max_batch),
                 tokens: Vec::with_capacity(groups * limits.max_rows),
+                embedded: Vec::new(),
             },
             bounds: (0..dims).map(|_| Vec::with_capacity(groups * limits.max_batch + 1)).collect(),
         })
@@ -129,12 +172,39 @@ impl Tables {
 
     /// Fills the tables for a step that `kv_managers`, one for each group, have not yet committed.
     pub(crate) fn fill(&mut self, plan: usize, segments: &[Segment<'_>], kv_managers: &[KvCacheManager]) {
-        let (Step { extents, tokens }, entry) = (&mut self.step, self.layouts[plan].entry);
-        extents.clear();
-        extents.extend(segments.iter().map(|it| Extent::new(entry, it, &kv_managers[it.sequence.group()])));
-        tokens.clear();
-        segments.iter().for_each(|segment| tokens.extend(segment.tokens));
+        let (step, entry) = (&mut self.step, self.layouts[plan].entry);
+        step.clear();
+        for segment in segments {
+            let kv_manager = &kv_managers[segment.sequence.group()];
+            step.extents.push(Extent::new(entry, segment, kv_manager));
+            step.tokens.extend(segment.tokens);
+            if entry == Entry::Main {
+                kv_manager.images(segment.sequence).iter().for_each(|span| step.merge(span, self.vocabulary));
+            }
+        }
         self.describe(plan);
+    }
+
+    /// Fills the tables for the vision tower, whose tokens are so many `patches` and whose outputs are so many `cells`.
+    pub(crate) fn fill_for_image(&mut self, plan: usize, patches: usize, cells: usize) {
+        let (group, first_output) = (self.group, patches - cells);
+        self.step.clear();
+        self.step.extents.push(Extent {
+            group,
+            start: 0,
+            len: patches,
+            outputs: cells,
+            first_output,
+            slot: 0,
+            first_page: 0,
+        });
+        self.step.tokens.resize(patches, 0);
+        self.describe(plan);
+    }
+
+    /// The embeddings of this rank's image positions, in runs of rows, each with its first row.
+    pub(crate) fn embeddings(&self) -> impl Iterator<Item = (usize, &[u8])> {
+        self.step.embedded.iter().filter(|run| run.group == self.group).map(|run| (run.rows.start, &run.bytes[..]))
     }
 
     /// Fills a follower's tables for a step that it has received from rank 0.
@@ -191,15 +261,17 @@ fn fill_table<'a>(
     segments: impl Iterator<Item = (&'a Extent, &'a [u32])>,
 ) {
     let mut entries = table.iter_mut();
-    // This counts the rows that earlier segments have in the dimension that `Field::RowIn` names.
+    // This counts the rows that earlier segments have in the dimension that `Field::RowIn` names, or else in all.
     let mut other_rows = 0;
     for (extent, tokens) in segments {
-        let others = if let Field::RowIn(other) = field { extent.tokens_in(other) } else { 0..0 };
+        let others = extent.tokens_in(if let Field::RowIn(other) = field { other } else { TokenDim::Tokens });
         for (token, entry) in extent.tokens_in(dim).zip(&mut entries) {
             *entry = match field {
                 Field::Token => tokens[token] as i32,
                 Field::Position => (extent.start + token) as i32,
                 Field::LastPosition => (extent.start + extent.len - 1) as i32,
+                Field::FirstRow => other_rows as i32,
+                Field::Length => extent.len as i32,
                 Field::FirstPage => extent.first_page as i32,
                 Field::Slot => extent.slot as i32,
                 Field::RowIn(_) if others.contains(&token) => (other_rows + token - others.start) as i32,

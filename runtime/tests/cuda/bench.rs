@@ -124,6 +124,7 @@ pub(crate) fn executable() -> Executable {
         max_rows,
         launches: vec![Vec::new(); 2],
         buffers: vec![Buffer { contents: logits.clone(), bytes: 64..64 + logit_bytes(max_rows), live: 1..=2 }],
+        inputs: Vec::new(),
         output: BufferId(0),
         layers: Vec::new(),
         weight_traffic: 0,
@@ -132,6 +133,7 @@ pub(crate) fn executable() -> Executable {
         device_starts: Vec::new(),
         transfers: Vec::new(),
         operations: 0,
+        attention_operations: 0,
     };
     let sizes = [1, LIMITS.max_rows];
     Executable {
@@ -149,6 +151,7 @@ pub(crate) fn executable() -> Executable {
         debug_info: Vec::new(),
         cache_names: Default::default(),
         drafter: None,
+        vision: None,
         weights: vec![weight("padding", &[1]), weight("rows", &[ROWS, VOCABULARY])],
         stacks: vec![vec![0, 1]],
         constants: vec![vec![1f32.to_bits()]],

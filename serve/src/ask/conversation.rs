@@ -6,7 +6,7 @@ use dsc_engine::ToolChoice;
 use dsc_text::{ToolRule, announce_tools};
 use serde_json::{Value, json};
 
-use super::{GAP, Wish};
+use super::{GAP, Images, Wish};
 use crate::error::Result;
 use crate::field::Field;
 
@@ -16,6 +16,7 @@ pub(crate) struct Chat {
     pub(crate) place: String,
     /// The messages, in the form of OpenAI's chat API.
     pub(crate) messages: Vec<Value>,
+    pub(crate) images: Images,
     /// Whether the reply goes on from the last message, which is then the assistant's.
     pub(crate) continues: bool,
     /// Whether the oldest turns may be left out of a prompt that is too long.

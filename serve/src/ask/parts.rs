@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::{Images, content};
 use crate::error::Result;
 use crate::field::Field;
 
@@ -13,18 +14,29 @@ pub(crate) fn joined_text(content: &Field, types: &[&str]) -> Result<String> {
     text_parts(content, types).map(join)
 }
 
-/// The text of what a tool gave. An image there is the model's own doing and stays in the history, so refusing it would
-/// end an agent's work for good.
-pub(crate) fn result_text(content: &Field) -> Result<String> {
-    let Some(Value::Array(_)) = content.value else { return joined_text(content, &[]) };
-    let text = |part: Field| {
-        Ok(match part.get("type").required_text()? {
-            "text" | "input_text" | "output_text" => part.get("text").required_text()?.into(),
-            "tool_reference" => part.get("tool_name").required_text()?.into(),
-            kind => document(&part)?.map_or_else(|| format!("[{kind} left out: this model reads only text]"), join),
+/// Like [`joined_text`], for content that may have images too.
+pub(crate) fn question(field: &Field, types: &[&str], images: &mut Images) -> Result<Value> {
+    let Some(Value::Array(_)) = field.value else { return joined_text(field, types).map(Value::from) };
+    let read = |part: Field| images.take(&part).map_or_else(|| text_part(&part, types).map(Value::from), Ok);
+    let parts = field.items()?.map(read).filter(|part| !part.as_ref().is_ok_and(|part| part == ""));
+    parts.collect::<Result<_>>().map(content)
+}
+
+/// The parts of what a tool gave. One that cannot be read is the model's own doing and stays in the history, so refusing
+/// it would end an agent's work for good.
+pub(crate) fn result(field: &Field, images: &mut Images) -> Result<Vec<Value>> {
+    let Some(Value::Array(_)) = field.value else { return Ok(vec![joined_text(field, &[])?.into()]) };
+    let read = |part: Field| {
+        Ok(match (part.get("type").required_text()?, images.take(&part)) {
+            (_, Some(image)) => image,
+            ("text" | "input_text" | "output_text", _) => part.get("text").required_text()?.into(),
+            ("tool_reference", _) => part.get("tool_name").required_text()?.into(),
+            (kind, _) => {
+                document(&part)?.map_or_else(|| format!("[{kind} left out: this model cannot read it]"), join).into()
+            }
         })
     };
-    Ok(content.items()?.map(text).collect::<Result<Vec<_>>>()?.join(GAP))
+    field.items()?.map(read).collect()
 }
 
 /// The texts of Anthropic's `document` or `search_result`, if `part` is one and is all text.
@@ -54,7 +66,7 @@ pub(crate) fn text_part<'a>(part: &Field<'a>, types: &[&str]) -> Result<&'a str>
     match kind.required_text()? {
         "refusal" => part.get("refusal").required_text(),
         name if types.contains(&name) => part.get("text").required_text(),
-        _ => Err(kind.unsupported("it reads only text")),
+        _ => Err(kind.unsupported("it reads only text, and images from a user or a tool")),
     }
 }
 

@@ -4,7 +4,7 @@ use dsc_engine::MAX_TOP_LOGPROBS;
 use serde_json::{Value, json};
 
 use super::ChatReply;
-use crate::ask::{Ask, Chat, Input, Tool, Wish, earlier_call, joined_text, result_text, tool_name};
+use crate::ask::{self, Ask, Chat, Images, Input, Tool, Wish, earlier_call, joined_text, question, result, tool_name};
 use crate::error::Result;
 use crate::field::Field;
 use crate::openai::{Envelope, choose_tools, response_format};
@@ -42,7 +42,7 @@ fn chat(root: &Field) -> Result<Chat> {
     let messages = root.get("messages");
     let mut chat = Chat::new(&messages, "")?;
     chat.offer(root.get("tools").items()?.map(tool).collect::<Result<_>>()?);
-    chat.messages = messages.items()?.map(message).collect::<Result<_>>()?;
+    chat.messages = messages.items()?.map(|field| message(field, &mut chat.images)).collect::<Result<_>>()?;
     chat.end(&messages, continues(root)?)?;
     choose_tools(root, &mut chat, |tool| tool_name(&tool.get("function").get("name")).map(String::from))?;
     chat.thinking = thinking(root)?;
@@ -67,7 +67,7 @@ fn continues(root: &Field) -> Result<bool> {
     Ok(continues)
 }
 
-fn message(message: Field) -> Result<Value> {
+fn message(message: Field, images: &mut Images) -> Result<Value> {
     let (role, content) = (message.clone().object()?.get("role"), message.get("content"));
     if !matches!(role.as_str(), Some("system" | "developer" | "user" | "assistant" | "tool" | "latest_reminder")) {
         return Err(role.bad("system, developer, user, assistant or tool"));
@@ -81,8 +81,9 @@ fn message(message: Field) -> Result<Value> {
         .into_iter()
         .try_for_each(|key| message.get(key).refuse_unless(&Value::Null))?;
     let text = match role.as_str() {
-        Some("tool") => result_text(&content)?,
-        _ => joined_text(&message.either("content", "refusal"), &["text"])?,
+        Some("tool") => ask::content(result(&content, images)?),
+        Some("user" | "system" | "developer") => question(&content, &["text"], images)?,
+        _ => joined_text(&message.either("content", "refusal"), &["text"])?.into(),
     };
     let mut read = json!({"role": role.value, "content": text});
     let reasoning = message.either("reasoning_content", "reasoning");

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::MessageReply;
 use crate::ask::{
-    self, Ask, Chat, GAP, Input, Tool, Wish, document, earlier_call, result_text, text_part, text_parts, tool_name,
+    self, Ask, Chat, GAP, Input, Tool, Wish, document, earlier_call, result, text_part, text_parts, tool_name,
 };
 use crate::error::Result;
 use crate::field::Field;
@@ -16,6 +16,9 @@ use crate::respond::Protocol;
 /// Claude Code opens its system prompt with a block for Anthropic's accounts. It differs from request to request, so it
 /// would make the prefix cache useless.
 const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
+/// What the result of a tool that has failed starts with.
+const FAILED: &str = "Error: ";
+
 /// Each reference copies its tool, so without a limit a small request could take any amount of memory.
 const MAX_REFERENCED_MIB: usize = 16;
 
@@ -79,7 +82,8 @@ struct Reader {
 /// The blocks of one turn, by kind.
 #[derive(Default)]
 struct Turn<'a> {
-    texts: Vec<&'a str>,
+    /// Each is a text, or the number of an image.
+    parts: Vec<Value>,
     thoughts: Vec<&'a str>,
     calls: Vec<Value>,
     results: Vec<Value>,
@@ -96,16 +100,16 @@ impl Reader {
         let mut turn = Turn::default();
         match content.value {
             Some(Value::Array(_)) => content.items()?.try_for_each(|block| self.read_block(&block, role, &mut turn))?,
-            Some(Value::String(text)) => turn.texts.push(text),
+            Some(Value::String(text)) => turn.parts.push(text.as_str().into()),
             None if role == "system" && field.get("output_config").is_given() => {}
             _ => return Err(content.bad("a string or an array of blocks")),
         }
         match field.get("clear_at").text()? {
-            Some("next_user_message") if role == "system" && is_past => turn.texts.clear(),
+            Some("next_user_message") if role == "system" && is_past => turn.parts.clear(),
             None | Some("never" | "next_user_message") => {}
             Some(_) => return Err(field.get("clear_at").bad("never or next_user_message")),
         }
-        let mut message = json!({"role": role, "content": turn.texts.join(GAP)});
+        let mut message = json!({"role": role, "content": ask::content(turn.parts)});
         if !turn.thoughts.is_empty() {
             message["reasoning_content"] = turn.thoughts.join(GAP).into();
         }
@@ -130,10 +134,14 @@ impl Reader {
             }
             (Some("tool_result"), "user" | "system") => {
                 let (id, content) = (block.get("tool_use_id").required_text()?, block.get("content"));
+                let mut parts = result(&content, &mut self.chat.images)?;
                 // No chat format has a mark for a tool that has failed.
-                let mark = if block.get("is_error").flag()? == Some(true) { "Error: " } else { "" };
-                let text = format!("{mark}{}", result_text(&content)?);
-                turn.results.push(json!({"role": "tool", "tool_call_id": id, "content": text}));
+                match (block.get("is_error").flag()?, parts.first_mut()) {
+                    (Some(true), Some(Value::String(first))) => first.insert_str(0, FAILED),
+                    (Some(true), _) => parts.insert(0, FAILED.into()),
+                    _ => {}
+                }
+                turn.results.push(json!({"role": "tool", "tool_call_id": id, "content": ask::content(parts)}));
                 for part in content.one_or_many().iter().filter(|part| is_of_type(part, "tool_reference")) {
                     // The tool may be gone by now, and the result still says its name.
                     turn.added_tools.extend(self.referenced(&part.get("tool_name"))?);
@@ -150,9 +158,10 @@ impl Reader {
                 });
             }
             (Some("tool_removal"), "system") => turn.removed_tools.push(tool_name(&block.get("tool").get("name"))?),
+            (Some("image"), "user") => turn.parts.extend(self.chat.images.take(block)),
             _ => match document(block)? {
-                Some(texts) => turn.texts.extend(texts),
-                None => turn.texts.push(text_part(block, &["text"])?),
+                Some(texts) => turn.parts.extend(texts.into_iter().map(Value::from)),
+                None => turn.parts.push(text_part(block, &["text"])?.into()),
             },
         }
         Ok(())

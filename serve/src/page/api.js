@@ -44,8 +44,8 @@ async function request(path, body, signal) {
   }
 }
 
-export async function modelName() {
-  return (await (await request("v1/models")).json()).data[0].id;
+export async function model() {
+  return (await (await request("v1/models")).json()).data[0];
 }
 
 /** The steps that build the elements of a text in Markdown, whose code may have `colours`. */

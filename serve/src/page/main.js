@@ -1,7 +1,8 @@
 // The chat page: the open conversation, the list of the others, and the settings.
 
 import * as api from "./api.js";
-import { AnswerView, element, questionView } from "./message.js";
+import * as images from "./images.js";
+import { AnswerView, element, imageView, questionView } from "./message.js";
 import * as store from "./store.js";
 
 const byId = (id) => document.getElementById(id);
@@ -13,6 +14,8 @@ let chat = store.chat(store.openChatId()) ?? newChat();
 let running = null;
 /** Whether the view stays at the end of the conversation as that grows. */
 let followsEnd = true;
+/** The ids of the images that go with the next message. */
+let attached = [];
 
 function newChat() {
   return { id: crypto.getRandomValues(new Uint32Array(3)).join("-"), time: Date.now(), messages: [] };
@@ -29,6 +32,26 @@ function setDraft(text) {
   fitInput();
 }
 
+function setAttached(ids) {
+  attached = ids;
+  const view = (id) => {
+    const remover = element("button", { type: "button", "aria-label": "Remove this image" }, imageView(id), "×");
+    remover.onclick = () => setAttached(attached.filter((other) => other !== id));
+    return remover;
+  };
+  byId("attached").replaceChildren(...ids.map(view));
+}
+
+/** Attaches the files that have been pasted, dropped or chosen. Their contents are the server's to judge. */
+async function attach(files) {
+  try {
+    const added = await Promise.all([...files].map(images.add));
+    setAttached([...attached, ...added]);
+  } catch (error) {
+    showError(error.message);
+  }
+}
+
 function fitInput() {
   input.style.height = "auto";
   input.style.height = `${input.scrollHeight + input.offsetHeight - input.clientHeight}px`;
@@ -42,13 +65,14 @@ function save(changed) {
 
 function showList() {
   const entry = ({ id, messages }) => {
-    const title = messages[0].content.slice(0, 80);
+    const title = messages[0].content.slice(0, 80) || "An image";
     const opener = element("button", { class: "title", "aria-current": id === chat.id, dir: "auto" }, title);
     const deleter = element("button", { class: "delete", "aria-label": `Delete ${title}` }, "×");
     opener.onclick = () => open(id === chat.id ? chat : (store.chat(id) ?? newChat()));
     deleter.onclick = () => {
       if (!confirm(`Delete "${title}"?`)) return;
       store.deleteChat(id);
+      images.remove(messages.flatMap((message) => message.images ?? []));
       if (id !== chat.id) return showList();
       chat.isDeleted = true;
       open(newChat());
@@ -88,10 +112,16 @@ function open(other) {
   input.focus();
 }
 
-function requestFor(messages) {
+async function requestFor(messages) {
   const { system, ...sampling } = settings;
-  const turn = ({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning || undefined });
-  return { ...sampling, messages: [...(system ? [{ role: "system", content: system }] : []), ...messages.map(turn)] };
+  const imagePart = async (id) => ({ type: "image_url", image_url: { url: await images.url(id) } });
+  const turn = async ({ role, content, reasoning, images: ids = [] }) => ({
+    role,
+    content: ids.length ? [{ type: "text", text: content }, ...(await Promise.all(ids.map(imagePart)))] : content,
+    reasoning_content: reasoning || undefined,
+  });
+  const turns = await Promise.all(messages.map(turn));
+  return { ...sampling, messages: [...(system ? [{ role: "system", content: system }] : []), ...turns] };
 }
 
 /** Streams the reply to `messages` into `view`, until it is whole or `signal` stops it. */
@@ -105,7 +135,7 @@ async function write(messages, view, signal) {
     view.update();
   };
   try {
-    for await (const { choices: [choice], usage } of api.complete(requestFor(messages), signal)) {
+    for await (const { choices: [choice], usage } of api.complete(await requestFor(messages), signal)) {
       const { content, reasoning_content: reasoning } = choice?.delta ?? {};
       answer.content += content ?? "";
       answer.reasoning += reasoning ?? "";
@@ -123,8 +153,9 @@ async function write(messages, view, signal) {
   }
 }
 
-/** Answers the question that `messages` end with. If that fails, the conversation is as it was, and `typed` is back. */
-async function reply(messages, typed = "") {
+/** Answers the question that `messages` end with. If that fails, the conversation is as it was, and a new question is
+ * back in the input. */
+async function reply(messages, { content: typed = "", images: ids = [] } = {}) {
   const [own, before] = [chat, chat.messages];
   const view = new AnswerView({ role: "assistant", content: "", reasoning: "" });
   // Only the views that change are replaced.
@@ -137,12 +168,15 @@ async function reply(messages, typed = "") {
   showError("");
   showButtons();
   save(own);
+  images.keep(ids);
   try {
     await write(messages, view, running.signal);
     byId("status").textContent = "The reply has ended.";
   } catch (error) {
     own.messages = before;
     setDraft([typed, input.value].filter(Boolean).join("\n\n"));
+    images.remove(ids);
+    setAttached([...ids, ...attached]);
     showMessages();
     showError(error.message);
   }
@@ -154,10 +188,26 @@ async function reply(messages, typed = "") {
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  const typed = input.value;
-  if (running || !typed.trim()) return;
+  if (running || (!input.value.trim() && attached.length === 0)) return;
+  const question = { role: "user", content: input.value, ...(attached.length > 0 && { images: attached }) };
   setDraft("");
-  reply([...chat.messages, { role: "user", content: typed }], typed);
+  setAttached([]);
+  reply([...chat.messages, question], question);
+};
+byId("add-image").onclick = () => byId("files").click();
+byId("files").onchange = ({ target }) => attach(target.files).then(() => (target.value = ""));
+// Office programs put a picture of copied text beside the text itself, which is what is meant.
+input.onpaste = (event) => {
+  const { files, types } = event.clipboardData;
+  if (files.length === 0 || (types.includes("text/plain") && types.includes("text/html"))) return;
+  event.preventDefault();
+  attach(files);
+};
+document.ondragover = (event) => void (event.dataTransfer.types.includes("Files") && event.preventDefault());
+document.ondrop = (event) => {
+  if (event.dataTransfer.files.length === 0) return;
+  event.preventDefault();
+  attach(event.dataTransfer.files);
 };
 byId("regenerate").onclick = () => reply(chat.messages.slice(0, -1));
 byId("stop").onclick = () => running?.abort();
@@ -206,7 +256,10 @@ window.onstorage = () => {
 input.value = store.draft();
 showMessages();
 open(chat);
-api.modelName().then(
-  (name) => (byId("model").textContent = document.title = name),
+api.model().then(
+  ({ id, input_modalities: modalities }) => {
+    byId("model").textContent = document.title = id;
+    byId("add-image").hidden = !modalities.includes("image");
+  },
   (error) => showError(error.message),
 );

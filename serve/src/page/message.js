@@ -1,6 +1,7 @@
 // Shows one message. All text goes into text nodes, and the page's security policy forbids any other way.
 
 import { parseMarkdown } from "./api.js";
+import { url } from "./images.js";
 
 /** The least time between two parses of a text that is growing, in milliseconds. */
 const PARSE_INTERVAL = 100;
@@ -82,8 +83,14 @@ class Markdown {
   }
 }
 
-export function questionView({ content }) {
-  return element("article", { class: "user plain", "aria-label": "You", dir: "auto" }, content);
+export function imageView(id) {
+  const image = element("img", { alt: "An attached image" });
+  url(id).then((found) => (image.src = found), () => {});
+  return image;
+}
+
+export function questionView({ content, images = [] }) {
+  return element("article", { class: "user plain", "aria-label": "You", dir: "auto" }, content, ...images.map(imageView));
 }
 
 export class AnswerView {

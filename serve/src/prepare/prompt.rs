@@ -1,7 +1,7 @@
 //! Turns a request's messages or texts into token ids that fit the context.
 
 use dsc_engine::ToolChoice;
-use dsc_text::Conversation;
+use dsc_images::Image;
 use serde_json::{Value, json};
 
 use super::Served;
@@ -17,7 +17,7 @@ const TOO_LONG: &str = "context_length_exceeded";
 impl Served {
     /// The ids of a chat, even of one that does not quite fit.
     pub(crate) fn tokenize_chat(&self, chat: &Chat, schema: Option<&Schema>) -> Result<Vec<u32>> {
-        self.encode_messages(chat, chat.messages.clone(), schema, COUNTED_CONTEXTS * self.context())
+        self.encode_messages(chat, chat.messages.clone(), schema, COUNTED_CONTEXTS * self.context()).map(|(ids, _)| ids)
     }
 
     /// The ids of a text, even of one that does not quite fit, after any BOS if it `has_bos`.
@@ -26,11 +26,13 @@ impl Served {
         Ok(if has_bos && !text.is_empty() { self.tokenizer.encode_raw(text) } else { self.tokenizer.encode(text) }?)
     }
 
-    pub(super) fn encode_chat(&self, chat: &Chat, schema: Option<&Schema>) -> Result<Vec<u32>> {
+    /// The ids of a chat, and the images whose spans they have.
+    pub(super) fn encode_chat(&self, chat: &Chat, schema: Option<&Schema>) -> Result<(Vec<u32>, Vec<Image>)> {
         let opening = chat.opening();
         let from = |start: usize| {
             let messages = [&chat.messages[..opening], &chat.messages[start..]].concat();
-            self.checked(self.encode_messages(chat, messages, schema, self.context())?, &chat.place)
+            let (ids, images) = self.encode_messages(chat, messages, schema, self.context())?;
+            Ok::<_, ApiError>((self.checked(ids, &chat.place)?, images))
         };
         match from(opening) {
             Err(refusal) if chat.may_truncate && refusal.has_code(TOO_LONG) => {
@@ -38,7 +40,7 @@ impl Served {
                 let is_question = |&index: &usize| chat.messages[index]["role"] == "user";
                 let starts: Vec<usize> = (opening..chat.messages.len()).filter(is_question).collect();
                 let room = self.context() - self.context() / REPLY_SHARE;
-                let first = starts.partition_point(|&start| !from(start).is_ok_and(|ids| ids.len() <= room));
+                let first = starts.partition_point(|&start| !from(start).is_ok_and(|(ids, _)| ids.len() <= room));
                 starts.get(first).or(starts.last()).map_or(Err(refusal), |&start| from(start))
             }
             whole => whole,
@@ -82,7 +84,8 @@ impl Served {
         mut messages: Vec<Value>,
         schema: Option<&Schema>,
         limit: usize,
-    ) -> Result<Vec<u32>> {
+    ) -> Result<(Vec<u32>, Vec<Image>)> {
+        let images = chat.images.resolve(&mut messages, self.model.input.image_format().is_none())?;
         if let Some(last) = messages.last_mut().filter(|_| chat.continues) {
             last["prefix"] = true.into();
         }
@@ -93,7 +96,7 @@ impl Served {
         let switches = &self.switches[usize::from(!tools.is_empty())];
 
         let placed = |error| ApiError::from(error).within(&chat.place);
-        let mut conversation = Conversation::from_request(messages, tools).map_err(placed)?;
+        let mut conversation = dsc_text::conversation_with(messages, tools, images).map_err(placed)?;
         conversation.set_thinking(switches.grant(chat.thinking));
         conversation.open_answer();
         if let Some(schema) = schema {
@@ -102,7 +105,9 @@ impl Served {
         if bytes > dsc_text::LONG_TEXT_BYTES {
             self.check_start(&self.tokenizer.render_chat(&conversation).map_err(placed)?, limit)?;
         }
-        self.tokenizer.encode_chat(&conversation).map_err(placed)
+        let ids =
+            self.model.input.encode_chat(&conversation).map_err(|error| ApiError::from(error).within(&chat.place))?;
+        Ok((ids, conversation.images()))
     }
 
     fn checked(&self, ids: Vec<u32>, field: &str) -> Result<Vec<u32>> {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::ResponseReply;
 use super::tools::{Origins, TOOL_SEARCH, model_name};
-use crate::ask::{self, Ask, Chat, GAP, Input, Wish, earlier_call, joined_text, result_text};
+use crate::ask::{self, Ask, Chat, GAP, Input, Wish, earlier_call, joined_text, question, result};
 use crate::error::Result;
 use crate::field::Field;
 use crate::openai::choose_tools;
@@ -91,12 +91,13 @@ impl<'a> Reader<'a> {
             }
             "tool_search_call" => self.add_call(item, TOOL_SEARCH, item.get("arguments").value)?,
             "function_call_output" | "custom_tool_call_output" => {
-                self.add_result(item.get("call_id").required_text()?, result_text(&item.get("output"))?);
+                let parts = result(&item.get("output"), &mut self.chat.images)?;
+                self.add_result(item.get("call_id").required_text()?, ask::content(parts));
             }
             "tool_search_output" => {
                 let tools = self.origins.read(&item.get("tools"))?;
                 let names: Vec<&str> = tools.iter().map(|tool| &*tool.rule.name).collect();
-                self.add_result(item.get("call_id").text()?.unwrap_or_default(), names.join(GAP));
+                self.add_result(item.get("call_id").text()?.unwrap_or_default(), names.join(GAP).into());
                 self.chat.offer(tools);
             }
             "additional_tools" => self.offer(&item.get("tools"))?,
@@ -121,12 +122,12 @@ impl<'a> Reader<'a> {
 
     fn add_message(&mut self, item: &Field) -> Result<()> {
         let (role, content) = (item.get("role"), item.get("content"));
-        let text = joined_text(&content, &TEXT_PARTS)?;
         match role.as_str() {
             _ if !content.is_given() => return Err(content.bad("a string or an array of parts")),
-            Some("assistant") => append(&mut self.answer()["content"], &text),
+            Some("assistant") => append(&mut self.answer()["content"], &joined_text(&content, &TEXT_PARTS)?),
             Some("user" | "system" | "developer") => {
-                self.chat.messages.push(json!({"role": role.value, "content": text}))
+                let content = question(&content, &TEXT_PARTS, &mut self.chat.images)?;
+                self.chat.messages.push(json!({"role": role.value, "content": content}))
             }
             _ => return Err(role.bad("system, developer, user or assistant")),
         }
@@ -142,8 +143,8 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn add_result(&mut self, id: &str, text: String) {
-        self.chat.messages.push(json!({"role": "tool", "tool_call_id": id, "content": text}));
+    fn add_result(&mut self, id: &str, content: Value) {
+        self.chat.messages.push(json!({"role": "tool", "tool_call_id": id, "content": content}));
     }
 
     fn offer(&mut self, tools: &Field) -> Result<()> {

@@ -107,8 +107,12 @@ fn name_late_results(messages: &mut [Value]) {
         let call =
             message["tool_call_id"].as_str().filter(|_| message["role"] == "tool").and_then(|id| unanswered.remove(id));
         if let Some((_, name)) = call.filter(|&(answer, _)| answer < answers) {
-            let text = message["content"].as_str().unwrap_or_default();
-            *message = json!({"role": "user", "content": format!("[result of an earlier call of {name}]\n{text}")});
+            let heading = format!("[result of an earlier call of {name}]");
+            let content: Value = match message["content"].take() {
+                Value::Array(parts) => std::iter::once(heading.into()).chain(parts).collect(),
+                text => format!("{heading}\n{}", text.as_str().unwrap_or_default()).into(),
+            };
+            *message = json!({"role": "user", "content": content});
         }
     }
 }

@@ -7,7 +7,8 @@ use deepseek_recipe_core::prompt::Prompt;
 use deepseek_recipe_core::tools::ToolDefinition;
 use serde_json::{Value, json};
 
-use crate::conversation::as_reminder;
+use super::IMAGE_PLACEHOLDER;
+use crate::conversation::{GAP, as_reminder};
 use crate::files::excerpt;
 use crate::{Conversation, Error};
 
@@ -75,17 +76,16 @@ fn message(message: &Field, thinking: bool, is_last: bool) -> Result<InputMessag
             return Err(field.bad(expected));
         }
     }
-    let text = message.get("content").text()?.unwrap_or_default();
+    let content = content(&message.get("content"))?;
+    let text = content.as_str().to_owned();
     let image_sources = Vec::new();
     Ok(match message.get("role").text()?.as_deref() {
-        Some("system" | "developer") => {
-            InputMessage::System { content: Prompt::plain(text), image_sources, tools: None }
-        }
-        Some("user") => InputMessage::User { content: Prompt::plain(text), image_sources },
+        Some("system" | "developer") => InputMessage::System { content, image_sources, tools: None },
+        Some("user") => InputMessage::User { content, image_sources },
         Some("latest_reminder") => InputMessage::LatestReminder { content: text },
         Some("tool") => {
             let tool_call_id = message.get("tool_call_id").text()?;
-            InputMessage::Tool { content: Prompt::plain(text), image_sources, tool_call_id }
+            InputMessage::Tool { content, image_sources, tool_call_id }
         }
         Some("assistant") => {
             let reasoning = message.either("reasoning_content", "reasoning").text()?.unwrap_or_default();
@@ -105,6 +105,20 @@ fn message(message: &Field, thinking: bool, is_last: bool) -> Result<InputMessag
         }
         role => unreachable!("a conversation has only known roles, not {role:?}"),
     })
+}
+
+/// The text of a message, with a placeholder for each of its images.
+fn content(field: &Field) -> Result<Prompt, Error> {
+    let Some(Value::Array(parts)) = field.value else { return Ok(Prompt::plain(field.text()?.unwrap_or_default())) };
+    let mut prompt = Prompt::new();
+    for (index, part) in parts.iter().enumerate() {
+        prompt.push_plain(if index == 0 { "" } else { GAP });
+        match part.as_str() {
+            Some(text) => prompt.push_plain(text),
+            None => prompt.push_special(IMAGE_PLACEHOLDER),
+        }
+    }
+    Ok(prompt)
 }
 
 fn tool_call(call: &Field) -> Result<ToolCall, Error> {

@@ -3,7 +3,7 @@
 use deepseek_recipe_core::prompt::Prompt;
 
 use super::{ChatFormat, Tokenizer, guard, unusable};
-use crate::recipe::v3;
+use crate::recipe::{IMAGE_PLACEHOLDER, v3};
 use crate::reply::Marker;
 use crate::template::{ChatTemplate, ToolHistory};
 use crate::tools::{DsmlNames, SectionForm, ToolFormat, bare, listed, tagged};
@@ -17,6 +17,15 @@ enum Rendered {
         text: String,
         wedge: char,
     },
+}
+
+/// Like [`Tokenizer::encode_chat`], with one of `spans` in place of each image's placeholder.
+pub fn encode_chat_with(
+    tokenizer: &Tokenizer,
+    conversation: &Conversation,
+    spans: &[Vec<u32>],
+) -> Result<Vec<u32>, Error> {
+    tokenizer.encode_with_spans(conversation, spans)
 }
 
 impl Tokenizer {
@@ -40,10 +49,15 @@ impl Tokenizer {
 
     /// The ids of [`render_chat`](Self::render_chat). Any BOS is the format's own.
     ///
-    /// A control token that a message spells out stays text.
+    /// A control token that a message spells out stays text. An image is one placeholder here, since only a model knows
+    /// how many positions it takes.
     pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>, Error> {
+        self.encode_with_spans(conversation, &[])
+    }
+
+    fn encode_with_spans(&self, conversation: &Conversation, spans: &[Vec<u32>]) -> Result<Vec<u32>, Error> {
         let ids = match self.render(conversation)? {
-            Rendered::Marked(prompt) => self.encode_marked(&prompt),
+            Rendered::Marked(prompt) => self.encode_marked(&prompt, spans),
             Rendered::Broken { text, wedge } if text.contains(wedge) => guard::encode_broken(self, &text, wedge),
             Rendered::Broken { text, .. } => return self.encode_prompt(&text),
         };
@@ -87,6 +101,10 @@ impl Tokenizer {
         let format = self.chat.as_ref().ok_or_else(|| Error::NoChatTemplate { dir: self.dir.clone() })?;
         if conversation.ends_with_empty_question() {
             return Err(Error::EmptyPrompt);
+        }
+        let writes_images = matches!(format, ChatFormat::Recipe(recipe) if recipe.writes_images());
+        if !writes_images && let Some(image) = conversation.images().first() {
+            return Err(Error::NoVision { image: dsc_images::name_of(image).to_owned() });
         }
         let mut conversation = conversation.clone();
         conversation.order_results();
@@ -137,12 +155,17 @@ impl Tokenizer {
         Ok(Rendered::Broken { text: template.render(conversation, end)?, wedge })
     }
 
-    fn encode_marked(&self, prompt: &Prompt) -> tokenizers::Result<Vec<u32>> {
+    fn encode_marked(&self, prompt: &Prompt, mut spans: &[Vec<u32>]) -> tokenizers::Result<Vec<u32>> {
         let (text, mut ids, mut done) = (prompt.as_str(), Vec::new(), 0);
         for range in prompt.special_ranges() {
             let token = &text[range.clone()];
             ids.extend(self.encode_plain(&text[done..range.start])?);
-            ids.push(self.added_token_id(token).ok_or_else(|| format!("it lacks the control token {token}"))?);
+            match if token == IMAGE_PLACEHOLDER { spans.split_off_first() } else { None } {
+                Some(span) => ids.extend(span),
+                None => {
+                    ids.push(self.added_token_id(token).ok_or_else(|| format!("it lacks the control token {token}"))?)
+                }
+            }
             done = range.end;
         }
         ids.extend(self.encode_plain(&text[done..])?);

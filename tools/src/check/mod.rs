@@ -21,10 +21,9 @@ use std::ops::{ControlFlow, Range};
 
 use dsc_driver::compile::{self, CompileError};
 use dsc_ir::Program;
-use dsc_ir::interp::Step;
 use dsc_passes::{DebugInfo, Invocation, Planned};
 use dsc_runtime::cuda::SpotChecker;
-use dsc_runtime::{SequenceId, Session};
+use dsc_runtime::{Memory, SequenceId, Session};
 
 pub use self::accumulated::{Trial, accumulated, ensure_layers};
 pub use self::compare::Deviation;
@@ -34,7 +33,7 @@ use self::observe::Observer;
 pub use self::repeat::{Repeated, repeat};
 pub use self::sample::{Coverage, stand_in};
 pub use self::steps::context_for;
-use self::steps::{Feeder, Shape};
+use self::steps::{Feeder, Prepared, Shape};
 
 /// The result of checking one kernel.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -163,14 +162,15 @@ impl Checker<'_> {
         &mut self,
         session: &mut Session,
         shape: &Shape,
-        step: &Step,
+        prepared: &Prepared,
         sequences: &[SequenceId],
     ) -> Result<(), CheckError> {
         let (executable, weights) = (session.executable().clone(), session.weights().clone());
         let (index, plan) = (shape.plan, &self.planned.plans[shape.plan]);
+        let step = &prepared.marked(executable.vocabulary);
         let observer = Observer::new(self.program, plan, &executable, &weights, step, sequences);
         let (mut seen, mut failure) = (Vec::new(), None);
-        session.step_observed(index, &steps::segments(step, sequences), &mut |launch, memory| {
+        let observe = &mut |launch: usize, memory: &Memory<'_>| {
             let calls = plan.launches[launch].iter().zip(&executable.plans[index].launches[launch]);
             for (number, (invocation, call)) in calls.enumerate() {
                 // Fused kernels that differ only in their token dimensions are the same code, cut up in the same way.
@@ -201,7 +201,11 @@ impl Checker<'_> {
                 return ControlFlow::Break(());
             }
             ControlFlow::Continue(())
-        })?;
+        };
+        match &prepared.image {
+            Some(image) => session.encode_observed(image.pixels(), observe)?,
+            None => session.step_observed(index, &steps::segments(&prepared.step, sequences), observe)?,
+        }
         failure.map_or(Ok(()), Err)
     }
 }

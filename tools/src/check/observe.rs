@@ -15,7 +15,7 @@ use dsc_runtime::{Memory, SequenceId, Weights};
 
 use super::judge::{Verdict, judge, judge_part};
 use super::sample::{Coverage, Written};
-use super::{CheckError, Deviation, KernelReport, steps};
+use super::{CheckError, Deviation, KernelReport};
 
 pub(super) struct Observer<'a> {
     program: &'a Program,
@@ -69,8 +69,7 @@ impl<'a> Observer<'a> {
         }
         let (body, invocation) = (&kernel.body, &self.plan.launches[launch][call]);
         let results: Vec<Argument> = invocation.outputs.iter().map(|&location| self.argument(location)).collect();
-        let segments = &steps::segments(self.step, self.sequences);
-        let sampled = spot_checker.repeat(CallSite { segments, plan, launch, call, results: &results }, memory)?;
+        let sampled = spot_checker.repeat(CallSite { plan, launch, call, results: &results }, memory)?;
 
         let types = body.types(&body.results);
         let [before, after] =

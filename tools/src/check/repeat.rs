@@ -4,12 +4,11 @@
 //! too early would otherwise find the right numbers, left there by the step before.
 
 use dsc_driver::compile;
-use dsc_ir::interp::Step;
 use dsc_passes::DebugInfo;
 use dsc_runtime::Session;
 
 use super::CheckError;
-use super::steps::{Feeder, Shape, segments};
+use super::steps::{Feeder, Prepared, Shape, segments};
 
 /// A pair of steps that gave the same bits each time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -35,16 +34,20 @@ pub fn repeat(
     let shapes = Shape::of_each_plan(program, planned, session, depth);
     let (mut feeder, mut reports) = (Feeder::new(session), Vec::new());
     for shape in shapes {
-        let pair: [Step; 2] = [feeder.prepare(&shape)?, feeder.prepare(&shape)?];
-        let rows = pair[0].segments.iter().map(|segment| segment.tokens.len()).sum();
+        let pair = [feeder.prepare(&shape)?, feeder.prepare(&shape)?];
+        let rows = pair[0].step.segments.iter().map(|segment| segment.tokens.len()).sum();
         let (plan_rows, depth) = (
             executable.plans[executable.plan_of(shape.entry, rows).unwrap_or(shape.plan)].max_rows,
-            pair[0].segments[0].start,
+            pair[0].step.segments[0].start,
         );
         let logits = |which: usize| {
             // This takes the last step back.
             feeder.prepare(&shape)?;
-            Ok(feeder.session.step_entry(shape.entry, &segments(&pair[which], &feeder.sequences))?.to_vec())
+            let Prepared { step, image, .. } = &pair[which];
+            Ok(match image {
+                Some(image) => feeder.session.encode(image.pixels())?.numbers,
+                None => feeder.session.step_entry(shape.entry, &segments(step, &feeder.sequences))?.to_vec(),
+            })
         };
         if let Some((repeat, logits)) = first_difference(repeats, logits)? {
             return Err(CheckError::Unrepeatable { plan_rows, depth, repeat, logits });

@@ -1,13 +1,22 @@
 //! The steps that are checked, and the history before them.
 
+use std::iter::zip;
+use std::sync::Arc;
+
 use dsc_abi::executable::Cache;
+use dsc_abi::vision::Grid;
 use dsc_abi::{Entry, Limits, NativeDrafter, PAGE_POSITIONS};
 use dsc_ir::interp::{self, Step};
 use dsc_ir::{Attend, Inst, Op, Program, Retention, TokenDim};
 use dsc_passes::{Kernel, Planned};
-use dsc_runtime::{Error, Segment, SequenceId, Session};
+use dsc_runtime::{Embeddings, Error, Segment, SequenceId, Session, Span};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+
+use crate::noise::Noise;
+
+/// The cells of the image that a model with a vision tower finds in its longer steps.
+const SPAN_CELLS: Grid = Grid { rows: 1, columns: 2 };
 
 /// The most tokens of one sequence in a checked step: more than a block of rows, and few enough for the interpreter.
 const ENOUGH_ROWS: usize = 272;
@@ -62,7 +71,10 @@ impl Shape {
             }
             Self { plan, entry: planned.plans[plan].entry, start, lengths, is_opening }
         };
-        let shape = |plan| {
+        let shape = |plan: usize| {
+            if planned.plans[plan].entry == Entry::Vision {
+                return Self { plan, entry: Entry::Vision, start: 0, lengths: vec![ENOUGH_ROWS], is_opening: false };
+            }
             let lengths = segment_lengths(planned, plan, limits);
             let usual =
                 || usual_depth(planned, plan, &session.executable().caches).min(limits.max_context - lengths[0]);
@@ -119,6 +131,28 @@ fn kernels(planned: &Planned, plan: usize) -> impl Iterator<Item = &Kernel> {
     planned.plans[plan].launches.iter().flatten().map(|invocation| &planned.kernels[invocation.kernel.0])
 }
 
+/// A step that is ready to be checked.
+pub(super) struct Prepared {
+    /// The tokens as the session is given them.
+    pub(super) step: Step,
+    /// The image whose patches those tokens are, in a step of the vision tower.
+    pub(super) image: Option<Noise>,
+    /// Where the cells of an image lie among the first sequence's tokens, in a step of the main model.
+    span: Option<(usize, Grid)>,
+}
+
+impl Prepared {
+    /// The step as kernels see it, with the markers of its span.
+    pub(super) fn marked(&self, vocabulary: usize) -> Step {
+        let mut step = self.step.clone();
+        if let Some((first, cells)) = self.span {
+            zip(&mut step.segments[0].tokens[first..], cells.slots())
+                .for_each(|(id, slot)| *id = slot.token(vocabulary));
+        }
+        step
+    }
+}
+
 /// The segments of the interpreter's `step`, in the runtime's form.
 pub(super) fn segments<'a>(step: &'a Step, sequences: &[SequenceId]) -> Vec<Segment<'a>> {
     let segment = |interp::Segment { sequence, tokens, outputs, .. }: &'a _| Segment {
@@ -156,7 +190,14 @@ impl<'a> Feeder<'a> {
     }
 
     /// Takes back the last step, lengthens the histories, and draws the tokens of the next.
-    pub(super) fn prepare(&mut self, &Shape { entry, start, ref lengths, .. }: &Shape) -> Result<Step, Error> {
+    pub(super) fn prepare(&mut self, &Shape { entry, start, ref lengths, .. }: &Shape) -> Result<Prepared, Error> {
+        let tower = self.session.executable().vision;
+        if let Some(tower) = tower.filter(|_| entry == Entry::Vision) {
+            let image = Noise::of_about(tower, lengths[0], &mut self.random);
+            let (tokens, outputs) = (vec![0; image.patches.count()], tower.cells(image.patches).count());
+            let step = Step { segments: vec![interp::Segment { sequence: 0, start, tokens, outputs }] };
+            return Ok(Prepared { step, image: Some(image), span: None });
+        }
         let mut outputs_left = self.session.options().limits.max_outputs.min(MOST_OUTPUTS);
         let mut step = Step::default();
         for (sequence, &len) in lengths.iter().enumerate() {
@@ -172,7 +213,14 @@ impl<'a> Feeder<'a> {
             };
             step.segments.push(interp::Segment { sequence, start, tokens: self.draw(len), outputs });
         }
-        Ok(step)
+        // The span ends just before the last token, whose rows are never skipped.
+        let first = lengths[0].checked_sub(SPAN_CELLS.span_len() + 1).filter(|_| entry == Entry::Main);
+        let Some((tower, first)) = tower.zip(first) else { return Ok(Prepared { step, image: None, span: None }) };
+        // A step that is repeated has to find the same embeddings.
+        let numbers = (0..SPAN_CELLS.count() * tower.width).map(|nth| (nth as f32).sin()).collect();
+        let span = Span { start: start + first, embeddings: Arc::new(Embeddings { cells: SPAN_CELLS, numbers }) };
+        self.session.place_images(self.sequences[0], vec![span])?;
+        Ok(Prepared { step, image: None, span: Some((first, SPAN_CELLS)) })
     }
 
     /// Runs the step that leaves what `entry` reads for its next `len` tokens. Gives how many of those are outputs.
@@ -208,6 +256,7 @@ impl<'a> Feeder<'a> {
         }
         let (sequence, kept) = (self.sequences[number], std::mem::replace(&mut self.histories[number], length));
         self.session.truncate(sequence, kept)?;
+        self.session.place_images(sequence, Vec::new())?;
         self.session.hint_first_output(sequence, length);
         for tokens in self.draw(length - kept).chunks(self.session.options().limits.max_rows) {
             let segments = &[Segment { sequence, tokens, outputs: 0 }];

@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
 
+use dsc_abi::Entry;
 use dsc_abi::executable::Executable;
 use dsc_driver::Target;
 use serde::Deserialize;
@@ -56,6 +57,11 @@ struct Bench {
     prefill_operations_per_s: Option<f64>,
     decode_tokens_per_s: Option<f64>,
     decode_bytes_per_s: Option<f64>,
+    /// The size of the image that `--image` timed.
+    patches: Option<usize>,
+    tokens: Option<f64>,
+    vision_seconds: Option<f64>,
+    vision_operations_per_s: Option<f64>,
     peak_operations_per_s: Option<f64>,
     read_bytes_per_s: Option<f64>,
     profile: Option<Phases>,
@@ -68,6 +74,8 @@ struct Phases {
     prefill: Vec<Timed>,
     #[serde(default)]
     decode: Vec<Timed>,
+    #[serde(default)]
+    vision: Vec<Timed>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -90,8 +98,9 @@ struct Run<'a> {
     phase: Phase,
     kernels: &'a [Timed],
     tokens_per_s: Option<f64>,
-    /// The work per second: operations for prefill, and bytes for decode.
+    /// The work per second: bytes for decode, and operations otherwise.
     work_per_s: Option<f64>,
+    bench: &'a Bench,
 }
 
 impl Profile {
@@ -127,14 +136,22 @@ impl Profile {
 
 impl Bench {
     fn runs(&self) -> impl Iterator<Item = Run<'_>> {
-        let runs = self.profile.iter().flat_map(|Phases { prefill, decode }| {
+        let image_tokens_per_s = self.tokens.zip(self.vision_seconds).map(|(tokens, seconds)| tokens / seconds);
+        let runs = self.profile.iter().flat_map(move |Phases { prefill, decode, vision }| {
             [
                 (Phase::Decode, decode, self.decode_tokens_per_s, self.decode_bytes_per_s),
                 (Phase::Prefill, prefill, self.prefill_tokens_per_s, self.prefill_operations_per_s),
+                (Phase::Vision, vision, image_tokens_per_s, self.vision_operations_per_s),
             ]
         });
-        runs.map(|(phase, kernels, tokens_per_s, work_per_s)| Run { phase, kernels, tokens_per_s, work_per_s })
-            .filter(|run| !run.kernels.is_empty())
+        runs.map(|(phase, kernels, tokens_per_s, work_per_s)| Run {
+            phase,
+            kernels,
+            tokens_per_s,
+            work_per_s,
+            bench: self,
+        })
+        .filter(|run| !run.kernels.is_empty())
     }
 
     fn validate(&self) -> Result<(), String> {
@@ -217,6 +234,11 @@ impl Run<'_> {
             Phase::Decode | Phase::Draft => {
                 let fits = |batch| is_found(bytes_per_token(executable, batch)).then(|| executable.plan_for(batch));
                 ((1..=executable.limits.max_batch).filter_map(fits).collect(), "bytes")
+            }
+            Phase::Vision => {
+                let (patches, tokens) = self.bench.patches.zip(self.bench.tokens).unwrap_or_default();
+                let fits = |&plan: &usize| is_found(plans[plan].operations_on(patches) / tokens);
+                (executable.plan_of(Entry::Vision, patches).filter(fits).into_iter().collect(), "operations")
             }
         };
         // A prompt's last chunk may take a smaller plan, so the one that fits need not have every kernel.

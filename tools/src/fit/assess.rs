@@ -28,6 +28,8 @@ pub struct Arrangement {
     pub runs: bool,
     /// Whether the checkpoint's drafter is part of it.
     pub has_drafter: bool,
+    /// Whether the checkpoint's vision tower is part of it.
+    pub has_vision: bool,
     /// The memory used on the fullest GPU, with its cache of experts.
     pub device_bytes: u64,
     /// The experts that the GPUs of a rank cache.
@@ -61,8 +63,10 @@ pub(super) fn assess(model: &Model, compiled: &Compiled, machine: &Machine, besi
     }
 
     let HostWeights { mapped, tables, copied } = executable.host_weights(layout.ranks());
-    let working =
-        placement::host_working_bytes(compiled, &needs[0]) * layout.ranks() as u64 + if is_cpu { beside } else { 0 };
+    // Only the first rank keeps the embeddings of images.
+    let kept = executable.vision.map_or(0, |tower| tower.kept_bytes(compiled.limits()) as u64);
+    let of_each_rank = placement::host_working_bytes(compiled, &needs[0]).saturating_sub(kept);
+    let working = of_each_rank * layout.ranks() as u64 + kept + if is_cpu { beside } else { 0 };
     let runs = gpus_suffice && copied + working <= machine.host_room;
 
     // Memory goes first to what every token reads, then to experts, and last to tables.
@@ -95,6 +99,7 @@ pub(super) fn assess(model: &Model, compiled: &Compiled, machine: &Machine, besi
         fits: runs && resident == mapped + tables,
         runs,
         has_drafter: executable.drafter.is_some(),
+        has_vision: executable.vision.is_some(),
         device_bytes,
         expert_cache_bytes: cache_bytes,
         host_bytes: copied + working + resident,

@@ -15,6 +15,7 @@ use dsc_passes::{Form, Invocation, Kernel, Schedule, Switch, Switches, Tuning, i
 
 use super::Sweep;
 use super::race::{DECODE_STEPS, Lap, Listing};
+use super::runner::TUNED_PATCHES;
 use crate::measure::Phase;
 use crate::{Error, Result};
 
@@ -74,6 +75,7 @@ impl<'a> Field<'a> {
             (Phase::Decode, Entry::Main, sweep.batch, DECODE_STEPS),
             (Phase::Prefill, Entry::Main, chunk, chunk),
             (Phase::Draft, Entry::Draft, sweep.batch * block, DECODE_STEPS),
+            (Phase::Vision, Entry::Vision, 1, TUNED_PATCHES),
         ] {
             let Some(plan) = listing.executable.plan_of(entry, rows) else { continue };
             if fields.iter().all(|field| field.plan != plan) && listing.calls(plan).any(|(name, _)| sweep.covers(name))
@@ -120,7 +122,7 @@ impl<'a> Field<'a> {
         }
         let schedules = |call: &Invocation| {
             let count = calls().filter(|other| other.keys.kernel == call.keys.kernel).count();
-            let steps = if self.phase == Phase::Prefill { 1 } else { self.tokens };
+            let steps = if matches!(self.phase, Phase::Prefill | Phase::Vision) { 1 } else { self.tokens };
             let is_brief = usual.seconds[&call.keys.kernel] < BRIEF_SECONDS * (count * steps) as f64;
             let kernel = &best.planned.kernels[call.kernel.0];
             let mut all = neighbours(kernel, call.rows, self.target);

@@ -9,6 +9,10 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::measure::Phase;
+use crate::noise::Noise;
+
+/// The patches of the image that a vision tower is timed on. More would take too much of a CPU's budget.
+pub(super) const TUNED_PATCHES: usize = 1536;
 
 /// Feeds random tokens to a batch of sequences, and cuts them back to their depth after each run.
 pub(super) struct Runner {
@@ -55,6 +59,10 @@ impl Runner {
                 self.leave_state()?;
                 self.draft()?.to_vec()
             }
+            Phase::Vision => {
+                let image = self.image(TUNED_PATCHES);
+                self.session.encode(image.pixels())?.numbers
+            }
         };
         self.rewind()?;
         Ok(logits)
@@ -66,15 +74,17 @@ impl Runner {
             self.leave_state()?;
         }
         let lap = |session: &mut Session| if clock == Clock::Calls { session.lap() } else { Ok(Vec::new()) };
+        let image = (phase == Phase::Vision).then(|| self.image(tokens));
         lap(&mut self.session)?;
         let start = Instant::now();
         match phase {
             Phase::Prefill => self.prefill(tokens, false)?,
             Phase::Decode => (0..tokens).try_for_each(|_| self.decode().map(drop))?,
             Phase::Draft => (0..tokens).try_for_each(|_| self.draft().map(drop))?,
+            Phase::Vision => image.iter().try_for_each(|image| self.session.encode(image.pixels()).map(drop))?,
         }
         let seconds = start.elapsed().as_secs_f64();
-        let tokens_per_s = (tokens * self.sequences.len()) as f64 / seconds;
+        let tokens_per_s = image.map_or(tokens * self.sequences.len(), |image| image.patches.count()) as f64 / seconds;
         let calls = lap(&mut self.session)?;
         self.rewind()?;
         Ok(Timing { seconds, tokens_per_s, calls })
@@ -135,6 +145,10 @@ impl Runner {
         let segment = |(&sequence, tokens)| Segment { sequence, tokens, outputs };
         let segments: Vec<Segment> = self.sequences.iter().zip(tokens.chunks(each)).map(segment).collect();
         Ok(self.session.step_entry(entry, &segments)?)
+    }
+
+    fn image(&mut self, patches: usize) -> Noise {
+        Noise::of_about(self.session.executable().vision.expect("only a tower has this phase"), patches, &mut self.rng)
     }
 
     fn random_tokens(&mut self, count: usize) -> Vec<u32> {

@@ -240,7 +240,10 @@ impl Tuner<'_> {
         match check::check_some(&mut session, course.field.plan, &is_changed) {
             Ok(()) => Ok(true),
             Err(
-                problem @ (CheckError::Differs(_) | CheckError::Runtime(dsc_runtime::Error::NonFiniteLogits { .. })),
+                problem @ (CheckError::Differs(_)
+                | CheckError::Runtime(
+                    dsc_runtime::Error::NonFiniteLogits { .. } | dsc_runtime::Error::NonFiniteEmbeddings,
+                )),
             ) => {
                 self.model.notify(Notice::WrongCandidate(problem.to_string()));
                 Ok(false)

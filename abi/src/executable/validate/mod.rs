@@ -8,6 +8,7 @@ use super::{
     Argument, Blocks, Buffer, Cache, Call, Code, Contents, Executable, Filled, Part, Plan, Role, Routing, Transfer,
     Weight,
 };
+use crate::vision::VisionTower;
 use crate::{Collective, Entry, Format, MAX_RANKS, MAX_SPLIT_DEVICES, NativeDrafter, ParallelConfig, TokenDim};
 
 /// The limit on any count. Tables hold rows, positions, pages and tokens as i32, and work items are counted in 32 bits.
@@ -41,6 +42,7 @@ impl Executable {
             return Err(format!("no plan takes {} rows", self.limits.max_rows));
         }
         self.validate_drafter()?;
+        self.vision.map(|tower| self.validate_tower(tower)).transpose()?;
         for (number, plan) in self.plans.iter().enumerate() {
             self.validate_plan(plan).map_err(|problem| format!("in plan {number}, {problem}"))?;
         }
@@ -53,8 +55,8 @@ impl Executable {
     fn validate_drafter(&self) -> Check {
         self.cache_names.values().try_for_each(|&cache| index("cache", cache, &self.caches))?;
         let entries = self.plans.chunk_by(|one, next| one.entry == next.entry).map(|plans| &plans[0].entry);
-        if !entries.eq(NativeDrafter::entries(self.drafter)) {
-            return Err("the entry points are not those of the drafter".into());
+        if !entries.eq(NativeDrafter::entries(self.drafter).iter().chain(self.vision.map(|_| &Entry::Vision))) {
+            return Err("the entry points are not those of the drafter and the vision tower".into());
         }
         let entry_bytes = |name: &str| match self.cache_names.get(name).map(|&cache| self.caches[cache]) {
             Some(Cache::Ring { entry_bytes, .. }) => Ok(entry_bytes),
@@ -71,6 +73,15 @@ impl Executable {
                 let is_one_f32 = entry_bytes(NativeDrafter::CONFIDENCE)? == size_of::<f32>();
                 if is_one_f32 { Ok(()) } else { Err("the drafter's confidence is not one f32".into()) }
             }
+        }
+    }
+
+    fn validate_tower(&self, tower: VisionTower) -> Check {
+        let sizes = [tower.patch, tower.width, tower.limits().max_rows];
+        sizes.into_iter().try_for_each(|size| count("a size of the vision tower", size))?;
+        match self.plan_of(Entry::Vision, tower.limits().max_rows) {
+            Some(plan) if self.plans[plan].transfers.is_empty() => Ok(()),
+            _ => Err("no plan takes the largest image on one device".into()),
         }
     }
 
@@ -121,7 +132,14 @@ impl Executable {
         if !plan.logits_offset().is_multiple_of(align_of::<f32>()) {
             return Err(format!("the logits lie unaligned, at {}", plan.logits_offset()));
         }
-        let logits = plan.max_rows.min(self.limits.max_outputs) * self.vocabulary;
+        let outputs = plan.max_rows.min(self.limits_of(plan.entry, self.limits).max_outputs);
+        for &(input, id) in &plan.inputs {
+            index("buffer", id.0, &plan.buffers)?;
+            let (dim, format, len) = self.vision.ok_or("there are inputs and no vision tower")?.layout(input);
+            let rows = if dim == TokenDim::Outputs { outputs } else { plan.max_rows };
+            at_most("the size of an input", len.saturating_mul(rows * format.bytes()), plan.buffers[id.0].bytes.len())?;
+        }
+        let logits = outputs * self.output_width(plan.entry);
         at_most("the size of the logits", logits * size_of::<f32>(), plan.buffers[plan.output.0].bytes.len())
     }
 

@@ -2,6 +2,7 @@
 
 use dsc_ir::{Block, Format, Map, Reduction, Retention, Slice, Tensor};
 
+use super::spans::Spans;
 use super::{EngramConfig, EngramTable, gguf};
 use crate::blocks::{Scope, rms, sigmoid};
 use crate::config::Quantization;
@@ -9,13 +10,27 @@ use crate::config::Quantization;
 /// The supplied tensor that gives each token its id once case, accents and spacing are folded away.
 pub const FOLDED_IDS: &str = "folded_ids";
 
-/// The folded ids of the longest n-gram that ends with each token, oldest first.
-pub(super) fn history<'b>(block: &'b Block<'b>, config: &EngramConfig, vocab: usize) -> Tensor<'b> {
+/// The folded ids of the longest n-gram that ends with each token, oldest first. From an image back, they are padding.
+pub(super) fn history<'b>(
+    block: &'b Block<'b>,
+    config: &EngramConfig,
+    vocab: usize,
+    spans: Option<Spans>,
+) -> Tensor<'b> {
     let folded = block.supplied(FOLDED_IDS, Format::I32, &[vocab]);
     // The cache reads as zero before the first position, so ids are stored with the padding token's id subtracted.
     let pad = folded.slice(0, config.pad_token..config.pad_token + 1).reshape(&[]);
-    let ring = block.cache_keeping(Retention::Last(config.longest), Format::I64, 1);
-    ring.write((folded.gather(block.tokens()) - pad).reshape(&[1, 1])).recall().reshape(&[config.longest]) + pad
+    let ring = || block.cache_keeping(Retention::Last(config.longest), Format::I64, 1);
+    let recent = |ring: Tensor<'b>, x: Tensor<'b>| ring.write(x.reshape(&[1, 1])).recall().reshape(&[config.longest]);
+    let ids = recent(ring(), folded.gather(block.tokens()) - pad);
+    let Some(spans) = spans else { return ids + pad };
+    let is_text = recent(ring(), spans.is_text(block));
+    let at = |nth: usize| is_text.slice(0, nth..nth + 1);
+    // Each step goes one position back, and keeps it if only text has been met so far.
+    let newest = at(config.longest - 1);
+    let is_kept =
+        (0..config.longest - 1).rev().fold(newest, |later, nth| (at(nth) * later.slice(0, 0..1)).concat(0, later));
+    ids * is_kept + pad
 }
 
 /// The table's row for each head of each length of n-gram.

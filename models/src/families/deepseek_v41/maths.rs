@@ -2,6 +2,7 @@
 
 use dsc_ir::{BlockFloat, Code, Op, Operand, Pool, Program, Retention, Scale, Select, Tensor};
 
+use super::spans::Spans;
 use super::{DeepseekV41, LayerMode, engram};
 use crate::blocks::{
     DsparkStages, Reading, Rotation, Scope, Streams, Sublayer, WindowAttention, pooled, recent, rms_norm,
@@ -18,9 +19,12 @@ const INDEX_ROWS: BlockFloat = BlockFloat::by_row(Code::E2M1, Scale::E8M0, 32);
 pub(super) fn build<'a>(builder: ModelBuilder<'a>, config: &'a DeepseekV41) -> Program {
     let model = builder.architecture;
     let (vocab, eps, is_stacked) = (model.vocab, model.norm_eps, model.layout.stacked_experts);
-    let mut streams = Streams::embed(builder, &config.streams, Reading::Lagged(None));
+    let spans = model.tower.map(|sizes| Spans { tower: sizes.protocol(model.hidden), vocab });
+    let mut streams = Streams::embed_with(builder, &config.streams, Reading::Lagged(None), |scope, text| {
+        spans.map_or(text, |spans| spans.merge(scope, text))
+    });
     let engram = config.engram.as_ref().map(|engram| {
-        let [history] = streams.builder.call("history", |scope| [engram::history(scope.block(), engram, vocab)]);
+        let [history] = streams.builder.call("history", |scope| [engram::history(scope.block(), engram, vocab, spans)]);
         (engram, history)
     });
     let angles =
@@ -39,8 +43,10 @@ pub(super) fn build<'a>(builder: ModelBuilder<'a>, config: &'a DeepseekV41) -> P
                 let found = engram::embedding(scope, &name, engram, table).gather(rows);
                 [scope.at(&name).encoded("wkv").linear(found.reshape(&[found.ty().elements()]), width)]
             });
-            streams
-                .transform("engram", |scope, x| engram::gated(&scope.at(&name), x, scope.block().import(found), eps));
+            streams.transform("engram", |scope, x| {
+                let gated = engram::gated(&scope.at(&name), x, scope.block().import(found), eps);
+                spans.map_or(gated, |spans| spans.choose(x, gated))
+            });
         }
         let name = format!("layers.{layer}");
         streams.sublayer(&name, Sublayer::Attention, |builder, h| attention.layer(builder, layer, mode, h));
@@ -48,7 +54,9 @@ pub(super) fn build<'a>(builder: ModelBuilder<'a>, config: &'a DeepseekV41) -> P
         streams.sublayer(&name, Sublayer::FeedForward, |builder, h| {
             let [y] = builder.call("moe", |scope| {
                 let (scope, h) = (scope.at(&name).at("ffn"), scope.block().import(h));
-                [config.moe.apply(&scope, h, is_stacked)]
+                let (router, gate) = (&config.moe.router, &scope.at("gate"));
+                let routing = spans.map_or_else(|| router.route(gate, h), |spans| spans.route(router, gate, h));
+                [config.moe.apply_routed(&scope, h, routing, is_stacked)]
             });
             y
         });

@@ -12,6 +12,8 @@ mod gguf;
 mod maths;
 mod multipliers;
 mod schedule;
+mod spans;
+mod tower;
 
 use std::sync::Arc;
 
@@ -33,6 +35,7 @@ use crate::config::quantization::ensure_whole_groups;
 use crate::drafter::{DSPARK_KEYS, Offer};
 use crate::family::{Defaults, Dimensions, Family, ModelType, Network, ReadResult};
 use crate::tensors::{Convention, FoldedTokens};
+use crate::tower::{TOWER_KEYS, TowerOffer};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType {
@@ -52,21 +55,18 @@ pub(super) const FAMILY: Family = Family {
         schedule::KEYS,
         engram_config::KEYS,
         DSPARK_KEYS,
-        UNUSED_KEYS,
+        TOWER_KEYS,
     ],
     width_key: "moe_intermediate_size",
     convention: Convention::DEEPSEEK,
     gguf: &gguf::DIALECT,
     builtins: &[builtin!(
         "deepseek-v4.1-flash",
-        "DeepSeek-V4.1-Flash, text only: FP8 and FP4 weights, 13 GB read per token, 501 GB"
+        "DeepSeek-V4.1-Flash: reads images, FP8 and FP4 weights, 13 GB read per token, 501 GB"
     )],
 };
 
-/// The keys of the vision tower, which is not run.
-const UNUSED_KEYS: &str = "vision_config image_token_id";
-
-/// The names of its tensors, and of those of a drafter that is left out, start with one of these.
+/// The names of the tensors of a vision tower or a drafter that is left out start with one of these.
 const UNUSED_TENSORS: [&str; 4] = ["vision.", "aligner.", "image_", "mtp."];
 
 /// Layers are numbered from 0.
@@ -104,7 +104,16 @@ fn read(keys: &mut Keys, model: Dimensions) -> ReadResult {
 
 impl Network for DeepseekV41 {
     fn build(&self, builder: ModelBuilder) -> Program {
-        maths::build(builder, self)
+        let (successor, sizes) = (builder.successor(), builder.architecture.tower);
+        let text = maths::build(builder, self);
+        match &sizes {
+            Some(sizes) => tower::build(successor(text), sizes),
+            None => text,
+        }
+    }
+
+    fn tower(&self) -> Option<TowerOffer> {
+        Some(tower::OFFER)
     }
 
     fn drafters(&self, _: usize) -> Vec<Offer> {

@@ -1,0 +1,106 @@
+//! The images of a prompt: how many positions each takes, where those are, and its pixels.
+
+use std::sync::{Mutex, PoisonError};
+
+use dsc_abi::vision::Grid;
+use dsc_images::{Canvas, Image, Sizing, name_of};
+
+use crate::error::{Error, Result};
+
+/// The most images of one prompt.
+pub const MAX_IMAGES: usize = 1000;
+
+/// A span has at least one cell and three markers.
+const SHORTEST_SPAN: usize = 4;
+
+/// How a model with a vision tower takes images.
+#[derive(Clone, Copy, Debug)]
+pub struct ImageFormat {
+    /// The id at every position of an image's span.
+    pub token: u32,
+    pub sizing: Sizing,
+}
+
+/// An image in its prompt.
+pub(crate) struct PromptImage {
+    /// The first position of its span.
+    pub(crate) start: usize,
+    pub(crate) cells: Grid,
+    pub(crate) canvas: Canvas,
+    /// A hash of the canvas, so that a picture is the same in any file.
+    pub(crate) digest: blake3::Hash,
+}
+
+/// Readies the images of prompts for one model.
+#[derive(Default)]
+pub(crate) struct ImageReader {
+    /// This is absent if the model has no vision tower.
+    pub(crate) format: Option<ImageFormat>,
+    /// A small file may decode to gigabytes, so threads take turns at that.
+    decoding: Mutex<()>,
+}
+
+impl PromptImage {
+    /// The position after its span.
+    pub(crate) fn end(&self) -> usize {
+        self.start + self.cells.span_len()
+    }
+
+    /// What caches know the image by, among the requests with this `salt`.
+    pub(crate) fn key(&self, salt: [u32; 8]) -> blake3::Hasher {
+        let mut key = blake3::Hasher::new();
+        key.update(salt.map(u32::to_le_bytes).as_flattened()).update(self.digest.as_bytes());
+        key
+    }
+}
+
+impl ImageFormat {
+    fn cells(self, image: &Image) -> Grid {
+        let Sizing { patch, cell, .. } = self.sizing;
+        let [columns, rows] = self.sizing.canvas_size(image.size()).map(|side| side.div_ceil(patch * cell));
+        Grid { rows, columns }
+    }
+}
+
+impl ImageReader {
+    /// The ids that stand for each of `images` in a prompt. It decodes none of them.
+    pub(crate) fn spans(&self, images: &[Image]) -> Result<Vec<Vec<u32>>> {
+        let Some(format) = self.format_for(images)? else { return Ok(Vec::new()) };
+        Ok(images.iter().map(|image| vec![format.token; format.cells(image).span_len()]).collect())
+    }
+
+    /// Finds the span of each of `images` in `prompt`, and decodes them.
+    pub(crate) fn read(&self, prompt: &[u32], images: &[Image]) -> Result<Vec<PromptImage>> {
+        let Some(format) = self.format_for(images)? else { return Ok(Vec::new()) };
+        let find = |from: usize| {
+            let mut windows = prompt[from..].windows(SHORTEST_SPAN);
+            windows.position(|ids| ids == [format.token; SHORTEST_SPAN]).map(|offset| from + offset)
+        };
+        let (mut starts, mut end, unmatched) = (Vec::new(), 0, || Error::UnmatchedImages { images: images.len() });
+        for image in images {
+            let start = find(end).ok_or_else(unmatched)?;
+            end = start + format.cells(image).span_len();
+            prompt.get(start..end).filter(|ids| ids.iter().all(|&id| id == format.token)).ok_or_else(unmatched)?;
+            starts.push(start);
+        }
+        // A span with no image would be read as text, and the caller would never learn that the model was blind.
+        if find(end).is_some() {
+            return Err(unmatched());
+        }
+        let read = |(image, start)| {
+            let _turn = self.decoding.lock().unwrap_or_else(PoisonError::into_inner);
+            let canvas = format.sizing.draw(image).map_err(dsc_text::Error::from)?;
+            let digest = blake3::Hasher::new().update(&canvas.width.to_le_bytes()).update(&canvas.rgb).finalize();
+            Ok(PromptImage { start, cells: format.cells(image), canvas, digest })
+        };
+        images.iter().zip(starts).map(read).collect()
+    }
+
+    fn format_for(&self, images: &[Image]) -> Result<Option<ImageFormat>> {
+        match (self.format, images) {
+            (None, [first, ..]) => Err(dsc_text::Error::NoVision { image: name_of(first).to_owned() }.into()),
+            _ if images.len() > MAX_IMAGES => Err(Error::TooManyImages { found: images.len() }),
+            (format, _) => Ok(format),
+        }
+    }
+}
