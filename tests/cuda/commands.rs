@@ -74,6 +74,8 @@ fn planning_and_printing_cuda_need_neither_nvrtc_nor_a_driver() {
 
     let ptx = sandbox.simulate(&format!("compile {SMALL} --target cuda:sm_86 --emit ptx"), &[]).succeeded().stdout;
     assert!(ptx.contains(".target sm_86") && ptx.contains(".entry k0_"));
+    // Many releases of ptxas make an illegal instruction of an asynchronous copy with a cache hint.
+    assert!(ptx.contains("cp.async.cg") && !ptx.contains("cache_hint"));
     bare("compile llama --target cpu --emit ptx").failed(&["--target cuda"]);
     bare("compile llama --target cuda --emit clif").failed(&["--target cpu"]);
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dsc_abi::Limits;
+use dsc_abi::encoding::Ggml;
 use dsc_driver::compile::{CompileOptions, costs, generate};
 use dsc_ir::interp::{Segment, Step};
 use dsc_ir::{
@@ -58,8 +59,9 @@ fn steps(prompt: &[u32], last: usize, outputs: usize) -> Vec<Step> {
 
 /// Wants the interpreter's logits at the end of a prompt of each of `lens`, and the same bits from every variant.
 fn assert_same_bits(program: &Program, lens: &[usize], outputs: usize, tolerance: f64, variants: &[Variant]) {
-    let max_context = lens.iter().max().unwrap().next_multiple_of(MOST_ROWS);
-    let limits = Limits { max_context, max_rows: MOST_ROWS, max_outputs: MOST_ROWS, ..LIMITS };
+    let max_rows = outputs.next_multiple_of(MOST_ROWS);
+    let max_context = lens.iter().max().unwrap().next_multiple_of(max_rows);
+    let limits = Limits { max_context, max_rows, max_outputs: max_rows, ..LIMITS };
     let mut random = ChaCha8Rng::seed_from_u64(0);
     let tokens: Vec<u32> = (0..max_context).map(|_| random.random_range(0..VOCABULARY as u32)).collect();
 
@@ -247,10 +249,10 @@ fn sums_have_the_same_bits_whatever_the_tiles_and_the_switches() {
                 without: Switches::NONE,
                 last_steps: &[1, 13],
                 marks: &[
-                    "Order::Split",
+                    "SplitDot<",
                     "Dot<4, 256,",
                     "return t",
-                    "multiply<2,",
+                    "SplitGroup<2>",
                     "across_block",
                     "from_lane",
                     "prefetch<",
@@ -266,5 +268,32 @@ fn sums_have_the_same_bits_whatever_the_tiles_and_the_switches() {
             Variant { target: usual, without: all_neutral(), last_steps: &[1], marks: &["across_strands"] },
         ];
         assert_same_bits(&builder.finish(logits), &[100], 100, TOLERANCE, &variants);
+    });
+}
+
+/// The last step has more rows than one batch of `wgmma`, and fewer than its tile. A row of Q6_K or Q5_0 starts at no
+/// multiple of 16 bytes.
+#[test]
+fn so_have_those_of_tall_tiles_and_of_blocks_with_their_scales_inside() {
+    isolated("splits::so_have_those_of_tall_tiles_and_of_blocks_with_their_scales_inside", || {
+        const DEPTH: usize = 256;
+        let mut builder = ProgramBuilder::default();
+        let results = builder.call("multiply", |block| {
+            let x = block.weight("embedding", Format::F32, &[VOCABULARY, DEPTH]).gather(block.tokens());
+            let x = x.restrict(TokenDim::Outputs);
+            let short = x.map(Map::Round(Format::Bf16));
+            let [gate, up] = ["gate", "up"].map(|name| short.matmul(block.weight(name, Format::Bf16, &[128, DEPTH])));
+            let [q2_k, q4_k, q6_k, q5_0] = [Ggml::Q2K, Ggml::Q4K, Ggml::Q6K, Ggml::Q5_0].map(|encoding| {
+                short.matmul(block.weight(encoding.label(), Format::Encoded(Encoding::Ggml(encoding)), &[24, DEPTH]))
+            });
+            let heads = x.reshape(&[2, 128]).matmul(block.weight("heads", Format::Bf16, &[2, 128, 128]));
+            [gate * up, heads, q2_k, q4_k, q6_k, q5_0]
+        });
+        let [logits] = builder.call("join", |block| [joined(results.map(|result| block.import(result)))]);
+        let variant = |target, last_steps, marks| Variant { target, without: Switches::NONE, last_steps, marks };
+        let tall = ["Plain<bf16>, 256, 256, 64, 1,", "Plain<float>, 64, 128, 64, 3,", "(float*)(shared + 0)"];
+        let variants =
+            [variant(costs(sm_90()), &[1, 13], &["SplitDot<", "BlockCodes<"]), variant(crowded(), &[170], &tall)];
+        assert_same_bits(&builder.finish(logits), &[170], 170, TOLERANCE, &variants);
     });
 }

@@ -6,6 +6,7 @@
 use dsc_abi::PAGE_POSITIONS;
 use dsc_passes::{Gpu, Host, ProductCosts, Target};
 
+use super::dots::MOST_HOPPER_ROWS;
 use super::{STAGE_BYTES, THREADS, WARPS, flash};
 
 /// The resources and the peak rates of a chip.
@@ -127,7 +128,7 @@ pub fn target(chips: &[u16]) -> Target {
         // The back end splits invariant attention itself, which costs prefill no trip through memory.
         invariant_attention_parts: 1,
         page_positions: PAGE_POSITIONS,
-        block_rows: 128,
+        block_rows: if is_all_hopper { MOST_HOPPER_ROWS } else { 128 },
         tile_columns: [64, 128],
         attention_bytes: 4 * flash::WARP_QUERIES * WARPS * flash::WARP_WIDTH,
         prefetch: 2 * STAGE_BYTES,

@@ -1,36 +1,43 @@
-//! Chooses how each dot goes through shared memory and tensor cores. The sizes here are those of the prelude's
-//! `Planes`, `Codes` and `Dot`, which checks that it is given room enough.
+//! Chooses how each dot goes through shared memory and tensor cores. The sizes here are those of the prelude's `Dot` and
+//! `SplitDot`, which check that they are given room enough.
 
-use dsc_ir::{Encoding, Format};
 use dsc_passes::Switch;
 
-use super::calls::is_wide;
-use super::encoded::bf16_holds;
 use super::epilogues::Epilogue;
-use super::numbers::number_type;
+use super::operands::{BAND, Operand};
 use super::translate::Translator;
 use super::{ROOM_BYTES, STAGE_BYTES, THREADS, WARPS};
-use crate::kernel::{Address, Dot, DotEncoded, Index, Item, Memory, Statement, Strided, Var};
+use crate::kernel::{Dot, DotEncoded, Index, Item, Statement, Var};
 
-/// How much of the reduction dimension a warp takes at a time.
-const SPAN: usize = 64;
-/// The most of it in one stage: a piece of 16 bytes for each thread to copy.
+/// The most of the reduction dimension in one stage: a piece of 16 bytes for each thread to copy.
 const LONGEST_STEP: usize = 8 * THREADS;
 /// The most rows, and the most columns, whose sums a thread block holds.
-const MOST_LINES: usize = 128;
+pub(super) const MOST_LINES: usize = 128;
+/// The most rows where `wgmma` and all the shared memory of sm_90 are certain. Smaller tiles wait for the L2 cache.
+pub(super) const MOST_HOPPER_ROWS: usize = 256;
 /// The limits on rows and columns where an operand is split into several bf16 terms. They are lower, as each term takes
 /// shared memory and instructions.
 const MOST_ROWS_OF_TERMS: usize = 32;
 const MOST_COLUMNS_OF_TERMS: usize = 64;
 /// The columns of one `wgmma`, and the rows from which it reaches its full rate.
 const GROUP_LINES: usize = 64;
-/// The most sums of a tile whose warps take turns along the reduction dimension. Each span's sums then go through
-/// shared memory, where a larger tile does better to share out its rows.
+/// The most sums of a tile whose warps share out the reduction dimension. Each span's sums then go through shared
+/// memory, where a larger tile does better to share out its rows.
 const MOST_SPLIT_SUMS: usize = 4 * THREADS;
-const MOST_PARTIAL_BYTES: usize = 24 << 10;
-/// The most shared memory for warpgroups that take turns, which need two more stages. It leaves room for the sums of
-/// one tile.
-const PING_PONG_ROOM_BYTES: usize = 160 << 10;
+const MOST_PARTIAL_BYTES: usize = 28 << 10;
+/// The most bands that such a warp takes in a step, and the most sums of eight rows and one span that it holds.
+const MOST_OWN_BANDS: usize = 4;
+const MOST_OWN_OCTETS: usize = 8;
+/// The most shared memory for a step of such warps, and the most steps that their copies are ahead by.
+const SPLIT_STAGE_BYTES: usize = 26 << 10;
+const MOST_AHEAD: usize = 4;
+/// What a step's barrier and copies cost, as a number of bands that have to be decoded and of those that do not.
+const DECODED_STEP_BANDS: usize = 2;
+const PLAIN_STEP_BANDS: usize = 8;
+/// The registers that such a warp takes at least. The assembler uses any more to overlap their waits.
+const SPLIT_REGISTERS: usize = 24;
+/// The most shared memory for the stages of `wgmma` on sm_90.
+const HOPPER_ROOM_BYTES: usize = 192 << 10;
 
 /// The counter and the count of a loop whose body is one dot.
 type Turns = Option<(Var, usize)>;
@@ -40,216 +47,210 @@ type Turns = Option<(Var, usize)>;
 enum Order {
     Chained,
     BySpans,
-    Split,
 }
 
-/// How one side of a dot is brought to shared memory.
-struct Operand {
-    /// The prelude's `Plain` or `Packed`.
-    ty: String,
-    fields: String,
-    form: Form,
-    /// Whether it is the matrix of a block's group. Such a block has one expert's rows, which seldom fill it.
-    is_of_group: bool,
+/// One or more dots of the same shape, and the tile of their sums that a thread block holds.
+struct Product {
+    inputs: Operand,
+    weights: Operand,
+    count: usize,
+    columns: usize,
+    depth: usize,
+    tile_rows: usize,
+    tile_columns: usize,
+    /// Whether there may be more rows than a tile has.
+    is_tall: bool,
 }
 
-enum Form {
-    /// The operand is held as a sum of planes of bf16. `copied` is a constant expression of C++, as it is not yet known
-    /// whether a stage will lie in global memory.
-    Planes {
-        terms: usize,
-        is_wide: bool,
-        copied: String,
-        is_transposed: bool,
-    },
-    Codes(Encoding),
+/// How the prelude goes through a [`Product`].
+struct Pipeline {
+    template: &'static str,
+    step: usize,
+    stages: usize,
+    /// The template's arguments between the stages and the operands.
+    options: String,
+    room: usize,
+    /// The numbers that each thread keeps in registers.
+    held: usize,
 }
 
-impl Form {
-    fn terms(&self) -> usize {
-        if let Self::Planes { terms, .. } = *self { terms } else { 1 }
+impl Product {
+    fn teams(&self) -> usize {
+        WARPS / self.tile_columns.div_ceil(16).next_power_of_two()
     }
 
-    /// The length of a span, if each span's sums have a factor of their own.
-    fn scaled_span(&self) -> Option<usize> {
-        match *self {
-            Self::Codes(format) if !bf16_holds(format) => Some(format.geometry().block_columns.min(SPAN)),
-            _ => None,
-        }
+    fn has_terms(&self) -> bool {
+        self.inputs.form.terms() * self.weights.form.terms() > 1
     }
 
-    fn bytes(&self, lines: usize, step: usize) -> usize {
-        match *self {
-            Self::Planes { terms, is_transposed: true, .. } => 2 * terms * step * lines.next_multiple_of(64),
-            Self::Planes { terms, .. } => 2 * terms * step * lines,
-            Self::Codes(format) => {
-                let scale_words = (format.geometry().scale_bytes(step) + 6) / 4;
-                (lines * (format.geometry().code_bytes(step) + 16 + 4 * (scale_words | 1))).next_multiple_of(128)
-            }
-        }
+    fn stage_bytes(&self, step: usize, alignment: usize) -> usize {
+        let bytes = self.inputs.form.bytes(self.tile_rows, step) + self.weights.form.bytes(self.tile_columns, step);
+        bytes.next_multiple_of(alignment)
     }
-}
 
-impl Operand {
-    fn text(&self, lines: usize, depth: usize, step: usize) -> String {
-        let start = format!("{}, {lines}, {depth}, {step}", self.ty);
-        match &self.form {
-            Form::Planes { terms, is_wide, copied, is_transposed } => {
-                format!("Planes<{start}, {terms}, {is_wide}, {copied}, {is_transposed}>")
-            }
-            Form::Codes(format) => format!("Codes<{start}, {}>", bf16_holds(*format)),
-        }
+    /// The steps of all tiles, if that is a constant.
+    fn all_steps(&self, step: usize) -> usize {
+        let tiles = self.count * self.columns.div_ceil(self.tile_columns);
+        if self.is_tall { usize::MAX } else { tiles * self.depth.div_ceil(step) }
     }
-}
 
-/// How many bf16 terms it takes for their sum to hold one number of `format`.
-pub(super) fn terms(format: Format) -> usize {
-    match format {
-        Format::Bf16 => 1,
-        Format::F16 => 2,
-        Format::Encoded(scaled) if bf16_holds(scaled) => 1,
-        _ => 3,
+    /// The registers for the weights of a span, and for splitting operands into terms.
+    fn operand_registers(&self) -> usize {
+        16 * self.weights.form.terms() + if self.has_terms() || self.weights.form.has_groups() { 32 } else { 0 }
     }
-}
 
-fn is_of_group(address: &Address) -> bool {
-    matches!(&address.memory, Memory::Stacked(_, entry) if **entry == Index::Item(Item::Group))
+    /// The `SplitDot` with the fewest and then the shortest steps, which copies `prefetch` bytes ahead.
+    fn split(&self, prefetch: usize) -> Option<Pipeline> {
+        (self.tile_rows * self.tile_columns <= MOST_SPLIT_SUMS).then_some(())?;
+        let scaled_span = self.weights.form.scaled_span();
+        let spans = |bands: usize| bands * BAND / scaled_span.unwrap_or(BAND);
+        let partial_bytes = |own: usize, step: usize| {
+            let width = 1 << spans(own).trailing_zeros().min(2);
+            let row = (self.tile_columns + 4 / width) * ((spans(step / BAND) / width) | 1) * width;
+            4 * self.all_steps(step).min(2) * (self.tile_rows + usize::from(scaled_span.is_some())) * row
+        };
+        let octets = |own: usize| spans(own) * self.tile_rows.div_ceil(8);
+        let fits = |&(own, step): &(usize, usize)| {
+            let is_small = self.stage_bytes(step, 128) <= SPLIT_STAGE_BYTES && octets(own) <= MOST_OWN_OCTETS;
+            is_small && partial_bytes(own, step) <= MOST_PARTIAL_BYTES && step.is_multiple_of(self.weights.form.grain())
+        };
+        let choices = (1..=MOST_OWN_BANDS.div_ceil(self.inputs.form.terms() * self.weights.form.terms()))
+            .flat_map(|own| (2..=self.teams()).map(move |teams| (own, own * teams * BAND)));
+        let (own, step) = choices.filter(fits).min_by_key(|&(own, step)| {
+            // Warps take turns at four schedulers, and the busiest of those sets the time.
+            let warps = step / (own * BAND) * WARPS / self.teams();
+            let fixed =
+                if self.has_terms() || self.weights.form.is_decoded() { DECODED_STEP_BANDS } else { PLAIN_STEP_BANDS };
+            (self.depth.div_ceil(step) * (fixed + own * warps.div_ceil(4)), own, step)
+        })?;
+        let (stage_bytes, partial_bytes) = (self.stage_bytes(step, 128), partial_bytes(own, step));
+        let ahead = (prefetch / stage_bytes).clamp(2, MOST_AHEAD).min(self.all_steps(step));
+        let stages = (1 + ahead).min((ROOM_BYTES - partial_bytes) / stage_bytes);
+        let room = stages.min(self.all_steps(step)) * stage_bytes + partial_bytes;
+        let held = if self.weights.form.has_groups() && self.tile_rows > 1 {
+            self.operand_registers()
+        } else {
+            SPLIT_REGISTERS
+        };
+        (self.depth > BAND).then(|| Pipeline {
+            template: "SplitDot",
+            step,
+            stages,
+            options: own.to_string(),
+            room,
+            held,
+        })
+    }
 }
 
 impl Translator<'_> {
-    /// Emits a dot, or all `turns` of a loop around it as one pipeline. With an `epilogue`, it leaves its stage unused.
-    pub(super) fn dots(&mut self, statement: &Statement, turns: Turns, epilogue: Option<Epilogue>) {
+    /// Emits a dot, or all `turns` of a loop around it as one pipeline. Returns whether that has also done the
+    /// statements which follow it, the `rest` of its list.
+    pub(super) fn dots(&mut self, statement: &Statement, turns: Turns, rest: &[Statement]) -> bool {
         let counter = turns.map_or(String::new(), |(var, _)| format!(" {var}"));
         let turns = (&counter[..], turns.map_or(1, |(_, count)| count));
-        let output = match statement {
-            Statement::Dot(dot) => {
-                let weights = self.plain_weights(dot);
-                self.multiply(&dot.input, weights, dot.output.first.shape[0], &dot.rows, turns);
-                &dot.output
-            }
-            Statement::DotEncoded(dot) if dot.input.first.address.format.is_encoded() => {
+        let (Statement::Dot(Dot { input, output, rows, .. })
+        | Statement::DotEncoded(DotEncoded { input, output, rows, .. })) = statement
+        else {
+            unreachable!("it is a dot")
+        };
+        let weights = match statement {
+            Statement::DotEncoded(dot) if input.first.address.format.is_encoded() => {
                 self.multiply_integers(dot, turns);
-                &dot.output
+                None
             }
-            Statement::DotEncoded(dot) => {
-                let weights = self.encoded_weights(dot);
-                self.multiply(&dot.input, weights, dot.output.first.shape[0], &dot.rows, turns);
-                &dot.output
-            }
+            Statement::DotEncoded(dot) => Some(self.encoded_weights(dot)),
+            Statement::Dot(dot) => Some(self.plain_weights(dot)),
             _ => unreachable!("it is a dot"),
         };
+        let free_bytes = weights.map_or(0, |weights| {
+            let depth = input.first.shape[0];
+            let inputs = self.plain(&input.first.address, input.row_stride, depth, false);
+            let product = self.product([inputs, weights], [turns.1, output.first.shape[0], depth], rows);
+            self.multiply(&product, rows, turns.0)
+        });
+        let is_in_room = *rows == Index::Item(Item::Rows) && self.keep_in_room(&output.first, free_bytes, rest);
+        let epilogue =
+            Epilogue::of(statement, rest).filter(|_| !is_in_room && self.setting.uses(Switch::RegisterEpilogue));
         self.finish_sums(&output.first, output.row_stride, &counter, epilogue);
         self.meet();
+        epilogue.is_some()
     }
 
-    fn plain_weights(&mut self, Dot { weights, .. }: &Dot) -> Operand {
-        let is_transposed = !weights.is_adjacent(1);
-        let (stride, len) = (weights.strides[usize::from(is_transposed)], weights.shape[usize::from(!is_transposed)]);
-        let mut operand = self.plain(&weights.address, stride, len, is_transposed);
-        let is_wide = matches!(operand.form, Form::Planes { is_wide: true, .. });
-        if weights.address.format == Format::F32 && is_wide && !is_transposed && len.is_multiple_of(16) {
-            operand.ty = "Paired".to_owned();
-        }
-        operand
-    }
-
-    fn encoded_weights(&mut self, dot: &DotEncoded) -> Operand {
-        let &DotEncoded { ref input, ref matrix, ref first_row, ref first_column, is_transposed, ref output, .. } = dot;
-        let (format, len) = (matrix.format, if is_transposed { output } else { input }.first.shape[0]);
-        let (geometry, block) = (format.geometry(), format.geometry().block_columns);
-        let has_whole_pieces =
-            [len, matrix.len].iter().all(|len| (len * geometry.codes.block_bytes).is_multiple_of(16 * block));
-        let has_whole_blocks = *first_column == Index::ZERO && block >= 32 && block.is_power_of_two();
-        // The prelude's `Codes` copies the two planes apart.
-        let has_two_planes = geometry.scales.is_some();
-        let form = if has_two_planes && has_whole_pieces && has_whole_blocks && !is_transposed {
-            Form::Codes(format)
-        } else {
-            let is_wide = matrix.can_read(8) && first_column.is_multiple_of(8) && len.is_multiple_of(8);
-            Form::Planes { terms: terms(Format::Encoded(format)), is_wide, copied: false.to_string(), is_transposed }
+    fn product(&self, [inputs, weights]: [Operand; 2], [count, columns, depth]: [usize; 3], rows: &Index) -> Product {
+        let has_weight_terms = weights.form.terms() > 1;
+        let tile_columns = columns.min(if has_weight_terms { MOST_COLUMNS_OF_TERMS } else { MOST_LINES });
+        let may_group = self.may_group(&weights, tile_columns);
+        let most_rows = match inputs.form.terms() * weights.form.terms() {
+            1 if may_group && self.setting.chip.is_all_hopper => MOST_HOPPER_ROWS,
+            1 => MOST_LINES,
+            _ if may_group && self.most_rows(rows) >= GROUP_LINES => GROUP_LINES,
+            _ => MOST_ROWS_OF_TERMS,
         };
-        let (ty, fields) = self.packed(matrix, first_row, first_column);
-        Operand { ty, fields, form, is_of_group: is_of_group(&matrix.codes) }
+        // A taller tile has to be whole batches of `wgmma`.
+        let is_odd = self.most_rows(rows) < MOST_HOPPER_ROWS;
+        let tile_rows = self.most_rows(rows).min(if is_odd { most_rows.min(MOST_LINES) } else { most_rows });
+        let is_tall = !matches!(rows, Index::Constant(_) | Index::Item(Item::Rows)) || self.most_rows(rows) > tile_rows;
+        Product { inputs, weights, count, columns, depth, tile_rows, tile_columns, is_tall }
     }
 
-    fn plain(&mut self, address: &Address, stride: usize, len: usize, is_transposed: bool) -> Operand {
-        let is_wide = is_wide(address, stride, len) && len.is_multiple_of(8);
-        let copied = if is_wide && address.format == Format::Bf16 { self.is_global(address) } else { "false".into() };
-        Operand {
-            ty: format!("Plain<{}>", number_type(address.format)),
-            fields: format!("{}, {stride}", self.pointer(address)),
-            form: Form::Planes { terms: terms(address.format), is_wide, copied, is_transposed },
-            is_of_group: is_of_group(address),
-        }
-    }
-
-    /// Opens a call of the prelude's `multiply`, for `count` dots whose number is named by `counter`.
-    fn multiply(
-        &mut self,
-        input: &Strided,
-        weights: Operand,
-        columns: usize,
-        rows: &Index,
-        (counter, count): (&str, usize),
-    ) {
-        let depth = input.first.shape[0];
-        let inputs = self.plain(&input.first.address, input.row_stride, depth, false);
-        let has_terms = inputs.form.terms() * weights.form.terms() > 1;
-        let lines = self.most_rows(rows).min(if has_terms { MOST_ROWS_OF_TERMS } else { MOST_LINES });
-        let tile = columns.min(if weights.form.terms() > 1 { MOST_COLUMNS_OF_TERMS } else { MOST_LINES });
-        let teams = WARPS / tile.div_ceil(16).next_power_of_two();
-        // A wgmma adds 16 products to a sum just as an mma of sm_90 does, so plans may mix them and stay invariant.
+    /// Whether `wgmma` can take such a tile of weights. It adds 16 products to a sum just as an mma of sm_90 does, so
+    /// plans may mix them and stay invariant.
+    fn may_group(&self, weights: &Operand, tile_columns: usize) -> bool {
         let has_wgmma = self.setting.chip.has_wgmma && self.setting.uses(Switch::Wgmma);
-        let by_groups = has_wgmma && !has_terms && lines.is_multiple_of(GROUP_LINES) && teams <= 2;
+        has_wgmma && weights.form.terms() == 1 && !weights.form.has_groups() && tile_columns > GROUP_LINES / 2
+    }
 
-        let stage_bytes = |step| {
-            let bytes = inputs.form.bytes(lines, step) + weights.form.bytes(tile, step);
-            bytes.next_multiple_of(if by_groups { 1024 } else { 128 })
-        };
-        let mut step = SPAN;
-        while step < depth.min(LONGEST_STEP) && stage_bytes(2 * step) <= STAGE_BYTES {
-            step *= 2;
-        }
-        let (steps, scaled_span) = (depth.div_ceil(step), weights.form.scaled_span());
-        let spans = step / scaled_span.unwrap_or(SPAN);
-        let partial_bytes = 4 * steps.min(2) * spans * (lines + usize::from(scaled_span.is_some())) * (tile + 4);
-        let may_split =
-            teams > 1 && spans > 1 && lines * tile <= MOST_SPLIT_SUMS && partial_bytes <= MOST_PARTIAL_BYTES;
-        let (order, partial_bytes) = if may_split && self.setting.uses(Switch::SplitK) {
-            (Order::Split, partial_bytes)
-        } else if self.setting.is_invariant || has_terms || scaled_span.is_some() {
-            (Order::BySpans, 0)
-        } else {
-            (Order::Chained, 0)
-        };
-
-        let is_tall = !matches!(rows, Index::Constant(_) | Index::Item(Item::Rows)) || self.most_rows(rows) > lines;
-        let all_steps = if is_tall { usize::MAX } else { count * columns.div_ceil(tile) * steps };
-        let ahead = (self.routine.prefetch / STAGE_BYTES).clamp(1, all_steps);
-        let is_ping_pong = by_groups && self.setting.chip.is_all_hopper && self.setting.uses(Switch::PingPong);
-        let (wanted, most_room) =
-            if is_ping_pong { (3 + ahead, PING_PONG_ROOM_BYTES) } else { (1 + ahead, ROOM_BYTES) };
-        let stages = wanted.min((most_room - partial_bytes) / stage_bytes(step));
-        let room = stages.min(all_steps) * stage_bytes(step) + partial_bytes;
+    /// Opens a call of the prelude's `multiply`, whose dots have their number named by `counter`. Returns how many bytes
+    /// of the room their sums had better take, than go through an epilogue from registers.
+    fn multiply(&mut self, product: &Product, rows: &Index, counter: &str) -> usize {
+        let &Product { ref inputs, ref weights, count, columns, depth, tile_rows, tile_columns, is_tall } = product;
+        let split = product.split(self.routine.prefetch).filter(|_| self.setting.uses(Switch::SplitK));
+        let is_one_large_tile =
+            split.is_none() && !is_tall && count == 1 && columns == tile_columns && tile_rows >= GROUP_LINES;
+        let Pipeline { template, step, stages, options, room, held } = split.unwrap_or_else(|| self.by_rows(product));
         self.reserve_room(room);
-
-        let own_lines = if order == Order::Split { lines } else { lines.div_ceil(teams) };
-        let sums = if by_groups { own_lines.max(GROUP_LINES) } else { own_lines } / 2;
-        let fresh = match order {
-            Order::BySpans if by_groups => sums,
-            Order::BySpans => sums.min(16),
-            Order::Chained | Order::Split => 0,
-        };
-        self.hold(sums + fresh + 16 * weights.form.terms() + if has_terms { 32 } else { 0 });
+        self.hold(held);
 
         let rows = self.index(rows);
         self.line(format!("multiply<{count}, {is_tall}, {room}>({rows}, shared, LAMBDA(int64{counter}) {{"));
-        let is_ragged = weights.is_of_group && self.setting.uses(Switch::RaggedRows);
-        let forms = format!("Order::{order:?}, {by_groups}, {is_ping_pong}, {is_ragged}");
-        self.line(format!("  return Dot<{columns}, {depth}, {step}, {stages}, {forms},"));
-        self.line(format!("      {},", inputs.text(lines, depth, step)));
-        self.line(format!("      {}>{{", weights.text(tile, depth, step)));
+        self.line(format!("  return {template}<{columns}, {depth}, {step}, {stages}, {options},"));
+        self.line(format!("      {},", inputs.text(tile_rows, depth, step)));
+        self.line(format!("      {}>{{{{", weights.text(tile_columns, depth, step)));
         self.line(format!("      {{{}}},", inputs.fields));
-        self.line(format!("      {{{}}}}};", weights.fields));
+        self.line(format!("      {{{}}}}}}};", weights.fields));
+        if is_one_large_tile { room.max(ROOM_BYTES) } else { 0 }
+    }
+
+    /// The prelude's `Dot`, whose teams share out the rows.
+    fn by_rows(&self, product: &Product) -> Pipeline {
+        let Product { weights, depth, tile_rows, tile_columns, .. } = product;
+        let by_groups = self.may_group(weights, *tile_columns)
+            && tile_rows.is_multiple_of(GROUP_LINES * if product.has_terms() { 1 } else { product.teams() });
+        let stage_bytes = |step| product.stage_bytes(step, if by_groups { 1024 } else { 128 });
+        let mut step = BAND;
+        while step < LONGEST_STEP.min(*depth) && stage_bytes(2 * step) <= STAGE_BYTES {
+            step *= 2;
+        }
+        let has_scales = weights.form.scaled_span().is_some() || weights.form.has_groups();
+        let needs_spans = self.setting.is_invariant || product.has_terms() || has_scales;
+        let order = if needs_spans { Order::BySpans } else { Order::Chained };
+
+        let ahead = (self.routine.prefetch / STAGE_BYTES).clamp(1, product.all_steps(step));
+        let is_on_hopper = by_groups && self.setting.chip.is_all_hopper && !product.has_terms();
+        let is_ping_pong = is_on_hopper && self.setting.uses(Switch::PingPong);
+        let (wanted, most_room) = if is_on_hopper { (3 + ahead, HOPPER_ROOM_BYTES) } else { (1 + ahead, ROOM_BYTES) };
+        let stages = wanted.min(most_room / stage_bytes(step));
+        let room = stages.min(product.all_steps(step)) * stage_bytes(step);
+
+        let own_rows = tile_rows.div_ceil(product.teams());
+        let sums = if by_groups { own_rows.max(GROUP_LINES) } else { own_rows } / 2;
+        let fresh = match order {
+            Order::BySpans => sums.min(if by_groups { GROUP_LINES } else { 16 }),
+            Order::Chained => 0,
+        };
+        let is_ragged = weights.is_of_group && self.setting.uses(Switch::RaggedRows);
+        let options = format!("Order::{order:?}, {by_groups}, {is_ping_pong}, {is_ragged}");
+        Pipeline { template: "Dot", step, stages, options, room, held: sums + fresh + product.operand_registers() }
     }
 }

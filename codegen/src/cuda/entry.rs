@@ -14,7 +14,7 @@ use crate::kernel::Kernel;
 /// The most thread blocks of one kernel: enough to fill any chip several times over.
 const MOST_BLOCKS: usize = 2048;
 /// The most thread blocks of one kernel where each needs scratch memory of its own.
-const MOST_BLOCKS_WITH_SCRATCH: usize = 256;
+const MOST_BLOCKS_WITH_SCRATCH: usize = 1024;
 /// The scratch memory that the parts of a launch share. Those that need any have as many blocks as this allows.
 const SCRATCH_BYTES: usize = 256 << 20;
 /// The most work items of a kernel whose blocks share them as split groups. No chip has twice as many multiprocessors.

@@ -1,11 +1,11 @@
-//! What becomes of a dot's sums: they go to a stage, or straight from registers through the kernel's epilogue.
+//! What becomes of a dot's sums: they go to a stage, perhaps where the operands were, or straight from registers through the kernel's epilogue.
 
 use std::iter::once;
 
 use super::numbers::{number_type, rounded};
 use super::tiles::PlainStore;
 use super::translate::Translator;
-use crate::kernel::{Dot, DotEncoded, Index, Item, Statement, TileOp, Var, Window, merged_axes};
+use crate::kernel::{Dot, DotEncoded, Index, Item, Memory, Statement, TileOp, Var, Window, merged_axes};
 
 /// A last loop over the rows, whose every number needs only the sum in its own place.
 #[derive(Clone, Copy)]
@@ -15,9 +15,9 @@ pub(super) struct Epilogue<'s> {
 }
 
 impl<'s> Epilogue<'s> {
-    /// The second of `statements`, if they are a dot and an epilogue of it.
-    pub(super) fn of(statements: &'s [Statement]) -> Option<Self> {
-        let [dot, Statement::Parallel { var, count: count @ Index::Item(Item::Rows), body, .. }] = statements else {
+    /// The `rest` of the statements after a dot, if that is an epilogue of it.
+    pub(super) fn of(dot: &Statement, rest: &'s [Statement]) -> Option<Self> {
+        let [Statement::Parallel { var, count: count @ Index::Item(Item::Rows), body, .. }] = rest else {
             return None;
         };
         let (Statement::Dot(Dot { output, rows, .. }) | Statement::DotEncoded(DotEncoded { output, rows, .. })) = dot
@@ -40,7 +40,28 @@ impl<'s> Epilogue<'s> {
     }
 }
 
+/// Whether `statements` call none of the templates that use the room.
+fn leave_room_alone(statements: &[Statement]) -> bool {
+    statements.iter().all(|statement| match statement {
+        Statement::Loop { body, .. } | Statement::Parallel { body, .. } => leave_room_alone(body),
+        Statement::IfLess { then, otherwise, .. } => leave_room_alone(then) && leave_room_alone(otherwise),
+        Statement::Let(..) | Statement::Define(..) | Statement::Store(..) | Statement::Pack { .. } => true,
+        _ => false,
+    })
+}
+
 impl Translator<'_> {
+    /// Has a dot's `sums` take the place of its operands, if they fit `free_bytes` and the `rest` of the work item is
+    /// element-wise. That then runs as a short loop over vectors. From registers it would be code for each of a large
+    /// tile's numbers, which loads and stores them one by one.
+    pub(super) fn keep_in_room(&mut self, sums: &Window, free_bytes: usize, rest: &[Statement]) -> bool {
+        let is_last = matches!(rest, [Statement::Parallel { count: Index::Item(Item::Rows), .. }]);
+        match sums.address.memory {
+            Memory::Stage(stage) if is_last && leave_room_alone(rest) => self.move_to_room(stage, free_bytes),
+            _ => false,
+        }
+    }
+
     /// Ends a call with the last two arguments of the prelude's `multiply`: what to make of a sum, and how to store that. The dot
     /// would leave its results in `sums`, with `row_stride` between rows. `counter` names the dot's number, if needed.
     pub(super) fn finish_sums(&mut self, sums: &Window, row_stride: usize, counter: &str, epilogue: Option<Epilogue>) {

@@ -11,7 +11,7 @@ use super::stages::Need;
 use super::streams::stored;
 use super::translate::Translator;
 use super::{ROOM_BYTES, THREADS, WARPS};
-use crate::kernel::{Attention, Entries, EntrySet, Strided};
+use crate::kernel::{Attention, Entries, EntrySet, Memory, Strided};
 
 /// The most registers for a thread's part of the queries and their sums, with one set of entries and with several. The
 /// assembler needs the rest.
@@ -143,9 +143,10 @@ impl Translator<'_> {
         let mut by_head = |rows: &Strided| format!("{{{}, {}}}", self.rows(rows), rows.first.strides[0]);
         let (with_log_sum, from, to) = (output.first.shape[1] > value_width, by_head(queries), by_head(output));
         self.note_write(&output.first.address);
+        let is_common = matches!(output.first.address.memory, Memory::Param(_));
 
         let (rows, position) = (self.index(rows), self.index(position));
-        self.line(format!("if (!attend<{state}, {heads}, {run}, {parts}, {with_log_sum}>("));
+        self.line(format!("if (!attend<{state}, {heads}, {run}, {parts}, {with_log_sum}, {is_common}>("));
         self.line(format!("    {split_group}, shared, {from}, {rows}, {position}, {},", literal(scale)));
         self.line(format!("    LAMBDA(int head) {{ return {sink}; }}, {to}"));
         for EntrySet { count, keys, values, position } in sets {

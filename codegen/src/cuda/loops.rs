@@ -22,7 +22,9 @@ const LEAST_TURNS_AT_ONCE: usize = 16;
 /// The most elements, and the most vectors, that a thread loads together where a whole block shares a loop. Such a
 /// block has few others beside it to hide its waits.
 const MOST_AT_ONCE: usize = 10;
-const MOST_VECTORS_AT_ONCE: usize = 5;
+const MOST_VECTORS_AT_ONCE: usize = 6;
+/// The most operands whose vectors a thread has the registers to load before it computes with any.
+const MOST_EARLY_OPERANDS: usize = 3;
 
 /// Where a thread's current element lies in a window.
 #[derive(Clone)]
@@ -31,6 +33,8 @@ pub(super) struct Offset {
     sum: String,
     /// Whether the sum leads to an aligned vector, of which the element is the number `v`.
     is_vector: bool,
+    /// The array of vectors that has it at `u`, if it has been loaded already.
+    loaded: Option<usize>,
 }
 
 /// The variable in which a thread keeps what it computes for its current element.
@@ -54,7 +58,7 @@ impl Offset {
     pub(super) fn moved(&self, counter: &str, stride: usize) -> Self {
         let is_vector = self.is_vector && stride.is_multiple_of(VECTOR);
         let within = term("v", usize::from(self.is_vector && !is_vector));
-        Self { sum: sum([self.sum.clone(), term(counter, stride), within]), is_vector }
+        Self { sum: sum([self.sum.clone(), term(counter, stride), within]), is_vector, loaded: None }
     }
 
     /// The offset of the element `v` of those that follow this one at `stride`, which `is_vector` or not.
@@ -87,20 +91,28 @@ impl Translator<'_> {
         if self.sums.as_ref() == Some(&address.memory) {
             return "sum".to_owned();
         }
-        let first = self.element_at(address, offset);
-        if !offset.is_vector {
-            return first;
+        if let Some(array) = offset.loaded {
+            return format!("loaded{array}[u][v]");
         }
-        let reader = if let Memory::Stage(_) = address.memory { "vector_at" } else { "load_global" };
-        self.line(format!("auto {tile}_vector = {reader}({first});"));
+        if !offset.is_vector {
+            return self.element_at(address, offset);
+        }
+        let vector = self.vector_at(address, offset);
+        self.line(format!("auto {tile}_vector = {vector};"));
         format!("{tile}_vector[v]")
     }
 
+    fn vector_at(&mut self, address: &Address, offset: &Offset) -> String {
+        let reader = if let Memory::Stage(_) = address.memory { "vector_at" } else { "load_global" };
+        format!("{reader}({})", self.element_at(address, offset))
+    }
+
     /// Has the team store in the first of `windows` what `compute` gives for each element, in all `rows` if there are
-    /// any.
+    /// any. Unless it `is_elementwise`, that reads the other windows at further offsets.
     pub(super) fn fill(
         &mut self,
         windows: &[Window],
+        is_elementwise: bool,
         rows: Option<&EachRow>,
         compute: impl FnOnce(&mut Self, &[Offset], Held),
     ) {
@@ -116,6 +128,13 @@ impl Translator<'_> {
                 let element = this.element_at(to, &offsets[0]);
                 this.line(format!("{element} = value;"));
             });
+        }
+
+        // A division has a branch, across which the assembler moves no load. A few operands are therefore loaded first.
+        let is_new = |&nth: &usize| vectors[nth] && !windows[1..nth].contains(&windows[nth]);
+        let mut early: Vec<usize> = (1..windows.len()).filter(is_new).collect();
+        if !is_elementwise || width == 1 || batch == 1 || early.len() > MOST_EARLY_OPERANDS {
+            early.clear();
         }
 
         let per_row = count / width;
@@ -139,15 +158,31 @@ impl Translator<'_> {
         self.block(format!("for (int first = {member}; first < {end}; first += {batch} * {members})"), |this| {
             let ty = if width == 1 { ty.to_owned() } else { format!("Vector<{ty}>") };
             this.line(format!("{ty} values[{batch}];"));
+            // A turn past the end repeats the first one, as a branch would keep the loads apart.
+            let within = if is_whole { nth.clone() } else { format!("{nth} < {end} ? {nth} : first") };
+            for &array in &early {
+                this.line(format!("Vector<{}> loaded{array}[{batch}];", number_type(windows[array].address.format)));
+            }
+            if !early.is_empty() {
+                this.line("#pragma unroll");
+                this.block(&each, |this| {
+                    let offsets = open(this, &within);
+                    for &array in &early {
+                        let vector = this.vector_at(&windows[array].address, &offsets[array]);
+                        this.line(format!("loaded{array}[u] = {vector};"));
+                    }
+                });
+            }
             this.line("#pragma unroll");
             this.block(&each, |this| {
-                // A turn past the end repeats the first one, as a branch would keep the loads apart.
-                let within = if is_whole { nth.clone() } else { format!("{nth} < {end} ? {nth} : first") };
                 let offsets = open(this, &within);
-                let (offsets, name) = match axes.last().filter(|_| width > 1) {
+                let (mut offsets, name) = match axes.last().filter(|_| width > 1) {
                     Some(inner) => (spread(&offsets, &inner.strides, &vectors), "values[u][v]"),
                     None => (offsets, "values[u]"),
                 };
+                for (offset, window) in zip(&mut offsets, windows) {
+                    offset.loaded = early.iter().copied().find(|&array| windows[array] == *window);
+                }
                 compute(this, &offsets, Held { name, width });
             });
             this.line("#pragma unroll");
@@ -177,6 +212,7 @@ impl Translator<'_> {
         let rows = if self.team == Team::Block { 1 } else { self.setting.rows_per_block / WARPS };
         let batch = match self.team {
             Team::Block if is_wide && count >= 2 * THREADS => at_once(count.div_ceil(width * THREADS), width),
+            Team::Warp if width > 1 => at_once(count.div_ceil(width * WARP), width),
             _ if count >= AT_ONCE * size && count / size * rows >= LEAST_TURNS_AT_ONCE => AT_ONCE / width,
             _ => 1,
         };
@@ -224,7 +260,7 @@ impl Translator<'_> {
         }
         let offset =
             |window| sum(axes.iter().zip(&counters).map(|(axis, counter)| term(counter, axis.strides[window])));
-        (0..windows).map(|window| Offset { sum: offset(window), is_vector: false }).collect()
+        (0..windows).map(|window| Offset { sum: offset(window), is_vector: false, loaded: None }).collect()
     }
 }
 

@@ -19,9 +19,11 @@ mod link;
 mod loops;
 mod numbers;
 mod nvrtc;
+mod operands;
 mod overlap;
 mod prefetch;
 mod split_columns;
+mod split_matrices;
 mod split_rows;
 mod stages;
 mod streams;
@@ -43,7 +45,9 @@ pub const PRELUDE: &str = concat!(
     include_str!("prelude/tensor.cuh"),
     include_str!("prelude/wgmma.cuh"),
     include_str!("prelude/operands.cuh"),
+    include_str!("prelude/pipeline.cuh"),
     include_str!("prelude/dot.cuh"),
+    include_str!("prelude/split_dot.cuh"),
     include_str!("prelude/integer_dot.cuh"),
     include_str!("prelude/softmax.cuh"),
     include_str!("prelude/flash.cuh"),

@@ -13,7 +13,7 @@ use crate::kernel::{Address, Composite, Dot, DotEncoded, EntrySet, Index, Item, 
 /// The most rows in a block for which a matmul is bound by reading its weights.
 pub(super) const FEW_ROWS: usize = 16;
 /// A kernel prefetches no more than one part in so many of the L2 cache. Its neighbours need the rest.
-const CACHE_SHARES: usize = 3;
+const CACHE_SHARES: usize = 8;
 const CACHE_LINE: usize = 128;
 
 /// What a block can work out at the place where it prefetches, and how many more bytes it may ask for.

@@ -5,6 +5,7 @@
 
 use dsc_passes::Switch;
 
+use super::dots::MOST_LINES;
 use super::epilogues::Epilogue;
 use super::prefetch::FEW_ROWS;
 use super::split_rows::Share;
@@ -18,8 +19,8 @@ const LEAST_ADJACENT_COLUMNS: usize = 64;
 impl Translator<'_> {
     /// This block's share of `body`, if that is a dot and its epilogue, and suits a split group.
     pub(super) fn split_columns(&mut self, body: &[Statement]) -> Option<Vec<Statement>> {
-        (self.setting.uses(Switch::SplitColumns) && self.setting.rows_per_block <= FEW_ROWS).then_some(())?;
-        let Epilogue { store, .. } = Epilogue::of(body)?;
+        self.setting.uses(Switch::SplitColumns).then_some(())?;
+        let Epilogue { store, .. } = Epilogue::of(body.first()?, &body[1..])?;
         let (output, is_transposed) = match &body[0] {
             Statement::Dot(dot) => (&dot.output, !dot.weights.is_adjacent(1)),
             Statement::DotEncoded(dot) => (&dot.output, dot.is_transposed),
@@ -33,8 +34,16 @@ impl Translator<'_> {
         (store.before.iter().all(is_across) && store.to.shape.last() == Some(&columns)).then_some(())?;
 
         // Half of the chip stays free for the next launch, which may need whole multiprocessors to start early.
-        let least = if is_transposed { LEAST_ADJACENT_COLUMNS } else { LEAST_COLUMNS };
-        let members = (2..=self.setting.most_members / 2).rfind(|members| columns.is_multiple_of(members * least))?;
+        let (most, least) = match self.setting.rows_per_block {
+            ..=FEW_ROWS if is_transposed => (self.setting.most_members / 2, LEAST_ADJACENT_COLUMNS),
+            ..=FEW_ROWS => (self.setting.most_members / 2, LEAST_COLUMNS),
+            // Each member would repeat a prologue, which for many rows is long.
+            _ if !self.routine.prologue.is_empty() || self.setting.items > self.setting.chip.multiprocessors => {
+                return None;
+            }
+            _ => (columns / MOST_LINES, MOST_LINES),
+        };
+        let members = (2..=most).rfind(|members| columns.is_multiple_of(members * least))?;
         let len = columns / members;
         let first = Index::from(self.member()) * len;
         let own = |output: &Strided| output.map(|window| window.slice(0, 0, len));

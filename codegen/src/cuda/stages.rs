@@ -24,6 +24,8 @@ pub(super) struct Storage {
 /// How much a stage needs shared memory, in order of claim to it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Need {
+    /// The stage holds a dot's sums in the room, which no later template uses.
+    Room,
     /// A primitive goes over the stage again and again.
     Hot,
     Plain,
@@ -58,7 +60,7 @@ impl Storage {
         (self.count * self.format.bytes()).next_multiple_of(ALIGNMENT)
     }
 
-    fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         self.copy_bytes() * if self.is_per_warp { WARPS } else { 1 }
     }
 }
@@ -71,8 +73,12 @@ pub(super) fn lay_out(stages: &[Storage], room_bytes: usize, most_bytes: usize) 
     let (mut lines, mut shared, mut scratch) = (vec![String::new(); stages.len()], room_bytes, 0);
     for index in order {
         let stage = &stages[index];
-        let is_global = stage.need >= Need::Global || shared + stage.bytes() > most_bytes;
-        let (memory, used) = if is_global { ("scratch", &mut scratch) } else { ("shared", &mut shared) };
+        let is_global = stage.need >= Need::Global || stage.need != Need::Room && shared + stage.bytes() > most_bytes;
+        let (memory, used) = match stage.need {
+            Need::Room => ("shared", &mut 0),
+            _ if is_global => ("scratch", &mut scratch),
+            _ => ("shared", &mut shared),
+        };
         let memory = if stage.need == Need::Joint { "split_group.of_first(scratch)" } else { memory };
         let own = if stage.is_per_warp { format!(" + warp() * {}", stage.copy_bytes()) } else { String::new() };
         let ty = number_type(stage.format);

@@ -1,10 +1,10 @@
 //! Attention and selection as whole streams of entries, on tensor cores. The sizes here are those of the prelude's
 //! `Scorer`, which checks that it is given room enough.
 
-use super::dots::terms;
 use super::encoded::entry_type;
 use super::flash::Flash;
 use super::numbers::number_type;
+use super::operands::terms;
 use super::translate::Translator;
 use super::{ROOM_BYTES, WARPS};
 use crate::kernel::{Composite, Entries, Search, Whole};

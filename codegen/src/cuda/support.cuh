@@ -14,7 +14,7 @@ typedef unsigned long long u64;
 constexpr u32 THREADS = 1024;
 constexpr int BUCKET_BITS = 10;
 // More would spill, since a block of this size leaves each thread 64 registers.
-constexpr u32 LOADS_IN_FLIGHT = 4;
+constexpr u32 LOADS_IN_FLIGHT = 8;
 
 // The mass of the best token, 2^40. The masses of 2^23 tokens fit in a sum.
 constexpr float UNIT_MASS = 1099511627776.0f;
@@ -76,6 +76,13 @@ __device__ __forceinline__ u64 rank_of(float value, u32 id) {
 
 __device__ __forceinline__ u64 lowest_rank_of(float value) { return rank_of(value, 0xffffffffu); }
 
+// The logit that has a rank, or an infinity if the rank lies beyond all.
+__device__ __forceinline__ float logit_of(u64 rank) {
+    u32 ordered = rank >> 32, is_positive = ordered >> 31;
+    float magnitude = __uint_as_float(min(is_positive ? ordered - 0x80000000u : 0x80000000u - ordered, 0x7f800000u));
+    return is_positive ? magnitude : -magnitude;
+}
+
 __device__ __forceinline__ u32 id_of(u64 rank) { return ~(u32)rank; }
 
 __device__ __forceinline__ u64 larger(u64 a, u64 b) { return a > b ? a : b; }
@@ -87,23 +94,35 @@ struct Row {
     float best;
     const u32* allowed;  // Null allows every token.
 
-    // Calls `visit(logit, id)` for the allowed tokens in this thread's share of the row.
-    template <typename Visit>
-    __device__ __forceinline__ void each(Visit visit) const {
+    // Calls `visit(logit, id)` for the allowed tokens in this thread's share of the row, in order. It skips the logits
+    // below that of `floor`. Whole warps call `meet` between batches.
+    template <typename Visit, typename Meet>
+    __device__ __forceinline__ void each(u64 floor, Visit visit, Meet meet) const {
+        float least = logit_of(floor);
+        u32 start = 0;
+        // One multiprocessor goes through the whole row, so every instruction for a token counts.
 #pragma unroll 1
-        for (u32 first = threadIdx.x; first < vocabulary; first += THREADS * LOADS_IN_FLIGHT) {
+        for (; !allowed && start + THREADS * LOADS_IN_FLIGHT <= vocabulary; start += THREADS * LOADS_IN_FLIGHT) {
+            const float* own = logits + start + threadIdx.x;
             float loaded[LOADS_IN_FLIGHT];
 #pragma unroll
-            for (u32 i = 0; i < LOADS_IN_FLIGHT; i++) {
-                u32 id = first + i * THREADS;
-                loaded[i] = id < vocabulary ? logits[id] : 0.0f;
-            }
+            for (u32 i = 0; i < LOADS_IN_FLIGHT; i++) loaded[i] = own[i * THREADS];
 #pragma unroll
             for (u32 i = 0; i < LOADS_IN_FLIGHT; i++) {
-                u32 id = first + i * THREADS;
-                if (id < vocabulary && (!allowed || allowed[id / 32] >> id % 32 & 1)) visit(loaded[i], id);
+                if (!(loaded[i] < least)) visit(loaded[i], start + threadIdx.x + i * THREADS);
             }
+            meet();
         }
+#pragma unroll 4
+        for (u32 id = start + threadIdx.x; id < vocabulary; id += THREADS) {
+            float logit = logits[id];
+            if ((!allowed || allowed[id / 32] >> id % 32 & 1) && !(logit < least)) visit(logit, id);
+        }
+    }
+
+    template <typename Visit>
+    __device__ __forceinline__ void each(u64 floor, Visit visit) const {
+        each(floor, visit, [] {});
     }
 
     // A token's probability, relative to that of the best.
@@ -166,7 +185,7 @@ __device__ __forceinline__ u64 threshold(Shared& shared, const Row& row, u64 low
         int shift = max(0, 64 - BUCKET_BITS - __clzll(high - low));
         shared.counts[threadIdx.x] = shared.low_masses[threadIdx.x] = shared.high_masses[threadIdx.x] = 0;
         __syncthreads();
-        row.each([&](float logit, u32 id) {
+        row.each(low, [&](float logit, u32 id) {
             u64 rank = rank_of(logit, id);
             if (rank < low || rank > high) return;
             u32 bucket = (u32)((high - rank) >> shift);
@@ -196,7 +215,7 @@ __device__ __forceinline__ u64 threshold(Shared& shared, const Row& row, u64 low
 // The mass of the tokens from `floor` up.
 __device__ __forceinline__ u64 mass_from(Shared& shared, const Row& row, u64 floor) {
     u64 total = 0;
-    row.each([&](float logit, u32 id) {
+    row.each(floor, [&](float logit, u32 id) {
         if (rank_of(logit, id) >= floor) total += row.mass(logit);
     });
     return reduce(shared, total, [](u64 a, u64 b) { return a + b; });
@@ -204,13 +223,13 @@ __device__ __forceinline__ u64 mass_from(Shared& shared, const Row& row, u64 flo
 
 // The highest rank under `limit`. A logit that is not finite outranks any limit.
 __device__ __forceinline__ u64 best_under(Shared& shared, const Row& row, u64 limit) {
-    u64 top = 0;
-    row.each([&](float logit, u32 id) {
-        u64 rank = rank_of(logit, id);
-        bool is_finite = (__float_as_uint(logit) & 0x7f800000u) != 0x7f800000u;
-        top = larger(top, !is_finite ? ~0ull : rank < limit ? rank : 0);
+    float most = logit_of(limit), best = logit_of(0), zero = 0.0f;
+    u32 best_id = NONE;
+    row.each(0, [&](float logit, u32 id) {
+        zero = fmaf(logit, 0.0f, zero);
+        if (logit > best && (logit < most || (logit == most && id > id_of(limit)))) best = logit, best_id = id;
     });
-    return largest(shared, top);
+    return largest(shared, zero != 0.0f ? ~0ull : best_id == NONE ? 0 : rank_of(best, best_id));
 }
 
 // The threshold of the fewest best tokens that hold `top_p`, which is below 1, of the mass from `floor` up.
@@ -235,14 +254,19 @@ __device__ __forceinline__ u64 hash(u64 seed, u32 counter) {
 // and the first to arrive wins.
 __device__ __forceinline__ u32 draw(Shared& shared, const Row& row, u64 floor, float min_p, u64 stream) {
     u64 first = 0;
-    row.each([&](float logit, u32 id) {
-        if (rank_of(logit, id) < floor) return;
-        float weight = row.weight(logit);
-        if (weight < min_p) return;
+    // The best score that the warp has seen. A wait is longer than its uniform number, so a rough weight shows that most
+    // tokens fall short of this.
+    float bar = 0.0f, to_base_2 = fminf(1.44269504f / row.temperature, LARGEST);
+    auto visit = [&](float logit, u32 id) {
         // The largest values would round to 1, whose wait is infinite.
-        float uniform = fminf(((u32)(hash(stream, id) >> 32) + 0.5f) * (1.0f / 4294967296.0f), 0.99999994f);
+        float uniform = fminf(((u32)(hash(stream, id) >> 32) + 0.5f) * (1.0f / 4294967296.0f), 0.99999994f), rough;
+        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(fmaf(logit - row.best, to_base_2, 0.01f)));
+        if (rough < bar * uniform) return;
+        float weight = row.weight(logit);
+        if (rank_of(logit, id) < floor || weight < min_p) return;
         first = larger(first, rank_of(weight / -log1pf(-uniform), id));
-    });
+    };
+    row.each(floor, visit, [&] { bar = logit_of((u64)__reduce_max_sync(~0u, (u32)(first >> 32)) << 32); });
     return id_of(largest(shared, first));
 }
 

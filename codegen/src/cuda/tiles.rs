@@ -91,7 +91,7 @@ impl Translator<'_> {
     fn store_rows(&mut self, to: &Window, tile: Tile, rows: Option<&EachRow>) {
         let windows: Vec<Window> = std::iter::once(self.own_part(to)).chain(self.loads_for(tile)).collect();
         self.note_write(&to.address);
-        self.fill(&windows, rows, |this, offsets, Held { name, width }| {
+        self.fill(&windows, true, rows, |this, offsets, Held { name, width }| {
             this.evaluate(tile, &offsets[1..], width, |value| {
                 format!("{name} = {};", rounded(to.address.format, value))
             });
@@ -117,7 +117,7 @@ impl Translator<'_> {
         let combine = function_name(reduction);
         let is_free = !self.setting.is_invariant;
         if len <= AT_ONCE && results >= THREADS / 2 {
-            self.fill(&windows, None, |this, offsets, total| {
+            self.fill(&windows, false, None, |this, offsets, total| {
                 this.each_of_vector(total.width, |this| {
                     this.line(format!("{} = {};", total.name, identity(reduction)))
                 });

@@ -9,7 +9,6 @@ use dsc_passes::{Switch, Switches};
 
 use super::SHARED_BYTES;
 use super::chips::Profile;
-use super::epilogues::Epilogue;
 use super::numbers::number_type;
 use super::overlap::{Overlap, WAIT, Waiting};
 use super::split_rows::Share;
@@ -194,7 +193,7 @@ impl Translator<'_> {
         let has_prologue_run = self.setting.overlap != Overlap::None && !self.body.contains(WAIT);
         let earliest = if has_prologue_run { self.body.len() } else { 0 };
         self.prologue_stages = (0..self.stages.len()).filter(|&nth| self.stages[nth].is_used).map(StageId).collect();
-        let shared = self.split_columns(body);
+        let shared = self.split_columns(body).or_else(|| self.split_matrices(body));
         let body = shared.as_ref().unwrap_or(body);
         self.statements(body);
         self.insert(earliest, |this| this.prefetch(body, has_prologue_run));
@@ -202,12 +201,16 @@ impl Translator<'_> {
 
     pub(super) fn statements(&mut self, statements: &[Statement]) {
         for (nth, statement) in statements.iter().enumerate() {
-            if let Some(epilogue) =
-                Epilogue::of(&statements[nth..]).filter(|_| self.setting.uses(Switch::RegisterEpilogue))
-            {
-                return self.after_any_wait(|this| this.dots(statement, None, Some(epilogue)));
+            let mut is_done = false;
+            self.after_any_wait(|this| match statement {
+                Statement::Dot(_) | Statement::DotEncoded(_) => {
+                    is_done = this.dots(statement, None, &statements[nth + 1..])
+                }
+                _ => this.statement(statement),
+            });
+            if is_done {
+                return;
             }
-            self.after_any_wait(|this| this.statement(statement));
         }
     }
 
@@ -234,7 +237,7 @@ impl Translator<'_> {
             Statement::Composite(composite) => self.composite(composite),
             Statement::Define(tile, op) => self.define(*tile, op),
             Statement::Store(window, tile) => self.store(window, *tile),
-            Statement::Dot(_) | Statement::DotEncoded(_) => self.dots(statement, None, None),
+            Statement::Dot(_) | Statement::DotEncoded(_) => unreachable!("a dot needs to know what follows it"),
             Statement::Pack { numbers, to } => self.pack(numbers, to),
             Statement::Unpack { from, numbers } => self.unpack(from, &Index::ZERO, numbers),
             Statement::DecodeRow { matrix, row, numbers } => self.unpack(matrix, row, numbers),
@@ -261,7 +264,7 @@ impl Translator<'_> {
             (&Index::Constant(count), [only @ (Statement::Dot(_) | Statement::DotEncoded(_))])
                 if counts_up && self.setting.uses(Switch::DotPipeline) =>
             {
-                self.dots(only, Some((var, count)), None);
+                self.dots(only, Some((var, count)), &[]);
             }
             (&Index::Constant(count), _) if counts_up && self.fits_lanes(body) => self.loop_in_lanes(count, body),
             _ => {
@@ -281,7 +284,7 @@ impl Translator<'_> {
     }
 
     fn parallel(&mut self, var: Var, count: &Index, private: &[StageId], body: &[Statement]) {
-        if self.team == Team::Block && self.most_rows(count) > 1 && self.flatten(var, count, body) {
+        if self.most_rows(count) > 1 && self.flatten(var, count, body) {
             return;
         }
         if self.most_rows(count) < LEAST_ROWS_FOR_WARPS || self.team == Team::Warp {
@@ -391,6 +394,18 @@ impl Translator<'_> {
     /// Lets the next call use the start of shared memory.
     pub(super) fn reserve_room(&mut self, bytes: usize) {
         self.room_bytes = self.room_bytes.max(bytes.next_multiple_of(ALIGNMENT));
+    }
+
+    /// Puts a stage that no code has used yet in the room, unless it has more than `most_bytes`. Returns whether it has.
+    pub(super) fn move_to_room(&mut self, stage: StageId, most_bytes: usize) -> bool {
+        let storage = &mut self.stages[stage.0];
+        let (bytes, is_unused) = (storage.bytes(), !storage.is_used);
+        let moves = is_unused && bytes <= most_bytes;
+        if moves {
+            storage.need = Need::Room;
+            self.reserve_room(bytes);
+        }
+        moves
     }
 
     /// Raises the estimate of registers for a template that keeps `numbers` numbers in each thread.

@@ -127,7 +127,7 @@ impl Lowering<'_> {
         let collected = self.out.window(inst.ty.format.widened(), shape);
         let sorted: Strided = self.memory(inst.operands[0])?;
         let place = self.place(value).axis().map_or(Place::Row, |axis| Place::Tile(axis - 1));
-        self.for_each(shape[0], |this, choice| {
+        self.in_parallel(shape[0].into(), |this, choice| {
             let source = this.permutation(inst.operands[1], row.absolute() * shape[0] + choice.clone(), 1)?;
             this.out.copy(&collected.at(choice), &this.narrow(&sorted.row(source), place));
             Ok(())

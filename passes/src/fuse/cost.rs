@@ -14,6 +14,10 @@ use crate::kernel::is_hero;
 use crate::target::Workload;
 use crate::{Place, Schedule, Switches, Target, Work};
 
+/// The most bytes that a row kernel reads for a short row, and how many such rows a GPU's worker takes at once.
+const SHORT_ROW_BYTES: f64 = 4096.0;
+const WARP_ROWS: usize = 8;
+
 pub(super) struct CostModel<'a> {
     pub(super) choices: &'a Choices,
     pub(super) target: &'a Target,
@@ -148,8 +152,11 @@ impl<'a> CostModel<'a> {
 
         let units = survey.units.max(1);
         let capacity = self.workload.capacity(rows);
+        // A short row is work for one warp, and a GPU has too few places for a block for each.
+        let is_short = survey.bytes <= SHORT_ROW_BYTES;
         let without_hero = match ty.class {
             Class::Groups(_) => capacity,
+            _ if is_short && self.target.gpu.is_some() && capacity >= WARP_ROWS * self.target.workers => WARP_ROWS,
             _ => self.rows_apart(capacity),
         };
         let limits = heroes().map(|(goal, choice)| self.item_limits(goal, choice, rows, units));
@@ -157,7 +164,7 @@ impl<'a> CostModel<'a> {
             limits.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1))).unwrap_or((without_hero, units));
         let (prefetch, without) = (self.target.prefetch, Switches::NONE);
         let schedule = Schedule { rows_per_block, units, units_per_tile, prefetch, threads: None, without };
-        let schedule = given.unwrap_or_else(|| self.spread(schedule, selection, survey, rows));
+        let schedule = given.unwrap_or_else(|| self.spread(schedule, selection, survey, ty));
         let rows_per_block = schedule.rows_per_block;
 
         let count = self.workload.typical(rows) as f64;
@@ -176,7 +183,8 @@ impl<'a> CostModel<'a> {
         }
 
         let (tiles, workers) = (schedule.tiles() as f64, self.target.workers as f64);
-        let prologues = if self.target.keeps_prologue { (workers / blocks).clamp(1.0, tiles) } else { tiles };
+        let members = self.members(schedule, selection, survey, ty) as f64;
+        let prologues = if self.target.keeps_prologue { (workers / blocks).clamp(1.0, tiles) } else { tiles * members };
         let (read_again, waiting) = self.spreading_costs(schedule, selection, survey);
         bytes += count * (survey.prologue_bytes * (prologues - 1.0) + read_again);
         let maps = survey.maps[Frequency::Once as usize]
@@ -184,7 +192,7 @@ impl<'a> CostModel<'a> {
             + survey.maps[Frequency::PerTile as usize] * tiles;
         work.seconds = self.roofline(bytes, multiply_adds) + count * maps / self.target.maps_per_second;
         let (sharing, joining) = self.split_kv(schedule, selection, survey, blocks * tiles);
-        work.item_seconds = work.seconds * workers / (blocks * tiles * sharing) + waiting + joining;
+        work.item_seconds = work.seconds * workers / (blocks * tiles * members * sharing) + waiting + joining;
         Some(Priced { buffers: buffers.clone(), rows, schedule, work })
     }
 

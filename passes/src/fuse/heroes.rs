@@ -9,6 +9,8 @@ use crate::{Place, Work};
 
 /// Up to this many rows, a matmul is bound by reading its weights.
 pub(super) const FEW_ROWS: usize = 16;
+/// The most rows of a GPU's matmul for each head whose inputs stay in f32. Their three terms then fit one tile.
+const F32_HEAD_ROWS: usize = 64;
 /// The fewest heads in a tile of sparse attention. Each tile decodes its cache entries anew, which this many heads
 /// repay.
 const LEAST_SHARING_HEADS: usize = 16;
@@ -57,6 +59,7 @@ impl CostModel<'_> {
                 let columns = self.target.tile_columns[usize::from(capacity > FEW_ROWS)];
                 (capacity.min(self.target.block_rows), (columns * units / ty.shape[axis]).clamp(1, units))
             }
+            _ if self.target.gpu.is_some() && operand(0).format == Format::F32 => (capacity.min(F32_HEAD_ROWS), 1),
             _ => (capacity.min(self.target.block_rows), 1),
         }
     }
@@ -111,13 +114,20 @@ impl CostModel<'_> {
             }
             _ => (blocks, self.with_rereads(blocks * all, all), all),
         };
+        // A GPU multiplies the columns of a head in whole tiles.
+        let padding = match (&choice.step, &ty.shape[..], self.target.tile_columns[1]) {
+            (Step::Compute(Place::Tile(0), _), &[_, columns], tile) if self.target.gpu.is_some() && columns > tile => {
+                columns.next_multiple_of(tile) as f64 / columns as f64
+            }
+            _ => 1.0,
+        };
         let costs = self.target.product_costs;
         let cost = if self.choices.rounds_to_int8 && weights.takes_int8() {
             costs.int8 * multiply_adds
         } else {
             let each = if operand(0).format == Format::F32 { costs.f32 } else { costs.bf16 };
             let decoded = if weights.format.is_encoded() { bytes / all * weights.elements() as f64 } else { 0.0 };
-            each * multiply_adds + costs.decoding * decoded
+            each * padding * multiply_adds + costs.decoding * decoded
         };
         let least = Work { weight_bytes, multiply_adds, ..Work::default() };
         HeroWork { blocks, bytes, multiply_adds: cost, least }

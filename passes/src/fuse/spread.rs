@@ -1,10 +1,10 @@
 //! Cuts kernels finely enough to fill a device that has more workers than a kernel has tiles, and prices what that
 //! costs.
 
-use dsc_ir::{Op, Rows, View};
+use dsc_ir::{Format, Op, Type, View};
 
 use super::choices::{Choice, GoalId, Selection};
-use super::cost::CostModel;
+use super::cost::{CostModel, rows_written};
 use super::graph::Step;
 use super::heroes::{FEW_ROWS, op_of};
 use super::survey::{Survey, stored_bytes};
@@ -15,6 +15,11 @@ const LEAST_CUT_BYTES: f64 = 30e3;
 /// The columns that tensor cores take at a time. They need `FULL_RATE_COLUMNS` to reach their full rate.
 const STRIP: usize = 16;
 const FULL_RATE_COLUMNS: usize = 64;
+/// The rows of a tile on most GPUs. One with twice as many takes so many times as long on an H100: less if it has encoded
+/// weights, which it decodes only once.
+const FULL_RATE_ROWS: usize = 128;
+const TALL_COST: f64 = 1.75;
+const TALL_ENCODED_COST: f64 = 1.4;
 /// The fewest cached positions that a GPU's back end gives to a worker that shares an attention.
 const LEAST_SHARED_POSITIONS: usize = 128;
 /// The most rows of a matmul in integers. It uses no tensor cores, and its rounded inputs should fit shared memory.
@@ -29,6 +34,8 @@ struct Unit {
     least_columns: usize,
     /// The experts of a grouped matmul, or else one. No block of rows spans two of them.
     groups: usize,
+    /// The time of a tile with twice the `FULL_RATE_ROWS`, over that of one with those.
+    tall_cost: f64,
 }
 
 impl CostModel<'_> {
@@ -38,13 +45,14 @@ impl CostModel<'_> {
         mut schedule: Schedule,
         selection: &Selection,
         survey: &Survey,
-        rows: Rows,
+        result: &Type,
     ) -> Schedule {
         let Some(unit) = self.target.gpu.and_then(|_| self.unit(selection, survey, schedule.units)) else {
             return schedule;
         };
         // Leaving a few workers idle costs less than halving every tile would.
-        let (count, workers) = (self.workload.capacity(rows), self.target.workers - self.target.workers / 8);
+        let workers = self.target.workers - self.target.workers / 8;
+        let count = self.workload.capacity(rows_written(result));
         if unit.groups > 1 {
             // A block has room for twice an expert's usual rows, so that few experts' weights are read a second time.
             let ample = (2 * count.div_ceil(unit.groups)).next_power_of_two().max(FEW_ROWS / 2);
@@ -56,24 +64,50 @@ impl CostModel<'_> {
         while schedule.units_per_tile as f64 * unit.bytes > LEAST_CUT_BYTES {
             let Schedule { rows_per_block, units_per_tile, .. } = schedule;
             let items = count.div_ceil(rows_per_block).max(unit.groups.min(count)) * schedule.tiles();
+            let items = items * self.members(schedule, selection, survey, result);
             let is_wider =
                 |than: usize| units_per_tile > 1 && units_per_tile * unit.columns > than.max(unit.least_columns);
             let narrows = match rows_per_block {
                 // A second item for each worker hides the waits of the first.
                 ..=FEW_ROWS => {
-                    items < 2 * workers && is_wider(STRIP) || items < workers && is_wider(rows_per_block / 4)
+                    items < 2 * workers && is_wider(STRIP)
+                        || items < workers && is_wider((rows_per_block / 4).max(STRIP / 2))
                 }
+                // A tile that has lost columns would read as much as one that has lost rows, and multiply more slowly.
+                _ if rows_per_block > FULL_RATE_ROWS => false,
                 _ => items < workers && is_wider(FULL_RATE_COLUMNS),
             };
             if narrows {
                 schedule.units_per_tile = units_per_tile.next_power_of_two() / 2;
-            } else if items < workers && rows_per_block > FEW_ROWS {
+            } else if items < workers && rows_per_block > FEW_ROWS || self.is_too_tall(rows_per_block, items, &unit) {
                 schedule.rows_per_block = rows_per_block.next_power_of_two() / 2;
             } else {
                 break;
             }
         }
         schedule
+    }
+
+    /// Whether `items` of so many `rows` would take longer than twice as many of half the rows, which leave fewer workers
+    /// idle in the last wave.
+    fn is_too_tall(&self, rows: usize, items: usize, unit: &Unit) -> bool {
+        let waves = |items: usize| items.div_ceil(self.target.workers) as f64;
+        rows > FULL_RATE_ROWS && waves(items) * unit.tall_cost > waves(2 * items)
+    }
+
+    /// Among how many workers the back end divides each work item of a kernel that only stores its matmuls' `result`.
+    /// Each takes one matrix, or one tile of a head's columns.
+    pub(super) fn members(&self, schedule: Schedule, selection: &Selection, survey: &Survey, result: &Type) -> usize {
+        let (Some(_), Some(&hero)) = (self.target.gpu, survey.heroes.first()) else { return 1 };
+        let (ty, is_few) = (&self.choices[hero].ty, schedule.rows_per_block <= FEW_ROWS);
+        match (&self.choices.chosen(selection, hero).step, &ty.shape[..]) {
+            _ if ty.elements() != result.elements() => 1,
+            (Step::Compute(Place::Tile(1), Op::Matmul | Op::RoutedMatmul), &[matrices, _]) if is_few => matrices,
+            (Step::Compute(Place::Tile(0), Op::Matmul), &[_, columns]) if !is_few && survey.loads.len() <= 2 => {
+                (columns / self.target.tile_columns[1]).max(1)
+            }
+            _ => 1,
+        }
     }
 
     /// The two costs of small tiles: the bytes for each row that tiles read again, counted as if they came from memory,
@@ -138,7 +172,7 @@ impl CostModel<'_> {
     /// What one unit of the kernel reads. Returns `None` for attention and selections, whose schedules follow from
     /// their heads.
     fn unit(&self, selection: &Selection, survey: &Survey, units: usize) -> Option<Unit> {
-        let mut unit = Unit { bytes: 0.0, columns: 1, least_columns: 1, groups: 1 };
+        let mut unit = Unit { bytes: 0.0, columns: 1, least_columns: 1, groups: 1, tall_cost: TALL_COST };
         if survey.heroes.is_empty() {
             return Some(Unit { bytes: (survey.bytes - survey.whole_bytes).max(0.0) / units as f64, ..unit });
         }
@@ -156,6 +190,14 @@ impl CostModel<'_> {
             };
             unit.bytes += share * weights.bytes() as f64 / units as f64;
             unit.columns = ty.shape[ty.shape.len() - 1].div_ceil(units);
+            match weights.format {
+                // Blocks with their scales among their codes have no taller tile.
+                Format::Encoded(encoding) if encoding.geometry().scales.is_none() => unit.tall_cost = f64::INFINITY,
+                Format::Encoded(_) => unit.tall_cost = TALL_ENCODED_COST,
+                // An expert's weights come from memory, for which a taller tile has too few stages.
+                _ if unit.groups > 1 => unit.tall_cost = f64::INFINITY,
+                _ => {}
+            }
             if self.is_transposed(selection, choice.needs[1]) {
                 unit.least_columns = FULL_RATE_COLUMNS;
             }

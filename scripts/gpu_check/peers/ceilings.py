@@ -27,7 +27,8 @@ def chase(links: tl.tensor, place: tl.tensor, STEPS: tl.constexpr) -> None:
 def copy() -> None:
     source = noise(sized(2**30, 64))
     target = torch.empty_like(source)
-    measure("copy", lambda: target.copy_(source), bytes=2 * source.nbytes)
+    # In a graph, `copy_` reaches only four fifths of what a kernel can read and write.
+    measure("copy", lambda: torch.neg(source, out=target), bytes=2 * source.nbytes)
 
 
 def matmul() -> None:

@@ -24,6 +24,9 @@ pub const CHIPS: [u16; 8] = [80, 86, 87, 89, 90, 100, 110, 120];
 /// The stack size of each compiling thread. NVRTC recurses, and expects the stack of a main thread.
 const STACK_BYTES: usize = 64 << 20;
 
+/// A spill of a few registers costs less than users could notice, so it gets no warning.
+const HARMLESS_SPILL_BYTES: u64 = 16;
+
 /// The newest of [`CHIPS`] whose code runs on a device.
 pub fn chip_for(sm: u16) -> Option<u16> {
     CHIPS.into_iter().rfind(|&chip| runs_on(chip, sm))
@@ -35,13 +38,16 @@ impl Nvrtc {
     /// If `DSC_CUDA_STRICT` is set, slow code is an error. The tests set it. Users do not, as another release of NVRTC
     /// may spill a few bytes where the tested one does not, and their model should still run.
     pub fn cubins(&self, units: &[String], chips: &[u16]) -> Result<(Vec<Chip>, Vec<Slowdown>), Error> {
-        let (chips, slowdowns) = self.compile_all(units, chips, Output::Cubin)?;
+        let (chips, mut slowdowns) = self.compile_all(units, chips, Output::Cubin)?;
         match slowdowns.first() {
             Some(&Slowdown { sm, .. }) if env::var_os("DSC_CUDA_STRICT").is_some_and(|value| !value.is_empty()) => {
                 let lines: String = slowdowns.iter().map(|slowdown| format!("\n{slowdown}")).collect();
                 Err(Error::Nvrtc { sm, log: format!("DSC_CUDA_STRICT refuses slow code{lines}") })
             }
-            _ => Ok((chips, slowdowns)),
+            _ => {
+                slowdowns.retain(|it| !matches!(it.cause, Cause::Spill { bytes: ..=HARMLESS_SPILL_BYTES }));
+                Ok((chips, slowdowns))
+            }
         }
     }
 

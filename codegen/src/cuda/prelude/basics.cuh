@@ -20,6 +20,7 @@ DEVICE int warp() { return threadIdx.x / WARP; }
 __device__ constexpr int parts_of(int count, int size) { return (count + size - 1) / size; }
 __device__ constexpr int padded(int count, int size) { return parts_of(count, size) * size; }
 __device__ constexpr int lesser(int a, int b) { return a < b ? a : b; }
+__device__ constexpr int greater(int a, int b) { return a < b ? b : a; }
 __device__ constexpr int power_of_two_from(int least) { return least <= 1 ? 1 : 2 * power_of_two_from(parts_of(least, 2)); }
 
 // Returns `x`, which must be the same in every lane. The assembler then knows that the warp stays together when it
@@ -31,6 +32,9 @@ template <typename T>
 DEVICE T* opaque(T* pointer) { asm("" : "+l"(pointer)); return pointer; }
 
 DEVICE float from_lane(float x, int source) { return __shfl_sync(ALL_LANES, x, source); }
+
+template <typename T>
+DEVICE T* from_lane(T* pointer, int source) { return (T*)__shfl_sync(ALL_LANES, (int64)pointer, source); }
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 

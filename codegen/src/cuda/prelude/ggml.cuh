@@ -5,13 +5,14 @@
 
 namespace ggml {
 
-// The bytes of one block, which starts at an even address unless its size is odd.
+// The bytes of one block, whose address is a multiple of two or of four if its size is.
 struct Block {
   const unsigned char* bytes;
+  int size;
 
   DEVICE unsigned u8(int at) const { return bytes[at]; }
   DEVICE unsigned u16(int at) const { return *reinterpret_cast<const unsigned short*>(bytes + at); }
-  DEVICE unsigned u32(int at) const { return u16(at) | u16(at + 2) << 16; }
+  DEVICE unsigned u32(int at) const { return size % 4 ? u16(at) | u16(at + 2) << 16 : *reinterpret_cast<const unsigned*>(bytes + at); }
   DEVICE float half(int at) const { return widened(u16(at)); }
 
   static DEVICE float widened(unsigned bits) {
@@ -273,9 +274,14 @@ struct IQ3_S : Form<1> {
 // A matrix of such blocks, with rows of LEN numbers, from some row and column on. It stands in for a `Packed`.
 template <typename Type, int BYTES, int LEN, int, int COLUMNS, bool>
 struct Blocks {
+  using Encoding = Type;
+  static constexpr int BLOCK_BYTES = BYTES, BLOCK_COLUMNS = COLUMNS, ROW_BYTES = LEN / COLUMNS * BYTES;
+
   const unsigned char* codes;
   const unsigned char* scales;
   unsigned first_row, first_column;
+
+  DEVICE void locate(const Blocks& of_each_lane, int lane) { codes = from_lane(of_each_lane.codes, lane); }
 
   // Decodes V numbers, which must lie in one octet at a multiple of V.
   template <int V>
@@ -289,7 +295,7 @@ struct Blocks {
   }
 
   DEVICE ggml::Scaled octet(unsigned row, unsigned column) const {
-    const ggml::Block block{codes + ((int64)(row + first_row) * (LEN / COLUMNS) + column / COLUMNS) * BYTES};
+    const ggml::Block block{codes + ((int64)(row + first_row) * (LEN / COLUMNS) + column / COLUMNS) * BYTES, BYTES};
     return Type::decode(block, column % COLUMNS / 8);
   }
 

@@ -215,8 +215,8 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
 
   template <int I = 0>
   DEVICE void start_values(const unsigned (&weights)[4][4], int64 values) {
-    constexpr int OWN_BANDS = VALUE_STEPS / 4, SIXTEEN = I / OWN_BANDS, BAND = I % OWN_BANDS;
-    start_values_wgmma(sums.means + 8 * BAND, weights[SIXTEEN], values + (BAND * BAND_BYTES + SIXTEEN * 16 * 128) / 16);
+    constexpr int OWN_BANDS = VALUE_STEPS / 4, SIXTEEN = I / OWN_BANDS, NTH = I % OWN_BANDS;
+    start_values_wgmma(sums.means + 8 * NTH, weights[SIXTEEN], values + (NTH * BAND_BYTES + SIXTEEN * 16 * 128) / 16);
     if constexpr (I + 1 < 4 * OWN_BANDS) start_values<I + 1>(weights, values);
   }
 

@@ -57,17 +57,25 @@ struct Minifloat {
   }
 };
 
+// Like `__byte_perm`, but a nibble from 8 on gives the top bit of the byte that it chooses, eight times.
+DEVICE unsigned permute_bytes(unsigned low, unsigned high, unsigned nibbles) {
+  unsigned bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
+  return bytes;
+}
+
+// Looks the four lowest nibbles up in a table of eight bytes below 128. A nibble from 8 on gives zero.
+template <unsigned LOW, unsigned HIGH>
+DEVICE unsigned in_first_half(unsigned nibbles) {
+  // `threadIdx.y` is zero. It keeps half of the table in a register, where the assembler would load it for each use.
+  return permute_bytes(LOW + threadIdx.y, HIGH, nibbles);
+}
+
 // FP4, which is decoded in software: a chip's own conversion would keep the code from running on later chips of its
 // generation.
 struct E2M1 : Minifloat<4, 1, 0, 6> {
-  // Twice the magnitude of each of the four lowest codes, as a byte, or zero for a negative code. `prmt` takes a code's
-  // sign as an order to repeat the top bit of the byte that it chooses, which `__byte_perm` would ignore.
-  static DEVICE unsigned doubled_if_positive(unsigned codes) {
-    unsigned bytes;
-    // `threadIdx.y` is zero. It keeps half of the table in a register, where the assembler would load it for each use.
-    asm("prmt.b32 %0, %1, 0x0c080604, %2;" : "=r"(bytes) : "r"(0x03020100u + threadIdx.y), "r"(codes));
-    return bytes;
-  }
+  // Twice the magnitude of each of the four lowest codes, as a byte, or zero for a negative code.
+  static DEVICE unsigned doubled_if_positive(unsigned codes) { return in_first_half<0x03020100u, 0x0c080604u>(codes); }
 
   // The four lowest codes as bytes, which are left to be multiplied by FACTOR.
   static constexpr float FACTOR = 0.5f;
@@ -100,8 +108,8 @@ struct E2M1 : Minifloat<4, 1, 0, 6> {
 struct E4M3 : Minifloat<8, 3, -6, 448> {
   static constexpr int BYTES = 1;
 
-  // Gives a tensor core this lane's codes, as `E2M1::pairs` does. A NaN carries out of its magnitude, which makes the
-  // factor NaN.
+  // Gives a tensor core this lane's codes, as `E2M1::pairs` does. A code whose sign is repeated in the byte above it
+  // moves into the fields of bf16 by one shift. A NaN carries out of its magnitude, which makes the factor NaN.
   template <bool SCALED>
   static DEVICE void pairs(const char* codes, unsigned scales, unsigned (&to)[4]) {
     unsigned words[8], carries = 0;
@@ -109,10 +117,8 @@ struct E4M3 : Minifloat<8, 3, -6, 448> {
     load_words<16>((const unsigned char*)codes + 16, words + 4);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const unsigned high = __byte_perm(words[2 * i], words[2 * i + 1], 0x1000 + lane() % 4 * 0x2020);
-      const unsigned sizes = high >> 4 & 0x07f007f0u;
-      carries |= sizes + 0x00100010u;
-      to[i] = sizes | (high & 0x80008000u);
+      to[i] = permute_bytes(words[2 * i], words[2 * i + 1], 0x9180 + lane() % 4 * 0x2222) << 4 & 0x87f087f0u;
+      carries |= to[i] + 0x00100010u;
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -209,16 +215,22 @@ struct Codebook {
 
   template <bool SCALED>
   static DEVICE void pairs(const char* codes, unsigned, unsigned (&to)[4]) {
-    static_assert(!SCALED);
+    // The first half of the codebook has to lie from -63 to 0, and the second from 0 to 63.
+    static_assert(!SCALED && ((negated(A) | negated(B) | C | D) & 0xc0c0c0c0u) == 0);
     unsigned words[4];
     load_words<16>((const unsigned char*)codes, words);
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const unsigned bytes = levels(__byte_perm(words[i], words[i + 1], 0x40 + lane() % 4 * 0x11));
-      to[i] = I8::pair(__byte_perm(bytes, 0, 0x100));
-      to[i + 1] = I8::pair(__byte_perm(bytes, 0, 0x302));
+      const unsigned four = __byte_perm(words[i], words[i + 1], 0x40 + lane() % 4 * 0x11);
+      const unsigned raised = 0x40404040u + in_first_half<C, D>(four ^ 0x8888u) - in_first_half<negated(A), negated(B)>(four);
+      // From 128 on a step of bf16 is one, so a low byte of 64 more than a level gives 192 more than it.
+      constexpr unsigned HIGH_BYTE = 0x43u, MINUS_192 = 0xc340c340u;
+      to[i] = multiply_add_pairs(__byte_perm(raised, HIGH_BYTE, 0x4140), PAIR_OF_ONES, MINUS_192);
+      to[i + 1] = multiply_add_pairs(__byte_perm(raised, HIGH_BYTE, 0x4342), PAIR_OF_ONES, MINUS_192);
     }
   }
+
+  static __device__ constexpr unsigned negated(unsigned bytes) { return (0x80808080u - (bytes & 0x7f7f7f7fu)) ^ (~bytes & 0x80808080u); }
 };
 
 struct BF16 {
@@ -242,6 +254,10 @@ struct Packed {
   // A row of a KV cache, whose scales follow its codes.
   static DEVICE Packed entry(const char* row) {
     return {(const unsigned char*)row, (const unsigned char*)row + CODE_BYTES, 0, 0};
+  }
+
+  DEVICE void locate(const Packed& of_each_lane, int lane) {
+    codes = from_lane(of_each_lane.codes, lane), scales = from_lane(of_each_lane.scales, lane);
   }
 
   // Decodes V numbers. They must have one scale, and their codes must be aligned to their size.

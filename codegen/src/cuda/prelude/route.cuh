@@ -26,6 +26,31 @@ DEVICE void top_k(const float* values, int* output) {
   }
 }
 
+// The top-k ids that one warp sorts.
+template <int GROUPS>
+struct Stretch {
+  const int* choices;
+  int start, end;
+
+  // The whole warp calls `visit(slot, group)`, in order. A slot past the end has a group past the last. One block sorts
+  // all, so it needs many loads in flight.
+  template <typename Visit>
+  DEVICE void each(const Visit visit) const {
+    constexpr int AT_ONCE = 8;
+#pragma unroll 1
+    for (int first = start; first < end; first += AT_ONCE * WARP) {
+      unsigned groups[AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) groups[i] = choices[min(first + i * WARP + lane(), end - 1)];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        const int slot = first + i * WARP + lane();
+        if (first + i * WARP < end) visit(slot, slot < end ? min(groups[i], GROUPS - 1u) : GROUPS);
+      }
+    }
+  }
+};
+
 // Sorts top-k ids by expert, stably, by the whole block. Writes GROUPS + 1 starts, then the permutation interleaved
 // with its inverse. Each warp takes a stretch of the ids. `room` has a count for each group of each warp, and WARPS
 // more.
@@ -34,11 +59,12 @@ DEVICE void sort_groups(const int* choices, int slots, int* output, int* room) {
   int* const permutation = output + GROUPS + 1;
   int* const own = room + warp() * GROUPS;
   const int stretch = padded(parts_of(slots, WARPS), WARP), end = min(slots, (warp() + 1) * stretch);
-  const auto group_of = [&](int slot) { return slot < end ? (int)min((unsigned)choices[slot], GROUPS - 1u) : GROUPS; };
+  const Stretch<GROUPS> slots_of_warp{choices, warp() * stretch, end};
   for (int group = lane(); group < GROUPS; group += WARP) own[group] = 0;
   __syncwarp();
-#pragma unroll 1
-  for (int slot = warp() * stretch + lane(); slot < end; slot += WARP) atomicAdd(own + group_of(slot), 1);
+  slots_of_warp.each(LAMBDA(int slot, int group) {
+    if (slot < end) atomicAdd(own + group, 1);
+  });
   __syncthreads();
 
   // Each count becomes the place of the first id that it counted.
@@ -59,9 +85,7 @@ DEVICE void sort_groups(const int* choices, int slots, int* output, int* room) {
   if (thread() == 0) output[GROUPS] = slots;
   __syncthreads();
 
-#pragma unroll 1
-  for (int first = warp() * stretch; first < end; first += WARP) {
-    const int slot = first + lane(), group = group_of(slot);
+  slots_of_warp.each(LAMBDA(int slot, int group) {
     const unsigned peers = __match_any_sync(ALL_LANES, group);
     const int place = slot < end ? own[group] + __popc(peers & ((1u << lane()) - 1)) : 0;
     __syncwarp();
@@ -71,5 +95,5 @@ DEVICE void sort_groups(const int* choices, int slots, int* output, int* room) {
       if (peers >> lane() == 1) own[group] = place + 1;
     }
     __syncwarp();
-  }
+  });
 }

@@ -99,9 +99,10 @@ struct WarpQueries {
   // How many of `here` entries, at positions from `from` on, the `nth` query sees.
   DEVICE int seen_by(int nth, int here, int from) const { return min(here, position + nth / HEADS + 1 - from); }
 
-  template <bool WITH_LOG_SUM, typename Sink>
-  DEVICE void finish(const ByHead<float> output, const Sink sink) const {
-    const int first_column = slice() * VALUE_STEPS * 16 + lane() % 4 * 2;
+  // Writes the results of some `sums`, which start with the warp's octet `first_octet`.
+  template <bool WITH_LOG_SUM, int OCTETS, typename Sink>
+  DEVICE void finish(const SoftmaxSums<OCTETS>& sums, int first_octet, const ByHead<float> output, const Sink sink) const {
+    const int first_column = slice() * VALUE_STEPS * 16 + 8 * first_octet + lane() % 4 * 2;
     const float totals[2] = {across_lanes<sum, 1, 4>(sums.totals[0]), across_lanes<sum, 1, 4>(sums.totals[1])};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -110,7 +111,7 @@ struct WarpQueries {
       const float total = totals[half], share = total == 0.0f ? 0.0f : 1.0f / (total + drained);
       float* const own = of_query(output, query(half));
 #pragma unroll
-      for (int i = 0; i < 2 * VALUE_STEPS; ++i) {
+      for (int i = 0; i < OCTETS; ++i) {
         const int column = first_column + 8 * i;
         const float2 pair = {sums.means[i][2 * half] * share, sums.means[i][2 * half + 1] * share};
         if constexpr (VALUE_WIDTH % (16 * SLICES) == 0 && !WITH_LOG_SUM) {

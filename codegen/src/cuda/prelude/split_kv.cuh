@@ -3,7 +3,7 @@
 // The entries of a set are cut into runs, which are dealt out to PARTS parts. Each part has a softmax of its own, and
 // those are joined in order. A block that is alone joins each part in registers as it ends, or by way of
 // its scratch memory if they lack the room. The members of a split group deal the parts out and save them, and the last
-// to finish joins them all.
+// to finish joins them all, unless they share that out by columns.
 
 // The tiles of the parts from `start` on, in steps of STEP, one part after another. A RUN is so many tiles, and
 // -1 stands for none.
@@ -43,8 +43,12 @@ struct Walk {
   }
 };
 
-// Computes one attention, and returns whether this block has the result.
-template <typename State, int HEADS, int RUN, int PARTS, bool WITH_LOG_SUM, typename SplitGroup, typename Sink, typename... Sets>
+// The most parts that one block joins sooner than several would agree to share that.
+constexpr int MOST_PARTS_FOR_ONE = 8;
+
+// Computes one attention, and returns whether this block has the result. An output that IS_COMMON lies in the same place
+// for all members.
+template <typename State, int HEADS, int RUN, int PARTS, bool WITH_LOG_SUM, bool IS_COMMON, typename SplitGroup, typename Sink, typename... Sets>
 DEVICE bool attend(const SplitGroup group, float4* saved, char* room, const ByHead<const float> queries, int rows, int position,
                    float scale, const Sink sink, const ByHead<float> output, const Sets... sets) {
   using Sums = typename State::Sums;
@@ -78,10 +82,23 @@ DEVICE bool attend(const SplitGroup group, float4* saved, char* room, const ByHe
     state.begin(queries);
     ((state.add(sets, Tiles{sets.count, (group.member - before) & (SIZE - 1)}, end_part), before += Tiles::parts(sets.count)), ...);
     if constexpr (JOINS_ALONE && State::JOINS_IN_REGISTERS) state.sums = joined;
-    if (members == 1) state.template finish<WITH_LOG_SUM>(output, sink);
+    if (members == 1) state.template finish<WITH_LOG_SUM>(state.sums, 0, output, sink);
   }
   if constexpr (SIZE > 1) {
     if (members == 1) return true;
+    if (IS_COMMON && parts > MOST_PARTS_FOR_ONE) {
+      constexpr int OCTETS = Sums::SAVED - 1;
+      return group.share(members, parts_of(count, State::QUERIES) * OCTETS, (int*)room, LAMBDA(int piece) {
+        const int pass = piece / OCTETS, octet = piece % OCTETS;
+        if (pass * State::QUERIES + own_query >= count) return;
+        SoftmaxSums<1> sums;
+#pragma unroll 8
+        for (int part = 0; part < parts; ++part) {
+          sums.join(sums, LAMBDA(int nth) { return group.read(slot_of(pass, part) + (nth ? OCTETS : octet) * THREADS, part % SIZE); });
+        }
+        state_for(pass).template finish<WITH_LOG_SUM>(sums, octet, output, sink);
+      });
+    }
     if (!group.is_last_of(members)) return false;
 #pragma unroll 1
     for (int pass = 0; pass * State::QUERIES + own_query < count; ++pass) {
@@ -91,7 +108,7 @@ DEVICE bool attend(const SplitGroup group, float4* saved, char* room, const ByHe
       for (int part = 0; part < parts; ++part) {
         state.sums.join(state.sums, LAMBDA(int nth) { return group.read(slot_of(pass, part) + nth * THREADS, part % SIZE); });
       }
-      state.template finish<WITH_LOG_SUM>(output, sink);
+      state.template finish<WITH_LOG_SUM>(state.sums, 0, output, sink);
     }
   }
   return true;

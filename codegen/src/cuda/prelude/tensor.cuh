@@ -3,6 +3,11 @@
 
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Has the address of shared memory kept in a register. The assembler would otherwise read a special register for each use.
+DEVICE char* held(char* shared) {
+  return (char*)__cvta_shared_to_generic(uniform(shared_address(shared)));
+}
+
 // The compiler may turn an assignment of a float4 into four stores, each with bank conflicts.
 DEVICE void store_shared(float4* to, const float (&x)[4]) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
@@ -10,6 +15,9 @@ DEVICE void store_shared(float4* to, const float (&x)[4]) {
 }
 
 // Starts a copy of BYTES to shared memory. Only the first `filled` are read, and the rest become zeros.
+//
+// The copy must name no eviction policy. Up to CUDA 13.3, ptxas makes an illegal instruction of one that does whenever
+// it chooses to keep a part of the shared address in a uniform register.
 template <int BYTES>
 DEVICE void copy_async(char* to, const void* from, int filled) {
   if constexpr (BYTES == 16) {
@@ -99,6 +107,37 @@ struct SplitGroup {
     __threadfence();
     __syncthreads();
     const bool is_last = __syncthreads_or(thread() == 0 && atomicInc(arrivals, members - 1) == members - 1);
+    __threadfence();
+    return is_last;
+  }
+
+  // Has the members share out `count` pieces of `work`, each of which needs the parts of all. Returns whether this is the
+  // last to be done. A member waits for the others only a short while, as they may need its place to start, and the last
+  // to arrive does whatever is left.
+  template <typename Work>
+  DEVICE bool share(int members, int count, int* piece, const Work work) const {
+    // The counter has a byte each for the members that have arrived and have left, and above those the claims.
+    constexpr unsigned ARRIVAL = 1, DEPARTURE = 1 << 8, CLAIM = 1 << 16, MOST_POLLS = 16;
+    __threadfence();
+    __syncthreads();
+    bool have_arrived = false;
+    if (thread() == 0) {
+      have_arrived = (atomicAdd(arrivals, ARRIVAL) & 0xff) == members - 1;
+#pragma unroll 1
+      for (int poll = 0; poll < MOST_POLLS && !have_arrived; ++poll) have_arrived = (atomicAdd(arrivals, 0) & 0xff) == members;
+    }
+    while (true) {
+      if (thread() == 0) *piece = have_arrived ? atomicAdd(arrivals, CLAIM) / CLAIM : count;
+      __threadfence();
+      __syncthreads();
+      const int nth = *piece;
+      if (nth >= count) break;
+      work(nth);
+      __threadfence();
+      __syncthreads();
+    }
+    const bool is_last = __syncthreads_or(thread() == 0 && (atomicAdd(arrivals, DEPARTURE) >> 8 & 0xff) == members - 1);
+    if (is_last && thread() == 0) atomicExch(arrivals, 0);
     __threadfence();
     return is_last;
   }

@@ -97,11 +97,11 @@ DEVICE void fence_for_wgmma(unsigned (*left)[4]) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// Starts a group of STEPS wgmmas along the reduction dimension.
-template <int OCTETS, int STEPS, bool ADDS>
+// Starts a group of STEPS wgmmas along the reduction dimension, for each of the TERMS of `right`. The smallest come first.
+template <int OCTETS, int STEPS, bool ADDS, int TERMS, int TERM_BYTES>
 DEVICE void start_group(float (*sums)[4], unsigned (*left)[4], const char* right) {
   static_assert(STEPS == 2 || STEPS == 4);
-  const int64 descriptor = describe(right);
+  const int64 descriptor = describe(right + (TERMS - 1) * TERM_BYTES);
   // The compiler would not unroll a loop of these.
   start_wgmma<OCTETS, ADDS>(sums, left[0], descriptor);
   start_wgmma<OCTETS, true>(sums, left[1], descriptor + 2);
@@ -109,7 +109,11 @@ DEVICE void start_group(float (*sums)[4], unsigned (*left)[4], const char* right
     start_wgmma<OCTETS, true>(sums, left[2], descriptor + 4);
     start_wgmma<OCTETS, true>(sums, left[3], descriptor + 6);
   }
-  commit_wgmmas();
+  if constexpr (TERMS > 1) {
+    start_group<OCTETS, STEPS, true, TERMS - 1, TERM_BYTES>(sums, left, right);
+  } else {
+    commit_wgmmas();
+  }
 }
 
 // Waits for all groups but the last LEFT. `sums` are those of the group that this completes.
