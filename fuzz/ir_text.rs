@@ -1,6 +1,7 @@
 //! Text is refused, or else it prints as text that reads the same.
 #![no_main]
 
+use std::collections::BTreeMap;
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
@@ -15,4 +16,8 @@ fn round_trip<T: FromStr<Err: Debug> + Display>(text: &str) {
 libfuzzer_sys::fuzz_target!(|text: &str| {
     round_trip::<Program>(text);
     round_trip::<Function>(text);
+    // What a user's file may hold, it may also hold as it is printed, without its sizes and names.
+    if let Ok((program, _)) = Program::from_source(text, &BTreeMap::from([("hidden", 32)])) {
+        assert_eq!(Program::from_source(&program.to_string(), &BTreeMap::new()).unwrap().0, program);
+    }
 });

@@ -20,6 +20,12 @@ pub struct ParallelConfig {
     pub ep: usize,
 }
 
+impl Default for ParallelConfig {
+    fn default() -> Self {
+        Self::SINGLE
+    }
+}
+
 impl ParallelConfig {
     pub const SINGLE: Self = Self { tp: 1, dp: 1, ep: 1 };
 

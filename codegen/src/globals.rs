@@ -1,6 +1,7 @@
 //! Lists a program's weights, constants and caches as the runtime wants them.
 
 use std::collections::BTreeMap;
+use std::iter::zip;
 
 use dsc_abi::executable::{Argument, Cache, Part, Role, Weight};
 use dsc_ir::{Class, Format, Global, Op, Operand, ParallelConfig, Program, RANK, Source, WeightRef};
@@ -61,10 +62,15 @@ impl Globals {
                         .collect(),
                     _ => vec![part; all.len()],
                 };
-                let (numbers, scales): (_, Vec<_>) = all
-                    .iter()
-                    .zip(parts)
-                    .map(|(named, part)| self.weight(named, ty.format, &shape, role, part))
+                // A matrix that a stack lists twice is one weight.
+                let mut known = BTreeMap::new();
+                let (numbers, scales): (_, Vec<_>) = zip(all, parts)
+                    .map(|(named, part)| match part {
+                        Part::Whole => *known
+                            .entry(named.label())
+                            .or_insert_with(|| self.weight(named, ty.format, &shape, role, part)),
+                        _ => self.weight(named, ty.format, &shape, role, part),
+                    })
                     .unzip();
                 let mut stack = |weights| Argument::Stack(push(&mut self.stacks, weights));
                 return Some(Declared {
@@ -83,6 +89,10 @@ impl Globals {
             Source::Cache(name) => {
                 self.cache_names.extend(name.clone().map(|name| (name, self.caches.len())));
                 Argument::Cache(push(&mut self.caches, pool(ty, max_rows)))
+            }
+            Source::Activation(name) => {
+                let shape = [&[max_rows], &ty.shape[..]].concat();
+                Argument::Weight(self.weight(&name.into(), ty.format, &shape, Role::Supplied, Part::Whole).0)
             }
             Source::Input(_) => return None,
         };

@@ -2,12 +2,15 @@
 
 use dsc_abi::Limits;
 use dsc_abi::executable::{self, Argument, Blocks, Code, Executable};
-use dsc_ir::{GlobalId, Program, intern};
+use dsc_ir::{GlobalId, Program, Type, intern};
 use dsc_passes::{DebugInfo, Invocation, Location, Planned, Transfer};
 
 use crate::globals::{Declared, Globals};
 use crate::kernel::{Kernel, Param, Routine};
 use crate::{Error, cpu, lower};
+
+/// The number of token ids that a bare block may be given.
+const BLOCK_VOCABULARY: usize = 1 << 15;
 
 /// The CPU's executable for `planned`, whose launches and calls it keeps in the same order.
 pub fn link(program: &Program, planned: &Planned, limits: Limits) -> Result<Executable, Error> {
@@ -15,11 +18,11 @@ pub fn link(program: &Program, planned: &Planned, limits: Limits) -> Result<Exec
     lowered.link(program, limits, |_| cpu::compile(&lowered.distinct, |_| true).map(Code::Cpu))
 }
 
-/// The kernels of a planned program. Kernels that differ only in their names and in which rows they are given share one
+/// The kernels of a planned program. Those of one name that differ only in which rows they are given share one
 /// routine.
 pub(crate) struct Lowered<'p> {
     planned: &'p Planned,
-    /// The distinct kernels. Each has a name of its own, and the parameters of its first use.
+    /// The distinct kernels. Each has the parameters of its first use.
     pub(crate) distinct: Vec<Kernel>,
     /// For each fused kernel, the distinct kernel that serves it.
     uses: Vec<Use>,
@@ -39,10 +42,10 @@ impl<'p> Lowered<'p> {
             let params = kernel.routine.params.clone();
             // What a parameter points to is the caller's business, so only their number tells routines apart.
             let unbound = vec![Param::Pages; params.len()];
-            let index = intern(&mut anonymous, Routine { params: unbound, ..kernel.routine.clone() });
+            let index =
+                intern(&mut anonymous, (kernel.name.clone(), Routine { params: unbound, ..kernel.routine.clone() }));
             if index == distinct.len() {
-                let name = unique_name(&kernel.name, |name| distinct.iter().any(|other| other.name == name));
-                distinct.push(Kernel { name, ..kernel });
+                distinct.push(kernel);
             }
             uses.push(Use { index, params });
         }
@@ -72,17 +75,15 @@ impl<'p> Lowered<'p> {
             drafter: program.drafter.as_ref().map(|drafter| drafter.kind),
             vision: program.vision.map(|vision| vision.tower),
             arena_bytes: self.planned.arena_bytes(),
-            vocabulary: program.type_of(program.output).expect("a verified program").elements(),
+            vocabulary: program
+                .output
+                .and_then(|logits| program.type_of(logits))
+                .map_or(BLOCK_VOCABULARY, Type::elements),
             limits,
             layout: program.layout,
             debug_info: DebugInfo::encode(program, self.planned),
         })
     }
-}
-
-fn unique_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
-    let mut candidates = std::iter::once(name.to_owned()).chain((2..).map(|number| format!("{name}_v{number}")));
-    candidates.find(|candidate| !is_taken(candidate)).expect("there is no end of numbers")
 }
 
 struct Linker<'p> {

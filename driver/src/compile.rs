@@ -75,8 +75,7 @@ pub enum CompileError {
     DebugInfo(#[from] BadDebugInfo),
 }
 
-const PLEASE_REPORT: &str =
-    "no model that dsc accepts should cause this; please report it with the model's configuration";
+const PLEASE_REPORT: &str = "in a .ir file, write that block another way; no other model should cause this, so please report it with its configuration";
 
 impl From<dsc_codegen::Error> for CompileError {
     fn from(error: dsc_codegen::Error) -> Self {

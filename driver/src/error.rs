@@ -117,6 +117,36 @@ pub enum Error {
     #[non_exhaustive]
     Conflict { artifact: String, flag: String, compiled: String },
 
+    /// A `.ir` file cannot be read.
+    #[error("cannot read {file}: {cause}")]
+    #[diagnostic(help("check that the path names a text file that you may read"))]
+    #[non_exhaustive]
+    UnreadableIr { file: String, cause: io::Error },
+
+    /// A `.ir` file is not valid at this `place`, which gives its line and column.
+    #[error("{place}: {problem}")]
+    #[diagnostic(help("docs/ir.md has each operation with its rule"))]
+    #[non_exhaustive]
+    BadIr { place: String, problem: String },
+
+    /// An option would change what a `.ir` file states.
+    #[error("{flag} cannot change {file}, whose IR is compiled as it is written")]
+    #[diagnostic(help("leave that flag out; give it to `dsc compile --emit ir` instead, or edit the IR"))]
+    #[non_exhaustive]
+    StatedInIr { file: String, flag: &'static str },
+
+    /// One of [`Options::set`](crate::Options::set) cannot be used.
+    #[error("cannot set `{key}`: {problem}")]
+    #[diagnostic(help("write --set KEY=VALUE, with a key of [architecture] or a size of a .ir file"))]
+    #[non_exhaustive]
+    BadSet { key: String, problem: String },
+
+    /// Logits are needed, and the model is a bare block.
+    #[error("{model} is a block, and gives no logits")]
+    #[diagnostic(help("use it with plan, check, bench, tune, explain or export; a whole model has an `output` line"))]
+    #[non_exhaustive]
+    BareBlock { model: String },
+
     /// The checkpoint's own drafter is asked for, and there is none.
     #[error("{model} has no drafter of its own: {reason}")]
     #[diagnostic(help("use --draft lookup, which needs no weights, or a --draft-model"))]

@@ -21,6 +21,9 @@ use crate::{Error, Notify, Result, Target, TuningStore};
 pub struct Options {
     /// The model's settings. Each one that is stated overrides its key in a `model.toml`.
     pub settings: Settings,
+    /// Keys of `[architecture]` and their values, or sizes of a `.ir` file, that override the model's own. A value is
+    /// written as in TOML, except that a word needs no quotes.
+    pub set: Vec<(String, String)>,
     /// A folder that supplies the weights and the tokenizer in place of the model's source.
     pub checkpoint: Option<PathBuf>,
     /// A smaller model with the same vocabulary, which drafts in place of the checkpoint's own drafter. It is named as

@@ -24,7 +24,7 @@ pub enum Error {
     #[diagnostic(help("leave the oldest out"))]
     TooManyImages { found: usize },
 
-    #[error("the image tokens of the prompt are not those of the request's {images} images")]
+    #[error("the prompt has runs of the image token that do not match the {images} images that come with it")]
     #[diagnostic(help("encode the conversation with the engine, and give the request that conversation's images"))]
     UnmatchedImages { images: usize },
 

@@ -1,14 +1,18 @@
 //! The images of a prompt: how many positions each takes, where those are, and its pixels.
 
-use std::sync::{Mutex, PoisonError};
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use dsc_abi::vision::Grid;
-use dsc_images::{Canvas, Image, Sizing, name_of};
+use dsc_images::{Canvas, Image, Sizing, bytes_of, name_of};
 
 use crate::error::{Error, Result};
 
 /// The most images of one prompt.
 pub const MAX_IMAGES: usize = 1000;
+
+/// The bytes of recent canvases that are kept, since each turn of a conversation brings all its images again.
+const KEPT_CANVAS_BYTES: usize = 128 << 20;
 
 /// A span has at least one cell and three markers.
 const SHORTEST_SPAN: usize = 4;
@@ -26,9 +30,15 @@ pub(crate) struct PromptImage {
     /// The first position of its span.
     pub(crate) start: usize,
     pub(crate) cells: Grid,
-    pub(crate) canvas: Canvas,
+    pub(crate) drawn: Drawn,
+}
+
+/// An image that has been decoded and drawn on its canvas. Clones share that.
+#[derive(Clone)]
+pub struct Drawn {
+    pub(crate) canvas: Arc<Canvas>,
     /// A hash of the canvas, so that a picture is the same in any file.
-    pub(crate) digest: blake3::Hash,
+    digest: blake3::Hash,
 }
 
 /// Readies the images of prompts for one model.
@@ -36,8 +46,8 @@ pub(crate) struct PromptImage {
 pub(crate) struct ImageReader {
     /// This is absent if the model has no vision tower.
     pub(crate) format: Option<ImageFormat>,
-    /// A small file may decode to gigabytes, so threads take turns at that.
-    decoding: Mutex<()>,
+    /// Recent images, each under a hash of its file and of its request's salt. The most recently used comes last.
+    kept: Mutex<VecDeque<(blake3::Hash, Drawn)>>,
 }
 
 impl PromptImage {
@@ -49,7 +59,7 @@ impl PromptImage {
     /// What caches know the image by, among the requests with this `salt`.
     pub(crate) fn key(&self, salt: [u32; 8]) -> blake3::Hasher {
         let mut key = blake3::Hasher::new();
-        key.update(salt.map(u32::to_le_bytes).as_flattened()).update(self.digest.as_bytes());
+        key.update(salt.map(u32::to_le_bytes).as_flattened()).update(self.drawn.digest.as_bytes());
         key
     }
 }
@@ -69,8 +79,32 @@ impl ImageReader {
         Ok(images.iter().map(|image| vec![format.token; format.cells(image).span_len()]).collect())
     }
 
-    /// Finds the span of each of `images` in `prompt`, and decodes them.
-    pub(crate) fn read(&self, prompt: &[u32], images: &[Image]) -> Result<Vec<PromptImage>> {
+    pub(crate) fn recall(&self, image: &Image, salt: &[u8]) -> Option<Drawn> {
+        let key = file_key(image, salt);
+        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = kept.iter().position(|(known, _)| *known == key).and_then(|at| kept.remove(at))?;
+        kept.push_back(found.clone());
+        Some(found.1)
+    }
+
+    pub(crate) fn draw(&self, image: &Image, salt: &[u8]) -> Result<Drawn> {
+        if let Some(known) = self.recall(image, salt) {
+            return Ok(known);
+        }
+        let format = self.format.ok_or_else(|| no_vision(image))?;
+        let canvas = format.sizing.draw(image).map_err(dsc_text::Error::from)?;
+        let digest = blake3::Hasher::new().update(&canvas.width.to_le_bytes()).update(&canvas.rgb).finalize();
+        let (key, drawn) = (file_key(image, salt), Drawn { canvas: Arc::new(canvas), digest });
+        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.push_back((key, drawn.clone()));
+        while kept.iter().map(|(_, it)| it.canvas.rgb.len()).sum::<usize>() > KEPT_CANVAS_BYTES {
+            kept.pop_front();
+        }
+        Ok(drawn)
+    }
+
+    /// Finds the span of each of `images` in `prompt`. Any beyond those that are `drawn` already are decoded.
+    pub(crate) fn read(&self, prompt: &[u32], images: &[Image], drawn: &[Drawn]) -> Result<Vec<PromptImage>> {
         let Some(format) = self.format_for(images)? else { return Ok(Vec::new()) };
         let find = |from: usize| {
             let mut windows = prompt[from..].windows(SHORTEST_SPAN);
@@ -87,20 +121,26 @@ impl ImageReader {
         if find(end).is_some() {
             return Err(unmatched());
         }
-        let read = |(image, start)| {
-            let _turn = self.decoding.lock().unwrap_or_else(PoisonError::into_inner);
-            let canvas = format.sizing.draw(image).map_err(dsc_text::Error::from)?;
-            let digest = blake3::Hasher::new().update(&canvas.width.to_le_bytes()).update(&canvas.rgb).finalize();
-            Ok(PromptImage { start, cells: format.cells(image), canvas, digest })
+        let read = |(nth, (image, start))| {
+            let drawn = drawn.get(nth).cloned().map_or_else(|| self.draw(image, &[]), Ok)?;
+            Ok(PromptImage { start, cells: format.cells(image), drawn })
         };
-        images.iter().zip(starts).map(read).collect()
+        images.iter().zip(starts).enumerate().map(read).collect()
     }
 
     fn format_for(&self, images: &[Image]) -> Result<Option<ImageFormat>> {
         match (self.format, images) {
-            (None, [first, ..]) => Err(dsc_text::Error::NoVision { image: name_of(first).to_owned() }.into()),
+            (None, [first, ..]) => Err(no_vision(first)),
             _ if images.len() > MAX_IMAGES => Err(Error::TooManyImages { found: images.len() }),
             (format, _) => Ok(format),
         }
     }
+}
+
+fn no_vision(image: &Image) -> Error {
+    dsc_text::Error::NoVision { image: name_of(image).to_owned() }.into()
+}
+
+fn file_key(image: &Image, salt: &[u8]) -> blake3::Hash {
+    blake3::Hasher::new().update(blake3::hash(salt).as_bytes()).update(bytes_of(image)).finalize()
 }

@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, OnceLock};
 
+use dsc_images::Image;
 use dsc_runtime::{MAX_TOP_LOGPROBS, Sampling};
 use dsc_text::{
     Constraint, Conversation, GenerationConfig, Grammar, GrammarCompiler, ReplyStream, SamplingOptions,
@@ -11,7 +12,7 @@ use dsc_text::{
 
 use crate::error::{Error, Result};
 use crate::generation::Generation;
-use crate::images::{ImageFormat, ImageReader};
+use crate::images::{Drawn, ImageFormat, ImageReader};
 use crate::output::{Limits, OutputProcessor};
 use crate::penalties::{Banned, Penalizer};
 use crate::request::{Request, ToolChoice};
@@ -82,18 +83,35 @@ impl InputProcessor {
 
     /// Readies a reply to `prompt`.
     pub fn process(&self, prompt: &[u32], request: &Request) -> Result<Generation> {
-        Ok(self.process_choices(prompt, request, 1)?.remove(0))
+        Ok(self.process_choices(prompt, request, &[], 1)?.remove(0))
     }
 
-    /// Readies `count` replies to `prompt`, whose seeds count up from the request's.
-    pub fn process_choices(&self, prompt: &[u32], request: &Request, count: usize) -> Result<Vec<Generation>> {
+    /// Decodes `image`, unless a recent request with the same `salt` had that file. It may take seconds and gigabytes.
+    pub fn draw(&self, image: &Image, salt: &[u8]) -> Result<Drawn> {
+        self.images.draw(image, salt)
+    }
+
+    /// What [`Self::draw`] gives, if that needs no decoding.
+    pub fn recall(&self, image: &Image, salt: &[u8]) -> Option<Drawn> {
+        self.images.recall(image, salt)
+    }
+
+    /// Readies `count` replies to `prompt`, whose seeds count up from the request's. The first of its images may have been
+    /// `drawn` already.
+    pub fn process_choices(
+        &self,
+        prompt: &[u32],
+        request: &Request,
+        drawn: &[Drawn],
+        count: usize,
+    ) -> Result<Vec<Generation>> {
         self.validate(prompt, request)?;
         let SamplingSettings { temperature, top_k, top_p, min_p } = self.sampling(&request.sampling)?;
         let repetition = request.penalties.repetition.map_or_else(|| self.defaults.repetition_penalty(), Ok)?;
         // A default seed is short, so that it is easy to type again and exact in any reader of JSON.
         let seed = request.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
         let grammar = request.constraint()?.map(|constraint| self.compile(&constraint)).transpose()?;
-        let images = Arc::from(self.images.read(prompt, &request.images)?);
+        let images = Arc::from(self.images.read(prompt, &request.images, drawn)?);
         let limits = Limits {
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(self.max_context - prompt.len()),
             max_calls: if request.is_single_call() { 1 } else { usize::MAX },

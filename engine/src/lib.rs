@@ -25,7 +25,7 @@ pub use crate::engine::Engine;
 pub use crate::error::{Error, Result};
 pub use crate::event::{Completion, Event, FinishReason, RequestId, Round, Update};
 pub use crate::generation::Generation;
-pub use crate::images::{ImageFormat, MAX_IMAGES};
+pub use crate::images::{Drawn, ImageFormat, MAX_IMAGES};
 pub use crate::input::InputProcessor;
 pub use crate::observe::Observer;
 pub use crate::penalties::Penalties;

@@ -56,7 +56,7 @@ fn step_by_layers(
             let buffer = Some(&plan.buffers[id.0]).filter(|buffer| *buffer.live.start() == launch)?;
             Some(buffer.read(memory.arena(), segment.tokens.len())?.into_iter().map(|number| number as f32).collect())
         };
-        logits = logits.take().or_else(|| just_written(plan.output));
+        logits = logits.take().or_else(|| just_written(plan.output?));
         let mut layers = plan.layers.iter().enumerate().filter_map(|(layer, &id)| Some((layer, just_written(id)?)));
         flow = layers.try_for_each(|(layer, rows)| observer.layer(layer, &rows));
         flow

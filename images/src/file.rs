@@ -89,6 +89,16 @@ pub fn name_of(image: &Image) -> &str {
     &image.name
 }
 
+/// Finds any damage past the header of `image`, by decoding it.
+pub fn verify(image: &Image) -> Result<(), Error> {
+    image.decode().map(drop)
+}
+
+/// The contents of the file of `image`.
+pub fn bytes_of(image: &Image) -> &[u8] {
+    &image.bytes
+}
+
 /// The image in a `data:` URL, whatever media type that states.
 pub fn from_data_url(name: &str, url: &str) -> Result<Image, Error> {
     let data =

@@ -10,5 +10,5 @@ mod resize;
 mod sizing;
 
 pub use error::{Error, Problem};
-pub use file::{Image, MAX_FILE_MIB, MAX_PIXELS, MAX_SIDE, from_base64, from_data_url, name_of};
+pub use file::{Image, MAX_FILE_MIB, MAX_PIXELS, MAX_SIDE, bytes_of, from_base64, from_data_url, name_of, verify};
 pub use sizing::{Canvas, Sizing};

@@ -36,14 +36,17 @@ pub struct EntryPoint {
 
 impl Program {
     /// Each entry point, with its calls and its output. The main one comes first.
-    pub fn entries(&self) -> impl Iterator<Item = (Entry, Range<usize>, Operand)> {
+    pub fn entries(&self) -> impl Iterator<Item = (Entry, Range<usize>, Option<Operand>)> {
+        let later = self.later_entries().map(|(entry, point)| (entry, point.first_call, Some(point.output)));
+        let ends = later.clone().map(|(_, first, _)| first).chain([self.calls.len()]);
+        let all = std::iter::once((Entry::Main, 0, self.output)).chain(later).zip(ends);
+        all.map(|((entry, first, output), end)| (entry, first..end, output))
+    }
+
+    pub(crate) fn later_entries(&self) -> impl Iterator<Item = (Entry, EntryPoint)> + Clone {
         let drafts = self.drafter.iter().flat_map(|drafter| drafter.entries.iter().copied());
         let drafts = NativeDrafter::entries(self.drafter.as_ref().map(|it| it.kind))[1..].iter().copied().zip(drafts);
-        let later = drafts.chain(self.vision.map(|vision| (Entry::Vision, vision.entry)));
-        let ends = later.clone().map(|(_, point)| point.first_call).chain([self.calls.len()]);
-        let named =
-            std::iter::once((Entry::Main, EntryPoint { first_call: 0, output: self.output })).chain(later).zip(ends);
-        named.map(|((entry, point), end)| (entry, point.first_call..end, point.output))
+        drafts.chain(self.vision.map(|vision| (Entry::Vision, vision.entry)))
     }
 
     /// For each entry point of a verified program, a program of that alone, with the same globals and blocks.
@@ -58,7 +61,7 @@ impl Program {
                 globals: self.globals.clone(),
                 blocks: self.blocks.clone(),
                 calls: self.calls[calls.clone()].iter().map(copy).collect(),
-                output: moved(&output),
+                output: output.as_ref().map(moved),
                 layers: if entry == Entry::Main { self.layers.clone() } else { Vec::new() },
                 layout: self.layout,
                 drafter: None,

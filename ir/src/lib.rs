@@ -22,6 +22,7 @@
 
 mod builder;
 mod entries;
+mod excerpt;
 mod function;
 pub mod interp;
 mod op;

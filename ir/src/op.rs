@@ -250,7 +250,7 @@ pub enum Map {
     Where,
     /// The bitwise exclusive or of two integers.
     Xor,
-    /// The remainder of an integer that is not negative, divided by one that is positive.
+    /// The remainder of two integers, whose 64 bits are read as unsigned. A divisor of zero gives zero.
     Rem,
 }
 

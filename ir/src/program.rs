@@ -17,7 +17,9 @@ entity!(
 );
 
 /// One step of a model, and of its drafter and its vision tower if it has those.
-#[derive(Clone, Debug, PartialEq, Eq)]
+///
+/// A program with no `output` is a bare **block**: its inputs are tensors, and it gives no logits.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Program {
     pub globals: Vec<Global>,
     /// The function for each kind of block. No two are equal, so more layers add calls and no blocks.
@@ -25,7 +27,7 @@ pub struct Program {
     /// The calls of all [entry points](Self::entries), one entry point after another.
     pub calls: Vec<Call>,
     /// The main model's logits.
-    pub output: Operand,
+    pub output: Option<Operand>,
     /// The residual stream after each layer, for the tools that look into a step.
     pub layers: Vec<Operand>,
     pub layout: ParallelConfig,
@@ -60,6 +62,8 @@ pub enum Source {
     Cache(Option<String>),
     /// An activation that each step is given.
     Input(Input),
+    /// An input of a bare block. Whoever loads that supplies rows for the longest step, under this name.
+    Activation(String),
 }
 
 impl Global {
@@ -68,9 +72,8 @@ impl Global {
         match &self.source {
             Source::Weight(named) | Source::SparseTable(named) => (std::slice::from_ref(named), &self.ty.shape),
             Source::Stack(named) => (named, &self.ty.shape[1..]),
-            Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Cache(_) | Source::Input(_) => {
-                (&[], &[])
-            }
+            Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Cache(_) => (&[], &[]),
+            Source::Input(_) | Source::Activation(_) => (&[], &[]),
         }
     }
 
@@ -110,6 +113,11 @@ pub enum Operand {
 }
 
 impl Program {
+    /// Whether it is a bare block.
+    pub fn is_block(&self) -> bool {
+        self.output.is_none()
+    }
+
     /// The type of `operand`, if there is such a thing.
     pub fn type_of(&self, operand: Operand) -> Option<&Type> {
         match operand {

@@ -6,42 +6,69 @@
 //! - A global's source fits its type, and a slice lies within its tensor.
 //! - A drafter has the entry points of its kind, and no two caches have the same name.
 //! - Inputs have the types that the vision tower gives them.
-//! - Each entry point gives a vector of f32 for each output row: the same logits, or the tower's embeddings.
+//! - Only a bare block has named inputs, and it is for one device.
+//! - Each entry point of a model gives a vector of f32 for each output row: the same logits, or the tower's embeddings.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::ops::Range;
 
 use crate::{
-    Class, Entry, Format, Function, Global, NativeDrafter, Op, Operand, Program, Source, TokenDim, Type, Value,
-    WeightRef,
+    Class, Entry, Format, Function, Global, Inst, NativeDrafter, Op, Operand, ParallelConfig, Program, Source,
+    TokenDim, Type, Value, WeightRef,
 };
 
 /// A broken invariant.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("invalid IR in {place}: {problem}")]
+#[error("invalid IR in {site}: {problem}")]
 pub struct VerifyError {
-    place: String,
-    problem: String,
+    pub(crate) site: Site,
+    pub(crate) problem: String,
 }
 
-fn ensure(holds: bool, place: &str, problem: impl FnOnce() -> String) -> Result<(), VerifyError> {
-    if holds { Ok(()) } else { Err(VerifyError { place: place.to_owned(), problem: problem() }) }
+/// The part of a program that breaks an invariant.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Site {
+    Layout,
+    Global(usize),
+    Function(String),
+    Call(usize),
+    Entry(Entry),
+    Layers,
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Layout => f.write_str("the layout"),
+            Self::Global(index) => write!(f, "the global ${index}"),
+            Self::Function(name) => f.write_str(name),
+            Self::Call(index) => write!(f, "call {index}"),
+            Self::Entry(entry) => write!(f, "the entry point `{entry}`"),
+            Self::Layers => f.write_str("the layers"),
+        }
+    }
+}
+
+fn ensure(holds: bool, site: &Site, problem: impl FnOnce() -> String) -> Result<(), VerifyError> {
+    if holds { Ok(()) } else { Err(VerifyError { site: site.clone(), problem: problem() }) }
 }
 
 impl Function {
     /// Checks the invariants of one function.
     pub fn verify(&self) -> Result<(), VerifyError> {
+        let site = &Site::Function(self.name.clone());
         for (index, &param) in self.params().iter().enumerate() {
             let in_order = matches!(self[param].op, Op::Param(number, _) if number == index);
-            ensure(in_order, &self.name, || format!("{param} should be parameter {index}"))?;
+            ensure(in_order, site, || format!("{param} should be parameter {index}"))?;
         }
         for result in &self.results {
-            ensure(result.0 < self.insts().len(), &self.name, || format!("the result {result} is not defined"))?;
+            ensure(result.0 < self.insts().len(), site, || format!("the result {result} is not defined"))?;
         }
         for version in self.overwritten() {
             let uses = self.insts().flat_map(|(_, inst)| &inst.operands).chain(&self.results);
             let alone = uses.filter(|&&used| used == version).count() == 1;
-            ensure(alone, &self.name, || format!("the cache version {version} is written to and also used"))?;
+            ensure(alone, site, || format!("the cache version {version} is written to and also used"))?;
         }
         Ok(())
     }
@@ -54,75 +81,86 @@ impl Function {
 impl Program {
     /// Checks the invariants of the program and its blocks.
     pub fn verify(&self) -> Result<(), VerifyError> {
-        ensure(self.layout.is_valid(), "the layout", || "`ep` is 1, or the number of ranks".to_owned())?;
-        self.blocks.iter().try_for_each(Function::verify)?;
+        ensure(self.layout.is_valid(), &Site::Layout, || "`ep` is 1, or the number of ranks".to_owned())?;
+        let is_single = self.layout == ParallelConfig::SINGLE;
+        ensure(is_single || !self.is_block(), &Site::Layout, || "a bare block is for one rank".to_owned())?;
+        for block in &self.blocks {
+            block.verify()?;
+            let is_local = |(_, inst): (_, &Inst)| {
+                !matches!(inst.op, Op::Collective(_)) && inst.ty.rows().is_none_or(|rows| rows.dim == rows.dim.own())
+            };
+            ensure(!is_single || block.insts().all(is_local), &Site::Function(block.name.clone()), || {
+                format!("`{}` exchanges rows, and there is only one rank", block.name)
+            })?;
+        }
+        let mut names = BTreeSet::new();
         for (index, global) in self.globals.iter().enumerate() {
-            ensure(source_fits(global, self), "the globals", || format!("${index} cannot be a {}", global.ty))?;
+            let site = &Site::Global(index);
+            ensure(source_fits(global, self), site, || format!("such a global cannot be a {}", global.ty))?;
             let (references, shape) = (global.weights().0, global.uncut_shape(self.layout));
             let block_rows = global.ty.format.encoding().map_or(1, |encoding| encoding.geometry().block_rows);
             for WeightRef { name, slice, .. } in references {
                 let problem = slice.as_ref().and_then(|slice| slice.check(&shape, block_rows).err());
-                ensure(problem.is_none(), "the globals", || {
-                    format!("a slice of `{name}` {}", problem.unwrap_or_default())
-                })?;
+                ensure(problem.is_none(), site, || format!("a slice of `{name}` {}", problem.unwrap_or_default()))?;
+            }
+            if let Source::Cache(Some(name)) | Source::Activation(name) = &global.source {
+                ensure(names.insert(name), site, || format!("two caches or inputs are called `{name}`"))?;
             }
         }
-
-        let mut names = BTreeSet::new();
-        for global in &self.globals {
-            if let Source::Cache(Some(name)) = &global.source {
-                ensure(names.insert(name), "the globals", || format!("two caches are called `{name}`"))?;
-            }
+        let is_whole = self
+            .drafter
+            .as_ref()
+            .is_none_or(|drafter| drafter.entries.len() + 1 == NativeDrafter::entries(Some(drafter.kind)).len());
+        ensure(is_whole, &Site::Entry(Entry::Draft), || "the drafter has other entry points".to_owned())?;
+        for (entry, calls, _) in self.entries() {
+            let has_calls = !calls.is_empty() && calls.end <= self.calls.len();
+            ensure(has_calls, &Site::Entry(entry), || "it has no calls before those of the next".to_owned())?;
         }
-        let is_whole = self.drafter.as_ref().is_none_or(|drafter| {
-            drafter.entries.len() + 1 == NativeDrafter::entries(Some(drafter.kind)).len()
-                && self.entries().all(|(_, calls, _)| !calls.is_empty())
-        });
-        ensure(is_whole, "the drafter", || "it does not have calls for each of its entry points, in order".to_owned())?;
-        let has_calls = self.vision.is_none() || self.entries().all(|(_, calls, _)| !calls.is_empty());
-        ensure(has_calls, "the vision tower", || "its calls do not follow those of the model".to_owned())?;
         self.entries().try_for_each(|(entry, calls, output)| self.verify_entry(entry, calls, output))?;
-
         let main_calls = self.entries().next().map_or(0..0, |(_, calls, _)| calls);
         for &layer in &self.layers {
             let is_state = self.type_of(layer).is_some_and(|ty| ty.rows().is_some() && ty.format == Format::F32);
-            ensure(is_state && is_among(layer, &main_calls), "the layers", || {
+            ensure(is_state && is_among(layer, &main_calls), &Site::Layers, || {
                 format!("{layer} is not an activation in f32")
             })?;
         }
         Ok(())
     }
 
-    fn verify_entry(&self, entry: Entry, calls: Range<usize>, output: Operand) -> Result<(), VerifyError> {
+    fn verify_entry(&self, entry: Entry, calls: Range<usize>, output: Option<Operand>) -> Result<(), VerifyError> {
         let mut uses: BTreeMap<Operand, usize> = BTreeMap::new();
         for &operand in self.calls[calls.clone()].iter().flat_map(|call| &call.operands) {
             *uses.entry(operand).or_default() += 1;
         }
         for (index, call) in calls.clone().zip(&self.calls[calls.clone()]) {
-            let place = format!("call {index}");
-            ensure(call.block.0 < self.blocks.len(), &place, || format!("there is no block {}", call.block))?;
+            let site = &Site::Call(index);
+            ensure(call.block.0 < self.blocks.len(), site, || format!("there is no block {}", call.block))?;
             let block = &self.blocks[call.block.0];
             let count = block.params().len();
-            ensure(call.operands.len() == count, &place, || format!("`{}` takes {count} operands", block.name))?;
+            ensure(call.operands.len() == count, site, || format!("`{}` takes {count} operands", block.name))?;
             for (&operand, &param) in call.operands.iter().zip(block.params()) {
                 let earlier = is_among(operand, &(calls.start..index));
                 let ty = &block[param].ty;
                 let fits = earlier && self.type_of(operand) == Some(ty);
-                ensure(fits, &place, || format!("{operand} is not an earlier {ty}"))?;
+                ensure(fits, site, || match self.type_of(operand).filter(|_| earlier) {
+                    Some(found) => format!("`{}` takes a {ty}, and {operand} is a {found}", block.name),
+                    None => format!("{operand} is not an earlier {ty}"),
+                })?;
                 let alone = uses[&operand] == 1 || block.overwritten().all(|version| version != param);
-                ensure(alone, &place, || format!("the cache version {operand} is written to and also used"))?;
+                ensure(alone, site, || format!("the cache version {operand} is written to and also used"))?;
             }
         }
 
+        let Some(output) = output else { return Ok(()) };
         let is_logits = self.type_of(output).is_some_and(|ty| {
             ty.rows() == Some(TokenDim::Outputs.into()) && ty.format == Format::F32 && ty.shape.len() == 1
         });
         let has_width = match self.vision.filter(|_| entry == Entry::Vision) {
             Some(vision) => self.type_of(output).is_some_and(|ty| ty.shape == [vision.tower.width]),
-            None => self.type_of(output) == self.type_of(self.output),
+            None => self.type_of(output) == self.output.and_then(|main| self.type_of(main)),
         };
         let fits = is_logits && is_among(output, &calls) && has_width && !matches!(output, Operand::Global(_));
-        ensure(fits, "the output", || format!("{output} is not a vector of f32 for each output row"))
+        ensure(fits, &Site::Entry(entry), || format!("{output} is not a vector of f32 for each output row"))
     }
 }
 
@@ -135,7 +173,8 @@ fn source_fits(Global { ty, source, cut }: &Global, program: &Program) -> bool {
     let can_cut = |axis| match source {
         Source::Weight(_) | Source::SparseTable(_) | Source::Cache(_) => axis < ty.shape.len(),
         Source::Stack(_) => (1..ty.shape.len()).contains(&axis),
-        Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) | Source::Input(_) => false,
+        Source::Supplied(_) | Source::Constant(_) | Source::Integers(_) => false,
+        Source::Input(_) | Source::Activation(_) => false,
     };
     if !cut.is_none_or(can_cut) {
         return false;
@@ -161,6 +200,7 @@ fn source_fits(Global { ty, source, cut }: &Global, program: &Program) -> bool {
         Source::Constant(values) => is_constant(Format::F32, values.len()),
         Source::Integers(values) => is_constant(Format::I64, values.len()),
         Source::Cache(_) => ty.keep().is_some_and(|keep| ty.class == keep.into()),
+        Source::Activation(_) => program.is_block() && ty.rows().is_some_and(|rows| rows.choices.is_none()),
         Source::Input(input) => program.vision.is_some_and(|vision| *ty == Type::of_input(vision.tower, *input)),
     }
 }

@@ -56,10 +56,10 @@ fn attention_is_causal_and_a_split_reports_its_denominators() {
 fn invalid_functions_are_refused() {
     let start = "func test {\n %0 = param 0 : f32 tokens[1, 4]\n %1 = param 1 : f16 cache[1, 4]\n";
     for (rest, cause) in [
-        ("%2 = frobnicate %0", "line 4: unknown operation `frobnicate`"),
-        ("%2 = neg %7", "line 4: %7 is undefined"),
-        ("%3 = neg %0", "line 4: expected `2`, found `3`"),
-        ("%2 = neg %0 : f16 tokens[1, 4]", "%2 is a f32 tokens[1, 4]"),
+        ("%2 = frobnicate %0", "line 4, column 6: there is no operation `frobnicate`"),
+        ("%2 = neg %7", "line 4, column 11: there is no earlier value `7`"),
+        ("%1 = neg %0", "line 4, column 2: `1` is defined twice"),
+        ("%2 = neg %0 : f16 tokens[1, 4]", "the result is f32 tokens[1, 4], not f16 tokens[1, 4]"),
         ("%2 = slice 1 2 3 %0", "out of range"),
         ("%2 = reshape [3] %0", "the number of elements must stay"),
         ("%2 = restrict outputs %0  %3 = add %0, %2", "the rows must agree"),
@@ -96,11 +96,11 @@ fn invalid_programs_are_refused() {
     let program: Program = PROGRAM.parse().unwrap();
     assert_eq!(program.to_string().parse::<Program>().unwrap(), program);
     for (from, to, cause) in [
-        ("@0 $0", "@1 $0", "there is no block @1"),
-        ("@0 $0", "@0 $1", "$1 is not an earlier bf16 fixed[9, 4]"),
-        ("@0 $0", "@0", "`look_up` takes 1 operands"),
+        ("@0 $0", "@1 $0", "there is no function `1`"),
+        ("@0 $0", "@0 $1", "takes a bf16 fixed[9, 4], and $1 is a f32 fixed[2]"),
+        ("@0 $0", "@0 $0, $0", "`look_up` takes 1 operands"),
         ("output 0.0", "output 0.1", "not a vector of f32"),
-        ("f32 fixed[2]", "f32 fixed[3]", "$1 cannot be a f32 fixed[3]"),
+        ("f32 fixed[2]", "f32 fixed[3]", "line 2, column 1: such a global cannot be a f32 fixed[3]"),
     ] {
         let error = PROGRAM.replace(from, to).parse::<Program>().unwrap_err().to_string();
         assert!(error.contains(cause), "{to}: {error}");
@@ -108,9 +108,10 @@ fn invalid_programs_are_refused() {
 }
 
 #[test]
-fn cut_text_is_an_error() {
-    for end in 0..PROGRAM.len() {
-        assert!(PROGRAM[..end].parse::<Program>().is_err(), "{}", &PROGRAM[..end]);
+fn cut_text_is_an_error_unless_it_leaves_a_bare_block() {
+    for text in (0..PROGRAM.len()).map(|end| &PROGRAM[..end]) {
+        let expected = text.trim_end().ends_with("@0 $0").then_some(true);
+        assert_eq!(text.parse::<Program>().ok().map(|program| program.is_block()), expected, "{text}");
     }
 }
 

@@ -17,7 +17,7 @@ mod family;
 pub mod gguf;
 pub mod manifest;
 pub mod tensors;
-mod text_file;
+pub mod text_file;
 pub mod tower;
 
 pub use blocks::{Formats, Found};

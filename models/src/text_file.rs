@@ -11,7 +11,7 @@ const MAX_MIB: u64 = 16;
 ///
 /// Bytes that do not decode become U+FFFD, so that a comment in a legacy code page does no harm. A caller that takes
 /// free text from the file has to look for that character.
-pub(crate) fn read(path: &Path) -> io::Result<String> {
+pub fn read(path: &Path) -> io::Result<String> {
     // Opening a named pipe would wait for ever.
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));

@@ -33,7 +33,8 @@ pub struct InputRounding {
 
 /// `program`, with the inputs of each matmul and attention rounded as `rounding` allows.
 pub fn round_activations(program: &Program, rounding: InputRounding) -> Program {
-    let head = if let Operand::Result { call, .. } = program.output { Some(program.calls[call].block.0) } else { None };
+    let head =
+        if let Some(Operand::Result { call, .. }) = program.output { Some(program.calls[call].block.0) } else { None };
     let rewrite = |(id, block)| {
         let splits_head = rounding.splits_head && head == Some(id);
         Rewriter::new(block, InputRounding { splits_head, ..rounding }).finish()

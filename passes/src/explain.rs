@@ -30,13 +30,17 @@ pub fn blocks(
                 known.calls += 1;
                 continue;
             }
+            let mut ways = fuser.priced_ways(function, workload)?;
+            for placed in ways.iter_mut().flat_map(|way| &mut way.kernels) {
+                placed.kernel = placed.kernel.clone().on(*side);
+            }
             kinds.push(Block {
                 key,
                 function: function.clone(),
                 globals: call.operands.iter().map(global).collect(),
                 calls: 1,
                 saturation: fuser.saturation(function)?,
-                ways: fuser.priced_ways(function, workload)?,
+                ways,
                 unfused: plain.cost(function, workload)?,
             });
         }

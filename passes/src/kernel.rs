@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 
+use dsc_abi::Side;
 use dsc_abi::executable::Blocks;
 use dsc_ir::{Function, Op, Rows, entity};
 use serde::{Deserialize, Serialize};
@@ -21,7 +22,14 @@ entity!(
 /// its prologue, and what follows is its epilogue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Kernel {
-    /// The kernel's tensor IR. Its parameters are read from memory and its results are written there.
+    /// What every report and all generated source call the kernel, once it is in a plan.
+    pub name: String,
+    /// A word for what each parameter of the body holds.
+    pub params: Vec<String>,
+    /// The name of its block, after `host_` if a GPU leaves the kernel to its host.
+    pub block: String,
+    /// The kernel's tensor IR. Its parameters are read from memory and its results are written there. Its own name serves
+    /// only the keys of tuning.
     pub body: Function,
     /// The place of each value of the body.
     pub places: Vec<Place>,
@@ -31,6 +39,11 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    /// The same kernel, as this `side` runs it.
+    pub(crate) fn on(self, side: Side) -> Self {
+        if side == Side::Host { Self { block: format!("host_{}", self.block), ..self } } else { self }
+    }
+
     /// Where the kernel's rows may be cut into blocks. The argument that holds groups is a parameter of the body.
     pub fn blocks(&self) -> Blocks {
         let mut demands = self.body.insts().filter_map(|(_, inst)| match inst.op {

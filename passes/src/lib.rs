@@ -13,6 +13,7 @@ pub mod explain;
 mod fuse;
 mod kernel;
 mod memory;
+pub mod names;
 mod report;
 mod schedule;
 mod shard;
@@ -29,7 +30,7 @@ pub use kernel::{Kernel, KernelId, Place, Schedule, Work, is_hero};
 pub use memory::Overlap;
 pub use schedule::{Invocation, Location, Plan, Transfer};
 pub use shard::{shard, undivided};
-pub use split::{LayerUse, layer_uses};
+pub use split::{LayerUse, layer_uses, layers_of_calls};
 pub use switches::{Switch, Switches, UnknownSwitch};
 pub use target::{Gpu, Host, Latents, ProductCosts, Target};
 pub use tuning::{Form, Keys, Tuning};
@@ -72,6 +73,8 @@ pub enum Error {
     Invalid(#[from] VerifyError),
     #[error("no kernel can compute the block `{0}`: it computes a weight, a table or a result that has no rows")]
     NoKernel(String),
+    #[error("the program computes nothing: each of its results is one of its inputs")]
+    NoWork,
     #[error("the rewrites of the block `{0}` do not settle")]
     Unsaturated(String),
     #[error(transparent)]
@@ -165,11 +168,16 @@ pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes<&
         if plan.entry == Entry::Vision {
             plan.move_buffers_past(plans.iter().map(Plan::arena_bytes).max().unwrap_or(0));
         }
+        if plan.launches.is_empty() {
+            return Err(Error::NoWork);
+        }
         memory::verify(&plan.buffers)?;
         let measured = passes.tuning.steps.get(&*plan.key()).copied().unwrap_or_default();
         plans.push(Plan { without: passes.without.union(measured.within(Scope::Step)), ..plan });
     }
-    Ok(Planned { kernels, plans, invariant: passes.invariant })
+    let mut planned = Planned { kernels, plans, invariant: passes.invariant };
+    names::assign(program, &mut planned);
+    Ok(planned)
 }
 
 /// For each block of the plan for so many `rows`, by its key: the other forms that cost little more than the
@@ -226,6 +234,12 @@ fn workloads(
         split: passes.split,
         invariant: passes.invariant,
     };
+    // A bare block runs whole on one device, and all its rows count.
+    let placer = if program.is_block() {
+        Placer { host: None, experts: Experts::Device, split: None, ..placer }
+    } else {
+        placer
+    };
     let mut steps = Vec::new();
     for (entry, alone) in program.separated() {
         if let Some(Vision { tower, .. }) = program.vision.filter(|_| entry == Entry::Vision) {
@@ -233,7 +247,7 @@ fn workloads(
             steps.push((placer.place(&alone, &workload), workload));
             continue;
         }
-        let pruned = dead_rows::prune(&alone, limits.max_context);
+        let pruned = if program.is_block() { alone.clone() } else { dead_rows::prune(&alone, limits.max_context) };
         let sizes: BTreeSet<usize> = match program.drafter.as_ref().and_then(|drafter| drafter.kind.tokens_in(entry)) {
             Some(each) => [each, each * limits.max_batch.min(limits.max_outputs / each).max(1)].into(),
             None => {

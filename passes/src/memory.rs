@@ -52,7 +52,7 @@ pub(crate) fn place(
     launches: &[Vec<Invocation>],
     transfers: &[(usize, Transfer)],
     inputs: &[(Input, BufferId)],
-    output: BufferId,
+    output: Option<BufferId>,
 ) -> Vec<Buffer> {
     let sizes: &Vec<usize> = &needs.iter().map(|(contents, rows)| contents.bytes(*rows)).collect();
     let mut lives: Vec<Option<RangeInclusive<usize>>> = vec![None; sizes.len()];
@@ -71,7 +71,7 @@ pub(crate) fn place(
             }
         }
     }
-    touch(output, launches.len());
+    output.into_iter().for_each(|output| touch(output, launches.len()));
 
     let unplaced = |((contents, _), live): (_, Option<_>)| Buffer {
         contents,

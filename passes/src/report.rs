@@ -40,7 +40,7 @@ impl Planned {
         let list = |locations: &[Location]| locations.iter().map(Location::to_string).collect::<Vec<_>>().join(", ");
         for (index, launch) in plan.launches.iter().enumerate() {
             for invocation in launch {
-                let (id, name) = (invocation.kernel, &self.kernels[invocation.kernel.0].body.name);
+                let (id, name) = (invocation.kernel, &self.kernels[invocation.kernel.0].name);
                 let (inputs, outputs) = (list(&invocation.inputs), list(&invocation.outputs));
                 let site = if plan.host_launches.contains(&index) { " on the host" } else { "" };
                 writeln!(f, "  launch {index}{site}: {outputs} = {id} {name}({inputs})")?;
@@ -52,14 +52,15 @@ impl Planned {
         for (index, buffer) in plan.buffers.iter().enumerate() {
             writeln!(f, "  b{index}: bytes {:?}, launches {:?}", buffer.bytes, buffer.live)?;
         }
-        writeln!(f, "  output {}\n", plan.output)
+        plan.output.map_or(Ok(()), |output| writeln!(f, "  output {output}"))?;
+        writeln!(f)
     }
 }
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let schedule = self.schedule;
-        write!(f, "kernel {} over {}, blocks of {}", self.body.name, self.rows, schedule.rows_per_block)?;
+        write!(f, "kernel {} over {}, blocks of {}", self.name, self.rows, schedule.rows_per_block)?;
         match self.blocks() {
             Blocks::Rows { .. } => {}
             Blocks::Sequences => write!(f, " within sequences")?,
@@ -67,7 +68,9 @@ impl Display for Kernel {
         }
         writeln!(f, ", tiles of {} of {} units {{", schedule.units_per_tile, schedule.units)?;
         for ((value, inst), place) in self.body.insts().zip(&self.places) {
-            writeln!(f, "  {:<10}{value} = {inst}", place.to_string())?;
+            let param = if let Op::Param(index, _) = inst.op { self.params.get(index) } else { None };
+            let remark = param.map(|name| format!("  ; {name}")).unwrap_or_default();
+            writeln!(f, "  {:<10}{value} = {inst}{remark}", place.to_string())?;
         }
         let results: Vec<String> = self.body.results.iter().map(ToString::to_string).collect();
         writeln!(f, "  store {}\n}}", results.join(", "))

@@ -31,7 +31,7 @@ pub fn layer_uses(program: &Program) -> Vec<LayerUse> {
 }
 
 /// The layer that each call belongs to. The calls after the last layer count as one more.
-pub(crate) fn layers_of_calls(program: &Program) -> impl Iterator<Item = usize> {
+pub fn layers_of_calls(program: &Program) -> impl Iterator<Item = usize> {
     let ends_before = |state: &Operand, later: usize| matches!(*state, Operand::Result { call, .. } if call < later);
     (0..program.calls.len()).map(move |call| program.layers.partition_point(|state| ends_before(state, call)))
 }

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::kv::{KvCacheManager, Move, SequenceId};
 use crate::options::Options;
 use crate::region::{Paging, Region};
-use crate::tables::Step;
+use crate::tables::{Step, Tables};
 
 pub(crate) struct Buffers {
     pub(crate) arena: Region<u8>,
@@ -81,6 +81,32 @@ impl<'a> Memory<'a> {
     /// The whole arena, aligned to 64.
     pub fn arena(&self) -> &'a [u8] {
         &self.buffers.arena
+    }
+
+    /// All the memory of a KV cache.
+    ///
+    /// # Panics
+    /// If there is no such cache.
+    pub fn pool(&self, cache: usize) -> &'a [u8] {
+        &self.buffers.pools[cache]
+    }
+
+    /// What `argument` would point to if a `plan` of other `code`, for the same program and buffers, took this step.
+    ///
+    /// # Panics
+    /// If it is not a buffer, a KV cache, a constant or a table of that plan.
+    pub fn contents(&self, code: &Executable, plan: usize, argument: Argument) -> Result<Vec<u8>> {
+        let bytes = |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        Ok(match argument {
+            Argument::Constant(constant) => bytes(&code.constants[constant]),
+            Argument::Pages => bytes(self.kv_manager.page_table()),
+            Argument::Table(..) | Argument::Runs(_) => {
+                let mut tables = Tables::new(code, code.limits, 0)?;
+                tables.adopt(plan, self.step.clone());
+                tables.table(plan, argument).iter().flat_map(|entry| entry.to_le_bytes()).collect()
+            }
+            _ => self.buffers.of(argument).to_vec(),
+        })
     }
 
     /// Where `cache` keeps a position, which may be one that this step adds: the whole page of a paged cache, or the

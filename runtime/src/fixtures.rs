@@ -27,7 +27,7 @@ pub fn executable() -> Executable {
         launches: vec![vec![call.clone()]],
         buffers: vec![Buffer { contents: logits.clone(), bytes: 64..4096, live: 0..=1 }],
         inputs: Vec::new(),
-        output: BufferId(0),
+        output: Some(BufferId(0)),
         layers: Vec::new(),
         weight_traffic: 0,
         host_weight_traffic: 0,

@@ -62,7 +62,7 @@ def with_all_logits(build: Build) -> Build:
 def check(build: Build, flags: str, job: Job) -> str:
     job.record.data = job.dsc_json("check", build, flags)
     kernels = {report["kernel"] for report in job.record.data["kernels"]}
-    return f"{len(kernels)} of its {job.builds[build.name]['kernels']} kernels ran, and agree with the interpreter"
+    return f"{len(kernels)} kernels ran, and agree with the interpreter"
 
 
 def repeat(build: Build, repeats: int, depth: int, job: Job) -> str:

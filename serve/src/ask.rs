@@ -11,10 +11,11 @@ use serde_json::{Value, json};
 
 pub(crate) use self::conversation::{Chat, Tool, earlier_call, tool_name};
 pub(crate) use self::images::{Images, content};
-pub(crate) use self::parts::{GAP, document, joined_text, question, result, text_part, text_parts};
+pub(crate) use self::parts::{document, joined_text, question, result, text_part, text_parts};
 pub(crate) use self::thinking::{Switches, Wish};
 use crate::error::Result;
 use crate::field::Field;
+pub(crate) use dsc_text::GAP;
 
 /// Each token is compared with all of them, on the thread that runs the model.
 const MAX_STOPS: usize = 64;

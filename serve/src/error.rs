@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 
 use crate::log::Reason;
 
+/// The code of a prompt that has to be shortened.
+pub(crate) const TOO_LONG: &str = "context_length_exceeded";
+
 pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug)]
@@ -142,6 +145,11 @@ impl From<dsc_engine::Error> for ApiError {
         match error {
             dsc_engine::Error::NoSuchTool => Self::invalid(error.to_string()).about("tool_choice"),
             dsc_engine::Error::Text(error) => error.into(),
+            dsc_engine::Error::UnmatchedImages { .. } => {
+                Self::invalid(format!("{error}; send images as parts of a chat's messages")).about("prompt")
+            }
+            // Leaving out the oldest turns mends this as well.
+            dsc_engine::Error::TooManyImages { .. } => Self::invalid(error.to_string()).coded(TOO_LONG),
             other => Self::invalid(other.to_string()),
         }
     }

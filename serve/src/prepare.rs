@@ -5,7 +5,8 @@ mod prompt;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use dsc_engine::{Generation, InputProcessor, Request, ToolChoice};
+use dsc_engine::{Drawn, Generation, InputProcessor, Request, ToolChoice};
+use dsc_images::Image;
 use dsc_text::{SamplingOptions, SamplingSettings, Tokenizer};
 
 use crate::access::Caller;
@@ -44,6 +45,8 @@ pub(crate) struct Encoded {
     prompts: Vec<Arc<[u32]>>,
     /// The memory of its images once they are decoded, which all its replies share.
     canvas_bytes: usize,
+    /// Its first images, which have been decoded.
+    pub(crate) drawn: Vec<Drawn>,
 }
 
 /// One reply that is ready for the engine.
@@ -99,10 +102,16 @@ impl Served {
                 let sizes = self.model.input.image_format().into_iter();
                 let sizes = sizes.flat_map(|format| images.iter().map(move |it| format.sizing.canvas_size(it.size())));
                 let canvas_bytes = sizes.map(|[width, height]| width * height * PIXEL_BYTES).sum();
-                Encoded { request: Request { images, ..request }, prompts: vec![ids.into()], canvas_bytes }
+                Encoded {
+                    request: Request { images, ..request },
+                    prompts: vec![ids.into()],
+                    canvas_bytes,
+                    drawn: Vec::new(),
+                }
             }
             Input::Prompts(prompts) => Encoded {
                 canvas_bytes: 0,
+                drawn: Vec::new(),
                 request: Request { verbatim: true, ..request },
                 prompts: prompts.iter().map(|prompt| self.encode_raw(prompt).map(Arc::from)).collect::<Result<_>>()?,
             },
@@ -113,19 +122,20 @@ impl Served {
     pub(crate) fn prepare(
         &self,
         ask: &Ask,
-        Encoded { request, prompts, .. }: Encoded,
+        Encoded { request, prompts, drawn, .. }: Encoded,
         caller: Caller,
     ) -> Result<Vec<Prepared>> {
         let (field, salt) = (constraining_field(ask, &request)?, caller.salt(&ask.cache_salt));
         let mut replies = Vec::new();
         for prompt in prompts {
-            let choices =
-                self.model.input.process_choices(&prompt, &request, ask.choices).map_err(|error| match error {
+            let choices = self.model.input.process_choices(&prompt, &request, &drawn, ask.choices).map_err(
+                |error| match error {
                     dsc_engine::Error::Text(error @ dsc_text::Error::Grammar { .. }) => {
                         ApiError::from(error).within(field)
                     }
                     other => other.into(),
-                })?;
+                },
+            )?;
             replies.extend(choices.into_iter().map(|generation| Prepared {
                 generation: generation.salted(salt),
                 prompt: Arc::clone(&prompt),
@@ -155,6 +165,13 @@ impl Served {
 }
 
 impl Encoded {
+    /// The first image that is still to be decoded, and that no recent request with this `salt` had.
+    pub(crate) fn next_image(&mut self, served: &Served, salt: &[u8]) -> Option<Image> {
+        let rest = self.request.images[self.drawn.len()..].iter();
+        self.drawn.extend(rest.map_while(|image| served.model.input.recall(image, salt)));
+        self.request.images.get(self.drawn.len()).cloned()
+    }
+
     /// Roughly the memory that this many `choices` for each prompt take until they end.
     pub(crate) fn bytes(&self, choices: usize) -> usize {
         let Request { schema, tools, prompt_logprobs, penalties, stop, .. } = &self.request;

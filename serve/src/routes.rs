@@ -11,8 +11,9 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
 use dsc_engine::Generation;
+use dsc_images::Image;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::access::{Caller, cors};
 use crate::body::{BodyReader, Received};
@@ -22,7 +23,7 @@ use crate::field::Field;
 use crate::job::Job;
 use crate::log::LogLine;
 use crate::metrics::Metrics;
-use crate::prepare::{Prepared, Served};
+use crate::prepare::{Encoded, Prepared, Served};
 use crate::queue::Room;
 use crate::respond::Responder;
 use crate::server::Settings;
@@ -44,6 +45,8 @@ pub(crate) struct App {
     pub(crate) room: Arc<Room>,
     pub(crate) bodies: BodyReader,
     pub(crate) large_body: Arc<Semaphore>,
+    /// The turn to decode an image.
+    pub(crate) decoding: Arc<Semaphore>,
 }
 
 pub(crate) fn router(app: Arc<App>) -> Router {
@@ -175,18 +178,25 @@ impl App {
         let body = self.bodies.read(body).await?;
         // The other thread keeps this share until it is done, even if the client leaves.
         let (mut share, room, body_bytes) = (self.room.enter()?, Arc::clone(&self.room), body.size());
-        let prepare = move |served: &Served, root: &Field| {
+        let encode = move |served: &Served, root: &Field| {
             let (ask, protocol) = read(root)?;
             served.check_name(ask.model.as_deref())?;
             room.take_places(&mut share, ask.replies())?;
-            let encoded = served.encode(&ask)?;
+            let mut encoded = served.encode(&ask)?;
             // A response may repeat much of its request.
             let bytes = encoded.bytes(ask.choices).saturating_add(body_bytes);
             room.take_memory(&mut share, bytes, encoded.writing_bytes(ask.choices))?;
-            let replies = served.prepare(&ask, encoded, caller)?;
-            Ok((Transcript::new(served, &ask, &replies), replies, protocol, ask.stream, share))
+            let image = encoded.next_image(served, caller.salt(&ask.cache_salt).as_ref());
+            Ok((ask, protocol, encoded, image, share))
         };
-        let (transcript, replies, protocol, is_streamed, mut share) = self.work_on(body, prepare).await?;
+        let (ask, protocol, encoded, image, share) = self.work_on(body, encode).await?;
+        let encoded = self.decode_images(encoded, image, caller.salt(&ask.cache_salt).as_ref()).await?;
+        let prepare = move |served: &Served| {
+            let replies = served.prepare(&ask, encoded, caller)?;
+            Ok((Transcript::new(served, &ask, &replies), replies, ask.stream, share))
+        };
+        let (transcript, replies, is_streamed, mut share) =
+            self.in_turn(self.turn_for(body_bytes).await, prepare).await?;
 
         let (sender, events) = tokio::sync::mpsc::unbounded_channel();
         for (choice, Prepared { generation, prompt, scores }) in replies.into_iter().enumerate() {
@@ -214,13 +224,38 @@ impl App {
         body: Received,
         work: impl FnOnce(&Served, &Field) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = match body.size() > LARGE_BODY_BYTES {
-            true => Arc::clone(&self.large_body).acquire_owned().await.ok(),
-            false => None,
-        };
+        let turn = self.turn_for(body.size()).await;
+        self.in_turn(turn, move |served| body.parse().and_then(|json| work(served, &Field::root(&json)?))).await
+    }
+
+    /// Decodes the images of a request from `next` on. A small file may take seconds and gigabytes, so requests take turns
+    /// image by image, and one whose client has left takes no further turn.
+    async fn decode_images(&self, mut encoded: Encoded, mut next: Option<Image>, salt: &[u8]) -> Result<Encoded> {
+        while let Some(image) = next {
+            let (turn, salt) = (Arc::clone(&self.decoding).acquire_owned().await.ok(), salt.to_vec());
+            let decode = move |served: &Served| {
+                encoded.drawn.push(served.model.input.draw(&image, &salt)?);
+                Ok((encoded.next_image(served, &salt), encoded))
+            };
+            (next, encoded) = self.in_turn(turn, decode).await?;
+        }
+        Ok(encoded)
+    }
+
+    /// Large bodies are worked on one at a time.
+    async fn turn_for(&self, body_bytes: usize) -> Option<OwnedSemaphorePermit> {
+        if body_bytes > LARGE_BODY_BYTES { Arc::clone(&self.large_body).acquire_owned().await.ok() } else { None }
+    }
+
+    /// Has another thread do `work`, which holds any `turn` until it is done.
+    async fn in_turn<T: Send + 'static>(
+        &self,
+        turn: Option<OwnedSemaphorePermit>,
+        work: impl FnOnce(&Served) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let served = Arc::clone(&self.served);
         let prepared = tokio::task::spawn_blocking(move || {
-            let done = body.parse().and_then(|json| work(&served, &Field::root(&json)?));
+            let done = work(&served);
             if turn.is_some() {
                 release_free_memory();
             }

@@ -123,6 +123,7 @@ impl Server {
             room: Arc::new(Room::new(settings.capacity(), settings.queue_bytes)),
             bodies: BodyReader::new(settings.max_body_bytes, settings.read_timeout),
             large_body: Arc::new(Semaphore::new(1)),
+            decoding: Arc::new(Semaphore::new(1)),
             settings,
         };
         let runtime = tokio::runtime::Builder::new_current_thread()

@@ -1,20 +1,27 @@
 //! `dsc bench`: the speed of prefill and of decode, each against the limit of this machine that bounds it.
 
+use clap::ArgAction;
 use dsc::{Options, Result, Target, Workload};
 use dsc_driver::is_simulator;
 use dsc_driver::load::{Instance, start};
 use dsc_models::manifest::Count;
 use dsc_runtime::{ExpertStatistics, PoolStatistics};
+use dsc_tools::figures::Figures;
 use dsc_tools::machine::Limits;
-use dsc_tools::measure::{KernelProfile, Phase, RoundCosts, Runner, bytes_per_token, median};
+use dsc_tools::measure::{Phase, RoundCosts, Runner, bytes_per_token, median};
+use dsc_tools::profile::{KernelProfile, Profile};
+use dsc_tools::workbench::{Choice, Shape};
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
-use super::flags::{ModelFlags, without_drafting};
+use super::flags::{ModelFlags, PartFlags, without_drafting};
 use super::output::{counted, print, print_json, row, status, table};
-use super::{Failure, Outcome, bench_image};
+use super::{Failure, Outcome, bench_image, bench_kernel};
 
 const WARM_UP_STEPS: usize = 4;
+
+/// The steps that a kernel or a block is timed in, unless others are asked for.
+const USUAL_TOKENS: [usize; 3] = [1, 16, 128];
 
 pub(super) const NO_SPEED: &str = "no speed is given: the device is a simulator, whose times say nothing about a GPU";
 
@@ -26,44 +33,74 @@ pub(super) struct Args {
     /// Tokens to decode in each sequence; 0 skips decode
     #[arg(long, value_name = "N", default_value_t = 128)]
     gen_tokens: u32,
-    /// Cached tokens that prefill and decode each start from
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    depth: u32,
+    /// Cached tokens that prefill and decode each start from; for a kernel or a block, a list
+    #[arg(long, value_name = "N", default_value = "0", value_delimiter = ',', action = ArgAction::Set)]
+    depth: Vec<u32>,
+    #[command(flatten)]
+    part: PartFlags,
+    /// For a kernel or a block: the tokens of each sequence in a step [default: 1,16,128]
+    #[arg(long, value_name = "N", value_delimiter = ',', action = ArgAction::Set)]
+    tokens: Vec<Count>,
     /// Sequences to run together
     #[arg(long, value_name = "N", default_value = "1")]
     batch: Count,
     /// Time the vision tower on an image of this size, as in 1920x1080, and not the text model
-    #[arg(long, value_name = "WxH", value_parser = bench_image::parse_size, conflicts_with_all = ["prompt_tokens", "gen_tokens", "depth", "batch"])]
+    #[arg(long, value_name = "WxH", value_parser = bench_image::parse_size, conflicts_with_all = ["prompt_tokens", "gen_tokens", "depth", "batch", "kernel", "block"])]
     image: Option<[u32; 2]>,
-    /// Timed rounds, of which the median counts
-    #[arg(long, value_name = "N", default_value = "3")]
-    repeat: Count,
-    /// Also show each kernel's time, bytes and share of the limit, from one more round; on a GPU, each launch's
-    #[arg(long)]
-    profile: bool,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    timing: Timing,
     #[command(flatten)]
     model: ModelFlags,
 }
 
+#[derive(Clone, Copy, clap::Args)]
+pub(super) struct Timing {
+    /// Timed rounds, of which the median counts
+    #[arg(long, value_name = "N", default_value = "3")]
+    pub(super) repeat: Count,
+    /// Also show each kernel's time, bytes and share of the limit, from one more round; on a GPU, each launch's
+    #[arg(long)]
+    pub(super) profile: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    pub(super) json: bool,
+}
+
 pub(super) fn main(args: Args) -> Outcome {
-    let [prompt_tokens, gen_tokens, depth] = [args.prompt_tokens, args.gen_tokens, args.depth].map(|n| n as usize);
-    let batch = args.batch.get();
+    let (batch, choice, timing) = (args.batch.get(), args.part.choice(), args.timing);
+    if choice != Choice::All || args.model.names_a_block() {
+        let tokens = if args.tokens.is_empty() {
+            USUAL_TOKENS.to_vec()
+        } else {
+            args.tokens.iter().map(|it| it.get()).collect()
+        };
+        let at = |&depth: &u32| tokens.iter().map(move |&tokens| Shape { tokens, depth: depth as usize, batch });
+        let shapes = Vec::from_iter(args.depth.iter().flat_map(at));
+        return bench_kernel::main(
+            &args.model.open(bench_kernel::options_for(&shapes))?,
+            &choice,
+            &shapes,
+            timing.json,
+        );
+    }
+    let (&[depth], []) = (&args.depth[..], &args.tokens[..]) else {
+        return Err(Failure::Usage("--tokens and a list of depths need --kernel or --block"));
+    };
+    let [prompt_tokens, gen_tokens, depth] = [args.prompt_tokens, args.gen_tokens, depth].map(|n| n as usize);
     if prompt_tokens == 0 && gen_tokens == 0 {
         return Err(Failure::Usage("there is nothing to time when --prompt-tokens and --gen-tokens are both 0"));
     }
     let tokens = if args.image.is_some() { 1 } else { Runner::context(depth, prompt_tokens, gen_tokens) };
     let workload = Workload::Fixed { sequences: batch, tokens };
     let model = args.model.open_with_prefix_cache(Options { workload, ..without_drafting() })?;
+    model.ensure_whole()?;
     let model = model.with_overlap_for_gpus();
     if let Some(size) = args.image {
-        return bench_image::main(&model, size, args.repeat.get(), [args.profile, args.json]);
+        return bench_image::main(&model, size, timing);
     }
     let Instance { compiled, mut session, drafting } = start(&model)?;
     let drafts = drafting.lookup || drafting.drafter.is_some();
-    if drafts && args.profile {
+    if drafts && timing.profile {
         return Err(Failure::Usage("--profile cannot be used with drafting"));
     }
     status("warming up");
@@ -83,9 +120,9 @@ pub(super) fn main(args: Args) -> Outcome {
             .try_for_each(|(phase, tokens)| runner.time(phase, tokens).map(drop))?;
         [None, None]
     } else {
-        measure(&mut runner, phases, chunk, args.repeat.get())?
+        measure(&mut runner, phases, chunk, timing.repeat.get())?
     };
-    let profiled = phases.into_iter().filter(|&(_, tokens)| args.profile && tokens > 0);
+    let profiled = phases.into_iter().filter(|&(_, tokens)| timing.profile && tokens > 0);
     let profiles = profiled.map(|(phase, tokens)| Ok((phase, runner.profile(phase, tokens)?)));
     let profiles = profiles.collect::<Result<Vec<_>>>()?;
     let rounds = runner.round_costs().filter(|_| !is_simulated);
@@ -102,7 +139,7 @@ pub(super) fn main(args: Args) -> Outcome {
     // A round of drafting reads the weights once for several tokens.
     let traffic = decode.filter(|_| !drafts).map(|speed| speed * bytes_per_token(executable, batch));
 
-    if args.json {
+    if timing.json {
         return print_json(&json!({
             "prefill_tokens_per_s": prefill,
             "decode_tokens_per_s": decode,
@@ -116,7 +153,8 @@ pub(super) fn main(args: Args) -> Outcome {
             "decode_share_of_bandwidth": traffic.zip(bandwidth).map(|(used, bandwidth)| used / bandwidth),
             "peak_operations_per_s": peak,
             "read_bytes_per_s": bandwidth,
-            "profile": args.profile.then(|| profile_json(&profiles, limits.as_ref(), is_simulated)),
+            "profile": timing.profile.then(|| profile_json(&profiles, limits.as_ref(), is_simulated)),
+            "profile_steps": timing.profile.then(|| steps_json(&profiles)),
             "draft": rounds,
             "experts": experts,
             "note": is_simulated.then_some(NO_SPEED),
@@ -186,30 +224,30 @@ fn measure(runner: &mut Runner, phases: [(Phase, usize); 2], chunk: usize, round
     Ok([prefill, decode].map(median))
 }
 
-pub(super) fn profile_json(
-    profiles: &[(Phase, Vec<KernelProfile>)],
-    limits: Option<&Limits>,
-    is_simulated: bool,
-) -> Value {
+pub(super) fn profile_json(profiles: &[(Phase, Profile)], limits: Option<&Limits>, is_simulated: bool) -> Value {
     let kernel = |profile: &KernelProfile| {
         let mut entry = json!(profile);
         entry["seconds"] = json!((!is_simulated).then_some(profile.seconds));
-        entry["share_of_limit"] = json!(limits.map(|limits| limits.least_seconds(profile) / profile.seconds));
+        entry["share_of_limit"] = json!(limits.map(|limits| limits.least_seconds(&profile.figures) / profile.seconds));
         entry
     };
-    profiles.iter().map(|(phase, kernels)| (phase.to_string(), kernels.iter().map(kernel).collect::<Value>())).collect()
+    profiles.iter().map(|(phase, it)| (phase.to_string(), it.kernels.iter().map(kernel).collect::<Value>())).collect()
 }
 
-pub(super) fn profile_table(phase: Phase, kernels: &[KernelProfile], limits: Option<&Limits>) -> String {
+pub(super) fn steps_json(profiles: &[(Phase, Profile)]) -> Value {
+    profiles.iter().map(|(phase, profile)| (phase.to_string(), json!(profile.steps))).collect()
+}
+
+pub(super) fn profile_table(phase: Phase, Profile { kernels, .. }: &Profile, limits: Option<&Limits>) -> String {
     let total: f64 = kernels.iter().map(|profile| profile.seconds).sum();
     let mut rows = vec![row![phase, "ms", "of time", "read", "GB/s", "Gop/s", "of limit"]];
-    for profile @ KernelProfile { kernel, seconds, bytes, operations, .. } in kernels {
+    for profile @ KernelProfile { kernel, seconds, figures: Figures { bytes, operations, .. }, .. } in kernels {
         let percent = |part: f64, whole: f64| format!("{:.0}%", 100.0 * part / whole);
         let mut row = row![kernel, format!("{:.2}", 1e3 * seconds), percent(*seconds, total)];
         if *bytes > 0.0 || *operations > 0.0 {
             let [read, work] = [bytes, operations].map(|amount| format!("{:.1}", amount / seconds / 1e9));
             row.extend(row![DecimalBytes(*bytes as u64), read, work]);
-            row.extend(limits.map(|limits| percent(limits.least_seconds(profile), *seconds)));
+            row.extend(limits.map(|limits| percent(limits.least_seconds(&profile.figures), *seconds)));
         }
         rows.push(row);
     }

@@ -7,12 +7,13 @@ use dsc_abi::vision::Grid;
 use dsc_driver::load::{Instance, start};
 use dsc_driver::{Model, is_simulator};
 use dsc_tools::machine::Limits;
-use dsc_tools::measure::{Phase, median, profile_tower};
+use dsc_tools::measure::{Phase, median};
 use dsc_tools::noise::Noise;
+use dsc_tools::profile::Profile;
 use serde_json::json;
 
 use super::Outcome;
-use super::bench::{NO_SPEED, profile_json, profile_table};
+use super::bench::{NO_SPEED, Timing, profile_json, profile_table, steps_json};
 use super::output::{counted, print, print_json, status};
 
 /// Parses a size such as 1920x1080.
@@ -24,8 +25,12 @@ pub(super) fn parse_size(text: &str) -> Result<[u32; 2], String> {
     })
 }
 
-/// Times so many `rounds` on an image of this `size`.
-pub(super) fn main(model: &Model, size: [u32; 2], rounds: usize, [profiles, as_json]: [bool; 2]) -> Outcome {
+/// Times the tower on an image of this `size`.
+pub(super) fn main(
+    model: &Model,
+    size: [u32; 2],
+    Timing { repeat, profile: profiles, json: as_json }: Timing,
+) -> Outcome {
     let Instance { compiled, mut session, .. } = start(model)?;
     let image = || format!("--image {}x{}", size[0], size[1]);
     let (tower, format) = (compiled.executable().vision.zip(compiled.definition().image_format()))
@@ -40,13 +45,16 @@ pub(super) fn main(model: &Model, size: [u32; 2], rounds: usize, [profiles, as_j
     status("warming up");
     session.encode(Noise::seeded(tower, Grid { rows: 1, columns: 1 }).pixels()).map_err(Error::from)?;
     let mut times = Vec::new();
+    let rounds = repeat.get();
     for round in 1..=rounds {
         let start = Instant::now();
         session.encode(image.pixels()).map_err(Error::from)?;
         times.push(start.elapsed().as_secs_f64());
         status(format_args!("round {round} of {rounds}"));
     }
-    let profile = profiles.then(|| profile_tower(&mut session, image.pixels())).transpose()?;
+    let profile =
+        profiles.then(|| Profile::of_tower(&mut session, image.pixels(), [image.patches, tower.cells(image.patches)]));
+    let profile = profile.transpose()?.map(|profile| [(Phase::Vision, profile)]);
     // The session's threads have to be gone before the machine is measured.
     drop(session);
 
@@ -65,7 +73,8 @@ pub(super) fn main(model: &Model, size: [u32; 2], rounds: usize, [profiles, as_j
             "threads": threads,
             "isa": (compiled.target() == Target::Cpu).then(|| isa.to_string()),
             "device": device,
-            "profile": profile.map(|kernels| profile_json(&[(Phase::Vision, kernels)], limits.as_ref(), is_simulated)),
+            "profile": profile.as_ref().map(|profile| profile_json(profile, limits.as_ref(), is_simulated)),
+            "profile_steps": profile.as_ref().map(|profile| steps_json(profile)),
             "note": is_simulated.then_some(NO_SPEED),
         }));
     }
@@ -80,6 +89,6 @@ pub(super) fn main(model: &Model, size: [u32; 2], rounds: usize, [profiles, as_j
         if compiled.target() == Target::Cpu { format!(", {}", counted(threads, "thread")) } else { String::new() },
         rate / 1e9,
         share.unwrap_or_default(),
-        profile.map(|kernels| profile_table(Phase::Vision, &kernels, limits.as_ref())).unwrap_or_default()
+        profile.map(|[(phase, profile)]| profile_table(phase, &profile, limits.as_ref())).unwrap_or_default()
     ))
 }

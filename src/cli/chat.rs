@@ -79,7 +79,7 @@ pub(super) fn main(args: Args) -> Outcome {
                     conversation.push(&json!({"role": "user", "content": line}))?;
                 }
                 conversation.set_thinking(args.thinking.thinking());
-                images.drain(..).for_each(|image| conversation.attach(image));
+                images.iter().for_each(|image| conversation.attach(image.clone()));
                 let (id, tokens) = match submit(&mut engine, &conversation, &request) {
                     Err(Error::PromptTooLong { tokens, .. } | Error::PromptFarTooLong { tokens, .. }) => {
                         status(format_args!("error: {}", Error::PromptTooLong { tokens, max_context }));
@@ -88,10 +88,12 @@ pub(super) fn main(args: Args) -> Outcome {
                     }
                     Err(error @ (Error::Text(dsc_text::Error::Image(_)) | Error::Request(_))) => {
                         complain(&error);
+                        status("  help: /clear drops the images, and starts again");
                         continue;
                     }
                     submitted => submitted?,
                 };
+                images.clear();
                 let Message { content, .. } = reply(&mut engine, id, tokens)?;
                 if !content.is_empty() {
                     conversation.push(&json!({"role": "assistant", "content": content}))?;
@@ -113,7 +115,9 @@ fn open_image(engine: &Engine, file: &str) -> dsc::Result<Image> {
         _ => file.to_owned(),
     };
     let in_home = name.strip_prefix("~/").zip(dirs::home_dir()).map(|(rest, home)| home.join(rest));
-    Ok(Image::open(in_home.unwrap_or(name.into()))?)
+    let image = Image::open(in_home.unwrap_or(name.into()))?;
+    dsc_images::verify(&image)?;
+    Ok(image)
 }
 
 fn complain(error: &Error) {

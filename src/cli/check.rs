@@ -57,7 +57,9 @@ pub(super) fn main(args: Args) -> Outcome {
 
 fn repeated(repeats: usize, args: Args) -> Outcome {
     let depth = args.depth.map(|depth| depth as usize);
-    let mut instance = load::start(&args.model.open_to_run(options(depth.map(check::context_for)))?)?;
+    let model = args.model.open_to_run(options(depth.map(check::context_for)))?;
+    model.ensure_whole()?;
+    let mut instance = load::start(&model)?;
     let mut show = |Repeated { plan_rows, depth, .. }: &Repeated| {
         status(format_args!("{plan_rows:>5} rows  the same bits at depth {depth}"));
     };
@@ -88,6 +90,7 @@ fn accumulated(args: Args) -> Outcome {
     let (tokens, Layers { start, end }) = (args.tokens.get(), args.layers.unwrap_or_default());
     let model = args.model.open_to_run(Options { all_logits: true, ..options(Some(tokens)) })?;
     ensure_single_rank(&model, "--accumulated")?;
+    model.ensure_whole()?;
     let count = model.layer_count()?;
     let layers = start.unwrap_or(0)..end.unwrap_or(count);
     check::ensure_layers(&layers, count)?;

@@ -70,6 +70,7 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
             ("dsc bench --prompt-tokens 512 --gen-tokens 128", "prefill and decode"),
             ("dsc bench --depth 4096 --batch 8", "a batch, deep into its context"),
             ("dsc bench qwen3-8b --random-weights --profile", "each kernel, with no download"),
+            ("dsc bench deepseek-v2-lite --block moe --tokens 1,16", "the kernels of one block, alone"),
         ],
     ),
     (
@@ -91,6 +92,17 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
         &[
             ("dsc tune", "later commands use what wins"),
             ("dsc tune qwen3-8b --budget 600 --tuning mine.json", "longer, into a file of your own"),
+            ("dsc tune block.ir --grid grid.toml", "every point of a grid, into grid.csv"),
+        ],
+    ),
+    (
+        "export",
+        &[
+            (
+                "dsc export deepseek-v4.1-flash --target cuda:sm_90 --block hc_norm -o out",
+                "needs no weights and no GPU",
+            ),
+            ("dsc export block.ir --target cuda:sm_80 --tokens 16 -o out", "a block of your own"),
         ],
     ),
     (

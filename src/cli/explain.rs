@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use dsc::{Error, Options};
 use dsc_tools::explain::{HEADING, Profile, report};
+use dsc_tools::sweep_file::Sheet;
 use indicatif::DecimalBytes;
 
 use super::flags::{ModelFlags, without_drafting};
@@ -19,6 +20,9 @@ pub(super) struct Args {
     /// Also show the measured times in this output of `dsc bench --profile --json`
     #[arg(long, value_name = "FILE")]
     profile: Option<PathBuf>,
+    /// Also draw this sweep of `dsc tune`
+    #[arg(long, value_name = "FILE.csv")]
+    sweep: Option<PathBuf>,
     #[command(flatten)]
     model: ModelFlags,
 }
@@ -29,11 +33,12 @@ pub(super) fn main(args: Args) -> Outcome {
     // A profile is of the code that `dsc bench` runs.
     let model = args.model.open(if args.profile.is_some() { without_drafting() } else { Options::default() })?;
     let profile = args.profile.as_deref().map(Profile::read).transpose()?;
+    let sweep = args.sweep.as_deref().map(Sheet::read).transpose()?;
     replace::only_text_that_starts(path, "a report", HEADING)?;
     // The file is made first, so that a bad path is refused before the long part.
     let mut file = replace::temporary_beside(path).map_err(failed)?;
 
-    let page = report(model.name(), &model.define()?, profile.as_ref())?;
+    let page = report(model.name(), &model.define()?, profile.as_ref(), sweep.as_ref())?;
     file.write_all(page.as_bytes()).map_err(failed)?;
     file.persist(path).map_err(|refusal| failed(refusal.error))?;
     print(format_args!("wrote {}: {}\n", path.display(), DecimalBytes(page.len() as u64)))

@@ -26,6 +26,7 @@ pub(super) fn main(model: ModelFlags, machine: &Machine, as_json: bool) -> Outco
         }
         opened => opened?,
     };
+    model.ensure_whole()?;
     let (name, is_compiled) = (model.name().to_owned(), model.artifact().is_some());
     let all = fit(model, machine)?;
     let best = all.first().filter(|best| best.runs);

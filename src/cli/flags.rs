@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use clap::value_parser;
 use dsc::settings::{ExpertBudget, Split};
-use dsc::{Isa, Options, Settings, TuningStore};
+use dsc::{Isa, Notify, Options, Settings, TuningStore};
 use dsc_driver::Model;
 use dsc_models::manifest::{
     Activations, CacheFormat, Count, Device, Draft, DraftTokens, ExpertPlacement, WeightFormat,
 };
+
+use dsc_tools::workbench::Choice;
 
 use super::{Failure, Outcome, ranks};
 
@@ -18,10 +20,13 @@ const MAX_THREADS: i64 = 1024;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub(super) struct ModelFlags {
-    /// A model.toml, a checkpoint folder, a .gguf file, a hub id, OWNER/REPO:QUANT, a built-in model or a .dsc file
+    /// A model.toml, a checkpoint folder, a .gguf file, a hub id, OWNER/REPO:QUANT, a built-in model, or a .ir or .dsc file
     /// [default: ./model.toml if there is one, else smollm2-135m]
     #[arg(help_heading = None)]
     model: Option<PathBuf>,
+    /// Override a key of [architecture], or a size of a .ir file; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_assignment)]
+    set: Vec<(String, String)>,
     /// Take weights and tokenizer from this folder or GGUF file, with no network
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
@@ -115,7 +120,39 @@ pub(super) struct ModelFlags {
     split: Option<Split>,
 }
 
+/// The arguments that name a part of a model.
+#[derive(clap::Args)]
+pub(super) struct PartFlags {
+    /// One kernel, as `dsc plan` names it
+    #[arg(long, value_name = "NAME")]
+    kernel: Option<String>,
+    /// One block, as `dsc compile --emit ir` names it; NAME@LAYER picks the one in that layer
+    #[arg(long, value_name = "NAME", conflicts_with = "kernel")]
+    block: Option<String>,
+}
+
+impl PartFlags {
+    pub(super) fn choice(self) -> Choice {
+        self.kernel.map(Choice::Kernel).or(self.block.map(Choice::Block)).unwrap_or_default()
+    }
+}
+
+fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write KEY=VALUE, as in hidden_size=1024")?;
+    Ok((key.trim().to_owned(), value.trim().to_owned()))
+}
+
 impl ModelFlags {
+    /// Whether the model is a bare block.
+    pub(super) fn names_a_block(&self) -> bool {
+        let options = Options { set: self.set.clone(), notify: Notify::new(drop), ..Options::default() };
+        let is_text = |name: &&PathBuf| name.to_string_lossy().to_lowercase().contains(".ir");
+        self.model
+            .as_ref()
+            .filter(is_text)
+            .is_some_and(|name| Model::open(name, options).is_ok_and(|model| model.is_block()))
+    }
+
     /// Opens the model with these flags, and with what the command itself has set in `options`.
     pub(super) fn open(self, options: Options) -> Outcome<Model> {
         Ok(self.try_open(options)??)
@@ -172,6 +209,7 @@ impl ModelFlags {
         };
         Ok(Options {
             settings,
+            set: self.set.clone(),
             checkpoint: self.checkpoint.clone(),
             draft_model: self.draft_model.clone(),
             random_weights: self.random_weights,

@@ -7,6 +7,7 @@ mod advice;
 mod batch;
 mod bench;
 mod bench_image;
+mod bench_kernel;
 mod cache;
 mod chat;
 mod check;
@@ -17,6 +18,7 @@ mod doctor;
 mod drafts;
 mod examples;
 mod explain;
+mod export;
 mod fit;
 mod flags;
 mod interrupt;
@@ -33,6 +35,7 @@ mod score;
 mod serve;
 mod tensors;
 mod tune;
+mod tune_grid;
 
 use std::io;
 use std::process::ExitCode;
@@ -74,6 +77,8 @@ enum Command {
     Check(check::Args),
     /// Write a page that shows what the compiler made of a model
     Explain(explain::Args),
+    /// Write a block or a kernel out as files that need no dsc
+    Export(export::Args),
     /// On the CUDA simulator: count the bytes, bank conflicts and multiply-adds of each kernel
     Count(count::Args),
     /// Download a model, and print where it is
@@ -145,6 +150,7 @@ pub(crate) fn main() -> ExitCode {
         Command::Tune(args) => tune::main(args),
         Command::Check(args) => check::main(args),
         Command::Explain(args) => explain::main(args),
+        Command::Export(args) => export::main(args),
         Command::Count(args) => count::main(args),
         Command::Pull(args) => pull::main(args),
         Command::Models(args) => models::main(args),

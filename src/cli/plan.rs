@@ -6,10 +6,12 @@ use dsc::{Options, Target};
 use dsc_abi::executable::{Code, CudaEstimate, Executable, Plan};
 use dsc_abi::{Entry, NativeDrafter};
 use dsc_codegen::cuda;
+use dsc_driver::compile::debug_info;
 use dsc_driver::placement::{host_working_bytes, process_bytes};
 use dsc_driver::{Compiled, Definition, Model};
 use dsc_runtime::cuda::first_device;
 use dsc_runtime::{Footprint, available_memory};
+use dsc_tools::figures::{Figures, Step};
 use dsc_tools::fit::Machine;
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
@@ -39,17 +41,24 @@ pub(super) fn main(args: Args) -> Outcome {
     let compiled = model.outline()?;
     let footprint = compiled.footprint(model.options().thread_count());
     let optional = PartBytes::of(&model, &compiled)?;
-    if args.json {
-        return print_json(&as_json(&compiled, &footprint, optional));
-    }
     let executable = compiled.executable();
+    let planned = debug_info(executable)?.planned;
+    let of_plan = |plan| Figures::of_kernels(&planned, plan, &Step::of_plan(executable, plan), executable.layout.dp);
+    let figures = Vec::from_iter(planned.plans.iter().map(of_plan));
+    if args.json {
+        let mut report = as_json(&compiled, &footprint, optional);
+        for (nth, (plan, figures)) in planned.plans.iter().zip(&figures).enumerate() {
+            (report["plans"][nth]["depth"], report["plans"][nth]["kernels"]) = (json!(plan.depth), json!(figures));
+        }
+        return print_json(&report);
+    }
     let parts = [
         summary(&model, &compiled),
         memory(&model, &compiled, &footprint, optional),
         steps(executable),
-        kernels(executable),
+        kernels(executable, &figures),
     ];
-    print(parts.into_iter().chain(estimates(&compiled)).collect::<Vec<_>>().join("\n"))
+    print(parts.into_iter().chain(estimates(&compiled, &figures)).collect::<Vec<_>>().join("\n"))
 }
 
 /// The memory of the parts that a model can run without.
@@ -130,7 +139,8 @@ fn summary(model: &Model, compiled: &Compiled) -> String {
     let (limits, weights, activations) =
         (compiled.limits(), definition.weight_format(), definition.activation_formats());
     let invariant = if definition.compile_options().passes.invariant { "" } else { ", not invariant" };
-    let layers = counted(definition.config().architecture().layers, "layer");
+    let layers = counted(definition.layer_count(), "layer");
+    let layers = if definition.is_block() { "a block".to_owned() } else { layers };
     let sequences = format!("{} of {}", counted(limits.max_batch, "sequence"), counted(limits.max_context, "token"));
     let mut rows = vec![
         row!["model", format!("{}, {layers}", model.name())],
@@ -224,67 +234,64 @@ fn fit_on_gpu(footprint: &Footprint) -> Option<String> {
 fn steps(executable: &Executable) -> String {
     let mut rows = vec![row!["step of up to", "launches", "kernel calls", "weights read", "GFLOP"]];
     rows.extend(executable.plans.iter().map(|plan| {
-        let (traffic, work) = (DecimalBytes(plan.weight_traffic), format!("{:.2}", plan.operations as f64 / 1e9));
-        row![
-            counted(plan.max_rows, "token") + plan.entry.qualifier(),
-            plan.launches.len(),
-            calls(plan).count(),
-            traffic,
-            work
-        ]
+        // A tower's attention does not depend on a context, and is most of its work.
+        let (unit, operations) = match plan.entry {
+            Entry::Vision => (format!("{} patches", plan.max_rows), plan.operations_on(plan.max_rows)),
+            _ => (counted(plan.max_rows, "token"), plan.operations as f64),
+        };
+        let (traffic, work) = (DecimalBytes(plan.weight_traffic), format!("{:.2}", operations / 1e9));
+        row![unit + plan.entry.qualifier(), plan.launches.len(), calls(plan).count(), traffic, work]
     }));
     table(&rows, 1)
 }
 
-fn kernels(executable: &Executable) -> String {
-    // On a GPU, kernels that share a launch share their code too.
-    let code = if let Code::Cpu(code) = &executable.code { Some(&code.kernels) } else { None };
-    let mut heading = row![counted(executable.kernels.len(), "kernel")];
-    heading.extend(code.map(|_| "code".to_owned()));
+/// The figures of each kernel in a step, for each plan.
+type PlanFigures<'a> = [BTreeMap<&'a str, Figures>];
+
+fn kernels(executable: &Executable, figures: &PlanFigures) -> String {
+    let mut names = Vec::new();
+    executable.kernels.iter().for_each(|name| names.extend((!names.contains(&name)).then_some(name)));
+    let mut heading = row![counted(names.len(), "kernel")];
     heading.extend(executable.plans.iter().map(|plan| match plan.entry {
         Entry::Main => format!("calls at {}", plan.max_rows),
         entry => format!("{entry} at {}", plan.max_rows),
     }));
     let mut rows = vec![heading];
-    for (index, name) in executable.kernels.iter().enumerate() {
-        let mut row = row![name];
-        row.extend(code.map(|kernels| DecimalBytes(kernels[index].code.len() as u64).to_string()));
-        row.extend(executable.plans.iter().map(|plan| match calls(plan).filter(|&called| called == index).count() {
-            0 => "-".to_owned(),
-            count => count.to_string(),
-        }));
-        rows.push(row);
+    for name in names {
+        let calls = figures.iter().map(|plan| plan.get(&**name).map_or("-".to_owned(), |it| it.calls.to_string()));
+        rows.push([name.clone()].into_iter().chain(calls).collect());
     }
     table(&rows, 1)
 }
 
 /// A table of each CUDA kernel's estimated cost in decode and in a whole prefill chunk, on the target's oldest chip.
-fn estimates(compiled: &Compiled) -> Option<String> {
+fn estimates(compiled: &Compiled, figures: &PlanFigures) -> Option<String> {
     let executable = compiled.executable();
     let (Target::Cuda(chips), Code::Cuda(code)) = (compiled.target(), &executable.code) else {
         return None;
     };
     let (chip, nominal) = (chips.numbers()[0], cuda::target(&chips.numbers()));
-    let line =
-        |&CudaEstimate { plan, kernel, blocks, registers, shared_bytes, bytes, multiply_adds }: &CudaEstimate| {
-            let (reading, computing) =
-                (bytes as f64 / nominal.bytes_per_second, multiply_adds as f64 / nominal.multiply_adds_per_second);
-            let bound = match 1e6 * reading.max(computing) {
-                0.0 => "-".to_owned(),
-                time => format!("{time:.1} us {}", if reading >= computing { "reading" } else { "computing" }),
-            };
-            let (tokens, resident) =
-                (executable.plans.get(plan)?.max_rows, cuda::resident_blocks(chip, registers, shared_bytes));
-            Some(row![
-                executable.kernels.get(kernel)?,
-                tokens,
-                blocks,
-                registers,
-                DecimalBytes(shared_bytes.into()),
-                resident,
-                bound
-            ])
+    let line = |&CudaEstimate { plan, kernel, blocks, registers, shared_bytes }: &CudaEstimate| {
+        let all = figures.get(plan)?.get(&**executable.kernels.get(kernel)?)?;
+        let Figures { bytes, operations, .. } = all.over(all.calls);
+        let (reading, computing) =
+            (bytes / nominal.bytes_per_second, operations / 2.0 / nominal.multiply_adds_per_second);
+        let bound = match 1e6 * reading.max(computing) {
+            0.0 => "-".to_owned(),
+            time => format!("{time:.1} us {}", if reading >= computing { "reading" } else { "computing" }),
         };
+        let (tokens, resident) =
+            (executable.plans.get(plan)?.max_rows, cuda::resident_blocks(chip, registers, shared_bytes));
+        Some(row![
+            executable.kernels.get(kernel)?,
+            tokens,
+            blocks,
+            registers,
+            DecimalBytes(shared_bytes.into()),
+            resident,
+            bound
+        ])
+    };
     let shown = code
         .estimates
         .iter()

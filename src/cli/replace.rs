@@ -17,6 +17,9 @@ pub(super) enum Refusal {
     #[error("{} exists and is not {kind}", path.display())]
     #[diagnostic(help("name another file, or remove this one first"))]
     WouldReplace { path: PathBuf, kind: &'static str },
+    #[error("{} exists, and has other contents", path.display())]
+    #[diagnostic(help("name another folder, or pass --force to replace it"))]
+    Differs { path: PathBuf },
 }
 
 /// Refuses to write over anything but a safetensors file all of whose tensors have names of this `kind`.
@@ -30,6 +33,12 @@ pub(super) fn only_text_that_starts(path: &Path, kind: &'static str, heading: &s
     only(path, kind, || {
         File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == heading.as_bytes()
     })
+}
+
+/// Refuses to write over anything but these very `bytes`.
+pub(super) fn only_the_same(path: &Path, bytes: &[u8]) -> Result<(), Refusal> {
+    only(path, "", || std::fs::read(path).is_ok_and(|found| found == bytes))
+        .map_err(|_| Refusal::Differs { path: path.to_owned() })
 }
 
 /// Whether renaming a file to one path would replace a file that was renamed to the other.

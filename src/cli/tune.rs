@@ -1,25 +1,23 @@
 //! `dsc tune`: times other schedules and forms of a model's kernels, and stores those that win.
 
-use std::fs::File;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use dsc::{Error, Options, Target};
+use dsc::{Options, Target};
 use dsc_driver::is_simulator;
 use dsc_driver::load::ensure_device;
 use dsc_models::manifest::Count;
 use dsc_runtime::cuda::device_name;
 use dsc_tools::ensure_single_rank;
+use dsc_tools::sweep_file::SweepFile;
 use dsc_tools::tune::{Entry, Gain, Ranking, Sweep, Verdict, rank, tune};
+use dsc_tools::workbench::Shape;
 use serde_json::json;
 
 use super::bench::NO_SPEED;
 use super::flags::{ModelFlags, sharing_the_gpu};
 use super::output::{counted, print, print_json, row, status, table};
-use super::{Outcome, replace};
-
-const HEADING: &str = "phase,key,candidate,seconds_before,seconds,verdict\n";
+use super::{Outcome, tune_grid};
 
 /// How many candidates of an untimed sweep are listed.
 const SHOWN: usize = 20;
@@ -38,7 +36,10 @@ pub(super) struct Args {
     /// Sequences that decode together
     #[arg(long, value_name = "N", default_value = "1")]
     batch: Count,
-    /// Add each candidate and its times to this file
+    /// Time every point of this grid of shapes and choices, in place of a search
+    #[arg(long, value_name = "FILE.toml", conflicts_with_all = ["budget", "kernel"])]
+    grid: Option<PathBuf>,
+    /// Add each candidate and its times to this file [with --grid: the grid's name with .csv]
     #[arg(long, value_name = "FILE.csv")]
     sweep_out: Option<PathBuf>,
     /// Print one JSON object
@@ -49,12 +50,17 @@ pub(super) struct Args {
 }
 
 pub(super) fn main(args: Args) -> Outcome {
+    if let Some(grid) = args.grid {
+        let usual = Shape { tokens: 1, depth: args.depth.unwrap_or(0) as usize, batch: args.batch.get() };
+        let csv = args.sweep_out.unwrap_or_else(|| grid.with_extension("csv"));
+        return tune_grid::main(args.model, &grid, &csv, usual, args.json);
+    }
     let (budget, start) = (Duration::from_secs(args.budget.into()), Instant::now());
     let sweep =
         Sweep { budget, kernel: args.kernel, depth: args.depth.map(|depth| depth as usize), batch: args.batch.get() };
     let model = args.model.open(sharing_the_gpu(Options { workload: sweep.workload(), ..Options::default() }))?;
     ensure_single_rank(&model, "tuning")?;
-    let mut csv = args.sweep_out.as_deref().map(Csv::create).transpose()?;
+    let mut csv = args.sweep_out.as_deref().map(|path| SweepFile::open(path, &Entry::COLUMNS)).transpose()?;
 
     let mut candidates = 0;
     let mut progress = |entries: &[Entry]| {
@@ -67,11 +73,11 @@ pub(super) fn main(args: Args) -> Outcome {
             first.phase,
             counted(entries.len(), "candidate")
         ));
-        for Entry { key, candidate, seconds: [before, after], .. } in winners {
-            status(format_args!("      {key}: {candidate} takes {:.0}% less", 100.0 * (1.0 - after / before)));
+        for entry @ Entry { name, seconds: [before, after], .. } in winners {
+            status(format_args!("      {name}: {} takes {:.0}% less", entry.choice(), 100.0 * (1.0 - after / before)));
         }
         candidates += entries.len();
-        csv.as_mut().map_or(Ok(()), |csv| csv.write(&entries.iter().map(line).collect::<String>()))
+        csv.as_mut().map_or(Ok(()), |csv| csv.add(&Vec::from_iter(entries.iter().map(Entry::row))))
     };
     if let Err(problem) = ensure_device(&model) {
         status(format_args!("nothing will be timed: {problem}"));
@@ -117,16 +123,16 @@ fn print_ranking(Ranking { entries, is_complete }: &Ranking, as_json: bool) -> O
     let kept = &entries[..entries.partition_point(|entry| entry.verdict == Verdict::NotTimed)];
     let (candidates, dropped) = (entries.len(), entries.len() - kept.len());
     if as_json {
-        let one = |Entry { phase, key, candidate, seconds: [before, after], .. }: &Entry| {
+        let one = |Entry { phase, key, name, candidate, seconds: [before, after], .. }: &Entry| {
             let (key, candidate) = (key.to_string(), candidate.to_string());
-            json!({"phase": phase, "key": key, "candidate": candidate, "predicted_ratio": after / before})
+            json!({"phase": phase, "key": key, "kernel": name, "candidate": candidate, "predicted_ratio": after / before})
         };
         let ranking: Vec<_> = kept.iter().map(one).collect();
         return print_json(&json!({"timed": false, "candidates": candidates, "dropped": dropped, "ranking": ranking}));
     }
     let mut rows = vec![row!["phase", "block or kernel", "candidate", "predicted time"]];
-    rows.extend(kept.iter().take(SHOWN).map(|Entry { phase, key, candidate, seconds: [before, after], .. }| {
-        row![phase, key, candidate, format!("{:+.1}%", 100.0 * (after / before - 1.0))]
+    rows.extend(kept.iter().take(SHOWN).map(|entry @ Entry { phase, name, seconds: [before, after], .. }| {
+        row![phase, name, entry.choice(), format!("{:+.1}%", 100.0 * (after / before - 1.0))]
     }));
     let left = if *is_complete { "none is left" } else { "a larger --budget would reach more" };
     let candidates = counted(candidates, "candidate");
@@ -135,40 +141,4 @@ fn print_ranking(Ranking { entries, is_complete }: &Ranking, as_json: bool) -> O
          Nothing was timed, as there is no GPU, and nothing is stored.\n",
         table(&rows, 3)
     ))
-}
-
-/// Formats an entry as a line of CSV. Nothing needs escaping, as neither keys nor candidates have commas or quotes.
-fn line(Entry { phase, key, candidate, seconds, verdict }: &Entry) -> String {
-    let [before, after] = seconds.map(|seconds| if seconds.is_nan() { String::new() } else { format!("{seconds:.9}") });
-    let verdict = match verdict {
-        Verdict::Faster => "faster",
-        Verdict::Slower => "slower",
-        Verdict::WithinNoise => "within noise",
-        Verdict::Wrong => "wrong",
-        Verdict::Dropped => "dropped",
-        Verdict::NotTimed => "not timed",
-    };
-    format!("{phase},{key},{candidate},{before},{after},{verdict}\n")
-}
-
-/// The file of `--sweep-out`. It grows with each trial, so an interrupted sweep leaves what it had, and a resumed one
-/// adds to that.
-struct Csv<'a> {
-    path: &'a Path,
-    file: File,
-}
-
-impl<'a> Csv<'a> {
-    fn create(path: &'a Path) -> Outcome<Self> {
-        replace::only_text_that_starts(path, "a sweep", HEADING)?;
-        let file = File::options().create(true).append(true).open(path);
-        let mut csv = Self { path, file: file.map_err(|cause| Error::Write { path: path.to_owned(), cause })? };
-        let is_new = csv.file.metadata().is_ok_and(|file| file.len() == 0);
-        csv.write(if is_new { HEADING } else { "" })?;
-        Ok(csv)
-    }
-
-    fn write(&mut self, text: &str) -> dsc::Result<()> {
-        self.file.write_all(text.as_bytes()).map_err(|cause| Error::Write { path: self.path.to_owned(), cause })
-    }
 }

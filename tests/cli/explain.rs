@@ -64,8 +64,14 @@ addEventListener("load", async () => {
     kernels: () => each(".plans a", kernels),
     memory: () => each(".plans a", () => all(".memory").map((chart) => chart.querySelectorAll(".buffer").length)),
     measured: () => each(".phases a", kernels),
+    sweep: () => each(".across a", () => all(".sweep circle").length),
   };
   const seen = await each(".views a", () => views[texts(".views [aria-current]")[0]]());
+  await new Promise((done) => {
+    addEventListener("hashchange", done, { once: true });
+    location.hash = "view=kernels&kernel=gone";
+  });
+  seen.stale = [texts(".absent code"), all(".source").length];
   const fetched = performance.getEntriesByType("resource").map((entry) => entry.name);
   const report = { ...seen, name: texts("h1")[0], title: document.title, fetched, problems };
   document.body.innerHTML = `<output>${encodeURIComponent(JSON.stringify(report))}</output>`;
@@ -84,6 +90,10 @@ fn page(sandbox: &Sandbox) -> String {
 /// What the report on `model`, with any flags after it, draws from.
 fn facts(sandbox: &Sandbox, model: &str) -> Value {
     sandbox.dsc(&format!("explain {model}")).succeeded();
+    embedded_facts(sandbox)
+}
+
+fn embedded_facts(sandbox: &Sandbox) -> Value {
     serde_json::from_str(between(&page(sandbox), r#"type="application/json">"#, "</script>")).unwrap()
 }
 
@@ -93,6 +103,27 @@ fn list(value: &Value) -> &[Value] {
 
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
+}
+
+fn work(kernel: &Value) -> Value {
+    json!({"calls": kernel["calls"], "bytes": kernel["bytes"], "operations": kernel["operations"]})
+}
+
+/// Kernels and Measured give the work that `bench` does, whose decode took two steps.
+#[track_caller]
+fn assert_views_agree(facts: &Value, bench: &Value) {
+    let phase = &facts["measured"]["phases"][0];
+    let planned = list(&facts["plans"][number(&phase["plan"]) as usize]["kernels"]);
+    let timed = list(&bench["profile"]["decode"]);
+    assert_eq!(Vec::from_iter(list(&phase["kernels"]).iter().map(work)), Vec::from_iter(timed.iter().map(work)));
+    for key in ["bytes", "operations"] {
+        let [once, twice] = [planned, timed].map(|all| all.iter().map(|kernel| number(&kernel[key])).sum::<f64>());
+        assert!((2.0 * once / twice - 1.0).abs() < 1e-9, "{key}: {once} and {twice}");
+        for kernel in planned {
+            let alone = timed.iter().find(|it| it["kernel"] == kernel["name"]);
+            assert!(alone.is_none_or(|it| number(&it[key]) == 2.0 * number(&kernel[key])), "{alone:?}");
+        }
+    }
 }
 
 /// What [`READER`] sees of the report in Chromium.
@@ -127,15 +158,19 @@ fn a_browser_draws_every_view_keeps_names_as_text_and_fetches_nothing() {
     let mut bench = dsc(&format!("bench {BENCH}")).json();
     bench["device"] = json!(HOSTILE);
     sandbox.write("profile.json", bench.to_string());
-    dsc("explain --profile profile.json").succeeded();
+    sandbox.write("sweep.csv", "kernel,tokens,tile,seconds\na,1,16,0.002\na,1,32,0.001\na,8,16,0.004\na,8,32,\n");
+    dsc("explain --profile profile.json --sweep sweep.csv").succeeded();
+    assert_views_agree(&embedded_facts(&sandbox), &bench);
 
     let seen = browse(&sandbox);
     assert_eq!((&seen["problems"], &seen["fetched"]), (&json!([]), &json!([])));
     assert_eq!((&seen["name"], &seen["title"]), (&json!(model), &json!(format!("{model} · dsc explain"))));
+    assert_eq!((&seen["sweep"], &seen["stale"]), (&json!({"tokens": 3, "tile": 3}), &json!([["gone"], 0])));
     let has = |items: &Value, item: &str| list(items).contains(&json!(item));
 
     // In a chunk, the last layer has blocks of its own, which skip rows.
-    for (plan, attention, moe) in [("1 row", "attention×3", "moe×2"), ("16 rowschunk", "attention×2", "moe×1")] {
+    for (plan, attention, moe) in [("1 row", "attention×3", "moe×2"), ("16 rowschunk", "attention@0×2", "moe@1×1")]
+    {
         let attention = &seen["blocks"][plan][attention];
         assert!(list(&attention["before"]).len() > 60 && number(&attention["opened"]) > 60.0, "{attention}");
         assert!(has(&attention["before"], "attend") && has(&attention["before"], "self_attn.o_proj"), "{attention}");
@@ -147,7 +182,7 @@ fn a_browser_draws_every_view_keeps_names_as_text_and_fetches_nothing() {
         let kernels = &seen["kernels"][plan];
         assert_eq!(kernels["limits"], json!(["nominal 60 GB/s", "nominal 800 Gop/s"]));
         assert!(number(&kernels["dots"]) > 5.0);
-        for (stage, word) in [("fused IR", "param 0"), ("kernel IR", "param0"), ("Cranelift IR", "block0")] {
+        for (stage, word) in [("fused IR", "param 0"), ("kernel IR", "input_0"), ("Cranelift IR", "block0")] {
             assert!(kernels["stages"][stage].as_str().unwrap().contains(word), "{stage}");
         }
         let [whole, close_up] = [0, 1].map(|chart| number(&seen["memory"][plan][chart]));
@@ -175,7 +210,6 @@ fn the_figures_are_those_of_the_plan_and_need_no_weights() {
     let sandbox = Sandbox::with(&[]);
     let facts = facts(&sandbox, &format!("deepseek-v2-lite {SMALL}"));
     let planned = sandbox.dsc(&format!("plan deepseek-v2-lite {SMALL} --json")).json();
-    assert_eq!(json!(list(&facts["kernelNames"]).len()), planned["kernels"]);
     assert_eq!(facts["plans"][2]["memory"]["bytes"], planned["arena_bytes"]);
     assert_eq!(list(&facts["plans"]).len(), 3);
     for (plan, expected) in list(&facts["plans"]).iter().zip(list(&planned["plans"])) {
@@ -186,13 +220,19 @@ fn the_figures_are_those_of_the_plan_and_need_no_weights() {
             [calls, total("kernels", &|kernel| number(&kernel["calls"]))],
             [number(&expected["kernel_calls"]); 2]
         );
+        let figures = |kernel: &Value| (kernel["name"].as_str().unwrap().to_owned(), work(kernel));
+        assert_eq!(Value::Object(list(&plan["kernels"]).iter().map(figures).collect()), expected["kernels"]);
+        for part in ["blocks", "kernels"] {
+            let seconds = total(part, &|it| number(&it["seconds"]));
+            assert!((seconds / number(&plan["seconds"]) - 1.0).abs() < 1e-9, "{part}");
+        }
         // The rest is the cache.
         let read = total("kernels", &|kernel| number(&kernel["bytes"])) / number(&expected["weight_bytes_read"]);
         assert!((1.0..1.05).contains(&read), "{read}");
 
         for block in list(&plan["blocks"]) {
             let (taken, seconds) = (&block["ways"][0], |cost: &Value| number(&cost["seconds"]));
-            assert!(list(&taken["kernels"]).iter().all(|kernel| kernel["compiled"].is_u64()));
+            assert!(list(&taken["kernels"]).iter().all(|kernel| kernel["isInPlan"] == true));
             assert!(seconds(&block["unfused"]) > seconds(&taken["cost"]));
             for close in list(&block["ways"]).iter().filter(|way| way["origin"] == "close form") {
                 assert!((1.0..1.25).contains(&(seconds(&close["cost"]) / seconds(&taken["cost"]))));
@@ -211,7 +251,7 @@ fn each_cuda_kernel_has_its_source_without_nvrtc_and_the_page_is_always_the_same
         let stages: Vec<&Value> = list(&kernel["sources"]).iter().map(|source| &source[0]).collect();
         assert_eq!(stages, ["fused IR", "kernel IR", "CUDA C++", "CUDA entry point", "CUDA prelude"]);
         let [function, entry] = [2, 3].map(|stage| at("texts", &kernel["sources"][stage][1]));
-        assert!(function.starts_with(&format!("// {}\n", at("kernelNames", &kernel["compiled"]))), "{function}");
+        assert!(between(function, "DEVICE void ", "(").ends_with(kernel["name"].as_str().unwrap()), "{function}");
         assert_eq!(function.matches('{').count(), function.matches('}').count(), "{function}");
         assert!(entry.starts_with("extern \"C\" __global__"), "{entry}");
         assert!(entry.contains(between(function, "DEVICE void ", "(")), "{entry}");
@@ -251,12 +291,26 @@ fn a_profile_that_is_malformed_or_of_another_model_is_refused() {
     }
     sandbox.write("p.json", bench.to_string());
     // It has the same kernels.
-    explain("deeper.toml").failed(&["a profile of another model", "a token of its decode takes"]);
+    explain("deeper.toml").failed(&["a profile of another model", "has 6 calls, and in this model 8"]);
     assert!(sandbox.list("").iter().all(|name| !name.ends_with(".html") && !name.ends_with(".partial")));
 
     let facts = facts(&sandbox, &format!("model.toml {flags} --profile p.json"));
     let decode = &facts["measured"]["phases"][0];
     assert_eq!((&decode["name"], &decode["plan"]), (&json!("decode"), &json!(1)));
+}
+
+/// A GPU times whole launches. This profile has the simulator's steps and work, with made-up times.
+#[test]
+fn the_views_agree_on_the_profile_of_a_gpu() {
+    let sandbox = Sandbox::with(&["v2-lite"]);
+    let model = "v2-lite --target cuda:sm_90 --prefill-chunk 1 --max-context 64";
+    let line = format!("bench {model} --profile --json --prompt-tokens 0 --gen-tokens 2 --repeat 1");
+    let mut bench = sandbox.simulate(&line, &[]).json();
+    bench["decode_tokens_per_s"] = json!(100);
+    bench["profile"]["decode"].as_array_mut().unwrap().iter_mut().for_each(|launch| launch["seconds"] = json!(1e-5));
+    assert!(list(&bench["profile"]["decode"]).iter().any(|launch| list(&launch["kernels"]).len() > 1));
+    sandbox.write("p.json", bench.to_string());
+    assert_views_agree(&facts(&sandbox, &format!("{model} --profile p.json")), &bench);
 }
 
 #[test]

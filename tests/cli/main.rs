@@ -44,3 +44,9 @@ mod shell;
 mod thinking;
 mod tiktoken;
 mod tune;
+mod workbench;
+mod written;
+
+#[path = "../cuda/simulator.rs"]
+#[expect(dead_code, reason = "the tests of the CUDA back end use the rest")]
+mod simulator;

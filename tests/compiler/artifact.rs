@@ -48,7 +48,7 @@ fn the_buffer_table_covers_every_argument_and_names_the_layers_and_the_logits() 
     let executable = compile(&program(&architecture, FAST), SMALL).unwrap();
     let rows = |dim, width| Contents::Rows { dim, fan_out: 1, format: Format::F32, shape: vec![width] };
     let decode = &executable.plans[0];
-    assert_eq!(decode.buffers[decode.output.0].contents, rows(TokenDim::Outputs, architecture.vocab));
+    assert_eq!(decode.buffers[decode.output.unwrap().0].contents, rows(TokenDim::Outputs, architecture.vocab));
     let layers: Vec<_> = decode.layers.iter().map(|id| decode.buffers[id.0].contents.clone()).collect();
     assert_eq!(layers, vec![rows(TokenDim::Tokens, architecture.hidden); architecture.layers]);
     for plan in &executable.plans {

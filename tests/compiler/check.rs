@@ -127,8 +127,9 @@ fn each_compiled_kernel_of_a_sparse_model_is_compared_once_in_a_step() {
         let executable = session.executable();
         for plan in &executable.plans {
             let calls = plan.launches.iter().flatten();
-            let distinct: BTreeSet<_> =
-                calls.map(|call| (&executable.kernels[call.kernel], call.rows_per_block, call.tiles)).collect();
+            let distinct: BTreeSet<_> = calls
+                .map(|call| (&executable.kernels[call.kernel], call.kernel, call.rows_per_block, call.tiles))
+                .collect();
             // Past a page, and past the end of the window's ring.
             let deep = reports.iter().filter(|report| {
                 report.plan_rows == plan.max_rows && report.depth > 64.max(options.limits.max_rows + 11)

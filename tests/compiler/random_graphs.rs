@@ -76,5 +76,10 @@ fn random_programs_parse_back() {
     for seed in seeds(200) {
         let program = random_program(seed, true);
         assert_eq!(program.to_string().parse::<Program>().unwrap(), program);
+        let blocks = (0..program.calls.len()).map(|call| program.excerpt(call));
+        for written in blocks.chain([program.clone()]) {
+            let (read, _) = Program::from_source(&written.to_string(), &Default::default()).unwrap();
+            assert_eq!(read, written, "seed {seed}");
+        }
     }
 }

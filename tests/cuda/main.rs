@@ -6,6 +6,7 @@ mod conformance;
 mod counts;
 mod decode;
 mod drafting;
+mod export;
 mod gguf;
 mod gpu_check;
 mod images;

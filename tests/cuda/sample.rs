@@ -72,7 +72,7 @@ fn a_planted_fault_is_named() {
         assert_eq!(check_edited("DEVICE", "DEVICE"), "passed");
         let faults = [
             // Only the short last tile has this.
-            ("Dot<8, 64,", "Dot<8, 0,", "matmul", "differs"),
+            ("Dot<8, 64,", "Dot<8, 0,", "codes", "differs"),
             ("__float2int_rn(size", "__float2int_rz(size", "write", "differs"),
             ("pack_row<THREADS, 16,", "if (tile < 0) pack_row<THREADS, 16,", "write", "is idle"),
         ];

@@ -94,7 +94,7 @@ fn with_no_gpu_a_sweep_is_compiled_and_ranked_and_nothing_is_stored() {
     let ratios: Vec<_> =
         report["ranking"].as_array().unwrap().iter().map(|it| it["predicted_ratio"].as_f64()).collect();
     assert!(ratios.is_sorted() && ratios.first() < ratios.last(), "{report}");
-    assert_eq!(String::from_utf8(sandbox.read("sweep.csv")).unwrap().matches(",not timed\n").count(), ratios.len());
+    assert_eq!(String::from_utf8(sandbox.read("sweep.csv")).unwrap().matches(",not timed,").count(), ratios.len());
     assert!(!sandbox.path("cache/tuning.json").exists());
 }
 

@@ -18,7 +18,7 @@ fn only_the_first_rank_prints() {
     assert!(bench["ranks"] == 4 && bench["decode_tokens_per_s"].as_f64() > Some(0.0), "{bench}");
     let check = sandbox.ranks(4, &format!("check {flags}")).json();
     let kernels = check["kernels"].as_array().unwrap();
-    assert!(kernels.iter().any(|report| report["kernel"].as_str().unwrap().contains("grouped_matmul")), "{check}");
+    assert!(kernels.iter().any(|report| report["kernel"].as_str().unwrap().contains("_grouped_")), "{check}");
     assert_eq!(sandbox.ranks(4, &format!("plan {flags}")).json()["layout"]["ep"], 4);
     assert_eq!(sandbox.ranks(4, "run --no-such-flag").stderr.matches("unexpected argument").count(), 1);
     let apart = Done::of(sandbox.launch(2, "--version").env("DSC_ALONE", "1")).succeeded();

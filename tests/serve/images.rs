@@ -5,7 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use crate::sandbox::{Done, Sandbox, data};
-use crate::server::{CHAT, MESSAGES, RESPONSES, Server, question, with};
+use crate::server::{CHAT, MESSAGES, RESPONSES, Server, TEXT, question, with};
 
 const VISION: &str = "v41-vision";
 const GREEDY: &str = "--no-thinking --temperature 0 --ignore-eos --max-tokens 12";
@@ -66,10 +66,11 @@ fn every_way_in_gives_the_reply_of_the_command() {
     let result: Value = serde_json::from_slice(&sandbox.read("out.jsonl")).unwrap();
     assert_eq!(content(&result["response"]["body"]), &expected);
 
-    let typed = format!("/image absent.png\n/image '{file}'\nHi\n");
+    let typed = format!("/image absent.png\n/image '{file}'\n/image cut.png\n{}\nHi\n", "1,".repeat(600));
+    sandbox.write("cut.png", &sandbox.read(file)[..5000]);
     let done = Done::fed(&mut sandbox.command(&format!("chat {model} {GREEDY}")), typed.as_bytes());
     assert_eq!(
-        done.succeeded().said(&["absent.png cannot be read"]).stdout,
+        done.succeeded().said(&["absent.png cannot be read", "cut.png cannot be decoded", "shorter message"]).stdout,
         format!("{}\n", expected.as_str().unwrap())
     );
 }
@@ -140,6 +141,8 @@ fn a_tool_result_may_hold_an_image() {
         content(&openai).clone()
     };
     assert_ne!(reply(PAIR[0]), reply(PAIR[1]));
+    // A file of another type would stay in the history, so it does not end the conversation.
+    assert!(reply("v41-vision/config.json").is_string());
 }
 
 #[test]
@@ -157,6 +160,9 @@ fn a_bad_image_is_named_by_its_place_and_nothing_is_fetched_or_opened() {
     }
     server.post(CHAT, &asking(vec![part(&good); 1001].into())).refused(400, &["1001 images", "1000"]);
     server.post(CHAT, &asking(vec![part(&good); 200].into())).refused(400, &["1024"]);
+    let mixed = json!({"type": "text", "text": "Hi", "image_url": {"url": good}});
+    server.post(CHAT, &asking(json!([mixed]))).refused(400, &["messages[0].content[0].type"]);
+    server.post(TEXT, &json!({"prompt": [327, 327, 327, 327]})).refused(400, &["image token", "parts of a chat"]);
     assert_eq!(server.metric("images_encoded_total"), 0.0);
 
     let blind = Server::start("v41-vision --no-vision");

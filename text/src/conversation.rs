@@ -10,7 +10,7 @@ use deepseek_recipe_core::json::stringify_python_style;
 use dsc_images::Image;
 use serde_json::{Value, json};
 
-pub(crate) use self::content::GAP;
+pub use self::content::GAP;
 use self::content::Origin;
 pub(crate) use self::placement::as_reminder;
 pub(crate) use self::prefill::{Prefill, has_reasoning};

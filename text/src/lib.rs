@@ -24,7 +24,7 @@ mod thinking;
 mod tokenizer;
 mod tools;
 
-pub use conversation::{Conversation, conversation_with};
+pub use conversation::{Conversation, GAP, conversation_with};
 pub use error::Error;
 pub use files::{TextFiles, excerpt, read_text, read_text_file};
 pub use generation::{Bans, GenerationConfig, SamplingOptions, SamplingSettings};

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use dsc_abi::ParallelConfig;
-use dsc_driver::Model;
 use dsc_driver::compile::CompileError;
+use dsc_driver::{Model, nearest_names};
+use dsc_passes::Planned;
 
 use crate::check::CheckError;
 
@@ -26,9 +27,45 @@ pub enum Error {
     #[diagnostic(help("use --target cpu, or name the GPUs, as in --fit 1x24GB+64GB"))]
     FitNeedsCpu,
 
-    #[error("neither decode nor a whole chunk of prefill runs a kernel called `{name}`")]
-    #[diagnostic(help("`dsc bench --profile` with the same flags lists the kernels"))]
-    NoSuchKernel { name: String },
+    #[error("the model has no kernel `{name}`")]
+    #[diagnostic(help("{nearest}; `dsc plan` with the same flags lists them all"))]
+    NoSuchKernel { name: String, nearest: String },
+
+    #[error("the model has no block `{name}`")]
+    #[diagnostic(help("{nearest}; `dsc compile --emit ir` shows them all"))]
+    NoSuchBlock { name: String, nearest: String },
+
+    #[error("neither decode nor a whole chunk of prefill runs the kernel `{name}`")]
+    #[diagnostic(help("choose --batch or --prefill-chunk so that one does, or tune it with --grid"))]
+    NotTuned { name: String },
+
+    #[error("the kernel `{name}` exists only where its block is cut up or skips rows, so it cannot run alone")]
+    #[diagnostic(help("name its block instead, or use --no-skip and --experts device"))]
+    NotAlone { name: String },
+
+    #[error("a step of {tokens} tokens does not run `{name}`")]
+    #[diagnostic(help("the plans that do are for up to {sizes} tokens"))]
+    NotInStep { name: String, tokens: usize, sizes: String },
+
+    #[error("a step of {rows} tokens is over the limit of {limit}")]
+    #[diagnostic(help("raise --prefill-chunk"))]
+    TooWide { rows: usize, limit: usize },
+
+    #[error("its weights have {bytes} bytes, and an export may have {limit}")]
+    #[diagnostic(help("make the block smaller with --set"))]
+    TooLargeToExport { bytes: u64, limit: u64 },
+
+    #[error("{place}: {problem}")]
+    #[diagnostic(help("docs/tuning.md has the keys of a grid"))]
+    BadGrid { place: String, problem: String },
+
+    #[error("{} is not a sweep: {problem}", path.display())]
+    #[diagnostic(help("name a CSV file as `dsc tune` writes it, with commas between its columns"))]
+    BadSweep { path: PathBuf, problem: String },
+
+    #[error("{} exists and is not a sweep with these columns", path.display())]
+    #[diagnostic(help("name another file, or remove this one first"))]
+    OtherSweep { path: PathBuf },
 
     #[error("a step of {tokens} after {depth} cached tokens does not fit a context of {context}")]
     #[diagnostic(help("lower --depth, or raise --max-context"))]
@@ -45,6 +82,13 @@ pub enum Error {
     #[error(transparent)]
     #[diagnostic(transparent)]
     Driver(#[from] dsc_driver::Error),
+}
+
+impl Error {
+    pub(crate) fn no_such_kernel(name: &str, planned: &Planned) -> Self {
+        let nearest = nearest_names(name, planned.kernels.iter().map(|kernel| &kernel.name));
+        Self::NoSuchKernel { name: name.to_owned(), nearest }
+    }
 }
 
 impl From<CompileError> for Error {

@@ -10,11 +10,12 @@ use std::time::Instant;
 
 use dsc_abi::cpu::{EncodedDot, Primitive};
 use dsc_abi::executable::{Code, Executable};
+use dsc_driver::{Target, compile};
 use dsc_kernels::limits::{Line, Multiplier, read};
 use dsc_runtime::available_memory;
 use memmap2::MmapMut;
 
-use crate::measure::KernelProfile;
+use crate::figures::Figures;
 
 /// The memory read to measure bandwidth. The threads share it, unless there are so many that each would get less than
 /// its part of a server's cache.
@@ -28,7 +29,8 @@ const STREAMS: [usize; 4] = [1, 4, 8, 16];
 const PEAK_CALLS: usize = 16;
 const PEAK_SAMPLES: usize = 12;
 
-/// The most that the CPU can do in a second.
+/// The most that a device can do in a second.
+#[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// The bytes that it can read from memory.
     pub bandwidth: f64,
@@ -42,6 +44,21 @@ impl Limits {
     pub fn measure(executable: &Executable, threads: usize) -> Option<Self> {
         let Code::Cpu(code) = &executable.code else { return None };
         let has_integers = code.imports.iter().any(|dot| matches!(dot, Primitive::DotEncoded(_, EncodedDot::Int8)));
+        Self::of_cpu(threads, has_integers)
+    }
+
+    /// The limits that kernels for `target` are held to: a CPU's as they are measured, and a GPU's nominal ones.
+    pub fn of(target: Target, threads: usize) -> Option<Self> {
+        let costs = compile::costs(target);
+        let (bandwidth, float_peak) = (costs.bytes_per_second, 2.0 * costs.multiply_adds_per_second);
+        if target == Target::Cpu {
+            Self::of_cpu(threads, true)
+        } else {
+            Some(Self { bandwidth, float_peak, integer_peak: None })
+        }
+    }
+
+    fn of_cpu(threads: usize, has_integers: bool) -> Option<Self> {
         let peak = |multiplier| arithmetic_peak(multiplier, threads);
         Some(Self {
             bandwidth: read_bandwidth(threads)?,
@@ -60,10 +77,19 @@ impl Limits {
         self.float_peak
     }
 
-    /// How long a kernel would take at whichever limit bounds it.
-    pub fn least_seconds(&self, kernel: &KernelProfile) -> f64 {
-        let floats = kernel.operations - kernel.integer_operations;
-        (kernel.bytes / self.bandwidth).max(floats / self.float_peak + kernel.integer_operations / self.peak())
+    /// How long this `work` would take at whichever limit bounds it.
+    pub fn least_seconds(&self, work: &Figures) -> f64 {
+        (work.bytes / self.bandwidth).max(self.computing_seconds(work))
+    }
+
+    /// The limit that bounds this `work`, in a word, unless it is nothing.
+    pub fn bound(&self, work: &Figures) -> Option<&'static str> {
+        let is_read = work.bytes / self.bandwidth >= self.computing_seconds(work);
+        (self.least_seconds(work) > 0.0).then_some(if is_read { "reading" } else { "computing" })
+    }
+
+    fn computing_seconds(&self, work: &Figures) -> f64 {
+        (work.operations - work.integer_operations) / self.float_peak + work.integer_operations / self.peak()
     }
 }
 

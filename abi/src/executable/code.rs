@@ -94,7 +94,4 @@ pub struct CudaEstimate {
     /// of its calls needs.
     pub registers: u32,
     pub shared_bytes: u32,
-    /// The fewest bytes of weights and KV caches that a typical step reads. `multiply_adds` is its work on them.
-    pub bytes: u64,
-    pub multiply_adds: u64,
 }

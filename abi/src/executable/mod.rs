@@ -28,7 +28,7 @@ use crate::{Entry, Limits, NativeDrafter, ParallelConfig};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Executable {
     pub code: Code,
-    /// The name of each distinct kernel.
+    /// The name of each compiled kernel. Those that are one kernel on different schedules have the same name.
     pub kernels: Vec<String>,
     pub weights: Vec<Weight>,
     /// The stacks of expert weights, each a list of indices into `weights`.
@@ -47,7 +47,7 @@ pub struct Executable {
     /// The size of the one arena that all plans use. The vision tower has a part to itself, so that other steps can run
     /// between its launches.
     pub arena_bytes: usize,
-    /// Logits in one row of the output.
+    /// The number of token ids, which in a model is also the number of logits in one row of the output.
     pub vocabulary: usize,
     /// The limits of each data-parallel replica.
     pub limits: Limits,
@@ -79,7 +79,13 @@ impl Executable {
 
     /// The numbers in one output row of `entry`.
     pub fn output_width(&self, entry: Entry) -> usize {
-        self.vision.filter(|_| entry == Entry::Vision).map_or(self.vocabulary, |tower| tower.width)
+        let logits = if self.is_block() { 0 } else { self.vocabulary };
+        self.vision.filter(|_| entry == Entry::Vision).map_or(logits, |tower| tower.width)
+    }
+
+    /// Whether it is a bare block, whose steps give no logits.
+    pub fn is_block(&self) -> bool {
+        self.plans.iter().all(|plan| plan.output.is_none())
     }
 
     /// How many devices the layers are split over.

@@ -24,8 +24,8 @@ pub struct Plan {
     pub buffers: Vec<Buffer>,
     /// The buffers that the runtime fills before the first launch, on every side.
     pub inputs: Vec<(Input, BufferId)>,
-    /// The buffer in which the logits, or a vision tower's embeddings, are left, as f32.
-    pub output: BufferId,
+    /// The buffer in which the logits, or a vision tower's embeddings, are left, as f32. A bare block has none.
+    pub output: Option<BufferId>,
     /// The buffer of the residual stream after each layer.
     pub layers: Vec<BufferId>,
     /// The bytes of weights that a full step reads, if its tokens are routed evenly among the experts.
@@ -48,7 +48,7 @@ impl Plan {
 
     /// Where in the arena the logits start.
     pub fn logits_offset(&self) -> usize {
-        self.buffers[self.output.0].bytes.start
+        self.output.map_or(0, |output| self.buffers[output.0].bytes.start)
     }
 
     /// Whether a GPU leaves this launch to its host.

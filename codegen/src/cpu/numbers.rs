@@ -102,7 +102,12 @@ impl Numbers<'_, '_> {
             Map::Sub => self.0.ins().isub(x, y),
             Map::Mul => self.0.ins().imul(x, y),
             Map::Xor => self.0.ins().bxor(x, y),
-            Map::Rem => self.0.ins().urem(x, y),
+            Map::Rem => {
+                // A divisor of zero would trap.
+                let one = self.0.ins().iconst(I64, 1);
+                let divisor = self.0.ins().umax(y, one);
+                self.0.ins().urem(x, divisor)
+            }
             _ => unreachable!("these take real numbers"),
         }
     }

@@ -5,11 +5,12 @@
 //! empty, so launches that have kernels in common can use one entry point and NVRTC compiles those once.
 
 use dsc_abi::executable::Blocks;
+use dsc_ir::intern;
 
 use super::chips::Profile;
 use super::overlap::WAIT;
 use super::translate::{Function, Setting, translate};
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Label};
 
 /// The most thread blocks of one kernel: enough to fill any chip several times over.
 const MOST_BLOCKS: usize = 2048;
@@ -29,6 +30,7 @@ const MOST_PARAMS: usize = 256;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Part {
     name: String,
+    labels: Vec<Label>,
     function: Function,
     blocks: Blocks,
     rows_per_block: usize,
@@ -37,12 +39,12 @@ pub(super) struct Part {
 
 impl Part {
     pub(super) fn new(kernel: &Kernel, blocks: Blocks, setting: Setting) -> Self {
-        let mut function = translate(&kernel.routine, setting);
+        let mut function = translate(kernel, setting);
         if function.members > 1 && function.scratch_bytes > MEMBER_SCRATCH_BYTES {
-            function = translate(&kernel.routine, Setting { most_members: 1, ..setting });
+            function = translate(kernel, Setting { most_members: 1, ..setting });
         }
         let Setting { rows_per_block, tiles, .. } = setting;
-        Self { name: kernel.name.clone(), function, blocks, rows_per_block, tiles }
+        Self { name: kernel.name.clone(), labels: kernel.params.clone(), function, blocks, rows_per_block, tiles }
     }
 
     /// How many of the entry point's parameters belong to this part: the kernel's own, the table of its rows' runs, its
@@ -157,9 +159,9 @@ impl<'p> Entry<'p> {
 
     /// The function's name. `number` keeps it apart from other entry points, and from CUDA's own `exp` or `round`.
     pub(super) fn name(&self, number: usize) -> String {
-        let more = if self.slots.len() > 2 { Some("more") } else { None };
-        let names: Vec<&str> = self.slots.iter().take(2).map(|part| part.name.as_str()).chain(more).collect();
-        format!("k{number}_{}", names.join("_and_")).replace(|letter: char| !letter.is_ascii_alphanumeric(), "_")
+        let mut names: Vec<&str> = Vec::new();
+        self.slots.iter().for_each(|part| _ = intern(&mut names, &part.name));
+        format!("k{number}_{}", names.join("_and_"))
     }
 
     /// The entry point's CUDA C++, which needs only [`super::PRELUDE`] before it. Each part's parameters end with its
@@ -167,12 +169,11 @@ impl<'p> Entry<'p> {
     pub(super) fn source(&self, number: usize) -> String {
         let (mut functions, mut params, mut branches) = (String::new(), Vec::new(), String::new());
         for (slot, part) in self.slots.iter().enumerate() {
-            let callee = format!("k{number}_part{slot}");
+            let callee = format!("k{number}_part{slot}_{}", part.name);
             let Function { text, scratch_bytes, members, .. } = &part.function;
-            functions += &format!("// {}\nDEVICE void {callee}{text}\n", part.name);
+            functions += &format!("DEVICE void {callee}{text}\n");
 
-            let arguments: Vec<String> =
-                (0..part.function.params.len()).map(|param| format!("k{slot}_param{param}")).collect();
+            let arguments: Vec<String> = part.labels.iter().map(|label| format!("k{slot}_{}", label.name)).collect();
             params.extend(part.function.params.iter().zip(&arguments).map(|(ty, argument)| format!("{ty} {argument}")));
             params.push(format!("const int* k{slot}_runs"));
             if let Blocks::Groups { .. } = part.blocks {

@@ -66,11 +66,11 @@ pub(super) fn code(
 
     let (mut launches, mut estimates) = (vec![Vec::new(); plans.len()], Vec::<CudaEstimate>::new());
     for (plan, numbers) in numbers.iter().enumerate() {
-        for (&number, (calls, invocations)) in zip(numbers, device_launches(&plans[plan], &planned.plans[plan])) {
+        for (&number, (calls, _)) in zip(numbers, device_launches(&plans[plan], &planned.plans[plan])) {
             let (grid, function) = (&grids[number], used[number]);
             let entry = &entries[function];
             let blocks: Vec<u32> = grid.blocks.iter().map(|&blocks| blocks as u32).collect();
-            for (&blocks, (&Call { kernel, .. }, Invocation { work, .. })) in zip(&blocks, zip(calls, invocations)) {
+            for (&blocks, &Call { kernel, .. }) in zip(&blocks, calls) {
                 if !estimates.iter().any(|known| (known.plan, known.kernel) == (plan, kernel)) {
                     estimates.push(CudaEstimate {
                         plan,
@@ -78,8 +78,6 @@ pub(super) fn code(
                         blocks,
                         registers: entry.registers(),
                         shared_bytes: entry.shared_bytes(),
-                        bytes: (work.weight_bytes + work.cache_bytes) as u64,
-                        multiply_adds: (work.multiply_adds + work.cache_multiply_adds) as u64,
                     });
                 }
             }

@@ -11,7 +11,7 @@ use dsc_passes::Planned;
 use super::chips::Profile;
 use super::encoded::grids_for;
 use super::launches::code;
-use super::{Nvrtc, PRELUDE, Slowdown};
+use super::{Nvrtc, PRELUDE, Slowdown, standalone};
 use crate::link::Lowered;
 use crate::{Error, cpu};
 
@@ -66,6 +66,18 @@ pub fn generate(program: &Program, planned: &Planned, limits: Limits, chips: &[u
 }
 
 impl Generated {
+    /// The generated code as a file to read and to compile alone, which opens with this `title`.
+    pub fn standalone(&self, title: &str) -> String {
+        let kernels = self.entries.join("\n");
+        let helpers = standalone::needed_of(PRELUDE, &(grids_for(&kernels) + &kernels)) + &grids_for(&kernels);
+        // The heading and the mark take this many lines.
+        let line = helpers.lines().count() + 6;
+        format!(
+            "// {title}. It was written by dsc, and needs no header.\n// The kernels start at line {line}, after their helpers.\n\n\
+             {helpers}// The kernels.\n\n{kernels}"
+        )
+    }
+
     /// The generated code as one file.
     pub fn text(&self) -> String {
         with_prelude(&format!("\n{}", self.entries.join("\n")))

@@ -26,13 +26,14 @@ mod split_columns;
 mod split_matrices;
 mod split_rows;
 mod stages;
+mod standalone;
 mod streams;
 mod tiles;
 mod translate;
 
 pub use chips::{resident_blocks, target};
 pub use link::{Generated, generate, link};
-pub use nvrtc::{CHIPS, Cause, NoNvrtc, Nvrtc, Slowdown, chip_for};
+pub use nvrtc::{CHIPS, Cause, NoNvrtc, Nvrtc, Slowdown, chip_for, nvrtc_options};
 
 use dsc_abi::PAGE_POSITIONS;
 

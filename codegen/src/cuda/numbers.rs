@@ -48,7 +48,10 @@ pub(super) fn integer_map(function: Map, operands: &[String]) -> String {
         Map::Sub => '-',
         Map::Mul => '*',
         Map::Xor => '^',
-        Map::Rem => '%',
+        Map::Rem => {
+            let [x, y] = [&operands[0], &operands[1]];
+            return format!("(int64)((unsigned long long){x} % max((unsigned long long){y}, 1ull))");
+        }
         _ => unreachable!("these take real numbers"),
     };
     format!("(int64)((unsigned long long){} {symbol} (unsigned long long){})", operands[0], operands[1])

@@ -13,7 +13,9 @@ use super::numbers::number_type;
 use super::overlap::{Overlap, WAIT, Waiting};
 use super::split_rows::Share;
 use super::stages::{Need, StageLayout, Storage, lay_out};
-use crate::kernel::{Address, Index, Item, Memory, Operator, Routine, StageId, Statement, Tile, TileOp, Var};
+use crate::kernel::{
+    Address, Index, Item, Kernel, Label, Memory, Operator, Routine, StageId, Statement, Tile, TileOp, Var,
+};
 
 /// The alignment of stages, in bytes, which is the size of the widest load.
 pub(super) const ALIGNMENT: usize = 16;
@@ -74,17 +76,18 @@ impl Setting {
     }
 }
 
-pub(super) fn translate(routine: &Routine, setting: Setting) -> Function {
+pub(super) fn translate(kernel: &Kernel, setting: Setting) -> Function {
     let eager =
-        translate_with(routine, setting, setting.overlap == Overlap::Prefetch || !setting.uses(Switch::LateWait));
+        translate_with(kernel, setting, setting.overlap == Overlap::Prefetch || !setting.uses(Switch::LateWait));
     // The launch before may still be using the scratch memory.
-    if eager.scratch_bytes > 0 { translate_with(routine, setting, true) } else { eager }
+    if eager.scratch_bytes > 0 { translate_with(kernel, setting, true) } else { eager }
 }
 
 /// If it `waits_first`, the function only prefetches before it waits for the previous launch.
-fn translate_with(routine: &Routine, setting: Setting, waits_first: bool) -> Function {
+fn translate_with(Kernel { routine, params: labels, .. }: &Kernel, setting: Setting, waits_first: bool) -> Function {
     let mut translator = Translator {
         routine,
+        labels,
         setting,
         members: 1,
         share: None,
@@ -105,7 +108,11 @@ fn translate_with(routine: &Routine, setting: Setting, waits_first: bool) -> Fun
     translator.work_item();
 
     let params: Vec<String> = translator.params.iter().map(Pointee::pointer_type).collect();
-    let named: String = params.iter().enumerate().map(|(index, ty)| format!("\n    {ty} param{index},")).collect();
+    let named: String = params
+        .iter()
+        .zip(labels)
+        .map(|(ty, Label { name, holds })| format!("\n    {ty} {name},  // {holds}"))
+        .collect();
     let (members, registers) = (translator.members, translator.registers);
     let StageLayout { declarations, shared_bytes, scratch_bytes } =
         lay_out(&translator.stages, translator.room_bytes, setting.most_shared_bytes(registers, translator.room_bytes));
@@ -140,6 +147,7 @@ impl Team {
 
 pub(super) struct Translator<'k> {
     pub(super) routine: &'k Routine,
+    labels: &'k [Label],
     pub(super) setting: Setting,
     /// How many blocks share a work item.
     pub(super) members: usize,
@@ -339,11 +347,11 @@ impl Translator<'_> {
             Memory::Param(param) => {
                 self.params[*param].format = Some(address.format);
                 self.waiting.is_due |= !self.setting.overlap.is_settled(*param);
-                format!("param{param}")
+                self.labels[*param].name.clone()
             }
             Memory::Stacked(param, entry) => {
                 self.params[*param] = Pointee { format: Some(address.format), is_stack: true, is_written: false };
-                format!("param{param}[{}]", self.index(entry))
+                format!("{}[{}]", self.labels[*param].name, self.index(entry))
             }
         }
     }

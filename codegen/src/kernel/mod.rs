@@ -38,7 +38,18 @@ entity!(
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kernel {
     pub name: String,
+    /// What each of the routine's parameters holds.
+    pub params: Vec<Label>,
     pub routine: Routine,
+}
+
+/// What a parameter of a kernel holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// An identifier that no other parameter of the kernel has, and no variable of generated code.
+    pub name: String,
+    /// Its type, or other words on its contents.
+    pub holds: String,
 }
 
 /// The code of a work item. Only this crate's back ends look into it, so the kernel IR is free to change.

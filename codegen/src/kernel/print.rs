@@ -5,14 +5,14 @@ use std::fmt::{self, Display, Formatter};
 use dsc_ir::Op;
 
 use super::{
-    Address, Dot, DotEncoded, Encoded, Index, Item, Kernel, Memory, Stage, Statement, Strided, TileOp, Window,
+    Address, Dot, DotEncoded, Encoded, Index, Item, Kernel, Label, Memory, Stage, Statement, Strided, TileOp, Window,
 };
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(f, "kernel {} {{", self.name)?;
-        for (index, param) in self.routine.params.iter().enumerate() {
-            writeln!(f, "  param{index} = {param:?}")?;
+        for (index, Label { name, holds }) in self.params.iter().enumerate() {
+            writeln!(f, "  param{index} = {name} : {holds}")?;
         }
         for (index, stage) in self.routine.stages.iter().enumerate() {
             match stage {

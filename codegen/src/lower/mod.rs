@@ -8,6 +8,7 @@ mod attend;
 mod cache;
 mod emit;
 mod hero;
+mod labels;
 mod lookup;
 mod matmul;
 mod row;
@@ -33,7 +34,7 @@ type Lowered<T> = Result<T, &'static str>;
 
 /// The kernel IR of `fused`, for an executable whose largest step has `max_rows` tokens.
 pub fn lower(fused: &dsc_passes::Kernel, max_rows: usize) -> Result<Kernel, Error> {
-    let name = fused.body.name.clone();
+    let name = fused.name.clone();
     let mut lowering = Lowering {
         fused,
         function: &fused.body,
@@ -48,7 +49,7 @@ pub fn lower(fused: &dsc_passes::Kernel, max_rows: usize) -> Result<Kernel, Erro
         Ok((prologue, body)) => {
             let Schedule { prefetch, without, .. } = fused.schedule;
             let routine = Routine { prologue, body, prefetch, without, ..lowering.out.finish() };
-            Ok(Kernel { name, routine })
+            Ok(Kernel { name, params: labels::of(fused, &routine.params), routine })
         }
         Err(reason) => Err(Error::Unsupported { kernel: name, reason }),
     }

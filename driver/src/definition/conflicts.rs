@@ -4,12 +4,14 @@ use dsc_models::Settings;
 use dsc_models::manifest::{Activations, Count, Draft, ExpertPlacement};
 
 use super::Definition;
+use super::written::refuse_flags;
 use crate::compile::Numerics;
 use crate::{Error, Options, Result, Target, TuningStore};
 
 impl Definition {
     /// Refuses the options that ask for other code than `artifact` holds.
     pub(crate) fn refuse_conflicts(&self, options: &Options, artifact: &str) -> Result<()> {
+        self.written().map_or(Ok(()), |program| refuse_flags(artifact, program, options))?;
         let conflict = |flag, compiled| Err(Error::Conflict { artifact: artifact.to_owned(), flag, compiled });
         if let Some(stated) = options.settings.device.as_ref().filter(|stated| !self.target().satisfies(stated)) {
             return conflict(format!("--target {stated}"), format!("--target {}", self.target()));
@@ -57,7 +59,9 @@ impl Definition {
         if options.draft() == Draft::Native && self.drafter().is_none() {
             return conflict("--draft native".to_owned(), "no drafter".to_owned());
         }
-        if let Some(stated) = options.settings.vision.filter(|&stated| stated != self.tower().is_some()) {
+        if let Some(stated) =
+            options.settings.vision.filter(|&stated| stated != self.tower().is_some() && self.written().is_none())
+        {
             let flag = |is_on| if is_on { "--vision" } else { "--no-vision" }.to_owned();
             return conflict(flag(stated), flag(!stated));
         }

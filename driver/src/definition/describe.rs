@@ -17,6 +17,9 @@ impl Definition {
 
     /// The formats that the inputs of the model's matmuls are rounded to, in words.
     pub fn activation_formats(&self) -> String {
+        if self.written().is_some() {
+            return "the IR's own".to_owned();
+        }
         let rounds_to_int8 = |block: &Function| block.insts().any(|(_, inst)| inst.op == Op::Quantize(Rounding::Int8));
         let program = self.whole_program();
         let takes_int8 = |global: &Global| matches!(global.ty.class, Class::Stack(_)) && global.ty.takes_int8();
@@ -28,6 +31,9 @@ impl Definition {
 
     /// The formats of the model's KV caches, in words.
     pub fn cache_formats(&self) -> String {
+        if self.written().is_some() {
+            return "the IR's own".to_owned();
+        }
         let packed_bits = |global: &Global| match (global.ty.class, global.ty.format.block_float()) {
             (Class::Cache(_), Some(format)) => Some(format.code.bits()),
             _ => None,
@@ -47,7 +53,7 @@ impl Definition {
 
     /// The weights that every rank of a group holds whole only because they do not divide, and their bytes.
     pub fn undivided(&self) -> Vec<(String, u64)> {
-        if self.layout().tp == 1 {
+        if self.layout().tp == 1 || self.written().is_some() {
             return Vec::new();
         }
         let program = self.whole_program();

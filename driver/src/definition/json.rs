@@ -1,5 +1,6 @@
 //! A definition as an artifact stores it. Later releases have to read it, so no key may change its name or meaning.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use dsc_abi::MAX_RANKS;
@@ -38,11 +39,12 @@ impl Definition {
         if let Some(format) = [activations, cache].into_iter().find(|format| !format.is_real()) {
             return Err(bad(format!("activations and caches cannot be {format}")));
         }
-        if let Err(problem) = definition.config().architecture().with_drafter(definition.recipe.drafter.clone()) {
-            return Err(bad(format!("its drafter does not suit it: {problem}")));
-        }
-        if let Err(problem) = definition.config().architecture().with_tower(definition.tower()) {
-            return Err(bad(format!("its vision tower does not suit it: {problem}")));
+        if let Some(architecture) = definition.config().map(Config::architecture) {
+            let unsuited = |part, problem: &dyn Display| bad(format!("its {part} does not suit it: {problem}"));
+            architecture.with_drafter(definition.recipe.drafter.clone()).map_err(|it| unsuited("drafter", &it))?;
+            architecture.with_tower(definition.tower()).map_err(|it| unsuited("vision tower", &it))?;
+        } else if definition.written().is_none() {
+            return Err(bad("missing field `config`".to_owned()));
         }
         let has_ranks = definition.layout().is_valid() && definition.layout().ranks() <= MAX_RANKS;
         match has_ranks && definition.recipe.limits.is_valid() {

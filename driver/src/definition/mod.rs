@@ -7,6 +7,7 @@ mod conflicts;
 mod describe;
 mod json;
 mod revise;
+mod written;
 
 use std::collections::BTreeMap;
 
@@ -25,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::json::Canonical;
 use crate::compile::{self, CompileOptions, Numerics};
-use crate::sizes::Sizes;
+use crate::sizes::{DEFAULT_MAX_CONTEXT, Sizes};
 use crate::{Compiled, Error, Notify, Options, Result, Target, cache, parallel_config, tuning};
 
 /// A model with every choice made: enough to build its program and compile it, on any machine.
@@ -49,7 +50,11 @@ pub(crate) struct Provenance {
 /// All that the compiler is told. The keys of `numerics` and `passes` lie among the others in its JSON.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Recipe {
-    config: Canonical,
+    /// There is a configuration, a written program, or both.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    config: Option<Canonical>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    program: Option<Program>,
     target: Target,
     #[serde(flatten)]
     numerics: Numerics,
@@ -97,12 +102,23 @@ fn switched_off(target: Target) -> Result<Switches> {
     }
 }
 
+/// The context that a model was trained with. With no configuration, whatever is asked for will do.
+fn trained_context(config: Option<&Config>, options: &Options) -> usize {
+    let asked = options.settings.max_context.map_or(DEFAULT_MAX_CONTEXT, |stated| stated.get());
+    config.map_or(asked, |config| config.architecture().max_positions)
+}
+
 impl Definition {
-    pub(crate) fn new(config: Config, provenance: Provenance, target: Target, options: &Options) -> Result<Self> {
+    pub(crate) fn new(
+        config: Option<Config>,
+        provenance: Provenance,
+        target: Target,
+        options: &Options,
+    ) -> Result<Self> {
         let recipe = Recipe {
             target,
             numerics: options.numerics(target),
-            limits: Sizes::choose(options, target, config.architecture().max_positions)?,
+            limits: Sizes::choose(options, target, trained_context(config.as_ref(), options))?,
             layout: parallel_config(&options.settings)?,
             passes: Passes {
                 experts: place_experts(target, options),
@@ -117,19 +133,30 @@ impl Definition {
             tensors: TensorLayout::default(),
             drafter: None,
             tower: None,
-            config: Canonical(config),
+            config: config.map(Canonical),
+            program: None,
         };
         Ok(Self { version: json::VERSION, provenance, recipe })
     }
 
-    /// The model's configuration, overrides included.
-    pub fn config(&self) -> &Config {
-        &self.recipe.config.0
+    /// The model's configuration, overrides included. A written program may have none.
+    pub fn config(&self) -> Option<&Config> {
+        self.recipe.config.as_ref().map(|Canonical(config)| config)
+    }
+
+    /// The architecture of a model that is known to have a configuration.
+    pub(crate) fn family(&self) -> &Architecture {
+        self.config().expect("only a written program has no configuration").architecture()
+    }
+
+    /// How many layers the model has.
+    pub fn layer_count(&self) -> usize {
+        self.written().map_or_else(|| self.family().layers, |program| program.layers.len())
     }
 
     /// The model's architecture, which knows how the checkpoint arranges and names its tensors.
     pub(crate) fn architecture(&self) -> Architecture {
-        self.config().architecture().with_layout(self.recipe.tensors)
+        self.family().with_layout(self.recipe.tensors)
     }
 
     /// The device that the code is for.
@@ -186,11 +213,12 @@ impl Definition {
         self
     }
 
-    /// A copy of this definition with the weight format of `options`, or `None` for a GGUF file, which is run as it is.
+    /// A copy of this definition with the weight format of `options`, or `None` for a GGUF file or a written program, which
+    /// are run as they are.
     pub fn quantized(&self, options: &Options) -> Option<Self> {
         let mut changed = self.clone();
         changed.recipe.numerics.weights = options.numerics(self.target()).weights;
-        self.recipe.tensors.gguf.is_none().then_some(changed)
+        (self.recipe.tensors.gguf.is_none() && self.written().is_none()).then_some(changed)
     }
 
     /// Refuses a split that the model or its ranks do not allow.
@@ -218,7 +246,10 @@ impl Definition {
 
     /// The kind of the checkpoint's drafter, if that is compiled too.
     pub fn drafter(&self) -> Option<NativeDrafter> {
-        self.recipe.drafter.as_ref().map(Drafter::kind)
+        match self.written() {
+            Some(program) => program.drafter.as_ref().map(|drafter| drafter.kind),
+            None => self.recipe.drafter.as_ref().map(Drafter::kind),
+        }
     }
 
     /// A copy of this definition that leaves out the checkpoint's drafter.
@@ -248,8 +279,11 @@ impl Definition {
 
     /// The same model, with the ranks and the placement that `options` ask for.
     pub fn arranged(mut self, options: &Options) -> Result<Self> {
-        self.recipe.layout = parallel_config(&options.settings)?;
-        self.recipe.passes.experts = place_experts(self.target(), options);
+        self.recipe.layout = self.written().map_or_else(|| parallel_config(&options.settings), |it| Ok(it.layout))?;
+        // The inputs of a bare block lie on one device, and nothing would carry them to the host.
+        if !self.is_block() {
+            self.recipe.passes.experts = place_experts(self.target(), options);
+        }
         Ok(self)
     }
 
@@ -268,12 +302,13 @@ impl Definition {
 
     /// The model as tensor IR, as each rank runs it.
     pub fn program(&self) -> Program {
-        dsc_passes::shard(&self.whole_program(), self.layout(), self.recipe.passes.invariant)
+        let shard = || dsc_passes::shard(&self.whole_program(), self.layout(), self.recipe.passes.invariant);
+        self.written().cloned().unwrap_or_else(shard)
     }
 
-    /// The model as a single rank would run it.
+    /// The model as a single rank would run it, or as it is written.
     pub fn whole_program(&self) -> Program {
-        self.program_with(self.numerics())
+        self.written().cloned().unwrap_or_else(|| self.program_with(self.numerics()))
     }
 
     /// The model with its weights as the checkpoint stores them.

@@ -5,7 +5,8 @@ use std::path::Path;
 use dsc_abi::Entry;
 use dsc_models::manifest::{Activations, Draft, ExpertPlacement};
 
-use super::{Definition, place_experts};
+use super::written::refuse_flags;
+use super::{Definition, place_experts, trained_context};
 use crate::compile::Numerics;
 use crate::options::parallel_config_over;
 use crate::{Error, Options, Result, Target, TuningStore, choose_target, tuning};
@@ -15,6 +16,7 @@ impl Definition {
     ///
     /// A drafter or a vision tower cannot be added to `artifact`, as its definition has none of the keys for one.
     pub(crate) fn revised(mut self, options: &Options, artifact: &Path) -> Result<Self> {
+        self.written().map_or(Ok(()), |program| refuse_flags(&artifact.display().to_string(), program, options))?;
         let (stated, old) = (&options.settings, self.recipe.numerics);
         let target = match &stated.device {
             Some(device) if !self.target().satisfies(device) => choose_target(Some(device), &options.notify)?,
@@ -31,7 +33,7 @@ impl Definition {
             .or(Some(self.experts()).filter(|_| stated.split.is_none() || self.experts() == ExpertPlacement::Host));
         let (asked, renews_inputs) = (filled.numerics(target), has_moved || stated.activations.is_some());
 
-        let (trained, recipe) = (self.config().architecture().max_positions, &mut self.recipe);
+        let (trained, recipe) = (trained_context(self.config(), options), &mut self.recipe);
         recipe.target = target;
         recipe.numerics = Numerics {
             cache: stated.cache.map_or(old.cache, |_| asked.cache),
@@ -54,6 +56,9 @@ impl Definition {
             passes.tuning = tuning::read(&options.tuning, &device, &options.notify).winners;
         }
 
+        if recipe.program.is_some() {
+            return Ok(self.suited_to_host(options));
+        }
         if stated.draft.is_some()
             || options.drafting_flag().is_some()
             || !passes.invariant && stated.invariant.is_some()

@@ -1,5 +1,6 @@
 //! Gives a model its weights, its memory and its tokenizer, having made sure that it fits.
 
+mod inputs;
 mod room;
 mod text;
 mod tiers;
@@ -19,7 +20,7 @@ pub use self::room::ensure_device;
 pub use self::text::Text;
 use self::text::{fetch_text_files, text_files};
 use self::weights::{Purpose, packings, with_mapped};
-pub use self::weights::{quantize_ahead, with_weights};
+pub use self::weights::{quantize_ahead, random_weights, with_weights};
 use crate::{Compiled, Error, Model, Overwrite, Result, bundle, drafting};
 
 /// A model in memory together with its tokenizer: all that generating text takes.
@@ -61,7 +62,7 @@ impl Loaded {
 pub fn load(model: &Model) -> Result<Loaded> {
     let (files, config) = (text_files(model)?, model.config()?);
     thread::scope(|scope| {
-        let text = scope.spawn(|| Text::open(files.as_ref(), &config));
+        let text = scope.spawn(|| Text::open(files.as_ref(), config.as_ref()));
         let instance = start(model)?;
         instance.session.touch_weights(|| text.is_finished());
         let text = text.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
@@ -71,7 +72,7 @@ pub fn load(model: &Model) -> Result<Loaded> {
 
 /// Like [`load`], but reads the tokenizer first, and goes no further if it cannot write `conversation`.
 pub fn load_for(model: &Model, conversation: &Conversation) -> Result<Loaded> {
-    let text = Text::open(text_files(model)?.as_ref(), &model.config()?)?;
+    let text = Text::open(text_files(model)?.as_ref(), model.config()?.as_ref())?;
     // A long conversation is tokenised only once the context is known.
     let tokenizer = text.tokenizer(&model.name)?;
     if dsc_text::tokens_beyond(tokenizer, &tokenizer.render_chat(conversation)?, 0)?.is_none() {
@@ -92,8 +93,8 @@ pub fn start(model: &Model) -> Result<Instance> {
 }
 
 fn start_draft_model(model: &Model, draft: &Model) -> Result<Session> {
-    let text_of = |model: &Model| Text::open(text_files(model)?.as_ref(), &model.config()?);
-    if let Some(id) = text_of(model)?.first_difference(&text_of(draft)?, model.config()?.architecture().vocab) {
+    let text_of = |model: &Model| Text::open(text_files(model)?.as_ref(), model.config()?.as_ref());
+    if let Some(id) = text_of(model)?.first_difference(&text_of(draft)?, model.vocabulary()?) {
         return Err(model.other_vocabulary(draft, format!("the id {id} is another token")));
     }
     let mut session = start(draft)?.session;
@@ -145,6 +146,7 @@ pub fn session(model: &Model, compiled: &Compiled, executable: Arc<Executable>, 
 pub fn save_bundle(model: &Model, path: &Path, overwrite: Overwrite) -> Result<Compiled> {
     // Another program's file is refused before the long part.
     overwrite.protects_bundle(path)?;
+    model.ensure_whole()?;
     let texts = fetch_text_files(model)?;
     let (compiled, weights) = with_mapped(model, Purpose::Bundling)?;
     // A bundle that is made from itself keeps its weights, though perhaps in another packing.

@@ -24,14 +24,17 @@ pub struct Text {
 impl Text {
     /// Reads the tokenizer and generation settings in `files`. `config` is the model's, which a `model.toml` or an
     /// artifact may state in place of the folder.
-    pub(super) fn open(files: Option<&TextFiles>, config: &Config) -> Result<Self> {
-        let configured = match config.get("eos_token_id") {
+    pub(super) fn open(files: Option<&TextFiles>, config: Option<&Config>) -> Result<Self> {
+        let configured = match config.and_then(|config| config.get("eos_token_id")) {
             Some(Value::Array(ids)) => &ids[..],
             id => id.map_or(&[][..], std::slice::from_ref),
         };
         let mut text = Self::default();
         if let Some(files) = files {
-            let tokenizer = match dsc_text::open_tokenizer_for(files, config.architecture().chat_format) {
+            let tokenizer = match dsc_text::open_tokenizer_for(
+                files,
+                config.and_then(|config| config.architecture().chat_format),
+            ) {
                 Err(dsc_text::Error::NoTokenizer { .. }) => None,
                 other => Some(other?),
             };
@@ -85,6 +88,7 @@ impl Text {
 
 /// The tokenizer and the like, which are fetched unless the weights are random.
 pub(super) fn text_files(model: &Model) -> Result<Option<TextFiles>> {
+    model.ensure_whole()?;
     ensure_device(model)?;
     match model.options.random_weights && model.bundle.is_none() {
         true => model.files.as_ref().map_or(Ok(None), |files| files.text_files()),
@@ -95,6 +99,6 @@ pub(super) fn text_files(model: &Model) -> Result<Option<TextFiles>> {
 pub(super) fn fetch_text_files(model: &Model) -> Result<TextFiles> {
     match &model.bundle {
         Some(bundle) => bundle.text_files(),
-        None => model.required_files()?.fetch_text_files(model.config()?.architecture().chat_format),
+        None => model.required_files()?.fetch_text_files(model.chat_format()?),
     }
 }

@@ -42,6 +42,9 @@ pub(super) fn for_gpus_here(model: &Model, definition: Definition) -> Result<Def
 
 /// `compiled`, made to leave some experts on disk if that is asked for or memory is short. Warns of any other paging.
 pub(super) fn with_disk(model: &Model, compiled: Compiled) -> Result<Compiled> {
+    if model.is_block() {
+        return Ok(compiled);
+    }
     if let Some(stated) = model.options.settings.resident_experts {
         return Ok(Compiled { resident_experts: Some(stated), ..with_expert_loads(model, &compiled)? });
     }

@@ -1,9 +1,11 @@
 //! Pairs a model's code with its weights: those of its checkpoint or its bundle, or random ones.
 
 use dsc_abi::Packings;
+use dsc_abi::executable::Role;
 use dsc_checkpoint::Checkpoint;
-use dsc_runtime::{Random, Weights};
+use dsc_runtime::{Random, Weights, available_memory};
 
+use super::inputs;
 use super::room::{Room, compile_to_fit, ensure_device, ensure_fit};
 use super::tiers::with_disk;
 use crate::model::tensors;
@@ -34,7 +36,9 @@ pub fn quantize_ahead(model: &Model, definition: &Definition) -> Result<()> {
     let dir = model.weights_path();
     // `Model::define` has warned of weights that cannot be used.
     match dir.filter(|_| definition.numerics().weights.is_some()).and_then(|dir| Checkpoint::open(&dir).ok()) {
-        Some(checkpoint) if tensors::unread_tensors(&checkpoint, definition).is_ok() => {
+        Some(checkpoint)
+            if definition.written().is_none() && tensors::unread_tensors(&checkpoint, definition).is_ok() =>
+        {
             quantize::get_or_make(&checkpoint, definition, &model.options).map(drop)
         }
         _ => Ok(()),
@@ -44,10 +48,25 @@ pub fn quantize_ahead(model: &Model, definition: &Definition) -> Result<()> {
 fn with_random(model: &Model) -> Result<(Compiled, Weights)> {
     let compiled = compile_to_fit(model, model.define()?)?;
     ensure_fit(model, &compiled)?;
-    let (overlaps, packings) = (model.options.overlap_random_weights, packings(model, &compiled));
-    let random = Random { seed: RANDOM_WEIGHTS_SEED, overlaps, packings };
-    let weights = Weights::random_with(&compiled.executable.weights, random, Vec::new())?;
+    let weights = random_weights(model, &compiled)?;
     Ok((with_disk(model, compiled)?, weights))
+}
+
+/// Random weights for `compiled`, which need not have its cubins.
+pub fn random_weights(model: &Model, compiled: &Compiled) -> Result<Weights> {
+    let (overlaps, packings) = (model.options.overlap_random_weights, packings(model, compiled));
+    let random = Random { seed: RANDOM_WEIGHTS_SEED, overlaps, packings };
+    Ok(Weights::random_with(&compiled.executable.weights, random, block_inputs(compiled)?)?)
+}
+
+fn block_inputs(compiled: &Compiled) -> Result<Vec<(String, Vec<u8>)>> {
+    let Some(program) = compiled.definition.written() else { return Ok(Vec::new()) };
+    let supplied = compiled.executable.weights.iter().filter(|weight| weight.role == Role::Supplied);
+    let needed = supplied.map(|weight| weight.stored_bytes() as u64).fold(0, u64::saturating_add);
+    if let Some(available) = available_memory().filter(|&available| available / 4 < needed) {
+        return Err(dsc_runtime::Error::WeightsDoNotFit { needed: needed.saturating_mul(4), available }.into());
+    }
+    Ok(inputs::made_up(program, compiled.executable.limits.max_rows))
 }
 
 pub(super) fn packings(model: &Model, compiled: &Compiled) -> Packings {
@@ -70,7 +89,7 @@ pub(super) fn with_mapped(model: &Model, purpose: Purpose) -> Result<(Compiled, 
     };
     if let Some(bundle) = &model.bundle {
         let compiled = compile(model.define()?)?;
-        let supplied = tensors::from_tokenizer(compiled.definition.config().architecture(), || bundle.text_files())?;
+        let supplied = tensors::from_tokenizer(compiled.definition.config(), || bundle.text_files())?;
         let weights = comparable(model, &compiled, bundle.open()?, |tensors| {
             Ok(Weights::from_bundle(&compiled.executable.weights, tensors, bundle.tensors.version, supplied)?)
         })?;
@@ -94,13 +113,17 @@ pub(super) fn with_mapped(model: &Model, purpose: Purpose) -> Result<(Compiled, 
 
     let mut checkpoint = Checkpoint::open(&dir)?;
     model.adopt(&checkpoint, &mut definition)?;
-    tensors::check_routes(&checkpoint, &definition.architecture())?;
-    let supplied = tensors::from_tokenizer(definition.config().architecture(), || {
-        Ok(files.text_files()?.unwrap_or(dir.as_path().into()))
-    })?;
+    if definition.config().is_some() {
+        tensors::check_routes(&checkpoint, &definition.architecture())?;
+    }
+    let mut supplied =
+        tensors::from_tokenizer(definition.config(), || Ok(files.text_files()?.unwrap_or(dir.as_path().into())))?;
     let compiled = compile(definition)?;
-    for quantized in quantize::get_or_make(&checkpoint, &compiled.definition, &model.options)? {
-        checkpoint.extend(quantized);
+    supplied.extend(block_inputs(&compiled)?);
+    if let Some(configured) = compiled.definition.configured() {
+        for quantized in quantize::get_or_make(&checkpoint, &configured, &model.options)? {
+            checkpoint.extend(quantized);
+        }
     }
     let weights = comparable(model, &compiled, checkpoint, |tensors| {
         Ok(Weights::from_checkpoint(&compiled.executable.weights, tensors, supplied)?)

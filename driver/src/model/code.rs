@@ -13,7 +13,7 @@ impl Model {
     pub fn outline(&self) -> Result<Compiled> {
         let definition = self.define()?;
         match (&self.origin, self.target) {
-            (Origin::Described(_), Target::Cuda(_)) => definition.outline(),
+            (Origin::Described(_) | Origin::Written(_), Target::Cuda(_)) => definition.outline(),
             _ => self.compile_as(definition),
         }
     }
@@ -22,7 +22,9 @@ impl Model {
         let compiled = match &self.origin {
             Origin::Artifact(compiled) if compiled.definition.tower() == definition.tower() => (**compiled).clone(),
             // Code that was compiled with no weights at hand has a vision tower, which its checkpoint may turn out to lack.
-            Origin::Artifact(_) | Origin::Described(_) => definition.compile(&self.options.notify)?,
+            Origin::Artifact(_) | Origin::Described(_) | Origin::Written(_) => {
+                definition.compile(&self.options.notify)?
+            }
         };
         pools::share(compiled, &self.options)
     }

@@ -88,7 +88,7 @@ impl Description {
 }
 
 /// Reads a `config.json`, or the metadata of a GGUF file.
-fn load(file: &Path, overrides: &Overrides) -> Result<Config> {
+pub(super) fn load(file: &Path, overrides: &Overrides) -> Result<Config> {
     match gguf::is_gguf(file) {
         true => of_gguf(&Header::open(file, Reading::WithoutVocabulary)?, overrides),
         false => Ok(Config::load(file, overrides)?),

@@ -19,11 +19,14 @@ impl Model {
     /// For a `.dsc` file, this is the definition that it holds, with any lowered limits.
     pub fn define(&self) -> Result<Definition> {
         let mut definition = self.define_without_weights()?;
-        if let (Origin::Described(_), Some(dir)) = (&self.origin, self.files.as_ref().and_then(Files::path)) {
+        if let (None, Some(dir)) = (self.artifact(), self.files.as_ref().and_then(Files::path)) {
             let adopted = Checkpoint::open(&dir).map_err(Error::from).and_then(|it| self.adopt(&it, &mut definition));
             adopted.or_else(|problem| self.tolerate(problem))?;
         }
         definition.check_split()?;
+        if definition.written().is_some() {
+            return Ok(definition);
+        }
         self.require_tower(&definition)?;
         self.require_drafter(&definition).map(|()| definition)
     }
@@ -33,13 +36,13 @@ impl Model {
     pub(crate) fn define_without_weights(&self) -> Result<Definition> {
         match &self.origin {
             Origin::Described(description) => {
-                let config = self.config()?;
+                let config = self.config()?.expect("a described model has a configuration");
                 if let Some(file) = self.checkpoint_config().filter(|_| self.options.checkpoint.is_some()) {
                     description.compare_with(&file, &config)?.into_iter().for_each(|it| self.notify(it));
                 }
                 self.warn_of_keys(&config);
                 let provenance = description.provenance(&config, self.files.as_ref());
-                let mut definition = Definition::new(config, provenance, self.target, &self.options)?;
+                let mut definition = Definition::new(Some(config), provenance, self.target, &self.options)?;
                 self.assume_drafter(&mut definition)?;
                 self.assume_tower(&mut definition)?;
                 if let Some(header) = self.files.as_ref().map(Files::fetch_header).transpose()?.flatten() {
@@ -53,6 +56,7 @@ impl Model {
                 self.warn_of_replication(&definition);
                 Ok(definition)
             }
+            Origin::Written(program) => self.define_written(program),
             Origin::Artifact(compiled) => {
                 let mut definition = compiled.definition.clone();
                 if let (Some(file), Some(Canonical(expected))) =
@@ -76,8 +80,11 @@ impl Model {
     ///
     /// Fails if a tensor is missing or misshapen, and warns of those that will not be read.
     pub(crate) fn adopt(&self, checkpoint: &Checkpoint, definition: &mut Definition) -> Result<()> {
+        if definition.written().is_some() {
+            return self.adopt_for_program(checkpoint, definition);
+        }
         let dtype_of = |name: &str| Some(checkpoint.get(name)?.dtype);
-        let layout = tensors::layout(checkpoint, definition.config().architecture())?;
+        let layout = tensors::layout(checkpoint, definition.family())?;
         let names = Vec::from_iter(checkpoint.tensors().map(|tensor| tensor.name));
         self.adopt_tower(&names, definition)?;
         if let Origin::Described(_) = self.origin {
@@ -92,7 +99,7 @@ impl Model {
             return Ok(());
         }
         if layout.head == Head::Distinct {
-            let [embedding, head] = definition.config().architecture().embedding_and_head();
+            let [embedding, head] = definition.family().embedding_and_head();
             self.notify(Notice::UntiedHead { embedding, head });
         }
         let unread = self.drop_unusable_parts(checkpoint, definition)?;

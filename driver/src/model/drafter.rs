@@ -37,10 +37,16 @@ impl Model {
             other => other,
         };
         let threads = NonZeroUsize::new(self.options.thread_count());
-        let alone =
-            Options { checkpoint: None, draft_model: None, world: None, all_logits: false, ..self.options.clone() };
+        let alone = Options {
+            checkpoint: None,
+            draft_model: None,
+            set: Vec::new(),
+            world: None,
+            all_logits: false,
+            ..self.options.clone()
+        };
         let draft = Self::open(name, Options { settings, workload, threads, ..alone })?;
-        match [&draft, self].map(|model| model.config().map(|config| config.architecture().vocab)) {
+        match [&draft, self].map(Self::vocabulary) {
             [Ok(found), Ok(needed)] if found != needed => {
                 Err(self.other_vocabulary(&draft, format!("it has {found} tokens, not {needed}")))
             }
@@ -54,7 +60,7 @@ impl Model {
 
     /// Whether the checkpoint's drafter is left out of a model that has no room for it.
     pub fn may_drop_drafter(&self) -> bool {
-        self.options.draft() != Draft::Native
+        self.options.draft() != Draft::Native && self.written().is_none()
     }
 
     /// `definition` with the next smaller need of memory for drafting, unless the options insist on what it has.
@@ -71,7 +77,7 @@ impl Model {
     /// If a drafter is insisted on, gives `definition` the one that its configuration suggests. Tensors may overrule
     /// that, so only a family with none is refused yet.
     pub(super) fn assume_drafter(&self, definition: &mut Definition) -> Result<()> {
-        match definition.config().architecture().configured_drafter() {
+        match definition.family().configured_drafter() {
             _ if self.may_drop_drafter() => Ok(()),
             Ok(drafter) => self.give_drafter(definition, drafter),
             Err(reason @ NoDrafter::NotInFamily) => Err(self.no_drafter(reason)),
@@ -83,7 +89,7 @@ impl Model {
     pub(super) fn require_drafter(&self, definition: &Definition) -> Result<()> {
         match &self.origin {
             Origin::Described(_) if !self.may_drop_drafter() && definition.drafter().is_none() => {
-                definition.config().architecture().configured_drafter().map(drop).map_err(|it| self.no_drafter(it))
+                definition.family().configured_drafter().map(drop).map_err(|it| self.no_drafter(it))
             }
             _ => Ok(()),
         }

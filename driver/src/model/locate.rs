@@ -14,7 +14,7 @@ use crate::{Error, Notice, Notify, Result};
 pub(super) const MANIFEST_FILE: &str = "model.toml";
 
 /// A missing file with one of these extensions is not taken for a hub id, although `out/model.dsc` has the form of one.
-const FILE_EXTENSIONS: [&str; 5] = ["dsc", "gguf", "json", "safetensors", "toml"];
+const FILE_EXTENSIONS: [&str; 6] = ["dsc", "gguf", "ir", "json", "safetensors", "toml"];
 
 /// The least Jaro-Winkler similarity at which a name is suggested. Unrelated names come to about a half.
 const SIMILAR_ENOUGH: f64 = 0.8;
@@ -27,6 +27,7 @@ pub(super) enum Found {
         manifest: Box<Manifest>,
         config: Option<PathBuf>,
     },
+    Ir(PathBuf),
     Artifact(PathBuf),
 }
 
@@ -100,7 +101,9 @@ fn on_disk(path: &Path) -> Result<Found> {
     }
     match extension(path).as_str() {
         // Notepad adds `.txt` unless it is told not to.
+        "txt" if extension(&path.with_extension("")) == "ir" => Ok(Found::Ir(path.to_owned())),
         "toml" | "txt" => Ok(Manifest::load(path)?.into()),
+        "ir" => Ok(Found::Ir(path.to_owned())),
         "json" if !path.ends_with(INDEX_FILE) => {
             Ok(Found::Manifest { manifest: Box::new(checkpoint_in(folder_of(path))), config: Some(path.to_owned()) })
         }

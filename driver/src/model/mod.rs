@@ -8,11 +8,13 @@ mod locate;
 pub(crate) mod pools;
 pub(crate) mod tensors;
 mod tower;
+mod written;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use dsc_abi::ParallelConfig;
+use dsc_ir::Program;
 use dsc_models::manifest::{Activations, CacheFormat, ExpertPlacement, WeightFormat};
 use dsc_models::{Config, Manifest, builtin};
 use dsc_runtime::{Bundled, Lead};
@@ -43,11 +45,12 @@ pub struct Model {
 
 enum Origin {
     Described(Description),
+    Written(Box<Program>),
     Artifact(Box<Compiled>),
 }
 
 impl Model {
-    /// Finds a `model.toml`, a checkpoint folder or one of its files, a GGUF file, a `.dsc` file, a built-in
+    /// Finds a `model.toml`, a checkpoint folder or one of its files, a GGUF file, a `.ir` or `.dsc` file, a built-in
     /// definition, or a hub id or address. Uses no network, and compiles only a `.dsc` file of another format version.
     ///
     /// A `.dsc` file holds machine code: load one only if you would run it as a program.
@@ -70,6 +73,7 @@ impl Model {
         let (origin, own) = match locate::locate(name, &options.notify)? {
             Found::Manifest { manifest, config } => {
                 let Manifest { source, overrides, settings } = *manifest;
+                let overrides = options.set.iter().try_fold(overrides, |all, (key, value)| all.with(key, value))?;
                 options.settings = settings.overridden_by(options.settings);
                 options.validate()?;
                 let builtin = source.as_ref().and_then(builtin::describing);
@@ -78,8 +82,20 @@ impl Model {
                 let file = config.or_else(|| own.as_ref().filter(|_| builtin.is_none())?.config_file());
                 (Origin::Described(Description { file, builtin, overrides }), own)
             }
+            Found::Ir(path) => {
+                options.validate()?;
+                let program = written::read(&path, &options.set)?;
+                options.random_weights |= program.is_block() && supplied.is_none();
+                (Origin::Written(Box::new(program)), None)
+            }
             Found::Artifact(path) => {
                 options.validate()?;
+                if let Some((key, _)) = options.set.first() {
+                    return Err(Error::BadSet {
+                        key: key.clone(),
+                        problem: format!("{} is compiled already", path.display()),
+                    });
+                }
                 let (compiled, tensors) = load(&path, &options)?;
                 bundle = tensors.filter(|_| supplied.is_none()).map(|tensors| Bundle::new(path, tensors, &options));
                 let source = compiled.definition.provenance.source.clone().filter(|_| bundle.is_none());
@@ -88,7 +104,9 @@ impl Model {
             }
         };
         let target = match &origin {
-            Origin::Described(_) => choose_target(options.settings.device.as_ref(), &options.notify)?,
+            Origin::Described(_) | Origin::Written(_) => {
+                choose_target(options.settings.device.as_ref(), &options.notify)?
+            }
             Origin::Artifact(compiled) => compiled.target(),
         };
         Ok(Self {
@@ -111,6 +129,9 @@ impl Model {
 
     /// Switches the model to its native weights, with no rounding.
     pub fn into_exact(mut self) -> Result<Self> {
+        if self.written().is_some() {
+            return Err(Error::StatedInIr { file: self.name, flag: "--against-exact" });
+        }
         let settings = &mut self.options.settings;
         (settings.weights, settings.activations, settings.cache) =
             (Some(WeightFormat::Native), Some(Activations::F32), Some(CacheFormat::F32));
@@ -168,7 +189,11 @@ impl Model {
             }
         };
         let format = self.artifact().map_or(settings.weights.unwrap_or_default(), |it| it.definition.weight_format());
-        Ok(format!("{weights} {format} {}", self.config()?.canonical()))
+        let maths = match self.written() {
+            Some(program) => blake3::hash(program.to_string().as_bytes()).to_string(),
+            None => self.config()?.map(|config| config.canonical().to_string()).unwrap_or_default(),
+        };
+        Ok(format!("{weights} {format} {maths}"))
     }
 
     /// Downloads whatever a run would need, and gives the path of the weights.
@@ -178,7 +203,7 @@ impl Model {
         }
         let files = self.required_files()?;
         files.fetch_config()?;
-        files.fetch_text_files(self.config()?.architecture().chat_format)?;
+        files.fetch_text_files(self.chat_format()?)?;
         let path = files.fetch_weights(|_| Ok(()))?;
         dsc_checkpoint::Checkpoint::open(&path)?;
         Ok(path)
@@ -197,7 +222,7 @@ impl Model {
     /// The code in the model's `.dsc` file, if it was opened from one.
     pub fn artifact(&self) -> Option<&Compiled> {
         match &self.origin {
-            Origin::Described(_) => None,
+            Origin::Described(_) | Origin::Written(_) => None,
             Origin::Artifact(compiled) => Some(compiled),
         }
     }
@@ -211,16 +236,31 @@ impl Model {
     pub fn layout(&self) -> Result<ParallelConfig> {
         match &self.origin {
             Origin::Described(_) => parallel_config(&self.options.settings),
+            Origin::Written(program) => Ok(program.layout),
             Origin::Artifact(compiled) => Ok(compiled.definition.layout()),
         }
     }
 
     /// How many layers the model has. Needs only the configuration.
     pub fn layer_count(&self) -> Result<usize> {
-        Ok(self.config()?.architecture().layers)
+        let configured = self.config()?.map(|config| config.architecture().layers);
+        Ok(self.written().map(|program| program.layers.len()).or(configured).unwrap_or(0))
     }
 
-    pub(crate) fn config(&self) -> Result<Config> {
+    /// The number of logits in a row.
+    pub(crate) fn vocabulary(&self) -> Result<usize> {
+        self.ensure_whole()?;
+        let written = self.written().and_then(|program| Some(program.type_of(program.output?)?.elements()));
+        Ok(written.or(self.config()?.map(|config| config.architecture().vocab)).unwrap_or(0))
+    }
+
+    /// The built-in chat format of the model's family, if it has one.
+    pub(crate) fn chat_format(&self) -> Result<Option<&'static str>> {
+        Ok(self.config()?.and_then(|config| config.architecture().chat_format))
+    }
+
+    /// The model's configuration. A written program may have none.
+    pub(crate) fn config(&self) -> Result<Option<Config>> {
         match &self.origin {
             Origin::Described(description) => {
                 let config = description.resolve(self.files.as_ref());
@@ -228,9 +268,10 @@ impl Model {
                 if let Some(dir) = self.weights_path() {
                     dsc_checkpoint::refuse_marker_files(&dir)?;
                 }
-                Ok(config?)
+                Ok(Some(config?))
             }
-            Origin::Artifact(compiled) => Ok(compiled.definition.config().clone()),
+            Origin::Written(_) => Ok(self.config_beside_program()),
+            Origin::Artifact(compiled) => Ok(compiled.definition.config().cloned()),
         }
     }
 

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use dsc_abi::executable::Role;
 use dsc_checkpoint::{Checkpoint, Dtype};
 use dsc_ir::Program;
-use dsc_models::Architecture;
 use dsc_models::tensors::{ExpertTable, TensorLayout};
+use dsc_models::{Architecture, Config};
 use dsc_runtime::Weights;
 use dsc_text::TextFiles;
 
@@ -72,9 +72,10 @@ pub(crate) fn check_routes(checkpoint: &Checkpoint, architecture: &Architecture)
 
 /// The tensors that a model derives from its tokenizer. The `files` are asked for only if there are such.
 pub(crate) fn from_tokenizer(
-    architecture: &Architecture,
+    config: Option<&Config>,
     files: impl FnOnce() -> Result<TextFiles>,
 ) -> Result<Vec<(String, Vec<u8>)>> {
+    let Some(architecture) = config.map(Config::architecture) else { return Ok(Vec::new()) };
     let Some(folded) = architecture.folded_tokens() else { return Ok(Vec::new()) };
     let files = files()?;
     let mut ids = match dsc_text::open_tokenizer_for(&files, architecture.chat_format) {

@@ -14,7 +14,7 @@ impl Model {
     /// Gives `definition` the tower that its configuration describes. Tensors may overrule that, so only a family with
     /// none is refused yet.
     pub(super) fn assume_tower(&self, definition: &mut Definition) -> Result<()> {
-        match definition.config().architecture().configured_tower() {
+        match definition.family().configured_tower() {
             Err(reason) if reason != NoTower::NotInFamily => Ok(()),
             found => self.give_tower(definition, found),
         }
@@ -22,7 +22,7 @@ impl Model {
 
     /// Refuses a finished `definition` that lacks a tower which is insisted on.
     pub(super) fn require_tower(&self, definition: &Definition) -> Result<()> {
-        match definition.config().architecture().configured_tower() {
+        match definition.family().configured_tower() {
             Err(reason) if !self.may_drop_tower() && definition.tower().is_none() => Err(self.no_tower(&reason)),
             _ => Ok(()),
         }

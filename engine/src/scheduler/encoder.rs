@@ -45,7 +45,7 @@ impl Encoder {
 
     fn run_slice(&mut self, session: &mut Session, key: blake3::Hash, image: &PromptImage, rows: usize) -> Result<()> {
         if self.current.take() != Some(key) {
-            let canvas = &image.canvas;
+            let canvas = &image.drawn.canvas;
             session.begin_encoding(Pixels { width: canvas.width, height: canvas.height, rgb: &canvas.rgb })?;
         }
         let (executable, limits) = (Arc::clone(session.executable()), session.options().limits);

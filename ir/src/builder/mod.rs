@@ -11,34 +11,15 @@ pub use tensor::Tensor;
 
 use crate::{
     BlockId, Call, Class, Drafter, EntryPoint, Format, Function, Global, GlobalId, Input, Map, NativeDrafter, Op,
-    Operand, ParallelConfig, Program, Real, Retention, Source, TokenDim, Type, Value, Vision, VisionTower, WeightRef,
-    intern,
+    Operand, Program, Real, Retention, Source, TokenDim, Type, Value, Vision, VisionTower, WeightRef, intern,
 };
 
 /// Collects a program call by call.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct ProgramBuilder {
     program: Program,
     /// For each entry point that has ended: the end of its calls, and its logits.
     ended: Vec<(usize, Operand)>,
-}
-
-impl Default for ProgramBuilder {
-    fn default() -> Self {
-        // This is a placeholder until `finish` names the real output.
-        let output = Operand::Result { call: 0, index: 0 };
-        let program = Program {
-            globals: Vec::new(),
-            blocks: Vec::new(),
-            calls: Vec::new(),
-            output,
-            layers: Vec::new(),
-            layout: ParallelConfig::SINGLE,
-            drafter: None,
-            vision: None,
-        };
-        Self { program, ended: Vec::new() }
-    }
 }
 
 impl ProgramBuilder {
@@ -71,7 +52,7 @@ impl ProgramBuilder {
 
     /// The program whose logits are `output`.
     pub fn finish(self, output: Operand) -> Program {
-        Program { output, ..self.program }
+        Program { output: Some(output), ..self.program }
     }
 
     /// Ends an entry point whose logits are `output`. Further calls belong to the next.
@@ -81,7 +62,7 @@ impl ProgramBuilder {
 
     /// Goes on after the entry points of a finished `program`, with that of its vision tower.
     pub fn after(program: Program) -> Self {
-        Self { ended: vec![(program.calls.len(), program.output)], program }
+        Self { ended: Vec::from_iter(program.output.map(|output| (program.calls.len(), output))), program }
     }
 
     /// Ends the entry point that [`Self::after`] has begun.
@@ -94,7 +75,11 @@ impl ProgramBuilder {
     pub fn finish_drafter(mut self, kind: NativeDrafter, output: Operand) -> Program {
         self.end_entry(output);
         let entries = self.ended.windows(2).map(|pair| EntryPoint { first_call: pair[0].0, output: pair[1].1 });
-        Program { output: self.ended[0].1, drafter: Some(Drafter { kind, entries: entries.collect() }), ..self.program }
+        Program {
+            output: Some(self.ended[0].1),
+            drafter: Some(Drafter { kind, entries: entries.collect() }),
+            ..self.program
+        }
     }
 }
 

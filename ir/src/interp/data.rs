@@ -39,6 +39,7 @@ impl<'w> Data<'w> {
                 Self::Dense(values.iter().map(|value| f64::from_bits(value.cast_unsigned())).collect())
             }
             Source::Cache(_) => Self::Cache(Cached::default()),
+            Source::Activation(name) => Self::Dense(global.ty.format.decode(weights(name).bytes).into()),
             Source::Input(_) => Self::Dense(Rc::new([])),
         }
     }

@@ -131,6 +131,6 @@ impl<'w> Interpreter<'w> {
             let arguments: Vec<_> = call.operands.iter().map(|&operand| fetch(&results, operand)).collect();
             results.push(evaluate(&self.program.blocks[call.block.0], &arguments, step));
         }
-        fetch(&results, output).numbers().into_owned()
+        output.map(|output| fetch(&results, output).numbers().into_owned()).unwrap_or_default()
     }
 }

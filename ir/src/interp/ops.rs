@@ -165,7 +165,7 @@ fn integer_map(function: Map, [x, y]: [i64; 2]) -> f64 {
         Map::Sub => x.wrapping_sub(y),
         Map::Mul => x.wrapping_mul(y),
         Map::Xor => x ^ y,
-        Map::Rem => x % y,
+        Map::Rem => (x.cast_unsigned() % y.cast_unsigned().max(1)).cast_signed(),
         _ => unreachable!("shape rules require real numbers here"),
     };
     f64::from_bits(result.cast_unsigned())

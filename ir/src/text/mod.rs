@@ -1,31 +1,11 @@
 //! The text form. Valid IR prints as text that parses back to an equal value, if each function's name is one word.
 //!
-//! ```text
-//! $0 = weight "norm.weight" : bf16 fixed[64]
-//!
-//! func norm {
-//!   %0 = param 0 : f32 tokens[64]
-//!   %1 = mul %0, %0 : f32 tokens[64]
-//!   %2 = reduce sum 0 %1 : f32 tokens[]
-//!   return %2
-//! }
-//!
-//! call 1 = @0 0.0, $0  ; norm
-//! output 1.0
-//! ```
-//!
-//! An operation's name is followed by its attributes, then its operands. The type after the colon may be left out,
-//! except for a parameter. `@N` is the Nth function, and `C.I` is result I of call C. A semicolon starts a comment.
-//!
-//! A drafter follows the output, as `drafter mtp` or `drafter dspark BLOCK NOISE`. Each of its entry points then gives its
-//! first call and its logits: `entry draft 12 output 20.0`. A vision tower comes last, as
-//! `tower PATCH CELL MAX_CELLS WIDTH` and its entry point.
-//!
-//! A block float names its codes, its scales and its block: `e2m1_e8m0_1x32`. An encoded weight names its two tensors,
-//! `"w" * "w_scales"`, and a slice adds its first row and the shape of its tensor: `"w" from 64 of [8, 32, 16]`.
+//! `docs/ir.md` is its reference. The printer numbers all values, globals and calls, where a person may name them.
 
-mod parse;
+mod function;
+mod limits;
 mod print;
+mod program;
 mod stored;
 mod tokens;
 

@@ -4,9 +4,9 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{PLAIN_OPS, REDUCTIONS, name_in};
 use crate::{
-    Attend, Cache, Class, Collective, Entry, Function, Inst, Map, Mask, NativeDrafter, Op, Operand, ParallelConfig,
-    Pool, Products, Program, Real, Reduction, Repeat, Retention, Rows, Select, Sets, Source, TokenDim, Type, View,
-    Vision, WeightRef,
+    Attend, Cache, Class, Collective, Entry, EntryPoint, Function, Inst, Map, Mask, NativeDrafter, Op, Operand,
+    ParallelConfig, Pool, Products, Program, Real, Reduction, Repeat, Retention, Rows, Select, Sets, Source, TokenDim,
+    Type, View, Vision, WeightRef,
 };
 
 fn quoted(name: &str) -> String {
@@ -33,6 +33,7 @@ impl Display for Program {
                 Source::Integers(values) => format!("integers [{}]", list(values)),
                 Source::Constant(values) => format!("constant [{}]", list(values)),
                 Source::Input(input) => format!("input {input}"),
+                Source::Activation(name) => format!("input {}", quoted(name)),
                 Source::Cache(None) => "cache".to_owned(),
                 Source::Cache(Some(name)) => format!("cache {}", quoted(name)),
             };
@@ -47,7 +48,7 @@ impl Display for Program {
             let name = self.blocks.get(call.block.0).map_or("", |block| &block.name);
             writeln!(f, "call {index} = {} {}  ; {name}", call.block, list(&call.operands))?;
         }
-        writeln!(f, "output {}", self.output)?;
+        self.output.map_or(Ok(()), |output| writeln!(f, "output {output}"))?;
         if !self.layers.is_empty() {
             writeln!(f, "layers {}", list(&self.layers))?;
         }
@@ -56,11 +57,11 @@ impl Display for Program {
             Some(NativeDrafter::Mtp) => writeln!(f, "drafter mtp")?,
             Some(NativeDrafter::Dspark { block, noise }) => writeln!(f, "drafter dspark {block} {noise}")?,
         }
-        for (entry, calls, output) in self.entries().skip(1) {
+        for (entry, EntryPoint { first_call, output }) in self.later_entries() {
             if let Some(Vision { tower, .. }) = self.vision.filter(|_| entry == Entry::Vision) {
                 writeln!(f, "tower {} {} {} {}", tower.patch, tower.cell, tower.max_cells, tower.width)?;
             }
-            writeln!(f, "entry {entry} {} output {output}", calls.start)?;
+            writeln!(f, "entry {entry} {first_call} output {output}")?;
         }
         Ok(())
     }

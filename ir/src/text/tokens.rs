@@ -1,43 +1,78 @@
 //! Reads the words, numbers and lists that the text form is made of.
 
+use std::collections::BTreeMap;
+
 use crate::Real;
 
-/// Text that is not valid IR.
+/// Sizes stay far enough below the word size that shape rules can add them.
+const SIZE_LIMIT: usize = 1 << 48;
+
+/// The most characters of a word that an error quotes.
+const QUOTED: usize = 60;
+
+/// Text that is not valid IR. Lines and columns count from 1.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("line {line}: {problem}")]
+#[error("line {line}, column {column}: {problem}")]
 pub struct ParseError {
-    line: usize,
-    problem: String,
+    pub line: usize,
+    pub column: usize,
+    pub problem: String,
 }
 
 pub(super) type Parsed<T> = Result<T, ParseError>;
 
+/// The byte offset at which a word starts.
+#[derive(Clone, Copy, Default)]
+pub(super) struct At(usize);
+
+/// The index that each name of one kind stands for.
+pub(super) type Labels<'a> = BTreeMap<&'a str, usize>;
+
 pub(super) struct Parser<'a> {
     text: &'a str,
     rest: &'a str,
+    pub(super) sizes: BTreeMap<&'a str, usize>,
     /// Whether the body of a `repeat` is being parsed. Loops do not nest, which bounds the parser's recursion.
     pub(super) is_in_loop: bool,
+    /// Whether the text is a user's, and so is held to the [limits](super::limits).
+    pub(super) is_source: bool,
+    /// How many operations have been read.
+    pub(super) operations: usize,
 }
 
 impl<'a> Parser<'a> {
     /// Reads all of `text` as one `item`.
-    pub(super) fn whole<T>(text: &'a str, item: fn(&mut Self) -> Parsed<T>) -> Parsed<T> {
-        let mut parser = Self { text, rest: text, is_in_loop: false };
+    pub(super) fn whole<T>(text: &'a str, item: impl FnOnce(&mut Self) -> Parsed<T>) -> Parsed<T> {
+        let mut parser =
+            Self { text, rest: text, sizes: BTreeMap::new(), is_in_loop: false, is_source: false, operations: 0 };
         let item = item(&mut parser)?;
         if parser.peek().is_empty() { Ok(item) } else { Err(parser.expected("the end")) }
     }
 
-    /// Reads the `N =` that opens a definition. Definitions are numbered in order, so `N` must be `index`.
-    pub(super) fn label(&mut self, index: usize) -> Parsed<()> {
-        self.expect(&index.to_string())?;
-        self.expect("=")
+    /// Reads the `NAME =` that opens a definition. The caller enters the name once the definition is whole.
+    pub(super) fn label(&mut self, known: &Labels) -> Parsed<&'a str> {
+        let (at, name) = (self.at(), self.name()?);
+        if known.contains_key(name) {
+            return Err(self.error(at, format!("`{}` is defined twice", quoted(name))));
+        }
+        self.expect("=").map(|()| name)
+    }
+
+    /// Reads the name of something of this `kind` that has been defined.
+    pub(super) fn defined(&mut self, kind: &str, known: &Labels) -> Parsed<usize> {
+        let (at, name) = (self.at(), self.name()?);
+        known.get(name).copied().ok_or_else(|| self.unknown(at, kind, name, known.keys().copied()))
+    }
+
+    pub(super) fn name(&mut self) -> Parsed<&'a str> {
+        let word = self.peek();
+        self.token("a name of letters, digits and underscores", |_| is_name(word).then_some(word))
     }
 
     pub(super) fn bracketed<T>(&mut self, item: fn(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
         self.expect("[")?;
         let items = if self.peek() == "]" { Vec::new() } else { self.separated(item)? };
-        self.expect("]")?;
-        Ok(items)
+        self.token("`,` or `]`", |token| (token == "]").then_some(items))
     }
 
     pub(super) fn separated<T>(&mut self, item: impl Fn(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
@@ -49,6 +84,7 @@ impl<'a> Parser<'a> {
     }
 
     pub(super) fn string(&mut self) -> Parsed<String> {
+        let at = self.at();
         self.expect("\"")?;
         let (mut string, mut characters) = (String::new(), self.rest.chars());
         loop {
@@ -56,27 +92,37 @@ impl<'a> Parser<'a> {
                 Some('"') => break,
                 Some('\\') => string.extend(characters.next()),
                 Some(character) => string.push(character),
-                None => return Err(self.error("the string does not end")),
+                None => return Err(self.error(at, "the string does not end")),
             }
         }
         self.rest = characters.as_str();
         Ok(string)
     }
 
+    /// Reads a product of whole numbers and of sizes.
     pub(super) fn number(&mut self) -> Parsed<usize> {
-        // Sizes stay far enough below the word size that shape rules can add them.
-        self.token("a number", |token| token.parse().ok().filter(|&number| number < 1 << 48))
+        let (at, mut product) = (self.at(), self.factor()?);
+        while self.eat("*") {
+            product = product.saturating_mul(self.factor()?);
+        }
+        if product < SIZE_LIMIT { Ok(product) } else { Err(self.error(at, "expected a number below 2^48")) }
+    }
+
+    fn factor(&mut self) -> Parsed<usize> {
+        let size = self.sizes.get(self.peek()).copied();
+        self.token("a whole number or a size", |token| size.or(token.parse().ok()))
     }
 
     pub(super) fn real(&mut self) -> Parsed<Real> {
-        self.token("a real number", |token| token.parse().ok().map(Real::new))
+        let size = self.sizes.get(self.peek()).map(|&size| size as f32);
+        self.token("a real number or a size", |token| size.or(token.parse().ok()).map(Real::new))
     }
 
     pub(super) fn named<T: Clone>(&mut self, what: &str, table: &[(&str, T)]) -> Parsed<T> {
         self.token(what, |token| lookup(table, token))
     }
 
-    pub(super) fn token<T>(&mut self, what: &str, read: impl FnOnce(&str) -> Option<T>) -> Parsed<T> {
+    pub(super) fn token<T>(&mut self, what: &str, read: impl FnOnce(&'a str) -> Option<T>) -> Parsed<T> {
         let item = read(self.peek()).ok_or_else(|| self.expected(what))?;
         self.next();
         Ok(item)
@@ -104,19 +150,48 @@ impl<'a> Parser<'a> {
         token
     }
 
-    pub(super) fn expected(&self, what: &str) -> ParseError {
-        let (found, rest) = split_token(self.rest);
-        Self { rest, ..*self }.error(format!("expected {what}, found `{found}`"))
+    /// Where the next word is.
+    pub(super) fn at(&self) -> At {
+        let (token, rest) = split_token(self.rest);
+        At(self.text.len() - rest.len() - token.len())
     }
 
-    pub(super) fn error(&self, problem: impl ToString) -> ParseError {
-        let read = &self.text[..self.text.len() - self.rest.len()];
-        ParseError { line: 1 + read.matches('\n').count(), problem: problem.to_string() }
+    pub(super) fn expected(&self, what: &str) -> ParseError {
+        let found = if self.peek().is_empty() { "the end".to_owned() } else { format!("`{}`", quoted(self.peek())) };
+        self.error(self.at(), format!("expected {what}, found {found}"))
+    }
+
+    pub(super) fn unknown<'k>(
+        &self,
+        at: At,
+        kind: &str,
+        name: &str,
+        known: impl Iterator<Item = &'k str>,
+    ) -> ParseError {
+        let name = quoted(name);
+        let nearest = known.min_by_key(|other| strsim::damerau_levenshtein(&quoted(other), &name));
+        let hint = nearest.map(|other| format!("; the nearest is `{}`", quoted(other))).unwrap_or_default();
+        self.error(at, format!("there is no {kind} `{name}`{hint}"))
+    }
+
+    pub(super) fn error(&self, At(offset): At, problem: impl ToString) -> ParseError {
+        let lines = self.text[..offset].split('\n');
+        let column = 1 + lines.clone().next_back().map_or(0, |line| line.chars().count());
+        ParseError { line: lines.count(), column, problem: problem.to_string() }
     }
 }
 
 pub(super) fn lookup<T: Clone>(table: &[(&str, T)], name: &str) -> Option<T> {
     table.iter().find(|(known, _)| *known == name).map(|(_, item)| item.clone())
+}
+
+/// Names reach generated source and the names of files, so they are plain.
+fn is_name(word: &str) -> bool {
+    (1..=QUOTED).contains(&word.len()) && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
+
+fn quoted(word: &str) -> String {
+    word.chars().take(QUOTED).flat_map(char::escape_debug).collect()
 }
 
 /// The next word or punctuation mark, which is empty at the end, and what follows it.

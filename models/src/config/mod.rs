@@ -151,13 +151,25 @@ impl Config {
 pub struct Overrides {
     map: Map,
     file: String,
-    /// The line of each key, by its last name alone, because a change of key style moves keys between tables.
-    lines: BTreeMap<String, usize>,
+    /// Where each key was set, by its last name alone, because a change of key style moves keys between tables.
+    places: BTreeMap<String, String>,
 }
 
 impl Overrides {
-    pub(crate) fn new(map: Map, file: &str, lines: BTreeMap<String, usize>) -> Result<Self, ConfigError> {
-        Ok(Self { map: styles::normalize(map, file)?, file: file.to_owned(), lines })
+    pub(crate) fn new(map: Map, file: &str, places: BTreeMap<String, String>) -> Result<Self, ConfigError> {
+        Ok(Self { map: styles::normalize(map, file)?, file: file.to_owned(), places })
+    }
+
+    /// These overrides, with `later` ones laid over them.
+    pub(crate) fn under(mut self, later: Self) -> Self {
+        for (key, value) in later.map {
+            match (self.map.get_mut(&key), value) {
+                (Some(Value::Object(old)), Value::Object(new)) => old.extend(new),
+                (_, value) => _ = self.map.insert(key, value),
+            }
+        }
+        self.places.extend(later.places);
+        Self { file: if self.file.is_empty() { later.file } else { self.file }, ..self }
     }
 
     /// Whether no key is overridden.
@@ -173,10 +185,9 @@ impl Overrides {
         map
     }
 
-    /// Gives `file:line`, if `key` was set here.
+    /// Says where `key` was set, if that was here.
     fn place(&self, key: &str) -> Option<String> {
         let name = key.rsplit('.').next()?;
-        let line = self.lines.get(name).or_else(|| self.lines.get(styles::older_name(name)?))?;
-        Some(format!("{}:{line}", self.file))
+        self.places.get(name).or_else(|| self.places.get(styles::older_name(name)?)).cloned()
     }
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
+use super::overrides::SET_FLAG;
 use super::{ManifestError, SECTIONS, ValueError};
 use crate::config::known;
 
@@ -142,8 +143,11 @@ impl<'a> Entry<'a> {
         ManifestError::Unknown { place: self.place(), what, advice }
     }
 
-    fn place(self) -> String {
-        format!("{}:{}", self.document.file, self.line())
+    pub(super) fn place(self) -> String {
+        match self.document.file {
+            SET_FLAG => SET_FLAG.to_owned(),
+            file => format!("{file}:{}", self.line()),
+        }
     }
 }
 

@@ -10,17 +10,31 @@ use super::document::{Document, Entry};
 use crate::config::{Map, Overrides, known};
 
 pub(super) fn read(document: &Document) -> Result<Overrides, ManifestError> {
-    let mut lines = BTreeMap::new();
-    let map = checked_table(document.section("architecture"), "architecture", &known::top_level(), &mut lines)?;
-    Ok(Overrides::new(map, document.file, lines)?)
+    let mut places = BTreeMap::new();
+    let map = checked_table(document.section("architecture"), "architecture", &known::top_level(), &mut places)?;
+    Ok(Overrides::new(map, document.file, places)?)
 }
 
-/// Converts a table whose keys must be `known`, and notes the line of each.
+/// What messages call the keys that are set on the command line.
+pub(super) const SET_FLAG: &str = "--set";
+
+impl Overrides {
+    /// These overrides with `key` set to `value`, which is as in TOML, except that a word needs no quotes.
+    pub fn with(self, key: &str, value: &str) -> Result<Self, ManifestError> {
+        let quoted = |text: &str| toml::Value::from(text).to_string();
+        let key = Vec::from_iter(key.split('.').map(quoted)).join(".");
+        let value = value.parse::<toml::Value>().map_or_else(|_| quoted(value), |value| value.to_string());
+        let text = format!("[architecture]\n{key} = {value}");
+        Ok(self.under(read(&Document::parse(&text, SET_FLAG)?)?))
+    }
+}
+
+/// Converts a table whose keys must be `known`, and notes the place of each.
 fn checked_table(
     entries: Vec<Entry>,
     section: &str,
     known: &[&str],
-    lines: &mut BTreeMap<String, usize>,
+    places: &mut BTreeMap<String, String>,
 ) -> Result<Map, ManifestError> {
     let mut map = Map::new();
     for entry in entries {
@@ -28,9 +42,9 @@ fn checked_table(
         if !known.contains(&name) {
             return Err(entry.unknown(Some(section), known));
         }
-        lines.insert(name.to_owned(), entry.line());
+        places.insert(name.to_owned(), entry.place());
         let value = match (entry.entries(), known::inside(name)) {
-            (Some(inner), Some(known)) => checked_table(inner, &format!("{section}.{name}"), &known, lines)?.into(),
+            (Some(inner), Some(known)) => checked_table(inner, &format!("{section}.{name}"), &known, places)?.into(),
             _ => json(entry.value.get_ref()).ok_or_else(|| entry.invalid("a value that config.json could hold"))?,
         };
         map.insert(name.to_owned(), value);

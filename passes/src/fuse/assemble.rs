@@ -9,6 +9,7 @@ use super::choices::{Choices, GoalId, Selection};
 use super::cost::{Partition, Priced};
 use super::graph::Step;
 use crate::kernel::is_hero;
+use crate::names::mnemonic;
 use crate::tuning::{fingerprint, key};
 use crate::{Kernel, Keys, Place, Work};
 
@@ -63,8 +64,16 @@ pub(super) fn assemble(
         let results = priced.buffers.iter().map(|&buffer| writer.value(choices.chosen(selection, buffer).needs[0]));
         writer.body.results = results.collect();
         let Writer { mut body, places, loads, .. } = writer;
-        body.name = kernel_name(name, &body);
-        let kernel = Kernel { body, places, rows: priced.rows, schedule: priced.schedule };
+        body.name = name_in_keys(name, &body);
+        let kernel = Kernel {
+            name: String::new(),
+            params: Vec::new(),
+            block: name.to_owned(),
+            body,
+            places,
+            rows: priced.rows,
+            schedule: priced.schedule,
+        };
         let keys = Keys { block: block_key.clone(), kernel: key(&kernel.body.name, rows, &kernel.fingerprint()) };
         FusedKernel { kernel, keys, inputs: loads.into_iter().map(slot).collect(), work: priced.work }
     };
@@ -113,9 +122,8 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// Names a kernel after its block, its most telling operations, and the shape of its first result.
-fn kernel_name(block: &str, body: &Function) -> String {
-    let mnemonic = |op: &Op| op.to_string().split(' ').next().unwrap_or_default().to_owned();
+/// The name under which a kernel's tuning results are stored, which therefore cannot change.
+fn name_in_keys(block: &str, body: &Function) -> String {
     let mut parts = vec![block.to_owned()];
     for (_, inst) in body.insts() {
         let telling =

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dsc_ir::{Function, Op, Type};
+use dsc_ir::{Function, Op, Type, Value};
 use egg::{
     Analysis, Applier, DidMerge, EGraph, Id, Language, PatternAst, Rewrite, Runner, SearchMatches, Searcher,
     SimpleScheduler, StopReason, Subst, Symbol, Var,
@@ -121,13 +121,41 @@ pub(super) struct Graph<'t> {
 impl<'t> Graph<'t> {
     /// The graph of `block`, and the classes of its results.
     pub(super) fn of(block: &Function, target: &'t Target) -> (Self, Vec<Id>) {
+        Self::with_aliases(block, target, |value| value)
+    }
+
+    /// Like [`Self::of`], where a value that has an earlier `alias` is that value.
+    fn with_aliases(block: &Function, target: &'t Target, alias: impl Fn(Value) -> Value) -> (Self, Vec<Id>) {
         let mut graph = Self { egraph: EGraph::default(), fired: Vec::new(), target };
-        let mut classes: Vec<Id> = Vec::new();
-        for (_, inst) in block.insts() {
-            let operands: Vec<Id> = inst.operands.iter().map(|operand| classes[operand.0]).collect();
-            classes.push(graph.builder().value(inst.op.clone(), &operands));
-        }
+        let classes = graph.add(block, alias);
         (graph, block.results.iter().map(|result| classes[result.0]).collect())
+    }
+
+    /// The class of each value of `block`.
+    fn add(&mut self, block: &Function, alias: impl Fn(Value) -> Value) -> Vec<Id> {
+        let mut classes: Vec<Id> = Vec::new();
+        for (value, inst) in block.insts() {
+            let operands: Vec<Id> = inst.operands.iter().map(|operand| classes[operand.0]).collect();
+            classes.push(
+                classes
+                    .get(alias(value).0)
+                    .copied()
+                    .unwrap_or_else(|| self.builder().value(inst.op.clone(), &operands)),
+            );
+        }
+        classes
+    }
+
+    /// Saturates the graph of `block` with `rules`, and makes it anew with only the first of the values that they show to
+    /// be equal.
+    pub(super) fn simplified(self, rules: &[Rule], block: &Function) -> Option<(Self, Vec<Id>)> {
+        let mut saturated = self.saturate(rules)?;
+        let classes =
+            Vec::from_iter(saturated.add(block, |value| value).into_iter().map(|id| saturated.egraph.find(id)));
+        let first =
+            |value: Value| Value(classes.iter().position(|&class| class == classes[value.0]).unwrap_or(value.0));
+        let (graph, results) = Self::with_aliases(block, saturated.target, first);
+        Some((Self { fired: saturated.fired, ..graph }, results))
     }
 
     pub(super) fn builder(&mut self) -> Builder<'_> {

@@ -9,6 +9,7 @@
 mod account;
 mod algebra;
 mod assemble;
+mod canonical;
 mod choices;
 mod cost;
 mod graph;
@@ -189,8 +190,9 @@ fn saturated_graph<'t>(
     passes: Passes<&Tuning>,
 ) -> Result<(Graph<'t>, Vec<Id>), Error> {
     let unsaturated = || Error::Unsaturated(block.name.clone());
-    let (mut graph, results) = Graph::of(block, target);
+    let (mut graph, mut results) = Graph::of(block, target);
     if passes.fuse {
+        (graph, results) = graph.simplified(&canonical::RULES, block).ok_or_else(unsaturated)?;
         let rules: &[_] = if passes.invariant { &algebra::INVARIANT_RULES } else { &algebra::RULES };
         graph = graph.saturate(rules).ok_or_else(unsaturated)?;
     }

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::fuse::{FusedBlock, Slot};
 use crate::sites::Placed;
+use crate::split::layers_of_calls;
 use crate::target::Workload;
 use crate::{Kernel, KernelId, Keys, Switches, Work, memory};
 
@@ -38,7 +39,8 @@ pub struct Plan {
     pub buffers: Vec<Buffer>,
     /// See [`executable::Plan::inputs`].
     pub inputs: Vec<(Input, BufferId)>,
-    pub output: BufferId,
+    /// See [`executable::Plan::output`].
+    pub output: Option<BufferId>,
     /// The buffer for each of [`dsc_ir::Program::layers`]. A buffer holds its value from the first launch of its life
     /// to the last.
     pub layers: Vec<BufferId>,
@@ -50,6 +52,10 @@ pub struct Plan {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Invocation {
     pub kernel: KernelId,
+    /// The call that it is a part of, among those of its entry point once blocks have been cut at their sites.
+    pub call: usize,
+    /// The layer of that call. Calls after the last layer count as one more.
+    pub layer: usize,
     /// The location of each parameter of the kernel's body.
     pub inputs: Vec<Location>,
     /// The location of each result of the kernel's body. A KV cache is written in place.
@@ -104,6 +110,8 @@ struct Unrolled<'a> {
     holders: Vec<Vec<Side>>,
     transfers: Vec<(usize, Transfer)>,
     share_launches: bool,
+    /// The call that is being unrolled, and its layer.
+    origin: (usize, usize),
     /// What each buffer holds, and for how many rows.
     buffers: Vec<(Contents, usize)>,
     kernels: &'a mut Vec<Kernel>,
@@ -129,6 +137,7 @@ pub(crate) fn schedule(
         holders,
         transfers,
         share_launches,
+        origin: (0, 0),
         buffers,
         kernels,
         workload,
@@ -142,13 +151,18 @@ pub(crate) fn schedule(
         }
         Operand::Result { call, index } => results[call][index],
     };
-    for (call, site) in program.calls.iter().zip(sites) {
+    for ((call, site), origin) in program.calls.iter().zip(sites).zip(layers_of_calls(program).enumerate()) {
+        unrolled.origin = origin;
         let operands: Vec<Produced> = call.operands.iter().map(|&operand| find(&results, operand)).collect();
         let (block, fused) = (&program.blocks[call.block.0], &blocks[call.block.0]);
         results.push(unrolled.at_site(*site, block, fused, operands));
+        // The calls of a bare block may be copies of one, which stand for layers and so must not run side by side.
+        if program.is_block() {
+            unrolled.place(|_| true);
+        }
     }
     let buffer = |&operand: &Operand| find(&results, operand).buffer();
-    let (output, layers) = (buffer(&program.output), program.layers.iter().map(buffer).collect());
+    let (output, layers) = (program.output.as_ref().map(buffer), program.layers.iter().map(buffer).collect());
 
     unrolled.place(|_| true);
     let Unrolled { launches, sides, mut transfers, buffers, .. } = unrolled;
@@ -179,9 +193,11 @@ impl Produced {
         }
     }
 
-    /// The part of the value's buffer that a step fills, or `None` if the value has no rows.
+    /// The part of the value's buffer that a step fills, or `None` if it has no buffer. The input of a bare block has none,
+    /// as it is loaded like a weight.
     fn filled(self, ty: &Type) -> Option<Filled<BufferId>> {
-        ty.rows().map(|rows| Filled { buffer: self.buffer(), dim: rows.dim, row_bytes: ty.bytes() })
+        let Location::Buffer(buffer) = self.location else { return None };
+        ty.rows().map(|rows| Filled { buffer, dim: rows.dim, row_bytes: ty.bytes() })
     }
 }
 
@@ -223,7 +239,9 @@ impl Unrolled<'_> {
             let inputs: Vec<Produced> = fused.inputs.iter().map(|&slot| find(&results, slot)).collect();
             let outputs = self.outputs(&fused.kernel, &inputs);
             let invocation = Invocation {
-                kernel: KernelId(intern(self.kernels, fused.kernel.clone())),
+                kernel: KernelId(intern(self.kernels, fused.kernel.clone().on(self.side))),
+                call: self.origin.0,
+                layer: self.origin.1,
                 inputs: inputs.iter().map(|input| input.location).collect(),
                 outputs: outputs.clone(),
                 rows: self.workload.capacity(fused.kernel.rows),

@@ -42,7 +42,8 @@ fn rewritten(program: &Program, layout: ParallelConfig, invariant: bool, cuts: b
     for (number, call) in program.calls.iter().enumerate() {
         let block = &program.blocks[call.block.0];
         let writer = Writer::new(&block.name, &mut globals, invariant);
-        let is_output = |index| program.entries().any(|(.., output)| output == Operand::Result { call: number, index });
+        let is_output =
+            |index| program.entries().any(|(.., output)| output == Some(Operand::Result { call: number, index }));
         let cuts = cuts && program.vision.is_none_or(|vision| number < vision.entry.first_call);
         let (block, operands) = Rewriter::new(program, call, writer, cuts).finish(is_output);
         calls.push(Call { block: BlockId(intern(&mut blocks, block)), operands });

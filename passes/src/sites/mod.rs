@@ -71,7 +71,7 @@ impl Placer<'_> {
                 false => self.add_pieces(&mut placed, distinct, &operands, &pieces(distinct, partitions, side)),
             });
         }
-        placed.program.output = moved(&results, program.output);
+        placed.program.output = program.output.map(|output| moved(&results, output));
         placed.program.layers = program.layers.iter().map(|&layer| moved(&results, layer)).collect();
         placed
     }

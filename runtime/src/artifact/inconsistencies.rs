@@ -30,7 +30,7 @@ fn each_inconsistency_is_named() {
         (|e| e.plans.reverse(), "out of order"),
         (|e| e.drafter = Some(dsc_abi::NativeDrafter::Mtp), "not those of the drafter"),
         (|e| _ = e.cache_names.insert("state".to_owned(), 1), "cache 1 is named"),
-        (|e| e.plans[0].output = BufferId(1), "in plan 0, buffer 1 is named"),
+        (|e| e.plans[0].output = Some(BufferId(1)), "in plan 0, buffer 1 is named"),
         (|e| e.plans[0].layers.push(BufferId(2)), "buffer 2 is named"),
         (|e| e.plans[0].buffers[0].bytes.start = 2, "unaligned"),
         (|e| e.plans[0].buffers[0].bytes.end = 68, "the size of the logits"),

@@ -4,6 +4,7 @@ use std::mem;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use dsc_abi::Entry;
 use dsc_abi::executable::{CpuCode, GraphSegment, Transfer};
 
 use super::Cpu;
@@ -158,7 +159,7 @@ impl Backend for CpuBackend {
 
     fn logits(&self, plan: usize, rows: usize) -> &[f32] {
         let Cpu { buffers, executable, .. } = &self.cpu;
-        buffers.floats(executable.plans[plan].logits_offset(), rows * executable.vocabulary)
+        buffers.floats(executable.plans[plan].logits_offset(), rows * executable.output_width(Entry::Main))
     }
 
     fn buffers(&mut self, _: usize, _: usize, _: &KvCacheManager) -> Result<&mut Buffers> {

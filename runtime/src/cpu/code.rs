@@ -1,5 +1,11 @@
 //! Makes kernels callable. They have no relocations, so loading is a copy.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::{env, process};
+
 use dsc_abi::cpu::KernelFn;
 use dsc_abi::executable::CpuKernel;
 use memmap2::Mmap;
@@ -30,6 +36,21 @@ impl Code {
         let mapping = mapping.make_exec().map_err(|cause| Error::ExecutionRefused { cause })?;
         flush_instruction_cache(&mapping);
         Ok(Self { mapping, offsets })
+    }
+
+    /// Adds the kernels' `names` to the map in which `perf` looks up code that no file backs, if `DSC_PERF_MAP` is set.
+    pub(crate) fn tell_profiler(&self, kernels: &[CpuKernel], names: &[String]) -> Result<()> {
+        if env::var_os("DSC_PERF_MAP").is_none() {
+            return Ok(());
+        }
+        let line = |((kernel, name), offset): ((&CpuKernel, &String), &usize)| {
+            format!("{:x} {:x} {}\n", self.mapping.as_ptr().addr() + offset, kernel.code.len(), name.escape_debug())
+        };
+        let lines: String = kernels.iter().zip(names).zip(&self.offsets).map(line).collect();
+        // Anyone can make files in that folder, so a link there is not followed.
+        let path = PathBuf::from(format!("/tmp/perf-{}.map", process::id()));
+        let file = File::options().create(true).append(true).custom_flags(libc::O_NOFOLLOW).open(&path);
+        file.and_then(|mut file| file.write_all(lines.as_bytes())).map_err(|cause| Error::Unwritable { path, cause })
     }
 
     /// The entry of a kernel, which can be called for as long as `self` lives.

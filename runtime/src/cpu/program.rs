@@ -58,6 +58,7 @@ impl Program {
             code: Code::load(&code.kernels)?,
             stacks: executable.stacks.iter().map(stack).collect(),
         };
+        binder.code.tell_profiler(&code.kernels, &executable.kernels)?;
         let selection = Selection { isa, packings: weights.packings().clone() };
         Ok(Self {
             plans: (0..executable.plans.len()).map(|plan| binder.plan(plan)).collect(),

@@ -6,8 +6,8 @@ use std::iter::repeat_n;
 use std::ops::Range;
 use std::sync::Arc;
 
-use dsc_abi::Side;
 use dsc_abi::executable::{CudaCode, Executable, Filled, GraphSegment, Home, Routing, Transfer};
+use dsc_abi::{Entry, Side};
 
 use super::gpu::Gpu;
 use crate::backend::{Backend, Portion, Setup};
@@ -317,12 +317,12 @@ impl Backend for CudaBackend {
     }
 
     fn fetch_logits(&mut self, plan: usize, rows: usize) -> Result<()> {
-        let len = rows * self.executable.vocabulary;
+        let len = rows * self.executable.output_width(Entry::Main);
         self.last_gpu()?.fetch_logits(plan, len)
     }
 
     fn logits(&self, _: usize, rows: usize) -> &[f32] {
-        &self.gpus[self.gpus.len() - 1].logits()[..rows * self.executable.vocabulary]
+        &self.gpus[self.gpus.len() - 1].logits()[..rows * self.executable.output_width(Entry::Main)]
     }
 
     fn buffers(&mut self, plan: usize, launch: usize, kv_manager: &KvCacheManager) -> Result<&mut Buffers> {

@@ -53,6 +53,9 @@ impl Session {
         rows: &[Sampling],
     ) -> Result<Vec<Sample>> {
         let batch = self.check(entry, segments)?;
+        if self.executable.is_block() {
+            return Err(Error::NoEntryPoint { entry, rows: batch.rows });
+        }
         Sampling::check_all(rows, batch.outputs, self.executable.vocabulary)?;
         let (plan, mut samples) = (self.plan_for(&batch)?, Vec::new());
         self.attempt(plan, &batch, Some(rows), |session| {

@@ -125,7 +125,7 @@ pub(crate) fn executable() -> Executable {
         launches: vec![Vec::new(); 2],
         buffers: vec![Buffer { contents: logits.clone(), bytes: 64..64 + logit_bytes(max_rows), live: 1..=2 }],
         inputs: Vec::new(),
-        output: BufferId(0),
+        output: Some(BufferId(0)),
         layers: Vec::new(),
         weight_traffic: 0,
         host_weight_traffic: 0,

@@ -1,10 +1,10 @@
 //! The images of a request. They come only as data within it: no URL is fetched, and no path is opened.
 
-use dsc_images::Image;
+use dsc_images::{Error, Image, Problem};
 use serde_json::{Value, json};
 
 use super::GAP;
-use crate::error::{ApiError, Result};
+use crate::error::Result;
 use crate::field::Field;
 
 /// The images that the messages of a request name by their numbers.
@@ -17,31 +17,39 @@ struct Attached {
     kind: String,
     /// A fault counts only if the model is to see the image.
     image: Result<Image>,
+    /// Whether the fault is only that it is a file of another type.
+    is_foreign: bool,
 }
 
 impl Images {
     /// Takes `part` if it is an image in any of the protocols, and gives what stands for it in a message.
     pub(crate) fn take(&mut self, part: &Field) -> Option<Value> {
         let kind = part.get("type").as_str().filter(|kind| matches!(*kind, "image" | "image_url" | "input_image"))?;
-        self.0.push(Attached { place: part.place.clone(), kind: kind.to_owned(), image: read(part, kind) });
+        let found = read(part, kind);
+        let is_foreign = matches!(found, Ok(Err(Error { problem: Problem::Unsupported, .. })));
+        let image = found.and_then(|image| image.map_err(|error| dsc_text::Error::from(error).into()));
+        self.0.push(Attached { place: part.place.clone(), kind: kind.to_owned(), image, is_foreign });
         Some((self.0.len() - 1).into())
     }
 
     /// Gives the images that `messages` name, and numbers them anew.
     ///
-    /// For a model that `is_blind`, an image in a tool's result becomes a note. Such an image is the model's own doing and
-    /// stays in the history, so refusing it would end an agent's work for good.
+    /// For a model that `is_blind`, an image in a tool's result becomes a note, and for any model so does a file of
+    /// another type. Such an image is the model's own doing and stays in the history, so refusing it would end an agent's
+    /// work for good.
     pub(crate) fn resolve(&self, messages: &mut [Value], is_blind: bool) -> Result<Vec<Image>> {
         let mut images = Vec::new();
         for message in messages {
             let is_result = message["role"] == "tool";
             for part in message["content"].as_array_mut().into_iter().flatten() {
-                let Some(Attached { place, kind, image }) = part.as_u64().map(|nth| &self.0[nth as usize]) else {
+                let Some(Attached { place, kind, image, is_foreign }) = part.as_u64().map(|nth| &self.0[nth as usize])
+                else {
                     continue;
                 };
                 *part = match (is_blind, is_result) {
                     (true, true) => text(&format!("[{kind} left out: this model reads only text]")),
                     (true, false) => return Err(dsc_text::Error::NoVision { image: place.clone() }.into()),
+                    (false, true) if *is_foreign => text("[image left out: it is no PNG, JPEG, WebP or GIF file]"),
                     (false, _) => {
                         images.push(image.clone()?);
                         (images.len() - 1).into()
@@ -65,14 +73,13 @@ fn text(text: &str) -> Value {
     json!({"type": "text", "text": text})
 }
 
-fn read(part: &Field, kind: &str) -> Result<Image> {
+fn read(part: &Field, kind: &str) -> Result<Result<Image, Error>> {
     let (url, source) = (part.get("image_url"), part.get("source"));
-    let image = match (kind, source.get("type").as_str()) {
+    Ok(match (kind, source.get("type").as_str()) {
         _ if part.get("file_id").is_given() => return Err(part.get("file_id").unsupported("it stores no files")),
         ("image", Some("base64")) => dsc_images::from_base64(&part.place, source.get("data").required_text()?),
         ("image", Some("url")) => dsc_images::from_data_url(&part.place, source.get("url").required_text()?),
         ("image", _) => return Err(source.get("type").bad("base64")),
         _ => dsc_images::from_data_url(&part.place, url.as_str().map_or_else(|| url.get("url").required_text(), Ok)?),
-    };
-    image.map_err(|error| ApiError::from(dsc_text::Error::from(error)))
+    })
 }

@@ -2,12 +2,9 @@
 
 use serde_json::Value;
 
-use super::{Images, content};
+use super::{GAP, Images, content};
 use crate::error::Result;
 use crate::field::Field;
-
-/// What goes between parts of text, as in DeepSeek's own API.
-pub(crate) const GAP: &str = "\n\n";
 
 /// The text of a string, or of all its parts, which have one of these `types`.
 pub(crate) fn joined_text(content: &Field, types: &[&str]) -> Result<String> {
@@ -65,8 +62,11 @@ pub(crate) fn text_part<'a>(part: &Field<'a>, types: &[&str]) -> Result<&'a str>
     let kind = part.get("type");
     match kind.required_text()? {
         "refusal" => part.get("refusal").required_text(),
+        _ if part.get("image_url").is_given() && kind.as_str() != Some("image_url") => {
+            Err(kind.bad("that of an image"))
+        }
         name if types.contains(&name) => part.get("text").required_text(),
-        _ => Err(kind.unsupported("it reads only text, and images from a user or a tool")),
+        _ => Err(kind.unsupported("it reads only text here")),
     }
 }
 

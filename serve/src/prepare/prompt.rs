@@ -6,13 +6,12 @@ use serde_json::{Value, json};
 
 use super::Served;
 use crate::ask::{Chat, Prompt, Schema};
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Result, TOO_LONG};
 
 /// Tokens are counted for a prompt of up to this many contexts.
 const COUNTED_CONTEXTS: usize = 2;
 /// A prompt that is truncated leaves one part in this many of the context to its reply.
 const REPLY_SHARE: usize = 8;
-const TOO_LONG: &str = "context_length_exceeded";
 
 impl Served {
     /// The ids of a chat, even of one that does not quite fit.

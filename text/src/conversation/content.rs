@@ -11,8 +11,8 @@ use serde_json::Value;
 use crate::Error;
 use crate::files::{bad_field, one_or_many};
 
-/// What goes between the parts of a message.
-pub(crate) const GAP: &str = "\n\n";
+/// What goes between the parts of a message, as in DeepSeek's own API.
+pub const GAP: &str = "\n\n";
 
 /// What the common chat APIs call a part that is an image, as its `type` or as its key.
 const IMAGE_PARTS: [&str; 3] = ["image", "image_url", "input_image"];
@@ -55,11 +55,8 @@ pub(super) fn read(
             _ => return Err(bad_field(path, &place, Some(part), PART)),
         });
     }
-    Ok(read
-        .iter()
-        .map(Value::as_str)
-        .collect::<Option<Vec<_>>>()
-        .map_or(read.clone().into(), |texts| texts.join(GAP).into()))
+    let texts = read.iter().map(Value::as_str).collect::<Option<Vec<_>>>().map(|texts| texts.join(GAP));
+    Ok(texts.map_or_else(|| read.into_iter().filter(|part| part != "").collect(), Value::from))
 }
 
 /// The numbers of the images in `message`.

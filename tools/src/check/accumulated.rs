@@ -56,7 +56,7 @@ pub fn accumulated(
     let index = executable.plan_for(chunk);
     let plan = &planned.plans[index];
 
-    let states: Vec<BufferId> = plan.layers.iter().copied().chain([plan.output]).collect();
+    let states: Vec<BufferId> = plan.layers.iter().copied().chain(plan.output).collect();
     let (stages, range) = (first_needs(plan, &states), first..end + usize::from(end == count));
     let name = |stage| if stage < count { Stage::Layer(stage) } else { Stage::Logits };
     let mut tallies: Vec<Tally> = range.clone().map(|stage| Tally::new(name(stage))).collect();

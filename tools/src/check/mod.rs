@@ -29,7 +29,7 @@ pub use self::accumulated::{Trial, accumulated, ensure_layers};
 pub use self::compare::Deviation;
 pub use self::growth::{Conclusion, Growth, LayerReport, Stage};
 use self::judge::Verdict;
-use self::observe::Observer;
+pub(crate) use self::observe::Observer;
 pub use self::repeat::{Repeated, repeat};
 pub use self::sample::{Coverage, stand_in};
 pub use self::steps::context_for;
@@ -110,8 +110,15 @@ pub fn check_with(
 ) -> Result<Vec<KernelReport>, CheckError> {
     let DebugInfo { program, planned } = &compile::debug_info(session.executable())?;
     let shapes = Shape::of_each_plan(program, planned, session, depth);
-    let mut checker =
-        Checker { program, planned, spot_checker, progress, is_asked_for: &|_| true, reports: Vec::new() };
+    let mut checker = Checker {
+        program,
+        planned,
+        spot_checker,
+        progress,
+        is_asked_for: &|_| true,
+        reports: Vec::new(),
+        compared: Vec::new(),
+    };
     let (mut feeder, mut not_finite, mut bad_logits) = (Feeder::new(session), None, None);
     for shape in shapes {
         let step = feeder.prepare(&shape)?;
@@ -123,10 +130,9 @@ pub fn check_with(
         }
     }
     not_finite.or(bad_logits).map_or(Ok(()), Err)?;
-    let reports = checker.reports;
-    let mut names = feeder.session.executable().kernels.iter();
-    match names.find(|&name| reports.iter().all(|report| report.kernel != *name)) {
-        Some(name) => Err(CheckError::NotReached(name.clone())),
+    let (Checker { reports, compared, .. }, names) = (checker, &feeder.session.executable().kernels);
+    match (0..names.len()).find(|kernel| !compared.contains(kernel)) {
+        Some(kernel) => Err(CheckError::NotReached(names[kernel].clone())),
         None => Ok(reports),
     }
 }
@@ -139,8 +145,15 @@ pub(crate) fn check_some(
 ) -> Result<(), CheckError> {
     let DebugInfo { program, planned } = &compile::debug_info(session.executable())?;
     let shapes = Shape::of_each_plan(program, planned, session, None);
-    let mut checker =
-        Checker { program, planned, spot_checker: None, progress: &mut |_| {}, is_asked_for, reports: Vec::new() };
+    let mut checker = Checker {
+        program,
+        planned,
+        spot_checker: None,
+        progress: &mut |_| {},
+        is_asked_for,
+        reports: Vec::new(),
+        compared: Vec::new(),
+    };
     let mut feeder = Feeder::new(session);
     shapes.iter().filter(|shape| shape.plan == plan).try_for_each(|shape| {
         let step = feeder.prepare(shape)?;
@@ -155,6 +168,8 @@ struct Checker<'a> {
     progress: &'a mut dyn FnMut(&KernelReport),
     is_asked_for: &'a dyn Fn(&Invocation) -> bool,
     reports: Vec<KernelReport>,
+    /// The compiled kernel of each report.
+    compared: Vec<usize>,
 }
 
 impl Checker<'_> {
@@ -195,6 +210,7 @@ impl Checker<'_> {
                         seen.push(compiled);
                         (self.progress)(&report);
                         self.reports.push(report);
+                        self.compared.push(call.kernel);
                         continue;
                     }
                 });

@@ -17,7 +17,7 @@ use super::judge::{Verdict, judge, judge_part};
 use super::sample::{Coverage, Written};
 use super::{CheckError, Deviation, KernelReport};
 
-pub(super) struct Observer<'a> {
+pub(crate) struct Observer<'a> {
     program: &'a Program,
     plan: &'a Plan,
     weights: HashMap<String, PlaneBytes<'a>>,
@@ -26,7 +26,7 @@ pub(super) struct Observer<'a> {
 }
 
 impl<'a> Observer<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         program: &'a Program,
         plan: &'a Plan,
         executable: &'a Executable,
@@ -68,7 +68,8 @@ impl<'a> Observer<'a> {
             return Ok(Verdict::NoResults);
         }
         let (body, invocation) = (&kernel.body, &self.plan.launches[launch][call]);
-        let results: Vec<Argument> = invocation.outputs.iter().map(|&location| self.argument(location)).collect();
+        let results: Vec<Argument> =
+            invocation.outputs.iter().filter_map(|&location| self.argument(location)).collect();
         let sampled = spot_checker.repeat(CallSite { plan, launch, call, results: &results }, memory)?;
 
         let types = body.types(&body.results);
@@ -93,13 +94,15 @@ impl<'a> Observer<'a> {
         KernelReport { kernel: name.to_owned(), plan_rows, depth, error, tolerance, sample }
     }
 
-    /// The runtime's argument for the location of a result.
-    fn argument(&self, result: Location) -> Argument {
-        match result {
-            Location::Global(id) => Argument::Cache(self.cache_number(id)),
+    /// The runtime's argument for `location`, if kernels can write there.
+    pub(crate) fn argument(&self, location: Location) -> Option<Argument> {
+        match location {
+            Location::Global(id) => {
+                self.program.globals[id.0].ty.keep().map(|_| Argument::Cache(self.cache_number(id)))
+            }
             Location::Buffer(id) => {
                 let bytes = &self.plan.buffers[id.0].bytes;
-                Argument::Arena { offset: bytes.start, bytes: bytes.len() }
+                Some(Argument::Arena { offset: bytes.start, bytes: bytes.len() })
             }
         }
     }
@@ -112,7 +115,7 @@ impl<'a> Observer<'a> {
         zip(types, locations).map(|(ty, &location)| self.read(ty, location, memory)).collect()
     }
 
-    pub(super) fn read(&self, ty: &Type, location: Location, memory: &Memory) -> Data<'a> {
+    pub(crate) fn read(&self, ty: &Type, location: Location, memory: &Memory) -> Data<'a> {
         let buffer = match location {
             Location::Global(id) => return self.global(id, memory),
             Location::Buffer(id) => &memory.arena()[self.plan.buffers[id.0].bytes.clone()],
@@ -131,6 +134,11 @@ impl<'a> Observer<'a> {
 
     fn global(&self, id: GlobalId, memory: &Memory) -> Data<'a> {
         let global = &self.program.globals[id.0];
+        if let (Source::Activation(name), Some(rows)) = (&global.source, global.ty.rows()) {
+            return Data::Dense(
+                global.ty.format.decode(&self.weights[name].bytes[..self.step.count(rows) * global.ty.bytes()]).into(),
+            );
+        }
         if !matches!(global.source, Source::Cache(_)) {
             return Data::of_global(global, |name| self.weights[name]);
         }

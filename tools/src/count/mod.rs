@@ -1,6 +1,5 @@
 //! Has the CUDA simulator count what decides each kernel's speed, in a decode step and in a chunk of prefill.
 
-mod needs;
 mod step;
 mod survey;
 

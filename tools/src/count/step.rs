@@ -1,16 +1,15 @@
 //! Counts the launches of one step, and each distinct kernel at its first use.
 
 use std::iter::zip;
-use std::ops::Range;
 
 use dsc_abi::executable::{Argument, Code, Executable};
 use dsc_ir::{Class, Format, Type};
 use dsc_passes::{Invocation, Kernel, Location, Plan, Planned};
 use dsc_runtime::cuda::{Counter, Counts, Reads};
 
-use super::needs::{Needs, positions};
 use super::survey::Surveyor;
 use super::{KernelCounts, LaunchCounts, Request, StepCounts};
+use crate::figures::{Figures, Step};
 use crate::{Error, Result};
 
 /// The most thread blocks of a decode kernel that are run. Each of its tiles reads as much as any other, so the counts
@@ -38,6 +37,7 @@ impl StepCounter<'_> {
             return Err(Error::TooDeep { depth, tokens, context });
         }
         self.counter.begin(index, step.clone())?;
+        let step = Step::of(1, step, 1);
         let (mut keys, mut kernels, mut launches) =
             (Vec::new(), Vec::<KernelCounts>::new(), Vec::<LaunchCounts>::new());
         for (launch, invocations) in plan.launches.iter().enumerate().filter(|(at, _)| !plan.host_launches.contains(at))
@@ -47,12 +47,7 @@ impl StepCounter<'_> {
                 zip(invocations, &self.executable.plans[index].launches[launch]).enumerate()
             {
                 let kernel = &self.planned.kernels[invocation.kernel.0];
-                let key = (
-                    call.kernel,
-                    kernel.schedule,
-                    positions(kernel.rows.dim, &step).len(),
-                    self.blocks([index, launch, nth]),
-                );
+                let key = (call.kernel, kernel.schedule, step.rows(kernel.rows.dim), self.blocks([index, launch, nth]));
                 let known = dsc_ir::intern(&mut keys, key);
                 match kernels.get_mut(known) {
                     Some(counts) => counts.calls += 1,
@@ -93,17 +88,12 @@ impl StepCounter<'_> {
         code.launches[index][self.executable.plans[index].device_launch(launch)].blocks[nth] as usize
     }
 
-    fn count_call(
-        &self,
-        [index, launch, nth]: [usize; 3],
-        step: &Range<usize>,
-        is_decode: bool,
-    ) -> Result<KernelCounts> {
+    fn count_call(&self, [index, launch, nth]: [usize; 3], step: &Step, is_decode: bool) -> Result<KernelCounts> {
         let (executable, plan) = (self.executable, &self.planned.plans[index]);
         let (invocation, call) = (&plan.launches[launch][nth], &executable.plans[index].launches[launch][nth]);
         let kernel = &self.planned.kernels[invocation.kernel.0];
         let blocks = self.blocks([index, launch, nth]);
-        let indices = indices(kernel, invocation, plan, positions(kernel.rows.dim, step).len());
+        let indices = indices(kernel, invocation, plan, step.rows(kernel.rows.dim));
         let run = |blocks: usize| self.counter.count(launch, nth, blocks as u32, &indices);
 
         let is_long = call.tiles > MOST_BLOCKS && blocks > MOST_BLOCKS && invocation.rows == 1;
@@ -127,14 +117,13 @@ impl StepCounter<'_> {
         } else {
             KernelCounts { counted_blocks: blocks, ..summed(&run(blocks)?, 1.0, executable) }
         };
-        let needs = Needs::of(&kernel.body, step);
-        let weight_bytes = if needs.multiply_adds == 0 { 0.0 } else { invocation.work.weight_bytes };
+        let needs = Figures::of_call(kernel, step, 1);
         Ok(KernelCounts {
             kernel: executable.kernels[call.kernel].clone(),
             calls: 1,
             blocks,
-            needed_bytes: weight_bytes + needs.cache_bytes as f64,
-            needed_multiply_adds: needs.multiply_adds as f64,
+            needed_bytes: needs.bytes,
+            needed_multiply_adds: needs.operations / 2.0,
             ..counted
         })
     }

@@ -3,6 +3,7 @@
 use dsc_ir::{Class, Function, Global, Inst, Op, Program, Source};
 use dsc_passes::explain::{Block, Cost, Input, Origin, Placed, Way};
 use dsc_passes::is_hero;
+use dsc_passes::names::{Names, describe};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -46,17 +47,48 @@ enum Kind {
 }
 
 impl Graphs {
-    pub(super) fn block(&mut self, block: &Block, program: &Program, step: Step, texts: &mut Table<String>) -> Value {
-        let globals = block.globals.iter().map(|id| Some(texts.number(global_name(&program.globals[id.as_ref()?.0])?)));
+    /// The JSON of each of the `kinds` of block in a step.
+    pub(super) fn blocks(
+        &mut self,
+        kinds: &[Block],
+        program: &Program,
+        step: Step,
+        texts: &mut Table<String>,
+    ) -> Value {
+        let (names, mut labels) = (Names::of(step.planned), Vec::<String>::new());
+        let mut block = |block: &Block| {
+            let calls = Vec::from_iter(step.calls().filter(|call| call.invocation.keys.block == block.key));
+            let layers = [calls.first(), calls.last()].map(|call| call.map_or(0, |call| call.invocation.layer));
+            // Kinds of one name are told apart by their first layers, as `--block` tells them apart.
+            let name = &block.function.name;
+            let is_alone = kinds.iter().filter(|other| other.function.name == *name).count() == 1;
+            let mut label = if is_alone { name.clone() } else { format!("{name}@{}", layers[0]) };
+            while labels.contains(&label) {
+                label.push('′');
+            }
+            labels.push(label.clone());
+            let mut json = self.block(block, program, (step, &names), texts);
+            (json["label"], json["layers"]) = (label.into(), json!(layers));
+            json["seconds"] = calls.iter().map(|call| call.seconds).sum::<f64>().into();
+            json
+        };
+        kinds.iter().map(&mut block).collect()
+    }
+
+    fn block(&mut self, block: &Block, program: &Program, within: (Step, &Names), texts: &mut Table<String>) -> Value {
+        let globals = Vec::from_iter(block.globals.iter().map(|id| Some(&program.globals[id.as_ref()?.0])));
+        let param_names = globals.iter().map(|global| Some(texts.number(global_name((*global)?)?)));
+        let results = block.function.types(&block.function.results);
         json!({
             "name": block.function.name,
+            "gives": Vec::from_iter(results.iter().map(ToString::to_string)).join(" and "),
             "calls": block.calls,
             "graph": self.number(&block.function),
-            "paramNames": globals.collect::<Vec<_>>(),
+            "paramNames": param_names.collect::<Vec<_>>(),
             "rules": block.saturation.fired,
             "classes": block.saturation.classes,
             "nodes": block.saturation.nodes,
-            "ways": block.ways.iter().map(|way| self.way(way, step)).collect::<Value>(),
+            "ways": block.ways.iter().map(|way| self.way(way, &globals, within)).collect::<Value>(),
             "unfused": cost(block.unfused),
         })
     }
@@ -65,15 +97,18 @@ impl Graphs {
         json!({"graphs": self.graphs.into_items(), "operations": self.operations.into_items()})
     }
 
-    fn way(&mut self, way: &Way, step: Step) -> Value {
-        let mut kernel = |Placed { kernel, inputs, launch, work }: &Placed| {
+    fn way(&mut self, way: &Way, globals: &[Option<&Global>], (step, names): (Step, &Names)) -> Value {
+        let mut kernel = |Placed { kernel, inputs, launch, .. }: &Placed| {
+            let passed = inputs.iter().map(|input| {
+                if let Input::Param(index) = *input { globals.get(index).copied().flatten() } else { None }
+            });
+            let known = names.get(kernel);
             json!({
-                "name": kernel.body.name,
-                "compiled": step.calls().find(|call| call.fused == kernel).map(|call| call.compiled),
+                "name": known.map_or_else(|| describe(kernel, passed), str::to_owned),
+                "isInPlan": step.calls().any(|call| Some(&*call.fused.name) == known),
                 "graph": self.number(&kernel.body),
                 "inputs": inputs.iter().map(input).collect::<Value>(),
                 "launch": launch,
-                "seconds": work.seconds,
             })
         };
         json!({
@@ -83,6 +118,13 @@ impl Graphs {
                 Origin::Parts(1) => "attention not split".to_owned(),
                 Origin::Parts(parts) => format!("attention in {parts} parts"),
                 Origin::Tuned => "fastest in tuning".to_owned(),
+            },
+            "whyNot": match way.origin {
+                Origin::Cheapest => "tuning measured another to be faster",
+                Origin::Parts(_) => {
+                    "the best count of parts depends on the depth, so the compiler keeps to one, and `dsc tune --depth` times the others"
+                }
+                Origin::Close | Origin::Tuned => "the compiler's search does not reach it, and `dsc tune` times it",
             },
             "kernels": way.kernels.iter().map(&mut kernel).collect::<Value>(),
             "results": way.results.iter().map(input).collect::<Value>(),
@@ -116,7 +158,7 @@ fn kind(inst: &Inst) -> Kind {
 
 fn global_name(global: &Global) -> Option<&str> {
     match &global.source {
-        Source::Supplied(name) => Some(name),
+        Source::Supplied(name) | Source::Activation(name) => Some(name),
         _ => global.weights().0.first().map(|named| named.name.as_str()),
     }
 }

@@ -1,7 +1,7 @@
 //! Measured times: the output of `dsc bench --profile --json`.
 //!
-//! That output does not name its model. It does give the work of a token, and the kernels that ran, which tell models,
-//! depths and numerics apart.
+//! That output does not name its model. It does give its steps and the work of each kernel in them, which tell models and
+//! numerics apart.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -11,13 +11,15 @@ use std::path::{Path, PathBuf};
 use dsc_abi::Entry;
 use dsc_abi::executable::Executable;
 use dsc_driver::Target;
+use dsc_passes::Planned;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::measure::{Phase, bytes_per_token};
+use crate::figures::Step;
+use crate::measure::Phase;
+use crate::profile::work_of;
 
-/// The relative tolerance for comparing the work of a token. That is the quotient of two rates, so it is exact but for
-/// their rounding.
+/// The relative tolerance for comparing the work of a kernel, which is exact but for its way through decimal digits.
 const TOLERANCE: f64 = 1e-9;
 
 /// The times of each kernel in one run of `dsc bench`.
@@ -54,36 +56,41 @@ struct Bench {
     /// The instruction set, which only a CPU has.
     isa: Option<String>,
     prefill_tokens_per_s: Option<f64>,
-    prefill_operations_per_s: Option<f64>,
     decode_tokens_per_s: Option<f64>,
-    decode_bytes_per_s: Option<f64>,
-    /// The size of the image that `--image` timed.
-    patches: Option<usize>,
+    /// The tokens of the image that `--image` timed.
     tokens: Option<f64>,
     vision_seconds: Option<f64>,
-    vision_operations_per_s: Option<f64>,
     peak_operations_per_s: Option<f64>,
     read_bytes_per_s: Option<f64>,
-    profile: Option<Phases>,
+    profile: Option<Phases<Timed>>,
+    profile_steps: Option<Phases<Step>>,
     note: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]
-struct Phases {
-    #[serde(default)]
-    prefill: Vec<Timed>,
-    #[serde(default)]
-    decode: Vec<Timed>,
-    #[serde(default)]
-    vision: Vec<Timed>,
+struct Phases<T> {
+    prefill: Option<Vec<T>>,
+    decode: Option<Vec<T>>,
+    vision: Option<Vec<T>>,
+}
+
+impl<T> Phases<T> {
+    fn of(all: Option<&Self>, phase: Phase) -> &[T] {
+        let found = all.and_then(|all| match phase {
+            Phase::Prefill => all.prefill.as_deref(),
+            Phase::Decode => all.decode.as_deref(),
+            Phase::Vision => all.vision.as_deref(),
+            Phase::Draft => None,
+        });
+        found.unwrap_or_default()
+    }
 }
 
 #[derive(Debug, Deserialize)]
 struct Timed {
+    /// A name, or those of the kernels of a GPU's launch with ` + ` between them.
     kernel: String,
-    /// The kernels of a GPU's launch, which `kernel` names together.
-    #[serde(default)]
-    kernels: Vec<String>,
+    calls: usize,
     /// A simulator gives none.
     seconds: Option<f64>,
     bytes: f64,
@@ -98,9 +105,7 @@ struct Run<'a> {
     phase: Phase,
     kernels: &'a [Timed],
     tokens_per_s: Option<f64>,
-    /// The work per second: bytes for decode, and operations otherwise.
-    work_per_s: Option<f64>,
-    bench: &'a Bench,
+    steps: &'a [Step],
 }
 
 impl Profile {
@@ -114,15 +119,29 @@ impl Profile {
         Ok(Self { path: path.to_owned(), bench })
     }
 
+    /// The steps that `plan` took, in the first phase that has any.
+    pub(super) fn steps_of(&self, executable: &Executable, plan: usize) -> Vec<&Step> {
+        let mut each = self
+            .bench
+            .runs()
+            .map(|run| Vec::from_iter(run.steps.iter().filter(|step| run.plan(executable, step) == Some(plan))));
+        each.find(|steps| !steps.is_empty()).unwrap_or_default()
+    }
+
     /// The profile's figures for the page. Fails unless it is a profile of `executable`.
-    pub(super) fn applied_to(&self, executable: &Executable, target: Target) -> Result<Value, ProfileError> {
+    pub(super) fn applied_to(
+        &self,
+        executable: &Executable,
+        planned: &Planned,
+        target: Target,
+    ) -> Result<Value, ProfileError> {
         let (bench, other) =
             (&self.bench, |difference| ProfileError::OtherModel { path: self.path.clone(), difference });
         if bench.isa.is_some() != (target == Target::Cpu) {
             let device = if bench.isa.is_some() { "CPU" } else { "GPU" };
             return Err(other(format!("it was measured on a {device}, but the target is {target}")));
         }
-        let phases = bench.runs().map(|run| run.applied_to(executable).map_err(other));
+        let phases = bench.runs().map(|run| run.applied_to(executable, planned).map_err(other));
         Ok(json!({
             "device": bench.device,
             "threads": bench.threads,
@@ -137,21 +156,17 @@ impl Profile {
 impl Bench {
     fn runs(&self) -> impl Iterator<Item = Run<'_>> {
         let image_tokens_per_s = self.tokens.zip(self.vision_seconds).map(|(tokens, seconds)| tokens / seconds);
-        let runs = self.profile.iter().flat_map(move |Phases { prefill, decode, vision }| {
-            [
-                (Phase::Decode, decode, self.decode_tokens_per_s, self.decode_bytes_per_s),
-                (Phase::Prefill, prefill, self.prefill_tokens_per_s, self.prefill_operations_per_s),
-                (Phase::Vision, vision, image_tokens_per_s, self.vision_operations_per_s),
-            ]
-        });
-        runs.map(|(phase, kernels, tokens_per_s, work_per_s)| Run {
-            phase,
-            kernels,
-            tokens_per_s,
-            work_per_s,
-            bench: self,
-        })
-        .filter(|run| !run.kernels.is_empty())
+        let speeds = [
+            (Phase::Decode, self.decode_tokens_per_s),
+            (Phase::Prefill, self.prefill_tokens_per_s),
+            (Phase::Vision, image_tokens_per_s),
+        ];
+        let run = |(phase, tokens_per_s)| {
+            let (kernels, steps) =
+                (Phases::of(self.profile.as_ref(), phase), Phases::of(self.profile_steps.as_ref(), phase));
+            Run { phase, kernels, tokens_per_s, steps }
+        };
+        speeds.into_iter().map(run).filter(|run| !run.kernels.is_empty())
     }
 
     fn validate(&self) -> Result<(), String> {
@@ -163,8 +178,11 @@ impl Bench {
             return Err("`peak_operations_per_s` and `read_bytes_per_s` must be positive".to_owned());
         }
         for run @ Run { phase, kernels, .. } in self.runs() {
-            if run.work_per_token().is_none() {
+            if !run.tokens_per_s.is_some_and(|speed| speed > 0.0) {
                 return Err(format!("it has times of {phase}, but no positive speed for it"));
+            }
+            if run.steps.is_empty() {
+                return Err(format!("it has times of {phase}, but no `profile_steps` for it"));
             }
             let mut seen = BTreeSet::new();
             for &Timed { ref kernel, seconds, bytes, operations, .. } in kernels {
@@ -183,70 +201,60 @@ impl Bench {
     }
 }
 
-impl Timed {
-    /// The kernels that took this time together, of which there is at least one.
-    fn names(&self) -> &[String] {
-        if self.kernels.len() > 1 { &self.kernels } else { std::slice::from_ref(&self.kernel) }
-    }
-}
-
 impl Run<'_> {
-    fn work_per_token(&self) -> Option<f64> {
-        Some(self.work_per_s? / self.tokens_per_s.filter(|&speed| speed > 0.0)?)
+    fn entry(&self) -> Entry {
+        if self.phase == Phase::Vision { Entry::Vision } else { Entry::Main }
     }
 
-    fn applied_to(&self, executable: &Executable) -> Result<Value, String> {
-        let number = |kernel: &String| {
-            let found = executable.kernels.iter().position(|name| name == kernel);
-            found
-                .ok_or_else(|| format!("it times a kernel `{}`, which this model does not have", kernel.escape_debug()))
+    /// The plan that takes `step`, if it is within the model's limits.
+    fn plan(&self, executable: &Executable, step: &Step) -> Option<usize> {
+        let limits = executable.limits_of(self.entry(), executable.limits);
+        let fits = step.sequences.iter().all(|positions| !positions.is_empty() && positions.end <= limits.max_context);
+        executable.plan_of(self.entry(), step.tokens()).filter(|_| fits && step.outputs <= limits.max_outputs)
+    }
+
+    fn applied_to(&self, executable: &Executable, planned: &Planned) -> Result<Value, String> {
+        let (phase, plans) = (self.phase, self.steps.iter().map(|step| self.plan(executable, step)));
+        let plans: Vec<usize> =
+            plans.collect::<Option<_>>().ok_or(format!("a step of its {phase} is beyond this model's limits"))?;
+        let work = work_of(executable, planned, self.entry(), self.steps);
+        let hosted = planned.plans.iter().flat_map(|plan| plan.host_launches.iter().flat_map(|&at| &plan.launches[at]));
+        let hosted = BTreeSet::from_iter(hosted.map(|call| &*planned.kernels[call.kernel.0].name));
+        let kernel = |timed: &Timed| {
+            let (names, name) = (Vec::from_iter(timed.kernel.split(" + ")), timed.kernel.escape_debug());
+            let own = work
+                .get(&names)
+                .ok_or_else(|| format!("it times a kernel `{name}`, which this model does not have"))?;
+            let figures = [
+                ("calls", timed.calls as f64, own.calls as f64),
+                ("bytes", timed.bytes, own.bytes),
+                ("operations", timed.operations, own.operations),
+            ];
+            match figures.into_iter().find(|(_, found, expected)| (found - expected).abs() > TOLERANCE * expected) {
+                Some((unit, found, expected)) => {
+                    Err(format!("in its {phase}, `{name}` has {found:.0} {unit}, and in this model {expected:.0}"))
+                }
+                None => Ok(json!({
+                    "name": timed.kernel,
+                    "names": names,
+                    "onHost": hosted.contains(names[0]),
+                    "calls": own.calls,
+                    "seconds": timed.seconds,
+                    "bytes": own.bytes,
+                    "operations": own.operations,
+                    "shareOfLimit": timed.share_of_limit,
+                })),
+            }
         };
-        let numbers = self.kernels.iter().map(|timed| timed.names().iter().map(number).collect());
-        let numbers: Vec<Vec<usize>> = numbers.collect::<Result<_, _>>()?;
-        let kernel = |(compiled, timed): (&Vec<usize>, &Timed)| {
-            json!({
-                "compiled": compiled[0],
-                "beside": compiled[1..],
-                "seconds": timed.seconds,
-                "bytes": timed.bytes,
-                "operations": timed.operations,
-                "shareOfLimit": timed.share_of_limit,
-            })
-        };
+        let starts = || self.steps.iter().flat_map(|step| &step.sequences).map(|positions| positions.start);
         Ok(json!({
-            "name": self.phase,
-            "plan": self.plan(executable, &numbers.concat())?,
+            "name": phase,
+            // A prompt's last chunk may take a smaller plan than the others.
+            "plan": plans.iter().max(),
+            "steps": self.steps.len(),
+            "depths": [starts().min(), starts().max()],
             "tokensPerSecond": self.tokens_per_s,
-            "kernels": numbers.iter().zip(self.kernels).map(kernel).collect::<Value>(),
+            "kernels": self.kernels.iter().map(kernel).collect::<Result<Value, _>>()?,
         }))
-    }
-
-    /// The plan that did most of the run, in which the kernels with these numbers were `timed`.
-    fn plan(&self, executable: &Executable, timed: &[usize]) -> Result<usize, String> {
-        let (plans, found) = (&executable.plans, self.work_per_token().expect("it was validated"));
-        let is_found = |expected: f64| (found - expected).abs() <= TOLERANCE * expected;
-        let runs = |plan: usize, kernel| plans[plan].launches.iter().flatten().any(|call| call.kernel == kernel);
-        let (fitting, unit): (Vec<usize>, _) = match self.phase {
-            Phase::Prefill => {
-                let fits = |&plan: &usize| is_found(plans[plan].operations as f64 / plans[plan].max_rows as f64);
-                ((0..=executable.plan_for(executable.limits.max_rows)).filter(fits).collect(), "operations")
-            }
-            Phase::Decode | Phase::Draft => {
-                let fits = |batch| is_found(bytes_per_token(executable, batch)).then(|| executable.plan_for(batch));
-                ((1..=executable.limits.max_batch).filter_map(fits).collect(), "bytes")
-            }
-            Phase::Vision => {
-                let (patches, tokens) = self.bench.patches.zip(self.bench.tokens).unwrap_or_default();
-                let fits = |&plan: &usize| is_found(plans[plan].operations_on(patches) / tokens);
-                (executable.plan_of(Entry::Vision, patches).filter(fits).into_iter().collect(), "operations")
-            }
-        };
-        // A prompt's last chunk may take a smaller plan, so the one that fits need not have every kernel.
-        let missing = |&plan: &usize| timed.iter().filter(|&&kernel| !runs(plan, kernel)).count();
-        let phase = self.phase;
-        fitting
-            .into_iter()
-            .min_by_key(missing)
-            .ok_or_else(|| format!("a token of its {phase} takes {found:.0} {unit}, which no plan of this model does"))
     }
 }

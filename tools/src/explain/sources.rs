@@ -1,9 +1,9 @@
 //! The text of each kernel at each stage of the compiler.
 
 use std::collections::BTreeMap;
+use std::iter::zip;
 
 use dsc_abi::executable::{Code, Executable};
-use dsc_codegen::kernel::Kernel;
 use dsc_codegen::{cpu, cuda};
 use dsc_driver::Target;
 use dsc_driver::compile::{self, CompileError, CompileOptions};
@@ -11,6 +11,9 @@ use dsc_ir::Program;
 use dsc_passes::Planned;
 
 use super::{Call, Step};
+
+/// No entry point has more parts than this.
+const MOST_SLOTS: usize = 32;
 
 pub(super) struct Sources {
     /// The lowered forms of each kernel, by its number in the executable.
@@ -39,15 +42,14 @@ impl Sources {
             (compile::outline(program, planned, options)?, None, Some(cpu::Backend::new()?))
         };
         let mut first_uses = BTreeMap::new();
-        for call in
-            (0..planned.plans.len()).flat_map(|number| Step { executable: &executable, planned, number }.calls())
-        {
-            first_uses.entry(call.compiled).or_insert(call.fused);
+        for (linked, plan) in zip(&executable.plans, &planned.plans) {
+            for (call, invocation) in zip(linked.launches.iter().flatten(), plan.launches.iter().flatten()) {
+                first_uses.entry(call.kernel).or_insert(&planned.kernels[invocation.kernel.0]);
+            }
         }
         let mut lowered = BTreeMap::new();
         for (compiled, fused) in first_uses {
-            let name = executable.kernels[compiled].clone();
-            let kernel = Kernel { name, ..dsc_codegen::lower(fused, options.limits.max_rows)? };
+            let kernel = dsc_codegen::lower(fused, options.limits.max_rows)?;
             let clif = backend.as_mut().map(|backend| backend.clif(&kernel));
             lowered.insert(compiled, Lowered { kernel_ir: kernel.to_string(), clif });
         }
@@ -63,9 +65,9 @@ impl Sources {
         if let (Some(text), Code::Cuda(code), false) = (&self.cuda, &step.executable.code, plan.is_on_host(call.launch))
         {
             let entry = code.launches[step.number][plan.device_launch(call.launch)].function;
-            let kernel = &step.executable.kernels[call.compiled];
+            let marks = (0..MOST_SLOTS).map(|slot| format!("DEVICE void k{entry}_part{slot}_{}(", call.fused.name));
             stages.extend([
-                ("CUDA C++", definitions(text, &format!("// {kernel}\nDEVICE void k{entry}_part"))),
+                ("CUDA C++", marks.map(|mark| definitions(text, &mark)).collect()),
                 ("CUDA entry point", definitions(text, &format!(" {}(\n", code.functions[entry].name))),
                 ("CUDA prelude", cuda::PRELUDE.to_owned()),
             ]);

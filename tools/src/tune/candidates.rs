@@ -1,6 +1,6 @@
 //! What is worth trying for a step, a block or a kernel.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
@@ -19,13 +19,15 @@ use super::runner::TUNED_PATCHES;
 use crate::measure::Phase;
 use crate::{Error, Result};
 
-/// The least share of a step's time for which a block or kernel is tuned, unless it is asked for by name.
-const LEAST_SHARE: f64 = 0.005;
+/// A block or a kernel is tuned if its time beyond its roofline is this share of a step's, or if it is asked for by name.
+const LEAST_SHARE: f64 = 0.002;
 
 /// The prefetch distances to try on a CPU, in bytes. Less hides no latency, and more outruns the first-level cache.
 const CPU_PREFETCHES: RangeInclusive<usize> = 512..=32 << 10;
 /// The prefetch distances to try on a GPU, in bytes: from one step of a dot to all that shared memory holds.
-const GPU_PREFETCHES: RangeInclusive<usize> = 24 << 10..=96 << 10;
+const GPU_PREFETCHES: RangeInclusive<usize> = GPU_STAGE_BYTES..=4 * GPU_STAGE_BYTES;
+/// The prefetch that gives a GPU's matmul one more stage in flight.
+pub(crate) const GPU_STAGE_BYTES: usize = 24 << 10;
 /// From this many rows in a block on, a GPU's matmul is bound by arithmetic and not by latency.
 const MANY_ROWS: usize = 64;
 
@@ -35,8 +37,8 @@ const BRIEF_SECONDS: f64 = 20e-6;
 /// A choice to time against the one in use.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Candidate {
-    /// Another way to fuse a block into kernels.
-    Form(Form),
+    /// Another way to fuse a block into kernels, with its number among those of as many parts.
+    Form(usize, Form),
     /// Another schedule for a kernel.
     Schedule(Schedule),
     /// The optimisations that a whole step goes without.
@@ -58,6 +60,10 @@ pub(super) struct Field<'a> {
     without: Switches,
     threads: usize,
     forms: BTreeMap<Arc<str>, Vec<Form>>,
+    /// The cost model's schedule for each kernel.
+    untuned: BTreeMap<Arc<str>, Schedule>,
+    /// The kernels that had a stored schedule when the sweep began.
+    stored: BTreeSet<String>,
 }
 
 impl<'a> Field<'a> {
@@ -70,6 +76,8 @@ impl<'a> Field<'a> {
         [chunk, threads]: [usize; 2],
     ) -> Result<Vec<Self>> {
         let (target, mut fields) = (options.target, Vec::<Self>::new());
+        let untuned = compile::plan(program, options.tuned(Tuning::NONE))?;
+        let schedule = |call: &Invocation| (call.keys.kernel.clone(), untuned.kernels[call.kernel.0].schedule);
         let block = program.drafter.as_ref().and_then(|drafter| drafter.kind.tokens_in(Entry::Draft)).unwrap_or(1);
         for (phase, entry, rows, tokens) in [
             (Phase::Decode, Entry::Main, sweep.batch, DECODE_STEPS),
@@ -91,18 +99,28 @@ impl<'a> Field<'a> {
                     without: options.passes.without,
                     threads,
                     forms,
+                    stored: options.passes.tuning.schedules.keys().cloned().collect(),
+                    untuned: untuned.plans[plan].launches.iter().flatten().map(schedule).collect(),
                 });
             }
         }
         match &sweep.kernel {
-            Some(name) if fields.is_empty() => Err(Error::NoSuchKernel { name: name.clone() }),
+            Some(name) if listing.planned.kernels.iter().all(|kernel| kernel.name != *name) => {
+                Err(Error::no_such_kernel(name, &listing.planned))
+            }
+            Some(name) if fields.is_empty() => Err(Error::NotTuned { name: name.clone() }),
             _ => Ok(fields),
         }
     }
 
     /// The next candidate of the step, or else of each block, or else of each kernel: a form decides which kernels there
-    /// are. `usual` is a round of `best`.
-    pub(super) fn next(&self, best: &Listing, usual: &Lap, is_tried: impl Fn(&str, &Candidate) -> bool) -> Trial {
+    /// are. `usual` is a round of `best`, and `roof` the least that one could take.
+    pub(super) fn next(
+        &self,
+        best: &Listing,
+        [usual, roof]: [&Lap; 2],
+        is_tried: impl Fn(&str, &Candidate) -> bool,
+    ) -> Trial {
         let plan = &best.planned.plans[self.plan];
         let flipped = [Switch::DependentLaunch].into_iter().filter(|&switch| !plan.without.has(switch)).collect();
         let (step, other_way) = (plan.key(), Candidate::Step(flipped));
@@ -111,11 +129,31 @@ impl<'a> Field<'a> {
         }
         let total = usual.seconds[&step];
         let first_untried = |key: &Arc<str>, all: Vec<Candidate>| {
-            let matters = self.sweep.kernel.is_some() || usual.seconds[key] > LEAST_SHARE * total;
+            let matters = self.sweep.kernel.is_some() || usual.excess(key, roof) > LEAST_SHARE * total;
             Some((key.clone(), all.into_iter().find(|candidate| matters && !is_tried(key, candidate))?))
         };
         let calls = || best.calls(self.plan).filter(|(name, _)| self.sweep.covers(name)).map(|(_, call)| call);
-        let forms = |call: &Invocation| self.forms[&call.keys.block].iter().cloned().map(Candidate::Form).collect();
+        // A stored schedule may be from another machine or release, so it first has to beat the cost model's.
+        let untuned = |call: &Invocation| {
+            let own =
+                self.untuned.get(&call.keys.kernel).filter(|&&own| own != best.planned.kernels[call.kernel.0].schedule);
+            own.filter(|_| self.stored.contains(&*call.keys.kernel))
+                .copied()
+                .map(Candidate::Schedule)
+                .into_iter()
+                .collect()
+        };
+        let fresh_starts: Trial = calls().filter_map(|call| first_untried(&call.keys.kernel, untuned(call))).collect();
+        if !fresh_starts.is_empty() {
+            return fresh_starts;
+        }
+        let forms = |call: &Invocation| {
+            let all = &self.forms[&call.keys.block];
+            let number = |at: usize| {
+                all[..at].iter().filter(|it| it.parts == all[at].parts).count() + usize::from(all[at].parts.is_none())
+            };
+            (0..all.len()).map(|at| Candidate::Form(number(at), all[at].clone())).collect()
+        };
         let of_blocks: Trial = calls().filter_map(|call| first_untried(&call.keys.block, forms(call))).collect();
         if !of_blocks.is_empty() {
             return of_blocks;
@@ -154,7 +192,7 @@ pub(super) fn entered<'t>(
 impl Candidate {
     pub(super) fn enter(&self, tuning: &mut Tuning, key: &str) {
         match self {
-            Self::Form(form) => _ = tuning.forms.insert(key.to_owned(), form.clone()),
+            Self::Form(_, form) => _ = tuning.forms.insert(key.to_owned(), form.clone()),
             Self::Schedule(schedule) => _ = tuning.schedules.insert(key.to_owned(), *schedule),
             Self::Step(without) => _ = tuning.steps.insert(key.to_owned(), *without),
         }
@@ -164,17 +202,20 @@ impl Candidate {
 impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Form(Form { parts, without, kernels }) => {
+            Self::Form(_, Form { parts, without, kernels }) => {
                 write!(f, "form {kernels}{}", lacking(*without))?;
                 parts.map_or(Ok(()), |parts| write!(f, " with attention in {parts} parts"))
             }
-            Self::Schedule(Schedule { rows_per_block, units_per_tile, prefetch, threads, without, .. }) => {
-                write!(f, "rows {rows_per_block} tile {units_per_tile} prefetch {prefetch}{}", lacking(*without))?;
-                threads.map_or(Ok(()), |threads| write!(f, " threads {threads}"))
-            }
+            Self::Schedule(schedule) => f.write_str(&describe(*schedule)),
             Self::Step(without) => write!(f, "step{}", lacking(*without)),
         }
     }
+}
+
+/// A schedule in words. The store knows by these which candidates have been tried.
+pub fn describe(Schedule { rows_per_block, units_per_tile, prefetch, threads, without, .. }: Schedule) -> String {
+    let threads = threads.map(|threads| format!(" threads {threads}")).unwrap_or_default();
+    format!("rows {rows_per_block} tile {units_per_tile} prefetch {prefetch}{}{threads}", lacking(without))
 }
 
 /// How a candidate's text says what it goes without. It has no comma, as it may be a field of a CSV file.

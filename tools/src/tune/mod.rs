@@ -8,6 +8,7 @@
 mod candidates;
 mod race;
 mod rank;
+mod row;
 mod runner;
 mod screen;
 mod tuner;
@@ -17,9 +18,12 @@ use std::time::Duration;
 
 use dsc_driver::Workload;
 
-pub use self::candidates::{Candidate, neighbours};
+pub(crate) use self::candidates::GPU_STAGE_BYTES;
+pub use self::candidates::{Candidate, describe, neighbours};
 use self::race::DECODE_STEPS;
+pub(crate) use self::race::{Pairs, ROUNDS};
 pub use self::rank::{Ranking, rank};
+pub(crate) use self::screen::is_refusal;
 pub use self::tuner::tune;
 use crate::measure::Phase;
 
@@ -30,7 +34,7 @@ const USUAL_DEPTH: usize = 256;
 pub struct Sweep {
     /// The time allowed. No trial starts that would overrun it, once the last comparison is counted in.
     pub budget: Duration,
-    /// Limits tuning to the compiled kernel of this name, and the blocks and steps that it is in.
+    /// Limits tuning to the kernel of this name, and the blocks and steps that it is in.
     pub kernel: Option<String>,
     /// Cached tokens that each timed step starts from. By default a few hundred, if the context has room.
     pub depth: Option<usize>,
@@ -44,10 +48,15 @@ pub struct Entry {
     pub phase: Phase,
     /// The key of the candidate's step, block or kernel.
     pub key: Arc<str>,
+    /// The name of that kernel or block.
+    pub name: String,
     pub candidate: Candidate,
     /// The median time in a round of all calls of the block or kernel: with the choice in use, and with the candidate.
     /// NaN if the candidate is wrong or was dropped.
     pub seconds: [f64; 2],
+    /// How far the candidate's times scatter, and its least time by the machine's limits, if it was timed.
+    pub spread: Option<f64>,
+    pub least_seconds: Option<f64>,
     pub verdict: Verdict,
 }
 

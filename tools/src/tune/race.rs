@@ -8,10 +8,12 @@ use dsc_driver::Result;
 use dsc_passes::{Invocation, Planned};
 
 use super::runner::{Clock, Runner};
-use crate::measure::{Phase, calls, median};
+use crate::figures::{Figures, Step};
+use crate::machine::Limits;
+use crate::measure::{Phase, median};
 
 /// The number of rounds in one race.
-pub(super) const ROUNDS: usize = 6;
+pub(crate) const ROUNDS: usize = 6;
 
 /// The number of decode steps in one round.
 pub(super) const DECODE_STEPS: usize = 16;
@@ -46,7 +48,32 @@ pub(super) struct Lap {
 impl Listing {
     /// The calls of a plan, each with the name of its kernel.
     pub(super) fn calls(&self, plan: usize) -> impl Iterator<Item = (&str, &Invocation)> {
-        calls(&self.executable, &self.planned, plan).map(|(kernel, call)| (&*self.executable.kernels[kernel], call))
+        self.planned.plans[plan]
+            .launches
+            .iter()
+            .flatten()
+            .map(|call| (&*self.planned.kernels[call.kernel.0].name, call))
+    }
+
+    /// The name of the kernel or the block that has this `key` in a plan, or else a word for the whole step.
+    pub(super) fn name_of(&self, plan: usize, key: &str) -> String {
+        let named = |(name, call): (&str, &Invocation)| match &call.keys {
+            keys if *keys.kernel == *key => Some(name.to_owned()),
+            keys => (*keys.block == *key).then(|| self.planned.kernels[call.kernel.0].block.clone()),
+        };
+        self.calls(plan).find_map(named).unwrap_or_else(|| "step".to_owned())
+    }
+
+    /// The least times that `limits` allow for so many `rounds` of a `step`.
+    pub(super) fn roofs(&self, plan: usize, (step, rounds): &(Step, usize), limits: &Limits) -> Lap {
+        let (mut lap, whole) = (Lap::default(), self.planned.plans[plan].key());
+        for (_, call) in self.calls(plan) {
+            let seconds = limits.least_seconds(&Figures::of_call(&self.planned.kernels[call.kernel.0], step, 1));
+            [&whole, &call.keys.block, &call.keys.kernel]
+                .into_iter()
+                .for_each(|key| lap.add(key, seconds * *rounds as f64));
+        }
+        lap
     }
 
     /// The keys of a plan, and of its blocks and kernels.
@@ -57,6 +84,12 @@ impl Listing {
 }
 
 impl Lap {
+    /// The time of `key` beyond its `roof`. Limits drift, so a little is always taken to be there.
+    pub(super) fn excess(&self, key: &str, roof: &Self) -> f64 {
+        const LEAST_EXCESS: f64 = 0.05;
+        (self.seconds[key] - roof.seconds.get(key).unwrap_or(&0.0)).max(LEAST_EXCESS * self.seconds[key])
+    }
+
     pub(super) fn add(&mut self, key: &Arc<str>, seconds: f64) {
         *self.seconds.entry(key.clone()).or_default() += seconds;
     }
@@ -79,15 +112,15 @@ impl Build {
 }
 
 /// A pair of times from each round of a race: that of the best build so far, and that of the challenger.
-pub(super) struct Pairs(pub(super) Vec<[f64; 2]>);
+pub(crate) struct Pairs(pub(crate) Vec<[f64; 2]>);
 
 impl Pairs {
-    pub(super) fn medians(&self) -> [f64; 2] {
+    pub(crate) fn medians(&self) -> [f64; 2] {
         [0, 1].map(|side| median(self.0.iter().map(|pair| pair[side]).collect()).unwrap_or(f64::NAN))
     }
 
     /// Whether `side` is faster beyond the noise.
-    pub(super) fn is_won_by(&self, side: usize) -> bool {
+    pub(crate) fn is_won_by(&self, side: usize) -> bool {
         let logs: Vec<f64> = self.0.iter().map(|pair| (pair[side] / pair[1 - side]).ln()).collect();
         let count = logs.len() as f64;
         let mean = logs.iter().sum::<f64>() / count;

@@ -24,11 +24,7 @@ pub struct Ranking {
 }
 
 /// Goes through the candidates of `model`, which needs no weights. `progress` is given each trial's entries.
-pub fn rank(
-    model: &Model,
-    sweep: &Sweep,
-    progress: &mut dyn FnMut(&[Entry]) -> dsc_driver::Result<()>,
-) -> Result<Ranking> {
+pub fn rank(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> Result<()>) -> Result<Ranking> {
     let (start, compiled) = (Instant::now(), model.outline()?);
     compile::nvrtc()?;
     let (program, options) = (compiled.definition().program(), compiled.definition().compile_options());
@@ -39,7 +35,8 @@ pub fn rank(
     while !fields.is_empty() && start.elapsed() + last < sweep.budget {
         let (began, field, first) = (Instant::now(), fields.remove(0), entries.len());
         let usual = estimate(&listing.planned.plans[field.plan], options.target);
-        let trial = field.next(&listing, &usual, |key, candidate| tried.contains(&format!("{key} {candidate}")));
+        let trial = field
+            .next(&listing, [&usual, &Lap::default()], |key, candidate| tried.contains(&format!("{key} {candidate}")));
         if trial.is_empty() {
             continue;
         }
@@ -52,7 +49,17 @@ pub fn rank(
                 true => ([f64::NAN; 2], Verdict::Dropped),
                 false => ([usual.seconds[&key], expected.seconds[&key]], Verdict::NotTimed),
             };
-            entries.push(Entry { phase: field.phase, key, candidate, seconds, verdict });
+            let name = listing.name_of(field.plan, &key);
+            entries.push(Entry {
+                phase: field.phase,
+                key,
+                name,
+                candidate,
+                seconds,
+                spread: None,
+                least_seconds: None,
+                verdict,
+            });
         }
         progress(&entries[first..])?;
         fields.push(field);

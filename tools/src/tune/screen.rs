@@ -8,7 +8,7 @@ use dsc_ir::Program;
 use super::candidates::{Candidate, Trial, entered};
 use crate::Result;
 
-pub(super) fn is_refusal(error: &CompileError) -> bool {
+pub(crate) fn is_refusal(error: &CompileError) -> bool {
     matches!(error, CompileError::Codegen(dsc_codegen::Error::Nvrtc { .. }))
 }
 

@@ -18,19 +18,28 @@ use super::race::{Build, DECODE_STEPS, Lap, Listing, Pairs, ROUNDS};
 use super::runner::{Clock, Runner};
 use super::{Entry, Gain, Sweep, USUAL_DEPTH, Verdict, screen};
 use crate::check::{self, CheckError};
+use crate::figures::Step;
+use crate::machine::Limits;
+use crate::measure::{Phase, Samples};
+use crate::workbench::cold;
 use crate::{Error, Result, ensure_single_rank};
 
 /// The tolerance for logits, relative to the largest. Within it, they come from the same sums in another order.
 const SAME_LOGITS: f32 = 1e-4;
 
 /// Tunes `model`, going on from its stored results. `progress` is given each trial's entries, once they are stored.
-pub fn tune(
-    model: &Model,
-    sweep: &Sweep,
-    progress: &mut dyn FnMut(&[Entry]) -> dsc_driver::Result<()>,
-) -> Result<Vec<Gain>> {
+pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> Result<()>) -> Result<Vec<Gain>> {
     let (start, options) = (Instant::now(), model.options());
     ensure_single_rank(model, "tuning")?;
+    // A block is tuned in copies, so that its weights are as cold as those of a model.
+    let copies = match model.written().filter(|_| model.is_block()) {
+        Some(block) => model
+            .define()
+            .map_err(Error::from)
+            .and_then(|whole| Ok(Some(model.of_block(&whole, cold(block, whole.compile_options())?))))?,
+        None => None,
+    };
+    let (model, limits) = (copies.as_ref().unwrap_or(model), Limits::of(model.target(), options.thread_count()));
     let instance = load::start(model)?;
     instance.session.touch_weights(|| false);
     // The session keeps the weights on the GPU until the first build shares them.
@@ -44,7 +53,7 @@ pub fn tune(
     let depth =
         sweep.depth.unwrap_or(USUAL_DEPTH.min(context.saturating_sub(compiled.prefill_chunk().max(DECODE_STEPS))));
     let chunk = compiled.prefill_chunk().min(context - depth);
-    let mut tuner = Tuner { model, sweep, depth, chunk, compiled, program, weights, running, device, results };
+    let mut tuner = Tuner { model, sweep, depth, chunk, compiled, program, weights, running, device, results, limits };
     // Nothing is timed for a store that cannot be written.
     tuner.store(&[])?;
 
@@ -60,7 +69,7 @@ pub fn tune(
     while let Some(course) = courses
         .iter_mut()
         .filter(|course| !course.is_complete && start.elapsed() + course.trial + last_races < sweep.budget)
-        .min_by_key(|course| course.spent)
+        .min_by_key(|course| course.spent.div_f64(tuner.room_in(course, &best.listing)))
     {
         let began = Instant::now();
         let entries = tuner.trial(course, &mut best)?;
@@ -96,6 +105,7 @@ struct Tuner<'a> {
     running: dsc_runtime::Options,
     device: String,
     results: Results,
+    limits: Option<Limits>,
 }
 
 /// The tuning of one phase.
@@ -167,13 +177,30 @@ impl Tuner<'_> {
         format!("{candidate} at depth {} batch {}", self.depth, self.sweep.batch)
     }
 
+    /// The least times of a round of `course`, by the machine's limits.
+    fn roofs(&self, Course { field, .. }: &Course, listing: &Listing) -> Lap {
+        let (depth, batch) = (self.depth, self.sweep.batch);
+        let round = match field.phase {
+            Phase::Prefill => (Step::of(1, depth..depth + self.chunk, 1), batch),
+            Phase::Decode => (Step::of(batch, depth..depth + 1, 1), field.tokens),
+            Phase::Draft | Phase::Vision => return Lap::default(),
+        };
+        self.limits.as_ref().map(|limits| listing.roofs(field.plan, &round, limits)).unwrap_or_default()
+    }
+
+    /// The share of the time of `course` that lies beyond its roofline. Phases get the budget in that proportion.
+    fn room_in(&self, course: &Course, listing: &Listing) -> f64 {
+        let step = listing.planned.plans[course.field.plan].key();
+        (course.usual.excess(&step, &self.roofs(course, listing)) / course.usual.seconds[&step]).max(f64::EPSILON)
+    }
+
     /// Picks the next candidates. A GPU times whole launches, so there only one kernel of a launch may change at a
     /// time.
     fn next_trial(&self, course: &Course, best: &Listing) -> Trial {
         let is_tried = |key: &str, candidate: &Candidate| {
             self.results.tried.get(key).is_some_and(|tried| tried.contains(&self.label(candidate)))
         };
-        let mut trial = course.field.next(best, &course.usual, is_tried);
+        let mut trial = course.field.next(best, [&course.usual, &self.roofs(course, best)], is_tried);
         if self.compiled.target() != Target::Cpu {
             for launch in &best.planned.plans[course.field.plan].launches {
                 let changed: BTreeSet<_> =
@@ -202,13 +229,17 @@ impl Tuner<'_> {
                 // alone, all are dropped.
                 let refused = screen::refused(&self.program, self.options(&self.results.winners), plan, &candidates)?;
                 let (seconds, verdict) = ([f64::NAN; 2], Verdict::Dropped);
-                let entry = |(key, candidate)| Entry { phase, key, candidate, seconds, verdict };
+                let entry = |(key, candidate): (Arc<str>, _)| {
+                    let name = best.listing.name_of(plan, &key);
+                    Entry { phase, key, name, candidate, seconds, spread: None, least_seconds: None, verdict }
+                };
                 return Ok(if refused.is_empty() { candidates } else { refused }.into_iter().map(entry).collect());
             }
             built => built?,
         };
         let is_right = self.is_right(course, best, &mut challenger, &candidates)?;
         let laps = if is_right { course.race([best, &mut challenger], clock)? } else { Vec::new() };
+        let roofs = self.roofs(course, &best.listing);
         let entry = |(key, candidate): (Arc<str>, Candidate)| {
             let pairs = Pairs(laps.iter().map(|laps| laps.each_ref().map(|lap| lap.seconds[&key])).collect());
             let verdict = match [0, 1].map(|side| pairs.is_won_by(side)) {
@@ -217,7 +248,10 @@ impl Tuner<'_> {
                 [true, _] => Verdict::Slower,
                 _ => Verdict::WithinNoise,
             };
-            Entry { phase, key, candidate, seconds: pairs.medians(), verdict }
+            let (name, least_seconds) =
+                (best.listing.name_of(plan, &key), roofs.seconds.get(&key).copied().filter(|&it| it > 0.0));
+            let spread = Samples::of(pairs.0.iter().map(|pair| pair[1]).collect()).map(|it| it.spread);
+            Entry { phase, key, name, candidate, seconds: pairs.medians(), spread, least_seconds, verdict }
         };
         Ok(candidates.into_iter().map(entry).collect())
     }
@@ -229,7 +263,8 @@ impl Tuner<'_> {
         let bound = SAME_LOGITS * expected.iter().fold(0.0, |largest, logit| logit.abs().max(largest));
         let is_same =
             |found: Vec<f32>| found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= bound);
-        if challenger.runner.logits(course.field.phase).is_ok_and(is_same) {
+        // A bare block gives no logits.
+        if !expected.is_empty() && challenger.runner.logits(course.field.phase).is_ok_and(is_same) {
             return Ok(true);
         }
         let known: BTreeSet<_> =

@@ -128,7 +128,7 @@ impl Executable {
                 return Err(format!("a buffer is encoded as {encoding}"));
             }
         }
-        plan.layers.iter().chain([&plan.output]).try_for_each(|id| index("buffer", id.0, &plan.buffers))?;
+        plan.layers.iter().chain(&plan.output).try_for_each(|id| index("buffer", id.0, &plan.buffers))?;
         if !plan.logits_offset().is_multiple_of(align_of::<f32>()) {
             return Err(format!("the logits lie unaligned, at {}", plan.logits_offset()));
         }
@@ -140,7 +140,11 @@ impl Executable {
             at_most("the size of an input", len.saturating_mul(rows * format.bytes()), plan.buffers[id.0].bytes.len())?;
         }
         let logits = outputs * self.output_width(plan.entry);
-        at_most("the size of the logits", logits * size_of::<f32>(), plan.buffers[plan.output.0].bytes.len())
+        at_most(
+            "the size of the logits",
+            logits * size_of::<f32>(),
+            plan.output.map_or(0, |output| plan.buffers[output.0].bytes.len()),
+        )
     }
 
     fn validate_transfer(&self, transfer: &Transfer, max_rows: usize) -> Check {

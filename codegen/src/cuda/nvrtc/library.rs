@@ -14,7 +14,15 @@ use libloading::Library;
 use super::find::{NoNvrtc, OLDEST};
 
 /// NVRTC's options. `-lineinfo` puts the PTX into the cubin, and only a verbose assembler tells of slow code.
-const OPTIONS: [&str; 3] = ["--std=c++17", "-lineinfo", "--ptxas-options=--verbose"];
+const OPTIONS: [&str; 2] = ["--std=c++17", "-lineinfo"];
+const VERBOSE: &str = "--ptxas-options=--verbose";
+
+/// The options that generated code is compiled with for the chip `sm`.
+pub fn nvrtc_options(sm: u16) -> Vec<String> {
+    // Only this variant has wgmma. It runs on no later chip, and its generation has none.
+    let chip = if sm == 90 { "-arch=sm_90a".to_owned() } else { format!("-arch=sm_{sm}") };
+    OPTIONS.map(str::to_owned).into_iter().chain([chip]).collect()
+}
 
 /// NVIDIA's compiler library, loaded.
 pub struct Nvrtc {
@@ -108,11 +116,11 @@ impl Nvrtc {
     ) -> Result<(Vec<u8>, String), String> {
         let c_string = |text: &str| CString::new(text).expect("generated text has no NUL");
         let (source, name) = (c_string(unit), c_string(&format!("module{module}.cu")));
-        // Only this variant has wgmma. It runs on no later chip, and its generation has none.
-        let chip = if sm == 90 { "-arch=sm_90a".to_owned() } else { format!("-arch=sm_{sm}") };
+        let common = nvrtc_options(sm);
         // This leaves out built-in headers that the prelude has no use for, and saves a tenth of the time.
         let minimal = (self.version.major >= 13).then_some("--minimal");
-        let options: Vec<CString> = OPTIONS.into_iter().chain(minimal).chain([&*chip]).map(c_string).collect();
+        let options: Vec<CString> =
+            common.iter().map(String::as_str).chain(minimal).chain([VERBOSE]).map(c_string).collect();
         let pointers: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
         let product = match output {
             Output::Ptx => self.api.ptx,

@@ -14,6 +14,7 @@ use dsc_abi::executable::Chip;
 
 pub use self::find::NoNvrtc;
 pub use self::library::Nvrtc;
+pub use self::library::nvrtc_options;
 use self::library::{Output, text};
 pub use self::slowdowns::{Cause, Slowdown};
 use crate::Error;

@@ -48,6 +48,23 @@ function address(changes) {
 const link = (changes, isCurrent, ...children) =>
   html("a", { href: address(changes), "aria-current": isCurrent && "true" }, children);
 
+/** The one of `items` whose name the address has under `key`, or `usual` if it has none. It may be undefined. */
+const pick = (key, items, nameOf, usual) =>
+  chosen()[key] === undefined ? usual : items.find((item) => nameOf(item) === chosen()[key]);
+
+/** Says that `owner` lacks the thing of this `kind` that the address names under `key`. */
+const absent = (kind, key, owner, ...more) =>
+  html(
+    "p",
+    { class: "absent" },
+    `${owner} has no ${kind} `,
+    html("code", {}, chosen()[key]),
+    ".",
+    more,
+    " ",
+    link({ [key]: null }, false, "Show another."),
+  );
+
 const note = (...children) => html("p", { class: "note" }, children);
 
 /** The first `textColumns` are flush left, and the rest, which hold numbers, flush right. */

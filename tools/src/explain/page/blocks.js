@@ -1,6 +1,9 @@
 // The view of one kind of block: its costs, its rules, and its graph before and after fusion.
 
 const RULE_MEANINGS = {
+  neutral: "times one or plus zero does nothing",
+  "idle-view": "a view that changes nothing goes",
+  inverse: "an operation undoes the one before it",
   "slice-joined": "a slice of a join needs only one side",
   "absorb-projections": "project queries, not cached positions",
   "attend-by-length": "long and short sequences attend apart",
@@ -18,29 +21,25 @@ const RULE_MEANINGS = {
 /** They last while the reader goes from block to block. */
 const graphOptions = { showsAll: false, opensAll: false };
 
-/** Kinds of block may share a name, so later ones get a number. */
-function blockLabel(plan, block) {
-  const nth = plan.blocks.filter((other) => other.name === block.name).indexOf(block);
-  return nth === 0 ? block.name : `${block.name} ${nth + 1}`;
-}
-
 function blocksView(plan) {
-  const stepSeconds = (block) => block.calls * block.ways[0].cost.seconds;
-  const dearest = plan.blocks.reduce((a, b) => (stepSeconds(b) > stepSeconds(a) ? b : a));
-  const block = plan.blocks.find((block) => blockLabel(plan, block) === chosen().block) ?? dearest;
-  const way = block.ways[Number(chosen().way)] ?? block.ways[0];
-  const entry = (other) => {
-    const label = blockLabel(plan, other);
-    return link({ block: label, way: null }, other === block, label, html("small", {}, `×${other.calls}`));
-  };
+  const dearest = plan.blocks.reduce((a, b) => (b.seconds > a.seconds ? b : a));
+  const block = pick("block", plan.blocks, (block) => block.label, dearest);
+  const entry = (other) =>
+    link({ block: other.label, way: null }, other === block, other.label, html("small", {}, `×${other.calls}`));
   const firstUse = (block) => plan.blocks.findIndex((other) => other.name === block.name);
   const byName = [...plan.blocks].sort((a, b) => firstUse(a) - firstUse(b));
-  const share = percent(stepSeconds(block) / sum(plan.blocks, stepSeconds));
+  const menu = html("div", { class: "choices blocks" }, byName.map(entry));
+  if (!block) return [menu, absent("block", "block", "This plan")];
+
+  const way = pick("way", block.ways, (way) => String(block.ways.indexOf(way)), block.ways[0]);
+  const time = `${duration(block.seconds / block.calls)} each, ${percent(block.seconds / plan.seconds)} of the step`;
+  const [first, last] = block.layers;
   return [
-    html("div", { class: "choices blocks" }, byName.map(entry)),
-    html("h2", {}, blockLabel(plan, block), html("small", {}, `${counted(block.calls, "call")}, ${share} of the step`)),
+    menu,
+    html("h2", {}, block.label, html("small", {}, `${counted(block.calls, "call")}, ${time}`)),
+    note(first === last ? `It is in layer ${first}` : `It is in layers ${first} to ${last}`, `, and gives ${block.gives}.`),
     html("div", { class: "columns choice" }, html("section", {}, costs(block, way)), html("section", {}, rules(block))),
-    beforeAndAfter(block, way),
+    way ? beforeAndAfter(block, way) : absent("form", "way", "This block"),
   ];
 }
 
@@ -55,7 +54,7 @@ function relative(ratio) {
 function novelties(block, way) {
   const names = way.kernels.filter((kernel) => isNewKernel(block, kernel)).map((kernel) => kernel.name);
   if (names.length === 0 && way !== block.ways[0]) return "none; tiled or joined otherwise";
-  return names.map((name) => name.slice(block.name.length + 1)).join(", ");
+  return names.map((name) => name.replace(`${block.name}_`, "")).join(", ");
 }
 
 function costs(block, shown) {
@@ -78,8 +77,11 @@ function costs(block, shown) {
     html("h3", {}, "Costs of the alternatives"),
     table(
       "costs",
-      ["form, and its own kernels", "kernels", "launches", "change", "one call, nominal"],
+      ["form, and its own kernels", "kernels", "launches", "change", "one call alone, nominal"],
       [...rows, ["unfused", ...figures(block.unfused)]],
+    ),
+    [...new Set(block.ways.filter((way) => way.cost.seconds < taken.seconds).map((way) => way.whyNot))].map((reason) =>
+      html("p", { class: "note reason" }, `A form that costs less is not taken: ${reason}.`),
     ),
     note(block.ways.length > 1 ? "Choose a form to draw it below." : "The search found no close form."),
   ];

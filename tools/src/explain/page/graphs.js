@@ -121,18 +121,17 @@ function contents(kernel, room) {
   return lines;
 }
 
-const kernelName = (kernel) => facts.kernelNames[kernel.compiled] ?? kernel.name;
 const isNewKernel = (block, kernel) => !block.ways[0].kernels.some((taken) => taken.graph === kernel.graph);
 
 /** A kernel's box, which holds the drawing `inside` if it is open, and else a list of its operations. */
 function kernelBox(kernel, inside, isNew, toggle) {
-  const [name, figures] = [kernelName(kernel), `launch ${kernel.launch} · ${duration(kernel.seconds)}`];
+  const [name, figures] = [kernel.name, `launch ${kernel.launch}`];
   const lines = inside ? [] : contents(kernel, Math.max(24, name.length + 2));
   const heading = 2 * LINE + 7;
   const width = Math.max(textWidth([`+ ${name}`, figures, ...lines]), inside?.width ?? 0) + 2 * MARGIN;
   const height = heading + (inside ? inside.height + 2 * MARGIN : lines.length * LINE + MARGIN);
   const title = svg("text", { x: MARGIN, y: LINE, class: "name" }, name);
-  const source = kernel.compiled !== null && address({ view: "kernels", kernel: name });
+  const source = kernel.isInPlan && address({ view: "kernels", kernel: name });
   const element = svg(
     "g",
     { class: isNew ? "kernel new" : "kernel", onclick: (event) => event.target.closest("a") || toggle() },
@@ -162,7 +161,7 @@ function kernelGraph(block, way, { open, showsAll, redraw }) {
       const input = kernel.inputs[param];
       if ("param" in input) return paramName(block, value, input.param);
       const writer = way.kernels[input.kernel];
-      return { short: `from launch ${writer.launch}`, full: `from ${kernelName(writer)}` };
+      return { short: `from launch ${writer.launch}`, full: `from ${writer.name}` };
     };
     const inside = open.has(kernel) && operationGraph(kernel.graph, nameOf, showsAll);
     const toggle = () => redraw(open.delete(kernel) || open.add(kernel));

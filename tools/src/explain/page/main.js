@@ -2,13 +2,16 @@
 
 const VIEWS = { blocks: blocksView, kernels: kernelsView, memory: memoryView };
 if (facts.measured) VIEWS.measured = measuredView;
+if (facts.sweep) VIEWS.sweep = sweepView;
 
 function heading() {
   const model = facts.model;
   document.title = `${model.name} · dsc explain`;
   const figures = [
-    counted(model.layers, "layer"),
+    model.layers > 0 && counted(model.layers, "layer"),
     `for ${model.target}`,
+    model.ranks && `one rank of ${model.ranks}`,
+    model.placement,
     `${model.weights} weights, ${model.activations} activations, ${model.cache} cache`,
     `${counted(model.maxBatch, "sequence")} of ${counted(model.maxContext, "token")}`,
     !model.fused && "fusion off",
@@ -22,18 +25,18 @@ function stepSummary(plan) {
   const { bandwidth, peak, launchSeconds } = facts.nominal;
   return note(
     `A step of ${counted(plan.rows, "row")} at depth ${plan.depth} has ${counted(plan.launches, "launch", "launches")}, `,
-    `reads ${bytes(sum(plan.kernels, (kernel) => kernel.bytes))} and does `,
-    `${operations(sum(plan.kernels, (kernel) => kernel.operations))}. The cost model expects ${duration(plan.seconds)} `,
+    `reads ${bytes(sum(plan.kernels, (kernel) => kernel.typical.bytes))} and does `,
+    `${operations(sum(plan.kernels, (kernel) => kernel.typical.operations))}. The cost model expects ${duration(plan.seconds)} `,
     `at a nominal ${bytes(bandwidth)}/s, ${operations(peak)}/s and ${duration(launchSeconds)} a launch.`,
   );
 }
 
 function render() {
   const isChosen = (plan) => String(plan.rows) === chosen().rows && plan.entry === (chosen().entry ?? "main");
-  const plan = facts.plans.find(isChosen) ?? facts.plans[0];
-  const view = Object.keys(VIEWS).find((name) => name === chosen().view) ?? "blocks";
-  // A profile is of phases, each of which may use several plans.
-  const hasPlan = view !== "measured";
+  const plan = chosen().rows === undefined ? facts.plans[0] : facts.plans.find(isChosen);
+  const view = pick("view", Object.keys(VIEWS), String, facts.sweep ? "sweep" : "blocks");
+  // A profile or a sweep may use several plans.
+  const hasPlan = view !== "measured" && view !== "sweep";
   const planLink = (other, index) => {
     const isChunk = index > 0 && other === facts.plans.findLast((plan) => plan.entry === "main");
     return link(
@@ -52,7 +55,12 @@ function render() {
     ),
     html("div", { class: "choices plans" }, hasPlan && ["plan for", facts.plans.map(planLink)]),
   );
-  document.querySelector("main").replaceChildren(html("div", {}, hasPlan && stepSummary(plan), VIEWS[view](plan)));
+  const contents = () => {
+    if (!view) return absent("view", "view", "This report");
+    if (!hasPlan) return VIEWS[view]();
+    return plan ? [stepSummary(plan), VIEWS[view](plan)] : absent("plan whose count of rows is", "rows", "This report");
+  };
+  document.querySelector("main").replaceChildren(html("div", {}, contents()));
 }
 
 let shown = chosen();

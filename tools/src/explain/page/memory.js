@@ -10,12 +10,15 @@ const COLOURS = [
 function memoryView(plan) {
   const names = [...new Set(plan.blocks.map((block) => block.name))];
   const colourOf = (name) => COLOURS[names.indexOf(name) % COLOURS.length] ?? COLOURS.at(-1);
-  const buffers = plan.memory.buffers.map(([offset, size, first, last, kernel, block, type]) => {
-    const [writer, name] = [facts.kernelNames[kernel], plan.blocks[block]?.name];
-    // The colour tells the block already.
-    const label = writer.replace(`${name}_`, "");
-    return { offset, size, first, last, writer, label, colour: colourOf(name), type: facts.texts[type] };
+  const buffers = plan.memory.buffers.map(([offset, size, first, last, block, ...texts]) => {
+    const [writer, type, readers] = texts.map((text) => facts.texts[text]);
+    return { offset, size, first, last, writer, type, readers, colour: colourOf(plan.blocks[block]?.name) };
   });
+  // Each layer has buffers like those of the others, so those that are alike get one row and one number.
+  const kinds = [...Map.groupBy(buffers, ({ size, writer, type, readers }) => [size, writer, type, readers].join()).values()];
+  kinds.sort((a, b) => b[0].size - a[0].size).forEach((alike, at) => alike.forEach((it) => (it.label = `#${at + 1}`)));
+  const row = ([{ label, type, writer, readers, size }, ...others]) =>
+    [label, html("code", {}, type), html("code", {}, writer), html("code", {}, readers), bytes(size), 1 + others.length];
   // The logits outlive the last launch.
   const end = largest(buffers, (buffer) => buffer.last + 1);
   const span = Math.min(CLOSE_UP, end);
@@ -56,6 +59,8 @@ function memoryView(plan) {
       slider,
     ),
     closeUp,
+    html("h3", {}, "Buffers by size", html("small", {}, "the close-up has their numbers")),
+    table("buffers", ["number", "holds", "written by", "read by", "size", "buffers"], kinds.map(row), 4),
   ];
 }
 
@@ -83,14 +88,14 @@ function memoryChart(all, start, end, height) {
     const [wide, tall] = [x(last + 1) - place.x, Math.max(1, y(offset) - place.y)];
     const tooltip = `${type}\n${bytes(size)} at offset ${offset}\nlaunches ${first} to ${last}\nwritten by ${writer}`;
     const room = isClose ? Math.floor((wide - 6) / 6) : 0;
-    const lines = [label, bytes(size)].slice(0, room < 6 ? 0 : Math.floor(tall / 13));
-    const cut = (line) => (line.length > room ? `${line.slice(0, room - 1)}…` : line);
+    const fitting = [`${label} ${writer}`, label].find((line) => line.length <= room);
+    const lines = [fitting, bytes(size)].slice(0, Math.floor(tall / 13)).filter((line) => line?.length <= room);
     return svg(
       "g",
       { class: isClose ? "buffer outlined" : "buffer" },
       svg("title", {}, tooltip),
       svg("rect", { ...place, width: wide, height: tall, fill: colour }),
-      lines.map((line, index) => svg("text", { x: place.x + 3, y: place.y + 11 + 12 * index }, cut(line))),
+      lines.map((line, index) => svg("text", { x: place.x + 3, y: place.y + 11 + 12 * index }, line)),
     );
   };
   const element = svg(

@@ -12,6 +12,19 @@ function logAxis(values, from, to) {
   return { at, ticks };
 }
 
+/** Moves each of `dots` outwards from its true place, until it touches no earlier one and `isInside` the chart. */
+function spread(dots, isInside) {
+  const isFree = (dot, others) =>
+    isInside(dot) && others.every((other) => Math.hypot(dot.cx - other.cx, dot.cy - other.cy) >= dot.r + other.r);
+  dots.forEach((dot, at) => {
+    for (let turn = 1; turn < 5000 && !isFree(dot, dots.slice(0, at)); turn++) {
+      const [distance, angle] = [3 * Math.sqrt(turn), 2.4 * turn];
+      [dot.cx, dot.cy] = [dot.x + distance * Math.cos(angle), dot.y + distance * Math.sin(angle)];
+    }
+  });
+  return dots;
+}
+
 /** `limits` have a `bandwidth`, a `peak`, and a `kind` that says where those come from. */
 function roofline(kernels, limits, currentName) {
   const [width, height, left, right, top, bottom] = [620, 360, 74, 604, 12, 318];
@@ -24,27 +37,38 @@ function roofline(kernels, limits, currentName) {
     }))
     .filter(({ intensity, rate }) => Number.isFinite(Math.log(intensity) + Math.log(rate)))
     .sort((a, b) => b.kernel.seconds - a.kernel.seconds);
-  const ridge = limits.peak / limits.bandwidth;
-  const x = logAxis([ridge / 4, ridge * 4, ...points.map((point) => point.intensity)], left, right);
+  const roofs = points.some((point) => point.kernel.onHost) ? [limits, HOST] : [limits];
+  const ridges = roofs.map(({ peak, bandwidth }) => peak / bandwidth);
+  const intensities = [...ridges.flatMap((ridge) => [ridge / 4, ridge * 4]), ...points.map((point) => point.intensity)];
+  const x = logAxis(intensities, left, right);
   const [least, most] = [x.ticks[0], x.ticks.at(-1)];
-  const y = logAxis(
-    [limits.peak * 1.5, least * limits.bandwidth * 1.2, ...points.map((point) => point.rate)],
-    bottom,
-    top,
-  );
-  const [start, corner] = [y.at(least * limits.bandwidth), y.at(limits.peak)];
-  const slope = (Math.atan2(corner - start, x.at(ridge) - left) * 180) / Math.PI;
+  const rates = roofs.flatMap(({ peak, bandwidth }) => [peak * 1.5, least * bandwidth * 1.2]);
+  const y = logAxis([...rates, ...points.map((point) => point.rate)], bottom, top);
 
-  const isCurrent = (point) => nameOfCompiled(point.kernel) === currentName;
-  const dot = ({ kernel, intensity, rate }) => {
-    const name = nameOfCompiled(kernel);
-    const share = percent(kernel.seconds / total);
-    const figures = `${operations(intensity)}/B, ${operations(rate)}/s, ${share} of the time`;
-    const circle = { cx: x.at(intensity), cy: y.at(rate), r: 3 + 16 * Math.sqrt(kernel.seconds / total) };
+  const roof = ({ peak, bandwidth, kind }) => {
+    const [start, corner, ridge] = [y.at(least * bandwidth), y.at(peak), x.at(peak / bandwidth)];
+    const slope = (Math.atan2(corner - start, ridge - left) * 180) / Math.PI;
+    const [rising, level] = [
+      { transform: `translate(${left},${start}) rotate(${slope})`, x: 24, y: -16 },
+      { x: right - 4, y: corner - 14, "text-anchor": "end" },
+    ];
+    return [
+      svg("path", { class: "roof", d: `M${left},${start}L${ridge},${corner}H${x.at(most)}` }),
+      svg("text", { class: "limit", ...rising }, `${kind} ${bytes(bandwidth)}/s`),
+      svg("text", { class: "limit", ...level }, `${kind} ${operations(peak)}/s`),
+    ];
+  };
+  const placed = (point) => {
+    const [cx, cy] = [x.at(point.intensity), y.at(point.rate)];
+    return { ...point, x: cx, y: cy, cx, cy, r: 3 + 16 * Math.sqrt(point.kernel.seconds / total) };
+  };
+  const dots = spread(points.map(placed), ({ cx, cy }) => cx >= left && cx <= right && cy >= top && cy <= bottom);
+  const dot = ({ kernel: { name, seconds }, intensity, rate, cx, cy, r }) => {
+    const figures = `${operations(intensity)}/B, ${operations(rate)}/s, ${percent(seconds / total)} of the time`;
     return svg(
       "a",
       { href: address({ kernel: name }) },
-      svg("circle", { ...circle, class: name === currentName && "current" }, svg("title", {}, `${name}\n${figures}`)),
+      svg("circle", { cx, cy, r, class: name === currentName && "current" }, svg("title", {}, `${name}\n${figures}`)),
     );
   };
   return svg(
@@ -63,17 +87,8 @@ function roofline(kernels, limits, currentName) {
       svg("text", { x: left - 6, y: y.at(tick) + 4, "text-anchor": "end" }, `${operations(tick)}/s`),
     ]),
     svg("text", { x: (left + right) / 2, y: height - 6, "text-anchor": "middle" }, "operations per byte read"),
-    svg("path", { class: "roof", d: `M${left},${start}L${x.at(ridge)},${corner}H${x.at(most)}` }),
-    [...points.filter((point) => !isCurrent(point)), ...points.filter(isCurrent)].map(dot),
-    svg(
-      "text",
-      { class: "limit", transform: `translate(${left},${start}) rotate(${slope})`, x: 24, y: -16 },
-      `${limits.kind} ${bytes(limits.bandwidth)}/s`,
-    ),
-    svg(
-      "text",
-      { class: "limit", x: right - 4, y: corner - 14, "text-anchor": "end" },
-      `${limits.kind} ${operations(limits.peak)}/s`,
-    ),
+    roofs.map(roof),
+    dots.map((dot) => svg("path", { class: "leader", d: `M${dot.x},${dot.y}L${dot.cx},${dot.cy}` })),
+    dots.map(dot),
   );
 }

@@ -1,0 +1,88 @@
+//! Takes one call out of a model, as a block that runs alone.
+
+use std::collections::BTreeMap;
+
+use crate::{BlockId, Call, Global, GlobalId, Operand, Program, Source, WeightRef, intern};
+
+impl Program {
+    /// The block that makes this `call` of a program for one rank, last.
+    ///
+    /// Real activations become its inputs. Indices and KV caches cannot be made up, so the calls that give those come along.
+    pub fn excerpt(&self, call: usize) -> Self {
+        let mut excerpt =
+            Excerpt { whole: self, part: Self::default(), moved: BTreeMap::new(), calls: BTreeMap::new() };
+        excerpt.call(call);
+        excerpt.part
+    }
+
+    /// So many `copies` of a block, one after another. They share their inputs, and no weight or KV cache.
+    pub fn repeated(&self, copies: usize) -> Self {
+        let mut all = self.clone();
+        for copy in 1..copies {
+            let mut own = |(index, global): (usize, &Global)| {
+                let mut global = global.clone();
+                match &mut global.source {
+                    Source::Weight(named) | Source::SparseTable(named) => rename(named, copy),
+                    Source::Stack(named) => named.iter_mut().for_each(|named| rename(named, copy)),
+                    Source::Cache(name) => *name = None,
+                    _ => return GlobalId(index),
+                }
+                all.globals.push(global);
+                GlobalId(all.globals.len() - 1)
+            };
+            let (globals, first) = (Vec::from_iter(self.globals.iter().enumerate().map(&mut own)), all.calls.len());
+            let moved = |operand: &Operand| match *operand {
+                Operand::Global(id) => Operand::Global(globals[id.0]),
+                Operand::Result { call, index } => Operand::Result { call: first + call, index },
+            };
+            let copy = |call: &Call| Call { block: call.block, operands: call.operands.iter().map(moved).collect() };
+            all.calls.extend(self.calls.iter().map(copy));
+        }
+        all
+    }
+}
+
+fn rename(WeightRef { name, scales, .. }: &mut WeightRef, copy: usize) {
+    [Some(name), scales.as_mut()].into_iter().flatten().for_each(|name| *name = format!("{copy}.{name}"));
+}
+
+struct Excerpt<'a> {
+    whole: &'a Program,
+    part: Program,
+    /// The global of the part that stands for each operand of the whole, and the call for each call.
+    moved: BTreeMap<Operand, GlobalId>,
+    calls: BTreeMap<usize, usize>,
+}
+
+impl Excerpt<'_> {
+    fn call(&mut self, index: usize) -> usize {
+        if let Some(&known) = self.calls.get(&index) {
+            return known;
+        }
+        let Call { block, operands } = &self.whole.calls[index];
+        let operands = operands.iter().map(|&operand| self.operand(operand)).collect();
+        let block = BlockId(intern(&mut self.part.blocks, self.whole.blocks[block.0].clone()));
+        self.part.calls.push(Call { block, operands });
+        *self.calls.entry(index).or_insert(self.part.calls.len() - 1)
+    }
+
+    fn operand(&mut self, operand: Operand) -> Operand {
+        let ty = self.whole.type_of(operand).expect("a verified program").clone();
+        let source = match operand {
+            Operand::Global(id) => match self.whole.globals[id.0].source.clone() {
+                Source::SparseTable(named) => Source::Weight(named),
+                Source::Input(input) => Source::Activation(input.name().to_owned()),
+                other => other,
+            },
+            Operand::Result { call, index } if ty.rows().is_some() && ty.format.is_real() => Source::Activation(
+                format!("{call}.{index}.from_{}", self.whole.blocks[self.whole.calls[call].block.0].name),
+            ),
+            Operand::Result { call, index } => return Operand::Result { call: self.call(call), index },
+        };
+        let globals = &mut self.part.globals;
+        Operand::Global(*self.moved.entry(operand).or_insert_with(|| {
+            globals.push(Global { ty, source, cut: None });
+            GlobalId(globals.len() - 1)
+        }))
+    }
+}

@@ -1,0 +1,77 @@
+//! What a user's file may hold. The limits bound the time of compiling, and keep offsets within a row in 32 bits.
+
+use crate::{Attend, Cache, Class, Inst, Op, Retention, Rows, TokenDim, Type, VisionTower};
+
+pub(super) const FUNCTION_OPERATIONS: usize = 512;
+pub(super) const FILE_OPERATIONS: usize = 16_384;
+/// The operations of a whole step, in which a function counts once for each call.
+pub(super) const STEP_OPERATIONS: usize = 131_072;
+const AXES: usize = 8;
+/// The numbers in one row of an activation, or in one entry of a cache.
+const ROW_ELEMENTS: usize = 1 << 21;
+const AXIS: usize = 1 << 30;
+pub(super) const MATRICES: usize = 4096;
+const TURNS: usize = 10_000;
+const SIZES: usize = 256;
+
+/// The operations that only the passes write, where what surrounds them keeps their indices in range.
+fn is_internal(op: &Op) -> bool {
+    match op {
+        Op::Attend(Attend { split, joined, .. }) => split.or(*joined).is_some(),
+        _ => matches!(op, Op::Sort(_) | Op::Dispatch | Op::GroupedMatmul | Op::Collect | Op::Merge),
+    }
+}
+
+fn at_most(what: &str, found: usize, most: usize) -> Result<(), String> {
+    if found <= most { Ok(()) } else { Err(format!("{what} is {found}, and the limit is {most}")) }
+}
+
+pub(super) fn check_count(what: &str, found: usize, most: usize) -> Result<(), String> {
+    at_most(&format!("the number of operations in {what}"), found, most)
+}
+
+pub(super) fn check_sizes(found: usize) -> Result<(), String> {
+    at_most("the number of sizes", found, SIZES)
+}
+
+pub(super) fn check_tower(tower: VisionTower) -> Result<(), String> {
+    match tower.limits().max_rows {
+        0 => Err("the tower takes no patch".to_owned()),
+        patches => at_most("the number of patches", patches, ROW_ELEMENTS),
+    }
+}
+
+pub(super) fn check_inst(Inst { op, ty, .. }: &Inst) -> Result<(), String> {
+    match op {
+        op if is_internal(op) => return Err(format!("only the compiler may write `{op}`")),
+        Op::Repeat(repeat) => at_most("the number of turns", repeat.times, TURNS)?,
+        Op::Select(select) => {
+            for pool in [select.within, select.picks].into_iter().flatten() {
+                at_most("the size of a pool", pool.older.max(1).saturating_mul(pool.size), ROW_ELEMENTS)?;
+            }
+        }
+        _ => {}
+    }
+    check_type(ty)
+}
+
+pub(super) fn check_type(ty: &Type) -> Result<(), String> {
+    at_most("the number of axes", ty.shape.len(), AXES)?;
+    ty.shape.iter().try_for_each(|&len| at_most("the length of an axis", len, AXIS))?;
+    let dim = match ty.class {
+        Class::Fixed => return Ok(()),
+        Class::Stack(all) => return at_most("the number of matrices", all.unwrap_or(0).max(ty.shape[0]), MATRICES),
+        Class::Rows(Rows { dim, choices: None }) => Some(dim),
+        Class::Cache(Cache { keep, written }) => {
+            if let Retention::Every(count) | Retention::Last(count) | Retention::Handover(Some(count)) = keep {
+                at_most("the number of positions", count, ROW_ELEMENTS)?;
+            }
+            Some(written)
+        }
+        Class::Rows(_) | Class::Groups(_) => None,
+    };
+    if !matches!(dim.map(TokenDim::own), Some(TokenDim::Tokens | TokenDim::Outputs)) {
+        return Err(format!("only the compiler may write the type {ty}"));
+    }
+    at_most("the size of a row", ty.elements(), ROW_ELEMENTS)
+}
