@@ -66,6 +66,7 @@ impl Program {
                 layout: self.layout,
                 drafter: None,
                 vision: None,
+                result_names: self.result_names.clone(),
             };
             (entry, alone)
         })

@@ -61,7 +61,11 @@ impl Excerpt<'_> {
         }
         let Call { block, operands } = &self.whole.calls[index];
         let operands = operands.iter().map(|&operand| self.operand(operand)).collect();
-        let block = BlockId(intern(&mut self.part.blocks, self.whole.blocks[block.0].clone()));
+        let function = &self.whole.blocks[block.0];
+        if let Some(names) = self.whole.names_of_results(function) {
+            self.part.name_results(&function.name, &Vec::from_iter(names.iter().map(String::as_str)));
+        }
+        let block = BlockId(intern(&mut self.part.blocks, function.clone()));
         self.part.calls.push(Call { block, operands });
         *self.calls.entry(index).or_insert(self.part.calls.len() - 1)
     }
@@ -74,9 +78,11 @@ impl Excerpt<'_> {
                 Source::Input(input) => Source::Activation(input.name().to_owned()),
                 other => other,
             },
-            Operand::Result { call, index } if ty.rows().is_some() && ty.format.is_real() => Source::Activation(
-                format!("{call}.{index}.from_{}", self.whole.blocks[self.whole.calls[call].block.0].name),
-            ),
+            Operand::Result { call, index } if ty.rows().is_some() && ty.format.is_real() => {
+                let giver = &self.whole.blocks[self.whole.calls[call].block.0];
+                let name = self.whole.names_of_results(giver).map_or(&giver.name, |names| &names[index]);
+                Source::Activation(format!("{call}.{index}.{name}"))
+            }
             Operand::Result { call, index } => return Operand::Result { call: self.call(call), index },
         };
         let globals = &mut self.part.globals;

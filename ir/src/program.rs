@@ -1,5 +1,7 @@
 //! Programs: one step of a whole model, as calls to its kinds of block.
 
+use std::collections::BTreeMap;
+
 use crate::{Drafter, Function, Input, ParallelConfig, Real, Type, Vision, WeightRef, entity};
 
 /// The name of the supplied i32 that tells a rank its number.
@@ -33,6 +35,8 @@ pub struct Program {
     pub layout: ParallelConfig,
     pub drafter: Option<Drafter>,
     pub vision: Option<Vision>,
+    /// Words for the results of some blocks, by a block's name and their number. Only names in generated code depend on them.
+    pub result_names: BTreeMap<(String, usize), Vec<String>>,
 }
 
 /// A tensor that no call computes: a weight, a constant, a KV cache or an input.
@@ -116,6 +120,16 @@ impl Program {
     /// Whether it is a bare block.
     pub fn is_block(&self) -> bool {
         self.output.is_none()
+    }
+
+    /// Says what the results hold in each block of this name that has so many.
+    pub fn name_results(&mut self, block: &str, names: &[&str]) {
+        self.result_names.insert((block.to_owned(), names.len()), names.iter().map(ToString::to_string).collect());
+    }
+
+    /// The words for the results of `block`, if they have been named.
+    pub fn names_of_results(&self, block: &Function) -> Option<&[String]> {
+        self.result_names.get(&(block.name.clone(), block.results.len())).map(Vec::as_slice)
     }
 
     /// The type of `operand`, if there is such a thing.

@@ -4,18 +4,19 @@
 //! - A cache has one history: a version that is written to has no other use, so a write can happen in place.
 //! - A call's operands come before it in its entry point, and have its block's parameter types.
 //! - A global's source fits its type, and a slice lies within its tensor.
-//! - A drafter has the entry points of its kind, and no two caches have the same name.
+//! - A drafter has the entry points and the rings of its kind, and a short ring has room for all rows that write to it.
+//! - A name stands for one cache or input.
 //! - Inputs have the types that the vision tower gives them.
 //! - Only a bare block has named inputs, and it is for one device.
 //! - Each entry point of a model gives a vector of f32 for each output row: the same logits, or the tower's embeddings.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
 use crate::{
-    Class, Entry, Format, Function, Global, Inst, NativeDrafter, Op, Operand, ParallelConfig, Program, Source,
-    TokenDim, Type, Value, WeightRef,
+    Cache, Class, Entry, Format, Function, Global, Inst, NativeDrafter, Op, Operand, ParallelConfig, Program, RANK,
+    Retention, Source, TokenDim, Type, Value, WeightRef,
 };
 
 /// A broken invariant.
@@ -32,8 +33,10 @@ pub(crate) enum Site {
     Layout,
     Global(usize),
     Function(String),
+    Value(String, Value),
     Call(usize),
     Entry(Entry),
+    Drafter,
     Layers,
 }
 
@@ -43,6 +46,8 @@ impl fmt::Display for Site {
             Self::Layout => f.write_str("the layout"),
             Self::Global(index) => write!(f, "the global ${index}"),
             Self::Function(name) => f.write_str(name),
+            Self::Value(function, value) => write!(f, "{value} of {function}"),
+            Self::Drafter => f.write_str("the drafter"),
             Self::Call(index) => write!(f, "call {index}"),
             Self::Entry(entry) => write!(f, "the entry point `{entry}`"),
             Self::Layers => f.write_str("the layers"),
@@ -68,12 +73,13 @@ impl Function {
         for version in self.overwritten() {
             let uses = self.insts().flat_map(|(_, inst)| &inst.operands).chain(&self.results);
             let alone = uses.filter(|&&used| used == version).count() == 1;
-            ensure(alone, site, || format!("the cache version {version} is written to and also used"))?;
+            let site = &Site::Value(self.name.clone(), version);
+            ensure(alone, site, || "this cache version is written to and also used".to_owned())?;
         }
         Ok(())
     }
 
-    fn overwritten(&self) -> impl Iterator<Item = Value> {
+    pub(crate) fn overwritten(&self) -> impl Iterator<Item = Value> {
         self.insts().filter(|(_, inst)| inst.op == Op::Write).map(|(_, inst)| inst.operands[0])
     }
 }
@@ -81,7 +87,9 @@ impl Function {
 impl Program {
     /// Checks the invariants of the program and its blocks.
     pub fn verify(&self) -> Result<(), VerifyError> {
-        ensure(self.layout.is_valid(), &Site::Layout, || "`ep` is 1, or the number of ranks".to_owned())?;
+        ensure(self.layout.is_valid(), &Site::Layout, || {
+            "each count is positive, and `ep` is 1 or the number of ranks".to_owned()
+        })?;
         let is_single = self.layout == ParallelConfig::SINGLE;
         ensure(is_single || !self.is_block(), &Site::Layout, || "a bare block is for one rank".to_owned())?;
         for block in &self.blocks {
@@ -93,7 +101,8 @@ impl Program {
                 format!("`{}` exchanges rows, and there is only one rank", block.name)
             })?;
         }
-        let mut names = BTreeSet::new();
+        let weights = self.globals.iter().flat_map(|global| global.weights().0);
+        let mut names = BTreeMap::from_iter(weights.map(|weight| (&weight.name, None)));
         for (index, global) in self.globals.iter().enumerate() {
             let site = &Site::Global(index);
             ensure(source_fits(global, self), site, || format!("such a global cannot be a {}", global.ty))?;
@@ -103,8 +112,11 @@ impl Program {
                 let problem = slice.as_ref().and_then(|slice| slice.check(&shape, block_rows).err());
                 ensure(problem.is_none(), site, || format!("a slice of `{name}` {}", problem.unwrap_or_default()))?;
             }
-            if let Source::Cache(Some(name)) | Source::Activation(name) = &global.source {
-                ensure(names.insert(name), site, || format!("two caches or inputs are called `{name}`"))?;
+            if let Source::Cache(Some(name)) | Source::Activation(name) | Source::Supplied(name) = &global.source {
+                // Several entry points may each name the same supplied tensor.
+                let own = matches!(global.source, Source::Supplied(_)).then_some(&global.ty);
+                let is_free = names.insert(name, own).is_none_or(|other| own.is_some() && other == own);
+                ensure(is_free, site, || format!("two globals are called `{name}`"))?;
             }
         }
         let is_whole = self
@@ -117,6 +129,7 @@ impl Program {
             ensure(has_calls, &Site::Entry(entry), || "it has no calls before those of the next".to_owned())?;
         }
         self.entries().try_for_each(|(entry, calls, output)| self.verify_entry(entry, calls, output))?;
+        self.drafter.iter().try_for_each(|drafter| self.verify_drafter(drafter.kind))?;
         let main_calls = self.entries().next().map_or(0..0, |(_, calls, _)| calls);
         for &layer in &self.layers {
             let is_state = self.type_of(layer).is_some_and(|ty| ty.rows().is_some() && ty.format == Format::F32);
@@ -125,6 +138,40 @@ impl Program {
             })?;
         }
         Ok(())
+    }
+
+    fn verify_drafter(&self, kind: NativeDrafter) -> Result<(), VerifyError> {
+        let ring = |name: &str| {
+            let global = self.globals.iter().find(|it| matches!(&it.source, Source::Cache(Some(own)) if own == name));
+            global
+                .map(|it| &it.ty)
+                .filter(|ty| ty.format == Format::F32 && matches!(ty.keep(), Some(Retention::Handover(_))))
+        };
+        let site = &Site::Drafter;
+        match kind {
+            NativeDrafter::Mtp => {
+                let [state, next] = [NativeDrafter::STATE, NativeDrafter::NEXT_STATE];
+                let agree = ring(state).zip(ring(next)).is_some_and(|(one, other)| one.shape == other.shape);
+                ensure(agree, site, || format!("it needs `{state}` and `{next}`, as f32 handovers of one shape"))
+            }
+            NativeDrafter::Dspark { block, noise } => {
+                let vocabulary = self.output.and_then(|logits| self.type_of(logits)).map_or(0, Type::elements);
+                ensure(block > 0, site, || "its block has no token".to_owned())?;
+                ensure((noise as usize) < vocabulary, site, || format!("{noise} is no token among {vocabulary}"))?;
+                let name = NativeDrafter::CONFIDENCE;
+                let is_number = ring(name).is_some_and(|ty| ty.elements() == 1);
+                ensure(is_number, site, || format!("it needs `{name}`, as a handover of one f32"))
+            }
+        }
+    }
+
+    /// Whether no more rows of a sequence write to a ring in `entry` than that has positions.
+    fn has_room(&self, entry: Entry, version: &Type) -> bool {
+        let Class::Cache(Cache { keep: Retention::Handover(Some(room)), written }) = version.class else { return true };
+        match self.drafter.as_ref().map(|drafter| drafter.kind) {
+            Some(NativeDrafter::Mtp) => entry == Entry::Draft && written == TokenDim::Outputs,
+            kind => kind.and_then(|kind| kind.tokens_in(entry)).is_some_and(|rows| rows <= room),
+        }
     }
 
     fn verify_entry(&self, entry: Entry, calls: Range<usize>, output: Option<Operand>) -> Result<(), VerifyError> {
@@ -138,16 +185,18 @@ impl Program {
             let block = &self.blocks[call.block.0];
             let count = block.params().len();
             ensure(call.operands.len() == count, site, || format!("`{}` takes {count} operands", block.name))?;
-            for (&operand, &param) in call.operands.iter().zip(block.params()) {
+            let has_room = block.insts().all(|(_, inst)| inst.op != Op::Write || self.has_room(entry, &inst.ty));
+            ensure(has_room, site, || format!("more rows of `{}` may write to a handover than it holds", block.name))?;
+            for (nth, (&operand, &param)) in (1..).zip(call.operands.iter().zip(block.params())) {
                 let earlier = is_among(operand, &(calls.start..index));
                 let ty = &block[param].ty;
                 let fits = earlier && self.type_of(operand) == Some(ty);
                 ensure(fits, site, || match self.type_of(operand).filter(|_| earlier) {
-                    Some(found) => format!("`{}` takes a {ty}, and {operand} is a {found}", block.name),
-                    None => format!("{operand} is not an earlier {ty}"),
+                    Some(found) => format!("`{}` takes a {ty}, and operand {nth} is a {found}", block.name),
+                    None => format!("operand {nth} is not an earlier {ty}"),
                 })?;
                 let alone = uses[&operand] == 1 || block.overwritten().all(|version| version != param);
-                ensure(alone, site, || format!("the cache version {operand} is written to and also used"))?;
+                ensure(alone, site, || format!("the cache version in operand {nth} is written to and also used"))?;
             }
         }
 
@@ -196,6 +245,7 @@ fn source_fits(Global { ty, source, cut }: &Global, program: &Program) -> bool {
             };
             ty.shape[0] == held && all.iter().all(|named| is_stored(named, 2))
         }
+        Source::Supplied(name) if name == RANK => is_constant(Format::I32, 1),
         Source::Supplied(_) => ty.class == Class::Fixed && !ty.format.is_encoded(),
         Source::Constant(values) => is_constant(Format::F32, values.len()),
         Source::Integers(values) => is_constant(Format::I64, values.len()),

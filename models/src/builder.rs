@@ -56,8 +56,19 @@ impl<'a> ModelBuilder<'a> {
         self.program.call(name, |block| body(&Scope::new(block, self.formats, self.stored)))
     }
 
+    /// Adds a call whose several results have these `names`.
+    pub(crate) fn call_giving<const N: usize>(
+        &mut self,
+        name: &str,
+        names: [&str; N],
+        body: impl for<'b> FnOnce(&Scope<'_, 'b>) -> [Tensor<'b>; N],
+    ) -> [Operand; N] {
+        self.program.name_results(name, &names);
+        self.call(name, body)
+    }
+
     pub(crate) fn angles(&mut self, rope: &Rope) -> Angles {
-        Angles(self.call("angles", |scope| {
+        Angles(self.call_giving("angles", ["cos", "sin"], |scope| {
             let Rotation { cos, sin } = Rotation::new(scope.block(), rope);
             [cos, sin]
         }))

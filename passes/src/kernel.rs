@@ -24,7 +24,7 @@ entity!(
 pub struct Kernel {
     /// What every report and all generated source call the kernel, once it is in a plan.
     pub name: String,
-    /// A word for what each parameter of the body holds.
+    /// A word for what each parameter of the body holds, and then each result.
     pub params: Vec<String>,
     /// The name of its block, after `host_` if a GPU leaves the kernel to its host.
     pub block: String,

@@ -77,8 +77,39 @@ pub(crate) fn assign(program: &Program, planned: &mut Planned) {
             let free = candidates.find(|name| names.values().all(|taken| taken != name));
             names.insert(identity, free.expect("there is no end of numbers"));
         }
-        (kernel.name, kernel.params) = (names[identity].clone(), param_names(kernel, roles));
+        kernel.name = names[identity].clone();
     }
+    let contents = contents(program, planned, &identities);
+    for (kernel, identity) in planned.kernels.iter_mut().zip(&identities) {
+        kernel.params = param_names(kernel, &contents[identity]);
+    }
+}
+
+/// For the parameters and then the results of each kernel, the words for what its calls have there. A buffer within a block
+/// is named after the kernel that writes it.
+fn contents<'i>(program: &Program, planned: &Planned, identities: &'i [Identity]) -> BTreeMap<&'i Identity, Roles> {
+    let mut contents = BTreeMap::<_, Roles>::new();
+    for plan in &planned.plans {
+        let mut words = plan.words.clone();
+        for call in plan.launches.iter().flatten() {
+            let Kernel { name, block, .. } = &planned.kernels[call.kernel.0];
+            let steps = name[block.len() + 1..].trim_end_matches(|last: char| last.is_ascii_digit() || last == '_');
+            for output in &call.outputs {
+                if let Location::Buffer(buffer) = output {
+                    words.entry(buffer.0).or_insert_with(|| format!("after_{steps}"));
+                }
+            }
+            let places = Vec::from_iter(call.inputs.iter().chain(&call.outputs));
+            let all = contents.entry(&identities[call.kernel.0]).or_insert(vec![BTreeSet::new(); places.len()]);
+            for (known, place) in all.iter_mut().zip(places) {
+                known.extend(match place {
+                    Location::Global(id) => role(&program.globals[id.0]),
+                    Location::Buffer(buffer) => words.get(&buffer.0).cloned(),
+                });
+            }
+        }
+    }
+    contents
 }
 
 impl Identity {
@@ -133,16 +164,17 @@ fn stem(Kernel { body, block, .. }: &Kernel, roles: &Roles) -> String {
     words.join("_")
 }
 
-fn param_names(kernel: &Kernel, roles: &Roles) -> Vec<String> {
-    let name = |(ty, roles): (&dsc_ir::Type, &BTreeSet<String>)| match (Vec::from_iter(roles), ty.class) {
-        (only, _) if only.len() == 1 => only[0].clone(),
-        (_, Class::Rows(_)) if ty.format.is_integer() => "indices".to_owned(),
-        (_, Class::Rows(_)) => "input".to_owned(),
-        (_, Class::Fixed | Class::Stack(_)) => "weight".to_owned(),
-        (_, Class::Cache(_)) => "cache".to_owned(),
-        (_, Class::Groups(_)) => "groups".to_owned(),
+fn param_names(Kernel { body, .. }: &Kernel, contents: &Roles) -> Vec<String> {
+    let name = |(nth, (value, words)): (usize, (&Value, &BTreeSet<String>))| match body[*value].ty.class {
+        _ if words.len() == 1 => String::from_iter(words.iter().cloned()),
+        Class::Rows(_) if (2..=MOST_ROLES).contains(&words.len()) => Vec::from_iter(words.iter().cloned()).join("_or_"),
+        Class::Rows(_) if body[*value].ty.format.is_integer() => "indices".to_owned(),
+        Class::Rows(_) => if nth < body.params().len() { "input" } else { "result" }.to_owned(),
+        Class::Fixed | Class::Stack(_) => "weight".to_owned(),
+        Class::Cache(_) => "cache".to_owned(),
+        Class::Groups(_) => "groups".to_owned(),
     };
-    kernel.body.types(kernel.body.params()).into_iter().zip(roles).map(name).collect()
+    body.params().iter().chain(&body.results).zip(contents).enumerate().map(name).collect()
 }
 
 /// The last part of a global's name that says what it is for, as a word that any language takes for an identifier.

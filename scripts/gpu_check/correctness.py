@@ -1,13 +1,16 @@
 """The first run: conformance, each kernel against the interpreter at real widths, invariance, and searches for races."""
 
 import hashlib
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 
 from . import conformance
 from .builds import EVERY_KERNEL, MINIATURE, SMOLLM2, V2_LITE, V2_LITE_Q4, V3, V41, Build, case
 from .job import Job
+from .machine import DSC
 from .step import Ended, Run, Step
 
 # Each of these is checked in its first layers alone. `pack` makes sure that those have all of its kernels.
@@ -22,6 +25,8 @@ DEEP = 4200
 
 # A small vocabulary keeps the logits of a long prompt small.
 VOCABULARY = 4096
+
+EXPORTED = ("hc_norm", "attention", "moe")
 
 SANITIZER_REFUSALS = ("Device not supported",)
 
@@ -51,6 +56,7 @@ def run(is_small: bool) -> Run:
     for tool in ("memcheck", "racecheck", "synccheck"):
         for build in sanitized:
             steps.append(Step(f"{tool} {build.name}", partial(sanitize, tool, build, prompt_tokens), 400, (build,)))
+    steps += [] if is_small else [Step(f"export {block}", partial(export, block), 120) for block in EXPORTED]
     return Run("correctness", steps, is_parallel=True)
 
 
@@ -79,6 +85,16 @@ def invariance(build: Build, tokens: int, chunks: Sequence[int], job: Job) -> st
     if len(set(job.record.data.values())) > 1:
         raise Ended("FAILED", f"the logits depend on the chunk: {job.record.data}")
     return f"the same bits for {tokens} tokens in chunks of {', '.join(map(str, chunks))}"
+
+
+def export(block: str, job: Job) -> str:
+    """Have PyTorch run a block of V4.1 with no dsc, which the simulator cannot stand in for."""
+    if not find_spec("torch") or job.machine.is_simulated:
+        raise Ended("skipped", "it needs PyTorch and a GPU")
+    folder = job.scratch / block
+    job.run([DSC, "export", "deepseek-v4.1-flash", "--target", "cuda", "--block", block, "-o", folder])
+    job.record.log += job.run([sys.executable, folder / "run.py"]).splitlines()
+    return "it gives its stored results"
 
 
 def sanitize(tool: str, build: Build, prompt_tokens: int, job: Job) -> str:

@@ -75,13 +75,13 @@ pub(super) fn main(args: Args) -> Outcome {
             args.tokens.iter().map(|it| it.get()).collect()
         };
         let at = |&depth: &u32| tokens.iter().map(move |&tokens| Shape { tokens, depth: depth as usize, batch });
-        let shapes = Vec::from_iter(args.depth.iter().flat_map(at));
-        return bench_kernel::main(
-            &args.model.open(bench_kernel::options_for(&shapes))?,
-            &choice,
-            &shapes,
-            timing.json,
-        );
+        let mut shapes = Vec::from_iter(args.depth.iter().flat_map(at));
+        let model = args.model.open(bench_kernel::options_for(&shapes))?;
+        if args.tokens.is_empty() {
+            let most = model.define()?.compile_options().limits.max_rows;
+            shapes.retain(|shape| shape.tokens == 1 || shape.tokens * batch <= most);
+        }
+        return bench_kernel::main(&model, &choice, &shapes, timing.json);
     }
     let (&[depth], []) = (&args.depth[..], &args.tokens[..]) else {
         return Err(Failure::Usage("--tokens and a list of depths need --kernel or --block"));

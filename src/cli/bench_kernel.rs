@@ -30,8 +30,7 @@ pub(super) fn main(model: &Model, choice: &Choice, shapes: &[Shape], as_json: bo
     // The rig's threads have to be gone before the machine is measured.
     drop(rig);
     let (limits, note) = (Limits::of(model.target(), threads), is_simulator(&device).then_some(NO_SPEED));
-    let roof =
-        |timing: &Timing| limits.and_then(|it| Some((it.least_seconds(&timing.figures), it.bound(&timing.figures)?)));
+    let roof = |timing: &Timing| limits.map(|it| it.roofline(&timing.figures));
     let share = |timing: &Timing| roof(timing).zip(timing.samples).map(|((least, _), samples)| least / samples.median);
     if as_json {
         let kernel = |shape: &Shape, timing: &Timing| {
@@ -42,6 +41,7 @@ pub(super) fn main(model: &Model, choice: &Choice, shapes: &[Shape], as_json: bo
                 "batch": shape.batch,
                 "calls": timing.figures.calls,
                 "bytes": timing.figures.bytes,
+                "activation_bytes": timing.figures.activation_bytes,
                 "operations": timing.figures.operations,
                 "seconds": timing.samples.map(|it| it.median),
                 "spread": timing.samples.map(|it| it.spread),
@@ -59,7 +59,7 @@ pub(super) fn main(model: &Model, choice: &Choice, shapes: &[Shape], as_json: bo
         );
     }
     let mut rows = vec![row![
-        "kernel", "tokens", "depth", "calls", "time", "spread", "read", "GB/s", "Gop/s", "roofline", "of limit"
+        "kernel", "tokens", "depth", "calls", "time", "spread", "bytes", "GB/s", "Gop/s", "roofline", "of limit"
     ]];
     for (shape, timings) in shapes.iter().zip(&timings) {
         rows.extend(timings.is_empty().then(|| row!["(not in this step)", shape.tokens, shape.depth]));
@@ -69,16 +69,10 @@ pub(super) fn main(model: &Model, choice: &Choice, shapes: &[Shape], as_json: bo
             let rate = |work: f64| or_dash(samples.map(|it| format!("{:.1}", work / it.median / 1e9)));
             let (time, spread) = (or_dash(samples.map(|it| duration(it.median))), percent(samples.map(|it| it.spread)));
             let roofline = or_dash(roof(timing).map(|(least, bound)| format!("{} {bound}", duration(least))));
-            let mut row = row![
-                kernel,
-                shape.tokens,
-                shape.depth,
-                figures.calls,
-                time,
-                spread,
-                DecimalBytes(figures.bytes as u64)
-            ];
-            row.extend([rate(figures.bytes), rate(figures.operations), roofline, percent(share(timing))]);
+            let bytes = if figures.bytes > 0.0 { figures.bytes } else { figures.activation_bytes };
+            let mut row =
+                row![kernel, shape.tokens, shape.depth, figures.calls, time, spread, DecimalBytes(bytes as u64)];
+            row.extend([rate(bytes), rate(figures.operations), roofline, percent(share(timing))]);
             rows.push(row);
         }
     }

@@ -44,6 +44,13 @@ pub(super) fn main(args: Args) -> Outcome {
     }
     let subject = Subject::find(&model, &choice)?.remove(0);
     let (files, shape) = export(&model, &subject, args.tokens.map(Count::get), args.depth.map(|depth| depth as usize))?;
+    if let Some((name, _)) =
+        files.iter().find(|(name, _)| replace::is_same_place(&args.output.join(name), model.name().as_ref()))
+    {
+        return Err(
+            replace::Refusal::WouldReplace { path: args.output.join(name), kind: "an export but its source" }.into()
+        );
+    }
     // An export is there to be edited, so nothing is written over unasked.
     for (name, bytes) in files.iter().filter(|_| !args.force) {
         replace::only_the_same(&args.output.join(name), bytes)?;

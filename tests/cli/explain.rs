@@ -169,8 +169,7 @@ fn a_browser_draws_every_view_keeps_names_as_text_and_fetches_nothing() {
     let has = |items: &Value, item: &str| list(items).contains(&json!(item));
 
     // In a chunk, the last layer has blocks of its own, which skip rows.
-    for (plan, attention, moe) in [("1 row", "attention×3", "moe×2"), ("16 rowschunk", "attention@0×2", "moe@1×1")]
-    {
+    for (plan, attention, moe) in [("1 row", "attention×3", "moe×2"), ("16 rowschunk", "attention×2", "moe×1")] {
         let attention = &seen["blocks"][plan][attention];
         assert!(list(&attention["before"]).len() > 60 && number(&attention["opened"]) > 60.0, "{attention}");
         assert!(has(&attention["before"], "attend") && has(&attention["before"], "self_attn.o_proj"), "{attention}");
@@ -182,7 +181,7 @@ fn a_browser_draws_every_view_keeps_names_as_text_and_fetches_nothing() {
         let kernels = &seen["kernels"][plan];
         assert_eq!(kernels["limits"], json!(["nominal 60 GB/s", "nominal 800 Gop/s"]));
         assert!(number(&kernels["dots"]) > 5.0);
-        for (stage, word) in [("fused IR", "param 0"), ("kernel IR", "input_0"), ("Cranelift IR", "block0")] {
+        for (stage, word) in [("fused IR", "param 0"), ("kernel IR", "out_"), ("Cranelift IR", "block0")] {
             assert!(kernels["stages"][stage].as_str().unwrap().contains(word), "{stage}");
         }
         let [whole, close_up] = [0, 1].map(|chart| number(&seen["memory"][plan][chart]));

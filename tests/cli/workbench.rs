@@ -31,11 +31,14 @@ fn the_five_commands_of_the_manual_lead_to_one_kernel() {
 }
 
 #[test]
-fn the_other_examples_are_checked() {
+fn the_other_examples_are_checked_and_timed_beside_a_roofline() {
     let sandbox = Sandbox::with(&[]);
     for example in [include_str!("../../examples/moe.ir"), include_str!("../../examples/hc_norm.ir")] {
         sandbox.write("block.ir", example);
         assert_eq!(sandbox.dsc(&format!("check block.ir {NARROW} --json")).json()["passed"], true);
+        let timed = sandbox.dsc(&format!("bench block.ir {NARROW} --json")).json()["kernels"].take();
+        let has_roofline = |kernel: &Value| kernel["least_seconds"].as_f64() > Some(0.0);
+        assert!(has_roofline(&timed[0]) && timed.as_array().unwrap().iter().all(has_roofline), "{timed}");
     }
 }
 
@@ -64,6 +67,16 @@ fn a_kernel_alone_has_the_name_and_the_figures_that_it_has_in_the_plan() {
 }
 
 #[test]
+fn experts_that_the_host_shares_with_a_gpu_count_once() {
+    let sandbox = Sandbox::with(&["v2-lite"]);
+    let [alone, shared] = ["device", "host"].map(|experts| {
+        let plan = sandbox.dsc(&format!("plan v2-lite --target cuda:sm_90 --experts {experts} --json")).json();
+        plan["plans"][0]["kernels"].as_object().unwrap().values().map(|it| it["bytes"].as_f64().unwrap()).sum::<f64>()
+    });
+    assert!((shared / alone - 1.0).abs() < 1e-9, "{shared} and {alone}");
+}
+
+#[test]
 fn a_grid_goes_on_where_it_stopped() {
     let sandbox = Sandbox::with(&[]);
     sandbox.write("block.ir", EXAMPLE);
@@ -80,10 +93,15 @@ fn a_grid_goes_on_where_it_stopped() {
 
     let interrupted = lines[..3].join("\n");
     sandbox.write("grid.csv", &interrupted);
-    assert_eq!(tune().json()["shapes"][0]["is_stored"], false);
+    tune().succeeded();
     let second = text(&sandbox, "grid.csv");
     assert!(second.starts_with(&interrupted), "{second}");
     assert_eq!(column(&second, "schedule"), column(&first, "schedule"));
+
+    // The rows of one program say nothing of another.
+    sandbox.write("block.ir", EXAMPLE.replace("1e-6", "1e-5"));
+    tune().succeeded();
+    assert_eq!(column(&text(&sandbox, "grid.csv"), "tile"), json!(["16", "32", "64", "16", "32", "64"]));
 
     sandbox.write("grid.csv", "my,notes\n");
     tune().failed(&["grid.csv exists and is not a sweep"]);
@@ -103,8 +121,10 @@ fn a_bad_grid_is_refused_before_anything_is_timed() {
         ("[shapes]\ntokens = [2, 2]", &["grid.toml:2:10", "listed twice"]),
         ("[choices]\nisa = ['mmx']", &["grid.toml:2:", "mmx"]),
         ("block = 'a'\nkernel = 'b'", &["grid.toml:2:10", "found both"]),
-        ("kernel = 'project_nrom'", &["no kernel `project_nrom`", "`project_norm`"]),
-        ("[set]\nhiden = [32]", &["`hiden`", "`hidden`"]),
+        ("kernel = 'project_nrom'", &["grid.toml:1:10", "no kernel `project_nrom`", "`project_norm`"]),
+        ("[set]\nhiden = [32]", &["grid.toml:2:1", "`hiden`", "`hidden`"]),
+        ("[shapes]\ntokens = [1, 9999]", &["9999 tokens"]),
+        ("[choices]\nstages = [1]\nprefetch = [1]", &["only one may be listed"]),
         (&format!("[choices]\ntile = {hundred}\nrows = {hundred}\nform = {hundred}"), &["1000000 points", "100000"]),
     ] {
         sandbox.write("grid.toml", grid);
@@ -121,6 +141,7 @@ fn an_export_is_a_model_again_and_an_edited_one_is_kept() {
     assert_eq!(export("--block moe --json").json()["files"], json!(["moe.ir", "moe.fused", "moe.kernel", "moe.clif"]));
     assert_eq!(sandbox.dsc("check out/moe.ir --prefill-chunk 16 --json").json()["passed"], true);
     export("--block moe").succeeded();
+    sandbox.dsc("export out/moe.ir -o out --force").failed(&["moe.ir", "its source"]);
 
     sandbox.write("out/moe.ir", "; mine");
     export("--block moe").failed(&["moe.ir", "--force"]);

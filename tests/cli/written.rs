@@ -95,6 +95,7 @@ fn operations_that_do_nothing_reach_no_kernel() {
 fn a_fault_in_a_file_is_shown_by_its_line_and_column() {
     let sandbox = Sandbox::with(&[]);
     let start = "size n = 8\nfunc f {\n  %x = param : f32 tokens[n]\n  %w = param : f32 fixed[4, 6]\n  ";
+    const ENTRY: &str = "%k = broadcast 0 1 %x   %c = param : f32";
     let many = String::from_iter((0..600).map(|nth| format!("%v{nth} = neg %x\n")));
     for (rest, words) in [
         ("%y = matmul %x, %w", &["bad.ir:5:8", "f32 tokens[8]", "f32 fixed[4, 6]"][..]),
@@ -104,6 +105,12 @@ fn a_fault_in_a_file_is_shown_by_its_line_and_column() {
         ("%y = neg %x : f32 tokens[9]", &["bad.ir:5:17", "f32 tokens[8]", "f32 tokens[9]"]),
         ("%y = broadcast 0 n*n*n*n*n*n*n %x", &["bad.ir:5:8", "the limit is 2097152"]),
         ("%i = top_k 2 %x %y = sort 8 %i", &["only the compiler"]),
+        ("%y = broadcast 0 m %x", &["bad.ir:5:20", "no size `m`", "`n`"]),
+        ("%b = broadcast 0 1000000 %w", &["bad.ir:5:8", "a computed constant", "16777216"]),
+        ("%q = param : q4 fixed[3, 8, 32]", &["bad.ir:5:4", "cannot be"]),
+        ("%c = param : f32 cache[1, 8]", &["bad.ir:5:4", "nothing writes to this cache"]),
+        (&format!("{ENTRY} cache[1, 8] %d = write %c, %k %e = write %c, %k"), &["bad.ir:5:28", "written to and also"]),
+        (&format!("{ENTRY} cache handover(3)[1, 8] %d = write %c, %k"), &["handover than it holds"]),
         (&many, &["bad.ir:515:", "the limit is 512"]),
     ] {
         sandbox.write("bad.ir", format!("{start}{rest}\n  return %x\n}}"));
@@ -112,6 +119,42 @@ fn a_fault_in_a_file_is_shown_by_its_line_and_column() {
     sandbox.dsc("plan absent.ir").failed(&["absent.ir"]);
     sandbox.write("block.ir", fenced(0));
     sandbox.dsc(&format!("run block.ir {SHORT}")).failed(&["block.ir is a block"]);
+}
+
+#[test]
+fn globals_and_drafters_that_the_runtime_would_read_otherwise_are_refused() {
+    let sandbox = Sandbox::with(&["v41-dspark"]);
+    let block =
+        "func f { %x = param : f32 tokens[8] %w = param : f32 fixed[8] %y = add %x, %w return %y } call c = @f $x, $w";
+    for (global, words) in [
+        (r#"supplied "rank""#, ["bad.ir:2:1", "cannot be"]),
+        (r#"supplied "x""#, ["bad.ir:2:1", "two globals are called `x`"]),
+        (r#"weight "x""#, ["bad.ir:1:1", "two globals are called `x`"]),
+    ] {
+        sandbox.write("bad.ir", format!("$x = input \"x\" : f32 tokens[8]\n$w = {global} : f32 fixed[8]\n{block}"));
+        sandbox.dsc("plan bad.ir").failed(&words);
+    }
+    let model = sandbox.dsc("compile v41-dspark --draft native --exact --emit ir").succeeded().stdout;
+    for (old, new, words) in [
+        ("dspark 5 338", "dspark 0 338", "its block has no token"),
+        ("dspark 5 338", "dspark 6 338", "handover than it holds"),
+        ("dspark 5 338", "dspark 5 9999", "9999 is no token"),
+        ("\"confidence\"", "\"doubt\"", "it needs `confidence`"),
+    ] {
+        sandbox.write("bad.ir", model.replace(old, new));
+        sandbox.dsc("plan bad.ir").failed(&["bad.ir:", words]);
+    }
+}
+
+#[test]
+fn the_longest_name_is_taken_and_parameters_are_named_for_what_they_hold() {
+    let (sandbox, name) = (Sandbox::with(&[]), "g".repeat(60));
+    sandbox.write("long.ir", fenced(0).replace("gated", &name));
+    assert!(sandbox.dsc(&format!("plan long.ir {SMALL}")).succeeded().stdout.contains(&format!("{name}_w")));
+    let source = sandbox.dsc(&format!("compile long.ir {SMALL} --target cuda:sm_90 --emit cuda")).succeeded().stdout;
+    assert!(["x_0", "w_1", "out_y_2"].iter().all(|param| source.contains(&format!(" {param}"))), "{source}");
+    sandbox.write("long.ir", fenced(0).replace("gated", &(name + "g")));
+    sandbox.dsc("plan long.ir").failed(&["long.ir:2:6", "at most 60 characters"]);
 }
 
 #[test]

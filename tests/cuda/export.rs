@@ -16,6 +16,8 @@ fn exported_blocks_reproduce_their_stored_results() {
         let done = run_script(&sandbox, block);
         assert!(done.stdout.contains(": error ") && done.stdout.ends_with("passed\n"), "{block}: {done:?}");
     }
+    let launch = String::from_utf8(sandbox.read("hc_norm/launch.json")).unwrap();
+    assert!(["\"pre\"", "\"post\"", "\"mix\"", "\"hidden\""].iter().all(|name| launch.contains(name)), "{launch}");
     // The script has to notice a kernel that does nothing.
     sandbox.edit_json("moe/launch.json", |spec| drop(spec["launches"].as_array_mut().unwrap().pop()));
     let done = run_script(&sandbox, "moe");

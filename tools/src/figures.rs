@@ -8,7 +8,7 @@ use std::ops::{Add, Range};
 
 use dsc_abi::executable::Executable;
 use dsc_ir::{Class, Function, Inst, Op, Pool, Rounding, Sets, TokenDim, Type};
-use dsc_passes::{Kernel, Plan, Planned};
+use dsc_passes::{Invocation, Plan, Planned};
 use serde::{Deserialize, Serialize};
 
 /// What one group of ranks computes in a step.
@@ -31,6 +31,9 @@ pub struct Figures {
     /// The part of the operations that is done in integers.
     #[serde(skip)]
     pub integer_operations: f64,
+    /// The bytes of the activations that are read and written, which bound a kernel that multiplies with nothing.
+    #[serde(skip)]
+    pub activation_bytes: f64,
 }
 
 impl Step {
@@ -72,27 +75,34 @@ impl Step {
 }
 
 impl Figures {
-    /// One call of `kernel`, in a model whose `groups` of ranks each take such a `step`.
-    pub fn of_call(kernel: &Kernel, step: &Step, groups: usize) -> Self {
-        let heroes = kernel.body.insts().filter_map(|(_, inst)| Self::of_hero(&kernel.body, inst, step, groups));
-        Self { calls: 1, ..heroes.sum() }
+    /// One `call`, in a model whose `groups` of ranks each take such a `step`.
+    pub fn of_call(planned: &Planned, call: &Invocation, step: &Step, groups: usize) -> Self {
+        let body = &planned.kernels[call.kernel.0].body;
+        // Where the host and a GPU's cache share the chosen experts, the plan counts them all as the host's.
+        let has_experts = body.types(body.params()).iter().any(|ty| matches!(ty.class, Class::Stack(_)));
+        let counts = !has_experts || call.work.weight_bytes > 0.0;
+        let heroes = body.insts().filter(|_| counts).filter_map(|(_, inst)| Self::of_hero(body, inst, step, groups));
+        let moved = |ty: &Type| ty.rows().map(|rows| (step.rows(rows.dim) * rows.fan_out()) as f64 * ty.bytes() as f64);
+        let activation_bytes = body.params().iter().chain(&body.results).filter_map(|&it| moved(&body[it].ty)).sum();
+        Self { calls: 1, activation_bytes, ..heroes.sum() }
     }
 
     /// All calls of each kernel of `plan`, by the kernel's name.
     pub fn of_kernels<'p>(planned: &'p Planned, plan: &Plan, step: &Step, groups: usize) -> BTreeMap<&'p str, Self> {
         let mut all = BTreeMap::<_, Self>::new();
-        for kernel in plan.launches.iter().flatten().map(|call| &planned.kernels[call.kernel.0]) {
-            let known = all.entry(&*kernel.name).or_default();
-            *known = *known + Self::of_call(kernel, step, groups);
+        for call in plan.launches.iter().flatten() {
+            let known = all.entry(&*planned.kernels[call.kernel.0].name).or_default();
+            *known = *known + Self::of_call(planned, call, step, groups);
         }
         all
     }
 
     /// The mean of so many equal `parts`.
     pub fn over(self, parts: usize) -> Self {
-        let [bytes, operations, integer_operations] =
-            [self.bytes, self.operations, self.integer_operations].map(|all| all / parts.max(1) as f64);
-        Self { calls: self.calls / parts.max(1), bytes, operations, integer_operations }
+        let [bytes, operations, integer_operations, activation_bytes] =
+            [self.bytes, self.operations, self.integer_operations, self.activation_bytes]
+                .map(|all| all / parts.max(1) as f64);
+        Self { calls: self.calls / parts.max(1), bytes, operations, integer_operations, activation_bytes }
     }
 
     fn of_hero(body: &Function, inst: &Inst, step: &Step, groups: usize) -> Option<Self> {
@@ -175,6 +185,7 @@ impl Add for Figures {
             bytes: self.bytes + other.bytes,
             operations: self.operations + other.operations,
             integer_operations: self.integer_operations + other.integer_operations,
+            activation_bytes: self.activation_bytes + other.activation_bytes,
         }
     }
 }

@@ -82,10 +82,12 @@ impl Limits {
         (work.bytes / self.bandwidth).max(self.computing_seconds(work))
     }
 
-    /// The limit that bounds this `work`, in a word, unless it is nothing.
-    pub fn bound(&self, work: &Figures) -> Option<&'static str> {
-        let is_read = work.bytes / self.bandwidth >= self.computing_seconds(work);
-        (self.least_seconds(work) > 0.0).then_some(if is_read { "reading" } else { "computing" })
+    /// The least time for a kernel that does this `work`, and a word for the limit that sets it.
+    pub fn roofline(&self, work: &Figures) -> (f64, &'static str) {
+        match self.least_seconds(work) {
+            0.0 => (work.activation_bytes / self.bandwidth, "moving"),
+            least => (least, if least > self.computing_seconds(work) { "reading" } else { "computing" }),
+        }
     }
 
     fn computing_seconds(&self, work: &Figures) -> f64 {

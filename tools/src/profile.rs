@@ -74,8 +74,7 @@ pub(crate) fn work_of<'p>(
     for step in steps {
         let plan = executable.plan_of(entry, step.tokens());
         for (names, calls) in plan.into_iter().flat_map(|plan| timed_together(executable, planned, plan)) {
-            let of_call =
-                |call: &Invocation| Figures::of_call(&planned.kernels[call.kernel.0], step, executable.layout.dp);
+            let of_call = |call: &Invocation| Figures::of_call(planned, call, step, executable.layout.dp);
             let known = all.entry(names).or_default();
             *known = *known + Figures { calls: 1, ..calls.iter().map(of_call).sum() };
         }

@@ -1,6 +1,6 @@
 //! What each chip has, and what the cost model is told of it.
 //!
-//! The figures are those of one common card with each chip, rounded. None was measured here, and none decides the order
+//! The figures are those of one common card with each chip, as its maker states them, rounded. None decides the order
 //! of a sum.
 
 use dsc_abi::PAGE_POSITIONS;

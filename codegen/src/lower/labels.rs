@@ -13,7 +13,9 @@ pub(super) fn of(fused: &dsc_passes::Kernel, params: &[Param]) -> Vec<Label> {
             Param::Scales(index) => {
                 (format!("{}_scales", fused.params[index]), format!("the scales of {}", ty(inputs[index])))
             }
-            Param::Output(index) => ("result".to_owned(), ty(fused.body.results[index])),
+            Param::Output(index) => {
+                (format!("out_{}", fused.params[inputs.len() + index]), ty(fused.body.results[index]))
+            }
             Param::Pages => ("pages".to_owned(), "the page table".to_owned()),
             Param::Table(dim, field) => (word(field).to_owned(), format!("i32 {dim}[]")),
         };

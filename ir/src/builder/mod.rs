@@ -40,6 +40,11 @@ impl ProgramBuilder {
         std::array::from_fn(|index| Operand::Result { call, index })
     }
 
+    /// See [`Program::name_results`].
+    pub fn name_results(&mut self, block: &str, names: &[&str]) {
+        self.program.name_results(block, names);
+    }
+
     /// Records `state` as the residual stream at the end of a layer. A drafter's layers do not count.
     pub fn end_layer(&mut self, state: Operand) {
         self.program.layers.extend(self.ended.is_empty().then_some(state));

@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use super::tokens::{At, Labels, ParseError, Parsed, Parser, lookup};
 use super::{PLAIN_OPS, REDUCTIONS, limits};
+use crate::verify::Site;
 use crate::{
     Attend, BlockFloat, Cache, Class, Collective, Format, Function, Map, Mask, Op, Pool, Products, Repeat, Retention,
     Rounding, Rows, Select, Sets, Split, TokenDim, Type, Value, View,
@@ -21,25 +22,30 @@ impl FromStr for Function {
     }
 }
 
+/// The name of each value of a function, and where it is defined.
+pub(super) type Definitions<'a> = Vec<(&'a str, At)>;
+
 impl<'a> Parser<'a> {
-    /// Also gives the name of each parameter.
-    pub(super) fn function(&mut self) -> Parsed<(Function, Vec<&'a str>)> {
-        let at = self.at();
+    pub(super) fn function(&mut self) -> Parsed<(Function, Definitions<'a>)> {
+        let start = self.at();
         self.expect("func")?;
-        let (mut function, mut values, mut params) = (Function::new(self.name()?), Labels::new(), Vec::new());
+        let (mut function, mut values, mut definitions) = (Function::new(self.name()?), Labels::new(), Vec::new());
         self.expect("{")?;
         while self.eat("%") {
-            let name = self.label(&values)?;
+            let (at, name) = (self.at(), self.label(&values)?);
             values.insert(name, self.instruction(&mut function, &values)?.0);
-            params.resize(function.params().len(), name);
+            definitions.push((name, at));
         }
         self.token("`%` or `return`", |word| (word == "return").then_some(()))?;
         if self.peek() != "}" || self.is_source {
             function.results = self.values(&values)?;
         }
-        function.verify().map_err(|error| self.error(at, error.problem))?;
+        function.verify().map_err(|error| match error.site {
+            Site::Value(_, value) => self.error(definitions[value.0].1, error.problem),
+            _ => self.error(start, error.problem),
+        })?;
         self.expect("}")?;
-        Ok((function, params))
+        Ok((function, definitions))
     }
 
     /// Holds a user's file to a limit.

@@ -1,6 +1,9 @@
 //! What a user's file may hold. The limits bound the time of compiling, and keep offsets within a row in 32 bits.
 
-use crate::{Attend, Cache, Class, Inst, Op, Retention, Rows, TokenDim, Type, VisionTower};
+use crate::{
+    Attend, Cache, Class, GlobalId, Inst, Op, Operand, Program, Retention, Rows, Source, TokenDim, Type, View,
+    VisionTower,
+};
 
 pub(super) const FUNCTION_OPERATIONS: usize = 512;
 pub(super) const FILE_OPERATIONS: usize = 16_384;
@@ -9,6 +12,8 @@ pub(super) const STEP_OPERATIONS: usize = 131_072;
 const AXES: usize = 8;
 /// The numbers in one row of an activation, or in one entry of a cache.
 const ROW_ELEMENTS: usize = 1 << 21;
+/// The numbers of a `fixed` value that is computed, and so is no weight or view of one.
+const FIXED_ELEMENTS: usize = 1 << 24;
 const AXIS: usize = 1 << 30;
 pub(super) const MATRICES: usize = 4096;
 const TURNS: usize = 10_000;
@@ -52,7 +57,29 @@ pub(super) fn check_inst(Inst { op, ty, .. }: &Inst) -> Result<(), String> {
         }
         _ => {}
     }
+    let is_stored = matches!(op, Op::Param(..) | Op::View(View::Reshape(_) | View::Slice { .. } | View::Transpose(..)));
+    if ty.class == Class::Fixed && !is_stored {
+        at_most("the size of a computed constant", ty.elements(), FIXED_ELEMENTS)?;
+    }
     check_type(ty)
+}
+
+/// Refuses a cache that is used and never written, as it would hold whatever its memory did.
+pub(super) fn check_written(program: &Program, id: GlobalId) -> Result<(), String> {
+    if !matches!(program.globals[id.0].source, Source::Cache(_)) {
+        return Ok(());
+    }
+    let mut is_used = false;
+    for call in &program.calls {
+        let block = &program.blocks[call.block.0];
+        for (_, param) in call.operands.iter().zip(block.params()).filter(|(it, _)| **it == Operand::Global(id)) {
+            if block.overwritten().any(|version| version == *param) {
+                return Ok(());
+            }
+            is_used = true;
+        }
+    }
+    if is_used { Err("nothing writes to this cache; read the version that a `write` gives".to_owned()) } else { Ok(()) }
 }
 
 pub(super) fn check_type(ty: &Type) -> Result<(), String> {

@@ -42,6 +42,7 @@ impl Display for Program {
         }
         for block in &self.blocks {
             write!(f, "\n{block}")?;
+            self.names_of_results(block).map_or(Ok(()), |names| writeln!(f, "gives {}", list(names)))?;
         }
         writeln!(f)?;
         for (index, call) in self.calls.iter().enumerate() {

@@ -57,21 +57,33 @@ impl<'a> Parser<'a> {
             scope.globals.insert(self.label(&scope.globals)?, program.globals.len());
             program.globals.push(self.global()?);
         }
-        let (first, mut params) = (self.at(), Vec::new());
+        let (first, mut definitions) = (self.at(), Vec::new());
         while self.peek() == "func" || program.blocks.is_empty() {
             let function;
-            (function, params) = self.function()?;
+            (function, definitions) = self.function()?;
+            let own = Vec::from_iter(function.results.iter().map(|result| definitions[result.0].0));
+            let (at, names) = (self.at(), if self.eat("gives") { self.separated(Self::name)? } else { own });
+            if names.len() != function.results.len() {
+                return Err(self.error(at, format!("expected a name for each of {} results", function.results.len())));
+            }
+            if names.iter().all(|name| name.starts_with(char::is_alphabetic)) {
+                program.name_results(&function.name, &names);
+            }
             program.blocks.push(function);
         }
         if self.peek().is_empty() && program.globals.is_empty() && program.blocks.len() == 1 {
-            bind_params(&mut program, &params);
+            let params = Vec::from_iter(program.blocks[0].params().iter().map(|param| definitions[param.0]));
+            starts.extend(params.iter().enumerate().map(|(index, &(_, at))| (Site::Global(index), at)));
+            bind_params(&mut program, &Vec::from_iter(params.iter().map(|&(name, _)| name)));
         } else {
             self.calls(&mut program, &mut scope, &mut starts)?;
             self.entry_points(&mut program, &scope, &mut starts)?;
         }
-        program
-            .verify()
-            .map_err(|error| self.error(starts.get(&error.site).copied().unwrap_or(first), error.problem))?;
+        let at = |site: &Site| starts.get(site).copied().unwrap_or(first);
+        program.verify().map_err(|error| self.error(at(&error.site), error.problem))?;
+        for index in 0..program.globals.len() {
+            self.within_limits(at(&Site::Global(index)), || limits::check_written(&program, GlobalId(index)))?;
+        }
         Ok(program)
     }
 
@@ -127,6 +139,7 @@ impl<'a> Parser<'a> {
             parser.expect("output")?;
             Ok(EntryPoint { first_call, output: parser.operand(scope)? })
         };
+        let at = self.at();
         if self.eat("drafter") {
             let kind = if self.eat("dspark") {
                 NativeDrafter::Dspark { block: self.number()?, noise: self.token("a token id", |id| id.parse().ok())? }
@@ -142,6 +155,7 @@ impl<'a> Parser<'a> {
             self.within_limits(at, || limits::check_tower(tower))?;
             program.vision = Some(Vision { tower, entry: entry_point(self, Entry::Vision)? });
         }
+        starts.insert(Site::Drafter, at);
         Ok(())
     }
 

@@ -66,6 +66,10 @@ impl<'a> Parser<'a> {
 
     pub(super) fn name(&mut self) -> Parsed<&'a str> {
         let word = self.peek();
+        // The compiler lengthens names, so only a user's are held to the limit.
+        if self.is_source && word.len() > QUOTED {
+            return Err(self.expected(&format!("a name of at most {QUOTED} characters")));
+        }
         self.token("a name of letters, digits and underscores", |_| is_name(word).then_some(word))
     }
 
@@ -110,6 +114,9 @@ impl<'a> Parser<'a> {
 
     fn factor(&mut self) -> Parsed<usize> {
         let size = self.sizes.get(self.peek()).copied();
+        if size.is_none() && !self.sizes.is_empty() && self.peek().starts_with(char::is_alphabetic) {
+            return Err(self.unknown(self.at(), "size", self.peek(), self.sizes.keys().copied()));
+        }
         self.token("a whole number or a size", |token| size.or(token.parse().ok()))
     }
 
@@ -187,7 +194,7 @@ pub(super) fn lookup<T: Clone>(table: &[(&str, T)], name: &str) -> Option<T> {
 
 /// Names reach generated source and the names of files, so they are plain.
 fn is_name(word: &str) -> bool {
-    (1..=QUOTED).contains(&word.len()) && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
 fn quoted(word: &str) -> String {

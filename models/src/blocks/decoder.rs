@@ -36,7 +36,7 @@ impl<'a> Decoder<'a> {
     /// Starts the model with the tokens' embeddings, and RoPE's angles at their positions.
     pub(crate) fn embed(mut builder: ModelBuilder<'a>, rope: &Rope, multipliers: Multipliers) -> Self {
         let model = builder.architecture;
-        let [x, cos, sin] = builder.call("embed", |scope| {
+        let [x, cos, sin] = builder.call_giving("embed", ["embed", "cos", "sin"], |scope| {
             let table = embedding_table(scope, model);
             let Rotation { cos, sin } = match scope.gguf() {
                 Some(GgufLayout { has_rope_factors: true, .. }) => {

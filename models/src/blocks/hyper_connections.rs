@@ -104,7 +104,7 @@ impl<'a> Streams<'a> {
         let eps = self.builder.architecture.norm_eps;
         let [h, post, mix] = match self.reading {
             Reading::Own => {
-                let [_, h, post, mix] = self.settle("hc_norm", |scope, x| {
+                let [_, h, post, mix] = self.settle("hc_norm", ["streams", "hidden", "post", "mix"], |scope, x| {
                     let [pre, post, mix] = mixes(scope, &hc, config, x, eps);
                     [x, collapse(&scope.at(&norm), x, Some(pre), eps), post, mix]
                 });
@@ -112,8 +112,9 @@ impl<'a> Streams<'a> {
             }
             Reading::Lagged(pre) => {
                 let h = self.collapse_by(&norm, pre);
-                let [next, post, mix] =
-                    self.builder.call("mixes", |scope| mixes(scope, &hc, config, scope.block().import(self.x), eps));
+                let [next, post, mix] = self.builder.call_giving("mixes", ["pre", "post", "mix"], |scope| {
+                    mixes(scope, &hc, config, scope.block().import(self.x), eps)
+                });
                 self.reading = Reading::Lagged(Some(next));
                 [h, post, mix]
             }
@@ -128,7 +129,7 @@ impl<'a> Streams<'a> {
         name: &str,
         body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
     ) {
-        [_, self.x] = self.settle(name, |scope, x| [x, body(scope, x)]);
+        [_, self.x] = self.settle(name, ["streams", "streams"], |scope, x| [x, body(scope, x)]);
     }
 
     /// The streams that the latest sublayer read, or after the head those that it read.
@@ -160,10 +161,10 @@ impl<'a> Streams<'a> {
     ) -> Operand {
         let (config, eps) = (self.config, self.builder.architecture.norm_eps);
         match self.reading {
-            Reading::Lagged(pre) => self.settle("hc_norm", |scope, x| {
+            Reading::Lagged(pre) => self.settle("hc_norm", ["streams", "hidden"], |scope, x| {
                 [x, then(scope, weighted_sum(x, pre.map(|pre| scope.block().import(pre))))]
             })[1],
-            Reading::Own => self.settle("hc_head", |scope, x| {
+            Reading::Own => self.settle("hc_head", ["streams", "hidden"], |scope, x| {
                 let [logits] = logits(scope, &format!("{prefix}hc_head"), [config.streams], x, eps);
                 [x, then(scope, weighted_sum(x, Some(sigmoid(logits) + config.eps as f32)))]
             })[1],
@@ -172,7 +173,7 @@ impl<'a> Streams<'a> {
 
     fn collapse_by(&mut self, norm: &str, pre: Option<Operand>) -> Operand {
         let eps = self.builder.architecture.norm_eps;
-        self.settle("hc_norm", |scope, x| {
+        self.settle("hc_norm", ["streams", "hidden"], |scope, x| {
             [x, collapse(&scope.at(norm), x, pre.map(|pre| scope.block().import(pre)), eps)]
         })[1]
     }
@@ -181,10 +182,11 @@ impl<'a> Streams<'a> {
     fn settle<const N: usize>(
         &mut self,
         name: &str,
+        names: [&str; N],
         body: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> [Tensor<'b>; N],
     ) -> [Operand; N] {
         let pending = self.pending.take();
-        let results = self.builder.call(name, |scope| {
+        let results = self.builder.call_giving(name, names, |scope| {
             let x = scope.block().import(self.x);
             body(scope, pending.map_or(x, |update| update.apply(x)))
         });

@@ -46,6 +46,9 @@ pub struct Plan {
     pub layers: Vec<BufferId>,
     /// The optimisations for GPUs that all its kernels go without, most of which concern the back end.
     pub without: Switches,
+    /// A word for each buffer that holds a result of a block, from which parameters get their names.
+    #[serde(skip)]
+    pub(crate) words: BTreeMap<usize, String>,
 }
 
 /// A kernel with its operands.
@@ -163,6 +166,16 @@ pub(crate) fn schedule(
     }
     let buffer = |&operand: &Operand| find(&results, operand).buffer();
     let (output, layers) = (program.output.as_ref().map(buffer), program.layers.iter().map(buffer).collect());
+    let mut words = BTreeMap::new();
+    for (call, results) in program.calls.iter().zip(&results) {
+        let block = &program.blocks[call.block.0];
+        let alone = (results.len() == 1).then_some(std::slice::from_ref(&block.name));
+        for (result, word) in results.iter().zip(program.names_of_results(block).or(alone).unwrap_or_default()) {
+            if let Location::Buffer(buffer) = result.location {
+                words.entry(buffer.0).or_insert_with(|| word.clone());
+            }
+        }
+    }
 
     unrolled.place(|_| true);
     let Unrolled { launches, sides, mut transfers, buffers, .. } = unrolled;
@@ -182,6 +195,7 @@ pub(crate) fn schedule(
         output,
         layers,
         without: Switches::NONE,
+        words,
     }
 }
 

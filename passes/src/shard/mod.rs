@@ -49,5 +49,6 @@ fn rewritten(program: &Program, layout: ParallelConfig, invariant: bool, cuts: b
         calls.push(Call { block: BlockId(intern(&mut blocks, block)), operands });
     }
     let (output, layers, drafter) = (program.output, program.layers.clone(), program.drafter.clone());
-    Program { globals: globals.list, blocks, calls, output, layers, layout, drafter, vision: program.vision }
+    let (vision, result_names) = (program.vision, program.result_names.clone());
+    Program { globals: globals.list, blocks, calls, output, layers, layout, drafter, vision, result_names }
 }

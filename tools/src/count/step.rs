@@ -117,7 +117,7 @@ impl StepCounter<'_> {
         } else {
             KernelCounts { counted_blocks: blocks, ..summed(&run(blocks)?, 1.0, executable) }
         };
-        let needs = Figures::of_call(kernel, step, 1);
+        let needs = Figures::of_call(self.planned, invocation, step, 1);
         Ok(KernelCounts {
             kernel: executable.kernels[call.kernel].clone(),
             calls: 1,

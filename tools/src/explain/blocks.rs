@@ -1,5 +1,7 @@
 //! Each kind of block: its graph, the rules that fired, and the ways to cut it into kernels.
 
+use std::collections::BTreeSet;
+
 use dsc_ir::{Class, Function, Global, Inst, Op, Program, Source};
 use dsc_passes::explain::{Block, Cost, Input, Origin, Placed, Way};
 use dsc_passes::is_hero;
@@ -9,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::Step;
 use super::table::Table;
+use crate::workbench::label_in_layer;
 
 /// The graphs of all blocks and kernels, and the operations that they are made of.
 #[derive(Default)]
@@ -55,18 +58,22 @@ impl Graphs {
         step: Step,
         texts: &mut Table<String>,
     ) -> Value {
-        let (names, mut labels) = (Names::of(step.planned), Vec::<String>::new());
+        let names = Names::of(step.planned);
         let mut block = |block: &Block| {
             let calls = Vec::from_iter(step.calls().filter(|call| call.invocation.keys.block == block.key));
             let layers = [calls.first(), calls.last()].map(|call| call.map_or(0, |call| call.invocation.layer));
-            // Kinds of one name are told apart by their first layers, as `--block` tells them apart.
+            // The labels are those that `--block` takes.
             let name = &block.function.name;
-            let is_alone = kinds.iter().filter(|other| other.function.name == *name).count() == 1;
-            let mut label = if is_alone { name.clone() } else { format!("{name}@{}", layers[0]) };
-            while labels.contains(&label) {
-                label.push('′');
-            }
-            labels.push(label.clone());
+            let namesakes = Vec::from_iter(kinds.iter().filter(|other| other.function.name == *name));
+            let label = if namesakes.iter().rev().max_by_key(|it| it.calls).is_some_and(|it| it.key == block.key) {
+                name.clone()
+            } else {
+                let first = calls.iter().map(|call| call.invocation.call).min().unwrap_or(0);
+                let earlier = step.calls().map(|call| call.invocation).filter(|it| {
+                    it.call < first && it.layer == layers[0] && namesakes.iter().any(|kind| kind.key == it.keys.block)
+                });
+                label_in_layer(name, layers[0], BTreeSet::from_iter(earlier.map(|it| it.call)).len())
+            };
             let mut json = self.block(block, program, (step, &names), texts);
             (json["label"], json["layers"]) = (label.into(), json!(layers));
             json["seconds"] = calls.iter().map(|call| call.seconds).sum::<f64>().into();

@@ -61,7 +61,7 @@ pub fn export(
     planned.plans.iter_mut().for_each(spread_buffers);
     let own = own_launches(subject, &planned, plan);
 
-    let stem = subject.kernel.clone().unwrap_or_else(|| subject.label.replace('@', "_"));
+    let stem = subject.kernel.clone().unwrap_or_else(|| subject.label.replace(['@', '.'], "_"));
     let mut files = vec![(format!("{stem}.ir"), subject.block.to_string().into_bytes())];
     let Target::Cuda(chips) = options.target else {
         files.extend(

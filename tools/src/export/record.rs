@@ -128,7 +128,7 @@ impl Recorder<'_> {
             let unlabelled = Label { name: "groups_0".to_owned(), holds: "the result of a sort".to_owned() };
             for (&argument, Label { name, holds }) in zip(&linked.arguments, labels.iter().chain([&unlabelled])) {
                 let stem = name.rsplit_once('_').map_or(&**name, |(stem, _)| stem);
-                let stem = if stem == "result" { &fused.name } else { stem };
+                let stem = stem.strip_prefix("out_").unwrap_or(stem);
                 self.add(
                     &mut tensors,
                     argument,

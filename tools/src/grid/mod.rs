@@ -58,16 +58,22 @@ pub fn sweep(
         let usual = model.options();
         let options = Options { set: [&usual.set[..], &set].concat(), isa: isa.or(usual.isa), ..usual.clone() };
         // Every variant is defined before any is timed, so that a mistake in the last costs no waiting.
-        let variant = Model::open(model.name(), options)?;
-        variant.define()?;
-        variants.push((set, variant));
+        let variant = Model::open(model.name(), options).and_then(|variant| variant.define().map(|_| variant));
+        variants.push((set, variant.map_err(|error| grid.placed(error.into()))?));
     }
-    let first = Subject::find(&variants[0].1, &grid.subject())?;
+    let first = Subject::find(&variants[0].1, &grid.subject()).map_err(|error| grid.placed(error))?;
+    let outline = variants[0].1.outline()?;
+    shapes.iter().try_for_each(|shape| shape.plan(outline.executable()).map(drop))?;
+    let setup = [plain(&tuning::device_name(model.target(), model.options()).replace(',', "")), fingerprint(model)?];
     dsc_driver::load::ensure_device(model)?;
 
     let keys = grid.keys().map(String::as_str);
     let naming = Vec::from_iter(
-        ["model", "block"].into_iter().chain(keys).chain(["tokens", "depth", "batch", "isa"]).chain(CHOICE_COLUMNS),
+        ["model", "device", "fingerprint", "block"]
+            .into_iter()
+            .chain(keys)
+            .chain(["tokens", "depth", "batch", "isa"])
+            .chain(CHOICE_COLUMNS),
     );
     let file = SweepFile::open(path, &[&naming[..], &RESULT_COLUMNS].concat())?;
     let mut times = Times::new();
@@ -87,8 +93,10 @@ pub fn sweep(
             let rig = Rig::new(variant, &subject)?;
             for &shape in shapes {
                 let sizes = [shape.tokens, shape.depth, shape.batch].map(|size| size.to_string());
-                let opening = [plain(model.name()), subject.label.clone()]
+                let opening = [plain(model.name())]
                     .into_iter()
+                    .chain(setup.clone())
+                    .chain([subject.label.clone()])
                     .chain(set.iter().map(|(_, value)| plain(value)));
                 let cells = Vec::from_iter(opening.chain(sizes).chain([isa.clone().unwrap_or_default()]));
                 if let Some(([seconds_before, seconds], is_stored)) = sweeper.sweep(&rig, shape, &cells)? {
@@ -105,6 +113,14 @@ pub fn sweep(
         }
     }
     Ok(outcomes)
+}
+
+/// What tells the rows for `model` from those of another program or other flags, so that only its own are taken up again.
+fn fingerprint(model: &Model) -> Result<String> {
+    let definition = model.define()?;
+    let text = format!("{}{:?}", definition.program(), definition.compile_options().tuned(Tuning::NONE));
+    // A spreadsheet might take digits alone for a number.
+    Ok(format!("x{}", &blake3::hash(text.as_bytes()).to_hex()[..8]))
 }
 
 struct Sweeper<'a> {
@@ -189,8 +205,8 @@ fn time(rig: &Rig, tuning: &Tuning, shape: Shape) -> Result<Result<Vec<Timing>, 
 /// The [`RESULT_COLUMNS`] for each kernel of a point.
 fn rows(rig: &Rig, timings: Result<Vec<Timing>, &str>, limits: Option<&Limits>) -> Vec<Vec<String>> {
     let row = |Timing { kernel, figures, samples, schedule }: Timing| {
-        let bound = limits.and_then(|limits| Some((limits.bound(&figures)?, limits.least_seconds(&figures))));
-        let share = bound.zip(samples).map(|((_, least), samples)| least / samples.median);
+        let bound = limits.map(|limits| limits.roofline(&figures));
+        let share = bound.zip(samples).map(|((least, _), samples)| least / samples.median);
         let [median, spread] = [seconds(samples.map(|it| it.median)), percent(samples.map(|it| it.spread))];
         vec![
             kernel,
@@ -198,7 +214,7 @@ fn rows(rig: &Rig, timings: Result<Vec<Timing>, &str>, limits: Option<&Limits>) 
             median,
             spread,
             percent(share),
-            bound.map_or("", |it| it.0).to_owned(),
+            bound.map_or("", |it| it.1).to_owned(),
             describe(schedule),
         ]
     };

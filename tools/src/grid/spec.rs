@@ -25,12 +25,15 @@ struct Axis<T>(Vec<T>);
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Grid {
-    block: Option<String>,
+    /// The file's name and its text, for errors.
+    #[serde(skip)]
+    source: [String; 2],
+    block: Option<Spanned<String>>,
     kernel: Option<Spanned<String>>,
     #[serde(default)]
     shapes: ShapeAxes,
     #[serde(default)]
-    set: BTreeMap<String, Axis<toml::Value>>,
+    set: BTreeMap<Spanned<String>, Axis<toml::Value>>,
     #[serde(default)]
     choices: ChoiceAxes,
 }
@@ -79,23 +82,37 @@ impl Grid {
         let file = path.display().to_string();
         let text = text_file::read(path)
             .map_err(|cause| Error::BadGrid { place: file.clone(), problem: cause.to_string() })?;
-        let bad = |offset: usize, problem: String| {
-            let lines = text.get(..offset).unwrap_or(&text).split('\n');
-            let column = 1 + lines.clone().next_back().map_or(0, |line| line.chars().count());
-            Error::BadGrid { place: format!("{file}:{}:{column}", lines.count()), problem }
-        };
+        let source = [file.clone(), text.to_string()];
         let grid: Self = toml::from_str(&text)
-            .map_err(|error| bad(error.span().map_or(0, |span| span.start), error.message().to_owned()))?;
+            .map_err(|error| bad(&source, error.span().map_or(0, |span| span.start), error.message()))?;
         if let (Some(_), Some(kernel)) = (&grid.block, &grid.kernel) {
-            return Err(bad(kernel.span().start, "expected a `block` or a `kernel`, found both".to_owned()));
+            return Err(bad(&source, kernel.span().start, "expected a `block` or a `kernel`, found both"));
+        }
+        if !grid.choices.stages.0.is_empty() && !grid.choices.prefetch.0.is_empty() {
+            let problem =
+                "`stages` and `prefetch` are two measures of one choice, so only one may be listed".to_owned();
+            return Err(Error::BadGrid { place: file, problem });
         }
         match grid.points() {
             points if points > MOST_POINTS => Err(Error::BadGrid {
                 place: file,
                 problem: format!("it has {points} points, and the limit is {MOST_POINTS}"),
             }),
-            _ => Ok(grid),
+            _ => Ok(Self { source, ..grid }),
         }
+    }
+
+    /// Gives `error` its line and column, if it is about a name in the file.
+    pub(super) fn placed(&self, error: Error) -> Error {
+        let (name, problem) = match &error {
+            Error::NoSuchBlock { nearest, .. } => (self.block.as_ref(), format!("{error}; {nearest}")),
+            Error::NoSuchKernel { nearest, .. } => (self.kernel.as_ref(), format!("{error}; {nearest}")),
+            Error::Driver(dsc_driver::Error::BadSet { key, .. }) => {
+                (self.set.keys().find(|own| own.get_ref() == key), error.to_string())
+            }
+            _ => return error,
+        };
+        name.map_or(error, |name| bad(&self.source, name.span().start, &problem))
     }
 
     /// The number of its points, for each block.
@@ -112,7 +129,7 @@ impl Grid {
 
     pub(super) fn subject(&self) -> Choice {
         let kernel = self.kernel.as_ref().map(|name| Choice::Kernel(name.get_ref().clone()));
-        kernel.or(self.block.clone().map(Choice::Block)).unwrap_or_default()
+        kernel.or(self.block.clone().map(|name| Choice::Block(name.into_inner()))).unwrap_or_default()
     }
 
     /// The steps to time. An axis that the file leaves out has its value in `usual`.
@@ -124,14 +141,14 @@ impl Grid {
     }
 
     pub(super) fn keys(&self) -> impl Iterator<Item = &String> {
-        self.set.keys()
+        self.set.keys().map(Spanned::get_ref)
     }
 
     /// Each combination of values for the [keys](Self::keys).
     pub(super) fn assignments(&self) -> Vec<Vec<(String, String)>> {
         self.set.iter().fold(vec![Vec::new()], |all, (key, values)| {
             let spelled = |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-            cross(all, &values.0, |earlier, value| [earlier, vec![(key.clone(), spelled(value))]].concat())
+            cross(all, &values.0, |earlier, value| [earlier, vec![(key.get_ref().clone(), spelled(value))]].concat())
         })
     }
 
@@ -158,6 +175,13 @@ impl Choices {
         [form, split, tile, rows, prefetch, stages, threads]
             .map(|value| value.map_or("usual".to_owned(), |it| it.to_string()))
     }
+}
+
+/// The error for a `problem` at this `offset` in the text of a file.
+fn bad([file, text]: &[String; 2], offset: usize, problem: &str) -> Error {
+    let lines = text.get(..offset).unwrap_or(text).split('\n');
+    let column = 1 + lines.clone().next_back().map_or(0, |line| line.chars().count());
+    Error::BadGrid { place: format!("{file}:{}:{column}", lines.count()), problem: problem.to_owned() }
 }
 
 /// Each of `points` with each of `values`, unless there are no values.

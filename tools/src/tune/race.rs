@@ -68,7 +68,7 @@ impl Listing {
     pub(super) fn roofs(&self, plan: usize, (step, rounds): &(Step, usize), limits: &Limits) -> Lap {
         let (mut lap, whole) = (Lap::default(), self.planned.plans[plan].key());
         for (_, call) in self.calls(plan) {
-            let seconds = limits.least_seconds(&Figures::of_call(&self.planned.kernels[call.kernel.0], step, 1));
+            let seconds = limits.least_seconds(&Figures::of_call(&self.planned, call, step, 1));
             [&whole, &call.keys.block, &call.keys.kernel]
                 .into_iter()
                 .for_each(|key| lap.add(key, seconds * *rounds as f64));

@@ -8,4 +8,5 @@ mod subject;
 
 pub use self::rig::{Rig, Shape, Timing};
 pub(crate) use self::rig::{cold, random_tokens};
+pub(crate) use self::subject::label_in_layer;
 pub use self::subject::{Choice, Subject};

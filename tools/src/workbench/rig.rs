@@ -150,7 +150,7 @@ impl<'s> Rig<'s> {
                 kernels.len() - 1
             });
             let (timing, places) = &mut kernels[nth];
-            timing.figures = timing.figures + Figures::of_call(kernel, &shape.step(), 1);
+            timing.figures = timing.figures + Figures::of_call(planned, call, &shape.step(), 1);
             places.push(place);
         }
         let laps = if kernels.is_empty() { Vec::new() } else { self.laps(build, shape, plan)? };

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use dsc_abi::Entry;
 use dsc_driver::compile::{self, CompileOptions};
-use dsc_driver::{Definition, Model, nearest_names};
+use dsc_driver::{Definition, Model, Options, Workload, nearest_names};
 use dsc_ir::{BlockId, Program};
 use dsc_passes::names::Names;
 use dsc_passes::{Invocation, Planned, layers_of_calls};
@@ -17,7 +17,7 @@ pub enum Choice {
     /// Each kind of block of the main model, or the whole of a bare block.
     #[default]
     All,
-    /// `NAME` for the kind of block of that name which is called most, or `NAME@LAYER` for the first in that layer.
+    /// `NAME` for the kind of block of that name which is called most, or a [label](label_in_layer) for one call.
     Block(String),
     Kernel(String),
 }
@@ -34,12 +34,20 @@ pub struct Subject {
     pub(crate) whole: Rc<(Definition, Names)>,
 }
 
+/// `NAME@LAYER` for a layer's first call of a block of that name, and `NAME@LAYER.2` for the one after one `earlier` call.
+pub(crate) fn label_in_layer(name: &str, layer: usize, earlier: usize) -> String {
+    if earlier == 0 { format!("{name}@{layer}") } else { format!("{name}@{layer}.{}", earlier + 1) }
+}
+
 impl Subject {
     pub fn find(model: &Model, choice: &Choice) -> Result<Vec<Self>> {
         ensure_single_rank(model, "taking out a block")?;
         let definition = model.define()?;
         let program = &definition.program();
-        let planned = compile::plan(program, definition.compile_options())?;
+        // Other limits may give other kernels, and a name has to mean what it does in `dsc plan`.
+        let listed = Model::open(model.name(), Options { workload: Workload::Interactive, ..model.options().clone() })?;
+        let listed = listed.define()?;
+        let planned = compile::plan(&listed.program(), listed.compile_options())?;
         let (layers, whole) = (Vec::from_iter(layers_of_calls(program)), Rc::new((definition, Names::of(&planned))));
         let name = |call: usize| &program.blocks[program.calls[call].block.0].name;
         let uses = |block: BlockId| program.calls.iter().filter(move |call| call.block == block).count();
@@ -47,12 +55,16 @@ impl Subject {
             (0..program.blocks.len()).filter_map(|block| program.calls.iter().position(|call| call.block.0 == block)),
         );
         kinds.sort_by_key(|&call| std::cmp::Reverse(uses(program.calls[call].block)));
+        let label = |call: usize| {
+            let earlier = (0..call).filter(|&other| (name(other), layers[other]) == (name(call), layers[call]));
+            label_in_layer(name(call), layers[call], earlier.count())
+        };
         let subject = |call: usize, kernel: Option<&String>| {
             let is_usual = kinds
                 .iter()
                 .find(|&&other| name(other) == name(call))
                 .is_some_and(|&usual| program.calls[usual].block == program.calls[call].block);
-            let label = if is_usual { name(call).clone() } else { format!("{}@{}", name(call), layers[call]) };
+            let label = if is_usual { name(call).clone() } else { label(call) };
             let block = program.excerpt(call);
             Self { label, kernel: kernel.cloned(), before: block.calls.len() - 1, block, whole: Rc::clone(&whole) }
         };
@@ -67,7 +79,6 @@ impl Subject {
                 Ok(main.filter(|call| kinds.contains(call)).map(|call| subject(call, None)).collect())
             }
             Choice::Block(wanted) => {
-                let label = |call: usize| format!("{}@{}", name(call), layers[call]);
                 let found = kinds.iter().copied().find(|&call| name(call) == wanted);
                 let found = found.or_else(|| (0..program.calls.len()).find(|&call| label(call) == *wanted));
                 let known = (0..program.calls.len())

@@ -261,6 +261,9 @@ fn validate_weight(weight: &Weight, table: &[Weight]) -> Check {
         }
         block = [geometry.block_rows, geometry.block_columns];
     }
+    if *part == Part::Number && (*format != Format::I32 || shape.iter().any(|&len| len != 1)) {
+        return Err(format!("is the rank's number, and cannot be {format} {shape:?}"));
+    }
     if let Part::Cut { axis, parts } = *part {
         let unit = parts.saturating_mul(block.get(axis).copied().filter(|_| parts > 1).unwrap_or(1));
         if parts == 0 || shape.contains(&0) || shape.get(axis).is_none_or(|len| !len.is_multiple_of(unit)) {

@@ -25,8 +25,8 @@ pub const CHIPS: [u16; 8] = [80, 86, 87, 89, 90, 100, 110, 120];
 /// The stack size of each compiling thread. NVRTC recurses, and expects the stack of a main thread.
 const STACK_BYTES: usize = 64 << 20;
 
-/// A spill of a few registers costs less than users could notice, so it gets no warning.
-const HARMLESS_SPILL_BYTES: u64 = 16;
+/// A spill of a few registers stays in the first-level cache and costs too little to warn of.
+const HARMLESS_SPILL_BYTES: u64 = 32;
 
 /// The newest of [`CHIPS`] whose code runs on a device.
 pub fn chip_for(sm: u16) -> Option<u16> {

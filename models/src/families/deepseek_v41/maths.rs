@@ -149,7 +149,7 @@ impl Attention<'_> {
         let (selection, older) = match pool.filter(|pool| pool.older > 0) {
             None => (builder.call("index", |scope| [self.select(&scope.at(name), inputs, None)])[0], None),
             picks => {
-                let [selection, older] = builder.call("index", |scope| {
+                let [selection, older] = builder.call_giving("index", ["index", "candidates"], |scope| {
                     let both = self.select(&scope.at(name), inputs, picks);
                     [both.slice(0, 0..k), both.slice(0, k..both.width())]
                 });

@@ -47,7 +47,7 @@ function kernelsView(plan) {
   const headings = ["kernel", "calls", "bytes", "operations", "nominal roof", "estimate", "estimated share"];
   const dots = kernels.map((kernel) => ({ ...kernel, ...kernel.typical }));
   const subtitle = html("small", {}, `nominal figures at depth ${plan.depth}, not measured`);
-  const whose = plan.isTimed ? "; bytes and operations are those of the profile's mean step" : "";
+  const whose = plan.isTimed ? `; the estimate is at depth ${plan.depth}, and the rest is for the profile's mean step` : "";
   return [
     html(
       "div",

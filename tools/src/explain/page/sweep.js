@@ -4,6 +4,8 @@
 const RESULTS = new Set(
   "key candidate verdict kernel calls seconds seconds_before spread_percent percent_of_limit limit schedule".split(" "),
 );
+/** The columns that choose how a kernel runs. Any other changes its work or its machine, so those times are not compared. */
+const CHOICES = new Set("isa form split tile rows prefetch stages threads without".split(" "));
 const LINES = ["#1f62b8", "#c9540c", "#2e8b57", "#8a4fbf", "#b8860b", "#c2185b", "#00838f", "#5d6877"];
 const BEST_ROWS = 10;
 
@@ -19,7 +21,7 @@ function sweepView() {
   const axes = varied.filter((column) => column !== "block");
   const across = pick("across", axes, String, axes.find((column) => column === "tile") ?? axes.at(-1) ?? "kernel");
   const others = axes.filter((column) => column !== across);
-  const lines = pick("lines", ["none", ...others], String, others[0] ?? "none");
+  const lines = pick("lines", ["none", ...others], String, others.find((it) => CHOICES.has(it)) ?? "none");
   const menu = (key, title, options, current) =>
     html(
       "div",
@@ -27,7 +29,8 @@ function sweepView() {
       title,
       options.map((it) => link({ lines: null, [key]: it }, it === current, it)),
     );
-  const titleOf = (row) => (varied.includes("block") ? `${row.kernel} in ${row.block}` : row.kernel);
+  const apart = varied.filter((column) => !CHOICES.has(column) && column !== across && column !== lines);
+  const titleOf = (row) => [row.kernel, ...apart.map((column) => `${column} ${row[column]}`)].join(", ");
   const section = (title) => {
     const own = timed.filter((row) => titleOf(row) === title).sort((a, b) => a.seconds - b.seconds);
     const cells = (row) => [
@@ -51,7 +54,7 @@ function sweepView() {
     !across || !lines
       ? absent("column", across ? "lines" : "across", "This sweep")
       : [
-          note("Each dot is one point of the sweep, and a line joins the fastest. The tables list the fastest of all."),
+          note("Each dot is one point of the sweep, and a line joins the fastest. A table lists the fastest of its plot."),
           inOrder(timed.map(titleOf)).map(section),
         ],
   ];
