@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use dsc_ir::{Class, Global, Inst, Map, Op, Program, Source, TokenDim, Value};
+use dsc_ir::{Class, Format, Global, Inst, Map, Op, Program, Source, TokenDim, Value};
 
 use crate::{Kernel, Location, Planned};
 
@@ -186,9 +186,11 @@ pub fn role(global: &Global) -> Option<String> {
         Source::Input(input) => input.name(),
         Source::Cache(None) => return None,
     };
-    let part = name
-        .rsplit('.')
-        .find(|&part| part != "weight" && part.starts_with(|first: char| first.is_ascii_alphabetic()))?;
+    // The name of a quantised weight ends with its encoding, and before that with its first row if it is a slice.
+    let name = name.split('[').next()?;
+    let is_telling = |&part: &&str| part != "weight" && Format::named(part).is_none();
+    let part =
+        name.rsplit('.').filter(is_telling).find(|part| part.starts_with(|it: char| it.is_ascii_alphabetic()))?;
     let words = part.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     let mut role = Vec::from_iter(words).join("_").to_ascii_lowercase();
     role.truncate(ROLE_LEN);

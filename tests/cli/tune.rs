@@ -47,8 +47,9 @@ fn a_sweep_is_stored_and_resumed_and_compile_uses_it() {
     tune(&format!("--kernel {head} --tuning portable.json --sweep-out sweep.csv")).succeeded();
     let all = String::from_utf8(sandbox.read("sweep.csv")).unwrap();
     let rest = all.strip_prefix(&csv).unwrap();
+    // The stored schedule first meets the cost model's, and what has been tried is not tried again.
     let first = rest.lines().find(|line| line.contains(key)).unwrap();
-    assert!(first.contains(",rows 1 tile 6 prefetch 512,"), "{rest}");
+    assert!(first.contains(",rows 1 tile 32 prefetch 2048,") && !rest.contains("tile 26 prefetch 512"), "{rest}");
 }
 
 #[test]

@@ -67,6 +67,15 @@ fn a_kernel_alone_has_the_name_and_the_figures_that_it_has_in_the_plan() {
 }
 
 #[test]
+fn a_kernel_is_named_after_its_weights_in_any_encoding() {
+    let sandbox = Sandbox::with(&[]);
+    for weights in ["native", "q8", "q4"] {
+        let plan = sandbox.dsc(&format!("plan granite-3.1-1b-a400m --weights {weights}")).succeeded().stdout;
+        assert!(plan.contains("attention_o_proj ") && plan.contains("_routed_input_linear "), "{plan}");
+    }
+}
+
+#[test]
 fn experts_that_the_host_shares_with_a_gpu_count_once() {
     let sandbox = Sandbox::with(&["v2-lite"]);
     let [alone, shared] = ["device", "host"].map(|experts| {

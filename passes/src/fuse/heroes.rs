@@ -11,6 +11,8 @@ use crate::{Place, Work};
 pub(super) const FEW_ROWS: usize = 16;
 /// The most rows of a GPU's matmul for each head whose inputs stay in f32. Their three terms then fit one tile.
 const F32_HEAD_ROWS: usize = 64;
+/// A tile reads a run of each chosen expert's weights, and a CPU reaches its full rate only on runs of about this length.
+const EXPERT_RUN_BYTES: usize = 32 << 10;
 /// The fewest heads in a tile of sparse attention. Each tile decodes its cache entries anew, which this many heads
 /// repay.
 const LEAST_SHARING_HEADS: usize = 16;
@@ -56,7 +58,12 @@ impl CostModel<'_> {
             }
             Step::Compute(_, Op::Select(_)) => (self.rows_apart(capacity), 1),
             Step::Compute(Place::Tile(axis), _) if axis + 1 == ty.shape.len() => {
-                let columns = self.target.tile_columns[usize::from(capacity > FEW_ROWS)];
+                let mut columns = self.target.tile_columns[usize::from(capacity > FEW_ROWS)];
+                if self.target.gpu.is_none() && *op_of(choice) == Op::RoutedMatmul {
+                    let row_bytes = operand(1).bytes() / (operand(1).shape[0] * operand(1).shape[1]);
+                    let most = (ty.shape[axis] / self.target.workers).min(EXPERT_RUN_BYTES / row_bytes.max(1));
+                    columns = columns.max(1 << most.max(1).ilog2());
+                }
                 (capacity.min(self.target.block_rows), (columns * units / ty.shape[axis]).clamp(1, units))
             }
             _ if self.target.gpu.is_some() && operand(0).format == Format::F32 => (capacity.min(F32_HEAD_ROWS), 1),

@@ -133,7 +133,7 @@ impl<'a> Field<'a> {
             Some((key.clone(), all.into_iter().find(|candidate| matters && !is_tried(key, candidate))?))
         };
         let calls = || best.calls(self.plan).filter(|(name, _)| self.sweep.covers(name)).map(|(_, call)| call);
-        // A stored schedule may be from another machine or release, so it first has to beat the cost model's.
+        // A stored schedule may be from another machine or release, so it first races the cost model's.
         let untuned = |call: &Invocation| {
             let own =
                 self.untuned.get(&call.keys.kernel).filter(|&&own| own != best.planned.kernels[call.kernel.0].schedule);

@@ -120,12 +120,20 @@ impl Pairs {
     }
 
     /// Whether `side` is faster beyond the noise.
+    ///
+    /// One round in which the system took a thread away can hide any gain, so the most extreme round on each side is trimmed.
+    /// The standard error is then that of Tukey and McLaughlin, from the winsorised variance.
     pub(crate) fn is_won_by(&self, side: usize) -> bool {
-        let logs: Vec<f64> = self.0.iter().map(|pair| (pair[side] / pair[1 - side]).ln()).collect();
-        let count = logs.len() as f64;
-        let mean = logs.iter().sum::<f64>() / count;
-        let variance = logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / (count - 1.0);
-        mean < -LEAST_GAIN && mean + STANDARD_ERRORS * (variance / count).sqrt() < 0.0
+        let mut logs: Vec<f64> = self.0.iter().map(|pair| (pair[side] / pair[1 - side]).ln()).collect();
+        logs.sort_by(f64::total_cmp);
+        let [_, kept @ .., _] = &logs[..] else { return false };
+        let (Some(&least), Some(&most)) = (kept.first(), kept.last()) else { return false };
+        let (count, mean) = (logs.len() as f64, kept.iter().sum::<f64>() / kept.len() as f64);
+        let winsorised = || logs.iter().map(|log| log.max(least).min(most));
+        let centre = winsorised().sum::<f64>() / count;
+        let variance = winsorised().map(|log| (log - centre).powi(2)).sum::<f64>() / (count - 1.0);
+        let error = (variance * count).sqrt() / kept.len() as f64;
+        mean < -LEAST_GAIN && mean + STANDARD_ERRORS * error < 0.0
     }
 }
 
@@ -148,6 +156,7 @@ mod tests {
         };
         assert_eq!(winners([0.95, 0.96, 0.94, 0.97, 0.95, 0.96]), [false, true]);
         assert_eq!(winners([1.05, 1.06, 1.04, 1.07, 1.05, 1.06]), [true, false]);
+        assert_eq!(winners([0.5, 0.52, 2.4, 0.49, 0.51, 0.5]), [false, true]);
         assert_eq!(winners([0.7, 1.1, 0.8, 1.2, 0.75, 0.9]), [false, false]);
         assert_eq!(winners([0.995; ROUNDS]), [false, false]);
         assert_eq!(winners([f64::NAN; ROUNDS]), [false, false]);

@@ -60,7 +60,7 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
     let began = Instant::now();
     let mut best = tuner.build(&tuner.results.winners)?;
     drop(session);
-    let (building, options) = (began.elapsed(), tuner.options(Tuning::NONE));
+    let (building, options) = (began.elapsed(), tuner.options(&tuner.results.winners));
     let fields = Field::of_each_phase(&tuner.program, options, &best.listing, sweep, [chunk, running.threads])?;
     let mut courses =
         fields.into_iter().map(|field| Course::new(field, &mut best, building)).collect::<Result<Vec<_>>>()?;
