@@ -73,11 +73,11 @@ pub(crate) fn explain_absence(dir: &Path) -> CheckpointError {
         files.iter().find(|file| file.extension().is_some_and(|found| extensions.iter().any(|it| found == *it)))
     };
 
-    if let Some(name) = with_extension(&["safetensors"]).and_then(|file| file.file_name()) {
-        CheckpointError::NoIndex { dir: dir.to_owned(), found: name.display().to_string() }
-    } else if let models @ [_, ..] = &gguf::models_in(dir)[..] {
+    if let models @ [_, ..] = &gguf::models_in(dir)[..] {
         let names = models.iter().filter_map(|file| file.file_name()).map(|name| name.display().to_string());
         CheckpointError::WhichGguf { dir: dir.to_owned(), files: names.collect() }
+    } else if let Some(name) = with_extension(&["safetensors"]).and_then(|file| file.file_name()) {
+        CheckpointError::NoIndex { dir: dir.to_owned(), found: name.display().to_string() }
     } else if let Some(file) = with_extension(&["bin", "pt", "pth", "ckpt", "pkl"]) {
         CheckpointError::ForeignFormat { file: file.clone(), format: "PyTorch pickle" }
     } else {

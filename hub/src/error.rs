@@ -58,6 +58,10 @@ pub enum HubError {
     ))]
     NoSuchFile { repo: RepoId, file: String },
 
+    #[error("{repo} has no {}, which is a part of that model", part.escape_debug())]
+    #[diagnostic(help("its upload may be unfinished; choose another quantisation or repository"))]
+    MissingPart { repo: RepoId, part: String },
+
     #[error("{repo} has neither {SINGLE_FILE} nor {INDEX_FILE}")]
     #[diagnostic(help("name a GGUF model by its quantisation, as in {repo}:Q4_K_M; pickle weights cannot be read"))]
     NoSafetensors { repo: RepoId },

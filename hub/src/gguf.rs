@@ -96,7 +96,11 @@ impl GgufModel {
         // A branch stays where it was first fetched, unless this model has been added since.
         let find_in = |revision: &str| {
             let (commit, files) = remote.list(revision)?;
-            Ok::<_, HubError>(Found { commit, parts: self.choose(&files)? })
+            let parts = self.choose(&files)?;
+            match parts.iter().find(|part| !files.contains(part)) {
+                Some(part) => Err(HubError::MissingPart { repo: remote.repo.clone(), part: part.clone() }),
+                None => Ok(Found { commit, parts }),
+            }
         };
         let found = self
             .cached_commit()

@@ -72,7 +72,10 @@ fn invalid_functions_are_refused() {
         ("%2 = param 2 : e4m3_e8m0_1x32 fixed[4, 8]  %3 = neg %2", "needs real numbers"),
         ("%2 = reduce sum 1 %0  %3 = select 2 within 0 4 %0, %2, %1", "a full pool must hold k entries"),
         ("%2 = param 5 : f32 fixed[]  return %2 }", "%2 should be parameter 2"),
-        ("%2 = write %1, %0  %3 = attend 1.0 4 %0, %1, %1  return %3 }", "%1 is written to and also used"),
+        (
+            "%2 = write %1, %0  %3 = attend 1.0 4 %0, %1, %1  return %3 }",
+            "line 3, column 3: this cache version is written to",
+        ),
     ] {
         let error = format!("{start}{rest}").parse::<Function>().unwrap_err().to_string();
         assert!(error.contains(cause), "{rest}: {error}");
@@ -97,7 +100,7 @@ fn invalid_programs_are_refused() {
     assert_eq!(program.to_string().parse::<Program>().unwrap(), program);
     for (from, to, cause) in [
         ("@0 $0", "@1 $0", "there is no function `1`"),
-        ("@0 $0", "@0 $1", "takes a bf16 fixed[9, 4], and $1 is a f32 fixed[2]"),
+        ("@0 $0", "@0 $1", "takes a bf16 fixed[9, 4], and operand 1 is a f32 fixed[2]"),
         ("@0 $0", "@0 $0, $0", "`look_up` takes 1 operands"),
         ("output 0.0", "output 0.1", "not a vector of f32"),
         ("f32 fixed[2]", "f32 fixed[3]", "line 2, column 1: such a global cannot be a f32 fixed[3]"),

@@ -89,6 +89,10 @@ pub(crate) fn restate(header: GgufHeader) -> Result<(Map, Vec<String>), ConfigEr
     let unread =
         header.metadata.iter().filter(|(key, _)| own(key)).map(|(key, value)| (&key[architecture.len() + 1..], value));
     let mut metadata = Metadata { header, architecture, unread: unread.collect(), config: Map::new().into() };
+    // JSON has no NaN or infinity, so those arrive as null, which a configuration would take for an absent key.
+    if let Some((key, _)) = metadata.unread.iter().find(|(_, value)| value.is_null()) {
+        return Err(ConfigError::NotFinite { file: metadata.header.file.to_owned(), key: metadata.full_name(key) });
+    }
     metadata.shared()?;
     restate(&mut metadata)?;
     let unknown = metadata.unread.keys().map(|key| metadata.full_name(key)).collect();

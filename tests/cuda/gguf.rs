@@ -14,4 +14,6 @@ fn every_encoding_passes_the_check_with_kv_b_whole_and_split() {
         sandbox.write("mixed.gguf", Gguf::of_every_encoding(is_split).bytes());
         sandbox.simulate("check mixed.gguf --target cuda --max-context 8 --prefill-chunk 1", &[]).succeeded();
     }
+    // Prefill decodes the blocks in another way.
+    sandbox.simulate("check mixed.gguf --target cuda --max-context 128 --prefill-chunk 128 --sample", &[]).succeeded();
 }

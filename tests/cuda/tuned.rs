@@ -4,7 +4,7 @@ use dsc_abi::Limits;
 use dsc_abi::executable::Code;
 use dsc_driver::compile::{CompileOptions, Numerics, close_forms, outline, plan};
 use dsc_ir::{Encoding, Format, Products, ProgramBuilder, TokenDim};
-use dsc_passes::{Passes, Planned, Switch, Switches, Tuning};
+use dsc_passes::{Kernel, Passes, Planned, Switch, Switches, Tuning};
 
 use crate::commands::NO_DRIVER;
 use crate::ragged::{LIMITS, seeds};
@@ -52,7 +52,9 @@ fn a_tuning_reaches_the_switches_of_blocks_and_of_steps() {
     let [split_depth, dependent] = [Switch::SplitDepth, Switch::DependentLaunch].map(|it| Switches::NONE.flipped(it));
     let decode_kernels = |options| {
         let Planned { plans, kernels, .. } = plan(&program, options).unwrap();
-        plans[0].launches.iter().flatten().map(|call| kernels[call.kernel.0].clone()).collect::<Vec<_>>()
+        // The names of parameters depend on the other plans too.
+        let unnamed = |kernel: &Kernel| Kernel { params: Vec::new(), ..kernel.clone() };
+        plans[0].launches.iter().flatten().map(|call| unnamed(&kernels[call.kernel.0])).collect::<Vec<_>>()
     };
 
     let mut tuning = Tuning::default();

@@ -34,7 +34,7 @@ pub use reply::{Delta, Message, Piece, ReplyStream, Stage, ToolCall};
 pub use surrogates::replace_lone_surrogates;
 pub use thinking::{Effort, ParseEffortError, Thinking};
 pub use tokenizer::{
-    LONG_TEXT_BYTES, Tokenizer, decode_all, encode_chat_with, encode_infill, files_of_gguf, folded_ids, medium_effort,
-    named_tokens, open_tokenizer_for, tokens_beyond,
+    LONG_TEXT_BYTES, Tokenizer, check_gguf_tokenizer, decode_all, encode_chat_with, encode_infill, files_of_gguf,
+    folded_ids, medium_effort, named_tokens, open_tokenizer_for, tokens_beyond,
 };
 pub use tools::announce_tools;

@@ -19,7 +19,7 @@ use serde_json::Value;
 use tokenizers::{Decoder, DecoderWrapper};
 
 pub use self::chat::encode_chat_with;
-pub use self::gguf::files_of_gguf;
+pub use self::gguf::{check_gguf_tokenizer, files_of_gguf};
 use self::guard::Guard;
 pub use self::infill::encode_infill;
 use crate::files::{ConfigFile, TextFiles, one_or_many};

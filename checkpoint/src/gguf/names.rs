@@ -10,8 +10,8 @@ pub const EXTENSION: &str = ".gguf";
 
 const DIGITS: usize = 5;
 
-/// The files that lie beside a model without being one: vision towers, drafters, and statistics for quantising.
-const COMPANIONS: [&str; 6] = ["mmproj", "mtp-", "dspark-", "dflash-", "eagle3-", "imatrix"];
+/// How the names of drafters and of statistics for quantising start. Like vision towers, they lie beside a model without being one.
+const COMPANIONS: [&str; 5] = ["mtp-", "dspark-", "dflash-", "eagle3-", "imatrix"];
 
 /// Whether `path` is named as a GGUF file, or starts as one.
 pub fn is_gguf(path: &Path) -> bool {
@@ -48,6 +48,7 @@ pub fn models_among<'a>(files: impl IntoIterator<Item = &'a str>) -> Vec<(&'a st
         let name = file.rsplit('/').next().unwrap_or_default();
         !name.starts_with('.')
             && !name.ends_with("imatrix.gguf")
+            && !name.contains("mmproj")
             && !COMPANIONS.iter().any(|start| name.starts_with(start))
     };
     let named = |file| Some((split(file).map(|(model, _)| model).or(stem(file))?, file));

@@ -98,7 +98,10 @@ pub(super) fn load(file: &Path, overrides: &Overrides) -> Result<Config> {
 fn of_gguf(header: &Header, overrides: &Overrides) -> Result<Config> {
     let tensors = &header.tensors().into_iter().map(|(name, (_, shape))| (name, shape[0])).collect();
     let file = &header.file.display().to_string();
-    Ok(Config::from_gguf(GgufHeader { file, metadata: &header.metadata, tensors }, overrides)?)
+    let config = Config::from_gguf(GgufHeader { file, metadata: &header.metadata, tensors }, overrides)?;
+    // A file that could not be run should not be planned or compiled as if it could.
+    dsc_text::check_gguf_tokenizer(&header.metadata, &header.file)?;
+    Ok(config)
 }
 
 /// Refuses a `config.json` that, under `overrides`, describes other maths than `expected`.

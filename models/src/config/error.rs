@@ -26,6 +26,10 @@ pub enum ConfigError {
     #[diagnostic(help("it is not a whole model, or a converter that dsc does not know has made it"))]
     NotInGguf { file: String, what: String },
 
+    #[error("in {file}, `{}` is not a finite number", key.escape_debug())]
+    #[diagnostic(help("the file is damaged; download or convert it again"))]
+    NotFinite { file: String, key: String },
+
     #[error("{place}: `{key}` is {found}, but must be {expected}")]
     #[diagnostic(help("correct the value; a key under [architecture] in a model.toml overrides the checkpoint's"))]
     Invalid { place: String, key: String, found: String, expected: String },

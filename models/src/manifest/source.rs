@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use percent_encoding::percent_decode_str;
+
 use super::document::Document;
 use super::{ManifestError, ValueError};
 use crate::builtin;
@@ -62,7 +64,10 @@ impl Source {
 
     /// From the path of a model's page, of its file list or of one of its files.
     fn from_page(path: &str) -> Option<Self> {
-        let parts: Vec<&str> = path.split(['?', '#']).next()?.split('/').filter(|part| !part.is_empty()).collect();
+        let decoded = |part| percent_decode_str(part).decode_utf8().ok();
+        let parts = path.split(['?', '#']).next()?.split('/').filter(|part| !part.is_empty()).map(decoded);
+        let parts = parts.collect::<Option<Vec<_>>>()?;
+        let parts = Vec::from_iter(parts.iter().map(|part| &**part));
         match parts[..] {
             [owner, name] => Self::on_hub(&format!("{owner}/{name}"), DEFAULT_REVISION),
             [owner, name, "blob" | "resolve", revision, .., file] if file.ends_with(".gguf") => {

@@ -115,6 +115,7 @@ fn sources_are_folders_or_repositories() {
         ("owner/name-1.5B", hub("owner/name-1.5B", "main")),
         ("https://huggingface.co/owner/name/", hub("owner/name", "main")),
         ("https://huggingface.co/owner/name/blob/v2/config.json", hub("owner/name", "v2")),
+        ("https://huggingface.co/owner/name/tree/refs%2Fpr%2F1", hub("owner/name", "refs/pr/1")),
     ] {
         std::fs::write(root.join("model.toml"), format!("[model]\nsource = '{text}'")).unwrap();
         assert_eq!(Manifest::load(&root.join("model.toml")).unwrap().source, Some(expected));

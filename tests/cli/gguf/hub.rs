@@ -18,6 +18,7 @@ fn serve(sends_ranges: bool) -> Server {
     files.push(("tiny-UD-Q2_K_XL.gguf".to_owned(), Gguf::of_every_encoding(true).bytes()));
     let others = [
         "mmproj-BF16.gguf",
+        "tiny.mmproj-BF16.gguf",
         "dspark-BF16.gguf",
         "tiny-UD-BF16.gguf",
         "tiny-Q4_0.gguf",

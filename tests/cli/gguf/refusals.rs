@@ -68,13 +68,24 @@ fn an_unknown_encoding_architecture_or_tokenizer_is_never_guessed_at() {
         ("llama.expert_count", json!(8), "only with 0"),
         ("llama.rope.dimension_count", json!(8), "only with 16"),
     ] {
-        assert_refused(llama().with(key, value.clone()).bytes(), &[key, &value.to_string(), known]);
+        let (bytes, sandbox) = (llama().with(key, value.clone()).bytes(), Sandbox::with(&[]));
+        assert_refused(&bytes, &[key, &value.to_string(), known]);
+        sandbox.write("bad.gguf", bytes);
+        sandbox.dsc("plan bad.gguf").failed(&[key, known]);
     }
     for key in ["tokenizer.ggml.pre", "tokenizer.ggml.merges", "llama.block_count", "general.architecture"] {
         let mut model = llama();
         model.metadata.remove(key).unwrap();
         assert_refused(model.bytes(), &[key]);
     }
+}
+
+#[test]
+fn a_setting_that_is_no_number_is_not_taken_for_an_absent_one() {
+    let (key, mut bytes) = ("llama.rope.freq_base", llama().with("llama.rope.freq_base", 0.5).bytes());
+    let value = bytes.windows(key.len()).position(|window| window == key.as_bytes()).unwrap() + key.len() + 4;
+    bytes[value..value + 8].copy_from_slice(&f64::NAN.to_le_bytes());
+    assert_refused(bytes, &[key, "not a finite number"]);
 }
 
 #[test]

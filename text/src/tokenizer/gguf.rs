@@ -44,9 +44,9 @@ const SAMPLING: [(&str, &str); 5] = [
 pub fn files_of_gguf(metadata: &Map<String, Value>, path: &Path) -> Result<TextFiles, Error> {
     let metadata = Metadata { keys: metadata, path };
     let mut files = BTreeMap::new();
-    if metadata.keys.get(MODEL).is_some_and(|model| model != "none" && model != "no_vocab") {
+    if let Some(kind) = metadata.kind()? {
         let vocabulary = metadata.vocabulary()?;
-        let (tokenizer, adds_bos) = metadata.tokenizer(&vocabulary)?;
+        let (tokenizer, adds_bos) = metadata.tokenizer(kind, &vocabulary)?;
         files.insert(TOKENIZER_FILE, tokenizer.to_string().into());
         files.insert("tokenizer_config.json", metadata.tokenizer_config(&vocabulary, adds_bos).to_string().into());
         files.insert("generation_config.json", metadata.generation_config(&vocabulary).to_string().into());
@@ -60,6 +60,11 @@ pub fn files_of_gguf(metadata: &Map<String, Value>, path: &Path) -> Result<TextF
     Ok(TextFiles::Held { origin: path.to_owned(), files })
 }
 
+/// Refuses `metadata` that names a tokenizer which dsc does not know. This needs none of the vocabulary.
+pub fn check_gguf_tokenizer(metadata: &Map<String, Value>, path: &Path) -> Result<(), Error> {
+    Metadata { keys: metadata, path }.kind().map(drop)
+}
+
 /// Whether `token` is one of DeepSeek's markers of roles and tool calls. The converter takes those for special tokens, which
 /// have no text, and the models' own tokenizers do not.
 fn is_deepseek_markup(token: &str) -> bool {
@@ -69,6 +74,12 @@ fn is_deepseek_markup(token: &str) -> bool {
 struct Metadata<'a> {
     keys: &'a Map<String, Value>,
     path: &'a Path,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    ByteLevel(Splitting),
+    SentencePiece,
 }
 
 struct Vocabulary<'a> {
@@ -92,6 +103,21 @@ impl<'a> Metadata<'a> {
 
     fn text(&self, key: &str) -> &'a str {
         self.keys.get(key).and_then(Value::as_str).unwrap_or_default()
+    }
+
+    /// The kind of the file's tokenizer, if it has one.
+    fn kind(&self) -> Result<Option<Kind>, Error> {
+        match self.keys.get(MODEL).map(|_| self.text(MODEL)) {
+            None | Some("none" | "no_vocab") => Ok(None),
+            Some("llama") => Ok(Some(Kind::SentencePiece)),
+            Some("gpt2") => match Splitting::named(self.text(PRE_TOKENIZER), self.text("general.architecture")) {
+                Some(splitting) => Ok(Some(Kind::ByteLevel(splitting))),
+                None => {
+                    Err(self.unknown(PRE_TOKENIZER, splitting::NAMED.map(|(names, _)| names.join(", ")).join(", ")))
+                }
+            },
+            Some(_) => Err(self.unknown(MODEL, "gpt2 and llama".to_owned())),
+        }
     }
 
     fn unknown(&self, key: &'static str, known: String) -> Error {
@@ -122,11 +148,10 @@ impl<'a> Metadata<'a> {
     }
 
     /// `tokenizer.json`, and whether a text starts with the BOS token if the file does not say.
-    fn tokenizer(&self, vocabulary: &Vocabulary) -> Result<(Value, bool), Error> {
-        let (mut tokenizer, adds_bos) = match self.text(MODEL) {
-            "gpt2" => self.byte_level()?,
-            "llama" => (self.sentencepiece(vocabulary)?, true),
-            _ => return Err(self.unknown(MODEL, "gpt2 and llama".to_owned())),
+    fn tokenizer(&self, kind: Kind, vocabulary: &Vocabulary) -> Result<(Value, bool), Error> {
+        let (mut tokenizer, adds_bos) = match kind {
+            Kind::ByteLevel(splitting) => self.byte_level(splitting)?,
+            Kind::SentencePiece => (self.sentencepiece(vocabulary)?, true),
         };
         let firsts =
             || vocabulary.tokens.iter().enumerate().filter(|&(id, (spelling, _))| vocabulary.ids[spelling] == id);
@@ -140,11 +165,7 @@ impl<'a> Metadata<'a> {
         Ok((tokenizer, adds_bos))
     }
 
-    fn byte_level(&self) -> Result<(Value, bool), Error> {
-        let splitting =
-            Splitting::named(self.text(PRE_TOKENIZER), self.text("general.architecture")).ok_or_else(|| {
-                self.unknown(PRE_TOKENIZER, splitting::NAMED.map(|(names, _)| names.join(", ")).join(", "))
-            })?;
+    fn byte_level(&self, splitting: Splitting) -> Result<(Value, bool), Error> {
         let merges = self.list("tokenizer.ggml.merges", "a list of pairs of tokens", |it| {
             it.as_str().filter(|it| it.contains(' '))
         })?;
