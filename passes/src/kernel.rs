@@ -39,7 +39,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// The same kernel, as this `side` runs it.
+    /// Prefixes the block's name with `host_` if the kernel runs on a GPU's host, so that reports tell the two apart.
     pub(crate) fn on(self, side: Side) -> Self {
         if side == Side::Host { Self { block: format!("host_{}", self.block), ..self } } else { self }
     }

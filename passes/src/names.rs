@@ -23,7 +23,7 @@ struct Identity {
     results: Vec<usize>,
 }
 
-/// For each parameter of a kernel, the words for the globals that its calls pass.
+/// A set of words such as `q_proj` for each parameter of a kernel. Calls may pass different tensors, so there can be several.
 type Roles = Vec<BTreeSet<String>>;
 
 /// The names of the kernels of a planned program.

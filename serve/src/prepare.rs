@@ -45,7 +45,7 @@ pub(crate) struct Encoded {
     prompts: Vec<Arc<[u32]>>,
     /// The memory of its images once they are decoded, which all its replies share.
     canvas_bytes: usize,
-    /// Its first images, which have been decoded.
+    /// The request's images that have been decoded so far, in order.
     pub(crate) drawn: Vec<Drawn>,
 }
 

@@ -48,7 +48,7 @@ pub struct Kernel {
 pub struct Label {
     /// An identifier that no other parameter of the kernel has, and no variable of generated code.
     pub name: String,
-    /// Its type, or other words on its contents.
+    /// The comment beside the parameter in generated code: an IR type, or a phrase such as "the page table".
     pub holds: String,
 }
 

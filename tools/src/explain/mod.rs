@@ -133,7 +133,7 @@ impl<'a> Step<'a> {
 #[derive(Clone, Copy)]
 struct Call<'a> {
     launch: usize,
-    /// Its share of the time that the cost model gives its launch. Every view adds these up.
+    /// The call's share of its launch's estimated time. Every view sums these shares, so the views agree.
     seconds: f64,
     /// The kernel's number in the executable.
     compiled: usize,

@@ -1,7 +1,7 @@
 //! Measured times: the output of `dsc bench --profile --json`.
 //!
-//! That output does not name its model. It does give its steps and the work of each kernel in them, which tell models and
-//! numerics apart.
+//! A profile does not name its model. To refuse one from another model or other numerics, the bytes and operations that it
+//! states for each kernel are compared with the model's own.
 
 use std::collections::BTreeSet;
 use std::fs::File;

@@ -57,7 +57,7 @@ pub(super) fn tuning_for(
     Ok(Some(tuning))
 }
 
-/// Of some `times` of kernels: the form whose kernels can be fastest together, and the best choices for each of those.
+/// Picks the form of the block whose kernels' best `times` have the least sum, and gives it with each kernel's best choices.
 pub(super) fn best<'k>(
     times: impl Iterator<Item = (Choices, &'k str, f64)>,
 ) -> Option<(Choices, BTreeMap<&'k str, Choices>)> {

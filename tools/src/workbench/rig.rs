@@ -42,7 +42,7 @@ pub struct Shape {
 #[derive(Clone, Debug)]
 pub struct Timing {
     pub kernel: String,
-    /// Its calls in one call of the block, and their work.
+    /// How often the kernel runs in one call of the block, and the bytes and operations of those runs together.
     pub figures: Figures,
     /// The times of those calls together. A simulator gives none.
     pub samples: Option<Samples>,
