@@ -7,8 +7,8 @@
 //! memory. When that is gone it steals from the far end of others', which leaves their streams intact. An owner always
 //! finishes its share, so a thief need not look everywhere: it has a short list of victims, the nearest first.
 //!
-//! A share's state is one word: the claims on its front in the low half, and those on its back in the high half. A
-//! claim is one atomic addition, and succeeds if the claims before it had not used the share up. There are two banks of
+//! A share's state is one word: the items claimed from its front in the low half, and those from its back in the high
+//! half. A claim is one atomic addition, and gets as many of its items as earlier claims have left. There are two banks of
 //! words. While a launch uses one, each thread clears its words in the other, so clearing needs no barrier of its own.
 
 use std::ops::Range;
@@ -20,6 +20,10 @@ use crate::topology::Placement;
 
 const FRONT: u64 = 1;
 const BACK: u64 = 1 << 32;
+
+/// A claim takes this fraction of what a share has left. An atomic operation waits for the thread's stores, which stalls
+/// its stream of weights, so claims should be few. Shrinking ones still let the threads finish together.
+const CLAIM_DIVISOR: usize = 3;
 
 /// The work items of a call, which are numbered block-major.
 #[derive(Clone, Copy)]
@@ -55,6 +59,13 @@ struct Share {
     tiles: Range<usize>,
     /// The owner's range of the node's items, which are counted block-major too.
     items: Range<usize>,
+}
+
+/// Some of a node's items that a thread has taken from a share.
+struct Claim {
+    items: Range<usize>,
+    /// How many items the share had left after this.
+    left: usize,
 }
 
 impl Claimant {
@@ -94,21 +105,25 @@ impl Claimant {
             return;
         }
         let items = grid.blocks * grid.tiles;
-        assert!(items <= i32::MAX as usize, "claims on {items} items would overflow");
+        // Each thread overshoots a share at most once, and by less than the share has.
+        assert!(items <= (u32::MAX / 4) as usize, "claims on {items} items would overflow");
         let (own, claims) = (self.share(&self.own, grid, threads), self.claims(call, &self.own));
-        while let Some((before, _)) = own.taken(claims.fetch_add(FRONT, Ordering::Relaxed), 0) {
-            run(own.number(own.items.start + before, grid));
+        let mut left = own.items.len();
+        while left > 0 {
+            let claim = own.claim(claims, FRONT, left.div_ceil(CLAIM_DIVISOR));
+            claim.items.for_each(|item| run(own.number(item, grid)));
+            left = claim.left;
         }
         for victim in self.victims.iter().filter(|victim| victim.thread < threads) {
             let (share, claims) = (self.share(victim, grid, threads), self.claims(call, victim));
             // The last item of a share is left to its own node, which gets to it about as soon and reads it faster.
             let spared = usize::from(victim.node != self.own.node);
             // Reading first keeps idle threads from fighting over the line of a share that is used up.
-            while share.items.len() > spared
-                && share.taken(claims.load(Ordering::Relaxed), spared).is_some()
-                && let Some((_, after)) = share.taken(claims.fetch_add(BACK, Ordering::Relaxed), 0)
+            while let left = share.left(claims.load(Ordering::Relaxed))
+                && left > spared
             {
-                run(share.number(share.items.end - 1 - after, grid));
+                let claim = share.claim(claims, BACK, left.div_ceil(CLAIM_DIVISOR));
+                claim.items.for_each(|item| run(share.number(item, grid)));
             }
         }
     }
@@ -129,10 +144,18 @@ impl Claimant {
 }
 
 impl Share {
-    /// How many items are gone from the front and from the back, or `None` if these `claims` leave at most `spared`.
-    fn taken(&self, claims: u64, spared: usize) -> Option<(usize, usize)> {
-        let (front, back) = ((claims % BACK) as usize, (claims / BACK) as usize);
-        (front + back + spared < self.items.len()).then_some((front, back))
+    /// How many items these `claims` leave.
+    fn left(&self, claims: u64) -> usize {
+        self.items.len().saturating_sub((claims % BACK + claims / BACK) as usize)
+    }
+
+    /// Claims `count` items at one `end`, or as many as are left.
+    fn claim(&self, claims: &AtomicU64, end: u64, count: usize) -> Claim {
+        let before = claims.fetch_add(end * count as u64, Ordering::Relaxed);
+        let (first, left) = (self.items.start + (before % BACK) as usize, self.left(before));
+        let count = count.min(left);
+        let first = if end == FRONT { first } else { first + left - count };
+        Claim { items: first..first + count, left: left - count }
     }
 
     /// The number in `grid` of one of the node's items.
