@@ -1,4 +1,4 @@
-//! The entry points of a model, and the protocols by which those of a drafter are run.
+//! The entry points of a model, and the protocols by which a drafter's entry points are run for speculative decoding.
 //!
 //! Entry points share weights and named caches. They pass tensors to each other through those caches too, so a tensor
 //! stays on its device, and each rank has its own copy.
@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The most guesses that one sequence may bring to a step.
+/// The most draft tokens (guesses) that one sequence may bring to a step.
 pub const MAX_GUESSES: usize = 8;
 
 /// One of a model's programs. All but the vision tower take tokens at positions of a sequence, and give logits.
@@ -23,7 +23,7 @@ pub enum Entry {
     Vision,
 }
 
-/// A drafter that comes with a checkpoint, and reads the main model's states.
+/// A drafter for speculative decoding that comes with a checkpoint, and reads the main model's hidden states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NativeDrafter {
     /// Multi-token prediction (MTP). At position `u`, [`Entry::Draft`] takes the token of position `u + 1` and the
@@ -31,11 +31,12 @@ pub enum NativeDrafter {
     ///
     /// A sequence may have one output in a step, which leaves the state for a further guess in [`Self::NEXT_STATE`].
     Mtp,
-    /// DSpark. [`Entry::Draft`] takes the sequence's next token and then `noise` tokens, `block` in all and each an
-    /// output. [`Entry::DraftHead`] then goes over the same positions one at a time. At each it takes the guess before,
-    /// gives the logits of the next, and leaves the logit of its [`Self::CONFIDENCE`].
+    /// DSpark, which drafts a block of tokens in one pass. [`Entry::Draft`] takes the sequence's next token followed by
+    /// copies of the token `noise`, `block` tokens in all, and each is an output. [`Entry::DraftHead`] then goes over
+    /// the same positions one at a time. At each it takes the previous guess, gives the logits of the next, and writes
+    /// the logit of that guess's [`Self::CONFIDENCE`].
     ///
-    /// The main model keeps the drafter's context up, so nothing has to run while no guesses are wanted.
+    /// The main model keeps the drafter's KV cache up to date, so nothing has to run while no guesses are wanted.
     Dspark { block: usize, noise: u32 },
 }
 
@@ -65,7 +66,7 @@ impl NativeDrafter {
     pub const STATE: &str = "state";
     /// The name of the cache in which MTP leaves its own state.
     pub const NEXT_STATE: &str = "next_state";
-    /// The name of the cache in which DSpark says how likely each guess is to stand, if all before it do.
+    /// The name of the cache in which DSpark says how likely each guess is to be accepted, if all before it are.
     pub const CONFIDENCE: &str = "confidence";
 
     /// The entry points of a model with this `drafter`, in their order.

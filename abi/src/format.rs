@@ -1,14 +1,15 @@
-//! How numbers are stored.
+//! Number formats: how the elements of a weight, an activation or a KV cache are stored.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::BlockFloat;
-use crate::{Dtype, Encoding};
+use crate::{Dtype, Encoding, Packing};
 
-/// How numbers are stored. Arithmetic is in f32 or i64 whatever the storage.
+/// The storage format of a tensor's numbers. Arithmetic is in f32 or i64 whatever the storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Format {
     F32,
@@ -18,7 +19,7 @@ pub enum Format {
     I32,
     /// The results of integer arithmetic. Code that holds all numbers as f64 carries an i64 in the bits of one.
     I64,
-    /// Only weights and caches are encoded, and they are decoded as they are read.
+    /// A quantised format. Only weights and KV caches have one, and they are decoded as they are read.
     Encoded(Encoding),
 }
 
@@ -79,13 +80,18 @@ impl Format {
         matches!(self, Self::Encoded(_))
     }
 
+    /// Whether a weight of this format keeps its scales in a second tensor.
+    pub fn has_scale_plane(self) -> bool {
+        self.encoding().is_some_and(|encoding| encoding.geometry().scales.is_some())
+    }
+
     /// The format that its numbers have once they are read.
     pub fn widened(self) -> Self {
         if self.is_integer() { self } else { Self::F32 }
     }
 
-    /// The nearest number that this format holds, by way of f32 and with ties to even. An encoded number has none
-    /// of its own: see [`BlockFloat::round`].
+    /// The nearest number that this format holds, by way of f32 and with ties to even. An encoded format returns
+    /// `value` unchanged, since it can round only whole blocks: see [`BlockFloat::round`].
     pub fn round(self, value: f64) -> f64 {
         match self {
             Self::F32 => f64::from(value as f32),
@@ -139,5 +145,22 @@ impl fmt::Display for Format {
             Self::I64 => "i64",
             Self::Encoded(encoding) => return encoding.fmt(f),
         })
+    }
+}
+
+/// The packing of each encoding in a model. All weights of an encoding share one, as they share their kernels.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Packings(BTreeMap<Encoding, Packing>);
+
+impl Packings {
+    /// The packing of the weights that have this format. It is [`Packing::AsStored`] unless another was chosen.
+    pub fn of(&self, format: Format) -> Packing {
+        format.encoding().and_then(|encoding| self.0.get(&encoding).copied()).unwrap_or_default()
+    }
+}
+
+impl FromIterator<(Encoding, Packing)> for Packings {
+    fn from_iter<I: IntoIterator<Item = (Encoding, Packing)>>(pairs: I) -> Self {
+        Self(pairs.into_iter().filter(|&(_, packing)| packing != Packing::AsStored).collect())
     }
 }

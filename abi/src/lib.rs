@@ -3,12 +3,11 @@
 //! This crate depends on no other of the workspace, so both sides use the same types and neither has to build the
 //! other. It holds how numbers are stored ([`Format`], [`encoding`], [`Packing`]), how a weight is found in a
 //! checkpoint ([`WeightRef`]), what a step ranges over ([`TokenDim`], [`Limits`], [`ParallelConfig`]), the compiled
-//! model ([`executable`]), the protocol of a vision tower ([`vision`]), the calling convention of CPU kernels ([`cpu`]) and the
-//! rules of NVIDIA's platform ([`cuda`]).
+//! model ([`executable`]), the protocol of a vision tower ([`vision`]), the calling convention of CPU kernels ([`cpu`])
+//! and the rules of NVIDIA's platform ([`cuda`]).
 
 pub mod cpu;
 pub mod cuda;
-mod dtype;
 pub mod encoding;
 mod entry;
 pub mod executable;
@@ -22,12 +21,11 @@ mod tokens;
 mod view;
 pub mod vision;
 
-pub use dtype::Dtype;
-pub use encoding::Encoding;
+pub use encoding::{Dtype, Encoding};
 pub use entry::{Entry, MAX_GUESSES, NativeDrafter};
-pub use format::Format;
+pub use format::{Format, Packings};
 pub use limits::{Limits, PAGE_POSITIONS, Pools};
-pub use packing::{Packing, Packings, PlaneShape};
+pub use packing::{Packing, PlaneShape};
 pub use parallel::{Collective, MAX_RANKS, ParallelConfig};
 pub use placement::{ExpertBudget, MAX_SPLIT_DEVICES, Side, Split, parse_bytes};
 pub use reference::{Slice, WeightRef};

@@ -5,16 +5,16 @@ use serde::{Deserialize, Serialize};
 /// Positions in one page of a KV cache.
 pub const PAGE_POSITIONS: usize = 64;
 
-/// The most work that one replica takes on. Each limit is at least one.
+/// The most work that one data-parallel replica takes on. Each limit is at least one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
-    /// Positions in one sequence.
+    /// The most positions in one sequence.
     pub max_context: usize,
-    /// Sequences in flight.
+    /// The most sequences in flight.
     pub max_batch: usize,
-    /// Tokens in one step, over all its sequences.
+    /// The most tokens in one step, over all its sequences.
     pub max_rows: usize,
-    /// Tokens of one step whose logits are asked for.
+    /// The most tokens of one step whose logits are asked for.
     pub max_outputs: usize,
 }
 
@@ -38,12 +38,12 @@ impl Limits {
         ]
     }
 
-    /// The pages of a whole context.
+    /// The number of KV-cache pages that one full context takes.
     pub fn pages_per_sequence(self) -> usize {
         self.max_context.div_ceil(PAGE_POSITIONS)
     }
 
-    /// The pages of a whole context for every sequence.
+    /// The number of KV-cache pages that are needed if every sequence fills its context.
     pub fn pages(self) -> usize {
         self.pages_per_sequence().saturating_mul(self.max_batch)
     }

@@ -4,9 +4,6 @@
 //! are loaded.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
-
-use crate::{Encoding, Format};
 
 /// An arrangement of the planes of an encoded matrix.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -14,8 +11,8 @@ pub enum Packing {
     /// Row-major order, as checkpoints have it. Every encoding has kernels for this on every device.
     #[default]
     AsStored,
-    /// The rows of each group of eight take turns, a [word](PlaneShape::word_bytes) at a time. One vector then holds
-    /// the same columns of a whole group, and a matmul needs no sum across lanes. The last group is padded.
+    /// Rows are interleaved in groups of eight, a [word](PlaneShape::word_bytes) at a time. One vector then holds the
+    /// same columns of a whole group, and a matmul needs no sum across lanes. The last group is padded.
     Interleaved8,
     /// Rows are interleaved in groups of sixteen, for vectors of 512 bits.
     Interleaved16,
@@ -72,9 +69,9 @@ impl Packing {
         }
     }
 
-    /// Rearranges whole groups of rows, which follow each other, into this packing.
+    /// Rearranges `plane` into this packing, in place. It must hold whole groups of rows, as stored.
     pub fn pack(self, plane: &mut [u8], PlaneShape { row_bytes, word_bytes, .. }: PlaneShape) {
-        /// The size of a word is a constant here, so that moving one is not a call.
+        /// Interleaves one group of rows. The size of a word is a constant, so that moving one compiles to no call.
         fn interleave<const WORD: usize>(from: &[u8], to: &mut [u8], rows: usize) {
             for (row, bytes) in from.chunks(from.len() / rows).enumerate() {
                 let places = to.as_chunks_mut::<WORD>().0.iter_mut().skip(row).step_by(rows);
@@ -91,23 +88,6 @@ impl Packing {
                 _ => unreachable!("a word fits one lane"),
             }
         }
-    }
-}
-
-/// The packing of each encoding in a model. All weights of an encoding share one, as they share their kernels.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Packings(BTreeMap<Encoding, Packing>);
-
-impl Packings {
-    /// The packing of the weights that have this format. It is [`Packing::AsStored`] unless another was chosen.
-    pub fn of(&self, format: Format) -> Packing {
-        format.encoding().and_then(|encoding| self.0.get(&encoding).copied()).unwrap_or_default()
-    }
-}
-
-impl FromIterator<(Encoding, Packing)> for Packings {
-    fn from_iter<I: IntoIterator<Item = (Encoding, Packing)>>(pairs: I) -> Self {
-        Self(pairs.into_iter().filter(|&(_, packing)| packing != Packing::AsStored).collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! How several ranks share a model. All run the same code, each on its own part of the weights.
+//! Tensor, data and expert parallelism. All ranks run the same code, each on its own part of the weights.
 
 use std::fmt;
 use std::ops::Range;
@@ -14,7 +14,9 @@ pub const MAX_RANKS: usize = 1024;
 /// sequences of its own, and all its ranks work on the same tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ParallelConfig {
+    /// The tensor-parallel ranks of each replica.
     pub tp: usize,
+    /// The number of data-parallel replicas.
     pub dp: usize,
     /// How many ranks the experts are shared out among: one, or all of them.
     pub ep: usize,
@@ -29,11 +31,11 @@ impl Default for ParallelConfig {
 impl ParallelConfig {
     pub const SINGLE: Self = Self { tp: 1, dp: 1, ep: 1 };
 
-    /// Every configuration of so many ranks, those with the largest replicas first.
+    /// Every valid configuration of `ranks` ranks, those with the largest replicas first.
     pub fn all(ranks: usize) -> impl Iterator<Item = Self> {
-        let groups = (1..=ranks).filter(move |&dp| ranks.is_multiple_of(dp));
+        let replica_counts = (1..=ranks).filter(move |&dp| ranks.is_multiple_of(dp));
         let with_experts = move |dp| [ranks, 1].into_iter().take(ranks).map(move |ep| Self { tp: ranks / dp, dp, ep });
-        groups.flat_map(with_experts)
+        replica_counts.flat_map(with_experts)
     }
 
     pub fn ranks(self) -> usize {
@@ -44,7 +46,7 @@ impl ParallelConfig {
         self.tp > 0 && self.dp > 0 && (self.ep == 1 || self.ep == self.ranks())
     }
 
-    /// Which of `count` experts `rank` holds. No rank has more than rank 0.
+    /// The range of experts, out of `count`, that `rank` holds. No rank has more than rank 0.
     pub fn share(self, rank: usize, count: usize) -> Range<usize> {
         (rank * count).div_ceil(self.ep)..((rank + 1) * count).div_ceil(self.ep)
     }
@@ -53,7 +55,7 @@ impl ParallelConfig {
 /// An operation that ranks carry out together, on one operand each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Collective {
-    /// The sum of f32 over the ranks of a replica.
+    /// Sums f32 rows over the ranks of a replica.
     AllReduce,
     /// Concatenates the rows of all replicas, among the ranks that have the same place in their replicas.
     AllGather,

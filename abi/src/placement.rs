@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// The most GPUs that the layers of a model can be split over.
 pub const MAX_SPLIT_DEVICES: usize = 8;
 
-/// Where some work is done, or some memory lies. Layers pass through the sides in this order.
+/// The processor that does some work or owns some memory. Layers pass through the sides in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Side {
     /// The CPU of a GPU's host.

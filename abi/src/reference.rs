@@ -1,17 +1,17 @@
-//! How a model names a weight in a checkpoint.
+//! Weight references: how a model names a weight in a checkpoint.
 
 use serde::{Deserialize, Serialize};
 
 use crate::Encoding;
 
-/// Where a weight lies. Its shape is that of the type which it is used with.
+/// The location of a weight in a checkpoint. The weight's shape comes from the type that the reference is used with.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WeightRef {
     /// The name of the tensor that holds the weight's numbers, or their codes.
     pub name: String,
     /// The name of the tensor that holds the scales, if the encoding keeps those apart.
     pub scales: Option<String>,
-    /// The part of those tensors, if it is not the whole.
+    /// The rows of those tensors that make up the weight, unless it is all of them.
     pub slice: Option<Slice>,
 }
 
@@ -31,12 +31,12 @@ impl<T: Into<String>> From<T> for WeightRef {
 }
 
 impl WeightRef {
-    /// A name that tells it from the other slices of its tensor.
+    /// A name that tells this weight from the other slices of its tensor.
     pub fn label(&self) -> String {
         label(&self.name, self.slice.as_ref())
     }
 
-    /// The tensors that dsc makes when it quantises this weight.
+    /// A reference to the tensors that dsc makes when it quantises this weight to `encoding`.
     pub fn quantized(&self, encoding: Encoding) -> Self {
         let name = format!("{}.{encoding}", self.label());
         Self { scales: encoding.geometry().scales.map(|_| format!("{name}_scales")), name, slice: None }
@@ -47,7 +47,7 @@ impl WeightRef {
         name.rsplit_once('.').map_or(name, |(original, _)| original)
     }
 
-    /// The label of its scales, if it has any.
+    /// The [label](Self::label) of the weight's scales, if they have a tensor of their own.
     pub fn scales_label(&self) -> Option<String> {
         self.scales.as_ref().map(|name| label(name, self.slice.as_ref()))
     }
@@ -83,7 +83,7 @@ impl Slice {
 
     /// The slice's offset in a plane that has a row for every `block_rows` of each matrix. It must have passed
     /// [`Self::check`].
-    pub fn first_block_row(&self, block_rows: usize) -> usize {
+    pub(crate) fn first_block_row(&self, block_rows: usize) -> usize {
         let height = self.tensor_shape[self.tensor_shape.len() - 2];
         self.first_row / height * height.div_ceil(block_rows) + self.first_row % height / block_rows
     }

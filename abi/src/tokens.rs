@@ -14,15 +14,15 @@ pub enum TokenDim {
     Tokens,
     /// The tokens whose logits are asked for.
     Outputs,
-    /// The tokens of sequences that bring at least this many to the step.
+    /// The tokens of the sequences that bring at least this many tokens to the step.
     Long(usize),
-    /// The tokens of sequences that bring fewer than this many.
+    /// The tokens of the sequences that bring fewer than this many tokens to the step.
     Short(usize),
-    /// The tokens that lie at most this many positions before their sequence's first output position, or after it. If
-    /// the step asks for no logits of a sequence, that position is the one after its last token, or the end of its
-    /// prompt if that is known and later.
+    /// The receptive field of the outputs: the tokens from this many positions before their sequence's first output
+    /// position on. If the step asks for no logits of a sequence, that position is the one after its last token, or the
+    /// end of its prompt if that is known and later.
     Reach(usize),
-    /// These tokens of every data-parallel replica, one replica after another.
+    /// The given tokens of all data-parallel replicas, one replica after another, as an all-gather leaves them.
     Pooled(LocalDim),
 }
 
@@ -45,7 +45,7 @@ impl From<LocalDim> for TokenDim {
 }
 
 impl TokenDim {
-    /// Whether every token of `other` is one of these, in any step.
+    /// Whether this dimension includes every token of `other`, in any step.
     pub fn contains(self, other: Self) -> bool {
         match (self, other) {
             (Self::Tokens, _) | (Self::Reach(_), Self::Outputs) => true,
@@ -54,7 +54,7 @@ impl TokenDim {
         }
     }
 
-    /// These tokens of all replicas, if they can be gathered.
+    /// The dimension that an all-gather of this one gives, if it can be gathered.
     pub fn pooled(self) -> Option<Self> {
         Some(Self::Pooled(match self {
             Self::Tokens => LocalDim::Tokens,
@@ -64,7 +64,7 @@ impl TokenDim {
         }))
     }
 
-    /// One replica's part of these tokens.
+    /// The part of this dimension that belongs to one replica. A dimension that is not pooled is all its own.
     pub fn own(self) -> Self {
         if let Self::Pooled(local) = self { local.into() } else { self }
     }

@@ -32,7 +32,7 @@ impl<'w> TensorView<'w> {
         Self { format, rows: leading.iter().product(), row_len, numbers, scales }
     }
 
-    /// How many numbers it has.
+    /// The number of elements in the weight.
     pub fn elements(&self) -> usize {
         self.rows * self.row_len
     }
@@ -48,7 +48,7 @@ impl<'w> TensorView<'w> {
         encoding.decode_row(&codes, &scales.unwrap_or_default(), row_len)
     }
 
-    /// `len` numbers from `start` on, in row-major order.
+    /// Decodes `len` numbers from index `start` on, in row-major order.
     pub fn numbers(&self, start: usize, len: usize) -> Vec<f64> {
         if !self.format.is_encoded() {
             return self.format.decode(&self.numbers.bytes[start * self.format.bytes()..][..len * self.format.bytes()]);

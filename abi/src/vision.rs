@@ -1,8 +1,8 @@
 //! The protocol of a vision tower: what its entry point is given, and how its results enter the main model.
 //!
 //! An image is cut into square **patches**, which are the tokens of [`Entry::Vision`](crate::Entry::Vision). Squares of
-//! patches form **cells**, which are its outputs. In a prompt, the image is a **span** of positions: a start marker, each
-//! row of cells followed by a newline marker, and an end marker.
+//! patches form **cells**, which are its outputs. In a prompt, the image is a **span** of positions: a start marker,
+//! each row of cells followed by a newline marker, and an end marker.
 
 use std::fmt;
 
@@ -32,13 +32,13 @@ pub struct VisionTower {
 /// A tensor that the runtime hands to a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Input {
-    /// Each patch's bytes as numbers, by channel, row and column. Patches are in reading order.
+    /// The bytes of each patch's pixels as numbers, by channel, row and column. Patches are in reading order.
     Pixels,
     /// Each patch's row and column.
     Coordinates,
-    /// The numbers of each cell's patches, in reading order. Past an edge of the image they are -1.
+    /// The indices of each cell's patches, in reading order. Past an edge of the image they are -1.
     Members,
-    /// For the main model: the embedding at each position that is a [`Slot::Cell`]. Other rows are undefined.
+    /// The main model's input: the embedding at each position that is a [`Slot::Cell`]. Other rows are undefined.
     Embeddings,
 }
 
@@ -71,7 +71,7 @@ impl VisionTower {
         Grid { rows: patches.rows.div_ceil(self.cell), columns: patches.columns.div_ceil(self.cell) }
     }
 
-    /// The rows of `input`, their format, and how many numbers each has.
+    /// The token dimension of `input`, its format, and the length of each of its rows.
     pub fn layout(self, input: Input) -> (TokenDim, Format, usize) {
         match input {
             Input::Pixels => (TokenDim::Tokens, Format::Bf16, self.patch.saturating_pow(2).saturating_mul(CHANNELS)),
@@ -126,7 +126,7 @@ impl Grid {
 }
 
 impl Slot {
-    /// The id that kernels see, in a model with so many tokens in its `vocabulary`.
+    /// The token id under which kernels see this slot, in a model with `vocabulary` tokens.
     pub fn token(self, vocabulary: usize) -> u32 {
         vocabulary as u32 + self as u32
     }

@@ -1,38 +1,13 @@
-//! The entry points of a program: the model itself, those of its drafter, and its vision tower.
+//! The entry points of a program: the model itself, its drafter's, and its vision tower.
 //!
 //! Each is a run of the program's calls. They share its globals, so a tensor passes from one to another through a cache
 //! that both name.
 
 use std::ops::Range;
 
-use dsc_abi::vision::VisionTower;
 use dsc_abi::{Entry, NativeDrafter};
 
-use crate::{Call, Operand, Program};
-
-/// The part of a program that guesses its next tokens.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Drafter {
-    /// How the entry points are to be run.
-    pub kind: NativeDrafter,
-    /// Each of the [entry points](NativeDrafter::entries) after the main one.
-    pub entries: Vec<EntryPoint>,
-}
-
-/// The part of a program that turns images into embeddings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Vision {
-    pub tower: VisionTower,
-    pub entry: EntryPoint,
-}
-
-/// An entry point after the main one, whose calls go on until those of the next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct EntryPoint {
-    pub first_call: usize,
-    /// The logits, or a vision tower's embeddings.
-    pub output: Operand,
-}
+use crate::{Call, EntryPoint, Operand, Program};
 
 impl Program {
     /// Each entry point, with its calls and its output. The main one comes first.
@@ -49,7 +24,7 @@ impl Program {
         drafts.chain(self.vision.map(|vision| (Entry::Vision, vision.entry)))
     }
 
-    /// For each entry point of a verified program, a program of that alone, with the same globals and blocks.
+    /// Splits a verified program into one program for each entry point. All keep the same globals and blocks.
     pub fn separated(&self) -> impl Iterator<Item = (Entry, Self)> {
         self.entries().map(|(entry, calls, output)| {
             let moved = |&operand: &Operand| match operand {

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use crate::{BlockId, Call, Global, GlobalId, Operand, Program, Source, WeightRef, intern};
 
 impl Program {
-    /// The block that makes this `call` of a program for one rank, last.
+    /// Extracts one `call` of a single-rank program as a bare block, in which it is the last call.
     ///
-    /// Real activations become its inputs. Indices and KV caches cannot be made up, so the calls that give those come along.
+    /// The call's floating-point activations become the block's inputs. Indices and KV caches cannot be filled with
+    /// random numbers, so the calls that give those are extracted too.
     pub fn excerpt(&self, call: usize) -> Self {
         let mut excerpt =
             Excerpt { whole: self, part: Self::default(), moved: BTreeMap::new(), calls: BTreeMap::new() };
@@ -15,7 +16,7 @@ impl Program {
         excerpt.part
     }
 
-    /// So many `copies` of a block, one after another. They share their inputs, and no weight or KV cache.
+    /// A bare block that runs `copies` copies of this one in turn. They share their inputs, but no weight or KV cache.
     pub fn repeated(&self, copies: usize) -> Self {
         let mut all = self.clone();
         for copy in 1..copies {
@@ -46,11 +47,13 @@ fn rename(WeightRef { name, scales, .. }: &mut WeightRef, copy: usize) {
     [Some(name), scales.as_mut()].into_iter().flatten().for_each(|name| *name = format!("{copy}.{name}"));
 }
 
+/// A bare block, `part`, while it is being extracted from `whole`.
 struct Excerpt<'a> {
     whole: &'a Program,
     part: Program,
-    /// The global of the part that stands for each operand of the whole, and the call for each call.
+    /// The global of `part` that stands for each operand of `whole`.
     moved: BTreeMap<Operand, GlobalId>,
+    /// The call of `part` that stands for each call of `whole`.
     calls: BTreeMap<usize, usize>,
 }
 

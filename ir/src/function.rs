@@ -10,7 +10,7 @@ entity!(
     "%"
 );
 
-/// One kind of block, or one fused kernel.
+/// A function of tensors: one kind of block, or the body of one fused kernel.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Function {
     pub name: String,
@@ -33,7 +33,7 @@ impl Function {
         Self { name: name.into(), ..Self::default() }
     }
 
-    /// Appends an instruction. Parameters must come in the order of their indices, which [`Self::param`] sees to.
+    /// Appends an instruction. Parameters must come in the order of their indices, which [`Self::param`] ensures.
     pub fn push(&mut self, op: Op, operands: &[Value]) -> Result<Value, ShapeError> {
         let ty = op.infer(&self.types(operands))?;
         let value = Value(self.insts.len());
@@ -59,8 +59,8 @@ impl Function {
         self.insts.iter().enumerate().map(|(index, inst)| (Value(index), inst))
     }
 
-    /// Whether `weights` can be multiplied with [`crate::Rounding::Int8`] inputs in integers. They have to be whole stored
-    /// rows, which may be grouped by heads.
+    /// Whether `weights` can be multiplied with [`crate::Rounding::Int8`] inputs in integers. They have to be whole
+    /// stored rows, which may be grouped by heads.
     pub fn takes_int8(&self, weights: Value) -> bool {
         let Inst { op, operands, ty } = &self[weights];
         match op {

@@ -38,14 +38,13 @@ pub use builder::{Block, ProgramBuilder, Tensor};
 pub use dsc_abi::encoding::{BlockFloat, Code, Ggml, Scale};
 pub use dsc_abi::vision::{CHANNELS, Input, Slot, VisionTower};
 pub use dsc_abi::{
-    Collective, Encoding, Entry, ExpertBudget, Format, LocalDim, MAX_GUESSES, NativeDrafter, ParallelConfig, Slice,
-    Split as LayerSplit, TokenDim, WeightRef,
+    Collective, Encoding, Entry, Format, LocalDim, MAX_GUESSES, NativeDrafter, ParallelConfig, Slice, TokenDim,
+    WeightRef,
 };
-pub use entries::{Drafter, EntryPoint, Vision};
 pub use function::{Function, Inst, Value};
 pub use op::{Attend, Map, Mask, Op, Pool, Real, Reduction, Repeat, Select, Set, Sets, Split, View};
 pub use products::Products;
-pub use program::{BlockId, Call, Global, GlobalId, Operand, Program, RANK, Source};
+pub use program::{BlockId, Call, Drafter, EntryPoint, Global, GlobalId, Operand, Program, RANK, Source, Vision};
 pub use rounding::Rounding;
 pub use shape::ShapeError;
 pub use text::ParseError;

@@ -31,15 +31,16 @@ pub enum Op {
     Concat(usize),
     /// `(x: [..., n]) -> [..., k]`: the indices of the k largest, best first. Ties go to the lower index.
     TopK(usize),
-    /// `(x: [..., n], indices: [..., k]) -> [..., k]`. Here and below, an index out of range means the last entry.
+    /// `(x: [..., n], indices: [..., k]) -> [..., k]`: picks elements along the last axis. Here and below, an index out
+    /// of range means the last entry.
     Take,
-    /// `(table: fixed [n, ...], indices: [i...]) -> [i..., ...]`.
+    /// `(table: fixed [n, ...], indices: [i...]) -> [i..., ...]`: looks up entries of a table, such as embeddings.
     Gather,
     /// `(x: tokens [...], indices: [k]) -> [k, ...]`: other rows of `x`, counted from the first that the row's sequence
     /// brings to the step. Here an index out of range gives zeros.
     GatherRows,
-    /// `(x: [k], w: fixed [n, k]) -> [n]`, or with one more leading axis on all three: a matrix for each head. If only
-    /// `x` and the result have that axis, its vectors share the matrix.
+    /// `(x: [k], w: fixed [n, k]) -> [n]`: a matmul with weights. With one more leading axis on all three, each head
+    /// has a matrix of its own. If only `x` and the result have that axis, the vectors of `x` share the matrix.
     Matmul,
     /// `(x: [choices, k], w: stack [count, n, k], indices: [choices]) -> [choices, n]`: a matmul with the expert that
     /// each top-k id names.
@@ -52,7 +53,7 @@ pub enum Op {
     GroupedMatmul,
     /// `(x: [...], groups) -> [choices, ...]`: undoes [`Op::Dispatch`].
     Collect,
-    /// `(x)`: the rows of `x` that are in this dimension, which the dimension of `x` contains.
+    /// `(x)`: the rows of `x` that belong to this dimension, which must be a subset of the dimension of `x`.
     Restrict(TokenDim),
     /// `(long, short)`: the rows of all tokens, put together from the [`TokenDim::Long`] and [`TokenDim::Short`] that
     /// divide them.
@@ -60,7 +61,8 @@ pub enum Op {
     /// `(cache, x: [groups, width]) -> cache`: the KV cache's next version, with each row rounded and stored at its
     /// position.
     Write,
-    /// `(ring: [1, width]) -> [window, width]`: the entries that each row sees, oldest first. Zeros precede position 0.
+    /// `(ring: [1, width]) -> [window, width]`: the entries of a sliding-window cache that each row sees, oldest first.
+    /// Zeros precede position 0.
     Recall(TokenDim),
     /// Softmax attention: see [`Attend`].
     Attend(Attend),
@@ -73,7 +75,7 @@ pub enum Op {
 }
 
 impl Op {
-    /// The same operation, with each token dimension that it names changed.
+    /// A copy of the operation, with `change` applied to each token dimension that it names.
     pub fn with_dims(&self, mut change: impl FnMut(TokenDim) -> TokenDim) -> Self {
         let mut op = self.clone();
         match &mut op {
@@ -102,7 +104,8 @@ impl Op {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Repeat {
     pub times: usize,
-    /// One turn of the loop. It takes one fixed f32 tensor to another of the same shape, by maps, reductions and views.
+    /// One iteration of the loop. It takes one fixed f32 tensor to another of the same shape, by maps, reductions and
+    /// views.
     pub body: Arc<Function>,
 }
 
@@ -122,7 +125,7 @@ pub struct Sets {
     pub mask: Mask,
 }
 
-/// The position from which a row looks at a cache.
+/// The attention mask, which says how much of a KV cache a row sees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Mask {
     /// A row sees the cache up to its own position.
@@ -131,7 +134,7 @@ pub enum Mask {
     Block,
 }
 
-/// Where one set is among the operands of [`Op::AttendSets`].
+/// The operands of [`Op::AttendSets`] that make up one set, by their indices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Set {
     pub cache: usize,
@@ -144,12 +147,12 @@ impl Sets {
         Self { scale: Real::new(scale), value_width, products: Products::F32, mask: Mask::Causal }
     }
 
-    /// Where the sink is among `operands`.
+    /// The index of the sink among `operands`, if there is one.
     pub fn sink(operands: &[&Type]) -> Option<usize> {
         operands.get(1).is_some_and(|ty| ty.class == Class::Fixed).then_some(1)
     }
 
-    /// Where the sets are among `operands`.
+    /// Finds the sets among `operands`.
     pub fn among(operands: &[&Type]) -> Vec<Set> {
         let selection = |index: usize| operands.get(index).and_then(|ty| ty.rows()).map(|_| index);
         let caches = (0..operands.len()).filter(|&index| operands[index].keep().is_some());
@@ -165,10 +168,11 @@ impl Sets {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Select {
     pub k: usize,
-    /// If set, only a pool's entries are scored. Its older blocks are the last operand, unless it has room for none.
+    /// The pool of candidates to which scoring is limited, if any. The ids of its older blocks are then the last
+    /// operand, unless the pool has room for none.
     pub within: Option<Pool>,
-    /// If set, the older blocks of a pool follow the `k` entries, listed in the same way. A block scores as its best
-    /// entry does.
+    /// The pool of candidates that this selection picks for later ones, if any. The ids of its older blocks then follow
+    /// the `k` entries, listed in the same way. A block scores as its best entry does.
     pub picks: Option<Pool>,
 }
 
@@ -187,8 +191,8 @@ pub struct Pool {
 /// Each query sees its sequence's cached positions up to its own. Consecutive heads share a group of the caches (a KV
 /// head). A key is a whole cached row, and a value is the start of one.
 ///
-/// Keys and values may also be activations, `tokens [groups, width]`. Then there is no cache and no mask: each query sees
-/// all the tokens that its sequence brings to the step.
+/// Keys and values may also be activations, `tokens [groups, width]`. Then there is no cache and no mask: each query
+/// sees all the tokens that its sequence brings to the step.
 ///
 /// Multi-head latent attention (MLA) has two more operands, `key_up: [heads, n, r]` and
 /// `value_up: [heads, value_width, r]`. The first `r` numbers of a cached row are then a latent. A head's key is
@@ -200,8 +204,8 @@ pub struct Attend {
     pub value_width: usize,
     pub products: Products,
     pub split: Option<Split>,
-    /// A split whose parts are taken in turn and then combined. It changes nothing but the order of the sums, to that of
-    /// an attention with this `split` and the combination of its results.
+    /// A split whose parts one work item computes in turn and then combines. It changes only the order of the sums, so
+    /// that they match those of an attention with the same `split` followed by its combination.
     pub joined: Option<Split>,
 }
 
@@ -212,7 +216,8 @@ impl Attend {
     }
 }
 
-/// Split-KV attention, which deals the positions out to `parts`, in turns of `span`, and attends to each part alone.
+/// Split-KV attention, which assigns runs of `span` positions to `parts` parts in rotation, and attends to each part
+/// alone.
 ///
 /// The result is `[groups · parts, heads / groups, value_width + 1]`: the mean of the values, then the logarithm of the
 /// softmax denominator. A part with no position gives zeros and `f32::MIN`.
@@ -222,7 +227,7 @@ pub struct Split {
     pub span: usize,
 }
 
-/// An element-wise function. NaN goes through all but the comparison.
+/// An element-wise function. All but the comparison propagate NaN.
 ///
 /// On integers, `Add`, `Sub` and `Mul` give an i64 that wraps around.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -235,8 +240,8 @@ pub enum Map {
     Sin,
     Cos,
     Tanh,
-    /// The nearest number of this format, which is also how the result is stored. Accepts i32.
-    /// To i32, it keeps the low half of an integer.
+    /// Rounds to the nearest number of this format, which is also how the result is stored. The operand may be an i32.
+    /// Rounding an integer to i32 keeps its low 32 bits.
     Round(Format),
     Add,
     Sub,
@@ -266,7 +271,7 @@ impl Map {
     }
 }
 
-/// How [`Op::Reduce`] combines.
+/// The function with which [`Op::Reduce`] combines numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Reduction {
     Sum,
@@ -284,7 +289,7 @@ impl Reduction {
         }
     }
 
-    /// The result for no numbers.
+    /// The result of reducing no numbers.
     pub fn identity(self) -> f32 {
         match self {
             Self::Sum => 0.0,
@@ -297,14 +302,14 @@ impl Reduction {
 /// A way to index the same numbers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum View {
-    /// The same row-major order, in this shape.
+    /// Gives the numbers this shape, and keeps their row-major order.
     Reshape(Vec<usize>),
     Slice {
         axis: usize,
         start: usize,
         len: usize,
     },
-    /// Inserts an axis along which nothing changes.
+    /// Inserts an axis of length `len`, along which the numbers repeat.
     Broadcast {
         axis: usize,
         len: usize,

@@ -1,4 +1,4 @@
-//! The precisions in which attention can take its products.
+//! The precisions in which attention can multiply its operands.
 
 use std::fmt;
 
@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::Format;
 
-/// What an attention rounds its queries, keys and values to before it multiplies them. Sums stay in f32.
+/// The precision that an attention rounds its queries, keys and values to before it multiplies them. Sums stay in f32.
 ///
-/// Below f32, a back end rounds the weights of the softmax to as many bits. The interpreter does not, since an online
-/// softmax holds them relative to whatever it has seen so far.
+/// Below f32, a back end also rounds the weights of the softmax to the same precision. The interpreter does not, since
+/// an online softmax holds them relative to the greatest score that it has seen so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Products {
     /// Nothing is rounded.
@@ -22,14 +22,14 @@ pub enum Products {
 }
 
 impl Products {
-    /// A query or a key as it reads once it has been rounded.
-    pub fn round_key(self, key: &[f64]) -> Vec<f64> {
+    /// Rounds a query or a key to this precision.
+    pub(crate) fn round_key(self, key: &[f64]) -> Vec<f64> {
         let scale = |block: &[f64]| key_scale(block.iter().map(|number| number * number).sum::<f64>() as f32);
         key.chunks(KEY_BLOCK).flat_map(|block| self.round(block, scale(block))).collect()
     }
 
-    /// A value as it reads once it has been rounded.
-    pub fn round_value(self, value: &[f64]) -> Vec<f64> {
+    /// Rounds a value to this precision.
+    pub(crate) fn round_value(self, value: &[f64]) -> Vec<f64> {
         let largest = value.iter().map(|&number| (number as f32).abs()).max_by(f32::total_cmp);
         self.round(value, value_scale(largest.unwrap_or(0.0))).collect()
     }

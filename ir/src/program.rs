@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Drafter, Function, Input, ParallelConfig, Real, Type, Vision, WeightRef, entity};
+use crate::{Function, Input, NativeDrafter, ParallelConfig, Real, Type, VisionTower, WeightRef, entity};
 
 /// The name of the supplied i32 that tells a rank its number.
 pub const RANK: &str = "rank";
@@ -35,8 +35,33 @@ pub struct Program {
     pub layout: ParallelConfig,
     pub drafter: Option<Drafter>,
     pub vision: Option<Vision>,
-    /// Words for the results of some blocks, by a block's name and their number. Only names in generated code depend on them.
+    /// Names for the results of some blocks, keyed by a block's name and its number of results. Only the names in
+    /// generated code depend on them.
     pub result_names: BTreeMap<(String, usize), Vec<String>>,
+}
+
+/// The part of a program that drafts tokens for speculative decoding.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Drafter {
+    /// How the entry points are to be run.
+    pub kind: NativeDrafter,
+    /// The drafter's [entry points](NativeDrafter::entries), which follow the main one.
+    pub entries: Vec<EntryPoint>,
+}
+
+/// The part of a program that turns images into embeddings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Vision {
+    pub tower: VisionTower,
+    pub entry: EntryPoint,
+}
+
+/// An entry point after the main one. Its calls run from `first_call` to the first call of the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EntryPoint {
+    pub first_call: usize,
+    /// The logits, or a vision tower's embeddings.
+    pub output: Operand,
 }
 
 /// A tensor that no call computes: a weight, a constant, a KV cache or an input.
@@ -45,7 +70,7 @@ pub struct Global {
     /// The type of the part that one rank holds.
     pub ty: Type,
     pub source: Source,
-    /// The axis of `ty` along which tensor parallelism cuts the global, if any. The ranks of a group hold equal,
+    /// The axis of `ty` along which tensor parallelism cuts the global, if any. The ranks of a replica hold equal,
     /// consecutive parts.
     pub cut: Option<usize>,
 }
@@ -58,7 +83,7 @@ pub enum Source {
     SparseTable(WeightRef),
     /// A weight for each matrix of a stack.
     Stack(Vec<WeightRef>),
-    /// The tensor of this name, which whoever loads the model works out, as no checkpoint holds it.
+    /// A tensor of this name that no checkpoint holds, so whoever loads the model has to compute it.
     Supplied(String),
     Constant(Vec<Real>),
     Integers(Vec<i64>),
@@ -66,12 +91,12 @@ pub enum Source {
     Cache(Option<String>),
     /// An activation that each step is given.
     Input(Input),
-    /// An input of a bare block. Whoever loads that supplies rows for the longest step, under this name.
+    /// An input of a bare block. Whoever loads the block supplies its rows for the longest step, under this name.
     Activation(String),
 }
 
 impl Global {
-    /// The weights that it reads from a checkpoint, and the shape of a rank's part of each.
+    /// The weights that the global reads from a checkpoint, and the shape of a rank's part of each.
     pub fn weights(&self) -> (&[WeightRef], &[usize]) {
         match &self.source {
             Source::Weight(named) | Source::SparseTable(named) => (std::slice::from_ref(named), &self.ty.shape),
@@ -105,7 +130,7 @@ pub struct Call {
     pub operands: Vec<Operand>,
 }
 
-/// What a call can be given.
+/// An argument of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Operand {
     Global(GlobalId),
@@ -117,22 +142,22 @@ pub enum Operand {
 }
 
 impl Program {
-    /// Whether it is a bare block.
+    /// Whether the program is a bare block rather than a model.
     pub fn is_block(&self) -> bool {
         self.output.is_none()
     }
 
-    /// Says what the results hold in each block of this name that has so many.
+    /// Names the results of every block that is called `block` and has as many results as there are `names`.
     pub fn name_results(&mut self, block: &str, names: &[&str]) {
         self.result_names.insert((block.to_owned(), names.len()), names.iter().map(ToString::to_string).collect());
     }
 
-    /// The words for the results of `block`, if they have been named.
+    /// The names of the results of `block`, if they have any.
     pub fn names_of_results(&self, block: &Function) -> Option<&[String]> {
         self.result_names.get(&(block.name.clone(), block.results.len())).map(Vec::as_slice)
     }
 
-    /// The type of `operand`, if there is such a thing.
+    /// The type of `operand`, or `None` if the program has no such operand.
     pub fn type_of(&self, operand: Operand) -> Option<&Type> {
         match operand {
             Operand::Global(id) => self.globals.get(id.0).map(|global| &global.ty),

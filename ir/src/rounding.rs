@@ -1,4 +1,4 @@
-//! The ways to round activations in blocks that share a scale.
+//! The ways to quantise activations in blocks that share a scale.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use dsc_abi::encoding::INT8_BLOCK;
 
 use crate::BlockFloat;
 
-/// What [`crate::Op::Quantize`] rounds to.
+/// The format that [`crate::Op::Quantize`] rounds to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Rounding {
     /// The numbers that a cache of this format would hold.
@@ -25,7 +25,7 @@ impl Rounding {
         }
     }
 
-    /// `row` as it reads once it has been rounded. A block with a number that is not finite becomes NaN.
+    /// Quantises `row` and dequantises it again. A block with a number that is not finite becomes NaN.
     pub fn round(self, row: &[f64]) -> Vec<f64> {
         match self {
             Self::BlockFloat(format) => format.round(row),

@@ -1,4 +1,4 @@
-//! What a value is: its format, its constant shape, and what its leading axis ranges over.
+//! The types of values: a format, a constant shape, and what the leading axis ranges over.
 
 use std::iter::StepBy;
 use std::ops::RangeInclusive;
@@ -19,14 +19,14 @@ pub struct Type {
 /// How a value is laid out, and so which operations accept it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Class {
-    /// The same in every step: a weight, a constant, or something computed from those.
+    /// A tensor that is the same in every step: a weight, a constant, or something computed from those.
     Fixed,
-    /// One tensor for each row of a step.
+    /// An activation, which has one tensor for each row of a step.
     Rows(Rows),
     /// Expert weights, `[count, out, in]`: matrices that lie apart in memory, reached through a table of addresses.
     ///
-    /// With a number, they are one rank's share of that many experts. An index past them then chooses a matrix of
-    /// zeros, and a sort has one more group for those.
+    /// `Some(n)` marks one rank's share of `n` experts. An index past the share then chooses a matrix of zeros, and a
+    /// sort has one more group for such indices.
     Stack(Option<usize>),
     /// One version of a KV cache, whose entries are `[groups, width]`.
     Cache(Cache),
@@ -34,7 +34,7 @@ pub enum Class {
     Groups(TokenDim),
 }
 
-/// Which of a sequence's positions a KV cache holds.
+/// The type of one version of a KV cache: the positions that it keeps, and the rows that were last written to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Cache {
     pub keep: Retention,
@@ -49,8 +49,9 @@ pub enum Retention {
     Every(usize),
     /// A sliding window, kept in a ring: the entries of this many positions, up to the row's own.
     Last(usize),
-    /// Only the row's own entry, which another entry point has left or will find. The ring has room for every row of a
-    /// step, or else for this many positions, and then no more rows of a sequence may write in one step.
+    /// Only the row's own entry, through which one entry point passes a tensor to another. With `None`, the ring has
+    /// room for every row of a step. With `Some(n)` it has `n` positions, and at most `n` rows of a sequence may write
+    /// in one step.
     Handover(Option<usize>),
 }
 
@@ -92,7 +93,7 @@ impl From<Retention> for Class {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Rows {
     pub dim: TokenDim,
-    /// If set, each row of `dim` has this many top-k ids, and there is a row for each id, sorted by expert.
+    /// The number of top-k ids of each token, if the rows are sorted by expert. There is then a row for each id.
     pub choices: Option<usize>,
 }
 
@@ -120,7 +121,7 @@ impl Type {
     }
 
     /// The type of an `input` of a program with this `tower`.
-    pub fn of_input(tower: VisionTower, input: Input) -> Self {
+    pub(crate) fn of_input(tower: VisionTower, input: Input) -> Self {
         let (dim, format, len) = tower.layout(input);
         Self::over(dim, format, &[len])
     }
@@ -141,17 +142,18 @@ impl Type {
         }
     }
 
-    /// For a stack: how many groups its tokens are sorted into. A rank's share has an extra one for absent experts.
+    /// The number of groups that tokens are sorted into for this stack. A rank's share has an extra one for absent
+    /// experts.
     pub fn groups(&self) -> usize {
         self.shape[0] + usize::from(matches!(self.class, Class::Stack(Some(_))))
     }
 
-    /// Numbers in the constant axes.
+    /// The number of elements in the constant axes.
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
 
-    /// Bytes in the constant axes: one row, one entry of a cache, or a whole weight with its scales.
+    /// The size of the constant axes in bytes: one row, one entry of a cache, or a whole weight with its scales.
     pub fn bytes(&self) -> usize {
         let (Format::Encoded(encoding), &[.., rows, len]) = (self.format, &self.shape[..]) else {
             return self.elements() * self.format.bytes();

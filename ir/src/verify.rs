@@ -1,4 +1,4 @@
-//! The invariants that shape rules alone do not give.
+//! The verifier, which checks the invariants that shape rules alone do not give.
 //!
 //! - Parameters are numbered in order, and results exist.
 //! - A cache has one history: a version that is written to has no other use, so a write can happen in place.
@@ -21,15 +21,15 @@ use crate::{
 
 /// A broken invariant.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("invalid IR in {site}: {problem}")]
+#[error("invalid IR in {culprit}: {problem}")]
 pub struct VerifyError {
-    pub(crate) site: Site,
+    pub(crate) culprit: Culprit,
     pub(crate) problem: String,
 }
 
 /// The part of a program that breaks an invariant.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Site {
+pub(crate) enum Culprit {
     Layout,
     Global(usize),
     Function(String),
@@ -40,7 +40,7 @@ pub(crate) enum Site {
     Layers,
 }
 
-impl fmt::Display for Site {
+impl fmt::Display for Culprit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Layout => f.write_str("the layout"),
@@ -55,30 +55,31 @@ impl fmt::Display for Site {
     }
 }
 
-fn ensure(holds: bool, site: &Site, problem: impl FnOnce() -> String) -> Result<(), VerifyError> {
-    if holds { Ok(()) } else { Err(VerifyError { site: site.clone(), problem: problem() }) }
+fn ensure(holds: bool, culprit: &Culprit, problem: impl FnOnce() -> String) -> Result<(), VerifyError> {
+    if holds { Ok(()) } else { Err(VerifyError { culprit: culprit.clone(), problem: problem() }) }
 }
 
 impl Function {
     /// Checks the invariants of one function.
     pub fn verify(&self) -> Result<(), VerifyError> {
-        let site = &Site::Function(self.name.clone());
+        let culprit = &Culprit::Function(self.name.clone());
         for (index, &param) in self.params().iter().enumerate() {
             let in_order = matches!(self[param].op, Op::Param(number, _) if number == index);
-            ensure(in_order, site, || format!("{param} should be parameter {index}"))?;
+            ensure(in_order, culprit, || format!("{param} should be parameter {index}"))?;
         }
         for result in &self.results {
-            ensure(result.0 < self.insts().len(), site, || format!("the result {result} is not defined"))?;
+            ensure(result.0 < self.insts().len(), culprit, || format!("the result {result} is not defined"))?;
         }
         for version in self.overwritten() {
             let uses = self.insts().flat_map(|(_, inst)| &inst.operands).chain(&self.results);
             let alone = uses.filter(|&&used| used == version).count() == 1;
-            let site = &Site::Value(self.name.clone(), version);
-            ensure(alone, site, || "this cache version is written to and also used".to_owned())?;
+            let culprit = &Culprit::Value(self.name.clone(), version);
+            ensure(alone, culprit, || "this cache version is written to and also used".to_owned())?;
         }
         Ok(())
     }
 
+    /// The versions of KV caches that the function writes to.
     pub(crate) fn overwritten(&self) -> impl Iterator<Item = Value> {
         self.insts().filter(|(_, inst)| inst.op == Op::Write).map(|(_, inst)| inst.operands[0])
     }
@@ -87,53 +88,53 @@ impl Function {
 impl Program {
     /// Checks the invariants of the program and its blocks.
     pub fn verify(&self) -> Result<(), VerifyError> {
-        ensure(self.layout.is_valid(), &Site::Layout, || {
+        ensure(self.layout.is_valid(), &Culprit::Layout, || {
             "each count is positive, and `ep` is 1 or the number of ranks".to_owned()
         })?;
         let is_single = self.layout == ParallelConfig::SINGLE;
-        ensure(is_single || !self.is_block(), &Site::Layout, || "a bare block is for one rank".to_owned())?;
+        ensure(is_single || !self.is_block(), &Culprit::Layout, || "a bare block is for one rank".to_owned())?;
         for block in &self.blocks {
             block.verify()?;
             let is_local = |(_, inst): (_, &Inst)| {
                 !matches!(inst.op, Op::Collective(_)) && inst.ty.rows().is_none_or(|rows| rows.dim == rows.dim.own())
             };
-            ensure(!is_single || block.insts().all(is_local), &Site::Function(block.name.clone()), || {
+            ensure(!is_single || block.insts().all(is_local), &Culprit::Function(block.name.clone()), || {
                 format!("`{}` exchanges rows, and there is only one rank", block.name)
             })?;
         }
         let weights = self.globals.iter().flat_map(|global| global.weights().0);
         let mut names = BTreeMap::from_iter(weights.map(|weight| (&weight.name, None)));
         for (index, global) in self.globals.iter().enumerate() {
-            let site = &Site::Global(index);
-            ensure(source_fits(global, self), site, || format!("such a global cannot be a {}", global.ty))?;
+            let culprit = &Culprit::Global(index);
+            ensure(source_fits(global, self), culprit, || format!("such a global cannot be a {}", global.ty))?;
             let (references, shape) = (global.weights().0, global.uncut_shape(self.layout));
             let block_rows = global.ty.format.encoding().map_or(1, |encoding| encoding.geometry().block_rows);
             for WeightRef { name, slice, .. } in references {
                 let problem = slice.as_ref().and_then(|slice| slice.check(&shape, block_rows).err());
-                ensure(problem.is_none(), site, || format!("a slice of `{name}` {}", problem.unwrap_or_default()))?;
+                ensure(problem.is_none(), culprit, || format!("a slice of `{name}` {}", problem.unwrap_or_default()))?;
             }
             if let Source::Cache(Some(name)) | Source::Activation(name) | Source::Supplied(name) = &global.source {
                 // Several entry points may each name the same supplied tensor.
                 let own = matches!(global.source, Source::Supplied(_)).then_some(&global.ty);
                 let is_free = names.insert(name, own).is_none_or(|other| own.is_some() && other == own);
-                ensure(is_free, site, || format!("two globals are called `{name}`"))?;
+                ensure(is_free, culprit, || format!("two globals are called `{name}`"))?;
             }
         }
         let is_whole = self
             .drafter
             .as_ref()
             .is_none_or(|drafter| drafter.entries.len() + 1 == NativeDrafter::entries(Some(drafter.kind)).len());
-        ensure(is_whole, &Site::Entry(Entry::Draft), || "the drafter has other entry points".to_owned())?;
+        ensure(is_whole, &Culprit::Entry(Entry::Draft), || "the drafter has other entry points".to_owned())?;
         for (entry, calls, _) in self.entries() {
             let has_calls = !calls.is_empty() && calls.end <= self.calls.len();
-            ensure(has_calls, &Site::Entry(entry), || "it has no calls before those of the next".to_owned())?;
+            ensure(has_calls, &Culprit::Entry(entry), || "it has no calls before those of the next".to_owned())?;
         }
         self.entries().try_for_each(|(entry, calls, output)| self.verify_entry(entry, calls, output))?;
         self.drafter.iter().try_for_each(|drafter| self.verify_drafter(drafter.kind))?;
         let main_calls = self.entries().next().map_or(0..0, |(_, calls, _)| calls);
         for &layer in &self.layers {
             let is_state = self.type_of(layer).is_some_and(|ty| ty.rows().is_some() && ty.format == Format::F32);
-            ensure(is_state && is_among(layer, &main_calls), &Site::Layers, || {
+            ensure(is_state && is_among(layer, &main_calls), &Culprit::Layers, || {
                 format!("{layer} is not an activation in f32")
             })?;
         }
@@ -147,25 +148,26 @@ impl Program {
                 .map(|it| &it.ty)
                 .filter(|ty| ty.format == Format::F32 && matches!(ty.keep(), Some(Retention::Handover(_))))
         };
-        let site = &Site::Drafter;
+        let culprit = &Culprit::Drafter;
         match kind {
             NativeDrafter::Mtp => {
                 let [state, next] = [NativeDrafter::STATE, NativeDrafter::NEXT_STATE];
                 let agree = ring(state).zip(ring(next)).is_some_and(|(one, other)| one.shape == other.shape);
-                ensure(agree, site, || format!("it needs `{state}` and `{next}`, as f32 handovers of one shape"))
+                ensure(agree, culprit, || format!("it needs `{state}` and `{next}`, as f32 handovers of one shape"))
             }
             NativeDrafter::Dspark { block, noise } => {
                 let vocabulary = self.output.and_then(|logits| self.type_of(logits)).map_or(0, Type::elements);
-                ensure(block > 0, site, || "its block has no token".to_owned())?;
-                ensure((noise as usize) < vocabulary, site, || format!("{noise} is no token among {vocabulary}"))?;
+                ensure(block > 0, culprit, || "its block has no token".to_owned())?;
+                ensure((noise as usize) < vocabulary, culprit, || format!("{noise} is no token among {vocabulary}"))?;
                 let name = NativeDrafter::CONFIDENCE;
                 let is_number = ring(name).is_some_and(|ty| ty.elements() == 1);
-                ensure(is_number, site, || format!("it needs `{name}`, as a handover of one f32"))
+                ensure(is_number, culprit, || format!("it needs `{name}`, as a handover of one f32"))
             }
         }
     }
 
-    /// Whether no more rows of a sequence write to a ring in `entry` than that has positions.
+    /// Whether the cache of this `version`, if it is a handover, has a position for each row that a sequence writes to
+    /// it in `entry`.
     fn has_room(&self, entry: Entry, version: &Type) -> bool {
         let Class::Cache(Cache { keep: Retention::Handover(Some(room)), written }) = version.class else { return true };
         match self.drafter.as_ref().map(|drafter| drafter.kind) {
@@ -180,23 +182,25 @@ impl Program {
             *uses.entry(operand).or_default() += 1;
         }
         for (index, call) in calls.clone().zip(&self.calls[calls.clone()]) {
-            let site = &Site::Call(index);
-            ensure(call.block.0 < self.blocks.len(), site, || format!("there is no block {}", call.block))?;
+            let culprit = &Culprit::Call(index);
+            ensure(call.block.0 < self.blocks.len(), culprit, || format!("there is no block {}", call.block))?;
             let block = &self.blocks[call.block.0];
             let count = block.params().len();
-            ensure(call.operands.len() == count, site, || format!("`{}` takes {count} operands", block.name))?;
+            ensure(call.operands.len() == count, culprit, || format!("`{}` takes {count} operands", block.name))?;
             let has_room = block.insts().all(|(_, inst)| inst.op != Op::Write || self.has_room(entry, &inst.ty));
-            ensure(has_room, site, || format!("more rows of `{}` may write to a handover than it holds", block.name))?;
+            ensure(has_room, culprit, || {
+                format!("more rows of `{}` may write to a handover than it holds", block.name)
+            })?;
             for (nth, (&operand, &param)) in (1..).zip(call.operands.iter().zip(block.params())) {
                 let earlier = is_among(operand, &(calls.start..index));
                 let ty = &block[param].ty;
                 let fits = earlier && self.type_of(operand) == Some(ty);
-                ensure(fits, site, || match self.type_of(operand).filter(|_| earlier) {
+                ensure(fits, culprit, || match self.type_of(operand).filter(|_| earlier) {
                     Some(found) => format!("`{}` takes a {ty}, and operand {nth} is a {found}", block.name),
                     None => format!("operand {nth} is not an earlier {ty}"),
                 })?;
                 let alone = uses[&operand] == 1 || block.overwritten().all(|version| version != param);
-                ensure(alone, site, || format!("the cache version in operand {nth} is written to and also used"))?;
+                ensure(alone, culprit, || format!("the cache version in operand {nth} is written to and also used"))?;
             }
         }
 
@@ -209,7 +213,7 @@ impl Program {
             None => self.type_of(output) == self.output.and_then(|main| self.type_of(main)),
         };
         let fits = is_logits && is_among(output, &calls) && has_width && !matches!(output, Operand::Global(_));
-        ensure(fits, &Site::Entry(entry), || format!("{output} is not a vector of f32 for each output row"))
+        ensure(fits, &Culprit::Entry(entry), || format!("{output} is not a vector of f32 for each output row"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Keeping the `k` best of a stream of scores.
+//! The primitives of a streaming top-k, which keeps the `k` best of more scores than are worth storing.
 //!
 //! The highest scores win, and ties go to the lower id. NaN counts as -∞, and -0 as +0.
 

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::encoding::{Encoding, INT8_BLOCK};
 
-/// The size of a block of activations that are [rounded to int8](RoundToInt8) for `weights`. Its layout is the
-/// primitives' own.
+/// The size of a block of activations that are [rounded to int8](RoundToInt8) for `weights`. Its layout is private to
+/// the primitives.
 pub const fn int8_block_bytes(weights: Encoding) -> usize {
     match weights {
         Encoding::BlockFloat(_) | Encoding::Q8 | Encoding::Q4 => INT8_BLOCK + 8,
@@ -21,15 +21,16 @@ pub const fn int8_block_bytes(weights: Encoding) -> usize {
 pub enum EncodedDot {
     F32,
     Bf16,
-    /// The int8 activations that [`RoundToInt8`] wrote, which are multiplied with whole rows of the matrix. Each
-    /// block's products are summed exactly, so a result has the same bits in any packing, however many rows and columns
-    /// are computed beside it.
+    /// The input is the int8 activations that [`RoundToInt8`] wrote, which are multiplied with whole rows of the
+    /// matrix. Each block's products are summed exactly, so a result has the same bits in any packing, however many
+    /// rows and columns are computed beside it.
     Int8,
-    /// Inputs in f32, and the weight `w[first_row + d, first_column + c]`.
+    /// The input is f32, and the matrix is read transposed, as `w[first_row + d, first_column + c]`.
     Transposed,
 }
 
-/// `output[r, c] = Σ input[r, d] · w[first_row + c, first_column + d]`, summed in f32. Every size is at least one.
+/// A matmul of one tile with encoded weights: `output[r, c] = Σ input[r, d] · w[first_row + c, first_column + d]`,
+/// summed in f32. Every size is at least one.
 ///
 /// The E8M0 scale 2^-127, which as an f32 is subnormal and so is slow to multiply, counts as zero.
 #[repr(C)]
@@ -59,7 +60,7 @@ pub struct DotEncoded {
     pub workspace: *mut u8,
 }
 
-/// Rounds adjacent numbers to [`int8_block_bytes`] for each block of them. The last block may be partial.
+/// Quantises a run of activations to int8, writing [`int8_block_bytes`] for each block. The last block may be partial.
 ///
 /// A block's scale is its largest magnitude, or 2^-64 if that is more, over 127. Each number over the scale is rounded
 /// to a whole one, with ties to even. A block with a NaN or an infinity gets a NaN scale.

@@ -18,7 +18,7 @@ use crate::encoding::BlockFloat;
 /// Bytes of per-thread memory, aligned to 64, that a primitive may use during one call.
 pub const WORKSPACE_BYTES: usize = 512 << 10;
 
-/// How the numbers of a weight, a cache or a staged tile are stored.
+/// The float format of a weight, a KV cache or a staged tile that a primitive reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Storage {
     F32,
@@ -42,7 +42,7 @@ pub type KernelFn = unsafe extern "C" fn(item: *const WorkItem);
 /// A primitive. It receives the argument struct that its [`Primitive`] variant names.
 pub type PrimitiveFn = unsafe extern "C" fn(arguments: *const u8);
 
-/// What a kernel is asked to do.
+/// The argument of a kernel: the one tile of one block of rows that it is to compute.
 #[repr(C)]
 #[derive(Debug)]
 pub struct WorkItem {
@@ -64,7 +64,7 @@ pub struct WorkItem {
     pub run_prologue: usize,
 }
 
-/// The hand-written operations on tiles.
+/// A hand-written SIMD routine that generated code calls. Each variant names the struct that holds its arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Primitive {
     /// [`Dot`] of f32 inputs with weights stored as `[columns, depth]`.
@@ -73,35 +73,35 @@ pub enum Primitive {
     DotBf16,
     /// [`Dot`] of f32 inputs with weights stored as `[depth, columns]`.
     DotTransposed(Storage),
-    /// [`AttendBegin`].
+    /// Starts an online softmax: see [`AttendBegin`].
     AttendBegin,
     /// [`AttendTile`] over keys and values stored this way.
     AttendTile(Storage),
-    /// [`AttendEnd`].
+    /// Ends an online softmax: see [`AttendEnd`].
     AttendEnd,
     /// [`Apply`] of this function.
     Apply(Function),
-    /// [`TopK`].
+    /// Finds the largest values of a row: see [`TopK`].
     TopK,
-    /// [`SortGroups`].
+    /// Sorts top-k ids by expert: see [`SortGroups`].
     SortGroups,
     /// [`DotEncoded`] with weights of this encoding.
     DotEncoded(Encoding, EncodedDot),
     /// [`RoundToInt8`], for a matmul with weights of this encoding.
     RoundToInt8(Encoding),
-    /// [`DecodeRow`].
+    /// Decodes one row of a matrix of this encoding: see [`DecodeRow`].
     DecodeRow(Encoding),
     /// Writes the codes and scales of a [`Packed`].
     Pack(BlockFloat),
     /// Writes the numbers of a [`Packed`].
     Unpack(BlockFloat),
-    /// [`BestBegin`].
+    /// Starts a streaming top-k: see [`BestBegin`].
     BestBegin,
-    /// [`BestOffer`].
+    /// Adds scores to a streaming top-k: see [`BestOffer`].
     BestOffer,
-    /// [`BestEnd`].
+    /// Ends a streaming top-k: see [`BestEnd`].
     BestEnd,
-    /// [`AttendNextPart`].
+    /// Starts the next part of an online softmax: see [`AttendNextPart`].
     AttendNextPart,
     /// [`AttendBegin`] of a softmax whose products are in [`int16`].
     AttendBeginInt16,
@@ -111,7 +111,7 @@ pub enum Primitive {
     DotBf16Transposed,
 }
 
-/// The functions that are too long to emit in line.
+/// An element-wise function that is too long to emit in line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Function {
     Exp,
@@ -121,7 +121,7 @@ pub enum Function {
     Tanh,
 }
 
-/// `output[r, c] = Σ input[r, d] · weights[c, d]`, summed in f32. Every size is at least one.
+/// A matmul of one tile: `output[r, c] = Σ input[r, d] · weights[c, d]`, summed in f32. Every size is at least one.
 #[repr(C)]
 #[derive(Debug)]
 pub struct Dot {
@@ -143,7 +143,7 @@ pub struct Dot {
 /// The most parts that one softmax can have: see [`AttendNextPart`].
 pub const MOST_JOINED_PARTS: usize = 4;
 
-/// The size of the state that [`AttendBegin`] sets up for up to `queries` (rows times heads), in so many `parts`.
+/// The size of the state that [`AttendBegin`] sets up for up to `queries` queries (rows times heads) and `parts` parts.
 pub const fn attend_state_bytes(queries: usize, key_width: usize, value_width: usize, parts: usize) -> usize {
     let sums = value_width.next_multiple_of(16) + 2;
     256 + 4 * queries.next_multiple_of(16) * (key_width.next_multiple_of(16) + 2 + parts * sums)
@@ -185,8 +185,8 @@ pub struct AttendTile {
     pub workspace: *mut u8,
 }
 
-/// Sets the sums so far aside, and starts others for the same queries. [`AttendEnd`] joins such parts with the very
-/// arithmetic that combines the results of split-KV attention.
+/// Saves the running sums of an online softmax, and starts new ones for the same queries. [`AttendEnd`] joins such
+/// parts with the same arithmetic that combines the results of split-KV attention, so the two give the same bits.
 #[repr(C)]
 #[derive(Debug)]
 pub struct AttendNextPart {
@@ -205,7 +205,7 @@ pub struct AttendEnd {
     pub with_log_sum: usize,
 }
 
-/// `output[i] = f(input[i])`. The two may be the same memory.
+/// An element-wise function of a run of numbers: `output[i] = f(input[i])`. The two may be the same memory.
 #[repr(C)]
 #[derive(Debug)]
 pub struct Apply {

@@ -20,7 +20,7 @@ const SYMBOL_BYTES: usize = 24;
 /// The sections of a cubin, by name.
 pub struct Cubin<'a>(Vec<(&'a str, &'a [u8])>);
 
-/// What the assembler made of one function.
+/// The resources that the assembler gave one `__global__` function.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EntryPoint<'a> {
     pub name: &'a str,
@@ -46,7 +46,7 @@ impl<'a> Cubin<'a> {
         (0..number(file, 60, 2)?).map(section).collect::<Option<_>>().map(Self)
     }
 
-    /// The release of the compiler that made it, if it has any function.
+    /// The CUDA release of the compiler that made the cubin. Only a cubin with a function records it.
     pub fn compiler(&self) -> Option<Version> {
         let mut of_functions = self.0.iter().filter(|(name, _)| name.starts_with(".nv.info."));
         let value = of_functions.find_map(|(_, list)| attributes(list, EIATTR_CUDA_API_VERSION).next())?;

@@ -9,7 +9,7 @@ use std::fmt;
 pub use self::cubin::{Cubin, EntryPoint};
 pub use self::places::{installed_libraries, libraries_in};
 
-/// The first chip that has programmatic dependent launch.
+/// The first compute capability that has programmatic dependent launch.
 pub const FIRST_DEPENDENT_CHIP: u16 = 90;
 
 /// A release of CUDA. It displays as NVIDIA writes it, such as `12.8`.
@@ -24,7 +24,7 @@ impl Version {
         Self { major, minor }
     }
 
-    /// Whether a driver for this release loads cubins that the compiler of another made. Only major versions count.
+    /// Whether a driver of this release loads cubins from a `compiler` of another. Only major versions count.
     pub fn loads(self, compiler: Self) -> bool {
         compiler.major <= self.major
     }

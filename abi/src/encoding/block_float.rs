@@ -152,7 +152,7 @@ impl BlockFloat {
         self.geometry().matrix_bytes(1, len).next_multiple_of(4)
     }
 
-    /// `row` as it reads once it has been encoded. A block with a number that is not finite becomes NaN.
+    /// Encodes `row` and decodes it again. A block with a number that is not finite becomes NaN.
     pub fn round(self, row: &[f64]) -> Vec<f64> {
         let block = |numbers: &[f64]| {
             let numbers: Vec<f32> = numbers.iter().map(|&number| number as f32).collect();
@@ -220,7 +220,7 @@ impl Declaration for BlockFloat {
         }
     }
 
-    /// Four-bit floats are whole numbers once they are doubled.
+    /// FP4 codes are integers once they are doubled.
     fn has_integer_codes(&self) -> bool {
         *self == Self::MXFP4
     }

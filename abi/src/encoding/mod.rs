@@ -5,6 +5,7 @@
 //! tests of every kernel. How the bytes are arranged for a CPU is a separate matter: see [`crate::Packing`].
 
 mod block_float;
+mod dtype;
 pub mod ggml;
 mod q4;
 mod q8;
@@ -16,10 +17,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::block_float::{BlockFloat, Code, Scale};
+pub use self::dtype::Dtype;
 pub use self::ggml::Ggml;
 pub use self::q4::Q4;
 pub use self::q8::Q8;
-use crate::{Dtype, Packing, PlaneShape};
+use crate::{Packing, PlaneShape};
 
 /// How many activations share a scale once they are rounded to int8.
 pub const INT8_BLOCK: usize = 32;
@@ -85,7 +87,7 @@ impl fmt::Display for Encoding {
     }
 }
 
-/// All that defines an encoding.
+/// The definition of one encoding: its name, its sizes and its reference decoder.
 pub trait Declaration {
     /// The encoding's name in the IR's text, and in the names of the tensors that dsc makes.
     fn name(&self) -> String;
@@ -96,11 +98,12 @@ pub trait Declaration {
     /// they may be fewer than a whole block.
     fn decode(&self, codes: &[u8], scales: &[u8], numbers: &mut [f64]);
 
-    /// Whether each [`INT8_BLOCK`] of a row, or each half of one, is small whole numbers times a scale, plus an offset.
+    /// Whether each [`INT8_BLOCK`] of a row, or each half of one, decodes as small integers times a scale, plus an
+    /// offset. Only such weights can be multiplied with int8 activations.
     fn has_integer_codes(&self) -> bool;
 
-    /// Turns random bytes into codes that a trained model might have, for made-up weights. Blocks that keep their
-    /// scales among their codes get about this `scale`.
+    /// Turns random bytes into codes that a trained model might have, for random weights. Blocks that keep their scales
+    /// among their codes get about this `scale`.
     fn make_typical(&self, codes: &mut [u8], scale: f32);
 
     /// The mean square of the codes that [`Self::make_typical`] gives, with a scale of one.
@@ -111,7 +114,8 @@ pub trait Declaration {
         None
     }
 
-    /// The first `len` numbers of the row that starts both slices. `scales` is empty if there is only one plane.
+    /// Decodes the first `len` numbers of the row at the start of `codes` and `scales`. `scales` is empty if there is
+    /// only one plane.
     fn decode_row(&self, codes: &[u8], scales: &[u8], len: usize) -> Vec<f64> {
         let geometry = self.geometry();
         let (code_bytes, scale_bytes) = (geometry.codes.block_bytes, geometry.scale_bytes(1));
@@ -127,7 +131,7 @@ pub trait Declaration {
 /// Writes one block's bytes in each plane, given a whole block of finite numbers.
 pub type Quantizer = fn(numbers: &[f32], codes: &mut [u8], scales: &mut [u8]);
 
-/// The block of an encoding, and the room that it takes.
+/// The shape of an encoding's block, and the bytes that the block takes in each plane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     /// How many rows of a matrix share an entry of the plane of scales. The last block of a column may be shorter.
@@ -135,7 +139,7 @@ pub struct Geometry {
     pub block_columns: usize,
     /// Whether a row is stored as whole blocks. Otherwise its codes end with its last number.
     pub is_padded: bool,
-    /// The plane that has a row for each row of the matrix.
+    /// The tensor of codes, which has a row for each row of the matrix.
     pub codes: Plane,
     /// A second tensor with an entry for each block. Without it, a block keeps its scales among its codes.
     pub scales: Option<Plane>,
@@ -193,7 +197,7 @@ impl Geometry {
     }
 }
 
-/// The number of the largest magnitude in a block, or zero if that is too small to divide by.
+/// The element of a block that has the largest magnitude, or zero if that is too small to divide by.
 fn extreme(block: &[f32]) -> f32 {
     let extreme =
         block.iter().fold(0.0f32, |extreme, &number| if number.abs() > extreme.abs() { number } else { extreme });

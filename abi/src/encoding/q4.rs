@@ -64,10 +64,10 @@ fn level(code: u8) -> f32 {
 /// that number, to represent the rest more finely.
 const AIMS: [f32; 6] = [-16.0, 16.0, -15.0, 15.0, -17.0, 17.0];
 
-/// The size of [`NEAREST`]. Levels are whole numbers, so the nearest one changes only at multiples of a half.
+/// The length of [`NEAREST`]. Levels are integers, so the nearest one changes only at multiples of 0.5.
 const HALVES: usize = 128;
 
-/// The nearest level's code, for each half from -32 on.
+/// The code of the nearest level, for each step of 0.5 from -32 on.
 const NEAREST: [u8; HALVES] = {
     let (mut codes, mut half, mut code) = ([0; HALVES], 0, 0);
     while half < HALVES {
@@ -104,7 +104,7 @@ fn quantize(numbers: &[f32], codes: &mut [u8], scales: &mut [u8]) {
 
 /// The nearest code to `factor` times each number of `unit`. Those numbers are within ±1, and the factor is below 32.
 fn nearest(unit: &[f32; BLOCK], factor: f32) -> [u8; BLOCK] {
-    /// Adding this leaves the count of halves in the low bits, rounded to the nearest.
+    /// Adding this constant leaves the index into `NEAREST` in the low bits of an f32, rounded to the nearest.
     const ROUNDER: f32 = (3 << 22) as f32 + (HALVES / 2) as f32;
     let halves = unit.map(|number| (2.0 * factor * number - 0.5 + ROUNDER).to_bits());
     halves.map(|half| NEAREST[half as usize % HALVES])

@@ -49,7 +49,7 @@ impl Declaration for Q8 {
 }
 
 fn quantize(numbers: &[f32], codes: &mut [u8], scales: &mut [u8]) {
-    /// Adding this leaves a whole number in the low bits.
+    /// Adding this constant leaves the nearest integer in the low bits of an f32.
     const ROUNDER: f32 = (3 << 22) as f32;
     // The scale is rounded up, so that nothing is clipped.
     let scale = bf16::from_bits((extreme(numbers).abs() / LARGEST).to_bits().div_ceil(1 << 16) as u16);

@@ -1,3 +1,5 @@
+//! The quantisers stay within their errors, and the reference decoders match their definitions.
+
 use super::*;
 
 fn round_trip(encoding: Encoding, numbers: &[f64]) -> Vec<f64> {

@@ -28,8 +28,8 @@ pub enum Contents {
     /// A row of this shape for each token. With a `fan_out` above one, each token has a row for each of its experts,
     /// and the rows are sorted by expert.
     Rows { dim: TokenDim, fan_out: usize, format: Format, shape: Vec<usize> },
-    /// The `top_k` experts of each token, sorted into `groups`. It is i32: the start of each group and the end of the
-    /// last, and then the permutation interleaved with its inverse.
+    /// The `top_k` expert ids of each token, sorted into `groups` groups. The buffer holds i32: the start of each group
+    /// and the end of the last, and then the permutation interleaved with its inverse.
     Sort { dim: TokenDim, top_k: usize, groups: usize },
 }
 
@@ -49,13 +49,13 @@ impl Contents {
 }
 
 impl Buffer {
-    /// The numbers of its first `rows` rows, or `None` if it is a sort.
+    /// Decodes the buffer's first `rows` rows from `arena`, or gives `None` if the buffer holds a sort.
     pub fn read(&self, arena: &[u8], rows: usize) -> Option<Vec<f64>> {
         let Contents::Rows { format, .. } = self.contents else { return None };
         Some(format.decode(&arena[self.bytes.clone()][..self.contents.bytes(rows)]))
     }
 
-    /// Whether both hold a value during some launch.
+    /// Whether both buffers are live during some launch.
     pub fn is_live_with(&self, other: &Self) -> bool {
         self.live.start() <= other.live.end() && other.live.start() <= self.live.end()
     }

@@ -40,8 +40,8 @@ pub struct CudaCode {
     /// The code for each compute capability, in ascending order.
     pub chips: Vec<Chip>,
     pub functions: Vec<CudaFunction>,
-    /// For each plan, the CUDA launch for each of its launches that does not run on the host. One CUDA launch runs all
-    /// the calls of a plan's launch.
+    /// The CUDA launches of each plan: one for each of the plan's launches that does not run on the host. One CUDA
+    /// launch runs all the calls of a plan's launch.
     pub launches: Vec<Vec<CudaLaunch>>,
     /// The CPU code of the host, if any plan has launches for it.
     pub host: Option<CpuCode>,
@@ -62,15 +62,16 @@ pub struct Chip {
     pub modules: Vec<Vec<u8>>,
 }
 
-/// An entry point. Grids and blocks have one dimension.
+/// A `__global__` function, with the resources that it is launched with. Grids and blocks have one dimension.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CudaFunction {
     pub name: String,
     pub module: usize,
     pub threads: u32,
-    /// Dynamic shared memory, which may be over the 48 KB that need no opting in.
+    /// The size of its dynamic shared memory, which may be over the 48 KB that need no opting in.
     pub shared_bytes: u32,
-    /// Whether it waits for the launch before it by itself, on chips that have programmatic dependent launch.
+    /// Whether the function itself waits for the previous launch, so that it can use programmatic dependent launch on
+    /// the chips that have it.
     pub is_dependent: bool,
 }
 
@@ -78,13 +79,13 @@ pub struct CudaFunction {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CudaLaunch {
     pub function: usize,
-    /// For each call, how many thread blocks of the grid are its own. The blocks are in the order of the calls.
+    /// The number of the grid's thread blocks that each call takes. The blocks are in the order of the calls.
     pub blocks: Vec<u32>,
     /// The function's arguments, of 64 bits each. Every weight, constant, pool and table starts at a multiple of 64.
     pub arguments: Vec<Argument>,
 }
 
-/// What the compiler expects of a call.
+/// The resources that the compiler expects a call to take on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CudaEstimate {
     pub plan: usize,

@@ -1,4 +1,4 @@
-//! Whose memory holds each weight, and how much memory a KV cache takes. Sizes saturate.
+//! Memory accounting: which processor holds each weight and KV cache, and how many bytes they take. Sizes saturate.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ pub struct HostWeights {
     pub copied: u64,
 }
 
-/// The sides whose memory holds something.
+/// The set of sides whose memory holds a weight or a KV cache.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Home(u16);
 
@@ -62,7 +62,7 @@ impl Executable {
         all
     }
 
-    /// Where the weights and the KV caches lie. What no kernel reads is with the last device.
+    /// Works out which sides hold each weight and KV cache. One that no kernel reads goes to the last device.
     pub fn homes(&self) -> Homes {
         let [mut weights, mut stacks, mut caches] =
             [self.weights.len(), self.stacks.len(), self.caches.len()].map(|len| vec![Home::default(); len]);
@@ -92,7 +92,7 @@ impl Executable {
         Homes { weights, caches }
     }
 
-    /// The stacks of each layer whose experts are the host's, and which `device` may cache.
+    /// The stacks of each layer whose experts live on the host, and of which `device` may cache some.
     pub fn borrowed_experts(&self, device: usize) -> Vec<&[usize]> {
         self.distinct_stacks(|transfer| match transfer {
             Transfer::Divide { device: own, routing, .. } | Transfer::Stream { device: own, routing } => {
@@ -115,7 +115,8 @@ impl Executable {
         self.distinct_stacks(|transfer| if let Transfer::Load(routing) = transfer { Some(routing) } else { None })
     }
 
-    /// The bytes of all experts of these layers, which are given by their stacks, on all ranks together.
+    /// The bytes of all experts of these `layers`, on all ranks together. A layer is given as the indices of its
+    /// stacks.
     pub fn expert_bytes(&self, layers: &[&[usize]]) -> u64 {
         let weights = layers.iter().copied().flatten().flat_map(|&stack| &self.stacks[stack]);
         weights.fold(0, |total, &weight| total.saturating_add(self.weights[weight].stored_bytes() as u64))

@@ -28,7 +28,7 @@ use crate::{Entry, Limits, NativeDrafter, ParallelConfig};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Executable {
     pub code: Code,
-    /// The name of each compiled kernel. Those that are one kernel on different schedules have the same name.
+    /// The name of each compiled kernel. Kernels that differ only in their schedules have the same name.
     pub kernels: Vec<String>,
     pub weights: Vec<Weight>,
     /// The stacks of expert weights, each a list of indices into `weights`.
@@ -52,22 +52,23 @@ pub struct Executable {
     /// The limits of each data-parallel replica.
     pub limits: Limits,
     pub layout: ParallelConfig,
-    /// The IR that it was compiled from, for the tools that check and profile it. The runtime never reads it.
+    /// The IR that the executable was compiled from, for the tools that check and profile it. The runtime never reads
+    /// it.
     pub debug_info: Vec<u8>,
 }
 
 impl Executable {
-    /// Whether the two make the same calls on the same memory, whatever their code.
+    /// Whether both executables make the same calls on the same memory, whatever their machine code.
     pub fn has_launches_of(&self, other: &Self) -> bool {
         (&self.plans, &self.weights, &self.caches) == (&other.plans, &other.weights, &other.caches)
     }
 
-    /// The number of the main model's smallest plan that takes a step of `rows` tokens.
+    /// The index of the main model's smallest plan that takes a step of `rows` tokens.
     pub fn plan_for(&self, rows: usize) -> usize {
         self.plans.partition_point(|plan| plan.entry == Entry::Main && plan.max_rows < rows)
     }
 
-    /// The number of the smallest plan of `entry` that takes a step of `rows` tokens, if any does.
+    /// The index of the smallest plan of `entry` that takes a step of `rows` tokens, if any does.
     pub fn plan_of(&self, entry: Entry, rows: usize) -> Option<usize> {
         self.plans.iter().position(|plan| plan.entry == entry && plan.max_rows >= rows)
     }
@@ -83,7 +84,7 @@ impl Executable {
         self.vision.filter(|_| entry == Entry::Vision).map_or(logits, |tower| tower.width)
     }
 
-    /// Whether it is a bare block, whose steps give no logits.
+    /// Whether this is a bare block rather than a model, so that its steps give no logits.
     pub fn is_block(&self) -> bool {
         self.plans.iter().all(|plan| plan.output.is_none())
     }
@@ -93,7 +94,7 @@ impl Executable {
         1 + self.plans[0].device_starts.len()
     }
 
-    /// All of a CPU's code, or that of a GPU's host.
+    /// The machine code that a CPU runs: all of a CPU's executable, or the host's part of a GPU's.
     pub fn cpu_code(&self) -> Option<&CpuCode> {
         match &self.code {
             Code::Cpu(code) => Some(code),
@@ -119,7 +120,8 @@ impl Executable {
 /// A KV cache: what a sequence keeps from one step for the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cache {
-    /// Holds `page_bytes` for every [`crate::PAGE_POSITIONS`] positions. All paged caches share page numbers.
+    /// A paged cache, with `page_bytes` for every [`crate::PAGE_POSITIONS`] positions. All paged caches share page
+    /// numbers.
     Paged { page_bytes: usize },
     /// A sliding-window cache. It holds the latest `positions` entries of each of `max_batch` slots: position `p` of
     /// the sequence in slot `s` is entry `s · positions + p % positions`.

@@ -17,7 +17,7 @@ pub struct Plan {
     pub launches: Vec<Vec<Call>>,
     /// The indices of the launches that a GPU leaves to its host, in order.
     pub host_launches: Vec<usize>,
-    /// If layers are split over several devices, the first launch of each after the first.
+    /// The first launch of each device after the first. It is empty unless layers are split over several devices.
     pub device_starts: Vec<usize>,
     /// The transfers in order, each with the index of the launch that it follows.
     pub transfers: Vec<(usize, Transfer)>,
@@ -40,13 +40,13 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The FLOPs of a step of so many `rows`, with attention among those rows.
+    /// The FLOPs of a step of `rows` tokens, counting attention only among those tokens.
     pub fn operations_on(&self, rows: usize) -> f64 {
         let filled = rows as f64 / self.max_rows as f64;
         filled * (self.operations as f64 + filled * self.attention_operations as f64)
     }
 
-    /// Where in the arena the logits start.
+    /// The offset of the logits in the arena.
     pub fn logits_offset(&self) -> usize {
         self.output.map_or(0, |output| self.buffers[output.0].bytes.start)
     }
@@ -63,13 +63,13 @@ impl Plan {
         }
     }
 
-    /// Where a launch of a device is among [`super::CudaCode::launches`].
+    /// The index in [`super::CudaCode::launches`] of a `launch` that runs on a device.
     pub fn device_launch(&self, launch: usize) -> usize {
         launch - self.host_launches.partition_point(|&hosted| hosted < launch)
     }
 }
 
-/// A kernel, run for each tile of each block of rows.
+/// One use of a kernel, which is run for each tile of each block of rows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Call {
     pub kernel: usize,
@@ -82,14 +82,14 @@ pub struct Call {
     pub tiles: usize,
     /// The most threads of a CPU that take part, if not all.
     pub threads: Option<NonZeroUsize>,
-    /// The calls whose results it reads, directly or through a collective, in order. All are in earlier launches.
+    /// The calls whose results this one reads, directly or through a collective, in order. All are in earlier launches.
     ///
     /// These are the edges of the data flow. Buffers are reused by launch, so an order that keeps only these edges also
     /// has to respect [`Buffer::live`].
     pub depends_on: Vec<CallId>,
 }
 
-/// Where a call is in its plan.
+/// The position of a call in its plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CallId {
     pub launch: usize,
@@ -127,16 +127,16 @@ pub enum Argument {
     Pages,
     /// An i32 for each row of the dimension.
     Table(TokenDim, Field),
-    /// For CUDA, a table of i32: the number of rows in the dimension, the number of sequences that have any, and then
-    /// the first row of each such sequence and the end of the last.
+    /// A table of i32, for CUDA only: the number of rows in the dimension, the number of sequences that have any, and
+    /// then the first row of each such sequence and the end of the last.
     Runs(TokenDim),
-    /// For CUDA: memory that any launch may use until it ends.
+    /// Memory that any launch may use until it ends, for CUDA only.
     Scratch,
-    /// For CUDA: not an address, but this number.
+    /// A number that is passed in place of an address, for CUDA only.
     Number(usize),
 }
 
-/// What a table says about each row.
+/// A fact about each row of a token dimension, which the runtime tabulates for kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Field {
     Token,

@@ -22,25 +22,16 @@ pub struct Filled<Buffer = usize> {
 /// for both until it links.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transfer<Buffer = usize, Stack = usize> {
-    Collective {
-        collective: Collective,
-        from: Filled<Buffer>,
-        to: Buffer,
-    },
+    /// Runs a collective among the ranks.
+    Collective { collective: Collective, from: Filled<Buffer>, to: Buffer },
     /// Copies rows from a device to the host.
-    Fetch {
-        device: usize,
-        rows: Filled<Buffer>,
-    },
+    Fetch { device: usize, rows: Filled<Buffer> },
     /// Copies rows from the host to a device.
-    Send {
-        device: usize,
-        rows: Filled<Buffer>,
-    },
+    Send { device: usize, rows: Filled<Buffer> },
     /// Brings the chosen experts into the CPU's memory, from disk if they are not resident.
     Load(Routing<Buffer, Stack>),
-    /// Divides the chosen experts between a device, which takes those in its cache, and the host. Each of the two gets a
-    /// copy of the choices in the host's arena, with the id `absent` in place of those that the other takes.
+    /// Divides the chosen experts between a device, which takes those in its cache, and the host. Each of the two gets
+    /// a copy of the choices in the host's arena, with the id `absent` in place of those that the other takes.
     Divide {
         device: usize,
         routing: Routing<Buffer, Stack>,
@@ -50,24 +41,21 @@ pub enum Transfer<Buffer = usize, Stack = usize> {
         /// Whether an expert may change sides during a run: both give the same bits, or none were promised.
         may_move: bool,
     },
-    /// Copies the chosen experts that a device's cache lacks into that cache, over its least used.
-    Stream {
-        device: usize,
-        routing: Routing<Buffer, Stack>,
-    },
+    /// Copies the chosen experts that a device's cache lacks into that cache, evicting the least used.
+    Stream { device: usize, routing: Routing<Buffer, Stack> },
 }
 
-/// What the router of one layer has chosen.
+/// The experts that the router of one layer has chosen, and the stacks that hold their weights.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Routing<Buffer = usize, Stack = usize> {
     /// The top-k ids, as i32 in the CPU's arena.
     pub choices: Filled<Buffer>,
-    /// An expert is the entry with its id in each of these.
+    /// The stack of each projection. An expert's matrices are the entries at its id in all of them.
     pub stacks: Vec<Stack>,
 }
 
 impl<Buffer: Copy, Stack> Transfer<Buffer, Stack> {
-    /// The buffers that it reads or writes.
+    /// The buffers that the transfer reads or writes.
     pub fn buffers(&self) -> Vec<Buffer> {
         match *self {
             Self::Collective { from, to, .. } => vec![from.buffer, to],
@@ -79,7 +67,7 @@ impl<Buffer: Copy, Stack> Transfer<Buffer, Stack> {
         }
     }
 
-    /// The same transfer, with other names for its buffers and its stacks.
+    /// Renames the transfer's buffers by `buffer` and its stacks by `list`.
     pub fn renamed<B, S>(&self, buffer: impl Fn(Buffer) -> B, list: impl Fn(&[Stack]) -> Vec<S>) -> Transfer<B, S> {
         let filled =
             |rows: Filled<Buffer>| Filled { buffer: buffer(rows.buffer), dim: rows.dim, row_bytes: rows.row_bytes };
@@ -108,7 +96,7 @@ pub struct GraphSegment {
 }
 
 impl Plan {
-    /// The plan's launches, in as few segments as can be.
+    /// Cuts the plan's launches into as few segments as possible.
     pub fn segments(&self) -> Vec<GraphSegment> {
         let mut segments: Vec<GraphSegment> = Vec::new();
         for launch in 0..self.launches.len() {
@@ -134,8 +122,8 @@ impl Plan {
         self.transfers.iter().filter(|(_, transfer)| matches!(transfer, Transfer::Collective { .. })).count()
     }
 
-    /// The bytes that a rank sends for each token of its replica, if collectives use the ring algorithm and every
-    /// replica has as many tokens.
+    /// The bytes that a rank sends for each token of its replica, if collectives use the ring algorithm and all
+    /// replicas have equally many tokens.
     pub fn exchanged_bytes(&self, ParallelConfig { tp, dp, .. }: ParallelConfig) -> usize {
         let sent = |(_, transfer): &(usize, Transfer)| match *transfer {
             Transfer::Collective { collective: Collective::AllReduce, from, .. } => 2 * from.row_bytes * (tp - 1) / tp,

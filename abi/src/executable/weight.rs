@@ -12,7 +12,7 @@ use crate::{Dtype, Format, Packing, PlaneShape, Slice, reference};
 pub struct Weight {
     /// The name of the checkpoint's tensor that holds the plane.
     pub name: String,
-    /// The part of that tensor, if it is not the whole.
+    /// The rows of that tensor that make up the plane, unless it is all of them.
     pub slice: Option<Slice>,
     pub format: Format,
     /// The shape in numbers, before it is cut among ranks.
@@ -21,16 +21,16 @@ pub struct Weight {
     pub part: Part,
 }
 
-/// What each rank holds of a weight.
+/// The shard of a weight that each rank holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Part {
     Whole,
-    /// Rank `r` has the part `r % parts` along this axis.
+    /// The weight is cut into `parts` along `axis`, and rank `r` holds the part `r % parts`.
     Cut {
         axis: usize,
         parts: usize,
     },
-    /// Only this rank holds the weight. The other ranks' stacks go without it, and they run no plan that names it.
+    /// Only this rank holds the weight. The other ranks' stacks omit it, and those ranks run no plan that names it.
     Owner(usize),
     /// Each rank is supplied with its own rank number, as an i32.
     Number,
@@ -44,13 +44,13 @@ pub enum Role {
     Table,
     /// The scales of the weight with this index.
     Scales(usize),
-    /// Not in the checkpoint: whoever binds the weights gives its bytes.
+    /// A tensor that is not in the checkpoint. Whoever binds the weights gives its bytes.
     Supplied,
 }
 
 /// These methods expect an entry of a [valid](super::validate_weights) table. Sizes saturate.
 impl Weight {
-    /// A name that tells it from the other slices of its tensor.
+    /// A name that tells this weight from the other slices of its tensor.
     pub fn label(&self) -> String {
         reference::label(&self.name, self.slice.as_ref())
     }
@@ -83,7 +83,7 @@ impl Weight {
         self.plane().map_or_else(|| Vec::from_iter(self.format.dtype()), |(plane, _)| plane.dtypes.to_vec())
     }
 
-    /// The shape that a file declares for its tensor. Interleaved rows have one of their own,
+    /// The shape that a file declares for the weight's tensor. An interleaved packing has a shape of its own,
     /// `[groups, words, rows in a group, elements in a word]`, so a file says which packing it is in.
     pub fn tensor_shape(&self, packing: Packing) -> Vec<usize> {
         let mut shape = self.slice.as_ref().map_or(&self.shape, |slice| &slice.tensor_shape).clone();
@@ -97,14 +97,14 @@ impl Weight {
         }
     }
 
-    /// Where its bytes lie in its tensor, if it is a slice. A slice is never in another packing than as stored.
+    /// The weight's range of bytes within its tensor, if it is a slice. A slice is never repacked.
     pub fn span(&self) -> Option<Range<usize>> {
         let first_row = self.slice.as_ref()?.first_block_row(self.plane().map_or(1, |(_, block_rows)| block_rows));
         let start = first_row.saturating_mul(self.plane_shape().row_bytes);
         Some(start..start.saturating_add(self.stored_bytes()))
     }
 
-    /// For an encoded weight: its plane, and how many rows of the matrix one row of that plane serves.
+    /// The plane of an encoded weight, and how many rows of the matrix one row of that plane serves.
     fn plane(&self) -> Option<(Plane, usize)> {
         let geometry = self.format.encoding()?.geometry();
         match self.role {

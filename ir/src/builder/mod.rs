@@ -18,7 +18,7 @@ use crate::{
 #[derive(Debug, Default)]
 pub struct ProgramBuilder {
     program: Program,
-    /// For each entry point that has ended: the end of its calls, and its logits.
+    /// The entry points that have ended, each as the end of its calls and its logits.
     ended: Vec<(usize, Operand)>,
 }
 
@@ -29,9 +29,9 @@ impl ProgramBuilder {
         name: &str,
         body: impl for<'b> FnOnce(&'b Block<'b>) -> [Tensor<'b>; N],
     ) -> [Operand; N] {
-        let draft = RefCell::new(Draft::new(name));
-        let results = body(&Block { program: &self.program, draft: &draft }).map(|tensor| tensor.value);
-        let Draft { mut function, operands, globals } = draft.into_inner();
+        let pending = RefCell::new(PendingCall::new(name));
+        let results = body(&Block { program: &self.program, pending: &pending }).map(|tensor| tensor.value);
+        let PendingCall { mut function, operands, globals } = pending.into_inner();
         function.results = results.to_vec();
         self.program.globals.extend(globals);
         let block = BlockId(intern(&mut self.program.blocks, function));
@@ -65,7 +65,7 @@ impl ProgramBuilder {
         self.ended.push((self.program.calls.len(), output));
     }
 
-    /// Goes on after the entry points of a finished `program`, with that of its vision tower.
+    /// Resumes a finished `program`, in order to add the entry point of its vision tower.
     pub fn after(program: Program) -> Self {
         Self { ended: Vec::from_iter(program.output.map(|output| (program.calls.len(), output))), program }
     }
@@ -88,15 +88,16 @@ impl ProgramBuilder {
     }
 }
 
+/// A call whose block is still being described.
 #[derive(Debug)]
-struct Draft {
+struct PendingCall {
     function: Function,
     operands: Vec<Operand>,
     /// The globals that this call is the first to name.
     globals: Vec<Global>,
 }
 
-impl Draft {
+impl PendingCall {
     fn new(name: &str) -> Self {
         Self { function: Function::new(name), operands: Vec::new(), globals: Vec::new() }
     }
@@ -106,7 +107,7 @@ impl Draft {
 #[derive(Debug)]
 pub struct Block<'b> {
     program: &'b Program,
-    draft: &'b RefCell<Draft>,
+    pending: &'b RefCell<PendingCall>,
 }
 
 impl<'b> Block<'b> {
@@ -126,12 +127,12 @@ impl<'b> Block<'b> {
         self.global(ty, Source::Stack(names.into_iter().map(Into::into).collect()))
     }
 
-    /// A [`Source::SparseTable`].
+    /// The checkpoint's tensor `name`, as a [`Source::SparseTable`].
     pub fn sparse_table(&'b self, name: impl Into<WeightRef>, format: Format, shape: &[usize]) -> Tensor<'b> {
         self.global(Type::new(Class::Fixed, format, shape), Source::SparseTable(name.into()))
     }
 
-    /// A tensor that is given beside the checkpoint.
+    /// A tensor that no checkpoint holds: see [`Source::Supplied`].
     pub fn supplied(&'b self, name: &str, format: Format, shape: &[usize]) -> Tensor<'b> {
         self.global(Type::new(Class::Fixed, format, shape), Source::Supplied(name.to_owned()))
     }
@@ -186,7 +187,7 @@ impl<'b> Block<'b> {
     #[track_caller]
     pub fn apply(&'b self, op: Op, operands: &[Tensor<'b>]) -> Tensor<'b> {
         let operands: Vec<Value> = operands.iter().map(|tensor| tensor.value).collect();
-        match self.draft.borrow_mut().function.push(op, &operands) {
+        match self.pending.borrow_mut().function.push(op, &operands) {
             Ok(value) => Tensor { block: self, value },
             Err(error) => panic!("{error}"),
         }
@@ -203,10 +204,11 @@ impl<'b> Block<'b> {
         self.apply(Op::Map(function), &operands.iter().map(widen).collect::<Vec<_>>())
     }
 
-    /// A global that may be known already.
+    /// Binds a global, reusing an equal one if the program has it already.
     fn shared(&'b self, ty: Type, source: Source) -> Tensor<'b> {
         let global = Global { ty, source, cut: None };
-        let known = self.program.globals.iter().chain(&self.draft.borrow().globals).position(|known| *known == global);
+        let known =
+            self.program.globals.iter().chain(&self.pending.borrow().globals).position(|known| *known == global);
         match known {
             Some(index) => self.param(Operand::Global(GlobalId(index)), global.ty),
             None => self.global(global.ty, global.source),
@@ -214,14 +216,14 @@ impl<'b> Block<'b> {
     }
 
     fn global(&'b self, ty: Type, source: Source) -> Tensor<'b> {
-        let id = GlobalId(self.program.globals.len() + self.draft.borrow().globals.len());
-        self.draft.borrow_mut().globals.push(Global { ty: ty.clone(), source, cut: None });
+        let id = GlobalId(self.program.globals.len() + self.pending.borrow().globals.len());
+        self.pending.borrow_mut().globals.push(Global { ty: ty.clone(), source, cut: None });
         self.param(Operand::Global(id), ty)
     }
 
     fn param(&'b self, operand: Operand, ty: Type) -> Tensor<'b> {
-        let index = self.draft.borrow().operands.len();
-        self.draft.borrow_mut().operands.push(operand);
+        let index = self.pending.borrow().operands.len();
+        self.pending.borrow_mut().operands.push(operand);
         self.apply(Op::Param(index, ty), &[])
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::{self, Range};
 
-use super::{Block, Draft};
+use super::{Block, PendingCall};
 use crate::{Attend, BlockFloat, Class, Format, Map, Mask, Op, Reduction, Repeat, Sets, TokenDim, Type, Value, View};
 
 /// A value of a block that is being described. Methods are named after the [`Op`] that they add.
@@ -14,13 +14,13 @@ pub struct Tensor<'b> {
 }
 
 impl<'b> Tensor<'b> {
-    /// The block that it is a value of.
+    /// The block that this value belongs to.
     pub fn block(self) -> &'b Block<'b> {
         self.block
     }
 
     pub fn ty(self) -> Type {
-        self.block.draft.borrow().function[self.value].ty.clone()
+        self.block.pending.borrow().function[self.value].ty.clone()
     }
 
     /// The constant axes, without the rows.
@@ -53,19 +53,19 @@ impl<'b> Tensor<'b> {
         self.block.apply(Op::Quantize(format.into()), &[self])
     }
 
-    /// The same numbers, as an input that a matmul takes in f32 whatever the numerics.
+    /// Marks this value as a matmul input that must stay in f32, whatever the numerics.
     #[track_caller]
     pub fn in_f32(self) -> Self {
         self.map(Map::Round(Format::F32))
     }
 
-    /// Applies `step`, which may use nothing but its argument and scalars, so many `times`.
+    /// Applies `step` to this value `times` times over. `step` may use nothing but its argument and scalars.
     #[track_caller]
     pub fn repeat(self, times: usize, step: impl for<'s> FnOnce(Tensor<'s>) -> Tensor<'s>) -> Self {
-        let draft = RefCell::new(Draft::new("step"));
-        let inner = Block { program: self.block.program, draft: &draft };
+        let pending = RefCell::new(PendingCall::new("step"));
+        let inner = Block { program: self.block.program, pending: &pending };
         let result = step(inner.apply(Op::Param(0, Type::new(Class::Fixed, Format::F32, &self.shape())), &[])).value;
-        let mut body = draft.into_inner().function;
+        let mut body = pending.into_inner().function;
         body.results = vec![result];
         self.block.apply(Op::Repeat(Repeat { times, body: body.into() }), &[self])
     }

@@ -6,7 +6,7 @@ use super::Step;
 use super::ops::{Typed, cache, dim, dot, width};
 use crate::{Attend, Split};
 
-/// What one head sees at one position.
+/// The key and the value that one head sees at one position.
 struct Entry {
     key: Vec<f64>,
     value: Vec<f64>,
@@ -43,7 +43,7 @@ pub(super) fn attend(options: &Attend, operands: &[Typed], step: &Step) -> Vec<f
     result
 }
 
-/// `held` are positions of a cache, or rows of an activation.
+/// The keys and values that `head` sees at `held`, which are positions of a cache, or rows of an activation.
 fn entries(
     options: &Attend,
     operands: &[Typed],

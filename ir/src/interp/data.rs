@@ -1,4 +1,4 @@
-//! What the interpreter computes on.
+//! The values that the interpreter computes on.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -21,8 +21,8 @@ pub enum Data<'w> {
 }
 
 impl<'w> Data<'w> {
-    /// A global before the first step, when an input has no rows. `weights` gives the first rank's part of each plane, by its
-    /// [label](WeightRef::label).
+    /// The value of `global` before the first step, in which an input has no rows. `weights` gives the first rank's
+    /// part of each plane, by its [label](WeightRef::label).
     pub fn of_global(global: &Global, weights: impl Fn(&str) -> PlaneBytes<'w>) -> Self {
         let view = |reference: &WeightRef, shape: &[usize]| {
             let scales = reference.scales_label().map(|label| weights(&label)).unwrap_or_default();
@@ -71,9 +71,9 @@ impl<'w> Data<'w> {
     }
 }
 
-/// What a KV cache holds for each sequence and position.
+/// The entries of a KV cache, by sequence and position.
 ///
-/// Clones share it. That is sound because the verifier lets nothing read a version that has been written to.
+/// Clones share the entries. That is sound because the verifier lets nothing read a version that has been written to.
 #[derive(Clone, Debug, Default)]
 pub struct Cached(Rc<RefCell<ByPosition>>);
 

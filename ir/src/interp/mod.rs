@@ -18,7 +18,7 @@ use dsc_abi::PlaneBytes;
 
 use crate::{Class, Entry, Function, Input, Op, Operand, Program, Source, Type, Value};
 
-/// What becomes of a result that has been computed in f64.
+/// The rounding that the interpreter applies to each result, which it computes in f64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     /// The result is rounded to the format of its type. This is what an operation means.
@@ -32,7 +32,7 @@ pub fn evaluate<'w>(function: &Function, arguments: &[Data<'w>], step: &Step) ->
     Evaluation::new(function, step, Precision::Typed).finish(arguments)
 }
 
-/// A function in one step, with the values that have been computed so far.
+/// The evaluation of a function in one step, which can be advanced and inspected a value at a time.
 #[derive(Debug)]
 pub struct Evaluation<'a, 'w> {
     function: &'a Function,
@@ -65,12 +65,13 @@ impl<'a, 'w> Evaluation<'a, 'w> {
         &self.values[value.0]
     }
 
-    /// Has later operations read `data` in place of a value that has been computed.
+    /// Overwrites a computed value, so that later operations read `data` in its place.
     pub fn replace(&mut self, value: Value, data: Data<'w>) {
         self.values[value.0] = data;
     }
 
-    /// If `value` is a selection, the scores that one of its rows chose from: a ranking for each list that it gives.
+    /// The scores that one row of a selection chose from, with a ranking for each list that it gives. It is `None` if
+    /// `value` is no selection.
     pub fn rankings(&self, value: Value, row: usize) -> Option<Vec<Ranking>> {
         let Op::Select(options) = &self.function[value].op else { return None };
         let token = self.step.rows(ops::dim(&self.function[value].ty))[row];

@@ -260,7 +260,7 @@ fn sort(choices: &[f64], count: usize) -> Sorted {
     Sorted { starts, slots }
 }
 
-/// Each row of the result, from whichever operand has a row for the same token.
+/// Copies each row of the result from whichever operand has a row for the same token.
 fn copy_rows(ty: &Type, operands: &[Typed], step: &Step) -> Vec<f64> {
     let sources: Vec<_> = operands.iter().map(|&(ty, data)| (ty, data, step.rows(dim(ty)))).collect();
     let copy = |token| {

@@ -17,7 +17,7 @@ pub struct Segment {
     /// The position of the first token.
     pub start: usize,
     pub tokens: Vec<u32>,
-    /// How many of the last tokens are outputs, whose logits are computed. At most all of them.
+    /// The number of tokens at the end whose logits are computed, which is at most the length of `tokens`.
     pub outputs: usize,
 }
 
@@ -30,7 +30,7 @@ pub struct Row {
 }
 
 impl Step {
-    /// How many rows there are in this step.
+    /// The number of `rows` in this step.
     pub fn count(&self, rows: Rows) -> usize {
         self.rows(rows.dim).len() * rows.fan_out()
     }

@@ -48,7 +48,7 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
         }
         (Op::Repeat(repeat), [x]) => {
             require(
-                x.format == Format::F32 && is_step(&repeat.body, &x.shape),
+                x.format == Format::F32 && is_loop_body(&repeat.body, &x.shape),
                 "the body must lead from x to its like",
             )?;
             Ok(Type::over(rows(x)?, Format::F32, &x.shape))
@@ -96,9 +96,9 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
         (Op::Matmul, [x, w]) => {
             require(w.class == Class::Fixed, "the weights are fixed")?;
             match (&x.shape[..], &w.shape[..]) {
-                (&[k], &[n, depth]) if k == depth => product(x, w, &[n]),
-                (&[h, k], &[heads, n, depth]) if (h, k) == (heads, depth) => product(x, w, &[h, n]),
-                (&[m, k], &[n, depth]) if k == depth => product(x, w, &[m, n]),
+                (&[k], &[n, depth]) if k == depth => matmul(x, w, &[n]),
+                (&[h, k], &[heads, n, depth]) if (h, k) == (heads, depth) => matmul(x, w, &[h, n]),
+                (&[m, k], &[n, depth]) if k == depth => matmul(x, w, &[m, n]),
                 _ => Err("needs [k] or [m, k] and [n, k], or [h, k] and [h, n, k]"),
             }
         }
@@ -108,7 +108,7 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             };
             require(indices.format == Format::I32 && indices.class == x.class, "each row has integer choices")?;
             require(x.shape == [choices, k], "the input is [choices, k]")?;
-            product(x, w, &[choices, n])
+            matmul(x, w, &[choices, n])
         }
         (Op::Sort(count), [indices]) => match (indices.format, &indices.shape[..]) {
             (Format::I32, &[choices]) => Ok(Type::new(Class::Groups(dim(indices)?), Format::I32, &[choices, *count])),
@@ -123,7 +123,7 @@ fn infer(op: &Op, operands: &[&Type]) -> Checked<Type> {
             let (Class::Stack(_), &[_, n, k]) = (w.class, &w.shape[..]) else { return Err("needs a stack") };
             require(rows(x)? == sorted_rows(groups)? && x.shape == [k], "the input is [k], in sorted rows")?;
             require(groups.shape[1] == w.groups(), "needs a matrix for each group")?;
-            product(x, w, &[n])
+            matmul(x, w, &[n])
         }
         (Op::Collect, [x, groups]) => {
             let sorted = sorted_rows(groups)?;
@@ -208,7 +208,7 @@ fn encodable(format: BlockFloat, shape: &[usize]) -> Checked<()> {
 }
 
 /// Whether `body` can be repeated on a tensor of this shape.
-fn is_step(body: &Function, shape: &[usize]) -> bool {
+fn is_loop_body(body: &Function, shape: &[usize]) -> bool {
     let state = Type::new(Class::Fixed, Format::F32, shape);
     let is_local = |op: &Op| matches!(op, Op::Param(..) | Op::Scalar(_) | Op::Map(_) | Op::Reduce(..) | Op::View(_));
     body.verify().is_ok()
@@ -241,12 +241,12 @@ fn view_shape(view: &View, shape: &[usize]) -> Checked<Vec<usize>> {
     Ok(result)
 }
 
-fn product(x: &Type, w: &Type, shape: &[usize]) -> Checked<Type> {
+fn matmul(x: &Type, w: &Type, shape: &[usize]) -> Checked<Type> {
     require(x.format.is_real() && !w.format.is_integer(), "needs real numbers")?;
     Ok(Type::over(rows(x)?, Format::F32, shape))
 }
 
-/// The rows that all operands with rows have, or `Fixed` if none has any.
+/// The class of an element-wise result: the rows that the operands share, or `Fixed` if none has any.
 fn shared_class(operands: &[&Type]) -> Checked<Class> {
     operands.iter().try_fold(Class::Fixed, |shared, ty| match ty.class {
         Class::Fixed => Ok(shared),

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use super::tokens::{At, Labels, ParseError, Parsed, Parser, lookup};
 use super::{PLAIN_OPS, REDUCTIONS, limits};
-use crate::verify::Site;
+use crate::verify::Culprit;
 use crate::{
     Attend, BlockFloat, Cache, Class, Collective, Format, Function, Map, Mask, Op, Pool, Products, Repeat, Retention,
     Rounding, Rows, Select, Sets, Split, TokenDim, Type, Value, View,
@@ -22,7 +22,7 @@ impl FromStr for Function {
     }
 }
 
-/// The name of each value of a function, and where it is defined.
+/// The name of each value of a function, and where in the text it is defined.
 pub(super) type Definitions<'a> = Vec<(&'a str, At)>;
 
 impl<'a> Parser<'a> {
@@ -40,15 +40,15 @@ impl<'a> Parser<'a> {
         if self.peek() != "}" || self.is_source {
             function.results = self.values(&values)?;
         }
-        function.verify().map_err(|error| match error.site {
-            Site::Value(_, value) => self.error(definitions[value.0].1, error.problem),
+        function.verify().map_err(|error| match error.culprit {
+            Culprit::Value(_, value) => self.error(definitions[value.0].1, error.problem),
             _ => self.error(start, error.problem),
         })?;
         self.expect("}")?;
         Ok((function, definitions))
     }
 
-    /// Holds a user's file to a limit.
+    /// Runs the `check` of a limit, if the text is a user's file.
     pub(super) fn within_limits(&self, at: At, check: impl FnOnce() -> Result<(), String>) -> Parsed<()> {
         if self.is_source { check().map_err(|problem| self.error(at, problem)) } else { Ok(()) }
     }
@@ -73,7 +73,7 @@ impl<'a> Parser<'a> {
         Ok(value)
     }
 
-    /// Reads an operation with its attributes, after so many `params`.
+    /// Reads an operation with its attributes, in a function that has `params` parameters so far.
     fn op(&mut self, params: usize) -> Parsed<Op> {
         let (at, name) = (self.at(), self.next());
         Ok(match name {

@@ -1,4 +1,4 @@
-//! What a user's file may hold. The limits bound the time of compiling, and keep offsets within a row in 32 bits.
+//! The limits on a user's `.ir` file. They bound the time of compiling, and keep offsets within a row in 32 bits.
 
 use crate::{
     Attend, Cache, Class, GlobalId, Inst, Op, Operand, Program, Retention, Rows, Source, TokenDim, Type, View,
@@ -7,19 +7,19 @@ use crate::{
 
 pub(super) const FUNCTION_OPERATIONS: usize = 512;
 pub(super) const FILE_OPERATIONS: usize = 16_384;
-/// The operations of a whole step, in which a function counts once for each call.
+/// The most operations in a whole step, in which a function counts once for each call.
 pub(super) const STEP_OPERATIONS: usize = 131_072;
 const AXES: usize = 8;
-/// The numbers in one row of an activation, or in one entry of a cache.
+/// The most elements in one row of an activation, or in one entry of a cache.
 const ROW_ELEMENTS: usize = 1 << 21;
-/// The numbers of a `fixed` value that is computed, and so is no weight or view of one.
+/// The most elements in a `fixed` value that is computed, as opposed to a weight or a view of one.
 const FIXED_ELEMENTS: usize = 1 << 24;
 const AXIS: usize = 1 << 30;
 pub(super) const MATRICES: usize = 4096;
-const TURNS: usize = 10_000;
+const ITERATIONS: usize = 10_000;
 const SIZES: usize = 256;
 
-/// The operations that only the passes write, where what surrounds them keeps their indices in range.
+/// Whether only the passes may write `op`. Its indices stay in range only in the patterns that they generate.
 fn is_internal(op: &Op) -> bool {
     match op {
         Op::Attend(Attend { split, joined, .. }) => split.or(*joined).is_some(),
@@ -49,7 +49,7 @@ pub(super) fn check_tower(tower: VisionTower) -> Result<(), String> {
 pub(super) fn check_inst(Inst { op, ty, .. }: &Inst) -> Result<(), String> {
     match op {
         op if is_internal(op) => return Err(format!("only the compiler may write `{op}`")),
-        Op::Repeat(repeat) => at_most("the number of turns", repeat.times, TURNS)?,
+        Op::Repeat(repeat) => at_most("the number of turns", repeat.times, ITERATIONS)?,
         Op::Select(select) => {
             for pool in [select.within, select.picks].into_iter().flatten() {
                 at_most("the size of a pool", pool.older.max(1).saturating_mul(pool.size), ROW_ELEMENTS)?;
@@ -64,7 +64,7 @@ pub(super) fn check_inst(Inst { op, ty, .. }: &Inst) -> Result<(), String> {
     check_type(ty)
 }
 
-/// Refuses a cache that is used and never written, as it would hold whatever its memory did.
+/// Refuses a cache that is read and never written, since it would hold uninitialised memory.
 pub(super) fn check_written(program: &Program, id: GlobalId) -> Result<(), String> {
     if !matches!(program.globals[id.0].source, Source::Cache(_)) {
         return Ok(());

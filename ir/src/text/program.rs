@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::limits;
 use super::tokens::{At, Labels, ParseError, Parsed, Parser};
-use crate::verify::Site;
+use crate::verify::Culprit;
 use crate::{
     BlockId, Call, Class, Drafter, Entry, EntryPoint, Function, Global, GlobalId, Input, NativeDrafter, Op, Operand,
     ParallelConfig, Program, Slice, Source, Type, Vision, VisionTower, WeightRef,
@@ -20,7 +20,7 @@ impl FromStr for Program {
 }
 
 impl Program {
-    /// Reads a user's file, in which `sizes` take the place of the file's own. Also gives the names of all its sizes.
+    /// Parses a user's file, with `sizes` overriding the sizes that it declares. Also returns the names of all those.
     pub fn from_source(text: &str, sizes: &BTreeMap<&str, usize>) -> Result<(Self, Vec<String>), ParseError> {
         Parser::whole(text, |parser| {
             parser.is_source = true;
@@ -47,12 +47,12 @@ impl<'a> Parser<'a> {
             self.sizes.insert(name, overrides.get(name).copied().unwrap_or(own));
             self.within_limits(self.at(), || limits::check_sizes(self.sizes.len()))?;
         }
-        starts.insert(Site::Layout, self.at());
+        starts.insert(Culprit::Layout, self.at());
         if self.eat("layout") {
             program.layout = ParallelConfig { tp: self.number()?, dp: self.number()?, ep: self.number()? };
         }
         while self.peek() == "$" {
-            starts.insert(Site::Global(program.globals.len()), self.at());
+            starts.insert(Culprit::Global(program.globals.len()), self.at());
             self.next();
             scope.globals.insert(self.label(&scope.globals)?, program.globals.len());
             program.globals.push(self.global()?);
@@ -73,21 +73,26 @@ impl<'a> Parser<'a> {
         }
         if self.peek().is_empty() && program.globals.is_empty() && program.blocks.len() == 1 {
             let params = Vec::from_iter(program.blocks[0].params().iter().map(|param| definitions[param.0]));
-            starts.extend(params.iter().enumerate().map(|(index, &(_, at))| (Site::Global(index), at)));
+            starts.extend(params.iter().enumerate().map(|(index, &(_, at))| (Culprit::Global(index), at)));
             bind_params(&mut program, &Vec::from_iter(params.iter().map(|&(name, _)| name)));
         } else {
             self.calls(&mut program, &mut scope, &mut starts)?;
             self.entry_points(&mut program, &scope, &mut starts)?;
         }
-        let at = |site: &Site| starts.get(site).copied().unwrap_or(first);
-        program.verify().map_err(|error| self.error(at(&error.site), error.problem))?;
+        let at = |culprit: &Culprit| starts.get(culprit).copied().unwrap_or(first);
+        program.verify().map_err(|error| self.error(at(&error.culprit), error.problem))?;
         for index in 0..program.globals.len() {
-            self.within_limits(at(&Site::Global(index)), || limits::check_written(&program, GlobalId(index)))?;
+            self.within_limits(at(&Culprit::Global(index)), || limits::check_written(&program, GlobalId(index)))?;
         }
         Ok(program)
     }
 
-    fn calls(&mut self, program: &mut Program, scope: &mut Scope<'a>, starts: &mut BTreeMap<Site, At>) -> Parsed<()> {
+    fn calls(
+        &mut self,
+        program: &mut Program,
+        scope: &mut Scope<'a>,
+        starts: &mut BTreeMap<Culprit, At>,
+    ) -> Parsed<()> {
         let mut operations = 0;
         while self.peek() == "call" || program.calls.is_empty() {
             let at = self.at();
@@ -99,14 +104,14 @@ impl<'a> Parser<'a> {
             };
             operations += program.blocks[block.0].insts().len().max(1);
             self.within_limits(at, || limits::check_count("a step", operations, limits::STEP_OPERATIONS))?;
-            starts.insert(Site::Call(program.calls.len()), at);
+            starts.insert(Culprit::Call(program.calls.len()), at);
             scope.calls.insert(name, program.calls.len());
             program.calls.push(Call { block, operands });
         }
         Ok(())
     }
 
-    /// Reads the number of a function, or a name that only one has.
+    /// Reads the function that a call names, by its number or by a name that no other function has.
     fn callee(&mut self, blocks: &[Function]) -> Parsed<BlockId> {
         self.expect("@")?;
         let (at, name) = (self.at(), self.name()?);
@@ -121,19 +126,19 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn entry_points(&mut self, program: &mut Program, scope: &Scope, starts: &mut BTreeMap<Site, At>) -> Parsed<()> {
+    fn entry_points(&mut self, program: &mut Program, scope: &Scope, starts: &mut BTreeMap<Culprit, At>) -> Parsed<()> {
         if self.peek().is_empty() {
             return Ok(());
         }
-        starts.insert(Site::Entry(Entry::Main), self.at());
+        starts.insert(Culprit::Entry(Entry::Main), self.at());
         self.token("`call`, `output` or the end", |word| (word == "output").then_some(()))?;
         program.output = Some(self.operand(scope)?);
-        starts.insert(Site::Layers, self.at());
+        starts.insert(Culprit::Layers, self.at());
         if self.eat("layers") {
             program.layers = self.separated(|parser| parser.operand(scope))?;
         }
         let mut entry_point = |parser: &mut Self, entry: Entry| {
-            starts.insert(Site::Entry(entry), parser.at());
+            starts.insert(Culprit::Entry(entry), parser.at());
             ["entry", entry.name()].into_iter().try_for_each(|word| parser.expect(word))?;
             let first_call = parser.defined("call", &scope.calls)?;
             parser.expect("output")?;
@@ -155,7 +160,7 @@ impl<'a> Parser<'a> {
             self.within_limits(at, || limits::check_tower(tower))?;
             program.vision = Some(Vision { tower, entry: entry_point(self, Entry::Vision)? });
         }
-        starts.insert(Site::Drafter, at);
+        starts.insert(Culprit::Drafter, at);
         Ok(())
     }
 
@@ -212,11 +217,12 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// Makes a block of a program's only function. Each parameter gets the global that its type suggests, under its own name.
+/// Makes a bare block of a program's only function. Each parameter gets the global that its type suggests, under its
+/// own name.
 fn bind_params(program: &mut Program, names: &[&str]) {
     let function = &program.blocks[0];
     let global = |(ty, &name): (&Type, &&str)| {
-        let has_scales = ty.format.encoding().is_some_and(|encoding| encoding.geometry().scales.is_some());
+        let has_scales = ty.format.has_scale_plane();
         let weight =
             |name: String| WeightRef { scales: has_scales.then(|| format!("{name}.scales")), name, slice: None };
         let source = match ty.class {

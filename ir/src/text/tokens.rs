@@ -28,6 +28,7 @@ pub(super) struct At(usize);
 /// The index that each name of one kind stands for.
 pub(super) type Labels<'a> = BTreeMap<&'a str, usize>;
 
+/// A recursive-descent parser. The methods for functions and programs are in the modules of those names.
 pub(super) struct Parser<'a> {
     text: &'a str,
     rest: &'a str,
@@ -49,7 +50,7 @@ impl<'a> Parser<'a> {
         if parser.peek().is_empty() { Ok(item) } else { Err(parser.expected("the end")) }
     }
 
-    /// Reads the `NAME =` that opens a definition. The caller enters the name once the definition is whole.
+    /// Reads the `NAME =` that opens a definition. The caller records the name once the definition has ended.
     pub(super) fn label(&mut self, known: &Labels) -> Parsed<&'a str> {
         let (at, name) = (self.at(), self.name()?);
         if known.contains_key(name) {
@@ -66,7 +67,7 @@ impl<'a> Parser<'a> {
 
     pub(super) fn name(&mut self) -> Parsed<&'a str> {
         let word = self.peek();
-        // The compiler lengthens names, so only a user's are held to the limit.
+        // The compiler makes names longer, so only the names in a user's file are limited.
         if self.is_source && word.len() > QUOTED {
             return Err(self.expected(&format!("a name of at most {QUOTED} characters")));
         }
@@ -157,7 +158,7 @@ impl<'a> Parser<'a> {
         token
     }
 
-    /// Where the next word is.
+    /// The position of the next word.
     pub(super) fn at(&self) -> At {
         let (token, rest) = split_token(self.rest);
         At(self.text.len() - rest.len() - token.len())
@@ -192,7 +193,7 @@ pub(super) fn lookup<T: Clone>(table: &[(&str, T)], name: &str) -> Option<T> {
     table.iter().find(|(known, _)| *known == name).map(|(_, item)| item.clone())
 }
 
-/// Names reach generated source and the names of files, so they are plain.
+/// Whether `word` is a valid name. Names end up in generated source and in file names, so few characters are allowed.
 fn is_name(word: &str) -> bool {
     !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
@@ -201,7 +202,7 @@ fn quoted(word: &str) -> String {
     word.chars().take(QUOTED).flat_map(char::escape_debug).collect()
 }
 
-/// The next word or punctuation mark, which is empty at the end, and what follows it.
+/// Splits `text` into its next word or punctuation mark, and what follows. At the end, the word is empty.
 fn split_token(mut text: &str) -> (&str, &str) {
     text = text.trim_start();
     while text.starts_with(';') {

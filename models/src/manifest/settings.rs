@@ -1,13 +1,14 @@
 //! The choices that both a `model.toml` and command-line flags can make.
 
-use dsc_ir::{ExpertBudget, LayerSplit};
+use dsc_abi::{ExpertBudget, Split};
 
 use super::document::{Document, Entry};
 use super::{
     Activations, CacheFormat, Count, Device, Draft, DraftTokens, ExpertPlacement, ManifestError, WeightFormat,
 };
 
-/// `[target]`, `[numerics]`, `[limits]`, `[parallel]`, `[placement]`, `[drafting]` and `[images]`, each field named as its key.
+/// `[target]`, `[numerics]`, `[limits]`, `[parallel]`, `[placement]`, `[drafting]` and `[images]`, each field named as
+/// its key.
 ///
 /// `None` means not stated. Defaults depend on the command and the machine, so they are the caller's.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
@@ -36,7 +37,7 @@ pub struct Settings {
     /// How much of its experts the CPU keeps in memory, with the others on disk. By default, as much as fits.
     pub resident_experts: Option<ExpertBudget>,
     /// The layers of the host and of each GPU. By default they are split only if one GPU is too small.
-    pub split: Option<LayerSplit>,
+    pub split: Option<Split>,
     pub draft: Option<Draft>,
     /// The guesses to verify in each round. By default, their number is chosen anew in each.
     pub draft_tokens: Option<DraftTokens>,
@@ -45,7 +46,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// These settings, with each one that `flags` states replaced.
+    /// Replaces each setting that `flags` states.
     #[must_use]
     pub fn overridden_by(self, flags: Self) -> Self {
         Self {

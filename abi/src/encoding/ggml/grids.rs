@@ -1,7 +1,7 @@
 //! The grids of the I-quants: the vectors of small whole numbers that their codes stand for.
 //!
-//! They are part of the encodings' definitions, and are the work of Iwan Kawrakow and the ggml authors, who publish them
-//! under the MIT licence.
+//! They are part of the encodings' definitions, and are the work of Iwan Kawrakow and the ggml authors, who publish
+//! them under the MIT licence.
 
 /// `N` points, each of which is `len` of the `levels`.
 pub struct Grid<const N: usize> {

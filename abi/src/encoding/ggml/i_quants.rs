@@ -7,12 +7,12 @@ use half::f16;
 use super::grids::{self, Grid};
 use super::{Block, IQ4_LEVELS};
 
-/// The sign of number `index`, where seven bits give the signs of eight numbers. An even count of them is negative.
+/// The sign bit of number `index`. Seven bits give the signs of eight numbers, as an even count of them is negative.
 fn sign_by_parity(seven: usize, index: usize) -> usize {
     (seven | (seven.count_ones() as usize % 2) << 7) >> (index % 8) & 1
 }
 
-/// Number `index` of a block, whose code is `point` and whose whole scale is `scale`.
+/// Decodes number `index` of a block from its grid `point`, its integer `scale` and its `sign` bit.
 fn signed<const N: usize>(factor: f32, scale: usize, grid: &Grid<N>, point: usize, index: usize, sign: usize) -> f32 {
     factor * (2 * scale + 1) as f32 * f32::from(grid.level(point, index % grid.len)) * [1.0, -1.0][sign]
 }
@@ -45,7 +45,7 @@ pub(super) fn iq3_s(block: Block<'_>, index: usize) -> f32 {
     signed(block.f16(0), block.item(106, index / 32, 4), &grids::IQ3_S, point, index, block.item(74, index, 1))
 }
 
-/// Like [`signed`], for a grid of -1, 0 and 1. The sign is that of an eighth, which is added.
+/// Like [`signed`], for a grid of -1, 0 and 1. Here `sign` says whether 1/8 is added to the level or subtracted.
 fn shifted(factor: f32, scale: usize, point: usize, index: usize, sign: usize) -> f32 {
     factor * (2 * scale + 1) as f32 * (f32::from(grids::IQ1.level(point, index % 8)) + [0.125, -0.125][sign])
 }

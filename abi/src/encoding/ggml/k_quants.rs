@@ -1,5 +1,5 @@
 //! The reference decoders of the K-quants. A block has 256 numbers and an f16 factor, and each 16 or 32 numbers have a
-//! short whole scale of their own. Some have minima too, with a second factor.
+//! short integer scale of their own. Some have minima too, with a second factor.
 
 use super::Block;
 
@@ -27,8 +27,8 @@ pub(super) fn q6(block: Block<'_>, index: usize) -> f32 {
     block.f16(208) * f32::from(block.0[192 + index / 16].cast_signed()) * (code as f32 - 32.0)
 }
 
-/// Twelve bytes hold eight scales and eight minima. The first four of each have a byte each, whose two spare bits are
-/// the top ones of the last four.
+/// Decodes `code` with the six-bit scale and minimum of its `group`. Twelve bytes hold eight of each. The first four
+/// scales and minima have a byte each, whose two spare bits are the top bits of the last four.
 fn with_six_bit_scales(block: Block<'_>, group: usize, code: usize) -> f32 {
     let [scale, minimum] = [0, 1].map(|kind| match (4 + 4 * kind + group % 4, group < 4) {
         (own, true) => block.bits(own, 0, 6),

@@ -64,6 +64,7 @@ types! {
     Mxfp4 "MXFP4" = 39: 32 in 17, Exponent, small::mxfp4;
 }
 
+/// One row of the table of encodings above.
 struct Facts {
     name: &'static str,
     id: u32,
@@ -74,16 +75,17 @@ struct Facts {
     number: fn(Block<'_>, usize) -> f32,
 }
 
-/// Where a block keeps the factors that all its numbers share.
+/// The location of a block's floating-point factors, which all its numbers share.
 #[derive(Clone, Copy)]
 enum Factors {
-    /// An f16 at this byte.
+    /// The scale is an f16 at this byte.
     Scale(usize),
-    /// An f16 at this byte, and then one for the minima. Random codes have a mean of zero if the two have this ratio.
+    /// The scale is an f16 at this byte, and the factor of the minima follows it. Random codes have a mean of zero if
+    /// the two have this ratio.
     WithMinimum(usize, f32),
-    /// An f16 in the top nibbles of the four 16-bit words from this byte on.
+    /// The scale is an f16 in the top nibbles of the four 16-bit words from this byte on.
     Scattered(usize),
-    /// A power of two in the first byte.
+    /// The scale is a power of two, whose exponent is the first byte.
     Exponent,
 }
 

@@ -37,7 +37,7 @@ impl Executable {
         }
         for chip in &code.chips {
             equal("the number of a chip's modules", chip.modules.len(), modules.len())?;
-            // The driver would read anything else as text, up to a zero that might not come.
+            // The driver would read anything but ELF as PTX text, up to a terminating zero that might be missing.
             if !chip.modules.iter().all(|cubin| cubin.starts_with(b"\x7fELF")) {
                 return Err(format!("a module for sm_{} is not a cubin", chip.sm));
             }

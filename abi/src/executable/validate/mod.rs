@@ -275,7 +275,7 @@ fn validate_weight(weight: &Weight, table: &[Weight]) -> Check {
         if matches!(owner.role, Role::Scales(_)) {
             return Err(format!("holds the scales of `{}`, which holds scales itself", owner.name));
         }
-        let has_scales = format.encoding().is_some_and(|encoding| encoding.geometry().scales.is_some());
+        let has_scales = format.has_scale_plane();
         if !has_scales || (&owner.format, &owner.shape) != (format, shape) {
             return Err(format!("cannot hold the scales of `{}`", owner.name));
         }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::encoding::Ggml;
+use super::Ggml;
 
 /// The type of a tensor's elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
