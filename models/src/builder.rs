@@ -41,7 +41,7 @@ impl<'a> ModelBuilder<'a> {
         Self { architecture, formats, stored, program: ProgramBuilder::default() }
     }
 
-    /// A builder for the same model, which goes on after `program` once it is given that.
+    /// Gives a function that resumes a finished program with a new builder for the same model.
     pub(crate) fn successor(&self) -> impl FnOnce(Program) -> Self + use<'a> {
         let &Self { architecture, formats, stored, .. } = self;
         move |program| Self { architecture, formats, stored, program: ProgramBuilder::after(program) }

@@ -35,7 +35,7 @@ pub fn describing(source: &Source) -> Option<&'static Builtin> {
 /// A named `model.toml` inside the program.
 #[derive(Debug)]
 pub struct Builtin {
-    /// What users give as MODEL.
+    /// The name that users give as MODEL.
     pub name: &'static str,
     /// One line for listings. It ends with the size of the weights that are used, which leaves out any draft layers.
     pub description: &'static str,

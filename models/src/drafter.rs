@@ -1,7 +1,7 @@
-//! The drafter that comes with a checkpoint: which kind it is, and its sizes.
+//! Finds the drafter that comes with a checkpoint, and reads its sizes.
 //!
-//! A model runs without its drafter, and conversions often drop the tensors and keep the keys. So those keys are no part
-//! of the canonical configuration, and a fault in them matters only once the drafter is wanted.
+//! A model runs without its drafter, and conversions often drop the tensors and keep the keys. So those keys are no
+//! part of the canonical configuration, and a fault in them matters only once the drafter is wanted.
 
 use std::fmt;
 
@@ -26,9 +26,9 @@ pub(crate) const DSPARK_KEYS: &str = "
     dspark_block_size dspark_noise_token_id dspark_target_layer_ids dspark_markov_rank dspark_n_routed_experts
     dspark_num_experts_per_tok";
 
-/// Releases have three stages.
+/// The allowed number of DSpark's stages. Releases have three.
 const STAGE_COUNT: Size = Size(1..=16);
-/// A block has to fit the rows of logits that a sequence has for its guesses.
+/// The allowed length of a drafted block, which has to fit the rows of logits that a sequence has for its guesses.
 const BLOCK_SIZE: Size = Size(1..=dsc_ir::MAX_GUESSES + 1);
 
 /// A checkpoint's drafter. Artifacts store it under these names.
@@ -49,15 +49,16 @@ pub struct Dspark {
     /// The layers of the main model whose streams make the context, in rising order.
     pub targets: Vec<usize>,
     pub markov_rank: usize,
-    /// The routed experts of a stage, and how many of them a token goes to.
+    /// The number of routed experts in a stage, and how many of them a token goes to.
     pub experts: [usize; 2],
 }
 
 /// A kind of drafter that a family's checkpoints may have.
 pub(crate) enum Offer {
-    /// `marker` is a tensor that only a checkpoint with this drafter has.
+    /// Multi-token prediction. `marker` is a tensor that only a checkpoint with this drafter has.
     Mtp { marker: String },
-    /// Stage `s` has its tensors under `mtp.s`. `experts` are those of the main model, for keys that are absent.
+    /// DSpark, whose stage `s` has its tensors under `mtp.s`. `experts` are the main model's counts, which serve as
+    /// defaults.
     Dspark { experts: [usize; 2] },
 }
 
@@ -116,7 +117,8 @@ impl Architecture {
         let has_stage = |stage: &usize| names.contains(&format!("mtp.{stage}.attn_norm.weight").as_str());
         match offers.iter().find(|offer| names.contains(&marker(offer).as_str())) {
             Some(Offer::Mtp { .. }) => Ok(Drafter::Mtp),
-            // Releases of one family keep the number of draft layers of an earlier one, so the tensors are counted.
+            // Some releases keep the `num_nextn_predict_layers` of an earlier one, so the stages are counted from the
+            // tensors.
             Some(&Offer::Dspark { experts }) => self.read_dspark(1 + (1..).take_while(has_stage).count(), experts),
             None => Err(NoDrafter::Absent(offers.iter().map(marker).collect())),
         }
@@ -134,7 +136,8 @@ impl Architecture {
         }
     }
 
-    /// The same model with this `drafter`, unless that does not suit it.
+    /// A copy of the architecture with this `drafter`. It fails if the family has no such drafter or its sizes are
+    /// invalid.
     pub fn with_drafter(&self, drafter: Option<Drafter>) -> Result<Self, NoDrafter> {
         if let Some(drafter) = &drafter {
             let is_offered = |offer: &Offer| matches!(offer, Offer::Mtp { .. }) == (*drafter == Drafter::Mtp);

@@ -19,7 +19,8 @@ use crate::tower::TowerOffer;
 #[derive(Debug)]
 pub(crate) struct Family {
     pub(crate) model_types: &'static [ModelType],
-    /// The keys that it reads or knows to have no effect, besides those of every family. Each item is a list of words.
+    /// The keys that the family reads or knows to have no effect, besides those of every family. Each item is a list of
+    /// keys with spaces between.
     pub(crate) keys: &'static [&'static str],
     /// The key for the feed-forward width, which a definition without a checkpoint has to state.
     pub(crate) width_key: &'static str,
@@ -36,7 +37,7 @@ pub(crate) struct ModelType {
     pub(crate) defaults: Defaults,
     /// The chat format that is built into dsc for it. Without one, the checkpoint's chat template is used.
     pub(crate) chat_format: Option<&'static str>,
-    /// Rewrites the keys that transformers 5 saves as those of the releases. The text names the file, for messages.
+    /// Rewrites the keys that transformers 5 saves as those of the releases. The `&str` names the file, for messages.
     pub(crate) translate: fn(&mut Map, &str) -> Result<(), ConfigError>,
     /// Reads and checks the family's own keys.
     pub(crate) read: fn(&mut Keys, Dimensions) -> ReadResult,
@@ -54,7 +55,7 @@ pub(crate) struct Defaults {
     pub(crate) norm_eps: f64,
 }
 
-/// What has been read already when a family reads its own keys.
+/// The sizes that have been read already when a family reads its own keys.
 #[derive(Clone, Copy)]
 pub(crate) struct Dimensions {
     pub(crate) vocab: usize,
@@ -66,10 +67,11 @@ pub(crate) struct Dimensions {
 
 /// A family's validated configuration. Building a model from it cannot fail.
 pub(crate) trait Network: Any + Debug + RefUnwindSafe + Send + Sync {
-    /// Writes the model's maths as tensor IR, with those of the drafter and the vision tower if its architecture has them.
+    /// Writes the model's maths as tensor IR, with those of the drafter and the vision tower if its architecture has
+    /// them.
     fn build(&self, builder: ModelBuilder) -> Program;
 
-    /// The drafters that a checkpoint with so many `layers` may have. DSpark comes before MTP.
+    /// The drafters that a checkpoint with `layers` layers may have. DSpark comes before MTP.
     fn drafters(&self, _layers: usize) -> Vec<Offer> {
         Vec::new()
     }
@@ -82,12 +84,12 @@ pub(crate) trait Network: Any + Debug + RefUnwindSafe + Send + Sync {
     /// Removes from `unread` the tensors that its releases are known to hold for other uses, such as draft layers.
     fn drop_spare(&self, _unread: &mut Vec<&str>) {}
 
-    /// The checkpoint's tensors whose elements are the numbers of experts.
+    /// The checkpoint's tensors whose elements are expert ids.
     fn expert_tables(&self) -> Vec<ExpertTable> {
         Vec::new()
     }
 
-    /// The tensor that it needs from the tokenizer, if any.
+    /// The tensor that the model needs from the tokenizer, if any.
     fn folded_tokens(&self) -> Option<FoldedTokens> {
         None
     }

@@ -1,4 +1,5 @@
-//! How a family appears in GGUF files: its keys and its tensors have other names there, and the converter rearranges some.
+//! Translates GGUF files for a family: its keys and its tensors have other names there, and the converter rearranges
+//! some.
 
 use std::collections::BTreeMap;
 
@@ -17,14 +18,15 @@ pub(crate) type Names = &'static [(&'static str, &'static str)];
 /// Restates the metadata of one architecture as the keys of `config.json`.
 pub(crate) type Restate = fn(&mut Metadata) -> Result<(), ConfigError>;
 
-/// What a family declares about its GGUF files.
+/// The names and keys that a family has in GGUF files.
 #[derive(Debug)]
 pub(crate) struct Dialect {
     /// Each value of `general.architecture` that belongs to the family.
     pub(crate) architectures: &'static [(&'static str, Restate)],
-    /// What the release puts before the number of a layer.
+    /// The prefix that the release puts before the number of a layer, such as `model.layers.`.
     pub(crate) layers: &'static str,
-    /// The tensors, without that start. A name that has no `.weight` or `.bias` stands for both.
+    /// The names of the tensors, without the layer's prefix and number. A name that has no `.weight` or `.bias` stands
+    /// for both.
     pub(crate) tensors: &'static [Names],
 }
 
@@ -57,10 +59,10 @@ pub struct GgufLayout {
     pub has_rope_factors: bool,
 }
 
-/// What the header of a GGUF file has.
+/// The parts of a GGUF header that a configuration is read from.
 #[derive(Clone, Copy)]
 pub struct GgufHeader<'a> {
-    /// What messages call the file.
+    /// The name of the file, for messages.
     pub file: &'a str,
     pub metadata: &'a Map,
     /// The outermost extent of each tensor.
@@ -76,7 +78,7 @@ pub(crate) struct Metadata<'a> {
     config: Value,
 }
 
-/// The keys of `config.json` that `header` stands for, and those of its own that have no meaning here.
+/// Restates `header` as the keys of `config.json`. It also returns the header's keys that have no meaning here.
 pub(crate) fn restate(header: GgufHeader) -> Result<(Map, Vec<String>), ConfigError> {
     let known = || families::ALL.iter().flat_map(|family| family.gguf.architectures);
     let stated = header.metadata.get(ARCHITECTURE).unwrap_or(&Value::Null);
@@ -101,7 +103,7 @@ pub(crate) fn restate(header: GgufHeader) -> Result<(Map, Vec<String>), ConfigEr
 }
 
 impl<'a> Metadata<'a> {
-    /// Restates the keys of every family.
+    /// Restates the keys that all families share.
     fn shared(&mut self) -> Result<(), ConfigError> {
         // llama.cpp takes a zero in these as their absence.
         let zero_is_unset =
@@ -147,7 +149,8 @@ impl<'a> Metadata<'a> {
             ("rope_scaling.truncate", "rope.scaling.yarn_truncate"),
             ("rope_scaling.attn_factor", "rope.scaling.attn_factor"),
         ]);
-        // The converter writes either of two keys here. An amplitude is at least one, so less is the one that multiplies.
+        // The converter writes either `attn_factor` or `attention_factor` under this key. The latter is an amplitude
+        // and so at least one, which makes a smaller value the former.
         if let Some(factor) = self.take("rope.scaling.yarn_attn_factor") {
             let multiplies = factor.as_f64().is_some_and(|factor| factor < 1.0);
             self.set(
@@ -166,12 +169,12 @@ impl<'a> Metadata<'a> {
         self.unread.remove(key)
     }
 
-    /// Takes keys that follow from others, or have no effect.
+    /// Marks `keys` as read, because they follow from others or have no effect.
     pub(crate) fn ignore(&mut self, keys: &[&str]) {
         self.unread.retain(|key, _| !keys.contains(key));
     }
 
-    /// What the configuration has for `key` so far.
+    /// The value that has been restated for `key` so far.
     pub(crate) fn restated(&self, key: &str) -> &Value {
         &self.config[key]
     }
@@ -181,7 +184,7 @@ impl<'a> Metadata<'a> {
         *key.split('.').fold(&mut self.config, |table, name| &mut table[name]) = value.into();
     }
 
-    /// Carries over those of `keys` that the file has.
+    /// Copies those of `keys` that the file has into the configuration.
     pub(crate) fn copy(&mut self, keys: Names) {
         for (name, key) in keys {
             if let Some(value) = self.take(key) {
@@ -190,13 +193,13 @@ impl<'a> Metadata<'a> {
         }
     }
 
-    /// Carries over `key`, or else sets the value that llama.cpp takes without it.
+    /// Copies `key` into the configuration as `name`. If it is absent, sets the `default` that llama.cpp takes.
     pub(crate) fn copy_or(&mut self, name: &str, key: &str, default: impl Into<Value>) {
         let value = self.take(key).cloned().unwrap_or_else(|| default.into());
         self.set(name, value);
     }
 
-    /// Carries over `keys`, which the file must have.
+    /// Copies `keys` into the configuration, and fails if the file lacks one.
     pub(crate) fn require(&mut self, keys: Names) -> Result<(), ConfigError> {
         match keys.iter().find(|(_, key)| !self.unread.contains_key(key)) {
             Some((_, key)) => Err(self.lacks(self.full_name(key))),
@@ -216,7 +219,7 @@ impl<'a> Metadata<'a> {
         if self.unread.contains_key(key) { self.count(key) } else { Ok(default) }
     }
 
-    /// The whole numbers of a list. An absent list is empty, as GGUF cannot store that.
+    /// Reads a list of whole numbers. An absent list is empty, since GGUF cannot store an empty one.
     pub(crate) fn counts(&mut self, key: &str) -> Result<Vec<u64>, ConfigError> {
         let counts =
             self.take(key).map_or(Some(Vec::new()), |list| list.as_array()?.iter().map(Value::as_u64).collect());

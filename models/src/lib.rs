@@ -1,4 +1,4 @@
-//! What a model is: as users and checkpoints describe it, and as tensor IR.
+//! Model definitions: how users and checkpoints describe a model, and its maths as tensor IR.
 //!
 //! A [`Manifest`] is a `model.toml`. Its `[architecture]` is laid over a checkpoint's `config.json` to give a
 //! [`Config`], which holds the validated [`Architecture`]. [`build`] turns that into a program.

@@ -11,7 +11,7 @@ use crate::gguf::GgufLayout;
 pub(crate) struct Convention {
     pub(crate) embedding: &'static str,
     pub(crate) head: &'static str,
-    /// This replaces `weight` in the name of a quantised matrix, to give the name of its scales.
+    /// The suffix that replaces `weight` in the name of a quantised matrix, to give the name of its scales.
     pub(crate) scales: &'static str,
     /// Whether its checkpoints may have FP4 experts, and scales that take one byte.
     pub(crate) has_microscaling: bool,
@@ -33,7 +33,8 @@ pub struct TensorLayout {
     /// Whether a layer's experts are slices of `experts.gate_up_proj` and `experts.down_proj`, as in transformers 5.
     pub stacked_experts: bool,
     pub head: Head,
-    /// This is present if the checkpoint is a GGUF file. There, experts count as stacked if gate and up share a tensor.
+    /// The converter's choices, if the checkpoint is a GGUF file. There, experts count as stacked if gate and up share
+    /// a tensor.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gguf: Option<GgufLayout>,
 }
@@ -42,7 +43,7 @@ impl TensorLayout {
     /// The layout of a GGUF file that has the tensors `names`.
     pub fn of_gguf(names: &[&str]) -> Self {
         let has = |end: &str| names.iter().any(|name| name.ends_with(end));
-        // ik_llama.cpp's files have both forms, and only the whole one is as llama.cpp has it.
+        // ik_llama.cpp's files have both forms, and only their unsplit `kv_b` is laid out as llama.cpp has it.
         let splits_kv_b = has("attn_k_b.weight") && !has("attn_kv_b.weight");
         let gguf = Some(GgufLayout { splits_kv_b, has_rope_factors: has("rope_freqs.weight") });
         Self { stacked_experts: has("ffn_gate_up_exps.weight"), head: Head::AsConfigured, gguf }
@@ -67,7 +68,7 @@ impl TensorLayout {
             (_, head) if head == self.head => None,
             (_, Head::Distinct) => Some("has an output head that differs from its embedding"),
             (_, Head::Alone) => Some("stores its tied embedding only as the output head"),
-            // Either name will do for two equal tensors, and a missing one is reported as that.
+            // The checkpoint has two equal tensors, of which either will do, or lacks one, which the loader reports.
             (_, Head::AsConfigured) => None,
         }
     }
@@ -92,7 +93,7 @@ const SPARE_IN_GGUF: [&str; 3] = ["attn_k_b.weight", "attn_v_b.weight", "exp_pro
 #[derive(Clone, Debug)]
 pub struct ExpertTable {
     pub name: String,
-    /// Every element has to be below this.
+    /// The number of experts, which every element has to be below.
     pub experts: usize,
 }
 
@@ -123,7 +124,7 @@ impl Architecture {
         [self.convention.embedding, self.convention.head].map(|name| format!("{name}.weight"))
     }
 
-    /// One of `names` which shows that a checkpoint has a layout that cannot be read, and that layout in words.
+    /// Finds a tensor among `names` which shows that dsc cannot read a checkpoint's layout, and describes that layout.
     pub fn unreadable_layout<'n>(&self, names: &[&'n str]) -> Option<(&'n str, &'static str)> {
         let is_renamed = self.convention != Convention::TRANSFORMERS;
         let layout = |name: &str| match name.strip_suffix(".weight") {
@@ -151,13 +152,13 @@ impl Architecture {
         self.network.drop_spare(unread);
     }
 
-    /// The tensors whose elements are the numbers of experts. A loader has to check those.
+    /// The tensors whose elements are expert ids. A loader has to check that those are in range.
     pub fn expert_tables(&self) -> Vec<ExpertTable> {
         let renamed = |table: ExpertTable| ExpertTable { name: self.stored_name(table.name), ..table };
         self.network.expert_tables().into_iter().map(renamed).collect()
     }
 
-    /// What the checkpoint calls the tensor that its release calls `name`.
+    /// The checkpoint's name for the tensor that its release calls `name`.
     pub(crate) fn stored_name(&self, name: String) -> String {
         if self.layout.gguf.is_some() { self.dialect.rename(name) } else { name }
     }

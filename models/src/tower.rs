@@ -1,7 +1,7 @@
-//! The vision tower that comes with a checkpoint: whether there is one, and its sizes.
+//! Finds the vision tower that comes with a checkpoint, and reads its sizes.
 //!
-//! A model runs without its tower, and conversions often drop the tensors and keep the keys. So those keys are no part of
-//! the canonical configuration, and a fault in them matters only once the tower is wanted.
+//! A model runs without its tower, and conversions often drop the tensors and keep the keys. So those keys are no part
+//! of the canonical configuration, and a fault in them matters only once the tower is wanted.
 
 use std::fmt;
 
@@ -22,7 +22,7 @@ pub(crate) const TOWER_KEYS: &str = "vision_config image_token_id";
 const PATCH: Size = Size(1..=64);
 const CELL: Size = Size(1..=8);
 
-/// The smallest span has one cell and three markers.
+/// The allowed length of an image's span. The smallest has one cell and three markers.
 const SPAN: Size = Size(4..=1 << 14);
 
 const PIXELS: Size = Size(0..=1 << 26);
@@ -45,9 +45,9 @@ pub struct Tower {
     pub cell: usize,
     /// The most positions of a span.
     pub max_tokens: usize,
-    /// An image with fewer pixels is enlarged.
+    /// The fewest pixels of an image. A smaller one is enlarged.
     pub min_pixels: usize,
-    /// An image that is wider than this many times its height is squeezed.
+    /// The greatest ratio of an image's width to its height. A wider one is squeezed.
     pub max_aspect: Option<f64>,
 }
 
@@ -55,7 +55,7 @@ pub struct Tower {
 pub(crate) struct TowerOffer {
     /// A tensor that only a checkpoint with the tower has.
     pub(crate) marker: &'static str,
-    /// The values of absent keys.
+    /// The defaults for absent keys.
     pub(crate) usual: Tower,
 }
 
@@ -101,7 +101,7 @@ fn bad_key(key: &str, expected: impl Into<String>) -> NoTower {
 }
 
 impl Tower {
-    /// What running the tower depends on, in a model whose embeddings have this `width`.
+    /// The sizes that the runtime needs to run the tower, in a model whose embeddings have this `width`.
     pub fn protocol(&self, width: usize) -> VisionTower {
         VisionTower { patch: self.patch, cell: self.cell, max_cells: self.max_tokens - 3, width }
     }
@@ -152,7 +152,7 @@ impl Architecture {
         if self.tower_keys.0[TABLE].is_object() { self.read_tower(usual) } else { Err(NoTower::NotConfigured) }
     }
 
-    /// The same model with this `tower`, unless that does not suit it.
+    /// A copy of the architecture with this `tower`. It fails if the family has no tower or the sizes are invalid.
     pub fn with_tower(&self, tower: Option<Tower>) -> Result<Self, NoTower> {
         let suited = |tower: Tower| self.network.tower().ok_or(NoTower::NotInFamily).and(tower.check(self.vocab));
         Ok(Self { tower: tower.map(suited).transpose()?, ..self.clone() })

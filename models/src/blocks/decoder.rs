@@ -10,7 +10,7 @@ use crate::builder::{Angles, ModelBuilder};
 use crate::config::Rope;
 use crate::gguf::GgufLayout;
 
-/// A decoder that is built up to some sublayer.
+/// A pre-norm decoder under construction, to which sublayers are added one by one.
 pub(crate) struct Decoder<'a> {
     pub(crate) builder: ModelBuilder<'a>,
     pub(crate) multipliers: Multipliers,
@@ -23,7 +23,7 @@ pub(crate) struct Decoder<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Multipliers {
     pub embedding: f64,
-    /// This multiplies each sublayer's output before it is added to the residual stream.
+    /// The factor on each sublayer's output, before that is added to the residual stream.
     pub residual: f64,
     pub logits: f64,
 }

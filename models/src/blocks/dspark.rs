@@ -1,23 +1,24 @@
-//! DSpark: a few stages that draft a whole block of tokens in one pass, and a Markov head that ties each guess to the one
-//! before it.
+//! DSpark: a few stages that draft a whole block of tokens in one pass, and a Markov head that ties each guess to the
+//! one before it.
 //!
-//! A stage is a layer with hyper-connections and only a window. The main model fills that window with its *context*: a
-//! projection of some of its layers' streams. A block's own rows follow in the same ring, where the main model later
-//! writes over them. So a window of `window + block` that is seen from the block's last slot holds just what a slot sees.
+//! A stage is a layer with hyper-connections whose attention has only a sliding window. The main model fills that
+//! window with its *context*, a projection of some of its layers' streams. A drafted block's own rows follow in the
+//! same ring, where the main model later overwrites them. So every slot of the block sees the `window + block`
+//! positions that end with the block's last slot.
 
 use dsc_ir::{BlockFloat, Format, Map, Mask, NativeDrafter, Operand, Program, Reduction, Retention, Tensor, TokenDim};
 
 use super::handover::Handover;
-use super::{DeepseekMoe, HyperConfig, Reading, Router, Scope, Streams, Sublayer, WindowAttention, WindowConfig};
+use super::{DeepseekMoe, HyperConfig, PreSource, Router, Scope, Streams, Sublayer, WindowAttention, WindowConfig};
 use super::{project_to_logits, rms, rms_norm};
 use crate::builder::{Angles, ModelBuilder};
 use crate::drafter::{Drafter, Dspark};
 
-/// DSpark as one family has it.
+/// The options with which a family builds DSpark.
 pub(crate) struct DsparkStages<'c> {
     pub(crate) sizes: &'c Dspark,
     pub(crate) streams: &'c HyperConfig,
-    pub(crate) reading: Reading,
+    pub(crate) pre_source: PreSource,
     pub(crate) attention: &'c WindowConfig,
     /// The encoding of the window's rows, unless the numerics ask for f32.
     pub(crate) window_rows: Option<BlockFloat>,
@@ -30,7 +31,7 @@ pub(crate) struct DsparkStages<'c> {
 }
 
 impl Dspark {
-    /// The experts of a stage, in a model whose own layers have these.
+    /// The MoE of a stage: that of the `main` model, with the drafter's own counts of experts.
     pub(crate) fn moe(&self, main: &DeepseekMoe) -> DeepseekMoe {
         let [experts, chosen] = self.experts;
         DeepseekMoe { router: Router { experts, chosen, ..main.router.clone() }, ..main.clone() }
@@ -51,7 +52,7 @@ impl<'c> DsparkStages<'c> {
         builder.end_entry(logits);
 
         let (model, last) = (builder.architecture, format!("mtp.{}.", self.sizes.stages - 1));
-        let mut streams = Streams::embed(builder, self.streams, self.reading);
+        let mut streams = Streams::embed(builder, self.streams, self.pre_source);
         let angles = streams.builder.angles(&self.attention.window_rope);
         (0..self.sizes.stages).for_each(|stage| self.stage(&mut streams, stage, angles));
         let y = streams.collapsed(&last);
@@ -128,7 +129,7 @@ impl<'c> DsparkStages<'c> {
         });
     }
 
-    /// The ring of a stage, with this step's `rows` written to it.
+    /// Writes this step's `rows` to the sliding-window cache of a stage, and returns the cache.
     fn window<'b>(&self, scope: &Scope<'_, 'b>, stage: usize, rows: Tensor<'b>) -> Tensor<'b> {
         let keep = Retention::Last(self.attention.window + self.sizes.block);
         let format = scope.cache_format(self.window_rows);

@@ -18,9 +18,9 @@ pub(crate) const DEEPSEEK_MOE_KEYS: &str = "
 /// The names of the two tensors that hold all experts of a layer, in a checkpoint that stacks them.
 #[derive(Clone, Copy)]
 pub(crate) struct StackedNames {
-    /// This is `[experts, 2 * width, hidden]`. Each expert's gate rows come before its up rows.
+    /// The tensor of shape `[experts, 2 * width, hidden]`. Each expert's gate rows come before its up rows.
     pub(crate) gate_up: &'static str,
-    /// This is `[experts, hidden, width]`.
+    /// The tensor of shape `[experts, hidden, width]`.
     pub(crate) down: &'static str,
 }
 
@@ -29,10 +29,10 @@ impl StackedNames {
     pub(crate) const TRANSFORMERS: Self = Self { gate_up: "experts.gate_up_proj", down: "experts.down_proj" };
 }
 
-/// `Σ weight · expert(x)` over the chosen ones of `count` experts.
+/// The routed experts' output: `Σ weight · expert(x)` over those of `count` experts that `routing` chose.
 ///
-/// Their matrices are slices of the `stacked` tensors in `scope`, or else tensors of their own under `experts.N`. A GGUF
-/// file then has one tensor for each projection.
+/// The matrices are slices of the `stacked` tensors in `scope`. Without those, each has a tensor of its own under
+/// `experts.N`, except in a GGUF file, which has one tensor for each projection.
 pub(crate) fn routed_experts<'b>(
     scope: &Scope<'_, 'b>,
     x: Tensor<'b>,

@@ -77,8 +77,8 @@ pub(crate) fn gqa(metadata: &mut Metadata) -> Result<(), ConfigError> {
     metadata.only("rope.dimension_count", head_dim)
 }
 
-/// Restates the keys of DeepSeekMoE, and gives the router's function. Files that state none have a softmax, and
-/// those that state no groups of experts have these.
+/// Restates the keys of DeepSeekMoE, and returns the router's scoring function, which is softmax unless the file states
+/// another. `groups` and `kept` are the defaults for group-limited routing.
 pub(crate) fn deepseek_moe(metadata: &mut Metadata, [groups, kept]: [u64; 2]) -> Result<&'static str, ConfigError> {
     const SCORING: &str = "expert_gating_func";
     metadata.require(&[

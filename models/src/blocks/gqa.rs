@@ -14,24 +14,24 @@ pub(crate) const GQA_KEYS: &str = "num_key_value_heads head_dim attention_bias";
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gqa {
     pub heads: usize,
-    /// This divides `heads`.
+    /// The number of KV heads, which divides `heads`.
     pub kv_heads: usize,
-    /// This is even. `heads * head_dim` need not be the hidden width.
+    /// The width of a head, which is even. `heads * head_dim` need not be the hidden width.
     pub head_dim: usize,
     /// Whether the projections to queries, keys and values have a bias.
     pub qkv_bias: bool,
     pub output_bias: bool,
     /// Whether each head's query and key pass through an RMSNorm before RoPE.
     pub qk_norm: bool,
-    /// This multiplies the attention scores.
+    /// The factor on the attention scores.
     pub softmax_scale: f64,
-    /// RoPE turns whole heads, in half-split pairs.
+    /// The RoPE, which turns whole heads in half-split pairs.
     pub rope: Rope,
     /// Whether GGUF's converter reorders the rows of queries and keys, so that RoPE's pairs are neighbours.
     pub is_interleaved_in_gguf: bool,
 }
 
-/// A family's constants for absent keys. Where it has none, the value follows from the number of heads.
+/// A family's defaults for absent keys. Where it has none, the value follows from the number of heads.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct GqaDefaults {
     pub(crate) kv_heads: Option<usize>,

@@ -16,7 +16,7 @@ pub(crate) const STATE: Handover = Handover { name: NativeDrafter::STATE, positi
 pub(crate) const NEXT_STATE: Handover = Handover { name: NativeDrafter::NEXT_STATE, positions: Some(1) };
 
 impl Handover {
-    /// Leaves `x` at each of its rows' positions, and gives the cache.
+    /// Writes each row of `x` at its position, and returns the cache.
     pub(crate) fn write(self, x: Tensor<'_>) -> Tensor<'_> {
         let len = x.ty().elements();
         self.cache(x.block(), len).write(x.reshape(&[1, len]))

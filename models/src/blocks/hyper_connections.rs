@@ -20,7 +20,7 @@ const SINKHORN_ITERATIONS: Size = Size(1..=256);
 #[derive(Clone, Debug, PartialEq)]
 pub struct HyperConfig {
     pub streams: usize,
-    /// This is at least 1.
+    /// The number of Sinkhorn iterations, which is at least 1.
     pub sinkhorn_iterations: usize,
     pub eps: f64,
 }
@@ -35,22 +35,23 @@ impl HyperConfig {
     }
 }
 
-/// A decoder with hyper-connections that is built up to some sublayer.
+/// A decoder with hyper-connections under construction, to which sublayers are added one by one.
 pub(crate) struct Streams<'a> {
     pub(crate) builder: ModelBuilder<'a>,
     config: &'a HyperConfig,
     /// The streams, `[streams, hidden]`, before the `pending` update is applied to them.
     x: Operand,
     pending: Option<Update>,
-    reading: Reading,
+    pre_source: PreSource,
 }
 
-/// Says which sublayer computes `pre`, the weights with which a sublayer sums the streams for its input.
+/// The source of `pre`, the weights with which a sublayer sums the streams for its input.
 #[derive(Clone, Copy)]
-pub(crate) enum Reading {
+pub(crate) enum PreSource {
     /// Each sublayer computes its own, and so has to wait for them.
     Own,
-    /// The sublayer before it does. The very first sublayer has none, and reads only the first stream.
+    /// Each sublayer computes them for the next, and this holds the latest. The very first sublayer has none, and reads
+    /// only the first stream.
     Lagged(Option<Operand>),
 }
 
@@ -60,7 +61,7 @@ struct Update {
     y: Operand,
     /// How much of `y` each stream gets.
     post: Operand,
-    /// `[from, to]`: how much of each stream goes to each.
+    /// The `[from, to]` matrix that says how much of each stream goes to each.
     mix: Operand,
     ends_layer: bool,
 }
@@ -73,15 +74,15 @@ pub(crate) enum Sublayer {
 }
 
 impl<'a> Streams<'a> {
-    pub(crate) fn embed(builder: ModelBuilder<'a>, config: &'a HyperConfig, reading: Reading) -> Self {
-        Self::embed_with(builder, config, reading, |_, found| found)
+    pub(crate) fn embed(builder: ModelBuilder<'a>, config: &'a HyperConfig, pre_source: PreSource) -> Self {
+        Self::embed_with(builder, config, pre_source, |_, found| found)
     }
 
     /// Like [`Self::embed`], but the streams start from what `merge` makes of each token's embedding.
     pub(crate) fn embed_with(
         mut builder: ModelBuilder<'a>,
         config: &'a HyperConfig,
-        reading: Reading,
+        pre_source: PreSource,
         merge: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
     ) -> Self {
         let model = builder.architecture;
@@ -89,7 +90,7 @@ impl<'a> Streams<'a> {
             let found = embedding_table(scope, model).gather(scope.block().tokens());
             [merge(scope, found.map(Map::Round(Format::F32))).broadcast(0, config.streams)]
         });
-        Self { builder, config, x, pending: None, reading }
+        Self { builder, config, x, pending: None, pre_source }
     }
 
     /// Adds a sublayer of the `layer` with this name. `body` is given its normed input, and returns its output.
@@ -102,20 +103,20 @@ impl<'a> Streams<'a> {
         let (name, config) = (if kind == Sublayer::Attention { "attn" } else { "ffn" }, self.config);
         let (norm, hc) = (format!("{layer}.{name}_norm"), format!("{layer}.hc_{name}"));
         let eps = self.builder.architecture.norm_eps;
-        let [h, post, mix] = match self.reading {
-            Reading::Own => {
+        let [h, post, mix] = match self.pre_source {
+            PreSource::Own => {
                 let [_, h, post, mix] = self.settle("hc_norm", ["streams", "hidden", "post", "mix"], |scope, x| {
                     let [pre, post, mix] = mixes(scope, &hc, config, x, eps);
                     [x, collapse(&scope.at(&norm), x, Some(pre), eps), post, mix]
                 });
                 [h, post, mix]
             }
-            Reading::Lagged(pre) => {
+            PreSource::Lagged(pre) => {
                 let h = self.collapse_by(&norm, pre);
                 let [next, post, mix] = self.builder.call_giving("mixes", ["pre", "post", "mix"], |scope| {
                     mixes(scope, &hc, config, scope.block().import(self.x), eps)
                 });
-                self.reading = Reading::Lagged(Some(next));
+                self.pre_source = PreSource::Lagged(Some(next));
                 [h, post, mix]
             }
         };
@@ -132,13 +133,14 @@ impl<'a> Streams<'a> {
         [_, self.x] = self.settle(name, ["streams", "streams"], |scope, x| [x, body(scope, x)]);
     }
 
-    /// The streams that the latest sublayer read, or after the head those that it read.
+    /// The streams without the pending update: the input of the latest sublayer, or of the head once that has been
+    /// added.
     pub(crate) fn settled(&self) -> Operand {
         self.x
     }
 
-    /// Collapses the streams, and applies the final norm and the output head. The names of the parameters of the first
-    /// two start with `prefix`.
+    /// Collapses the streams, and applies the final norm and the output head. The weights of the collapse and of the
+    /// norm have names that start with `prefix`.
     pub(crate) fn logits(&mut self, prefix: &str) -> Operand {
         let (model, norm) = (self.builder.architecture, format!("{prefix}norm"));
         let h = self.collapse_last(prefix, |scope, y| rms_norm(&scope.at(&norm), y, model.norm_eps));
@@ -149,7 +151,7 @@ impl<'a> Streams<'a> {
         logits
     }
 
-    /// What [`Self::logits`] would apply the final norm to.
+    /// Collapses the streams as [`Self::logits`] does, and stops before the final norm.
     pub(crate) fn collapsed(&mut self, prefix: &str) -> Operand {
         self.collapse_last(prefix, |_, y| y)
     }
@@ -160,11 +162,11 @@ impl<'a> Streams<'a> {
         then: impl for<'b> FnOnce(&Scope<'_, 'b>, Tensor<'b>) -> Tensor<'b>,
     ) -> Operand {
         let (config, eps) = (self.config, self.builder.architecture.norm_eps);
-        match self.reading {
-            Reading::Lagged(pre) => self.settle("hc_norm", ["streams", "hidden"], |scope, x| {
+        match self.pre_source {
+            PreSource::Lagged(pre) => self.settle("hc_norm", ["streams", "hidden"], |scope, x| {
                 [x, then(scope, weighted_sum(x, pre.map(|pre| scope.block().import(pre))))]
             })[1],
-            Reading::Own => self.settle("hc_head", ["streams", "hidden"], |scope, x| {
+            PreSource::Own => self.settle("hc_head", ["streams", "hidden"], |scope, x| {
                 let [logits] = logits(scope, &format!("{prefix}hc_head"), [config.streams], x, eps);
                 [x, then(scope, weighted_sum(x, Some(sigmoid(logits) + config.eps as f32)))]
             })[1],

@@ -10,13 +10,13 @@ use crate::config::kinds::{HEAD_DIM, HEADS, HIDDEN, SPAN};
 use crate::config::rope::RopeKeys;
 use crate::config::{ConfigError, Keys, Rope};
 
-/// The keys on the last line follow from the others. transformers writes them, and they are not read.
+/// The keys of MLA. Those on the last line follow from the others, so transformers writes them and they are not read.
 pub(crate) const MLA_KEYS: &str = "
     q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim use_mla attention_bias
     index_n_heads index_head_dim index_topk indexer_rope_interleave
     num_key_value_heads head_dim qk_head_dim";
 
-/// The norms inside attention do not follow `rms_norm_eps`.
+/// The epsilon of the norms inside attention, which do not follow `rms_norm_eps`.
 const LATENT_EPS: f64 = 1e-6;
 
 /// The sizes of an MLA layer.
@@ -27,16 +27,16 @@ pub struct Mla {
     pub q_rank: Option<usize>,
     /// The width of the cached latent.
     pub kv_rank: usize,
-    /// The part of a query or key head that RoPE leaves alone.
+    /// The width of the part of a query or key head that RoPE leaves alone.
     pub nope_dim: usize,
-    /// The part that RoPE turns. It is even.
+    /// The width of the part that RoPE turns, which is even.
     pub rope_dim: usize,
     pub v_dim: usize,
-    /// This multiplies the attention scores, and includes YaRN's correction.
+    /// The factor on the attention scores, including YaRN's correction.
     pub softmax_scale: f64,
-    /// RoPE turns interleaved pairs.
+    /// The RoPE, which turns interleaved pairs.
     pub rope: Rope,
-    /// This is `None` if a query sees every position. A layer with an indexer also has a `q_rank`.
+    /// The indexer of sparse attention, or `None` if a query sees every position. A layer with one also has a `q_rank`.
     pub indexer: Option<Indexer>,
 }
 
@@ -44,7 +44,7 @@ pub struct Mla {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Indexer {
     pub heads: usize,
-    /// This is at least the width that RoPE turns.
+    /// The width of an index head, which is at least the width that RoPE turns.
     pub head_dim: usize,
     /// The number of positions that a query attends to.
     pub selected: usize,
@@ -87,8 +87,8 @@ impl Mla {
     /// Attends from the token `h` to the KV cache, which this also writes.
     ///
     /// Dense attention is written in the expanded form, from which the compiler derives the absorbed one. Sparse
-    /// attention is absorbed in its paper already, as queries that select their own positions share no projected keys.
-    /// So is any attention whose weights a GGUF file stores for that form.
+    /// attention is written absorbed, as in its paper, since queries that select their own positions share no projected
+    /// keys. Attention is also written absorbed if a GGUF file stores its weights for that form.
     pub(crate) fn apply<'b>(&self, scope: &Scope<'_, 'b>, h: Tensor<'b>, rotation: Rotation<'b>) -> Tensor<'b> {
         let &Self { heads, q_rank, kv_rank, nope_dim, rope_dim, v_dim, softmax_scale, .. } = self;
         let (query_dim, scale) = (nope_dim + rope_dim, softmax_scale as f32);

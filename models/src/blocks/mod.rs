@@ -1,4 +1,5 @@
-//! The parts that any family can combine, each in the form of its paper. The compiler knows none of them.
+//! The building blocks of models, which any family can combine: norms, attention, experts and decoders. Each is written
+//! as in its paper, from plain operations, so the compiler knows none of them.
 
 mod clamped_moe;
 mod decoder;
@@ -27,7 +28,7 @@ pub use gqa::Gqa;
 pub(crate) use gqa::{GQA_KEYS, GqaDefaults};
 pub(crate) use handover::{NEXT_STATE, STATE};
 pub use hyper_connections::HyperConfig;
-pub(crate) use hyper_connections::{HYPER_KEYS, Reading, Streams, Sublayer};
+pub(crate) use hyper_connections::{HYPER_KEYS, PreSource, Streams, Sublayer};
 pub(crate) use mla::MLA_KEYS;
 pub use mla::{Indexer, Mla};
 pub(crate) use rope::Rotation;
@@ -71,7 +72,7 @@ fn project_to_logits<'b>(scope: &Scope<'_, 'b>, model: &Architecture, h: Tensor<
     head.linear(h, model.vocab)
 }
 
-/// `weight ⊙ x / sqrt(mean(x²) + eps)` along the last axis, with the weight of `scope`.
+/// RMSNorm, `weight ⊙ x / sqrt(mean(x²) + eps)`, along the last axis and with the weight of `scope`.
 pub fn rms_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, eps: f64) -> Tensor<'b> {
     rms(x, eps) * scope.tensor("weight", &[x.width()])
 }
@@ -92,7 +93,7 @@ pub fn mean(x: Tensor<'_>) -> Tensor<'_> {
     x.reduce(Reduction::Sum, x.last_axis()) / x.width() as f32
 }
 
-/// `weight ⊙ (x - mean(x)) / sqrt(var(x) + eps) + bias`, for a vector.
+/// LayerNorm of a vector: `weight ⊙ (x - mean(x)) / sqrt(var(x) + eps) + bias`.
 pub(crate) fn layer_norm<'b>(scope: &Scope<'_, 'b>, x: Tensor<'b>, eps: f64) -> Tensor<'b> {
     rms_norm(scope, x - mean(x), eps) + scope.tensor("bias", &[x.width()])
 }

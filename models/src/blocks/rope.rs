@@ -16,7 +16,7 @@ impl<'b> Rotation<'b> {
         Self::at(block.positions().map(Map::Round(Format::F32)), rope)
     }
 
-    /// The rotation whose frequencies are those of `rope` over `factors`.
+    /// The rotation whose frequencies are those of `rope`, each divided by one of `factors`.
     pub(crate) fn slowed(rope: &Rope, factors: Tensor<'b>) -> Self {
         let block = factors.block();
         Self::of_angles(Self::angles(block.positions().map(Map::Round(Format::F32)), rope) / factors, rope)
@@ -31,7 +31,7 @@ impl<'b> Rotation<'b> {
         Self::of_angles(Self::angles(position, rope), rope)
     }
 
-    /// Each angle is rounded to f32, as it was in training.
+    /// The angle of each pair at `position`. It is rounded to f32, as it was in training.
     fn angles(position: Tensor<'b>, rope: &Rope) -> Tensor<'b> {
         position * position.block().constant(rope.frequencies.iter().map(|&frequency| frequency as f32))
     }

@@ -6,7 +6,8 @@ use super::{Scope, sigmoid, softmax, softplus};
 use crate::config::kinds::EXPERTS;
 use crate::config::{ConfigError, Keys};
 
-/// The compiler names each expert's tensors, so more would keep it busy for minutes. Releases have under 24,000.
+/// The most experts in a whole model. The compiler names each expert's tensors, so more would keep it busy for minutes.
+/// Releases have under 24,000.
 const EXPERTS_IN_ALL_LAYERS: usize = 1 << 16;
 
 /// A top-k router. It scores each expert's affinity to the token, and weighs the chosen experts by that.
@@ -18,11 +19,11 @@ pub struct Router {
     pub scoring: Scoring,
     /// The name of a tensor that is added to the affinities for choosing, but not for weighing.
     pub bias: Option<&'static str>,
-    /// This is `None` when every expert is eligible.
+    /// The groups of group-limited routing, or `None` if every expert is eligible.
     pub groups: Option<ExpertGroups>,
     /// Whether the chosen experts' affinities are divided by their sum.
     pub normalize: bool,
-    /// This multiplies the weights, whether they are normalised or not.
+    /// The factor on the experts' weights, whether they are normalised or not.
     pub scale: f64,
 }
 
@@ -34,14 +35,14 @@ pub enum Scoring {
     SqrtSoftplus,
 }
 
-/// Group-limited routing: experts form runs of equal length, and only those in the best runs are eligible.
+/// Group-limited routing: experts form groups of equal size, and only those in the best groups are eligible.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct ExpertGroups {
-    /// This divides the number of experts.
+    /// The number of groups, which divides the number of experts.
     pub count: usize,
-    /// This is less than `count`, and enough to hold the chosen experts.
+    /// The number of eligible groups, which is less than `count` and enough to hold the chosen experts.
     pub kept: usize,
-    /// A group's score is the sum of so many of its best experts.
+    /// The number of a group's best experts whose scores are summed to give the group's score.
     pub counted: usize,
 }
 
@@ -102,7 +103,7 @@ impl ExpertGroups {
             1 => grouped.reduce(Reduction::Max, 1),
             _ => grouped.take(grouped.top_k(self.counted)).reduce(Reduction::Sum, 1),
         };
-        // Groups are kept by their numbers, as a threshold on the score would keep all that tie.
+        // Groups are kept by their indices, as a threshold on the score would keep all that tie.
         let best = scores.top_k(self.kept).map(Map::Round(Format::F32)).broadcast(0, self.count);
         let numbers = block.constant((0..self.count).map(|group| group as f32)).spread(self.kept);
         let is_dropped = (best - numbers).map(Map::Abs).reduce(Reduction::Min, 1);

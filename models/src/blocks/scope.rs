@@ -55,7 +55,7 @@ impl<'f, 'b> Scope<'f, 'b> {
         Self { encoding: self.stored.quantization.map(encoding), ..self.at(name) }
     }
 
-    /// The same scope, for matrices that keep eight bits where others are quantised to fewer.
+    /// Keeps the scope's matrices at eight bits where others are quantised to fewer.
     pub(crate) fn precise(self) -> Self {
         Self { formats: Formats { weights: self.formats.weights.and(Some(Encoding::Q8)), ..self.formats }, ..self }
     }
@@ -75,7 +75,8 @@ impl<'f, 'b> Scope<'f, 'b> {
         self.plain_tensor(self.stored.plain, name, shape)
     }
 
-    /// If the checkpoint has it encoded all the same, it is refused when the weights are bound.
+    /// The tensor `name`, which must not be encoded. If the checkpoint has it encoded all the same, that is refused
+    /// when the weights are bound.
     fn plain_tensor(&self, format: Format, name: &str, shape: &[usize]) -> Tensor<'b> {
         let (reference, found) = self.refer(name, format);
         self.block.weight(reference, if found.is_encoded() { format } else { found }, shape)
@@ -95,7 +96,7 @@ impl<'f, 'b> Scope<'f, 'b> {
         self.tensor_in(self.matrix_format(), "weight", &shape)
     }
 
-    /// These `rows` of the scope's `[out, in]` weight, as it is stored.
+    /// A range of `rows` of the scope's `[out, in]` weight, as it is stored.
     pub(crate) fn matrix_rows(&self, shape: [usize; 2], rows: Range<usize>) -> Tensor<'b> {
         let (whole, format) = self.refer("weight", self.matrix_format());
         let slice = Some(Slice { tensor_shape: shape.to_vec(), first_row: rows.start });
@@ -170,7 +171,7 @@ impl<'f, 'b> Scope<'f, 'b> {
         encoded.filter(|_| self.encodes_caches()).map_or(self.formats.cache, Format::from)
     }
 
-    /// `x` in the format of a plain KV cache, for an attention that has no cache.
+    /// Rounds `x` to the format of a plain KV cache, for an attention that has no cache.
     pub(crate) fn as_keys(&self, x: Tensor<'b>) -> Tensor<'b> {
         x.map(Map::Round(self.formats.cache))
     }

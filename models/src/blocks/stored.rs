@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 use crate::config::Quantization;
 use crate::gguf::{Dialect, GgufLayout};
 
-/// How a tensor turned out to be stored.
+/// The storage of a tensor as a checkpoint's header shows it, which may differ from what its configuration suggests.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub enum Found {
     F32,
     F16,
     Bf16,
     I32,
-    /// The expected encoding, but with f32 scales.
+    /// The tensor has the expected encoding, but with f32 scales.
     F32Scales,
     E8m0Scales,
     Blocks(Ggml),
@@ -46,7 +46,7 @@ pub struct Stored<'f> {
     pub(crate) quantization: Option<Quantization>,
     /// The suffix that replaces `weight` in an encoded matrix's name to give the name of its scales.
     pub(crate) scales: &'static str,
-    /// This is present if the checkpoint is a GGUF file.
+    /// The converter's choices and the family's names, if the checkpoint is a GGUF file.
     pub(crate) gguf: Option<(GgufLayout, &'static Dialect)>,
     /// Looks up, by name, a tensor that is stored otherwise than the configuration suggests.
     pub(crate) found: &'f dyn Fn(&str) -> Option<Found>,
@@ -63,7 +63,7 @@ impl Stored<'_> {
     }
 
     pub(super) fn reference(&self, name: String, format: Format) -> WeightRef {
-        let has_scales = format.encoding().is_some_and(|encoding| encoding.geometry().scales.is_some());
+        let has_scales = format.has_scale_plane();
         let scales = has_scales.then(|| name.trim_end_matches("weight").to_owned() + self.scales);
         WeightRef { name, scales, slice: None }
     }

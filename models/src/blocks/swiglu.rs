@@ -4,13 +4,13 @@ use dsc_ir::{Map, Tensor};
 
 use super::{Scope, silu};
 
-/// `down(silu(gate x) ⊙ up x)`.
+/// A SwiGLU feed-forward network: `down(silu(gate x) ⊙ up x)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Swiglu {
     /// The names of the gate, up and down projections.
     pub(crate) names: [&'static str; 3],
     pub width: usize,
-    /// This clamps the gate from above, and the up projection from both sides.
+    /// The limit that clamps the gate from above, and the up projection from both sides.
     pub limit: Option<f32>,
 }
 
@@ -20,12 +20,13 @@ impl Swiglu {
         Self { names: ["gate_proj", "up_proj", "down_proj"], width, limit: None }
     }
 
-    /// Applies it to `x`, with the weights of `scope`.
+    /// Applies the network to `x`, with the weights of `scope`.
     pub(crate) fn dense<'b>(self, scope: &Scope<'_, 'b>, x: Tensor<'b>, bias: bool) -> Tensor<'b> {
         self.apply(x, |name, x, out| scope.encoded(name).affine(x, out, bias))
     }
 
-    /// Applies it to `x`. `project` does each matmul, given the projection's name, its input and its output width.
+    /// Applies the network to `x`. `project` does each matmul, given the projection's name, its input and its output
+    /// width.
     pub(super) fn apply<'b>(
         self,
         x: Tensor<'b>,

@@ -20,7 +20,7 @@ impl<'b> WindowAttention<'_, 'b> {
         self.scope.encoded(name).linear(normed, heads * width).reshape(&[heads, width])
     }
 
-    /// The indexer's rotated queries, and how much each counts.
+    /// The indexer's rotated queries, and the weight of each of its heads.
     pub(crate) fn index_queries(&self, h: Tensor<'b>, latent: Tensor<'b>) -> [Tensor<'b>; 2] {
         let (heads, width) = (self.config.index_heads, self.config.index_dim);
         let weights =
@@ -28,7 +28,8 @@ impl<'b> WindowAttention<'_, 'b> {
         [self.rotation.tail(self.queries("indexer.wq_b", latent, [heads, width])), weights]
     }
 
-    /// The sublayer's output. `entries` is empty, a cache of entries, or such a cache and a selection from it.
+    /// Attends to the sliding window and to `entries`, and returns the sublayer's output. `entries` is empty, a cache
+    /// of compressed entries, or such a cache and a selection from it.
     pub(crate) fn attend(
         &self,
         h: Tensor<'b>,

@@ -9,19 +9,20 @@ pub(crate) const WINDOW_KEYS: &str = "
     num_key_value_heads head_dim attention_bias qk_rope_head_dim q_lora_rank o_groups o_lora_rank
     compress_ratios compress_rope_theta index_n_heads index_head_dim index_topk";
 
-/// The compiler makes kernels for each compression ratio, so more would keep it busy for minutes. Releases have two.
+/// The most compression ratios in a model. The compiler makes kernels for each, so more would keep it busy for minutes.
+/// Releases have two.
 const DISTINCT_RATIOS: usize = 8;
 
 /// The sizes of attention over a sliding window and over the compressed entries that an indexer selects.
 #[derive(Clone, Debug, PartialEq)]
 pub struct WindowConfig {
     pub heads: usize,
-    /// This is even, and includes the part that RoPE turns.
+    /// The width of a head, which is even and includes the part that RoPE turns.
     pub head_dim: usize,
-    /// RoPE turns so many values at the end of a head or of an index head. It is even.
+    /// The number of values that RoPE turns at the end of a head or of an index head, which is even.
     pub rope_dim: usize,
     pub q_rank: usize,
-    /// This divides `heads * head_dim`.
+    /// The number of groups of the output projection, which divides `heads * head_dim`.
     pub out_groups: usize,
     /// The width to which each group is projected.
     pub out_rank: usize,
@@ -29,10 +30,10 @@ pub struct WindowConfig {
     pub window: usize,
     /// RoPE for layers with no compressed entries. Both rotations have amplitude 1 and frequencies exact in f32.
     pub window_rope: Rope,
-    /// RoPE for every other layer, in its window too.
+    /// RoPE for the layers with compressed entries, which use it in their windows too.
     pub compressed_rope: Rope,
     pub index_heads: usize,
-    /// This is even.
+    /// The width of an index head, which is even.
     pub index_dim: usize,
     /// The number of entries that a query attends to.
     pub selected: usize,

@@ -31,16 +31,16 @@ pub struct Architecture {
     pub tied_head: bool,
     pub max_positions: usize,
     pub stored: StoredType,
-    /// This is `None` if no weight is quantised.
+    /// The checkpoint's quantisation, or `None` if no weight is quantised.
     pub quantization: Option<Quantization>,
     /// The name of the chat format that is built into dsc for this model, if there is one.
     pub chat_format: Option<&'static str>,
-    /// No key states this. It is the default until [`Self::with_layout`] sets it.
+    /// The arrangement of the tensors. No key states it, so it is the default until [`Self::with_layout`] sets it.
     pub(crate) layout: TensorLayout,
-    /// No key states this either, until [`Self::with_drafter`] sets it.
+    /// The drafter that is built with the model, which is `None` until [`Self::with_drafter`] sets it.
     pub(crate) drafter: Option<Drafter>,
     pub(crate) draft_keys: DraftKeys,
-    /// This is `None` until [`Self::with_tower`] sets it.
+    /// The vision tower that is built with the model, which is `None` until [`Self::with_tower`] sets it.
     pub(crate) tower: Option<Tower>,
     pub(crate) tower_keys: TowerKeys,
     pub(crate) convention: Convention,
@@ -56,7 +56,8 @@ pub enum StoredType {
     F32,
 }
 
-/// The last two names say nothing of the unquantised tensors. The checkpoint's headers decide in any case.
+/// The values of `dtype`. The last two say nothing of the unquantised tensors, and the checkpoint's headers decide in
+/// any case.
 const STORED_TYPES: [(&str, StoredType); 5] = [
     ("bfloat16", StoredType::Bf16),
     ("float16", StoredType::F16),
@@ -66,7 +67,7 @@ const STORED_TYPES: [(&str, StoredType); 5] = [
 ];
 
 impl Architecture {
-    /// The same model, for a checkpoint that arranges its tensors in this way.
+    /// A copy of the architecture, for a checkpoint that arranges its tensors as `layout` says.
     #[must_use]
     pub fn with_layout(&self, layout: TensorLayout) -> Self {
         Self { layout, ..self.clone() }
@@ -77,8 +78,9 @@ impl Architecture {
         (&*self.network as &dyn Any).downcast_ref()
     }
 
-    /// A family's default sizes describe one large model. A `config.json` may lean on them, since transformers
-    /// can leave them out when it saves; a definition written by hand may not.
+    /// Refuses a definition that leaves out a basic size. A family's default sizes describe one large model. A
+    /// `config.json` may rely on them, since transformers can leave them out when it saves, but a definition written by
+    /// hand may not.
     pub(super) fn require_sizes(keys: &mut Keys) -> Result<(), ConfigError> {
         let (family, _) = keys.model_type()?;
         keys.require_all(&["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", family.width_key])

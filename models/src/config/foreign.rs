@@ -40,7 +40,7 @@ pub(super) fn refuse(keys: &Keys) -> Result<(), ConfigError> {
     Err(ConfigError::ForeignQuantization { place, key: key.to_owned(), found, scheme })
 }
 
-/// What to call the scheme that `key` names, or `None` for FP8 with block scales, which dsc reads.
+/// The name for messages of the scheme that `key` states, or `None` for FP8 with block scales, which dsc reads.
 fn scheme(keys: &Keys, key: &str, name: &str) -> Option<String> {
     if (key == METHOD && name == "fp8") || name == "FP8_BLOCK_SCALES" {
         return None;

@@ -15,7 +15,7 @@ pub(crate) struct Keys<'a> {
     map: &'a Map,
     file: &'a str,
     overrides: &'a Overrides,
-    /// This is known once `model_type` has been read.
+    /// The model's family, which is known once `model_type` has been read.
     family: Option<&'static Family>,
     record: Value,
     defaulted: Vec<String>,
@@ -146,7 +146,8 @@ impl<'a> Keys<'a> {
         }
     }
 
-    /// Records a token id, or a list of them, for the tokenizer's side to judge. Only `2.0` is changed, to `2`.
+    /// Records a token id, or a list of them, unchecked, since only the tokenizer can judge it. A whole float such as
+    /// `2.0` becomes `2`.
     pub(super) fn carry_ids(&mut self, key: &str) {
         let whole = |id: &Value| VOCAB.or_zero().parse(id).map_or_else(|| id.clone(), Value::from);
         match self.peek(key) {

@@ -7,7 +7,7 @@ use super::{Map, architecture, per_layer, quantization, rope};
 use crate::families;
 use crate::family::Family;
 
-/// Keys that the tokenizer's side reads.
+/// The keys of special tokens, which are read together with the tokenizer.
 pub(super) const TOKEN_IDS: [&str; 2] = ["bos_token_id", "eos_token_id"];
 
 /// Keys that tools write into any configuration, and that have no effect on inference from text.
@@ -18,7 +18,7 @@ const INERT: &str = "
 
 const SHARED: [&str; 4] = [architecture::KEYS, rope::KEYS, quantization::KEYS, per_layer::KEYS];
 
-/// A family lists a table inside `rope_parameters` with this prefix.
+/// The prefix with which a family lists a table inside `rope_parameters` among its keys.
 const ROPE_TABLE: &str = "rope_parameters.";
 
 fn words(lists: &'static [&'static str]) -> impl Iterator<Item = &'static str> {

@@ -1,8 +1,8 @@
 //! `config.json` and its overrides, validated once into an [`Architecture`].
 //!
-//! Each side is first brought into one key style (`styles`), so that an override meets the key it replaces however
-//! either is spelt. The merged map is then read through `keys`, which checks every value and records it. That record
-//! is the canonical form.
+//! The file and the overrides are first brought into one key style (`styles`), so that an override meets the key it
+//! replaces however either is spelt. The merged map is then read through `keys`, which checks every value and records
+//! it. That record is the canonical form.
 
 mod architecture;
 mod error;
@@ -74,9 +74,9 @@ impl Config {
         Self::read(Keys::new(&map, file, overrides))
     }
 
-    /// The configuration that `overrides` give with no checkpoint, or [`ConfigError::MissingKeys`].
+    /// Builds a configuration from `overrides` alone, with no checkpoint, or fails with [`ConfigError::MissingKeys`].
     ///
-    /// Where there is a checkpoint to ask, the result stands in for it only if [`Self::defaulted_keys`] is empty.
+    /// The result can stand in for a checkpoint's configuration only if [`Self::defaulted_keys`] is empty.
     pub fn from_overrides(overrides: &Overrides) -> Result<Self, ConfigError> {
         let file = format!("[architecture] of {}", overrides.file);
         let map = overrides.standing_alone();
@@ -160,7 +160,7 @@ impl Overrides {
         Ok(Self { map: styles::normalize(map, file)?, file: file.to_owned(), places })
     }
 
-    /// These overrides, with `later` ones laid over them.
+    /// Lays `later` overrides over these.
     pub(crate) fn under(mut self, later: Self) -> Self {
         for (key, value) in later.map {
             match (self.map.get_mut(&key), value) {
@@ -177,7 +177,7 @@ impl Overrides {
         self.map.is_empty()
     }
 
-    /// The keys, as a whole configuration.
+    /// The overrides as a whole configuration, with no `config.json` under them.
     fn standing_alone(&self) -> Map {
         let mut map = self.map.clone();
         // TOML has no null, so a config.json copied into it loses this key. That must not bring in the default rank.
@@ -185,7 +185,7 @@ impl Overrides {
         map
     }
 
-    /// Says where `key` was set, if that was here.
+    /// The place where `key` was set, if these overrides set it.
     fn place(&self, key: &str) -> Option<String> {
         let name = key.rsplit('.').next()?;
         self.places.get(name).or_else(|| self.places.get(styles::older_name(name)?)).cloned()

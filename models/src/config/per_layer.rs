@@ -16,7 +16,7 @@ pub(crate) fn refuse_untranslated(keys: &Keys, listed: &str) -> Result<(), Confi
     left.map_or(Ok(()), |key| Err(keys.unsupported(key, supported(key))))
 }
 
-/// The whole translation for a family in which every layer attends to the whole context.
+/// The `translate` function of a family in which every layer attends to the whole context.
 pub(crate) fn full_attention(map: &mut Map, file: &str) -> Result<(), ConfigError> {
     uniform_layers(map, &["full_attention"], file)
 }

@@ -13,10 +13,10 @@ pub(super) const KEYS: &str = "quantization_config compression_config quantizati
 pub(super) const TABLE_KEYS: &str =
     "quant_method fmt activation_scheme weight_block_size scale_fmt expert_dtype modules_to_not_convert";
 
-/// In FP4 matrices and FP8 lookup tables, each row has a scale for every so many columns.
+/// The number of columns that share a scale in a row of an FP4 matrix or of an FP8 lookup table.
 const ROW_GROUP: usize = 32;
 
-/// FP8 matrices with a scale for each block.
+/// A checkpoint's quantisation: FP8 matrices with a scale for each block, and perhaps FP4 experts.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Quantization {
     /// The rows and columns that share a scale. The columns are a multiple of 16.
@@ -40,7 +40,8 @@ impl Quantization {
         if self.fp4_experts { BlockFloat::by_row(Code::E2M1, Scale::E8M0, ROW_GROUP) } else { self.dense() }
     }
 
-    /// FP4 experts and scales of one byte are accepted only if the family `has_microscaling`.
+    /// Reads `quantization_config`. FP4 experts and scales of one byte are accepted only if the family
+    /// `has_microscaling`.
     pub(super) fn read(keys: &mut Keys, has_microscaling: bool) -> Result<Option<Self>, ConfigError> {
         const BLOCK: &str = "quantization_config.weight_block_size";
         let Some(table) = keys.peek("quantization_config") else { return Ok(None) };

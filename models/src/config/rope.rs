@@ -24,10 +24,11 @@ const POSITIVE: Real = Real(1e-6..=1e6);
 const THETA: Real = Real(2.0..=1e15);
 const MSCALE: Real = Real(0.0..=100.0);
 
-/// At position `t`, pair `i` turns by `t * frequencies[i]` radians and is multiplied by `amplitude`.
+/// A rotary position embedding. At position `t`, pair `i` turns by `t * frequencies[i]` radians and is multiplied by
+/// `amplitude`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
-    /// There is one for each pair of rotated values.
+    /// The frequency of each pair of rotated values.
     pub frequencies: Vec<f64>,
     pub amplitude: f64,
 }
@@ -109,8 +110,9 @@ impl RopeKeys {
 
 /// YaRN's amplitude, which is `derived` from the scaling factor unless a key changes it.
 ///
-/// transformers' `attention_factor` replaces it. vLLM's `attn_factor` multiplies it, and transformers ignores that key.
-/// DeepSeek-R1-0528-Qwen3-8B sets `attn_factor` to the exact reciprocal of `derived`, so it means the product.
+/// transformers' `attention_factor` replaces the amplitude. vLLM's `attn_factor` multiplies it, and transformers
+/// ignores that key. dsc follows vLLM, because DeepSeek-R1-0528-Qwen3-8B sets `attn_factor` to the exact reciprocal of
+/// `derived`, which makes sense only as a multiplier.
 fn yarn_amplitude(keys: &mut Keys, derived: f64) -> Result<f64, ConfigError> {
     let stated = keys.optional("rope_scaling.attention_factor", POSITIVE)?;
     if keys.only(ATTN_FACTOR, 1).is_ok() {
@@ -161,7 +163,8 @@ fn refuse_variants(keys: &Keys) -> Result<(), ConfigError> {
     keys.only("rope_scaling.mrope_section", Value::Null)
 }
 
-/// Libraries have three names for the switch between interleaved and half-split pairs.
+/// Refuses another pairing than the family's. Libraries have three names for the switch between interleaved and
+/// half-split pairs.
 fn only_pairing(keys: &Keys, interleaved: bool) -> Result<(), ConfigError> {
     ["rope_interleave", "rope_interleaved", "rope_traditional"].iter().try_for_each(|key| keys.only(key, interleaved))
 }
@@ -203,7 +206,7 @@ fn yarn_range(keys: &mut Keys, width: usize, theta: f64, max_positions: usize) -
     if keys.or("rope_scaling.truncate", Flag, true)? {
         (low, high) = (low.floor(), high.ceil());
     }
-    // The reference clamps to the last value, not to the last pair.
+    // The reference implementation clamps to the index of the last value, not to that of the last pair.
     Ok((low.max(0.0), high.min((width - 1) as f64)))
 }
 

@@ -44,7 +44,8 @@ pub(super) fn normalize(mut map: Map, file: &str) -> Result<Map, ConfigError> {
     Ok(map)
 }
 
-/// Replaces keys of `base`. A table of some kind is changed key by key, unless `over` names another kind.
+/// Lays the keys of `over` over `base`. A table that has a [`kind_key`] is changed key by key, unless `over` names
+/// another kind.
 pub(super) fn overlay(base: &mut Map, over: &Map) {
     for (key, value) in over {
         match (base.get_mut(key), value) {
@@ -123,7 +124,7 @@ pub(crate) fn unite(map: &mut Map, key: &str, value: Value, file: &str) -> Resul
     }
 }
 
-/// Equality under which `40` is `40.0`.
+/// Whether two values are equal, counting `40` as equal to `40.0`.
 pub(crate) fn same(a: &Value, b: &Value) -> bool {
     a == b || (a.is_number() && a.as_f64() == b.as_f64())
 }

@@ -58,7 +58,7 @@ impl<'a> Document<'a> {
         self.section(section).into_iter().find(|entry| entry.name() == key)
     }
 
-    /// In the order of the file, so that the first mistake is the one reported.
+    /// The entries of `table` in the order of the file, so that the first mistake is the one reported.
     fn entries<'d>(&'d self, table: &'d DeTable<'d>) -> Vec<Entry<'d>> {
         let mut entries: Vec<_> = table.iter().map(|(key, value)| Entry { document: self, key, value }).collect();
         entries.sort_by_key(|entry| entry.key.span().start);

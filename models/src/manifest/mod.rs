@@ -36,11 +36,11 @@ const SECTIONS: [(&str, &[&str]); 9] = [
 /// A `model.toml`. It has a source, some overrides, or both.
 #[derive(Clone, Debug)]
 pub struct Manifest {
-    /// `[model]`.
+    /// The checkpoint that `[model]` names.
     pub source: Option<Source>,
-    /// `[architecture]`. Its keys are known ones; their values are checked when a `Config` is made.
+    /// The keys of `[architecture]`. They are known ones, and their values are checked when a `Config` is made.
     pub overrides: Overrides,
-    /// The other sections.
+    /// The settings in the other sections.
     pub settings: Settings,
 }
 

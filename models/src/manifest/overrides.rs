@@ -15,11 +15,11 @@ pub(super) fn read(document: &Document) -> Result<Overrides, ManifestError> {
     Ok(Overrides::new(map, document.file, places)?)
 }
 
-/// What messages call the keys that are set on the command line.
+/// The place that messages name for a key that is set on the command line.
 pub(super) const SET_FLAG: &str = "--set";
 
 impl Overrides {
-    /// These overrides with `key` set to `value`, which is as in TOML, except that a word needs no quotes.
+    /// Overrides `key` with `value`, which is written as in TOML, except that a word needs no quotes.
     pub fn with(self, key: &str, value: &str) -> Result<Self, ManifestError> {
         let quoted = |text: &str| toml::Value::from(text).to_string();
         let key = Vec::from_iter(key.split('.').map(quoted)).join(".");
@@ -52,7 +52,8 @@ fn checked_table(
     Ok(map)
 }
 
-/// `None` for dates, infinities and oversized integers. TOML has no null, so a word stands for it.
+/// Converts a TOML value, or gives `None` for dates, infinities and oversized integers. TOML has no null, so a word
+/// stands for it.
 fn json(value: &DeValue) -> Option<Value> {
     Some(match value {
         DeValue::String(text) if text == "none" || text == "null" => Value::Null,

@@ -51,7 +51,7 @@ impl Source {
         Ok(on_hub.unwrap_or_else(|| Self::Folder(path.components().collect())))
     }
 
-    /// From `owner/name` or `owner/name:choice`.
+    /// Parses `owner/name` or `owner/name:choice`.
     fn on_hub(name: &str, revision: &str) -> Option<Self> {
         let (id, choice) = name.split_once(':').map_or((name, None), |(id, choice)| (id, Some(choice.to_owned())));
         let (id, revision) = (is_hub_id(id).then(|| id.to_owned())?, revision.replace("%2F", "/"));
@@ -62,7 +62,7 @@ impl Source {
         })
     }
 
-    /// From the path of a model's page, of its file list or of one of its files.
+    /// Parses the path in the address of a model's page, of its file list or of one of its files.
     fn from_page(path: &str) -> Option<Self> {
         let decoded = |part| percent_decode_str(part).decode_utf8().ok();
         let parts = path.split(['?', '#']).next()?.split('/').filter(|part| !part.is_empty()).map(decoded);
@@ -103,7 +103,8 @@ impl Source {
                 (Some(Self::Hub { revision, .. } | Self::HubGguf { revision, .. }), _) => {
                     return Err(entry.invalid(format!("\"{revision}\", which the address in `source` names")));
                 }
-                // Left behind when a hub id was changed to a folder; it asks for nothing.
+                // The default revision is harmless beside a folder, where it is left over from when the source was a
+                // hub id.
                 (_, DEFAULT_REVISION) => {}
                 _ => return Err(entry.invalid("left out unless `source` is a hub id")),
             }

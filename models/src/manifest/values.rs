@@ -47,7 +47,7 @@ macro_rules! words {
 words! {
     /// How weights are held.
     WeightFormat {
-        /// They stay as the checkpoint stores them.
+        /// Weights stay as the checkpoint stores them.
         #[default]
         Native = "native",
         Q8 = "q8",
@@ -58,7 +58,7 @@ words! {
 words! {
     /// The precision of the values between kernels.
     Activations {
-        /// The fastest that suits the weights and the device.
+        /// Activations take the fastest precision that suits the weights and the device.
         #[default]
         Auto = "auto",
         F32 = "f32",
@@ -78,7 +78,7 @@ words! {
 words! {
     /// Where routed experts live and run.
     ExpertPlacement {
-        /// On the device if they fit there, and else on its host.
+        /// Experts live on the device if they fit there, and else on its host.
         #[default]
         Auto = "auto",
         Device = "device",
@@ -87,7 +87,7 @@ words! {
 }
 
 words! {
-    /// Where guesses at a reply's next tokens come from. They make it faster, and never change it.
+    /// The source of draft tokens for speculative decoding. They make a reply faster, and never change it.
     Draft {
         /// Whichever source is fastest in each round, or none.
         #[default]
@@ -237,7 +237,7 @@ impl FromStr for Count {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
-        // Zero is refused with the message that suits any other text too.
+        // Text that is no number counts as zero, whose error message suits it too.
         text.trim().parse::<usize>().unwrap_or(0).try_into()
     }
 }

@@ -28,8 +28,9 @@ fn a_conformance_case_is_read() {
 }
 
 #[test]
-fn the_built_in_definition_is_the_released_configuration() {
-    let Some(json) = public("deepseek-v41/config.json") else { return };
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_configuration_equals_the_built_in_definition() {
+    let json = public("deepseek-v41/config.json");
     let (released, built_in) = (parse(&json).unwrap(), built_in("deepseek-v4.1-flash"));
     assert_eq!(maths(&released), maths(&built_in));
     assert_eq!(released.canonical(), built_in.canonical());

@@ -24,8 +24,9 @@ fn the_conformance_case_has_its_constants() {
 }
 
 #[test]
-fn the_released_model_has_its_constants() {
-    let Some(expected) = public("deepseek-v41/engram_constants.json") else { return };
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_constants_equal_those_of_the_built_in_definition() {
+    let expected = public("deepseek-v41/engram_constants.json");
     let engram = v41(&built_in("deepseek-v4.1-flash")).engram.clone().unwrap();
     let tables = engram.tables.iter().map(|EngramTable { layer, multipliers, primes, offsets, .. }| {
         json!({"layer": layer, "multipliers": multipliers, "primes": primes, "offsets": offsets})

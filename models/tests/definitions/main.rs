@@ -27,17 +27,14 @@ fn repository() -> PathBuf {
 }
 
 fn read_json(path: &Path) -> Value {
-    serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
+    let text = std::fs::read_to_string(path).unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()));
+    serde_json::from_str(&text).unwrap()
 }
 
-/// A file of a released model, if it lies beside the repository.
-fn public(name: &str) -> Option<Value> {
-    let path = repository().join("../shared/public").join(name);
-    if !path.exists() {
-        println!("skipped: {} is absent", path.display());
-        return None;
-    }
-    Some(read_json(&path))
+/// A file of a released model, from the folder that `DSC_TEST_PUBLIC` names.
+fn public(name: &str) -> Value {
+    let folder = std::env::var_os("DSC_TEST_PUBLIC").expect("DSC_TEST_PUBLIC should name the folder of released files");
+    read_json(&Path::new(&folder).join(name))
 }
 
 /// A conformance case's `config.json`, with the keys of `changes` replaced.
@@ -111,21 +108,33 @@ fn built_in_definitions_need_no_checkpoint() {
     assert!(builtin::find("deepseek").is_none());
 }
 
+/// Built-in definitions, each with the release that it describes.
+const RELEASES: [(&str, &str); 9] = [
+    ("deepseek-r1", "DeepSeek-R1"),
+    ("deepseek-r1-distill-qwen-1.5b", "DeepSeek-R1-Distill-Qwen-1.5B"),
+    ("deepseek-r1-distill-llama-8b", "DeepSeek-R1-Distill-Llama-8B"),
+    ("deepseek-v2", "DeepSeek-V2"),
+    ("deepseek-v2-lite", "DeepSeek-V2-Lite"),
+    ("deepseek-v3", "DeepSeek-V3"),
+    ("deepseek-v3.2", "DeepSeek-V3.2"),
+    ("deepseek-v4-flash", "DeepSeek-V4-Flash"),
+    ("qwen3-8b", "Qwen3-8B"),
+];
+
 #[test]
-fn built_in_definitions_are_the_released_configurations() {
-    for (name, release) in [
-        ("deepseek-r1", "DeepSeek-R1"),
-        ("deepseek-r1-distill-qwen-1.5b", "DeepSeek-R1-Distill-Qwen-1.5B"),
-        ("deepseek-r1-distill-llama-8b", "DeepSeek-R1-Distill-Llama-8B"),
-        ("deepseek-v2", "DeepSeek-V2"),
-        ("deepseek-v2-lite", "DeepSeek-V2-Lite"),
-        ("deepseek-v3", "DeepSeek-V3"),
-        ("deepseek-v3.2", "DeepSeek-V3.2"),
-        ("deepseek-v4-flash", "DeepSeek-V4-Flash"),
-        ("qwen3-8b", "Qwen3-8B"),
-    ] {
+fn built_in_definitions_name_their_releases_and_read_the_same_as_json() {
+    for (name, release) in RELEASES {
         assert!(builtin::find(name).unwrap().source().to_string().contains(release), "{name}");
-        let Some(mut json) = public(&format!("{release}/config.json")) else { continue };
+        let from_json = parse(&serde_json::from_str(&built_in(name).canonical()).unwrap()).unwrap();
+        assert_eq!(maths(&from_json), maths(&built_in(name)), "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_configurations_equal_the_built_in_definitions() {
+    for (name, release) in RELEASES {
+        let mut json = public(&format!("{release}/config.json"));
         if name == "deepseek-r1-distill-llama-8b" {
             // This copy was saved again in f32.
             json["torch_dtype"] = "bfloat16".into();

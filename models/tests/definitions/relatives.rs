@@ -20,7 +20,7 @@ fn moonshot(own: Value) -> Config {
     config
 }
 
-/// In billions.
+/// The number of the model's weights, in billions.
 fn weights(config: &Config) -> usize {
     let program = dsc_models::build(config.architecture(), Formats::EXACT, &|_| None);
     program.verify().unwrap();

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::*;
 
-/// The check values have seven digits.
+/// Compares with a check value, which has seven digits.
 #[track_caller]
 fn assert_close(found: f64, expected: f64) {
     assert!((found / expected - 1.0).abs() < 5e-7, "found {found}, expected {expected}");

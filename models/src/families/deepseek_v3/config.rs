@@ -9,6 +9,7 @@ use crate::config::per_layer::{leading_layers, uniform_layers};
 use crate::config::{ConfigError, Keys, Map, refuse_sliding_window};
 use crate::family::{Dimensions, ReadResult};
 
+/// The generation of a model, which decides its defaults, its router and whether it has an indexer.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Generation {
     V2,

@@ -40,8 +40,9 @@ const TENSORS: Names = &[
     ("shared_head.norm", "nextn.shared_head_norm"),
 ];
 
-/// Files from before late 2025 do not state their groups of experts. These are the layers, hidden width and heads of V2
-/// and of V3, with their `n_group` and `topk_group`. Kimi-K2 has fewer heads than V3, and no groups.
+/// The groups of experts in the releases, for files from before late 2025, which do not state them. Each row has the
+/// layers, hidden width and heads of V2 or V3, and then its `n_group` and `topk_group`. Kimi-K2 has fewer heads than
+/// V3, and no groups.
 const RELEASED_GROUPS: [([u64; 3], [u64; 2]); 2] = [([60, 5120, 128], [8, 3]), ([61, 7168, 128], [8, 4])];
 
 fn restate(metadata: &mut Metadata) -> Result<(), ConfigError> {

@@ -68,7 +68,7 @@ pub struct DeepseekV3 {
     pub dense: Swiglu,
     moe: Option<DeepseekMoe>,
     first_moe_layer: usize,
-    /// A layer has experts only if this divides its number.
+    /// The period of the MoE layers. A layer has experts only if the period divides its number.
     moe_period: usize,
 }
 

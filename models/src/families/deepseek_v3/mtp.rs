@@ -6,7 +6,7 @@ use dsc_ir::{NativeDrafter, Program, TokenDim};
 use super::DeepseekV3;
 use crate::blocks::{Decoder, NEXT_STATE, STATE, rms_norm};
 
-/// The tensor that only an MTP layer has, within the layer.
+/// The name, within the layer, of a tensor that only an MTP layer has.
 pub(super) const MARKER: &str = "eh_proj.weight";
 
 /// An MTP layer's copies of the model's embedding and head, which are not read.

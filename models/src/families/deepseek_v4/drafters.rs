@@ -4,7 +4,7 @@ use dsc_ir::{NativeDrafter, Operand, Program, Tensor, TokenDim};
 
 use super::DeepseekV4;
 use super::maths::{LayerKind, layer};
-use crate::blocks::{DsparkStages, NEXT_STATE, Reading, STATE, Streams, rms_norm};
+use crate::blocks::{DsparkStages, NEXT_STATE, PreSource, STATE, Streams, rms_norm};
 use crate::builder::Angles;
 use crate::drafter::Dspark;
 
@@ -16,7 +16,7 @@ pub(super) fn mtp<'a>(streams: Streams<'a>, logits: Operand, config: &'a Deepsee
     builder.call("state", |scope| [STATE.write(scope.block().import(x))]);
     builder.end_entry(logits);
 
-    let mut streams = Streams::embed(builder, &config.streams, Reading::Own);
+    let mut streams = Streams::embed(builder, &config.streams, PreSource::Own);
     streams.transform("mtp_input", |scope, embeddings| {
         let (scope, states) = (scope.at("mtp.0"), STATE.read(scope.block(), &[count, model.hidden]));
         let project = |norm: &str, matrix: &str, all, stream: usize| {
@@ -46,7 +46,7 @@ pub(super) fn dspark<'a>(
     let stages = DsparkStages {
         sizes,
         streams: &config.streams,
-        reading: Reading::Own,
+        pre_source: PreSource::Own,
         attention: &config.attention,
         window_rows: None,
         norms_queries: true,

@@ -3,11 +3,11 @@
 use dsc_ir::{Format, Map, Op, Program, Retention, Select, Tensor};
 
 use super::{Compressor, DeepseekV4, EXPERT_TABLE, drafters};
-use crate::blocks::{Reading, Rotation, Scope, Streams, Sublayer, WindowAttention, pooled, recent, rms, rms_norm};
+use crate::blocks::{PreSource, Rotation, Scope, Streams, Sublayer, WindowAttention, pooled, recent, rms, rms_norm};
 use crate::builder::{Angles, ModelBuilder};
 use crate::drafter::Drafter;
 
-/// What sets a layer apart from others.
+/// The options in which one layer differs from another.
 pub(super) struct LayerKind {
     pub(super) compressor: Option<Compressor>,
     /// Whether a table gives each token's experts.
@@ -17,7 +17,7 @@ pub(super) struct LayerKind {
 
 pub(super) fn build<'a>(builder: ModelBuilder<'a>, config: &'a DeepseekV4) -> Program {
     let (model, sizes) = (builder.architecture, &config.attention);
-    let mut streams = Streams::embed(builder, &config.streams, Reading::Own);
+    let mut streams = Streams::embed(builder, &config.streams, PreSource::Own);
     let angles = [&sizes.window_rope, &sizes.compressed_rope].map(|rope| streams.builder.angles(rope));
     for (number, &compressor) in config.compressors.iter().enumerate() {
         let (is_hashed, angles) = (number < config.hash_layers, angles[usize::from(compressor.is_some())]);

@@ -54,7 +54,7 @@ pub(super) const FAMILY: Family = Family {
     )],
 };
 
-/// These keys describe a later generation's maths, so they are refused.
+/// The keys that describe a later generation's maths, and so are refused.
 const LATER_KEYS: &str = "kv_source_layer_ids index_source_layer_ids engram_layer_ids";
 
 /// The name of a router's table of experts for each token id.
@@ -71,7 +71,7 @@ pub struct DeepseekV4 {
     pub moe: DeepseekMoe,
     /// Each layer's compressor, or `None` for a layer that attends only to its window.
     pub compressors: Vec<Option<Compressor>>,
-    /// In layers before this one, a table gives each token's experts.
+    /// The number of leading layers that use hash routing, in which a table gives each token's experts.
     pub hash_layers: usize,
 }
 
@@ -80,7 +80,8 @@ pub struct DeepseekV4 {
 pub struct Compressor {
     /// The number of positions for each entry.
     pub ratio: usize,
-    /// Whether a query sees only the entries that an indexer selects. Such an entry also pools the group before its own.
+    /// Whether a query sees only the entries that an indexer selects. Such an entry also pools the group before its
+    /// own.
     pub is_indexed: bool,
 }
 
@@ -115,7 +116,7 @@ impl Network for DeepseekV4 {
         vec![Offer::Dspark { experts }, Offer::Mtp { marker: "mtp.0.e_proj.weight".to_owned() }]
     }
 
-    /// The draft layers are under `mtp`.
+    /// Drops the draft layers, which are under `mtp`.
     fn drop_spare(&self, unread: &mut Vec<&str>) {
         unread.retain(|name| !name.starts_with("mtp."));
     }

@@ -2,20 +2,19 @@
 
 use serde_json::Value;
 
+use super::INDEXED_RATIO;
 use crate::blocks::unify_expert_count;
 use crate::config::per_layer::{leading_layers, take_types};
 use crate::config::styles::{invalid, same, take, take_table, unify_rope, unite};
 use crate::config::{ConfigError, Map};
 
-/// The keys that are removed here.
+/// The keys of transformers 5 that [`translate`] removes.
 pub(super) const KEYS: &str = "compress_rates compress_rate_csa compress_rate_hca";
 
 const WINDOW: &str = "sliding_attention";
 const SPARSE: &str = "compressed_sparse_attention";
 const HEAVY: &str = "heavily_compressed_attention";
 
-/// Only a layer of this ratio selects among its entries.
-const SPARSE_RATIO: u64 = 4;
 const USUAL_HEAVY_RATIO: u64 = 128;
 const USUAL_HEAD_DIM: f64 = 512.0;
 
@@ -36,11 +35,11 @@ fn compress_ratios(map: &mut Map, file: &str) -> Result<(), ConfigError> {
             unite(&mut rates, kind, rate, file)?;
         }
     }
-    let sparse = take(&mut rates, SPARSE).unwrap_or(SPARSE_RATIO.into());
+    let sparse = take(&mut rates, SPARSE).unwrap_or(INDEXED_RATIO.into());
     let heavy = take(&mut rates, HEAVY).unwrap_or(USUAL_HEAVY_RATIO.into());
     let types = take_types(map, "layer_types", &[WINDOW, SPARSE, HEAVY], file)?;
     let bad_rate = |kind, rate, expected| Err(invalid(&format!("compress_rates.{kind}"), rate, expected, file));
-    if !same(&sparse, &SPARSE_RATIO.into()) {
+    if !same(&sparse, &INDEXED_RATIO.into()) {
         return bad_rate(SPARSE, &sparse, "4");
     }
     let Some(types) = types else {
@@ -60,7 +59,8 @@ fn compress_ratios(map: &mut Map, file: &str) -> Result<(), ConfigError> {
     unite(map, "compress_ratios", ratios.into(), file)
 }
 
-/// `rope_parameters.main` serves the layers that have only a window, and `.compress` the others.
+/// Translates `rope_parameters.main`, which serves the layers that have only a window, and `.compress`, which serves
+/// the others.
 fn two_rotations(map: &mut Map, file: &str) -> Result<(), ConfigError> {
     let Some(mut tables) = take_table(map, "rope_parameters", file)? else { return Ok(()) };
     if !(tables.contains_key("main") && tables.contains_key("compress")) {
@@ -82,7 +82,7 @@ fn two_rotations(map: &mut Map, file: &str) -> Result<(), ConfigError> {
     unite(map, "rope_parameters", compress.into(), file)
 }
 
-/// `partial_rotary_factor` states `qk_rope_head_dim` as a share of the head.
+/// Translates `partial_rotary_factor`, which states `qk_rope_head_dim` as a share of the head.
 fn rotated_width(map: &mut Map, file: &str) -> Result<(), ConfigError> {
     const KEY: &str = "partial_rotary_factor";
     let Some(share) = take(map, KEY) else { return Ok(()) };

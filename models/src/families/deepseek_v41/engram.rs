@@ -10,7 +10,8 @@ use crate::config::Quantization;
 /// The supplied tensor that gives each token its id once case, accents and spacing are folded away.
 pub const FOLDED_IDS: &str = "folded_ids";
 
-/// The folded ids of the longest n-gram that ends with each token, oldest first. From an image back, they are padding.
+/// The folded ids of the longest n-gram that ends with each token, oldest first. An image and all before it count as
+/// padding.
 pub(super) fn history<'b>(
     block: &'b Block<'b>,
     config: &EngramConfig,

@@ -18,7 +18,7 @@ const MAX_TABLES: usize = 64;
 const NGRAM: Size = Size(2..=16);
 const HASH_HEADS: Size = Size(1..=64);
 
-/// A row's number fits an `i32`.
+/// The allowed number of a table's rows, whose indices have to fit an `i32`.
 const ROWS: Size = Size(1..=i32::MAX as usize);
 
 /// Embeddings that are looked up by hashes of the last few tokens.
@@ -34,7 +34,7 @@ pub struct EngramConfig {
     pub folded_vocab: usize,
     /// The token, not yet folded, that stands before the first position.
     pub pad_token: usize,
-    /// There is at least one. They are in the order of their layers.
+    /// The tables in the order of their layers, of which there is at least one.
     pub tables: Vec<EngramTable>,
 }
 
@@ -42,9 +42,10 @@ pub struct EngramConfig {
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct EngramTable {
     pub layer: usize,
-    /// This is the sum of `primes`, and is below 2^31.
+    /// The number of rows, which is the sum of `primes` and is below 2^31.
     pub rows: usize,
-    /// There is one for each token of the longest n-gram, newest first. No product with a folded token overflows.
+    /// The hash's multiplier for each token of the longest n-gram, newest first. No product with a folded token
+    /// overflows.
     pub multipliers: Vec<i64>,
     /// The number of rows that belong to each column.
     pub primes: Vec<i64>,
@@ -109,7 +110,8 @@ fn listed_layers(keys: &mut Keys, layers: usize) -> Result<Vec<usize>, ConfigErr
     Ok(listed)
 }
 
-/// The counts follow from the other keys, so they may be left out; if they are stated, they have to agree.
+/// Checks `engram_num_embeddings`. The counts follow from the other keys, so they may be left out, but if they are
+/// stated they have to agree.
 fn check_row_counts(keys: &mut Keys, tables: &[EngramTable]) -> Result<(), ConfigError> {
     let rows: Vec<usize> = tables.iter().map(|table| table.rows).collect();
     let agree = keys.optional(ROW_COUNTS, List(ROWS))?.is_none_or(|stated| stated.starts_with(&rows));

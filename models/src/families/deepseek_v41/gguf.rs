@@ -33,7 +33,8 @@ fn restate(metadata: &mut Metadata) -> Result<(), ConfigError> {
     streams(metadata)
 }
 
-/// The file lists the constants of the hashes. They follow from a few keys, which are read back from them.
+/// Restates Engram's keys. The file lists the constants of the hashes instead, so the keys that those follow from are
+/// worked out from them.
 fn engram(metadata: &mut Metadata) -> Result<(), ConfigError> {
     const LAYERS: &str = "ple.layers";
     let layers = metadata.counts(LAYERS)?;

@@ -5,7 +5,7 @@ use dsc_ir::{BlockFloat, Code, Op, Operand, Pool, Program, Retention, Scale, Sel
 use super::spans::Spans;
 use super::{DeepseekV41, LayerMode, engram};
 use crate::blocks::{
-    DsparkStages, Reading, Rotation, Scope, Streams, Sublayer, WindowAttention, pooled, recent, rms_norm,
+    DsparkStages, PreSource, Rotation, Scope, Streams, Sublayer, WindowAttention, pooled, recent, rms_norm,
 };
 use crate::builder::{Angles, ModelBuilder};
 use crate::drafter::Drafter;
@@ -13,14 +13,14 @@ use crate::drafter::Drafter;
 // These are the encodings of the three kinds of KV cache, unless the numerics ask for f32.
 const WINDOW_ROWS: BlockFloat = BlockFloat::by_row(Code::E4M3, Scale::E8M0, 32);
 const ENTRIES: BlockFloat = BlockFloat::by_row(Code::E2M1, Scale::E4M3, 16);
-/// The indexer's queries are rounded in the same way as its keys.
+/// The encoding of the indexer's keys. Its queries are rounded in the same way.
 const INDEX_ROWS: BlockFloat = BlockFloat::by_row(Code::E2M1, Scale::E8M0, 32);
 
 pub(super) fn build<'a>(builder: ModelBuilder<'a>, config: &'a DeepseekV41) -> Program {
     let model = builder.architecture;
     let (vocab, eps, is_stacked) = (model.vocab, model.norm_eps, model.layout.stacked_experts);
     let spans = model.tower.map(|sizes| Spans { tower: sizes.protocol(model.hidden), vocab });
-    let mut streams = Streams::embed_with(builder, &config.streams, Reading::Lagged(None), |scope, text| {
+    let mut streams = Streams::embed_with(builder, &config.streams, PreSource::Lagged(None), |scope, text| {
         spans.map_or(text, |spans| spans.merge(scope, text))
     });
     let engram = config.engram.as_ref().map(|engram| {
@@ -69,7 +69,7 @@ pub(super) fn build<'a>(builder: ModelBuilder<'a>, config: &'a DeepseekV41) -> P
     let stages = DsparkStages {
         sizes,
         streams: &config.streams,
-        reading: Reading::Lagged(None),
+        pre_source: PreSource::Lagged(None),
         attention: &config.attention,
         window_rows: Some(WINDOW_ROWS),
         norms_queries: false,

@@ -66,10 +66,10 @@ pub(super) const FAMILY: Family = Family {
     )],
 };
 
-/// The names of the tensors of a vision tower or a drafter that is left out start with one of these.
+/// The prefixes of the tensors of the vision tower and the drafter, which go unread if those are left out.
 const UNUSED_TENSORS: [&str; 4] = ["vision.", "aligner.", "image_", "mtp."];
 
-/// Layers are numbered from 0.
+/// The allowed values of a layer's number, which counts from 0.
 const LAYER_ID: Size = LAYERS.or_zero();
 
 /// The layers of DeepSeek-V4.1's text model.
@@ -80,9 +80,9 @@ pub struct DeepseekV41 {
     pub moe: DeepseekMoe,
     /// What each layer attends to.
     pub layers: Vec<LayerMode>,
-    /// This is `None` if no layer has a table.
+    /// The Engram tables, or `None` if no layer has one.
     pub engram: Option<EngramConfig>,
-    /// This is present if, and only if, a layer picks candidates.
+    /// The sizes of the pool of candidates, which is present if, and only if, a layer picks one.
     pub candidates: Option<Candidates>,
 }
 
@@ -120,7 +120,7 @@ impl Network for DeepseekV41 {
         vec![Offer::Dspark { experts: [self.moe.router.experts, self.moe.router.chosen] }]
     }
 
-    /// Only image tokens are routed by `bias_vl`.
+    /// Drops the tensors of the tower and the drafter, and `bias_vl`, which routes only image tokens.
     fn drop_spare(&self, unread: &mut Vec<&str>) {
         unread
             .retain(|name| !name.ends_with(".bias_vl") && !UNUSED_TENSORS.iter().any(|start| name.starts_with(start)));

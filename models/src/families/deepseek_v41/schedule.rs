@@ -18,13 +18,14 @@ const CANDIDATE_SOURCE: &str = "candidate_source_layer_id";
 /// What a layer attends to besides its window.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum LayerMode {
-    /// It attends to nothing else.
+    /// The layer attends to nothing else.
     Window,
-    /// It writes an entry for every `ratio` positions, and selects among those.
+    /// The layer writes an entry for every `ratio` positions, and selects among those.
     Full { ratio: usize, picks_candidates: bool },
-    /// It selects among the entries of the last `Full` layer, within the candidates if an earlier layer picked any.
+    /// The layer selects among the entries of the last `Full` layer, within the candidates if an earlier layer picked
+    /// any.
     Reindex { picks_candidates: bool },
-    /// It reuses the selection of the last `Full` or `Reindex` layer.
+    /// The layer reuses the selection of the last `Full` or `Reindex` layer.
     Reuse,
 }
 

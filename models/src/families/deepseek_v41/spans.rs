@@ -4,6 +4,7 @@ use dsc_ir::{Block, Format, Input, Map, Slot, Tensor, VisionTower};
 
 use crate::blocks::{Router, Routing, Scope};
 
+/// The sizes with which a model that has a vision tower tells an image's positions from text.
 #[derive(Clone, Copy)]
 pub(super) struct Spans {
     pub(super) tower: VisionTower,
@@ -11,7 +12,7 @@ pub(super) struct Spans {
 }
 
 impl Spans {
-    /// The embedding of each position. `text` is that of its token.
+    /// The embedding of each position: that of an image's cell or marker, or else `text`, the token's own.
     pub(super) fn merge<'b>(self, root: &Scope<'_, 'b>, text: Tensor<'b>) -> Tensor<'b> {
         let marker = |name| root.tensor(name, &[self.tower.width]);
         let rising = [
@@ -30,7 +31,7 @@ impl Spans {
         router.weigh(affinity, (affinity + self.choose(image, text)).top_k(router.chosen))
     }
 
-    /// `image` at the positions of a span, and `text` elsewhere.
+    /// Takes `image` at the positions of a span, and `text` elsewhere.
     pub(super) fn choose<'b>(self, image: Tensor<'b>, text: Tensor<'b>) -> Tensor<'b> {
         self.at_least(Slot::Cell, image, text)
     }
@@ -42,7 +43,7 @@ impl Spans {
         block.integers(&[1, 0]).gather(tokens - tokens.zip(Map::Rem, vocab))
     }
 
-    /// `upper` where the id is at least that of `slot`, and `lower` elsewhere.
+    /// Takes `upper` where the token id is at least that of `slot`, and `lower` elsewhere.
     fn at_least<'b>(self, slot: Slot, upper: Tensor<'b>, lower: Tensor<'b>) -> Tensor<'b> {
         let block = upper.block();
         let (ids, least) = (block.tokens().map(Map::Round(Format::F32)), block.scalar(slot.token(self.vocab) as f32));

@@ -25,7 +25,7 @@ pub(super) const OFFER: TowerOffer = TowerOffer {
     },
 };
 
-/// No key states the epsilon of the tower's norms.
+/// The epsilon of the tower's norms, which no key states.
 const EPS: f64 = 1e-6;
 
 pub(super) fn build(mut builder: ModelBuilder, sizes: &Tower) -> Program {
