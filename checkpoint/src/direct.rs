@@ -1,4 +1,5 @@
-//! Reads parts of a checkpoint's files past the page cache, for a caller that keeps them in memory of its own.
+//! Direct I/O, which reads parts of a checkpoint's files past the page cache, for a caller that keeps them in memory of
+//! its own.
 
 use std::fs::File;
 use std::io;
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{Checkpoint, CheckpointError, Shard};
 
-/// What the offset, the length and the target's address of a direct read have to be multiples of.
+/// The alignment that the offset, the length and the target's address of a direct read must have.
 pub const DIRECT_ALIGNMENT: usize = 4096;
 
 #[cfg(target_os = "linux")]
@@ -16,7 +17,7 @@ const DIRECT: i32 = libc::O_DIRECT;
 #[cfg(not(target_os = "linux"))]
 const DIRECT: i32 = 0;
 
-/// Some bytes of one of a checkpoint's files.
+/// A range of bytes in one of a checkpoint's files.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Extent {
     shard: usize,
@@ -24,27 +25,27 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// Where its first byte lands in the target of a read.
+    /// The offset at which the extent's first byte lands in the target of a read, which starts on an aligned boundary.
     pub fn lead(&self) -> usize {
         self.bytes.start % DIRECT_ALIGNMENT
     }
 }
 
-/// The open files of a checkpoint.
+/// A checkpoint's files, opened for direct I/O.
 #[derive(Debug)]
 pub struct DirectReader {
     files: Vec<(File, PathBuf)>,
 }
 
 impl Checkpoint {
-    /// Where in the files `data` lies, if it is part of one of the tensors.
+    /// Finds where in the files `data` lies, if it is part of one of the tensors.
     pub fn extent_of(&self, data: &[u8]) -> Option<Extent> {
         let shard = self.shards.iter().position(|shard| shard.bytes.as_ptr_range().contains(&data.as_ptr()))?;
         let start = data.as_ptr().addr() - self.shards[shard].bytes.as_ptr().addr();
         Some(Extent { shard, bytes: start..start + data.len() })
     }
 
-    /// Opens the files once more. They must still be the ones that are mapped.
+    /// Opens the files again, for direct I/O. It fails unless they are still the ones that are mapped.
     pub fn direct_reader(&self) -> Result<DirectReader, CheckpointError> {
         let open = |Shard { path, bytes }: &Shard| {
             let opened = open_direct(path).and_then(|file| Ok((file.metadata()?, file)));
@@ -57,7 +58,7 @@ impl Checkpoint {
     }
 }
 
-/// Some file systems, such as those in memory, have no way past the page cache.
+/// Opens `path` for direct I/O, or for ordinary reads on a file system that has none, such as tmpfs.
 fn open_direct(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(DIRECT).open(path).or_else(|_| File::open(path))
 }

@@ -1,4 +1,4 @@
-//! What can be wrong with a checkpoint.
+//! The errors of opening and reading a checkpoint.
 
 use std::io;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use dsc_abi::encoding::Ggml;
 use miette::Diagnostic;
 use thiserror::Error;
 
-use crate::folder::{INDEX_FILE, JSON_LIMIT, SINGLE_FILE};
+use crate::convention::{INDEX_FILE, JSON_LIMIT, SINGLE_FILE};
 
 /// Why a checkpoint cannot be opened, or lacks what a model needs.
 #[derive(Debug, Error, Diagnostic)]
@@ -129,7 +129,7 @@ pub enum CheckpointError {
 }
 
 impl CheckpointError {
-    /// Whether the checkpoint is sound, but holds another model than its configuration alone would describe.
+    /// Whether the checkpoint is undamaged, but was quantised or adapted by a tool whose output dsc does not read.
     pub fn is_foreign(&self) -> bool {
         matches!(self, Self::ForeignScheme { .. } | Self::Adapter { .. })
     }

@@ -1,21 +1,12 @@
-//! Finding and mapping the files of a checkpoint folder, and naming what is there instead when they are absent.
+//! Finds the files of a checkpoint folder, or names what is there instead when they are absent.
 
 use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::mapped::Mapped;
+use crate::convention::{INDEX_FILE, SINGLE_FILE};
 use crate::{CheckpointError, gguf};
 
-/// The name of a checkpoint that is one file.
-pub const SINGLE_FILE: &str = "model.safetensors";
-
-/// The name of the file that lists a sharded checkpoint's tensors.
-pub const INDEX_FILE: &str = "model.safetensors.index.json";
-
-/// The most bytes in a header or an index. The safetensors format sets this limit for headers.
-pub(crate) const JSON_LIMIT: u64 = 100_000_000;
-
+/// The two ways in which a folder can hold a safetensors checkpoint.
 #[derive(Clone, Copy)]
 pub(crate) enum Layout {
     Single,
@@ -35,30 +26,6 @@ impl Layout {
             Layout::Sharded => INDEX_FILE,
         }
     }
-}
-
-/// Maps a file without reading it, refusing the stand-ins that a failed download or clone leaves.
-pub(crate) fn map(path: &Path) -> Result<Mapped, CheckpointError> {
-    let file = || path.to_owned();
-    let failed = |cause: io::Error| match (cause.kind(), path.read_link()) {
-        (io::ErrorKind::NotFound, Ok(target)) => CheckpointError::BrokenLink { file: file(), target },
-        (io::ErrorKind::NotFound, Err(_)) => CheckpointError::MissingFile { file: file() },
-        _ => CheckpointError::Unreadable { path: file(), cause },
-    };
-
-    // This is checked before opening, which would block on a named pipe.
-    let metadata = path.metadata().map_err(failed)?;
-    if !metadata.is_file() {
-        return Err(failed(io::Error::other("it is not a regular file")));
-    }
-    if metadata.len() == 0 {
-        return Err(CheckpointError::Empty { file: file() });
-    }
-    let bytes = Mapped::open(path).map_err(failed)?;
-    if bytes.starts_with(b"version https://git-lfs") {
-        return Err(CheckpointError::LfsPointer { file: file() });
-    }
-    Ok(bytes)
 }
 
 /// The error for a folder that has no [`Layout`].

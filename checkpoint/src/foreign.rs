@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::{CheckpointError, folder};
+use crate::{CheckpointError, mapped};
 
 const ADAPTER: &str = "adapter_config.json";
 const MODELOPT: &str = "hf_quant_config.json";
@@ -52,7 +52,7 @@ pub fn refuse_marker_files(dir: &Path) -> Result<(), CheckpointError> {
         }
         let scheme = match name {
             ADAPTER => return Err(CheckpointError::Adapter { file }),
-            MODELOPT => modelopt_scheme(&String::from_utf8_lossy(&folder::map(&file)?)),
+            MODELOPT => modelopt_scheme(&String::from_utf8_lossy(&mapped::map(&file)?)),
             _ => Some("AWQ or GPTQ".to_owned()),
         };
         if let Some(scheme) = scheme {

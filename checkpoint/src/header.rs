@@ -13,7 +13,7 @@ use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use crate::folder::JSON_LIMIT;
+use crate::convention::JSON_LIMIT;
 use crate::{CheckpointError, Dtype};
 
 /// One tensor of a file.
@@ -72,7 +72,7 @@ pub(crate) fn parse(path: &Path, bytes: &[u8]) -> Result<(Vec<Entry>, Value), Ch
     Ok((entries, metadata))
 }
 
-/// What the header says of one tensor, not yet checked.
+/// The header's record of one tensor, not yet checked.
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `dtype`, `shape` and `data_offsets`")]
 struct Record {
@@ -101,7 +101,7 @@ impl Record {
     }
 }
 
-/// A header's records as written. A map would hide repeated names.
+/// A header's records in the order in which they were written. They are a list, since a map would hide repeated names.
 #[derive(Default)]
 struct Header {
     records: Vec<(String, Record)>,
@@ -134,7 +134,7 @@ impl<'de> Visitor<'de> for Header {
     }
 }
 
-/// The width of one element, if the safetensors format defines this type, or a bundle may have it.
+/// The width of one element, if the safetensors format defines this type or it is a GGUF block, as bundles have.
 fn element_bits(dtype: &Dtype) -> Option<usize> {
     if let Dtype::Block(encoding) = dtype {
         return Some(8 * encoding.block_bytes());

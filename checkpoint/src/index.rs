@@ -1,12 +1,12 @@
-//! `model.safetensors.index.json`: which shard holds each tensor.
+//! Reads `model.safetensors.index.json`, which says which shard holds each tensor.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::CheckpointError;
-use crate::folder::{self, JSON_LIMIT};
+use crate::convention::JSON_LIMIT;
+use crate::{CheckpointError, mapped};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -24,7 +24,7 @@ pub fn shard_names(file: &Path) -> Result<Vec<String>, CheckpointError> {
 /// The sorted tensor names of each shard.
 pub(crate) fn read(file: &Path) -> Result<BTreeMap<String, Vec<String>>, CheckpointError> {
     let damaged = |problem: String| CheckpointError::DamagedIndex { file: file.to_owned(), problem };
-    let bytes = folder::map(file)?;
+    let bytes = mapped::map(file)?;
     if bytes.len() as u64 > JSON_LIMIT {
         return Err(damaged(format!("it has {} bytes, and the limit is {JSON_LIMIT}", bytes.len())));
     }
@@ -47,7 +47,7 @@ pub(crate) fn read(file: &Path) -> Result<BTreeMap<String, Vec<String>>, Checkpo
     Ok(shards)
 }
 
-/// The plain spelling of a relative path, unless it could leave the folder on some platform.
+/// Normalises a relative path, or gives `None` if it could leave the folder on some platform.
 ///
 /// Only the text is judged: the files of a folder in the hub's cache are all links that lead out of it.
 fn confined(path: &str) -> Option<String> {

@@ -11,6 +11,7 @@
 //! # Ok::<(), dsc_checkpoint::CheckpointError>(())
 //! ```
 
+mod convention;
 mod direct;
 mod error;
 mod folder;
@@ -30,10 +31,10 @@ use std::path::{Path, PathBuf};
 pub use dsc_abi::Dtype;
 use memmap2::Advice;
 
+pub use crate::convention::{INDEX_FILE, SINGLE_FILE};
 pub use crate::direct::{DIRECT_ALIGNMENT, DirectReader, Extent};
 pub use crate::error::CheckpointError;
 use crate::folder::Layout;
-pub use crate::folder::{INDEX_FILE, SINGLE_FILE};
 pub use crate::foreign::{MARKER_FILES, refuse_marker_files};
 use crate::header::Entry;
 pub use crate::index::shard_names;
@@ -102,7 +103,7 @@ impl Checkpoint {
             }
             Layout::Sharded => {
                 let shards = index::read(&checkpoint.listing)?;
-                // The index tells a foreign checkpoint even before its shards have been fetched.
+                // The names in the index give a foreign checkpoint away even before its shards have been fetched.
                 foreign::refuse_names(&checkpoint.listing, shards.values().flatten().map(String::as_str))?;
                 for (shard, names) in shards {
                     checkpoint.add_shard(dir.join(shard), 0, Some(&names))?;
@@ -152,7 +153,8 @@ impl Checkpoint {
             sink(path.canonicalize().as_ref().unwrap_or(path).as_os_str().as_bytes());
             sink(format!("\0{:?}", bytes.stamp).as_bytes());
         }
-        // Two images that are mounted at one place in turn may agree in all of that.
+        // Two read-only disk images that are mounted at one place in turn may agree in path and stamp, so a sample of
+        // each tensor is added for those.
         for entry in self.entries.iter().filter(|(_, shard)| self.shards[*shard].bytes.stamp.is_coarse()) {
             let data = self.view(entry).data;
             sink(data[data.len() / 2..].chunks(SAMPLE_BYTES).next().unwrap_or_default());
@@ -164,7 +166,8 @@ impl Checkpoint {
         self.shards.iter().all(|shard| shard.bytes.stamp.is_settled())
     }
 
-    /// Fails if a mapped file has been written to. One that was removed or replaced by renaming still has its bytes.
+    /// Fails if a mapped file has been written to. Removing a file, or renaming another over it, does no harm, since
+    /// the mapping keeps the old bytes.
     pub fn ensure_unchanged(&self) -> Result<(), CheckpointError> {
         let has_changed = |shard: &&Shard| shard.path.metadata().is_ok_and(|now| shard.bytes.stamp.is_rewritten(&now));
         let changed = self.shards.iter().find(has_changed);
@@ -176,7 +179,7 @@ impl Checkpoint {
         self.checksum.as_deref()
     }
 
-    /// Whether `dir` has an index or a `model.safetensors`, sound or not.
+    /// Whether `dir` has an index or a `model.safetensors`, whether or not that is valid.
     pub fn is_present(dir: &Path) -> bool {
         Layout::of(dir).is_some()
     }
@@ -218,19 +221,19 @@ impl Checkpoint {
     /// Tells the system that a tensor is read in small scattered pieces, so that it reads no pages ahead of them.
     pub fn advise_random_access(&self, id: TensorId) {
         let (Entry { span, .. }, shard) = &self.entries[id.0];
-        // A refusal changes only speed.
+        // This is only a hint, so a failure changes nothing but speed.
         let _ = self.shards[*shard].bytes.advise_range(Advice::Random, span.start, span.len());
     }
 
-    /// Has the system start to read a tensor, or a `part` of its bytes, from its file, and does not wait for that.
+    /// Asks the system to start reading a tensor, or a `part` of its bytes, into the page cache, and returns at once.
     pub fn read_ahead(&self, id: TensorId, part: Option<Range<usize>>) {
-        /// The size of one read-ahead request. Linux reads no more for one than its device's window, which may be as
-        /// small as this.
+        /// The size of one read-ahead request. Linux cuts a request down to the device's read-ahead window, which may
+        /// be as small as this.
         const REQUEST_BYTES: usize = 128 << 10;
         let (Entry { span, .. }, shard) = &self.entries[id.0];
         let span = part.map_or(span.clone(), |part| span.start + part.start..span.start + part.end);
         for start in span.clone().step_by(REQUEST_BYTES) {
-            // A refusal changes only speed.
+            // This is only a hint, so a failure changes nothing but speed.
             let _ =
                 self.shards[*shard].bytes.advise_range(Advice::WillNeed, start, REQUEST_BYTES.min(span.end - start));
         }
@@ -264,7 +267,7 @@ impl Checkpoint {
 
     /// Maps a file and takes the tensors that the index `listed` for it (sorted), or all of them without an index.
     fn add_shard(&mut self, path: PathBuf, start: usize, listed: Option<&[String]>) -> Result<(), CheckpointError> {
-        let bytes = folder::map(&path)?;
+        let bytes = mapped::map(&path)?;
         let (mut entries, metadata) = header::parse(&path, bytes.get(start..).unwrap_or_default())?;
         foreign::refuse_metadata(&path, &metadata)?;
         if metadata["format"] == "mlx" {

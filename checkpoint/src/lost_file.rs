@@ -19,17 +19,18 @@ const PROBLEM: &str = " can no longer be read, as it was cut short or its disk h
 /// does not hold it.
 static MAPPINGS: Mutex<Vec<(Range<usize>, PathBuf)>> = Mutex::new(Vec::new());
 
-/// What SIGBUS did before our handler was installed.
+/// The action for SIGBUS that was in place before our handler was installed.
 static EARLIER: OnceLock<libc::sigaction> = OnceLock::new();
 
 static BEFORE_EXIT: OnceLock<fn()> = OnceLock::new();
 
-/// Has `tidy` called before a lost file ends the process. It runs in a signal handler. Only the first call has an effect.
+/// Registers `tidy` to be called before a lost file ends the process. It runs in a signal handler. Only the first call
+/// has an effect.
 pub fn before_exit_on_lost_file(tidy: fn()) {
     BEFORE_EXIT.get_or_init(|| tidy);
 }
 
-/// Has a fault within `bytes` reported as the loss of the file at `path`.
+/// Registers a mapping, so that a fault within `bytes` is reported as the loss of the file at `path`.
 pub(crate) fn watch(bytes: &[u8], path: &Path) {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(install);

@@ -23,7 +23,8 @@ extern "C" fn informed_handler(_: c_int, info: *mut libc::siginfo_t, _: *mut c_v
     unsafe { libc::_exit(if (*info).si_code == libc::BUS_ADRERR { 42 } else { 43 }) }
 }
 
-/// Installs the program's `handler`, maps a checkpoint and a file of the program's own, and reads the one that is `cut`.
+/// Installs the program's `handler`, maps a checkpoint and a file of the program's own, and reads the one that is
+/// `cut`.
 fn fault(handler: &str, cut: &str) {
     // SAFETY: zeros are a valid `sigaction` and `rlimit`, and each handler has the signature that its flags call for.
     unsafe {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use dsc_abi::encoding::Ggml;
 use serde_json::{Map, Value};
 
-use crate::folder::JSON_LIMIT;
+use crate::convention::JSON_LIMIT;
 use crate::header::Entry;
 use crate::{CheckpointError, Dtype};
 
@@ -62,10 +62,10 @@ const OF_IK_LLAMA: [(u32, &str); 18] = [
     (158, "IQ1_KT"),
 ];
 
-/// Which of the metadata is wanted.
+/// How much of a header's metadata is to be read.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reading {
-    /// The tokenizer's lists are passed over, as they are nearly all of a header.
+    /// The tokenizer's lists are skipped, as they are nearly all of a header.
     WithoutVocabulary,
     Whole,
 }
@@ -78,7 +78,7 @@ pub struct Part {
 }
 
 impl Part {
-    /// Parses the `start` of a file of `len` bytes. `None` if the header goes on beyond that start.
+    /// Parses the `start` of a file of `len` bytes. It gives `None` if the header goes on beyond that start.
     pub fn parse(file: &Path, start: &[u8], len: u64, reading: Reading) -> Result<Option<Self>, CheckpointError> {
         let file = file.to_owned();
         match (Reader { bytes: start, at: 0, len, items: 0 }).header(reading) {
@@ -160,7 +160,7 @@ impl<'a> Reader<'a> {
         Ok((metadata, entries))
     }
 
-    /// A tensor, whose span counts from the start of the data.
+    /// Reads the record of a tensor, whose span counts from the start of the data.
     fn tensor(&mut self, alignment: u64) -> Result<Entry, Stop> {
         let (name, axes) = (self.string()?, self.u32()?);
         let damaged = |problem: String| Stop::Damaged(format!("`{}` {problem}", shown(&name)));
@@ -231,7 +231,7 @@ impl<'a> Reader<'a> {
             3 => i16::from_le_bytes(self.array()?).into(),
             4 => self.u32()?.into(),
             5 => i32::from_le_bytes(self.array()?).into(),
-            // The shortest decimal of an f32 is what the configuration had, as with 1e-5.
+            // Going through the shortest decimal restores the number that `config.json` had, such as 1e-5.
             6 => f32::from_le_bytes(self.array()?).to_string().parse::<f64>().ok().into(),
             7 => (self.array()? != [0]).into(),
             STRING => self.string()?.into(),

@@ -11,21 +11,21 @@ use serde_json::{Map, Value};
 pub use self::header::{Part, Reading};
 pub use self::names::{EXTENSION, is_gguf, models_among, models_in, part_names};
 use crate::header::Entry;
-use crate::mapped::Mapped;
-use crate::{CheckpointError, Dtype, folder};
+use crate::mapped::{self, Mapped};
+use crate::{CheckpointError, Dtype};
 
-/// What the headers of a model's files say.
+/// The joined headers of all files of a GGUF model.
 pub struct Header {
     /// The first of the files.
     pub file: PathBuf,
-    /// Numbers, strings, flags and lists of them, by their dotted keys.
+    /// The metadata by its dotted keys: numbers, strings, flags and lists of them.
     pub metadata: Map<String, Value>,
     /// The tensors of each file.
     pub(crate) parts: Vec<Vec<Entry>>,
 }
 
 impl Header {
-    /// Reads the headers of the model that `file` is, or is a part of.
+    /// Reads the headers of the model that `file` belongs to, which may be split over several files.
     pub fn open(file: &Path, reading: Reading) -> Result<Self, CheckpointError> {
         Ok(map(file, reading)?.0)
     }
@@ -69,7 +69,7 @@ pub(crate) fn map(file: &Path, reading: Reading) -> Result<(Header, Vec<(PathBuf
     };
     let (mut parts, mut files, count) = (Vec::new(), Vec::new(), paths.len());
     for path in paths {
-        let bytes = folder::map(&path).map_err(|error| match error {
+        let bytes = mapped::map(&path).map_err(|error| match error {
             CheckpointError::MissingFile { file } => CheckpointError::MissingPart { file, count },
             other => other,
         })?;

@@ -10,7 +10,8 @@ pub const EXTENSION: &str = ".gguf";
 
 const DIGITS: usize = 5;
 
-/// How the names of drafters and of statistics for quantising start. Like vision towers, they lie beside a model without being one.
+/// The prefixes of the files that hold drafters or importance matrices. Like vision towers, they lie beside a model
+/// without being one.
 const COMPANIONS: [&str; 5] = ["mtp-", "dspark-", "dflash-", "eagle3-", "imatrix"];
 
 /// Whether `path` is named as a GGUF file, or starts as one.
@@ -42,7 +43,7 @@ pub fn part_names(name: &str) -> Vec<String> {
     (1..=count).map(|number| format!("{model}-{number:0DIGITS$}-of-{count:0DIGITS$}{extension}")).collect()
 }
 
-/// The models among some `files`, in order. Each is its name without numbers or extension, and one of its files.
+/// The models among `files`, sorted. Each is given as its name without part numbers or extension, and one of its files.
 pub fn models_among<'a>(files: impl IntoIterator<Item = &'a str>) -> Vec<(&'a str, &'a str)> {
     let is_model = |file: &&str| {
         let name = file.rsplit('/').next().unwrap_or_default();
