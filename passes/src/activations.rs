@@ -14,7 +14,7 @@ use crate::experts::users;
 
 /// The fewest heads that must share their keys to repay rounding those to int16.
 const LEAST_INT16_HEADS: usize = 8;
-/// Sparse attention needs more, since a row shares its rounded entries with no other.
+/// The fewest such heads in sparse attention, which needs more because a row shares its rounded entries with no other.
 const LEAST_SPARSE_INT16_HEADS: usize = 16;
 
 /// How far the inputs of matmuls and attention may be rounded.
@@ -24,14 +24,15 @@ pub struct InputRounding {
     pub float: Format,
     /// Whether inputs are rounded to int8 instead, where the weights can take int8 activations.
     pub int8: bool,
-    /// Whether the outliers of the output head's input are rounded to int8 by themselves, where they coarsen no other
-    /// number. With weights of eight bits, rounding that input would otherwise be a fifth of the model's whole error.
+    /// Whether the outliers of the output head's input are quantised to int8 apart from the rest, so that they coarsen
+    /// no other number. With weights of eight bits, rounding that input would otherwise be a fifth of the model's whole
+    /// error.
     pub splits_head: bool,
-    /// What attention may take its products in.
+    /// The lowest precision in which attention may multiply.
     pub attention: Products,
 }
 
-/// `program`, with the inputs of each matmul and attention rounded as `rounding` allows.
+/// Rewrites `program` so that the inputs of each matmul and attention are rounded as `rounding` allows.
 pub fn round_activations(program: &Program, rounding: InputRounding) -> Program {
     let head =
         if let Some(Operand::Result { call, .. }) = program.output { Some(program.calls[call].block.0) } else { None };
@@ -50,9 +51,10 @@ struct Insertion {
     reader: Value,
 }
 
+/// Inserts the roundings into one block.
 struct Rewriter<'b> {
     block: &'b Function,
-    /// Each rounding, under the value that it follows.
+    /// The roundings to insert, keyed by the value that they follow.
     insertions: BTreeMap<Value, Vec<Insertion>>,
     /// The matmuls whose input is split into its outliers and the rest.
     split: Vec<Value>,
@@ -70,7 +72,8 @@ impl<'b> Rewriter<'b> {
             this.decide(matmul, rounding);
         }
         for (attention, inst) in block.insts().filter(|(_, inst)| matches!(inst.op, Op::Attend(_))) {
-            // Queries in bf16 have their projections multiplied in pairs. A GPU would lose the finer f16 of its scores.
+            // Queries in bf16 let MLA's projections use the instructions that multiply pairs of bf16. That is not done
+            // on a GPU, whose scores in f16 would lose precision by it.
             let is_paired = |up: &Value| [block[*up].ty.format, rounding.float] == [Format::Bf16; 2];
             if rounding.attention == Products::Int16 && inst.operands.get(3).is_some_and(is_paired) {
                 let (op, source) = (Op::Map(Map::Round(Format::Bf16)), inst.operands[0]);
@@ -136,7 +139,7 @@ impl<'b> Rewriter<'b> {
         };
         match inst.op {
             Op::Attend(options) => {
-                // Without a cache there is no decoding, so many rows always share their keys.
+                // An attention without a KV cache never decodes token by token, so many rows always share its keys.
                 let is_fresh = self.block[inst.operands[1]].ty.keep().is_none();
                 Op::Attend(Attend {
                     products: products(is_fresh || heads(0) / heads(1) >= LEAST_INT16_HEADS),
@@ -150,7 +153,7 @@ impl<'b> Rewriter<'b> {
         }
     }
 
-    /// `weights · usual + weights · (x - usual)`, where `usual` is `x` clamped to twice its mean magnitude.
+    /// Emits `weights · usual + weights · (x - usual)`, where `usual` is `x` clamped to twice its mean magnitude.
     fn split_matmul(&mut self, x: Value, weights: Value) -> Value {
         let len = self.rewritten[x].ty.elements();
         let magnitudes = self.map(Map::Abs, &[x]);

@@ -9,12 +9,12 @@ use std::collections::BTreeMap;
 
 use dsc_ir::{BlockId, Call, Function, Inst, Op, Operand, Program, Retention, TokenDim, Type, Value, intern};
 
-/// How many positions before an output position are live.
+/// A value's receptive field: how many positions before an output position are live.
 type Reach = usize;
 
 const EVERY_ROW: Reach = usize::MAX;
 
-/// The same program, with each value moved to the dimension of its live rows. No sequence is longer than `max_context`.
+/// Rewrites `program` so that each value ranges over its live rows only. No sequence is longer than `max_context`.
 pub(crate) fn prune(program: &Program, max_context: usize) -> Program {
     let mut of_operands: BTreeMap<Operand, Reach> = BTreeMap::new();
     let mut of_values = vec![Vec::new(); program.calls.len()];
@@ -53,7 +53,7 @@ fn raise(reach: &mut Reach, needed: Reach) {
     *reach = needed.max(*reach);
 }
 
-/// The reach of each value.
+/// The reach of each value of `block`, given the reach that each of its results needs.
 fn reaches(block: &Function, of_result: impl Fn(usize) -> Reach) -> Vec<Reach> {
     let mut reaches: Vec<Reach> =
         block.insts().map(|(_, inst)| if can_narrow(block, inst) { 0 } else { EVERY_ROW }).collect();
@@ -73,7 +73,7 @@ fn reaches(block: &Function, of_result: impl Fn(usize) -> Reach) -> Vec<Reach> {
     reaches
 }
 
-/// Whether the result's rows can be computed apart, and no later step needs them all.
+/// Whether `inst` may be computed for fewer rows: its rows are independent, and no later step needs them all.
 fn can_narrow(block: &Function, inst: &Inst) -> bool {
     let has_token_rows =
         inst.ty.rows().is_some_and(|rows| rows.choices.is_none() && rows.dim.own() == TokenDim::Tokens);

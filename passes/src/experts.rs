@@ -7,7 +7,8 @@ use dsc_ir::{Function, Map, Op, Reduction, Value};
 pub(crate) struct Mixture(pub(crate) Vec<Value>);
 
 impl Mixture {
-    /// The mixtures of `block` in which an expert adds nothing if its matrices are zeros.
+    /// Finds the mixtures of `block`. One counts only if an expert whose matrices are zeros adds nothing to its sum,
+    /// since that is how absent experts are skipped.
     pub(crate) fn all(block: &Function) -> Vec<Self> {
         let mut is_routed: Vec<bool> = Vec::new();
         for (_, inst) in block.insts() {
@@ -27,10 +28,10 @@ impl Mixture {
         }
         members.reverse();
         let mixture = Self(members);
-        let choices: Vec<Value> = mixture.products(block).map(|product| block[product].operands[2]).collect();
+        let choices: Vec<Value> = mixture.matmuls(block).map(|matmul| block[matmul].operands[2]).collect();
         let is_closed = |&member: &Value| member == sum || users(block, member).all(|user| mixture.has(user));
         let is_one = choices.iter().all(|&other| other == choices[0]) && mixture.0.iter().all(is_closed);
-        (is_one && scales_a_product(block, block[sum].operands[0])).then_some(mixture)
+        (is_one && scales_a_matmul(block, block[sum].operands[0])).then_some(mixture)
     }
 
     /// Whether a CPU and a GPU give each expert's term the same bits, if both round the inputs of matmuls to int8.
@@ -56,7 +57,7 @@ impl Mixture {
         self.0[self.0.len() - 1]
     }
 
-    pub(crate) fn products<'a>(&'a self, block: &'a Function) -> impl Iterator<Item = Value> + 'a {
+    pub(crate) fn matmuls<'a>(&'a self, block: &'a Function) -> impl Iterator<Item = Value> + 'a {
         self.0.iter().copied().filter(|&member| block[member].op == Op::RoutedMatmul)
     }
 }
@@ -67,8 +68,8 @@ pub(crate) fn users(block: &Function, value: Value) -> impl Iterator<Item = Opti
     readers.map(|(user, _)| Some(user)).chain(block.results.contains(&value).then_some(None))
 }
 
-fn scales_a_product(block: &Function, value: Value) -> bool {
+fn scales_a_matmul(block: &Function, value: Value) -> bool {
     let inst = &block[value];
     inst.op == Op::RoutedMatmul
-        || inst.op == Op::Map(Map::Mul) && inst.operands.iter().any(|&factor| scales_a_product(block, factor))
+        || inst.op == Op::Map(Map::Mul) && inst.operands.iter().any(|&factor| scales_a_matmul(block, factor))
 }

@@ -1,13 +1,14 @@
-//! What fusion considered and what it chose, for each kind of block of each plan.
+//! Reports what fusion considered and what it chose, for each kind of block of each plan.
 
 use std::sync::Arc;
 
 use dsc_ir::{Function, GlobalId, Operand, Program};
 
 use crate::fuse::key_of;
-use crate::{Error, Fusers, Kernel, Limits, Passes, Target, Tuning, Work, workloads};
+pub use crate::fuse::{Cost, Input, Origin, Placed, Saturation, Way};
+use crate::{Error, Fusers, Limits, Passes, Target, Tuning, workloads};
 
-/// For each plan that [`crate::plan`] makes, its kinds of block in order of first use.
+/// The kinds of block in each plan that [`crate::plan`] makes, in order of first use.
 pub fn blocks(
     program: &Program,
     target: &Target,
@@ -56,7 +57,7 @@ pub struct Block {
     pub key: Arc<str>,
     /// The block's IR, as its first call has it.
     pub function: Function,
-    /// For each parameter, the global that the first call passes, if it passes one.
+    /// The global that the first call passes for each parameter, if it passes one.
     pub globals: Vec<Option<GlobalId>>,
     pub calls: usize,
     pub saturation: Saturation,
@@ -64,64 +65,4 @@ pub struct Block {
     pub ways: Vec<Way>,
     /// The block's cost without fusion, with a launch for each operation.
     pub unfused: Cost,
-}
-
-/// What the rules made of a block.
-#[derive(Clone, Debug)]
-pub struct Saturation {
-    /// Each rule that was tried, and how many times it added an equality.
-    pub fired: Vec<(&'static str, usize)>,
-    pub classes: usize,
-    pub nodes: usize,
-}
-
-/// One way to cut a block into kernels.
-#[derive(Clone, Debug)]
-pub struct Way {
-    pub origin: Origin,
-    /// The kernels, in an order that they can run in.
-    pub kernels: Vec<Placed>,
-    pub results: Vec<Input>,
-    pub cost: Cost,
-}
-
-/// Why a way was priced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    /// The search ended on this way.
-    Cheapest,
-    /// The way is one move of the search away from the cheapest.
-    Close,
-    /// The way is the cheapest with split-KV attention in at most this many parts.
-    Parts(usize),
-    /// Tuning measured this way to be the fastest.
-    Tuned,
-}
-
-/// A kernel within a way.
-#[derive(Clone, Debug)]
-pub struct Placed {
-    pub kernel: Kernel,
-    /// The source of each parameter of the kernel's body.
-    pub inputs: Vec<Input>,
-    /// The kernel's launch, counted from the block's first.
-    pub launch: usize,
-    pub work: Work,
-}
-
-/// Where a kernel's operand, or a block's result, comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Input {
-    /// This parameter of the block.
-    Param(usize),
-    /// A result of this kernel of the way.
-    Kernel(usize),
-}
-
-/// What the cost model expects of one call of a block, if that shares no launch with another.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cost {
-    pub kernels: usize,
-    pub launches: usize,
-    pub seconds: f64,
 }

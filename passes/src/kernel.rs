@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use dsc_abi::Side;
 use dsc_abi::executable::Blocks;
-use dsc_ir::{Function, Op, Rows, entity};
+use dsc_ir::{Class, Function, Op, Rounding, Rows, Type, entity};
 use serde::{Deserialize, Serialize};
 
 use crate::Switches;
@@ -15,21 +15,21 @@ entity!(
     "k"
 );
 
-/// What one pass over the rows computes.
+/// A fused kernel, which makes one pass over its rows.
 ///
 /// A **row kernel** computes all its results one row at a time. A **tiled kernel** has one result, and at least one
 /// hero: a matmul, an attention or a selection. Its work items are tiles of blocks of rows. What leads up to a hero is
 /// its prologue, and what follows is its epilogue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Kernel {
-    /// What every report and all generated source call the kernel, once it is in a plan.
+    /// The name of the kernel in reports and in generated source. It is assigned once the kernel is in a plan.
     pub name: String,
-    /// A word for what each parameter of the body holds, and then each result.
+    /// A name for what each parameter of the body holds, and then for each result.
     pub params: Vec<String>,
-    /// The name of its block, after `host_` if a GPU leaves the kernel to its host.
+    /// The name of the kernel's block, after `host_` if a GPU leaves the kernel to its host.
     pub block: String,
-    /// The kernel's tensor IR. Its parameters are read from memory and its results are written there. Its own name serves
-    /// only the keys of tuning.
+    /// The kernel's tensor IR. Its parameters are read from memory and its results are written there. Its own name
+    /// serves only the keys of tuning.
     pub body: Function,
     /// The place of each value of the body.
     pub places: Vec<Place>,
@@ -59,7 +59,7 @@ impl Kernel {
     }
 }
 
-/// Where in a kernel a value is at hand.
+/// The part of a value that is available at some point of a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Place {
     /// The whole value is addressable in memory.
@@ -75,7 +75,7 @@ pub enum Place {
 }
 
 impl Place {
-    /// The axis along which only a part is at hand.
+    /// The axis along which only the tile's part is available, if any.
     pub fn axis(self) -> Option<usize> {
         match self {
             Self::Memory | Self::Row | Self::Whole => None,
@@ -97,7 +97,7 @@ pub struct Schedule {
     pub prefetch: usize,
     /// The most threads of a CPU that take part, if not all.
     pub threads: Option<NonZeroUsize>,
-    /// The optimisations for GPUs that this kernel goes without.
+    /// The optimisations for GPUs that are turned off for this kernel.
     #[serde(default, skip_serializing_if = "Switches::is_empty")]
     pub without: Switches,
 }
@@ -115,13 +115,13 @@ struct EveryField {
 }
 
 impl Schedule {
-    /// The work items of one block of rows.
+    /// The number of tiles, and so of work items, in one block of rows.
     pub fn tiles(self) -> usize {
         self.units.div_ceil(self.units_per_tile)
     }
 }
 
-/// What the cost model expects of a kernel in its plan's typical step.
+/// The cost model's estimate of a kernel's work in its plan's typical step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     /// The bytes of weights that are read, counting each weight once.
@@ -147,5 +147,14 @@ pub fn is_hero(op: &Op) -> bool {
         Op::Map(_) | Op::Quantize(_) | Op::Repeat(_) | Op::Reduce(..) | Op::View(_) | Op::Concat(_) => false,
         Op::TopK(_) | Op::Take | Op::Gather | Op::GatherRows | Op::Sort(_) | Op::Dispatch | Op::Collect => false,
         Op::Restrict(_) | Op::Merge | Op::Write | Op::Recall(_) | Op::Collective(_) => false,
+    }
+}
+
+/// Whether the result of `op`, of the type `ty`, is so cheap that each user computes it and it gets no buffer.
+pub(crate) fn is_free(op: &Op, ty: &Type) -> bool {
+    match op {
+        Op::Param(..) => false,
+        Op::View(_) | Op::Token(_) | Op::Position(_) | Op::Quantize(Rounding::Int8) => true,
+        _ => ty.class == Class::Fixed,
     }
 }

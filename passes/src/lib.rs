@@ -1,9 +1,9 @@
-//! From a program to kernels, launch lists and a memory plan.
+//! The compiler's passes, which take a program to fused kernels, launch lists and a memory plan.
 //!
 //! [`round_activations`] applies a target's numerics, and [`shard()`] gives the program of each of several ranks.
-//! [`plan`] runs the other passes for several sizes of step: dead rows go, blocks are cut at collectives and at the
-//! host's share, each kind of block is fused in an e-graph, the kernels are scheduled into launches, and each buffer
-//! gets its place in one arena. This crate knows no model, and of a device only what a [`Target`] says.
+//! [`plan`] runs the other passes for several sizes of step: dead rows are removed, blocks are cut at collectives and
+//! around the host's work, each kind of block is fused in an e-graph, the kernels are scheduled into launches, and each
+//! buffer gets its place in one arena. This crate knows no model, and of a device only what a [`Target`] says.
 
 mod activations;
 mod dead_rows;
@@ -14,6 +14,7 @@ mod fuse;
 mod kernel;
 mod memory;
 pub mod names;
+mod plans;
 mod report;
 mod schedule;
 mod shard;
@@ -28,7 +29,7 @@ pub use debug_info::{BadDebugInfo, DebugInfo};
 pub use fuse::operand_places;
 pub use kernel::{Kernel, KernelId, Place, Schedule, Work, is_hero};
 pub use memory::Overlap;
-pub use schedule::{Invocation, Location, Plan, Transfer};
+pub use plans::{Invocation, Location, Plan, Planned, Transfer};
 pub use shard::{shard, undivided};
 pub use split::{LayerUse, layer_uses, layers_of_calls};
 pub use switches::{Switch, Switches, UnknownSwitch};
@@ -44,26 +45,16 @@ use dsc_ir::{Entry, Function, Program, VerifyError, Vision};
 use serde::{Deserialize, Serialize};
 
 use fuse::Fuser;
-use sites::{Placed, Placer};
+use sites::{PlacedProgram, Placer};
 use switches::Scope;
 use target::Workload;
 
 /// The sizes of step that get a plan of their own, below the largest.
 const PLAN_ROWS: [usize; 3] = [1, 16, 128];
-/// A further size for a GPU, which the tiles of a much longer chunk would not fill.
+/// A further size of step for a GPU, whose tiles for a much longer chunk would stay mostly empty at this size.
 const GPU_PLAN_ROWS: usize = 512;
-/// A further size for a CPU: that of a small batch, or of a token and its guesses.
+/// A further size of step for a CPU: that of a small batch, or of a token and its guesses.
 const CPU_PLAN_ROWS: usize = 8;
-
-/// A program, ready for a code generator.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Planned {
-    pub kernels: Vec<Kernel>,
-    /// A plan for each entry point and size of step, in order of entry point and then smallest first.
-    pub plans: Vec<Plan>,
-    /// Whether it was planned with [`Passes::invariant`], which leaves the same duty to the back end.
-    pub invariant: bool,
-}
 
 /// Why a program has no plan.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -81,7 +72,7 @@ pub enum Error {
     Overlap(#[from] Overlap),
 }
 
-/// What the passes are to do. Artifacts store it under these names.
+/// The options of the passes. Artifacts store them under these names.
 ///
 /// `T` is a [`Tuning`] where this is stored, and a reference to one where it is passed around.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,7 +86,7 @@ pub struct Passes<T> {
     pub fuse: bool,
     /// Whether to skip dead rows. If not, rows are computed even if nothing needs them.
     pub skip: bool,
-    /// Whether plans are batch-invariant, so that no plan takes a form whose bits another plan would not give.
+    /// Whether plans are batch-invariant, so that all of them give the same bits.
     pub invariant: bool,
     /// The optimisations for GPUs that are turned off.
     #[serde(default, skip_serializing_if = "Switches::is_empty")]
@@ -107,12 +98,13 @@ pub struct Passes<T> {
 /// Where routed experts are kept. Artifacts store it under these names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Experts {
-    /// On the device that runs the rest of the model, which may be a CPU.
+    /// Experts are on the device that runs the rest of the model, which may be a CPU.
     Device,
-    /// On a CPU whose memory holds only some. The others are read from disk once the router has chosen them.
+    /// Experts are on a CPU whose memory holds only some. The others are read from disk once the router has chosen
+    /// them.
     Disk,
-    /// With a GPU's host, which computes those that the GPU has not cached. A step with enough tokens copies them to the
-    /// GPU instead.
+    /// Experts are on a GPU's host, which computes those that the GPU has not cached. A step with enough tokens copies
+    /// them to the GPU instead.
     Host {
         /// Whether the host rounds their inputs to int8, if the weights take that.
         #[serde(rename = "byte_inputs")]
@@ -121,7 +113,7 @@ pub enum Experts {
 }
 
 impl<T> Passes<T> {
-    /// The same passes with this `tuning`.
+    /// A copy of the options, with another `tuning`.
     pub fn tuned<'t>(&self, tuning: &'t Tuning) -> Passes<&'t Tuning> {
         let &Self { experts, split, fuse, skip, invariant, without, .. } = self;
         Passes { experts, split, fuse, skip, invariant, without, tuning }
@@ -148,7 +140,7 @@ impl Passes<&Tuning> {
 
 /// Verifies `program`, and gives its kernels and a plan for each of a few sizes of step within `limits`.
 pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes<&Tuning>) -> Result<Planned, Error> {
-    let fuse = |(placed, workload): &(Placed, Workload)| {
+    let fuse = |(placed, workload): &(PlacedProgram, Workload)| {
         let mut fusers = Fusers::new(target, passes);
         let mut fuse = |(block, side): (Function, Side)| fusers.at(side).fuse(&block, workload);
         placed.blocks().map(|forms| forms.into_iter().map(&mut fuse).collect()).collect::<Result<Vec<Vec<_>>, _>>()
@@ -180,8 +172,8 @@ pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes<&
     Ok(planned)
 }
 
-/// For each block of the plan for so many `rows`, by its key: the other forms that cost little more than the
-/// one that the cost model picks.
+/// The alternatives for tuning to try, by the key of each block in the plan for `rows` tokens. They are the forms that
+/// cost little more than the one that the cost model picks.
 pub fn close_forms(
     program: &Program,
     target: &Target,
@@ -198,7 +190,7 @@ pub fn close_forms(
     Ok(forms)
 }
 
-/// A fuser for each device that runs kernels.
+/// The fusers of the device and of its host, if it has one.
 struct Fusers<'t> {
     device: Fuser<'t>,
     host: Option<Fuser<'t>>,
@@ -226,7 +218,7 @@ fn workloads(
     target: &Target,
     limits: Limits,
     passes: Passes<&Tuning>,
-) -> Result<Vec<(Placed, Workload)>, Error> {
+) -> Result<Vec<(PlacedProgram, Workload)>, Error> {
     program.verify()?;
     let placer = Placer {
         host: target.host.as_deref(),
@@ -270,11 +262,4 @@ fn workloads(
         }));
     }
     Ok(steps)
-}
-
-impl Planned {
-    /// The size of the arena that serves every plan.
-    pub fn arena_bytes(&self) -> usize {
-        self.plans.iter().map(Plan::arena_bytes).max().unwrap_or(0)
-    }
 }

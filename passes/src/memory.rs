@@ -35,7 +35,7 @@ impl Plan {
     }
 }
 
-/// What the buffer of a value of this type holds.
+/// Describes the buffer that holds a value of this type.
 pub(crate) fn contents(ty: &Type) -> Contents {
     match ty.class {
         Class::Rows(rows) => {
@@ -46,7 +46,8 @@ pub(crate) fn contents(ty: &Type) -> Contents {
     }
 }
 
-/// Places buffers with these contents, each for so many rows, in as small an arena as it finds.
+/// Gives each buffer its offset, in as small an arena as it finds. `needs` has each buffer's contents and number of
+/// rows.
 pub(crate) fn place(
     needs: Vec<(Contents, usize)>,
     launches: &[Vec<Invocation>],

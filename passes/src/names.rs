@@ -15,7 +15,7 @@ const MOST_ROLES: usize = 3;
 /// The most characters that are taken from a tensor's name.
 const ROLE_LEN: usize = 24;
 
-/// What a kernel computes, whatever its rows.
+/// A key that is equal for kernels that compute the same, whatever their token dimensions and schedules.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Identity {
     block: String,
@@ -23,7 +23,8 @@ struct Identity {
     results: Vec<usize>,
 }
 
-/// A set of words such as `q_proj` for each parameter of a kernel. Calls may pass different tensors, so there can be several.
+/// A set of words such as `q_proj` for each parameter of a kernel. Calls may pass different tensors, so there can be
+/// several.
 type Roles = Vec<BTreeSet<String>>;
 
 /// The names of the kernels of a planned program.
@@ -39,7 +40,8 @@ impl Names {
         self.0.get(&Identity::of(kernel)).map(|(name, _)| &**name)
     }
 
-    /// Gives these names to the kernels of another program, such as an excerpt. Its other kernels keep clear of them.
+    /// Gives these names to the matching kernels of another program, such as an excerpt. Any other kernel whose name is
+    /// taken gets a suffix.
     pub fn impose(&self, planned: &mut Planned) {
         for kernel in &mut planned.kernels {
             match self.0.get(&Identity::of(kernel)) {
@@ -56,6 +58,7 @@ pub fn describe<'a>(kernel: &Kernel, globals: impl Iterator<Item = Option<&'a Gl
     stem(kernel, &globals.map(|global| global.and_then(role).into_iter().collect()).collect())
 }
 
+/// Names every kernel of `planned`, and its parameters.
 pub(crate) fn assign(program: &Program, planned: &mut Planned) {
     let identities = Vec::from_iter(planned.kernels.iter().map(Identity::of));
     let mut roles = BTreeMap::<&Identity, Roles>::new();
@@ -85,8 +88,8 @@ pub(crate) fn assign(program: &Program, planned: &mut Planned) {
     }
 }
 
-/// For the parameters and then the results of each kernel, the words for what its calls have there. A buffer within a block
-/// is named after the kernel that writes it.
+/// The names of what each kernel's calls pass for its parameters, and then for its results. A buffer within a block is
+/// named after the kernel that writes it.
 fn contents<'i>(program: &Program, planned: &Planned, identities: &'i [Identity]) -> BTreeMap<&'i Identity, Roles> {
     let mut contents = BTreeMap::<_, Roles>::new();
     for plan in &planned.plans {
@@ -126,6 +129,7 @@ impl Identity {
     }
 }
 
+/// The name of a kernel, without the number that tells it from others of that name.
 fn stem(Kernel { body, block, .. }: &Kernel, roles: &Roles) -> String {
     let has = |function| body.insts().any(|(_, inst)| inst.op == Op::Map(function));
     let weights = |mut value: Value, unnamed: &str| loop {
@@ -177,7 +181,7 @@ fn param_names(Kernel { body, .. }: &Kernel, contents: &Roles) -> Vec<String> {
     body.params().iter().chain(&body.results).zip(contents).enumerate().map(name).collect()
 }
 
-/// The last part of a global's name that says what it is for, as a word that any language takes for an identifier.
+/// The last part of a global's name that says what it is for, such as `q_proj`, made into a valid identifier.
 pub fn role(global: &Global) -> Option<String> {
     let name = match &global.source {
         Source::Weight(_) | Source::SparseTable(_) | Source::Stack(_) => &global.weights().0.first()?.name,

@@ -1,4 +1,4 @@
-//! Kernels and plans as text.
+//! Prints kernels and plans, for `--emit fused` and `--emit plan`.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -8,7 +8,7 @@ use dsc_ir::{GlobalId, Op};
 use crate::{Kernel, KernelId, Location, Place, Plan, Planned, Transfer};
 
 impl Planned {
-    /// For each plan, the kernels that it uses, in order of first use.
+    /// Lists the kernels that each plan uses, in order of first use.
     pub fn fused_text(&self) -> impl Display {
         fmt::from_fn(|f| {
             for plan in &self.plans {
@@ -25,7 +25,7 @@ impl Planned {
         })
     }
 
-    /// For each plan, its launches and its buffers.
+    /// Lists the launches and the buffers of each plan.
     pub fn plan_text(&self) -> impl Display {
         fmt::from_fn(|f| self.plans.iter().try_for_each(|plan| self.write_plan(f, plan)))
     }

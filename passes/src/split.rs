@@ -1,4 +1,4 @@
-//! What each layer of a program uses, which decides where its layers can be split between devices.
+//! Finds the weights and KV caches that each layer uses, which decide where layers can be split between devices.
 
 use std::collections::{BTreeMap, BTreeSet};
 

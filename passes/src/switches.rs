@@ -36,7 +36,8 @@ pub enum Switch {
     TwoBlocks,
     /// Stages use all the shared memory of the chip, and not only what every chip has.
     SharedMemory,
-    /// Attention takes each query and each weight as one f16, where the numerics allow that, and not as two.
+    /// Attention takes each query and each softmax weight as one f16, where the numerics allow that, and not as a sum
+    /// of two.
     OneTerm,
     /// Several thread blocks share the element-wise work of one long row.
     SplitRows,
@@ -48,15 +49,15 @@ pub enum Switch {
     RegisterEpilogue,
 }
 
-/// The least that a [`Switch`] can be flipped for.
+/// The smallest unit for which tuning can flip a [`Switch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
     Kernel,
-    /// It decides which kernels a block has.
+    /// The switch decides which kernels a block has.
     Block,
-    /// It decides how the launches of a plan follow each other.
+    /// The switch decides how the launches of a plan follow each other.
     Step,
-    /// It changes results, which no tuning may do.
+    /// The switch changes results, so tuning may not flip it.
     Model,
 }
 
@@ -123,7 +124,7 @@ impl Switches {
         *self == Self::NONE
     }
 
-    /// This set with `switch` added if it lacks it, and else removed.
+    /// Adds `switch` if the set lacks it, and else removes it.
     pub fn flipped(self, switch: Switch) -> Self {
         Self(self.0 ^ 1 << switch as u32)
     }
@@ -132,7 +133,8 @@ impl Switches {
         Self(self.0 | other.0)
     }
 
-    /// Those that have this `scope`. A file of measured choices may name any others.
+    /// The switches of this set that have this `scope`. A file of tuning results may name others, which must have no
+    /// effect.
     pub(crate) fn within(self, scope: Scope) -> Self {
         Switch::all().filter(|&switch| self.has(switch) && switch.scope() == scope).collect()
     }

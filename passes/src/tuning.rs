@@ -1,9 +1,9 @@
-//! Choices that were measured, which take the place of the cost model's.
+//! Tuning results: choices that were measured, which take the place of the cost model's.
 //!
-//! A key names what a choice is for by its contents, so a choice for something that the compiler no longer makes is
-//! simply not found.
+//! Each choice is keyed by a hash of the block or kernel that it is for, so a choice for something that the compiler no
+//! longer makes is simply not found.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use dsc_ir::Op;
 use serde::{Deserialize, Serialize};
 
 use crate::switches::Scope;
-use crate::{Kernel, Plan, Schedule, Switches};
+use crate::{Kernel, Schedule, Switches};
 
 /// The words that keys spell in a way of their own. Stored keys are hashes, which no migration can rewrite, so a word
 /// that changes in the IR's text has to be listed here with the spelling that was hashed.
@@ -35,7 +35,7 @@ pub struct Tuning {
     pub forms: BTreeMap<String, Form>,
     /// The measured schedule of each kernel, by [`Keys::kernel`].
     pub schedules: BTreeMap<String, Schedule>,
-    /// The optimisations for GPUs that each plan is faster without, by [`Plan::key`].
+    /// The optimisations for GPUs that each plan is faster without, by [`crate::Plan::key`].
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub steps: BTreeMap<String, Switches>,
 }
@@ -48,11 +48,12 @@ pub struct Form {
     /// The optimisations for GPUs that the block goes without.
     #[serde(default, skip_serializing_if = "Switches::is_empty")]
     pub without: Switches,
-    /// A fingerprint of its kernels.
+    /// A fingerprint of the form's kernels.
     pub kernels: String,
 }
 
-/// What an invocation's choices are stored under: a name, the rows of the plan and a fingerprint, with slashes between.
+/// The keys under which an invocation's tuning results are stored. Each is a name, the rows of the plan and a
+/// fingerprint, with slashes between.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Keys {
     pub block: Arc<str>,
@@ -63,14 +64,6 @@ impl Tuning {
     /// Leaves every choice to the cost model.
     pub const NONE: &'static Self =
         &Self { forms: BTreeMap::new(), schedules: BTreeMap::new(), steps: BTreeMap::new() };
-}
-
-impl Plan {
-    /// What the choices for a whole step are stored under. It depends on the plan's blocks, and not on their forms.
-    pub fn key(&self) -> Arc<str> {
-        let blocks: BTreeSet<&str> = self.launches.iter().flatten().map(|call| &*call.keys.block).collect();
-        key("step", self.rows, &fingerprint(String::from_iter(blocks)))
-    }
 }
 
 impl Kernel {

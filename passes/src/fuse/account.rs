@@ -1,4 +1,4 @@
-//! The fuser's account of its choices, in the terms of [`crate::explain`].
+//! The fuser's account of the ways that it priced, which [`crate::explain`] reports.
 
 use std::sync::Arc;
 
@@ -6,9 +6,68 @@ use dsc_ir::Function;
 
 use super::reach::Reaches;
 use super::{FusedBlock, Fuser, Slot, block_key, saturated_graph, splitting};
-use crate::Error;
-use crate::explain::{Cost, Input, Origin, Placed, Saturation, Way};
 use crate::target::Workload;
+use crate::{Error, Kernel, Work};
+
+/// Statistics of a block's e-graph after equality saturation.
+#[derive(Clone, Debug)]
+pub struct Saturation {
+    /// Each rule that was tried, and how many times it added an equality.
+    pub fired: Vec<(&'static str, usize)>,
+    pub classes: usize,
+    pub nodes: usize,
+}
+
+/// One way to cut a block into kernels.
+#[derive(Clone, Debug)]
+pub struct Way {
+    pub origin: Origin,
+    /// The kernels, in an order that they can run in.
+    pub kernels: Vec<Placed>,
+    pub results: Vec<Input>,
+    pub cost: Cost,
+}
+
+/// Why a way was priced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// The search ended on this way.
+    Cheapest,
+    /// The way is one move of the search away from the cheapest.
+    Close,
+    /// The way is the cheapest with split-KV attention in at most this many parts.
+    Parts(usize),
+    /// Tuning measured this way to be the fastest.
+    Tuned,
+}
+
+/// A kernel within a way.
+#[derive(Clone, Debug)]
+pub struct Placed {
+    pub kernel: Kernel,
+    /// The source of each parameter of the kernel's body.
+    pub inputs: Vec<Input>,
+    /// The kernel's launch, counted from the block's first.
+    pub launch: usize,
+    pub work: Work,
+}
+
+/// Where a kernel's operand, or a block's result, comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// This parameter of the block.
+    Param(usize),
+    /// A result of this kernel of the way.
+    Kernel(usize),
+}
+
+/// The estimated cost of one call of a block, if that shares no launch with another.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cost {
+    pub kernels: usize,
+    pub launches: usize,
+    pub seconds: f64,
+}
 
 /// The tuning key of `block` in the plan for `workload`. Blocks with the same key are fused once.
 pub(crate) fn key_of(block: &Function, workload: &Workload) -> Arc<str> {

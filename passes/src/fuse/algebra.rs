@@ -1,4 +1,6 @@
-//! Rules that give a value another form. Cost decides between the forms.
+//! Algebraic rewrite rules, which give a value equal forms. The cost model decides between the forms.
+//!
+//! Each rule says whether it **keeps bits**, which means that both forms round in the same way.
 
 use dsc_ir::{Attend, Map, Op, Reduction, Rounding, Split, TokenDim, Type, View};
 use egg::Id;
@@ -8,12 +10,13 @@ use super::graph::{Builder, Head, Rule, Term};
 pub(super) const RULES: [Rule; 8] =
     [SLICE_JOINED, ABSORB, BY_LENGTH, SPLIT, SPLIT_DEPTH, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
 
-/// The rules of batch-invariant plans. With these, and attention always absorbed and anything split that can be, all
-/// forms of a value have the same bits, provided that a matmul's sum does not depend on its count of rows.
+/// The rules of batch-invariant plans. Such plans also always absorb MLA's projections, and split whatever can be
+/// split. All forms of a value then have the same bits, provided that a matmul's sum does not depend on its count of
+/// rows.
 pub(super) const INVARIANT_RULES: [Rule; 8] =
     [SLICE_JOINED, ABSORB, SPLIT, SPLIT_IN_TURN, SPLIT_DEPTH, SORT_CHOICES, MAP_SORTED, STAY_SORTED];
 
-/// A slice that lies within one side of a join needs only that side. Keeps bits.
+/// A slice that lies within one operand of a concatenation needs only that operand. Keeps bits.
 pub(super) const SLICE_JOINED: Rule = Rule {
     name: "slice-joined",
     head: |head| matches!(head, Head::Value(Op::View(View::Slice { .. }))),
@@ -27,16 +30,16 @@ pub(super) const ABSORB: Rule = Rule { name: "absorb-projections", head: is_atte
 /// Attends for long and for short sequences apart, so that each can take its own form in a mixed step. Keeps bits.
 pub(super) const BY_LENGTH: Rule = Rule { name: "attend-by-length", head: is_attend, derive: by_length };
 
-/// Split-KV: attends to parts of the KV cache at once and combines them, for when there are too few queries to share
-/// out. Changes bits, but each position has its part whatever the step, and the parts are joined in order.
+/// Split-KV: attends to parts of the KV cache in parallel and combines them, for when there are too few queries to keep
+/// all workers busy. Changes bits, but each position has its part whatever the step, and the parts are joined in order.
 pub(super) const SPLIT: Rule = Rule { name: "split-positions", head: is_attend, derive: split };
 
-/// Takes the parts of [`SPLIT`] in turn within one work item, for when there are queries enough to share out. Their
-/// results then never go through memory. Has the bits of that rule.
+/// Computes the parts of [`SPLIT`] in turn within one work item, for when there are enough queries to keep all workers
+/// busy. Their results then never go through memory. It gives the same bits as that rule.
 pub(super) const SPLIT_IN_TURN: Rule = Rule { name: "split-in-turn", head: is_attend, derive: split_in_turn };
 
-/// Split-K: multiplies parts of a long row at once and adds their sums, for a matrix with too few columns to share out.
-/// Changes bits, but the parts depend only on the shape of the weights.
+/// Split-K: multiplies parts of a long row in parallel and adds their sums, for a matrix with too few columns to keep
+/// all workers busy. Changes bits, but the parts depend only on the shape of the weights.
 pub(super) const SPLIT_DEPTH: Rule =
     Rule { name: "split-depth", head: |head| *head == Head::Value(Op::Matmul), derive: split_depth };
 

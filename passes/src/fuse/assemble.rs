@@ -20,6 +20,7 @@ pub(crate) struct FusedBlock {
     pub(crate) results: Vec<Slot>,
 }
 
+/// A kernel of a block, with the source of each of its parameters.
 #[derive(Clone, Debug)]
 pub(crate) struct FusedKernel {
     pub(crate) kernel: Kernel,
@@ -34,7 +35,7 @@ impl FusedBlock {
     }
 }
 
-/// A buffer within a block.
+/// A buffer within a block: one of its parameters, or a result of one of its kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Slot {
     Param(usize),
@@ -83,6 +84,7 @@ pub(super) fn assemble(
     }
 }
 
+/// Writes the body of one kernel, following the selected choices from its results backwards.
 struct Writer<'a> {
     choices: &'a Choices,
     selection: &'a Selection,

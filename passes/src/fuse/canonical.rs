@@ -1,5 +1,5 @@
-//! Rules that find operations which do nothing. No cost is weighed: what these rules match is gone before any other
-//! rule runs.
+//! Canonicalisation rules, which find operations that do nothing. No cost is weighed: what these rules match is gone
+//! before any other rule runs.
 
 use dsc_ir::{Map, Op, View};
 use egg::Id;
@@ -8,15 +8,15 @@ use super::graph::{Builder, Head, Rule, Term};
 
 pub(super) const RULES: [Rule; 3] = [NEUTRAL, IDLE_VIEW, INVERSE];
 
-/// `x * 1`, `x / 1`, `x + 0` and `x - 0` are `x`, and so is rounding it to its own format. Keeps every value, though a sum
-/// with zero would have lost the sign of a zero.
+/// `x * 1`, `x / 1`, `x + 0` and `x - 0` are `x`, and so is rounding it to its own format. Keeps every value, though a
+/// sum with zero would have lost the sign of a zero.
 const NEUTRAL: Rule = Rule { name: "neutral", head: |head| matches!(head, Head::Value(Op::Map(_))), derive: neutral };
 
-/// A reshape to the same shape, a slice of a whole axis, and a transpose of an axis with itself. Keeps bits.
+/// Removes a reshape to the same shape, a slice of a whole axis, and a transpose of an axis with itself. Keeps bits.
 const IDLE_VIEW: Rule =
     Rule { name: "idle-view", head: |head| matches!(head, Head::Value(Op::View(_))), derive: idle_view };
 
-/// A negation, a transpose or a reshape that undoes the one before it. Keeps bits.
+/// Removes a negation, a transpose or a reshape that undoes the one before it. Keeps bits.
 const INVERSE: Rule = Rule {
     name: "inverse",
     head: |head| matches!(head, Head::Value(Op::Map(Map::Neg) | Op::View(View::Transpose(..) | View::Reshape(_)))),
@@ -52,7 +52,8 @@ fn inverse(graph: &mut Builder, term: &Term) -> Vec<Id> {
     of_same_type(graph, term, earlier.map(|(_, operands)| operands[0]))
 }
 
-/// The `values` that could stand for `term`. An operation that widens its operand, or gives it rows, does do something.
+/// The subset of `values` that have the type of `term`. An operation that widens its operand, or gives it rows, is no
+/// identity.
 fn of_same_type(graph: &mut Builder, term: &Term, values: impl IntoIterator<Item = Id>) -> Vec<Id> {
     let Head::Value(op) = &term.head else { return Vec::new() };
     let own = graph.value(op.clone(), &term.children);

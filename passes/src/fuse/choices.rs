@@ -1,4 +1,4 @@
-//! A saturated e-graph, cut down to the steps that can be carried out and laid out for fast search.
+//! A saturated e-graph, cut down to the steps that can be carried out and laid out for fast extraction.
 
 use std::collections::BTreeMap;
 use std::ops::Index;
@@ -27,6 +27,7 @@ pub(super) struct Choices {
     pub(super) rounds_to_int8: bool,
 }
 
+/// One goal: an e-class of the frozen graph.
 #[derive(Debug)]
 pub(super) struct Alternatives {
     pub(super) ty: Type,
@@ -36,6 +37,7 @@ pub(super) struct Alternatives {
     pub(super) choices: Vec<Choice>,
 }
 
+/// One way to meet a goal: an e-node of the frozen graph, with the goals that it needs in turn.
 #[derive(Clone, Debug)]
 pub(super) struct Choice {
     pub(super) step: Step,
@@ -44,7 +46,7 @@ pub(super) struct Choice {
     pub(super) maps: f64,
 }
 
-/// For each goal, the index of a choice. Only those that the roots lead to matter.
+/// The index of the choice that is selected for each goal. Only the goals that the roots lead to matter.
 pub(super) type Selection = Vec<usize>;
 
 impl Choices {
@@ -84,7 +86,7 @@ impl Choices {
         &self[goal].choices[selection[goal.0]]
     }
 
-    /// The goals that the roots lead to under `selection`.
+    /// Marks the goals that the roots lead to under `selection`.
     pub(super) fn live(&self, selection: &Selection) -> Vec<bool> {
         let (mut live, mut pending) = (vec![false; self.goals.len()], self.roots.clone());
         while let Some(goal) = pending.pop() {
@@ -113,7 +115,8 @@ impl Choices {
         self.retain(|choice| choice.step != Step::Kernel || !tiled[choice.needs[0].0] || has_hero[choice.needs[0].0]);
     }
 
-    /// The smallest set of goals that holds each goal with a choice that `qualifies`, given the set.
+    /// The smallest set that contains every goal with a choice that `qualifies`, where a choice is judged against the
+    /// set itself.
     fn least_fixed_point(&self, qualifies: impl Fn(&Choice, &[bool]) -> bool) -> Vec<bool> {
         let mut set = vec![false; self.goals.len()];
         let mut grew = true;

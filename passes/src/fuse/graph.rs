@@ -14,7 +14,7 @@ use crate::{Place, Target};
 /// always gives the same output.
 const NODE_LIMIT: usize = 1_000_000;
 
-/// A term is a value, a goal that asks for a value somewhere, or a step that meets a goal.
+/// The operator of a term: a value, a goal that asks for a value somewhere, or a step that meets a goal.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Head {
     Value(Op),
@@ -24,16 +24,18 @@ pub(super) enum Head {
     Step(Step),
 }
 
+/// A request for a value in some form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Goal {
     /// The value, in memory.
     Buffer,
     /// The value, computed at this place.
     Body(Place),
-    /// The value, at hand at this place by any means.
+    /// The value, available at this place, whether it is loaded or computed.
     Use(Place),
 }
 
+/// A way to meet a goal. Each variant lists the goals that it needs in parentheses.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Step {
     /// A buffer that is this parameter of the block.
@@ -50,6 +52,7 @@ pub(super) enum Step {
     Narrow(Place),
 }
 
+/// An e-node.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Term {
     pub(super) head: Head,
@@ -124,14 +127,14 @@ impl<'t> Graph<'t> {
         Self::with_aliases(block, target, |value| value)
     }
 
-    /// Like [`Self::of`], where a value that has an earlier `alias` is that value.
+    /// Like [`Self::of`], but a value whose `alias` is an earlier value is replaced by that one.
     fn with_aliases(block: &Function, target: &'t Target, alias: impl Fn(Value) -> Value) -> (Self, Vec<Id>) {
         let mut graph = Self { egraph: EGraph::default(), fired: Vec::new(), target };
         let classes = graph.add(block, alias);
         (graph, block.results.iter().map(|result| classes[result.0]).collect())
     }
 
-    /// The class of each value of `block`.
+    /// Adds the values of `block`, and returns the e-class of each.
     fn add(&mut self, block: &Function, alias: impl Fn(Value) -> Value) -> Vec<Id> {
         let mut classes: Vec<Id> = Vec::new();
         for (value, inst) in block.insts() {
@@ -146,8 +149,8 @@ impl<'t> Graph<'t> {
         classes
     }
 
-    /// Saturates the graph of `block` with `rules`, and makes it anew with only the first of the values that they show to
-    /// be equal.
+    /// Saturates the graph of `block` with `rules`, and rebuilds it with only the first of each set of values that they
+    /// show to be equal.
     pub(super) fn simplified(self, rules: &[Rule], block: &Function) -> Option<(Self, Vec<Id>)> {
         let mut saturated = self.saturate(rules)?;
         let classes =
@@ -162,7 +165,7 @@ impl<'t> Graph<'t> {
         Builder { egraph: &mut self.egraph, target: self.target }
     }
 
-    /// Applies `rules` until nothing changes, unless they blow up.
+    /// Applies `rules` until nothing changes. It gives `None` if the graph outgrows [`NODE_LIMIT`] first.
     pub(super) fn saturate(mut self, rules: &[Rule]) -> Option<Self> {
         let rewrite = |&rule: &Rule| Rewrite::new(rule.name, rule, Bound { rule, target: self.target.clone() });
         let rewrites: Vec<_> = rules.iter().map(rewrite).collect::<Result<_, _>>().expect("rules bind no variables");
@@ -179,7 +182,7 @@ impl<'t> Graph<'t> {
     }
 }
 
-/// What a rule reads and adds terms through.
+/// The view of the e-graph through which a rule reads and adds terms.
 pub(super) struct Builder<'g> {
     egraph: &'g mut EGraph<Term, Types>,
     pub(super) target: &'g Target,

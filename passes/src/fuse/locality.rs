@@ -1,11 +1,12 @@
-//! Which operations can be computed at which place. That alone decides what may fuse, and the cost model decides what
-//! does.
+//! The legality of fusion: which operations can be computed at which place in a kernel. That alone decides what may
+//! fuse, and the cost model decides what does.
 
 use dsc_ir::{Class, Op, Type, View};
 
 use crate::Place::{self, Memory, Operand, Row, Tile, Whole};
 
-/// Where `op` needs its operands in order to give `result` at `place`, if it can give it there at all.
+/// The place at which `op` needs each operand in order to give `result` at `place`, or `None` if it cannot give it
+/// there.
 pub fn operand_places(op: &Op, operands: &[&Type], result: &Type, place: Place) -> Option<Vec<Place>> {
     let all = |place| Some(vec![place; operands.len()]);
     let is_tiled_on = |axis| place.axis() == Some(axis);

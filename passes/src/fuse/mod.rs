@@ -24,6 +24,7 @@ mod survey;
 mod tests;
 
 pub(crate) use account::key_of;
+pub use account::{Cost, Input, Origin, Placed, Saturation, Way};
 pub(crate) use assemble::{FusedBlock, Slot};
 pub use locality::operand_places;
 
@@ -48,7 +49,7 @@ const TRIED_PARTS: [usize; 4] = [1, 2, 4, 16];
 /// The most parts of split-KV attention. A file of measured choices may ask for any count, and gets no more than this.
 const MOST_PARTS: usize = 256;
 
-/// What a [`Form`] has the rules do otherwise than usual.
+/// The settings in which a [`Form`] makes the rewrite rules differ from their defaults.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Variant {
     parts: Option<usize>,
@@ -70,8 +71,8 @@ impl<'t> Fuser<'t> {
         Self { target: target.without(passes.without), passes, kinds: BTreeMap::new(), fused: BTreeMap::new() }
     }
 
-    /// The measured way to cut `block` into kernels, or else the cheapest. Each workload must have its own count of
-    /// rows, as results are kept by that.
+    /// Cuts `block` into kernels in the way that tuning measured, or else in the cheapest. Results are cached by the
+    /// workload's count of rows, so no two workloads may have the same count.
     pub(crate) fn fuse(&mut self, block: &Function, workload: &Workload) -> Result<FusedBlock, Error> {
         let (block, reaches) = Reaches::abstracted(block);
         let (key, tuning) = (block_key(&block, workload), self.passes.tuning);
@@ -164,7 +165,8 @@ impl<'t> Fuser<'t> {
     }
 }
 
-/// `target`, with attention in as many `parts` as a tuning asks for. That would change the bits of an invariant plan.
+/// Adjusts `target` so that split-KV attention has as many `parts` as a tuning asks for. An invariant plan keeps its
+/// own count, since another would change its bits.
 fn splitting(target: &Target, passes: Passes<&Tuning>, parts: Option<usize>) -> Target {
     match parts {
         _ if passes.invariant => Target { attention_parts: target.invariant_attention_parts, ..target.clone() },

@@ -3,13 +3,13 @@
 //! Each value has one buffer, and one body and one use for each place, so the e-graph stays linear in the block's size
 //! while it holds every way to cut the block into kernels.
 
-use dsc_ir::{Class, Op, Rounding, View};
+use dsc_ir::{Class, Op, View};
 use egg::Id;
 
 use super::algebra::{attention_parts, depth_parts};
 use super::graph::{Builder, Goal, Graph, Head, Rule, Step, Term};
 use super::locality::operand_places;
-use crate::{Passes, Place, Tuning};
+use crate::{Passes, Place, Tuning, kernel};
 
 /// The placement rules for `passes`. Without fusion, they give a kernel for each operation.
 pub(super) fn rules(passes: Passes<&Tuning>) -> Vec<Rule> {
@@ -28,7 +28,7 @@ const COMPUTE: Rule = Rule {
 };
 
 /// Like [`COMPUTE`], but attention takes the one form that suits every size of step: MLA has its projections absorbed,
-/// and the KV cache is split wherever it can be. So is the reduction dimension of a matmul.
+/// and the KV cache is split wherever it can be. The reduction dimension of a matmul is split wherever it can be too.
 const COMPUTE_INVARIANT: Rule = Rule {
     derive: |graph, term| {
         compute(graph, term, |graph, op, operands| match op {
@@ -68,7 +68,7 @@ fn is_use(head: &Head) -> bool {
     matches!(head, Head::Goal(Goal::Use(_)))
 }
 
-/// The place and the value that a body or a use is about.
+/// The place and the value that a body or a use asks for.
 fn subject(term: &Term) -> (Place, Id) {
     match term.head {
         Head::Goal(Goal::Body(place) | Goal::Use(place)) => (place, term.children[0]),
@@ -78,11 +78,7 @@ fn subject(term: &Term) -> (Place, Id) {
 
 /// Whether `value` is never worth a buffer of its own.
 fn is_free(graph: &Builder, value: Id) -> bool {
-    graph.forms(value).iter().all(|(op, _)| match op {
-        Op::Param(..) => false,
-        Op::View(_) | Op::Token(_) | Op::Position(_) | Op::Quantize(Rounding::Int8) => true,
-        _ => graph.ty(value).class == Class::Fixed,
-    })
+    graph.forms(value).iter().all(|(op, _)| kernel::is_free(op, graph.ty(value)))
 }
 
 fn store(graph: &mut Builder, term: &Term) -> Vec<Id> {
@@ -148,8 +144,8 @@ fn inline_free(graph: &mut Builder, term: &Term) -> Vec<Id> {
         operand_places(op, &types, graph.ty(value), place).is_some()
     });
     let mut steps = if is_local || place.axis().is_none() { inline(graph, term) } else { Vec::new() };
-    // Computed in line, a tensor that was flattened and cut anew could have no more tiles than its old first axis has
-    // entries, which are too few for a GPU.
+    // A value that was flattened and reshaped again can, if computed in line, have only as many tiles as its old first
+    // axis has entries. Those are too few for a GPU.
     let is_recut = reshaped(graph, value).is_some_and(|flat| reshaped(graph, flat).is_some());
     if steps.is_empty() || graph.target.gpu.is_some() && place == Place::Operand(0) && is_recut {
         let row = graph.goal(Goal::Use(Place::Whole), value);

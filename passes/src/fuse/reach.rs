@@ -1,6 +1,7 @@
-//! Lets blocks that differ only in how far their rows reach be fused as one.
+//! Lets blocks that differ only in the reach (the receptive field) of their rows be fused as one.
 //!
-//! Each layer of a model may have a reach of its own, but no choice of kernels depends on more than their order.
+//! Each layer of a model may have a reach of its own, but the choice of kernels depends only on the order of a block's
+//! reaches.
 
 use dsc_ir::{Function, LocalDim, Op, TokenDim};
 
@@ -11,7 +12,7 @@ use crate::target::Workload;
 pub(super) struct Reaches(Vec<usize>);
 
 impl Reaches {
-    /// `block` with each reach replaced by its rank.
+    /// Replaces each reach in `block` by its index in ascending order, and returns the reaches beside the new block.
     pub(super) fn abstracted(block: &Function) -> (Function, Self) {
         let mut reaches = Vec::new();
         with_reaches(block, |reach| {

@@ -1,8 +1,8 @@
 //! Extraction on the DAG: greedy first guesses, then local search under the true cost.
 //!
 //! The true cost of a choice depends on the other choices, so no bottom-up pass can find the best. The search takes a
-//! move whenever it lowers the cost, and then looks behind the moves that lose least. It is deterministic, and tests
-//! hold it to brute force on small graphs.
+//! move whenever it lowers the cost, and then tries detours through the moves that raise it least. It is deterministic,
+//! and tests hold it to brute force on small graphs.
 
 use fixedbitset::FixedBitSet;
 
@@ -32,6 +32,7 @@ impl Candidate {
     }
 }
 
+/// Searches for the selection that `model` prices lowest.
 pub(super) fn cheapest(model: &mut CostModel) -> Selection {
     let mut search = Search { moves: &moves(model.choices), model, priced: 0 };
     let [first, second] = [Sharing::Free, Sharing::PaidAgain].map(|sharing| {
@@ -57,7 +58,7 @@ fn changes_form(choices: &Choices, step: &Move) -> bool {
     step.iter().any(|&(goal, _)| choices[goal].choices.iter().any(is_hero))
 }
 
-/// The few selections, one move from `best`, that cost least beside it. Only one is listed for each cost.
+/// The few cheapest selections that are one move away from `best`. Only one is listed for each cost.
 pub(super) fn close_to(model: &mut CostModel, best: &Selection) -> Vec<Selection> {
     const MOST: usize = 4;
     /// The most that a close selection may cost, relative to the best. The cost model is seldom so wrong that a dearer
@@ -114,9 +115,10 @@ impl Search<'_, '_> {
         losses.into_iter().map_while(within_budget).find(|found| found.beats(best))
     }
 
-    /// The selection after `step`, unless that changes nothing that is live.
+    /// Applies `step` to a selection and prices the result, unless the step changes nothing that is live.
     ///
-    /// A move brings goals to life whose choices were made without regard to the rest. Each of those gets its best now.
+    /// A move makes goals live whose choices were made without regard to the rest, so each of those is given its best
+    /// choice now.
     fn attempt(&mut self, from: &Selection, was_live: &[bool], step: &Move) -> Option<Candidate> {
         if !step.iter().any(|&(goal, choice)| was_live[goal.0] && from[goal.0] != choice) {
             return None;
@@ -167,14 +169,15 @@ fn moves(choices: &Choices) -> Vec<Move> {
     moves
 }
 
-/// How a first guess prices a goal that is needed twice. The truth lies between: it depends on the kernels.
+/// The price that a first guess puts on a goal that is needed twice. The true cost lies between the two, and depends on
+/// the kernels.
 #[derive(Clone, Copy)]
 enum Sharing {
     Free,
     PaidAgain,
 }
 
-/// For each goal, the choice that costs least together with all that it needs.
+/// Selects for each goal the choice that costs least together with all that it needs.
 fn first_guess(model: &CostModel, sharing: Sharing) -> Selection {
     let goals = &model.choices.goals;
     let mut selection = vec![0; goals.len()];

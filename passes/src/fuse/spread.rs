@@ -1,5 +1,5 @@
-//! Cuts kernels finely enough to fill a device that has more workers than a kernel has tiles, and prices what that
-//! costs.
+//! Cuts kernels into enough work items to fill a GPU, which may have more workers than a kernel has tiles, and prices
+//! what that costs.
 
 use dsc_ir::{Format, Op, Type, View};
 
@@ -15,8 +15,8 @@ const LEAST_CUT_BYTES: f64 = 30e3;
 /// The columns that tensor cores take at a time. They need `FULL_RATE_COLUMNS` to reach their full rate.
 const STRIP: usize = 16;
 const FULL_RATE_COLUMNS: usize = 64;
-/// The rows of a tile on most GPUs. One with twice as many takes so many times as long on an H100: less if it has encoded
-/// weights, which it decodes only once.
+/// The rows of a tile on most GPUs. On an H100, a tile with twice as many takes `TALL_COST` times as long, or
+/// `TALL_ENCODED_COST` times with encoded weights, which it decodes only once.
 const FULL_RATE_ROWS: usize = 128;
 const TALL_COST: f64 = 1.75;
 const TALL_ENCODED_COST: f64 = 1.4;
@@ -25,7 +25,7 @@ const LEAST_SHARED_POSITIONS: usize = 128;
 /// The most rows of a matmul in integers. It uses no tensor cores, and its rounded inputs should fit shared memory.
 const INT8_ROWS: usize = 8;
 
-/// What a unit of a kernel's tiles reads.
+/// The weights or activations that one unit of a kernel's tiles reads: see [`Schedule::units`].
 struct Unit {
     bytes: f64,
     columns: usize,
@@ -34,12 +34,12 @@ struct Unit {
     least_columns: usize,
     /// The experts of a grouped matmul, or else one. No block of rows spans two of them.
     groups: usize,
-    /// The time of a tile with twice the `FULL_RATE_ROWS`, over that of one with those.
+    /// The time of a tile with twice `FULL_RATE_ROWS` rows, relative to that of a tile with `FULL_RATE_ROWS`.
     tall_cost: f64,
 }
 
 impl CostModel<'_> {
-    /// `schedule`, with smaller work items if the target wants that.
+    /// Shrinks the work items of `schedule` until they fill a GPU. On a CPU it changes nothing.
     pub(super) fn spread(
         &self,
         mut schedule: Schedule,
@@ -73,7 +73,8 @@ impl CostModel<'_> {
                     items < 2 * workers && is_wider(STRIP)
                         || items < workers && is_wider((rows_per_block / 4).max(STRIP / 2))
                 }
-                // A tile that has lost columns would read as much as one that has lost rows, and multiply more slowly.
+                // Halving this tile's columns would save no more reads than halving its rows, and would multiply more
+                // slowly.
                 _ if rows_per_block > FULL_RATE_ROWS => false,
                 _ => items < workers && is_wider(FULL_RATE_COLUMNS),
             };
@@ -88,15 +89,15 @@ impl CostModel<'_> {
         schedule
     }
 
-    /// Whether `items` of so many `rows` would take longer than twice as many of half the rows, which leave fewer workers
-    /// idle in the last wave.
+    /// Whether `items` work items of `rows` rows would take longer than twice as many of half the rows, which leave
+    /// fewer workers idle in the last wave.
     fn is_too_tall(&self, rows: usize, items: usize, unit: &Unit) -> bool {
         let waves = |items: usize| items.div_ceil(self.target.workers) as f64;
         rows > FULL_RATE_ROWS && waves(items) * unit.tall_cost > waves(2 * items)
     }
 
-    /// Among how many workers the back end divides each work item of a kernel that only stores its matmuls' `result`.
-    /// Each takes one matrix, or one tile of a head's columns.
+    /// The number of workers among which the back end divides each work item of a kernel that only stores its matmuls'
+    /// `result`. Each takes one matrix, or one tile of a head's columns.
     pub(super) fn members(&self, schedule: Schedule, selection: &Selection, survey: &Survey, result: &Type) -> usize {
         let (Some(_), Some(&hero)) = (self.target.gpu, survey.heroes.first()) else { return 1 };
         let (ty, is_few) = (&self.choices[hero].ty, schedule.rows_per_block <= FEW_ROWS);
@@ -127,8 +128,8 @@ impl CostModel<'_> {
         (again, in_turn as f64 * gpu.latency_seconds)
     }
 
-    /// How many workers share each of a kernel's `items`, and the seconds that the last of them takes to join their
-    /// sums. A GPU's back end divides the KV cache of an attention that is alone in its kernel.
+    /// The number of workers that share each of a kernel's `items`, and the seconds that the last of them takes to join
+    /// their sums. A GPU's back end divides the KV cache of an attention that is alone in its kernel.
     pub(super) fn split_kv(
         &self,
         schedule: Schedule,
@@ -153,7 +154,7 @@ impl CostModel<'_> {
         (sharing, gpu.latency_seconds + parts * sums / gpu.worker_bytes_per_second)
     }
 
-    /// The share of the workers that a choice can keep busy, with so many `blocks` of rows.
+    /// The share of the workers that a choice can keep busy with `blocks` blocks of rows.
     pub(super) fn busy_share(&self, goal: GoalId, choice: &Choice, blocks: f64) -> f64 {
         let tiles = match &choice.step {
             _ if self.target.gpu.is_none() => return 1.0,

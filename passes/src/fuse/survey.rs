@@ -7,7 +7,7 @@ use super::graph::Step;
 use crate::kernel::is_hero;
 use crate::{Place, Target};
 
-/// What a kernel's body holds. Counts are for one row.
+/// The facts about a kernel's body that the cost model needs. Counts are for one row.
 #[derive(Debug, Default)]
 pub(super) struct Survey {
     /// The buffers that the kernel reads.
@@ -15,7 +15,7 @@ pub(super) struct Survey {
     pub(super) heroes: Vec<GoalId>,
     /// The greatest common divisor of the lengths of the tiled axes, or zero if there are none.
     pub(super) units: usize,
-    /// Element-wise operations, by [`Frequency`].
+    /// The number of element-wise operations at each [`Frequency`].
     pub(super) maps: [f64; 3],
     /// The bytes of activations and tables that the kernel reads.
     pub(super) bytes: f64,
@@ -39,7 +39,8 @@ pub(super) enum Frequency {
 pub(super) struct Surveyor<'c> {
     choices: &'c Choices,
     target: &'c Target,
-    /// For each goal and [`Frequency`]: `stamp` while it is being visited, and one more after.
+    /// A mark for each goal and [`Frequency`], which is `stamp` while the goal is being visited and `stamp + 1`
+    /// afterwards.
     marks: Vec<[u64; 3]>,
     stamp: u64,
 }
@@ -143,7 +144,7 @@ impl<'c> Surveyor<'c> {
         }
     }
 
-    /// Where a body or a use is.
+    /// The place of a body or a use.
     pub(super) fn place(&self, selection: &Selection, goal: GoalId) -> Place {
         let choice = self.choices.chosen(selection, goal);
         match choice.step {

@@ -70,7 +70,7 @@ fn projected_attention(latent: usize) -> String {
     )
 }
 
-/// Rows times chosen matrices in `%4`, and the same under another choice in `%5`.
+/// The start of a function with a routed matmul in `%4`, and the same matmul with other top-k ids in `%5`.
 const CHOSEN: &str = "%0 = param 0 : f32 tokens[2, 8]  %1 = param 1 : bf16 stack[5, 8, 8]
     %2 = param 2 : i32 tokens[2]  %3 = param 3 : i32 tokens[2]
     %4 = routed_matmul %0, %1, %2  %5 = routed_matmul %0, %1, %3";

@@ -11,7 +11,7 @@ use crate::fuse::FusedBlock;
 use crate::sites::Site;
 
 impl Unrolled<'_> {
-    /// `fused` has the block's kernels for each side that runs it.
+    /// Schedules one call of `block` at `site`. `fused` has the block's kernels for each side that runs it.
     pub(super) fn at_site(
         &mut self,
         site: Site,
@@ -42,7 +42,8 @@ impl Unrolled<'_> {
         self.call(&fused[0], &operands)
     }
 
-    /// The host gets its operands first, so that the device has its own experts and all else to do meanwhile.
+    /// Schedules routed experts that are divided between `device` and its host. The host gets its operands first, so
+    /// that it works while the device computes its own experts and all else.
     fn divided(
         &mut self,
         device: usize,
@@ -75,7 +76,7 @@ impl Unrolled<'_> {
         terms
     }
 
-    /// Gets ready to add the tasks of a call on `side`.
+    /// Makes `side` the current side, and brings it the `operands` of a call.
     fn enter(&mut self, side: Side, block: &Function, operands: &[Produced]) {
         self.bring_all(block, operands, side);
         if side != self.side {
@@ -84,7 +85,7 @@ impl Unrolled<'_> {
         }
     }
 
-    /// Has `side` get the operands that it lacks, as early as they can be computed.
+    /// Copies to `side` the operands that it lacks, as early as they can be computed.
     fn bring_all(&mut self, block: &Function, operands: &[Produced], side: Side) {
         let with_rows = block.types(block.params()).into_iter().zip(operands);
         let with_rows = with_rows.filter_map(|(ty, &operand)| Some((operand.filled(ty)?, operand)));
@@ -111,7 +112,7 @@ impl Unrolled<'_> {
         self.transfer([transfer]);
     }
 
-    /// Puts just those tasks in launches that `values` depend on.
+    /// Puts the tasks that `values` depend on into launches, and leaves the others waiting.
     fn place_producers(&mut self, values: &[Produced]) {
         let mut unvisited: Vec<NodeIndex> = values.iter().filter_map(|value| value.by).collect();
         if unvisited.is_empty() {
@@ -127,10 +128,10 @@ impl Unrolled<'_> {
     }
 }
 
-/// Which parameter of a block of routed experts holds their top-k ids, and its type.
+/// The index and the type of the parameter that holds the top-k ids, in a block of routed experts.
 fn choices(block: &Function) -> (usize, &Type) {
-    let (_, product) = block.insts().find(|(_, inst)| inst.op == Op::RoutedMatmul).expect("it has experts");
-    let Op::Param(nth, ty) = &block[product.operands[2]].op else { unreachable!("another piece has the router") };
+    let (_, matmul) = block.insts().find(|(_, inst)| inst.op == Op::RoutedMatmul).expect("it has experts");
+    let Op::Param(nth, ty) = &block[matmul.operands[2]].op else { unreachable!("another piece has the router") };
     (*nth, ty)
 }
 

@@ -5,78 +5,16 @@ mod crossings;
 use std::collections::{BTreeMap, BTreeSet};
 
 use dsc_abi::Side;
-use dsc_abi::executable::{self, Buffer, BufferId, CallId, Contents, Filled};
-use dsc_ir::{Entry, Function, Global, GlobalId, Input, Op, Operand, Program, Source, Type, intern};
+use dsc_abi::executable::{BufferId, CallId, Contents, Filled};
+use dsc_ir::{Function, Global, GlobalId, Input, Op, Operand, Program, Source, Type, intern};
 use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
-use serde::{Deserialize, Serialize};
 
 use crate::fuse::{FusedBlock, Slot};
-use crate::sites::Placed;
+use crate::sites::PlacedProgram;
 use crate::split::layers_of_calls;
 use crate::target::Workload;
-use crate::{Kernel, KernelId, Keys, Switches, Work, memory};
-
-/// A transfer whose buffers have no place in the arena yet.
-pub type Transfer = executable::Transfer<BufferId, GlobalId>;
-
-/// How to run a step of `entry` with up to `rows` tokens.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Plan {
-    pub entry: Entry,
-    pub rows: usize,
-    /// The context length, in cached positions, that the plan's [`Work`] is estimated for.
-    pub depth: usize,
-    /// The invocations of each launch, which do not depend on each other.
-    pub launches: Vec<Vec<Invocation>>,
-    /// The indices of the launches that a GPU leaves to its host, in order. The GPU goes on with earlier launches
-    /// meanwhile.
-    pub host_launches: Vec<usize>,
-    /// See [`executable::Plan::device_starts`].
-    pub device_starts: Vec<usize>,
-    /// The transfers in order, each with the index of the launch that it follows.
-    pub transfers: Vec<(usize, Transfer)>,
-    pub buffers: Vec<Buffer>,
-    /// See [`executable::Plan::inputs`].
-    pub inputs: Vec<(Input, BufferId)>,
-    /// See [`executable::Plan::output`].
-    pub output: Option<BufferId>,
-    /// The buffer for each of [`dsc_ir::Program::layers`]. A buffer holds its value from the first launch of its life
-    /// to the last.
-    pub layers: Vec<BufferId>,
-    /// The optimisations for GPUs that all its kernels go without, most of which concern the back end.
-    pub without: Switches,
-    /// A word for each buffer that holds a result of a block, from which parameters get their names.
-    #[serde(skip)]
-    pub(crate) words: BTreeMap<usize, String>,
-}
-
-/// A kernel with its operands.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Invocation {
-    pub kernel: KernelId,
-    /// The call that it is a part of, among those of its entry point once blocks have been cut at their sites.
-    pub call: usize,
-    /// The layer of that call. Calls after the last layer count as one more.
-    pub layer: usize,
-    /// The location of each parameter of the kernel's body.
-    pub inputs: Vec<Location>,
-    /// The location of each result of the kernel's body. A KV cache is written in place.
-    pub outputs: Vec<Location>,
-    /// The most rows that the invocation can have in its plan.
-    pub rows: usize,
-    pub work: Work,
-    pub keys: Keys,
-    /// See [`executable::Call::depends_on`].
-    pub depends_on: Vec<CallId>,
-}
-
-/// Where a value lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Location {
-    Global(GlobalId),
-    Buffer(BufferId),
-}
+use crate::{Invocation, Kernel, KernelId, Location, Plan, Switches, Transfer, memory};
 
 /// A value, and the invocation that has to run before it can be read.
 #[derive(Clone, Copy)]
@@ -85,12 +23,13 @@ struct Produced {
     by: Option<NodeIndex>,
 }
 
+/// A node of a step's dependency graph.
 enum Task {
     Kernel(Invocation),
     Collective(Transfer),
 }
 
-/// When the results of a task can be read.
+/// The point in a plan from which the results of a task can be read.
 struct Ready {
     /// How many launches have run by then.
     launches: usize,
@@ -98,18 +37,18 @@ struct Ready {
     calls: Vec<CallId>,
 }
 
-/// The tasks of a whole step, with an edge for each dependency. A task is put in a launch only once something has to
-/// follow it.
+/// The tasks of a whole step, with an edge for each dependency. A task is put in a launch only once a transfer, a
+/// change of side or the end of the step forces that.
 struct Unrolled<'a> {
     graph: DiGraph<Task, ()>,
-    /// For each task that has its place, when its results can be read.
+    /// The point from which each task's results can be read, once the task is in a launch.
     ready: Vec<Option<Ready>>,
     launches: Vec<Vec<Invocation>>,
     /// The side of each launch.
     sides: Vec<Side>,
-    /// The side of the tasks that have no place yet.
+    /// The side of the tasks that are in no launch yet.
     side: Side,
-    /// Which of the host and the GPUs have a copy of a buffer, by the buffer's id. The first is the one that wrote it.
+    /// The sides that have a copy of each buffer, by the buffer's id. The first is the one that wrote it.
     holders: Vec<Vec<Side>>,
     transfers: Vec<(usize, Transfer)>,
     share_launches: bool,
@@ -124,7 +63,7 @@ struct Unrolled<'a> {
 /// Schedules a program whose blocks were fused into `blocks`, once for each side that runs them. Adds the kernels that
 /// it uses to `kernels`.
 pub(crate) fn schedule(
-    Placed { program, sites, devices }: &Placed,
+    PlacedProgram { program, sites, devices }: &PlacedProgram,
     blocks: &[Vec<FusedBlock>],
     workload: &Workload,
     share_launches: bool,
@@ -207,8 +146,8 @@ impl Produced {
         }
     }
 
-    /// The part of the value's buffer that a step fills, or `None` if it has no buffer. The input of a bare block has none,
-    /// as it is loaded like a weight.
+    /// The part of the value's buffer that a step fills, or `None` if it has no buffer. The input of a bare block has
+    /// none, as it is loaded like a weight.
     fn filled(self, ty: &Type) -> Option<Filled<BufferId>> {
         let Location::Buffer(buffer) = self.location else { return None };
         ty.rows().map(|rows| Filled { buffer, dim: rows.dim, row_bytes: ty.bytes() })
@@ -297,14 +236,14 @@ impl Unrolled<'_> {
         node
     }
 
-    /// Has `transfers` follow all launches so far.
+    /// Adds `transfers` after all launches so far.
     fn transfer(&mut self, transfers: impl IntoIterator<Item = Transfer>) {
         for transfer in transfers {
             self.transfers.push((self.launches.len() - 1, transfer));
         }
     }
 
-    /// Puts each waiting task that `is_due` in new launches, as soon after those that it depends on as it can be.
+    /// Puts each waiting task that `is_due` into new launches, as early as its dependencies allow.
     fn place(&mut self, is_due: impl Fn(NodeIndex) -> bool) {
         let first = self.launches.len();
         for task in self.graph.node_indices() {

@@ -1,9 +1,9 @@
-//! Turns the program of one device into that of each of several ranks.
+//! Sharding: turns the program of one device into the one that each of several ranks runs.
 //!
-//! No model says how to shard it. A matmul whose input the ranks of a group can compute in [`parts`], with no
+//! No model says how to shard it. A matmul whose input the ranks of a replica can compute in [`parts`], with no
 //! collective, is cut along its reduction dimension: that finds heads and feed-forward widths. Each rank then has a
-//! partial sum, or term, of the result, and terms are all-reduced as late as the operations after them allow. Anything
-//! else is computed by every rank. A vision tower is left whole, since only rank 0 runs it.
+//! partial sum of the result, and those are all-reduced as late as the operations after them allow. Anything else is
+//! computed by every rank. A vision tower is left whole, since only rank 0 runs it.
 
 mod parts;
 mod rewrite;
@@ -25,13 +25,14 @@ pub fn shard(program: &Program, layout: ParallelConfig, invariant: bool) -> Prog
     }
 }
 
-/// The globals of `program` that every rank of a group holds whole, only because they do not divide among them.
+/// The globals of `program` that every rank of a replica holds whole, only because their sizes do not divide among the
+/// ranks.
 pub fn undivided(program: &Program, layout: ParallelConfig) -> Vec<&Global> {
     let cut_names = |layout| {
         let cut = rewritten(program, layout, false, true).globals.into_iter().filter(|global| global.cut.is_some());
         cut.filter_map(|global| Some(global.weights().0.first()?.name.clone())).collect::<BTreeSet<String>>()
     };
-    // Everything divides by one.
+    // Every size divides by one, so `tp: 1` shows all the weights that could be cut.
     let (could, are) = (cut_names(ParallelConfig { tp: 1, dp: layout.ranks(), ..layout }), cut_names(layout));
     let is_left = |name: &String| could.contains(name) && !are.contains(name);
     program.globals.iter().filter(|global| global.weights().0.first().is_some_and(|it| is_left(&it.name))).collect()

@@ -1,4 +1,5 @@
-//! Which values the ranks of a group can compute a part of each, from their parts of weights and with no collective.
+//! Finds the values of which each rank of a replica can compute a part, from its own parts of weights and with no
+//! collective.
 
 use std::collections::BTreeSet;
 
@@ -18,8 +19,8 @@ pub(super) struct Parts<'p> {
 }
 
 impl Parts<'_> {
-    /// How many numbers of weights are cut if `value` is computed in parts along `axis`, for `user` alone. It is zero
-    /// if that cannot be done, or if something else would need the whole of them anyway.
+    /// The number of weight elements that are sharded if `value` is computed in parts along `axis`, for `user` alone.
+    /// It is zero if that cannot be done, or if something else would need those weights whole anyway.
     pub(super) fn gain(self, value: Value, axis: usize, user: Option<Value>) -> usize {
         let mut cut = BTreeSet::new();
         if self.derive(value, axis, &mut cut).is_none() {
@@ -48,7 +49,8 @@ impl Parts<'_> {
         operands.filter_map(|(&operand, axis)| Some((operand, axis?))).try_for_each(|(x, at)| self.derive(x, at, cut))
     }
 
-    /// For a part of `value` along `axis`: the axis along which each operand is needed in part, unless it is whole.
+    /// The axis along which each operand is needed in part, or `None` for one that is needed whole, to compute a part
+    /// of `value` along `axis`. The result is `None` if no such part can be computed.
     pub(super) fn operand_axes(self, value: Value, axis: usize) -> Option<Vec<Option<usize>>> {
         let inst = &self.block[value];
         let (types, len) = (self.block.types(&inst.operands), inst.ty.shape[axis]);
@@ -72,7 +74,7 @@ impl Parts<'_> {
             Op::AttendSets(_) if axis == 0 => {
                 Some((0..types.len()).map(|nth| same.filter(|_| nth == 0 || Sets::sink(&types) == Some(nth))).collect())
             }
-            // What a tile can compute alone, so can a rank.
+            // A rank can compute a part alone wherever a tile can.
             Op::Map(_) | Op::View(_) | Op::Reduce(..) | Op::Concat(_) | Op::TopK(_) | Op::Take | Op::Quantize(_) => {
                 let places = operand_places(&inst.op, &types, &inst.ty, Place::Tile(axis))?;
                 Some(places.into_iter().map(Place::axis).collect())

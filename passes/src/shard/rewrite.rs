@@ -8,13 +8,13 @@ use super::parts::Parts;
 use super::writer::{Holding, Writer};
 use crate::experts::Mixture;
 
-/// The size of matrix, in numbers, from which cutting it is worth an all-reduce of its own in a block that has none
+/// The number of elements from which a matrix is worth sharding at the cost of an all-reduce, in a block that has none
 /// otherwise.
 const LARGE_MATRIX: usize = 32 << 20;
 
-/// A form in which a rank has a value.
+/// The way in which a value is distributed among the ranks.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Form {
+enum Sharding {
     Whole,
     /// The whole value, or else a partial sum of it that still needs an all-reduce.
     Cheapest,
@@ -24,22 +24,24 @@ enum Form {
     /// The value for every row that may be routed to one of the rank's experts.
     Routed,
     /// Top-k ids for the same rows as `Routed`, each turned into an index into the rank's share of the experts.
-    Places,
+    LocalIds,
 }
 
+/// A value of the rank's block.
 #[derive(Clone, Copy)]
 struct Made {
     value: Value,
-    /// Whether the value is a partial sum, which the group's ranks have yet to all-reduce.
-    is_term: bool,
+    /// Whether the value is a partial sum, which the replica's ranks have yet to all-reduce.
+    is_partial_sum: bool,
 }
 
 impl From<Value> for Made {
     fn from(value: Value) -> Self {
-        Self { value, is_term: false }
+        Self { value, is_partial_sum: false }
     }
 }
 
+/// Rewrites one call, making each value in the sharding that its users ask for.
 pub(super) struct Rewriter<'a, 'p> {
     parts: Parts<'p>,
     /// Whether tensor parallelism cuts tensors at all.
@@ -47,7 +49,7 @@ pub(super) struct Rewriter<'a, 'p> {
     /// The mixtures whose experts are shared out among the ranks.
     mixtures: Vec<Mixture>,
     out: Writer<'a, 'p>,
-    made: BTreeMap<(Value, Form), Made>,
+    made: BTreeMap<(Value, Sharding), Made>,
 }
 
 impl<'a, 'p> Rewriter<'a, 'p> {
@@ -65,17 +67,17 @@ impl<'a, 'p> Rewriter<'a, 'p> {
 
     /// Returns the rank's block, whose results are whole, and the operands to call it with.
     pub(super) fn finish(mut self, is_output: impl Fn(usize) -> bool) -> (Function, Vec<Operand>) {
-        let is_product = |inst: &Inst| matches!(inst.op, Op::Matmul | Op::RoutedMatmul);
-        let has_sum = self.parts.block.insts().any(|(value, inst)| is_product(inst) && self.cuts_depth(value));
+        let is_matmul = |inst: &Inst| matches!(inst.op, Op::Matmul | Op::RoutedMatmul);
+        let has_sum = self.parts.block.insts().any(|(value, inst)| is_matmul(inst) && self.cuts_depth(value));
         for (index, &result) in self.parts.block.results.iter().enumerate() {
             let (ty, least) = (&self.inst(result).ty, if is_output(index) { 1 } else { LARGE_MATRIX });
             let is_vector = ty.rows().is_some() && ty.format == Format::F32 && ty.shape.len() == 1;
             let value = if self.cuts && !has_sum && is_vector && self.parts.gain(result, 0, None) >= least {
-                let own = self.get(result, Form::Part { axis: 0 });
-                let all = self.out.side_by_side(Collective::AllReduce, own);
+                let own = self.get(result, Sharding::Part { axis: 0 });
+                let all = self.out.gather_by_sum(Collective::AllReduce, own);
                 self.out.push(Op::View(View::Reshape(ty.shape.clone())), &[all])
             } else {
-                self.get(result, Form::Whole)
+                self.get(result, Sharding::Whole)
             };
             self.out.function.results.push(value);
         }
@@ -86,32 +88,32 @@ impl<'a, 'p> Rewriter<'a, 'p> {
         &self.parts.block[value]
     }
 
-    fn get(&mut self, value: Value, form: Form) -> Value {
-        self.make(value, form).value
+    fn get(&mut self, value: Value, sharding: Sharding) -> Value {
+        self.make(value, sharding).value
     }
 
-    fn make(&mut self, value: Value, form: Form) -> Made {
-        if let Some(&made) = self.made.get(&(value, form)) {
+    fn make(&mut self, value: Value, sharding: Sharding) -> Made {
+        if let Some(&made) = self.made.get(&(value, sharding)) {
             return made;
         }
-        let made = match form {
-            Form::Whole => match self.make(value, Form::Cheapest) {
-                Made { value, is_term: true } => self.out.sum(Collective::AllReduce, value).into(),
+        let made = match sharding {
+            Sharding::Whole => match self.make(value, Sharding::Cheapest) {
+                Made { value, is_partial_sum: true } => self.out.sum(Collective::AllReduce, value).into(),
                 whole => whole,
             },
-            Form::Cheapest => self.cheapest(value),
-            Form::Part { axis } => self.part(value, axis).into(),
-            Form::Routed => self.routed(value).into(),
-            Form::Places => self.places(value).into(),
+            Sharding::Cheapest => self.cheapest(value),
+            Sharding::Part { axis } => self.part(value, axis).into(),
+            Sharding::Routed => self.routed(value).into(),
+            Sharding::LocalIds => self.local_ids(value).into(),
         };
-        self.made.insert((value, form), made);
+        self.made.insert((value, sharding), made);
         made
     }
 
-    /// The operation of `value`, on its operands in these forms.
-    fn apply(&mut self, value: Value, op: &Op, forms: impl IntoIterator<Item = Form>) -> Value {
-        let operands = self.inst(value).operands.iter().zip(forms);
-        let operands: Vec<Value> = operands.map(|(&operand, form)| self.get(operand, form)).collect();
+    /// Emits `op` on the operands of `value`, each distributed as `shardings` says.
+    fn apply(&mut self, value: Value, op: &Op, shardings: impl IntoIterator<Item = Sharding>) -> Value {
+        let operands = self.inst(value).operands.iter().zip(shardings);
+        let operands: Vec<Value> = operands.map(|(&operand, sharding)| self.get(operand, sharding)).collect();
         self.out.push(op.clone(), &operands)
     }
 
@@ -122,25 +124,25 @@ impl<'a, 'p> Rewriter<'a, 'p> {
 
     fn cheapest(&mut self, value: Value) -> Made {
         let Inst { op, operands, ty } = self.inst(value);
-        let term = |value| Made { value, is_term: true };
+        let term = |value| Made { value, is_partial_sum: true };
         if self.mixtures.iter().any(|mixture| mixture.sum() == value) {
-            let mut sum = self.get(value, Form::Routed);
+            let mut sum = self.get(value, Sharding::Routed);
             if self.parts.layout.dp > 1 {
                 sum = self.out.sum(Collective::ReduceScatter(ty.rows().expect("choices have rows").dim), sum);
             }
-            return Made { value: sum, is_term: self.cuts };
+            return Made { value: sum, is_partial_sum: self.cuts };
         }
-        let is_term: Vec<bool> = match op {
+        let is_partial_sum: Vec<bool> = match op {
             Op::Map(Map::Add | Map::Mul) | Op::Reduce(Reduction::Sum, _) => {
-                operands.iter().map(|&operand| self.make(operand, Form::Cheapest).is_term).collect()
+                operands.iter().map(|&operand| self.make(operand, Sharding::Cheapest).is_partial_sum).collect()
             }
             _ => Vec::new(),
         };
-        match (op, &is_term[..]) {
+        match (op, &is_partial_sum[..]) {
             (Op::Param(..), _) => self.param(value, Holding::Whole).into(),
             (Op::Matmul | Op::RoutedMatmul, _) if self.cuts_depth(value) => {
-                let depth = |nth: usize| Form::Part { axis: self.inst(operands[nth]).ty.shape.len() - 1 };
-                term(self.apply(value, op, [depth(0), depth(1), Form::Whole]))
+                let depth = |nth: usize| Sharding::Part { axis: self.inst(operands[nth]).ty.shape.len() - 1 };
+                term(self.apply(value, op, [depth(0), depth(1), Sharding::Whole]))
             }
             (Op::Map(Map::Round(Format::F32)), _) if self.cuts_vocabulary(operands[0]) => {
                 term(self.look_up(operands[0]))
@@ -148,21 +150,21 @@ impl<'a, 'p> Rewriter<'a, 'p> {
             // Adding before the all-reduce lets the addition stay in the matmul's epilogue.
             (Op::Map(Map::Add), &[a, b]) if a != b => {
                 let [term_of, whole] =
-                    [a, b].map(|is_second| self.get(operands[usize::from(!is_second)], Form::Cheapest));
-                let once = self.out.once(whole);
-                term(self.out.push(op.clone(), &[once, term_of]))
+                    [a, b].map(|is_second| self.get(operands[usize::from(!is_second)], Sharding::Cheapest));
+                let on_first_rank = self.out.on_first_rank(whole);
+                term(self.out.push(op.clone(), &[on_first_rank, term_of]))
             }
             (Op::Map(Map::Add), [true, true]) | (Op::Map(Map::Mul), [true, false] | [false, true]) | (_, [true]) => {
-                term(self.apply(value, op, std::iter::repeat(Form::Cheapest)))
+                term(self.apply(value, op, std::iter::repeat(Sharding::Cheapest)))
             }
-            _ => self.apply(value, op, std::iter::repeat(Form::Whole)).into(),
+            _ => self.apply(value, op, std::iter::repeat(Sharding::Whole)).into(),
         }
     }
 
-    fn cuts_depth(&self, product: Value) -> bool {
-        let [x, weights] = [0, 1].map(|nth| self.inst(product).operands[nth]);
+    fn cuts_depth(&self, matmul: Value) -> bool {
+        let [x, weights] = [0, 1].map(|nth| self.inst(matmul).operands[nth]);
         let last = |value| self.inst(value).ty.shape.len() - 1;
-        self.cuts && self.parts.can_cut(weights, last(weights)) && self.parts.gain(x, last(x), Some(product)) > 0
+        self.cuts && self.parts.can_cut(weights, last(weights)) && self.parts.gain(x, last(x), Some(matmul)) > 0
     }
 
     fn cuts_vocabulary(&self, lookup: Value) -> bool {
@@ -176,9 +178,10 @@ impl<'a, 'p> Rewriter<'a, 'p> {
     /// zeros.
     fn look_up(&mut self, lookup: Value) -> Value {
         let operands = &self.inst(lookup).operands;
-        let (table, index) = (self.get(operands[0], Form::Part { axis: 0 }), self.get(operands[1], Form::Whole));
-        let (len, place) = (self.out.integer(self.out.function[table].ty.shape[0]), self.out.place());
-        let (within, first) = (self.out.map(Map::Rem, &[index, len]), self.out.map(Map::Mul, &[place, len]));
+        let (table, index) =
+            (self.get(operands[0], Sharding::Part { axis: 0 }), self.get(operands[1], Sharding::Whole));
+        let (len, local_rank) = (self.out.integer(self.out.function[table].ty.shape[0]), self.out.local_rank());
+        let (within, first) = (self.out.map(Map::Rem, &[index, len]), self.out.map(Map::Mul, &[local_rank, len]));
         let (entry, held) = (self.out.push(Op::Gather, &[table, within]), self.out.map(Map::Add, &[first, within]));
         self.out.if_equal(held, index, entry)
     }
@@ -196,7 +199,11 @@ impl<'a, 'p> Rewriter<'a, 'p> {
             ref other => other.clone(),
         };
         let axes = self.parts.operand_axes(value, axis).expect("it was found to divide");
-        self.apply(value, &op, axes.into_iter().map(|axis| axis.map_or(Form::Whole, |axis| Form::Part { axis })))
+        self.apply(
+            value,
+            &op,
+            axes.into_iter().map(|axis| axis.map_or(Sharding::Whole, |axis| Sharding::Part { axis })),
+        )
     }
 
     fn routed(&mut self, value: Value) -> Value {
@@ -204,14 +211,16 @@ impl<'a, 'p> Rewriter<'a, 'p> {
         let is_inside = self.mixtures.iter().any(|mixture| mixture.has(value));
         match (op, ty.class) {
             (_, Class::Stack(_)) => self.param(value, Holding::Share),
-            (_, Class::Fixed) => self.get(value, Form::Whole),
-            (Op::RoutedMatmul, _) if is_inside => self.apply(value, op, [Form::Routed, Form::Routed, Form::Places]),
+            (_, Class::Fixed) => self.get(value, Sharding::Whole),
+            (Op::RoutedMatmul, _) if is_inside => {
+                self.apply(value, op, [Sharding::Routed, Sharding::Routed, Sharding::LocalIds])
+            }
             // A value that is repeated for each expert is all-gathered once, before it is repeated.
             _ if is_inside || matches!(op, Op::View(_) | Op::Quantize(_)) => {
-                self.apply(value, op, std::iter::repeat(Form::Routed))
+                self.apply(value, op, std::iter::repeat(Sharding::Routed))
             }
             _ => {
-                let own = self.get(value, Form::Whole);
+                let own = self.get(value, Sharding::Whole);
                 if self.parts.layout.dp > 1 {
                     self.out.push(Op::Collective(Collective::AllGather), &[own])
                 } else {
@@ -221,20 +230,20 @@ impl<'a, 'p> Rewriter<'a, 'p> {
         }
     }
 
-    fn places(&mut self, choices: Value) -> Value {
+    fn local_ids(&mut self, choices: Value) -> Value {
         let (block, layout) = (self.parts.block, self.parts.layout);
-        let mut products = block.insts().filter(|(_, inst)| inst.op == Op::RoutedMatmul && inst.operands[2] == choices);
-        let count = block[products.next().expect("a product asked for them").1.operands[1]].ty.shape[0];
+        let mut matmuls = block.insts().filter(|(_, inst)| inst.op == Op::RoutedMatmul && inst.operands[2] == choices);
+        let count = block[matmuls.next().expect("a matmul asked for them").1.operands[1]].ty.shape[0];
         let absent = layout.share(0, count).len();
         let of_rank = |rank| {
             let share = layout.share(rank, count);
             (0..count).map(move |expert| if share.contains(&expert) { expert - share.start } else { absent } as i64)
         };
         let table = self.out.integers((0..layout.ep).flat_map(of_rank).collect(), &[layout.ep * count]);
-        let (chosen, row) = (self.get(choices, Form::Routed), [self.out.rank(), self.out.integer(count)]);
+        let (chosen, row) = (self.get(choices, Sharding::Routed), [self.out.rank(), self.out.integer(count)]);
         let first = self.out.map(Map::Mul, &row);
         let index = self.out.map(Map::Add, &[chosen, first]);
-        let places = self.out.push(Op::Gather, &[table, index]);
-        self.out.map(Map::Round(Format::I32), &[places])
+        let local_ids = self.out.push(Op::Gather, &[table, index]);
+        self.out.map(Map::Round(Format::I32), &[local_ids])
     }
 }

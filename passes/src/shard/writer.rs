@@ -1,4 +1,4 @@
-//! Writes a rank's block: its parameters, and the arithmetic by which it tells itself from the other ranks.
+//! Writes a rank's block: its parameters, and the arithmetic that depends on the rank's number.
 
 use dsc_ir::{
     Class, Collective, Format, Function, Global, GlobalId, Map, Op, Operand, ParallelConfig, Program, RANK, Real,
@@ -21,7 +21,7 @@ pub(super) struct Globals<'p> {
     original: &'p [Global],
     layout: ParallelConfig,
     pub(super) list: Vec<Global>,
-    /// For each original global, the sharded globals that were made from it, by how they are held.
+    /// The sharded globals that were made from each original global, by how they are held.
     made: Vec<Vec<(Holding, GlobalId)>>,
 }
 
@@ -48,6 +48,7 @@ impl<'p> Globals<'p> {
     }
 }
 
+/// A rank's block and the operands of its call, while they are being written.
 pub(super) struct Writer<'a, 'p> {
     pub(super) function: Function,
     pub(super) operands: Vec<Operand>,
@@ -92,7 +93,7 @@ impl<'a, 'p> Writer<'a, 'p> {
         self.push(Op::Map(function), &operands)
     }
 
-    /// `x` where the integers `a` and `b` are equal, and else zero.
+    /// Gives `x` where the integers `a` and `b` are equal, and else zero.
     pub(super) fn if_equal(&mut self, a: Value, b: Value, x: Value) -> Value {
         let difference = self.map(Map::Sub, &[a, b]);
         let narrow = self.map(Map::Round(Format::I32), &[difference]);
@@ -112,22 +113,22 @@ impl<'a, 'p> Writer<'a, 'p> {
         self.shared(Type::new(Class::Fixed, Format::I32, &[]), Source::Supplied(RANK.to_owned()))
     }
 
-    /// The rank's place in its group.
-    pub(super) fn place(&mut self) -> Value {
+    /// The rank's index within its replica.
+    pub(super) fn local_rank(&mut self) -> Value {
         let operands = [self.rank(), self.integer(self.layout().tp)];
         self.map(Map::Rem, &operands)
     }
 
-    /// `x` as a term of a sum over the group, in which it is to count once.
-    pub(super) fn once(&mut self, x: Value) -> Value {
-        let (place, first) = (self.place(), self.integer(0));
-        self.if_equal(place, first, x)
+    /// Gives `x` on the first rank of a replica and zero on the others, so that an all-reduce counts it once.
+    pub(super) fn on_first_rank(&mut self, x: Value) -> Value {
+        let (local_rank, first) = (self.local_rank(), self.integer(0));
+        self.if_equal(local_rank, first, x)
     }
 
     /// Gathers the `x` of each rank that `collective` sums over into `[ranks, ...]`, by summing with zeros, which
     /// changes no bits.
-    pub(super) fn side_by_side(&mut self, collective: Collective, x: Value) -> Value {
-        let (ParallelConfig { tp, dp, .. }, mut own) = (self.layout(), self.place());
+    pub(super) fn gather_by_sum(&mut self, collective: Collective, x: Value) -> Value {
+        let (ParallelConfig { tp, dp, .. }, mut own) = (self.layout(), self.local_rank());
         let (len, step) = if collective == Collective::AllReduce { (tp, 1) } else { (dp, tp) };
         if collective != Collective::AllReduce {
             let rank = self.rank();
@@ -142,9 +143,9 @@ impl<'a, 'p> Writer<'a, 'p> {
     /// Sums `x` over ranks with `collective`, an all-reduce or a reduce-scatter.
     pub(super) fn sum(&mut self, collective: Collective, x: Value) -> Value {
         let terms = if collective == Collective::AllReduce { self.layout().tp } else { self.layout().dp };
-        // A library's order of summing depends on the size of a message. Two terms have only one order.
+        // A collective library's order of summing depends on the size of a message, but two terms have only one order.
         if self.invariant && terms > 2 {
-            let all = self.side_by_side(collective, x);
+            let all = self.gather_by_sum(collective, x);
             return self.push(Op::Reduce(Reduction::Sum, 0), &[all]);
         }
         self.push(Op::Collective(collective), &[x])

@@ -1,4 +1,5 @@
-//! Cuts blocks where a collective or the host comes between their values, so that each piece runs in one place.
+//! Device placement: cuts blocks where a collective or the host comes between their values, so that each piece runs in
+//! one place, its **site**.
 
 mod pieces;
 
@@ -7,13 +8,13 @@ use std::collections::BTreeMap;
 use dsc_abi::{Entry, Side, Split};
 use dsc_ir::{BlockId, Call, Class, Function, Op, Operand, Program, Source, TokenDim, Value, View, intern};
 
-use self::pieces::{Adaptation, Draft, Piece, pieces, without_repeats};
+use self::pieces::{Adaptation, Piece, PieceWriter, pieces, without_common_subexpressions};
 use crate::experts::Mixture;
 use crate::split::layers_of_calls;
 use crate::target::Workload;
 use crate::{Experts, Host};
 
-/// Where a call runs.
+/// The place where a call runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Site {
     On(Side),
@@ -27,18 +28,18 @@ pub(crate) enum Site {
     },
     /// Routed experts that this device computes, once the chosen ones have been copied there from the host.
     Streamed(usize),
-    /// Among ranks. The call's block is one collective, and has no kernel.
+    /// A collective among ranks. The call's block holds only that, and has no kernel.
     Collective,
 }
 
 /// A program whose calls each run in one place.
-pub(crate) struct Placed {
+pub(crate) struct PlacedProgram {
     pub(crate) program: Program,
     pub(crate) sites: Vec<Site>,
     pub(crate) devices: usize,
 }
 
-/// What decides where values are computed.
+/// The settings that decide where values are computed.
 #[derive(Clone, Copy)]
 pub(crate) struct Placer<'a> {
     pub(crate) host: Option<&'a Host>,
@@ -49,10 +50,10 @@ pub(crate) struct Placer<'a> {
 }
 
 impl Placer<'_> {
-    pub(crate) fn place(self, program: &Program, workload: &Workload) -> Placed {
+    pub(crate) fn place(self, program: &Program, workload: &Workload) -> PlacedProgram {
         let devices = self.split.map_or(1, Split::devices);
         let empty = Program { blocks: Vec::new(), calls: Vec::new(), ..program.clone() };
-        let mut placed = Placed { program: empty, sites: Vec::new(), devices };
+        let mut placed = PlacedProgram { program: empty, sites: Vec::new(), devices };
         let mut results: Vec<Vec<Operand>> = Vec::new();
         let moved = |results: &[Vec<Operand>], operand| match operand {
             Operand::Global(_) => operand,
@@ -64,7 +65,7 @@ impl Placer<'_> {
             let block = &program.blocks[call.block.0];
             let operands: Vec<Operand> = call.operands.iter().map(|&operand| moved(&results, operand)).collect();
             // A value that the block computes twice would be transferred twice.
-            let distinct = &without_repeats(block);
+            let distinct = &without_common_subexpressions(block);
             let partitions = self.partitions(program, (distinct, &call.operands), side, workload);
             results.push(match partitions.is_empty() && side != Side::Host {
                 true => placed.add(block.clone(), operands, Site::On(side)),
@@ -76,7 +77,8 @@ impl Placer<'_> {
         placed
     }
 
-    /// The most rows of a group for which the host computes all experts of `program`, unless it always does.
+    /// The most tokens of a replica for which the host still computes the experts of `program`. Longer steps stream
+    /// them to the device. It is `None` if no step does.
     pub(crate) fn most_host_rows(self, program: &Program) -> Option<usize> {
         let of_block = |block| Mixture::all(block).iter().filter_map(|it| self.break_even(block, it)).min();
         Some(
@@ -94,8 +96,8 @@ impl Placer<'_> {
     fn break_even(self, block: &Function, mixture: &Mixture) -> Option<usize> {
         let host = self.host.filter(|_| self.experts != Experts::Device && self.may_move(block, mixture))?;
         let (mut bytes, mut multiply_adds) = (0.0, 0.0);
-        for product in mixture.products(block) {
-            let (stack, choices) = (&block[block[product].operands[1]].ty, block[product].ty.shape[0]);
+        for matmul in mixture.matmuls(block) {
+            let (stack, choices) = (&block[block[matmul].operands[1]].ty, block[matmul].ty.shape[0]);
             let all = if let Class::Stack(Some(all)) = stack.class { all } else { stack.shape[0] };
             bytes += stack.bytes() as f64;
             multiply_adds += (stack.elements() * choices) as f64 / all as f64;
@@ -150,7 +152,7 @@ impl Placer<'_> {
         partitions
     }
 
-    /// What a piece has to change in its operations to suit its site.
+    /// The changes that the operations of a piece need to suit its site.
     fn adaptation(self, site: Site) -> Adaptation {
         let int8_inputs = self.experts == Experts::Host { int8_inputs: true };
         match site {
@@ -165,28 +167,34 @@ impl Placer<'_> {
     }
 
     /// Adds a call for each piece, and returns the results of the whole block.
-    fn add_pieces(self, placed: &mut Placed, block: &Function, operands: &[Operand], pieces: &[Piece]) -> Vec<Operand> {
+    fn add_pieces(
+        self,
+        placed: &mut PlacedProgram,
+        block: &Function,
+        operands: &[Operand],
+        pieces: &[Piece],
+    ) -> Vec<Operand> {
         let mut stored: BTreeMap<Value, Vec<Operand>> =
             block.params().iter().zip(operands).map(|(&param, &operand)| (param, vec![operand])).collect();
-        // Later pieces say what earlier ones have to store.
-        let (mut wanted, mut drafts) = (block.results.clone(), Vec::new());
+        // Pieces are written last to first, since what later ones read decides what earlier ones have to store.
+        let (mut wanted, mut writers) = (block.results.clone(), Vec::new());
         for piece in pieces.iter().rev() {
             let results: Vec<Value> = piece.values.iter().copied().filter(|value| wanted.contains(value)).collect();
-            let mut draft = Draft::new(block, pieces, piece, self.adaptation(piece.site));
-            draft.function.results = results.iter().map(|&result| draft.copy(result)).collect();
-            wanted.extend(draft.inputs.iter().map(|&(value, _)| value));
-            drafts.extend((!results.is_empty()).then_some((draft, results)));
+            let mut writer = PieceWriter::new(block, pieces, piece, self.adaptation(piece.site));
+            writer.function.results = results.iter().map(|&result| writer.copy(result)).collect();
+            wanted.extend(writer.inputs.iter().map(|&(value, _)| value));
+            writers.extend((!results.is_empty()).then_some((writer, results)));
         }
-        for (nth, (mut draft, results)) in drafts.into_iter().rev().enumerate() {
-            let site = draft.piece.site;
+        for (nth, (mut writer, results)) in writers.into_iter().rev().enumerate() {
+            let site = writer.piece.site;
             let part = if nth == 0 { block.name.clone() } else { format!("{}_part{}", block.name, nth + 1) };
-            draft.function.name = match site {
+            writer.function.name = match site {
                 Site::On(Side::Host) | Site::Loaded(Side::Host) => format!("{part}_host"),
                 Site::Divided { .. } => format!("{}_experts", block.name),
                 _ => part,
             };
-            let inputs = draft.inputs.iter().map(|&(value, term)| stored[&value][term]).collect();
-            for (&value, operand) in results.iter().cycle().zip(placed.add(draft.function, inputs, site)) {
+            let inputs = writer.inputs.iter().map(|&(value, term)| stored[&value][term]).collect();
+            for (&value, operand) in results.iter().cycle().zip(placed.add(writer.function, inputs, site)) {
                 stored.entry(value).or_default().push(operand);
             }
         }
@@ -195,13 +203,13 @@ impl Placer<'_> {
 }
 
 impl Site {
-    /// The terms that each result of a block comes in.
+    /// The number of terms that each result comes in, which its reader has to add up.
     fn terms(self) -> usize {
         if let Self::Divided { .. } = self { 2 } else { 1 }
     }
 }
 
-impl Placed {
+impl PlacedProgram {
     fn add(&mut self, block: Function, operands: Vec<Operand>, site: Site) -> Vec<Operand> {
         let (call, results) = (self.program.calls.len(), 0..site.terms() * block.results.len());
         self.program.calls.push(Call { block: BlockId(intern(&mut self.program.blocks, block)), operands });

@@ -6,15 +6,16 @@ use dsc_abi::Side;
 use dsc_ir::{Attend, Class, Format, Function, Inst, Map, Op, Products, Rounding, Sets, Type, Value};
 
 use super::Site;
+use crate::kernel::is_free;
 
-/// Values that become one block, in ascending order.
+/// A set of a block's values that become a block of their own, in ascending order.
 pub(super) struct Piece {
     pub(super) values: Vec<Value>,
     pub(super) site: Site,
 }
 
-/// The same block, in which no operation is applied twice to the same operands.
-pub(super) fn without_repeats(block: &Function) -> Function {
+/// Eliminates common subexpressions from `block`.
+pub(super) fn without_common_subexpressions(block: &Function) -> Function {
     let (mut distinct, mut known, mut new) = (Function::new(&block.name), BTreeMap::new(), Vec::<Value>::new());
     for (_, Inst { op, operands, .. }) in block.insts() {
         let operands: Vec<Value> = operands.iter().map(|operand| new[operand.0]).collect();
@@ -26,7 +27,7 @@ pub(super) fn without_repeats(block: &Function) -> Function {
     distinct
 }
 
-/// The partitions, and the other values in as few pieces as can run between them on `side`, in order.
+/// Orders the `partitions`, and groups the other values into as few pieces as can run between them on `side`.
 pub(super) fn pieces(block: &Function, partitions: Vec<Piece>, side: Side) -> Vec<Piece> {
     let partition_of = |value: Value| partitions.iter().find(|partition| partition.values.contains(&value));
     // Partitions are at odd levels. A whole partition waits for its latest operand, which may raise values that came
@@ -57,7 +58,7 @@ pub(super) fn pieces(block: &Function, partitions: Vec<Piece>, side: Side) -> Ve
     all
 }
 
-/// How the operations of a piece differ from those of its block.
+/// The ways in which the operations of a piece differ from those of its block.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Adaptation {
     /// Whether the inputs of matmuls are rounded to int8, where they were rounded at all and the weights take that.
@@ -68,8 +69,8 @@ pub(super) struct Adaptation {
     pub(super) is_divided: bool,
 }
 
-/// The block of a piece, while it is being written.
-pub(super) struct Draft<'b> {
+/// Writes the block of one piece.
+pub(super) struct PieceWriter<'b> {
     block: &'b Function,
     pieces: &'b [Piece],
     pub(super) piece: &'b Piece,
@@ -80,7 +81,7 @@ pub(super) struct Draft<'b> {
     copies: BTreeMap<Value, Value>,
 }
 
-impl<'b> Draft<'b> {
+impl<'b> PieceWriter<'b> {
     pub(super) fn new(block: &'b Function, pieces: &'b [Piece], piece: &'b Piece, adaptation: Adaptation) -> Self {
         let (function, inputs, copies) = Default::default();
         Self { block, pieces, piece, adaptation, function, inputs, copies }
@@ -94,7 +95,7 @@ impl<'b> Draft<'b> {
         // Transfers read the top-k ids, so those have to be in a buffer.
         let chooses = |&own: &Value| self.block[own].op == Op::RoutedMatmul && self.block[own].operands[2] == value;
         let is_loaded = self.piece.site == Site::Collective || self.piece.values.iter().any(chooses);
-        let is_own = self.piece.values.contains(&value) || !is_loaded && is_free(inst);
+        let is_own = self.piece.values.contains(&value) || !is_loaded && is_free(&inst.op, &inst.ty);
         let copy = if is_own { self.compute(inst) } else { self.load(value) };
         *self.copies.entry(value).or_insert(copy)
     }
@@ -136,14 +137,5 @@ impl<'b> Draft<'b> {
 
     fn push(&mut self, op: Op, operands: &[Value]) -> Value {
         self.function.push(op, operands).expect("the operands have the types that they had")
-    }
-}
-
-/// Whether the value is so cheap that each piece that uses it computes it for itself.
-fn is_free(inst: &Inst) -> bool {
-    match inst.op {
-        Op::Param(..) => false,
-        Op::View(_) | Op::Token(_) | Op::Position(_) | Op::Quantize(Rounding::Int8) => true,
-        _ => inst.ty.class == Class::Fixed,
     }
 }
