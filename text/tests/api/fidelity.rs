@@ -1,5 +1,5 @@
-//! Random conversations in every format: all that they say reaches the model in its place, the prompt ends where the model
-//! is to speak, and a further turn leaves the prompt before it as it was.
+//! Random conversations in every format: all that they say reaches the model in its place, the prompt ends where the
+//! model is to speak, and a further turn leaves the prompt before it as it was.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, public, seeds};
+use crate::folder::{Folder, seeds};
 use crate::tools::every_format;
 
 /// Templates with the habits of common ones.
@@ -46,25 +46,17 @@ const HABITS: [(&str, &str); 5] = [
     ),
 ];
 
-/// Each format, and those of the templates in any folder that `DSC_TEST_TEMPLATES` names.
-fn formats() -> Vec<(String, Tokenizer)> {
-    let with_template = |template| Folder::v3("").with("chat_template.jinja", template);
-    let mut all: Vec<(String, Folder)> =
-        every_format().into_iter().filter(|(name, _)| *name != "V3").map(|(name, it)| (name.into(), it)).collect();
-    // That of V3 writes no turns, so this one stands in for it: it is the distills', with V3's tokens for tools.
-    all.push(("V3".into(), Folder::v3(HABITS[0].1)));
-    all.extend(HABITS.map(|(name, template)| (name.into(), with_template(template.into()))));
-    for model in ["DeepSeek-V2-Lite", "DeepSeek-V3", "DeepSeek-R1", "DeepSeek-R1-Distill-Llama-8B"] {
-        let Some(config) = public(model).map(|dir| fs::read(dir.join("tokenizer_config.json")).unwrap()) else {
-            continue;
-        };
-        all.push((model.into(), Folder::llama().with("tokenizer_config.json", config)));
-    }
-    for file in std::env::var_os("DSC_TEST_TEMPLATES").into_iter().flat_map(|dir| fs::read_dir(dir).unwrap()) {
-        let path = file.unwrap().path();
-        all.push((path.display().to_string(), with_template(fs::read_to_string(path).unwrap())));
-    }
-    all.into_iter().map(|(name, folder)| (name, folder.tokenizer())).collect()
+fn with_template(template: &str) -> Folder {
+    Folder::v3("").with("chat_template.jinja", template)
+}
+
+/// The built-in formats, and a template for each of the [`HABITS`].
+fn own_formats() -> Vec<(&'static str, Folder)> {
+    let mut all: Vec<_> = every_format().into_iter().filter(|(name, _)| *name != "V3").collect();
+    // The shared template for V3 writes no turns, so the distills' template stands in, with V3's tokens for tools.
+    all.push(("V3", Folder::v3(HABITS[0].1)));
+    all.extend(HABITS.map(|(name, template)| (name, with_template(template))));
+    all
 }
 
 /// Writes a conversation whose texts are `§0§`, `§1§` and so on, in the order in which a prompt must have them.
@@ -169,7 +161,8 @@ fn check(name: &str, tokenizer: &Tokenizer, seed: u64) {
         if author.messages.last().unwrap()["role"] != "tool" {
             assert!(ending(&prompt).ends_with(header), "{context}");
         }
-        // V3.2 drops the reasoning before a new question, as it was trained to, and Qwen3's own template drops even more.
+        // V3.2 drops the reasoning before a new question, as it was trained to, and Qwen3's own template drops even
+        // more.
         let asks = author.messages[before..].iter().any(|message| message["role"] == "user");
         let kept = &earlier[..earlier.rfind('§').map_or(0, |last| last + '§'.len_utf8())];
         let without_reasoning =
@@ -207,20 +200,41 @@ fn check(name: &str, tokenizer: &Tokenizer, seed: u64) {
     }
 }
 
+fn check_random_conversations(name: &str, tokenizer: &Tokenizer) {
+    seeds(18).for_each(|seed| check(name, tokenizer, seed));
+}
+
+fn check_response_schema(name: &str, tokenizer: &Tokenizer) {
+    let mut conversation = Conversation::from_prompt(Some("§0§"), "§2§");
+    conversation.set_response_schema(json!({"title": "§1§"}));
+    let prompt = tokenizer.render_chat(&conversation).unwrap();
+    let words = "\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n{\"title\"";
+    assert!(marks(&prompt) == [0, 1, 2] && prompt.contains(words), "{name}: {prompt}");
+}
+
 #[test]
 fn every_format_keeps_all_of_a_random_conversation_and_its_prefix() {
-    for (name, tokenizer) in formats() {
-        seeds(18).for_each(|seed| check(&name, &tokenizer, seed));
-    }
+    own_formats().iter().for_each(|(name, folder)| check_random_conversations(name, &folder.tokenizer()));
 }
 
 #[test]
 fn every_format_shows_the_response_schema_before_the_turns() {
-    for (name, tokenizer) in formats() {
-        let mut conversation = Conversation::from_prompt(Some("§0§"), "§2§");
-        conversation.set_response_schema(json!({"title": "§1§"}));
-        let prompt = tokenizer.render_chat(&conversation).unwrap();
-        let words = "\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n{\"title\"";
-        assert!(marks(&prompt) == [0, 1, 2] && prompt.contains(words), "{name}: {prompt}");
+    own_formats().iter().for_each(|(name, folder)| check_response_schema(name, &folder.tokenizer()));
+}
+
+/// `DSC_TEST_TEMPLATES` may name a folder of further templates to check.
+#[test]
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_templates_keep_all_of_a_conversation_and_show_the_response_schema() {
+    let models = ["DeepSeek-V2-Lite", "DeepSeek-V3", "DeepSeek-R1", "DeepSeek-R1-Distill-Llama-8B"];
+    let mut all = Vec::from(models.map(|model| (model.to_owned(), Folder::llama().with_config_of(model))));
+    for file in std::env::var_os("DSC_TEST_TEMPLATES").into_iter().flat_map(|dir| fs::read_dir(dir).unwrap()) {
+        let path = file.unwrap().path();
+        all.push((path.display().to_string(), with_template(&fs::read_to_string(path).unwrap())));
+    }
+    for (name, folder) in all {
+        let tokenizer = folder.tokenizer();
+        check_random_conversations(&name, &tokenizer);
+        check_response_schema(&name, &tokenizer);
     }
 }

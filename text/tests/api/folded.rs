@@ -17,9 +17,10 @@ fn the_conformance_map_is_reproduced() {
 }
 
 #[test]
-fn the_real_map_is_reproduced() {
-    let Some(constants) = public("deepseek-v41/engram_constants.json") else { return };
-    let Some(folder) = Folder::published("DeepSeek-V4-Flash") else { return };
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_token_map_of_v41_is_reproduced() {
+    let constants = public("deepseek-v41/engram_constants.json");
+    let folder = Folder::published("DeepSeek-V4-Flash");
     // V4.1 has the tokenizer of V4, with two tokens renamed.
     let mut file = read_json(&folder.path().join("tokenizer.json"));
     for (id, text) in [(128799, "<｜System｜>"), (129264, "<｜deepseek_image｜>")] {

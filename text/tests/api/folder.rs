@@ -12,16 +12,14 @@ pub(crate) fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
-/// A path within the files of released models, which are not ours to keep in the repository. The checks that need them
-/// run only if `DSC_TEST_PUBLIC` names their folder, and then a file that is absent is a failure.
-pub(crate) fn public(path: &str) -> Option<PathBuf> {
-    let Some(folder) = std::env::var_os("DSC_TEST_PUBLIC") else {
-        println!("skipped: {path} needs DSC_TEST_PUBLIC");
-        return None;
-    };
+/// A path within the folder that `DSC_TEST_PUBLIC` names, which has files of released models that are not ours to keep
+/// in the repository. A test that calls this is `#[ignore]`d, has a name that starts with `public_`, and fails without
+/// them.
+pub(crate) fn public(path: &str) -> PathBuf {
+    let folder = std::env::var_os("DSC_TEST_PUBLIC").expect("DSC_TEST_PUBLIC must name the released models' folder");
     let path = repository("").join(folder).join(path);
     assert!(path.exists(), "{} is absent", path.display());
-    Some(path)
+    path
 }
 
 /// The seeds of a property test: this many, unless `DSC_TEST_SEEDS` asks for another number.
@@ -57,12 +55,17 @@ impl Folder {
         Self::v41().set("config.json", "model_type", json!("deepseek_v32"))
     }
 
-    /// The tokenizer of a published model, unless that is absent.
-    pub(crate) fn published(model: &str) -> Option<Self> {
-        let dir = public(model)?;
+    /// The tokenizer of a [released](public) model.
+    pub(crate) fn published(model: &str) -> Self {
+        let dir = public(model);
         let unpacked = Command::new("gzip").arg("-dc").arg(dir.join("tokenizer.json.gz")).output().unwrap();
-        let config = fs::read(dir.join("tokenizer_config.json")).unwrap();
-        Some(Self::empty().with("tokenizer.json", unpacked.stdout).with("tokenizer_config.json", config))
+        assert!(unpacked.status.success(), "{}", String::from_utf8_lossy(&unpacked.stderr));
+        Self::empty().with("tokenizer.json", unpacked.stdout).with_config_of(model)
+    }
+
+    /// Adds the `tokenizer_config.json` of a [released](public) model, which has its template.
+    pub(crate) fn with_config_of(self, model: &str) -> Self {
+        self.with("tokenizer_config.json", fs::read(public(model).join("tokenizer_config.json")).unwrap())
     }
 
     pub(crate) fn with_copies(self, case: &str, names: &[&str]) -> Self {

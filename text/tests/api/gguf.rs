@@ -47,21 +47,31 @@ fn converted(file: &Value, pre_tokenizer: &str) -> Value {
     })
 }
 
+/// Converts the tokenizer in `folder` to GGUF's metadata, with the pre-tokenizer of this `name`, and compares the two.
+fn assert_same_ids(folder: &Folder, name: &str) {
+    let (pieces, mut rng) = (Vec::from_iter(PIECES.split('|')), ChaCha8Rng::seed_from_u64(0));
+    let (own, found) =
+        (folder.tokenizer(), tokenizer(&converted(&read_json(&folder.path().join("tokenizer.json")), name)));
+    for _ in 0..2000 {
+        let text: String = (0..rng.random_range(1..12)).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
+        let ids = own.encode(&text).unwrap();
+        assert_eq!(found.encode(&text).unwrap(), ids, "{name}: {text:?}");
+        assert_eq!(found.decode(&ids).unwrap(), own.decode(&ids).unwrap(), "{name}: {text:?}");
+    }
+}
+
 #[test]
 fn ids_equal_those_of_the_models_own_tokenizer() {
-    let published =
-        [("DeepSeek-V2-Lite", "deepseek-llm"), ("DeepSeek-V3", "deepseek-v3"), ("DeepSeek-V4-Flash", "joyai-llm")];
-    let published = published.into_iter().filter_map(|(model, name)| Some((Folder::published(model)?, name)));
-    let (pieces, mut rng) = (Vec::from_iter(PIECES.split('|')), ChaCha8Rng::seed_from_u64(0));
-    for (folder, name) in published.chain([(Folder::llama(), "deepseek-v3")]) {
-        let (own, found) =
-            (folder.tokenizer(), tokenizer(&converted(&read_json(&folder.path().join("tokenizer.json")), name)));
-        for _ in 0..2000 {
-            let text: String = (0..rng.random_range(1..12)).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
-            let ids = own.encode(&text).unwrap();
-            assert_eq!(found.encode(&text).unwrap(), ids, "{name}: {text:?}");
-            assert_eq!(found.decode(&ids).unwrap(), own.decode(&ids).unwrap(), "{name}: {text:?}");
-        }
+    assert_same_ids(&Folder::llama(), "deepseek-v3");
+}
+
+#[test]
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_tokenizers_give_the_same_ids_from_gguf() {
+    for (model, name) in
+        [("DeepSeek-V2-Lite", "deepseek-llm"), ("DeepSeek-V3", "deepseek-v3"), ("DeepSeek-V4-Flash", "joyai-llm")]
+    {
+        assert_same_ids(&Folder::published(model), name);
     }
 }
 

@@ -241,8 +241,9 @@ fn published_thinking(on: bool, level: &Value) -> Thinking {
 }
 
 #[test]
-fn the_reference_encoders_prompts_are_reproduced() {
-    let Some(path) = public("deepseek-v41/chat_encoding_golden.json") else { return };
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_prompts_of_the_reference_encoder_are_reproduced() {
+    let path = public("deepseek-v41/chat_encoding_golden.json");
     let tokenizer = Folder::v41().tokenizer();
     let cases = read_json(&path)["cases"].take();
     assert_eq!(cases.as_array().unwrap().len(), 18);
@@ -262,8 +263,9 @@ fn the_reference_encoders_prompts_are_reproduced() {
 }
 
 #[test]
-fn the_published_tool_prompts_are_reproduced() {
-    let Some(path) = public("deepseek-v41/chat_tool_prompts.json") else { return };
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_tool_prompts_are_reproduced() {
+    let path = public("deepseek-v41/chat_tool_prompts.json");
     let tokenizer = Folder::v41().tokenizer();
     let cases = read_json(&path)["cases"].take();
     assert_eq!(cases.as_array().unwrap().len(), 6);
@@ -277,10 +279,11 @@ fn the_published_tool_prompts_are_reproduced() {
 
 /// V4's other two examples have a quick task, and tools within a message.
 #[test]
-fn the_published_v4_prompts_are_reproduced() {
-    let Some(dir) = public("DeepSeek-V4-Flash") else { return };
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_v4_prompts_are_reproduced() {
+    let dir = public("DeepSeek-V4-Flash");
     let config = fs::read(dir.join("config.json")).unwrap();
-    let tokenizer = Folder::published("DeepSeek-V4-Flash").unwrap().with("config.json", config).tokenizer();
+    let tokenizer = Folder::published("DeepSeek-V4-Flash").with("config.json", config).tokenizer();
     for example in [1, 2] {
         let mut input = read_json(&dir.join(format!("chat/input_{example}.json")));
         let output = shorten(&fs::read_to_string(dir.join(format!("chat/output_{example}.txt"))).unwrap());

@@ -1,7 +1,5 @@
 //! The tokenizers and chat templates of released models.
 
-use std::fs;
-
 use dsc_text::{Conversation, Thinking};
 use serde_json::json;
 
@@ -13,20 +11,20 @@ const BOS: &str = "<｜begin▁of▁sentence｜>";
 const EOS: &str = "<｜end▁of▁sentence｜>";
 
 /// A model's template over the miniature's vocabulary, which has the same control tokens.
-fn with_template_of(model: &str) -> Option<Folder> {
-    let config = fs::read(public(model)?.join("tokenizer_config.json")).unwrap();
-    Some(Folder::llama().with("tokenizer_config.json", config))
+fn with_template_of(model: &str) -> Folder {
+    Folder::llama().with_config_of(model)
 }
 
 #[test]
-fn tokenizers_reproduce_their_test_strings_both_ways() {
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_tokenizers_reproduce_their_test_strings_both_ways() {
     for (model, chat) in [
         ("DeepSeek-V2-Lite", Some(&[100000, 5726, 25, 11598, 185, 185, 77398, 25][..])),
         ("DeepSeek-V3", Some(&[0, 128803, 23166, 128804])),
         ("DeepSeek-V4-Flash", None),
     ] {
-        let Some(dir) = public(model) else { continue };
-        let tokenizer = Folder::published(model).unwrap().tokenizer();
+        let dir = public(model);
+        let tokenizer = Folder::published(model).tokenizer();
         for case in read_json(&dir.join("tokenizer_tests.json")).as_array().unwrap() {
             let text = case["text"].as_str().unwrap();
             let ids = tokenizer.encode(text).unwrap();
@@ -42,7 +40,8 @@ fn tokenizers_reproduce_their_test_strings_both_ways() {
 }
 
 #[test]
-fn templates_render_their_formats() {
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_templates_render_their_formats() {
     let say = |role, content| json!({"role": role, "content": content});
     let chat = json!([say("system", "S"), say("user", "Q"), say("assistant", "R</think>A"), say("user", "é")]);
     let marked = |reply| format!("{BOS}S<｜User｜>Q<｜Assistant｜>{reply}{EOS}<｜User｜>é<｜Assistant｜>");
@@ -52,13 +51,11 @@ fn templates_render_their_formats() {
         ("DeepSeek-R1", marked("A")),
         ("DeepSeek-R1-Distill-Llama-8B", marked("A") + "<think>\n"),
     ] {
-        let Some(folder) = with_template_of(model) else { continue };
+        let folder = with_template_of(model);
         assert_eq!(folder.tokenizer().render_chat(&conversation(&chat)).unwrap(), expected, "{model}");
     }
     let scattered = conversation(&json!([say("system", "S"), say("user", "Q"), say("system", "T")]));
-    for folder in
-        ["DeepSeek-V3", "DeepSeek-R1", "DeepSeek-R1-Distill-Llama-8B"].into_iter().filter_map(with_template_of)
-    {
+    for folder in ["DeepSeek-V3", "DeepSeek-R1", "DeepSeek-R1-Distill-Llama-8B"].map(with_template_of) {
         assert_eq!(
             folder.tokenizer().render_chat(&scattered).unwrap().trim_end_matches("<think>\n"),
             format!("{BOS}S<｜User｜>Q\n\n<system-reminder>\nT\n</system-reminder><｜Assistant｜>")
@@ -67,12 +64,13 @@ fn templates_render_their_formats() {
 }
 
 #[test]
-fn reasoning_is_set_apart_whoever_opens_it() {
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_templates_set_reasoning_apart_whoever_opens_it() {
     let hi = json!([{"role": "user", "content": "Hi"}]);
     for (model, reply) in
         [("DeepSeek-R1", "<think>\nSo\n</think>\n\nYes"), ("DeepSeek-R1-Distill-Llama-8B", "So\n</think>\n\nYes")]
     {
-        let Some(folder) = with_template_of(model) else { continue };
+        let folder = with_template_of(model);
         let tokenizer = folder.tokenizer();
         let prompt = tokenizer.render_chat(&conversation_with(&hi, Thinking::On)).unwrap();
         assert_eq!(prompt, tokenizer.render_chat(&conversation(&hi)).unwrap());

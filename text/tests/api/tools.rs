@@ -1,13 +1,11 @@
 //! Tools in the formats that are not the library's, and what templates are kept from doing.
 
-use std::fs;
-
 use dsc_text::{Message, ReplyStream, Thinking, Tokenizer};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, assert_fails, conversation, conversation_with, message_of, public, read_json};
+use crate::folder::{Folder, assert_fails, conversation, conversation_with, message_of, read_json};
 
 const SECTION_TOKENS: [&str; 5] = ["calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"];
 const OUTPUT_TOKENS: [&str; 4] = ["outputs▁begin", "output▁begin", "output▁end", "outputs▁end"];
@@ -196,10 +194,11 @@ fn calls_read_back_wherever_the_stream_is_cut() {
 }
 
 #[test]
-fn the_published_v3_and_r1_call_tools_in_their_own_form() {
-    let (Some(folder), Some(r1)) = (Folder::published("DeepSeek-V3"), public("DeepSeek-R1")) else { return };
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_v3_and_r1_call_tools_in_their_own_form() {
+    let folder = Folder::published("DeepSeek-V3");
     assert_reads_back("V3", &folder.tokenizer());
-    let r1 = folder.with("tokenizer_config.json", fs::read(r1.join("tokenizer_config.json")).unwrap()).tokenizer();
+    let r1 = folder.with_config_of("DeepSeek-R1").tokenizer();
     assert_reads_back("R1", &r1);
     assert!(turns(&r1, &[say("user", "Q"), calling("", &["{}"])], Thinking::Usual).contains("<|calls|begin|>"));
 }
