@@ -1,8 +1,8 @@
-//! The step: propose tokens for each running request, compute them all at once, and commit those that stand.
+//! The engine's step: propose tokens for each running request, compute them all at once, and commit the accepted ones.
 //!
-//! A request may bring guesses at its next tokens, and gets a sample after each. A guess stands if it is the sample
-//! before it, so guesses never change a reply. The prefix cache sees nothing of a step until its commit has cut the
-//! wrong ones off.
+//! A request may bring guesses at its next tokens, and gets a sample after each. A guess is accepted if it equals the
+//! sample before it, so guesses never change a reply. The prefix cache sees nothing of a step until its commit has cut
+//! the wrong ones off.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -11,23 +11,23 @@ use std::time::{Duration, Instant};
 
 use dsc_runtime::{Sample, Sampling, Session};
 
-use crate::draft::{Drafting, Guesser};
+use crate::draft::{Drafting, Speculator};
 use crate::error::{Error, Result};
 use crate::event::{Event, RequestId, Round};
 use crate::generation::Generation;
 use crate::observe::{self, Observer};
-use crate::scheduler::{Load, Scheduler, Turn};
+use crate::scheduler::{BatchItem, Load, Scheduler};
 
-/// Runs many requests on one session.
+/// A continuous-batching engine, which runs many requests on one session.
 pub struct Engine {
     scheduler: Scheduler,
-    guesser: Guesser,
+    speculator: Speculator,
     /// The events that have not been taken. No queue is empty.
     events: BTreeMap<RequestId, VecDeque<Result<Event>>>,
     /// The positions that each request had in the latest step.
     computed: Vec<Range<usize>>,
     steps: u64,
-    /// The guesses that have been verified, and those of them that stood.
+    /// The number of guesses that have been verified, and the number that were accepted.
     guesses: [u64; 2],
 }
 
@@ -42,7 +42,7 @@ impl Engine {
     pub fn with_drafting(session: Session, drafting: Drafting) -> Self {
         Self {
             scheduler: Scheduler::new(session),
-            guesser: Guesser::new(drafting),
+            speculator: Speculator::new(drafting),
             events: BTreeMap::new(),
             computed: Vec::new(),
             steps: 0,
@@ -64,7 +64,8 @@ impl Engine {
         self.scheduler.submit(generation)
     }
 
-    /// Ends a request at once, frees its pages and forgets its events. It does nothing else to one that has ended.
+    /// Ends a request at once, frees its pages and drops its events. For a request that has ended, it only drops the
+    /// events.
     pub fn cancel(&mut self, request: RequestId) {
         self.scheduler.remove(request);
         self.events.remove(&request);
@@ -87,10 +88,10 @@ impl Engine {
 
     /// The part of the latest step's time that went to a drafter's guesses.
     pub fn last_draft_time(&self) -> Duration {
-        self.guesser.draft_time()
+        self.speculator.draft_time()
     }
 
-    /// Takes the events of all requests, those of each in their order.
+    /// Takes the events of all requests. Each request's events are in order.
     pub fn take_events(&mut self) -> impl Iterator<Item = (RequestId, Result<Event>)> + use<> {
         mem::take(&mut self.events)
             .into_iter()
@@ -110,112 +111,116 @@ impl Engine {
         !self.events.is_empty()
     }
 
-    /// Starts the requests that fit, and takes one step. An `observer` sees it if it is of an observed prompt.
+    /// Starts the requests that fit, and takes one step. An `observer` sees the steps of
+    /// [observed](Generation::observed) prompts.
     pub fn step(&mut self, observer: Option<&mut dyn Observer>) {
         let mut report = |request, event| self.events.entry(request).or_default().push_back(event);
         self.scheduler.admit(&mut report);
         self.scheduler.encode_images(report);
-        let mut turns = self.scheduler.schedule();
-        for (nth, error) in self.guesser.propose(&mut self.scheduler, &mut turns) {
-            self.fail(&turns[nth], error);
+        let mut batch = self.scheduler.schedule();
+        for (nth, error) in self.speculator.propose(&mut self.scheduler, &mut batch) {
+            self.fail(&batch[nth], error);
         }
-        let (start, scheduled, steps) = (Instant::now(), turns.len(), self.steps);
-        let rows = self.prepare(&mut turns);
+        let (start, scheduled, steps) = (Instant::now(), batch.len(), self.steps);
+        let rows = self.prepare(&mut batch);
         self.computed.clear();
-        if !turns.is_empty() {
-            self.compute_and_commit(&turns, &rows, observer);
+        if !batch.is_empty() {
+            self.compute_and_commit(&batch, &rows, observer);
             let is_whole = self.computed.len() == scheduled && self.steps == steps + 1;
-            self.guesser.learn(&self.scheduler, &turns, is_whole.then(|| start.elapsed()));
+            self.speculator.learn(&self.scheduler, &batch, is_whole.then(|| start.elapsed()));
         }
         self.scheduler.retire();
     }
 
-    /// Says how to sample each output row. Drops the turns that fail, and the guesses that a grammar rules out.
-    fn prepare(&mut self, turns: &mut Vec<Turn>) -> Vec<Sampling> {
+    /// Returns the sampling settings of each output row. It drops the items that fail, and the guesses that a grammar
+    /// rules out.
+    fn prepare(&mut self, batch: &mut Vec<BatchItem>) -> Vec<Sampling> {
         let mut rows = Vec::new();
-        turns.retain_mut(|turn| {
+        batch.retain_mut(|item| {
             let Scheduler { session, running, .. } = &mut self.scheduler;
-            let running = &mut running[turn.index];
+            let running = &mut running[item.index];
             if running.generation.has_ended() {
                 return false;
             }
-            let own = running.generation.sampling(turn.outputs, turn.guesses()).and_then(|own| {
-                turn.drop_guesses(turn.outputs - own.len());
-                if let Some(drafter) = self.guesser.drafter() {
-                    drafter.before_step(session, running.sequence, running.generation.tokens(), turn.tokens.len())?;
+            let own = running.generation.sampling(item.outputs, item.guesses()).and_then(|own| {
+                item.drop_guesses(item.outputs - own.len());
+                if let Some(drafter) = self.speculator.drafter() {
+                    drafter.before_step(session, running.sequence, running.generation.tokens(), item.tokens.len())?;
                 }
                 Ok(own)
             });
-            own.map(|own| rows.extend(own)).map_err(|error| self.fail(turn, error)).is_ok()
+            own.map(|own| rows.extend(own)).map_err(|error| self.fail(item, error)).is_ok()
         });
         rows
     }
 
-    fn compute_and_commit(&mut self, turns: &[Turn], mut rows: &[Sampling], observer: Option<&mut dyn Observer>) {
+    /// Runs one step of the model on `batch`, and commits each item's samples.
+    fn compute_and_commit(&mut self, batch: &[BatchItem], mut rows: &[Sampling], observer: Option<&mut dyn Observer>) {
         self.steps += 1;
         let Scheduler { session, running, .. } = &mut self.scheduler;
-        turns.iter().for_each(|turn| running[turn.index].hint_first_output(session));
-        let segments: Vec<_> = turns.iter().map(|turn| turn.segment(running)).collect();
-        let samples = match observer.filter(|_| running[turns[0].index].generation.is_observed()) {
+        batch.iter().for_each(|item| running[item.index].hint_first_output(session));
+        let segments: Vec<_> = batch.iter().map(|item| item.segment(running)).collect();
+        let samples = match observer.filter(|_| running[batch[0].index].generation.is_observed()) {
             Some(observer) => observe::step(session, segments[0], rows, observer),
             None => session.step_sampling(&segments, rows).map(Some),
         };
-        match (samples, turns) {
+        match (samples, batch) {
             (Ok(Some(samples)), _) => {
                 let mut samples = samples.into_iter();
-                for turn in turns {
-                    let own = samples.by_ref().take(turn.outputs).collect();
-                    self.commit(turn, own).unwrap_or_else(|error| self.fail(turn, error));
+                for item in batch {
+                    let own = samples.by_ref().take(item.outputs).collect();
+                    self.commit(item, own).unwrap_or_else(|error| self.fail(item, error));
                 }
             }
-            (Ok(None), _) => running[turns[0].index].generation.end(),
-            // A guess is not part of the reply, so it must not be what fails it.
-            (Err(_), [turn]) if !turn.guesses().is_empty() => {
-                self.compute_and_commit(&[turn.without_guesses()], &rows[..1], None)
+            (Ok(None), _) => running[batch[0].index].generation.end(),
+            // A guess must not make a reply fail, so the request tries again without any.
+            (Err(_), [item]) if !item.guesses().is_empty() => {
+                self.compute_and_commit(&[item.without_guesses()], &rows[..1], None)
             }
-            (Err(error), [turn]) => self.fail(turn, error.into()),
+            (Err(error), [item]) => self.fail(item, error.into()),
             // A failed step changes nothing, so each request can try alone, and only those at fault fail again.
             (Err(_), _) => {
-                for turn in turns.chunks(1) {
-                    let own = rows.split_off(..turn[0].outputs).expect("each output has a row");
-                    self.compute_and_commit(turn, own, None);
+                for item in batch.chunks(1) {
+                    let own = rows.split_off(..item[0].outputs).expect("each output has a row");
+                    self.compute_and_commit(item, own, None);
                 }
             }
         }
     }
 
-    /// Gives a request its `samples` up to the first that differs from its guess, and keeps what they confirm.
-    fn commit(&mut self, turn: &Turn, samples: Vec<Sample>) -> Result<()> {
+    /// Gives a request its `samples` up to the first that differs from its guess, and drops the KV entries of the
+    /// rejected guesses.
+    fn commit(&mut self, item: &BatchItem, samples: Vec<Sample>) -> Result<()> {
         let Scheduler { session, running, .. } = &mut self.scheduler;
-        let running = &mut running[turn.index];
-        let computed = running.length..running.length + turn.tokens.len();
+        let running = &mut running[item.index];
+        let computed = running.length..running.length + item.tokens.len();
         self.computed.push(computed.clone());
-        let (masked_in, mut accepted, mut events) = (running.generation.grammar_stage(), 0, Vec::new());
+        let (masked_in, mut accepted, mut events) = (running.generation.grammar_phase(), 0, Vec::new());
         let mut outcome = Ok(());
         for sample in samples {
-            let is_right = turn.guesses().get(accepted) == Some(&sample.token);
+            let is_right = item.guesses().get(accepted) == Some(&sample.token);
             accepted += usize::from(is_right);
             outcome = running.generation.accept(sample).map(|event| events.extend(event));
-            // The masks of later rows are those of the stage that the reply was in.
-            let can_go_on = turn.guesses().is_empty() || is_right && running.generation.grammar_stage() == masked_in;
+            // The grammar's masks for later rows hold only in the phase that the reply was in before the step.
+            let can_go_on = item.guesses().is_empty() || is_right && running.generation.grammar_phase() == masked_in;
             if !can_go_on || outcome.is_err() || running.generation.has_ended() {
                 break;
             }
         }
-        if let Some(Event::Updated(update)) = events.last_mut().filter(|_| turn.is_round && self.guesser.is_on()) {
-            let (proposed, logits) = (turn.guesses().len(), turn.draft_logits.clone());
+        if let Some(Event::Updated(update)) = events.last_mut().filter(|_| item.is_round && self.speculator.is_on()) {
+            let (proposed, logits) = (item.guesses().len(), item.draft_logits.clone());
             update.round = Some(Round { position: computed.start - 1, proposed, accepted, logits });
             self.guesses = [self.guesses[0] + proposed as u64, self.guesses[1] + accepted as u64];
         }
         events.into_iter().for_each(|event| self.events.entry(running.id).or_default().push_back(Ok(event)));
         outcome?;
-        let kept = running.keep(session, computed.end, self.guesser.drafter());
+        let kept = running.keep(session, computed.end, self.speculator.drafter());
         // A reply that is whole does not fail for want of a place in the prefix cache.
         if running.generation.has_ended() { Ok(()) } else { Ok(kept?) }
     }
 
-    fn fail(&mut self, turn: &Turn, error: Error) {
-        let running = &mut self.scheduler.running[turn.index];
+    fn fail(&mut self, item: &BatchItem, error: Error) {
+        let running = &mut self.scheduler.running[item.index];
         running.generation.end();
         self.events.entry(running.id).or_default().push_back(Err(error));
     }

@@ -1,4 +1,4 @@
-//! Why a request was refused, or could not go on.
+//! The errors for which a request is refused, or ends early.
 
 use miette::Diagnostic;
 
@@ -20,9 +20,9 @@ pub enum Error {
     #[diagnostic(help("ask for fewer, or read whole rows of logits"))]
     TooManyLogprobs { found: usize },
 
-    #[error("there are {found} images, and the limit is {}", crate::images::MAX_IMAGES)]
+    #[error("there are {found} images, and the limit is {limit}")]
     #[diagnostic(help("leave the oldest out"))]
-    TooManyImages { found: usize },
+    TooManyImages { found: usize, limit: usize },
 
     #[error("the prompt has runs of the image token that do not match the {images} images that come with it")]
     #[diagnostic(help("encode the conversation with the engine, and give the request that conversation's images"))]

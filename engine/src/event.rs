@@ -1,14 +1,14 @@
-//! What an engine reports of its requests.
+//! The events that an engine reports for its requests.
 
 use dsc_runtime::Logprobs;
 use dsc_text::{Delta, Message};
 use serde::Serialize;
 
-/// A request that an engine has been given. Later ones compare greater.
+/// The id of a request that an engine has been given. Later ones compare greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(crate) u64);
 
-/// Something that has happened to a request. The variants come in their order.
+/// Something that has happened to a request. Its events come in the order of these variants.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
@@ -25,7 +25,7 @@ pub enum Event {
     Updated(Update),
 }
 
-/// What one draw has added to a reply.
+/// The addition that one sampled token makes to a reply.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Update {
@@ -45,7 +45,7 @@ pub struct Update {
     pub finish_reason: Option<FinishReason>,
     /// The stop string before which it has ended, if any.
     pub stop_string: Option<String>,
-    /// What became of the guesses of the step that this token is the last of, if the engine drafts.
+    /// The outcome of the step's guesses, if the engine drafts and this is the step's last token.
     pub round: Option<Round>,
 }
 
@@ -55,11 +55,12 @@ pub struct Update {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Round {
-    /// The last position that the model had read. The token after it was known, and the guesses are for those that follow.
+    /// The last position that the model had read. The token after it was known, and the guesses are for those that
+    /// follow.
     pub position: usize,
     /// How many guesses were verified, which may be none.
     pub proposed: usize,
-    /// How many of them stood.
+    /// How many of the guesses were accepted.
     pub accepted: usize,
     /// The drafter's row of logits for each guess that it made, if the request asked for those.
     pub logits: Vec<f32>,

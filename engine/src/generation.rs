@@ -4,7 +4,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use dsc_runtime::{Sample, Sampling};
-use dsc_text::Stage;
+use dsc_text::Phase;
 
 use crate::error::{Error, Result};
 use crate::event::Event;
@@ -16,8 +16,8 @@ use crate::penalties::Penalizer;
 pub struct Generation {
     /// The prompt, and then the reply so far.
     tokens: Vec<u32>,
-    /// What the prefix cache knows `tokens` by: the same ids, but a hash of each image in its span, and with `salt` mixed
-    /// into the first.
+    /// The keys by which the prefix cache knows `tokens`. They are the ids, with a hash of each image mixed into its
+    /// span, and with `salt` mixed into the first eight.
     cache_keys: Vec<u32>,
     salt: [u32; 8],
     prompt_length: usize,
@@ -25,7 +25,7 @@ pub struct Generation {
     /// The first position whose logits are still needed.
     next_output: usize,
     prompt_logprobs: Option<usize>,
-    /// The settings that all draws share.
+    /// The sampling settings that all tokens of the reply share.
     sampling: Sampling,
     penalizer: Penalizer,
     output: OutputProcessor,
@@ -108,7 +108,8 @@ impl Generation {
         &self.images
     }
 
-    /// What the embeddings of one of its images are kept under. They too are shared only within a salt.
+    /// The key under which the embeddings of one of the prompt's images are cached. Like pages, they are shared only
+    /// within a salt.
     pub(crate) fn image_key(&self, image: &PromptImage) -> blake3::Hash {
         image.key(self.salt).finalize()
     }
@@ -122,7 +123,7 @@ impl Generation {
     }
 
     /// How many tokens the prompt has.
-    pub fn prompt_length(&self) -> usize {
+    pub(crate) fn prompt_length(&self) -> usize {
         self.prompt_length
     }
 
@@ -170,18 +171,18 @@ impl Generation {
         self.keeps_draft_logits
     }
 
-    /// How the reply is drawn, but for its penalties and its grammar.
+    /// The reply's sampling settings, without its penalties and its grammar.
     pub(crate) fn draft_sampling(&self) -> Sampling {
         Sampling { logprobs: None, ..self.sampling.clone() }
     }
 
-    /// The stage of the reply that its grammar's mask is for, if it has a grammar.
-    pub(crate) fn grammar_stage(&self) -> Option<Stage> {
-        self.output.grammar_stage()
+    /// The phase of the reply that its grammar's mask is for, if it has a grammar.
+    pub(crate) fn grammar_phase(&self) -> Option<Phase> {
+        self.output.grammar_phase()
     }
 
-    /// How to sample the next `count` outputs. Each row after a guess is sampled as if the guesses so far were right.
-    /// There are fewer rows if the grammar lets nothing follow one of the guesses.
+    /// The sampling settings of the next `count` outputs. Each row after a guess is sampled as if the guesses so far
+    /// were right. There are fewer rows if the grammar lets nothing follow one of the guesses.
     pub(crate) fn sampling(&mut self, count: usize, guesses: &[u32]) -> Result<Vec<Sampling>> {
         let scored = self.tokens[self.next_output + 1..].iter().take(count);
         let score = |&token| Sampling { given: Some(token), logprobs: self.prompt_logprobs, ..Sampling::default() };
@@ -221,7 +222,8 @@ impl Generation {
     }
 }
 
-/// Keeps a panic in a parser to the request that caused it. That request ends, and shares nothing that it changes.
+/// Turns a panic in a parser into an error of the request that caused it. That is safe because the request then ends,
+/// and no other shares the state that it changes.
 fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Error::Panicked))
 }

@@ -1,4 +1,4 @@
-//! The images of a prompt: how many positions each takes, where those are, and its pixels.
+//! Prepares the images of a prompt: finds the span of positions that each takes, and decodes its pixels.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,15 +9,15 @@ use dsc_images::{Canvas, Image, Sizing, bytes_of, name_of};
 use crate::error::{Error, Result};
 
 /// The most images of one prompt.
-pub const MAX_IMAGES: usize = 1000;
+const MAX_IMAGES: usize = 1000;
 
 /// The bytes of recent canvases that are kept, since each turn of a conversation brings all its images again.
 const KEPT_CANVAS_BYTES: usize = 128 << 20;
 
-/// A span has at least one cell and three markers.
+/// The fewest positions of an image, which are one cell and three markers.
 const SHORTEST_SPAN: usize = 4;
 
-/// How a model with a vision tower takes images.
+/// The way in which a model with a vision tower takes images.
 #[derive(Clone, Copy, Debug)]
 pub struct ImageFormat {
     /// The id at every position of an image's span.
@@ -30,24 +30,24 @@ pub(crate) struct PromptImage {
     /// The first position of its span.
     pub(crate) start: usize,
     pub(crate) cells: Grid,
-    pub(crate) drawn: Drawn,
+    pub(crate) decoded: DecodedImage,
 }
 
 /// An image that has been decoded and drawn on its canvas. Clones share that.
 #[derive(Clone)]
-pub struct Drawn {
+pub struct DecodedImage {
     pub(crate) canvas: Arc<Canvas>,
     /// A hash of the canvas, so that a picture is the same in any file.
     digest: blake3::Hash,
 }
 
-/// Readies the images of prompts for one model.
+/// The image preprocessor of one model, with a cache of decoded images.
 #[derive(Default)]
 pub(crate) struct ImageReader {
-    /// This is absent if the model has no vision tower.
+    /// The model's image format, which is absent if it has no vision tower.
     pub(crate) format: Option<ImageFormat>,
     /// Recent images, each under a hash of its file and of its request's salt. The most recently used comes last.
-    kept: Mutex<VecDeque<(blake3::Hash, Drawn)>>,
+    kept: Mutex<VecDeque<(blake3::Hash, DecodedImage)>>,
 }
 
 impl PromptImage {
@@ -56,10 +56,10 @@ impl PromptImage {
         self.start + self.cells.span_len()
     }
 
-    /// What caches know the image by, among the requests with this `salt`.
+    /// The hash by which caches know the image, among the requests with this `salt`.
     pub(crate) fn key(&self, salt: [u32; 8]) -> blake3::Hasher {
         let mut key = blake3::Hasher::new();
-        key.update(salt.map(u32::to_le_bytes).as_flattened()).update(self.drawn.digest.as_bytes());
+        key.update(salt.map(u32::to_le_bytes).as_flattened()).update(self.decoded.digest.as_bytes());
         key
     }
 }
@@ -79,7 +79,7 @@ impl ImageReader {
         Ok(images.iter().map(|image| vec![format.token; format.cells(image).span_len()]).collect())
     }
 
-    pub(crate) fn recall(&self, image: &Image, salt: &[u8]) -> Option<Drawn> {
+    pub(crate) fn cached_image(&self, image: &Image, salt: &[u8]) -> Option<DecodedImage> {
         let key = file_key(image, salt);
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         let found = kept.iter().position(|(known, _)| *known == key).and_then(|at| kept.remove(at))?;
@@ -87,24 +87,25 @@ impl ImageReader {
         Some(found.1)
     }
 
-    pub(crate) fn draw(&self, image: &Image, salt: &[u8]) -> Result<Drawn> {
-        if let Some(known) = self.recall(image, salt) {
+    pub(crate) fn decode_image(&self, image: &Image, salt: &[u8]) -> Result<DecodedImage> {
+        if let Some(known) = self.cached_image(image, salt) {
             return Ok(known);
         }
         let format = self.format.ok_or_else(|| no_vision(image))?;
         let canvas = format.sizing.draw(image).map_err(dsc_text::Error::from)?;
         let digest = blake3::Hasher::new().update(&canvas.width.to_le_bytes()).update(&canvas.rgb).finalize();
-        let (key, drawn) = (file_key(image, salt), Drawn { canvas: Arc::new(canvas), digest });
+        let (key, decoded) = (file_key(image, salt), DecodedImage { canvas: Arc::new(canvas), digest });
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
-        kept.push_back((key, drawn.clone()));
+        kept.push_back((key, decoded.clone()));
         while kept.iter().map(|(_, it)| it.canvas.rgb.len()).sum::<usize>() > KEPT_CANVAS_BYTES {
             kept.pop_front();
         }
-        Ok(drawn)
+        Ok(decoded)
     }
 
-    /// Finds the span of each of `images` in `prompt`. Any beyond those that are `drawn` already are decoded.
-    pub(crate) fn read(&self, prompt: &[u32], images: &[Image], drawn: &[Drawn]) -> Result<Vec<PromptImage>> {
+    /// Finds the span of each of `images` in `prompt`. `decoded` may have the first few, and the others are decoded
+    /// here.
+    pub(crate) fn read(&self, prompt: &[u32], images: &[Image], decoded: &[DecodedImage]) -> Result<Vec<PromptImage>> {
         let Some(format) = self.format_for(images)? else { return Ok(Vec::new()) };
         let find = |from: usize| {
             let mut windows = prompt[from..].windows(SHORTEST_SPAN);
@@ -122,8 +123,8 @@ impl ImageReader {
             return Err(unmatched());
         }
         let read = |(nth, (image, start))| {
-            let drawn = drawn.get(nth).cloned().map_or_else(|| self.draw(image, &[]), Ok)?;
-            Ok(PromptImage { start, cells: format.cells(image), drawn })
+            let decoded = decoded.get(nth).cloned().map_or_else(|| self.decode_image(image, &[]), Ok)?;
+            Ok(PromptImage { start, cells: format.cells(image), decoded })
         };
         images.iter().zip(starts).enumerate().map(read).collect()
     }
@@ -131,7 +132,7 @@ impl ImageReader {
     fn format_for(&self, images: &[Image]) -> Result<Option<ImageFormat>> {
         match (self.format, images) {
             (None, [first, ..]) => Err(no_vision(first)),
-            _ if images.len() > MAX_IMAGES => Err(Error::TooManyImages { found: images.len() }),
+            _ if images.len() > MAX_IMAGES => Err(Error::TooManyImages { found: images.len(), limit: MAX_IMAGES }),
             (format, _) => Ok(format),
         }
     }

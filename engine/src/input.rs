@@ -1,4 +1,4 @@
-//! The input processor, which checks a request and does what is slow about starting it.
+//! The input processor, which checks a request and does its slow preparation, such as compiling a grammar.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, OnceLock};
@@ -12,12 +12,12 @@ use dsc_text::{
 
 use crate::error::{Error, Result};
 use crate::generation::Generation;
-use crate::images::{Drawn, ImageFormat, ImageReader};
-use crate::output::{Limits, OutputProcessor};
+use crate::images::{DecodedImage, ImageFormat, ImageReader};
+use crate::output::{OutputProcessor, StopConditions};
 use crate::penalties::{Banned, Penalizer};
 use crate::request::{Request, ToolChoice};
 
-/// All that the requests for one model have in common. Threads may share it.
+/// The factory of [`Generation`]s for one model. It holds what all requests share, and threads may share it.
 pub struct InputProcessor {
     tokenizer: Option<Arc<Tokenizer>>,
     defaults: GenerationConfig,
@@ -26,12 +26,12 @@ pub struct InputProcessor {
     images: ImageReader,
     vocabulary: usize,
     max_context: usize,
-    /// It takes a moment to make, so it is made only when a request needs a grammar.
+    /// The grammar compiler. It is slow to make, so it is made only when a request needs it.
     grammars: OnceLock<GrammarCompiler>,
 }
 
 impl InputProcessor {
-    /// Without a tokenizer, replies have token ids but no text.
+    /// Makes the processor for the model of `session`. Without a tokenizer, replies have token ids but no text.
     pub fn new(
         session: &dsc_runtime::Session,
         tokenizer: Option<Arc<Tokenizer>>,
@@ -44,7 +44,7 @@ impl InputProcessor {
         Self { tokenizer, defaults, end_tokens, banned, images, vocabulary, max_context, grammars }
     }
 
-    /// Has it take images in this `format`, if the model has a vision tower.
+    /// Sets the `format` in which the model takes images, if it has a vision tower.
     #[must_use]
     pub fn with_images(mut self, format: Option<ImageFormat>) -> Self {
         self.images.format = format;
@@ -81,28 +81,28 @@ impl InputProcessor {
         Ok(self.defaults.sampling(options)?)
     }
 
-    /// Readies a reply to `prompt`.
+    /// Checks `request`, and prepares its reply to `prompt`.
     pub fn process(&self, prompt: &[u32], request: &Request) -> Result<Generation> {
         Ok(self.process_choices(prompt, request, &[], 1)?.remove(0))
     }
 
     /// Decodes `image`, unless a recent request with the same `salt` had that file. It may take seconds and gigabytes.
-    pub fn draw(&self, image: &Image, salt: &[u8]) -> Result<Drawn> {
-        self.images.draw(image, salt)
+    pub fn decode_image(&self, image: &Image, salt: &[u8]) -> Result<DecodedImage> {
+        self.images.decode_image(image, salt)
     }
 
-    /// What [`Self::draw`] gives, if that needs no decoding.
-    pub fn recall(&self, image: &Image, salt: &[u8]) -> Option<Drawn> {
-        self.images.recall(image, salt)
+    /// The decoded `image`, if a recent request with the same `salt` had that file.
+    pub fn cached_image(&self, image: &Image, salt: &[u8]) -> Option<DecodedImage> {
+        self.images.cached_image(image, salt)
     }
 
-    /// Readies `count` replies to `prompt`, whose seeds count up from the request's. The first of its images may have been
-    /// `drawn` already.
+    /// Prepares `count` replies to `prompt`, whose seeds count up from the request's. `decoded` may have the first few
+    /// of its images.
     pub fn process_choices(
         &self,
         prompt: &[u32],
         request: &Request,
-        drawn: &[Drawn],
+        decoded: &[DecodedImage],
         count: usize,
     ) -> Result<Vec<Generation>> {
         self.validate(prompt, request)?;
@@ -111,8 +111,8 @@ impl InputProcessor {
         // A default seed is short, so that it is easy to type again and exact in any reader of JSON.
         let seed = request.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
         let grammar = request.constraint()?.map(|constraint| self.compile(&constraint)).transpose()?;
-        let images = Arc::from(self.images.read(prompt, &request.images, drawn)?);
-        let limits = Limits {
+        let images = Arc::from(self.images.read(prompt, &request.images, decoded)?);
+        let limits = StopConditions {
             max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(self.max_context - prompt.len()),
             max_calls: if request.is_single_call() { 1 } else { usize::MAX },
             // A grammar leaves nothing to write after an end token.

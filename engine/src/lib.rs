@@ -4,6 +4,7 @@
 //! of those on one session, a step at a time, and reports what each step adds to them as [`Event`]s.
 
 mod draft;
+mod drafter;
 mod engine;
 mod error;
 mod event;
@@ -18,14 +19,16 @@ mod scheduler;
 #[cfg(test)]
 mod tests;
 
+pub use dsc_abi::PAGE_POSITIONS;
 pub use dsc_runtime::{Logprobs, MAX_TOP_LOGPROBS, TokenLogprob};
 
-pub use crate::draft::{Ask, Draft, DraftModel, Drafter, Drafting, native_drafter};
+pub use crate::draft::{DraftModel, Drafting, native_drafter};
+pub use crate::drafter::{Ask, Draft, Drafter};
 pub use crate::engine::Engine;
 pub use crate::error::{Error, Result};
 pub use crate::event::{Completion, Event, FinishReason, RequestId, Round, Update};
 pub use crate::generation::Generation;
-pub use crate::images::{Drawn, ImageFormat, MAX_IMAGES};
+pub use crate::images::{DecodedImage, ImageFormat};
 pub use crate::input::InputProcessor;
 pub use crate::observe::Observer;
 pub use crate::penalties::Penalties;

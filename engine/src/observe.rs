@@ -1,4 +1,4 @@
-//! Steps whose logits, and perhaps whose residual stream, are shown to an observer.
+//! Runs the steps whose logits, and perhaps whose residual stream, are shown to an observer.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;

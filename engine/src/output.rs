@@ -3,31 +3,36 @@
 use std::sync::Arc;
 
 use dsc_runtime::Sample;
-use dsc_text::{Delta, Grammar, Piece, ReplyStream, Stage, Tokenizer};
+use dsc_text::{Delta, Grammar, Phase, Piece, ReplyStream, Tokenizer};
 
 use crate::error::Result;
 use crate::event::{FinishReason, Update};
 
-/// What ends a reply, beside its stop strings and its grammar.
+/// The conditions that end a reply, beside its stop strings and its grammar.
 #[derive(Clone)]
-pub(crate) struct Limits {
+pub(crate) struct StopConditions {
     pub(crate) max_tokens: usize,
     pub(crate) max_calls: usize,
     pub(crate) end_tokens: Vec<u32>,
 }
 
+/// The state of one reply's detokenizer, parser and grammar.
 pub(crate) struct OutputProcessor {
     /// Turns tokens into text. It is absent without a tokenizer, and once the reply has ended.
     stream: Option<(Arc<Tokenizer>, ReplyStream)>,
     /// Constrains the answer, once any reasoning has ended.
     grammar: Option<Grammar>,
-    limits: Limits,
+    limits: StopConditions,
     tokens: usize,
     calls: usize,
 }
 
 impl OutputProcessor {
-    pub(crate) fn new(stream: Option<(Arc<Tokenizer>, ReplyStream)>, grammar: Option<Grammar>, limits: Limits) -> Self {
+    pub(crate) fn new(
+        stream: Option<(Arc<Tokenizer>, ReplyStream)>,
+        grammar: Option<Grammar>,
+        limits: StopConditions,
+    ) -> Self {
         Self { stream, grammar, limits, tokens: 0, calls: 0 }
     }
 
@@ -40,34 +45,34 @@ impl OutputProcessor {
         self.limits.end_tokens.contains(&token)
     }
 
-    /// The stage that the grammar's next mask is for, if there is a grammar.
-    pub(crate) fn grammar_stage(&self) -> Option<Stage> {
-        self.grammar.as_ref().map(|_| match self.stage() {
-            Stage::Undecided if self.tokens > 0 => Stage::Answer,
-            stage => stage,
+    /// The phase that the grammar's next mask is for, if there is a grammar.
+    pub(crate) fn grammar_phase(&self) -> Option<Phase> {
+        self.grammar.as_ref().map(|_| match self.phase() {
+            Phase::Undecided if self.tokens > 0 => Phase::Answer,
+            phase => phase,
         })
     }
 
-    /// The tokens that may come next, unless all may.
+    /// The bit mask of the tokens that may come next, unless all may.
     pub(crate) fn allowed(&mut self) -> Result<Option<Vec<u32>>> {
-        let stage = self.grammar_stage();
-        Ok(self.grammar.as_mut().zip(stage).map(|(grammar, stage)| grammar.mask(stage)).transpose()?)
+        let phase = self.grammar_phase();
+        Ok(self.grammar.as_mut().zip(phase).map(|(grammar, phase)| grammar.mask(phase)).transpose()?)
     }
 
-    /// What would be [allowed](Self::allowed) after each of `guesses`, if the reply stayed in its stage. `first` is what
-    /// is allowed now. It stops at a guess that the grammar rules out, or lets nothing follow.
+    /// The [mask](Self::allowed) after each of `guesses`, if the reply stays in its phase. `first` is the current mask.
+    /// The list ends at a guess that the grammar rules out, or lets nothing follow.
     pub(crate) fn allowed_after(&self, first: Option<&[u32]>, guesses: &[u32]) -> Vec<Option<Vec<u32>>> {
-        let Some(((grammar, stage), first)) = self.grammar.as_ref().zip(self.grammar_stage()).zip(first) else {
+        let Some(((grammar, phase), first)) = self.grammar.as_ref().zip(self.grammar_phase()).zip(first) else {
             return vec![None; guesses.len()];
         };
         let (mut ahead, mut mask) = (None, first.to_vec());
         let after = |&guess: &u32| {
             (mask[guess as usize / 32] >> (guess % 32) & 1 == 1).then_some(())?;
             // Reasoning does not move the grammar on. A copy takes the guesses, so their failures are not the reply's.
-            if stage != Stage::Reasoning {
+            if phase != Phase::Reasoning {
                 let ahead = ahead.get_or_insert_with(|| grammar.clone());
                 ahead.accept(guess).ok().filter(|is_complete| !is_complete)?;
-                mask = ahead.mask(stage).ok()?;
+                mask = ahead.mask(phase).ok()?;
             }
             Some(Some(mask.clone()))
         };
@@ -83,9 +88,9 @@ impl OutputProcessor {
             self.stream.iter_mut().for_each(|(_, stream)| stream.push_end_token());
             return self.finish(FinishReason::Stop, Update { end_logprobs: logprobs, ..Update::default() });
         }
-        let before = self.stage();
+        let before = self.phase();
         let piece = self.stream.as_mut().map(|(tokenizer, stream)| stream.push(tokenizer, token)).transpose()?;
-        let is_reasoning = [before, self.stage()].contains(&Stage::Reasoning);
+        let is_reasoning = [before, self.phase()].contains(&Phase::Reasoning);
         let mut update = Update { token: Some(token), logprobs, is_reasoning, ..Update::default() };
         self.tokens += 1;
         self.read(piece.unwrap_or_default(), &mut update);
@@ -100,11 +105,11 @@ impl OutputProcessor {
         }
     }
 
-    fn stage(&self) -> Stage {
-        self.stream.as_ref().map_or(Stage::Answer, |(_, stream)| stream.stage())
+    fn phase(&self) -> Phase {
+        self.stream.as_ref().map_or(Phase::Answer, |(_, stream)| stream.phase())
     }
 
-    /// Adds `piece` to `update`, up to a call too many.
+    /// Adds `piece` to `update`, and ends the reply before a tool call that exceeds the limit.
     fn read(&mut self, Piece { text, deltas, stop }: Piece, update: &mut Update) {
         update.text += &text;
         for delta in deltas {
@@ -141,7 +146,7 @@ mod tests {
             (tokenizer.encode(script).unwrap(), tokenizer.encode("<｜end▁of▁sentence｜>").unwrap());
         let stops: Vec<String> = stops.iter().map(|&stop| stop.into()).collect();
         let stream = ReplyStream::reading_calls(&tokenizer, &[], &stops, true).unwrap();
-        let limits = Limits { max_tokens, max_calls, end_tokens };
+        let limits = StopConditions { max_tokens, max_calls, end_tokens };
         let mut output = OutputProcessor::new(Some((Arc::new(tokenizer), stream)), None, limits);
         let (mut tokens, mut reply) = (tokens.into_iter(), Completion::default());
         while reply.finish_reason.is_none() {

@@ -1,4 +1,4 @@
-//! Changes to logits before a token is drawn.
+//! Penalties, biases and bans, which change the logits before a token is sampled.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -50,7 +50,7 @@ pub(crate) struct Banned {
     pub(crate) vocabulary: usize,
 }
 
-/// The tokens of one request whose logits its penalties change.
+/// The penalty state of one request: the tokens whose logits are changed, and how often each has appeared.
 #[derive(Clone)]
 pub(crate) struct Penalizer {
     pub(crate) repetition: f32,
@@ -70,7 +70,7 @@ struct Tally {
 }
 
 impl Penalizer {
-    /// `repetition` is that of `penalties`, or else the checkpoint's.
+    /// Starts with the tokens of `prompt`. `repetition` is the request's repetition penalty, or else the checkpoint's.
     pub(crate) fn new(penalties: &Penalties, repetition: f32, banned: Arc<Banned>, prompt: &[u32]) -> Self {
         let &Penalties { frequency, presence, ref bias, .. } = penalties;
         let mut tokens = BTreeMap::<u32, Tally>::new();

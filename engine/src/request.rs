@@ -1,4 +1,4 @@
-//! What a caller asks of a reply.
+//! The settings of a request: its limits, sampling, schema and tools.
 
 use dsc_images::Image;
 use dsc_text::{Constraint, Conversation, SamplingOptions, ToolRule};
@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::error::{Error, Result};
 use crate::penalties::Penalties;
 
-/// How to write a reply. The default samples as the checkpoint asks, until an end token or a full context.
+/// The settings for one reply. The default samples as the checkpoint asks, until an end token or a full context.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     /// The most tokens to generate. Prompt and reply together never exceed the context.
@@ -16,7 +16,7 @@ pub struct Request {
     pub sampling: SamplingOptions,
     /// The seed for sampling. By default each reply gets a new one, which it reports.
     pub seed: Option<u64>,
-    /// Changes to the logits before each draw.
+    /// The changes to the logits before each token is sampled.
     pub penalties: Penalties,
     /// Stop strings. The reply ends before the first to appear in its content; reasoning and tool calls do not count.
     pub stop: Vec<String>,
@@ -26,7 +26,8 @@ pub struct Request {
     pub ignore_eos: bool,
     /// Asks for each token's log-probability, and for those of this many of the likeliest, up to 20.
     pub logprobs: Option<usize>,
-    /// Asks the same for each token of the prompt but the first. Such a prompt is never taken from the prefix cache.
+    /// Asks for log-probabilities as `logprobs` does, for each token of the prompt but the first. Such a prompt is
+    /// never taken from the prefix cache.
     pub prompt_logprobs: Option<usize>,
     /// Asks for the drafter's logits in each [`Round`](crate::Round). The drafter then runs in every round.
     pub draft_logits: bool,
@@ -39,14 +40,14 @@ pub struct Request {
     /// Whether the prompt offers tools. Calls that no control token marks are parsed only then.
     /// [`Self::with_tools_of`] sets this and `tools`, and so does asking for the next message of a conversation.
     pub offers_tools: bool,
-    /// The tools that the prompt offers, for those calls that are to be held to their schemas.
+    /// The tools that the prompt offers, with the schemas that their calls may be held to.
     pub tools: Vec<ToolRule>,
     /// Whether the reply may or must call a tool.
     pub tool_choice: ToolChoice,
     /// Ends the reply before a second tool call.
     pub single_tool_call: bool,
-    /// The images whose spans the prompt has, in their order. [`Self::with_images_of`] sets this, and so does asking for
-    /// the next message of a conversation.
+    /// The images whose spans the prompt has, in their order. [`Self::with_images_of`] sets this, and so does asking
+    /// for the next message of a conversation.
     pub images: Vec<Image>,
 }
 
@@ -86,7 +87,7 @@ impl Request {
         self.single_tool_call || matches!(self.tool_choice, ToolChoice::Named(_))
     }
 
-    /// What the answer is held to, if anything.
+    /// The constraint on the answer, if a schema, a strict tool or the choice of tool sets one.
     pub(crate) fn constraint(&self) -> Result<Option<Constraint>> {
         let is_allowed = |tool: &&ToolRule| match &self.tool_choice {
             ToolChoice::None => false,

@@ -1,10 +1,10 @@
-//! Why an image cannot be used.
+//! The errors for an image that cannot be used.
 
 use std::io;
 
 use miette::Diagnostic;
 
-use crate::file::{MAX_FILE_MIB, MAX_PIXELS, MAX_SIDE};
+use crate::limits::{MAX_FILE_MIB, MAX_PIXELS, MAX_SIDE};
 
 /// A problem with one image.
 #[derive(Debug, thiserror::Error, Diagnostic)]
@@ -16,7 +16,7 @@ pub struct Error {
     pub problem: Problem,
 }
 
-/// Each message is the rest of a sentence about the image.
+/// What is wrong with an image. Each message completes a sentence that starts with the image's name.
 #[derive(Debug, thiserror::Error, Diagnostic)]
 #[non_exhaustive]
 pub enum Problem {

@@ -1,4 +1,4 @@
-//! An image as its owner has saved it.
+//! Reads an image from a file, a `data:` URL or base64, checks its header, and decodes it.
 
 use std::fmt;
 use std::fs::File;
@@ -13,14 +13,7 @@ use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
 
 use crate::error::{Error, Problem};
-
-/// The most pixels of an image. The largest cameras have 200 million.
-pub const MAX_PIXELS: u64 = 1 << 28;
-
-/// The most pixels along a side.
-pub const MAX_SIDE: u32 = 1 << 20;
-
-pub const MAX_FILE_MIB: usize = 256;
+use crate::limits::{MAX_FILE_MIB, MAX_PIXELS, MAX_SIDE};
 
 /// The bytes of the widest pixel, which has four channels of 16 bits.
 const MOST_PIXEL_BYTES: u64 = 8;
@@ -32,8 +25,8 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 
 /// A PNG, JPEG, WebP or GIF file, for a model to look at. Of an animation, only the first frame counts.
 ///
-/// Only its header is read at first, so damage further on is an error of the request that it goes with. Clones share its
-/// bytes.
+/// Only its header is read at first, so damage further on is an error of the request that it goes with. Clones share
+/// its bytes.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Image {
     name: String,
@@ -84,7 +77,7 @@ impl fmt::Debug for Image {
     }
 }
 
-/// What errors call `image`.
+/// The name by which errors refer to `image`.
 pub fn name_of(image: &Image) -> &str {
     &image.name
 }
@@ -114,7 +107,7 @@ pub fn from_base64(name: &str, text: &str) -> Result<Image, Error> {
     Image::from_bytes(name, bytes.map_err(|cause| Problem::NotBase64(cause.to_string()).of(name))?)
 }
 
-/// The problem with a `source` that has given no file.
+/// The problem to report for a `source` that has given no file: that it is a URL, or else `other`.
 fn url_or(source: &str, other: Problem) -> Problem {
     if source.contains("://") { Problem::Url } else { other }
 }
@@ -144,7 +137,8 @@ fn read_header(bytes: &[u8]) -> Result<([u32; 2], Orientation), Problem> {
     }
 }
 
-/// Whether a JPEG file has the marker that ends its scans. The decoder paints whatever is missing grey, and says nothing.
+/// Whether a JPEG file has the marker that ends its scans. The decoder paints whatever is missing grey, and says
+/// nothing.
 fn is_whole_jpeg(bytes: &[u8]) -> bool {
     const START_OF_SCAN: u8 = 0xDA;
     const END_OF_IMAGE: [u8; 2] = [0xFF, 0xD9];

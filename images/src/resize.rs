@@ -45,7 +45,8 @@ pub(crate) fn resize(image: RgbImage, [width, height]: [usize; 2]) -> Vec<u8> {
     bytes
 }
 
-/// The taps of each of `to` samples that take the place of `from`. When it shrinks, the filter widens to match.
+/// The filter taps of each output sample, when `from` samples become `to`. When the image shrinks, the filter widens to
+/// match.
 fn taps(from: usize, to: usize) -> Vec<Taps> {
     let step = from as f64 / to as f64;
     let widening = step.max(1.0);

@@ -1,7 +1,7 @@
-//! How large an image is shown to a vision tower, and where it lies on its canvas.
+//! Chooses the size at which a vision tower sees an image, and pads the image to that size, which is its canvas.
 //!
-//! The arithmetic is in f64 and in the order of the model's own preprocessing, since exact arithmetic would give another
-//! canvas for some sizes.
+//! The arithmetic is in f64 and in the order of the model's own preprocessing, since exact arithmetic would give
+//! another canvas for some sizes.
 
 use crate::error::Error;
 use crate::file::Image;
@@ -19,9 +19,9 @@ pub struct Sizing {
     pub cell: usize,
     /// The most tokens of an image, with the two that enclose it. It is at least 4.
     pub max_tokens: usize,
-    /// An image with fewer pixels is enlarged.
+    /// The fewest pixels of an image. A smaller one is enlarged.
     pub min_pixels: usize,
-    /// An image that is wider than this many times its height is squeezed.
+    /// The largest ratio of width to height. A wider image is squeezed.
     pub max_aspect: Option<f64>,
 }
 

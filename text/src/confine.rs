@@ -35,8 +35,9 @@ pub(crate) enum Stopped {
 /// A worker that one thread has to itself. Dropping it ends its process.
 pub(crate) struct Worker {
     process: Process,
-    /// The id of the vocabulary that it compiles schemas for.
+    /// The id of the vocabulary that the worker has been sent, and compiles schemas for.
     pub(crate) vocabulary: Option<u64>,
+    /// Whether the worker has grown so much that it should be replaced.
     is_spent: bool,
 }
 
@@ -61,7 +62,7 @@ impl Worker {
         Self { process, vocabulary: None, is_spent: false }
     }
 
-    /// `T` must be the type that this kind of job gives.
+    /// Runs `job`, and returns its result. `T` must be the type that this kind of job gives.
     pub(crate) fn run<T: DeserializeOwned>(&mut self, job: &Job) -> Result<T, Stopped> {
         self.run_within(job.time(), job)
     }
@@ -89,7 +90,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::template::Rendering;
+    use crate::jinja::Rendering;
 
     const PATIENCE: Duration = Duration::from_secs(300);
 

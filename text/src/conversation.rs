@@ -15,7 +15,7 @@ use self::content::Origin;
 pub(crate) use self::placement::as_reminder;
 pub(crate) use self::prefill::{Prefill, has_reasoning};
 use crate::files::{bad_field, one_or_many, parse_json, read_text_file};
-use crate::{Error, Thinking, ToolRule, replace_lone_surrogates};
+use crate::{Error, Thinking, replace_lone_surrogates};
 
 /// The roles that a message may have. Templates silently drop messages of other roles, so those are refused.
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "latest_reminder"];
@@ -33,6 +33,17 @@ pub struct Conversation {
     pub(crate) response_schema: Option<Value>,
     /// How many messages were put before the user's own, which errors must not count.
     pub(crate) prepended: usize,
+}
+
+/// A tool's name, and the schema that its calls are held to.
+#[derive(Clone, Debug)]
+pub struct ToolRule {
+    /// The name by which the model calls the tool.
+    pub name: String,
+    /// The schema of its arguments.
+    pub parameters: Value,
+    /// Whether the whole schema must be enforced. Otherwise, the parts that cannot be are ignored.
+    pub strict: bool,
 }
 
 impl Conversation {
@@ -55,7 +66,8 @@ impl Conversation {
         Self::from_json(&parse_json(&String::from_utf8_lossy(&json), path)?, path, Origin::Files, Vec::new())
     }
 
-    /// Like [`Self::from_file`], for messages and tools in the JSON of OpenAI's chat API. Images have to be `data:` URLs.
+    /// Like [`Self::from_file`], for messages and tools in the JSON of OpenAI's chat API. Images have to be `data:`
+    /// URLs.
     pub fn from_request(messages: Vec<Value>, tools: Vec<Value>) -> Result<Self, Error> {
         let root = Value::from_iter([("messages", messages), ("tools", tools)]);
         Self::from_json(&root, Path::new("the request"), Origin::Nowhere, Vec::new())
@@ -74,7 +86,8 @@ impl Conversation {
         Ok(())
     }
 
-    /// Adds `image` to the end of the last message if that is the user's or a tool's, and else in a new one of the user's.
+    /// Adds `image` to the end of the last message if that is the user's or a tool's, and else in a new one of the
+    /// user's.
     pub fn attach(&mut self, image: Image) {
         let number = Value::from(self.images.len());
         self.images.push(image);
@@ -114,12 +127,13 @@ impl Conversation {
         self.response_schema.as_ref()
     }
 
-    /// Tells the model to answer in JSON that follows `schema`. It takes a request's own schema to enforce that.
+    /// Tells the model to answer in JSON that follows `schema`. This only changes the prompt. To enforce the schema,
+    /// set it in the request too.
     pub fn set_response_schema(&mut self, schema: Value) {
         self.response_schema = Some(schema);
     }
 
-    /// Has the prompt open a new answer whatever the last message is, unless that is one to be continued.
+    /// Makes the prompt open a new answer whatever the last message is, unless that is an answer to be continued.
     pub fn open_answer(&mut self) {
         if !self.messages.last().is_some_and(prefill::is_continued) {
             self.messages.push(json!({"role": "assistant", "content": "", "prefix": true}));
@@ -131,7 +145,7 @@ impl Conversation {
         !self.tools.is_empty()
     }
 
-    /// What the calls of each tool are held to.
+    /// The name and the schema of each tool.
     pub fn tool_rules(&self) -> Vec<ToolRule> {
         let rule = |tool: &Value| {
             let function = tool.get("function").unwrap_or(tool);
@@ -154,7 +168,7 @@ impl Conversation {
     pub(crate) fn add_to_system(&mut self, text: &str) {
         let first = &self.messages[0];
         let own = first["content"].as_str().filter(|_| first["role"] == "system");
-        self.set_system(&own.map_or_else(|| text.into(), |own| format!("{own}\n\n{text}")));
+        self.set_system(&own.map_or_else(|| text.into(), |own| format!("{own}{GAP}{text}")));
     }
 
     /// The words with which DeepSeek's encoders ask for the response schema.
@@ -170,8 +184,8 @@ impl Conversation {
         }
     }
 
-    /// Turns the arguments of earlier calls into objects. A model can write text that is none, and a client then sends
-    /// that back; it becomes one argument, as in DeepSeek's encoders.
+    /// Turns the arguments of earlier calls into objects. A model can write arguments that are not a JSON object, and a
+    /// client then sends them back. Such text becomes one argument, as in DeepSeek's encoders.
     pub(crate) fn arguments_as_objects(&mut self) {
         for arguments in self.arguments_mut() {
             match arguments.as_str().map(serde_json::from_str) {

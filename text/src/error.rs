@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use miette::Diagnostic;
 
-/// What can go wrong with a file, a prompt, a setting or a row of logits.
+/// A problem with a file, a conversation, a schema or a sampling setting.
 #[derive(Debug, thiserror::Error, Diagnostic)]
 #[non_exhaustive]
 pub enum Error {
@@ -73,7 +73,7 @@ pub enum Error {
 
     #[error("the conversation's {field} is {found}")]
     #[diagnostic(help("it must be {expected}"))]
-    ConversationField { field: String, found: String, expected: &'static str },
+    ConversationField { field: String, found: String, expected: String },
 
     #[error(transparent)]
     #[diagnostic(transparent)]

@@ -18,7 +18,8 @@ pub fn read_text_file(path: &Path) -> Result<String, Error> {
     read_text(file, path)
 }
 
-/// Reads up to 256 MiB of UTF-8 or UTF-16, drops a byte-order mark and turns every line ending into `\n`.
+/// Reads up to 256 MiB of UTF-8, or of UTF-16 with a byte-order mark. It drops such a mark, and turns every line ending
+/// into `\n`.
 ///
 /// Errors call the input `name`.
 pub fn read_text(input: impl Read, name: &Path) -> Result<String, Error> {
@@ -28,36 +29,22 @@ pub fn read_text(input: impl Read, name: &Path) -> Result<String, Error> {
     if bytes.len() as u64 > limit {
         return Err(Error::TooLarge { path: name.into(), limit_mib: MAX_FILE_MIB });
     }
-    decode(bytes).map_err(|problem| Error::Encoding { path: name.into(), problem })
+    decode(&bytes).map_err(|problem| Error::Encoding { path: name.into(), problem })
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String, String> {
-    // Without a byte-order mark, UTF-16 shows by the zero half of an ASCII first character.
-    let mut text = match bytes[..] {
-        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => decode_utf16(&bytes, u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => decode_utf16(&bytes, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let (valid, rest) = error.as_bytes().split_at(error.utf8_error().valid_up_to());
-            let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
-            format!("line {line} has the byte {:#04X}", rest[0])
-        })?,
-    };
+/// Decodes UTF-8, or the UTF-16 that a byte-order mark announces.
+fn decode(bytes: &[u8]) -> Result<String, String> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let text = unify_line_endings(text.into_owned());
+    if is_malformed {
+        let line = 1 + text.chars().take_while(|&c| c != char::REPLACEMENT_CHARACTER).filter(|&c| c == '\n').count();
+        return Err(format!("line {line} is not valid {}", encoding.name()));
+    }
+    // UTF-32, and UTF-16 with no byte-order mark, can decode without a fault, but not to the text that was meant.
     if text.contains('\0') {
         return Err("it contains NUL characters".into());
     }
-    if text.starts_with('\u{FEFF}') {
-        text.remove(0);
-    }
-    Ok(unify_line_endings(text))
-}
-
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, []) = bytes.as_chunks() else {
-        return Err("it starts as UTF-16 but has an odd number of bytes".into());
-    };
-    char::decode_utf16(pairs.iter().copied().map(unit))
-        .collect::<Result<_, _>>()
-        .map_err(|error| format!("it has the unpaired surrogate {:#06X}", error.unpaired_surrogate()))
+    Ok(text)
 }
 
 /// Turns `\r\n` and `\r` into `\n`.
@@ -65,18 +52,16 @@ pub(crate) fn unify_line_endings(text: String) -> String {
     if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text }
 }
 
-/// The key of `tokenizer_config.json` that marks the files which a GGUF file stands for. A bundle keeps it.
+/// The key of `tokenizer_config.json` that marks files which were made from a GGUF file's metadata. A bundle keeps it.
 pub(crate) const FROM_GGUF: &str = "from_gguf";
 
 /// A checkpoint's tokenizer, templates and settings, by the names that they have in a folder.
 #[derive(Clone, Debug)]
 pub enum TextFiles {
+    /// The files in this folder.
     Folder(PathBuf),
-    /// Files that the one at `origin` holds or stands for, as a bundle or a GGUF file does.
-    Held {
-        origin: PathBuf,
-        files: BTreeMap<&'static str, Vec<u8>>,
-    },
+    /// Files in memory, which come from the bundle or the GGUF file at `origin`.
+    Held { origin: PathBuf, files: BTreeMap<&'static str, Vec<u8>> },
 }
 
 impl TextFiles {
@@ -86,8 +71,8 @@ impl TextFiles {
         origin
     }
 
-    /// What messages call the file `name`.
-    pub fn path_of(&self, name: &str) -> PathBuf {
+    /// The path by which errors refer to the file `name`.
+    pub(crate) fn path_of(&self, name: &str) -> PathBuf {
         match self {
             Self::Folder(dir) => dir.join(name),
             Self::Held { origin, .. } => origin.clone(),
@@ -140,7 +125,7 @@ pub(crate) fn bad_field(path: &Path, field: &str, found: Option<&Value>, expecte
     Error::Field { path: path.into(), field: field.into(), found: excerpt(found), expected }
 }
 
-/// Enough of a JSON value for the user to know it again.
+/// The start of a JSON value, for an error to quote.
 pub fn excerpt(value: Option<&Value>) -> String {
     const MAX_SHOWN_CHARS: usize = 60;
     let mut shown = value.map_or("missing".into(), Value::to_string);
@@ -196,21 +181,23 @@ mod tests {
 
     #[test]
     fn every_encoding_gives_the_same_text() {
-        for saved in ["né 你\n🦀\n", "\u{FEFF}né 你\r\n🦀\r\n", "né 你\r🦀\r"] {
-            let little = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            let big = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
-            for bytes in [saved.as_bytes().to_vec(), little, big] {
-                assert_eq!(decode(bytes).unwrap(), "né 你\n🦀\n");
+        for saved in ["né 你\n🦀\n", "né 你\r\n🦀\r\n", "né 你\r🦀\r"] {
+            let marked = format!("\u{FEFF}{saved}");
+            let little = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            let big = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            for bytes in [saved.as_bytes().to_vec(), marked.into_bytes(), little, big] {
+                assert_eq!(decode(&bytes).unwrap(), "né 你\n🦀\n");
             }
         }
     }
 
     #[test]
     fn other_encodings_are_refused() {
-        let problem = |bytes: &[u8]| decode(bytes.to_vec()).unwrap_err();
-        assert_eq!(problem(b"one\ncaf\xE9"), "line 2 has the byte 0xE9");
+        let problem = |bytes: &[u8]| decode(bytes).unwrap_err();
+        assert_eq!(problem(b"one\ncaf\xE9"), "line 2 is not valid UTF-8");
         assert_eq!(problem(b"\xFF\xFE\0\0a\0\0\0"), "it contains NUL characters");
-        assert_eq!(problem(b"\xFF\xFEa"), "it starts as UTF-16 but has an odd number of bytes");
-        assert_eq!(problem(b"\xFF\xFE\0\xD8"), "it has the unpaired surrogate 0xD800");
+        assert_eq!(problem(b"a\0b\0"), "it contains NUL characters");
+        assert_eq!(problem(b"\xFF\xFEa"), "line 1 is not valid UTF-16LE");
+        assert_eq!(problem(b"\xFF\xFE\0\xD8"), "line 1 is not valid UTF-16LE");
     }
 }

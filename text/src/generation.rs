@@ -1,4 +1,4 @@
-//! What a checkpoint says about generating: where a reply ends, and how to sample unless told otherwise.
+//! Reads a checkpoint's `generation_config.json`: where a reply ends, and how to sample unless told otherwise.
 
 mod bans;
 
@@ -47,7 +47,7 @@ pub struct SamplingOptions {
     pub min_p: Option<f32>,
 }
 
-/// How to sample, with every default filled in.
+/// The sampling settings, with every default filled in.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SamplingSettings {
     /// Divides the logits. 0 is greedy, with ties going to the lower id.

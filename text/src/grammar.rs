@@ -1,7 +1,6 @@
 //! Constrained decoding through llguidance: holds an answer to a JSON schema, or its tool calls to theirs.
 
 mod lark;
-pub(crate) mod parser;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,10 +10,11 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 
 use crate::confine::{self, Job};
-use crate::reply::{Marker, Stage};
-use crate::{Error, Tokenizer};
+use crate::markup::Marker;
+use crate::reply::Phase;
+use crate::{Error, Tokenizer, ToolRule, matcher};
 
-/// What an answer has to be.
+/// The form that an answer must have: JSON that follows a schema, tool calls, or either.
 #[derive(Clone, Debug, Default)]
 pub struct Constraint {
     /// The schema of the content. Without one, it is any text.
@@ -25,31 +25,22 @@ pub struct Constraint {
     pub tools: Vec<ToolRule>,
     /// Whether the answer must have at least one call, and no content.
     pub must_call: bool,
+    /// Whether the answer may have at most one call.
     pub single_call: bool,
 }
 
-/// What the calls of one tool are held to.
-#[derive(Clone, Debug)]
-pub struct ToolRule {
-    /// The name by which the model calls the tool.
-    pub name: String,
-    /// The schema of its arguments.
-    pub parameters: Value,
-    /// Whether the whole schema must be enforced. Otherwise, the parts that cannot be are ignored.
-    pub strict: bool,
-}
-
-/// Compiles constraints for one vocabulary. It takes a moment to make.
+/// A compiler of constraints for one vocabulary. It is slow to make, so requests should share one.
 pub struct GrammarCompiler {
     parsers: ParserFactory,
-    /// The bytes of each token, and a number by which a worker that has been sent them is known.
+    /// The bytes of each token.
     words: Vec<Vec<u8>>,
+    /// A number for this vocabulary, which shows whether a worker has been sent `words` already.
     id: u64,
-    tokens: Arc<Landmarks>,
+    tokens: Arc<ControlIds>,
 }
 
-/// What a mask has to know of a vocabulary.
-struct Landmarks {
+/// The size of a vocabulary, and the ids that a mask treats specially.
+struct ControlIds {
     /// How many tokens there are. It is also the id of one more, which stands for all end tokens within llguidance.
     vocabulary: usize,
     ends: Vec<u32>,
@@ -61,7 +52,7 @@ struct Landmarks {
 /// A compiled [`Constraint`], and how far an answer has come in it.
 pub struct Grammar {
     matcher: Matcher,
-    tokens: Arc<Landmarks>,
+    tokens: Arc<ControlIds>,
 }
 
 impl Clone for Grammar {
@@ -82,13 +73,13 @@ impl GrammarCompiler {
             false => Some(tokenizer.bytes(id)).filter(|bytes| !bytes.contains(&0xFF)).unwrap_or_default(),
         };
         let words: Vec<_> = (0..=end).map(word).collect();
-        let (parsers, id) = (parser::factory(&words).map_err(failure)?, IDS.fetch_add(1, Ordering::Relaxed));
+        let (parsers, id) = (matcher::factory(&words).map_err(failure)?, IDS.fetch_add(1, Ordering::Relaxed));
         let id_of = |marker: Marker| tokenizer.added_token_id(marker.spelling()).filter(|&id| id < end);
         let think = id_of(Marker::Think);
         let call_openers =
             [Marker::Dsml, Marker::CallsBegin, Marker::CallBegin].into_iter().filter_map(id_of).collect();
         let ends = end_tokens.iter().copied().filter(|&id| id < end).collect();
-        Ok(Self { parsers, words, id, tokens: Arc::new(Landmarks { vocabulary, ends, think, call_openers }) })
+        Ok(Self { parsers, words, id, tokens: Arc::new(ControlIds { vocabulary, ends, think, call_openers }) })
     }
 
     /// Compiles a constraint. Fails if a schema is invalid, cannot be met, is too large, or has a keyword that cannot
@@ -97,7 +88,7 @@ impl GrammarCompiler {
         let compile = |constraint: &Constraint| -> Result<Grammar, Error> {
             let lark = lark::write(tokenizer, constraint).map_err(failure)?;
             self.try_in_worker(&lark)?;
-            let matcher = parser::matcher(&self.parsers, lark).map_err(failure)?;
+            let matcher = matcher::compile(&self.parsers, lark).map_err(failure)?;
             Ok(Grammar { matcher, tokens: Arc::clone(&self.tokens) })
         };
         compile(constraint).or_else(|error| {
@@ -110,7 +101,8 @@ impl GrammarCompiler {
         })
     }
 
-    /// A matcher cannot leave the process that made it, so this only shows that making it is safe.
+    /// Compiles a grammar in a worker process. A matcher cannot leave the process that made it, so this only shows that
+    /// making it here is safe.
     fn try_in_worker(&self, lark: &str) -> Result<(), Error> {
         let tried = confine::with_worker(|worker| {
             if worker.vocabulary != Some(self.id) {
@@ -126,18 +118,19 @@ impl GrammarCompiler {
 }
 
 impl Grammar {
-    /// A bit for each token that may come next in this `stage` of a reply, from the lowest of the first word on.
-    pub fn mask(&mut self, stage: Stage) -> Result<Vec<u32>, Error> {
-        let Landmarks { vocabulary, ends, think, call_openers } = &*self.tokens;
+    /// The bit mask of the tokens that may come next in this `phase` of a reply. Token 0 is the lowest bit of the first
+    /// word.
+    pub fn mask(&mut self, phase: Phase) -> Result<Vec<u32>, Error> {
+        let ControlIds { vocabulary, ends, think, call_openers } = &*self.tokens;
         let mut allowed = SimpleVob::alloc_ones(vocabulary + 1);
-        if stage == Stage::Reasoning {
+        if phase == Phase::Reasoning {
             // These tokens would end the reasoning with no answer, or with an unchecked one.
             ends.iter().chain(call_openers).for_each(|&id| allowed.disallow_token(id));
         } else {
             allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
             let may_end = allowed.is_allowed(*vocabulary as u32);
             ends.iter().for_each(|&id| allowed.set(id as usize, may_end));
-            think.iter().filter(|_| stage == Stage::Undecided).for_each(|&id| allowed.allow_token(id));
+            think.iter().filter(|_| phase == Phase::Undecided).for_each(|&id| allowed.allow_token(id));
         }
         Ok(allowed.as_slice()[..vocabulary.div_ceil(32)].to_vec())
     }

@@ -7,30 +7,36 @@
 //! 3. A [`Grammar`] says which ids may come next, if the reply is constrained.
 //! 4. [`ReplyStream`] turns those ids back into text, watches for stop strings, and sets reasoning and calls apart.
 //!
-//! This crate knows nothing of tensors. The crate `dsc` re-exports [`Tokenizer`], so all that is public on it is stable,
-//! and what only other crates of the workspace need of it is a free function.
+//! This crate knows nothing of tensors. The crate `dsc` re-exports [`Tokenizer`], so all that is public on it is
+//! stable, and what only other crates of the workspace need of it is a free function.
 
+mod builtin;
 mod confine;
 mod conversation;
 mod error;
 mod files;
 mod generation;
 mod grammar;
-mod recipe;
+mod jinja;
+mod markup;
+mod matcher;
+mod mismatch;
 mod reply;
 mod surrogates;
 mod template;
 mod thinking;
 mod tokenizer;
 mod tools;
+mod typed_messages;
 
-pub use conversation::{Conversation, GAP, conversation_with};
+pub use builtin::FORMAT_FILES;
+pub use conversation::{Conversation, GAP, ToolRule, conversation_with};
 pub use error::Error;
 pub use files::{TextFiles, excerpt, read_text, read_text_file};
 pub use generation::{Bans, GenerationConfig, SamplingOptions, SamplingSettings};
-pub use grammar::{Constraint, Grammar, GrammarCompiler, ToolRule};
-pub use recipe::FORMAT_FILES;
-pub use reply::{Delta, Message, Piece, ReplyStream, Stage, ToolCall};
+pub use grammar::{Constraint, Grammar, GrammarCompiler};
+pub use mismatch::{Mismatch, deserialize};
+pub use reply::{Delta, Message, Phase, Piece, ReplyStream, ToolCall};
 pub use surrogates::replace_lone_surrogates;
 pub use thinking::{Effort, ParseEffortError, Thinking};
 pub use tokenizer::{

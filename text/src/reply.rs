@@ -4,22 +4,21 @@ mod anywhere;
 mod calls;
 mod detokenizer;
 mod json;
-mod marker;
 mod message;
 mod parser;
 mod stops;
 
 use self::anywhere::HeldTokens;
+use self::calls::EndCause;
 use self::detokenizer::Detokenizer;
-pub(crate) use self::marker::Marker;
 pub use self::message::{Delta, Message, ToolCall};
-pub use self::parser::Stage;
-use self::parser::{Ending, Parser};
+use self::parser::Parser;
+pub use self::parser::Phase;
 use self::stops::StopFilter;
-use crate::tools::ToolFormat;
+use crate::markup::ToolFormat;
 use crate::{Error, Tokenizer};
 
-/// One reply, piece by piece.
+/// An incremental detokenizer and parser for one reply.
 ///
 /// The pieces' texts concatenate to [`Tokenizer::decode`] of all the ids, cut before the first stop string to be
 /// completed in the content. Text is held back while it may yet turn out to be part of a character or of a stop string.
@@ -30,7 +29,7 @@ pub struct ReplyStream {
     detokenizer: Detokenizer,
     stops: StopFilter,
     parser: Parser,
-    /// Present if stop strings count in all of the text.
+    /// The tokens that are held back from the parser, if stop strings count in all of the text.
     held: Option<HeldTokens>,
 }
 
@@ -79,24 +78,24 @@ impl ReplyStream {
     }
 
     /// The part of the reply that the next token falls in.
-    pub fn stage(&self) -> Stage {
-        self.parser.stage()
+    pub fn phase(&self) -> Phase {
+        self.parser.phase()
     }
 
     /// Adds a token. Special tokens, and ids that the tokenizer lacks, have no text.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> Result<Piece, Error> {
-        let (text, before) = (self.detokenizer.push(tokenizer, id)?, self.stage());
+        let (text, before) = (self.detokenizer.push(tokenizer, id)?, self.phase());
         if let Some(held) = &mut self.held {
             return Ok(held.push(id, text, &self.stops, &mut self.parser));
         }
         let deltas = self.parser.push_token(id, &text);
-        Ok(self.stops.push(&text, [before, self.parser.stage()].contains(&Stage::Reasoning), deltas))
+        Ok(self.stops.push(&text, [before, self.parser.phase()].contains(&Phase::Reasoning), deltas))
     }
 
-    /// Notes that the model has ended the reply itself. A call that is then left open has been closed amiss, and was
-    /// not cut off.
+    /// Notes that the model has ended the reply itself. A call that is still open then only lacks its closing markup,
+    /// and counts as whole.
     pub fn push_end_token(&mut self) {
-        self.parser.ending = Ending::EndToken;
+        self.parser.ending = EndCause::EndToken;
     }
 
     /// Gives out what was held back. An unfinished character becomes U+FFFD.

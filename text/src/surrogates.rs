@@ -1,4 +1,4 @@
-//! Half a surrogate pair in JSON, which JavaScript and Python write when a text was cut within an emoji.
+//! Repairs lone surrogates in JSON, which JavaScript and Python write when a text was cut within an emoji.
 
 /// The length of an escape such as `\ud83d`.
 const ESCAPE_BYTES: usize = 6;
@@ -16,7 +16,7 @@ pub fn replace_lone_surrogates(json: &mut [u8]) {
                     json[at..at + ESCAPE_BYTES].copy_from_slice(br"\ufffd");
                     ESCAPE_BYTES
                 }
-                // The escaped letter may be a backslash, which begins no escape.
+                // The escaped character may be a backslash, which begins no escape.
                 _ => 2,
             },
             _ => 1,

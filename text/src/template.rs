@@ -2,10 +2,8 @@
 //!
 //! A template is compiled only when it is rendered, so a broken one does not stand in the way of plain completion.
 
-mod dialect;
-mod methods;
 mod probes;
-mod python;
+mod render;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,21 +11,22 @@ use std::path::PathBuf;
 use minijinja::context;
 use serde_json::{Value, json};
 
-use self::dialect::Failure;
-pub(crate) use self::dialect::Rendering;
 pub(crate) use self::probes::ToolHistory;
 use crate::conversation::Prefill;
 use crate::files::{ConfigFile, TextFiles, unify_line_endings};
+use crate::jinja::Failure;
 use crate::{Conversation, Error, Thinking};
 
+/// A checkpoint's Jinja chat template.
 pub(crate) struct ChatTemplate {
     default: Source,
     /// The template that is used instead when the conversation offers tools.
     tool_use: Option<Source>,
-    /// `bos_token` and the like, with their text.
+    /// The special tokens that a template knows by name, such as `bos_token`, with their text.
     named_tokens: BTreeMap<&'static str, String>,
 }
 
+/// The text of a template, and the file that errors name.
 struct Source {
     path: PathBuf,
     text: String,
@@ -96,7 +95,8 @@ impl ChatTemplate {
         }
     }
 
-    /// Most templates drop an answer's reasoning, so it is added to the prompt that opens the answer.
+    /// Renders a prompt that ends within or after `reasoning`. Most templates drop an answer's reasoning, so it is
+    /// added to the prompt that opens the answer.
     fn continue_reasoning(
         &self,
         mut conversation: Conversation,
@@ -192,7 +192,7 @@ impl ChatTemplate {
             add_generation_prompt => true,
             ..minijinja::Value::from_serialize(&self.named_tokens)
         };
-        dialect::render(text, context! { ..variables, ..usual }).map_err(|failure| match failure {
+        render::render(text, context! { ..variables, ..usual }).map_err(|failure| match failure {
             Failure::Raised(reason) => Error::ConversationRefused { path: path.clone(), reason },
             Failure::Broken(problem) => Error::Template { path: path.clone(), problem },
         })

@@ -22,8 +22,8 @@ pub use self::chat::encode_chat_with;
 pub use self::gguf::{check_gguf_tokenizer, files_of_gguf};
 use self::guard::Guard;
 pub use self::infill::encode_infill;
+use crate::builtin::BuiltinFormat;
 use crate::files::{ConfigFile, TextFiles, one_or_many};
-use crate::recipe::Recipe;
 use crate::template::ChatTemplate;
 use crate::{Effort, Error};
 
@@ -50,12 +50,13 @@ pub struct Tokenizer {
     end_tokens: Vec<u32>,
     named_tokens: BTreeMap<&'static str, String>,
     chat: Option<ChatFormat>,
+    /// The guard against control tokens that messages spell out.
     guard: Guard,
 }
 
 enum ChatFormat {
     Template(ChatTemplate),
-    Recipe(Recipe),
+    Builtin(BuiltinFormat),
 }
 
 impl Tokenizer {
@@ -98,12 +99,12 @@ impl Tokenizer {
             Some((key, token_text(token).map(String::from).or_else(|| inner.id_to_token(token_id(token, &inner)?))?))
         });
         let named_tokens: BTreeMap<_, _> = named_tokens.collect();
-        let recipe = Recipe::open(files, model_type)?;
-        let template = match recipe.as_ref().is_none_or(Recipe::yields_to_template) {
+        let builtin = BuiltinFormat::open(files, model_type)?;
+        let template = match builtin.as_ref().is_none_or(BuiltinFormat::yields_to_template) {
             true => ChatTemplate::open(files, &config, named_tokens.clone())?,
             false => None,
         };
-        let chat = template.map(ChatFormat::Template).or(recipe.map(ChatFormat::Recipe));
+        let chat = template.map(ChatFormat::Template).or(builtin.map(ChatFormat::Builtin));
         Ok(Self {
             dir: files.origin().into(),
             path,
@@ -219,7 +220,7 @@ pub fn named_tokens(tokenizer: &Tokenizer) -> &BTreeMap<&'static str, String> {
 /// The effort that the model's makers mean by `medium`. Most have none between low and high.
 pub fn medium_effort(tokenizer: &Tokenizer) -> Effort {
     match &tokenizer.chat {
-        Some(ChatFormat::Recipe(recipe)) => recipe.medium,
+        Some(ChatFormat::Builtin(builtin)) => builtin.medium,
         Some(ChatFormat::Template(_)) | None => Effort::HIGH,
     }
 }

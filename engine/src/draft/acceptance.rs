@@ -1,19 +1,19 @@
-//! How often guesses have stood of late.
+//! Estimates acceptance rates: how often recent guesses have proved right.
 
 use dsc_abi::MAX_GUESSES;
 
-use super::Draft;
+use crate::drafter::Draft;
 
-/// How many trials an expectation counts for.
+/// The weight of a prior expectation, as a number of trials.
 const PRIOR_TRIALS: f64 = 3.0;
-/// The most trials that are remembered. Older ones make way in proportion.
+/// The most trials that are remembered. Beyond that, the older ones are scaled down.
 const MOST_TRIALS: f64 = 32.0;
 /// The share of a drafter's trials that is kept from one round to the next, so that one which is out of favour is tried
 /// again after a hundred rounds or so.
 const KEPT_EACH_ROUND: f64 = 0.995;
-/// What is expected of a drafter's first guess. Published figures for MTP and DSpark are 0.8 to 0.9.
+/// The prior acceptance rate of a drafter's first guess. Published figures for MTP and DSpark are 0.8 to 0.9.
 const FIRST_GUESS: f64 = 0.75;
-/// What is expected of each further guess, relative to the one before.
+/// The prior acceptance rate of each further guess, relative to the one before.
 const FURTHER_GUESS: f64 = 0.9;
 
 /// The recent outcomes of one kind of guess.
@@ -24,13 +24,13 @@ pub(super) struct Rate {
 }
 
 impl Rate {
-    /// Counts an outcome, as so many `trials`.
+    /// Counts an outcome, with the weight of so many `trials`.
     pub(super) fn add(&mut self, is_hit: bool, trials: f64) {
         (self.hits, self.trials) = (self.hits + f64::from(is_hit), self.trials + trials);
         self.scale((MOST_TRIALS / self.trials).min(1.0));
     }
 
-    /// The hits for each trial, which start out as `expected`.
+    /// The estimated hits per trial. With no trials yet, it is `expected`.
     pub(super) fn get(self, expected: f64) -> f64 {
         (self.hits + PRIOR_TRIALS * expected) / (self.trials + PRIOR_TRIALS)
     }
@@ -40,17 +40,17 @@ impl Rate {
     }
 }
 
-/// The record of a drafter, over all requests.
+/// A drafter's acceptance rates, over all requests.
 #[derive(Default)]
 pub(super) struct Acceptance {
-    /// How often the guess in each place has stood when all before it did.
+    /// The acceptance rate at each position of a draft, given that all earlier guesses were accepted.
     places: [Rate; MAX_GUESSES],
-    /// The guesses that have stood, against the number that the drafter's confidence promised.
+    /// The ratio of accepted guesses to the number that the drafter's confidence promised.
     calibration: Rate,
 }
 
 impl Acceptance {
-    /// For each of `count` guesses that are yet to be made, the chance that it stands if all before it do.
+    /// The chance that each of `count` future guesses is accepted if all before it are.
     pub(super) fn expected(&self, count: usize) -> Vec<f64> {
         let next = |expected: &mut f64, place: &Rate| {
             let chance = place.get(*expected);
@@ -68,7 +68,8 @@ impl Acceptance {
         }
     }
 
-    /// Holds `draft` against the tokens that were `drawn` after it, which also judges the first guess that was not verified.
+    /// Compares `draft` with the tokens that were `drawn` after it. That also judges the first guess that was not
+    /// verified.
     pub(super) fn judge(&mut self, draft: &Draft, drawn: &[u32]) {
         // A drafter that had no guess at all has missed.
         for (place, token) in drawn.iter().enumerate().take(draft.guesses.len().clamp(1, MAX_GUESSES)) {

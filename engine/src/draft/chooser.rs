@@ -1,15 +1,16 @@
 //! Chooses the guesses of a round: those that are expected to give the most tokens for the time.
 //!
-//! Times are multiples of a plain step. Each reply's guesses are given as the chance of each to stand if all before it do.
+//! Times are multiples of a plain step, which is one with no guesses. A guess is described by the chance that it is
+//! accepted if all before it are.
 
 /// How much faster than a plain step a round must promise to be. Less would be lost in the error of the estimates.
 const LEAST_GAIN: f64 = 1.02;
 
-/// The time that may go to wrong guesses, beyond what even the reply with the worst guesses gains. A batch ends with its
-/// slowest reply, which would otherwise pay for the gains of the others.
+/// The time that may go to wrong guesses, beyond what even the reply with the worst guesses gains. A batch ends with
+/// its slowest reply, which would otherwise pay for the gains of the others.
 const MOST_WASTE: f64 = 0.02;
 
-/// How many guesses each reply gets.
+/// The number of guesses that each reply gets, and the speed that this promises.
 #[derive(Debug, PartialEq)]
 pub(super) struct Choice {
     pub(super) counts: Vec<usize>,
@@ -43,7 +44,7 @@ pub(super) fn choose(chances: &[Vec<f64>], steps: &[f64], draft: f64) -> Choice 
     best
 }
 
-/// The tokens that each guess is expected to add: the chance that it and all before it stand.
+/// The tokens that each guess is expected to add, which is the chance that it and all before it are accepted.
 pub(super) fn gains(chances: &[f64]) -> impl Iterator<Item = f64> {
     chances.iter().scan(1.0, |all, chance| {
         *all *= chance;

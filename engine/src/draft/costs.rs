@@ -1,15 +1,16 @@
-//! What guesses cost, as measured while replies are written.
+//! Measures what drafting and verifying guesses cost, while replies are generated.
 //!
-//! Costs are multiples of a plain step of the same requests, so they outlast a growing context and a change of requests.
-//! A busy machine only ever adds time, and may add any amount, so this takes minima and medians and never a mean.
+//! A plain step is one with no guesses. Costs are multiples of a plain step of the same requests, so they outlast a
+//! growing context and a change of requests. A busy machine only ever adds time, and may add any amount, so this takes
+//! minima and medians and never a mean.
 
 use std::collections::VecDeque;
 
 use crate::event::RequestId;
 
-/// The plain steps whose quickest is the unit. The first after a prompt is often slow, so one is too few.
+/// How many plain steps are timed. The quickest is the unit of cost, since the first after a prompt is often slow.
 const PLAIN_STEPS: std::ops::RangeInclusive<usize> = 2..=3;
-/// The rounds for which a plain step's time is good.
+/// The number of rounds for which the time of a plain step stays valid.
 const PLAIN_LIFETIME: u64 = 64;
 /// The rounds for which guessing may go on with no plain step to be measured against.
 const MOST_BLIND_ROUNDS: u64 = 32;
@@ -24,7 +25,8 @@ const EXPECTATION_WEIGHT: f64 = 1.1;
 /// What a drafter's step is expected to cost at first. It is low, so that the drafter gets tried.
 const EXPECTED_DRAFT_STEP: f64 = 0.1;
 
-/// The shortest backlog whose reading is timed. It then takes most of the time of its draft.
+/// The shortest backlog that is timed. A backlog is the tokens that a drafter must read before it can guess, and from
+/// this length on it takes most of a draft's time.
 const LEAST_BACKLOG: usize = 64;
 
 /// The times of one round in which every request decoded.
@@ -33,13 +35,14 @@ pub(super) struct Timing {
     /// The guesses that the step verified, in all.
     pub(super) guesses: usize,
     pub(super) step_seconds: f64,
-    /// For how many replies the drafter ran, and the most guesses that it made for one.
+    /// The number of replies that the drafter ran for, and the most guesses that it made for one.
     pub(super) drafted: [usize; 2],
     /// The tokens that the drafter had to read first, in all.
     pub(super) backlog: usize,
     pub(super) draft_seconds: f64,
 }
 
+/// The measured costs of an engine's recent rounds.
 #[derive(Default)]
 pub(super) struct Costs {
     round: u64,
@@ -92,7 +95,7 @@ impl Costs {
         guesses as f64 * median(&self.drafts.by_cost(self.round), [sequences, guesses], EXPECTED_DRAFT_STEP)
     }
 
-    /// The cost of having the drafter read so many `tokens`. It is nothing at first, so that it gets measured.
+    /// The cost of having the drafter read so many `tokens`. It is 0 at first, so that it gets measured.
     pub(super) fn of_backlog(&self, tokens: usize) -> f64 {
         self.backlog_seconds.zip(self.plain_seconds).map_or(0.0, |(each, plain)| tokens as f64 * each / plain)
     }
@@ -140,8 +143,8 @@ impl Measurements {
     }
 }
 
-/// The weighted median of the `expected` cost and those `measured`, each of which counts the less the further it is from
-/// this `size`.
+/// The weighted median of the `expected` cost and the `measured` ones. A measurement weighs less the further its size
+/// is from `size`.
 fn median(measured: &[(Measurement, f64)], size: [usize; 2], expected: f64) -> f64 {
     let weighed = |&(Measurement { size: own, cost, .. }, weight): &(Measurement, f64)| {
         let nearness: f64 = own.into_iter().zip(size).map(|(a, b)| a.min(b) as f64 / a.max(b) as f64).product();

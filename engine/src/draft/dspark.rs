@@ -1,13 +1,16 @@
-//! Runs DSpark: see [`NativeDrafter::Dspark`].
+//! Runs DSpark, a drafter that guesses a whole block of tokens in one step. [`NativeDrafter::Dspark`] describes its
+//! protocol.
 
 use dsc_abi::{Entry, MAX_GUESSES, NativeDrafter};
 use dsc_runtime::{Result, Sampling, Segment, SequenceId, Session};
 
-use super::steps::{Part, guess, packed, unfinished};
-use super::{Ask, Draft, Drafter};
+use super::steps::{DraftInput, guess, packed, unfinished};
+use crate::drafter::{Ask, Draft, Drafter};
 
 pub(super) struct Dspark {
+    /// The number of slots in a block.
     pub(super) block: usize,
+    /// The token id that fills every slot but the first.
     pub(super) noise: u32,
 }
 
@@ -55,7 +58,7 @@ fn read_slots(session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> 
         let (further, mut parts) = (unfinished(asks, drafts), Vec::new());
         for (index, tokens) in &further {
             let Ask { sequence, ref sampling, .. } = asks[*index];
-            parts.push(Part {
+            parts.push(DraftInput {
                 index: *index,
                 segment: Segment { sequence, tokens, outputs: 1 },
                 sampling: sampling.clone(),

@@ -1,4 +1,5 @@
-//! Lookup drafting: finds the longest earlier occurrence of a reply's last tokens, and guesses what followed it.
+//! Lookup (n-gram) drafting: finds the longest earlier occurrence of a reply's last tokens, and guesses what followed
+//! it.
 //!
 //! Such a guess costs nothing to make, so one is judged for every token, whether it was verified or not.
 
@@ -13,7 +14,7 @@ const MOST_OCCURRENCES: usize = 64;
 /// The most tokens that are compared. A longer match says no more.
 const LONGEST: usize = 32;
 
-/// The classes of match: the fewest tokens of each, and the chance that is expected of its next token at first.
+/// The classes of match by length. Each has its shortest length, and the prior chance that its next token is accepted.
 const CLASSES: [(usize, f64); 7] =
     [(SHORTEST, 0.3), (3, 0.45), (4, 0.55), (5, 0.65), (8, 0.8), (14, 0.9), (LONGEST, 0.95)];
 
@@ -22,8 +23,9 @@ const CLASSES: [(usize, f64); 7] =
 pub(super) struct Lookup {
     /// The end of the latest occurrence of each key.
     latest: HashMap<[u32; SHORTEST], usize>,
-    /// For each token that has been read: the end of the previous occurrence of the key that ends with it.
+    /// The end of the previous occurrence of the key that ends with each token.
     previous: Vec<Option<usize>>,
+    /// The best match for the end of the tokens that have been read.
     found: Option<Match>,
     rates: [Rate; CLASSES.len()],
 }
@@ -36,7 +38,7 @@ struct Match {
 }
 
 impl Lookup {
-    /// Reads those of `tokens` that are new. The first `prompt_length` are the prompt.
+    /// Indexes the tokens that are new since the last call. The first `prompt_length` are the prompt.
     pub(super) fn read(&mut self, tokens: &[u32], prompt_length: usize) {
         for end in self.previous.len() + 1..=tokens.len() {
             if let Some(Match { end: next, len }) = self.found {
@@ -54,11 +56,11 @@ impl Lookup {
 
     /// Up to `count` guesses after `tokens`, which have all been read.
     pub(super) fn guesses(&self, tokens: &[u32], count: usize) -> Vec<u32> {
-        // An occurrence that runs into the guesses themselves repeats.
+        // A match that reaches the end of the tokens goes on into its own guesses, so they repeat.
         self.found.map_or_else(Vec::new, |found| tokens[found.end..].iter().copied().cycle().take(count).collect())
     }
 
-    /// For each of those guesses, the chance that it stands if all before it do.
+    /// The chance that each of `count` guesses is accepted if all before it are.
     pub(super) fn chances(&self, count: usize) -> Vec<f64> {
         let chance = |class: usize| self.rates[class].get(CLASSES[class].1);
         self.found.map_or_else(Vec::new, |found| (found.len..found.len + count).map(class).map(chance).collect())

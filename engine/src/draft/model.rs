@@ -5,42 +5,43 @@ use std::collections::BTreeMap;
 use dsc_abi::{Entry, MAX_GUESSES};
 use dsc_runtime::{Result, Segment, SequenceId, Session, Snapshot};
 
-use super::steps::{Part, guess, unfinished};
-use super::{Ask, Draft, Drafter};
+use super::steps::{DraftInput, guess, unfinished};
+use crate::drafter::{Ask, Draft, Drafter};
 use crate::event::RequestId;
 
-/// Guesses by decoding with another model. That reads a request's tokens only once guesses are wanted for it.
+/// A drafter that decodes with another model. It reads a request's tokens only once guesses are wanted for it.
 pub struct DraftModel {
     session: Session,
-    shadows: BTreeMap<RequestId, Shadow>,
+    sequences: BTreeMap<RequestId, DraftSequence>,
 }
 
 /// The draft model's sequence for a request.
-struct Shadow {
+struct DraftSequence {
     sequence: SequenceId,
     /// How many of the request's own tokens the sequence was given.
     known: usize,
-    /// The guesses that followed those.
+    /// The guesses that the sequence was given after the known tokens.
     guesses: Vec<u32>,
 }
 
 impl DraftModel {
     /// Takes over `session`, which must have no open sequence.
     pub fn new(session: Session) -> Self {
-        Self { session, shadows: BTreeMap::new() }
+        Self { session, sequences: BTreeMap::new() }
     }
 
-    /// Makes the shadow of a request hold its tokens, but for as many of the last as one step takes.
+    /// Feeds a request's tokens to its draft sequence, but leaves the last chunk for the step that gives the first
+    /// guess.
     fn catch_up(&mut self, &Ask { request, tokens, cache_keys, .. }: &Ask<'_>) -> Result<SequenceId> {
-        let Self { session, shadows } = self;
-        let Shadow { sequence, known, guesses } = match shadows.remove(&request) {
-            Some(shadow) => shadow,
+        let Self { session, sequences } = self;
+        let DraftSequence { sequence, known, guesses } = match sequences.remove(&request) {
+            Some(own) => own,
             None => {
                 let (sequence, hit) = session.resume(0, cache_keys)?;
-                Shadow { sequence, known: hit.reused, guesses: Vec::new() }
+                DraftSequence { sequence, known: hit.reused, guesses: Vec::new() }
             }
         };
-        shadows.insert(request, Shadow { sequence, known: tokens.len(), guesses: Vec::new() });
+        sequences.insert(request, DraftSequence { sequence, known: tokens.len(), guesses: Vec::new() });
         let right = guesses.iter().zip(&tokens[known..]).take_while(|(guess, token)| guess == token).count();
         // Only a step gives logits, so the last token is read again even if it was guessed. A model whose sliding
         // windows have moved on too far has to read all tokens again.
@@ -58,19 +59,21 @@ impl DraftModel {
         let mut firsts = Vec::new();
         for (index, ask) in asks.iter().enumerate() {
             // A model with fewer sequences than there are requests serves those that came first.
-            if self.shadows.contains_key(&ask.request) || self.shadows.len() < self.session.options().limits.max_batch {
+            if self.sequences.contains_key(&ask.request)
+                || self.sequences.len() < self.session.options().limits.max_batch
+            {
                 let sequence = self.catch_up(ask)?;
                 let segment = Segment { sequence, tokens: &ask.tokens[self.session.length(sequence)..], outputs: 1 };
-                firsts.push(Part { index, segment, sampling: ask.sampling.clone() });
+                firsts.push(DraftInput { index, segment, sampling: ask.sampling.clone() });
             }
         }
         guess(&mut self.session, Entry::Main, &firsts, asks, drafts)?;
         loop {
             let (further, mut parts) = (unfinished(asks, drafts), Vec::new());
             for (index, tokens) in &further {
-                let Some(&Shadow { sequence, .. }) = self.shadows.get(&asks[*index].request) else { continue };
+                let Some(&DraftSequence { sequence, .. }) = self.sequences.get(&asks[*index].request) else { continue };
                 let segment = Segment { sequence, tokens, outputs: 1 };
-                parts.push(Part { index: *index, segment, sampling: asks[*index].sampling.clone() });
+                parts.push(DraftInput { index: *index, segment, sampling: asks[*index].sampling.clone() });
             }
             if parts.is_empty() {
                 return Ok(());
@@ -86,8 +89,8 @@ impl Drafter for DraftModel {
     }
 
     fn backlog(&self, request: RequestId, cache_keys: &[u32]) -> usize {
-        let held = match self.shadows.get(&request) {
-            Some(shadow) => self.session.length(shadow.sequence),
+        let held = match self.sequences.get(&request) {
+            Some(own) => self.session.length(own.sequence),
             None => self.session.look_up(0, cache_keys).reused,
         };
         // Every draft starts by reading the last token.
@@ -97,13 +100,13 @@ impl Drafter for DraftModel {
     fn propose(&mut self, _: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()> {
         let outcome = self.draft(asks, drafts);
         for (ask, draft) in asks.iter().zip(drafts).filter(|(_, draft)| !draft.guesses.is_empty()) {
-            self.shadows.entry(ask.request).and_modify(|shadow| shadow.guesses.clone_from(&draft.guesses));
+            self.sequences.entry(ask.request).and_modify(|own| own.guesses.clone_from(&draft.guesses));
         }
         outcome
     }
 
     fn retain(&mut self, is_running: &dyn Fn(RequestId) -> bool) {
-        for (_, ended) in self.shadows.extract_if(.., |&request, _| !is_running(request)) {
+        for (_, ended) in self.sequences.extract_if(.., |&request, _| !is_running(request)) {
             self.session.close(ended.sequence);
         }
     }

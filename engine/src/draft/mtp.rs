@@ -1,26 +1,27 @@
 //! Runs a multi-token prediction (MTP) layer: see [`NativeDrafter::Mtp`].
 //!
-//! The layer needs a cache entry for every position, made from the main model's state there. Those states wait in a ring,
-//! so the entries are made as late as can be: for a draft, before the ring wraps, or before their page is published.
-//! A reply that gets no guesses therefore pays for one short step in a page.
+//! The layer needs a cache entry for every position, made from the main model's state there. Those states wait in a
+//! ring, so the entries are made as late as can be: for a draft, before the ring wraps, or before their page is
+//! published. A reply that gets no guesses therefore pays for one short step per page.
 
 use dsc_abi::{Entry, MAX_GUESSES, NativeDrafter, PAGE_POSITIONS};
 use dsc_runtime::{Result, Sampling, Segment, SequenceId, Session};
 
-use super::steps::{Part, guess, unfinished};
-use super::{Ask, Draft, Drafter};
+use super::steps::{DraftInput, guess, unfinished};
+use crate::drafter::{Ask, Draft, Drafter};
 
 pub(super) struct Mtp;
 
 impl Drafter for Mtp {
-    /// The first guess comes from the row of the sequence's last position, so that must not have been made yet.
+    /// The first guess comes from the layer's entry for the sequence's last position, so there is no draft if that
+    /// entry has been made already.
     fn most(&self, session: &Session, sequence: SequenceId) -> usize {
         if session.draft_position(sequence) < session.length(sequence) { MAX_GUESSES } else { 0 }
     }
 
     fn propose(&mut self, session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Result<()> {
         let outcome = draft(session, asks, drafts);
-        // Rows that were made from the layer's own states are provisional, even those whose guesses will stand.
+        // Rows that were made from the layer's own states are provisional, even those whose guesses will be accepted.
         asks.iter().for_each(|ask| session.end_draft(ask.sequence));
         outcome
     }
@@ -53,7 +54,7 @@ fn draft(session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Resul
     let mut firsts = Vec::new();
     for (index, &Ask { sequence, tokens, .. }) in asks.iter().enumerate() {
         let segment = Segment { sequence, tokens: &tokens[session.draft_position(sequence) + 1..], outputs: 1 };
-        firsts.push(Part { index, segment, sampling: Sampling::default() });
+        firsts.push(DraftInput { index, segment, sampling: Sampling::default() });
     }
     guess(session, Entry::Draft, &firsts, asks, drafts)?;
     loop {
@@ -70,7 +71,7 @@ fn draft(session: &mut Session, asks: &[Ask<'_>], drafts: &mut [Draft]) -> Resul
                 (NativeDrafter::NEXT_STATE, position - 1),
                 (NativeDrafter::STATE, position),
             )?;
-            parts.push(Part { index: *index, segment: Segment { sequence, tokens, outputs: 1 }, sampling });
+            parts.push(DraftInput { index: *index, segment: Segment { sequence, tokens, outputs: 1 }, sampling });
         }
         guess(session, Entry::Draft, &parts, asks, drafts)?;
     }

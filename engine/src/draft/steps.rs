@@ -1,15 +1,15 @@
-//! The steps that every drafter takes: several sequences at once, within the limits of a session.
+//! Runs a drafter's steps for several sequences at once, within the limits of a session.
 
 use std::ops::Range;
 
 use dsc_abi::{Entry, Limits};
 use dsc_runtime::{Result, Sampler, Sampling, Segment, Session};
 
-use super::{Ask, Draft};
+use crate::drafter::{Ask, Draft};
 
-/// One reply's part in a drafter's step, whose last token gives a guess.
-pub(super) struct Part<'a> {
-    /// The reply's place among the asks and the drafts.
+/// One reply's tokens in a drafter's step. The last of them gives a guess.
+pub(super) struct DraftInput<'a> {
+    /// The reply's index among the asks and the drafts.
     pub(super) index: usize,
     pub(super) segment: Segment<'a>,
     pub(super) sampling: Sampling,
@@ -19,7 +19,7 @@ pub(super) struct Part<'a> {
 pub(super) fn guess(
     session: &mut Session,
     entry: Entry,
-    parts: &[Part<'_>],
+    parts: &[DraftInput<'_>],
     asks: &[Ask<'_>],
     drafts: &mut [Draft],
 ) -> Result<()> {
@@ -34,9 +34,10 @@ pub(super) fn guess(
             }
             continue;
         }
-        // The logits come to the host anyway, so they are sampled there, which gives the tokens that any back end would.
+        // The logits come to the host anyway, so they are sampled there, which gives the tokens that any back end
+        // would.
         let logits = session.step_entry(entry, segments)?.to_vec();
-        for (Part { index, segment, sampling }, row) in parts.iter().zip(logits.chunks(vocabulary)) {
+        for (DraftInput { index, segment, sampling }, row) in parts.iter().zip(logits.chunks(vocabulary)) {
             let end = match entry {
                 Entry::Main | Entry::Vision => session.length(segment.sequence),
                 Entry::Draft | Entry::DraftHead => session.draft_position(segment.sequence),
@@ -48,7 +49,7 @@ pub(super) fn guess(
     Ok(())
 }
 
-/// The places of the asks that want one more guess than their draft has, each with the token before that guess.
+/// The indices of the asks that want more guesses than their draft has, each with the token before the next guess.
 pub(super) fn unfinished(asks: &[Ask<'_>], drafts: &[Draft]) -> Vec<(usize, [u32; 1])> {
     let next = |(index, (ask, draft)): (usize, (&Ask<'_>, &Draft))| {
         let last = draft.guesses.last().or(ask.tokens.last())?;
@@ -57,7 +58,7 @@ pub(super) fn unfinished(asks: &[Ask<'_>], drafts: &[Draft]) -> Vec<(usize, [u32
     asks.iter().zip(drafts).enumerate().filter_map(next).collect()
 }
 
-/// Divides `segments`, each of which is within `limits`, into runs that are.
+/// Packs `segments` into as few steps as `limits` allow, in order. Each segment alone must be within the limits.
 pub(super) fn packed(segments: &[Segment<'_>], limits: Limits) -> Vec<Range<usize>> {
     let (mut steps, mut rows, mut outputs) = (Vec::<Range<usize>>::new(), 0, 0);
     for (index, segment) in segments.iter().enumerate() {

@@ -1,7 +1,8 @@
-//! Has the vision tower encode the images that prompts are about to reach, a slice in each step.
+//! Runs the vision tower on the images that prefill is about to reach. It does a slice of the work in each step, so
+//! that replies keep flowing.
 //!
-//! The embeddings of the latest images are kept. A conversation's next turn starts from a page or a snapshot, which may
-//! lie before the end of an image.
+//! The embeddings of the latest images are cached, because a conversation's next turn starts from a page or a snapshot,
+//! which may lie before the end of an image.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -25,7 +26,7 @@ impl Encoder {
     /// Gives the `running` requests the embeddings that they lack, as far as a slice of the tower makes those. A slice
     /// takes as many operations as a step of so many `rows`.
     ///
-    /// Says whether the tower has run. An error comes with the place of the request whose image it is about.
+    /// Says whether the tower has run. An error comes with the index of the request whose image it is about.
     pub(super) fn advance(
         &mut self,
         session: &mut Session,
@@ -45,7 +46,7 @@ impl Encoder {
 
     fn run_slice(&mut self, session: &mut Session, key: blake3::Hash, image: &PromptImage, rows: usize) -> Result<()> {
         if self.current.take() != Some(key) {
-            let canvas = &image.drawn.canvas;
+            let canvas = &image.decoded.canvas;
             session.begin_encoding(Pixels { width: canvas.width, height: canvas.height, rgb: &canvas.rgb })?;
         }
         let (executable, limits) = (Arc::clone(session.executable()), session.options().limits);
@@ -65,6 +66,7 @@ impl Encoder {
         Ok(())
     }
 
+    /// Gives each running request the cached embeddings of the images that it waits for.
     fn hand_out(&mut self, session: &mut Session, running: &mut [Running]) -> Result<(), (usize, dsc_runtime::Error)> {
         for (index, running) in running.iter_mut().enumerate() {
             while let Some((key, _)) = running.wanted_image(session.options().limits.max_rows)

@@ -3,11 +3,11 @@
 //! Requests start in order of arrival, once there is a free slot and there are KV cache pages for their prompt; a later
 //! one that fits may overtake. When replies then outgrow the pool, the youngest is preempted: it goes back to the
 //! queue, leaving its pages in the prefix cache. The pool holds a whole context, so the oldest always goes on. Each
-//! group of ranks has slots, a pool and rows of its own, and all share the queue.
+//! data-parallel group of ranks has slots, a pool and rows of its own, and all share the queue.
 
+mod batch;
 mod encoder;
 mod running;
-mod turn;
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -16,16 +16,16 @@ use std::ops::Range;
 use dsc_abi::PAGE_POSITIONS;
 use dsc_runtime::Session;
 
+pub(crate) use self::batch::BatchItem;
 use self::encoder::Encoder;
 use self::running::Running;
-pub(crate) use self::turn::Turn;
 use crate::error::Result;
 use crate::event::{Event, RequestId};
 use crate::generation::Generation;
 
 /// While replies are running, a step is limited to a prefill chunk divided by this, so that they keep flowing.
 const CHUNK_DIVISOR: usize = 4;
-/// The lowest limit on a step that mixes decode and prefill. Smaller steps would make prefill too slow.
+/// The lowest limit on the tokens of a step that mixes decode and prefill. Smaller steps would make prefill too slow.
 const LEAST_SHARED_ROWS: usize = 32;
 
 /// Decides which requests run, and how many rows of a step each gets.
@@ -38,7 +38,7 @@ pub(crate) struct Scheduler {
     /// Whether the vision tower has had a part of the current step.
     has_encoded: bool,
     arrivals: u64,
-    /// For each group, the last request that it was given.
+    /// The last request that each group was given.
     last_given: Vec<Option<RequestId>>,
     preemptions: u64,
 }
@@ -50,7 +50,7 @@ struct Waiting {
     has_started: bool,
 }
 
-/// What an engine is doing and has done, summed over the groups of ranks.
+/// An engine's current load and its running totals, summed over the data-parallel groups.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
     pub waiting: usize,
@@ -65,7 +65,7 @@ pub struct Load {
     pub preemptions: u64,
     /// The guesses that steps have verified.
     pub proposed_guesses: u64,
-    /// The guesses that have stood.
+    /// The guesses that have been accepted.
     pub accepted_guesses: u64,
     /// The images that the vision tower has run on.
     pub encoded_images: u64,
@@ -127,7 +127,7 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// The figures that are the scheduler's to know.
+    /// The scheduler's part of the load. The engine adds the counts of steps and guesses.
     pub(crate) fn load(&self) -> Load {
         Load {
             waiting: self.waiting.len(),
@@ -168,8 +168,8 @@ impl Scheduler {
         }
     }
 
-    /// Gives the vision tower half of what prompts may take of the next step, if one of them waits for an image. A
-    /// request for which that fails is ended and reported.
+    /// Runs the vision tower if a prompt waits for an image, for about as long as half of a step's prefill takes. A
+    /// request whose image fails is ended and reported.
     pub(crate) fn encode_images(&mut self, mut report: impl FnMut(RequestId, Result<Event>)) {
         let rows = self.step_rows(self.running.iter().filter(|running| running.unread() == 1).count()).div_ceil(2);
         self.has_encoded =
@@ -180,13 +180,15 @@ impl Scheduler {
             });
     }
 
-    /// The turns of the next step, for which there are pages once the youngest requests have been preempted.
-    pub(crate) fn schedule(&mut self) -> Vec<Turn> {
-        // An observer is shown whole buffers, so its prompt has its steps to itself. Its pages were free when it started.
+    /// Builds the batch of the next step. It preempts the youngest requests until the KV cache has pages for that
+    /// batch.
+    pub(crate) fn schedule(&mut self) -> Vec<BatchItem> {
+        // An observer is shown whole buffers, so its prompt has its steps to itself. Its pages were free when it
+        // started.
         if let Some(index) = self.running.iter().position(|running| running.generation.is_observed()) {
             let (running, limits) = (&self.running[index], self.session.options().limits);
             let rows = running.next_segment().min(limits.max_rows);
-            return Vec::from_iter((rows > 0).then(|| Turn::new(index, running, rows, limits.max_outputs)));
+            return Vec::from_iter((rows > 0).then(|| BatchItem::new(index, running, rows, limits.max_outputs)));
         }
         for group in self.groups() {
             // The pool holds a whole context, so one request alone never lacks pages.
@@ -197,30 +199,31 @@ impl Scheduler {
         self.groups().flat_map(|group| self.share_rows(group)).collect()
     }
 
-    /// How many guesses the `nth` of `turns` can bring. They take only the rows, outputs and pages that nothing needs.
-    pub(crate) fn room_for_guesses(&self, turns: &[Turn], nth: usize) -> usize {
-        let (running, limits) = (&self.running[turns[nth].index], self.session.options().limits);
-        if !turns[nth].is_round {
+    /// How many guesses the `nth` item of `batch` can bring. They take only the rows, outputs and pages that nothing
+    /// needs.
+    pub(crate) fn room_for_guesses(&self, batch: &[BatchItem], nth: usize) -> usize {
+        let (running, limits) = (&self.running[batch[nth].index], self.session.options().limits);
+        if !batch[nth].is_round {
             return 0;
         }
         let group = running.sequence.group();
-        let own = || turns.iter().filter(|turn| self.running[turn.index].sequence.group() == group);
-        let new_pages = |turn: &Turn| {
-            let length = self.running[turn.index].length;
-            (length + turn.tokens.len()).div_ceil(PAGE_POSITIONS) - length.div_ceil(PAGE_POSITIONS)
+        let own = || batch.iter().filter(|item| self.running[item.index].sequence.group() == group);
+        let new_pages = |item: &BatchItem| {
+            let length = self.running[item.index].length;
+            (length + item.tokens.len()).div_ceil(PAGE_POSITIONS) - length.div_ceil(PAGE_POSITIONS)
         };
         let spare_pages = self.session.free_pages(group).saturating_sub(own().map(new_pages).sum());
         let end = running.length + 1;
         (end.next_multiple_of(PAGE_POSITIONS) - end + spare_pages * PAGE_POSITIONS)
-            .min(limits.max_rows - own().map(|turn| turn.tokens.len()).sum::<usize>())
-            .min(limits.max_outputs - own().map(|turn| turn.outputs).sum::<usize>())
+            .min(limits.max_rows - own().map(|item| item.tokens.len()).sum::<usize>())
+            .min(limits.max_outputs - own().map(|item| item.outputs).sum::<usize>())
             .min(limits.max_context - end)
     }
 
-    /// The rows of logits that `turns` leave over, in all groups together.
-    pub(crate) fn spare_outputs(&self, turns: &[Turn]) -> usize {
+    /// The rows of logits that `batch` leaves over, in all groups together.
+    pub(crate) fn spare_outputs(&self, batch: &[BatchItem]) -> usize {
         let all = self.groups().len() * self.session.options().limits.max_outputs;
-        all - turns.iter().map(|turn| turn.outputs).sum::<usize>()
+        all - batch.iter().map(|item| item.outputs).sum::<usize>()
     }
 
     fn groups(&self) -> Range<usize> {
@@ -231,8 +234,8 @@ impl Scheduler {
         self.running.iter().filter(move |running| running.sequence.group() == group)
     }
 
-    fn has_pages_for(&self, group: usize, turns: &[Turn]) -> bool {
-        self.session.has_pages_for(group, &turns.iter().map(|turn| turn.segment(&self.running)).collect::<Vec<_>>())
+    fn has_pages_for(&self, group: usize, batch: &[BatchItem]) -> bool {
+        self.session.has_pages_for(group, &batch.iter().map(|item| item.segment(&self.running)).collect::<Vec<_>>())
     }
 
     fn admission(&self, Waiting { id, generation, .. }: &Waiting, group: usize) -> Admission {
@@ -278,20 +281,20 @@ impl Scheduler {
 
     /// Divides a step's rows among a group's running requests. Each reply gets one. The oldest prompt gets half of the
     /// spare rows, so that it ends. The shortest get the rest, so that they do not wait for a huge one.
-    fn share_rows(&self, group: usize) -> Vec<Turn> {
-        let mut turns = Vec::new();
+    fn share_rows(&self, group: usize) -> Vec<BatchItem> {
+        let mut batch = Vec::new();
         let mut prompts = Vec::new();
         for (index, running) in self.running.iter().enumerate().filter(|(_, running)| running.sequence.group() == group)
         {
             if running.unread() == 1 && running.next_segment() == 1 {
-                turns.push((index, 1))
+                batch.push((index, 1))
             } else {
                 prompts.push((index, 0))
             }
         }
-        let rows = self.step_rows(turns.len());
-        turns.truncate(rows);
-        let mut spare = (rows - turns.len()).div_ceil(1 + usize::from(self.has_encoded));
+        let rows = self.step_rows(batch.len());
+        batch.truncate(rows);
+        let mut spare = (rows - batch.len()).div_ceil(1 + usize::from(self.has_encoded));
         if let Some((oldest, rows)) = prompts.first_mut() {
             *rows = self.running[*oldest].next_segment().min(spare.div_ceil(2));
             spare -= *rows;
@@ -302,11 +305,11 @@ impl Scheduler {
             (*rows, spare) = (*rows + more, spare - more);
         }
         let mut spare_outputs = self.session.options().limits.max_outputs;
-        let turn = |(index, rows)| {
-            let turn = Turn::new(index, &self.running[index], rows, spare_outputs);
-            spare_outputs -= turn.outputs;
-            turn
+        let item = |(index, rows)| {
+            let item = BatchItem::new(index, &self.running[index], rows, spare_outputs);
+            spare_outputs -= item.outputs;
+            item
         };
-        turns.into_iter().chain(prompts).map(turn).filter(|turn| !turn.tokens.is_empty()).collect()
+        batch.into_iter().chain(prompts).map(item).filter(|item| !item.tokens.is_empty()).collect()
     }
 }

@@ -5,19 +5,21 @@ use std::sync::Arc;
 use dsc_abi::PAGE_POSITIONS;
 use dsc_runtime::{Embeddings, Hit, Result, SequenceId, Session, Snapshot, Span};
 
-use crate::draft::Drafter;
+use crate::drafter::Drafter;
 use crate::event::RequestId;
 use crate::generation::Generation;
 use crate::images::PromptImage;
 
-/// Where snapshots of the rings are taken, in pages before the end of a prompt's last full page. They serve the same
-/// prompt or its next turn, and the same text with another question, short or long. Each costs a step of its own, and
-/// rows that could otherwise be skipped.
+/// The places at which a sequence's sliding-window KV caches (rings) are copied to a snapshot, in pages before the end
+/// of its prompt's last full page. The first serves the same prompt or its next turn. The others serve the same text
+/// followed by another question, short or long. Each snapshot costs a step of its own, and tokens that prefill could
+/// otherwise skip.
 const SNAPSHOT_DISTANCES: [usize; 3] = [0, 2, 8];
 
 /// A long prompt also gets a snapshot every so many tokens, so that an interrupted prefill need not start again.
-const WAYPOINT_TOKENS: usize = 256 * PAGE_POSITIONS;
+const SNAPSHOT_INTERVAL: usize = 256 * PAGE_POSITIONS;
 
+/// A request that has a slot and a sequence in the KV cache.
 pub(crate) struct Running {
     pub(crate) id: RequestId,
     pub(crate) generation: Generation,
@@ -27,10 +29,10 @@ pub(crate) struct Running {
     /// How many tokens the request had when it last started running.
     prompt_length: usize,
     /// The positions still ahead at which to take a snapshot, the nearest last.
-    marks: Vec<usize>,
+    snapshot_positions: Vec<usize>,
     /// The images that have their embeddings, and that prefill has not passed.
     spans: Vec<Span>,
-    /// The number of the first image that is neither among those nor behind.
+    /// The index of the first image that still needs its embeddings.
     next_image: usize,
 }
 
@@ -44,30 +46,42 @@ impl Running {
         hit: Hit,
     ) -> Self {
         let prompt_length = generation.tokens().len();
-        let mut marks = Vec::new();
+        let mut snapshot_positions = Vec::new();
         if session.has_rings() && session.options().pools().snapshots > 0 {
             let full_pages = (prompt_length - 1) / PAGE_POSITIONS;
-            marks.extend(SNAPSHOT_DISTANCES.map(|distance| full_pages.saturating_sub(distance) * PAGE_POSITIONS));
+            snapshot_positions
+                .extend(SNAPSHOT_DISTANCES.map(|distance| full_pages.saturating_sub(distance) * PAGE_POSITIONS));
             // Two prompts diverge here, so a third probably will.
-            marks.push(hit.known);
-            marks.extend((0..prompt_length).step_by(WAYPOINT_TOKENS));
-            marks.retain(|&mark| mark > hit.reused);
-            marks.sort_unstable_by(|one, other| other.cmp(one));
-            marks.dedup();
+            snapshot_positions.push(hit.known);
+            snapshot_positions.extend((0..prompt_length).step_by(SNAPSHOT_INTERVAL));
+            snapshot_positions.retain(|&position| position > hit.reused);
+            snapshot_positions.sort_unstable_by(|one, other| other.cmp(one));
+            snapshot_positions.dedup();
         }
         let next_image = generation.images().partition_point(|image| image.end() <= hit.reused);
-        Self { id, generation, sequence, length: hit.reused, prompt_length, marks, spans: Vec::new(), next_image }
+        Self {
+            id,
+            generation,
+            sequence,
+            length: hit.reused,
+            prompt_length,
+            snapshot_positions,
+            spans: Vec::new(),
+            next_image,
+        }
     }
 
+    /// How many of the request's tokens are not yet in the KV cache.
     pub(super) fn unread(&self) -> usize {
         self.generation.tokens().len() - self.length
     }
 
-    /// The most tokens that its next step may take. It stops before an image that has no embeddings yet.
+    /// The most tokens that the request's next step may take. They end at the next snapshot, and before an image that
+    /// has no embeddings yet.
     pub(super) fn next_segment(&self) -> usize {
         let image = self.generation.images().get(self.next_image);
         let open = image.map_or(usize::MAX, |image| image.start.saturating_sub(self.length));
-        self.marks.last().map_or(self.unread(), |mark| mark - self.length).min(open)
+        self.snapshot_positions.last().map_or(self.unread(), |position| position - self.length).min(open)
     }
 
     /// The first image that has no embeddings yet, with its key, if it starts within a `chunk`.
@@ -91,7 +105,8 @@ impl Running {
     /// Whether this request's prefill will soon let the prompt with the cache keys `other` reuse more than the `reused`
     /// tokens that it can now.
     pub(super) fn leads(&self, other: &[u32], reused: usize) -> bool {
-        let next = self.marks.last().copied().unwrap_or((self.length + 1).next_multiple_of(PAGE_POSITIONS));
+        let next =
+            self.snapshot_positions.last().copied().unwrap_or((self.length + 1).next_multiple_of(PAGE_POSITIONS));
         reused < next
             && next < self.prompt_length.min(other.len())
             && self.generation.cache_keys()[..next] == other[..next]
@@ -100,11 +115,12 @@ impl Running {
     /// Tells the session which position is needed next, so that prefill can skip rows that cannot affect it. A snapshot
     /// needs the same rows as an output at its position would.
     pub(crate) fn hint_first_output(&self, session: &mut Session) {
-        let next_mark = self.marks.last().copied().unwrap_or(usize::MAX);
-        session.hint_first_output(self.sequence, next_mark.min(self.generation.next_output()));
+        let next_snapshot = self.snapshot_positions.last().copied().unwrap_or(usize::MAX);
+        session.hint_first_output(self.sequence, next_snapshot.min(self.generation.next_output()));
     }
 
-    /// Keeps those of the first `computed` positions that hold the request's tokens, and only then publishes them.
+    /// Cuts rejected guesses off the first `computed` positions, and only then publishes the full pages to the prefix
+    /// cache.
     pub(crate) fn keep(
         &mut self,
         session: &mut Session,
@@ -120,7 +136,7 @@ impl Running {
             self.spans.retain(|span| span.end() > self.length);
             session.place_images(self.sequence, self.spans.clone())?;
         }
-        let snapshot = match self.marks.pop_if(|mark| *mark == self.length) {
+        let snapshot = match self.snapshot_positions.pop_if(|position| *position == self.length) {
             Some(_) => Some(Snapshot::Lasting),
             None => (self.length >= self.prompt_length).then_some(Snapshot::Passing),
         };

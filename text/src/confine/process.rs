@@ -2,7 +2,7 @@
 //!
 //! A worker is the running program, started again under another name. A constructor that runs before `main` sees that
 //! name and never returns, so a program that links this crate has nothing to set up. If the crate is in a shared
-//! library, the program has no such constructor, and the worker is a fork.
+//! library, such as a Python module, the program has no such constructor, and the worker is a fork.
 
 use std::ffi::c_void;
 use std::io::{self, BufReader, Read};
@@ -47,7 +47,7 @@ impl Process {
         Self::execute().or_else(|_| Self::fork())
     }
 
-    /// The worker shares no memory and no lock with this process.
+    /// Starts a worker as a new program, which shares no memory and no lock with this process.
     pub(super) fn execute() -> io::Result<Self> {
         if !HAS_CONSTRUCTOR.load(Ordering::Relaxed) || !is_in_main_program() {
             return Err(io::ErrorKind::Unsupported.into());
@@ -66,6 +66,7 @@ impl Process {
         Self::greeted(id.cast_signed(), ours)
     }
 
+    /// Starts a worker as a copy of this process, for a program that cannot be started again as one.
     pub(super) fn fork() -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         // SAFETY: the child never returns into the caller's code, so no owner of the descriptors that it closes is used
@@ -99,9 +100,9 @@ impl Process {
         Ok(process)
     }
 
-    /// This is also false in a fork of the process that started the worker, which must not use it.
+    /// Whether the worker is alive. This is also false in a fork of the process that started it, which must not use it.
     pub(super) fn is_running(&self) -> bool {
-        // SAFETY: the call takes no memory of ours.
+        // SAFETY: `waitpid` accepts a null pointer for the status.
         unsafe { libc::waitpid(self.id, ptr::null_mut(), libc::WNOHANG) == 0 }
     }
 }
@@ -109,7 +110,8 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         if self.is_running() {
-            // SAFETY: these calls take no memory of ours. The child has not been waited for, so the id is still its own.
+            // SAFETY: the only pointer is a null one, which `waitpid` accepts. The child has not been waited for, so
+            // the id is still its own.
             unsafe {
                 libc::kill(self.id, libc::SIGKILL);
                 libc::waitpid(self.id, ptr::null_mut(), 0);
@@ -134,7 +136,7 @@ fn is_in_main_program() -> bool {
         // SAFETY: `dladdr` does not read through the address, and it has filled `info` unless it returns 0.
         unsafe { (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| info.assume_init().dli_fbase) }
     };
-    // SAFETY: the call takes no memory of ours.
+    // SAFETY: `getauxval` takes no pointer.
     let entry = unsafe { libc::getauxval(libc::AT_ENTRY) };
     file_of(entry as *const c_void).is_some_and(|program| file_of(before_main as *const c_void) == Some(program))
 }

@@ -1,4 +1,4 @@
-//! What a worker process does: it reads jobs, and runs each under the limits.
+//! The main loop of a worker process, which reads jobs and runs each under the limits.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -9,17 +9,18 @@ use llguidance::ParserFactory;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::grammar::parser;
-use crate::template::Rendering;
+use crate::jinja::Rendering;
+use crate::matcher;
 
 /// The memory that a job may map beyond what its worker has already.
 pub(super) const MEMORY_MIB: u64 = 512;
-/// A template can leak values that refer to themselves, so a worker that has grown by this much is replaced.
+/// The growth after which a worker is replaced. A template can leak values that refer to themselves.
 const MAX_GROWTH_MIB: u64 = 256;
 
+/// A piece of untrusted work.
 #[derive(Deserialize, Serialize)]
 pub(crate) enum Job {
-    /// Gives what [`Rendering::run`] does.
+    /// Renders a template. It gives the result of [`Rendering::run`].
     Render(Rendering),
     /// Keeps the bytes of each token for the schemas that follow. It gives a `Result<(), String>`.
     Vocabulary(Vec<Vec<u8>>),
@@ -27,9 +28,10 @@ pub(crate) enum Job {
     Schema(String),
 }
 
+/// A worker's reply to a job.
 #[derive(Deserialize, Serialize)]
 pub(super) struct Answer<T> {
-    /// There is none if the job panicked.
+    /// The job's result, unless it panicked.
     pub(super) result: Option<T>,
     /// Whether the worker should be given no more jobs.
     pub(super) is_spent: bool,
@@ -56,9 +58,9 @@ impl Job {
     fn run(self, parsers: &mut Option<ParserFactory>) -> Value {
         match self {
             Self::Render(rendering) => json!(rendering.run()),
-            Self::Vocabulary(words) => json!(parser::factory(&words).map(|factory| *parsers = Some(factory))),
+            Self::Vocabulary(words) => json!(matcher::factory(&words).map(|factory| *parsers = Some(factory))),
             Self::Schema(lark) => {
-                json!(parser::matcher(parsers.as_ref().expect("a vocabulary comes first"), lark).map(drop))
+                json!(matcher::compile(parsers.as_ref().expect("a vocabulary comes first"), lark).map(drop))
             }
         }
     }
@@ -67,7 +69,7 @@ impl Job {
 /// Answers jobs until the socket is closed.
 pub(super) fn serve(mut socket: &UnixStream) -> io::Result<()> {
     let mut inherited = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-    // SAFETY: `inherited` is valid, and the other calls take no memory of ours.
+    // SAFETY: `inherited` is valid, and the other calls take no pointers.
     unsafe {
         libc::getrlimit(libc::RLIMIT_AS, &mut inherited);
         // A failed allocation would otherwise dump core.
@@ -76,7 +78,7 @@ pub(super) fn serve(mut socket: &UnixStream) -> io::Result<()> {
     }
     let set_limits = |address_space: u64, seconds: u64| {
         let limit = libc::rlimit { rlim_cur: address_space.min(inherited.rlim_cur), ..inherited };
-        // SAFETY: `limit` is valid, and `alarm` takes no memory of ours.
+        // SAFETY: `limit` is valid, and `alarm` takes no pointer.
         unsafe {
             libc::setrlimit(libc::RLIMIT_AS, &limit);
             libc::alarm(seconds as libc::c_uint);

@@ -11,10 +11,10 @@ use serde_json::Value;
 use crate::Error;
 use crate::files::{bad_field, one_or_many};
 
-/// What goes between the parts of a message, as in DeepSeek's own API.
+/// The separator between the parts of a message, as in DeepSeek's own API.
 pub const GAP: &str = "\n\n";
 
-/// What the common chat APIs call a part that is an image, as its `type` or as its key.
+/// The names that the common chat APIs have for an image part, as its `type` or as its key.
 const IMAGE_PARTS: [&str; 3] = ["image", "image_url", "input_image"];
 
 const PART: &str = r#"{"type": "text", "text": "..."} or {"type": "image_url", "image_url": {"url": "..."}}"#;
@@ -22,6 +22,7 @@ const PART: &str = r#"{"type": "text", "text": "..."} or {"type": "image_url", "
 /// Where the images of a conversation may come from, besides `data:` URLs.
 #[derive(Clone, Copy)]
 pub(super) enum Origin {
+    /// There is no other source.
     Nowhere,
     /// Paths that are relative to the conversation's file.
     Files,

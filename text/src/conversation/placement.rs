@@ -5,10 +5,10 @@ use std::mem;
 
 use serde_json::{Value, json};
 
-use super::Conversation;
 use super::prefill::REASONING_KEYS;
+use super::{Conversation, GAP};
 
-/// What stands in for the result of a call that the client has not answered.
+/// The text that stands in for the result of a call that the client has not answered.
 const NO_RESULT: &str = "[no result]";
 
 /// A system message as a user's text, for a format that has no place for one after the start. Moving it to the start
@@ -75,8 +75,8 @@ impl Conversation {
     }
 }
 
-/// Joins the messages over which a client has spread the calls of one answer. Otherwise the first calls would seem to have
-/// no results, and the last would get them all.
+/// Joins the messages over which a client has spread the calls of one answer. Otherwise the first calls would seem to
+/// have no results, and the last would get them all.
 fn with_whole_answers(messages: Vec<Value>) -> Vec<Value> {
     let (mut joined, mut answers_in_a_row) = (Vec::<Value>::new(), 0);
     for message in messages {
@@ -93,10 +93,10 @@ fn with_whole_answers(messages: Vec<Value>) -> Vec<Value> {
     joined
 }
 
-/// Makes a user's message of each result that comes only after a further answer, and has it say which call it is for. As a
-/// result, it would be taken for that of another call.
+/// Makes a user's message of each result that comes only after a further answer, and has it say which call it is for.
+/// As a result, it would be taken for that of another call.
 fn name_late_results(messages: &mut [Value]) {
-    // For the id of each call that has no result yet, this has the number of its answer, and the name of its tool.
+    // This maps the id of each call that has no result yet to the number of its answer and the name of its tool.
     let (mut unanswered, mut answers) = (HashMap::<String, (usize, String)>::new(), 0);
     for message in messages {
         answers += usize::from(message["role"] == "assistant");
@@ -121,7 +121,7 @@ fn append_answer(answer: &mut Value, mut next: Value) {
     for key in ["content"].into_iter().chain(REASONING_KEYS) {
         let Some(more) = next[key].as_str().filter(|more| !more.is_empty()) else { continue };
         match &mut answer[key] {
-            Value::String(text) if !text.is_empty() => text.extend(["\n\n", more]),
+            Value::String(text) if !text.is_empty() => text.extend([GAP, more]),
             none => *none = more.into(),
         }
     }
@@ -130,8 +130,8 @@ fn append_answer(answer: &mut Value, mut next: Value) {
     }
 }
 
-/// The `results` in the order of their `calls`, and a note for each call that has none. Results whose ids do not say which
-/// call they answer go to the calls that are left, in their order.
+/// The `results` in the order of their `calls`, and a note for each call that has none. Results whose ids do not say
+/// which call they answer go to the calls that are left, in their order.
 fn in_order_of(calls: &[Value], results: &[&Value]) -> Vec<Value> {
     let places: HashMap<&str, usize> =
         calls.iter().enumerate().filter_map(|(place, call)| Some((call["id"].as_str()?, place))).collect();
@@ -150,6 +150,6 @@ fn in_order_of(calls: &[Value], results: &[&Value]) -> Vec<Value> {
 
 fn append_text(message: &mut Value, next: &Value) {
     if let Value::String(text) = &mut message["content"] {
-        text.extend(["\n\n", next["content"].as_str().unwrap_or_default()]);
+        text.extend([GAP, next["content"].as_str().unwrap_or_default()]);
     }
 }

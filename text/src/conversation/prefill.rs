@@ -1,23 +1,24 @@
-//! The start of an answer, which the model is to continue.
+//! Assistant prefill: a last message that is the start of an answer, which the model is to continue.
 
 use serde_json::Value;
 
 use super::Conversation;
-use crate::reply::Marker;
+use crate::markup::Marker;
 use crate::{Error, Thinking};
 
 pub(super) const REASONING_KEYS: [&str; 2] = ["reasoning_content", "reasoning"];
 
-/// How far an answer has come. With neither part, it has only been opened.
+/// The start of an answer. If it has neither part, the answer has only been opened.
 #[derive(Debug)]
 pub(crate) struct Prefill {
     pub(crate) reasoning: Option<String>,
-    /// Any reasoning is over if this is present.
+    /// The text after the reasoning. If this is present, the reasoning is over.
     pub(crate) answer: Option<String>,
 }
 
 impl Conversation {
-    /// Takes off a last message that is to be continued. If the model `reasons`, its content may have the reasoning too.
+    /// Takes off a last message that is to be continued. If the model `reasons`, its content may have the reasoning
+    /// too.
     pub(crate) fn pop_prefill(&mut self, reasons: bool) -> Option<Prefill> {
         let last = self.messages.pop_if(|last| is_continued(last))?;
         let content = last["content"].as_str().unwrap_or_default();
@@ -33,8 +34,8 @@ impl Conversation {
         Some(Prefill { reasoning: reasoning.map(String::from), answer: answer.map(String::from) })
     }
 
-    /// Turns thinking on if the answer that is to be continued has reasoning, which would otherwise be dropped. If thinking
-    /// has been turned off, the content is continued without it, as in DeepSeek's encoders.
+    /// Turns thinking on if the answer that is to be continued has reasoning, which would otherwise be dropped. If
+    /// thinking has been turned off, the content is continued without it, as in DeepSeek's encoders.
     pub(crate) fn think_if_prefilled(&mut self) -> Result<(), Error> {
         let Some(last) = self.messages.last_mut().filter(|last| is_continued(last) && has_reasoning(last)) else {
             return Ok(());

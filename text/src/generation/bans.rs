@@ -9,17 +9,17 @@ use crate::files::ConfigFile;
 /// Rules that keep tokens from being drawn. Each field has the name of its key. The default bans nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Bans {
-    /// No run of this many tokens appears twice in the prompt and the reply. 0 turns that off.
+    /// The length of the runs of tokens that may not appear twice in the prompt and the reply. 0 turns that off.
     no_repeat_ngram_size: usize,
-    /// The reply does not end before it and the prompt have this many tokens.
+    /// The fewest tokens of the prompt and the reply together.
     min_length: usize,
-    /// The reply does not end before it has this many tokens. This takes the place of `min_length`.
+    /// The fewest tokens of the reply, which takes the place of `min_length`.
     min_new_tokens: Option<usize>,
-    /// These are never drawn.
+    /// The tokens that are never drawn.
     suppress_tokens: Vec<u32>,
-    /// These do not start a reply.
+    /// The tokens that may not start a reply.
     begin_suppress_tokens: Vec<u32>,
-    /// None of these sequences is completed.
+    /// The sequences of tokens that may not be completed.
     bad_words_ids: Vec<Vec<u32>>,
 }
 

@@ -2,13 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{Constraint, ToolRule};
-use crate::Tokenizer;
-use crate::recipe::v3::{CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, FENCE, SEPARATOR};
-use crate::reply::Marker;
-use crate::tools::listed::OPEN_LIST;
-use crate::tools::tagged::{CLOSE, OPEN};
-use crate::tools::{DsmlNames, SectionForm, ToolFormat};
+use super::Constraint;
+use crate::markup::{
+    CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, CLOSE_TAG, DsmlNames, FENCE, Marker, OPEN_LIST, OPEN_TAG, SEPARATOR,
+    SectionForm, ToolFormat,
+};
+use crate::{Tokenizer, ToolRule};
 
 pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> Result<String, String> {
     let Constraint { schema, lenient_schema, tools, must_call, single_call } = constraint;
@@ -44,10 +43,10 @@ pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> Result<St
             )
         }
         ToolFormat::Tagged => {
-            let [open, close] = [OPEN, CLOSE].map(symbol);
-            let head = match tokenizer.added_token_id(OPEN) {
+            let [open, close] = [OPEN_TAG, CLOSE_TAG].map(symbol);
+            let head = match tokenizer.added_token_id(OPEN_TAG) {
                 Some(_) => format!("head: /{before}/? {open}"),
-                // Any text would go on past the tag.
+                // The tag is plain text here, so a greedy match of the text before it would run past it.
                 None => format!("head[lazy]: /{before}/? {open}"),
             };
             format!(
@@ -60,11 +59,11 @@ pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> Result<St
             "calls: (/{before}/? {} | tag) \"[\" tool {} \"]\"\ntag[lazy]: /{before}/? {}\ntool: {}",
             symbol(OPEN_LIST),
             more(r#"", " tool"#),
-            quoted(OPEN),
+            quoted(OPEN_TAG),
             any_tool(&call_object),
         ),
         ToolFormat::Dsml(names) => {
-            tools.iter().filter(|tool| tool.strict).try_for_each(stands_apart)?;
+            tools.iter().filter(|tool| tool.strict).try_for_each(check_independent_parameters)?;
             let dsml = Dsml { token: symbol(Marker::Dsml.spelling()), names };
             format!(
                 "calls: /({before})?</ {} call {} \"</\" {}\ncall: \"<\" tool \"</\" {}\ntool: {}",
@@ -80,6 +79,7 @@ pub(super) fn write(tokenizer: &Tokenizer, constraint: &Constraint) -> Result<St
     Ok(format!("start: {start}\n{calls}\n"))
 }
 
+/// The writer of the rules for DSML, the XML-like markup in which DeepSeek-V3.2 and later call tools.
 struct Dsml {
     token: String,
     names: DsmlNames,
@@ -125,7 +125,7 @@ impl Dsml {
 
 /// Refuses a schema that constrains a tool's parameters together. DSML calls give each parameter alone, so that cannot
 /// be enforced.
-fn stands_apart(tool: &ToolRule) -> Result<(), String> {
+fn check_independent_parameters(tool: &ToolRule) -> Result<(), String> {
     const JOINT_KEYS: [&str; 9] =
         ["$ref", "allOf", "anyOf", "oneOf", "not", "if", "dependentRequired", "minProperties", "maxProperties"];
     let is_recursive = tool.parameters.to_string().contains(r##""$ref":"#""##);

@@ -11,16 +11,25 @@ mod tagged;
 use self::dsml::Dsml;
 use self::sections::Sections;
 use self::tagged::Tagged;
-use super::Marker;
 use super::message::Deltas;
-use super::parser::Ending;
-use crate::tools::SectionForm;
+use crate::markup::{Marker, SectionForm};
 
+/// A parser for a run of tool calls, in one of the syntaxes.
 #[derive(Debug)]
 pub(super) enum CallReader {
     Dsml(Dsml),
     Sections(Sections),
     Tagged(Tagged),
+}
+
+/// Why a reply, or a stretch of calls in it, has ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum EndCause {
+    /// A limit ended it. A call that is open stays so, lest it be taken for a whole one.
+    #[default]
+    CutOff,
+    /// The model ended it, so what is open has only lost its closing markup.
+    EndToken,
 }
 
 /// The text that a reader gives back when its calls are over.
@@ -54,11 +63,11 @@ impl CallReader {
         Self::Tagged(Tagged::new(opening))
     }
 
-    pub(super) fn push(&mut self, letter: char, deltas: &mut Deltas) -> Option<Exit> {
+    pub(super) fn push(&mut self, character: char, deltas: &mut Deltas) -> Option<Exit> {
         match self {
-            Self::Dsml(reader) => reader.push(letter, deltas),
-            Self::Sections(reader) => reader.push(letter, deltas),
-            Self::Tagged(reader) => reader.push(letter, deltas),
+            Self::Dsml(reader) => reader.push(character, deltas),
+            Self::Sections(reader) => reader.push(character, deltas),
+            Self::Tagged(reader) => reader.push(character, deltas),
         }
     }
 
@@ -80,7 +89,7 @@ impl CallReader {
         }
     }
 
-    pub(super) fn finish(self, ending: Ending, deltas: &mut Deltas) -> Exit {
+    pub(super) fn finish(self, ending: EndCause, deltas: &mut Deltas) -> Exit {
         match self {
             Self::Dsml(reader) => reader.finish(ending, deltas),
             Self::Sections(reader) => reader.finish(ending, deltas),

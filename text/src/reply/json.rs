@@ -1,6 +1,6 @@
 //! Reads JSON as models write it, and gives it out valid and spaced as chat formats write it.
 //!
-//! These slips are mended: single quotes, keys without quotes, Python's `True`, `False` and `None`, line breaks and
+//! These slips are repaired: single quotes, keys without quotes, Python's `True`, `False` and `None`, line breaks and
 //! unknown escapes in strings, a comma before a closing bracket, and closing brackets that are missing at the end.
 //! Numbers and strings are never parsed, so none loses a digit.
 
@@ -9,11 +9,11 @@ use std::mem;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-const FENCE: &str = "```json";
+use crate::markup::FENCE;
 
-/// Mends one value, letter by letter.
+/// A streaming repairer of one JSON value, which reads a character at a time.
 #[derive(Debug, Default)]
-pub(super) struct Mender {
+pub(super) struct Repairer {
     /// The closing bracket of each object and array that is open.
     closers: Vec<char>,
     /// The quote of the string that is open.
@@ -22,49 +22,49 @@ pub(super) struct Mender {
     /// A number, a literal or a bare key that has not ended yet.
     word: String,
     /// Whether a comma has been read, which is written only if a value follows it.
-    owes_comma: bool,
-    /// The mended text that has not been taken.
-    mended: String,
+    has_pending_comma: bool,
+    /// The repaired text that has not been taken.
+    repaired: String,
 }
 
-impl Mender {
-    /// Reads a letter, and says whether it closed the outermost bracket.
-    pub(super) fn push(&mut self, letter: char) -> bool {
+impl Repairer {
+    /// Reads a character, and says whether it closed the outermost bracket.
+    pub(super) fn push(&mut self, character: char) -> bool {
         if let Some(quote) = self.quote {
-            self.push_quoted(letter, quote);
+            self.push_quoted(character, quote);
             return false;
         }
-        match letter {
+        match character {
             '"' | '\'' => {
                 self.begin_value();
-                self.mended.push('"');
-                self.quote = Some(letter);
+                self.repaired.push('"');
+                self.quote = Some(character);
             }
             '{' | '[' => {
                 self.begin_value();
-                self.mended.push(letter);
-                self.closers.push(if letter == '{' { '}' } else { ']' });
+                self.repaired.push(character);
+                self.closers.push(if character == '{' { '}' } else { ']' });
             }
             '}' | ']' => {
                 self.end_word();
-                self.mended.push(letter);
-                self.owes_comma = false;
+                self.repaired.push(character);
+                self.has_pending_comma = false;
                 self.closers.pop();
                 return self.closers.is_empty();
             }
             ',' => {
                 self.end_word();
-                self.owes_comma = true;
+                self.has_pending_comma = true;
             }
             ':' => {
                 if !self.word.is_empty() {
                     self.word = Value::from(self.word.trim_end()).to_string();
                 }
                 self.end_word();
-                self.mended += ": ";
+                self.repaired += ": ";
             }
-            _ if letter.is_whitespace() && self.word.is_empty() => {}
-            _ => self.word.push(letter),
+            _ if character.is_whitespace() && self.word.is_empty() => {}
+            _ => self.word.push(character),
         }
         false
     }
@@ -74,7 +74,7 @@ impl Mender {
         if !self.is_in_string() {
             self.word.truncate(self.word.trim_end_matches(is_fence_or_blank).len());
             self.end_word();
-            self.mended.extend(self.closers.drain(..).rev());
+            self.repaired.extend(self.closers.drain(..).rev());
         }
     }
 
@@ -84,40 +84,40 @@ impl Mender {
 
     /// Takes the text that is final.
     pub(super) fn take(&mut self) -> String {
-        mem::take(&mut self.mended)
+        mem::take(&mut self.repaired)
     }
 
-    fn push_quoted(&mut self, letter: char, quote: char) {
+    fn push_quoted(&mut self, character: char, quote: char) {
         if mem::take(&mut self.follows_backslash) {
-            match letter {
-                '"' | '\\' | '/' | 'b' | 'f' | 'n' | 'r' | 't' | 'u' => return self.mended.extend(['\\', letter]),
-                _ if letter == quote => return self.mended.push(letter),
+            match character {
+                '"' | '\\' | '/' | 'b' | 'f' | 'n' | 'r' | 't' | 'u' => return self.repaired.extend(['\\', character]),
+                _ if character == quote => return self.repaired.push(character),
                 // A regular expression such as `\d` means its backslash.
-                _ => self.mended += r"\\",
+                _ => self.repaired += r"\\",
             }
         }
-        match letter {
+        match character {
             '\\' => self.follows_backslash = true,
-            _ if letter == quote => {
-                self.mended.push('"');
+            _ if character == quote => {
+                self.repaired.push('"');
                 self.quote = None;
             }
-            '"' | '\0'..' ' => self.mended += &escape(letter.encode_utf8(&mut [0; 4])),
-            _ => self.mended.push(letter),
+            '"' | '\0'..' ' => self.repaired += &escape(character.encode_utf8(&mut [0; 4])),
+            _ => self.repaired.push(character),
         }
     }
 
     fn begin_value(&mut self) {
         self.end_word();
-        self.pay_comma();
+        self.write_pending_comma();
     }
 
     fn end_word(&mut self) {
         let word = mem::take(&mut self.word);
         if !word.is_empty() {
-            self.pay_comma();
+            self.write_pending_comma();
         }
-        self.mended += match word.trim_end() {
+        self.repaired += match word.trim_end() {
             "True" => "true",
             "False" => "false",
             "None" => "null",
@@ -125,28 +125,28 @@ impl Mender {
         };
     }
 
-    fn pay_comma(&mut self) {
-        if mem::take(&mut self.owes_comma) {
-            self.mended += ", ";
+    fn write_pending_comma(&mut self) {
+        if mem::take(&mut self.has_pending_comma) {
+            self.repaired += ", ";
         }
     }
 }
 
 /// The valid JSON that `text` was meant to be, if it is one value, perhaps within a code fence.
-pub(super) fn mend(text: &str) -> Option<String> {
+pub(super) fn repair(text: &str) -> Option<String> {
     let text = text.trim_start();
-    let mut letters = text.strip_prefix(FENCE).unwrap_or(text).trim_start_matches('`').chars();
-    let mut mender = Mender::default();
-    if !letters.any(|letter| mender.push(letter)) {
-        mender.close();
+    let mut characters = text.strip_prefix(FENCE).unwrap_or(text).trim_start_matches('`').chars();
+    let mut repairer = Repairer::default();
+    if !characters.any(|character| repairer.push(character)) {
+        repairer.close();
     }
-    Some(mender.take()).filter(|json| letters.all(is_surplus) && is_valid(json))
+    Some(repairer.take()).filter(|json| characters.all(is_surplus) && is_valid(json))
 }
 
-/// Like [`mend`], for an object, which the model may also have written within a string.
-pub(super) fn mend_object(text: &str) -> Option<String> {
-    let json = mend(text)?;
-    let json = serde_json::from_str::<String>(&json).map_or(Some(json), |quoted| mend(&quoted))?;
+/// Like [`repair`], for an object, which the model may also have written within a string.
+pub(super) fn repair_object(text: &str) -> Option<String> {
+    let json = repair(text)?;
+    let json = serde_json::from_str::<String>(&json).map_or(Some(json), |quoted| repair(&quoted))?;
     json.starts_with('{').then_some(json)
 }
 
@@ -154,7 +154,7 @@ pub(super) fn mend_object(text: &str) -> Option<String> {
 pub(super) fn arguments(text: &str) -> String {
     match text.trim() {
         text if text == "null" || may_lead_to_json(text.trim_end_matches(is_fence_or_blank)) => "{}".into(),
-        text => mend_object(text).unwrap_or_else(|| text.into()),
+        text => repair_object(text).unwrap_or_else(|| text.into()),
     }
 }
 
@@ -163,13 +163,13 @@ pub(super) fn may_lead_to_json(text: &str) -> bool {
     FENCE.starts_with(text.trim())
 }
 
-/// Whether `letter` says nothing after a whole value, as a closing fence or a bracket too many does.
-pub(super) fn is_surplus(letter: char) -> bool {
-    is_fence_or_blank(letter) || matches!(letter, '}' | ']')
+/// Whether `character` says nothing after a whole value, as a closing fence or a bracket too many does.
+pub(super) fn is_surplus(character: char) -> bool {
+    is_fence_or_blank(character) || matches!(character, '}' | ']')
 }
 
-fn is_fence_or_blank(letter: char) -> bool {
-    letter == '`' || letter.is_whitespace()
+fn is_fence_or_blank(character: char) -> bool {
+    character == '`' || character.is_whitespace()
 }
 
 pub(super) fn is_valid(json: &str) -> bool {
@@ -182,7 +182,7 @@ pub(super) fn escape(text: &str) -> String {
     quoted[1..quoted.len() - 1].into()
 }
 
-/// The texts of the items of a valid array that has been mended, or of the keys and values of such an object.
+/// The texts of the items of a valid array that has been repaired, or of the keys and values of such an object.
 pub(super) fn items(json: &str) -> impl Iterator<Item = &str> {
     let mut rest = &json[1..];
     std::iter::from_fn(move || {
@@ -194,7 +194,7 @@ pub(super) fn items(json: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// The texts of each key, with its quotes, and of its value, for a valid object that has been mended.
+/// The texts of each key, with its quotes, and of its value, for a valid object that has been repaired.
 pub(super) fn members(json: &str) -> Vec<(&str, &str)> {
     let mut items = items(json);
     std::iter::from_fn(|| items.next().zip(items.next())).collect()

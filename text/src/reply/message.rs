@@ -1,10 +1,10 @@
-//! What a reply says, without its markup.
+//! The parsed form of a reply, without its markup, and the deltas that build it up.
 
 /// A reply's reasoning, its answer, and the tools that it calls.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Message {
-    /// What the model wrote before it answered, if it thinks.
+    /// The text that the model wrote before it answered, if it thinks.
     pub reasoning: String,
     /// The answer.
     pub content: String,

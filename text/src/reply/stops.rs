@@ -5,6 +5,7 @@ use std::mem;
 use super::{Delta, Piece};
 use crate::Error;
 
+/// A filter that holds text back while it may be the start of a stop string.
 #[derive(Debug)]
 pub(super) struct StopFilter {
     stops: Vec<String>,
@@ -23,7 +24,8 @@ impl StopFilter {
         Ok(Self { stops: stops.to_vec(), held_content: String::new(), held_text: String::new(), has_stopped: false })
     }
 
-    /// Passes on what cannot be part of a stop string, of some more `text` and the `deltas` that it has given.
+    /// Takes more `text` and the `deltas` that the parser made of it, and passes on what cannot be part of a stop
+    /// string.
     pub(super) fn push(&mut self, text: &str, is_reasoning: bool, deltas: Vec<Delta>) -> Piece {
         let mut piece = Piece::default();
         if self.has_stopped {
@@ -67,7 +69,8 @@ impl StopFilter {
         piece
     }
 
-    /// The stop string that would have been completed first had `text` come letter by letter, and where it starts.
+    /// The stop string that would have been completed first had `text` come character by character, and where it
+    /// starts.
     pub(super) fn first_stop(&self, text: &str) -> Option<(usize, &str)> {
         let found = self.stops.iter().filter_map(|stop| Some((text.find(stop)?, stop.as_str())));
         found.min_by_key(|(start, stop)| (start + stop.len(), *start))

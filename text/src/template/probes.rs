@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{ChatTemplate, thinking_switch};
 use crate::{Conversation, Error};
 
-/// What a template writes of earlier tool calls.
+/// The parts of earlier tool calls that a template writes.
 #[derive(Clone, Copy)]
 pub(crate) struct ToolHistory {
     pub(crate) has_calls: bool,
@@ -67,7 +67,7 @@ impl ChatTemplate {
         Ok(has_switch || on == always_thinks)
     }
 
-    /// What `add_generation_prompt` adds after a question.
+    /// The text that `add_generation_prompt` adds after a question.
     pub(super) fn header(&self, conversation: &Conversation, variables: minijinja::Value) -> String {
         let probe = probe(vec![question()], conversation);
         let [with, without] = [true, false].map(|add_generation_prompt| {

@@ -3,20 +3,20 @@
 use deepseek_recipe_core::prompt::Prompt;
 
 use super::{ChatFormat, Tokenizer, guard, unusable};
-use crate::recipe::{IMAGE_PLACEHOLDER, v3};
-use crate::reply::Marker;
+use crate::builtin::v3;
+use crate::markup::{
+    CALL_TOKENS, DsmlNames, FENCE, IMAGE_PLACEHOLDER, Marker, OPEN_LIST, OPEN_TAG, SectionForm, ToolFormat,
+};
 use crate::template::{ChatTemplate, ToolHistory};
-use crate::tools::{DsmlNames, SectionForm, ToolFormat, bare, listed, tagged};
+use crate::tools::{bare, listed, tagged};
 use crate::{Conversation, Error};
 
 /// A prompt in which control tokens can still be told from text that spells them.
 enum Rendered {
+    /// A built-in format's output, which lists the ranges of its control tokens.
     Marked(Prompt),
     /// A template's output, in which `wedge` breaks up each spelling of a control token that is mere text.
-    Broken {
-        text: String,
-        wedge: char,
-    },
+    Broken { text: String, wedge: char },
 }
 
 /// Like [`Tokenizer::encode_chat`], with one of `spans` in place of each image's placeholder.
@@ -64,24 +64,24 @@ impl Tokenizer {
         ids.map_err(|cause| unusable(&self.path, cause))
     }
 
-    pub(crate) fn uses_recipe(&self) -> bool {
-        matches!(self.chat, Some(ChatFormat::Recipe(_)))
+    pub(crate) fn has_builtin_format(&self) -> bool {
+        matches!(self.chat, Some(ChatFormat::Builtin(_)))
     }
 
     pub(crate) fn tool_format(&self) -> Option<ToolFormat> {
         let template = match self.chat.as_ref()? {
-            ChatFormat::Recipe(recipe) => return Some(recipe.tool_format()),
+            ChatFormat::Builtin(builtin) => return Some(builtin.tool_format()),
             ChatFormat::Template(template) => template,
         };
         let knows = |token: &str| template.mentions(token) && self.added_token_id(token).is_some();
         Some(if template.lists_tools() && knows(Marker::Dsml.spelling()) {
             ToolFormat::Dsml(if template.mentions(DsmlNames::V32.calls) { DsmlNames::V32 } else { DsmlNames::V4 })
-        } else if v3::CALL_TOKENS.into_iter().all(knows) {
+        } else if CALL_TOKENS.into_iter().all(knows) {
             // Models distilled from R1 have its template, but not its tokens, so they do not come here.
-            ToolFormat::Sections(if template.mentions(v3::FENCE) { SectionForm::Fenced } else { SectionForm::Bare })
+            ToolFormat::Sections(if template.mentions(FENCE) { SectionForm::Fenced } else { SectionForm::Bare })
         } else if self.writes_list(template) {
             ToolFormat::Listed
-        } else if template.lists_tools() && !template.mentions(tagged::OPEN) {
+        } else if template.lists_tools() && !template.mentions(OPEN_TAG) {
             return None;
         } else {
             ToolFormat::Tagged
@@ -92,9 +92,9 @@ impl Tokenizer {
     /// itself does not count, as it may put them in any form after that token.
     fn writes_list(&self, template: &ChatTemplate) -> bool {
         template.lists_tools()
-            && template.mentions(listed::OPEN_LIST)
+            && template.mentions(OPEN_LIST)
             && !template.mentions("tool_calls")
-            && self.added_token_id(listed::OPEN_LIST).is_some()
+            && self.added_token_id(OPEN_LIST).is_some()
     }
 
     fn render(&self, conversation: &Conversation) -> Result<Rendered, Error> {
@@ -102,7 +102,7 @@ impl Tokenizer {
         if conversation.ends_with_empty_question() {
             return Err(Error::EmptyPrompt);
         }
-        let writes_images = matches!(format, ChatFormat::Recipe(recipe) if recipe.writes_images());
+        let writes_images = matches!(format, ChatFormat::Builtin(builtin) if builtin.writes_images());
         if !writes_images && let Some(image) = conversation.images().first() {
             return Err(Error::NoVision { image: dsc_images::name_of(image).to_owned() });
         }
@@ -110,7 +110,7 @@ impl Tokenizer {
         conversation.order_results();
         conversation.think_if_prefilled()?;
         match format {
-            ChatFormat::Recipe(recipe) => recipe.render(&conversation).map(Rendered::Marked),
+            ChatFormat::Builtin(builtin) => builtin.render(&conversation).map(Rendered::Marked),
             ChatFormat::Template(template) => self.render_by(template, conversation),
         }
     }

@@ -1,4 +1,5 @@
-//! Runs the stages of the `tokenizers` library, by hand where its own way through them does not do.
+//! Encodes text with the `tokenizers` library. Its stages are run one by one where long texts must be cut first, or
+//! added tokens must stay text.
 
 use tokenizers::normalizer::Range;
 use tokenizers::{AddedVocabulary, Encoding, Model, OffsetType, PreTokenizer, Result};

@@ -1,6 +1,6 @@
 //! Folds together the tokens that differ only in case, accents, width or surrounding space.
 //!
-//! A model's tables are addressed by these ids, so every step has to match its training, down to the version of
+//! Engram's n-gram tables are addressed by these ids, so every step has to match its training, down to the version of
 //! Unicode. That is why the tables are those of the `tokenizers` library, and not the newest.
 
 use std::borrow::Cow;

@@ -23,8 +23,8 @@ const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
 const UNUSED: u64 = 5;
 
-/// A GGUF file has room for few end tokens, where `generation_config.json` had a list. Like llama.cpp, dsc therefore ends
-/// a reply at these control tokens too.
+/// The control tokens that end a reply even if the file does not say so, as in llama.cpp. A GGUF file has room for few
+/// end tokens, where `generation_config.json` had a list.
 const USUAL_END_TOKENS: [&str; 5] = ["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>"];
 
 /// The names of special tokens in GGUF's keys, and in `tokenizer_config.json`.
@@ -65,8 +65,8 @@ pub fn check_gguf_tokenizer(metadata: &Map<String, Value>, path: &Path) -> Resul
     Metadata { keys: metadata, path }.kind().map(drop)
 }
 
-/// Whether `token` is one of DeepSeek's markers of roles and tool calls. The converter takes those for special tokens, which
-/// have no text, and the models' own tokenizers do not.
+/// Whether `token` is one of DeepSeek's markers of roles and tool calls. The converter takes those for special tokens,
+/// which have no text, and the models' own tokenizers do not.
 fn is_deepseek_markup(token: &str) -> bool {
     token.starts_with("<｜") && !["▁sentence", "▁pad▁", "place▁holder"].iter().any(|special| token.contains(special))
 }
@@ -147,7 +147,7 @@ impl<'a> Metadata<'a> {
         Ok(Vocabulary { tokens, ids })
     }
 
-    /// `tokenizer.json`, and whether a text starts with the BOS token if the file does not say.
+    /// The contents of `tokenizer.json`, and whether a text starts with the BOS token if the file does not say.
     fn tokenizer(&self, kind: Kind, vocabulary: &Vocabulary) -> Result<(Value, bool), Error> {
         let (mut tokenizer, adds_bos) = match kind {
             Kind::ByteLevel(splitting) => self.byte_level(splitting)?,
@@ -178,7 +178,8 @@ impl<'a> Metadata<'a> {
         Ok((tokenizer, splitting == Splitting::Llama3))
     }
 
-    /// SentencePiece joins the two neighbours that make the token with the best score, which orders the merges.
+    /// The BPE tokenizer that equals a SentencePiece one. That joins the two neighbours that make the token with the
+    /// best score, so the scores order the merges.
     fn sentencepiece(&self, vocabulary: &Vocabulary) -> Result<Value, Error> {
         const SPACE: &str = "\u{2581}";
         /// Merges take time and memory as the square of a token's length. Published vocabularies have a few million.

@@ -1,7 +1,8 @@
 //! Keeps the control tokens that a message spells out from being read as such, when a template writes the prompt.
 //!
-//! A template's output does not say which letters are its own. So each spelling is broken by a character that the
-//! conversation does not have, and that is taken out again from the text between the real control tokens.
+//! A template's output does not say which characters are its own. So each spelling is broken by a wedge, which is a
+//! character that the conversation does not have. The wedge is taken out again from the text between the real control
+//! tokens.
 
 use serde_json::Value;
 use tokenizers::{AddedToken, Result, Tokenizer};
@@ -9,7 +10,8 @@ use tokenizers::{AddedToken, Result, Tokenizer};
 use crate::Conversation;
 use crate::conversation::has_reasoning;
 
-/// The control tokens that are left whole in the content of an answer. Templates look for them to cut its reasoning off.
+/// The control tokens that are left whole in the content of an answer. Templates look for them to cut its reasoning
+/// off.
 const ANSWER_MARKUP: [&str; 2] = ["<think>", "</think>"];
 
 /// Whether an added token is a control token. Some vocabularies add plain words or runs of spaces too.
@@ -17,6 +19,7 @@ pub(super) fn is_control(token: &AddedToken) -> bool {
     token.special || token.content.contains(['<', '[', '｜'])
 }
 
+/// The spellings that must not reach a template whole.
 pub(super) struct Guard {
     /// The spellings of the control tokens, sorted. None begins with another, since breaking the shorter breaks both.
     spellings: Vec<String>,
@@ -88,7 +91,7 @@ pub(super) fn encode_broken(tokenizer: &super::Tokenizer, text: &str, wedge: cha
     let added = tokenizer.inner.get_added_vocabulary().get_added_tokens_decoder();
     let tokens = encoding.get_ids().iter().copied().zip(encoding.get_offsets());
     let mut ids = Vec::with_capacity(encoding.len());
-    // This holds where the text since the latest added token starts, and where its ids do.
+    // `run` is where the text since the latest added token starts, and where its ids do.
     let mut run = (0, 0);
     let mend = |ids: &mut Vec<u32>, (start, first_id), end| -> Result<()> {
         if let Some(plain) = text.get(start..end).filter(|plain: &&str| plain.contains(wedge)) {
@@ -98,7 +101,7 @@ pub(super) fn encode_broken(tokenizer: &super::Tokenizer, text: &str, wedge: cha
         Ok(())
     };
     for (id, &(start, end)) in tokens {
-        // An added token can also be the model's answer to a letter that it lacks.
+        // An added token may also be the unknown token, which stands for a character that the vocabulary lacks.
         let is_spelled = |token: &AddedToken| text.get(start..end).is_some_and(|at| at.contains(&token.content));
         if added.get(&id).is_some_and(is_spelled) {
             mend(&mut ids, run, start)?;

@@ -10,8 +10,8 @@ const SPELLINGS: [[&str; 3]; 3] = [
     ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"],
 ];
 
-/// The prompt that asks for the text between `prefix` and `suffix`, if the vocabulary has the tokens for that. A control
-/// token that either text spells out stays text.
+/// The prompt that asks for the text between `prefix` and `suffix`, if the vocabulary has the tokens for that. A
+/// control token that either text spells out stays text.
 pub fn encode_infill(tokenizer: &Tokenizer, prefix: &str, suffix: &str) -> Result<Option<Vec<u32>>, Error> {
     let ids = |spellings: [&str; 3]| match spellings.map(|spelling| tokenizer.added_token_id(spelling)) {
         [Some(begin), Some(hole), Some(end)] => Some([begin, hole, end]),

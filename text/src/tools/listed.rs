@@ -4,11 +4,8 @@ use deepseek_recipe_core::json::stringify_python_style;
 use serde_json::Value;
 
 use super::{call_object, move_calls};
+use crate::markup::OPEN_LIST;
 use crate::{Conversation, Error};
-
-/// The token that opens the list. Granite 3.1 is apt to write the text `<tool_call>` in its place, so a reply may have
-/// either.
-pub(crate) const OPEN_LIST: &str = "<|tool_call|>";
 
 /// Moves earlier calls into their messages' content, for a template that writes nothing else of a message.
 pub(crate) fn calls_in_content(conversation: &mut Conversation) -> Result<(), Error> {

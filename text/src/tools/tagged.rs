@@ -5,11 +5,8 @@ use deepseek_recipe_core::messages::ToolCall;
 use serde_json::{Value, json};
 
 use super::{call_object, listing, move_calls};
-use crate::recipe::messages;
-use crate::{Conversation, Error};
-
-pub(crate) const OPEN: &str = "<tool_call>";
-pub(crate) const CLOSE: &str = "</tool_call>";
+use crate::markup::{CLOSE_TAG, OPEN_TAG};
+use crate::{Conversation, Error, typed_messages};
 
 /// Moves earlier calls into their messages' content.
 pub(crate) fn calls_in_content(conversation: &mut Conversation) -> Result<(), Error> {
@@ -35,12 +32,12 @@ pub(crate) fn results_as_questions(conversation: &mut Conversation) {
 
 /// Moves the tools into the system message, with an example of a call.
 pub(crate) fn tools_in_system_message(conversation: &mut Conversation) -> Result<(), Error> {
-    let tools = messages::tools(conversation)?;
+    let tools = typed_messages::tools(conversation)?;
     conversation.tools.clear();
     if !tools.is_empty() {
         conversation.add_to_system(&format!(
             "You can call these tools:\n{}\nTo call one, write its name and its arguments as JSON, like this:\n\
-             {OPEN}\n{{\"name\": \"NAME\", \"arguments\": {{\"KEY\": \"VALUE\"}}}}\n{CLOSE}",
+             {OPEN_TAG}\n{{\"name\": \"NAME\", \"arguments\": {{\"KEY\": \"VALUE\"}}}}\n{CLOSE_TAG}",
             listing(&tools),
         ));
     }
@@ -48,5 +45,5 @@ pub(crate) fn tools_in_system_message(conversation: &mut Conversation) -> Result
 }
 
 fn call(call: &ToolCall) -> String {
-    format!("{OPEN}\n{}\n{CLOSE}", stringify_python_style(&call_object(call)))
+    format!("{OPEN_TAG}\n{}\n{CLOSE_TAG}", stringify_python_style(&call_object(call)))
 }

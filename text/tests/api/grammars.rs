@@ -1,6 +1,6 @@
 //! What a grammar lets through of the wishes of a made-up model.
 
-use dsc_text::{Constraint, Grammar, GrammarCompiler, Message, ReplyStream, Stage, Tokenizer, ToolRule};
+use dsc_text::{Constraint, Grammar, GrammarCompiler, Message, Phase, ReplyStream, Tokenizer, ToolRule};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
@@ -37,12 +37,12 @@ impl Model {
             let mut logits: Vec<f32> = (0..VOCABULARY).map(|_| random.random()).collect();
             logits[closers[random.random_range(0..closers.len())] as usize] = 2.0;
             script.next().into_iter().for_each(|id| logits[id as usize] = 3.0);
-            let (before, mask) = (stream.stage(), grammar.mask(stream.stage()).unwrap());
+            let (before, mask) = (stream.phase(), grammar.mask(stream.phase()).unwrap());
             let allowed = (0..VOCABULARY).filter(|id| mask[id / 32] >> (id % 32) & 1 == 1);
             let token = allowed.max_by(|&one, &other| logits[one].total_cmp(&logits[other])).unwrap() as u32;
             let is_over = self.end_tokens.contains(&token) || {
                 message.extend(&stream.push(tokenizer, token).unwrap().deltas);
-                ![before, stream.stage()].contains(&Stage::Reasoning) && grammar.accept(token).unwrap()
+                ![before, stream.phase()].contains(&Phase::Reasoning) && grammar.accept(token).unwrap()
             };
             if is_over {
                 message.extend(&stream.finish(tokenizer).unwrap().deltas);

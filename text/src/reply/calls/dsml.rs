@@ -7,18 +7,20 @@ use std::{iter, mem};
 
 use serde_json::Value;
 
-use super::Exit;
+use super::{EndCause, Exit};
+use crate::markup::Marker;
 use crate::reply::message::Deltas;
-use crate::reply::parser::Ending;
-use crate::reply::{Delta, Marker, json};
+use crate::reply::{Delta, json};
 
-/// The end of a string is held back by this much and its element's name, since it may be a closing tag that lacks its token.
+/// The bytes at the end of a string that are held back, beside the length of its element's name. They may be a closing
+/// tag that lacks its token.
 const HELD_BYTES: usize = "</ >\n</".len();
 
+/// A parser that turns DSML elements into calls with JSON arguments.
 #[derive(Debug)]
 pub(in crate::reply) struct Dsml {
-    place: Place,
-    /// The text that has been read in this place, and not yet given out.
+    state: State,
+    /// The text that has been read in this state, and not yet given out.
     held: String,
     /// The rest of a value, until the tag after it shows whether the value was closed as it should be.
     ended_value: Option<(Kind, String)>,
@@ -29,25 +31,26 @@ pub(in crate::reply) struct Dsml {
     /// Text within the open call that is no argument. It follows the call as content, unless the call is left open: a
     /// client would take a call for whole if anything came after it.
     prose: String,
+    /// Whether the element that encloses all calls has been opened.
     in_block: bool,
     /// How many arguments of the open call have been given out, if a call is open.
     arguments: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Place {
+enum State {
     BetweenTags,
     Tag {
         is_closing: bool,
         has_token: bool,
         in_quotes: bool,
     },
-    /// This is text within a call that is in no parameter.
+    /// The reader is in text within a call that belongs to no parameter.
     Body,
     Value(Kind),
 }
 
-/// What a parameter's `string` attribute says of its value. Only a string is given out before it is whole.
+/// The type that a parameter's `string` attribute gives its value. Only a string is streamed before it is whole.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     String,
@@ -58,7 +61,7 @@ enum Kind {
 impl Dsml {
     pub(super) fn new() -> Self {
         Self {
-            place: Place::Tag { is_closing: false, has_token: true, in_quotes: false },
+            state: State::Tag { is_closing: false, has_token: true, in_quotes: false },
             held: String::new(),
             ended_value: None,
             element: String::new(),
@@ -69,31 +72,31 @@ impl Dsml {
         }
     }
 
-    pub(super) fn push(&mut self, letter: char, deltas: &mut Deltas) -> Option<Exit> {
-        match &mut self.place {
+    pub(super) fn push(&mut self, character: char, deltas: &mut Deltas) -> Option<Exit> {
+        match &mut self.state {
             // A tag counts here even if the model has forgotten its DSML token.
-            Place::BetweenTags if letter == '<' => self.begin_tag(false, false),
-            Place::BetweenTags if letter.is_whitespace() => self.held.push(letter),
-            Place::BetweenTags if self.arguments.is_none() => {
-                return Some(Exit::before(format!("{}{letter}", self.held)));
+            State::BetweenTags if character == '<' => self.begin_tag(false, false),
+            State::BetweenTags if character.is_whitespace() => self.held.push(character),
+            State::BetweenTags if self.arguments.is_none() => {
+                return Some(Exit::before(format!("{}{character}", self.held)));
             }
-            Place::BetweenTags => (self.place, self.held) = (Place::Body, letter.into()),
-            Place::Tag { is_closing, .. } if letter == '/' && self.held.is_empty() => *is_closing = true,
-            &mut Place::Tag { is_closing, has_token, in_quotes: false } if matches!(letter, '>' | '<') => {
+            State::BetweenTags => (self.state, self.held) = (State::Body, character.into()),
+            State::Tag { is_closing, .. } if character == '/' && self.held.is_empty() => *is_closing = true,
+            &mut State::Tag { is_closing, has_token, in_quotes: false } if matches!(character, '>' | '<') => {
                 let (is_over, unread) =
-                    (self.end_tag(is_closing, has_token, deltas), (letter == '<').then_some(letter));
+                    (self.end_tag(is_closing, has_token, deltas), (character == '<').then_some(character));
                 if is_over {
                     return Some(Exit::before(String::from_iter(unread)));
                 }
                 return self.push(unread?, deltas);
             }
-            Place::Tag { in_quotes, .. } => {
+            State::Tag { in_quotes, .. } => {
                 // A quote that is never closed must not swallow the lines after it.
-                *in_quotes = *in_quotes != (letter == '"') && letter != '\n';
-                self.held.push(letter);
+                *in_quotes = *in_quotes != (character == '"') && character != '\n';
+                self.held.push(character);
             }
-            Place::Body => self.held.push(letter),
-            &mut Place::Value(kind) => self.push_value(kind, letter, deltas),
+            State::Body => self.held.push(character),
+            &mut State::Value(kind) => self.push_value(kind, character, deltas),
         }
         None
     }
@@ -101,18 +104,18 @@ impl Dsml {
     /// Reads the DSML token.
     pub(super) fn push_marker(&mut self, deltas: &mut Deltas) -> Option<Exit> {
         let opener = ["</", "<"].into_iter().find(|opener| self.held.ends_with(opener));
-        match (self.place, opener) {
-            (Place::BetweenTags, _) => {}
-            (Place::Tag { is_closing, in_quotes, .. }, _) => {
-                self.place = Place::Tag { is_closing, has_token: true, in_quotes };
+        match (self.state, opener) {
+            (State::BetweenTags, _) => {}
+            (State::Tag { is_closing, in_quotes, .. }, _) => {
+                self.state = State::Tag { is_closing, has_token: true, in_quotes };
             }
-            (Place::Body | Place::Value(_), None) => {
-                return Marker::Dsml.spelling().chars().find_map(|letter| self.push(letter, deltas));
+            (State::Body | State::Value(_), None) => {
+                return Marker::Dsml.spelling().chars().find_map(|character| self.push(character, deltas));
             }
-            (place, Some(opener)) => {
+            (state, Some(opener)) => {
                 self.held.truncate(self.held.len() - opener.len());
-                match place {
-                    Place::Value(kind) => self.ended_value = Some((kind, mem::take(&mut self.held))),
+                match state {
+                    State::Value(kind) => self.ended_value = Some((kind, mem::take(&mut self.held))),
                     _ => self.end_body(opener == "</", deltas),
                 }
                 self.begin_tag(opener == "</", true);
@@ -122,18 +125,18 @@ impl Dsml {
     }
 
     pub(super) fn is_in_value(&self) -> bool {
-        matches!(self.place, Place::Body | Place::Value(_))
+        matches!(self.state, State::Body | State::Value(_))
     }
 
-    pub(super) fn finish(mut self, ending: Ending, deltas: &mut Deltas) -> Exit {
-        match self.place {
-            Place::Value(kind) => self.ended_value = Some((kind, mem::take(&mut self.held))),
-            Place::Body if ending == Ending::EndToken => self.end_body(true, deltas),
-            Place::Body if self.arguments == Some(0) => deltas.push_arguments(self.held.trim()),
-            Place::Body | Place::BetweenTags | Place::Tag { .. } => {}
+    pub(super) fn finish(mut self, ending: EndCause, deltas: &mut Deltas) -> Exit {
+        match self.state {
+            State::Value(kind) => self.ended_value = Some((kind, mem::take(&mut self.held))),
+            State::Body if ending == EndCause::EndToken => self.end_body(true, deltas),
+            State::Body if self.arguments == Some(0) => deltas.push_arguments(self.held.trim()),
+            State::Body | State::BetweenTags | State::Tag { .. } => {}
         }
         // Nothing says where a value that is still open was meant to end.
-        if ending == Ending::EndToken && (!matches!(self.place, Place::Value(_)) || self.has_plain_closing_tag()) {
+        if ending == EndCause::EndToken && (!matches!(self.state, State::Value(_)) || self.has_plain_closing_tag()) {
             self.end_value(false, deltas);
             self.end_call(deltas);
         } else if let Some((kind, rest)) = self.ended_value {
@@ -142,10 +145,10 @@ impl Dsml {
         Exit::default()
     }
 
-    fn push_value(&mut self, kind: Kind, letter: char, deltas: &mut Deltas) {
-        self.held.push(letter);
+    fn push_value(&mut self, kind: Kind, character: char, deltas: &mut Deltas) {
+        self.held.push(character);
         if let Some(value) = without_closing_tag(&self.held, &self.element).filter(|_| self.is_plain) {
-            (self.ended_value, self.place) = (Some((kind, value.into())), Place::BetweenTags);
+            (self.ended_value, self.state) = (Some((kind, value.into())), State::BetweenTags);
             self.held.clear();
             self.end_value(true, deltas);
         } else if kind == Kind::String {
@@ -159,7 +162,7 @@ impl Dsml {
     }
 
     fn begin_tag(&mut self, is_closing: bool, has_token: bool) {
-        self.place = Place::Tag { is_closing, has_token, in_quotes: false };
+        self.state = State::Tag { is_closing, has_token, in_quotes: false };
         self.held.clear();
     }
 
@@ -170,7 +173,7 @@ impl Dsml {
         let attribute = |wanted| attributes(rest).find_map(|(key, value)| (key == wanted).then_some(value));
         let closes_value =
             is_closing && (element == "parameter" || self.ended_value.is_some() && element == self.element);
-        self.place = Place::BetweenTags;
+        self.state = State::BetweenTags;
         self.end_value(closes_value, deltas);
         match (element, is_closing) {
             _ if closes_value => {}
@@ -189,12 +192,12 @@ impl Dsml {
             (_, false) if self.arguments.is_some() && !element.is_empty() && !element.ends_with("calls") => {
                 self.begin_argument(&Value::from(attribute("name").unwrap_or(element)).to_string(), deltas);
                 (self.element, self.is_plain) = (element.into(), !has_token);
-                self.place = Place::Value(match attribute("string") {
+                self.state = State::Value(match attribute("string") {
                     Some("true") => Kind::String,
                     Some("false") => Kind::Json,
                     _ => Kind::Unstated,
                 });
-                if self.place == Place::Value(Kind::String) {
+                if self.state == State::Value(Kind::String) {
                     deltas.push_arguments("\"");
                 }
             }
@@ -215,7 +218,7 @@ impl Dsml {
         deltas.push_arguments(match kind {
             Kind::String => json::escape(rest) + "\"",
             Kind::Unstated if !json::is_valid(rest) => Value::from(rest).to_string(),
-            Kind::Json | Kind::Unstated => json::mend(rest).unwrap_or_else(|| Value::from(rest).to_string()),
+            Kind::Json | Kind::Unstated => json::repair(rest).unwrap_or_else(|| Value::from(rest).to_string()),
         });
     }
 
@@ -223,8 +226,8 @@ impl Dsml {
     /// and else is kept as prose.
     fn end_body(&mut self, is_last: bool, deltas: &mut Deltas) {
         let body = mem::take(&mut self.held);
-        let within_prose = || json::mend_object(body.get(body.find('{')?..=body.rfind('}')?)?);
-        match json::mend_object(&body).or_else(within_prose) {
+        let within_prose = || json::repair_object(body.get(body.find('{')?..=body.rfind('}')?)?);
+        match json::repair_object(&body).or_else(within_prose) {
             Some(object) => json::members(&object).into_iter().for_each(|(key, value)| {
                 self.begin_argument(key, deltas);
                 deltas.push_arguments(value);

@@ -2,26 +2,25 @@
 
 use std::mem;
 
-use super::Exit;
-use crate::reply::json::{self, Mender};
+use super::{EndCause, Exit};
+use crate::markup::{Marker, SectionForm};
+use crate::reply::Delta;
+use crate::reply::json::{self, Repairer};
 use crate::reply::message::Deltas;
-use crate::reply::parser::Ending;
-use crate::reply::{Delta, Marker};
-use crate::tools::SectionForm;
 
-/// What V3 writes before a call's separator, where V3.1 has the name.
+/// The word that V3 writes before a call's separator, where V3.1 has the name.
 const KIND: &str = "function";
 
 #[derive(Debug)]
 pub(in crate::reply) struct Sections {
     form: SectionForm,
-    place: Place,
-    /// The text that has been read in this place, and not yet given out.
+    state: State,
+    /// The text that has been read in this state, and not yet given out.
     held: String,
 }
 
 #[derive(Debug)]
-enum Place {
+enum State {
     /// No call is open. Text here is prose, unless a separator shows it to be the head of a call that lacks its token.
     Between,
     /// The reader is before a call's separator.
@@ -32,7 +31,7 @@ enum Place {
     },
     /// The reader is past the name, and before the first brace. Arguments that begin otherwise are held to their end.
     BeforeObject,
-    Object(Mender),
+    Object(Repairer),
     AfterObject,
 }
 
@@ -40,52 +39,52 @@ impl Sections {
     pub(super) fn new(form: SectionForm, opener: Marker) -> Self {
         Self {
             form,
-            place: if opener == Marker::CallBegin { Place::Head } else { Place::Between },
+            state: if opener == Marker::CallBegin { State::Head } else { State::Between },
             held: String::new(),
         }
     }
 
-    pub(super) fn push(&mut self, letter: char, deltas: &mut Deltas) -> Option<Exit> {
-        match &mut self.place {
-            Place::Name { .. } if self.held.is_empty() && letter.is_whitespace() => {}
-            Place::Name { .. } if matches!(letter, '\n' | '`' | '{' | '"') => {
+    pub(super) fn push(&mut self, character: char, deltas: &mut Deltas) -> Option<Exit> {
+        match &mut self.state {
+            State::Name { .. } if self.held.is_empty() && character.is_whitespace() => {}
+            State::Name { .. } if matches!(character, '\n' | '`' | '{' | '"') => {
                 self.end_name(deltas);
-                self.push(letter, deltas);
+                self.push(character, deltas);
             }
             // The separator is missing.
-            Place::Head if matches!(letter, '`' | '{') => {
+            State::Head if matches!(character, '`' | '{') => {
                 self.end_name(deltas);
-                self.push(letter, deltas);
+                self.push(character, deltas);
             }
-            Place::BeforeObject if letter == '{' && json::may_lead_to_json(&self.held) => {
-                (self.place, self.held) = (Place::Object(Mender::default()), String::new());
-                self.push(letter, deltas);
+            State::BeforeObject if character == '{' && json::may_lead_to_json(&self.held) => {
+                (self.state, self.held) = (State::Object(Repairer::default()), String::new());
+                self.push(character, deltas);
             }
-            Place::Object(mender) => {
-                let is_closed = mender.push(letter);
-                deltas.push_arguments(mender.take());
+            State::Object(repairer) => {
+                let is_closed = repairer.push(character);
+                deltas.push_arguments(repairer.take());
                 if is_closed {
-                    self.place = Place::AfterObject;
+                    self.state = State::AfterObject;
                 }
             }
-            Place::Between | Place::Head | Place::Name { .. } | Place::BeforeObject | Place::AfterObject => {
-                self.held.push(letter);
+            State::Between | State::Head | State::Name { .. } | State::BeforeObject | State::AfterObject => {
+                self.held.push(character);
             }
         }
         None
     }
 
     pub(super) fn push_marker(&mut self, marker: Marker, deltas: &mut Deltas) -> Option<Exit> {
-        match (marker, &self.place) {
-            (Marker::Separator, Place::Between | Place::Head) => {
+        match (marker, &self.state) {
+            (Marker::Separator, State::Between | State::Head) => {
                 let head = mem::take(&mut self.held).trim().to_owned();
                 let is_named = self.form == SectionForm::Bare && !matches!(&*head, "" | KIND);
-                self.place = Place::Name { head };
+                self.state = State::Name { head };
                 if is_named {
                     self.end_name(deltas);
                 }
             }
-            (Marker::Separator, Place::Name { .. }) => self.end_name(deltas),
+            (Marker::Separator, State::Name { .. }) => self.end_name(deltas),
             (Marker::Separator, _) => {}
             (Marker::CallsEnd, _) => {
                 self.end_call(deltas);
@@ -94,52 +93,52 @@ impl Sections {
             _ => {
                 self.end_call(deltas);
                 deltas.push(Delta::Content(mem::take(&mut self.held).trim().into()));
-                self.place = if marker == Marker::CallBegin { Place::Head } else { Place::Between };
+                self.state = if marker == Marker::CallBegin { State::Head } else { State::Between };
             }
         }
         None
     }
 
     pub(super) fn is_in_string(&self) -> bool {
-        matches!(&self.place, Place::Object(mender) if mender.is_in_string())
+        matches!(&self.state, State::Object(repairer) if repairer.is_in_string())
     }
 
-    pub(super) fn finish(mut self, ending: Ending, deltas: &mut Deltas) -> Exit {
-        match (&self.place, ending) {
-            (Place::Between | Place::AfterObject, _) | (_, Ending::EndToken) => self.end_call(deltas),
-            (_, Ending::CutOff) => self.held.clear(),
+    pub(super) fn finish(mut self, ending: EndCause, deltas: &mut Deltas) -> Exit {
+        match (&self.state, ending) {
+            (State::Between | State::AfterObject, _) | (_, EndCause::EndToken) => self.end_call(deltas),
+            (_, EndCause::CutOff) => self.held.clear(),
         }
         Exit::before(self.held)
     }
 
     fn end_name(&mut self, deltas: &mut Deltas) {
         let held = mem::take(&mut self.held);
-        let name = match &self.place {
-            Place::Name { head } if held.is_empty() => head,
-            Place::Head => held.split_whitespace().next_back().unwrap_or_default(),
+        let name = match &self.state {
+            State::Name { head } if held.is_empty() => head,
+            State::Head => held.split_whitespace().next_back().unwrap_or_default(),
             _ => held.trim(),
         };
         deltas.push(Delta::ToolCall(name.into()));
-        self.place = Place::BeforeObject;
+        self.state = State::BeforeObject;
     }
 
     /// Ends the call that is open, if one is. What is held afterwards is prose.
     fn end_call(&mut self, deltas: &mut Deltas) {
-        match &mut self.place {
-            Place::Between => return,
-            Place::Head if self.held.trim().is_empty() => {}
-            Place::Head | Place::Name { .. } => {
+        match &mut self.state {
+            State::Between => return,
+            State::Head if self.held.trim().is_empty() => {}
+            State::Head | State::Name { .. } => {
                 self.end_name(deltas);
                 deltas.push_arguments("{}");
             }
-            Place::BeforeObject => deltas.push_arguments(json::arguments(&self.held)),
-            Place::Object(mender) => {
-                mender.close();
-                deltas.push_arguments(mender.take());
+            State::BeforeObject => deltas.push_arguments(json::arguments(&self.held)),
+            State::Object(repairer) => {
+                repairer.close();
+                deltas.push_arguments(repairer.take());
             }
-            Place::AfterObject if self.held.chars().all(json::is_surplus) => {}
-            Place::AfterObject => deltas.push_arguments(self.held.trim_end_matches(['`', '\n'])),
+            State::AfterObject if self.held.chars().all(json::is_surplus) => {}
+            State::AfterObject => deltas.push_arguments(self.held.trim_end_matches(['`', '\n'])),
         }
-        (self.place, self.held) = (Place::Between, String::new());
+        (self.state, self.held) = (State::Between, String::new());
     }
 }

@@ -4,16 +4,15 @@
 
 use std::mem;
 
-use super::Exit;
+use super::{EndCause, Exit};
+use crate::markup::CLOSE_TAG;
 use crate::reply::Delta;
-use crate::reply::json::{self, Mender};
+use crate::reply::json::{self, Repairer};
 use crate::reply::message::Deltas;
-use crate::reply::parser::Ending;
-use crate::tools::tagged::CLOSE;
 
 #[derive(Debug)]
 pub(in crate::reply) struct Tagged {
-    place: Place,
+    state: State,
     /// The text from the opening tag to the end of the JSON, until that has proved to be a call.
     written: String,
     /// The text that has been read before or after the JSON.
@@ -21,41 +20,41 @@ pub(in crate::reply) struct Tagged {
 }
 
 #[derive(Debug)]
-enum Place {
+enum State {
     BeforeJson,
-    Json(Mender),
+    Json(Repairer),
     AfterJson,
 }
 
 impl Tagged {
     pub(super) fn new(opening: String) -> Self {
-        Self { place: Place::BeforeJson, written: opening, around: String::new() }
+        Self { state: State::BeforeJson, written: opening, around: String::new() }
     }
 
-    pub(super) fn push(&mut self, letter: char, deltas: &mut Deltas) -> Option<Exit> {
-        match &mut self.place {
-            Place::BeforeJson if matches!(letter, '{' | '[') => self.begin_json(letter, deltas),
-            Place::BeforeJson => {
-                self.around.push(letter);
-                (!letter.is_whitespace() && !json::may_lead_to_json(&self.around)).then(|| self.exit())
+    pub(super) fn push(&mut self, character: char, deltas: &mut Deltas) -> Option<Exit> {
+        match &mut self.state {
+            State::BeforeJson if matches!(character, '{' | '[') => self.begin_json(character, deltas),
+            State::BeforeJson => {
+                self.around.push(character);
+                (!character.is_whitespace() && !json::may_lead_to_json(&self.around)).then(|| self.exit())
             }
             // The closing tag has come before the last brace.
-            Place::Json(mender) if letter == '<' && !mender.is_in_string() => {
-                mender.close();
-                self.around.push(letter);
+            State::Json(repairer) if character == '<' && !repairer.is_in_string() => {
+                repairer.close();
+                self.around.push(character);
                 self.end_json(deltas)
             }
-            Place::Json(mender) => {
-                self.written.push(letter);
-                if mender.push(letter) { self.end_json(deltas) } else { None }
+            State::Json(repairer) => {
+                self.written.push(character);
+                if repairer.push(character) { self.end_json(deltas) } else { None }
             }
             // Several calls may share one pair of tags.
-            Place::AfterJson if letter == '{' && tail(&self.around).is_empty() => self.begin_json(letter, deltas),
-            Place::AfterJson => {
-                self.around.push(letter);
+            State::AfterJson if character == '{' && tail(&self.around).is_empty() => self.begin_json(character, deltas),
+            State::AfterJson => {
+                self.around.push(character);
                 match tail(&self.around) {
-                    CLOSE => Some(Exit::default()),
-                    tail if CLOSE.starts_with(tail) => None,
+                    CLOSE_TAG => Some(Exit::default()),
+                    tail if CLOSE_TAG.starts_with(tail) => None,
                     tail if tail.starts_with('<') => Some(Exit::before(tail)),
                     _ => Some(self.exit()),
                 }
@@ -64,29 +63,29 @@ impl Tagged {
     }
 
     pub(super) fn is_in_string(&self) -> bool {
-        matches!(&self.place, Place::Json(mender) if mender.is_in_string())
+        matches!(&self.state, State::Json(repairer) if repairer.is_in_string())
     }
 
-    pub(super) fn finish(mut self, ending: Ending, deltas: &mut Deltas) -> Exit {
-        match &mut self.place {
-            Place::Json(mender) if ending == Ending::EndToken => {
-                mender.close();
+    pub(super) fn finish(mut self, ending: EndCause, deltas: &mut Deltas) -> Exit {
+        match &mut self.state {
+            State::Json(repairer) if ending == EndCause::EndToken => {
+                repairer.close();
                 self.end_json(deltas).unwrap_or_default()
             }
-            Place::BeforeJson | Place::Json(_) => self.exit(),
-            Place::AfterJson => Exit::default(),
+            State::BeforeJson | State::Json(_) => self.exit(),
+            State::AfterJson => Exit::default(),
         }
     }
 
     fn begin_json(&mut self, bracket: char, deltas: &mut Deltas) -> Option<Exit> {
         self.written += &mem::take(&mut self.around);
-        self.place = Place::Json(Mender::default());
+        self.state = State::Json(Repairer::default());
         self.push(bracket, deltas)
     }
 
     fn end_json(&mut self, deltas: &mut Deltas) -> Option<Exit> {
-        let Place::Json(mut mender) = mem::replace(&mut self.place, Place::AfterJson) else { return None };
-        let Some(calls) = read_calls(&mender.take()) else { return Some(self.exit()) };
+        let State::Json(mut repairer) = mem::replace(&mut self.state, State::AfterJson) else { return None };
+        let Some(calls) = read_calls(&repairer.take()) else { return Some(self.exit()) };
         calls.into_iter().flatten().for_each(|delta| deltas.push(delta));
         self.written.clear();
         None
@@ -99,10 +98,10 @@ impl Tagged {
 
 /// The text `after_json`, without a closing fence and the like.
 fn tail(after_json: &str) -> &str {
-    after_json.trim_start_matches(|letter| json::is_surplus(letter) || letter == ',')
+    after_json.trim_start_matches(|character| json::is_surplus(character) || character == ',')
 }
 
-/// The calls that mended JSON stands for, if it is nothing but calls, and at least one.
+/// The calls that repaired JSON stands for, if it is nothing but calls, and at least one.
 fn read_calls(json: &str) -> Option<Vec<[Delta; 2]>> {
     match json.starts_with('[') {
         _ if !json::is_valid(json) || json == "[]" => None,
@@ -144,7 +143,8 @@ fn read_call(call: &str) -> Option<[Delta; 2]> {
     Some([Delta::ToolCall(name), Delta::Arguments(arguments)])
 }
 
-/// Whether what stands beside the one other member is an API's label for a call. Otherwise `id` and `type` may be arguments.
+/// Whether what stands beside the one other member is an API's label for a call. Otherwise `id` and `type` may be
+/// arguments.
 fn is_labelled_as_call(members: &[(&str, &str)]) -> bool {
     members.len() == 1
         || members.iter().any(|member| matches!(*member, (r#""type""#, r#""function""# | r#""tool_use""#)))

@@ -1,6 +1,7 @@
-//! How each family of vocabularies cuts text into words. A GGUF file has only a name for that, in `tokenizer.ggml.pre`.
+//! The pre-tokenizers, with which each family of vocabularies cuts text into words. A GGUF file has only a name for its
+//! own, in `tokenizer.ggml.pre`.
 //!
-//! The patterns are those of the models' own `tokenizer.json`, which llama.cpp's only approach.
+//! The patterns are those of the models' own `tokenizer.json`, which llama.cpp's patterns only approximate.
 
 use serde_json::{Value, json};
 
@@ -21,7 +22,7 @@ const CASED_LETTERS: &str = "\
     \u{ff21}-\u{ff3a}\u{ff41}-\u{ff5a}\u{10400}-\u{1044f}\u{104b0}-\u{104d3}\u{104d8}-\u{104fb}\u{10c80}-\u{10cb2}\
     \u{10cc0}-\u{10cf2}\u{118a0}-\u{118df}\u{1e900}-\u{1e943}";
 
-/// Each way to cut text, after the names that it goes by.
+/// Each pre-tokenizer, after the names that it goes by.
 pub(super) const NAMED: [(&[&str], Splitting); 8] = [
     (&["deepseek-v3", "joyai-llm"], Splitting::DeepseekV3),
     (&["deepseek-llm"], Splitting::DeepseekV2),

@@ -1,11 +1,12 @@
-//! Where Moonshot's class cuts a long text. It encodes each piece by itself, so no token reaches across a cut.
+//! Cuts a long text where Moonshot's tokenizer class does. It encodes each piece by itself, so no token reaches across
+//! a cut.
 
 use std::ops::Range;
 
-/// A text is first cut after each so many characters.
+/// The number of characters after which a text is always cut.
 const MAX_PIECE_CHARS: usize = 400_000;
 
-/// Each of those pieces is cut again where a run of white space, or of anything else, would grow beyond this.
+/// The longest run of white space, or of anything else, within a piece.
 const MAX_RUN_CHARS: usize = 25_000;
 
 /// The bytes of each piece of `text`.
@@ -26,7 +27,7 @@ pub(in crate::tokenizer) fn pieces(text: &str) -> Vec<Range<usize>> {
     pieces
 }
 
-/// Python's `isspace` counts the four separators of ASCII too.
+/// Python's `isspace`, which counts the four separators of ASCII too.
 fn is_python_space(letter: char) -> bool {
     letter.is_whitespace() || ('\x1c'..='\x1f').contains(&letter)
 }

@@ -32,7 +32,7 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs)
     printer.print(value)
 }
 
-/// What `{{ value }}` writes.
+/// The text that `{{ value }}` writes, which is Python's `str(value)`.
 pub(super) fn str(value: &Value) -> Result<String, Error> {
     match value.kind() {
         ValueKind::Seq | ValueKind::Map | ValueKind::Number => Printer::new(Syntax::Repr).print(value),

@@ -1,25 +1,18 @@
-//! Conversations with tools, for DeepSeek-V3 and R1.
+//! The chat format of DeepSeek-V3 and R1 for conversations with tools.
 //!
 //! Their templates show how calls and results are written, but list no tools, and lose control tokens after the first
-//! call. This is the form of that first call, throughout.
+//! call. This format writes every call as they write the first.
 
 use deepseek_recipe_core::messages::{InputMessage, ToolCall};
 use deepseek_recipe_core::prompt::Prompt;
 use deepseek_recipe_core::special_tokens::SpecialToken::{Assistant, Bos, Eos, ThinkingEnd, ThinkingStart, User};
 
-use super::messages::{self, instruction, instructions};
 use super::push;
+use crate::markup::{CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, FENCE, SEPARATOR};
 use crate::template::ChatTemplate;
 use crate::tools::listing;
+use crate::typed_messages::{self, instruction, instructions};
 use crate::{Conversation, Error, Thinking};
-
-pub(crate) const CALLS_BEGIN: &str = "<｜tool▁calls▁begin｜>";
-pub(crate) const CALL_BEGIN: &str = "<｜tool▁call▁begin｜>";
-pub(crate) const SEPARATOR: &str = "<｜tool▁sep｜>";
-pub(crate) const CALL_END: &str = "<｜tool▁call▁end｜>";
-pub(crate) const CALLS_END: &str = "<｜tool▁calls▁end｜>";
-pub(crate) const CALL_TOKENS: [&str; 5] = [CALLS_BEGIN, CALL_BEGIN, SEPARATOR, CALL_END, CALLS_END];
-pub(crate) const FENCE: &str = "```json";
 
 /// Renders the prompt for a model that has this `template`.
 pub(crate) fn render(mut conversation: Conversation, template: &ChatTemplate) -> Result<Prompt, Error> {
@@ -34,8 +27,8 @@ pub(crate) fn render(mut conversation: Conversation, template: &ChatTemplate) ->
         Thinking::Off if reasons => return Err(Error::FixedThinking { on: false }),
         _ => {}
     }
-    let (mut messages, tools) = (messages::messages(&conversation, true)?, messages::tools(&conversation)?);
-    messages::remind_in_place(&mut messages, |_| false);
+    let (mut messages, tools) = (typed_messages::messages(&conversation, true)?, typed_messages::tools(&conversation)?);
+    typed_messages::remind_in_place(&mut messages, |_| false);
     let mut prompt = Prompt::new();
     let system = instructions(&messages);
     push(&mut prompt, &[Bos], &system);

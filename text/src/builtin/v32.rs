@@ -7,9 +7,9 @@ use deepseek_recipe_core::prompt::Prompt;
 use deepseek_recipe_core::special_tokens::SpecialToken::{Assistant, Bos, Dsml, Eos, ThinkingEnd, ThinkingStart, User};
 use serde_json::{Map, Value};
 
-use super::messages::{self, instructions};
 use super::push;
 use crate::tools::listing;
+use crate::typed_messages::{self, instructions};
 use crate::{Conversation, Error, Thinking};
 
 /// The words with which the model was trained, up to the list of tools, as DeepSeek's `encoding_dsv32.py` has them.
@@ -48,11 +48,12 @@ pub(super) fn render(conversation: &Conversation) -> Result<Prompt, Error> {
         Thinking::On => true,
         Thinking::With(_) => return Err(Error::NoEffortLevels),
     };
-    let (mut messages, tools) = (messages::messages(conversation, thinking)?, messages::tools(conversation)?);
+    let (mut messages, tools) =
+        (typed_messages::messages(conversation, thinking)?, typed_messages::tools(conversation)?);
     let is_question = |message: &InputMessage| matches!(message, InputMessage::User { .. });
     let last_question = messages.iter().rposition(is_question);
     // A reminder is no question, so the reasoning before it stays, and the prompt with it.
-    messages::remind_in_place(&mut messages, |_| false);
+    typed_messages::remind_in_place(&mut messages, |_| false);
 
     let mut prompt = Prompt::new();
     push(&mut prompt, &[Bos], &instructions(&messages));
@@ -65,7 +66,7 @@ pub(super) fn render(conversation: &Conversation) -> Result<Prompt, Error> {
     if let Some(format) = conversation.response_format() {
         prompt.push_plain(format!("\n\n{format}"));
     }
-    // This is the kind of the latest turn, if it awaits an answer.
+    // `asked` is the kind of the latest turn, while that awaits an answer.
     let mut asked = None;
     for (index, message) in messages.iter().enumerate() {
         match message {
@@ -108,6 +109,7 @@ pub(super) fn render(conversation: &Conversation) -> Result<Prompt, Error> {
     Ok(prompt)
 }
 
+/// A kind of turn that the model has to answer.
 #[derive(Clone, Copy, PartialEq)]
 enum Asked {
     Question,

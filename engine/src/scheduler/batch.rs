@@ -1,26 +1,27 @@
-//! A running request's part in a step.
+//! The items of a step's batch.
 
 use dsc_runtime::Segment;
 
 use super::Running;
 
+/// The tokens that one running request has in a step.
 #[derive(Clone)]
-pub(crate) struct Turn {
-    /// The request's place among those that run.
+pub(crate) struct BatchItem {
+    /// The request's index in [`Scheduler::running`](super::Scheduler::running).
     pub(crate) index: usize,
     /// The request's own tokens, and then any guesses.
     pub(crate) tokens: Vec<u32>,
     /// How many of the last tokens need logits.
     pub(crate) outputs: usize,
-    /// Whether the turn feeds back a token of the reply and no other, so that guesses can follow it.
+    /// Whether the item is a decode step, which feeds back one token of the reply, so that guesses can follow it.
     pub(crate) is_round: bool,
     /// The logits that the guesses were drawn from, if the request has asked for them.
     pub(crate) draft_logits: Vec<f32>,
     guesses: usize,
 }
 
-impl Turn {
-    /// The turn of up to `rows` of a request's unread tokens, with at most `most_outputs` among them.
+impl BatchItem {
+    /// Takes up to `rows` of a request's unread tokens, with at most `most_outputs` outputs among them.
     pub(super) fn new(index: usize, running: &Running, rows: usize, most_outputs: usize) -> Self {
         let first_output = running.generation.next_output();
         let end = (running.length + rows).min(first_output + most_outputs);
@@ -54,9 +55,9 @@ impl Turn {
     }
 
     pub(crate) fn without_guesses(&self) -> Self {
-        let mut turn = self.clone();
-        turn.drop_guesses(self.guesses);
-        turn
+        let mut item = self.clone();
+        item.drop_guesses(self.guesses);
+        item
     }
 
     pub(crate) fn segment(&self, running: &[Running]) -> Segment<'_> {

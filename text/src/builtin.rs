@@ -1,10 +1,9 @@
-//! The chat formats of DeepSeek-V3.2, V4 and V4.1, whose checkpoints have no template. DeepSeek's `deepseek-recipe`
-//! writes the last two. All keep control tokens apart from text, so that no message can forge a turn.
+//! The built-in chat formats, for DeepSeek-V3.2, V4 and V4.1, whose checkpoints have no template. DeepSeek's library
+//! `deepseek-recipe` writes the last two. All keep control tokens apart from text, so that no message can forge a turn.
 //!
 //! That library serves an API, and so offers less than the reference encoder that comes with the model. What it lacks
 //! is made up for by small edits of its output.
 
-pub(crate) mod messages;
 mod parts;
 pub(crate) mod v3;
 mod v32;
@@ -20,18 +19,16 @@ use serde_json::json;
 
 use self::parts::Parts;
 use crate::files::{ConfigFile, FROM_GGUF, TextFiles};
-use crate::tools::{DsmlNames, ToolFormat};
-use crate::{Conversation, Effort, Error, Thinking};
-
-/// What stands for an image in the text of a prompt. The library has another spelling, which the vocabulary lacks.
-pub(crate) const IMAGE_PLACEHOLDER: &str = "<｜deepseek_image｜>";
+use crate::markup::{DsmlNames, ToolFormat};
+use crate::{Conversation, Effort, Error, Thinking, typed_messages};
 
 const V4_ENCODER: &str = "encoding/encoding_dsv4.py";
 
 /// The files beside the usual ones that a built-in format looks at, each after its `model_type`. None is ever run.
 pub const FORMAT_FILES: [(&str, &str); 1] = [("deepseek_v4", V4_ENCODER)];
 
-pub(crate) struct Recipe {
+/// The chat format of one of those models, with what differs between its revisions.
+pub(crate) struct BuiltinFormat {
     version: Version,
     /// Whether this is V4's first release. Its `high` adds nothing, and its `max` is what later ones call `high`.
     is_first_v4: bool,
@@ -47,7 +44,7 @@ enum Version {
     V41,
 }
 
-impl Recipe {
+impl BuiltinFormat {
     /// The format of the checkpoint with these `files`, if its type of model is one of these.
     pub(crate) fn open(files: &TextFiles, model_type: Option<&str>) -> Result<Option<Self>, Error> {
         let version = match model_type.unwrap_or_default() {
@@ -63,8 +60,8 @@ impl Recipe {
         Ok(Some(Self { version, is_first_v4, yields_to_template, medium }))
     }
 
-    /// Whether a template that the checkpoint carries is used instead. V4.1's format is known to the letter. The
-    /// template in a GGUF file of V4 is the converter's own, which by default does not think.
+    /// Whether a template that the checkpoint carries is used instead. V4.1's never is, since its format is known
+    /// exactly. Nor is the template in a GGUF file of V4, which is the converter's own and by default does not think.
     pub(crate) fn yields_to_template(&self) -> bool {
         self.yields_to_template
     }
@@ -99,8 +96,8 @@ impl Recipe {
             Thinking::With(effort) => Some(effort),
         };
         let mut request = Request {
-            messages: messages::messages(conversation, effort.is_some())?,
-            tools: messages::tools(conversation)?,
+            messages: typed_messages::messages(conversation, effort.is_some())?,
+            tools: typed_messages::tools(conversation)?,
             thinking_mode: effort.is_some(),
             reasoning_effort: effort.map(|effort| self.level(effort)).transpose()?,
             response_format: match &conversation.response_schema {
@@ -110,14 +107,15 @@ impl Recipe {
             },
             ..Request::default()
         };
-        messages::forget_ids(&mut request.messages);
+        typed_messages::forget_ids(&mut request.messages);
         if self.version == Version::V4 {
             let is_own = |message: &InputMessage| matches!(message, InputMessage::LatestReminder { .. });
-            messages::remind_in_place(&mut request.messages, is_own);
+            typed_messages::remind_in_place(&mut request.messages, is_own);
         }
-        let ending = Ending::of(&request.messages);
+        let last_turn = LastTurn::of(&request.messages);
         // With no tools, the library writes the reasoning of a last answer only if that is to be continued.
-        if let (Ending::Answered, Some(InputMessage::Assistant { prefix, .. })) = (ending, request.messages.last_mut())
+        if let (LastTurn::Answered, Some(InputMessage::Assistant { prefix, .. })) =
+            (last_turn, request.messages.last_mut())
         {
             *prefix = true;
         }
@@ -129,10 +127,10 @@ impl Recipe {
         if self.version == Version::V41 {
             parts.restore_reminders(&request.messages);
         }
-        match ending {
-            Ending::Open => {}
-            Ending::Answered => parts.close_answer(),
-            Ending::Unasked => parts.drop_header(),
+        match last_turn {
+            LastTurn::Open => {}
+            LastTurn::Answered => parts.close_answer(),
+            LastTurn::Unasked => parts.drop_header(),
         }
         parts.put_headers_before_reminders();
         Ok(parts.into())
@@ -152,9 +150,9 @@ impl Recipe {
     }
 }
 
-/// No key states V4's revision. The encoder that comes with it shows that, as later ones have a table of efforts. With
-/// no encoder at hand, the keys of the drafter that came with the 0731 revision are the best sign. A GGUF file has
-/// neither, but its template has the text of the later revisions' highest effort.
+/// Whether this is V4's first release, which no key states. Later encoders have a table of efforts. With no encoder at
+/// hand, the keys of the drafter that came with the 0731 revision are the best sign. A GGUF file has neither, but its
+/// template has the text of the later revisions' highest effort.
 fn is_first_v4(files: &TextFiles, is_from_gguf: bool) -> Result<bool, Error> {
     if is_from_gguf {
         return Ok(files.read("chat_template.jinja")?.is_none_or(|template| !template.contains("Beyond maximum")));
@@ -165,8 +163,8 @@ fn is_first_v4(files: &TextFiles, is_from_gguf: bool) -> Result<bool, Error> {
     })
 }
 
-/// V4.1's revisions differ in their `medium`, which only the table of efforts in their templates states. The template is
-/// not otherwise used, so a fault in it is no error.
+/// The effort that this revision of V4.1 means by `medium`, which only the table of efforts in its template states. The
+/// template is not otherwise used, so a fault in it is no error.
 fn medium_of_v41(files: &TextFiles) -> Option<Effort> {
     let template = files.read("chat_template.jinja").ok()??;
     let (_, score) = template.split_once(r#""medium":"#)?;
@@ -175,7 +173,7 @@ fn medium_of_v41(files: &TextFiles) -> Option<Effort> {
 
 /// How a conversation ends. The library would open a new answer in every case but that of a prefix.
 #[derive(Clone, Copy)]
-enum Ending {
+enum LastTurn {
     /// The conversation ends with a message that awaits an answer, or an answer that is to be continued.
     Open,
     /// The conversation ends with a whole answer that calls no tools.
@@ -185,7 +183,7 @@ enum Ending {
     Unasked,
 }
 
-impl Ending {
+impl LastTurn {
     fn of(messages: &[InputMessage]) -> Self {
         match messages.last() {
             Some(InputMessage::Assistant { prefix: true, .. }) => return Self::Open,
