@@ -1,4 +1,4 @@
-//! Who may call the server: which keys, from which web pages, and under which host names.
+//! Access control: which API keys, web pages and host names may call the server.
 //!
 //! A browser lets any page send a request to a loopback address, and marks that request with the page's `Origin`. A
 //! page can also point its own name at the address (DNS rebinding), and then only the `Host` header gives it away.
@@ -18,10 +18,10 @@ const ANY: &str = "*";
 /// How long a browser may remember the answer to a preflight request.
 const PREFLIGHT_LIFETIME: Duration = Duration::from_secs(600);
 
-/// Who may call a server. The default needs no key, and refuses web pages that are not on this machine.
+/// The rules for who may call a server. The default needs no key, and refuses web pages that are not on this machine.
 #[derive(Default)]
 pub struct Access {
-    /// A request must have one of these keys, unless there are none.
+    /// The API keys. A request must have one of them, unless there are none.
     pub api_keys: Vec<String>,
     /// The origins that are allowed beside loopback ones and the server's own.
     pub origins: Vec<Origin>,
@@ -29,7 +29,7 @@ pub struct Access {
     pub hosts: Vec<HostName>,
 }
 
-/// The hash of the key that a request came with, or of nothing. Each has a prefix cache of its own.
+/// The identity of a client, which is the hash of its API key, or zeros if it sent none. Callers share no prefixes.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Caller([u8; 32]);
 
@@ -70,7 +70,7 @@ impl Access {
         if self.api_keys.is_empty() {
             return Ok(offered.next().map_or_else(Caller::default, |hash| Caller(hash.into())));
         }
-        // Hashes compare in constant time.
+        // Comparing `blake3::Hash`es takes constant time, so timing gives no key away.
         let known = offered.find(|hash| self.api_keys.iter().any(|key| *hash == blake3::hash(key.as_bytes())));
         known.map(|hash| Caller(hash.into())).ok_or_else(|| {
             let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
@@ -79,7 +79,7 @@ impl Access {
     }
 
     fn allows_host(&self, host: &str) -> bool {
-        // An address is safe, as no page can make one stand for another.
+        // Any IP address is safe, since DNS rebinding needs a name.
         let is_allowed = |name: HostName| name.address().is_some() || name.is_loopback() || self.hosts.contains(&name);
         self.hosts.iter().any(|allowed| allowed.0 == ANY) || host.parse().is_ok_and(is_allowed)
     }
@@ -94,7 +94,8 @@ impl Access {
     }
 }
 
-/// Answers preflight requests, and lets pages read responses. [`Access::check_site`] must have passed the request.
+/// The layer that answers preflight requests and lets pages read responses. It allows any origin, so
+/// [`Access::check_site`] must run first.
 pub(crate) fn cors() -> CorsLayer {
     CorsLayer::new()
         .allow_origin(AllowOrigin::mirror_request())
@@ -149,7 +150,7 @@ impl FromStr for Origin {
         if uri.path() != "/" || uri.query().is_some() || authority.as_str().parse::<HostName>().is_err() {
             return Err(EXPECTED);
         }
-        // Browsers leave out a scheme's own port.
+        // Browsers leave out a scheme's default port.
         Ok(Self(match (scheme, authority.port_u16()) {
             ("http", Some(80)) | ("https", Some(443)) => format!("{scheme}://{}", authority.host()),
             _ => format!("{scheme}://{authority}"),

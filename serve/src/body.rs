@@ -12,17 +12,19 @@ use tokio_stream::StreamExt;
 
 use crate::error::{ApiError, Result};
 
-/// All bodies together may take as much memory as this many of the largest.
+/// The memory for all bodies in flight, as a multiple of the largest body.
 const LARGEST_BODIES: usize = 16;
-/// The start of a body is not counted, so that large ones cannot keep small ones out. The limit on connections bounds it.
+/// The bytes of each body that do not count against that memory, so that large bodies cannot keep small ones out. The
+/// limit on connections bounds their sum.
 const UNCOUNTED_BYTES: usize = 16 << 10;
-/// Each second beyond the timeout must be earned with this many bytes, so that a client cannot dribble for ever.
+/// The slowest rate at which a body may arrive beyond the timeout, so that a client cannot dribble for ever.
 const LEAST_BYTES_PER_SECOND: usize = 16 << 10;
 
+/// The limits on request bodies, and the memory that those in flight share.
 pub(crate) struct BodyReader {
     max_bytes: usize,
     timeout: Duration,
-    /// There is a permit for each KiB.
+    /// The free memory, with a permit for each KiB.
     memory: Arc<Semaphore>,
 }
 
@@ -39,7 +41,8 @@ impl BodyReader {
         Self { max_bytes, timeout, memory: Arc::new(Semaphore::new(kib)) }
     }
 
-    /// Reads on for a while after refusing a body: a client that is cut off as it sends would not see the reason.
+    /// Reads a whole body. It reads on for a while after one has proved too large, because a client that is cut off as
+    /// it sends would not see the error.
     pub(crate) async fn read(&self, body: Body) -> Result<Received> {
         let (limit, start) = (self.max_bytes, Instant::now());
         let (mut pieces, mut received, mut length) = (body.into_data_stream(), Some(Received::default()), 0);
@@ -59,8 +62,10 @@ impl BodyReader {
         received.ok_or_else(|| ApiError::busy("too many large bodies are arriving at once"))
     }
 
-    /// Memory is taken as bytes arrive, since announcing a length costs a client nothing. A body that finds none is
-    /// dropped, since bodies that waited for each other's memory would never end.
+    /// Adds `piece` to a body, or drops the body if there is no memory for it.
+    ///
+    /// Memory is taken as bytes arrive, since announcing a length costs a client nothing. No body waits for memory,
+    /// since bodies that waited for each other would deadlock.
     fn append(&self, mut received: Received, piece: &[u8]) -> Option<Received> {
         let Received { bytes, share } = &mut received;
         let needed = bytes.len() + piece.len();

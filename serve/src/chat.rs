@@ -9,6 +9,7 @@ use crate::openai::{Envelope, finish_reason, logprobs};
 use crate::respond::{Frames, Protocol};
 use crate::transcript::{Change, Kind, Part, Scored, Transcript};
 
+/// The writer of a chat completion's response.
 struct ChatReply {
     envelope: Envelope,
     has_logprobs: bool,
@@ -50,7 +51,7 @@ impl Protocol for ChatReply {
             json!({"tool_calls": [call]})
         };
         let (delta, scored, finish) = match change {
-            // Benchmarks take the first chunk for the first token, so the role waits for that.
+            // Benchmarks take the time of the first chunk for the time to first token, so the role is not sent earlier.
             Change::FirstToken => (json!({"role": "assistant", "content": ""}), &[][..], None),
             Change::Opened => match call(choice.open_part().1) {
                 Some(call) => (numbered(call), &[][..], None),

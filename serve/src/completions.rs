@@ -2,76 +2,105 @@
 
 use dsc_engine::{Logprobs, MAX_TOP_LOGPROBS, TokenLogprob};
 use dsc_text::Tokenizer;
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::ask::{Ask, Input, Prompt};
 use crate::error::Result;
-use crate::field::Field;
+use crate::json::{Count, Node};
 use crate::openai::{Envelope, finish_reason, response_format};
+use crate::request::{ApiRequest, Input, Prompt};
 use crate::respond::{Frames, Protocol};
 use crate::transcript::{Change, Choice, Kind, Scored, Transcript};
 
-/// The API's own default.
+/// The default of `max_tokens` in OpenAI's API.
 const MAX_TOKENS: usize = 16;
 
+/// The writer of a completion's response.
 struct Completion {
     envelope: Envelope,
     has_logprobs: bool,
-    /// If prompts are echoed, the text of each that was given as text.
+    /// The text of each prompt that was given as text, if prompts are echoed.
     echoes: Option<Vec<Option<String>>>,
-    /// For each choice that has streamed, how many characters its tokens have had.
+    /// The number of characters that each choice has streamed, for `text_offset`.
     offsets: Vec<usize>,
 }
 
-pub(crate) fn read(root: &Field) -> Result<(Ask, Box<dyn Protocol>)> {
-    let (echo, logprobs) = (root.get("echo"), root.get("logprobs"));
-    let logprobs = if logprobs.value == Some(&json!(false)) { None } else { logprobs.count(0..=MAX_TOP_LOGPROBS)? };
-    let is_echoed = echo.flag()? == Some(true);
-    let prompts = match root.get("suffix").text()? {
+#[derive(Deserialize)]
+struct CompletionFields<'a> {
+    echo: Option<bool>,
+    suffix: Option<&'a str>,
+    max_tokens: Option<Count<0>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "text or token ids, or an array of such prompts")]
+enum Prompts {
+    One(RawPrompt),
+    Many(Vec<RawPrompt>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum RawPrompt {
+    Text(String),
+    Ids(Vec<u32>),
+}
+
+pub(crate) fn read(root: &Node) -> Result<(ApiRequest, Box<dyn Protocol>)> {
+    let CompletionFields { echo, suffix, max_tokens } = root.parse()?;
+    // Some clients send the chat API's `false` in place of a number.
+    let top = root.get("logprobs");
+    let top: Option<Count<0, MAX_TOP_LOGPROBS>> = if *top.value == false { None } else { top.parse()? };
+    let (is_echoed, logprobs) = (echo == Some(true), top.map(|Count(count)| count));
+    let prompts = match suffix {
         None | Some("") => prompts(&root.get("prompt"))?,
-        Some(_) if is_echoed => return Err(echo.bad("false if there is a suffix")),
+        Some(_) if is_echoed => return Err(root.get("echo").bad("false if there is a suffix")),
         Some(suffix) => infills(&root.get("prompt"), suffix)?,
     };
     let text = |prompt: &Prompt| if let Prompt::Text(text) = prompt { Some(text.clone()) } else { None };
     let echoes = is_echoed.then(|| prompts.iter().map(text).collect());
-    // A request that only scores its prompt needs no reply.
-    let max_tokens = root.get("max_tokens").count(usize::from(!is_echoed)..=usize::MAX)?.unwrap_or(MAX_TOKENS);
-    let mut ask = Ask::read(root, Input::Prompts(prompts), Some(max_tokens), &root.get("stop"))?;
-    (ask.schema, ask.logprobs, ask.scores_prompts) =
-        (response_format(root)?, logprobs, is_echoed && logprobs.is_some());
+    // Only a request that scores its prompt can do without a reply.
+    let max_tokens = max_tokens.map_or(MAX_TOKENS, |Count(count)| count);
+    if max_tokens == 0 && !is_echoed {
+        return Err(root.get("max_tokens").bad("a whole number, 1 or more"));
+    }
+    let mut request = ApiRequest::read(root, Input::Prompts(prompts), Some(max_tokens), &root.get("stop"))?;
+    request.schema = response_format(root)?;
+    (request.logprobs, request.scores_prompts) = (logprobs, is_echoed && logprobs.is_some());
     let envelope = Envelope::read(root, "cmpl-", ["text_completion"; 2])?;
-    Ok((ask, Box::new(Completion { envelope, has_logprobs: logprobs.is_some(), echoes, offsets: Vec::new() })))
+    Ok((request, Box::new(Completion { envelope, has_logprobs: logprobs.is_some(), echoes, offsets: Vec::new() })))
 }
 
-/// The prefix may be empty, as it is at the start of a file.
-fn infills(field: &Field, suffix: &str) -> Result<Vec<Prompt>> {
-    let infill = |prefix: &Field| Ok(Prompt::Infill { prefix: prefix.required_text()?.into(), suffix: suffix.into() });
-    let prompts = field.one_or_many().iter().map(infill).collect::<Result<Vec<_>>>()?;
-    if prompts.is_empty() { Err(field.bad("text, or an array of texts")) } else { Ok(prompts) }
+/// Reads the prefixes of fill-in-the-middle prompts. One may be empty, as it is at the start of a file.
+fn infills(node: &Node, suffix: &str) -> Result<Vec<Prompt>> {
+    let infill = |prefix: &Node| Ok(Prompt::Infill { prefix: prefix.parse()?, suffix: suffix.into() });
+    let prompts = node.one_or_many().iter().map(infill).collect::<Result<Vec<_>>>()?;
+    if prompts.is_empty() { Err(node.bad("text, or an array of texts")) } else { Ok(prompts) }
 }
 
-fn prompts(field: &Field) -> Result<Vec<Prompt>> {
-    let id = |id: &Value| id.as_u64()?.try_into().ok();
-    let one = |prompt: &Value| match prompt {
-        Value::String(text) if !text.is_empty() => Some(Prompt::Text(text.clone())),
-        Value::Array(ids) if !ids.is_empty() => ids.iter().map(id).collect::<Option<_>>().map(Prompt::Ids),
-        _ => None,
+fn prompts(node: &Node) -> Result<Vec<Prompt>> {
+    let prompts = match node.parse()? {
+        Prompts::One(prompt) => vec![prompt],
+        Prompts::Many(prompts) => prompts,
     };
-    let many = |all: &Value| all.as_array().filter(|all| !all.is_empty())?.iter().map(one).collect();
-    let prompts = field.value.and_then(|value| one(value).map(|prompt| vec![prompt]).or_else(|| many(value)));
-    prompts.ok_or_else(|| field.bad("text or token ids that are not empty, or an array of such prompts"))
+    let checked = |prompt| match prompt {
+        RawPrompt::Text(text) if !text.is_empty() => Ok(Prompt::Text(text)),
+        RawPrompt::Ids(ids) if !ids.is_empty() => Ok(Prompt::Ids(ids)),
+        _ => Err(node.bad("text or token ids that are not empty, or an array of such prompts")),
+    };
+    prompts.into_iter().map(checked).collect()
 }
 
-/// A stretch of a choice: its text, and each of its tokens with their scores. A prompt's first token has none.
+/// A piece of a choice's text, and each of its tokens with its log-probabilities. A prompt's first token has none.
 #[derive(Default)]
-struct Stretch<'a> {
+struct TextRun<'a> {
     text: String,
     tokens: Vec<(u32, Option<&'a Logprobs>)>,
     /// Whether the first token is a BOS that the text does not spell.
     has_hidden_bos: bool,
 }
 
-impl<'a> Stretch<'a> {
+impl<'a> TextRun<'a> {
     fn add(mut self, text: &str, scored: impl IntoIterator<Item = &'a Logprobs>) -> Self {
         self.text += text;
         self.tokens.extend(scored.into_iter().map(|logprobs| (logprobs.chosen.id, Some(logprobs))));
@@ -81,27 +110,29 @@ impl<'a> Stretch<'a> {
 
 impl Completion {
     /// The prompt of the choice with this `index`, if prompts are echoed.
-    fn echo<'a>(&self, transcript: &'a Transcript, index: usize) -> Option<Stretch<'a>> {
+    fn echo<'a>(&self, transcript: &'a Transcript, index: usize) -> Option<TextRun<'a>> {
         let (tokenizer, Choice { prompt, prompt_scores, .. }) = (&transcript.tokenizer, &transcript.choices[index]);
         let given = self.echoes.as_ref()?[index / transcript.choices_per_prompt].clone();
         let spelled = |ids| dsc_text::decode_all(tokenizer, ids).unwrap_or_default();
         let is_special = tokenizer.decode(&prompt[..1]).is_ok_and(|text| text.is_empty());
         let has_hidden_bos = is_special && given.as_ref().is_some_and(|text| !text.starts_with(&spelled(&prompt[..1])));
-        let first = Stretch { text: String::new(), tokens: vec![(prompt[0], None)], has_hidden_bos };
+        let first = TextRun { text: String::new(), tokens: vec![(prompt[0], None)], has_hidden_bos };
         Some(first.add(&given.unwrap_or_else(|| spelled(prompt)), prompt_scores))
     }
 
-    /// The end token's scores, which an echoed choice lists. Harnesses drop its last entry, and take the rest for the prompt's.
+    /// The end token's log-probabilities, which an echoed choice lists. Evaluation harnesses drop the last entry and
+    /// take the rest for the prompt's, so there must be one.
     fn end_token<'a>(&self, choice: &'a Choice) -> Option<&'a Logprobs> {
         choice.end_logprobs.as_ref().filter(|_| self.echoes.is_some())
     }
 
-    /// `offset` counts the characters of the tokens before these.
-    fn logprobs(&self, tokenizer: &Tokenizer, stretch: &Stretch, offset: &mut usize) -> Value {
+    /// The `logprobs` object for `run`. `offset` counts the characters of the earlier tokens, and is advanced past
+    /// these.
+    fn logprobs(&self, tokenizer: &Tokenizer, run: &TextRun, offset: &mut usize) -> Value {
         if !self.has_logprobs {
             return Value::Null;
         }
-        // Parts of characters would all be spelled alike, and these are keys.
+        // Tokens that are parts of characters would all decode to U+FFFD, and so collide as keys of `top_logprobs`.
         let spell = |id| match String::from_utf8(tokenizer.bytes(id)) {
             Ok(text) => text,
             Err(error) => error.as_bytes().iter().fold("bytes:".into(), |text, byte| format!("{text}\\x{byte:02x}")),
@@ -112,11 +143,11 @@ impl Completion {
         };
         let start = |&(id, scores): &(u32, Option<_>)| {
             let is_first_byte = |byte: &&u8| !(0x80..0xC0).contains(*byte);
-            let is_hidden = scores.is_none() && stretch.has_hidden_bos;
+            let is_hidden = scores.is_none() && run.has_hidden_bos;
             let width = if is_hidden { 0 } else { tokenizer.bytes(id).iter().filter(is_first_byte).count() };
             std::mem::replace(offset, *offset + width)
         };
-        let tokens = || stretch.tokens.iter();
+        let tokens = || run.tokens.iter();
         json!({
             "tokens": tokens().map(|&(id, _)| spell(id)).collect::<Value>(),
             "token_logprobs": tokens().map(|(_, scores)| scores.map(|scores| scores.chosen.logprob)).collect::<Value>(),
@@ -139,18 +170,18 @@ impl Protocol for Completion {
     fn stream(&mut self, transcript: &Transcript, index: usize, change: Change, frames: &mut Frames) {
         self.offsets.resize(transcript.choices.len(), 0);
         let choice = &transcript.choices[index];
-        let (stretch, finish) = match change {
+        let (run, finish) = match change {
             Change::FirstToken => (self.echo(transcript, index), None),
-            Change::Added(text, scored) => (Some(Stretch::default().add(text, scores(scored))), None),
+            Change::Added(text, scored) => (Some(TextRun::default().add(text, scores(scored))), None),
             Change::Ended(scored) => {
-                (Some(Stretch::default().add("", scores(scored).chain(self.end_token(choice)))), finish_reason(choice))
+                (Some(TextRun::default().add("", scores(scored).chain(self.end_token(choice)))), finish_reason(choice))
             }
             Change::Started | Change::Opened | Change::Closed => (None, None),
         };
-        let Some(stretch) = stretch else { return };
+        let Some(run) = run else { return };
         let mut offset = self.offsets[index];
-        let logprobs = self.logprobs(&transcript.tokenizer, &stretch, &mut offset);
-        let chunk = json!({"index": index, "text": stretch.text, "logprobs": logprobs, "finish_reason": finish});
+        let logprobs = self.logprobs(&transcript.tokenizer, &run, &mut offset);
+        let chunk = json!({"index": index, "text": run.text, "logprobs": logprobs, "finish_reason": finish});
         self.offsets[index] = offset;
         self.envelope.chunk(transcript, chunk, frames);
         if finish.is_some() {

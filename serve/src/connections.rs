@@ -1,4 +1,4 @@
-//! Accepts connections, and keeps those that say nothing from locking others out.
+//! Accepts connections, and closes idle ones so that they cannot lock others out.
 
 use std::iter;
 use std::pin::pin;
@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_stream::StreamExt;
 
-/// A client that takes none of its response for this long is cut off, and its buffers are freed.
+/// How long a client may read none of its response before it is cut off and its buffers are freed.
 const READER_PATIENCE: Duration = Duration::from_secs(120);
 /// The most that is buffered for a connection, and so the longest head of a request.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -29,7 +29,7 @@ const BUFFER_BYTES: usize = 64 << 10;
 const SPARE_CONNECTIONS: usize = 4096;
 /// The descriptors that are left for the model's files, its devices and the workers that render templates.
 const RESERVED_DESCRIPTORS: usize = 128;
-/// A new connection has this long to send its request before it may be closed to make room for another.
+/// How long a new connection has to send its request before it may be closed to make room for another.
 const GRACE: Duration = Duration::from_secs(1);
 /// How long to wait for a connection to close before asking another to.
 const EVICTION_INTERVAL: Duration = Duration::from_millis(2);
@@ -62,7 +62,7 @@ pub(crate) async fn serve(
                 shared.crowded.notify_one();
                 let _ = timeout(EVICTION_INTERVAL, open.join_next()).await;
             }
-            open.spawn(converse(socket, Arc::clone(&shared)));
+            open.spawn(serve_connection(socket, Arc::clone(&shared)));
         }
     };
     tokio::select! {
@@ -73,16 +73,17 @@ pub(crate) async fn serve(
     while open.join_next().await.is_some() {}
 }
 
+/// The state that the tasks of all connections share.
 struct Shared {
     http: http1::Builder,
     router: Router,
-    /// Asks the oldest connection to close. Tokio wakes waiters in the order in which they came.
+    /// The signal for the oldest connection to close. Tokio wakes waiters in the order in which they came.
     crowded: Notify,
     stopping: watch::Receiver<()>,
 }
 
 /// Serves one connection. When it is asked to close, it first answers the request that it has.
-async fn converse(socket: TcpStream, shared: Arc<Shared>) {
+async fn serve_connection(socket: TcpStream, shared: Arc<Shared>) {
     // A connection works without these, only less well.
     let _ = socket.set_nodelay(true);
     let _ = SockRef::from(&socket).set_tcp_user_timeout(Some(READER_PATIENCE));
@@ -115,7 +116,7 @@ async fn converse(socket: TcpStream, shared: Arc<Shared>) {
     }
 }
 
-/// The same `body`, which sets `has_ended` once it has been read to its end.
+/// Wraps `body`, so that it sets `has_ended` once it has been read to its end.
 fn noting_end(body: Incoming, has_ended: Arc<AtomicBool>) -> Body {
     let end = iter::from_fn(move || {
         has_ended.store(true, Ordering::Relaxed);

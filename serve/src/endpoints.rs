@@ -1,13 +1,13 @@
 //! The paths that generate, and the protocol that each speaks.
 
-use crate::ask::Ask;
 use crate::error::Result;
-use crate::field::Field;
+use crate::json::Node;
+use crate::request::ApiRequest;
 use crate::respond::Protocol;
 use crate::{chat, completions, messages, responses};
 
-/// Reads a request's body, and says how to write its response.
-pub(crate) type Reader = fn(&Field) -> Result<(Ask, Box<dyn Protocol>)>;
+/// A function that reads a request's body, and returns the writer of its response with it.
+pub(crate) type Reader = fn(&Node) -> Result<(ApiRequest, Box<dyn Protocol>)>;
 
 pub(crate) const CHAT: &str = "/v1/chat/completions";
 pub(crate) const COMPLETIONS: &str = "/v1/completions";

@@ -1,22 +1,21 @@
-//! A request that cannot be answered, in each protocol's own form.
+//! The error for a request that cannot be answered, and its JSON in each vendor's form.
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use miette::Diagnostic;
 use serde_json::{Value, json};
 
-use crate::log::Reason;
-
-/// The code of a prompt that has to be shortened.
+/// The error code for a prompt that does not fit the context.
 pub(crate) const TOO_LONG: &str = "context_length_exceeded";
 
 pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
 
+/// An error response: its status, its message and what OpenAI's errors add to those.
 #[derive(Clone, Debug)]
 pub(crate) struct ApiError {
     pub(crate) status: StatusCode,
     pub(crate) message: String,
-    /// What the log gets in place of the message, if that quotes the request.
+    /// The text that the log gets in place of the message, if the message quotes the request.
     unquoted: Option<String>,
     /// The field at fault.
     param: Option<String>,
@@ -24,7 +23,11 @@ pub(crate) struct ApiError {
     code: Option<&'static str>,
 }
 
-/// Whose form of error a client expects.
+/// Why a request was refused or failed, in words that the log may have.
+#[derive(Clone)]
+pub(crate) struct Reason(pub(crate) String);
+
+/// The vendor whose form of error a client expects.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Vendor {
     OpenAi,
@@ -44,15 +47,17 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
-    /// The server has no room for the request now, but will have.
+    /// The error for a request that the server has no room for now, and that the client should retry.
     pub(crate) fn busy(cause: &str) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, format!("{cause}; try again shortly")).coded("rate_limit_exceeded")
     }
 
+    /// Names the field at fault.
     pub(crate) fn about(self, param: &str) -> Self {
         Self { param: Some(param.into()), ..self }
     }
 
+    /// Sets OpenAI's error code.
     pub(crate) fn coded(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
     }
@@ -112,18 +117,20 @@ impl ApiError {
     }
 }
 
-/// Advice about flags and files is for the terminal, and a server's paths are its own business.
+/// The messages are reworded, because a client has no use for advice about flags and must not see the server's paths.
 impl From<dsc_text::Error> for ApiError {
     fn from(error: dsc_text::Error) -> Self {
         use dsc_text::Error::*;
         let quoting = |reason: &str, detail: &str| Self::invalid(format!("{reason}: {detail}")).logged_as(reason);
         let advised =
             || Self::invalid(format!("{error}; {}", error.help().map(|help| help.to_string()).unwrap_or_default()));
+        let bad_field = |field: &str, found: &str, expected: &str| {
+            let message = format!("{field} is {found}; it must be {expected}");
+            Self::invalid(message).about(field).logged_as(format!("{field} must be {expected}"))
+        };
         match &error {
-            Field { field, found, expected, .. } | ConversationField { field, found, expected } => {
-                let message = format!("{field} is {found}; it must be {expected}");
-                Self::invalid(message).about(field).logged_as(format!("{field} must be {expected}"))
-            }
+            Field { field, found, expected, .. } => bad_field(field, found, expected),
+            ConversationField { field, found, expected } => bad_field(field, found, expected),
             Image(dsc_images::Error { image, .. }) => advised().about(image).coded("invalid_image"),
             NoVision { image } => Self::invalid(error.to_string()).about(image).coded("unsupported_parameter"),
             NoChatTemplate { .. } => Self::invalid("this model has no chat template; use /v1/completions"),
@@ -148,7 +155,7 @@ impl From<dsc_engine::Error> for ApiError {
             dsc_engine::Error::UnmatchedImages { .. } => {
                 Self::invalid(format!("{error}; send images as parts of a chat's messages")).about("prompt")
             }
-            // Leaving out the oldest turns mends this as well.
+            // Clients that see this code drop their oldest turns, which also drops images.
             dsc_engine::Error::TooManyImages { .. } => Self::invalid(error.to_string()).coded(TOO_LONG),
             other => Self::invalid(other.to_string()),
         }

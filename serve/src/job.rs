@@ -7,22 +7,22 @@ use std::time::Instant;
 use dsc_engine::Event;
 use tokio::sync::mpsc::UnboundedSender;
 
+use crate::capacity::Reservation;
 use crate::error::Result;
 use crate::metrics::{Metrics, Outcome};
-use crate::queue::Share;
 use crate::scores::PromptScores;
 
-/// An event of the choice with this index.
+/// An event, with the index of the choice that it belongs to.
 pub(crate) type Report = (usize, Result<Event>);
 
-/// The way back to whoever waits for a reply. No method blocks, however slowly the client reads.
+/// A reply's channel to its client, with what is counted about it. No method blocks, however slowly the client reads.
 pub(crate) struct Job {
     pub(crate) choice: usize,
     pub(crate) prompt_tokens: usize,
-    /// It holds at most one event for each token, so the context bounds it.
+    /// The channel to the client. It is unbounded, but gets at most one event for each token of the context.
     pub(crate) events: UnboundedSender<Report>,
-    /// The job's place in the queue, until it ends.
-    pub(crate) place: Option<Share>,
+    /// The job's share of the server's capacity, until it ends.
+    pub(crate) reservation: Option<Reservation>,
     /// How far the prompt has been scored, if that was asked for.
     pub(crate) scores: Option<PromptScores>,
     pub(crate) metrics: Arc<Metrics>,
@@ -47,7 +47,7 @@ impl Job {
         }
         // This fails if the client has gone, which is noticed before the next step.
         let _ = self.events.send((self.choice, event));
-        // The engine's scores go on from those that were known, which therefore follow its first event.
+        // The engine computes only the scores after the cached ones, so those go out right after its first event.
         for page in self.scores.iter_mut().flat_map(PromptScores::take_recalled) {
             page.iter().for_each(|logprobs| _ = self.events.send((self.choice, Ok(Event::Scored(logprobs.clone())))));
         }
@@ -55,12 +55,13 @@ impl Job {
 
     /// Whether the reply has ended, or its client has gone away.
     pub(crate) fn is_over(&self) -> bool {
-        self.place.is_none() || self.events.is_closed()
+        self.reservation.is_none() || self.events.is_closed()
     }
 
-    /// This comes before the last event, so that a client's next request finds the place free.
+    /// Frees the job's reservation. This happens before the last event is sent, so that the client's next request finds
+    /// it free.
     fn end(&mut self, outcome: Outcome) {
-        if self.place.take().is_some() {
+        if self.reservation.take().is_some() {
             self.metrics.count_reply(outcome, self.arrival.elapsed());
         }
     }

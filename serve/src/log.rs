@@ -1,4 +1,4 @@
-//! The log's line for each request. It has no text of a prompt or a reply, no key and no query.
+//! Writes a line to the log for each request. A line has no text of a prompt or a reply, no key and no query string.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
@@ -8,21 +8,19 @@ use axum::response::Response;
 use tracing::Level;
 use tracing::field::display;
 
+use crate::error::Reason;
 use crate::transcript::{Transcript, Usage};
 
 /// The status that proxies log for a client that has left before its response began.
 const CLIENT_LEFT: u16 = 499;
-/// A client chooses the length of paths and of the keys that reasons name, and thousands of lines may wait to be written.
+/// The longest path or reason in a line. A client chooses their lengths, and thousands of lines may wait to be written.
 const MAX_TEXT_BYTES: usize = 400;
-
-/// Why a request was refused or failed, in words that the log may have.
-#[derive(Clone)]
-pub(crate) struct Reason(pub(crate) String);
 
 /// A request's line. It is written when the last clone is dropped, which for a stream is after the response's head.
 #[derive(Clone)]
 pub(crate) struct LogLine(Arc<Mutex<Figures>>);
 
+/// The contents of a line, which are filled in as its request proceeds.
 struct Figures {
     method: String,
     path: String,
@@ -58,7 +56,7 @@ impl LogLine {
         self.figures().reason = Some(Reason(clipped(&reason.0)));
     }
 
-    /// Takes the figures of a response that has ended, whole or not.
+    /// Records the token counts and times of a response that has ended, whole or not.
     pub(crate) fn note_end(&self, transcript: &Transcript) {
         let mut figures = self.figures();
         (figures.usage, figures.first_token) = (Some(transcript.usage()), transcript.first_token);
@@ -75,7 +73,7 @@ impl LogLine {
 impl Drop for Figures {
     fn drop(&mut self) {
         let (end, usage) = (Instant::now(), self.usage);
-        // The first token is the prompt's work, so the rate is that of the others.
+        // The first token comes from prefill, so the rate counts only the others.
         let rate = usage.zip(self.first_token).filter(|(usage, _)| usage.completion > 1).map(|(usage, first)| {
             display(format!("{:.1}", (usage.completion - 1) as f64 / (end - first).as_secs_f64()))
         });

@@ -10,6 +10,7 @@ use crate::error::{ApiError, Vendor};
 use crate::respond::{Frames, Protocol};
 use crate::transcript::{Change, Kind, Part, Transcript, Usage};
 
+/// The writer of a message's response.
 struct MessageReply;
 
 impl Protocol for MessageReply {
@@ -63,8 +64,8 @@ impl Protocol for MessageReply {
         }
     }
 
-    fn fail(&mut self, _: &Transcript, refusal: &ApiError, frames: &mut Frames) {
-        frames.typed(&refusal.json(Vendor::Anthropic));
+    fn fail(&mut self, _: &Transcript, error: &ApiError, frames: &mut Frames) {
+        frames.typed(&error.json(Vendor::Anthropic));
     }
 
     fn keep_alive(&mut self, _: &Transcript, frames: &mut Frames) {
@@ -72,7 +73,8 @@ impl Protocol for MessageReply {
     }
 }
 
-/// Clients expect thinking to have a signature, and send it back. It proves nothing here.
+/// The content block for a part. Clients expect thinking to have a `signature` and send it back, but it is never
+/// checked.
 fn block(Part { kind, text }: &Part, signature: &str) -> Value {
     match kind {
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": signature}),
@@ -89,7 +91,7 @@ fn block(Part { kind, text }: &Part, signature: &str) -> Value {
     }
 }
 
-/// The reason and the stop string, once the reply has ended.
+/// The `stop_reason` and the `stop_sequence`, once the reply has ended.
 fn stop(transcript: &Transcript) -> Option<(&'static str, Option<&str>)> {
     let choice = &transcript.choices[0];
     let is_full = choice.usage.prompt + choice.usage.completion >= transcript.context;
@@ -102,7 +104,7 @@ fn stop(transcript: &Transcript) -> Option<(&'static str, Option<&str>)> {
     })
 }
 
-/// Here the input tokens are those that were not cached.
+/// The `usage` object. In this API, `input_tokens` leaves out the cached tokens.
 fn usage(Usage { prompt, cached, completion, .. }: Usage) -> Value {
     json!({
         "input_tokens": prompt - cached,

@@ -1,129 +1,137 @@
-//! What `/metrics` shows, in Prometheus's text form.
+//! The Prometheus metrics that `/metrics` shows.
 
-use std::collections::BTreeMap;
-use std::fmt::{self, Display};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use dsc_engine::Load;
+use prometheus_client::encoding::text;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
 
-/// In seconds.
-const BUCKETS: [f64; 12] = [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, f64::INFINITY];
+/// The media type of [`Metrics::encode`]'s text.
+pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+/// The upper bounds of the histograms' buckets, in seconds.
+const BUCKETS: [f64; 11] = [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0];
+
+/// A metric that mirrors one of the engine's figures: its name, its help text, and how to read it.
+type LoadMetric<T> = (&'static str, &'static str, fn(&Load) -> T);
+
+const LOAD_GAUGES: [LoadMetric<usize>; 5] = [
+    ("requests_running", "Replies that hold a slot", |load| load.running),
+    ("requests_waiting", "Replies in the queue", |load| load.waiting),
+    ("cache_pages", "KV cache pages of 64 tokens", |load| load.pages),
+    ("cache_pages_free", "Pages that no request holds", |load| load.free_pages),
+    ("cache_pages_reusable", "Free pages that hold a prefix", |load| load.cached_pages),
+];
+
+/// The engine's running totals. The library adds `_total` to the name of every counter.
+const LOAD_COUNTERS: [LoadMetric<u64>; 5] = [
+    ("steps", "Steps of the model", |load| load.steps),
+    ("preemptions", "Replies that went back to the queue for want of pages", |load| load.preemptions),
+    ("draft_tokens_proposed", "Draft tokens that were verified", |load| load.proposed_guesses),
+    ("draft_tokens_accepted", "Draft tokens that were accepted", |load| load.accepted_guesses),
+    ("images_encoded", "Images that the vision tower has run on", |load| load.encoded_images),
+];
+
+/// How a reply has ended.
 #[derive(Clone, Copy)]
 pub(crate) enum Outcome {
     Finished,
+    /// The client left before the end.
     Abandoned,
     Failed,
 }
 
-#[derive(Default)]
-pub(crate) struct Metrics(Mutex<Figures>);
-
-#[derive(Default)]
-struct Figures {
-    load: Load,
-    statuses: BTreeMap<u16, u64>,
-    /// In the order of [`Outcome`].
-    replies: [u64; 3],
-    prompt_tokens: usize,
-    cached_tokens: usize,
-    generated_tokens: usize,
-    first_token: Histogram,
-    duration: Histogram,
-}
-
-#[derive(Default)]
-struct Histogram {
-    counts: [u64; BUCKETS.len()],
-    sum: f64,
+/// A server's metrics, which any thread may update.
+pub(crate) struct Metrics {
+    registry: Registry,
+    load_gauges: [Gauge; LOAD_GAUGES.len()],
+    load_counters: [Counter; LOAD_COUNTERS.len()],
+    prompt_tokens: Counter,
+    cached_tokens: Counter,
+    generated_tokens: Counter,
+    responses: Family<[(&'static str, u16); 1], Counter>,
+    /// The replies that have ended, in the order of [`Outcome`].
+    replies: [Counter; 3],
+    first_token_seconds: Histogram,
+    reply_seconds: Histogram,
 }
 
 impl Metrics {
+    pub(crate) fn new() -> Self {
+        let mut registry = Registry::with_prefix("dsc");
+        let load_gauges = LOAD_GAUGES.map(|(name, help, _)| register(&mut registry, name, help, Gauge::default()));
+        let mut counter = |name, help| register::<Counter>(&mut registry, name, help, Counter::default());
+        let load_counters = LOAD_COUNTERS.map(|(name, help, _)| counter(name, help));
+        let prompt_tokens = counter("prompt_tokens", "Tokens of prompts, cached or not");
+        let cached_tokens = counter("cached_tokens", "Tokens of prompts that the prefix cache had");
+        let generated_tokens = counter("generated_tokens", "Tokens of replies");
+        let responses = register(&mut registry, "http_responses", "Responses by status", Family::default());
+        let outcomes: Family<_, Counter> =
+            register(&mut registry, "replies", "Replies by how they ended", Family::default());
+        let replies =
+            ["finished", "abandoned", "failed"].map(|name| outcomes.get_or_create_owned(&[("outcome", name)]));
+        let mut histogram = |name, help| register(&mut registry, name, help, Histogram::new(BUCKETS));
+        let first_token_seconds = histogram("first_token_seconds", "From a request's arrival to its first token");
+        let reply_seconds = histogram("reply_seconds", "From a request's arrival to the end of its reply");
+        Self {
+            registry,
+            load_gauges,
+            load_counters,
+            prompt_tokens,
+            cached_tokens,
+            generated_tokens,
+            responses,
+            replies,
+            first_token_seconds,
+            reply_seconds,
+        }
+    }
+
+    pub(crate) fn encode(&self) -> String {
+        let mut encoded = String::new();
+        text::encode(&mut encoded, &self.registry).expect("a string takes any text");
+        encoded
+    }
+
     pub(crate) fn set_load(&self, load: Load) {
-        self.figures().load = load;
+        for (gauge, (.., read)) in self.load_gauges.iter().zip(LOAD_GAUGES) {
+            gauge.set(read(&load) as i64);
+        }
+        for (counter, (.., read)) in self.load_counters.iter().zip(LOAD_COUNTERS) {
+            counter.inner().store(read(&load), Ordering::Relaxed);
+        }
     }
 
     pub(crate) fn count_status(&self, status: u16) {
-        *self.figures().statuses.entry(status).or_default() += 1;
+        self.responses.get_or_create(&[("status", status)]).inc();
     }
 
     pub(crate) fn count_prompt(&self, tokens: usize, cached: usize) {
-        let mut figures = self.figures();
-        figures.prompt_tokens += tokens;
-        figures.cached_tokens += cached;
+        self.prompt_tokens.inc_by(tokens as u64);
+        self.cached_tokens.inc_by(cached as u64);
     }
 
+    /// Counts generated tokens. The first update of a reply also gives its time to first token.
     pub(crate) fn count_tokens(&self, tokens: usize, wait_for_first: Option<Duration>) {
-        let mut figures = self.figures();
-        figures.generated_tokens += tokens;
-        wait_for_first.into_iter().for_each(|wait| figures.first_token.add(wait));
+        self.generated_tokens.inc_by(tokens as u64);
+        if let Some(wait) = wait_for_first {
+            self.first_token_seconds.observe(wait.as_secs_f64());
+        }
     }
 
     pub(crate) fn count_reply(&self, outcome: Outcome, duration: Duration) {
-        let mut figures = self.figures();
-        figures.replies[outcome as usize] += 1;
-        figures.duration.add(duration);
-    }
-
-    fn figures(&self) -> MutexGuard<'_, Figures> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.replies[outcome as usize].inc();
+        self.reply_seconds.observe(duration.as_secs_f64());
     }
 }
 
-impl Histogram {
-    fn add(&mut self, time: Duration) {
-        let seconds = time.as_secs_f64();
-        self.counts.iter_mut().zip(BUCKETS).filter(|&(_, bound)| seconds <= bound).for_each(|(count, _)| *count += 1);
-        self.sum += seconds;
-    }
-}
-
-impl Display for Metrics {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let figures = self.figures();
-        let Load { waiting, running, pages, free_pages, cached_pages, steps, preemptions, .. } = figures.load;
-        let head = |f: &mut fmt::Formatter<'_>, name: &str, kind: &str, help: &str| {
-            writeln!(f, "# HELP dsc_{name} {help}\n# TYPE dsc_{name} {kind}")
-        };
-        let plain: [(&str, &dyn Display, &str); 13] = [
-            ("requests_running", &running, "Replies that hold a slot."),
-            ("requests_waiting", &waiting, "Replies in the queue."),
-            ("cache_pages", &pages, "Cache pages of 64 tokens."),
-            ("cache_pages_free", &free_pages, "Pages that no request holds."),
-            ("cache_pages_reusable", &cached_pages, "Free pages that hold a prefix."),
-            ("steps_total", &steps, "Steps of the model."),
-            ("preemptions_total", &preemptions, "Replies that went back to the queue for want of pages."),
-            ("prompt_tokens_total", &figures.prompt_tokens, "Tokens of prompts, cached or not."),
-            ("cached_tokens_total", &figures.cached_tokens, "Tokens of prompts that the prefix cache had."),
-            ("generated_tokens_total", &figures.generated_tokens, "Tokens of replies."),
-            ("draft_tokens_proposed_total", &figures.load.proposed_guesses, "Guessed tokens that were verified."),
-            ("draft_tokens_accepted_total", &figures.load.accepted_guesses, "Guessed tokens that stood."),
-            ("images_encoded_total", &figures.load.encoded_images, "Images that the vision tower has run on."),
-        ];
-        for (name, value, help) in plain {
-            head(f, name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;
-            writeln!(f, "dsc_{name} {value}")?;
-        }
-        head(f, "http_responses_total", "counter", "Responses by status.")?;
-        for (status, count) in &figures.statuses {
-            writeln!(f, "dsc_http_responses_total{{status=\"{status}\"}} {count}")?;
-        }
-        head(f, "replies_total", "counter", "Replies by how they ended.")?;
-        for (outcome, count) in ["finished", "abandoned", "failed"].into_iter().zip(figures.replies) {
-            writeln!(f, "dsc_replies_total{{outcome=\"{outcome}\"}} {count}")?;
-        }
-        for (name, Histogram { counts, sum }, help) in [
-            ("first_token_seconds", &figures.first_token, "From a request's arrival to its first token."),
-            ("reply_seconds", &figures.duration, "From a request's arrival to the end of its reply."),
-        ] {
-            head(f, name, "histogram", help)?;
-            for (bound, count) in BUCKETS.into_iter().zip(counts) {
-                let bound = if bound.is_finite() { bound.to_string() } else { "+Inf".into() };
-                writeln!(f, "dsc_{name}_bucket{{le=\"{bound}\"}} {count}")?;
-            }
-            writeln!(f, "dsc_{name}_sum {sum}\ndsc_{name}_count {}", counts[BUCKETS.len() - 1])?;
-        }
-        Ok(())
-    }
+/// Adds `metric` to the registry, and returns a handle that updates it.
+fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
 }

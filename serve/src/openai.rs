@@ -1,12 +1,13 @@
-//! What OpenAI's three APIs have in common.
+//! The fields and objects that OpenAI's three APIs have in common.
 
 use dsc_engine::{FinishReason, Logprobs, TokenLogprob, ToolChoice};
 use dsc_text::Tokenizer;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::ask::{self, Chat, Schema};
 use crate::error::Result;
-use crate::field::Field;
+use crate::json::Node;
+use crate::request::{self, Chat, Schema};
 use crate::respond::Frames;
 use crate::transcript::{Choice, Scored, Transcript, Usage};
 
@@ -18,9 +19,16 @@ pub(crate) struct Envelope {
     streams_usage: bool,
 }
 
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
 impl Envelope {
-    pub(crate) fn read(root: &Field, id_prefix: &'static str, objects: [&'static str; 2]) -> Result<Self> {
-        let streams_usage = root.get("stream_options").object()?.get("include_usage").flag()? == Some(true);
+    pub(crate) fn read(root: &Node, id_prefix: &'static str, objects: [&'static str; 2]) -> Result<Self> {
+        let options: Option<StreamOptions> = root.get("stream_options").parse()?;
+        let streams_usage = options.is_some_and(|options| options.include_usage == Some(true));
         Ok(Self { id_prefix, objects, streams_usage })
     }
 
@@ -58,7 +66,7 @@ impl Envelope {
     }
 }
 
-/// The last two keys are those of DeepSeek's own API.
+/// The `usage` object. Its last two keys are those of DeepSeek's own API.
 fn usage(Usage { prompt, cached, completion, reasoning }: Usage) -> Value {
     json!({
         "prompt_tokens": prompt,
@@ -79,7 +87,7 @@ pub(crate) fn finish_reason(choice: &Choice) -> Option<&'static str> {
     })
 }
 
-/// The entries for those of `scored` that are reasoning, or for those that are not.
+/// The `logprobs` entries for the tokens of `scored` that are reasoning, or for those that are not.
 pub(crate) fn logprobs(tokenizer: &Tokenizer, scored: &[Scored], of_reasoning: bool) -> Vec<Value> {
     let entry = |&TokenLogprob { id, logprob }: &TokenLogprob| {
         let bytes = tokenizer.bytes(id);
@@ -94,22 +102,22 @@ pub(crate) fn logprobs(tokenizer: &Tokenizer, scored: &[Scored], of_reasoning: b
 }
 
 /// Reads `response_format`, as chat completions and completions have it.
-pub(crate) fn response_format(root: &Field) -> Result<Option<Schema>> {
+pub(crate) fn response_format(root: &Node) -> Result<Option<Schema>> {
     let format = root.get("response_format");
-    let stated = format.get("json_schema");
-    ask::schema(&format, &stated, stated.get("strict").flag()? == Some(true))
+    let details = format.get("json_schema");
+    request::schema(&format, &details, details.get("strict").parse::<Option<bool>>()? == Some(true))
 }
 
-/// Reads `tool_choice` and `parallel_tool_calls` into `chat`. `name` gives the name of the tool that an object stands for.
-pub(crate) fn choose_tools(root: &Field, chat: &mut Chat, name: fn(&Field) -> Result<String>) -> Result<()> {
+/// Reads `tool_choice` and `parallel_tool_calls` into `chat`. `name` reads the name of a tool from an object for it.
+pub(crate) fn choose_tools(root: &Node, chat: &mut Chat, name: fn(&Node) -> Result<String>) -> Result<()> {
     let mut choice = root.get("tool_choice");
-    if choice.get("type").as_str() == Some("allowed_tools") {
+    if choice.tag() == Some("allowed_tools") {
         // The chat API has these fields one level further down.
-        let allowed = Some(choice.get("allowed_tools")).filter(Field::is_given).unwrap_or(choice);
+        let allowed = choice.get("allowed_tools").or(choice);
         chat.allow_only(&allowed.get("tools").items()?.map(|tool| name(&tool)).collect::<Result<_>>()?);
         choice = allowed.get("mode");
     }
-    chat.tool_choice = match (choice.as_str(), choice.get("type").as_str()) {
+    chat.tool_choice = match (choice.value.as_str(), choice.tag()) {
         _ if !choice.is_given() => ToolChoice::Auto,
         (Some("auto"), _) => ToolChoice::Auto,
         (Some("none"), _) => ToolChoice::None,
@@ -117,6 +125,6 @@ pub(crate) fn choose_tools(root: &Field, chat: &mut Chat, name: fn(&Field) -> Re
         (_, Some("function" | "custom")) => ToolChoice::Named(name(&choice)?),
         _ => return Err(choice.bad("auto, none, required, or an object that names a function or the allowed tools")),
     };
-    chat.single_call = root.get("parallel_tool_calls").flag()? == Some(false);
+    chat.single_call = root.get("parallel_tool_calls").parse::<Option<bool>>()? == Some(false);
     Ok(())
 }

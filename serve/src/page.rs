@@ -11,12 +11,13 @@ pub(crate) use self::markdown::render_markdown;
 /// The path at which the page has Markdown parsed.
 pub(crate) const MARKDOWN: &str = "/page/markdown";
 
-/// The browser enforces that the page talks only to this server, and that no string is ever taken for markup or script.
+/// The content security policy. It lets the page talk only to this server, and take no string for markup or script.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
+/// A file of the page, with its URL path and its media type.
 pub(crate) struct File {
     pub(crate) path: &'static str,
     kind: &'static str,

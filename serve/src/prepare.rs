@@ -1,52 +1,53 @@
-//! From an [`Ask`] to what the engine runs. This can be slow, so it has a thread of its own.
+//! Turns an [`ApiRequest`] into the generations that the engine runs. This can be slow, so the server does it on other
+//! threads than the engine's.
 
 mod prompt;
 
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use dsc_engine::{Drawn, Generation, InputProcessor, Request, ToolChoice};
+use dsc_engine::{DecodedImage, Generation, InputProcessor, Request, ToolChoice};
 use dsc_images::Image;
 use dsc_text::{SamplingOptions, SamplingSettings, Tokenizer};
 
 use crate::access::Caller;
-use crate::ask::{Ask, Chat, Input, Schema, Switches};
 use crate::error::{ApiError, Result};
+use crate::request::{ApiRequest, Chat, Input, Schema, ThinkingSupport};
 use crate::scores::PromptScores;
-use crate::server::Model;
+use crate::settings::Model;
 
-/// Roughly what a reply takes while it waits, with its connection but without its prompt.
+/// The approximate memory of a waiting reply, with its connection but without its prompt.
 const REPLY_BYTES: usize = 32 << 10;
-/// Roughly what a compiled grammar takes.
+/// The approximate memory of a compiled grammar.
 const GRAMMAR_BYTES: usize = 256 << 10;
-/// A prompt's token is held as an id, as a key of the prefix cache, and for the response.
+/// The memory of a prompt's token, which is held as an id, as a key of the prefix cache, and for the response.
 const TOKEN_BYTES: usize = 3 * size_of::<u32>();
 const PIXEL_BYTES: usize = 3;
 
-/// Roughly what the log-probability of a prompt's token takes, with as many alternatives as can be asked for.
+/// The approximate memory of a prompt token's log-probability, with as many alternatives as can be asked for.
 const SCORE_BYTES: usize = 256;
-/// Roughly what that takes while its response is turned into JSON, by itself and for each alternative.
+/// The approximate memory of a log-probability while the response is turned into JSON, and of each alternative.
 const WRITTEN_SCORE_BYTES: usize = 1024;
 const WRITTEN_ALTERNATIVE_BYTES: usize = 320;
 
-/// A model, and what has been found out about it.
-pub(crate) struct Served {
+/// A model, with its defaults and with what its chat format supports.
+pub(crate) struct ServedModel {
     pub(crate) model: Model,
     pub(crate) tokenizer: Arc<Tokenizer>,
-    /// What an absent field stands for.
+    /// The sampling settings for fields that a request leaves out.
     sampling: SamplingSettings,
-    /// What the chat format can do about thinking, without tools and with them.
-    switches: [Switches; 2],
+    /// The chat format's thinking settings, without tools and with them.
+    thinking: [ThinkingSupport; 2],
 }
 
-/// A request whose prompts are known, and which has not yet taken the memory that its replies need.
+/// A request whose prompts have been tokenized, and which has not yet taken the memory that its replies need.
 pub(crate) struct Encoded {
     request: Request,
     prompts: Vec<Arc<[u32]>>,
     /// The memory of its images once they are decoded, which all its replies share.
     canvas_bytes: usize,
     /// The request's images that have been decoded so far, in order.
-    pub(crate) drawn: Vec<Drawn>,
+    pub(crate) decoded: Vec<DecodedImage>,
 }
 
 /// One reply that is ready for the engine.
@@ -56,13 +57,14 @@ pub(crate) struct Prepared {
     pub(crate) scores: Option<PromptScores>,
 }
 
-impl Served {
+impl ServedModel {
     pub(crate) fn new(model: Model) -> dsc_engine::Result<Self> {
         let tokenizer = model.input.tokenizer().cloned().ok_or(dsc_engine::Error::NoTokenizer { what: "an API" })?;
-        let switches = [false, true].map(|offer_tools| Switches::probe(&tokenizer, offer_tools));
-        Ok(Self { sampling: usual_sampling(&model.input)?, switches, tokenizer, model })
+        let thinking = [false, true].map(|offer_tools| ThinkingSupport::probe(&tokenizer, offer_tools));
+        Ok(Self { sampling: usual_sampling(&model.input)?, thinking, tokenizer, model })
     }
 
+    /// Refuses a request for another model, if the server requires its own name.
     pub(crate) fn check_name(&self, name: Option<&str>) -> Result<()> {
         let own = &self.model.name;
         match name {
@@ -74,31 +76,32 @@ impl Served {
         }
     }
 
-    pub(crate) fn encode(&self, ask: &Ask) -> Result<Encoded> {
-        self.check_ids(ask.penalties.bias.iter().map(|&(id, _)| id), "logit_bias")?;
-        let (SamplingOptions { temperature, top_k, top_p, min_p }, usual) = (ask.sampling, self.sampling);
+    /// Tokenizes the prompts of a request, and fills in its default settings.
+    pub(crate) fn encode(&self, api_request: &ApiRequest) -> Result<Encoded> {
+        self.check_ids(api_request.penalties.bias.iter().map(|&(id, _)| id), "logit_bias")?;
+        let (SamplingOptions { temperature, top_k, top_p, min_p }, usual) = (api_request.sampling, self.sampling);
         let request = Request {
-            max_tokens: ask.max_tokens,
+            max_tokens: api_request.max_tokens,
             sampling: SamplingOptions {
                 temperature: temperature.or(Some(usual.temperature)),
                 top_k: top_k.or(Some(usual.top_k)),
                 top_p: top_p.or(Some(usual.top_p)),
                 min_p: min_p.or(Some(usual.min_p)),
             },
-            seed: ask.seed,
-            penalties: ask.penalties.clone(),
-            stop: ask.stop.clone(),
-            ignore_eos: ask.ignore_eos,
-            logprobs: ask.logprobs,
-            prompt_logprobs: ask.logprobs.filter(|_| ask.scores_prompts),
-            schema: ask.schema.as_ref().map(|schema| schema.json.clone()),
-            lenient_schema: ask.schema.as_ref().is_some_and(|schema| !schema.is_strict),
+            seed: api_request.seed,
+            penalties: api_request.penalties.clone(),
+            stop: api_request.stop.clone(),
+            ignore_eos: api_request.ignore_eos,
+            logprobs: api_request.logprobs,
+            prompt_logprobs: api_request.logprobs.filter(|_| api_request.scores_prompts),
+            schema: api_request.schema.as_ref().map(|schema| schema.json.clone()),
+            lenient_schema: api_request.schema.as_ref().is_some_and(|schema| !schema.is_strict),
             ..Request::default()
         };
-        Ok(match &ask.input {
+        Ok(match &api_request.input {
             Input::Chat(chat) => {
                 let request = self.with_tools(request, chat)?;
-                let (ids, images) = self.encode_chat(chat, ask.schema.as_ref())?;
+                let (ids, images) = self.encode_chat(chat, api_request.schema.as_ref())?;
                 let sizes = self.model.input.image_format().into_iter();
                 let sizes = sizes.flat_map(|format| images.iter().map(move |it| format.sizing.canvas_size(it.size())));
                 let canvas_bytes = sizes.map(|[width, height]| width * height * PIXEL_BYTES).sum();
@@ -106,29 +109,29 @@ impl Served {
                     request: Request { images, ..request },
                     prompts: vec![ids.into()],
                     canvas_bytes,
-                    drawn: Vec::new(),
+                    decoded: Vec::new(),
                 }
             }
             Input::Prompts(prompts) => Encoded {
                 canvas_bytes: 0,
-                drawn: Vec::new(),
+                decoded: Vec::new(),
                 request: Request { verbatim: true, ..request },
                 prompts: prompts.iter().map(|prompt| self.encode_raw(prompt).map(Arc::from)).collect::<Result<_>>()?,
             },
         })
     }
 
-    /// The choices, prompt by prompt.
+    /// Makes a generation for each choice, prompt by prompt. This compiles any grammar.
     pub(crate) fn prepare(
         &self,
-        ask: &Ask,
-        Encoded { request, prompts, drawn, .. }: Encoded,
+        api_request: &ApiRequest,
+        Encoded { request, prompts, decoded, .. }: Encoded,
         caller: Caller,
     ) -> Result<Vec<Prepared>> {
-        let (field, salt) = (constraining_field(ask, &request)?, caller.salt(&ask.cache_salt));
+        let (field, salt) = (constraining_field(api_request, &request)?, caller.salt(&api_request.cache_salt));
         let mut replies = Vec::new();
         for prompt in prompts {
-            let choices = self.model.input.process_choices(&prompt, &request, &drawn, ask.choices).map_err(
+            let choices = self.model.input.process_choices(&prompt, &request, &decoded, api_request.choices).map_err(
                 |error| match error {
                     dsc_engine::Error::Text(error @ dsc_text::Error::Grammar { .. }) => {
                         ApiError::from(error).within(field)
@@ -165,14 +168,15 @@ impl Served {
 }
 
 impl Encoded {
-    /// The first image that is still to be decoded, and that no recent request with this `salt` had.
-    pub(crate) fn next_image(&mut self, served: &Served, salt: &[u8]) -> Option<Image> {
-        let rest = self.request.images[self.drawn.len()..].iter();
-        self.drawn.extend(rest.map_while(|image| served.model.input.recall(image, salt)));
-        self.request.images.get(self.drawn.len()).cloned()
+    /// Takes the next images from the cache of those that recent requests with this `salt` had, and returns the first
+    /// that has to be decoded.
+    pub(crate) fn next_image(&mut self, served: &ServedModel, salt: &[u8]) -> Option<Image> {
+        let rest = self.request.images[self.decoded.len()..].iter();
+        self.decoded.extend(rest.map_while(|image| served.model.input.cached_image(image, salt)));
+        self.request.images.get(self.decoded.len()).cloned()
     }
 
-    /// Roughly the memory that this many `choices` for each prompt take until they end.
+    /// The approximate memory that this many `choices` for each prompt take until they end.
     pub(crate) fn bytes(&self, choices: usize) -> usize {
         let Request { schema, tools, prompt_logprobs, penalties, stop, .. } = &self.request;
         let has_grammar = schema.is_some() || self.request.must_call() || tools.iter().any(|tool| tool.strict);
@@ -183,7 +187,7 @@ impl Encoded {
         each.saturating_mul(choices).saturating_add(self.canvas_bytes)
     }
 
-    /// Roughly the further memory that writing the prompts' scores takes. Only one response is written at a time.
+    /// The approximate further memory for writing the prompts' scores as JSON. Only one response is written at a time.
     pub(crate) fn writing_bytes(&self, choices: usize) -> usize {
         let score = |alternatives| WRITTEN_SCORE_BYTES + alternatives * WRITTEN_ALTERNATIVE_BYTES;
         let tokens: usize = self.prompts.iter().map(|prompt| prompt.len()).sum();
@@ -199,13 +203,13 @@ fn usual_sampling(input: &InputProcessor) -> dsc_engine::Result<SamplingSettings
 }
 
 /// The field that is to blame if the request's grammar cannot be compiled. Refuses one that cannot be enforced.
-fn constraining_field<'a>(ask: &'a Ask, request: &Request) -> Result<&'a str> {
-    let (stated, blamed) = match &ask.schema {
+fn constraining_field<'a>(api_request: &'a ApiRequest, request: &Request) -> Result<&'a str> {
+    let (stated, blamed) = match &api_request.schema {
         _ if request.must_call() => ("tool_choice", "tools"),
-        Some(Schema { place, .. }) => (&**place, &**place),
+        Some(Schema { path, .. }) => (&**path, &**path),
         None => return Ok("tools"),
     };
-    if matches!(&ask.input, Input::Chat(chat) if chat.continues) {
+    if matches!(&api_request.input, Input::Chat(chat) if chat.continues) {
         let message = format!("{stated} cannot be enforced on a final assistant message that is continued");
         return Err(ApiError::invalid(message).about(stated).coded("unsupported_parameter"));
     }

@@ -19,23 +19,25 @@ use crate::job::Report;
 use crate::log::LogLine;
 use crate::transcript::{Change, Transcript};
 
-/// A whole response waits for this many keep-alives' time before it gives up the choice of its status to send them.
+/// How many keep-alive intervals a response that is not streamed stays silent. Then it commits to status 200, so that
+/// it can send keep-alives.
 const SILENT_INTERVALS: u32 = 6;
 
-/// How one API writes its response.
+/// The writer of one API's response.
 pub(crate) trait Protocol: Send + Sync {
     fn vendor(&self) -> Vendor {
         Vendor::OpenAi
     }
 
+    /// The body of a response that is not streamed.
     fn whole(&self, transcript: &Transcript) -> Value;
 
     /// Writes what a stream says about a change to the choice with this `index`.
     fn stream(&mut self, transcript: &Transcript, index: usize, change: Change, frames: &mut Frames);
 
-    /// Writes what ends a stream in failure.
-    fn fail(&mut self, _: &Transcript, refusal: &ApiError, frames: &mut Frames) {
-        frames.data(refusal.json(self.vendor()));
+    /// Writes the event that ends a stream with an error.
+    fn fail(&mut self, _: &Transcript, error: &ApiError, frames: &mut Frames) {
+        frames.data(error.json(self.vendor()));
     }
 
     fn keep_alive(&mut self, _: &Transcript, frames: &mut Frames) {
@@ -43,7 +45,7 @@ pub(crate) trait Protocol: Send + Sync {
     }
 }
 
-/// Server-sent events.
+/// A buffer of server-sent events.
 #[derive(Default)]
 pub(crate) struct Frames(String);
 
@@ -52,13 +54,14 @@ impl Frames {
         write!(self.0, "data: {data}\n\n").expect("a string takes any text");
     }
 
-    /// An event that is named after its `type`.
+    /// Adds an event that is named after its `type`.
     pub(crate) fn typed(&mut self, event: &Value) {
         self.0 += &format!("event: {}\n", event["type"].as_str().expect("an event has a type"));
         self.data(event);
     }
 }
 
+/// The task that collects the events of a request's jobs, and writes its response.
 pub(crate) struct Responder {
     pub(crate) protocol: Box<dyn Protocol>,
     pub(crate) transcript: Transcript,
@@ -73,12 +76,12 @@ impl Drop for Responder {
     }
 }
 
-/// An error breaks the connection off.
+/// The channel to a response's body. Sending an error breaks the connection off.
 type Outlet = Sender<io::Result<String>>;
 
 impl Responder {
     pub(crate) fn streamed(self) -> Response {
-        // The last asks a reverse proxy not to hold events back.
+        // The last header asks a reverse proxy not to hold events back.
         let headers =
             [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
         (headers, body(|outlet| self.stream(outlet))).into_response()
@@ -93,7 +96,7 @@ impl Responder {
         }
     }
 
-    /// It may be dropped and called again.
+    /// Waits for the whole response. It is cancel-safe, so it may be dropped and called again.
     async fn collect(&mut self) -> Result<Value> {
         while !self.transcript.is_whole() {
             self.transcript.record(self.events.recv().await, |_, _, _| {})?;
@@ -101,7 +104,7 @@ impl Responder {
         Ok(self.protocol.whole(&self.transcript))
     }
 
-    /// JSON may start with any white space.
+    /// Sends line feeds as keep-alives until the response is whole, since JSON may start with any white space.
     async fn pad(mut self, outlet: Outlet) -> Option<()> {
         loop {
             outlet.send(Ok("\n".into())).await.ok()?;
@@ -109,10 +112,10 @@ impl Responder {
                 Err(_) => {}
                 Ok(Ok(whole)) => return outlet.send(Ok(whole.to_string())).await.ok(),
                 // The status has said success, so the client must not get to the end of the body.
-                Ok(Err(refusal)) => {
-                    self.log.note_failure(refusal.reason());
-                    outlet.send(Ok(refusal.json(self.protocol.vendor()).to_string())).await.ok()?;
-                    return outlet.send(Err(io::Error::other(refusal.message))).await.ok();
+                Ok(Err(error)) => {
+                    self.log.note_failure(error.reason());
+                    outlet.send(Ok(error.json(self.protocol.vendor()).to_string())).await.ok()?;
+                    return outlet.send(Err(io::Error::other(error.message))).await.ok();
                 }
             }
         }
@@ -129,15 +132,15 @@ impl Responder {
                     let write = |transcript: &Transcript, index, change: Change| {
                         protocol.stream(transcript, index, change, &mut frames);
                     };
-                    if let Err(refusal) = transcript.record(event, write) {
-                        protocol.fail(transcript, &refusal, &mut frames);
-                        log.note_failure(refusal.reason());
+                    if let Err(error) = transcript.record(event, write) {
+                        protocol.fail(transcript, &error, &mut frames);
+                        log.note_failure(error.reason());
                         events.close();
                         return outlet.send(Ok(frames.0)).await.ok();
                     }
                 }
             }
-            // A token may have nothing to say yet.
+            // A token may add no text yet, and the stream must not fall silent for that.
             if frames.0.is_empty() && Instant::now() >= deadline {
                 protocol.keep_alive(transcript, &mut frames);
             }

@@ -7,19 +7,23 @@ use dsc_engine::FinishReason;
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::request::read;
-use self::tools::{Origins, ToolKind};
+use self::tools::{ClientTools, ToolKind};
 use crate::error::ApiError;
 use crate::openai::logprobs;
 use crate::respond::{Frames, Protocol};
 use crate::transcript::{Change, Kind, Part, Transcript, Usage};
 
+/// The writer of a response of this API.
 struct ResponseReply {
+    /// The fields of the request that the response repeats.
     echo: Map<String, Value>,
-    origins: Origins,
+    client_tools: ClientTools,
+    /// How many events have been streamed, which numbers the next.
     events: u64,
 }
 
 impl ResponseReply {
+    /// The output item for the part with this `index`, which `is_open` while it is being streamed.
     fn item(&self, transcript: &Transcript, index: usize, is_open: bool) -> Value {
         let choice = &transcript.choices[0];
         let Part { kind, text } = &choice.parts[index];
@@ -42,10 +46,10 @@ impl ResponseReply {
             }
             Kind::Call { id, name } => (id, name),
         };
-        let origin = self.origins.get(name);
-        let name = origin.map_or(name, |origin| &origin.name);
+        let tool = self.client_tools.get(name);
+        let name = tool.map_or(name, |tool| &tool.name);
         let mut item = json!({"id": id, "type": "function_call", "status": status, "call_id": call_id, "name": name});
-        if let Some(namespace) = origin.and_then(|origin| origin.namespace.as_deref()) {
+        if let Some(namespace) = tool.and_then(|tool| tool.namespace.as_deref()) {
             item["namespace"] = namespace.into();
         }
         match self.tool_kind(kind) {
@@ -64,7 +68,7 @@ impl ResponseReply {
 
     fn tool_kind(&self, kind: &Kind) -> ToolKind {
         let Kind::Call { name, .. } = kind else { return ToolKind::Function };
-        self.origins.get(name).map_or(ToolKind::Function, |origin| origin.kind)
+        self.client_tools.get(name).map_or(ToolKind::Function, |tool| tool.kind)
     }
 
     /// Sends an event of this `kind`, with the keys of all of `objects`.
@@ -99,7 +103,7 @@ impl ResponseReply {
                     self.send("content_part.added", [&place, &json!({"part": part(transcript, index)})], frames);
                 }
             }
-            // Its text has to be taken out of JSON, so it goes out at the end.
+            // The input of a custom tool or a search has to be parsed out of JSON, so it is sent only at the end.
             Change::Added(..) if tool != ToolKind::Function => {}
             Change::Added(delta, scored) => {
                 if *kind == Kind::Content {
@@ -174,8 +178,8 @@ impl Protocol for ResponseReply {
         kinds.iter().for_each(|kind| self.send(kind, [&response], frames));
     }
 
-    /// Codex takes no comment for a sign of life. OpenAI's clients put this response in place of the one that they have
-    /// built up, so it has all that has been streamed.
+    /// Sends a real event, because Codex does not count an SSE comment as activity. OpenAI's clients replace the
+    /// response that they have built up with this one, so it has all that has been streamed.
     fn keep_alive(&mut self, transcript: &Transcript, frames: &mut Frames) {
         let mut response = self.whole(transcript);
         if let Some(open) = transcript.choices[0].parts.len().checked_sub(1) {
@@ -188,10 +192,10 @@ impl Protocol for ResponseReply {
         self.send(if self.events == 0 { "created" } else { "in_progress" }, [&json!({"response": response})], frames);
     }
 
-    fn fail(&mut self, transcript: &Transcript, refusal: &ApiError, frames: &mut Frames) {
+    fn fail(&mut self, transcript: &Transcript, error: &ApiError, frames: &mut Frames) {
         let mut response = self.whole(transcript);
-        let code = if refusal.status.is_server_error() { "server_error" } else { "invalid_prompt" };
-        (response["status"], response["error"]) = ("failed".into(), json!({"code": code, "message": refusal.message}));
+        let code = if error.status.is_server_error() { "server_error" } else { "invalid_prompt" };
+        (response["status"], response["error"]) = ("failed".into(), json!({"code": code, "message": error.message}));
         self.send("failed", [&json!({"response": response})], frames);
     }
 }

@@ -1,4 +1,4 @@
-//! The paths that are served, and the way from a request's bytes to its jobs.
+//! The HTTP routes, and the steps that turn a request's body into jobs for the engine.
 
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
@@ -17,35 +17,38 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::access::{Caller, cors};
 use crate::body::{BodyReader, Received};
+use crate::capacity::Capacity;
 use crate::endpoints::{ENDPOINTS, Reader};
 use crate::error::{ApiError, Result, Vendor, json_response};
-use crate::field::Field;
 use crate::job::Job;
+use crate::json::Node;
 use crate::log::LogLine;
-use crate::metrics::Metrics;
-use crate::prepare::{Encoded, Prepared, Served};
-use crate::queue::Room;
+use crate::metrics::{self, Metrics};
+use crate::prepare::{Encoded, Prepared, ServedModel};
 use crate::respond::Responder;
-use crate::server::Settings;
+use crate::settings::Settings;
 use crate::transcript::Transcript;
 use crate::{page, tokens};
 
-/// This path tells nothing and does no work, so any probe may ask for it.
+/// The path for health checks. It tells nothing and does no work, so it needs no key.
 const HEALTH: &str = "/health";
 const METRICS: &str = "/metrics";
-/// Larger bodies are prepared one at a time, so that they take neither all cores nor all memory.
+/// The size above which bodies are prepared one at a time, so that they take neither all cores nor all memory.
 const LARGE_BODY_BYTES: usize = 1 << 18;
 
+/// The state that all handlers share.
 pub(crate) struct App {
-    pub(crate) served: Arc<Served>,
+    pub(crate) served: Arc<ServedModel>,
     pub(crate) settings: Settings,
+    /// The time at which the server started, in seconds since the Unix epoch.
     pub(crate) started: u64,
     pub(crate) jobs: mpsc::Sender<(Generation, Job)>,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) room: Arc<Room>,
+    pub(crate) capacity: Arc<Capacity>,
     pub(crate) bodies: BodyReader,
+    /// The one permit to work on a large body.
     pub(crate) large_body: Arc<Semaphore>,
-    /// The turn to decode an image.
+    /// The one permit to decode an image.
     pub(crate) decoding: Arc<Semaphore>,
 }
 
@@ -53,18 +56,18 @@ pub(crate) fn router(app: Arc<App>) -> Router {
     let api = |read: Reader| {
         post(move |State(app): State<Arc<App>>, Extension(caller), Extension(log), request: Request| async move {
             let vendor = vendor(&request);
-            app.generate(request.into_body(), read, caller, log).await.unwrap_or_else(|refusal| refusal.respond(vendor))
+            app.generate(request.into_body(), read, caller, log).await.unwrap_or_else(|error| error.respond(vendor))
         })
     };
-    // These run no model, so they take no place in the queue.
-    let service = |work: fn(&Served, &Field) -> Result<Value>| {
+    // These routes run no model, so they take no place in the queue.
+    let service = |work: fn(&ServedModel, &Node) -> Result<Value>| {
         post(move |State(app): State<Arc<App>>, request: Request| async move {
             let vendor = vendor(&request);
             let answer = async {
                 let body = app.bodies.read(request.into_body()).await?;
                 app.work_on(body, move |served, root| work(served, root).map(|json| json_response(&json))).await
             };
-            answer.await.unwrap_or_else(|refusal| refusal.respond(vendor))
+            answer.await.unwrap_or_else(|error| error.respond(vendor))
         })
     };
     let router = ENDPOINTS.into_iter().fold(Router::new(), |router, (path, read)| router.route(path, api(read)));
@@ -102,7 +105,7 @@ async fn check_site(State(app): State<Arc<App>>, mut request: Request, next: Nex
     let log = LogLine::new(&request, [HEALTH, METRICS, page::MARKDOWN].contains(&path));
     request.extensions_mut().insert(log.clone());
     let response = match app.settings.access.check_site(request.headers()) {
-        Err(refusal) if !is_probe => refusal.respond(vendor(&request)),
+        Err(error) if !is_probe => error.respond(vendor(&request)),
         _ => next.run(request).await,
     };
     app.metrics.count_status(response.status().as_u16());
@@ -117,7 +120,7 @@ async fn check_key(State(app): State<Arc<App>>, mut request: Request, next: Next
     match app.settings.access.identify(request.headers()) {
         Ok(caller) => _ = request.extensions_mut().insert(caller),
         Err(_) if is_public => {}
-        Err(refusal) => return refusal.respond(vendor(&request)),
+        Err(error) => return error.respond(vendor(&request)),
     }
     next.run(request).await
 }
@@ -132,10 +135,10 @@ fn unserved(status: StatusCode, request: Request) -> Response {
 }
 
 async fn metrics(State(app): State<Arc<App>>) -> Response {
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], app.metrics.to_string()).into_response()
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], app.metrics.encode()).into_response()
 }
 
-/// With the keys of both vendors.
+/// Lists the model, with the keys of both vendors.
 async fn models(State(app): State<Arc<App>>) -> Response {
     let name = &app.served.model.name;
     let models = [app.describe(name)];
@@ -145,7 +148,7 @@ async fn models(State(app): State<Arc<App>>) -> Response {
 async fn model(State(app): State<Arc<App>>, Path(name): Path<String>, request: Request) -> Response {
     match app.served.check_name(Some(&name)) {
         Ok(()) => json_response(&app.describe(&name)),
-        Err(refusal) => refusal.respond(vendor(&request)),
+        Err(error) => error.respond(vendor(&request)),
     }
 }
 
@@ -176,27 +179,27 @@ impl App {
     async fn generate(&self, body: Body, read: Reader, caller: Caller, log: LogLine) -> Result<Response> {
         let arrival = Instant::now();
         let body = self.bodies.read(body).await?;
-        // The other thread keeps this share until it is done, even if the client leaves.
-        let (mut share, room, body_bytes) = (self.room.enter()?, Arc::clone(&self.room), body.size());
-        let encode = move |served: &Served, root: &Field| {
-            let (ask, protocol) = read(root)?;
-            served.check_name(ask.model.as_deref())?;
-            room.take_places(&mut share, ask.replies())?;
-            let mut encoded = served.encode(&ask)?;
+        // The preparing thread keeps this reservation until it is done, even if the client leaves.
+        let (mut reservation, capacity, body_bytes) = (self.capacity.enter()?, Arc::clone(&self.capacity), body.size());
+        let encode = move |served: &ServedModel, root: &Node| {
+            let (api_request, protocol) = read(root)?;
+            served.check_name(api_request.model.as_deref())?;
+            capacity.take_places(&mut reservation, api_request.replies())?;
+            let mut encoded = served.encode(&api_request)?;
             // A response may repeat much of its request.
-            let bytes = encoded.bytes(ask.choices).saturating_add(body_bytes);
-            room.take_memory(&mut share, bytes, encoded.writing_bytes(ask.choices))?;
-            let image = encoded.next_image(served, caller.salt(&ask.cache_salt).as_ref());
-            Ok((ask, protocol, encoded, image, share))
+            let bytes = encoded.bytes(api_request.choices).saturating_add(body_bytes);
+            capacity.take_memory(&mut reservation, bytes, encoded.writing_bytes(api_request.choices))?;
+            let image = encoded.next_image(served, caller.salt(&api_request.cache_salt).as_ref());
+            Ok((api_request, protocol, encoded, image, reservation))
         };
-        let (ask, protocol, encoded, image, share) = self.work_on(body, encode).await?;
-        let encoded = self.decode_images(encoded, image, caller.salt(&ask.cache_salt).as_ref()).await?;
-        let prepare = move |served: &Served| {
-            let replies = served.prepare(&ask, encoded, caller)?;
-            Ok((Transcript::new(served, &ask, &replies), replies, ask.stream, share))
+        let (api_request, protocol, encoded, image, reservation) = self.work_on(body, encode).await?;
+        let encoded = self.decode_images(encoded, image, caller.salt(&api_request.cache_salt).as_ref()).await?;
+        let prepare = move |served: &ServedModel| {
+            let replies = served.prepare(&api_request, encoded, caller)?;
+            Ok((Transcript::new(served, &api_request, &replies), replies, api_request.stream, reservation))
         };
-        let (transcript, replies, is_streamed, mut share) =
-            self.in_turn(self.turn_for(body_bytes).await, prepare).await?;
+        let (transcript, replies, is_streamed, mut reservation) =
+            self.off_thread(self.permit_for(body_bytes).await, prepare).await?;
 
         let (sender, events) = tokio::sync::mpsc::unbounded_channel();
         for (choice, Prepared { generation, prompt, scores }) in replies.into_iter().enumerate() {
@@ -204,7 +207,7 @@ impl App {
                 choice,
                 prompt_tokens: prompt.len(),
                 events: sender.clone(),
-                place: Some(share.split()),
+                reservation: Some(reservation.split()),
                 scores,
                 metrics: Arc::clone(&self.metrics),
                 arrival,
@@ -213,7 +216,7 @@ impl App {
             // If nobody takes jobs any more, the channel of their events closes, and the response says so.
             let _ = self.jobs.send((generation, job));
         }
-        drop((sender, share));
+        drop((sender, reservation));
         let responder = Responder { protocol, transcript, events, keep_alive: self.settings.keep_alive, log };
         if is_streamed { Ok(responder.streamed()) } else { responder.whole().await }
     }
@@ -222,41 +225,41 @@ impl App {
     async fn work_on<T: Send + 'static>(
         &self,
         body: Received,
-        work: impl FnOnce(&Served, &Field) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&ServedModel, &Node) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = self.turn_for(body.size()).await;
-        self.in_turn(turn, move |served| body.parse().and_then(|json| work(served, &Field::root(&json)?))).await
+        let permit = self.permit_for(body.size()).await;
+        self.off_thread(permit, move |served| body.parse().and_then(|json| work(served, &Node::root(&json)?))).await
     }
 
-    /// Decodes the images of a request from `next` on. A small file may take seconds and gigabytes, so requests take turns
-    /// image by image, and one whose client has left takes no further turn.
+    /// Decodes the images of a request from `next` on. A small file may take seconds and gigabytes, so requests take
+    /// turns image by image, and one whose client has left takes no further turn.
     async fn decode_images(&self, mut encoded: Encoded, mut next: Option<Image>, salt: &[u8]) -> Result<Encoded> {
         while let Some(image) = next {
-            let (turn, salt) = (Arc::clone(&self.decoding).acquire_owned().await.ok(), salt.to_vec());
-            let decode = move |served: &Served| {
-                encoded.drawn.push(served.model.input.draw(&image, &salt)?);
+            let (permit, salt) = (Arc::clone(&self.decoding).acquire_owned().await.ok(), salt.to_vec());
+            let decode = move |served: &ServedModel| {
+                encoded.decoded.push(served.model.input.decode_image(&image, &salt)?);
                 Ok((encoded.next_image(served, &salt), encoded))
             };
-            (next, encoded) = self.in_turn(turn, decode).await?;
+            (next, encoded) = self.off_thread(permit, decode).await?;
         }
         Ok(encoded)
     }
 
-    /// Large bodies are worked on one at a time.
-    async fn turn_for(&self, body_bytes: usize) -> Option<OwnedSemaphorePermit> {
+    /// Waits for the permit that a large body needs. A small body needs none.
+    async fn permit_for(&self, body_bytes: usize) -> Option<OwnedSemaphorePermit> {
         if body_bytes > LARGE_BODY_BYTES { Arc::clone(&self.large_body).acquire_owned().await.ok() } else { None }
     }
 
-    /// Has another thread do `work`, which holds any `turn` until it is done.
-    async fn in_turn<T: Send + 'static>(
+    /// Does `work` on a blocking thread, and holds any `permit` until it is done.
+    async fn off_thread<T: Send + 'static>(
         &self,
-        turn: Option<OwnedSemaphorePermit>,
-        work: impl FnOnce(&Served) -> Result<T> + Send + 'static,
+        permit: Option<OwnedSemaphorePermit>,
+        work: impl FnOnce(&ServedModel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let served = Arc::clone(&self.served);
         let prepared = tokio::task::spawn_blocking(move || {
             let done = work(&served);
-            if turn.is_some() {
+            if permit.is_some() {
                 release_free_memory();
             }
             done
@@ -265,10 +268,10 @@ impl App {
     }
 }
 
-/// glibc would keep the gigabyte that one large prompt can take to encode.
+/// Returns freed memory to the system. glibc would keep the gigabyte that one large prompt can take to encode.
 fn release_free_memory() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it touches only memory that has been freed.
+    // SAFETY: `malloc_trim` touches only memory that has been freed.
     unsafe {
         libc::malloc_trim(0);
     }

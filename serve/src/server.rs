@@ -1,33 +1,36 @@
-//! The thread that speaks HTTP: how it starts, and how it stops.
+//! Starts and stops a server. One thread speaks HTTP, while the caller's thread runs the engine.
 
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
-use dsc_engine::{Engine, Generation, InputProcessor};
+use dsc_engine::{Engine, Generation};
 use miette::Diagnostic;
 use socket2::SockRef;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Semaphore, watch};
 
-use crate::access::Access;
 use crate::body::BodyReader;
+use crate::capacity::Capacity;
 use crate::connections;
 use crate::job::Job;
 use crate::metrics::Metrics;
-use crate::prepare::Served;
-use crate::queue::{Queue, Room};
+use crate::prepare::ServedModel;
+use crate::queue::Queue;
 use crate::routes::{App, router};
+use crate::settings::{Model, Settings};
 use crate::transcript::now;
 
 /// How many connections may wait to be accepted. Beyond that, a client stalls for a second before it tries again.
 const BACKLOG: i32 = 4096;
 /// How long clients get to read their responses, once the server is stopping and all replies have been written.
-const LAST_WORDS: Duration = Duration::from_secs(5);
-/// Enough that a few slow requests leave some for the rest. Each keeps memory of its own.
+const DRAIN_TIME: Duration = Duration::from_secs(5);
+/// The most threads that prepare requests. A few slow requests must leave some for the rest, but each thread keeps
+/// memory of its own.
 const PREPARING_THREADS: usize = 8;
-/// Compiling a schema recurses, so this is well above the stack on which a worker has tried it.
+/// The stack of those threads. Compiling a schema recurses, so this is well above the stack on which a worker process
+/// has tried it.
 const STACK_BYTES: usize = 4 << 20;
 
 /// Why a server could not start, or could not go on.
@@ -46,37 +49,6 @@ pub enum Error {
     Engine(#[from] dsc_engine::Error),
 }
 
-/// What a server has to know of the model that it serves.
-pub struct Model {
-    pub name: String,
-    /// Otherwise a request may name any model.
-    pub requires_name: bool,
-    /// It must have a tokenizer.
-    pub input: InputProcessor,
-}
-
-/// What a server accepts, and from whom.
-pub struct Settings {
-    pub access: Access,
-    /// How many replies run at once.
-    pub max_batch: usize,
-    /// How many more may wait.
-    pub max_queue: usize,
-    /// Roughly how much memory the replies that wait or run may take, beside the KV cache.
-    pub queue_bytes: usize,
-    pub max_body_bytes: usize,
-    /// How long a client may take to send a request's head, and how long its body may pause.
-    pub read_timeout: Duration,
-    /// The longest silence in a stream.
-    pub keep_alive: Duration,
-}
-
-impl Settings {
-    pub(crate) fn capacity(&self) -> usize {
-        self.max_batch.saturating_add(self.max_queue).min(Semaphore::MAX_PERMITS)
-    }
-}
-
 /// A port that has been claimed. Clients that connect wait until a [`Server`] starts on it.
 pub struct Listener {
     socket: TcpListener,
@@ -84,7 +56,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Port 0 stands for any that is free.
+    /// Claims a port. Port 0 stands for any that is free.
     pub fn bind(host: &str, port: u16) -> Result<Self, Error> {
         let bound = TcpListener::bind((host.trim_matches(['[', ']']), port)).and_then(|socket| {
             socket.set_nonblocking(true)?;
@@ -99,10 +71,10 @@ impl Listener {
     }
 }
 
-/// A running server, as whoever runs the model sees it.
+/// The handle to a running server, which the thread that runs the model holds.
 ///
-/// On SIGTERM or SIGINT it takes no more connections, and stops when its requests have been answered. A second signal
-/// stops it at once.
+/// On SIGTERM or SIGINT the server takes no more connections, and stops when its requests have been answered. A second
+/// signal stops it at once.
 pub struct Server {
     jobs: mpsc::Receiver<(Generation, Job)>,
     metrics: Arc<Metrics>,
@@ -112,15 +84,15 @@ pub struct Server {
 impl Server {
     /// Starts to take requests. The server logs through `tracing`, and waits for whatever writes that log.
     pub fn start(listener: Listener, model: Model, engine: &Engine, settings: Settings) -> Result<Self, Error> {
-        let ((sender, jobs), metrics) = (mpsc::channel(), Arc::<Metrics>::default());
+        let ((sender, jobs), metrics) = (mpsc::channel(), Arc::new(Metrics::new()));
         metrics.set_load(engine.load());
         let max_batch = settings.max_batch;
         let app = App {
-            served: Arc::new(Served::new(model)?),
+            served: Arc::new(ServedModel::new(model)?),
             started: now(),
             jobs: sender,
             metrics: Arc::clone(&metrics),
-            room: Arc::new(Room::new(settings.capacity(), settings.queue_bytes)),
+            capacity: Arc::new(Capacity::new(settings.max_replies(), settings.queue_bytes)),
             bodies: BodyReader::new(settings.max_body_bytes, settings.read_timeout),
             large_body: Arc::new(Semaphore::new(1)),
             decoding: Arc::new(Semaphore::new(1)),
@@ -152,7 +124,7 @@ impl Server {
                 queue.backlog.extend(self.jobs.try_iter());
                 queue.submit(engine, self.max_batch);
                 engine.step(None);
-                // The figures are set before any client can learn that its reply is over, and ask for them.
+                // The metrics are updated before any client can learn that its reply is over, and ask for them.
                 self.metrics.set_load(queue.load(engine));
                 queue.report(engine);
                 let _ended = queue.take_ended(engine);
@@ -178,14 +150,14 @@ impl Signals {
 
 async fn serve(socket: tokio::net::TcpListener, app: Arc<App>, mut signals: Signals) {
     let (stop, stopping) = watch::channel(());
-    let (capacity, read_timeout) = (app.settings.capacity(), app.settings.read_timeout);
-    let serving = connections::serve(socket, router(Arc::clone(&app)), capacity, read_timeout, stopping);
+    let (max_replies, read_timeout) = (app.settings.max_replies(), app.settings.read_timeout);
+    let serving = connections::serve(socket, router(Arc::clone(&app)), max_replies, read_timeout, stopping);
     // Without this, a client that does not read would keep the server from stopping.
     let all_written = async {
         let mut quiet = Duration::ZERO;
-        while quiet < LAST_WORDS {
-            tokio::time::sleep(LAST_WORDS / 10).await;
-            quiet = if app.room.is_empty() { quiet + LAST_WORDS / 10 } else { Duration::ZERO };
+        while quiet < DRAIN_TIME {
+            tokio::time::sleep(DRAIN_TIME / 10).await;
+            quiet = if app.capacity.is_empty() { quiet + DRAIN_TIME / 10 } else { Duration::ZERO };
         }
     };
     let stopped = async {

@@ -1,4 +1,5 @@
-//! A response so far, in no protocol's form.
+//! Collects the engine's events into a response that has no protocol's form yet. Each protocol writes its own from
+//! that.
 
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -6,26 +7,28 @@ use std::time::{Instant, SystemTime};
 use dsc_engine::{Event, FinishReason, Logprobs, Update};
 use dsc_text::{Delta, Tokenizer};
 
-use crate::ask::Ask;
 use crate::error::{ApiError, Result};
 use crate::job::Report;
-use crate::prepare::{Prepared, Served};
+use crate::prepare::{Prepared, ServedModel};
+use crate::request::ApiRequest;
 
+/// All that has been generated for one request so far.
 pub(crate) struct Transcript {
-    /// Random, and with no prefix.
+    /// A random id, to which each protocol adds its own prefix.
     pub(crate) id: String,
     pub(crate) created: u64,
     pub(crate) model: String,
     pub(crate) tokenizer: Arc<Tokenizer>,
     /// The most tokens that a prompt and its reply can have together.
     pub(crate) context: usize,
-    /// When the first token of any choice came.
+    /// The time at which the first token of any choice came.
     pub(crate) first_token: Option<Instant>,
     pub(crate) choices: Vec<Choice>,
     /// How many neighbouring choices have the same prompt, which counts once.
     pub(crate) choices_per_prompt: usize,
 }
 
+/// One of a request's replies.
 #[derive(Default)]
 pub(crate) struct Choice {
     pub(crate) prompt: Arc<[u32]>,
@@ -48,10 +51,10 @@ pub(crate) struct Scored {
     pub(crate) is_reasoning: bool,
 }
 
-/// A stretch of one kind.
+/// A run of a reply that is all reasoning, all content, or one tool call.
 pub(crate) struct Part {
     pub(crate) kind: Kind,
-    /// For a call, its arguments.
+    /// The text, which for a call is its arguments.
     pub(crate) text: String,
 }
 
@@ -62,6 +65,7 @@ pub(crate) enum Kind {
     Call { id: String, name: String },
 }
 
+/// The token counts of a reply, or of all replies to a request.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Usage {
     pub(crate) prompt: usize,
@@ -70,22 +74,25 @@ pub(crate) struct Usage {
     pub(crate) reasoning: usize,
 }
 
-/// What has just happened to a choice. The part in question is its last.
+/// Something that has just happened to a choice. A change to a part is always to the last one.
 #[derive(Clone, Copy)]
 pub(crate) enum Change<'a> {
     /// The prompt has been admitted.
     Started,
     /// The prompt has been computed, and the first token drawn.
     FirstToken,
+    /// A part has begun.
     Opened,
-    /// With the scores of the tokens since the last change that had any.
+    /// The part has grown by this text. The scores are those of the tokens since the last change that had any.
     Added(&'a str, &'a [Scored]),
+    /// The part is complete.
     Closed,
+    /// The reply has ended, with the scores that no change has had yet.
     Ended(&'a [Scored]),
 }
 
 impl Transcript {
-    pub(crate) fn new(served: &Served, ask: &Ask, replies: &[Prepared]) -> Self {
+    pub(crate) fn new(served: &ServedModel, api_request: &ApiRequest, replies: &[Prepared]) -> Self {
         let choice = |Prepared { prompt, .. }: &Prepared| Choice {
             prompt: Arc::clone(prompt),
             usage: Usage { prompt: prompt.len(), ..Usage::default() },
@@ -94,12 +101,12 @@ impl Transcript {
         Self {
             id: random_id(),
             created: now(),
-            model: ask.model.as_ref().unwrap_or(&served.model.name).clone(),
+            model: api_request.model.as_ref().unwrap_or(&served.model.name).clone(),
             tokenizer: Arc::clone(&served.tokenizer),
             context: served.model.input.max_context(),
             first_token: None,
             choices: replies.iter().map(choice).collect(),
-            choices_per_prompt: ask.choices,
+            choices_per_prompt: api_request.choices,
         }
     }
 
@@ -117,7 +124,7 @@ impl Transcript {
         }
     }
 
-    /// Takes in what a job has sent, or `None` if all have gone, and calls `observe` after each change.
+    /// Adds an event from a job, and calls `observe` after each change. `None` means that all jobs have gone.
     pub(crate) fn record(
         &mut self,
         event: Option<Report>,

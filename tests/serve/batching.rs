@@ -32,7 +32,8 @@ fn cached(reply: &Value) -> u64 {
     reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
 }
 
-/// `start` gives a server with an empty cache and a batch of 16.
+/// Asserts that a reply is the same alone, after a prefix hit and among others. `start` gives a server with an empty
+/// cache and a batch of 16.
 fn assert_invariant(start: impl Fn() -> Server, name: &str) {
     let request = with(&completion(&ids(0, 200), 24), json!({"temperature": 0.9, "seed": 5, "logprobs": 5}));
     let server = start();

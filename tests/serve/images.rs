@@ -10,7 +10,7 @@ use crate::server::{CHAT, MESSAGES, RESPONSES, Server, TEXT, question, with};
 const VISION: &str = "v41-vision";
 const GREEDY: &str = "--no-thinking --temperature 0 --ignore-eos --max-tokens 12";
 
-/// These two have the same size.
+/// Two different images of the same size.
 const PAIR: [&str; 2] = ["images/baseline.jpg", "images/turned-3.png"];
 
 fn base64(file: &str) -> String {

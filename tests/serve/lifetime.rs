@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::server::{CHAT, MESSAGES, Server, TEXT, completion, ids, joined, question, signal, with};
 
-/// It takes far longer than any test, so it holds its slot until its client leaves.
+/// A request that takes far longer than any test, so that it holds its slot until its client leaves.
 fn endless(stream: bool) -> Value {
     with(&completion(&ids(0, 9), 1 << 20), json!({"stream": stream, "logprobs": 20}))
 }

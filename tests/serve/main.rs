@@ -1,4 +1,5 @@
-//! `dsc serve`, `dsc batch` and `dsc chat`, through the binary, on the miniature checkpoints. Servers listen only on loopback.
+//! `dsc serve`, `dsc batch` and `dsc chat`, through the binary, on the miniature checkpoints. Servers listen only on
+//! loopback.
 
 mod access;
 mod agents;
@@ -9,6 +10,7 @@ mod crowding;
 mod images;
 mod lifetime;
 mod log;
+mod metrics;
 mod prompts;
 mod protocols;
 mod refusals;

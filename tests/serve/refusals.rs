@@ -29,6 +29,8 @@ fn bad_values_are_refused_by_name() {
         (CHAT, "messages", json!([{"role": "system", "content": "", "tools": [{}]}]), "messages[0].tools"),
         (RESPONSES, "tools", json!([{"type": "namespace", "name": "n".repeat(129)}]), "tools[0].name"),
         (CHAT, "temperature", json!(-1), "temperature is -1"),
+        (CHAT, "stream_options", json!({"include_usage": 1}), "stream_options.include_usage is 1; it must be true or"),
+        (MESSAGES, "tool_choice", json!({}), "tool_choice.type is missing"),
         (CHAT, "top_p", json!("high"), "top_p"),
         (CHAT, "max_tokens", json!(0), "max_tokens is 0"),
         (CHAT, "stop", json!(["a", 1]), "stop[1]"),

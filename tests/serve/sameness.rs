@@ -16,8 +16,8 @@ const REPLY_TOKENS: usize = 6;
 const SEED: u64 = 5;
 const PREEMPTION_TRIES: usize = 20;
 
-/// Asks for one reply in every way, at each of the `temperatures`. `model` may have flags after it, and `adjust` readies
-/// each command.
+/// Asks for one reply in every way, at each of the `temperatures`. `model` may have flags after it, and `adjust`
+/// readies each command.
 fn assert_same_everywhere(
     sandbox: &Sandbox,
     model: &str,

@@ -21,14 +21,14 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
 pub(crate) struct Server {
     pub(crate) process: Child,
     pub(crate) address: String,
-    /// What it said before it listened.
+    /// What the server wrote to standard error before it listened.
     pub(crate) greeting: String,
     stderr: BufReader<ChildStderr>,
     _sandbox: Sandbox,
 }
 
 impl Server {
-    /// `line` starts with the name of a miniature checkpoint.
+    /// Starts a server with the arguments in `line`, the first of which is the name of a miniature checkpoint.
     pub(crate) fn start(line: &str) -> Self {
         Self::start_with(line, |_, _| {})
     }
@@ -51,7 +51,7 @@ impl Server {
         server
     }
 
-    /// HTTP/1.0 needs no chunks: a response ends with its connection.
+    /// Sends a request in HTTP/1.0, whose response has no chunks and ends with its connection.
     pub(crate) fn send(&self, request: &str, headers: &str, body: &[u8]) -> Call {
         let mut socket = TcpStream::connect(&self.address).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -164,7 +164,7 @@ impl Response {
         data.map(|json| serde_json::from_str(json).unwrap()).collect()
     }
 
-    /// It has this status, and an error whose message has all of `words`.
+    /// Asserts that the response has this status, and an error whose message has all of `words`. Returns its body.
     #[track_caller]
     pub(crate) fn refused(&self, status: u16, words: &[&str]) -> Value {
         assert_eq!(self.status, status, "{}", self.body);

@@ -11,10 +11,10 @@ use crate::server::{CHAT, MESSAGES, RESPONSES, Server, TEXT, question, with};
 const CLIENTS: usize = 32;
 const ROUNDS: usize = 4;
 const REQUESTS_PER_ROUND: usize = 500;
-/// The allocator's own slack. A leak of 3 kB for each request would pass it.
+/// The growth that is put down to the allocator. A leak of 3 kB for each request would exceed it.
 const MAX_GROWTH_KB: usize = 4096;
 
-/// Of every ten, one is malformed and two are dropped in mid-stream.
+/// Sends the request with this `number`. Of every ten, one is malformed and two are dropped in mid-stream.
 fn request(server: &Server, number: usize) {
     let mut random = ChaCha8Rng::seed_from_u64(number as u64);
     let topic = format!("Topic {}. ", random.random_range(0..4)).repeat(random.random_range(1..12));

@@ -1,4 +1,4 @@
-//! The requests in a batch's input, and the file of their results.
+//! Reads the requests in a batch's input file, and appends to the file of their results.
 //!
 //! A result starts with an id that hashes the model, the request and its place among the requests. So an output file
 //! shows by itself whether it is this batch's, and how far the batch has come.
@@ -42,13 +42,13 @@ pub(super) struct Line {
     pub(super) number: usize,
     /// The line's number among those that are not blank, from 1.
     pub(super) ordinal: usize,
-    /// The id of its result.
+    /// The id of the line's result.
     pub(super) id: String,
     /// The text, unless its bytes are not text.
     pub(super) text: Option<String>,
 }
 
-/// Reads the requests in `path`. `model` is whatever tells one model's results from another's.
+/// Reads the requests in `path`. `model` is a fingerprint of the model, which goes into each result's id.
 pub(super) fn read_requests(path: &Path, model: &str) -> Result<Vec<Line>, BatchError> {
     let bytes = fs::read(path).map_err(|cause| BatchError::Read { path: path.into(), cause })?;
     let (text, _, is_damaged) = UTF_8.decode(&bytes);
@@ -66,7 +66,7 @@ pub(super) fn read_requests(path: &Path, model: &str) -> Result<Vec<Line>, Batch
     Ok(lines.zip(1..).map(line).collect())
 }
 
-/// An output file, which no other batch can open while this lives.
+/// An output file, which is locked so that no other batch can write to it.
 pub(super) struct Results {
     file: File,
     path: PathBuf,
@@ -105,8 +105,8 @@ impl Results {
     }
 }
 
-/// The ids of the results in `output`, and its length without a last line that was cut off. Fails with the number of
-/// a line that is neither a result of `lines` nor the start of one.
+/// Returns the ids of the results in `output`, and its length without a last line that was cut off. The error is the
+/// number of a line that is neither a result of `lines` nor the start of one.
 fn finished(output: &[u8], lines: &[Line]) -> Result<(HashSet<String>, usize), usize> {
     let ids: BTreeSet<&str> = lines.iter().map(|line| &*line.id).collect();
     let (mut done, mut length) = (HashSet::new(), 0);

@@ -14,10 +14,10 @@ use self::files::{Line, Results, read_requests};
 use crate::access::Caller;
 use crate::endpoints::{CHAT, COMPLETIONS, ENDPOINTS, MESSAGES, RESPONSES, Reader};
 use crate::error::{ApiError, Result, Vendor};
-use crate::field::Field;
-use crate::prepare::Served;
+use crate::json::Node;
+use crate::prepare::ServedModel;
 use crate::respond::Protocol;
-use crate::server::Model;
+use crate::settings::Model;
 use crate::transcript::Transcript;
 
 /// The most replies that one line may ask for. All of them are held in memory at once.
@@ -30,7 +30,7 @@ pub struct Batch {
     results: Results,
 }
 
-/// What a result repeats of its request.
+/// The identifiers that a result repeats from its request.
 struct Label {
     id: String,
     line: usize,
@@ -45,8 +45,8 @@ struct Running {
 }
 
 impl Batch {
-    /// Reads the requests in `input`, and whichever of their results `output` has. `model` is whatever tells this
-    /// model's results from another's.
+    /// Reads the requests in `input`, and skips those whose results `output` has. `model` is a fingerprint of the
+    /// model, so that another model's results are not taken for this one's.
     pub fn open(input: &Path, output: &Path, model: &str) -> Result<Self, BatchError> {
         let mut lines = read_requests(input, model)?;
         let total = lines.len();
@@ -63,14 +63,14 @@ impl Batch {
         self.lines.len()
     }
 
-    /// Answers the pending requests, and writes each result as soon as it is whole. Then calls `on_result` with
-    /// whether it is a success.
+    /// Answers the pending requests. It writes each result as soon as that is whole, and then tells `on_result` whether
+    /// it is a success.
     pub fn run(self, model: Model, engine: &mut Engine, mut on_result: impl FnMut(bool)) -> Result<(), BatchError> {
-        let (served, Self { lines, mut results, .. }) = (Served::new(model)?, self);
+        let (served, Self { lines, mut results, .. }) = (ServedModel::new(model)?, self);
         let mut write =
             |result: Value| results.add(&result).map(|()| on_result(result["response"]["status_code"] == 200));
         let session = engine.session();
-        // As many wait as can run, so that no slot stays empty and the scheduler can choose among them.
+        // As many replies wait as can run, so that no slot stays empty and the scheduler can choose among them.
         let window = 2 * session.options().limits.max_batch * session.executable().layout.dp;
         let (mut lines, mut running, mut owners) = (lines.into_iter().peekable(), HashMap::new(), HashMap::new());
         while lines.peek().is_some() || !running.is_empty() {
@@ -91,14 +91,14 @@ impl Batch {
                 let Some(&(line, choice)) = owners.get(&id) else { continue };
                 let Running { label, protocol, transcript } = running.get_mut(&line).expect("a reply has its request");
                 let event = match event {
-                    // These are left for another run too.
+                    // The model itself has failed, so these requests too are left for another run.
                     Err(error) if error.is_lasting() => return Err(error.into()),
                     event => event.map_err(|error| ApiError::internal(error.to_string())),
                 };
                 let result = match transcript.record(Some((choice, event)), |_, _, _| {}) {
                     Ok(()) if !transcript.is_whole() => continue,
                     Ok(()) => label.answered(StatusCode::OK, protocol.whole(transcript)),
-                    Err(refusal) => label.refused(refusal, protocol.vendor()),
+                    Err(error) => label.refused(error, protocol.vendor()),
                 };
                 write(result)?;
                 running.remove(&line);
@@ -109,8 +109,8 @@ impl Batch {
     }
 }
 
-/// Readies the replies that a line asks for, or else gives the line's result.
-fn start(served: &Served, line: &Line) -> Result<(Running, Vec<Generation>), Value> {
+/// Prepares the replies that a line asks for. The error is the result of a line that is refused.
+fn start(served: &ServedModel, line: &Line) -> Result<(Running, Vec<Generation>), Value> {
     let mut label =
         Label { id: line.id.clone(), line: line.number, custom_id: format!("request-{}", line.ordinal).into() };
     let text = line.text.as_ref().ok_or_else(|| label.malformed("is not valid UTF-8"))?;
@@ -124,20 +124,22 @@ fn start(served: &Served, line: &Line) -> Result<(Running, Vec<Generation>), Val
     }
     let (path, read, body) = endpoint(&json).map_err(|problem| label.malformed(&problem))?;
     let prepare = || {
-        let (ask, protocol) = read(&Field::root(body)?)?;
-        if ask.replies() > MAX_REPLIES {
-            let message = format!("n and prompt ask for {} replies; a line may ask for {MAX_REPLIES}", ask.replies());
+        let (api_request, protocol) = read(&Node::root(body)?)?;
+        if api_request.replies() > MAX_REPLIES {
+            let message =
+                format!("n and prompt ask for {} replies; a line may ask for {MAX_REPLIES}", api_request.replies());
             return Err(ApiError::invalid(message).about("n"));
         }
-        Ok((served.prepare(&ask, served.encode(&ask)?, Caller::default())?, ask, protocol))
+        Ok((served.prepare(&api_request, served.encode(&api_request)?, Caller::default())?, api_request, protocol))
     };
     let vendor = if path == MESSAGES { Vendor::Anthropic } else { Vendor::OpenAi };
-    let (replies, ask, protocol) = prepare().map_err(|refusal| label.refused(refusal, vendor))?;
-    let transcript = Transcript::new(served, &ask, &replies);
+    let (replies, api_request, protocol) = prepare().map_err(|error| label.refused(error, vendor))?;
+    let transcript = Transcript::new(served, &api_request, &replies);
     Ok((Running { label, protocol, transcript }, replies.into_iter().map(|reply| reply.generation).collect()))
 }
 
-/// The path that a line is for, its reader and the body. A line that is just a body shows its path by its keys.
+/// Finds a line's URL path, the reader for that path, and the body. For a line that is just a body, its keys imply the
+/// path.
 fn endpoint(line: &Value) -> Result<(&'static str, Reader, &Value), String> {
     if line.get("method").is_some_and(|method| !method.as_str().is_some_and(|name| name.eq_ignore_ascii_case("POST"))) {
         return Err(format!("has the method {}; it must be POST", line["method"]));
@@ -158,9 +160,9 @@ impl Label {
         self.result(json!({"status_code": status.as_u16(), "request_id": self.id, "body": body}), Value::Null)
     }
 
-    fn refused(&self, mut refusal: ApiError, vendor: Vendor) -> Value {
-        refusal.message = format!("line {}: {}", self.line, refusal.message);
-        self.answered(refusal.status, refusal.json(vendor))
+    fn refused(&self, mut error: ApiError, vendor: Vendor) -> Value {
+        error.message = format!("line {}: {}", self.line, error.message);
+        self.answered(error.status, error.json(vendor))
     }
 
     fn malformed(&self, problem: &str) -> Value {

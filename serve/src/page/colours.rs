@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use syntect::easy::ScopeRegionIterator;
 use syntect::parsing::{ParseState, Scope, ScopeStack, SyntaxSet};
 
-/// A grammar's regular expressions can take far more than linear time in the length of a line.
+/// The longest line that is coloured. A grammar's regular expressions can take far more than linear time in its length.
 const MAX_LINE_BYTES: usize = 500;
 
 /// Languages that have no grammar under this name, each with the one that is most like it.

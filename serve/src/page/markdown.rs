@@ -4,22 +4,29 @@
 //! that a model writes can become markup.
 
 use pulldown_cmark::{Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag, TextMergeWithOffset};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::colours::coloured;
 use crate::error::Result;
-use crate::field::Field;
+use crate::json::Node;
 
 /// The longest text that is parsed, since the steps take many times its memory. A longer one stays as it is.
 const MAX_BYTES: usize = 1 << 20;
 /// The most code that is coloured in one text, since that takes the model's cores.
 const MAX_COLOURED_BYTES: usize = 64 << 10;
 
-/// Answers a request whose `text` is Markdown with its `steps`: a string is text, an object opens the element `tag` with
-/// the other keys as attributes, and null closes the latest. Code has colours if the request's `colours` is true.
-pub(crate) fn render_markdown(root: &Field) -> Result<Value> {
-    let text = root.get("text").required_text()?;
-    let coloured_bytes = if root.get("colours").flag()? == Some(true) { MAX_COLOURED_BYTES } else { 0 };
+#[derive(Deserialize)]
+struct MarkdownFields<'a> {
+    text: &'a str,
+    colours: Option<bool>,
+}
+
+/// Answers a request whose `text` is Markdown with its `steps`: a string is text, an object opens the element `tag`
+/// with the other keys as attributes, and null closes the latest. Code has colours if the request's `colours` is true.
+pub(crate) fn render_markdown(root: &Node) -> Result<Value> {
+    let MarkdownFields { text, colours } = root.parse()?;
+    let coloured_bytes = if colours == Some(true) { MAX_COLOURED_BYTES } else { 0 };
     Ok(json!({"steps": if text.len() > MAX_BYTES { vec![text.into()] } else { steps(text, coloured_bytes) }}))
 }
 
@@ -52,7 +59,7 @@ fn steps(markdown: &str, mut coloured_bytes: usize) -> Vec<Value> {
     steps
 }
 
-/// How far the latest table has come.
+/// The position within the latest table, which decides the tag and the alignment of a cell.
 #[derive(Default)]
 struct Table {
     alignments: Vec<Alignment>,

@@ -4,23 +4,24 @@ use std::collections::HashMap;
 
 use serde_json::json;
 
-use crate::ask::{Tool, tool_name};
 use crate::error::Result;
-use crate::field::Field;
+use crate::json::Node;
+use crate::request::{Tool, ToolName};
 
-/// The name under which a model sees the tool of that type.
+/// The type of the tool that finds further tools, which is also the name under which a model sees it.
 pub(super) const TOOL_SEARCH: &str = "tool_search";
 /// The namespace of tools that state none. Codex's instructions call its tools by their plain names.
 const DEFAULT_NAMESPACE: &str = "functions";
-/// A namespace is copied into the name of each of its tools, so a long one could take any amount of memory.
+/// The longest namespace. It is copied into the name of each of its tools, so a long one could take any amount of
+/// memory.
 const MAX_NAMESPACE_BYTES: usize = 128;
 
 /// The tools that a request has defined, by the names that the model knows.
 #[derive(Default)]
-pub(super) struct Origins(HashMap<String, Origin>);
+pub(super) struct ClientTools(HashMap<String, ClientTool>);
 
 /// A tool as the client offered it.
-pub(super) struct Origin {
+pub(super) struct ClientTool {
     pub(super) namespace: Option<String>,
     pub(super) name: String,
     pub(super) kind: ToolKind,
@@ -35,32 +36,32 @@ pub(super) enum ToolKind {
     Search,
 }
 
-impl Origins {
-    pub(super) fn get(&self, name: &str) -> Option<&Origin> {
+impl ClientTools {
+    pub(super) fn get(&self, name: &str) -> Option<&ClientTool> {
         self.0.get(name)
     }
 
     /// Reads a list of tools. Deferred ones are left out if the list also has a search that the model can find them by.
-    pub(super) fn read(&mut self, list: &Field) -> Result<Vec<Tool>> {
+    pub(super) fn read(&mut self, list: &Node) -> Result<Vec<Tool>> {
         let (mut tools, defers) = (Vec::new(), list.items()?.any(|tool| is_client_search(&tool)));
         list.items()?.try_for_each(|tool| self.add(&tool, None, defers, &mut tools))?;
         Ok(tools)
     }
 
-    fn add(&mut self, field: &Field, namespace: Option<&str>, defers: bool, tools: &mut Vec<Tool>) -> Result<()> {
-        let (mut tool, kind) = match field.get("type").required_text()? {
-            _ if defers && field.get("defer_loading").flag()? == Some(true) => return Ok(()),
-            "function" => (Tool::read(field, "parameters")?, ToolKind::Function),
-            "custom" => (custom_tool(field)?, ToolKind::Custom),
-            _ if is_client_search(field) => (Tool::read_as(TOOL_SEARCH, field, "parameters")?, ToolKind::Search),
+    fn add(&mut self, node: &Node, namespace: Option<&str>, defers: bool, tools: &mut Vec<Tool>) -> Result<()> {
+        let (mut tool, kind) = match node.get("type").parse::<&str>()? {
+            _ if defers && node.get("defer_loading").parse::<Option<bool>>()? == Some(true) => return Ok(()),
+            "function" => (Tool::read(node, "parameters")?, ToolKind::Function),
+            "custom" => (custom_tool(node)?, ToolKind::Custom),
+            _ if is_client_search(node) => (Tool::read_as(TOOL_SEARCH.into(), node, "parameters")?, ToolKind::Search),
             "namespace" if namespace.is_none() => {
-                let (name, first) = (tool_name(&field.get("name"))?, tools.len());
+                let (ToolName(name), first) = (node.get("name").parse()?, tools.len());
                 if name.len() > MAX_NAMESPACE_BYTES {
-                    return Err(field.get("name").bad(format_args!("at most {MAX_NAMESPACE_BYTES} bytes long")));
+                    return Err(node.get("name").bad(format_args!("at most {MAX_NAMESPACE_BYTES} bytes long")));
                 }
-                field.get("tools").items()?.try_for_each(|tool| self.add(&tool, Some(name), defers, tools))?;
+                node.get("tools").items()?.try_for_each(|tool| self.add(&tool, Some(&name), defers, tools))?;
                 // No chat format has groups of tools, so the first of them says what the group is for.
-                let about = field.get("description").text()?.filter(|about| !about.is_empty());
+                let about = node.get("description").parse::<Option<&str>>()?.filter(|about| !about.is_empty());
                 if let Some((tool, about)) = tools.get_mut(first).zip(about) {
                     tool.describe_further(&format!("About all tools of `{name}`: {about}"));
                 }
@@ -69,23 +70,22 @@ impl Origins {
             // Codex offers these to every model, and a model is free never to call them.
             "image_generation" | TOOL_SEARCH | "local_shell" => return Ok(()),
             kind if kind.starts_with("web_search") => return Ok(()),
-            _ => return Err(field.get("type").unsupported("offer only tools that the client runs")),
+            _ => return Err(node.get("type").unsupported("offer only tools that the client runs")),
         };
         let qualified = qualified(namespace, &tool.rule.name);
         let name = std::mem::replace(&mut tool.rule.name, qualified.clone());
-        self.0.insert(qualified, Origin { namespace: namespace.map(String::from), name, kind });
+        self.0.insert(qualified, ClientTool { namespace: namespace.map(String::from), name, kind });
         tools.push(tool);
         Ok(())
     }
 }
 
 /// The name by which the model knows the tool that a call or a choice names. A built-in tool has only a type.
-pub(super) fn model_name(field: &Field) -> Result<String> {
-    let namespace = field.get("namespace");
-    let namespace = namespace.is_given().then(|| tool_name(&namespace)).transpose()?;
-    let is_nameless =
-        field.get("type").as_str().is_some_and(|kind| !kind.starts_with("function") && !kind.starts_with("custom"));
-    Ok(qualified(namespace, tool_name(&field.get(if is_nameless { "type" } else { "name" }))?))
+pub(super) fn model_name(node: &Node) -> Result<String> {
+    let namespace = node.get("namespace").parse::<Option<ToolName>>()?.map(|ToolName(name)| name);
+    let is_nameless = node.tag().is_some_and(|kind| !kind.starts_with("function") && !kind.starts_with("custom"));
+    let ToolName(name) = node.get(if is_nameless { "type" } else { "name" }).parse()?;
+    Ok(qualified(namespace.as_deref(), &name))
 }
 
 fn qualified(namespace: Option<&str>, name: &str) -> String {
@@ -93,13 +93,13 @@ fn qualified(namespace: Option<&str>, name: &str) -> String {
     namespace.map_or(name.into(), |namespace| format!("{}__{name}", namespace.trim_end_matches('_')))
 }
 
-fn is_client_search(tool: &Field) -> bool {
-    tool.get("type").as_str() == Some(TOOL_SEARCH) && tool.get("execution").as_str() == Some("client")
+fn is_client_search(tool: &Node) -> bool {
+    tool.tag() == Some(TOOL_SEARCH) && tool.value["execution"] == "client"
 }
 
-fn custom_tool(field: &Field) -> Result<Tool> {
-    let (mut tool, mut input) = (Tool::read(field, "parameters")?, json!({"type": "string"}));
-    if let Some(grammar) = field.get("format").get("definition").text()? {
+fn custom_tool(node: &Node) -> Result<Tool> {
+    let (mut tool, mut input) = (Tool::read(node, "parameters")?, json!({"type": "string"}));
+    if let Some(grammar) = node.get("format").get("definition").parse::<Option<&str>>()? {
         input["description"] = format!("It follows this grammar:\n{grammar}").into();
     }
     tool.rule.parameters =

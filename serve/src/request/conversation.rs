@@ -3,17 +3,20 @@
 use std::collections::{BTreeMap, HashSet};
 
 use dsc_engine::ToolChoice;
-use dsc_text::{ToolRule, announce_tools};
-use serde_json::{Value, json};
+use dsc_text::{GAP, ToolRule, announce_tools};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
-use super::{GAP, Images, Wish};
+use super::images::Images;
+use super::thinking::ThinkingRequest;
 use crate::error::Result;
-use crate::field::Field;
+use crate::json::Node;
 
+/// A conversation with its tools and settings, before any chat format is applied.
 #[derive(Default)]
 pub(crate) struct Chat {
-    /// The field that the messages came from.
-    pub(crate) place: String,
+    /// The path of the field that the messages came from.
+    pub(crate) path: String,
     /// The messages, in the form of OpenAI's chat API.
     pub(crate) messages: Vec<Value>,
     pub(crate) images: Images,
@@ -27,9 +30,10 @@ pub(crate) struct Chat {
     pub(crate) callable_tools: BTreeMap<String, ToolRule>,
     pub(crate) tool_choice: ToolChoice,
     pub(crate) single_call: bool,
-    pub(crate) thinking: Wish,
+    pub(crate) thinking: ThinkingRequest,
 }
 
+/// A tool that a request offers to the model.
 #[derive(Clone)]
 pub(crate) struct Tool {
     pub(crate) rule: ToolRule,
@@ -37,20 +41,21 @@ pub(crate) struct Tool {
 }
 
 impl Chat {
-    /// Starts a conversation whose messages are in `field`, after a `system` message unless that is empty.
-    pub(crate) fn new(field: &Field, system: &str) -> Result<Self> {
-        if field.value.is_none_or(|messages| messages.as_array().is_some_and(Vec::is_empty)) {
-            return Err(field.bad("an array of at least one message"));
+    /// Starts a conversation whose messages are in `node`. It opens with a `system` message unless that is empty.
+    pub(crate) fn new(node: &Node, system: &str) -> Result<Self> {
+        if !node.is_given() || node.value.as_array().is_some_and(Vec::is_empty) {
+            return Err(node.bad("an array of at least one message"));
         }
         let messages = Vec::from_iter((!system.is_empty()).then(|| json!({"role": "system", "content": system})));
-        Ok(Self { place: field.place.clone(), messages, ..Self::default() })
+        Ok(Self { path: node.path.clone(), messages, ..Self::default() })
     }
 
-    /// Checks how the messages of `field` end, and has a last answer continued if `continues` says so.
-    pub(crate) fn end(&mut self, field: &Field, continues: bool) -> Result<()> {
-        let last = self.messages.last().ok_or_else(|| field.bad("an array of at least one message"))?;
+    /// Checks that the conversation can be answered. If it `continues` and ends with an answer, the reply extends that
+    /// answer.
+    pub(crate) fn end(&mut self, node: &Node, continues: bool) -> Result<()> {
+        let last = self.messages.last().ok_or_else(|| node.bad("an array of at least one message"))?;
         if last.get("tool_calls").is_some() {
-            return Err(field.bad("a conversation whose last tool calls are followed by their results"));
+            return Err(node.bad("a conversation whose last tool calls are followed by their results"));
         }
         self.continues = continues && last["role"] == "assistant";
         Ok(())
@@ -58,8 +63,9 @@ impl Chat {
 
     /// Offers `tools` from this place in the conversation on.
     ///
-    /// Once turns follow the list at the start, a system message announces them, so that the prefix cache keeps those
-    /// turns. The first tools always go in that list, as it also teaches the form of a call.
+    /// Tools that come after the first turn are announced in a system message, because a change to the list at the
+    /// start would cost the prefix cache all turns since. The first tools always go in that list, as it also teaches
+    /// the form of a call.
     pub(crate) fn offer(&mut self, tools: Vec<Tool>) {
         if tools.is_empty() {
             return;
@@ -68,14 +74,14 @@ impl Chat {
         if self.listed_tools.is_empty() || self.opening() == self.messages.len() {
             self.listed_tools.extend(tools);
         } else {
-            self.remark(&announce_tools(&tools.iter().map(Tool::function).collect::<Vec<_>>()));
+            self.add_system_note(&announce_tools(&tools.iter().map(Tool::function).collect::<Vec<_>>()));
         }
     }
 
     /// Withdraws a tool from this place in the conversation on.
     pub(crate) fn withdraw(&mut self, name: &str) {
         self.callable_tools.remove(name);
-        self.remark(&format!("The tool `{name}` is no longer available."));
+        self.add_system_note(&format!("The tool `{name}` is no longer available."));
     }
 
     /// Leaves only the tools with these `names`.
@@ -90,7 +96,7 @@ impl Chat {
     }
 
     /// Adds a paragraph to a system message at the end, which is made if there is none.
-    fn remark(&mut self, text: &str) {
+    fn add_system_note(&mut self, text: &str) {
         match self.messages.last_mut().filter(|last| last["role"] == "system").map(|last| &mut last["content"]) {
             Some(Value::String(content)) => content.extend([GAP, text]),
             _ => self.messages.push(json!({"role": "system", "content": format!("{GAP}{text}")})),
@@ -99,20 +105,18 @@ impl Chat {
 }
 
 impl Tool {
-    /// Reads `name`, `description`, `strict`, and the schema under the key `parameters`.
-    pub(crate) fn read(function: &Field, parameters: &str) -> Result<Self> {
-        Self::read_as(tool_name(&function.get("name"))?, function, parameters)
+    /// Reads a tool's definition, which has the schema of its arguments under `schema_key`.
+    pub(crate) fn read(definition: &Node, schema_key: &str) -> Result<Self> {
+        let ToolName(name) = definition.get("name").parse()?;
+        Self::read_as(name, definition, schema_key)
     }
 
     /// Like [`Self::read`], for a tool that has no name of its own.
-    pub(crate) fn read_as(name: &str, function: &Field, parameters: &str) -> Result<Self> {
-        let schema = function.get(parameters).object()?.value.cloned();
-        let rule = ToolRule {
-            name: name.into(),
-            parameters: schema.unwrap_or(json!({"type": "object", "properties": {}})),
-            strict: function.get("strict").flag()? == Some(true),
-        };
-        Ok(Self { rule, description: function.get("description").text()?.map(String::from) })
+    pub(crate) fn read_as(name: String, definition: &Node, schema_key: &str) -> Result<Self> {
+        let ToolFields { description, strict } = definition.parse()?;
+        let schema: Option<Map<String, Value>> = definition.get(schema_key).parse()?;
+        let parameters = schema.map_or_else(|| json!({"type": "object", "properties": {}}), Value::from);
+        Ok(Self { rule: ToolRule { name, parameters, strict: strict == Some(true) }, description })
     }
 
     /// Adds a paragraph to the description.
@@ -123,7 +127,7 @@ impl Tool {
         }
     }
 
-    /// The tool as the chat API has it under `function`.
+    /// The tool's definition, as the chat API has it under `function`.
     pub(crate) fn function(&self) -> Value {
         let mut function = json!({"name": self.rule.name});
         if let Some(description) = &self.description {
@@ -134,15 +138,33 @@ impl Tool {
     }
 }
 
-/// Reads the name of a tool. No chat format can escape one.
-pub(crate) fn tool_name<'a>(field: &Field<'a>) -> Result<&'a str> {
-    let is_plain =
-        |name: &&str| !name.is_empty() && !name.contains(|letter: char| letter == '"' || letter.is_control());
-    field.as_str().filter(is_plain).ok_or_else(|| field.bad("a name with no quotes or line breaks"))
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct ToolFields {
+    description: Option<String>,
+    strict: Option<bool>,
+}
+
+/// The name of a tool. It has no quotes or control characters, since no chat format can escape those.
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+pub(crate) struct ToolName(pub(crate) String);
+
+impl TryFrom<Value> for ToolName {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        match value {
+            Value::String(name) if !name.is_empty() && !name.contains(|c: char| c == '"' || c.is_control()) => {
+                Ok(Self(name))
+            }
+            _ => Err("a name with no quotes or line breaks"),
+        }
+    }
 }
 
 /// A call in an earlier message, as [`Chat::messages`] holds it. Its `arguments` are JSON text or an object.
-pub(crate) fn earlier_call(id: &Field, name: &str, arguments: Option<&Value>) -> Result<Value> {
-    let arguments = arguments.filter(|&arguments| arguments != "").cloned().unwrap_or(json!({}));
-    Ok(json!({"id": id.text()?, "type": "function", "function": {"name": name, "arguments": arguments}}))
+pub(crate) fn earlier_call(id: Option<&str>, name: &str, arguments: Option<Value>) -> Value {
+    let arguments = arguments.filter(|arguments| arguments != "").unwrap_or(json!({}));
+    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
 }
