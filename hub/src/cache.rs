@@ -26,12 +26,14 @@ use crate::checksum::verify_weights;
 use crate::names::{Commit, Etag, is_inner_path};
 use crate::{HubError, RepoId, progress};
 
-/// How the name of each unfinished file of ours ends. `huggingface_hub` too knows `.incomplete` files as leftovers.
+/// The suffix of each file that dsc has not finished writing. `huggingface_hub` also treats files that end in
+/// `.incomplete` as leftovers.
 pub(crate) const UNFINISHED: &str = ".dsc.incomplete";
 
-/// An unfinished file that nothing has written to for this long is not going to be resumed.
+/// The time without a write after which an unfinished file is taken to be abandoned.
 const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
+/// The folders of one repository in the cache.
 pub(crate) struct Cache {
     dir: PathBuf,
     locks: PathBuf,
@@ -46,20 +48,23 @@ impl Cache {
         Commit::parse(fs::read_to_string(self.dir.join("refs").join(revision)).ok()?.trim())
     }
 
-    /// Replaces the file in one step, as other processes read it without a lock.
+    /// Records the commit of a branch or tag. The file is replaced in one step, as other processes read it without a
+    /// lock.
     pub(crate) fn write_ref(&self, revision: &str, commit: &Commit) -> Result<(), HubError> {
         let path = self.dir.join("refs").join(revision);
         self.write_whole(&path, |file| file.write_all(commit.as_str().as_bytes())).map_err(HubError::disk(&path))
     }
 
-    /// The commit and the file that `choice` of a GGUF model has meant while its branch was at `branch`.
+    /// The commit and the file that a GGUF `choice`, such as `Q4_K_M`, was resolved to while its branch was at
+    /// `branch`.
     pub(crate) fn read_choice(&self, branch: &Commit, choice: &str) -> Option<(Commit, String)> {
         let record = fs::read_to_string(self.choice_record(branch, choice)).ok()?;
         let (commit, file) = record.split_once('/').filter(|(_, file)| is_inner_path(file))?;
         Some((Commit::parse(commit)?, file.to_owned()))
     }
 
-    /// The record only saves a request, so a read-only cache goes without.
+    /// Records what a GGUF `choice` was resolved to. The record only saves a request, so a failure to write it is
+    /// ignored.
     pub(crate) fn write_choice(&self, branch: &Commit, choice: &str, commit: &Commit, file: &str) {
         let _ = self
             .write_whole(&self.choice_record(branch, choice), |record| write!(record, "{}/{file}", commit.as_str()));
@@ -74,15 +79,15 @@ impl Cache {
         self.dir.join("snapshots").join(commit.as_str())
     }
 
-    /// False for a link whose blob was deleted.
+    /// Whether the snapshot has `file`. A link whose blob was deleted does not count.
     pub(crate) fn has(&self, commit: &Commit, file: &str) -> bool {
         self.snapshot(commit).join(file).is_file()
     }
 
-    /// Verifies a snapshot's weights if they have been written to since their link was made, which was after they were
-    /// last verified. The hub's other clients keep to that order too.
+    /// Verifies a snapshot's weights if they were written to after their link was made. Every client of the hub
+    /// verifies a blob before it links it, so a blob that is older than its link needs no check.
     ///
-    /// Weights that fail leave the snapshot if the caller `can_fetch` them again, and are otherwise refused.
+    /// Weights that fail are removed from the snapshot if the caller `can_fetch` them again, and are otherwise refused.
     pub(crate) fn verify_if_newer(
         &self,
         commit: &Commit,
@@ -94,7 +99,8 @@ impl Cache {
             [path.symlink_metadata(), path.metadata()].map(|it| it.and_then(|it| it.modified()).ok());
         let etag = path.read_link().ok().and_then(|target| Etag::parse(target.file_name()?.to_str()?));
         let Some(etag) = etag.filter(|_| written > linked) else { return Ok(()) };
-        // Without the lock, this could set aside what another process has just fetched. A read-only cache has none.
+        // Without the lock, this could set aside what another process has just fetched. A read-only cache cannot be
+        // locked, so a failure is ignored.
         let _lock = self.lock(&etag, || progress::note(&format!("waiting for another process that has {file}")));
         if !self.has(commit, file) {
             return Ok(());
@@ -112,7 +118,8 @@ impl Cache {
         self.absence_marker(commit, file).is_file()
     }
 
-    /// The marker only saves a request, so a read-only cache goes without.
+    /// Records that the commit has no such `file`. The marker only saves a request, so a failure to write it is
+    /// ignored.
     pub(crate) fn mark_absent(&self, commit: &Commit, file: &str) {
         let marker = self.absence_marker(commit, file);
         let _ = create_parent(&marker).and_then(|()| File::create(&marker));
@@ -122,9 +129,10 @@ impl Cache {
         self.dir.join("blobs").join(etag.as_str())
     }
 
-    /// Takes a blob's lock, calling `on_wait` first if another process has it. Closing the file, or dying, frees it.
+    /// Takes a blob's lock, calling `on_wait` first if another process has it. The lock is released when the returned
+    /// file is closed or the process dies.
     ///
-    /// The lock only spares a second download, so a file system that has no locks goes without.
+    /// The lock only spares a second download, so on a file system that has no locks this goes on without one.
     pub(crate) fn lock(&self, etag: &Etag, on_wait: impl FnOnce()) -> Result<File, HubError> {
         let path = self.locks.join(etag.as_str()).with_extension("lock");
         create_parent(&path).map_err(HubError::disk(&path))?;
@@ -140,7 +148,7 @@ impl Cache {
         Ok(file)
     }
 
-    /// Puts a whole blob into a snapshot. No other snapshot has a blob that `is_new`.
+    /// Adds a whole blob to a snapshot. `is_new` says that it has just been downloaded, so no other snapshot uses it.
     pub(crate) fn link(&self, commit: &Commit, file: &str, etag: &Etag, is_new: bool) -> Result<(), HubError> {
         if self.has(commit, file) {
             return Ok(());
@@ -174,7 +182,7 @@ impl Cache {
         }
     }
 
-    /// Readies the blobs' folder for `needed` more bytes.
+    /// Creates the blobs' folder, and fails unless its disk has room for `needed` more bytes.
     pub(crate) fn make_room(&self, needed: u64) -> Result<(), HubError> {
         let dir = self.dir.join("blobs");
         fs::create_dir_all(&dir).map_err(HubError::disk(&dir))?;
@@ -184,8 +192,8 @@ impl Cache {
         }
     }
 
-    /// Handles `error` from making a link to `blob`. Where links do not exist, as on exFAT and CIFS, a new blob is moved
-    /// so that the model takes its room only once.
+    /// Puts `blob` at `path` after making a link has failed with `error`. On file systems without links, such as exFAT
+    /// and CIFS, a new blob is moved, so that the model takes its room only once.
     fn place_without_link(&self, error: io::Error, blob: &Path, path: &Path, is_new: bool) -> io::Result<()> {
         if !error.raw_os_error().is_some_and(|code| [libc::EPERM, libc::EOPNOTSUPP, libc::ENOSYS].contains(&code)) {
             Err(error)
@@ -196,7 +204,8 @@ impl Cache {
         }
     }
 
-    /// Writes a file that appears at `path` only once it is whole.
+    /// Writes a file that appears at `path` only once it is whole. The temporary file lies among the blobs, since
+    /// anything in a snapshot would be taken for a part of the model.
     fn write_whole(&self, path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
         create_parent(path)?;
         fs::create_dir_all(self.dir.join("blobs"))?;
@@ -215,7 +224,8 @@ impl Cache {
     }
 }
 
-/// Makes way for a damaged blob to be fetched again. It is kept, since someone may have changed it on purpose.
+/// Renames a damaged blob so that it can be fetched again. It is not deleted, since someone may have changed it on
+/// purpose.
 pub(crate) fn set_aside(blob: PathBuf) -> Result<(), HubError> {
     let mut names = (1..).map(|number| blob.with_added_extension(format!("changed-{number}")));
     let aside = names.find(|name| name.symlink_metadata().is_err()).expect("there is no end of numbers");

@@ -1,4 +1,4 @@
-//! Checks a file's contents against the hash that its ETag is.
+//! Checks a file's contents against its ETag, which on the hub is a hash of those contents.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -22,15 +22,15 @@ pub(crate) fn verify_weights(path: &Path, etag: &Etag) -> Result<(), HubError> {
     if checksum.matches() { Ok(()) } else { Err(HubError::Damaged { blob }) }
 }
 
-/// The hash of the start of a file, and what that of the whole must be.
+/// A running hash of a file's contents, with the value that it must have at the end of the file.
 pub(crate) struct Checksum {
     digest: Context,
     expected: String,
 }
 
 impl Checksum {
-    /// Files in Git LFS are tagged with their SHA-256, and others with their Git object id. `None` for a mirror's own
-    /// kind of tag.
+    /// Starts the checksum of `file`. Files in Git LFS are tagged with their SHA-256, and others with their Git object
+    /// id. Returns `None` if the ETag is neither, as a mirror's may be.
     pub(crate) fn of(file: &RemoteFile) -> Option<Checksum> {
         let digest = if file.etag.is_hash(64) {
             Context::new(&SHA256)

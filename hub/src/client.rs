@@ -1,4 +1,4 @@
-//! HTTP: single requests and their redirects.
+//! The HTTP client, which makes single requests and follows their redirects.
 //!
 //! Redirects are followed here and not by ureq, because the hub describes a file in the headers of the redirect that
 //! leads to it.
@@ -7,14 +7,15 @@ use std::env;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Once};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use ureq::http::{Method, Request, Uri};
+use ureq::http::{Method, Request};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+use crate::config::origin;
 use crate::progress::note;
-use crate::retry::{LONGEST_WAIT, requested_wait};
+
 use crate::workers::lock;
 use crate::{HubConfig, HubError, proxy};
 
@@ -24,8 +25,13 @@ const MAX_REDIRECTS: usize = 10;
 const NOTE_INTERVAL: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// The longest wait that a server may ask for. The hub counts requests in windows of five minutes, so a much longer
+/// wait is left to the user.
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
+
 pub(crate) type Response = ureq::http::Response<Body>;
 
+/// A connection pool to a hub. Clones share it.
 #[derive(Clone)]
 pub(crate) struct Client {
     agent: Agent,
@@ -33,10 +39,10 @@ pub(crate) struct Client {
     history: Arc<History>,
 }
 
-/// What earlier requests have shown, on any thread.
+/// The state that requests on all threads share, so that they back off and report together.
 struct History {
     has_had_answer: AtomicBool,
-    /// The server has asked for no requests before this time.
+    /// The time before which the server has asked not to get requests.
     quiet_until: Mutex<Instant>,
     next_retry_note: Mutex<Instant>,
     token_note: Once,
@@ -48,7 +54,8 @@ impl Client {
         let agent = Agent::config_builder()
             .http_status_as_error(false)
             .max_redirects(0)
-            // The system's roots, so that a company's mirror or proxy is trusted as it is by other programs.
+            // The system's root certificates are used, so that a company's mirror or proxy is trusted as it is by other
+            // programs.
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             // A download keeps its connections both to the hub and to the storage that it redirects to.
             .max_idle_connections(2 * CONNECTIONS)
@@ -67,7 +74,7 @@ impl Client {
         Client { agent, config: Arc::new(config), history: Arc::new(history) }
     }
 
-    /// Asks for `url` or a range of it, and follows redirects until one `is_enough`.
+    /// Requests `url` or a range of it, and follows redirects until a response is final or satisfies `is_enough`.
     ///
     /// Errors name `url` and never a redirect's target, whose query may be a signature.
     pub(crate) fn send(
@@ -117,7 +124,8 @@ impl Client {
         self.history.has_had_answer.load(Ordering::Relaxed)
     }
 
-    /// Says why the download stands still. All connections fail together, so most calls say nothing.
+    /// Tells the user why the download stands still. All connections fail together, so this prints at most one note in
+    /// each [`NOTE_INTERVAL`].
     pub(crate) fn announce_retry(&self, error: &HubError) {
         let mut due = lock(&self.history.next_retry_note);
         if self.config.show_progress && Instant::now() >= *due {
@@ -170,24 +178,24 @@ impl Client {
     }
 }
 
+/// How long the server asks to be left alone, in `Retry-After` or in the hub's `RateLimit: "api";r=0;t=55`.
+fn requested_wait(response: &Response) -> Option<Duration> {
+    let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
+    let until =
+        |date: &str| Some(httpdate::parse_http_date(date).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
+    header(response, "retry-after").and_then(|value| seconds(value).or_else(|| until(value))).or_else(|| {
+        // The hub sends this header with every answer, but it means a wait only once the limit is reached.
+        let limit = header(response, "ratelimit").filter(|_| response.status() == 429)?;
+        limit.split([';', ',']).find_map(|field| seconds(field.trim().strip_prefix("t=")?))
+    })
+}
+
 pub(crate) fn blames_token(response: &Response) -> bool {
     header(response, "x-error-message").is_some_and(|message| message.starts_with("Invalid credentials"))
 }
 
 pub(crate) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
-}
-
-/// The scheme, host and port of a valid HTTP address.
-pub(crate) fn origin(url: &str) -> Option<String> {
-    let uri: Uri = url.parse().ok()?;
-    let scheme = uri.scheme_str()?;
-    let default_port = match scheme {
-        "http" => 80,
-        "https" => 443,
-        _ => return None,
-    };
-    Some(format!("{scheme}://{}:{}", uri.host()?.to_ascii_lowercase(), uri.port_u16().unwrap_or(default_port)))
 }
 
 /// The address that a `Location` header means, in a response to `base` (RFC 3986, section 5.2).

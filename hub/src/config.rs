@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, io, thread};
 
-use crate::HubError;
-use crate::client::origin;
+use ureq::http::Uri;
 
-/// Where a hub is, where its files are kept, and how to talk to it. Not `Debug`, since it holds the token.
+use crate::HubError;
+
+/// The settings of a hub: where it is, where its files are kept, and how to talk to it. It does not implement `Debug`,
+/// since it holds the token.
 #[derive(Clone)]
 pub struct HubConfig {
     /// The folder that holds the `models--OWNER--NAME` folders.
@@ -18,22 +20,23 @@ pub struct HubConfig {
     pub endpoint: String,
     /// The access token for gated and private repositories.
     pub token: Option<String>,
-    /// Use only what is cached.
+    /// Whether to use only what is cached.
     pub offline: bool,
-    /// Go through the proxy that `https_proxy`, `http_proxy` or `all_proxy` names, unless `no_proxy` exempts the host.
+    /// Whether to go through the proxy that `https_proxy`, `http_proxy` or `all_proxy` names, unless `no_proxy` exempts
+    /// the host.
     pub use_proxy: bool,
-    /// Report progress on standard error.
+    /// Whether to report progress on standard error.
     pub show_progress: bool,
     /// How long the server may stay silent before the connection counts as dropped.
     pub read_timeout: Duration,
     /// The pause before the first retry. Each further one doubles it, up to 32 times as long.
     pub retry_delay: Duration,
-    /// Waits between attempts. By default the thread sleeps.
+    /// The function that waits between attempts. By default the thread sleeps.
     pub pause: Arc<dyn Fn(Duration) + Send + Sync>,
 }
 
 impl HubConfig {
-    /// Settings that owe nothing to the environment: online, with no token, proxy or progress reports.
+    /// Makes settings that ignore the environment: online, with no token, proxy or progress reports.
     pub fn new(cache_dir: impl Into<PathBuf>, endpoint: impl Into<String>) -> HubConfig {
         HubConfig {
             cache_dir: cache_dir.into(),
@@ -64,12 +67,13 @@ impl HubConfig {
         Environment { lookup: &|name| env::var_os(name), user_home: dirs::home_dir() }.config()
     }
 
-    /// The cache of [`Self::from_env`], whatever is wrong with the other settings.
+    /// The cache folder that [`Self::from_env`] would choose. Invalid values of the other variables do not affect it.
     pub fn cache_dir_from_env() -> Option<PathBuf> {
         Environment { lookup: &|name| env::var_os(name), user_home: dirs::home_dir() }.cache_dir()
     }
 }
 
+/// The variables and the home folder that settings are read from. Tests supply their own.
 struct Environment<'a> {
     lookup: &'a dyn Fn(&str) -> Option<OsString>,
     user_home: Option<PathBuf>,
@@ -113,7 +117,8 @@ impl Environment<'_> {
         Some((self.lookup)(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
     }
 
-    /// Expands a leading `~`, which no shell has seen when the variable comes from a unit file or a container.
+    /// Reads a path from a variable. A leading `~` is expanded, since no shell has done so when the variable comes from
+    /// a unit file or a container.
     fn path(&self, name: &str) -> Option<PathBuf> {
         let path = PathBuf::from((self.lookup)(name).filter(|value| !value.is_empty())?);
         match (path.strip_prefix("~"), &self.user_home) {
@@ -154,15 +159,28 @@ impl Environment<'_> {
     }
 }
 
-/// Empty if there is no such file, or if it is another user's, as it is in a home that several people share.
+/// Reads the token in `file`. It is empty if there is no such file, or if the file is another user's, as in a home that
+/// several people share.
 fn read_token(file: &Path) -> Result<String, HubError> {
     match fs::read(file) {
-        Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim().to_owned()),
+        Ok(bytes) => Ok(encoding_rs::UTF_8.decode(&bytes).0.trim().to_owned()),
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {
             Ok(String::new())
         }
         Err(error) => Err(HubError::disk(file)(error)),
     }
+}
+
+/// The scheme, host and port of a valid HTTP address.
+pub(crate) fn origin(url: &str) -> Option<String> {
+    let uri: Uri = url.parse().ok()?;
+    let scheme = uri.scheme_str()?;
+    let default_port = match scheme {
+        "http" => 80,
+        "https" => 443,
+        _ => return None,
+    };
+    Some(format!("{scheme}://{}:{}", uri.host()?.to_ascii_lowercase(), uri.port_u16().unwrap_or(default_port)))
 }
 
 #[cfg(test)]

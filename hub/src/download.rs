@@ -1,4 +1,4 @@
-//! Moving files from the hub into the cache.
+//! Downloads files from the hub into the cache, several at a time.
 
 use std::path::PathBuf;
 
@@ -14,7 +14,7 @@ use crate::workers::for_each;
 /// How many files are open at once. They share the connections, so one is checked while the others arrive.
 const PARALLEL_FILES: usize = 8;
 
-/// Files that a snapshot lacks, measured but not yet fetched.
+/// A download that has not started: the files that a snapshot lacks, with their sizes.
 #[must_use = "nothing is fetched until `run` is called"]
 pub struct Download<'a> {
     pub(crate) remote: &'a Remote,
@@ -26,7 +26,7 @@ pub struct Download<'a> {
 }
 
 impl Download<'_> {
-    /// The bytes still to transfer. What an interrupted download left is not counted.
+    /// The bytes still to transfer, beyond those that an interrupted download has left.
     pub fn bytes(&self) -> u64 {
         self.files.iter().map(|file| file.size - self.bytes_held(file)).fold(0, u64::saturating_add)
     }
@@ -59,7 +59,8 @@ impl Download<'_> {
         let file = &self.files[index];
         let _lock = self.cache.lock(&file.etag, || progress.announce_wait(&file.name))?;
         if file.holds_weights() && self.has_blob(file) && !self.cache.has(&file.commit, &file.name) {
-            // A new link vouches for its blob, which here is another snapshot's.
+            // A blob that is older than its link is trusted without a check, so another snapshot's blob is verified
+            // before it is linked here.
             match verify_weights(&self.cache.blob(&file.etag), &file.etag) {
                 Err(HubError::Damaged { blob }) => set_aside(blob).and_then(|()| self.cache.make_room(file.size))?,
                 verdict => verdict?,

@@ -1,4 +1,4 @@
-//! Why a download can fail.
+//! The errors of downloading from the hub.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ pub enum HubError {
     #[diagnostic(help("set it to {expected}, or unset it"))]
     BadVariable { name: &'static str, value: String, expected: &'static str },
 
-    /// The value is left out, because it may hold a password.
+    /// A proxy variable cannot be parsed. Its value is left out, because it may hold a password.
     #[error("{name} is not the address of a proxy")]
     #[diagnostic(help("set it to an address such as http://HOST:PORT or socks5h://HOST:PORT, or unset it"))]
     BadProxy { name: String },
@@ -47,7 +47,7 @@ pub enum HubError {
     #[diagnostic(help("name one of its branches, tags or commits"))]
     NoSuchRevision { repo: RepoId, revision: String },
 
-    /// Mirrors often do not say which of the two is missing.
+    /// The repository or the revision does not exist. Mirrors often do not say which.
     #[error("{endpoint} has no model {repo} at revision `{revision}`")]
     #[diagnostic(help("check the spelling of both, and HF_ENDPOINT if it is set"))]
     NoSuchRepoOrRevision { endpoint: String, repo: RepoId, revision: String },
@@ -138,7 +138,7 @@ pub enum HubError {
 }
 
 impl HubError {
-    /// For `map_err` on an operation on `path`.
+    /// Returns a function for `map_err` that describes the failure of an operation on `path`.
     pub(crate) fn disk(path: &Path) -> impl Fn(io::Error) -> HubError {
         |cause| match cause.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => HubError::DiskFull { path: path.to_owned() },

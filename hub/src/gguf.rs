@@ -1,4 +1,4 @@
-//! One GGUF model among the several that a repository has.
+//! Finds and downloads one GGUF model among the several that a repository may have.
 
 use std::fs;
 use std::io::Read;
@@ -12,27 +12,30 @@ use crate::remote::RemoteFile;
 use crate::retry::Retries;
 use crate::{Download, HubError, Repo};
 
-/// How much of a file is asked for first. Only the first part of a model has a longer header, as it has the tokenizer.
+/// The bytes requested first when reading a header. Only the first file of a model has a longer header, as it holds the
+/// tokenizer.
 const FIRST_BYTES: u64 = 256 << 10;
 
-/// How many folders deep the cache is searched. Repositories give each large quantisation one.
+/// How many folders deep the cache is searched. Repositories put each large quantisation in a folder of its own.
 const MOST_DEPTH: usize = 4;
 
-/// The model of a repository that has one quantisation, or one file.
+/// One GGUF model of a repository, chosen by its quantisation or by the path of a file.
 pub struct GgufModel {
     repo: Repo,
     choice: String,
-    found: OnceLock<Found>,
+    found: OnceLock<ModelFiles>,
 }
 
-struct Found {
+/// The files that a choice has been resolved to.
+struct ModelFiles {
     commit: Commit,
     /// The names of the model's files, in order.
     parts: Vec<String>,
 }
 
 impl GgufModel {
-    /// `choice` is the end of the model's name, such as `Q4_K_M` in any case, or the path of one of its files.
+    /// Names a model in `repo`. `choice` is the end of the model's name, such as `Q4_K_M` in either case, or the path
+    /// of one of its files.
     pub fn new(repo: Repo, choice: &str) -> Self {
         Self { repo, choice: choice.to_owned(), found: OnceLock::new() }
     }
@@ -40,7 +43,7 @@ impl GgufModel {
     /// The model's first file, if the cache has all of them. Makes no request.
     pub fn cached_file(&self) -> Option<PathBuf> {
         let cache = &self.repo.cache;
-        let is_whole = |found: &Found| found.parts.iter().all(|part| cache.has(&found.commit, part));
+        let is_whole = |found: &ModelFiles| found.parts.iter().all(|part| cache.has(&found.commit, part));
         let found = match self.found.get() {
             Some(found) => Some(found).filter(|found| is_whole(found))?,
             None => {
@@ -58,12 +61,13 @@ impl GgufModel {
 
     /// Reads the headers of the model's files from the hub, and none of their tensors.
     pub fn fetch_header(&self) -> Result<Header, HubError> {
-        let Found { commit, parts } = self.find()?;
+        let ModelFiles { commit, parts } = self.find()?;
         let parts = parts.iter().map(|name| self.fetch_part(&self.repo.describe(commit.as_str(), name)?));
         Ok(Header::join(parts.collect::<Result<_, _>>()?)?)
     }
 
-    /// Like [`Repo::missing_weights`]. The download gives the model's first file.
+    /// Finds what is left to fetch of the model's files, like [`Repo::missing_weights`]. Running the download returns
+    /// the path of the first file.
     pub fn missing_weights(&self) -> Result<Download<'_>, HubError> {
         let found = self.find()?;
         let download = self.repo.missing_files(&found.commit, &found.parts)?;
@@ -71,7 +75,7 @@ impl GgufModel {
         Ok(Download { snapshot: self.first_file(found), ..download })
     }
 
-    fn first_file(&self, found: &Found) -> PathBuf {
+    fn first_file(&self, found: &ModelFiles) -> PathBuf {
         self.repo.cache.snapshot(&found.commit).join(&found.parts[0])
     }
 
@@ -80,7 +84,7 @@ impl GgufModel {
         Commit::parse(revision).or_else(|| self.repo.cache.read_ref(revision))
     }
 
-    fn find(&self) -> Result<&Found, HubError> {
+    fn find(&self) -> Result<&ModelFiles, HubError> {
         self.cached_file();
         if let Some(found) = self.found.get() {
             return Ok(found);
@@ -99,7 +103,7 @@ impl GgufModel {
             let parts = self.choose(&files)?;
             match parts.iter().find(|part| !files.contains(part)) {
                 Some(part) => Err(HubError::MissingPart { repo: remote.repo.clone(), part: part.clone() }),
-                None => Ok(Found { commit, parts }),
+                None => Ok(ModelFiles { commit, parts }),
             }
         };
         let found = self
@@ -118,15 +122,16 @@ impl GgufModel {
         Ok(self.found.get_or_init(|| found))
     }
 
-    /// What the choice has meant before. The files in the cache say that only offline, as the hub may have a better match.
-    fn found_before(&self) -> Option<Found> {
+    /// The files that the choice was resolved to on an earlier run. Without a record of that, the cached files are
+    /// searched, but only offline, as the hub may have a better match.
+    fn found_before(&self) -> Option<ModelFiles> {
         let (cache, commit) = (&self.repo.cache, self.cached_commit()?);
         if let Some((commit, file)) = cache.read_choice(&commit, &self.choice) {
-            return Some(Found { commit, parts: gguf::part_names(&file) });
+            return Some(ModelFiles { commit, parts: gguf::part_names(&file) });
         }
         let files =
             self.repo.remote.client.config.offline.then(|| files_under(&cache.snapshot(&commit), MOST_DEPTH))?;
-        Some(Found { parts: self.choose(&files).ok()?, commit })
+        Some(ModelFiles { parts: self.choose(&files).ok()?, commit })
     }
 
     fn choose(&self, files: &[String]) -> Result<Vec<String>, HubError> {
@@ -159,7 +164,7 @@ impl GgufModel {
         }
     }
 
-    /// Asks for more and more of the start of `file`, until that has the header.
+    /// Reads the header of `file`, by requesting more and more of its start until the header is whole.
     fn fetch_part(&self, file: &RemoteFile) -> Result<Part, HubError> {
         let (remote, mut start) = (&self.repo.remote, Vec::new());
         let (name, mut retries) = (Path::new(&remote.repo.to_string()).join(&file.name), Retries::new(&remote.client));
@@ -184,7 +189,7 @@ impl GgufModel {
     }
 }
 
-/// The paths of the files in `dir`, and in so many levels of folders below it.
+/// The paths of the files in `dir`, and in up to `depth` levels of folders below it.
 fn files_under(dir: &Path, depth: usize) -> Vec<String> {
     let mut files = Vec::new();
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {

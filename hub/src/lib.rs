@@ -52,7 +52,7 @@ pub struct Hub {
 }
 
 impl Hub {
-    /// Touches neither the network nor the disk.
+    /// Makes a client for the hub. This touches neither the network nor the disk.
     pub fn new(config: HubConfig) -> Hub {
         Hub { client: Client::new(config) }
     }

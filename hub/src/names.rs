@@ -1,4 +1,5 @@
-//! Names that come from the user or the server and become paths in the cache, so each is checked once, here.
+//! Names of repositories, commits, blobs and files. They come from the user or the server and become paths in the
+//! cache, so each is validated once, here.
 
 use std::fmt;
 
@@ -20,7 +21,7 @@ impl RepoId {
         (is_word(owner) && is_word(name)).then(|| RepoId(id.to_owned()))
     }
 
-    /// The name of its folder in the cache. No part has `--` in it, so no two ids share one.
+    /// The name of the repository's folder in the cache. No part has `--` in it, so no two ids share a folder.
     pub(crate) fn folder_name(&self) -> String {
         format!("models--{}", self.0.replace('/', "--"))
     }
@@ -68,13 +69,14 @@ impl Etag {
         &self.0
     }
 
-    /// Whether this is a hash of so many hexadecimal digits.
+    /// Whether the tag is a hexadecimal hash of this many `digits`.
     pub(crate) fn is_hash(&self, digits: usize) -> bool {
         is_hash(&self.0, digits)
     }
 }
 
-/// Whether Git allows this name closely enough that it stays inside the cache's `refs` folder.
+/// Whether `text` is a revision that is safe to use as a path within the cache's `refs` folder. The rules are close to
+/// Git's.
 pub(crate) fn is_revision(text: &str) -> bool {
     text.split('/').all(|part| !part.is_empty() && !part.starts_with('.'))
         && !text.contains(|c: char| c == '\\' || c.is_whitespace() || c.is_control())

@@ -1,8 +1,8 @@
-//! A blob while several connections write it.
+//! An unfinished blob, which several connections write at once and a later download can resume.
 //!
-//! The blob is cut into ranges, each of which fills from its start. A second file, the ledger, holds the number of bytes
-//! that each range has, as little-endian `u64`s. Bytes are written before they are counted, so a kill loses nothing that
-//! was counted, and the checksum finds what a power cut has lost.
+//! The blob is cut into ranges, each of which fills from its start. A second file, the ledger, holds the number of
+//! bytes that each range has, as little-endian `u64`s. Bytes are written before they are counted, so a kill loses
+//! nothing that was counted, and the checksum finds what a power cut has lost.
 //!
 //! Where locks do not work, two processes may share these files. Both write the same bytes to the same places, and
 //! neither ever shortens the blob, so this costs only time.
@@ -26,11 +26,12 @@ use crate::workers::lock;
 const RANGES: u64 = 16;
 const SHORTEST_RANGE: u64 = 1 << 20;
 const LONGEST_RANGE: u64 = 256 << 20;
-/// A size is only the server's word, so it must not decide how much memory is taken.
+/// The most ranges of a blob. The size comes from the server, so it must not decide how much memory is allocated.
 const MOST_RANGES: u64 = 4096;
 
+/// The open files of an unfinished blob.
 pub(crate) struct Partial {
-    layout: Layout,
+    layout: BlobLayout,
     data: File,
     ledger: File,
     /// The bytes that each range has.
@@ -40,9 +41,10 @@ pub(crate) struct Partial {
 }
 
 impl Partial {
-    /// Takes up what earlier downloads left of `file`, which is to become `blob`.
+    /// Opens the unfinished download of `file`, which is to become `blob`, keeping whatever earlier attempts have
+    /// stored.
     pub(crate) fn open(blob: &Path, file: &RemoteFile) -> Result<Partial, HubError> {
-        let layout = Layout::new(blob, file.size);
+        let layout = BlobLayout::new(blob, file.size);
         let open = |path: &Path| {
             File::options().read(true).write(true).create(true).truncate(false).open(path).map_err(HubError::disk(path))
         };
@@ -73,7 +75,7 @@ impl Partial {
 
     /// The bytes that [`Partial::open`] would find. This changes nothing on the disk.
     pub(crate) fn bytes_left_behind(blob: &Path, size: u64) -> u64 {
-        Layout::new(blob, size).read_ledger().iter().sum()
+        BlobLayout::new(blob, size).read_ledger().iter().sum()
     }
 
     pub(crate) fn range_count(&self) -> usize {
@@ -90,8 +92,8 @@ impl Partial {
         range.start + self.held[index].load(Ordering::Acquire)..range.end
     }
 
-    /// Stores those of `bytes` that are new, and returns their number. They must leave no gap in a range, and only one
-    /// thread may write to a range at a time.
+    /// Stores the part of `bytes` that is new, and returns its length. A write must leave no gap in a range, and only
+    /// one thread may write to a range at a time.
     pub(crate) fn write(&self, offset: u64, bytes: &[u8]) -> Result<u64, HubError> {
         let (end, step) = (offset + bytes.len() as u64, self.layout.range_bytes);
         let mut stored = 0;
@@ -126,9 +128,10 @@ impl Partial {
         Ok(hashed.0.matches())
     }
 
-    /// Gives the blob its final name, once its bytes are on the disk: not even a power cut then leaves a false one.
+    /// Renames the finished file to its blob. Its bytes are flushed to the disk first, so that not even a power cut
+    /// leaves a damaged blob.
     pub(crate) fn publish(self) -> Result<(), HubError> {
-        let Layout { data, blob, size, .. } = &self.layout;
+        let BlobLayout { data, blob, size, .. } = &self.layout;
         let publish = || {
             self.data.sync_all()?;
             if self.is_at(data) { fs::rename(data, blob) } else { Err(io::Error::other("another process removed it")) }
@@ -169,20 +172,20 @@ impl Partial {
 }
 
 /// Where the files of an unfinished blob are, and where its ranges lie.
-struct Layout {
+struct BlobLayout {
     blob: PathBuf,
     data: PathBuf,
     ledger: PathBuf,
-    /// The start of the blob, as a downloader with one connection leaves it. Such a program resumes from this file's
-    /// length, so a file with holes must not have this name.
+    /// The unfinished file that a downloader with one connection, such as `huggingface_hub`, leaves. Such a program
+    /// resumes from the file's length, so a file with holes must not have this name.
     prefix: PathBuf,
     size: u64,
     range_bytes: u64,
 }
 
-impl Layout {
-    fn new(blob: &Path, size: u64) -> Layout {
-        Layout {
+impl BlobLayout {
+    fn new(blob: &Path, size: u64) -> BlobLayout {
+        BlobLayout {
             blob: blob.to_owned(),
             data: blob.with_extension(format!("data{UNFINISHED}")),
             ledger: blob.with_extension(format!("ledger{UNFINISHED}")),
@@ -216,7 +219,8 @@ impl Layout {
         (0..self.size.div_ceil(self.range_bytes) as usize).map(held).collect()
     }
 
-    /// A file that cannot be removed does no harm, since what is taken from it is checked again.
+    /// Deletes the unfinished files. One that cannot be removed does no harm, since whatever is resumed from it is
+    /// verified.
     fn remove(&self) {
         for path in [&self.ledger, &self.data] {
             let _ = fs::remove_file(path);

@@ -1,4 +1,4 @@
-//! Progress on standard error: a bar on a terminal, and an occasional line in a log.
+//! Reports a download's progress on standard error: as a bar on a terminal, and as an occasional line in a log.
 
 use std::io::{self, Write};
 use std::sync::Mutex;
@@ -11,10 +11,10 @@ use crate::workers::lock;
 const BAR: &str = "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Downloads smaller than this are over before a report could be read.
+/// The size of the smallest download that is reported. A smaller one is over before a report could be read.
 const WORTH_REPORTING: u64 = 1_000_000;
 
-/// One count of bytes over all the files of a download.
+/// The progress of a download, as one count of bytes over all its files.
 pub(crate) struct Progress {
     subject: String,
     total: u64,
@@ -35,7 +35,8 @@ enum Output {
 }
 
 impl Progress {
-    /// Of the `total` bytes, `cached` are in files that are not fetched, and `held` in each of those that are.
+    /// Starts a report on `total` bytes. Of those, `cached` are in files that need no fetching, and `held` says how
+    /// much each of the other files has already.
     pub(crate) fn new(visible: bool, subject: String, total: u64, cached: u64, held: Vec<u64>) -> Progress {
         let done = held.iter().copied().fold(cached, u64::saturating_add);
         let is_shown = visible && total.saturating_sub(done) >= WORTH_REPORTING;
@@ -43,7 +44,7 @@ impl Progress {
         Progress { subject, total, state: Mutex::new(State { output, done, held }) }
     }
 
-    /// A file now has this many bytes, which may be fewer than before.
+    /// Records that `file` now has this many `bytes`, which may be fewer than before.
     pub(crate) fn reach(&self, file: usize, bytes: u64) {
         let State { output, done, held } = &mut *lock(&self.state);
         *done = done.saturating_sub(held[file]).saturating_add(bytes);
@@ -79,7 +80,7 @@ impl Output {
     }
 }
 
-/// Unlike `eprintln!`, does not panic when standard error is closed.
+/// Prints a line on standard error. Unlike `eprintln!`, it does not panic when that is closed.
 pub(crate) fn note(line: &str) {
     let _ = writeln!(io::stderr(), "{line}");
 }

@@ -1,4 +1,4 @@
-//! Which proxy an address is reached through, by the variables that curl and Python read.
+//! Chooses the proxy for an address, by the variables that curl and Python read.
 //!
 //! ureq's own reading is not used, because it prefers `all_proxy`, ignores the scheme, and goes direct when it cannot
 //! parse a value.

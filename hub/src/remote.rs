@@ -12,12 +12,13 @@ use ureq::http::Method;
 
 use crate::client::{Client, Response, blames_token, header};
 use crate::names::{Commit, Etag, is_inner_path};
-use crate::retry::Retries;
+use crate::retry::with_retries;
 use crate::{HubError, RepoId};
 
 const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const ESCAPED_IN_FILE: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
 
+/// A repository on the hub.
 pub(crate) struct Remote {
     pub(crate) client: Client,
     pub(crate) repo: RepoId,
@@ -38,7 +39,7 @@ impl RemoteFile {
     }
 }
 
-/// What the hub says of a whole revision.
+/// The hub's description of a revision: its commit and its files.
 #[derive(Deserialize)]
 struct Listing {
     sha: String,
@@ -53,13 +54,7 @@ struct Listed {
 impl Remote {
     /// The commit of a revision and the paths of its files, retrying after network failures.
     pub(crate) fn list(&self, revision: &str) -> Result<(Commit, Vec<String>), HubError> {
-        let mut retries = Retries::new(&self.client);
-        loop {
-            match self.list_once(revision) {
-                Ok(listing) => return Ok(listing),
-                Err(error) => retries.absorb(error)?,
-            }
-        }
+        with_retries(&self.client, || self.list_once(revision))
     }
 
     fn list_once(&self, revision: &str) -> Result<(Commit, Vec<String>), HubError> {
@@ -79,16 +74,10 @@ impl Remote {
 
     /// Describes a file, retrying after network failures.
     pub(crate) fn describe(&self, revision: &str, name: &str) -> Result<RemoteFile, HubError> {
-        let mut retries = Retries::new(&self.client);
-        loop {
-            match self.describe_once(revision, name) {
-                Ok(file) => return Ok(file),
-                Err(error) => retries.absorb(error)?,
-            }
-        }
+        with_retries(&self.client, || self.describe_once(revision, name))
     }
 
-    /// Asks for a range of a file. `None` if the server does not send ranges.
+    /// Requests a range of a file. Returns `None` if the server does not send ranges.
     pub(crate) fn open(&self, file: &RemoteFile, range: Range<u64>) -> Result<Option<BodyReader<'static>>, HubError> {
         if range == (0..file.size) {
             return self.open_whole(file).map(Some);
@@ -101,7 +90,7 @@ impl Remote {
         }
     }
 
-    /// Asks for a file with no range.
+    /// Requests the whole of a file.
     pub(crate) fn open_whole(&self, file: &RemoteFile) -> Result<BodyReader<'static>, HubError> {
         let url = self.url_of(file);
         let response = self.client.send(Method::GET, &url, None, |_| false)?;
@@ -115,7 +104,7 @@ impl Remote {
         }
     }
 
-    /// By commit, so that a push during the download cannot mix two revisions.
+    /// The address of `file`. It names the commit, so that a push during the download cannot mix two revisions.
     pub(crate) fn url_of(&self, file: &RemoteFile) -> String {
         self.url(file.commit.as_str(), &file.name)
     }

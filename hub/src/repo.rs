@@ -1,4 +1,4 @@
-//! Which files a model needs, and which of them the cache still lacks.
+//! Works out which files a safetensors model needs, and fetches those that the cache lacks.
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -40,7 +40,8 @@ pub struct Repo {
     pub(crate) remote: Remote,
     pub(crate) cache: Cache,
     pub(crate) revision: String,
-    /// Kept, since another program may move the cached branch between two calls.
+    /// The commit that the revision was resolved to. It is kept, since another program may move the cached branch
+    /// between two calls.
     commit: OnceLock<Commit>,
 }
 
@@ -176,7 +177,8 @@ impl Repo {
         }
         let config = self.describe(&self.revision, CONFIG)?;
         let commit = config.commit.clone();
-        // These say that the weights cannot be read. They come first, so a snapshot with `config.json` has them too.
+        // Marker files show that the weights cannot be read. They are fetched first, so that a snapshot with
+        // `config.json` has them too.
         let markers = self.look_up_all(&commit, &MARKER_FILES)?.into_iter().flatten().collect();
         self.download(&commit, markers, 0).run()?;
         self.download(&commit, vec![config], 0).run()?;
@@ -198,7 +200,8 @@ impl Repo {
         match self.describe(commit.as_str(), name) {
             Ok(file) => return Ok(Some(file)),
             Err(HubError::NoSuchFile { .. }) => {}
-            // A bare 404 may mean that a mirror lacks the whole commit, which must not be remembered of one file.
+            // A bare 404 may mean that a mirror lacks the whole commit. That must not be recorded as the absence of one
+            // file.
             Err(HubError::NoSuchRepoOrRevision { .. }) => drop(self.describe(commit.as_str(), CONFIG)?),
             Err(error) => return Err(error),
         }
@@ -220,7 +223,8 @@ impl Repo {
         Ok(files)
     }
 
-    /// Every download starts from a description, so this is the one place that has to know about being offline.
+    /// Asks the hub about a file, unless dsc is offline. Every download starts here, so no later step has to check for
+    /// that.
     pub(crate) fn describe(&self, revision: &str, name: &str) -> Result<RemoteFile, HubError> {
         if self.remote.client.config.offline {
             let (repo, revision) = (self.remote.repo.clone(), self.revision.clone());

@@ -1,17 +1,14 @@
-//! Which failures are worth another attempt, and how long to wait before it.
-
-use std::time::{Duration, SystemTime};
+//! Decides which failures are worth another attempt, and how long to wait before it.
 
 use crate::HubError;
-use crate::client::{Client, Response, header};
+use crate::client::{Client, LONGEST_WAIT};
 
-/// With the default delay, the pauses before these retries add up to 96 seconds.
+/// The most retries of one request. With the default delay, the pauses before them add up to 96 seconds.
 const RETRIES_IN_AN_OUTAGE: u32 = 16;
-/// A hub that has never answered, or a link that is refused each time it is signed, is seldom mended by waiting.
+/// The most retries for a hub that has never answered, or for a signed link that is refused. Waiting seldom mends
+/// either.
 const RETRIES_OTHERWISE: u32 = 4;
 const MAX_DOUBLINGS: u32 = 5;
-/// The hub counts requests in windows of five minutes. A much longer wait is left to the user.
-pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
 
 /// The allowance of further attempts at one request.
 pub(crate) struct Retries<'a> {
@@ -50,14 +47,13 @@ impl Retries<'_> {
     }
 }
 
-/// How long the server asks to be left alone, in `Retry-After` or in the hub's `RateLimit: "api";r=0;t=55`.
-pub(crate) fn requested_wait(response: &Response) -> Option<Duration> {
-    let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
-    let until =
-        |date: &str| Some(httpdate::parse_http_date(date).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
-    header(response, "retry-after").and_then(|value| seconds(value).or_else(|| until(value))).or_else(|| {
-        // The hub sends this header with every answer, but it means a wait only once the limit is reached.
-        let limit = header(response, "ratelimit").filter(|_| response.status() == 429)?;
-        limit.split([';', ',']).find_map(|field| seconds(field.trim().strip_prefix("t=")?))
-    })
+/// Calls `request` until it succeeds, or fails in a way that is not worth another attempt.
+pub(crate) fn with_retries<T>(client: &Client, request: impl Fn() -> Result<T, HubError>) -> Result<T, HubError> {
+    let mut retries = Retries::new(client);
+    loop {
+        match request() {
+            Ok(answer) => return Ok(answer),
+            Err(error) => retries.absorb(error)?,
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Fetching one blob over several connections, and reconnecting until it is whole.
+//! Fetches one blob over several connections, and reconnects until it is whole.
 
 use std::io::{ErrorKind, Read};
 use std::ops::Range;
@@ -15,12 +15,12 @@ use crate::workers::{Semaphore, for_each};
 
 const BUFFER_BYTES: usize = 256 * 1024;
 
-/// What the transfers of one download share.
+/// The state that all transfers of one download share.
 pub(crate) struct Connections {
     permits: Semaphore,
-    /// The new bytes that all of them have stored.
+    /// The number of new bytes that all transfers have stored.
     received: AtomicU64,
-    /// The first failure, which stops them all.
+    /// The first failure, which stops all transfers.
     failure: OnceLock<HubError>,
 }
 
@@ -52,7 +52,7 @@ pub(crate) struct Transfer<'a> {
     pub(crate) remote: &'a Remote,
     pub(crate) file: &'a RemoteFile,
     pub(crate) connections: &'a Connections,
-    /// Is told how many bytes of the file are held.
+    /// A callback that is told how many bytes of the file have been stored.
     pub(crate) report: &'a (dyn Fn(u64) + Sync),
 }
 

@@ -1,4 +1,5 @@
-//! Finds the files that our interrupted downloads have left in the cache. Those of other programs do not count.
+//! Finds the files that interrupted downloads have left in the cache. Only dsc's own files count, and not those of
+//! other programs.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -6,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use crate::cache::UNFINISHED;
 
-/// A file of a download that is not whole.
+/// A file that an interrupted or running download has not finished.
 #[derive(Clone, Debug)]
 pub struct Unfinished {
-    /// Where it is.
+    /// The file's path.
     pub path: PathBuf,
-    /// The room that it takes. The ranges that have not arrived take none.
+    /// The disk space that the file takes. The ranges that have not arrived take none.
     pub bytes: u64,
     /// The repository that it is from, as `OWNER/NAME`.
     pub repo: String,
@@ -20,7 +21,7 @@ pub struct Unfinished {
 }
 
 impl Unfinished {
-    /// All such files in the cache at `root`, by path. A folder that cannot be read has none.
+    /// Lists the unfinished files in the cache at `root`, sorted by path. A folder that cannot be read is passed over.
     pub fn find_all(root: &Path) -> Vec<Self> {
         /// The unit in which the system counts a file's blocks.
         const BLOCK_BYTES: u64 = 512;

@@ -48,7 +48,7 @@ impl Drop for Permit<'_> {
     }
 }
 
-/// Ignores poisoning, because the scope of a worker that panicked passes the panic on.
+/// Locks `mutex` even if it is poisoned. The thread scope of a worker that panicked passes the panic on anyway.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
