@@ -17,7 +17,8 @@ use crate::tables::Tables;
 use crate::threads::SharedTeam;
 use crate::weights::Weights;
 
-/// What a back end is started with. It may be run for as long as `kv_manager` and `tables` live.
+/// The arguments from which a back end is started. It keeps pointers into `kv_manager` and `tables`, so it may run only
+/// while they live.
 #[derive(Clone, Copy)]
 pub(crate) struct Setup<'a> {
     pub(crate) executable: &'a Arc<Executable>,
@@ -28,7 +29,7 @@ pub(crate) struct Setup<'a> {
     pub(crate) local: LocalRank,
 }
 
-/// How much of a plan to run.
+/// The part of a plan to run.
 #[derive(Clone, Copy)]
 pub(crate) enum Portion {
     /// One launch, with the transfers that follow it.
@@ -36,7 +37,7 @@ pub(crate) enum Portion {
     Whole,
 }
 
-/// One rank's device, with its code, its weights and the memory that steps write. It is idle between calls.
+/// One rank's device, with its code, its weights and the memory that steps write. The device is idle between calls.
 pub(crate) trait Backend: Send {
     /// The name that the CPU or the GPU's driver reports.
     fn name(&self) -> String;
@@ -51,12 +52,13 @@ pub(crate) trait Backend: Send {
     /// Makes all the memory of the KV caches resident.
     fn touch_caches(&mut self);
 
-    /// See [`crate::Session::lap`].
+    /// Turns timing on, and returns the seconds of each call of each plan since the last lap. See
+    /// [`crate::Session::lap`].
     fn lap(&mut self) -> Result<Vec<Vec<f64>>>;
 
     fn expert_statistics(&self) -> ExpertStatistics;
 
-    /// Copies within the KV caches.
+    /// Copies ranges of bytes within or between the KV caches.
     fn copy(&mut self, moves: &mut dyn Iterator<Item = Move>) -> Result<()>;
 
     /// Copies some bytes of a KV cache to the host.
@@ -83,7 +85,7 @@ pub(crate) trait Backend: Send {
     /// The threads that run the rank's CPU code, if it has any.
     fn team(&mut self) -> Option<&mut SharedTeam>;
 
-    /// Takes note that the `stale` ranges of the page table have changed.
+    /// Brings the device's copy of the page `table` up to date in the `stale` ranges.
     fn send_pages(&mut self, table: &[u32], stale: &mut dyn Iterator<Item = Range<usize>>) -> Result<()>;
 
     /// Runs a `portion` of a plan.
@@ -96,7 +98,8 @@ pub(crate) trait Backend: Send {
     /// Runs a whole plan, and samples each output row where its logits are.
     ///
     /// # Safety
-    /// As for [`Self::run`]. There must be one of `rows` for each output row, and they must have been checked.
+    /// The conditions of [`Self::run`] must hold. `rows` must have an entry for each output row, and must have been
+    /// checked.
     unsafe fn run_sampling(&mut self, plan: usize, tables: &Tables, rows: &[Sampling]) -> Result<Samples>;
 
     /// Makes the first `rows` rows of a step's logits available through [`Self::logits`].
@@ -104,6 +107,7 @@ pub(crate) trait Backend: Send {
 
     fn logits(&self, plan: usize, rows: usize) -> &[f32];
 
-    /// The memory that `launch` has just worked on, or a copy of what the sequences of `kv_manager` use of it.
+    /// The memory that `launch` has just worked on. For a GPU it is a copy, which has only the pages and rings that the
+    /// sequences of `kv_manager` hold.
     fn buffers(&mut self, plan: usize, launch: usize, kv_manager: &KvCacheManager) -> Result<&mut Buffers>;
 }

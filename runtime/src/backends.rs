@@ -40,7 +40,7 @@ impl Footprint {
         Self::on_device(executable, limits, pools, threads, 0)
     }
 
-    /// Like [`Self::with_pools`], for any of the devices that the layers are split over.
+    /// Like [`Self::with_pools`], for one `device` of those that the layers are split over.
     pub fn on_device(executable: &Executable, limits: Limits, pools: Pools, threads: usize, device: usize) -> Self {
         match &executable.code {
             Code::Cpu(_) => cpu::footprint(executable, limits, pools, threads),

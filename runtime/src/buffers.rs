@@ -1,4 +1,4 @@
-//! The memory that kernels write, and views of it for when they are not running.
+//! The memory that kernels write, which is the arena and the KV caches, and a view of it for tools that observe a step.
 
 use dsc_abi::executable::{Argument, Cache, Executable, Home};
 use dsc_abi::{PAGE_POSITIONS, Side};
@@ -9,6 +9,7 @@ use crate::options::Options;
 use crate::region::{Paging, Region};
 use crate::tables::{Step, Tables};
 
+/// The arena and the KV caches of one side, in the host's memory.
 pub(crate) struct Buffers {
     pub(crate) arena: Region<u8>,
     /// The memory of each KV cache.
@@ -24,7 +25,7 @@ impl Buffers {
         })
     }
 
-    /// The buffers of a GPU's host, which has an arena, and the KV caches of any layers that it runs.
+    /// Allocates the buffers of a GPU's host, which has an arena, and the KV caches of any layers that it runs.
     pub(crate) fn of_host(executable: &Executable, options: &Options) -> Result<Self> {
         let pool = |(&cache, home): (&Cache, Home)| {
             let bytes = if home.has(Side::Host) { options.limits.pool_bytes(options.pools(), cache) } else { 0 };
@@ -60,9 +61,9 @@ impl Buffers {
         }
     }
 
-    /// `len` numbers from an aligned `offset` in the arena.
+    /// Views `len` f32 numbers of the arena, from an aligned `offset` in bytes.
     pub(crate) fn floats(&self, offset: usize, len: usize) -> &[f32] {
-        // SAFETY: any bits are an f32.
+        // SAFETY: every pattern of bits is a valid f32.
         let (_, floats, _) = unsafe { self.arena.align_to::<f32>() };
         &floats[offset / size_of::<f32>()..][..len]
     }
@@ -91,10 +92,11 @@ impl<'a> Memory<'a> {
         &self.buffers.pools[cache]
     }
 
-    /// What `argument` would point to if a `plan` of other `code`, for the same program and buffers, took this step.
+    /// The bytes that `argument` would point to if this step were taken by a `plan` of other `code`, which must be for
+    /// the same program and buffers.
     ///
     /// # Panics
-    /// If it is not a buffer, a KV cache, a constant or a table of that plan.
+    /// If `argument` is not a buffer, a KV cache, a constant or a table of that plan.
     pub fn contents(&self, code: &Executable, plan: usize, argument: Argument) -> Result<Vec<u8>> {
         let bytes = |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect();
         Ok(match argument {
@@ -109,8 +111,8 @@ impl<'a> Memory<'a> {
         })
     }
 
-    /// Where `cache` keeps a position, which may be one that this step adds: the whole page of a paged cache, or the
-    /// one entry of a ring, which a later position may have taken over.
+    /// The bytes in which `cache` keeps a position, which may be one that this step adds. For a paged cache that is the
+    /// whole page. For a ring it is one entry, which a later position may have overwritten.
     ///
     /// # Panics
     /// If there is no such cache, the sequence is not open, or it has no page there.

@@ -1,4 +1,4 @@
-//! An executable for the tests of this crate and of the engine to vary.
+//! A tiny executable that the tests of this crate and of the engine start from.
 
 use dsc_abi::cpu::Primitive;
 use dsc_abi::executable::{
@@ -7,7 +7,7 @@ use dsc_abi::executable::{
 };
 use dsc_abi::{Entry, Format, Limits, ParallelConfig, TokenDim};
 
-/// Two plans, each of one call to a kernel that does nothing.
+/// An executable with two plans, each of one call to a kernel that does nothing.
 pub fn executable() -> Executable {
     let code = if cfg!(target_arch = "x86_64") { vec![0xc3] } else { 0xd65f_03c0_u32.to_le_bytes().to_vec() };
     let call = Call {

@@ -1,4 +1,4 @@
-//! How much memory an executable needs.
+//! The memory that a session of an executable needs, broken down by purpose.
 //!
 //! Sizes saturate, so that an absurd model is refused for its size instead of overflowing.
 
@@ -7,8 +7,8 @@ use dsc_abi::{Limits, Pools, Side};
 
 /// The memory that a [`crate::Session`] maps or, for CUDA, allocates on the device.
 ///
-/// The figures are for rank 0, which holds the most. Code and launch lists, which are small, are not counted. Of a cache
-/// of experts, which takes what is left, they have only the room that streaming needs.
+/// The figures are for rank 0, which holds the most. Code and launch lists, which are small, are not counted. A cache
+/// of experts takes whatever is left, so only the room that it needs for streaming is counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
     /// The weights. A CPU maps them from the checkpoint, so they may exceed the machine's memory.

@@ -1,10 +1,11 @@
-//! What this machine has: its CPU, that CPU's features and its free memory.
+//! Queries this machine for its CPU, that CPU's features and its free memory, and runs parallel work outside steps.
 
-use std::fs;
 use std::num::NonZero;
 use std::path::Path;
+use std::{fs, io};
 
 use dsc_abi::executable::CpuCode;
+use rayon::{ThreadBuilder, ThreadPoolBuilder};
 
 use crate::error::{Error, Result};
 
@@ -15,9 +16,15 @@ pub fn cpu_name() -> String {
     name.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).to_owned()
 }
 
-/// How many threads this process can run at once.
-pub(crate) fn parallelism() -> usize {
-    std::thread::available_parallelism().map_or(1, NonZero::get)
+/// Runs `work`, whose parallel iterators get at most `threads` threads and no more than this process can run at once.
+///
+/// It is for work outside steps. The threads have ended when it returns, so none is left to disturb a step.
+pub fn with_thread_pool<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> Result<T> {
+    let threads = threads.clamp(1, std::thread::available_parallelism().map_or(1, NonZero::get));
+    ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .build_scoped(ThreadBuilder::run, |pool| pool.install(work))
+        .map_err(|cause| Error::ThreadsRefused { threads, cause: io::Error::other(cause) })
 }
 
 /// Refuses code that this CPU cannot run.
@@ -88,7 +95,7 @@ fn cgroup_room(root: &Path, membership: &str) -> Option<u64> {
     rooms.min()
 }
 
-/// Where one version of cgroups keeps its figures.
+/// The names of the files in which one version of cgroups keeps its figures.
 struct Cgroup {
     mount: &'static str,
     limit: &'static str,

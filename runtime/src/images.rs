@@ -15,7 +15,7 @@ pub struct Pixels<'a> {
     pub rgb: &'a [u8],
 }
 
-/// What the vision tower makes of an image.
+/// The vision tower's output for one image.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Embeddings {
     pub cells: Grid,
@@ -26,20 +26,20 @@ pub struct Embeddings {
 /// An image's place in a sequence.
 #[derive(Clone, Debug)]
 pub struct Span {
-    /// The position of its start marker.
+    /// The position of the image's start marker.
     pub start: usize,
     pub embeddings: Arc<Embeddings>,
 }
 
 impl Span {
-    /// The position after its end marker.
+    /// The position after the image's end marker.
     pub fn end(&self) -> usize {
         self.start + self.embeddings.cells.span_len()
     }
 }
 
 impl Pixels<'_> {
-    /// The image's patches, unless it does not suit `tower`.
+    /// The image's grid of patches. It fails if the image does not suit `tower`.
     pub(crate) fn patches(self, tower: VisionTower) -> Result<Grid> {
         let Self { width, height, rgb } = self;
         let patches = Grid { rows: height / tower.patch, columns: width / tower.patch };

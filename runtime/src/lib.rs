@@ -36,7 +36,7 @@ pub use crate::cpu::least_resident_bytes;
 pub use crate::error::{Error, Result};
 pub use crate::experts::{Arrival, Directory, ExpertStatistics, LayerShape, PoolStatistics};
 pub use crate::footprint::Footprint;
-pub use crate::host::{available_memory, cpu_name, release_free_heap};
+pub use crate::host::{available_memory, cpu_name, release_free_heap, with_thread_pool};
 pub use crate::images::{Embeddings, Pixels, Span};
 pub use crate::kv::{Segment, SequenceId};
 pub use crate::options::Options;
@@ -55,7 +55,7 @@ mod tests {
         let mut found: Vec<_> = manifest["dependencies"].as_table().unwrap().keys().map(String::as_str).collect();
         found.sort_unstable();
         let allowed = "blake3 cudarc dsc-abi dsc-checkpoint dsc-kernels half indicatif libc libloading memmap2 miette mpi \
-                       postcard serde tempfile thiserror";
+                       postcard rayon serde tempfile thiserror";
         assert_eq!(found.join(" "), allowed);
         assert!(!manifest.contains_key("target") && !manifest.contains_key("build-dependencies"));
     }

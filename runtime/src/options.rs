@@ -1,4 +1,4 @@
-//! The choices that are left until a model is run.
+//! The options of a session: the choices that are left until a compiled model is run.
 
 use dsc_abi::cpu::Primitive;
 use dsc_abi::executable::{Code, CudaCode, Executable};
@@ -11,7 +11,7 @@ use crate::kv::PagePolicy;
 use crate::threads::MAX_THREADS;
 use crate::topology::Topology;
 
-/// How a [`crate::Session`] runs its executable.
+/// The settings with which a [`crate::Session`] runs its executable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
     /// The number of threads for each rank, from 1 to 1024. The thread that calls for a step is one of them.
@@ -23,10 +23,10 @@ pub struct Options {
     /// The sizes of KV cache pools that sequences share, which also turns the prefix cache on. With `None`, each
     /// sequence has room for a whole context.
     pub shared: Option<Pools>,
-    /// How much of their host's experts the GPUs cache. With `None`, as much as they have room for.
+    /// The amount of their host's experts that the GPUs cache. With `None`, they cache as many as they have room for.
     pub expert_cache: Option<ExpertBudget>,
-    /// How much of its experts the CPU keeps in memory of its own, reading the others from disk. With `None`, it uses them
-    /// where they are mapped.
+    /// The amount of experts that the CPU keeps in a pool of its own, reading the others from disk. With `None`, it
+    /// uses them where they are mapped.
     pub resident_experts: Option<ExpertBudget>,
     /// Whether to show a progress bar on a terminal while weights are uploaded to a GPU.
     pub show_progress: bool,

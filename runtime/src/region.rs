@@ -1,4 +1,4 @@
-//! Memory whose address generated code holds.
+//! Anonymous memory at a fixed address, which generated code can hold a pointer to.
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -26,9 +26,10 @@ impl Plain for f32 {}
 /// The size of memory page to ask the system for.
 #[derive(Clone, Copy)]
 pub(crate) enum Paging {
-    /// For memory that fills slowly, where clearing a huge page at each first touch would delay the first token.
+    /// Small pages suit memory that fills slowly, where clearing a huge page at each first touch would delay the first
+    /// token.
     Small,
-    /// For memory that every step ranges over.
+    /// Huge pages suit memory that every step ranges over.
     Huge,
 }
 
@@ -45,7 +46,7 @@ impl<T: Plain> Region<T> {
 }
 
 impl Region<u8> {
-    /// Writes to every page of memory, and changes nothing.
+    /// Makes the region resident, by writing to every page without changing its contents.
     pub(crate) fn touch(&mut self) {
         const SMALLEST_PAGE_BYTES: usize = 4096;
         advise(&self.mapping, Paging::Huge);
@@ -64,14 +65,14 @@ impl<T: Plain> Deref for Region<T> {
 
 impl<T: Plain> DerefMut for Region<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`, and the borrow is exclusive.
+        // SAFETY: the memory is valid for the reasons in `deref`, and the borrow is exclusive.
         unsafe { slice::from_raw_parts_mut(self.mapping.as_mut_ptr().cast(), self.mapping.len() / size_of::<T>()) }
     }
 }
 
 pub(crate) fn map(bytes: usize, purpose: &'static str) -> Result<MmapMut> {
     let mapping = MmapMut::map_anon(bytes).map_err(|cause| Error::MappingRefused { purpose, bytes, cause })?;
-    // A child has no use for it, and after each fork every page that a step writes would fault.
+    // A child process has no use for the mapping, and after each fork every page that a step writes would fault.
     #[cfg(target_os = "linux")]
     let _ = mapping.advise(memmap2::Advice::DontFork);
     Ok(mapping)
@@ -96,7 +97,7 @@ pub(crate) struct Address(pub(crate) *mut u8);
 
 // SAFETY: an address gives no access by itself; whoever reads or writes through it answers for that.
 unsafe impl Send for Address {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason for `Send` holds for several threads at once too.
 unsafe impl Sync for Address {}
 
 impl Address {

@@ -1,4 +1,4 @@
-//! An artifact is validated as it is loaded, and these are the faults that validation names.
+//! Tests that validation, which runs as an artifact is loaded, names each kind of inconsistency.
 
 use dsc_abi::Slice;
 use dsc_abi::encoding::BlockFloat;

@@ -37,7 +37,8 @@ const BUNDLE_ALIGNMENT: u64 = 64;
 /// The version of the file format. It goes up with every change to [`dsc_abi`] that affects an encoded executable.
 pub(crate) const FORMAT_VERSION: u32 = 6;
 
-/// A compiled model and what it was compiled from. It holds machine code: trust it only as you would a program.
+/// A compiled model and the definition that it was compiled from. It holds machine code: trust it only as you would a
+/// program.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Artifact {
     /// The resolved model definition, which the runtime stores and never interprets.
@@ -68,7 +69,8 @@ impl Artifact {
         Ok((artifact, is_bundle.then(|| reader.bundled(FORMAT_VERSION)).transpose()?))
     }
 
-    /// Like [`Self::load_bundle`], for a file of any version: it gives the definition in place of the artifact.
+    /// Reads the definition of a file of any format version, and where its bundled tensors start. The executable is not
+    /// decoded.
     pub fn load_lasting(path: &Path) -> Result<(String, Option<Bundled>)> {
         let mut reader = Reader::open(path)?;
         let version = reader.version()?;
@@ -84,8 +86,8 @@ impl Artifact {
         reader.definition()
     }
 
-    /// Whether anything follows the two sections of a file of any version. It verifies no checksum, so it knows a
-    /// damaged bundle too.
+    /// Whether anything follows the two sections of a file of any version. It verifies no checksum, so it also
+    /// recognises a damaged bundle.
     pub fn is_bundle(path: &Path) -> Result<bool> {
         let mut reader = Reader::open(path)?;
         let mut has_tail = || -> Result<bool> {
@@ -131,15 +133,8 @@ pub(crate) fn fingerprint(executable: &Executable) -> [u8; blake3::OUT_LEN] {
 }
 
 fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-    try_replace(path, write).map_err(|cause| Error::Unwritable { path: path.to_owned(), cause })
-}
-
-fn try_replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
-    let mut file = partial::beside(path)?;
-    write(file.as_file_mut())?;
-    file.as_file().sync_data()?;
-    file.persist(path)?;
-    Ok(())
+    partial::replace(path, |file| write(file).and_then(|()| file.sync_data()))
+        .map_err(|cause| Error::Unwritable { path: path.to_owned(), cause })
 }
 
 /// Reads an artifact section by section, so that a large file of some other kind is refused after a few bytes.
@@ -166,7 +161,7 @@ impl<R: Read> Reader<'_, R> {
         Ok(self.head()?.0)
     }
 
-    /// The artifact, and whether tensors follow it.
+    /// Reads the artifact, and whether tensors follow it.
     fn head(&mut self) -> Result<(Artifact, bool)> {
         let found = self.version()?;
         if found != FORMAT_VERSION {
@@ -180,7 +175,7 @@ impl<R: Read> Reader<'_, R> {
         Ok((Artifact { definition, executable }, is_bundle))
     }
 
-    /// The encoded executable, and whether tensors follow it.
+    /// Reads the encoded executable, and whether tensors follow it.
     fn body(&mut self) -> Result<(Vec<u8>, bool)> {
         let body = self.section("compiled model")?;
         let next = self.at_most(BUNDLE.len() as u64)?;

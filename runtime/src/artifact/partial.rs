@@ -1,4 +1,4 @@
-//! Files that are being written, under a temporary name beside their destination.
+//! Writes a file safely: under a temporary name beside its destination, which it is renamed to once it is whole.
 //!
 //! A writer holds a lock on its file, which the system releases however the process ends. A partial file that is not
 //! locked is therefore a leftover, and the next writer in that folder removes it.
@@ -14,10 +14,22 @@ const PREFIX: &str = ".dsc-";
 const RANDOM_LETTERS: usize = 6;
 const SUFFIX: &str = ".partial";
 
-/// A file is locked just after it is made, so an empty one is given this long.
+/// The age up to which an empty partial file is left alone, since a writer takes its lock only just after making the
+/// file.
 const TIME_TO_LOCK: Duration = Duration::from_secs(60);
 
-/// Makes a file to rename to `path` once it is whole. Dropping it removes it.
+/// Replaces the file at `path` with what `write` writes, so that other processes see either all of it or the old file.
+///
+/// Nothing is flushed to the disk. For a file that has to survive a power cut, `write` ends with [`File::sync_data`].
+pub fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    let mut file = beside(path)?;
+    write(file.as_file_mut())?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// Makes a temporary file that the caller renames to `path` once it is whole. Dropping it removes it. [`replace`] does
+/// both steps.
 pub fn beside(path: &Path) -> io::Result<NamedTempFile> {
     // A rename would take the place of a device or a pipe.
     if path.metadata().is_ok_and(|existing| !existing.is_file()) {
@@ -29,14 +41,14 @@ pub fn beside(path: &Path) -> io::Result<NamedTempFile> {
         .prefix(PREFIX)
         .rand_bytes(RANDOM_LETTERS)
         .suffix(SUFFIX)
-        // Unlike the crate's own way, this leaves permissions to the umask, and the temporary name out of errors.
+        // Unlike `tempfile_in`, this leaves permissions to the umask, and keeps the temporary name out of errors.
         .make_in(dir, |partial| File::create_new(partial))?;
     // Where the file system has no locks, no other process can take one either, so the file is left alone.
     let _ = file.as_file().lock();
     Ok(file)
 }
 
-/// Whether [`beside`] gives names like this.
+/// Whether `name` is that of a temporary file from [`beside`].
 pub fn is_partial(name: &str) -> bool {
     let letters = name.strip_prefix(PREFIX).and_then(|rest| rest.strip_suffix(SUFFIX));
     letters.is_some_and(|it| it.len() == RANDOM_LETTERS && it.bytes().all(|letter| letter.is_ascii_alphanumeric()))

@@ -1,4 +1,4 @@
-//! How the failure of one rank reaches the others of its process.
+//! Passes the failure of one rank on to the other ranks of its process, so that none waits for it for ever.
 
 use std::sync::{Arc, OnceLock};
 use std::thread;
@@ -9,13 +9,13 @@ use crate::error::{Error, Result};
 /// How long the ranks have to end by themselves after a failure.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// Reports a failure, and ends the process.
+/// A function that reports a failure and ends the process.
 pub(crate) type GiveUp = fn(&dyn miette::Diagnostic) -> !;
 
 static LAST_RESORT: OnceLock<GiveUp> = OnceLock::new();
 
-/// Has `give_up` called if the process outlives the failure of a rank by five seconds, as one that is blocked within
-/// NCCL or MPI cannot be interrupted. Only the first call has an effect.
+/// Arranges for `give_up` to be called if the process outlives the failure of a rank by [`GRACE`], since a rank that is
+/// blocked within NCCL or MPI cannot be interrupted. Only the first call has an effect.
 pub(crate) fn after_rank_failure(give_up: GiveUp) {
     LAST_RESORT.get_or_init(|| give_up);
 }
@@ -30,7 +30,7 @@ impl Alarm {
         let (rank, problem) = self.0.get_or_init(|| (rank, error.to_string())).clone();
         if let Some(&give_up) = LAST_RESORT.get() {
             let failure = Error::RankFailed { rank, problem: problem.clone() };
-            // Without this thread the failure is still returned.
+            // If this thread cannot start, the failure is still returned.
             let _ = thread::Builder::new().spawn(move || {
                 thread::sleep(GRACE);
                 give_up(&failure)

@@ -15,8 +15,8 @@ pub(crate) struct CollectiveCall {
     pub(crate) bytes: usize,
 }
 
-/// The kind of a call. An all-reduce is among the ranks of a group. A broadcast or a reduce is among the ranks that
-/// have the same index within their groups.
+/// The kind of a collective call. An all-reduce is among the ranks of a group. A broadcast or a reduce is among the
+/// ranks that have the same index within their groups.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
     AllReduce,

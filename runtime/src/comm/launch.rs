@@ -1,4 +1,4 @@
-//! What a launcher tells a process of its rank.
+//! Reads a process's rank from the environment variables that a launcher such as `mpirun` sets.
 
 use std::env;
 

@@ -1,4 +1,6 @@
-//! What a back end needs to run collectives with other ranks.
+//! Communication between ranks: collectives, MPI, and the alarm that a failed rank raises.
+//!
+//! A *group* is a data-parallel replica: the tensor-parallel ranks that work on the same sequences.
 
 mod alarm;
 mod collective;
@@ -18,7 +20,8 @@ use crate::topology::Sharing;
 pub(crate) struct LocalRank {
     pub(crate) local_rank: usize,
     pub(crate) local_ranks: usize,
-    /// The rank's place among those that may use the same CPUs: all of them, unless a launcher has bound them.
+    /// The rank's place among the ranks that may use the same CPUs. Those are all of the machine's ranks, unless a
+    /// launcher has bound them.
     pub(crate) sharing: Sharing,
 }
 
@@ -26,12 +29,12 @@ impl LocalRank {
     pub(crate) const ALONE: Self = Self { local_rank: 0, local_ranks: 1, sharing: Sharing::ALONE };
 }
 
-/// What a back end needs to connect to those of the other ranks.
+/// The means by which a back end connects to the back ends of the other ranks.
 pub(crate) struct Connection<'a> {
     pub(crate) alarm: &'a Alarm,
-    /// For CPUs, makes the MPI communicators.
+    /// A function that makes the MPI communicators, which CPUs use.
     pub(crate) communicators: &'a dyn Fn() -> Result<Communicators>,
-    /// For GPUs, the NCCL ids of the communicators: one within each group, and then one across groups for each index
-    /// within a group.
+    /// The NCCL ids of the communicators, which GPUs use: one within each group, and then one across groups for each
+    /// index within a group.
     pub(crate) ids: &'a [Vec<u8>],
 }

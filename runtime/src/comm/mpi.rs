@@ -1,4 +1,5 @@
-//! MPI: messages between processes, a CPU's collectives, and a watch on the other ranks. Its errors end all ranks.
+//! The use of MPI: for messages between processes, for a CPU's collectives, and for heartbeats that show when a rank is
+//! lost. An error within MPI ends all ranks.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -28,6 +29,7 @@ const PATIENCE: Duration = Duration::from_millis(5);
 /// nothing to do.
 const NAP: Duration = Duration::from_millis(1);
 
+/// This process's MPI environment, with the thread that exchanges heartbeats.
 pub(crate) struct Mpi {
     launch: Launch,
     local: LocalRank,
@@ -119,7 +121,7 @@ impl Drop for Mpi {
             watch.thread().unpark();
             let _ = watch.join();
         }
-        // SAFETY: it is not used again.
+        // SAFETY: the field is not used again, as its owner is being dropped.
         unsafe { ManuallyDrop::drop(&mut self.universe) };
     }
 }
@@ -162,7 +164,7 @@ pub(crate) struct Communicators {
     across: ManuallyDrop<SimpleCommunicator>,
 }
 
-// SAFETY: MPI was started for use by any thread.
+// SAFETY: MPI was initialised with `MPI_THREAD_MULTIPLE`, so any thread may use a communicator.
 unsafe impl Send for Communicators {}
 
 impl Communicators {
@@ -193,6 +195,6 @@ impl Communicators {
 /// Views `bytes` of the arena as f32 from each of the aligned `starts`. The ranges must not overlap.
 fn disjoint<const N: usize>(arena: &mut [u8], starts: [usize; N], bytes: usize) -> [&mut [f32]; N] {
     let parts = arena.get_disjoint_mut(starts.map(|start| start..start + bytes)).expect("live buffers lie apart");
-    // SAFETY: any bits are an f32.
+    // SAFETY: every pattern of bits is a valid f32.
     parts.map(|part| unsafe { part.align_to_mut::<f32>().1 })
 }

@@ -1,4 +1,4 @@
-//! Stand-ins for the MPI types in a build without MPI. Neither type has a value.
+//! Stand-ins for the MPI types in a build without MPI. Both are empty enums, so their methods can never be called.
 
 use dsc_abi::ParallelConfig;
 

@@ -1,6 +1,7 @@
-//! The back end for CUDA code: a GPU, or several that have the layers between them, and their host if that has work too.
+//! The back end for CUDA code. It drives one GPU, or several that the layers are split over, and their host if that has
+//! work too.
 //!
-//! Launches on a GPU are only enqueued, so it goes on with them while the host runs the next ones of the plan.
+//! Launches on a GPU are only enqueued, so the GPU goes on with them while the host runs the plan's next ones.
 
 use std::iter::repeat_n;
 use std::ops::Range;
@@ -26,6 +27,7 @@ use crate::weights::Weights;
 
 const HAS_HOST_CODE: &str = "validation found code for every launch";
 
+/// The GPUs of one rank, and their host.
 pub(crate) struct CudaBackend {
     /// The GPUs in order of their layers. The last has the logits.
     gpus: Vec<Gpu>,
@@ -36,23 +38,24 @@ pub(crate) struct CudaBackend {
     weights: Arc<Weights>,
     options: Options,
     cache_homes: Vec<Home>,
-    /// Room for the ranges of the page table that every GPU is to be sent.
+    /// A buffer for the ranges of the page table that every GPU is to be sent, kept so that a step need not allocate.
     stale_pages: Vec<Range<usize>>,
     /// The graph segments of each plan.
     segments: Vec<Vec<GraphSegment>>,
-    /// The copy of the device's memory that an observer is shown, once there has been one.
+    /// The copy of the device's memory that an observer is shown. It is allocated when the first observer needs it.
     downloaded: Option<Buffers>,
 }
 
 impl CudaBackend {
     pub(crate) fn new(setup: Setup<'_>, code: &CudaCode) -> Result<Self> {
         let Setup { executable, weights, options, .. } = setup;
-        // The last comes first, so that too few GPUs are refused before any is filled.
+        // The last GPU is opened first, so that a machine with too few is refused before any weights are uploaded.
         let gpus = (0..executable.devices()).rev().map(|nth| Gpu::new(setup, code, nth));
         let (mut gpus, homes) = (gpus.collect::<Result<Vec<_>>>()?, executable.homes());
         gpus.reverse();
         let host = code.host.as_ref().map(|code| {
-            // A table that is sent to a GPU whole gains from reading ahead.
+            // Read-ahead is turned off only for tables that stay on the host, since one that is uploaded whole gains
+            // from it.
             weights.advise_random_access_to_tables(|weight| homes.weights[weight].has(Side::Host));
             Cpu::new(setup, code, Buffers::of_host(executable, options)?)
         });
@@ -86,7 +89,7 @@ impl CudaBackend {
         (0..self.gpus.len()).map(Side::Device).find(|&side| self.cache_homes[cache].has(side)).unwrap_or(Side::Host)
     }
 
-    /// Has every GPU [begin](Gpu::begin) a step, or go on with one.
+    /// Has every GPU [begin](Gpu::begin) a step, or go on with one that is being run launch by launch.
     ///
     /// # Safety
     /// The caller must meet the conditions of [`Backend::run`], and then call [`Self::finish`] to wait for the GPUs.
@@ -102,7 +105,7 @@ impl CudaBackend {
             if let Portion::Whole | Portion::Launch(0) = portion {
                 gpu.exchange_experts()?;
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's conditions, which cover those of the calls.
             unsafe { gpu.begin(plan, tables, rows.filter(|_| nth == last)) }
         })
     }
@@ -127,7 +130,7 @@ impl CudaBackend {
                 Portion::Launch(launch) => plan.segment_of(launch),
                 Portion::Whole => self.segments[number][nth].clone(),
             };
-            // SAFETY: the caller's promise. The plan's launches and transfers run in their order.
+            // SAFETY: the caller meets this function's conditions, and the launches and transfers run in order.
             unsafe {
                 match plan.side_of(launches.start) {
                     Side::Host => self.host().run(number, launches, tables),
@@ -139,15 +142,17 @@ impl CudaBackend {
         Ok(())
     }
 
+    /// Carries out a transfer that follows a launch.
+    ///
     /// # Safety
-    /// As for [`Self::enqueue`].
+    /// The conditions of [`Self::enqueue`] must hold.
     unsafe fn transfer(&mut self, transfer: &Transfer, tables: &Tables) -> Result<()> {
         let Self { gpus, host, relay, executable, weights, .. } = self;
         let arena = &mut host.as_mut().map_or(relay, |host| &mut host.buffers.arena)[..];
         match *transfer {
             Transfer::Collective { collective, from, to } => {
                 let calls = CollectiveCall::calls(collective, from, to, executable.layout, weights.rank(), tables);
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller meets this function's conditions, which cover those of the calls.
                 unsafe { gpus[0].enqueue_collectives(calls) }
             }
             Transfer::Fetch { device, rows } => bound(gpus, device)?.fetch(rows.buffer, filled(arena, rows, tables)),
@@ -173,7 +178,7 @@ impl CudaBackend {
     /// # Safety
     /// The caller must meet the conditions of [`Backend::run_sampling`], and then call [`Self::finish`].
     unsafe fn enqueue_with_sampling(&mut self, plan: usize, tables: &Tables, rows: &[Sampling]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         unsafe {
             self.begin(plan, Portion::Whole, tables, Some(rows))?;
             if self.last_gpu()?.enqueue_with_sampling(plan)? {
@@ -185,7 +190,7 @@ impl CudaBackend {
     }
 }
 
-/// One of `gpus`, to which the thread's calls now go. The only one is bound from the beginning of a step.
+/// Binds the thread to the context of `gpus[device]`, and returns that GPU. A sole GPU was bound when the step began.
 fn bound(gpus: &mut [Gpu], device: usize) -> Result<&mut Gpu> {
     if gpus.len() > 1 {
         gpus[device].bind()?;
@@ -198,11 +203,12 @@ fn filled<'a>(arena: &'a mut [u8], rows: Filled, tables: &Tables) -> &'a mut [u8
     &mut arena[rows.buffer..][..tables.count(rows.dim) * rows.row_bytes]
 }
 
-/// See [`Transfer::Divide`]. `copies` are the device's and the host's.
+/// Divides a step's top-k ids between a GPU, which gets the experts in its cache, and the host. `copies` are the
+/// offsets of the GPU's and the host's lists. See [`Transfer::Divide`].
 fn divide(gpu: &mut Gpu, arena: &mut [u8], routing: &Routing, copies: [usize; 2], absent: usize, tables: &Tables) {
-    let (borrowed, choices) =
-        (gpu.borrowed.as_mut().expect("the plan names it"), filled(arena, routing.choices, tables));
-    let (is_cached, bytes) = (borrowed.consult(routing, choices), choices.len());
+    let (expert_cache, choices) =
+        (gpu.expert_cache.as_mut().expect("the plan names it"), filled(arena, routing.choices, tables));
+    let (is_cached, bytes) = (expert_cache.consult(routing, choices), choices.len());
     for at in (0..bytes).step_by(size_of::<u32>()) {
         let id = *arena[routing.choices.buffer + at..].first_chunk().expect("it is within the choices");
         let (absent, [taker, other]) = (
@@ -224,7 +230,7 @@ impl Backend for CudaBackend {
     }
 
     fn expert_statistics(&self) -> ExpertStatistics {
-        let mut caches = self.gpus.iter().filter_map(|gpu| Some(gpu.borrowed.as_ref()?.statistics())).peekable();
+        let mut caches = self.gpus.iter().filter_map(|gpu| Some(gpu.expert_cache.as_ref()?.statistics())).peekable();
         let resident = self.host.as_ref().and_then(Cpu::resident_statistics);
         ExpertStatistics { cached: caches.peek().is_some().then(|| caches.sum()), resident }
     }
@@ -235,7 +241,7 @@ impl Backend for CudaBackend {
         }
     }
 
-    /// Device memory is resident from the start.
+    /// Does nothing, since device memory is resident from the start.
     fn touch_caches(&mut self) {}
 
     fn lap(&mut self) -> Result<Vec<Vec<f64>>> {
@@ -295,20 +301,20 @@ impl Backend for CudaBackend {
     }
 
     unsafe fn run(&mut self, plan: usize, portion: Portion, tables: &Tables) -> Result<()> {
-        // SAFETY: the caller's promise, and the GPUs are waited for whatever happens.
+        // SAFETY: the caller meets this function's conditions, and the GPUs are waited for whatever happens.
         let outcome =
             unsafe { self.begin(plan, portion, tables, None).and_then(|()| self.enqueue(plan, portion, tables)) };
         self.finish(outcome)
     }
 
     unsafe fn run_sampling(&mut self, plan: usize, tables: &Tables, rows: &[Sampling]) -> Result<Samples> {
-        // SAFETY: the caller's promise, and the GPUs are waited for whatever happens.
+        // SAFETY: the caller meets this function's conditions, and the GPUs are waited for whatever happens.
         let outcome = unsafe { self.enqueue_with_sampling(plan, tables, rows) };
         self.finish(outcome)?;
         if let Some(samples) = self.last_gpu()?.samples(plan, tables, rows)? {
             return Ok(Ok(samples));
         }
-        // Only now do the logits come to the host, to name the one at fault.
+        // The logits are copied to the host only now, so that the error can name the one that is not finite.
         self.fetch_logits(plan, rows.len())?;
         match check_finite(self.logits(plan, rows.len()), self.executable.vocabulary) {
             Ok(()) => Err(Error::Inconsistent { problem: "no token was sampled from finite logits".to_owned() }),

@@ -1,13 +1,15 @@
-//! How large a GPU's cache of its host's experts has to be, may be, and is asked to be.
+//! Works out the size of a GPU's cache of experts: the least that it needs, the most that is useful, and what was asked
+//! for.
 
 use dsc_abi::ExpertBudget;
 use dsc_abi::executable::Executable;
 
-use super::placement::ALIGNMENT;
+use super::memory::ALIGNMENT;
 use crate::error::CudaError;
 use crate::experts::{Directory, Experts, all_bytes};
 
-/// What a cache leaves to the driver, which keeps a few graphs on the device for each layer that has one.
+/// The memory that a cache leaves to the driver, which keeps a few graphs on the device for each layer that has cached
+/// experts.
 const SPARE_BYTES: u64 = 256 << 20;
 
 /// The bounds of the cache of experts on one of rank 0's devices, in bytes.
@@ -17,14 +19,14 @@ pub struct CacheSize {
     pub least: u64,
     /// The size of all the experts that the device may cache.
     pub all: u64,
-    /// The size that is settled, unless the cache takes what is left.
+    /// The size that the options fix. Without one, the cache takes the memory that is left.
     pub stated: Option<u64>,
     /// The size of all the experts that any of the rank's devices may cache.
     of_all_devices: u64,
 }
 
 impl CacheSize {
-    /// With a `budget`, each device caches the same share of its experts.
+    /// Works out the bounds for one `device`. With a `budget`, each device caches the same share of its experts.
     pub fn of(executable: &Executable, device: usize, budget: Option<ExpertBudget>) -> Self {
         let of_device = |device| all_bytes(&borrowed_experts(executable, 0, device).shapes());
         let (all, of_all_devices) = (of_device(device), (0..executable.devices()).map(of_device).sum());
@@ -34,7 +36,7 @@ impl CacheSize {
         Self { least, all, stated, of_all_devices }
     }
 
-    /// The size on the device called `name`, which has so many bytes `left` beyond the footprint.
+    /// The size of the cache on the device called `name`, which has `left` bytes free beyond the footprint.
     pub(super) fn within(self, left: u64, name: &str) -> Result<u64, CudaError> {
         let most = self.least + left - SPARE_BYTES.min(left / 8);
         match self.stated {
@@ -48,13 +50,13 @@ impl CacheSize {
     }
 }
 
-/// Whether a reply would depend on its data-parallel replica, unless all of those cache the same experts. They then
-/// take neither their own free memory nor their own counts into account.
+/// Whether all data-parallel replicas must cache the same experts, because a reply would otherwise depend on its
+/// replica. They then ignore their own free memory and their own counts of use.
 pub(super) fn must_match_replicas(executable: &Executable) -> bool {
     executable.layout.dp > 1 && executable.layout.ep == 1 && !executable.experts_may_move()
 }
 
-/// The experts that `device` borrows from the host of `rank`.
+/// The experts that the host of `rank` holds, and that `device` may cache.
 pub(super) fn borrowed_experts(executable: &Executable, rank: usize, device: usize) -> Experts {
     Experts::new(executable, rank, executable.borrowed_experts(device), |bytes| bytes.next_multiple_of(ALIGNMENT))
 }

@@ -10,21 +10,21 @@ use super::driver::{Device, Driver, call, check, symbol};
 use crate::error::Result;
 use crate::host::available_memory;
 
-/// See [`Context::park`].
+/// The contexts that are kept alive while nothing uses them. See [`Context::park`].
 static PARKED: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
 
-/// A hold on a device's primary context. A thread must [`bind`](Self::bind) it before any other call.
+/// A reference to a device's primary context. A thread must [`bind`](Self::bind) it before any other call.
 pub(super) struct Context {
     pub(super) driver: Driver,
     device: sys::CUdevice,
     raw: sys::CUcontext,
-    /// The most of its host's memory that the device can use, if it has none of its own.
+    /// For a device with unified memory, the most of its host's memory that it can use.
     unified_bytes: Option<u64>,
 }
 
 // SAFETY: the driver lets any thread use a context.
 unsafe impl Send for Context {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason for `Send` holds for several threads at once too.
 unsafe impl Sync for Context {}
 
 impl Context {
@@ -39,8 +39,8 @@ impl Context {
         Ok(context)
     }
 
-    /// Keeps this hold until the device is next opened. The driver destroys a context that nobody holds, and making one
-    /// takes a large part of a second.
+    /// Keeps the context alive until the device is next opened. The driver destroys a context that nobody holds, and
+    /// making one takes a large part of a second.
     pub(super) fn park(self: Arc<Self>) {
         PARKED.lock().unwrap_or_else(PoisonError::into_inner).push(self);
     }
@@ -80,12 +80,15 @@ pub(super) struct Owned<T: Copy> {
 
 // SAFETY: the driver's handles belong to a context, not to a thread.
 unsafe impl<T: Copy> Send for Owned<T> {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason for `Send` holds for several threads at once too.
 unsafe impl<T: Copy> Sync for Owned<T> {}
 
 impl<T: Copy> Owned<T> {
+    /// Takes ownership of a handle.
+    ///
     /// # Safety
-    /// `raw` must have been made in `context`, and be for `release` alone to end.
+    /// `raw` must have been made in `context`, `release` must be the function that destroys it, and nothing else may
+    /// destroy it.
     pub(super) unsafe fn new(context: &Arc<Context>, raw: T, release: unsafe fn(T) -> CUresult) -> Self {
         Self { raw, release, context: Arc::clone(context) }
     }
@@ -93,21 +96,21 @@ impl<T: Copy> Owned<T> {
 
 impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
-        // After a fault every call fails, and the fault has been reported.
+        // A failure is ignored, since after a fault every call fails, and the fault has been reported.
         let _ = self.context.bind();
-        // SAFETY: promised to `new`.
+        // SAFETY: the caller of `new` promised that `release` is for this handle, and that nothing else destroys it.
         let _ = unsafe { (self.release)(self.raw) };
     }
 }
 
-/// A range of device memory or, with no bytes, a number for a kernel.
+/// A range of device memory. One with no bytes carries a plain number as a kernel's argument.
 #[derive(Clone, Copy)]
-pub(super) struct Span {
+pub(super) struct DeviceRange {
     pub(super) address: u64,
     pub(super) bytes: u64,
 }
 
-impl Span {
+impl DeviceRange {
     pub(super) fn number(value: usize) -> Self {
         Self { address: value as u64, bytes: 0 }
     }
@@ -159,7 +162,7 @@ impl Stream {
     ///
     /// # Safety
     /// Both must be alive, and `source` unchanged, until the copy has run.
-    pub(super) unsafe fn upload<T>(&self, source: &[T], target: Span) -> Result<()> {
+    pub(super) unsafe fn upload<T>(&self, source: &[T], target: DeviceRange) -> Result<()> {
         let (address, bytes) = (target.part(0, size_of_val(source)).address, size_of_val(source));
         // SAFETY: both ranges have that many bytes.
         unsafe { call!(cuMemcpyHtoDAsync_v2(address, source.as_ptr().cast::<c_void>(), bytes, self.raw())) }
@@ -169,7 +172,7 @@ impl Stream {
     ///
     /// # Safety
     /// Both must be alive, and `target` unused, until the copy has run. Any bits must be a `T`.
-    pub(super) unsafe fn download<T>(&self, source: Span, target: &mut [T]) -> Result<()> {
+    pub(super) unsafe fn download<T>(&self, source: DeviceRange, target: &mut [T]) -> Result<()> {
         let (address, bytes) = (source.part(0, size_of_val(target)).address, size_of_val(target));
         if bytes == 0 {
             return Ok(());
@@ -178,11 +181,11 @@ impl Stream {
         unsafe { call!(cuMemcpyDtoHAsync_v2(target.as_mut_ptr().cast::<c_void>(), address, bytes, self.raw())) }
     }
 
-    /// Copies between two ranges of one size that do not overlap.
+    /// Enqueues a copy between two ranges of device memory that have one size and do not overlap.
     ///
     /// # Safety
     /// Both must be alive until the copy has run.
-    pub(super) unsafe fn copy(&self, source: Span, target: Span) -> Result<()> {
+    pub(super) unsafe fn copy(&self, source: DeviceRange, target: DeviceRange) -> Result<()> {
         assert_eq!(source.bytes, target.bytes);
         // SAFETY: both ranges have that many bytes.
         unsafe { call!(cuMemcpyDtoDAsync_v2(target.address, source.address, source.bytes as usize, self.raw())) }
@@ -205,6 +208,8 @@ impl Stream {
         }
     }
 
+    /// Launches a recorded graph.
+    ///
     /// # Safety
     /// It must be safe to enqueue again all that the graph recorded.
     pub(super) unsafe fn replay(&self, graph: &Graph) -> Result<()> {

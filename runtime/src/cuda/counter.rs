@@ -8,40 +8,15 @@ use std::sync::Arc;
 
 use dsc_abi::executable::{Argument, Executable};
 
-use super::context::Span;
+use super::context::DeviceRange;
+use super::driver::{Reads, Totals};
 use super::memory::Allocation;
 use super::simulator::Simulator;
 use crate::error::{CudaError, Result};
 use crate::kv::{KvCacheManager, Segment};
 use crate::tables::Tables;
 
-/// The simulator's totals for a launch, as it lays them out.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
-    pub working_blocks: u64,
-    pub tensor_multiply_adds: u64,
-    pub scalar_multiply_adds: u64,
-    pub written_bytes: u64,
-    /// Passes through shared memory that bank conflicts added, and those that were needed anyway.
-    pub conflict_passes: u64,
-    pub least_passes: u64,
-    /// The worst bank conflict in a loop that waits for copies and does matmuls, or 0 if there is no such loop.
-    pub main_loop_ways: u64,
-}
-
-/// The simulator's counts of reads from one range of global memory, as it lays them out.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Reads {
-    pub requested_bytes: u64,
-    /// The bytes of the memory sectors that each request touched, summed over the requests.
-    pub fetched_bytes: u64,
-    /// The bytes of the sectors that were touched at all, each counted once.
-    pub distinct_bytes: u64,
-}
-
-/// What the simulator counted for the thread blocks of a call that it ran.
+/// The simulator's counts for the thread blocks of one call.
 #[derive(Clone, Debug)]
 pub struct Counts {
     pub totals: Totals,
@@ -62,7 +37,7 @@ impl Counter {
     pub fn new(executable: Arc<Executable>) -> Result<Self> {
         let simulator = Simulator::load(executable, CudaError::CannotCount)?;
         let (executable, limits) = (&simulator.executable, simulator.executable.limits);
-        let (kv_manager, tables) = (KvCacheManager::imagined(limits, 0)?.0, Tables::new(executable, limits, 0)?);
+        let (kv_manager, tables) = (KvCacheManager::synthetic(limits, 0)?.0, Tables::new(executable, limits, 0)?);
         Ok(Self { simulator, plan: 0, kv_manager, tables })
     }
 
@@ -78,7 +53,7 @@ impl Counter {
     pub fn begin(&mut self, plan: usize, positions: Range<usize>) -> Result<()> {
         let Executable { plans, limits, .. } = &*self.simulator.executable;
         assert!(positions.len() <= plans[plan].max_rows && positions.end <= limits.max_context);
-        let (kv_manager, sequence) = KvCacheManager::imagined(*limits, positions.start)?;
+        let (kv_manager, sequence) = KvCacheManager::synthetic(*limits, positions.start)?;
         self.tables.fill(
             plan,
             &[Segment { sequence, tokens: &vec![0; positions.len()], outputs: 1 }],
@@ -102,7 +77,7 @@ impl Counter {
             match indices.iter().find(|(buffer, _)| *buffer == argument) {
                 Some((_, contents)) => Allocation::holding(stream, contents, &mut held),
                 None if is_own || matches!(argument, Argument::Number(_)) => self.provide(argument, &mut held),
-                None => Ok(Span::number(0)),
+                None => Ok(DeviceRange::number(0)),
             }
         };
         let arguments = launch.arguments.iter().map(provide).collect::<Result<_>>()?;
@@ -115,13 +90,13 @@ impl Counter {
         Ok(Counts { totals, reads: launch.arguments.iter().copied().map(Some).chain([None]).zip(reads).collect() })
     }
 
-    fn provide(&self, argument: Argument, held: &mut Vec<Allocation>) -> Result<Span> {
+    fn provide(&self, argument: Argument, held: &mut Vec<Allocation>) -> Result<DeviceRange> {
         let Simulator { executable, stream, .. } = &self.simulator;
         let bytes = match argument {
             Argument::Arena { bytes, .. } => bytes,
             Argument::Weight(weight) => executable.weights[weight].held_bytes(0).max(1),
             Argument::Cache(cache) => executable.limits.pool_bytes(executable.limits.pools(), executable.caches[cache]),
-            Argument::Number(number) => return Ok(Span::number(number)),
+            Argument::Number(number) => return Ok(DeviceRange::number(number)),
             Argument::Scratch => self.simulator.code().scratch_bytes.max(1),
             Argument::Constant(constant) => return Allocation::holding(stream, &executable.constants[constant], held),
             Argument::Pages => return Allocation::holding(stream, self.kv_manager.page_table(), held),

@@ -11,7 +11,6 @@ use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 use dsc_abi::cuda::Version;
 use libloading::Library;
 
-use super::counter::{Reads, Totals};
 use crate::comm::LocalRank;
 use crate::error::Result;
 use crate::error::cuda::{CudaError, OLDEST_VERSION, remedy};
@@ -40,7 +39,8 @@ symbols! {
     cuEventCreate cuEventRecordWithFlags cuEventDestroy_v2
 }
 
-/// Every driver has this function. cudarc offers only its second version, which came with CUDA 12.8.
+/// The name of the function that times events. Every driver has it, but cudarc offers only its second version, which
+/// came with CUDA 12.8.
 const EVENT_ELAPSED_TIME: &str = "cuEventElapsedTime";
 
 /// Calls a function of a [`Driver`] that has been loaded.
@@ -77,13 +77,41 @@ pub(super) struct Driver {
     pub(super) version: Version,
     pub(super) devices: c_int,
     event_elapsed_time: unsafe extern "C" fn(milliseconds: *mut f32, sys::CUevent, sys::CUevent) -> CUresult,
-    // A simulator exports these two, so that it can catch an access that strays from one tensor into the next.
+    // Only the simulator exports the next four. The first two let it catch an access that strays from one tensor into
+    // the next.
     declare_extents: Option<unsafe extern "C" fn(count: usize, bytes: *const u64)>,
     declare_tensor: Option<unsafe extern "C" fn(address: u64, bytes: u64)>,
     sample_blocks: Option<extern "C" fn(first: u32, end: u32, is_whole: bool)>,
     launch_counts: Option<unsafe extern "C" fn(totals: *mut Totals, params: usize, reads: *mut Reads) -> CUresult>,
 }
 
+/// The simulator's totals for a launch. The fields must match the simulator's own struct.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub working_blocks: u64,
+    pub tensor_multiply_adds: u64,
+    pub scalar_multiply_adds: u64,
+    pub written_bytes: u64,
+    /// The passes through shared memory that bank conflicts added. `least_passes` counts those that were needed anyway.
+    pub conflict_passes: u64,
+    pub least_passes: u64,
+    /// The worst bank conflict in a loop that waits for copies and does matmuls, or 0 if there is no such loop.
+    pub main_loop_ways: u64,
+}
+
+/// The simulator's counts of reads from one range of global memory. The fields must match the simulator's own struct.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reads {
+    pub requested_bytes: u64,
+    /// The bytes of the memory sectors that each request touched, summed over the requests.
+    pub fetched_bytes: u64,
+    /// The bytes of the sectors that were touched at all, each counted once.
+    pub distinct_bytes: u64,
+}
+
+/// A GPU that the driver lists.
 pub(super) struct Device {
     pub(super) handle: sys::CUdevice,
     pub(super) name: String,
@@ -142,7 +170,7 @@ impl Driver {
         }
     }
 
-    /// One of the devices that layers are split over, which are the first so many.
+    /// The `nth` of the devices that layers are split over, which are the first `wanted` that the driver lists.
     pub(super) fn device_of_split(self, nth: usize, wanted: usize) -> Result<Device> {
         match self.devices as usize {
             devices if devices < wanted => Err(CudaError::TooFewForSplit { wanted, devices }.into()),
@@ -189,7 +217,7 @@ impl Driver {
     /// Both must be alive.
     pub(super) unsafe fn seconds_between(self, start: sys::CUevent, end: sys::CUevent) -> Result<f64> {
         let mut milliseconds = 0.0;
-        // SAFETY: the caller's promise, and the pointer is to a local.
+        // SAFETY: the caller meets this function's conditions, and the pointer is to a local.
         check(EVENT_ELAPSED_TIME, unsafe { (self.event_elapsed_time)(&mut milliseconds, start, end) })?;
         Ok(f64::from(milliseconds) / 1e3)
     }

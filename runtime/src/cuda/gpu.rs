@@ -10,14 +10,14 @@ use std::sync::Arc;
 use dsc_abi::ParallelConfig;
 use dsc_abi::executable::{Cache, CudaCode, Executable, Routing};
 
-use super::borrowed::Borrowed;
-use super::context::{Context, Span, Stream};
+use super::context::{Context, DeviceRange, Stream};
 use super::driver::Driver;
+use super::expert_cache::ExpertCache;
 use super::launches::{self, Binder, Modules};
 use super::memory::{Allocation, Pinned};
 use super::mirror::Mirror;
 use super::nccl::Communicators;
-use super::placement::{Placement, check_fit};
+use super::placement::{MemoryPlan, check_fit};
 use super::recorded::{RecordedPlan, RecordedSegment};
 use super::sampling::DeviceSampler;
 use super::stopwatch::Stopwatch;
@@ -35,7 +35,7 @@ use crate::tables::Tables;
 /// [`Gpu::begin`] to [`Gpu::finish`].
 pub(super) struct Gpu {
     name: String,
-    /// The NCCL communicators. They are dropped first, as freeing memory would wait for a collective that may never
+    /// The NCCL communicators. They are dropped first, since freeing memory would wait for a collective that may never
     /// end.
     communicators: Option<Communicators>,
     plans: Vec<RecordedPlan>,
@@ -43,10 +43,10 @@ pub(super) struct Gpu {
     tables: Mirror,
     sampler: DeviceSampler,
     logits: Pinned<f32>,
-    arena: Span,
-    pools: Vec<Span>,
-    page_table: Span,
-    pub(super) borrowed: Option<Borrowed>,
+    arena: DeviceRange,
+    pools: Vec<DeviceRange>,
+    page_table: DeviceRange,
+    pub(super) expert_cache: Option<ExpertCache>,
     // The plans point into these, and are dropped first.
     _weights: Arc<Allocation>,
     _allocations: [Allocation; 2],
@@ -69,23 +69,23 @@ impl Gpu {
         let context = Context::new(driver, &device)?;
         let stream = Stream::new(&context)?;
         let modules = Modules::load(&context, code, chip)?;
-        let placement = Placement::new(executable, code, limits, options.pools(), weights.rank(), nth);
+        let placement = MemoryPlan::new(executable, code, limits, options.pools(), weights.rank(), nth);
         let uploaded = uploaded(weights, &placement);
-        let held = uploaded.as_ref().map_or(0, |allocation| allocation.span().bytes);
+        let held = uploaded.as_ref().map_or(0, |allocation| allocation.range().bytes);
         let cache_bytes = check_fit(executable, code, options, (nth, &device.name), context.free_bytes()? + held)?;
 
         let uploaded =
             uploaded.map_or_else(|| upload_weights(&stream, weights, &placement, options.show_progress), Ok)?;
         let allocations =
             [Allocation::new(&context, placement.fixed.bytes)?, Allocation::new(&context, placement.working.bytes)?];
-        let [fixed, working] = allocations.each_ref().map(Allocation::span);
+        let [fixed, working] = allocations.each_ref().map(Allocation::range);
         let binder = Binder {
             executable,
             limits,
             modules: &modules,
             tables,
             placement: &placement,
-            weights: uploaded.span(),
+            weights: uploaded.range(),
             fixed,
             working,
         };
@@ -98,13 +98,13 @@ impl Gpu {
             // The graphs may have taken more than was left to them, and the driver allocates in steps of some megabytes.
             let free = context.free_bytes()?;
             let most = if options.expert_cache.is_some() { u64::MAX } else { free - (free / 64).min(16 << 20) };
-            Borrowed::new(&stream, &binder, weights, cache_bytes.min(most), options)
+            ExpertCache::new(&stream, &binder, weights, cache_bytes.min(most), options)
         };
         Ok(Self {
             name: device.name,
             communicators: None,
             plans: (0..executable.plans.len()).map(record).collect::<Result<_>>()?,
-            borrowed: (!executable.borrowed_experts(nth).is_empty()).then(borrow).transpose()?,
+            expert_cache: (!executable.borrowed_experts(nth).is_empty()).then(borrow).transpose()?,
             stream,
             tables: Mirror::new(&context, binder.working(&places.tables))?,
             sampler,
@@ -127,10 +127,10 @@ impl Gpu {
         self.stream.context().bind()
     }
 
-    /// Lets the cache of experts change. No step may be under way.
+    /// Lets the cache of experts take in those that have been copied, and order more. No step may be under way.
     pub(super) fn exchange_experts(&mut self) -> Result<()> {
-        let Some(borrowed) = &mut self.borrowed else { return Ok(()) };
-        self.stream.context().bind().and_then(|()| borrowed.exchange(&self.stream))
+        let Some(expert_cache) = &mut self.expert_cache else { return Ok(()) };
+        self.stream.context().bind().and_then(|()| expert_cache.exchange(&self.stream))
     }
 
     pub(super) fn connect(&mut self, layout: ParallelConfig, rank: usize, connection: &Connection<'_>) -> Result<()> {
@@ -146,7 +146,7 @@ impl Gpu {
     /// the plan's next launches and transfers, in order, and [`Self::finish`] must follow.
     pub(super) unsafe fn begin(&mut self, plan: usize, tables: &Tables, sampling: Option<&[Sampling]>) -> Result<()> {
         self.stream.context().bind()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         unsafe {
             self.tables.update(&self.stream, tables.entries(), tables.in_use(plan))?;
             sampling.map_or(Ok(()), |rows| self.sampler.send(&self.stream, rows))
@@ -157,11 +157,11 @@ impl Gpu {
     /// segment.
     ///
     /// # Safety
-    /// See [`Self::begin`].
+    /// The step must have been begun, and the conditions of [`Self::begin`] must hold.
     pub(super) unsafe fn enqueue(&mut self, plan: usize, first: usize, portion: Portion) -> Result<()> {
         let RecordedPlan { launches, segments, .. } = &mut self.plans[plan];
         let segment = segments.partition_point(|segment| segment.launches.end <= first);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         unsafe {
             match (portion, &mut segments[segment]) {
                 (Portion::Launch(_), _) => launches[first].enqueue(&self.stream),
@@ -176,35 +176,37 @@ impl Gpu {
     /// Enqueues a whole plan and the sampling of tokens, if those are one graph. Returns whether they are.
     ///
     /// # Safety
-    /// See [`Self::begin`].
+    /// The step must have been begun, and the conditions of [`Self::begin`] must hold.
     pub(super) unsafe fn enqueue_with_sampling(&mut self, plan: usize) -> Result<bool> {
         let RecordedPlan { segments, with_sampling, .. } = &self.plans[plan];
         let untimed = with_sampling.as_ref().filter(|_| segments.iter().all(|segment| segment.stopwatch.is_none()));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         untimed.map_or(Ok(false), |graph| unsafe { self.stream.replay(graph) }.map(|()| true))
     }
 
     /// Enqueues sampling, which leaves its results for [`Self::samples`].
     ///
     /// # Safety
-    /// See [`Self::begin`].
+    /// The step must have been begun, and the conditions of [`Self::begin`] must hold.
     pub(super) unsafe fn enqueue_sampling(&mut self, plan: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         unsafe { self.stream.replay(self.plans[plan].sampling.as_ref().expect("the plan gives logits")) }
     }
 
+    /// Enqueues the NCCL calls of one collective.
+    ///
     /// # Safety
-    /// See [`Self::begin`].
+    /// The step must have been begun, and the conditions of [`Self::begin`] must hold.
     pub(super) unsafe fn enqueue_collectives(&mut self, calls: impl Iterator<Item = CollectiveCall>) -> Result<()> {
         let communicators = self.communicators.as_ref().expect("ranks connect at their start");
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         unsafe { communicators.enqueue(calls, self.arena, &self.stream) }
     }
 
     /// Copies from the device's arena to the host, once all that is enqueued has run.
     pub(super) fn fetch(&mut self, offset: usize, target: &mut [u8]) -> Result<()> {
         self.wait()?;
-        // SAFETY: the stream is waited for.
+        // SAFETY: the stream is waited for at once, so the memory outlives the copy.
         unsafe { self.stream.download(self.arena.part(offset, target.len()), target) }.and(self.stream.wait())
     }
 
@@ -214,24 +216,26 @@ impl Gpu {
             return Ok(());
         }
         self.wait()?;
-        // SAFETY: the stream is waited for.
+        // SAFETY: the stream is waited for at once, so the memory outlives the copy.
         unsafe { self.stream.upload(source, self.arena.part(offset, source.len())) }.and(self.stream.wait())
     }
 
-    /// See [`dsc_abi::executable::Transfer::Stream`].
+    /// Uploads the chosen experts that the cache lacks, for [`dsc_abi::executable::Transfer::Stream`].
     pub(super) fn stream_experts(&mut self, routing: &Routing, choices: &[u8], host: Option<&mut Cpu>) -> Result<()> {
         self.wait()?;
-        self.borrowed.as_mut().map_or(Ok(()), |borrowed| borrowed.stream(&self.stream, routing, choices, host))
+        self.expert_cache
+            .as_mut()
+            .map_or(Ok(()), |expert_cache| expert_cache.stream(&self.stream, routing, choices, host))
     }
 
-    /// Waits for whatever has been enqueued, even if the `outcome` of that is a failure.
+    /// Waits for whatever has been enqueued, even if the `outcome` of enqueuing it is a failure.
     pub(super) fn finish(&mut self, outcome: Result<()>) -> Result<()> {
         let outcome = outcome.and_then(|()| self.wait());
         if outcome.is_err() {
             // Dropping the communicators aborts the collectives that other ranks will never join.
             self.communicators = None;
             let _ = self.stream.wait();
-            (self.tables.is_faithful, self.sampler.settings.is_faithful) = (false, false);
+            (self.tables.is_in_sync, self.sampler.settings.is_in_sync) = (false, false);
         }
         outcome
     }
@@ -260,7 +264,7 @@ impl Gpu {
 
     /// Copies the first `len` of a plan's logits to [`Self::logits`].
     pub(super) fn fetch_logits(&mut self, plan: usize, len: usize) -> Result<()> {
-        // SAFETY: `complete` waits.
+        // SAFETY: `complete` waits for the stream, so the memory outlives the copy.
         self.complete(|gpu| unsafe { gpu.stream.download(gpu.plans[plan].logits, &mut gpu.logits[..len]) })
     }
 
@@ -273,7 +277,7 @@ impl Gpu {
         self.complete(|gpu| {
             stale.try_for_each(|entries| {
                 let (offset, source) = (entries.start * size_of::<u32>(), &table[entries]);
-                // SAFETY: `complete` waits.
+                // SAFETY: `complete` waits for the stream, so the memory outlives the copy.
                 unsafe { gpu.stream.upload(source, gpu.page_table.part(offset, size_of_val(source))) }
             })
         })
@@ -284,7 +288,7 @@ impl Gpu {
             moves.try_for_each(|Move { from_cache, from, to_cache, to }| {
                 let source = gpu.pools[from_cache].part(from.start, from.len());
                 let target = gpu.pools[to_cache].part(to, from.len());
-                // SAFETY: `complete` waits.
+                // SAFETY: `complete` waits for the stream, so the memory outlives the copy.
                 unsafe { gpu.stream.copy(source, target) }
             })
         })
@@ -292,7 +296,7 @@ impl Gpu {
 
     pub(super) fn read(&mut self, cache: usize, bytes: Range<usize>) -> Result<Vec<u8>> {
         let mut copy = vec![0; bytes.len()];
-        // SAFETY: `complete` waits.
+        // SAFETY: `complete` waits for the stream, so the memory outlives the copy.
         self.complete(|gpu| unsafe {
             gpu.stream.download(gpu.pools[cache].part(bytes.start, bytes.len()), &mut copy)
         })?;
@@ -307,7 +311,7 @@ impl Gpu {
         copy: &mut Buffers,
     ) -> Result<()> {
         self.complete(|gpu| {
-            // SAFETY: `complete` waits.
+            // SAFETY: `complete` waits for the stream, so the memory outlives the copy.
             let download = |source, target: &mut [u8]| unsafe { gpu.stream.download(source, target) };
             download(gpu.arena, &mut copy.arena)?;
             let pools = gpu.pools.iter().zip(&mut copy.pools).zip(&executable.caches);
@@ -328,7 +332,7 @@ impl Gpu {
         })
     }
 
-    /// Waits for whatever `enqueue` puts on the stream, even if it then fails.
+    /// Calls `enqueue`, and waits for whatever it has put on the stream, even if it failed.
     fn complete(&mut self, enqueue: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.stream.context().bind()?;
         let outcome = enqueue(self);

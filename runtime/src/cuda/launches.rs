@@ -9,9 +9,9 @@ use cudarc::driver::sys::{self, CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNA
 use dsc_abi::executable::{Argument, Chip, CudaCode, CudaFunction, CudaLaunch, Executable};
 use dsc_abi::{Limits, TokenDim};
 
-use super::context::{Context, Owned, Span, Stream};
+use super::context::{Context, DeviceRange, Owned, Stream};
 use super::driver::{Device, call};
-use super::placement::{Place, Placement};
+use super::placement::{MemoryPlan, Place};
 use crate::error::Result;
 use crate::error::cuda::{CudaError, OLDEST_CHIP};
 use crate::tables::{Tables, runs_len};
@@ -47,13 +47,14 @@ struct Function {
     raw: sys::CUfunction,
     threads: u32,
     shared_bytes: u32,
-    /// Whether it may start before the launch before it has finished, as it waits for that itself.
+    /// Whether the function uses programmatic dependent launch: it may start before the previous launch has finished,
+    /// and waits for that itself.
     is_dependent: bool,
 }
 
 // SAFETY: the driver's handles belong to a context, not to a thread.
 unsafe impl Send for Function {}
-// SAFETY: as for `Send`.
+// SAFETY: the reason for `Send` holds for several threads at once too.
 unsafe impl Sync for Function {}
 
 impl Modules {
@@ -80,8 +81,8 @@ impl Modules {
         })
     }
 
-    pub(super) fn launch(&self, launch: &CudaLaunch, arguments: Vec<Span>) -> Launch {
-        Launch { function: self.functions[launch.function], blocks: launch.blocks.iter().sum(), arguments }
+    pub(super) fn launch(&self, launch: &CudaLaunch, arguments: Vec<DeviceRange>) -> BoundLaunch {
+        BoundLaunch { function: self.functions[launch.function], blocks: launch.blocks.iter().sum(), arguments }
     }
 }
 
@@ -99,33 +100,37 @@ impl Function {
     }
 }
 
-/// A launch that is ready to run for as long as its modules and memory live.
-pub(super) struct Launch {
+/// A launch whose arguments are device addresses. It can run for as long as its modules and memory live.
+pub(super) struct BoundLaunch {
     function: Function,
     blocks: u32,
-    arguments: Vec<Span>,
+    arguments: Vec<DeviceRange>,
 }
 
-impl Launch {
+impl BoundLaunch {
+    /// Enqueues this launch.
+    ///
     /// # Safety
     /// When it runs, its modules and memory must be alive, the tables must describe a checked batch that fits its plan,
     /// and the plan's earlier launches must have run.
     pub(super) unsafe fn enqueue(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         unsafe { Self::enqueue_all(std::slice::from_ref(self), stream) }
     }
 
     /// Enqueues consecutive launches. Each but the first may start while the one before it still runs.
     ///
     /// # Safety
-    /// See [`Self::enqueue`].
+    /// The conditions of [`Self::enqueue`] must hold for each.
     pub(super) unsafe fn enqueue_all(launches: &[Self], stream: &Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         launches.iter().enumerate().try_for_each(|(nth, launch)| unsafe { launch.start(stream, nth > 0) })
     }
 
+    /// Enqueues this launch, which may overlap the one before it if it `follows_launch`.
+    ///
     /// # Safety
-    /// See [`Self::enqueue`].
+    /// The conditions of [`Self::enqueue`] must hold.
     unsafe fn start(&self, stream: &Stream, follows_launch: bool) -> Result<()> {
         let (mut values, extents): (Vec<u64>, Vec<u64>) =
             self.arguments.iter().map(|argument| (argument.address, argument.bytes)).unzip();
@@ -160,19 +165,19 @@ pub(super) struct Binder<'a> {
     pub(super) limits: Limits,
     pub(super) modules: &'a Modules,
     pub(super) tables: &'a Tables,
-    pub(super) placement: &'a Placement,
-    pub(super) weights: Span,
-    pub(super) fixed: Span,
-    pub(super) working: Span,
+    pub(super) placement: &'a MemoryPlan,
+    pub(super) weights: DeviceRange,
+    pub(super) fixed: DeviceRange,
+    pub(super) working: DeviceRange,
 }
 
 impl Binder<'_> {
-    pub(super) fn launch(&self, plan: usize, launch: &CudaLaunch) -> Launch {
+    pub(super) fn launch(&self, plan: usize, launch: &CudaLaunch) -> BoundLaunch {
         self.modules.launch(launch, launch.arguments.iter().map(|&argument| self.argument(plan, argument)).collect())
     }
 
     /// The launch that samples tokens from a plan's logits, and advances its tables.
-    pub(super) fn sampling(&self, plan: usize) -> Launch {
+    pub(super) fn sampling(&self, plan: usize) -> BoundLaunch {
         let (places, layout) = (&self.placement.working, self.tables.layout(plan));
         let arguments = vec![
             self.logits(plan),
@@ -182,15 +187,15 @@ impl Binder<'_> {
             self.working(&places.sampling.tokens),
             self.working(&places.sampling.scores),
             self.working(&places.tables),
-            Span::number(self.executable.vocabulary),
-            Span::number(layout.stride),
-            Span::number(layout.token_tables()),
-            Span::number(layout.position_tables()),
+            DeviceRange::number(self.executable.vocabulary),
+            DeviceRange::number(layout.stride),
+            DeviceRange::number(layout.token_tables()),
+            DeviceRange::number(layout.position_tables()),
         ];
-        Launch { function: self.modules.sample, blocks: self.most_outputs(plan) as u32, arguments }
+        BoundLaunch { function: self.modules.sample, blocks: self.most_outputs(plan) as u32, arguments }
     }
 
-    pub(super) fn logits(&self, plan: usize) -> Span {
+    pub(super) fn logits(&self, plan: usize) -> DeviceRange {
         let bytes = self.most_outputs(plan)
             * self.executable.output_width(self.executable.plans[plan].entry)
             * size_of::<f32>();
@@ -201,11 +206,11 @@ impl Binder<'_> {
         self.most_rows(plan).min(self.limits_of(plan).max_outputs)
     }
 
-    pub(super) fn working(&self, place: &Place) -> Span {
+    pub(super) fn working(&self, place: &Place) -> DeviceRange {
         self.working.part(place.start, place.len())
     }
 
-    pub(super) fn fixed(&self, place: &Place) -> Span {
+    pub(super) fn fixed(&self, place: &Place) -> DeviceRange {
         self.fixed.part(place.start, place.len())
     }
 
@@ -217,8 +222,8 @@ impl Binder<'_> {
         self.executable.limits_of(self.executable.plans[plan].entry, self.limits)
     }
 
-    fn argument(&self, plan: usize, argument: Argument) -> Span {
-        let Placement { weights, fixed, working, .. } = self.placement;
+    fn argument(&self, plan: usize, argument: Argument) -> DeviceRange {
+        let MemoryPlan { weights, fixed, working, .. } = self.placement;
         let table = |entries: usize| {
             self.working(&working.tables).part(self.tables.layout(plan).offset(argument), entries * size_of::<i32>())
         };
@@ -232,7 +237,7 @@ impl Binder<'_> {
             Argument::Table(TokenDim::Outputs, _) => table(self.most_outputs(plan)),
             Argument::Table(..) => table(self.most_rows(plan)),
             Argument::Runs(_) => table(runs_len(self.most_rows(plan).min(self.limits.max_batch))),
-            Argument::Number(number) => Span::number(number),
+            Argument::Number(number) => DeviceRange::number(number),
             Argument::Scratch => self.working(&working.scratch),
         }
     }

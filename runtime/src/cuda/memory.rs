@@ -1,4 +1,4 @@
-//! Memory from the driver, on the device and on the host.
+//! Memory that the driver allocates: device memory, and page-locked memory on the host.
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
@@ -8,10 +8,13 @@ use std::{ptr, slice};
 
 use cudarc::driver::sys;
 
-use super::context::{Context, Owned, Span, Stream};
+use super::context::{Context, DeviceRange, Owned, Stream};
 use super::driver::call;
 use crate::error::Result;
 use crate::region::Plain;
+
+/// The alignment of everything within an allocation. It is the driver's own, and is enough for any load instruction.
+pub(super) const ALIGNMENT: usize = 256;
 
 /// Device memory, which starts out undefined.
 pub(super) struct Allocation {
@@ -30,26 +33,26 @@ impl Allocation {
     }
 
     /// Allocates device memory, and adds it to `held`, which keeps it alive.
-    pub(super) fn held(stream: &Stream, bytes: usize, held: &mut Vec<Self>) -> Result<Span> {
+    pub(super) fn held(stream: &Stream, bytes: usize, held: &mut Vec<Self>) -> Result<DeviceRange> {
         held.push(Self::new(stream.context(), bytes)?);
-        Ok(held[held.len() - 1].span())
+        Ok(held[held.len() - 1].range())
     }
 
     /// Like [`Self::held`], but fills the memory with a copy of `contents`.
-    pub(super) fn holding<T>(stream: &Stream, contents: &[T], held: &mut Vec<Self>) -> Result<Span> {
-        let span = Self::held(stream, size_of_val(contents), held)?;
+    pub(super) fn holding<T>(stream: &Stream, contents: &[T], held: &mut Vec<Self>) -> Result<DeviceRange> {
+        let range = Self::held(stream, size_of_val(contents), held)?;
         // SAFETY: a copy from ordinary memory has read it when its call returns.
-        unsafe { stream.upload(contents, span)? };
-        Ok(span)
+        unsafe { stream.upload(contents, range)? };
+        Ok(range)
     }
 
-    pub(super) fn span(&self) -> Span {
-        Span { address: self.address.raw, bytes: self.bytes as u64 }
+    pub(super) fn range(&self) -> DeviceRange {
+        DeviceRange { address: self.address.raw, bytes: self.bytes as u64 }
     }
 }
 
-impl Span {
-    /// Declares the span to the simulator as a tensor, and returns its address for a table that kernels load from.
+impl DeviceRange {
+    /// Declares the range to the simulator as a tensor, and returns its address for a table that kernels load from.
     pub(super) fn declared(self, stream: &Stream) -> u64 {
         stream.context().driver.declare_tensor(self.address, self.bytes);
         self.address
@@ -86,7 +89,7 @@ impl<T: Plain> Deref for Pinned<T> {
 
 impl<T: Plain> DerefMut for Pinned<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`, and the borrow is exclusive.
+        // SAFETY: the memory is valid for the reasons in `deref`, and the borrow is exclusive.
         unsafe { slice::from_raw_parts_mut(self.start.raw.cast(), self.len) }
     }
 }

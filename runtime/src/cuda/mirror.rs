@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::context::{Context, Span, Stream};
+use super::context::{Context, DeviceRange, Stream};
 use super::memory::Pinned;
 use crate::error::Result;
 
@@ -16,14 +16,14 @@ pub(super) struct Mirror {
     /// The tables' entries. Code that has a kernel change the device's tables must make the same change here.
     pub(super) entries: Pinned<i32>,
     /// Whether the device is known to hold the same entries.
-    pub(super) is_faithful: bool,
-    device: Span,
+    pub(super) is_in_sync: bool,
+    device: DeviceRange,
 }
 
 impl Mirror {
-    pub(super) fn new(context: &Arc<Context>, device: Span) -> Result<Self> {
+    pub(super) fn new(context: &Arc<Context>, device: DeviceRange) -> Result<Self> {
         let entries = Pinned::new(context, device.bytes as usize / size_of::<i32>())?;
-        Ok(Self { entries, is_faithful: false, device })
+        Ok(Self { entries, is_in_sync: false, device })
     }
 
     /// Makes the device's entries equal to `wanted` in the ranges that are `in_use`, which come in order.
@@ -36,8 +36,8 @@ impl Mirror {
         wanted: &[i32],
         in_use: impl Iterator<Item = Range<usize>>,
     ) -> Result<()> {
-        let was_faithful = std::mem::replace(&mut self.is_faithful, false);
-        let mut unsent = (!was_faithful).then_some(0..self.entries.len());
+        let was_in_sync = std::mem::replace(&mut self.is_in_sync, false);
+        let mut unsent = (!was_in_sync).then_some(0..self.entries.len());
         for entry in in_use.flatten() {
             if self.entries[entry] == wanted[entry] {
                 continue;
@@ -46,23 +46,25 @@ impl Mirror {
             if let Some(near) = unsent.as_mut().filter(|unsent| entry <= unsent.end + BRIDGED_ENTRIES) {
                 near.end = near.end.max(entry + 1);
             } else if let Some(far) = unsent.replace(entry..entry + 1) {
-                // SAFETY: the caller's promise, and only later entries are still to change.
+                // SAFETY: the caller meets this function's conditions, and only later entries are still to change.
                 unsafe { self.send(stream, far)? };
             }
         }
         if let Some(last) = unsent {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller meets this function's conditions, which cover those of the calls.
             unsafe { self.send(stream, last)? };
         }
-        self.is_faithful = true;
+        self.is_in_sync = true;
         Ok(())
     }
 
+    /// Enqueues a copy of some `entries` to the device.
+    ///
     /// # Safety
     /// The device's tables must be alive, and these entries left alone, until the stream has been waited for.
     unsafe fn send(&self, stream: &Stream, entries: Range<usize>) -> Result<()> {
         let (offset, source) = (entries.start * size_of::<i32>(), &self.entries[entries]);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         unsafe { stream.upload(source, self.device.part(offset, size_of_val(source))) }
     }
 }

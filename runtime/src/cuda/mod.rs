@@ -4,11 +4,12 @@
 //! machine take the devices in the order in which it lists them.
 
 mod backend;
-mod borrowed;
+
 mod cache_size;
 mod context;
 mod counter;
 mod driver;
+mod expert_cache;
 mod gpu;
 mod launches;
 mod memory;
@@ -29,8 +30,9 @@ use dsc_abi::executable::{Code, Executable};
 pub(crate) use self::backend::CudaBackend;
 pub use self::cache_size::CacheSize;
 use self::context::Context;
-pub use self::counter::{Counter, Counts, Reads, Totals};
+pub use self::counter::{Counter, Counts};
 use self::driver::{Device, Driver};
+pub use self::driver::{Reads, Totals};
 pub(crate) use self::nccl::{communicator_ids, ensure_nccl};
 pub use self::nccl::{nccl_bytes, nccl_version};
 pub(crate) use self::placement::footprint;
@@ -40,7 +42,7 @@ use crate::comm::LocalRank;
 pub use crate::error::CudaError;
 use crate::error::Result;
 
-/// What the driver says of itself.
+/// The version and the devices that the driver reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DriverInfo {
     /// The newest CUDA version that the driver supports.
@@ -49,7 +51,7 @@ pub struct DriverInfo {
     pub devices: Vec<DeviceInfo>,
 }
 
-/// What the driver says of one GPU.
+/// The properties that the driver reports for one GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceInfo {
     pub name: String,
@@ -70,7 +72,8 @@ pub fn probe() -> Result<DriverInfo> {
     let describe = |ordinal| {
         let device = driver.device(ordinal)?;
         let free_bytes = Context::new(driver, &device).and_then(|context| context.free_bytes());
-        // Another program's hold on a device that no session would use is no reason to fail.
+        // Another program may hold a device exclusively. That is an error only for the first device, which a session
+        // would use.
         DeviceInfo::new(driver, device, if ordinal == 0 { free_bytes? } else { free_bytes.unwrap_or(0) })
     };
     Ok(DriverInfo { version: driver.version, devices: (0..driver.devices).map(describe).collect::<Result<_>>()? })
@@ -81,7 +84,7 @@ pub fn first_device() -> Result<DeviceInfo> {
     device_of_split(0)
 }
 
-/// Like [`first_device`], for any of the devices that layers are split over.
+/// Like [`first_device`], for the `nth` of the devices that layers are split over.
 pub fn device_of_split(nth: usize) -> Result<DeviceInfo> {
     let driver = Driver::load()?;
     let device = driver.device_of_split(nth, nth + 1)?;

@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 
 use dsc_checkpoint::{Checkpoint, DIRECT_ALIGNMENT, DirectReader};
 
-use super::context::{Context, Span, Stream};
+use super::context::{Context, DeviceRange, Stream};
 use super::memory::Pinned;
 use crate::error::{Error, Result};
 use crate::options::Options;
@@ -17,10 +17,10 @@ use crate::weights::Weights;
 /// tens of microseconds.
 const PIECE_BYTES: usize = 1 << 20;
 
-/// Some weights, and where each goes.
-pub(super) type Load = Vec<(usize, Span)>;
+/// An order for the mover: the indices of some weights, each with its place on the device.
+pub(super) type Load = Vec<(usize, DeviceRange)>;
 
-/// A thread with a stream of its own.
+/// A thread that copies weights to the device, on a stream of its own.
 pub(super) struct Mover {
     orders: Option<Sender<Load>>,
     outcomes: Receiver<Result<()>>,
@@ -29,7 +29,8 @@ pub(super) struct Mover {
 
 impl Mover {
     pub(super) fn start(context: &Arc<Context>, weights: Arc<Weights>, options: &Options) -> Result<Self> {
-        // A host that keeps experts in a pool of its own has no page cache to spare.
+        // A host that keeps experts in a pool of its own has no page cache to spare, so they are read from disk
+        // directly.
         let checkpoint = weights.checkpoint().filter(|_| options.resident_experts.is_some());
         let reader = checkpoint.map(Checkpoint::direct_reader).transpose().map_err(Error::WeightsUnreadable)?;
         let blocks = Region::new(PIECE_BYTES + DIRECT_ALIGNMENT, Paging::Small, "moving experts")?;
@@ -42,13 +43,15 @@ impl Mover {
         Ok(Self { orders: Some(orders), outcomes, thread: Some(thread) })
     }
 
+    /// Has the thread start to copy `load`.
+    ///
     /// # Safety
     /// The targets must be alive, and read by nothing, until [`Self::outcome`] gives something or the mover is dropped.
     pub(super) unsafe fn order(&self, load: Load) {
         let _ = self.orders.as_ref().expect("it is taken only to end the thread").send(load);
     }
 
-    /// How the last order ended, if it has or the caller `waits` for that.
+    /// The result of the last order, or `None` if it is still running. With `waits`, it waits for the result.
     pub(super) fn outcome(&self, waits: bool) -> Option<Result<()>> {
         if waits { self.outcomes.recv().ok() } else { self.outcomes.try_recv().ok() }
     }
@@ -61,7 +64,7 @@ impl Drop for Mover {
     }
 }
 
-/// Where the bytes of experts come from: the mapped files, or with a `reader` straight from disk.
+/// The source of the experts' bytes: the mapped files or, if there is a `reader`, the disk directly.
 struct Source {
     weights: Arc<Weights>,
     reader: Option<DirectReader>,

@@ -16,7 +16,7 @@ use dsc_abi::ParallelConfig;
 use dsc_abi::cuda::installed_libraries;
 use libloading::Library;
 
-use super::context::{Span, Stream};
+use super::context::{DeviceRange, Stream};
 use crate::comm::{Alarm, CollectiveCall, Connection, Kind};
 use crate::error::{CudaError, Result};
 
@@ -32,10 +32,12 @@ macro_rules! functions {
         }
 
         impl Nccl {
+            /// Looks up the functions in `library`.
+            ///
             /// # Safety
             /// The library's functions must have NCCL's signatures.
             unsafe fn bind(library: Library) -> Result<Self, libloading::Error> {
-                // SAFETY: the caller's promise, and the library stays loaded.
+                // SAFETY: the caller meets this function's conditions, and the library stays loaded.
                 Ok(Self { $($name: unsafe { *library.get(stringify!($name))? },)* _library: library })
             }
         }
@@ -98,7 +100,7 @@ fn sizes(layout: ParallelConfig) -> [usize; 2] {
     [layout.tp, if layout.ep > 1 { layout.dp } else { 1 }]
 }
 
-/// What NCCL may allocate on each GPU. It is a generous guess, as NCCL does not say.
+/// The memory to leave for NCCL on each GPU. It is a generous guess, as NCCL does not say.
 pub fn nccl_bytes(layout: ParallelConfig) -> u64 {
     const COMMUNICATOR_BYTES: u64 = 400_000_000;
     COMMUNICATOR_BYTES * sizes(layout).iter().filter(|&&ranks| ranks > 1).count() as u64
@@ -161,12 +163,14 @@ impl Communicators {
         Ok(Some(joined))
     }
 
+    /// Enqueues `calls` as one NCCL group.
+    ///
     /// # Safety
     /// The `arena` must be alive until the stream has run them.
     pub(super) unsafe fn enqueue(
         &self,
         mut calls: impl Iterator<Item = CollectiveCall>,
-        arena: Span,
+        arena: DeviceRange,
         stream: &Stream,
     ) -> Result<()> {
         let (nccl, [within, across], stream) = (self.nccl, self.handles, stream.raw().cast());

@@ -1,5 +1,5 @@
-//! Where everything lies in a session's three device allocations: the weights, which sessions share, the other things
-//! that are uploaded once, and what steps write.
+//! Lays out a session's three device allocations: the weights, which sessions share, the constants and tables that are
+//! uploaded once, and the memory that steps write.
 //!
 //! Sizes saturate, so that an absurd model is refused for its size instead of overflowing.
 
@@ -9,6 +9,7 @@ use dsc_abi::executable::{Cache, CudaCode, Executable, Home, Homes, Weight};
 use dsc_abi::{Limits, PAGE_POSITIONS, ParallelConfig, Pools, Side};
 
 use super::cache_size::CacheSize;
+use super::memory::ALIGNMENT;
 use super::nccl::nccl_bytes;
 use super::sampling;
 use crate::error::CudaError;
@@ -16,14 +17,12 @@ use crate::footprint::{Footprint, sum};
 use crate::options::Options;
 use crate::tables::table_bytes;
 
-/// The alignment of every place. It is what the driver gives an allocation, and is enough for any load instruction.
-pub(super) const ALIGNMENT: usize = 256;
-
 /// A range of bytes within an allocation.
 pub(super) type Place = Range<usize>;
 
-pub(super) struct Placement {
-    /// Which of the devices that the layers are split over it is for.
+/// The offset of everything in one device's three allocations.
+pub(super) struct MemoryPlan {
+    /// The device's index among those that the layers are split over.
     pub(super) device: usize,
     /// The place of each weight. It is empty for a weight that lies elsewhere.
     pub(super) weights: Vec<Place>,
@@ -40,17 +39,18 @@ pub(super) struct Fixed {
     pub(super) bytes: usize,
 }
 
+/// The places in the allocation that steps write.
 pub(super) struct Working {
     pub(super) arena: Place,
     pub(super) scratch: Place,
     /// The place of each KV cache. It is empty for one that lies elsewhere.
     pub(super) pools: Vec<Place>,
     pub(super) tables: Place,
-    pub(super) sampling: sampling::Buffers<Place>,
+    pub(super) sampling: sampling::SamplerBuffers<Place>,
     pub(super) bytes: usize,
 }
 
-impl Placement {
+impl MemoryPlan {
     pub(super) fn new(
         executable: &Executable,
         code: &CudaCode,
@@ -88,7 +88,8 @@ impl Placement {
     }
 }
 
-/// The memory of rank 0's three allocations on `device`, and of the least cache of experts that it can do with.
+/// The memory of rank 0's three allocations on `device`, together with the smallest cache of experts that it can run
+/// with.
 pub(crate) fn footprint(
     executable: &Executable,
     code: &CudaCode,
@@ -96,7 +97,7 @@ pub(crate) fn footprint(
     pools: Pools,
     device: usize,
 ) -> Footprint {
-    let Placement { weight_bytes, fixed, working, .. } = Placement::new(executable, code, limits, pools, 0, device);
+    let MemoryPlan { weight_bytes, fixed, working, .. } = MemoryPlan::new(executable, code, limits, pools, 0, device);
     let (all, tensors) = (
         sum([weight_bytes, fixed.bytes, working.bytes, CacheSize::of(executable, device, None).least as usize]),
         Footprint::of_tensors(executable, limits, pools, device),
@@ -110,8 +111,8 @@ pub fn usable_bytes(free: u64, layout: ParallelConfig) -> u64 {
     (free - (free / 64).min(64 << 20)).saturating_sub(nccl_bytes(layout))
 }
 
-/// Refuses a session that needs more than `free` bytes, and names the longest context that would fit. Gives the
-/// size of its cache of experts otherwise.
+/// Refuses a session that needs more than `free` bytes, and names the longest context that would fit. Otherwise it
+/// returns the size of the session's cache of experts.
 pub(super) fn check_fit(
     executable: &Executable,
     code: &CudaCode,
@@ -125,7 +126,7 @@ pub(super) fn check_fit(
     if let Some(left) = room.checked_sub(needed.total()) {
         return CacheSize::of(executable, device, options.expert_cache).within(left, name);
     }
-    // Shared pools that hold just the contexts in flight shrink with them.
+    // A shorter context helps only if the pools hold just the contexts in flight, and so shrink with them.
     let follows_context = options.pools().pages == limits.pools().pages;
     let fits = |pages| {
         let limits = Limits { max_context: pages * PAGE_POSITIONS, ..limits };

@@ -1,4 +1,4 @@
-//! A plan as CUDA graphs.
+//! Records a plan as CUDA graphs.
 //!
 //! Each graph segment is recorded once: its launches never change, as kernels read row counts and positions from the
 //! tables.
@@ -8,14 +8,15 @@ use std::ops::Range;
 use dsc_abi::executable::{CudaCode, GraphSegment};
 use dsc_abi::{Entry, Side};
 
-use super::context::{Graph, Span, Stream};
-use super::launches::{Binder, Launch};
+use super::context::{DeviceRange, Graph, Stream};
+use super::launches::{Binder, BoundLaunch};
 use super::stopwatch::Stopwatch;
 use crate::error::Result;
 
+/// The launches and graphs of one plan on one GPU.
 pub(super) struct RecordedPlan {
-    pub(super) launches: Vec<Launch>,
-    pub(super) logits: Span,
+    pub(super) launches: Vec<BoundLaunch>,
+    pub(super) logits: DeviceRange,
     pub(super) segments: Vec<RecordedSegment>,
     /// The graph that samples tokens and copies them to the host, if the plan gives logits.
     pub(super) sampling: Option<Graph>,
@@ -38,9 +39,9 @@ impl RecordedPlan {
         plan: usize,
         tokens: &mut [u32],
     ) -> Result<Self> {
-        let launches: Vec<Launch> = code.launches[plan].iter().map(|launch| binder.launch(plan, launch)).collect();
+        let launches: Vec<BoundLaunch> = code.launches[plan].iter().map(|launch| binder.launch(plan, launch)).collect();
         // SAFETY: nothing runs during a capture.
-        let enqueue = |launches: &[Launch]| unsafe { Launch::enqueue_all(launches, stream) };
+        let enqueue = |launches: &[BoundLaunch]| unsafe { BoundLaunch::enqueue_all(launches, stream) };
         let mut sample = || {
             enqueue(&[binder.sampling(plan)])?;
             let source = binder.working(&binder.placement.working.sampling.tokens);

@@ -1,11 +1,12 @@
-//! The host's side of the support module's sampling kernel: the layout of what it reads and writes.
+//! The host's side of sampling on a GPU. It encodes the settings that the sampling kernel reads, and decodes what that
+//! writes.
 
 use std::iter;
 use std::sync::Arc;
 
 use dsc_abi::Limits;
 
-use super::context::{Context, Span, Stream};
+use super::context::{Context, DeviceRange, Stream};
 use super::memory::Pinned;
 use super::mirror::Mirror;
 use crate::error::{Error, Result};
@@ -16,11 +17,11 @@ const SETTINGS_WORDS: usize = 12;
 const ADJUSTMENT_WORDS: usize = 3;
 const SCORES_WORDS: usize = 1 + 2 * MAX_TOP_LOGPROBS;
 
-/// Stands for a setting that is absent, and for the token of a row with a logit that is not finite.
+/// The value for a setting that is absent, and for the token of a row with a logit that is not finite.
 const NONE: u32 = u32::MAX;
 
-/// Something for each of the kernel's buffers.
-pub(super) struct Buffers<T> {
+/// One value, such as a size or an address, for each buffer of the sampling kernel.
+pub(super) struct SamplerBuffers<T> {
     pub(super) settings: T,
     /// The adjustments and masks of all rows, to which their settings point.
     pub(super) alterations: T,
@@ -28,22 +29,22 @@ pub(super) struct Buffers<T> {
     pub(super) scores: T,
 }
 
-impl<T> Buffers<T> {
-    pub(super) fn map<U>(&self, mut change: impl FnMut(T) -> U) -> Buffers<U>
+impl<T> SamplerBuffers<T> {
+    pub(super) fn map<U>(&self, mut change: impl FnMut(T) -> U) -> SamplerBuffers<U>
     where
         T: Clone,
     {
         let [settings, alterations, tokens, scores] =
             [&self.settings, &self.alterations, &self.tokens, &self.scores].map(|buffer| change(buffer.clone()));
-        Buffers { settings, alterations, tokens, scores }
+        SamplerBuffers { settings, alterations, tokens, scores }
     }
 }
 
 /// The bytes of each buffer.
-pub(super) fn sizes(limits: Limits, vocabulary: usize) -> Buffers<usize> {
+pub(super) fn sizes(limits: Limits, vocabulary: usize) -> SamplerBuffers<usize> {
     let each_row = |words| limits.max_outputs.saturating_mul(words);
     let alterations = most_altered_rows(limits).saturating_mul(ADJUSTMENT_WORDS * vocabulary + vocabulary.div_ceil(32));
-    let words = Buffers {
+    let words = SamplerBuffers {
         settings: each_row(SETTINGS_WORDS),
         alterations,
         tokens: each_row(1),
@@ -56,16 +57,16 @@ pub(super) fn sizes(limits: Limits, vocabulary: usize) -> Buffers<usize> {
 pub(super) struct DeviceSampler {
     /// The sampled token of each output row, which the sampling graph copies here.
     pub(super) tokens: Pinned<u32>,
-    /// The settings on the device. Those of a batch that only decodes do not change, and so are not sent again.
+    /// The settings on the device. They do not change while a batch only decodes, and are then not sent again.
     pub(super) settings: Mirror,
-    device: Buffers<Span>,
+    device: SamplerBuffers<DeviceRange>,
     vocabulary: usize,
     wanted_settings: Vec<i32>,
     alterations: Vec<u32>,
 }
 
 impl DeviceSampler {
-    pub(super) fn new(context: &Arc<Context>, device: Buffers<Span>, vocabulary: usize) -> Result<Self> {
+    pub(super) fn new(context: &Arc<Context>, device: SamplerBuffers<DeviceRange>, vocabulary: usize) -> Result<Self> {
         Ok(Self {
             tokens: Pinned::new(context, device.tokens.bytes as usize / size_of::<u32>())?,
             settings: Mirror::new(context, device.settings)?,
@@ -76,8 +77,10 @@ impl DeviceSampler {
         })
     }
 
+    /// Enqueues the upload of each output row's settings.
+    ///
     /// # Safety
-    /// The device's buffers must be alive, and this left alone, until the stream has been waited for.
+    /// The device's buffers must be alive, and this sampler left alone, until the stream has been waited for.
     pub(super) unsafe fn send(&mut self, stream: &Stream, rows: &[Sampling]) -> Result<()> {
         self.wanted_settings.clear();
         self.alterations.clear();
@@ -86,7 +89,7 @@ impl DeviceSampler {
         if bytes as u64 > self.device.alterations.bytes {
             return Err(Error::BadSampling { problem: "too many rows have penalties or masks" });
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         unsafe {
             if bytes > 0 {
                 stream.upload(&self.alterations[..], self.device.alterations.part(0, bytes))?;
@@ -132,7 +135,7 @@ impl DeviceSampler {
         let mut scores = vec![0u32; scored_rows * SCORES_WORDS];
         if scored_rows > 0 {
             let source = self.device.scores.part(0, size_of_val(&scores[..]));
-            // SAFETY: the stream is waited for.
+            // SAFETY: the stream is waited for at once, so the memory outlives the copy.
             unsafe { stream.download(source, &mut scores[..]) }.and(stream.wait())?;
         }
         let sample = |(nth, (row, &token)): (usize, (&Sampling, &u32))| {

@@ -1,4 +1,4 @@
-//! CUDA code on the simulator, which can run just some of a launch's thread blocks.
+//! Loads CUDA code on the simulator, which can run just some of a launch's thread blocks.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ pub(super) struct Simulator {
 }
 
 impl Simulator {
-    /// Fails with `refusal` unless the code is for CUDA and the driver is the simulator.
+    /// Loads the code. It fails with `refusal` unless the code is for CUDA and the driver is the simulator.
     pub(super) fn load(executable: Arc<Executable>, refusal: CudaError) -> Result<Self> {
         executable.validate().map_err(|problem| Error::Inconsistent { problem })?;
         let driver = Driver::load()?;

@@ -1,6 +1,7 @@
-//! Repeats one call of a step on the simulator, for a few thread blocks only, to check a model too large for it.
+//! Repeats one call of a step on the simulator, for a few thread blocks only, to check a model that is too large to
+//! simulate whole.
 //!
-//! The step itself runs elsewhere, by the same plans, and so gives every call its true inputs. The device holds the
+//! The step itself runs on the CPU, by the same plans, and so gives every call its true inputs. The device holds the
 //! arguments of one call at a time, each in an allocation of its own.
 
 use std::collections::HashMap;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 
 use dsc_abi::executable::{Argument, Executable};
 
-use super::context::Span;
+use super::context::DeviceRange;
 use super::memory::Allocation;
 use super::simulator::Simulator;
 use crate::buffers::{Buffers, Memory};
@@ -46,7 +47,8 @@ pub struct Sampled<'a> {
 }
 
 impl SpotChecker {
-    /// Loads `executable`, which must have the plans of `stand_in`, which a session runs with `weights` and `options`.
+    /// Loads `executable` on the simulator. It must have the same plans as `stand_in`, the code that a session runs
+    /// with `weights` and `options`.
     pub(crate) fn new(
         executable: Arc<Executable>,
         stand_in: &Executable,
@@ -89,15 +91,16 @@ impl SpotChecker {
         let launch = self.simulator.launch(site.plan, site.launch);
         let call = &executable.plans[site.plan].launches[site.launch][site.call];
         let mut allocations = Vec::new();
-        let mut spans = HashMap::new();
+        let mut ranges = HashMap::new();
         let numbers = launch.arguments.iter().filter(|argument| matches!(argument, Argument::Number(_)));
         for &argument in call.arguments.iter().chain(numbers).chain(&[Argument::Runs(call.dim), Argument::Scratch]) {
-            if !spans.contains_key(&argument) && launch.arguments.contains(&argument) {
-                spans.insert(argument, self.provide(argument, site, memory, &mut allocations)?);
+            if !ranges.contains_key(&argument) && launch.arguments.contains(&argument) {
+                ranges.insert(argument, self.provide(argument, site, memory, &mut allocations)?);
             }
         }
         // Arguments that only other calls of the launch use stay null.
-        let arguments = launch.arguments.iter().map(|argument| spans.get(argument).copied().unwrap_or(Span::number(0)));
+        let arguments =
+            launch.arguments.iter().map(|argument| ranges.get(argument).copied().unwrap_or(DeviceRange::number(0)));
         let first: u32 = launch.blocks[..site.call].iter().sum();
         stream.context().driver.sample_blocks(first..first + launch.blocks[site.call], false);
         // SAFETY: the simulator checks each access, and a copy to ordinary memory is over when its call returns.
@@ -105,7 +108,7 @@ impl SpotChecker {
             modules.launch(launch, arguments.collect()).enqueue(stream)?;
             stream.wait()?;
             for result in site.results {
-                stream.download(spans[result], self.after.of_mut(*result))?;
+                stream.download(ranges[result], self.after.of_mut(*result))?;
             }
         }
         let view = |buffers| Memory { buffers, ..*memory };
@@ -113,7 +116,13 @@ impl SpotChecker {
     }
 
     /// Puts what `argument` points to on the device, in memory that is added to `held`.
-    fn provide(&self, argument: Argument, site: CallSite, memory: &Memory, held: &mut Vec<Allocation>) -> Result<Span> {
+    fn provide(
+        &self,
+        argument: Argument,
+        site: CallSite,
+        memory: &Memory,
+        held: &mut Vec<Allocation>,
+    ) -> Result<DeviceRange> {
         let Simulator { executable, stream, .. } = &self.simulator;
         match argument {
             _ if site.results.contains(&argument) => Allocation::holding(stream, self.before.of(argument), held),
@@ -133,7 +142,7 @@ impl SpotChecker {
             Argument::Table(..) | Argument::Runs(_) => {
                 Allocation::holding(stream, self.tables.table(site.plan, argument), held)
             }
-            Argument::Number(number) => Ok(Span::number(number)),
+            Argument::Number(number) => Ok(DeviceRange::number(number)),
             Argument::Scratch => Allocation::held(stream, self.simulator.code().scratch_bytes.max(1), held),
         }
     }

@@ -9,9 +9,10 @@ use cudarc::driver::sys::{self, CUevent_flags, CUevent_record_flags};
 
 use super::context::{Graph, Owned, Stream};
 use super::driver::call;
-use super::launches::Launch;
+use super::launches::BoundLaunch;
 use crate::error::Result;
 
+/// A graph that runs a segment's launches between events, and the times that it has measured.
 pub(super) struct Stopwatch {
     /// The launches, with an event before each and after the last.
     graph: Graph,
@@ -21,7 +22,7 @@ pub(super) struct Stopwatch {
 }
 
 impl Stopwatch {
-    pub(super) fn new(stream: &Stream, launches: &[Launch]) -> Result<Self> {
+    pub(super) fn new(stream: &Stream, launches: &[BoundLaunch]) -> Result<Self> {
         let event = |_| {
             let mut raw = ptr::null_mut();
             // SAFETY: the pointer is to a local, which then holds a new event.
@@ -31,7 +32,7 @@ impl Stopwatch {
             }
         };
         let events = (0..=launches.len()).map(event).collect::<Result<Vec<_>>>()?;
-        // Any other event would only order the graph's nodes, and could not be read.
+        // Only an external event can be read afterwards. Any other would merely order the graph's nodes.
         let external = CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
         let graph = stream.capture(|| {
             // SAFETY: the events and the stream are alive, and nothing runs during a capture.
@@ -48,7 +49,7 @@ impl Stopwatch {
     /// # Safety
     /// It must be safe to enqueue them.
     pub(super) unsafe fn time(&mut self, stream: &Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         unsafe { stream.replay(&self.graph)? };
         stream.wait()?;
         for (seconds, pair) in self.seconds.iter_mut().zip(self.events.windows(2)) {

@@ -1,4 +1,4 @@
-//! What can go wrong with a GPU or its driver.
+//! The errors of a GPU or its driver.
 
 use cudarc::driver::sys::CUresult;
 use dsc_abi::cuda::Version;
@@ -127,7 +127,7 @@ fn how_to_fit(context: Option<usize>) -> String {
     }
 }
 
-/// What a user can do about a call that gave this result.
+/// Advice for the user about a driver call that gave this `result`.
 pub(crate) fn remedy(result: CUresult) -> &'static str {
     use CUresult::*;
     match result {

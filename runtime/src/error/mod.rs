@@ -1,4 +1,4 @@
-//! What can go wrong in loading or running a compiled model.
+//! The errors of loading and running a compiled model.
 //!
 //! Advice names a setting between backticks, as `max_context` or as `tp = 2, dp = 1`. All errors have the code
 //! `dsc::runtime`, by which a front end knows to put those names in its own terms.

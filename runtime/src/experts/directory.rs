@@ -1,18 +1,18 @@
 //! Decides which experts a pool of fixed size holds, by counts of use that decay.
 
-/// A use counts half once the layer's average expert has been chosen so many more times. Measuring time in that way keeps
-/// counts equally certain, however sparse the routing.
+/// The half-life of a use, measured in how often the layer's average expert has been chosen since. Measuring time in
+/// that way keeps counts equally certain, however sparse the routing.
 const HALF_LIFE: f32 = 16.0;
-/// An expert replaces another only if its count is above this multiple of the other's, and [`LEAD`] more. Experts of
-/// about equal use would otherwise keep changing places.
+/// The factor by which an expert's count must exceed another's, with [`LEAD`] added, to replace it. Experts of about
+/// equal use would otherwise keep changing places.
 const RATIO: f32 = 1.25;
 const LEAD: f32 = 2.0;
 
-/// The routed experts of one layer.
+/// The number and the size of one layer's routed experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LayerShape {
     pub experts: usize,
-    /// The size of the slot that each takes.
+    /// The size of the slot that each expert takes.
     pub bytes: usize,
 }
 
@@ -21,25 +21,25 @@ pub struct LayerShape {
 pub struct Arrival {
     pub layer: usize,
     pub expert: usize,
-    /// Where the slot starts in the pool.
+    /// The offset of the slot in the pool.
     pub offset: usize,
 }
 
-/// The size of a pool of experts, and how well it has served.
+/// The size of a pool of experts, and its hits and misses so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct PoolStatistics {
     pub bytes: u64,
     /// The size of all the experts that it could hold.
     pub all_bytes: u64,
-    /// How often a token has chosen an expert.
+    /// The number of times that a token has chosen an expert.
     pub choices: u64,
-    /// The choices whose expert was in the pool.
+    /// The number of those choices whose expert was in the pool.
     pub hits: u64,
     /// The bytes that have been copied into the pool, not counting a filling at the start.
     pub moved_bytes: u64,
 }
 
-/// Which expert is in which slot of a pool. It touches no memory itself.
+/// The record of which expert is in which slot of a pool. It makes the decisions, and its owner does the copying.
 pub struct Directory {
     layers: Vec<Layer>,
     classes: Vec<SizeClass>,
@@ -52,7 +52,7 @@ struct Layer {
     states: Vec<State>,
 }
 
-/// The slots of one size. Layers differ in that if their encodings do.
+/// The slots of one size. Layers need slots of different sizes if their encodings differ.
 struct SizeClass {
     bytes: usize,
     free: Vec<usize>,
@@ -113,7 +113,7 @@ impl Directory {
         if let Some(&State::At(offset)) = self.layers[layer].states.get(expert) { Some(offset) } else { None }
     }
 
-    /// Counts the `choices` of a step in `layer`. An id that names none of its experts is left out.
+    /// Counts the top-k ids that a step has chosen in `layer`. An id that names none of its experts is left out.
     pub fn record(&mut self, layer: usize, choices: impl Iterator<Item = usize> + Clone) {
         let Layer { uses, states, .. } = &mut self.layers[layer];
         let choices = choices.filter(|&expert| expert < states.len());
@@ -152,9 +152,9 @@ impl Directory {
         })
     }
 
-    /// Finds slots for those of the experts of `layer` that are `needed` now and absent. Each comes with the layer and the
-    /// expert that had to go for it. The pool must have [room for a layer](Self::with_room_for_a_layer), and nothing may be
-    /// arriving.
+    /// Finds slots for the experts of `layer` that are `needed` now and absent. Each arrival comes with the layer and
+    /// the id of any expert that was evicted for it. The pool must have [room for a
+    /// layer](Self::with_room_for_a_layer), and nothing may be arriving.
     pub(crate) fn admit(&mut self, layer: usize, needed: &[bool]) -> Vec<(Arrival, Option<(usize, usize)>)> {
         let is_lacking = |&expert: &usize| needed[expert] && self.offset(layer, expert).is_none();
         let lacking: Vec<usize> = (0..needed.len()).filter(is_lacking).collect();

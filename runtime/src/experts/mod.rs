@@ -14,12 +14,12 @@ pub use self::directory::{Arrival, Directory, LayerShape, PoolStatistics};
 use self::usage::UsageFile;
 use crate::weights::Weights;
 
-/// The pools of experts that a session has.
+/// The statistics of a session's pools of experts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct ExpertStatistics {
-    /// The caches of all its GPUs together, if their host has the experts.
+    /// The caches of all the session's GPUs together, if their host holds the experts.
     pub cached: Option<PoolStatistics>,
-    /// The CPU's memory, if it holds only some experts.
+    /// The CPU's resident pool, if it leaves some experts on disk.
     pub resident: Option<PoolStatistics>,
 }
 
@@ -36,7 +36,8 @@ struct Layer {
 }
 
 impl Experts {
-    /// `layers` has the stacks of each, in order. `room` gives the bytes of a slot that a weight of some size takes.
+    /// Lays out the slots. `layers` lists the stacks of each layer in order, and `room` rounds the size of a weight up
+    /// to what it takes in a slot.
     pub(crate) fn new(executable: &Executable, rank: usize, layers: Vec<&[usize]>, room: fn(usize) -> usize) -> Self {
         let layer = |stacks: &[usize]| {
             let mut end = 0;
@@ -71,7 +72,7 @@ impl Experts {
         stacks.iter().zip(planes).map(|(&stack, (weights, place))| (stack, &weights[..], place.clone()))
     }
 
-    /// Which experts of `layer` are among `ids`.
+    /// A flag for each expert of `layer`, which is set if it is among `ids`.
     pub(crate) fn chosen(&self, layer: usize, ids: impl Iterator<Item = usize>) -> Vec<bool> {
         let mut is_chosen = vec![false; self.planes(layer).map(|(_, weights, _)| weights.len()).min().unwrap_or(0)];
         ids.for_each(|id| is_chosen.get_mut(id).into_iter().for_each(|chosen| *chosen = true));
@@ -79,15 +80,15 @@ impl Experts {
     }
 }
 
-/// A directory whose counts of use outlast the run.
+/// A [`Directory`] whose counts of use are saved to a file, so that the next run starts with the right experts.
 pub(crate) struct Ledger {
     pub(crate) directory: Directory,
     file: Option<UsageFile>,
 }
 
 impl Ledger {
-    /// Gives `directory` the counts that were last saved for these `experts` in the pool called `name`. A pool with no
-    /// name keeps none.
+    /// Loads into `directory` the counts that were last saved for these `experts` in the pool called `name`. A pool
+    /// with no name is neither loaded nor saved.
     pub(crate) fn open(mut directory: Directory, experts: &Experts, weights: &Weights, name: Option<&str>) -> Self {
         let file = weights.usage_folder().zip(name).map(|(folder, name)| {
             let mut key = blake3::Hasher::new();
@@ -99,7 +100,7 @@ impl Ledger {
         Self { directory, file }
     }
 
-    /// Counts the `choices` of a step in `layer`.
+    /// Counts the top-k ids that a step has chosen in `layer`, and saves the counts if that is due.
     pub(crate) fn record(&mut self, layer: usize, choices: &[u8]) {
         self.directory.record(layer, ids(choices));
         if self.file.as_ref().is_some_and(UsageFile::is_due) {

@@ -14,6 +14,7 @@ use crate::artifact::partial;
 /// The time between saves. A server may never end in a way that lets it save.
 const INTERVAL: Duration = Duration::from_secs(60);
 
+/// The file that holds the counts of one pool.
 pub(super) struct UsageFile {
     path: PathBuf,
     /// A hash of what is counted. It keys the file's own hash, so the counts of another model look damaged.
@@ -44,9 +45,8 @@ impl UsageFile {
         self.saved = Instant::now();
         let counts: Vec<u8> = directory.uses().flat_map(|count| count.to_le_bytes()).collect();
         fs::create_dir_all(self.path.parent().expect("it is in a folder"))?;
-        let mut file = partial::beside(&self.path)?;
-        file.write_all(&[blake3::keyed_hash(&self.key, &counts).as_bytes(), &counts[..]].concat())?;
-        file.persist(&self.path).map(drop).map_err(|failure| failure.error)
+        let hash = blake3::keyed_hash(&self.key, &counts);
+        partial::replace(&self.path, |file| file.write_all(&[hash.as_bytes(), &counts[..]].concat()))
     }
 }
 

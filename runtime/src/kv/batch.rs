@@ -1,4 +1,4 @@
-//! Whether the segments of a step can be run.
+//! Checks that the segments of a step fit their sequences and the session's limits.
 
 use dsc_abi::{Entry, Limits};
 
@@ -32,7 +32,7 @@ impl Segment<'_> {
     }
 }
 
-/// Segments that are known to fit a session.
+/// The segments of one step, once they are known to fit the session.
 pub(crate) struct Batch<'a> {
     pub(crate) entry: Entry,
     pub(crate) segments: &'a [Segment<'a>],

@@ -1,4 +1,8 @@
-//! What a sequence's past steps have overwritten or skipped, and so from which positions it can go on.
+//! Tracks what a sequence's past steps have overwritten or skipped, which decides the positions that it can be cut back
+//! to.
+//!
+//! A ring overwrites entries that have left its sliding window, and prefill skips rows that cannot affect any output. A
+//! sequence cannot go on from a position whose next token would need either.
 
 use dsc_abi::executable::Cache;
 
@@ -7,8 +11,9 @@ use crate::error::{Error, Result};
 /// The most gaps that a history records. A step must not allocate, so beyond this the oldest two are merged.
 const MAX_GAPS: usize = 64;
 
+/// The record of one sequence's overwritten and skipped positions.
 pub(crate) struct History {
-    /// The hinted first output: no logits before this position will be asked for.
+    /// The position that the caller has hinted at: no logits before it will be asked for.
     hinted: usize,
     /// The end of the furthest step that was begun. Its writes to rings outlast a failure or a truncation.
     written: usize,
@@ -39,7 +44,8 @@ impl History {
         if outputs > 0 { end - outputs } else { end.max(self.hinted) }
     }
 
-    /// Refuses a next step that needs skipped rows. Only a hint leaves a gap open past the sequence's end.
+    /// Refuses a step whose first output would need rows that were skipped. That can happen only after a hint, which
+    /// leaves a gap that reaches past the sequence's end.
     pub(crate) fn check_first_output(&self, first_output: usize) -> Result<()> {
         match self.gaps.last() {
             Some(gap) if first_output < gap.first_output => {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use dsc_abi::{Entry, Limits, PAGE_POSITIONS};
 
 use super::history::History;
-use super::pages::{BlockHash, Pages};
+use super::pages::{BlockHash, PagePool};
 use super::sequence::{Segment, SequenceId};
 use crate::error::{Error, Result};
 use crate::images::Span;
@@ -17,7 +17,7 @@ use crate::region::{Paging, Region};
 
 const NOT_OPEN: &str = "the sequence is closed, or belongs to another session";
 
-/// When a sequence is given its KV cache pages.
+/// The rule for when a sequence is given its KV cache pages.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PagePolicy {
     /// A sequence takes pages as it grows, from a pool of this size.
@@ -38,10 +38,11 @@ pub(crate) struct KvCacheManager {
     /// The page table, which kernels read as [`dsc_abi::executable::Argument::Pages`]. Each slot has
     /// `pages_per_sequence` entries.
     page_table: Region<u32>,
-    pool: Pages,
+    pool: PagePool,
     policy: PagePolicy,
 }
 
+/// The state of one open sequence.
 #[derive(Clone, Copy, Default)]
 struct Sequence {
     serial: u64,
@@ -54,8 +55,8 @@ struct Sequence {
     sent: usize,
     /// How many of its pages have been offered to the prefix cache, and the block hash of the last.
     published: (usize, BlockHash),
-    /// The block hash of the sequence's latest snapshot, if its next snapshot is to replace that one.
-    passing: Option<BlockHash>,
+    /// The block hash of the sequence's latest snapshot, if that is transient and so is to be replaced by its next.
+    transient: Option<BlockHash>,
 }
 
 impl Sequence {
@@ -72,10 +73,10 @@ impl KvCacheManager {
     pub(crate) fn of_group(group: usize, limits: Limits, policy: PagePolicy) -> Result<Self> {
         let mut page_table = Region::new(limits.pages(), Paging::Small, "the page table")?;
         let pool = match policy {
-            PagePolicy::OnDemand { pages } => Pages::new(pages),
+            PagePolicy::OnDemand { pages } => PagePool::new(pages),
             PagePolicy::Fixed => {
                 page_table.iter_mut().zip(0..).for_each(|(entry, page)| *entry = page);
-                Pages::new(limits.pages())
+                PagePool::new(limits.pages())
             }
         };
         Ok(Self {
@@ -90,8 +91,9 @@ impl KvCacheManager {
         })
     }
 
-    /// A KV cache manager with one sequence, which is taken to hold `length` tokens and has pages for a whole context.
-    pub(crate) fn imagined(limits: Limits, length: usize) -> Result<(Self, SequenceId)> {
+    /// Makes a manager for a synthetic step. Its one sequence counts as holding `length` tokens, and has pages for a
+    /// whole context.
+    pub(crate) fn synthetic(limits: Limits, length: usize) -> Result<(Self, SequenceId)> {
         let mut kv_manager = Self::new(limits, PagePolicy::Fixed)?;
         let id = kv_manager.open()?;
         kv_manager.resize(id, length, limits.max_context);
@@ -179,37 +181,38 @@ impl KvCacheManager {
         self.sequence_mut(id).drafted = length;
     }
 
-    /// Gives an empty sequence so many cached `pages`, found by the block hashes of their `keys`.
+    /// Starts an empty sequence with its first `pages` from the prefix cache, which are found by the block hashes of
+    /// their `keys`.
     pub(crate) fn adopt<'k>(&mut self, id: SequenceId, pages: usize, keys: impl Iterator<Item = &'k [u32]>) {
         let (first, length) = (self.first_page(id), pages * PAGE_POSITIONS);
-        let mut name = BlockHash::default();
+        let mut hash = BlockHash::default();
         for (entry, tokens) in self.page_table[first..][..pages].iter_mut().zip(keys) {
-            name = name.then(tokens);
-            *entry = self.pool.find(name).expect("the tokens have been looked up");
+            hash = hash.then(tokens);
+            *entry = self.pool.find(hash).expect("the tokens have been looked up");
             self.pool.share(*entry);
         }
         let sequence = self.sequence_mut(id);
-        *sequence = Sequence { length, drafted: length, pages, published: (pages, name), ..*sequence };
+        *sequence = Sequence { length, drafted: length, pages, published: (pages, hash), ..*sequence };
     }
 
     /// Registers the sequence's full pages under the block hashes of their `keys`. Returns the hash of the last, if
     /// any of them is new.
     pub(crate) fn publish<'k>(&mut self, id: SequenceId, keys: impl Iterator<Item = &'k [u32]>) -> Option<BlockHash> {
-        let Sequence { length, published: (published, mut name), .. } = self.sequence(id);
+        let Sequence { length, published: (published, mut hash), .. } = self.sequence(id);
         let mut newest = None;
         for (nth, tokens) in (published..length / PAGE_POSITIONS).zip(keys.skip(published)) {
-            name = name.then(tokens);
-            self.pool.name(self.pages(id)[nth], name);
-            (self.sequence_mut(id).published, newest) = ((nth + 1, name), Some(name));
+            hash = hash.then(tokens);
+            self.pool.register(self.pages(id)[nth], hash);
+            (self.sequence_mut(id).published, newest) = ((nth + 1, hash), Some(hash));
         }
         newest
     }
 
-    pub(crate) fn replace_passing(&mut self, id: SequenceId, snapshot: Option<BlockHash>) -> Option<BlockHash> {
-        std::mem::replace(&mut self.sequence_mut(id).passing, snapshot)
+    pub(crate) fn replace_transient(&mut self, id: SequenceId, snapshot: Option<BlockHash>) -> Option<BlockHash> {
+        std::mem::replace(&mut self.sequence_mut(id).transient, snapshot)
     }
 
-    pub(crate) fn pool(&self) -> &Pages {
+    pub(crate) fn pool(&self) -> &PagePool {
         &self.pool
     }
 
@@ -281,7 +284,7 @@ impl KvCacheManager {
         firsts.zip(&self.slots).filter_map(unsent).filter(|entries| !entries.is_empty())
     }
 
-    /// Copies page numbers from rank 0, which alone assigns them.
+    /// Stores page numbers that a follower has received from rank 0, which alone assigns them.
     pub(crate) fn copy_pages(&mut self, start: usize, pages: &[u32]) {
         self.page_table[start..][..pages.len()].copy_from_slice(pages);
     }

@@ -1,4 +1,5 @@
-//! The accounts of the KV cache: sequences, their pages and the snapshots of their rings. Nothing here touches a device.
+//! The bookkeeping of the KV cache: sequences, their pages and the snapshots of their rings. Nothing here touches a
+//! device.
 
 mod batch;
 mod history;

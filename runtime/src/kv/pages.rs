@@ -1,7 +1,7 @@
-//! The pool of KV cache pages: who holds each, and which prefix of tokens it was filled for.
+//! The pool of KV cache pages, which tracks how many sequences hold each and which prefix of tokens it was filled for.
 //!
-//! A page that has a block hash ([`BlockHash`]) is never written again, so any number of sequences may hold it. When none
-//! does, it is idle: it can still be found, until a page is needed and it is the one that has been idle longest.
+//! A page that has a block hash ([`BlockHash`]) is never written again, so any number of sequences may hold it. When
+//! none does, it is idle: the prefix cache can still find it, until it is evicted as the least recently used.
 
 use std::collections::HashMap;
 
@@ -11,8 +11,8 @@ use std::collections::HashMap;
 pub(crate) struct BlockHash(u128);
 
 impl BlockHash {
-    /// The block hash of the next page, which has these tokens. The hash is cryptographic, as tokens come from
-    /// strangers.
+    /// The block hash of the next page, which has these tokens. The hash is cryptographic, so that no client can craft
+    /// a prompt that hits another's pages.
     pub(crate) fn then(self, tokens: &[u32]) -> Self {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&self.0.to_le_bytes());
@@ -25,11 +25,11 @@ impl BlockHash {
 }
 
 /// The allocator of KV cache pages, which also finds them by block hash. Only registering a hash allocates memory.
-pub(crate) struct Pages {
+pub(crate) struct PagePool {
     holders: Vec<u32>,
     /// The bits of each page's block hash, or 0 if it has none. Untouched zeros take no memory.
-    names: Vec<u128>,
-    named: HashMap<BlockHash, u32>,
+    hashes: Vec<u128>,
+    by_hash: HashMap<BlockHash, u32>,
     /// The free pages that have no block hash. The last is taken next, so that memory which has been touched is reused
     /// first.
     blank: Vec<u32>,
@@ -42,12 +42,12 @@ pub(crate) struct Pages {
 const OLDER: usize = 0;
 const NEWER: usize = 1;
 
-impl Pages {
+impl PagePool {
     pub(crate) fn new(count: usize) -> Self {
         let mut neighbours = vec![[0; 2]; count + 1];
         neighbours[count] = [count as u32; 2];
         let blank = (0..count as u32).rev().collect();
-        Self { holders: vec![0; count], names: vec![0; count], named: HashMap::new(), blank, neighbours, idle: 0 }
+        Self { holders: vec![0; count], hashes: vec![0; count], by_hash: HashMap::new(), blank, neighbours, idle: 0 }
     }
 
     /// The number of pages that no sequence holds.
@@ -71,8 +71,8 @@ impl Pages {
         page
     }
 
-    pub(crate) fn find(&self, name: BlockHash) -> Option<u32> {
-        self.named.get(&name).copied()
+    pub(crate) fn find(&self, hash: BlockHash) -> Option<u32> {
+        self.by_hash.get(&hash).copied()
     }
 
     /// Adds a holder to a page that has a block hash.
@@ -99,20 +99,20 @@ impl Pages {
     }
 
     /// Registers a full, held page under a block hash, unless it has a hash already or another held page has this one.
-    pub(crate) fn name(&mut self, page: u32, name: BlockHash) {
+    pub(crate) fn register(&mut self, page: u32, hash: BlockHash) {
         // An idle page with the same hash would be evicted first, and leave a gap before the pages that follow this
         // one.
-        if let Some(twin) = self.find(name).filter(|&twin| !self.is_held(twin) && !self.has_hash(page)) {
+        if let Some(twin) = self.find(hash).filter(|&twin| !self.is_held(twin) && !self.has_hash(page)) {
             self.forget(twin);
             self.blank.push(twin);
         }
-        if !self.has_hash(page) && *self.named.entry(name).or_insert(page) == page {
-            self.names[page as usize] = name.0;
+        if !self.has_hash(page) && *self.by_hash.entry(hash).or_insert(page) == page {
+            self.hashes[page as usize] = hash.0;
         }
     }
 
     pub(crate) fn has_hash(&self, page: u32) -> bool {
-        self.names[page as usize] != 0
+        self.hashes[page as usize] != 0
     }
 
     pub(crate) fn is_held(&self, page: u32) -> bool {
@@ -121,7 +121,7 @@ impl Pages {
 
     fn forget(&mut self, idle: u32) {
         self.wake(idle);
-        self.named.remove(&BlockHash(std::mem::take(&mut self.names[idle as usize])));
+        self.by_hash.remove(&BlockHash(std::mem::take(&mut self.hashes[idle as usize])));
     }
 
     fn wake(&mut self, page: u32) {
@@ -141,24 +141,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_depends_on_every_earlier_token() {
-        let name = |first, second| BlockHash::default().then(&[first]).then(&[second]);
-        assert_eq!(name(1, 2), name(1, 2));
-        assert!(name(1, 2) != name(3, 2) && name(1, 2) != name(1, 3) && name(1, 2) != name(2, 1));
+    fn a_block_hash_depends_on_every_earlier_token() {
+        let hash = |first, second| BlockHash::default().then(&[first]).then(&[second]);
+        assert_eq!(hash(1, 2), hash(1, 2));
+        assert!(hash(1, 2) != hash(3, 2) && hash(1, 2) != hash(1, 3) && hash(1, 2) != hash(2, 1));
     }
 
     #[test]
     fn blank_pages_are_taken_first_and_then_the_longest_idle() {
-        let mut pages = Pages::new(4);
-        let names = [1, 2, 3].map(|token| BlockHash::default().then(&[token]));
+        let mut pages = PagePool::new(4);
+        let hashes = [1, 2, 3].map(|token| BlockHash::default().then(&[token]));
         let [a, b, c, blank] = [(); 4].map(|()| pages.take());
-        [a, b, c].into_iter().zip(names).for_each(|(page, name)| pages.name(page, name));
-        pages.name(blank, names[0]);
+        [a, b, c].into_iter().zip(hashes).for_each(|(page, hash)| pages.register(page, hash));
+        pages.register(blank, hashes[0]);
         [a, b, blank, c].into_iter().for_each(|page| pages.release(page));
         pages.share(a);
         pages.release(a);
         assert_eq!((pages.free(), pages.idle()), (4, 3));
         assert_eq!([(); 3].map(|()| pages.take()), [blank, b, c]);
-        assert_eq!(names.map(|name| pages.find(name)), [Some(a), None, None]);
+        assert_eq!(hashes.map(|hash| pages.find(hash)), [Some(a), None, None]);
     }
 }

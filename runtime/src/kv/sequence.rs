@@ -1,4 +1,4 @@
-//! How callers name a sequence, and the tokens that a step adds to it.
+//! The handle of a sequence, and the segment of tokens that a step adds to it.
 
 /// An open sequence of one [`crate::Session`]. No two that a process opens are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -9,7 +9,7 @@ pub struct SequenceId {
 }
 
 impl SequenceId {
-    /// The group of ranks that holds the sequence.
+    /// The group of ranks (data-parallel replica) that holds the sequence.
     pub fn group(self) -> usize {
         self.group
     }

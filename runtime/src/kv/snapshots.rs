@@ -1,7 +1,7 @@
-//! Snapshots: copies of the sliding windows in a sequence's rings, from which another sequence with the same tokens can
-//! go on.
+//! Snapshots, which are copies of the sliding windows in a sequence's rings. Another sequence with the same tokens can
+//! go on from one.
 //!
-//! They lie in each ring's pool, after the slots.
+//! They lie in each ring's pool, after the sequences' slots.
 
 use std::ops::Range;
 
@@ -17,7 +17,7 @@ pub(crate) struct Snapshots {
 
 #[derive(Clone, Copy, Default)]
 struct Place {
-    name: Option<BlockHash>,
+    hash: Option<BlockHash>,
     last_use: u64,
 }
 
@@ -26,8 +26,8 @@ impl Snapshots {
         Self { places: vec![Place::default(); count], uses: 0 }
     }
 
-    pub(crate) fn find(&self, name: BlockHash) -> Option<usize> {
-        self.places.iter().position(|place| place.name == Some(name))
+    pub(crate) fn find(&self, hash: BlockHash) -> Option<usize> {
+        self.places.iter().position(|place| place.hash == Some(hash))
     }
 
     /// Evicts the least recently used snapshot and returns its place, unless there are no places.
@@ -37,19 +37,19 @@ impl Snapshots {
         Some(oldest)
     }
 
-    pub(crate) fn record_use(&mut self, place: usize, name: BlockHash) {
+    pub(crate) fn record_use(&mut self, place: usize, hash: BlockHash) {
         self.uses += 1;
-        self.places[place] = Place { name: Some(name), last_use: self.uses };
+        self.places[place] = Place { hash: Some(hash), last_use: self.uses };
     }
 
-    pub(crate) fn forget(&mut self, name: BlockHash) {
-        if let Some(place) = self.find(name) {
+    pub(crate) fn forget(&mut self, hash: BlockHash) {
+        if let Some(place) = self.find(hash) {
             self.places[place] = Place::default();
         }
     }
 }
 
-/// Bytes to copy within the pool of one KV cache, or from one pool to another.
+/// A range of bytes to copy within the pool of one KV cache, or from one pool to another.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Move {
     pub(crate) from_cache: usize,
@@ -65,8 +65,8 @@ impl Move {
     }
 }
 
-/// The copies that take a snapshot: they save the sliding windows before position `length` from the rings of `slot`,
-/// one of `slots`, to `place`.
+/// The copies that take a snapshot. They save the sliding windows before position `length` from the rings of `slot` to
+/// the snapshot's `place`. `slots` is the number of sequences' slots, which come first in a pool.
 pub(crate) fn moves(
     caches: &[Cache],
     slots: usize,

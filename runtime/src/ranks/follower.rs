@@ -1,4 +1,4 @@
-//! A follower: any rank other than rank 0, whose orders it carries out.
+//! The loop of a follower, which is any rank other than 0. It carries out the orders that rank 0 sends.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use dsc_kernels::Isa;
 use miette::Diagnostic;
 use serde::{Deserialize, Serialize};
 
-use super::{Link, Order, Readiness};
+use super::{Link, Order, Readiness, World};
 use crate::artifact::fingerprint;
 use crate::backend::{Backend, Portion, Setup};
 use crate::backends;
@@ -29,22 +29,34 @@ pub struct Member {
     pub expert_cache: Option<ExpertBudget>,
 }
 
-/// What rank 0 has compiled for drafting. That depends on its free memory, so a follower cannot work it out.
+/// The drafting that rank 0 has compiled for. That depends on its free memory, so a follower cannot work it out.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Lead {
     pub has_drafter: bool,
     pub max_outputs: usize,
 }
 
+/// The state with which a follower runs steps.
 struct Follower {
     executable: Arc<Executable>,
-    /// Holds a copy of the group's page table. A follower uses nothing else of it.
+    /// The follower's copy of its group's page table. Nothing else of the manager is used.
     kv_manager: KvCacheManager,
     tables: Tables,
     backend: Box<dyn Backend>,
 }
 
-pub(super) fn follow(link: &Link, prepare: impl FnOnce(Lead) -> Result<Member, String>) -> Result<()> {
+/// Runs a follower, which is any rank but 0: it carries out rank 0's orders until that says to stop.
+///
+/// `prepare` is called only once rank 0 has its own model, so a mistake that all ranks share is reported once. Its
+/// failure is reported by rank 0 too. This is not a method of [`World`], because the crate `dsc` re-exports that type
+/// as stable.
+pub fn follow(world: &World, prepare: impl FnOnce(Lead) -> Result<Member, String>) -> Result<()> {
+    world.claim(false)?;
+    follow_over(&Link::in_world(world), prepare)
+}
+
+/// Loads the model, answers rank 0, and then carries out the orders that come over `link`.
+pub(super) fn follow_over(link: &Link, prepare: impl FnOnce(Lead) -> Result<Member, String>) -> Result<()> {
     let Order::Prepare { artifact, lead, weights: identity, limits, shared } = link.receive(0)? else { return Ok(()) };
     let started = prepare(lead).map_err(Readiness::Failed).and_then(|member| {
         let Member { executable, weights, threads, isa, expert_cache } = member;

@@ -1,4 +1,4 @@
-//! Messages between rank 0 and each of the others.
+//! Carries messages between rank 0 and each of the other ranks, over channels or MPI.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 
@@ -6,7 +6,7 @@ use dsc_abi::ParallelConfig;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::World;
+use super::{World, encode};
 use crate::backend::Backend;
 use crate::comm::{Alarm, Connection, LocalRank};
 use crate::error::{Error, Result};
@@ -22,14 +22,11 @@ pub(super) struct Link {
 
 type Channel = (Sender<Vec<u8>>, Receiver<Vec<u8>>);
 
+/// The means by which messages travel.
 enum Carrier {
     /// Channels within one process. Rank 0 has one for each other rank, and each other rank has one to rank 0.
     Threads(Vec<Channel>),
     Processes(World),
-}
-
-pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(message).expect("postcard encodes every message")
 }
 
 impl Link {

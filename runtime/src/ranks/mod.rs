@@ -1,8 +1,8 @@
-//! Several ranks: threads with a GPU each, or processes that an MPI launcher has started.
+//! Runs a model on several ranks, which are threads with a GPU each, or processes that an MPI launcher has started.
 //!
 //! Rank 0 is the [`crate::Session`]. It keeps the KV cache managers of all groups, and sends the others an [`Order`]
-//! for each thing that their devices are to do, so no two ranks can come to differ about a step. Tensors go
-//! through NCCL or MPI.
+//! for each thing that their devices are to do, so no two ranks can come to differ about a step. Tensors go through
+//! NCCL or MPI.
 
 mod follower;
 mod link;
@@ -14,11 +14,11 @@ use std::ops::Range;
 use dsc_abi::{Limits, Pools};
 use serde::{Deserialize, Serialize};
 
-pub use self::follower::{Lead, Member};
+pub use self::follower::{Lead, Member, follow};
 use self::link::Link;
 pub use self::peers::ensure_ranks;
 pub(crate) use self::peers::{Peers, rows_of};
-pub use self::world::{World, follow};
+pub use self::world::World;
 use crate::kv::Move;
 use crate::tables::Step;
 
@@ -55,10 +55,15 @@ enum Order {
     Stop,
 }
 
+/// A follower's answer to [`Order::Prepare`].
 #[derive(Serialize, Deserialize)]
 enum Readiness {
     Ready,
     OtherArtifact,
     OtherWeights,
     Failed(String),
+}
+
+fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(message).expect("postcard encodes every message")
 }

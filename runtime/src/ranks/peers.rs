@@ -1,4 +1,4 @@
-//! The other ranks, as rank 0 sees them.
+//! Rank 0's side of running on several ranks: it starts the followers, sends them orders and gathers their results.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -34,7 +34,7 @@ pub(crate) struct Peers {
 impl Peers {
     /// Tells the other ranks to get ready, if the executable has any. Without a `world`, they are threads with a GPU
     /// each.
-    pub(crate) fn greet(
+    pub(crate) fn start(
         executable: &Arc<Executable>,
         weights: &Arc<Weights>,
         options: &Options,
@@ -120,7 +120,7 @@ impl Peers {
         Ok(())
     }
 
-    /// The samples of all groups, in the order of their segments.
+    /// Merges rank 0's `own` samples with those of the other groups, in the order of their segments.
     pub(crate) fn gather_samples(&self, step: &Step, own: Samples) -> Result<Samples> {
         let mut groups = vec![own];
         for group in 1..self.executable.layout.dp {
@@ -137,7 +137,7 @@ impl Peers {
         self.order(group..group + 1, &Order::Copy(moves.to_vec()))
     }
 
-    /// Some bytes of a KV cache of `group`, which must not be rank 0's.
+    /// Reads some bytes of a KV cache of `group`, which must not be rank 0's.
     pub(crate) fn read(&self, group: usize, cache: usize, bytes: Range<usize>) -> Result<Vec<u8>> {
         self.check()?;
         let rank = group * self.executable.layout.tp;
@@ -169,7 +169,7 @@ impl Peers {
         self.link.alarm.check()
     }
 
-    /// Gives up on all ranks, and returns the first cause.
+    /// Raises the alarm for all ranks, and returns the failure that came first.
     pub(crate) fn fail(&self, error: Error) -> Error {
         self.link.alarm.raise(0, &error)
     }
@@ -194,14 +194,14 @@ impl Drop for Peers {
     }
 }
 
-/// Those of a step's output `rows` that belong to `group`.
+/// The sampling settings in `rows` that are for the output rows of `group`.
 pub(crate) fn rows_of<'a>(group: usize, step: &Step, rows: &'a [Sampling]) -> impl Iterator<Item = &'a Sampling> {
     rows.iter().zip(step.output_groups()).filter(move |&(_, owner)| owner == group).map(|(row, _)| row)
 }
 
 /// Runs a follower on this thread. A failure, or even a panic, raises the alarm, which ends the other ranks' waits.
 fn follow_on_thread(link: &Link, member: Member) {
-    let follow = std::panic::AssertUnwindSafe(|| follower::follow(link, |_| Ok(member)));
+    let follow = std::panic::AssertUnwindSafe(|| follower::follow_over(link, |_| Ok(member)));
     if std::panic::catch_unwind(follow).is_err() {
         link.alarm.raise(link.rank, &Error::Inconsistent { problem: "a rank's thread panicked".to_owned() });
     }

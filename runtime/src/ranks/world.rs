@@ -4,9 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, thread};
 
-use super::follower::{self, Lead, Member};
-use super::link::encode;
-use super::{Link, Order, Readiness};
+use super::{Order, Readiness, encode};
 use crate::comm::{Alarm, Launch, LocalRank, Mpi, after_rank_failure};
 use crate::error::{Error, Result};
 use crate::topology::Topology;
@@ -78,17 +76,8 @@ impl World {
     }
 }
 
-/// Carries out rank 0's orders until it says to stop. It is for any rank but 0.
-///
-/// `prepare` is called only once rank 0 has its own model, so a mistake that all ranks share is reported once. Its
-/// failure is reported by rank 0 too. This is no method, because the crate `dsc` re-exports [`World`] as stable.
-pub fn follow(world: &World, prepare: impl FnOnce(Lead) -> Result<Member, String>) -> Result<()> {
-    world.claim(false)?;
-    follower::follow(&Link::in_world(world), prepare)
-}
-
 impl Drop for Shared {
-    /// A rank that has taken no part must not leave the others waiting for it.
+    /// Tells the other ranks to stop if this one never ran a session, so that they do not wait for it.
     fn drop(&mut self) {
         let Launch { rank, ranks } = self.mpi.launch();
         if *self.is_claimed.get_mut() || thread::panicking() {

@@ -1,8 +1,9 @@
-//! What to do with a row of logits, and what comes of it. Every back end gives the same row the same token.
+//! The settings for sampling a token from a row of logits, and the results. Every back end gives the same row the same
+//! token.
 //!
 //! A draw is a Gumbel-max: the admitted token whose scaled logit plus noise is largest. The noise is a pure function of
-//! the seed, the position and the token id, so a draw depends neither on earlier draws nor on the rest of the batch, and
-//! a last-bit change of a logit seldom changes it.
+//! the seed, the position and the token id, so a draw depends neither on earlier draws nor on the rest of the batch,
+//! and a last-bit change of a logit seldom changes it.
 
 mod sampler;
 #[cfg(test)]
@@ -14,21 +15,22 @@ use serde::{Deserialize, Serialize};
 pub use self::sampler::Sampler;
 use crate::error::{Error, Result};
 
-/// The most rivals whose log-probabilities can be asked for.
+/// The largest number of top tokens whose log-probabilities can be asked for.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
-/// How to get a token from one row of logits. The fields apply in their order. The default is greedy.
+/// The settings for sampling one row of logits. The fields apply in their order. The default is greedy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     /// Asks for the token's log-probability, and for those of this many of the likeliest.
     pub logprobs: Option<usize>,
     /// The token that is known to come next, in which case none is drawn.
     pub given: Option<u32>,
-    /// See [`Adjustment::is_repeated`].
+    /// The factor that penalises the logits of repeated tokens. See [`Adjustment::is_repeated`].
     pub repetition_penalty: f32,
     /// Changes to some of the logits, in ascending order of token.
     pub adjustments: Vec<Adjustment>,
-    /// A bit for each token that may be drawn, from the lowest of the first word on. By default all may.
+    /// A mask with a bit for each token that may be drawn, starting at the lowest bit of the first word. With `None`,
+    /// all may.
     pub allowed: Option<Vec<u32>>,
     /// Divides the logits. 0 is greedy, with ties going to the lower id.
     pub temperature: f32,
@@ -47,19 +49,19 @@ pub struct Adjustment {
     pub token: u32,
     /// Whether the repetition penalty applies, which divides a positive logit and multiplies a negative one.
     pub is_repeated: bool,
-    /// What is added after that.
+    /// The amount that is added to the logit after any penalty.
     pub offset: f32,
 }
 
-/// What one row of logits gave.
+/// The result of sampling one row of logits.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     pub token: u32,
     pub logprobs: Option<Logprobs>,
 }
 
-/// The log-probabilities of a token and its rivals, as the model gave them: before penalties, grammar, temperature and
-/// filters.
+/// The log-probabilities of a token and of the top tokens, as the model gave them: before penalties, grammar,
+/// temperature and filters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Logprobs {
@@ -111,7 +113,7 @@ impl Sampling {
         !self.adjustments.is_empty() || self.allowed.is_some()
     }
 
-    /// Refuses `rows` unless they suit a step with so many `outputs`.
+    /// Refuses `rows` unless there is a valid one for each of a step's `outputs`.
     pub(crate) fn check_all(rows: &[Self], outputs: usize, vocabulary: usize) -> Result<()> {
         let problem = (rows.len() != outputs).then_some("there is not one setting for each output row");
         let problem = problem.or_else(|| rows.iter().find_map(|row| row.problem(vocabulary)));

@@ -1,4 +1,4 @@
-//! Samples on the CPU. Nothing is sorted, and few tokens cost more than a hash.
+//! Samples on the CPU. The vocabulary is never sorted, and most tokens cost at most a hash.
 
 use std::array;
 use std::cmp::Reverse;
@@ -9,7 +9,7 @@ use super::{Adjustment, Logprobs, NonFinite, Sample, Sampling, TokenLogprob, che
 /// The log-probability, relative to the best token's, below which no noise could make a token win.
 const NEGLIGIBLE_LOG_WEIGHT: f32 = -29.0;
 
-/// The logits that are looked at together, so that most need no look of their own.
+/// The number of logits that are tested together, so that most need no test of their own.
 const BLOCK: usize = 64;
 
 /// Samples rows of logits that are on the host. It keeps nothing from row to row but its buffers.
@@ -17,14 +17,15 @@ const BLOCK: usize = 64;
 pub struct Sampler {
     /// A copy of the logits, if they have to be changed.
     altered: Vec<f32>,
-    ranks: Vec<Reverse<Rank>>,
+    keys: Vec<Reverse<SortKey>>,
 }
 
-/// A token's place in a row. Better tokens rank higher, as does the lower id among equals. The two zeros are equal.
+/// A key that orders the tokens of a row. A larger logit has the larger key, as does the lower id among equal logits.
+/// Positive and negative zero are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank(u64);
+struct SortKey(u64);
 
-impl Rank {
+impl SortKey {
     const LOWEST: Self = Self(0);
 
     fn new(logit: f32, id: u32) -> Self {
@@ -47,15 +48,15 @@ impl Sampler {
         check_finite(logits, logits.len())?;
         let token = sampling.given.unwrap_or_else(|| {
             let logits = if sampling.alters_logits() { alter(logits, sampling, &mut self.altered) } else { logits };
-            draw(logits, sampling, position as u32, &mut self.ranks)
+            draw(logits, sampling, position as u32, &mut self.keys)
         });
         let logprobs = sampling.logprobs.map(|count| {
             let best = logits[best_token(logits) as usize];
             let log_mass = logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
             let score = |id: u32| TokenLogprob { id, logprob: logits[id as usize] - best - log_mass };
-            select_best(logits, count, &mut self.ranks);
-            self.ranks.sort_unstable();
-            Logprobs { chosen: score(token), top: self.ranks.iter().map(|rank| score(rank.0.id())).collect() }
+            select_best(logits, count, &mut self.keys);
+            self.keys.sort_unstable();
+            Logprobs { chosen: score(token), top: self.keys.iter().map(|key| score(key.0.id())).collect() }
         });
         Ok(Sample { token, logprobs })
     }
@@ -75,24 +76,24 @@ fn alter<'a>(logits: &[f32], sampling: &Sampling, altered: &'a mut Vec<f32>) -> 
     altered
 }
 
-fn draw(logits: &[f32], sampling: &Sampling, position: u32, ranks: &mut Vec<Reverse<Rank>>) -> u32 {
+fn draw(logits: &[f32], sampling: &Sampling, position: u32, keys: &mut Vec<Reverse<SortKey>>) -> u32 {
     let &Sampling { temperature, top_k, top_p, min_p, seed, .. } = sampling;
     let top = best_token(logits);
     if temperature == 0.0 {
         return top;
     }
     let row = Row { logits, best: logits[top as usize], temperature, stream: hash(hash(seed, 0), position) };
-    let mut floor = Rank::LOWEST;
+    let mut floor = SortKey::LOWEST;
     if (1..logits.len()).contains(&top_k) {
-        floor = select_best(logits, top_k, ranks);
+        floor = select_best(logits, top_k, keys);
     }
     let least_log_weight = min_p.ln().max(NEGLIGIBLE_LOG_WEIGHT);
     let nucleus_mass = (top_p < 1.0).then(|| f64::from(top_p) * row.mass_from(floor));
     loop {
         let winner = row.race(floor, least_log_weight);
-        // A winner within the nucleus would also have won among the nucleus alone. One outside it shows that the
-        // nucleus lies above it, so the race is run again there. That is quicker than finding where the nucleus ends.
-        floor = Rank(Rank::new(logits[winner as usize], winner).0 + 1);
+        // A winner within the top-p nucleus would also have won among the nucleus alone. One outside it shows that the
+        // nucleus lies above it, so the draw is repeated there. That is quicker than finding where the nucleus ends.
+        floor = SortKey(SortKey::new(logits[winner as usize], winner).0 + 1);
         if winner == top || nucleus_mass.is_none_or(|mass| row.mass_from(floor) < mass) {
             return winner;
         }
@@ -114,15 +115,16 @@ impl Row<'_> {
         (logit - self.best) / self.temperature
     }
 
-    fn mass_from(&self, floor: Rank) -> f64 {
-        let ranked =
-            (0..).zip(self.logits).filter(|&(id, &logit)| floor == Rank::LOWEST || Rank::new(logit, id) >= floor);
-        let weighed = ranked.map(|(_, &logit)| self.log_weight(logit));
+    fn mass_from(&self, floor: SortKey) -> f64 {
+        let above =
+            (0..).zip(self.logits).filter(|&(id, &logit)| floor == SortKey::LOWEST || SortKey::new(logit, id) >= floor);
+        let weighed = above.map(|(_, &logit)| self.log_weight(logit));
         weighed.filter(|&log_weight| log_weight >= NEGLIGIBLE_LOG_WEIGHT).map(|it| f64::from(it.exp())).sum()
     }
 
-    /// The token whose log-weight plus Gumbel noise is largest, of those from `floor` up that have the least log-weight.
-    fn race(&self, floor: Rank, least_log_weight: f32) -> u32 {
+    /// The token whose log-weight plus Gumbel noise is largest. Only tokens count whose key is at least `floor`, and
+    /// whose log-weight is at least `least_log_weight`.
+    fn race(&self, floor: SortKey, least_log_weight: f32) -> u32 {
         let (mut winner, mut lead) = (0, f32::MIN);
         for (start, block) in (0..).step_by(BLOCK).zip(self.logits.chunks(BLOCK)) {
             let heaviest = self.log_weight(largest(block));
@@ -135,7 +137,7 @@ impl Row<'_> {
             let Some(most_bits) = u32::MAX.checked_shr(zeros.saturating_sub(1)) else { continue };
             for (id, &logit) in (start..).zip(block) {
                 let bits = (hash(self.stream, id) >> 32) as u32;
-                if bits <= most_bits && Rank::new(logit, id) >= floor && self.log_weight(logit) >= least_log_weight {
+                if bits <= most_bits && SortKey::new(logit, id) >= floor && self.log_weight(logit) >= least_log_weight {
                     let score = self.log_weight(logit) + gumbel(bits);
                     if score > lead {
                         (winner, lead) = (id, score);
@@ -183,26 +185,26 @@ fn best_token(logits: &[f32]) -> u32 {
     best.0
 }
 
-/// Leaves the `count` best tokens in `ranks`, in no order, and returns a rank that only they reach.
-fn select_best(logits: &[f32], count: usize, ranks: &mut Vec<Reverse<Rank>>) -> Rank {
-    ranks.clear();
-    let Some(last) = count.min(logits.len()).checked_sub(1) else { return Rank(u64::MAX) };
-    let cut = |ranks: &mut Vec<Reverse<Rank>>| {
-        let worst = ranks.select_nth_unstable(last).1.0;
-        ranks.truncate(last + 1);
+/// Leaves the keys of the `count` best tokens in `keys`, in no order, and returns a key that only they reach.
+fn select_best(logits: &[f32], count: usize, keys: &mut Vec<Reverse<SortKey>>) -> SortKey {
+    keys.clear();
+    let Some(last) = count.min(logits.len()).checked_sub(1) else { return SortKey(u64::MAX) };
+    let cut = |keys: &mut Vec<Reverse<SortKey>>| {
+        let worst = keys.select_nth_unstable(last).1.0;
+        keys.truncate(last + 1);
         worst
     };
-    let mut floor = Rank::LOWEST;
-    for rank in (0..).zip(logits).map(|(id, &logit)| Rank::new(logit, id)) {
-        if rank >= floor {
-            ranks.push(Reverse(rank));
+    let mut floor = SortKey::LOWEST;
+    for key in (0..).zip(logits).map(|(id, &logit)| SortKey::new(logit, id)) {
+        if key >= floor {
+            keys.push(Reverse(key));
             // Raising the floor on the way turns most of the row away with one comparison.
-            if ranks.len() / 4 > last {
-                floor = cut(ranks);
+            if keys.len() / 4 > last {
+                floor = cut(keys);
             }
         }
     }
-    cut(ranks)
+    cut(keys)
 }
 
 #[cfg(test)]
@@ -221,7 +223,7 @@ mod tests {
             let row = Row { logits: &logits, best: largest(&logits), temperature: 0.7, stream };
             let score = |id: &u32| row.log_weight(logits[*id as usize]) + gumbel((hash(stream, *id) >> 32) as u32);
             let expected = (0..len).rev().max_by(|one, other| score(one).total_cmp(&score(other)));
-            assert_eq!(Some(row.race(Rank::LOWEST, NEGLIGIBLE_LOG_WEIGHT)), expected);
+            assert_eq!(Some(row.race(SortKey::LOWEST, NEGLIGIBLE_LOG_WEIGHT)), expected);
         }
     }
 }

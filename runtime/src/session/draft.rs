@@ -1,5 +1,5 @@
-//! What a drafter needs beside steps of its entry points: a position of its own in each sequence, and the rings through
-//! which entry points hand tensors on.
+//! The session's support for a drafter: its own position in each sequence, and access to the rings through which entry
+//! points pass tensors.
 
 use std::iter;
 use std::ops::Range;
@@ -14,7 +14,7 @@ use crate::kv::{Move, SequenceId};
 /// One sequence's slot in a named ring.
 struct Slot {
     cache: usize,
-    /// Where the slot lies in the ring's pool.
+    /// The slot's range of bytes in the ring's pool.
     bytes: Range<usize>,
     entry_bytes: usize,
 }
@@ -54,7 +54,7 @@ impl Session {
             Some(peers) if sequence.group() > 0 => peers.read(sequence.group(), slot.cache, slot.bytes.clone()),
             _ => self.backend.read(slot.cache, slot.bytes.clone()),
         };
-        let bytes = self.shared_fate(read)?;
+        let bytes = self.propagate_failure(read)?;
         let entries = positions.map(|position| &bytes[slot.offset(position)..][..slot.entry_bytes]);
         Ok(entries.flat_map(|entry| entry.as_chunks().0).map(|&number| f32::from_le_bytes(number)).collect())
     }

@@ -42,8 +42,8 @@ pub struct Session {
     snapshots: Vec<Snapshots>,
     tables: Tables,
     peers: Option<Peers>,
-    encoding: Option<vision::Encoding>,
-    /// When the weights' files are next looked at.
+    tower_progress: Option<vision::TowerProgress>,
+    /// The time at which the weights' files are next checked for changes.
     next_watch: Instant,
     /// The back end of rank 0. It points into the fields above, so none of them may be replaced.
     backend: Box<dyn Backend>,
@@ -86,7 +86,7 @@ impl Session {
         let kv_managers = groups.clone().map(|group| KvCacheManager::of_group(group, options.limits, policy));
         let (kv_managers, tables) =
             (kv_managers.collect::<Result<Vec<_>>>()?, Tables::new(&executable, options.limits, 0)?);
-        let mut peers = Peers::greet(&executable, &weights, &options, world)?;
+        let mut peers = Peers::start(&executable, &weights, &options, world)?;
         let local = peers.as_ref().map_or(LocalRank::ALONE, Peers::local);
         let mut backend = backends::start(Setup {
             executable: &executable,
@@ -106,7 +106,7 @@ impl Session {
             snapshots,
             tables,
             peers,
-            encoding: None,
+            tower_progress: None,
             next_watch: Instant::now(),
             backend,
         })
@@ -132,12 +132,13 @@ impl Session {
         self.backend.name()
     }
 
-    /// The pools of experts of rank 0, and how often they have had the chosen ones.
+    /// The sizes and hit counts of rank 0's pools of experts.
     pub fn expert_statistics(&self) -> ExpertStatistics {
         self.backend.expert_statistics()
     }
 
-    /// Loads CUDA code for which this session's stands in. The two must have the same plans.
+    /// Loads CUDA code on the simulator, to check it against this session's steps. Both executables must have the same
+    /// plans.
     pub fn spot_checker(&self, executable: Arc<Executable>) -> Result<SpotChecker> {
         SpotChecker::new(executable, &self.executable, &self.weights, &self.options)
     }
@@ -169,7 +170,7 @@ impl Session {
         Ok(())
     }
 
-    /// Gives up this session's threads for those of `other`, if both have as many. Their steps then take turns.
+    /// Makes this session use the threads of `other`, if both have the same number. Their steps then take turns.
     pub fn share_threads_of(&mut self, other: &mut Self) {
         if self.options.threads == other.options.threads
             && let Some((own, shared)) = self.backend.team().zip(other.backend.team())
@@ -240,7 +241,7 @@ impl Session {
     }
 
     /// Passes a failure of the device on to any other ranks, which it would leave waiting in the middle of a step.
-    fn shared_fate<T>(&self, outcome: Result<T>) -> Result<T> {
+    fn propagate_failure<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| match &self.peers {
             Some(peers) => peers.fail(error),
             None => error,

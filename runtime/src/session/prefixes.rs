@@ -13,7 +13,8 @@ use super::Session;
 use crate::error::Result;
 use crate::kv::{BlockHash, Move, Segment, SequenceId, snapshots};
 
-/// How much of a prompt the prefix cache has. The prompt's last token never counts, as only a step gives logits.
+/// The result of looking up a prompt in the prefix cache. The prompt's last token never counts as cached, as only a
+/// step gives logits.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Hit {
     /// The number of tokens that need not be computed again.
@@ -22,10 +23,10 @@ pub struct Hit {
     pub known: usize,
     /// How many of the reused tokens' pages are held by open sequences already.
     pub held_pages: usize,
-    name: BlockHash,
+    hash: BlockHash,
 }
 
-/// How long a snapshot is to be kept.
+/// The lifetime of a snapshot.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Snapshot {
     Lasting,
@@ -39,17 +40,17 @@ impl Session {
         self.executable.caches.iter().any(|cache| matches!(cache, Cache::Ring { window: 2.., .. }))
     }
 
-    /// How much of `prompt` the prefix cache of a group has.
+    /// Looks up how much of `prompt` the prefix cache of a group has.
     pub fn look_up(&self, group: usize, prompt: &[u32]) -> Hit {
         let (pool, needs_snapshot) = (self.kv_managers[group].pool(), self.has_rings());
-        let (mut hit, mut name, mut held_pages) = (Hit::default(), BlockHash::default(), 0);
+        let (mut hit, mut hash, mut held_pages) = (Hit::default(), BlockHash::default(), 0);
         for tokens in self.page_keys(prompt).take(prompt.len().saturating_sub(1) / PAGE_POSITIONS) {
-            name = name.then(tokens);
-            let Some(page) = pool.find(name) else { break };
+            hash = hash.then(tokens);
+            let Some(page) = pool.find(hash) else { break };
             hit.known += PAGE_POSITIONS;
             held_pages += usize::from(pool.is_held(page));
-            if !needs_snapshot || self.snapshots[group].find(name).is_some() {
-                hit = Hit { reused: hit.known, held_pages, name, ..hit };
+            if !needs_snapshot || self.snapshots[group].find(hash).is_some() {
+                hit = Hit { reused: hit.known, held_pages, hash, ..hit };
             }
         }
         hit
@@ -61,8 +62,8 @@ impl Session {
         let executable = Arc::clone(&self.executable);
         let keys = self.page_keys(prompt);
         self.kv_managers[group].adopt(sequence, hit.reused / PAGE_POSITIONS, keys);
-        if let Some(place) = self.snapshots[group].find(hit.name) {
-            self.snapshots[group].record_use(place, hit.name);
+        if let Some(place) = self.snapshots[group].find(hit.hash) {
+            self.snapshots[group].record_use(place, hit.hash);
             // The rings hold nothing from before the snapshot's sliding window.
             self.kv_managers[group].history_mut(sequence).record_skip(0, hit.reused);
             let (slots, slot) = (self.options.limits.max_batch, self.kv_managers[group].slot(sequence));
@@ -82,24 +83,24 @@ impl Session {
         }
         let (group, executable) = (sequence.group(), Arc::clone(&self.executable));
         let keys = self.page_keys(tokens);
-        let Some(name) = self.kv_managers[group].publish(sequence, keys) else { return Ok(()) };
+        let Some(hash) = self.kv_managers[group].publish(sequence, keys) else { return Ok(()) };
         let length = self.length(sequence) / PAGE_POSITIONS * PAGE_POSITIONS;
         let can_go_on = || self.kv_managers[group].history(sequence).check_cut(length, &self.executable.caches).is_ok();
         if snapshot.is_none() || !self.has_rings() || !can_go_on() {
             return Ok(());
         }
-        if let Some(place) = self.snapshots[group].find(name) {
-            self.snapshots[group].record_use(place, name);
+        if let Some(place) = self.snapshots[group].find(hash) {
+            self.snapshots[group].record_use(place, hash);
             return Ok(());
         }
-        let passing = (snapshot == Some(Snapshot::Passing)).then_some(name);
-        if let Some(outdated) = self.kv_managers[group].replace_passing(sequence, passing) {
+        let transient = (snapshot == Some(Snapshot::Passing)).then_some(hash);
+        if let Some(outdated) = self.kv_managers[group].replace_transient(sequence, transient) {
             self.snapshots[group].forget(outdated);
         }
         let Some(place) = self.snapshots[group].vacate() else { return Ok(()) };
         let (slots, slot) = (self.options.limits.max_batch, self.kv_managers[group].slot(sequence));
         self.copy(group, snapshots::moves(&executable.caches, slots, slot, place, length))?;
-        self.snapshots[group].record_use(place, name);
+        self.snapshots[group].record_use(place, hash);
         Ok(())
     }
 
@@ -118,8 +119,8 @@ impl Session {
         self.kv_managers[group].check_pages(Entry::Main, segments).is_ok()
     }
 
-    /// For each full page of `tokens`, those that its entries depend on beside the earlier pages'. A drafter's entry for
-    /// the page's last position may depend on the token after it.
+    /// The key of each full page of `tokens`: the tokens that its entries depend on, apart from those of earlier pages.
+    /// That may include the token after the page, which a drafter's entry for the last position reads.
     fn page_keys<'t>(&self, tokens: &'t [u32]) -> impl Iterator<Item = &'t [u32]> + use<'t> {
         let lookahead = self.executable.drafter.map_or(0, NativeDrafter::lookahead);
         tokens.windows(PAGE_POSITIONS + lookahead).step_by(PAGE_POSITIONS)
@@ -131,6 +132,6 @@ impl Session {
         let moves: Vec<Move> = moves.collect();
         peers.copy(group, &moves)?;
         let copied = if group == 0 { self.backend.copy(&mut moves.into_iter()) } else { Ok(()) };
-        self.shared_fate(copied)
+        self.propagate_failure(copied)
     }
 }

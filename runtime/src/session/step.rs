@@ -37,7 +37,8 @@ impl Session {
         Ok(self.logits(plan, &batch))
     }
 
-    /// Like [`Self::step`], but samples each output row where its logits are, as the one of `rows` in its place says.
+    /// Like [`Self::step`], but samples each output row on the device that has its logits. `rows` has the settings for
+    /// each.
     ///
     /// On a GPU it is one graph launch. While each step feeds back the tokens of the last, for the same sequences and
     /// with the same settings, nothing is sent to the device, and only the samples come from it.
@@ -90,7 +91,7 @@ impl Session {
                 if flow.is_continue() {
                     flow = observe(launch, &session.memory(plan, launch)?);
                 }
-                // Other ranks would wait for the rest of the step.
+                // With other ranks, the step has to run to its end, as they would otherwise wait for ever.
                 if flow.is_break() && session.peers.is_none() {
                     return Ok(flow);
                 }
@@ -147,8 +148,8 @@ impl Session {
         outcome.map(drop)
     }
 
-    /// Fails if the weights' files have been written to. A model may have hundreds, so looking at them is held to a
-    /// hundredth of the time.
+    /// Fails if the weights' files have been written to. A model may have hundreds, so the checks are spaced to take
+    /// about a hundredth of the time.
     pub(super) fn watch_weights(&mut self) -> Result<()> {
         let start = Instant::now();
         if start >= self.next_watch {
@@ -165,34 +166,39 @@ impl Session {
             .map_or(Ok(()), |peers| peers.start_step(plan, self.tables.step(), &self.kv_managers, sampling))?;
         let sent = self.backend.send_pages(self.kv_managers[0].page_table(), &mut self.kv_managers[0].unsent_pages());
         let sent = sent.and_then(|()| self.backend.supply_step(&self.executable.plans[plan], &self.tables));
-        self.shared_fate(sent)?;
+        self.propagate_failure(sent)?;
         self.kv_managers.iter_mut().for_each(KvCacheManager::record_sent);
         Ok(())
     }
 
+    /// Has the back end run a `portion` of a plan, and passes a failure on to the other ranks.
+    ///
     /// # Safety
-    /// See [`crate::backend::Backend::run`].
+    /// The conditions of [`crate::backend::Backend::run`] must hold.
     pub(super) unsafe fn run(&mut self, plan: usize, portion: Portion) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         let outcome = unsafe { self.backend.run(plan, portion, &self.tables) };
-        self.shared_fate(outcome)
+        self.propagate_failure(outcome)
     }
 
+    /// Runs a whole plan, and gathers the samples of all groups.
+    ///
     /// # Safety
-    /// See [`crate::backend::Backend::run_sampling`], but `rows` are those of all groups.
+    /// The conditions of [`crate::backend::Backend::run_sampling`] must hold, with `rows` covering the output rows of
+    /// all groups.
     unsafe fn run_sampling(&mut self, plan: usize, rows: &[Sampling]) -> Result<Vec<Sample>> {
         let own: Cow<[Sampling]> = match self.tables.count(TokenDim::Outputs) == rows.len() {
             true => rows.into(),
             false => rows_of(0, self.tables.step(), rows).cloned().collect(),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller meets this function's conditions, which cover those of the calls.
         let outcome = unsafe {
             match own.is_empty() {
                 true => self.backend.run(plan, Portion::Whole, &self.tables).map(|()| Ok(Vec::new())),
                 false => self.backend.run_sampling(plan, &self.tables, &own),
             }
         };
-        let samples = self.shared_fate(outcome)?;
+        let samples = self.propagate_failure(outcome)?;
         Ok(match &self.peers {
             Some(peers) => peers.gather_samples(self.tables.step(), samples)??,
             None => samples?,
@@ -203,7 +209,7 @@ impl Session {
     fn check_logits(&mut self, plan: usize, batch: &Batch<'_>) -> Result<()> {
         let own = self.tables.count(TokenDim::Outputs);
         let fetched = self.backend.fetch_logits(plan, own);
-        self.shared_fate(fetched)?;
+        self.propagate_failure(fetched)?;
         if let Some(peers) = self.peers.as_mut().filter(|_| own < batch.outputs) {
             peers.gather_logits(self.tables.step(), self.backend.logits(plan, own))?;
         }

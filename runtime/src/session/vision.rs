@@ -17,7 +17,7 @@ use crate::kv::SequenceId;
 
 /// The tower's progress through an image.
 #[derive(Clone, Copy)]
-pub(super) struct Encoding {
+pub(super) struct TowerProgress {
     patches: Grid,
     next_launch: usize,
 }
@@ -33,22 +33,23 @@ impl Session {
     pub fn begin_encoding(&mut self, pixels: Pixels<'_>) -> Result<()> {
         let (tower, plan) = self.tower()?;
         let patches = pixels.patches(tower)?;
-        self.encoding = None;
+        self.tower_progress = None;
         for (input, bytes) in pixels.inputs(tower, patches) {
             let supplied = self.backend.supply(&self.executable.plans[plan], input, 0, &bytes);
-            self.shared_fate(supplied)?;
+            self.propagate_failure(supplied)?;
         }
-        self.encoding = Some(Encoding { patches, next_launch: 0 });
+        self.tower_progress = Some(TowerProgress { patches, next_launch: 0 });
         Ok(())
     }
 
-    /// Runs as many of the tower's launches as take about so many `operations`, and at least one. Gives the embeddings
-    /// after the last. An error ends the encoding.
+    /// Runs the tower's next launches, as many as take about this many `operations` and at least one. After the last,
+    /// it returns the embeddings. An error ends the encoding.
     ///
     /// # Panics
     /// If no encoding has been begun, or it has ended.
     pub fn continue_encoding(&mut self, operations: f64) -> Result<Option<Embeddings>> {
-        let Encoding { patches, next_launch: first } = self.encoding.take().expect("an encoding is under way");
+        let TowerProgress { patches, next_launch: first } =
+            self.tower_progress.take().expect("an encoding is under way");
         let plan = self.resume_encoding(patches)?;
         let launches = self.executable.plans[plan].launches.len();
         let share = operations / self.tower_operations(patches);
@@ -62,7 +63,7 @@ impl Session {
             }
         }
         if end < launches {
-            self.encoding = Some(Encoding { patches, next_launch: end });
+            self.tower_progress = Some(TowerProgress { patches, next_launch: end });
             return Ok(None);
         }
         self.embeddings(patches).map(Some)
@@ -75,7 +76,7 @@ impl Session {
         observe: &mut dyn FnMut(usize, &Memory<'_>) -> ControlFlow<()>,
     ) -> Result<()> {
         self.begin_encoding(pixels)?;
-        let Encoding { patches, .. } = self.encoding.take().expect("it has just been begun");
+        let TowerProgress { patches, .. } = self.tower_progress.take().expect("it has just been begun");
         let plan = self.resume_encoding(patches)?;
         for launch in 0..self.executable.plans[plan].launches.len() {
             // SAFETY: the tables describe an image that fits the plan, and its launches run in order.
@@ -124,7 +125,8 @@ impl Session {
         let (tower, plan) = self.tower()?;
         let (cells, start) = (tower.cells(patches), self.executable.plans[plan].logits_offset());
         let read = self.backend.read_arena(start..start + cells.count() * tower.width * size_of::<f32>());
-        let numbers = Vec::from_iter(self.shared_fate(read)?.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)));
+        let numbers =
+            Vec::from_iter(self.propagate_failure(read)?.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)));
         match numbers.iter().all(|number| number.is_finite()) {
             true => Ok(Embeddings { cells, numbers }),
             false => Err(Error::NonFiniteEmbeddings),

@@ -1,4 +1,4 @@
-//! Where a segment lies in its sequence, and which of its tokens each token dimension takes.
+//! Describes where a segment lies in its sequence, and which of its tokens each token dimension takes.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::kv::{KvCacheManager, Segment};
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Extent {
     pub(crate) group: usize,
-    /// The position of its first token.
+    /// The position of the segment's first token.
     pub(crate) start: usize,
     pub(crate) len: usize,
     pub(crate) outputs: usize,

@@ -1,4 +1,4 @@
-//! Which token dimensions and tables a plan uses.
+//! Works out which token dimensions and tables a plan uses, and where each table lies.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
@@ -6,13 +6,13 @@ use std::hash::Hash;
 use dsc_abi::executable::{Argument, Code, Executable, Field, Plan};
 use dsc_abi::{Entry, Limits, TokenDim};
 
-/// Every table starts at a multiple of this many entries.
+/// The alignment of each table, in entries.
 const ALIGNMENT: usize = 64 / size_of::<i32>();
 
 /// The token dimensions and tables of one plan, in the order in which [`super::Tables`] holds them.
 ///
 /// The tables that differ between one decode step and the next come first: those of tokens, then those of positions.
-pub(crate) struct Layout {
+pub(crate) struct TableLayout {
     pub(crate) entry: Entry,
     pub(crate) dims: Vec<TokenDim>,
     /// The tables, each an [`Argument::Table`] or an [`Argument::Runs`].
@@ -31,7 +31,7 @@ pub(crate) struct Layout {
 const SAMPLING_TABLES: [Argument; 2] =
     [Argument::Table(TokenDim::Outputs, Field::Position), Argument::Runs(TokenDim::Outputs)];
 
-impl Layout {
+impl TableLayout {
     /// The table layout of each plan.
     pub(crate) fn all(executable: &Executable, limits: Limits) -> Vec<Self> {
         let layout = |(number, plan): (usize, &Plan)| {
@@ -102,7 +102,7 @@ pub(crate) fn runs_len(sequences: usize) -> usize {
     sequences.saturating_add(3)
 }
 
-/// What becomes of a table from one decode step to the next.
+/// How a table changes from one decode step to the next.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Decoding {
     TakesToken,

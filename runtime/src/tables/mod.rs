@@ -11,21 +11,21 @@ use dsc_abi::{Entry, Limits, TokenDim};
 use serde::{Deserialize, Serialize};
 
 use self::extent::Extent;
-use self::layout::Layout;
+use self::layout::TableLayout;
 pub(crate) use self::layout::runs_len;
 use crate::error::Result;
 use crate::images::{Embeddings, Span};
 use crate::kv::{KvCacheManager, Segment};
 use crate::region::{Paging, Region};
 
-/// All that any rank has to know of a step.
+/// The description of a step that every rank is sent.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Step {
     /// The extent of each segment.
     pub(crate) extents: Vec<Extent>,
     /// The tokens of all segments, one segment after another.
     tokens: Vec<u32>,
-    /// The embeddings of its image positions.
+    /// The embeddings of the positions that lie in images.
     embedded: Vec<EmbeddedRows>,
 }
 
@@ -43,7 +43,8 @@ impl Step {
         self.extents.iter().flat_map(|extent| std::iter::repeat_n(extent.group, extent.outputs))
     }
 
-    /// Marks the positions of the latest segment that lie in `span`, and takes their embeddings.
+    /// Replaces the tokens of the latest segment that lie in an image's `span` by their markers, and records their
+    /// embeddings.
     fn merge(&mut self, span: &Span, vocabulary: usize) {
         let Some(&Extent { group, start, len, .. }) = self.extents.last() else { return };
         let Embeddings { cells, numbers } = &*span.embeddings;
@@ -82,25 +83,30 @@ impl Step {
 /// The memory for the tables of any one plan. Plans take turns in it, so a table's address depends on the plan.
 pub(crate) struct Tables {
     /// The table layout of each plan.
-    layouts: Vec<Layout>,
+    layouts: Vec<TableLayout>,
     entries: Region<i32>,
     /// The group of the rank whose kernels read the tables.
     group: usize,
     vocabulary: usize,
     step: Step,
-    /// For each token dimension: the first row of each segment, and then the number of rows.
+    /// The row bounds of each token dimension: the first row of each segment, and then the number of rows.
     bounds: Vec<Vec<usize>>,
 }
 
 /// The size in bytes of the entries of [`Tables`].
 pub(crate) fn table_bytes(executable: &Executable, limits: Limits) -> usize {
-    Layout::all(executable, limits).iter().map(Layout::entries).max().unwrap_or(0).saturating_mul(size_of::<i32>())
+    TableLayout::all(executable, limits)
+        .iter()
+        .map(TableLayout::entries)
+        .max()
+        .unwrap_or(0)
+        .saturating_mul(size_of::<i32>())
 }
 
 impl Tables {
     pub(crate) fn new(executable: &Executable, limits: Limits, group: usize) -> Result<Self> {
         let groups = executable.layout.dp;
-        let layouts = Layout::all(executable, limits);
+        let layouts = TableLayout::all(executable, limits);
         let dims = layouts.iter().map(|layout| layout.dims.len()).max().unwrap_or(0);
         Ok(Self {
             layouts,
@@ -116,7 +122,7 @@ impl Tables {
         })
     }
 
-    pub(crate) fn layout(&self, plan: usize) -> &Layout {
+    pub(crate) fn layout(&self, plan: usize) -> &TableLayout {
         &self.layouts[plan]
     }
 
@@ -185,7 +191,7 @@ impl Tables {
         self.describe(plan);
     }
 
-    /// Fills the tables for the vision tower, whose tokens are so many `patches` and whose outputs are so many `cells`.
+    /// Fills the tables for the vision tower, whose tokens are an image's `patches` and whose outputs are its `cells`.
     pub(crate) fn fill_for_image(&mut self, plan: usize, patches: usize, cells: usize) {
         let (group, first_output) = (self.group, patches - cells);
         self.step.clear();
@@ -213,6 +219,7 @@ impl Tables {
         self.describe(plan);
     }
 
+    /// Fills the bounds and the tables of `plan` from the current step.
     fn describe(&mut self, plan: usize) {
         let (layout, segments) = (&self.layouts[plan], |dim| self.step.segments(dim, self.group));
         for (&dim, bounds) in layout.dims.iter().zip(&mut self.bounds) {
@@ -227,7 +234,7 @@ impl Tables {
             let lens = |dim| segments(dim).map(move |(extent, _)| extent.tokens_in(dim).len());
             match argument {
                 Argument::Table(dim, field) => fill_table(table, dim, field, segments(dim)),
-                // Nothing tells the sequences of pooled rows apart.
+                // Rows that are gathered from all groups form one run, since no kernel tells their sequences apart.
                 Argument::Runs(dim @ TokenDim::Pooled(_)) => fill_runs(table, [lens(dim).sum()]),
                 Argument::Runs(dim) => fill_runs(table, lens(dim)),
                 _ => unreachable!("a layout lists only tables"),
@@ -245,6 +252,8 @@ impl Tables {
     }
 }
 
+/// Writes an [`Argument::Runs`] table: the number of rows, the number of runs, the first row of each run, and the
+/// number of rows again.
 fn fill_runs(table: &mut [i32], lens: impl IntoIterator<Item = usize>) {
     let (mut rows, mut runs) = (0, 0);
     for len in lens.into_iter().filter(|&len| len > 0) {

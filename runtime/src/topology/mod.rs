@@ -17,19 +17,20 @@ use std::thread;
 pub(crate) use self::mask::Mask;
 pub(crate) use self::placement::{NodeThreads, Pin, Placement, Sharing};
 
-/// Up to this many cores, SMT siblings get threads too. So few cores cannot saturate memory, and a second thread keeps
-/// more loads in flight. With more, siblings only share their core's arithmetic and caches, and lengthen barriers.
+/// The number of cores up to which SMT siblings get threads too. So few cores cannot saturate memory, and a second
+/// thread keeps more loads in flight. With more, siblings only share their core's arithmetic and caches, and lengthen
+/// barriers.
 const FEW_CORES: usize = 4;
 
-/// Efficiency cores get threads only if there are more than this many for each performance core. Every launch waits for
-/// its slowest work item, so they pay only where they are most of the machine.
+/// The number of efficiency cores for each performance core above which they get threads. Every launch waits for its
+/// slowest work item, so they pay only where they are most of the machine.
 const EFFICIENCY_CORES_THAT_PAY: usize = 2;
 
 /// The part of this machine that the calling thread may use. Where the system does not tell, each CPU counts as a core
 /// of one node.
 #[derive(Clone, Debug)]
 pub struct Topology {
-    /// At least one core, in order of node and then of cache.
+    /// The cores, in order of node and then of cache. There is at least one.
     cores: Vec<Core>,
     /// How many threads can run at once, which a cgroup's quota may make fewer than the CPUs.
     parallelism: usize,
@@ -38,9 +39,9 @@ pub struct Topology {
 
 #[derive(Clone, Debug)]
 struct Core {
-    /// Those of the core's CPUs that may be used.
+    /// The core's CPUs that the process may use.
     cpus: Mask,
-    /// The nearest node whose memory may be used. Either all cores have one, or none has: on a machine with one node.
+    /// The nearest node whose memory may be used. On a machine with one node it is `None` for every core.
     node: Option<Node>,
     /// The lowest CPU that shares the core's L3 cache, if it shares one.
     cache: Option<usize>,

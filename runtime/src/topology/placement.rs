@@ -12,7 +12,8 @@ use super::{Core, Mask, Node, Topology, by_node, cpus_of};
 /// The most threads in a cluster.
 const CLUSTER_THREADS: usize = 8;
 
-/// A team with fewer threads for each node is left to the scheduler, as it would gain no bandwidth by spreading.
+/// The fewest threads for each node at which a team is pinned. A smaller team is left to the scheduler, as it would
+/// gain no bandwidth by spreading.
 const LEAST_THREADS_PER_NODE: usize = 2;
 
 /// Where each thread of a team runs. Threads are numbered node by node, and within a node cluster by cluster.
@@ -20,7 +21,7 @@ const LEAST_THREADS_PER_NODE: usize = 2;
 pub(crate) struct Placement {
     /// The threads of each node. A team that is left to the scheduler has one entry.
     pub(crate) nodes: Vec<NodeThreads>,
-    /// For each thread, its pin if it has one.
+    /// The pin of each thread, if it has one.
     pub(crate) pins: Vec<Option<Pin>>,
 }
 
@@ -30,15 +31,16 @@ pub(crate) struct NodeThreads {
     /// The node that should hold what these threads read, if the machine has several.
     pub(crate) memory: Option<Node>,
     pub(crate) threads: Range<usize>,
-    /// The same threads in clusters: a few that share an L3 cache, and so exchange cache lines cheaply.
+    /// The node's threads divided into clusters, each of a few that share an L3 cache and so exchange cache lines
+    /// cheaply.
     pub(crate) clusters: Vec<Range<usize>>,
 }
 
-/// Where a thread should run, for as long as other programs leave room there.
+/// The CPUs on which a thread should run, for as long as other programs leave room there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Pin {
     pub(crate) cpus: Mask,
-    /// The pin holds only while the machine has at most this many runnable threads. A thread that shares a core with a
+    /// The number of runnable threads on the machine above which the pin is lifted. A thread that shares a core with a
     /// busy SMT sibling never waits for a CPU, so nothing else would tell it that other cores are idle.
     pub(crate) max_runnable: Option<usize>,
 }

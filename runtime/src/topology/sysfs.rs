@@ -62,8 +62,8 @@ impl Files<'_> {
         self.list(&format!("{}/shared_cpu_list", folder(levels.position(|level| level == 3)?)))
     }
 
-    /// Intel's efficiency cores have a performance monitor of their own. Arm's state a capacity, and count as such if
-    /// that is less than half of the best core's.
+    /// The efficiency cores among the `allowed` CPUs. Intel's are listed as a performance monitor of their own. Arm's
+    /// cores state a capacity, and count if that is less than half of the best core's.
     fn efficiency_cpus(&self, allowed: Mask) -> Mask {
         self.list("sys/devices/cpu_atom/cpus").unwrap_or_else(|| {
             let capacity = |cpu| Some((cpu, self.number::<u32>(&format!("{CPUS}/cpu{cpu}/cpu_capacity"))?));

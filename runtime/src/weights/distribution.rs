@@ -1,7 +1,4 @@
 //! The distributions that the elements of random weights are drawn from.
-//!
-//! The distribution of a tensor's elements. They are independent, so any range of draws that starts at a whole element
-//! is as good as another.
 
 use dsc_abi::cpu::Storage;
 use dsc_abi::encoding::Code;
@@ -9,6 +6,8 @@ use dsc_abi::executable::{Role, Weight};
 use dsc_abi::{Dtype, Encoding};
 use half::{bf16, f16};
 
+/// The distribution of a tensor's elements. They are independent, so any range of draws that starts at a whole element
+/// is as good as another.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Distribution {
     Uniform {
@@ -16,7 +15,8 @@ pub(super) enum Distribution {
         centre: f32,
         radius: f32,
     },
-    /// The codes of an encoded weight, with the scale of each block if that lies among them.
+    /// Random codes of an encoded weight. The number is the scale of each block, for encodings that keep it among the
+    /// codes.
     Codes(Encoding, f32),
     /// One-byte scales: `lowest`, plus one at even odds, plus one more with a chance of `chance` in 2^15.
     Exponents {

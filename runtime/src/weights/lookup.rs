@@ -1,4 +1,4 @@
-//! Finds a weight table's tensors in a checkpoint, by their headers alone.
+//! Finds the tensors of a weight table in a checkpoint, and checks their types and shapes without reading their data.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use dsc_checkpoint::{Checkpoint, Tensor, TensorId};
 
 use crate::error::{Error, Result};
 
-/// Where the entries of a weight table lie in a checkpoint.
+/// The tensors of a checkpoint that hold the entries of a weight table, and their packings.
 pub(super) struct Located {
     /// The tensor of each entry, unless that is supplied.
     pub(super) tensors: Vec<Option<TensorId>>,
@@ -62,7 +62,7 @@ fn find_all(
         let id = checkpoint.find(&weight.name).ok_or_else(missing)?;
         let tensor = checkpoint.tensor(id);
         let shape = expected_shape(weight, tensor);
-        // A file cannot say how much of a last block is padding, so it has none.
+        // A GGUF file cannot say how much of a row's last block is padding, so rows must be whole blocks.
         let is_padded =
             matches!(tensor.dtype, Dtype::Block(it) if weight.shape.last().is_some_and(|len| len % it.block_len() > 0));
         let fits = !is_padded && weight.dtypes().contains(tensor.dtype) && tensor.shape == shape;
@@ -71,7 +71,8 @@ fn find_all(
     table.iter().map(|weight| (weight.role != Role::Supplied).then(|| find(weight)).transpose()).collect()
 }
 
-/// A tensor's type and shape. Blocks are counted in numbers, as GGUF's tools do, and give rows of `row_len` if that is known.
+/// Describes a tensor's type and shape for an error. The rows of a block encoding are counted in numbers, as GGUF's
+/// tools do, or are given as `row_len` if that is known.
 fn described(dtype: &Dtype, shape: &[usize], row_len: Option<usize>) -> String {
     let mut shape = shape.to_vec();
     if let (Dtype::Block(encoding), Some(len)) = (dtype, shape.last_mut()) {

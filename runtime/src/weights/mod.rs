@@ -1,4 +1,5 @@
-//! The bytes behind an executable's weight table.
+//! The weights of a model: the bytes for each entry of an executable's weight table, from a checkpoint or generated at
+//! random.
 
 mod distribution;
 mod lookup;
@@ -38,7 +39,7 @@ const LARGE_TABLE_BYTES: usize = 1 << 30;
 /// Each constructor takes the names and bytes of [`Role::Supplied`] weights, and ignores any that the table lacks.
 pub struct Weights {
     table: Arc<[Weight]>,
-    /// For each entry, its bytes if the caller gave them. The source has all others.
+    /// The bytes of each entry that the caller supplied. The source has all the others.
     supplied: Arc<[Option<Vec<u8>>]>,
     source: Arc<Source>,
     /// A hash of the source, if the caller has one.
@@ -49,15 +50,15 @@ pub struct Weights {
     packings: Packings,
     /// The rank that these weights are for, as a little-endian i32 that kernels can read.
     rank: [u8; 4],
-    /// For each entry that cannot be used where it lies, a copy of the rank's part, once something needs it.
+    /// A copy of the rank's shard of each entry that cannot be used where it lies. It is made when it is first needed.
     gathered: Vec<OnceLock<Vec<u8>>>,
-    /// Where counts of the experts' uses are kept between runs.
+    /// The folder in which counts of the experts' uses are kept between runs.
     usage_folder: Option<PathBuf>,
     /// A back end's copy of these weights on each device, for as long as any session uses it.
     pub(crate) uploaded: Mutex<BTreeMap<usize, Weak<dyn Any + Send + Sync>>>,
 }
 
-/// What tells one rank's weights from another's.
+/// The hashes by which ranks check that they have the same weights.
 #[derive(Clone, Copy, Debug, serde::Deserialize, serde::Serialize)]
 pub(crate) struct Identity {
     sample: [u8; 32],
@@ -70,6 +71,7 @@ impl Identity {
     }
 }
 
+/// The memory that holds the tensors which were not supplied.
 enum Source {
     Checkpoint { checkpoint: Checkpoint, tensors: Vec<Option<TensorId>> },
     Random(RandomWeights),
@@ -134,7 +136,7 @@ impl Weights {
         Ok(Self::new(table, supplied, Source::Random(RandomWeights::new(table, &random)?), random.packings))
     }
 
-    /// The same weights in other packings. Each tensor whose packing changes is copied when it is first used.
+    /// Returns these weights in other packings. Each tensor whose packing changes is copied when it is first used.
     pub fn repacked(self, packings: Packings) -> Self {
         Self { packings, ..self.for_rank(self.rank()) }
     }
@@ -144,7 +146,8 @@ impl Weights {
         &self.packings
     }
 
-    /// The rank's part of the table's entry `index`, or all of one that is not cut. It need not be aligned.
+    /// The rank's shard of the table's entry `index`, or the whole entry if it is not sharded. The bytes need not be
+    /// aligned.
     pub fn bytes(&self, index: usize) -> &[u8] {
         let runs = self.runs(index);
         runs.as_slice().unwrap_or_else(|| self.gathered[index].get_or_init(|| runs.to_vec()))
@@ -224,7 +227,7 @@ impl Weights {
         Identity { sample: self.sample(), digest: self.digest }
     }
 
-    /// A hash of a few bytes of a few tensors.
+    /// A hash of a few bytes of a few tensors, which tells most models apart without reading them.
     pub(crate) fn sample(&self) -> [u8; 32] {
         const TENSORS: usize = 64;
         const BYTES: usize = 64;
@@ -240,7 +243,7 @@ impl Weights {
         hasher.finalize().into()
     }
 
-    /// The same tensors, for another rank.
+    /// Returns a view of these tensors for another rank.
     pub(crate) fn for_rank(&self, rank: usize) -> Self {
         let (table, supplied, source) = (self.table.clone(), self.supplied.clone(), self.source.clone());
         let (found, packings) = (self.found.clone(), self.packings.clone());
@@ -268,8 +271,8 @@ impl Weights {
         stack.iter().copied().filter(|&index| self.table[index].is_held_by(self.rank()))
     }
 
-    /// Whether the rank holds the entry `index`, and steps read all of it. They read only a few rows of a table, and
-    /// some tables are far larger than any memory.
+    /// Whether the rank holds the entry `index`, and steps read all of it. They read only a few rows of a lookup table,
+    /// and some of those are far larger than any memory.
     pub(crate) fn is_read_whole(&self, index: usize) -> bool {
         self.table[index].is_held_by(self.rank()) && owner(&self.table[index], &self.table).role != Role::Table
     }

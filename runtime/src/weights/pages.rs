@@ -1,11 +1,11 @@
-//! System calls that change which physical pages are behind some addresses, and never what those hold.
+//! System calls that change which physical pages are behind some addresses, and never their contents.
 //!
 //! A refusal changes only speed, so none is reported. Systems other than Linux refuse everything.
 
 use std::ffi::c_int;
 use std::ops::Range;
 
-/// What `madvise` can be told, with Linux's numbers. The `libc` crate lacks some of them for some C libraries.
+/// A piece of advice for `madvise`, by Linux's number. The `libc` crate lacks some of these for some C libraries.
 #[derive(Clone, Copy)]
 pub(super) enum Advice {
     /// Use huge pages for whatever is paged in from now on. A file is then read in huge pages too.
@@ -32,7 +32,7 @@ pub(super) fn advise(addresses: Range<usize>, advice: Advice) -> bool {
     cfg!(target_os = "linux") && unsafe { libc::madvise(addresses.start as _, addresses.len(), advice as c_int) } == 0
 }
 
-/// Those of the pages at these addresses that are mapped, and lie in another node than `node`.
+/// Filters the addresses of `pages` down to those that are mapped and lie outside `node`.
 pub(super) fn outside(node: usize, pages: impl Iterator<Item = usize>) -> Vec<usize> {
     let pages: Vec<usize> = pages.collect();
     let homes = move_pages(&pages, None).unwrap_or_default();
@@ -50,7 +50,8 @@ pub(super) fn move_to(node: usize, pages: &[usize]) {
     }
 }
 
-/// Moves pages if there is a `target`. Returns for each its node, or a negative error number.
+/// Moves pages to the `target` node, or only queries them if there is none. Returns each page's node, or a negative
+/// error number.
 #[cfg(target_os = "linux")]
 fn move_pages(pages: &[usize], target: Option<usize>) -> Option<Vec<c_int>> {
     const MPOL_MF_MOVE: c_int = 1 << 1;

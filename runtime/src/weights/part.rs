@@ -1,4 +1,4 @@
-//! Where in a tensor a rank's shard lies.
+//! Finds a rank's shard within a tensor, and copies it out where it cannot be used in place.
 
 use dsc_abi::executable::{Part, Weight};
 use dsc_abi::{Packing, PlaneShape};
@@ -20,7 +20,7 @@ impl<'a> From<&'a [u8]> for Runs<'a> {
 }
 
 impl<'a> Runs<'a> {
-    /// A rank's part of a valid `weight`, unless the cut divides a group of rows that `packing` keeps together.
+    /// A rank's shard of a valid `weight`, or `None` if the cut divides a group of rows that `packing` keeps together.
     pub(super) fn of_rank(whole: &'a [u8], weight: &Weight, packing: Packing, rank: usize) -> Option<Self> {
         let Part::Cut { axis, parts } = weight.part else { return Some(whole.into()) };
         let (rows, group) = (weight.plane_shape().rows, packing.group_rows());
@@ -47,7 +47,7 @@ impl<'a> Runs<'a> {
         all
     }
 
-    /// Copies the sequence from `start` on.
+    /// Fills `target` with the view's bytes from offset `start` on.
     pub(crate) fn copy(self, mut start: usize, mut target: &mut [u8]) {
         while !target.is_empty() {
             let (run, within) = (start / self.len, start % self.len);
@@ -58,7 +58,7 @@ impl<'a> Runs<'a> {
     }
 }
 
-/// A copy of a rank's part of a valid `weight`, taken from one packing into another.
+/// Copies a rank's shard of a valid `weight` from one packing into another.
 pub(super) fn repacked(whole: &[u8], weight: &Weight, [from, to]: [Packing; 2], rank: usize) -> Vec<u8> {
     let shape = weight.plane_shape();
     let mut parts = [1, 1];

@@ -1,15 +1,14 @@
-//! Random weights, for running a model without its checkpoint.
+//! Generates random weights, for running a model without its checkpoint.
 //!
-//! Every tensor is a window on a pool of draws, which it has to itself unless tensors share. Each piece of a pool has a
-//! generator of its own, so the values do not depend on which thread fills it.
+//! Every tensor is a window on a pool of random draws. It has the pool to itself unless the weights overlap. Each piece
+//! of a pool has a generator of its own, so the values do not depend on which thread fills it.
 
 use std::ops::Range;
-use std::sync::Mutex;
-use std::thread;
 
 use dsc_abi::Packings;
 use dsc_abi::executable::{Role, Weight};
 use memmap2::{Mmap, MmapMut};
+use rayon::iter::{IntoParallelIterator, ParallelBridge, ParallelIterator};
 
 use super::distribution::Distribution;
 use super::pages::{self, Advice};
@@ -24,13 +23,13 @@ const POOL_ALIGNMENT: usize = 64;
 /// The elements that a thread fills at a time.
 const PIECE_ELEMENTS: usize = 1 << 20;
 
-/// Tensors up to this size never share a pool.
+/// The size up to which a tensor never shares a pool.
 const SMALL_BYTES: usize = 64 << 10;
 
 /// The offset from one window on a pool to the next. It gives as little alignment as a real checkpoint does.
 const WINDOW_STEP: usize = 8;
 
-/// How random weights are generated.
+/// The settings for generating random weights.
 #[derive(Clone, Debug, Default)]
 pub struct Random {
     pub seed: u64,
@@ -46,11 +45,11 @@ pub struct Random {
 
 /// The random tensors of a whole weight table.
 pub(super) struct RandomWeights {
-    /// Holds all pools that do not repeat.
+    /// The mapping that holds all pools that do not repeat.
     common: MmapMut,
     /// Where the memory of each pool is.
     homes: Vec<Home>,
-    /// For each tensor: its pool, and its bytes within that.
+    /// The pool of each tensor, and its range of bytes within that.
     windows: Vec<(usize, Range<usize>)>,
 }
 
@@ -59,6 +58,7 @@ enum Home {
     Repeating(Mmap),
 }
 
+/// A run of random draws, on which one or more tensors are windows.
 struct Pool<'a> {
     /// The first weight in the pool, whose label seeds it.
     first: &'a Weight,
@@ -67,7 +67,7 @@ struct Pool<'a> {
     windows: usize,
 }
 
-/// What tensors must have in common to share a pool.
+/// The properties that tensors must have in common to share a pool.
 #[derive(Clone, Copy, PartialEq)]
 struct Kind {
     distribution: Distribution,
@@ -77,8 +77,12 @@ struct Kind {
 }
 
 impl RandomWeights {
-    /// The table must be valid.
+    /// Generates the tensors of `table`, which must be valid.
     pub(super) fn new(table: &[Weight], random: &Random) -> Result<Self> {
+        host::with_thread_pool(usize::MAX, || Self::generate(table, random))?
+    }
+
+    fn generate(table: &[Weight], random: &Random) -> Result<Self> {
         let (seed, (pools, windows)) = (random.seed, lay_out(table, random));
         let needed = pools.iter().map(Pool::memory_bytes).fold(0, usize::saturating_add);
         if let Some(available) = host::available_memory().filter(|&available| available < needed as u64) {
@@ -91,7 +95,8 @@ impl RandomWeights {
         let (mut homes, mut pieces, mut rest) = (Vec::new(), Vec::new(), &mut common[..]);
         for pool in &pools {
             if let Some(period) = pool.period() {
-                let mapping = repeat::map(pool.bytes, period, |bytes| fill_in_parallel(pool.pieces(bytes), seed));
+                let fill = |bytes: &mut [u8]| pool.pieces(bytes).par_bridge().for_each(|piece| piece.fill(seed));
+                let mapping = repeat::map(pool.bytes, period, fill);
                 let refused = |cause| Error::MappingRefused { purpose: PURPOSE, bytes: pool.bytes, cause };
                 homes.push(Home::Repeating(mapping.map_err(refused)?));
             } else {
@@ -100,16 +105,16 @@ impl RandomWeights {
                 pieces.extend(pool.pieces(&mut padded[..pool.bytes]));
             }
         }
-        fill_in_parallel(pieces.into_iter(), seed);
+        pieces.into_par_iter().for_each(|piece| piece.fill(seed));
         // Any bytes are a matrix in any packing, so those that other tensors share can stay as they were drawn.
         let (mut rest, mut planes) = (&mut common[..], Vec::new());
         for pool in pools.iter().filter(|_| !random.overlaps) {
             let padded = rest.split_off_mut(..pool.memory_bytes()).expect("the mapping has room for every pool");
             planes.push((pool.first, &mut padded[..pool.bytes]));
         }
-        in_parallel(planes.into_iter(), |(weight, plane)| {
-            random.packings.of(weight.format).pack(plane, weight.plane_shape())
-        });
+        planes
+            .into_par_iter()
+            .for_each(|(weight, plane)| random.packings.of(weight.format).pack(plane, weight.plane_shape()));
         Ok(Self { common, homes, windows })
     }
 
@@ -164,6 +169,7 @@ impl Pool<'_> {
     }
 }
 
+/// The part of a pool that one thread fills at a time.
 struct Piece<'a> {
     pool: &'a Pool<'a>,
     /// The piece's index within its pool.
@@ -191,21 +197,4 @@ fn piece_bytes(weight: &Weight) -> usize {
         (Some(encoding), Role::Plain | Role::Table | Role::Supplied) => encoding.geometry().code_bytes(PIECE_ELEMENTS),
         (None, _) | (_, Role::Scales(_)) => PIECE_ELEMENTS * weight.plane_shape().word_bytes,
     }
-}
-
-fn fill_in_parallel<'a>(pieces: impl Iterator<Item = Piece<'a>> + Send, seed: u64) {
-    in_parallel(pieces, |piece| piece.fill(seed));
-}
-
-fn in_parallel<T>(jobs: impl Iterator<Item = T> + Send, run: impl Fn(T) + Sync) {
-    let queue = Mutex::new(jobs);
-    let next = || queue.lock().expect("taking a piece does not panic").next();
-    let work = || std::iter::from_fn(next).for_each(&run);
-    thread::scope(|scope| {
-        for _ in 1..host::parallelism() {
-            // If a thread cannot start, the others take its pieces.
-            let _ = thread::Builder::new().spawn_scoped(scope, work);
-        }
-        work();
-    });
 }

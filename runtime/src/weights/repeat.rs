@@ -1,4 +1,4 @@
-//! A long range of addresses that shows the same memory over and over.
+//! Maps the same memory over and over into a long range of addresses, so that a huge random table takes little of it.
 
 use std::fs::File;
 use std::io;
@@ -11,12 +11,13 @@ const GRAIN: usize = 64 << 10;
 
 const SHORTEST_PERIOD: usize = 64 << 20;
 
-/// Each repeat is a mapping, and a process may have only some tens of thousands.
+/// The most repeats of one range. Each is a mapping, and a process may have only some tens of thousands.
 const MAX_REPEATS: usize = 4096;
 
-/// After how many bytes a range of `len` should repeat, if it is long enough to gain by that.
+/// The number of bytes after which a range of `len` should repeat, if it is long enough to gain by that.
 ///
-/// The period divides no power of two, so an offset that has lost its upper bits leads to other bytes.
+/// The period divides no power of two, so an offset that has wrongly lost its upper bits leads to other bytes, and a
+/// check notices.
 pub(super) fn period(len: usize) -> Option<usize> {
     let period = (SHORTEST_PERIOD.max(len / MAX_REPEATS).div_ceil(GRAIN) | 1) * GRAIN;
     (period < len).then_some(period)
@@ -28,7 +29,8 @@ pub(super) fn map(len: usize, period: usize, fill: impl FnOnce(&mut [u8])) -> io
     file.set_len(period as u64)?;
     // SAFETY: the file has no name, so nothing else can change it.
     fill(&mut unsafe { MmapMut::map_mut(&file)? });
-    // SAFETY: as above. What lies past the file's end is replaced before anyone can read it.
+    // SAFETY: the file has no name, so nothing else can change it. What lies past its end is replaced before anyone can
+    // read it.
     let whole = unsafe { MmapOptions::new().len(len).map(&file)? };
     for start in (period..len).step_by(period) {
         let (address, bytes) = (whole.as_ptr().wrapping_add(start).cast_mut().cast(), period.min(len - start));

@@ -1,4 +1,4 @@
-//! Which memory the CPU's weights lie in: each node's part in that node, and in huge pages where they fit.
+//! Places a CPU's weights in physical memory: each NUMA node's part in that node, and in huge pages where they fit.
 //!
 //! Nothing is copied. The weights stay in the page cache, at their addresses, and the kernel exchanges the pages.
 
@@ -12,7 +12,7 @@ use super::touch_pages;
 use crate::threads::Team;
 use crate::topology::{NodeThreads, Placement};
 
-/// Advice splits a mapping, and a process may have only some tens of thousands.
+/// The most ranges that are given advice. Each splits a mapping, and a process may have only some tens of thousands.
 const MAX_ADVISED_RANGES: usize = 4096;
 
 /// The most time for joining small pages into huge ones. The next start goes on where this one stopped.
@@ -76,7 +76,7 @@ pub(crate) fn distribute(weights: &[&[u8]], placement: &Placement, team: &mut Te
     });
 }
 
-/// What one node should hold. Its threads take the pieces in turn, in each of two passes.
+/// The pieces of the weights that one node should hold. Its threads take them in turn, in each of two passes.
 struct Share<'a> {
     node: usize,
     /// The pieces in order of address, which suits a disk.
@@ -149,8 +149,8 @@ fn pages_of(piece: &[u8]) -> impl DoubleEndedIterator<Item = usize> {
     (start.next_multiple_of(page_bytes())..end).step_by(page_bytes())
 }
 
-/// The ranges of aligned pages of `huge_bytes` that `ranges` cover together, if gaps of less than a small page count as
-/// covered.
+/// The aligned huge pages of `huge_bytes` that lie wholly within `ranges`, as ranges of addresses. Gaps of less than a
+/// small page count as covered.
 fn whole_huge_pages(mut ranges: Vec<Range<usize>>, huge_bytes: usize) -> Vec<Range<usize>> {
     ranges.sort_by_key(|range| range.start);
     ranges.dedup_by(|next, run| {

@@ -1,4 +1,4 @@
-//! The experts that a GPU borrows from its host: a cache of the most used, through which a long step also streams.
+//! A GPU's cache of experts that its host holds. It keeps the most used, and a long step streams the others through it.
 
 use std::collections::BTreeSet;
 use std::iter;
@@ -7,36 +7,37 @@ use std::sync::Arc;
 use dsc_abi::executable::Routing;
 
 use super::cache_size::{borrowed_experts, directory, must_match_replicas};
-use super::context::{Span, Stream};
+use super::context::{DeviceRange, Stream};
 use super::launches::Binder;
 use super::memory::Allocation;
 use super::mover::Mover;
 use super::placement::Place;
-use super::upload::{Stages, upload_into};
+use super::upload::{Staging, upload_into};
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::experts::{Arrival, Directory, Experts, Ledger, PoolStatistics, ids};
 use crate::options::Options;
 use crate::weights::Weights;
 
-/// The most experts that are on their way at a time. Their slots serve no step meanwhile.
+/// The most experts that are being copied to the cache at a time. Their slots serve no step meanwhile.
 const MOST_ARRIVING: usize = 8;
 
-pub(super) struct Borrowed {
-    /// It is dropped first, as it may be writing to the cache.
+/// The device memory that holds cached experts, with the record of which are there.
+pub(super) struct ExpertCache {
+    /// The thread that copies experts in the background. It is dropped first, as it may be writing to the cache.
     mover: Option<Mover>,
     arriving: Vec<Arrival>,
     cache: Allocation,
-    /// The buffers that experts go through when they are waited for.
-    stages: Stages,
+    /// The staging buffers for experts that a step has to wait for.
+    staging: Staging,
     /// The table of addresses of each stack.
-    tables: Vec<Span>,
+    tables: Vec<DeviceRange>,
     experts: Experts,
     ledger: Ledger,
     weights: Arc<Weights>,
 }
 
-impl Borrowed {
+impl ExpertCache {
     /// Fills a cache of up to `bytes` with the experts that earlier runs have used most.
     pub(super) fn new(
         stream: &Stream,
@@ -55,7 +56,7 @@ impl Borrowed {
         let mut this = Self {
             mover: moves.then(|| Mover::start(stream.context(), Arc::clone(weights), options)).transpose()?,
             arriving: Vec::new(),
-            stages: Stages::new(stream, cache.span())?,
+            staging: Staging::new(stream, cache.range())?,
             cache,
             tables: placement.fixed.stacks.iter().map(|place| binder.fixed(place)).collect(),
             ledger: Ledger::open(directory, &experts, weights, (!must_match_replicas(executable)).then_some("cached")),
@@ -72,21 +73,21 @@ impl Borrowed {
         self.ledger.directory.statistics()
     }
 
-    /// Lets the experts that have arrived serve, and sends for the next. It waits for nothing. The device must be idle,
-    /// between two steps.
+    /// Puts the experts that have been copied into service, and starts to copy the next. It waits for nothing. The
+    /// device must be idle, between two steps.
     pub(super) fn exchange(&mut self, stream: &Stream) -> Result<()> {
         self.receive(stream, false)?;
         let Some(mover) = self.mover.as_ref().filter(|_| self.arriving.is_empty()) else { return Ok(()) };
         self.arriving.extend(iter::from_fn(|| self.ledger.directory.promote()).take(MOST_ARRIVING));
         if !self.arriving.is_empty() {
-            let target = |(weight, place): (usize, Place)| (weight, self.cache.span().part(place.start, place.len()));
+            let target = |(weight, place): (usize, Place)| (weight, self.cache.range().part(place.start, place.len()));
             // SAFETY: the cache outlives the mover, and no step is given an expert until it has arrived.
             unsafe { mover.order(self.places(&self.arriving).into_iter().map(target).collect()) };
         }
         Ok(())
     }
 
-    /// Counts the `choices`, and gives the test of whether the cache has an expert of that layer.
+    /// Counts the top-k ids in `choices`, and returns a test of whether the cache has an expert of that layer.
     pub(super) fn consult(&mut self, routing: &Routing, choices: &[u8]) -> impl Fn(usize) -> bool + use<'_> {
         let layer = self.experts.layer_of(routing);
         self.ledger.record(layer, choices);
@@ -94,7 +95,8 @@ impl Borrowed {
         move |expert| directory.offset(layer, expert).is_some()
     }
 
-    /// See [`dsc_abi::executable::Transfer::Stream`]. The device must be idle.
+    /// Uploads the chosen experts that the cache lacks, for [`dsc_abi::executable::Transfer::Stream`]. The device must
+    /// be idle.
     pub(super) fn stream(
         &mut self,
         stream: &Stream,
@@ -107,14 +109,14 @@ impl Borrowed {
         self.ledger.record(layer, choices);
         let admitted = self.ledger.directory.admit(layer, &self.experts.chosen(layer, ids(choices)));
         let arrivals: Vec<Arrival> = admitted.into_iter().map(|(arrival, _)| arrival).collect();
-        // What the host has on disk goes through its memory, where it may be already.
+        // Experts that the host keeps on disk are read through its resident pool, which may have them already.
         let lacking: Vec<u8> = arrivals.iter().flat_map(|arrival| (arrival.expert as u32).to_le_bytes()).collect();
         let host = host.map(|host| host.load_chosen(routing, &lacking).map(|()| &*host)).transpose();
         let outcome = host.and_then(|host| self.upload(stream, &arrivals, host, false));
         self.settle(stream, &arrivals, outcome)
     }
 
-    /// Takes in the experts that the mover has finished with. Only if it `waits` is that all of them.
+    /// Puts the experts that the mover was copying into service, if it has finished. With `waits`, it waits for that.
     fn receive(&mut self, stream: &Stream, waits: bool) -> Result<()> {
         let outcome = self.mover.as_ref().filter(|_| !self.arriving.is_empty()).and_then(|mover| mover.outcome(waits));
         let Some(outcome) = outcome else { return Ok(()) };
@@ -122,7 +124,7 @@ impl Borrowed {
         self.settle(stream, &arrivals, outcome)
     }
 
-    /// Lets `arrivals` serve, if that is the `outcome` of copying them.
+    /// Puts `arrivals` into service if the `outcome` of copying them is a success, and otherwise frees their slots.
     fn settle(&mut self, stream: &Stream, arrivals: &[Arrival], outcome: Result<()>) -> Result<()> {
         let enter = if outcome.is_ok() { Directory::arrive } else { Directory::abandon };
         arrivals.iter().for_each(|&arrival| enter(&mut self.ledger.directory, arrival));
@@ -134,10 +136,10 @@ impl Borrowed {
         let source =
             |weight| host.and_then(|host| host.resident(weight)).map_or_else(|| self.weights.runs(weight), Into::into);
         let pieces = self.places(arrivals).into_iter().map(|(weight, place)| (place, source(weight))).collect();
-        upload_into(stream, pieces, self.cache.span(), &mut self.stages, show_progress)
+        upload_into(stream, pieces, self.cache.range(), &mut self.staging, show_progress)
     }
 
-    /// The weights of these experts, each with its place in their pool.
+    /// The index of each weight of the `arrivals`, with its range of bytes in the cache.
     fn places(&self, arrivals: &[Arrival]) -> Vec<(usize, Place)> {
         let of_expert = |&Arrival { layer, expert, offset }: &Arrival| {
             self.experts.planes(layer).map(move |(_, all, place)| {
@@ -154,7 +156,7 @@ impl Borrowed {
         self.experts.planes(layer).filter(|(_, all, _)| !all.is_empty()).try_for_each(|(stack, all, place)| {
             let offset = |expert| self.ledger.directory.offset(layer, expert).unwrap_or(0) + place.start;
             let table: Vec<u64> =
-                (0..all.len()).map(|expert| self.cache.span().address + offset(expert) as u64).collect();
+                (0..all.len()).map(|expert| self.cache.range().address + offset(expert) as u64).collect();
             // SAFETY: a copy from ordinary memory has read it when its call returns.
             unsafe { stream.upload(&table, self.tables[stack]) }
         })
