@@ -23,12 +23,13 @@ use crate::{Compiled, Error, Notify, Options, Result};
 
 const CACHE_LINE: usize = 64;
 
-/// The tensors at the end of an artifact.
+/// The weights and tokenizer files that follow the code in a `.dsc` file.
 pub(crate) struct Bundle {
     pub(crate) path: PathBuf,
     pub(crate) tensors: Bundled,
     notify: Notify,
-    /// The verdict on the checksum, so that a run reads the file at most once even if it has no cache.
+    /// The result of verifying the checksum. It is kept so that a run reads the file at most once, even if there is no
+    /// cache to record it in.
     is_intact: OnceLock<bool>,
 }
 
@@ -95,7 +96,7 @@ pub(crate) fn save(
     }
     tensors.extend(texts.iter().map(|(name, bytes)| (*name, (Dtype::U8, vec![bytes.len()], Contents::Text(bytes)))));
     let mut tensors = Vec::from_iter(tensors);
-    // The format allows no gaps, so tensors that would misalign the rest come last.
+    // The safetensors format allows no padding, so tensors whose sizes would misalign the rest come last.
     tensors.sort_by_key(|(_, (dtype, shape, _))| {
         let bytes = shape.iter().product::<usize>() * dtype.bytes().expect("dsc writes known types");
         CACHE_LINE >> bytes.trailing_zeros().min(CACHE_LINE.ilog2())
@@ -122,7 +123,7 @@ pub(crate) fn save(
     }
 
     let folder = path.parent().filter(|dir| dir.is_dir()).unwrap_or(Path::new("."));
-    // What a killed attempt has left may be all that fills the disk.
+    // The partial file of a killed attempt may be what fills the disk, so it goes before the room is checked.
     partial::clear_leftovers(folder);
     ensure_room(folder, listing.data_bytes())?;
     let mut checksum = None;

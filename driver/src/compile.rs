@@ -1,4 +1,4 @@
-//! The compiler's stages in order, from a program to an executable or to the text of one stage.
+//! Runs the compiler's stages in order, from a program to an executable or to the text of one stage.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -7,17 +7,19 @@ use std::sync::Arc;
 use dsc_abi::Limits;
 use dsc_abi::executable::Executable;
 use dsc_codegen::cpu;
-use dsc_codegen::cuda::{self, NoNvrtc, Nvrtc, Slowdown};
+use dsc_codegen::cuda::{self, Nvrtc, Slowdown};
 use dsc_ir::{Encoding, Format, Products, Program};
 use dsc_kernels::Isa;
 use dsc_models::manifest::{Activations, CacheFormat, WeightFormat};
 use dsc_models::{Architecture, Formats, Found, Settings};
-use dsc_passes::{BadDebugInfo, DebugInfo, Form, InputRounding, Passes, Planned, Tuning};
+use dsc_passes::{DebugInfo, Form, InputRounding, Passes, Planned, Tuning};
 use serde::{Deserialize, Serialize};
 
+pub use crate::error::CompileError;
 use crate::{Chips, Target};
 
-/// The parts of a recipe that decide the executable, beside the program. A program that no model made needs only these.
+/// All that the compiler needs beside a program. These are the parts of a model's recipe that do not shape the program
+/// itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CompileOptions<'t> {
     pub target: Target,
@@ -51,60 +53,26 @@ pub enum Stage {
     Ptx,
 }
 
-/// A program that cannot be compiled.
-#[derive(Debug, thiserror::Error, miette::Diagnostic)]
-pub enum CompileError {
-    #[error(transparent)]
-    #[diagnostic(help("{PLEASE_REPORT}"))]
-    Passes(#[from] dsc_passes::Error),
-    #[error(transparent)]
-    #[diagnostic(help("{PLEASE_REPORT}"))]
-    Codegen(dsc_codegen::Error),
-    #[error(transparent)]
-    #[diagnostic(help(
-        "install it with `pip install nvidia-cuda-nvrtc==13.0.88`, or for a driver before 580 with `pip install \
-         nvidia-cuda-nvrtc-cu12==12.8.93`, or set DSC_NVRTC to the library or its folder; a .dsc file that was compiled \
-         elsewhere runs without it"
-    ))]
-    NoNvrtc(#[from] NoNvrtc),
-    #[error("compiling for {target} has no such stage")]
-    #[diagnostic(help("compile with --target {needed}"))]
-    OtherTarget { target: Target, needed: &'static str },
-    #[error(transparent)]
-    #[diagnostic(help("compile the model again"))]
-    DebugInfo(#[from] BadDebugInfo),
-}
-
-const PLEASE_REPORT: &str = "in a .ir file, write that block another way; no other model should cause this, so please report it with its configuration";
-
-impl From<dsc_codegen::Error> for CompileError {
-    fn from(error: dsc_codegen::Error) -> Self {
-        match error {
-            dsc_codegen::Error::NoNvrtc(problem) => Self::NoNvrtc(problem),
-            other => Self::Codegen(other),
-        }
-    }
-}
-
-/// Where a model is rounded below f32. Artifacts store it under these names.
+/// The formats in which a model is rounded below f32. Artifacts store the fields under these names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Numerics {
-    /// See [`InputRounding::float`].
+    /// The format that inputs of float matmuls are rounded to. See [`InputRounding::float`].
     pub activations: Format,
-    /// See [`InputRounding::int8`].
+    /// Whether inputs of matmuls with quantised weights are rounded to int8. See [`InputRounding::int8`].
     #[serde(rename = "byte_inputs")]
     pub int8_inputs: bool,
-    /// See [`InputRounding::attention`]. f32 is left out, as it was before this key existed.
+    /// The format of attention's products. See [`InputRounding::attention`]. It is not stored when it is f32, which
+    /// artifacts from before this key used.
     #[serde(default, skip_serializing_if = "is_unrounded")]
     pub attention: Products,
-    /// See [`Formats::cache`].
+    /// The format of the KV caches. See [`Formats::cache`].
     pub cache: Format,
-    /// See [`Formats::weights`].
+    /// The encoding that weights are quantised to, if any. See [`Formats::weights`].
     pub weights: Option<Encoding>,
 }
 
 impl Numerics {
-    /// No rounding below f32.
+    /// The numerics that round nothing below f32.
     pub const EXACT: Self = Self {
         activations: Format::F32,
         int8_inputs: false,
@@ -146,7 +114,8 @@ pub fn numerics(target: Target, settings: &Settings, isa: Isa) -> Numerics {
     }
 }
 
-/// The tensor IR for one step of a model, with these numerics. `found` is as for [`dsc_models::build`].
+/// Builds the tensor IR for one step of a model, with these numerics. `found` gives the stored type of each tensor that
+/// is not as the configuration suggests.
 pub fn program(architecture: &Architecture, numerics: Numerics, found: &dyn Fn(&str) -> Option<Found>) -> Program {
     let Numerics { activations: float, int8_inputs: int8, attention, cache, weights } = numerics;
     let rounding = InputRounding { float, int8, splits_head: weights == Some(Encoding::Q8), attention };
@@ -180,7 +149,8 @@ pub fn nvrtc() -> Result<&'static Nvrtc, CompileError> {
     Ok(Nvrtc::find(dsc_runtime::cuda::driver_version().ok())?)
 }
 
-/// The executable without its cubins, which alone need NVRTC and take long to make.
+/// Generates the executable without its cubins. Only those need NVRTC and take long to make, so this is the quick way
+/// to read plans and sizes.
 pub fn outline(program: &Program, planned: &Planned, options: CompileOptions) -> Result<Executable, CompileError> {
     Ok(match options.target {
         Target::Cpu => dsc_codegen::link(program, planned, options.limits)?,
@@ -217,17 +187,20 @@ pub fn emit(program: &Program, options: CompileOptions, stage: Stage) -> Result<
         }
         (Stage::Cuda, Target::Cuda(chips)) => Ok(generate(chips)?.text()),
         (Stage::Ptx, Target::Cuda(chips)) => Ok(nvrtc()?.ptx(&generate(chips)?.units, &chips.numbers())?),
-        (Stage::Clif, target) => Err(CompileError::OtherTarget { target, needed: "cpu" }),
-        (Stage::Cuda | Stage::Ptx, target) => Err(CompileError::OtherTarget { target, needed: "cuda" }),
+        (Stage::Clif, target) => Err(CompileError::OtherTarget { target: target.to_string(), needed: "cpu" }),
+        (Stage::Cuda | Stage::Ptx, target) => {
+            Err(CompileError::OtherTarget { target: target.to_string(), needed: "cuda" })
+        }
     }
 }
 
-/// The kernels, launches and buffers that [`compile`] makes code for.
+/// Runs the passes, which choose the kernels, launches and buffers that [`compile`] makes code for.
 pub fn plan(program: &Program, options: CompileOptions) -> Result<Planned, CompileError> {
     Ok(dsc_passes::plan(program, &costs(options.target), options.limits, options.passes)?)
 }
 
-/// See [`dsc_passes::close_forms`].
+/// For each block, the other ways to fuse it that cost nearly as little in a step of `rows` tokens. See
+/// [`dsc_passes::close_forms`].
 pub fn close_forms(
     program: &Program,
     options: CompileOptions,

@@ -22,10 +22,11 @@ const ANNOUNCED_BYTES: u64 = 1 << 30;
 /// The size from which the result of a comparison is kept. Smaller tensors are compared within a few milliseconds.
 const REMEMBERED_BYTES: usize = 8 << 20;
 
-/// A little more than the tick of most file systems' clocks.
+/// How long to wait for a file that was just written to count as settled. It is a little more than the tick of most
+/// file systems' clocks.
 const SETTLING: Duration = Duration::from_millis(25);
 
-/// What a record is the digest of, if that is a whole file.
+/// The subject of a [`Record`] that holds the digest of a whole file.
 const ALL_TENSORS: &[u8] = b"all";
 
 /// A hash of the names, types, shapes and contents of some tensors, in whichever order they are added.
@@ -46,7 +47,8 @@ impl Digest {
     }
 }
 
-/// The header of a file with this `checksum`. Its length is the same for any, so a writer can fill that in last.
+/// The safetensors header of a file with this `checksum`. Its length does not depend on the checksum, so a writer can
+/// fill that in last.
 pub(crate) fn header(listing: &Listing, checksum: Option<Hash>) -> Vec<u8> {
     listing.header_with_checksum(&checksum.unwrap_or(Hash::from_bytes([0; blake3::OUT_LEN])).to_hex())
 }
@@ -56,7 +58,7 @@ pub(crate) fn stated(file: &Checkpoint) -> Option<Hash> {
     Hash::from_hex(file.checksum()?).ok()
 }
 
-/// Reads all of `tensors`, which are some of those in `checkpoint`.
+/// Hashes `tensors`, which are some of those in `checkpoint`, by reading all their bytes.
 pub(crate) fn compute<'a>(checkpoint: &Checkpoint, tensors: impl Iterator<Item = Tensor<'a>>, notify: &Notify) -> Hash {
     let mut tensors: Vec<_> = tensors.collect();
     // A disk is fastest if each file is read from its start to its end.
@@ -74,7 +76,7 @@ fn announce<'a>(checkpoint: &Checkpoint, tensors: impl Iterator<Item = Tensor<'a
     }
 }
 
-/// The digest of the tensors of `checkpoint` that have these `names`. A copy of the checkpoint has the same.
+/// The digest of the tensors of `checkpoint` that have these `names`. A copy of the checkpoint has the same digest.
 pub(crate) fn identity(checkpoint: &Checkpoint, names: &[&str], notify: &Notify) -> Hash {
     let record = Record::of(checkpoint, names.join("\0").as_bytes());
     record.read().unwrap_or_else(|| {
@@ -88,8 +90,8 @@ pub(crate) fn of_all(checkpoint: &Checkpoint, notify: &Notify) -> Hash {
     record.read().unwrap_or_else(|| record.renew(checkpoint, || compute(checkpoint, checkpoint.tensors(), notify)))
 }
 
-/// The weights that `map` makes of `checkpoint`, with a digest of the tensors that `table` reads. That is the same for a
-/// checkpoint and for its bundle, in whichever packing.
+/// Makes weights of `checkpoint` with `map`, and adds a digest of the tensors that `table` reads. The digest is the
+/// same for a checkpoint and for its bundle, in any packing.
 pub(crate) fn identified(
     checkpoint: Checkpoint,
     table: &[Weight],
@@ -133,7 +135,7 @@ pub(crate) fn is_intact(file: &Checkpoint, notify: &Notify) -> bool {
     record.read() == Some(stated) || record.renew(file, || compute(file, file.tensors(), notify)) == stated
 }
 
-/// Spares a `file` that this process has just written from being read again at the next start.
+/// Records the `checksum` of a `file` that this process has just written, so that the next start need not read it all.
 pub(crate) fn remember_written(file: &Checkpoint, checksum: Hash) {
     if !file.is_settled() {
         thread::sleep(SETTLING);
@@ -141,7 +143,7 @@ pub(crate) fn remember_written(file: &Checkpoint, checksum: Hash) {
     Record::of(file, ALL_TENSORS).renew(file, || checksum);
 }
 
-/// The file that keeps a digest, unless there is no cache.
+/// The path of the file that caches one digest, or `None` if there is no cache.
 struct Record(Option<PathBuf>);
 
 impl Record {
@@ -152,7 +154,8 @@ impl Record {
         Self(cache::root().ok().map(|root| root.join("digests").join(&key.finalize().to_hex()[..32])))
     }
 
-    /// The digest is kept as text, so that a record that a crash has cut short or zeroed does not parse.
+    /// Reads the cached digest. It is stored as text, so that a record that a crash has cut short or zeroed does not
+    /// parse.
     fn read(&self) -> Option<Hash> {
         Hash::from_hex(fs::read(self.0.as_ref()?).ok()?).ok()
     }

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 
-/// The length of the longest commit id: a SHA-256 in hexadecimal.
+/// The length of the longest commit id, which is a SHA-256 in hexadecimal.
 const MAX_COMMIT_BYTES: u64 = 64;
 
 /// A checkpoint's files, in a folder or on the hub. Only the methods named `fetch_*` use the network. A checkpoint's
@@ -25,16 +25,17 @@ pub(crate) struct Files {
     place: Place,
 }
 
+/// The kind and the location of a checkpoint's files.
 enum Place {
     Folder(PathBuf),
     Hub(Box<Repo>),
     Gguf(PathBuf),
-    /// The header is kept if it was fetched without the weights.
+    /// A GGUF model on the hub, with its header if that was fetched without the weights.
     HubGguf(Box<GgufModel>, OnceLock<Header>),
 }
 
 impl Place {
-    /// A folder whose only weights are one GGUF model stands for that.
+    /// Classifies a local `path`. A folder whose only weights are one GGUF model stands for that model.
     fn local(path: PathBuf) -> Self {
         if gguf::is_gguf(&path) {
             return Self::Gguf(path);
@@ -67,7 +68,8 @@ impl Files {
         &self.source
     }
 
-    /// The source as it can be found from any working directory, unless JSON cannot spell it.
+    /// The source in a form that an artifact can store, which leads to the files from any working directory. It is
+    /// `None` if the path is not UTF-8.
     pub(crate) fn lasting_source(&self) -> Option<Source> {
         let path = match &self.place {
             Place::Folder(dir) => dir.canonicalize().or_else(|_| std::path::absolute(dir)).ok()?,
@@ -82,7 +84,7 @@ impl Files {
         matches!(self.place, Place::Hub(_) | Place::HubGguf(..))
     }
 
-    /// The path of whatever is at hand, if anything is.
+    /// The checkpoint's path on this machine, if any of it is here.
     pub(crate) fn path(&self) -> Option<PathBuf> {
         match &self.place {
             Place::Folder(dir) => dir.is_dir().then(|| dir.clone()),
@@ -92,7 +94,8 @@ impl Files {
         }
     }
 
-    /// `config.json` or the GGUF file, if it is at hand. A dangling link counts, so that it is reported.
+    /// The path of `config.json` or of the GGUF file, if it is on this machine. A dangling link counts, so that it is
+    /// reported.
     pub(crate) fn config_file(&self) -> Option<PathBuf> {
         match &self.place {
             Place::Folder(_) | Place::Hub(_) => {
@@ -123,7 +126,7 @@ impl Files {
         }
     }
 
-    /// The tokenizer and the like, as far as they are at hand.
+    /// The files of the tokenizer, the chat template and the sampling defaults, as far as they are on this machine.
     pub(crate) fn text_files(&self) -> Result<Option<TextFiles>> {
         match &self.place {
             Place::Folder(_) | Place::Hub(_) => Ok(self.path().map(TextFiles::Folder)),
@@ -131,7 +134,8 @@ impl Files {
         }
     }
 
-    /// Fetches the tokenizer and the like, and any further file that the built-in `chat_format` looks at.
+    /// Fetches the files of the tokenizer, the chat template and the sampling defaults, and any further file that the
+    /// built-in `chat_format` reads.
     pub(crate) fn fetch_text_files(&self, chat_format: Option<&str>) -> Result<TextFiles> {
         let of_header = |header: &Header| Ok(dsc_text::files_of_gguf(&header.metadata, &header.file)?);
         match &self.place {
@@ -174,7 +178,7 @@ fn repo(id: &str, revision: &str) -> Result<Repo> {
     Ok(Hub::new(HubConfig::from_env()?).repo(repo, revision))
 }
 
-/// Where the files are, if `dir` is a model's own folder in the hub's cache, `models--OWNER--NAME`.
+/// The snapshot of the main branch, if `dir` is a model's own folder in the hub's cache, `models--OWNER--NAME`.
 fn main_snapshot(dir: &Path) -> Option<PathBuf> {
     let reference = Some(dir.join("refs/main")).filter(|file| file.is_file() && !dir.join(CONFIG_FILE).exists())?;
     let mut commit = String::new();

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 const SUGGESTED: usize = 3;
 
-/// No known name is longer, and comparing takes time in proportion to the length.
+/// The most characters of a name that are compared. No known name is longer, and comparing takes time in proportion to
+/// the length.
 const LONGEST: usize = 200;
 
-/// A clause that gives the few of `known` that are most like `name`.
+/// A clause for an error message, which suggests the few names in `known` that are most like `name`.
 pub fn nearest_names(name: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let name: String = name.to_lowercase().chars().take(LONGEST).collect();
     let mut known = Vec::from_iter(BTreeSet::from_iter(known.into_iter().map(|it| it.as_ref().to_owned())));

@@ -1,4 +1,4 @@
-//! What the user should hear of although nothing has failed.
+//! Notes and warnings: what the user should hear of although nothing has failed.
 
 use std::fmt;
 use std::io::{self, Write};
@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use indicatif::DecimalBytes;
 
-/// Receives each [`Notice`]. The default [prints](Notice::print) it.
+/// The receiver of each [`Notice`]. The default [prints](Notice::print) it.
 #[derive(Clone)]
 pub struct Notify(Arc<dyn Fn(Notice) + Send + Sync>);
 
@@ -74,10 +74,11 @@ pub enum Notice {
     /// The context is longer than the one that the model was trained for.
     #[non_exhaustive]
     LongContext { max_context: usize, trained: usize },
-    /// So many weights, of so many bytes in all, do not divide among `tp` ranks. `example` is the largest.
+    /// This many `weights`, of this many `bytes` in all, do not divide among `tp` ranks and are replicated. `example`
+    /// is the largest.
     #[non_exhaustive]
     Replicated { tp: usize, weights: usize, example: String, bytes: u64 },
-    /// The model is not wholly on one device, but lies as this says.
+    /// The model is not wholly on one device. The text says where its parts are.
     Placed(String),
     /// The mapped weights cannot all stay in memory.
     #[non_exhaustive]
@@ -92,7 +93,7 @@ pub enum Notice {
     /// Weights are about to be quantised, to a file of this size.
     #[non_exhaustive]
     Quantizing { bytes: u64, path: PathBuf },
-    /// So many bytes of this checkpoint or file are about to be read, to identify or verify them.
+    /// This many `bytes` of a checkpoint or a file are about to be read, to identify or verify them.
     #[non_exhaustive]
     Hashing { bytes: u64, path: PathBuf },
     /// This name is taken for a built-in model or a hub id, although a file has it too.

@@ -6,7 +6,7 @@ use dsc_runtime::Artifact;
 
 use crate::{Error, Result};
 
-/// Which file an artifact may replace.
+/// The files that saving an artifact may replace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overwrite {
     /// An empty file, an artifact that has no weights, or a bundle whose weights the new file has too.

@@ -1,11 +1,11 @@
-//! Chooses what goes on which GPU, and what stays with the host, where the settings leave that open.
+//! Chooses which layers and experts go on which GPU and which stay on the host, where the settings leave that open.
 
 use std::collections::BTreeSet;
 use std::iter;
 
 use dsc_abi::executable::Cache;
 use dsc_abi::{Entry, Limits, MAX_SPLIT_DEVICES, PAGE_POSITIONS, Pools, Split};
-use dsc_ir::{Class, GlobalId, Source};
+use dsc_ir::{GlobalId, Source};
 use dsc_models::manifest::ExpertPlacement;
 use dsc_passes::layer_uses;
 use dsc_runtime::Footprint;
@@ -13,12 +13,14 @@ use dsc_runtime::Footprint;
 use crate::sizes::DEFAULT_MAX_CONTEXT;
 use crate::{Compiled, Definition, Model, Result, Target, Workload};
 
-/// A prefill chunk for a GPU that has no room for a long one's activations and a layer's streamed experts.
+/// The prefill chunk for a GPU that has no room for a longer chunk's activations beside one layer's streamed experts.
 pub(crate) const SHORT_CHUNK: usize = 128;
-/// How often a split is corrected by what its plan turns out to need.
+/// The most times that a split of the layers is tried, each time corrected by the memory that its plan turned out to
+/// need.
 const SPLIT_ATTEMPTS: usize = 4;
 
-/// The fastest placement of `definition` that fits GPUs with these `rooms`, in bytes, if any does. It has no cubins.
+/// Finds the fastest placement of `definition` that fits GPUs with this many free bytes each (`rooms`), if any does.
+/// The result has no cubins.
 ///
 /// In turn it tries one GPU, all GPUs, experts on the host, a short prefill chunk, and layers on the host. It gives up
 /// drafting before it takes the next of those steps.
@@ -44,7 +46,7 @@ pub fn place(model: &Model, definition: &Definition, rooms: &[u64]) -> Result<Op
     for (_, whole, layers) in steps.into_iter().filter(|&(is_open, ..)| is_open) {
         let mut lighter: Vec<_> =
             iter::successors(Some(whole.clone()), |more| model.with_less_drafting(more)).collect();
-        // A drafter is not worth a layer on the host, but a lookup costs next to nothing.
+        // A drafter is not worth moving a layer to the host, but guesses from prompt lookup cost next to no memory.
         let has_choice = lighter.len() > 1;
         lighter.retain(|it| layers != Layers::AlsoOnHost || it.drafter().is_none() || !has_choice);
         for candidate in lighter {
@@ -56,7 +58,8 @@ pub fn place(model: &Model, definition: &Definition, rooms: &[u64]) -> Result<Op
     Ok(None)
 }
 
-/// The memory that `compiled` cannot do without on each of its GPUs. A server can lower a context that is not stated.
+/// The least memory that `compiled` needs on each of its GPUs. For a server it assumes a short context if none is
+/// stated, as that can be lowered.
 pub fn needs(model: &Model, compiled: &Compiled) -> Vec<Footprint> {
     let (limits, pools) = least_sizes(model, compiled.limits());
     let on_device =
@@ -64,7 +67,7 @@ pub fn needs(model: &Model, compiled: &Compiled) -> Vec<Footprint> {
     (0..compiled.executable.devices()).map(on_device).collect()
 }
 
-/// The part of `footprint` that lies on the host, and that no file backs.
+/// The bytes of `footprint` that lie on the host and that no file backs.
 pub fn host_working_bytes(compiled: &Compiled, footprint: &Footprint) -> u64 {
     // The vision tower's part of the arena is never touched on a GPU's host.
     let plans = compiled.executable.plans.iter().filter(|plan| plan.entry != Entry::Vision);
@@ -90,6 +93,7 @@ pub fn process_bytes(compiled: &Compiled, footprint: &Footprint) -> u64 {
     FIXED + PER_WEIGHT * weights + PER_TOKEN * tokens + reading
 }
 
+/// The limits and the smallest KV cache pools that the model's workload can run with.
 fn least_sizes(model: &Model, limits: Limits) -> (Limits, Pools) {
     let tokens = match model.options.workload {
         Workload::Server { cache_tokens: Some(tokens) } => tokens.get(),
@@ -101,6 +105,7 @@ fn least_sizes(model: &Model, limits: Limits) -> (Limits, Pools) {
     (limits, if model.options.no_prefix_cache { limits.pools() } else { shared })
 }
 
+/// The devices that a candidate placement may spread the layers over.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Layers {
     AsStated,
@@ -108,12 +113,14 @@ enum Layers {
     AlsoOnHost,
 }
 
+/// Tries placements of a model against the free bytes of each GPU.
 struct Placer<'a> {
     model: &'a Model,
     rooms: &'a [u64],
 }
 
 impl Placer<'_> {
+    /// Plans `definition` with its layers spread as `layers` allows, and returns it if it fits.
     fn fitted(&self, definition: Definition, layers: Layers) -> Result<Option<Compiled>> {
         // Planning takes seconds, and the weights alone often settle the matter.
         let usable = if layers == Layers::AsStated { definition.devices() } else { self.rooms.len() };
@@ -139,13 +146,13 @@ impl Placer<'_> {
         Ok(None)
     }
 
-    /// The most that any GPU lacks, unless there are too few of them.
+    /// The most bytes by which `compiled` exceeds the room of any GPU, or `None` if there are too few GPUs.
     fn excess(&self, compiled: &Compiled) -> Option<u64> {
         let needs = needs(self.model, compiled);
         iter::zip(&needs, self.rooms.get(..needs.len())?).map(|(need, &room)| need.total().saturating_sub(room)).max()
     }
 
-    fn costs(&self, whole: &Compiled) -> Costs {
+    fn costs(&self, whole: &Compiled) -> LayerBytes {
         let (program, (limits, pools)) = (whole.definition.program(), least_sizes(self.model, whole.limits()));
         let mut caches = whole.executable.caches.iter();
         let bytes = |global: &dsc_ir::Global| match global.source {
@@ -153,24 +160,25 @@ impl Placer<'_> {
             _ if whole.definition.leaves_to_host(global) => 0,
             _ => global.ty.bytes() as u64,
         };
-        Costs { bytes: program.globals.iter().map(bytes).collect(), uses: layer_uses(&program) }
+        LayerBytes { bytes: program.globals.iter().map(bytes).collect(), uses: layer_uses(&program) }
     }
 }
 
-/// What the layers of a model take of a GPU's memory.
-struct Costs {
+/// The GPU memory that each range of a model's layers takes.
+struct LayerBytes {
     /// The bytes of each global.
     bytes: Vec<u64>,
     uses: Vec<dsc_passes::LayerUse>,
 }
 
-impl Costs {
+impl LayerBytes {
     fn of(&self, layers: std::ops::Range<usize>) -> u64 {
         let globals: BTreeSet<&GlobalId> = self.uses[layers].iter().flat_map(|layer| &layer.globals).collect();
         globals.into_iter().map(|id| self.bytes[id.0]).sum()
     }
 
-    /// Fills the GPUs from the last, each to about the same share of its room. What is left goes to the host, if it may.
+    /// Splits the layers by filling the GPUs from the last, each to about the same share of its room. With `uses_host`,
+    /// the layers that are left go to the host.
     fn split(&self, rooms: &[u64], uses_host: bool) -> Option<Split> {
         let (layers, mut end, mut counts) = (self.uses.len() - 1, self.uses.len(), Vec::new());
         for (nth, &room) in rooms.iter().enumerate().rev() {
@@ -190,45 +198,16 @@ impl Costs {
     }
 }
 
-impl Definition {
-    /// Whether the model has routed experts.
-    pub fn has_experts(&self) -> bool {
-        self.whole_program().globals.iter().any(|global| matches!(global.ty.class, Class::Stack(_)))
-    }
-
-    /// The bytes of all the model's weights.
-    pub fn weight_bytes(&self) -> u64 {
-        let program = self.whole_program();
-        program.globals.iter().filter(|it| !it.weights().0.is_empty()).map(|it| it.ty.bytes() as u64).sum()
-    }
-
-    /// The bytes of the weights that a rank's GPUs have to hold, which is nothing certain if the host has layers.
-    pub(crate) fn least_device_bytes(&self) -> u64 {
-        let has_layers = self.split().is_some_and(|split| split.counts().next() != Some(0));
-        let is_held =
-            |global: &&dsc_ir::Global| !has_layers && !global.weights().0.is_empty() && !self.leaves_to_host(global);
-        self.program().globals.iter().filter(is_held).map(|global| global.ty.bytes() as u64).sum()
-    }
-
-    fn leaves_to_host(&self, global: &dsc_ir::Global) -> bool {
-        match global.source {
-            Source::SparseTable(_) => true,
-            Source::Stack(_) => self.experts() == ExpertPlacement::Host,
-            _ => false,
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use dsc_passes::LayerUse;
 
     use super::*;
 
-    /// Eight layers of 10 bytes and a head of 20. Layers 5 and 6 share a cache with layer 4.
+    /// Splits a model of eight layers of 10 bytes and a head of 20, in which layers 5 and 6 share a cache with layer 4.
     fn split(rooms: &[u64], uses_host: bool) -> Option<String> {
         let layer = |nth| LayerUse { globals: [GlobalId(nth)].into(), may_start_side: !(5..=6).contains(&nth) };
-        let costs = Costs { bytes: [vec![10; 8], vec![20]].concat(), uses: (0..9).map(layer).collect() };
+        let costs = LayerBytes { bytes: [vec![10; 8], vec![20]].concat(), uses: (0..9).map(layer).collect() };
         costs.split(rooms, uses_host).map(String::from)
     }
 

@@ -1,30 +1,30 @@
-//! Quantised weights: made once for a checkpoint, an encoding and a packing, kept in the cache as a safetensors file,
-//! and mapped.
+//! Quantises a checkpoint's weights. That is done once for each encoding and packing, and the result is kept in the
+//! cache as a safetensors file, which runs map.
 //!
 //! A file is named by a hash of the tensors that it was made from, and has a checksum of its own. A lock keeps several
 //! processes from doing the same work, and shows whether a partial file is still being written.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::{io, panic, thread};
 
 use dsc_abi::executable::{Role, Weight};
 use dsc_abi::{Encoding, Packing, Packings, TensorView, WeightRef};
 use dsc_checkpoint::{Checkpoint, Listing};
 use dsc_codegen::weight_table;
-use dsc_runtime::Weights;
+use dsc_runtime::{Weights, with_thread_pool};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rayon::iter::{ParallelBridge, ParallelIterator};
 
 use crate::{Definition, Error, Notice, Options, Result, cache, digest};
 
 /// The quantisers' version, which goes up whenever the same weights would be quantised to other bytes.
 const VERSION: u32 = 1;
 
-/// About this many numbers are quantised at a time, which bounds the memory that it takes.
+/// Roughly how many numbers a thread quantises at a time, which bounds the memory that it takes.
 const PIECE_NUMBERS: usize = 1 << 20;
 
 const BAR: &str = "quantising {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left";
@@ -79,18 +79,26 @@ fn get_or_make_file(
         Err(_) => {}
     }
     check_kept(checkpoint, table)?;
-    let partial = Partial(path.with_extension("partial"));
-    let file = File::create(&partial.0).map_err(failed)?;
+    // The temporary file is named like its lock, by which other processes tell whether its writer is alive.
+    let key = path.file_stem().expect("it is named by its hash");
+    let partial = tempfile::Builder::new()
+        .prefix(key)
+        .rand_bytes(0)
+        .suffix(".partial")
+        .make_in(dir, |it| File::create(it))
+        .map_err(failed)?;
+    let file = partial.as_file();
     ensure_room(dir, listing.data_bytes())?;
     options.notify.send(Notice::Quantizing { bytes: listing.data_bytes(), path: path.clone() });
-    write(&file, dir, &listing, &matrices, options)?;
+    write(file, dir, &listing, &matrices, options)?;
     // Weights from a checkpoint that has changed meanwhile would be kept under the name of the old one.
     checkpoint.ensure_unchanged()?;
-    let written = Checkpoint::open_part(&partial.0, 0)?;
+    let written = Checkpoint::open_part(partial.path(), 0)?;
     let checksum = digest::compute(&written, written.tensors(), &options.notify);
     drop(written);
     file.write_all_at(&digest::header(&listing, Some(checksum)), 0).map_err(failed)?;
-    file.sync_data().and_then(|()| fs::rename(&partial.0, &path)).map_err(failed)?;
+    file.sync_data().map_err(failed)?;
+    partial.persist(&path).map_err(|refusal| failed(refusal.error))?;
     let made = Checkpoint::open_part(&path, 0)?;
     digest::remember_written(&made, checksum);
     Ok(made)
@@ -104,7 +112,7 @@ fn open_verified(path: &Path, options: &Options) -> Result<Checkpoint, String> {
     }
 }
 
-/// Names a number that is not finite among the plain weights that stay as they are.
+/// Refuses a checkpoint that has an infinity or a NaN in one of the weights that are not quantised.
 fn check_kept(checkpoint: &Checkpoint, table: &[Weight]) -> Result<()> {
     for weight in table.iter().filter(|weight| weight.format.is_real() && weight.role != Role::Supplied) {
         let original = Original::of(checkpoint, weight, None);
@@ -121,15 +129,6 @@ pub(crate) fn ensure_room(dir: &Path, needed: u64) -> Result<()> {
     }
 }
 
-/// A file that is removed unless it has been renamed.
-struct Partial(PathBuf);
-
-impl Drop for Partial {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
-    }
-}
-
 /// A weight as the checkpoint has it.
 struct Original<'a> {
     weight: &'a Weight,
@@ -139,7 +138,7 @@ struct Original<'a> {
 }
 
 impl<'a> Original<'a> {
-    /// The checkpoint must have been checked against these entries of a weight table.
+    /// Finds a weight and its `scales` in `checkpoint`, which must have been checked against both.
     fn of(checkpoint: &'a Checkpoint, weight: &'a Weight, scales: Option<&'a Weight>) -> Self {
         let tensor = |weight: &Weight| checkpoint.get(&weight.name).expect("the checkpoint was checked");
         let plane =
@@ -218,7 +217,7 @@ fn lay_out<'a>(
     (listing, matrices)
 }
 
-/// Each weight of a table, with the entry of its scales, which is the next.
+/// Pairs each weight of a table with the entry of its scales, which follows it if there is one.
 fn with_scales(table: &[Weight]) -> impl Iterator<Item = (&Weight, Option<&Weight>)> {
     table.chunk_by(|_, next| matches!(next.role, Role::Scales(_))).map(|planes| (&planes[0], planes.get(1)))
 }
@@ -236,6 +235,7 @@ fn entry_path(checkpoint: &Checkpoint, listing: &Listing, matrices: &[Matrix], o
     Ok(root.join("weights").join(format!("{}.safetensors", &key.finalize().to_hex()[..32])))
 }
 
+/// Quantises `matrices` into `file`, on as many threads as `options` allow.
 fn write(file: &File, dir: &Path, listing: &Listing, matrices: &[Matrix], options: &Options) -> Result<()> {
     let (header, failed) =
         (digest::header(listing, None), |cause| Error::CannotQuantize { dir: dir.to_owned(), cause });
@@ -257,20 +257,8 @@ fn write(file: &File, dir: &Path, listing: &Listing, matrices: &[Matrix], option
         let step = PIECE_NUMBERS.div_ceil(len).next_multiple_of(matrix.packing.group_rows());
         (0..rows).step_by(step).map(move |first| (matrix, first..rows.min(first + step)))
     });
-    let queue = Mutex::new(Some(pieces));
-    let queue = || queue.lock().expect("taking a piece does not panic");
-    let work = || {
-        let mut pieces = std::iter::from_fn(|| queue().as_mut()?.next());
-        pieces.try_for_each(|(matrix, rows)| write_piece(matrix, rows)).inspect_err(|_| *queue() = None)
-    };
-    thread::scope(|scope| {
-        // If a thread cannot start, the others take its pieces.
-        let others = (1..options.thread_count()).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok());
-        let others: Vec<_> = others.collect();
-        let own = work();
-        others
-            .into_iter()
-            .try_for_each(|other| other.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
-            .and(own)
-    })
+    // Pieces are handed out in order, so that the checkpoint is read from its start to its end.
+    with_thread_pool(options.thread_count(), || {
+        pieces.par_bridge().try_for_each(|(matrix, rows)| write_piece(matrix, rows))
+    })?
 }

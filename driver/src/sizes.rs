@@ -8,14 +8,16 @@ use crate::{Error, Notice, Options, Result, Target, Workload, parallel_config};
 
 pub(crate) const DEFAULT_MAX_CONTEXT: usize = 16384;
 const DEFAULT_PREFILL_CHUNK: usize = 512;
-/// In a shorter chunk, each expert has so few rows that a GPU waits for its weights.
+/// The default prefill chunk on a GPU. In a shorter chunk, each expert has so few rows that the GPU waits for its
+/// weights.
 const GPU_PREFILL_CHUNK: usize = 2048;
 pub(crate) const SERVER_BATCH: usize = 8;
 
 /// The most cached positions in all. Kernels hold positions and rows as i32.
 const MAX_POSITIONS: usize = 1 << 30;
 
-/// The limits as users state them, from which the runtime's follow. Each group of ranks has them to itself.
+/// The limits as users state them, from which the runtime's [`Limits`] follow. They hold for each data-parallel
+/// replica.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct Sizes {
     pub(crate) max_context: usize,
@@ -51,7 +53,8 @@ impl Sizes {
         Self { max_context, max_batch, prefill_chunk, all_logits: false, guesses }.revised(options, groups, trained)
     }
 
-    /// The sizes to compile for, if these are to hold wherever `options` state none.
+    /// Returns these sizes with whatever `options` state in their place, and warns of a context beyond the `trained`
+    /// one.
     pub(crate) fn revised(self, options: &Options, groups: usize, trained: usize) -> Result<Self> {
         let sizes =
             Self { all_logits: self.all_logits || options.all_logits, ..self }.overridden_by(options, groups)?;
@@ -61,7 +64,7 @@ impl Sizes {
         Ok(sizes)
     }
 
-    /// The sizes with which to run `artifact`, which was compiled for these.
+    /// The sizes with which to run `artifact`, which was compiled for `self`. `options` may only lower them.
     pub(crate) fn lowered_by(self, options: &Options, groups: usize, artifact: &str) -> Result<Self> {
         for (flag, stated, compiled) in [
             ("--max-context", options.settings.max_context, self.max_context),

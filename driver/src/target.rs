@@ -1,15 +1,13 @@
-//! The device that code is compiled for, and how that is chosen when the user leaves it open.
+//! The target: the device that code is compiled for.
 
 use std::fmt;
 
 use dsc_abi::cuda::is_embedded;
-use dsc_codegen::cuda::{CHIPS, chip_for};
+use dsc_codegen::cuda::CHIPS;
 use dsc_models::manifest::{CudaChip, Device};
-use dsc_runtime::cuda::{self, CudaError};
 use serde::{Deserialize, Serialize};
 
-use crate::compile::{CompileError, nvrtc};
-use crate::{Error, Notice, Notify, Result};
+use crate::{Error, Result};
 
 /// The device that code is compiled for. It displays as the value of `--target` that asks for it.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -61,56 +59,6 @@ impl Target {
             _ => false,
         }
     }
-
-    fn of_gpu() -> Result<Self> {
-        Chips::new(&[local_chip()?]).map(Self::Cuda)
-    }
-
-    fn usable_gpu() -> Result<Self> {
-        let (chip, driver, nvrtc) = (local_chip()?, cuda::driver_version()?, nvrtc()?);
-        nvrtc.ensure_suits(driver).and(nvrtc.ensure_knows(chip)).map_err(CompileError::NoNvrtc)?;
-        Chips::new(&[chip]).map(Self::Cuda)
-    }
-}
-
-/// The target that `stated` means here. With none it is the GPU if that is usable, and else the CPU.
-pub fn choose_target(stated: Option<&Device>, notify: &Notify) -> Result<Target> {
-    match stated {
-        // Without a GPU the model can still be compiled, and trying to run it tells what is missing.
-        Some(Device::Cuda(chips)) if chips.is_empty() => Ok(Target::of_gpu().unwrap_or(Target::Cuda(Chips::ALL))),
-        Some(device) => device.clone().try_into(),
-        None => Ok(Target::usable_gpu().unwrap_or_else(|problem| {
-            if !means_no_gpu(&problem) {
-                notify.send(Notice::UnusableGpu(problem.to_string()));
-            }
-            Target::Cpu
-        })),
-    }
-}
-
-/// The chip to compile for, if code is to run on this machine's GPU.
-pub(crate) fn local_chip() -> Result<u16> {
-    match cuda::chip()? {
-        sm if sm < CHIPS[0] => {
-            Err(dsc_runtime::Error::from(CudaError::OldChip { device: cuda::device_name()?, sm }).into())
-        }
-        sm => chip_of(sm).ok_or(Error::UnsupportedGpu { sm }),
-    }
-}
-
-/// The chip whose code a GPU of this compute capability runs, if there is one.
-pub(crate) fn chip_of(sm: u16) -> Option<u16> {
-    chip_for(sm).filter(|_| sm >= CHIPS[0])
-}
-
-/// Whether `problem` only says that there is no GPU. Most machines have none, and their users need not hear of it.
-fn means_no_gpu(problem: &Error) -> bool {
-    matches!(problem, Error::Runtime(dsc_runtime::Error::Cuda(CudaError::NoDriver | CudaError::NoDevice)))
-}
-
-/// Whether a device of this name only imitates one, so that its times say nothing about speed.
-pub fn is_simulator(device_name: &str) -> bool {
-    device_name.to_lowercase().contains("simulator")
 }
 
 impl From<Target> for Device {
@@ -138,9 +86,4 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         Device::from(*self).fmt(f)
     }
-}
-
-/// The supported chips, as a list to read.
-pub(crate) fn supported_chips() -> String {
-    CHIPS.map(|chip| CudaChip(chip).to_string()).join(", ")
 }

@@ -1,4 +1,4 @@
-//! The file that keeps tuning results, for any number of devices and models.
+//! Reads and updates the tuning store, a JSON file that keeps tuning results for any number of devices and models.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -10,35 +10,25 @@ use dsc_runtime::{cpu_name, cuda, partial};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Error, Notice, Notify, Options, Result, Target, cache, is_simulator};
+use crate::{Error, Notice, Notify, Options, Result, Target, TuningStore, is_simulator};
 
 const FORMAT: &str = "dsc-tuning";
 const VERSION: u32 = 1;
+/// The most bytes of a store that are read. No real one comes near, and a shard named by mistake is not read whole.
+const MOST_BYTES: u64 = 256 << 20;
 
-/// Where the results of `dsc tune` are kept.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum TuningStore {
-    /// The file `tuning.json` in dsc's cache.
-    #[default]
-    Usual,
-    /// The given file.
-    File(PathBuf),
-    /// No store: the cost model makes every choice.
-    None,
-}
-
+/// The JSON of a store.
 #[derive(Default, Deserialize, Serialize)]
 struct Contents {
     format: String,
     version: u32,
-    /// A hash of `devices`. The first release neither writes nor reads it, so it needs no other version.
+    /// A hash of `devices`. The first release neither writes nor reads it, so adding it did not change the version.
     #[serde(default)]
     checksum: Option<String>,
     devices: BTreeMap<String, Results>,
 }
 
-/// What is known for one device.
+/// The tuning results for one device.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Results {
@@ -48,7 +38,7 @@ pub struct Results {
     pub tried: BTreeMap<String, BTreeSet<String>>,
 }
 
-/// The name that results are kept under.
+/// The name of a device, under which its results are kept.
 pub fn device_name(target: Target, options: &Options) -> String {
     match target {
         Target::Cpu => {
@@ -57,17 +47,6 @@ pub fn device_name(target: Target, options: &Options) -> String {
         Target::Cuda(_) if cuda::device_name().is_ok_and(|name| is_simulator(&name)) => format!("{target}, simulated"),
         // Results are kept by chip, so that code can be compiled where there is no GPU.
         Target::Cuda(_) => target.to_string(),
-    }
-}
-
-impl TuningStore {
-    /// The file, unless results are kept nowhere. It need not exist.
-    pub fn path(&self) -> Option<PathBuf> {
-        match self {
-            Self::Usual => Some(cache::root().ok()?.join("tuning.json")),
-            Self::File(path) => Some(path.clone()),
-            Self::None => None,
-        }
     }
 }
 
@@ -110,9 +89,7 @@ pub fn update(store: &TuningStore, device: &str, notify: &Notify, change: impl F
         change(contents.devices.entry(device.to_owned()).or_default());
         let checksum = Some(checksum(&serde_json::to_value(&contents.devices)?));
         let contents = Contents { format: FORMAT.to_owned(), version: VERSION, checksum, ..contents };
-        let mut file = partial::beside(&path)?;
-        file.as_file_mut().write_all(&serde_json::to_vec_pretty(&contents)?)?;
-        file.persist(&path)?;
+        partial::replace(&path, |file| file.write_all(&serde_json::to_vec_pretty(&contents)?))?;
         Ok(true)
     };
     attempt().map_err(|cause| Error::Write { path: path.clone(), cause })
@@ -120,18 +97,13 @@ pub fn update(store: &TuningStore, device: &str, notify: &Notify, change: impl F
 
 /// Reads a store. An absent or empty file is an empty store.
 fn load(path: &Path) -> Result<Contents, String> {
-    let file = match path.metadata() {
+    let text = match path.metadata() {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Contents::default()),
         Ok(file) if !file.is_file() => return Err("it is not a regular file".to_owned()),
         Ok(file) if file.len() == 0 => return Ok(Contents::default()),
-        _ => File::open(path).map_err(|cause| cause.to_string())?,
+        _ => read_start(path, MOST_BYTES).map_err(|cause| cause.to_string())?,
     };
-    let mut text = io::BufReader::new(file);
-    // Editors on Windows add a byte-order mark.
-    if io::BufRead::fill_buf(&mut text).is_ok_and(|start| start.starts_with("\u{feff}".as_bytes())) {
-        io::BufRead::consume(&mut text, 3);
-    }
-    let value: Value = serde_json::from_reader(text).map_err(|cause| format!("it is not JSON ({cause})"))?;
+    let value: Value = serde_json::from_str(&text).map_err(|cause| format!("it is not JSON ({cause})"))?;
     if value["format"] != FORMAT {
         return Err("it does not hold tuning results of dsc".to_owned());
     }
@@ -144,6 +116,13 @@ fn load(path: &Path) -> Result<Contents, String> {
     serde_json::from_value(value).map_err(|cause| format!("it is damaged ({cause})"))
 }
 
+/// Reads up to `bytes` of a file as text, without the byte-order mark that editors on Windows add.
+fn read_start(path: &Path, bytes: u64) -> io::Result<String> {
+    let mut start = Vec::new();
+    File::open(path)?.take(bytes).read_to_end(&mut start)?;
+    Ok(encoding_rs::UTF_8.decode(&start).0.into_owned())
+}
+
 /// A hash of what `devices` says, however an editor has laid it out or ordered its keys.
 fn checksum(devices: &Value) -> String {
     let mut devices = devices.clone();
@@ -151,15 +130,13 @@ fn checksum(devices: &Value) -> String {
     blake3::hash(devices.to_string().as_bytes()).to_string()
 }
 
-/// Whether the file starts like a store, even a damaged one. A slip in a store's name must not displace some other
-/// file.
+/// Whether the file starts like a store, even a damaged one. A mistyped path must not cause some other file to be set
+/// aside.
 fn looks_like_a_store(path: &Path) -> bool {
-    let mut start = Vec::new();
-    let _ = File::open(path).and_then(|file| file.take(100).read_to_end(&mut start));
-    String::from_utf8_lossy(&start).contains(FORMAT)
+    read_start(path, 100).is_ok_and(|start| start.contains(FORMAT))
 }
 
-/// Renames a file to a name that nothing has.
+/// Renames a file to the first free name that ends in `.aside-N`, and returns that.
 fn set_aside(path: &Path) -> io::Result<PathBuf> {
     let mut names = (1..).map(|number| path.with_added_extension(format!("aside-{number}")));
     let aside = names.find(|name| name.symlink_metadata().is_err()).expect("there is no end of numbers");

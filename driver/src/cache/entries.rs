@@ -18,7 +18,7 @@ const KEY_DIGITS: usize = 32;
 const UNFINISHED: &str = "unfinished";
 const DAMAGED: &str = "damaged";
 
-/// Describes the file with this name and path, if dsc has written it.
+/// A function that is given a file's name and path, and describes the file if dsc has written it.
 type Describe = fn(&str, &Path) -> Option<String>;
 
 /// A file that dsc has written to its cache.
@@ -42,11 +42,12 @@ pub enum Kind {
     Weights,
     /// A hash of some weights, which spares them from being read again until they may have changed.
     Digests,
-    /// How often each expert of a model has been chosen, which decides those that a run starts with.
+    /// Counts of how often each expert of a model was chosen, which decide the experts that a run starts with in
+    /// memory.
     Usage,
-    /// What `dsc tune` has measured, which only another sweep brings back.
+    /// The measurements of `dsc tune`, which only another sweep brings back.
     Tuning,
-    /// Part of a download that is not whole, from which the next attempt goes on. It lies in the hub's cache.
+    /// An unfinished download, from which the next attempt resumes. It lies in the hub's cache.
     Downloads,
 }
 
@@ -80,7 +81,8 @@ pub fn folder() -> Result<PathBuf, CacheError> {
     super::root().map_err(CacheError::Nowhere)
 }
 
-/// All that dsc has written to the cache in `folder`, by kind and then by name, and then its unfinished downloads.
+/// Lists all that dsc has written to the cache in `folder`, by kind and then by name, followed by its unfinished
+/// downloads.
 pub fn entries(folder: &Path) -> Result<Vec<Entry>, CacheError> {
     let mut entries = Vec::new();
     let places: [(_, _, Describe); 5] = [

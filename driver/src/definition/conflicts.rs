@@ -1,4 +1,4 @@
-//! The options that cannot apply to a model that has been compiled already.
+//! Refuses options that cannot apply to a model that has been compiled already.
 
 use dsc_models::Settings;
 use dsc_models::manifest::{Activations, Count, Draft, ExpertPlacement};
@@ -22,7 +22,7 @@ impl Definition {
             return conflict(format!("--weights {stated}"), format!("--weights {}", self.weight_format()));
         }
         let inputs = Numerics { activations: asked.activations, int8_inputs: asked.int8_inputs, ..compiled };
-        // Whatever `auto` made of attention suits `auto`, on any machine.
+        // How `auto` rounds attention depends on the machine, so whatever was compiled is accepted for it.
         let is_exact = activations == Some(Activations::F32);
         let inputs = Numerics { attention: if is_exact { asked.attention } else { compiled.attention }, ..inputs };
         if let Some(stated) = activations.filter(|_| self.program_with(inputs) != self.whole_program()) {

@@ -1,15 +1,15 @@
-//! What reports and messages say about a definition.
+//! Facts about a definition that reports, messages and the choice of a placement need.
 
 use std::collections::BTreeSet;
 
-use dsc_ir::{Class, Encoding, Function, Global, Op, Rounding};
-use dsc_models::manifest::WeightFormat;
+use dsc_ir::{Class, Encoding, Function, Global, Op, Rounding, Source};
+use dsc_models::manifest::{ExpertPlacement, WeightFormat};
 use dsc_passes::Experts;
 
 use super::Definition;
 
 impl Definition {
-    /// How the model's weights are held, as `--weights` spells it.
+    /// The format of the model's weights, as `--weights` spells it.
     pub fn weight_format(&self) -> WeightFormat {
         let named = |encoding: Encoding| encoding.to_string().parse().expect("each quantizer has a flag's value");
         self.recipe.numerics.weights.map_or(WeightFormat::Native, named)
@@ -51,7 +51,8 @@ impl Definition {
         program.layers.iter().map(|&state| program.type_of(state).expect("a built program").shape.clone()).collect()
     }
 
-    /// The weights that every rank of a group holds whole only because they do not divide, and their bytes.
+    /// The name and the bytes of each weight that tensor parallelism has to replicate, because it does not divide among
+    /// the ranks.
     pub fn undivided(&self) -> Vec<(String, u64)> {
         if self.layout().tp == 1 || self.written().is_some() {
             return Vec::new();
@@ -61,5 +62,33 @@ impl Definition {
             .into_iter()
             .map(|global| (global.weights().0[0].name.clone(), global.ty.bytes() as u64))
             .collect()
+    }
+
+    /// Whether the model has routed experts.
+    pub fn has_experts(&self) -> bool {
+        self.whole_program().globals.iter().any(|global| matches!(global.ty.class, Class::Stack(_)))
+    }
+
+    /// The bytes of all the model's weights.
+    pub fn weight_bytes(&self) -> u64 {
+        let program = self.whole_program();
+        program.globals.iter().filter(|it| !it.weights().0.is_empty()).map(|it| it.ty.bytes() as u64).sum()
+    }
+
+    /// The bytes of weights that a rank's GPUs certainly have to hold. It is 0 if the host runs layers, as any of the
+    /// weights may then be there.
+    pub(crate) fn least_device_bytes(&self) -> u64 {
+        let has_layers = self.split().is_some_and(|split| split.counts().next() != Some(0));
+        let is_held = |global: &&Global| !has_layers && !global.weights().0.is_empty() && !self.leaves_to_host(global);
+        self.program().globals.iter().filter(is_held).map(|global| global.ty.bytes() as u64).sum()
+    }
+
+    /// Whether `global` stays in the host's memory even if a GPU runs its layer.
+    pub(crate) fn leaves_to_host(&self, global: &Global) -> bool {
+        match global.source {
+            Source::SparseTable(_) => true,
+            Source::Stack(_) => self.experts() == ExpertPlacement::Host,
+            _ => false,
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! A definition as an artifact stores it. Later releases have to read it, so no key may change its name or meaning.
+//! Converts a definition to and from the JSON that an artifact stores. Later releases have to read it, so no key may
+//! change its name or meaning.
 
 use std::fmt::Display;
 use std::path::Path;

@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::json::Canonical;
 use crate::compile::{self, CompileOptions, Numerics};
 use crate::sizes::{DEFAULT_MAX_CONTEXT, Sizes};
-use crate::{Compiled, Error, Notify, Options, Result, Target, cache, parallel_config, tuning};
+use crate::{Error, Options, Result, Target, parallel_config, tuning};
 
 /// A model with every choice made: enough to build its program and compile it, on any machine.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -50,7 +50,7 @@ pub(crate) struct Provenance {
 /// All that the compiler is told. The keys of `numerics` and `passes` lie among the others in its JSON.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Recipe {
-    /// There is a configuration, a written program, or both.
+    /// The model's configuration. A recipe has this, a written `program`, or both.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     config: Option<Canonical>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -64,7 +64,8 @@ pub(crate) struct Recipe {
     passes: Passes<Tuning>,
     /// The tensors that are not stored as the configuration suggests.
     formats: BTreeMap<String, Found>,
-    /// How the checkpoint arranges its tensors. The usual way is left out, as it was before this key existed.
+    /// How the checkpoint arranges its tensors. The usual arrangement is not stored, as artifacts from before this key
+    /// all have it.
     #[serde(default, skip_serializing_if = "TensorLayout::is_usual")]
     pub(crate) tensors: TensorLayout,
     /// The checkpoint's drafter, if it is compiled too.
@@ -75,7 +76,7 @@ pub(crate) struct Recipe {
     pub(crate) tower: Option<Tower>,
 }
 
-/// Where `options` put the routed experts. On a CPU they count as on the device.
+/// Decides where `options` put the routed experts. For a CPU target they count as being on the device.
 fn place_experts(target: Target, options: &Options) -> Experts {
     let has_layers = options.settings.split.is_some_and(|split| split.counts().next() != Some(0));
     match (target, options.settings.experts.unwrap_or_default()) {
@@ -85,7 +86,8 @@ fn place_experts(target: Target, options: &Options) -> Experts {
     }
 }
 
-/// Integers are of use to a host only if it adds them up as a GPU does.
+/// The placement of experts on a GPU's host. Their inputs are rounded to int8 only if the host's ISA then gives the
+/// same bits as the GPU.
 fn on_host(options: &Options) -> Experts {
     Experts::Host {
         int8_inputs: options.numerics(Target::Cpu).int8_inputs && options.chosen_isa().fuses_multiply_adds(),
@@ -102,13 +104,15 @@ fn switched_off(target: Target) -> Result<Switches> {
     }
 }
 
-/// The context that a model was trained with. With no configuration, whatever is asked for will do.
+/// The context length that a model was trained with. With no configuration, it is whatever the options ask for.
 fn trained_context(config: Option<&Config>, options: &Options) -> usize {
     let asked = options.settings.max_context.map_or(DEFAULT_MAX_CONTEXT, |stated| stated.get());
     config.map_or(asked, |config| config.architecture().max_positions)
 }
 
 impl Definition {
+    /// Resolves `options` to a recipe. The drafter, the vision tower and the tensors' formats are filled in later, from
+    /// the checkpoint.
     pub(crate) fn new(
         config: Option<Config>,
         provenance: Provenance,
@@ -178,7 +182,7 @@ impl Definition {
         }
     }
 
-    /// The layers of the host and of each GPU, unless one device has them all.
+    /// How many layers the host and each GPU run, unless one device runs them all.
     pub fn split(&self) -> Option<Split> {
         self.recipe.passes.split
     }
@@ -201,7 +205,7 @@ impl Definition {
         changed
     }
 
-    /// A copy of this definition whose CPU steps pause after each router, to read the chosen experts from disk.
+    /// A copy of this definition whose steps on a CPU pause after each router, to read the chosen experts from disk.
     pub fn with_experts_on_disk(&self) -> Self {
         let mut changed = self.clone();
         changed.recipe.passes.experts = Experts::Disk;
@@ -264,7 +268,7 @@ impl Definition {
         self.recipe.tower
     }
 
-    /// How the model takes images, if it has its vision tower.
+    /// The token and the sizes by which the model takes images, if it has a vision tower.
     pub fn image_format(&self) -> Option<ImageFormat> {
         let Tower { token, patch, cell, max_tokens, min_pixels, max_aspect, .. } = self.tower()?;
         Some(ImageFormat { token: token as u32, sizing: Sizing { patch, cell, max_tokens, min_pixels, max_aspect } })
@@ -277,7 +281,7 @@ impl Definition {
         blind
     }
 
-    /// The same model, with the ranks and the placement that `options` ask for.
+    /// Returns this definition with the parallel configuration and the placement of experts that `options` ask for.
     pub fn arranged(mut self, options: &Options) -> Result<Self> {
         self.recipe.layout = self.written().map_or_else(|| parallel_config(&options.settings), |it| Ok(it.layout))?;
         // The inputs of a bare block lie on one device, and nothing would carry them to the host.
@@ -300,18 +304,18 @@ impl Definition {
         }
     }
 
-    /// The model as tensor IR, as each rank runs it.
+    /// The tensor IR that each rank runs, which is sharded if there are several.
     pub fn program(&self) -> Program {
         let shard = || dsc_passes::shard(&self.whole_program(), self.layout(), self.recipe.passes.invariant);
         self.written().cloned().unwrap_or_else(shard)
     }
 
-    /// The model as a single rank would run it, or as it is written.
-    pub fn whole_program(&self) -> Program {
+    /// The tensor IR before sharding. A written program is returned as it stands.
+    pub(crate) fn whole_program(&self) -> Program {
         self.written().cloned().unwrap_or_else(|| self.program_with(self.numerics()))
     }
 
-    /// The model with its weights as the checkpoint stores them.
+    /// The tensor IR before sharding, with its weights in the formats that the checkpoint stores.
     pub(crate) fn native_program(&self) -> Program {
         self.program_with(Numerics { weights: None, ..self.numerics() })
     }
@@ -323,7 +327,8 @@ impl Definition {
         compile::program(&architecture, numerics, &|name| self.recipe.formats.get(name).copied())
     }
 
-    /// This definition with float inputs for a host's experts, if the host cannot add integers up as a GPU does.
+    /// Returns this definition with float inputs for the host's experts, if this machine's ISA would not give a GPU's
+    /// bits with int8.
     pub(crate) fn suited_to_host(mut self, options: &Options) -> Self {
         if let Experts::Host { int8_inputs } = &mut self.recipe.passes.experts {
             *int8_inputs &= options.chosen_isa().fuses_multiply_adds();
@@ -331,7 +336,7 @@ impl Definition {
         self
     }
 
-    /// The same model on native weights, with no rounding.
+    /// Returns this definition with the checkpoint's own weights and no rounding.
     pub(crate) fn exact(mut self) -> Self {
         if let Experts::Host { int8_inputs } = &mut self.recipe.passes.experts {
             *int8_inputs = false;
@@ -346,27 +351,12 @@ impl Definition {
         CompileOptions { target, limits: limits.limits(), passes: passes.tuned(&passes.tuning) }
     }
 
-    /// Compiles the program, unless the compile cache has it.
-    pub fn compile(self, notify: &Notify) -> Result<Compiled> {
-        self.check_split()?;
-        let executable = cache::get_or_compile(&self, notify)?;
-        Ok(Compiled::new(self, executable))
-    }
-
-    /// Compiles all but the cubins. That is quick, so the cache is not used.
-    pub fn outline(self) -> Result<Compiled> {
-        self.check_split()?;
-        let (program, options) = (self.program(), self.compile_options());
-        let executable = compile::outline(&program, &compile::plan(&program, options)?, options)?;
-        Ok(Compiled::new(self, executable))
-    }
-
     /// Takes each tensor's format from the type that its checkpoint declares.
     pub(crate) fn adopt_formats<'a>(&mut self, dtype_of: impl Fn(&str) -> Option<&'a Dtype>) {
         self.recipe.formats.clear();
         let mut formats = BTreeMap::new();
         for global in &self.native_program().globals {
-            // A stack's matrices are stored alike, or are refused.
+            // The first matrix speaks for a stack. A checkpoint whose experts differ in type is refused elsewhere.
             let Some(named) = global.weights().0.first() else { continue };
             let Some(dtype) = dtype_of(&named.name) else { continue };
             let found = match (dtype, named.scales.as_deref().and_then(&dtype_of)) {

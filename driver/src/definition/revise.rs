@@ -1,4 +1,4 @@
-//! The definition that an artifact is compiled from again, when options ask for other code than it holds.
+//! Revises an artifact's definition, so that it can be compiled again when options ask for other code than it holds.
 
 use std::path::Path;
 
@@ -12,7 +12,8 @@ use crate::options::parallel_config_over;
 use crate::{Error, Options, Result, Target, TuningStore, choose_target, tuning};
 
 impl Definition {
-    /// This definition with whatever `options` state. All else stays, but for the choices that belong to a target.
+    /// Returns this definition with whatever `options` state. Everything else is kept, except that a new target makes
+    /// its own choices of rounding and tuning.
     ///
     /// A drafter or a vision tower cannot be added to `artifact`, as its definition has none of the keys for one.
     pub(crate) fn revised(mut self, options: &Options, artifact: &Path) -> Result<Self> {
@@ -24,7 +25,8 @@ impl Definition {
         };
         let has_moved = target != self.target();
 
-        // A recipe has only what `auto` resolved to, which on every target is something other than plain f32.
+        // A recipe records what `auto` resolved to, and not the setting. On no target is that plain f32, so f32 must
+        // have been asked for.
         let was_exact = old.activations == Numerics::EXACT.activations && !old.int8_inputs;
         let mut filled = options.clone();
         filled.settings.activations = stated.activations.or(was_exact.then_some(Activations::F32));

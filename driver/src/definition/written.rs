@@ -14,7 +14,7 @@ use crate::compile::Numerics;
 use crate::{Error, Options, Result, Target};
 
 impl Definition {
-    /// `name` is what errors call the file.
+    /// Defines a model by its written `program`. `name` is what errors call the file.
     pub(crate) fn of_program(
         (name, program): (&str, &Program),
         config: Option<Config>,
@@ -40,7 +40,7 @@ impl Definition {
         Ok(definition)
     }
 
-    /// A bare `block` with the target, the limits and the passes of this model, on one device.
+    /// The definition of a bare `block` on one device, with the target, the limits and the passes of this model.
     pub fn with_block(&self, block: Program) -> Self {
         let mut alone = Self { provenance: Provenance::default(), ..self.clone() };
         let recipe = &mut alone.recipe;
@@ -54,12 +54,13 @@ impl Definition {
         self.recipe.program.as_ref()
     }
 
-    /// Whether it is a bare block, which gives no logits.
+    /// Whether the program is a bare block, which gives no logits.
     pub fn is_block(&self) -> bool {
         self.written().is_some_and(Program::is_block)
     }
 
-    /// The model that the configuration describes, whatever has been written in its place.
+    /// The definition of the model that the configuration describes, ignoring any written program. There is none
+    /// without a configuration.
     pub(crate) fn configured(&self) -> Option<Self> {
         let mut configured = self.config().map(|_| self.clone())?;
         configured.recipe.program = None;

@@ -1,11 +1,12 @@
-//! Makes up the inputs of a bare block.
+//! Generates random inputs for a bare block, which has tensors as inputs in place of tokens.
 
 use dsc_ir::{Class, Format, Program, Source};
 
-/// Integers lie below this, unless they may choose among experts.
+/// The bound of random integers. In a block with experts, the number of experts is the bound instead.
 const USUAL_RANGE: usize = 64;
 
-/// The name and the bytes of each input of `program`, for so many `rows`. Real numbers are uniform, with a variance of one.
+/// The name and the bytes of each input of `program`, for this many `rows`. Real numbers are uniform, with a variance
+/// of one.
 pub(super) fn made_up(program: &Program, rows: usize) -> Vec<(String, Vec<u8>)> {
     let stacks = program.globals.iter().filter(|global| matches!(global.ty.class, Class::Stack(_)));
     let range = stacks.map(|stack| stack.ty.shape[0]).min().unwrap_or(USUAL_RANGE) as u32;

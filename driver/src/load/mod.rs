@@ -1,9 +1,10 @@
 //! Gives a model its weights, its memory and its tokenizer, having made sure that it fits.
 
+mod disk;
+mod fit;
+mod gpus;
 mod inputs;
-mod room;
 mod text;
-mod tiers;
 mod weights;
 
 use std::path::Path;
@@ -11,19 +12,20 @@ use std::sync::Arc;
 use std::{panic, thread};
 
 use dsc_abi::executable::Executable;
-use dsc_engine::{Drafting, Engine};
+use dsc_engine::{DraftModel, Drafting, Engine, native_drafter};
+use dsc_models::manifest::Draft;
 use dsc_runtime::{Member, Session, Weights, World, release_free_heap};
 use dsc_text::Conversation;
 use miette::Diagnostic;
 
-pub use self::room::ensure_device;
+pub use self::fit::ensure_device;
 pub use self::text::Text;
 use self::text::{fetch_text_files, text_files};
 use self::weights::{Purpose, packings, with_mapped};
 pub use self::weights::{quantize_ahead, random_weights, with_weights};
-use crate::{Compiled, Error, Model, Overwrite, Result, bundle, drafting};
+use crate::{Compiled, Error, Model, Options, Overwrite, Result, bundle};
 
-/// A model in memory together with its tokenizer: all that generating text takes.
+/// A model in memory together with its tokenizer, which is all that generating text takes.
 pub struct Loaded {
     /// The name that the model was opened by.
     pub name: String,
@@ -70,7 +72,8 @@ pub fn load(model: &Model) -> Result<Loaded> {
     })
 }
 
-/// Like [`load`], but reads the tokenizer first, and goes no further if it cannot write `conversation`.
+/// Like [`load`], but reads the tokenizer first, and stops before the weights if `conversation` cannot be rendered and
+/// tokenised.
 pub fn load_for(model: &Model, conversation: &Conversation) -> Result<Loaded> {
     let text = Text::open(text_files(model)?.as_ref(), model.config()?.as_ref())?;
     // A long conversation is tokenised only once the context is known.
@@ -87,11 +90,12 @@ pub fn start(model: &Model) -> Result<Instance> {
     let draft_model = model.draft_model()?.map(|draft| start_draft_model(model, &draft)).transpose()?;
     let (compiled, weights) = with_weights(model)?;
     let mut session = session(model, &compiled, Arc::clone(&compiled.executable), weights)?;
-    tiers::announce(model, &compiled, &session);
-    let drafting = drafting::sources(&model.options, &compiled, &mut session, draft_model);
+    disk::announce(model, &compiled, &session);
+    let drafting = guess_sources(&model.options, &compiled, &mut session, draft_model);
     Ok(Instance { compiled, session, drafting })
 }
 
+/// Starts the session of a `draft` model, after checking that its tokens are those of `model`.
 fn start_draft_model(model: &Model, draft: &Model) -> Result<Session> {
     let text_of = |model: &Model| Text::open(text_files(model)?.as_ref(), model.config()?.as_ref());
     if let Some(id) = text_of(model)?.first_difference(&text_of(draft)?, model.vocabulary()?) {
@@ -103,8 +107,8 @@ fn start_draft_model(model: &Model, draft: &Model) -> Result<Session> {
     Ok(session)
 }
 
-/// For a rank of `world` other than 0: runs its part of the model that `open` gives, until rank 0 has finished.
-/// Its [`Options::world`](crate::Options::world) need not be set. Rank 0 reports any failure to start.
+/// Runs a rank of `world` other than 0, with its part of the model that `open` gives, until rank 0 has finished. That
+/// model's [`Options::world`](Options::world) need not be set. Rank 0 reports any failure to start.
 pub fn follow(world: &World, open: impl FnOnce() -> Result<Model>) -> Result<()> {
     let member = |lead| {
         let mut model = open()?;
@@ -144,7 +148,7 @@ pub fn session(model: &Model, compiled: &Compiled, executable: Arc<Executable>, 
 
 /// Writes a `.dsc` file that holds the weights and the tokenizer too, fetching them if need be.
 pub fn save_bundle(model: &Model, path: &Path, overwrite: Overwrite) -> Result<Compiled> {
-    // Another program's file is refused before the long part.
+    // The destination is checked first, so that another program's file is refused before anything slow is done.
     overwrite.protects_bundle(path)?;
     model.ensure_whole()?;
     let texts = fetch_text_files(model)?;
@@ -153,4 +157,28 @@ pub fn save_bundle(model: &Model, path: &Path, overwrite: Overwrite) -> Result<C
     let must_match = overwrite.protects_bundle(path)? && !model.bundle.as_ref().is_some_and(|own| own.is_at(path));
     bundle::save(path, &compiled, &weights.repacked(packings(model, &compiled)), &texts, must_match)?;
     Ok(compiled)
+}
+
+/// Chooses the sources of guesses for a `session` of `compiled`. `draft_model` is the session of a separate draft
+/// model, if there is one.
+fn guess_sources(
+    options: &Options,
+    compiled: &Compiled,
+    session: &mut Session,
+    draft_model: Option<Session>,
+) -> Drafting {
+    if !compiled.sizes.guesses {
+        return Drafting::default();
+    }
+    let drafter = match draft_model {
+        Some(mut own) => {
+            own.share_threads_of(session);
+            Some(Box::new(DraftModel::new(own)) as _)
+        }
+        None => native_drafter(session).filter(|_| options.wants_native_drafter()),
+    };
+    let tokens = options.draft_tokens();
+    // A fixed number of guesses is for judging one drafter, so no other source steps in for it.
+    let lookup = options.draft() != Draft::Native && !(tokens.is_some() && drafter.is_some());
+    Drafting { lookup, drafter, tokens }
 }

@@ -1,4 +1,4 @@
-//! Finds and reads the files that say how a model's tokens and text turn into each other.
+//! Finds and reads a model's tokenizer, sampling defaults and end tokens.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use dsc_text::{GenerationConfig, TextFiles, Tokenizer};
 use serde_json::Value;
 
 use super::Instance;
-use super::room::ensure_device;
+use super::fit::ensure_device;
 use crate::{Error, Model, Notice, Notify, Result};
 
 /// A checkpoint's tokenizer, sampling defaults and end tokens. A model can do without any of them.
@@ -60,13 +60,13 @@ impl Text {
         beyond.map_or(Ok(()), |tokens| Err(Error::PromptFarTooLong { tokens, max_context }))
     }
 
-    /// What readies requests for the engine of `instance`.
+    /// The processor that turns prompts and requests into work for the engine of `instance`.
     pub fn input_processor(&self, Instance { session, compiled, .. }: &Instance) -> InputProcessor {
         InputProcessor::new(session, self.tokenizer.clone(), self.generation.clone(), self.end_tokens.clone())
             .with_images(compiled.definition().image_format())
     }
 
-    /// The first of so many ids that `other` spells differently, if both have a tokenizer.
+    /// The first id below `vocabulary` that stands for other bytes in `other`, if both have a tokenizer.
     pub(super) fn first_difference(&self, other: &Self, vocabulary: usize) -> Option<u32> {
         let (own, other) = self.tokenizer.as_ref().zip(other.tokenizer.as_ref())?;
         (0..vocabulary as u32).find(|&id| own.bytes(id) != other.bytes(id))
@@ -86,7 +86,7 @@ impl Text {
     }
 }
 
-/// The tokenizer and the like, which are fetched unless the weights are random.
+/// The files of the tokenizer and the generation settings. They are fetched, unless the weights are random.
 pub(super) fn text_files(model: &Model) -> Result<Option<TextFiles>> {
     model.ensure_whole()?;
     ensure_device(model)?;

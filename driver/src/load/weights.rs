@@ -5,9 +5,9 @@ use dsc_abi::executable::Role;
 use dsc_checkpoint::Checkpoint;
 use dsc_runtime::{Random, Weights, available_memory};
 
+use super::disk::with_disk;
+use super::fit::{MemoryNeed, compile_to_fit, ensure_device, ensure_fit};
 use super::inputs;
-use super::room::{Room, compile_to_fit, ensure_device, ensure_fit};
-use super::tiers::with_disk;
 use crate::model::tensors;
 use crate::{Compiled, Definition, Model, Notice, Result, Target, cache, digest, quantize};
 
@@ -73,7 +73,7 @@ pub(super) fn packings(model: &Model, compiled: &Compiled) -> Packings {
     model.options.packings(model.target, &compiled.executable.weights)
 }
 
-/// What weights are mapped for.
+/// The reason for which weights are mapped.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
     /// The model is to run here, so it has to fit.
@@ -103,9 +103,9 @@ pub(super) fn with_mapped(model: &Model, purpose: Purpose) -> Result<(Compiled, 
     let mut definition = model.define_without_weights()?;
     let dir = files.fetch_weights(|bytes| {
         let compiled = compile(definition.clone())?;
-        let Room { needed, available } = match purpose {
+        let MemoryNeed { needed, available } = match purpose {
             Purpose::Running => ensure_fit(model, &compiled)?,
-            Purpose::Bundling => Room { needed: compiled.footprint(1).total(), available: None },
+            Purpose::Bundling => MemoryNeed { needed: compiled.footprint(1).total(), available: None },
         };
         model.notify(Notice::Download { source: files.source().to_string(), bytes, needed, available });
         Ok(())
@@ -131,8 +131,8 @@ pub(super) fn with_mapped(model: &Model, purpose: Purpose) -> Result<(Compiled, 
     Ok((compiled, weights))
 }
 
-/// The weights that `map` makes of `tensors`. Ranks in other processes may have found other files under the same name,
-/// so if there are such ranks, the weights get a digest to compare.
+/// Makes weights of `tensors` with `map`. Ranks in other processes may have found other files under the same name, so
+/// if there are such ranks, the weights get a digest to compare.
 fn comparable(
     model: &Model,
     compiled: &Compiled,

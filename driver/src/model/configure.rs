@@ -13,7 +13,7 @@ use crate::definition::{Canonical, Provenance};
 use crate::files::{CONFIG_FILE, Files};
 use crate::{Error, Notice, Result};
 
-/// What a model that is not yet compiled says about its architecture.
+/// The sources of the configuration of a model that is not yet compiled.
 pub(super) struct Description {
     /// The `config.json` of the model as it was named, if that is at hand. It need not be beside the weights.
     pub(super) file: Option<PathBuf>,
@@ -23,7 +23,7 @@ pub(super) struct Description {
 }
 
 impl Description {
-    /// The configuration, for weights that are in `files`.
+    /// Works out the configuration for the weights in `files`, fetching it only if nothing on this machine is enough.
     pub(super) fn resolve(&self, files: Option<&Files>) -> Result<Config> {
         if let Some(file) = self.file.clone().or_else(|| files?.config_file()) {
             return load(&file, &self.overrides);
@@ -53,7 +53,7 @@ impl Description {
         Ok(Config::load(&dir.join(CONFIG_FILE), &self.overrides)?)
     }
 
-    /// What an artifact with this `config` remembers of its checkpoint.
+    /// The record that an artifact with this `config` keeps of its checkpoint.
     pub(super) fn provenance(&self, config: &Config, files: Option<&Files>) -> Provenance {
         let expected = match (files.and_then(Files::config_file).or_else(|| self.file.clone()), self.builtin) {
             (Some(file), _) => load(&file, &Overrides::default()).ok(),

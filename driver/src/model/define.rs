@@ -1,7 +1,8 @@
-//! Resolves a model to its definition, and holds that against the checkpoint if one is at hand.
+//! Resolves a model to its definition, and checks that against the checkpoint if one is on this machine.
 
 use std::path::PathBuf;
 
+use dsc_checkpoint::gguf::{self, Header, Reading};
 use dsc_checkpoint::{Checkpoint, CheckpointError};
 use dsc_models::Config;
 use dsc_models::config::Overrides;
@@ -53,7 +54,7 @@ impl Model {
                     self.adopt_tower(&names, &mut definition)?;
                     definition.adopt_formats(|name| Some(tensors.get(name)?.0));
                 }
-                self.warn_of_replication(&definition);
+                self.warn_of_replication(self.in_local_gguf(&definition).as_ref().unwrap_or(&definition));
                 Ok(definition)
             }
             Origin::Written(program) => self.define_written(program),
@@ -71,7 +72,18 @@ impl Model {
         }
     }
 
-    /// The `config.json` beside the weights that will be used, if there are such and it is at hand.
+    /// A copy of `definition` with the tensor names and formats of its GGUF file, if it has one on this machine and is
+    /// sharded. The warning of replicated weights comes before the checkpoint is adopted, yet names a tensor of it.
+    fn in_local_gguf(&self, definition: &Definition) -> Option<Definition> {
+        let file = self.files.as_ref().filter(|_| definition.layout().tp > 1)?.config_file();
+        let header = Header::open(&file.filter(|file| gguf::is_gguf(file))?, Reading::WithoutVocabulary).ok()?;
+        let (tensors, mut stored) = (header.tensors(), definition.without_drafter().without_tower());
+        stored.recipe.tensors = TensorLayout::of_gguf(&Vec::from_iter(tensors.keys().copied()));
+        stored.adopt_formats(|name| Some(tensors.get(name)?.0));
+        Some(stored)
+    }
+
+    /// The `config.json` beside the weights that will be used, if it is on this machine. Random weights have none.
     fn checkpoint_config(&self) -> Option<PathBuf> {
         self.files.as_ref().filter(|_| !self.options.random_weights)?.config_file()
     }
@@ -109,8 +121,8 @@ impl Model {
         Ok(())
     }
 
-    /// Checks the tensors that `definition` reads, and leaves out a drafter or a vision tower whose tensors are at fault,
-    /// unless that is insisted on. Gives the names of the tensors that go unread.
+    /// Checks the tensors that `definition` reads, and leaves out a drafter or a vision tower whose tensors are at
+    /// fault, unless the options demand it. Returns the names of the tensors that go unread.
     fn drop_unusable_parts(&self, checkpoint: &Checkpoint, definition: &mut Definition) -> Result<Vec<String>> {
         let problem = match tensors::unread_tensors(checkpoint, definition) {
             Err(problem) if self.artifact().is_none() => problem,

@@ -29,7 +29,7 @@ impl Model {
             ..own.clone()
         };
         let workload = match self.options.workload {
-            // A server's usual cache would take the memory that the main model's needs.
+            // A server's default KV cache would take the memory that the main model needs.
             Workload::Server { .. } => {
                 let usual = own.max_batch.map_or(SERVER_BATCH, Count::get).saturating_mul(CPU_TOKENS_PER_SEQUENCE);
                 Workload::Server { cache_tokens: NonZeroUsize::new(own.max_context.map_or(0, Count::get).max(usual)) }
@@ -58,12 +58,13 @@ impl Model {
         Error::OtherVocabulary { draft_model: draft.name.clone(), model: self.name.clone(), difference }
     }
 
-    /// Whether the checkpoint's drafter is left out of a model that has no room for it.
+    /// Whether the checkpoint's drafter may be left out of a model that has no room for it.
     pub fn may_drop_drafter(&self) -> bool {
         self.options.draft() != Draft::Native && self.written().is_none()
     }
 
-    /// `definition` with the next smaller need of memory for drafting, unless the options insist on what it has.
+    /// Returns `definition` with one step less of drafting, to save memory: first without its drafter, and then without
+    /// rows for guesses. It is `None` if the options demand what it has, or nothing is left to save.
     pub fn with_less_drafting(&self, definition: &Definition) -> Option<Definition> {
         if definition.drafter().is_some() {
             return self.may_drop_drafter().then(|| definition.without_drafter());
@@ -74,8 +75,8 @@ impl Model {
         (is_smaller && self.options.drafting_flag().is_none()).then_some(plain)
     }
 
-    /// If a drafter is insisted on, gives `definition` the one that its configuration suggests. Tensors may overrule
-    /// that, so only a family with none is refused yet.
+    /// Gives `definition` the drafter that its configuration suggests, if the options demand one. The checkpoint's
+    /// tensors may yet show otherwise, so this refuses only a family that never has a drafter.
     pub(super) fn assume_drafter(&self, definition: &mut Definition) -> Result<()> {
         match definition.family().configured_drafter() {
             _ if self.may_drop_drafter() => Ok(()),
@@ -85,7 +86,7 @@ impl Model {
         }
     }
 
-    /// Refuses a finished `definition` that lacks a drafter which is insisted on.
+    /// Refuses a finished `definition` that lacks a drafter although the options demand one.
     pub(super) fn require_drafter(&self, definition: &Definition) -> Result<()> {
         match &self.origin {
             Origin::Described(_) if !self.may_drop_drafter() && definition.drafter().is_none() => {

@@ -13,14 +13,15 @@ use crate::{Error, Notice, Notify, Result};
 
 pub(super) const MANIFEST_FILE: &str = "model.toml";
 
-/// A missing file with one of these extensions is not taken for a hub id, although `out/model.dsc` has the form of one.
+/// The extensions that mark a name as a file's. A missing file with one of them is not taken for a hub id, although
+/// `out/model.dsc` has the form of one.
 const FILE_EXTENSIONS: [&str; 6] = ["dsc", "gguf", "ir", "json", "safetensors", "toml"];
 
 /// The least Jaro-Winkler similarity at which a name is suggested. Unrelated names come to about a half.
 const SIMILAR_ENOUGH: f64 = 0.8;
 
 /// What a name refers to.
-pub(super) enum Found {
+pub(super) enum Located {
     /// A model that is yet to be compiled. `config` is a file that the user named in place of the source's
     /// `config.json`.
     Manifest {
@@ -31,7 +32,7 @@ pub(super) enum Found {
     Artifact(PathBuf),
 }
 
-impl From<Manifest> for Found {
+impl From<Manifest> for Located {
     fn from(manifest: Manifest) -> Self {
         Self::Manifest { manifest: Box::new(manifest), config: None }
     }
@@ -40,7 +41,7 @@ impl From<Manifest> for Found {
 /// Resolves a model's name. A path that exists comes first, then a built-in definition, then the hub.
 ///
 /// An artifact is the exception. It holds machine code, so it is opened only by a name that can mean nothing else.
-pub(super) fn locate(name: &Path, notify: &Notify) -> Result<Found> {
+pub(super) fn locate(name: &Path, notify: &Notify) -> Result<Located> {
     let path = match name.to_str().map(|text| Source::resolve(text, None)) {
         Some(Ok(Source::Folder(path))) if !name.exists() && builtin::find(&name.to_string_lossy()).is_none() => path,
         _ => name.to_owned(),
@@ -49,9 +50,10 @@ pub(super) fn locate(name: &Path, notify: &Notify) -> Result<Found> {
         return elsewhere(name);
     }
     match on_disk(&path)? {
-        Found::Artifact(_) if !names_a_file(&path) => {
+        Located::Artifact(_) if !names_a_file(&path) => {
             let shown = path.display().to_string();
-            // Whoever made `out/model` does not mean a stranger's repository of that name.
+            // A file that is passed over must not let the name reach the hub, since whoever made `out/model` does not
+            // mean a stranger's repository.
             let builtin = builtin::find(&shown).ok_or_else(|| Error::NotNamedAsFile { name: shown.clone() })?;
             notify.send(Notice::FilePassedOver(shown));
             Ok(Manifest::from(builtin.source()).into())
@@ -68,7 +70,7 @@ fn names_a_file(path: &Path) -> bool {
 }
 
 /// Resolves a name to a built-in definition or to the hub.
-fn elsewhere(name: &Path) -> Result<Found> {
+fn elsewhere(name: &Path) -> Result<Located> {
     let Some(text) = name.to_str() else { return Err(not_found(name)) };
     if let Some(builtin) = builtin::find(text) {
         return Ok(Manifest::from(builtin.source()).into());
@@ -91,7 +93,7 @@ pub fn find_builtin(name: &str) -> Result<&'static Builtin> {
     })
 }
 
-fn on_disk(path: &Path) -> Result<Found> {
+fn on_disk(path: &Path) -> Result<Located> {
     if path.is_dir() {
         let is_project = path.join(MANIFEST_FILE).exists() && !path.join(CONFIG_FILE).exists();
         return if is_project { on_disk(&path.join(MANIFEST_FILE)) } else { Ok(checkpoint_in(path).into()) };
@@ -101,11 +103,11 @@ fn on_disk(path: &Path) -> Result<Found> {
     }
     match extension(path).as_str() {
         // Notepad adds `.txt` unless it is told not to.
-        "txt" if extension(&path.with_extension("")) == "ir" => Ok(Found::Ir(path.to_owned())),
+        "txt" if extension(&path.with_extension("")) == "ir" => Ok(Located::Ir(path.to_owned())),
         "toml" | "txt" => Ok(Manifest::load(path)?.into()),
-        "ir" => Ok(Found::Ir(path.to_owned())),
+        "ir" => Ok(Located::Ir(path.to_owned())),
         "json" if !path.ends_with(INDEX_FILE) => {
-            Ok(Found::Manifest { manifest: Box::new(checkpoint_in(folder_of(path))), config: Some(path.to_owned()) })
+            Ok(Located::Manifest { manifest: Box::new(checkpoint_in(folder_of(path))), config: Some(path.to_owned()) })
         }
         "json" => Ok(checkpoint_in(folder_of(path)).into()),
         "safetensors" => {
@@ -115,7 +117,7 @@ fn on_disk(path: &Path) -> Result<Found> {
         "bin" | "ckpt" | "pkl" | "pt" | "pth" => {
             Err(CheckpointError::ForeignFormat { file: path.to_owned(), format: "PyTorch pickle" }.into())
         }
-        _ => Ok(Found::Artifact(path.to_owned())),
+        _ => Ok(Located::Artifact(path.to_owned())),
     }
 }
 

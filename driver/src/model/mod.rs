@@ -21,7 +21,7 @@ use dsc_runtime::{Bundled, Lead};
 
 use self::configure::Description;
 pub use self::locate::find_builtin;
-use self::locate::{Found, MANIFEST_FILE};
+use self::locate::{Located, MANIFEST_FILE};
 use crate::bundle::Bundle;
 use crate::files::Files;
 use crate::{Compiled, Error, Notice, Options, Result, Target, choose_target, digest, parallel_config};
@@ -39,10 +39,11 @@ pub struct Model {
     pub(crate) bundle: Option<Bundle>,
     /// The caller's options, with the settings of a `model.toml` filled in.
     pub(crate) options: Options,
-    /// What rank 0 has settled on, if this is a follower.
+    /// The drafting that rank 0 has compiled for, if this process is another rank.
     pub(crate) lead: Option<Lead>,
 }
 
+/// The form in which a model was given: by its configuration, as a `.ir` file or as a `.dsc` file.
 enum Origin {
     Described(Description),
     Written(Box<Program>),
@@ -71,7 +72,7 @@ impl Model {
         let supplied = options.checkpoint.as_deref().map(Files::at).transpose()?;
         let mut bundle = None;
         let (origin, own) = match locate::locate(name, &options.notify)? {
-            Found::Manifest { manifest, config } => {
+            Located::Manifest { manifest, config } => {
                 let Manifest { source, overrides, settings } = *manifest;
                 let overrides = options.set.iter().try_fold(overrides, |all, (key, value)| all.with(key, value))?;
                 options.settings = settings.overridden_by(options.settings);
@@ -82,13 +83,13 @@ impl Model {
                 let file = config.or_else(|| own.as_ref().filter(|_| builtin.is_none())?.config_file());
                 (Origin::Described(Description { file, builtin, overrides }), own)
             }
-            Found::Ir(path) => {
+            Located::Ir(path) => {
                 options.validate()?;
                 let program = written::read(&path, &options.set)?;
                 options.random_weights |= program.is_block() && supplied.is_none();
                 (Origin::Written(Box::new(program)), None)
             }
-            Found::Artifact(path) => {
+            Located::Artifact(path) => {
                 options.validate()?;
                 if let Some((key, _)) = options.set.first() {
                     return Err(Error::BadSet {
@@ -172,8 +173,8 @@ impl Model {
         &self.name
     }
 
-    /// Text that differs between models: a hash of the weights or their name on the hub, their format and the
-    /// configuration.
+    /// A string that tells this model from any other. It has a hash of the weights or their name on the hub, their
+    /// format and the configuration.
     pub fn identity(&self) -> Result<String> {
         let Options { settings, random_weights, notify, .. } = &self.options;
         let weights = match (&self.bundle, &self.files) {
@@ -279,7 +280,7 @@ impl Model {
         self.files.as_ref().ok_or_else(|| Error::NoSource { model: self.name.clone() })
     }
 
-    /// The path of the weights that will be used, if there are such and it is at hand.
+    /// The path of the weights that will be used, if it is on this machine. Random weights have none.
     pub(crate) fn weights_path(&self) -> Option<PathBuf> {
         self.files.as_ref().filter(|_| !self.options.random_weights)?.path()
     }

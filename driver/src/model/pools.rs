@@ -1,4 +1,4 @@
-//! How large a KV cache to give sequences that share it.
+//! Chooses the size of the KV cache pools that sequences share when the prefix cache is on.
 
 use dsc_abi::{Limits, PAGE_POSITIONS, Pools};
 use dsc_runtime::cuda::{CacheSize, device_of_split, nccl_bytes};
@@ -7,14 +7,15 @@ use dsc_runtime::{Footprint, available_memory};
 use crate::sizes::DEFAULT_MAX_CONTEXT;
 use crate::{Compiled, Options, Result, Target, Workload};
 
-/// The snapshots to make room for, for each sequence in flight. A prompt leaves up to four, and a reply one.
+/// The number of ring snapshots to make room for, for each sequence in flight. A prompt leaves up to four, and a reply
+/// one.
 const SNAPSHOTS_PER_SEQUENCE: usize = 8;
 /// The KV cache tokens for each sequence on a CPU, whose memory has other users. The pool holds one whole context even
 /// if that is more.
 pub(super) const CPU_TOKENS_PER_SEQUENCE: usize = 4096;
 
-/// Gives `compiled` its KV cache pools, and lowers a context that was not stated to what they hold. Rank 0 does so for
-/// all.
+/// Gives `compiled` its KV cache pools, and lowers a context that was not stated to what they hold. Rank 0 decides this
+/// for all ranks.
 pub(crate) fn share(mut compiled: Compiled, options: &Options) -> Result<Compiled> {
     if options.no_prefix_cache || options.follows() {
         return Ok(compiled);
@@ -64,13 +65,13 @@ pub(crate) fn share(mut compiled: Compiled, options: &Options) -> Result<Compile
     Ok(compiled)
 }
 
-/// The bytes for the KV cache on a GPU of which so much is `taken`. Beyond the `least` that a usual context needs, it shares
-/// what is left with any cache of experts.
+/// The bytes for the KV cache on a GPU, of whose memory `taken` bytes are needed already. Beyond the `least` that a
+/// usual context needs, it shares what is left with any cache of experts.
 fn on_gpu(compiled: &Compiled, options: &Options, device: usize, taken: u64, least: u64) -> Result<u64> {
     let executable = &compiled.executable;
     let left = device_of_split(device)?.free_bytes.saturating_sub(taken.saturating_add(nccl_bytes(executable.layout)));
     let cache = CacheSize::of(executable, device, options.settings.expert_cache);
     let for_experts = cache.stated.unwrap_or(cache.all.min(cache.least + left.saturating_sub(least) / 2)) - cache.least;
-    // The rest is for the driver's own graphs and modules.
+    // A tenth is left for the driver's own graphs and modules.
     Ok(left.saturating_sub(for_experts) / 10 * 9)
 }

@@ -1,4 +1,5 @@
-//! Compares the tensors that a checkpoint has with those that a definition reads, and works out those that it lacks.
+//! Compares the tensors that a checkpoint has with those that a definition reads, and derives those that come from the
+//! tokenizer.
 
 use std::collections::HashSet;
 
@@ -12,7 +13,7 @@ use dsc_text::TextFiles;
 
 use crate::{Definition, Error, Result, digest};
 
-/// How `checkpoint` arranges the tensors of this model, unless that is in a way that cannot be read.
+/// Detects how `checkpoint` arranges the tensors of this model, and refuses an arrangement that dsc cannot read.
 pub(crate) fn layout(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<TensorLayout> {
     let names: Vec<&str> = checkpoint.tensors().map(|tensor| tensor.name).collect();
     if checkpoint.is_gguf() {
@@ -55,7 +56,8 @@ fn refuse_mixed_stacks(checkpoint: &Checkpoint, program: &Program) -> Result<()>
     Ok(())
 }
 
-/// Refuses a table of experts that names one which the model lacks. A kernel would take the last in its place.
+/// Refuses a routing table that names an expert which the model lacks. A kernel would silently take the last expert in
+/// its place.
 pub(crate) fn check_routes(checkpoint: &Checkpoint, architecture: &Architecture) -> Result<()> {
     for ExpertTable { name, experts } in architecture.expert_tables() {
         let Some(table) = checkpoint.get(&name) else { continue };
@@ -70,7 +72,8 @@ pub(crate) fn check_routes(checkpoint: &Checkpoint, architecture: &Architecture)
     Ok(())
 }
 
-/// The tensors that a model derives from its tokenizer. The `files` are asked for only if there are such.
+/// The names and bytes of the tensors that a model derives from its tokenizer. `files` is called only if the model has
+/// such tensors.
 pub(crate) fn from_tokenizer(
     config: Option<&Config>,
     files: impl FnOnce() -> Result<TextFiles>,

@@ -6,13 +6,13 @@ use super::Model;
 use crate::{Definition, Error, Notice, Result};
 
 impl Model {
-    /// Whether the vision tower is left out of a model that cannot have it.
+    /// Whether the vision tower may be left out of a model that cannot have it.
     pub(super) fn may_drop_tower(&self) -> bool {
         self.options.settings.vision != Some(true)
     }
 
-    /// Gives `definition` the tower that its configuration describes. Tensors may overrule that, so only a family with
-    /// none is refused yet.
+    /// Gives `definition` the tower that its configuration describes. The checkpoint's tensors may yet show otherwise,
+    /// so this refuses only a family that never has a tower.
     pub(super) fn assume_tower(&self, definition: &mut Definition) -> Result<()> {
         match definition.family().configured_tower() {
             Err(reason) if reason != NoTower::NotInFamily => Ok(()),
@@ -20,7 +20,7 @@ impl Model {
         }
     }
 
-    /// Refuses a finished `definition` that lacks a tower which is insisted on.
+    /// Refuses a finished `definition` that lacks a tower although the options demand one.
     pub(super) fn require_tower(&self, definition: &Definition) -> Result<()> {
         match definition.family().configured_tower() {
             Err(reason) if !self.may_drop_tower() && definition.tower().is_none() => Err(self.no_tower(&reason)),

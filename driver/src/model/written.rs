@@ -35,7 +35,8 @@ pub(super) fn read(path: &Path, set: &[(String, String)]) -> Result<Program> {
 }
 
 impl Model {
-    /// A bare `block` with random weights, on the device and with the limits of `whole`, which is this model's definition.
+    /// Makes a model of a bare `block` with random weights. It has the device and the limits of `whole`, which is this
+    /// model's definition.
     pub fn of_block(&self, whole: &Definition, block: Program) -> Self {
         let (limits, passes) = (whole.recipe.limits, whole.compile_options().passes);
         let [max_context, max_batch, prefill_chunk] =
@@ -72,7 +73,7 @@ impl Model {
         }
     }
 
-    /// Whether it is a bare block, which gives no logits.
+    /// Whether the model is a bare block, which gives no logits.
     pub fn is_block(&self) -> bool {
         self.written().is_some_and(Program::is_block)
     }
@@ -95,7 +96,8 @@ impl Model {
         Definition::of_program((&self.name, program), config, provenance, self.target, &self.options)
     }
 
-    /// Has the configuration of a written `definition` follow `checkpoint`, and checks the tensors that the program reads.
+    /// Makes the configuration of a written `definition` follow `checkpoint`, and checks the tensors that the program
+    /// reads.
     pub(super) fn adopt_for_program(&self, checkpoint: &Checkpoint, definition: &mut Definition) -> Result<()> {
         if let (Origin::Written(program), Some(config)) = (&self.origin, definition.config()) {
             let names = Vec::from_iter(checkpoint.tensors().map(|tensor| tensor.name));

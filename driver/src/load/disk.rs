@@ -1,46 +1,15 @@
-//! Puts a model that is too large for its device on this machine's GPUs, memory and disk.
+//! Leaves experts on disk when a model is too large for this machine's memory, and tells the user where the model lies.
 
-use dsc_abi::{ExpertBudget, MAX_SPLIT_DEVICES};
+use dsc_abi::ExpertBudget;
 use dsc_models::manifest::ExpertPlacement;
-use dsc_runtime::cuda::{DeviceInfo, device_of_split, usable_bytes};
 use dsc_runtime::{ExpertStatistics, PoolStatistics, Session, available_memory, least_resident_bytes};
 use indicatif::DecimalBytes;
 
-use super::room::{host_needs, paging};
-use crate::target::chip_of;
-use crate::{Compiled, Definition, Model, Notice, Result, Target, placement};
+use super::fit::{host_needs, paging};
+use crate::{Compiled, Model, Notice, Result, Target, placement};
 
-/// Whether the model's placement may follow from this machine. Ranks in other processes would have to agree on it.
-pub(super) fn can_place(model: &Model) -> bool {
-    model.target != Target::Cpu && model.artifact().is_none() && model.options.world.is_none()
-}
-
-/// The first `count` of this machine's GPUs, as far as they could take layers.
-fn gpus_here(count: usize) -> impl Iterator<Item = DeviceInfo> {
-    (0..count).map_while(|nth| device_of_split(nth).ok().filter(|gpu| !gpu.is_unified && chip_of(gpu.sm).is_some()))
-}
-
-/// A placement of `definition` that fits this machine's GPUs, if the settings leave one open.
-pub(super) fn place_here(model: &Model, definition: &Definition) -> Result<Option<Definition>> {
-    let gpus = gpus_here(if can_place(model) { MAX_SPLIT_DEVICES } else { 0 });
-    let rooms: Vec<u64> = gpus.map(|gpu| usable_bytes(gpu.free_bytes, definition.layout())).collect();
-    if rooms.is_empty() {
-        return Ok(None);
-    }
-    let placed = placement::place(model, definition, &rooms)?;
-    placed.map(|found| for_gpus_here(model, found.definition)).transpose()
-}
-
-/// `definition`, with code for each of the GPUs that its layers are split over, unless its chips were stated.
-pub(super) fn for_gpus_here(model: &Model, definition: Definition) -> Result<Definition> {
-    if definition.devices() == 1 || model.artifact().is_some() || model.options.states_chips() {
-        return Ok(definition);
-    }
-    let chips: Vec<u16> = gpus_here(definition.devices()).filter_map(|gpu| chip_of(gpu.sm)).collect();
-    Ok(definition.with_target(Target::Cuda(crate::Chips::new(&chips)?)))
-}
-
-/// `compiled`, made to leave some experts on disk if that is asked for or memory is short. Warns of any other paging.
+/// Returns `compiled`, changed to leave some experts on disk if that is asked for or memory is short. It warns if the
+/// weights will be paged anyway.
 pub(super) fn with_disk(model: &Model, compiled: Compiled) -> Result<Compiled> {
     if model.is_block() {
         return Ok(compiled);
@@ -65,7 +34,8 @@ pub(super) fn with_disk(model: &Model, compiled: Compiled) -> Result<Compiled> {
     Ok(compiled)
 }
 
-/// `compiled` with plans that pause for experts to be read. A GPU's plans do so already for the experts on its host.
+/// Returns `compiled` with plans that pause for experts to be read from disk. A GPU's plans do so already for the
+/// experts on its host.
 fn with_expert_loads(model: &Model, compiled: &Compiled) -> Result<Compiled> {
     let executable = &compiled.executable;
     if model.target != Target::Cpu || executable.layout.ranks() > 1 || executable.stacks.is_empty() {
@@ -75,7 +45,7 @@ fn with_expert_loads(model: &Model, compiled: &Compiled) -> Result<Compiled> {
     Ok(Compiled { sizes: compiled.sizes, pools: compiled.pools, ..code })
 }
 
-/// The memory that all else leaves for experts, if that is enough for a step.
+/// The memory that is left for resident experts once everything else is counted, if that is enough for a step.
 fn room_for_experts(model: &Model, compiled: &Compiled) -> Option<ExpertBudget> {
     let (executable, available) = (&compiled.executable, available_memory()?);
     // The rest of the process needs some, and the system must not be driven to evict the weights that stay mapped.
@@ -85,7 +55,7 @@ fn room_for_experts(model: &Model, compiled: &Compiled) -> Option<ExpertBudget> 
     (room >= least_resident_bytes(executable)).then_some(ExpertBudget::Bytes(room))
 }
 
-/// Says where the model lies, unless one device has all of it.
+/// Tells the user how the model is spread over GPUs, memory and disk, unless one device has all of it.
 pub(super) fn announce(model: &Model, compiled: &Compiled, session: &Session) {
     let ExpertStatistics { cached, resident } = session.expert_statistics();
     let amount = |PoolStatistics { bytes, all_bytes, .. }| {

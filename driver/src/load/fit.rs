@@ -1,4 +1,4 @@
-//! Whether a model fits this machine, which is found out before its weights are fetched or generated.
+//! Finds out whether a model fits this machine's memory, before its weights are fetched or generated.
 
 use std::iter;
 
@@ -6,14 +6,14 @@ use dsc_abi::Limits;
 use dsc_runtime::cuda::{CudaError, device_of_split, ensure_driver_loads, first_device, nccl_bytes, usable_bytes};
 use dsc_runtime::{Footprint, Lead, available_memory, ensure_ranks};
 
-use super::tiers::{can_place, for_gpus_here, place_here};
+use super::gpus::{can_place, for_gpus_here, place_here};
+use crate::device::local_chip;
 use crate::model::pools;
 use crate::sizes::DEFAULT_MAX_CONTEXT;
-use crate::target::local_chip;
 use crate::{Compiled, Definition, Error, Model, Notice, Result, Target, Workload, placement};
 
 /// The memory that a model needs on its device, and the memory that is available there, in bytes.
-pub(super) struct Room {
+pub(super) struct MemoryNeed {
     /// All that the model needs, weights included.
     pub(super) needed: u64,
     /// The free memory, if the system reports it.
@@ -29,7 +29,8 @@ pub fn ensure_device(model: &Model) -> Result<()> {
     Ok(ensure_ranks(model.layout()?, model.options.world.as_ref(), is_for_gpus)?)
 }
 
-/// Compiles `definition` with as much of its drafting as there is room for, and with as little on the host.
+/// Compiles `definition` so that it fits: with as much drafting as there is room for, and as little of the model on a
+/// GPU's host as possible.
 pub(super) fn compile_to_fit(model: &Model, definition: Definition) -> Result<Compiled> {
     let definition = for_gpus_here(model, definition)?;
     // Compiling for CUDA takes long, so a model that is plainly too large is placed first.
@@ -53,11 +54,13 @@ pub(super) fn compile_to_fit(model: &Model, definition: Definition) -> Result<Co
     {
         return Ok(compiled);
     }
-    // It will be refused, with the sizes that `dsc plan` shows.
+    // Nothing fits. The model is compiled as it was defined, so that it is refused with the sizes that `dsc plan`
+    // shows.
     model.compile_as(definition)
 }
 
-/// The context that a server has to have room for, where none is stated.
+/// The context that a server has to have room for if none is stated: the usual length, or any length that its KV cache
+/// can hold.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Context {
     Usual,
@@ -86,7 +89,8 @@ fn with_drafting_that_fits(model: &Model, definition: Definition, context: Conte
     Ok(None)
 }
 
-/// Whether the model fits. A drafter must also not make weights page, nor cut a server's context short.
+/// Whether the model fits. With a drafter, it must also fit without paging its weights or shortening a server's
+/// context.
 fn has_room(model: &Model, definition: &Definition, compiled: &Compiled, context: Context) -> bool {
     // A server's context has been lowered to what its KV cache holds.
     let sizes = if context == Context::Usual { definition.recipe.limits } else { compiled.sizes };
@@ -101,12 +105,12 @@ fn has_room(model: &Model, definition: &Definition, compiled: &Compiled, context
 }
 
 /// Refuses a model whose memory cannot be allocated. Mapped weights do not count, as the system can page them.
-pub(super) fn ensure_fit(model: &Model, compiled: &Compiled) -> Result<Room> {
+pub(super) fn ensure_fit(model: &Model, compiled: &Compiled) -> Result<MemoryNeed> {
     let (executable, follows) = (&compiled.executable, model.options.follows());
     // The first GPU is not a follower's, and rank 0 has filled it.
     let on_gpu = (model.target != Target::Cpu && !follows).then(|| ensure_weights_fit_on_gpu(compiled)).transpose()?;
     let (on_gpu, unified) = on_gpu.map_or((None, 0), |(room, unified)| (Some(room), unified));
-    // When a follower asks, the others may have taken their memory already.
+    // By the time that a follower asks, the other ranks may have taken their memory already, so it counts only its own.
     let [processes, ranks] = if follows { [1, 1] } else { [model.options.local_ranks(), local_ranks(model, compiled)] };
     let copied = executable.host_weights(ranks as usize).copied;
     if let Some(available) = available_memory().filter(|&available| copied > available) {
@@ -124,19 +128,19 @@ pub(super) fn ensure_fit(model: &Model, compiled: &Compiled) -> Result<Room> {
         (needed, Some(available)) if needed > available => {
             Err(Error::DoesNotFit { model: model.name.clone(), what, needed, available })
         }
-        (_, available) => {
-            Ok(on_gpu.unwrap_or(Room { needed: compiled.footprint(model.options.thread_count()).total(), available }))
-        }
+        (_, available) => Ok(on_gpu
+            .unwrap_or(MemoryNeed { needed: compiled.footprint(model.options.thread_count()).total(), available })),
     }
 }
 
-/// The warning that mapped weights cannot all stay in memory, if that is so.
+/// A warning that the mapped weights cannot all stay in memory, or `None` if they can.
 pub(super) fn paging(model: &Model, compiled: &Compiled) -> Option<Notice> {
     let needed = host_needs(model, compiled);
     available_memory().filter(|&available| available < needed).map(|available| Notice::Paging { needed, available })
 }
 
-/// The memory of this machine that steps range over. Tables do not count, as they read only a few rows of those.
+/// The bytes of this machine's memory that steps read or write. Lookup tables do not count, as a step reads only a few
+/// of their rows.
 pub(super) fn host_needs(model: &Model, compiled: &Compiled) -> u64 {
     let weights = compiled.executable.host_weights(local_ranks(model, compiled) as usize);
     weights.mapped + weights.copied + model.options.local_ranks() * working_bytes(model, compiled)
@@ -152,9 +156,12 @@ fn working_bytes(model: &Model, compiled: &Compiled) -> u64 {
     placement::host_working_bytes(compiled, &compiled.footprint(model.options.thread_count()))
 }
 
-/// Refuses a model that no context would make fit. The session sees to the rest. Also gives the least that the GPU will
-/// take of the host's memory, which is nothing unless the two are unified.
-fn ensure_weights_fit_on_gpu(compiled: &Compiled) -> Result<(Room, u64)> {
+/// Refuses a model that would not fit the GPU with even the shortest context. The session checks the actual context
+/// when it starts.
+///
+/// Returns the GPU's figures, and the least that it takes of the host's memory, which is nothing unless the two are
+/// unified.
+fn ensure_weights_fit_on_gpu(compiled: &Compiled) -> Result<(MemoryNeed, u64)> {
     ensure_driver_loads(&compiled.executable)?;
     let (needed, gpu) = (compiled.footprint(1), first_device()?);
     let least = Footprint::of(&compiled.executable, Limits { max_context: 1, ..compiled.limits() }, 1);
@@ -166,5 +173,5 @@ fn ensure_weights_fit_on_gpu(compiled: &Compiled) -> Result<(Room, u64)> {
             CudaError::DoesNotFit { needed: needed.into(), device, free, for_nccl, excess, fitting_context: None };
         return Err(dsc_runtime::Error::from(refusal).into());
     }
-    Ok((Room { needed: needed.total(), available: Some(free) }, if gpu.is_unified { least.total() } else { 0 }))
+    Ok((MemoryNeed { needed: needed.total(), available: Some(free) }, if gpu.is_unified { least.total() } else { 0 }))
 }

@@ -1,4 +1,6 @@
-//! What a user can choose about a model.
+//! The options with which a user compiles and runs a model.
+
+mod drafting;
 
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
@@ -12,11 +14,11 @@ use dsc_models::manifest::{Count, Device, Draft};
 use dsc_runtime::{Topology, World};
 
 use crate::compile::{self, Numerics};
-use crate::{Error, Notify, Result, Target, TuningStore};
+use crate::{Error, Notify, Result, Target, cache};
 
-/// How to compile and run a model. The default leaves everything to the model's own definition.
+/// The choices of how to compile and run a model. The default leaves everything to the model's own definition.
 ///
-/// End it with `..Options::default()`.
+/// Write a literal with `..Options::default()` at its end, as later releases may add fields.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// The model's settings. Each one that is stated overrides its key in a `model.toml`.
@@ -38,7 +40,7 @@ pub struct Options {
     pub no_fuse: bool,
     /// Computes every row of a prompt in every layer, even those that nothing needs.
     pub no_skip: bool,
-    /// Where measured choices of schedules are looked for.
+    /// The store in which measured choices of schedules are looked for.
     pub tuning: TuningStore,
     /// Plans memory for the logits of a whole prefill chunk, not only of its last token.
     pub all_logits: bool,
@@ -83,6 +85,30 @@ pub enum Workload {
     },
 }
 
+/// The place where the results of `dsc tune` are kept.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TuningStore {
+    /// The file `tuning.json` in dsc's cache.
+    #[default]
+    Usual,
+    /// The given file.
+    File(PathBuf),
+    /// No store: the cost model makes every choice.
+    None,
+}
+
+impl TuningStore {
+    /// The file, unless results are kept nowhere. It need not exist.
+    pub fn path(&self) -> Option<PathBuf> {
+        match self {
+            Self::Usual => Some(cache::root().ok()?.join("tuning.json")),
+            Self::File(path) => Some(path.clone()),
+            Self::None => None,
+        }
+    }
+}
+
 impl Options {
     /// The number of threads that will run the model in this process.
     pub fn thread_count(&self) -> usize {
@@ -100,8 +126,8 @@ impl Options {
         compile::numerics(target, &self.settings, self.chosen_isa())
     }
 
-    /// How `target` wants the weights of `table` arranged. A GPU reads them as stored, and so does its host, since a
-    /// long step sends the host's experts to the GPU.
+    /// The packings in which `target` wants the weights of `table`. A GPU reads them as stored, and so does its host,
+    /// since a long step sends the host's experts to the GPU.
     pub(crate) fn packings(&self, target: Target, table: &[Weight]) -> Packings {
         let encodings: BTreeSet<_> = table.iter().filter_map(|weight| weight.format.encoding()).collect();
         let for_cpu = encodings.into_iter().filter(|_| target == Target::Cpu);

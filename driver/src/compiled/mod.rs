@@ -1,5 +1,7 @@
 //! A compiled model: what a `.dsc` file holds.
 
+mod cached;
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,7 +10,7 @@ use dsc_abi::{ExpertBudget, Limits, Pools};
 use dsc_runtime::{Artifact, Bundled, Footprint};
 
 use crate::sizes::Sizes;
-use crate::{Definition, Error, Notice, Options, Overwrite, Result, Target, TuningStore, cache};
+use crate::{Definition, Error, Notice, Options, Overwrite, Result, Target, TuningStore};
 
 /// Machine code and its memory plan, with the definition that they were compiled from. It has no weights.
 #[derive(Clone, Debug)]
@@ -19,7 +21,7 @@ pub struct Compiled {
     pub(crate) sizes: Sizes,
     /// The sizes of the KV cache pools, if sequences share them.
     pub(crate) pools: Option<Pools>,
-    /// How much of its experts the CPU keeps in memory, if it leaves some on disk.
+    /// The amount of experts that the CPU keeps in memory, if it leaves the rest on disk.
     pub(crate) resident_experts: Option<ExpertBudget>,
 }
 
@@ -46,7 +48,7 @@ impl Compiled {
                 let (definition, bundle) = Artifact::load_lasting(path)?;
                 let definition = Definition::from_json(&definition, path)?.suited_to_host(options);
                 options.notify.send(Notice::Rebuilding { artifact: path.to_owned(), version: found });
-                let executable = cache::get_or_compile(&definition, &options.notify)?;
+                let executable = cached::get_or_compile(&definition, &options.notify)?;
                 (definition, executable, bundle)
             }
             Err(other) => return Err(other.into()),
@@ -112,7 +114,7 @@ impl Compiled {
         self.sizes.limits()
     }
 
-    /// The same code, to be run with the limits and the pools of `other`.
+    /// Returns this code with the run-time limits and the KV cache pools of `other`.
     #[must_use]
     pub fn with_limits_of(self, other: &Self) -> Self {
         Self { sizes: other.sizes, pools: other.pools, ..self }

@@ -1,17 +1,20 @@
-//! Why a model could not be found, compiled, loaded or run.
+//! The errors of finding, compiling, loading and running a model.
+
+mod compile;
 
 use std::io;
 use std::path::PathBuf;
 
 use dsc_abi::{MAX_RANKS, ParallelConfig};
 use dsc_checkpoint::CheckpointError;
+use dsc_codegen::cuda::CHIPS;
 use dsc_hub::HubError;
+use dsc_models::manifest::CudaChip;
 use dsc_models::{ConfigError, ManifestError};
 use indicatif::DecimalBytes;
 use miette::Diagnostic;
 
-use crate::compile::CompileError;
-use crate::target::supported_chips;
+pub use self::compile::CompileError;
 
 /// A result whose error is [`Error`] unless another is named.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -359,6 +362,11 @@ pub enum Error {
     #[error(transparent)]
     #[diagnostic(transparent)]
     Request(dsc_engine::Error),
+}
+
+/// The supported chips, as a list for a message.
+fn supported_chips() -> String {
+    CHIPS.map(|chip| CudaChip(chip).to_string()).join(", ")
 }
 
 fn expert_advice(layout @ ParallelConfig { tp, dp, ep }: ParallelConfig) -> String {
