@@ -1,4 +1,4 @@
-//! Why a tool could not do its work.
+//! The errors of the tools.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,5 @@
-//! The least that a kernel has to read and to compute in a step, by its tensor IR. Every command reports these figures.
+//! Works out from a kernel's tensor IR the least that it has to read and to compute in a step. Every command reports
+//! these figures.
 //!
 //! They are worked out apart from the cost model, which knows only one depth, and whose mistakes they should show.
 
@@ -11,7 +12,7 @@ use dsc_ir::{Class, Function, Inst, Op, Pool, Rounding, Sets, TokenDim, Type};
 use dsc_passes::{Invocation, Plan, Planned};
 use serde::{Deserialize, Serialize};
 
-/// What one group of ranks computes in a step.
+/// The positions that one group of ranks computes in a step.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Step {
     /// The positions of each sequence's new tokens.
@@ -20,13 +21,14 @@ pub struct Step {
     pub outputs: usize,
 }
 
-/// The work of some calls.
+/// The memory traffic and the arithmetic of some kernel calls.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Figures {
     pub calls: usize,
-    /// The bytes of matrices and KV caches. Each counts once in a call, and experts count as chosen evenly.
+    /// The bytes of matrices and KV caches that are read. Each counts once in a call, and experts count as chosen
+    /// evenly.
     pub bytes: f64,
-    /// Twice the multiply-adds with those.
+    /// The floating-point or integer operations on those matrices and caches, at two for each multiply-add.
     pub operations: f64,
     /// The part of the operations that is done in integers.
     #[serde(skip)]
@@ -45,7 +47,7 @@ impl Step {
         Self::of(1, plan.depth..plan.depth + plan.rows.min(limits.max_context), outputs)
     }
 
-    /// So many `sequences` that each compute the same `positions`.
+    /// A step of this many `sequences`, which each compute the same `positions`.
     pub fn of(sequences: usize, positions: Range<usize>, outputs: usize) -> Self {
         Self { sequences: vec![positions; sequences], outputs }
     }
@@ -75,8 +77,8 @@ impl Step {
 }
 
 impl Figures {
-    /// One `call`, in a model whose `groups` of ranks each take such a `step`.
-    pub fn of_call(planned: &Planned, call: &Invocation, step: &Step, groups: usize) -> Self {
+    /// The figures of one `call`, in a model whose `groups` of ranks each take such a `step`.
+    pub(crate) fn of_call(planned: &Planned, call: &Invocation, step: &Step, groups: usize) -> Self {
         let body = &planned.kernels[call.kernel.0].body;
         // Where the host and a GPU's cache share the chosen experts, the plan counts them all as the host's.
         let has_experts = body.types(body.params()).iter().any(|ty| matches!(ty.class, Class::Stack(_)));
@@ -87,7 +89,7 @@ impl Figures {
         Self { calls: 1, activation_bytes, ..heroes.sum() }
     }
 
-    /// All calls of each kernel of `plan`, by the kernel's name.
+    /// The figures of each kernel of `plan`, summed over its calls, by the kernel's name.
     pub fn of_kernels<'p>(planned: &'p Planned, plan: &Plan, step: &Step, groups: usize) -> BTreeMap<&'p str, Self> {
         let mut all = BTreeMap::<_, Self>::new();
         for call in plan.launches.iter().flatten() {
@@ -97,7 +99,7 @@ impl Figures {
         all
     }
 
-    /// The mean of so many equal `parts`.
+    /// Divides the figures by `parts`, as for a mean.
     pub fn over(self, parts: usize) -> Self {
         let [bytes, operations, integer_operations, activation_bytes] =
             [self.bytes, self.operations, self.integer_operations, self.activation_bytes]
@@ -162,7 +164,8 @@ impl Figures {
         })
     }
 
-    /// For rows that each use `used(seen)` of the entries that they see. At best they all choose the same ones.
+    /// The figures for reading a `cache` sparsely. A row that can see `seen` entries uses `used(seen)` of them. The
+    /// bytes assume the best case, in which all rows choose the same entries.
     fn of_entries(cache: &Type, positions: &Range<usize>, per_entry: usize, used: impl Fn(usize) -> usize) -> Self {
         let Some(keep) = cache.keep() else { return Self::default() };
         let seen = |position| keep.seen_from(position).size_hint().0;

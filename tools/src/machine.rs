@@ -29,13 +29,13 @@ const STREAMS: [usize; 4] = [1, 4, 8, 16];
 const PEAK_CALLS: usize = 16;
 const PEAK_SAMPLES: usize = 12;
 
-/// The most that a device can do in a second.
+/// The peak bandwidth and arithmetic of a device.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// The bytes that it can read from memory.
+    /// The bytes per second that the device can read from memory.
     pub bandwidth: f64,
     float_peak: f64,
-    /// Operations per second on bytes, if the model has matmuls in integers.
+    /// The int8 operations per second, if the model has matmuls in integers.
     integer_peak: Option<f64>,
 }
 
@@ -77,7 +77,7 @@ impl Limits {
         self.float_peak
     }
 
-    /// How long this `work` would take at whichever limit bounds it.
+    /// The time that this `work` would take at whichever limit bounds it.
     pub fn least_seconds(&self, work: &Figures) -> f64 {
         (work.bytes / self.bandwidth).max(self.computing_seconds(work))
     }
@@ -95,7 +95,7 @@ impl Limits {
     }
 }
 
-/// Bytes per second that `threads` can read from memory.
+/// Measures the bytes per second that `threads` can read from memory.
 fn read_bandwidth(threads: usize) -> Option<f64> {
     let spare = available_memory().map_or(usize::MAX, |bytes| bytes as usize / 2);
     let pool_bytes = POOL_BYTES.max(threads * MIN_POOL_BYTES_PER_THREAD).min(spare);
@@ -115,13 +115,14 @@ fn read_bandwidth(threads: usize) -> Option<f64> {
     Some((threads * lines * size_of::<Line>()) as f64 / seconds)
 }
 
-/// Operations per second that `threads` can do with `multiplier`.
+/// Measures the operations per second that `threads` can do with `multiplier`.
 fn arithmetic_peak(multiplier: Multiplier, threads: usize) -> f64 {
     let seconds = best_time(threads, PEAK_SAMPLES, || move || (0..PEAK_CALLS).for_each(|_| _ = multiplier.run()));
     (threads * PEAK_CALLS * 2 * multiplier.run()) as f64 / seconds
 }
 
-/// The least time in which all threads did the work that each has made for itself with `prepare`.
+/// The least time, over `samples` tries, in which all threads did the work that each has made for itself with
+/// `prepare`. The threads are its own and not a pool's, as they must all run at once.
 fn best_time<Work: FnMut()>(threads: usize, samples: usize, prepare: impl Fn() -> Work + Sync) -> f64 {
     let barrier = Barrier::new(threads);
     let spans = || {

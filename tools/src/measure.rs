@@ -42,7 +42,8 @@ impl std::fmt::Display for Phase {
     }
 }
 
-/// Gives an engine a batch of requests as a server would, whose prompts start with what its prefix cache holds.
+/// A benchmark driver. It gives an engine batches of requests as a server would, and their prompts start with what the
+/// prefix cache holds.
 pub struct Runner {
     engine: Engine,
     input: InputProcessor,
@@ -53,24 +54,24 @@ pub struct Runner {
     rounds: Vec<RoundCosts>,
 }
 
-/// What a round of drafting takes and gives.
+/// The times and the counts of guesses of one round of drafting.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct RoundCosts {
     pub draft_seconds: f64,
     /// The time of the model's own step.
     pub verify_seconds: f64,
-    /// The guesses of a sequence that are verified.
+    /// The number of guesses of a sequence that are verified.
     pub proposed: f64,
     pub accepted: f64,
 }
 
-/// The steps of one run that count, and how long they took.
+/// The timed steps of one run, and how long they took.
 struct Run {
     /// The positions that each step computed for each sequence.
     steps: Vec<Vec<Range<usize>>>,
-    /// For each step, whether it had outputs. The early chunks of a prompt have none.
+    /// Whether each step had outputs. The early chunks of a prompt have none.
     has_outputs: Vec<bool>,
-    /// How many positions had guesses that did not stand.
+    /// The number of positions whose guesses were rejected.
     refused: usize,
     seconds: f64,
 }
@@ -112,13 +113,13 @@ impl Runner {
         Ok(runner)
     }
 
-    /// Runs `phase` for so many `tokens` of each sequence, and gives the tokens per second of all together.
+    /// Runs `phase` for this many `tokens` of each sequence, and returns the tokens per second of all together.
     pub fn time(&mut self, phase: Phase, tokens: usize) -> Result<f64> {
         let Run { steps, refused, seconds, .. } = self.run(phase, tokens, |_| Ok(()))?;
         Ok((steps.iter().flatten().map(Range::len).sum::<usize>() - refused) as f64 / seconds)
     }
 
-    /// How well the pools of experts have served in all runs so far.
+    /// The statistics of the pools of experts, over all runs so far.
     pub fn expert_statistics(&self) -> ExpertStatistics {
         self.engine.session().expert_statistics()
     }
@@ -147,7 +148,8 @@ impl Runner {
         Profile::since_lap(self.engine.session_mut(), Entry::Main, zip(steps, has_outputs).map(step).collect())
     }
 
-    /// `begin` is called whenever the steps that count may be about to begin.
+    /// Submits a request for each sequence, and times the steps of `phase`. `begin` is called before each step until
+    /// one has been timed.
     fn run(&mut self, phase: Phase, tokens: usize, begin: impl Fn(&mut Session) -> Result<()>) -> Result<Run> {
         let is_cached = self.histories.iter().all(|history| history.len().is_multiple_of(PAGE_POSITIONS));
         let (added, max_tokens) =

@@ -1,9 +1,14 @@
-//! Images of random pixels, on which a vision tower is checked and timed.
+//! Random inputs on which a model is checked and timed: tokens, and images for a vision tower.
 
 use dsc_abi::vision::{CHANNELS, Grid, VisionTower};
-use dsc_runtime::Pixels;
-use rand::{RngCore, SeedableRng};
+use dsc_runtime::{Pixels, Session};
+use rand::{Rng, RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+
+/// Draws `count` token ids from the vocabulary of the model that `session` runs.
+pub(crate) fn random_tokens(session: &Session, count: usize, random: &mut impl Rng) -> Vec<u32> {
+    (0..count).map(|_| random.random_range(0..session.executable().vocabulary as u32)).collect()
+}
 
 /// An image whose bytes are random.
 #[derive(Clone, Debug)]
@@ -25,7 +30,7 @@ impl Noise {
         Self { patches, side: tower.patch, rgb }
     }
 
-    /// A nearly square image of about so many `patches`, or as many as `tower` takes. Its last cells are not full.
+    /// A nearly square image of about this many `patches`, or as many as `tower` takes. Its last cells are not full.
     pub(crate) fn of_about(tower: VisionTower, patches: usize, random: &mut impl RngCore) -> Self {
         let cells = patches.div_ceil(tower.cell.pow(2)).min(tower.max_cells);
         let [rows, columns] = [cells.isqrt(), cells / cells.isqrt()].map(|count| (count * tower.cell - 1).max(1));

@@ -1,4 +1,4 @@
-//! What each kernel did in some timed steps, and how long it took.
+//! Profiles a session: the work of each kernel in some timed steps, and how long it took.
 
 use std::collections::BTreeMap;
 use std::iter::zip;
@@ -20,7 +20,8 @@ pub struct Profile {
     pub kernels: Vec<KernelProfile>,
 }
 
-/// What one kernel did in a run. A GPU runs the kernels of a launch at once, so there it is what they did together.
+/// The work and the time of one kernel in a run. A GPU runs the kernels of a launch at once, so there it covers them
+/// together.
 #[derive(Clone, Debug, Serialize)]
 pub struct KernelProfile {
     /// The kernel's name, or those of `kernels` with ` + ` between them.

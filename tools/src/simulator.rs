@@ -9,7 +9,8 @@ use dsc_runtime::cuda::{CudaError, SpotChecker, first_device};
 
 use crate::{Result, check, ensure_single_rank};
 
-/// For a sampled check: the model's CUDA code on the simulator, and an instance in which the CPU stands in for it.
+/// Starts a sampled check. Returns an instance in which the CPU stands in for the model's CUDA code, and that code on
+/// the simulator.
 pub fn start_sampled(model: &Model) -> Result<(Instance, SpotChecker)> {
     ensure_single_rank(model, "a sampled check")?;
     if !is_simulated(model)? {

@@ -20,7 +20,7 @@ pub struct Sheet {
 pub struct SweepFile {
     path: PathBuf,
     file: File,
-    /// The rows that it had when it was opened.
+    /// The rows that the file had when it was opened.
     pub(crate) earlier: Vec<Vec<String>>,
 }
 
@@ -82,7 +82,7 @@ impl SweepFile {
     }
 }
 
-/// A cell for a user's `text`, which no spreadsheet takes for a formula.
+/// Makes a cell of a user's `text`, quoted so that no spreadsheet takes it for a formula.
 pub(crate) fn plain(text: &str) -> String {
     let text = text.trim();
     if text.starts_with(['=', '+', '-', '@']) && text.parse::<f64>().is_err() {

@@ -19,7 +19,7 @@ use super::observe::Observer;
 use super::steps::{self, Feeder};
 use super::{CheckError, compare};
 
-/// What to run for [`accumulated`].
+/// The layers and the prompt that [`accumulated`] runs.
 #[derive(Clone, Debug)]
 pub struct Trial {
     /// The layers to compare. If the range ends with the last layer, the logits are compared too.
@@ -108,7 +108,7 @@ pub fn accumulated(
     Ok(Growth::new(tallies, chunk, rounds))
 }
 
-/// For each invocation of each launch, the index of the first of `states` that depends on it.
+/// The stage of each invocation of each launch: the index of the first of `states` that depends on it.
 fn first_needs(plan: &Plan, states: &[BufferId]) -> Vec<Vec<usize>> {
     let mut of_buffers = vec![usize::MAX; plan.buffers.len()];
     let mut of_globals: HashMap<GlobalId, usize> = HashMap::new();
@@ -142,7 +142,7 @@ fn first_needs(plan: &Plan, states: &[BufferId]) -> Vec<Vec<usize>> {
     needs
 }
 
-/// What the interpreter has computed in f64.
+/// The buffers and KV caches that the interpreter has computed in f64.
 #[derive(Default)]
 struct Reference {
     buffers: HashMap<BufferId, Data<'static>>,
@@ -150,7 +150,8 @@ struct Reference {
 }
 
 impl Reference {
-    /// The reference routes for itself, and leaves all its experts to the host.
+    /// Follows a transfer that divides the experts. The reference uses its own top-k ids, and gives all of them to the
+    /// host.
     fn follow_transfer(&mut self, transfer: &Transfer) {
         if let Transfer::Divide { routing, for_device, for_host, absent, .. } = transfer
             && let Some(choices) = self.buffers.get(&routing.choices.buffer).cloned()

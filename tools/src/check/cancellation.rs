@@ -1,4 +1,4 @@
-//! How far the last bits of a kernel's narrow sums can move its results.
+//! Estimates how far rounding in a kernel's narrow sums can move its results.
 //!
 //! A sum in f32 is off in proportion to its terms, not to its result. The largest number of a wide row is about as
 //! large as those terms, but a row of one sum may cancel to almost nothing, and is then no measure of its own error.
@@ -16,8 +16,8 @@ const NARROW: usize = 4;
 /// How far a correct sum may be off, relative to the sum of its terms' magnitudes.
 const LAST_BITS: f64 = 4.0 * f32::EPSILON as f64;
 
-/// For each number that `read` takes from an evaluation of `kernel`, how far its narrow sums can move that number.
-/// Returns `None` if it has no such sums.
+/// The slack of each number that `read` takes from an evaluation of `kernel`: how far rounding in the narrow sums can
+/// move it. Returns `None` if the kernel has no such sums.
 pub(super) fn slack(
     kernel: &Function,
     arguments: &[Data],
@@ -52,7 +52,7 @@ pub(super) fn slack(
     Some(slack)
 }
 
-/// For each number of `sum`, the sum of its terms' magnitudes. Returns `None` if the value is not a sum.
+/// The sum of the terms' magnitudes, for each number of `sum`. Returns `None` if the value is not a sum.
 fn magnitudes(kernel: &Function, arguments: &[Data], step: &Step, sum: Value) -> Option<Vec<f64>> {
     // The operands are given these signs, so that no term is negative.
     let signs: &[f64] = match kernel[sum].op {

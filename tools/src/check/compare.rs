@@ -1,9 +1,10 @@
-//! How far a kernel may be from the interpreter, and how far it is.
+//! Measures how far a kernel's results are from the interpreter's, and works out how far they may be.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
-use dsc_ir::{Attend, BlockFloat, Format, Function, Inst, Map, Op, Products, Rounding, Sets, Value, View};
+use dsc_ir::interp::{Data, Step};
+use dsc_ir::{Attend, BlockFloat, Class, Format, Function, Inst, Map, Op, Products, Rounding, Sets, Type, Value, View};
 
 /// The relative error allowed for the order of summation. Sums in f32, in any order, of up to some ten thousand terms
 /// of mixed sign stay within a tenth of this.
@@ -99,14 +100,14 @@ pub(super) enum Coarse {
     Blocks(Rounding),
 }
 
-/// What `inst` rounds to, if that is coarser than f32.
+/// The format that `inst` rounds to, if that is coarser than f32.
 pub(super) fn rounding(inst: &Inst) -> Option<Coarse> {
     match (&inst.op, inst.ty.format) {
         (Op::Map(Map::Round(_)) | Op::Write, format @ (Format::F16 | Format::Bf16)) => Some(Coarse::Float(format)),
         (Op::Write, format) => format.block_float().map(|format| Coarse::Blocks(format.into())),
         (Op::Attend(Attend { products, .. }) | Op::AttendSets(Sets { products, .. }), _) => match products {
             Products::F32 => None,
-            // The two have about the same error.
+            // Products in int16 have about the same error as those in f16.
             Products::F16 | Products::Int16 => Some(Coarse::Float(Format::F16)),
         },
         (&Op::Quantize(rounding), _) => Some(Coarse::Blocks(rounding)),
@@ -114,10 +115,30 @@ pub(super) fn rounding(inst: &Inst) -> Option<Coarse> {
     }
 }
 
-/// If `inst` rounds a value to a block float, the format and that value.
+/// The format and the operand of `inst`, if it rounds a value to a block float.
 pub(super) fn packing(inst: &Inst) -> Option<(BlockFloat, Value)> {
     let Coarse::Blocks(Rounding::BlockFloat(format)) = rounding(inst)? else { return None };
     Some((format, *inst.operands.last()?))
+}
+
+/// Splits a result into its numbered rows. The rows of a KV cache are the entries that this step stores, and a sort is
+/// one row.
+pub(super) fn rows_of(ty: &Type, data: &Data, step: &Step) -> Vec<(usize, Vec<f64>)> {
+    // An i64 is carried in the bits of an f64, which may be those of a NaN.
+    let halves = |number: &f64| [number.to_bits() >> 32, number.to_bits() & 0xffff_ffff].map(|half| half as f64);
+    let comparable =
+        |row: &[f64]| if ty.format == Format::I64 { row.iter().flat_map(halves).collect() } else { row.to_vec() };
+    match (data, ty.class) {
+        (Data::Groups(sorted), _) => {
+            vec![(0, sorted.starts.iter().chain(&sorted.slots).map(|&index| index as f64).collect())]
+        }
+        (Data::Cache(cached), Class::Cache(cache)) => {
+            let stored =
+                step.rows(cache.written).into_iter().enumerate().filter(|(_, token)| cache.keep.stores(token.position));
+            stored.map(|(row, token)| (row, comparable(&cached.get(token.sequence, token.position)))).collect()
+        }
+        _ => data.numbers().chunks(ty.elements()).map(comparable).enumerate().collect(),
+    }
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! How an error grew from layer to layer, and what follows from that.
+//! The report on how an error grows from layer to layer, and the conclusion that follows from it.
 
 use std::fmt;
 use std::iter::zip;
@@ -7,10 +7,10 @@ use serde::{Serialize, Serializer};
 
 use super::KernelReport;
 
-/// The error up to which a state counts as equal. It is what exact logits are held to.
+/// The error up to which a state counts as equal. Exact logits are held to the same tolerance.
 const AGREEMENT: f64 = 1e-3;
 
-/// How the error grew from layer to layer: the result of `accumulated`.
+/// The growth of the error from layer to layer, as [`accumulated`](super::accumulated()) measures it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Growth {
     /// The number of tokens in a step.
@@ -20,7 +20,7 @@ pub struct Growth {
     pub conclusion: Conclusion,
 }
 
-/// Where a state is compared.
+/// A point in the model at which the residual state or the output is compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     /// After the layer with this number.
@@ -41,7 +41,7 @@ pub struct LayerReport {
     pub kernels: Vec<KernelReport>,
 }
 
-/// Why the compiled model differs from the interpreter in f64.
+/// The reason why the compiled model differs from the interpreter in f64.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "cause", rename_all = "snake_case")]
 pub enum Conclusion {
@@ -120,7 +120,7 @@ impl Serialize for Stage {
     }
 }
 
-/// What the steps so far have shown of one stage.
+/// The errors that the steps so far have shown at one stage.
 pub(super) struct Tally {
     stage: Stage,
     /// The error of each token.

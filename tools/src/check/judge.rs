@@ -3,9 +3,9 @@
 use std::iter::zip;
 
 use dsc_ir::interp::{Data, Evaluation, Precision, Step};
-use dsc_ir::{Class, Format, Function, Type, Value};
+use dsc_ir::{Function, Value};
 
-use super::compare::{self, Deviation};
+use super::compare::{self, Deviation, rows_of};
 use super::sample::Written;
 use super::ties::Ties;
 use super::{cancellation, nearest};
@@ -14,7 +14,7 @@ use super::{cancellation, nearest};
 /// many.
 const MOST_TIES: usize = 6;
 
-/// What came of a comparison.
+/// The outcome of comparing a kernel with the interpreter.
 #[derive(Debug, PartialEq)]
 pub(super) enum Verdict<T> {
     Compared(T),
@@ -159,24 +159,5 @@ impl Outcome {
                 *error = other;
             }
         }
-    }
-}
-
-/// The numbered rows of a result. Those of a cache are the entries that this step stores, and a sort is one row.
-pub(super) fn rows_of(ty: &Type, data: &Data, step: &Step) -> Vec<(usize, Vec<f64>)> {
-    // An i64 is carried in the bits of an f64, which may be those of a NaN.
-    let halves = |number: &f64| [number.to_bits() >> 32, number.to_bits() & 0xffff_ffff].map(|half| half as f64);
-    let comparable =
-        |row: &[f64]| if ty.format == Format::I64 { row.iter().flat_map(halves).collect() } else { row.to_vec() };
-    match (data, ty.class) {
-        (Data::Groups(sorted), _) => {
-            vec![(0, sorted.starts.iter().chain(&sorted.slots).map(|&index| index as f64).collect())]
-        }
-        (Data::Cache(cached), Class::Cache(cache)) => {
-            let stored =
-                step.rows(cache.written).into_iter().enumerate().filter(|(_, token)| cache.keep.stores(token.position));
-            stored.map(|(row, token)| (row, comparable(&cached.get(token.sequence, token.position)))).collect()
-        }
-        _ => data.numbers().chunks(ty.elements()).map(comparable).enumerate().collect(),
     }
 }

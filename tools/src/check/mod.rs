@@ -1,7 +1,8 @@
-//! Runs each kernel beside the interpreter, on the inputs that the kernel itself was given.
+//! Checks a compiled model, by running each kernel beside the interpreter on the inputs that the kernel itself was
+//! given.
 //!
 //! Errors therefore do not pile up from kernel to kernel, and a routing that flips under fast numerics does no harm.
-//! `accumulated` lets them pile up, and says how they do.
+//! [`accumulated()`] lets them pile up, and says how they do.
 
 mod accumulated;
 mod cancellation;
@@ -33,7 +34,7 @@ pub(crate) use self::observe::Observer;
 pub use self::repeat::{Repeated, repeat};
 pub use self::sample::{Coverage, stand_in};
 pub use self::steps::context_for;
-use self::steps::{Feeder, Prepared, Shape};
+use self::steps::{Feeder, Prepared, StepShape};
 
 /// The result of checking one kernel.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -45,13 +46,13 @@ pub struct KernelReport {
     pub depth: usize,
     pub error: Deviation,
     pub tolerance: Deviation,
-    /// How much was compared, if only a sample of the kernel's thread blocks ran.
+    /// The share of the results that was compared, if only a sample of the kernel's thread blocks ran.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sample: Option<Coverage>,
 }
 
 impl KernelReport {
-    /// Whether its error is beyond its tolerance.
+    /// Whether the kernel's error is beyond its tolerance.
     pub fn is_wrong(&self) -> bool {
         self.error.exceeds(self.tolerance)
     }
@@ -98,7 +99,8 @@ pub fn check(session: &mut Session, progress: &mut dyn FnMut(&KernelReport)) -> 
     check_with(None, None, session, progress)
 }
 
-/// Like [`check`], but after `depth` cached tokens if that is given. The context should hold [`context_for`] that.
+/// Like [`check`], but after `depth` cached tokens if that is given. The context should then be at least
+/// [`context_for`] that depth.
 ///
 /// With a `spot_checker`, it judges a sample of the thread blocks of each CUDA kernel, and `session` runs the
 /// [`stand_in`] for them.
@@ -109,7 +111,7 @@ pub fn check_with(
     progress: &mut dyn FnMut(&KernelReport),
 ) -> Result<Vec<KernelReport>, CheckError> {
     let DebugInfo { program, planned } = &compile::debug_info(session.executable())?;
-    let shapes = Shape::of_each_plan(program, planned, session, depth);
+    let shapes = StepShape::of_each_plan(program, planned, session, depth);
     let mut checker = Checker {
         program,
         planned,
@@ -144,7 +146,7 @@ pub(crate) fn check_some(
     is_asked_for: &dyn Fn(&Invocation) -> bool,
 ) -> Result<(), CheckError> {
     let DebugInfo { program, planned } = &compile::debug_info(session.executable())?;
-    let shapes = Shape::of_each_plan(program, planned, session, None);
+    let shapes = StepShape::of_each_plan(program, planned, session, None);
     let mut checker = Checker {
         program,
         planned,
@@ -161,6 +163,7 @@ pub(crate) fn check_some(
     })
 }
 
+/// Compares kernels with the interpreter as steps run, and collects the reports.
 struct Checker<'a> {
     program: &'a Program,
     planned: &'a Planned,
@@ -176,7 +179,7 @@ impl Checker<'_> {
     fn step(
         &mut self,
         session: &mut Session,
-        shape: &Shape,
+        shape: &StepShape,
         prepared: &Prepared,
         sequences: &[SequenceId],
     ) -> Result<(), CheckError> {

@@ -1,4 +1,4 @@
-//! Judges a coarse result by how far the numbers behind it would have to move to give it.
+//! Judges a quantised result or a top-k selection by how far the numbers behind it would have to move to give it.
 //!
 //! A number on the other side of a tie then counts for as little as it missed the tie by, and a wrong one for much.
 
@@ -31,7 +31,7 @@ pub(super) fn packed(scaled: BlockFloat, actual: &[f64], unpacked: &[f64], width
 fn can_pack_to(scaled: BlockFloat, block: &[f64], x: &[f64], slack: f64) -> bool {
     [size(x), (size(x) - slack).max(0.0), size(x) + slack].into_iter().any(|largest| {
         let moved = zip(block, x).map(|(goal, x)| goal.max(x - slack).min(x + slack).max(-largest).min(largest));
-        // One more number holds the scale to the one that `largest` gives.
+        // The extra number forces the block's scale to be the one that `largest` gives.
         let numbers: Vec<f64> = moved.chain([largest]).collect();
         BlockFloat { columns: numbers.len(), ..scaled }.round(&numbers).starts_with(block)
     })

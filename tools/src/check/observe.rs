@@ -17,6 +17,7 @@ use super::judge::{Verdict, judge, judge_part};
 use super::sample::{Coverage, Written};
 use super::{CheckError, Deviation, KernelReport};
 
+/// A reader of one step's tensors.
 pub(crate) struct Observer<'a> {
     program: &'a Program,
     plan: &'a Plan,
@@ -55,7 +56,8 @@ impl<'a> Observer<'a> {
         judge(body, &arguments, &actual, self.step).map(|found| self.report(name, found, None))
     }
 
-    /// Has `spot_checker` repeat the call at `place`, its plan, launch and number, and judges what that writes.
+    /// Has `spot_checker` repeat a call on the simulator, and judges what that writes. The call is named by its plan,
+    /// its launch and its index in that.
     pub(super) fn judge_sample(
         &self,
         name: &str,

@@ -8,14 +8,14 @@ use dsc_passes::DebugInfo;
 use dsc_runtime::Session;
 
 use super::CheckError;
-use super::steps::{Feeder, Prepared, Shape, segments};
+use super::steps::{Feeder, Prepared, StepShape, segments};
 
 /// A pair of steps that gave the same bits each time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Repeated {
-    /// The size of step that their plan is for.
+    /// The size of step that the steps' plan is for.
     pub plan_rows: usize,
-    /// The number of tokens that were cached before them.
+    /// The number of tokens that were cached before the steps.
     pub depth: usize,
     pub repeats: usize,
 }
@@ -31,7 +31,7 @@ pub fn repeat(
 ) -> Result<Vec<Repeated>, CheckError> {
     let executable = session.executable().clone();
     let DebugInfo { program, planned } = &compile::debug_info(&executable)?;
-    let shapes = Shape::of_each_plan(program, planned, session, depth);
+    let shapes = StepShape::of_each_plan(program, planned, session, depth);
     let (mut feeder, mut reports) = (Feeder::new(session), Vec::new());
     for shape in shapes {
         let pair = [feeder.prepare(&shape)?, feeder.prepare(&shape)?];
@@ -41,7 +41,7 @@ pub fn repeat(
             pair[0].step.segments[0].start,
         );
         let logits = |which: usize| {
-            // This takes the last step back.
+            // Preparing a step rolls the last one back.
             feeder.prepare(&shape)?;
             let Prepared { step, image, .. } = &pair[which];
             Ok(match image {

@@ -10,22 +10,22 @@ use dsc_ir::interp::{Data, Step};
 use dsc_ir::{Class, Type};
 use dsc_passes::DebugInfo;
 
-use super::judge::rows_of;
+use super::compare::rows_of;
 
-/// How much of a kernel's results was compared.
+/// The number of a kernel's results that were compared, and the number of all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Coverage {
     pub compared: usize,
     pub numbers: usize,
 }
 
-/// Code for the CPU that makes the same calls as `executable`.
+/// Compiles code for the CPU that makes the same calls as `executable`.
 pub fn stand_in(executable: &Executable) -> Result<Executable, CompileError> {
     let DebugInfo { program, planned } = compile::debug_info(executable)?;
     Ok(dsc_codegen::link(&program, &planned, executable.limits)?)
 }
 
-/// For each row of a result, which of its numbers were written.
+/// A mask for each row of a result, which says which of its numbers the sampled blocks wrote.
 pub(super) struct Written(Vec<Vec<bool>>);
 
 impl Written {

@@ -1,4 +1,4 @@
-//! The steps that are checked, and the history before them.
+//! Chooses the steps in which kernels are checked, and feeds sequences the random tokens that come before them.
 
 use std::iter::zip;
 use std::sync::Arc;
@@ -10,10 +10,10 @@ use dsc_ir::interp::{self, Step};
 use dsc_ir::{Attend, Inst, Op, Program, Retention, TokenDim};
 use dsc_passes::{Kernel, Planned};
 use dsc_runtime::{Embeddings, Error, Segment, SequenceId, Session, Span};
-use rand::{Rng, SeedableRng};
+use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use crate::noise::Noise;
+use crate::noise::{Noise, random_tokens};
 
 /// The cells of the image that a model with a vision tower finds in its longer steps.
 const SPAN_CELLS: Grid = Grid { rows: 1, columns: 2 };
@@ -32,8 +32,8 @@ pub fn context_for(depth: usize) -> usize {
     depth + ENOUGH_ROWS
 }
 
-/// A step in which a plan is checked.
-pub(super) struct Shape {
+/// The sizes of a step in which a plan is checked.
+pub(super) struct StepShape {
     pub(super) plan: usize,
     pub(super) entry: Entry,
     /// The number of tokens that each sequence has cached.
@@ -47,7 +47,7 @@ pub(super) struct Shape {
     is_opening: bool,
 }
 
-impl Shape {
+impl StepShape {
     /// The steps that check each plan, in order of their starts, so that one history serves them all.
     pub(super) fn of_each_plan(
         program: &Program,
@@ -118,8 +118,8 @@ fn usual_depth(planned: &Planned, plan: usize, caches: &[Cache]) -> usize {
     turns.chain(caches.iter().map(whole_ring)).fold(PAGE_POSITIONS, usize::max) + OVERHANG
 }
 
-/// The first position from `depth` on at which every cache stores an entry, or else the last before it. A step of one
-/// token would otherwise leave some kernels with nothing to show.
+/// The first position from `depth` on at which every KV cache stores an entry, or else the last such position before
+/// it. In a step of one token anywhere else, some kernels would have no result to compare.
 fn storing_position(program: &Program, depth: usize, max_context: usize) -> usize {
     let keeps: Vec<Retention> = program.globals.iter().filter_map(|global| global.ty.keep()).collect();
     let depth = depth.min(max_context - 1);
@@ -167,7 +167,7 @@ pub(super) fn segments<'a>(step: &'a Step, sequences: &[SequenceId]) -> Vec<Segm
 pub(super) struct Feeder<'a> {
     pub(super) session: &'a mut Session,
     pub(super) sequences: Vec<SequenceId>,
-    /// How much of each sequence is history, and not a step that has been checked.
+    /// The length of each sequence without the step that was last checked.
     histories: Vec<usize>,
     random: ChaCha8Rng,
 }
@@ -178,19 +178,21 @@ impl<'a> Feeder<'a> {
     }
 
     pub(super) fn open(&mut self) -> Result<(), Error> {
-        // The first group is the one that can be observed.
+        // Only the first group's memory can be observed.
         self.sequences.push(self.session.open_in(0)?);
         self.histories.push(0);
         Ok(())
     }
 
     pub(super) fn draw(&mut self, count: usize) -> Vec<u32> {
-        let vocabulary = self.session.executable().vocabulary as u32;
-        (0..count).map(|_| self.random.random_range(0..vocabulary)).collect()
+        random_tokens(self.session, count, &mut self.random)
     }
 
-    /// Takes back the last step, lengthens the histories, and draws the tokens of the next.
-    pub(super) fn prepare(&mut self, &Shape { entry, start, ref lengths, .. }: &Shape) -> Result<Prepared, Error> {
+    /// Rolls back the last step, fills the sequences up to the new step's start, and draws its tokens.
+    pub(super) fn prepare(
+        &mut self,
+        &StepShape { entry, start, ref lengths, .. }: &StepShape,
+    ) -> Result<Prepared, Error> {
         let tower = self.session.executable().vision;
         if let Some(tower) = tower.filter(|_| entry == Entry::Vision) {
             let image = Noise::of_about(tower, lengths[0], &mut self.random);
@@ -223,7 +225,8 @@ impl<'a> Feeder<'a> {
         Ok(Prepared { step, image: None, span: Some((first, SPAN_CELLS)) })
     }
 
-    /// Runs the step that leaves what `entry` reads for its next `len` tokens. Gives how many of those are outputs.
+    /// Runs the step whose outputs the drafter's `entry` reads for its next `len` tokens. Returns how many of those
+    /// tokens are outputs.
     fn ready_drafter(
         &mut self,
         drafter: NativeDrafter,

@@ -1,4 +1,5 @@
-//! The judge passes what a last bit explains, and nothing else. Results come from the interpreter, and are then spoilt.
+//! Tests that the judge accepts what rounding in the last bit explains, and nothing else. Results come from the
+//! interpreter, and are then spoilt.
 
 use dsc_ir::interp::{Cached, Data, Segment, Step, evaluate};
 use dsc_ir::{

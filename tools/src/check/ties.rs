@@ -1,4 +1,5 @@
-//! The decisions within a kernel that a last bit can turn, and that change whatever is computed from them.
+//! Handles near-ties: the decisions within a kernel, such as a top-k, that a last bit can flip and that change whatever
+//! is computed from them.
 
 use dsc_ir::interp::{Data, Evaluation};
 use dsc_ir::{BlockFloat, Function, Map, Op, Rounding, Value};
@@ -11,7 +12,7 @@ const NEAR: f64 = 1e-5;
 
 /// Counts each row's near-ties as they are met, and turns some of them the other way.
 pub(super) struct Ties {
-    /// Bit `n` turns the `n`th near-tie of every row.
+    /// A mask whose bit `n` turns the `n`th near-tie of every row the other way.
     turned: usize,
     counts: Vec<usize>,
 }

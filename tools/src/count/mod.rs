@@ -1,4 +1,5 @@
-//! Has the CUDA simulator count what decides each kernel's speed, in a decode step and in a chunk of prefill.
+//! Counts the memory traffic, arithmetic and occupancy of each CUDA kernel on the simulator, in a decode step and in a
+//! chunk of prefill.
 
 mod step;
 mod survey;
@@ -13,7 +14,7 @@ use self::survey::Surveyor;
 use crate::simulator::is_simulated;
 use crate::{Result, ensure_single_rank};
 
-/// What to count.
+/// The options of [`count`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Request {
     /// The number of tokens that are cached before each step. By default it is the one that the step was planned for.
@@ -37,7 +38,7 @@ pub struct StepCounts {
     pub tokens: usize,
     /// The number of tokens that are cached before the step.
     pub depth: usize,
-    /// This and the next three fields are sums over all calls of all kernels.
+    /// The multiply-adds that the step needs. This and the next three fields are sums over all calls of all kernels.
     pub needed_multiply_adds: f64,
     pub executed_multiply_adds: f64,
     pub needed_bytes: f64,
@@ -52,7 +53,7 @@ pub struct StepCounts {
 #[derive(Clone, Debug, Default, serde::Serialize)]
 pub struct LaunchCounts {
     pub kernels: Vec<String>,
-    /// How many launches of the step are like this one.
+    /// The number of launches in the step that are like this one.
     pub calls: usize,
     pub blocks: usize,
     pub working_blocks: usize,
@@ -70,14 +71,17 @@ pub struct KernelCounts {
     pub working_blocks: usize,
     /// The thread blocks that were run. If some that have work were not, the counts are scaled up from these.
     pub counted_blocks: usize,
-    /// The bytes of matrices and KV caches that the kernel has to read. The next three fields are the bytes of them
-    /// that it requests, that the sectors of those requests hold, and that the distinct sectors hold. In prefill the
-    /// last is of the counted blocks only.
+    /// The bytes of matrices and KV caches that the kernel has to read.
+    ///
+    /// The next three fields are about the same tensors. `requested_bytes` is what the kernel's loads ask for,
+    /// `fetched_bytes` is the size of the memory sectors that each load touches, and `distinct_bytes` counts each
+    /// sector once. In prefill, the last covers only the counted blocks.
     pub needed_bytes: f64,
     pub requested_bytes: f64,
     pub fetched_bytes: f64,
     pub distinct_bytes: f64,
-    /// The bytes that it requests of anything else: activations, vectors of weights, tables and its own scratch memory.
+    /// The bytes that the kernel requests of anything else: activations, vectors of weights, tables and its own scratch
+    /// memory.
     pub other_bytes: f64,
     /// The multiply-adds that the kernel's matmuls and attention need, in the form that was chosen for them.
     pub needed_multiply_adds: f64,
@@ -101,7 +105,7 @@ impl KernelCounts {
 }
 
 impl StepCounts {
-    /// The fraction of the multiply-adds that the step needs which runs on tensor cores.
+    /// The fraction of the step's needed multiply-adds that runs on tensor cores.
     pub fn tensor_share(&self) -> f64 {
         let needed = |kernel: &KernelCounts| kernel.calls as f64 * kernel.needed_multiply_adds;
         let on_tensor_cores: f64 = self.kernels.iter().map(|kernel| needed(kernel) * kernel.tensor_share()).sum();
@@ -129,7 +133,8 @@ pub fn count(model: &Model, request: Request) -> Result<Report> {
     let multiprocessors = surveyor.multiprocessors().map_err(dsc_runtime::Error::from)?;
     let device = counter.device_name().to_owned();
     let mut steps = StepCounter { executable, planned: &planned, request, counter, surveyor, multiprocessors };
-    // Decode comes first, because a survey leaves the tickets of split work items half counted.
+    // Decode is counted first, because prefill runs only some thread blocks, which leaves the counters of split work
+    // items in a wrong state.
     let (decode, prefill) =
         (steps.count(0, true)?, steps.count(executable.plan_for(executable.limits.max_rows), false)?);
     Ok(Report { device, multiprocessors, decode, prefill })

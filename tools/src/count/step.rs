@@ -15,9 +15,11 @@ use crate::{Error, Result};
 /// The most thread blocks of a decode kernel that are run. Each of its tiles reads as much as any other, so the counts
 /// can be scaled up.
 const MOST_BLOCKS: usize = 160;
-/// The instructions of warps that a prefill kernel may run before an estimate is enough: about a tenth of a second.
+/// The number of warp instructions after which a prefill kernel's counts are estimated. They take about a tenth of a
+/// second.
 const SURVEY_INSTRUCTIONS: u64 = 4_000_000;
 
+/// The simulator's hooks and the model whose steps they count.
 pub(super) struct StepCounter<'a> {
     pub executable: &'a Executable,
     pub planned: &'a Planned,
@@ -154,8 +156,8 @@ fn summed(Counts { totals, reads }: &Counts, scale: f64, executable: &Executable
     }
 }
 
-/// Contents for the buffers of indices that a call on so many `tokens` reads: each list counts up, and a sort has even
-/// groups.
+/// Makes up the index buffers that a call on this many `tokens` reads. Each list counts up, and a sort has groups of
+/// equal size.
 fn indices(kernel: &Kernel, invocation: &Invocation, plan: &Plan, tokens: usize) -> Vec<(Argument, Vec<u32>)> {
     let made_up = |(ty, location): (&Type, &Location)| {
         let Location::Buffer(id) = location else { return None };

@@ -7,7 +7,8 @@ use libloading::Library;
 
 const MULTIPROCESSOR_COUNT: u32 = 16;
 
-/// How many thread blocks the counts of a survey stand for, as the simulator lays it out.
+/// The number of thread blocks that had work in a survey, and the number that were counted. The fields must match the
+/// simulator's own struct.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Survey {
@@ -15,6 +16,7 @@ pub(super) struct Survey {
     pub counted_blocks: u64,
 }
 
+/// The simulator's functions for surveys.
 pub(super) struct Surveyor {
     survey_blocks: extern "C" fn(instructions: u64),
     launch_survey: extern "C" fn(&mut Survey) -> u32,
@@ -41,7 +43,8 @@ impl Surveyor {
         found().ok_or(CudaError::CannotCount)
     }
 
-    /// Makes a survey of the one sampled launch in `launch`, which runs at least so many `instructions` of warps.
+    /// Calls `launch`, which must start one sampled launch, and has the simulator survey it for at least this many warp
+    /// `instructions`.
     pub(super) fn survey<T>(
         &self,
         instructions: u64,

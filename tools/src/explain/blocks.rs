@@ -1,4 +1,4 @@
-//! Each kind of block: its graph, the rules that fired, and the ways to cut it into kernels.
+//! The report's data on each kind of block: its graph, the rules that fired, and the ways to cut it into kernels.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use dsc_passes::names::{Names, describe};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Step;
+use super::PlanView;
 use super::table::Table;
 use crate::workbench::label_in_layer;
 
@@ -22,7 +22,7 @@ pub(super) struct Graphs {
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 struct Graph {
-    /// For each value: the number of its operation, and then its operands.
+    /// One list for each value, with the number of its operation and then its operands.
     values: Vec<Vec<usize>>,
     results: Vec<usize>,
 }
@@ -35,7 +35,7 @@ struct Operation {
     ty: String,
 }
 
-/// How an operation is drawn.
+/// The class by which the page draws an operation.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Kind {
@@ -55,7 +55,7 @@ impl Graphs {
         &mut self,
         kinds: &[Block],
         program: &Program,
-        step: Step,
+        step: PlanView,
         texts: &mut Table<String>,
     ) -> Value {
         let names = Names::of(step.planned);
@@ -82,7 +82,13 @@ impl Graphs {
         kinds.iter().map(&mut block).collect()
     }
 
-    fn block(&mut self, block: &Block, program: &Program, within: (Step, &Names), texts: &mut Table<String>) -> Value {
+    fn block(
+        &mut self,
+        block: &Block,
+        program: &Program,
+        within: (PlanView, &Names),
+        texts: &mut Table<String>,
+    ) -> Value {
         let globals = Vec::from_iter(block.globals.iter().map(|id| Some(&program.globals[id.as_ref()?.0])));
         let param_names = globals.iter().map(|global| Some(texts.number(global_name((*global)?)?)));
         let results = block.function.types(&block.function.results);
@@ -104,7 +110,7 @@ impl Graphs {
         json!({"graphs": self.graphs.into_items(), "operations": self.operations.into_items()})
     }
 
-    fn way(&mut self, way: &Way, globals: &[Option<&Global>], (step, names): (Step, &Names)) -> Value {
+    fn way(&mut self, way: &Way, globals: &[Option<&Global>], (step, names): (PlanView, &Names)) -> Value {
         let mut kernel = |Placed { kernel, inputs, launch, .. }: &Placed| {
             let passed = inputs.iter().map(|input| {
                 if let Input::Param(index) = *input { globals.get(index).copied().flatten() } else { None }

@@ -1,4 +1,4 @@
-//! What each kernel does in one step, and the time that the cost model gives it there.
+//! The report's data on each kernel: its work in one step, and the time that the cost model gives it.
 
 use std::collections::BTreeMap;
 
@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 
 use super::sources::Sources;
 use super::table::Table;
-use super::{Call, Step};
+use super::{Call, PlanView};
 use crate::figures::{self, Figures};
 
 /// The figures of each kernel in a step, summed over its calls. If a profile has `timed` steps of this plan, the work is
 /// that of their mean.
 pub(super) fn of(
-    step: Step,
+    step: PlanView,
     kinds: &[Block],
     timed: &[&figures::Step],
     sources: &Sources,

@@ -1,4 +1,4 @@
-//! The buffers of one plan: where and when each lies in the arena, and what writes it.
+//! The report's data on the memory plan: where and when each buffer lies in the arena, and what writes it.
 
 use std::collections::BTreeSet;
 use std::iter::zip;
@@ -7,12 +7,12 @@ use dsc_passes::Location;
 use dsc_passes::explain::Block;
 use serde_json::{Value, json};
 
-use super::Step;
+use super::PlanView;
 use super::table::Table;
 
 /// The buffers of a plan as JSON. Each is an array, `[offset, bytes, first launch, last launch, block, writer, type, readers]`,
 /// as there are thousands.
-pub(super) fn of(step: Step, kinds: &[Block], texts: &mut Table<String>) -> Value {
+pub(super) fn of(step: PlanView, kinds: &[Block], texts: &mut Table<String>) -> Value {
     let (plan, mut buffers) = (step.plan(), Vec::new());
     let mut readers = vec![BTreeSet::new(); plan.buffers.len()];
     for call in step.calls() {

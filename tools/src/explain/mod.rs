@@ -24,7 +24,7 @@ use self::sources::Sources;
 use self::table::Table;
 use crate::sweep_file::Sheet;
 
-/// How every report starts, by which it is told from other files.
+/// The text that every report starts with, by which it is told from other files.
 pub const HEADING: &str = "<!doctype html>\n<!-- A report of dsc explain -->\n";
 
 const SCRIPT: &str = concat!(
@@ -39,7 +39,7 @@ const SCRIPT: &str = concat!(
     include_str!("page/main.js"),
 );
 
-/// Why there is no report.
+/// An error in making a report.
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
 pub enum Error {
     #[error(transparent)]
@@ -67,7 +67,7 @@ pub fn report(
     let (mut texts, mut graphs) = (Table::default(), Graphs::default());
     let mut plans = Vec::new();
     for (number, (plan, kinds)) in zip(&planned.plans, &kinds).enumerate() {
-        let step = Step { executable: &executable, planned: &planned, costs: &costs, number };
+        let step = PlanView { executable: &executable, planned: &planned, costs: &costs, number };
         let timed = profile.map(|profile| profile.steps_of(&executable, number)).unwrap_or_default();
         plans.push(json!({
             "isTimed": !timed.is_empty(),
@@ -97,16 +97,16 @@ fn nominal(costs: &dsc_passes::Target) -> Value {
     json!({"bandwidth": costs.bytes_per_second, "peak": 2.0 * costs.multiply_adds_per_second, "launchSeconds": costs.launch_seconds})
 }
 
-/// One plan, as the passes and as the back end have it.
+/// One plan of the model, both as the passes made it and as the back end compiled it.
 #[derive(Clone, Copy)]
-struct Step<'a> {
+struct PlanView<'a> {
     executable: &'a Executable,
     planned: &'a Planned,
     costs: &'a dsc_passes::Target,
     number: usize,
 }
 
-impl<'a> Step<'a> {
+impl<'a> PlanView<'a> {
     fn plan(self) -> &'a dsc_passes::Plan {
         &self.planned.plans[self.number]
     }
@@ -130,6 +130,7 @@ impl<'a> Step<'a> {
     }
 }
 
+/// One kernel call of a plan.
 #[derive(Clone, Copy)]
 struct Call<'a> {
     launch: usize,

@@ -1,7 +1,7 @@
-//! Measured times: the output of `dsc bench --profile --json`.
+//! Reads measured times, which are the output of `dsc bench --profile --json`, and matches them to a model's kernels.
 //!
-//! A profile does not name its model. To refuse one from another model or other numerics, the bytes and operations that it
-//! states for each kernel are compared with the model's own.
+//! A profile does not name its model. To refuse one from another model or other numerics, the bytes and operations that
+//! it states for each kernel are compared with the model's own.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -19,7 +19,8 @@ use crate::figures::Step;
 use crate::measure::Phase;
 use crate::profile::work_of;
 
-/// The relative tolerance for comparing the work of a kernel, which is exact but for its way through decimal digits.
+/// The relative tolerance for comparing the work of a kernel. The figures are exact, except for being printed in
+/// decimal.
 const TOLERANCE: f64 = 1e-9;
 
 /// The times of each kernel in one run of `dsc bench`.
@@ -48,6 +49,7 @@ pub enum ProfileError {
 
 const HOW_TO_MAKE: &str = "make one with `dsc bench MODEL --profile --json > FILE`";
 
+/// The JSON that `dsc bench` prints, as far as the report reads it.
 #[derive(Debug, Deserialize)]
 #[serde(expecting = "the object that `dsc bench` prints")]
 struct Bench {
@@ -88,10 +90,10 @@ impl<T> Phases<T> {
 
 #[derive(Debug, Deserialize)]
 struct Timed {
-    /// A name, or those of the kernels of a GPU's launch with ` + ` between them.
+    /// The kernel's name or, for a GPU's launch, the names of its kernels with ` + ` between them.
     kernel: String,
     calls: usize,
-    /// A simulator gives none.
+    /// The measured time. A simulator gives none.
     seconds: Option<f64>,
     bytes: f64,
     operations: f64,

@@ -10,11 +10,12 @@ use dsc_driver::compile::{self, CompileError, CompileOptions};
 use dsc_ir::Program;
 use dsc_passes::Planned;
 
-use super::{Call, Step};
+use super::{Call, PlanView};
 
-/// No entry point has more parts than this.
+/// The most kernels that one CUDA entry point can have.
 const MOST_SLOTS: usize = 32;
 
+/// The generated text of a model's kernels.
 pub(super) struct Sources {
     /// The lowered forms of each kernel, by its number in the executable.
     lowered: BTreeMap<usize, Lowered>,
@@ -57,7 +58,7 @@ impl Sources {
     }
 
     /// Each stage's name, and its text for the kernel of `call`.
-    pub(super) fn of(&self, step: Step, call: Call) -> Vec<(&'static str, String)> {
+    pub(super) fn of(&self, step: PlanView, call: Call) -> Vec<(&'static str, String)> {
         let Lowered { kernel_ir, clif } = &self.lowered[&call.compiled];
         let mut stages = vec![("fused IR", call.fused.to_string()), ("kernel IR", kernel_ir.clone())];
         stages.extend(clif.clone().map(|text| ("Cranelift IR", text)));

@@ -1,4 +1,5 @@
-//! Plans and layers have most things in common, so a report holds each once and refers to it by number.
+//! Interns the items of a report. Plans and layers have most things in common, so the report holds each item once and
+//! refers to it by number.
 
 use std::collections::BTreeMap;
 

@@ -29,7 +29,7 @@ const DISTINCT_EXPERTS: usize = 4;
 /// The most bytes of weights that are written.
 const MOST_BYTES: u64 = 2 << 30;
 
-/// The tokens that a block with a KV cache has behind it, unless another number is asked for.
+/// The number of tokens that are cached before the step of a block with a KV cache, unless another is asked for.
 const USUAL_DEPTH: usize = 200;
 
 /// A file's name, and its contents.
@@ -109,7 +109,7 @@ fn spread_buffers(plan: &mut Plan) {
     }
 }
 
-/// One plan, with only the calls that `subject` owns. They are launched plainly, one after another.
+/// Cuts a plan down to the calls that belong to `subject`. They are launched one after another, with no overlap.
 fn own_launches(subject: &Subject, planned: &Planned, plan: usize) -> Planned {
     let mut own = planned.plans[plan].clone();
     own.launches.iter_mut().for_each(|calls| calls.retain(|call| subject.owns(planned, call)));

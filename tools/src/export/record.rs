@@ -1,4 +1,4 @@
-//! Has the CPU take the step of an export, to find what its launches are given and what they should leave.
+//! Runs an export's step on the CPU, to record the inputs of its launches and the results that they should give.
 
 use std::collections::HashMap;
 use std::iter::zip;
@@ -19,14 +19,16 @@ use rand_chacha::ChaCha8Rng;
 use super::tensors::{Tensor, Tensors};
 use crate::Result;
 use crate::check::Observer;
-use crate::workbench::{Shape, random_tokens};
+use crate::noise::random_tokens;
+use crate::workbench::Shape;
 
-/// The relative error that is allowed of results in f32, and of those after a rounding that may flip.
+/// The relative errors that are allowed: for results in f32, and for results after a rounding that may flip.
 const TOLERANCES: [f64; 2] = [1e-4, 1e-2];
 /// The share of a result's bytes or integers that may differ, as a rounding or a tie may go either way.
 const DIFFERING: f64 = 0.05;
 
-/// The tensors for the launches of `code`. Those are the `own` calls among all that `planned` has in this `plan`.
+/// Records the tensors for the launches of `code`. `planned` is the whole block, and `own` has just the exported calls
+/// of its `plan`.
 pub(super) fn record(
     block: &Program,
     [planned, own]: [&Planned; 2],
@@ -44,7 +46,7 @@ pub(super) fn record(
     let (sequence, ids) = (session.open()?, random_tokens(&session, depth + tokens, &mut ChaCha8Rng::seed_from_u64(0)));
     let pools = |memory: &Memory| Vec::from_iter((0..code.caches.len()).map(|cache| memory.pool(cache).to_vec()));
 
-    // The KV caches are stored as the first of its launches finds them.
+    // The KV caches are stored as they are before the first exported launch.
     let mut caches = Vec::new();
     for tokens in ids[..depth].chunks(limits.max_rows) {
         let (history, segment) = (stand_in.plan_for(tokens.len()), Segment { sequence, tokens, outputs: 0 });
@@ -98,7 +100,7 @@ struct Recorder<'a> {
     step: &'a interp::Step,
     observer: &'a Observer<'a>,
     memory: &'a Memory<'a>,
-    /// The pool of each KV cache before the first, unless they were all zeros.
+    /// The pool of each KV cache before the first exported launch. It is empty if they were all zeros.
     caches: &'a [Vec<u8>],
 }
 
@@ -189,7 +191,7 @@ impl Recorder<'_> {
             Argument::Weight(index) => {
                 let (weight, bytes) = (&self.code.weights[index], self.weights.bytes(index));
                 match weight.format.dtype() {
-                    // The inputs of a block have rows for the longest step, of which this one needs its own.
+                    // A block's inputs have rows for the longest step, so they are cut down to the rows of this plan.
                     Some(dtype) if weight.role == dsc_abi::executable::Role::Supplied && holds.contains("tokens[") => {
                         let shape = [&[self.own.plans[0].rows], &weight.shape[1..]].concat();
                         (dtype, shape.clone(), bytes[..bytes.len() / weight.shape[0] * shape[0]].to_vec())

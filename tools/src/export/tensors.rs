@@ -6,6 +6,7 @@ use dsc_checkpoint::Listing;
 use serde::Serialize;
 use serde_json::Value;
 
+/// The descriptions of an export's tensors, and the bytes of those that are stored.
 #[derive(Default)]
 pub(super) struct Tensors {
     all: Vec<(Argument, String, Tensor)>,
@@ -13,16 +14,16 @@ pub(super) struct Tensors {
     data: Vec<u8>,
 }
 
-/// What `launch.json` says of a tensor. One that the stored file lacks starts as zeros.
+/// The description of a tensor in `launch.json`. A tensor that the safetensors file lacks starts as zeros.
 #[derive(Default, Serialize)]
 pub(super) struct Tensor {
     pub(super) holds: String,
     pub(super) dtype: String,
     pub(super) shape: Vec<usize>,
-    /// For a table of addresses: the tensor that each entry points to.
+    /// The tensor that each entry points to, if this is a table of addresses.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) addresses: Vec<String>,
-    /// For a result: how far it may be from the stored `expected.NAME`.
+    /// The distance that is allowed from the stored `expected.NAME`, if this is a result.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) tolerance: Option<f64>,
 }

@@ -1,4 +1,5 @@
-//! What one way to run a model takes of a machine, and how fast its bandwidths would let that decode.
+//! Works out the memory that one way to run a model takes on a machine, and the decode speed that the machine's
+//! bandwidths allow.
 
 use std::iter::zip;
 
@@ -19,16 +20,16 @@ pub struct Arrangement {
     pub layout: ParallelConfig,
     /// Where the routed experts are kept.
     pub experts: ExpertPlacement,
-    /// The layers of the host and of each GPU, unless one device has them all.
+    /// The number of layers on the host and on each GPU, unless one device has them all.
     pub split: Option<Split>,
     pub prefill_chunk: usize,
-    /// Whether it runs with nothing left on disk.
+    /// Whether the model runs with nothing left on disk.
     pub fits: bool,
-    /// Whether it runs at all: the GPUs hold their part, and the host all that no file backs.
+    /// Whether the model runs at all: the GPUs hold their part, and the host all that no file backs.
     pub runs: bool,
-    /// Whether the checkpoint's drafter is part of it.
+    /// Whether the checkpoint's drafter is included.
     pub has_drafter: bool,
-    /// Whether the checkpoint's vision tower is part of it.
+    /// Whether the checkpoint's vision tower is included.
     pub has_vision: bool,
     /// The memory used on the fullest GPU, with its cache of experts.
     pub device_bytes: u64,
@@ -43,7 +44,7 @@ pub struct Arrangement {
     pub predicted_decode_tokens_per_s: f64,
 }
 
-/// `beside` is the memory that a draft model takes of the first device.
+/// Assesses how `compiled` would run on `machine`. `beside` is the memory that a draft model takes of the first device.
 pub(super) fn assess(model: &Model, compiled: &Compiled, machine: &Machine, beside: u64) -> Arrangement {
     let (executable, definition, needs) =
         (compiled.executable(), compiled.definition(), placement::needs(model, compiled));

@@ -6,7 +6,7 @@ use dsc_abi::{MAX_RANKS, parse_bytes};
 use dsc_runtime::available_memory;
 use serde::Serialize;
 
-/// What a GPU's driver, or a host's system, takes of its memory.
+/// The memory that a GPU's driver, or a host's system, is assumed to take.
 const RESERVED_BYTES: u64 = 1_000_000_000;
 /// The memory size from which a GPU is assumed to have HBM. Smaller ones get about half its bandwidth.
 const LARGE_GPU_BYTES: u64 = 40_000_000_000;
@@ -31,7 +31,7 @@ pub struct Machine {
     pub rates: Rates,
 }
 
-/// Nominal figures, on which predictions rest.
+/// The nominal bandwidths and latency of a machine, on which predictions rest.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rates {
     /// The bandwidth of a GPU's memory.

@@ -1,22 +1,25 @@
-//! The ways to run a model on a machine: which of them fit, and how fast its bandwidths would let each decode.
+//! Finds the ways to run a model on a described machine: which of them fit, and how fast its bandwidths would let each
+//! decode.
 
 mod assess;
 mod machine;
 
-use std::{iter, panic, thread};
+use std::iter;
 
 use dsc_abi::ParallelConfig;
 use dsc_driver::{Compiled, Definition, Model, Options, Target, parallel_config, placement};
 use dsc_models::Settings;
 use dsc_models::manifest::{Count, ExpertPlacement, WeightFormat};
+use dsc_runtime::with_thread_pool;
+use rayon::iter::{IntoParallelRefIterator, ParallelIterator};
 
 pub use self::assess::Arrangement;
 use self::assess::assess;
 pub use self::machine::{Machine, Rates};
 use crate::{Error, Result};
 
-/// The ways to use `machine` that the settings of `model` leave open, the best first: those that fit and then those that
-/// run from disk, by their speed, and then the others, by their size. It needs no weights.
+/// Lists the ways to use `machine` that the settings of `model` leave open, the best first. Those that fit come first
+/// and then those that run from disk, each by speed, and then the others by size. It needs no weights.
 ///
 /// Experts go to the host only if nothing fits otherwise, and weights are quantised only if nothing fits even so.
 pub fn fit(model: Model, machine: &Machine) -> Result<Vec<Arrangement>> {
@@ -27,7 +30,7 @@ pub fn fit(model: Model, machine: &Machine) -> Result<Vec<Arrangement>> {
     }
     let draft_model = model.draft_model()?.map(|draft| draft.outline()).transpose()?;
     let beside = draft_model.map_or(0, |draft| draft.footprint(1).total());
-    // A layout that is stated in part is not one yet.
+    // The settings may state only some of `tp`, `dp` and `ep`, so the model is defined for one rank and arranged later.
     let stated = model.options().settings.clone();
     let model = model.without_ranks();
     let search = Search { model: &model, machine, stated: &stated, beside };
@@ -55,6 +58,7 @@ pub fn fit(model: Model, machine: &Machine) -> Result<Vec<Arrangement>> {
     Ok(found)
 }
 
+/// A search for the arrangements of one model on one machine.
 struct Search<'a> {
     model: &'a Model,
     machine: &'a Machine,
@@ -104,16 +108,15 @@ impl Search<'_> {
         let assess = |&layout: &ParallelConfig| {
             self.with_drafting_that_fits(&self.arranged(definition, layout, experts)?.outline()?)
         };
-        thread::scope(|scope| {
-            let threads: Vec<_> = layouts.iter().map(|layout| scope.spawn(|| assess(layout))).collect();
-            threads.into_iter().map(|it| it.join().unwrap_or_else(|payload| panic::resume_unwind(payload))).collect()
-        })
+        // All results are gathered first, so that the error which is reported does not depend on timing.
+        let assessed: Vec<_> = with_thread_pool(usize::MAX, || layouts.par_iter().map(assess).collect())?;
+        assessed.into_iter().collect()
     }
 
     /// Assesses `compiled` or, if only that fits, the model with less drafting, as it would then run.
     fn with_drafting_that_fits(&self, compiled: &Compiled) -> Result<Arrangement> {
         let whole = assess(self.model, compiled, self.machine, self.beside);
-        // Without a drafter, only some rows of logits are left to save.
+        // Without a drafter, less drafting saves only some rows of logits in the arena.
         let (saving, room) = (compiled.footprint(1).arena_bytes, self.machine.gpu_rooms.first().copied().unwrap_or(0));
         let is_hopeless = !whole.has_drafter && (whole.disk_bytes > saving || whole.device_bytes > room + saving);
         match self.model.with_less_drafting(compiled.definition()).filter(|_| !whole.fits && !is_hopeless) {
@@ -138,8 +141,9 @@ impl Search<'_> {
 }
 
 impl Machine {
-    /// The layouts that agree with what is `stated`: those for all GPUs, and for the largest power of two among them,
-    /// as heads and widths seldom divide by another number. Settings that name a number of ranks get just so many.
+    /// The parallel configurations that agree with what is `stated`. They use all GPUs, or the largest power of two
+    /// among them, as heads and widths seldom divide by another number. Settings that name a number of ranks get just
+    /// that many.
     fn layouts(&self, stated: &Settings, has_experts: bool) -> Result<Vec<ParallelConfig>> {
         let [tp, dp, ep] = [stated.tp, stated.dp, stated.ep].map(|count| count.map(Count::get));
         let stated_ranks = tp.zip(dp).map(|(tp, dp)| tp.saturating_mul(dp)).or(ep.filter(|&ep| ep > 1));
@@ -154,7 +158,8 @@ impl Machine {
         if !layouts.is_empty() {
             return Ok(layouts);
         }
-        // The refusal names a whole layout, so what is left open takes the rest of the stated ranks.
+        // The error names a whole parallel configuration, so the sizes that are not stated are filled in to give the
+        // stated number of ranks.
         let rest = |other: Option<Count>| Count::try_from(stated_ranks? / other.map_or(1, Count::get)).ok();
         let tp = stated.tp.or(rest(stated.dp));
         let settings = Settings { tp, dp: stated.dp.or(rest(tp)), ..stated.clone() };

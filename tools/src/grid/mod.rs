@@ -14,7 +14,7 @@ pub use self::spec::Grid;
 use self::spec::{CHOICE_COLUMNS, Choices};
 use crate::machine::Limits;
 use crate::sweep_file::{SweepFile, percent, plain, seconds};
-use crate::tune::{Pairs, ROUNDS, describe, is_refusal};
+use crate::tune::{Pairs, ROUNDS, describe, is_refusal, update_store};
 use crate::workbench::{Rig, Shape, Subject, Timing};
 use crate::{Error, Result, check};
 
@@ -30,20 +30,21 @@ pub struct Outcome {
     pub variant: String,
     #[serde(flatten)]
     pub shape: Shape,
-    /// The time of its kernels before, and with the best choices of the grid, in one more race.
+    /// The time of the block's kernels with the current choices. `seconds` is their time with the grid's best, in the
+    /// same final race.
     pub seconds_before: f64,
     pub seconds: f64,
-    /// Whether those choices won it, and so have been stored.
+    /// Whether the grid's best choices won that race, and so have been stored.
     pub is_stored: bool,
 }
 
-/// How far a sweep has come: the points that are done, and all.
+/// The progress of a sweep: the number of points that are done, and the number of all.
 pub type Progress = [usize; 2];
 
-/// For the cells that name a point, each of its kernels and any time.
+/// The kernels of each point with their times, if they have any, by the cells that name the point.
 type Times = BTreeMap<Vec<String>, Vec<(String, Option<f64>)>>;
 
-/// Sweeps `grid` over `model` in these `shapes`, but for the points that the file at `path` has already.
+/// Sweeps `grid` over `model` in these `shapes`, skipping the points that the file at `path` has already.
 pub fn sweep(
     model: &Model,
     grid: &Grid,
@@ -115,7 +116,7 @@ pub fn sweep(
     Ok(outcomes)
 }
 
-/// What tells the rows for `model` from those of another program or other flags, so that only its own are taken up again.
+/// A hash of the model's program and flags. A sweep resumes only from the rows that have its own hash.
 fn fingerprint(model: &Model) -> Result<String> {
     let definition = model.define()?;
     let text = format!("{}{:?}", definition.program(), definition.compile_options().tuned(Tuning::NONE));
@@ -123,6 +124,7 @@ fn fingerprint(model: &Model) -> Result<String> {
     Ok(format!("x{}", &blake3::hash(text.as_bytes()).to_hex()[..8]))
 }
 
+/// The state of a running sweep.
 struct Sweeper<'a> {
     choices: Vec<Choices>,
     file: SweepFile,
@@ -134,12 +136,12 @@ struct Sweeper<'a> {
 }
 
 impl Sweeper<'_> {
-    /// Times each choice in one shape, whose rows open with these `cells`, and races the best. Gives the times of that race,
-    /// and whether the best has been stored.
+    /// Times each choice in one shape, whose rows in the file start with these `cells`, and races the best against the
+    /// current choices. Returns the times of that race, and whether the best has been stored.
     fn sweep(&mut self, rig: &Rig, shape: Shape, cells: &[String]) -> Result<Option<([f64; 2], bool)>> {
         let usual = rig.build(rig.options().passes.tuning)?;
         let (plan, point) = (shape.plan(&usual.executable)?, |choices: Choices| [cells, &choices.cells()].concat());
-        // Choices beyond what a kernel has come to the same code, which is timed once.
+        // Choices that exceed a kernel's sizes give the same code, which is timed only once.
         let mut known: Vec<(Tuning, Result<Vec<Timing>, &str>)> = Vec::new();
         for &choices in &self.choices {
             let is_done = |kernels: &Vec<(String, _)>| {
@@ -190,7 +192,7 @@ impl Sweeper<'_> {
     }
 }
 
-/// The timings under `tuning`, or why there are none.
+/// Times the kernels under `tuning`. The inner error says why the point cannot be timed.
 fn time(rig: &Rig, tuning: &Tuning, shape: Shape) -> Result<Result<Vec<Timing>, &'static str>> {
     match rig.build(tuning) {
         Err(Error::Driver(dsc_driver::Error::Compile(error))) if is_refusal(&error) => {
@@ -229,25 +231,15 @@ fn rows(rig: &Rig, timings: Result<Vec<Timing>, &str>, limits: Option<&Limits>) 
     )
 }
 
-/// Adds to the store what `tuning` has otherwise than the rig's own.
+/// Adds to the tuning store the choices in which `tuning` differs from the rig's own.
 fn store(rig: &Rig, mut tuning: Tuning) -> Result<()> {
     let (options, usual) = (rig.model.options(), rig.options().passes.tuning);
     let dropped = Vec::from_iter(usual.forms.keys().filter(|&key| !tuning.forms.contains_key(key)));
     tuning.forms.retain(|key, form| usual.forms.get(key) != Some(form));
     tuning.schedules.retain(|key, schedule| usual.schedules.get(key) != Some(schedule));
-    let is_stored = tuning::update(
-        &options.tuning,
-        &tuning::device_name(rig.model.target(), options),
-        &options.notify,
-        |results| {
-            results.winners.forms.retain(|key, _| !dropped.contains(&key));
-            results.winners.forms.extend(tuning.forms);
-            results.winners.schedules.extend(tuning.schedules);
-        },
-    )?;
-    if is_stored {
-        Ok(())
-    } else {
-        Err(Error::NotATuningStore { path: options.tuning.path().expect("only a file can be refused") })
-    }
+    update_store(options, &tuning::device_name(rig.model.target(), options), |results| {
+        results.winners.forms.retain(|key, _| !dropped.contains(&key));
+        results.winners.forms.extend(tuning.forms);
+        results.winners.schedules.extend(tuning.schedules);
+    })
 }

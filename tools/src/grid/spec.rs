@@ -1,4 +1,4 @@
-//! A grid's file: the shapes and the choices that are crossed.
+//! Reads a grid's TOML file, which lists the shapes and the choices whose every combination is timed.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
@@ -22,6 +22,7 @@ pub(super) const CHOICE_COLUMNS: [&str; 7] = ["form", "split", "tile", "rows", "
 #[derive(Debug)]
 struct Axis<T>(Vec<T>);
 
+/// A grid of shapes and choices, as its file states it.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Grid {
@@ -49,7 +50,7 @@ struct ShapeAxes {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct ChoiceAxes {
-    isa: Axis<Named>,
+    isa: Axis<SupportedIsa>,
     form: Axis<u32>,
     split: Axis<NonZeroU32>,
     tile: Axis<NonZeroU32>,
@@ -61,14 +62,14 @@ struct ChoiceAxes {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-struct Named(Isa);
+struct SupportedIsa(Isa);
 
 /// The choices of one point, where they are not left to the compiler.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Choices {
     /// The number of a block's form: 0 for the cost model's, and then those that come close.
     pub(super) form: Option<usize>,
-    /// The parts of an attention.
+    /// The number of parts that attention is split into (split-KV).
     pub(super) split: Option<usize>,
     pub(super) tile: Option<usize>,
     pub(super) rows: Option<usize>,
@@ -102,7 +103,7 @@ impl Grid {
         }
     }
 
-    /// Gives `error` its line and column, if it is about a name in the file.
+    /// Adds the line and column to `error`, if it is about a name in the file.
     pub(super) fn placed(&self, error: Error) -> Error {
         let (name, problem) = match &error {
             Error::NoSuchBlock { nearest, .. } => (self.block.as_ref(), format!("{error}; {nearest}")),
@@ -115,7 +116,7 @@ impl Grid {
         name.map_or(error, |name| bad(&self.source, name.span().start, &problem))
     }
 
-    /// The number of its points, for each block.
+    /// The number of the grid's points for each block.
     pub fn points(&self) -> usize {
         let (
             ShapeAxes { tokens, depth, batch },
@@ -153,7 +154,7 @@ impl Grid {
     }
 
     pub(super) fn isas(&self) -> Vec<Option<Isa>> {
-        cross(vec![None], &self.choices.isa.0, |_, &Named(isa)| Some(isa))
+        cross(vec![None], &self.choices.isa.0, |_, &SupportedIsa(isa)| Some(isa))
     }
 
     pub(super) fn choices(&self) -> Vec<Choices> {
@@ -184,7 +185,7 @@ fn bad([file, text]: &[String; 2], offset: usize, problem: &str) -> Error {
     Error::BadGrid { place: format!("{file}:{}:{column}", lines.count()), problem: problem.to_owned() }
 }
 
-/// Each of `points` with each of `values`, unless there are no values.
+/// The cross product of `points` and `values`. With no values, it is just the points.
 fn cross<P: Clone, T>(points: Vec<P>, values: &[T], with: impl Fn(P, &T) -> P) -> Vec<P> {
     if values.is_empty() {
         return points;
@@ -212,7 +213,7 @@ impl<'de, T: Deserialize<'de> + PartialEq> Deserialize<'de> for Axis<T> {
     }
 }
 
-impl TryFrom<String> for Named {
+impl TryFrom<String> for SupportedIsa {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {

@@ -1,4 +1,4 @@
-//! What is worth trying for a step, a block or a kernel.
+//! Lists the candidates that are worth timing for a step, a block or a kernel.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -14,30 +14,32 @@ use dsc_ir::{Op, Program};
 use dsc_passes::{Form, Invocation, Kernel, Schedule, Switch, Switches, Tuning, is_hero};
 
 use super::Sweep;
-use super::race::{DECODE_STEPS, Lap, Listing};
+use super::race::{Compilation, DECODE_STEPS, RoundTimes};
 use super::runner::TUNED_PATCHES;
 use crate::measure::Phase;
 use crate::{Error, Result};
 
-/// A block or a kernel is tuned if its time beyond its roofline is this share of a step's, or if it is asked for by name.
+/// The least share of a step's time that a block or a kernel must spend beyond its roofline to be tuned, unless it is
+/// asked for by name.
 const LEAST_SHARE: f64 = 0.002;
 
 /// The prefetch distances to try on a CPU, in bytes. Less hides no latency, and more outruns the first-level cache.
 const CPU_PREFETCHES: RangeInclusive<usize> = 512..=32 << 10;
 /// The prefetch distances to try on a GPU, in bytes: from one step of a dot to all that shared memory holds.
 const GPU_PREFETCHES: RangeInclusive<usize> = GPU_STAGE_BYTES..=4 * GPU_STAGE_BYTES;
-/// The prefetch that gives a GPU's matmul one more stage in flight.
+/// The prefetch distance that gives a GPU's matmul one more pipeline stage in flight.
 pub(crate) const GPU_STAGE_BYTES: usize = 24 << 10;
-/// From this many rows in a block on, a GPU's matmul is bound by arithmetic and not by latency.
+/// The number of rows in a block from which a GPU's matmul is bound by arithmetic and not by latency.
 const MANY_ROWS: usize = 64;
 
-/// A call that is shorter than this is also tried on fewer threads. A longer one is worth them all.
+/// The time below which a call is also tried on fewer threads. A longer call is worth all the threads.
 const BRIEF_SECONDS: f64 = 20e-6;
 
 /// A choice to time against the one in use.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Candidate {
-    /// Another way to fuse a block into kernels, with its number among those of as many parts.
+    /// Another way to fuse a block into kernels. The number tells it from other forms that split attention into as many
+    /// parts.
     Form(usize, Form),
     /// Another schedule for a kernel.
     Schedule(Schedule),
@@ -48,8 +50,8 @@ pub enum Candidate {
 /// The candidates that are timed together: at most one for the key of each step, block or kernel.
 pub(super) type Trial = BTreeMap<Arc<str>, Candidate>;
 
-/// The candidates of one phase.
-pub(super) struct Field<'a> {
+/// The search space of one phase, from which each trial's candidates are drawn.
+pub(super) struct SearchSpace<'a> {
     pub(super) phase: Phase,
     pub(super) plan: usize,
     /// The number of tokens that each sequence runs in one round.
@@ -66,16 +68,16 @@ pub(super) struct Field<'a> {
     stored: BTreeSet<String>,
 }
 
-impl<'a> Field<'a> {
-    /// A field of candidates for each phase that has something to tune. Prompts have `chunk` tokens.
+impl<'a> SearchSpace<'a> {
+    /// The search space of each phase that has something to tune. Prompts have `chunk` tokens.
     pub(super) fn of_each_phase(
         program: &Program,
         options: CompileOptions,
-        listing: &Listing,
+        compilation: &Compilation,
         sweep: &'a Sweep,
         [chunk, threads]: [usize; 2],
     ) -> Result<Vec<Self>> {
-        let (target, mut fields) = (options.target, Vec::<Self>::new());
+        let (target, mut spaces) = (options.target, Vec::<Self>::new());
         let untuned = compile::plan(program, options.tuned(Tuning::NONE))?;
         let schedule = |call: &Invocation| (call.keys.kernel.clone(), untuned.kernels[call.kernel.0].schedule);
         let block = program.drafter.as_ref().and_then(|drafter| drafter.kind.tokens_in(Entry::Draft)).unwrap_or(1);
@@ -85,12 +87,13 @@ impl<'a> Field<'a> {
             (Phase::Draft, Entry::Draft, sweep.batch * block, DECODE_STEPS),
             (Phase::Vision, Entry::Vision, 1, TUNED_PATCHES),
         ] {
-            let Some(plan) = listing.executable.plan_of(entry, rows) else { continue };
-            if fields.iter().all(|field| field.plan != plan) && listing.calls(plan).any(|(name, _)| sweep.covers(name))
+            let Some(plan) = compilation.executable.plan_of(entry, rows) else { continue };
+            if spaces.iter().all(|space| space.plan != plan)
+                && compilation.calls(plan).any(|(name, _)| sweep.covers(name))
             {
                 let forms =
-                    compile::close_forms(program, options.tuned(Tuning::NONE), listing.planned.plans[plan].rows)?;
-                fields.push(Self {
+                    compile::close_forms(program, options.tuned(Tuning::NONE), compilation.planned.plans[plan].rows)?;
+                spaces.push(Self {
                     phase,
                     plan,
                     tokens,
@@ -105,20 +108,21 @@ impl<'a> Field<'a> {
             }
         }
         match &sweep.kernel {
-            Some(name) if listing.planned.kernels.iter().all(|kernel| kernel.name != *name) => {
-                Err(Error::no_such_kernel(name, &listing.planned))
+            Some(name) if compilation.planned.kernels.iter().all(|kernel| kernel.name != *name) => {
+                Err(Error::no_such_kernel(name, &compilation.planned))
             }
-            Some(name) if fields.is_empty() => Err(Error::NotTuned { name: name.clone() }),
-            _ => Ok(fields),
+            Some(name) if spaces.is_empty() => Err(Error::NotTuned { name: name.clone() }),
+            _ => Ok(spaces),
         }
     }
 
-    /// The next candidate of the step, or else of each block, or else of each kernel: a form decides which kernels there
-    /// are. `usual` is a round of `best`, and `roof` the least that one could take.
+    /// Picks the next trial. The step's own candidate comes first, then forms of blocks, and then schedules of kernels,
+    /// since a form decides which kernels there are. `usual` has the times of a round of `best`, and `roof` the least
+    /// that they could be.
     pub(super) fn next(
         &self,
-        best: &Listing,
-        [usual, roof]: [&Lap; 2],
+        best: &Compilation,
+        [usual, roof]: [&RoundTimes; 2],
         is_tried: impl Fn(&str, &Candidate) -> bool,
     ) -> Trial {
         let plan = &best.planned.plans[self.plan];
@@ -212,19 +216,20 @@ impl fmt::Display for Candidate {
     }
 }
 
-/// A schedule in words. The store knows by these which candidates have been tried.
+/// Describes a schedule in words. The tuning store records tried candidates by this text, so it must not change.
 pub fn describe(Schedule { rows_per_block, units_per_tile, prefetch, threads, without, .. }: Schedule) -> String {
     let threads = threads.map(|threads| format!(" threads {threads}")).unwrap_or_default();
     format!("rows {rows_per_block} tile {units_per_tile} prefetch {prefetch}{}{threads}", lacking(without))
 }
 
-/// How a candidate's text says what it goes without. It has no comma, as it may be a field of a CSV file.
+/// The part of a candidate's text that lists the optimisations that it turns off. It has no comma, as it may be a field
+/// of a CSV file.
 fn lacking(without: Switches) -> String {
     if without.is_empty() { String::new() } else { format!(" without {without}").replace(',', " and ") }
 }
 
-/// The schedules that differ from that of `kernel` in one size or switch, the likeliest first. It has up to `capacity`
-/// rows.
+/// The schedules that differ from that of `kernel` in one size or switch, the likeliest first. `capacity` is the most
+/// rows that the kernel is called with.
 pub fn neighbours(kernel: &Kernel, capacity: usize, target: Target) -> Vec<Schedule> {
     let now = kernel.schedule;
     let around = |size: usize| [size.saturating_mul(2), size / 2, size.saturating_mul(4)];

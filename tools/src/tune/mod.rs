@@ -16,7 +16,8 @@ mod tuner;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsc_driver::Workload;
+use dsc_driver::tuning::{self, Results};
+use dsc_driver::{Options, Workload};
 
 pub(crate) use self::candidates::GPU_STAGE_BYTES;
 pub use self::candidates::{Candidate, describe, neighbours};
@@ -26,23 +27,25 @@ pub use self::rank::{Ranking, rank};
 pub(crate) use self::screen::is_refusal;
 pub use self::tuner::tune;
 use crate::measure::Phase;
+use crate::{Error, Result};
 
 const USUAL_DEPTH: usize = 256;
 
-/// What to tune, and for how long.
+/// The scope and the time budget of a tuning run.
 #[derive(Clone, Debug)]
 pub struct Sweep {
     /// The time allowed. No trial starts that would overrun it, once the last comparison is counted in.
     pub budget: Duration,
     /// Limits tuning to the kernel of this name, and the blocks and steps that it is in.
     pub kernel: Option<String>,
-    /// Cached tokens that each timed step starts from. By default a few hundred, if the context has room.
+    /// The number of cached tokens that each timed step starts from. By default it is a few hundred, if the context has
+    /// room.
     pub depth: Option<usize>,
     /// The number of sequences that decode together.
     pub batch: usize,
 }
 
-/// How one candidate did.
+/// The result of one candidate in a trial.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub phase: Phase,
@@ -54,13 +57,14 @@ pub struct Entry {
     /// The median time in a round of all calls of the block or kernel: with the choice in use, and with the candidate.
     /// NaN if the candidate is wrong or was dropped.
     pub seconds: [f64; 2],
-    /// How far the candidate's times scatter, and its least time by the machine's limits, if it was timed.
+    /// The scatter of the candidate's times, if it was timed. `least_seconds` is its least time by the machine's
+    /// limits.
     pub spread: Option<f64>,
     pub least_seconds: Option<f64>,
     pub verdict: Verdict,
 }
 
-/// What a trial has shown of a candidate.
+/// The outcome of a trial for one candidate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// The candidate is faster beyond the noise, and is kept.
@@ -75,7 +79,7 @@ pub enum Verdict {
     NotTimed,
 }
 
-/// What a sweep came to in one phase.
+/// The speeds of one phase before and after a sweep.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Gain {
     pub phase: Phase,
@@ -98,10 +102,19 @@ impl Sweep {
     /// The workload that a model's limits have to allow for this sweep.
     pub fn workload(&self) -> Workload {
         let tokens = self.depth.unwrap_or(0) + DECODE_STEPS;
-        // A batch gets no more context than is asked for, and should have a whole prompt's.
+        // A fixed workload of several sequences gets no more context than is asked for, so room for a whole prompt is
+        // added.
         Workload::Fixed {
             sequences: self.batch,
             tokens: if self.batch > 1 { tokens + 4 * USUAL_DEPTH } else { tokens },
         }
+    }
+}
+
+/// Applies `change` to the results for `device` in the store that `options` name, and refuses a file that is no store.
+pub(crate) fn update_store(options: &Options, device: &str, change: impl FnOnce(&mut Results)) -> Result<()> {
+    match tuning::update(&options.tuning, device, &options.notify, change)? {
+        true => Ok(()),
+        false => Err(Error::NotATuningStore { path: options.tuning.path().expect("only a file can be refused") }),
     }
 }

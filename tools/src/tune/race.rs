@@ -7,7 +7,7 @@ use dsc_abi::executable::Executable;
 use dsc_driver::Result;
 use dsc_passes::{Invocation, Planned};
 
-use super::runner::{Clock, Runner};
+use super::runner::{Clock, PlanRunner};
 use crate::figures::{Figures, Step};
 use crate::machine::Limits;
 use crate::measure::{Phase, median};
@@ -25,27 +25,27 @@ const LEAST_GAIN: f64 = 0.01;
 /// seventy.
 const STANDARD_ERRORS: f64 = 3.0;
 
-/// What a model compiles to under one tuning.
-pub(super) struct Listing {
+/// The plans and the code that a model compiles to under one tuning.
+pub(super) struct Compilation {
     pub(super) planned: Planned,
     pub(super) executable: Arc<Executable>,
 }
 
 /// A compiled model, ready to run.
 pub(super) struct Build {
-    pub(super) listing: Listing,
-    pub(super) runner: Runner,
+    pub(super) compilation: Compilation,
+    pub(super) runner: PlanRunner,
 }
 
-/// One timed run.
+/// The times of one round.
 #[derive(Default)]
-pub(super) struct Lap {
+pub(super) struct RoundTimes {
     pub(super) seconds_per_token: f64,
     /// The time spent in the steps, and in each block and each kernel if calls were timed, by key.
     pub(super) seconds: BTreeMap<Arc<str>, f64>,
 }
 
-impl Listing {
+impl Compilation {
     /// The calls of a plan, each with the name of its kernel.
     pub(super) fn calls(&self, plan: usize) -> impl Iterator<Item = (&str, &Invocation)> {
         self.planned.plans[plan]
@@ -64,9 +64,9 @@ impl Listing {
         self.calls(plan).find_map(named).unwrap_or_else(|| "step".to_owned())
     }
 
-    /// The least times that `limits` allow for so many `rounds` of a `step`.
-    pub(super) fn roofs(&self, plan: usize, (step, rounds): &(Step, usize), limits: &Limits) -> Lap {
-        let (mut lap, whole) = (Lap::default(), self.planned.plans[plan].key());
+    /// The least times that `limits` allow for this many `rounds` of a `step`.
+    pub(super) fn roofs(&self, plan: usize, (step, rounds): &(Step, usize), limits: &Limits) -> RoundTimes {
+        let (mut lap, whole) = (RoundTimes::default(), self.planned.plans[plan].key());
         for (_, call) in self.calls(plan) {
             let seconds = limits.least_seconds(&Figures::of_call(&self.planned, call, step, 1));
             [&whole, &call.keys.block, &call.keys.kernel]
@@ -83,8 +83,9 @@ impl Listing {
     }
 }
 
-impl Lap {
-    /// The time of `key` beyond its `roof`. Limits drift, so a little is always taken to be there.
+impl RoundTimes {
+    /// The time of `key` beyond its `roof`. Measured limits drift, so this is never less than a small share of its
+    /// time.
     pub(super) fn excess(&self, key: &str, roof: &Self) -> f64 {
         const LEAST_EXCESS: f64 = 0.05;
         (self.seconds[key] - roof.seconds.get(key).unwrap_or(&0.0)).max(LEAST_EXCESS * self.seconds[key])
@@ -96,13 +97,13 @@ impl Lap {
 }
 
 impl Build {
-    pub(super) fn lap(&mut self, phase: Phase, plan: usize, tokens: usize, clock: Clock) -> Result<Lap> {
-        let (timing, step) = (self.runner.time(phase, tokens, clock)?, self.listing.planned.plans[plan].key());
-        let mut lap = Lap { seconds_per_token: timing.tokens_per_s.recip(), ..Lap::default() };
+    pub(super) fn lap(&mut self, phase: Phase, plan: usize, tokens: usize, clock: Clock) -> Result<RoundTimes> {
+        let (timing, step) = (self.runner.time(phase, tokens, clock)?, self.compilation.planned.plans[plan].key());
+        let mut lap = RoundTimes { seconds_per_token: timing.tokens_per_s.recip(), ..RoundTimes::default() };
         match clock {
             Clock::Steps => lap.add(&step, timing.seconds),
             Clock::Calls => {
-                for ((_, call), &seconds) in self.listing.calls(plan).zip(&timing.calls[plan]) {
+                for ((_, call), &seconds) in self.compilation.calls(plan).zip(&timing.calls[plan]) {
                     [&step, &call.keys.block, &call.keys.kernel].into_iter().for_each(|key| lap.add(key, seconds));
                 }
             }

@@ -1,4 +1,4 @@
-//! What a trial has shown, as a row of a sweep's file.
+//! Formats the result of a candidate as a row of a sweep's CSV file.
 
 use super::{Candidate, Entry, Verdict};
 use crate::sweep_file::{percent, seconds};

@@ -5,17 +5,17 @@ use std::time::Instant;
 use dsc_abi::{Entry, NativeDrafter};
 use dsc_driver::Result;
 use dsc_runtime::{Segment, SequenceId, Session};
-use rand::{Rng, SeedableRng};
+use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 use crate::measure::Phase;
-use crate::noise::Noise;
+use crate::noise::{Noise, random_tokens};
 
-/// The patches of the image that a vision tower is timed on. More would take too much of a CPU's budget.
+/// The number of patches of the image that a vision tower is timed on. More would take too much of a CPU's budget.
 pub(super) const TUNED_PATCHES: usize = 1536;
 
 /// Feeds random tokens to a batch of sequences, and cuts them back to their depth after each run.
-pub(super) struct Runner {
+pub(super) struct PlanRunner {
     session: Session,
     sequences: Vec<SequenceId>,
     chunk: usize,
@@ -23,24 +23,25 @@ pub(super) struct Runner {
     rng: ChaCha8Rng,
 }
 
-/// What a run times.
+/// The granularity at which a run is timed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Clock {
-    /// Each call. A runner goes on timing calls once it has begun, and that keeps a GPU's launches from overlapping.
+    /// Each call is timed. A runner goes on timing calls once it has begun, and that keeps a GPU's launches from
+    /// overlapping.
     Calls,
-    /// Only whole steps.
+    /// Only whole steps are timed.
     Steps,
 }
 
-/// How long one run took.
-pub(super) struct Timing {
+/// The times of one run.
+pub(super) struct RunTimes {
     pub(super) seconds: f64,
     pub(super) tokens_per_s: f64,
     /// The seconds of each call of each plan, if calls were timed.
     pub(super) calls: Vec<Vec<f64>>,
 }
 
-impl Runner {
+impl PlanRunner {
     /// Opens `batch` sequences, and fills them with `depth` tokens, `chunk` at a time.
     pub(super) fn new(mut session: Session, chunk: usize, batch: usize, depth: usize) -> Result<Self> {
         let sequences = (0..batch).map(|_| session.open()).collect::<Result<_, _>>()?;
@@ -68,8 +69,8 @@ impl Runner {
         Ok(logits)
     }
 
-    /// Runs `phase` for so many `tokens` of each sequence.
-    pub(super) fn time(&mut self, phase: Phase, tokens: usize, clock: Clock) -> Result<Timing> {
+    /// Runs and times `phase` for this many `tokens` of each sequence.
+    pub(super) fn time(&mut self, phase: Phase, tokens: usize, clock: Clock) -> Result<RunTimes> {
         if phase == Phase::Draft {
             self.leave_state()?;
         }
@@ -87,7 +88,7 @@ impl Runner {
         let tokens_per_s = image.map_or(tokens * self.sequences.len(), |image| image.patches.count()) as f64 / seconds;
         let calls = lap(&mut self.session)?;
         self.rewind()?;
-        Ok(Timing { seconds, tokens_per_s, calls })
+        Ok(RunTimes { seconds, tokens_per_s, calls })
     }
 
     fn rewind(&mut self) -> Result<()> {
@@ -106,7 +107,8 @@ impl Runner {
         Ok(())
     }
 
-    /// With `feeds_drafter`, the drafter goes over the same positions, so that its cache has entries for them.
+    /// Appends `count` random tokens to each sequence. With `feeds_drafter`, the drafter goes over the same positions,
+    /// so that its cache has entries for them.
     fn prefill(&mut self, count: usize, feeds_drafter: bool) -> Result<()> {
         for index in 0..self.sequences.len() {
             let (sequence, prompt) = (self.sequences[index], self.random_tokens(count));
@@ -139,7 +141,7 @@ impl Runner {
         self.step(Entry::Draft, [self.sequences.len(), block, block])
     }
 
-    /// Runs `entry` for the first so many `sequences`, with `each` random tokens and so many `outputs` for each.
+    /// Runs `entry` on the first `sequences`, each of which gets `each` random tokens and has this many `outputs`.
     fn step(&mut self, entry: Entry, [sequences, each, outputs]: [usize; 3]) -> Result<&[f32]> {
         let tokens = self.random_tokens(sequences * each);
         let segment = |(&sequence, tokens)| Segment { sequence, tokens, outputs };
@@ -152,7 +154,6 @@ impl Runner {
     }
 
     fn random_tokens(&mut self, count: usize) -> Vec<u32> {
-        let vocabulary = self.session.executable().vocabulary as u32;
-        (0..count).map(|_| self.rng.random_range(0..vocabulary)).collect()
+        random_tokens(&self.session, count, &mut self.rng)
     }
 }

@@ -1,4 +1,4 @@
-//! A timed sweep: trial after trial until the budget is spent, and then a last race against the untuned model.
+//! Runs a timed sweep: trial after trial until the budget is spent, and then a last race against the untuned model.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,10 +13,10 @@ use dsc_ir::Program;
 use dsc_passes::{Invocation, Tuning};
 use dsc_runtime::{Session, Weights};
 
-use super::candidates::{Candidate, Field, Trial, entered};
-use super::race::{Build, DECODE_STEPS, Lap, Listing, Pairs, ROUNDS};
-use super::runner::{Clock, Runner};
-use super::{Entry, Gain, Sweep, USUAL_DEPTH, Verdict, screen};
+use super::candidates::{Candidate, SearchSpace, Trial, entered};
+use super::race::{Build, Compilation, DECODE_STEPS, Pairs, ROUNDS, RoundTimes};
+use super::runner::{Clock, PlanRunner};
+use super::{Entry, Gain, Sweep, USUAL_DEPTH, Verdict, screen, update_store};
 use crate::check::{self, CheckError};
 use crate::figures::Step;
 use crate::machine::Limits;
@@ -31,7 +31,7 @@ const SAME_LOGITS: f32 = 1e-4;
 pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> Result<()>) -> Result<Vec<Gain>> {
     let (start, options) = (Instant::now(), model.options());
     ensure_single_rank(model, "tuning")?;
-    // A block is tuned in copies, so that its weights are as cold as those of a model.
+    // A bare block is tuned as several copies, so that its weights are out of the CPU's caches as a model's would be.
     let copies = match model.written().filter(|_| model.is_block()) {
         Some(block) => model
             .define()
@@ -54,22 +54,23 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
         sweep.depth.unwrap_or(USUAL_DEPTH.min(context.saturating_sub(compiled.prefill_chunk().max(DECODE_STEPS))));
     let chunk = compiled.prefill_chunk().min(context - depth);
     let mut tuner = Tuner { model, sweep, depth, chunk, compiled, program, weights, running, device, results, limits };
-    // Nothing is timed for a store that cannot be written.
+    // Writing the store now shows that it can be written, before any time is spent on trials.
     tuner.store(&[])?;
 
     let began = Instant::now();
     let mut best = tuner.build(&tuner.results.winners)?;
     drop(session);
     let (building, options) = (began.elapsed(), tuner.options(&tuner.results.winners));
-    let fields = Field::of_each_phase(&tuner.program, options, &best.listing, sweep, [chunk, running.threads])?;
+    let spaces =
+        SearchSpace::of_each_phase(&tuner.program, options, &best.compilation, sweep, [chunk, running.threads])?;
     let mut courses =
-        fields.into_iter().map(|field| Course::new(field, &mut best, building)).collect::<Result<Vec<_>>>()?;
+        spaces.into_iter().map(|space| PhaseTuning::new(space, &mut best, building)).collect::<Result<Vec<_>>>()?;
     let last_races: Duration = courses.iter().map(|course| course.trial).sum();
     let overhead = start.elapsed() + last_races;
     while let Some(course) = courses
         .iter_mut()
         .filter(|course| !course.is_complete && start.elapsed() + course.trial + last_races < sweep.budget)
-        .min_by_key(|course| course.spent.div_f64(tuner.room_in(course, &best.listing)))
+        .min_by_key(|course| course.spent.div_f64(tuner.room_in(course, &best.compilation)))
     {
         let began = Instant::now();
         let entries = tuner.trial(course, &mut best)?;
@@ -78,7 +79,7 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
         progress(&entries)?;
         if entries.iter().any(|entry| entry.verdict == Verdict::Faster) {
             best = tuner.build(&tuner.results.winners)?;
-            course.usual = best.lap(course.field.phase, course.field.plan, course.field.tokens, Clock::Calls)?;
+            course.usual = best.lap(course.space.phase, course.space.plan, course.space.tokens, Clock::Calls)?;
         }
         (course.trial, course.spent) = (began.elapsed(), course.spent + began.elapsed());
     }
@@ -88,11 +89,12 @@ pub fn tune(model: &Model, sweep: &Sweep, progress: &mut dyn FnMut(&[Entry]) -> 
             .map(|course| course.gain([course.usual.seconds_per_token; 2], 0, overhead))
             .collect());
     }
-    best.runner = tuner.runner(&best.listing.executable)?;
+    best.runner = tuner.runner(&best.compilation.executable)?;
     let mut untuned = tuner.build(Tuning::NONE)?;
     courses.iter().map(|course| tuner.conclude(course, [&mut untuned, &mut best], overhead)).collect()
 }
 
+/// The model that is being tuned, and the results so far.
 struct Tuner<'a> {
     model: &'a Model,
     sweep: &'a Sweep,
@@ -108,29 +110,29 @@ struct Tuner<'a> {
     limits: Option<Limits>,
 }
 
-/// The tuning of one phase.
-struct Course<'a> {
-    field: Field<'a>,
+/// The progress of tuning one phase.
+struct PhaseTuning<'a> {
+    space: SearchSpace<'a>,
     /// The times of one round of the best build.
-    usual: Lap,
+    usual: RoundTimes,
     /// How long the last trial took, or the first is expected to.
     trial: Duration,
     spent: Duration,
     is_complete: bool,
 }
 
-impl<'a> Course<'a> {
-    fn new(field: Field<'a>, best: &mut Build, building: Duration) -> Result<Self> {
+impl<'a> PhaseTuning<'a> {
+    fn new(space: SearchSpace<'a>, best: &mut Build, building: Duration) -> Result<Self> {
         let began = Instant::now();
-        let usual = best.lap(field.phase, field.plan, field.tokens, Clock::Calls)?;
+        let usual = best.lap(space.phase, space.plan, space.tokens, Clock::Calls)?;
         let trial = building + began.elapsed() * 2 * (ROUNDS as u32 + 1);
-        Ok(Self { field, usual, trial, spent: Duration::ZERO, is_complete: false })
+        Ok(Self { space, usual, trial, spent: Duration::ZERO, is_complete: false })
     }
 
     fn gain(&self, seconds_per_token: [f64; 2], choices: usize, overhead: Duration) -> Gain {
         let [untuned_tokens_per_s, tuned_tokens_per_s] = seconds_per_token.map(f64::recip);
         Gain {
-            phase: self.field.phase,
+            phase: self.space.phase,
             untuned_tokens_per_s,
             tuned_tokens_per_s,
             choices,
@@ -140,11 +142,11 @@ impl<'a> Course<'a> {
     }
 
     /// Runs the two builds in turn, each going first in every other round.
-    fn race(&self, mut builds: [&mut Build; 2], clock: Clock) -> Result<Vec<[Lap; 2]>> {
+    fn race(&self, mut builds: [&mut Build; 2], clock: Clock) -> Result<Vec<[RoundTimes; 2]>> {
         let round = |round: usize| {
-            let mut laps = [Lap::default(), Lap::default()];
+            let mut laps = [RoundTimes::default(), RoundTimes::default()];
             for side in [round % 2, 1 - round % 2] {
-                laps[side] = builds[side].lap(self.field.phase, self.field.plan, self.field.tokens, clock)?;
+                laps[side] = builds[side].lap(self.space.phase, self.space.plan, self.space.tokens, clock)?;
             }
             Ok(laps)
         };
@@ -161,14 +163,14 @@ impl Tuner<'_> {
         Ok(Session::new(build.clone(), self.weights.clone(), self.running)?)
     }
 
-    fn runner(&self, build: &Arc<Executable>) -> Result<Runner> {
-        Ok(Runner::new(self.session(build)?, self.chunk, self.sweep.batch, self.depth)?)
+    fn runner(&self, build: &Arc<Executable>) -> Result<PlanRunner> {
+        Ok(PlanRunner::new(self.session(build)?, self.chunk, self.sweep.batch, self.depth)?)
     }
 
     fn build(&self, tuning: &Tuning) -> Result<Build> {
         let planned = compile::plan(&self.program, self.options(tuning))?;
         let executable = Arc::new(compile::generate(&self.program, &planned, self.options(tuning))?);
-        Ok(Build { runner: self.runner(&executable)?, listing: Listing { planned, executable } })
+        Ok(Build { runner: self.runner(&executable)?, compilation: Compilation { planned, executable } })
     }
 
     /// The label under which a tried candidate is stored. It names the depth and batch, as others may favour another
@@ -178,31 +180,31 @@ impl Tuner<'_> {
     }
 
     /// The least times of a round of `course`, by the machine's limits.
-    fn roofs(&self, Course { field, .. }: &Course, listing: &Listing) -> Lap {
+    fn roofs(&self, PhaseTuning { space, .. }: &PhaseTuning, compilation: &Compilation) -> RoundTimes {
         let (depth, batch) = (self.depth, self.sweep.batch);
-        let round = match field.phase {
+        let round = match space.phase {
             Phase::Prefill => (Step::of(1, depth..depth + self.chunk, 1), batch),
-            Phase::Decode => (Step::of(batch, depth..depth + 1, 1), field.tokens),
-            Phase::Draft | Phase::Vision => return Lap::default(),
+            Phase::Decode => (Step::of(batch, depth..depth + 1, 1), space.tokens),
+            Phase::Draft | Phase::Vision => return RoundTimes::default(),
         };
-        self.limits.as_ref().map(|limits| listing.roofs(field.plan, &round, limits)).unwrap_or_default()
+        self.limits.as_ref().map(|limits| compilation.roofs(space.plan, &round, limits)).unwrap_or_default()
     }
 
     /// The share of the time of `course` that lies beyond its roofline. Phases get the budget in that proportion.
-    fn room_in(&self, course: &Course, listing: &Listing) -> f64 {
-        let step = listing.planned.plans[course.field.plan].key();
-        (course.usual.excess(&step, &self.roofs(course, listing)) / course.usual.seconds[&step]).max(f64::EPSILON)
+    fn room_in(&self, course: &PhaseTuning, compilation: &Compilation) -> f64 {
+        let step = compilation.planned.plans[course.space.plan].key();
+        (course.usual.excess(&step, &self.roofs(course, compilation)) / course.usual.seconds[&step]).max(f64::EPSILON)
     }
 
     /// Picks the next candidates. A GPU times whole launches, so there only one kernel of a launch may change at a
     /// time.
-    fn next_trial(&self, course: &Course, best: &Listing) -> Trial {
+    fn next_trial(&self, course: &PhaseTuning, best: &Compilation) -> Trial {
         let is_tried = |key: &str, candidate: &Candidate| {
             self.results.tried.get(key).is_some_and(|tried| tried.contains(&self.label(candidate)))
         };
-        let mut trial = course.field.next(best, [&course.usual, &self.roofs(course, best)], is_tried);
+        let mut trial = course.space.next(best, [&course.usual, &self.roofs(course, best)], is_tried);
         if self.compiled.target() != Target::Cpu {
-            for launch in &best.planned.plans[course.field.plan].launches {
+            for launch in &best.planned.plans[course.space.plan].launches {
                 let changed: BTreeSet<_> =
                     launch.iter().map(|call| &call.keys.kernel).filter(|&key| trial.contains_key(key)).collect();
                 changed.into_iter().skip(1).for_each(|key| _ = trial.remove(key));
@@ -212,14 +214,15 @@ impl Tuner<'_> {
     }
 
     /// Runs one trial, and returns an entry for each of its candidates: none if no candidate is left.
-    fn trial(&self, course: &Course, best: &mut Build) -> Result<Vec<Entry>> {
-        let (candidates, &Field { phase, plan, .. }) = (self.next_trial(course, &best.listing), &course.field);
+    fn trial(&self, course: &PhaseTuning, best: &mut Build) -> Result<Vec<Entry>> {
+        let (candidates, &SearchSpace { phase, plan, .. }) =
+            (self.next_trial(course, &best.compilation), &course.space);
         if candidates.is_empty() {
             return Ok(Vec::new());
         }
         let is_of_step = candidates.values().any(|candidate| matches!(candidate, Candidate::Step(_)));
         if is_of_step {
-            best.runner = self.runner(&best.listing.executable)?;
+            best.runner = self.runner(&best.compilation.executable)?;
         }
         let clock = if is_of_step { Clock::Steps } else { Clock::Calls };
         let tuning = entered(self.results.winners.clone(), &candidates);
@@ -230,7 +233,7 @@ impl Tuner<'_> {
                 let refused = screen::refused(&self.program, self.options(&self.results.winners), plan, &candidates)?;
                 let (seconds, verdict) = ([f64::NAN; 2], Verdict::Dropped);
                 let entry = |(key, candidate): (Arc<str>, _)| {
-                    let name = best.listing.name_of(plan, &key);
+                    let name = best.compilation.name_of(plan, &key);
                     Entry { phase, key, name, candidate, seconds, spread: None, least_seconds: None, verdict }
                 };
                 return Ok(if refused.is_empty() { candidates } else { refused }.into_iter().map(entry).collect());
@@ -239,7 +242,7 @@ impl Tuner<'_> {
         };
         let is_right = self.is_right(course, best, &mut challenger, &candidates)?;
         let laps = if is_right { course.race([best, &mut challenger], clock)? } else { Vec::new() };
-        let roofs = self.roofs(course, &best.listing);
+        let roofs = self.roofs(course, &best.compilation);
         let entry = |(key, candidate): (Arc<str>, Candidate)| {
             let pairs = Pairs(laps.iter().map(|laps| laps.each_ref().map(|lap| lap.seconds[&key])).collect());
             let verdict = match [0, 1].map(|side| pairs.is_won_by(side)) {
@@ -249,30 +252,36 @@ impl Tuner<'_> {
                 _ => Verdict::WithinNoise,
             };
             let (name, least_seconds) =
-                (best.listing.name_of(plan, &key), roofs.seconds.get(&key).copied().filter(|&it| it > 0.0));
+                (best.compilation.name_of(plan, &key), roofs.seconds.get(&key).copied().filter(|&it| it > 0.0));
             let spread = Samples::of(pairs.0.iter().map(|pair| pair[1]).collect()).map(|it| it.spread);
             Entry { phase, key, name, candidate, seconds: pairs.medians(), spread, least_seconds, verdict }
         };
         Ok(candidates.into_iter().map(entry).collect())
     }
 
-    /// Whether the challenger gives the best build's logits or, as one flipped rounding can change those, whether its
-    /// changed kernels each agree with the interpreter.
-    fn is_right(&self, course: &Course, best: &mut Build, challenger: &mut Build, candidates: &Trial) -> Result<bool> {
-        let expected = best.runner.logits(course.field.phase)?;
+    /// Whether the challenger is correct. It is if it gives the best build's logits. One flipped rounding can change
+    /// those, so otherwise each of its changed kernels must agree with the interpreter.
+    fn is_right(
+        &self,
+        course: &PhaseTuning,
+        best: &mut Build,
+        challenger: &mut Build,
+        candidates: &Trial,
+    ) -> Result<bool> {
+        let expected = best.runner.logits(course.space.phase)?;
         let bound = SAME_LOGITS * expected.iter().fold(0.0, |largest, logit| logit.abs().max(largest));
         let is_same =
             |found: Vec<f32>| found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= bound);
         // A bare block gives no logits.
-        if !expected.is_empty() && challenger.runner.logits(course.field.phase).is_ok_and(is_same) {
+        if !expected.is_empty() && challenger.runner.logits(course.space.phase).is_ok_and(is_same) {
             return Ok(true);
         }
         let known: BTreeSet<_> =
-            best.listing.calls(course.field.plan).map(|(_, call)| call.keys.kernel.clone()).collect();
+            best.compilation.calls(course.space.plan).map(|(_, call)| call.keys.kernel.clone()).collect();
         let is_changed =
             |call: &Invocation| candidates.contains_key(&call.keys.kernel) || !known.contains(&call.keys.kernel);
-        let mut session = self.session(&challenger.listing.executable)?;
-        match check::check_some(&mut session, course.field.plan, &is_changed) {
+        let mut session = self.session(&challenger.compilation.executable)?;
+        match check::check_some(&mut session, course.space.plan, &is_changed) {
             Ok(()) => Ok(true),
             Err(
                 problem @ (CheckError::Differs(_)
@@ -301,16 +310,12 @@ impl Tuner<'_> {
 
     fn change_results(&mut self, change: impl Fn(&mut Results)) -> Result<()> {
         change(&mut self.results);
-        let options = self.model.options();
-        if tuning::update(&options.tuning, &self.device, &options.notify, change)? {
-            return Ok(());
-        }
-        Err(Error::NotATuningStore { path: options.tuning.path().expect("only a file can be refused") })
+        update_store(self.model.options(), &self.device, change)
     }
 
     /// Races whole steps, and drops the phase's choices if together they lose.
-    fn conclude(&mut self, course: &Course, builds: [&mut Build; 2], overhead: Duration) -> Result<Gain> {
-        let used: BTreeSet<_> = builds.iter().flat_map(|build| build.listing.keys(course.field.plan)).collect();
+    fn conclude(&mut self, course: &PhaseTuning, builds: [&mut Build; 2], overhead: Duration) -> Result<Gain> {
+        let used: BTreeSet<_> = builds.iter().flat_map(|build| build.compilation.keys(course.space.plan)).collect();
         let laps = course.race(builds, Clock::Steps)?;
         let pairs = Pairs(laps.iter().map(|laps| laps.each_ref().map(|lap| lap.seconds_per_token)).collect());
         let [before, after] = pairs.medians();

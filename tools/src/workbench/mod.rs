@@ -6,7 +6,7 @@
 mod rig;
 mod subject;
 
+pub(crate) use self::rig::cold;
 pub use self::rig::{Rig, Shape, Timing};
-pub(crate) use self::rig::{cold, random_tokens};
 pub(crate) use self::subject::label_in_layer;
 pub use self::subject::{Choice, Subject};

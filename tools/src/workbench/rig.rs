@@ -18,19 +18,20 @@ use serde::Serialize;
 use super::Subject;
 use crate::figures::{Figures, Step};
 use crate::measure::Samples;
+use crate::noise::random_tokens;
 use crate::{Error, Result};
 
-/// The bytes of weights that a step should read for none to be left in a cache from the step before.
+/// The bytes of weights that a step has to read so that none are left in a hardware cache from the step before.
 const COLD_BYTES: f64 = 256e6;
 const MOST_COPIES: usize = 64;
 /// The most bytes of weights in all copies. A step reads only some of the experts.
 const MOST_BYTES: usize = 4 << 30;
 
-/// Steps are timed until there are enough of them and they have taken long enough.
+/// The least and the most steps that are timed. Between the two, timing stops after [`LEAST_TIME`].
 const SAMPLES: std::ops::RangeInclusive<usize> = 5..=200;
 const LEAST_TIME: Duration = Duration::from_millis(150);
 
-/// A step in which each sequence of a batch has so many new tokens, after so many that are cached.
+/// The sizes of a step, in which each of `batch` sequences has `tokens` new tokens after `depth` cached ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Shape {
     pub tokens: usize,
@@ -38,7 +39,7 @@ pub struct Shape {
     pub batch: usize,
 }
 
-/// How one kernel did.
+/// The work and the measured time of one kernel.
 #[derive(Clone, Debug)]
 pub struct Timing {
     pub kernel: String,
@@ -49,7 +50,7 @@ pub struct Timing {
     pub schedule: Schedule,
 }
 
-/// A block with its weights.
+/// A block with random weights, which can be compiled under any tuning and timed.
 pub struct Rig<'s> {
     pub(crate) subject: &'s Subject,
     pub(crate) model: Model,
@@ -82,7 +83,8 @@ impl Shape {
     }
 }
 
-/// Enough copies of `block` that a step finds its weights cold. One will do on a simulator.
+/// Repeats `block` often enough that a step finds none of its weights in a hardware cache. One copy will do on a
+/// simulator.
 pub(crate) fn cold(block: &Program, options: CompileOptions) -> Result<Program> {
     let planned = compile::plan(block, options)?;
     let read: f64 = planned.plans[0].launches.iter().flatten().map(|call| call.work.weight_bytes).sum();
@@ -161,7 +163,7 @@ impl<'s> Rig<'s> {
         Ok(kernels.into_iter().map(timing).collect())
     }
 
-    /// The seconds of each call of `plan`, in each of several steps after a first.
+    /// The seconds of each call of `plan`, in each of several steps that follow one for warming up.
     fn laps(&self, build: &Build, Shape { tokens, depth, batch }: Shape, plan: usize) -> Result<Vec<Vec<f64>>> {
         let session = self.session(build)?;
         let mut latest = self.latest.borrow_mut();
@@ -189,15 +191,11 @@ impl<'s> Rig<'s> {
     }
 }
 
-/// A new sequence of so many random tokens.
+/// Opens a sequence, and fills it with `depth` random tokens.
 fn filled(session: &mut Session, depth: usize, random: &mut impl Rng) -> Result<SequenceId> {
     let sequence = session.open()?;
     for tokens in random_tokens(session, depth, random).chunks(session.options().limits.max_rows) {
         session.step(&[Segment { sequence, tokens, outputs: 0 }])?;
     }
     Ok(sequence)
-}
-
-pub(crate) fn random_tokens(session: &Session, count: usize, random: &mut impl Rng) -> Vec<u32> {
-    (0..count).map(|_| random.random_range(0..session.executable().vocabulary as u32)).collect()
 }

@@ -17,7 +17,8 @@ pub enum Choice {
     /// Each kind of block of the main model, or the whole of a bare block.
     #[default]
     All,
-    /// `NAME` for the kind of block of that name which is called most, or a [label](label_in_layer) for one call.
+    /// One block. `NAME` means the kind of block of that name which is called most, and `NAME@LAYER` means the call in
+    /// that layer.
     Block(String),
     Kernel(String),
 }
@@ -28,18 +29,20 @@ pub struct Subject {
     pub label: String,
     pub kernel: Option<String>,
     pub(crate) block: Program,
-    /// How many calls come before the block's own, to give it indices and KV caches.
+    /// The number of calls that come before the block's own, to give it indices and KV caches.
     before: usize,
-    /// The model that it is from, and the names of that model's kernels.
+    /// The model that the block is from, and the names of that model's kernels.
     pub(crate) whole: Rc<(Definition, Names)>,
 }
 
-/// `NAME@LAYER` for a layer's first call of a block of that name, and `NAME@LAYER.2` for the one after one `earlier` call.
+/// The label of a block's call: `NAME@LAYER` for the first of that name in its layer, `NAME@LAYER.2` if there is one
+/// `earlier` call, and so on.
 pub(crate) fn label_in_layer(name: &str, layer: usize, earlier: usize) -> String {
     if earlier == 0 { format!("{name}@{layer}") } else { format!("{name}@{layer}.{}", earlier + 1) }
 }
 
 impl Subject {
+    /// Finds the blocks of `model` that `choice` names.
     pub fn find(model: &Model, choice: &Choice) -> Result<Vec<Self>> {
         ensure_single_rank(model, "taking out a block")?;
         let definition = model.define()?;
@@ -109,13 +112,14 @@ impl Subject {
         Ok(planned)
     }
 
-    /// Whether `call` is of the block itself, and of the kernel if one has been named.
+    /// Whether `call` belongs to the block itself and not to a call that feeds it, and to the named kernel if there is
+    /// one.
     pub(crate) fn owns(&self, planned: &Planned, call: &Invocation) -> bool {
         call.call % self.block.calls.len() >= self.before
             && self.kernel.as_ref().is_none_or(|name| planned.kernels[call.kernel.0].name == *name)
     }
 
-    /// The calls of a plan that it owns, each with its place among all.
+    /// The calls of a plan that the subject [owns](Self::owns), each with its index among all.
     pub(crate) fn calls<'a>(
         &'a self,
         planned: &'a Planned,
