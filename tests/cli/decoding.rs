@@ -21,7 +21,8 @@ fn reply(sandbox: &Sandbox, flags: &str) -> Vec<usize> {
     serde_json::from_value(sandbox.dsc(&line).json()["token_ids"].take()).unwrap()
 }
 
-/// Each token of `reply` has the best of the model's logits, once `change` has had those and the tokens before it.
+/// Asserts that each token of `reply` has the best of the model's logits, after `change` has altered them in view of
+/// the tokens before it.
 #[track_caller]
 fn assert_greedy_after(sandbox: &Sandbox, reply: &[usize], change: impl Fn(&mut [f32], &[usize])) {
     let tokens = [&PROMPT, reply].concat();

@@ -12,7 +12,7 @@ use crate::sandbox::{Done, LLAMA_ARCHITECTURE, Sandbox};
 const SMALL: &str = "--prefill-chunk 16";
 const BENCH: &str = "--profile --json --prompt-tokens 20 --gen-tokens 2 --repeat 1 --threads 1";
 
-/// As markup, it would end the script that holds it, add an element, and fetch a file.
+/// A name that, read as markup, would end the script that holds it, add an element, and fetch a file.
 const HOSTILE: &str = "</script><img src=fetched.png>&amp;<!--<script>\"'";
 
 /// Goes before the page's own scripts. It follows each link to a plan, a view, a block and a form, and then adds

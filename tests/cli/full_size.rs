@@ -1,15 +1,18 @@
 //! DeepSeek-V4.1-Flash at its real size: every tensor's header, in files that are almost all holes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use dsc_models::Config;
+use dsc_abi::Packing;
+use dsc_abi::executable::{Role, Weight};
 use dsc_models::families::deepseek_v41::DeepseekV41;
+use dsc_models::{Config, Formats, builtin};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::released::public;
 use crate::sandbox::Sandbox;
 
 const SHARDS: usize = 48;
@@ -28,7 +31,7 @@ struct Group {
     name: String,
     dtype: String,
     shape: Vec<usize>,
-    /// Of them all.
+    /// The size of all these tensors together.
     bytes: u64,
     n: Option<Vec<usize>>,
     experts: Option<usize>,
@@ -92,17 +95,37 @@ fn tokenizer() -> Value {
     json!({"added_tokens": [], "pre_tokenizer": bytes, "decoder": bytes, "model": {"type": "BPE", "vocab": vocab, "merges": []}})
 }
 
-/// All is zero but one path, from the row that the prompt hashes to near the end of the last table to one token.
 #[test]
-fn the_real_checkpoint_opens_and_decodes_from_the_far_end_of_a_table() {
-    let public = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/public/deepseek-v41");
-    let Ok(listing) = fs::read(public.join("tensors.json")) else {
-        return println!("skipped: {} is absent", public.display());
+fn the_built_in_definition_opens_at_full_size_and_decodes_from_the_far_end_of_a_table() {
+    let config = Config::from_overrides(&builtin::find("deepseek-v4.1-flash").unwrap().manifest().overrides).unwrap();
+    let table = dsc_codegen::weight_table(&dsc_models::build(config.architecture(), Formats::EXACT, &|_| None));
+    let group = |weight: &Weight| {
+        let (dtype, shape) = (weight.dtypes().remove(0), weight.tensor_shape(Packing::AsStored));
+        let bytes = (shape.iter().product::<usize>() * dtype.bytes().unwrap()) as u64;
+        Group { name: weight.name.clone(), dtype: dtype.to_string(), shape, bytes, n: None, experts: None }
     };
+    let stored = table.iter().filter(|weight| weight.role != Role::Supplied);
+    let tensors: BTreeMap<_, _> = stored.map(|weight| (&weight.name, group(weight))).collect();
+    let (tensor_count, total_size) = (tensors.len(), tensors.values().map(|group| group.bytes).sum());
+    let listing = Listing { tensor_count, total_size, rows: tensors.into_values().collect() };
+    assert_decodes_from_the_far_end_of_a_table(&config.canonical(), &listing);
+}
+
+#[test]
+#[ignore = "needs DSC_TEST_PUBLIC"]
+fn public_checkpoint_opens_and_decodes_from_the_far_end_of_a_table() {
+    let [config, listing] =
+        ["config.json", "tensors.json"].map(|name| fs::read_to_string(public("deepseek-v41").join(name)).unwrap());
+    assert_decodes_from_the_far_end_of_a_table(&config, &serde_json::from_str(&listing).unwrap());
+}
+
+/// Runs a checkpoint whose weights are zero except along one path, which leads from the row that the prompt hashes to,
+/// near the end of the last Engram table, to one token.
+fn assert_decodes_from_the_far_end_of_a_table(config: &str, listing: &Listing) {
     let sandbox = Sandbox::with(&[]);
-    sandbox.write("flash/config.json", fs::read(public.join("config.json")).unwrap());
+    sandbox.write("flash/config.json", config);
     sandbox.write("flash/tokenizer.json", tokenizer().to_string());
-    let hollow = Hollow::write(&sandbox.path("flash"), &serde_json::from_slice(&listing).unwrap());
+    let hollow = Hollow::write(&sandbox.path("flash"), listing);
 
     let config = Config::load(&sandbox.path("flash/config.json"), &Default::default()).unwrap();
     let family: &DeepseekV41 = config.architecture().family().unwrap();

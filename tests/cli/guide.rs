@@ -7,7 +7,7 @@ use crate::sandbox::Sandbox;
 
 const GUIDE: &str = include_str!("../../docs/adding-a-model.md");
 
-/// Each block in one of `languages`, after the text that leads up to it.
+/// The guide's code blocks in one of `languages`, each with the text that leads up to it.
 fn blocks(languages: &[&str]) -> Vec<(&'static str, &'static str)> {
     let pieces: Vec<&str> = GUIDE.split("```").collect();
     let block = |&[before, fenced]: &[&'static str; 2]| {

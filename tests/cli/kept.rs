@@ -41,7 +41,7 @@ fn kept_json(name: &str) -> Value {
     serde_json::from_slice(&fs::read(data("kept").join(name)).unwrap()).unwrap()
 }
 
-/// It spells the values that the kept artifacts do not.
+/// The stored definition spells the values that the kept artifacts do not.
 #[test]
 fn a_definition_of_version_1_is_read_whole() {
     let kept = kept_json("definition-1.json");

@@ -15,7 +15,7 @@ const CASES: [&str; 11] =
 
 /// Planning a built-in model takes under a tenth of this. A process that wants more is stopped, and so fails the test.
 const ADDRESS_SPACE_BYTES: u64 = 1 << 30;
-/// Only so that a command without end fails the test instead of hanging it.
+/// The CPU time that a command may take, so that one without end fails the test instead of hanging it.
 const CPU_SECONDS: u64 = 120;
 
 fn seeds(default: u64) -> impl Iterator<Item = (u64, ChaCha8Rng)> {

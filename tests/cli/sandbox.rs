@@ -154,7 +154,7 @@ pub(crate) struct Tensor {
 }
 
 impl Tensor {
-    /// The same BF16 numbers, stored as F32.
+    /// Returns this BF16 tensor with the same numbers stored as F32.
     pub(crate) fn widened(self) -> Option<Self> {
         let data = self.data.chunks(2).flat_map(|half| [0, 0, half[0], half[1]]).collect();
         Some(Self { dtype: Dtype::F32, data, ..self })
@@ -192,7 +192,7 @@ impl Done {
         self
     }
 
-    /// It succeeded, and standard output is one JSON object and nothing else.
+    /// Asserts that the command succeeded with one JSON object on standard output and nothing else, and returns that.
     #[track_caller]
     pub(crate) fn json(self) -> Value {
         Value::Object(serde_json::from_str(&self.succeeded().stdout).unwrap())
@@ -205,7 +205,7 @@ impl Done {
         self
     }
 
-    /// It printed no result, and failed with a message and advice that have all of `words`.
+    /// Asserts that the command printed no result, and failed with a message and advice that have all of `words`.
     #[track_caller]
     pub(crate) fn failed(self, words: &[&str]) {
         assert_eq!((self.status, self.stdout.as_str()), (Some(1), ""), "{}", self.stderr);

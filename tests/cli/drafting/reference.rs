@@ -307,7 +307,7 @@ impl Reference {
         })
     }
 
-    /// It has two stages.
+    /// The drafts of V4's DSpark, which has two stages.
     pub(super) fn v4_dspark(&self, tokens: &[usize], guesses: usize) -> Drafts {
         let (first, streams) = (tokens.len() - 1, self.real("hc_mult"));
         let context = |position: usize| {

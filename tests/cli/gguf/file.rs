@@ -131,7 +131,7 @@ impl Gguf {
         self
     }
 
-    /// The same numbers in F32, by the reference decoders.
+    /// Returns this file with its tensors converted to F32 by the reference decoders.
     pub(crate) fn decoded(mut self) -> Self {
         for Tensor { shape, type_id, data, .. } in &mut self.tensors {
             if let Some(encoding) = Ggml::with_id(*type_id) {

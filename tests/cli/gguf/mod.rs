@@ -168,3 +168,10 @@ fn other_commands_and_options_take_such_a_model() {
         sandbox.dsc(line).succeeded();
     }
 }
+
+#[test]
+fn the_warning_of_replicated_weights_names_a_tensor_of_the_file() {
+    let done = Sandbox::with(&["gguf"]).dsc("plan gguf/llama.gguf --tp 3").succeeded().said(&["does not divide"]);
+    let is_named = llama().tensors.iter().any(|tensor| done.stderr.contains(&format!("such as `{}`", tensor.name)));
+    assert!(is_named, "{}", done.stderr);
+}
