@@ -109,6 +109,17 @@ fn rings_go_on_from_near_a_prompts_end_from_a_replys_end_and_from_where_prompts_
 }
 
 #[test]
+fn a_snapshot_takes_no_step_of_its_own() {
+    let mut bench = Bench::new(&[PAGED, RING], 32);
+    let prompt = vec![1; 3 * LIMITS.max_rows];
+    bench.submit(&prompt, 1);
+    bench.advance(3);
+    assert!(bench.engine.is_idle());
+    assert_eq!(bench.cached(&[&prompt], 1), 192);
+    assert_eq!(bench.cached(&[&prompt[..100], &[2; 50]], 1), 64);
+}
+
+#[test]
 fn a_prefix_that_arrives_thrice_at_once_is_computed_once() {
     for caches in [&[PAGED][..], &[PAGED, RING]] {
         let bench = &mut Bench::new(caches, 48);

@@ -46,7 +46,7 @@ impl DraftModel {
         // Only a step gives logits, so the last token is read again even if it was guessed. A model whose sliding
         // windows have moved on too far has to read all tokens again.
         session.truncate(sequence, (known + right).min(tokens.len() - 1)).or_else(|_| session.truncate(sequence, 0))?;
-        session.publish(sequence, cache_keys, Some(Snapshot::Passing))?;
+        session.publish(sequence, cache_keys, Some(Snapshot::Transient))?;
         session.hint_first_output(sequence, tokens.len() - 1);
         let chunk = session.options().limits.max_rows;
         while let Some((tokens, [_, ..])) = tokens[session.length(sequence)..].split_at_checked(chunk) {

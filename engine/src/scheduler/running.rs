@@ -12,8 +12,7 @@ use crate::images::PromptImage;
 
 /// The places at which a sequence's sliding-window KV caches (rings) are copied to a snapshot, in pages before the end
 /// of its prompt's last full page. The first serves the same prompt or its next turn. The others serve the same text
-/// followed by another question, short or long. Each snapshot costs a step of its own, and tokens that prefill could
-/// otherwise skip.
+/// followed by another question, short or long. Each snapshot costs tokens that prefill could otherwise skip.
 const SNAPSHOT_DISTANCES: [usize; 3] = [0, 2, 8];
 
 /// A long prompt also gets a snapshot every so many tokens, so that an interrupted prefill need not start again.
@@ -76,12 +75,11 @@ impl Running {
         self.generation.tokens().len() - self.length
     }
 
-    /// The most tokens that the request's next step may take. They end at the next snapshot, and before an image that
-    /// has no embeddings yet.
+    /// The most tokens that the request's next step may take. They end before an image that has no embeddings yet.
     pub(super) fn next_segment(&self) -> usize {
         let image = self.generation.images().get(self.next_image);
         let open = image.map_or(usize::MAX, |image| image.start.saturating_sub(self.length));
-        self.snapshot_positions.last().map_or(self.unread(), |position| position - self.length).min(open)
+        self.unread().min(open)
     }
 
     /// The first image that has no embeddings yet, with its key, if it starts within a `chunk`.
@@ -112,11 +110,11 @@ impl Running {
             && self.generation.cache_keys()[..next] == other[..next]
     }
 
-    /// Tells the session which position is needed next, so that prefill can skip rows that cannot affect it. A snapshot
-    /// needs the same rows as an output at its position would.
+    /// Tells the session which positions are needed next, so that prefill can skip rows that cannot affect them.
     pub(crate) fn hint_first_output(&self, session: &mut Session) {
-        let next_snapshot = self.snapshot_positions.last().copied().unwrap_or(usize::MAX);
-        session.hint_first_output(self.sequence, next_snapshot.min(self.generation.next_output()));
+        session.hint_first_output(self.sequence, self.generation.next_output());
+        let mut ahead = self.snapshot_positions.iter().copied().rev().filter(|&position| position > self.length);
+        session.plan_snapshot(self.sequence, ahead.next());
     }
 
     /// Cuts rejected guesses off the first `computed` positions, and only then publishes the full pages to the prefix
@@ -136,16 +134,17 @@ impl Running {
             self.spans.retain(|span| span.end() > self.length);
             session.place_images(self.sequence, self.spans.clone())?;
         }
-        let snapshot = match self.snapshot_positions.pop_if(|position| *position == self.length) {
-            Some(_) => Some(Snapshot::Lasting),
-            None => (self.length >= self.prompt_length).then_some(Snapshot::Passing),
-        };
         let may_draft = self.length >= self.prompt_length && !self.generation.has_ended();
         if let Some(drafter) = drafter
             && !drafter.before_publishing(session, self.sequence, self.generation.tokens(), may_draft)?
         {
             return Ok(());
         }
+        // A ring holds a chunk beyond its window, so it still has the window at each position of the last step.
+        while let Some(position) = self.snapshot_positions.pop_if(|position| *position <= self.length) {
+            session.publish(self.sequence, self.generation.cache_keys(), Some(Snapshot::At(position)))?;
+        }
+        let snapshot = (self.length >= self.prompt_length).then_some(Snapshot::Transient);
         session.publish(self.sequence, self.generation.cache_keys(), snapshot)
     }
 }

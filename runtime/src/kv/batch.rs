@@ -28,7 +28,7 @@ impl Segment<'_> {
             return Ok(());
         }
         let history = kv_manager.history(self.sequence);
-        history.check_first_output(history.first_output(length + added, self.outputs))
+        history.check_first_output(history.first_output(length..length + added, self.outputs))
     }
 }
 

@@ -4,6 +4,8 @@
 //! A ring overwrites entries that have left its sliding window, and prefill skips rows that cannot affect any output. A
 //! sequence cannot go on from a position whose next token would need either.
 
+use std::ops::Range;
+
 use dsc_abi::executable::Cache;
 
 use crate::error::{Error, Result};
@@ -15,6 +17,8 @@ const MAX_GAPS: usize = 64;
 pub(crate) struct History {
     /// The position that the caller has hinted at: no logits before it will be asked for.
     hinted: usize,
+    /// The next position at which a snapshot will be taken.
+    snapshot: Option<usize>,
     /// The end of the furthest step that was begun. Its writes to rings outlast a failure or a truncation.
     written: usize,
     /// The gaps that skipped rows have left, in order of position. They do not overlap.
@@ -31,17 +35,23 @@ struct Gap {
 
 impl History {
     pub(crate) fn new() -> Self {
-        Self { hinted: 0, written: 0, gaps: Vec::with_capacity(MAX_GAPS) }
+        Self { hinted: 0, snapshot: None, written: 0, gaps: Vec::with_capacity(MAX_GAPS) }
     }
 
     pub(crate) fn hint_first_output(&mut self, position: usize) {
         self.hinted = self.hinted.max(position);
     }
 
-    /// The position of the first output for a segment that ends before position `end` and whose last `outputs` tokens
-    /// are outputs. With none, it is `end` or the hinted position, whichever is later.
-    pub(crate) fn first_output(&self, end: usize, outputs: usize) -> usize {
-        if outputs > 0 { end - outputs } else { end.max(self.hinted) }
+    pub(crate) fn plan_snapshot(&mut self, position: Option<usize>) {
+        self.snapshot = position;
+    }
+
+    /// The position of the first output for a segment at these `positions`, whose last `outputs` tokens are outputs. With
+    /// none, it is the segment's end or the hinted position, whichever is later. A snapshot needs the same rows as an
+    /// output at its position, and so counts as one.
+    pub(crate) fn first_output(&self, positions: Range<usize>, outputs: usize) -> usize {
+        let first = if outputs > 0 { positions.end - outputs } else { positions.end.max(self.hinted) };
+        self.snapshot.filter(|&snapshot| snapshot > positions.start).map_or(first, |snapshot| snapshot.min(first))
     }
 
     /// Refuses a step whose first output would need rows that were skipped. That can happen only after a hint, which
@@ -90,7 +100,7 @@ impl History {
 
     /// Records a truncation to `length`, which must pass [`Self::check_cut`].
     pub(crate) fn cut_back(&mut self, length: usize) {
-        self.hinted = 0;
+        (self.hinted, self.snapshot) = (0, None);
         self.gaps.retain(|gap| gap.start < length);
         if length == 0 {
             self.written = 0;

@@ -195,15 +195,15 @@ impl KvCacheManager {
         *sequence = Sequence { length, drafted: length, pages, published: (pages, hash), ..*sequence };
     }
 
-    /// Registers the sequence's full pages under the block hashes of their `keys`. Returns the hash of the last, if
-    /// any of them is new.
-    pub(crate) fn publish<'k>(&mut self, id: SequenceId, keys: impl Iterator<Item = &'k [u32]>) -> Option<BlockHash> {
+    /// Registers the sequence's full pages under the block hashes of their `keys`. If any of them is new, returns
+    /// the position at which the last ends, and its hash.
+    pub(crate) fn publish<'k>(&mut self, id: SequenceId, keys: impl Iterator<Item = &'k [u32]>) -> Option<(usize, BlockHash)> {
         let Sequence { length, published: (published, mut hash), .. } = self.sequence(id);
         let mut newest = None;
         for (nth, tokens) in (published..length / PAGE_POSITIONS).zip(keys.skip(published)) {
             hash = hash.then(tokens);
             self.pool.register(self.pages(id)[nth], hash);
-            (self.sequence_mut(id).published, newest) = ((nth + 1, hash), Some(hash));
+            (self.sequence_mut(id).published, newest) = ((nth + 1, hash), Some(((nth + 1) * PAGE_POSITIONS, hash)));
         }
         newest
     }

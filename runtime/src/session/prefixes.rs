@@ -26,12 +26,14 @@ pub struct Hit {
     hash: BlockHash,
 }
 
-/// The lifetime of a snapshot.
+/// Where a snapshot is taken, and how long it is kept.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Snapshot {
-    Lasting,
-    /// The snapshot is kept only until its sequence takes another, so that a long reply does not crowd out all prompts.
-    Passing,
+    /// At the end of a page, which may lie anywhere in the sequence's last step. See [`Session::plan_snapshot`].
+    At(usize),
+    /// At the end of the last full page. It is kept only until its sequence takes another, so that a long reply does not
+    /// crowd out all prompts.
+    Transient,
 }
 
 impl Session {
@@ -73,18 +75,25 @@ impl Session {
         Ok((sequence, hit))
     }
 
-    /// Offers the full pages of a sequence to the prefix cache. `tokens` must start with those that it holds.
+    /// Says at which `position` the sequence's next snapshot will be taken, so that a step which passes that position does
+    /// not skip the rows that the snapshot needs.
+    pub fn plan_snapshot(&mut self, sequence: SequenceId, position: Option<usize>) {
+        self.kv_managers[sequence.group()].history_mut(sequence).plan_snapshot(position);
+    }
+
+    /// Offers the full pages of a sequence to the prefix cache, up to the `snapshot` if there is one. `tokens` must start
+    /// with those that the sequence holds.
     ///
-    /// A `snapshot` is taken at the end of the last page, if that page is new and the rings still hold all that the
-    /// token after it needs. Published pages can no longer be cut into.
+    /// The snapshot is taken only if the page before it is new, and the rings still hold all that the token after it
+    /// needs. Published pages can no longer be cut into.
     pub fn publish(&mut self, sequence: SequenceId, tokens: &[u32], snapshot: Option<Snapshot>) -> Result<()> {
         if self.options.shared.is_none() {
             return Ok(());
         }
         let (group, executable) = (sequence.group(), Arc::clone(&self.executable));
-        let keys = self.page_keys(tokens);
-        let Some(hash) = self.kv_managers[group].publish(sequence, keys) else { return Ok(()) };
-        let length = self.length(sequence) / PAGE_POSITIONS * PAGE_POSITIONS;
+        let pages = if let Some(Snapshot::At(position)) = snapshot { position / PAGE_POSITIONS } else { usize::MAX };
+        let keys = self.page_keys(tokens).take(pages);
+        let Some((length, hash)) = self.kv_managers[group].publish(sequence, keys) else { return Ok(()) };
         let can_go_on = || self.kv_managers[group].history(sequence).check_cut(length, &self.executable.caches).is_ok();
         if snapshot.is_none() || !self.has_rings() || !can_go_on() {
             return Ok(());
@@ -93,7 +102,7 @@ impl Session {
             self.snapshots[group].record_use(place, hash);
             return Ok(());
         }
-        let transient = (snapshot == Some(Snapshot::Passing)).then_some(hash);
+        let transient = (snapshot == Some(Snapshot::Transient)).then_some(hash);
         if let Some(outdated) = self.kv_managers[group].replace_transient(sequence, transient) {
             self.snapshots[group].forget(outdated);
         }

@@ -15,7 +15,7 @@ pub(crate) struct Extent {
     pub(crate) start: usize,
     pub(crate) len: usize,
     pub(crate) outputs: usize,
-    /// The position of the sequence's next output. See [`TokenDim::Reach`].
+    /// The position of the sequence's next output or snapshot. See [`TokenDim::Reach`].
     pub(crate) first_output: usize,
     pub(crate) slot: usize,
     pub(crate) first_page: usize,
@@ -29,7 +29,7 @@ impl Extent {
         kv_manager: &KvCacheManager,
     ) -> Self {
         let (start, len) = (kv_manager.start(sequence, entry), tokens.len());
-        let first_output = kv_manager.history(sequence).first_output(start + len, outputs);
+        let first_output = kv_manager.history(sequence).first_output(start..start + len, outputs);
         Self {
             group: sequence.group(),
             start,
@@ -47,11 +47,10 @@ impl Extent {
         let within = |reach| (self.first_output - self.start).saturating_sub(reach).min(len)..len;
         match dim {
             TokenDim::Tokens | TokenDim::Pooled(LocalDim::Tokens) => 0..len,
-            TokenDim::Outputs => len - self.outputs..len,
+            TokenDim::Outputs | TokenDim::Pooled(LocalDim::Outputs) => len - self.outputs..len,
             TokenDim::Long(threshold) if len >= threshold => 0..len,
             TokenDim::Short(threshold) if len < threshold => 0..len,
             TokenDim::Long(_) | TokenDim::Short(_) => 0..0,
-            TokenDim::Pooled(LocalDim::Outputs) => within(0),
             TokenDim::Reach(reach) | TokenDim::Pooled(LocalDim::Reach(reach)) => within(reach),
         }
     }
