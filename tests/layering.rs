@@ -46,8 +46,8 @@ const CONFINED: [&str; 6] = ["axum", "clap", "cranelift", "cudarc", "egg", "toke
 const ALLOWED_CYCLES: &[(&str, &str)] = &[
     // The IR is recursive: a loop is an operation whose body is a function, which checks its operations' shapes.
     ("ir", "function op shape"),
-    // Reading a configuration asks the registry for its family, which reads more keys and builds with the result.
-    ("models", "blocks builder builtin config drafter families family gguf manifest tensors tower"),
+    // An architecture holds its family's network, which writes its maths into a builder that reads the architecture.
+    ("models", "architecture builder"),
 ];
 
 /// A package of the workspace, as its manifest describes it.

@@ -1,19 +1,12 @@
 //! What a family of models declares about itself. It is all that the rest of dsc knows of a family.
 
-use std::any::Any;
-use std::fmt::Debug;
-use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
-use dsc_ir::Program;
-
-use crate::builder::ModelBuilder;
-use crate::builtin::Builtin;
-use crate::config::{ConfigError, Keys, Map, Quantization};
-use crate::drafter::Offer;
+use crate::architecture::Network;
 use crate::gguf::Dialect;
-use crate::tensors::{Convention, ExpertTable, FoldedTokens};
-use crate::tower::TowerOffer;
+use crate::keys::styles::Translate;
+use crate::keys::{ConfigError, Keys, Quantization};
+use crate::tensors::Convention;
 
 /// Models that share their maths and the names of their tensors.
 #[derive(Debug)]
@@ -37,8 +30,8 @@ pub(crate) struct ModelType {
     pub(crate) defaults: Defaults,
     /// The chat format that is built into dsc for it. Without one, the checkpoint's chat template is used.
     pub(crate) chat_format: Option<&'static str>,
-    /// Rewrites the keys that transformers 5 saves as those of the releases. The `&str` names the file, for messages.
-    pub(crate) translate: fn(&mut Map, &str) -> Result<(), ConfigError>,
+    /// Rewrites the keys that transformers 5 saves as those of the releases.
+    pub(crate) translate: Translate,
     /// Reads and checks the family's own keys.
     pub(crate) read: fn(&mut Keys, Dimensions) -> ReadResult,
 }
@@ -65,32 +58,21 @@ pub(crate) struct Dimensions {
     pub(crate) quantization: Option<Quantization>,
 }
 
-/// A family's validated configuration. Building a model from it cannot fail.
-pub(crate) trait Network: Any + Debug + RefUnwindSafe + Send + Sync {
-    /// Writes the model's maths as tensor IR, with those of the drafter and the vision tower if its architecture has
-    /// them.
-    fn build(&self, builder: ModelBuilder) -> Program;
-
-    /// The drafters that a checkpoint with `layers` layers may have. DSpark comes before MTP.
-    fn drafters(&self, _layers: usize) -> Vec<Offer> {
-        Vec::new()
-    }
-
-    /// The vision tower that its checkpoints may have.
-    fn tower(&self) -> Option<TowerOffer> {
-        None
-    }
-
-    /// Removes from `unread` the tensors that its releases are known to hold for other uses, such as draft layers.
-    fn drop_spare(&self, _unread: &mut Vec<&str>) {}
-
-    /// The checkpoint's tensors whose elements are expert ids.
-    fn expert_tables(&self) -> Vec<ExpertTable> {
-        Vec::new()
-    }
-
-    /// The tensor that the model needs from the tokenizer, if any.
-    fn folded_tokens(&self) -> Option<FoldedTokens> {
-        None
-    }
+/// A named `model.toml` inside the program.
+#[derive(Debug)]
+pub struct Builtin {
+    /// The name that users give as MODEL.
+    pub name: &'static str,
+    /// One line for listings. It ends with the size of the weights that are used, which leaves out any draft layers.
+    pub description: &'static str,
+    /// The `model.toml` itself.
+    pub text: &'static str,
 }
+
+/// The definition in `NAME.toml`, beside the source file that calls this.
+macro_rules! builtin {
+    ($name:literal, $description:literal) => {
+        $crate::family::Builtin { name: $name, description: $description, text: include_str!(concat!($name, ".toml")) }
+    };
+}
+pub(crate) use builtin;

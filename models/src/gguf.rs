@@ -6,8 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::config::{ConfigError, Map, shown};
-use crate::families;
+use crate::keys::{ConfigError, Map, shown};
 
 const ARCHITECTURE: &str = "general.architecture";
 const EMBEDDING: &str = "token_embd.weight";
@@ -78,12 +77,15 @@ pub(crate) struct Metadata<'a> {
     config: Value,
 }
 
-/// Restates `header` as the keys of `config.json`. It also returns the header's keys that have no meaning here.
-pub(crate) fn restate(header: GgufHeader) -> Result<(Map, Vec<String>), ConfigError> {
-    let known = || families::ALL.iter().flat_map(|family| family.gguf.architectures);
+/// Restates `header` as the keys of `config.json`, if its architecture is `known`. It also returns the header's keys
+/// that have no meaning here.
+pub(crate) fn restate(
+    header: GgufHeader,
+    known: &[(&'static str, Restate)],
+) -> Result<(Map, Vec<String>), ConfigError> {
     let stated = header.metadata.get(ARCHITECTURE).unwrap_or(&Value::Null);
-    let Some(&(architecture, restate)) = known().find(|(name, _)| stated == name) else {
-        let names: Vec<&str> = known().map(|&(name, _)| name).collect();
+    let Some(&(architecture, restate)) = known.iter().find(|(name, _)| stated == name) else {
+        let names: Vec<&str> = known.iter().map(|&(name, _)| name).collect();
         let (place, supported) = (header.file.to_owned(), format!("these architectures: {}", names.join(", ")));
         return Err(ConfigError::Unsupported { place, key: ARCHITECTURE.to_owned(), found: shown(stated), supported });
     };
@@ -230,7 +232,7 @@ impl<'a> Metadata<'a> {
     pub(crate) fn only(&mut self, key: &str, implemented: impl Into<Value>) -> Result<(), ConfigError> {
         let implemented = implemented.into();
         match self.take(key) {
-            Some(value) if !crate::config::styles::same(value, &implemented) => {
+            Some(value) if !crate::keys::styles::same(value, &implemented) => {
                 Err(self.unsupported(key, &format!("this architecture only with {implemented} there")))
             }
             _ => Ok(()),

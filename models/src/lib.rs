@@ -6,23 +6,26 @@
 //! Each of the [`families`] is a folder with its keys, tensor names, maths and checks, and is made from the shared
 //! [`blocks`]. No code outside a family's folder names that family. This crate knows nothing of fusion or of any
 //! device's code.
+//!
+//! Imports go one way. The keys, the architecture, the builder and the blocks lie below the families, and know none of
+//! them. The manifest and the configuration lie above, and find a family through the registry.
 
+mod architecture;
 pub mod blocks;
 mod builder;
-pub mod builtin;
 pub mod config;
-pub mod drafter;
 pub mod families;
 mod family;
 pub mod gguf;
+mod keys;
 pub mod manifest;
-pub mod tensors;
 pub mod text_file;
-pub mod tower;
 
-pub use blocks::{Formats, Found};
-pub use config::{Architecture, Config, ConfigError};
-pub use manifest::{Manifest, ManifestError, Settings, Source};
+pub use architecture::{Architecture, drafter, tensors, tower};
+pub use builder::{Formats, Found};
+pub use config::Config;
+pub use keys::ConfigError;
+pub use manifest::{Manifest, ManifestError, Settings, Source, builtin};
 
 use dsc_ir::Program;
 

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
+
 /// Far above any real configuration, and low enough that a shard named by mistake is refused at once.
 const MAX_MIB: u64 = 16;
 
@@ -21,16 +23,13 @@ pub fn read(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > MAX_MIB << 20 {
         return Err(io::Error::other(format!("it is larger than {MAX_MIB} MiB")));
     }
-    // Both formats open with an ASCII character, so a zero byte there gives away UTF-16 that has no mark.
-    let text = match bytes[..] {
-        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => utf16(&bytes, u16::from_le_bytes),
-        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => utf16(&bytes, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(&bytes).into_owned(),
+    // A byte-order mark overrides this choice. UTF-16 without one has to open too, as stored definitions may be in it.
+    // These files start with an ASCII character, whose other half is then a zero byte.
+    let unmarked = match bytes[..] {
+        [1..=0x7F, 0, ..] => UTF_16LE,
+        [0, 1..=0x7F, ..] => UTF_16BE,
+        _ => UTF_8,
     };
+    let (text, ..) = unmarked.decode(&bytes);
     Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
-    let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16_lossy(&units)
 }

@@ -4,18 +4,15 @@ use serde_json::json;
 
 use crate::sandbox::Sandbox;
 
-/// `text` from Notepad, old and new, and from PowerShell's `>`.
-fn savings(text: &str) -> [Vec<u8>; 5] {
+fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(bytes).collect()
+}
+
+/// `text` as Notepad, old and new, and PowerShell's `>` save it.
+fn savings(text: &str) -> [Vec<u8>; 4] {
     let windows = text.replace('\n', "\r\n");
     let marked = format!("\u{FEFF}{windows}");
-    let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-    [
-        utf16(&marked, u16::to_le_bytes),
-        utf16(&marked, u16::to_be_bytes),
-        utf16(&windows, u16::to_le_bytes),
-        marked.into(),
-        windows.into(),
-    ]
+    [utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), marked.into(), windows.into()]
 }
 
 #[test]
@@ -38,7 +35,16 @@ fn every_file_gives_the_same_reply_however_it_is_saved() {
         ("llama/tokenizer_config.json", "llama", "--prompt Hi"),
     ] {
         let expected = reply(model, prompt);
-        for bytes in savings(&String::from_utf8(sandbox.read(file)).unwrap()) {
+        let text = String::from_utf8(sandbox.read(file)).unwrap();
+        // UTF-16 with no byte-order mark is read only in a definition, as stored ones have to keep opening.
+        sandbox.write(file, utf16(&text, u16::to_le_bytes));
+        if file == "model.toml" {
+            assert_eq!(reply(model, prompt), expected);
+        } else {
+            let name = file.trim_start_matches("llama/");
+            sandbox.dsc(&format!("run {model} {prompt} --max-tokens 4")).failed(&[name, "save the file as UTF-8"]);
+        }
+        for bytes in savings(&text) {
             sandbox.write(file, bytes);
             assert_eq!(reply(model, prompt), expected, "{file}");
         }

@@ -1,9 +1,9 @@
 //! The keys of DeepSeekMoE as DeepSeek has built it since V4: one shared expert, and a clamp in every SwiGLU.
 
 use super::{DeepseekMoe, Router, Scoring, Swiglu};
-use crate::config::kinds::{EXPERTS, FFN_WIDTH, Flag, Real};
-use crate::config::{ConfigError, Keys, Quantization};
 use crate::family::Dimensions;
+use crate::keys::kinds::{EXPERTS, FFN_WIDTH, Flag, Real};
+use crate::keys::{ConfigError, Keys, Quantization};
 
 /// The keys that this form adds to those of [`DeepseekMoe`].
 pub(crate) const CLAMPED_MOE_KEYS: &str = "swiglu_limit";

@@ -7,8 +7,8 @@ use dsc_ir::{Format, Map, Operand, Program, Tensor, TokenDim};
 
 use super::{Rotation, Scope, embedding_table, project_to_logits, rms_norm};
 use crate::builder::{Angles, ModelBuilder};
-use crate::config::Rope;
 use crate::gguf::GgufLayout;
+use crate::keys::Rope;
 
 /// A pre-norm decoder under construction, to which sublayers are added one by one.
 pub(crate) struct Decoder<'a> {

@@ -3,8 +3,9 @@
 use dsc_ir::{Reduction, Tensor};
 
 use super::{Router, Routing, Scope, Swiglu};
-use crate::config::styles::{take, unite};
-use crate::config::{ConfigError, Map, Quantization};
+use crate::keys::styles::{take, unite};
+use crate::keys::{ConfigError, Map, Quantization};
+use crate::tensors::StackedNames;
 
 /// The keys of any mixture of experts. All but the first serve only training.
 pub(crate) const MOE_KEYS: &str = "num_experts_per_tok output_router_logits router_aux_loss_coef router_jitter_noise";
@@ -14,20 +15,6 @@ pub(crate) const DEEPSEEK_MOE_KEYS: &str = "
     n_routed_experts n_shared_experts moe_intermediate_size first_k_dense_replace moe_layer_freq mlp_bias
     scoring_func topk_method n_group topk_group norm_topk_prob routed_scaling_factor
     aux_loss_alpha seq_aux ep_size num_nextn_predict_layers";
-
-/// The names of the two tensors that hold all experts of a layer, in a checkpoint that stacks them.
-#[derive(Clone, Copy)]
-pub(crate) struct StackedNames {
-    /// The tensor of shape `[experts, 2 * width, hidden]`. Each expert's gate rows come before its up rows.
-    pub(crate) gate_up: &'static str,
-    /// The tensor of shape `[experts, hidden, width]`.
-    pub(crate) down: &'static str,
-}
-
-impl StackedNames {
-    /// The names that transformers 5 gives them in every family.
-    pub(crate) const TRANSFORMERS: Self = Self { gate_up: "experts.gate_up_proj", down: "experts.down_proj" };
-}
 
 /// The routed experts' output: `Σ weight · expert(x)` over those of `count` experts that `routing` chose.
 ///

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::config::ConfigError;
 use crate::gguf::{Metadata, Names};
+use crate::keys::ConfigError;
 
 pub(crate) const DECODER: Names = &[
     ("model.embed_tokens", "token_embd"),

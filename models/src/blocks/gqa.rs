@@ -3,10 +3,10 @@
 use dsc_ir::Tensor;
 
 use super::{Rotation, Scope, rms_norm};
-use crate::config::kinds::{HEAD_DIM, HEADS};
-use crate::config::rope::RopeKeys;
-use crate::config::{ConfigError, Keys, Rope};
 use crate::family::Dimensions;
+use crate::keys::kinds::{HEAD_DIM, HEADS};
+use crate::keys::rope::RopeKeys;
+use crate::keys::{ConfigError, Keys, Rope};
 
 pub(crate) const GQA_KEYS: &str = "num_key_value_heads head_dim attention_bias";
 

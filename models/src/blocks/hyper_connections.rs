@@ -8,8 +8,8 @@ use dsc_ir::{Format, Map, Operand, Reduction, Tensor, TokenDim};
 
 use super::{Scope, embedding_table, inverse_rms, project_to_logits, rms_norm, sigmoid, softmax};
 use crate::builder::ModelBuilder;
-use crate::config::kinds::{Real, Size};
-use crate::config::{ConfigError, Keys};
+use crate::keys::kinds::{Real, Size};
+use crate::keys::{ConfigError, Keys};
 
 pub(crate) const HYPER_KEYS: &str = "hc_mult hc_sinkhorn_iters hc_eps";
 

@@ -6,9 +6,9 @@ use dsc_ir::{Attend, Op, Retention, Select, Sets, Tensor, View};
 use serde_json::Value;
 
 use super::{Rotation, Scope, layer_norm, rms_norm};
-use crate::config::kinds::{HEAD_DIM, HEADS, HIDDEN, SPAN};
-use crate::config::rope::RopeKeys;
-use crate::config::{ConfigError, Keys, Rope};
+use crate::keys::kinds::{HEAD_DIM, HEADS, HIDDEN, SPAN};
+use crate::keys::rope::RopeKeys;
+use crate::keys::{ConfigError, Keys, Rope};
 
 /// The keys of MLA. Those on the last line follow from the others, so transformers writes them and they are not read.
 pub(crate) const MLA_KEYS: &str = "

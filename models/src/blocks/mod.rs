@@ -10,10 +10,7 @@ mod gqa;
 mod handover;
 mod hyper_connections;
 mod mla;
-mod rope;
 mod router;
-mod scope;
-mod stored;
 mod swiglu;
 mod window;
 mod window_config;
@@ -23,7 +20,7 @@ pub(crate) use decoder::Decoder;
 pub use decoder::Multipliers;
 pub(crate) use dspark::DsparkStages;
 pub use experts::DeepseekMoe;
-pub(crate) use experts::{DEEPSEEK_MOE_KEYS, MOE_KEYS, StackedNames, routed_experts, unify_expert_count};
+pub(crate) use experts::{DEEPSEEK_MOE_KEYS, MOE_KEYS, routed_experts, unify_expert_count};
 pub use gqa::Gqa;
 pub(crate) use gqa::{GQA_KEYS, GqaDefaults};
 pub(crate) use handover::{NEXT_STATE, STATE};
@@ -31,15 +28,15 @@ pub use hyper_connections::HyperConfig;
 pub(crate) use hyper_connections::{HYPER_KEYS, PreSource, Streams, Sublayer};
 pub(crate) use mla::MLA_KEYS;
 pub use mla::{Indexer, Mla};
-pub(crate) use rope::Rotation;
 pub(crate) use router::Routing;
 pub use router::{ExpertGroups, Router, Scoring};
-pub use scope::{Formats, Scope};
-pub use stored::{Found, Stored};
 pub use swiglu::Swiglu;
 pub(crate) use window::{WindowAttention, pooled, recent};
 pub use window_config::WindowConfig;
 pub(crate) use window_config::{WINDOW_KEYS, ensure_few_ratios};
+
+pub(crate) use crate::builder::Rotation;
+pub use crate::builder::{Formats, Found, Scope, Stored};
 
 use std::f32::consts::FRAC_1_SQRT_2;
 

@@ -3,8 +3,8 @@
 use dsc_ir::{Format, Map, Reduction, Tensor};
 
 use super::{Scope, sigmoid, softmax, softplus};
-use crate::config::kinds::EXPERTS;
-use crate::config::{ConfigError, Keys};
+use crate::keys::kinds::EXPERTS;
+use crate::keys::{ConfigError, Keys};
 
 /// The most experts in a whole model. The compiler names each expert's tensors, so more would keep it busy for minutes.
 /// Releases have under 24,000.

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::config::kinds::{HEAD_DIM, HEADS, HIDDEN, SPAN};
-use crate::config::{ConfigError, Keys, Rope, rope};
+use crate::keys::kinds::{HEAD_DIM, HEADS, HIDDEN, SPAN};
+use crate::keys::{ConfigError, Keys, Rope, rope};
 
 pub(crate) const WINDOW_KEYS: &str = "
     num_key_value_heads head_dim attention_bias qk_rope_head_dim q_lora_rank o_groups o_lora_rank

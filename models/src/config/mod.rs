@@ -1,38 +1,21 @@
 //! `config.json` and its overrides, validated once into an [`Architecture`].
 //!
-//! The file and the overrides are first brought into one key style (`styles`), so that an override meets the key it
-//! replaces however either is spelt. The merged map is then read through `keys`, which checks every value and records
+//! The file and the overrides are first brought into one key style, so that an override meets the key it
+//! replaces however either is spelt. The merged map is then read key by key, which checks every value and records
 //! it. That record is the canonical form.
 
 mod architecture;
-mod error;
-mod foreign;
-mod keys;
-pub(crate) mod kinds;
-pub(crate) mod known;
-pub(crate) mod per_layer;
-pub(crate) mod quantization;
-pub(crate) mod rope;
-pub(crate) mod styles;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::Value;
 
-pub(crate) use architecture::refuse_sliding_window;
-pub use architecture::{Architecture, StoredType};
-pub use error::ConfigError;
-pub(crate) use error::shown;
-pub(crate) use keys::Keys;
-pub use quantization::Quantization;
-pub use rope::Rope;
-
+pub use crate::architecture::{Architecture, StoredType};
 use crate::builtin::Builtin;
 use crate::gguf::{self, GgufHeader};
-use crate::text_file;
-
-pub(crate) type Map = serde_json::Map<String, Value>;
+pub use crate::keys::{ConfigError, Overrides, Quantization, Rope};
+use crate::keys::{Keys, Map, foreign, known, per_layer, styles};
+use crate::{families, text_file};
 
 /// A model's resolved configuration.
 #[derive(Clone, Debug)]
@@ -62,14 +45,14 @@ impl Config {
 
     /// Like [`Self::load`], for the metadata of a GGUF file.
     pub fn from_gguf(header: GgufHeader, overrides: &Overrides) -> Result<Self, ConfigError> {
-        let (map, unknown) = gguf::restate(header)?;
+        let (map, unknown) = gguf::restate(header, &families::gguf_architectures())?;
         let mut config = Self::overridden(map, header.file, overrides)?;
         config.unknown.extend(unknown);
         Ok(config)
     }
 
     fn overridden(map: Map, file: &str, overrides: &Overrides) -> Result<Self, ConfigError> {
-        let mut map = styles::normalize(map, file)?;
+        let mut map = styles::normalize(map, file, families::translate)?;
         styles::overlay(&mut map, &overrides.map);
         Self::read(Keys::new(&map, file, overrides))
     }
@@ -143,51 +126,5 @@ impl Config {
         keys.filter(|key| *key != "dtype" && !known::TOKEN_IDS.contains(key))
             .map(|key| (key, value(self, key), value(other, key)))
             .find(|(_, ours, theirs)| ours != theirs)
-    }
-}
-
-/// The `[architecture]` section of a `model.toml`. The default overrides nothing.
-#[derive(Clone, Debug, Default)]
-pub struct Overrides {
-    map: Map,
-    file: String,
-    /// Where each key was set, by its last name alone, because a change of key style moves keys between tables.
-    places: BTreeMap<String, String>,
-}
-
-impl Overrides {
-    pub(crate) fn new(map: Map, file: &str, places: BTreeMap<String, String>) -> Result<Self, ConfigError> {
-        Ok(Self { map: styles::normalize(map, file)?, file: file.to_owned(), places })
-    }
-
-    /// Lays `later` overrides over these.
-    pub(crate) fn under(mut self, later: Self) -> Self {
-        for (key, value) in later.map {
-            match (self.map.get_mut(&key), value) {
-                (Some(Value::Object(old)), Value::Object(new)) => old.extend(new),
-                (_, value) => _ = self.map.insert(key, value),
-            }
-        }
-        self.places.extend(later.places);
-        Self { file: if self.file.is_empty() { later.file } else { self.file }, ..self }
-    }
-
-    /// Whether no key is overridden.
-    pub fn is_empty(&self) -> bool {
-        self.map.is_empty()
-    }
-
-    /// The overrides as a whole configuration, with no `config.json` under them.
-    fn standing_alone(&self) -> Map {
-        let mut map = self.map.clone();
-        // TOML has no null, so a config.json copied into it loses this key. That must not bring in the default rank.
-        map.entry("q_lora_rank").or_insert(Value::Null);
-        map
-    }
-
-    /// The place where `key` was set, if these overrides set it.
-    fn place(&self, key: &str) -> Option<String> {
-        let name = key.rsplit('.').next()?;
-        self.places.get(name).or_else(|| self.places.get(styles::older_name(name)?)).cloned()
     }
 }

@@ -8,7 +8,7 @@ use toml::de::{DeString, DeTable, DeValue};
 
 use super::overrides::SET_FLAG;
 use super::{ManifestError, SECTIONS, ValueError};
-use crate::config::known;
+use crate::families;
 
 /// A parsed file whose sections, and whose keys outside `[architecture]`, are all known.
 pub(super) struct Document<'a> {
@@ -153,9 +153,10 @@ impl<'a> Entry<'a> {
 
 /// Every known key, with its section.
 fn homes() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let inside = |table, section| known::inside(table).into_iter().flatten().map(move |key| (key, section));
+    let known = families::known_keys();
+    let inside = |table, section| known.inside(table).into_iter().flatten().map(move |key| (key, section));
     (SECTIONS.into_iter().flat_map(|(section, keys)| keys.iter().map(move |&key| (key, section))))
-        .chain(known::top_level().into_iter().map(|key| (key, "architecture")))
+        .chain(known.top_level().into_iter().map(|key| (key, "architecture")))
         .chain(inside("rope_scaling", "architecture.rope_scaling"))
         .chain(inside("quantization_config", "architecture.quantization_config"))
 }

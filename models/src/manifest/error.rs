@@ -3,7 +3,7 @@
 use miette::Diagnostic;
 use thiserror::Error;
 
-use crate::config::ConfigError;
+use crate::keys::ConfigError;
 
 /// A `model.toml` that cannot be used. `place` is `file:line`.
 #[derive(Debug, Diagnostic, Error)]

@@ -1,5 +1,6 @@
 //! `model.toml`: where a model comes from, what to change in it, and how to compile it.
 
+pub mod builtin;
 mod document;
 mod error;
 mod overrides;
@@ -16,7 +17,7 @@ pub use values::{
     Activations, CacheFormat, Count, CudaChip, Device, Draft, DraftTokens, ExpertPlacement, ValueError, WeightFormat,
 };
 
-use crate::config::Overrides;
+use crate::keys::Overrides;
 use crate::text_file;
 use document::Document;
 

@@ -7,12 +7,13 @@ use toml::de::DeValue;
 
 use super::ManifestError;
 use super::document::{Document, Entry};
-use crate::config::{Map, Overrides, known};
+use crate::families::{self, known_keys};
+use crate::keys::{Map, Overrides, styles};
 
 pub(super) fn read(document: &Document) -> Result<Overrides, ManifestError> {
     let mut places = BTreeMap::new();
-    let map = checked_table(document.section("architecture"), "architecture", &known::top_level(), &mut places)?;
-    Ok(Overrides::new(map, document.file, places)?)
+    let map = checked_table(document.section("architecture"), "architecture", &known_keys().top_level(), &mut places)?;
+    Ok(Overrides::new(styles::normalize(map, document.file, families::translate)?, document.file, places))
 }
 
 /// The place that messages name for a key that is set on the command line.
@@ -43,7 +44,7 @@ fn checked_table(
             return Err(entry.unknown(Some(section), known));
         }
         places.insert(name.to_owned(), entry.place());
-        let value = match (entry.entries(), known::inside(name)) {
+        let value = match (entry.entries(), known_keys().inside(name)) {
             (Some(inner), Some(known)) => checked_table(inner, &format!("{section}.{name}"), &known, places)?.into(),
             _ => json(entry.value.get_ref()).ok_or_else(|| entry.invalid("a value that config.json could hold"))?,
         };

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 use percent_encoding::percent_decode_str;
 
 use super::document::Document;
-use super::{ManifestError, ValueError};
-use crate::builtin;
+use super::{ManifestError, ValueError, builtin};
 
 const DEFAULT_REVISION: &str = "main";
 

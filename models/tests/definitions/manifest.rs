@@ -69,12 +69,13 @@ fn every_key_is_read_however_the_file_is_saved() {
         draft_tokens: Some(3.try_into().unwrap()),
     };
     let windows = format!("\u{FEFF}{}", EVERY_KEY.replace('\n', "\r\n"));
-    let files: [Vec<u8>; 6] = [
+    let files: [Vec<u8>; 7] = [
         EVERY_KEY.into(),
         windows.clone().into(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         EVERY_KEY.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        EVERY_KEY.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         EVERY_KEY.chars().map(|latin1| latin1 as u8).collect(),
     ];
     for bytes in files {

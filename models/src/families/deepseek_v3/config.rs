@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::DeepseekV3;
+use crate::architecture::refuse_sliding_window;
 use crate::blocks::{DeepseekMoe, ExpertGroups, Mla, Router, Scoring, Swiglu, unify_expert_count};
-use crate::config::kinds::{EXPERTS, FFN_WIDTH, Flag, LAYERS, Real};
-use crate::config::per_layer::{leading_layers, uniform_layers};
-use crate::config::{ConfigError, Keys, Map, refuse_sliding_window};
 use crate::family::{Dimensions, ReadResult};
+use crate::keys::kinds::{EXPERTS, FFN_WIDTH, Flag, LAYERS, Real};
+use crate::keys::per_layer::{leading_layers, uniform_layers};
+use crate::keys::{ConfigError, Keys, Map};
 
 /// The generation of a model, which decides its defaults, its router and whether it has an indexer.
 #[derive(Clone, Copy, PartialEq)]

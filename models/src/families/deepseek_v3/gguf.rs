@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use crate::blocks::gguf::{DECODER, INDEXER_KEYS, deepseek_moe};
-use crate::config::ConfigError;
 use crate::gguf::{Dialect, Metadata, Names};
+use crate::keys::ConfigError;
 
 pub(super) const DIALECT: Dialect = Dialect {
     architectures: &[("deepseek2", restate), ("deepseek32", restate_sparse)],

@@ -9,11 +9,11 @@ mod mtp;
 use dsc_ir::Program;
 
 use self::config::Generation::{V2, V3, V32};
+use crate::architecture::Network;
 use crate::blocks::{DEEPSEEK_MOE_KEYS, Decoder, DeepseekMoe, MLA_KEYS, MOE_KEYS, Mla, Multipliers, Swiglu};
 use crate::builder::ModelBuilder;
-use crate::builtin::builtin;
 use crate::drafter::Offer;
-use crate::family::{Defaults, Family, ModelType, Network};
+use crate::family::{Defaults, Family, ModelType, builtin};
 use crate::tensors::Convention;
 
 pub(super) const FAMILY: Family = Family {

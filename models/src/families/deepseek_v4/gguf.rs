@@ -1,8 +1,8 @@
 //! V4 in GGUF files. Its drafters are published as files of their own, which are not read.
 
 use crate::blocks::gguf::{STREAMS, streams};
-use crate::config::ConfigError;
 use crate::gguf::{Dialect, Metadata, Names};
+use crate::keys::ConfigError;
 
 pub(super) const DIALECT: Dialect =
     Dialect { architectures: &[("deepseek4", restate)], layers: "layers.", tensors: &[STREAMS, TENSORS] };

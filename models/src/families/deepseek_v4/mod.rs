@@ -13,17 +13,17 @@ use std::sync::Arc;
 use dsc_ir::Program;
 use serde_json::Value;
 
+use crate::architecture::Network;
 use crate::blocks::{
     CLAMPED_MOE_KEYS, DEEPSEEK_MOE_KEYS, DeepseekMoe, HYPER_KEYS, HyperConfig, MOE_KEYS, WINDOW_KEYS, WindowConfig,
     ensure_few_ratios,
 };
 use crate::builder::ModelBuilder;
-use crate::builtin::builtin;
-use crate::config::Keys;
-use crate::config::kinds::{LAYERS, List, SPAN};
-use crate::config::per_layer::refuse_untranslated;
 use crate::drafter::{DSPARK_KEYS, Offer};
-use crate::family::{Defaults, Dimensions, Family, ModelType, Network, ReadResult};
+use crate::family::{Defaults, Dimensions, Family, ModelType, ReadResult, builtin};
+use crate::keys::Keys;
+use crate::keys::kinds::{LAYERS, List, SPAN};
+use crate::keys::per_layer::refuse_untranslated;
 use crate::tensors::{Convention, ExpertTable};
 
 pub(super) const FAMILY: Family = Family {

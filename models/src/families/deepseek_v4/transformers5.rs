@@ -4,9 +4,9 @@ use serde_json::Value;
 
 use super::INDEXED_RATIO;
 use crate::blocks::unify_expert_count;
-use crate::config::per_layer::{leading_layers, take_types};
-use crate::config::styles::{invalid, same, take, take_table, unify_rope, unite};
-use crate::config::{ConfigError, Map};
+use crate::keys::per_layer::{leading_layers, take_types};
+use crate::keys::styles::{invalid, same, take, take_table, unify_rope, unite};
+use crate::keys::{ConfigError, Map};
 
 /// The keys of transformers 5 that [`translate`] removes.
 pub(super) const KEYS: &str = "compress_rates compress_rate_csa compress_rate_hca";

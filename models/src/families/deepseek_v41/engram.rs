@@ -5,7 +5,7 @@ use dsc_ir::{Block, Format, Map, Reduction, Retention, Slice, Tensor};
 use super::spans::Spans;
 use super::{EngramConfig, EngramTable, gguf};
 use crate::blocks::{Scope, rms, sigmoid};
-use crate::config::Quantization;
+use crate::keys::Quantization;
 
 /// The supplied tensor that gives each token its id once case, accents and spacing are folded away.
 pub const FOLDED_IDS: &str = "folded_ids";

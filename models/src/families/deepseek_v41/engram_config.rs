@@ -2,8 +2,8 @@
 
 use super::LAYER_ID;
 use super::multipliers::multipliers;
-use crate::config::kinds::{HEAD_DIM, List, Size, VOCAB};
-use crate::config::{ConfigError, Keys};
+use crate::keys::kinds::{HEAD_DIM, List, Size, VOCAB};
+use crate::keys::{ConfigError, Keys};
 
 pub(super) const KEYS: &str = "
     engram_layer_ids engram_num_embeddings engram_max_ngram_size engram_vocab_size engram_n_heads engram_head_dim

@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use crate::blocks::gguf::{STREAMS, streams};
-use crate::config::ConfigError;
 use crate::gguf::{Dialect, Metadata, Names};
+use crate::keys::ConfigError;
 
 pub(super) const DIALECT: Dialect =
     Dialect { architectures: &[("deepseek41", restate)], layers: "layers.", tensors: &[STREAMS, TENSORS] };

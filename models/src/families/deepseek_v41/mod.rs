@@ -23,17 +23,17 @@ pub use self::engram::FOLDED_IDS;
 pub use self::engram_config::{EngramConfig, EngramTable};
 use self::schedule::Schedule;
 pub use self::schedule::{Candidates, LayerMode};
+use crate::architecture::Network;
 use crate::blocks::{
     CLAMPED_MOE_KEYS, DEEPSEEK_MOE_KEYS, DeepseekMoe, HYPER_KEYS, HyperConfig, MOE_KEYS, WINDOW_KEYS, WindowConfig,
     unify_expert_count,
 };
 use crate::builder::ModelBuilder;
-use crate::builtin::builtin;
-use crate::config::Keys;
-use crate::config::kinds::{LAYERS, Size};
-use crate::config::quantization::ensure_whole_groups;
 use crate::drafter::{DSPARK_KEYS, Offer};
-use crate::family::{Defaults, Dimensions, Family, ModelType, Network, ReadResult};
+use crate::family::{Defaults, Dimensions, Family, ModelType, ReadResult, builtin};
+use crate::keys::Keys;
+use crate::keys::kinds::{LAYERS, Size};
+use crate::keys::quantization::ensure_whole_groups;
 use crate::tensors::{Convention, FoldedTokens};
 use crate::tower::{TOWER_KEYS, TowerOffer};
 

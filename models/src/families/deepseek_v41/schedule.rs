@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::LAYER_ID;
 use crate::blocks::ensure_few_ratios;
-use crate::config::kinds::{Kind, List, SPAN};
-use crate::config::{ConfigError, Keys};
+use crate::keys::kinds::{Kind, List, SPAN};
+use crate::keys::{ConfigError, Keys};
 
 pub(super) const KEYS: &str = "
     kv_source_layer_ids index_source_layer_ids candidate_source_layer_id candidate_topk_blocks candidate_block_size";

@@ -1,8 +1,8 @@
 //! Granite MoE in GGUF files.
 
 use crate::blocks::gguf::{DECODER, GQA, gqa};
-use crate::config::ConfigError;
 use crate::gguf::{Dialect, Metadata, Names};
+use crate::keys::ConfigError;
 
 pub(super) const DIALECT: Dialect =
     Dialect { architectures: &[("granitemoe", restate)], layers: "model.layers.", tensors: &[DECODER, GQA, EXPERTS] };

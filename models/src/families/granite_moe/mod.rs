@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use dsc_ir::Program;
 
+use crate::architecture::{Network, refuse_sliding_window};
 use crate::blocks::{
-    Decoder, GQA_KEYS, Gqa, GqaDefaults, MOE_KEYS, Multipliers, Router, Scoring, StackedNames, Swiglu, routed_experts,
+    Decoder, GQA_KEYS, Gqa, GqaDefaults, MOE_KEYS, Multipliers, Router, Scoring, Swiglu, routed_experts,
 };
 use crate::builder::ModelBuilder;
-use crate::builtin::builtin;
-use crate::config::kinds::{EXPERTS, FFN_WIDTH, Flag, Real};
-use crate::config::{Keys, per_layer, refuse_sliding_window};
-use crate::family::{Defaults, Dimensions, Family, ModelType, Network, ReadResult};
-use crate::tensors::Convention;
+use crate::family::{Defaults, Dimensions, Family, ModelType, ReadResult, builtin};
+use crate::keys::kinds::{EXPERTS, FFN_WIDTH, Flag, Real};
+use crate::keys::{Keys, per_layer};
+use crate::tensors::{Convention, StackedNames};
 
 pub(super) const FAMILY: Family = Family {
     model_types: &[ModelType {

@@ -1,8 +1,8 @@
 //! Llama and Qwen in GGUF files.
 
 use crate::blocks::gguf::{DECODER, GQA, gqa};
-use crate::config::ConfigError;
 use crate::gguf::{Dialect, Metadata};
+use crate::keys::ConfigError;
 
 pub(super) const DIALECT: Dialect = Dialect {
     architectures: &[

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use dsc_ir::Program;
 use serde_json::Value;
 
+use crate::architecture::{Network, refuse_sliding_window};
 use crate::blocks::{Decoder, GQA_KEYS, Gqa, GqaDefaults, Multipliers, Swiglu};
 use crate::builder::ModelBuilder;
-use crate::builtin::builtin;
-use crate::config::kinds::{FFN_WIDTH, Flag};
-use crate::config::{Keys, per_layer, refuse_sliding_window};
-use crate::family::{Defaults, Dimensions, Family, ModelType, Network, ReadResult};
+use crate::family::{Defaults, Dimensions, Family, ModelType, ReadResult, builtin};
+use crate::keys::kinds::{FFN_WIDTH, Flag};
+use crate::keys::{Keys, per_layer};
 use crate::tensors::Convention;
 
 pub(super) const FAMILY: Family = Family {

@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use serde_json::Value;
 
 use super::ConfigError;
-use super::keys::Keys;
+use super::Keys;
 use super::kinds::{Flag, POSITIONS, Real};
 
 pub(super) const KEYS: &str = "

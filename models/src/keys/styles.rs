@@ -7,7 +7,9 @@ use serde_json::Value;
 
 use super::error::shown;
 use super::{ConfigError, Map};
-use crate::families;
+
+/// A rewriting of the keys that only some families have. The `&str` names the file, for messages.
+pub(crate) type Translate = fn(&mut Map, &str) -> Result<(), ConfigError>;
 
 /// Keys that the newer style keeps in `rope_parameters` although they apply without scaling too.
 const UNSCALED_ROPE_KEYS: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
@@ -21,18 +23,15 @@ pub(super) fn older_name(key: &str) -> Option<&'static str> {
     }
 }
 
-pub(super) fn normalize(mut map: Map, file: &str) -> Result<Map, ConfigError> {
+/// Brings `map` into the one style. `translate` is applied to it, and to any `text_config` in it.
+pub(crate) fn normalize(mut map: Map, file: &str, translate: Translate) -> Result<Map, ConfigError> {
     if let Some(dtype) = map.remove("torch_dtype") {
         map.entry("dtype").or_insert(dtype);
     }
-    let stated = map.get("model_type").and_then(Value::as_str).unwrap_or_default();
-    if let Some((_, model_type)) = families::model_types().find(|(_, model_type)| model_type.names.contains(&stated)) {
-        map.insert("model_type".to_owned(), model_type.names[0].into());
-        (model_type.translate)(&mut map, file)?;
-    }
+    translate(&mut map, file)?;
     unify_rope(&mut map, file)?;
     if let Some(text) = take_table(&mut map, "text_config", file)? {
-        let mut text = normalize(text, file)?;
+        let mut text = normalize(text, file, translate)?;
         // The outer type decides how the tensors are named.
         if map.contains_key("model_type") {
             text.remove("model_type");
@@ -46,7 +45,7 @@ pub(super) fn normalize(mut map: Map, file: &str) -> Result<Map, ConfigError> {
 
 /// Lays the keys of `over` over `base`. A table that has a [`kind_key`] is changed key by key, unless `over` names
 /// another kind.
-pub(super) fn overlay(base: &mut Map, over: &Map) {
+pub(crate) fn overlay(base: &mut Map, over: &Map) {
     for (key, value) in over {
         match (base.get_mut(key), value) {
             (Some(Value::Object(old)), Value::Object(new))

@@ -2,7 +2,7 @@
 
 use dsc_ir::{Block, Format, Map, Tensor};
 
-use crate::config::Rope;
+use crate::keys::Rope;
 
 /// The cosine and sine of each pair's angle, at each token's position.
 #[derive(Clone, Copy, Debug)]

@@ -4,56 +4,45 @@ use serde_json::Value;
 
 use super::error::shown;
 use super::kinds::{Kind, Size, VOCAB};
-use super::{ConfigError, Map, Overrides, known, styles};
-use crate::drafter::DraftKeys;
-use crate::families;
-use crate::family::{Family, ModelType};
-use crate::tower::TowerKeys;
+use super::known::KnownKeys;
+use super::{ConfigError, Map, Overrides, styles};
 
 /// Reads keys of a normalised map. `table.key` names a key in a table, and null counts as absent.
 pub(crate) struct Keys<'a> {
     map: &'a Map,
     file: &'a str,
     overrides: &'a Overrides,
-    /// The model's family, which is known once `model_type` has been read.
-    family: Option<&'static Family>,
+    /// The keys that may be read: those that all families share, and after [`Self::admit`] those of one family.
+    known: KnownKeys,
     record: Value,
     defaulted: Vec<String>,
 }
 
 impl<'a> Keys<'a> {
-    pub(super) fn new(map: &'a Map, file: &'a str, overrides: &'a Overrides) -> Self {
-        Self { map, file, overrides, family: None, record: Map::new().into(), defaulted: Vec::new() }
+    pub(crate) fn new(map: &'a Map, file: &'a str, overrides: &'a Overrides) -> Self {
+        Self { map, file, overrides, known: KnownKeys::default(), record: Map::new().into(), defaulted: Vec::new() }
     }
 
     /// Gives the sorted record, and the keys that took a default worth reporting.
-    pub(super) fn finish(mut self) -> (Map, Vec<String>) {
+    pub(crate) fn finish(mut self) -> (Map, Vec<String>) {
         self.record.sort_all_objects();
         let Value::Object(record) = self.record else { unreachable!("the record is created as an object") };
         (record, self.defaulted)
     }
 
-    /// Reads `model_type`. From then on, the keys of its family can be read too.
-    pub(super) fn model_type(&mut self) -> Result<(&'static Family, &'static ModelType), ConfigError> {
-        let choices: Vec<_> = families::model_types().map(|found| (found.1.names[0], found)).collect();
-        let found = self.choice("model_type", &choices, None)?;
-        self.family = Some(found.0);
-        Ok(found)
+    /// Lets the keys of the model's family be read too. `lists` are as in its declaration.
+    pub(crate) fn admit(&mut self, lists: &[&'static str]) {
+        self.known = KnownKeys::with(lists.iter().copied());
     }
 
     /// The keys that are set and that the model's family does not know.
-    pub(super) fn unknown(&self) -> Vec<String> {
-        known::unknown_keys(self.family, self.map)
+    pub(crate) fn unknown(&self) -> Vec<String> {
+        self.known.unknown_in(self.map)
     }
 
-    /// The keys that describe a drafter, which are neither checked nor recorded.
-    pub(super) fn of_drafter(&self) -> DraftKeys {
-        DraftKeys::within(self.map)
-    }
-
-    /// The keys that describe a vision tower, which are neither checked nor recorded.
-    pub(super) fn of_tower(&self) -> TowerKeys {
-        TowerKeys::within(self.map)
+    /// The whole configuration. What is read from it is neither checked nor recorded.
+    pub(crate) fn unchecked(&self) -> &'a Map {
+        self.map
     }
 
     /// Reports all the absent keys among `keys` at once.
@@ -148,7 +137,7 @@ impl<'a> Keys<'a> {
 
     /// Records a token id, or a list of them, unchecked, since only the tokenizer can judge it. A whole float such as
     /// `2.0` becomes `2`.
-    pub(super) fn carry_ids(&mut self, key: &str) {
+    pub(crate) fn carry_ids(&mut self, key: &str) {
         let whole = |id: &Value| VOCAB.or_zero().parse(id).map_or_else(|| id.clone(), Value::from);
         match self.peek(key) {
             Some(Value::Array(ids)) => self.record(key, ids.iter().map(whole).collect::<Value>()),
@@ -159,7 +148,7 @@ impl<'a> Keys<'a> {
 
     /// Gives a key's value, which is neither checked nor recorded.
     pub(crate) fn peek(&self, key: &str) -> Option<&'a Value> {
-        assert!(known::is_known(self.family, key), "`{key}` is read, so its family has to list it");
+        assert!(self.known.contains(key), "`{key}` is read, so its family has to list it");
         self.get(key)
     }
 

@@ -9,8 +9,8 @@ use dsc_ir::NativeDrafter;
 use serde::{Deserialize, Serialize};
 
 use crate::Architecture;
-use crate::config::Map;
-use crate::config::kinds::{EXPERTS, HIDDEN, Kind, LAYERS, List, Size};
+use crate::keys::Map;
+use crate::keys::kinds::{EXPERTS, HIDDEN, Kind, LAYERS, List, Size};
 
 /// The number of draft layers.
 const STAGES: &str = "num_nextn_predict_layers";

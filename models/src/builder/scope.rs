@@ -5,8 +5,8 @@ use std::ops::Range;
 use dsc_ir::{Block, BlockFloat, Encoding, Format, Map, Retention, Slice, Tensor, WeightRef};
 
 use super::Stored;
-use crate::config::Quantization;
 use crate::gguf::GgufLayout;
+use crate::keys::Quantization;
 
 /// How a model's weights and KV caches are to be held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,9 +1,16 @@
-//! Builds a model's program, block by block.
+//! Builds a model's program, block by block, and gives each block the checkpoint's weights by name.
+
+mod rope;
+mod scope;
+mod stored;
 
 use dsc_ir::{Format, NativeDrafter, Operand, Program, ProgramBuilder, Tensor, VisionTower};
 
-use crate::blocks::{Formats, Found, Rotation, Scope, Stored};
-use crate::config::{Architecture, Rope, StoredType};
+use crate::architecture::{Architecture, StoredType};
+use crate::keys::Rope;
+pub(crate) use rope::Rotation;
+pub use scope::{Formats, Scope};
+pub use stored::{Found, Stored};
 
 /// A program builder that also holds what every block needs to know of the model and its checkpoint.
 pub(crate) struct ModelBuilder<'a> {

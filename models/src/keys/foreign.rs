@@ -27,7 +27,7 @@ const TELLING_KEYS: [(&str, &str); 6] = [
     ("quantization_config.bits", "MLX"),
 ];
 
-pub(super) fn refuse(keys: &Keys) -> Result<(), ConfigError> {
+pub(crate) fn refuse(keys: &Keys) -> Result<(), ConfigError> {
     let named = NAMING_KEYS.into_iter().find_map(|key| Some((key, scheme(keys, key, keys.get(key)?.as_str()?)?)));
     // Beside a method that dsc reads, the other keys of its table say nothing about the tool.
     let has_method = keys.get(METHOD).is_some();

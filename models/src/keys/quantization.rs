@@ -4,7 +4,7 @@ use dsc_ir::{BlockFloat, Code, Scale};
 use serde_json::Value;
 
 use super::ConfigError;
-use super::keys::Keys;
+use super::Keys;
 use super::kinds::{HIDDEN, List};
 
 pub(super) const KEYS: &str = "quantization_config compression_config quantization expert_dtype";
@@ -42,7 +42,7 @@ impl Quantization {
 
     /// Reads `quantization_config`. FP4 experts and scales of one byte are accepted only if the family
     /// `has_microscaling`.
-    pub(super) fn read(keys: &mut Keys, has_microscaling: bool) -> Result<Option<Self>, ConfigError> {
+    pub(crate) fn read(keys: &mut Keys, has_microscaling: bool) -> Result<Option<Self>, ConfigError> {
         const BLOCK: &str = "quantization_config.weight_block_size";
         let Some(table) = keys.peek("quantization_config") else { return Ok(None) };
         keys.ensure(table.is_object(), "quantization_config", "a table of keys")?;

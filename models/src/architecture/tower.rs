@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Architecture;
-use crate::config::Map;
-use crate::config::kinds::{FFN_WIDTH, HEAD_DIM, HEADS, HIDDEN, Kind, LAYERS, Real, Size};
+use crate::keys::Map;
+use crate::keys::kinds::{FFN_WIDTH, HEAD_DIM, HEADS, HIDDEN, Kind, LAYERS, Real, Size};
 
 const TABLE: &str = "vision_config";
 const TOKEN: &str = "image_token_id";

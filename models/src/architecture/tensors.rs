@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Architecture;
-use crate::blocks::StackedNames;
 use crate::gguf::GgufLayout;
 
 /// The names that a family's checkpoints give to the tensors which every model has.
@@ -25,6 +24,20 @@ impl Convention {
     /// The names that DeepSeek's own inference code uses.
     pub(crate) const DEEPSEEK: Self =
         Self { embedding: "embed", head: "head", scales: "scale", has_microscaling: true };
+}
+
+/// The names of the two tensors that hold all experts of a layer, in a checkpoint that stacks them.
+#[derive(Clone, Copy)]
+pub(crate) struct StackedNames {
+    /// The tensor of shape `[experts, 2 * width, hidden]`. Each expert's gate rows come before its up rows.
+    pub(crate) gate_up: &'static str,
+    /// The tensor of shape `[experts, hidden, width]`.
+    pub(crate) down: &'static str,
+}
+
+impl StackedNames {
+    /// The names that transformers 5 gives them in every family.
+    pub(crate) const TRANSFORMERS: Self = Self { gate_up: "experts.gate_up_proj", down: "experts.down_proj" };
 }
 
 /// How a checkpoint arranges its tensors, where its configuration does not say. The default is how releases do it.

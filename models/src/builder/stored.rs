@@ -3,8 +3,8 @@
 use dsc_ir::{BlockFloat, Encoding, Format, Ggml, Scale, WeightRef};
 use serde::{Deserialize, Serialize};
 
-use crate::config::Quantization;
 use crate::gguf::{Dialect, GgufLayout};
+use crate::keys::Quantization;
 
 /// The storage of a tensor as a checkpoint's header shows it, which may differ from what its configuration suggests.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]

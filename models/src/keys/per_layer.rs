@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::styles::{invalid, take, unite};
 use super::{ConfigError, Keys, Map};
 
-pub(super) const KEYS: &str = "layer_types mlp_layer_types";
+pub(crate) const KEYS: &str = "layer_types mlp_layer_types";
 
 /// Refuses any of the `listed` keys, which a family's `translate` would have removed had it met them.
 pub(crate) fn refuse_untranslated(keys: &Keys, listed: &str) -> Result<(), ConfigError> {

@@ -1,16 +1,9 @@
 //! Definitions that ship with the compiler. Each is an ordinary `model.toml` with a complete `[architecture]`, and
 //! lies in the folder of its family.
 
+use super::{Manifest, Source};
 use crate::families;
-use crate::manifest::{Manifest, Source};
-
-/// The definition in `NAME.toml`, beside the source file that calls this.
-macro_rules! builtin {
-    ($name:literal, $description:literal) => {
-        $crate::builtin::Builtin { name: $name, description: $description, text: include_str!(concat!($name, ".toml")) }
-    };
-}
-pub(crate) use builtin;
+pub use crate::family::Builtin;
 
 /// Every built-in definition, sorted by name.
 pub fn all() -> Vec<&'static Builtin> {
@@ -30,17 +23,6 @@ pub fn describing(source: &Source) -> Option<&'static Builtin> {
     all().into_iter().find(|builtin| {
         matches!(builtin.source(), Source::Hub { id: own, revision: at } if own.eq_ignore_ascii_case(id) && at == *revision)
     })
-}
-
-/// A named `model.toml` inside the program.
-#[derive(Debug)]
-pub struct Builtin {
-    /// The name that users give as MODEL.
-    pub name: &'static str,
-    /// One line for listings. It ends with the size of the weights that are used, which leaves out any draft layers.
-    pub description: &'static str,
-    /// The `model.toml` itself.
-    pub text: &'static str,
 }
 
 impl Builtin {
