@@ -1,4 +1,4 @@
-//! Lists a program's weights, constants and caches as the runtime wants them.
+//! Turns a program's globals into the executable's tables of weights, stacks, constants and KV caches.
 
 use std::collections::BTreeMap;
 use std::iter::zip;
@@ -6,13 +6,14 @@ use std::iter::zip;
 use dsc_abi::executable::{Argument, Cache, Part, Role, Weight};
 use dsc_ir::{Class, Format, Global, Op, Operand, ParallelConfig, Program, RANK, Source, WeightRef};
 
-use crate::lower::pool;
+use crate::lower::cache_layout;
 
-/// The tensors that an executable for `program` reads, in its order.
+/// The weights that an executable for `program` reads, in the order of its weight table.
 pub fn weight_table(program: &Program) -> Vec<Weight> {
     Globals::of(program, 1).weights
 }
 
+/// The executable's tables, with the entries that stand for each of the program's globals.
 #[derive(Default)]
 pub(crate) struct Globals {
     pub(crate) weights: Vec<Weight>,
@@ -24,7 +25,7 @@ pub(crate) struct Globals {
     pub(crate) arguments: Vec<Option<Declared>>,
 }
 
-/// How a kernel is given a global.
+/// The arguments through which a kernel reads a global: its numbers, and its scales if those are stored apart.
 pub(crate) struct Declared {
     pub(crate) numbers: Argument,
     pub(crate) scales: Option<Argument>,
@@ -40,7 +41,7 @@ impl Globals {
         globals
     }
 
-    /// `whole` says which ranks hold a weight that is not cut.
+    /// Adds `global` to the tables. `whole` says which ranks hold it if it is a weight that is not sharded.
     fn declare(
         &mut self,
         global: &Global,
@@ -88,7 +89,7 @@ impl Globals {
             }
             Source::Cache(name) => {
                 self.cache_names.extend(name.clone().map(|name| (name, self.caches.len())));
-                Argument::Cache(push(&mut self.caches, pool(ty, max_rows)))
+                Argument::Cache(push(&mut self.caches, cache_layout(ty, max_rows)))
             }
             Source::Activation(name) => {
                 let shape = [&[max_rows], &ty.shape[..]].concat();
@@ -103,7 +104,7 @@ impl Globals {
         Argument::Constant(push(&mut self.constants, words.collect()))
     }
 
-    /// Adds a weight, and its scales if it has any.
+    /// Adds a weight, and its scales if it has any, and returns their indices.
     fn weight(
         &mut self,
         named: &WeightRef,
@@ -119,7 +120,7 @@ impl Globals {
     }
 }
 
-/// The role of each global: a table if nothing but gathers reads it, and else plain.
+/// The role of each global. One that only gathers read is a lookup table, and any other is plain.
 fn roles(program: &Program) -> Vec<Role> {
     let mut roles = vec![Role::Table; program.globals.len()];
     for call in &program.calls {
@@ -135,7 +136,7 @@ fn roles(program: &Program) -> Vec<Role> {
     roles
 }
 
-/// The ranks that hold each global, if it is not cut: all of them, or rank 0 if only the vision tower reads it.
+/// The ranks that hold each global if it is not sharded: all of them, or rank 0 if only the vision tower reads it.
 fn holders(program: &Program) -> Vec<Part> {
     let Some(vision) = program.vision.filter(|_| program.layout.ranks() > 1) else {
         return vec![Part::Whole; program.globals.len()];

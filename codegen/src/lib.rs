@@ -1,4 +1,4 @@
-//! From fused kernels to machine code.
+//! Code generation, which takes fused kernels to machine code for a CPU or a CUDA GPU.
 //!
 //! [`lower()`] turns a fused kernel into the tile-level [`kernel`] IR, which knows no device. A back end translates
 //! that IR statement by statement, and [`link()`] gathers the code and the plans into an executable. This crate knows
@@ -24,14 +24,16 @@ pub enum Error {
     Unsupported { kernel: String, reason: &'static str },
     #[error("there is no CPU back end for this machine: {0}")]
     Architecture(String),
-    /// A fault in dsc or in Cranelift.
+    /// Cranelift refused a kernel, which is a bug in dsc or in Cranelift.
     #[error("Cranelift could not compile the kernel `{kernel}`: {reason}")]
     Cranelift { kernel: String, reason: String },
     #[error(transparent)]
     NoNvrtc(#[from] cuda::NoNvrtc),
     #[error("there is no CUDA back end for sm_{0}")]
     UnknownChip(u16),
-    /// A fault in dsc, or slow code where `DSC_CUDA_STRICT` is set.
+    /// NVRTC refused the generated code, which is a bug in dsc, or `DSC_CUDA_STRICT` is set and the code would be slow.
     #[error("NVRTC could not compile the kernels for sm_{sm}: {log}")]
     Nvrtc { sm: u16, log: String },
+    #[error("cannot start the threads that run NVRTC: {0}")]
+    ThreadsRefused(String),
 }

@@ -1,4 +1,4 @@
-//! Gathers compiled kernels and planned launches into what the runtime executes.
+//! Links compiled kernels and planned launches into the executable that the runtime loads.
 
 use dsc_abi::Limits;
 use dsc_abi::executable::{self, Argument, Blocks, Code, Executable};
@@ -12,15 +12,15 @@ use crate::{Error, cpu, lower};
 /// The number of token ids that a bare block may be given.
 const BLOCK_VOCABULARY: usize = 1 << 15;
 
-/// The CPU's executable for `planned`, whose launches and calls it keeps in the same order.
+/// Compiles `planned` for this machine's CPU architecture. The executable keeps its launches and calls in their order.
 pub fn link(program: &Program, planned: &Planned, limits: Limits) -> Result<Executable, Error> {
-    let lowered = Lowered::new(planned, limits)?;
+    let lowered = LoweredProgram::new(planned, limits)?;
     lowered.link(program, limits, |_| cpu::compile(&lowered.distinct, |_| true).map(Code::Cpu))
 }
 
-/// The kernels of a planned program. Those of one name that differ only in which rows they are given share one
-/// routine.
-pub(crate) struct Lowered<'p> {
+/// The kernel IR of a planned program. Kernels of one name that differ only in their arguments share one routine, which
+/// is compiled once.
+pub(crate) struct LoweredProgram<'p> {
     planned: &'p Planned,
     /// The distinct kernels. Each has the parameters of its first use.
     pub(crate) distinct: Vec<Kernel>,
@@ -28,19 +28,19 @@ pub(crate) struct Lowered<'p> {
     uses: Vec<Use>,
 }
 
-/// A fused kernel's place among the distinct ones, and what to call it with.
+/// The distinct kernel that serves a fused kernel, and the parameters to call it with.
 struct Use {
     index: usize,
     params: Vec<Param>,
 }
 
-impl<'p> Lowered<'p> {
+impl<'p> LoweredProgram<'p> {
     pub(crate) fn new(planned: &'p Planned, limits: Limits) -> Result<Self, Error> {
         let (mut anonymous, mut distinct, mut uses) = (Vec::new(), Vec::<Kernel>::new(), Vec::new());
         for fused in &planned.kernels {
             let kernel = lower(fused, limits.max_rows)?;
             let params = kernel.routine.params.clone();
-            // What a parameter points to is the caller's business, so only their number tells routines apart.
+            // Each call binds the parameters itself, so routines are compared with those blanked out.
             let unbound = vec![Param::Pages; params.len()];
             let index =
                 intern(&mut anonymous, (kernel.name.clone(), Routine { params: unbound, ..kernel.routine.clone() }));
@@ -86,6 +86,7 @@ impl<'p> Lowered<'p> {
     }
 }
 
+/// Translates the plans of the passes to those of the executable, whose calls have their arguments resolved.
 struct Linker<'p> {
     planned: &'p Planned,
     globals: Vec<Option<Declared>>,

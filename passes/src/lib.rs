@@ -38,10 +38,11 @@ pub use tuning::{Form, Keys, Tuning};
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::{panic, thread};
 
 use dsc_abi::{Limits, Side, Split};
 use dsc_ir::{Entry, Function, Program, VerifyError, Vision};
+use rayon::iter::{IndexedParallelIterator, IntoParallelRefIterator, ParallelIterator};
+use rayon::{ThreadBuilder, ThreadPoolBuilder};
 use serde::{Deserialize, Serialize};
 
 use fuse::Fuser;
@@ -70,6 +71,8 @@ pub enum Error {
     Unsaturated(String),
     #[error(transparent)]
     Overlap(#[from] Overlap),
+    #[error("cannot start the threads that fuse the plans: {0}")]
+    ThreadsRefused(String),
 }
 
 /// The options of the passes. Artifacts store them under these names.
@@ -147,13 +150,7 @@ pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes<&
     };
     let steps = workloads(program, target, limits, passes)?;
     // Extraction takes most of a compilation, and that of one plan does not depend on another's.
-    let fused: Vec<_> = thread::scope(|scope| {
-        let threads: Vec<_> = steps.iter().map(|step| scope.spawn(|| fuse(step))).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
-            .collect()
-    });
+    let fused = in_parallel(&steps, fuse)?;
     let (mut kernels, mut plans) = (Vec::new(), Vec::new());
     for ((placed, workload), blocks) in steps.iter().zip(fused) {
         let mut plan = schedule::schedule(placed, &blocks?, workload, passes.fuse, &mut kernels);
@@ -170,6 +167,21 @@ pub fn plan(program: &Program, target: &Target, limits: Limits, passes: Passes<&
     let mut planned = Planned { kernels, plans, invariant: passes.invariant };
     names::assign(program, &mut planned);
     Ok(planned)
+}
+
+/// The result of `work` for each of `jobs`, in their order.
+///
+/// A caller that runs in a thread pool lends that pool. Otherwise each job gets a thread, which has ended when this
+/// returns, so that none is left to disturb a step.
+fn in_parallel<Job: Sync, T: Send>(jobs: &[Job], work: impl Fn(&Job) -> T + Sync) -> Result<Vec<T>, Error> {
+    let gather = || jobs.par_iter().with_max_len(1).map(&work).collect();
+    // While it waited for a second pool, the caller's thread would start ever more of its own pool's work.
+    if rayon::current_thread_index().is_some() {
+        return Ok(gather());
+    }
+    (ThreadPoolBuilder::new().num_threads(jobs.len()))
+        .build_scoped(ThreadBuilder::run, |pool| pool.install(gather))
+        .map_err(|cause| Error::ThreadsRefused(cause.to_string()))
 }
 
 /// The alternatives for tuning to try, by the key of each block in the plan for `rows` tokens. They are the forms that

@@ -1,4 +1,4 @@
-//! Statements that are calls to the runtime's primitives.
+//! Translates the statements that call the runtime's primitives, each with its struct of arguments.
 
 use std::mem::offset_of;
 
@@ -239,12 +239,13 @@ impl Translator<'_> {
         );
     }
 
-    /// Applies `function` to `len` numbers where they lie.
+    /// Applies `function` in place to `len` numbers.
     pub(super) fn apply(&mut self, function: abi::Function, numbers: &Address, len: usize) {
         let numbers = self.pointer(numbers);
         call!(self, Primitive::Apply(function), Apply { input: numbers, output: numbers, len: self.word(len) });
     }
 
+    /// Fills a struct of `bytes` on the stack with `fields`, each at its offset, and calls `primitive` with it.
     fn call(&mut self, primitive: Primitive, bytes: usize, fields: &[(usize, Value)]) {
         let slot = StackSlotData::new(StackSlotKind::ExplicitSlot, bytes as u32, align_of::<u64>().ilog2() as u8);
         let slot = self.builder.create_sized_stack_slot(slot);

@@ -29,7 +29,8 @@ const FEATURES: &[(&str, &str)] = if cfg!(target_arch = "x86_64") {
     &[]
 };
 
-/// A desktop CPU. The figures are nominal and the same everywhere, so that plans do not depend on where they are made.
+/// The cost model's view of a desktop CPU. The figures are nominal and the same everywhere, so that plans do not depend
+/// on where they are made.
 pub fn target() -> Target {
     Target {
         workers: 8,
@@ -59,7 +60,8 @@ pub fn target() -> Target {
     }
 }
 
-/// Machine code for the architecture that this program runs on, for those of `kernels` that are `called`.
+/// Compiles `kernels` for the architecture that this program runs on. Those that are not `called` keep their index, but
+/// get no code.
 pub(crate) fn compile(kernels: &[Kernel], called: impl Fn(usize) -> bool) -> Result<CpuCode, Error> {
     let mut backend = Backend::new()?;
     let compile = |(number, kernel)| if called(number) { backend.compile(kernel) } else { Ok(CpuKernel::default()) };

@@ -1,5 +1,5 @@
-//! Arithmetic and number formats on 128-bit vectors. A single number is a vector with that number in every lane.
-//! Only an i64 is a scalar.
+//! Emits arithmetic, and conversions between number formats, on 128-bit vectors. A single number is held as a vector
+//! with that number in every lane, except that an i64 is a scalar.
 
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::types::{F32, F32X4, I16X8, I32, I32X4, I64, I64X2};
@@ -19,7 +19,7 @@ const F16_SHIFT: u32 = 13;
 /// The difference of the two exponent biases, in the place of an f32's exponent.
 const F16_REBIAS: u32 = (127 - 15) << 23;
 
-/// Numbers in memory: a vector of adjacent ones, or a single one.
+/// The place in memory of a vector of adjacent numbers, or of a single number.
 #[derive(Clone, Copy)]
 pub(super) struct Lanes {
     pub(super) pointer: Value,
@@ -28,6 +28,7 @@ pub(super) struct Lanes {
     pub(super) is_vector: bool,
 }
 
+/// Emits operations on numbers into a function.
 pub(super) struct Numbers<'a, 'f>(pub(super) &'a mut FunctionBuilder<'f>);
 
 impl Numbers<'_, '_> {

@@ -1,4 +1,4 @@
-//! Tiles as loops.
+//! Translates operations on tiles to vectorised loops.
 //!
 //! A tile that is used once is never stored: its expression is evaluated inside the loop of its user. Other tiles, and
 //! those that a reduction or a primitive makes, get scratch memory.
@@ -14,18 +14,19 @@ use super::numbers::{LANES, Lanes, Numbers};
 use super::translate::Translator;
 use crate::kernel::{Axis, Memory, Routine, Stage, Statement, Tile, TileOp, TileType, Window, merged_axes};
 
-/// Vectors in one turn of an innermost loop: enough to hide the latency of a sum.
+/// The vectors in one iteration of an innermost loop. They are enough to hide the latency of a sum.
 const UNROLL: usize = 4;
 
 /// The most terms of a reduction that are combined in registers. Each needs pointers of its own.
 const FEW_TERMS: usize = 8;
 
+/// The number of uses of each tile, and the expression of each that has been defined.
 pub(super) struct Tiles {
     uses: Vec<usize>,
     defined: BTreeMap<Tile, Expression>,
 }
 
-/// How to get a tile's number at any index.
+/// An expression that gives a tile's number at any index.
 #[derive(Clone)]
 enum Expression {
     Load(Window),
@@ -33,7 +34,7 @@ enum Expression {
     Map(Map, Vec<Expression>),
 }
 
-/// Where one window's numbers lie along an innermost loop.
+/// The place of one window's numbers along an innermost loop.
 #[derive(Clone, Copy)]
 struct Run {
     start: Value,
@@ -43,7 +44,7 @@ struct Run {
     hoisted: Option<Value>,
 }
 
-/// A run's numbers in one turn of the loop.
+/// The numbers that one iteration of the loop takes from a [`Run`].
 #[derive(Clone, Copy)]
 struct Operand {
     lanes: Lanes,
@@ -69,7 +70,7 @@ impl Tiles {
 }
 
 impl Expression {
-    /// The windows that it loads, in the order that evaluation reads them.
+    /// The windows that the expression loads, in the order in which evaluation reads them.
     fn windows(&self) -> Vec<&Window> {
         match self {
             Self::Load(window) => vec![window],
@@ -104,11 +105,11 @@ impl Translator<'_> {
             TileOp::Map(function, operands) => {
                 let operands: Vec<Expression> = operands.iter().map(|tile| self.tiles.defined[tile].clone()).collect();
                 if let Some(primitive) = primitive_for(*function) {
-                    let window = self.keep(ty, &operands[0]);
+                    let window = self.materialize(ty, &operands[0]);
                     self.apply(primitive, &window.address, ty.shape.iter().product());
                     Expression::Load(window)
                 } else if self.tiles.uses[tile.0] > 1 {
-                    Expression::Load(self.keep(ty, &Expression::Map(*function, operands)))
+                    Expression::Load(self.materialize(ty, &Expression::Map(*function, operands)))
                 } else {
                     Expression::Map(*function, operands)
                 }
@@ -127,28 +128,29 @@ impl Translator<'_> {
         self.assign(to, &expression);
     }
 
-    /// The order of a sum follows from the shape alone: across lanes for the last axis, else one by one.
+    /// Reduces `operand` along `axis`, into scratch memory. The order of a sum follows from the shape alone: the last
+    /// axis is summed across lanes, and any other term by term.
     fn reduce(&mut self, ty: &TileType, reduction: Reduction, axis: usize, operand: Tile) -> Window {
         let (mut terms, whole) = (self.tiles.defined[&operand].clone(), &self.routine.tiles[operand.0]);
         let (count, is_last) = (whole.shape[axis], axis + 1 == whole.shape.len());
         let identity = Expression::Splat(Real::new(reduction.identity()));
         if !is_last && count <= FEW_TERMS {
             let combine = |total, index| Expression::Map(reduction.map(), vec![total, terms.at(axis, index)]);
-            return self.keep(ty, &(0..count).fold(identity, combine));
+            return self.materialize(ty, &(0..count).fold(identity, combine));
         }
-        let totals = self.keep(ty, &identity);
+        let totals = self.materialize(ty, &identity);
         let mut repeated = totals.clone();
         repeated.shape.insert(axis, count);
         repeated.strides.insert(axis, 0);
         if is_last && terms.windows().iter().any(|window| window.strides[axis] > 1) {
-            terms = Expression::Load(self.keep(whole, &terms));
+            terms = Expression::Load(self.materialize(whole, &terms));
         }
         self.accumulate(&repeated, reduction, &terms, is_last);
         totals
     }
 
     /// Evaluates `expression` into new scratch memory.
-    fn keep(&mut self, TileType { shape, format }: &TileType, expression: &Expression) -> Window {
+    fn materialize(&mut self, TileType { shape, format }: &TileType, expression: &Expression) -> Window {
         let stage = self.add_stage(Stage::Numbers { format: *format, count: shape.iter().product() });
         let window = Window::dense(Memory::Stage(stage), *format, shape);
         self.assign(&window, expression);
@@ -229,7 +231,7 @@ impl Translator<'_> {
         }
     }
 
-    /// Loops over all axes but the innermost. `body` gets that one's length, and a run for `to` and for each load.
+    /// Loops over all axes but the innermost. `body` gets the length of that one, and a run for `to` and for each load.
     fn for_each_run(&mut self, to: &Window, expression: &Expression, body: &dyn Fn(&mut Self, usize, &[Run])) {
         let windows: Vec<&Window> = std::iter::once(to).chain(expression.windows()).collect();
         let mut axes = merged_axes(&windows);
@@ -261,7 +263,8 @@ impl Translator<'_> {
         runs.iter().zip(strides).map(advance).collect()
     }
 
-    /// Covers `len` numbers of the runs. `body` is told which unrolled vector it is for, or `None` for a single number.
+    /// Loops over `len` numbers of the runs: in unrolled vectors, then in the remaining vectors, and then singly.
+    /// `body` is told which of the unrolled vectors it is for, or `None` for a single number.
     fn for_each_vector(
         &mut self,
         len: usize,
@@ -276,7 +279,7 @@ impl Translator<'_> {
             [(0..unrolled, UNROLL, LANES), (unrolled..vectorised, vectors % UNROLL, LANES), (vectorised..len, 1, 1)];
         for (range, count, width) in pieces.into_iter().filter(|(range, ..)| !range.is_empty()) {
             let (start, end) = (self.word(range.start), self.word(range.end));
-            let mut turn = |this: &mut Self, counter| {
+            let mut iteration = |this: &mut Self, counter| {
                 let runs = this.advanced(runs, runs.iter().map(|run| run.stride), counter);
                 for vector in 0..count {
                     let lanes = |run: &Run| Lanes {
@@ -289,7 +292,11 @@ impl Translator<'_> {
                     body(this, (width > 1).then_some(vector), &runs.iter().map(operand).collect::<Vec<_>>());
                 }
             };
-            if range.len() == count * width { turn(self, start) } else { self.repeat(start, end, count * width, turn) }
+            if range.len() == count * width {
+                iteration(self, start)
+            } else {
+                self.repeat(start, end, count * width, iteration)
+            }
         }
     }
 }

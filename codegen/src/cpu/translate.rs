@@ -17,7 +17,8 @@ use crate::kernel::{Address, Index, Item, Memory, Operator, Routine, Stage, Stag
 const WORD: usize = size_of::<u64>();
 const SCRATCH_ALIGNMENT: usize = 64;
 
-/// The kernel as a function, and the scratch memory that it needs.
+/// Translates `routine` to a function, and returns that with the bytes of scratch memory that it needs. The primitives
+/// that it calls are added to `imports`.
 pub(super) fn translate(routine: &Routine, isa: &dyn TargetIsa, imports: &mut Vec<Primitive>) -> (Function, usize) {
     // Kernels and primitives alike take one pointer and return nothing.
     let signature = Signature { params: vec![AbiParam::new(I64)], ..Signature::new(isa.default_call_conv()) };
@@ -47,13 +48,14 @@ pub(super) fn translate(routine: &Routine, isa: &dyn TargetIsa, imports: &mut Ve
     (function, scratch_bytes)
 }
 
+/// The state of translating one routine. `tiles` and `calls` add the methods for their statements.
 pub(super) struct Translator<'a> {
     pub(super) routine: &'a Routine,
     pub(super) builder: FunctionBuilder<'a>,
     pub(super) imports: &'a mut Vec<Primitive>,
     pub(super) signature: SigRef,
     pub(super) tiles: Tiles,
-    /// Points to the [`WorkItem`].
+    /// The function's one argument, which points to the [`WorkItem`].
     item: Value,
     vars: BTreeMap<Var, Value>,
     /// Where each stage starts in the scratch memory.
@@ -133,16 +135,16 @@ impl Translator<'_> {
         self.builder.switch_to_block(join);
     }
 
-    /// `for counter in (start..end).step_by(step)`.
+    /// Emits `for counter in (start..end).step_by(step)`.
     pub(super) fn repeat(&mut self, start: Value, end: Value, step: usize, body: impl FnOnce(&mut Self, Value)) {
-        let (turn, exit) = (self.builder.create_block(), self.builder.create_block());
-        let counter = self.builder.append_block_param(turn, I64);
+        let (iteration, exit) = (self.builder.create_block(), self.builder.create_block());
+        let counter = self.builder.append_block_param(iteration, I64);
         let test = |this: &mut Self, next: Value| {
             let goes_on = this.builder.ins().icmp(IntCC::SignedLessThan, next, end);
-            this.builder.ins().brif(goes_on, turn, &[next.into()], exit, &[]);
+            this.builder.ins().brif(goes_on, iteration, &[next.into()], exit, &[]);
         };
         test(self, start);
-        self.builder.switch_to_block(turn);
+        self.builder.switch_to_block(iteration);
         body(self, counter);
         let step = self.word(step);
         let next = self.builder.ins().iadd(counter, step);
@@ -196,7 +198,7 @@ impl Translator<'_> {
         self.advance(base, offset, address.format.bytes())
     }
 
-    /// `pointer + count · bytes`.
+    /// Emits `pointer + count · bytes`.
     pub(super) fn advance(&mut self, pointer: Value, count: Value, bytes: usize) -> Value {
         let bytes = self.word(bytes);
         let distance = self.builder.ins().imul(count, bytes);

@@ -1,4 +1,4 @@
-//! Statements that are calls to the prelude's templates.
+//! Translates the statements that call the prelude's templates for attention by tiles, searches, top-k and sorts.
 
 use dsc_ir::{Format, Products, Real};
 
@@ -107,13 +107,15 @@ impl Translator<'_> {
         format!("{}, {}", self.pointer(&rows.first.address), rows.row_stride)
     }
 
+    /// Emits a call, and the barrier that has to follow it.
     pub(super) fn call(&mut self, call: String) {
         self.line(call);
-        self.meet();
+        self.barrier();
     }
 }
 
-/// Whether rows of `len` that lie `stride` apart are whole, aligned pieces of 16 bytes.
+/// Whether rows of `len` numbers, which start at `address` and lie `stride` apart, consist of aligned pieces of 16
+/// bytes.
 pub(super) fn is_wide(address: &Address, stride: usize, len: usize) -> bool {
     let width = ALIGNMENT / address.format.bytes();
     address.offset.is_multiple_of(width) && stride.is_multiple_of(width) && len.is_multiple_of(width)

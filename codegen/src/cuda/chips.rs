@@ -1,7 +1,7 @@
-//! What each chip has, and what the cost model is told of it.
+//! The resources and peak rates of each chip, and the cost model's view of them.
 //!
-//! The figures are those of one common card with each chip, as its maker states them, rounded. None decides the order
-//! of a sum.
+//! The figures are those of one common card with each chip, as its maker states them, rounded. None of them decides the
+//! order of a sum, so results do not depend on them.
 
 use dsc_abi::PAGE_POSITIONS;
 use dsc_passes::{Gpu, Host, ProductCosts, Target};
@@ -18,9 +18,10 @@ pub(super) struct Profile {
     threads: usize,
     shared_kilobytes: usize,
     pub(super) l2_bytes: usize,
-    /// Terabytes a second, from memory and from the L2 cache.
+    /// The bandwidths of memory and of the L2 cache, in terabytes a second.
     bandwidths: [f64; 2],
-    /// TFLOP/s, of bf16 on those tensor-core instructions that we use, and of f32 outside them.
+    /// The peak rates in TFLOP/s: of bf16 on the tensor-core instructions that dsc uses, and of f32 without tensor
+    /// cores.
     rates: [f64; 2],
     pub(super) has_wgmma: bool,
     /// Whether the code is for sm_90 alone, so that it may count on `wgmma` and on all its shared memory.
@@ -71,20 +72,22 @@ impl Profile {
         Self { shared_kilobytes: least, has_wgmma, is_all_hopper, ..oldest }
     }
 
-    /// The shared memory that each of so many `blocks` on one multiprocessor can have. The driver keeps a kilobyte for
-    /// each.
+    /// The shared memory that a thread block can have if so many `blocks` share a multiprocessor. The driver keeps a
+    /// kilobyte for each.
     pub(super) fn shared_bytes(&self, blocks: usize) -> usize {
         (self.shared_kilobytes / blocks - 1) << 10
     }
 
-    /// How many blocks one multiprocessor holds at once.
+    /// How many thread blocks one multiprocessor holds at once, given each thread's `registers` and each block's
+    /// `shared_bytes`.
     pub(super) fn resident_blocks(&self, registers: usize, shared_bytes: usize) -> usize {
         let by_registers = REGISTERS / (registers.max(1).next_multiple_of(8) * THREADS);
         (self.threads / THREADS).min(by_registers).min(self.shared_kilobytes / (shared_bytes.div_ceil(1024) + 1))
     }
 }
 
-/// How many blocks one multiprocessor of `chip` holds at once.
+/// How many thread blocks one multiprocessor of `chip` holds at once, given each thread's `registers` and each block's
+/// `shared_bytes`.
 pub fn resident_blocks(chip: u16, registers: u32, shared_bytes: u32) -> u32 {
     Profile::of(&[chip]).resident_blocks(registers as usize, shared_bytes as usize) as u32
 }
@@ -113,7 +116,7 @@ pub fn target(chips: &[u16]) -> Target {
         gpu: Some(Gpu {
             l2_bytes,
             l2_bytes_per_second: l2 * 1e12,
-            // This is 64 bytes in each cycle.
+            // A multiprocessor loads about 64 bytes in each cycle.
             worker_bytes_per_second: 100e9,
             scalar_multiply_adds_per_second: multiply_adds(scalar),
             latency_seconds: 1e-6,
@@ -125,7 +128,8 @@ pub fn target(chips: &[u16]) -> Target {
         }),
         row_kernel_rows: 1,
         attention_parts: 32,
-        // The back end splits invariant attention itself, which costs prefill no trip through memory.
+        // The back end splits the KV cache of invariant attention itself, so that prefill does not send partial sums
+        // through memory.
         invariant_attention_parts: 1,
         page_positions: PAGE_POSITIONS,
         block_rows: if is_all_hopper { MOST_HOPPER_ROWS } else { 128 },

@@ -1,4 +1,4 @@
-//! Encoded numbers, as the prelude's templates read and write them.
+//! Translates reads and writes of quantised encodings to the prelude's decoders and encoders.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use super::WARP;
 use super::translate::Translator;
 use crate::kernel::{Address, Encoded, Index};
 
-/// The numbers that a thread decodes at a time: one wide store.
+/// The numbers that a thread decodes at a time, which make one wide store.
 const UNPACKED_AT_ONCE: usize = 4;
 
 impl Translator<'_> {
@@ -35,7 +35,7 @@ impl Translator<'_> {
         self.call(format!("unpack_row<{}, {}, {width}>({ty}{{{fields}}}, {numbers});", self.team.names().1, from.len));
     }
 
-    /// The type and the fields of the prelude's `Packed`, for the matrix that starts with the row `first`.
+    /// The C++ type and the field values of the prelude's reader for the matrix `first`, from `row` and `column` on.
     pub(super) fn packed(&mut self, first: &Encoded, row: &Index, column: &Index) -> (String, String) {
         let Encoded { format, codes, scales, len } = first;
         let geometry = format.geometry();
@@ -59,10 +59,10 @@ pub(super) fn bf16_holds(encoding: Encoding) -> bool {
     Decoder::of(encoding).bf16_holds
 }
 
-/// How the prelude reads an encoding.
+/// The prelude's type that decodes an encoding.
 struct Decoder {
-    /// A template and its first arguments. The length of a row, the shape of a block and whether scales are aligned
-    /// follow. It has the fields of `Packed`, and its method `read`.
+    /// The type's template and its first arguments. The length of a row, the shape of a block and whether scales are
+    /// aligned follow. Every such type has the fields of `Packed`, and its method `read`.
     template: String,
     bf16_holds: bool,
 }
@@ -103,7 +103,7 @@ impl Encoded {
     }
 }
 
-/// What the prelude's type for an encoding of GGUF files takes as its argument.
+/// The lookup table that the prelude's decoder of a GGUF encoding takes as a template argument.
 enum Table {
     None,
     Levels([i8; 16]),
@@ -139,7 +139,7 @@ pub(super) fn grids_for(source: &str) -> String {
     BTreeMap::from_iter(grids).into_iter().map(define).collect()
 }
 
-/// The prelude names the codes and the scales of block floats as the ABI does.
+/// The prelude's types for the codes and the scales of `format`, which have the names of the ABI's variants.
 fn float_types(format: BlockFloat) -> String {
     format!("{:?}, {:?}", format.code, format.scale)
 }

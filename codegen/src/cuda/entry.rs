@@ -1,4 +1,5 @@
-//! Entry points. One runs all the kernels of a launch, each on a range of the grid's blocks.
+//! Generates the `__global__` entry points. Each runs all the kernels of a launch, every one on its own range of the
+//! grid's thread blocks.
 //!
 //! The grid is the same in every step, so that a step can be a graph. A block reads from the device how many rows there
 //! are, and goes through its kernel's work items in strides until they run out. The ranges are parameters, and may be
@@ -18,7 +19,7 @@ const MOST_BLOCKS: usize = 2048;
 const MOST_BLOCKS_WITH_SCRATCH: usize = 1024;
 /// The scratch memory that the parts of a launch share. Those that need any have as many blocks as this allows.
 const SCRATCH_BYTES: usize = 256 << 20;
-/// The most work items of a kernel whose blocks share them as split groups. No chip has twice as many multiprocessors.
+/// The most work items of a kernel whose thread blocks form split groups. No chip has twice as many multiprocessors.
 const MOST_SHARED_ITEMS: usize = 128;
 /// The most scratch memory that each block of a split group may need.
 const MEMBER_SCRATCH_BYTES: usize = 1 << 20;
@@ -26,7 +27,7 @@ const MEMBER_SCRATCH_BYTES: usize = 1 << 20;
 const MOST_PARTS: usize = 16;
 const MOST_PARAMS: usize = 256;
 
-/// All that an entry point knows of one kernel.
+/// One kernel of an entry point: its device function, and how its work items are found.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Part {
     name: String,
@@ -69,28 +70,28 @@ impl Part {
         }
     }
 
-    /// The C++ condition that finds the rows of `item`, and is false if there are none. The table of runs opens with
-    /// the number of rows and the number of sequences.
+    /// The C++ condition that finds the rows of the work item `item`, and is false if it has none. The `runs` table has
+    /// the number of rows, the number of sequences, and then the first row of each sequence.
     fn find_block(&self, slot: usize) -> String {
         let (runs, rest) = (format!("k{slot}_runs"), format!("{}, item / {}, block", self.rows_per_block, self.tiles));
         match self.blocks {
             Blocks::Rows { fan_out: 1 } => format!("find_block({runs}[0], {rest})"),
             Blocks::Rows { fan_out } => format!("find_block({runs}[0] * {fan_out}, {rest})"),
             Blocks::Sequences => format!("find_block({runs} + 2, {runs}[1], {rest})"),
-            // With no rows, nothing was sorted.
+            // In a step with no rows the sort has not run, so its result may not be read.
             Blocks::Groups { count, .. } => format!("{runs}[0] > 0 && find_block(k{slot}_groups, {count}, {rest})"),
         }
     }
 }
 
-/// An entry point.
+/// An entry point, which has a slot for each part that any of its launches runs.
 #[derive(Clone, Debug)]
 pub(super) struct Entry<'p> {
     pub(super) slots: Vec<&'p Part>,
     /// The thread blocks on each multiprocessor that the entry point's launches can make use of.
     wanted_blocks: usize,
     chip: Profile,
-    /// Whether it may be launched while the launch before it still runs.
+    /// Whether the entry point may start while the launch before it still runs.
     pub(super) is_dependent: bool,
 }
 
@@ -103,9 +104,9 @@ impl<'p> Entry<'p> {
         Self { wanted_blocks: entry.resident_blocks().min(blocks.div_ceil(chip.multiprocessors) + beside), ..entry }
     }
 
-    /// An entry point that serves the launches of both, and the length of the code that this saves. `None` if they have
-    /// nothing in common, if only one is dependent, or if one's registers or shared memory would crowd out the other's
-    /// blocks.
+    /// An entry point that serves the launches of both, and the length of the source that this saves. It is `None` if
+    /// they have no part in common, if only one is dependent, or if the registers or the shared memory of one would
+    /// leave fewer of the other's blocks resident.
     pub(super) fn joined(&self, other: &Self) -> Option<(Self, usize)> {
         let wanted_blocks = self.wanted_blocks.max(other.wanted_blocks);
         let (mut both, mut saved) = (Self { wanted_blocks, ..self.clone() }, 0);
@@ -192,8 +193,9 @@ impl<'p> Entry<'p> {
             } else {
                 format!("for (int item = nth; {found}; item += (int)k{slot}_blocks) {{\n      {call});")
             };
-            // The rows of a group follow from a sort. A block with no work waits too, so that a launch which has
-            // finished implies that all earlier ones have.
+            // The rows of an expert come from a sort, which the previous launch may have written, so such a part waits
+            // first. Every part also waits before it returns, even with no work, so that the end of a launch implies
+            // the end of all earlier ones.
             let closing = if self.is_dependent { format!("{WAIT}\n    ") } else { String::new() };
             let opening = if let Blocks::Groups { .. } = part.blocks { &closing } else { "" };
             // Later rows of a sequence attend to more. If those start first, the short ones fill the gaps at the end.

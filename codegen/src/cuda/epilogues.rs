@@ -1,4 +1,5 @@
-//! What becomes of a dot's sums: they go to a stage, perhaps where the operands were, or straight from registers through the kernel's epilogue.
+//! Decides where a dot's sums go: to a stage of their own, to the shared memory that its operands have left, or
+//! straight from registers through the kernel's epilogue.
 
 use std::iter::once;
 
@@ -7,7 +8,7 @@ use super::tiles::PlainStore;
 use super::translate::Translator;
 use crate::kernel::{Dot, DotEncoded, Index, Item, Memory, Statement, TileOp, Var, Window, merged_axes};
 
-/// A last loop over the rows, whose every number needs only the sum in its own place.
+/// A kernel's last loop over the rows, if each element that it stores needs only the dot's sum at the same place.
 #[derive(Clone, Copy)]
 pub(super) struct Epilogue<'s> {
     row: Var,
@@ -15,7 +16,7 @@ pub(super) struct Epilogue<'s> {
 }
 
 impl<'s> Epilogue<'s> {
-    /// The `rest` of the statements after a dot, if that is an epilogue of it.
+    /// The epilogue that `rest`, the statements after `dot`, make up, or `None` if they are anything else.
     pub(super) fn of(dot: &Statement, rest: &'s [Statement]) -> Option<Self> {
         let [Statement::Parallel { var, count: count @ Index::Item(Item::Rows), body, .. }] = rest else {
             return None;
@@ -51,9 +52,11 @@ fn leave_room_alone(statements: &[Statement]) -> bool {
 }
 
 impl Translator<'_> {
-    /// Has a dot's `sums` take the place of its operands, if they fit `free_bytes` and the `rest` of the work item is
-    /// element-wise. That then runs as a short loop over vectors. From registers it would be code for each of a large
-    /// tile's numbers, which loads and stores them one by one.
+    /// Moves a dot's `sums` into the room, where its operands were, if they fit `free_bytes` and the `rest` of the work
+    /// item is element-wise. Returns whether it has.
+    ///
+    /// The epilogue then runs as a short loop over vectors. From registers, it would need separate code for each number
+    /// of a large tile, with scalar loads and stores.
     pub(super) fn keep_in_room(&mut self, sums: &Window, free_bytes: usize, rest: &[Statement]) -> bool {
         let is_last = matches!(rest, [Statement::Parallel { count: Index::Item(Item::Rows), .. }]);
         match sums.address.memory {
@@ -62,8 +65,9 @@ impl Translator<'_> {
         }
     }
 
-    /// Ends a call with the last two arguments of the prelude's `multiply`: what to make of a sum, and how to store that. The dot
-    /// would leave its results in `sums`, with `row_stride` between rows. `counter` names the dot's number, if needed.
+    /// Ends a call of the prelude's `multiply` with its last two arguments, which finish a sum and store it. Without an
+    /// `epilogue`, the sums go to `sums`, with `row_stride` between rows. `counter` declares the index of the dot in
+    /// its loop, if there is one.
     pub(super) fn finish_sums(&mut self, sums: &Window, row_stride: usize, counter: &str, epilogue: Option<Epilogue>) {
         let Some(Epilogue { row, store }) = epilogue else {
             self.note_write(&sums.address);

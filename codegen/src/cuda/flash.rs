@@ -1,5 +1,7 @@
-//! Chooses a form of flash attention, and calls it. The sizes here are those of the prelude's `Flash` and `LatentFlash`,
-//! which check that they are given room enough.
+//! Chooses a form of flash attention, and emits the call of it.
+//!
+//! The sizes here mirror those of the prelude's `Flash` and `LatentFlash`, which assert that they are given enough
+//! shared memory.
 
 use dsc_ir::{Format, Products, Real};
 use dsc_passes::{Latents, Switch};
@@ -13,29 +15,31 @@ use super::translate::Translator;
 use super::{ROOM_BYTES, THREADS, WARPS};
 use crate::kernel::{Attention, Entries, EntrySet, Memory, Strided};
 
-/// The most registers for a thread's part of the queries and their sums, with one set of entries and with several. The
-/// assembler needs the rest.
+/// The most registers for a thread's part of the queries and their sums: first with one set of entries, and then with
+/// several. The assembler needs the rest.
 const MOST_HELD: [usize; 2] = [168, 128];
 /// The queries of one warp.
 pub(super) const WARP_QUERIES: usize = 16;
-/// About the widest key and value, taken together, that a warp holds with two terms. With one it holds twice as much.
+/// About the greatest width of a key and a value together that a warp holds when queries are two f16 terms. With one
+/// term, it holds twice as much.
 pub(super) const WARP_WIDTH: usize = 144;
-/// The most parts of a set of entries, and so the most blocks in the split group of an attention. One block has to join
-/// the sums of all. The bits of invariant plans depend on this, and on the entries of a run.
+/// The most parts that split-KV cuts a set of entries into, and so the most thread blocks that share an attention. It
+/// is limited because one block has to join the sums of all. Changing it, or the length of a run, changes the bits of
+/// invariant plans.
 pub(super) const MOST_PARTS: usize = 32;
-/// The fewest blocks that repay sending the sums of every part through memory.
+/// The fewest thread blocks for which split-KV repays sending the sums of every part through memory.
 const LEAST_ATTENDING: usize = 4;
 
-/// What `LatentFlash` takes.
+/// The shapes that the prelude's `LatentFlash` supports.
 pub(super) const LATENTS: Latents = Latents { key_widths: [512, 576], value_width: 512, queries: [WARP_QUERIES, 64] };
 
-/// A template for one attention, with its sizes.
+/// The prelude's template that computes one attention, with its sizes.
 pub(super) struct Flash {
     state: String,
     room: usize,
-    /// Into how many slices the warps that share a query cut its value.
+    /// The number of warps that share a query, each with a slice of the value's columns.
     slices: usize,
-    /// The tiles of a run of entries.
+    /// The number of consecutive tiles of entries that go to one part.
     run: usize,
     /// The registers that a thread needs, without and with a second set of sums.
     held: [usize; 2],
@@ -44,8 +48,8 @@ pub(super) struct Flash {
 }
 
 impl Flash {
-    /// The template that takes these entries, if any does. Its order of sums follows from the chip and the widths, and
-    /// so is the same for every size of step.
+    /// The template for `attention`, or `None` if no template reads its entries. The order of its sums follows from the
+    /// chip and the widths, and so is the same for every size of step.
     pub(super) fn choose(attention: &Attention, translator: &Translator) -> Option<Self> {
         let fits_f16 = |entries: &Entries| match entries.address.format {
             Format::F16 => is_wide(&entries.address, 0, entries.len),
@@ -91,22 +95,23 @@ impl Flash {
         let suits = is_latent && !has_own_values(attention) && setting.uses(Switch::Latents);
         (suits && setting.chip.is_all_hopper).then_some(())?;
 
-        let by_groups = translator.most_rows(rows) * heads > 2 * WARP_QUERIES && setting.uses(Switch::Wgmma);
+        let by_warpgroups = translator.most_rows(rows) * heads > 2 * WARP_QUERIES && setting.uses(Switch::Wgmma);
         let is_wide = [*row_stride, queries.strides[0]].iter().all(|&by| is_wide(&queries.address, by, key_width));
         let bands = key_width / 64;
-        // A warpgroup keeps as much of its queries in registers as leaves enough for finding and decoding entries.
+        // A warpgroup keeps some bands of its queries in registers, and leaves enough of those for finding and decoding
+        // entries.
         let is_plain = matches!(&attention.sets[..], [only] if !only.keys.address.format.is_encoded());
-        let held_bands = if by_groups { 1 + usize::from(is_plain) } else { bands };
+        let held_bands = if by_warpgroups { 1 + usize::from(is_plain) } else { bands };
         let room = (3 * bands - held_bands) * BAND_BYTES + EXCHANGE_BYTES;
         Some(Self {
             state: format!(
-                "LatentFlash<{heads}, {key_width}, {value_width}, {by_groups}, {held_bands}, {is_wide}, {room}>"
+                "LatentFlash<{heads}, {key_width}, {value_width}, {by_warpgroups}, {held_bands}, {is_wide}, {room}>"
             ),
             room,
-            slices: if by_groups { 2 } else { WARPS },
+            slices: if by_warpgroups { 2 } else { WARPS },
             run: if attention.sets.len() > 1 { 2 } else { 4 },
             held: [192; 2],
-            joins_in_memory: by_groups,
+            joins_in_memory: by_warpgroups,
         })
     }
 }
@@ -127,7 +132,7 @@ impl Translator<'_> {
         let (heads, parts) = (queries.first.shape[0], if self.setting.is_invariant { MOST_PARTS } else { members });
         let joins_alone = members == 1 && parts > 1;
         self.reserve_room(room);
-        self.hold(held[usize::from(joins_alone)]);
+        self.need_registers(held[usize::from(joins_alone)]);
 
         let passes = (self.most_rows(rows) * heads).div_ceil(WARP_QUERIES * WARPS / slices);
         let part_words = (2 * value_width.div_ceil(16 * slices) + 1) * THREADS * 4;

@@ -1,10 +1,11 @@
-//! Dots of int8 activations, which have the bits of the CPU's. The sizes here are those of the prelude's `IntegerDot`.
+//! Translates dots of int8 activations, which give the same bits as on the CPU. The sizes here mirror those of the
+//! prelude's `IntegerDot`.
 
 use dsc_abi::cpu::int8_block_bytes;
 use dsc_abi::encoding::INT8_BLOCK;
 
 use super::translate::Translator;
-use crate::kernel::{Address, DotEncoded, Index, Item};
+use crate::kernel::{Address, DotEncoded, Index};
 
 /// The most rows that share one decoding of the weights.
 const MOST_ROWS: usize = 8;
@@ -22,14 +23,14 @@ impl Translator<'_> {
         self.call(call);
     }
 
-    /// Opens a call of the prelude's `multiply`, for `count` dots whose number is named by `counter`.
+    /// Opens a call of the prelude's `multiply` for a loop of `count` dots. `counter` declares the index of a dot in
+    /// that loop.
     pub(super) fn multiply_integers(&mut self, dot: &DotEncoded, (counter, count): (&str, usize)) {
         let lines = self.most_rows(&dot.rows).min(MOST_ROWS);
-        let is_tall =
-            !matches!(dot.rows, Index::Constant(_) | Index::Item(Item::Rows)) || self.most_rows(&dot.rows) > lines;
+        let is_tall = self.may_exceed(&dot.rows, lines);
         let room = lines * ROOM_BYTES_PER_ROW;
         self.reserve_room(room);
-        self.hold(REGISTERS);
+        self.need_registers(REGISTERS);
 
         let (columns, blocks) = (dot.output.first.shape[0], dot.matrix.len.div_ceil(INT8_BLOCK));
         let (bytes, (ty, fields)) =

@@ -1,7 +1,7 @@
-//! Loops over so few numbers that one warp keeps them in registers, such as Sinkhorn's iteration.
+//! Translates loops over so few numbers that one warp keeps them all in registers, such as Sinkhorn's iteration.
 //!
-//! Each stage and each tile is one register, in which a lane has the element of its own number. Views and reductions
-//! become shuffles, so a turn of the loop needs no barrier and no memory.
+//! Each stage and each tile is one register, of which lane `i` has element `i`. Views and reductions become shuffles,
+//! so an iteration needs no barrier and no memory.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use super::WARP;
 use super::numbers::{function_name, literal, map};
 use super::tiles::LEAST_FOR_A_WARP;
 use super::translate::{Team, Translator};
-use crate::kernel::{Index, Memory, Stage, StageId, Statement, Tile, TileOp, Window};
+use crate::kernel::{Index, Memory, Stage, StageId, Statement, Tile, TileOp, Window, dense_strides};
 
 impl Translator<'_> {
     /// Whether `body` only computes small tiles of f32 from small stages, and stores whole stages.
@@ -24,7 +24,7 @@ impl Translator<'_> {
                     TileOp::Load(window) => self.small_stage(window).is_some(),
                     TileOp::Splat(_) => true,
                     TileOp::Map(_, operands) => operands.iter().all(|operand| defined.contains(operand)),
-                    // Only a short axis is added up in order wherever it is computed.
+                    // Elsewhere a long axis is summed across lanes, and summing it in order here would give other bits.
                     TileOp::Reduce(_, axis, from) => {
                         defined.contains(from) && self.shape(*from)[*axis] < LEAST_FOR_A_WARP
                     }
@@ -42,7 +42,7 @@ impl Translator<'_> {
         self.setting.uses(Switch::WarpLoops) && body.iter().all(fits)
     }
 
-    /// Runs a `body` that [`Self::fits_lanes`] so many `times`.
+    /// Emits a loop that runs `body` so many `times`. [`Self::fits_lanes`] must have accepted the body.
     pub(super) fn loop_in_lanes(&mut self, times: usize, body: &[Statement]) {
         let (mut given, mut stored) = (BTreeSet::new(), BTreeSet::new());
         for statement in body {
@@ -72,7 +72,7 @@ impl Translator<'_> {
                 this.line(format!("if (lane() < {count}) {stage}[lane()] = {stage}_held;"));
             }
         });
-        self.meet();
+        self.barrier();
     }
 
     fn statement_in_lanes(&mut self, statement: &Statement) {
@@ -108,7 +108,8 @@ impl Translator<'_> {
         &self.routine.tiles[tile.0].shape
     }
 
-    /// The stage that `window` lies in and its count of numbers, if a warp can hold it and the window never moves.
+    /// The stage that `window` lies in and its count of numbers, if a warp can hold that stage and the window's offset
+    /// is constant.
     fn small_stage(&self, window: &Window) -> Option<(StageId, usize)> {
         let (&Memory::Stage(stage), Index::Constant(_)) = (&window.address.memory, &window.address.offset) else {
             return None;
@@ -118,10 +119,6 @@ impl Translator<'_> {
             _ => None,
         }
     }
-}
-
-fn dense_strides(shape: &[usize]) -> Vec<usize> {
-    (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect()
 }
 
 fn is_dense(window: &Window) -> bool {

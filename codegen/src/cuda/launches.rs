@@ -20,7 +20,7 @@ use crate::kernel::Kernel;
 /// cores. It is not derived from the number of cores, so that an artifact does not depend on where it was made.
 const ENTRIES_PER_MODULE: usize = 3;
 
-/// The code for `plans` but for its cubins, and the source of each function.
+/// The CUDA code for `plans`, which still lacks its cubins, and the source of each entry point.
 pub(super) fn code(
     plans: &[Plan],
     planned: &Planned,
@@ -28,7 +28,7 @@ pub(super) fn code(
     limits: Limits,
     chip: Profile,
 ) -> (CudaCode, Vec<String>) {
-    // Most launches are like one of an earlier layer.
+    // Most launches repeat one of an earlier layer, so calls, launches and parts are interned.
     let (mut shapes, mut distinct, mut parts) = (Vec::new(), Vec::new(), Vec::new());
     let mut number = |(calls, invocations): (&Vec<Call>, &Vec<Invocation>), before: &[Call], without: Switches| {
         let is_dependent = !without.has(Switch::DependentLaunch);
@@ -84,7 +84,7 @@ pub(super) fn code(
             launches[plan].push(CudaLaunch { function, blocks, arguments: grid.arguments(entry, calls, kernels) });
         }
     }
-    // Neighbours cost about the same to compile, so dealing them out makes the modules even.
+    // Entry points are sorted by length, so dealing them out in turn gives modules that take about as long to compile.
     let modules = entries.len().div_ceil(ENTRIES_PER_MODULE);
     let function = |(number, entry): (usize, &Entry)| CudaFunction {
         name: entry.name(number),
@@ -105,7 +105,7 @@ pub(super) fn code(
     (code, entries.iter().enumerate().map(|(number, entry)| entry.source(number)).collect())
 }
 
-/// All that the code and the grid of a call depend on.
+/// All that the code and the grid of a call depend on. Calls of the same shape share their part.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Shape {
     kernel: usize,
@@ -133,7 +133,7 @@ impl Shape {
 struct Grid<'p> {
     parts: Vec<&'p Part>,
     blocks: Vec<usize>,
-    /// Whether it may start while the launch before it still runs.
+    /// Whether the launch may start while the one before it still runs.
     is_dependent: bool,
 }
 
@@ -149,6 +149,8 @@ impl<'p> Grid<'p> {
         zip(&self.parts, &self.blocks).take(calls).map(|(part, blocks)| part.scratch_bytes() * blocks).sum()
     }
 
+    /// The arguments with which `entry` runs `calls`. The slots that this launch does not use get zeros, and so no
+    /// thread blocks.
     fn arguments(&self, entry: &Entry, calls: &[Call], kernels: &[Kernel]) -> Vec<Argument> {
         let (slots, mut arguments) = (entry.find(&self.parts), Vec::new());
         for (slot, part) in entry.slots.iter().enumerate() {
@@ -171,8 +173,8 @@ impl<'p> Grid<'p> {
     }
 }
 
-/// Entry points for all `grids`, and which each of those uses. The longest come first, and each later one joins the
-/// entry that it has most code in common with.
+/// The entry points for all `grids`, and the index of the one that each grid uses. Grids are taken longest first, and
+/// each joins the entry point with which it has the most code in common.
 fn share_entries<'p>(grids: &[Grid<'p>], chip: Profile) -> (Vec<Entry<'p>>, Vec<usize>) {
     let own = |grid: &Grid<'p>| Entry::new(grid.parts.clone(), grid.blocks.iter().sum(), chip, grid.is_dependent);
     let mut waiting: Vec<(usize, Entry)> = grids.iter().map(own).enumerate().collect();

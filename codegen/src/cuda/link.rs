@@ -1,4 +1,4 @@
-//! Gathers a program's entry points into the modules of an executable.
+//! Generates a program's CUDA modules, and links their cubins into an executable.
 
 use std::collections::BTreeSet;
 use std::iter::zip;
@@ -12,10 +12,10 @@ use super::chips::Profile;
 use super::encoded::grids_for;
 use super::launches::code;
 use super::{Nvrtc, PRELUDE, Slowdown, standalone};
-use crate::link::Lowered;
+use crate::link::LoweredProgram;
 use crate::{Error, cpu};
 
-/// The functions that the runtime launches by name.
+/// The source of the functions that the runtime launches by name, such as the sampler.
 const SUPPORT: &str = include_str!("support.cuh");
 
 /// A program as CUDA C++.
@@ -28,8 +28,8 @@ pub struct Generated {
     entries: Vec<String>,
 }
 
-/// The executable for `planned`, with cubins for each of `chips`, and what will make them slow. It keeps launches and
-/// calls in their order.
+/// Compiles `planned` for each of `chips`. Returns the executable, which keeps launches and calls in their order, and
+/// anything that the assembler says will make it slow.
 pub fn link(
     nvrtc: &Nvrtc,
     program: &Program,
@@ -44,9 +44,9 @@ pub fn link(
     Ok((executable, slowdowns))
 }
 
-/// All of [`link`] that needs no NVRTC.
+/// Generates the source of `planned`, which is the part of [`link`] that needs no NVRTC.
 pub fn generate(program: &Program, planned: &Planned, limits: Limits, chips: &[u16]) -> Result<Generated, Error> {
-    let lowered = Lowered::new(planned, limits)?;
+    let lowered = LoweredProgram::new(planned, limits)?;
     let (mut units, mut entries) = (Vec::new(), Vec::new());
     let executable = lowered.link(program, limits, |plans| {
         let (mut code, sources) = code(plans, planned, &lowered.distinct, limits, Profile::of(chips));
@@ -70,7 +70,7 @@ impl Generated {
     pub fn standalone(&self, title: &str) -> String {
         let kernels = self.entries.join("\n");
         let helpers = standalone::needed_of(PRELUDE, &(grids_for(&kernels) + &kernels)) + &grids_for(&kernels);
-        // The heading and the mark take this many lines.
+        // The heading and the comment before the kernels add six lines.
         let line = helpers.lines().count() + 6;
         format!(
             "// {title}. It was written by dsc, and needs no header.\n// The kernels start at line {line}, after their helpers.\n\n\

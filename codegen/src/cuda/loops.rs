@@ -1,7 +1,8 @@
-//! The loops in which a team's threads share out the elements of windows.
+//! Emits the loops in which a team's threads share out the elements of windows.
 //!
 //! A thread takes a vector of adjacent elements where the windows allow, and loads several before it stores any. The
-//! compiler would do neither by itself, as it knows neither how memory is aligned nor that stores and loads are apart.
+//! compiler would do neither by itself, as it knows neither how memory is aligned nor that stores and loads do not
+//! alias.
 
 use std::iter::zip;
 
@@ -14,11 +15,11 @@ use crate::kernel::{Address, Axis, Index, Memory, Statement, Tile, Var, Window, 
 
 /// The elements of the prelude's `Vector`. Generated code counts through them with `v`.
 pub(super) const VECTOR: usize = 4;
-/// Elements that a thread loads before it stores any, so that their waits overlap.
+/// The number of elements that a thread loads before it stores any, so that their latencies overlap.
 pub(super) const AT_ONCE: usize = 4;
-/// The fewest turns of a thread's loop, in one work item, that are worth the longer code that loads [`AT_ONCE`]
+/// The fewest iterations of a thread's loop, in one work item, that are worth the longer code that loads [`AT_ONCE`]
 /// elements together.
-const LEAST_TURNS_AT_ONCE: usize = 16;
+const LEAST_ITERATIONS_AT_ONCE: usize = 16;
 /// The most elements, and the most vectors, that a thread loads together where a whole block shares a loop. Such a
 /// block has few others beside it to hide its waits.
 const MOST_AT_ONCE: usize = 10;
@@ -29,23 +30,23 @@ const MOST_EARLY_OPERANDS: usize = 3;
 /// Where a thread's current element lies in a window.
 #[derive(Clone)]
 pub(super) struct Offset {
-    /// A sum in C++, which may be empty.
+    /// The offset as a sum in C++, which is empty for zero.
     sum: String,
-    /// Whether the sum leads to an aligned vector, of which the element is the number `v`.
+    /// Whether `sum` is the offset of an aligned vector, in which the element has the index `v`.
     is_vector: bool,
-    /// The array of vectors that has it at `u`, if it has been loaded already.
+    /// The number of the array `loaded` that has the vector at the index `u`, if it has been loaded already.
     loaded: Option<usize>,
 }
 
 /// The variable in which a thread keeps what it computes for its current element.
 #[derive(Clone, Copy)]
-pub(super) struct Held<'n> {
+pub(super) struct ResultVar<'n> {
     pub(super) name: &'n str,
     /// How many elements `v` the thread computes together.
     pub(super) width: usize,
 }
 
-/// Rows that one loop goes through, beside the elements of each.
+/// The rows that a flattened loop goes through, together with the elements of each.
 pub(super) struct EachRow<'s> {
     pub(super) var: Var,
     pub(super) count: &'s Index,
@@ -61,22 +62,24 @@ impl Offset {
         Self { sum: sum([self.sum.clone(), term(counter, stride), within]), is_vector, loaded: None }
     }
 
-    /// The offset of the element `v` of those that follow this one at `stride`, which `is_vector` or not.
+    /// The offset of the element `v` in a run that starts at this offset and has this `stride`. If the run `is_vector`,
+    /// one load fetches all of it.
     pub(super) fn spread(&self, stride: usize, is_vector: bool) -> Self {
         if is_vector { Self { is_vector, ..self.clone() } } else { self.moved("v", stride) }
     }
 }
 
-/// Whether numbers from `address` on, at a `stride`, are aligned vectors however far they move by `other_strides`.
+/// Whether the numbers from `address` on, at this `stride`, form aligned vectors, and stay aligned when moved by any of
+/// `other_strides`.
 pub(super) fn has_vectors(address: &Address, stride: usize, mut other_strides: impl Iterator<Item = usize>) -> bool {
     let is_aligned = address.offset.is_multiple_of(VECTOR) && other_strides.all(|it| it.is_multiple_of(VECTOR));
     address.format.is_real() && stride == 1 && is_aligned
 }
 
-/// How many of a thread's `turns`, of `width` elements each, to take together, so that they make few batches of about
-/// one size.
-pub(super) fn at_once(turns: usize, width: usize) -> usize {
-    turns.div_ceil(turns.div_ceil(if width == 1 { MOST_AT_ONCE } else { MOST_VECTORS_AT_ONCE }))
+/// How many of a thread's `iterations`, of `width` elements each, to batch together, so that there are few batches and
+/// all have about the same size.
+pub(super) fn at_once(iterations: usize, width: usize) -> usize {
+    iterations.div_ceil(iterations.div_ceil(if width == 1 { MOST_AT_ONCE } else { MOST_VECTORS_AT_ONCE }))
 }
 
 impl Translator<'_> {
@@ -107,14 +110,15 @@ impl Translator<'_> {
         format!("{reader}({})", self.element_at(address, offset))
     }
 
-    /// Has the team store in the first of `windows` what `compute` gives for each element, in all `rows` if there are
-    /// any. Unless it `is_elementwise`, that reads the other windows at further offsets.
+    /// Emits a loop in which the team stores, in the first of `windows`, what `compute` gives for each element. With
+    /// `rows`, the one loop covers all of them. `compute` reads the other windows at the same element if the loop
+    /// `is_elementwise`, and otherwise at further offsets too.
     pub(super) fn fill(
         &mut self,
         windows: &[Window],
         is_elementwise: bool,
         rows: Option<&EachRow>,
-        compute: impl FnOnce(&mut Self, &[Offset], Held),
+        compute: impl FnOnce(&mut Self, &[Offset], ResultVar),
     ) {
         let (to, axes) = (&windows[0].address, merged_axes(&windows.iter().collect::<Vec<_>>()));
         let (count, (member, members)) = (axes.iter().map(|axis| axis.len).product::<usize>(), self.team.names());
@@ -124,7 +128,7 @@ impl Translator<'_> {
         if width * batch == 1 && rows.is_none() {
             return self.each_element(&axes, windows.len(), (member, members), |this, offsets| {
                 this.line(format!("{ty} value;"));
-                compute(this, offsets, Held { name: "value", width });
+                compute(this, offsets, ResultVar { name: "value", width });
                 let element = this.element_at(to, &offsets[0]);
                 this.line(format!("{element} = value;"));
             });
@@ -158,7 +162,7 @@ impl Translator<'_> {
         self.block(format!("for (int first = {member}; first < {end}; first += {batch} * {members})"), |this| {
             let ty = if width == 1 { ty.to_owned() } else { format!("Vector<{ty}>") };
             this.line(format!("{ty} values[{batch}];"));
-            // A turn past the end repeats the first one, as a branch would keep the loads apart.
+            // An iteration past the end repeats the first one, as a branch would keep the loads apart.
             let within = if is_whole { nth.clone() } else { format!("{nth} < {end} ? {nth} : first") };
             for &array in &early {
                 this.line(format!("Vector<{}> loaded{array}[{batch}];", number_type(windows[array].address.format)));
@@ -183,7 +187,7 @@ impl Translator<'_> {
                 for (offset, window) in zip(&mut offsets, windows) {
                     offset.loaded = early.iter().copied().find(|&array| windows[array] == *window);
                 }
-                compute(this, &offsets, Held { name, width });
+                compute(this, &offsets, ResultVar { name, width });
             });
             this.line("#pragma unroll");
             this.block(&each, |this| {
@@ -205,7 +209,8 @@ impl Translator<'_> {
         if self.team == Team::Block { THREADS } else { WARP }
     }
 
-    /// For a loop over `count` elements: how many adjacent ones a thread takes, and how many of those turns together.
+    /// Plans a loop over `count` elements. Returns how many adjacent elements a thread takes in an iteration, and how
+    /// many iterations it batches together.
     fn batches(&self, count: usize, has_vectors: bool) -> (usize, usize) {
         let (size, is_wide) = (self.team_size(), self.setting.uses(Switch::WideLoops));
         let width = if is_wide && has_vectors && count >= VECTOR * size { VECTOR } else { 1 };
@@ -213,7 +218,7 @@ impl Translator<'_> {
         let batch = match self.team {
             Team::Block if is_wide && count >= 2 * THREADS => at_once(count.div_ceil(width * THREADS), width),
             Team::Warp if width > 1 => at_once(count.div_ceil(width * WARP), width),
-            _ if count >= AT_ONCE * size && count / size * rows >= LEAST_TURNS_AT_ONCE => AT_ONCE / width,
+            _ if count >= AT_ONCE * size && count / size * rows >= LEAST_ITERATIONS_AT_ONCE => AT_ONCE / width,
             _ => 1,
         };
         (width, batch)
@@ -228,7 +233,8 @@ impl Translator<'_> {
         self.block(format!("for (int v = 0; v < {width}; ++v)"), body);
     }
 
-    /// Shares the elements of `axes` out. `body` gets the offset of the element in each window.
+    /// Emits a loop that shares out the elements of `axes` among `members` threads. `body` gets the offset of the
+    /// element in each window.
     pub(super) fn each_element(
         &mut self,
         axes: &[Axis],
@@ -278,7 +284,7 @@ fn spread(offsets: &[Offset], strides: &[usize], vectors: &[bool]) -> Vec<Offset
         .collect()
 }
 
-/// `counter · stride`, which is empty if it is zero.
+/// The C++ term `counter * stride`, which is empty if the stride is zero.
 fn term(counter: &str, stride: usize) -> String {
     match stride {
         0 => String::new(),

@@ -1,9 +1,20 @@
-//! The CUDA back end: the kernel IR as header-free CUDA C++, compiled by NVRTC.
+//! The CUDA back end, which translates the kernel IR to CUDA C++ that needs no header, and has NVRTC compile that.
 //!
 //! A thread block does one work item after another. Its threads share out the elements of each tile and synchronise
 //! after each statement that writes. In a loop over many rows, each warp takes rows of its own instead. Stages lie in
 //! shared memory, and those that do not fit there lie in a scratch buffer. Dots, the encoding of cache rows, attention,
 //! top-k and sorts are templates of the prelude.
+//!
+//! The back end and its prelude use these words:
+//!
+//! - A **team** is the threads that carry out a statement together: a thread block, or one warp. Within a dot, it is
+//!   the warps that cover a tile's columns once.
+//! - The **room** is the start of a block's shared memory, which a template uses for the length of one call.
+//! - A **split group** is several thread blocks, its **members**, that share one work item.
+//! - A dot goes along its reduction dimension in **steps**, each of which fills one stage of its pipeline. A step has
+//!   **bands** of 64 numbers, and a **span** is the part of a band that is summed before a scale is applied.
+//! - A **line** is a row of a dot's inputs or a column of its results, and an **octet** is eight lines or numbers.
+//! - Tensor cores take a wide number as a sum of **terms** in bf16 or f16.
 
 mod calls;
 mod chips;
@@ -37,7 +48,7 @@ pub use nvrtc::{CHIPS, Cause, NoNvrtc, Nvrtc, Slowdown, chip_for, nvrtc_options}
 
 use dsc_abi::PAGE_POSITIONS;
 
-/// The templates that entry points call. It goes before them in a translation unit.
+/// The CUDA C++ templates that entry points call. It goes before them in a translation unit.
 pub const PRELUDE: &str = concat!(
     include_str!("prelude/basics.cuh"),
     include_str!("prelude/overlap.cuh"),

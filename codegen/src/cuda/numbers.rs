@@ -1,4 +1,4 @@
-//! Arithmetic and number formats as expressions of C++, on one number at a time.
+//! Writes arithmetic, and conversions between number formats, as C++ expressions on one number at a time.
 
 use dsc_ir::{Format, Map, Real, Reduction};
 
@@ -57,7 +57,7 @@ pub(super) fn integer_map(function: Map, operands: &[String]) -> String {
     format!("(int64)((unsigned long long){} {symbol} (unsigned long long){})", operands[0], operands[1])
 }
 
-/// `value` as it is stored in `format`. C++ converts the wide formats by itself.
+/// The expression that rounds `value` to `format`. C++ converts to the 32-bit and 64-bit formats by itself.
 pub(super) fn rounded(format: Format, value: &str) -> String {
     if format.bytes() == 2 { format!("to_{}({value})", number_type(format)) } else { value.to_owned() }
 }

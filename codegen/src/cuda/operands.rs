@@ -1,5 +1,5 @@
-//! Chooses how each side of a dot lies in shared memory. The sizes here are those of the prelude's `Planes`, `Codes`
-//! and `BlockCodes`.
+//! Chooses how each operand of a dot lies in shared memory. The sizes here mirror those of the prelude's `Planes`,
+//! `Codes` and `BlockCodes`.
 
 use dsc_ir::{Encoding, Format};
 
@@ -12,23 +12,25 @@ use crate::kernel::{Address, Dot, DotEncoded, Index, Item, Memory};
 /// How much of the reduction dimension a warp takes at a time.
 pub(super) const BAND: usize = 64;
 
-/// How one side of a dot is brought to shared memory.
+/// One operand of a dot: where it is read from, and the form that it has in shared memory.
 pub(super) struct Operand {
-    /// The prelude's `Plain` or `Packed`.
+    /// The prelude's type that reads the matrix, such as `Plain` or `Packed`.
     ty: String,
     pub(super) fields: String,
     pub(super) form: Form,
-    /// Whether it is the matrix of a block's group. Such a block has one expert's rows, which seldom fill it.
-    pub(super) is_of_group: bool,
+    /// Whether this is one expert's matrix in a grouped matmul. A block then has only that expert's rows, which seldom
+    /// fill it.
+    pub(super) is_of_one_expert: bool,
 }
 
+/// The form of an operand in shared memory. Each variant is a template of the prelude.
 pub(super) enum Form {
     /// The operand is held as a sum of planes of bf16. `copied` is a constant expression of C++, as it is not yet known
     /// whether a stage will lie in global memory.
     Planes { terms: usize, is_wide: bool, copied: String, is_transposed: bool },
-    /// The codes and the scales lie in planes of their own.
+    /// The operand stays encoded, with its codes and its scales in separate planes.
     Codes(Encoding),
-    /// Each block has its scales among its codes.
+    /// The operand stays encoded, in GGUF blocks that have their scales among their codes.
     BlockCodes(Encoding),
 }
 
@@ -37,7 +39,7 @@ impl Form {
         if let Self::Planes { terms, .. } = *self { terms } else { 1 }
     }
 
-    /// The length of a span, if each span's sums have a factor of their own.
+    /// The length of a span, if the sums of each span have to be multiplied by a scale of their own.
     pub(super) fn scaled_span(&self) -> Option<usize> {
         match *self {
             Self::Codes(format) if !bf16_holds(format) => Some(format.geometry().block_columns.min(BAND)),
@@ -45,7 +47,7 @@ impl Form {
         }
     }
 
-    /// What the length of a step has to be a multiple of, unless it is a power of two.
+    /// The number that the length of a step has to be a multiple of, unless it is a power of two.
     pub(super) fn grain(&self) -> usize {
         match *self {
             Self::Planes { .. } => BAND,
@@ -64,6 +66,7 @@ impl Form {
         matches!(self, Self::BlockCodes(_))
     }
 
+    /// The shared memory for one step of so many `lines`.
     pub(super) fn bytes(&self, lines: usize, step: usize) -> usize {
         match *self {
             Self::Planes { terms, is_transposed: true, .. } => 2 * terms * step * lines.next_multiple_of(64),
@@ -82,6 +85,7 @@ impl Form {
 }
 
 impl Operand {
+    /// The operand's C++ type.
     pub(super) fn text(&self, lines: usize, depth: usize, step: usize) -> String {
         let start = format!("{}, {lines}, {depth}, {step}", self.ty);
         match &self.form {
@@ -104,7 +108,7 @@ pub(super) fn terms(format: Format) -> usize {
     }
 }
 
-fn is_of_group(address: &Address) -> bool {
+fn is_of_one_expert(address: &Address) -> bool {
     matches!(&address.memory, Memory::Stacked(_, entry) if **entry == Index::Item(Item::Group))
 }
 
@@ -138,7 +142,7 @@ impl Translator<'_> {
             Form::Planes { terms: terms(Format::Encoded(format)), is_wide, copied: false.to_string(), is_transposed }
         };
         let (ty, fields) = self.packed(matrix, first_row, first_column);
-        Operand { ty, fields, form, is_of_group: is_of_group(&matrix.codes) }
+        Operand { ty, fields, form, is_of_one_expert: is_of_one_expert(&matrix.codes) }
     }
 
     pub(super) fn plain(&mut self, address: &Address, stride: usize, len: usize, is_transposed: bool) -> Operand {
@@ -148,7 +152,7 @@ impl Translator<'_> {
             ty: format!("Plain<{}>", number_type(address.format)),
             fields: format!("{}, {stride}", self.pointer(address)),
             form: Form::Planes { terms: terms(address.format), is_wide, copied, is_transposed },
-            is_of_group: is_of_group(address),
+            is_of_one_expert: is_of_one_expert(address),
         }
     }
 }

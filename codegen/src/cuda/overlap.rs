@@ -11,17 +11,18 @@ use dsc_abi::executable::{Argument, Call};
 use super::translate::Translator;
 use crate::kernel::{Kernel, Param};
 
-/// The prelude's wait. Passing it again costs nothing.
+/// The call of the prelude's wait. Waiting a second time costs nothing.
 pub(super) const WAIT: &str = "follow_previous_launch();";
 
-/// How a kernel follows the launch before its own.
+/// How far a kernel overlaps the launch before its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Overlap {
-    /// It starts when that has finished.
+    /// The kernel starts when the previous launch has finished.
     None,
-    /// It starts early, and asks for its weights before it waits.
+    /// The kernel starts early, but only prefetches its weights before it waits.
     Prefetch,
-    /// It also works with the parameters that have their bits set here, which that launch leaves alone.
+    /// The kernel starts early, and before it waits may also read the parameters whose bits are set here. The previous
+    /// launch does not write those.
     Settled(u64),
 }
 
@@ -47,7 +48,7 @@ impl Overlap {
     }
 }
 
-/// Where the code so far stands with the wait.
+/// The state of the wait at the current point of the generated code.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Waiting {
     /// Whether every thread that gets here has waited.

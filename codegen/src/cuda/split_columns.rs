@@ -12,12 +12,13 @@ use super::split_rows::Share;
 use super::translate::Translator;
 use crate::kernel::{Dot, DotEncoded, Index, Statement, Strided, TileOp};
 
-/// The fewest columns worth a block. Those of a transposed matrix are adjacent, so a few would not fill a cache line.
+/// The fewest columns that are worth a thread block. A transposed matrix needs more, as its columns are adjacent and a
+/// few would not fill a cache line.
 const LEAST_COLUMNS: usize = 16;
 const LEAST_ADJACENT_COLUMNS: usize = 64;
 
 impl Translator<'_> {
-    /// This block's share of `body`, if that is a dot and its epilogue, and suits a split group.
+    /// Rewrites `body` as one member's share of it, if it is a dot and its epilogue and a split group would pay.
     pub(super) fn split_columns(&mut self, body: &[Statement]) -> Option<Vec<Statement>> {
         self.setting.uses(Switch::SplitColumns).then_some(())?;
         let Epilogue { store, .. } = Epilogue::of(body.first()?, &body[1..])?;

@@ -1,7 +1,7 @@
 //! Gives each matrix of a kernel's dots a thread block of its own, such as each of a token's chosen experts.
 //!
-//! A tile with all matrices is a long work item, and a chip cannot share a few of those out evenly. Where nothing combines
-//! the matrices' results, the members of the split group have nothing to tell each other, and no bit changes.
+//! A tile with all matrices is a long work item, and a chip cannot share a few of those out evenly. Where nothing
+//! combines the matrices' results, the members of the split group have nothing to tell each other, and no bit changes.
 
 use dsc_passes::Switch;
 
@@ -10,7 +10,7 @@ use super::tiles::PlainStore;
 use super::translate::Translator;
 use crate::kernel::{Dot, DotEncoded, Index, Item, Memory, Statement, TileOp, Window};
 
-/// Up to so many work items for each multiprocessor are too few to share out evenly.
+/// A kernel with at most this many work items for each multiprocessor has too few to share out evenly.
 const FEW_WAVES: usize = 2;
 
 /// Where a loop of dots leaves its sums: a row of `columns` for each of its matrices.
@@ -21,7 +21,8 @@ struct Sums {
 }
 
 impl Translator<'_> {
-    /// This block's share of `body`, if that is loops of dots and then an element-wise store of their sums.
+    /// Rewrites `body` as one member's share of it, if it is loops of dots and then an element-wise store of their
+    /// sums.
     pub(super) fn split_matrices(&mut self, body: &[Statement]) -> Option<Vec<Statement>> {
         let has_few_items = self.setting.items <= FEW_WAVES * self.setting.chip.multiprocessors;
         (self.setting.uses(Switch::SplitColumns) && self.setting.rows_per_block <= FEW_ROWS && has_few_items)
@@ -31,7 +32,7 @@ impl Translator<'_> {
         };
         let (member, store) = (Index::from(self.member()), PlainStore::of(epilogue)?);
         let (mut shared, sums): (Vec<_>, Vec<_>) =
-            loops.iter().map(|it| one_turn(it, &member)).collect::<Option<_>>()?;
+            loops.iter().map(|it| one_iteration(it, &member)).collect::<Option<_>>()?;
         let matrices = sums.first()?.matrices;
         let has_row_for_each = |window: &Window| match sums.iter().find(|it| it.memory == window.address.memory) {
             Some(it) => window.shape == [matrices, it.columns] && window.strides == [it.columns, 1],
@@ -57,12 +58,13 @@ impl Translator<'_> {
     }
 }
 
-/// The `nth` turn of a loop of dots, which may lie in a loop over the rows.
-fn one_turn(statement: &Statement, nth: &Index) -> Option<(Vec<Statement>, Sums)> {
+/// Reduces a loop of dots, which may lie in a loop over the rows, to its `nth` iteration. Also returns where its sums
+/// go.
+fn one_iteration(statement: &Statement, nth: &Index) -> Option<(Vec<Statement>, Sums)> {
     let Statement::Loop { var, start: Index::Constant(0), end, step: 1, body } = statement else { return None };
     match (end, &body[..]) {
         (Index::Item(Item::Rows), [inner]) => {
-            let (body, sums) = one_turn(inner, nth)?;
+            let (body, sums) = one_iteration(inner, nth)?;
             Some((vec![Statement::Loop { var: *var, start: Index::ZERO, end: end.clone(), step: 1, body }], sums))
         }
         (

@@ -10,7 +10,7 @@ use super::THREADS;
 use super::translate::Translator;
 use crate::kernel::{Index, Memory, Routine, Statement, TileOp, Var, Window};
 
-/// The fewest numbers whose work repays the fences and the ticket of a split group.
+/// The fewest numbers whose work repays the fences and the atomic counter of a split group.
 const LEAST_NUMBERS: usize = 8192;
 const LEAST_MEMBERS: usize = 4;
 /// A member's columns are a multiple of this, which keeps vectors aligned and gives no cache line two writers.
@@ -72,8 +72,8 @@ fn row_len(body: &[Statement]) -> Option<usize> {
     body.iter().find_map(loaded)?
 }
 
-/// How many of the first statements of `body` keep its `columns` apart: whatever they read of a column that any of them
-/// writes, they read for that same column.
+/// The number of leading statements of `body` that treat its `columns` independently. Where they read a column that any
+/// of them writes, they do so only to compute that same column.
 fn columnwise(routine: &Routine, body: &[Statement], columns: usize) -> usize {
     let is_aligned = |Window { address, shape, strides }: &Window| {
         let is_outer = |axis: usize| shape[axis] == 1 || strides[axis].is_multiple_of(columns);
@@ -84,7 +84,7 @@ fn columnwise(routine: &Routine, body: &[Statement], columns: usize) -> usize {
         body.iter().any(|statement| matches!(statement, Statement::Store(to, _) if to.address.memory == *memory))
     };
     let keeps_apart = |statement: &&Statement| match statement {
-        // Indices are read from integers, which are not stored here.
+        // Indices are loaded from integers, and only stores of real numbers are accepted here.
         Statement::Let(..) => true,
         Statement::Store(to, _) => to.address.format.is_real() && is_aligned(to),
         Statement::Define(tile, _) if routine.tiles[tile.0].shape.last() != Some(&columns) => false,

@@ -1,7 +1,7 @@
-//! Finds memory for a function's stages.
+//! Places a device function's stages in shared memory or in scratch memory.
 //!
-//! Shared memory opens with the room that templates use during a call. Stages follow, and those that do not fit lie in
-//! the block's scratch memory.
+//! Shared memory starts with the room, which templates use during a call. Stages follow, and those that do not fit lie
+//! in the thread block's scratch memory, which is global memory.
 
 use dsc_abi::PAGE_POSITIONS;
 use dsc_ir::Format;
@@ -21,7 +21,7 @@ pub(super) struct Storage {
     pub(super) is_used: bool,
 }
 
-/// How much a stage needs shared memory, in order of claim to it.
+/// The kind of memory that a stage needs. Earlier variants have the first claim on shared memory.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Need {
     /// The stage holds a dot's sums in the room, which no later template uses.
@@ -35,7 +35,7 @@ pub(super) enum Need {
     Joint,
 }
 
-/// Where the stages lie.
+/// The places of a function's stages: their C++ declarations, and the memory that they take.
 pub(super) struct StageLayout {
     pub(super) declarations: String,
     pub(super) shared_bytes: usize,

@@ -1,4 +1,5 @@
-//! Cuts the prelude down to what some kernels use, so that their source can be read.
+//! Cuts the prelude down to the definitions that some kernels use, so that their exported source is short enough to
+//! read.
 
 use std::collections::BTreeSet;
 

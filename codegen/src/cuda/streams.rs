@@ -1,5 +1,7 @@
-//! Attention and selection as whole streams of entries, on tensor cores. The sizes here are those of the prelude's
-//! `Scorer`, which checks that it is given room enough.
+//! Translates a [`Composite`] attention or selection to one template, which streams all its entries through tensor
+//! cores.
+//!
+//! The sizes here mirror those of the prelude's `Scorer`, which asserts that it is given enough shared memory.
 
 use super::encoded::entry_type;
 use super::flash::Flash;
@@ -9,15 +11,15 @@ use super::translate::Translator;
 use super::{ROOM_BYTES, WARPS};
 use crate::kernel::{Composite, Entries, Search, Whole};
 
-/// The most scores of a turn, and the most heads whose products a warp holds.
-const TURN_ENTRIES: usize = 1024;
+/// The most entries that a search scores in one iteration, and the most heads whose products a warp holds.
+const SCORED_AT_ONCE: usize = 1024;
 const MOST_SCORING_HEADS: usize = 64;
-/// Groups of keys that a warp has in shared memory, or on their way there.
+/// The most groups of 16 keys that a warp has in shared memory, or on their way there.
 const MOST_AHEAD: usize = 4;
 
 impl Translator<'_> {
-    /// Emits a whole attention or selection as one call of a template. Entries that the templates cannot take, such as
-    /// f32 for attention, go a tile at a time without them.
+    /// Emits a whole attention or selection as one call of a template. If no template reads its entries, as with
+    /// attention over f32, its loops over tiles are emitted instead.
     pub(super) fn composite(&mut self, Composite { setup, whole, parts, is_alone }: &Composite) {
         let members = if *is_alone { self.setting.most_members } else { 1 };
         match whole {
@@ -32,7 +34,7 @@ impl Translator<'_> {
             }
             Whole::Search(_) => return self.statements(parts),
         }
-        self.meet();
+        self.barrier();
     }
 
     fn search(&mut self, search: &Search, members: usize) {
@@ -44,7 +46,7 @@ impl Translator<'_> {
         let (heads, width) = (queries.shape[0], keys.len);
         let scorer =
             format!("Scorer<{}, {}, {is_wide}, {heads}, {width}, {ahead}, {room}>", stored(keys), terms(format));
-        self.hold(3 * heads / 4 + 16);
+        self.need_registers(3 * heads / 4 + 16);
         let most_listed = options.within.map_or(-1, |pool| pool.older as i64);
 
         let (split_group, best) = (self.split_group(members, "uint2", 2 * (k + picks)), self.best(k));
@@ -87,13 +89,13 @@ fn block_size(search: &Search) -> usize {
     search.options.within.or(search.options.picks).map_or(1, |pool| pool.size)
 }
 
-/// The shared memory that the search template needs, and how many groups of keys each warp has room for, if it can take
-/// these entries.
+/// The shared memory that the search template needs, and how many groups of keys each warp has room for. It is `None`
+/// if the template does not support this search.
 fn search_room(search: &Search) -> Option<(usize, usize)> {
     let (heads, bytes) = (search.queries.shape[0], entry_bytes(&search.keys));
-    let fixed = 4 * TURN_ENTRIES + 3 * 2 * heads.next_multiple_of(8) * search.keys.len.next_multiple_of(64);
+    let fixed = 4 * SCORED_AT_ONCE + 3 * 2 * heads.next_multiple_of(8) * search.keys.len.next_multiple_of(64);
     let groups = WARPS * 16 * (bytes.div_ceil(16) | 1) * 16;
     let ahead = (ROOM_BYTES.saturating_sub(fixed) / groups).min(MOST_AHEAD);
-    let suits = bytes.is_multiple_of(4) && heads <= MOST_SCORING_HEADS && block_size(search) <= TURN_ENTRIES;
+    let suits = bytes.is_multiple_of(4) && heads <= MOST_SCORING_HEADS && block_size(search) <= SCORED_AT_ONCE;
     (suits && ahead > 0).then_some((fixed + ahead * groups, ahead))
 }

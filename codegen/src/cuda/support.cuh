@@ -1,4 +1,5 @@
-// What the runtime launches by name after a step's last kernel: the sampling of tokens, and the advance of the tables.
+// The functions that the runtime launches by name after a step's last kernel. They sample tokens, and advance the
+// step's tables.
 //
 // One block serves one row of logits. It gives the token and the log-probabilities that the runtime's `Sampling`
 // defines. Nothing is sorted: each filter finds the rank of its last token by narrowing a histogram. All sums are of
@@ -13,18 +14,19 @@ typedef unsigned long long u64;
 // warp.
 constexpr u32 THREADS = 1024;
 constexpr int BUCKET_BITS = 10;
-// More would spill, since a block of this size leaves each thread 64 registers.
+// The loads that a thread has in flight. More would spill, since a block of this size leaves each thread 64 registers.
 constexpr u32 LOADS_IN_FLIGHT = 8;
 
-// The mass of the best token, 2^40. The masses of 2^23 tokens fit in a sum.
+// Probabilities are summed as integers, called masses. The best token has this mass, 2^40, so the masses of 2^23 tokens
+// fit in a sum.
 constexpr float UNIT_MASS = 1099511627776.0f;
-// Tokens less likely than the best by this factor, as a logarithm, have no mass.
+// A token has no mass if the logarithm of its probability, relative to the best token's, is below this.
 constexpr float NEGLIGIBLE_LOG_WEIGHT = -29.0f;
 
 constexpr float LARGEST = 3.402823466e38f;
 constexpr u32 MAX_TOP_LOGPROBS = 20;
 
-// Stands for a setting that is absent, and for the token of a row that holds an infinity or a NaN.
+// The value of a setting that is absent, and the token of a row that holds an infinity or a NaN.
 constexpr u32 NONE = 0xffffffffu;
 
 struct Settings {
@@ -61,7 +63,8 @@ struct Shared {
     // Masses are kept in halves, because only 32-bit additions to shared memory are native.
     u32 low_masses[THREADS];
     u32 high_masses[THREADS];
-    // The bucket in which a search goes on, and what it has yet to admit there: 0 if that is the whole bucket.
+    // The bucket in which a search continues, and how much it has yet to admit there. The remainder is 0 if it admits
+    // the whole bucket.
     u32 bucket;
     u64 remainder;
 };
@@ -130,7 +133,7 @@ struct Row {
 
     __device__ __forceinline__ u64 mass(float logit) const { return __float2ull_rn(weight(logit) * UNIT_MASS); }
 
-    // A rank that every token reaches whose weight has at least this logarithm.
+    // The lowest rank of a token whose weight has the logarithm `log_weight`.
     __device__ __forceinline__ u64 floor_at(float log_weight) const {
         return lowest_rank_of(best + log_weight * temperature);
     }
@@ -177,8 +180,8 @@ __device__ __forceinline__ void add_mass(Shared& shared, u32 bucket, u64 mass) {
     if (high != 0) atomicAdd(&shared.high_masses[bucket], high);
 }
 
-// Among the tokens ranked from `low` to `high`, admits the fewest best whose number, or mass, reaches `wanted`.
-// Returns a rank that only those reach.
+// Admits the fewest best tokens, among those ranked from `low` to `high`, whose number or mass reaches `wanted`.
+// Returns a rank that only the admitted tokens reach.
 template <bool BY_MASS>
 __device__ __forceinline__ u64 threshold(Shared& shared, const Row& row, u64 low, u64 high, u64 wanted) {
     while (wanted != 0) {
@@ -232,7 +235,8 @@ __device__ __forceinline__ u64 best_under(Shared& shared, const Row& row, u64 li
     return largest(shared, zero != 0.0f ? ~0ull : best_id == NONE ? 0 : rank_of(best, best_id));
 }
 
-// The threshold of the fewest best tokens that hold `top_p`, which is below 1, of the mass from `floor` up.
+// The rank that top-p sampling cuts off at: that of the fewest best tokens which hold `top_p` of the mass from `floor`
+// up. `top_p` is below 1.
 __device__ __forceinline__ u64 nucleus(Shared& shared, const Row& row, u64 floor, u64 top, float top_p) {
     u64 total = mass_from(shared, row, floor);
     u64 share = __float2ull_rn(top_p * 18446744073709551616.0f);
@@ -250,12 +254,12 @@ __device__ __forceinline__ u64 hash(u64 seed, u32 counter) {
     return bits ^ bits >> 31;
 }
 
-// The Gumbel-max, without its outer logarithm: each admitted token waits an exponential time whose rate is its weight,
-// and the first to arrive wins.
+// Draws a token by Gumbel-max, without its outer logarithm: each admitted token waits an exponential time whose rate is
+// its weight, and the first to arrive wins.
 __device__ __forceinline__ u32 draw(Shared& shared, const Row& row, u64 floor, float min_p, u64 stream) {
     u64 first = 0;
-    // The best score that the warp has seen. A wait is longer than its uniform number, so a rough weight shows that most
-    // tokens fall short of this.
+    // `bar` is the best score that the warp has seen. A token's wait is longer than its uniform number, so a rough
+    // weight is enough to show that most tokens fall short of the bar.
     float bar = 0.0f, to_base_2 = fminf(1.44269504f / row.temperature, LARGEST);
     auto visit = [&](float logit, u32 id) {
         // The largest values would round to 1, whose wait is infinite.

@@ -1,4 +1,4 @@
-//! Tiles as loops that a team's threads share.
+//! Translates operations on tiles to loops that a team's threads share.
 //!
 //! Only a reduction is ever stored. Any other tile is computed in registers, element by element, inside the loop of the
 //! store or the reduction that uses it.
@@ -9,7 +9,7 @@ use std::iter::zip;
 use dsc_ir::{Format, Real, Reduction};
 use dsc_passes::Switch;
 
-use super::loops::{AT_ONCE, EachRow, Held, Offset, VECTOR, at_once, has_vectors};
+use super::loops::{AT_ONCE, EachRow, Offset, ResultVar, VECTOR, at_once, has_vectors};
 use super::numbers::{function_name, integer_map, literal, map, number_type, rounded, widened};
 use super::translate::{Team, Translator};
 use super::{THREADS, WARP, WARPS};
@@ -17,18 +17,18 @@ use crate::kernel::{Index, Memory, Statement, Tile, TileOp, Var, Window, merged_
 
 /// The shortest axis that a warp reduces together. A shorter one is reduced by one thread for each result.
 pub(super) const LEAST_FOR_A_WARP: usize = 16;
-/// The shortest axis that is reduced in a strand for each thread of a block. A warp keeps several strands in each lane,
-/// and so gets the same bits as a whole block.
+/// The shortest axis that is reduced in **strands**, which are one partial sum for each thread of a block. A warp that
+/// reduces alone keeps several strands in each lane, and so gets the same bits as a whole block.
 const LEAST_FOR_A_BLOCK: usize = 2 * THREADS;
 
-/// How one load moves along a reduced axis.
+/// The stride of one load along a reduced axis, and whether it can fetch vectors there.
 #[derive(Clone, Copy)]
 struct Along {
     stride: usize,
     has_vectors: bool,
 }
 
-/// The body of a loop that only stores one tile, which has no reduction.
+/// The body of a loop that computes one tile with no reduction, and stores it.
 #[derive(Clone, Copy)]
 pub(super) struct PlainStore<'s> {
     /// The statements that define its indices and its tiles.
@@ -53,7 +53,7 @@ impl<'s> PlainStore<'s> {
 }
 
 impl Translator<'_> {
-    /// Defines the tiles among `statements`, and leaves the rest.
+    /// Defines the tiles among `statements`, and ignores the other statements.
     pub(super) fn define_all(&mut self, statements: &[Statement]) {
         for statement in statements {
             if let Statement::Define(tile, op) = statement {
@@ -91,12 +91,12 @@ impl Translator<'_> {
     fn store_rows(&mut self, to: &Window, tile: Tile, rows: Option<&EachRow>) {
         let windows: Vec<Window> = std::iter::once(self.own_part(to)).chain(self.loads_for(tile)).collect();
         self.note_write(&to.address);
-        self.fill(&windows, true, rows, |this, offsets, Held { name, width }| {
+        self.fill(&windows, true, rows, |this, offsets, ResultVar { name, width }| {
             this.evaluate(tile, &offsets[1..], width, |value| {
                 format!("{name} = {};", rounded(to.address.format, value))
             });
         });
-        self.meet();
+        self.barrier();
     }
 
     fn reduce(&mut self, totals: &Window, reduction: Reduction, axis: usize, operand: Tile) {
@@ -123,10 +123,10 @@ impl Translator<'_> {
                 });
                 this.line("#pragma unroll");
                 this.block(format!("for (int r = 0; r < {len}; ++r)"), |this| {
-                    this.add_turn(total, reduction, operand, len, &offsets[1..], &along);
+                    this.add_iteration(total, reduction, operand, len, &offsets[1..], &along);
                 });
             });
-            return self.meet();
+            return self.barrier();
         }
         let by_warps = if self.team == Team::Block { ("warp()", "WARPS") } else { ("0", "1") };
         let is_alone = self.team == Team::Block && results == 1 && self.setting.uses(Switch::WideLoops);
@@ -157,10 +157,11 @@ impl Translator<'_> {
                 None => this.line(format!("{element} = total;")),
             }
         });
-        self.meet();
+        self.barrier();
     }
 
-    /// Declares `total`, from this member's share of the axis. Each load has an offset, and a way `along` the axis.
+    /// Declares `total`, and reduces this thread's share of the axis into it. `offsets` and `along` have an item for
+    /// each load.
     fn add_up(
         &mut self,
         reduction: Reduction,
@@ -171,14 +172,15 @@ impl Translator<'_> {
         along: &[Along],
     ) {
         self.line(format!("float total = {};", identity(reduction)));
-        let add =
-            |this: &mut Self| this.add_turn(Held { name: "total", width: 1 }, reduction, operand, len, offsets, along);
+        let add = |this: &mut Self| {
+            this.add_iteration(ResultVar { name: "total", width: 1 }, reduction, operand, len, offsets, along)
+        };
         if len >= LEAST_FOR_A_BLOCK {
-            let (width, turns) = (turn_width(len), len / turn_width(len));
-            self.line(format!("#pragma unroll {}", at_once(turns.div_ceil(THREADS), width)));
-            return self.block(format!("for (int first = 0; first < {turns}; first += THREADS)"), |this| {
+            let (width, iterations) = (iteration_width(len), len / iteration_width(len));
+            self.line(format!("#pragma unroll {}", at_once(iterations.div_ceil(THREADS), width)));
+            return self.block(format!("for (int first = 0; first < {iterations}; first += THREADS)"), |this| {
                 this.line("const int r = first + thread();");
-                this.skip_beyond(turns);
+                this.skip_beyond(iterations);
                 add(this);
             });
         }
@@ -188,33 +190,34 @@ impl Translator<'_> {
         self.block(format!("for (int r = {}; r < {len}; r += {})", team.0, team.1), add);
     }
 
-    /// Like [`Self::add_up`], but declares the `strands` that the threads of a block would have at this lane's place.
+    /// Like [`Self::add_up`], but for a warp that stands in for a block. It declares `strands`, the partial sums that
+    /// this lane of each of the block's warps would have.
     fn add_up_strands(&mut self, reduction: Reduction, operand: Tile, len: usize, offsets: &[Offset], along: &[Along]) {
-        let (identity, turns) = (identity(reduction), len / turn_width(len));
+        let (identity, iterations) = (identity(reduction), len / iteration_width(len));
         self.line(format!("float strands[WARPS] = {{{}}};", [identity.as_str(); WARPS].join(", ")));
         self.line("#pragma unroll 1");
-        self.block(format!("for (int first = lane(); first < {turns}; first += THREADS)"), |this| {
+        self.block(format!("for (int first = lane(); first < {iterations}; first += THREADS)"), |this| {
             this.line("#pragma unroll");
             this.block("for (int u = 0; u < WARPS; ++u)", |this| {
                 this.line("const int r = first + u * WARP;");
-                this.skip_beyond(turns);
-                this.add_turn(Held { name: "strands[u]", width: 1 }, reduction, operand, len, offsets, along);
+                this.skip_beyond(iterations);
+                this.add_iteration(ResultVar { name: "strands[u]", width: 1 }, reduction, operand, len, offsets, along);
             });
         });
     }
 
-    /// Adds to `total` the elements of the turn `r` along a reduced axis of `len`. A vector may be one of totals or one
-    /// of elements, but never both, as only short axes have the first.
-    fn add_turn(
+    /// Adds to `total` the elements of the iteration `r` along a reduced axis of `len`. A short axis may have a vector
+    /// of totals and a long one a vector of elements, so there are never both.
+    fn add_iteration(
         &mut self,
-        total: Held,
+        total: ResultVar,
         reduction: Reduction,
         operand: Tile,
         len: usize,
         offsets: &[Offset],
         along: &[Along],
     ) {
-        let width = turn_width(len);
+        let width = iteration_width(len);
         let moved = |(outer, &Along { stride, has_vectors }): (&Offset, _)| {
             let first = outer.moved("r", width * stride);
             if width == 1 { first } else { first.spread(stride, has_vectors) }
@@ -224,10 +227,10 @@ impl Translator<'_> {
         self.evaluate(operand, &offsets, width.max(total.width), add);
     }
 
-    /// Skips each turn `r` that is past the last of `turns`, if the threads of a block do not divide those.
-    fn skip_beyond(&mut self, turns: usize) {
-        if !turns.is_multiple_of(THREADS) {
-            self.line(format!("if (r >= {turns}) continue;"));
+    /// Skips each iteration `r` that is past the last of `iterations`, if the threads of a block do not divide those.
+    fn skip_beyond(&mut self, iterations: usize) {
+        if !iterations.is_multiple_of(THREADS) {
+            self.line(format!("if (r >= {iterations}) continue;"));
         }
     }
 
@@ -249,7 +252,7 @@ impl Translator<'_> {
         self.needed_for(result).into_iter().filter_map(window).collect()
     }
 
-    /// How an element of `tile` is written once it is evaluated.
+    /// The C++ expression for an element of `tile` that has been evaluated.
     fn name(&self, tile: Tile) -> String {
         match self.tiles[&tile] {
             TileOp::Splat(number) if number.get().is_sign_negative() => format!("({})", literal(number)),
@@ -258,8 +261,8 @@ impl Translator<'_> {
         }
     }
 
-    /// Computes `width` elements of `result`, given the offset in each of its loads. `using` gives the statement that
-    /// takes each of them.
+    /// Emits the computation of `width` elements of `result`, given the offset in each of its loads. `using` gives the
+    /// statement that consumes each element.
     pub(super) fn evaluate(
         &mut self,
         result: Tile,
@@ -298,8 +301,8 @@ fn identity(reduction: Reduction) -> String {
     literal(Real::new(reduction.identity()))
 }
 
-/// The adjacent elements that a thread adds in one turn along a reduced axis. This decides the order of the sum, so it
-/// depends on nothing but `len`.
-fn turn_width(len: usize) -> usize {
+/// The number of adjacent elements that a thread adds in one iteration along a reduced axis. This decides the order of
+/// the sum, so it depends on nothing but `len`.
+fn iteration_width(len: usize) -> usize {
     if len >= LEAST_FOR_A_BLOCK && len.is_multiple_of(VECTOR) { VECTOR } else { 1 }
 }

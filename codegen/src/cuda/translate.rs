@@ -40,13 +40,14 @@ pub(super) struct Function {
     pub(super) scratch_bytes: usize,
     /// An estimate of the registers that each thread needs.
     pub(super) registers: usize,
-    /// Whether it may be held to the registers that leave room for a second block.
+    /// Whether the function needs so few registers that the assembler may be told to fit two blocks on a
+    /// multiprocessor.
     pub(super) is_light: bool,
     /// The blocks that share each work item. If there are several, the function also takes their `SplitGroup`.
     pub(super) members: usize,
 }
 
-/// All but the kernel that its function depends on.
+/// Everything besides the kernel that its device function depends on.
 #[derive(Clone, Copy)]
 pub(super) struct Setting {
     pub(super) rows_per_block: usize,
@@ -68,22 +69,23 @@ impl Setting {
         !self.without.has(switch)
     }
 
-    /// The most shared memory for a block with so many `registers`, whose templates take `room` bytes: all that
-    /// costs no second block its place.
+    /// The most shared memory that a block may have without keeping a second block off its multiprocessor. Its threads
+    /// have so many `registers`, and its templates take `room` bytes.
     fn most_shared_bytes(&self, registers: usize, room: usize) -> usize {
         let blocks = self.chip.resident_blocks(registers, room.max(SHARED_BYTES)).clamp(1, 2);
         if self.uses(Switch::SharedMemory) { self.chip.shared_bytes(blocks) } else { SHARED_BYTES }
     }
 }
 
+/// Translates `kernel` to a device function.
 pub(super) fn translate(kernel: &Kernel, setting: Setting) -> Function {
     let eager =
         translate_with(kernel, setting, setting.overlap == Overlap::Prefetch || !setting.uses(Switch::LateWait));
-    // The launch before may still be using the scratch memory.
+    // The previous launch may still be using the scratch memory, so a function that has any waits at its start.
     if eager.scratch_bytes > 0 { translate_with(kernel, setting, true) } else { eager }
 }
 
-/// If it `waits_first`, the function only prefetches before it waits for the previous launch.
+/// Translates a kernel once. If it `waits_first`, the function only prefetches before it waits for the previous launch.
 fn translate_with(Kernel { routine, params: labels, .. }: &Kernel, setting: Setting, waits_first: bool) -> Function {
     let mut translator = Translator {
         routine,
@@ -145,14 +147,16 @@ impl Team {
     }
 }
 
+/// The state of translating one kernel. The other modules of the back end add the methods for their statements.
 pub(super) struct Translator<'k> {
     pub(super) routine: &'k Routine,
     labels: &'k [Label],
     pub(super) setting: Setting,
     /// How many blocks share a work item.
     pub(super) members: usize,
+    /// The columns that this block has, while a split group shares a row.
     pub(super) share: Option<Share>,
-    /// While an epilogue is emitted: the stage whose numbers it finds in the variable `sum` instead.
+    /// The stage of a dot's sums, while its epilogue is emitted. A load from that stage becomes the variable `sum`.
     pub(super) sums: Option<Memory>,
     room_bytes: usize,
     registers: usize,
@@ -170,7 +174,7 @@ pub(super) struct Translator<'k> {
     depth: usize,
 }
 
-/// What the code has shown of a parameter.
+/// The use that the code so far has made of a parameter, from which its C++ type follows.
 #[derive(Clone, Copy, Default)]
 struct Pointee {
     format: Option<Format>,
@@ -181,8 +185,8 @@ struct Pointee {
 impl Pointee {
     fn pointer_type(&self) -> String {
         let (constant, number) = (if self.is_written { "" } else { "const " }, self.format.map_or("void", number_type));
-        // The compiler may move a load through a `__restrict__` pointer above the wait for the previous launch. Only the
-        // tables of stacks are known here to be written by no launch.
+        // The compiler may move a load through a `__restrict__` pointer above the wait for the previous launch. Only
+        // the tables of stacks are known here to be written by no launch.
         format!("{constant}{number}*{}", if self.is_stack { " const* __restrict__" } else { "" })
     }
 }
@@ -222,7 +226,7 @@ impl Translator<'_> {
         }
     }
 
-    /// Emits the indices within a statement. Any wait that they need goes before the whole.
+    /// Emits index definitions in the middle of a statement. Any wait that they need goes before that whole statement.
     pub(super) fn lets(&mut self, lets: &[Statement]) {
         lets.iter().for_each(|statement| self.statement(statement));
     }
@@ -302,17 +306,22 @@ impl Translator<'_> {
         self.team = Team::Warp;
         self.counted(var, "warp()", count, "WARPS", body);
         self.team = Team::Block;
-        self.meet();
+        self.barrier();
     }
 
-    /// The most that a count of rows is expected to be: a constant, the block's rows, or about a page of entries. Code
-    /// that is chosen by it has to work for any count.
+    /// The expected maximum of a count of rows: a constant, the block's rows, or about a page of entries. It is no
+    /// bound, so code that is chosen by it has to work for any count.
     pub(super) fn most_rows(&self, count: &Index) -> usize {
         match count {
             Index::Constant(rows) => *rows,
             Index::Item(Item::Rows) => self.setting.rows_per_block,
             _ => PAGE_POSITIONS,
         }
+    }
+
+    /// Whether a count of rows may be more than `limit` at run time.
+    pub(super) fn may_exceed(&self, count: &Index, limit: usize) -> bool {
+        !matches!(count, Index::Constant(_) | Index::Item(Item::Rows)) || self.most_rows(count) > limit
     }
 
     pub(super) fn index(&mut self, index: &Index) -> String {
@@ -372,6 +381,7 @@ impl Translator<'_> {
         }
     }
 
+    /// Records a write, which makes a parameter's pointer mutable and has to follow the wait for the previous launch.
     pub(super) fn note_write(&mut self, address: &Address) {
         if let Memory::Param(param) = address.memory {
             self.params[param].is_written = true;
@@ -383,7 +393,8 @@ impl Translator<'_> {
         self.stages[stage.0].is_used = true;
     }
 
-    /// Emits the `rest` of a kernel, for the last block of a split group. Any earlier stage that it uses becomes joint.
+    /// Emits the `rest` of a kernel, which the last block of a split group runs alone. Any earlier stage that it uses
+    /// was filled by all members, and so becomes [`Need::Joint`].
     pub(super) fn join_stages(&mut self, rest: impl FnOnce(&mut Self)) {
         let were_used: Vec<bool> = self.stages.iter_mut().map(|stage| mem::take(&mut stage.is_used)).collect();
         rest(self);
@@ -399,12 +410,13 @@ impl Translator<'_> {
         if let Memory::Stage(stage) = address.memory { format!("{stage}_is_global") } else { "true".to_owned() }
     }
 
-    /// Lets the next call use the start of shared memory.
+    /// Makes the room at least `bytes` long, for the next call of a template.
     pub(super) fn reserve_room(&mut self, bytes: usize) {
         self.room_bytes = self.room_bytes.max(bytes.next_multiple_of(ALIGNMENT));
     }
 
-    /// Puts a stage that no code has used yet in the room, unless it has more than `most_bytes`. Returns whether it has.
+    /// Puts a stage that no code has used yet in the room, unless it has more than `most_bytes`. Returns whether it
+    /// has.
     pub(super) fn move_to_room(&mut self, stage: StageId, most_bytes: usize) -> bool {
         let storage = &mut self.stages[stage.0];
         let (bytes, is_unused) = (storage.bytes(), !storage.is_used);
@@ -416,8 +428,8 @@ impl Translator<'_> {
         moves
     }
 
-    /// Raises the estimate of registers for a template that keeps `numbers` numbers in each thread.
-    pub(super) fn hold(&mut self, numbers: usize) {
+    /// Raises the estimate of the function's registers, for a template that keeps `numbers` numbers in each thread.
+    pub(super) fn need_registers(&mut self, numbers: usize) {
         self.registers = self.registers.max(PLAIN_REGISTERS + numbers).min(MOST_REGISTERS);
     }
 
@@ -453,7 +465,7 @@ impl Translator<'_> {
     }
 
     /// Emits a barrier, after which the team's writes are visible to all of it and its reads are finished.
-    pub(super) fn meet(&mut self) {
+    pub(super) fn barrier(&mut self) {
         self.line(if self.team == Team::Block { "__syncthreads();" } else { "__syncwarp();" });
     }
 
@@ -463,7 +475,7 @@ impl Translator<'_> {
 
     pub(super) fn block(&mut self, header: impl AsRef<str>, body: impl FnOnce(&mut Self)) {
         self.line(format!("{} {{", header.as_ref()).trim_start());
-        // A wait inside counts for nothing afterwards, as the block may not run.
+        // The block may not run, so a wait inside it does not count afterwards.
         let had_waited = self.waiting.is_over;
         self.indented(1, body);
         self.waiting.is_over = had_waited;

@@ -1,30 +1,32 @@
-//! What a run of statements does as a whole.
+//! Describes an attention or a selection as a single operation, beside the loops that compute it tile by tile.
 //!
-//! A back end that pipelines its loads has to see a whole stream of entries, where the statements show it a tile at a
-//! time.
+//! A GPU pipelines its loads across all the entries of a KV cache, so it needs the whole operation. A CPU runs the
+//! loops.
 
 use dsc_ir::{Products, Real, Select};
 
 use super::{Address, Index, Statement, Strided, Var, Window};
 
-/// An attention or a selection in two equal forms. A back end carries out either `setup` and `whole`, or `parts`.
+/// An attention or a selection in two equivalent forms. A back end translates either `setup` and `whole`, or `parts`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Composite {
+    /// The statements that define the indices which `whole` uses.
     pub(crate) setup: Vec<Statement>,
     pub(crate) whole: Whole,
+    /// The same operation as loops over tiles.
     pub(crate) parts: Vec<Statement>,
-    /// Whether a work item runs it just once, and has no other hero.
+    /// Whether a work item runs this just once and has no other hero, so that several thread blocks may share it.
     pub(crate) is_alone: bool,
 }
 
-/// What the parts of a [`Composite`] come to.
+/// The operation that the `parts` of a [`Composite`] compute.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Whole {
     Attention(Box<Attention>),
     Search(Box<Search>),
 }
 
-/// One softmax over all `sets`, for `rows` consecutive positions.
+/// An attention with one softmax over all `sets`, for the queries of `rows` consecutive positions.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Attention {
     /// The queries of each row, as `[heads, key_width]`.
@@ -54,12 +56,13 @@ pub(crate) struct EntrySet {
     pub(crate) position: Index,
 }
 
-/// One row's [`Select`].
+/// A [`Select`] for one row, which scores the keys that the row sees and keeps the best.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Search {
     pub(crate) options: Select,
     /// The row's queries, as `[heads, width]`.
     pub(crate) queries: Window,
+    /// The weight of each head's product in a key's score.
     pub(crate) weights: Address,
     pub(crate) keys: Entries,
     /// How many of the keys the row sees.
@@ -69,7 +72,8 @@ pub(crate) struct Search {
     pub(crate) output: Address,
 }
 
-/// The entries of a KV cache, by number. After `steps` have run, the entry with the number `nth` lies at `address`.
+/// The entries of a KV cache, as a function of their index. Once `nth` holds an index and `steps` have run, that
+/// entry's `len` numbers lie at `address`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entries {
     pub(crate) nth: Var,

@@ -1,4 +1,4 @@
-//! Encoded operands. Their addresses count bytes.
+//! The kernel IR's operands in quantised encodings. Their addresses count bytes, as a number may be less than one.
 
 use dsc_ir::{BlockFloat, Encoding, Format};
 
@@ -34,19 +34,20 @@ impl Encoded {
     }
 }
 
-/// `output[row, c] = Σ input[row, d] · matrix[first_row + c, first_column + d]`, or with `c` and `d` swapped in the
-/// matrix if it is transposed.
+/// A dot with encoded weights: `output[row, c] = Σ input[row, d] · matrix[first_row + c, first_column +
+/// d]`. If the matrix is transposed, `c` and `d` swap places in it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct DotEncoded {
-    /// Each row's `[depth]` adjacent numbers: in f32, or in bf16 unless the matrix is transposed. If it has the
-    /// matrix's own format, it is what [`super::Statement::RoundToInt8`] wrote, and the dot is over whole rows.
+    /// The `[depth]` adjacent inputs of each row. They are f32, or may be bf16 if the matrix is not transposed. An
+    /// input with the matrix's own format is the int8 that [`super::Statement::RoundToInt8`] wrote, and then the dot
+    /// covers whole rows of the matrix.
     pub(crate) input: Strided,
     /// The whole matrix, from its very first row.
     pub(crate) matrix: Encoded,
     pub(crate) first_row: Index,
     pub(crate) first_column: Index,
     pub(crate) is_transposed: bool,
-    /// Each row's `[columns]` adjacent results, in f32.
+    /// The `[columns]` adjacent results of each row, in f32.
     pub(crate) output: Strided,
     pub(crate) rows: Index,
 }

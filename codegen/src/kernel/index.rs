@@ -1,4 +1,4 @@
-//! Signed 64-bit arithmetic for addresses and loop bounds.
+//! The kernel IR's index expressions: signed 64-bit arithmetic for addresses and loop bounds.
 
 use std::ops::{Add, Div, Mul, Rem, Sub};
 
@@ -23,17 +23,17 @@ pub(crate) enum Index {
     Binary(Operator, Box<[Index; 2]>),
 }
 
-/// What a work item is told about itself.
+/// A coordinate of the current work item, which the runtime supplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Item {
     FirstRow,
-    /// The number of rows in the block: at least one.
+    /// The number of rows in the block, which is at least one.
     Rows,
     Group,
     Tile,
 }
 
-/// Division, remainder and minimum take their operands as unsigned.
+/// An operation on two indices. Division, remainder and minimum take their operands as unsigned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Operator {
     Add,
@@ -70,7 +70,7 @@ impl Index {
         self.trailing_zeros() >= factor.trailing_zeros()
     }
 
-    /// The quotient, if the index is plainly a multiple of `divisor`.
+    /// The quotient by `divisor`, if the form of the expression shows that it divides exactly.
     pub(crate) fn divided_exactly(&self, divisor: usize) -> Option<Self> {
         match self {
             Self::Constant(constant) if constant.is_multiple_of(divisor) => Some((constant / divisor).into()),
@@ -82,6 +82,7 @@ impl Index {
         }
     }
 
+    /// A lower bound on the trailing zero bits of the index's value.
     fn trailing_zeros(&self) -> u32 {
         match self {
             Self::Constant(constant) => constant.trailing_zeros(),

@@ -18,7 +18,7 @@ pub(crate) use composite::{Attention, Composite, Entries, EntrySet, Search, Whol
 pub(crate) use dsc_abi::executable::Field;
 pub(crate) use encoded::{DotEncoded, Encoded};
 pub(crate) use index::{Index, Item, Operator, Var};
-pub(crate) use window::{Address, Axis, Memory, Window, merged_axes};
+pub(crate) use window::{Address, Axis, Memory, Window, dense_strides, merged_axes};
 
 use dsc_ir::{Format, Map, Products, Real, Reduction, TokenDim, entity};
 use dsc_passes::Switches;
@@ -38,12 +38,12 @@ entity!(
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kernel {
     pub name: String,
-    /// What each of the routine's parameters holds.
+    /// The name and the description of each of the routine's parameters.
     pub params: Vec<Label>,
     pub routine: Routine,
 }
 
-/// What a parameter of a kernel holds.
+/// The name and the description of a kernel's parameter, which make generated code readable.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Label {
     /// An identifier that no other parameter of the kernel has, and no variable of generated code.
@@ -58,9 +58,10 @@ pub struct Routine {
     pub(crate) params: Vec<Param>,
     pub(crate) stages: Vec<Stage>,
     pub(crate) tiles: Vec<TileType>,
-    /// How many [`Var`]s it names.
+    /// The number of [`Var`]s that the statements use.
     pub(crate) vars: usize,
-    /// Fills the stages that are the same for all tiles of a block. A worker that stays in one block runs it once.
+    /// The statements that fill the stages which all tiles of a block of rows share. A worker that takes several tiles
+    /// of one block runs them once.
     pub(crate) prologue: Vec<Statement>,
     pub(crate) body: Vec<Statement>,
     /// How many bytes ahead the dots prefetch their weights.
@@ -82,7 +83,7 @@ impl Routine {
         products
     }
 
-    /// How many entries are kept by the search whose `state` this is.
+    /// The number of entries that the search in the stage `state` keeps.
     pub(crate) fn kept_entries(&self, state: StageId) -> usize {
         let Stage::Best { k } = self.stages[state.0] else { unreachable!("not a search") };
         k
@@ -92,15 +93,15 @@ impl Routine {
 /// What a parameter points to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Param {
-    /// This parameter of the fused kernel.
+    /// The fused kernel's input with this index.
     Input(usize),
-    /// The scales of this parameter of the fused kernel, which is an encoded weight.
+    /// The scales of the fused kernel's input with this index, which is an encoded weight.
     Scales(usize),
-    /// This result of the fused kernel.
+    /// The fused kernel's result with this index.
     Output(usize),
-    /// The page numbers of all sequences.
+    /// The page table, which has the KV-cache pages of all sequences.
     Pages,
-    /// An integer for each row of a dimension.
+    /// A table of the step's metadata, with an integer for each row of a token dimension.
     Table(TokenDim, Field),
 }
 
@@ -111,16 +112,16 @@ pub(crate) enum Stage {
         format: Format,
         count: usize,
     },
-    /// The state of an online softmax, laid out as the back end likes.
+    /// The state of an online softmax, in a layout that the back end chooses.
     Softmax {
         queries: usize,
         key_width: usize,
         value_width: usize,
         products: Products,
-        /// One more than the times that [`Statement::AttendNextPart`] may be used on it.
+        /// The most parts that the softmax is summed in. [`Statement::AttendNextPart`] starts each but the first.
         parts: usize,
     },
-    /// The best `k` entries so far, laid out as the back end likes.
+    /// The best `k` entries of a search so far, in a layout that the back end chooses.
     Best {
         k: usize,
     },
@@ -130,7 +131,7 @@ pub(crate) enum Stage {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct TileType {
     pub(crate) shape: Vec<usize>,
-    /// F32, or an integer format.
+    /// The format of the elements, which is f32 or an integer format.
     pub(crate) format: Format,
 }
 
@@ -146,7 +147,7 @@ pub(crate) enum Statement {
         step: usize,
         body: Vec<Statement>,
     },
-    /// `for var in 0..count`, whose turns may run at once. Each turn needs its own copy of the `private` stages.
+    /// `for var in 0..count`, whose iterations may run at once. Each needs its own copy of the `private` stages.
     Parallel {
         var: Var,
         count: Index,
@@ -172,7 +173,7 @@ pub(crate) enum Statement {
         to: Encoded,
     },
     /// Rounds `len` adjacent f32 as [`dsc_ir::Rounding::Int8`] does, for a matmul with weights of the format that `to`
-    /// has. The back end lays them out as it likes, in [`dsc_abi::cpu::int8_block_bytes`] for each block.
+    /// has. The back end chooses their layout within [`dsc_abi::cpu::int8_block_bytes`] for each block.
     RoundToInt8 {
         numbers: Address,
         len: usize,
@@ -212,7 +213,7 @@ pub(crate) enum Statement {
         position: Index,
         scale: Real,
     },
-    /// Adds `count` consecutive positions, at most a page.
+    /// Adds the keys and values of `count` consecutive positions to a softmax. They are at most a page.
     AttendTile {
         state: StageId,
         keys: Strided,
@@ -220,12 +221,12 @@ pub(crate) enum Statement {
         count: Index,
         position: Index,
     },
-    /// Sets the sums so far aside and starts others, to be joined with them at the end.
+    /// Sets the softmax's sums so far aside and starts new ones. All parts are joined at the end.
     AttendNextPart {
         state: StageId,
     },
-    /// Writes `[heads, value_width]` for each row. A window that is one wider gets the logarithm of the denominator
-    /// too.
+    /// Ends a softmax, and writes `[heads, value_width]` for each row. A window that is one wider also gets the
+    /// logarithm of the denominator.
     AttendEnd {
         state: StageId,
         output: Strided,
@@ -234,15 +235,15 @@ pub(crate) enum Statement {
     BestBegin {
         state: StageId,
     },
-    /// Offers the `count` entries from `first` on, which may be none, with their adjacent scores. Entries come in
-    /// ascending order. Ties go to the earlier one, and NaN counts as -∞.
+    /// Offers a search the `count` entries from `first` on, which may be none, with their adjacent scores. Entries come
+    /// in ascending order. Ties go to the earlier one, and NaN counts as -∞.
     BestOffer {
         state: StageId,
         scores: Address,
         count: Index,
         first: Index,
     },
-    /// Writes the best entries in ascending order, and then zeros.
+    /// Ends a search, and writes the indices of the best entries in ascending order, padded with zeros.
     BestEnd {
         state: StageId,
         output: Address,
@@ -260,20 +261,20 @@ pub(crate) enum TileOp {
     Reduce(Reduction, usize, Tile),
 }
 
-/// `output[row, c] = Σ input[row, d] · weights[c, d]`. One axis of the weights has adjacent numbers.
+/// A dot with plain weights: `output[row, c] = Σ input[row, d] · weights[c, d]`. The weights are adjacent in memory
+/// along one of their axes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Dot {
-    /// Each row's `[depth]` adjacent numbers: in f32, or in bf16 if the weights are too and are adjacent along the
-    /// reduction dimension.
+    /// The `[depth]` adjacent inputs of each row. They are f32, or may be bf16 if the weights are too.
     pub(crate) input: Strided,
     /// The weights, as `[columns, depth]`.
     pub(crate) weights: Window,
-    /// Each row's `[columns]` adjacent results, in f32.
+    /// The `[columns]` adjacent results of each row, in f32.
     pub(crate) output: Strided,
     pub(crate) rows: Index,
 }
 
-/// A window for each of a run-time number of rows.
+/// Evenly spaced windows, one for each row. The number of rows is known only at run time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Strided {
     pub(crate) first: Window,

@@ -1,4 +1,4 @@
-//! The kernel IR as text.
+//! Prints the kernel IR as text, for `--emit kernel`. Nothing parses it back.
 
 use std::fmt::{self, Display, Formatter};
 

@@ -4,12 +4,12 @@ use dsc_ir::{Format, View};
 
 use super::{Index, StageId};
 
-/// What an address counts from.
+/// The base from which an address counts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Memory {
     Param(usize),
     Stage(StageId),
-    /// This entry of the table of addresses that a parameter points to.
+    /// One matrix of a stack. The parameter points to a table of addresses, and the index picks one.
     Stacked(usize, Box<Index>),
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Window {
 }
 
 impl Address {
-    /// The integer that lies here.
+    /// An index that loads the integer at this address.
     pub(crate) fn read(self) -> Index {
         Index::Read(Box::new(self))
     }
@@ -41,7 +41,7 @@ impl Address {
 impl Window {
     /// A window in row-major order from the start of `memory`.
     pub(crate) fn dense(memory: Memory, format: Format, shape: &[usize]) -> Self {
-        let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect();
+        let strides = dense_strides(shape);
         Self { address: Address { memory, format, offset: Index::ZERO }, shape: shape.to_vec(), strides }
     }
 
@@ -50,6 +50,7 @@ impl Window {
         self.strides[axis] == 1 || self.shape[axis] == 1
     }
 
+    /// The same window, moved by so many `numbers`.
     pub(crate) fn shifted(&self, numbers: Index) -> Self {
         let mut shifted = self.clone();
         shifted.address.offset = self.address.offset.clone() + numbers;
@@ -62,7 +63,7 @@ impl Window {
         slice
     }
 
-    /// One entry of the first axis.
+    /// The window at one index of the first axis, without that axis.
     pub(crate) fn at(&self, index: impl Into<Index>) -> Self {
         let mut entry = self.shifted(index.into() * self.strides[0]);
         entry.shape.remove(0);
@@ -105,13 +106,19 @@ impl Window {
     }
 }
 
+/// The strides of a tensor of this `shape` in row-major order.
+pub(crate) fn dense_strides(shape: &[usize]) -> Vec<usize> {
+    (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect()
+}
+
 /// An axis of a loop nest: its length, and each window's stride along it.
 pub(crate) struct Axis {
     pub(crate) len: usize,
     pub(crate) strides: Vec<usize>,
 }
 
-/// The axes of windows of one shape, less those of length one, and joined wherever all windows allow.
+/// The fewest axes that traverse `windows`, which have one shape. Axes of length one are dropped, and neighbours are
+/// merged wherever the strides of all windows allow.
 pub(crate) fn merged_axes(windows: &[&Window]) -> Vec<Axis> {
     let mut axes: Vec<Axis> = Vec::new();
     for (index, &len) in windows[0].shape.iter().enumerate().filter(|(_, len)| **len > 1) {

@@ -9,7 +9,7 @@ use dsc_ir::{Attend, Format, TokenDim, Value};
 use super::{Lowered, Lowering};
 use crate::kernel::{Attention, EntrySet, Field, Index, Item, Stage, StageId, Statement, Strided, Whole};
 
-/// One softmax: the queries that share their keys, and the pages that they see.
+/// The work of one softmax: some queries that share their keys, and the pages of the KV cache that they attend to.
 #[derive(Clone)]
 struct Pass {
     queries: Strided,
@@ -18,7 +18,7 @@ struct Pass {
     group: Index,
     first_page: Index,
     page_step: usize,
-    /// For MLA that is not absorbed: the head whose projections turn cached rows into keys and values.
+    /// The head whose projections turn cached latents into keys and values, if this is MLA that is not absorbed.
     projected: Option<Index>,
 }
 
@@ -71,15 +71,16 @@ impl Lowering<'_> {
         })
     }
 
+    /// Describes the softmax of `pass` as one operation, for a back end that streams its entries.
     fn whole_softmax(&mut self, hero: Value, options: Attend, pass: &Pass) -> Lowered<Whole> {
-        let (operands, [position, end]) = (&self.function[hero].operands, self.horizon(hero));
+        let (operands, [position, end]) = (&self.function[hero].operands, self.causal_range(hero));
         let round = pass.page_step * PAGE_POSITIONS;
         let (rest, skipped) = (end.clone() % round, pass.first_page.clone() * PAGE_POSITIONS);
         let count = end / round * PAGE_POSITIONS + (rest.clone() - rest.min(skipped)).min(PAGE_POSITIONS);
 
         let page_of = |nth: Index| nth / PAGE_POSITIONS * pass.page_step + pass.first_page.clone();
         let mut cached = |cache| {
-            self.numbered(|this, nth| {
+            self.entries_by_index(|this, nth| {
                 let page = this.find_page(hero, page_of(nth.clone()));
                 Ok(this.page_entries(cache, page)?.row(nth % PAGE_POSITIONS).at(pass.group.clone()))
             })
@@ -100,6 +101,7 @@ impl Lowering<'_> {
         })))
     }
 
+    /// Emits the softmax of `pass` as a loop over pages.
     fn softmax(&mut self, hero: Value, options: Attend, pass: Pass) -> Lowered<()> {
         let (heads, key_width) = (pass.queries.first.shape[0], pass.queries.first.shape[1]);
         let queries = self.fused.schedule.rows_per_block * heads;
@@ -107,7 +109,7 @@ impl Lowering<'_> {
             (options, options.joined.map_or(1, |split| split.parts));
         let state = self.out.stage(Stage::Softmax { queries, key_width, value_width, products, parts });
 
-        let [position, end] = self.horizon(hero);
+        let [position, end] = self.causal_range(hero);
         let (queries, rows) = (pass.queries.clone(), Item::Rows.into());
         self.out.push(Statement::AttendBegin { state, queries, rows, position, scale });
 
@@ -128,7 +130,7 @@ impl Lowering<'_> {
     }
 
     /// The position of the block's first query, and the end of the positions that its last one sees.
-    fn horizon(&mut self, hero: Value) -> [Index; 2] {
+    fn causal_range(&mut self, hero: Value) -> [Index; 2] {
         if self.is_cached(hero) {
             let position = self.position(Item::FirstRow.into());
             [position.clone(), position + Item::Rows]
@@ -158,7 +160,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// Adds the pages of `pass` to a softmax, up to the position `end`.
+    /// Adds the pages of `pass` to the softmax in `state`, up to the position `end`.
     fn pages(&mut self, hero: Value, state: StageId, pass: &Pass, end: &Index) -> Lowered<()> {
         let operands = &self.function[hero].operands;
         let pages = (end.clone() + (PAGE_POSITIONS - 1)) / PAGE_POSITIONS;
@@ -208,6 +210,7 @@ impl Lowering<'_> {
         Ok((keys, values))
     }
 
+    /// The first `count` of `rows` as f32. They are copied to a stage unless they are f32 already.
     fn widened(&mut self, rows: &Strided, count: &Index) -> Lowered<Strided> {
         if rows.first.address.format == Format::F32 {
             return Ok(rows.clone());

@@ -1,4 +1,4 @@
-//! Where a KV cache's entries lie, and how they are written and read.
+//! Lowers the reads and writes of a KV cache, and decides where its entries lie.
 //!
 //! An entry of a paged cache lies in the page of the position that wrote it. Within a page, each group's entries are
 //! adjacent, as attention reads them.
@@ -12,9 +12,9 @@ use super::row::Row;
 use super::{Lowered, Lowering};
 use crate::kernel::{Encoded, Entries, Field, Index, Param, Statement, Strided, Window};
 
-/// The memory of a cache of this type.
-pub(crate) fn pool(ty: &Type, max_rows: usize) -> Cache {
-    match keep(ty) {
+/// The layout in memory of a KV cache of this type, for steps of up to `max_rows` tokens.
+pub(crate) fn cache_layout(ty: &Type, max_rows: usize) -> Cache {
+    match retention(ty) {
         Retention::Every(run) => Cache::Paged { page_bytes: PAGE_POSITIONS.div_ceil(run) * ty.bytes() },
         // A step writes all its rows before the first of them reads its window.
         Retention::Last(window) => Cache::Ring { entry_bytes: ty.bytes(), positions: window - 1 + max_rows, window },
@@ -24,7 +24,7 @@ pub(crate) fn pool(ty: &Type, max_rows: usize) -> Cache {
     }
 }
 
-fn keep(ty: &Type) -> Retention {
+fn retention(ty: &Type) -> Retention {
     ty.keep().expect("shape rules require a cache here")
 }
 
@@ -52,13 +52,15 @@ impl Lowering<'_> {
             this.out.push(Statement::Pack { numbers: numbers.address, to });
             Ok(())
         };
-        let Retention::Every(run @ 2..) = keep(&inst.ty) else { return store(self, row) };
-        // What is computed in the branch is not at hand after it.
+        let Retention::Every(run @ 2..) = retention(&inst.ty) else { return store(self, row) };
+        // Values that are computed in the branch are not available after it, so it gets a copy of the row.
         let then = self.nested(|this| store(this, &mut row.clone()))?;
         self.out.push(Statement::IfLess { left: (run - 2).into(), right: position % run, then, otherwise: Vec::new() });
         Ok(())
     }
 
+    /// Copies the entries of the last `shape[0]` positions out of a ring, with zeros for those before the sequence's
+    /// start.
     pub(super) fn recall(&mut self, row: &Row, value: Value, shape: &[usize]) -> Lowered<Window> {
         let (inst, place) = (&self.function[value], self.place(value));
         let (recalled, position) = (self.out.window(inst.ty.format, shape), self.position(row.absolute()));
@@ -79,11 +81,12 @@ impl Lowering<'_> {
         Ok(recalled)
     }
 
+    /// The entries of `cache` that `row` sees under `mask`.
     pub(super) fn seen(&mut self, cache: Value, row: Index, mask: Mask) -> Seen {
         let field = if mask == Mask::Block { Field::LastPosition } else { Field::Position };
         let position = self.table(self.fused.rows.dim, field, row.clone()).read();
         let position = self.out.bind(position);
-        let count = self.out.bind(match keep(&self.function[cache].ty) {
+        let count = self.out.bind(match retention(&self.function[cache].ty) {
             Retention::Every(run) => (position.clone() + 1) / run,
             Retention::Last(window) => (position.clone() + 1).min(window),
             Retention::Handover(_) => 1.into(),
@@ -91,7 +94,8 @@ impl Lowering<'_> {
         Seen { cache, row, position, count }
     }
 
-    /// Fills `count` rows of `to` with f32. `nth` says which of the entries, oldest first, goes in each.
+    /// Decodes `count` entries to rows of f32 in `to`. For each row, `nth` gives the index of its entry among those
+    /// that are `seen`, oldest first.
     pub(super) fn fetch(
         &mut self,
         seen: &Seen,
@@ -115,15 +119,19 @@ impl Lowering<'_> {
 
     /// The `nth` of the entries that a row sees, oldest first.
     pub(super) fn seen_entry(&mut self, seen: &Seen, nth: Index) -> Lowered<Window> {
-        let position = self.out.bind(match keep(&self.function[seen.cache].ty) {
+        let position = self.out.bind(match retention(&self.function[seen.cache].ty) {
             Retention::Every(run) => nth * run + (run - 1),
             Retention::Last(_) | Retention::Handover(_) => nth + seen.position.clone() + 1 - seen.count.clone(),
         });
         Ok(self.entry(seen.cache, seen.row.clone(), position)?.at(0))
     }
 
-    /// The entries that `locate` finds by their numbers.
-    pub(super) fn numbered(&mut self, locate: impl FnOnce(&mut Self, Index) -> Lowered<Window>) -> Lowered<Entries> {
+    /// Records the statements that `locate` emits to find an entry by its index, so that a back end can run them for
+    /// any entry.
+    pub(super) fn entries_by_index(
+        &mut self,
+        locate: impl FnOnce(&mut Self, Index) -> Lowered<Window>,
+    ) -> Lowered<Entries> {
         let (nth, outer) = (self.out.var(), self.out.swap(Vec::new()));
         let Window { address, shape, .. } = locate(self, nth.into())?;
         Ok(Entries { nth, steps: self.out.swap(outer), address, len: shape[0] })
@@ -141,11 +149,11 @@ impl Lowering<'_> {
         self.out.bind(page)
     }
 
-    /// A `[groups, width]` window for each entry of one page, or of one sequence's ring. For an encoded entry, only the
-    /// address counts.
+    /// A `[groups, width]` window for each entry of one page, or of one sequence's ring. If the entries are encoded,
+    /// only the window's address has a meaning.
     pub(super) fn entries(&mut self, cache: Value, page_or_slot: Index) -> Lowered<Strided> {
         let (ty, mut first) = (&self.function[cache].ty, self.memory(cache)?.first);
-        let len = match pool(ty, self.max_rows) {
+        let len = match cache_layout(ty, self.max_rows) {
             Cache::Paged { page_bytes } => page_bytes,
             Cache::Ring { entry_bytes, positions, .. } => entry_bytes * positions,
         } / ty.format.bytes();
@@ -159,7 +167,7 @@ impl Lowering<'_> {
     /// The entry that the sequence of `row` writes at `position`.
     fn entry(&mut self, cache: Value, row: Index, position: Index) -> Lowered<Window> {
         let ty = &self.function[cache].ty;
-        let (stretch, nth) = match (keep(ty), pool(ty, self.max_rows)) {
+        let (stretch, nth) = match (retention(ty), cache_layout(ty, self.max_rows)) {
             (Retention::Every(run), _) => {
                 (self.page(row, position.clone() / PAGE_POSITIONS), position % PAGE_POSITIONS / run)
             }

@@ -1,4 +1,4 @@
-//! Appends statements, and numbers the things that they name.
+//! The builder of the kernel IR, which appends statements and numbers the variables, tiles, stages and parameters.
 
 use dsc_ir::{Format, Map, Real, Reduction, intern};
 
@@ -7,8 +7,8 @@ use crate::kernel::{
 };
 
 const CACHE_LINE: usize = 64;
-/// The stride whose multiples are avoided between rows, as such rows compete for the same few lines of a processor's
-/// cache.
+/// A stride between rows that is a multiple of this is avoided, since such rows compete for the same few sets of a
+/// processor's cache.
 const ALIASING_STRIDE: usize = 1024;
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Emitter {
         Memory::Param(intern(&mut self.routine.params, param))
     }
 
-    /// Which parameter of the fused kernel this one stands for.
+    /// The index of the fused kernel's input that the routine's parameter `param` stands for.
     pub(super) fn input_of(&self, param: usize) -> usize {
         let Param::Input(index) = self.routine.params[param] else { unreachable!("only inputs are asked about") };
         index
@@ -74,7 +74,7 @@ impl Emitter {
         Window::dense(Memory::Stage(stage), format, shape)
     }
 
-    /// A new stage for a tensor in each of `rows` rows.
+    /// A new stage with a tensor of `shape` for each of `rows` rows.
     pub(super) fn rows(&mut self, rows: usize, format: Format, shape: &[usize]) -> Strided {
         let bytes = (shape.iter().product::<usize>() * format.bytes()).next_multiple_of(CACHE_LINE);
         let row_stride = (bytes + if bytes.is_multiple_of(ALIASING_STRIDE) { CACHE_LINE } else { 0 }) / format.bytes();
@@ -107,7 +107,7 @@ impl Emitter {
         self.define(TileOp::Splat(Real::new(number)), shape, Format::F32)
     }
 
-    /// Combines all numbers of a list, and stores the result.
+    /// Reduces the one-dimensional tile `list` to a number, and stores that.
     pub(super) fn reduce_to(&mut self, to: Window, reduction: Reduction, list: Tile) {
         let total = self.define(TileOp::Reduce(reduction, 0, list), &[], Format::F32);
         self.push(Statement::Store(to, total));

@@ -1,4 +1,5 @@
-//! Stages the operands of heroes, and has each hero leave its result in a stage.
+//! Lowers a kernel's heroes, which are its matmuls, attentions and selections. Their operands are first put in stages,
+//! and each leaves its result in one.
 
 use dsc_abi::cpu::int8_block_bytes;
 use dsc_abi::encoding::INT8_BLOCK;
@@ -76,6 +77,7 @@ impl Lowering<'_> {
         self.function.insts().filter(|(_, inst)| dsc_passes::is_hero(&inst.op)).map(|(value, _)| value).collect()
     }
 
+    /// The operands of `hero` that have rows, each as the hero wants it staged.
     fn row_operands(&mut self, hero: Value) -> Lowered<Vec<Wanted>> {
         let (inst, places) = (&self.function[hero], self.operand_places(hero));
         let format_of = |value: Value| self.function[value].ty.format;
@@ -101,7 +103,8 @@ impl Lowering<'_> {
         Ok(wanted)
     }
 
-    /// Finds or makes room for an operand. What still has to be computed is added to `to_fill`.
+    /// Finds an operand in memory, or makes a stage for it. A new stage is added to `to_fill`, for the caller to
+    /// compute.
     fn stage(&mut self, wanted: Wanted, to_fill: &mut Vec<(Value, Place, Strided)>) -> Lowered<Strided> {
         if let Some(staged) = self.staged.get(&wanted) {
             return Ok(staged.clone());
@@ -131,7 +134,7 @@ impl Lowering<'_> {
         Ok(staged)
     }
 
-    /// The block's rows of `value`, if they lie in a parameter.
+    /// The block's rows of `value`, if they can be read where they lie in a parameter.
     fn in_place(&mut self, value: Value, place: Place) -> Lowered<Option<Strided>> {
         let (inst, own) = (&self.function[value], self.place(value));
         let rows = match &inst.op {

@@ -1,10 +1,11 @@
-//! Says what each parameter of a routine holds.
+//! Names and describes the parameters of a routine, so that generated code can be read.
 
 use dsc_ir::Value;
 
 use crate::kernel::{Field, Label, Param};
 
-/// A name ends with the parameter's number, which keeps it apart from all others in generated code.
+/// The label of each of `params`. A name ends with the parameter's number, which keeps it apart from all others in
+/// generated code.
 pub(super) fn of(fused: &dsc_passes::Kernel, params: &[Param]) -> Vec<Label> {
     let (ty, inputs) = (|value: Value| fused.body[value].ty.to_string(), fused.body.params());
     let label = |(number, param): (usize, &Param)| {

@@ -8,6 +8,7 @@ use super::{Lowered, Lowering};
 use crate::kernel::{Field, Index, Statement, Strided, Window};
 
 impl Lowering<'_> {
+    /// Looks up rows of a table. An index that is out of range gets the last row.
     pub(super) fn gather(&mut self, value: Value, mut indices: Window) -> Lowered<Window> {
         let inst = &self.function[value];
         let table = self.memory(inst.operands[0])?.first;
@@ -37,6 +38,7 @@ impl Lowering<'_> {
         Ok(gathered.reshape(&inst.ty.shape).expect("it is dense"))
     }
 
+    /// Collects rows of the same sequence by their `indices`. An index that is out of range gets zeros.
     pub(super) fn gather_rows(&mut self, row: &Row, value: Value, indices: &Window) -> Lowered<Window> {
         let inst = &self.function[value];
         let (source, gathered) = (self.memory(inst.operands[0])?, self.out.window(Format::F32, &inst.ty.shape));
@@ -90,7 +92,7 @@ impl Lowering<'_> {
         Ok(taken)
     }
 
-    /// Loops over all axes but the last, on which the windows agree.
+    /// Calls `body` with each vector along the last axis of `windows`, which agree in all their other axes.
     pub(super) fn for_each_list<const N: usize>(
         &mut self,
         windows: &[Window; N],
@@ -104,6 +106,7 @@ impl Lowering<'_> {
         }
     }
 
+    /// Copies `row` from whichever operand has it: that of long sequences, or that of short ones.
     pub(super) fn merge(&mut self, row: &Row, value: Value, shape: &[usize]) -> Lowered<Window> {
         let (merged, place) = (self.out.window(Format::F32, shape), self.place(value));
         let operands = &self.function[value].operands;
@@ -122,6 +125,7 @@ impl Lowering<'_> {
         Ok(merged)
     }
 
+    /// Gathers the results of a row's chosen experts from the rows that were sorted by expert.
     pub(super) fn collect(&mut self, row: &Row, value: Value, shape: &[usize]) -> Lowered<Window> {
         let inst = &self.function[value];
         let collected = self.out.window(inst.ty.format.widened(), shape);
@@ -135,7 +139,7 @@ impl Lowering<'_> {
         Ok(collected)
     }
 
-    /// Entry `index` of a sort's permutation (`column` 0) or of its inverse (1).
+    /// Reads the entry `index` of a sort's permutation if `column` is 0, or of its inverse if it is 1.
     pub(super) fn permutation(&mut self, groups: Value, index: Index, column: usize) -> Lowered<Index> {
         let sort = self.memory(groups)?.first;
         let entry = sort.shifted(index * 2 + (sort.shape[1] + 1 + column)).address.read();

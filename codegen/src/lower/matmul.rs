@@ -42,7 +42,8 @@ impl Lowering<'_> {
         })
     }
 
-    /// A dot with the current tile of one matrix of a stack, or zeros if another rank holds that.
+    /// Emits a dot with the current tile of one matrix of a stack. The result is zeros if this rank or side lacks that
+    /// matrix.
     pub(super) fn dot_stacked(
         &mut self,
         input: &Strided,
@@ -112,7 +113,7 @@ impl Lowering<'_> {
     }
 }
 
-/// Whether the last two axes of `window` have these strides, as far as they move at all.
+/// Whether the last two axes of `window` have these strides. An axis of length one may have any.
 fn steps_by(window: &Window, strides: [usize; 2]) -> bool {
     (window.shape.len() - 2..)
         .zip(strides)

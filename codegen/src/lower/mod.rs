@@ -1,8 +1,11 @@
 //! Lowers a fused kernel to the kernel IR.
 //!
-//! Every kernel has the same frame. The prologue stages the whole rows that heroes read. For a tile, each hero then
-//! leaves its result in a stage, and a last loop over the rows computes the rest and stores it. A row kernel is that
-//! last loop alone.
+//! Every kernel has the same three steps. The prologue stages the whole rows that its heroes (matmuls, attentions and
+//! selections) read. For each tile, every hero then leaves its result in a stage. A last loop over the rows, the
+//! epilogue, computes the rest and stores it. A row kernel is that last loop alone.
+//!
+//! A tiled kernel's results divide into **units**, such as columns or heads, and a tile has some of them. A value's
+//! [`Place`] says whether a work item has all of it or only the tile's part.
 
 mod attend;
 mod cache;
@@ -25,7 +28,7 @@ use crate::kernel::{
     Address, Composite, Encoded, Field, Index, Item, Kernel, Memory, Param, Routine, StageId, Statement, Strided,
     Whole, Window,
 };
-pub(crate) use cache::pool;
+pub(crate) use cache::cache_layout;
 use emit::Emitter;
 use row::Row;
 
@@ -41,7 +44,7 @@ pub fn lower(fused: &dsc_passes::Kernel, max_rows: usize) -> Result<Kernel, Erro
         places: fused.places.clone(),
         max_rows,
         out: Emitter::default(),
-        part: Part { first: Index::ZERO, count: fused.schedule.units },
+        tile_units: TileUnits { first: Index::ZERO, count: fused.schedule.units },
         staged: BTreeMap::new(),
         hero_results: BTreeMap::new(),
     };
@@ -55,6 +58,7 @@ pub fn lower(fused: &dsc_passes::Kernel, max_rows: usize) -> Result<Kernel, Erro
     }
 }
 
+/// The state of lowering one fused kernel. Each submodule adds the methods for its operations.
 struct Lowering<'k> {
     fused: &'k dsc_passes::Kernel,
     /// The kernel's body, or that of the loop in it that is being lowered.
@@ -62,20 +66,21 @@ struct Lowering<'k> {
     places: Vec<Place>,
     max_rows: usize,
     out: Emitter,
-    part: Part,
+    tile_units: TileUnits,
     /// The heroes' operands that are ready, for the block's rows.
     staged: BTreeMap<(Value, Place, Format), Strided>,
     /// The heroes' results, for the block's rows and the current tile.
     hero_results: BTreeMap<Value, Strided>,
 }
 
-/// The units of the current tile.
-struct Part {
+/// The range of units that the current tile covers.
+struct TileUnits {
     first: Index,
     count: usize,
 }
 
 impl Lowering<'_> {
+    /// Lowers the kernel to its prologue and its body.
     fn sections(&mut self) -> Lowered<(Vec<Statement>, Vec<Statement>)> {
         let prologue = self.nested(|this| this.stage_operands(|place| place == Place::Whole))?;
 
@@ -90,8 +95,9 @@ impl Lowering<'_> {
         Ok((prologue, vec![Statement::IfLess { left, right, then: whole_tiles, otherwise: last_tile }]))
     }
 
+    /// Emits the work of a tile that has `count` units.
     fn tile(&mut self, count: usize) -> Lowered<()> {
-        self.part = Part { first: Index::from(Item::Tile) * self.fused.schedule.units_per_tile, count };
+        self.tile_units = TileUnits { first: Index::from(Item::Tile) * self.fused.schedule.units_per_tile, count };
         self.staged.retain(|&(_, place, _), _| place == Place::Whole);
         self.stage_operands(|place| place != Place::Whole)?;
         self.heroes()?;
@@ -146,10 +152,10 @@ impl Lowering<'_> {
     /// Where the current tile starts on an axis of this length, and how much of it the tile has.
     fn span(&self, len: usize) -> (Index, usize) {
         let per_unit = len / self.fused.schedule.units;
-        (self.part.first.clone() * per_unit, self.part.count * per_unit)
+        (self.tile_units.first.clone() * per_unit, self.tile_units.count * per_unit)
     }
 
-    /// The shape of what is at hand of `value` at `place`.
+    /// The shape of the part of `value` that a work item has at `place`.
     fn shape(&self, value: Value, place: Place) -> Vec<usize> {
         let mut shape = self.function[value].ty.shape.clone();
         if let Some(axis) = place.axis() {
@@ -158,7 +164,7 @@ impl Lowering<'_> {
         shape
     }
 
-    /// The part of a whole window that is at hand at `place`.
+    /// The part of the window `whole` that a work item has at `place`.
     fn narrow(&self, whole: &Window, place: Place) -> Window {
         let Some(axis) = place.axis() else { return whole.clone() };
         let (start, len) = self.span(whole.shape[axis]);
@@ -206,6 +212,7 @@ impl Lowering<'_> {
         Encoded::matrix(format, [window.address.memory.clone(), scales], shape[shape.len() - 1])
     }
 
+    /// The address of the `field` of `row` in the step's metadata.
     fn table(&mut self, dim: TokenDim, field: Field, row: Index) -> Address {
         self.out.address(Param::Table(dim, field), row)
     }
@@ -217,8 +224,7 @@ impl Lowering<'_> {
         Ok(self.out.swap(outer))
     }
 
-    /// Emits a [`Composite`] of the statements that `parts` emits and of what they are as a `whole`. A work item runs
-    /// it `times` times.
+    /// Emits a [`Composite`], whose two forms come from `parts` and `whole`. A work item runs it `times` times.
     fn composite(
         &mut self,
         times: usize,
@@ -254,7 +260,7 @@ impl Lowering<'_> {
         self.in_parallel(Item::Rows.into(), |this, index| body(this, &mut Row::new(index)))
     }
 
-    /// A loop whose turns are independent, and hold no hero.
+    /// Emits a loop whose iterations are independent. `body` may not emit a hero.
     fn in_parallel(&mut self, count: Index, body: impl FnOnce(&mut Self, Index) -> Lowered<()>) -> Lowered<()> {
         let (var, shared) = (self.out.var(), self.out.stage_count());
         let body = self.nested(|this| body(this, var.into()))?;

@@ -1,4 +1,4 @@
-//! Lowers the operations that work on one row.
+//! Lowers the operations that work on one row at a time, which are all but the heroes.
 
 use std::collections::BTreeMap;
 use std::mem::replace;
@@ -9,7 +9,7 @@ use dsc_passes::Place;
 use super::{Lowered, Lowering};
 use crate::kernel::{Encoded, Field, Index, Item, Statement, Tile, TileOp, Window};
 
-/// One turn of a loop over the block's rows.
+/// One iteration of a loop over the block's rows, with the values that have been lowered in it so far.
 #[derive(Clone)]
 pub(super) struct Row {
     /// The row's index, counted from the block's first row.
@@ -17,7 +17,8 @@ pub(super) struct Row {
     held: BTreeMap<Value, Held>,
 }
 
-/// How a value is at hand. Windows and splats become tiles only when they must, as views of them are free.
+/// The form in which a lowered value is available. Windows and splats become tiles only when they must, as views of
+/// them are free.
 #[derive(Clone)]
 enum Held {
     Window(Window),
@@ -30,13 +31,15 @@ impl Row {
         Self { index, held: BTreeMap::new() }
     }
 
+    /// The row's index among all rows of the step.
     pub(super) fn absolute(&self) -> Index {
         Index::from(Item::FirstRow) + self.index.clone()
     }
 }
 
 impl<'k> Lowering<'k> {
-    /// Writes what is at hand of `value` at `place` to `to`. Joins and reshapes go straight there.
+    /// Writes `value` at `place` to `to`. The operands of a concatenation or a reshape are written there directly, with
+    /// no copy.
     pub(super) fn store(&mut self, row: &mut Row, value: Value, place: Place, to: &Window) -> Lowered<()> {
         let inst = &self.function[value];
         if self.place(value) == place && !row.held.contains_key(&value) {
@@ -64,7 +67,7 @@ impl<'k> Lowering<'k> {
         Ok(())
     }
 
-    /// Like [`Self::store`], for a rounding to int8 that a matmul reads.
+    /// Rounds the operand of `value` to int8, and writes it to `to` for a matmul to read.
     pub(super) fn store_int8(&mut self, row: &mut Row, value: Value, place: Place, to: &Window) -> Lowered<()> {
         let numbers = self.window_of(row, self.function[value].operands[0], place)?;
         let numbers = self.adjacent_f32(numbers);
@@ -95,7 +98,7 @@ impl<'k> Lowering<'k> {
         Ok(window)
     }
 
-    /// `value` at `place`, which is where it is computed or else a tile's part of that.
+    /// Lowers `value` unless `row` has it already. `place` is where it is computed, or else a tile's part of that.
     fn get(&mut self, row: &mut Row, value: Value, place: Place) -> Lowered<Held> {
         let own = self.place(value);
         let held = match row.held.get(&value) {
@@ -203,12 +206,13 @@ impl<'k> Lowering<'k> {
         self.out.spill(tile)
     }
 
-    /// `window`, or a copy of it unless its last axis has the adjacent f32 that primitives read.
+    /// Returns `window` if its last axis has the adjacent f32 that primitives read, and otherwise such a copy of it.
     pub(super) fn adjacent_f32(&mut self, window: Window) -> Window {
         let suits = window.address.format == Format::F32 && window.is_adjacent(window.shape.len() - 1);
         if suits { window } else { self.dense_copy(&window) }
     }
 
+    /// Rounds `tile` to a block-float format, by encoding it and decoding it again.
     fn quantize(&mut self, tile: Tile, format: BlockFloat) -> Lowered<Window> {
         let numbers = self.out.spill(tile);
         let len = numbers.shape[numbers.shape.len() - 1];
@@ -227,10 +231,10 @@ impl<'k> Lowering<'k> {
         let outer =
             (replace(&mut self.function, body), replace(&mut self.places, vec![Place::Row; body.insts().len()]));
         self.for_each(*times, |this, _| {
-            let mut turn = Row::new(Index::ZERO);
-            turn.held.insert(body.params()[0], Held::Window(state.clone()));
-            // The state is read until the last number of the next is known.
-            let next = this.tile_of(&mut turn, body.results[0], Place::Row)?;
+            let mut iteration = Row::new(Index::ZERO);
+            iteration.held.insert(body.params()[0], Held::Window(state.clone()));
+            // The next state is computed from all of the current one, so it cannot be written in place.
+            let next = this.tile_of(&mut iteration, body.results[0], Place::Row)?;
             let next = this.out.spill(next);
             this.out.copy(&state, &next);
             Ok(())
@@ -240,7 +244,7 @@ impl<'k> Lowering<'k> {
     }
 }
 
-/// `view`, for a tile's part whose result has `shape`.
+/// Restates `view` for a tile's part of its operand. `shape` is that of the tile's part of the result.
 pub(super) fn local_view(view: &View, shape: &[usize]) -> View {
     if let View::Reshape(_) = view { View::Reshape(shape.to_vec()) } else { view.clone() }
 }

@@ -5,14 +5,14 @@ use dsc_ir::{Format, Map, Mask, Pool, Reduction, Select, Value};
 
 use super::cache::Seen;
 use super::{Lowered, Lowering};
-use crate::kernel::{self, Index, Item, Stage, StageId, Statement, Strided, Whole, Window};
+use crate::kernel::{Index, Item, Search, Stage, StageId, Statement, Strided, Whole, Window};
 
-/// One row's search.
-struct Search {
+/// The operands and the stages of one row's selection, when it is lowered to loops over tiles.
+struct TiledSearch {
     seen: Seen,
     queries: Window,
     weights: Window,
-    /// The entries that are scored in one turn: whole blocks, if there are blocks.
+    /// The number of entries that are scored in one iteration. If the selection has blocks, those are whole.
     at_once: usize,
     keys: Strided,
     products: Strided,
@@ -20,7 +20,7 @@ struct Search {
     best: StageId,
 }
 
-impl Search {
+impl TiledSearch {
     /// How many blocks of `size` entries come before the newest.
     fn older_blocks(&self, size: usize) -> Index {
         (self.seen.count.clone() - self.seen.count.clone().min(1)) / size
@@ -35,11 +35,11 @@ impl Lowering<'_> {
                 let seen =
                     this.seen(this.function[hero].operands[2], Index::from(Item::FirstRow) + row.clone(), Mask::Causal);
                 let address = |rows: &Strided| rows.row(row.clone()).address;
-                Ok(Whole::Search(Box::new(kernel::Search {
+                Ok(Whole::Search(Box::new(Search {
                     options,
                     queries: staged[0].row(row.clone()),
                     weights: address(&staged[1]),
-                    keys: this.numbered(|this, nth| this.seen_entry(&seen, nth))?,
+                    keys: this.entries_by_index(|this, nth| this.seen_entry(&seen, nth))?,
                     seen: seen.count,
                     listed: staged.get(2).map(address),
                     output: address(output),
@@ -62,7 +62,7 @@ impl Lowering<'_> {
         let size = within.or(picks).map_or(1, |pool| pool.size);
         let at_once = (PAGE_POSITIONS / size).max(1) * size;
         let (queries, output) = (staged[0].row(row.clone()), output.row(row.clone()));
-        let search = Search {
+        let search = TiledSearch {
             seen: self.seen(self.function[hero].operands[2], Index::from(Item::FirstRow) + row.clone(), Mask::Causal),
             weights: staged[1].row(row.clone()),
             at_once,
@@ -97,8 +97,8 @@ impl Lowering<'_> {
         state
     }
 
-    /// Scores `count` entries, which `nth` names.
-    fn score(&mut self, search: &Search, count: Index, nth: impl FnOnce(Index) -> Index) -> Lowered<()> {
+    /// Scores `count` entries into `search.scores`. `nth` gives the index of each.
+    fn score(&mut self, search: &TiledSearch, count: Index, nth: impl FnOnce(Index) -> Index) -> Lowered<()> {
         self.fetch(&search.seen, &search.keys, count.clone(), nth)?;
         self.dot(&search.keys, &search.queries, &search.products, count.clone())?;
         self.in_parallel(count, |this, index| {
@@ -112,12 +112,12 @@ impl Lowering<'_> {
         })
     }
 
-    /// Offers the entries of the older blocks that are `listed`.
-    fn offer_listed(&mut self, search: &Search, Pool { older, size }: Pool, listed: &Window) -> Lowered<()> {
-        let (existing, per_turn) = (self.out.bind(search.older_blocks(size)), search.at_once / size);
+    /// Scores the entries of the older blocks that are `listed`, and offers them to the search.
+    fn offer_listed(&mut self, search: &TiledSearch, Pool { older, size }: Pool, listed: &Window) -> Lowered<()> {
+        let (existing, per_iteration) = (self.out.bind(search.older_blocks(size)), search.at_once / size);
         let total = self.out.bind(existing.clone().min(older));
-        self.for_range((Index::ZERO, total.clone(), per_turn), |this, first| {
-            let blocks = this.out.bind((total - first.clone()).min(per_turn));
+        self.for_range((Index::ZERO, total.clone(), per_iteration), |this, first| {
+            let blocks = this.out.bind((total - first.clone()).min(per_iteration));
             let start = |block: Index| listed.at(first.clone() + block).address.read().min(existing.clone() - 1) * size;
             this.score(search, blocks.clone() * size, |index| start(index.clone() / size) + index % size)?;
             this.for_each(blocks, |this, block| {
@@ -128,8 +128,9 @@ impl Lowering<'_> {
         })
     }
 
-    /// Offers the older ones among the blocks that have just been scored.
-    fn offer_blocks(&mut self, search: &Search, state: StageId, size: usize, first: Index) -> Lowered<()> {
+    /// Offers the blocks that have just been scored to the search for blocks in `state`, each with its best score. The
+    /// newest block is left out.
+    fn offer_blocks(&mut self, search: &TiledSearch, state: StageId, size: usize, first: Index) -> Lowered<()> {
         let maxima = self.out.window(Format::F32, &[search.at_once / size]);
         let count = self.out.bind((search.older_blocks(size) - first.clone()).min(maxima.shape[0]));
         self.in_parallel(count.clone(), |this, block| {

@@ -1,4 +1,5 @@
-//! Lowers attention over sets. Each row has a softmax of its own, to which its entries come by way of a stage.
+//! Lowers sparse attention, over sliding windows and selected entries. Each row has a softmax of its own, and its
+//! entries are decoded into a stage a few dozen at a time.
 
 use dsc_abi::PAGE_POSITIONS;
 use dsc_ir::{Format, Map, Mask, Set, Sets, Value, View};
@@ -8,7 +9,8 @@ use super::cache::Seen;
 use super::{Lowered, Lowering};
 use crate::kernel::{Attention, EntrySet, Index, Item, Stage, Statement, Strided, Whole, Window};
 
-/// The size of the stage for entries: little enough to stay in a core's nearest cache, or in a GPU's shared memory.
+/// The size of the stage for entries. It is small enough to stay in a core's first-level cache, or in a GPU's shared
+/// memory.
 const STAGED_BYTES: usize = 32 << 10;
 const LEAST_STAGED_ENTRIES: usize = 16;
 
@@ -63,7 +65,8 @@ impl Lowering<'_> {
         let entries = self.out.rows(at_once, Format::F32, &[key_width]);
         let state = self.out.stage(Stage::Softmax { queries: heads, key_width, value_width, products, parts: 1 });
 
-        // Entries are numbered from zero in each turn, so a query that stands a page on sees them all.
+        // The entries have been chosen already, so no causal mask may hide any. Their positions count from zero in each
+        // iteration, and the query is put a whole page later.
         let (queries, position) = (staged[0].clone(), PAGE_POSITIONS.into());
         self.out.push(Statement::AttendBegin { state, queries, rows: 1.into(), position, scale });
         for set in self.chosen(hero, mask, row, &staged[1..]) {
@@ -82,7 +85,7 @@ impl Lowering<'_> {
         };
         let partial = self.out.rows(1, Format::F32, &[heads, value_width + 1]);
         self.out.push(Statement::AttendEnd { state, output: partial.clone() });
-        self.drain(&partial.first, &sink, output.first.clone());
+        self.apply_sinks(&partial.first, &sink, output.first.clone());
         Ok(())
     }
 
@@ -96,7 +99,7 @@ impl Lowering<'_> {
     ) -> Lowered<Whole> {
         let mut sets = Vec::new();
         for set in self.chosen(hero, options.mask, row, &staged[1..]) {
-            let keys = self.numbered(|this, nth| this.seen_entry(&set.seen, set.entry(nth)))?;
+            let keys = self.entries_by_index(|this, nth| this.seen_entry(&set.seen, set.entry(nth)))?;
             sets.push(EntrySet { count: set.count, keys, values: None, position: Index::ZERO });
         }
         Ok(Whole::Attention(Box::new(Attention {
@@ -112,6 +115,7 @@ impl Lowering<'_> {
         })))
     }
 
+    /// The entries that `row` attends to in each of the hero's sets.
     fn chosen(&mut self, hero: Value, mask: Mask, row: &Index, selections: &[Strided]) -> Vec<Chosen> {
         let (operands, mut selections) = (&self.function[hero].operands, selections.iter());
         let sets = Sets::among(&self.function.types(operands));
@@ -132,8 +136,9 @@ impl Lowering<'_> {
         Ok(Some(self.narrow(&whole, Place::Tile(0))))
     }
 
-    /// Scales each head's mean by the share of the softmax that its sink leaves, given the logarithm of the rest.
-    fn drain(&mut self, partial: &Window, sink: &Window, output: Window) {
+    /// Applies the attention sinks: each head's result is scaled by the share of the softmax that its sink leaves.
+    /// `partial` has that result, followed by the logarithm of the denominator without the sink.
+    fn apply_sinks(&mut self, partial: &Window, sink: &Window, output: Window) {
         let (out, width) = (&mut self.out, output.shape[1]);
         let log_sums = partial.view(&View::Transpose(0, 1)).expect("a transpose moves nothing").at(width);
         let (sink, log_sums, one) = (out.load(sink), out.load(&log_sums), out.splat(1.0, &log_sums.shape));
@@ -144,7 +149,7 @@ impl Lowering<'_> {
         let shares =
             out.spill(share).view(&View::Broadcast { axis: 1, len: width }).expect("a broadcast moves nothing");
         let (means, shares) = (out.load(&partial.slice(1, 0, width)), out.load(&shares));
-        let drained = out.map(Map::Mul, &[means, shares]);
-        out.push(Statement::Store(output, drained));
+        let scaled = out.map(Map::Mul, &[means, shares]);
+        out.push(Statement::Store(output, scaled));
     }
 }

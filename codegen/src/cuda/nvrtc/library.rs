@@ -1,4 +1,4 @@
-//! NVRTC's functions, and one compilation through them.
+//! Loads NVRTC's functions, and compiles one translation unit with them.
 //!
 //! Functions are looked up in the very file that was chosen. cudarc's own loader would prefer any `libnvrtc.so` on the
 //! system's path, whatever its version, and it panics where a function is missing.
@@ -33,7 +33,7 @@ pub struct Nvrtc {
     _libraries: Vec<Library>,
 }
 
-/// What a compilation is asked for.
+/// The kind of code that a compilation produces.
 #[derive(Clone, Copy)]
 pub(super) enum Output {
     Ptx,
@@ -44,18 +44,19 @@ pub(super) enum Output {
 type Status = c_int;
 type Strings = *const *const c_char;
 
+/// The functions of `nvrtc.h` that dsc calls.
 struct Api {
     create: unsafe extern "C" fn(*mut nvrtcProgram, *const c_char, *const c_char, c_int, Strings, Strings) -> Status,
     compile: unsafe extern "C" fn(nvrtcProgram, c_int, Strings) -> Status,
     destroy: unsafe extern "C" fn(*mut nvrtcProgram) -> Status,
-    log: Product,
-    ptx: Product,
-    cubin: Product,
+    log: Getters,
+    ptx: Getters,
+    cubin: Getters,
 }
 
 /// The pair of functions that fetch one result of a compilation.
 #[derive(Clone, Copy)]
-struct Product {
+struct Getters {
     size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> Status,
     copy: unsafe extern "C" fn(nvrtcProgram, *mut u8) -> Status,
 }
@@ -77,7 +78,7 @@ impl Nvrtc {
         }
         let ask: unsafe extern "C" fn(*mut c_int, *mut c_int) -> Status = function!("nvrtcVersion");
         let (mut major, mut minor) = (0, 0);
-        // SAFETY: both pointers are to integers.
+        // SAFETY: both pointers are to live integers, which the function only writes.
         unsafe { ask(&raw mut major, &raw mut minor) };
         let version = Version::new(major.unsigned_abs(), minor.unsigned_abs());
         if version < OLDEST {
@@ -87,9 +88,9 @@ impl Nvrtc {
             create: function!("nvrtcCreateProgram"),
             compile: function!("nvrtcCompileProgram"),
             destroy: function!("nvrtcDestroyProgram"),
-            log: Product { size: function!("nvrtcGetProgramLogSize"), copy: function!("nvrtcGetProgramLog") },
-            ptx: Product { size: function!("nvrtcGetPTXSize"), copy: function!("nvrtcGetPTX") },
-            cubin: Product { size: function!("nvrtcGetCUBINSize"), copy: function!("nvrtcGetCUBIN") },
+            log: Getters { size: function!("nvrtcGetProgramLogSize"), copy: function!("nvrtcGetProgramLog") },
+            ptx: Getters { size: function!("nvrtcGetPTXSize"), copy: function!("nvrtcGetPTX") },
+            cubin: Getters { size: function!("nvrtcGetCUBINSize"), copy: function!("nvrtcGetCUBIN") },
         };
         let name = format!("libnvrtc-builtins.so.{version}");
         let beside = path.canonicalize().map(|real| real.with_file_name(&name)).ok().filter(|file| file.is_file());
@@ -122,7 +123,7 @@ impl Nvrtc {
         let options: Vec<CString> =
             common.iter().map(String::as_str).chain(minimal).chain([VERBOSE]).map(c_string).collect();
         let pointers: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
-        let product = match output {
+        let getters = match output {
             Output::Ptx => self.api.ptx,
             Output::Cubin => self.api.cubin,
         };
@@ -132,7 +133,7 @@ impl Nvrtc {
             check((self.api.create)(&raw mut program, source.as_ptr(), name.as_ptr(), 0, ptr::null(), ptr::null()))?;
             let compiled = check((self.api.compile)(program, pointers.len() as c_int, pointers.as_ptr()));
             let outcome = self.api.log.of(program).and_then(|log| match compiled {
-                Ok(()) => Ok((product.of(program)?, text(&log))),
+                Ok(()) => Ok((getters.of(program)?, text(&log))),
                 Err(status) => Err(format!("{status}\n{}", text(&log))),
             });
             (self.api.destroy)(&raw mut program);
@@ -141,7 +142,9 @@ impl Nvrtc {
     }
 }
 
-impl Product {
+impl Getters {
+    /// Copies this result out of `program`.
+    ///
     /// # Safety
     /// `program` is alive, and comes from the library that these functions do.
     unsafe fn of(self, program: nvrtcProgram) -> Result<Vec<u8>, String> {
@@ -149,7 +152,7 @@ impl Product {
         // SAFETY: the caller vouches for the program.
         check(unsafe { (self.size)(program, &raw mut size) })?;
         let mut bytes = vec![0; size];
-        // SAFETY: as above, and there is room for the size that NVRTC gave.
+        // SAFETY: the caller vouches for the program, and `bytes` has the size that NVRTC gave.
         check(unsafe { (self.copy)(program, bytes.as_mut_ptr()) })?;
         Ok(bytes)
     }

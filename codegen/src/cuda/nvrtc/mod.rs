@@ -1,20 +1,19 @@
-//! Has NVRTC compile translation units to cubins. That needs no GPU and no driver.
+//! Compiles translation units to cubins with NVRTC, which needs no GPU and no driver.
 
 mod find;
 mod library;
 mod slowdowns;
 
 use std::num::NonZero;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, thread};
 
 use dsc_abi::cuda::runs_on;
 use dsc_abi::executable::Chip;
+use rayon::iter::{IndexedParallelIterator, IntoParallelRefIterator, ParallelIterator};
+use rayon::{ThreadBuilder, ThreadPoolBuilder};
 
 pub use self::find::NoNvrtc;
-pub use self::library::Nvrtc;
-pub use self::library::nvrtc_options;
+pub use self::library::{Nvrtc, nvrtc_options};
 use self::library::{Output, text};
 pub use self::slowdowns::{Cause, Slowdown};
 use crate::Error;
@@ -28,13 +27,14 @@ const STACK_BYTES: usize = 64 << 20;
 /// A spill of a few registers stays in the first-level cache and costs too little to warn of.
 const HARMLESS_SPILL_BYTES: u64 = 32;
 
-/// The newest of [`CHIPS`] whose code runs on a device.
+/// The newest of [`CHIPS`] whose code runs on a device of compute capability `sm`.
 pub fn chip_for(sm: u16) -> Option<u16> {
     CHIPS.into_iter().rfind(|&chip| runs_on(chip, sm))
 }
 
 impl Nvrtc {
-    /// A module for each of `units`, for each of `chips` in ascending order, and what will make them slow.
+    /// Compiles each of `units` for each of `chips`. Returns the cubins by chip, in ascending order, and anything that
+    /// the assembler says will make them slow.
     ///
     /// If `DSC_CUDA_STRICT` is set, slow code is an error. The tests set it. Users do not, as another release of NVRTC
     /// may spill a few bytes where the tested one does not, and their model should still run.
@@ -82,31 +82,18 @@ impl Nvrtc {
     }
 }
 
-/// Does each job on some core. The results, and which error is returned, do not depend on the timing.
-fn in_parallel<Job: Sync, T: Send + Sync>(
+/// Does the jobs on as many threads as there are cores, which have all ended when this returns.
+fn in_parallel<Job: Sync, T: Send>(
     jobs: &[Job],
     work: impl Fn(&Job) -> Result<T, Error> + Sync,
 ) -> Result<Vec<T>, Error> {
-    let results: Vec<OnceLock<Result<T, Error>>> = jobs.iter().map(|_| OnceLock::new()).collect();
-    let next = AtomicUsize::new(0);
-    let worker = || {
-        loop {
-            let index = next.fetch_add(1, Ordering::Relaxed);
-            let Some(job) = jobs.get(index) else { return };
-            if results[index].get_or_init(|| work(job)).is_err() {
-                next.store(jobs.len(), Ordering::Relaxed);
-            }
-        }
-    };
-    thread::scope(|scope| {
-        let workers = thread::available_parallelism().map_or(1, NonZero::get).min(jobs.len());
-        let spawn = |_| thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, worker).ok();
-        if (0..workers).filter_map(spawn).count() == 0 {
-            worker();
-        }
-    });
-    // Jobs start in order, so only those after an error can be undone.
-    results.into_iter().map_while(OnceLock::into_inner).collect()
+    let threads = thread::available_parallelism().map_or(1, NonZero::get).min(jobs.len()).max(1);
+    // All results are gathered first, so that the error which is reported does not depend on timing.
+    let gather = || jobs.par_iter().with_max_len(1).map(&work).collect::<Vec<_>>();
+    let results = (ThreadPoolBuilder::new().num_threads(threads).stack_size(STACK_BYTES))
+        .build_scoped(ThreadBuilder::run, |pool| pool.install(gather))
+        .map_err(|cause| Error::ThreadsRefused(cause.to_string()))?;
+    results.into_iter().collect()
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// Something that makes a function slower than it was written to be, with no other sign.
+/// A finding of the assembler that makes a function slower than it was written to be, though its results are right.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slowdown {
     pub sm: u16,

@@ -1,12 +1,12 @@
-// A causal online softmax, by the whole block, for rows at consecutive positions. A row has HEADS queries that share
-// their keys, and there is room for QUERIES in all. The block must synchronise after each method. IN_F16
-// rounds queries, keys and values to that format.
+// A causal online softmax without tensor cores, by the whole block, for rows at consecutive positions. It serves the
+// entries that flash attention cannot read. A row has HEADS queries that share their keys, and the state holds QUERIES
+// in all. The block must synchronise after each method. IN_F16 rounds queries, keys and values to that format.
 template <int QUERIES, int HEADS, int KEY_WIDTH, int VALUE_WIDTH, bool IN_F16>
 struct Softmax {
   static constexpr int PAGE = 2 * WARP;
-  // Lanes that share a key: together they read 128 adjacent bytes.
+  // The number of lanes that share a key. Together they read 128 adjacent bytes.
   static constexpr int TEAM = 8;
-  // Queries that use a key while it is in registers.
+  // The number of queries that use a key while it is in registers.
   static constexpr int SHARING = QUERIES < 4 ? QUERIES : 4;
 
   float* state;
@@ -35,7 +35,7 @@ struct Softmax {
     }
   }
 
-  // Adds `keys_here` positions from `first_key` on.
+  // Adds the keys and values of `keys_here` positions, from `first_key` on.
   template <int KEY_V, int VALUE_V, typename T>
   DEVICE void add(const T* keys, int key_stride, const T* values, int value_stride, int keys_here,
                   int first_key) const {

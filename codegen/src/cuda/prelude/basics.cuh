@@ -1,4 +1,4 @@
-// Number formats, wide loads and reductions across threads.
+// The basics of the prelude: number formats, wide loads, reductions across threads, and the rows of a work item.
 
 #define DEVICE __device__ __forceinline__
 #define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
@@ -27,7 +27,7 @@ __device__ constexpr int power_of_two_from(int least) { return least <= 1 ? 1 : 
 // branches on it.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
-// Hides where a pointer comes from. The compiler would otherwise work out each address near it from the start.
+// Hides where a pointer comes from. The compiler would otherwise recompute each nearby address from its parts.
 template <typename T>
 DEVICE T* opaque(T* pointer) { asm("" : "+l"(pointer)); return pointer; }
 
@@ -48,7 +48,7 @@ DEVICE float maximum(float a, float b) { float r; asm("max.NaN.f32 %0, %1, %2;" 
 DEVICE float minimum(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 DEVICE float sum(float a, float b) { return a + b; }
 
-// e^x by the very steps that the CPU takes, so that an expert's activation has the same bits on both.
+// Computes e^x by the very steps that the CPU takes, so that an expert's activation has the same bits on both.
 DEVICE float exponential(float x) {
   constexpr float ROUNDER = 0x1.8p23f, LN_2_HIGH = 355.0f / 512, LN_2_LOW = 0.6931471805599453 - LN_2_HIGH;
   constexpr float SERIES[] = {1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
@@ -58,7 +58,7 @@ DEVICE float exponential(float x) {
   float power = SERIES[0];
 #pragma unroll
   for (int i = 1; i < 8; ++i) power = fmaf(power, rest, SERIES[i]);
-  // Two factors, because 2^n may not be a normal number.
+  // 2^n is applied as two factors, because it may not be a normal number itself.
   const unsigned biased = __float_as_uint(shifted) - __float_as_uint(ROUNDER) + 2 * 127, half = biased >> 1;
   return __fmul_rn(__fmul_rn(power, __uint_as_float(half << 23)), __uint_as_float((biased - half) << 23));
 }
@@ -115,7 +115,7 @@ struct alignas(4 * sizeof(T)) Vector {
 template <typename T>
 DEVICE Vector<T>& vector_at(const T& first) { return *(Vector<T>*)&first; }
 
-// The compiler often takes a vector in global memory apart, so these name their instructions.
+// The compiler often splits a vector access to global memory into scalar ones, so these functions use inline PTX.
 template <typename T>
 DEVICE Vector<T> load_global(const T& first) {
   Vector<T> vector;
@@ -166,8 +166,8 @@ DEVICE float across_lanes(float x) {
   return x;
 }
 
-// Combines a number for each thread of a block, of which each lane has those of its own place in every warp. Each lane
-// gets the result.
+// Combines one number for each thread of a block, within a single warp. `strands` has the numbers of this lane of every
+// warp. Each lane gets the result.
 template <float combine(float, float)>
 DEVICE float across_strands(const float (&strands)[WARPS]) {
   float x = strands[0];

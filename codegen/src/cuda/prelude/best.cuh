@@ -1,15 +1,16 @@
-// The K best of a stream of scores, by the whole block, which must synchronise after each method.
+// Keeps the K best of a stream of scores. The whole block calls each method, and must synchronise afterwards.
 //
-// Candidates are appended in order of id. Only when they fill their room does a radix selection drop all but K, and
-// the worst rank that is left becomes the bar that later ones have to beat. Order is kept, so ties go to the lower id.
+// Candidates are appended in order of id. Only when they fill CAPACITY does a radix selection drop all but K, and the
+// worst rank that is left becomes the bar that later ones have to beat. Order is kept, so ties go to the lower id.
 template <int K, int CAPACITY>
 struct Best {
   static_assert(CAPACITY >= K + THREADS, "a score from each thread must fit after a trim");
   static_assert(THREADS == 256, "a thread counts each value of a byte");
 
-  // CAPACITY ranks, and then as many ids.
+  // The candidates: CAPACITY ranks, and then as many ids.
   unsigned* ranks;
-  // A count for each thread, a sum for each warp, and the two numbers that `select` hands on.
+  // The workspace: a count for each thread, a sum for each warp, and the two numbers that `select` passes between
+  // threads.
   int* counts;
   // The number of candidates, and the rank that a new one has to beat. Every thread holds the same values.
   int len = 0;
@@ -51,7 +52,7 @@ struct Best {
     take(count, LAMBDA(int index) { return make_uint2(rank_of(scores[index]), first_id + index); });
   }
 
-  // Leaves K candidates for `join`.
+  // Writes the best K candidates to `saved`, for `join` to read.
   DEVICE void save(uint2* saved) {
     if (len > K) trim();
 #pragma unroll 1

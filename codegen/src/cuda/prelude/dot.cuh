@@ -7,23 +7,24 @@ enum class Order {
   BySpans,
 };
 
-// A dot whose teams share out the rows. Unless it is Chained, the order of a sum depends on nothing but the formats.
+// A dot whose teams of warps share out the rows. Unless its ORDER is Chained, the order of a sum depends on nothing but
+// the formats. It uses wgmma if it goes BY_GROUPS, and otherwise mma.sync.
 //
 // Rows are RAGGED if most blocks have fewer than they have room for, as those of experts do. The dot then has code for
 // more counts of rows, and so multiplies less padding.
 //
-// In PING_PONG, the two warpgroups meet at different points of a step, so that one prepares its operands while the
-// other multiplies. They then meet for the next step's copies, and not for their own.
+// With PING_PONG, the two warpgroups reach the barrier at different points of a step, so that one prepares its operands
+// while the other multiplies. That barrier then covers the next step's copies, and not those of the current step.
 template <int COLUMNS, int DEPTH, int STEP, int STAGES, Order ORDER, bool BY_GROUPS, bool PING_PONG, bool RAGGED, typename Inputs, typename Weights>
 struct Dot : Operands<COLUMNS, DEPTH, STEP, Inputs, Weights> {
   using Base = Operands<COLUMNS, DEPTH, STEP, Inputs, Weights>;
   using Base::ROWS, Base::SIXTEENS, Base::SPAN, Base::STEPS, Base::STRIPS, Base::TEAMS, Base::TILE;
   using Span = typename Base::Span;
   static constexpr bool IS_CHAINED = ORDER == Order::Chained;
-  // A warp has so many times eight rows. Up to a BATCH of them are in the tensor cores at once.
+  // A warp has OCTETS times eight rows. Up to BATCH octets are in the tensor cores at once.
   static constexpr int OCTETS = padded(parts_of(ROWS, 8 * TEAMS), BY_GROUPS ? 8 : 1), BATCH = lesser(OCTETS, 16);
   static constexpr int STAGE_BYTES = padded(Inputs::BYTES + Weights::BYTES, BY_GROUPS ? 1024 : 128);
-  // The steps that copies are ahead by.
+  // The number of steps that the copies run ahead by.
   static constexpr int LEAD = STAGES - 1 - PING_PONG;
   static_assert(LEAD > PING_PONG && !(IS_CHAINED && Weights::HAS_FACTORS) && OCTETS % BATCH == 0);
 
@@ -33,7 +34,7 @@ struct Dot : Operands<COLUMNS, DEPTH, STEP, Inputs, Weights> {
   // Unlike `__syncthreads`, this barrier may be reached at different instructions.
   static DEVICE void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
-  // See `multiply`. A dot of one tile may store its sums in the room.
+  // Computes the dots, as `multiply` describes. A dot of one tile may store its sums in the room.
   template <int COUNT, bool TALL, int ROOM, typename Each, typename Finish, typename Store>
   static DEVICE void run(int rows, char* room, const Each each, const Finish finish, const Store store) {
     constexpr int TILES = COUNT * parts_of(COLUMNS, TILE);
@@ -44,7 +45,7 @@ struct Dot : Operands<COLUMNS, DEPTH, STEP, Inputs, Weights> {
     if constexpr (BY_GROUPS) ensure_aligned_for_wgmma(room);
     Cursor ahead;
     const auto dots = located<COUNT>(each);
-    // The first tile has steps before its first, in which the pipeline fills.
+    // The first tile starts at a negative step, and those early steps only fill the pipeline.
     int step = -LEAD, slot = 0;
 #pragma unroll 1
     for (Cursor at; at.nth < COUNT; at.step = STEPS, at.advance(rows), step = 0) {
@@ -119,15 +120,15 @@ struct Dot : Operands<COLUMNS, DEPTH, STEP, Inputs, Weights> {
     }
 #pragma unroll
     for (int j = 0; j < COUNT; ++j) add_fresh(sums[FIRST + j], fresh[j], span);
-    // Single octets are only ever the first three of four.
+    // Octets are taken singly only when fewer than four are left, so the fourth needs no code.
     if constexpr (FIRST + COUNT < OCTETS && (AT_ONCE > 1 || FIRST % 4 < 2)) {
       if (rows > 8 * (FIRST + COUNT)) add_by_warps<FIRST + COUNT, AT_ONCE>(sums, span, stage, rows, band, d);
     }
   }
 
   // Adds one span with the narrowest wgmmas that cover `rows`, of at most COUNT octets. Sums that are added outside the
-  // tensor cores come in two groups, and the second is multiplied while the first is added. If it `meets` the other
-  // warpgroup, it does so as soon as the tensor cores are free.
+  // tensor cores come in two groups, and the second is multiplied while the first is added. If `meets` is set, the
+  // warpgroup goes to the barrier as soon as the tensor cores are free.
   template <int COUNT>
   static DEVICE void add_by_groups(float (*sums)[4], Span& span, const char* right, int rows, bool meets) {
     constexpr int FEWER = COUNT - (RAGGED ? greater(OCTETS / 8, 2) : 8);
@@ -160,7 +161,7 @@ struct Dot : Operands<COLUMNS, DEPTH, STEP, Inputs, Weights> {
     }
   }
 
-  // Has `keep` take what `finished` makes of each of a warp's sums, a few octets of the tile's `rows` at a time.
+  // Passes each of a warp's sums through `finished` and then to `keep`, a few octets of the tile's `rows` at a time.
   template <typename Finished, typename Keep>
   static DEVICE void hand_over(const float (&sums)[OCTETS][4], int rows, const Finished finished, const Keep keep) {
     constexpr int AT_ONCE = 4 * lesser(OCTETS, 4);

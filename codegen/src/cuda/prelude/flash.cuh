@@ -1,8 +1,8 @@
 // Flash attention on tensor cores, by the whole block, for KV-cache entries that f16 holds.
 //
 // Entries come through shared memory a tile at a time, while the next is on its way, and all queries share a tile. A
-// warp has 16 queries and one of SLICES of the widths, and keeps both the queries and their sums in registers. Queries
-// and weights are each TERMS of f16. With two, neither is rounded to speak of.
+// warp has 16 queries and one of SLICES slices of the widths, and keeps both the queries and their sums in registers.
+// Queries and softmax weights are each a sum of TERMS f16 numbers. With two terms, their rounding is negligible.
 
 template <int HEADS, int KEY_WIDTH, int VALUE_WIDTH, int TERMS, int SLICES, int ROOM>
 struct Flash : WarpQueries<HEADS, VALUE_WIDTH, SLICES, false> {
@@ -32,8 +32,8 @@ struct Flash : WarpQueries<HEADS, VALUE_WIDTH, SLICES, false> {
     }
   }
 
-  // Adds the tiles of `walk`, and calls `end_part` with the number of each part that is complete. Encoded entries arrive
-  // in the second buffer and are decoded into the first. Others take turns in both.
+  // Adds the tiles of `walk`, and calls `end_part` with the number of each part that is complete. Encoded entries
+  // arrive in the second buffer and are decoded into the first. Plain entries alternate between the two buffers.
   template <typename Walk, typename EndPart, typename Format, int BYTES, bool PACKED, bool APART, typename... Functions>
   DEVICE void add(const EntrySet<Format, BYTES, PACKED, APART, Functions...> set, const Walk walk, const EndPart end_part) {
     constexpr int BUFFER = TILE * (KEY_STRIDE + (APART ? VALUE_STRIDE : 0));
@@ -168,8 +168,9 @@ struct Flash : WarpQueries<HEADS, VALUE_WIDTH, SLICES, false> {
 #pragma unroll
     for (int step = 0; step < VALUE_STEPS; ++step) {
       if (VALUE_WIDTH % (16 * SLICES) && (slice() * VALUE_STEPS + step) * 16 >= VALUE_WIDTH) break;
-      // Tensor cores round toward zero. With two terms, a long context would show that if they added to the means
-      // themselves. One term is rounded by more, and leaves no registers for sums apart.
+      // Tensor cores round toward zero. With two terms that bias would show over a long context, so each tile is summed
+      // from zero and added outside them. With one term the operands' own rounding is larger, and there are no
+      // registers for separate sums.
       float fresh[2][4] = {};
       float (*const means)[4] = sums.means + 2 * step, (*const to)[4] = TERMS == 1 ? means : fresh;
       if constexpr (TERMS == 1) {

@@ -5,7 +5,7 @@
 
 namespace ggml {
 
-// The bytes of one block, whose address is a multiple of two or of four if its size is.
+// The bytes of one block. Its address is a multiple of two, or of four, if its size is.
 struct Block {
   const unsigned char* bytes;
   int size;
@@ -30,7 +30,8 @@ struct Scaled {
   DEVICE float operator[](int i) const { return fmaf(scale, (int)(words[i / 4] << (24 - i % 4 * 8)) >> 24, offset); }
 };
 
-// The groups with scales of their own that 32 numbers have, and whether those have offsets.
+// The base of each decoder. It says into how many groups, each with a scale of its own, 32 numbers fall, and whether
+// those groups have offsets.
 template <int COUNT, bool OFFSETS = false>
 struct Form {
   static constexpr int GROUPS = COUNT;
@@ -41,13 +42,13 @@ struct Form {
 struct Octet {
   unsigned words[2];
 
-  // From each of eight bytes, the `count` bits that start at `bit`.
+  // Takes from each of eight bytes the `count` bits that start at `bit`.
   static DEVICE Octet cut(Block block, int at, int bit, int count) {
     const unsigned mask = ((1u << count) - 1) * 0x01010101u;
     return {{block.u32(at) >> bit & mask, block.u32(at + 4) >> bit & mask}};
   }
 
-  // One bit of `byte` in each code.
+  // Puts one bit of `byte` in each code.
   static DEVICE Octet spread(unsigned byte) {
     return {{(byte & 15) * 0x00204081u & 0x01010101u, (byte >> 4) * 0x00204081u & 0x01010101u}};
   }
@@ -73,14 +74,14 @@ struct Octet {
 // The low four bits of an octet of 32 numbers, whose sixteen bytes start at `at`.
 DEVICE Octet nibbles(Block block, int at, int octet) { return Octet::cut(block, at + octet % 2 * 8, octet / 2 * 4, 4); }
 
-// COUNT bits of an octet, where each RUN of bytes is filled from its lowest bits up.
+// Reads COUNT bits of each code of an octet, in a layout where each RUN of bytes is filled from its lowest bits up.
 template <int RUN, int COUNT>
 DEVICE Octet striped(Block block, int at, int octet) {
   constexpr int ACROSS = RUN / 8, PER_RUN = ACROSS * 8 / COUNT;
   return Octet::cut(block, at + octet / PER_RUN * RUN + octet % ACROSS * 8, octet % PER_RUN / ACROSS * COUNT, COUNT);
 }
 
-// A scale and a minimum of Q4_K or Q5_K.
+// Applies the six-bit scale and minimum of Q4_K or Q5_K to `codes`.
 DEVICE Scaled with_six_bit_scales(Block block, int octet, Octet codes) {
   const int group = octet / 4;
   const unsigned a = block.u8(4 + group % 4), b = block.u8(8 + group % 4), c = block.u8(12 + group % 4);
@@ -88,7 +89,7 @@ DEVICE Scaled with_six_bit_scales(Block block, int octet, Octet codes) {
   return codes.scaled(block.half(0) * scale, 0, -block.half(2) * minimum);
 }
 
-// Seven signs, and an eighth that makes an even number of them negative.
+// Extends seven sign bits with an eighth that makes an even number of them negative.
 DEVICE unsigned with_parity(unsigned seven) { return (seven & 127) | (__popc(seven & 127) & 1) << 7; }
 
 // Gives levels from a table of eight bytes. `indices` has a field of BITS for each number.
@@ -113,7 +114,8 @@ DEVICE Scaled iq2(Block block, unsigned scale, unsigned point, unsigned signs) {
   return with_signs(looked_up<2>(point, 0x002b1908u, 0), signs, block.half(0) * 0.125f * (2 * (scale & 15) + 1));
 }
 
-// The levels are -1, 0 and 1 in eighths, all raised or lowered by one.
+// Decodes an octet of IQ1_S or IQ1_M. The levels are -1, 0 and 1, all raised or lowered by an eighth, and the table has
+// them in eighths.
 DEVICE Scaled iq1(float factor, unsigned scale, unsigned point, bool is_lowered) {
   return looked_up<2>(point, is_lowered ? 0x0f07fff7u : 0x110901f9u, 0).scaled(factor * 0.125f * (2 * (scale & 7) + 1), 0, 0);
 }
@@ -271,7 +273,7 @@ struct IQ3_S : Form<1> {
 
 }  // namespace ggml
 
-// A matrix of such blocks, with rows of LEN numbers, from some row and column on. It stands in for a `Packed`.
+// A matrix of GGUF blocks, with rows of LEN numbers, from some row and column on. It has the interface of `Packed`.
 template <typename Type, int BYTES, int LEN, int, int COLUMNS, bool>
 struct Blocks {
   using Encoding = Type;
@@ -299,7 +301,7 @@ struct Blocks {
     return Type::decode(block, column % COLUMNS / 8);
   }
 
-  // What an `IntegerDot` needs.
+  // The members from here on are those that `IntegerDot` needs.
   static constexpr int GROUPS = Type::GROUPS;
   static constexpr bool HAS_OFFSETS = Type::HAS_OFFSETS;
   static DEVICE float factor() { return 1.0f; }

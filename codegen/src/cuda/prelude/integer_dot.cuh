@@ -21,10 +21,10 @@ DEVICE int add_products(int sum, unsigned a, unsigned b) {
   return sum;
 }
 
-// output[r, c] = sum of input[r, d] * weights[c, d], by the whole block, for up to ROWS rows at a time.
+// Computes output[r, c] = sum of input[r, d] * weights[c, d], by the whole block, for up to ROWS rows at a time.
 //
-// A step has a thread for each of 16 blocks of each of 16 columns, so neighbours read neighbouring bytes. They leave their
-// terms in shared memory, and a thread for each sum then adds those in order.
+// A step has a thread for each of 16 blocks of each of 16 columns, so neighbours read neighbouring bytes. They leave
+// their terms in shared memory, and a thread for each sum then adds those in order.
 template <int ROWS, int COLUMNS, int BLOCKS, int INPUT_BYTES, typename Weights>
 struct IntegerDot {
   static constexpr int SIDE = 16, GROUPS = Weights::GROUPS, WORDS = 8 / GROUPS, STRIDE = SIDE * GROUPS + 1;
@@ -34,7 +34,7 @@ struct IntegerDot {
   int input_stride;
   Weights weights;
 
-  // See `multiply`.
+  // Computes the dots, as `multiply` describes.
   template <int COUNT, bool TALL, int ROOM, typename Each, typename Finish, typename Store>
   static DEVICE void run(int rows, char* room, const Each each, const Finish finish, const Store store) {
     static_assert(ROWS * SIDE * STRIDE * sizeof(float2) <= ROOM);
@@ -81,7 +81,7 @@ struct IntegerDot {
     return __fmul_rn(total, Weights::factor());
   }
 
-  // Leaves the two factors of each group's term.
+  // Writes the two factors of each group's term to `terms`.
   static DEVICE void leave_terms(const Part& part, const unsigned* input, float2* terms) {
     const float scale = __uint_as_float(input[8]);
 #pragma unroll

@@ -1,16 +1,16 @@
-// Flash attention for wide entries whose values are the starts of their keys, such as MLA's latents. It needs the shared
-// memory of sm_90, and takes queries and weights as one f16 each.
+// Flash attention for wide entries whose values are the starts of their keys, such as MLA's latents. It needs the
+// shared memory of sm_90, and takes queries and weights as one f16 each.
 //
 // A block takes 16 queries with mma.sync or, if it goes BY_GROUPS, 64 with wgmma. Both give the same bits: a score is
-// the sum of the even and of the odd steps along the key, each of which the tensor cores add up in order, as they do the
-// values and the denominator.
+// the sum over the key's even steps plus that over its odd steps. The tensor cores add up each of those in order, as
+// they do the values and the denominator.
 
 template <int HEADS, int KEY_WIDTH, int VALUE_WIDTH, bool BY_GROUPS, int HELD_BANDS, bool WIDE_QUERIES, int ROOM>
 struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_GROUPS> {
   using Base = WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_GROUPS>;
   using Base::count, Base::factor, Base::first, Base::query, Base::QUERIES, Base::room, Base::slice, Base::sums, Base::VALUE_STEPS;
   static constexpr int TILE = 64, OWN_ENTRIES = TILE / WARPS;
-  // The sums of 64 queries take half of all registers.
+  // With wgmma, the sums of 64 queries take half of all registers, so a second set does not fit.
   static constexpr bool JOINS_IN_REGISTERS = !BY_GROUPS;
   // Entries and queries lie in swizzled bands that are 64 numbers wide, as the matrices of `Planes` do.
   static constexpr int BANDS = KEY_WIDTH / 64, BAND_BYTES = TILE * 128, BUFFER = BANDS * BAND_BYTES;
@@ -21,11 +21,11 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
   static constexpr int QUERY_BAND_BYTES = QUERIES * 128;
   static constexpr int QUERIES_START = 2 * BUFFER - HELD_BANDS * QUERY_BAND_BYTES;
   static constexpr int EXCHANGE_START = QUERIES_START + BANDS * QUERY_BAND_BYTES;
-  // Scores that lie so far apart fall into different banks.
+  // This stride puts the scores of different queries in different banks.
   static constexpr int SCORE_STRIDE = TILE + 8;
   static_assert(KEY_WIDTH % 64 == 0 && VALUE_WIDTH % 128 == 0 && (BY_GROUPS || HELD_BANDS == BANDS));
 
-  // What the warps tell each other of a tile.
+  // The shared memory through which the warps exchange a tile's scores and weights.
   struct WarpExchange {
     char weights[16 * 128];
     float scores[2][16][SCORE_STRIDE];
@@ -43,7 +43,8 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
     return chunk / 8 * band_bytes + row * 128 + (chunk ^ row) % 8 * 16;
   }
 
-  // The score that weights are measured from. It follows only a much larger one, so that the sums seldom have to fade.
+  // The reference score, which is subtracted before the exponential. It is raised only for a much larger score, so that
+  // the sums seldom have to be rescaled.
   static DEVICE float reference(float largest, float of_tile) { return of_tile > largest + 8.0f ? of_tile : largest; }
 
   DEVICE void begin(const ByHead<const float> from) {
@@ -67,7 +68,8 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
     }
   }
 
-  // Adds the tiles of `walk` to the sums. It has the contract of `Flash::add`, and uses its two buffers in the same way.
+  // Adds the tiles of `walk` to the sums. It has the contract of `Flash::add`, and uses its two buffers in the same
+  // way.
   template <typename Walk, typename EndPart, typename Format, int BYTES, bool PACKED, typename... Functions>
   DEVICE void add(const EntrySet<Format, BYTES, PACKED, false, Functions...> set, const Walk walk, const EndPart end_part) {
     const char* key = nullptr;
@@ -131,7 +133,7 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
     }
   }
 
-  // Has the sums follow new references for the lane's two queries.
+  // Rescales the sums of the lane's two queries to the new reference scores `most`.
   DEVICE void fade_to(const float (&most)[2]) {
     if (__all_sync(ALL_LANES, most[0] == sums.largest[0] && most[1] == sums.largest[1])) return;
 #pragma unroll
@@ -153,8 +155,9 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
     sums.totals[0] = totals[0], sums.totals[1] = totals[2];
   }
 
-  // Adds a tile of up to `here` entries, at positions from `from` on. A warp scores 16 of them for every other step, then
-  // weighs all for two queries, and then adds its own columns.
+  // Adds a tile of up to `here` entries, at positions from `from` on, with mma.sync. A warp first scores 16 entries
+  // over every other step of the key, then computes the softmax weights of two queries, and then adds its own columns
+  // of the values.
   DEVICE void add_by_warps(const char* entries, int here, int from) {
     WarpExchange& exchange = *(WarpExchange*)(room + EXCHANGE_START);
     const int own_entry = warp() % 4 * 16, own_half = warp() / 4;
@@ -220,8 +223,8 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
     if constexpr (I + 1 < 4 * OWN_BANDS) start_values<I + 1>(weights, values);
   }
 
-  // Like `add_by_warps`. A warpgroup weighs half of the entries, and then adds half of the columns. The block does
-  // `meanwhile` while the scores are computed.
+  // Adds a tile as `add_by_warps` does, but with wgmma. A warpgroup computes the softmax weights of half of the
+  // entries, and then adds half of the columns. The block calls `meanwhile` while the scores are computed.
   template <typename Meanwhile>
   DEVICE void add_by_groups(const char* entries, int here, int from, const Meanwhile meanwhile) {
     GroupExchange& exchange = *(GroupExchange*)(room + EXCHANGE_START);
@@ -268,7 +271,8 @@ struct LatentFlash : WarpQueries<HEADS, VALUE_WIDTH, BY_GROUPS ? 2 : WARPS, BY_G
 
 #pragma unroll
     for (int i = 0; i < 4; ++i) load_words<16>((unsigned char*)&exchange.weights[i][thread() % (THREADS / 2)], weights[i]);
-    // Nothing may touch the weights while a wgmma reads them. The empty statement keeps this from moving there.
+    // Nothing may touch the weights while a wgmma reads them. The empty asm statement keeps this use from being moved
+    // past the start of one.
     add_to_totals(weights);
     asm volatile("" : "+f"(sums.totals[0]), "+f"(sums.totals[1]));
     pin<2 * VALUE_STEPS>(sums.means);

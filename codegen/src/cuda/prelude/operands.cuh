@@ -1,15 +1,15 @@
 // The operands of a dot, as they lie in shared memory: LINES of a matrix, and STEP of the reduction dimension K, whose
 // length is DEPTH.
 //
-// `fill` brings the lines from `first` on, of which `count` exist. Numbers past the end of K become zeros, and lines
-// that do not exist are left as they are, since no stored sum depends on them. `left` gives a lane its part of 16 lines
-// and 32 of K, for each term, and what the sums of its two lines have to be multiplied by. Those 32 lie `d` into a `band`
-// of 64.
+// Each form of operand has two methods. `fill` brings the lines from `first` on, of which `count` exist. Numbers past
+// the end of K become zeros, and lines that do not exist are left as they are, since no stored sum depends on them.
+// `left` loads a lane's fragment of 16 lines and 32 of K, for each term, and the factors for the sums of its two lines.
+// Those 32 start `d` into a `band` of 64.
 
 constexpr int BAND = 64;
 
-// Shares out the copies of DOWN rows of PIECES pieces. A thread's pieces lie at constant distances from its first, which
-// are whole multiples of eight in both directions.
+// Shares out among the block's threads the copying of DOWN rows, each of PIECES pieces. A thread's pieces lie at
+// constant distances from its first, which are whole multiples of eight in both directions.
 template <int DOWN, int PIECES>
 struct Copies {
   static constexpr int ACROSS = lesser(power_of_two_from(PIECES), greater(THREADS / power_of_two_from(DOWN), 8));
@@ -17,7 +17,7 @@ struct Copies {
   static DEVICE unsigned row() { return threadIdx.x / ACROSS; }
   static DEVICE unsigned piece() { return threadIdx.x % ACROSS; }
 
-  // Calls `copy` with the distances of each of this thread's pieces in the first `rows`.
+  // Calls `copy` with the distances, down and across, of each of this thread's pieces within the first `rows` rows.
   template <typename Copy>
   static DEVICE void each(int rows, const Copy copy) {
 #pragma unroll
@@ -30,6 +30,7 @@ struct Copies {
   }
 };
 
+// A matrix of numbers that are not encoded, with `stride` between its rows.
 template <typename T>
 struct Plain {
   const T* numbers;
@@ -81,8 +82,9 @@ DEVICE void read_eight(const Paired matrix, int row, int column, int len, float 
   }
 }
 
-// Any matrix, as the sum of TERMS planes of bf16. One that is bf16 in global memory is COPIED. Any other goes through
-// registers. A plane keeps the matrix's own order, in bands that are 128 bytes wide, swizzled against bank conflicts.
+// An operand that is held as the sum of TERMS planes of bf16, which suits any matrix. One that is bf16 in global memory
+// is COPIED asynchronously, and any other goes through registers. A plane keeps the matrix's own order, in bands that
+// are 128 bytes wide, swizzled against bank conflicts.
 template <typename Matrix, int LINE_COUNT, int DEPTH, int STEP, int TERM_COUNT, bool WIDE, bool COPIED, bool TRANSPOSED>
 struct Planes {
   static constexpr int LINES = LINE_COUNT, TERMS = TERM_COUNT, SPAN = BAND, GROUPS = 0;
@@ -267,7 +269,8 @@ struct BlockCodes {
     }
   }
 
-  // Four lanes have an octet of signed bytes each. Gives the nth of them the nth pair of every octet, as bf16.
+  // Transposes pairs among four lanes, each of which has an octet of signed bytes. The nth lane gets the nth pair of
+  // every octet, as bf16.
   static DEVICE void deal_pairs(const unsigned (&octet)[2], unsigned (&to)[4]) {
     const bool is_upper = lane() & 2, is_odd = lane() & 1;
     const unsigned kept = is_upper ? octet[1] : octet[0], swapped = __shfl_xor_sync(ALL_LANES, is_upper ? octet[0] : octet[1], 2);

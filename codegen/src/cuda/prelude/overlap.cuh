@@ -1,7 +1,7 @@
-// What lets a launch overlap the one before it.
+// The wait and the prefetches with which a launch overlaps the one before it.
 
 // Waits until the previous launch has finished and its writes are visible, and then lets the next one start. Every
-// thread calls this at some time, so a launch that has finished implies that all earlier ones have.
+// thread calls this at some time, so the end of a launch implies the end of all earlier ones.
 DEVICE void follow_previous_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -9,7 +9,7 @@ DEVICE void follow_previous_launch() {
 #endif
 }
 
-// Asks the L2 cache for BYTES, which are whole, aligned pieces of 16.
+// Prefetches BYTES into the L2 cache. They are whole, aligned pieces of 16 bytes.
 template <int BYTES>
 DEVICE void prefetch_line(const void* line) {
 #if __CUDA_ARCH__ >= 900
@@ -20,7 +20,7 @@ DEVICE void prefetch_line(const void* line) {
 #endif
 }
 
-// Asks for the first BYTES of LINES lines. A warp issues its lanes' requests in turn, so neighbouring lines go to
+// Prefetches the first BYTES of LINES lines. A warp issues its lanes' requests in turn, so neighbouring lines go to
 // different warps.
 template <int LINES, int BYTES>
 DEVICE void prefetch(const void* first, int stride) {
@@ -31,7 +31,7 @@ DEVICE void prefetch(const void* first, int stride) {
   }
 }
 
-// Asks for this `member`'s share of `count` entries.
+// Prefetches this `member`'s share of `count` entries of a KV cache.
 template <int MEMBERS, int BYTES, typename KeyAt>
 DEVICE void prefetch_entries(int count, int member, const KeyAt key_at) {
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// Numbers that are stored as short codes, with a scale for each block of them.
+// The decoders and encoders of numbers that are stored as short codes, with a scale for each block of them.
 
 // Reads aligned bytes into the low end of `words`.
 template <int BYTES>
@@ -18,7 +18,8 @@ DEVICE void load_words(const unsigned char* from, unsigned* words) {
   }
 }
 
-// 32 numbers of a row as signed bytes, in one or two groups. A number is `scale * code + offset`, with those of its group.
+// An unpacked run of 32 numbers of a row, as signed bytes in one or two groups. A number is `scale * code + offset`,
+// with the scale and the offset of its group.
 struct Part {
   unsigned words[8];
   float scales[2], offsets[2] = {};
@@ -47,7 +48,8 @@ struct Minifloat {
     for (int i = 0; i < PER_HALF; ++i) {
       const unsigned pair = word >> (i * BITS);
       unsigned sizes = pair & (SIGNS - BOTH);
-      // Of eight bits, all ones is NaN. Its carry fills the exponent.
+      // In FP8, a magnitude of all ones is NaN. Adding one to it carries into the bit that completes the exponent of
+      // f16.
       if constexpr (BITS == 8) sizes |= (sizes + BOTH) & SIGNS;
       float tiny[2];
       unpack((const f16*)nullptr, sizes << (10 - MANTISSA_BITS) | (pair & SIGNS) << (16 - BITS), tiny);
@@ -77,16 +79,17 @@ struct E2M1 : Minifloat<4, 1, 0, 6> {
   // Twice the magnitude of each of the four lowest codes, as a byte, or zero for a negative code.
   static DEVICE unsigned doubled_if_positive(unsigned codes) { return in_first_half<0x03020100u, 0x0c080604u>(codes); }
 
-  // The four lowest codes as bytes, which are left to be multiplied by FACTOR.
+  // `levels` gives the four lowest codes as signed bytes, which still have to be multiplied by FACTOR.
   static constexpr float FACTOR = 0.5f;
   static DEVICE unsigned levels(unsigned codes) {
     const unsigned negative = doubled_if_positive(codes ^ 0x8888u);
     return ((doubled_if_positive(codes) | 0x80808080u) - negative) ^ 0x80808080u;
   }
 
-  // Decodes to bf16 this lane's tensor-core operands, out of 32 codes in shared memory, times a pair of `scales`. Those
-  // are ones unless it is SCALED. Near 96 a step of bf16 is a half, so a doubled number added to the low byte gives 96
-  // more than the number. One exact multiply-add scales that and takes the 96 off. A scale from 2^122 on overflows.
+  // Decodes this lane's tensor-core operands to bf16, out of 32 codes in shared memory, times a pair of `scales`. The
+  // scales are ones unless SCALED is set. Near 96, consecutive bf16 numbers are a half apart, so adding a doubled
+  // number to the low byte of 96 gives 96 plus that number. One exact multiply-add then scales it and takes the 96 off.
+  // A scale from 2^122 on overflows.
   template <bool SCALED>
   static DEVICE void pairs(const char* codes, unsigned scales, unsigned (&to)[4]) {
     constexpr unsigned HIGH_BYTE = 0x42u, LOW_BYTES = 0xc0c0c0c0u, MINUS_96 = 0xc2c0c2c0u;
@@ -153,7 +156,7 @@ struct E8M0 {
   static DEVICE unsigned scale_for(float exact) {
     return exact < infinity() ? (__float_as_uint(exact) + 0x7fffffu) >> 23 : 0xffu;
   }
-  // The first bit of the mantissa makes 2^-127 of a zero, and NaN of an infinity.
+  // Decodes a scale. Setting the top bit of the mantissa turns the code 0 into 2^-127, and the code 255 into NaN.
   static DEVICE float value(unsigned bits) { return __uint_as_float(bits << 23 | (bits - 1 >= 254) << 22); }
   // An infinity stands for NaN here, as no sum that it enters is finite either.
   static DEVICE unsigned pair(unsigned bits) { return max(bits * 0x00800080u, 0x00400040u); }
@@ -200,7 +203,7 @@ struct Codebook {
   static constexpr int BITS = 4;
   static constexpr float FACTOR = 1.0f;
 
-  // What the four lowest codes stand for, as bytes. Three bits of a code choose a byte in both halves of the table, and
+  // The levels of the four lowest codes, as bytes. Three bits of a code choose a byte in both halves of the table, and
   // the fourth chooses between those.
   static DEVICE unsigned levels(unsigned codes) {
     const unsigned places = codes & 0x7777u;
@@ -223,7 +226,8 @@ struct Codebook {
     for (int i = 0; i < 4; i += 2) {
       const unsigned four = __byte_perm(words[i], words[i + 1], 0x40 + lane() % 4 * 0x11);
       const unsigned raised = 0x40404040u + in_first_half<C, D>(four ^ 0x8888u) - in_first_half<negated(A), negated(B)>(four);
-      // From 128 on a step of bf16 is one, so a low byte of 64 more than a level gives 192 more than it.
+      // From 128 on, consecutive bf16 numbers are one apart, so a low byte of 64 plus a level gives 192 plus that
+      // level.
       constexpr unsigned HIGH_BYTE = 0x43u, MINUS_192 = 0xc340c340u;
       to[i] = multiply_add_pairs(__byte_perm(raised, HIGH_BYTE, 0x4140), PAIR_OF_ONES, MINUS_192);
       to[i + 1] = multiply_add_pairs(__byte_perm(raised, HIGH_BYTE, 0x4342), PAIR_OF_ONES, MINUS_192);
@@ -277,7 +281,7 @@ struct Packed {
     for (int i = 0; i < V; ++i) to[i] = __fmul_rn(numbers[i], factor);
   }
 
-  // What an `IntegerDot` needs, if the codes are whole numbers.
+  // The members from here to `term` are those that `IntegerDot` needs. They apply only if the codes are whole numbers.
   static constexpr int GROUPS = 1;
   static constexpr bool HAS_OFFSETS = false;
   static DEVICE float factor() { return Code::FACTOR; }

@@ -1,9 +1,9 @@
-// What the forms of a dot have in common. Each computes output[r, c] = sum of input[r, d] * weights[c, d], by the whole
-// block, on tensor cores.
+// The parts that the tensor-core dots share. Each dot computes output[r, c] = sum of input[r, d] * weights[c, d], by
+// the whole block.
 //
-// The operands come through shared memory a STEP of the reduction dimension at a time, with more steps on their way. The
-// weights are the left matrix, so that encoded ones are decoded once and few rows waste little. A warp has a strip of 16
-// columns, and where there are few strips the warps form several teams.
+// The operands come through shared memory a STEP of the reduction dimension at a time, with more steps on their way.
+// The weights are the left matrix, so that encoded ones are decoded once and few rows waste little. A warp has a strip
+// of 16 columns, and where there are few strips the warps form several teams.
 
 // The epilogue that leaves a sum as it is.
 struct Unchanged {
@@ -24,7 +24,7 @@ struct Operands {
     float factors[greater(2, 4 * Weights::GROUPS)] = {1.0f, 1.0f};
   };
 
-  // A step of a tile of one of the dots.
+  // A position in the pipeline: one step of one tile of one of the dots.
   template <bool TALL>
   struct Cursor {
     int nth = 0, row = 0, column = 0, step = 0;
@@ -76,7 +76,8 @@ struct Operands {
     }
   }
 
-  // Adds each group's products with its codes times its scale, and the sum of its inputs times its offset.
+  // Adds one span of GGUF blocks. Each group gives its products with its codes times its scale, and the sum of its
+  // inputs times its offset.
   static DEVICE void add_groups(float (&sums)[4], const Span& span, const char* stage, int row, int band) {
     constexpr int GROUPS = Weights::GROUPS;
     const unsigned ones[4] = {PAIR_OF_ONES, PAIR_OF_ONES, PAIR_OF_ONES, PAIR_OF_ONES};
@@ -101,8 +102,9 @@ struct Operands {
   }
 };
 
-// The COUNT dots that `each` gives. An expert's address takes a load, which would return only after all copies that
-// started before it. So the lanes load one address each before any copy starts.
+// Returns a function from a dot's index to the dot, for the COUNT dots that `each` gives. An expert's address takes a
+// load, which would return only after all copies that started before it. So the lanes load one address each before any
+// copy starts.
 template <int COUNT, typename Each>
 DEVICE auto located(const Each each) {
   const auto of_each_lane = each(COUNT == 1 ? 0 : min(lane(), COUNT - 1));
@@ -118,7 +120,7 @@ DEVICE auto located(const Each each) {
 // `finish(row, column, sum)`, and then to `store(dot, row, column, value)`. The block must synchronise after this.
 template <int COUNT, bool TALL, int ROOM, typename Each, typename Finish, typename Store>
 DEVICE void multiply(int rows, char* room, const Each each, const Finish finish, const Store store) {
-  // Launch bounds alone do not let the compiler drop the conditions that every thread meets.
+  // Launch bounds alone do not let the compiler drop the conditions that hold for every thread.
   __builtin_assume(threadIdx.x < THREADS);
   decltype(each(0))::template run<COUNT, TALL, ROOM>(rows, held(room), each, finish, store);
 }

@@ -1,8 +1,9 @@
-// The indices of the K largest of LEN values, best first, by one warp. Ties go to the lower index, and NaN counts as
-// -inf.
+// Writes the indices of the K largest of LEN values, best first, by one warp. Ties go to the lower index, and NaN
+// counts as -inf.
 template <int LEN, int K>
 DEVICE void top_k(const float* values, int* output) {
-  // Keys are in the order of the values, with one for both zeros. That of a value which has been taken is zero.
+  // The keys are integers in the order of the values, and the two zeros have the same key. A value that has been taken
+  // gets the key 0.
   constexpr int OWN = parts_of(LEN, WARP);
   unsigned keys[OWN];
 #pragma unroll
@@ -32,8 +33,8 @@ struct Stretch {
   const int* choices;
   int start, end;
 
-  // The whole warp calls `visit(slot, group)`, in order. A slot past the end has a group past the last. One block sorts
-  // all, so it needs many loads in flight.
+  // Calls `visit(slot, group)` for each id in order, by the whole warp. A slot past the end has a group past the last.
+  // A single block does the whole sort, so it needs many loads in flight.
   template <typename Visit>
   DEVICE void each(const Visit visit) const {
     constexpr int AT_ONCE = 8;

@@ -1,5 +1,5 @@
-// The indexer's selection on tensor cores, by the whole block. An entry scores the sum of weights[h] * max(0,
-// queries[h] . key).
+// The indexer's selection on tensor cores, by the whole block. An entry's score is the sum over heads of weights[h] *
+// max(0, queries[h] . key).
 //
 // A turn scores about a thousand entries. Each warp copies 16 at a time as they are stored, AHEAD of their use, and
 // decodes them in registers to TERMS of bf16. A lane takes eight adjacent numbers of both operands, which reorders only
@@ -103,9 +103,10 @@ struct Scorer {
   }
 };
 
-// Writes the best K of the `seen` entries, and then the best PICKS of their older blocks of SIZE. If LISTED is not
-// negative, only the newest block counts, and so many older ones that are `listed`. Returns whether this block has the
-// result. The members of a split group each search a stretch, and the last one searches what they kept.
+// Writes the ids of the best K of the `seen` entries, and then those of the best PICKS among their older blocks of SIZE
+// entries. If LISTED is not negative, the search covers only the newest block and up to LISTED older ones, which
+// `listed` names. The members of a split group each search a stretch, and the last to finish searches what they kept.
+// Returns whether this thread block has the result.
 template <typename Scorer, int K, int PICKS, int LISTED, int SIZE, typename SplitGroup, typename Entries, typename Blocks, typename KeyAt>
 DEVICE bool search(const SplitGroup group, uint2* saved, char* room, Entries best, Blocks best_blocks, const Plain<float> queries,
                    const float* weights, int seen, const int* listed, int* output, const KeyAt key_at) {

@@ -1,7 +1,7 @@
-// What the forms of flash attention have in common: their entries, their queries and their sums.
+// The parts that the forms of flash attention share: their entries, their queries and their sums.
 
-// A set of entries, of BYTES each. Its functions give the key, the value and the position of the nth. If they are not
-// APART, a value is the start of its key.
+// A set of KV-cache entries, of BYTES each. Its functions give the key, the value and the position of the nth entry.
+// Unless keys and values lie APART, a value is the start of its key.
 template <typename Format, int BYTES, bool PACKED, bool APART, typename KeyAt, typename ValueAt, typename PositionOf>
 struct EntrySet {
   int count;
@@ -24,7 +24,7 @@ struct ByHead {
 
 DEVICE float two_to(float x) { float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 
-// What the sums of a softmax have to be multiplied by when their `largest` score becomes `most`.
+// The factor that rescales the sums of a softmax when their `largest` score becomes `most`.
 DEVICE float fading(float largest, float most) { return most == largest ? 1.0f : two_to(largest - most); }
 
 // The sums of a softmax over some entries, for a lane's two queries and its share of OCTETS times eight columns.
@@ -42,14 +42,14 @@ struct SoftmaxSums {
     for (int i = 0; i < SAVED; ++i) saved[i * THREADS] = (*this)(i);
   }
 
-  // The `nth` of what `save` writes.
+  // The `nth` of the vectors that `save` writes.
   DEVICE float4 operator()(int nth) const {
     if (nth == OCTETS) return {largest[0], largest[1], totals[0], totals[1]};
     return {means[nth][0], means[nth][1], means[nth][2], means[nth][3]};
   }
 
-  // Becomes the sums over the entries of both, which are functions like the one above. Either may be this. Sums over no
-  // entry change no bit, on either side.
+  // Sets these sums to those over the entries of both `earlier` and `later`, which are called like `operator()` above.
+  // Either may be this object. Joining sums over no entries changes no bit, on either side.
   template <typename Earlier, typename Later>
   DEVICE void join(const Earlier& earlier, const Later& later) {
     const float4 old = earlier(OCTETS), fresh = later(OCTETS);
@@ -67,8 +67,8 @@ struct SoftmaxSums {
   }
 };
 
-// What a warp has of an attention: 16 queries, and one of SLICES of their values' columns. Neighbouring warps have the
-// same queries, unless they go BY_GROUPS, in which the four warps of a wgmma have the same slice.
+// A warp's share of an attention: 16 queries, and one of SLICES slices of their values' columns. Neighbouring warps
+// have the same queries, unless they go BY_GROUPS, where the four warps of a wgmma have the same slice.
 template <int HEADS, int VALUE_WIDTH, int SLICES, bool BY_GROUPS>
 struct WarpQueries {
   static constexpr int QUERIES = 16 * WARPS / SLICES, VALUE_STEPS = parts_of(VALUE_WIDTH, 16 * SLICES);
@@ -80,7 +80,7 @@ struct WarpQueries {
   // The last position that the first row sees.
   int position;
   char* room;
-  // What makes a product of a query and a key a score to base 2.
+  // The factor that turns the product of a query and a key into a score to base 2.
   float factor;
   Sums sums;
 

@@ -1,9 +1,9 @@
-// A dot of few rows and columns, whose teams share out the reduction dimension (split-K). It has the sums of a `Dot` that
-// goes by spans, in the same order: teams leave those of their spans in shared memory, and a thread for each result adds
-// them during the next step.
+// A dot of few rows and columns, whose teams share out the reduction dimension (split-K). It gives the same bits as a
+// `Dot` that goes by spans: teams leave the sums of their spans in shared memory, and a thread for each result adds
+// them in order during the next step.
 //
-// A multiprocessor has only a few warps of such a dot, so the waits between instructions set its speed. A team therefore
-// takes OWN bands of a step at once, in straight code.
+// A multiprocessor has only a few warps of such a dot, so the waits between instructions set its speed. A team
+// therefore takes OWN bands of a step at once, in straight code.
 template <int COLUMNS, int DEPTH, int STEP, int STAGES, int OWN, typename Inputs, typename Weights>
 struct SplitDot : Operands<COLUMNS, DEPTH, STEP, Inputs, Weights> {
   using Base = Operands<COLUMNS, DEPTH, STEP, Inputs, Weights>;
@@ -21,7 +21,7 @@ struct SplitDot : Operands<COLUMNS, DEPTH, STEP, Inputs, Weights> {
   // The result that a thread adds up. The first go to the last warp, whose team is the likeliest to be idle.
   static DEVICE int result(int nth) { return nth * THREADS + (threadIdx.x + WARP) % THREADS; }
 
-  // See `multiply`.
+  // Computes the dots, as `multiply` describes.
   template <int COUNT, bool TALL, int ROOM, typename Each, typename Finish, typename Store>
   static DEVICE void run(int rows, char* room, const Each each, const Finish finish, const Store store) {
     constexpr int SLOTS = TALL ? STAGES : lesser(STAGES, COUNT * parts_of(COLUMNS, TILE) * STEPS);

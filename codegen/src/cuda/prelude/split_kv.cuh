@@ -1,12 +1,12 @@
 // Split-KV attention whose bits do not depend on how many blocks take part.
 //
 // The entries of a set are cut into runs, which are dealt out to PARTS parts. Each part has a softmax of its own, and
-// those are joined in order. A block that is alone joins each part in registers as it ends, or by way of
-// its scratch memory if they lack the room. The members of a split group deal the parts out and save them, and the last
-// to finish joins them all, unless they share that out by columns.
+// those are joined in order. A block that is alone joins each part as it ends: in registers, or through its scratch
+// memory if there are too few. The members of a split group deal the parts out and save their sums. The last to finish
+// joins them all, unless there are so many that the members share the joining by columns.
 
-// The tiles of the parts from `start` on, in steps of STEP, one part after another. A RUN is so many tiles, and
-// -1 stands for none.
+// Iterates over the tiles of every STEPth part from `start` on, one part after another. A run has RUN tiles, and the
+// tile -1 stands for none.
 template <int TILE, int RUN, int PARTS, int STEP>
 struct Walk {
   int entries, start;
@@ -23,8 +23,8 @@ struct Walk {
     return next * TILE < entries ? next : first_of(part_of(tile) + STEP);
   }
 
-  // Calls `step` with a tile to multiply, the next to copy, and the last to look up, which takes loads of its own. Calls
-  // `end_part` with the number of each part that is complete.
+  // Calls `step` with three tiles of the pipeline: one to multiply, the next to copy, and the one after that to look
+  // up, since finding its address takes loads too. Calls `end_part` with the number of each part that is complete.
   template <typename Step, typename EndPart>
   DEVICE void each(const Step step, const EndPart end_part) const {
     int tile = -1, next = -1, last = first();
@@ -43,11 +43,11 @@ struct Walk {
   }
 };
 
-// The most parts that one block joins sooner than several would agree to share that.
+// Up to this many parts, one block joins them faster than several blocks could agree to share the work.
 constexpr int MOST_PARTS_FOR_ONE = 8;
 
-// Computes one attention, and returns whether this block has the result. An output that IS_COMMON lies in the same place
-// for all members.
+// Computes one attention, and returns whether this block has the result. IS_COMMON says that the output lies in the
+// same place for all members of the split group.
 template <typename State, int HEADS, int RUN, int PARTS, bool WITH_LOG_SUM, bool IS_COMMON, typename SplitGroup, typename Sink, typename... Sets>
 DEVICE bool attend(const SplitGroup group, float4* saved, char* room, const ByHead<const float> queries, int rows, int position,
                    float scale, const Sink sink, const ByHead<float> output, const Sets... sets) {
@@ -66,7 +66,7 @@ DEVICE bool attend(const SplitGroup group, float4* saved, char* room, const ByHe
   for (int pass = 0; pass * State::QUERIES < count; ++pass) {
     State state = state_for(pass);
     Sums joined;
-    // The parts of the earlier sets.
+    // The number of parts in the earlier sets.
     int before = 0;
     const auto end_part = LAMBDA(int part) {
       if constexpr (JOINS_ALONE && !State::JOINS_IN_REGISTERS) {

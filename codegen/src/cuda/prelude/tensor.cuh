@@ -1,14 +1,15 @@
-// Tensor cores, and the copies that feed them. Lane 4 g + t has, of each 8 x 8 matrix, columns 2 t and 2 t + 1 of row
-// g.
+// The instructions of tensor cores, and the copies that feed them. Of each 8 x 8 matrix, lane 4 g + t has the columns 2
+// t and 2 t + 1 of row g.
 
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Has the address of shared memory kept in a register. The assembler would otherwise read a special register for each use.
+// Keeps the address of shared memory in a register. The assembler would otherwise read a special register for each use.
 DEVICE char* held(char* shared) {
   return (char*)__cvta_shared_to_generic(uniform(shared_address(shared)));
 }
 
-// The compiler may turn an assignment of a float4 into four stores, each with bank conflicts.
+// Stores four floats with one instruction. The compiler may turn an assignment of a float4 into four stores, each with
+// bank conflicts.
 DEVICE void store_shared(float4* to, const float (&x)[4]) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
                :: "r"(shared_address(to)), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
@@ -61,7 +62,7 @@ DEVICE void load_matrices(const char* row, unsigned (&to)[4]) {
   }
 }
 
-// sums[16, 8] += left[16, 16] * right[8, 16], summed over the second axis of both.
+// Defines `mma_bf16` or `mma_f16`: sums[16, 8] += left[16, 16] * right[8, 16], summed over the second axis of both.
 #define MMA(NUMBER)                                                                                        \
   DEVICE void mma_##NUMBER(float (&sums)[4], const unsigned (&left)[4], unsigned right0, unsigned right1) { \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." #NUMBER "." #NUMBER ".f32 "                               \
@@ -89,7 +90,8 @@ DEVICE uint4 take_terms(float (&eight)[8]) {
   return {take_term<T>(eight), take_term<T>(eight + 2), take_term<T>(eight + 4), take_term<T>(eight + 6)};
 }
 
-// Three terms of bf16 hold an f32. A product of terms that are together smaller than the third is lost in its rounding.
+// Three terms of bf16 hold an f32. A product of two terms that is smaller than the third term would be lost in
+// rounding, and is left out.
 constexpr int MOST_TERMS = 3;
 
 // Thread blocks that share one work item, as in split-KV attention. Each leaves its part in its own scratch memory, and
@@ -111,12 +113,13 @@ struct SplitGroup {
     return is_last;
   }
 
-  // Has the members share out `count` pieces of `work`, each of which needs the parts of all. Returns whether this is the
-  // last to be done. A member waits for the others only a short while, as they may need its place to start, and the last
-  // to arrive does whatever is left.
+  // Has the members share out `count` pieces of `work`, each of which needs the parts of all. Returns whether this
+  // member is the last to be done. A member waits only briefly for the others, as they may need its multiprocessor in
+  // order to start, and the last to arrive does whatever is left.
   template <typename Work>
   DEVICE bool share(int members, int count, int* piece, const Work work) const {
-    // The counter has a byte each for the members that have arrived and have left, and above those the claims.
+    // The counter's low byte counts the members that have arrived, the next byte those that have left, and the rest the
+    // pieces that have been claimed.
     constexpr unsigned ARRIVAL = 1, DEPARTURE = 1 << 8, CLAIM = 1 << 16, MOST_POLLS = 16;
     __threadfence();
     __syncthreads();

@@ -1,4 +1,4 @@
-// The asynchronous products of sm_90, which four warps start together.
+// The asynchronous matrix products of sm_90 (wgmma), which a warpgroup of four warps starts together.
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr bool HAS_WGMMA = true;
@@ -11,7 +11,8 @@ DEVICE void publish_to_wgmma() {
   if constexpr (HAS_WGMMA) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// The swizzle goes by address, so a matrix that is out of line would give wrong sums and no fault.
+// Traps unless `matrix` is aligned to its swizzle. The swizzle goes by address, so a misaligned matrix would give wrong
+// sums and no fault.
 DEVICE void ensure_aligned_for_wgmma(const char* matrix) {
   if (shared_address(matrix) % 1024 != 0) __trap();
 }
@@ -97,7 +98,8 @@ DEVICE void fence_for_wgmma(unsigned (*left)[4]) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// Starts a group of STEPS wgmmas along the reduction dimension, for each of the TERMS of `right`. The smallest come first.
+// Starts a group of STEPS wgmmas along the reduction dimension, for each of the TERMS of `right`. The smallest come
+// first.
 template <int OCTETS, int STEPS, bool ADDS, int TERMS, int TERM_BYTES>
 DEVICE void start_group(float (*sums)[4], unsigned (*left)[4], const char* right) {
   static_assert(STEPS == 2 || STEPS == 4);
