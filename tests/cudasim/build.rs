@@ -1,5 +1,5 @@
-//! Names the library `libcuda.so` inside, so that once it is opened by path it answers for the driver. The file has
-//! another name, so that it can never hide a real driver by being on the library path.
+//! Sets the library's soname to `libcuda.so`, so that once it is opened by path it stands in for the driver. The file
+//! has another name, so that it can never hide a real driver by being on the library path.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");

@@ -1,4 +1,4 @@
-//! The simulated hardware, as the environment describes it.
+//! The simulated hardware, as environment variables describe it. The crate's documentation lists them.
 
 use std::str::FromStr;
 
@@ -32,7 +32,7 @@ const CHIPS: [Chip; 10] = [
 ];
 
 impl Chip {
-    /// Whether it shares its host's memory, as Orin, Thor and GB10 do.
+    /// Whether the chip shares its host's memory, as Orin, Thor and GB10 do.
     pub(crate) fn is_integrated(self) -> bool {
         matches!(self.sm, 87 | 110 | 121)
     }
@@ -44,9 +44,11 @@ pub(crate) struct Config {
     pub chip: Chip,
     pub memory_bytes: u64,
     pub driver_version: i32,
+    /// The kernel execution that is made to fail, counted from 1.
     pub fail_at: Option<u64>,
+    /// The device that fails to join any communicator.
     pub cut_off: Option<i32>,
-    /// Decides the order in which blocks run.
+    /// The seed of the order in which blocks run.
     pub seed: u64,
 }
 

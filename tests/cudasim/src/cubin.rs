@@ -11,7 +11,7 @@ use crate::error::{Result, Status};
 pub(crate) unsafe fn ptx(image: *const u8) -> Result<String> {
     // SAFETY: reading stops at the first byte that differs, and a NUL differs.
     if !b"\x7fELF\x02".iter().enumerate().all(|(at, &byte)| unsafe { *image.add(at) } == byte) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the image is no ELF file, so the caller promises that it ends in NUL.
         let text = unsafe { CStr::from_ptr(image.cast()) }.to_str().ok().filter(|text| text.contains("\n.target "));
         return text
             .map(Into::into)

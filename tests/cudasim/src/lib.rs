@@ -1,7 +1,8 @@
 //! A stand-in CUDA driver for tests, which executes the PTX that a cubin compiled with `-lineinfo` carries.
 //!
-//! [`api`] is the C interface, `driver` the state behind it. A module goes from `cubin` through `ptx` (syntax) and
-//! `decode` (meaning) to a `program`, which `machine` runs, a warp at a time, on `memory`.
+//! [`api`] is the C interface, and `driver` has the state behind it. A module goes from `cubin` through `ptx` (syntax)
+//! and `decode` (meaning) to a `program`. `machine` runs that on `memory`, a warp at a time, with the registers of
+//! `lanes`.
 //!
 //! It refuses or reports, on standard error and with the driver's error code:
 //! - a cubin for another chip, and any instruction or modifier that it does not know, when the module is loaded;
@@ -30,16 +31,17 @@
 //!
 //! # NCCL
 //!
-//! The same library stands in for NCCL, with `ncclAllReduce` and `ncclReduce` (sums of `ncclFloat32`, in the order of the
-//! ranks), `ncclBroadcast` (of that or `ncclUint8`) and groups. Ranks are threads with a device each, or processes, and
-//! meet in a temporary folder. A collective is lazy like other work, so **every rank must query or wait for its stream**
-//! before any can go on, and it holds up all the streams of its context. The calls of a group all read before any writes.
+//! The same library stands in for NCCL, with `ncclAllReduce` and `ncclReduce` (sums of `ncclFloat32`, in the order of
+//! the ranks), `ncclBroadcast` (of that or `ncclUint8`) and groups. Ranks are threads with a device each, or processes,
+//! and meet in a temporary folder. A collective is lazy like other work, so **every rank must query or wait for its
+//! stream** before any can go on, and it holds up all the streams of its context. The calls of a group all read before
+//! any writes.
 //!
 //! It refuses collectives during capture, buffers that leave their allocation or partly overlap, and two ranks on one
-//! device. It reports, naming both ranks and both calls, a collective that differs from a peer's in kind, count, type or
-//! root, or whose peer has gone without making the call. `ncclCommGetAsyncError` then gives an error, and so does whatever
-//! waits for the stream, until `ncclCommAbort` or `ncclCommDestroy` drops the communicator's collectives. Ranks that use
-//! two communicators in opposite orders hang, as they may on GPUs.
+//! device. It reports, naming both ranks and both calls, a collective that differs from a peer's in kind, count, type
+//! or root, or whose peer has gone without making the call. `ncclCommGetAsyncError` then gives an error, and so does
+//! whatever waits for the stream, until `ncclCommAbort` or `ncclCommDestroy` drops the communicator's collectives.
+//! Ranks that use two communicators in opposite orders hang, as they may on GPUs.
 
 pub mod api;
 mod config;
@@ -47,6 +49,7 @@ mod cubin;
 mod decode;
 mod driver;
 mod error;
+mod lanes;
 mod machine;
 mod memory;
 mod nccl;

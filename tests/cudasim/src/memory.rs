@@ -1,4 +1,4 @@
-//! A device's address space.
+//! A device's address space, with its allocations and the tensors that have been declared in them.
 //!
 //! Device memory is stored with every bit flipped. A page that was never touched costs nothing and is zero to the
 //! operating system, so it reads as all ones: poison, for free, however large the allocation.
@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 
 use crate::error::{Result, Status};
 
-/// Above every host address, and with bits 32 to 47 that make no likely float, so that data is not taken for one.
+/// The addresses of device memory. They lie above every host address, and their bits 32 to 47 make no likely float, so
+/// that data is not mistaken for a pointer.
 const DEVICE_ADDRESSES: std::ops::Range<u64> = 0xfc10_0000_0000..1 << 48;
 /// The unmapped space between allocations, and their alignment.
 const GAP: u64 = 2 << 20;
@@ -18,7 +19,7 @@ pub(crate) struct Extent {
     pub start: u64,
     pub bytes: u64,
     pub host: *mut u8,
-    /// What to exclusive-or with each stored byte.
+    /// The mask that each stored byte is XORed with: all ones for device memory, and zero for the host's.
     pub flip: u8,
 }
 
@@ -41,13 +42,15 @@ impl Extent {
         Self { start: host as u64, bytes: bytes as u64, host: host.cast_mut(), flip: 0 }
     }
 
+    /// Copies the bytes of `source` here, and flips them if only one of the two is stored flipped.
+    ///
     /// # Safety
     /// Both extents are still mapped, and equally long.
     pub(crate) unsafe fn copy_from(self, source: Self) {
         if self.bytes == 0 {
             return;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that both extents are mapped and have this length.
         let bytes = unsafe {
             self.host.copy_from(source.host, self.bytes as usize);
             std::slice::from_raw_parts_mut(self.host, self.bytes as usize)
@@ -90,7 +93,7 @@ pub(crate) struct Memory {
     allocations: BTreeMap<u64, Mapping>,
     /// The bytes of each declared tensor, by address.
     tensors: BTreeMap<u64, u64>,
-    /// Addresses are not reused until they run out, so that a use after free is found.
+    /// The next address to allocate. Addresses are not reused until they run out, so that a use after free is found.
     next: u64,
 }
 
@@ -176,6 +179,7 @@ impl Memory {
         Ok(())
     }
 
+    /// The extent of a range, which has to lie within one allocation.
     pub(crate) fn exactly(&self, address: u64, bytes: usize) -> Result<Extent> {
         let extent = self.up_to(address, bytes as u64);
         if extent.bytes != bytes as u64 {

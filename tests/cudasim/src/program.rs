@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::machine::lanes::Compute;
+use crate::lanes::Compute;
+pub(crate) use crate::lanes::{Slot, Slots};
 use crate::ptx::{Space, Type};
 
 /// Where shared memory appears among generic addresses.
@@ -13,10 +14,7 @@ pub(crate) const LOCAL_WINDOW: u64 = 2 << 32;
 /// The distance between shared variables' addresses. It is so great that no overrun of one lands in another.
 pub(crate) const SHARED_STRIDE: u64 = 1 << 22;
 
-pub(crate) type Slot = u32;
-/// An instruction's results and then its sources. Those that it does not have are slot 0.
-pub(crate) type Slots = [Slot; 9];
-
+/// A decoded kernel.
 pub(crate) struct Program {
     pub name: String,
     /// The module's PTX, for quoting in faults.
@@ -27,7 +25,8 @@ pub(crate) struct Program {
     /// What the first slots hold. No instruction writes to them.
     pub inputs: Vec<Input>,
     pub slots: usize,
-    /// Variable `i` has the shared address `(i + 2) * SHARED_STRIDE`. Dynamic shared memory is at `SHARED_STRIDE`.
+    /// The bytes of each shared variable. Variable `i` has the shared address `(i + 2) * SHARED_STRIDE`, and dynamic
+    /// shared memory is at `SHARED_STRIDE`.
     pub shared_variables: Vec<Range<usize>>,
     pub static_shared_bytes: usize,
     pub local_bytes: usize,
@@ -41,6 +40,7 @@ impl Program {
     }
 }
 
+/// A value that a kernel only reads: a constant, a parameter or a special register.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Input {
     Constant(u64),
@@ -61,7 +61,7 @@ pub(crate) enum Input {
 pub(crate) struct Instruction {
     pub action: Action,
     pub slots: Slots,
-    /// In place of `slots`, for an instruction on matrices.
+    /// The slots of an instruction on matrices, which has too many for `slots`.
     pub many_slots: Vec<Slot>,
     /// How many of the slots are results.
     pub results: u8,
@@ -70,22 +70,24 @@ pub(crate) struct Instruction {
     pub line: u32,
 }
 
+/// The effect of an instruction. Where the order of its slots is not obvious, the variant gives it.
 pub(crate) enum Action {
     Compute(Compute),
-    /// The same, but counted.
+    /// An `fma` on f32, which is computed like any other instruction but also counted.
     MultiplyAdd(Compute),
-    /// Slots: the elements, the address.
+    /// A load, whose slots are the elements and then the address.
     Load(Access),
-    /// Slots: the address, the elements.
+    /// A store, whose slots are the address and then the elements.
     Store(Access),
-    /// Slots: the old value, the address, two operands. The function takes the old value and the operands.
+    /// An atomic, whose slots are the old value, the address and two operands. The function takes the old value and the
+    /// operands.
     Atomic(Access, fn(u64, u64, u64) -> u64),
-    /// Slots: both addresses, and how many of the bytes are read.
+    /// A `cp.async`, whose slots are both addresses and the number of bytes that are read.
     CopyAsync {
         to: Access,
         from: Access,
     },
-    /// Slots: the address, and how many bytes are brought into the L2 cache.
+    /// A bulk prefetch, whose slots are the address and the number of bytes to bring into the L2 cache.
     Prefetch(Access),
     /// A fence whose scope is the device or wider.
     Fence {
@@ -97,46 +99,48 @@ pub(crate) enum Action {
     /// `griddepcontrol.launch_dependents`.
     GridTrigger,
     ActiveLanes,
-    Together(Together),
+    WarpWide(WarpWide),
     Branch(usize),
     Exit,
     Trap,
-    /// Slots, with a tally: its result, the predicate.
+    /// A block barrier. With a tally, its slots are the result and the predicate.
     Barrier(Option<Tally>),
     /// `barrier.sync` without `.aligned`, which warps may reach at different instructions.
     LooseBarrier,
-    /// The slot at this index holds the mask of the lanes that take part.
+    /// A collective of some lanes. The slot at this index holds the mask of those that take part.
     Collective(Collective, usize),
 }
 
 /// An instruction for which a lane waits for all others of its warp.
 #[derive(Clone, Copy)]
-pub(crate) enum Together {
-    /// Slots: a result for each matrix, the address of a row.
+pub(crate) enum WarpWide {
+    /// `ldmatrix`, whose slots are a result for each matrix and then the address of a row.
     LoadMatrices {
         rows: Access,
         count: usize,
         is_transposed: bool,
     },
-    /// Slots: each matrix, the address of a row.
+    /// `stmatrix`, whose slots are each matrix and then the address of a row.
     StoreMatrices {
         rows: Access,
         count: usize,
         is_transposed: bool,
     },
-    /// Slots: the result, an 8 x 8 matrix.
+    /// `movmatrix`, whose slots are the result and an 8 x 8 matrix.
     Transpose,
-    /// Slots: four results, four of the left matrix, two of the right, four to add. A depth of 8 is padded with zeros.
+    /// `mma`, whose slots are four results, four of the left matrix, two of the right, and four to add. A depth of 8 is
+    /// padded with zeros.
     Multiply {
         ty: Type,
         depth: u64,
     },
-    /// Slots: the sums, four of the left matrix or its descriptor, the right one's, whether the sums are added to.
+    /// `wgmma`, whose slots are the sums, four of the left matrix or its descriptor, the right matrix's descriptor, and
+    /// whether the sums are added to.
     MultiplyAsync(Wgmma),
     RegisterFence,
     ProxyFence,
     Commit(Queue),
-    /// Until no more than so many groups are left.
+    /// A wait until no more than so many groups are left in a queue.
     Wait(Queue, u64),
 }
 
@@ -146,11 +150,11 @@ pub(crate) struct Wgmma {
     pub ty: Type,
     pub columns: usize,
     pub is_negated: bool,
-    /// For the left operand and the right.
+    /// Whether the left operand is transposed, and whether the right one is.
     pub is_transposed: [bool; 2],
 }
 
-/// Asynchronous work, which is waited for in groups.
+/// A kind of asynchronous work, which is committed and waited for in groups.
 #[derive(Clone, Copy)]
 pub(crate) enum Queue {
     Copies,
@@ -172,9 +176,9 @@ pub(crate) enum Order {
     Weak,
     /// A load through the read-only cache, which no write reaches.
     ReadOnly,
-    /// It is atomic with the like accesses of its own block.
+    /// The access is atomic with the like accesses of its own block.
     Block,
-    /// It is atomic with the like accesses of the whole device.
+    /// The access is atomic with the like accesses of the whole device.
     Device {
         acquires: bool,
         releases: bool,
@@ -213,12 +217,13 @@ impl Tally {
 #[derive(Clone, Copy)]
 pub(crate) enum Collective {
     Barrier,
-    /// Slots: the result, whether the source lane was in range, the value, the lane or distance, the segment.
+    /// A shuffle, whose slots are the result, whether the source lane was in range, the value, the lane or distance,
+    /// and the segment.
     Shuffle(Shuffle),
     Ballot,
     Vote(Tally),
     Match,
-    /// Slots: the chosen lane, and whether it is this one.
+    /// An election, whose slots are the chosen lane and whether it is this one.
     Elect,
     Reduce(fn(u64, u64, u64) -> u64),
 }

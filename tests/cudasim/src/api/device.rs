@@ -1,15 +1,15 @@
-//! Initialisation, devices and contexts.
+//! The driver's entry points for initialisation, devices and contexts.
 
 use std::ffi::c_char;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{CONTEXTS, CURRENT, Handle, Out, config_of, context_of, contexts, current_context, in_context, report};
+use super::{CONTEXTS, CURRENT, Handle, Out, config_of, context_of, contexts, in_context, report};
 use crate::config::{Config, DEFAULT_SHARED_BYTES, MAX_BLOCK, MAX_GRID, MAX_THREADS};
 use crate::driver::{Context, Counter};
 use crate::error::{Status, describe};
 
-/// See [`dscsimContextsMade`].
+/// The count that [`dscsimContextsMade`] reports.
 static CONTEXTS_MADE: AtomicU64 = AtomicU64::new(0);
 
 #[unsafe(no_mangle)]
@@ -30,13 +30,8 @@ pub extern "C" fn cuDriverGetVersion(version: Out<i32>) -> Status {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn cuGetErrorName(code: u32, name: Out<*const c_char>) -> Status {
-    describe(code).map_or(Status::InvalidValue, |(known, _)| report(|| name.set(known.as_ptr())))
-}
-
-#[unsafe(no_mangle)]
 pub extern "C" fn cuGetErrorString(code: u32, text: Out<*const c_char>) -> Status {
-    describe(code).map_or(Status::InvalidValue, |(_, known)| report(|| text.set(known.as_ptr())))
+    describe(code).map_or(Status::InvalidValue, |known| report(|| text.set(known.as_ptr())))
 }
 
 #[unsafe(no_mangle)]
@@ -78,16 +73,16 @@ pub extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: 
             2..=4 => MAX_BLOCK[attribute as usize - 2],
             5..=7 => MAX_GRID[attribute as usize - 5],
             8 => DEFAULT_SHARED_BYTES as u32,
-            // The warp size.
+            // This attribute is the warp size.
             10 => 32,
             16 => chip.multiprocessors,
             18 => chip.is_integrated().into(),
-            // Whether it can map host memory, and has unified addresses.
+            // These say that the device can map host memory, and has unified addresses.
             19 | 41 => 1,
             75 => chip.sm / 10,
             76 => chip.sm % 10,
             97 => chip.max_shared_bytes as u32,
-            // Whether it has memory pools.
+            // This says that the device has memory pools.
             115 => 1,
             _ => return Err(Status::InvalidValue.because(format!("the simulator has no device attribute {attribute}"))),
         } as i32)
@@ -104,7 +99,7 @@ pub extern "C" fn cuDevicePrimaryCtxRetain(context: Out<Handle>, device: i32) ->
     })
 }
 
-/// The last release frees all that the context holds, and clears its fault.
+/// Releases a device's primary context. The last release frees all that the context holds, and clears its fault.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Status {
     report(|| {
@@ -132,11 +127,6 @@ pub extern "C" fn cuCtxSetCurrent(context: Handle) -> Status {
         CURRENT.set(context);
         Ok(())
     })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn cuCtxGetDevice(device: Out<i32>) -> Status {
-    report(|| current_context().and_then(|_| device.set(CURRENT.get() as i32 - 1)))
 }
 
 #[unsafe(no_mangle)]

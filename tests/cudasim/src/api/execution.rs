@@ -1,4 +1,4 @@
-//! Modules, streams, events and graphs.
+//! The driver's entry points for modules, streams, events and graphs.
 
 use std::ffi::{CStr, c_char};
 
@@ -12,7 +12,7 @@ const NON_BLOCKING: u32 = 1;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const u8) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: the API requires `image` to be a whole cubin, or PTX that ends in NUL.
     in_context(|context| module.set(context.load_module(&unsafe { cubin::ptx(image) }?)?))
 }
 
@@ -23,7 +23,7 @@ pub extern "C" fn cuModuleUnload(module: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Handle, name: *const c_char) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: the API requires `name` to be a C string.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
     in_context(|context| function.set(context.function_named(module, &name)?))
 }
@@ -115,11 +115,6 @@ pub extern "C" fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) -> Stat
         graph.set(*captured.as_ref().unwrap_or(&0))?;
         captured.map(drop)
     })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) -> Status {
-    in_context(|context| status.set(context.capture_status(stream)?))
 }
 
 #[unsafe(no_mangle)]

@@ -1,4 +1,4 @@
-//! Launches of kernels, and what the simulator can be told and asked about one.
+//! The driver's entry points that launch kernels, and the simulator's own for checking and measuring a launch.
 
 use std::cell::{Cell, RefCell};
 use std::mem::MaybeUninit;
@@ -42,15 +42,16 @@ thread_local! {
     static NEXT_SURVEY: Cell<Option<Method>> = const { Cell::new(None) };
 }
 
-/// Says, for this thread's next launch, how many bytes each parameter may reach from the address that it holds, or 0.
+/// Declares, for this thread's next launch, how many bytes each parameter may reach from the address that it holds.
+/// Zero means that this is not known.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dscsimDeclareExtents(count: usize, bytes: *const u64) {
-    // SAFETY: the caller gives that many.
+    // SAFETY: the caller gives an array of `count` sizes.
     NEXT_EXTENTS.set((0..count).map(|index| unsafe { *bytes.add(index) }).collect());
 }
 
-/// Has this thread's next launch run only these blocks, and count what they do. Unless the sample `is_whole`, it is
-/// three of them that write: the first, the last and a middle one.
+/// Has this thread's next launch run only the blocks from `first` to `end`, and count what they do. Unless the sample
+/// `is_whole`, it stops after three blocks that write: the first, the last and a middle one.
 #[unsafe(no_mangle)]
 pub extern "C" fn dscsimSampleBlocks(first: u32, end: u32, is_whole: bool) {
     let method = NEXT_SURVEY.take().unwrap_or(if is_whole { Method::All } else { Method::Three });
@@ -75,8 +76,8 @@ fn last_counts(context: &Context) -> Result<&Counts> {
     context.counts.as_ref().ok_or_else(|| Status::InvalidValue.because("no launch was counted"))
 }
 
-/// Gives the counts of the last kernel that ran, which must have been sampled. `reads` gets those through each of its
-/// `params` that has a declared extent, and then those of all other memory.
+/// Gives the counts of the last kernel that ran, which must have been sampled. `reads` gets an item for each of its
+/// `params`, which counts the reads through it if it has a declared extent, and a last item for all other reads.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dscsimLaunchCounts(totals: Out<Totals>, params: usize, reads: *mut Reads) -> Status {
     in_context(|context| {
@@ -105,11 +106,11 @@ pub unsafe extern "C" fn cuLaunchKernel(
 ) -> Status {
     let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
     let config = LaunchConfig { grid, block, shared_bytes, stream, attributes: std::ptr::null(), attribute_count: 0 };
-    // SAFETY: the caller's promise, and there are no attributes.
+    // SAFETY: this function asks the same of `params` and `extra` as that one, and `config` has no attributes.
     unsafe { cuLaunchKernelEx(&config, function, params, extra) }
 }
 
-/// The only attribute that it takes is the one for programmatic dependent launch.
+/// Launches a kernel with attributes, of which only that for programmatic dependent launch is supported.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuLaunchKernelEx(
     config: &LaunchConfig,

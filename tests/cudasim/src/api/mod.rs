@@ -27,7 +27,7 @@ use crate::error::{Result, Status};
 static CONTEXTS: OnceLock<Vec<Mutex<Context>>> = OnceLock::new();
 
 thread_local! {
-    /// One more than the ordinal of the thread's device, or 0.
+    /// The handle of the thread's context, which is one more than its device's ordinal, or 0 if it has none.
     static CURRENT: Cell<Handle> = const { Cell::new(0) };
     static LAST_REPORT: RefCell<String> = const { RefCell::new(String::new()) };
 }
@@ -37,7 +37,7 @@ pub fn last_report() -> String {
     LAST_REPORT.with_borrow(String::clone)
 }
 
-/// Where a function puts a result.
+/// A pointer parameter through which an entry point returns a result. It may be null.
 #[repr(transparent)]
 pub struct Out<'a, T>(Option<&'a mut std::mem::MaybeUninit<T>>);
 
@@ -55,6 +55,7 @@ impl<T> Out<'_, T> {
     }
 }
 
+/// Runs `call` and returns its status. The cause of a failure is printed.
 fn report(call: impl FnOnce() -> Result<()>) -> Status {
     let Err(error) = call() else { return Status::Success };
     explain(error.cause);
@@ -62,10 +63,10 @@ fn report(call: impl FnOnce() -> Result<()>) -> Status {
 }
 
 fn explain(cause: String) {
-    // One write, so that the lines of several processes do not mix.
+    // The line is written in one piece, so that the lines of several processes do not mix.
     let line = format!("cudasim: {cause}\n");
     eprint!("{line}");
-    // A thread that is ending has nobody left to ask.
+    // This fails only on a thread that is ending, which will not ask for the report.
     let _ = LAST_REPORT.try_with(|report| report.replace(cause));
 }
 

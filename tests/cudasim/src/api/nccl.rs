@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::{CURRENT, Handle, Out, config_of, context_of, current_context, explain};
 use crate::driver::{Context, Work};
-use crate::nccl::{Call, Collective, Communicator, Kind, Leaving, Meeting, Result, Type, describe};
+use crate::nccl::{Call, Collective, Communicator, Departure, Kind, Rendezvous, Result, Type, describe};
 pub use crate::nccl::{NcclStatus, UniqueId};
 
-/// 2.28.3, which came with CUDA 13.
+/// The version that the simulator reports: 2.28.3, which came with CUDA 13.
 const VERSION: i32 = 22803;
 const SUM: u32 = 0;
 
@@ -21,9 +21,10 @@ thread_local! {
     static GROUP: RefCell<Group> = const { RefCell::new(Group { depth: 0, calls: BTreeMap::new() }) };
 }
 
+/// The calls that a thread has made between `ncclGroupStart` and `ncclGroupEnd`.
 struct Group {
     depth: usize,
-    /// What is submitted when the outermost group ends, by device and stream.
+    /// The calls to submit when the outermost group ends, by device and stream.
     calls: BTreeMap<(i32, Handle), Vec<Collective>>,
 }
 
@@ -57,14 +58,14 @@ pub extern "C" fn ncclCommInitRank(communicator: Out<Handle>, ranks: i32, id: Un
         if config_of(device)?.cut_off == Some(device) {
             return Err(NcclStatus::SystemError.because("DSC_CUDASIM_CUT_OFF names this device"));
         }
-        let meeting = Meeting::join(&id, rank as usize, ranks as usize, device)?;
+        let rendezvous = Rendezvous::join(&id, rank as usize, ranks as usize, device)?;
         let handle = NEXT.fetch_add(16, Ordering::Relaxed);
-        communicators().insert(handle, Arc::new(Communicator::new(meeting, device)));
+        communicators().insert(handle, Arc::new(Communicator::new(rendezvous, device)));
         set(communicator, handle)
     })
 }
 
-/// Waits for its pending collectives, unless they can never end.
+/// Destroys a communicator. It first waits for the pending collectives, unless a failure means that they can never end.
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclCommDestroy(handle: Handle) -> NcclStatus {
     report(|| {
@@ -74,16 +75,16 @@ pub extern "C" fn ncclCommDestroy(handle: Handle) -> NcclStatus {
             None => context_of(communicator.device)?.finish_collectives(&communicator),
         };
         communicators().remove(&handle);
-        communicator.leave(Leaving::Destroyed);
+        communicator.leave(Departure::Destroyed);
         finished.map_err(|error| communicator.failure().unwrap_or(error.into()))
     })
 }
 
-/// Takes no context's lock, so it also frees another thread that is waiting for the stream.
+/// Aborts a communicator. It takes no context's lock, so it also frees another thread that is waiting for the stream.
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclCommAbort(handle: Handle) -> NcclStatus {
     report(|| {
-        find(handle)?.leave(Leaving::Aborted);
+        find(handle)?.leave(Departure::Aborted);
         communicators().remove(&handle);
         Ok(())
     })

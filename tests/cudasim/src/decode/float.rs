@@ -1,9 +1,9 @@
-//! The meaning of instructions on floats, and of conversions. Approximate instructions are computed in full.
+//! Decodes arithmetic on f32 and f64, and conversions. Approximate instructions are computed at full precision.
 
 use half::{bf16, f16};
 
 use super::opcode::Opcode;
-use crate::machine::lanes::{Compute, Value, binary, ternary, unary};
+use crate::lanes::{Compute, Value, binary, ternary, unary};
 use crate::ptx::Type;
 
 /// The NaN that the hardware produces. Its bits matter to code that rounds by adding to them.
@@ -11,42 +11,44 @@ const NAN: f32 = f32::from_bits(0x7fff_ffff);
 pub(super) const HALF_NAN: u16 = 0x7fff;
 
 pub(super) fn single(opcode: &mut Opcode) -> Option<Compute> {
-    let edges = Edges::take(opcode);
+    let modifiers = Modifiers::take(opcode);
     if let Some(direction) = opcode.take_with(Direction::named) {
         return Some(match opcode.name {
-            "add" => edges.lift(move |a, b, _| direction.sum(a.into(), b.into())),
-            "sub" => edges.lift(move |a, b, _| direction.sum(a.into(), (-b).into())),
-            "mul" => edges.lift(move |a, b, _| direction.sum(f64::from(a) * f64::from(b), -0.0)),
-            "fma" => edges.lift(move |a, b, c| direction.sum(f64::from(a) * f64::from(b), c.into())),
+            "add" => modifiers.lift(move |a, b, _| direction.sum(a.into(), b.into())),
+            "sub" => modifiers.lift(move |a, b, _| direction.sum(a.into(), (-b).into())),
+            "mul" => modifiers.lift(move |a, b, _| direction.sum(f64::from(a) * f64::from(b), -0.0)),
+            "fma" => modifiers.lift(move |a, b, c| direction.sum(f64::from(a) * f64::from(b), c.into())),
             _ => return None,
         });
     }
     opcode.take_any(&["rn", "approx", "full"]);
     let name = opcode.name;
     Some(match name {
-        "add" => edges.lift(|a, b, _| a + b),
-        "sub" => edges.lift(|a, b, _| a - b),
-        "mul" => edges.lift(|a, b, _| a * b),
-        "div" => edges.lift(|a, b, _| a / b),
-        "fma" | "mad" => edges.lift(f32::mul_add),
-        "neg" => edges.lift(|a, _, _| -a),
-        "abs" => edges.lift(|a, _, _| a.abs()),
-        "rcp" => edges.lift(|a, _, _| a.recip()),
-        "sqrt" => edges.lift(|a, _, _| a.sqrt()),
-        "rsqrt" => edges.lift(|a, _, _| f64::from(a).sqrt().recip() as f32),
-        "ex2" => edges.lift(|a, _, _| a.exp2()),
-        "lg2" => edges.lift(|a, _, _| a.log2()),
-        "sin" => edges.lift(|a, _, _| a.sin()),
-        "cos" => edges.lift(|a, _, _| a.cos()),
-        "tanh" => edges.lift(|a, _, _| a.tanh()),
-        "min" if opcode.take("NaN") => edges.lift(|a, b, _| if a.is_nan() | b.is_nan() { NAN } else { -max(-a, -b) }),
-        "max" if opcode.take("NaN") => edges.lift(|a, b, _| if a.is_nan() | b.is_nan() { NAN } else { max(a, b) }),
-        "min" => edges.lift(|a, b, _| -max(-a, -b)),
-        "max" => edges.lift(|a, b, _| max(a, b)),
+        "add" => modifiers.lift(|a, b, _| a + b),
+        "sub" => modifiers.lift(|a, b, _| a - b),
+        "mul" => modifiers.lift(|a, b, _| a * b),
+        "div" => modifiers.lift(|a, b, _| a / b),
+        "fma" | "mad" => modifiers.lift(f32::mul_add),
+        "neg" => modifiers.lift(|a, _, _| -a),
+        "abs" => modifiers.lift(|a, _, _| a.abs()),
+        "rcp" => modifiers.lift(|a, _, _| a.recip()),
+        "sqrt" => modifiers.lift(|a, _, _| a.sqrt()),
+        "rsqrt" => modifiers.lift(|a, _, _| f64::from(a).sqrt().recip() as f32),
+        "ex2" => modifiers.lift(|a, _, _| a.exp2()),
+        "lg2" => modifiers.lift(|a, _, _| a.log2()),
+        "sin" => modifiers.lift(|a, _, _| a.sin()),
+        "cos" => modifiers.lift(|a, _, _| a.cos()),
+        "tanh" => modifiers.lift(|a, _, _| a.tanh()),
+        "min" if opcode.take("NaN") => {
+            modifiers.lift(|a, b, _| if a.is_nan() | b.is_nan() { NAN } else { -max(-a, -b) })
+        }
+        "max" if opcode.take("NaN") => modifiers.lift(|a, b, _| if a.is_nan() | b.is_nan() { NAN } else { max(a, b) }),
+        "min" => modifiers.lift(|a, b, _| -max(-a, -b)),
+        "max" => modifiers.lift(|a, b, _| max(a, b)),
         "copysign" => binary(|sign: f32, magnitude: f32| magnitude.copysign(sign)),
         "setp" => {
             let relation = Relation::named(opcode.take_first()?)?;
-            binary(move |a, b| relation.holds(edges.flushed(a), edges.flushed(b)))
+            binary(move |a, b| relation.holds(modifiers.flushed(a), modifiers.flushed(b)))
         }
         "testp" => match opcode.take_first()? {
             "finite" => unary(f32::is_finite),
@@ -113,14 +115,14 @@ pub(super) fn convert(opcode: &mut Opcode, to: Type, from: Type) -> Option<Compu
         (Type::F16, Type::Bf16, None | Some("rn")) => unary(move |a: u32| to_f16(f32::from_bits(a << 16))),
         (Type::F64, Type::F32, None) => unary(|a: f32| f64::from(a)),
         (Type::F32, Type::F64, Some("rn")) => unary(|a: f64| a as f32),
-        (Type::F32, Type::F32, None) => Edges::take(opcode).lift(|a, _, _| a),
+        (Type::F32, Type::F32, None) => Modifiers::take(opcode).lift(|a, _, _| a),
         (Type::F32, _, Some("rn")) => with_integer!(from, T => unary(|a: T| a as f32)),
         (Type::F64, _, Some("rn")) => with_integer!(from, T => unary(|a: T| a as f64)),
         (_, Type::F32, Some(rounding)) => {
-            let (round, edges) = (to_whole(rounding)?, Edges::take(opcode));
+            let (round, modifiers) = (to_whole(rounding)?, Modifiers::take(opcode));
             match to {
-                Type::F32 => edges.lift(move |a, _, _| round(a.into()) as f32),
-                _ => with_integer!(to, T => unary(move |a| round(edges.flushed(a).into()) as T)),
+                Type::F32 => modifiers.lift(move |a, _, _| round(a.into()) as f32),
+                _ => with_integer!(to, T => unary(move |a| round(modifiers.flushed(a).into()) as T)),
             }
         }
         (_, Type::F64, Some(rounding)) => {
@@ -162,14 +164,14 @@ pub(super) fn max(a: f32, b: f32) -> f32 {
     if a == b { f32::from_bits(a.to_bits() & b.to_bits()) } else { a.max(b) }
 }
 
-/// The modifiers that act on an instruction's sources and result.
+/// The modifiers `.ftz` and `.sat`, which act on an instruction's sources and result.
 #[derive(Clone, Copy)]
-struct Edges {
+struct Modifiers {
     flush: bool,
     saturate: bool,
 }
 
-impl Edges {
+impl Modifiers {
     fn take(opcode: &mut Opcode) -> Self {
         Self { flush: opcode.take("ftz"), saturate: opcode.take("sat") }
     }
@@ -180,7 +182,7 @@ impl Edges {
     }
 
     fn lift(self, f: impl Fn(f32, f32, f32) -> f32 + Send + Sync + 'static) -> Compute {
-        // On bits, because the compiler may treat one NaN as any other.
+        // NaNs are replaced as bits, because the compiler may treat one NaN as any other.
         let canonical = |a: f32| if a.is_nan() { NAN.to_bits() } else { a.to_bits() };
         if !self.flush && !self.saturate {
             return ternary(

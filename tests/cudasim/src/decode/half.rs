@@ -1,4 +1,4 @@
-//! The meaning of arithmetic on 16-bit floats, alone or in pairs.
+//! Decodes arithmetic on 16-bit floats, alone or in pairs.
 //!
 //! It goes by way of f32, so an `fma` whose terms differ greatly in size is rounded twice.
 
@@ -6,7 +6,7 @@ use ::half::f16;
 
 use super::float::{HALF_NAN, max};
 use super::opcode::Opcode;
-use crate::machine::lanes::{Compute, ternary};
+use crate::lanes::{Compute, ternary};
 use crate::ptx::Type;
 
 pub(super) fn arithmetic(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
@@ -24,7 +24,8 @@ pub(super) fn arithmetic(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
     })
 }
 
-/// A lone number is computed as a pair, since nothing reads the upper half of its register.
+/// Applies `f` to both numbers of a pair. A single number is computed as a pair too, since nothing reads the upper half
+/// of its register.
 fn lift(ty: Type, f: impl Fn(f32, f32, f32) -> f32 + Send + Sync + 'static) -> Compute {
     if matches!(ty, Type::F16 | Type::F16x2) {
         let narrow = |a: f32| u32::from(if a.is_nan() { HALF_NAN } else { f16::from_f32_const(a).to_bits() });

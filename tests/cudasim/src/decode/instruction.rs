@@ -2,14 +2,14 @@
 
 use super::opcode::Opcode;
 use super::{Decoder, float, half, integer};
-use crate::machine::lanes::{Compute, binary, quaternary, ternary, unary};
+use crate::lanes::{Compute, binary, quaternary, ternary, unary};
 use crate::program::{
     Access, Action, Collective, Input, Instruction, LOCAL_WINDOW, Order, SHARED_WINDOW, Shuffle, Slot, Slots, Tally,
-    Together,
+    WarpWide,
 };
 use crate::ptx::{self, Operand, Space, Type};
 
-/// Modifiers that only steer caches.
+/// The modifiers that only steer caches, and so change no result.
 const HINTS: &[&str] = &[
     "ca",
     "cg",
@@ -48,7 +48,7 @@ impl<'a> Decoder<'a> {
             ("fence", []) if opcode.take("proxy") => {
                 opcode.take("async").then_some(())?;
                 opcode.take("shared::cta");
-                self.emit(Action::Together(Together::ProxyFence), 0, &[])
+                self.emit(Action::WarpWide(WarpWide::ProxyFence), 0, &[])
             }
             ("cp", _) => self.copy_async(&mut opcode, operands),
             ("griddepcontrol", []) => match opcode.take_first()? {
@@ -56,7 +56,7 @@ impl<'a> Decoder<'a> {
                 "launch_dependents" => self.emit(Action::GridTrigger, 0, &[]),
                 _ => None,
             },
-            // A prefetch of one line does nothing if its address is bad.
+            // A prefetch of one line cannot fault even if its address is bad, so it needs no instruction.
             ("prefetch", [_]) => {
                 opcode.take("global");
                 opcode.take_any(&["L1", "L2", "L2::evict_last", "L2::evict_normal"]).map(drop)

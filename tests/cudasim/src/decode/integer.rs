@@ -1,11 +1,11 @@
-//! The meaning of instructions on integers, bits and predicates.
+//! Decodes instructions on integers, bits and predicates.
 
 use super::opcode::Opcode;
-use crate::machine::lanes::{Compute, binary, quaternary, ternary, unary};
+use crate::lanes::{Compute, binary, quaternary, ternary, unary};
 use crate::ptx::Type;
 
 pub(super) fn decode(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
-    /// `$wide` holds a whole product, and `$result` is the widest register that part of one is kept in.
+    /// Decodes arithmetic on `$t`. `$wide` holds a whole product, and `$result` is the type of a `.wide` result.
     macro_rules! arithmetic {
         ($t:ty, $wide:ty, $result:ty) => {{
             let product = |a: $t, b: $t| <$wide>::from(a) * <$wide>::from(b);
@@ -32,7 +32,7 @@ pub(super) fn decode(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
                     "wide" => ternary(move |a, b, c| (product(a, b) as $result).wrapping_add(c)),
                     _ => return None,
                 },
-                // Two steps, so that a shift by the whole width or more leaves only the fill.
+                // The shift takes two steps, so that one by the whole width or more leaves only the fill.
                 "shr" => binary(|a: $t, by: u32| a >> by.min(<$t>::BITS - 1) >> u32::from(by >= <$t>::BITS)),
                 "bfe" => ternary(|a: $t, start: u32, length: u32| {
                     let (start, length) = ((start & 0xff).min(<$t>::BITS), length & 0xff);
@@ -120,7 +120,8 @@ fn bitwise(opcode: &mut Opcode, ty: Type) -> Option<Compute> {
     })
 }
 
-/// Adds to a third operand the products of one's bytes or halves with another's bytes.
+/// Decodes `dp4a` or `dp2a`, which add to their third operand the products of the first's bytes or halves with the
+/// second's bytes.
 pub(super) fn dot(opcode: &mut Opcode, a_type: Type, b_type: Type) -> Option<Compute> {
     let (terms, first_byte) = match (opcode.name, opcode.take_first()) {
         ("dp4a", None) => (4, 0),
@@ -135,12 +136,13 @@ pub(super) fn dot(opcode: &mut Opcode, a_type: Type, b_type: Type) -> Option<Com
     }))
 }
 
-/// Some bits of a word, extended as `ty` is.
+/// Extracts `bits` bits of `word` from `start` on, and sign-extends them if `ty` is signed.
 fn field(word: u32, start: u32, bits: u32, ty: Type) -> u32 {
     let top = word.unbounded_shl(32 - start - bits);
     if ty.is_signed() { (top as i32).unbounded_shr(32 - bits) as u32 } else { top.unbounded_shr(32 - bits) }
 }
 
+/// Computes `prmt`, which picks four bytes out of eight.
 #[inline(always)]
 fn permute(low: u32, high: u32, selectors: u32) -> u32 {
     let byte = |index: u32| {
@@ -151,13 +153,14 @@ fn permute(low: u32, high: u32, selectors: u32) -> u32 {
     byte(0) | byte(1) | byte(2) | byte(3)
 }
 
+/// Computes `lop3`, the bitwise function of three operands that has this truth `table`.
 fn look_up(a: u32, b: u32, c: u32, table: u32) -> u32 {
     let literal = |value: u32, positive: u32| if positive != 0 { value } else { !value };
     let rows = (0..8).filter(|row| table >> row & 1 != 0);
     rows.fold(0, |result, row| result | literal(a, row & 4) & literal(b, row & 2) & literal(c, row & 1))
 }
 
-/// The update that an atomic or a reduction makes: from the old value and the operands, the new value.
+/// The function of an atomic or a reduction, which gives the new value from the old one and two operands.
 pub(super) fn update(name: &str, ty: Type) -> Option<fn(u64, u64, u64) -> u64> {
     Some(match (name, ty) {
         ("add", Type::F32) => |a, b, _| (f32::from_bits(a as u32) + f32::from_bits(b as u32)).to_bits().into(),

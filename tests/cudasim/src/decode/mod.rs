@@ -1,4 +1,5 @@
-//! Turns a kernel's PTX into a [`Program`], once, refusing whatever it does not know the meaning of.
+//! Decodes a kernel's PTX into a [`Program`] when its module is loaded, and refuses any instruction that it does not
+//! know.
 
 mod float;
 mod half;
@@ -115,7 +116,7 @@ impl<'a> Decoder<'a> {
                 program.local_bytes = start + bytes;
                 start as u64
             }
-            // Left without a name, so any instruction that uses it is refused.
+            // Any other variable is left without a name, so an instruction that uses it is refused.
             _ => return,
         };
         self.names.declare_variable(variable.name, address);

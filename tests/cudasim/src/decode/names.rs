@@ -14,10 +14,11 @@ pub(super) enum Content {
 #[derive(Default)]
 struct Scope<'a> {
     slots: HashMap<&'a str, Slot>,
-    /// Numbered registers, which get their slots when they are first used.
+    /// The type of each family of numbered registers, such as `%r<9>`. Each gets its slot when it is first used.
     families: HashMap<&'a str, Type>,
 }
 
+/// The slots of a kernel's names, in nested scopes.
 pub(super) struct Names<'a> {
     pub contents: Vec<Content>,
     scopes: Vec<Scope<'a>>,

@@ -1,4 +1,5 @@
-//! An opcode taken apart. Decoding takes the modifiers that it honours; any that are left make it unknown.
+//! Splits an opcode into its name, types and modifiers. Decoding takes the modifiers that it honours, and any that are
+//! left make the instruction unknown.
 
 use crate::ptx::Type;
 
@@ -16,7 +17,7 @@ impl<'a> Opcode<'a> {
         Self { name, types, modifiers }
     }
 
-    /// Takes the first modifier to which `meaning` gives one.
+    /// Removes the first modifier for which `meaning` gives a value, and returns that value.
     pub(super) fn take_with<T>(&mut self, meaning: impl Fn(&'a str) -> Option<T>) -> Option<T> {
         let index = self.modifiers.iter().position(|modifier| meaning(modifier).is_some())?;
         meaning(self.modifiers.remove(index))

@@ -1,5 +1,5 @@
-//! Lets registers that are never live together share a slot. PTX has thousands, and the machine is fast only while
-//! a warp's registers fit in the cache.
+//! Allocates registers by linear scan, so that those which are never live together share a slot. PTX has thousands, and
+//! the simulator is fast only while a warp's registers fit in the processor's cache.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -7,9 +7,9 @@ use std::collections::BinaryHeap;
 use super::names::Content;
 use crate::program::{Action, Input, Instruction, Slot};
 
-/// The instructions between which a register may hold a value that is still needed.
+/// The range of instructions in which a register may hold a value that is still needed.
 #[derive(Clone, Copy)]
-struct Life {
+struct LiveRange {
     first: usize,
     last: usize,
     starts_with_write: bool,
@@ -19,10 +19,10 @@ struct Life {
 pub(super) fn compact(code: &mut [Instruction], contents: &[Content]) -> (Vec<Input>, usize) {
     let mut renamed = vec![0; contents.len()];
     let (mut inputs, mut registers) = (Vec::new(), Vec::new());
-    for (old, life) in lives(code, contents.len()).into_iter().enumerate() {
-        match (contents[old], life) {
+    for (old, range) in live_ranges(code, contents.len()).into_iter().enumerate() {
+        match (contents[old], range) {
             (_, None) => {}
-            (Content::Register(_), Some(life)) => registers.push((life.first, life.last, old)),
+            (Content::Register(_), Some(range)) => registers.push((range.first, range.last, old)),
             (Content::Input(input), Some(_)) => {
                 renamed[old] = inputs.len() as Slot;
                 inputs.push(input);
@@ -57,15 +57,15 @@ pub(super) fn compact(code: &mut [Instruction], contents: &[Content]) -> (Vec<In
     (inputs, count)
 }
 
-fn lives(code: &[Instruction], count: usize) -> Vec<Option<Life>> {
-    let mut lives = vec![None; count];
+fn live_ranges(code: &[Instruction], count: usize) -> Vec<Option<LiveRange>> {
+    let mut live_ranges = vec![None; count];
     let (mut targets, mut loops) = (Vec::new(), Vec::new());
     for (at, instruction) in code.iter().enumerate() {
         let slots = if instruction.many_slots.is_empty() { &instruction.slots[..] } else { &instruction.many_slots };
         let (results, sources) = slots.split_at(instruction.results.into());
         let reads = sources.iter().copied().chain(instruction.guard.map(|(slot, _)| slot)).map(|slot| (slot, false));
         for (slot, starts_with_write) in reads.chain(results.iter().map(|&slot| (slot, instruction.guard.is_none()))) {
-            lives[slot as usize].get_or_insert(Life { first: at, last: at, starts_with_write }).last = at;
+            live_ranges[slot as usize].get_or_insert(LiveRange { first: at, last: at, starts_with_write }).last = at;
         }
         if let Action::Branch(target) = instruction.action {
             targets.push(target);
@@ -74,18 +74,18 @@ fn lives(code: &[Instruction], count: usize) -> Vec<Option<Life>> {
     }
     targets.sort_unstable();
     let nests = merge(loops);
-    for life in lives.iter_mut().flatten() {
+    for range in live_ranges.iter_mut().flatten() {
         let targets_up_to = |at| targets.partition_point(|&target| target <= at);
-        // Unless every path to its uses passes its write, the value may come round any loop that it touches.
-        if !life.starts_with_write || targets_up_to(life.first) != targets_up_to(life.last) {
+        // Unless every path to its uses passes its write, the value may be carried round any loop that it overlaps.
+        if !range.starts_with_write || targets_up_to(range.first) != targets_up_to(range.last) {
             for &(start, end) in &nests {
-                if start <= life.last && life.first <= end {
-                    (life.first, life.last) = (life.first.min(start), life.last.max(end));
+                if start <= range.last && range.first <= end {
+                    (range.first, range.last) = (range.first.min(start), range.last.max(end));
                 }
             }
         }
     }
-    lives
+    live_ranges
 }
 
 fn merge(mut ranges: Vec<(usize, usize)>) -> Vec<(usize, usize)> {

@@ -2,8 +2,8 @@
 
 use super::Decoder;
 use super::opcode::Opcode;
-use crate::machine::lanes::unary;
-use crate::program::{Access, Action, Input, Queue, Slot, Together, Wgmma};
+use crate::lanes::unary;
+use crate::program::{Access, Action, Input, Queue, Slot, WarpWide, Wgmma};
 use crate::ptx::Operand::{self, Number, Vector};
 use crate::ptx::{Space, Type};
 
@@ -22,7 +22,7 @@ impl<'a> Decoder<'a> {
             }
             _ => return self.group_control(Queue::Copies, opcode, operands),
         };
-        // Only a copy of 16 bytes may pass by the nearest cache.
+        // Only a copy of 16 bytes may bypass the L1 cache.
         opcode.take_any(if bytes == 16 { &["ca", "cg"] } else { &["ca"] })?;
         opcode.take_any(&["L2::64B", "L2::128B", "L2::256B"]);
         let mut side = |operand, space| {
@@ -52,13 +52,13 @@ impl<'a> Decoder<'a> {
                 let rows = Access::words(opcode.take_with(Space::named).unwrap_or(Space::Generic), 4, offset);
                 let slots = [self.slots(matrices)?, vec![base]].concat();
                 match opcode.name {
-                    "ldmatrix" => (Together::LoadMatrices { rows, count, is_transposed }, count, slots),
-                    _ => (Together::StoreMatrices { rows, count, is_transposed }, 0, slots),
+                    "ldmatrix" => (WarpWide::LoadMatrices { rows, count, is_transposed }, count, slots),
+                    _ => (WarpWide::StoreMatrices { rows, count, is_transposed }, 0, slots),
                 }
             }
             ("movmatrix", [Type::U16], [_, _]) => {
                 opcode.take_all(&["m8n8", "trans"])?;
-                (Together::Transpose, 1, self.slots(operands)?)
+                (WarpWide::Transpose, 1, self.slots(operands)?)
             }
             (
                 "mma",
@@ -73,7 +73,7 @@ impl<'a> Decoder<'a> {
                     slots.extend(self.slots(matrix)?);
                     slots.resize(end, zero);
                 }
-                (Together::Multiply { ty, depth: depth as u64 }, 4, slots)
+                (WarpWide::Multiply { ty, depth: depth as u64 }, 4, slots)
             }
             (
                 "wgmma",
@@ -89,28 +89,28 @@ impl<'a> Decoder<'a> {
                 };
                 let form = Wgmma { ty, columns, is_negated: left_sign != right_sign, is_transposed };
                 // The sums are read as well, so none counts as a result.
-                (Together::MultiplyAsync(form), 0, self.slots(sums.iter().chain(left).chain([right, adds]))?)
+                (WarpWide::MultiplyAsync(form), 0, self.slots(sums.iter().chain(left).chain([right, adds]))?)
             }
-            ("wgmma", [], []) if opcode.take("fence") => (Together::RegisterFence, 0, Vec::new()),
+            ("wgmma", [], []) if opcode.take("fence") => (WarpWide::RegisterFence, 0, Vec::new()),
             ("wgmma", [], _) => return self.group_control(Queue::Products, opcode, operands),
             _ => return None,
         };
-        self.emit(Action::Together(action), results, &[])?;
+        self.emit(Action::WarpWide(action), results, &[])?;
         self.program.code.last_mut()?.many_slots = slots;
         Some(())
     }
 
     fn group_control(&mut self, queue: Queue, opcode: &mut Opcode, operands: &[Operand]) -> Option<()> {
         let action = match (opcode.take_first()?, operands) {
-            ("commit_group", []) => Together::Commit(queue),
+            ("commit_group", []) => WarpWide::Commit(queue),
             ("wait_all", []) => {
-                self.emit(Action::Together(Together::Commit(queue)), 0, &[])?;
-                Together::Wait(queue, 0)
+                self.emit(Action::WarpWide(WarpWide::Commit(queue)), 0, &[])?;
+                WarpWide::Wait(queue, 0)
             }
-            ("wait_group", &[Number(left)]) => Together::Wait(queue, left),
+            ("wait_group", &[Number(left)]) => WarpWide::Wait(queue, left),
             _ => return None,
         };
-        self.emit(Action::Together(action), 0, &[])
+        self.emit(Action::WarpWide(action), 0, &[])
     }
 
     fn address(&mut self, operand: &Operand<'a>) -> Option<(Slot, u64)> {

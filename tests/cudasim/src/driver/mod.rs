@@ -24,14 +24,15 @@ use crate::memory::Memory;
 /// An opaque pointer of the C interface.
 pub type Handle = usize;
 
+/// The primary context of one device, with all that has been created in it.
 pub(crate) struct Context {
     pub config: Config,
-    /// How many times it is retained. It cannot be used at 0.
+    /// The number of times that the context is retained. It cannot be used at 0.
     pub references: usize,
     pub memory: Memory,
     /// The fault after which every call fails.
     pub fault: Option<Error>,
-    /// Those of the last kernel that ran, if it was sampled.
+    /// The counts of the last kernel that ran, if it was sampled.
     pub counts: Option<Counts>,
     modules: Table<Module>,
     pub functions: Table<Function>,
@@ -42,7 +43,7 @@ pub(crate) struct Context {
     /// The work of all streams that nothing has waited for yet, in the order of its submission.
     pending: VecDeque<Work>,
     finished: u64,
-    /// Decides the order in which blocks run. Each context has its own, so that no other thread changes that order.
+    /// The generator that orders blocks. Each context has its own, so that no other thread changes that order.
     random: Pcg32,
 }
 
@@ -117,7 +118,7 @@ fn unknown(kind: &str, handle: Handle) -> Error {
     Status::InvalidHandle.because(format!("{handle:#x} is no {kind} of this context"))
 }
 
-/// Running totals for the process. The first six are in the order in which they are reported.
+/// The running totals that the process keeps. The first six are in the order in which `dscsimCounters` reports them.
 #[derive(Clone, Copy)]
 pub(crate) enum Counter {
     KernelLaunches,
@@ -132,7 +133,7 @@ pub(crate) enum Counter {
 static COUNTERS: [AtomicU64; 7] = [const { AtomicU64::new(0) }; 7];
 
 impl Counter {
-    /// Returns the new total.
+    /// Adds `amount`, and returns the new total.
     fn add(self, amount: usize) -> u64 {
         COUNTERS[self as usize].fetch_add(amount as u64, Ordering::Relaxed) + amount as u64
     }

@@ -1,4 +1,4 @@
-//! Modules, their functions, and the limits on launching one.
+//! Loads modules, and holds a launch to the limits of its function and its chip.
 
 use std::sync::Arc;
 
@@ -74,7 +74,7 @@ impl Context {
                 let mut contents = variable.initial.clone();
                 contents.resize(variable.bytes.unwrap_or(0), 0);
                 let extent = self.memory.allocate(contents.len() as u64)?;
-                // SAFETY: both are alive and have that length.
+                // SAFETY: the extent was just allocated with the length of `contents`.
                 unsafe { extent.copy_from(Extent::pageable(contents.as_ptr(), contents.len())) };
                 address = extent.start;
                 globals.push(address);

@@ -1,4 +1,4 @@
-//! Streams, events, and the rules of capture. A call that breaks a rule also invalidates the capture.
+//! Streams and events, and the rules of stream capture. A call that breaks a rule also invalidates the capture.
 
 use std::thread::{self, ThreadId};
 use std::time::Instant;
@@ -10,7 +10,7 @@ use crate::error::{Error, Result, Status};
 const LAST_DEFAULT_STREAM: Handle = 2;
 
 pub(crate) struct Stream {
-    /// Whether it synchronises with the legacy default stream.
+    /// Whether the stream synchronises with the legacy default stream.
     blocking: bool,
     capture: Option<Capture>,
 }
@@ -31,11 +31,11 @@ pub(crate) enum CaptureMode {
 }
 
 pub(crate) enum Event {
-    /// It happens once this much work has run.
+    /// The event happens once this many pieces of work have run.
     After(u64),
-    /// It was recorded while this stream was being captured.
+    /// The event was recorded while this stream was being captured.
     Captured(Handle),
-    /// A node of a graph has recorded it. The time is that of the simulation, and says nothing about a GPU.
+    /// A node of a graph recorded the event at this time, which is that of the simulation and says nothing about a GPU.
     At(Instant),
 }
 
@@ -83,11 +83,6 @@ impl Context {
         }
     }
 
-    /// As a `CUstreamCaptureStatus`: none, active or invalidated.
-    pub(crate) fn capture_status(&mut self, stream: Handle) -> Result<u32> {
-        Ok(self.capture(stream)?.map_or(0, |capture| 1 + u32::from(capture.invalidated)))
-    }
-
     pub(crate) fn launch_graph(&mut self, graph: Handle, stream: Handle) -> Result<()> {
         self.forbid_in_captured_stream(stream, "launching a graph")?;
         let nodes = self.executable_graphs.get(graph)?.clone();
@@ -105,7 +100,7 @@ impl Context {
         self.finish_all()
     }
 
-    /// Whether the stream's work is over.
+    /// Runs all the work that it can, and returns whether the stream has none left.
     pub(crate) fn query_stream(&mut self, stream: Handle) -> Result<bool> {
         self.forbid_in_captured_stream(stream, "querying the stream")?;
         self.forbid_during_capture("querying a stream")?;
@@ -124,7 +119,7 @@ impl Context {
             return Err(Status::IllegalState.because("an external event is recorded only during capture"));
         }
         self.events.get(event)?;
-        self.submit(stream, Work::Stamp(event))
+        self.submit(stream, Work::RecordEvent(event))
     }
 
     pub(crate) fn milliseconds_between(&mut self, start: Handle, end: Handle) -> Result<f32> {
@@ -148,7 +143,8 @@ impl Context {
         }
     }
 
-    /// Work runs in the order of its submission, so a legal wait has nothing to do.
+    /// Checks that `stream` may wait for `event`. Work runs in the order of its submission, so a legal wait has nothing
+    /// more to do.
     pub(crate) fn wait_for_event(&mut self, stream: Handle, event: Handle) -> Result<()> {
         match *self.events.get(event)? {
             Event::Captured(recorder) if recorder == stream => Ok(()),
@@ -188,7 +184,8 @@ impl Context {
         self.forbid(covers, Status::CaptureUnsupported, doing)
     }
 
-    /// `conflicts` is given whether a capture's stream is blocking, and the capture.
+    /// Invalidates each capture that `conflicts` accepts, and fails if there is one. `conflicts` is given whether the
+    /// capture's stream is blocking, and the capture.
     fn forbid(&mut self, conflicts: impl Fn(bool, &Capture) -> bool, status: Status, doing: &str) -> Result<()> {
         let mut result = Ok(());
         for Stream { blocking, capture } in self.streams.objects.values_mut() {

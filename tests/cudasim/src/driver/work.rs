@@ -1,4 +1,5 @@
-//! What a stream or a graph does, and the doing of it. Work runs as late as it may: when something waits for it.
+//! The work in streams and graphs, and its execution. Work runs as late as it may, when something waits for it, so that
+//! a missing wait shows.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -7,11 +8,12 @@ use super::{Context, Counter, Event, Handle};
 use crate::error::{Result, Status};
 use crate::machine::{Launch, run_chain};
 use crate::memory::{Extent, Memory};
-use crate::nccl::{Collective, Communicator, PATIENCE};
+use crate::nccl::{Collective, Communicator, POLL_INTERVAL};
 
+/// One item of a stream, or one node of a graph.
 pub(crate) enum Work {
     Kernel(Kernel),
-    /// Between allocations, on the device or pinned.
+    /// A copy between allocations, each on the device or pinned.
     Copy {
         to: u64,
         from: u64,
@@ -19,22 +21,22 @@ pub(crate) enum Work {
     },
     Fill {
         to: u64,
-        pattern: [u8; 4],
+        value: u8,
         bytes: usize,
     },
     Graph(Arc<[Work]>),
-    /// Gives this event the time.
-    Stamp(Handle),
-    /// One call of NCCL, or a group of them. Never in a graph.
+    /// A node of a graph that records the time in this event.
+    RecordEvent(Handle),
+    /// One call of NCCL, or a group of them. A graph never has one.
     Collectives(Vec<Collective>),
 }
 
 pub(crate) struct Kernel {
-    /// It must stay loaded.
+    /// The kernel's function, whose module must stay loaded until it has run.
     pub function: Handle,
     pub launch: Launch,
     pub stream: Handle,
-    /// Whether it is a programmatic dependent of the kernel before it in its stream.
+    /// Whether the kernel is a programmatic dependent of the one before it in its stream.
     pub may_overlap: bool,
 }
 
@@ -56,7 +58,7 @@ impl Work {
     pub(super) fn count(&self, in_graph: bool) {
         match self {
             Self::Kernel(..) if !in_graph => drop(Counter::KernelLaunches.add(1)),
-            Self::Kernel(..) | Self::Fill { .. } | Self::Stamp(_) | Self::Collectives(_) => {}
+            Self::Kernel(..) | Self::Fill { .. } | Self::RecordEvent(_) | Self::Collectives(_) => {}
             Self::Copy { to, from, bytes } => count_copy(*to, *from, *bytes),
             Self::Graph(nodes) => {
                 Counter::GraphLaunches.add(1);
@@ -94,7 +96,8 @@ impl Context {
         self.forbid_in_captured_stream(stream, "copying pageable memory")?;
         self.finish_all()?;
         count_copy(to.start, from.start, bytes);
-        // SAFETY: the caller's promise, and running work frees nothing.
+        // SAFETY: the caller vouches for a pageable place. Any other was found in a live allocation, and running work
+        // frees nothing.
         unsafe { to.copy_from(from) };
         Ok(())
     }
@@ -111,7 +114,7 @@ impl Context {
     /// Runs work until `count` pieces have ever been run.
     pub(super) fn finish(&mut self, count: u64) -> Result<()> {
         while !self.advance(count)? {
-            std::thread::sleep(PATIENCE);
+            std::thread::sleep(POLL_INTERVAL);
         }
         Ok(())
     }
@@ -125,7 +128,7 @@ impl Context {
         }
     }
 
-    /// As [`Self::finish`], but returns `false` where that would wait for a peer.
+    /// Runs work as [`Self::finish`] does, but returns `false` where that would wait for a peer.
     pub(super) fn advance(&mut self, count: u64) -> Result<bool> {
         while self.finished < count {
             // A failed collective is no fault of the context, which works again once the communicator is aborted.
@@ -175,16 +178,13 @@ impl Context {
                 unsafe { self.memory.exactly(to, bytes)?.copy_from(self.memory.exactly(from, bytes)?) };
             }
             Work::Fill { bytes: 0, .. } | Work::Collectives(_) => {}
-            Work::Fill { to, pattern, bytes } => {
+            Work::Fill { to, value, bytes } => {
                 let extent = self.memory.exactly(to, bytes)?;
                 // SAFETY: it was just found in a live allocation.
                 let stored = unsafe { std::slice::from_raw_parts_mut(extent.host, bytes) };
-                let pattern = pattern.map(|byte| byte ^ extent.flip);
-                let (words, tail) = stored.as_chunks_mut();
-                words.fill(pattern);
-                tail.copy_from_slice(&pattern[..tail.len()]);
+                stored.fill(value ^ extent.flip);
             }
-            Work::Stamp(event) => *self.events.get(event)? = Event::At(Instant::now()),
+            Work::RecordEvent(event) => *self.events.get(event)? = Event::At(Instant::now()),
             Work::Graph(ref nodes) => {
                 nodes.chunk_by(|before, node| node.overlaps(before)).try_for_each(|chain| self.run(chain))?;
             }

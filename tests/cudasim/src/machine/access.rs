@@ -1,5 +1,6 @@
-//! Loads, stores and atomics. The lanes of one access nearly always lie in one extent, so the first lane's extent is
-//! looked up and all lanes are checked against it at once. Any that lie elsewhere go round again.
+//! Executes loads, stores and atomics, and checks their addresses. The lanes of one access nearly always lie in one
+//! extent, so the first lane's extent is looked up and all lanes are checked against it at once. That is repeated for
+//! any lanes that lie elsewhere.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -7,22 +8,23 @@ use std::ops::Range;
 use super::Fault;
 use super::counts::Counts;
 use super::global::{BlockClock, GlobalRaces};
-use super::lanes::{LANES, Mask, Registers, each, lanes_of, mask_where};
 use super::races::{Kind, Races};
 use super::tags::Tags;
-use super::together::UnderWay;
+use super::warp_wide::InFlight;
 use super::watch::Fidelity;
 use crate::error::Status;
+use crate::lanes::{LANES, Mask, Registers, each, lanes_of, mask_where};
 use crate::memory::{Extent, Memory};
 use crate::program::{
-    Access, Action, Instruction, LOCAL_WINDOW, Program, SHARED_STRIDE, SHARED_WINDOW, Slot, Together,
+    Access, Action, Instruction, LOCAL_WINDOW, Program, SHARED_STRIDE, SHARED_WINDOW, Slot, WarpWide,
 };
 use crate::ptx::Space;
 
 /// The data of an access: for each of its 4-byte words, the word of each lane.
 pub(super) type Words = [[u32; LANES]; 8];
 
-/// All the memory that a block can reach. Shared and local memory are stored flipped, like global memory.
+/// All the memory that a block can reach, with the checks on it. Shared and local memory are stored with every bit
+/// flipped, like global memory, so that zeros read as poison.
 pub(super) struct Spaces<'a> {
     pub program: &'a Program,
     pub fidelity: Fidelity,
@@ -30,23 +32,24 @@ pub(super) struct Spaces<'a> {
     pub races: Races,
     pub global_races: &'a RefCell<GlobalRaces>,
     pub clock: BlockClock,
-    /// Set by `griddepcontrol.launch_dependents`, to whether all warps that executed it had passed their wait.
+    /// Whether every warp that executed `griddepcontrol.launch_dependents` had passed its wait, or `None` if no warp
+    /// has executed it.
     pub trigger: Option<bool>,
     /// How many instructions the warps have executed.
     pub instructions: u64,
-    /// For each warp.
-    pub under_way: Vec<UnderWay<'a>>,
+    /// The asynchronous work of each warp.
+    pub in_flight: Vec<InFlight<'a>>,
     pub counts: Option<Counts>,
     pub tags: Tags<'a>,
     pub shared: Vec<u8>,
-    /// The dynamic part of `shared`, and then each variable.
+    /// The ranges of `shared` that hold the dynamic shared memory, and then each variable.
     shared_parts: Vec<Range<usize>>,
     pub shared_is_dirty: bool,
     /// Whether the block has stored anything in global memory.
     pub has_stored: bool,
     /// Whether any block has updated global memory atomically.
     pub has_signalled: bool,
-    /// A frame for each thread.
+    /// The local memory, which has a frame for each thread.
     local: Vec<u8>,
 }
 
@@ -59,7 +62,7 @@ pub(super) struct Target {
     pub bytes: u64,
     pub host: *mut u8,
     flip: u32,
-    /// Every lane has a valid one, so that reading needs no mask.
+    /// Each lane's offset in the extent. A lane that takes no part has a valid one too, so that reading needs no mask.
     pub offsets: [u64; LANES],
 }
 
@@ -75,7 +78,7 @@ impl<'a> Spaces<'a> {
         let dynamic = start..start + dynamic_bytes;
         let writes = program.code.iter().filter_map(|instruction| match instruction.action {
             Action::Store(access) | Action::Atomic(access, _) | Action::CopyAsync { to: access, .. } => Some(access),
-            Action::Together(Together::StoreMatrices { rows, .. }) => Some(rows),
+            Action::WarpWide(WarpWide::StoreMatrices { rows, .. }) => Some(rows),
             _ => None,
         });
         let shared_writes = writes.filter(|access| matches!(access.space, Space::Shared | Space::Generic));
@@ -88,7 +91,7 @@ impl<'a> Spaces<'a> {
             trigger: None,
             instructions: 0,
             races: Races::new(dynamic.end, granule, warps),
-            under_way: (0..warps).map(|_| UnderWay::default()).collect(),
+            in_flight: (0..warps).map(|_| InFlight::default()).collect(),
             counts: None,
             tags,
             shared: vec![0; dynamic.end],
@@ -104,7 +107,7 @@ impl<'a> Spaces<'a> {
         (self.clock, self.trigger) = (clock, None);
         self.races.block_barrier();
         self.local.fill(0);
-        self.under_way.fill_with(UnderWay::default);
+        self.in_flight.fill_with(InFlight::default);
         self.has_stored = false;
         if std::mem::take(&mut self.shared_is_dirty) {
             self.shared.fill(0);
@@ -184,7 +187,7 @@ impl<'a> Spaces<'a> {
         if target.space == Space::Shared {
             let (first, last) =
                 target.offsets.iter().fold((u32::MAX, 0), |(a, b), &at| (a.min(at as u32), b.max(at as u32)));
-            let unfenced = self.under_way[at.warp].unfenced.get_or_insert(first..last);
+            let unfenced = self.in_flight[at.warp].unfenced.get_or_insert(first..last);
             *unfenced = unfenced.start.min(first)..unfenced.end.max(last + access.bytes() as u32);
         }
         self.has_stored |= target.space == Space::Global;
@@ -244,7 +247,7 @@ impl<'a> Spaces<'a> {
         Ok(Target { lanes: valid, space, start: extent.start, bytes: extent.bytes, host: extent.host, flip, offsets })
     }
 
-    /// What an address may reach. For local memory that is the frame of the warp's first lane.
+    /// The memory that `address` may reach. For local memory that is the frame of the warp's first lane.
     #[inline(always)]
     fn extent(&mut self, warp: usize, address: u64, named: Space) -> (Space, Extent) {
         let within =
@@ -287,7 +290,7 @@ impl<'a> Spaces<'a> {
     }
 }
 
-/// Who executes which instruction.
+/// An instruction, with the warp and the lanes that execute it.
 #[derive(Clone, Copy)]
 pub(super) struct Site<'a> {
     pub instruction: &'a Instruction,
@@ -303,7 +306,7 @@ impl Target {
         each(|lane| values[lane].into() ^ self.flip)
     }
 
-    /// Four words from each lane, which is faster as one read.
+    /// Reads four words from each lane, which is faster than four calls of [`Self::read`].
     #[inline(always)]
     pub(super) fn read_wide(&self) -> [[u32; LANES]; 4] {
         let mut words = [[0; LANES]; 4];
@@ -322,7 +325,8 @@ impl Target {
     #[inline(always)]
     pub(super) fn write(&self, words: &Words, bytes: usize) {
         for lane in lanes_of(self.lanes) {
-            // SAFETY: as in `gather`.
+            // SAFETY: `locate` checked the offset of each of these lanes, for the whole access, against memory that
+            // outlives the launch.
             unsafe {
                 let place = self.host.add(self.offsets[lane] as usize);
                 match bytes {

@@ -1,19 +1,20 @@
-//! Runs a thread block, each warp in turn from one barrier to the next. It can be left at a barrier and taken up again.
+//! Runs a thread block, each warp in turn from one barrier to the next. A block can be suspended at a barrier and
+//! resumed.
 
 use std::cell::RefCell;
 
 use super::access::Spaces;
 use super::global::{BlockClock, GlobalRaces};
-use super::lanes::LANES;
 use super::tags::Tags;
 use super::warp::{Stop, Warp};
 use super::{Fault, Launch, coordinates};
 use crate::error::{Error, Result, Status};
+use crate::lanes::LANES;
 use crate::memory::Memory;
 use crate::program::{Action, Input, Slot};
 
-/// Room for one block of a launch at a time. Between blocks only the block's index changes in the registers, and the
-/// rest are simply stale.
+/// The state of a running thread block, which is reused for one block of a launch after another. Between blocks only
+/// the block's index is set in the registers, and the rest keep stale values.
 pub(super) struct Block<'a> {
     launch: &'a Launch,
     /// The launch's place in its chain.
@@ -25,7 +26,7 @@ pub(super) struct Block<'a> {
     coordinates: [u32; 3],
     /// The warps before this one have reached the barrier, or have ended.
     next_warp: usize,
-    /// Whether that warp stands at a `griddepcontrol.wait`.
+    /// Whether the next warp stands at a `griddepcontrol.wait`.
     is_waiting: bool,
     /// Whether the block has let a dependent launch begin, by `griddepcontrol.launch_dependents` or by ending.
     pub has_triggered: bool,
@@ -34,7 +35,7 @@ pub(super) struct Block<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Progress {
     PassedBarrier,
-    /// It cannot go on until the launch before its own is over.
+    /// The block cannot go on until the launch before its own is over.
     Waits,
     Ended,
 }
@@ -80,9 +81,9 @@ impl<'a> Block<'a> {
             }
         }
         self.next_warp = 0;
-        let progress = self.meet()?;
+        let progress = self.pass_barrier()?;
         self.spaces.clock.barrier();
-        // An ended block has waited if any of its warps has, which is what a barrier leaves too.
+        // An ended block has waited if any of its warps has. The barrier above has given every warp that answer.
         let at_end = (progress == Progress::Ended).then(|| self.spaces.clock.has_waited(0));
         if !self.has_triggered
             && let Some(has_waited) = self.spaces.trigger.or(at_end)
@@ -123,7 +124,7 @@ impl<'a> Block<'a> {
     }
 
     /// Carries out the barrier at which all live warps have stopped.
-    fn meet(&mut self) -> Result<Progress> {
+    fn pass_barrier(&mut self) -> Result<Progress> {
         let program = &self.launch.program;
         let mut live = self.warps.iter().enumerate().filter(|(_, warp)| warp.live != 0);
         let Some((_, first)) = live.next() else { return Ok(Progress::Ended) };

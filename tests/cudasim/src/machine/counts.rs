@@ -1,10 +1,10 @@
-//! Counts what a launch does that decides its speed on a real chip.
+//! Counts the events that decide a launch's speed on a real chip: multiply-adds, memory traffic and bank conflicts.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::lanes::{LANES, Mask, lanes_of};
-use crate::program::{Action, Instruction, Queue, Together};
+use crate::lanes::{LANES, Mask, lanes_of};
+use crate::program::{Action, Instruction, Queue, WarpWide};
 
 const SECTOR: u64 = 32;
 const BANKS: usize = 32;
@@ -13,28 +13,30 @@ const BANKS: usize = 32;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
-    /// Those that stored something in global memory.
+    /// The blocks that stored something in global memory.
     pub working_blocks: u64,
+    /// The multiply-adds of tensor cores.
     pub tensor_multiply_adds: u64,
-    /// Each lane's `fma` on f32, whatever it is for.
+    /// The executions of `fma` on f32, by any lane and for any purpose.
     pub scalar_multiply_adds: u64,
     pub written_bytes: u64,
-    /// Passes through shared memory that conflicts added, and those that were needed anyway.
+    /// The passes through shared memory that bank conflicts added.
     pub conflict_passes: u64,
+    /// The passes through shared memory that would be needed with no conflicts.
     pub least_passes: u64,
     /// The most words that one bank had to supply at once, in a loop that waits for copies and multiplies matrices.
     pub main_loop_ways: u64,
 }
 
-/// What was read of some global memory.
+/// The reads of some global memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reads {
-    /// Lanes of one instruction that read the same bytes count once.
+    /// The bytes that lanes asked for. Lanes of one instruction that read the same bytes count once.
     pub requested_bytes: u64,
-    /// Those of the 32-byte sectors that each instruction of each warp touched.
+    /// The bytes of the 32-byte sectors that each instruction of each warp touched.
     pub fetched_bytes: u64,
-    /// Those of the sectors that were touched at all.
+    /// The bytes of the sectors that were touched at all.
     pub distinct_bytes: u64,
 }
 
@@ -52,11 +54,11 @@ pub struct Survey {
 pub(crate) struct Counts {
     pub totals: Totals,
     pub survey: Survey,
-    /// By the parameter that the address came from. `None` is for addresses that were loaded from tables.
+    /// The reads, by the parameter that their address came from. `None` is for addresses that were loaded from tables.
     pub reads: HashMap<Option<usize>, Reads>,
-    /// A bit for each sector, in runs of 64.
+    /// The sectors that have been read, as a mask for each run of 64.
     touched: HashMap<u64, u64>,
-    /// The lines of PTX.
+    /// The PTX lines of the innermost loops that wait for copies and multiply matrices.
     main_loops: Vec<Range<u32>>,
 }
 
@@ -68,10 +70,10 @@ impl Counts {
         };
         let loops: Vec<Range<usize>> = code.iter().enumerate().filter_map(loop_to).collect();
         let multiplies = |instruction: &Instruction| {
-            matches!(instruction.action, Action::Together(Together::Multiply { .. } | Together::MultiplyAsync(_)))
+            matches!(instruction.action, Action::WarpWide(WarpWide::Multiply { .. } | WarpWide::MultiplyAsync(_)))
         };
         let waits =
-            (0..code.len()).filter(|&at| matches!(code[at].action, Action::Together(Together::Wait(Queue::Copies, _))));
+            (0..code.len()).filter(|&at| matches!(code[at].action, Action::WarpWide(WarpWide::Wait(Queue::Copies, _))));
         let innermost = |wait| {
             let around = loops.iter().filter(|&body| body.contains(&wait) && code[body.clone()].iter().any(multiplies));
             around.min_by_key(|body| body.len()).map(|body| code[body.start].line..code[body.end].line)
@@ -96,7 +98,8 @@ impl Counts {
         }
     }
 
-    /// Lanes are served in as few groups as could fill the banks. Those that want the same word share it.
+    /// Counts the passes of an access to shared memory. Lanes are served in as few groups as could fill the banks, and
+    /// those that want the same word share it.
     pub(super) fn touch_shared(&mut self, line: u32, lanes: Mask, offsets: &[u64; LANES], bytes: u64) {
         let unit = bytes.max(4);
         let (group, is_main) = (4 * BANKS / unit as usize, self.main_loops.iter().any(|lines| lines.contains(&line)));

@@ -5,26 +5,26 @@ mod access;
 mod block;
 pub(crate) mod counts;
 mod global;
-pub(crate) mod lanes;
 mod races;
 mod sample;
 mod schedule;
 mod tags;
 mod tensor;
-mod together;
 mod warp;
+mod warp_wide;
 mod watch;
 mod wgmma;
 
 use std::sync::Arc;
 
-use self::lanes::{LANES, Registers, each};
 pub(crate) use self::sample::{Method, Sample};
 pub(crate) use self::schedule::run_chain;
 use self::tags::Tags;
 use crate::error::{Error, Status};
+use crate::lanes::{LANES, Registers, each};
 use crate::program::{Input, Program, Slot};
 
+/// A kernel with its grid and its arguments.
 pub(crate) struct Launch {
     pub program: Arc<Program>,
     pub grid: [u32; 3],
@@ -33,11 +33,11 @@ pub(crate) struct Launch {
     pub params: Vec<Vec<u8>>,
     /// How many bytes each parameter may reach, or 0 if that is not known.
     pub extents: Vec<u64>,
-    /// If set, only these blocks run.
+    /// The blocks to run and count, if the launch is not to run whole.
     pub sample: Option<Sample>,
 }
 
-/// What went wrong in one lane of the instruction at which its warp stopped.
+/// An error, and the lane in which it arose. It belongs to the instruction at which the warp stopped.
 struct Fault(Box<(Error, usize)>);
 
 impl Fault {

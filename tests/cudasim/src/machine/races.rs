@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use super::lanes::{LANES, Mask, lanes_of};
+use crate::lanes::{LANES, Mask, lanes_of};
 
 const SEVERAL_WARPS: u32 = u32::MAX;
 /// The bytes of a chunk, which has a single cell until a narrower access splits it.
@@ -59,39 +59,40 @@ struct Mark {
     line: u32,
 }
 
-/// Accesses before these times are ordered before whatever comes next.
+/// The times of a warp's barriers. Accesses before them are ordered before whatever comes next.
 #[derive(Clone, Default)]
 struct WarpClock {
     all: u32,
-    /// For barriers of part of the warp: `pairs[a][b]` orders lane `b`'s accesses before lane `a`'s.
+    /// The times of barriers among part of the warp. `pairs[a][b]` orders lane `b`'s accesses before lane `a`'s.
     pairs: [[u32; LANES]; LANES],
 }
 
+/// The race detector for the shared memory of one block.
 pub(super) struct Races {
     /// The logarithm of a cell's bytes in a chunk that is split.
     granule: u32,
-    /// A mark for each [`Kind`]: first for whole chunks, and then for their parts.
+    /// The cells, each with a mark for each [`Kind`]. Those of whole chunks come first, and then those of their parts.
     cells: Box<[[Mark; 3]]>,
-    /// For each chunk, the block barrier after which it was last split. The next one joins it again.
+    /// The time of the block barrier after which each chunk was last split. The next block barrier joins it again.
     split_after: Vec<u32>,
     now: u32,
     block_barrier: u32,
     warps: Vec<WarpClock>,
-    /// Covers all that was changed since the block barrier.
+    /// A range that covers all that was changed since the block barrier.
     changed: Span,
     log: Vec<(Touch, u32)>,
     logged: Span,
 }
 
 impl Races {
-    /// No write may be narrower than `granule`, a power of two.
+    /// A detector for `bytes` of shared memory. No write may be narrower than `granule`, a power of two.
     pub(super) fn new(bytes: usize, granule: usize, warps: usize) -> Self {
         let chunks = bytes.div_ceil(CHUNK as usize);
         // Most cells are never used, and zeroed pages cost nothing until then.
         let cells = Box::new_zeroed_slice(chunks * (1 + CHUNK as usize / granule));
         Self {
             granule: granule.ilog2(),
-            // SAFETY: a mark is only integers.
+            // SAFETY: a mark has only integers, for which zero bytes are valid.
             cells: unsafe { cells.assume_init() },
             split_after: vec![0; chunks],
             now: 1,
@@ -244,7 +245,8 @@ struct Span {
 impl Span {
     const EMPTY: Self = Self { start: u32::MAX, end: 0 };
 
-    /// Lanes that are masked off have the offset of one that is not.
+    /// The range that `touch` covers. Lanes that are masked off have the offset of one that is not, so they add
+    /// nothing.
     #[inline(always)]
     fn of(touch: &Touch) -> Self {
         let mut span = Self::EMPTY;

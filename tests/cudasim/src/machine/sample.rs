@@ -13,7 +13,7 @@ use super::watch::Fidelity;
 use crate::error::Result;
 use crate::memory::Memory;
 
-/// The fewest blocks from which a survey speaks for the rest.
+/// The fewest blocks that a survey runs before it estimates the rest.
 const LEAST_SURVEYED: usize = 8;
 /// A survey goes on while the standard error of a block's mean cost is more than this share of it.
 const MOST_ERROR: f64 = 0.02;
@@ -104,8 +104,8 @@ fn survey(block: &mut Block, blocks: Range<u64>, instructions: u64, fresh: &Coun
     Ok(())
 }
 
-/// All of `0..len`, in steps of about the golden ratio of it, so that however few are taken they are spread evenly. The
-/// step has no factor in common with `len`, so it also visits the tiles of a block of rows in turn.
+/// A permutation of `0..len` in steps of about the golden ratio of it, so that any prefix is spread evenly. The step
+/// has no factor in common with `len`, so it also visits the tiles of a block of rows in turn.
 fn spread(len: usize) -> impl Iterator<Item = usize> {
     let is_coprime =
         |step: &usize| (2..=*step).all(|factor| !step.is_multiple_of(factor) || !len.is_multiple_of(factor));

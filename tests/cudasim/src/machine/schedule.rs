@@ -50,7 +50,7 @@ struct Grid<'a> {
     races: &'a RefCell<GlobalRaces>,
     unstarted: Vec<u64>,
     resident: Vec<Block<'a>>,
-    /// The room of blocks that have ended, which is slow to set up.
+    /// The state of blocks that have ended, which is reused because it is slow to set up.
     spare: Vec<Block<'a>>,
 }
 

@@ -12,7 +12,7 @@ const ADDRESS: u64 = (1 << SHIFT) - 1;
 
 pub(super) struct Tags<'a> {
     pub memory: &'a Memory,
-    /// The extent of tag `i + 1`, with the tag in its start, and the parameter that it came from.
+    /// The extent of each tag from 1 on, with the tag in its start, and the parameter that it came from.
     extents: Vec<(Extent, Option<usize>)>,
     /// The tag bits of each tensor that has some, by its address.
     tensors: HashMap<u64, u64>,
@@ -23,7 +23,7 @@ impl<'a> Tags<'a> {
         Self { memory, extents: Vec::new(), tensors: HashMap::new() }
     }
 
-    /// Returns the bits of a new tag, or none once tags have run out.
+    /// Returns the bits of a new tag, or zero once tags have run out.
     fn add(&mut self, extent: Extent, param: Option<usize>) -> u64 {
         let Ok(tag) = u16::try_from(self.extents.len() + 1) else { return 0 };
         let bits = u64::from(tag) << SHIFT;
@@ -56,7 +56,7 @@ impl<'a> Tags<'a> {
         self.extents.get(((address >> SHIFT) as usize).checked_sub(1)?).copied()
     }
 
-    /// What a global address may reach.
+    /// The memory that a global address may reach.
     #[inline]
     pub(super) fn extent(&self, address: u64) -> Option<Extent> {
         self.lookup(address).map(|(extent, _)| extent).or_else(|| self.memory.allocation_at(address))

@@ -1,18 +1,19 @@
-//! What tensor cores compute, and which lane holds which number. The tests hold both to PTX from another compiler.
+//! The arithmetic of tensor cores, and the layout of their matrices across lanes. The tests hold both to PTX from
+//! another compiler.
 //!
 //! Lane `4 g + t` has pairs of numbers from row `g` of 8 x 8 matrices, at columns `2 t` and `2 t + 1`.
 
-use super::lanes::{LANES, each};
+use crate::lanes::{LANES, each};
 use crate::ptx::Type;
 
 /// A register of each lane.
 pub(super) type Word = [u32; LANES];
-/// `[16, 16]`.
+/// The left matrix of a product, as `[row, depth]`.
 pub(super) type Left = [[f32; 16]; 16];
-/// `[depth, column]`.
+/// The right matrix of a product, as `[depth, column]`.
 pub(super) type Right = [[f32; 8]; 16];
 
-/// The four matrices whose rows the lanes have read in turn, as `words`.
+/// Deals four matrices out to the lanes as `ldmatrix` does. `words` has the row that each lane has read.
 #[inline(always)]
 pub(super) fn deal_matrices(words: &[Word], is_transposed: bool) -> [Word; 4] {
     let mut matrices = [[0; LANES]; 4];
@@ -48,7 +49,7 @@ pub(super) fn widen(ty: Type, word: &Word) -> [[f32; LANES]; 2] {
     [each(|lane| from_f16(word[lane] & 0xffff)), each(|lane| from_f16(word[lane] >> 16))]
 }
 
-/// Without branches, so that it vectorises.
+/// Widens an f16 without branches, so that it vectorises.
 #[inline(always)]
 fn from_f16(bits: u32) -> f32 {
     let size = bits & 0x7fff;
@@ -114,7 +115,7 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    /// `None` if the descriptor has a base offset.
+    /// The layout that `descriptor` describes, or `None` if it has a base offset.
     #[inline(always)]
     pub(super) fn new(descriptor: u64, is_transposed: bool) -> Option<Self> {
         let [start, leading, stride] = [0, 16, 32].map(|shift| (descriptor >> shift & 0x3fff) as u32 * 16);

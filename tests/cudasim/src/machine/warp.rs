@@ -5,8 +5,8 @@
 
 use super::Fault;
 use super::access::{Site, Spaces};
-use super::lanes::{LANES, Mask, Registers, each, lanes_of, mask_where};
 use crate::error::Status;
+use crate::lanes::{LANES, Mask, Registers, each, lanes_of, mask_where};
 use crate::program::{Action, Collective, Instruction, Shuffle, Slots};
 
 pub(super) struct Warp {
@@ -24,7 +24,7 @@ pub(super) struct Warp {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stop {
     Barrier,
-    /// It has executed a `griddepcontrol.wait`, and must not run again until the launch before its own is over.
+    /// The warp has executed a `griddepcontrol.wait`, and must not run again until the launch before its own is over.
     GridWait,
     Exit,
 }
@@ -49,12 +49,12 @@ impl Warp {
 
     pub(super) fn run<'a>(&mut self, code: &'a [Instruction], spaces: &mut Spaces<'a>) -> Result<Stop, Fault> {
         #[cfg(target_arch = "x86_64")]
-        if super::lanes::has_avx2() {
+        if crate::lanes::has_avx2() {
             #[target_feature(enable = "avx2,fma")]
             fn run<'a>(warp: &mut Warp, code: &'a [Instruction], spaces: &mut Spaces<'a>) -> Result<Stop, Fault> {
                 warp.run_groups(code, spaces)
             }
-            // SAFETY: the processor has the features.
+            // SAFETY: `has_avx2` has found both features on this processor.
             return unsafe { run(self, code, spaces) };
         }
         self.run_groups(code, spaces)
@@ -88,7 +88,7 @@ impl Warp {
                     Action::CopyAsync { to, from } => spaces.copy_async(site, [to, from], registers)?,
                     Action::Prefetch(access) => spaces.prefetch(site, access, registers)?,
                     Action::ActiveLanes => registers.set(slots[0], lanes, [lanes; LANES]),
-                    Action::Together(action) if lanes == self.live => spaces.together(site, *action, registers)?,
+                    Action::WarpWide(action) if lanes == self.live => spaces.warp_wide(site, *action, registers)?,
                     Action::Load(access) => spaces.load(site, access, registers)?,
                     Action::Store(access) => spaces.store(site, access, registers)?,
                     Action::Atomic(access, update) => spaces.atomic(site, access, *update, registers)?,
@@ -117,7 +117,7 @@ impl Warp {
                     Action::GridTrigger => {
                         spaces.trigger = Some(spaces.trigger != Some(false) && spaces.clock.has_waited(self.index));
                     }
-                    Action::Barrier(_) | Action::LooseBarrier | Action::Together(_) => {
+                    Action::Barrier(_) | Action::LooseBarrier | Action::WarpWide(_) => {
                         self.park(pc - 1, lanes, active);
                         continue 'groups;
                     }

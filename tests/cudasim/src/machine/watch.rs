@@ -1,10 +1,10 @@
 //! Shows each access to the race detectors and the counters.
 
 use super::access::{Site, Spaces, Target};
-use super::lanes::each;
 use super::races::{Kind, Race, Touch};
 use super::{Fault, global};
 use crate::error::Status;
+use crate::lanes::each;
 use crate::program::Access;
 use crate::ptx::Space;
 
@@ -14,7 +14,7 @@ pub(super) enum Fidelity {
     Full,
     /// Tensor cores compute nothing and no races are looked for, which leaves all counts as they are.
     Conflicts,
-    /// Nor are bank conflicts counted.
+    /// Even bank conflicts are not counted, as that is slow.
     Counting,
 }
 

@@ -1,22 +1,22 @@
-//! The asynchronous products of a warpgroup. Each warp computes its own 16 rows.
+//! Executes `wgmma`, the asynchronous matrix products of a warpgroup. Each warp computes its own 16 rows.
 //!
-//! Until the wait that covers a product, its sums are NaNs that say which sum they stand for. The compiler copies
-//! accumulators between PTX registers that the assembler makes one, so the wait puts the results wherever those NaNs
-//! have got to. Any arithmetic on them gives a plain NaN, which stays.
+//! Until the wait that covers a product, its registers hold placeholders: NaNs whose bits say which sum they stand for.
+//! The compiler copies accumulators between PTX registers that the assembler later merges, so the wait puts the results
+//! wherever the placeholders have got to. Any arithmetic on one gives a plain NaN, which stays.
 
 use super::Fault;
 use super::access::{Site, Spaces, Target};
-use super::lanes::{LANES, Registers, each};
 use super::races::Kind;
 use super::tensor::{self, Word};
-use super::together::{MULTIPLY_ADDS, fault, words};
+use super::warp_wide::{MULTIPLY_ADDS, fault, words};
 use super::watch::Fidelity;
+use crate::lanes::{LANES, Registers, each};
 use crate::program::{Access, Queue, SHARED_STRIDE, SHARED_WINDOW, Slot, Wgmma};
 use crate::ptx::Space;
 
 const MATRIX_ROW: Access = Access::words(Space::Shared, 4, 0);
-/// The bits of a stand-in above its product's number, the index of its sum and its lane.
-const STAND_IN: u32 = 0xffc0_0000;
+/// The high bits of a placeholder. Below them lie its product's number, the index of its sum, and its lane.
+const PLACEHOLDER: u32 = 0xffc0_0000;
 const NUMBERS: u32 = 1 << 9;
 
 /// The products that one warp has started and not yet waited for.
@@ -25,7 +25,7 @@ pub(super) struct Products<'a> {
     pub has_register_fence: bool,
     started: u32,
     running: Vec<Product>,
-    /// What the products of each group read, and may go on reading until it is waited for.
+    /// The operands of each group's products, which they may go on reading until the group is waited for.
     operands: Vec<(u64, Site<'a>, Target)>,
 }
 
@@ -36,23 +36,23 @@ struct Product {
 }
 
 impl Product {
-    /// The lanes are shuffled, so that no likely row of integers looks the same.
+    /// The placeholder for the `nth` sum. Its lanes are permuted, so that no likely row of integers looks the same.
     #[inline(always)]
-    fn stand_in(&self, nth: usize) -> Word {
-        each(|lane| STAND_IN | self.number << 12 | (nth as u32) << 5 | ((11 * lane as u32 + 5) % 32))
+    fn placeholder(&self, nth: usize) -> Word {
+        each(|lane| PLACEHOLDER | self.number << 12 | (nth as u32) << 5 | ((11 * lane as u32 + 5) % 32))
     }
 
     #[inline(always)]
     fn is_in(&self, slots: &[Slot], registers: &Registers) -> bool {
-        let stands_in = |(nth, &slot)| registers.get::<u32>(slot) == self.stand_in(nth);
-        slots.len() == self.sums.len() && slots.iter().enumerate().all(stands_in)
+        let is_placeholder = |(nth, &slot)| registers.get::<u32>(slot) == self.placeholder(nth);
+        slots.len() == self.sums.len() && slots.iter().enumerate().all(is_placeholder)
     }
 }
 
 impl<'a> Spaces<'a> {
     #[inline(always)]
     pub(super) fn multiply_async(&mut self, at: Site<'a>, form: Wgmma, registers: &mut Registers) -> Result<(), Fault> {
-        if (at.warp | 3) >= self.under_way.len() {
+        if (at.warp | 3) >= self.in_flight.len() {
             return Err(fault("this instruction needs all four warps of a warpgroup"));
         }
         let (slots, rest) = at.instruction.many_slots.split_at(form.columns / 2);
@@ -65,8 +65,8 @@ impl<'a> Spaces<'a> {
         }
         let (left, rest) = rest.split_at(rest.len() - 2);
         let (descriptor, adds) = (registers.get::<u64>(rest[0])[0], registers.mask(rest[1]) != 0);
-        let group = self.under_way[at.warp].committed[Queue::Products as usize];
-        let products = &mut self.under_way[at.warp].products;
+        let group = self.in_flight[at.warp].committed[Queue::Products as usize];
+        let products = &mut self.in_flight[at.warp].products;
         let earlier = products.running.iter().position(|earlier| earlier.is_in(slots, registers));
         // Only the sums of a running product of the same shape may be used again with no fence.
         if !products.has_register_fence && (earlier.is_none() || left.len() > 1) {
@@ -99,8 +99,8 @@ impl<'a> Spaces<'a> {
                 tensor::add_product(&left, &tensor::right(form.ty, &right), sums);
             }
         }
-        slots.iter().enumerate().for_each(|(nth, &slot)| registers.set(slot, !0, product.stand_in(nth)));
-        self.under_way[at.warp].products.running.push(product);
+        slots.iter().enumerate().for_each(|(nth, &slot)| registers.set(slot, !0, product.placeholder(nth)));
+        self.in_flight[at.warp].products.running.push(product);
         Ok(())
     }
 
@@ -117,7 +117,7 @@ impl<'a> Spaces<'a> {
         let layout = tensor::Layout::new(descriptor, is_transposed)
             .ok_or_else(|| fault("the simulator knows only descriptors with no base offset"))?;
         let offsets: [u32; LANES] = each(|lane| layout.row(matrix(lane / 8), lane % 8));
-        let mut unfenced = self.under_way.iter().filter_map(|warp| warp.unfenced.as_ref());
+        let mut unfenced = self.in_flight.iter().filter_map(|warp| warp.unfenced.as_ref());
         if unfenced.any(|stored| offsets.iter().any(|offset| stored.contains(offset))) {
             return Err(fault("its operand was stored with no fence.proxy.async since"));
         }
@@ -125,8 +125,8 @@ impl<'a> Spaces<'a> {
         let target = self.locate_all(at, &rows, &MATRIX_ROW)?;
         self.watch(at, Kind::Read, &target, &MATRIX_ROW, |_, _| false)?;
         let matrices = tensor::deal_matrices(&target.read_wide(), is_transposed);
-        let under_way = &mut self.under_way[at.warp];
-        under_way.products.operands.push((under_way.committed[Queue::Products as usize], at, target));
+        let in_flight = &mut self.in_flight[at.warp];
+        in_flight.products.operands.push((in_flight.committed[Queue::Products as usize], at, target));
         Ok(matrices)
     }
 
@@ -136,15 +136,15 @@ impl<'a> Spaces<'a> {
         first_left: u64,
         registers: &mut Registers,
     ) -> Result<(), Fault> {
-        let products = &mut self.under_way[warp].products;
+        let products = &mut self.in_flight[warp].products;
         products.has_register_fence = false;
         for product in products.running.extract_if(.., |product| product.group < first_left) {
             for slot in 0..registers.slots() {
                 let bits = registers.first_lane(slot);
                 let nth = (bits >> 5 & 127) as usize;
-                if bits >> 12 == STAND_IN >> 12 | product.number
+                if bits >> 12 == PLACEHOLDER >> 12 | product.number
                     && let Some(&sums) = product.sums.get(nth)
-                    && registers.get::<u32>(slot) == product.stand_in(nth)
+                    && registers.get::<u32>(slot) == product.placeholder(nth)
                 {
                     registers.set(slot, !0, sums);
                 }

@@ -1,4 +1,4 @@
-//! What a collective computes. Every rank must ask for the same.
+//! The arguments of a collective, on which all ranks must agree, and the result that it computes.
 
 use std::fmt;
 
@@ -25,7 +25,7 @@ pub(crate) enum Type {
 }
 
 impl Type {
-    /// From an `ncclDataType_t`.
+    /// The type that has this `ncclDataType_t`.
     pub(crate) fn from_code(code: u32) -> Result<Self> {
         match code {
             1 => Ok(Self::Uint8),
@@ -62,7 +62,7 @@ impl Call {
         !matches!(self.kind, Kind::Reduce { root } if root != rank)
     }
 
-    /// The result, from what each rank sent.
+    /// Computes the result from the `parts` that the ranks sent.
     pub(super) fn result(self, parts: &[Vec<u8>]) -> Vec<u8> {
         if let Kind::Broadcast { root } = self.kind {
             return parts[root].clone();
@@ -72,7 +72,7 @@ impl Call {
     }
 }
 
-/// Says all that ranks must agree on, so they compare this text.
+/// The text has all that ranks must agree on, so they compare it to find a mismatch.
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { count, ty, .. } = self;

@@ -1,21 +1,21 @@
 //! The state behind NCCL's interface: communicators, and collectives that wait in a stream for their peers.
 
 mod call;
-mod meeting;
+mod rendezvous;
 mod status;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub(crate) use self::call::{Call, Kind, Type};
-pub use self::meeting::UniqueId;
-pub(crate) use self::meeting::{Leaving, Meeting};
+pub use self::rendezvous::UniqueId;
+pub(crate) use self::rendezvous::{Departure, Rendezvous};
 pub use self::status::NcclStatus;
 pub(crate) use self::status::{Error, Result, describe};
 use crate::memory::Memory;
 
 /// How long a rank sleeps before it looks for its peers again.
-pub(crate) const PATIENCE: Duration = Duration::from_micros(200);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// One rank's end of a communicator. Its lock is never held while waiting, so another thread can abort it.
 pub(crate) struct Communicator {
@@ -26,27 +26,32 @@ pub(crate) struct Communicator {
 }
 
 struct State {
-    /// `None` once it is destroyed or aborted.
-    meeting: Option<Meeting>,
+    /// The rank's rendezvous, or `None` once the communicator is destroyed or aborted.
+    rendezvous: Option<Rendezvous>,
     /// How many collectives have started.
     started: u64,
     failure: Option<Error>,
 }
 
 impl Communicator {
-    pub(crate) fn new(meeting: Meeting, device: i32) -> Self {
-        let (rank, ranks) = (meeting.rank, meeting.ranks);
-        Self { device, rank, ranks, state: Mutex::new(State { meeting: Some(meeting), started: 0, failure: None }) }
+    pub(crate) fn new(rendezvous: Rendezvous, device: i32) -> Self {
+        let (rank, ranks) = (rendezvous.rank, rendezvous.ranks);
+        Self {
+            device,
+            rank,
+            ranks,
+            state: Mutex::new(State { rendezvous: Some(rendezvous), started: 0, failure: None }),
+        }
     }
 
     pub(crate) fn failure(&self) -> Option<Error> {
         self.state().failure.clone()
     }
 
-    /// From here on its pending collectives do nothing.
-    pub(crate) fn leave(&self, how: Leaving) {
-        if let Some(meeting) = self.state().meeting.take() {
-            meeting.leave(how);
+    /// Leaves the communicator. From here on its pending collectives do nothing.
+    pub(crate) fn leave(&self, how: Departure) {
+        if let Some(rendezvous) = self.state().rendezvous.take() {
+            rendezvous.leave(how);
         }
     }
 
@@ -59,7 +64,7 @@ impl Communicator {
 pub(crate) struct Collective {
     pub communicator: Arc<Communicator>,
     call: Call,
-    /// Each buffer, if this rank uses it.
+    /// The addresses of the buffers to send and to receive, each of which is `None` if this rank does not use it.
     send: Option<u64>,
     receive: Option<u64>,
     stage: Stage,
@@ -67,7 +72,7 @@ pub(crate) struct Collective {
 
 enum Stage {
     Queued,
-    /// `parts` holds what the first few ranks have sent, and `own` this rank's part.
+    /// The call has been posted. `parts` holds what the first few ranks have sent, and `own` this rank's part.
     Started {
         number: u64,
         own: Vec<u8>,
@@ -111,11 +116,12 @@ impl Collective {
         Ok(group.iter().all(|one| matches!(one.stage, Stage::Done)))
     }
 
-    /// A failure stays with the communicator, and holds up the stream, until the communicator is left.
+    /// Takes one `step` of the collective. A failure stays with the communicator, and holds up the stream, until the
+    /// communicator is left.
     fn attempt(&mut self, step: impl FnOnce(&mut Self, &mut State) -> Result<()>) -> Result<()> {
         let communicator = self.communicator.clone();
         let mut state = communicator.state();
-        match (&state.meeting, &state.failure) {
+        match (&state.rendezvous, &state.failure) {
             (None, _) => self.stage = Stage::Done,
             (_, Some(failure)) => return Err(failure.clone()),
             _ => step(self, &mut state).inspect_err(|failure| state.failure = Some(failure.clone()))?,
@@ -124,22 +130,22 @@ impl Collective {
     }
 
     fn start(&mut self, state: &mut State, memory: &Memory) -> Result<()> {
-        let (Stage::Queued, Some(meeting)) = (&self.stage, &state.meeting) else { return Ok(()) };
+        let (Stage::Queued, Some(rendezvous)) = (&self.stage, &state.rendezvous) else { return Ok(()) };
         let own = self.send.map_or(Ok(Vec::new()), |address| memory.read(address, self.call.bytes()))?;
         state.started += 1;
-        meeting.post(state.started, &self.call.to_string(), &own)?;
+        rendezvous.post(state.started, &self.call.to_string(), &own)?;
         self.stage = Stage::Started { number: state.started, own, parts: Vec::new() };
         Ok(())
     }
 
     fn collect(&mut self, state: &mut State, memory: &Memory) -> Result<()> {
-        let (Stage::Started { number, own, parts }, Some(meeting)) = (&mut self.stage, &state.meeting) else {
+        let (Stage::Started { number, own, parts }, Some(rendezvous)) = (&mut self.stage, &state.rendezvous) else {
             return Ok(());
         };
-        for peer in parts.len()..meeting.ranks {
-            let part = match peer == meeting.rank {
+        for peer in parts.len()..rendezvous.ranks {
+            let part = match peer == rendezvous.rank {
                 true => Some(std::mem::take(own)),
-                false => meeting.receive(*number, &self.call.to_string(), peer)?,
+                false => rendezvous.receive(*number, &self.call.to_string(), peer)?,
             };
             let Some(part) = part else { return Ok(()) };
             parts.push(part);

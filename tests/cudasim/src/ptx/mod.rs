@@ -1,4 +1,4 @@
-//! The syntax of PTX: as much as NVRTC emits for kernels in which every call is inlined.
+//! The syntax tree of PTX, and its parser. They cover what NVRTC emits for kernels in which every call is inlined.
 
 mod parser;
 mod tokens;
@@ -22,7 +22,7 @@ pub(crate) struct Entry<'a> {
 pub(crate) struct Variable<'a> {
     pub name: &'a str,
     pub space: Space,
-    /// None for an array without a length, which is how dynamic shared memory is declared.
+    /// The variable's size, or `None` for an array without a length, which is how dynamic shared memory is declared.
     pub bytes: Option<usize>,
     /// The leading bytes of a global variable. The rest are zero.
     pub initial: Vec<u8>,
@@ -83,7 +83,7 @@ impl Space {
     }
 }
 
-/// A type. Untyped bits count as unsigned.
+/// The type of a register or an instruction. Untyped bits count as unsigned.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Type {
     Pred,

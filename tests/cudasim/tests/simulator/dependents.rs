@@ -3,7 +3,7 @@
 use dsc_cudasim::Status::{self, LaunchFailed};
 use dsc_cudasim::api::*;
 
-use crate::bench::{Gpu, Param, fails, get, ok};
+use crate::gpu::{Gpu, Param, fails, get, ok};
 
 const THREAD_LOCAL: u32 = 1;
 

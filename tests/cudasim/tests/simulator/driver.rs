@@ -6,7 +6,7 @@ use dsc_cudasim::Status::{self, *};
 use dsc_cudasim::api::*;
 use dsc_cudasim::runs_on;
 
-use crate::bench::{Gpu, fails, get, ok, rerun};
+use crate::gpu::{Gpu, fails, get, ok, rerun};
 use crate::nvrtc::compile;
 
 const THREAD_LOCAL: u32 = 1;
@@ -117,12 +117,12 @@ fn a_graph_replays_copies_fills_and_kernels_and_is_counted() {
     ok(cuGraphDestroy(graph));
     let (mut before, mut after) = ([0; 8], [0; 8]);
     dscsimCounters((&mut before).into());
-    // SAFETY: as above.
+    // SAFETY: `host` has one byte, and the graph has not been launched yet.
     unsafe { *host = 3 };
     ok(cuGraphLaunch(executable, gpu.stream));
     ok(cuGraphLaunch(executable, gpu.stream));
     ok(cuStreamSynchronize(gpu.stream));
-    // SAFETY: as above.
+    // SAFETY: `host` has one byte, and the stream has finished with it.
     assert_eq!(unsafe { *host }, 23);
     dscsimCounters((&mut after).into());
     assert_eq!(std::array::from_fn(|index| after[index] - before[index]), [0, 2, 0, 0, 2, 2, 0, 0]);

@@ -3,7 +3,7 @@
 use dsc_cudasim::Status::{self, IllegalAddress, LaunchFailed, MisalignedAddress};
 use dsc_cudasim::api::*;
 
-use crate::bench::{Gpu, fails, ok};
+use crate::gpu::{Gpu, fails, ok};
 
 /// Runs `body` on 64 threads, with `out` and `in` as adjacent tensors of 64 floats in one allocation.
 fn run(gpu: &Gpu, body: &str) -> Status {

@@ -3,7 +3,7 @@
 use dsc_cudasim::Status::{self, LaunchFailed};
 use dsc_cudasim::api::*;
 
-use crate::bench::{Gpu, fails, ok, rerun};
+use crate::gpu::{Gpu, fails, ok, rerun};
 
 const BLOCKS: u32 = 6;
 

@@ -4,7 +4,7 @@
 use dsc_cudasim::api::*;
 use half::{bf16, f16};
 
-use crate::bench::{Gpu, get, ok};
+use crate::gpu::{Gpu, get, ok};
 
 /// Evaluates each expression of `x = in[t]` and `y = in[t ^ 1]` in one block, with a thread for each input.
 fn evaluate<T: Copy + Default>(ty: &str, inputs: &[T], expressions: &[&str]) -> Vec<Vec<T>> {

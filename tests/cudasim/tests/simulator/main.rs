@@ -1,10 +1,10 @@
 //! Tests the simulator through the driver's interface, on cubins that NVRTC compiles.
 
-mod bench;
 mod dependents;
 mod driver;
 mod faults;
 mod global_races;
+mod gpu;
 mod instructions;
 mod nccl;
 mod nvrtc;

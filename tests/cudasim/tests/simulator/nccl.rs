@@ -8,7 +8,7 @@ use dsc_cudasim::Status;
 use dsc_cudasim::api::NcclStatus::*;
 use dsc_cudasim::api::*;
 
-use crate::bench::{Gpu, Param, fails, get, ok, rerun};
+use crate::gpu::{Gpu, Param, fails, get, ok, rerun};
 
 const UINT8: u32 = 1;
 const FLOAT32: u32 = 7;
@@ -45,7 +45,7 @@ impl Rank {
         status
     }
 
-    /// The stream and the communicator report a failure, and after an abort the context works again.
+    /// Asserts that the stream and the communicator report a failure, and that after an abort the context works again.
     fn recovers_from(&self, status: NcclStatus, words: &[&str]) {
         fails(cuStreamSynchronize(self.gpu.stream), Status::LaunchFailed, words);
         fails(cuStreamQuery(self.gpu.stream), Status::LaunchFailed, words);
@@ -101,7 +101,7 @@ fn collectives_give_the_right_results() {
         done(rank.all_reduce(everywhere));
         done(rank.reduce(on_root, 2));
         done(rank.broadcast(bytes.0, 2, UINT8, 3));
-        // This must run what is pending.
+        // Destroying the communicator has to run the pending collectives.
         done(ncclCommDestroy(rank.communicator));
         assert_eq!(rank.gpu.download::<f32>(everywhere), [6.0, 2.0]);
         assert_eq!(rank.gpu.download::<f32>(on_root), if rank.index == 2 { [6.0, 2.0] } else { own });
@@ -168,7 +168,8 @@ fn a_stream_is_not_ready_while_a_peer_is_missing() {
     });
 }
 
-/// Ranks 0 and 1 agree, and `call` is told when it is rank 2.
+/// Asserts that a mismatch is reported when ranks 0 and 1 make the `usual` call and rank 2 the `odd` one. `call` is
+/// told whether it runs on rank 2.
 fn mismatch(call: impl Fn(&Rank, u64, bool) -> NcclStatus + Sync, usual: &str, odd: &str) {
     on_ranks(3, |rank| {
         done(call(&rank, rank.gpu.allocate(16).0, rank.index == 2));

@@ -7,7 +7,7 @@ use dsc_cudasim::Status::{LaunchFailed, Success};
 use dsc_cudasim::api::*;
 use half::{bf16, f16};
 
-use crate::bench::{Gpu, get, ok, rerun};
+use crate::gpu::{Gpu, get, ok, rerun};
 
 const DEPTH: usize = 256;
 
@@ -36,14 +36,15 @@ const TRANSPOSED: Product = Product {
 const WGMMA: Product = Product { ptx: include_str!("triton/wgmma_bf16.ptx"), size: 64, sign: -1.0, ..MMA };
 
 impl Product {
-    /// Whether the product is right once the PTX has `wrong` for each `right`, or else the fault.
+    /// Runs the PTX with `wrong` in place of each `right`. Returns whether the product is correct, or else the
+    /// simulator's report.
     fn run_edited(self, right: &str, wrong: &str) -> Result<bool, String> {
         assert!(self.ptx.contains(right), "{right}");
         let (gpu, size, text) = (Gpu::new(), self.size, CString::new(self.ptx.replace(right, wrong)).unwrap());
         let module = gpu.load(text.as_bytes_with_nul()).unwrap();
         // SAFETY: the name is a C string.
         let function = get(|function| unsafe { cuModuleGetFunction(function, module, c"k".as_ptr()) });
-        // Small whole numbers, so that every order of summing gives the same.
+        // The numbers are small and whole, so that every order of summing gives the same result.
         let matrix = |seed: usize| (0..size * DEPTH).map(move |at| ((at * at + seed * at) % 251 % 17) as f32 - 8.0);
         let (a, b): (Vec<f32>, Vec<f32>) = (matrix(3).collect(), matrix(11).collect());
         let upload = |numbers: &[f32]| gpu.upload(&numbers.iter().copied().map(self.narrow).collect::<Vec<_>>());
@@ -89,7 +90,7 @@ fn wgmma_multiplies_as_triton_expects() {
     );
 }
 
-/// What one warp does with this body, and what it reads of `in`.
+/// Runs `body` on one warp, and returns its totals and its reads of `in`.
 fn counts(body: &str) -> (Totals, Reads) {
     let gpu = Gpu::new();
     let function = gpu.kernel("float", &format!("__shared__ volatile float s[1024]; {body}"));

@@ -3,9 +3,10 @@
 use dsc_cudasim::Status::{IllegalAddress, MisalignedAddress};
 use half::{bf16, f16};
 
-use crate::bench::{Gpu, fails, ok};
+use crate::gpu::{Gpu, fails, ok};
 
-/// What one warp makes of `r` from `x = in[t]`, with `at` as the address of 512 bytes of shared memory.
+/// Runs `body` on one warp, and returns each lane's `r`. The body has `x = in[t]`, and `at` is the address of 512 bytes
+/// of shared memory.
 fn warp(inputs: &[u32], body: &str) -> Vec<u32> {
     let gpu = Gpu::new();
     let body = format!(

@@ -6,18 +6,19 @@ use dsc_cudasim::Status::Success;
 use dsc_cudasim::api::*;
 use half::{bf16, f16};
 
-use crate::bench::{Gpu, get, ok};
+use crate::gpu::{Gpu, get, ok};
 
 const DEPTH: usize = 256;
 
-/// Whether Triton's product of 64 rows is right once its PTX has `wrong` for each `right`, or else the fault.
+/// Runs Triton's product of 64 rows, with `wrong` in place of each `right` in its PTX. Returns whether the result is
+/// correct, or else the simulator's report.
 fn triton(ptx: &str, columns: usize, is_transposed: bool, [right, wrong]: [&str; 2]) -> Result<bool, String> {
     assert!(ptx.contains(right), "{right}");
     let (gpu, text) = (Gpu::new(), CString::new(ptx.replace(right, wrong)).unwrap());
     let module = gpu.load(text.as_bytes_with_nul()).unwrap_or_else(|_| panic!("{}", last_report()));
     // SAFETY: the name is a C string.
     let function = get(|function| unsafe { cuModuleGetFunction(function, module, c"wide".as_ptr()) });
-    // Small whole numbers, so that every order of summing gives the same.
+    // The numbers are small and whole, so that every order of summing gives the same result.
     let number = |row: usize, d: usize, seed: usize| ((row * row + seed * d + row * d) % 251 % 7) as f32 - 3.0;
     let upload = |rows: usize, seed| {
         let bits = |at: usize| match is_transposed {

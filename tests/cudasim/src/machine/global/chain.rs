@@ -1,4 +1,4 @@
-//! Which launches may run at the same time, in a chain where each is a programmatic dependent of the one before.
+//! Tracks which launches may run at the same time, in a chain where each is a programmatic dependent of the one before.
 //!
 //! A launch may begin once every block of its predecessor has executed `griddepcontrol.launch_dependents` or has ended.
 //! Beginning early makes none of the predecessor's writes visible. The launch's own `griddepcontrol.wait` lasts until
@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use crate::program::Program;
 
-/// What the warps of a launch do before their `griddepcontrol.wait`, or after it.
+/// One of the two phases of a launch: before its warps pass their `griddepcontrol.wait`, or after.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Stage {
+pub(super) struct Phase {
     pub launch: u32,
     pub has_waited: bool,
 }
@@ -22,6 +22,7 @@ pub(in crate::machine) struct Chain {
     blocks: Vec<[u32; 3]>,
 }
 
+/// One launch of a chain.
 struct Link {
     program: Arc<Program>,
     /// The earlier launches that may still be running before the wait and after it, in ascending order.
@@ -64,24 +65,25 @@ impl Chain {
         self.links[launch as usize].holds_back = true;
     }
 
-    pub(super) fn is_over_for(&self, launch: u32, stage: Stage) -> bool {
-        launch < stage.launch && self.running(stage).binary_search(&launch).is_err()
+    /// Whether `launch` is certain to have ended before anything in `phase` runs.
+    pub(super) fn is_over_for(&self, launch: u32, phase: Phase) -> bool {
+        launch < phase.launch && self.running(phase).binary_search(&launch).is_err()
     }
 
-    pub(super) fn may_overlap(&self, a: Stage, b: Stage) -> bool {
+    pub(super) fn may_overlap(&self, a: Phase, b: Phase) -> bool {
         !self.is_over_for(a.launch, b) && !self.is_over_for(b.launch, a)
     }
 
-    /// The first launch that may be running during `stage`.
-    pub(super) fn earliest_beside(&self, stage: Stage) -> u32 {
-        self.running(stage).first().copied().unwrap_or(stage.launch)
+    /// The first launch that may be running during `phase`.
+    pub(super) fn earliest_beside(&self, phase: Phase) -> u32 {
+        self.running(phase).first().copied().unwrap_or(phase.launch)
     }
 
     pub(super) fn locate(&self, launch: u32, block: u32) -> (&Program, [u32; 3]) {
         (&self.links[launch as usize].program, self.blocks[block as usize])
     }
 
-    fn running(&self, stage: Stage) -> &[u32] {
-        &self.links[stage.launch as usize].running[usize::from(stage.has_waited)]
+    fn running(&self, phase: Phase) -> &[u32] {
+        &self.links[phase.launch as usize].running[usize::from(phase.has_waited)]
     }
 }

@@ -14,8 +14,8 @@ use super::shadow::Mark;
 /// A block's number in its chain of launches, and a warp's index in that block.
 type WarpId = (u32, u8);
 
-/// For some warps, the time before which their accesses are known. It is sorted, and is shared because all warps of a
-/// block usually know the same.
+/// A vector clock. For some warps, it has the time before which their accesses are ordered before the holder's. It is
+/// sorted, and reference-counted because all warps of a block usually have the same.
 #[derive(Clone, Default)]
 pub(super) struct Clock(Option<Rc<[(WarpId, u32)]>>);
 
@@ -83,7 +83,7 @@ impl BlockClock {
         self.warps.fill(all);
     }
 
-    /// A fence whose scope is the device or wider.
+    /// Executes a fence whose scope is the device or wider.
     pub(in crate::machine) fn fence(&mut self, warp: usize, acquires: bool, releases: bool) {
         if acquires {
             let WarpClock { acquired, observed, .. } = &mut self.warps[warp];
@@ -119,7 +119,7 @@ impl BlockClock {
         if acquires { acquired } else { observed }.join(signal);
     }
 
-    /// What a strong store of the warp publishes. One that `releases` needs no fence before it.
+    /// The clock that a strong store of the warp publishes. A store that `releases` needs no fence before it.
     pub(super) fn released(&mut self, warp: usize, releases: bool) -> Clock {
         let mut released = self.warps[warp].released.clone();
         if releases {

@@ -15,12 +15,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 pub(super) use self::chain::Chain;
-use self::chain::Stage;
+use self::chain::Phase;
 pub(super) use self::clock::BlockClock;
 use self::clock::Clock;
 use self::shadow::{Mark, Shadow};
-use super::lanes::{LANES, Mask, each, lanes_of};
 use super::races::Kind;
+use crate::lanes::{LANES, Mask, each, lanes_of};
 use crate::program::Order;
 
 /// The most reads that are logged, at 180 bytes each. Beyond it, the logs of the earliest launches are dropped.
@@ -43,18 +43,19 @@ pub(super) struct Touch<'a> {
 pub(super) struct GlobalRaces {
     pub chain: Chain,
     shadow: Shadow,
-    /// By the stage that uses the tensor, and the tensor's start and end.
-    uses: BTreeMap<(Stage, u64, u64), Use>,
+    /// The use of each tensor, by the phase that uses it and the tensor's start and end.
+    uses: BTreeMap<(Phase, u64, u64), Use>,
     logged: usize,
-    /// What has been released through each address, by atomics or strong stores.
+    /// The clock that atomics or strong stores have released through each address.
     signals: HashMap<u64, Clock>,
 }
 
-/// What one stage of a launch does with one tensor.
+/// The use that one phase of a launch makes of one tensor.
 #[derive(Default)]
 struct Use {
     is_written: bool,
-    /// Whether some of it is written by a stage that may run at the same time. Its reads are then checked at once.
+    /// Whether a phase that may run at the same time writes some of the tensor. Reads are then checked at once, and not
+    /// logged.
     is_contested: bool,
     log: Vec<LoggedRead>,
 }
@@ -72,12 +73,12 @@ impl GlobalRaces {
         let mark = clock.mark(touch);
         // The compiler may move a read-only load above the wait.
         let has_waited = clock.has_waited(touch.warp) && touch.order != Order::ReadOnly;
-        let stage = Stage { launch: mark.launch, has_waited };
-        if !self.defer(stage, mark, touch) {
+        let phase = Phase { launch: mark.launch, has_waited };
+        if !self.defer(phase, mark, touch) {
             let chain = &self.chain;
             let is_ordered = |earlier: &Mark| match touch.order {
-                Order::ReadOnly => chain.is_over_for(earlier.launch, stage),
-                _ => chain.is_over_for(earlier.launch, stage) || clock.follows(touch.warp, earlier),
+                Order::ReadOnly => chain.is_over_for(earlier.launch, phase),
+                _ => chain.is_over_for(earlier.launch, phase) || clock.follows(touch.warp, earlier),
             };
             let addresses = each(|lane| touch.tensor.start + touch.offsets[lane]);
             let races = |earlier: &Mark| !earlier.is_atomic_with(&mark) && !is_ordered(earlier);
@@ -91,8 +92,8 @@ impl GlobalRaces {
     }
 
     /// Logs a read that can race with nothing so far, and returns whether it did so.
-    fn defer(&mut self, stage: Stage, mark: Mark, touch: &Touch) -> bool {
-        let (key, is_read) = ((stage, touch.tensor.start, touch.tensor.end), touch.kind == Kind::Read);
+    fn defer(&mut self, phase: Phase, mark: Mark, touch: &Touch) -> bool {
+        let (key, is_read) = ((phase, touch.tensor.start, touch.tensor.end), touch.kind == Kind::Read);
         match self.uses.get_mut(&key) {
             Some(known) if is_read && !known.is_contested => {
                 let offsets = each(|lane| touch.offsets[lane] as u32);
@@ -105,19 +106,19 @@ impl GlobalRaces {
             }
             Some(known) if is_read || known.is_written => false,
             _ => {
-                self.declare(stage, &touch.tensor, !is_read);
-                self.defer(stage, mark, touch)
+                self.declare(phase, &touch.tensor, !is_read);
+                self.defer(phase, mark, touch)
             }
         }
     }
 
-    /// Notes a stage's first read or first write of a tensor.
-    fn declare(&mut self, stage: Stage, tensor: &Range<u64>, is_written: bool) {
+    /// Notes a phase's first read or first write of a tensor.
+    fn declare(&mut self, phase: Phase, tensor: &Range<u64>, is_written: bool) {
         // The log has no room for the offsets of a huge tensor.
         let mut is_contested = is_written || u32::try_from(tensor.end - tensor.start).is_err();
-        let first = Stage { launch: self.chain.earliest_beside(stage), has_waited: false };
+        let first = Phase { launch: self.chain.earliest_beside(phase), has_waited: false };
         for (&(other, start, end), known) in self.uses.range_mut((first, 0, 0)..) {
-            if start >= tensor.end || tensor.start >= end || !self.chain.may_overlap(stage, other) {
+            if start >= tensor.end || tensor.start >= end || !self.chain.may_overlap(phase, other) {
                 continue;
             }
             is_contested |= known.is_written;
@@ -129,7 +130,7 @@ impl GlobalRaces {
                 }
             }
         }
-        self.uses.insert((stage, tensor.start, tensor.end), Use { is_written, is_contested, log: Vec::new() });
+        self.uses.insert((phase, tensor.start, tensor.end), Use { is_written, is_contested, log: Vec::new() });
     }
 
     #[cold]

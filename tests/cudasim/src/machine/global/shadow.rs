@@ -6,14 +6,14 @@
 
 use std::collections::BTreeMap;
 
-use crate::machine::lanes::{LANES, Mask, lanes_of};
+use crate::lanes::{LANES, Mask, lanes_of};
 use crate::machine::races::Kind;
 use crate::program::Order;
 
 const PAGE: u64 = 2048;
 const WIDEST_CELL: u64 = 16;
 
-/// Who made an access, and when by the clock of its block.
+/// The record of an access: who made it, and when by the clock of its block.
 #[derive(Clone, Copy)]
 pub(super) struct Mark {
     pub launch: u32,
@@ -34,7 +34,7 @@ impl Mark {
     }
 }
 
-/// One more than the index of a mark, or 0 for none.
+/// One more than the index of a mark, or 0 for no mark.
 type MarkId = u32;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -122,6 +122,7 @@ impl Cell {
         [self.write, self.update].into_iter().chain(reads).filter_map(|id| find(marks, id))
     }
 
+    /// The cell as it is after the access that the last of `marks` records.
     fn after_last_of(self, marks: &[Mark]) -> Self {
         let (id, mark) = (marks.len() as MarkId, &marks[marks.len() - 1]);
         let [last, other_warp, other_block] = self.reads;

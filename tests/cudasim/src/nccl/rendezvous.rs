@@ -1,4 +1,5 @@
-//! Where the ranks of a communicator meet, be they threads or processes: a temporary folder named by its id.
+//! The rendezvous through which the ranks of a communicator exchange data, be they threads or processes. It is a
+//! temporary folder that the communicator's id names.
 //!
 //! | file | holds |
 //! |---|---|
@@ -6,7 +7,8 @@
 //! | `left-R` | how R left |
 //! | `call-N-R-to-P` | R's Nth call on one line, then its data. P removes it |
 //!
-//! A file is written under another name and then linked, so it appears whole. The last rank to leave removes the folder.
+//! A file is written under another name and then linked, so it appears whole. The last rank to leave removes the
+//! folder.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -14,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
-use super::{NcclStatus, PATIENCE, Result};
+use super::{NcclStatus, POLL_INTERVAL, Result};
 
 const PREFIX: &str = "dsc-cudasim-";
 
@@ -44,12 +46,13 @@ fn unique_name() -> String {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Leaving {
+pub(crate) enum Departure {
     Destroyed,
     Aborted,
 }
 
-pub(crate) struct Meeting {
+/// One rank's membership of a rendezvous.
+pub(crate) struct Rendezvous {
     pub rank: usize,
     pub ranks: usize,
     folder: PathBuf,
@@ -57,7 +60,7 @@ pub(crate) struct Meeting {
     presence: File,
 }
 
-impl Meeting {
+impl Rendezvous {
     /// Waits until all ranks have joined.
     pub(crate) fn join(id: &UniqueId, rank: usize, ranks: usize, device: i32) -> Result<Self> {
         let unknown = || NcclStatus::InvalidArgument.because("the id is not from ncclGetUniqueId");
@@ -71,23 +74,24 @@ impl Meeting {
             ErrorKind::AlreadyExists => NcclStatus::InvalidUsage.because(format!("rank {rank} has already joined")),
             _ => error.into(),
         })?;
-        let meeting = Self { rank, ranks, folder, presence };
-        match meeting.greet() {
-            Ok(()) => Ok(meeting),
+        let rendezvous = Self { rank, ranks, folder, presence };
+        match rendezvous.wait_for_peers() {
+            Ok(()) => Ok(rendezvous),
             Err(error) => {
-                meeting.leave(Leaving::Aborted);
+                rendezvous.leave(Departure::Aborted);
                 Err(error)
             }
         }
     }
 
-    fn greet(&self) -> Result<()> {
+    /// Waits for the file of every rank, and checks that they agree on the count and have different devices.
+    fn wait_for_peers(&self) -> Result<()> {
         let Self { rank, ranks, .. } = *self;
         let mut places = Vec::new();
         while places.len() < ranks {
             let peer = places.len();
             let Some(card) = self.read(&format!("rank-{peer}"))? else {
-                std::thread::sleep(PATIENCE);
+                std::thread::sleep(POLL_INTERVAL);
                 continue;
             };
             let (count, place) = first_line(card);
@@ -110,16 +114,16 @@ impl Meeting {
         let draft = self.folder.join(unique_name());
         fs::write(&draft, [call.as_bytes(), b"\n", data].concat())?;
         for peer in (0..self.ranks).filter(|&peer| peer != self.rank) {
-            fs::hard_link(&draft, self.folder.join(letter(number, self.rank, peer)))?;
+            fs::hard_link(&draft, self.folder.join(message_name(number, self.rank, peer)))?;
         }
         fs::remove_file(draft)
     }
 
     /// The data of a peer's call, which must be the same as this rank's, or `None` if it is yet to come.
     pub(super) fn receive(&self, number: u64, call: &str, peer: usize) -> Result<Option<Vec<u8>>> {
-        let name = letter(number, peer, self.rank);
+        let name = message_name(number, peer, self.rank);
         let ours = format!("collective {number} does not match: rank {} called {call}", self.rank);
-        // Asked first, because a peer may make the call and then leave between the two looks.
+        // This is asked before the file is read, because a peer may make the call and then leave between the two.
         let is_gone = self.is_gone(peer);
         let Some(contents) = self.read(&name)? else {
             if !is_gone {
@@ -138,11 +142,12 @@ impl Meeting {
         }
     }
 
-    /// Errors are ignored: peers notice the lock go whatever happens, and two ranks may both remove the folder.
-    pub(super) fn leave(self, how: Leaving) {
+    /// Leaves the rendezvous. Errors are ignored, since peers see the lock released whatever happens, and two ranks may
+    /// both remove the folder.
+    pub(super) fn leave(self, how: Departure) {
         let how = match how {
-            Leaving::Destroyed => "called ncclCommDestroy",
-            Leaving::Aborted => "called ncclCommAbort",
+            Departure::Destroyed => "called ncclCommDestroy",
+            Departure::Aborted => "called ncclCommAbort",
         };
         let _ = fs::write(self.folder.join(format!("left-{}", self.rank)), how);
         let _ = self.presence.unlock();
@@ -163,7 +168,7 @@ impl Meeting {
     }
 }
 
-fn letter(number: u64, from: usize, to: usize) -> String {
+fn message_name(number: u64, from: usize, to: usize) -> String {
     format!("call-{number}-{from}-to-{to}")
 }
 

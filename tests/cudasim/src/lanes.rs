@@ -1,8 +1,11 @@
-//! A warp's registers, and the lifting of a function on values to a loop over 32 lanes that vectorises.
-
-use crate::program::{Slot, Slots};
+//! Holds a warp's registers, and lifts a function on values to a loop over 32 lanes that the compiler vectorises.
 
 pub(crate) const LANES: usize = 32;
+
+/// The index of a register in a warp's register file.
+pub(crate) type Slot = u32;
+/// An instruction's results and then its sources. Those that it does not have are slot 0.
+pub(crate) type Slots = [Slot; 9];
 
 /// One bit for each lane.
 pub(crate) type Mask = u32;
@@ -13,11 +16,12 @@ pub(crate) struct Compute {
     wide: bool,
 }
 
-/// Gives the halves of every lane's result. Leaving the mask to the caller keeps these many loops small and simple.
+/// A function that writes the low and the high half of every lane's result. Departure the mask to the caller keeps the
+/// many such loops small and simple.
 type AllLanes = dyn Fn(&Registers, &Slots, &mut Row, &mut Row) + Send + Sync;
 
 impl Compute {
-    /// `scratch` is room for the result.
+    /// Executes the instruction in the lanes of `mask`. `scratch` holds the result until it is stored.
     #[inline(always)]
     pub(crate) fn run(&self, registers: &mut Registers, slots: &Slots, mask: Mask, scratch: &mut [Row; 2]) {
         let [low, high] = scratch;
@@ -33,7 +37,8 @@ impl Compute {
 #[repr(align(64))]
 pub(crate) struct Row([u32; LANES]);
 
-/// The halves of 64-bit values lie apart, so that narrower values never bring the high ones into the cache.
+/// A warp's registers. The halves of 64-bit values lie apart, so that narrower values never bring the high ones into
+/// the cache.
 pub(crate) struct Registers {
     low: Vec<Row>,
     high: Vec<Row>,
@@ -102,7 +107,8 @@ impl Row {
         if mask == !0 { self.0 = *values } else { self.blend(mask, values) }
     }
 
-    /// Out of line, because under AVX2 this becomes masked stores, which are slow on AMD processors.
+    /// Stores `values` in the lanes of `mask`. It is kept out of line, because under AVX2 it would become masked
+    /// stores, which are slow on AMD processors.
     #[inline(never)]
     fn blend(&mut self, mask: Mask, values: &[u32; LANES]) {
         for ((kept, value), bit) in self.0.iter_mut().zip(values).zip(BITS) {
@@ -230,7 +236,7 @@ fn vectorised(run: impl Fn(&Registers, &Slots, &mut Row, &mut Row) + Send + Sync
         fn with_avx2(run: impl Fn(&Registers, &Slots, &mut Row, &mut Row) + Send + Sync + 'static) -> Box<AllLanes> {
             Box::new(move |registers, slots, low, high| run(registers, slots, low, high))
         }
-        // SAFETY: the processor has the features.
+        // SAFETY: `has_avx2` has found both features on this processor.
         return unsafe { with_avx2(run) };
     }
     Box::new(run)

@@ -1,32 +1,32 @@
-//! Instructions that a whole warp carries out at once, and the work that is under way between them.
+//! Executes the instructions that a whole warp carries out at once, and tracks the asynchronous work that is in flight.
 //!
-//! An asynchronous copy or product leaves poison in its destination, and its result arrives only at the wait that covers
-//! it. It counts as touching shared memory both when it starts and when it ends.
+//! An asynchronous copy or product leaves poison in its destination, and its result arrives only at the wait that
+//! covers it. It counts as touching shared memory both when it starts and when it ends.
 
 use std::ops::Range;
 
 use super::Fault;
 use super::access::{Site, Spaces, Target, Words, addresses};
-use super::lanes::{LANES, Registers, each, lanes_of, mask_where};
 use super::races::Kind;
 use super::tensor::{self, Word};
 use super::watch::Fidelity;
 use super::wgmma::Products;
 use crate::error::Status;
-use crate::program::{Access, Queue, Slot, Together};
+use crate::lanes::{LANES, Registers, each, lanes_of, mask_where};
+use crate::program::{Access, Queue, Slot, WarpWide};
 use crate::ptx::Type;
 
-/// Those of `m16n8k16`.
+/// The multiply-adds of one `mma` of the shape `m16n8k16`.
 pub(super) const MULTIPLY_ADDS: u64 = 16 * 8 * 16;
 
 /// What one warp has started and not yet waited for.
 #[derive(Default)]
-pub(super) struct UnderWay<'a> {
-    /// For each [`Queue`], which is also the number of the group that is open.
+pub(super) struct InFlight<'a> {
+    /// The number of groups committed to each [`Queue`], which is also the number of the group that is open.
     pub committed: [u64; 2],
     copies: Vec<Copy<'a>>,
     pub products: Products<'a>,
-    /// Covers the warp's plain stores to shared memory since its last proxy fence.
+    /// A range that covers the warp's plain stores to shared memory since its last proxy fence.
     pub unfenced: Option<Range<u32>>,
 }
 
@@ -40,13 +40,13 @@ struct Copy<'a> {
 
 impl<'a> Spaces<'a> {
     #[inline(always)]
-    pub(super) fn together(&mut self, at: Site<'a>, action: Together, registers: &mut Registers) -> Result<(), Fault> {
+    pub(super) fn warp_wide(&mut self, at: Site<'a>, action: WarpWide, registers: &mut Registers) -> Result<(), Fault> {
         let slots = &at.instruction.many_slots[..];
         if at.lanes != !0 && !slots.is_empty() {
             return Err(fault("this instruction needs all 32 lanes of its warp"));
         }
         match action {
-            Together::LoadMatrices { rows, count, is_transposed } => {
+            WarpWide::LoadMatrices { rows, count, is_transposed } => {
                 let target = self.locate_rows(at, &rows, count, registers)?;
                 self.watch(at, Kind::Read, &target, &rows, |_, _| false)?;
                 self.count(at, Kind::Read, &target, &rows);
@@ -56,13 +56,13 @@ impl<'a> Spaces<'a> {
                 let matrices = tensor::deal_matrices(&target.read_wide(), is_transposed);
                 slots[..count].iter().zip(matrices).for_each(|(&slot, matrix)| registers.set(slot, !0, matrix));
             }
-            Together::StoreMatrices { rows, count, is_transposed } => {
+            WarpWide::StoreMatrices { rows, count, is_transposed } => {
                 let (target, mut stored) = (self.locate_rows(at, &rows, count, registers)?, Words::default());
                 stored[..4].copy_from_slice(&tensor::collect_rows(&words(registers, &slots[..count]), is_transposed));
                 self.put(at, &target, &rows, &stored)?;
             }
-            Together::Transpose => registers.set(slots[0], !0, tensor::transposed(&registers.get(slots[1]))),
-            Together::Multiply { ty, depth } => {
+            WarpWide::Transpose => registers.set(slots[0], !0, tensor::transposed(&registers.get(slots[1]))),
+            WarpWide::Multiply { ty, depth } => {
                 if let Some(counts) = &mut self.counts {
                     counts.totals.tensor_multiply_adds += MULTIPLY_ADDS / 16 * depth;
                 }
@@ -75,12 +75,12 @@ impl<'a> Spaces<'a> {
                 tensor::add_product(&tensor::left(ty, &left), &tensor::right(ty, &right), &mut sums);
                 slots.iter().zip(sums).for_each(|(&slot, sums)| registers.set(slot, !0, sums));
             }
-            Together::MultiplyAsync(form) => self.multiply_async(at, form, registers)?,
-            Together::RegisterFence => self.under_way[at.warp].products.has_register_fence = true,
-            Together::ProxyFence => self.under_way[at.warp].unfenced = None,
-            Together::Commit(queue) => self.under_way[at.warp].committed[queue as usize] += 1,
-            Together::Wait(queue, left) => {
-                let first_left = self.under_way[at.warp].committed[queue as usize].saturating_sub(left);
+            WarpWide::MultiplyAsync(form) => self.multiply_async(at, form, registers)?,
+            WarpWide::RegisterFence => self.in_flight[at.warp].products.has_register_fence = true,
+            WarpWide::ProxyFence => self.in_flight[at.warp].unfenced = None,
+            WarpWide::Commit(queue) => self.in_flight[at.warp].committed[queue as usize] += 1,
+            WarpWide::Wait(queue, left) => {
+                let first_left = self.in_flight[at.warp].committed[queue as usize].saturating_sub(left);
                 match queue {
                     Queue::Copies => self.finish_copies(at.warp, first_left)?,
                     Queue::Products => self.finish_products(at.warp, first_left, registers)?,
@@ -90,7 +90,7 @@ impl<'a> Spaces<'a> {
         Ok(())
     }
 
-    /// Bytes beyond those that are to be filled become zeros, and are not read.
+    /// Starts a `cp.async`. Bytes beyond those that are to be filled become zeros, and are not read.
     #[inline(always)]
     pub(super) fn copy_async(
         &mut self,
@@ -128,20 +128,20 @@ impl<'a> Spaces<'a> {
         self.watch(at, Kind::Write, &target, to, |_, _| false)?;
         self.count(at, Kind::Write, &target, to);
         target.write(&[[!0; LANES]; 8], bytes);
-        let under_way = &mut self.under_way[at.warp];
-        let group = under_way.committed[Queue::Copies as usize];
-        under_way.copies.push(Copy { group, at, access: *to, target, words });
+        let in_flight = &mut self.in_flight[at.warp];
+        let group = in_flight.committed[Queue::Copies as usize];
+        in_flight.copies.push(Copy { group, at, access: *to, target, words });
         Ok(())
     }
 
     fn finish_copies(&mut self, warp: usize, first_left: u64) -> Result<(), Fault> {
-        let mut copies = std::mem::take(&mut self.under_way[warp].copies);
+        let mut copies = std::mem::take(&mut self.in_flight[warp].copies);
         for Copy { at, access, target, words, .. } in copies.drain(..copies.partition_point(|it| it.group < first_left))
         {
             self.watch(at, Kind::Write, &target, &access, |_, _| true)?;
             target.write(&words, access.bytes());
         }
-        self.under_way[warp].copies = copies;
+        self.in_flight[warp].copies = copies;
         Ok(())
     }
 
@@ -165,7 +165,7 @@ impl<'a> Spaces<'a> {
         self.locate_all(Site { lanes: !0 >> (LANES - 8 * count), ..at }, &addresses, rows)
     }
 
-    /// For accesses that all lie in one piece of shared memory.
+    /// Checks an access whose lanes all have to lie in one piece of shared memory.
     #[inline(always)]
     pub(super) fn locate_all(&mut self, at: Site, addresses: &[u64; LANES], access: &Access) -> Result<Target, Fault> {
         let target = self.locate(at.warp, at.lanes, addresses, access)?;
