@@ -25,9 +25,10 @@ TURNS = 10
 LEAST_CACHED = 0.9
 TASK = "Count to ten."
 ANSWER = "The count is done."
-PATIENCE_SECONDS = 1200
+TIMEOUT_SECONDS = 1200
 
-# The last run prints the letter at which the model stops calling. The command must not have that letter itself.
+# The command's last run prints `scripted.FLAG`, at which the model stops calling tools. The command is part of the
+# prompt too, so it has that letter only as escapes.
 FLAG_ESCAPES = "".join(f"\\{byte:o}" for byte in scripted.FLAG.encode())
 COMMAND = f"echo >> turns; wc -l < turns; if [ $(wc -l < turns) = {TURNS} ]; then printf '{FLAG_ESCAPES}'; fi"
 
@@ -36,7 +37,7 @@ COMMAND = f"echo >> turns; wc -l < turns; if [ $(wc -l < turns) = {TURNS} ]; the
 class Agent:
     # The heading of its recipe in the manual.
     heading: str
-    # The arguments with which it does the task and asks nobody.
+    # The arguments with which it does the task without asking for approval.
     arguments: tuple[str, ...]
     # The tool that runs `COMMAND`, the key of its argument, and that argument.
     call: tuple[str, str, str]
@@ -52,7 +53,7 @@ AGENTS = {
 
 
 def check(agent: Agent, form: scripted.Format, bpe: Path, folder: Path) -> tuple[bool, str]:
-    """Whether the agent has done its task, and the figures or else what went wrong."""
+    """Run the agent. Give whether it has done its task, and either its figures or what went wrong."""
     model, home, work = (folder / name for name in ("model", "home", "work"))
     scripted.write(model, form, "One more.", [*form.call(*agent.call), scripted.EOS], [ANSWER, scripted.EOS], bpe)
     home.mkdir()
@@ -66,7 +67,7 @@ def check(agent: Agent, form: scripted.Format, bpe: Path, folder: Path) -> tuple
             input="",
             capture_output=True,
             text=True,
-            timeout=PATIENCE_SECONDS,
+            timeout=TIMEOUT_SECONDS,
             check=False,
         )
     log = "".join(lines)

@@ -10,20 +10,16 @@ import statistics
 import sys
 import time
 import tomllib
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from local_server import serving
+from local_server import opener, serving
 
 PAIRS = int(os.environ.get("PAIRS", "3"))
 BATCH = 8
 PROMPTS = tomllib.loads(Path(__file__).with_name("draft_prompts.toml").read_text())
-
-# A proxy has no business with loopback.
-opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Prompt(TypedDict):
@@ -70,7 +66,7 @@ def guesses(url: str) -> list[int]:
     return [int(figures[f"dsc_draft_tokens_{kind}_total"]) for kind in ("accepted", "proposed")]
 
 
-def race(plain: str, drafting: str, name: str, prompts: list[Prompt]) -> None:
+def compare(plain: str, drafting: str, name: str, prompts: list[Prompt]) -> None:
     before = guesses(drafting)
     speeds: dict[str, list[float]] = {plain: [], drafting: []}
     for pair in range(PAIRS):
@@ -101,7 +97,7 @@ def main(arguments: list[str]) -> None:
                 ask(url, prompt["prompt"], 4)
         print(f"{'tokens/s':12}{'none':>10}{'drafting':>10}{'ratio':>10}{'least':>10}{'most':>10}  guesses accepted")
         for name in os.environ.get("TASKS", " ".join(tasks)).split():
-            race(plain, drafting, name, tasks[name])
+            compare(plain, drafting, name, tasks[name])
 
 
 if __name__ == "__main__":

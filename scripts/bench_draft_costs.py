@@ -36,11 +36,12 @@ num_attention_heads = 1
 @dataclass
 class Subject:
     description: str
-    # The keys that make the layer and the stub of it. A key with no value is removed.
+    # The keys that cut the model down to one layer, and to the stub. A key whose value is None is removed.
     layer: dict[str, object]
     stub: dict[str, object]
+    # The number of layers that the stub lacks.
     further_layers: int
-    # Numbers of guesses, each with the acceptance lengths that have been published for it.
+    # The published acceptance lengths, by the number of guesses.
     published: dict[int, list[float]]
 
 

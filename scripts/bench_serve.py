@@ -9,12 +9,11 @@ import statistics
 import subprocess
 import sys
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-from local_server import DSC, serving
+from local_server import DSC, opener, serving
 
-# A machine drifts by more than the server costs, so that takes many short pairs.
+# A machine's speed drifts by more than the server's overhead, so measuring that overhead takes many short pairs of runs.
 PAIRS = 21
 ROUNDS = 3
 CLIENTS = 8
@@ -22,16 +21,13 @@ GEN_TOKENS = 64
 PREFIX_TOKENS = 2000
 QUESTION_TOKENS = 16
 
-# A proxy has no business with loopback.
-opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
 
 def random_ids(count: int) -> list[int]:
     return [random.randrange(20, 300) for _ in range(count)]
 
 
 def stream(url: str, prompt: list[int], tokens: int) -> tuple[float, float]:
-    """The seconds until the first token and until the last. The bias makes each token whole text, and so an event."""
+    """The seconds until the first token and until the last. The bias makes each token an event of its own."""
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": True, "logit_bias": {"60": 100}}
     start = time.perf_counter()
     with opener.open(f"{url}/v1/completions", json.dumps(body).encode()) as response:

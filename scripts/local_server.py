@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import urllib.request
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,9 @@ from threading import Thread
 
 DSC = Path(os.environ.get("DSC") or Path(__file__).parent.parent / "target/release/dsc")
 LISTENING = "listening on "
+
+# Requests to the server go through this, which ignores any proxy that the environment names.
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextmanager

@@ -88,7 +88,7 @@ class Trial:
         if not (find_spec("torch") and find_spec("transformers")):
             raise Skipped("it or PyTorch is not installed")
         file = self.scratch / "reference.json"
-        # In a process of its own, so that running out of memory ends only this step.
+        # It runs in a process of its own, so that running out of memory ends only this step.
         self.execute([sys.executable, str(HERE / "transformers_logits.py"), str(self.checkpoint), PROBE_IDS, str(file)])
         reference: list[float] | str = json.loads(file.read_text(encoding="utf-8"))
         if isinstance(reference, str):
@@ -98,7 +98,7 @@ class Trial:
             raise Failed(f"dsc gave {len(self.logits)} logits and transformers {len(reference)}")
         difference = max(abs(ours - theirs) for ours, theirs in zip(self.logits, reference))
         self.details.append(f"largest difference in any logit: {difference:.4f}")
-        # Rounding to 16 bits may reorder close tokens, but should not bring in a stranger.
+        # Rounding to 16 bits may reorder close tokens, but should not push the best one out of the top few.
         ours, theirs = best(self.logits), best(reference)
         if ours[0] not in theirs or theirs[0] not in ours:
             raise Failed(f"the best token of one is not among the other's best {TOP}")
@@ -151,7 +151,7 @@ def attempt(name: str, step: Callable[[], None]) -> str:
         step()
     except Skipped as reason:
         return f"skipped  {name}: {reason}"
-    # The others come from a file or an output that is not what dsc promises.
+    # The other exceptions come from a file or an output that is not what dsc promises.
     except (Failed, OSError, ValueError, KeyError) as cause:
         return f"FAILED   {name}: {cause}"
     return f"ok       {name} ({time.monotonic() - start:.0f} s)"
@@ -194,7 +194,7 @@ def main() -> int:
             trial.details.append(f"\n== {name}")
             summary.append(attempt(name, step))
             print(summary[-1], flush=True)
-            # Written after every step, so that a run that is killed still leaves a report.
+            # The report is written after every step, so that a run that is killed still leaves one.
             args.report.write_text("\n".join([HEADING, "", *summary, *trial.details, ""]), encoding="utf-8")
     print(f"wrote {args.report}")
     return int(any(line.startswith("FAILED") for line in summary))

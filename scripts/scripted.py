@@ -88,7 +88,7 @@ def write(
     config = json.loads((DATA / form.case / "config.json").read_text())
     for part in config, config.get("text_config", config):
         part.update(bos_token_id=ids[BOS], eos_token_id=ids[EOS], vocab_size=size, max_position_embeddings=1 << 17)
-    # A token that has several successors takes the one that the token before it calls for.
+    # Where a token has several successors, banned sequences leave only the one that suits the token before it.
     triples = [[ids[token] for token in triple] for chain in chains for triple in zip(chain, chain[1:], chain[2:])]
     bans = [[*one[:2], other[2]] for one in triples for other in triples if one[1] == other[1] and one[2] != other[2]]
     folder.mkdir(parents=True, exist_ok=True)

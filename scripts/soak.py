@@ -35,11 +35,11 @@ WARM_ROUNDS = 4
 CLIENTS = 24
 IDLE_SOCKETS = 2000
 CASES = 400
-# This is the allocators' own slack. A leak of 110 bytes for each request would pass it.
+# This is the allocators' own slack. A leak of 110 bytes for each request would exceed it.
 MAX_GROWTH_MIB = 8
 # Most shells start a program with this limit on open files, which the server has to raise by itself.
 USUAL_DESCRIPTORS = 1024
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 PATHS = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
 TEXT_KEYS = {"content", "delta", "reasoning_content", "text", "thinking", "finish_reason", "stop_reason"}
@@ -139,7 +139,7 @@ def run_client(port: int, replies: list[tuple[Case, str]], seed: int, count: int
 
 
 def connect(port: int) -> HTTPConnection:
-    return HTTPConnection("127.0.0.1", port, timeout=PATIENCE_SECONDS)
+    return HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_SECONDS)
 
 
 def top_up(idle: dict[int, socket.socket], port: int) -> int:
@@ -151,7 +151,7 @@ def top_up(idle: dict[int, socket.socket], port: int) -> int:
     for descriptor, _ in closed:
         idle.pop(descriptor).close()
     for number in range(len(idle), IDLE_SOCKETS):
-        opened = socket.create_connection(("127.0.0.1", port), PATIENCE_SECONDS)
+        opened = socket.create_connection(("127.0.0.1", port), TIMEOUT_SECONDS)
         idle[opened.fileno()] = opened
         if number % 10 == 0:
             opened.sendall(b"POST /v1/comp")
@@ -160,7 +160,7 @@ def top_up(idle: dict[int, socket.socket], port: int) -> int:
 
 def settled_metrics(port: int) -> dict[str, float]:
     """Wait until every request has ended and every page is free."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     with closing(connect(port)) as connection:
         while time.monotonic() < deadline:
             connection.request("GET", "/metrics")

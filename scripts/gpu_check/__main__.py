@@ -109,7 +109,7 @@ def take_runs(arguments: argparse.Namespace) -> int:
 def main() -> int:
     arguments = parse()
     os.environ["HF_HUB_OFFLINE"] = "1"
-    # Each build says for itself what it goes without.
+    # Each build sets this variable for itself, so the caller's value must not apply.
     os.environ.pop("DSC_CUDA_WITHOUT", None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -34,7 +34,7 @@ def run(is_small: bool) -> Run:
         for default in models:
             name = {label: f"ab {default.name}, {label}, round {number}" for label in (DEFAULT, AGAIN)}
             order = [(DEFAULT, default), *variants(default, is_small), (AGAIN, default)]
-            # A card slows as it warms, so no variant is always late.
+            # A card slows as it warms, so the order alternates and no variant always runs late.
             for label, build in order if number % 2 else reversed(order):
                 action = partial(timing, default, label, build, sizes, number)
                 step = Step(f"ab {default.name}, {label}, round {number}", action, 90, (build,), is_extra=number > 1)

@@ -29,7 +29,7 @@ class Build:
 
 @dataclass(frozen=True)
 class Sizes:
-    """How much a timed step runs."""
+    """The depth, the batch and the token counts of a timed step."""
 
     depth: int
     batch: int
@@ -57,6 +57,6 @@ V41 = Build("deepseek-v4.1", "v41-every-mode.toml", LIMITS, keys=(("n_routed_exp
 # have the kernels that multiply many rows by experts.
 EVERY_KERNEL = 3
 
-# What stands for all the models above in a small pack.
+# In a small pack, these two stand in for all the models above.
 MINIATURE = Build("miniature", "llama", "--max-context 320 --max-batch 2 --prefill-chunk 2", is_case=True)
 MINIATURE_MIXED = Build("mixed", "v2-lite", "--max-context 320 --prefill-chunk 1 --experts host", is_case=True)

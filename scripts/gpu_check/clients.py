@@ -7,16 +7,12 @@ import json
 import statistics
 import sys
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from local_server import serving
+from local_server import opener, serving
 
 ROUNDS = 3
-
-# A proxy has no business with loopback.
-opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def ask(url: str, tokens: int, client: int) -> int:

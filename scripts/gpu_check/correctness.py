@@ -20,7 +20,7 @@ STAND_INS = {whole: whole.cut(EVERY_KERNEL) for whole in (V2_LITE, V2_LITE_Q4, V
 # FP8 and FP4 weights, and `pack` makes sure that each has some.
 FREE_V2_LITE, FREE_V41 = (build.varied("not invariant", "--no-invariant") for build in (STAND_INS[V2_LITE], V41))
 
-# Only this far into a sequence do several blocks share a selection of V4.1, or each split of the KV cache have work.
+# From this depth on, several blocks share a selection of V4.1, and every part of split-KV attention has work.
 DEEP = 4200
 
 # A small vocabulary keeps the logits of a long prompt small.
@@ -77,7 +77,7 @@ def repeat(build: Build, repeats: int, depth: int, job: Job) -> str:
 
 
 def invariance(build: Build, tokens: int, chunks: Sequence[int], job: Job) -> str:
-    """Large steps take `wgmma` and small ones `mma.sync`, and only hardware can show that the two round alike."""
+    """Compare the bits of large steps, which take `wgmma`, and of small ones. Only hardware can show that they agree."""
     prompt, file = ",".join(str(20 + token * token % 97) for token in range(tokens)), job.scratch / "logits"
     for chunk in chunks:
         job.dsc("run", build, f"--max-tokens 1 --json --prompt-ids {prompt} --prefill-chunk {chunk} --logits-out", file)

@@ -1,4 +1,4 @@
-"""What a step works with while it runs: commands that end with its time, and its record."""
+"""Runs the commands of one step, logs them in its record, and ends them when its time is up."""
 
 import json
 import os
@@ -24,7 +24,7 @@ class OutOfTime(Exception):
 @dataclass
 class Job:
     machine: Machine
-    # What the pack says of each build, by name.
+    # The pack's description of each build, by name.
     builds: Json
     # The data of the steps that have ended, by name.
     earlier: Mapping[str, Json]
@@ -69,7 +69,7 @@ class Job:
         return report
 
     def dsc_under(self, tool: Sequence[str], refusals: Sequence[str], build: Build, prompt_tokens: int) -> str:
-        """Have a tool watch a short reply. It is skipped if it says that this machine does not let it work."""
+        """Have a tool watch a short reply. Skip the step if the tool's output has one of the `refusals`."""
         prompt = ",".join(str(20 + token) for token in range(prompt_tokens))
         try:
             return self.dsc("run", build, f"--max-tokens 3 --ignore-eos --json --prompt-ids {prompt}", under=tool)

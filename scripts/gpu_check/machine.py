@@ -1,4 +1,4 @@
-"""The unpacked pack, and the machine that it is on."""
+"""Finds the files of the unpacked pack, and describes the machine that it is on."""
 
 import json
 import os

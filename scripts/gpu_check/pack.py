@@ -1,4 +1,4 @@
-"""Makes the file that is carried to the GPU. All is compiled here, since time beside a GPU is the dearer."""
+"""Makes the archive that is carried to the GPU. Every model is compiled beforehand, since time on a GPU costs more."""
 
 import hashlib
 import json
@@ -62,7 +62,7 @@ class Packer:
         return {"device_bytes": plan["total_bytes"], "kernels": plan["kernels"], "digest": digest}
 
     def ensure_covers(self, build: Build, kernels: int) -> None:
-        """Refuse a build that lacks the kernels which it is there to have checked."""
+        """Refuse a build that lacks some of the kernels which it is meant to check."""
         for whole in (whole for whole, stand_in in STAND_INS.items() if stand_in == build):
             wanted = json.loads(self.ask("plan", *self.model(whole), "--json"))["kernels"]
             if kernels < wanted:

@@ -40,7 +40,7 @@ NCU_REFUSALS = ("ERR_NVGPUCTRPERM", "Failed to initialize the profiler", "Profil
 
 
 def run(is_small: bool, peers: Sequence[str] = ()) -> Run:
-    """`peers` are the user's own commands, which time some other engine."""
+    """The steps of this run. `peers` are the user's own commands, which time some other engine."""
     sizes = SMALL if is_small else REAL
     if is_small:
         timed, counted, least, mixed = [MINIATURE], MINIATURE, MINIATURE, MINIATURE_MIXED

@@ -1,4 +1,4 @@
-"""Takes the steps of a run within its time and the GPU's memory."""
+"""Schedules the steps of a run within its time and the GPU's memory."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from .machine import DSC, Machine
 from .report import Report
 from .step import Ended, Json, Record, Run, Step
 
-# What a process takes of the GPU's memory beside its plan: the context, modules and graphs.
+# The GPU memory that a process takes besides its plan: the context, modules and graphs.
 PROCESS_BYTES = 800_000_000
 
 

@@ -24,12 +24,12 @@ class Ended(Exception):
 @dataclass(frozen=True)
 class Step:
     name: str
-    # Does the work, and gives a few words on the result.
+    # The function that does the work, and gives a few words on the result.
     action: Callable[["Job"], str]
     # After so many seconds, the step is taken to hang.
     seconds: int
     builds: tuple[Build, ...] = ()
-    # What it takes of the GPU's memory, if it runs no build.
+    # The GPU memory that the step needs, if it runs no build.
     device_bytes: int = 0
     # The names of the steps without which it means nothing.
     needs: tuple[str, ...] = ()
@@ -53,5 +53,5 @@ class Run:
     steps: Sequence[Step]
     # Steps that are timed need the GPU to themselves.
     is_parallel: bool = False
-    # Makes a table of the records so far.
+    # The function that makes a table of the records so far.
     summarise: Callable[[Sequence[Record]], str] = lambda _: ""

@@ -1,1 +1,1 @@
-"""What dsc is measured against. Each module is a program that needs PyTorch and Triton, and prints lines of JSON."""
+"""The baselines for dsc. Each module is a program that needs PyTorch and Triton, and prints lines of JSON."""

@@ -81,7 +81,7 @@ def swiglu(both: Tensor) -> Tensor:
 def attend(x: Tensor, layer: Layer, cache: Tensor, position: Tensor, turn: Tensor, mask: Tensor) -> Tensor:
     projected = linear(norm(x, layer["attention_norm"]), layer["input"])[0]
     plain, latent, rotary = projected.split([HEADS * HEAD, LATENT, (HEADS + 1) * ROTARY])
-    # The key's rotary part is turned as one more head.
+    # The key's rotary part is rotated as one more head.
     rotary = rotary.view(HEADS + 1, ROTARY)
     rotary = rotary * turn[0] + rotary.roll(ROTARY // 2, -1) * turn[1]
     cache.index_copy_(0, position, torch.cat([norm(latent, layer["latent_norm"]), rotary[HEADS]])[None])
@@ -95,7 +95,7 @@ def dense(x: Tensor, layer: Layer) -> Tensor:
     return torch.addmm(x, swiglu(linear(norm(x, layer["norm"]), layer["gate_up"])), layer["down"].T)
 
 
-def mix(x: Tensor, layer: Layer) -> Tensor:
+def moe(x: Tensor, layer: Layer) -> Tensor:
     normed = norm(x, layer["norm"])
     shares, ids = linear(normed, layer["router"])[0].softmax(-1, dtype=torch.float32).topk(CHOSEN, sorted=False)
     shares, ids = torch.cat([shares, layer["shared_shares"]]), torch.cat([ids, layer["shared_ids"]])
@@ -122,7 +122,7 @@ def random_layer(is_dense: bool) -> Layer:
 
 
 def ensure_right(stack: Tensor, vector_count: int) -> None:
-    """A kernel that skipped work would win unfairly."""
+    """Check `chosen_matvec` against PyTorch, since a kernel that skipped work would win unfairly."""
     ids, vectors = torch.tensor([ROUTED + 1, 0], device=DEVICE), noise(vector_count, stack.shape[2], deviation=1)
     expected = (stack[ids].float() * vectors.float()[:, None]).sum(-1)
     torch.testing.assert_close(chosen_matvec(stack, vectors, ids), expected, atol=1e-3, rtol=1e-3)
@@ -158,7 +158,7 @@ def main(depth: int, tokens: int, is_compiled: bool) -> None:
     layers = [random_layer(is_dense=number == 0) for number in range(LAYERS)]
     ensure_right(layers[1]["gate_up"], 1)
     ensure_right(layers[1]["down"], 2)
-    parts = [torch.compile(part, dynamic=False, fullgraph=True) if is_compiled else part for part in (attend, mix)]
+    parts = [torch.compile(part, dynamic=False, fullgraph=True) if is_compiled else part for part in (attend, moe)]
     for cached in (0, depth):
         time_decode(layers, cached, tokens, parts)
 
