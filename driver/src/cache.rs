@@ -7,9 +7,11 @@
 
 mod entries;
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, io};
 
 use dsc_abi::executable::Executable;
 use dsc_kernels::Isa;
@@ -58,14 +60,25 @@ pub(crate) fn root() -> Result<PathBuf, String> {
 
 fn entry_path(recipe: &str, target: Target) -> Result<PathBuf, String> {
     // The version alone would not tell two builds of a checkout apart, and hashing the program takes too long.
-    let program = env::current_exe()
-        .and_then(fs::metadata)
-        .map_err(|cause| format!("cannot identify the running program: {cause}"))?;
+    let program =
+        own_file().and_then(fs::metadata).map_err(|cause| format!("cannot identify the running program: {cause}"))?;
     let build = (env!("CARGO_PKG_VERSION"), program.size(), program.mtime(), program.mtime_nsec());
     // Machines may share a home folder. The recipe names a GPU's chip, but not the CPU.
     let machine = (target == Target::Cpu).then(|| (cpu_name(), Isa::detect()));
     let key = blake3::hash(format!("{build:?}\n{machine:?}\n{recipe}").as_bytes());
     Ok(root()?.join("artifacts").join(format!("{}.dsc", &key.to_hex()[..32])))
+}
+
+/// The file that this code was loaded from. In a shared library, such as the Python module, that is not the executable.
+fn own_file() -> io::Result<PathBuf> {
+    let (mappings, address) = (fs::read("/proc/self/maps")?, (own_file as *const ()).addr());
+    let file_if_own = |line: &[u8]| {
+        let mut bounds = line.split(|byte| b"- ".contains(byte));
+        let mut bound = || usize::from_str_radix(str::from_utf8(bounds.next()?).ok()?, 16).ok();
+        let path = &line[line.iter().position(|&byte| byte == b'/')?..];
+        (bound()?..bound()?).contains(&address).then(|| OsStr::from_bytes(path).into())
+    };
+    mappings.split(|&byte| byte == b'\n').find_map(file_if_own).ok_or(io::ErrorKind::NotFound.into())
 }
 
 fn read(path: &Path, recipe: &str) -> Result<Executable, String> {

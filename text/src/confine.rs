@@ -16,6 +16,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use self::process::Process;
+pub use self::process::{become_worker, set_worker_command};
 pub(crate) use self::worker::Job;
 use self::worker::{Answer, MEMORY_MIB};
 

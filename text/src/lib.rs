@@ -24,6 +24,7 @@ mod thinking;
 mod tokenizer;
 mod tools;
 
+pub use confine::{become_worker, set_worker_command};
 pub use conversation::{Conversation, GAP, conversation_with};
 pub use error::Error;
 pub use files::{TextFiles, excerpt, read_text, read_text_file};

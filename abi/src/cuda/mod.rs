@@ -7,7 +7,7 @@ mod places;
 use std::fmt;
 
 pub use self::cubin::{Cubin, EntryPoint};
-pub use self::places::{installed_libraries, libraries_in};
+pub use self::places::{installed_libraries, libraries_in, set_package_folders};
 
 /// The first chip that has programmatic dependent launch.
 pub const FIRST_DEPENDENT_CHIP: u16 = 90;

@@ -1,11 +1,20 @@
 //! Where toolkits, conda and pip put NVIDIA's libraries.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{env, fs};
 
 /// Where libraries lie below a toolkit or a folder of pip packages. The wheels of CUDA 13 share one folder, and NCCL
 /// and the wheels of CUDA 12 have one each.
 const BELOW: [&str; 6] = ["", "lib64", "lib", "nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib", "nvidia/nccl/lib"];
+
+static PACKAGE_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Adds the folders of pip packages that the running Python imports from to the usual places, since its environment
+/// need not be active. Only the first call has an effect.
+pub fn set_package_folders(folders: Vec<PathBuf>) {
+    PACKAGE_FOLDERS.get_or_init(|| folders);
+}
 
 /// The copies of a library, such as `libnvrtc.so`, in `folder` or below it: one for each major version of each place,
 /// the newest first.
@@ -41,6 +50,7 @@ fn usual_folders() -> Vec<PathBuf> {
         pythons.into_iter().flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)))
     };
     let mut folders: Vec<PathBuf> = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).collect();
+    folders.extend(PACKAGE_FOLDERS.get().into_iter().flatten().cloned());
     for prefix in ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable) {
         folders.extend(packages(&prefix).chain([prefix.clone()]));
     }

@@ -43,8 +43,9 @@ pub(super) fn map(len: usize, period: usize, fill: impl FnOnce(&mut [u8])) -> io
 
 #[cfg(target_os = "linux")]
 fn memory_file() -> io::Result<File> {
+    // glibc has a wrapper for this call only from 2.27 on, and the wheel runs on older ones.
     // SAFETY: the name ends in a zero.
-    match unsafe { libc::memfd_create(c"dsc-weights".as_ptr(), libc::MFD_CLOEXEC) } {
+    match unsafe { libc::syscall(libc::SYS_memfd_create, c"dsc-weights".as_ptr(), libc::MFD_CLOEXEC) } as libc::c_int {
         -1 => Err(io::Error::last_os_error()),
         // SAFETY: the descriptor is new, and nothing else owns it.
         descriptor => Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(descriptor) }),

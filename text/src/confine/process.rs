@@ -2,15 +2,17 @@
 //!
 //! A worker is the running program, started again under another name. A constructor that runs before `main` sees that
 //! name and never returns, so a program that links this crate has nothing to set up. If the crate is in a shared
-//! library, the program has no such constructor, and the worker is a fork.
+//! library, the program has no such constructor. The worker is then the command that [`set_worker_command`] was given,
+//! or else a fork.
 
-use std::ffi::c_void;
+use std::ffi::{OsString, c_void};
 use std::io::{self, BufReader, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, panic, ptr};
@@ -28,6 +30,14 @@ static CONSTRUCTOR: extern "C" fn() = before_main;
 
 /// Whether the constructor has run here and could read the arguments. Otherwise a new process would run `main`.
 static HAS_CONSTRUCTOR: AtomicBool = AtomicBool::new(false);
+
+static WORKER_COMMAND: OnceLock<(OsString, Vec<OsString>)> = OnceLock::new();
+
+/// Names a command that loads this shared library and calls [`become_worker`]. A fork would instead keep all of its
+/// parent's memory alive. Only the first call has an effect.
+pub fn set_worker_command(program: OsString, arguments: Vec<OsString>) {
+    WORKER_COMMAND.get_or_init(|| (program, arguments));
+}
 
 extern "C" fn before_main() {
     match env::args_os().next() {
@@ -49,20 +59,28 @@ impl Process {
 
     /// The worker shares no memory and no lock with this process.
     pub(super) fn execute() -> io::Result<Self> {
-        if !HAS_CONSTRUCTOR.load(Ordering::Relaxed) || !is_in_main_program() {
+        let mut command;
+        if let Some((program, arguments)) = WORKER_COMMAND.get() {
+            command = Command::new(program);
+            command.args(arguments);
+        } else if HAS_CONSTRUCTOR.load(Ordering::Relaxed) && is_in_main_program() {
+            // This path names the running file even if that has been replaced.
+            command = Command::new("/proc/self/exe");
+            command.arg0(NAME);
+        } else {
             return Err(io::ErrorKind::Unsupported.into());
         }
         let (ours, theirs) = UnixStream::pair()?;
-        // This path names the running file even if that has been replaced. The worker has a process group of its own,
-        // so that Ctrl-C does not reach it.
-        let id = Command::new("/proc/self/exe")
-            .arg0(NAME)
+        // The worker has a process group of its own, so that Ctrl-C does not reach it.
+        let id = command
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .process_group(0)
             .spawn()?
             .id();
+        // The command holds the worker's end of the socket, which would hide a worker that has failed to start.
+        drop(command);
         Self::greeted(id.cast_signed(), ours)
     }
 
@@ -118,7 +136,8 @@ impl Drop for Process {
     }
 }
 
-fn become_worker() -> ! {
+/// Does the jobs that come on standard input, which has to be the socket of a worker, and then ends the process.
+pub fn become_worker() -> ! {
     // SAFETY: standard input is the socket, and nothing else in this process uses it.
     let socket = unsafe { UnixStream::from_raw_fd(libc::STDIN_FILENO) };
     // The parent sees any failure as an answer that is cut short.
