@@ -1,13 +1,14 @@
 //! A running model together with its tokenizer: prompts in, replies out.
 
-use std::borrow::Cow;
 use std::fmt;
 
-use dsc_driver::load::{Loaded, Text};
-use dsc_engine::{Generation, InputProcessor};
+use dsc_driver::load::Loaded;
 
+use crate::frontend::{Frontend, scoring};
 use crate::observe::Feeder;
-use crate::{Completion, Conversation, Error, Event, Logprobs, Reply, Request, RequestId, Result, Sinks, Tokenizer};
+use crate::{
+    Completion, Conversation, Error, Event, Logprobs, Reply, Request, RequestId, Result, SharedEngine, Sinks, Tokenizer,
+};
 
 /// A loaded model.
 ///
@@ -17,32 +18,30 @@ use crate::{Completion, Conversation, Error, Event, Logprobs, Reply, Request, Re
 ///
 /// A prompt that starts as an earlier one did, as the turns of a conversation do, reuses its KV cache.
 pub struct Engine {
-    name: String,
-    text: Text,
-    input: InputProcessor,
+    frontend: Frontend,
     engine: dsc_engine::Engine,
 }
 
 impl From<Loaded> for Engine {
     fn from(Loaded { name, instance, text }: Loaded) -> Self {
-        Self { name, input: text.input_processor(&instance), text, engine: instance.into_engine() }
+        Self { frontend: Frontend::new(name, text, &instance), engine: instance.into_engine() }
     }
 }
 
 impl Engine {
     /// The most tokens that a prompt and its reply can have together.
     pub fn max_context(&self) -> usize {
-        self.input.max_context()
+        self.frontend.input.max_context()
     }
 
-    /// How many logits a row has. Every token id is below it.
+    /// The size of the vocabulary, which is the length of a row of logits.
     pub fn vocabulary(&self) -> usize {
-        self.input.vocabulary()
+        self.frontend.input.vocabulary()
     }
 
     /// Whether the model has a vision tower, so that conversations may have images.
     pub fn sees_images(&self) -> bool {
-        self.input.image_format().is_some()
+        self.frontend.input.image_format().is_some()
     }
 
     /// The name that the GPU's driver or the CPU reports.
@@ -52,7 +51,7 @@ impl Engine {
 
     /// The tokenizer, or the reason why there is none. Without one, replies have token ids but no text.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.text.tokenizer(&self.name)
+        self.frontend.tokenizer()
     }
 
     /// The prompt that asks for the next message of `conversation`. Each image takes a span of it, and the request has to
@@ -60,29 +59,21 @@ impl Engine {
     ///
     /// A checkpoint's chat template is not trusted, so it runs in a worker process, with limits on time and memory.
     pub fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<u32>> {
-        self.text.check_start(&self.name, &self.tokenizer()?.render_chat(conversation)?, self.max_context())?;
-        Ok(self.input.encode_chat(conversation)?)
+        self.frontend.encode_chat(conversation)
     }
 
     /// The prompt that asks for `text` to be continued.
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
-        self.text.check_start(&self.name, text, self.max_context())?;
-        Ok(self.tokenizer()?.encode_raw(text)?)
+        self.frontend.encode_raw(text)
     }
 
-    /// The next message of `conversation`, in which calls of its tools are read.
+    /// Starts the next message of `conversation`. Calls of its tools are parsed.
     ///
     /// The model is shown the request's schema, unless the conversation has [one](Conversation::set_response_schema).
-    /// That goes before the first turn, so the KV cache of a prompt without it is of no use.
+    /// The schema goes before the first turn, so the KV cache of an earlier prompt without it cannot be reused.
     pub fn chat(&mut self, conversation: &Conversation, request: &Request) -> Result<Reply<'_>> {
-        let mut conversation = Cow::Borrowed(conversation);
-        if let (Some(schema), None) = (&request.schema, conversation.response_schema()) {
-            conversation.to_mut().set_response_schema(schema.clone());
-        }
-        self.generate(
-            &self.encode_chat(&conversation)?,
-            &request.with_tools_of(&conversation).with_images_of(&conversation),
-        )
+        let (prompt, request) = self.frontend.chat(conversation, request)?;
+        self.generate(&prompt, &request)
     }
 
     /// Reads `prompt`, and returns the reply for the caller to pull, one token at a time.
@@ -92,15 +83,15 @@ impl Engine {
 
     /// Like [`Self::generate`], but also feeds `sinks`, for which no row of the prompt is skipped.
     ///
-    /// That is much faster for a model that was compiled with [`Options::all_logits`](crate::Options::all_logits).
+    /// It is much faster for a model that was compiled with [`Options::all_logits`](crate::Options::all_logits).
     pub fn generate_observed(&mut self, prompt: &[u32], request: &Request, sinks: Sinks<'_>) -> Result<Reply<'_>> {
-        let generation = self.process(prompt, request)?;
+        let generation = self.frontend.process(prompt, request)?;
         let is_observed = sinks.logits.is_some() || sinks.layers.is_some();
         let id = self.engine.submit(if is_observed { generation.observed() } else { generation });
         Reply::start(&mut self.engine, id, Feeder { sinks, error: None })
     }
 
-    /// Writes the whole reply to each prompt. One that fails disturbs no other.
+    /// Generates the whole reply to each prompt. A request that fails disturbs no other.
     pub fn generate_batch<'a>(
         &mut self,
         batch: impl IntoIterator<Item = (&'a [u32], &'a Request)>,
@@ -111,16 +102,15 @@ impl Engine {
 
     /// The log-probability of each of `tokens` but the first, given those before it, and of the `top` likeliest there.
     ///
-    /// That is much faster for a model that was compiled with [`Options::all_logits`](crate::Options::all_logits).
+    /// It is much faster for a model that was compiled with [`Options::all_logits`](crate::Options::all_logits).
     pub fn score(&mut self, tokens: &[u32], top: usize) -> Result<Vec<Logprobs>> {
-        let id =
-            self.submit(tokens, &Request { max_tokens: Some(0), prompt_logprobs: Some(top), ..Request::default() })?;
+        let id = self.submit(tokens, &scoring(top))?;
         Ok(self.wait(id)?.prompt_logprobs)
     }
 
-    /// Queues a request, whose events [`Self::step`] then gives. Its last is an error, or has a finish reason.
+    /// Queues a request, whose events [`Self::step`] then gives. The last event is an error, or has a finish reason.
     pub fn submit(&mut self, prompt: &[u32], request: &Request) -> Result<RequestId> {
-        Ok(self.engine.submit(self.process(prompt, request)?))
+        Ok(self.engine.submit(self.frontend.process(prompt, request)?))
     }
 
     /// Runs the model once for the requests that have been submitted, and gives their events since the last call.
@@ -139,26 +129,19 @@ impl Engine {
         self.engine.is_idle() && !self.engine.has_events()
     }
 
-    fn wait(&mut self, id: RequestId) -> Result<Completion> {
-        Reply::start(&mut self.engine, id, Feeder { sinks: Sinks::default(), error: None })?.complete()
+    /// Moves the engine to a thread of its own, so that other threads can share it. Nobody is told of the events of
+    /// requests that were submitted before.
+    pub fn into_shared(self) -> Result<SharedEngine> {
+        SharedEngine::start(self.frontend, self.engine)
     }
 
-    fn process(&self, prompt: &[u32], request: &Request) -> Result<Generation> {
-        use dsc_engine::Error::{NoTokenizer, Runtime};
-        use dsc_runtime::Error::{ContextFull, UnknownToken};
-        self.input.process(prompt, request).map_err(|error| match error {
-            Runtime(UnknownToken { token, vocabulary }) if prompt.contains(&token) => {
-                Error::OutsideVocabulary { id: token.to_string(), vocabulary }
-            }
-            Runtime(ContextFull { added, limit, .. }) => Error::PromptTooLong { tokens: added, max_context: limit },
-            NoTokenizer { .. } => self.tokenizer().err().unwrap_or(error.into()),
-            other => other.into(),
-        })
+    fn wait(&mut self, id: RequestId) -> Result<Completion> {
+        Reply::start(&mut self.engine, id, Feeder { sinks: Sinks::default(), error: None })?.complete()
     }
 }
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Engine").field("name", &self.name).finish_non_exhaustive()
+        f.debug_struct("Engine").field("name", &self.frontend.name).finish_non_exhaustive()
     }
 }

@@ -19,6 +19,7 @@
 //! | [`Reply`] | [`Engine::chat`] or [`Engine::generate`] | a conversation or a prompt, and a [`Request`] | reading text, reasoning and tool calls |
 //! | [`Completion`] | [`Engine::generate_batch`] | prompts, each with a [`Request`] | many whole replies at once, with their log-probabilities |
 //! | [`Event`] | [`Engine::step`] | requests from [`Engine::submit`] | streaming and cancelling many replies at once |
+//! | [`SharedEngine`] | [`Engine::into_shared`] | a thread of its own | taking requests from several threads, and running them together |
 //!
 //! [`Options`] and its [`Settings`] hold what the command line's flags do. Compiling ahead of time gives a file, which
 //! opens like any other model:
@@ -36,12 +37,12 @@
 //! # Ok::<(), dsc::Error>(())
 //! ```
 //!
-//! An [`Error`] displays its cause, and [`Diagnostic::help`] says what to do about it. What is only worth a remark is a
+//! An [`Error`] displays its cause, and [`Diagnostic::help`] says what to do about it. A note or a warning is a
 //! [`Notice`], which goes to standard error unless [`Options::notify`] says otherwise. The methods of [`Conversation`],
 //! [`Image`], [`Tokenizer`] and [`World`] fail with internal types, which `?` turns into an [`Error`].
 //!
 //! Weights are mapped. If their file is cut short or unplugged within a step, the process ends with status 1 and a message
-//! that names it. A handler for SIGBUS sees to that, and passes any other such signal on to the one that it replaced.
+//! that names it. A handler for SIGBUS sees to that, and passes any other SIGBUS on to the handler that it replaced.
 //!
 //! The cargo feature `mpi` lets `mpirun` start the ranks of a model. It needs an MPI library and libclang to build.
 //!
@@ -53,10 +54,18 @@
 
 #![warn(missing_docs)]
 
+// The command line is written as any other user of the library would be.
+extern crate self as dsc;
+
+mod cli;
+#[doc(hidden)]
+pub mod embed;
 mod engine;
+mod frontend;
 mod model;
 mod observe;
 mod reply;
+mod shared;
 
 /// The values of the fields of [`Settings`].
 pub mod settings {
@@ -82,3 +91,4 @@ pub use crate::engine::Engine;
 pub use crate::model::{Compiled, Model};
 pub use crate::observe::{LayerSink, LogitsSink, Sinks};
 pub use crate::reply::Reply;
+pub use crate::shared::{Prepared, Replies, SharedEngine};

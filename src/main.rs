@@ -1,7 +1,5 @@
-//! The `dsc` command.
-
-mod cli;
+//! The `dsc` command. Its code is in the library, where the Python package finds it too.
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    dsc::embed::run_command(std::env::args_os().collect()).into()
 }

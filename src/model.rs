@@ -1,4 +1,4 @@
-//! The stable part of the driver's model and of its compiled code.
+//! A model before it is loaded, and its compiled code. These types show only the stable methods of the driver's own.
 
 use std::fmt;
 use std::path::Path;
@@ -34,7 +34,7 @@ impl Model {
         self.0.options()
     }
 
-    /// The code in the `.dsc` file or in the compile cache, or else new code. Needs no weights.
+    /// Gives the code in the `.dsc` file or in the compile cache, or else compiles the model. Needs no weights.
     pub fn compile(&self) -> Result<Compiled> {
         self.0.compile().map(Compiled)
     }
@@ -46,13 +46,13 @@ impl Model {
 
     /// Writes a `.dsc` file that holds the weights and the tokenizer too, fetching them if need be.
     ///
-    /// It replaces only an artifact that has no weights, or a bundle of the same ones. Remove any other file first.
+    /// It replaces only an artifact that has no weights, or a bundle of the same weights. Remove any other file first.
     pub fn save_bundle(&self, path: impl AsRef<Path>) -> Result<Compiled> {
         load::save_bundle(&self.0, path.as_ref(), Overwrite::IfNothingIsLost).map(Compiled)
     }
 
-    /// For a rank of `world` other than 0: runs its part of the model that `open` gives, until rank 0 has finished.
-    /// Its [`Options::world`] need not be set. Rank 0 reports any failure to start.
+    /// Runs this rank's part of the model that `open` gives, until rank 0 has finished. Every rank of `world` but 0
+    /// calls this. The model's [`Options::world`] need not be set. Rank 0 reports any failure to start.
     pub fn follow(world: &World, open: impl FnOnce() -> Result<Self>) -> Result<()> {
         load::follow(world, || open().map(|model| model.0))
     }

@@ -21,7 +21,7 @@ pub struct Sinks<'a> {
     pub layers: Option<LayerSink<'a>>,
 }
 
-/// Feeds sinks, and keeps the error with which one of them has broken off.
+/// The observer that calls a user's [`Sinks`]. If a sink fails, it stops the request and keeps the error.
 pub(crate) struct Feeder<'a> {
     pub(crate) sinks: Sinks<'a>,
     pub(crate) error: Option<Error>,

@@ -16,7 +16,7 @@ pub struct Reply<'a> {
     completion: Completion,
     deltas: Vec<Delta>,
     rounds: Vec<Round>,
-    /// The first update, which comes with the end of the prompt.
+    /// The first update, from the step that ended the prompt. It waits here until the first item is asked for.
     first: Option<Event>,
     has_failed: bool,
 }
@@ -59,7 +59,7 @@ impl<'a> Reply<'a> {
         &self.deltas
     }
 
-    /// How the guesses of each step did so far. There are none if drafting is off.
+    /// The rounds of drafting so far, with the guesses that each verified and accepted. It is empty if drafting is off.
     pub fn rounds(&self) -> &[Round] {
         &self.rounds
     }
@@ -79,7 +79,7 @@ impl<'a> Reply<'a> {
         &self.completion
     }
 
-    /// Writes the rest of the reply, and gives the whole.
+    /// Generates the rest of the reply, and returns all of it.
     pub fn complete(mut self) -> Result<Completion> {
         self.try_for_each(|piece| piece.map(drop))?;
         Ok(std::mem::take(&mut self.completion))

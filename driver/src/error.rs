@@ -273,6 +273,11 @@ pub enum Error {
     #[non_exhaustive]
     PromptFarTooLong { tokens: usize, max_context: usize },
 
+    /// A shared engine takes no more requests, and has dropped those that it had.
+    #[error("the engine has stopped: {reason}")]
+    #[diagnostic(help("load the model again"))]
+    EngineStopped { reason: &'static str },
+
     /// A file could not be written.
     #[error("cannot write {}: {cause}", path.display())]
     #[diagnostic(help("name a file in a folder that exists, has room, and that you may write to"))]

@@ -23,7 +23,7 @@ pub(super) fn advice(error: &dyn Diagnostic) -> Option<String> {
     Some(help.split('`').enumerate().map(respell).collect())
 }
 
-/// The flags for text such as `max_context` or `tp = 2, dp = 1`, unless it names something that has no flag.
+/// Spells settings such as `max_context` or `tp = 2, dp = 1` as flags. Returns `None` if any of them has no flag.
 fn as_flags(cli: &clap::Command, settings: &str) -> Option<String> {
     let as_flag = |setting: &str| {
         let (name, value) = setting.split_once(" =").unwrap_or((setting, ""));

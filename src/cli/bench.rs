@@ -20,7 +20,7 @@ use super::{Failure, Outcome, bench_image, bench_kernel};
 
 const WARM_UP_STEPS: usize = 4;
 
-/// The steps that a kernel or a block is timed in, unless others are asked for.
+/// The token counts of the steps that a kernel or a block is timed in, unless `--tokens` gives others.
 const USUAL_TOKENS: [usize; 3] = [1, 16, 128];
 
 pub(super) const NO_SPEED: &str = "no speed is given: the device is a simulator, whose times say nothing about a GPU";
@@ -104,7 +104,7 @@ pub(super) fn main(args: Args) -> Outcome {
         return Err(Failure::Usage("--profile cannot be used with drafting"));
     }
     status("warming up");
-    // Running the model would leave out the experts that no token happened to choose.
+    // This reads every weight into memory. Running the model would miss the experts that no token happened to choose.
     session.warm_up()?;
     let (threads, isa, device) = (session.options().threads, session.options().isa, session.device_name());
     let (is_cpu, is_simulated) = (compiled.target() == Target::Cpu, is_simulator(&device));

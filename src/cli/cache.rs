@@ -115,7 +115,7 @@ fn total_bytes(entries: &[Entry]) -> u64 {
     entries.iter().map(Entry::bytes).sum()
 }
 
-/// Where `entries` lie, given the `folder` of dsc's own cache.
+/// Names the places that hold `entries`: the `folder` of dsc's own cache, and perhaps the Hugging Face cache.
 fn places(entries: &[Entry], folder: &Path) -> String {
     let has_downloads = entries.iter().any(|entry| entry.kind() == Kind::Downloads);
     format!("{}{}", folder.display(), if has_downloads { " and the Hugging Face cache" } else { "" })

@@ -6,8 +6,8 @@ use std::time::Instant;
 use std::{env, fs};
 
 use dsc::{
-    Completion, Conversation, Delta, Diagnostic, Engine, Error, Event, FinishReason, Image, Message, Options, Request,
-    RequestId, ToolChoice,
+    Completion, Conversation, Delta, Engine, Error, Event, FinishReason, Image, Message, Options, Request, RequestId,
+    ToolChoice,
 };
 use dsc_driver::load::load_for;
 use rustyline::DefaultEditor;
@@ -16,7 +16,7 @@ use serde_json::json;
 
 use super::flags::ModelFlags;
 use super::interrupt::Interruption;
-use super::output::{aside, counted, print, status};
+use super::output::{aside, complain, counted, print, status};
 use super::prompt::ThinkingFlags;
 use super::run::ReplyFlags;
 use super::{Failure, Outcome, drafts};
@@ -120,12 +120,7 @@ fn open_image(engine: &Engine, file: &str) -> dsc::Result<Image> {
     Ok(image)
 }
 
-fn complain(error: &Error) {
-    status(format_args!("error: {error}"));
-    error.help().into_iter().for_each(|help| status(format_args!("  help: {help}")));
-}
-
-/// Asks for the next message of `conversation`. Also gives the length of the prompt.
+/// Asks for the next message of `conversation`. Returns the request's id, and the number of tokens in its prompt.
 fn submit(engine: &mut Engine, conversation: &Conversation, request: &Request) -> dsc::Result<(RequestId, usize)> {
     let (prompt, max_context) = (engine.encode_chat(conversation)?, engine.max_context());
     if prompt.len() >= max_context {
@@ -216,7 +211,7 @@ impl Input {
         Ok(Self { editor, is_typed, history })
     }
 
-    /// The next message, which is empty after Ctrl-C, or nothing at the end of the input.
+    /// Reads the next message, which is empty after Ctrl-C. Returns `None` at the end of the input.
     fn read(&mut self) -> Result<Option<String>, InputError> {
         let mut message = String::new();
         loop {

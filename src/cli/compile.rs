@@ -90,7 +90,7 @@ fn entry_points(code: &CudaCode) -> Value {
 }
 
 fn save(model: &Model, path: &Path, overwrite: Overwrite) -> dsc::Result<Compiled> {
-    // A refusal comes before the long part.
+    // A file that must not be replaced is found out before the model is compiled.
     overwrite.allow_artifact(path)?;
     let compiled = model.define()?.compile(&model.options().notify)?;
     quantize_ahead(model, compiled.definition())?;

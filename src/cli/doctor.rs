@@ -21,7 +21,7 @@ pub(super) struct Args {
     json: bool,
 }
 
-/// One part of the report, for people and for scripts.
+/// One part of the report, both as rows of a table and as the JSON under its `key`.
 struct Finding {
     key: &'static str,
     rows: Vec<Vec<String>>,

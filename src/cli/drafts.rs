@@ -13,13 +13,13 @@ use super::tensors::TensorFile;
 const LOGITS: &str = "draft_logits";
 const POSITION: &str = "position";
 
-/// The guesses that each round verified, and those that stood.
+/// The `draft` key of `dsc run --json`: how many guesses each round verified, and how many it accepted.
 pub(super) fn as_json(rounds: &[Round]) -> Value {
     let each = |count: fn(&Round) -> usize| rounds.iter().map(count).collect::<Value>();
     json!({"proposed": each(|round| round.proposed), "accepted": each(|round| round.accepted)})
 }
 
-/// The part of a line of statistics that says how the guesses did. It is empty if there were none.
+/// The part of a line of statistics that says how many guesses were accepted. It is empty if none was made.
 pub(super) fn statistics(rounds: &[Round]) -> String {
     let total = |count: fn(&Round) -> usize| rounds.iter().map(count).sum::<usize>();
     let (proposed, accepted) = (total(|round| round.proposed), total(|round| round.accepted));
@@ -38,7 +38,7 @@ impl LogitsFile {
         TensorFile::create(path, "a file of draft logits", |name| [LOGITS, POSITION].contains(&name)).map(Self)
     }
 
-    /// Writes each round that has logits. One that has fewer rows than the longest is filled up with NaN.
+    /// Writes each round that has logits. A round with fewer guesses than the longest is padded with NaN.
     pub(super) fn write(mut self, rounds: &[Round], vocabulary: usize) -> Result<()> {
         let drafted: Vec<&Round> = rounds.iter().filter(|round| !round.logits.is_empty()).collect();
         let guesses = drafted.iter().map(|round| round.logits.len() / vocabulary).max().unwrap_or(MAX_GUESSES);

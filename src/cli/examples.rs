@@ -2,7 +2,7 @@
 
 use clap::Command;
 
-/// A command's name, and its examples with what each does.
+/// The examples of each command, by its name. An example is a command line and a remark on it.
 const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
     (
         "dsc",

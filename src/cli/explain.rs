@@ -30,12 +30,12 @@ pub(super) struct Args {
 pub(super) fn main(args: Args) -> Outcome {
     let path = &args.output;
     let failed = |cause| Error::Write { path: path.clone(), cause };
-    // A profile is of the code that `dsc bench` runs.
+    // A profile comes from `dsc bench`, which compiles without drafting, and the report has to show the same code.
     let model = args.model.open(if args.profile.is_some() { without_drafting() } else { Options::default() })?;
     let profile = args.profile.as_deref().map(Profile::read).transpose()?;
     let sweep = args.sweep.as_deref().map(Sheet::read).transpose()?;
     replace::only_text_that_starts(path, "a report", HEADING)?;
-    // The file is made first, so that a bad path is refused before the long part.
+    // The file is made first, so that a bad path is refused before the model is compiled.
     let mut file = replace::temporary_beside(path).map_err(failed)?;
 
     let page = report(model.name(), &model.define()?, profile.as_ref(), sweep.as_ref())?;

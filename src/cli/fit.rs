@@ -98,7 +98,7 @@ fn flags(&Arrangement { weights, layout, experts, split, .. }: &Arrangement, mac
     flags
 }
 
-/// This command's own line as one of `dsc run`, with `flags` in place of any of the same names.
+/// Rewrites the user's `dsc plan` command as a `dsc run` command, in which `flags` replace any of the same names.
 fn command(flags: &[String]) -> String {
     let names: Vec<&str> = flags.iter().filter_map(|flag| flag.split(' ').next()).chain(["--fit"]).collect();
     let mut given =

@@ -4,13 +4,11 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::value_parser;
-use dsc::settings::{ExpertBudget, Split};
+use dsc::settings::{
+    Activations, CacheFormat, Count, Device, Draft, DraftTokens, ExpertBudget, ExpertPlacement, Split, WeightFormat,
+};
 use dsc::{Isa, Notify, Options, Settings, TuningStore};
 use dsc_driver::Model;
-use dsc_models::manifest::{
-    Activations, CacheFormat, Count, Device, Draft, DraftTokens, ExpertPlacement, WeightFormat,
-};
-
 use dsc_tools::workbench::Choice;
 
 use super::{Failure, Outcome, ranks};
@@ -176,15 +174,17 @@ impl ModelFlags {
         ranks::lead_or_follow(self.options(options)?, |options| open(self.model.as_deref(), options))
     }
 
-    /// Like [`Self::open_to_run`], for a command whose prompts repeat earlier ones. No other has a prefix cache.
+    /// Like [`Self::open_to_run`], for a command whose prompts repeat earlier ones. Only such commands have a
+    /// prefix cache.
     pub(super) fn open_with_prefix_cache(self, options: Options) -> Outcome<Model> {
-        let options = Options { no_prefix_cache: false, ..self.options(options)? };
+        let options = self.options_with_prefix_cache(options).map_err(Failure::Usage)?;
         ranks::lead_or_follow(options, |options| open(self.model.as_deref(), options))
     }
 
-    fn options(&self, options: Options) -> Outcome<Options> {
+    /// Adds these flags and a prefix cache to `options`, or says which flags contradict each other.
+    pub(super) fn options_with_prefix_cache(&self, options: Options) -> Result<Options, &'static str> {
         if self.exact && (self.activations == Some(Activations::Auto) || self.cache == Some(CacheFormat::Auto)) {
-            return Err(Failure::Usage("--exact cannot be used with `--activations auto` or `--cache auto`"));
+            return Err("--exact cannot be used with `--activations auto` or `--cache auto`");
         }
         let asks_for_guesses = self.draft_tokens.is_some() || self.draft_model.is_some();
         let settings = Settings {
@@ -220,10 +220,14 @@ impl ModelFlags {
             tuning: self.tuning.clone().map_or(TuningStore::Usual, |path| {
                 if path == Path::new("none") { TuningStore::None } else { TuningStore::File(path) }
             }),
-            no_prefix_cache: true,
+            no_prefix_cache: false,
             show_progress: true,
             ..options
         })
+    }
+
+    fn options(&self, options: Options) -> Outcome<Options> {
+        Ok(Options { no_prefix_cache: true, ..self.options_with_prefix_cache(options).map_err(Failure::Usage)? })
     }
 }
 
@@ -232,7 +236,8 @@ pub(super) fn without_drafting() -> Options {
     Options { settings: Settings { draft: Some(Draft::None), ..Settings::default() }, ..Options::default() }
 }
 
-/// `options` for a command that starts several sessions at once, of which the first must not fill the GPU with experts.
+/// Turns the cache of experts off, for a command that starts several sessions at once. Otherwise the first session
+/// would fill the GPU with experts.
 pub(super) fn sharing_the_gpu(options: Options) -> Options {
     Options { settings: Settings { expert_cache: Some(ExpertBudget::NONE), ..options.settings }, ..options }
 }

@@ -1,5 +1,5 @@
-//! Handles Ctrl-C. Usually it removes large temporary files and then ends the process at once and in silence. Where it
-//! is to stop only one reply, it is just noted.
+//! Handles Ctrl-C. Usually the handler removes large temporary files, and ends the process at once and in silence. In
+//! `dsc chat` it only sets a flag, which stops the current reply.
 
 use std::ffi::{CString, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -8,12 +8,12 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 /// The files to remove if a signal ends the process. There is a slot for each that a command can write at once.
-static DOOMED: [OnceLock<CString>; 2] = [const { OnceLock::new() }; 2];
+static UNFINISHED_FILES: [OnceLock<CString>; 2] = [const { OnceLock::new() }; 2];
 
 /// Has `path` removed if a signal ends the process. Only the first two calls have an effect.
 pub(super) fn remove_on_interrupt(path: &Path) {
     let Ok(path) = CString::new(path.as_os_str().as_bytes()) else { return };
-    if !DOOMED.iter().any(|slot| slot.set(path.clone()).is_ok()) {
+    if !UNFINISHED_FILES.iter().any(|slot| slot.set(path.clone()).is_ok()) {
         return;
     }
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
@@ -29,7 +29,7 @@ pub(super) fn remove_on_interrupt(path: &Path) {
 
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
-/// While this lives, the first Ctrl-C is only noted. A second ends the process, in case a step is long.
+/// A guard during whose life the first Ctrl-C only sets a flag. A second ends the process, in case a step is long.
 pub(super) struct Interruption {
     earlier_handler: libc::sighandler_t,
 }
@@ -62,7 +62,7 @@ extern "C" fn note(signal: c_int) {
 
 /// Removes the files that were given to [`remove_on_interrupt`]. A signal handler may call it.
 pub(super) fn remove_unfinished() {
-    for path in DOOMED.iter().filter_map(OnceLock::get) {
+    for path in UNFINISHED_FILES.iter().filter_map(OnceLock::get) {
         // SAFETY: `unlink` is async-signal-safe, `get` never blocks, and each path ends in a NUL.
         unsafe { libc::unlink(path.as_ptr()) };
     }

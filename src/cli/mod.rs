@@ -22,6 +22,7 @@ mod export;
 mod fit;
 mod flags;
 mod interrupt;
+pub(crate) mod keywords;
 mod models;
 mod output;
 mod perplexity;
@@ -37,13 +38,17 @@ mod tensors;
 mod tune;
 mod tune_grid;
 
+use std::ffi::OsString;
 use std::io;
-use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use miette::Diagnostic;
 
 use self::output::{complain, status};
+
+const SUCCESS: u8 = 0;
+const FAILURE: u8 = 1;
+const MISUSE: u8 = 2;
 
 /// A compiler and runtime for DeepSeek models
 #[derive(Parser)]
@@ -111,7 +116,7 @@ impl Command {
 /// Why a command ended early.
 enum Failure {
     Error(Box<dyn Diagnostic>),
-    /// Flags that parse, but make no sense together.
+    /// The flags parse, but make no sense together.
     Usage(&'static str),
     /// Standard output could not be written.
     Output(io::Error),
@@ -127,16 +132,17 @@ impl<E: Diagnostic + 'static> From<E> for Failure {
     }
 }
 
-pub(crate) fn main() -> ExitCode {
+/// Runs the command line that `arguments` make up, the first of which is the program's name. Returns the exit status.
+pub fn main(arguments: Vec<OsString>) -> u8 {
     dsc_checkpoint::before_exit_on_lost_file(interrupt::remove_unfinished);
-    let matches = examples::attach(Cli::command()).try_get_matches();
+    let matches = examples::attach(Cli::command()).try_get_matches_from(arguments);
     let command = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(Cli { command }) if command.needs_all_ranks() || !ranks::is_follower() => command,
         Err(error) if !ranks::is_follower() => error.exit(),
         Err(error) if error.use_stderr() => {
             return ranks::report_misuse(error.to_string().trim_start_matches("error: "));
         }
-        _ => return ExitCode::SUCCESS,
+        _ => return SUCCESS,
     };
     let outcome = match command {
         Command::Compile(args) => compile::main(args),
@@ -159,21 +165,21 @@ pub(crate) fn main() -> ExitCode {
         Command::Completions(args) => completions::main(args),
     };
     match outcome {
-        Ok(()) | Err(Failure::Followed) => ExitCode::SUCCESS,
+        Ok(()) | Err(Failure::Followed) => SUCCESS,
         Err(Failure::Usage(problem)) if ranks::is_follower() => ranks::report_misuse(problem),
         // The reader has all that it wanted, as in `dsc run | head`.
-        Err(Failure::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(Failure::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => SUCCESS,
         Err(Failure::Output(cause)) => {
             status(format_args!("error: cannot write to standard output: {cause}"));
-            ExitCode::FAILURE
+            FAILURE
         }
         Err(Failure::Usage(problem)) => {
             status(format_args!("error: {problem}"));
-            ExitCode::from(2)
+            MISUSE
         }
         Err(Failure::Error(error)) => {
             complain(&*error);
-            ExitCode::FAILURE
+            FAILURE
         }
     }
 }

@@ -33,7 +33,7 @@ pub(super) fn complain(error: &dyn Diagnostic) {
     }
 }
 
-/// Writes to standard error. There is nowhere to report a failure of that.
+/// Writes to standard error, and ignores a failure, as there is nowhere to report it.
 pub(super) fn aside(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }

@@ -66,7 +66,7 @@ pub(super) fn main(args: Args) -> Outcome {
 struct PartBytes {
     /// The part of the model's own total that is for the checkpoint's drafter.
     drafter: u64,
-    /// The part of that total that is for the vision tower.
+    /// The part of the model's own total that is for the vision tower.
     tower: u64,
     draft_model: u64,
 }
@@ -207,7 +207,7 @@ fn memory(model: &Model, compiled: &Compiled, footprint: &Footprint, optional: P
     table(&rows, 1) + &verdict.unwrap_or_default() + remark
 }
 
-/// The peak of a CPU's memory that no file backs.
+/// The most memory that a run on the CPU takes besides its mapped files.
 fn private_bytes(compiled: &Compiled, footprint: &Footprint) -> u64 {
     host_working_bytes(compiled, footprint).saturating_add(process_bytes(compiled, footprint))
 }

@@ -63,7 +63,7 @@ pub(super) struct Ids(Vec<i128>);
 pub(super) enum Prompt {
     Ids(Ids),
     Raw(String),
-    /// A user's message if the model has a chat format, and text to continue if not.
+    /// Text that becomes a user's message if the model has a chat format, and is continued otherwise.
     Text(String),
     Chat(Conversation),
 }

@@ -1,7 +1,6 @@
 //! The command line under a launcher such as `mpirun`: rank 0 carries the command out, and only it prints.
 
 use std::ffi::c_int;
-use std::process::ExitCode;
 use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
@@ -11,24 +10,25 @@ use dsc_driver::{Model, load};
 use dsc_runtime::Launch;
 
 use super::output::{complain, status};
-use super::{Failure, Outcome};
+use super::{Failure, MISUSE, Outcome};
 
 /// Whether this process is a rank other than 0.
 pub(super) fn is_follower() -> bool {
     Launch::detect().is_some_and(|launch| launch.rank > 0)
 }
 
-/// Reports a follower's wrong flags, after a wait. Usually all ranks have the same flags, so rank 0 reports them and
-/// the launcher ends this one meanwhile. Otherwise rank 0 is waiting for it.
-pub(super) fn report_misuse(problem: &str) -> ExitCode {
+/// Reports a follower's wrong flags after a wait, and returns the exit status. Usually all ranks have the same flags,
+/// so rank 0 reports them and the launcher ends this rank during the wait. Otherwise only this rank knows the cause.
+pub(super) fn report_misuse(problem: &str) -> u8 {
     const TIME_FOR_RANK_0: Duration = Duration::from_secs(5);
     thread::sleep(TIME_FOR_RANK_0);
     let rank = Launch::detect().map_or(0, |launch| launch.rank);
     status(format_args!("error: rank {rank} cannot start: {}", problem.trim_end()));
-    ExitCode::from(2)
+    MISUSE
 }
 
-/// The model that `open` gives, for rank 0 or a lone process. Any other rank follows until the command has ended.
+/// Returns the model that `open` gives, if this is rank 0 or a lone process. Any other rank runs its part of that model
+/// until the command has ended.
 pub(super) fn lead_or_follow(options: Options, open: impl FnOnce(Options) -> dsc::Result<Model>) -> Outcome<Model> {
     let Some(world) = World::join(give_up)? else { return Ok(open(options)?) };
     explain_termination(world.rank());
@@ -49,19 +49,19 @@ fn give_up(error: &dyn Diagnostic) -> ! {
     unsafe { libc::_exit(1) }
 }
 
-static LAST_WORDS: OnceLock<String> = OnceLock::new();
+static TERMINATION_MESSAGE: OnceLock<String> = OnceLock::new();
 
 /// Has the rank say why it ends on SIGTERM. A launcher sends that to all ranks once one has died, and also when it is
 /// stopped itself.
 fn explain_termination(rank: usize) {
-    LAST_WORDS
+    TERMINATION_MESSAGE
         .get_or_init(|| format!("error: rank {rank} was told to end: the job was stopped, or another rank has died\n"));
     // SAFETY: the handler has the signature that `signal` expects, and is safe to run at any moment.
     unsafe { libc::signal(libc::SIGTERM, say_and_exit as extern "C" fn(c_int) as libc::sighandler_t) };
 }
 
 extern "C" fn say_and_exit(_: c_int) {
-    let words = LAST_WORDS.get().map_or("", String::as_str);
+    let words = TERMINATION_MESSAGE.get().map_or("", String::as_str);
     // SAFETY: both functions are async-signal-safe, `get` never blocks, and the text has that length.
     unsafe {
         libc::write(libc::STDERR_FILENO, words.as_ptr().cast(), words.len());

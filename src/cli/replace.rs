@@ -1,4 +1,4 @@
-//! Keeps a slip in an output's name from destroying something else, such as the model's own files.
+//! Keeps a mistake in an output's name from destroying something else, such as the model's own files.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -59,7 +59,7 @@ fn only(path: &Path, kind: &'static str, is_of_kind: impl FnOnce() -> bool) -> R
     if has_contents && !is_of_kind() { Err(Refusal::WouldReplace { path: path.to_owned(), kind }) } else { Ok(()) }
 }
 
-/// A file to rename to `path` once it is whole. Ctrl-C removes it.
+/// Creates a temporary file, which the caller renames to `path` once it is whole. Ctrl-C removes it.
 pub(super) fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
     let file = partial::beside(path)?;
     interrupt::remove_on_interrupt(file.path());

@@ -118,6 +118,7 @@ pub(super) fn main(args: Args) -> Outcome {
     let prompt_ids = prompt.encode(&engine)?;
     let request = match (&prompt, Request { draft_logits: draft_logits.is_some(), ..args.reply.into() }) {
         (Prompt::Chat(conversation), request) => request.with_tools_of(conversation).with_images_of(conversation),
+        (Prompt::Text(_), request) if engine.tokenizer()?.has_chat_format() => request,
         (_, request) => Request { stop_anywhere: true, ..request },
     };
     let has_text = engine.tokenizer().is_ok();

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::Outcome;
 
-/// The figures for the tokens so far.
+/// The perplexity over the tokens that have been read so far.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub(super) struct Score {
     pub(super) perplexity: f64,
@@ -112,7 +112,7 @@ impl Sums {
     }
 }
 
-/// The first best token, and the logarithm of the softmax's denominator.
+/// The argmax of `logits`, with ties going to the lower id, and their log-sum-exp.
 fn summarize(logits: &[f32]) -> (usize, f64) {
     let best = (1..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
     let sum: f64 = logits.iter().map(|&logit| f64::from((logit - logits[best]).exp())).sum();

@@ -22,7 +22,7 @@ use super::{Failure, Outcome};
 
 /// The default limit on the bytes of a request's body.
 const MAX_BODY: usize = 16 << 20;
-/// An agent sends all its screenshots again in each turn.
+/// The default limit for a model with a vision tower. An agent sends all its screenshots again in each turn.
 const MAX_BODY_WITH_IMAGES: usize = 64 << 20;
 /// The environment variable for the API key. Unlike a flag, it is not shown to other users of the machine.
 const KEY_VARIABLE: &str = "DSC_API_KEY";

@@ -14,7 +14,7 @@ use super::output::{counted, print, print_json, row, table};
 
 const BAR: &str = "{wide_bar} {pos} of {len} points, {eta} left";
 
-/// `usual` has the sizes for the axes that the grid leaves out.
+/// Times the grid at `path`, and adds its points to `csv`. `usual` has the sizes for the axes that the grid leaves out.
 pub(super) fn main(flags: ModelFlags, path: &Path, csv: &Path, usual: Shape, as_json: bool) -> Outcome {
     let grid = Grid::read(path)?;
     let shapes = grid.shapes(usual);
