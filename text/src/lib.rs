@@ -30,6 +30,7 @@ mod tools;
 mod typed_messages;
 
 pub use builtin::FORMAT_FILES;
+pub use confine::{become_worker, set_worker_command};
 pub use conversation::{Conversation, GAP, ToolRule, conversation_with};
 pub use error::Error;
 pub use files::{TextFiles, excerpt, read_text, read_text_file};

@@ -8,7 +8,7 @@ use dsc_passes::BadDebugInfo;
 pub enum CompileError {
     #[error(transparent)]
     #[diagnostic(help("{PLEASE_REPORT}"))]
-    Passes(#[from] dsc_passes::Error),
+    Passes(dsc_passes::Error),
     #[error(transparent)]
     #[diagnostic(help("{PLEASE_REPORT}"))]
     Codegen(dsc_codegen::Error),
@@ -19,6 +19,9 @@ pub enum CompileError {
          elsewhere runs without it"
     ))]
     NoNvrtc(#[from] NoNvrtc),
+    #[error("cannot start the compiler's threads: {0}")]
+    #[diagnostic(help("raise the limit on processes (`ulimit -u`), or on memory"))]
+    ThreadsRefused(String),
     #[error("compiling for {target} has no such stage")]
     #[diagnostic(help("compile with --target {needed}"))]
     OtherTarget { target: String, needed: &'static str },
@@ -33,7 +36,17 @@ impl From<dsc_codegen::Error> for CompileError {
     fn from(error: dsc_codegen::Error) -> Self {
         match error {
             dsc_codegen::Error::NoNvrtc(problem) => Self::NoNvrtc(problem),
+            dsc_codegen::Error::ThreadsRefused(cause) => Self::ThreadsRefused(cause),
             other => Self::Codegen(other),
+        }
+    }
+}
+
+impl From<dsc_passes::Error> for CompileError {
+    fn from(error: dsc_passes::Error) -> Self {
+        match error {
+            dsc_passes::Error::ThreadsRefused(cause) => Self::ThreadsRefused(cause),
+            other => Self::Passes(other),
         }
     }
 }
