@@ -51,12 +51,15 @@ struct History {
 impl Client {
     pub(crate) fn new(mut config: HubConfig) -> Client {
         config.endpoint.truncate(config.endpoint.trim_end_matches('/').len());
+        // The system's root certificates are used, so that a company's mirror or proxy is trusted as it is by other
+        // programs.
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
         let agent = Agent::config_builder()
             .http_status_as_error(false)
             .max_redirects(0)
-            // The system's root certificates are used, so that a company's mirror or proxy is trusted as it is by other
-            // programs.
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .tls_config(tls.build())
             // A download keeps its connections both to the hub and to the storage that it redirects to.
             .max_idle_connections(2 * CONNECTIONS)
             .max_idle_connections_per_host(CONNECTIONS)

@@ -6,12 +6,12 @@ use std::ops::Range;
 use dsc_abi::Packing;
 use dsc_abi::cpu::{DecodeRow, DotEncoded, WORKSPACE_BYTES};
 
-use crate::encodings::Kernels;
 use crate::matmul::{Matmul, Staged};
 use crate::matrix::{Bf16, F32, Format, Matrix};
 use crate::outer::{OuterProduct, Start};
 use crate::prefetch::Prefetcher;
 use crate::simd::{QuadVector, Vector};
+use crate::table::Kernels;
 
 /// The start of a matrix, and the numbers in each of its rows.
 #[derive(Clone, Copy)]

@@ -35,6 +35,7 @@ mod outer;
 mod prefetch;
 mod routing;
 mod simd;
+mod table;
 #[cfg(test)]
 mod tests;
 mod transposed;
@@ -42,12 +43,13 @@ mod transposed;
 use dsc_abi::cpu::{EncodedDot, Function, Primitive, PrimitiveFn, Storage};
 use dsc_abi::{Format, Packings};
 
-use crate::encodings::{Request, block_float};
+use crate::encodings::block_float;
 pub use crate::encodings::{best_packing, has_kernels};
 pub use crate::isa::{Isa, UnknownIsa};
 use crate::isa::{with_integers, with_vector};
 use crate::matrix::{Bf16, F16, F32};
 use crate::simd::QuadVector;
+use crate::table::Request;
 
 /// What decides which implementation of each primitive is called.
 #[derive(Clone, Debug)]

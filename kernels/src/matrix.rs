@@ -2,7 +2,6 @@
 
 use std::marker::PhantomData;
 
-use super::prefetch::Prefetcher;
 use super::simd::{MAX_LANES, QuadVector, Scalar, Vector};
 
 /// How the element that fills one lane is stored.
@@ -165,7 +164,7 @@ impl<F: Format> Matrix<F> {
         target: Matrix<F::Lane>,
         rows: usize,
         columns: usize,
-        ahead: &mut Prefetcher,
+        mut before_each_square: impl FnMut(),
     ) {
         // Moving two numbers in each lane halves the shuffles.
         let square_width = if F::SPLITS { 2 * V::LANES } else { V::LANES };
@@ -177,7 +176,7 @@ impl<F: Format> Matrix<F> {
                 move || {
                     for row in (0..rows).step_by(V::LANES) {
                         for column in (0..whole_columns).step_by(square_width) {
-                            ahead.turn();
+                            before_each_square();
                             self.at(row, column).transpose_square::<V>(rows - row, target.at(column, row));
                         }
                     }

@@ -63,9 +63,8 @@ pub(super) fn get_or_compile(definition: &Definition, notify: &Notify) -> Result
 
 fn entry_path(recipe: &str, target: Target) -> Result<PathBuf, String> {
     // The version alone would not tell two builds of a checkout apart, and hashing the program takes too long.
-    let program = own_file()
-        .and_then(fs::metadata)
-        .map_err(|cause| format!("cannot identify the running program: {cause}"))?;
+    let program =
+        own_file().and_then(fs::metadata).map_err(|cause| format!("cannot identify the running program: {cause}"))?;
     let build = (env!("CARGO_PKG_VERSION"), program.size(), program.mtime(), program.mtime_nsec());
     // Machines may share a home folder. The recipe names a GPU's chip, but not the CPU.
     let machine = (target == Target::Cpu).then(|| (cpu_name(), Isa::detect()));

@@ -2,13 +2,12 @@
 //!
 //! The loops see only [`Tiles`], so the tests run them on a twin in plain Rust wherever the instructions are missing.
 
-pub(crate) mod bytes;
 mod hardware;
 pub(crate) mod pairs;
 #[cfg(test)]
 pub(crate) mod twin;
 
-pub(crate) use self::hardware::{Amx, is_allowed, is_present};
+pub(crate) use self::hardware::Amx;
 use crate::matrix::{F32, Matrix};
 
 /// The most rows of a tile, and the most lanes in each.

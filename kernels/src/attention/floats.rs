@@ -139,7 +139,7 @@ impl State {
         );
         // SAFETY: the caller vouches for the tile and the scores, and keys of this width fit the workspace.
         unsafe {
-            tile.keys.transpose::<V>(keys, tile.count, self.key_width, &mut ahead);
+            tile.keys.transpose::<V>(keys, tile.count, self.key_width, || ahead.turn());
             product.run::<V>(&mut ahead);
         }
     }

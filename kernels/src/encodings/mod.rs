@@ -8,29 +8,10 @@ mod ggml;
 pub(crate) mod q4;
 pub(crate) mod q8;
 
-use dsc_abi::cpu::PrimitiveFn;
 use dsc_abi::{Encoding, Packing};
 
+use crate::table::{Kernels, Request};
 use crate::{Isa, int8};
-
-/// What kernels are wanted for.
-#[derive(Clone, Copy)]
-pub(crate) struct Request {
-    pub(crate) isa: Isa,
-    /// The packing that the weights are in, unless that is still to be chosen.
-    pub(crate) packing: Option<Packing>,
-}
-
-/// The primitives for one encoding in one packing.
-pub(crate) struct Kernels {
-    pub(crate) packing: Packing,
-    pub(crate) dot_f32: PrimitiveFn,
-    pub(crate) dot_bf16: PrimitiveFn,
-    pub(crate) dot_transposed: PrimitiveFn,
-    pub(crate) decode_row: PrimitiveFn,
-    /// An encoding has these if its codes are whole numbers.
-    pub(crate) int8: Option<int8::Kernels>,
-}
 
 /// The kernels for `request`, unless there are none for its packing.
 pub(crate) fn kernels(encoding: Encoding, request: Request) -> Option<Kernels> {

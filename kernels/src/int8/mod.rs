@@ -9,34 +9,28 @@ mod panels;
 mod product;
 mod stored;
 mod streams;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod tiles;
 mod weights;
 
 use dsc_abi::Packing;
-use dsc_abi::cpu::{PrimitiveFn, RoundToInt8};
+use dsc_abi::cpu::RoundToInt8;
 use dsc_abi::encoding::INT8_BLOCK;
 
-pub(crate) use self::product::dot;
-#[cfg(target_arch = "x86_64")]
-pub(crate) use self::weights::{Block, Row};
+use self::product::dot;
 pub(crate) use self::weights::{IntegerCodes, Packed, ScaleType};
 #[cfg(target_arch = "x86_64")]
 use crate::amx;
-use crate::encodings::{self, Request};
 use crate::isa::with_vector;
 use crate::simd::{self, INPUT_BYTES, Int8Vector};
+use crate::table::{Int8Kernels, Kernels, Request};
 use crate::{Isa, decoded};
 
-/// The two halves of a product. They agree on a layout of the activations.
-pub(crate) struct Kernels {
-    pub(crate) round: PrimitiveFn,
-    pub(crate) dot: PrimitiveFn,
-}
-
 /// Every kernel for an encoding that needs no others than these and those of [`decoded`].
-pub(crate) fn all_kernels<W: IntegerCodes>(request: Request) -> encodings::Kernels {
-    fn packed<W: IntegerCodes, const GROUP: usize>(isa: Isa) -> encodings::Kernels {
+pub(crate) fn all_kernels<W: IntegerCodes>(request: Request) -> Kernels {
+    fn packed<W: IntegerCodes, const GROUP: usize>(isa: Isa) -> Kernels {
         let floats = with_vector!(isa, V => decoded::kernels::<V, Packed<W, GROUP>>());
-        encodings::Kernels { int8: Some(kernels::<W, GROUP>(isa)), ..floats }
+        Kernels { int8: Some(kernels::<W, GROUP>(isa)), ..floats }
     }
     let fastest = if request.isa >= Isa::Avx512Vnni { Packing::Interleaved16 } else { Packing::Interleaved8 };
     match request.packing.unwrap_or(fastest) {
@@ -47,20 +41,20 @@ pub(crate) fn all_kernels<W: IntegerCodes>(request: Request) -> encodings::Kerne
 }
 
 /// The integer kernels for weights whose rows lie together in groups of `GROUP`.
-pub(crate) fn kernels<W: IntegerCodes, const GROUP: usize>(isa: Isa) -> Kernels {
-    fn on<V: Int8Vector, W: IntegerCodes, const GROUP: usize>() -> Kernels {
-        Kernels { round: round::<V, W>, dot: dot::<V, W, GROUP> }
+pub(crate) fn kernels<W: IntegerCodes, const GROUP: usize>(isa: Isa) -> Int8Kernels {
+    fn on<V: Int8Vector, W: IntegerCodes, const GROUP: usize>() -> Int8Kernels {
+        Int8Kernels { round: round::<V, W>, dot: dot::<V, W, GROUP> }
     }
     match isa {
         // A group of eight rows would fill half a vector of AVX-512.
         #[cfg(target_arch = "x86_64")]
-        Isa::Amx if const { GROUP != 8 } => Kernels {
-            dot: amx::bytes::dot::<simd::Avx512Vnni, amx::Amx, W, GROUP>,
+        Isa::Amx if const { GROUP != 8 } => Int8Kernels {
+            dot: tiles::dot::<simd::Avx512Vnni, amx::Amx, W, GROUP>,
             ..on::<simd::Avx512Vnni, W, GROUP>()
         },
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512Bf16 if const { GROUP == 16 } => {
-            Kernels { dot: in_order::dot::<simd::Avx512Vnni, W, GROUP>, ..on::<simd::Avx512Vnni, W, GROUP>() }
+            Int8Kernels { dot: in_order::dot::<simd::Avx512Vnni, W, GROUP>, ..on::<simd::Avx512Vnni, W, GROUP>() }
         }
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512Vnni | Isa::Avx512Bf16 if const { GROUP != 8 } => on::<simd::Avx512Vnni, W, GROUP>(),

@@ -107,9 +107,9 @@ impl Stored {
     /// The int8 product on the twin of AMX's tiles, if that can take this instruction set's inputs.
     #[cfg(target_arch = "x86_64")]
     fn product_on_twin(&self) -> Option<PrimitiveFn> {
-        use crate::amx::bytes::{TileVector, dot};
         use crate::amx::twin::Twin;
         use crate::encodings::{block_float::Mxfp4, q4::Q4, q8::Q8};
+        use crate::int8::tiles::{TileVector, dot};
         fn of<V: TileVector, const GROUP: usize>(encoding: Encoding) -> Option<PrimitiveFn> {
             match encoding {
                 Encoding::Q8 => Some(dot::<V, Twin, Q8, GROUP>),

@@ -197,7 +197,11 @@ impl KvCacheManager {
 
     /// Registers the sequence's full pages under the block hashes of their `keys`. If any of them is new, returns
     /// the position at which the last ends, and its hash.
-    pub(crate) fn publish<'k>(&mut self, id: SequenceId, keys: impl Iterator<Item = &'k [u32]>) -> Option<(usize, BlockHash)> {
+    pub(crate) fn publish<'k>(
+        &mut self,
+        id: SequenceId,
+        keys: impl Iterator<Item = &'k [u32]>,
+    ) -> Option<(usize, BlockHash)> {
         let Sequence { length, published: (published, mut hash), .. } = self.sequence(id);
         let mut newest = None;
         for (nth, tokens) in (published..length / PAGE_POSITIONS).zip(keys.skip(published)) {

@@ -22,13 +22,13 @@ use dsc_abi::encoding::{BlockFloat, Code, Scale};
 
 use self::quads::Aligned;
 use self::stored::Stored;
-use super::Kernels;
 use crate::int8::{self, IntegerCodes, ScaleType};
 use crate::isa::with_vector;
 use crate::matmul::Staged;
 use crate::matrix::{Bf16, F32, Format};
 use crate::prefetch::Prefetcher;
 use crate::simd::CodeVector;
+use crate::table::Kernels;
 use crate::{Isa, decoded};
 
 /// A [`Code`] as a type.

@@ -8,10 +8,10 @@ use super::stored::Stored;
 use super::tiles::dot_on_tiles;
 use super::{CodeKind, E2M1, E4M3, E8M0, ScaleKind, dot, exponents};
 use crate::amx::Amx;
-use crate::encodings::Kernels;
 use crate::matmul::Paired;
 use crate::matrix::{Bf16, F32};
 use crate::simd::{Avx512, Avx512F, extension};
+use crate::table::Kernels;
 use crate::{Isa, decoded};
 
 type Vbmi = Avx512<{ extension::VBMI }>;

@@ -200,7 +200,7 @@ unsafe fn multiply_transposed<V: WordVector>(dot: &DotEncoded, decoder: Decoder)
             // SAFETY: the caller vouches for the operands, and both areas fit the workspace.
             unsafe {
                 let numbers = decoder.starting_at(first).transposed::<V>(depth, &span, dot.workspace);
-                numbers.transpose::<V>(right, span.len(), depth, &mut no_hints());
+                numbers.transpose::<V>(right, span.len(), depth, || ());
                 let product = OuterProduct {
                     left,
                     left_step: 1,

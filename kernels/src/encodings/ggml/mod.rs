@@ -18,10 +18,10 @@ use dsc_abi::Packing;
 use dsc_abi::encoding::Ggml;
 
 use self::layout::Layout;
-use super::Kernels;
+use crate::Isa;
 use crate::matrix::{Bf16, F32};
 use crate::simd::{self, WordVector};
-use crate::{Isa, int8};
+use crate::table::{Int8Kernels, Kernels};
 
 pub(super) fn kernels(encoding: Ggml, isa: Isa) -> Kernels {
     match encoding {
@@ -56,7 +56,7 @@ fn of<L: Layout>(isa: Isa) -> Kernels {
             dot_bf16: floats::dot::<V, L, Bf16>,
             dot_transposed: floats::dot_transposed::<V, L>,
             decode_row: floats::decode_row::<V, L>,
-            int8: Some(int8::Kernels { round: inputs::round::<V, L>, dot: product::dot::<V, L> }),
+            int8: Some(Int8Kernels { round: inputs::round::<V, L>, dot: product::dot::<V, L> }),
         }
     }
     match isa {

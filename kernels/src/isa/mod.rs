@@ -1,5 +1,8 @@
 //! The instruction sets that the primitives are compiled for.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -57,7 +60,7 @@ impl Isa {
     /// Whether this CPU has AMX, but the system does not let programs use it.
     pub fn is_amx_refused() -> bool {
         #[cfg(target_arch = "x86_64")]
-        return crate::amx::is_present() && !crate::amx::is_allowed();
+        return amx::is_present() && !amx::is_allowed();
         #[cfg(not(target_arch = "x86_64"))]
         false
     }
@@ -96,7 +99,7 @@ impl Isa {
             }
             Self::Avx512Vnni => Self::Avx512.is_supported() && has!("avx512vnni"),
             Self::Avx512Bf16 => Self::Avx512Vnni.is_supported() && has!("avx512bf16"),
-            Self::Amx => Self::Avx512Bf16.is_supported() && crate::amx::is_allowed(),
+            Self::Amx => Self::Avx512Bf16.is_supported() && amx::is_allowed(),
         }
     }
 

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use dsc_abi::cpu::{DotEncoded, WORKSPACE_BYTES};
 
-use super::{SIDE, Shape, Tiles};
+use super::weights::{Block, IntegerCodes, Packed, Row};
+use crate::amx::{SIDE, Shape, Tiles};
 use crate::decoded::Planes;
-use crate::int8::{self, Block, IntegerCodes, Packed, Row};
 use crate::matrix::{F32, Matrix};
 use crate::prefetch::Prefetcher;
 use crate::simd::{BLOCK_WORDS, INPUT_BYTES, INPUT_SCALE, Int8Vector, Int16Vector};
@@ -54,7 +54,9 @@ pub(crate) unsafe extern "C" fn dot<V: TileVector, T: Tiles, W: IntegerCodes, co
         }
         if tiled < dot.columns {
             let (first_row, output, columns) = (dot.first_row + tiled, dot.output.add(tiled), dot.columns - tiled);
-            int8::dot::<V, W, GROUP>(std::ptr::from_ref(&DotEncoded { first_row, output, columns, ..dot }).cast());
+            super::product::dot::<V, W, GROUP>(
+                std::ptr::from_ref(&DotEncoded { first_row, output, columns, ..dot }).cast(),
+            );
         }
     }
 }
