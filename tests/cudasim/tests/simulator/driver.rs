@@ -154,7 +154,8 @@ fn an_illegal_call_invalidates_a_capture() {
 
 #[test]
 fn other_chips_run_their_own_ptx() {
-    rerun("instructions::", "DSC_CUDASIM", "1xsm_80");
+    // sm_80 has no instruction that converts FP8.
+    rerun("instructions:: --skip every_fp8_code_converts", "DSC_CUDASIM", "1xsm_80");
     rerun("instructions::", "DSC_CUDASIM", "1xsm_120");
 }
 

@@ -140,10 +140,15 @@ pub(crate) fn get<T: Copy + Default>(call: impl FnOnce(Out<T>) -> Status) -> T {
 }
 
 /// Runs the tests that match `filter`, ignored ones included, in a process with a variable set. Returns what
-/// they printed.
+/// they printed. The filter may end with `--skip NAME`.
 pub(crate) fn rerun(filter: &str, variable: &str, value: &str) -> String {
     let mut command = std::process::Command::new(std::env::current_exe().unwrap());
-    let output = command.args([filter, "--include-ignored", "--nocapture"]).env(variable, value).output().unwrap();
+    let output = command
+        .args(filter.split(' '))
+        .args(["--include-ignored", "--nocapture"])
+        .env(variable, value)
+        .output()
+        .unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && !text.contains("running 0 tests"), "{variable}={value}: {text}");
     text

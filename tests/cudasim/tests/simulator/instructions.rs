@@ -134,9 +134,6 @@ fn integer_instructions_are_exact() {
 
 #[test]
 fn every_fp8_code_converts_in_its_own_half() {
-    if std::env::var("DSC_CUDASIM").as_deref() == Ok("1xsm_80") {
-        return println!("skipped: sm_80 has no such instruction");
-    }
     // Below the one NaN, the codes count through the subnormals and then in eighths of each power of two.
     let normals = (-6..=8).flat_map(|exponent| (8..16).map(move |eighths| eighths as f32 * 2f32.powi(exponent - 3)));
     let sizes: Vec<f32> = (0..8).map(|steps| steps as f32 / 512.0).chain(normals).take(127).collect();
